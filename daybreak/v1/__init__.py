@@ -1,0 +1,1 @@
+"""Generated from protos/daybreak/v1. Only the `inference` modules are public."""

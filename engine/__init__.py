@@ -1,0 +1,1 @@
+"""Internal: scheduler, pages, runner and models. No network."""

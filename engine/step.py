@@ -1,0 +1,104 @@
+"""The boundary between scheduling, which has no tensors, and the runner, which has no policy."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+
+@dataclass(frozen=True)
+class SamplingParams:
+    """How one choice draws its tokens. The gateway has validated every field."""
+
+    max_tokens: int
+    min_tokens: int = 0
+    temperature: float = 0.0
+    top_p: float = 1.0
+    top_k: int = 0
+    min_p: float = 0.0
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    repetition_penalty: float = 1.0
+    logit_bias: Mapping[int, float] = field(default_factory=dict)
+    seed: int = 0
+    choice: int = 0
+    stop_token_ids: frozenset[int] = frozenset()
+    # How many alternatives to report with each log-probability. None reports nothing.
+    logprobs: int | None = None
+    prompt_logprobs: int | None = None
+
+
+@dataclass(frozen=True)
+class Logprobs:
+    """The model's own distribution at one position."""
+
+    token_id: int
+    logprob: float
+    top_token_ids: tuple[int, ...] = ()
+    top_logprobs: tuple[float, ...] = ()
+
+
+@dataclass(frozen=True)
+class ImageEmbeddings:
+    positions: NDArray[np.int64]  # Ascending, from the start of the sequence.
+    rows: NDArray[np.float32]  # [len(positions), hidden size]
+
+
+@dataclass(frozen=True)
+class Chunk:
+    """One sequence's share of a step: compute positions `start` to `end`, which is excluded."""
+
+    tokens: NDArray[np.int32]  # The whole sequence so far.
+    prompt_length: int
+    start: int
+    end: int
+    pages: NDArray[np.int32]  # Covers at least `end` tokens.
+    slot: int | None  # Holds the state after `start` tokens. None if the model has no slots.
+    sampling: SamplingParams
+    sample: bool  # Draw the token at position `end`.
+    score: bool = False  # Report the log-probability of each prompt token that these positions predict.
+    images: Sequence[ImageEmbeddings] = ()
+
+
+@dataclass(frozen=True)
+class ChunkResult:
+    token: int | None = None
+    logprobs: Logprobs | None = None
+    prompt_logprobs: Sequence[Logprobs] = ()  # From position `start + 1`.
+
+
+class Runner(Protocol):
+    """A model and its state pools on one device. Only the engine thread calls it.
+
+    A stored block is `kvstore.keys.BLOCK_TOKENS` tokens of every paged state, and a snapshot is one
+    slot's content. Both are the same bytes on every back end.
+    """
+
+    fingerprint: bytes  # Runners that agree on it may exchange blocks and snapshots.
+    device: str
+    backend: str
+    fallbacks: Sequence[str]
+    page_tokens: int  # A multiple of the stored block's tokens.
+    num_pages: int
+    num_slots: int  # 0 if the model has no per-sequence state. Otherwise more than one.
+    block_bytes: int
+    snapshot_bytes: int
+
+    def run(self, chunks: Sequence[Chunk]) -> list[ChunkResult]:
+        """At most `max_num_seqs` chunks, of `max_num_batched_tokens` tokens together."""
+
+    def read_block(self, page: int, block: int, tokens: int) -> bytes:
+        """The first `tokens` tokens of the page's `block`-th stored block; the size is in proportion."""
+
+    def write_block(self, page: int, block: int, data: bytes | memoryview) -> None:
+        """The inverse of `read_block`."""
+
+    def read_slot(self, slot: int) -> bytes: ...
+
+    def write_slot(self, slot: int, data: bytes | memoryview) -> None: ...
+
+    def copy_slot(self, source: int, target: int) -> None: ...
+
+    def clear_slot(self, slot: int) -> None: ...

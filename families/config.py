@@ -1,0 +1,77 @@
+"""Typed reading of a model's JSON files, with errors that name the key."""
+
+import json
+from collections.abc import Collection, Mapping
+from pathlib import Path
+from typing import Any, TypeVar
+
+from mesh.errors import SetupError
+
+T = TypeVar("T", int, float, bool, str, list[Any])
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    try:
+        value = json.loads(path.read_bytes())
+    except OSError as error:
+        raise SetupError(f"Cannot read {path}: {error.strerror}. Fetch the model again.") from error
+    except ValueError as error:
+        raise SetupError(f"{path} is not valid JSON ({error}). Mend it or fetch the model again.") from error
+    if not isinstance(value, dict):
+        raise SetupError(f"{path} must hold a JSON object. Mend it or fetch the model again.")
+    return value
+
+
+def merged(base: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:
+    result = dict(base)
+    for key, value in overrides.items():
+        both_objects = isinstance(value, dict) and isinstance(base.get(key), dict)
+        result[key] = merged(base[key], value) if both_objects else value
+    return result
+
+
+class Config:
+    """One object of config.json. A key that is null counts as absent."""
+
+    def __init__(self, values: Mapping[str, Any], prefix: str = "") -> None:
+        self.values = {key: value for key, value in values.items() if value is not None}
+        self._prefix = prefix
+
+    def __contains__(self, key: str) -> bool:
+        return key in self.values
+
+    def get(self, key: str, kind: type[T], default: T | None = None) -> T:
+        """The key's value. It is required unless there is a default."""
+        value = self.values.get(key, default)
+        if value is None:
+            raise SetupError(f"config.json lacks `{self._prefix}{key}`. Set it with --hf-overrides.")
+        if kind is float and type(value) is int:
+            value = float(value)
+        if not isinstance(value, kind) or (kind is int and isinstance(value, bool)):
+            raise self.refuse(key, f"it must be of type {kind.__name__}")
+        return value
+
+    def size(self, key: str, default: int | None = None) -> int:
+        value = self.get(key, int, default)
+        if value < 1:
+            raise self.refuse(key, "it must be at least 1")
+        return value
+
+    def section(self, key: str) -> "Config":
+        value = self.values.get(key, {})
+        if not isinstance(value, dict):
+            raise self.refuse(key, "it must be an object")
+        return Config(value, f"{self._prefix}{key}.")
+
+    def expect(self, key: str, *implemented: object) -> None:
+        """Refuse a key that is present with a value whose meaning is not implemented."""
+        if key in self.values and self.values[key] not in implemented:
+            raise self.refuse(key, f"Daybreak implements {_listed(implemented)}")
+
+    def refuse(self, key: str, reason: str) -> SetupError:
+        shown = json.dumps(self.values.get(key))
+        return SetupError(f"config.json has `{self._prefix}{key}` = {shown}, but {reason}.")
+
+
+def _listed(values: Collection[object]) -> str:
+    return "only " + " or ".join(json.dumps(value) for value in values) if values else "only null"

@@ -1,0 +1,52 @@
+"""Idefics3 and SmolVLM: a SigLIP tower over square tiles, feeding a Llama."""
+
+from dataclasses import dataclass, replace
+
+from families import llama
+from families.config import Config
+
+
+@dataclass(frozen=True)
+class Siglip:
+    layers: int
+    hidden_size: int
+    heads: int
+    mlp_size: int
+    tile_size: int
+    patch_size: int
+    norm_eps: float
+
+
+@dataclass(frozen=True, kw_only=True)
+class Idefics3(llama.Llama):
+    tower: Siglip
+    # A square of this many patches a side becomes one token.
+    merge_size: int
+
+    @property
+    def tokens_per_tile(self) -> int:
+        return (self.tower.tile_size // self.tower.patch_size // self.merge_size) ** 2
+
+
+def describe(config: Config) -> Idefics3:
+    text, vision = config.section("text_config"), config.section("vision_config")
+    text.expect("model_type", "llama")
+    text.expect("qk_layer_norms", False)
+    text.expect("use_resampler", False)
+    vision.expect("hidden_act", "gelu_pytorch_tanh")
+    vision.expect("num_channels", 3)
+    base = replace(
+        llama.describe(text),
+        image_token_id=config.get("image_token_id", int, 128257),
+        tied_embeddings=config.get("tie_word_embeddings", bool, False),
+    )
+    tower = Siglip(
+        layers=vision.size("num_hidden_layers", 12),
+        hidden_size=vision.size("hidden_size", 1152),
+        heads=vision.size("num_attention_heads", 16),
+        mlp_size=vision.size("intermediate_size", 3072),
+        tile_size=vision.size("image_size", 224),
+        patch_size=vision.size("patch_size", 32),
+        norm_eps=vision.get("layer_norm_eps", float, 1e-6),
+    )
+    return Idefics3(**vars(base), tower=tower, merge_size=config.size("scale_factor", 2))

@@ -1,0 +1,1 @@
+"""Internal: the front door, over gRPC and OpenAI-style REST."""

@@ -1,0 +1,1 @@
+"""Internal: block keys, the Redis index and transfer. Bytes only, no torch."""

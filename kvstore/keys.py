@@ -1,0 +1,3 @@
+"""Block keys."""
+
+BLOCK_TOKENS = 32

@@ -1,0 +1,1 @@
+"""Internal: what every service needs: settings, membership and channels."""

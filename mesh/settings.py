@@ -1,0 +1,53 @@
+"""The settings of `daybreak serve`, as every service receives them."""
+
+import os
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Literal
+
+DEFAULT_MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
+
+Role = Literal["gateway", "vision", "prefill", "decode"]
+Quantization = Literal["w8a8", "w4a16", "w4a8", "none"]
+
+
+def default_cache_dir() -> Path:
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "daybreak"
+
+
+@dataclass(frozen=True)
+class Settings:
+    """One field per flag. None leaves the choice to the model, the device or the host."""
+
+    model: str = DEFAULT_MODEL
+    hf_overrides: dict[str, Any] = field(default_factory=dict)
+    served_model_name: str | None = None
+    chat_template: Path | None = None
+    max_model_len: int | None = None
+
+    quantization: Quantization | None = None
+    dtype: Literal["auto", "float32", "bfloat16", "float16"] = "auto"
+    device: Literal["auto", "cpu", "cuda", "npu"] = "auto"
+    threads: int | None = None
+    cache_dir: Path = field(default_factory=default_cache_dir)
+    max_num_seqs: int = 64
+    max_num_batched_tokens: int = 512
+    kv_cache_memory_bytes: int | None = None
+    enforce_eager: bool = False
+    backend: Literal["reference", "cpu"] | None = None  # Internal: None is the device's fastest.
+
+    host: str = "127.0.0.1"
+    port: int = 8000
+    grpc_port: int = 50051
+    api_key: str | None = field(default=None, repr=False)
+
+    role: Role | None = None
+    prefill: int = 1
+    decode: int = 1
+    redis: str | None = field(default=None, repr=False)
+    deployment: str = "default"  # Internal: meshes with different names can share one Redis.
+    listen: str = "127.0.0.1:0"
+    advertise: str | None = None
+    zone: str = ""
+    mesh_token: str | None = field(default=None, repr=False)
+    insecure: bool = False

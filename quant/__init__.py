@@ -1,0 +1,1 @@
+"""Internal: quantization schemes, checkpoint files and the packed-weight cache."""

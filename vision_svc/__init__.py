@@ -1,0 +1,1 @@
+"""Internal: the service that encodes images."""
