@@ -1,0 +1,124 @@
+"""Idefics3's images: a grid of square tiles, then the whole picture as one more."""
+
+import hashlib
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+from PIL import Image
+
+from families.config import read_json
+from families.description import Model
+from families.idefics3 import Idefics3
+from mesh.errors import SetupError
+
+MAX_EDGE = 4096  # The published preprocessing never goes past this, whatever its settings.
+
+
+@dataclass(frozen=True)
+class TileLayout:
+    tile_size: int
+    tokens_per_tile: int
+    longest_edge: int
+    split: bool
+    resample: Image.Resampling
+    scale: float
+    mean: tuple[float, ...]
+    deviation: tuple[float, ...]
+
+    def digest(self, image: Image.Image, detail: str) -> bytes:
+        digest = hashlib.sha256(repr((self, image.size, self.grid(image.size, detail))).encode())
+        digest.update(image.tobytes())
+        return digest.digest()
+
+    def grid(self, size: tuple[int, int], detail: str) -> tuple[int, ...]:
+        """Rows and columns of tiles. (0, 0) is the whole picture alone."""
+        if detail == "low" or not self.split:
+            return 0, 0
+        width, height = self._scaled(size)
+        ratio = width / height
+        if width >= height:
+            columns = self._tiles_over(width)
+            rows = self._tiles_over(int(columns * self.tile_size / ratio))
+        else:
+            rows = self._tiles_over(height)
+            columns = self._tiles_over(int(rows * self.tile_size * ratio))
+        return (rows, columns) if rows * columns > 1 else (0, 0)
+
+    def pixels(self, image: Image.Image, detail: str) -> NDArray[np.float32]:
+        """[tiles, 3, tile_size, tile_size]. Each resize rounds to 8 bits, as in training."""
+        rows, columns = self.grid(image.size, detail)
+        side = self.tile_size
+        image = image.resize(self._scaled(image.size), self.resample)
+        if rows:
+            image = image.resize((columns * side, rows * side), self.resample)
+        tiles = [
+            image.crop((column * side, row * side, (column + 1) * side, (row + 1) * side))
+            for row in range(rows)
+            for column in range(columns)
+        ]
+        tiles.append(image.resize((side, side), self.resample))
+
+        levels = (np.arange(256) * self.scale).astype(np.float32)
+        pixels = np.empty((len(tiles), 3, side, side), np.float32)
+        for channel, (mean, deviation) in enumerate(zip(self.mean, self.deviation, strict=True)):
+            normalised = (levels - np.float32(mean)) / np.float32(deviation)
+            for index, tile in enumerate(tiles):
+                pixels[index, channel] = normalised[np.asarray(tile.getchannel(channel))]
+        return pixels
+
+    def prompt(self, grid: tuple[int, ...]) -> str:
+        rows, columns = grid
+        fence, tile = "<fake_token_around_image>", "<image>" * self.tokens_per_tile
+        lines = [
+            "".join(f"{fence}<row_{row}_col_{column}>{tile}" for column in range(1, columns + 1)) + "\n"
+            for row in range(1, rows + 1)
+        ]
+        return "".join(lines) + ("\n" if rows else "") + f"{fence}<global-img>{tile}{fence}"
+
+    def _tiles_over(self, length: int) -> int:
+        return -(-length // self.tile_size)
+
+    def _scaled(self, size: tuple[int, int]) -> tuple[int, int]:
+        """The size with the longer side at `longest_edge` and the shorter one even."""
+        width, height = size
+        ratio = width / height
+        if width >= height:
+            short = int(self.longest_edge / ratio)
+            return self.longest_edge, max(short + short % 2, 1)
+        short = int(self.longest_edge * ratio)
+        return max(short + short % 2, 1), self.longest_edge
+
+
+def read_layout(model: Model) -> TileLayout:
+    architecture = model.architecture
+    assert isinstance(architecture, Idefics3)
+    tile_size = architecture.tower.tile_size
+    path = model.folder / "processor_config.json"
+    values = read_json(path).get("image_processor") if path.exists() else None
+    if values is None:  # Older checkpoints keep these settings in a file of their own.
+        path = model.folder / "preprocessor_config.json"
+        values = read_json(path)
+    try:
+        for step in ("do_resize", "do_rescale", "do_normalize"):
+            if not values.get(step, True):
+                raise ValueError(f"`{step}` must be true")
+        if values["max_image_size"]["longest_edge"] != tile_size:
+            raise ValueError(f"`max_image_size` must be the vision tower's {tile_size}")
+        longest_edge = int(values["size"]["longest_edge"])
+        if not 0 < longest_edge <= MAX_EDGE:
+            raise ValueError(f"`size` must be from 1 to {MAX_EDGE}")
+        return TileLayout(
+            tile_size=tile_size,
+            tokens_per_tile=architecture.tokens_per_tile,
+            longest_edge=longest_edge,
+            split=bool(values.get("do_image_splitting", True)),
+            resample=Image.Resampling(values.get("resample", Image.Resampling.LANCZOS)),
+            scale=float(values.get("rescale_factor", 1 / 255)),
+            mean=tuple(np.broadcast_to(values.get("image_mean", 0.5), 3).astype(float).tolist()),
+            deviation=tuple(np.broadcast_to(values.get("image_std", 0.5), 3).astype(float).tolist()),
+        )
+    except KeyError as error:
+        raise SetupError(f"{path} lacks {error}. Mend it or fetch the model again.") from error
+    except (AttributeError, TypeError, ValueError) as error:
+        raise SetupError(f"{path} cannot be used: {error}. Mend it or fetch the model again.") from error

@@ -1,0 +1,86 @@
+"""From the bytes of an image file to what a viewer would show, and how a family lays that out."""
+
+import io
+from collections.abc import Callable
+from typing import Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+from PIL import Image, ImageOps
+
+from families import idefics3_images
+from families.description import Model
+from mesh.errors import RequestError
+
+MAX_PIXELS = 8192 * 8192
+# Pillow knows more, but some of those start other programs.
+FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP", "TIFF")
+
+
+class ImageLayout(Protocol):
+    """How one family turns a decoded image into pixels and prompt text. `detail` "low" is the smallest."""
+
+    def digest(self, image: Image.Image, detail: str) -> bytes:
+        """SHA-256 of the image and of every setting that its pixels depend on."""
+
+    def grid(self, size: tuple[int, int], detail: str) -> tuple[int, ...]:
+        """How an image of this width and height is cut up."""
+
+    def pixels(self, image: Image.Image, detail: str) -> NDArray[np.float32]:
+        """The vision tower's input, in the order of the prompt's placeholders."""
+
+    def prompt(self, grid: tuple[int, ...]) -> str:
+        """The text that replaces the one placeholder which the chat format writes for an image."""
+
+
+LAYOUTS: dict[str, Callable[[Model], ImageLayout]] = {"idefics3": idefics3_images.read_layout}
+
+
+def image_layout(model: Model) -> ImageLayout | None:
+    """None for a text model."""
+    return LAYOUTS[model.family](model) if model.family in LAYOUTS else None
+
+
+def decode_image(data: bytes) -> Image.Image:
+    """The first frame as upright 8-bit RGB, with anything transparent on white."""
+    try:
+        image = Image.open(io.BytesIO(data), formats=FORMATS)
+        if image.width * image.height > MAX_PIXELS:  # Only the header has been read so far.
+            raise Image.DecompressionBombError
+        image.load()
+        return _on_white(_eight_bits(_upright(image)))
+    except Image.DecompressionBombError:
+        raise RequestError(f"The image has more than {MAX_PIXELS:,} pixels. Scale it down.") from None
+    except Image.UnidentifiedImageError:
+        raise RequestError("The bytes are not an image. Send PNG, JPEG, WebP, GIF, BMP or TIFF.") from None
+    except Exception as error:  # Pillow's decoders raise many unrelated types on damaged files.
+        raise RequestError(f"The image is cut short or damaged ({error}). Send the whole file.") from error
+
+
+def _upright(image: Image.Image) -> Image.Image:
+    try:
+        ImageOps.exif_transpose(image, in_place=True)
+    except (SyntaxError, ValueError, TypeError):  # A viewer shows an image whose EXIF block is broken.
+        return image
+    return image
+
+
+def _eight_bits(image: Image.Image) -> Image.Image:
+    """Scale deep grey images, which Pillow's own conversion would clip."""
+    if image.mode[0] not in "IF":
+        return image
+    values = np.asarray(image)
+    if image.mode == "F":
+        white = 1 if np.nanmax(values, initial=0) <= 1 else 255
+    else:
+        white = 65535 if values.max() <= 65535 else 2**31 - 1
+    grey = np.nan_to_num(values * np.float32(255 / white)).round().clip(0, 255).astype(np.uint8)
+    if "transparency" in image.info:
+        grey[values == image.info["transparency"]] = 255
+    return Image.fromarray(grey)
+
+
+def _on_white(image: Image.Image) -> Image.Image:
+    if image.has_transparency_data:
+        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+    return image.convert("RGB")
