@@ -1,0 +1,17 @@
+"""One log format for every process."""
+
+import logging
+import os
+
+CHATTY_LIBRARIES = ("asyncio", "filelock", "grpc", "httpcore", "httpx", "httpx2", "PIL", "redis")
+
+
+def configure_logging(role: str, level: str = "info") -> None:
+    logging.basicConfig(
+        level=level.upper(),
+        format=f"%(asctime)s %(levelname)-7s {role}[{os.getpid()}] %(message)s",
+        datefmt="%H:%M:%S",
+        force=True,
+    )
+    for name in CHATTY_LIBRARIES:
+        logging.getLogger(name).setLevel(max(logging.WARNING, logging.root.level))

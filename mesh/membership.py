@@ -1,0 +1,188 @@
+"""Who is in the mesh. Each service renews a signed record in Redis and reads everyone else's."""
+
+import asyncio
+import contextlib
+import hmac
+import json
+import logging
+import time
+from dataclasses import asdict, dataclass
+from typing import Literal
+
+from redis.asyncio import Redis
+from redis.exceptions import RedisError
+
+from mesh.redis_client import key_prefix
+from mesh.rpc import PROTOCOL_VERSION
+from mesh.settings import Role, Settings
+
+logger = logging.getLogger(__name__)
+
+HEARTBEAT_SECONDS = 1.0
+EXPIRY_SECONDS = 5.0
+
+State = Literal["starting", "ready", "stopping"]
+
+# Renews one record, drops the expired ones and lists the rest. Only Redis's clock is read, so the
+# hosts' clocks need not agree. A record that is new or changed is announced to all.
+_BEAT = """
+local records, deadlines = KEYS[1], KEYS[2]
+local id, record, lifetime, channel = ARGV[1], ARGV[2], ARGV[3], ARGV[4]
+local clock = redis.call('TIME')
+local now = clock[1] * 1000 + math.floor(clock[2] / 1000)
+for _, expired in ipairs(redis.call('ZRANGEBYSCORE', deadlines, '-inf', now)) do
+    redis.call('HDEL', records, expired)
+    redis.call('ZREM', deadlines, expired)
+end
+local before = redis.call('HGET', records, id)
+redis.call('HSET', records, id, record)
+redis.call('ZADD', deadlines, now + lifetime, id)
+redis.call('PEXPIRE', records, lifetime)
+redis.call('PEXPIRE', deadlines, lifetime)
+if before ~= record then redis.call('PUBLISH', channel, id) end
+return {before and 1 or 0, redis.call('HVALS', records)}
+"""
+
+
+@dataclass(frozen=True)
+class Member:
+    """What a service says about itself. The facts after `state` are set once it is ready."""
+
+    id: str
+    role: Role
+    pid: int
+    address: str
+    zone: str = ""
+    state: State = "starting"
+    model: str = ""
+    # In hexadecimal. Only workers with equal fingerprints may exchange state.
+    fingerprint: str = ""
+    max_model_len: int = 0
+    device: str = ""
+    backend: str = ""
+
+
+class Membership:
+    """The live members, this one included. While Redis is away, they are the last known ones."""
+
+    def __init__(self, redis: Redis, settings: Settings, me: Member) -> None:
+        self.me = me
+        self._redis = redis
+        self._token = (settings.mesh_token or "").encode()
+        prefix = key_prefix(settings.deployment)
+        self._records, self._deadlines = f"{prefix}members", f"{prefix}members:deadlines"
+        self._channel = f"{prefix}members:changes"
+        self._beat = redis.register_script(_BEAT)
+        self._members: dict[str, Member] = {}
+        self._strangers: set[bytes] = set()
+        self._trust_absence_from = 0.0
+        self._redis_away = False
+        self._beating = asyncio.Lock()
+        self._news = asyncio.Event()
+        self._changed = asyncio.Event()
+
+    def all(self) -> list[Member]:
+        return list(self._members.values())
+
+    def ready(self, role: Role) -> list[Member]:
+        return [member for member in self.all() if member.role == role and member.state == "ready"]
+
+    async def changed(self) -> None:
+        """Wait until a member joins, leaves or changes."""
+        await self._changed.wait()
+
+    async def announce(self, me: Member) -> None:
+        self.me = me
+        await self._refresh()
+
+    async def run(self) -> None:
+        """Keep the record alive and the list fresh, until cancelled."""
+        async with asyncio.TaskGroup() as tasks:
+            tasks.create_task(self._listen())
+            # A library may swallow a cancellation that arrives just as its own time-out ends.
+            while not _cancelling():
+                with contextlib.suppress(TimeoutError):
+                    async with asyncio.timeout(HEARTBEAT_SECONDS):
+                        await self._news.wait()
+                self._news.clear()
+                await self._refresh()
+            raise asyncio.CancelledError
+
+    async def leave(self) -> None:
+        with contextlib.suppress(RedisError):  # The record then expires.
+            async with self._redis.pipeline() as pipeline:
+                pipeline.hdel(self._records, self.me.id)
+                pipeline.zrem(self._deadlines, self.me.id)
+                pipeline.publish(self._channel, self.me.id)
+                await pipeline.execute()
+
+    async def _listen(self) -> None:
+        """Hear of changes at once. Whatever is missed here, the next heartbeat finds."""
+        while not _cancelling():
+            with contextlib.suppress(RedisError):
+                async with self._redis.pubsub() as subscription:
+                    await subscription.subscribe(self._channel)
+                    while not _cancelling():
+                        if await subscription.get_message(timeout=60):
+                            self._news.set()
+            if not _cancelling():
+                await asyncio.sleep(HEARTBEAT_SECONDS)
+
+    async def _refresh(self) -> None:
+        async with self._beating:
+            arguments = (self.me.id, self._sign(self.me), int(EXPIRY_SECONDS * 1000), self._channel)
+            try:
+                was_listed, records = await self._beat((self._records, self._deadlines), arguments)
+            except RedisError as error:
+                if not self._redis_away:
+                    logger.warning("Redis is away (%s). Going on with the last known members.", error)
+                self._redis_away = True
+                self._update(self._members | {self.me.id: self.me})
+                return
+            if self._redis_away:
+                logger.info("Redis is back.")
+            self._redis_away = False
+            if not was_listed and self._members:
+                # Redis has forgotten this service, so it may have forgotten others that are alive.
+                self._trust_absence_from = time.monotonic() + EXPIRY_SECONDS
+            self._strangers &= set(records)
+            found = {member.id: member for record in records if (member := self._verify(record))}
+            self._update(found if time.monotonic() >= self._trust_absence_from else self._members | found)
+
+    def _update(self, members: dict[str, Member]) -> None:
+        if members != self._members:
+            self._members = dict(sorted(members.items()))
+            self._changed.set()
+            self._changed = asyncio.Event()
+
+    def _signature(self, body: bytes) -> bytes:
+        return hmac.new(self._token, body, "sha256").hexdigest().encode()
+
+    def _sign(self, member: Member) -> bytes:
+        """Signed, so that writing to Redis is not enough to be sent prompts and the token."""
+        body = json.dumps({"protocol": PROTOCOL_VERSION, **asdict(member)}).encode()
+        return self._signature(body) + b" " + body
+
+    def _verify(self, record: bytes) -> Member | None:
+        if record in self._strangers:
+            return None
+        signature, _, body = record.partition(b" ")
+        try:
+            facts = json.loads(body)
+            name, protocol = f"{facts['id']!r} at {facts['address']!r}", facts.pop("protocol")
+            if protocol != PROTOCOL_VERSION:
+                reason = "it speaks another protocol version. Run one release of Daybreak everywhere"
+            elif not hmac.compare_digest(signature, self._signature(body)):
+                reason = "it has another mesh token. Give every service the same --mesh-token"
+            else:
+                return Member(**{key: facts[key] for key in Member.__dataclass_fields__ if key in facts})
+        except (ValueError, KeyError, TypeError):
+            name, reason = "a record in Redis", "it cannot be read"
+        self._strangers.add(record)
+        logger.warning("Ignoring %s: %s.", name, reason)
+        return None
+
+
+def _cancelling() -> bool:
+    task = asyncio.current_task()
+    return task is not None and task.cancelling() > 0

@@ -1,0 +1,146 @@
+"""gRPC between services: servers that admit only their own mesh, and channels that prove membership."""
+
+import functools
+import hashlib
+import hmac
+import time
+from collections.abc import Awaitable, Callable, Collection
+from typing import Any, cast
+
+import grpc
+
+from mesh.addresses import check_port, join_address
+from mesh.errors import SetupError
+from mesh.settings import Settings
+
+# Raise it with any change to the internal protos that an older service would misread.
+PROTOCOL_VERSION = 1
+MAX_MESSAGE_BYTES = 1 << 30
+UNUSED_CHANNEL_SECONDS = 30
+
+_BOTH_ENDS = (
+    ("grpc.max_send_message_length", MAX_MESSAGE_BYTES),
+    ("grpc.max_receive_message_length", MAX_MESSAGE_BYTES),
+    # Pings find a peer that is frozen or cut off. They must go on through a long silent prefill.
+    ("grpc.keepalive_time_ms", 5_000),
+    ("grpc.keepalive_timeout_ms", 10_000),
+    ("grpc.http2.ping_timeout_ms", 10_000),
+    ("grpc.http2.max_pings_without_data", 0),
+)
+SERVER_OPTIONS = (
+    *_BOTH_ENDS,
+    ("grpc.http2.min_ping_interval_without_data_ms", 1_000),
+    ("grpc.http2.max_ping_strikes", 0),
+    # Otherwise two servers share a port, and each gets some of the calls.
+    ("grpc.so_reuseport", 0),
+)
+CHANNEL_OPTIONS = (
+    *_BOTH_ENDS,
+    ("grpc.enable_http_proxy", 0),
+    ("grpc.initial_reconnect_backoff_ms", 100),
+    ("grpc.max_reconnect_backoff_ms", 1_000),
+    # Despite its name, this is how long one attempt to connect may take.
+    ("grpc.min_reconnect_backoff_ms", 3_000),
+)
+
+Metadata = tuple[tuple[str, str | bytes], ...]
+
+
+def credentials(settings: Settings) -> Metadata:
+    """What every internal call carries. The digest gives any token one length and a legal spelling."""
+    return (
+        ("daybreak-token-bin", hashlib.sha256((settings.mesh_token or "").encode()).digest()),
+        ("daybreak-protocol", str(PROTOCOL_VERSION)),
+        ("daybreak-deployment", settings.deployment),
+    )
+
+
+def bind(server: grpc.aio.Server, host: str, port: int, flag: str) -> int:
+    """Add a port to a server and return it, or explain why it cannot be had."""
+    check_port(host, port, flag)
+    try:
+        return server.add_insecure_port(join_address(host, port))
+    except RuntimeError as error:
+        raise SetupError(f"Cannot listen on {join_address(host, port)}. Choose another {flag}.") from error
+
+
+def internal_server(settings: Settings) -> grpc.aio.Server:
+    return grpc.aio.server(interceptors=[_Doorkeeper(credentials(settings))], options=SERVER_OPTIONS)
+
+
+class _Doorkeeper(grpc.aio.ServerInterceptor):
+    """Guards every method but the health check, so a new one cannot be left open."""
+
+    def __init__(self, expected: Metadata) -> None:
+        self._expected = dict(expected)
+
+    async def intercept_service(
+        self,
+        continuation: Callable[[grpc.HandlerCallDetails], Awaitable[Any]],
+        handler_call_details: grpc.HandlerCallDetails,
+    ) -> Any:
+        is_health = handler_call_details.method.startswith("/grpc.health.v1.Health/")
+        refusal = None if is_health else self._refusal(dict(handler_call_details.invocation_metadata or ()))
+        if refusal is None:
+            return await continuation(handler_call_details)
+
+        async def refuse(_: object, context: grpc.aio.ServicerContext[Any, Any]) -> None:
+            await context.abort(*refusal)
+
+        return grpc.stream_stream_rpc_method_handler(refuse)
+
+    def _refusal(self, given: dict[str, Any]) -> tuple[grpc.StatusCode, str] | None:
+        token = cast(bytes, self._expected["daybreak-token-bin"])
+        if not hmac.compare_digest(given.get("daybreak-token-bin", b""), token):
+            return grpc.StatusCode.UNAUTHENTICATED, "Wrong mesh token. Give every service one --mesh-token."
+        for name in ("protocol", "deployment"):
+            ours, theirs = self._expected[f"daybreak-{name}"], given.get(f"daybreak-{name}")
+            if ours != theirs:
+                message = (
+                    f"This service's {name} is {ours!r}, but the caller's is {theirs!r}. They must agree."
+                )
+                return grpc.StatusCode.FAILED_PRECONDITION, message
+        return None
+
+
+class _SignedChannel:
+    """Adds the credentials to each call. Unlike an interceptor, it costs nothing per message."""
+
+    def __init__(self, address: str, metadata: Metadata) -> None:
+        # With a scheme, a host that is named `unix` is still a host.
+        self.channel = grpc.aio.insecure_channel(f"dns:///{address}", options=CHANNEL_OPTIONS)
+        self.last_used = time.monotonic()
+        self._metadata = metadata
+
+    def __getattr__(self, name: str) -> Any:
+        attribute = getattr(self.channel, name)
+        if name not in ("unary_unary", "unary_stream", "stream_unary", "stream_stream"):
+            return attribute
+        return lambda *args, **kwargs: functools.partial(attribute(*args, **kwargs), metadata=self._metadata)
+
+
+class Channels:
+    """One connection to each peer. Ask again for each request: those to departed peers are closed."""
+
+    def __init__(self, settings: Settings) -> None:
+        self._metadata = credentials(settings)
+        self._open: dict[str, _SignedChannel] = {}
+
+    def get(self, address: str) -> grpc.aio.Channel:
+        """For a stub, as in `DecodeStub(channels.get(address))`. Its calls need no `metadata`."""
+        if address not in self._open:
+            self._open[address] = _SignedChannel(address, self._metadata)
+        self._open[address].last_used = time.monotonic()
+        return cast(grpc.aio.Channel, self._open[address])
+
+    async def prune(self, keep: Collection[str]) -> None:
+        """Close the channels to other addresses, unless a call may still be using them."""
+        dead = (grpc.ChannelConnectivity.IDLE, grpc.ChannelConnectivity.TRANSIENT_FAILURE)
+        for address, signed in list(self._open.items()):
+            unused = time.monotonic() - signed.last_used > UNUSED_CHANNEL_SECONDS
+            if address not in keep and unused and signed.channel.get_state() in dead:
+                await self._open.pop(address).channel.close()
+
+    async def close(self) -> None:
+        while self._open:
+            await self._open.popitem()[1].channel.close()

@@ -1,0 +1,47 @@
+"""Connecting to Redis, and the private server."""
+
+import socket
+
+import pytest
+
+from mesh.errors import SetupError
+from mesh.private_redis import PrivateRedis
+from mesh.redis_client import connect
+
+
+@pytest.mark.parametrize(
+    ("url", "message"),
+    [
+        ("redis://:hunter2@{closed}", "Cannot reach Redis at redis://127.0.0.1:"),
+        ("redis://{closed}?password=hunter2", "Cannot reach"),
+        ("redis://{closed}?password=a@hunter2", "Cannot reach"),
+        ("redis://:hunter2@{open}", "needs another password"),
+        ("redis://{open}", "needs another password"),
+        ("redis://:hunter2@{open}?colour=red", "an option"),
+        ("redis://:hunter2/x@{open}", "percent-encode"),
+        ("redis://:hunter2#x@{open}", "percent-encode"),
+        ("redis://:hunter2?x@{open}", "percent-encode"),
+        ("hunter2@{open}", "not a valid URL"),
+    ],
+)
+async def test_a_bad_url_is_explained_without_its_password(redis_url, url, message):
+    with socket.socket() as closed:
+        closed.bind(("127.0.0.1", 0))
+        url = url.format(open=redis_url.rpartition("@")[2], closed=f"127.0.0.1:{closed.getsockname()[1]}")
+        with pytest.raises(SetupError, match=message) as failure:
+            await connect(url)
+    assert "hunter2" not in str(failure.value)
+
+
+async def test_the_private_server_stays_on_loopback_and_saves_nothing(redis_url):
+    async with await connect(redis_url) as redis:
+        configuration = await redis.config_get("*")
+    assert [configuration[key] for key in ("bind", "save", "appendonly")] == ["127.0.0.1", "", "no"]
+
+
+def test_a_broken_server_is_reported_in_its_own_words(tmp_path, monkeypatch):
+    (tmp_path / "redis-server").write_text("#!/bin/sh\necho unsupported page size\nexit 1\n")
+    (tmp_path / "redis-server").chmod(0o755)
+    monkeypatch.setenv("PATH", str(tmp_path))
+    with pytest.raises(SetupError, match="unsupported page size"):
+        PrivateRedis().start()
