@@ -1,20 +1,158 @@
-"""Where a model's files are: a folder, or the Hugging Face cache."""
+"""Where a model's files are: a folder, which is only read, or the Hugging Face cache.
 
+The hub's library is slow to import, so it is imported only for a hub name.
+"""
+
+import os
+import re
+from collections.abc import Collection
 from pathlib import Path
+
+from safetensors import SafetensorError, safe_open
+
+from families.config import read_json
+from mesh.errors import SetupError
+
+INDEX = "model.safetensors.index.json"
+SINGLE_FILE = "model.safetensors"
+_NAME_PART = r"\w(?:[\w.-]{0,94}\w)?"
+_HUB_NAME = re.compile(rf"(?!.*(?:--|\.\.|\.git$)){_NAME_PART}(?:/{_NAME_PART})?", re.ASCII)
 
 
 def locate(model: str) -> Path:
     """The folder with the model's config and tokenizer, downloading them if `model` is a hub name."""
-    if Path(model).is_dir():
-        return Path(model)
-    from huggingface_hub import snapshot_download
+    if folder := _local_folder(model):
+        return folder
+    from families import hub
 
-    return Path(snapshot_download(model, allow_patterns=["*.json", "*.jinja"]))
+    cached = hub.cached_folder(model)
+    if cached and _is_whole(cached):
+        return cached
+    try:
+        names = hub.list_files(model)
+    except hub.HubUnreachableError:
+        if cached:  # It may be all that this service needs: a gateway reads no weights.
+            return cached
+        raise
+    _check_format(model, names, weights=True)
+    return hub.download(model, [name for name in names if name.endswith((".json", ".jinja"))], quiet=True)
+
+
+def weight_bytes(model: str) -> tuple[int, int]:
+    """The size of the weights, and how much of it is still to be downloaded."""
+    folder, missing = _missing_weights(model)
+    present = sum(path.stat().st_size for path in _weight_files(folder) if path.name not in missing)
+    return present + sum(missing.values()), sum(missing.values())
 
 
 def fetch_weights(model: str) -> None:
-    """Make sure that the folder from `locate` holds the safetensors files too."""
-    if not Path(model).is_dir():
-        from huggingface_hub import snapshot_download
+    """Make sure that the folder from `locate` holds the safetensors files too, and that none is cut."""
+    folder, missing = _missing_weights(model)
+    if missing:
+        from families import hub
 
-        snapshot_download(model, allow_patterns=["*.safetensors"])
+        hub.download(model, missing, revision=folder.name)
+    for path in _weight_files(folder):
+        _check_safetensors(path)
+
+
+def _local_folder(model: str) -> Path | None:
+    """None for a hub name."""
+    path = Path(os.path.expanduser(model))
+    if os.path.isdir(path):
+        _check_format(model, _names_in(path), weights=False)
+        return path.absolute()
+    if model.lower().endswith(".gguf"):
+        raise _gguf_error(model)
+    if os.path.exists(path):
+        raise SetupError(f"{model} is a file. Give the folder that holds config.json and the weights.")
+    if url := re.match(r"https?://(?:huggingface\.co|hf\.co)/([^/]+/[^/?#]+)", model):
+        raise SetupError(f"MODEL is a name or a folder, not a URL. Try {url[1]}.")
+    if not _HUB_NAME.fullmatch(model):
+        raise SetupError(
+            f"There is no folder {model}, and that is not a Hugging Face name such as OWNER/MODEL. "
+            "Check the spelling."
+        )
+    return None
+
+
+def _names_in(folder: Path) -> list[str]:
+    try:
+        return os.listdir(folder)
+    except OSError as error:
+        raise SetupError(f"Cannot read {folder}: {error.strerror}. Let this user read it.") from error
+
+
+def _check_format(model: str, names: Collection[str], *, weights: bool) -> None:
+    has_safetensors = any(name.endswith(".safetensors") for name in names)
+    if not has_safetensors and any(name.lower().endswith(".gguf") for name in names):
+        raise _gguf_error(model)
+    if "config.json" not in names:
+        remedy = "Give the folder or name of a model in the Hugging Face format."
+        if "adapter_config.json" in names:
+            remedy = "It is an adapter: merge it into its base model first."
+        elif "snapshots" in names:
+            remedy = "It is a cache entry: give the model's name, or a folder inside snapshots/."
+        raise SetupError(f"{model} has no config.json. {remedy}")
+    if weights and not has_safetensors:
+        raise SetupError(
+            f"{model} has no safetensors weights. Pickled ones (.bin, .pt) can run code and are never "
+            "loaded: convert them, or choose a model that is published as safetensors."
+        )
+
+
+def _gguf_error(model: str) -> SetupError:
+    return SetupError(
+        f"{model} is in the GGUF format, which Daybreak does not read. Give the original safetensors "
+        "model instead: Daybreak quantizes it when it starts (see --quantization)."
+    )
+
+
+def _weight_files(folder: Path) -> list[Path]:
+    """The files of one checkpoint, present or not. Other safetensors beside them are duplicates."""
+    if not (folder / INDEX).exists():
+        return [folder / SINGLE_FILE]
+    shards = read_json(folder / INDEX).get("weight_map")
+    names = list(shards.values()) if isinstance(shards, dict) else []
+    if not names or not all(isinstance(name, str) and name == Path(name).name for name in names):
+        raise SetupError(f"{folder / INDEX} must map tensors to files beside it. Fetch the model again.")
+    return [folder / name for name in sorted(set(names))]
+
+
+def _is_whole(snapshot: Path) -> bool:
+    """Whether a cached model can start without asking the hub. Another program may have cached a part."""
+    needed = [snapshot / "tokenizer.json", snapshot / "tokenizer_config.json", *_weight_files(snapshot)]
+    if "vision_config" in read_json(snapshot / "config.json"):
+        needed.append(snapshot / "preprocessor_config.json")
+    return all(path.exists() for path in needed)
+
+
+def _missing_weights(model: str) -> tuple[Path, dict[str, int]]:
+    """The model's folder, and the sizes of the weight files that the hub must still provide."""
+    folder = locate(model)
+    missing = [path.name for path in _weight_files(folder) if not path.exists()]
+    sizes: dict[str, int] = {}
+    if missing and _local_folder(model):
+        _check_format(model, _names_in(folder), weights=True)
+    elif missing:
+        from families import hub
+
+        sizes = hub.list_files(model, revision=folder.name)
+    if lost := [name for name in missing if name not in sizes]:
+        raise SetupError(f"{model} lacks {', '.join(lost)}. Fetch the whole model again.")
+    return folder, {name: sizes[name] for name in missing}
+
+
+def _check_safetensors(path: Path) -> None:
+    try:
+        with path.open("rb") as file:
+            if file.read(19) == b"version https://git":
+                raise SetupError(f"{path} is a Git LFS pointer, not weights. Run `git lfs pull` there.")
+        with safe_open(path, "numpy"):
+            pass
+    except OSError as error:
+        raise SetupError(f"Cannot read {path}: {error.strerror or error}. Let this user read it.") from error
+    except SafetensorError as error:
+        raise SetupError(
+            f"{path} is cut short or damaged ({error}). Delete it and fetch it again."
+        ) from error

@@ -5,6 +5,7 @@ import ipaddress
 import socket
 
 from mesh.errors import SetupError
+from mesh.settings import Settings
 
 WILDCARDS = ("0.0.0.0", "::")
 
@@ -46,3 +47,25 @@ def check_port(host: str, port: int, flag: str) -> int:
         else:
             problem = f"{host} is not an address of this machine. Give one that is, or 0.0.0.0 for all"
         raise SetupError(f"Cannot listen on {join_address(host, port)}: {problem}.") from error
+
+
+def listen_address(settings: Settings) -> tuple[str, int]:
+    """The host and port of --listen, once it is clear that they are safe and agree with --advertise."""
+    host, port = split_address(settings.listen, "--listen")
+    if not is_loopback(host) and not settings.mesh_token and not settings.insecure:
+        raise SetupError(
+            f"--listen {settings.listen} can be reached from other hosts. Give every service the same "
+            "secret --mesh-token, or pass --insecure on a network that you trust."
+        )
+    if settings.advertise:
+        advertised, _ = split_address(settings.advertise, "--advertise")
+        if advertised in WILDCARDS:
+            raise SetupError(
+                f"--advertise {settings.advertise} names no host. Give one that peers can reach."
+            )
+        if port == 0 and is_loopback(host) and not is_loopback(advertised):
+            raise SetupError(
+                f"Peers cannot reach --advertise {settings.advertise} while the service listens on "
+                f"{host}. Add --listen, such as 0.0.0.0:7000."
+            )
+    return host, port

@@ -6,12 +6,12 @@ import os
 CHATTY_LIBRARIES = ("asyncio", "filelock", "grpc", "httpcore", "httpx", "httpx2", "PIL", "redis")
 
 
-def configure_logging(role: str, level: str = "info") -> None:
+def configure_logging(role: str) -> None:
     logging.basicConfig(
-        level=level.upper(),
+        level=logging.INFO,
         format=f"%(asctime)s %(levelname)-7s {role}[{os.getpid()}] %(message)s",
         datefmt="%H:%M:%S",
         force=True,
     )
     for name in CHATTY_LIBRARIES:
-        logging.getLogger(name).setLevel(max(logging.WARNING, logging.root.level))
+        logging.getLogger(name).setLevel(logging.WARNING)

@@ -24,7 +24,7 @@ from redis.asyncio import Redis
 
 from daybreak.v1.admin_pb2 import StatusRequest, StatusResponse
 from daybreak.v1.admin_pb2_grpc import AdminServicer, AdminStub, add_AdminServicer_to_server
-from mesh.addresses import WILDCARDS, is_loopback, join_address, split_address
+from mesh.addresses import WILDCARDS, is_loopback, join_address, listen_address, split_address
 from mesh.errors import SetupError
 from mesh.membership import Member, Membership
 from mesh.redis_client import connect, key_prefix
@@ -79,7 +79,7 @@ class Node(AdminServicer):
                 backend=backend,
             )
         )
-        logger.debug("%s is ready at %s.", self.id, self.address)
+        logger.info("%s is ready; its peers call it at %s.", self.id, self.address)
 
     async def run_forever(self) -> None:
         """Wait to be cancelled. A fault that stops the heartbeat is raised here."""
@@ -135,28 +135,6 @@ async def join(settings: Settings, role: Role) -> AsyncIterator[Node]:
             yield node
         finally:
             await node._leave()
-
-
-def listen_address(settings: Settings) -> tuple[str, int]:
-    """The host and port of --listen, once it is clear that they are safe and agree with --advertise."""
-    host, port = split_address(settings.listen, "--listen")
-    if not is_loopback(host) and not settings.mesh_token and not settings.insecure:
-        raise SetupError(
-            f"--listen {settings.listen} can be reached from other hosts. Give every service the same "
-            "secret --mesh-token, or pass --insecure on a network that you trust."
-        )
-    if settings.advertise:
-        advertised, _ = split_address(settings.advertise, "--advertise")
-        if advertised in WILDCARDS:
-            raise SetupError(
-                f"--advertise {settings.advertise} names no host. Give one that peers can reach."
-            )
-        if port == 0 and is_loopback(host) and not is_loopback(advertised):
-            raise SetupError(
-                f"Peers cannot reach --advertise {settings.advertise} while the service listens on "
-                f"{host}. Add --listen, such as 0.0.0.0:7000."
-            )
-    return host, port
 
 
 def _advertised(settings: Settings, host: str, port: int) -> str:

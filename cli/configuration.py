@@ -1,0 +1,108 @@
+"""From the command line, the environment and a config file, in that order of strength, to Settings."""
+
+import codecs
+import difflib
+import logging
+import os
+import tomllib
+from collections.abc import Mapping
+from dataclasses import dataclass, fields
+from pathlib import Path
+from typing import Any
+
+from pydantic import TypeAdapter, ValidationError
+
+from cli.flags import FLAGS, NOT_IMPLEMENTED, NOTICES, Flag
+from mesh.errors import SetupError
+from mesh.settings import Settings
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Given:
+    value: Any
+    # As the user wrote it, for messages.
+    origin: str
+    # What a relative path is relative to.
+    folder: Path = Path()
+
+
+def resolve(options: Mapping[str, Any], config: str | None, environment: Mapping[str, str]) -> Settings:
+    """`options` holds the command line's values by flag name, with None for those not given."""
+    config = config or environment.get("DAYBREAK_CONFIG")
+    typed = {name: Given(value, FLAGS[name].spelling) for name, value in options.items() if value is not None}
+    given = (_read_file(Path(os.path.expanduser(config))) if config else {}) | _read_environment(environment)
+    given |= typed
+    values = {name: _validated(FLAGS[name], entry) for name, entry in given.items()}
+
+    role = values.get("role")
+    if role and "redis" not in values:
+        raise SetupError("--role needs --redis, the server through which the services find each other.")
+    for name in values:
+        if name in NOTICES and values[name]:
+            logger.warning(NOTICES[name])
+        elif (role or "mesh") in FLAGS[name].used_by or values[name] is False:
+            continue
+        elif role is None:
+            raise SetupError(f"{given[name].origin} is for one service. Add --role, or leave it out.")
+        elif name in typed:  # A file or an environment is often shared by all the roles.
+            logger.warning("%s has no effect with --role %s.", FLAGS[name].spelling, role)
+    return Settings(**{field.name: values[field.name] for field in fields(Settings) if field.name in values})
+
+
+def _read_environment(environment: Mapping[str, str]) -> dict[str, Given]:
+    found = {}
+    for flag in FLAGS.values():
+        value = environment.get(flag.variable, "")
+        # Kubernetes sets NAME_PORT=tcp://... for each Service, such as one named daybreak.
+        injected = flag.variable.endswith("_PORT") and value.startswith("tcp://")
+        # A secret that was made from a file often ends in a newline.
+        if value.strip() and not injected:
+            found[flag.name] = Given(value.strip(), flag.variable)
+    return found
+
+
+def _read_file(path: Path) -> dict[str, Given]:
+    try:
+        data = path.read_bytes()
+        is_utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+        table = tomllib.loads(data.decode("utf-16" if is_utf16 else "utf-8-sig"))
+    except OSError as error:
+        raise SetupError(f"Cannot read --config {path}: {error.strerror}. Check the path.") from error
+    except UnicodeDecodeError as error:
+        raise SetupError(f"{path} is not UTF-8 or UTF-16 text. Save it as UTF-8.") from error
+    except tomllib.TOMLDecodeError as error:
+        raise SetupError(f'{path} is not valid TOML: {error}. Write lines like: dtype = "float32"') from error
+    found: dict[str, Given] = {}
+    for key, value in table.items():
+        name = key.replace("-", "_")
+        if name not in FLAGS:
+            close = difflib.get_close_matches(name, FLAGS, n=1)
+            remedy = "Keys are the flags of `daybreak serve`, outside any [section]."
+            if close and not isinstance(value, dict):
+                remedy = f"Did you mean {close[0].replace('_', '-')}?"
+            raise SetupError(f"{path} has the unknown key {key!r}. {remedy}")
+        if name in found:
+            raise SetupError(f"{path} sets {key} twice, with dashes and with underscores. Keep one.")
+        found[name] = Given(value, f"{key} in {path}", path.parent)
+    return found
+
+
+def _validated(flag: Flag, given: Given) -> Any:
+    value = given.value
+    subject = f"{given.origin} is {'not valid' if flag.secret else repr(value)}"
+    if isinstance(value, str):
+        if reason := NOT_IMPLEMENTED.get((flag.name, value)):
+            raise SetupError(f"{subject}, but {reason}.")
+        path = os.path.abspath(given.folder / os.path.expanduser(value))
+        beside_file = flag.name == "model" and given.folder != Path() and os.path.isdir(path)
+        if flag.metavar in ("FILE", "DIR") or beside_file:
+            value = path
+        if not given.value:
+            raise SetupError(f"{given.origin} is empty. Give it a value, or leave it out.")
+    try:
+        return TypeAdapter(flag.kind).validate_python(value)
+    except ValidationError as error:
+        reason = error.errors()[0]["msg"].removeprefix("Value error, ").replace("Input should", "it must")
+        raise SetupError(f"{subject}: {reason.replace('String should', 'it must')}.") from None

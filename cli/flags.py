@@ -1,0 +1,156 @@
+"""Every flag of `daybreak serve`. The help, the environment and the config file all follow this table."""
+
+import json
+import os
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated, Any, Literal, get_args
+
+from pydantic import AfterValidator, BeforeValidator, Field
+
+from mesh.settings import DEFAULT_MODEL, Quantization, Role
+
+# Where a flag has an effect: in a role, or in the launcher of the whole mesh.
+EVERYWHERE = ("mesh", *get_args(Role))
+ONE_SERVICE = get_args(Role)
+GATEWAY = ("mesh", "gateway")
+WORKERS = ("mesh", "vision", "prefill", "decode")
+ENGINES = ("mesh", "prefill", "decode")
+
+
+def _no_boolean(value: object) -> object:
+    if isinstance(value, bool):
+        raise ValueError("it must be a number")
+    return value
+
+
+def _json_object(value: object) -> object:
+    try:
+        parsed = json.loads(value if isinstance(value, str) else json.dumps(value))
+    except (ValueError, TypeError):
+        parsed = None
+    if not isinstance(parsed, dict):
+        raise ValueError("""it must be a JSON object, such as '{"rope_theta": 10000}'""")
+    return parsed
+
+
+def _byte_count(value: object) -> object:
+    """As in vLLM, 1k is 1,000 and 1K is 1,024."""
+    units = {"k": 10**3, "m": 10**6, "g": 10**9, "K": 2**10, "M": 2**20, "G": 2**30}
+    if isinstance(value, str) and value[-1:] in units and value[:-1].replace(".", "", 1).isdecimal():
+        return int(float(value[:-1]) * units[value[-1]])
+    return value
+
+
+def _file(path: Path) -> Path:
+    if not os.path.isfile(path):
+        raise ValueError("there is no such file")
+    return path
+
+
+def _folder(path: Path) -> Path:
+    if not next(part for part in (path, *path.parents) if os.path.exists(part)).is_dir():
+        raise ValueError("a file is in the way of that folder")
+    return path
+
+
+def _key(text: str) -> str:
+    if not (text.isascii() and text.isprintable()) or " " in text:
+        raise ValueError("it travels in a header, so it must be ASCII with no spaces")
+    return text
+
+
+def _host(text: str) -> str:
+    return text.removeprefix("[").removesuffix("]")
+
+
+Text = Annotated[str, Field(min_length=1)]
+Count = Annotated[int, Field(ge=0), BeforeValidator(_no_boolean)]
+Positive = Annotated[int, Field(ge=1), BeforeValidator(_no_boolean)]
+Size = Annotated[Positive, BeforeValidator(_byte_count)]
+Port = Annotated[int, Field(ge=0, le=65535), BeforeValidator(_no_boolean)]
+
+
+@dataclass(frozen=True)
+class Flag:
+    name: str
+    # What pydantic checks the value against.
+    kind: Any
+    # Empty for a switch, or for a choice, which shows its values.
+    metavar: str
+    help: str
+    used_by: tuple[str, ...] = EVERYWHERE
+    secret: bool = False
+    hidden: bool = False
+
+    @property
+    def spelling(self) -> str:
+        return "MODEL" if self.name == "model" else "--" + self.name.replace("_", "-")
+
+    @property
+    def variable(self) -> str:
+        return "DAYBREAK_" + self.name.upper()
+
+
+# fmt: off
+GROUPS = {
+    "Model": (
+        Flag("model", Text, "MODEL", f"A Hugging Face name or a folder. Default: {DEFAULT_MODEL}."),
+        Flag("quantization", Quantization, "", "Default: w8a8 on the CPU, none elsewhere.", WORKERS),
+        Flag("dtype", Literal["auto", "float32", "bfloat16", "float16"], "",
+             "The type of unquantized weights. With float32, of the KV cache too.", WORKERS),
+        Flag("max_model_len", Size, "N", "The most tokens in a prompt and its reply. Default: the model's."),
+        Flag("served_model_name", Text, "NAME", "The model's name in the API. Default: MODEL."),
+        Flag("chat_template", Annotated[Path, AfterValidator(_file)], "FILE",
+             "A Jinja template to use in place of the model's.", GATEWAY),
+        Flag("hf_overrides", Annotated[Any, BeforeValidator(_json_object)], "JSON",
+             "Values that replace those of config.json."),
+        Flag("trust_remote_code", bool, "", "Accepted, as in vLLM, with no effect.", hidden=True),
+        Flag("enable_auto_tool_choice", bool, "", "Accepted, as in vLLM, with no effect.", hidden=True),
+    ),
+    "Engine": (
+        Flag("device", Literal["auto", "cpu", "cuda", "npu"], "", "Where the model runs.", WORKERS),
+        Flag("threads", Positive, "N", "Compute threads in each worker. Default: one per core.", WORKERS),
+        Flag("cache_dir", Annotated[Path, AfterValidator(_folder)], "DIR",
+             "Where packed weights are kept. Default: ~/.cache/daybreak.", WORKERS),
+        Flag("max_num_seqs", Positive, "N", "The most sequences in a batch.", ENGINES),
+        Flag("max_num_batched_tokens", Size, "N", "The most tokens in a step.", ENGINES),
+        Flag("kv_cache_memory_bytes", Size, "BYTES",
+             "The size of each worker's KV pool, such as 2G. Default: from the host's memory.", ENGINES),
+        Flag("kv_cache_dtype", Literal["auto"], "", "The KV cache's type follows --dtype.", ENGINES),
+        Flag("enforce_eager", bool, "", "Run each step from Python, replaying no recorded one.", ENGINES),
+        Flag("backend", Literal["reference", "cpu"], "", "Internal: the operators.", WORKERS, hidden=True),
+    ),
+    "API": (
+        Flag("host", Annotated[Text, AfterValidator(_host)], "HOST", "The address of both APIs.", GATEWAY),
+        Flag("port", Port, "PORT", "The REST port. 0 picks a free one.", GATEWAY),
+        Flag("grpc_port", Port, "PORT", "The gRPC port. 0 picks a free one.", GATEWAY),
+        Flag("api_key", Annotated[Text, AfterValidator(_key)], "KEY",
+             "Require this bearer key of clients.", GATEWAY, secret=True),
+    ),
+    "Mesh": (
+        Flag("prefill", Count, "N", "Prefill workers. With 0, decode does both jobs.", ("mesh",)),
+        Flag("decode", Positive, "N", "Decode workers.", ("mesh",)),
+        Flag("redis", Text, "URL", "The Redis of the mesh. Default: a private one.", secret=True),
+        Flag("role", Role, "", "Run one service, not the whole mesh. Needs --redis."),
+        Flag("listen", Text, "HOST:PORT", "With --role: where peers call this service.", ONE_SERVICE),
+        Flag("advertise", Text, "HOST:PORT",
+             "With --role: the address that peers are told. Default: that of --listen.", ONE_SERVICE),
+        Flag("zone", Text, "NAME", "A label for where this host is, published to the mesh."),
+        Flag("mesh_token", Text, "TOKEN", "The secret that all services share.", secret=True),
+        Flag("insecure", bool, "", "With --role: listen beyond loopback with no token.", ONE_SERVICE),
+        Flag("deployment", Annotated[str, Field(pattern=r"^[A-Za-z0-9._-]{1,64}$")], "NAME",
+             "Internal: meshes with different names can share one Redis.", hidden=True),
+    ),
+}
+# fmt: on
+FLAGS = {flag.name: flag for group in GROUPS.values() for flag in group}
+
+NOTICES = {
+    "trust_remote_code": "--trust-remote-code has no effect: no code from a model is ever run.",
+    "enable_auto_tool_choice": "--enable-auto-tool-choice has no effect in Daybreak.",
+}
+NOT_IMPLEMENTED = {
+    ("kv_cache_dtype", "int8"): "an int8 KV cache is not implemented yet; use auto",
+    ("role", "kvstore"): "store nodes are not implemented yet; prefill and decode workers hold the blocks",
+}

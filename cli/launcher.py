@@ -1,0 +1,161 @@
+"""The whole mesh on one host: a process per service, restarted when it dies."""
+
+import asyncio
+import contextlib
+import logging
+import os
+import secrets
+import signal
+import sys
+import time
+from dataclasses import replace
+
+from cli.service import STOP_SECONDS, encode_settings, on_stop_signal
+from cli.status import fetch_status
+from families.description import Model
+from mesh.addresses import WILDCARDS, join_address
+from mesh.errors import SetupError
+from mesh.private_redis import PrivateRedis
+from mesh.settings import Role, Settings
+
+logger = logging.getLogger(__name__)
+
+FIRST_RESTART_SECONDS = 0.1
+LONGEST_RESTART_SECONDS = 30.0
+# A service that lived this long is restarted as if it had never died before.
+STABLE_SECONDS = 30.0
+
+
+def launch(settings: Settings, model: Model) -> None:
+    """Serve a model whose files are all there, until a signal comes."""
+    roles: list[Role] = ["gateway"]
+    if model.architecture.image_token_id is not None:
+        roles.append("vision")
+    roles += ["prefill"] * settings.prefill
+    roles += ["decode"] * settings.decode
+    # Given the folder, no service asks the hub, and a restarted one cannot find a newer revision.
+    settings = replace(settings, model=str(model.folder), served_model_name=model.name)
+    with contextlib.ExitStack() as stack:
+        redis = None
+        # With the user's Redis, the token is the user's too, or services started later could not join.
+        if settings.redis is None:
+            redis = stack.enter_context(PrivateRedis())
+            settings = replace(
+                settings, redis=redis.url, mesh_token=settings.mesh_token or secrets.token_hex()
+            )
+        asyncio.run(Launcher(settings, roles, redis).run())
+
+
+class Child:
+    """One service, through all its restarts."""
+
+    def __init__(self, settings: Settings, role: Role) -> None:
+        self.role = role
+        self.pid: int | None = None
+        self._settings = replace(settings, role=role)
+
+    async def run_once(self) -> str:
+        """Run the process, and say why it ended. Cancelling this stops the process."""
+        reading, writing = os.pipe()
+        with os.fdopen(reading, "rb") as reasons:
+            try:
+                process = await asyncio.create_subprocess_exec(
+                    *(sys.executable, "-P", "-m", "cli.service", self.role, str(writing)),
+                    stdin=asyncio.subprocess.PIPE,
+                    pass_fds=[writing],
+                    # Ctrl-C then reaches only the launcher, which cannot take it for a crash.
+                    start_new_session=True,
+                )
+            finally:
+                os.close(writing)
+            assert process.stdin is not None
+            self.pid = process.pid
+            try:
+                process.stdin.write(encode_settings(self._settings))
+                code = await process.wait()
+            finally:
+                process.stdin.close()  # Tells the service to stop.
+                try:
+                    await asyncio.wait_for(process.wait(), STOP_SECONDS + 1)
+                except TimeoutError:
+                    process.kill()
+                    await process.wait()
+            return reasons.read().decode(errors="replace") or self._describe_exit(code)
+
+    def _describe_exit(self, code: int) -> str:
+        if code == -signal.SIGKILL:
+            return f"The {self.role} service was killed. If nobody did that, the host ran out of memory."
+        if code < 0:
+            return f"The {self.role} service ended on a signal: {signal.strsignal(-code)}."
+        return f"The {self.role} service exited with status {code}."
+
+
+class Launcher:
+    def __init__(self, settings: Settings, roles: list[Role], redis: PrivateRedis | None) -> None:
+        self._settings = settings
+        self._children = [Child(settings, role) for role in roles]
+        self._redis = redis
+        self._was_ready = False
+        host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(settings.host, settings.host)
+        self._url = f"http://{join_address(host, settings.port)}"
+        self._grpc_address = join_address(host, settings.grpc_port)
+
+    async def run(self) -> None:
+        stop = asyncio.Event()
+        on_stop_signal(stop.set)
+        jobs = [stop.wait(), self._watch(), *map(self._supervise, self._children)]
+        tasks = [asyncio.create_task(job) for job in jobs]
+        ended, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+        for task in tasks:
+            task.cancel()
+        await asyncio.gather(*tasks, return_exceptions=True)
+        if not stop.is_set():
+            ended.pop().result()
+
+    async def _supervise(self, child: Child) -> None:
+        delay = FIRST_RESTART_SECONDS
+        while True:
+            started = time.monotonic()
+            reason = await child.run_once()
+            if not self._was_ready:
+                raise SetupError(reason)
+            if time.monotonic() - started > STABLE_SECONDS:
+                delay = FIRST_RESTART_SECONDS
+            logger.warning("%s Restarting %s in %.1f s.", reason, child.role, delay)
+            await asyncio.sleep(delay)
+            delay = min(delay * 2, LONGEST_RESTART_SECONDS)
+
+    async def _watch(self) -> None:
+        """Say when the mesh is ready, and from then on keep the private Redis running."""
+        while not await asyncio.to_thread(self._is_ready):  # noqa: ASYNC110
+            await asyncio.sleep(0.1)
+        self._was_ready = True
+        self._announce()
+        while True:
+            await asyncio.sleep(1)
+            if self._redis and not self._redis.running:
+                logger.warning("The private Redis ended. Restarting it.")
+                try:
+                    self._redis.start()
+                except SetupError as error:  # The services go on without it.
+                    logger.warning("%s", error)
+
+    def _is_ready(self) -> bool:
+        """Asked of the gateway, since a worker is of use only once the gateway can reach it."""
+        try:
+            status = fetch_status(self._url, self._settings.api_key, timeout=3)
+        except SetupError:
+            return False
+        ready = {service["pid"] for service in status["services"] if service["state"] == "ready"}
+        return all(child.pid in ready for child in self._children)
+
+    def _announce(self) -> None:
+        url = "" if self._url == "http://127.0.0.1:8000" else f" --url {self._url}"
+        reach = " on every address of this host" if self._settings.host in WILDCARDS else ""
+        print(
+            f"Daybreak is ready, serving {self._settings.served_model_name}{reach}\n"
+            f"  REST  {self._url}/v1\n"
+            f"  gRPC  {self._grpc_address}\n"
+            f"Try `daybreak chat{url}` or `daybreak status{url}`. Ctrl-C stops it.",
+            flush=True,
+        )

@@ -1,0 +1,41 @@
+"""The `daybreak` command."""
+
+import importlib.metadata
+import sys
+from typing import Annotated
+
+import typer
+
+from cli.output import print_error
+from cli.serve import serve
+from cli.status import status
+from mesh.errors import SetupError
+
+# Typer's own tracebacks print local variables, among them keys.
+app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
+for command in (serve, status):
+    app.command()(command)
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        installed = next(iter(importlib.metadata.distributions(name="daybreak")), None)
+        print("daybreak", installed.version if installed else "(run from source, not installed)")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Print the version.")
+    ] = False,
+) -> None:
+    """Serve quantized models through a mesh of vision, prefill and decode services."""
+
+
+def main() -> None:
+    try:
+        app(prog_name="daybreak")
+    except SetupError as error:
+        print_error(str(error))
+        sys.exit(1)

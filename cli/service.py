@@ -1,0 +1,116 @@
+"""The process of one service, started by `--role` or, as `python -m cli.service`, by the launcher."""
+
+import asyncio
+import contextlib
+import ctypes
+import importlib
+import json
+import logging
+import os
+import signal
+import sys
+import threading
+from collections.abc import Callable
+from dataclasses import asdict
+from pathlib import Path
+from typing import NoReturn
+
+from mesh.errors import SetupError
+from mesh.logs import configure_logging
+from mesh.settings import Settings
+
+logger = logging.getLogger(__name__)
+
+PACKAGES = {"gateway": "gateway", "vision": "vision_svc", "prefill": "prefill_svc", "decode": "decode_svc"}
+STOP_SECONDS = 5
+
+# glibc's settings, as (variable, mallopt number, value). By default it maps and unmaps every large
+# buffer, and the page faults more than halve the rate at which gRPC moves KV blocks.
+MALLOC_SETTINGS = (("MALLOC_MMAP_THRESHOLD_", -3, 32 << 20), ("MALLOC_TRIM_THRESHOLD_", -1, 256 << 20))
+
+
+def on_stop_signal(callback: Callable[[], object]) -> None:
+    loop = asyncio.get_running_loop()
+    for number in (signal.SIGINT, signal.SIGTERM):
+        loop.add_signal_handler(number, callback)
+    if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # As nohup leaves it.
+        loop.add_signal_handler(signal.SIGHUP, callback)
+
+
+def run_service(settings: Settings, report: Callable[[str], object]) -> NoReturn:
+    """Serve until a signal comes, then end the process. `report` gets the text of a SetupError."""
+    _tune_malloc()
+    code = asyncio.new_event_loop().run_until_complete(_serve(settings, report))
+    for stream in (sys.stdout, sys.stderr):
+        with contextlib.suppress(OSError):
+            stream.flush()
+    # A normal exit would wait for a thread that is still loading weights.
+    os._exit(code)
+
+
+async def _serve(settings: Settings, report: Callable[[str], object]) -> int:
+    assert settings.role is not None
+    service = importlib.import_module(f"{PACKAGES[settings.role]}.service")
+    task = asyncio.create_task(service.serve(settings))
+
+    def stop() -> None:
+        if not task.cancelling():
+            task.cancel()
+            signal.alarm(STOP_SECONDS)  # Unhandled, so it ends even a process that is stuck.
+
+    on_stop_signal(stop)
+    code = 0
+    try:
+        await task
+    except* asyncio.CancelledError:
+        pass
+    except* SetupError as group:
+        error: BaseException = group
+        while isinstance(error, BaseExceptionGroup):
+            error = error.exceptions[0]
+        report(str(error))
+        code = 1
+    except* Exception:
+        logger.exception("The service failed.")
+        code = 1
+    return code
+
+
+def _tune_malloc() -> None:
+    if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
+        for variable, parameter, value in MALLOC_SETTINGS:
+            if variable not in os.environ:
+                mallopt(parameter, value)
+
+
+def encode_settings(settings: Settings) -> bytes:
+    """One line for a child's standard input, which unlike its command line is private."""
+    return json.dumps(asdict(settings), default=os.fspath).encode() + b"\n"
+
+
+def decode_settings(line: bytes) -> Settings:
+    values = json.loads(line)
+    paths = {name: Path(values[name]) for name in ("cache_dir", "chat_template") if values[name]}
+    return Settings(**values | paths)
+
+
+def _stop_with_launcher() -> None:
+    """The launcher holds the other end of standard input, which closes however the launcher ends."""
+    os.read(0, 1)
+    signal.alarm(STOP_SECONDS)
+    os.kill(os.getpid(), signal.SIGTERM)
+
+
+def _child_main() -> None:
+    """The arguments are the role, which shows in `ps`, and a pipe for the reason why it cannot start."""
+    role, pipe = sys.argv[1], int(sys.argv[2])
+    os.set_inheritable(pipe, False)
+    if line := sys.stdin.buffer.readline():
+        threading.Thread(target=_stop_with_launcher, daemon=True).start()
+        configure_logging(role)
+        # The launcher reads only after the exit, so the text must fit the pipe.
+        run_service(decode_settings(line), lambda text: os.write(pipe, text.encode(errors="replace")[:4096]))
+
+
+if __name__ == "__main__":
+    _child_main()

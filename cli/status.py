@@ -1,0 +1,118 @@
+"""`daybreak status`: what every service of a mesh is doing."""
+
+import http.client
+import json
+import sys
+from typing import Annotated, Any
+from urllib.parse import urlsplit
+
+import typer
+from rich import box, filesize
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from mesh.errors import SetupError
+
+STATE_STYLES = {"ready": "green", "unreachable": "red"}
+COUNTERS = {
+    "running": "Run",
+    "waiting": "Wait",
+    "prefilled_tokens": "Prefilled",
+    "cached_tokens": "Cached",
+    "decoded_tokens": "Decoded",
+    "kv_bytes_sent": "KV sent",
+    "kv_bytes_received": "KV received",
+    "kv_blocks_held": "Held",
+}
+
+
+def status(
+    url: Annotated[
+        str, typer.Option(envvar="DAYBREAK_URL", help="The gateway's HTTP address.")
+    ] = "http://127.0.0.1:8000",
+    api_key: Annotated[str | None, typer.Option(envvar="DAYBREAK_API_KEY", help="The server's key.")] = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print JSON in place of a table.")] = False,
+) -> None:
+    """Show the services of a running mesh, and their counters."""
+    reply = fetch_status(url, api_key)
+    if as_json:
+        print(json.dumps(reply, indent=2))
+        return
+    console = Console(width=None if sys.stdout.isatty() else 200)
+    console.print(_table(reply["services"], console.width))
+    for service in reply["services"]:
+        if fallbacks := service.get("fallbacks"):
+            console.print(
+                Text(f"{service['id']} runs these on the reference back end: {', '.join(fallbacks)}")
+            )
+
+
+def fetch_status(url: str, api_key: str | None, timeout: float = 10) -> dict[str, Any]:
+    """Ask the gateway directly: the key goes to no proxy, and follows no redirect."""
+    try:
+        parts = urlsplit(url if "://" in url else f"http://{url}")
+        kind = {"http": http.client.HTTPConnection, "https": http.client.HTTPSConnection}[parts.scheme]
+        connection = kind(
+            parts.hostname or "", parts.port or (443 if parts.scheme == "https" else 80), timeout=timeout
+        )
+    except (KeyError, ValueError, http.client.InvalidURL):
+        raise SetupError(f"--url is {url!r}, but it must look like http://127.0.0.1:8000.") from None
+    try:
+        headers = {"Authorization": f"Bearer {api_key.strip()}"} if api_key else {}
+        root = parts.path.rstrip("/").removesuffix("/v1")
+        connection.request("GET", f"{root}/admin/status", headers=headers)
+        response = connection.getresponse()
+        body = response.read()
+    except OSError as error:
+        raise SetupError(
+            f"Cannot reach Daybreak at {url} ({error.strerror or error}). "
+            "Start `daybreak serve`, or correct --url."
+        ) from error
+    except http.client.HTTPException as error:
+        raise SetupError(f"{url} does not speak HTTP. Give --url the REST port, not the gRPC one.") from error
+    except ValueError:
+        raise SetupError("--url and --api-key must be ASCII on one line. Correct them.") from None
+    finally:
+        connection.close()
+    if response.status == http.client.UNAUTHORIZED:
+        raise SetupError(f"{url} wants {'another' if api_key else 'an'} API key. Give it with --api-key.")
+    try:
+        reply = json.loads(body)
+    except ValueError:
+        reply = None
+    if not isinstance(reply, dict) or "services" not in reply:
+        raise SetupError(
+            f"{url} did not answer as a Daybreak gateway (HTTP {response.status}). Correct --url."
+        )
+    return reply
+
+
+def _table(services: list[dict[str, Any]], width: int) -> Table:
+    """A narrow terminal gets fewer columns, not cut ones."""
+    columns = {"id": "Service", "state": "State", "address": "Address", "pid": "PID", "backend": "Back end"}
+    columns |= COUNTERS
+    cells = {key: [_cell(key, service) for service in services] for key in columns}
+    widths = {key: max([len(title), *map(len, cells[key])]) + 2 for key, title in columns.items()}
+    for key in ("pid", "backend", "address", "cached_tokens", "kv_bytes_sent", "kv_bytes_received"):
+        if sum(widths[shown] for shown in columns) > width:
+            del columns[key]
+    table = Table(box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False, padding=(0, 1, 0, 0))
+    for key, title in columns.items():
+        table.add_column(title, justify="right" if key in COUNTERS else "left", no_wrap=True)
+    for row in zip(*(cells[key] for key in columns), strict=True):
+        table.add_row(*row)
+    return table
+
+
+def _cell(key: str, service: dict[str, Any]) -> Text:
+    value = service.get(key)
+    if value is None:
+        return Text("-", "dim")
+    if key == "state":
+        return Text(value, STATE_STYLES.get(value, "yellow"))
+    if key == "backend" and service.get("device", value) != value:
+        return Text(f"{value} on {service['device']}")
+    if key.startswith("kv_bytes") and value:
+        return Text(filesize.decimal(value))
+    return Text(f"{value:,}" if key in COUNTERS else str(value))

@@ -1,0 +1,70 @@
+"""Whether a model fits this host, known before its weights are downloaded."""
+
+import os
+import shutil
+from pathlib import Path
+
+import psutil
+
+from families.description import Model
+from families.source import weight_bytes
+from mesh.errors import SetupError
+from mesh.settings import Settings
+
+# Lower bounds, so that only a model that cannot fit is refused.
+BYTES_PER_PARAMETER = {"w8a8": 1.0, "w4a16": 0.5, "w4a8": 0.5}
+ACCELERATOR_NODES = ("/dev/nvidiactl", "/dev/davinci_manager")
+CGROUP_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
+
+
+def check_resources(settings: Settings, model: Model) -> None:
+    stored, to_download = weight_bytes(settings.model)
+    packed = _packed_bytes(settings, model, stored)
+    # A vision service loads only the tower, and an accelerator's memory is known only to torch.
+    if settings.role != "vision" and _runs_on_cpu(settings) and packed > (memory := memory_limit()):
+        raise SetupError(
+            f"The weights of {model.name} need at least {_size(packed)} of memory, and this host has "
+            f"{_size(memory)}. Choose a smaller model or a smaller --quantization (w4a16 is the smallest)."
+        )
+    if not to_download:  # The packed weights may be in their cache already.
+        return
+    cache = next(path for path in (settings.cache_dir, *settings.cache_dir.parents) if os.path.exists(path))
+    if cache.stat().st_dev == model.folder.stat().st_dev:
+        needs = [(model.folder, to_download + packed, "HF_HOME and --cache-dir")]
+    else:
+        needs = [(model.folder, to_download, "HF_HOME"), (cache, packed, "--cache-dir")]
+    for folder, needed, setting in needs:
+        if needed > (free := shutil.disk_usage(folder).free):
+            raise SetupError(
+                f"{model.name} needs {_size(needed)} on the disk of {folder}, which has {_size(free)} free. "
+                f"Make room, or point {setting} at a larger disk."
+            )
+
+
+def memory_limit() -> int:
+    """The host's memory, or the container's share of it."""
+    limits = [psutil.virtual_memory().total]
+    for path in map(Path, CGROUP_LIMITS):
+        if os.access(path, os.R_OK) and (text := path.read_text().strip()).isdecimal():
+            limits.append(int(text))
+    return min(limits)
+
+
+def _packed_bytes(settings: Settings, model: Model, stored: int) -> int:
+    if model.config.get("quantization_config"):
+        return stored
+    parameters = stored / (
+        4 if (model.config.get("dtype") or model.config.get("torch_dtype")) == "float32" else 2
+    )
+    float_bytes = 4 if settings.dtype == "float32" else 2
+    return int(parameters * BYTES_PER_PARAMETER.get(settings.quantization or "w8a8", float_bytes))
+
+
+def _runs_on_cpu(settings: Settings) -> bool:
+    if settings.device == "auto":
+        return not any(map(os.path.exists, ACCELERATOR_NODES))
+    return settings.device == "cpu"
+
+
+def _size(count: int) -> str:
+    return f"{count / 1e9:,.1f} GB" if count >= 1e9 else f"{count / 1e6:.0f} MB"
