@@ -6,7 +6,7 @@ from typing import Protocol
 
 import numpy as np
 from numpy.typing import NDArray
-from PIL import Image, ImageOps
+from PIL import Image, ImageOps, UnidentifiedImageError
 
 from families import idefics3_images
 from families.description import Model
@@ -51,7 +51,7 @@ def decode_image(data: bytes) -> Image.Image:
         return _on_white(_eight_bits(_upright(image)))
     except Image.DecompressionBombError:
         raise RequestError(f"The image has more than {MAX_PIXELS:,} pixels. Scale it down.") from None
-    except Image.UnidentifiedImageError:
+    except UnidentifiedImageError:
         raise RequestError("The bytes are not an image. Send PNG, JPEG, WebP, GIF, BMP or TIFF.") from None
     except Exception as error:  # Pillow's decoders raise many unrelated types on damaged files.
         raise RequestError(f"The image is cut short or damaged ({error}). Send the whole file.") from error

@@ -1,0 +1,56 @@
+"""How a model's makers meant it to be sampled, and which tokens end its replies."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from families.config import read_json
+from families.description import Model
+from families.tokenizer import Tokenizer
+from mesh.errors import SetupError
+
+SAMPLING_KEYS = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")
+
+
+@dataclass(frozen=True)
+class GenerationDefaults:
+    # Those of SAMPLING_KEYS that the model sets.
+    sampling: dict[str, float]
+    end_token_ids: frozenset[int]
+
+
+def read_optional(model: Model, name: str) -> dict[str, Any]:
+    path = model.folder / name
+    return read_json(path) if path.exists() else {}
+
+
+def named_tokens(model: Model) -> dict[str, str]:
+    """Spellings by name: `bos_token`, `eos_token` and the like."""
+    values = read_optional(model, "special_tokens_map.json") | read_optional(model, "tokenizer_config.json")
+    spellings = {
+        name: value.get("content") if isinstance(value, dict) else value
+        for name, value in values.items()
+        if name.endswith("_token")
+    }
+    return {name: spelling for name, spelling in spellings.items() if isinstance(spelling, str)}
+
+
+def read_generation_defaults(model: Model, tokenizer: Tokenizer) -> GenerationDefaults:
+    values = read_optional(model, "generation_config.json")
+    sampling = {key: values[key] for key in SAMPLING_KEYS if values.get(key) is not None}
+    for key, value in sampling.items():
+        if type(value) not in ((int,) if key == "top_k" else (int, float)):
+            raise SetupError(f"generation_config.json has `{key}` = {value!r}. Make it a number.")
+    if values.get("do_sample") is False:
+        sampling["temperature"] = 0.0
+
+    places = (values, model.config, model.config.get("text_config") or {})
+    candidates = (place.get("eos_token_id") for place in places)
+    listed: Any = next((candidate for candidate in candidates if candidate is not None), [])
+    ends = list(listed) if isinstance(listed, list) else [listed]
+    if not all(type(token_id) is int for token_id in ends):
+        raise SetupError(f"The model's `eos_token_id` is {listed!r}. Make it a token id or a list of them.")
+    # Chat models often end a turn with the tokenizer's end token and forget to list it.
+    if (spelling := named_tokens(model).get("eos_token", "")) in tokenizer.controls:
+        ends.append(tokenizer.controls[spelling])
+    known = range(model.architecture.vocab_size)
+    return GenerationDefaults(sampling, frozenset(token_id for token_id in ends if token_id in known))

@@ -1,0 +1,106 @@
+"""Text to token ids and back, behind an interface that any byte-level vocabulary can fill."""
+
+import json
+import re
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any, Protocol
+
+import tokenizers
+
+from families.description import Model
+from mesh.errors import SetupError
+
+_SURROGATE = re.compile("[\ud800-\udfff]")
+_BYTE_TOKEN = re.compile("<0x([0-9A-F]{2})>")
+# A byte-level vocabulary spells visible bytes as themselves, and the rest as U+0100 onwards.
+_VISIBLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
+_BYTE_OF = {0x100 + rank: byte for rank, byte in enumerate(sorted(set(range(256)) - set(_VISIBLE)))}
+
+
+class Tokenizer(Protocol):
+    @property
+    def controls(self) -> Mapping[str, int]:
+        """The ids of the control tokens, by spelling."""
+
+    @property
+    def longest_token(self) -> int:
+        """No token stands for more characters than this."""
+
+    def encode(self, text: str, *, framed: bool = False) -> list[int]:
+        """A control token's spelling becomes that token. `framed` adds the model's BOS, if it uses one."""
+
+    def encode_plain(self, text: str) -> list[int]:
+        """Never gives a control token."""
+
+    def decode(self, token_ids: Sequence[int]) -> str:
+        """The inverse of `encode`."""
+
+    def token_bytes(self, token_id: int) -> bytes:
+        """What the token adds to a text. Empty for the ids that only pad the vocabulary."""
+
+
+def well_formed(text: str) -> str:
+    """The text with U+FFFD for each half of a surrogate pair, which JSON can carry and UTF-8 cannot."""
+    return text if text.isascii() else _SURROGATE.sub("\ufffd", text)
+
+
+def load_tokenizer(model: Model) -> Tokenizer:
+    return JsonTokenizer(model.folder / "tokenizer.json")
+
+
+class JsonTokenizer:
+    """A tokenizer.json. Safe to use from several threads."""
+
+    def __init__(self, path: Path) -> None:
+        try:
+            # Whether control tokens are matched is a setting of the object, so there are two.
+            self._matching, self._plain = (tokenizers.Tokenizer.from_file(str(path)) for _ in range(2))
+        except Exception as error:  # The library raises nothing narrower.
+            raise SetupError(f"Cannot read {path} ({error}). Mend it or fetch the model again.") from error
+        self._plain.encode_special_tokens = True
+        for tokenizer in (self._matching, self._plain):
+            tokenizer.no_truncation()
+            tokenizer.no_padding()
+        added = self._matching.get_added_tokens_decoder()
+        self.controls = {token.content: token_id for token_id, token in added.items() if token.special}
+        self.longest_token = max(map(len, self._matching.get_vocab()))
+        self._bytes = {token_id: token.content.encode() for token_id, token in added.items()}
+
+        decoder = self._matching.decoder
+        steps = _step_names(json.loads(decoder.__getstate__())) if decoder else set()
+        self._byte_level = "ByteLevel" in steps
+        if not steps & {"ByteLevel", "ByteFallback", "Metaspace"}:
+            raise SetupError(
+                f"{path} has the decoder {sorted(steps)}, but Daybreak implements only byte-level and "
+                "SentencePiece vocabularies. Choose another model."
+            )
+
+    def encode(self, text: str, *, framed: bool = False) -> list[int]:
+        # Only the batch calls release the GIL.
+        return list(self._matching.encode_batch_fast([text], add_special_tokens=framed)[0].ids)
+
+    def encode_plain(self, text: str) -> list[int]:
+        return list(self._plain.encode_batch_fast([text], add_special_tokens=False)[0].ids)
+
+    def decode(self, token_ids: Sequence[int]) -> str:
+        return str(self._matching.decode_batch([list(token_ids)], skip_special_tokens=False)[0])
+
+    def token_bytes(self, token_id: int) -> bytes:
+        if token_id not in self._bytes:
+            self._bytes[token_id] = self._spelt(self._matching.id_to_token(token_id) or "")
+        return self._bytes[token_id]
+
+    def _spelt(self, token: str) -> bytes:
+        if self._byte_level:
+            try:
+                return token.translate(_BYTE_OF).encode("latin-1")
+            except UnicodeEncodeError:
+                return token.encode()
+        if byte := _BYTE_TOKEN.fullmatch(token):
+            return bytes.fromhex(byte[1])
+        return token.replace("\u2581", " ").encode()
+
+
+def _step_names(decoder: Mapping[str, Any]) -> set[str]:
+    return {decoder["type"]}.union(*map(_step_names, decoder.get("decoders", [])))
