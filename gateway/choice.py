@@ -1,0 +1,128 @@
+"""One choice's reply as it grows: workers' updates in, deltas of text out."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from daybreak.v1.inference_pb2 import TokenLogprobs
+from daybreak.v1.sequence_pb2 import Sampling, SequenceUpdate
+from families.detokenizer import Detokenizer
+from gateway.errors import WorkerError
+from gateway.prompts import Prompt
+
+
+@dataclass(slots=True)
+class Delta:
+    """GenerateResponse in inference.proto says what each field means."""
+
+    index: int
+    offset: int
+    text: str
+    token_ids: Sequence[int]
+    logprobs: Sequence[TokenLogprobs]
+    prompt_logprobs: Sequence[TokenLogprobs]
+    finish_reason: str | None
+
+
+class StopMatcher:
+    """Ends a text before the stop string that is completed first, however the text arrives in pieces."""
+
+    def __init__(self, stops: Sequence[str]) -> None:
+        self._stops = [stop for stop in stops if stop]
+        self.held = ""  # The end of the text, which may yet turn out to begin a stop string.
+        self.stopped = False
+
+    def add(self, piece: str) -> str:
+        """The text that is now certain to come before any stop string."""
+        if not self._stops:
+            return piece
+        text = self.held + piece
+        matches = [(start + len(stop), start) for stop in self._stops if (start := text.find(stop)) >= 0]
+        if matches:
+            self.held, self.stopped = "", True
+            return text[: min(matches)[1]]
+        certain = min(_partial_start(text, stop) for stop in self._stops)
+        self.held = text[certain:]
+        return text[:certain]
+
+
+def _partial_start(text: str, stop: str) -> int:
+    """Where the longest end of `text` that begins `stop` starts."""
+    start = text.find(stop[0], max(len(text) - len(stop), 0))
+    while start >= 0 and not stop.startswith(text[start:]):
+        start = text.find(stop[0], start + 1)
+    return len(text) if start < 0 else start
+
+
+class Choice:
+    """Outlives the attempts at it. Two workers may report the same token; it is taken once."""
+
+    def __init__(
+        self,
+        prompt: Prompt,
+        sampling: Sampling,
+        priority: int,
+        detokenizer: Detokenizer,
+        stops: Sequence[str],
+    ) -> None:
+        self.prompt = prompt
+        self.sampling = sampling
+        self.priority = priority
+        self.token_ids: list[int] = []
+        self.finish_reason: str | None = None
+        self.cached_tokens: int | None = None
+        self._detokenizer = detokenizer
+        self._stops = StopMatcher(stops)
+        self._stop_token_ids = frozenset(sampling.stop_token_ids)
+        self._prompt_logprobs: list[TokenLogprobs] = []
+
+    @property
+    def lacks_prompt_logprobs(self) -> bool:
+        wanted = len(self.prompt.token_ids) - 1 if self.sampling.HasField("prompt_logprobs") else 0
+        return len(self._prompt_logprobs) < wanted
+
+    def absorb(self, update: SequenceUpdate) -> Delta | None:
+        """What the update adds to the reply, if anything."""
+        offset = len(self.token_ids)
+        if offset == 0:
+            self._absorb_prompt(update)
+        if not update.token_ids and not update.finish_reason:
+            return None
+        known = offset - update.offset
+        if known < 0 or (offset == 0 and self.lacks_prompt_logprobs):
+            raise WorkerError("A worker left out part of the reply. See its log.")
+
+        text = ""
+        for token_id in update.token_ids[known:]:
+            text += self._add(token_id)
+            if self.finish_reason:
+                break
+        if known <= len(update.token_ids):
+            self.finish_reason = self.finish_reason or update.finish_reason or None
+        if self.finish_reason and not self._stops.stopped:
+            text += self._stops.held + self._detokenizer.finish()
+        added = self.token_ids[offset:]
+        if not added and not self.finish_reason:
+            return None
+        logprobs = update.logprobs[known : known + len(added)]
+        prompt_logprobs = self._prompt_logprobs if offset == 0 else ()
+        return Delta(self.sampling.choice, offset, text, added, logprobs, prompt_logprobs, self.finish_reason)
+
+    def _absorb_prompt(self, update: SequenceUpdate) -> None:
+        if self.cached_tokens is None and update.HasField("cached_tokens"):
+            self.cached_tokens = update.cached_tokens
+        known = len(self._prompt_logprobs) + 1 - update.prompt_logprobs_offset
+        if known >= 0:
+            self._prompt_logprobs += update.prompt_logprobs[known:]
+
+    def _add(self, token_id: int) -> str:
+        self.token_ids.append(token_id)
+        if token_id in self._stop_token_ids:
+            self.finish_reason = "stop"
+            return ""
+        text = self._detokenizer.add(token_id)
+        if len(self.token_ids) <= self.sampling.min_tokens:
+            return text
+        text = self._stops.add(text)
+        if self._stops.stopped:
+            self.finish_reason = "stop"
+        return text

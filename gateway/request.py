@@ -1,0 +1,167 @@
+"""A request as both fronts hand it to the core, and the rules that it must meet."""
+
+import secrets
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, field
+
+from daybreak.v1.sequence_pb2 import Sampling
+from families.chat import Message
+from families.generation import GenerationDefaults
+from gateway.errors import quoted
+from mesh.errors import RequestError
+
+MAX_REQUEST_BYTES = 64 * 2**20
+MAX_CHOICES = 256
+MAX_IMAGES = 64
+MAX_STOPS = 64
+MAX_STOP_LENGTH = 1024
+MAX_TOP_LOGPROBS = 20
+INT32_MAX = 2**31 - 1
+
+RANGES: dict[str, tuple[float, float]] = {
+    "max_tokens": (0, INT32_MAX),
+    "min_tokens": (0, INT32_MAX),
+    "temperature": (0, 100),
+    "top_p": (0, 1),
+    "top_k": (-1, INT32_MAX),
+    "min_p": (0, 1),
+    "presence_penalty": (-2, 2),
+    "frequency_penalty": (-2, 2),
+    "repetition_penalty": (0.01, 100),
+    "seed": (-(2**63), 2**63 - 1),
+    "n": (1, MAX_CHOICES),
+    "logprobs": (0, MAX_TOP_LOGPROBS),
+    "prompt_logprobs": (0, MAX_TOP_LOGPROBS),
+    "priority": (-INT32_MAX, INT32_MAX),
+}
+
+
+@dataclass(frozen=True)
+class Chat:
+    messages: Sequence[Message]
+    add_generation_prompt: bool = True
+
+
+@dataclass(frozen=True)
+class Text:
+    text: str
+    framed: bool = True
+
+
+@dataclass(frozen=True)
+class TokenIds:
+    token_ids: Sequence[int]
+    # What the client called them.
+    param: str = "prompt"
+
+
+PromptSource = Chat | Text | TokenIds
+
+
+@dataclass(frozen=True, kw_only=True)
+class Request:
+    """GenerateRequest in inference.proto says what each field means. There are `n` choices a prompt."""
+
+    prompts: Sequence[PromptSource]
+    model: str | None = None
+    max_tokens: int | None = None
+    min_tokens: int = 0
+    temperature: float | None = None
+    top_p: float | None = None
+    top_k: int | None = None
+    min_p: float | None = None
+    presence_penalty: float = 0
+    frequency_penalty: float = 0
+    repetition_penalty: float | None = None
+    logit_bias: Mapping[int, float] = field(default_factory=dict)
+    seed: int | None = None
+    n: int = 1
+    stop: Sequence[str] = ()
+    stop_token_ids: Sequence[int] = ()
+    ignore_eos: bool = False
+    logprobs: int | None = None
+    prompt_logprobs: int | None = None
+    priority: int = 0
+
+
+def check_range(name: str, value: float | None, low: float, high: float) -> None:
+    if value is not None and not low <= value <= high:  # NaN fails too.
+        raise RequestError(f"`{name}` is {quoted(value)}. Give a value from {low} to {high}.", param=name)
+
+
+def check_token_ids(name: str, token_ids: Collection[int], vocab_size: int) -> None:
+    for extreme in (min(token_ids, default=0), max(token_ids, default=0)):
+        if not 0 <= extreme < vocab_size:
+            raise RequestError(
+                f"`{name}` has the token id {quoted(extreme)}. Give ids from 0 to {vocab_size - 1}.",
+                param=name,
+            )
+
+
+def check_request(request: Request, vocab_size: int) -> None:
+    """All that can be checked before the prompts are tokenized."""
+    for name, (low, high) in RANGES.items():
+        check_range(name, getattr(request, name), low, high)
+    check_token_ids("stop_token_ids", request.stop_token_ids, vocab_size)
+    check_token_ids("logit_bias", request.logit_bias, vocab_size)
+    for bias in request.logit_bias.values():
+        check_range("logit_bias", bias, -100, 100)
+    if len(request.prompts) * request.n > MAX_CHOICES:
+        raise RequestError(
+            f"{len(request.prompts)} prompts with `n` = {request.n} make more than {MAX_CHOICES} choices. "
+            "Split the request.",
+            param="prompt",
+        )
+    if len(request.stop) > MAX_STOPS or any(len(stop) > MAX_STOP_LENGTH for stop in request.stop):
+        raise RequestError(
+            f"`stop` is too large. Give up to {MAX_STOPS} strings of up to {MAX_STOP_LENGTH} characters.",
+            param="stop",
+        )
+
+
+def reply_limit(request: Request, prompt_length: int, max_model_len: int) -> int:
+    """How many tokens the reply may have."""
+    room = max_model_len - prompt_length
+    wanted = max(request.min_tokens, 1) if request.max_tokens is None else request.max_tokens
+    if wanted > room:
+        remedy = "Shorten the prompt" + (
+            f" or ask for at most {room} with `max_tokens`." if room > 0 else "."
+        )
+        raise RequestError(
+            f"This model's maximum context length is {max_model_len} tokens, but the prompt has "
+            f"{prompt_length} and the reply needs {wanted} more. {remedy}",
+            param="messages" if isinstance(request.prompts[0], Chat) else "prompt",
+            code="context_length_exceeded",
+        )
+    limit = room if request.max_tokens is None else request.max_tokens
+    check_range("min_tokens", request.min_tokens, 0, limit)
+    return limit
+
+
+def fill_sampling(request: Request, defaults: GenerationDefaults) -> Sampling:
+    """The settings that all choices share. Each adds its own `choice` and `max_tokens`."""
+
+    def setting(name: str, neutral: float) -> float:
+        given: float | None = getattr(request, name)
+        return defaults.sampling.get(name, neutral) if given is None else given
+
+    top_p, top_k = setting("top_p", 1), max(int(setting("top_k", 0)), 0)
+    if top_p == 0:  # The smallest set of tokens that there is.
+        top_p, top_k = 1, 1
+    ends = frozenset() if request.ignore_eos else defaults.end_token_ids
+    return Sampling(
+        min_tokens=request.min_tokens,
+        temperature=setting("temperature", 1),
+        top_p=top_p,
+        top_k=top_k,
+        min_p=setting("min_p", 0),
+        presence_penalty=request.presence_penalty,
+        frequency_penalty=request.frequency_penalty,
+        repetition_penalty=setting("repetition_penalty", 1),
+        logit_bias=request.logit_bias,
+        # 53 bits survive a JSON parser that reads every number as a double.
+        seed=secrets.randbits(53) if request.seed is None else request.seed,
+        stop_token_ids=sorted(ends.union(request.stop_token_ids)),
+        logprobs=request.logprobs,
+        prompt_logprobs=request.prompt_logprobs,
+    )

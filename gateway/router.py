@@ -1,0 +1,149 @@
+"""Which workers may serve a request, and which of them has the least to do."""
+
+import asyncio
+import contextlib
+import itertools
+import logging
+from collections import Counter
+from collections.abc import Iterator, Sequence
+
+import grpc
+
+from daybreak.v1.admin_pb2 import StatusRequest
+from daybreak.v1.admin_pb2_grpc import AdminStub
+from gateway.errors import UnavailableError
+from mesh.membership import Member
+from mesh.node import Node
+from mesh.settings import Role
+
+logger = logging.getLogger(__name__)
+
+# Long enough for a worker to be started again and map its weights.
+WORKER_WAIT_SECONDS = 60.0
+PROBE_SECONDS = 0.2
+
+
+class Router:
+    def __init__(self, node: Node, model_name: str, roles: Sequence[Role]) -> None:
+        """`roles` are those without which the mesh is not ready."""
+        self._node = node
+        self._model_name = model_name
+        self._roles = roles
+        # That of the workers which new requests go to.
+        self.fingerprint = ""
+        # Set, and replaced, whenever the usable workers may have changed.
+        self.changed = asyncio.Event()
+        self._load: Counter[str] = Counter()
+        self._last_turn: dict[str, int] = {}
+        self._turns = itertools.count(1)
+        self._probes: dict[str, asyncio.Task[None]] = {}
+        self._roles_seen: set[Role] = set()
+        self._warned_of: set[str] = set()
+
+    async def run(self) -> None:
+        """Follow the member list until cancelled."""
+        try:
+            while True:
+                self._review()
+                await self._node.members.changed()
+        finally:
+            for probe in self._probes.values():
+                probe.cancel()
+
+    def missing_roles(self) -> list[Role]:
+        return [role for role in self._roles if self.pick(role) is None]
+
+    def pick(self, role: Role, fingerprint: str | None = None) -> Member | None:
+        """Idle workers take turns."""
+        usable = [
+            member
+            for member in self._node.members.ready(role)
+            if self._agrees(member, fingerprint or self.fingerprint) and member.id not in self._probes
+        ]
+        return min(usable, key=lambda m: (self._load[m.id], self._last_turn.get(m.id, 0)), default=None)
+
+    async def wait_for(self, role: Role, fingerprint: str | None = None) -> Member:
+        """Waits only for a kind of worker that the mesh has, or has had."""
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(WORKER_WAIT_SECONDS if role in self._roles_seen else 0):
+                while (member := self.pick(role, fingerprint)) is None:
+                    await self.changed.wait()
+                return member
+        raise UnavailableError(
+            f"No {role} worker is ready to serve {self._model_name}. Try again later; "
+            "`daybreak status` and the gateway's log tell what is missing."
+        )
+
+    def channel(self, member: Member) -> grpc.aio.Channel:
+        return self._node.channels.get(member.address)
+
+    @contextlib.contextmanager
+    def busy(self, member: Member, load: int = 1) -> Iterator[None]:
+        """Enter it with no `await` after `pick`, or a burst of requests all pick the same worker."""
+        self._load[member.id] += load
+        self._last_turn[member.id] = next(self._turns)
+        try:
+            yield
+        finally:
+            self._load[member.id] -= load
+            if not self._load[member.id]:
+                del self._load[member.id]
+
+    def suspect(self, member: Member) -> None:
+        """Pass over a worker until it answers again. A dead one stays listed for some seconds."""
+        if member.id not in self._probes:
+            self._probes[member.id] = asyncio.create_task(self._probe(member))
+            self._announce()
+
+    async def _probe(self, member: Member) -> None:
+        while member in self._node.members.all():
+            with contextlib.suppress(grpc.aio.AioRpcError):
+                await AdminStub(self.channel(member)).Status(StatusRequest(), timeout=2)
+                break
+            await asyncio.sleep(PROBE_SECONDS)
+        del self._probes[member.id]
+        self._announce()
+
+    def _agrees(self, member: Member, fingerprint: str) -> bool:
+        return member.model == self._model_name and member.fingerprint == fingerprint
+
+    def _review(self) -> None:
+        members = [member for member in self._node.members.all() if member.role != "gateway"]
+        ready = [member for member in members if member.state == "ready"]
+
+        def merit(fingerprint: str) -> tuple[bool, int, bool, int, str]:
+            roles = [member.role for member in ready if self._agrees(member, fingerprint)]
+            return (
+                "decode" in roles,
+                len(set(roles)),
+                fingerprint == self.fingerprint,
+                len(roles),
+                fingerprint,
+            )
+
+        self.fingerprint = max({self.fingerprint, *(member.fingerprint for member in ready)}, key=merit)
+        strays = [member for member in ready if not self._agrees(member, self.fingerprint)]
+        for member in strays:
+            if member.id not in self._warned_of:
+                self._warn_of(member)
+        self._warned_of = {member.id for member in strays}
+        self._roles_seen |= {member.role for member in members if member not in strays}
+        self._last_turn = {member.id: self._last_turn.get(member.id, 0) for member in members}
+        self._announce()
+
+    def _warn_of(self, member: Member) -> None:
+        if member.model != self._model_name:
+            reason = (
+                f"it serves {member.model!r}, and this gateway {self._model_name!r}. "
+                "Give every service the same MODEL or --served-model-name"
+            )
+        else:
+            reason = (
+                f"its fingerprint is {member.fingerprint[:12]}, and that of the workers in use "
+                f"{self.fingerprint[:12]}. Give every worker the same weights, --quantization and --dtype"
+            )
+        logger.warning("Not using %s at %s: %s.", member.id, member.address, reason)
+
+    def _announce(self) -> None:
+        self.changed.set()
+        self.changed = asyncio.Event()

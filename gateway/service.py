@@ -1,0 +1,83 @@
+"""The gateway process: two public ports in front of one core."""
+
+import asyncio
+import contextlib
+import logging
+import socket
+from collections.abc import Iterator
+
+import uvicorn
+
+from families.registry import open_model
+from gateway.core import Gateway
+from gateway.grpc_front import GrpcFront
+from gateway.rest.app import create_app
+from mesh.addresses import check_port, is_loopback
+from mesh.node import join
+from mesh.rpc import bind
+from mesh.settings import Settings
+
+logger = logging.getLogger(__name__)
+
+GRACE_SECONDS = 1
+
+
+async def serve(settings: Settings) -> None:
+    async with contextlib.AsyncExitStack() as stack:
+        listener = stack.enter_context(_listen(settings.host, settings.port))
+        grpc_front = GrpcFront()
+        bind(grpc_front.server, settings.host, settings.grpc_port, "--grpc-port")
+        stack.push_async_callback(grpc_front.server.stop, GRACE_SECONDS)
+        if not settings.api_key and not is_loopback(settings.host):
+            logger.warning("Anyone who can reach %s may use this server. Set --api-key.", settings.host)
+
+        node = await stack.enter_async_context(join(settings, "gateway"))
+        gateway = await asyncio.to_thread(lambda: Gateway(settings, open_model(settings), node))
+        await grpc_front.start(gateway)
+        http = _HttpServer(gateway)
+        serving = asyncio.create_task(http.serve([listener]))
+        watchers = [
+            asyncio.create_task(work())
+            for work in (gateway.router.run, grpc_front.report_health, node.run_forever)
+        ]
+        try:
+            await node.start(model=gateway.model.name, max_model_len=gateway.model.max_model_len)
+            failed, _ = await asyncio.wait([serving, *watchers], return_when=asyncio.FIRST_COMPLETED)
+            failed.pop().result()
+        finally:
+            gateway.stop()
+            http.should_exit = True
+            for watcher in watchers:
+                watcher.cancel()
+            await asyncio.wait([serving, *watchers])
+
+
+def _listen(host: str, port: int) -> socket.socket:
+    check_port(host, port, "--port")
+    family, _, _, _, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
+    listener = socket.create_server(address, family=family)
+    # Connections inherit it. Without it, a token can wait 40 ms for the last one's acknowledgement.
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    return listener
+
+
+class _HttpServer(uvicorn.Server):
+    def __init__(self, gateway: Gateway) -> None:
+        config = uvicorn.Config(
+            create_app(gateway),
+            ws="none",
+            lifespan="off",
+            log_config=None,
+            log_level="warning",
+            access_log=False,
+            server_header=False,
+            # Longer than clients and load balancers keep an idle connection, so they close it first.
+            timeout_keep_alive=75,
+            timeout_graceful_shutdown=GRACE_SECONDS,
+        )
+        super().__init__(config)
+
+    @contextlib.contextmanager
+    def capture_signals(self) -> Iterator[None]:
+        """Signals belong to the command, which cancels `serve`."""
+        yield
