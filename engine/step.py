@@ -74,6 +74,10 @@ class Runner(Protocol):
 
     A stored block is `kvstore.keys.BLOCK_TOKENS` tokens of every paged state, and a snapshot is one
     slot's content. Both are the same bytes on every back end.
+
+    `read_block` and `read_slot` are the exception: any thread may call them, also during `run`, so
+    that a transfer never waits for a step. They return a finished copy and use no shared scratch
+    space. If the state was being overwritten meanwhile, the caller notices and discards the copy.
     """
 
     fingerprint: bytes  # Runners that agree on it may exchange blocks and snapshots.

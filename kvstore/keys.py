@@ -1,3 +1,59 @@
-"""Block keys."""
+"""Block keys: a SHA-256 chain, so that one key names a block and everything that came before it."""
+
+import struct
+from bisect import bisect_left
+from collections.abc import Iterable
+from dataclasses import dataclass
+from hashlib import sha256
+
+import numpy as np
+from numpy.typing import NDArray
 
 BLOCK_TOKENS = 32
+KEY_BYTES = 32
+_DOMAIN = b"daybreak block key 1"
+
+
+@dataclass(frozen=True)
+class ImageSpan:
+    """The tokens that stand for one image. They are alike for all images, so keys need the digest."""
+
+    digest: bytes
+    offset: int
+    length: int
+
+
+def _sized(data: bytes) -> bytes:
+    return struct.pack("<I", len(data)) + data
+
+
+class KeyChain:
+    """The keys of one sequence's full blocks. `keys` only grows, so any thread may read it."""
+
+    def __init__(self, fingerprint: bytes, tenant: str, images: Iterable[ImageSpan] = ()) -> None:
+        self.keys: list[bytes] = []
+        self._root = sha256(_DOMAIN + _sized(fingerprint) + _sized(tenant.encode())).digest()
+        # An image enters the key of the block in which it starts. The chain carries it on.
+        self._images: dict[int, bytes] = {}
+        for image in images:
+            block = image.offset // BLOCK_TOKENS
+            record = _sized(image.digest) + struct.pack("<II", image.offset, image.length)
+            self._images[block] = self._images.get(block, b"") + record
+
+    def extend(self, tokens: NDArray[np.int32]) -> None:
+        """Hash the full blocks that `tokens`, the whole sequence, has gained."""
+        for block in range(len(self.keys), len(tokens) // BLOCK_TOKENS):
+            self.keys.append(self._hash(block, tokens))
+
+    def tail_key(self, tokens: NDArray[np.int32]) -> bytes:
+        """Names the state after exactly `tokens`. It never equals a full block's key."""
+        return self._hash(len(tokens) // BLOCK_TOKENS, tokens)
+
+    def shared_blocks(self, other: "KeyChain") -> int:
+        blocks = range(min(len(self.keys), len(other.keys)))
+        return bisect_left(blocks, True, key=lambda block: self.keys[block] != other.keys[block])
+
+    def _hash(self, block: int, tokens: NDArray[np.int32]) -> bytes:
+        parent = self.keys[block - 1] if block else self._root
+        own = tokens[block * BLOCK_TOKENS : (block + 1) * BLOCK_TOKENS].astype("<i4", copy=False)
+        return sha256(parent + _sized(own.tobytes()) + self._images.get(block, b"")).digest()

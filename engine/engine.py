@@ -1,0 +1,198 @@
+"""The step loop: schedule, run, settle. It is synchronous and belongs to one thread."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+
+from engine.cache import CacheListener, StateCache
+from engine.scheduler import Scheduler
+from engine.sequence import FinishReason, Request, Sequence, Stage, Tail, Update
+from engine.step import Chunk, ChunkResult, ImageEmbeddings, Logprobs, Runner
+from kvstore.keys import BLOCK_TOKENS
+from mesh.errors import RequestError
+
+
+@dataclass
+class Reply:
+    token_ids: list[int] = field(default_factory=list)
+    logprobs: list[Logprobs] = field(default_factory=list)
+    prompt_logprobs: list[Logprobs] = field(default_factory=list)  # From position 1.
+    finish_reason: FinishReason | None = None
+    cached_tokens: int = 0
+
+    def extend(self, update: Update) -> None:
+        if update.error:
+            raise update.error
+        self.token_ids += update.token_ids
+        self.logprobs += update.logprobs
+        self.prompt_logprobs += update.prompt_logprobs
+        self.finish_reason = update.finish_reason
+        self.cached_tokens = update.sequence.cached_tokens or 0
+
+
+class Engine:
+    """Runs sequences on a runner that was built for the same limits.
+
+    `on_admit` hears of a sequence as soon as it has its pages, before the step that follows. By
+    then it is either LOADING, or RUNNING and perhaps held up by `missing_images`.
+    """
+
+    def __init__(
+        self,
+        runner: Runner,
+        *,
+        max_model_len: int,
+        max_num_seqs: int,
+        max_num_batched_tokens: int,
+        snapshot_stride: int = 256 * BLOCK_TOKENS,
+        on_admit: Callable[[Sequence], None] = lambda sequence: None,
+        on_cache_change: CacheListener = lambda kind, key, present: None,
+    ) -> None:
+        self.runner = runner
+        self.max_model_len = max_model_len
+        self.cache = StateCache(runner, snapshot_stride, on_cache_change)
+        self.scheduler = Scheduler(self.cache, max_num_seqs, max_num_batched_tokens, on_admit)
+        self.prefilled_tokens = 0
+        self.decoded_tokens = 0
+
+    def generate(self, requests: Iterable[Request]) -> list[Reply]:
+        """Run the requests together to their ends, on an engine that has no others."""
+        replies = {self.prepare(request): Reply() for request in requests}
+        try:
+            for sequence in replies:
+                self.add(sequence)
+            while self.has_work:
+                for update in self.step():
+                    replies[update.sequence].extend(update)
+            if any(sequence.stage is not Stage.DONE for sequence in replies):
+                raise ValueError("A request cannot finish: it is parked, or an image has no rows.")
+        finally:
+            for sequence in replies:
+                self.abort(sequence)
+        return list(replies.values())
+
+    def prepare(self, request: Request) -> Sequence:
+        """Check and hash a request. Any thread may call this."""
+        length = len(request.token_ids)
+        if not length:
+            raise RequestError("The prompt is empty. Give it at least one token.", param="prompt")
+        for limit, holder, flag in (
+            (self.max_model_len, "context", "--max-model-len"),
+            (self.cache.capacity, "KV cache", "--kv-cache-memory-bytes"),
+        ):
+            if length > limit:
+                raise RequestError(
+                    f"The prompt has {length} tokens, but this worker's {holder} holds only {limit}. "
+                    f"Shorten it or raise {flag}.",
+                    param="prompt",
+                    code="context_length_exceeded",
+                )
+        return Sequence(request, self.runner.fingerprint)
+
+    def add(self, sequence: Sequence, *, load: bool = False) -> None:
+        """With `load`, it is given pages and waits for `load_block`s, then `take_over` or `end_load`."""
+        sequence.load = load
+        self.scheduler.add(sequence)
+
+    def abort(self, sequence: Sequence) -> None:
+        """Release whatever it holds, at any stage. Its finished blocks stay cached."""
+        if sequence.stage is not Stage.DONE:
+            self.scheduler.move(sequence, Stage.DONE)
+
+    # State that arrives for a sequence that is no longer loading is dropped: its pages are another's.
+
+    def load_block(self, sequence: Sequence, data: bytes | memoryview) -> None:
+        if sequence.stage is Stage.LOADING:
+            self.cache.write_block(sequence, data)
+            self.scheduler.note_progress(sequence)
+
+    def load_snapshot(self, sequence: Sequence, key: bytes, data: bytes | memoryview) -> None:
+        if sequence.stage is Stage.LOADING:
+            self.cache.write_snapshot(sequence, key, data)
+
+    def take_over(self, sequence: Sequence, tail: Tail, token: int) -> None:
+        """All full blocks are loaded. Go on from `token`, which the other engine drew."""
+        if sequence.stage is Stage.LOADING:
+            self.cache.write_tail(sequence, tail)
+            sequence.unscored = range(0)
+            sequence.append(token)
+            self.scheduler.move(sequence, Stage.RUNNING)
+
+    def end_load(self, sequence: Sequence) -> None:
+        """Whatever arrived is in the cache, so the sequence starts as any other, from its longest hit."""
+        if sequence.stage is Stage.LOADING:
+            self.scheduler.move(sequence, Stage.WAITING)
+
+    @property
+    def has_work(self) -> bool:
+        return self.scheduler.has_work
+
+    def step(self) -> list[Update]:
+        outgrown = [s for s in self.scheduler.running if s.length > self.cache.capacity]
+        updates = [self._end(sequence, finish_reason="length") for sequence in outgrown]
+        shares = self.scheduler.schedule()
+        if not shares:
+            return updates
+        chunks = [self._chunk(sequence, tokens) for sequence, tokens in shares.items()]
+        try:
+            results = self.runner.run(chunks)
+        except Exception as error:
+            return updates + [self._end(sequence, error=error) for sequence in shares]
+        return updates + [self._settle(*step) for step in zip(shares, chunks, results, strict=True)]
+
+    def _chunk(self, sequence: Sequence, tokens: int) -> Chunk:
+        start, end = sequence.computed, sequence.computed + tokens
+        return Chunk(
+            tokens=sequence.tokens,
+            prompt_length=sequence.prompt_length,
+            start=start,
+            end=end,
+            pages=sequence.pages,
+            slot=sequence.slot,
+            sampling=sequence.sampling,
+            sample=end == sequence.length and not self._is_full(sequence),
+            score=bool(sequence.unscored) and end > sequence.unscored.start,
+            images=[
+                ImageEmbeddings(image.positions, image.rows)
+                for image in sequence.images
+                if image.rows is not None and image.positions[-1] >= start and image.positions[0] < end
+            ],
+        )
+
+    def _settle(self, sequence: Sequence, chunk: Chunk, result: ChunkResult) -> Update:
+        self.cache.advance(sequence, chunk.end)
+        self.scheduler.note_progress(sequence)
+        self.prefilled_tokens += max(0, min(chunk.end, sequence.prompt_length) - chunk.start)
+        update = Update(sequence, sequence.reply_length, chunk.end)
+        if chunk.score:  # After a preemption, the chunk may begin with positions already reported.
+            update.prompt_logprobs = result.prompt_logprobs[sequence.unscored.start - chunk.start :]
+            update.prompt_logprobs_offset = sequence.unscored.start + 1
+            sequence.unscored = sequence.unscored[len(update.prompt_logprobs) :]
+        if chunk.end < sequence.length:
+            return update
+        if result.token is not None:
+            self.decoded_tokens += not sequence.park  # The engine that takes over does the decoding.
+            sequence.append(result.token)
+            update.token_ids.append(result.token)
+            if result.logprobs is not None:
+                update.logprobs.append(result.logprobs)
+        sampling = sequence.sampling
+        if result.token in sampling.stop_token_ids and sequence.reply_length > sampling.min_tokens:
+            update.finish_reason = "stop"
+        elif self._is_full(sequence):
+            update.finish_reason = "length"
+        if update.finish_reason:
+            self.abort(sequence)
+        elif sequence.park:
+            self.scheduler.move(sequence, Stage.PARKED)
+        return update
+
+    def _is_full(self, sequence: Sequence) -> bool:
+        return sequence.reply_length >= sequence.sampling.max_tokens or sequence.length >= self.max_model_len
+
+    def _end(
+        self, sequence: Sequence, finish_reason: FinishReason | None = None, error: Exception | None = None
+    ) -> Update:
+        update = Update(sequence, sequence.reply_length, sequence.computed)
+        update.finish_reason, update.error = finish_reason, error
+        self.abort(sequence)
+        return update

@@ -1,0 +1,124 @@
+"""A request, and all that one engine knows about its progress."""
+
+from collections.abc import Sequence as Values
+from dataclasses import dataclass, field
+from enum import Enum, auto
+from typing import Literal
+
+import numpy as np
+from numpy.typing import NDArray
+
+from engine.step import Logprobs, SamplingParams
+from kvstore.keys import BLOCK_TOKENS, ImageSpan, KeyChain
+
+FinishReason = Literal["stop", "length"]
+
+
+@dataclass(eq=False)
+class Image:
+    span: ImageSpan
+    positions: NDArray[np.int64]  # Of its placeholders, ascending, from the start of the sequence.
+    rows: NDArray[np.float32] | None = None  # Needed only if a placeholder has to be computed.
+
+
+@dataclass(frozen=True)
+class Request:
+    token_ids: Values[int] | NDArray[np.int32]  # The prompt, then any reply tokens drawn elsewhere.
+    sampling: SamplingParams
+    prompt_length: int | None = None  # None: all the tokens.
+    images: Values[Image] = ()
+    tenant: str = ""
+    priority: int = 0  # Lower goes first.
+    park: bool = False  # Stop after one token and keep the state, for another engine to take over.
+
+
+class Stage(Enum):
+    NEW = auto()
+    WAITING = auto()  # Holds nothing.
+    LOADING = auto()  # Holds pages and a slot, which are being filled from elsewhere.
+    RUNNING = auto()
+    PARKED = auto()  # Holds its state, which no longer changes.
+    DONE = auto()
+
+
+class Sequence:
+    """Tokens and one counter: the first `computed` tokens have state in `pages` and `slot`.
+
+    A prefix hit, a chunk, a hand-over and a preemption all just move that counter. Only the engine's
+    thread changes a sequence once it has been added.
+    """
+
+    def __init__(self, request: Request, fingerprint: bytes) -> None:
+        self._buffer = np.array(request.token_ids, dtype=np.int32)
+        self.length = len(self._buffer)
+        self.prompt_length = self.length if request.prompt_length is None else request.prompt_length
+        self.sampling = request.sampling
+        self.images = request.images
+        self.priority = request.priority
+        self.park = request.park
+        self.chain = KeyChain(fingerprint, request.tenant, (image.span for image in request.images))
+        self.chain.extend(self.tokens)
+
+        self.stage = Stage.NEW
+        self.arrival = 0
+        self.load = False  # Its next admission leads to LOADING.
+        self.computed = 0
+        self.blocks = 0  # Full blocks in its pages. They run ahead of `computed` while it loads.
+        self.pages: NDArray[np.int32] = np.empty(0, dtype=np.int32)
+        self.slot: int | None = None
+        self.branches: set[int] = set()  # Block boundaries at which other sequences part from it.
+        self.reply_snapshot: bytes | None = None  # Replaced at each boundary that the reply passes.
+        # Prompt positions whose prediction is still to be reported.
+        self.unscored = range(0 if self.sampling.prompt_logprobs is None else self.prompt_length - 1)
+        self.cached_tokens: int | None = None  # Fixed when it first runs.
+
+    @property
+    def tokens(self) -> NDArray[np.int32]:
+        return self._buffer[: self.length]
+
+    @property
+    def rank(self) -> tuple[int, int]:
+        return self.priority, self.arrival
+
+    @property
+    def reply_length(self) -> int:
+        return self.length - self.prompt_length
+
+    @property
+    def reusable_blocks(self) -> int:
+        """The longest useful hit. The last token is computed for its logits, and so is any to be scored."""
+        return (self.unscored.start if self.unscored else self.length - 1) // BLOCK_TOKENS
+
+    def missing_images(self) -> list[Image]:
+        return [i for i in self.images if i.rows is None and i.positions[-1] >= self.computed]
+
+    def append(self, token: int) -> None:
+        if self.length == len(self._buffer):
+            self._buffer = np.concatenate([self._buffer, np.empty(self.length // 4 + 256, np.int32)])
+        self._buffer[self.length] = token
+        self.length += 1
+        if self.length % BLOCK_TOKENS == 0:
+            self.chain.extend(self.tokens)
+
+
+@dataclass(slots=True)
+class Update:
+    """What a sequence gained in one step."""
+
+    sequence: Sequence
+    offset: int  # Reply tokens before `token_ids`.
+    computed: int
+    token_ids: list[int] = field(default_factory=list)
+    logprobs: list[Logprobs] = field(default_factory=list)
+    prompt_logprobs: Values[Logprobs] = ()
+    prompt_logprobs_offset: int = 0
+    finish_reason: FinishReason | None = None
+    error: Exception | None = None  # The step failed, and the sequence is gone.
+
+
+@dataclass(frozen=True)
+class Tail:
+    """The state that full blocks leave out. Either part is empty if there is none."""
+
+    partial_block: bytes | memoryview
+    slot: bytes | memoryview
