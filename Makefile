@@ -1,0 +1,32 @@
+# Every target sets up what it needs in $(VENV), and does nothing when that is up to date.
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(abspath $(VENV))/bin
+
+.PHONY: run test test-long lint stubs install install-dev
+
+# make run [MODEL=name-or-folder] [ARGS='--port 8080']
+run: install
+	@exec "$(BIN)/python" -P scripts/demo.py $(if $(MODEL),"$$MODEL") $(ARGS)
+
+test: install-dev
+	"$(BIN)/python" -m pytest $(ARGS)
+
+test-long: install-dev
+	"$(BIN)/python" -m pytest -m long --timeout 1800 $(ARGS)
+
+lint: install-dev
+	"$(BIN)/ruff" check
+	"$(BIN)/ruff" format --check
+	"$(BIN)/mypy"
+	"$(BIN)/lint-imports"
+	find engine \( -name '*.cpp' -o -name '*.h' \) -exec "$(BIN)/clang-format" --dry-run --Werror {} +
+	"$(BIN)/python" scripts/generate_stubs.py --check
+	@if command -v buf >/dev/null; then buf lint protos; else echo "buf is not on PATH: protos not linted."; fi
+
+stubs: install-dev
+	"$(BIN)/python" scripts/generate_stubs.py
+
+install install-dev:
+	@command -v "$(PYTHON)" >/dev/null || { echo "Install Python 3.11 or later, or name it with PYTHON=."; exit 1; }
+	@"$(PYTHON)" scripts/install.py "$(VENV)" $(if $(filter install-dev,$@),--dev)

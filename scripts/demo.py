@@ -1,0 +1,82 @@
+"""`make run`: start the mesh, stream one answer through all its services, and keep serving.
+
+The arguments are those of `daybreak serve`.
+"""
+
+import argparse
+import io
+import os
+import re
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+from PIL import Image, ImageDraw
+
+import daybreak
+from cli.configuration import resolve
+from cli.status import fetch_status
+from mesh.errors import SetupError
+
+READY = re.compile(r"Daybreak is ready.*\n +REST +(\S+)\n +gRPC +(\S+)\n.*\n")
+
+
+def draw_picture() -> bytes:
+    picture = Image.new("RGB", (512, 512), "skyblue")
+    draw = ImageDraw.Draw(picture)
+    draw.circle((420, 90), 55, "gold")
+    draw.rectangle((0, 380, 512, 512), "forestgreen")
+    draw.rectangle((110, 250, 330, 420), "firebrick")
+    draw.polygon([(85, 250), (220, 130), (355, 250)], "saddlebrown")
+    draw.rectangle((195, 330, 245, 420), "saddlebrown")
+    for left in (130, 265):
+        draw.rectangle((left, 280, left + 45, 325), "white", "black", 3)
+    picture.save(file := io.BytesIO(), "PNG")
+    return file.getvalue()
+
+
+def api_key(arguments: list[str]) -> str | None:
+    """The key that the server was given, by whichever way."""
+    parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
+    for flag in ("--api-key", "--config"):
+        parser.add_argument(flag)
+    known, _ = parser.parse_known_args(arguments)
+    return resolve({"api_key": known.api_key}, known.config, os.environ).api_key
+
+
+def ask(url: str, grpc_address: str, key: str | None) -> None:
+    if any(service["role"] == "vision" for service in fetch_status(url, key)["services"]):
+        print("\nThe picture: a red house on green grass, under a blue sky with the sun.")
+        question, images = "Describe this picture in one sentence.", [daybreak.Image(draw_picture(), "low")]
+    else:
+        question, images = "In one sentence, why is the sky red at daybreak?", []
+    print(f"\n> {question}\n", flush=True)
+    with daybreak.Client(grpc_address, api_key=key) as client:
+        for delta in client.chat_stream(question, images=images, max_tokens=80, temperature=0):
+            print(delta.text, end="", flush=True)
+    print("\n")
+
+
+def main() -> int:
+    command = [Path(sys.executable).with_name("daybreak"), "serve", *sys.argv[1:]]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as server:
+        assert server.stdout is not None
+        for number in (signal.SIGINT, signal.SIGTERM):
+            signal.signal(number, lambda *_: server.terminate())
+        held = ""  # The addresses are shown last, where they are easy to find.
+        for line in server.stdout:
+            held += line
+            if ready := READY.search(held):
+                try:
+                    ask(ready[1], ready[2], api_key(sys.argv[1:]))
+                except (daybreak.DaybreakError, SetupError) as error:
+                    print(f"\nThe sample request failed: {error}\n", file=sys.stderr)
+            if ready or not held.startswith("Daybreak is ready"):
+                print(held, end="", flush=True)
+                held = ""
+    return server.returncode
+
+
+if __name__ == "__main__":
+    sys.exit(main())

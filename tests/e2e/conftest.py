@@ -1,0 +1,24 @@
+import functools
+
+import pytest
+
+from tests.checkpoints import write_checkpoint
+from tests.e2e.processes import Mesh
+
+
+@pytest.fixture(scope="session")
+def tiny(tmp_path_factory):
+    """The folder of a tiny random checkpoint, by family."""
+    return functools.cache(lambda family: write_checkpoint(family, tmp_path_factory.mktemp(family)))
+
+
+@pytest.fixture(scope="session")
+def cache(tmp_path_factory):
+    """Flags that keep packed weights out of the user's own cache."""
+    return ("--cache-dir", tmp_path_factory.mktemp("packed"))
+
+
+@pytest.fixture(scope="session")
+def start_mesh(cache):
+    """`with start_mesh(model, *flags) as mesh` gives a ready mesh."""
+    return lambda model, *flags, **options: Mesh(model, *cache, *flags, **options)

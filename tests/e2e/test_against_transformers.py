@@ -1,0 +1,95 @@
+"""In float32, the split mesh gives what transformers gives: same prompt, log-probabilities and reply."""
+
+import io
+
+import grpc
+import numpy as np
+import pytest
+from PIL import Image
+
+from daybreak.v1 import inference_pb2 as pb
+from daybreak.v1.inference_pb2_grpc import InferenceStub
+from tests.checkpoints import FAMILIES
+from tests.e2e.processes import GRANITE, SMOLLM, SMOLVLM
+
+STEPS = 64
+QUESTION = "Describe, at some length, what can be seen at the seaside early in the morning."
+
+
+def wide_picture():
+    """Wide, so that it is split into one row of tiles: the oracle is slow on each."""
+    colours = np.random.default_rng(0).integers(0, 256, (3, 12, 3), dtype=np.uint8)
+    return Image.fromarray(colours).resize((800, 190), Image.Resampling.BICUBIC)
+
+
+def ask_daybreak(mesh, picture):
+    parts = [pb.ContentPart(text=QUESTION)]
+    if picture:
+        picture.save(file := io.BytesIO(), "PNG")
+        parts.insert(0, pb.ContentPart(image=pb.Image(data=file.getvalue())))
+    request = pb.GenerateRequest(
+        messages=[pb.ChatMessage(role="user", parts=parts)],
+        max_tokens=STEPS,
+        temperature=0,
+        ignore_eos=True,
+        prompt_logprobs=0,
+    )
+    with grpc.insecure_channel(mesh.grpc_address, [("grpc.enable_http_proxy", 0)]) as channel:
+        responses = list(InferenceStub(channel).Generate(request))
+    prompt = [entry for response in responses for entry in response.prompt_logprobs]
+    reply = [token for response in responses for token in response.token_ids]
+    return [entry.token_id for entry in prompt], [entry.logprob for entry in prompt], reply
+
+
+def ask_transformers(name, picture):
+    import torch
+    import transformers
+
+    if picture:
+        processor = transformers.AutoProcessor.from_pretrained(name)
+        content = [{"type": "image"}, {"type": "text", "text": QUESTION}]
+        text = processor.apply_chat_template(
+            [{"role": "user", "content": content}], add_generation_prompt=True
+        )
+        inputs = processor(text=text, images=[picture], return_tensors="pt")
+        assert inputs["pixel_values"].shape[1] > 2, "The picture must be split into tiles."
+    else:
+        inputs = transformers.AutoTokenizer.from_pretrained(name).apply_chat_template(
+            [{"role": "user", "content": QUESTION}], add_generation_prompt=True, return_tensors="pt"
+        )
+    kind = transformers.AutoModelForImageTextToText if picture else transformers.AutoModelForCausalLM
+    model, loading = kind.from_pretrained(name, dtype=torch.float32, output_loading_info=True)
+    assert not loading["missing_keys"]
+    with torch.inference_mode():
+        output, prompt = model(**inputs, use_cache=True), inputs["input_ids"][0, 1:]
+        logprobs = output.logits[0, :-1].log_softmax(-1).gather(1, prompt[:, None])[:, 0]
+        reply = []
+        for _ in range(STEPS):
+            token = output.logits[:, -1:].argmax(-1)
+            reply.append(token.item())
+            output = model(input_ids=token, past_key_values=output.past_key_values, use_cache=True)
+    return prompt.tolist(), logprobs.tolist(), reply
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        *FAMILIES,
+        SMOLLM,
+        pytest.param(GRANITE, marks=pytest.mark.long),
+        pytest.param(SMOLVLM, marks=pytest.mark.long),
+    ],
+)
+def test_float32_matches_transformers(name, tiny, start_mesh):
+    model = tiny(name) if name in FAMILIES else name
+    picture = wide_picture() if name in ("idefics3", SMOLVLM) else None
+    with start_mesh(model, "--quantization", "none", "--dtype", "float32") as mesh:
+        prompt, logprobs, reply = ask_daybreak(mesh, picture)
+        assert mesh.total("prefilled_tokens", "prefill") == len(prompt) + 1
+        assert mesh.total("prefilled_tokens", "decode") == 0
+        assert len(mesh.services("vision")) == (1 if picture else 0)
+    expected_prompt, expected_logprobs, expected_reply = ask_transformers(model, picture)
+    assert prompt == expected_prompt
+    print("Largest difference in log-probability:", np.abs(np.subtract(logprobs, expected_logprobs)).max())
+    np.testing.assert_allclose(logprobs, expected_logprobs, rtol=0, atol=2e-3)
+    assert reply == expected_reply

@@ -1,0 +1,38 @@
+"""Installed into a new environment, `daybreak serve` serves from another folder."""
+
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from scripts.install import make_environment, prefer_cpu_torch
+from tests.e2e.processes import daybreak
+
+pytestmark = pytest.mark.long
+
+ROOT = Path(__file__).parents[2]
+
+
+def wheel(folder):
+    subprocess.run([sys.executable, "-m", "pip", "wheel", "-q", "--no-deps", "-w", folder, ROOT], check=True)
+    [built] = folder.glob("daybreak-*.whl")
+    return built
+
+
+def git_url(_):
+    """This installs what is committed, not the working tree."""
+    return f"git+{ROOT.as_uri()}"
+
+
+@pytest.mark.parametrize("source", [wheel, git_url])
+def test_an_installed_daybreak_serves(source, tmp_path, start_mesh, tiny):
+    python = make_environment(tmp_path / "venv")
+    prefer_cpu_torch(python)
+    subprocess.run([python, "-m", "pip", "install", "-q", "--no-compile", source(tmp_path)], check=True)
+    command = (python.with_name("daybreak"),)
+    assert daybreak("--version", command=command).stdout.split()[1][0].isdigit()
+    # As for a user who has not activated the environment: its redis-server is not on PATH.
+    with start_mesh(tiny("idefics3"), command=command, PATH="/usr/bin:/bin") as mesh:
+        assert mesh.complete("Hi")["usage"]["completion_tokens"] == 8
+        assert {service["backend"] for service in mesh.services("decode")} == {"cpu"}

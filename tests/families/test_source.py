@@ -1,0 +1,208 @@
+"""Finding a model: folders, and hub names against a small stand-in for the hub."""
+
+import hashlib
+import json
+import shutil
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from types import SimpleNamespace
+from urllib.parse import urlsplit
+
+import pytest
+from huggingface_hub import constants
+
+from families import resources
+from families.registry import open_model
+from families.source import fetch_weights, locate, weight_bytes
+from mesh.errors import SetupError
+from mesh.settings import Settings
+from tests.checkpoints import write_checkpoint
+
+COMMIT = "c0ffee".ljust(40, "0")
+NAME = "owner/tiny"
+
+
+class HubHandler(BaseHTTPRequestHandler):
+    def do_GET(self):
+        path, files = urlsplit(self.path).path, self.server.files
+        self.server.requests.append((self.command, path))
+        name = path.partition(f"/resolve/{COMMIT}/")[2]
+        if NAME not in path:
+            self.reply(404, b"", {"X-Error-Code": "RepoNotFound"})
+        elif "/tree/" in path:
+            tree = [
+                {"type": "file", "path": name, "size": len(data), "oid": etag(data)}
+                for name, data in files.items()
+            ]
+            self.reply(200, json.dumps(tree).encode())
+        elif path.startswith("/api/"):
+            self.reply(200, json.dumps({"id": NAME, "sha": COMMIT}).encode())
+        elif self.server.gated:
+            self.reply(403, b"", {"X-Error-Code": "GatedRepo"})
+        else:
+            self.reply(200, files[name], {"X-Repo-Commit": COMMIT, "ETag": etag(files[name])})
+
+    do_HEAD = do_GET
+
+    def reply(self, status, body, headers=None):
+        self.send_response(status)
+        for header in {"Content-Length": len(body), **(headers or {})}.items():
+            self.send_header(*header)
+        self.end_headers()
+        if self.command == "GET":
+            self.wfile.write(body)
+
+    def log_message(self, *_):
+        pass
+
+
+def etag(data):
+    return hashlib.sha1(data).hexdigest()
+
+
+@pytest.fixture
+def folder(tmp_path):
+    return write_checkpoint("llama", tmp_path / "tiny")
+
+
+@pytest.fixture(autouse=True)
+def hub(folder, tmp_path, monkeypatch):
+    with ThreadingHTTPServer(("127.0.0.1", 0), HubHandler) as server:
+        server.files = {path.name: path.read_bytes() for path in folder.iterdir()}
+        server.requests, server.gated = [], False
+        endpoint = f"http://127.0.0.1:{server.server_port}"
+        monkeypatch.setattr(constants, "ENDPOINT", endpoint)
+        monkeypatch.setattr(
+            constants, "HUGGINGFACE_CO_URL_TEMPLATE", endpoint + "/{repo_id}/resolve/{revision}/{filename}"
+        )
+        monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "hub"))
+        monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
+        threading.Thread(target=server.serve_forever, args=(0.01,)).start()
+        yield server
+        server.shutdown()
+
+
+def downloads(hub):
+    return {path.partition(f"{COMMIT}/")[2] for _, path in hub.requests if "/resolve/" in path}
+
+
+def test_only_what_is_needed_is_downloaded_and_only_once(hub):
+    needed = set(hub.files)
+    hub.files |= dict.fromkeys(
+        ["onnx/config.json", "consolidated.safetensors", "pytorch_model.bin", "m.py"], b"x"
+    )
+    snapshot = locate(NAME)
+    assert downloads(hub) == needed - {"model.safetensors"}
+    size = len(hub.files["model.safetensors"])
+    assert weight_bytes(NAME) == (size, size)
+    fetch_weights(NAME)
+    assert downloads(hub) == needed
+
+    hub.requests.clear()
+    fetch_weights(NAME)
+    assert (locate(NAME), weight_bytes(NAME), hub.requests) == (snapshot, (size, 0), [])
+
+
+def test_shards_are_those_of_the_index(hub):
+    hub.files["part-1.safetensors"] = hub.files["part-2.safetensors"] = hub.files["model.safetensors"]
+    index = {"weight_map": {"a": "part-1.safetensors", "b": "part-2.safetensors"}}
+    hub.files["model.safetensors.index.json"] = json.dumps(index).encode()
+    fetch_weights(NAME)
+    assert {name for name in downloads(hub) if name.endswith(".safetensors")} == set(
+        index["weight_map"].values()
+    )
+
+
+def test_with_no_network_a_cached_config_still_serves_a_gateway(hub):
+    snapshot = locate(NAME)
+    hub.shutdown()
+    hub.server_close()
+    assert locate(NAME) == snapshot
+    for name in (NAME, "owner/other"):
+        with pytest.raises(SetupError, match="Check the network"):
+            fetch_weights(name)
+
+
+def test_hub_refusals_are_explained(hub):
+    with pytest.raises(SetupError, match=r"neither a folder.*spelling"):
+        locate("owner/absent")
+    hub.gated = True
+    with pytest.raises(SetupError, match=r"gated.*HF_TOKEN"):
+        locate(NAME)
+
+
+@pytest.mark.parametrize(
+    ("files", "message"),
+    [
+        (["tiny-Q4_0.gguf"], "GGUF"),
+        (["config.json", "pytorch_model.bin"], "no safetensors"),
+        ([], "no config"),
+    ],
+)
+def test_other_formats_are_refused_before_any_download(hub, tmp_path, files, message):
+    hub.files = dict.fromkeys(files, b"{}")
+    (tmp_path / "local").mkdir()
+    for name in files:
+        (tmp_path / "local" / name).write_text("{}")
+    for model in (NAME, str(tmp_path / "local")):
+        with pytest.raises(SetupError, match=message):
+            fetch_weights(model)
+    assert not downloads(hub)
+
+
+@pytest.mark.parametrize(
+    ("model", "message"),
+    [
+        ("./tinny", "no folder"),
+        ("{folder}x", "no folder"),
+        ("a/b/c", "no folder"),
+        ("x" * 5000, "no folder"),
+        ("tiny.GGUF", "GGUF"),
+        ("{folder}/model.safetensors", "is a file"),
+        ("https://huggingface.co/owner/tiny/tree/main", "Try owner/tiny"),
+    ],
+    ids=lambda value: value[:30],
+)
+def test_a_mistyped_path_never_reaches_the_hub(hub, folder, model, message):
+    with pytest.raises(SetupError, match=message):
+        locate(model.format(folder=folder))
+    assert hub.requests == []
+
+
+@pytest.mark.parametrize(
+    ("damage", "message"),
+    [
+        (lambda data: data[:-1], "cut short"),
+        (lambda data: data[:20], "cut short"),
+        (lambda data: b"", "cut short"),
+        (lambda data: b"version https://git-lfs.github.com/spec/v1\n", "git lfs pull"),
+    ],
+)
+def test_damaged_weights_are_named(folder, damage, message):
+    weights = folder / "model.safetensors"
+    weights.write_bytes(damage(weights.read_bytes()))
+    with pytest.raises(SetupError, match=f"model.safetensors.*{message}"):
+        fetch_weights(str(folder))
+
+
+@pytest.mark.parametrize(("shard", "message"), [("two.safetensors", "lacks two"), ("../x", "beside it")])
+def test_an_index_must_name_files_beside_it(folder, shard, message):
+    (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": {"a": shard}}))
+    with pytest.raises(SetupError, match=message):
+        fetch_weights(str(folder))
+
+
+def test_memory_and_disk_are_checked_before_the_weights_come(hub, tmp_path, monkeypatch):
+    def check(**flags):
+        settings = Settings(model=NAME, device="cpu", cache_dir=tmp_path / "not" / "yet", **flags)
+        resources.check_resources(settings, open_model(settings))
+
+    stored = len(hub.files["model.safetensors"])  # float32, so int8 takes a quarter.
+    monkeypatch.setattr(resources, "memory_limit", lambda: stored // 3)
+    check()
+    with pytest.raises(SetupError, match=r"memory.*--quantization"):
+        check(quantization="none")
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=stored))
+    with pytest.raises(SetupError, match=r"disk.*HF_HOME"):
+        check()
+    assert "model.safetensors" not in downloads(hub)
