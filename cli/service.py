@@ -59,21 +59,15 @@ async def _serve(settings: Settings, report: Callable[[str], object]) -> int:
             signal.alarm(STOP_SECONDS)  # Unhandled, so it ends even a process that is stuck.
 
     on_stop_signal(stop)
-    code = 0
-    try:
-        await task
-    except* asyncio.CancelledError:
-        pass
-    except* SetupError as group:
-        error: BaseException = group
-        while isinstance(error, BaseExceptionGroup):
-            error = error.exceptions[0]
+    await asyncio.wait([task])
+    error = None if task.cancelled() else task.exception()
+    while isinstance(error, BaseExceptionGroup) and len(error.exceptions) == 1:
+        error = error.exceptions[0]
+    if isinstance(error, SetupError):
         report(str(error))
-        code = 1
-    except* Exception:
-        logger.exception("The service failed.")
-        code = 1
-    return code
+    elif error:
+        logger.error("The service failed.", exc_info=error)
+    return 1 if error else 0
 
 
 def _tune_malloc() -> None:

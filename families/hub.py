@@ -34,13 +34,20 @@ def list_files(model: str, revision: str | None = None) -> dict[str, int]:
     return {file.path: file.size for file in files if "/" not in file.path}
 
 
-def download(model: str, names: Iterable[str], revision: str | None = None, *, quiet: bool = False) -> Path:
+def download_small(model: str, names: Iterable[str]) -> Path:
+    """Download files of the newest revision, all at once and quietly, and return their folder."""
     patterns = [glob.escape(name) for name in names]
     with _explained(model), contextlib.ExitStack() as stack:
-        if quiet and not utils.are_progress_bars_disabled():  # type: ignore[attr-defined]
+        if not utils.are_progress_bars_disabled():  # type: ignore[attr-defined]
             utils.disable_progress_bars()  # type: ignore[attr-defined]
             stack.callback(utils.enable_progress_bars)  # type: ignore[attr-defined]
-        return Path(huggingface_hub.snapshot_download(model, revision=revision, allow_patterns=patterns))
+        return Path(huggingface_hub.snapshot_download(model, allow_patterns=patterns))
+
+
+def download_large(model: str, name: str, revision: str) -> None:
+    """With a progress bar, and on this thread: Ctrl-C would wait for a pool of them to finish."""
+    with _explained(model):
+        huggingface_hub.hf_hub_download(model, name, revision=revision)
 
 
 @contextlib.contextmanager

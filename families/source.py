@@ -35,7 +35,7 @@ def locate(model: str) -> Path:
             return cached
         raise
     _check_format(model, names, weights=True)
-    return hub.download(model, [name for name in names if name.endswith((".json", ".jinja"))], quiet=True)
+    return hub.download_small(model, [name for name in names if name.endswith((".json", ".jinja"))])
 
 
 def weight_bytes(model: str) -> tuple[int, int]:
@@ -51,7 +51,8 @@ def fetch_weights(model: str) -> None:
     if missing:
         from families import hub
 
-        hub.download(model, missing, revision=folder.name)
+        for name in missing:
+            hub.download_large(model, name, revision=folder.name)
     for path in _weight_files(folder):
         _check_safetensors(path)
 

@@ -21,7 +21,7 @@ logger = logging.getLogger(__name__)
 HEARTBEAT_SECONDS = 1.0
 EXPIRY_SECONDS = 5.0
 
-State = Literal["starting", "ready", "stopping"]
+State = Literal["starting", "ready"]
 
 # Renews one record, drops the expired ones and lists the rest. Only Redis's clock is read, so the
 # hosts' clocks need not agree. A record that is new or changed is announced to all.

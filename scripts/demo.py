@@ -59,7 +59,7 @@ def ask(url: str, grpc_address: str, key: str | None) -> None:
 
 
 def main() -> int:
-    command = [Path(sys.executable).with_name("daybreak"), "serve", *sys.argv[1:]]
+    command = [str(Path(sys.executable).with_name("daybreak")), "serve", *sys.argv[1:]]
     with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as server:
         assert server.stdout is not None
         for number in (signal.SIGINT, signal.SIGTERM):

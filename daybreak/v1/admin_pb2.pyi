@@ -65,7 +65,7 @@ class StatusResponse(_message.Message):
     device: _builtins.str
     backend: _builtins.str
     state: _builtins.str
-    """"starting", "ready" or "stopping"."""
+    """"starting", "ready", or "unreachable" when a listed service does not answer."""
     running: _builtins.int
     waiting: _builtins.int
     prefilled_tokens: _builtins.int
