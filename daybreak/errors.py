@@ -1,0 +1,21 @@
+"""What the client raises."""
+
+
+class DaybreakError(Exception):
+    """Any failed request."""
+
+
+class InvalidRequestError(DaybreakError):
+    """The request is at fault. Sending it again will not help."""
+
+
+class AuthenticationError(DaybreakError):
+    """The API key is missing or wrong."""
+
+
+class UnavailableError(DaybreakError):
+    """The server cannot be reached, or cannot serve now. The request may be sent again."""
+
+
+class DeadlineError(DaybreakError):
+    """The reply was not complete within the client's `timeout`."""

@@ -1,0 +1,108 @@
+"""What the client gives back."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from daybreak.v1 import inference_pb2 as pb
+
+
+@dataclass(frozen=True)
+class TokenLogprobs:
+    token_id: int
+    logprob: float
+    # By token id, likeliest first.
+    top: dict[int, float]
+
+
+@dataclass(frozen=True)
+class Usage:
+    prompt_tokens: int
+    completion_tokens: int
+    cached_tokens: int
+
+
+@dataclass(frozen=True)
+class Choice:
+    index: int
+    text: str
+    token_ids: list[int]
+    logprobs: list[TokenLogprobs]
+    # For each prompt token after the first.
+    prompt_logprobs: list[TokenLogprobs]
+    # "stop" or "length". In a stream, only a choice's last delta has it.
+    finish_reason: str | None
+
+
+@dataclass(frozen=True)
+class Delta(Choice):
+    """What one choice gained. `offset` of its tokens came before, and only the last delta has `usage`."""
+
+    offset: int
+    request_id: str
+    seed: int
+    usage: Usage | None
+
+
+@dataclass(frozen=True)
+class Reply:
+    """`text`, `token_ids` and `finish_reason` are those of the first choice."""
+
+    choices: list[Choice]
+    request_id: str
+    seed: int
+    usage: Usage
+
+    @property
+    def text(self) -> str:
+        return self.choices[0].text
+
+    @property
+    def token_ids(self) -> list[int]:
+        return self.choices[0].token_ids
+
+    @property
+    def finish_reason(self) -> str | None:
+        return self.choices[0].finish_reason
+
+
+def read_delta(response: pb.GenerateResponse) -> Delta:
+    usage = Usage(
+        response.usage.prompt_tokens, response.usage.completion_tokens, response.usage.cached_tokens
+    )
+    return Delta(
+        index=response.index,
+        text=response.text,
+        token_ids=list(response.token_ids),
+        logprobs=[_read_logprobs(entry) for entry in response.logprobs],
+        prompt_logprobs=[_read_logprobs(entry) for entry in response.prompt_logprobs],
+        finish_reason=response.finish_reason or None,
+        offset=response.offset,
+        request_id=response.request_id,
+        seed=response.seed,
+        usage=usage if response.HasField("usage") else None,
+    )
+
+
+def join_deltas(deltas: Sequence[Delta]) -> Reply:
+    by_choice: dict[int, list[Delta]] = {}
+    for delta in deltas:
+        by_choice.setdefault(delta.index, []).append(delta)
+    choices = [
+        Choice(
+            index=index,
+            text="".join(delta.text for delta in own),
+            token_ids=[token_id for delta in own for token_id in delta.token_ids],
+            logprobs=[entry for delta in own for entry in delta.logprobs],
+            prompt_logprobs=own[0].prompt_logprobs,
+            finish_reason=own[-1].finish_reason,
+        )
+        for index, own in sorted(by_choice.items())
+    ]
+    last = deltas[-1]
+    assert last.usage is not None
+    return Reply(choices, last.request_id, last.seed, last.usage)
+
+
+def _read_logprobs(entry: pb.TokenLogprobs) -> TokenLogprobs:
+    top = dict(zip(entry.top_token_ids, entry.top_logprobs, strict=True))
+    return TokenLogprobs(entry.token_id, entry.logprob, top)
