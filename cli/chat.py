@@ -1,0 +1,124 @@
+"""`daybreak chat`: one answer, or a conversation, from a running gateway."""
+
+import base64
+import contextlib
+import importlib
+import json
+import re
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from cli.http import DEFAULT_URL, ApiKeyOption, UrlOption, call_gateway
+from cli.output import print_error
+from mesh.errors import SetupError
+
+Json = dict[str, Any]
+
+MAX_IMAGE_BYTES = 47 * 2**20  # What fits in a request as base64.
+# A reply is text. These characters would be commands to the terminal.
+_TERMINAL_CONTROLS = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+
+
+def chat(
+    prompt: Annotated[
+        str | None, typer.Argument(help="Leave it out for a conversation, or to read a pipe.")
+    ] = None,
+    image: Annotated[
+        list[Path] | None, typer.Option(metavar="FILE", help="A picture for the first message. Repeatable.")
+    ] = None,
+    url: UrlOption = DEFAULT_URL,
+    api_key: ApiKeyOption = None,
+) -> None:
+    """Ask the model of a running mesh, and stream its answer."""
+    images = [_image_part(path) for path in image or ()]
+    if prompt is None and sys.stdin.isatty():
+        _converse(url, api_key, images)
+        return
+    if prompt is None:
+        prompt = sys.stdin.buffer.read().decode("utf-8-sig", "replace").strip()
+    if not prompt and not images:
+        raise SetupError("The prompt is empty. Give it as an argument or through a pipe.")
+    _answer(url, api_key, [_user_message(prompt, images)])
+
+
+def _converse(url: str, api_key: str | None, images: list[Json]) -> None:
+    with contextlib.suppress(ImportError):
+        importlib.import_module("readline")  # Gives `input` line editing and history.
+    with call_gateway(url, api_key, "/v1/models", timeout=10):
+        print("Ctrl-C stops an answer, and Ctrl-D leaves.", file=sys.stderr)
+    history: list[Json] = []
+    while True:
+        try:
+            line = input("> ")
+        except (EOFError, KeyboardInterrupt):
+            print()
+            return
+        if not line.strip():
+            continue
+        question = _user_message(line, [] if history else images)
+        try:
+            history += [
+                question,
+                {"role": "assistant", "content": _answer(url, api_key, [*history, question])},
+            ]
+        except KeyboardInterrupt:
+            continue
+        except SetupError as error:
+            print_error(str(error))
+
+
+def _answer(url: str, api_key: str | None, messages: list[Json]) -> str:
+    answer = ""
+    try:
+        for piece in _stream(url, api_key, messages):
+            piece = piece if answer else piece.lstrip(" ")
+            answer += piece
+            shown = _TERMINAL_CONTROLS.sub("", piece) if sys.stdout.isatty() else piece
+            encoding = sys.stdout.encoding
+            print(shown.encode(encoding, "replace").decode(encoding), end="", flush=True)
+    finally:
+        if answer:
+            print()
+    return answer
+
+
+def _stream(url: str, api_key: str | None, messages: list[Json]) -> Iterator[str]:
+    body = json.dumps({"messages": messages, "stream": True}).encode()
+    with call_gateway(url, api_key, "/v1/chat/completions", body) as response:
+        try:
+            if response.status != 200:
+                raise SetupError(json.loads(response.read())["error"]["message"])
+            for line in response:
+                if line.startswith(b"data: [DONE]"):
+                    return
+                if line.startswith(b"data: "):
+                    event = json.loads(line.removeprefix(b"data: "))
+                    if "error" in event:
+                        raise SetupError(event["error"]["message"])
+                    yield event["choices"][0]["delta"].get("content") or ""
+        except (ValueError, LookupError, TypeError):
+            raise SetupError(
+                f"{url} did not answer as a Daybreak gateway (HTTP {response.status}). Correct --url."
+            ) from None
+    raise SetupError(f"The answer from {url} ended early. See whether Daybreak is running there.")
+
+
+def _user_message(text: str, images: list[Json]) -> Json:
+    return {"role": "user", "content": [*images, {"type": "text", "text": text}]}
+
+
+def _image_part(path: Path) -> Json:
+    try:
+        with path.open("rb") as file:
+            data = file.read(MAX_IMAGE_BYTES + 1)
+    except OSError as error:
+        raise SetupError(f"Cannot read --image {path}: {error.strerror}. Give an image file.") from error
+    if len(data) > MAX_IMAGE_BYTES:
+        raise SetupError(f"--image {path} is over {MAX_IMAGE_BYTES >> 20} MiB. Scale it down.")
+    # The gateway reads the format from the bytes.
+    address = "data:application/octet-stream;base64," + base64.b64encode(data).decode()
+    return {"type": "image_url", "image_url": {"url": address}}

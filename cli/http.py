@@ -1,0 +1,51 @@
+"""How client commands reach a gateway."""
+
+import contextlib
+import http.client
+from collections.abc import Iterator
+from typing import Annotated
+from urllib.parse import urlsplit
+
+import typer
+
+from mesh.errors import SetupError
+
+DEFAULT_URL = "http://127.0.0.1:8000"
+UrlOption = Annotated[str, typer.Option(envvar="DAYBREAK_URL", help="The gateway's HTTP address.")]
+ApiKeyOption = Annotated[str | None, typer.Option(envvar="DAYBREAK_API_KEY", help="The server's key.")]
+
+
+@contextlib.contextmanager
+def call_gateway(
+    url: str, api_key: str | None, path: str, body: bytes | None = None, timeout: float | None = None
+) -> Iterator[http.client.HTTPResponse]:
+    """GET, or POST a JSON body. The key goes to no proxy, and follows no redirect."""
+    try:
+        parts = urlsplit(url if "://" in url else f"http://{url}")
+        kind = {"http": http.client.HTTPConnection, "https": http.client.HTTPSConnection}[parts.scheme]
+        connection = kind(parts.hostname or "", parts.port or kind.default_port, timeout=timeout)
+    except (KeyError, ValueError, http.client.InvalidURL):
+        raise SetupError(f"--url is {url!r}, but it must look like {DEFAULT_URL}.") from None
+    headers = {"Content-Type": "application/json"}
+    if api_key:
+        headers["Authorization"] = f"Bearer {api_key.strip()}"
+    with contextlib.closing(connection):
+        try:
+            root = parts.path.rstrip("/").removesuffix("/v1")
+            connection.request("GET" if body is None else "POST", root + path, body, headers)
+            response = connection.getresponse()
+        except OSError as error:
+            raise SetupError(
+                f"Cannot reach Daybreak at {url} ({error.strerror or error}). "
+                "Start `daybreak serve`, or correct --url."
+            ) from error
+        except (ValueError, http.client.InvalidURL):
+            raise SetupError("--url and --api-key must be ASCII on one line. Correct them.") from None
+        except http.client.HTTPException as error:
+            raise SetupError(f"{url} does not speak HTTP. Give --url the REST port, not the gRPC one.") from error
+        if response.status == http.client.UNAUTHORIZED:
+            raise SetupError(f"{url} wants {'another' if api_key else 'an'} API key. Give it with --api-key.")
+        try:
+            yield response
+        except (ConnectionResetError, TimeoutError, http.client.HTTPException) as error:
+            raise SetupError(f"The connection to {url} broke. See whether Daybreak is running.") from error
