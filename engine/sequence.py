@@ -90,6 +90,9 @@ class Sequence:
         return (self.unscored.start if self.unscored else self.length - 1) // BLOCK_TOKENS
 
     def missing_images(self) -> list[Image]:
+        """Those without which it cannot go on. While it loads, nobody knows which they will be."""
+        if self.stage is not Stage.RUNNING:
+            return []
         return [i for i in self.images if i.rows is None and i.positions[-1] >= self.computed]
 
     def append(self, token: int) -> None:

@@ -1,0 +1,29 @@
+"""The decode service: takes a sequence over, or computes it from nothing, and streams its reply."""
+
+import grpc
+
+from daybreak.v1.decode_pb2 import DecodeRequest, DecodeResponse
+from daybreak.v1.decode_pb2_grpc import DecodeServicer, add_DecodeServicer_to_server
+from daybreak.v1.sequence_pb2 import SequenceUpdate
+from mesh.settings import Settings
+from worker.store import Context
+from worker.worker import Load, Worker, load_model, serve_worker
+
+
+class Servicer(DecodeServicer):
+    def __init__(self, worker: Worker) -> None:
+        self._worker = worker
+
+    async def Decode(self, request: DecodeRequest, context: Context) -> None:  # type: ignore[override]
+        async def send(update: SequenceUpdate) -> None:
+            await context.write(DecodeResponse(update=update))
+
+        async with self._worker.accept(request.sequence, context) as job:
+            await self._worker.run(job, request.sequence, send, request.source)
+
+
+async def serve(settings: Settings, load: Load = load_model) -> None:
+    def add_servicer(worker: Worker, server: grpc.aio.Server) -> None:
+        add_DecodeServicer_to_server(Servicer(worker), server)
+
+    await serve_worker(settings, "decode", load, add_servicer)

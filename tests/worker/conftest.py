@@ -1,0 +1,238 @@
+"""Real services, gRPC and Redis in this process, around runners whose answers are known."""
+
+import asyncio
+import io
+import itertools
+import threading
+from dataclasses import dataclass, field
+from hashlib import sha256
+from pathlib import Path
+
+import numpy as np
+import pytest
+from PIL import Image as Picture
+
+import decode_svc.service
+import prefill_svc.service
+import vision_svc.service
+from daybreak.v1.admin_pb2 import StatusRequest
+from daybreak.v1.admin_pb2_grpc import AdminStub
+from daybreak.v1.decode_pb2 import DecodeRequest
+from daybreak.v1.decode_pb2_grpc import DecodeStub
+from daybreak.v1.inference_pb2 import Image
+from daybreak.v1.prefill_pb2 import PrefillRequest
+from daybreak.v1.prefill_pb2_grpc import PrefillStub
+from daybreak.v1.sequence_pb2 import Sampling, Sequence
+from daybreak.v1.vision_pb2 import EncodeRequest
+from daybreak.v1.vision_pb2_grpc import VisionStub
+from families.description import Architecture, Model
+from families.state import StateLayout
+from kvstore.frame import Kind
+from kvstore.keys import KeyChain
+from mesh.node import join
+from mesh.settings import Settings
+from tests.toy_runner import VOCAB, ToyRunner
+
+PLACEHOLDER = VOCAB
+ARCHITECTURE = Architecture(
+    vocab_size=VOCAB + 1,
+    hidden_size=2,
+    max_positions=1 << 21,
+    state=StateLayout(()),
+    image_token_id=PLACEHOLDER,
+)
+MODEL = Model("toy", Path(), "toy", {}, ARCHITECTURE, 1 << 21)
+every_layout = pytest.mark.parametrize(
+    "layout",
+    [{"page_tokens": page_tokens, "num_slots": slots} for slots in (0, 6) for page_tokens in (32, 128)],
+    ids=lambda layout: "{page_tokens}-{num_slots}".format(**layout),
+)
+_names = itertools.count()
+
+
+def text(length, seed=0):
+    return np.random.default_rng(seed).integers(VOCAB, size=length).tolist()
+
+
+def sequence(prompt, count=4, *, tenant="t", images=(), priority=0, **sampling):
+    return Sequence(
+        id=f"s{next(_names)}",
+        tenant=tenant,
+        token_ids=prompt,
+        prompt_length=len(prompt),
+        images=images,
+        priority=priority,
+        sampling=Sampling(max_tokens=count, **sampling),
+    )
+
+
+async def eventually(condition):
+    async with asyncio.timeout(10):
+        while not await condition():  # noqa: ASYNC110
+            await asyncio.sleep(0.005)
+
+
+class Gate:
+    """Holds a model's thread at a chosen call, as a long computation would."""
+
+    def __init__(self, at=0):
+        self.calls, self._at = 0, at
+        self._reached, self._open = threading.Event(), threading.Event()
+
+    def __call__(self, *_):
+        self.calls += 1
+        if self.calls > self._at:
+            self._reached.set()
+            assert self._open.wait(20)
+
+    async def reached(self):
+        assert await asyncio.to_thread(self._reached.wait, 10)
+
+    def open(self):
+        self._open.set()
+
+
+class ToyTower:
+    """Layout and encoder at once: a picture's rows are its tiles, and each pixel's red is a token."""
+
+    fingerprint, device, backend, fallbacks = b"toy", "cpu", "toy", ()
+
+    def __init__(self):
+        self.tiles = 0
+        self.before_tile = lambda: None
+
+    def digest(self, image, detail):
+        return sha256(image.tobytes()).digest()
+
+    def pixels(self, image, detail):
+        return np.asarray(image, np.float32)[:, :, :2]
+
+    def encode(self, pixels):
+        for tile in pixels:
+            self.before_tile()
+            self.tiles += 1
+            yield tile
+
+
+def encode_request(red, tenant="t"):
+    """A picture of 4 tiles, each of 10 tokens."""
+    picture, file = Picture.new("RGB", (10, 4), (red, 0, 0)), io.BytesIO()
+    picture.save(file, "PNG")
+    return EncodeRequest(
+        tenant=tenant, digest=ToyTower().digest(picture, ""), image=Image(data=file.getvalue())
+    )
+
+
+@dataclass
+class Service:
+    id: str
+    address: str
+    channel: object
+    runner: object
+    task: asyncio.Task
+
+    async def status(self):
+        return await AdminStub(self.channel).Status(StatusRequest())
+
+    async def shows(self, **counters):
+        async def check():
+            status = await self.status()
+            return all(getattr(status, name) == value for name, value in counters.items())
+
+        await eventually(check)
+
+    async def idle(self):
+        await self.shows(running=0, waiting=0, kv_blocks_held=0)
+
+    async def stop(self):
+        self.task.cancel()
+        await asyncio.wait([self.task])
+        assert self.task.cancelled(), self.task.exception()
+
+    def prefill(self, message):
+        return PrefillStub(self.channel).Prefill(PrefillRequest(sequence=message))
+
+    def decode(self, message, source=None):
+        return DecodeStub(self.channel).Decode(
+            DecodeRequest(sequence=message, source=source and source.address)
+        )
+
+    def encode(self, request):
+        return VisionStub(self.channel).Encode(request)
+
+
+@dataclass
+class Reply:
+    tokens: list = field(default_factory=list)
+    logprobs: list = field(default_factory=list)
+    scores: list = field(default_factory=list)
+    finish_reason: str = ""
+    cached_tokens: int | None = None
+
+
+async def read(call):
+    reply = Reply()
+    async for response in call:
+        update = response.update
+        assert update.offset == len(reply.tokens)
+        reply.tokens += update.token_ids
+        reply.logprobs += [entry.logprob for entry in update.logprobs]
+        if update.prompt_logprobs:
+            assert update.prompt_logprobs_offset == len(reply.scores) + 1
+        reply.scores += [entry.logprob for entry in update.prompt_logprobs]
+        reply.finish_reason = update.finish_reason
+        if update.HasField("cached_tokens"):
+            reply.cached_tokens = update.cached_tokens
+    return reply
+
+
+async def split(prefill, decode, message):
+    """Decode's reply, with both calls made as the gateway makes them."""
+    first, whole = await asyncio.gather(read(prefill.prefill(message)), read(decode.decode(message, prefill)))
+    assert first.tokens == whole.tokens[:1]
+    return whole
+
+
+class Mesh:
+    def __init__(self, node, redis_url):
+        self.node, self._redis_url = node, redis_url
+        self.services = []
+
+    async def start(self, role, *, seqs=8, budget=64, **runner):
+        settings = Settings(redis=self._redis_url, max_num_seqs=seqs, max_num_batched_tokens=budget)
+        model = ToyTower() if role == "vision" else ToyRunner(**runner)
+        loaded = (MODEL, model, model) if role == "vision" else (MODEL, model)
+        package = {"prefill": prefill_svc, "decode": decode_svc, "vision": vision_svc}[role]
+        known = {member.id for member in self.node.members.all()}
+        task = asyncio.create_task(package.service.serve(settings, lambda _: loaded))
+        async with asyncio.timeout(10):
+            while not (new := [member for member in self.node.members.ready(role) if member.id not in known]):
+                await self.node.members.changed()
+        self.services.append(
+            Service(new[0].id, new[0].address, self.node.channels.get(new[0].address), model, task)
+        )
+        return self.services[-1]
+
+    async def pair(self, **options):
+        return await self.start("prefill", **options), await self.start("decode", **options)
+
+    async def published(self, service, tokens, kind=Kind.BLOCK):
+        """Wait until the index says that the service has the last full block of `tokens`."""
+        chain = KeyChain(service.runner.fingerprint, "t")
+        chain.extend(np.array(tokens, np.int32))
+        name = f"{self.node.key_prefix}blocks:{service.id}"
+        await eventually(lambda: self.node.redis.sismember(name, bytes([kind]) + chain.keys[-1]))
+
+
+@pytest.fixture
+async def mesh(redis_url):
+    """After each test, whatever it did, no service may hold anything."""
+    async with join(Settings(redis=redis_url), "gateway") as node:
+        mesh = Mesh(node, redis_url)
+        yield mesh
+        alive = [service for service in mesh.services if not service.task.cancelled()]
+        try:
+            for service in alive:
+                await service.idle()
+        finally:
+            await asyncio.gather(*(service.stop() for service in alive))

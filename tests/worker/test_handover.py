@@ -1,0 +1,277 @@
+import asyncio
+import random
+
+import grpc
+import pytest
+
+import worker.store
+from kvstore.transfer import pack
+from tests.toy_runner import expected_reply, expected_scores
+from tests.worker.conftest import Gate, every_layout, read, sequence, split, text
+
+
+@every_layout
+async def test_decode_computes_no_prompt_position(mesh, layout):
+    prefill, decode = await mesh.pair(**layout)
+    lengths = (1, 31, 32, 128, 1000)
+    for length in lengths:
+        prompt = text(length, length)
+        reply = await split(prefill, decode, sequence(prompt, 40, logprobs=1))
+        assert reply.tokens == expected_reply(prompt, 40, slots=layout["num_slots"])
+        assert reply.logprobs == [-token for token in reply.tokens]
+        assert (reply.finish_reason, reply.cached_tokens) == ("length", 0)
+    sender, receiver = await prefill.status(), await decode.status()
+    assert (sender.prefilled_tokens, sender.decoded_tokens) == (sum(lengths), 0)
+    assert (receiver.prefilled_tokens, receiver.decoded_tokens, receiver.cached_tokens) == (0, 5 * 39, 0)
+    state_bytes = 8 * sum(lengths) + 5 * decode.runner.snapshot_bytes
+    assert sender.kv_bytes_sent == receiver.kv_bytes_received == state_bytes
+
+
+@pytest.mark.parametrize("writer", ["write_block", "write_slot"])
+async def test_state_that_is_left_out_would_be_noticed(mesh, writer):
+    prefill, decode = await mesh.pair(num_slots=4)
+    setattr(decode.runner, writer, lambda *_: None)
+    assert (await split(prefill, decode, sequence(text(70)))).tokens != expected_reply(
+        text(70), 4, slots=True
+    )
+
+
+@every_layout
+async def test_choices_share_both_the_work_and_the_transfer(mesh, layout):
+    prefill, decode = await mesh.pair(**layout)
+    replies = await asyncio.gather(*(split(prefill, decode, sequence(text(300), seed=n)) for n in range(3)))
+    for seed, reply in enumerate(replies):
+        assert reply.tokens == expected_reply(text(300), 4, slots=layout["num_slots"], seed=seed)
+    assert (await prefill.status()).prefilled_tokens == 300 + 2 * 12
+    assert (await decode.status()).kv_bytes_received == 8 * 324 + 3 * decode.runner.snapshot_bytes
+
+
+async def test_blocks_and_the_tail_do_not_wait_for_prefills_next_step(mesh):
+    prefill, decode = await mesh.pair(num_slots=6)
+    prefill.runner.before_step = gate = Gate(at=1)
+    message = sequence(text(200))
+    running = asyncio.create_task(split(prefill, decode, message))
+    await decode.shows(kv_bytes_received=8 * 64)
+    gate.open()
+    await running
+
+    message = sequence(text(50, 1))
+    parked = prefill.prefill(message)
+    while not (await parked.read()).update.token_ids:
+        pass
+    prefill.runner.before_step = gate = Gate()
+    other = prefill.prefill(sequence(text(50, 2), 1))
+    await gate.reached()
+    assert (await read(decode.decode(message, prefill))).tokens == expected_reply(text(50, 1), 4, slots=True)
+    assert (await decode.status()).prefilled_tokens == 0
+    gate.open()
+    await read(other)
+
+
+async def test_frames_larger_than_a_grpc_message(mesh):
+    prefill, decode = await mesh.pair(width=20_000, pool_tokens=128, num_slots=2)
+    assert prefill.runner.block_bytes > 4 << 20
+    assert (await split(prefill, decode, sequence(text(90)))).tokens == expected_reply(
+        text(90), 4, slots=True
+    )
+    assert (await decode.status()).prefilled_tokens == 0
+
+
+async def test_a_reply_that_ends_on_prefill(mesh):
+    prefill, decode = await mesh.pair()
+    message = sequence([5, 7], 9, stop_token_ids=[19])
+    for reply in (await read(prefill.prefill(message)), await read(decode.decode(message, prefill))):
+        assert (reply.tokens, reply.finish_reason) == ([19], "stop")
+    assert not decode.runner.steps
+
+
+async def test_prompt_logprobs_skip_every_cache_and_travel_with_the_hand_over(mesh):
+    prefill, decode = await mesh.pair()
+    await split(prefill, decode, sequence(text(200)))
+    reply = await split(prefill, decode, sequence(text(200), prompt_logprobs=0))
+    assert (reply.scores, reply.cached_tokens) == (expected_scores(text(200)), 0)
+
+
+async def test_a_reply_is_continued_from_its_tokens(mesh):
+    prefill, decode = await mesh.pair(num_slots=4)
+    whole = expected_reply(text(60), 20, slots=True)
+    message = sequence(text(60), 20)
+    message.token_ids.extend(whole[:7])
+    first = prefill.prefill(message)
+    updates = [response.update async for response in decode.decode(message, prefill)]
+    first.cancel()
+    assert (updates[0].offset, [token for update in updates for token in update.token_ids]) == (7, whole[7:])
+
+
+@every_layout
+@pytest.mark.parametrize("piece", [0, -2, -1])
+async def test_damage_costs_a_recompute_and_no_lasting_blame(mesh, layout, piece, monkeypatch, caplog):
+    def damage(frames, new_message):
+        for message, size in pack(frames, new_message):
+            target = message.pieces[piece % len(message.pieces)]
+            target.data = bytes(byte ^ 1 for byte in target.data) or b"?"
+            yield message, size
+
+    prefill, decode = await mesh.pair(**layout)
+    with monkeypatch.context() as patch:
+        patch.setattr(worker.store, "pack", damage)
+        reply = await split(prefill, decode, sequence(text(150)))
+    assert (reply.tokens, reply.cached_tokens) == (expected_reply(text(150), 4, slots=layout["num_slots"]), 0)
+    assert "The rest is computed here" in caplog.text
+    recomputed = (await decode.status()).prefilled_tokens
+    assert recomputed > 0
+    await split(prefill, decode, sequence(text(150, 1)))
+    assert (await decode.status()).prefilled_tokens == recomputed
+
+
+async def test_prefill_dies_half_way(mesh):
+    prefill, decode = await mesh.pair()
+    prefill.runner.before_step = gate = Gate(at=2)
+    message = sequence(text(300))
+    lost, kept = prefill.prefill(message), decode.decode(message, prefill)
+    await decode.shows(kv_bytes_received=8 * 128)
+    stopping = asyncio.create_task(prefill.stop())
+    assert (await read(kept)).tokens == expected_reply(text(300), 4, slots=False)
+    assert (await decode.status()).prefilled_tokens == 300 - 128
+    gate.open()
+    await stopping
+    with pytest.raises(grpc.aio.AioRpcError):
+        await read(lost)
+
+
+async def test_a_lease_ends_by_itself_and_a_late_decode_uses_the_cache(mesh, monkeypatch):
+    monkeypatch.setattr(worker.store, "LEASE_SECONDS", 0.05)
+    prefill, decode = await mesh.pair()
+    message = sequence(text(100))
+    await read(prefill.prefill(message))
+    await prefill.idle()
+    await mesh.published(prefill, text(100))
+    assert (await read(decode.decode(message, prefill))).tokens == expected_reply(text(100), 4, slots=False)
+    assert (await decode.status()).prefilled_tokens == 4
+
+
+async def test_an_offer_that_never_comes(mesh, monkeypatch):
+    monkeypatch.setattr(worker.store, "ARRIVAL_SECONDS", 0.05)
+    prefill, decode = await mesh.pair()
+    assert (await read(decode.decode(sequence([5, 7], 2), prefill))).tokens == [19, 76]
+
+
+async def test_other_weights_exchange_nothing_and_say_why(mesh, caplog):
+    prefill, decode = await mesh.start("prefill"), await mesh.start("decode", fingerprint=b"other")
+    assert (await split(prefill, decode, sequence(text(100)))).tokens == expected_reply(
+        text(100), 4, slots=False
+    )
+    status = await decode.status()
+    assert (status.prefilled_tokens, status.kv_bytes_received) == (100, 0)
+    assert "fingerprints differ" in caplog.text
+
+
+async def test_the_client_leaves_while_queued_in_transfer_parked_and_decoding(mesh):
+    prefill, decode = await mesh.pair(seqs=1, pool_tokens=1 << 20)
+    prefill.runner.before_step = gate = Gate(at=1)
+    moving, queued = sequence(text(300)), sequence(text(300, 1))
+    calls = [prefill.prefill(moving), decode.decode(moving, prefill)]
+    await decode.shows(kv_bytes_received=8 * 64)
+    calls += [prefill.prefill(queued), decode.decode(queued, prefill)]
+    await prefill.shows(waiting=1)
+    for call in calls:
+        call.cancel()
+    await prefill.shows(waiting=0, running=0)
+    gate.open()
+    await prefill.idle()
+    assert (await prefill.status()).prefilled_tokens == 128
+
+    for service, call in [(prefill, prefill.prefill), (decode, decode.decode)]:
+        stream = call(sequence(text(40, 2), 1 << 19))
+        await stream.read()
+        assert (await service.status()).kv_blocks_held > 0
+        stream.cancel()
+        await service.idle()
+
+
+async def test_full_workers_that_see_requests_in_opposite_orders_do_not_wait_for_each_other(mesh):
+    prefill, decode = await mesh.pair(pool_tokens=128)
+    first, second = sequence(text(100)), sequence(text(100, 1))
+    calls = [decode.decode(second, prefill), prefill.prefill(first)]
+    await prefill.shows(prefilled_tokens=100)
+    calls += [prefill.prefill(second), decode.decode(first, prefill)]
+    async with asyncio.timeout(10):
+        await asyncio.gather(*map(read, calls))
+    assert (await decode.status()).prefilled_tokens == 0
+
+
+async def test_refusals_name_the_cause(mesh):
+    decode = await mesh.start("decode", pool_tokens=128)
+    for prompt, cause in [
+        (text(129), "only 128.*--kv-cache-memory-bytes"),
+        ([-1], "0 to 251"),
+        ([], "from 1"),
+    ]:
+        with pytest.raises(grpc.aio.AioRpcError, match=cause) as caught:
+            await read(decode.decode(sequence(prompt)))
+        assert caught.value.code() == grpc.StatusCode.INVALID_ARGUMENT
+
+
+@pytest.mark.parametrize(("length", "count"), [(100, 29), (128, 1)])
+async def test_a_reply_that_outgrows_the_pool_ends_with_length(mesh, length, count):
+    prefill, decode = await mesh.pair(pool_tokens=128)
+    reply = await split(prefill, decode, sequence(text(length), 500))
+    assert (reply.tokens, reply.finish_reason) == (expected_reply(text(length), count, slots=False), "length")
+
+
+async def test_a_failed_step_fails_its_requests_and_the_worker_goes_on(mesh):
+    decode = await mesh.start("decode")
+    decode.runner.before_step = lambda _: 1 / 0
+    with pytest.raises(grpc.aio.AioRpcError, match="ZeroDivisionError") as caught:
+        await read(decode.decode(sequence([5, 7])))
+    assert caught.value.code() == grpc.StatusCode.INTERNAL
+    decode.runner.before_step = lambda _: None
+    assert (await read(decode.decode(sequence([5, 7], 2)))).tokens == [19, 76]
+
+
+async def test_a_fault_outside_a_step_ends_the_service_instead_of_hanging_it(mesh):
+    decode = await mesh.start("decode", num_slots=2)
+    decode.runner.clear_slot = lambda _: 1 / 0
+    mesh.services.remove(decode)
+    with pytest.raises(grpc.aio.AioRpcError):
+        await read(decode.decode(sequence([5, 7])))
+    with pytest.raises(ZeroDivisionError):
+        await decode.task
+
+
+@pytest.mark.parametrize("seed", range(8))
+async def test_any_traffic_gives_the_undisturbed_tokens(mesh, seed):
+    rng = random.Random(seed)
+    slots = rng.choice([0, 2, 6])
+    p1, p2, d1, d2 = [
+        await mesh.start(
+            role,
+            num_slots=slots,
+            page_tokens=rng.choice([32, 128]),
+            pool_tokens=rng.choice([384, 512, 2048]),
+            seqs=rng.choice([2, 8]),
+            budget=rng.choice([17, 64, 512]),
+        )
+        for role in ("prefill", "prefill", "decode", "decode")
+    ]
+
+    async def client(number):
+        rng = random.Random(f"{seed} {number}")
+        prompt = text(150, rng.randrange(2))[: rng.randint(1, 150)]
+        for turn in range(3):
+            prompt = prompt + text(rng.choice([0, 9]), turn)
+            count = rng.randint(1, 60)
+            message = sequence(prompt, count, seed=number % 3, priority=rng.randrange(2))
+            prefill, decode = rng.choice([p1, p2, None]), rng.choice([d1, d2])
+            calls = [decode.decode(message, prefill)] + ([prefill.prefill(message)] if prefill else [])
+            if rng.random() < 0.2:
+                await asyncio.sleep(rng.uniform(0.002, 0.02))
+                calls[0].cancel()
+            else:
+                tokens = (await read(calls[0])).tokens
+                assert tokens == expected_reply(prompt, count, slots=slots, seed=number % 3)
+                prompt = prompt + tokens
+            calls[-1].cancel()
+
+    async with asyncio.timeout(30):
+        await asyncio.gather(*map(client, range(10)))

@@ -1,0 +1,81 @@
+import numpy as np
+
+import kvstore.index
+from kvstore.frame import Kind
+from kvstore.keys import KeyChain
+from tests.toy_runner import expected_reply
+from tests.worker.conftest import Gate, every_layout, read, sequence, split, text
+
+
+def last_kind(layout):
+    return Kind.SNAPSHOT if layout["num_slots"] else Kind.BLOCK
+
+
+@every_layout
+async def test_a_worker_that_joins_later_hits_anothers_blocks_even_during_its_step(mesh, layout):
+    first = await mesh.start("prefill", **layout)
+    cold = await read(first.prefill(sequence(text(1000), 1)))
+    await mesh.published(first, text(1000), last_kind(layout))
+    first.runner.before_step = gate = Gate()
+    busy = first.prefill(sequence(text(10, 1), 1))
+    await gate.reached()
+
+    second = await mesh.start("prefill", **layout | {"page_tokens": 160 - layout["page_tokens"]})
+    warm = await read(second.prefill(sequence(text(1000), 1)))
+    assert cold.tokens == warm.tokens == expected_reply(text(1000), 1, slots=layout["num_slots"])
+    status = await second.status()
+    assert (warm.cached_tokens, status.cached_tokens, status.prefilled_tokens) == (992, 992, 8)
+    assert (await read(second.prefill(sequence(text(1000), 1, tenant="other")))).cached_tokens == 0
+    gate.open()
+    await read(busy)
+
+
+@every_layout
+async def test_the_next_turn_hits_the_reply_that_decode_made(mesh, layout):
+    prefill, decode = await mesh.pair(**layout)
+    turn = text(50) + (await split(prefill, decode, sequence(text(50), 200))).tokens
+    await mesh.published(decode, turn, last_kind(layout))
+    received = (await decode.status()).kv_bytes_received
+    turn += text(20, 1)
+    reply = await split(prefill, decode, sequence(turn))
+    assert (reply.tokens, reply.cached_tokens) == (expected_reply(turn, 4, slots=layout["num_slots"]), 224)
+    assert (await decode.status()).kv_bytes_received - received == 8 * (
+        270 - 224
+    ) + decode.runner.snapshot_bytes
+
+
+@every_layout
+async def test_the_index_names_blocks_that_are_gone(mesh, layout):
+    first = await mesh.start("prefill", **layout)
+    await read(first.prefill(sequence(text(300)[:70], 1)))
+    await mesh.published(first, text(300)[:70])
+    chain = KeyChain(b"toy", "t")
+    chain.extend(np.array(text(300), np.int32))
+    claims = [bytes([kind]) + key for kind in Kind for key in chain.keys]
+    await mesh.node.redis.sadd(f"{mesh.node.key_prefix}blocks:{first.id}", *claims)
+    second = await mesh.start("prefill", **layout)
+    reply = await read(second.prefill(sequence(text(300), 1)))
+    assert reply.tokens == expected_reply(text(300), 1, slots=layout["num_slots"])
+    assert reply.cached_tokens == (0 if layout["num_slots"] else 64)
+
+
+async def test_a_dead_holder_is_not_asked(mesh, caplog):
+    first = await mesh.start("prefill")
+    await read(first.prefill(sequence(text(100), 1)))
+    await mesh.published(first, text(100))
+    await first.stop()
+    second = await mesh.start("prefill")
+    assert (await read(second.prefill(sequence(text(100), 1)))).cached_tokens == 0
+    assert "failed" not in caplog.text
+
+
+async def test_the_hand_over_works_without_redis_and_the_index_returns(mesh, redis_server, monkeypatch):
+    monkeypatch.setattr(kvstore.index, "REFRESH_SECONDS", 0.05)
+    prefill, decode = await mesh.pair()
+    redis_server.stop()
+    assert (await split(prefill, decode, sequence(text(100)))).tokens == expected_reply(
+        text(100), 4, slots=False
+    )
+    assert (await decode.status()).prefilled_tokens == 0
+    redis_server.start()
+    await mesh.published(prefill, text(100))

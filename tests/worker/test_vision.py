@@ -1,0 +1,122 @@
+import asyncio
+
+import grpc
+import pytest
+
+import vision_svc.service
+from daybreak.v1.sequence_pb2 import ImageSpan
+from tests.toy_runner import expected_reply
+from tests.worker.conftest import PLACEHOLDER, Gate, encode_request, every_layout, read, sequence, split, text
+
+
+def prompt_with(token):
+    """The image's 40 tokens straddle a chunk and a block, with one of the format's own between them."""
+    return text(50) + [token] * 20 + [3] + [token] * 20 + text(30, 1)
+
+
+def ask(vision, red, count=4, **fields):
+    span = ImageSpan(digest=encode_request(red).digest, offset=50, length=41, source=vision.address)
+    return sequence(prompt_with(PLACEHOLDER), count, images=[span], **fields)
+
+
+async def encode(vision, red, tenant="t"):
+    call = vision.encode(encode_request(red, tenant))
+    response = await call.read()
+    call.cancel()
+    return response.cached
+
+
+@every_layout
+async def test_each_image_gives_its_own_answer_and_is_fetched_only_to_be_computed(mesh, layout):
+    vision, (prefill, decode) = await mesh.start("vision"), await mesh.pair(**layout)
+    answers = {red: expected_reply(prompt_with(red), 4, slots=layout["num_slots"]) for red in (7, 9)}
+    for red in answers:
+        await encode(vision, red)
+        assert (await split(prefill, decode, ask(vision, red))).tokens == answers[red]
+    await vision.stop()
+    reply = await split(prefill, decode, ask(vision, 7, 1000))
+    assert (reply.tokens[:4], reply.cached_tokens) == (answers[7], 96)
+
+
+@pytest.mark.parametrize("vision_lives", [True, False])
+async def test_decode_needs_the_image_again_after_preemption(mesh, vision_lives):
+    vision, (prefill, decode) = await mesh.start("vision"), await mesh.pair(pool_tokens=256)
+    await encode(vision, 7)
+    decode.runner.before_step = gate = Gate()
+    patient = asyncio.create_task(split(prefill, decode, ask(vision, 7, 130, priority=1)))
+    await gate.reached()
+    if not vision_lives:
+        await vision.stop()
+    urgent = decode.decode(sequence(text(250, 2), 2))
+    await decode.shows(waiting=1)
+    await asyncio.sleep(0.05)  # Its look-up.
+    gate.open()
+    await read(urgent)
+    if vision_lives:
+        assert (await patient).tokens == expected_reply(prompt_with(7), 130, slots=False)
+    else:
+        with pytest.raises(grpc.aio.AioRpcError, match="ABORTED"):
+            await patient
+    assert (await decode.status()).preemptions == 1
+
+
+async def test_embeddings_that_are_gone_or_anothers_abort_the_attempt(mesh):
+    vision, prefill = await mesh.start("vision"), await mesh.start("prefill")
+    stranger = await mesh.start("prefill", fingerprint=b"other")
+    await encode(vision, 7)
+    for worker, message, cause in [
+        (prefill, ask(vision, 9), "no longer has"),
+        (prefill, ask(vision, 7, tenant="other"), "no longer has"),
+        (stranger, ask(vision, 7), "fingerprints differ"),
+    ]:
+        with pytest.raises(grpc.aio.AioRpcError, match=cause) as caught:
+            await read(worker.prefill(message))
+        assert caught.value.code() == grpc.StatusCode.ABORTED
+
+
+async def test_an_image_is_encoded_once_for_each_tenant(mesh):
+    vision = await mesh.start("vision")
+    assert sorted(await asyncio.gather(*(encode(vision, 7) for _ in range(3)))) == [False, True, True]
+    assert (await encode(vision, 7), await encode(vision, 7, "other")) == (True, False)
+    assert vision.runner.tiles == 2 * 4
+
+
+async def test_encoding_stops_when_its_client_leaves(mesh):
+    vision = await mesh.start("vision")
+    vision.runner.before_tile = gate = Gate(at=1)
+    call = vision.encode(encode_request(7))
+    await gate.reached()
+    call.cancel()
+    await vision.idle()
+    gate.open()
+    assert not await encode(vision, 7)
+    assert vision.runner.tiles == 2 + 4
+
+
+async def test_the_budget_spares_what_is_held_until_its_lease_ends(mesh, monkeypatch):
+    monkeypatch.setattr(vision_svc.service, "CACHE_BYTES", 2 * 40 * 8)
+    vision = await mesh.start("vision")
+    held = vision.encode(encode_request(1))
+    await held.read()
+    monkeypatch.setattr(vision_svc.service, "LEASE_SECONDS", 0.01)
+    hits = [
+        [response.cached async for response in vision.encode(encode_request(red))] for red in (2, 3, 1, 2)
+    ]
+    assert hits == [[False], [False], [True], [False]]
+    held.cancel()
+
+
+async def test_a_bad_image_or_a_failing_tower_harms_no_other(mesh):
+    vision = await mesh.start("vision")
+    junk, mislabelled = encode_request(7), encode_request(7)
+    junk.image.data, mislabelled.image.data = b"junk", encode_request(9).image.data
+    vision.runner.before_tile = lambda: 1 / 0
+    for request, cause in [
+        (junk, "(?s)INVALID_ARGUMENT.*not an image"),
+        (mislabelled, "(?s)INVALID_ARGUMENT.*differently"),
+        (encode_request(7), "(?s)INTERNAL.*ZeroDivisionError"),
+    ]:
+        with pytest.raises(grpc.aio.AioRpcError, match=cause):
+            await vision.encode(request).read()
+    vision.runner.before_tile = lambda: None
+    assert not await encode(vision, 7)

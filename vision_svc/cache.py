@@ -1,0 +1,63 @@
+"""Image embeddings by tenant and digest: encoded once, held while needed, and kept while there is room."""
+
+import asyncio
+import contextlib
+from collections import OrderedDict
+from collections.abc import Callable, Coroutine, Iterator
+from dataclasses import dataclass
+
+Key = tuple[str, bytes]
+Embeddings = list[bytes]  # Little-endian float32 rows, in the pieces in which they were encoded.
+
+
+@dataclass(eq=False)
+class _Entry:
+    task: asyncio.Task[Embeddings]
+    holders: int = 0
+    size: int = 0
+
+
+class EmbeddingCache:
+    """Held entries are never evicted, so they alone can exceed the budget, and only while held."""
+
+    def __init__(self, budget_bytes: int) -> None:
+        self._budget = budget_bytes
+        self._size = 0
+        self._entries: OrderedDict[Key, _Entry] = OrderedDict()  # The oldest first.
+
+    def __contains__(self, key: Key) -> bool:
+        return key in self._entries
+
+    def begin(self, key: Key, encode: Callable[[], Coroutine[None, None, Embeddings]]) -> None:
+        """Start encoding. The caller holds the entry at once."""
+
+        async def run() -> Embeddings:
+            embeddings = await encode()
+            entry.size = sum(map(len, embeddings))
+            self._size += entry.size
+            self._trim()
+            return embeddings
+
+        self._entries[key] = entry = _Entry(asyncio.create_task(run()))
+
+    @contextlib.contextmanager
+    def hold(self, key: Key) -> Iterator[asyncio.Future[Embeddings]]:
+        """When the last holder leaves, encoding that is unfinished stops, and a failure is forgotten."""
+        entry = self._entries[key]
+        entry.holders += 1
+        try:
+            yield asyncio.shield(entry.task)
+        finally:
+            entry.holders -= 1
+            self._entries.move_to_end(key)
+            if not entry.holders and not entry.size:
+                entry.task.cancel()
+                del self._entries[key]
+            self._trim()
+
+    def _trim(self) -> None:
+        while self._size > self._budget:
+            key = next((key for key, entry in self._entries.items() if not entry.holders), None)
+            if key is None:
+                return
+            self._size -= self._entries.pop(key).size

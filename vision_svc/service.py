@@ -1,0 +1,164 @@
+"""The vision service: turns each image into embeddings once, and gives them to workers."""
+
+import asyncio
+import logging
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from typing import Protocol
+
+import grpc
+import numpy as np
+from numpy.typing import NDArray
+from xxhash import xxh3_64_intdigest
+
+from daybreak.v1 import vision_pb2 as pb
+from daybreak.v1.admin_pb2 import StatusResponse
+from daybreak.v1.vision_pb2_grpc import VisionServicer, add_VisionServicer_to_server
+from families.description import Model
+from families.images import ImageLayout, decode_image, image_layout
+from families.registry import open_model
+from kvstore.lease import Lease
+from kvstore.transfer import PIECE_BYTES
+from mesh.errors import RequestError, SetupError
+from mesh.node import join
+from mesh.settings import Settings
+from vision_svc.cache import EmbeddingCache, Embeddings
+from worker.peers import MISMATCH, Compatibility
+from worker.store import Context
+from worker.thread import ModelThread
+
+logger = logging.getLogger(__name__)
+
+CACHE_BYTES = 512 << 20
+LEASE_SECONDS = 600.0
+# Images take turns tile by tile, so a large one does not hold up a small one. Each keeps its pixels.
+CONCURRENT_IMAGES = 2
+
+
+class Encoder(Protocol):
+    """`engine.vision.VisionEncoder`, which cannot be imported without torch."""
+
+    @property
+    def fingerprint(self) -> bytes: ...
+    @property
+    def device(self) -> str: ...
+    @property
+    def backend(self) -> str: ...
+    @property
+    def fallbacks(self) -> Sequence[str]: ...
+    def encode(self, pixels: NDArray[np.float32]) -> Iterator[NDArray[np.float32]]: ...
+
+
+class Servicer(VisionServicer):
+    def __init__(self, thread: ModelThread, layout: ImageLayout, encoder: Encoder) -> None:
+        self._thread = thread
+        self._layout = layout
+        self._encoder = encoder
+        self._compatibility = Compatibility(encoder.fingerprint)
+        self._cache = EmbeddingCache(CACHE_BYTES)
+        self._turns = asyncio.Semaphore(CONCURRENT_IMAGES)
+        self._unfinished = 0
+
+    def counters(self) -> StatusResponse:
+        running = min(self._unfinished, CONCURRENT_IMAGES)
+        return StatusResponse(
+            running=running, waiting=self._unfinished - running, fallbacks=self._encoder.fallbacks
+        )
+
+    async def Encode(self, request: pb.EncodeRequest, context: Context) -> None:  # type: ignore[override]
+        key = (request.tenant, request.digest)
+        cached = key in self._cache
+        if not cached:
+            self._cache.begin(key, partial(self._encode, request))
+        with self._cache.hold(key) as embeddings:
+            await _result(embeddings, context)
+            lease = Lease(LEASE_SECONDS)
+            try:
+                lease.renew()
+                await context.write(pb.EncodeResponse(cached=cached))
+                await lease.wait()
+            finally:
+                lease.end()
+
+    async def FetchEmbeddings(  # type: ignore[override]
+        self, request: pb.FetchEmbeddingsRequest, context: Context
+    ) -> None:
+        if not self._compatibility.allows(request.fingerprint, context.peer()):
+            await context.abort(grpc.StatusCode.FAILED_PRECONDITION, MISMATCH)
+        key = (request.tenant, request.digest)
+        if key not in self._cache:
+            await context.abort(grpc.StatusCode.NOT_FOUND, "the vision service no longer has them")
+        with self._cache.hold(key) as embeddings:
+            for rows in await _result(embeddings, context):
+                for start in range(0, len(rows), PIECE_BYTES):
+                    data = rows[start : start + PIECE_BYTES]
+                    await context.write(
+                        pb.FetchEmbeddingsResponse(data=data, checksum=xxh3_64_intdigest(data))
+                    )
+
+    async def _encode(self, request: pb.EncodeRequest) -> Embeddings:
+        self._unfinished += 1
+        try:
+            async with self._turns:
+                pieces = self._pieces(request)
+                embeddings = []
+                while piece := await self._thread.call(partial(next, pieces, b"")):
+                    embeddings.append(piece)
+                return embeddings
+        except RequestError:
+            raise
+        except Exception:
+            logger.exception("Encoding an image failed.")
+            raise
+        finally:
+            self._unfinished -= 1
+
+    def _pieces(self, request: pb.EncodeRequest) -> Iterator[bytes]:
+        image, detail = decode_image(request.image.data), request.image.detail
+        if self._layout.digest(image, detail) != request.digest:
+            raise RequestError(
+                "The gateway and the vision service see this image differently. "
+                "Start them with the same model and release."
+            )
+        for rows in self._encoder.encode(self._layout.pixels(image, detail)):
+            yield rows.astype("<f4", copy=False).tobytes()
+
+
+async def _result(embeddings: asyncio.Future[Embeddings], context: Context) -> Embeddings:
+    try:
+        return await embeddings
+    except RequestError as error:
+        await context.abort(grpc.StatusCode.INVALID_ARGUMENT, str(error))
+    except Exception as error:
+        message = f"The vision tower failed with {error!r:.300}. See the vision service's log."
+        await context.abort(grpc.StatusCode.INTERNAL, message)
+
+
+def load_tower(settings: Settings) -> tuple[Model, ImageLayout, Encoder]:
+    model = open_model(settings)
+    layout = image_layout(model)
+    if layout is None:
+        raise SetupError(
+            f"{settings.model} reads only text, so it needs no vision service. Leave this one out."
+        )
+    from engine.vision import load_encoder  # Imports torch, which takes seconds.
+
+    return model, layout, load_encoder(settings, model)
+
+
+async def serve(
+    settings: Settings, load: Callable[[Settings], tuple[Model, ImageLayout, Encoder]] = load_tower
+) -> None:
+    async with ModelThread("vision") as thread, join(settings, "vision") as node:
+        model, layout, encoder = await thread.call(partial(load, settings))
+        servicer = Servicer(thread, layout, encoder)
+        add_VisionServicer_to_server(servicer, node.server)
+        await node.start(
+            model=model.name,
+            fingerprint=encoder.fingerprint,
+            max_model_len=model.max_model_len,
+            device=encoder.device,
+            backend=encoder.backend,
+            counters=servicer.counters,
+        )
+        await node.run_forever()

@@ -1,0 +1,113 @@
+"""Keeps an engine stepping on its thread, and brings what it produces to the event loop."""
+
+import asyncio
+import logging
+from collections.abc import Callable
+from functools import partial
+
+from engine.cache import CacheListener
+from engine.engine import Engine
+from engine.sequence import Image, Sequence, Update
+from engine.step import Runner
+from kvstore.frame import Kind
+from mesh.settings import Settings
+from worker.thread import ModelThread
+
+logger = logging.getLogger(__name__)
+
+
+class Job:
+    """The event loop's side of one sequence. It may read the sequence, but never changes it."""
+
+    def __init__(self, sequence: Sequence) -> None:
+        self.sequence = sequence
+        self.updates: list[Update] = []  # Not yet sent.
+        self.missing_images: list[Image] = []
+        self._waiters: list[asyncio.Future[None]] = []
+
+    async def until(self, condition: Callable[[], object]) -> None:
+        while not condition():
+            self._waiters.append(asyncio.get_running_loop().create_future())
+            await self._waiters[-1]
+
+    def notify(self) -> None:
+        waiters, self._waiters = self._waiters, []
+        for waiter in waiters:
+            if not waiter.done():
+                waiter.set_result(None)
+
+
+class Driver:
+    """A step is a command that queues itself again, so other commands run between steps."""
+
+    def __init__(
+        self,
+        thread: ModelThread,
+        runner: Runner,
+        settings: Settings,
+        max_model_len: int,
+        publish: CacheListener,
+    ) -> None:
+        self.engine = Engine(
+            runner,
+            max_model_len=max_model_len,
+            max_num_seqs=settings.max_num_seqs,
+            max_num_batched_tokens=settings.max_num_batched_tokens,
+            on_admit=lambda sequence: thread.tell(self._admitted, sequence, sequence.missing_images()),
+            on_cache_change=lambda *change: self._changes.append(change),
+        )
+        self.jobs: dict[Sequence, Job] = {}
+        self._thread = thread
+        self._publish = publish
+        # These two belong to the engine's thread.
+        self._changes: list[tuple[Kind, bytes, bool]] = []
+        self._step_queued = False
+
+    def open(self, sequence: Sequence) -> Job:
+        self.jobs[sequence] = Job(sequence)
+        return self.jobs[sequence]
+
+    def close(self, job: Job) -> None:
+        del self.jobs[job.sequence]
+        self.submit(partial(self.engine.abort, job.sequence))
+
+    def submit(self, command: Callable[[], object]) -> None:
+        """Change the engine between two steps."""
+
+        def run() -> None:
+            command()
+            self._queue_step()
+
+        self._thread.post(run)
+
+    async def flush(self) -> None:
+        """Wait until the submitted commands have run."""
+        await self._thread.call(lambda: None)
+
+    def _queue_step(self) -> None:
+        if not self._step_queued and (self._changes or self.engine.has_work):
+            self._step_queued = True
+            self._thread.post(self._step)
+
+    def _step(self) -> None:
+        self._step_queued = False
+        updates = self.engine.step()
+        changes, self._changes = self._changes, []
+        if updates or changes:
+            self._thread.tell(self._deliver, updates, changes)
+        self._queue_step()
+
+    def _admitted(self, sequence: Sequence, missing_images: list[Image]) -> None:
+        if job := self.jobs.get(sequence):
+            job.missing_images = missing_images
+            job.notify()
+
+    def _deliver(self, updates: list[Update], changes: list[tuple[Kind, bytes, bool]]) -> None:
+        for update in updates:
+            if job := self.jobs.get(update.sequence):
+                job.updates.append(update)
+                job.notify()
+        for change in changes:
+            self._publish(*change)
+        if updates and (error := updates[-1].error):
+            logger.error("A step failed, and with it the requests in its batch.", exc_info=error)

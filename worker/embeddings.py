@@ -1,0 +1,36 @@
+"""Brings an image's embeddings from the vision service that holds them."""
+
+import grpc
+import numpy as np
+from numpy.typing import NDArray
+from xxhash import xxh3_64_intdigest
+
+from daybreak.v1.vision_pb2 import FetchEmbeddingsRequest
+from daybreak.v1.vision_pb2_grpc import VisionStub
+
+
+class EmbeddingsLost(Exception):
+    """A worker cannot encode an image, so the gateway has to start another attempt."""
+
+    def __init__(self, reason: str | None) -> None:
+        super().__init__(f"An image's embeddings could not be fetched: {reason}. Encode it again.")
+
+
+async def fetch_embeddings(
+    channel: grpc.aio.Channel, request: FetchEmbeddingsRequest, shape: tuple[int, int]
+) -> NDArray[np.float32]:
+    data = bytearray()
+    call = VisionStub(channel).FetchEmbeddings(request)
+    try:
+        async for message in call:
+            piece = message.data
+            if xxh3_64_intdigest(piece) != message.checksum:
+                raise EmbeddingsLost("they do not match their checksum")
+            data += piece
+    except grpc.aio.AioRpcError as error:
+        raise EmbeddingsLost(error.details()) from None
+    finally:
+        call.cancel()
+    if len(data) != 4 * shape[0] * shape[1]:
+        raise EmbeddingsLost(f"{len(data)} bytes came for {shape[0]} placeholders of width {shape[1]}")
+    return np.frombuffer(data, "<f4").reshape(shape)

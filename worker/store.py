@@ -1,0 +1,168 @@
+"""The sending end: gives cached blocks and offered sequences to peers.
+
+It reads beside the engine's thread, so a transfer never waits for a step.
+"""
+
+import asyncio
+import contextlib
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import grpc
+
+from daybreak.v1 import kvstore_pb2 as pb
+from daybreak.v1.kvstore_pb2_grpc import KvStoreServicer
+from daybreak.v1.sequence_pb2 import SequenceUpdate
+from engine.engine import Engine
+from engine.sequence import Stage
+from kvstore.frame import Kind, Label
+from kvstore.lease import Lease
+from kvstore.transfer import Message, pack
+from mesh.errors import RequestError
+from worker.driver import Job
+from worker.peers import MISMATCH, Compatibility, block_label, snapshot_label, tail_labels
+
+LEASE_SECONDS = 60.0
+# The two calls of a hand-over start together, and may arrive this far apart.
+ARRIVAL_SECONDS = 5.0
+
+Context = grpc.aio.ServicerContext[Any, Any]
+
+
+class Offer:
+    """A sequence that another worker is expected to take over."""
+
+    def __init__(self, job: Job) -> None:
+        self.lease = Lease(LEASE_SECONDS)
+        self.job = job
+        self.gained = SequenceUpdate()  # All its updates so far, as one.
+        self.withdrawn = False
+
+    @property
+    def drawn(self) -> bool:
+        return bool(self.gained.token_ids or self.gained.finish_reason)
+
+    def record(self, update: SequenceUpdate) -> None:
+        scores_offset = self.gained.prompt_logprobs_offset or update.prompt_logprobs_offset
+        self.gained.MergeFrom(update)
+        self.gained.prompt_logprobs_offset = scores_offset
+        if self.drawn:
+            self.lease.renew()
+        self.job.notify()
+
+
+class Store(KvStoreServicer):
+    def __init__(self, engine: Engine, compatibility: Compatibility) -> None:
+        self.bytes_sent = 0
+        self._cache = engine.cache
+        self._runner = engine.runner
+        self._compatibility = compatibility
+        self._offers: dict[str, Offer] = {}
+        self._arrival = asyncio.Event()
+
+    @contextlib.contextmanager
+    def offer(self, name: str, job: Job) -> Iterator[Offer]:
+        if name in self._offers:
+            raise RequestError(f"The hand-over id {name!r} is in use. Give each attempt its own.")
+        self._offers[name] = offer = Offer(job)
+        self._arrival.set()
+        self._arrival = asyncio.Event()
+        try:
+            yield offer
+        finally:
+            offer.lease.end()
+            offer.withdrawn = True
+            job.notify()
+            # A peer that comes late learns what became of it, instead of waiting for it to arrive.
+            asyncio.get_running_loop().call_later(ARRIVAL_SECONDS, self._offers.pop, name)
+
+    async def AwaitOffer(self, request: pb.AwaitOfferRequest, context: Context) -> pb.AwaitOfferResponse:
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(ARRIVAL_SECONDS):
+                while request.id not in self._offers:
+                    await self._arrival.wait()
+        offer = await self._find(request, context)
+        sequence = offer.job.sequence
+        await offer.job.until(lambda: sequence.stage is Stage.RUNNING or offer.drawn or offer.withdrawn)
+        await self._check_live(offer, context)
+        return pb.AwaitOfferResponse()
+
+    async def Pull(self, request: pb.PullRequest, context: Context) -> None:  # type: ignore[override]
+        offer = await self._find(request, context)
+        try:
+            await self._hand_over(offer, max(request.known_blocks, 0), context)
+        finally:
+            offer.lease.end()
+
+    async def Fetch(self, request: pb.FetchRequest, context: Context) -> None:  # type: ignore[override]
+        if not self._compatibility.allows(request.fingerprint, context.peer()):
+            await _refuse_stranger(context)
+        labels = [block_label(self._runner, key) for key in request.block_keys]
+        if request.snapshot_key:
+            labels.append(snapshot_label(self._runner, request.snapshot_key))
+        await self._send(self._cached(labels), pb.FetchResponse, context)
+
+    async def _hand_over(self, offer: Offer, sent: int, context: Context) -> None:
+        sequence = offer.job.sequence
+        while True:
+            await offer.job.until(lambda: sequence.blocks > sent or offer.drawn or offer.withdrawn)  # noqa: B023
+            if offer.gained.finish_reason:
+                break
+            await self._check_live(offer, context)
+            is_last = offer.drawn
+            labels = [block_label(self._runner, key) for key in sequence.chain.keys[sent : sequence.blocks]]
+            sent += len(labels)
+            # If a block is gone, the next frame is not the one that the caller expects.
+            frames = self._cached(labels, offer if is_last else None)
+            await self._send(frames, pb.PullResponse, context, offer)
+            if is_last:
+                break
+        await context.write(pb.PullResponse(update=offer.gained))
+
+    def _cached(self, labels: Iterable[Label], tail_of: Offer | None = None) -> Iterator[tuple[Label, bytes]]:
+        """Frames up to the first that is gone."""
+        for label in labels:
+            read = self._cache.read_block if label.kind is Kind.BLOCK else self._cache.read_snapshot
+            if (data := read(label.key)) is None:
+                return
+            yield label, data
+        if tail_of and (tail := self._cache.read_tail(tail_of.job.sequence)):
+            partial_block, slot = tail_labels(
+                self._runner, tail_of.job.sequence, tail_of.gained.computed_tokens
+            )
+            yield partial_block, bytes(tail.partial_block)
+            yield slot, bytes(tail.slot)
+
+    async def _send(
+        self,
+        frames: Iterator[tuple[Label, bytes]],
+        new_message: type[Message],
+        context: Context,
+        offer: Offer | None = None,
+    ) -> None:
+        messages = pack(frames, new_message)
+        while packed := await asyncio.to_thread(next, messages, None):
+            message, size = packed
+            await context.write(message)
+            self.bytes_sent += size
+            if offer and offer.drawn:
+                offer.lease.renew()
+
+    async def _find(self, request: pb.AwaitOfferRequest | pb.PullRequest, context: Context) -> Offer:
+        offer = self._offers.get(request.id)
+        if not self._compatibility.allows(request.fingerprint, context.peer()):
+            if offer:
+                offer.lease.end()
+            await _refuse_stranger(context)
+        if offer is None:
+            await context.abort(grpc.StatusCode.NOT_FOUND, "the sequence never came, or its lease has ended")
+        return offer
+
+    @staticmethod
+    async def _check_live(offer: Offer, context: Context) -> None:
+        if offer.withdrawn and not offer.gained.finish_reason:
+            await context.abort(grpc.StatusCode.NOT_FOUND, "the sequence was dropped, or its lease has ended")
+
+
+async def _refuse_stranger(context: Context) -> None:
+    await context.abort(grpc.StatusCode.FAILED_PRECONDITION, MISMATCH)

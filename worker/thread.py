@@ -1,0 +1,76 @@
+"""The thread that owns a model, as the event loop sees it."""
+
+import asyncio
+import contextlib
+import queue
+import threading
+from collections.abc import Callable
+from typing import Any, Self, TypeVar
+
+T = TypeVar("T")
+
+STOP_SECONDS = 2.0
+
+
+class ModelThread:
+    """Runs commands in order, and sleeps when there are none.
+
+    Unlike an executor's thread, it does not keep the process alive while a model is still loading.
+    """
+
+    def __init__(self, name: str) -> None:
+        self._loop = asyncio.get_running_loop()
+        self._commands: queue.SimpleQueue[Callable[[], object]] = queue.SimpleQueue()
+        self._stopping = False
+        self._fault: asyncio.Future[None] = self._loop.create_future()
+        self._thread = threading.Thread(target=self._run, name=name, daemon=True)
+
+    async def __aenter__(self) -> Self:
+        self._thread.start()
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        self._stopping = True
+        self.post(lambda: None)
+        await asyncio.to_thread(self._thread.join, STOP_SECONDS)
+
+    def post(self, command: Callable[[], object]) -> None:
+        """From any thread. If the command raises, the model's state is unknown, and `watch` raises too."""
+        self._commands.put(command)
+
+    async def call(self, function: Callable[[], T]) -> T:
+        """Its result or exception, once all earlier commands have run."""
+        future: asyncio.Future[T] = self._loop.create_future()
+
+        def command() -> None:
+            try:
+                self.tell(_settle, future, function(), None)
+            except Exception as error:
+                self.tell(_settle, future, None, error)
+
+        self.post(command)
+        return await future
+
+    def tell(self, callback: Callable[..., object], *args: object) -> None:
+        """Have the event loop run `callback`."""
+        with contextlib.suppress(RuntimeError):  # The loop has closed.
+            self._loop.call_soon_threadsafe(callback, *args)
+
+    async def watch(self) -> None:
+        await self._fault
+
+    def _run(self) -> None:
+        try:
+            while not self._stopping:
+                self._commands.get()()
+        except BaseException as error:
+            self.tell(_settle, self._fault, None, error)
+
+
+def _settle(future: asyncio.Future[Any], result: object, error: BaseException | None) -> None:
+    if future.done():
+        return
+    if error is None:
+        future.set_result(result)
+    else:
+        future.set_exception(error)
