@@ -1,0 +1,86 @@
+"""A folder of safetensors files, sharded or not, read one tensor at a time."""
+
+import hashlib
+import json
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+from safetensors import SafetensorError, safe_open
+from torch import Tensor
+
+from families.config import read_json
+from mesh.errors import SetupError
+
+FLOAT_TYPES = {"F32": torch.float32, "BF16": torch.bfloat16, "F16": torch.float16}
+INDEX_NAME = "model.safetensors.index.json"
+
+
+@dataclass(frozen=True)
+class StoredTensor:
+    file: Path
+    dtype: str  # As safetensors spells it.
+    shape: tuple[int, ...]
+
+
+@contextmanager
+def _opened(path: Path) -> Iterator[safe_open]:
+    try:
+        with safe_open(path, "pt") as file:  # type: ignore[no-untyped-call]
+            yield file
+    except FileNotFoundError as error:
+        raise SetupError(f"The checkpoint lacks {path}. Fetch the model again.") from error
+    except (SafetensorError, OSError) as error:
+        raise SetupError(f"{path} is cut short or damaged ({error}). Fetch the model again.") from error
+
+
+def _weight_files(folder: Path) -> list[Path]:
+    if (folder / INDEX_NAME).exists():
+        shards = read_json(folder / INDEX_NAME).get("weight_map")
+        if not isinstance(shards, dict):
+            raise SetupError(f"{folder / INDEX_NAME} has no `weight_map`. Fetch the model again.")
+        return sorted({folder / str(name) for name in shards.values()})
+    single = folder / "model.safetensors"
+    return [single] if single.exists() else sorted(folder.glob("*.safetensors")) or [single]
+
+
+class Checkpoint:
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        self.files = _weight_files(folder)
+        self.tensors: dict[str, StoredTensor] = {}
+        for path in self.files:
+            with _opened(path) as file:
+                for name in file.keys():  # noqa: SIM118 (it is no dict)
+                    if name in self.tensors:
+                        raise SetupError(
+                            f"{name} is in both {self.tensors[name].file} and {path}. Remove one."
+                        )
+                    view = file.get_slice(name)
+                    self.tensors[name] = StoredTensor(path, view.get_dtype(), tuple(view.get_shape()))
+
+    def read(self, name: str, index: int | None = None) -> Tensor:
+        """The tensor, or one entry of its first dimension.
+
+        The file is mapped for this tensor alone, so pages that were read do not pile up in memory.
+        """
+        with _opened(self.tensors[name].file) as file:
+            tensor: Tensor = file.get_tensor(name) if index is None else file.get_slice(name)[index]
+        return tensor
+
+    def stamp(self) -> str:
+        """Changes whenever a file does, and costs no reading."""
+        stats = [(str(path.resolve()), os.stat(path)) for path in self.files]
+        facts = [(path, s.st_size, s.st_mtime_ns, s.st_ctime_ns, s.st_ino) for path, s in stats]
+        return hashlib.sha256(json.dumps(facts).encode()).hexdigest()
+
+    def content_digest(self) -> str:
+        """SHA-256 of the tensors in name order, so the same whatever the path or the sharding."""
+        digest = hashlib.sha256()
+        for name, stored in sorted(self.tensors.items()):
+            digest.update(json.dumps([name, stored.dtype, stored.shape]).encode())
+            digest.update(self.read(name).reshape(-1).view(torch.uint8).numpy().data)
+        return digest.hexdigest()

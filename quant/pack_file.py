@@ -1,0 +1,79 @@
+"""The file that holds packed weights: written once as a stream, then mapped by every worker.
+
+Layout: the tensors, each on a 64-byte boundary; a JSON index of [dtype, shape, offset] by name;
+and a footer with the index's length, the XXH3 of all before it, the version and the magic.
+"""
+
+import contextlib
+import json
+import math
+import mmap
+import os
+import struct
+import warnings
+from collections.abc import Iterable
+from pathlib import Path
+
+import torch
+import xxhash
+from torch import Tensor
+
+VERSION = 1
+MAGIC = b"DAYBREAK"
+FOOTER = struct.Struct("<QQI8s")
+ALIGNMENT = 64
+# Whole huge pages at a time let the kernel cache the file in them, which spares the TLB.
+WRITE_BYTES = 2 << 20
+
+
+def write_pack(path: Path, tensors: Iterable[tuple[str, Tensor]]) -> None:
+    """Either the whole file appears or none. The caller makes sure that there is one writer."""
+    partial = path.with_suffix(".partial")
+    checksum, index, size = xxhash.xxh3_64(), {}, 0
+    try:
+        with partial.open("wb") as file:
+            pending = bytearray()
+            for name, tensor in tensors:
+                index[name] = [str(tensor.dtype).removeprefix("torch."), list(tensor.shape), size]
+                pending += tensor.contiguous().view(-1).view(torch.uint8).numpy().data
+                pending += bytes(-tensor.nbytes % ALIGNMENT)
+                size += tensor.nbytes + -tensor.nbytes % ALIGNMENT
+                whole = len(pending) - len(pending) % WRITE_BYTES
+                with memoryview(pending)[:whole] as ready:
+                    checksum.update(ready)
+                    file.write(ready)
+                del pending[:whole]
+            listing = json.dumps(index).encode()
+            checksum.update(pending + listing)
+            file.write(pending + listing + FOOTER.pack(len(listing), checksum.intdigest(), VERSION, MAGIC))
+            file.flush()
+            os.fsync(file.fileno())
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def map_pack(path: Path) -> dict[str, Tensor] | None:
+    """Read-only tensors over the file, or None if it is missing, damaged or of another version."""
+    try:
+        with path.open("rb") as file:
+            mapping = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+        listing_bytes, checksum, version, magic = FOOTER.unpack(mapping[-FOOTER.size :])
+    except (FileNotFoundError, ValueError, struct.error):
+        return None
+    with contextlib.suppress(AttributeError, OSError):
+        mapping.madvise(mmap.MADV_HUGEPAGE)
+    body = memoryview(mapping)[: -FOOTER.size]
+    if (magic, version) != (MAGIC, VERSION) or xxhash.xxh3_64_intdigest(body) != checksum:
+        return None
+    try:
+        index = json.loads(bytes(body[-listing_bytes:]))
+    except ValueError:
+        return None
+    with warnings.catch_warnings(action="ignore"):  # That torch cannot mark a tensor read-only.
+        return {
+            name: torch.frombuffer(body, dtype=getattr(torch, dtype), count=math.prod(shape), offset=at).view(
+                shape
+            )
+            for name, (dtype, shape, at) in index.items()
+        }
