@@ -1,0 +1,25 @@
+cmake_minimum_required(VERSION 3.18...3.31)
+project(daybreak LANGUAGES CXX)
+
+set(CMAKE_CXX_STANDARD 17)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
+find_package(nanobind CONFIG REQUIRED)
+find_package(Threads REQUIRED)
+
+set(native engine/backends/cpu/native)
+# The portable build comes before the others: of an inline function that they share, the linker
+# keeps the first copy, which must run on any processor.
+nanobind_add_module(_native NOMINSIZE
+  ${native}/module.cpp ${native}/machine.cpp ${native}/pool.cpp ${native}/isa/portable.cpp)
+target_include_directories(_native PRIVATE ${native})
+target_link_libraries(_native PRIVATE Threads::Threads)
+# Contraction would let the compiler round a row differently in tiles of different heights.
+target_compile_options(_native PRIVATE -ffp-contract=off -fno-math-errno -Wall -Wextra -Wno-psabi)
+
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
+  target_sources(_native PRIVATE ${native}/isa/avx2.cpp)
+  set_source_files_properties(${native}/isa/avx2.cpp PROPERTIES COMPILE_OPTIONS "-mavx2;-mfma;-mf16c")
+endif()
+
+install(TARGETS _native LIBRARY DESTINATION engine/backends/cpu)

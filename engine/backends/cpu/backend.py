@@ -1,0 +1,140 @@
+"""The operators, each as one call into native/."""
+
+from collections.abc import Callable
+from functools import lru_cache
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from engine.backends.cpu import _native, packing, recording
+from engine.backends.cpu.arena import Arena
+from engine.backends.reference import Activation, Backend, PackedMatrices
+from engine.batch import Batch
+from quant.schemes import QuantizedMatrix
+
+
+@lru_cache(maxsize=1)
+def _native_batch(batch: Batch) -> _native.Batch:
+    return _native.Batch(batch.positions, batch.row_starts, batch.page_table)
+
+
+class CpuBackend(Backend):
+    name = "cpu"
+    packing_version = 1
+
+    def __init__(self, threads: int, instruction_set: str | None = None) -> None:
+        super().__init__(torch.device("cpu"))
+        self.instruction_set = instruction_set or _native.instruction_sets()[0]
+        self._machine = _native.Machine(threads, self.instruction_set)
+        self._empty = Arena().empty
+
+    def pack(self, matrix: Tensor | QuantizedMatrix, gated: bool) -> dict[str, Tensor]:
+        return packing.pack(matrix, gated)
+
+    def bind(self, packed: PackedMatrices) -> _native.Weight:
+        return packing.bind(packed)
+
+    def record(self, step: Callable[[], None]) -> Callable[[], None]:
+        return recording.record(self._machine, step)
+
+    def take_rows(self, table: Tensor, indices: Tensor) -> Tensor:
+        out = self._empty(len(indices), table.shape[1])
+        self._machine.take_rows(table, indices, out)
+        return out
+
+    def put_rows(self, x: Tensor, indices: Tensor, rows: Tensor) -> None:
+        x[indices] = rows  # A plain copy is exact, and steps with images are never recorded.
+
+    def copy(self, x: Tensor, out: Tensor) -> None:
+        self._machine.scale(x, 1.0, out)
+
+    def scale(self, x: Tensor, factor: float) -> Tensor:
+        out = self._empty(*x.shape)
+        self._machine.scale(x, factor, out)
+        return out
+
+    def add(self, x: Tensor, y: Tensor, y_factor: float = 1.0) -> Tensor:
+        out = self._empty(*x.shape)
+        self._machine.add(x, y, y_factor, out)
+        return out
+
+    def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
+        out = self._empty(*x.shape)
+        self._machine.norm(x, weight, None, eps, False, out)
+        return out
+
+    def layer_norm(self, x: Tensor, weight: Tensor, bias: Tensor, eps: float) -> Tensor:
+        out = self._empty(*x.shape)
+        self._machine.norm(x, weight, bias, eps, True, out)
+        return out
+
+    def activate(self, x: Tensor, activation: Activation) -> Tensor:
+        out = self._empty(*x.shape)
+        self._machine.activate(x, _native.Activation[activation], out)
+        return out
+
+    def glu(self, gate: Tensor, up: Tensor, activation: Activation) -> Tensor:
+        out = self._empty(*gate.shape)
+        self._machine.glu(gate, up, _native.Activation[activation], out)
+        return out
+
+    def linear(self, x: Tensor, weight: _native.Weight, bias: Tensor | None = None) -> Tensor:
+        out = self._empty(len(x), weight.outputs)
+        self._machine.linear(x, weight, bias, out)
+        return out
+
+    def route(self, logits: Tensor, active: int) -> tuple[Tensor, Tensor]:
+        shares, chosen = self._empty(len(logits), active), self._empty(len(logits), active, np.int32)
+        self._machine.route(logits, shares, chosen)
+        return shares, chosen
+
+    def experts(
+        self,
+        x: Tensor,
+        shares: Tensor,
+        chosen: Tensor,
+        gate_up: _native.Weight,
+        down: _native.Weight,
+        activation: Activation,
+    ) -> Tensor:
+        out = self._empty(len(x), down.outputs)
+        self._machine.experts(x, shares, chosen, gate_up, down, _native.Activation[activation], out)
+        return out
+
+    def rotary_angles(self, positions: Tensor, frequencies: Tensor, magnitude: float) -> Tensor:
+        out = self._empty(len(positions), 2 * len(frequencies))
+        self._machine.rotary_angles(positions, frequencies, magnitude, out)
+        return out
+
+    def rotate(self, x: Tensor, angles: Tensor, head_size: int) -> None:
+        self._machine.rotate(x, angles, head_size)
+
+    def store(self, x: Tensor, pages: Tensor, batch: Batch) -> None:
+        self._machine.store(x, pages, _native_batch(batch))
+
+    def paged_attention(
+        self, queries: Tensor, keys: Tensor, values: Tensor, batch: Batch, scale: float
+    ) -> Tensor:
+        out = self._empty(len(queries), queries.shape[1] // keys.shape[3] * values.shape[3])
+        self._machine.attention(queries, keys, values, _native_batch(batch), scale, True, out)
+        return out
+
+    def full_attention(
+        self, queries: Tensor, keys: Tensor, values: Tensor, head_size: int, scale: float
+    ) -> Tensor:
+        """The paged kernel, on pages that last for this call."""
+        (rows, width), tokens = keys.shape, self.page_tokens
+        pages = -(-rows // tokens)
+        key_pages = self._empty(pages, tokens * width).view(pages, -1, head_size, tokens).transpose(2, 3)
+        value_pages = self._empty(pages, tokens * width).view(pages, -1, tokens, head_size)
+        positions, row_starts = (
+            torch.arange(rows, dtype=torch.int32),
+            torch.tensor([0, rows], dtype=torch.int32),
+        )
+        batch = _native.Batch(positions, row_starts, positions[None, :pages])
+        self._machine.store(keys, key_pages, batch)
+        self._machine.store(values, value_pages, batch)
+        out = self._empty(*queries.shape)
+        self._machine.attention(queries, key_pages, value_pages, batch, scale, False, out)
+        return out

@@ -1,0 +1,67 @@
+#include "machine.h"
+
+#include <new>
+#include <stdexcept>
+
+namespace daybreak {
+
+// Each is the whole of kernels/, compiled by one file of isa/.
+namespace portable {
+void execute(const Operator&, Machine&);
+}
+namespace avx2 {
+void execute(const Operator&, Machine&);
+}
+
+namespace {
+
+struct Build {
+  const char* name;
+  void (*execute)(const Operator&, Machine&);
+};
+
+std::vector<Build> runnable_builds() {
+  std::vector<Build> builds;
+#if defined(__x86_64__)
+  if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma"))
+    builds.push_back({"avx2", avx2::execute});
+#endif
+  builds.push_back({"portable", portable::execute});
+  return builds;
+}
+
+}  // namespace
+
+std::vector<std::string> instruction_sets() {
+  std::vector<std::string> names;
+  for (const Build& build : runnable_builds()) names.push_back(build.name);
+  return names;
+}
+
+Machine::Machine(int threads, const std::string& instruction_set) : pool(threads) {
+  for (const Build& build : runnable_builds()) {
+    if (instruction_set == build.name) execute_ = build.execute;
+  }
+  if (!execute_) throw std::invalid_argument("this processor does not run " + instruction_set);
+}
+
+void Machine::run(const Operator& op) {
+  if (recording) recording->operators.push_back(op);
+  buffers_in_use_ = 0;
+  execute_(op, *this);
+}
+
+void* Machine::scratch_bytes(size_t bytes) {
+  if (buffers_in_use_ == buffers_.size()) buffers_.emplace_back();
+  Buffer& buffer = buffers_[buffers_in_use_++];
+  if (bytes > buffer.bytes) {
+    const size_t grown = (bytes + bytes / 2 + 63) / 64 * 64;
+    void* memory = std::aligned_alloc(64, grown);
+    if (!memory) throw std::bad_alloc();
+    buffer.memory.reset(memory);
+    buffer.bytes = grown;
+  }
+  return buffer.memory.get();
+}
+
+}  // namespace daybreak

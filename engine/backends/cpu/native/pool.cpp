@@ -1,0 +1,104 @@
+#include "pool.h"
+
+#include <chrono>
+
+namespace daybreak {
+namespace {
+
+// Longer than the serial gaps within a step, and short beside the step itself.
+constexpr auto kSpinTime = std::chrono::microseconds(200);
+
+// Spins for a microsecond or two, then offers the core to whoever else wants it.
+template <class Condition>
+bool soon(const Condition& condition) {
+  for (int spin = 0; spin < 64; ++spin) {
+    if (condition()) return true;
+#if defined(__x86_64__)
+    __builtin_ia32_pause();
+#elif defined(__aarch64__)
+    asm volatile("yield");
+#endif
+  }
+  std::this_thread::yield();
+  return condition();
+}
+
+}  // namespace
+
+Pool::Pool(int threads) : ranges_(threads) {
+  for (int thread = 1; thread < threads; ++thread) helpers_.emplace_back(&Pool::serve, this, thread);
+}
+
+Pool::~Pool() {
+  {
+    std::lock_guard lock(mutex_);
+    stopping_ = true;
+    ++loops_;
+  }
+  wake_.notify_all();
+  for (auto& helper : helpers_) helper.join();
+}
+
+bool Pool::Range::claim(bool from_front, int64_t& task) {
+  uint64_t seen = bounds.load();
+  while (true) {
+    const uint32_t first = seen >> 32, end = static_cast<uint32_t>(seen);
+    if (first == end) return false;
+    task = from_front ? first : end - 1;
+    if (bounds.compare_exchange_weak(seen, from_front ? seen + (uint64_t{1} << 32) : seen - 1)) return true;
+  }
+}
+
+void Pool::dispatch(int64_t tasks, const void* body, Call call) {
+  if (tasks <= 1 || helpers_.empty()) {
+    for (int64_t task = 0; task < tasks; ++task) call(body, task, 0);
+    return;
+  }
+  body_ = body;
+  call_ = call;
+  unfinished_ = tasks;
+  for (int thread = 0; thread < threads(); ++thread) {
+    const uint64_t first = tasks * thread / threads(), end = tasks * (thread + 1) / threads();
+    ranges_[thread].bounds = first << 32 | end;
+  }
+  ++loops_;
+  if (sleepers_ > 0) {
+    std::lock_guard lock(mutex_);
+    wake_.notify_all();
+  }
+  work(0);
+  while (!soon([&] { return unfinished_ == 0; })) {
+  }
+}
+
+void Pool::work(int thread) {
+  int64_t done = 0, task;
+  for (int offset = 0; offset < threads(); ++offset) {
+    Range& range = ranges_[(thread + offset) % threads()];
+    for (; range.claim(offset == 0, task); ++done) call_(body_, task, thread);
+  }
+  if (done) unfinished_ -= done;
+}
+
+void Pool::serve(int thread) {
+  while (true) {
+    const uint64_t seen = loops_;
+    if (stopping_) return;
+    work(thread);
+    await_loop(seen);
+  }
+}
+
+void Pool::await_loop(uint64_t seen) {
+  const auto started = [&] { return loops_ != seen; };
+  const auto deadline = std::chrono::steady_clock::now() + kSpinTime;
+  while (std::chrono::steady_clock::now() < deadline) {
+    if (soon(started)) return;
+  }
+  std::unique_lock lock(mutex_);
+  ++sleepers_;
+  wake_.wait(lock, started);
+  --sleepers_;
+}
+
+}  // namespace daybreak

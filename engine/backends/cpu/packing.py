@@ -1,0 +1,61 @@
+"""Weights as the kernels read them: panels of 16 outputs, each one run of bytes.
+
+    float   [inputs][16]
+    8-bit   [inputs / 4][16][4], with 128 added; the scales lie apart
+    4-bit   for each group of 32 inputs: [4][16][4] bytes, then 16 bfloat16 scales. Line j has inputs
+            8j to 8j + 3 in its low nibbles and the next four in its high ones, with 8 added.
+
+Four neighbouring inputs share a lane because that is what the dot-product instructions of x86 and
+Arm both take. A gated matrix alternates gate and up panels, so an expert is read in one stream.
+"""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from engine.backends.cpu import _native
+from engine.backends.reference import PackedMatrices
+from mesh.errors import SetupError
+from quant.schemes import GROUP, QuantizedMatrix
+
+PANEL = 16
+
+
+def pack(matrix: Tensor | QuantizedMatrix, gated: bool) -> dict[str, Tensor]:
+    if isinstance(matrix, Tensor):
+        return {"panels": _panels(matrix, gated).transpose(1, 2).flatten(1)}
+    codes, scales = _panels(matrix.codes, gated), _panels(matrix.scales, gated)
+    if matrix.format.bits == 8:
+        quads = (codes.view(torch.uint8) ^ 0x80).view(torch.int32)
+        return {"panels": quads.transpose(1, 2).flatten(1).view(torch.uint8), "scales": scales.flatten()}
+    quads = (codes + 8).view(torch.int32)
+    lines = (
+        (quads[..., 0::2] | quads[..., 1::2] << 4).transpose(1, 2).reshape(len(codes), -1, GROUP * PANEL // 8)
+    )
+    group_scales = scales.bfloat16().transpose(1, 2).contiguous()
+    return {"panels": torch.cat([lines.view(torch.uint8), group_scales.view(torch.uint8)], dim=2).flatten(1)}
+
+
+def bind(packed: PackedMatrices) -> _native.Weight:
+    panels, scales, format = packed.tensors["panels"], packed.tensors.get("scales"), packed.format
+    storage = f"int{format.bits}" if format else str(panels.dtype).removeprefix("torch.")
+    return _native.Weight(
+        panels.view(torch.uint8),
+        None if scales is None else scales.flatten(),
+        _native.Storage[storage],
+        packed.outputs,
+        packed.inputs,
+        planes=format.activation_bits // 8 if format else 0,
+        rotation=format.rotation if format else 0,
+    )
+
+
+def _panels(rows: Tensor, gated: bool) -> Tensor:
+    """[panels, 16, width], padded with zeros."""
+    if not gated:
+        return F.pad(rows, (0, 0, 0, -len(rows) % PANEL)).unflatten(0, (-1, PANEL))
+    if len(rows) % (2 * PANEL):
+        raise SetupError(
+            f"The experts are {len(rows) // 2} wide, but the CPU kernels need a multiple of {PANEL}."
+        )
+    return rows.unflatten(0, (2, -1, PANEL)).transpose(0, 1).flatten(0, 1)

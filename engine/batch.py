@@ -1,0 +1,29 @@
+"""What a forward pass knows about its step."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from torch import Tensor
+
+
+@dataclass(frozen=True)
+class ImageRows:
+    rows: Tensor  # int64 [n]
+    embeddings: Tensor  # [n, hidden size]
+
+
+@dataclass(frozen=True, eq=False)
+class Batch:
+    """The rows of all sequences, end to end. The index tensors are int32.
+
+    A recorded step runs again on new contents of the same tensors, so only operators may read them.
+    """
+
+    tokens: Tensor  # [rows]
+    positions: Tensor  # [rows], consecutive within a sequence
+    row_starts: Tensor  # [sequences + 1]
+    page_table: Tensor  # [sequences, most pages]
+    slots: Tensor  # [sequences]
+    # By the names of the state declaration: [pages, heads, tokens, width] or [slots, ...].
+    state: Mapping[str, Tensor]
+    images: ImageRows | None = None

@@ -1,0 +1,54 @@
+"""From the settings to a model that is ready to compute."""
+
+import hashlib
+import logging
+from dataclasses import dataclass
+
+import torch
+
+from engine.backends import Backend, open_backend
+from engine.models import MODELS
+from engine.models.base import LanguageModel
+from engine.numerics import Numerics, choose_numerics
+from engine.parameters import Part, Scope
+from engine.weights import WeightLoader, check_tensors
+from families.description import Model
+from families.source import fetch_weights
+from mesh.settings import Settings
+from quant.cache import WeightCache
+from quant.checkpoint import Checkpoint
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class LoadedModel:
+    network: LanguageModel
+    ops: Backend
+    numerics: Numerics
+    # Covers all that decides the state's values, and nothing of where or how they are computed.
+    fingerprint: bytes
+
+
+def load_model(settings: Settings, model: Model, part: Part) -> LoadedModel:
+    """Only the weights of `part` are loaded."""
+    if settings.threads:
+        torch.set_num_threads(settings.threads)
+    ops = open_backend(settings)
+    numerics = choose_numerics(settings, model, ops.device)
+    scope = Scope(ops)
+    network = MODELS[model.family](scope, model.architecture)
+
+    fetch_weights(settings.model)
+    checkpoint = Checkpoint(model.folder)
+    check_tensors(checkpoint, [parameter for _, parameter in scope.declared], network.unused_tensors)
+    loader = WeightLoader(checkpoint, WeightCache(settings.cache_dir), ops, numerics)
+    loader.load([parameter for owner, parameter in scope.declared if owner == part], f"the {part} weights")
+
+    scheme = (
+        numerics.scheme if settings.quantization else f"{numerics.scheme} (the default; see --quantization)"
+    )
+    fallbacks = f", but {', '.join(ops.fallbacks)} on the reference" if ops.fallbacks else ""
+    log.info("Quantization is %s, on the %s back end%s", scheme, ops.name, fallbacks)
+    identity = repr((loader.digest, model.family, model.architecture, numerics))
+    return LoadedModel(network, ops, numerics, hashlib.sha256(identity.encode()).digest())

@@ -1,0 +1,22 @@
+"""What the runner asks of a model."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator
+
+from torch import Tensor
+
+from engine.batch import Batch
+
+
+class LanguageModel(ABC):
+    # From one image's preprocessed pixels to its embeddings, in pieces.
+    tower: Callable[[Tensor], Iterator[Tensor]] | None = None
+    # A pattern for the tensors that a checkpoint may hold besides the declared ones.
+    unused_tensors = r"lm_head\.weight|.*rotary_emb\.inv_freq"
+
+    @abstractmethod
+    def forward(self, batch: Batch) -> Tensor:
+        """Each row's hidden state before the final norm. The batch's state is updated."""
+
+    @abstractmethod
+    def logits(self, hidden: Tensor) -> Tensor: ...

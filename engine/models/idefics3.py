@@ -1,0 +1,61 @@
+"""Idefics3 and SmolVLM."""
+
+from collections.abc import Iterator
+
+from torch import Tensor
+
+from engine.layers.basic import LayerNorm, Linear, Projections
+from engine.models.llama import Llama
+from engine.parameters import Scope
+from families import idefics3
+from quant.schemes import Precision
+
+
+class Block:
+    def __init__(self, scope: Scope, spec: idefics3.Siglip) -> None:
+        hidden = spec.hidden_size
+        self.ops, self.head_size = scope.ops, hidden // spec.heads
+        self.attention_norm = LayerNorm(scope / "layer_norm1", hidden, spec.norm_eps)
+        self.qkv = Projections(scope / "self_attn", hidden, {f"{p}_proj": hidden for p in "qkv"}, bias=True)
+        self.output = Linear(scope / "self_attn.out_proj", hidden, hidden, bias=True)
+        self.mlp_norm = LayerNorm(scope / "layer_norm2", hidden, spec.norm_eps)
+        self.up = Linear(scope / "mlp.fc1", hidden, spec.mlp_size, bias=True)
+        self.down = Linear(scope / "mlp.fc2", spec.mlp_size, hidden, bias=True)
+
+    def __call__(self, x: Tensor) -> Tensor:
+        ops = self.ops
+        q, k, v = self.qkv(self.attention_norm(x))
+        x = ops.add(x, self.output(ops.full_attention(q, k, v, self.head_size, self.head_size**-0.5)))
+        return ops.add(x, self.down(ops.activate(self.up(self.mlp_norm(x)), "gelu_tanh")))
+
+
+class Tower:
+    def __init__(self, model: Scope, spec: idefics3.Idefics3) -> None:
+        scope, tower = model / "vision_model", spec.tower
+        self.ops, self.patch, self.merge = scope.ops, tower.patch_size, spec.merge_size
+        self.side, hidden = tower.tile_size // tower.patch_size, tower.hidden_size
+        patches = (scope / "embeddings.patch_embedding").at(Precision.FLOAT)
+        self.patch_embedding = Linear(patches, (3, self.patch, self.patch), hidden, bias=True)
+        self.positions = scope.array("embeddings.position_embedding.weight", self.side**2, hidden)
+        self.blocks = [Block(scope / "encoder.layers" / number, tower) for number in range(tower.layers)]
+        self.norm = LayerNorm(scope / "post_layernorm", hidden, tower.norm_eps)
+        self.connector = Linear(
+            model / "connector.modality_projection.proj", hidden * self.merge**2, spec.hidden_size
+        )
+
+    def __call__(self, tiles: Tensor) -> Iterator[Tensor]:
+        """From [tiles, 3, size, size]. Tiles do not see each other."""
+        side, patch, merge = self.side, self.patch, self.merge
+        for tile in tiles[..., : side * patch, : side * patch]:
+            patches = tile.reshape(3, side, patch, side, patch).permute(1, 3, 0, 2, 4).reshape(side**2, -1)
+            x = self.ops.add(self.patch_embedding(patches), self.positions.value)
+            for block in self.blocks:
+                x = block(x)
+            squares = self.norm(x).view(side // merge, merge, side // merge, -1).transpose(1, 2)
+            yield self.connector(squares.reshape((side // merge) ** 2, -1))
+
+
+class Idefics3(Llama):
+    def __init__(self, root: Scope, spec: idefics3.Idefics3) -> None:
+        super().__init__(root, spec, prefix="model.text_model")
+        self.tower = Tower((root / "model").for_vision(), spec)

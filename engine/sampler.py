@@ -1,0 +1,82 @@
+"""From one row of logits to a token. Rows are never mixed, and the draw comes from a counter."""
+
+import hashlib
+import struct
+
+import numpy as np
+from numpy.typing import NDArray
+
+from engine.step import Logprobs, SamplingParams
+
+Logits = NDArray[np.float32]
+Ids = NDArray[np.intp]
+
+
+def uniform(seed: int, choice: int, position: int) -> float:
+    """A number in [0, 1) that depends on its arguments alone."""
+    digest = hashlib.blake2b(struct.pack("<QQQ", seed % 2**64, choice, position), digest_size=8).digest()
+    return (int.from_bytes(digest, "little") >> 11) / 2**53
+
+
+def sample(logits: Logits, tokens: NDArray[np.int32], prompt_length: int, params: SamplingParams) -> int:
+    """The token that follows `tokens`."""
+    scores = _adjusted(logits, tokens, prompt_length, params)
+    if params.temperature == 0:
+        return int(scores.argmax())
+    # Taking the peak away first keeps the smallest temperatures finite.
+    with np.errstate(over="ignore"):
+        weights = np.exp((scores - scores.max()).astype(np.float64) / params.temperature)
+    ids = _candidates(weights, params)
+    cumulative = np.cumsum(weights[ids])
+    target = uniform(params.seed, params.choice, len(tokens)) * cumulative[-1]
+    return int(ids[min(np.searchsorted(cumulative, target, side="right"), len(ids) - 1)])
+
+
+def logprobs_of(logits: Logits, token: int, alternatives: int) -> Logprobs:
+    shifted = logits - logits.max()
+    shifted -= np.log(np.exp(shifted).sum())
+    best = _best(shifted, alternatives)
+    return Logprobs(token, float(shifted[token]), tuple(best.tolist()), tuple(shifted[best].tolist()))
+
+
+def _adjusted(
+    logits: Logits, tokens: NDArray[np.int32], prompt_length: int, params: SamplingParams
+) -> NDArray[np.floating]:
+    reply = tokens[prompt_length:]
+    too_short = len(reply) < params.min_tokens
+    counts_matter = params.presence_penalty or params.frequency_penalty
+    if not (params.logit_bias or params.repetition_penalty != 1 or counts_matter or too_short):
+        return logits
+    scores = logits.astype(np.float64)
+    scores[list(params.logit_bias)] += list(params.logit_bias.values())
+    if params.repetition_penalty != 1:
+        seen, penalty = scores[tokens], params.repetition_penalty
+        with np.errstate(over="ignore"):
+            scores[tokens] = np.where(seen > 0, seen / penalty, seen * penalty).clip(-1e30, 1e30)
+    if counts_matter:
+        ids, counts = np.unique(reply, return_counts=True)
+        scores[ids] -= params.presence_penalty + params.frequency_penalty * counts
+    if too_short and len(params.stop_token_ids) < len(scores):
+        scores[list(params.stop_token_ids)] = -np.inf
+    return scores
+
+
+def _candidates(weights: NDArray[np.float64], params: SamplingParams) -> Ids:
+    """The ids that pass min-p, top-k and then top-p, ascending. The likeliest has weight 1."""
+    ids = np.flatnonzero(weights >= params.min_p if params.min_p else weights)
+    if 0 < params.top_k < len(ids):
+        ids = np.sort(ids[_best(weights[ids], params.top_k)])
+    if params.top_p < 1:
+        kept = weights[ids]
+        mass = np.cumsum(np.sort(kept)[::-1])
+        ids = np.sort(ids[_best(kept, int(np.searchsorted(mass, params.top_p * mass[-1])) + 1)])
+    return ids if len(ids) else np.zeros(1, np.intp)  # Only NaN logits leave none.
+
+
+def _best(values: NDArray[np.floating], count: int) -> Ids:
+    """The indices of the highest values, highest first. Ties go to the lower index."""
+    count = min(count, len(values))
+    if count == 0:
+        return np.empty(0, np.intp)
+    contenders = np.flatnonzero(values >= np.partition(values, -count)[-count])
+    return contenders[np.argsort(-values[contenders], kind="stable")[:count]]

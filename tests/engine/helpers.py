@@ -1,0 +1,38 @@
+import numpy as np
+import torch
+
+from engine.engine import Engine
+from engine.runner import load_runner
+from engine.step import Chunk, SamplingParams
+from families.registry import open_model
+from mesh.settings import Settings
+
+
+def make_runner(folder, **options):
+    settings = Settings(model=str(folder), cache_dir=folder.parent / "cache", **options)
+    return load_runner(settings, open_model(settings))
+
+
+def make_engine(folder, max_num_batched_tokens=512, **options):
+    runner = make_runner(folder, max_num_batched_tokens=max_num_batched_tokens, **options)
+    return Engine(runner, max_model_len=4096, max_num_seqs=64, max_num_batched_tokens=max_num_batched_tokens)
+
+
+def all_logits(runner, tokens, chunk_size=512, images=()):
+    """[len(tokens), vocabulary], computed from nothing."""
+    tokens, rows = np.array(tokens, np.int32), []
+    pages = np.arange(-(-len(tokens) // runner.page_tokens), dtype=np.int32)[::-1]
+    slot = 1 if runner.num_slots else None
+    if slot:
+        runner.clear_slot(slot)
+    for start in range(0, len(tokens), chunk_size):
+        end = min(start + chunk_size, len(tokens))
+        chunk = Chunk(
+            tokens, len(tokens), start, end, pages, slot, SamplingParams(1), end == len(tokens), True, images
+        )
+        rows += [torch.tensor(row) for row in runner.logits([chunk])]
+    return torch.stack(rows)
+
+
+def random_tokens(count, seed=0):
+    return np.random.default_rng(seed).integers(0, 256, count).tolist()
