@@ -151,6 +151,8 @@ class Dispatcher:
             return image.digest in self._holds and not self._holds[image.digest][1].done()
 
         if not is_held():
+            if image.digest in self._holds:  # Its holder may have died, which need not cost an attempt.
+                self._router.suspect(self._holds[image.digest][0])
             vision = await self._router.wait_for("vision", self._fingerprint)
             self._fingerprint = vision.fingerprint
             file = Image(data=image.part.data, detail=image.part.detail)

@@ -1,0 +1,71 @@
+import base64
+import io
+import json
+
+import pytest
+from PIL import Image
+
+from mesh.private_redis import PrivateRedis
+from tests.checkpoints import write_checkpoint
+from tests.gateway.scripted import Script, ScriptedMesh, until
+
+
+def png(colour="red", size=(100, 60)):
+    file = io.BytesIO()
+    Image.new("RGB", size, colour).save(file, "PNG")
+    return file.getvalue()
+
+
+def image_part(data, header="data:image/png;base64", **options):
+    return {
+        "type": "image_url",
+        "image_url": {"url": f"{header},{base64.b64encode(data).decode()}", **options},
+    }
+
+
+def user(content):
+    return [{"role": "user", "content": content}]
+
+
+def events(response):
+    *lines, last = [line.removeprefix("data: ") for line in response.text.splitlines() if line]
+    assert last == "[DONE]"
+    return [json.loads(line) for line in lines]
+
+
+@pytest.fixture(scope="package")
+def folder(tmp_path_factory):
+    folder = write_checkpoint("idefics3", tmp_path_factory.mktemp("model"))
+    path = folder / "generation_config.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | {"temperature": 0.5, "top_k": 7}))
+    return folder
+
+
+@pytest.fixture(scope="package")
+def shared_redis():
+    with PrivateRedis() as server:
+        yield server.url
+
+
+@pytest.fixture(scope="package")
+def full_mesh(folder, shared_redis):
+    with ScriptedMesh(folder, shared_redis) as mesh:
+        for role in ("vision", "prefill", "decode"):
+            mesh.add(role)
+        yield mesh
+
+
+@pytest.fixture
+def mesh(full_mesh):
+    """A worker of each role. No test may leave a call to one open."""
+    full_mesh.script = Script()
+    yield full_mesh
+    until(lambda: not full_mesh.open_calls())
+    until(lambda: "unreachable" not in full_mesh.states().values())
+
+
+@pytest.fixture
+def bare_mesh(folder, shared_redis):
+    """A gateway with no workers yet."""
+    with ScriptedMesh(folder, shared_redis) as mesh:
+        yield mesh

@@ -1,0 +1,214 @@
+"""A real gateway and Redis, in front of gRPC workers that recite a script."""
+
+import asyncio
+import contextlib
+import functools
+import threading
+import time
+from dataclasses import dataclass, field
+
+import httpx
+import openai
+
+import daybreak
+from daybreak.v1 import decode_pb2_grpc, prefill_pb2_grpc, vision_pb2_grpc
+from daybreak.v1.decode_pb2 import DecodeResponse
+from daybreak.v1.inference_pb2 import TokenLogprobs
+from daybreak.v1.prefill_pb2 import PrefillResponse
+from daybreak.v1.sequence_pb2 import SequenceUpdate
+from daybreak.v1.vision_pb2 import EncodeResponse
+from gateway.service import serve
+from mesh.addresses import check_port
+from mesh.node import join
+from mesh.settings import Settings
+from tests.checkpoints import TOKEN_ID
+
+NAME = "tiny"
+EOS = TOKEN_ID["<|eos|>"]
+CACHED_TOKENS = 1
+
+
+def until(condition, seconds=10):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < deadline, "The condition never came true."
+        time.sleep(0.01)
+
+
+def logprobs_of(token_id, top):
+    others = range(ord("A"), ord("A") + top)
+    return TokenLogprobs(
+        token_id=token_id, logprob=-token_id / 8, top_token_ids=others, top_logprobs=[-i / 8 for i in others]
+    )
+
+
+@dataclass
+class Script:
+    """Every reply is `tokens` again and again, and choice k starts at token k."""
+
+    tokens: list[int] = field(default_factory=lambda: [*b"Hello there", EOS])
+    # By role: how many tokens a worker gives before it hangs.
+    hangs: dict[str, int] = field(default_factory=dict)
+    # By role, one for each call: how many tokens it gives before it fails, and with which status.
+    faults: dict[str, list] = field(default_factory=dict)
+    calls: list = field(default_factory=list)
+
+    def requests(self, role):
+        return [request for worker, request in self.calls if worker.role == role]
+
+    @property
+    def last_sequence(self):
+        return self.calls[-1][1].sequence
+
+
+class Worker:
+    def __init__(self, mesh, role):
+        self.mesh, self.role = mesh, role
+        self.open_calls = 0
+        self.node = self.task = None
+
+    async def run(self, model, fingerprint):
+        async with join(self.mesh.settings, self.role) as node:
+            prefill_pb2_grpc.add_PrefillServicer_to_server(self, node.server)
+            decode_pb2_grpc.add_DecodeServicer_to_server(self, node.server)
+            vision_pb2_grpc.add_VisionServicer_to_server(self, node.server)
+            await node.start(model=model, fingerprint=fingerprint)
+            self.node = node
+            await node.run_forever()
+
+    @contextlib.contextmanager
+    def serving(self, request):
+        """Gives a function to await before each token, which hangs or fails as the script says."""
+        script = self.mesh.script
+        script.calls.append((self, request))
+        fail_at, code = script.faults[self.role].pop(0) if script.faults.get(self.role) else (None, None)
+        hang_at = script.hangs.get(self.role)
+
+        async def obey(given, context):
+            if given == fail_at:
+                await asyncio.sleep(0.05)  # A failed call loses the messages that are still unread.
+                await context.abort(code, "as scripted")
+            if given == hang_at:
+                await asyncio.Event().wait()
+
+        self.open_calls += 1
+        try:
+            yield obey
+        finally:
+            self.open_calls -= 1
+
+    def updates(self, sequence):
+        sampling, tokens = sequence.sampling, self.mesh.script.tokens
+        if sampling.HasField("prompt_logprobs"):
+            for position in range(1, sequence.prompt_length):
+                scores = [logprobs_of(sequence.token_ids[position], sampling.prompt_logprobs)]
+                yield SequenceUpdate(prompt_logprobs=scores, prompt_logprobs_offset=position)
+        if sampling.max_tokens == 0:
+            yield SequenceUpdate(finish_reason="length")
+        for offset in range(len(sequence.token_ids) - sequence.prompt_length, sampling.max_tokens):
+            token_id = tokens[(offset + sampling.choice) % len(tokens)]
+            update = SequenceUpdate(offset=offset, token_ids=[token_id], cached_tokens=CACHED_TOKENS)
+            if sampling.HasField("logprobs"):
+                update.logprobs.append(logprobs_of(token_id, sampling.logprobs))
+            if token_id in sampling.stop_token_ids:
+                update.finish_reason = "stop"
+            elif offset + 1 == sampling.max_tokens:
+                update.finish_reason = "length"
+            yield update
+            if update.finish_reason:
+                return
+
+    async def Prefill(self, request, context):
+        with self.serving(request) as obey:
+            await obey(0, context)
+            for update in self.updates(request.sequence):
+                await context.write(PrefillResponse(update=update))
+                if update.token_ids and not update.finish_reason:
+                    await obey(1, context)
+                    await asyncio.Event().wait()  # For a pull that never comes.
+
+    async def Decode(self, request, context):
+        with self.serving(request) as obey:
+            for given, update in enumerate(self.updates(request.sequence)):
+                await obey(given, context)
+                await context.write(DecodeResponse(update=update))
+
+    async def Encode(self, request, context):
+        with self.serving(request) as obey:
+            await obey(0, context)
+            await context.write(EncodeResponse())
+            await asyncio.Event().wait()
+
+    FetchEmbeddings = None
+
+
+class ScriptedMesh:
+    """Its services run on an event loop in another thread, so that tests can use blocking clients."""
+
+    def __init__(self, folder, redis_url, **settings):
+        port, grpc_port = (check_port("127.0.0.1", 0, "--port") for _ in range(2))
+        self.settings = Settings(
+            model=str(folder), served_model_name=NAME, redis=redis_url, port=port, grpc_port=grpc_port,
+            deployment=f"test{port}", **settings,
+        )  # fmt: skip
+        self.script, self.workers = Script(), []
+        self.url, self.address = f"http://127.0.0.1:{port}", f"127.0.0.1:{grpc_port}"
+        key = self.settings.api_key
+        headers = {"Authorization": f"Bearer {key}"} if key else {}
+        self.http = httpx.Client(base_url=self.url, headers=headers, trust_env=False, timeout=20)
+        self.client = daybreak.Client(self.address, api_key=key, timeout=20)
+
+    @property
+    def openai(self):
+        client = openai.DefaultHttpxClient(trust_env=False)
+        return openai.OpenAI(base_url=f"{self.url}/v1", api_key="unused", max_retries=0, http_client=client)
+
+    def __enter__(self):
+        self.gateway = self._start(serve(self.settings))
+        until(self._answers)
+        return self
+
+    def __exit__(self, *_):
+        self.client.close()
+        self.http.close()
+        for task in (self.gateway, *(worker.task for worker in self.workers)):
+            self.cancel(task)
+
+    def add(self, role, model=NAME, fingerprint=b"\x01"):
+        worker = Worker(self, role)
+        worker.task = self._start(worker.run(model, fingerprint))
+        self.workers.append(worker)
+        until(lambda: worker.node and self.states().get(worker.node.id) == "ready")
+        return worker
+
+    def cancel(self, task):
+        task.get_loop().call_soon_threadsafe(task.cancel)
+        until(task.done)
+        assert task.cancelled()
+
+    def states(self):
+        return {
+            service["id"]: service["state"] for service in self.http.get("/admin/status").json()["services"]
+        }
+
+    def open_calls(self):
+        return {worker.role: worker.open_calls for worker in self.workers if worker.open_calls}
+
+    def _answers(self):
+        if self.gateway.done():
+            self.gateway.result()
+        with contextlib.suppress(httpx.TransportError):
+            return self.http.get("/health").status_code == 200
+
+    def _start(self, work):
+        async def start():
+            return asyncio.create_task(work)
+
+        return asyncio.run_coroutine_threadsafe(start(), _background_loop()).result()
+
+
+@functools.cache
+def _background_loop():
+    loop = asyncio.new_event_loop()
+    threading.Thread(target=loop.run_forever, daemon=True).start()
+    return loop

@@ -1,0 +1,186 @@
+"""Routing, failing workers and departing clients."""
+
+import json
+import socket
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+
+import openai
+import pytest
+from grpc import StatusCode
+
+import daybreak
+from gateway import router
+from gateway.service import serve
+from mesh.errors import SetupError
+from tests.gateway.conftest import image_part, png, user
+from tests.gateway.scripted import NAME, until
+
+pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # OpenAI's word on its completions route.
+
+
+def test_prefill_and_decode_get_one_hand_over(mesh):
+    mesh.client.generate("abc")
+    (prefill,), (decode,) = mesh.script.requests("prefill"), mesh.script.requests("decode")
+    assert prefill.sequence == decode.sequence
+    assert decode.source == mesh.workers[1].node.address
+
+
+def test_a_reply_that_prefill_ends_does_not_wait_for_decode(mesh):
+    mesh.script.hangs["decode"] = 0
+    assert mesh.client.generate("a", stop="H").token_ids == [ord("H")]
+
+
+def test_a_frozen_prefill_does_not_hold_up_decode(mesh):
+    mesh.script.hangs["prefill"] = 0
+    assert mesh.client.generate("a").text == "Hello there"
+
+
+@pytest.mark.parametrize("max_tokens", [0, 1, 5])
+def test_without_prefill_decode_does_all(bare_mesh, max_tokens):
+    bare_mesh.add("decode")
+    (choice,) = bare_mesh.client.generate("abc", max_tokens=max_tokens, prompt_logprobs=0).choices
+    assert (choice.text, len(choice.prompt_logprobs)) == ("Hello"[:max_tokens], 2)
+    assert [request.source for request in bare_mesh.script.requests("decode")] == [""]
+
+
+@pytest.mark.parametrize("code", [StatusCode.UNAVAILABLE, StatusCode.ABORTED])
+def test_a_new_attempt_carries_the_tokens_so_far(mesh, code):
+    mesh.script.faults["decode"] = [(4, code), (2, code)]
+    (choice,) = mesh.client.generate("ab", logprobs=0, prompt_logprobs=0).choices
+    assert (choice.text, len(choice.prompt_logprobs)) == ("Hello there", 1)
+    assert [entry.token_id for entry in choice.logprobs] == choice.token_ids
+    sequences = [request.sequence for request in mesh.script.requests("decode")]
+    assert [bytes(list(s.token_ids)) for s in sequences] == [b"ab", b"abHell", b"abHello "]
+    assert [(s.prompt_length, s.id[-2:]) for s in sequences] == [(2, "-1"), (2, "-2"), (2, "-3")]
+
+
+@pytest.mark.parametrize("role", ["vision", "prefill"])
+def test_other_workers_may_fail_too(mesh, role):
+    mesh.script.faults[role] = [(0, StatusCode.UNAVAILABLE)]
+    reply = mesh.client.chat("Hi", images=[daybreak.Image(png())], prompt_logprobs=0)
+    assert (reply.text, len(reply.choices[0].prompt_logprobs)) == (
+        "Hello there",
+        reply.usage.prompt_tokens - 1,
+    )
+
+
+def test_attempts_are_bounded_and_a_stream_tells_of_its_failure(mesh):
+    mesh.script.faults["decode"] = [(2, StatusCode.UNAVAILABLE)] * 9
+    text = ""
+    with pytest.raises(openai.APIError, match="failed 3 times"):
+        for chunk in mesh.openai.completions.create(model=NAME, prompt="a", stream=True):
+            text += chunk.choices[0].text
+    assert (text, len(mesh.script.requests("decode"))) == ("Hello ", 3)
+
+
+@pytest.mark.parametrize(("code", "status"), [(StatusCode.INVALID_ARGUMENT, 400), (StatusCode.INTERNAL, 500)])
+def test_other_failures_are_not_retried(mesh, code, status):
+    mesh.script.hangs["prefill"] = 0
+    mesh.script.faults["decode"] = [(0, code)]
+    response = mesh.http.post("/v1/completions", json={"prompt": "a", "stream": True})
+    assert (response.status_code, len(mesh.script.requests("decode"))) == (status, 1)
+    assert "as scripted" in response.json()["error"]["message"]
+
+
+def test_a_stream_waits_for_restarted_workers(bare_mesh):
+    first = [bare_mesh.add("vision"), bare_mesh.add("decode")]
+    bare_mesh.script.hangs["decode"] = 3
+    stream = bare_mesh.client.chat_stream("Hi", images=[daybreak.Image(png())])
+    assert [next(stream).text for _ in range(3)] == list("Hel")
+    bare_mesh.script.hangs.clear()
+    for worker in first:
+        bare_mesh.cancel(worker.task)
+    stray = bare_mesh.add("decode", fingerprint=b"\x02")
+    vision, _ = bare_mesh.add("vision"), bare_mesh.add("decode")
+    assert "".join(delta.text for delta in stream) == "lo there"
+    assert bare_mesh.script.last_sequence.images[0].source == vision.node.address
+    assert stray not in dict(bare_mesh.script.calls)
+
+
+def test_the_wait_for_a_worker_is_bounded(bare_mesh, monkeypatch):
+    monkeypatch.setattr(router, "WORKER_WAIT_SECONDS", 0.2)
+    bare_mesh.cancel(bare_mesh.add("decode").task)
+    assert bare_mesh.http.post("/v1/completions", json={"prompt": "a"}).status_code == 503
+
+
+def test_the_least_loaded_worker_is_picked(bare_mesh):
+    workers = [bare_mesh.add("decode") for _ in range(2)]
+    bare_mesh.script.hangs["decode"] = 1
+    stream = bare_mesh.client.generate_stream("a", n=5)
+    next(stream)
+    until(lambda: sorted(worker.open_calls for worker in workers) == [2, 3])
+    lighter = min(workers, key=lambda worker: worker.open_calls)
+    for _ in range(2):
+        bare_mesh.client.generate("a", max_tokens=1)
+        assert bare_mesh.script.calls[-1][0] is lighter
+    stream.close()
+
+
+def test_workers_that_disagree_are_left_out_and_named(bare_mesh, caplog):
+    decode = bare_mesh.add("decode")
+    other_weights, other_model = (
+        bare_mesh.add("prefill", fingerprint=b"\xff"),
+        bare_mesh.add("prefill", "big"),
+    )
+    assert bare_mesh.client.generate("a").text == "Hello there"
+    assert [worker for worker, _ in bare_mesh.script.calls] == [decode]
+    first, second = [message for message in caplog.messages if message.startswith("Not using")]
+    assert other_weights.node.id in first and "fingerprint is ff" in first
+    assert other_model.node.id in second and "'big'" in second
+
+
+STAGES = {
+    "vision": ({"vision": 0}, {"vision": 1}),
+    "prefill": ({"prefill": 0, "decode": 0}, {"vision": 1, "prefill": 1, "decode": 1}),
+    "decode": ({"decode": 3}, {"vision": 1, "prefill": 1, "decode": 1}),
+}
+
+
+@pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.parametrize(("hangs", "calls"), STAGES.values(), ids=STAGES)
+def test_a_client_that_leaves_ends_every_call(mesh, hangs, calls, stream):
+    mesh.script.hangs.update(hangs)
+    body = json.dumps({"messages": user([image_part(png())]), "stream": stream})
+    with socket.create_connection(("127.0.0.1", mesh.settings.port)) as connection:
+        head = f"POST /v1/chat/completions HTTP/1.1\r\nHost: x\r\nContent-Length: {len(body)}\r\n\r\n"
+        connection.sendall((head + body).encode())
+        until(lambda: mesh.open_calls() == calls)
+    until(lambda: not mesh.open_calls())
+
+
+@pytest.mark.parametrize(("hangs", "calls"), STAGES.values(), ids=STAGES)
+def test_a_grpc_client_that_leaves_ends_every_call(mesh, hangs, calls):
+    mesh.script.hangs.update(hangs)
+    with ThreadPoolExecutor() as pool, daybreak.Client(mesh.address) as client:
+        pool.submit(client.chat, "Hi", images=[daybreak.Image(png())])
+        until(lambda: mesh.open_calls() == calls)
+    until(lambda: not mesh.open_calls())
+
+
+def test_shutting_down_tells_the_clients(bare_mesh):
+    bare_mesh.add("decode")
+    bare_mesh.script.hangs["decode"] = 1
+    stream = bare_mesh.openai.completions.create(model=NAME, prompt="a", stream=True)
+    next(stream)
+    bare_mesh.cancel(bare_mesh.gateway)
+    with pytest.raises(openai.APIError, match="shutting down"):
+        next(stream)
+
+
+def test_status_lists_every_service(mesh):
+    services = mesh.http.get("/admin/status").json()["services"]
+    assert [service["role"] for service in services] == ["gateway", "vision", "prefill", "decode"]
+
+
+@pytest.mark.parametrize(("free", "flag"), [("grpc_port", "--port"), ("port", "--grpc-port")])
+async def test_a_taken_port_is_found_before_the_model_is_read(mesh, tmp_path, free, flag):
+    with pytest.raises(SetupError, match=f"in use.* {flag}"):
+        await serve(replace(mesh.settings, model=str(tmp_path), **{free: 0}))
+
+
+def test_the_gateway_imports_neither_torch_nor_transformers():
+    code = "import sys, gateway.service; assert not {'torch', 'transformers'} & set(sys.modules)"
+    subprocess.run([sys.executable, "-c", code], check=True)
