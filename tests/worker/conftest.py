@@ -127,9 +127,10 @@ def encode_request(red, tenant="t"):
 class Service:
     id: str
     address: str
+    fingerprint: bytes
     channel: object
-    runner: object
     task: asyncio.Task
+    runner: object = None
 
     async def status(self):
         return await AdminStub(self.channel).Status(StatusRequest())
@@ -202,14 +203,21 @@ class Mesh:
         settings = Settings(redis=self._redis_url, max_num_seqs=seqs, max_num_batched_tokens=budget)
         model = ToyTower() if role == "vision" else ToyRunner(**runner)
         loaded = (MODEL, model, model) if role == "vision" else (MODEL, model)
+        service = await self.launch(role, settings, lambda _: loaded)
+        service.runner = model
+        return service
+
+    async def launch(self, role, settings, *load):
         package = {"prefill": prefill_svc, "decode": decode_svc, "vision": vision_svc}[role]
         known = {member.id for member in self.node.members.all()}
-        task = asyncio.create_task(package.service.serve(settings, lambda _: loaded))
-        async with asyncio.timeout(10):
+        task = asyncio.create_task(package.service.serve(settings, *load))
+        async with asyncio.timeout(30):
             while not (new := [member for member in self.node.members.ready(role) if member.id not in known]):
                 await self.node.members.changed()
+        [member] = new
+        channel = self.node.channels.get(member.address)
         self.services.append(
-            Service(new[0].id, new[0].address, self.node.channels.get(new[0].address), model, task)
+            Service(member.id, member.address, bytes.fromhex(member.fingerprint), channel, task)
         )
         return self.services[-1]
 
@@ -218,7 +226,7 @@ class Mesh:
 
     async def published(self, service, tokens, kind=Kind.BLOCK):
         """Wait until the index says that the service has the last full block of `tokens`."""
-        chain = KeyChain(service.runner.fingerprint, "t")
+        chain = KeyChain(service.fingerprint, "t")
         chain.extend(np.array(tokens, np.int32))
         name = f"{self.node.key_prefix}blocks:{service.id}"
         await eventually(lambda: self.node.redis.sismember(name, bytes([kind]) + chain.keys[-1]))

@@ -1,4 +1,5 @@
 import numpy as np
+import pytest
 
 import kvstore.index
 from kvstore.frame import Kind
@@ -79,3 +80,17 @@ async def test_the_hand_over_works_without_redis_and_the_index_returns(mesh, red
     assert (await decode.status()).prefilled_tokens == 0
     redis_server.start()
     await mesh.published(prefill, text(100))
+
+
+@pytest.mark.long
+async def test_a_million_tokens_are_handed_over_and_fetched(mesh):
+    sizes = {"pool_tokens": 1 << 20, "budget": 4096}
+    prefill, decode = await mesh.pair(**sizes)
+    prompt = text((1 << 20) - 2)
+    expected = expected_reply(prompt, 2, slots=False)
+    assert (await split(prefill, decode, sequence(prompt, 2))).tokens == expected
+    assert (await decode.status()).prefilled_tokens == 0
+    await mesh.published(prefill, prompt)
+    late = await mesh.start("decode", **sizes)
+    reply = await read(late.decode(sequence(prompt, 2)))
+    assert (reply.tokens, reply.cached_tokens) == (expected, (1 << 20) - 32)
