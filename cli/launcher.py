@@ -33,8 +33,6 @@ def launch(settings: Settings, model: Model) -> None:
         roles.append("vision")
     roles += ["prefill"] * settings.prefill
     roles += ["decode"] * settings.decode
-    # Given the folder, no service asks the hub, and a restarted one cannot find a newer revision.
-    settings = replace(settings, model=str(model.folder), served_model_name=model.name)
     with contextlib.ExitStack() as stack:
         redis = None
         # With the user's Redis, the token is the user's too, or services started later could not join.
@@ -52,7 +50,8 @@ class Child:
     def __init__(self, settings: Settings, role: Role) -> None:
         self.role = role
         self.pid: int | None = None
-        self._settings = replace(settings, role=role)
+        # Its `role` stays unset, which tells a worker that it shares this host with the others.
+        self._settings = settings
 
     async def run_once(self) -> str:
         """Run the process, and say why it ended. Cancelling this stops the process."""

@@ -6,6 +6,7 @@ from typing import Annotated
 
 import typer
 
+from cli.chat import chat
 from cli.output import print_error
 from cli.serve import serve
 from cli.status import status
@@ -13,7 +14,7 @@ from mesh.errors import SetupError
 
 # Typer's own tracebacks print local variables, among them keys.
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
-for command in (serve, status):
+for command in (serve, chat, status):
     app.command()(command)
 
 

@@ -37,10 +37,10 @@ def on_stop_signal(callback: Callable[[], object]) -> None:
         loop.add_signal_handler(signal.SIGHUP, callback)
 
 
-def run_service(settings: Settings, report: Callable[[str], object]) -> NoReturn:
+def run_service(role: str, settings: Settings, report: Callable[[str], object]) -> NoReturn:
     """Serve until a signal comes, then end the process. `report` gets the text of a SetupError."""
     _tune_malloc()
-    code = asyncio.new_event_loop().run_until_complete(_serve(settings, report))
+    code = asyncio.new_event_loop().run_until_complete(_serve(role, settings, report))
     for stream in (sys.stdout, sys.stderr):
         with contextlib.suppress(OSError):
             stream.flush()
@@ -48,9 +48,8 @@ def run_service(settings: Settings, report: Callable[[str], object]) -> NoReturn
     os._exit(code)
 
 
-async def _serve(settings: Settings, report: Callable[[str], object]) -> int:
-    assert settings.role is not None
-    service = importlib.import_module(f"{PACKAGES[settings.role]}.service")
+async def _serve(role: str, settings: Settings, report: Callable[[str], object]) -> int:
+    service = importlib.import_module(f"{PACKAGES[role]}.service")
     task = asyncio.create_task(service.serve(settings))
 
     def stop() -> None:
@@ -103,7 +102,9 @@ def _child_main() -> None:
         threading.Thread(target=_stop_with_launcher, daemon=True).start()
         configure_logging(role)
         # The launcher reads only after the exit, so the text must fit the pipe.
-        run_service(decode_settings(line), lambda text: os.write(pipe, text.encode(errors="replace")[:4096]))
+        run_service(
+            role, decode_settings(line), lambda text: os.write(pipe, text.encode(errors="replace")[:4096])
+        )
 
 
 if __name__ == "__main__":

@@ -1,10 +1,8 @@
 """`daybreak status`: what every service of a mesh is doing."""
 
-import http.client
 import json
 import sys
 from typing import Annotated, Any
-from urllib.parse import urlsplit
 
 import typer
 from rich import box, filesize
@@ -12,6 +10,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
+from cli.http import DEFAULT_URL, ApiKeyOption, UrlOption, call_gateway
 from mesh.errors import SetupError
 
 STATE_STYLES = {"ready": "green", "unreachable": "red"}
@@ -28,10 +27,8 @@ COUNTERS = {
 
 
 def status(
-    url: Annotated[
-        str, typer.Option(envvar="DAYBREAK_URL", help="The gateway's HTTP address.")
-    ] = "http://127.0.0.1:8000",
-    api_key: Annotated[str | None, typer.Option(envvar="DAYBREAK_API_KEY", help="The server's key.")] = None,
+    url: UrlOption = DEFAULT_URL,
+    api_key: ApiKeyOption = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON in place of a table.")] = False,
 ) -> None:
     """Show the services of a running mesh, and their counters."""
@@ -49,34 +46,8 @@ def status(
 
 
 def fetch_status(url: str, api_key: str | None, timeout: float = 10) -> dict[str, Any]:
-    """Ask the gateway directly: the key goes to no proxy, and follows no redirect."""
-    try:
-        parts = urlsplit(url if "://" in url else f"http://{url}")
-        kind = {"http": http.client.HTTPConnection, "https": http.client.HTTPSConnection}[parts.scheme]
-        connection = kind(
-            parts.hostname or "", parts.port or (443 if parts.scheme == "https" else 80), timeout=timeout
-        )
-    except (KeyError, ValueError, http.client.InvalidURL):
-        raise SetupError(f"--url is {url!r}, but it must look like http://127.0.0.1:8000.") from None
-    try:
-        headers = {"Authorization": f"Bearer {api_key.strip()}"} if api_key else {}
-        root = parts.path.rstrip("/").removesuffix("/v1")
-        connection.request("GET", f"{root}/admin/status", headers=headers)
-        response = connection.getresponse()
+    with call_gateway(url, api_key, "/admin/status", timeout=timeout) as response:
         body = response.read()
-    except OSError as error:
-        raise SetupError(
-            f"Cannot reach Daybreak at {url} ({error.strerror or error}). "
-            "Start `daybreak serve`, or correct --url."
-        ) from error
-    except http.client.HTTPException as error:
-        raise SetupError(f"{url} does not speak HTTP. Give --url the REST port, not the gRPC one.") from error
-    except ValueError:
-        raise SetupError("--url and --api-key must be ASCII on one line. Correct them.") from None
-    finally:
-        connection.close()
-    if response.status == http.client.UNAUTHORIZED:
-        raise SetupError(f"{url} wants {'another' if api_key else 'an'} API key. Give it with --api-key.")
     try:
         reply = json.loads(body)
     except ValueError:

@@ -7,6 +7,8 @@ CHATTY_LIBRARIES = ("asyncio", "filelock", "grpc", "httpcore", "httpx", "httpx2"
 
 
 def configure_logging(role: str) -> None:
+    # gRPC's core reads this when it is imported. Otherwise it prints a line whenever a peer stops.
+    os.environ.setdefault("GRPC_VERBOSITY", "ERROR")
     logging.basicConfig(
         level=logging.INFO,
         format=f"%(asctime)s %(levelname)-7s {role}[{os.getpid()}] %(message)s",

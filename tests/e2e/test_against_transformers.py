@@ -60,15 +60,12 @@ def ask_transformers(name, picture):
     kind = transformers.AutoModelForImageTextToText if picture else transformers.AutoModelForCausalLM
     model, loading = kind.from_pretrained(name, dtype=torch.float32, output_loading_info=True)
     assert not loading["missing_keys"]
+    model.generation_config.eos_token_id = None
     with torch.inference_mode():
-        output, prompt = model(**inputs, use_cache=True), inputs["input_ids"][0, 1:]
-        logprobs = output.logits[0, :-1].log_softmax(-1).gather(1, prompt[:, None])[:, 0]
-        reply = []
-        for _ in range(STEPS):
-            token = output.logits[:, -1:].argmax(-1)
-            reply.append(token.item())
-            output = model(input_ids=token, past_key_values=output.past_key_values, use_cache=True)
-    return prompt.tolist(), logprobs.tolist(), reply
+        prompt = inputs["input_ids"][0, 1:]
+        logprobs = model(**inputs).logits[0, :-1].log_softmax(-1).gather(1, prompt[:, None])[:, 0]
+        reply = model.generate(**inputs, do_sample=False, max_new_tokens=STEPS)[0, len(prompt) + 1 :]
+    return prompt.tolist(), logprobs.tolist(), reply.tolist()
 
 
 @pytest.mark.parametrize(

@@ -1,5 +1,6 @@
 """The launcher keeps its services running, and leaves nothing behind however it ends."""
 
+import contextlib
 import os
 import signal
 import time
@@ -9,7 +10,7 @@ import httpx
 import psutil
 import pytest
 
-from tests.e2e.processes import FREE_PORTS, Server, alive, eventually
+from tests.e2e.processes import FREE_PORTS, SMOLLM, Server, alive, eventually
 
 
 def assert_nothing_is_left(server, processes):
@@ -48,6 +49,7 @@ def test_dead_services_come_back_and_ctrl_c_ends_them_all(start_mesh, tiny):
         mesh.press_ctrl_c()
         assert_nothing_is_left(mesh, processes)
         assert mesh.process.returncode == 0
+        assert "goaway" not in mesh.output
 
 
 def test_sigkill_leaves_nothing(start_mesh, tiny):
@@ -65,6 +67,24 @@ def test_a_signal_during_start_up_leaves_nothing(tiny, cache, number):
         processes = server.descendants()
         server.process.send_signal(number)
         assert_nothing_is_left(server, processes)
+
+
+@pytest.mark.long
+def test_ctrl_c_while_weights_are_packed_leaves_no_part_of_them(tmp_path):
+    def is_writing(process):
+        with contextlib.suppress(psutil.Error, OSError):
+            files = Path(f"/proc/{process.pid}/fd").iterdir()
+            return any(
+                path.readlink().is_relative_to(tmp_path) and path.stat().st_size > 1e6 for path in files
+            )
+        return False
+
+    with Server(SMOLLM, *FREE_PORTS, "--cache-dir", tmp_path, "--prefill", 0) as server:
+        eventually(lambda: any(map(is_writing, server.descendants())), seconds=200)
+        processes = server.descendants()
+        server.press_ctrl_c()
+        assert_nothing_is_left(server, processes)
+    assert [path for path in tmp_path.rglob("*") if path.stat().st_size > 1e6] == []
 
 
 @pytest.mark.long

@@ -1,0 +1,54 @@
+"""The checks that come before anything slow, quickest first, and then the mesh or one service."""
+
+import asyncio
+from dataclasses import replace
+
+from cli.launcher import launch
+from cli.output import print_error
+from cli.service import run_service
+from families.registry import open_model
+from families.resources import check_resources
+from families.source import fetch_weights
+from mesh.addresses import check_port, listen_address
+from mesh.errors import SetupError
+from mesh.logs import configure_logging
+from mesh.redis_client import connect
+from mesh.settings import Settings
+
+
+def start(settings: Settings) -> None:
+    settings = _with_checked_ports(settings)
+    if settings.redis:
+        asyncio.run(_check_redis(settings.redis))
+    model = open_model(settings)
+    if settings.role == "vision" and model.architecture.image_token_id is None:
+        raise SetupError(f"{model.name} takes no images, so it needs no vision service. Leave this one out.")
+    if settings.role != "gateway":
+        check_resources(settings, model)
+        fetch_weights(settings.model)
+    # Given the folder, no service asks the hub, and a restarted one cannot find a newer revision.
+    settings = replace(settings, model=str(model.folder), served_model_name=model.name)
+    if settings.role is None:
+        launch(settings, model)
+    else:
+        configure_logging(settings.role)
+        run_service(settings.role, settings, print_error)
+
+
+def _with_checked_ports(settings: Settings) -> Settings:
+    """Port 0 becomes a number here, so that a restarted gateway comes back at the same address."""
+    if settings.role:
+        check_port(*listen_address(settings), "--listen")
+    if settings.role not in (None, "gateway"):
+        return settings
+    if settings.port == settings.grpc_port != 0:
+        raise SetupError(f"--port and --grpc-port are both {settings.port}. Give each its own.")
+    while True:
+        port = check_port(settings.host, settings.port, "--port")
+        grpc_port = check_port(settings.host, settings.grpc_port, "--grpc-port")
+        if port != grpc_port:
+            return replace(settings, port=port, grpc_port=grpc_port)
+
+
+async def _check_redis(url: str) -> None:
+    await (await connect(url)).aclose()
