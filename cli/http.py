@@ -23,7 +23,9 @@ def call_gateway(
     try:
         parts = urlsplit(url if "://" in url else f"http://{url}")
         kind = {"http": http.client.HTTPConnection, "https": http.client.HTTPSConnection}[parts.scheme]
-        connection = kind(parts.hostname or "", parts.port or kind.default_port, timeout=timeout)
+        connection = kind(
+            parts.hostname or "", parts.port or (443 if parts.scheme == "https" else 80), timeout=timeout
+        )
     except (KeyError, ValueError, http.client.InvalidURL):
         raise SetupError(f"--url is {url!r}, but it must look like {DEFAULT_URL}.") from None
     headers = {"Content-Type": "application/json"}
@@ -42,7 +44,9 @@ def call_gateway(
         except (ValueError, http.client.InvalidURL):
             raise SetupError("--url and --api-key must be ASCII on one line. Correct them.") from None
         except http.client.HTTPException as error:
-            raise SetupError(f"{url} does not speak HTTP. Give --url the REST port, not the gRPC one.") from error
+            raise SetupError(
+                f"{url} does not speak HTTP. Give --url the REST port, not the gRPC one."
+            ) from error
         if response.status == http.client.UNAUTHORIZED:
             raise SetupError(f"{url} wants {'another' if api_key else 'an'} API key. Give it with --api-key.")
         try:

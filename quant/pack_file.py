@@ -11,8 +11,9 @@ import mmap
 import os
 import struct
 import warnings
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from pathlib import Path
+from typing import BinaryIO
 
 import torch
 import xxhash
@@ -28,26 +29,41 @@ WRITE_BYTES = 2 << 20
 
 def write_pack(path: Path, tensors: Iterable[tuple[str, Tensor]]) -> None:
     """Either the whole file appears or none. The caller makes sure that there is one writer."""
-    partial = path.with_suffix(".partial")
     checksum, index, size = xxhash.xxh3_64(), {}, 0
+    with _whole_file(path) as file:
+        pending = bytearray()
+        for name, tensor in tensors:
+            index[name] = [str(tensor.dtype).removeprefix("torch."), list(tensor.shape), size]
+            pending += tensor.contiguous().view(-1).view(torch.uint8).numpy().data
+            pending += bytes(-tensor.nbytes % ALIGNMENT)
+            size += tensor.nbytes + -tensor.nbytes % ALIGNMENT
+            whole = len(pending) - len(pending) % WRITE_BYTES
+            with memoryview(pending)[:whole] as ready:
+                checksum.update(ready)
+                file.write(ready)
+            del pending[:whole]
+        listing = json.dumps(index).encode()
+        checksum.update(pending + listing)
+        file.write(pending + listing + FOOTER.pack(len(listing), checksum.intdigest(), VERSION, MAGIC))
+
+
+@contextlib.contextmanager
+def _whole_file(path: Path) -> Iterator[BinaryIO]:
+    """Where the system allows, the file has no name until it is whole, so a killed writer leaves nothing."""
+    partial = path.with_suffix(".partial")
     try:
-        with partial.open("wb") as file:
-            pending = bytearray()
-            for name, tensor in tensors:
-                index[name] = [str(tensor.dtype).removeprefix("torch."), list(tensor.shape), size]
-                pending += tensor.contiguous().view(-1).view(torch.uint8).numpy().data
-                pending += bytes(-tensor.nbytes % ALIGNMENT)
-                size += tensor.nbytes + -tensor.nbytes % ALIGNMENT
-                whole = len(pending) - len(pending) % WRITE_BYTES
-                with memoryview(pending)[:whole] as ready:
-                    checksum.update(ready)
-                    file.write(ready)
-                del pending[:whole]
-            listing = json.dumps(index).encode()
-            checksum.update(pending + listing)
-            file.write(pending + listing + FOOTER.pack(len(listing), checksum.intdigest(), VERSION, MAGIC))
+        try:
+            descriptor, nameless = os.open(path.parent, os.O_TMPFILE | os.O_WRONLY, 0o666), True
+        except (AttributeError, OSError):
+            descriptor, nameless = os.open(partial, os.O_CREAT | os.O_TRUNC | os.O_WRONLY, 0o666), False
+        with open(descriptor, "wb") as file:
+            yield file
             file.flush()
-            os.fsync(file.fileno())
+            os.fsync(descriptor)
+            if nameless:
+                partial.unlink(missing_ok=True)
+                # With a `src_dir_fd`, unused for an absolute path, Python calls linkat and follows the link.
+                os.link(f"/proc/self/fd/{descriptor}", partial, src_dir_fd=descriptor)
         partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)
