@@ -46,7 +46,7 @@ async def serve(settings: Settings) -> None:
             failed.pop().result()
         finally:
             gateway.stop()
-            http.should_exit = True
+            http.stopping.set()
             for watcher in watchers:
                 watcher.cancel()
             await asyncio.wait([serving, *watchers])
@@ -71,11 +71,17 @@ class _HttpServer(uvicorn.Server):
             log_level="warning",
             access_log=False,
             server_header=False,
+            date_header=False,
             # Longer than clients and load balancers keep an idle connection, so they close it first.
             timeout_keep_alive=75,
             timeout_graceful_shutdown=GRACE_SECONDS,
         )
         super().__init__(config)
+        self.stopping = asyncio.Event()
+
+    async def main_loop(self) -> None:
+        """uvicorn's own wakes ten times a second, to poll a flag and to renew the Date header."""
+        await self.stopping.wait()
 
     @contextlib.contextmanager
     def capture_signals(self) -> Iterator[None]:
