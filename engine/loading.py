@@ -39,8 +39,7 @@ def load_model(settings: Settings, model: Model, part: Part) -> LoadedModel:
     scope = Scope(ops)
     network = MODELS[model.family](scope, model.architecture)
 
-    fetch_weights(settings.model)
-    checkpoint = Checkpoint(model.folder)
+    checkpoint = Checkpoint(fetch_weights(settings.model))
     check_tensors(checkpoint, [parameter for _, parameter in scope.declared], network.unused_tensors)
     loader = WeightLoader(checkpoint, WeightCache(settings.cache_dir), ops, numerics)
     loader.load([parameter for owner, parameter in scope.declared if owner == part], f"the {part} weights")

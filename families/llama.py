@@ -37,6 +37,10 @@ def describe(config: Config) -> Llama:
     kv_heads, head_size = config.size("num_key_value_heads", heads), config.size("head_dim", hidden // heads)
     if heads % kv_heads:
         raise config.refuse("num_key_value_heads", f"it must divide the {heads} attention heads")
+    if head_size % 8:
+        raise config.refuse(
+            "head_dim", f"heads of size {head_size} are no multiple of 8, as the kernels need"
+        )
     bias = config.get("attention_bias", bool, False)
     rope = read_rope(config, head_size)
     paged = tuple(

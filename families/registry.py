@@ -27,6 +27,13 @@ def open_model(settings: Settings) -> Model:
             f"{settings.model} is of the family {family!r}, which Daybreak cannot serve. "
             f"Choose a model of one of these: {', '.join(FAMILIES)}."
         )
+    for section in (config, config.section("text_config")):
+        if "quantization_config" in section:
+            method = section.section("quantization_config").get("quant_method", str, "an unnamed method")
+            raise SetupError(
+                f"{settings.model} is stored quantized by {method}, which Daybreak cannot read. "
+                "Serve the float checkpoint, with --quantization."
+            )
     architecture = FAMILIES[family](config)
     max_model_len = settings.max_model_len or architecture.max_positions
     if max_model_len > architecture.max_positions:

@@ -15,6 +15,7 @@ from mesh.errors import SetupError
 
 INDEX = "model.safetensors.index.json"
 SINGLE_FILE = "model.safetensors"
+TIKTOKEN_FILE = "tiktoken.model"
 _NAME_PART = r"\w(?:[\w.-]{0,94}\w)?"
 _HUB_NAME = re.compile(rf"(?!.*(?:--|\.\.|\.git$)){_NAME_PART}(?:/{_NAME_PART})?", re.ASCII)
 
@@ -35,7 +36,8 @@ def locate(model: str) -> Path:
             return cached
         raise
     _check_format(model, names, weights=True)
-    return hub.download_small(model, [name for name in names if name.endswith((".json", ".jinja"))])
+    small = [name for name in names if name.endswith((".json", ".jinja")) or name == TIKTOKEN_FILE]
+    return hub.download_small(model, small)
 
 
 def weight_bytes(model: str) -> tuple[int, int]:
@@ -45,16 +47,25 @@ def weight_bytes(model: str) -> tuple[int, int]:
     return present + sum(missing.values()), sum(missing.values())
 
 
-def fetch_weights(model: str) -> None:
-    """Make sure that the folder from `locate` holds the safetensors files too, and that none is cut."""
+def fetch_weights(model: str) -> list[Path]:
+    """The safetensors files, in the folder from `locate`. They are downloaded if need be, and none is cut."""
     folder, missing = _missing_weights(model)
     if missing:
         from families import hub
 
         for name in missing:
             hub.download_large(model, name, revision=folder.name)
-    for path in _weight_files(folder):
+    files = _weight_files(folder)
+    for path in files:
         _check_safetensors(path)
+    return files
+
+
+def image_settings_file(folder: Path) -> Path:
+    """Newer checkpoints keep these settings under the key `image_processor`, older ones by themselves."""
+    path = folder / "processor_config.json"
+    is_there = path.exists() and read_json(path).get("image_processor") is not None
+    return path if is_there else folder / "preprocessor_config.json"
 
 
 def _local_folder(model: str) -> Path | None:
@@ -122,9 +133,10 @@ def _weight_files(folder: Path) -> list[Path]:
 
 def _is_whole(snapshot: Path) -> bool:
     """Whether a cached model can start without asking the hub. Another program may have cached a part."""
-    needed = [snapshot / "tokenizer.json", snapshot / "tokenizer_config.json", *_weight_files(snapshot)]
+    vocabulary = TIKTOKEN_FILE if (snapshot / TIKTOKEN_FILE).exists() else "tokenizer.json"
+    needed = [snapshot / vocabulary, snapshot / "tokenizer_config.json", *_weight_files(snapshot)]
     if "vision_config" in read_json(snapshot / "config.json"):
-        needed.append(snapshot / "preprocessor_config.json")
+        needed.append(image_settings_file(snapshot))
     return all(path.exists() for path in needed)
 
 

@@ -3,7 +3,7 @@
 import hashlib
 import json
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,11 +12,9 @@ import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
-from families.config import read_json
 from mesh.errors import SetupError
 
 FLOAT_TYPES = {"F32": torch.float32, "BF16": torch.bfloat16, "F16": torch.float16}
-INDEX_NAME = "model.safetensors.index.json"
 
 
 @dataclass(frozen=True)
@@ -37,20 +35,9 @@ def _opened(path: Path) -> Iterator[safe_open]:
         raise SetupError(f"{path} is cut short or damaged ({error}). Fetch the model again.") from error
 
 
-def _weight_files(folder: Path) -> list[Path]:
-    if (folder / INDEX_NAME).exists():
-        shards = read_json(folder / INDEX_NAME).get("weight_map")
-        if not isinstance(shards, dict):
-            raise SetupError(f"{folder / INDEX_NAME} has no `weight_map`. Fetch the model again.")
-        return sorted({folder / str(name) for name in shards.values()})
-    single = folder / "model.safetensors"
-    return [single] if single.exists() else sorted(folder.glob("*.safetensors")) or [single]
-
-
 class Checkpoint:
-    def __init__(self, folder: Path) -> None:
-        self.folder = folder
-        self.files = _weight_files(folder)
+    def __init__(self, files: Sequence[Path]) -> None:
+        self.files, self.folder = files, files[0].parent
         self.tensors: dict[str, StoredTensor] = {}
         for path in self.files:
             with _opened(path) as file:

@@ -18,14 +18,14 @@ def make_engine(folder, max_num_batched_tokens=512, **options):
     return Engine(runner, max_model_len=4096, max_num_seqs=64, max_num_batched_tokens=max_num_batched_tokens)
 
 
-def all_logits(runner, tokens, chunk_size=512, images=()):
-    """[len(tokens), vocabulary], computed from nothing."""
+def all_logits(runner, tokens, chunk_size=512, images=(), first=0):
+    """A row for each position from `first` on. The pages are used in descending order."""
     tokens, rows = np.array(tokens, np.int32), []
     pages = np.arange(-(-len(tokens) // runner.page_tokens), dtype=np.int32)[::-1]
     slot = 1 if runner.num_slots else None
-    if slot:
+    if slot and not first:
         runner.clear_slot(slot)
-    for start in range(0, len(tokens), chunk_size):
+    for start in range(first, len(tokens), chunk_size):
         end = min(start + chunk_size, len(tokens))
         chunk = Chunk(
             tokens, len(tokens), start, end, pages, slot, SamplingParams(1), end == len(tokens), True, images

@@ -1,0 +1,100 @@
+"""Checkpoints as people have them, sound or not, and what identifies them."""
+
+import json
+import shutil
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+
+from mesh.errors import SetupError
+from tests.engine.helpers import all_logits, make_runner, random_tokens
+
+NORM = "model.norm.weight"
+
+
+@pytest.fixture
+def folder(checkpoint, tmp_path):
+    return shutil.copytree(checkpoint("llama"), tmp_path / "model")
+
+
+def edit_tensors(folder, edit):
+    tensors = {name: tensor.clone() for name, tensor in load_file(folder / "model.safetensors").items()}
+    edit(tensors)
+    save_file(tensors, folder / "model.safetensors")
+
+
+def shard(folder):
+    tensors = load_file(folder / "model.safetensors")
+    files = {name: f"part-{index % 3}.safetensors" for index, name in enumerate(tensors)}
+    for file in set(files.values()):
+        save_file({name: tensors[name] for name in files if files[name] == file}, folder / file)
+    (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": files}))
+    (folder / "model.safetensors").unlink()
+
+
+def test_sharding_and_path_change_neither_the_fingerprint_nor_the_logits(checkpoint, folder):
+    shard(folder)
+    whole, sharded = make_runner(checkpoint("llama")), make_runner(folder)
+    assert whole.fingerprint == sharded.fingerprint
+    assert torch.equal(all_logits(whole, random_tokens(9)), all_logits(sharded, random_tokens(9)))
+
+
+def test_whatever_changes_the_state_changes_the_fingerprint(folder):
+    options = [{}, {"quantization": "w4a8"}, {"dtype": "float16"}, {"hf_overrides": {"rope_theta": 1e4}}]
+    fingerprints = [make_runner(folder, **each).fingerprint for each in options]
+    assert make_runner(folder, quantization="w8a8", backend="reference").fingerprint == fingerprints[0]
+    edit_tensors(folder, lambda tensors: tensors[NORM][0].add_(1))
+    assert len({*fingerprints, make_runner(folder).fingerprint}) == len(options) + 1
+
+
+@pytest.mark.parametrize(
+    ("edit", "message"),
+    [
+        (lambda t: t.pop(NORM), f"lacks {NORM}"),
+        (lambda t: t.update(stray=torch.ones(1)), "nothing uses: stray"),
+        (lambda t: t.update({NORM: torch.ones(7)}), r"model.norm.weight is \[7\], not \[128\]"),
+        (lambda t: t.update({NORM: t[NORM].to(torch.int8)}), f"{NORM} is I8"),
+        (lambda t: t[NORM][3].fill_(torch.nan), f"{NORM} .* holds NaN"),
+    ],
+)
+def test_a_faulty_tensor_is_named(folder, edit, message):
+    edit_tensors(folder, edit)
+    with pytest.raises(SetupError, match=message):
+        make_runner(folder)
+    assert not list((folder.parent / "cache").rglob("*.partial"))
+
+
+@pytest.mark.parametrize("kept", [0, 5, 0.5, -1])
+def test_a_cut_file_is_named(folder, kept):
+    path = folder / "model.safetensors"
+    data = path.read_bytes()
+    path.write_bytes(data[: int(len(data) * kept) if kept == 0.5 else kept])
+    with pytest.raises(SetupError, match=r"model\.safetensors is cut short"):
+        make_runner(folder)
+
+
+def test_a_missing_shard_is_named(folder):
+    shard(folder)
+    (folder / "part-1.safetensors").unlink()
+    with pytest.raises(SetupError, match=r"part-1\.safetensors"):
+        make_runner(folder)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"hf_overrides": {"model_type": "mamba"}}, "family 'mamba'.*granitemoe"),
+        ({"hf_overrides": {"hidden_act": "relu"}}, '`hidden_act` = "relu"'),
+        ({"hf_overrides": {"hidden_size": "wide"}}, "`hidden_size`.*type int"),
+        ({"hf_overrides": {"head_dim": 20}}, "`head_dim`.*multiple of 8"),
+        ({"hf_overrides": {"rope_scaling": {"rope_type": "dynamic"}}}, "`rope_scaling.rope_type`"),
+        ({"hf_overrides": {"quantization_config": {"quant_method": "awq"}}}, "awq"),
+        ({"max_model_len": 5000}, "only 4096 positions"),
+        ({"kv_cache_memory_bytes": 100}, "at least 16384"),
+        ({"device": "npu"}, "Ascend"),
+    ],
+)
+def test_what_is_not_implemented_is_refused_by_name(folder, options, message):
+    with pytest.raises(SetupError, match=message):
+        make_runner(folder, **options)

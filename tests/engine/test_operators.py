@@ -1,0 +1,217 @@
+"""Each native operator against the reference, on every instruction set that this processor runs."""
+
+import logging
+
+import numpy as np
+import pytest
+import torch
+
+from engine.backends.cpu import _native
+from engine.backends.cpu.backend import CpuBackend
+from engine.backends.reference import Backend, PackedMatrices
+from engine.batch import Batch
+from engine.pools import StatePools
+from families.state import PagedState, StateLayout
+from quant.rounding import quantize
+from quant.schemes import QuantizedMatrix, WeightFormat
+
+REFERENCE = Backend(torch.device("cpu"))
+FLOAT_TYPES = [torch.float32, torch.bfloat16, torch.float16]
+KINDS = [*FLOAT_TYPES, (8, 8, 32), (8, 16, 0), (4, 8, 0), (4, 16, 0)]
+
+
+@pytest.fixture(params=_native.instruction_sets(), scope="module")
+def cpu(request):
+    return CpuBackend(3, request.param)
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)
+
+
+def ints(values):
+    return torch.tensor(values, dtype=torch.int32)
+
+
+def bound(ops, matrices, gated=False):
+    packed = [ops.pack(matrix, gated) for matrix in matrices]
+    tensors = {name: torch.stack([each[name] for each in packed]) for name in packed[0]}
+    first = matrices[0]
+    if isinstance(first, QuantizedMatrix):
+        return ops.bind(PackedMatrices(tensors, first.format, *first.codes.shape))
+    return ops.bind(PackedMatrices(tensors, None, *first.shape))
+
+
+def random_matrix(kind, outputs, inputs):
+    values = torch.randn(outputs, inputs) / inputs**0.5
+    if isinstance(kind, torch.dtype):
+        return values.to(kind)
+    bits, activation_bits, rotation = kind
+    return quantize(values, WeightFormat(bits, 32 if bits == 4 else inputs, activation_bits, rotation))
+
+
+def assert_close(actual, expected, tolerance=2e-5):
+    torch.testing.assert_close(actual, expected, atol=tolerance, rtol=tolerance)
+
+
+def assert_close_but_for_rounding(actual, expected):
+    """An activation on the edge between two codes may round either way, which moves its row a little."""
+    errors = (actual - expected).abs().amax(1)
+    assert errors.median() < 1e-4
+    assert errors.max() < 0.03
+
+
+@pytest.mark.parametrize("width", [5, 64, 100])
+def test_row_operators(cpu, width):
+    x, y = (3 * torch.randn(150, 2 * width + 1))[:, 1:].chunk(2, dim=1)
+    x[0, :2] = torch.tensor([-200.0, 200.0])
+    weight, bias = torch.randn(2, width)
+    for name, *arguments in [
+        ("add", x, y, 0.22),
+        ("scale", x, 12.0),
+        ("rms_norm", x, weight, 1e-5),
+        ("layer_norm", x, weight, bias, 1e-6),
+        ("activate", x, "gelu_tanh"),
+        ("glu", x, y, "silu"),
+        ("rotary_angles", ints([0, 1, 1_048_575]), torch.rand(width), 1.5),
+        *(("take_rows", x.to(dtype), ints([7, 0, 7, 149])) for dtype in FLOAT_TYPES),
+    ]:
+        assert_close(getattr(cpu, name)(*arguments), getattr(REFERENCE, name)(*arguments))
+
+
+@pytest.mark.parametrize("pairs", [12, 4])
+def test_rotation(cpu, pairs):
+    x, angles = torch.randn(9, 72), torch.randn(9, 2 * pairs)
+    expected = x.clone()
+    REFERENCE.rotate(expected, angles, 24)
+    cpu.rotate(x, angles, 24)
+    assert_close(x, expected)
+
+
+@pytest.mark.parametrize("kind", KINDS, ids=str)
+@pytest.mark.parametrize(("outputs", "inputs"), [(3, 32), (77, 96), (256, 576)])
+def test_linear(cpu, kind, outputs, inputs):
+    matrix, x, bias = random_matrix(kind, outputs, inputs), torch.randn(333, inputs), torch.randn(outputs)
+    x[5] = 0
+    weight = bound(cpu, [matrix])
+    together = cpu.linear(x, weight, bias)
+    assert_close_but_for_rounding(together, REFERENCE.linear(x, bound(REFERENCE, [matrix]), bias))
+    alone = CpuBackend(1, cpu.instruction_set)
+    for rows in range(1, 14):
+        assert torch.equal(alone.linear(x[rows : 2 * rows], weight, bias), together[rows : 2 * rows])
+
+
+@pytest.mark.parametrize("bits", [4, 8])
+def test_integer_sums_are_exact_at_the_extremes(cpu, bits):
+    low, high = -(1 << bits - 1), (1 << bits - 1) - 1
+    codes = torch.tensor([low, high], dtype=torch.int8)[torch.randint(2, (32, 256))]
+    codes[0], codes[1] = low, high
+    x = torch.tensor([-127.0, -65.0, -64.0, 0.0, 1.0, 64.0, 65.0, 127.0])[torch.randint(8, (40, 256))]
+    x[0], x[1] = 127, -127
+    group = 32 if bits == 4 else 256
+    matrix = QuantizedMatrix(WeightFormat(bits, group, 8), codes, torch.ones(32, 256 // group))
+    assert torch.equal(cpu.linear(x, bound(cpu, [matrix])).long(), x.long() @ codes.long().T)
+
+
+def test_routing_breaks_ties_towards_the_lower_expert(cpu):
+    logits = torch.randint(5, (200, 32)).float()
+    (shares, chosen), (expected_shares, expected) = cpu.route(logits, 8), REFERENCE.route(logits, 8)
+    assert torch.equal(chosen, expected)
+    assert_close(shares, expected_shares)
+
+
+@pytest.mark.parametrize("kind", KINDS, ids=str)
+def test_experts(cpu, kind):
+    gate_up, down = ([random_matrix(kind, *shape) for _ in range(6)] for shape in ((192, 64), (64, 96)))
+    x, logits = torch.randn(400, 64), torch.randn(400, 6) + torch.tensor([9, 0, 0, -9, 0, 0])
+    shares, chosen = REFERENCE.route(logits, 3)
+
+    def run(ops, rows=slice(None)):
+        weights = bound(ops, gate_up, gated=True), bound(ops, down)
+        return ops.experts(x[rows], shares[rows], chosen[rows], *weights, "silu")
+
+    together = run(cpu)
+    assert_close_but_for_rounding(together, run(REFERENCE))
+    for rows in (slice(0, 1), slice(3, 10), slice(100, 399)):
+        assert torch.equal(run(cpu, rows), together[rows])
+
+
+def attend_in_steps(ops, dtype, sequences, steps, heads, size):
+    """`steps` lists, for each step, how many more tokens each sequence computes."""
+    layout = StateLayout((PagedState("k", heads, size, is_key=True), PagedState("v", heads, size)))
+    state = StatePools(layout, dtype, 60, 0, ops.device).tensors
+    state["k"][:] = state["v"][:] = torch.nan if isinstance(ops, CpuBackend) else 0  # Stale pages do no harm.
+    table = ints(np.random.default_rng(0).permutation(60).reshape(2, 30))
+    done, results = [0, 0], [[], []]
+    for counts in steps:
+        spans = [range(done[s], done[s] + count) for s, count in enumerate(counts)]
+        q, k, v = (torch.cat([sequences[s][part][span] for s, span in enumerate(spans)]) for part in range(3))
+        positions = ints([*spans[0], *spans[1]])
+        batch = Batch(positions, positions, ints([0, counts[0], sum(counts)]), table, ints([0, 0]), state)
+        ops.store(k, state["k"], batch)
+        ops.store(v, state["v"], batch)
+        for s, rows in enumerate(ops.paged_attention(q, state["k"], state["v"], batch, 0.3).split(counts)):
+            results[s].append(rows.clone())
+            done[s] += counts[s]
+    return torch.cat(results[0] + results[1])
+
+
+@pytest.mark.parametrize("dtype", FLOAT_TYPES, ids=str)
+@pytest.mark.parametrize(("heads", "group", "size"), [(2, 2, 64), (1, 3, 24), (3, 1, 40)])
+def test_paged_attention(cpu, dtype, heads, group, size):
+    widths = [heads * group * size, heads * size, heads * size]
+    sequences = [torch.randn(length, sum(widths)).split(widths, dim=1) for length in (600, 37)]
+    whole = attend_in_steps(cpu, dtype, sequences, [(600, 37)], heads, size)
+    assert_close(whole, attend_in_steps(REFERENCE, dtype, sequences, [(600, 37)], heads, size))
+    steps = [(1, 30), (253, 1), (1, 1), (1, 1), (1, 1), (300, 2), (43, 1)]
+    assert torch.equal(attend_in_steps(cpu, dtype, sequences, steps, heads, size), whole)
+
+
+@pytest.mark.parametrize("dtype", FLOAT_TYPES[1:], ids=str)
+def test_stored_values_round_as_torch_rounds_them(cpu, dtype):
+    x = torch.randn(32, 512) * 10.0 ** torch.randint(-9, 7, (32, 512))
+    positions = torch.arange(32, dtype=torch.int32)
+    batch = Batch(positions, positions, ints([0, 32]), ints([[0]]), ints([0]), {})
+    actual, expected = torch.zeros(2, 1, 1, 32, 512, dtype=dtype)
+    cpu.store(x, actual, batch)
+    REFERENCE.store(x, expected, batch)
+    assert torch.equal(actual, expected)
+    assert actual.isfinite().all()
+
+
+def test_full_attention(cpu):
+    q, k, v = torch.randn(300, 3 * 72).chunk(3, dim=1)
+    assert_close(cpu.full_attention(q, k, v, 24, 0.2), REFERENCE.full_attention(q, k, v, 24, 0.2))
+
+
+def test_a_wrong_shape_is_refused_before_the_kernel_runs(cpu):
+    with pytest.raises(ValueError, match="an operator needs"):
+        cpu.add(torch.zeros(4, 8), torch.zeros(3, 8))
+
+
+def test_a_replay_reads_the_new_contents_without_calling_python(cpu):
+    x, out, calls = torch.ones(2, 8), torch.empty(2, 4), []
+
+    def step():
+        calls.append(1)
+        cpu.copy(cpu.scale(x, 2.0)[:, :4], out)
+
+    replay = cpu.record(step)
+    x += 2
+    replay()
+    assert (len(calls), out.unique().tolist()) == (1, [6.0])
+
+
+def test_a_stray_torch_operation_keeps_the_step_eager_and_is_named(caplog):
+    cpu, x, out = CpuBackend(1), torch.ones(2, 8), torch.empty(2, 8)
+    with caplog.at_level(logging.WARNING):
+        replay = cpu.record(lambda: cpu.copy(x.neg(), out))
+    x += 2
+    replay()
+    assert out.unique().tolist() == [-3.0]
+    assert "aten.neg" in caplog.text
+
+
+def test_the_cpu_back_end_leaves_nothing_to_the_reference(cpu):
+    assert cpu.fallbacks == []
