@@ -88,14 +88,18 @@ def _answer(url: str, api_key: str | None, messages: list[Json]) -> str:
 
 def _stream(url: str, api_key: str | None, messages: list[Json]) -> Iterator[str]:
     body = json.dumps({"messages": messages, "stream": True}).encode()
-    with call_gateway(url, api_key, "/v1/chat/completions", body) as response:
+    progress = _ProgressLine()
+    with call_gateway(url, api_key, "/v1/chat/completions", body) as response, contextlib.closing(progress):
         try:
             if response.status != 200:
                 raise SetupError(json.loads(response.read())["error"]["message"])
             for line in response:
                 if line.startswith(b"data: [DONE]"):
                     return
+                if line.startswith(b": progress "):
+                    progress.show(json.loads(line.removeprefix(b": progress ")))
                 if line.startswith(b"data: "):
+                    progress.close()
                     event = json.loads(line.removeprefix(b"data: "))
                     if "error" in event:
                         raise SetupError(event["error"]["message"])
@@ -105,6 +109,25 @@ def _stream(url: str, api_key: str | None, messages: list[Json]) -> Iterator[str
                 f"{url} did not answer as a Daybreak gateway (HTTP {response.status}). Correct --url."
             ) from None
     raise SetupError(f"The answer from {url} ended early. See whether Daybreak is running there.")
+
+
+class _ProgressLine:
+    """How much of a long prompt has been read, on a terminal, until the answer takes its place."""
+
+    def __init__(self) -> None:
+        self._wanted, self._shown = sys.stderr.isatty(), False
+
+    def show(self, progress: Json) -> None:
+        if self._wanted:
+            done, total = progress["computed_tokens"], progress["prompt_tokens"]
+            line = f"Reading the prompt: {done:,} of {total:,} tokens ({100 * done // max(total, 1)}%)"
+            print(f"\r{line}\x1b[K", end="", file=sys.stderr, flush=True)
+            self._shown = True
+
+    def close(self) -> None:
+        if self._shown:
+            print("\r\x1b[K", end="", file=sys.stderr, flush=True)
+        self._wanted = self._shown = False
 
 
 def _user_message(text: str, images: list[Json]) -> Json:

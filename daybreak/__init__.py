@@ -12,7 +12,7 @@ from daybreak.errors import (
     InvalidRequestError,
     UnavailableError,
 )
-from daybreak.replies import Choice, Delta, Reply, TokenLogprobs, Usage
+from daybreak.replies import Choice, Delta, Progress, Reply, TokenLogprobs, Usage
 from daybreak.requests import Image, Message, Options
 
 __all__ = [
@@ -27,6 +27,7 @@ __all__ = [
     "InvalidRequestError",
     "Message",
     "Options",
+    "Progress",
     "Reply",
     "TokenLogprobs",
     "UnavailableError",

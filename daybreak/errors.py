@@ -1,5 +1,8 @@
 """What the client raises."""
 
+# Internal: the trailing metadata in which a worker's refusal carries its error code to the gateway.
+ERROR_CODE_KEY = "daybreak-error-code"
+
 
 class DaybreakError(Exception):
     """Any failed request."""

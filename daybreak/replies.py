@@ -22,6 +22,14 @@ class Usage:
 
 
 @dataclass(frozen=True)
+class Progress:
+    """How many of the prompt's tokens the model has read."""
+
+    computed_tokens: int
+    prompt_tokens: int
+
+
+@dataclass(frozen=True)
 class Choice:
     index: int
     text: str
@@ -41,6 +49,8 @@ class Delta(Choice):
     request_id: str
     seed: int
     usage: Usage | None
+    # Only with `report_progress`, in deltas that have no text or tokens.
+    progress: Progress | None = None
 
 
 @dataclass(frozen=True)
@@ -69,6 +79,7 @@ def read_delta(response: pb.GenerateResponse) -> Delta:
     usage = Usage(
         response.usage.prompt_tokens, response.usage.completion_tokens, response.usage.cached_tokens
     )
+    progress = Progress(response.progress.computed_tokens, response.progress.prompt_tokens)
     return Delta(
         index=response.index,
         text=response.text,
@@ -80,13 +91,15 @@ def read_delta(response: pb.GenerateResponse) -> Delta:
         request_id=response.request_id,
         seed=response.seed,
         usage=usage if response.HasField("usage") else None,
+        progress=progress if response.HasField("progress") else None,
     )
 
 
 def join_deltas(deltas: Sequence[Delta]) -> Reply:
     by_choice: dict[int, list[Delta]] = {}
     for delta in deltas:
-        by_choice.setdefault(delta.index, []).append(delta)
+        if delta.progress is None:
+            by_choice.setdefault(delta.index, []).append(delta)
     choices = [
         Choice(
             index=index,

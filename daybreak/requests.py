@@ -12,7 +12,7 @@ from daybreak.v1 import inference_pb2 as pb
 
 @dataclass(frozen=True)
 class Image:
-    """The path of an image file, or its bytes. `detail` "low" means one tile."""
+    """The path of an image file, or its bytes. `detail` "low" makes it small."""
 
     source: str | os.PathLike[str] | bytes = field(repr=False)
     detail: Literal["auto", "high", "low"] = "auto"
@@ -45,6 +45,7 @@ class Options(TypedDict, total=False):
     logprobs: int | None
     prompt_logprobs: int | None
     priority: int
+    report_progress: bool
 
 
 def prompt_request(prompt: str | Sequence[int], options: Options) -> pb.GenerateRequest:

@@ -1,10 +1,13 @@
-"""A chat's messages, and the formats that turn them into tokens."""
+"""A chat, and the formats that turn one into tokens."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass, field
-from typing import Protocol
+import json
+from collections.abc import Iterator, Sequence
+from dataclasses import KW_ONLY, dataclass, field
+from typing import Any, Literal, Protocol
 
 ROLES = ("system", "developer", "user", "assistant", "tool")
+
+Json = dict[str, Any]
 
 
 @dataclass(frozen=True)
@@ -14,16 +17,67 @@ class ImagePart:
 
 
 @dataclass(frozen=True)
+class ToolCall:
+    name: str
+    # Meant to be a JSON object. Models also write broken ones, which clients then send back.
+    arguments: str
+    id: str | None = None
+
+    def parsed_arguments(self) -> Json | None:
+        try:
+            value = json.loads(self.arguments) if self.arguments.strip() else {}
+        except (ValueError, RecursionError):
+            return None
+        return value if isinstance(value, dict) else None
+
+
+@dataclass(frozen=True)
 class Message:
     role: str
     parts: tuple[str | ImagePart, ...]
     name: str | None = None
+    # Of a tool's result: the call that it answers.
     tool_call_id: str | None = None
+    # Of an assistant's turn.
+    tool_calls: tuple[ToolCall, ...] = ()
+    reasoning: str = ""
+
+    def texts(self) -> Iterator[str]:
+        yield from (part for part in self.parts if isinstance(part, str))
+        yield from (text for call in self.tool_calls for text in (call.name, call.arguments))
+        yield from (self.reasoning, self.name or "")
+
+
+@dataclass(frozen=True)
+class Chat:
+    messages: Sequence[Message]
+    add_generation_prompt: bool = True
+    _: KW_ONLY
+    # In OpenAI's shape.
+    tools: Sequence[Json] = ()
+    # None leaves it to the model.
+    thinking: bool | None = None
+    effort: str | None = None
+    # A format may tell the model of these two. Nothing here enforces them.
+    tool_choice: Literal["auto", "none", "required"] = "auto"
+    # A JSON schema, or "json_object" for any object.
+    response_format: Json | Literal["json_object"] | None = None
+
+    def images(self) -> list[ImagePart]:
+        return [part for message in self.messages for part in message.parts if isinstance(part, ImagePart)]
+
+
+@dataclass(frozen=True)
+class EncodedChat:
+    # With one image token for each image.
+    token_ids: list[int]
+    # In the order of those tokens, since a format may move messages.
+    images: list[ImagePart]
 
 
 class ChatFormat(Protocol):
-    def encode(self, messages: Sequence[Message], *, add_generation_prompt: bool = True) -> list[int]:
-        """The prompt, with one image token for each image.
+    def encode(self, chat: Chat) -> EncodedChat:
+        """Control tokens come from the format alone: their spellings in a chat stay plain text."""
 
-        Control tokens come from the format alone: their spellings in a message stay plain text.
-        """
+    def frame_image(self, token_ids: list[int], size: tuple[int, int]) -> list[int]:
+        """An image's tokens, with whatever the format says of an image of this width and height."""

@@ -1,6 +1,5 @@
 """Idefics3's images: a grid of square tiles, then the whole picture as one more."""
 
-import hashlib
 from dataclasses import dataclass
 
 import numpy as np
@@ -10,6 +9,9 @@ from PIL import Image
 from families.config import read_json
 from families.description import Model
 from families.idefics3 import Idefics3
+from families.pixels import Levels, digest_of, on_white
+from families.source import image_settings_file
+from families.tokenizer import Tokenizer
 from mesh.errors import SetupError
 
 MAX_EDGE = 4096  # The published preprocessing never goes past this, whatever its settings.
@@ -22,14 +24,10 @@ class TileLayout:
     longest_edge: int
     split: bool
     resample: Image.Resampling
-    scale: float
-    mean: tuple[float, ...]
-    deviation: tuple[float, ...]
+    levels: Levels
 
     def digest(self, image: Image.Image, detail: str) -> bytes:
-        digest = hashlib.sha256(repr((self, image.size, self.grid(image.size, detail))).encode())
-        digest.update(image.tobytes())
-        return digest.digest()
+        return digest_of(image, (self, self.grid(image.size, detail)))
 
     def grid(self, size: tuple[int, int], detail: str) -> tuple[int, ...]:
         """Rows and columns of tiles. (0, 0) is the whole picture alone."""
@@ -49,7 +47,7 @@ class TileLayout:
         """[tiles, 3, tile_size, tile_size]. Each resize rounds to 8 bits, as in training."""
         rows, columns = self.grid(image.size, detail)
         side = self.tile_size
-        image = image.resize(self._scaled(image.size), self.resample)
+        image = on_white(image).resize(self._scaled(image.size), self.resample)
         if rows:
             image = image.resize((columns * side, rows * side), self.resample)
         tiles = [
@@ -58,23 +56,17 @@ class TileLayout:
             for column in range(columns)
         ]
         tiles.append(image.resize((side, side), self.resample))
+        return np.stack([self.levels.normalise(tile) for tile in tiles])
 
-        levels = (np.arange(256) * self.scale).astype(np.float32)
-        pixels = np.empty((len(tiles), 3, side, side), np.float32)
-        for channel, (mean, deviation) in enumerate(zip(self.mean, self.deviation, strict=True)):
-            normalised = (levels - np.float32(mean)) / np.float32(deviation)
-            for index, tile in enumerate(tiles):
-                pixels[index, channel] = normalised[np.asarray(tile.getchannel(channel))]
-        return pixels
-
-    def prompt(self, grid: tuple[int, ...]) -> str:
+    def tokens(self, grid: tuple[int, ...], tokenizer: Tokenizer) -> list[int]:
         rows, columns = grid
         fence, tile = "<fake_token_around_image>", "<image>" * self.tokens_per_tile
         lines = [
             "".join(f"{fence}<row_{row}_col_{column}>{tile}" for column in range(1, columns + 1)) + "\n"
             for row in range(1, rows + 1)
         ]
-        return "".join(lines) + ("\n" if rows else "") + f"{fence}<global-img>{tile}{fence}"
+        whole = f"{fence}<global-img>{tile}{fence}"
+        return tokenizer.encode("".join(lines) + ("\n" if rows else "") + whole)
 
     def _tiles_over(self, length: int) -> int:
         return -(-length // self.tile_size)
@@ -94,11 +86,9 @@ def read_layout(model: Model) -> TileLayout:
     architecture = model.architecture
     assert isinstance(architecture, Idefics3)
     tile_size = architecture.tower.tile_size
-    path = model.folder / "processor_config.json"
-    values = read_json(path).get("image_processor") if path.exists() else None
-    if values is None:  # Older checkpoints keep these settings in a file of their own.
-        path = model.folder / "preprocessor_config.json"
-        values = read_json(path)
+    path = image_settings_file(model.folder)
+    values = read_json(path)
+    values = values.get("image_processor", values)
     try:
         for step in ("do_resize", "do_rescale", "do_normalize"):
             if not values.get(step, True):
@@ -114,9 +104,11 @@ def read_layout(model: Model) -> TileLayout:
             longest_edge=longest_edge,
             split=bool(values.get("do_image_splitting", True)),
             resample=Image.Resampling(values.get("resample", Image.Resampling.LANCZOS)),
-            scale=float(values.get("rescale_factor", 1 / 255)),
-            mean=tuple(np.broadcast_to(values.get("image_mean", 0.5), 3).astype(float).tolist()),
-            deviation=tuple(np.broadcast_to(values.get("image_std", 0.5), 3).astype(float).tolist()),
+            levels=Levels(
+                scale=float(values.get("rescale_factor", 1 / 255)),
+                mean=tuple(np.broadcast_to(values.get("image_mean", 0.5), 3).astype(float).tolist()),
+                deviation=tuple(np.broadcast_to(values.get("image_std", 0.5), 3).astype(float).tolist()),
+            ),
         )
     except KeyError as error:
         raise SetupError(f"{path} lacks {error}. Mend it or fetch the model again.") from error

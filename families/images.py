@@ -8,8 +8,9 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image, ImageOps, UnidentifiedImageError
 
-from families import idefics3_images
+from families import glm5_next_images, idefics3_images, kimi_images
 from families.description import Model
+from families.tokenizer import Tokenizer
 from mesh.errors import RequestError
 
 MAX_PIXELS = 8192 * 8192
@@ -18,7 +19,7 @@ FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP", "TIFF")
 
 
 class ImageLayout(Protocol):
-    """How one family turns a decoded image into pixels and prompt text. `detail` "low" is the smallest."""
+    """How one family turns a decoded image into pixels and tokens. `detail` "low" is the smallest."""
 
     def digest(self, image: Image.Image, detail: str) -> bytes:
         """SHA-256 of the image and of every setting that its pixels depend on."""
@@ -29,26 +30,32 @@ class ImageLayout(Protocol):
     def pixels(self, image: Image.Image, detail: str) -> NDArray[np.float32]:
         """The vision tower's input, in the order of the prompt's placeholders."""
 
-    def prompt(self, grid: tuple[int, ...]) -> str:
-        """The text that replaces the one placeholder which the chat format writes for an image."""
+    def tokens(self, grid: tuple[int, ...], tokenizer: Tokenizer) -> list[int]:
+        """What replaces the one placeholder which the chat format writes for an image."""
 
 
-LAYOUTS: dict[str, Callable[[Model], ImageLayout]] = {"idefics3": idefics3_images.read_layout}
+LAYOUTS: dict[str, Callable[[Model], ImageLayout]] = {
+    "glm5_next": glm5_next_images.read_layout,
+    "idefics3": idefics3_images.read_layout,
+    "kimi_k3": kimi_images.read_layout,
+    "kimi_k31": kimi_images.read_layout,
+}
 
 
 def image_layout(model: Model) -> ImageLayout | None:
     """None for a text model."""
-    return LAYOUTS[model.family](model) if model.family in LAYOUTS else None
+    return None if model.architecture.image_token_id is None else LAYOUTS[model.family](model)
 
 
 def decode_image(data: bytes) -> Image.Image:
-    """The first frame as upright 8-bit RGB, with anything transparent on white."""
+    """The first frame, upright and in 8 bits: RGB, or RGBA, since families differ in what lies behind."""
     try:
         image = Image.open(io.BytesIO(data), formats=FORMATS)
         if image.width * image.height > MAX_PIXELS:  # Only the header has been read so far.
             raise Image.DecompressionBombError
         image.load()
-        return _on_white(_eight_bits(_upright(image)))
+        shown = _eight_bits(_upright(image))
+        return shown.convert("RGBA" if shown.has_transparency_data else "RGB")
     except Image.DecompressionBombError:
         raise RequestError(f"The image has more than {MAX_PIXELS:,} pixels. Scale it down.") from None
     except UnidentifiedImageError:
@@ -75,12 +82,7 @@ def _eight_bits(image: Image.Image) -> Image.Image:
     else:
         white = 65535 if values.max() <= 65535 else 2**31 - 1
     grey = np.nan_to_num(values * np.float32(255 / white)).round().clip(0, 255).astype(np.uint8)
+    result = Image.fromarray(grey)
     if "transparency" in image.info:
-        grey[values == image.info["transparency"]] = 255
-    return Image.fromarray(grey)
-
-
-def _on_white(image: Image.Image) -> Image.Image:
-    if image.has_transparency_data:
-        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
-    return image.convert("RGB")
+        result.putalpha(Image.fromarray(values != image.info["transparency"]))
+    return result

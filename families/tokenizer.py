@@ -2,16 +2,16 @@
 
 import json
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Protocol
 
 import tokenizers
 
 from families.description import Model
+from families.tiktoken_vocabulary import TiktokenTokenizer, uses_tiktoken
 from mesh.errors import SetupError
 
-_SURROGATE = re.compile("[\ud800-\udfff]")
 _BYTE_TOKEN = re.compile("<0x([0-9A-F]{2})>")
 # A byte-level vocabulary spells visible bytes as themselves, and the rest as U+0100 onwards.
 _VISIBLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
@@ -22,6 +22,10 @@ class Tokenizer(Protocol):
     @property
     def controls(self) -> Mapping[str, int]:
         """The ids of the control tokens, by spelling."""
+
+    @property
+    def hidden(self) -> Collection[int]:
+        """The control tokens that a reply's text leaves out."""
 
     @property
     def longest_token(self) -> int:
@@ -40,12 +44,9 @@ class Tokenizer(Protocol):
         """What the token adds to a text. Empty for the ids that only pad the vocabulary."""
 
 
-def well_formed(text: str) -> str:
-    """The text with U+FFFD for each half of a surrogate pair, which JSON can carry and UTF-8 cannot."""
-    return text if text.isascii() else _SURROGATE.sub("\ufffd", text)
-
-
 def load_tokenizer(model: Model) -> Tokenizer:
+    if uses_tiktoken(model):
+        return TiktokenTokenizer(model.folder)
     return JsonTokenizer(model.folder / "tokenizer.json")
 
 
@@ -64,6 +65,7 @@ class JsonTokenizer:
             tokenizer.no_padding()
         added = self._matching.get_added_tokens_decoder()
         self.controls = {token.content: token_id for token_id, token in added.items() if token.special}
+        self.hidden = frozenset(self.controls.values())
         self.longest_token = max(map(len, self._matching.get_vocab()))
         self._bytes = {token_id: token.content.encode() for token_id, token in added.items()}
 

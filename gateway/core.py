@@ -9,7 +9,7 @@ from daybreak.v1.sequence_pb2 import Sampling
 from families.description import Model
 from families.detokenizer import Detokenizer
 from families.generation import read_generation_defaults
-from families.tokenizer import well_formed
+from families.spellings import well_formed
 from gateway.choice import Choice
 from gateway.errors import UnavailableError, UnknownModelError, quoted
 from gateway.generation import Generation
@@ -34,7 +34,6 @@ class Gateway:
         sees = model.architecture.image_token_id is not None
         self.router = Router(node, model.name, ("vision", "decode") if sees else ("decode",))
         self._api_key = settings.api_key
-        self._control_ids = frozenset(self.tokenizer.controls.values())
         self._defaults = read_generation_defaults(model, self.tokenizer)
         try:
             for name, value in self._defaults.sampling.items():
@@ -61,7 +60,7 @@ class Gateway:
 
     def detokenizer(self) -> Detokenizer:
         """For a reply, whose text leaves out control tokens."""
-        return Detokenizer(self.tokenizer, self._control_ids)
+        return Detokenizer(self.tokenizer, self.tokenizer.hidden)
 
     @contextlib.asynccontextmanager
     async def generate(self, request: Request) -> AsyncIterator[Generation]:

@@ -9,6 +9,7 @@ from typing import Any
 
 import grpc
 
+from daybreak.errors import ERROR_CODE_KEY
 from daybreak.v1.decode_pb2 import DecodeRequest
 from daybreak.v1.decode_pb2_grpc import DecodeStub
 from daybreak.v1.inference_pb2 import Image
@@ -30,13 +31,19 @@ logger = logging.getLogger(__name__)
 TENANT = "default"
 # Bounded, so that a request which crashes workers cannot take down all of them.
 MAX_ATTEMPTS = 3
-RETRIED = (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.ABORTED, grpc.StatusCode.CANCELLED)
+UNREACHABLE = (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.CANCELLED)
+# Sending a million tokens takes tens of milliseconds, so long choices start one by one.
+LONG_PROMPT_TOKENS, TURN_SECONDS = 32_768, 0.005
 
 Call = grpc.aio.UnaryStreamCall[Any, Any]
 
 
 class _AttemptError(Exception):
     """Another attempt may succeed."""
+
+
+class _EmbeddingsLostError(_AttemptError):
+    """A sound worker could not fetch an image's embeddings."""
 
 
 class Dispatcher:
@@ -57,6 +64,7 @@ class Dispatcher:
         self._fingerprint: str | None = None
         # By digest. The vision service holds an image's embeddings while its call is open.
         self._holds: dict[bytes, tuple[Member, Call]] = {}
+        self._turn = asyncio.Lock()
 
     def release_images(self) -> None:
         for _, call in self._holds.values():
@@ -77,17 +85,22 @@ class Dispatcher:
 
     async def _attempt(self, choice: Choice, attempt: int) -> None:
         router = self._router
+        if len(choice.prompt.token_ids) > LONG_PROMPT_TOKENS:
+            async with self._turn:
+                await asyncio.sleep(TURN_SECONDS)
         spans = [await self._encoded(image) for image in choice.prompt.images]
+        holds = [self._holds[span.digest][1] for span in spans]
         sequence = Sequence(
             id=f"{self._request_id}-{choice.sampling.choice}-{attempt}",
             tenant=TENANT,
-            token_ids=[*choice.prompt.token_ids, *choice.token_ids],
             prompt_length=len(choice.prompt.token_ids),
             images=spans,
             sampling=choice.sampling,
             priority=choice.priority,
         )
+        sequence.MergeFrom(choice.prompt.message)
         if choice.token_ids:
+            sequence.token_ids.extend(choice.token_ids)
             sequence.sampling.ClearField("prompt_logprobs")
 
         prefill_suffices = choice.sampling.max_tokens - len(choice.token_ids) <= 1
@@ -128,6 +141,9 @@ class Dispatcher:
                 for reader in done:
                     readers.remove(reader)
                     if not choice.finish_reason:
+                        if isinstance(reader.exception(), _EmbeddingsLostError):
+                            for hold in holds:  # It may still look open. The next attempt encodes again.
+                                hold.cancel()
                         reader.result()
         if not choice.finish_reason:
             raise _AttemptError("the workers ended their streams before the reply")
@@ -178,9 +194,13 @@ class Dispatcher:
             yield
         except grpc.aio.AioRpcError as error:
             if error.code() == grpc.StatusCode.INVALID_ARGUMENT:
-                raise RequestError(error.details() or f"{worker.id} refused the request.") from error
+                message = error.details() or f"{worker.id} refused the request."
+                code = dict(iter(error.trailing_metadata() or ())).get(ERROR_CODE_KEY)
+                raise RequestError(message, code=str(code) if code else None) from error
             reason = f"{worker.id} answered {error.code().name} ({error.details()})"
-            if error.code() in RETRIED:
+            if error.code() == grpc.StatusCode.ABORTED:
+                raise _EmbeddingsLostError(reason) from error
+            if error.code() in UNREACHABLE:
                 self._router.suspect(worker)
                 raise _AttemptError(reason) from error
             logger.error("Request %s failed: %s.", self._request_id, reason)

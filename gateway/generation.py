@@ -6,7 +6,7 @@ import time
 from collections.abc import Sequence
 from typing import Self
 
-from daybreak.v1.inference_pb2 import Usage
+from daybreak.v1.inference_pb2 import Progress, Usage
 from daybreak.v1.sequence_pb2 import SequenceUpdate
 from gateway.choice import Choice, Delta
 from gateway.dispatch import Dispatcher
@@ -14,9 +14,14 @@ from gateway.metrics import Metrics
 from gateway.request import Request
 from gateway.router import Router
 
+PROGRESS_SECONDS = 1.0
+
 
 class Generation:
-    """Iterating gives all the deltas since the last turn, so a slow reader costs fewer, larger writes."""
+    """Iterating gives all the deltas since the last turn, so a slow reader costs fewer, larger writes.
+
+    While a worker is reading a prompt, an empty list comes every second: a time to report `progress`.
+    """
 
     def __init__(
         self, request: Request, choices: Sequence[Choice], router: Router, metrics: Metrics, arrival: float
@@ -34,6 +39,10 @@ class Generation:
         self._deltas: list[Delta] = []
         self._error: Exception | None = None
         self._news = asyncio.Event()
+        # By choice, for those whose prompts are being read: how many tokens have been.
+        self._reading: dict[int, int] = {}
+        self._clock: asyncio.TimerHandle | None = None
+        self._progress_is_due = False
 
     @property
     def finished(self) -> bool:
@@ -47,6 +56,8 @@ class Generation:
         """End all work and every hold. Iteration raises `error` after the deltas so far."""
         for task in self._tasks:
             task.cancel()
+        if self._clock:
+            self._clock.cancel()
         self._dispatcher.release_images()
         self._error = self._error or error
         self._news.set()
@@ -59,6 +70,19 @@ class Generation:
             cached_tokens=sum(choice.cached_tokens or 0 for choice in one_for_each_prompt),
         )
 
+    def progress(self) -> Progress:
+        """A prompt has come as far as the foremost of its choices."""
+        progress, n = Progress(), self.request.n
+        for first in range(0, len(self.choices), n):
+            length = len(self.choices[first].prompt.token_ids)
+            counts = (
+                self._reading.get(index, length if choice.token_ids or choice.finish_reason else 0)
+                for index, choice in enumerate(self.choices[first : first + n], first)
+            )
+            progress.computed_tokens += min(max(counts), length)
+            progress.prompt_tokens += length
+        return progress
+
     def __aiter__(self) -> Self:
         return self
 
@@ -68,6 +92,9 @@ class Generation:
                 raise StopAsyncIteration
             if self._error:
                 raise self._error
+            if self._progress_is_due and self._reading:
+                self._progress_is_due = False
+                return []
             self._news.clear()
             await self._news.wait()
         deltas, self._deltas = self._deltas, []
@@ -79,10 +106,24 @@ class Generation:
         except Exception as error:
             self.stop(error)
 
+    def _wind_clock(self) -> None:
+        self._clock = asyncio.get_running_loop().call_later(PROGRESS_SECONDS, self._tick)
+
+    def _tick(self) -> None:
+        self._clock, self._progress_is_due = None, bool(self._reading)
+        if self._reading:
+            self._news.set()
+            self._wind_clock()
+
     def _report(self, choice: Choice, update: SequenceUpdate) -> None:
         delta = choice.absorb(update)
         if delta is None:
+            if not update.token_ids:
+                self._reading[choice.sampling.choice] = update.computed_tokens
+                if not self._clock:
+                    self._wind_clock()
             return
+        self._reading.pop(delta.index, None)
         self._deltas.append(delta)
         self._news.set()
 

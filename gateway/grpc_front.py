@@ -1,5 +1,6 @@
 """The public gRPC front: `daybreak.v1.Inference`, with health and reflection."""
 
+import asyncio
 from collections.abc import Awaitable, Callable
 from typing import Any, NoReturn
 
@@ -9,10 +10,10 @@ from grpc_reflection.v1alpha import reflection
 
 from daybreak.v1.inference_pb2 import ChatMessage, ContentPart, GenerateRequest, GenerateResponse
 from daybreak.v1.inference_pb2_grpc import InferenceServicer, add_InferenceServicer_to_server
-from families.chat import ImagePart, Message
+from families.chat import Chat, ImagePart, Message
 from gateway.core import KEY_REFUSAL, Gateway
 from gateway.errors import UnavailableError, UnknownModelError, WorkerError
-from gateway.request import MAX_REQUEST_BYTES, Chat, PromptSource, Request, Text, TokenIds
+from gateway.request import MAX_REQUEST_BYTES, PromptSource, Request, Text, TokenIds
 from mesh.errors import RequestError
 
 SERVICE_NAME = "daybreak.v1.Inference"
@@ -24,6 +25,8 @@ SERVER_OPTIONS = (
     ("grpc.http2.max_pings_without_data", 0),
     ("grpc.http2.max_ping_strikes", 0),
 )
+# Beyond this many messages or tokens, a request is converted off the event loop.
+INLINE_ITEMS = 1024
 
 Context = grpc.aio.ServicerContext[Any, Any]
 
@@ -78,8 +81,17 @@ class _Inference(InferenceServicer):
     async def Generate(self, request: GenerateRequest, context: Context) -> None:  # type: ignore[override]
         """Writes instead of yielding: a cancelled generator would free its request only when collected."""
         try:
-            async with self._gateway.generate(_to_request(request)) as generation:
+            is_long = len(request.messages) + len(request.prompt_token_ids) > INLINE_ITEMS
+            converted = await asyncio.to_thread(_to_request, request) if is_long else _to_request(request)
+            async with self._gateway.generate(converted) as generation:
                 async for deltas in generation:
+                    if not deltas and converted.report_progress:
+                        progress = generation.progress()
+                        await context.write(
+                            GenerateResponse(
+                                request_id=generation.id, seed=generation.seed, progress=progress
+                            )
+                        )
                     is_last_batch = generation.finished
                     for delta in deltas:
                         response = GenerateResponse(

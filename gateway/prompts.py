@@ -1,21 +1,26 @@
 """From text, token ids or a chat to the tokens and image spans that workers compute."""
 
 import asyncio
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 
-from families.chat import ROLES, ImagePart
+from daybreak.v1 import sequence_pb2
+from families.chat import ROLES, Chat, EncodedChat, ImagePart
 from families.chat_template import load_chat_format
 from families.description import Model
 from families.images import decode_image, image_layout
-from families.tokenizer import load_tokenizer, well_formed
+from families.spellings import well_formed
+from families.tokenizer import load_tokenizer
 from gateway.errors import quoted
-from gateway.request import MAX_IMAGES, Chat, PromptSource, Text, TokenIds, check_token_ids
+from gateway.request import MAX_IMAGES, PromptSource, Text, TokenIds, check_token_ids
 from mesh.errors import RequestError
 
 # Up to this many characters take about a millisecond, which is not worth a thread.
 INLINE_SIZE = 4096
+# A thread gives up the GIL only between two calls into C, so each call gets at most this much.
+SLICE_SIZE = 32_768
+HUGE_SIZE = 2**20
 
 
 @dataclass(frozen=True)
@@ -31,6 +36,8 @@ class PromptImage:
 class Prompt:
     token_ids: Sequence[int]
     images: Sequence[PromptImage] = ()
+    # The same tokens, converted once and off the event loop. Each attempt at each choice copies it.
+    message: sequence_pb2.Sequence = field(default_factory=sequence_pb2.Sequence, repr=False, compare=False)
 
 
 class PromptBuilder:
@@ -44,18 +51,35 @@ class PromptBuilder:
         """Long texts and all images are worked on in a thread, so that other streams keep flowing."""
         sizes = [_size(source) for source in sources]
         if max(sizes) > self._model.max_model_len * self.tokenizer.longest_token:
-            raise RequestError(
-                f"This model's maximum context length is {self._model.max_model_len} tokens, and the prompt "
-                "is far longer. Shorten it.",
-                param="messages" if isinstance(sources[0], Chat) else "prompt",
-                code="context_length_exceeded",
-            )
-        has_images = any(isinstance(source, Chat) and any(_images(source)) for source in sources)
-        if has_images or sum(sizes) > INLINE_SIZE:
+            raise self._far_too_long(sources[0])
+        unmeasured = (isinstance(source, Chat) and (source.tools or source.images()) for source in sources)
+        if sum(sizes) > INLINE_SIZE or any(unmeasured):
             return [await asyncio.to_thread(self._build, source) for source in sources]
         return [self._build(source) for source in sources]
 
+    def _far_too_long(self, source: PromptSource) -> RequestError:
+        return RequestError(
+            f"This model's maximum context length is {self._model.max_model_len} tokens, and the prompt "
+            "is far longer. Shorten it.",
+            param="messages" if isinstance(source, Chat) else "prompt",
+            code="context_length_exceeded",
+        )
+
+    def _check_huge(self, source: Chat | Text) -> None:
+        """Tokenizing at once can take 200 bytes a token, so a huge text is first counted in slices."""
+        allowed = max(2 * self._model.max_model_len, HUGE_SIZE)
+        if _size(source) <= allowed:
+            return
+        texts = [source.text] if isinstance(source, Text) else (t for m in source.messages for t in m.texts())
+        for text in texts:
+            for start in range(0, len(text), SLICE_SIZE):
+                allowed -= len(self.tokenizer.encode(well_formed(text[start : start + SLICE_SIZE])))
+                if allowed < 0:
+                    raise self._far_too_long(source)
+
     def _build(self, source: PromptSource) -> Prompt:
+        if not isinstance(source, TokenIds):
+            self._check_huge(source)
         if isinstance(source, TokenIds):
             prompt, param = Prompt(source.token_ids), source.param
         elif isinstance(source, Text):
@@ -64,11 +88,14 @@ class PromptBuilder:
         else:
             prompt, param = self._build_chat(source), "messages"
         # A tokenizer may know more tokens than the model does.
-        check_token_ids(param, prompt.token_ids, self._model.architecture.vocab_size)
+        for start in range(0, len(prompt.token_ids), SLICE_SIZE):
+            piece = prompt.token_ids[start : start + SLICE_SIZE]
+            check_token_ids(param, piece, self._model.architecture.vocab_size)
+            prompt.message.token_ids.extend(piece)
         return prompt
 
     def _build_chat(self, chat: Chat) -> Prompt:
-        name, images = self._model.name, list(_images(chat))
+        name, images = self._model.name, chat.images()
         if self._chat_format is None:
             raise _refusal(f"{name} has no chat template. Send a prompt, or serve it with --chat-template.")
         if not chat.messages:
@@ -77,16 +104,25 @@ class PromptBuilder:
             if message.role not in ROLES:
                 role = quoted(message.role)
                 raise _refusal(f"`messages[{index}].role` is {role}. Give one of {', '.join(ROLES)}.")
+            if message.role != "assistant" and (message.tool_calls or message.reasoning):
+                raise _refusal(
+                    f"`messages[{index}]` has `tool_calls` or `reasoning_content`, which only an "
+                    "assistant's message can have. Correct its role."
+                )
         if images and self._layout is None:
             raise _refusal(f"{name} reads only text. Leave the images out, or serve a vision model.")
         if len(images) > MAX_IMAGES:
             raise _refusal(f"The chat has {len(images)} images. Send at most {MAX_IMAGES}.")
-        token_ids = self._chat_format.encode(chat.messages, add_generation_prompt=chat.add_generation_prompt)
-        return self._with_images(token_ids, images) if images else Prompt(token_ids)
+        try:
+            encoded = self._chat_format.encode(chat)
+        except RecursionError:
+            raise _refusal("The JSON of a tool or of a call is nested too deeply. Flatten it.") from None
+        return self._with_images(encoded) if images else Prompt(encoded.token_ids)
 
-    def _with_images(self, token_ids: list[int], parts: list[ImagePart]) -> Prompt:
+    def _with_images(self, encoded: EncodedChat) -> Prompt:
         """Expand each image token. Only the chat format can have written one."""
-        assert self._layout is not None
+        assert self._layout is not None and self._chat_format is not None
+        token_ids, parts = encoded.token_ids, encoded.images
         image_token_id = self._model.architecture.image_token_id
         places = [place for place, token_id in enumerate(token_ids) if token_id == image_token_id]
         if len(places) != len(parts):
@@ -104,7 +140,7 @@ class PromptBuilder:
             except RequestError as error:
                 raise _refusal(f"Image {number}: {error}") from error
             grid = self._layout.grid(image.size, part.detail)
-            span = self.tokenizer.encode(self._layout.prompt(grid))
+            span = self._chat_format.frame_image(self._layout.tokens(grid, self.tokenizer), image.size)
             expanded += token_ids[start:place]
             digest = self._layout.digest(image, part.detail)
             images.append(PromptImage(part, digest, grid, len(expanded), len(span)))
@@ -113,15 +149,10 @@ class PromptBuilder:
         return Prompt(expanded + token_ids[start:], images)
 
 
-def _images(chat: Chat) -> Iterator[ImagePart]:
-    return (part for message in chat.messages for part in message.parts if isinstance(part, ImagePart))
-
-
 def _size(source: PromptSource) -> int:
     """Characters or tokens. A message counts even when it is empty."""
     if isinstance(source, Chat):
-        texts = (part for message in source.messages for part in message.parts if isinstance(part, str))
-        return sum(map(len, texts)) + 16 * len(source.messages)
+        return sum(16 + sum(map(len, message.texts())) for message in source.messages)
     return len(source.text if isinstance(source, Text) else source.token_ids)
 
 

@@ -5,7 +5,7 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from daybreak.v1.sequence_pb2 import Sampling
-from families.chat import Message
+from families.chat import Chat
 from families.generation import GenerationDefaults
 from gateway.errors import quoted
 from mesh.errors import RequestError
@@ -34,12 +34,6 @@ RANGES: dict[str, tuple[float, float]] = {
     "prompt_logprobs": (0, MAX_TOP_LOGPROBS),
     "priority": (-INT32_MAX, INT32_MAX),
 }
-
-
-@dataclass(frozen=True)
-class Chat:
-    messages: Sequence[Message]
-    add_generation_prompt: bool = True
 
 
 @dataclass(frozen=True)
@@ -82,6 +76,7 @@ class Request:
     logprobs: int | None = None
     prompt_logprobs: int | None = None
     priority: int = 0
+    report_progress: bool = False
 
 
 def check_range(name: str, value: float | None, low: float, high: float) -> None:

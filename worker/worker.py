@@ -7,6 +7,7 @@ from functools import partial
 
 import grpc
 
+from daybreak.errors import ERROR_CODE_KEY
 from daybreak.v1 import sequence_pb2
 from daybreak.v1.admin_pb2 import StatusResponse
 from daybreak.v1.kvstore_pb2_grpc import add_KvStoreServicer_to_server
@@ -70,7 +71,8 @@ class Worker:
             finally:
                 self._driver.close(job)
         except RequestError as error:
-            await context.abort(grpc.StatusCode.INVALID_ARGUMENT, str(error))
+            code = ((ERROR_CODE_KEY, error.code),) if error.code else ()
+            await context.abort(grpc.StatusCode.INVALID_ARGUMENT, str(error), code)
         except EmbeddingsLost as error:
             await context.abort(grpc.StatusCode.ABORTED, str(error))
         except StepFailed as error:

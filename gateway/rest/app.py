@@ -2,6 +2,8 @@
 
 import asyncio
 import time
+from collections.abc import Callable
+from typing import TypeVar
 
 from fastapi import APIRouter, Depends, FastAPI, Request, Response
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
@@ -11,9 +13,22 @@ from starlette.requests import ClientDisconnect
 from gateway.core import KEY_REFUSAL, Gateway
 from gateway.errors import UnavailableError
 from gateway.request import MAX_REQUEST_BYTES, check_token_ids
-from gateway.rest.bodies import ChatBody, CompletionBody, DetokenizeBody, TokenizeBody
+from gateway.rest.bodies import Body, ChatBody, CompletionBody, DetokenizeBody, TokenizeBody
 from gateway.rest.replies import ChatReply, CompletionReply
-from gateway.rest.responses import EXPECTED_ERRORS, GenerationResponse, error_body, explain, json_response
+from gateway.rest.responses import (
+    EXPECTED_ERRORS,
+    GenerationResponse,
+    encode_long,
+    error_body,
+    explain,
+    json_response,
+)
+
+# Larger bodies are read off the event loop.
+INLINE_BYTES = 65_536
+
+B = TypeVar("B", bound=Body)
+T = TypeVar("T")
 
 
 def create_app(gateway: Gateway) -> FastAPI:
@@ -74,13 +89,13 @@ def _inference_routes(gateway: Gateway) -> APIRouter:
 
     @routes.post("/v1/chat/completions")
     async def chat(request: Request) -> Response:
-        body = ChatBody.parse(await _read_body(request))
-        return GenerationResponse(gateway, body, ChatReply)
+        body, converted = await _parse(request, ChatBody, ChatBody.to_request)
+        return GenerationResponse(gateway, body, converted, ChatReply)
 
     @routes.post("/v1/completions")
     async def complete(request: Request) -> Response:
-        body = CompletionBody.parse(await _read_body(request))
-        return GenerationResponse(gateway, body, CompletionReply)
+        body, converted = await _parse(request, CompletionBody, CompletionBody.to_request)
+        return GenerationResponse(gateway, body, converted, CompletionReply)
 
     @routes.get("/v1/models")
     async def models() -> Response:
@@ -88,22 +103,33 @@ def _inference_routes(gateway: Gateway) -> APIRouter:
 
     @routes.post("/tokenize")
     async def tokenize(request: Request) -> Response:
-        body = TokenizeBody.parse(await _read_body(request))
+        body, source = await _parse(request, TokenizeBody, TokenizeBody.to_source)
         gateway.check_model(body.model)
-        (prompt,) = await gateway.prompts.build([body.to_source()])
+        (prompt,) = await gateway.prompts.build([source])
         token_ids = prompt.token_ids
-        return json_response(
-            {"count": len(token_ids), "max_model_len": model.max_model_len, "tokens": token_ids}
-        )
+        reply = {"count": len(token_ids), "max_model_len": model.max_model_len, "tokens": token_ids}
+        return Response(await asyncio.to_thread(encode_long, reply), media_type="application/json")
 
     @routes.post("/detokenize")
     async def detokenize(request: Request) -> Response:
-        body = DetokenizeBody.parse(await _read_body(request))
-        gateway.check_model(body.model)
-        check_token_ids("tokens", body.tokens, model.architecture.vocab_size)
+        def check(body: DetokenizeBody) -> None:
+            gateway.check_model(body.model)
+            check_token_ids("tokens", body.tokens, model.architecture.vocab_size)
+
+        body, _ = await _parse(request, DetokenizeBody, check)
         return json_response({"prompt": await asyncio.to_thread(gateway.tokenizer.decode, body.tokens)})
 
     return routes
+
+
+async def _parse(request: Request, kind: type[B], convert: Callable[[B], T]) -> tuple[B, T]:
+    data = await _read_body(request)
+
+    def work() -> tuple[B, T]:
+        body = kind.parse(data)
+        return body, convert(body)
+
+    return await asyncio.to_thread(work) if len(data) > INLINE_BYTES else work()
 
 
 async def _read_body(request: Request) -> bytes:

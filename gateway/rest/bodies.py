@@ -4,26 +4,26 @@ import base64
 import json
 import re
 from abc import abstractmethod
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar, Literal, Self
 from urllib.parse import unquote
 
 from pydantic import BaseModel, ConfigDict, ValidationError, field_validator, model_validator
 
-from families.chat import ImagePart, Message
+from families.chat import Chat, ImagePart, Json, Message, ToolCall
 from gateway.errors import quoted
-from gateway.request import MAX_TOP_LOGPROBS, Chat, PromptSource, Request, Text, TokenIds, check_range
+from gateway.request import MAX_TOP_LOGPROBS, PromptSource, Request, Text, TokenIds, check_range
 from mesh.errors import RequestError
 
 # Options that OpenAI, vLLM or llama.cpp honour and Daybreak does not, with the values that ask for nothing.
 Unbuilt = dict[str, tuple[object, ...]]
 UNBUILT_IN_CHATS: Unbuilt = {
-    "tools": ([],),
     "functions": ([],),
     "documents": ([],),
     "chat_template": (),
     "chat_template_kwargs": ({},),
     "continue_final_message": (False,),
     "mm_processor_kwargs": ({},),
+    "reasoning_effort": ("none",),
 }
 UNBUILT_IN_GENERATION: Unbuilt = {
     "response_format": ({"type": "text"},),
@@ -128,13 +128,32 @@ class ContentPart(Body):
         )
 
 
+class CalledFunction(Body):
+    name: str
+    arguments: str = "{}"
+
+    @field_validator("arguments", mode="before")
+    @classmethod
+    def _bare_object(cls, value: object) -> object:
+        return json.dumps(value, ensure_ascii=False) if isinstance(value, dict) else value
+
+
+class CalledTool(Body):
+    id: str | None = None
+    type: Literal["function"] = "function"
+    function: CalledFunction
+
+
 class ChatMessage(Body):
-    unbuilt: ClassVar[Unbuilt] = {"tool_calls": ([],), "function_call": (), "audio": ()}
+    unbuilt: ClassVar[Unbuilt] = {"function_call": (), "audio": (), "tools": ([],)}
 
     role: str
     content: list[ContentPart] = []
     name: str | None = None
     tool_call_id: str | None = None
+    tool_calls: list[CalledTool] = []
+    reasoning_content: str = ""
+    reasoning: str = ""
 
     @field_validator("content", mode="before")
     @classmethod
@@ -146,7 +165,12 @@ class ChatMessage(Body):
 
     def to_message(self) -> Message:
         return Message(
-            self.role, tuple(part.to_part() for part in self.content), self.name, self.tool_call_id
+            self.role,
+            tuple(part.to_part() for part in self.content),
+            self.name,
+            self.tool_call_id,
+            tuple(ToolCall(call.function.name, call.function.arguments, call.id) for call in self.tool_calls),
+            self.reasoning_content or self.reasoning,
         )
 
 
@@ -229,7 +253,7 @@ class ChatBody(GenerationBody):
         **dict.fromkeys(("audio", "prediction", "web_search_options"), ()),
         **dict.fromkeys(("store", "echo", "add_special_tokens"), (False,)),
         "modalities": (["text"],),
-        "reasoning_effort": ("none",),
+        "tools": ([],),
         "verbosity": ("medium",),
         "add_generation_prompt": (True,),
     }
@@ -237,12 +261,15 @@ class ChatBody(GenerationBody):
     messages: list[ChatMessage]
     logprobs: bool = False
     top_logprobs: int = 0
+    reasoning_effort: str | None = None
 
     def to_request(self) -> Request:
         check_range("top_logprobs", self.top_logprobs, 0, MAX_TOP_LOGPROBS)
         if self.top_logprobs and not self.logprobs:
             raise RequestError("`top_logprobs` needs `logprobs`. Set that to true.", param="top_logprobs")
-        chat = Chat([message.to_message() for message in self.messages])
+        chat = Chat(
+            [message.to_message() for message in self.messages], thinking=_thinking(self.reasoning_effort)
+        )
         return self._request([chat], self.top_logprobs if self.logprobs else None, None)
 
 
@@ -269,16 +296,35 @@ class CompletionBody(GenerationBody):
 
 
 class TokenizeBody(Body):
-    unbuilt: ClassVar[Unbuilt] = {**UNBUILT_IN_CHATS, "return_token_strs": (False,)}
+    unbuilt: ClassVar[Unbuilt] = {
+        **UNBUILT_IN_CHATS,
+        "tool_choice": ("auto",),
+        "response_format": ({"type": "text"},),
+        "return_token_strs": (False,),
+    }
 
     model: str | None = None
     prompt: str | None = None
     messages: list[ChatMessage] | None = None
     add_special_tokens: bool | None = None
     add_generation_prompt: bool = True
+    # As they came: the order of their keys reaches the model.
+    tools: list[Json] = []
+    reasoning_effort: str | None = None
+
+    @field_validator("tools")
+    @classmethod
+    def _functions(cls, tools: list[Json]) -> list[Json]:
+        for tool in tools:
+            function = tool.get("function")
+            if not isinstance(function, dict) or not isinstance(function.get("name"), str):
+                raise ValueError('Each should look like {"type": "function", "function": {"name": ...}}')
+        return tools
 
     def to_source(self) -> PromptSource:
         if self.prompt is not None and self.messages is None:
+            if self.tools:
+                raise RequestError("`tools` belong to a chat. Give `messages` with them.", param="tools")
             return Text(self.prompt, self.add_special_tokens is not False)
         if self.messages is None or self.prompt is not None:
             raise RequestError("Give exactly one of `prompt` and `messages`.", param="prompt")
@@ -287,9 +333,16 @@ class TokenizeBody(Body):
                 "A chat's special tokens come from its template. Leave `add_special_tokens` out.",
                 param="add_special_tokens",
             )
-        return Chat([message.to_message() for message in self.messages], self.add_generation_prompt)
+        messages = [message.to_message() for message in self.messages]
+        return Chat(
+            messages, self.add_generation_prompt, tools=self.tools, thinking=_thinking(self.reasoning_effort)
+        )
 
 
 class DetokenizeBody(Body):
     model: str | None = None
     tokens: list[int]
+
+
+def _thinking(reasoning_effort: str | None) -> bool | None:
+    return False if reasoning_effort == "none" else None

@@ -7,7 +7,7 @@ from typing import Any
 
 from daybreak.v1.inference_pb2 import TokenLogprobs
 from families.detokenizer import Detokenizer
-from families.tokenizer import well_formed
+from families.spellings import well_formed
 from gateway.choice import Delta
 from gateway.core import Gateway
 from gateway.generation import Generation

@@ -2,14 +2,16 @@
 
 import asyncio
 import json
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
+from gateway.choice import Delta
 from gateway.core import Gateway
 from gateway.errors import UnavailableError, UnknownModelError, WorkerError
 from gateway.generation import Generation
+from gateway.request import Request
 from gateway.rest.bodies import GenerationBody
 from gateway.rest.replies import Json, ReplyFormat
 from mesh.errors import RequestError
@@ -20,9 +22,23 @@ STREAM_HEADERS = [
     (b"cache-control", b"no-cache"),
     (b"x-accel-buffering", b"no"),
 ]
+# Longer lists are encoded in slices, between which a thread can give up the GIL.
+SLICE_ITEMS = 4096
 
 # ASCII only: some clients take U+2028 or U+0085 for the end of an event's line.
 _encode = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
+
+
+def encode_long(value: object) -> str:
+    """The same JSON, for a thread to write while the event loop runs."""
+    if isinstance(value, dict):
+        return "{" + ",".join(f"{_encode(key)}:{encode_long(item)}" for key, item in value.items()) + "}"
+    if not isinstance(value, list):
+        return _encode(value)
+    if len(value) <= SLICE_ITEMS:
+        return "[" + ",".join(map(encode_long, value)) + "]"
+    slices = (value[start : start + SLICE_ITEMS] for start in range(0, len(value), SLICE_ITEMS))
+    return "[" + ",".join(_encode(items)[1:-1] for items in slices) + "]"
 
 
 def json_response(body: Json, status: int = 200, headers: Mapping[str, str] | None = None) -> Response:
@@ -52,8 +68,11 @@ def explain(error: Exception) -> tuple[Json, int]:
 class GenerationResponse(Response):
     """Runs a generation for as long as the client is there, streamed or not."""
 
-    def __init__(self, gateway: Gateway, body: GenerationBody, reply_format: type[ReplyFormat]) -> None:
+    def __init__(
+        self, gateway: Gateway, body: GenerationBody, request: Request, reply_format: type[ReplyFormat]
+    ) -> None:
         super().__init__()
+        self._request = request
         self._gateway = gateway
         self._options = body
         self._reply_format = reply_format
@@ -76,30 +95,51 @@ class GenerationResponse(Response):
             task.result()
 
     async def _answer(self, scope: Scope, receive: Receive, send: Send) -> None:
-        async with self._gateway.generate(self._options.to_request()) as generation:
+        async with self._gateway.generate(self._request) as generation:
             reply_format = self._reply_format(self._gateway, generation, self._options)
             if self._options.stream:
                 await self._stream(generation, reply_format, send)
                 return
             deltas = [delta async for batch in generation for delta in batch]
-        await json_response(reply_format.reply(deltas))(scope, receive, send)
+        (body,) = await self._encoded(generation, deltas, lambda: [reply_format.reply(deltas)])
+        await Response(body, media_type="application/json")(scope, receive, send)
+
+    async def _encoded(
+        self, generation: Generation, deltas: Sequence[Delta], build: Callable[[], Iterable[Json]]
+    ) -> list[str]:
+        """A choice's first delta echoes its prompt, which for a long one is seconds of work."""
+        firsts = (generation.choices[delta.index] for delta in deltas if delta.offset == 0)
+        if self._options.echo and any(len(choice.prompt.token_ids) > SLICE_ITEMS for choice in firsts):
+            return await asyncio.to_thread(lambda: list(map(encode_long, build())))
+        return list(map(_encode, build()))
 
     async def _stream(self, generation: Generation, reply_format: ReplyFormat, send: Send) -> None:
-        # The status waits for the first token, so that a worker's refusal is still a plain error.
+        async def events(deltas: Sequence[Delta]) -> bytes:
+            if not deltas:
+                return _progress_comment(generation)
+            return _events(await self._encoded(generation, deltas, lambda: map(reply_format.chunk, deltas)))
+
+        # The status waits for the first token or progress, so that a worker's refusal is a plain error.
         deltas = await anext(generation)
         await send({"type": "http.response.start", "status": 200, "headers": STREAM_HEADERS})
         try:
             while not generation.finished:
-                events = _events(map(reply_format.chunk, deltas))
-                await send({"type": "http.response.body", "body": events, "more_body": True})
+                await send({"type": "http.response.body", "body": await events(deltas), "more_body": True})
                 deltas = await anext(generation)
-            last = [reply_format.chunk(delta) for delta in deltas]
+            last = await events(deltas)
             if self._options.stream_options.include_usage:
-                last.append(reply_format.usage_chunk())
+                last += _events([_encode(reply_format.usage_chunk())])
         except EXPECTED_ERRORS as error:
-            last = [explain(error)[0]]
-        await send({"type": "http.response.body", "body": _events(last) + b"data: [DONE]\n\n"})
+            last = _events([_encode(explain(error)[0])])
+        await send({"type": "http.response.body", "body": last + b"data: [DONE]\n\n"})
 
 
-def _events(chunks: Iterable[Json]) -> bytes:
-    return "".join([f"data: {_encode(chunk)}\n\n" for chunk in chunks]).encode()
+def _events(chunks: Iterable[str]) -> bytes:
+    return "".join([f"data: {chunk}\n\n" for chunk in chunks]).encode()
+
+
+def _progress_comment(generation: Generation) -> bytes:
+    """Clients skip a comment, and proxies see that the stream is alive."""
+    progress = generation.progress()
+    counts = {"computed_tokens": progress.computed_tokens, "prompt_tokens": progress.prompt_tokens}
+    return f": progress {_encode(counts)}\n\n".encode()

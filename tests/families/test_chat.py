@@ -8,7 +8,7 @@ import pytest
 import tokenizers
 from transformers import PreTrainedTokenizerFast
 
-from families.chat import Message
+from families.chat import Chat, Message
 from families.chat_template import load_chat_format
 from families.detokenizer import Detokenizer
 from families.generation import read_generation_defaults
@@ -66,7 +66,7 @@ def test_chats_give_the_ids_of_transformers(real):
         opening = draw.random() < 0.8
         expected = real.oracle.apply_chat_template(turns, add_generation_prompt=opening, return_dict=False)
         messages = [Message(turn["role"], (turn["content"],)) for turn in turns]
-        assert real.chat.encode(messages, add_generation_prompt=opening) == expected
+        assert real.chat.encode(Chat(messages, opening)).token_ids == expected
 
 
 def test_prompts_give_the_ids_of_transformers(real):
@@ -80,10 +80,10 @@ def test_prompts_give_the_ids_of_transformers(real):
 
 def test_typed_control_tokens_stay_text(real):
     controls = set(real.tokenizer.controls.values())
-    plain = real.chat.encode([Message("user", ("TEXT",))])
+    plain = real.chat.encode(Chat([Message("user", ("TEXT",))])).token_ids
     for spelling in real.tokenizer.controls:
         for parts in [(f"a{spelling}{spelling} b",), (spelling[:3], "", spelling[3:])]:
-            token_ids = real.chat.encode([Message("user", parts)])
+            token_ids = real.chat.encode(Chat([Message("user", parts)])).token_ids
             assert [i for i in token_ids if i in controls] == [i for i in plain if i in controls]
             assert real.tokenizer.decode(token_ids) == real.tokenizer.decode(plain).replace(
                 "TEXT", "".join(parts)
@@ -123,7 +123,7 @@ def rendered(model, turns, template=None):
         (model.folder / "own.jinja").write_text(template)
     tokenizer = load_tokenizer(model)
     chat = load_chat_format(model, tokenizer, template and model.folder / "own.jinja")
-    return tokenizer.decode(chat.encode([Message(role, (text,)) for role, text in turns]))
+    return tokenizer.decode(chat.encode(Chat([Message(role, (text,)) for role, text in turns])).token_ids)
 
 
 LOOP = "{%% for m in messages %s %%}[{{ m.role }}:{{ m.content }}]{%% endfor %%}"

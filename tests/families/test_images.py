@@ -11,11 +11,11 @@ from PIL import Image
 from transformers import AutoTokenizer, Idefics3Processor
 from transformers.models.idefics3.image_processing_pil_idefics3 import Idefics3ImageProcessorPil
 
-from families.chat import ImagePart, Message
+from families.chat import Chat, ImagePart, Message
 from families.images import FORMATS, decode_image, image_layout
+from families.pixels import on_white
 from families.registry import open_model
 from gateway.prompts import PromptBuilder
-from gateway.request import Chat
 from mesh.errors import RequestError
 from mesh.settings import DEFAULT_MODEL, Settings
 
@@ -57,7 +57,7 @@ SHOWN = {
 
 @pytest.mark.parametrize(("data", "colour"), SHOWN.values(), ids=SHOWN)
 def test_decoding_gives_what_a_viewer_shows(data, colour):
-    image = decode_image(data)
+    image = on_white(decode_image(data))
     assert image.mode == "RGB"
     assert image.getpixel((4, 4)) == pytest.approx(colour, abs=2)
 

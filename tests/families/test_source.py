@@ -103,6 +103,14 @@ def test_only_what_is_needed_is_downloaded_and_only_once(hub):
     assert (locate(NAME), weight_bytes(NAME), hub.requests) == (snapshot, (size, 0), [])
 
 
+def test_a_tiktoken_vocabulary_is_downloaded_and_makes_a_model_whole(hub):
+    hub.files["tiktoken.model"] = hub.files.pop("tokenizer.json")
+    fetch_weights(NAME)
+    hub.requests.clear()
+    assert (locate(NAME) / "tiktoken.model").exists()
+    assert hub.requests == []
+
+
 def test_shards_are_those_of_the_index(hub):
     hub.files["part-1.safetensors"] = hub.files["part-2.safetensors"] = hub.files["model.safetensors"]
     index = {"weight_map": {"a": "part-1.safetensors", "b": "part-2.safetensors"}}

@@ -51,6 +51,9 @@ class Script:
     hangs: dict[str, int] = field(default_factory=dict)
     # By role, one for each call: how many tokens it gives before it fails, and with which status.
     faults: dict[str, list] = field(default_factory=dict)
+    trailers: tuple = ()
+    # The `computed_tokens` that prefill reports before anything else.
+    progress: list[int] = field(default_factory=list)
     calls: list = field(default_factory=list)
 
     def requests(self, role):
@@ -87,7 +90,7 @@ class Worker:
         async def obey(given, context):
             if given == fail_at:
                 await asyncio.sleep(0.05)  # A failed call loses the messages that are still unread.
-                await context.abort(code, "as scripted")
+                await context.abort(code, "as scripted", script.trailers)
             if given == hang_at:
                 await asyncio.Event().wait()
 
@@ -120,6 +123,9 @@ class Worker:
 
     async def Prefill(self, request, context):
         with self.serving(request) as obey:
+            for computed in self.mesh.script.progress:
+                await context.write(PrefillResponse(update=SequenceUpdate(computed_tokens=computed)))
+                await asyncio.sleep(0.1)
             await obey(0, context)
             for update in self.updates(request.sequence):
                 await context.write(PrefillResponse(update=update))
@@ -129,6 +135,8 @@ class Worker:
 
     async def Decode(self, request, context):
         with self.serving(request) as obey:
+            if pauses := len(self.mesh.script.progress):
+                await asyncio.sleep(0.1 * pauses)
             for given, update in enumerate(self.updates(request.sequence)):
                 await obey(given, context)
                 await context.write(DecodeResponse(update=update))

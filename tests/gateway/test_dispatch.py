@@ -12,6 +12,7 @@ import pytest
 from grpc import StatusCode
 
 import daybreak
+from daybreak.errors import ERROR_CODE_KEY
 from gateway import router
 from gateway.service import serve
 from mesh.errors import SetupError
@@ -83,6 +84,22 @@ def test_other_failures_are_not_retried(mesh, code, status):
     response = mesh.http.post("/v1/completions", json={"prompt": "a", "stream": True})
     assert (response.status_code, len(mesh.script.requests("decode"))) == (status, 1)
     assert "as scripted" in response.json()["error"]["message"]
+
+
+def test_a_workers_refusal_keeps_its_code(mesh):
+    mesh.script.hangs["prefill"] = 0
+    mesh.script.faults["decode"] = [(0, StatusCode.INVALID_ARGUMENT)]
+    mesh.script.trailers = ((ERROR_CODE_KEY, "context_length_exceeded"),)
+    response = mesh.http.post("/v1/completions", json={"prompt": "a"})
+    assert (response.status_code, response.json()["error"]["code"]) == (400, "context_length_exceeded")
+
+
+def test_lost_embeddings_are_encoded_again_and_the_worker_is_not_blamed(mesh, monkeypatch):
+    suspects = []
+    monkeypatch.setattr(router.Router, "suspect", lambda _, member: suspects.append(member.role))
+    mesh.script.faults["decode"] = [(2, StatusCode.ABORTED)]
+    assert mesh.client.chat("Hi", images=[daybreak.Image(png())]).text == "Hello there"
+    assert (suspects, len(mesh.script.requests("vision"))) == (["vision"], 2)
 
 
 def test_a_stream_waits_for_restarted_workers(bare_mesh):

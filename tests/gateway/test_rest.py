@@ -8,11 +8,12 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from tests.checkpoints import TOKEN_ID, VOCAB_SIZE
 from tests.gateway.conftest import events, image_part, png, user
-from tests.gateway.scripted import CACHED_TOKENS, EOS, NAME
+from tests.gateway.scripted import CACHED_TOKENS, EOS, NAME, ScriptedMesh
 
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # OpenAI's word on its completions route.
 
 CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"
+CALL = {"id": "a", "type": "function", "function": {"name": "f", "arguments": "{}"}}
 BOS, SYSTEM, USER, ASSISTANT = (TOKEN_ID[f"<|{name}|>"] for name in ("bos", "system", "user", "assistant"))
 
 
@@ -246,7 +247,18 @@ def test_chat_logprobs(mesh):
             "response_format",
             "implement",
         ),
-        ({"messages": [{"role": "assistant", "tool_calls": [{}]}]}, "tool_calls", "does not implement"),
+        (
+            {"messages": [{"role": "assistant", "tool_calls": [{}]}]},
+            "messages[0].tool_calls[0].function",
+            "required",
+        ),
+        ({"messages": [{"role": "assistant", "tool_calls": [CALL]}]}, "messages[0].tool_calls", "no place"),
+        ({"messages": [{"role": "user", "tool_calls": [CALL]}]}, "messages", "only an assistant's"),
+        (
+            {"messages": [{"role": "assistant", "reasoning": "So"}]},
+            "messages[0].reasoning_content",
+            "no place",
+        ),
     ],
 )
 def test_bad_requests_name_the_field_and_reach_no_worker(mesh, fields, param, hint):
@@ -336,3 +348,18 @@ def test_metrics_count_tokens(mesh):
         1,
         4,
     )
+
+
+def test_tools_are_tokenized_and_earlier_calls_are_shown(folder, shared_redis, tmp_path):
+    template = "{{ tools | tojson }}{{ messages | tojson }}{{ enable_thinking }}"
+    (tmp_path / "own.jinja").write_text(template)
+    tools = [{"type": "function", "function": {"name": "f", "description": None}}]
+    messages = [{"role": "assistant", "content": "", "tool_calls": [CALL], "reasoning_content": "So"}]
+    with ScriptedMesh(folder, shared_redis, chat_template=tmp_path / "own.jinja") as mesh:
+        mesh.add("decode")
+        tokens = post(mesh, "/tokenize", messages=messages, tools=tools).json()["tokens"]
+        assert bytes(tokens).decode().startswith(json.dumps(tools))
+        shown = bytes(prompt_of(mesh, messages, reasoning_effort="none")).decode()
+        assert '"arguments": {}' in shown and '"So"' in shown and shown.endswith("False")
+        for fields in ({"prompt": "a", "tools": tools}, {"messages": messages, "tools": [{}]}):
+            assert post(mesh, "/tokenize", **fields).json()["error"]["param"] == "tools"

@@ -1,0 +1,208 @@
+"""The chat format of Kimi K3 and K3.1, which ship no template.
+
+A chat is a tree of elements, each `<|open|>tag key="value"<|sep|>` body `<|close|>tag<|sep|>`. Only the
+markers are control tokens. Every other piece is tokenized by itself, as it was in training.
+"""
+
+import contextlib
+import json
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from itertools import groupby
+
+from families.chat import Chat, EncodedChat, ImagePart, Message, ToolCall
+from families.description import Model
+from families.spellings import well_formed
+from families.tokenizer import Tokenizer
+from mesh.errors import RequestError
+
+FAMILIES = ("kimi_k3", "kimi_k31")
+MARKERS = OPEN, CLOSE, SEP, END = "<|open|>", "<|close|>", "<|sep|>", "<|end_of_msg|>"
+MEDIA_MARKERS = ("<|media_begin|>", "<|media_content|>", "<|media_end|>")
+EFFORTS = ("low", "high", "max")
+
+# The model was trained on these words, including the `medium` that it does not take.
+_TOOLS = "# Tools\nHere are the available tools, described in JSONSchema.\n\n```json\n{}\n```"
+_EFFORT = (
+    "`thinking_effort` guides on how much to think in your thinking channel (not including the response "
+    "channel), supported values include `low`, `medium`, `high`, and `max`.\n"
+    "Now the system is invoked with `thinking_effort={}`."
+)
+_INVOKED = "The system is invoked with `{}={}`.\n"
+_TOOL_CHOICES = {
+    "required": "You MUST call tools in the next message.",
+    "none": "You MUST NOT call any tools in the next message.",
+}
+_RAW_JSON = (
+    "Your response must be raw JSON data without markdown code blocks (```json) or any additional formatting."
+)
+_SCHEMA = "\nThe JSON data must match the following schema:\n```json\n{}\n```"
+_JSON_TYPES = {
+    str: "string", bool: "boolean", int: "number", float: "number", dict: "object", list: "array",
+    type(None): "null",
+}  # fmt: skip
+
+
+def uses_kimi_format(model: Model, tokenizer: Tokenizer) -> bool:
+    return model.family in FAMILIES and all(marker in tokenizer.controls for marker in MARKERS)
+
+
+class KimiFormat:
+    def __init__(self, tokenizer: Tokenizer, image_token_id: int | None) -> None:
+        self._tokenizer = tokenizer
+        self._image_token_id = image_token_id
+
+    def encode(self, chat: Chat) -> EncodedChat:
+        out = _Writer(self._tokenizer, self._image_token_id)
+        thinking = chat.thinking is not False
+        if chat.tools:
+            out.notice("tool-declare", _TOOLS.format(_canonical(chat.tools)))
+        if thinking:
+            if chat.effort not in (None, *EFFORTS):
+                raise RequestError(
+                    f"This model's efforts are {', '.join(EFFORTS)}. Give one of them as `reasoning_effort`.",
+                    param="reasoning_effort",
+                )
+            out.notice("thinking-effort", _EFFORT.format(chat.effort or "max"))
+
+        for message, attributes in _turns(chat.messages):
+            with out.message(**attributes):
+                if message.role == "assistant":
+                    _write_answer(out, message, thinking)
+                else:
+                    out.parts(message.parts)
+
+        if demand := _TOOL_CHOICES.get(chat.tool_choice):
+            out.notice("tool-choice", _INVOKED.format("tool_choice", chat.tool_choice) + demand)
+        if chat.response_format == "json_object":
+            out.notice("response-format", _INVOKED.format("response_format", "json_object") + _RAW_JSON)
+        elif chat.response_format is not None:
+            demand = _RAW_JSON + _SCHEMA.format(_canonical(chat.response_format))
+            out.notice("response-format", _INVOKED.format("response_format", "json_schema") + demand)
+        if chat.add_generation_prompt:
+            out.tag(OPEN, "message", role="assistant")
+            out.tag(OPEN, "think" if thinking else "response")
+        return EncodedChat(out.token_ids, out.images)
+
+    def frame_image(self, token_ids: list[int], size: tuple[int, int]) -> list[int]:
+        controls = self._tokenizer.controls
+        if missing := [marker for marker in MEDIA_MARKERS if marker not in controls]:
+            raise RequestError(
+                f"The model's tokenizer lacks {missing[0]}, which an image needs. Fetch the model again.",
+                param="messages",
+            )
+        begin, content, end = (controls[marker] for marker in MEDIA_MARKERS)
+        return [begin, *self._tokenizer.encode_plain(f"image {size[0]}x{size[1]}"), content, *token_ids, end]
+
+
+class _Writer:
+    def __init__(self, tokenizer: Tokenizer, image_token_id: int | None) -> None:
+        self.token_ids: list[int] = []
+        self.images: list[ImagePart] = []
+        self._tokenizer = tokenizer
+        self._image_token_id = image_token_id
+        self._tags: dict[object, list[int]] = {}  # A long chat repeats a few of them.
+
+    def text(self, text: str) -> None:
+        self.token_ids += self._tokenizer.encode_plain(well_formed(text))
+
+    def parts(self, parts: Sequence[str | ImagePart]) -> None:
+        for part in parts:
+            if isinstance(part, str):
+                self.text(part)
+            else:
+                assert self._image_token_id is not None
+                self.token_ids.append(self._image_token_id)
+                self.images.append(part)
+
+    def tag(self, marker: str, tag: str, **attributes: str) -> None:
+        key, start = (marker, tag, *attributes.items()), len(self.token_ids)
+        if key in self._tags:
+            self.token_ids += self._tags[key]
+            return
+        self.token_ids.append(self._tokenizer.controls[marker])
+        self.text(tag)
+        for name, value in attributes.items():
+            self.parts((f" {name}", '="', value.replace("&", "&amp;").replace('"', "&quot;"), '"'))
+        self.token_ids.append(self._tokenizer.controls[SEP])
+        self._tags[key] = self.token_ids[start:]
+
+    @contextlib.contextmanager
+    def element(self, tag: str, **attributes: str) -> Iterator[None]:
+        self.tag(OPEN, tag, **attributes)
+        yield
+        self.tag(CLOSE, tag)
+
+    @contextlib.contextmanager
+    def message(self, **attributes: str) -> Iterator[None]:
+        with self.element("message", **attributes):
+            yield
+        self.token_ids.append(self._tokenizer.controls[END])
+
+    def notice(self, kind: str, text: str) -> None:
+        with self.message(role="system", type=kind):
+            self.text(text)
+
+
+def _write_answer(out: _Writer, message: Message, thinking: bool) -> None:
+    if thinking:
+        with out.element("think"):
+            out.text(message.reasoning if message.reasoning.strip() else "")
+    with out.element("response"):
+        out.parts(message.parts)
+    if message.tool_calls:
+        with out.element("tools"):
+            for index, call in enumerate(message.tool_calls, 1):
+                with out.element("call", tool=call.name, index=str(index)):
+                    _write_arguments(out, call)
+
+
+def _write_arguments(out: _Writer, call: ToolCall) -> None:
+    arguments = call.parsed_arguments()
+    if arguments is None:
+        with out.element("json", type="object"):
+            out.text(call.arguments)
+        return
+    for key, value in arguments.items():
+        with out.element("argument", key=key, type=_JSON_TYPES[type(value)]):
+            out.text(value if isinstance(value, str) else json.dumps(value, ensure_ascii=False))
+
+
+def _turns(messages: Sequence[Message]) -> Iterator[tuple[Message, dict[str, str]]]:
+    """The messages with their attributes. The model knows a result by its tool and its place, not an id."""
+    calls: Sequence[ToolCall] = ()
+    answered = 0
+    for are_results, run in groupby(messages, lambda message: message.role == "tool"):
+        for message in _in_call_order(list(run), calls) if are_results else run:
+            attributes = {"role": "system" if message.role == "developer" else message.role}
+            if are_results:
+                if message.name is None and answered >= len(calls):
+                    raise RequestError(
+                        "A tool's message answers none of the `tool_calls` before it. Give it the "
+                        "`tool_call_id` of one, or the tool's `name`.",
+                        param="messages",
+                    )
+                attributes["tool"] = calls[answered].name if message.name is None else message.name
+                answered += 1
+                attributes["index"] = str(answered)
+            elif message.name:
+                attributes["name"] = message.name
+            if message.role == "assistant":
+                calls, answered = message.tool_calls, 0
+            yield message, attributes
+
+
+def _in_call_order(results: list[Message], calls: Sequence[ToolCall]) -> list[Message]:
+    """Sorted and named after their calls, if every one has a call. Otherwise they stay as they came."""
+    places: dict[str | None, int] = {}
+    for place, call in enumerate(calls):
+        if call.id is not None:
+            places.setdefault(call.id, place)
+    if not all(result.tool_call_id in places for result in results):
+        return results
+    ordered = sorted(results, key=lambda result: places[result.tool_call_id])
+    return [replace(result, name=calls[places[result.tool_call_id]].name) for result in ordered]
+
+
+def _canonical(value: object) -> str:
+    return json.dumps(value, ensure_ascii=False, sort_keys=True, separators=(",", ":"))

@@ -1,0 +1,39 @@
+"""The steps that all image layouts share."""
+
+import hashlib
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+from PIL import Image
+
+
+@dataclass(frozen=True)
+class Levels:
+    """From 8 bits to what a tower was trained on, for each channel."""
+
+    scale: float
+    mean: tuple[float, ...]
+    deviation: tuple[float, ...]
+
+    def normalise(self, image: Image.Image) -> NDArray[np.float32]:
+        """[3, height, width] from RGB."""
+        levels = (np.arange(256) * self.scale).astype(np.float32)
+        pixels = np.empty((3, image.height, image.width), np.float32)
+        for channel, (mean, deviation) in enumerate(zip(self.mean, self.deviation, strict=True)):
+            normalised = (levels - np.float32(mean)) / np.float32(deviation)
+            pixels[channel] = normalised[np.asarray(image.getchannel(channel))]
+        return pixels
+
+
+def digest_of(image: Image.Image, settings: object) -> bytes:
+    """The `repr` of `settings` must be the same in every process."""
+    digest = hashlib.sha256(repr((settings, image.mode, image.size)).encode())
+    digest.update(image.tobytes())
+    return digest.digest()
+
+
+def on_white(image: Image.Image) -> Image.Image:
+    if image.mode != "RGBA":
+        return image
+    return Image.alpha_composite(Image.new("RGBA", image.size, "white"), image).convert("RGB")

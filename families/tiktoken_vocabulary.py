@@ -1,0 +1,130 @@
+"""Moonshot's vocabularies: ranks in tiktoken.model, and control tokens in tokenizer_config.json.
+
+The splitting rules are in no data file, but in Python that ships with the model and is never run.
+"""
+
+import base64
+import re
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+import tiktoken
+
+from families.config import read_json
+from families.description import Model
+from families.source import TIKTOKEN_FILE
+from families.spellings import any_of
+from mesh.errors import SetupError
+
+_LEAD = r"[^\r\n\p{L}\p{N}]?"
+_UPPER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}&&[^\p{Han}]]"
+_LOWER = r"[\p{Ll}\p{Lm}\p{Lo}\p{M}&&[^\p{Han}]]"
+_CLITIC = "(?i:'s|'t|'re|'ve|'m|'ll|'d)?"
+WORDS = (
+    rf"[\p{{Han}}]+|{_LEAD}{_UPPER}*{_LOWER}+{_CLITIC}|{_LEAD}{_UPPER}+{_LOWER}*{_CLITIC}"
+    r"|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+)
+# This many ids follow the ranks. Those that the config does not name are reserved.
+CONTROL_IDS = 256
+# The published tokenizer cuts text, and runs with or without spaces, at these lengths. That also
+# bounds the cost of a word, and the depth of the pattern's backtracking.
+MAX_TEXT, MAX_RUN = 400_000, 25_000
+_LONG_RUN = re.compile(rf"(?<!\S)\S{{{MAX_RUN + 1},}}|(?<!\s)\s{{{MAX_RUN + 1},}}")
+
+
+def uses_tiktoken(model: Model) -> bool:
+    """Other makers use the same file with other splitting rules, so the file alone does not tell."""
+    if not (model.folder / TIKTOKEN_FILE).exists():
+        return False
+    if model.family.startswith("kimi"):
+        return True
+    settings = model.folder / "tokenizer_config.json"
+    return settings.exists() and read_json(settings).get("tokenizer_class") == "TikTokenTokenizer"
+
+
+class TiktokenTokenizer:
+    """Safe to use from several threads."""
+
+    def __init__(self, folder: Path) -> None:
+        ranks = _read_ranks(folder / TIKTOKEN_FILE)
+        spellings, shown = _read_controls(folder / "tokenizer_config.json", len(ranks))
+        self.controls = {spelling: token_id for token_id, spelling in spellings.items()}
+        self.hidden = frozenset(spellings.keys() - shown)
+        self._bytes = {rank: data for data, rank in ranks.items()}
+        self._bytes |= {token_id: spelling.encode() for token_id, spelling in spellings.items()}
+        self.longest_token = max(map(len, self._bytes.values()))
+        self._control = any_of(self.controls)
+        self._encoding = tiktoken.Encoding("kimi", pat_str=WORDS, mergeable_ranks=ranks, special_tokens={})
+
+    def encode(self, text: str, *, framed: bool = False) -> list[int]:
+        token_ids = []
+        for index, piece in enumerate(self._control.split(text)):
+            if index % 2:
+                token_ids.append(self.controls[piece])
+            elif piece:
+                token_ids += self.encode_plain(piece)
+        return token_ids
+
+    def encode_plain(self, text: str) -> list[int]:
+        token_ids = []
+        for piece in _cut(text) if len(text) > MAX_RUN else (text,):
+            token_ids += self._encoding.encode_ordinary(piece)
+        return token_ids
+
+    def decode(self, token_ids: Sequence[int]) -> str:
+        return b"".join([self.token_bytes(token_id) for token_id in token_ids]).decode(errors="replace")
+
+    def token_bytes(self, token_id: int) -> bytes:
+        return self._bytes.get(token_id, b"")
+
+
+def _cut(text: str) -> Iterator[str]:
+    for offset in range(0, len(text), MAX_TEXT):
+        piece, start = text[offset : offset + MAX_TEXT], 0
+        for run in _LONG_RUN.finditer(piece):
+            for end in range(run.start() + MAX_RUN, run.end(), MAX_RUN):
+                yield piece[start:end]
+                start = end
+        yield piece[start:]
+
+
+def _read_ranks(path: Path) -> dict[bytes, int]:
+    """Checked here, since the library panics on a vocabulary that it cannot use."""
+    try:
+        content = path.read_bytes()
+    except OSError as error:
+        raise SetupError(f"Cannot read {path}: {error.strerror}. Let this user read it.") from error
+    if content.startswith(b"version https://git"):
+        raise SetupError(f"{path} is a Git LFS pointer, not a vocabulary. Run `git lfs pull` there.")
+    try:
+        lines = (line.split() for line in content.splitlines() if line.strip())
+        ranks = {base64.b64decode(token, validate=True): int(rank) for token, rank in lines}
+        if sorted(ranks.values()) != list(range(len(ranks))):
+            raise ValueError("its ranks have gaps or repeats")
+        if not all(bytes([byte]) in ranks for byte in range(256)):
+            raise ValueError("some bytes have no token")
+    except ValueError as error:
+        raise SetupError(f"{path} is cut short or damaged ({error}). Fetch it again.") from error
+    return ranks
+
+
+def _read_controls(path: Path, first_id: int) -> tuple[dict[int, str], set[int]]:
+    """Spellings by id, and the ids that are not `special`: the markers that give a reply its structure."""
+    spellings = {i: f"<|reserved_token_{i}|>" for i in range(first_id, first_id + CONTROL_IDS)}
+    shown = set()
+    try:
+        for key, token in read_json(path).get("added_tokens_decoder", {}).items():
+            if int(key) not in spellings:
+                raise ValueError(
+                    f"id {key} is not among the {CONTROL_IDS} after the {first_id} of {TIKTOKEN_FILE}"
+                )
+            if not isinstance(token.get("content"), str) or not token["content"]:
+                raise ValueError(f"id {key} has no `content`")
+            spellings[int(key)] = token["content"]
+            if token.get("special") is False:
+                shown.add(int(key))
+    except (AttributeError, ValueError) as error:
+        raise SetupError(
+            f"`added_tokens_decoder` in {path} cannot be used: {error}. Fetch both files again."
+        ) from error
+    return spellings, shown

@@ -1,0 +1,111 @@
+"""Layouts that keep a picture whole: scaled, padded with black, and one token to a square of patches."""
+
+import json
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from PIL import Image
+
+from families.config import Config, read_json
+from families.description import Model
+from families.pixels import Levels, digest_of
+from families.source import image_settings_file
+from families.tokenizer import Tokenizer
+from mesh.errors import SetupError
+
+Size = tuple[int, int]  # Width and height.
+
+# With `detail` "low", an image has at most as many tokens as a square with this many a side.
+LOW_DETAIL_SIDE = 16
+
+
+@dataclass(frozen=True, kw_only=True)
+class WholeLayout(ABC):
+    placeholder: int
+    patch_size: int
+    merge_size: int
+    levels: Levels
+
+    @property
+    def token_side(self) -> int:
+        return self.patch_size * self.merge_size
+
+    def digest(self, image: Image.Image, detail: str) -> bytes:
+        return digest_of(image, (self, self.fit(image.size, detail)))
+
+    def grid(self, size: Size, detail: str) -> tuple[int, ...]:
+        """Rows and columns of patches."""
+        _, (width, height) = self.fit(size, detail)
+        return height // self.patch_size, width // self.patch_size
+
+    def pixels(self, image: Image.Image, detail: str) -> NDArray[np.float32]:
+        """[3, height, width]. The padding, right and below, is normalised with the rest."""
+        scaled, padded = self.fit(image.size, detail)
+        canvas = Image.new("RGB", padded)
+        canvas.paste(self.draw(image, scaled))
+        return self.levels.normalise(canvas)
+
+    def tokens(self, grid: tuple[int, ...], tokenizer: Tokenizer) -> list[int]:
+        return [self.placeholder] * (math.prod(grid) // self.merge_size**2)
+
+    def padded(self, width: int, height: int) -> Size:
+        return width + -width % self.token_side, height + -height % self.token_side
+
+    @abstractmethod
+    def fit(self, size: Size, detail: str) -> tuple[Size, Size]:
+        """The picture's size once it is scaled, and once it is padded."""
+
+    @abstractmethod
+    def draw(self, image: Image.Image, size: Size) -> Image.Image:
+        """The picture at this size, in RGB."""
+
+
+class ImageSettings(Config):
+    """A model's preprocessing settings, with errors that name their file. Read each with a default."""
+
+    def __init__(self, path: Path, values: Mapping[str, Any]) -> None:
+        super().__init__(values)
+        self._path = path
+
+    @classmethod
+    def of(cls, model: Model) -> "ImageSettings":
+        path = image_settings_file(model.folder)
+        settings = cls(path, read_json(path))
+        return settings.section("image_processor") if "image_processor" in settings else settings
+
+    def section(self, key: str) -> "ImageSettings":
+        return ImageSettings(self._path, super().section(key).values)
+
+    def refuse(self, key: str, reason: str) -> SetupError:
+        shown = json.dumps(self.values.get(key))
+        return SetupError(f"{self._path} has `{key}` = {shown}, but {reason}. Mend it or fetch it again.")
+
+    def side(self, key: str, default: int, model: Model, tower_key: str) -> int:
+        """A size that config.json gives too. Either file may repeat it for the second axis."""
+        tower = Config(model.config).section("vision_config")
+        own, towers = self.values.get(key, default), tower.values.get(tower_key, default)
+        side = towers[0] if isinstance(towers, list) and towers else towers
+        if type(side) is not int or side < 1 or towers not in (side, [side, side]):
+            raise tower.refuse(tower_key, "Daybreak implements only squares of a whole size")
+        if own not in (side, [side, side]):
+            raise self.refuse(key, f"`vision_config.{tower_key}` in config.json is {side}")
+        return side
+
+    def levels(self, scale: float, mean: list[float], deviation: list[float]) -> Levels:
+        def triple(key: str, default: list[float]) -> tuple[float, ...]:
+            value = self.values.get(key, default)
+            numbers = value if isinstance(value, list) else [value] * 3
+            if len(numbers) != 3 or not all(type(n) in (int, float) and math.isfinite(n) for n in numbers):
+                raise self.refuse(key, "it must be one number or three")
+            return tuple(map(float, numbers))
+
+        levels = Levels(scale, triple("image_mean", mean), triple("image_std", deviation))
+        if min(levels.deviation) <= 0:
+            raise self.refuse("image_std", "it must be above 0")
+        return levels

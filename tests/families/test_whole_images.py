@@ -1,0 +1,86 @@
+"""Kimi's layout against results of mlx-vlm, and glm5_next's against transformers."""
+
+import hashlib
+import json
+import math
+import random
+from pathlib import Path
+
+import numpy as np
+import pytest
+from PIL import Image
+from transformers.models.glm5_next.image_processing_pil_glm5_next import Glm5NextImageProcessorPil
+
+from families.images import image_layout
+from mesh.errors import SetupError
+from tests.families.helpers import described, kimi_model
+
+GOLDEN = json.loads(Path(__file__).with_name("kimi_golden.json").read_text(encoding="utf-8"))["images"]
+
+
+def picture(width, height, channels=3):
+    y, x, c = np.ogrid[:height, :width, :channels]
+    return Image.fromarray(((3 * x + 5 * y + (x * y // 7) * (c + 1) + 80 * c) % 256).astype(np.uint8))
+
+
+def glm_model(folder, **settings):
+    (folder / "processor_config.json").write_text(json.dumps({"image_processor": settings}))
+    return described(folder, "glm5_next", 7, vision_config={"patch_size": 14, "spatial_merge_size": 2})
+
+
+@pytest.mark.parametrize("case", GOLDEN)
+def test_kimi_pixels_equal_those_of_the_reference(tmp_path, case):
+    layout = image_layout(kimi_model(tmp_path, **case["settings"]))
+    pixels = layout.pixels(picture(*case["size"], case["channels"]), "auto")
+    width, height = case["padded"]
+    assert (pixels.shape, pixels.dtype) == ((3, height, width), np.float32)
+    assert layout.grid(tuple(case["size"]), "auto") == (height // 14, width // 14)
+    levels = ((pixels + 1) * 127.5).round().astype(np.uint8).transpose(1, 2, 0)
+    assert hashlib.sha256(levels.tobytes()).hexdigest() == case["rgb_sha256"]
+
+
+@pytest.mark.parametrize(
+    "shape", [(1, 1), (130, 75), (100, 111), (90, 40, 4), (641, 479, 4), (300, 1111), (9000, 3), (2, 9000)]
+)
+def test_glm_pixels_equal_those_of_transformers(tmp_path, shape):
+    oracle, image = Glm5NextImageProcessorPil(max_image_tokens=256), picture(*shape)
+    pixels = image_layout(glm_model(tmp_path, max_image_tokens=256)).pixels(image, "auto")
+    assert np.array_equal(oracle.patchify(pixels, 14, 2, 2)[0], oracle(image)["pixel_values"])
+
+
+@pytest.mark.parametrize("most", [16, 256, 8000])
+def test_glm_token_counts_equal_those_of_transformers(tmp_path, most):
+    oracle, draw = Glm5NextImageProcessorPil(max_image_tokens=most), random.Random(0)
+    layout = image_layout(glm_model(tmp_path, max_image_tokens=most))
+    for _ in range(2000):
+        width, height = (int(10 ** draw.uniform(0, 4)) for _ in range(2))
+        tokens = layout.tokens(layout.grid((width, height), "auto"), None)
+        assert tokens == [7] * (oracle.get_number_of_image_patches(height, width) // 4)
+
+
+@pytest.mark.parametrize("family", [kimi_model, glm_model])
+def test_low_detail_is_small_and_has_its_own_digest(tmp_path, family):
+    layout, image = image_layout(family(tmp_path)), picture(600, 340)
+    for size in [(4000, 3000), (8000, 29), (1, 5000), (449, 449)]:
+        assert math.prod(layout.grid(size, "low")) <= 4 * 256
+    assert layout.digest(image, "low") != layout.digest(image, "auto") == layout.digest(image, "high")
+
+
+@pytest.mark.parametrize(
+    ("family", "settings", "key"),
+    [
+        (kimi_model, {"fixed_output_tokens": 64}, "fixed_output_tokens"),
+        (kimi_model, {"patch_size": 16}, "patch_size"),
+        (kimi_model, {"merge_kernel_size": [2, 1]}, "merge_kernel_size"),
+        (kimi_model, {"image_std": [1, 0, 1]}, "image_std"),
+        (kimi_model, {"transparent_bg_config": {"pattern": "stripes"}}, "pattern"),
+        (kimi_model, {"transparent_bg_fill_stage": "never"}, "transparent_bg_fill_stage"),
+        (glm_model, {"merge_size": 4}, "merge_size"),
+        (glm_model, {"patch_expand_factor": 2}, "patch_expand_factor"),
+        (glm_model, {"do_resize": False}, "do_resize"),
+        (glm_model, {"image_mean": "grey"}, "image_mean"),
+    ],
+)
+def test_other_settings_are_refused_by_name(tmp_path, family, settings, key):
+    with pytest.raises(SetupError, match=f"processor_config.json has `{key}`"):
+        image_layout(family(tmp_path, **settings))
