@@ -18,9 +18,16 @@ class Numerics:
     kv_dtype: torch.dtype
     version: int = VERSION
 
+    @property
+    def activation_bits(self) -> int:
+        """For weights that are stored quantized. Float32 has about as many bits as the most."""
+        if self.scheme == "none" and self.float_dtype == torch.float32:
+            return 24
+        return 8 if self.scheme in ("w8a8", "w4a8") else 16
+
 
 def choose_numerics(settings: Settings, model: Model, device: torch.device) -> Numerics:
-    scheme = settings.quantization or ("w8a8" if device.type == "cpu" else "none")
+    scheme = settings.quantization or ("w8a8" if device.type == "cpu" and not model.is_quantized else "none")
     if settings.dtype != "auto":
         dtype = getattr(torch, settings.dtype)
         return Numerics(scheme, dtype, dtype)

@@ -15,16 +15,20 @@ Part = Literal["text", "vision"]
 
 @dataclass(frozen=True)
 class Source:
-    """A tensor of the checkpoint, or with `index` one expert of a tensor that holds them all."""
+    """A tensor of the checkpoint, or a part of one."""
 
     name: str
     shape: tuple[int, ...]
-    index: int | None = None
+    index: int | None = None  # One expert of a tensor that holds them all.
+    rows: range | None = None
+    transposed: bool = False
+    padded: bool = False  # It may be stored in any shape, and with unused values at its end.
 
     @property
     def matrix_shape(self) -> tuple[int, int]:
         outputs, *inputs = self.shape if self.index is None else self.shape[1:]
-        return outputs, math.prod(inputs)
+        shape = len(self.rows) if self.rows else outputs, math.prod(inputs)
+        return shape[::-1] if self.transposed else shape
 
 
 @dataclass
@@ -33,12 +37,13 @@ class Array:
 
     sources: Sequence[Source]
     is_table: bool = False
+    transposed: bool = False  # Once joined, and flattened to a matrix.
     value: Tensor = field(init=False, repr=False)
 
 
 @dataclass
 class Matrix:
-    """The weight of `linear` or `experts`: for each expert, sources that are joined output by output."""
+    """The weight of `linear` or `experts`: for each expert or head, sources that are joined output by output."""
 
     experts: Sequence[Sequence[Source]]
     precision: Precision
@@ -87,8 +92,8 @@ class Scope:
     def array(self, name: str, *shape: int) -> Array:
         return self.joined(self.source(name, *shape))
 
-    def joined(self, *sources: Source) -> Array:
-        return self._declare(Array(sources))
+    def joined(self, *sources: Source, transposed: bool = False) -> Array:
+        return self._declare(Array(sources, transposed=transposed))
 
     def table(self, name: str, rows: int, width: int) -> Array:
         return self._declare(Array([self.source(name, rows, width)], is_table=True))
@@ -96,7 +101,7 @@ class Scope:
     def matrix(self, *sources: Source) -> Matrix:
         return self._declare(Matrix([sources], self.precision))
 
-    def expert_matrices(self, experts: Sequence[Sequence[Source]], gated: bool = False) -> Matrix:
+    def matrices(self, experts: Sequence[Sequence[Source]], gated: bool = False) -> Matrix:
         return self._declare(Matrix(experts, self.precision, gated))
 
     def _declare(self, parameter: P) -> P:

@@ -2,6 +2,7 @@
 
 A stored block holds the paged states in their declared order, each as [heads, width, tokens] if it
 is a key and [heads, tokens, width] if not. A page is laid out as a full block, so one copy moves it.
+A pooled state has an entry for each finished pool, then zeros up to its share of a partial block.
 """
 
 import math
@@ -11,12 +12,16 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from families.state import StateLayout
+from families.state import PagedState, StateLayout
 from kvstore.keys import BLOCK_TOKENS
 
 
+def _token_values(state: PagedState) -> int:
+    return state.heads * state.width // state.pool
+
+
 def token_bytes(layout: StateLayout, dtype: torch.dtype) -> int:
-    return sum(state.heads * state.width for state in layout.paged) * dtype.itemsize
+    return sum(_token_values(state) for state in layout.paged) * dtype.itemsize
 
 
 def slot_bytes(layout: StateLayout) -> int:
@@ -53,9 +58,9 @@ class StatePools:
     def read_block(self, page: int, tokens: int) -> bytes:
         if tokens == BLOCK_TOKENS:
             return _to_bytes(self._pages[page])
-        block = self._pages.new_empty(1, tokens * self._token_bytes)
+        block = self._pages.new_zeros(1, tokens * self._token_bytes)
         for part, pool in zip(self._views(block), self.tensors.values(), strict=False):
-            part[0] = pool[page, :, :tokens]
+            part[0] = pool[page, :, : part.shape[2]]
         return _to_bytes(block)
 
     def write_block(self, page: int, data: bytes | memoryview) -> None:
@@ -66,7 +71,7 @@ class StatePools:
         block = self._pages.new_empty(1, tokens * self._token_bytes)
         _from_bytes(block[0], data)
         for part, pool in zip(self._views(block), self.tensors.values(), strict=False):
-            pool[page, :, :tokens] = part[0]
+            pool[page, :, : part.shape[2]] = part[0]
 
     def read_slot(self, slot: int) -> bytes:
         return _to_bytes(self._slots[slot])
@@ -81,16 +86,18 @@ class StatePools:
         self._slots[slot] = 0
 
     def _views(self, blocks: Tensor) -> Iterator[Tensor]:
-        """Each paged state of some stored blocks, as [blocks, heads, tokens, width]."""
+        """Each paged state of some stored blocks, as [blocks, heads, entries, width]."""
         tokens = blocks.shape[1] // self._token_bytes
-        sizes = [state.heads * tokens * state.width for state in self._layout.paged]
+        sizes = [tokens * _token_values(state) for state in self._layout.paged]
         for state, values in zip(
             self._layout.paged, blocks.view(self._dtype).split(sizes, dim=1), strict=True
         ):
+            entries = tokens // state.pool
+            values = values[:, : state.heads * entries * state.width]
             if state.is_key:
-                yield values.unflatten(1, (state.heads, state.width, tokens)).transpose(2, 3)
+                yield values.unflatten(1, (state.heads, state.width, entries)).transpose(2, 3)
             else:
-                yield values.unflatten(1, (state.heads, tokens, state.width))
+                yield values.unflatten(1, (state.heads, entries, state.width))
 
 
 def _to_bytes(memory: Tensor) -> bytes:

@@ -1,5 +1,6 @@
 """From a checkpoint to the values of a model's declared parameters, by way of the weight cache."""
 
+import math
 import re
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Sequence
@@ -14,16 +15,17 @@ from engine.backends.reference import PackedMatrices
 from engine.numerics import Numerics
 from engine.parameters import Array, Matrix, Parameter, Source
 from mesh.errors import SetupError
+from quant import mxfp4
 from quant.cache import WeightCache
 from quant.checkpoint import FLOAT_TYPES, Checkpoint
-from quant.rounding import quantize
-from quant.schemes import Precision, WeightFormat, format_for
+from quant.rounding import dequantize, quantize
+from quant.schemes import Precision, QuantizedMatrix, WeightFormat, format_for
 
 
 def check_tensors(checkpoint: Checkpoint, parameters: Sequence[Parameter], extras: str) -> None:
     """Refuse a checkpoint that does not hold exactly what is declared, plus names that match `extras`."""
-    wanted = {source.name: source.shape for parameter in parameters for source in parameter.sources}
-    stored = checkpoint.tensors
+    wanted = {source.name: source for parameter in parameters for source in parameter.sources}
+    stored = mxfp4.as_matrices(checkpoint.tensors)
     both = [name for name in wanted if name in stored]
     faults = {
         "lacks": [name for name in wanted if name not in stored],
@@ -31,12 +33,14 @@ def check_tensors(checkpoint: Checkpoint, parameters: Sequence[Parameter], extra
             n for n in stored if n not in wanted and not re.fullmatch(extras, n)
         ],
         "has wrong shapes:": [
-            f"{name} is {list(stored[name].shape)}, not {list(wanted[name])}"
+            f"{name} is {list(stored[name].shape)}, not {list(wanted[name].shape)}"
             for name in both
-            if stored[name].shape != wanted[name]
+            if not _fits(stored[name].shape, wanted[name])
         ],
         "has types that are not float:": [
-            f"{name} is {stored[name].dtype}" for name in both if stored[name].dtype not in FLOAT_TYPES
+            f"{name} is {stored[name].dtype}"
+            for name in both
+            if stored[name].dtype not in (*FLOAT_TYPES, mxfp4.DTYPE)
         ],
     }
     if found := [f"{fault} {_some(names)}" for fault, names in faults.items() if names]:
@@ -44,6 +48,10 @@ def check_tensors(checkpoint: Checkpoint, parameters: Sequence[Parameter], extra
             f"The checkpoint in {checkpoint.folder} {'; and it '.join(found)}. "
             "Check that config.json and any --hf-overrides belong to these weights."
         )
+
+
+def _fits(shape: tuple[int, ...], source: Source) -> bool:
+    return math.prod(shape) >= source.shape[0] if source.padded else shape == source.shape
 
 
 def _some(names: Collection[str], most: int = 4) -> str:
@@ -54,6 +62,7 @@ def _some(names: Collection[str], most: int = 4) -> str:
 class WeightLoader:
     def __init__(self, checkpoint: Checkpoint, cache: WeightCache, ops: Backend, numerics: Numerics) -> None:
         self._checkpoint, self._cache, self._ops, self._numerics = checkpoint, cache, ops, numerics
+        self._stored = mxfp4.as_matrices(checkpoint.tensors)
         self.digest = cache.content_digest(checkpoint)
 
     def load(self, parameters: Sequence[Parameter], label: str) -> None:
@@ -75,36 +84,70 @@ class WeightLoader:
                 parameter.value = ops.bind(PackedMatrices(tensors, self._format(parameter), *shape))
 
     def _format(self, matrix: Matrix) -> WeightFormat | None:
+        if all(
+            self._stored[source.name].dtype == mxfp4.DTYPE and not source.rows for source in matrix.sources
+        ):
+            return mxfp4.weight_format(self._numerics.activation_bits)
         return format_for(self._numerics.scheme, matrix.precision, matrix.inputs)
 
     def _pack(self, parameters: Sequence[Parameter], label: str) -> Iterator[tuple[str, Tensor]]:
-        """One parameter is in memory at a time."""
+        """One packed parameter is in memory at a time, and one of its experts unpacked."""
         scheme = self._numerics.scheme
         task = f"Packing {label}" if scheme == "none" else f"Quantizing {label} to {scheme}"
         for number, parameter in enumerate(track(parameters, task, console=Console(stderr=True))):
-            if isinstance(parameter, Array):
-                value = torch.cat([self._read(source) for source in parameter.sources])
-                yield f"{number}/value", self._cast(value) if parameter.is_table else value.float()
-                continue
-            experts = [self._pack_matrix(parameter, sources) for sources in parameter.experts]
-            for name in list(experts[0]):
-                yield f"{number}/{name}", torch.stack([expert.pop(name) for expert in experts])
+            packed = (
+                self._pack_array(parameter) if isinstance(parameter, Array) else self._pack_all(parameter)
+            )
+            while packed:
+                name = next(iter(packed))
+                yield f"{number}/{name}", packed.pop(name)
 
-    def _pack_matrix(self, matrix: Matrix, sources: Sequence[Source]) -> dict[str, Tensor]:
-        values = torch.cat([self._read(source).reshape(source.matrix_shape) for source in sources])
-        if format := self._format(matrix):
-            return self._ops.pack(quantize(values, format), matrix.gated)
-        return self._ops.pack(
-            values if matrix.precision is Precision.FLOAT else self._cast(values), matrix.gated
-        )
+    def _pack_array(self, array: Array) -> dict[str, Tensor]:
+        value = _joined([self._read(source) for source in array.sources])
+        if array.transposed:
+            value = value.flatten(1).T
+        return {"value": self._cast(value) if array.is_table else value.float()}
+
+    def _pack_all(self, matrix: Matrix) -> dict[str, Tensor]:
+        format, stacks = self._format(matrix), {}
+        for number, sources in enumerate(matrix.experts):
+            for name, tensor in self._ops.pack(self._matrix(matrix, sources, format), matrix.gated).items():
+                if name not in stacks:
+                    stacks[name] = tensor.new_empty(len(matrix.experts), *tensor.shape)
+                stacks[name][number] = tensor
+        return stacks
+
+    def _matrix(
+        self, matrix: Matrix, sources: Sequence[Source], format: WeightFormat | None
+    ) -> Tensor | QuantizedMatrix:
+        if format and format.fp4:
+            parts = [mxfp4.read(self._checkpoint, source.name, format) for source in sources]
+            return QuantizedMatrix(
+                format, _joined([p.codes for p in parts]), _joined([p.scales for p in parts])
+            )
+        values = _joined([self._read(source).reshape(source.matrix_shape) for source in sources])
+        if format:
+            return quantize(values, format)
+        return values if matrix.precision is Precision.FLOAT else self._cast(values)
 
     def _cast(self, values: Tensor) -> Tensor:
         return values.to(self._numerics.float_dtype or values.dtype)
 
     def _read(self, source: Source) -> Tensor:
-        values = self._checkpoint.read(source.name, source.index)
+        if self._stored[source.name].dtype == mxfp4.DTYPE:  # It is cut up, or joined to float weights.
+            values = dequantize(mxfp4.read(self._checkpoint, source.name, mxfp4.weight_format(16)))
+        else:
+            values = self._checkpoint.read(source.name, source.index)
+        if source.padded:
+            values = values.flatten()[: source.shape[0]]
+        if source.rows:
+            values = values[source.rows.start : source.rows.stop]
         if not all(bound.isfinite() for bound in values.aminmax()):
             raise SetupError(
                 f"{source.name} in {self._checkpoint.folder} holds NaN or infinity. Fetch the model again."
             )
-        return values
+        return values.T if source.transposed else values
+
+
+def _joined(tensors: list[Tensor]) -> Tensor:
+    return tensors[0].contiguous() if len(tensors) == 1 else torch.cat(tensors)

@@ -1,7 +1,7 @@
 """Typed reading of a model's JSON files, with errors that name the key."""
 
 import json
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -51,11 +51,38 @@ class Config:
             raise self.refuse(key, f"it must be of type {kind.__name__}")
         return value
 
-    def size(self, key: str, default: int | None = None) -> int:
+    def either(self, *keys: str) -> str:
+        """Of several names for one setting, the first that is present."""
+        return next((key for key in keys if key in self.values), keys[0])
+
+    def size(self, key: str, default: int | None = None, *, least: int = 1, multiple_of: int = 1) -> int:
         value = self.get(key, int, default)
-        if value < 1:
-            raise self.refuse(key, "it must be at least 1")
+        if value < least:
+            raise self.refuse(key, f"it must be at least {least}")
+        if value % multiple_of:
+            raise self.refuse(key, f"Daybreak implements only a multiple of {multiple_of}")
         return value
+
+    def positive(self, key: str, default: float | None = None) -> float:
+        value = self.get(key, float, default)
+        if not value > 0:
+            raise self.refuse(key, "it must be above 0")
+        return value
+
+    def members(self, key: str, allowed: Sequence[int]) -> set[int]:
+        """A list of layer numbers."""
+        values = self.get(key, list)
+        if stray := [value for value in values if value not in allowed]:
+            raise self.refuse(key, f"{json.dumps(stray[0])} is no layer that it can name")
+        return set(values)
+
+    def per_layer(self, key: str, layers: int, *implemented: str) -> list[str]:
+        values = self.get(key, list)
+        if len(values) != layers:
+            raise self.refuse(key, f"there are {layers} layers")
+        if any(value not in implemented for value in values):
+            raise self.refuse(key, f"Daybreak implements {_listed(implemented)}")
+        return values
 
     def section(self, key: str) -> "Config":
         value = self.values.get(key, {})

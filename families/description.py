@@ -30,3 +30,4 @@ class Model:
     config: Mapping[str, Any]
     architecture: Architecture
     max_model_len: int
+    is_quantized: bool = False  # Some of its weights are stored so.

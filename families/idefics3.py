@@ -49,6 +49,6 @@ def describe(config: Config) -> Idefics3:
         patch_size=vision.size("patch_size", 32),
         norm_eps=vision.get("layer_norm_eps", float, 1e-6),
     )
-    if tower.hidden_size % (8 * tower.heads):
-        raise vision.refuse("num_attention_heads", "the kernels need heads whose size is a multiple of 8")
+    if tower.hidden_size % tower.heads:
+        raise vision.refuse("num_attention_heads", f"it must divide the width, {tower.hidden_size}")
     return Idefics3(**vars(base), tower=tower, merge_size=config.size("scale_factor", 2))

@@ -17,6 +17,7 @@ class GroupedAttention:
     rope: Rope
     qkv_bias: bool
     output_bias: bool
+    head_norm_eps: float | None = None  # Of the norms on each head's query and key, if there are any.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -34,13 +35,12 @@ def describe(config: Config) -> Llama:
     config.expect("rope_interleaved", False)
     hidden, layers = config.size("hidden_size"), config.size("num_hidden_layers")
     heads = config.size("num_attention_heads")
-    kv_heads, head_size = config.size("num_key_value_heads", heads), config.size("head_dim", hidden // heads)
+    kv_heads, head_size = (
+        config.size("num_key_value_heads", heads),
+        config.size("head_dim", hidden // heads, multiple_of=2),
+    )
     if heads % kv_heads:
         raise config.refuse("num_key_value_heads", f"it must divide the {heads} attention heads")
-    if head_size % 8:
-        raise config.refuse(
-            "head_dim", f"heads of size {head_size} are no multiple of 8, as the kernels need"
-        )
     bias = config.get("attention_bias", bool, False)
     rope = read_rope(config, head_size)
     paged = tuple(
@@ -51,7 +51,7 @@ def describe(config: Config) -> Llama:
     return Llama(
         vocab_size=config.size("vocab_size"),
         hidden_size=hidden,
-        max_positions=config.size("max_position_embeddings", 2048),
+        max_positions=max(config.size("max_position_embeddings", 2048), rope.positions),
         state=StateLayout(paged),
         layers=layers,
         attention=GroupedAttention(heads, kv_heads, head_size, head_size**-0.5, rope, bias, bias),

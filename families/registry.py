@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from families import granitemoe, idefics3, llama
+from families import deepseek, glm5_next, granitemoe, idefics3, kimi_k3, kimi_linear, llama, qwen
 from families.config import Config, merged, read_json
 from families.description import Architecture, Model
 from families.source import locate
@@ -10,9 +10,18 @@ from mesh.errors import SetupError
 from mesh.settings import Settings
 
 FAMILIES: dict[str, Callable[[Config], Architecture]] = {
+    "deepseek_v3": deepseek.describe_v3,
+    "deepseek_v32": deepseek.describe_v32,
+    "glm5_next": glm5_next.describe,
     "granitemoe": granitemoe.describe,
     "idefics3": idefics3.describe,
+    "kimi_k3": kimi_k3.describe,
+    "kimi_k31": kimi_k3.describe,
+    "kimi_linear": kimi_linear.describe,
     "llama": llama.describe,
+    "qwen2": qwen.describe_qwen2,
+    "qwen3": qwen.describe_qwen3,
+    "qwen3_moe": qwen.describe_qwen3_moe,
 }
 
 
@@ -27,13 +36,9 @@ def open_model(settings: Settings) -> Model:
             f"{settings.model} is of the family {family!r}, which Daybreak cannot serve. "
             f"Choose a model of one of these: {', '.join(FAMILIES)}."
         )
-    for section in (config, config.section("text_config")):
-        if "quantization_config" in section:
-            method = section.section("quantization_config").get("quant_method", str, "an unnamed method")
-            raise SetupError(
-                f"{settings.model} is stored quantized by {method}, which Daybreak cannot read. "
-                "Serve the float checkpoint, with --quantization."
-            )
+    owners = [part for part in (config, config.section("text_config")) if "quantization_config" in part]
+    for owner in owners:
+        _check_quantization(settings.model, owner.section("quantization_config"))
     architecture = FAMILIES[family](config)
     max_model_len = settings.max_model_len or architecture.max_positions
     if max_model_len > architecture.max_positions:
@@ -42,4 +47,17 @@ def open_model(settings: Settings) -> Model:
             f"{architecture.max_positions} positions. Lower it or leave it out."
         )
     name = settings.served_model_name or settings.model
-    return Model(name, folder, family, values, architecture, max_model_len)
+    return Model(name, folder, family, values, architecture, max_model_len, is_quantized=bool(owners))
+
+
+def _check_quantization(model: str, config: Config) -> None:
+    method = config.get("quant_method", str, "an unnamed method")
+    layout = config.get("format", str, "")
+    if (method, layout) != ("compressed-tensors", "mxfp4-pack-quantized"):
+        raise SetupError(
+            f"{model} is stored quantized by {f'{method} {layout}'.strip()}, but of quantized checkpoints "
+            "Daybreak reads only MXFP4. Serve the float checkpoint, with --quantization."
+        )
+    config.expect("kv_cache_scheme")
+    config.expect("transform_config", {})
+    config.expect("sparsity_config", {})

@@ -51,7 +51,7 @@ def memory_limit() -> int:
 
 
 def _packed_bytes(settings: Settings, model: Model, stored: int) -> int:
-    if model.config.get("quantization_config"):
+    if model.is_quantized:
         return stored
     parameters = stored / (
         4 if (model.config.get("dtype") or model.config.get("torch_dtype")) == "float32" else 2

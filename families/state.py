@@ -12,6 +12,8 @@ class PagedState:
     width: int
     # Queries are scored against it, so a back end may want its tokens side by side in memory.
     is_key: bool = False
+    # One entry stands for an aligned run of this many tokens. It divides 32 and the width.
+    pool: int = 1
 
 
 @dataclass(frozen=True)

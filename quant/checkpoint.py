@@ -15,6 +15,8 @@ from torch import Tensor
 from mesh.errors import SetupError
 
 FLOAT_TYPES = {"F32": torch.float32, "BF16": torch.bfloat16, "F16": torch.float16}
+# Pages that were read pile up in a mapping, and a new one costs a parse of the header.
+REMAP_BYTES = 32 << 20
 
 
 @dataclass(frozen=True)
@@ -24,11 +26,14 @@ class StoredTensor:
     shape: tuple[int, ...]
 
 
+def _open(path: Path) -> safe_open:
+    return safe_open(path, "pt")
+
+
 @contextmanager
-def _opened(path: Path) -> Iterator[safe_open]:
+def _explained(path: Path) -> Iterator[None]:
     try:
-        with safe_open(path, "pt") as file:  # type: ignore[no-untyped-call]
-            yield file
+        yield
     except FileNotFoundError as error:
         raise SetupError(f"The checkpoint lacks {path}. Fetch the model again.") from error
     except (SafetensorError, OSError) as error:
@@ -38,9 +43,11 @@ def _opened(path: Path) -> Iterator[safe_open]:
 class Checkpoint:
     def __init__(self, files: Sequence[Path]) -> None:
         self.files, self.folder = files, files[0].parent
+        self._mapped: safe_open | None = None
+        self._mapped_path, self._bytes_read = files[0], 0
         self.tensors: dict[str, StoredTensor] = {}
         for path in self.files:
-            with _opened(path) as file:
+            with _explained(path), _open(path) as file:
                 for name in file.keys():  # noqa: SIM118 (it is no dict)
                     if name in self.tensors:
                         raise SetupError(
@@ -50,12 +57,14 @@ class Checkpoint:
                     self.tensors[name] = StoredTensor(path, view.get_dtype(), tuple(view.get_shape()))
 
     def read(self, name: str, index: int | None = None) -> Tensor:
-        """The tensor, or one entry of its first dimension.
-
-        The file is mapped for this tensor alone, so pages that were read do not pile up in memory.
-        """
-        with _opened(self.tensors[name].file) as file:
+        """The tensor, or one entry of its first dimension."""
+        path = self.tensors[name].file
+        with _explained(path):
+            if self._mapped is None or self._mapped_path != path or self._bytes_read > REMAP_BYTES:
+                self._mapped, self._mapped_path, self._bytes_read = _open(path), path, 0
+            file = self._mapped
             tensor: Tensor = file.get_tensor(name) if index is None else file.get_slice(name)[index]
+        self._bytes_read += tensor.nbytes
         return tensor
 
     def stamp(self) -> str:

@@ -34,17 +34,24 @@ def write_pack(path: Path, tensors: Iterable[tuple[str, Tensor]]) -> None:
         pending = bytearray()
         for name, tensor in tensors:
             index[name] = [str(tensor.dtype).removeprefix("torch."), list(tensor.shape), size]
-            pending += tensor.contiguous().view(-1).view(torch.uint8).numpy().data
-            pending += bytes(-tensor.nbytes % ALIGNMENT)
             size += tensor.nbytes + -tensor.nbytes % ALIGNMENT
-            whole = len(pending) - len(pending) % WRITE_BYTES
-            with memoryview(pending)[:whole] as ready:
-                checksum.update(ready)
-                file.write(ready)
-            del pending[:whole]
+            for piece in _pieces(tensor):
+                pending += piece
+                if len(pending) >= WRITE_BYTES:
+                    checksum.update(ready := pending[:WRITE_BYTES])
+                    file.write(ready)
+                    del pending[:WRITE_BYTES]
+            del tensor  # Before the next one is made.
         listing = json.dumps(index).encode()
         checksum.update(pending + listing)
         file.write(pending + listing + FOOTER.pack(len(listing), checksum.intdigest(), VERSION, MAGIC))
+
+
+def _pieces(tensor: Tensor) -> Iterator[memoryview | bytes]:
+    """Its bytes, then its padding."""
+    data = tensor.contiguous().view(-1).view(torch.uint8).numpy().data
+    yield from (data[start : start + WRITE_BYTES] for start in range(0, len(data), WRITE_BYTES))
+    yield bytes(-len(data) % ALIGNMENT)
 
 
 @contextlib.contextmanager

@@ -5,7 +5,7 @@ from functools import cache
 import torch
 from torch import Tensor
 
-from quant.schemes import QuantizedMatrix, WeightFormat
+from quant.schemes import FP4_LEVELS, QuantizedMatrix, WeightFormat
 
 # Where a group's largest value may land, in steps. Past 8 it is clipped, for finer steps elsewhere.
 INT4_REACHES = (7.0, 7.4, 7.7, 8.0, 8.3, 8.7)
@@ -40,13 +40,14 @@ def quantize(weight: Tensor, format: WeightFormat) -> QuantizedMatrix:
 
 def dequantize(matrix: QuantizedMatrix) -> Tensor:
     """The values that the codes stand for, still rotated."""
-    return (matrix.codes.unflatten(1, (-1, matrix.format.group)) * matrix.scales[..., None]).flatten(1)
+    levels = matrix.codes.new_tensor(FP4_LEVELS)[matrix.codes.int()] if matrix.format.fp4 else matrix.codes
+    return (levels.unflatten(1, (-1, matrix.format.group)) * matrix.scales[..., None]).flatten(1)
 
 
 def round_activations(x: Tensor, format: WeightFormat) -> Tensor:
     """The rotated and rounded values that a matrix of this format is multiplied by."""
     x = rotate(x, format.rotation)
-    limit = 127 << (format.activation_bits - 8)
+    limit = min(127 << (format.activation_bits - 8), 63 << 16)
     peak = x.abs().amax(-1, keepdim=True).clamp_min(1e-30)
     return (x * (limit / peak)).round() * (peak / limit)
 

@@ -8,6 +8,8 @@ from torch import Tensor
 from mesh.settings import Quantization
 
 GROUP = 32
+# Twice the value of each E2M1 code.
+FP4_LEVELS = (0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12)
 LARGEST_ROTATION = 128
 # Past this many inputs, a row of 8-bit products could overflow its 32-bit sum.
 LONGEST_INT8_ROW = 131072
@@ -23,13 +25,14 @@ class Precision(Enum):
 
 @dataclass(frozen=True)
 class WeightFormat:
-    """Symmetric integer weights, met by activations that are rounded with one scale per token."""
+    """Symmetric weights, met by activations that are rounded with one scale per token."""
 
     bits: int
     group: int  # Inputs that share a scale.
     activation_bits: int
     # Weights and activations are both multiplied by Hadamard matrices of this size. 0 for none.
     rotation: int = 0
+    fp4: bool = False  # The codes are not integers, but index FP4_LEVELS.
 
 
 @dataclass(frozen=True)

@@ -1,8 +1,11 @@
 """Fixtures for every suite."""
 
+from functools import cache
+
 import pytest
 
 from mesh.private_redis import PrivateRedis
+from tests.checkpoints import write_checkpoint
 
 
 @pytest.fixture
@@ -15,3 +18,12 @@ def redis_server():
 @pytest.fixture
 def redis_url(redis_server):
     return redis_server.url
+
+
+@pytest.fixture(scope="session")
+def checkpoint(tmp_path_factory):
+    """Gives a family's tiny checkpoint, which tests must not change."""
+    root = tmp_path_factory.mktemp("checkpoints")
+    return cache(
+        lambda family, **options: write_checkpoint(family, root / "-".join([family, *options]), **options)
+    )

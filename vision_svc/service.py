@@ -31,7 +31,7 @@ logger = logging.getLogger(__name__)
 
 CACHE_BYTES = 512 << 20
 LEASE_SECONDS = 600.0
-# Images take turns tile by tile, so a large one does not hold up a small one. Each keeps its pixels.
+# Images take turns piece by piece, so a large one does not hold up a small one. Each keeps its pixels.
 CONCURRENT_IMAGES = 2
 
 
@@ -102,7 +102,7 @@ class Servicer(VisionServicer):
             async with self._turns:
                 pieces = self._pieces(request)
                 embeddings = []
-                while piece := await self._thread.call(partial(next, pieces, b"")):
+                while (piece := await self._thread.call(partial(next, pieces, None))) is not None:
                     embeddings.append(piece)
                 return embeddings
         except RequestError:

@@ -1,28 +1,29 @@
 """Every operator in plain torch, on any device. This is the definition that other back ends meet.
 
-Activations are float32 [rows, width], and may be column slices of wider ones.
+Activations are float32 [rows, width], and may be column slices of wider ones. Operators that work
+head by head take [rows, heads, width], and return [rows, heads * width].
 """
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from itertools import pairwise
-from typing import Any, Literal
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from engine.backends import delta_rule
+from engine.backends.paging import gather, row_tiles, scatter, sequences
 from engine.batch import Batch
+from families.layers import Activation, Gating, Routing
 from kvstore.keys import BLOCK_TOKENS
 from quant.rounding import dequantize, round_activations
 from quant.schemes import QuantizedMatrix, WeightFormat
 
-Activation = Literal["silu", "gelu_tanh"]
-
 
 @dataclass(frozen=True)
 class PackedMatrices:
-    """What `pack` gave for each expert, or for one plain matrix, stacked along a new first dimension."""
+    """What `pack` gave for each expert or head, or for one plain matrix, stacked along a new first dimension."""
 
     tensors: Mapping[str, Tensor]
     format: WeightFormat | None
@@ -78,8 +79,8 @@ class Backend:
     def add(self, x: Tensor, y: Tensor, y_factor: float = 1.0) -> Tensor:
         return x + y * y_factor
 
-    def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
-        return F.rms_norm(x, weight.shape, weight, eps)
+    def rms_norm(self, x: Tensor, weight: Tensor | None, eps: float) -> Tensor:
+        return F.rms_norm(x, x.shape[-1:], weight, eps).flatten(1)
 
     def layer_norm(self, x: Tensor, weight: Tensor, bias: Tensor, eps: float) -> Tensor:
         return F.layer_norm(x, weight.shape, weight, bias, eps)
@@ -87,29 +88,41 @@ class Backend:
     def activate(self, x: Tensor, activation: Activation) -> Tensor:
         return _activate(x, activation)
 
-    def glu(self, gate: Tensor, up: Tensor, activation: Activation) -> Tensor:
-        return _activate(gate, activation) * up
+    def glu(self, gate: Tensor, up: Tensor, gating: Gating) -> Tensor:
+        return _glu(gate, up, gating)
 
     def linear(self, x: Tensor, weight: Any, bias: Tensor | None = None) -> Tensor:
-        product = _multiply(x, weight, 0)
+        """With heads, each meets a matrix of its own."""
+        heads = x.unbind(1) if x.ndim == 3 else [x]
+        product = torch.cat([_multiply(head, weight, index) for index, head in enumerate(heads)], dim=1)
         return product if bias is None else product + bias
 
-    def route(self, logits: Tensor, active: int) -> tuple[Tensor, Tensor]:
-        """Each row's softmax over its best experts, and their int32 ids. Ties go to the lower id."""
-        best, chosen = logits.sort(dim=-1, descending=True, stable=True)
-        return best[:, :active].softmax(-1), chosen[:, :active].int()
+    def route(self, logits: Tensor, routing: Routing, bias: Tensor | None = None) -> tuple[Tensor, Tensor]:
+        """Each row's shares and int32 expert ids. The bias sways only the choice. Ties go to the lower id."""
+        weights = logits.sigmoid() if routing.sigmoid else logits.softmax(-1)
+        scores = (weights if routing.sigmoid else logits) + (0 if bias is None else bias)
+        if routing.groups > 1:
+            groups = scores.unflatten(1, (routing.groups, -1))
+            order = groups.topk(2).values.sum(-1).sort(descending=True, stable=True).indices
+            struck = torch.zeros_like(order, dtype=torch.bool).scatter_(
+                1, order[:, routing.active_groups :], True
+            )
+            scores = groups.masked_fill(struck[..., None], -torch.inf).flatten(1)
+        chosen = scores.sort(descending=True, stable=True).indices[:, : routing.active]
+        shares = weights.gather(1, chosen)
+        if routing.normalize:
+            shares = shares / (shares.sum(-1, keepdim=True) + 1e-20)
+        return shares * routing.scale, chosen.int()
 
     def experts(
-        self, x: Tensor, shares: Tensor, chosen: Tensor, gate_up: Any, down: Any, activation: Activation
+        self, x: Tensor, shares: Tensor, chosen: Tensor, gate_up: Any, down: Any, gating: Gating
     ) -> Tensor:
-        """The sum over each row's chosen experts of share * down(activation(gate x) * up x)."""
+        """The sum over each row's chosen experts of share * down(glu(gate x, up x))."""
         out = x.new_zeros(len(x), down.outputs)
         for expert in sorted(set(chosen.flatten().tolist())):
             rows, places = torch.where(chosen == expert)
             gate, up = _multiply(x[rows], gate_up, expert).chunk(2, dim=-1)
-            out[rows] += (
-                _multiply(_activate(gate, activation) * up, down, expert) * shares[rows, places, None]
-            )
+            out[rows] += _multiply(_glu(gate, up, gating), down, expert) * shares[rows, places, None]
         return out
 
     def rotary_angles(self, positions: Tensor, frequencies: Tensor, magnitude: float) -> Tensor:
@@ -117,33 +130,48 @@ class Backend:
         angles = positions[:, None].float() * frequencies
         return torch.cat([angles.cos(), angles.sin()], dim=-1) * magnitude
 
-    def rotate(self, x: Tensor, angles: Tensor, head_size: int) -> None:
-        """In place, turn channel i with channel i + frequencies, in each head."""
-        turned = x.unflatten(1, (-1, head_size))[..., : angles.shape[1]]
-        (first, second), (cos, sin) = turned.chunk(2, dim=-1), angles[:, None].chunk(2, dim=-1)
-        turned.copy_(torch.cat([first * cos - second * sin, second * cos + first * sin], dim=-1))
+    def rotate(self, x: Tensor, angles: Tensor, neighbours: bool = False) -> None:
+        """In place, turn the first channels of each head in pairs: i with i + frequencies, or 2i with 2i + 1."""
+        turned = x[..., : angles.shape[1]]
+        first, second = (turned[..., 0::2], turned[..., 1::2]) if neighbours else turned.chunk(2, dim=-1)
+        cos, sin = angles[:, None].chunk(2, dim=-1)
+        first[:], second[:] = first * cos - second * sin, second * cos + first * sin
 
     def store(self, x: Tensor, pages: Tensor, batch: Batch) -> None:
         """Write each row at its position, rounded to the pages' type and kept within its range."""
-        _, heads, page_tokens, width = pages.shape
-        limit = torch.finfo(pages.dtype).max
-        stored = x.clamp(-limit, limit).to(pages.dtype).unflatten(1, (heads, width))
-        for sequence, rows in _sequences(batch):
-            positions = batch.positions[rows]
-            pages[batch.page_table[sequence, positions // page_tokens], :, positions % page_tokens] = stored[
-                rows
-            ]
+        for sequence, rows in sequences(batch):
+            scatter(pages, batch.page_table[sequence], batch.positions[rows], x[rows])
+
+    def store_pooled(
+        self, keys: Tensor, gates: Tensor, gate_bias: Tensor, open_pools: Tensor, pages: Tensor, batch: Batch
+    ) -> None:
+        """Write one key for each pool that ends: per channel, the mean under a softmax of gate plus bias.
+
+        `open_pools` is [slots, keys or gates, pool, width], and keeps the tokens of an unfinished one.
+        """
+        pool = len(gate_bias)
+        for sequence, rows in sequences(batch):
+            kept, (first, waiting) = (
+                open_pools[int(batch.slots[sequence])],
+                divmod(int(batch.positions[rows][0]), pool),
+            )
+            tokens = torch.cat([kept[:, :waiting], torch.stack([keys[rows], gates[rows]])], dim=1)
+            finished, waiting = divmod(tokens.shape[1], pool)
+            k, g = tokens[:, : finished * pool].unflatten(1, (finished, pool))
+            entries = torch.arange(first, first + finished, device=self.device)
+            scatter(pages, batch.page_table[sequence], entries, ((g + gate_bias).softmax(1) * k).sum(1))
+            kept[:, :waiting] = tokens[:, finished * pool :]
 
     def paged_attention(
         self, queries: Tensor, keys: Tensor, values: Tensor, batch: Batch, scale: float
     ) -> Tensor:
         """Causal attention over stored keys and values, which include this step's own."""
         outputs = []
-        for sequence, rows in _sequences(batch):
+        for sequence, rows in sequences(batch):
             positions = batch.positions[rows]
             length = int(positions[-1]) + 1
             seen = torch.arange(length, device=self.device) <= positions[:, None]
-            k, v = (_gather(pages, batch.page_table[sequence], length) for pages in (keys, values))
+            k, v = (gather(pages, batch.page_table[sequence], length) for pages in (keys, values))
             outputs.append(_attend(_by_head(queries[rows], k.shape[-1]), k, v, seen, scale))
         return torch.cat(outputs)
 
@@ -154,6 +182,121 @@ class Backend:
         q, k, v = (_by_head(x, head_size) for x in (queries, keys, values))
         return _attend(q, k, v, None, scale)
 
+    def select(self, queries: Tensor, head_weights: Tensor, keys: Tensor, batch: Batch, count: int) -> Tensor:
+        """Each row's `count` best entries by sum over heads of weight * relu(query . key). Ties go to the lower.
+
+        Returns int32 [rows, (count + 1) * pool - 1]: the positions of those entries in ascending
+        order, then those of the row's unfinished pool, then -1.
+        """
+        pool = self.page_tokens // keys.shape[2]
+        out = batch.positions.new_full((len(queries), (count + 1) * pool - 1), -1)
+        for sequence, rows in row_tiles(batch):
+            positions = batch.positions[rows, None]
+            length, finished = int(positions[-1]) + 1, (positions + 1) // pool
+            (k,) = gather(keys, batch.page_table[sequence], length // pool)
+            scores = (head_weights[rows, None] @ (queries[rows] @ k.T).relu())[:, 0]
+            scores.masked_fill_(torch.arange(len(k), device=self.device) >= finished, -torch.inf)
+            best = scores.sort(dim=1, descending=True, stable=True).indices[:, :count]
+            everything = torch.arange(length, device=self.device)
+            chosen = scores.new_zeros(len(scores), len(k) + 1, dtype=torch.bool).scatter_(1, best, True)
+            seen = (chosen[:, everything // pool] | (everything // pool >= finished)) & (
+                everything <= positions
+            )
+            listed = torch.where(seen, everything, length).sort(dim=1).values[:, : out.shape[1]]
+            out[rows, : listed.shape[1]] = torch.where(listed < length, listed, -1).int()
+        return out
+
+    def latent_attention(
+        self,
+        queries: Tensor,
+        extra_queries: Tensor | None,
+        latents: Tensor,
+        extra_keys: Tensor | None,
+        batch: Batch,
+        selection: Tensor | None,
+        scale: float,
+    ) -> Tensor:
+        """Causal attention in which all heads read the latents as both keys and values.
+
+        The extra parts add to the scores alone. With a `selection`, a row sees only those positions.
+        """
+        outputs = []
+        for sequence, rows in row_tiles(batch):
+            positions, table = batch.positions[rows], batch.page_table[sequence]
+            length = int(positions[-1]) + 1
+            (values,) = gather(latents, table, length)
+            scores = queries[rows] @ values.T
+            if extra_queries is not None and extra_keys is not None:
+                scores += extra_queries[rows] @ gather(extra_keys, table, length)[0].T
+            seen = torch.arange(length + 1, device=self.device) <= positions[:, None]
+            if selection is not None:  # The padding lands in the spare last column.
+                seen = torch.zeros_like(seen).scatter_(1, selection[rows].long() % (length + 1), True)
+            outputs.append(
+                (scores * scale).masked_fill(~seen[:, None, :length], -torch.inf).softmax(-1) @ values
+            )
+        return torch.cat(outputs).flatten(1)
+
+    def convolve(self, x: Tensor, taps: Tensor, history: Tensor, batch: Batch) -> Tensor:
+        """SiLU of a causal convolution of each channel. `history` [slots, taps - 1, width] keeps past inputs."""
+        outputs = []
+        for sequence, rows in sequences(batch):
+            past = history[int(batch.slots[sequence])]
+            inputs = torch.cat([past, x[rows]])
+            outputs.append(F.silu((inputs.unfold(0, len(taps), 1) * taps.T).sum(-1)))
+            past.copy_(inputs[-len(past) :])
+        return torch.cat(outputs)
+
+    def delta_rule(
+        self,
+        queries: Tensor,
+        keys: Tensor,
+        values: Tensor,
+        decay_logits: Tensor,
+        strength_logits: Tensor,
+        log_rates: Tensor,
+        decay_bias: Tensor,
+        decay_bound: float | None,
+        state: Tensor,
+        batch: Batch,
+    ) -> Tensor:
+        """KDA's recurrence over unit queries and keys. `state` is [slots, heads, key, value]."""
+        q, k = (x * (x.square().sum(-1, keepdim=True) + 1e-6).rsqrt() for x in (queries, keys))
+        z, rates = decay_logits + decay_bias.view(keys.shape[1:]), log_rates.exp()[:, None]
+        log_decay = -rates * F.softplus(z) if decay_bound is None else decay_bound * (rates * z).sigmoid()
+        inputs = q / q.shape[-1] ** 0.5, k, values, log_decay, strength_logits.sigmoid()[..., None]
+        outputs = []
+        for sequence, rows in sequences(batch):
+            form = delta_rule.recurrent if rows.stop - rows.start == 1 else delta_rule.chunked
+            outputs.append(
+                form(*(x[rows].transpose(0, 1) for x in inputs), state=state[int(batch.slots[sequence])])
+            )
+        return torch.cat(outputs, dim=1).transpose(0, 1).flatten(1)
+
+    def combine(self, parts: Sequence[Tensor], weights: Tensor) -> Tensor:
+        """Weighted sums of the parts, side by side. `weights` is [rows, sums * parts]."""
+        return (weights.unflatten(1, (-1, len(parts))) @ torch.stack(list(parts), dim=1)).flatten(1)
+
+    def depth_weights(self, parts: Sequence[Tensor], norm: Tensor, query: Tensor, eps: float) -> Tensor:
+        """[rows, parts]: the softmax of query . rms_norm(part)."""
+        return (F.rms_norm(torch.stack(list(parts), dim=1), norm.shape, norm, eps) @ query).softmax(-1)
+
+    def stream_weights(
+        self, logits: Tensor, scales: Tensor, bias: Tensor, streams: int, iterations: int, eps: float
+    ) -> Tensor:
+        """A hyper-connection's weights, as `combine` takes them.
+
+        First those of the sublayer's input. Then, for each new stream, those of the old streams and
+        of the sublayer's result.
+        """
+        sizes = [streams, streams, streams**2]
+        parts = zip(logits.split_with_sizes(sizes, 1), scales, bias.split_with_sizes(sizes), strict=True)
+        before, after, mixing = (logit * scale + offset for logit, scale, offset in parts)
+        mixing = mixing.unflatten(1, (streams, streams)).softmax(-1) + eps
+        for dimension in [1, 2] * (iterations - 1) + [1]:
+            mixing = mixing / (mixing.sum(dimension, keepdim=True) + eps)
+        outgoing = torch.cat([mixing.mT, 2 * after.sigmoid()[..., None]], dim=2)
+        return torch.cat([before.sigmoid() + eps, outgoing.flatten(1)], dim=1)
+
 
 OPERATORS = [
     name
@@ -163,7 +306,16 @@ OPERATORS = [
 
 
 def _activate(x: Tensor, activation: Activation) -> Tensor:
-    return F.silu(x) if activation == "silu" else F.gelu(x, approximate="tanh")
+    if activation in ("gelu", "gelu_tanh"):
+        return F.gelu(x, approximate="tanh" if activation == "gelu_tanh" else "none")
+    return F.silu(x) if activation == "silu" else x.sigmoid()
+
+
+def _glu(gate: Tensor, up: Tensor, gating: Gating) -> Tensor:
+    a, c = gating.gate_limit, gating.up_limit
+    if gating.activation == "situ":
+        return a * (gate / a).tanh() * gate.sigmoid() * c * (up / c).tanh()
+    return _activate(gate.clamp_max(a), gating.activation) * up.clamp(-c, c)
 
 
 def _multiply(x: Tensor, weight: PackedMatrices, index: int) -> Tensor:
@@ -171,16 +323,6 @@ def _multiply(x: Tensor, weight: PackedMatrices, index: int) -> Tensor:
         return x @ weight.tensors["values"][index].float().T
     matrix = QuantizedMatrix(weight.format, weight.tensors["codes"][index], weight.tensors["scales"][index])
     return round_activations(x, weight.format) @ dequantize(matrix).T
-
-
-def _sequences(batch: Batch) -> Iterator[tuple[int, slice]]:
-    return enumerate(slice(*bounds) for bounds in pairwise(batch.row_starts.tolist()))
-
-
-def _gather(pages: Tensor, table: Tensor, length: int) -> Tensor:
-    """A sequence's state as [heads, length, width]."""
-    used = table[: -(-length // pages.shape[2])]
-    return pages[used].transpose(0, 1).flatten(1, 2)[:, :length].float()
 
 
 def _by_head(x: Tensor, head_size: int) -> Tensor:

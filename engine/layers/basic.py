@@ -66,6 +66,8 @@ class Projections:
             scope.joined(*(scope.source(f"{name}.bias", n) for name, n in outputs.items())) if bias else None
         )
 
+    def joined(self, x: Tensor) -> Tensor:
+        return self.ops.linear(x, self.weight.value, self.bias.value if self.bias else None)
+
     def __call__(self, x: Tensor) -> tuple[Tensor, ...]:
-        joined = self.ops.linear(x, self.weight.value, self.bias.value if self.bias else None)
-        return joined.split_with_sizes(self.widths, dim=1)
+        return self.joined(x).split_with_sizes(self.widths, dim=1)

@@ -9,10 +9,10 @@ from engine.batch import Batch
 
 
 class LanguageModel(ABC):
-    # From one image's preprocessed pixels to its embeddings, in pieces.
-    tower: Callable[[Tensor], Iterator[Tensor]] | None = None
+    # From one image's preprocessed pixels to its embeddings, in pieces. None is a chance to stop.
+    tower: Callable[[Tensor], Iterator[Tensor | None]] | None = None
     # A pattern for the tensors that a checkpoint may hold besides the declared ones.
-    unused_tensors = r"lm_head\.weight|.*rotary_emb\.inv_freq"
+    unused_tensors = r".*lm_head\.weight|.*rotary_emb\.inv_freq"
 
     @abstractmethod
     def forward(self, batch: Batch) -> Tensor:

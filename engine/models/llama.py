@@ -1,19 +1,16 @@
 """Llama."""
 
-from collections.abc import Callable
-
 from torch import Tensor
 
 from engine.batch import Batch
 from engine.layers.attention import Attention, Rotary
 from engine.layers.basic import Embedding, Linear, RmsNorm
-from engine.layers.feed_forward import GatedMlp
+from engine.layers.feed_forward import FeedForward, GatedMlp
 from engine.models.base import LanguageModel
 from engine.parameters import Scope
 from families import llama
+from families.layers import Mlp
 from quant.schemes import Precision
-
-FeedForward = Callable[[Tensor], Tensor]
 
 
 class Layer:
@@ -39,7 +36,7 @@ class Llama(LanguageModel):
         self.head = Linear(head.at(Precision.HIGH), hidden, spec.vocab_size)
 
     def feed_forward(self, scope: Scope, layer: int) -> FeedForward:
-        return GatedMlp(scope / "mlp", self.spec.hidden_size, self.spec.mlp_size, "silu", self.spec.mlp_bias)
+        return GatedMlp(scope / "mlp", self.spec.hidden_size, Mlp(self.spec.mlp_size), self.spec.mlp_bias)
 
     def embed(self, batch: Batch) -> Tensor:
         return self.embedding(batch)

@@ -1,15 +1,6 @@
-import functools
-
 import pytest
 
-from tests.checkpoints import write_checkpoint
 from tests.e2e.processes import Mesh
-
-
-@pytest.fixture(scope="session")
-def tiny(tmp_path_factory):
-    """The folder of a tiny random checkpoint, by family."""
-    return functools.cache(lambda family: write_checkpoint(family, tmp_path_factory.mktemp(family)))
 
 
 @pytest.fixture(scope="session")

@@ -9,11 +9,16 @@ from PIL import Image
 
 from daybreak.v1 import inference_pb2 as pb
 from daybreak.v1.inference_pb2_grpc import InferenceStub
-from tests.checkpoints import FAMILIES
+from families.registry import FAMILIES
 from tests.e2e.processes import GRANITE, SMOLLM, SMOLVLM
 
 STEPS = 64
-QUESTION = "Describe, at some length, what can be seen at the seaside early in the morning."
+# In the tiny models a byte is a token, which makes this several times their `index_topk`.
+QUESTION = (
+    "Describe, at some length, what can be seen at the seaside early in the morning. Begin with the "
+    "light on the water, go on to the boats, the birds and the people who are already at work, and end "
+    "with what the tide has left behind on the sand."
+)
 
 
 def wide_picture():
@@ -46,6 +51,10 @@ def ask_transformers(name, picture):
     import transformers
 
     if picture:
+        # Its video processor would need torchvision.
+        transformers.Glm5NextProcessor.get_attributes = classmethod(
+            lambda _: ["image_processor", "tokenizer"]
+        )
         processor = transformers.AutoProcessor.from_pretrained(name)
         content = [{"type": "image"}, {"type": "text", "text": QUESTION}]
         text = processor.apply_chat_template(
@@ -71,15 +80,19 @@ def ask_transformers(name, picture):
 @pytest.mark.parametrize(
     "name",
     [
-        *FAMILIES,
+        *("granitemoe", "idefics3", "deepseek_v32", "glm5_next"),
+        *(
+            pytest.param(name, marks=pytest.mark.long)
+            for name in ("llama", "deepseek_v3", "kimi_linear", "qwen2", "qwen3", "qwen3_moe")
+        ),
         SMOLLM,
         pytest.param(GRANITE, marks=pytest.mark.long),
         pytest.param(SMOLVLM, marks=pytest.mark.long),
     ],
 )
-def test_float32_matches_transformers(name, tiny, start_mesh):
-    model = tiny(name) if name in FAMILIES else name
-    picture = wide_picture() if name in ("idefics3", SMOLVLM) else None
+def test_float32_matches_transformers(name, checkpoint, start_mesh):
+    model = checkpoint(name) if name in FAMILIES else name
+    picture = wide_picture() if name in ("idefics3", "glm5_next", SMOLVLM) else None
     with start_mesh(model, "--quantization", "none", "--dtype", "float32") as mesh:
         prompt, logprobs, reply = ask_daybreak(mesh, picture)
         assert mesh.total("prefilled_tokens", "prefill") == len(prompt) + 1
@@ -88,5 +101,5 @@ def test_float32_matches_transformers(name, tiny, start_mesh):
     expected_prompt, expected_logprobs, expected_reply = ask_transformers(model, picture)
     assert prompt == expected_prompt
     print("Largest difference in log-probability:", np.abs(np.subtract(logprobs, expected_logprobs)).max())
-    np.testing.assert_allclose(logprobs, expected_logprobs, rtol=0, atol=2e-3)
+    np.testing.assert_allclose(logprobs, expected_logprobs, rtol=0, atol=1e-4 if name in FAMILIES else 2e-3)
     assert reply == expected_reply

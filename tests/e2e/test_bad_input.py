@@ -38,11 +38,11 @@ def test_serve_refuses_a_bad_model(tmp_path, cache):
     assert_refused(serve(folder), "model.safetensors", "cut short")
 
 
-def test_commands_refuse_a_bad_address(tiny):
+def test_commands_refuse_a_bad_address(checkpoint):
     with socket.create_server(("127.0.0.1", 0)) as taken, socket.socket() as closed:
         closed.bind(("127.0.0.1", 0))
         port, nowhere = taken.getsockname()[1], f"127.0.0.1:{closed.getsockname()[1]}"
-        serve = ("serve", tiny("llama"), *FREE_PORTS)
+        serve = ("serve", checkpoint("llama"), *FREE_PORTS)
         assert_refused(daybreak(*serve, "--port", port), f":{port}", "in use", "--port")
         assert_refused(daybreak(*serve, "--grpc-port", port), f":{port}", "in use", "--grpc-port")
         assert_refused(
@@ -52,8 +52,8 @@ def test_commands_refuse_a_bad_address(tiny):
 
 
 @pytest.fixture(scope="module")
-def mesh(start_mesh, tiny):
-    with start_mesh(tiny("idefics3"), "--served-model-name", "tiny", api_key=KEY) as mesh:
+def mesh(start_mesh, checkpoint):
+    with start_mesh(checkpoint("idefics3"), "--served-model-name", "tiny", api_key=KEY) as mesh:
         yield mesh
         assert "Traceback" not in mesh.output
 

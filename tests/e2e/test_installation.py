@@ -26,13 +26,13 @@ def git_url(_):
 
 
 @pytest.mark.parametrize("source", [wheel, git_url])
-def test_an_installed_daybreak_serves(source, tmp_path, start_mesh, tiny):
+def test_an_installed_daybreak_serves(source, tmp_path, start_mesh, checkpoint):
     python = make_environment(tmp_path / "venv")
     prefer_cpu_torch(python)
     subprocess.run([python, "-m", "pip", "install", "-q", "--no-compile", source(tmp_path)], check=True)
     command = (python.with_name("daybreak"),)
     assert daybreak("--version", command=command).stdout.split()[1][0].isdigit()
     # As for a user who has not activated the environment: its redis-server is not on PATH.
-    with start_mesh(tiny("idefics3"), command=command, PATH="/usr/bin:/bin") as mesh:
+    with start_mesh(checkpoint("idefics3"), command=command, PATH="/usr/bin:/bin") as mesh:
         assert mesh.complete("Hi")["usage"]["completion_tokens"] == 8
         assert {service["backend"] for service in mesh.services("decode")} == {"cpu"}

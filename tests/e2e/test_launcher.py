@@ -24,8 +24,8 @@ def redis_of(server):
     return [process for process in alive(server.descendants()) if process.name().endswith("-server")]
 
 
-def test_dead_services_come_back_and_ctrl_c_ends_them_all(start_mesh, tiny):
-    with start_mesh(tiny("llama"), api_key="hunter2") as mesh:
+def test_dead_services_come_back_and_ctrl_c_ends_them_all(start_mesh, checkpoint):
+    with start_mesh(checkpoint("llama"), api_key="hunter2") as mesh:
         expected = mesh.complete("Hi", temperature=0)["choices"]
         assert not any("hunter2" in " ".join(process.cmdline()) for process in mesh.descendants())
         assert not any("torch" in region.path for region in psutil.Process(mesh.process.pid).memory_maps())
@@ -52,8 +52,8 @@ def test_dead_services_come_back_and_ctrl_c_ends_them_all(start_mesh, tiny):
         assert "goaway" not in mesh.output
 
 
-def test_sigkill_leaves_nothing(start_mesh, tiny):
-    with start_mesh(tiny("llama"), "--prefill", 0) as mesh:
+def test_sigkill_leaves_nothing(start_mesh, checkpoint):
+    with start_mesh(checkpoint("llama"), "--prefill", 0) as mesh:
         assert redis_of(mesh)
         processes = mesh.descendants()
         mesh.process.kill()
@@ -61,8 +61,8 @@ def test_sigkill_leaves_nothing(start_mesh, tiny):
 
 
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGKILL], ids=lambda number: number.name)
-def test_a_signal_during_start_up_leaves_nothing(tiny, cache, number):
-    with Server(tiny("llama"), *FREE_PORTS, *cache) as server:
+def test_a_signal_during_start_up_leaves_nothing(checkpoint, cache, number):
+    with Server(checkpoint("llama"), *FREE_PORTS, *cache) as server:
         eventually(lambda: any("decode" in process.cmdline() for process in alive(server.descendants())))
         processes = server.descendants()
         server.process.send_signal(number)
@@ -89,12 +89,12 @@ def test_ctrl_c_while_weights_are_packed_leaves_no_part_of_them(tmp_path):
 
 @pytest.mark.long
 @pytest.mark.skipif(not Path("/proc/self/schedstat").exists(), reason="Needs Linux's scheduler statistics.")
-def test_an_idle_mesh_uses_under_two_percent_of_a_core(start_mesh, tiny):
+def test_an_idle_mesh_uses_under_two_percent_of_a_core(start_mesh, checkpoint):
     def seconds_used(pids):
         files = [path for pid in pids for path in Path(f"/proc/{pid}/task").glob("*/schedstat")]
         return sum(int(path.read_text().split()[0]) for path in files) / 1e9
 
-    with start_mesh(tiny("idefics3")) as mesh:
+    with start_mesh(checkpoint("idefics3")) as mesh:
         mesh.complete("Hi")
         time.sleep(3)
         pids = [mesh.process.pid, *(process.pid for process in mesh.descendants())]

@@ -49,9 +49,15 @@ def inside():
         yield lambda host: ("ip", "netns", "exec", names[host])
 
 
-def test_each_role_serves_from_its_own_host(inside, tiny, cache, tmp_path):
+def test_each_role_serves_from_its_own_host(inside, checkpoint, cache, tmp_path):
     url = f"http://{HOSTS['gateway']}:8000"
-    shared = (tiny("granitemoe"), "--redis", f"redis://:password@{SWITCH}:6379", "--mesh-token", "token")
+    shared = (
+        checkpoint("granitemoe"),
+        "--redis",
+        f"redis://:password@{SWITCH}:6379",
+        "--mesh-token",
+        "token",
+    )
     flags = {
         "decode": (*cache, "--listen", "0.0.0.0:7000"),
         "gateway": ("--host", "0.0.0.0"),

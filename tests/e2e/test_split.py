@@ -43,8 +43,8 @@ def shared_redis():
 
 
 @pytest.fixture(scope="module")
-def mesh(start_mesh, tiny, shared_redis):
-    with start_mesh(tiny("granitemoe"), "--redis", shared_redis) as mesh:
+def mesh(start_mesh, checkpoint, shared_redis):
+    with start_mesh(checkpoint("granitemoe"), "--redis", shared_redis) as mesh:
         yield mesh
 
 
@@ -65,22 +65,22 @@ def test_a_reply_is_the_same_warm_and_among_others(mesh, alone):
     mesh.wait_until_idle()
 
 
-def test_a_reply_is_the_same_eager_and_unsplit(start_mesh, tiny, alone):
+def test_a_reply_is_the_same_eager_and_unsplit(start_mesh, checkpoint, alone):
     flags = ("--enforce-eager", "--prefill", 0, "--threads", 1, "--max-num-batched-tokens", 70)
-    with start_mesh(tiny("granitemoe"), *flags) as mesh:
+    with start_mesh(checkpoint("granitemoe"), *flags) as mesh:
         assert [service["role"] for service in mesh.services()] == ["gateway", "decode"]
         assert together(mesh) == alone
 
 
-def test_a_reply_is_the_same_after_preemption(start_mesh, tiny, alone):
-    with start_mesh(tiny("granitemoe"), *TINY_POOL) as mesh:
+def test_a_reply_is_the_same_after_preemption(start_mesh, checkpoint, alone):
+    with start_mesh(checkpoint("granitemoe"), *TINY_POOL) as mesh:
         assert together(mesh) == alone
         assert mesh.total("preemptions") > 0
         mesh.wait_until_idle()
 
 
 def test_decode_computes_no_prompt_and_a_later_prefill_worker_finds_it_cached(
-    mesh, tiny, cache, shared_redis
+    mesh, checkpoint, cache, shared_redis
 ):
     def status():
         services = json.loads(daybreak("status", "--json", "--url", f"{mesh.url}/v1").stdout)["services"]
@@ -99,7 +99,7 @@ def test_decode_computes_no_prompt_and_a_later_prefill_worker_finds_it_cached(
     assert (gained("decode", "decoded_tokens"), cached_tokens(first)) == (7, 0)
     assert len({service["pid"] for service in after.values()}) == 3
 
-    with Server(tiny("granitemoe"), *cache, "--role", "prefill", "--redis", shared_redis) as later:
+    with Server(checkpoint("granitemoe"), *cache, "--role", "prefill", "--redis", shared_redis) as later:
         later.wait_for("is ready")
 
         def served_by_the_later_worker():

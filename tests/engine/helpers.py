@@ -4,17 +4,27 @@ import torch
 from engine.engine import Engine
 from engine.runner import load_runner
 from engine.step import Chunk, SamplingParams
+from engine.vision import load_encoder
 from families.registry import open_model
 from mesh.settings import Settings
 
 
-def make_runner(folder, **options):
+def _described(folder, **options):
     settings = Settings(model=str(folder), cache_dir=folder.parent / "cache", **options)
-    return load_runner(settings, open_model(settings))
+    return settings, open_model(settings)
 
 
-def make_engine(folder, max_num_batched_tokens=512, **options):
-    runner = make_runner(folder, max_num_batched_tokens=max_num_batched_tokens, **options)
+def make_runner(folder, **options):
+    return load_runner(*_described(folder, **options))
+
+
+def make_encoder(folder, **options):
+    return load_encoder(*_described(folder, **options))
+
+
+def make_engine(folder, max_num_batched_tokens=512, pages=None, **options):
+    runner = make_runner(folder, max_num_batched_tokens=max_num_batched_tokens, max_model_len=4096, **options)
+    runner.num_pages = pages or runner.num_pages
     return Engine(runner, max_model_len=4096, max_num_seqs=64, max_num_batched_tokens=max_num_batched_tokens)
 
 

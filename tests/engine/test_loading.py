@@ -87,7 +87,7 @@ def test_a_missing_shard_is_named(folder):
         ({"hf_overrides": {"model_type": "mamba"}}, "family 'mamba'.*granitemoe"),
         ({"hf_overrides": {"hidden_act": "relu"}}, '`hidden_act` = "relu"'),
         ({"hf_overrides": {"hidden_size": "wide"}}, "`hidden_size`.*type int"),
-        ({"hf_overrides": {"head_dim": 20}}, "`head_dim`.*multiple of 8"),
+        ({"hf_overrides": {"head_dim": 21}}, "`head_dim`.*multiple of 2"),
         ({"hf_overrides": {"rope_scaling": {"rope_type": "dynamic"}}}, "`rope_scaling.rope_type`"),
         ({"hf_overrides": {"quantization_config": {"quant_method": "awq"}}}, "awq"),
         ({"max_model_len": 5000}, "only 4096 positions"),
@@ -98,3 +98,50 @@ def test_a_missing_shard_is_named(folder):
 def test_what_is_not_implemented_is_refused_by_name(folder, options, message):
     with pytest.raises(SetupError, match=message):
         make_runner(folder, **options)
+
+
+@pytest.mark.parametrize(
+    ("family", "overrides", "message"),
+    [
+        ("qwen2", {"use_sliding_window": True}, "`use_sliding_window`"),
+        ("qwen3", {"layer_types": ["full_attention", "sliding_attention"]}, "`layer_types`"),
+        ("qwen3_moe", {"mlp_only_layers": [9]}, "`mlp_only_layers`.*9 is no layer"),
+        ("deepseek_v3", {"scoring_func": "softmax"}, "`scoring_func`"),
+        ("deepseek_v3", {"n_group": 5}, "`n_group`.*equal groups"),
+        ("deepseek_v3", {"num_experts_per_tok": 9}, "only 8 experts"),
+        ("deepseek_v32", {"quantization_config": {"quant_method": "fp8"}}, "fp8"),
+        ("deepseek_v32", {"q_lora_rank": None}, "`q_lora_rank`"),
+        ("kimi_linear", {"mla_use_nope": False}, "`mla_use_nope`"),
+        ("kimi_linear", {"linear_attn_config": {"kda_layers": [1]}}, "`linear_attn_config.full_attn_layers`"),
+        (
+            "kimi_k31",
+            {"text_config": {"dsa_config": {"index_topk_freq": 2}}},
+            "`text_config.dsa_config.index_topk_freq`",
+        ),
+        ("kimi_k31", {"text_config": {"dsa_config": {"dsa_layers": [1]}}}, "dsa_layers`.*1 is no layer"),
+        ("kimi_k31", {"vision_config": {"merge_type": "mean"}}, "`vision_config.merge_type`"),
+        ("glm5_next", {"text_config": {"index_kpool": 3}}, "`text_config.index_kpool`"),
+        ("glm5_next", {"text_config": {"indexer_types": ["shared"] * 9}}, "needs a full one before"),
+    ],
+)
+def test_a_familys_unimplemented_values_are_refused_by_name(checkpoint, family, overrides, message):
+    with pytest.raises(SetupError, match=message):
+        make_runner(checkpoint(family), hf_overrides=overrides)
+
+
+def test_the_layer_for_further_tokens_is_left_alone(checkpoint, tmp_path):
+    folder = shutil.copytree(checkpoint("deepseek_v3"), tmp_path / "model")
+    edit_tensors(folder, lambda tensors: tensors.update({"model.layers.4.enorm.weight": torch.ones(128)}))
+    tokens = random_tokens(5)
+    assert torch.equal(
+        all_logits(make_runner(folder), tokens), all_logits(make_runner(checkpoint("deepseek_v3")), tokens)
+    )
+
+
+def test_an_indexer_that_keeps_everything_turns_k31_into_k3(checkpoint):
+    tokens, everything = random_tokens(200), {"text_config": {"dsa_config": {"index_topk": 256}}}
+    sparse, dense = (
+        make_runner(checkpoint("kimi_k31"), hf_overrides=everything),
+        make_runner(checkpoint("kimi_k3")),
+    )
+    assert torch.equal(all_logits(sparse, tokens), all_logits(dense, tokens))

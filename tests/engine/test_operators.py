@@ -11,13 +11,15 @@ from engine.backends.cpu.backend import CpuBackend
 from engine.backends.reference import Backend, PackedMatrices
 from engine.batch import Batch
 from engine.pools import StatePools
+from families.layers import SIGMOID_GATE, SWIGLU, Gating, Routing
 from families.state import PagedState, StateLayout
+from quant import mxfp4
 from quant.rounding import quantize
 from quant.schemes import QuantizedMatrix, WeightFormat
 
 REFERENCE = Backend(torch.device("cpu"))
 FLOAT_TYPES = [torch.float32, torch.bfloat16, torch.float16]
-KINDS = [*FLOAT_TYPES, (8, 8, 32), (8, 16, 0), (4, 8, 0), (4, 16, 0)]
+KINDS = [*FLOAT_TYPES, (8, 8, 32), (8, 16, 0), (4, 8, 0), (4, 16, 0), (4, 8, "fp4"), (4, 24, "fp4")]
 
 
 @pytest.fixture(params=_native.instruction_sets(), scope="module")
@@ -48,6 +50,12 @@ def random_matrix(kind, outputs, inputs):
     if isinstance(kind, torch.dtype):
         return values.to(kind)
     bits, activation_bits, rotation = kind
+    if rotation == "fp4":
+        codes, powers = (
+            torch.randint(16, values.shape, dtype=torch.int8),
+            torch.randint(6, 9, (outputs, inputs // 32)),
+        )
+        return QuantizedMatrix(mxfp4.weight_format(activation_bits), codes, 0.5**powers)
     return quantize(values, WeightFormat(bits, 32 if bits == 4 else inputs, activation_bits, rotation))
 
 
@@ -73,7 +81,15 @@ def test_row_operators(cpu, width):
         ("rms_norm", x, weight, 1e-5),
         ("layer_norm", x, weight, bias, 1e-6),
         ("activate", x, "gelu_tanh"),
-        ("glu", x, y, "silu"),
+        ("activate", x, "gelu"),
+        ("rms_norm", x[:, None], None, 1e-5),
+        *(
+            ("glu", x, y, gating)
+            for gating in (SWIGLU, SIGMOID_GATE, Gating("silu", 2, 1), Gating("situ", 4, 25))
+        ),
+        ("combine", [x, y, x], torch.randn(150, 6)),
+        ("depth_weights", [x, y], weight, bias / width, 1e-6),
+        ("stream_weights", torch.randn(9, 24), torch.rand(3), torch.randn(24), 4, 20, 1e-6),
         ("rotary_angles", ints([0, 1, 1_048_575]), torch.rand(width), 1.5),
         *(("take_rows", x.to(dtype), ints([7, 0, 7, 149])) for dtype in FLOAT_TYPES),
     ]:
@@ -81,11 +97,12 @@ def test_row_operators(cpu, width):
 
 
 @pytest.mark.parametrize("pairs", [12, 4])
-def test_rotation(cpu, pairs):
-    x, angles = torch.randn(9, 72), torch.randn(9, 2 * pairs)
+@pytest.mark.parametrize("neighbours", [False, True])
+def test_rotation(cpu, pairs, neighbours):
+    x, angles = torch.randn(9, 3, 24), torch.randn(9, 2 * pairs)
     expected = x.clone()
-    REFERENCE.rotate(expected, angles, 24)
-    cpu.rotate(x, angles, 24)
+    REFERENCE.rotate(expected, angles, neighbours)
+    cpu.rotate(x, angles, neighbours)
     assert_close(x, expected)
 
 
@@ -114,9 +131,25 @@ def test_integer_sums_are_exact_at_the_extremes(cpu, bits):
     assert torch.equal(cpu.linear(x, bound(cpu, [matrix])).long(), x.long() @ codes.long().T)
 
 
-def test_routing_breaks_ties_towards_the_lower_expert(cpu):
-    logits = torch.randint(5, (200, 32)).float()
-    (shares, chosen), (expected_shares, expected) = cpu.route(logits, 8), REFERENCE.route(logits, 8)
+@pytest.mark.parametrize("kind", [torch.float32, (8, 8, 32)], ids=str)
+def test_each_head_meets_its_own_matrix(cpu, kind):
+    matrices, x = [random_matrix(kind, 40, 64) for _ in range(3)], torch.randn(170, 3, 96)[..., :64]
+    assert_close_but_for_rounding(
+        cpu.linear(x, bound(cpu, matrices)), REFERENCE.linear(x, bound(REFERENCE, matrices))
+    )
+
+
+@pytest.mark.parametrize(
+    "routing",
+    [Routing(8), Routing(8, normalize=False), Routing(4, True, True, 2.5, 5, 2), Routing(3, True, False)],
+    ids=str,
+)
+def test_routing_breaks_ties_towards_the_lower_expert(cpu, routing):
+    logits = torch.tensor([-30.0, 0.0, 30.0])[torch.randint(3, (200, 30))]
+    bias = torch.randint(2, (30,)) / 8 if routing.sigmoid else None
+    (shares, chosen), (expected_shares, expected) = (
+        ops.route(logits, routing, bias) for ops in (cpu, REFERENCE)
+    )
     assert torch.equal(chosen, expected)
     assert_close(shares, expected_shares)
 
@@ -125,11 +158,11 @@ def test_routing_breaks_ties_towards_the_lower_expert(cpu):
 def test_experts(cpu, kind):
     gate_up, down = ([random_matrix(kind, *shape) for _ in range(6)] for shape in ((192, 64), (64, 96)))
     x, logits = torch.randn(400, 64), torch.randn(400, 6) + torch.tensor([9, 0, 0, -9, 0, 0])
-    shares, chosen = REFERENCE.route(logits, 3)
+    shares, chosen = REFERENCE.route(logits, Routing(3))
 
     def run(ops, rows=slice(None)):
         weights = bound(ops, gate_up, gated=True), bound(ops, down)
-        return ops.experts(x[rows], shares[rows], chosen[rows], *weights, "silu")
+        return ops.experts(x[rows], shares[rows], chosen[rows], *weights, SWIGLU)
 
     together = run(cpu)
     assert_close_but_for_rounding(together, run(REFERENCE))
@@ -158,7 +191,7 @@ def attend_in_steps(ops, dtype, sequences, steps, heads, size):
 
 
 @pytest.mark.parametrize("dtype", FLOAT_TYPES, ids=str)
-@pytest.mark.parametrize(("heads", "group", "size"), [(2, 2, 64), (1, 3, 24), (3, 1, 40)])
+@pytest.mark.parametrize(("heads", "group", "size"), [(2, 2, 64), (1, 3, 24), (3, 1, 42)])
 def test_paged_attention(cpu, dtype, heads, group, size):
     widths = [heads * group * size, heads * size, heads * size]
     sequences = [torch.randn(length, sum(widths)).split(widths, dim=1) for length in (600, 37)]

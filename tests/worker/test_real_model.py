@@ -6,36 +6,63 @@ import pytest
 from engine.engine import Engine
 from engine.sequence import Request
 from engine.step import SamplingParams
+from families.registry import FAMILIES
+from kvstore.frame import Kind
 from mesh.settings import Settings
-from tests.checkpoints import write_checkpoint
 from tests.worker.conftest import read, sequence, split, text
 from worker.worker import load_model
 
+PROMPT = text(150)
+SAMPLING = {"temperature": 1, "top_p": 1, "repetition_penalty": 1, "seed": 5, "logprobs": 0}
 
-@pytest.mark.parametrize("family", ["llama", "granitemoe"])
-async def test_hand_over_and_fetch_keep_every_bit(mesh, redis_url, tmp_path, family):
-    write_checkpoint(family, tmp_path / "model")
-    settings = Settings(
-        model=str(tmp_path / "model"),
+
+def settings_for(folder, redis_url, scheme=None):
+    return Settings(
+        model=str(folder),
         redis=redis_url,
-        cache_dir=tmp_path / "cache",
-        device="cpu",
+        cache_dir=folder.parent / "cache",
+        quantization=scheme,
         threads=1,
+        max_model_len=512,
         max_num_batched_tokens=64,
     )
-    model, runner = load_model(settings)
-    engine = Engine(runner, max_model_len=model.max_model_len, max_num_seqs=1, max_num_batched_tokens=50)
-    prompt, sampling = (
-        text(150),
-        {"temperature": 1, "top_p": 1, "repetition_penalty": 1, "seed": 5, "logprobs": 0},
-    )
-    [direct] = engine.generate([Request(prompt, SamplingParams(40, **sampling))])
-    expected = direct.token_ids, [float(np.float32(entry.logprob)) for entry in direct.logprobs]
 
+
+def direct_reply(settings):
+    engine = Engine(load_model(settings)[1], max_model_len=512, max_num_seqs=1, max_num_batched_tokens=50)
+    [reply] = engine.generate([Request(PROMPT, SamplingParams(20, **SAMPLING))])
+    return reply.token_ids, [float(np.float32(entry.logprob)) for entry in reply.logprobs]
+
+
+@pytest.mark.parametrize("scheme", ["none", "w8a8", "w4a16", "w4a8"])
+@pytest.mark.parametrize("family", FAMILIES)
+async def test_hand_over_and_fetch_keep_every_bit(mesh, redis_url, checkpoint, family, scheme):
+    settings = settings_for(checkpoint(family), redis_url, scheme)
+    expected = direct_reply(settings)
     prefill, decode, late = [await mesh.launch(role, settings) for role in ("prefill", "decode", "decode")]
-    reply = await split(prefill, decode, sequence(prompt, 40, **sampling))
+    reply = await split(prefill, decode, sequence(PROMPT, 20, **SAMPLING))
     assert (reply.tokens, reply.logprobs) == expected
     assert (await decode.status()).prefilled_tokens == 0
-    await mesh.published(prefill, prompt)
-    reply = await read(late.decode(sequence(prompt, 40, **sampling)))
+    is_recurrent = family.startswith(("kimi", "glm"))
+    await mesh.published(prefill, PROMPT, Kind.SNAPSHOT if is_recurrent else Kind.BLOCK)
+    reply = await read(late.decode(sequence(PROMPT, 20, **SAMPLING)))
     assert (reply.tokens, reply.logprobs, reply.cached_tokens) == (*expected, 128)
+
+
+@pytest.mark.parametrize("family", ["kimi_k31", "kimi_linear", "glm5_next"])
+async def test_dropping_the_recurrent_state_from_the_hand_over_is_noticed(
+    mesh, redis_url, checkpoint, family
+):
+    def forgetful(settings):
+        model, runner = load_model(settings)
+        runner.write_slot = lambda slot, data: None
+        return model, runner
+
+    settings = settings_for(checkpoint(family), redis_url)
+    prefill, decode = await mesh.launch("prefill", settings), await mesh.launch("decode", settings, forgetful)
+    reply, (expected, _) = (
+        await split(prefill, decode, sequence(PROMPT, 20, **SAMPLING)),
+        direct_reply(settings),
+    )
+    assert reply.tokens[0] == expected[0]
+    assert reply.tokens[1:] != expected[1:]

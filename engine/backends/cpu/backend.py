@@ -1,7 +1,7 @@
 """The operators, each as one call into native/."""
 
-from collections.abc import Callable
-from functools import lru_cache
+from collections.abc import Callable, Sequence
+from functools import cache, lru_cache
 
 import numpy as np
 import torch
@@ -9,14 +9,20 @@ from torch import Tensor
 
 from engine.backends.cpu import _native, packing, recording
 from engine.backends.cpu.arena import Arena
-from engine.backends.reference import Activation, Backend, PackedMatrices
+from engine.backends.reference import Backend, PackedMatrices
 from engine.batch import Batch
+from families.layers import Activation, Gating, Routing
 from quant.schemes import QuantizedMatrix
 
 
 @lru_cache(maxsize=1)
 def _native_batch(batch: Batch) -> _native.Batch:
-    return _native.Batch(batch.positions, batch.row_starts, batch.page_table)
+    return _native.Batch(batch.positions, batch.row_starts, batch.page_table, batch.slots)
+
+
+@cache
+def _native_gating(gating: Gating) -> _native.Gating:
+    return _native.Gating(_native.Activation[gating.activation], gating.gate_limit, gating.up_limit)
 
 
 class CpuBackend(Backend):
@@ -59,8 +65,8 @@ class CpuBackend(Backend):
         self._machine.add(x, y, y_factor, out)
         return out
 
-    def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
-        out = self._empty(*x.shape)
+    def rms_norm(self, x: Tensor, weight: Tensor | None, eps: float) -> Tensor:
+        out = self._empty(x.shape[0], x.shape[1:].numel())
         self._machine.norm(x, weight, None, eps, False, out)
         return out
 
@@ -74,19 +80,23 @@ class CpuBackend(Backend):
         self._machine.activate(x, _native.Activation[activation], out)
         return out
 
-    def glu(self, gate: Tensor, up: Tensor, activation: Activation) -> Tensor:
+    def glu(self, gate: Tensor, up: Tensor, gating: Gating) -> Tensor:
         out = self._empty(*gate.shape)
-        self._machine.glu(gate, up, _native.Activation[activation], out)
+        self._machine.glu(gate, up, _native_gating(gating), out)
         return out
 
     def linear(self, x: Tensor, weight: _native.Weight, bias: Tensor | None = None) -> Tensor:
-        out = self._empty(len(x), weight.outputs)
+        out = self._empty(x.shape[0], weight.matrices * weight.outputs)
         self._machine.linear(x, weight, bias, out)
         return out
 
-    def route(self, logits: Tensor, active: int) -> tuple[Tensor, Tensor]:
-        shares, chosen = self._empty(len(logits), active), self._empty(len(logits), active, np.int32)
-        self._machine.route(logits, shares, chosen)
+    def route(self, logits: Tensor, routing: Routing, bias: Tensor | None = None) -> tuple[Tensor, Tensor]:
+        shape = logits.shape[0], routing.active
+        shares, chosen = self._empty(*shape), self._empty(*shape, np.int32)
+        rule = _native.Routing(
+            routing.sigmoid, routing.normalize, routing.scale, routing.groups, routing.active_groups
+        )
+        self._machine.route(logits, bias, rule, shares, chosen)
         return shares, chosen
 
     def experts(
@@ -96,10 +106,10 @@ class CpuBackend(Backend):
         chosen: Tensor,
         gate_up: _native.Weight,
         down: _native.Weight,
-        activation: Activation,
+        gating: Gating,
     ) -> Tensor:
         out = self._empty(len(x), down.outputs)
-        self._machine.experts(x, shares, chosen, gate_up, down, _native.Activation[activation], out)
+        self._machine.experts(x, shares, chosen, gate_up, down, _native_gating(gating), out)
         return out
 
     def rotary_angles(self, positions: Tensor, frequencies: Tensor, magnitude: float) -> Tensor:
@@ -107,11 +117,18 @@ class CpuBackend(Backend):
         self._machine.rotary_angles(positions, frequencies, magnitude, out)
         return out
 
-    def rotate(self, x: Tensor, angles: Tensor, head_size: int) -> None:
-        self._machine.rotate(x, angles, head_size)
+    def rotate(self, x: Tensor, angles: Tensor, neighbours: bool = False) -> None:
+        self._machine.rotate(x, angles, neighbours)
 
     def store(self, x: Tensor, pages: Tensor, batch: Batch) -> None:
         self._machine.store(x, pages, _native_batch(batch))
+
+    def store_pooled(
+        self, keys: Tensor, gates: Tensor, gate_bias: Tensor, open_pools: Tensor, pages: Tensor, batch: Batch
+    ) -> None:
+        self._machine.store_pooled(
+            keys, gates, gate_bias.flatten(), open_pools.flatten(1), pages, _native_batch(batch)
+        )
 
     def paged_attention(
         self, queries: Tensor, keys: Tensor, values: Tensor, batch: Batch, scale: float
@@ -132,9 +149,70 @@ class CpuBackend(Backend):
             torch.arange(rows, dtype=torch.int32),
             torch.tensor([0, rows], dtype=torch.int32),
         )
-        batch = _native.Batch(positions, row_starts, positions[None, :pages])
+        batch = _native.Batch(positions, row_starts, positions[None, :pages], positions[:1])
         self._machine.store(keys, key_pages, batch)
         self._machine.store(values, value_pages, batch)
         out = self._empty(*queries.shape)
         self._machine.attention(queries, key_pages, value_pages, batch, scale, False, out)
+        return out
+
+    def select(self, queries: Tensor, head_weights: Tensor, keys: Tensor, batch: Batch, count: int) -> Tensor:
+        out = self._empty(len(queries), (count + 1) * (self.page_tokens // keys.shape[2]) - 1, np.int32)
+        self._machine.select(queries, head_weights, keys, _native_batch(batch), count, out)
+        return out
+
+    def latent_attention(
+        self,
+        queries: Tensor,
+        extra_queries: Tensor | None,
+        latents: Tensor,
+        extra_keys: Tensor | None,
+        batch: Batch,
+        selection: Tensor | None,
+        scale: float,
+    ) -> Tensor:
+        out = self._empty(len(queries), queries.shape[1:].numel())
+        self._machine.latent_attention(
+            queries, extra_queries, latents, extra_keys, _native_batch(batch), selection, scale, out
+        )
+        return out
+
+    def convolve(self, x: Tensor, taps: Tensor, history: Tensor, batch: Batch) -> Tensor:
+        out = self._empty(*x.shape)
+        self._machine.convolve(x, taps, history.flatten(1), _native_batch(batch), out)
+        return out
+
+    def delta_rule(
+        self,
+        queries: Tensor,
+        keys: Tensor,
+        values: Tensor,
+        decay_logits: Tensor,
+        strength_logits: Tensor,
+        log_rates: Tensor,
+        decay_bias: Tensor,
+        decay_bound: float | None,
+        state: Tensor,
+        batch: Batch,
+    ) -> Tensor:
+        out = self._empty(len(queries), queries.shape[1:].numel())
+        gates = decay_logits, strength_logits, log_rates, decay_bias, decay_bound
+        self._machine.delta_rule(queries, keys, values, *gates, state.flatten(1), _native_batch(batch), out)
+        return out
+
+    def combine(self, parts: Sequence[Tensor], weights: Tensor) -> Tensor:
+        out = self._empty(len(weights), weights.shape[1] // len(parts) * parts[0].shape[1])
+        self._machine.combine(parts, weights, out)
+        return out
+
+    def depth_weights(self, parts: Sequence[Tensor], norm: Tensor, query: Tensor, eps: float) -> Tensor:
+        out = self._empty(len(parts[0]), len(parts))
+        self._machine.depth_weights(parts, norm, query, eps, out)
+        return out
+
+    def stream_weights(
+        self, logits: Tensor, scales: Tensor, bias: Tensor, streams: int, iterations: int, eps: float
+    ) -> Tensor:
+        out = self._empty(*logits.shape)
+        self._machine.stream_weights(logits, scales, bias, streams, iterations, eps, out)
         return out

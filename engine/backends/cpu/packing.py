@@ -4,6 +4,7 @@
     8-bit   [inputs / 4][16][4], with 128 added; the scales lie apart
     4-bit   for each group of 32 inputs: [4][16][4] bytes, then 16 bfloat16 scales. Line j has inputs
             8j to 8j + 3 in its low nibbles and the next four in its high ones, with 8 added.
+            FP4 codes lie in the same way, with nothing added.
 
 Four neighbouring inputs share a lane because that is what the dot-product instructions of x86 and
 Arm both take. A gated matrix alternates gate and up panels, so an expert is read in one stream.
@@ -28,7 +29,7 @@ def pack(matrix: Tensor | QuantizedMatrix, gated: bool) -> dict[str, Tensor]:
     if matrix.format.bits == 8:
         quads = (codes.view(torch.uint8) ^ 0x80).view(torch.int32)
         return {"panels": quads.transpose(1, 2).flatten(1).view(torch.uint8), "scales": scales.flatten()}
-    quads = (codes + 8).view(torch.int32)
+    quads = (codes if matrix.format.fp4 else codes + 8).view(torch.int32)
     lines = (
         (quads[..., 0::2] | quads[..., 1::2] << 4).transpose(1, 2).reshape(len(codes), -1, GROUP * PANEL // 8)
     )
@@ -38,7 +39,9 @@ def pack(matrix: Tensor | QuantizedMatrix, gated: bool) -> dict[str, Tensor]:
 
 def bind(packed: PackedMatrices) -> _native.Weight:
     panels, scales, format = packed.tensors["panels"], packed.tensors.get("scales"), packed.format
-    storage = f"int{format.bits}" if format else str(panels.dtype).removeprefix("torch.")
+    storage = str(panels.dtype).removeprefix("torch.")
+    if format:
+        storage = "fp4" if format.fp4 else f"int{format.bits}"
     return _native.Weight(
         panels.view(torch.uint8),
         None if scales is None else scales.flatten(),

@@ -38,6 +38,33 @@ inline Floats floats_like(const Tensor& tensor, const Floats& like) {
   return rows_of(tensor, like.rows, like.width);
 }
 
+// From [rows, heads, width] or [rows, width]. None has no width.
+inline Heads heads_of(const Tensor& tensor) {
+  if (!tensor.is_valid()) return {};
+  if (tensor.ndim() == 2) return Heads::of(floats(tensor));
+  REQUIRE(tensor.dtype() == nb::dtype<float>() && tensor.ndim() == 3 && tensor.stride(2) == 1);
+  const auto size = [&](int dimension) { return static_cast<int64_t>(tensor.shape(dimension)); };
+  return {static_cast<float*>(tensor.data()), size(0), size(1), size(2), tensor.stride(0), tensor.stride(1)};
+}
+
+inline Heads heads_like(const Tensor& tensor, const Heads& like) {
+  const Heads x = heads_of(tensor);
+  REQUIRE(x.rows == like.rows && x.heads == like.heads && x.width == like.width);
+  return x;
+}
+
+inline std::vector<Floats> parts_of(const std::vector<Tensor>& tensors) {
+  REQUIRE(!tensors.empty());
+  std::vector<Floats> parts;
+  for (const Tensor& tensor : tensors) parts.push_back(floats_like(tensor, floats(tensors[0])));
+  return parts;
+}
+
+// From [slots, width].
+inline Floats slots_of(const Tensor& tensor, int64_t width) {
+  return rows_of(tensor, tensor.shape(0), width);
+}
+
 // Null for None.
 template <class T = float>
 T* vector_of(const Tensor& tensor, int64_t size) {
@@ -55,14 +82,14 @@ inline Storage float_storage(const Tensor& tensor) {
   return tensor.dtype().bits == 32 ? Storage::kFloat32 : Storage::kFloat16;
 }
 
-// From [pages, heads, tokens, width], with either of the last two contiguous.
+// From [pages, heads, entries, width], with either of the last two contiguous.
 inline Pages pages_of(const Tensor& tensor) {
-  REQUIRE(tensor.ndim() == 4 && tensor.shape(2) == kPageTokens);
-  const int64_t heads = tensor.shape(1), width = tensor.shape(3);
+  REQUIRE(tensor.ndim() == 4 && kPageTokens % tensor.shape(2) == 0);
+  const int64_t heads = tensor.shape(1), entries = tensor.shape(2), width = tensor.shape(3);
   const bool token_minor = tensor.stride(2) == 1;
-  REQUIRE(token_minor ? tensor.stride(3) == kPageTokens : tensor.stride(3) == 1 && tensor.stride(2) == width);
-  REQUIRE(heads == 1 || tensor.stride(1) == width * kPageTokens);
-  return {tensor.data(), float_storage(tensor), tensor.stride(0), heads, width, token_minor};
+  REQUIRE(token_minor ? tensor.stride(3) == entries : tensor.stride(3) == 1 && tensor.stride(2) == width);
+  REQUIRE(heads == 1 || tensor.stride(1) == width * entries);
+  return {tensor.data(), float_storage(tensor), tensor.stride(0), heads, width, entries, token_minor};
 }
 
 }  // namespace daybreak

@@ -2,16 +2,20 @@
 // They borrow all memory. What each computes is defined by engine/backends/reference.py.
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
+#include <optional>
 #include <variant>
+#include <vector>
 
 namespace daybreak {
 
 constexpr int kPageTokens = 32;
 constexpr int kPanel = 16;  // Outputs whose weights lie side by side.
 constexpr int kGroup = 32;  // Inputs that share a scale in 4-bit weights.
+constexpr int kMostStreams = 8;
 
-enum class Storage { kFloat32, kBFloat16, kFloat16, kInt8, kInt4 };
+enum class Storage { kFloat32, kBFloat16, kFloat16, kInt8, kInt4, kFp4 };
 
 template <class T>
 struct Rows {
@@ -22,7 +26,18 @@ struct Rows {
 using Floats = Rows<float>;
 using Ints = Rows<int32_t>;
 
-// One matrix per expert, each cut into panels. packing.py describes a panel's bytes.
+// [rows, heads, width]. A plain row is one head.
+struct Heads {
+  float* data;
+  int64_t rows, heads, width, stride, head_stride;
+  float* at(int64_t row, int64_t head) const { return data + row * stride + head * head_stride; }
+  float* operator[](int64_t index) const {
+    return heads == 1 ? at(index, 0) : at(index / heads, index % heads);
+  }
+  static Heads of(const Floats& x) { return {x.data, x.rows, 1, x.width, x.stride, 0}; }
+};
+
+// One matrix for each expert or head, each cut into panels. packing.py describes a panel's bytes.
 struct Weight {
   const uint8_t* data;
   const float* scales;  // [matrices, panels * kPanel], for kInt8.
@@ -33,15 +48,16 @@ struct Weight {
   int64_t panels() const { return (outputs + kPanel - 1) / kPanel; }
 };
 
-// One paged state. A head of a page is [width][token] if `token_minor`, else [token][width].
+// One paged state. A head of a page is [width][entry] if `token_minor`, else [entry][width].
 struct Pages {
   void* data;
   Storage storage;
   int64_t page_stride, heads, width;
+  int64_t entries;  // In a page: kPageTokens, unless several tokens are pooled into one.
   bool token_minor;
   template <class T>
   T* head(int64_t page, int64_t index) const {
-    return static_cast<T*>(data) + page * page_stride + index * width * kPageTokens;
+    return static_cast<T*>(data) + page * page_stride + index * width * entries;
   }
 };
 
@@ -50,10 +66,25 @@ struct Batch {
   const int32_t* positions;   // [rows]
   const int32_t* row_starts;  // [sequences + 1]
   Ints page_table;            // [sequences, pages]
+  const int32_t* slots;       // [sequences]
   int64_t sequences() const { return page_table.rows; }
+  int64_t sequence_of(int64_t row) const {
+    return std::upper_bound(row_starts, row_starts + sequences(), row) - row_starts - 1;
+  }
 };
 
-enum class Activation { kSilu, kGeluTanh };
+enum class Activation { kSilu, kSigmoid, kGelu, kGeluTanh, kSitu };
+
+struct Gating {
+  Activation activation;
+  float gate_limit, up_limit;
+};
+
+struct Routing {
+  bool sigmoid, normalize;
+  float scale;
+  int64_t groups, active_groups;
+};
 
 struct TakeRows {
   const void* table;
@@ -64,8 +95,8 @@ struct TakeRows {
 };
 
 struct Norm {
-  Floats x;
-  const float *weight, *bias;  // The bias may be null.
+  Heads x;
+  const float *weight, *bias;  // Either may be null.
   float eps;
   bool centre;
   Floats out;
@@ -91,7 +122,7 @@ struct Activate {
 
 struct Glu {
   Floats gate, up;
-  Activation activation;
+  Gating gating;
   Floats out;
 };
 
@@ -103,19 +134,23 @@ struct RotaryAngles {
 };
 
 struct Rotate {
-  Floats x, angles;
-  int64_t head_size;
+  Heads x;
+  Floats angles;
+  bool neighbours;
 };
 
 struct Linear {
-  Floats x;
+  Heads x;
   Weight weight;
   const float* bias;  // May be null.
   Floats out;
 };
 
 struct Route {
-  Floats logits, shares;
+  Floats logits;
+  const float* bias;  // May be null.
+  Routing routing;
+  Floats shares;
   Ints experts;
 };
 
@@ -123,7 +158,7 @@ struct Experts {
   Floats x, shares;
   Ints experts;
   Weight gate_up, down;
-  Activation activation;
+  Gating gating;
   Floats out;
 };
 
@@ -142,7 +177,71 @@ struct Attention {
   Floats out;
 };
 
+struct LatentAttention {
+  Heads queries, extra_queries;  // The extra parts may have no width.
+  Pages latents, extra_keys;
+  Batch batch;
+  Ints selection;  // Without data, each query sees all its past.
+  float scale;
+  Floats out;
+};
+
+struct StorePooled {
+  Floats keys, gates;
+  const float* gate_bias;  // [pool, width]
+  Floats open_pools;       // By slot.
+  Pages pages;
+  Batch batch;
+};
+
+struct Select {
+  Heads queries;
+  Floats head_weights;
+  Pages keys;
+  Batch batch;
+  int64_t count;  // Of entries.
+  Ints out;
+};
+
+struct Convolve {
+  Floats x, taps;
+  Floats history;  // By slot.
+  Batch batch;
+  Floats out;
+};
+
+struct DeltaRule {
+  Heads queries, keys, values, decay_logits;
+  Floats strength_logits;
+  const float *log_rates, *decay_bias;
+  std::optional<float> decay_bound;
+  Floats state;  // By slot.
+  Batch batch;
+  Floats out;
+};
+
+struct Combine {
+  std::vector<Floats> parts;
+  Floats weights, out;
+};
+
+struct DepthWeights {
+  std::vector<Floats> parts;
+  const float *norm, *query;
+  float eps;
+  Floats out;
+};
+
+struct StreamWeights {
+  Floats logits;
+  const float *scales, *bias;
+  int64_t streams, iterations;
+  float eps;
+  Floats out;
+};
+
 using Operator = std::variant<TakeRows, Norm, Scale, Add, Activate, Glu, RotaryAngles, Rotate, Linear, Route,
-                              Experts, Store, Attention>;
+                              Experts, Store, Attention, LatentAttention, StorePooled, Select, Convolve,
+                              DeltaRule, Combine, DepthWeights, StreamWeights>;
 
 }  // namespace daybreak

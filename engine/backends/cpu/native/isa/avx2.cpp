@@ -1,5 +1,6 @@
 // The inner steps for AVX2 with FMA and F16C. portable.cpp says what each computes.
 #define DAYBREAK_ISA avx2
+#define DAYBREAK_LANES 8
 #include <immintrin.h>
 
 #include "isa/lanes.h"
@@ -9,36 +10,43 @@ namespace daybreak::avx2 {
 // As many rows as leave the sums in 16 registers. Tuned on Zen 3.
 constexpr int kFloatRows = 6, kInt8Rows = 5, kInt4Rows = 4;
 
-INLINE F8 multiply_add(F8 a, F8 b, F8 c) { return _mm256_fmadd_ps(a, b, c); }
-INLINE F8 max(F8 a, F8 b) { return _mm256_max_ps(a, b); }
-INLINE F8 min(F8 a, F8 b) { return _mm256_min_ps(a, b); }
+INLINE Vec multiply_add(Vec a, Vec b, Vec c) { return _mm256_fmadd_ps(a, b, c); }
+INLINE Vec max(Vec a, Vec b) { return _mm256_max_ps(a, b); }
+INLINE Vec min(Vec a, Vec b) { return _mm256_min_ps(a, b); }
 
-INLINE F8 load(const BFloat16* from) {
+INLINE Vec load(const BFloat16* from) {
   const __m256i spread = _mm256_setr_epi16(-1, 0x0100, -1, 0x0302, -1, 0x0504, -1, 0x0706,  //
                                            -1, 0x0908, -1, 0x0b0a, -1, 0x0d0c, -1, 0x0f0e);
   const __m128i halves = _mm_loadu_si128(reinterpret_cast<const __m128i*>(from));
-  return (F8)_mm256_shuffle_epi8(_mm256_broadcastsi128_si256(halves), spread);
+  return (Vec)_mm256_shuffle_epi8(_mm256_broadcastsi128_si256(halves), spread);
 }
-INLINE F8 load(const Float16* from) { return _mm256_cvtph_ps(read<__m128i>(from)); }
+INLINE Vec load(const Float16* from) { return _mm256_cvtph_ps(read<__m128i>(from)); }
 INLINE uint16_t float16_bits(float x) { return _cvtss_sh(x, _MM_FROUND_TO_NEAREST_INT); }
 
-INLINE void store_bytes(int8_t* to, I8 x) {
-  const I8 low_bytes = (I8)_mm256_shuffle_epi8((__m256i)x, _mm256_set1_epi32(0x0c080400));
+INLINE void store_bytes(int8_t* to, IntVec x) {
+  const IntVec low_bytes = (IntVec)_mm256_shuffle_epi8((__m256i)x, _mm256_set1_epi32(0x0c080400));
   write(to, low_bytes[0]);
   write(to + 4, low_bytes[4]);
 }
 
-using WeightQuads = I8;
+using WeightQuads = IntVec;
 using ActivationQuad = __m256i;
 INLINE ActivationQuad load_quad(const void* from) { return _mm256_set1_epi32(read<int32_t>(from)); }
 
-// Stops GCC from regrouping an unrolled chain of additions into a tree, which spills registers.
-INLINE I8 in_order(__m256i sums) {
-  asm("" : "+x"(sums));
-  return (I8)sums;
+constexpr int kInt8Offset = 128;
+INLINE WeightQuads load_int8(const uint8_t* from) { return read<WeightQuads>(from); }
+
+INLINE WeightQuads fp4_levels(WeightQuads codes) {
+  return (IntVec)_mm256_shuffle_epi8(_mm256_broadcastsi128_si256(read<__m128i>(kFp4Levels)), (__m256i)codes);
 }
 
-INLINE I8 add_neighbours(__m256i x) { return (I8)_mm256_madd_epi16(x, _mm256_set1_epi16(1)); }
+// Stops GCC from regrouping an unrolled chain of additions into a tree, which spills registers.
+INLINE IntVec in_order(__m256i sums) {
+  asm("" : "+x"(sums));
+  return (IntVec)sums;
+}
+
+INLINE IntVec add_neighbours(__m256i x) { return (IntVec)_mm256_madd_epi16(x, _mm256_set1_epi16(1)); }
 
 // vpmaddubsw sums two products in 16 bits. Moving signs across would make it safe, but costs a
 // fourth instruction on three; setting the few unsafe activations aside costs far less.
@@ -47,7 +55,7 @@ INLINE uint32_t unsafe_pairs(const int8_t* activations) {
   return _mm256_movemask_epi8(_mm256_cmpgt_epi16(_mm256_abs_epi16(sums), _mm256_set1_epi16(128)));
 }
 
-INLINE I8 dot(I8 sums, WeightQuads weights, ActivationQuad quad) {
+INLINE IntVec dot(IntVec sums, WeightQuads weights, ActivationQuad quad) {
   return in_order((__m256i)(sums + add_neighbours(_mm256_maddubs_epi16((__m256i)weights, quad))));
 }
 
@@ -59,11 +67,11 @@ INLINE int32_t group_start(const int8_t* activations, int offset) {
   sums = _mm_add_epi16(sums, _mm_srli_si128(sums, 4));
   return _mm_cvtsi128_si32(_mm_sub_epi16(_mm_setzero_si128(), sums));
 }
-INLINE I8 group_begin(const int32_t* start) { return (I8)_mm256_set1_epi32(*start); }
-INLINE I8 group_dot(I8 sums, WeightQuads weights, ActivationQuad quad) {
+INLINE IntVec group_begin(const int32_t* start) { return (IntVec)_mm256_set1_epi32(*start); }
+INLINE IntVec group_dot(IntVec sums, WeightQuads weights, ActivationQuad quad) {
   return in_order(_mm256_add_epi16((__m256i)sums, _mm256_maddubs_epi16((__m256i)weights, quad)));
 }
-INLINE I8 group_end(I8 sums) { return add_neighbours((__m256i)sums); }
+INLINE IntVec group_end(IntVec sums) { return add_neighbours((__m256i)sums); }
 
 }  // namespace daybreak::avx2
 

@@ -1,18 +1,19 @@
-// Vectors of eight lanes, in the compiler's own vector types, and all that needs no intrinsics.
-// The including file defines DAYBREAK_ISA, the namespace that keeps its machine code apart.
+// Vectors, in the compiler's own vector types, and all that needs no intrinsics. The including file
+// defines DAYBREAK_LANES, and DAYBREAK_ISA, the namespace that keeps its machine code apart.
 #pragma once
 
 #include <cstdint>
 #include <cstring>
+#include <utility>
 
 #define UNROLL _Pragma("GCC unroll 16")
 #define INLINE inline __attribute__((always_inline))
 
 namespace daybreak::DAYBREAK_ISA {
 
-constexpr int kLanes = 8;
-using F8 = float __attribute__((vector_size(32)));
-using I8 = int32_t __attribute__((vector_size(32)));
+constexpr int kLanes = DAYBREAK_LANES;
+using Vec = float __attribute__((vector_size(4 * kLanes)));
+using IntVec = int32_t __attribute__((vector_size(4 * kLanes)));
 
 struct BFloat16 {
   uint16_t bits;
@@ -20,6 +21,10 @@ struct BFloat16 {
 struct Float16 {
   uint16_t bits;
 };
+
+// Twice the value of each FP4 (E2M1) code, plus kFp4Offset.
+constexpr int kFp4Offset = 12;
+constexpr uint8_t kFp4Levels[16] = {12, 13, 14, 15, 16, 18, 20, 24, 12, 11, 10, 9, 8, 6, 4, 0};
 
 template <class T>
 INLINE T read(const void* from) {
@@ -33,15 +38,29 @@ INLINE void write(void* to, T value) {
   std::memcpy(to, &value, sizeof value);
 }
 
-INLINE F8 splat(float x) { return F8{x, x, x, x, x, x, x, x}; }
-INLINE F8 to_float(I8 x) { return __builtin_convertvector(x, F8); }
-INLINE F8 load(const float* from) { return read<F8>(from); }
-INLINE void store(float* to, F8 x) { write(to, x); }
+// The vector whose lanes are value(0), value(1) and so on.
+template <class V, class Value, int... kLane>
+INLINE V from_lanes(const Value& value, std::integer_sequence<int, kLane...>) {
+  return V{value(kLane)...};
+}
+template <class V, class Value>
+INLINE V from_lanes(const Value& value) {
+  return from_lanes<V>(value, std::make_integer_sequence<int, kLanes>{});
+}
 
-// Adding 1.5 * 2^23 leaves the nearest integer in the low bits of the sum.
+INLINE Vec splat(float x) { return x - Vec{}; }
+INLINE Vec to_float(IntVec x) { return __builtin_convertvector(x, Vec); }
+INLINE Vec load(const float* from) { return read<Vec>(from); }
+INLINE void store(float* to, Vec x) { write(to, x); }
+
+// Swaps the lanes whose numbers differ in the bit kGap.
+template <int kGap>
+INLINE Vec swap_lanes(Vec x) {
+  return from_lanes<Vec>([x](int lane) { return x[lane ^ kGap]; });
+}
+
+// Adding 1.5 * 2^23 leaves the nearest integer in the low bits of the sum, for magnitudes under 2^22.
 constexpr float kRounder = 12582912.0f;
-INLINE I8 round_to_int(F8 x) { return (I8)(x + kRounder) - (I8)splat(kRounder); }
-
-INLINE float sum_lanes(F8 x) { return ((x[0] + x[4]) + (x[2] + x[6])) + ((x[1] + x[5]) + (x[3] + x[7])); }
+INLINE IntVec round_to_int(Vec x) { return (IntVec)(x + kRounder) - (IntVec)splat(kRounder); }
 
 }  // namespace daybreak::DAYBREAK_ISA

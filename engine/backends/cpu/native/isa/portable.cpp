@@ -1,5 +1,6 @@
 // The inner steps in plain C++. They run anywhere, and say what the other instruction sets compute.
 #define DAYBREAK_ISA portable
+#define DAYBREAK_LANES 4
 #include <cmath>
 
 #include "isa/lanes.h"
@@ -7,20 +8,20 @@
 namespace daybreak::portable {
 
 // Tile heights, in rows.
-constexpr int kFloatRows = 2, kInt8Rows = 2, kInt4Rows = 2;
+constexpr int kFloatRows = 2, kInt8Rows = 2, kInt4Rows = 1;
 
-INLINE F8 multiply_add(F8 a, F8 b, F8 c) { return a * b + c; }
-INLINE F8 max(F8 a, F8 b) { return a > b ? a : b; }
-INLINE F8 min(F8 a, F8 b) { return a < b ? a : b; }
+INLINE Vec multiply_add(Vec a, Vec b, Vec c) { return a * b + c; }
+INLINE Vec max(Vec a, Vec b) { return a > b ? a : b; }
+INLINE Vec min(Vec a, Vec b) { return a < b ? a : b; }
 
-using Halves = uint16_t __attribute__((vector_size(16)));
-INLINE I8 load_halves(const void* from) { return __builtin_convertvector(read<Halves>(from), I8); }
-INLINE F8 load(const BFloat16* from) { return (F8)(load_halves(from) << 16); }
+using Halves = uint16_t __attribute__((vector_size(2 * kLanes)));
+INLINE IntVec load_halves(const void* from) { return __builtin_convertvector(read<Halves>(from), IntVec); }
+INLINE Vec load(const BFloat16* from) { return (Vec)(load_halves(from) << 16); }
 
 // Finite values only. Multiplying moves the exponent to float32's bias, subnormals included.
-INLINE F8 load(const Float16* from) {
-  const I8 bits = load_halves(from);
-  return (F8)((bits & 0x8000) << 16 | (bits & 0x7fff) << 13) * 0x1p112f;
+INLINE Vec load(const Float16* from) {
+  const IntVec bits = load_halves(from);
+  return (Vec)((bits & 0x8000) << 16 | (bits & 0x7fff) << 13) * 0x1p112f;
 }
 
 inline uint16_t float16_bits(float x) {
@@ -30,35 +31,37 @@ inline uint16_t float16_bits(float x) {
 }
 
 // Writes the low byte of each lane.
-INLINE void store_bytes(int8_t* to, I8 x) {
+INLINE void store_bytes(int8_t* to, IntVec x) {
   for (int lane = 0; lane < kLanes; ++lane) to[lane] = static_cast<int8_t>(x[lane]);
 }
 
-// Four unsigned weights for each of eight outputs, and the four signed activations that they meet.
-using WeightQuads = I8;
+// Four weights for each lane's output, and the four signed activations that they meet.
+using WeightQuads = IntVec;
 using ActivationQuad = int32_t;
 INLINE ActivationQuad load_quad(const void* from) { return read<int32_t>(from); }
+
+// 8-bit weights as `dot` takes them: each is kInt8Offset more than it stands for.
+constexpr int kInt8Offset = 128;
+INLINE WeightQuads load_int8(const uint8_t* from) { return read<WeightQuads>(from); }
+
+// Looks each byte up in kFp4Levels.
+INLINE WeightQuads fp4_levels(WeightQuads codes) {
+  auto* const bytes = reinterpret_cast<uint8_t*>(&codes);
+  for (unsigned i = 0; i < sizeof codes; ++i) bytes[i] = kFp4Levels[bytes[i]];
+  return codes;
+}
 
 // One bit for each of 32 activations, set for the neighbouring pairs on which `dot` is not exact.
 INLINE uint32_t unsafe_pairs(const int8_t*) { return 0; }
 
-INLINE I8 dot(I8 sums, WeightQuads weights, ActivationQuad quad) {
+INLINE IntVec dot(IntVec sums, WeightQuads weights, ActivationQuad quad) {
   UNROLL for (int shift = 0; shift < 32; shift += 8) {
     sums += (weights >> shift & 0xff) * static_cast<int8_t>(quad >> shift);
   }
   return sums;
 }
 
-// A group of 4-bit weights is summed from a start word, which takes away the codes' offset.
-INLINE int32_t group_start(const int8_t* activations, int offset) {
-  int32_t sum = 0;
-  for (int k = 0; k < 32; ++k) sum += activations[k];
-  return -offset * sum;
-}
-INLINE I8 group_begin(const int32_t* start) { return I8{} + *start; }
-INLINE I8 group_dot(I8 sums, WeightQuads weights, ActivationQuad quad) { return dot(sums, weights, quad); }
-INLINE I8 group_end(I8 sums) { return sums; }
-
 }  // namespace daybreak::portable
 
+#include "isa/wide_groups.h"
 #include "kernels/execute.h"

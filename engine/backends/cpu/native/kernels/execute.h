@@ -6,9 +6,15 @@
 #pragma once
 
 #include "kernels/attention.h"
+#include "kernels/delta_rule.h"
 #include "kernels/experts.h"
+#include "kernels/latent_attention.h"
 #include "kernels/linear.h"
+#include "kernels/residuals.h"
+#include "kernels/routing.h"
 #include "kernels/rowwise.h"
+#include "kernels/select.h"
+#include "kernels/store.h"
 
 namespace daybreak::DAYBREAK_ISA {
 

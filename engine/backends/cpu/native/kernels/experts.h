@@ -1,33 +1,10 @@
-// Mixture of experts: the choice, and the chosen experts' feed-forward in one pass.
+// Mixture of experts: the chosen experts' feed-forward in one pass.
 #pragma once
 
+#include "kernels/functions.h"
 #include "kernels/panel.h"
 
 namespace daybreak::DAYBREAK_ISA {
-
-// Writes the indices of the `count` highest scores, highest first. Ties go to the lower index.
-inline void choose_best(const float* scores, int64_t width, int32_t* best, int64_t count) {
-  for (int64_t index = 0; index < width; ++index) {
-    int64_t place = std::min(index, count);
-    for (; place > 0 && scores[index] > scores[best[place - 1]]; --place) {
-      if (place < count) best[place] = best[place - 1];
-    }
-    if (place < count) best[place] = index;
-  }
-}
-
-inline void run(const Route& op, Machine& machine) {
-  const int64_t active = op.experts.width;
-  for_rows(machine, op.logits.rows, op.logits.width * active, [&](int64_t row, int) {
-    const float* const logits = op.logits[row];
-    int32_t* const chosen = op.experts[row];
-    float* const shares = op.shares[row];
-    choose_best(logits, op.logits.width, chosen, active);
-    float total = 0;
-    for (int64_t i = 0; i < active; ++i) total += shares[i] = std::exp(logits[chosen[i]] - logits[chosen[0]]);
-    for (int64_t i = 0; i < active; ++i) shares[i] /= total;
-  });
-}
 
 // The (row, expert) pairs of a step, sorted by expert, and cut into blocks of one expert each.
 struct Assignments {
@@ -69,7 +46,7 @@ struct Assignments {
 inline Floats expand(const Experts& op, const Assignments& pairs, Machine& machine) {
   const int64_t width = op.down.inputs, panels = width / kPanel, stride = width + kPanel;
   const Floats hidden{machine.scratch<float>(pairs.size * stride), pairs.size, width, stride};
-  const Inputs inputs = prepare_inputs(op.x, op.gate_up, machine);
+  const Inputs inputs = prepare_inputs(Heads::of(op.x), op.gate_up, machine);
   const int64_t per_task = panels_per_task(panels * pairs.block_count / 4, machine);
   const int64_t slices = ceil_div(panels, per_task);
 
@@ -84,8 +61,7 @@ inline Floats expand(const Experts& op, const Assignments& pairs, Machine& machi
       rows.multiply(2 * panel + 1, up);
       for (int i = 0; i < block.count; ++i) {
         float* const to = hidden[block.first + i] + panel * kPanel;
-        for (int h = 0; h < kHalves; ++h)
-          store(to + h * kLanes, activate(op.activation, gate[i][h]) * up[i][h]);
+        for (int h = 0; h < kPanelVectors; ++h) store(to + h * kLanes, glu(op.gating, gate[i][h], up[i][h]));
       }
     }
   });
@@ -94,7 +70,7 @@ inline Floats expand(const Experts& op, const Assignments& pairs, Machine& machi
 
 // A task owns some output columns and visits the experts in order, which fixes each row's sum.
 inline void contract(const Experts& op, const Assignments& pairs, const Floats& hidden, Machine& machine) {
-  const Inputs inputs = prepare_inputs(hidden, op.down, machine);
+  const Inputs inputs = prepare_inputs(Heads::of(hidden), op.down, machine);
   const int64_t panels = op.down.panels(), per_task = panels_per_task(panels, machine);
 
   machine.pool.run(ceil_div(panels, per_task), [&](int64_t task, int) {
@@ -110,8 +86,8 @@ inline void contract(const Experts& op, const Assignments& pairs, const Floats& 
         rows.multiply(panel, results);
         for (int i = 0; i < block.count; ++i) {
           float* const to = op.out[pairs.rows[block.first + i]] + panel * kPanel;
-          const F8 share = splat(pairs.shares[block.first + i]);
-          for (int h = 0; h < kHalves; ++h) {
+          const Vec share = splat(pairs.shares[block.first + i]);
+          for (int h = 0; h < kPanelVectors; ++h) {
             store(to + h * kLanes, multiply_add(results[i][h], share, load(to + h * kLanes)));
           }
         }

@@ -24,19 +24,21 @@ struct Plane {
   int32_t* group_starts;
 };
 
-// The unnormalized Walsh-Hadamard transform of each block, which is a power of two from 8 up.
+template <int kGap = 1>
+INLINE Vec hadamard_of_lanes(Vec x) {
+  const Vec signs = from_lanes<Vec>([](int lane) { return lane & kGap ? -1.0f : 1.0f; });
+  x = multiply_add(x, signs, swap_lanes<kGap>(x));
+  if constexpr (2 * kGap < kLanes) return hadamard_of_lanes<2 * kGap>(x);
+  return x;
+}
+
+// The unnormalized Walsh-Hadamard transform of each block, which is a power of two from 32 up.
 inline void hadamard(const float* from, float* to, int64_t width, int block) {
-  for (int64_t i = 0; i < width; i += kLanes) {
-    F8 x = load(from + i);
-    x = multiply_add(x, F8{1, -1, 1, -1, 1, -1, 1, -1}, F8{x[1], x[0], x[3], x[2], x[5], x[4], x[7], x[6]});
-    x = multiply_add(x, F8{1, 1, -1, -1, 1, 1, -1, -1}, F8{x[2], x[3], x[0], x[1], x[6], x[7], x[4], x[5]});
-    x = multiply_add(x, F8{1, 1, 1, 1, -1, -1, -1, -1}, F8{x[4], x[5], x[6], x[7], x[0], x[1], x[2], x[3]});
-    store(to + i, x);
-  }
+  for (int64_t i = 0; i < width; i += kLanes) store(to + i, hadamard_of_lanes(load(from + i)));
   for (int gap = kLanes; gap < block; gap *= 2) {
     for (float* run = to; run < to + width; run += 2 * gap) {
       for (int i = 0; i < gap; i += kLanes) {
-        const F8 a = load(run + i), b = load(run + gap + i);
+        const Vec a = load(run + i), b = load(run + gap + i);
         store(run + i, a + b);
         store(run + gap + i, a - b);
       }
@@ -61,15 +63,15 @@ inline void prepare_for_int8(Plane& plane, int64_t width) {
   plane.spill_count = count;
 }
 
-inline void prepare_for_int4(Plane& plane, int64_t width) {
+inline void prepare_for_groups(Plane& plane, int64_t width, int offset) {
   for (int64_t group = 0; group < width / kGroup; ++group) {
-    plane.group_starts[group] = group_start(plane.codes + group * kGroup, 8);
+    plane.group_starts[group] = group_start(plane.codes + group * kGroup, offset);
   }
 }
 
 struct Inputs {
-  Floats floats;
-  Plane* planes;  // [rows, weight.planes], lowest byte first. Null for float weights.
+  Heads floats;
+  Plane* planes;  // [rows, heads, weight.planes], lowest byte first. Null for float weights.
 };
 
 // `memory` takes the planes' bytes, `plane_bytes` for each. `spare` is one row of floats.
@@ -80,10 +82,10 @@ inline void quantize_row(const float* x, const Weight& weight, Plane* planes, in
     hadamard(x, spare, width, weight.rotation);
     x = spare;
   }
-  F8 magnitudes = {};
-  for (int64_t i = 0; i < width; i += kLanes)
-    magnitudes = max(magnitudes, (F8)((I8)load(x + i) & 0x7fffffff));
-  const float peak = std::max(max_lanes(magnitudes), 1e-30f), limit = 127 << 8 * (weight.planes - 1);
+  Vec magnitudes = {};
+  for (int64_t i = 0; i < width; i += kLanes) magnitudes = max(magnitudes, abs(load(x + i)));
+  const float peak = std::max(max_lanes(magnitudes), 1e-30f);
+  const float limit = std::min(127 << 8 * (weight.planes - 1), 63 << 16);  // As far as round_to_int goes.
   const float factor = limit / peak;
   float scale = peak / limit / (weight.rotation ? std::sqrt(static_cast<float>(weight.rotation)) : 1);
 
@@ -95,21 +97,23 @@ inline void quantize_row(const float* x, const Weight& weight, Plane* planes, in
     }
     void* const extra = memory + width;
     planes[p] = {scale, memory, 0, 0, static_cast<Spill*>(extra), static_cast<int32_t*>(extra)};
-    weight.storage == Storage::kInt8 ? prepare_for_int8(planes[p], width)
-                                     : prepare_for_int4(planes[p], width);
+    weight.storage == Storage::kInt8
+        ? prepare_for_int8(planes[p], width)
+        : prepare_for_groups(planes[p], width, weight.storage == Storage::kFp4 ? kFp4Offset : 8);
   }
 }
 
-inline Inputs prepare_inputs(const Floats& x, const Weight& weight, Machine& machine) {
+inline Inputs prepare_inputs(const Heads& x, const Weight& weight, Machine& machine) {
   if (!weight.planes) return {x, nullptr};
   const int64_t extra = weight.storage == Storage::kInt8 ? x.width / 4 * sizeof(Spill) : x.width / kGroup * 4;
   // An odd number of cache lines, so that the rows of a tile fall in different cache sets.
   const int64_t plane_bytes = (ceil_div(x.width + extra, 64) | 1) * 64,
                 row_bytes = weight.planes * plane_bytes;
-  Plane* const planes = machine.scratch<Plane>(x.rows * weight.planes);
-  int8_t* const memory = machine.scratch<int8_t>(x.rows * row_bytes);
+  const int64_t rows = x.rows * x.heads;
+  Plane* const planes = machine.scratch<Plane>(rows * weight.planes);
+  int8_t* const memory = machine.scratch<int8_t>(rows * row_bytes);
   float* const spare = machine.scratch<float>(machine.pool.threads() * x.width);
-  for_rows(machine, x.rows, x.width, [&](int64_t row, int thread) {
+  for_rows(machine, rows, x.width, [&](int64_t row, int thread) {
     quantize_row(x[row], weight, planes + row * weight.planes, memory + row * row_bytes, plane_bytes,
                  spare + thread * x.width);
   });

@@ -8,10 +8,9 @@
 
 namespace daybreak::DAYBREAK_ISA {
 
-constexpr int kHalves = kPanel / kLanes;
 constexpr int kRowBlock = 160;  // Rows whose planes stay in the second-level cache together.
-constexpr int kMostPlanes = 2;
-using PanelRow = F8[kHalves];
+constexpr int kMostPlanes = 3;
+using PanelRow = Vec[kPanelVectors];
 
 // Fetches the weights that come next, spread evenly over the work on this panel.
 struct Lookahead {
@@ -32,7 +31,7 @@ void float_tile(const T* panel, int64_t inputs, const float* const* rows, Lookah
                 PanelRow* out) {
   constexpr int kInputsPerLine = 64 / (kPanel * sizeof(T));
   Lookahead ahead = lookahead;
-  F8 sums[R][kHalves] = {};
+  Vec sums[R][kPanelVectors] = {};
   int64_t k = 0;
   for (; k + kInputsPerLine <= inputs; k += kInputsPerLine) {
     ahead.fetch();
@@ -40,7 +39,9 @@ void float_tile(const T* panel, int64_t inputs, const float* const* rows, Lookah
   }
   accumulate(sums, rows, k, panel + k * kPanel, kPanel, inputs - k);
   lookahead = ahead;
-  UNROLL for (int r = 0; r < R; ++r) { UNROLL for (int h = 0; h < kHalves; ++h) out[r][h] = sums[r][h]; }
+  UNROLL for (int r = 0; r < R; ++r) {
+    UNROLL for (int h = 0; h < kPanelVectors; ++h) out[r][h] = sums[r][h];
+  }
 }
 
 template <int R>
@@ -48,67 +49,68 @@ void int8_tile(const uint8_t* panel, const float* scales, int64_t inputs, const 
                Lookahead& lookahead, PanelRow* out) {
   Lookahead ahead = lookahead;
   const int8_t* codes[R];
-  I8 sums[R][kHalves];
+  IntVec sums[R][kPanelVectors];
   UNROLL for (int r = 0; r < R; ++r) {
     codes[r] = planes[r]->codes;
-    // The weights are stored with 128 added.
-    UNROLL for (int h = 0; h < kHalves; ++h) sums[r][h] = I8{} - 128 * planes[r]->sum;
+    UNROLL for (int h = 0; h < kPanelVectors; ++h) sums[r][h] = IntVec{} - kInt8Offset * planes[r]->sum;
   }
   _Pragma("GCC unroll 2") for (int64_t k = 0; k < inputs; k += 4) {
     ahead.fetch();
-    WeightQuads weights[kHalves];
-    UNROLL for (int h = 0; h < kHalves; ++h) weights[h] = read<WeightQuads>(panel + k * kPanel + 32 * h);
+    WeightQuads weights[kPanelVectors];
+    UNROLL for (int h = 0; h < kPanelVectors; ++h) weights[h] =
+        load_int8(panel + k * kPanel + h * sizeof(Vec));
     UNROLL for (int r = 0; r < R; ++r) {
       const ActivationQuad quad = load_quad(codes[r] + k);
-      UNROLL for (int h = 0; h < kHalves; ++h) sums[r][h] = dot(sums[r][h], weights[h], quad);
+      UNROLL for (int h = 0; h < kPanelVectors; ++h) sums[r][h] = dot(sums[r][h], weights[h], quad);
     }
   }
   lookahead = ahead;
   UNROLL for (int r = 0; r < R; ++r) {
     const Plane& plane = *planes[r];
     for (const Spill* spill = plane.spills; spill < plane.spills + plane.spill_count; ++spill) {
-      UNROLL for (int h = 0; h < kHalves; ++h) {
-        const auto weights = read<WeightQuads>(panel + spill->input * kPanel + 32 * h);
+      UNROLL for (int h = 0; h < kPanelVectors; ++h) {
+        const auto weights = load_int8(panel + spill->input * kPanel + h * sizeof(Vec));
         sums[r][h] = dot(sums[r][h], weights, load_quad(spill->quad));
       }
     }
-    UNROLL for (int h = 0; h < kHalves; ++h) {
+    UNROLL for (int h = 0; h < kPanelVectors; ++h) {
       out[r][h] = to_float(sums[r][h]) * load(scales + h * kLanes) * plane.scale;
     }
   }
 }
 
-template <int R>
-void int4_tile(const uint8_t* panel, int64_t inputs, const Plane* const* planes, Lookahead& lookahead,
-               PanelRow* out) {
+template <int R, bool kIsFp4>
+void nibble_tile(const uint8_t* panel, int64_t inputs, const Plane* const* planes, Lookahead& lookahead,
+                 PanelRow* out) {
   Lookahead ahead = lookahead;
   const int8_t* codes[R];
   const int32_t* starts[R];
-  F8 totals[R][kHalves] = {};
+  Vec totals[R][kPanelVectors] = {};
   UNROLL for (int r = 0; r < R; ++r) {
     codes[r] = planes[r]->codes;
     starts[r] = planes[r]->group_starts;
   }
   for (int64_t group = 0; group < inputs / kGroup; ++group) {
-    I8 sums[R][kHalves];
+    IntVec sums[R][kPanelVectors];
     UNROLL for (int r = 0; r < R; ++r) {
-      UNROLL for (int h = 0; h < kHalves; ++h) sums[r][h] = group_begin(starts[r] + group);
+      UNROLL for (int h = 0; h < kPanelVectors; ++h) sums[r][h] = group_begin(starts[r] + group);
     }
     UNROLL for (int k = 0; k < kGroup; k += 4) {
       // A line holds inputs k to k + 3 in its low nibbles, and the next four in its high ones.
       if (k % 8 == 0) ahead.fetch();
-      WeightQuads weights[kHalves];
-      UNROLL for (int h = 0; h < kHalves; ++h) {
-        weights[h] = read<WeightQuads>(panel + k / 8 * 64 + 32 * h) >> k % 8 & 0x0f0f0f0f;
+      WeightQuads weights[kPanelVectors];
+      UNROLL for (int h = 0; h < kPanelVectors; ++h) {
+        weights[h] = read<WeightQuads>(panel + k / 8 * 64 + h * sizeof(Vec)) >> k % 8 & 0x0f0f0f0f;
+        if constexpr (kIsFp4) weights[h] = fp4_levels(weights[h]);
       }
       UNROLL for (int r = 0; r < R; ++r) {
         const ActivationQuad quad = load_quad(codes[r] + group * kGroup + k);
-        UNROLL for (int h = 0; h < kHalves; ++h) sums[r][h] = group_dot(sums[r][h], weights[h], quad);
+        UNROLL for (int h = 0; h < kPanelVectors; ++h) sums[r][h] = group_dot(sums[r][h], weights[h], quad);
       }
     }
     panel += kGroup * kPanel / 2;
-    UNROLL for (int h = 0; h < kHalves; ++h) {
-      const F8 scales = load(reinterpret_cast<const BFloat16*>(panel) + h * kLanes);
+    UNROLL for (int h = 0; h < kPanelVectors; ++h) {
+      const Vec scales = load(reinterpret_cast<const BFloat16*>(panel) + h * kLanes);
       UNROLL for (int r = 0; r < R; ++r) {
         totals[r][h] = multiply_add(to_float(group_end(sums[r][h])), scales, totals[r][h]);
       }
@@ -118,7 +120,7 @@ void int4_tile(const uint8_t* panel, int64_t inputs, const Plane* const* planes,
   }
   lookahead = ahead;
   UNROLL for (int r = 0; r < R; ++r) {
-    UNROLL for (int h = 0; h < kHalves; ++h) out[r][h] = totals[r][h] * planes[r]->scale;
+    UNROLL for (int h = 0; h < kPanelVectors; ++h) out[r][h] = totals[r][h] * planes[r]->scale;
   }
 }
 
@@ -130,7 +132,7 @@ class RowBlock {
       : weight_(weight), first_panel_(matrix * weight.panels()), count_(count) {
     for (int i = 0; i < count; ++i) {
       const int64_t row = row_of(i);
-      floats_[i] = inputs.floats[row];
+      if (!weight.planes) floats_[i] = inputs.floats[row];
       for (int p = 0; p < weight.planes; ++p)
         planes_[i * weight.planes + p] = &inputs.planes[row * weight.planes + p];
     }
@@ -144,7 +146,10 @@ class RowBlock {
     PanelRow parts[kRowBlock * kMostPlanes];
     multiply_planes(panel, parts);
     for (int i = 0; i < count_; ++i) {
-      for (int h = 0; h < kHalves; ++h) out[i][h] = parts[2 * i][h] + parts[2 * i + 1][h];
+      const PanelRow* const row = parts + i * weight_.planes;
+      for (int h = 0; h < kPanelVectors; ++h) {
+        out[i][h] = weight_.planes == 2 ? row[0][h] + row[1][h] : row[0][h] + row[1][h] + row[2][h];
+      }
     }
   }
 
@@ -172,7 +177,9 @@ class RowBlock {
     } else {
       Lookahead ahead(bytes, weight_.panel_bytes, ceil_div(rows, kInt4Rows));
       for_tiles<kInt4Rows>(rows, [&](int first, auto height) {
-        int4_tile<height>(bytes, weight_.inputs, planes_ + first, ahead, out + first);
+        const auto tile =
+            weight_.storage == Storage::kFp4 ? nibble_tile<height, true> : nibble_tile<height, false>;
+        tile(bytes, weight_.inputs, planes_ + first, ahead, out + first);
       });
     }
   }

@@ -1,11 +1,11 @@
 // Operators that map each row by itself.
 #pragma once
 
-#include "kernels/common.h"
+#include "kernels/functions.h"
 
 namespace daybreak::DAYBREAK_ISA {
 
-// Fills `out` with value(row, column, values left in the row), eight columns at a time.
+// Fills `out` with value(row, column, values left in the row), a vector at a time.
 template <class Value>
 void fill(Machine& machine, const Floats& out, const Value& value) {
   for_rows(machine, out.rows, out.width, [&](int64_t row, int) {
@@ -44,28 +44,34 @@ inline void run(const Activate& op, Machine& machine) {
 
 inline void run(const Glu& op, Machine& machine) {
   fill(machine, op.out, [op](int64_t row, int64_t i, int64_t left) {
-    return activate(op.activation, load(op.gate[row] + i, left)) * load(op.up[row] + i, left);
+    return glu(op.gating, load(op.gate[row] + i, left), load(op.up[row] + i, left));
   });
 }
 
-inline void run(const Norm& op, Machine& machine) {
+inline void normalize(const Norm& op, const float* x, float* out) {
   const int64_t width = op.x.width;
-  for_rows(machine, op.x.rows, width, [op, width](int64_t row, int) {
-    const float* const x = op.x[row];
-    F8 sums = {}, squares = {};
-    if (op.centre) {
-      for (int64_t i = 0; i < width; i += kLanes) sums += load(x + i, width - i);
-    }
-    const float mean = sum_lanes(sums) / width;
-    for (int64_t i = 0; i < width; i += kLanes) {
-      const F8 centred = keep_first(width - i, load(x + i, width - i) - mean, 0);
-      squares = multiply_add(centred, centred, squares);
-    }
-    const float factor = 1 / std::sqrt(sum_lanes(squares) / width + op.eps);
-    for (int64_t i = 0; i < width; i += kLanes) {
-      const F8 y = (load(x + i, width - i) - mean) * factor * load(op.weight + i, width - i);
-      store(op.out[row] + i, op.bias ? y + load(op.bias + i, width - i) : y, width - i);
-    }
+  const float *const weight = op.weight, *const bias = op.bias;
+  Vec sums = {}, squares = {};
+  if (op.centre) {
+    for (int64_t i = 0; i < width; i += kLanes) sums += load(x + i, width - i);
+  }
+  const float mean = sum_lanes(sums) / width;
+  for (int64_t i = 0; i < width; i += kLanes) {
+    const Vec centred = keep_first(width - i, load(x + i, width - i) - mean, 0);
+    squares = multiply_add(centred, centred, squares);
+  }
+  const float factor = 1 / std::sqrt(sum_lanes(squares) / width + op.eps);
+  for (int64_t i = 0; i < width; i += kLanes) {
+    Vec y = (load(x + i, width - i) - mean) * factor;
+    if (weight) y *= load(weight + i, width - i);
+    store(out + i, bias ? y + load(bias + i, width - i) : y, width - i);
+  }
+}
+
+inline void run(const Norm& op, Machine& machine) {
+  for_rows(machine, op.x.rows, op.out.width, [&](int64_t row, int) {
+    for (int64_t head = 0; head < op.x.heads; ++head)
+      normalize(op, op.x.at(row, head), op.out[row] + head * op.x.width);
   });
 }
 
@@ -80,17 +86,29 @@ inline void run(const RotaryAngles& op, Machine& machine) {
   });
 }
 
+inline void rotate_halves(float* x, const float* angles, int64_t pairs) {
+  for (int64_t i = 0; i < pairs; i += kLanes) {
+    const int64_t left = pairs - i;
+    const Vec cos = load(angles + i, left), sin = load(angles + pairs + i, left);
+    const Vec first = load(x + i, left), second = load(x + pairs + i, left);
+    store(x + i, first * cos - second * sin, left);
+    store(x + pairs + i, second * cos + first * sin, left);
+  }
+}
+
+inline void rotate_neighbours(float* __restrict x, const float* angles, int64_t pairs) {
+  for (int64_t i = 0; i < pairs; ++i) {
+    const float first = x[2 * i], second = x[2 * i + 1], cos = angles[i], sin = angles[pairs + i];
+    x[2 * i] = first * cos - second * sin;
+    x[2 * i + 1] = second * cos + first * sin;
+  }
+}
+
 inline void run(const Rotate& op, Machine& machine) {
-  const int64_t pairs = op.angles.width / 2;
-  for_rows(machine, op.x.rows, op.x.width, [op, pairs](int64_t row, int) {
-    for (float* head = op.x[row]; head < op.x[row] + op.x.width; head += op.head_size) {
-      for (int64_t i = 0; i < pairs; i += kLanes) {
-        const int64_t left = pairs - i;
-        const F8 cos = load(op.angles[row] + i, left), sin = load(op.angles[row] + pairs + i, left);
-        const F8 first = load(head + i, left), second = load(head + pairs + i, left);
-        store(head + i, first * cos - second * sin, left);
-        store(head + pairs + i, second * cos + first * sin, left);
-      }
+  for_rows(machine, op.x.rows, op.x.heads * op.angles.width, [&](int64_t row, int) {
+    for (int64_t head = 0; head < op.x.heads; ++head) {
+      (op.neighbours ? rotate_neighbours : rotate_halves)(op.x.at(row, head), op.angles[row],
+                                                          op.angles.width / 2);
     }
   });
 }

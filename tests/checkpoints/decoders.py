@@ -1,31 +1,20 @@
-"""Tiny random checkpoints in the published formats. One byte of text is one token.
+"""Random checkpoints of Llama and its near relatives."""
 
-No tensor is left at 0 or 1, so a skipped norm, bias or multiplier moves the logits.
-"""
-
-import json
 import zlib
-from pathlib import Path
 
 import numpy as np
 from safetensors.numpy import save_file
-from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
-VOCAB_SIZE = 384
-SPECIALS = [
-    "<|pad|>", "<|bos|>", "<|eos|>", "<|system|>", "<|user|>", "<|assistant|>", "<|tool|>",
-    "<image>", "<fake_token_around_image>", "<global-img>", "<end_of_utterance>",
-    *(f"<row_{row}_col_{column}>" for row in range(1, 7) for column in range(1, 7)),
-]  # fmt: skip
-TOKEN_ID = {spelling: 256 + index for index, spelling in enumerate(SPECIALS)}
-NAMED_TOKENS = {f"{name}_token": f"<|{name}|>" for name in ("pad", "bos", "eos")}
-NAMED_IDS = {f"{key}_id": TOKEN_ID[spelling] for key, spelling in NAMED_TOKENS.items()}
-CHAT_TEMPLATE = (
-    "<|bos|>{% for m in messages %}<|{{ m.role }}|>"
-    "{% if m.content is string %}{{ m.content }}{% else %}{% for part in m.content %}"
-    "{% if part.type == 'text' %}{{ part.text }}{% else %}<image>{% endif %}{% endfor %}{% endif %}"
-    "<|eos|>{% endfor %}{% if add_generation_prompt %}<|assistant|>{% endif %}"
+from tests.checkpoints.common import (
+    NAMED_IDS,
+    TOKEN_ID,
+    VOCAB_SIZE,
+    under,
+    weights,
+    write_json,
+    write_tokenizer,
 )
+
 HIDDEN, MLP, HEADS, KV_HEADS, HEAD, LAYERS, EXPERTS = 128, 192, 4, 2, 32, 2, 8
 TOWER, TOWER_MLP, TILE, PATCH, MERGE = 96, 160, 64, 8, 4
 DECODER = dict(
@@ -35,36 +24,59 @@ DECODER = dict(
 )  # fmt: skip
 
 
-def under(prefix, shapes):
-    return {f"{prefix}.{name}": shape for name, shape in shapes.items()}
-
-
-def weights(**modules):
-    return {f"{name}.weight": shape for name, shape in modules.items()}
-
-
 def with_biases(shapes):
     return shapes | {name.removesuffix("weight") + "bias": shape[:1] for name, shape in shapes.items()}
 
 
-def decoder_shapes(feed_forward):
+def decoder_shapes(feed_forward, first_feed_forward=None):
     kv = (KV_HEADS * HEAD, HIDDEN)
     attention = weights(q_proj=(HEADS * HEAD, HIDDEN), k_proj=kv, v_proj=kv, o_proj=(HIDDEN, HEADS * HEAD))
     layer = weights(input_layernorm=(HIDDEN,), post_attention_layernorm=(HIDDEN,))
-    layer |= under("self_attn", attention) | feed_forward
+    layer |= under("self_attn", attention)
     shapes = weights(embed_tokens=(VOCAB_SIZE, HIDDEN), norm=(HIDDEN,))
     for n in range(LAYERS):
-        shapes |= under(f"layers.{n}", layer)
+        shapes |= under(f"layers.{n}", layer | (feed_forward if n else first_feed_forward or feed_forward))
     return shapes
 
 
 DENSE = under("mlp", weights(gate_proj=(MLP, HIDDEN), up_proj=(MLP, HIDDEN), down_proj=(HIDDEN, MLP)))
+HEAD_NORMS = under("self_attn", weights(q_norm=(HEAD,), k_norm=(HEAD,)))
 HEAD_SHAPE = weights(lm_head=(VOCAB_SIZE, HIDDEN))
 
 
 def llama():
     config = DECODER | dict(architectures=["LlamaForCausalLM"], tie_word_embeddings=False)
     return config, under("model", decoder_shapes(DENSE)) | HEAD_SHAPE
+
+
+def qwen2():
+    config = DECODER | dict(
+        architectures=["Qwen2ForCausalLM"], tie_word_embeddings=True, use_sliding_window=False
+    )
+    biases = {
+        "q_proj.bias": (HEADS * HEAD,),
+        "k_proj.bias": (KV_HEADS * HEAD,),
+        "v_proj.bias": (KV_HEADS * HEAD,),
+    }
+    return config, under("model", decoder_shapes(DENSE | under("self_attn", biases)))
+
+
+def qwen3():
+    config = DECODER | dict(architectures=["Qwen3ForCausalLM"], tie_word_embeddings=False, head_dim=HEAD)
+    return config, under("model", decoder_shapes(DENSE | HEAD_NORMS)) | HEAD_SHAPE
+
+
+def qwen3_moe():
+    config = qwen3()[0] | dict(
+        architectures=["Qwen3MoeForCausalLM"], num_experts=EXPERTS, num_experts_per_tok=3,
+        moe_intermediate_size=64, norm_topk_prob=True, mlp_only_layers=[0],
+    )  # fmt: skip
+    moe = HEAD_NORMS | {"mlp.gate.weight": (EXPERTS, HIDDEN)}
+    for n in range(EXPERTS):
+        moe |= under(
+            f"mlp.experts.{n}", weights(gate_proj=(64, HIDDEN), up_proj=(64, HIDDEN), down_proj=(HIDDEN, 64))
+        )
+    return config, under("model", decoder_shapes(moe, DENSE | HEAD_NORMS)) | HEAD_SHAPE
 
 
 def granitemoe():
@@ -101,7 +113,7 @@ def idefics3():
     return config, under("model", shapes) | HEAD_SHAPE
 
 
-FAMILIES = {"llama": llama, "granitemoe": granitemoe, "idefics3": idefics3}
+FAMILIES = {make.__name__: make for make in (llama, granitemoe, idefics3, qwen2, qwen3, qwen3_moe)}
 
 
 def draw(name, shape, seed):
@@ -114,28 +126,6 @@ def draw(name, shape, seed):
         return random.normal(0, 1, shape)
     fan_in = np.prod(shape[1:]) if len(shape) == 4 else shape[-1]
     return random.normal(0, (2.5 if "lm_head" in name else 1) * fan_in**-0.5, shape)
-
-
-def write_json(path, value):
-    path.write_text(json.dumps(value, indent=2) + "\n")
-
-
-def write_tokenizer(folder):
-    # Ids 0-255 are the bytes, in the printable spelling that byte-level BPE gives them.
-    alphabet = set(pre_tokenizers.ByteLevel.alphabet())
-    stand_ins = iter(sorted(c for c in alphabet if ord(c) > 255))
-    pieces = [chr(b) if chr(b) in alphabet else next(stand_ins) for b in range(256)] + SPECIALS
-    pieces += [f"{pieces[32]}w{i}" for i in range(len(pieces), VOCAB_SIZE)]  # Decode-only words.
-    tokenizer = Tokenizer(models.BPE({piece: i for i, piece in enumerate(pieces)}, []))
-    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
-    tokenizer.decoder = decoders.ByteLevel()
-    tokenizer.add_special_tokens(SPECIALS)
-    tokenizer.save(str(folder / "tokenizer.json"))
-    (folder / "chat_template.jinja").write_text(CHAT_TEMPLATE)
-    write_json(
-        folder / "tokenizer_config.json", dict(tokenizer_class="PreTrainedTokenizerFast", **NAMED_TOKENS)
-    )
-    write_json(folder / "generation_config.json", NAMED_IDS)
 
 
 def write_image_settings(folder):
@@ -152,14 +142,13 @@ def write_image_settings(folder):
     )
 
 
-def write_checkpoint(family, folder, seed=0):
-    folder = Path(folder)
-    folder.mkdir(parents=True, exist_ok=True)
+def write(family, folder, seed):
     config, shapes = FAMILIES[family]()
     write_json(folder / "config.json", config | dict(model_type=family, dtype="float32"))
     tensors = {name: draw(name, shape, seed).astype(np.float32) for name, shape in shapes.items()}
+    if family == "qwen2":  # Its table is its head too, and must give logits of a usual size.
+        tensors["model.embed_tokens.weight"] /= 4
     save_file(tensors, folder / "model.safetensors", metadata={"format": "pt"})
     write_tokenizer(folder)
     if family == "idefics3":
         write_image_settings(folder)
-    return folder

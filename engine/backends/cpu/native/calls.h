@@ -1,0 +1,191 @@
+// One function for each operator, which checks the tensors that Python gives it and runs it.
+#pragma once
+
+#include "arguments.h"
+#include "machine.h"
+
+namespace daybreak::calls {
+
+// A step's Batch, with the number of rows that its operators must be given.
+struct SizedBatch : Batch {
+  int64_t rows;
+};
+
+inline void run(Machine& machine, const Operator& op) {
+  nb::gil_scoped_release released;
+  machine.run(op);
+}
+
+inline void take_rows(Machine& machine, const Tensor& table, const Tensor& indices, const Tensor& out) {
+  REQUIRE(table.ndim() == 2 && table.stride(1) == 1);
+  const int64_t rows = indices.size();
+  run(machine, TakeRows{table.data(), float_storage(table), table.stride(0),
+                        vector_of<int32_t>(indices, rows), rows_of(out, rows, table.shape(1))});
+}
+
+inline void norm(Machine& machine, const Tensor& input, const Tensor& weight, const Tensor& bias, float eps,
+                 bool centre, const Tensor& out) {
+  const Heads x = heads_of(input);
+  run(machine, Norm{x, vector_of(weight, x.width), vector_of(bias, x.width), eps, centre,
+                    rows_of(out, x.rows, x.heads * x.width)});
+}
+
+inline void scale(Machine& machine, const Tensor& x, float factor, const Tensor& out) {
+  run(machine, Scale{floats(x), factor, floats_like(out, floats(x))});
+}
+
+inline void add(Machine& machine, const Tensor& input, const Tensor& y, float y_factor, const Tensor& out) {
+  const Floats x = floats(input);
+  run(machine, Add{x, floats_like(y, x), y_factor, floats_like(out, x)});
+}
+
+inline void activate(Machine& machine, const Tensor& x, Activation activation, const Tensor& out) {
+  run(machine, Activate{floats(x), activation, floats_like(out, floats(x))});
+}
+
+inline void glu(Machine& machine, const Tensor& input, const Tensor& up, const Gating& gating,
+                const Tensor& out) {
+  const Floats gate = floats(input);
+  run(machine, Glu{gate, floats_like(up, gate), gating, floats_like(out, gate)});
+}
+
+inline void rotary_angles(Machine& machine, const Tensor& positions, const Tensor& frequencies,
+                          float magnitude, const Tensor& result) {
+  const Floats out = floats(result);
+  run(machine, RotaryAngles{vector_of<int32_t>(positions, out.rows), vector_of(frequencies, out.width / 2),
+                            magnitude, out});
+}
+
+inline void rotate(Machine& machine, const Tensor& input, const Tensor& table, bool neighbours) {
+  const Heads x = heads_of(input);
+  const Floats angles = floats(table);
+  REQUIRE(angles.rows == x.rows && angles.width <= x.width);
+  run(machine, Rotate{x, angles, neighbours});
+}
+
+inline void linear(Machine& machine, const Tensor& input, const Weight& weight, const Tensor& bias,
+                   const Tensor& out) {
+  const Heads x = heads_of(input);
+  REQUIRE(x.width == weight.inputs && x.heads == weight.matrices);
+  run(machine,
+      Linear{x, weight, vector_of(bias, weight.outputs), rows_of(out, x.rows, x.heads * weight.outputs)});
+}
+
+inline void route(Machine& machine, const Tensor& input, const Tensor& bias, const Routing& routing,
+                  const Tensor& weights, const Tensor& experts) {
+  const Floats logits = floats(input), shares = floats(weights);
+  REQUIRE(shares.rows == logits.rows && shares.width <= logits.width);
+  REQUIRE(routing.groups == 1 || (logits.width % routing.groups == 0 && logits.width >= 2 * routing.groups));
+  run(machine, Route{logits, vector_of(bias, logits.width), routing, shares,
+                     rows_of<int32_t>(experts, shares.rows, shares.width)});
+}
+
+inline void experts(Machine& machine, const Tensor& input, const Tensor& weights, const Tensor& chosen,
+                    const Weight& gate_up, const Weight& down, const Gating& gating, const Tensor& out) {
+  const Floats x = floats(input), shares = floats(weights);
+  REQUIRE(shares.rows == x.rows && x.width == gate_up.inputs && gate_up.matrices == down.matrices);
+  REQUIRE(gate_up.outputs == 2 * down.inputs && down.inputs % kPanel == 0 && down.outputs % kPanel == 0);
+  run(machine, Experts{x, shares, rows_of<int32_t>(chosen, x.rows, shares.width), gate_up, down, gating,
+                       rows_of(out, x.rows, down.outputs)});
+}
+
+inline void store(Machine& machine, const Tensor& x, const Tensor& state, const SizedBatch& batch) {
+  const Pages pages = pages_of(state);
+  REQUIRE(pages.entries == kPageTokens);
+  run(machine, Store{rows_of(x, batch.rows, pages.heads * pages.width), pages, batch});
+}
+
+inline void attention(Machine& machine, const Tensor& input, const Tensor& key_pages,
+                      const Tensor& value_pages, const SizedBatch& batch, float scale, bool causal,
+                      const Tensor& out) {
+  const Floats queries = floats(input);
+  const Pages keys = pages_of(key_pages), values = pages_of(value_pages);
+  REQUIRE(keys.token_minor && !values.token_minor && keys.storage == values.storage &&
+          keys.heads == values.heads);
+  REQUIRE(queries.rows == batch.rows && queries.width % (keys.heads * keys.width) == 0 &&
+          keys.entries == kPageTokens);
+  run(machine, Attention{queries, keys, values, batch, scale, causal,
+                         rows_of(out, batch.rows, queries.width / keys.width * values.width)});
+}
+
+inline void latent_attention(Machine& machine, const Tensor& input, const Tensor& extra_input,
+                             const Tensor& latent_pages, const Tensor& extra_pages, const SizedBatch& batch,
+                             const Tensor& selected, float scale, const Tensor& out) {
+  const Heads queries = heads_of(input), extras = heads_of(extra_input);
+  const Pages latents = pages_of(latent_pages), extra_keys = extras.width ? pages_of(extra_pages) : Pages{};
+  REQUIRE(queries.rows == batch.rows && queries.width == latents.width && !latents.token_minor);
+  REQUIRE(extras.width == extra_keys.width && !extra_keys.token_minor);
+  REQUIRE(!extras.width || (extras.rows == batch.rows && extras.heads == queries.heads &&
+                            extra_keys.storage == latents.storage));
+  const Ints selection =
+      selected.is_valid() ? rows_of<int32_t>(selected, batch.rows, selected.shape(1)) : Ints{};
+  run(machine, LatentAttention{queries, extras, latents, extra_keys, batch, selection, scale,
+                               rows_of(out, batch.rows, queries.heads * queries.width)});
+}
+
+inline void store_pooled(Machine& machine, const Tensor& input, const Tensor& gates, const Tensor& gate_bias,
+                         const Tensor& open_pools, const Tensor& state, const SizedBatch& batch) {
+  const Pages pages = pages_of(state);
+  REQUIRE(pages.token_minor && pages.heads == 1);
+  const Floats keys = rows_of(input, batch.rows, pages.width);
+  const int64_t size = kPageTokens / pages.entries * pages.width;
+  run(machine, StorePooled{keys, floats_like(gates, keys), vector_of(gate_bias, size),
+                           slots_of(open_pools, 2 * size), pages, batch});
+}
+
+inline void select(Machine& machine, const Tensor& input, const Tensor& head_weights, const Tensor& key_pages,
+                   const SizedBatch& batch, int64_t count, const Tensor& out) {
+  const Heads queries = heads_of(input);
+  const Pages keys = pages_of(key_pages);
+  REQUIRE(queries.rows == batch.rows && queries.width == keys.width && keys.token_minor && count > 0);
+  run(machine, Select{queries, rows_of(head_weights, batch.rows, queries.heads), keys, batch, count,
+                      rows_of<int32_t>(out, batch.rows, (count + 1) * (kPageTokens / keys.entries) - 1)});
+}
+
+inline void convolve(Machine& machine, const Tensor& input, const Tensor& weights, const Tensor& history,
+                     const SizedBatch& batch, const Tensor& out) {
+  const Floats taps = floats(weights), x = rows_of(input, batch.rows, taps.width);
+  REQUIRE(x.width % kGroup == 0);
+  run(machine, Convolve{x, taps, slots_of(history, (taps.rows - 1) * x.width), batch, floats_like(out, x)});
+}
+
+inline void delta_rule(Machine& machine, const Tensor& input, const Tensor& keys, const Tensor& values,
+                       const Tensor& decay_logits, const Tensor& strength_logits, const Tensor& log_rates,
+                       const Tensor& decay_bias, std::optional<float> decay_bound, const Tensor& state,
+                       const SizedBatch& batch, const Tensor& out) {
+  const Heads queries = heads_of(input);
+  const int64_t width = queries.heads * queries.width;
+  REQUIRE(queries.rows == batch.rows && queries.width % kGroup == 0);
+  run(machine,
+      DeltaRule{queries, heads_like(keys, queries), heads_like(values, queries),
+                heads_like(decay_logits, queries), rows_of(strength_logits, batch.rows, queries.heads),
+                vector_of(log_rates, queries.heads), vector_of(decay_bias, width), decay_bound,
+                slots_of(state, width * queries.width), batch, rows_of(out, batch.rows, width)});
+}
+
+inline void combine(Machine& machine, const std::vector<Tensor>& inputs, const Tensor& factors,
+                    const Tensor& out) {
+  const std::vector<Floats> parts = parts_of(inputs);
+  const Floats weights = floats(factors);
+  REQUIRE(weights.rows == parts[0].rows && weights.width % parts.size() == 0);
+  run(machine,
+      Combine{parts, weights, rows_of(out, weights.rows, weights.width / parts.size() * parts[0].width)});
+}
+
+inline void depth_weights(Machine& machine, const std::vector<Tensor>& inputs, const Tensor& norm,
+                          const Tensor& query, float eps, const Tensor& out) {
+  const std::vector<Floats> parts = parts_of(inputs);
+  const int64_t width = parts[0].width;
+  run(machine, DepthWeights{parts, vector_of(norm, width), vector_of(query, width), eps,
+                            rows_of(out, parts[0].rows, parts.size())});
+}
+
+inline void stream_weights(Machine& machine, const Tensor& input, const Tensor& scales, const Tensor& bias,
+                           int64_t streams, int64_t iterations, float eps, const Tensor& out) {
+  const Floats logits = floats(input);
+  REQUIRE(streams <= kMostStreams && logits.width == streams * (streams + 2) && iterations > 0);
+  run(machine, StreamWeights{logits, vector_of(scales, 3), vector_of(bias, logits.width), streams, iterations,
+                             eps, floats_like(out, logits)});
+}
+
+}  // namespace daybreak::calls

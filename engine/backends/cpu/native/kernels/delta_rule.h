@@ -1,0 +1,108 @@
+// KDA linear attention: its short convolution, and the gated delta rule.
+//
+// Both go token by token, in prefill too, so the state is the same however a prompt is chunked.
+#pragma once
+
+#include "kernels/functions.h"
+
+namespace daybreak::DAYBREAK_ISA {
+
+inline void run(const Convolve& op, Machine& machine) {
+  const Batch& batch = op.batch;
+  const int64_t width = op.x.width, past = op.taps.rows - 1;
+  // A row before the sequence's first lies in its history.
+  const auto input = [&](int64_t sequence, int64_t row) -> const float* {
+    const int64_t first = batch.row_starts[sequence];
+    return row >= first ? op.x[row] : op.history[batch.slots[sequence]] + (past + row - first) * width;
+  };
+  for_rows(machine, op.x.rows, width * op.taps.rows, [&](int64_t row, int) {
+    const int64_t sequence = batch.sequence_of(row);
+    float* const out = op.out[row];
+    for (int64_t tap = 0; tap <= past; ++tap) {
+      const float *const x = input(sequence, row - past + tap), *const weights = op.taps[tap];
+      for (int64_t i = 0; i < width; i += kLanes) {
+        const Vec sum = multiply_add(load(x + i), load(weights + i), tap ? load(out + i) : Vec{});
+        store(out + i, tap == past ? activate(Activation::kSilu, sum) : sum);
+      }
+    }
+  });
+  for_rows(machine, batch.sequences(), width, [&](int64_t sequence, int) {
+    for (int64_t i = 0; i < past; ++i) {
+      std::copy_n(input(sequence, batch.row_starts[sequence + 1] - past + i), width,
+                  op.history[batch.slots[sequence]] + i * width);
+    }
+  });
+}
+
+// The state's value columns do not interact, so a strip of them goes through all of a chunk's
+// tokens while it stays in the first-level cache.
+constexpr int kStrip = 32;
+
+// What a token does to one head: its unit query, unit key and decay, each `size` long.
+inline void prepare_token(const DeltaRule& op, int64_t row, int64_t head, float* to) {
+  const int64_t size = op.keys.width;
+  const float *const query = op.queries.at(row, head), *const key = op.keys.at(row, head);
+  const float query_factor = 1 / std::sqrt((sum_of_squares(query, size) + 1e-6f) * size);
+  const float key_factor = 1 / std::sqrt(sum_of_squares(key, size) + 1e-6f),
+              rate = std::exp(op.log_rates[head]);
+  for (int64_t i = 0; i < size; i += kLanes) {
+    const Vec z = load(op.decay_logits.at(row, head) + i) + load(op.decay_bias + head * size + i);
+    store(to + i, load(query + i) * query_factor);
+    store(to + size + i, load(key + i) * key_factor);
+    store(to + 2 * size + i, exp(op.decay_bound ? *op.decay_bound * sigmoid(rate * z) : -rate * softplus(z)));
+  }
+}
+
+// `strip` is [size][kStrip].
+INLINE void advance_strip(float* strip, int64_t size, const float* token, const float* value, float strength,
+                          float* out) {
+  constexpr int C = kStrip / kLanes;
+  const float *const query = token, *const key = token + size, *const decay = token + 2 * size;
+  Vec recalled[2][C] = {}, change[C], results[C] = {};
+  for (int64_t i = 0; i < size; i += 2) {
+    UNROLL for (int r = 0; r < 2; ++r) {
+      const Vec factor = splat(key[i + r] * decay[i + r]);
+      UNROLL for (int c = 0; c < C; ++c) {
+        recalled[r][c] = multiply_add(factor, load(strip + (i + r) * kStrip + c * kLanes), recalled[r][c]);
+      }
+    }
+  }
+  UNROLL for (int c = 0; c < C; ++c) change[c] =
+      (load(value + c * kLanes) - (recalled[0][c] + recalled[1][c])) * strength;
+  for (int64_t i = 0; i < size; ++i) {
+    const Vec q = splat(query[i]), k = splat(key[i]), kept = splat(decay[i]);
+    UNROLL for (int c = 0; c < C; ++c) {
+      float* const cell = strip + i * kStrip + c * kLanes;
+      const Vec updated = multiply_add(k, change[c], load(cell) * kept);
+      store(cell, updated);
+      results[c] = multiply_add(q, updated, results[c]);
+    }
+  }
+  UNROLL for (int c = 0; c < C; ++c) store(out + c * kLanes, results[c]);
+}
+
+inline void run(const DeltaRule& op, Machine& machine) {
+  const Batch& batch = op.batch;
+  const int64_t rows = op.keys.rows, heads = op.keys.heads, size = op.keys.width, strips = size / kStrip;
+  float* const tokens = machine.scratch<float>(heads * rows * 3 * size);  // [heads][rows][3][size]
+  for_rows(machine, rows, 4 * heads * size, [&](int64_t row, int) {
+    for (int64_t head = 0; head < heads; ++head)
+      prepare_token(op, row, head, tokens + (head * rows + row) * 3 * size);
+  });
+
+  float* const spare = machine.scratch<float>(machine.pool.threads() * size * kStrip);
+  machine.pool.run(batch.sequences() * heads * strips, [&](int64_t task, int thread) {
+    const int64_t sequence = task / strips / heads, head = task / strips % heads,
+                  column = task % strips * kStrip;
+    float* const state = op.state[batch.slots[sequence]] + head * size * size + column;
+    float* const strip = spare + thread * size * kStrip;
+    for (int64_t i = 0; i < size; ++i) widen(state + i * size, strip + i * kStrip, kStrip);
+    for (int64_t row = batch.row_starts[sequence]; row < batch.row_starts[sequence + 1]; ++row) {
+      advance_strip(strip, size, tokens + (head * rows + row) * 3 * size, op.values.at(row, head) + column,
+                    sigmoid(splat(op.strength_logits[row][head]))[0], op.out[row] + head * size + column);
+    }
+    for (int64_t i = 0; i < size; ++i) widen(strip + i * kStrip, state + i * size, kStrip);
+  });
+}
+
+}  // namespace daybreak::DAYBREAK_ISA

@@ -1,0 +1,56 @@
+// Elementary and activation functions of a vector.
+#pragma once
+
+#include "kernels/common.h"
+
+namespace daybreak::DAYBREAK_ISA {
+
+// Within two units in the last place. Exactly 1 at 0, and exactly 0 from -88 down.
+INLINE Vec exp(Vec x) {
+  x = min(splat(88.0f), max(splat(-88.0f), x));
+  const Vec shifted = multiply_add(x, splat(1.44269504f), splat(kRounder + 127)),
+            n = shifted - (kRounder + 127);
+  // ln 2 in two parts, the first short enough that its product with n is exact.
+  const Vec rest = multiply_add(n, splat(-1.42860682e-6f), multiply_add(n, splat(-0.693145752f), x));
+  Vec series = splat(1.0f / 720);
+  for (float term : {1.0f / 120, 1.0f / 24, 1.0f / 6, 0.5f, 1.0f, 1.0f}) {
+    series = multiply_add(series, rest, splat(term));
+  }
+  return series * (Vec)((IntVec)shifted << 23);
+}
+
+INLINE Vec sigmoid(Vec x) { return 1.0f / (1.0f + exp(-x)); }
+
+// log(1 + e^x) = max(x, 0) + 2 atanh(t / (2 + t)), with t = e^-|x|.
+INLINE Vec softplus(Vec x) {
+  const Vec t = exp(-abs(x)), s = t / (2.0f + t);
+  Vec series = {};
+  UNROLL for (int power = 15; power > 0; power -= 2) series =
+      multiply_add(series, s * s, splat(2.0f / power));
+  return multiply_add(series, s, max(x, Vec{}));
+}
+
+// limit * tanh(x / limit)
+INLINE Vec bend(Vec x, float limit) { return limit - 2 * limit / (1.0f + exp(x * (2 / limit))); }
+
+inline Vec gelu(Vec x) {
+  return from_lanes<Vec>([x](int lane) { return 0.5f * x[lane] * std::erfc(-0.707106781f * x[lane]); });
+}
+
+INLINE Vec activate(Activation activation, Vec x) {
+  if (activation == Activation::kSilu) return x / (1.0f + exp(-x));
+  if (activation == Activation::kSigmoid) return sigmoid(x);
+  if (activation == Activation::kGelu) return gelu(x);
+  // (1 + tanh y) / 2 is the logistic function of 2y.
+  return x / (1.0f + exp(-1.59576912f * (x + 0.044715f * x * x * x)));
+}
+
+INLINE Vec glu(const Gating& gating, Vec gate, Vec up) {
+  if (gating.activation == Activation::kSitu) {
+    return bend(gate, gating.gate_limit) * sigmoid(gate) * bend(up, gating.up_limit);
+  }
+  return activate(gating.activation, min(splat(gating.gate_limit), gate)) *
+         max(splat(-gating.up_limit), min(splat(gating.up_limit), up));
+}
+
+}  // namespace daybreak::DAYBREAK_ISA

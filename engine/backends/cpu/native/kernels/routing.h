@@ -1,0 +1,64 @@
+// Mixture of experts: each row's choice.
+#pragma once
+
+#include "kernels/functions.h"
+
+namespace daybreak::DAYBREAK_ISA {
+
+// Writes the indices of the `count` highest scores, highest first. Ties go to the lower index.
+inline void choose_best(const float* scores, int64_t width, int32_t* best, int64_t count) {
+  for (int64_t index = 0; index < width; ++index) {
+    int64_t place = std::min(index, count);
+    for (; place > 0 && scores[index] > scores[best[place - 1]]; --place) {
+      if (place < count) best[place] = best[place - 1];
+    }
+    if (place < count) best[place] = index;
+  }
+}
+
+// A group counts as the sum of its two best scores. All but the best groups are struck out.
+inline void keep_best_groups(float* scores, int64_t width, const Routing& routing, float* totals,
+                             int32_t* best) {
+  const int64_t size = width / routing.groups;
+  for (int64_t group = 0; group < routing.groups; ++group) {
+    const float* const members = scores + group * size;
+    int32_t two[2];
+    choose_best(members, size, two, 2);
+    totals[group] = members[two[0]] + members[two[1]];
+  }
+  choose_best(totals, routing.groups, best, routing.groups);
+  for (int64_t rank = routing.active_groups; rank < routing.groups; ++rank) {
+    std::fill_n(scores + best[rank] * size, size, -kInfinity);
+  }
+}
+
+inline void run(const Route& op, Machine& machine) {
+  const Routing& routing = op.routing;
+  const int64_t width = op.logits.width, active = op.experts.width, stride = (width / 16 + 2) * 16;
+  float* const spare = machine.scratch<float>(machine.pool.threads() * 3 * stride);
+  int32_t* const group_order = machine.scratch<int32_t>(machine.pool.threads() * stride);
+
+  for_rows(machine, op.logits.rows, width * active, [&](int64_t row, int thread) {
+    const float* const logits = op.logits[row];
+    float *const weights = spare + thread * 3 * stride, *const scores = weights + stride;
+    const float peak = *std::max_element(logits, logits + width);
+    Vec all = {};
+    for (int64_t i = 0; i < width; i += kLanes) {
+      const Vec x = load(logits + i, width - i), weight = routing.sigmoid ? sigmoid(x) : exp(x - peak);
+      store(weights + i, weight);
+      store(scores + i, (routing.sigmoid ? weight : x) + (op.bias ? load(op.bias + i, width - i) : Vec{}));
+      all += keep_first(width - i, weight, 0);
+    }
+    if (routing.groups > 1)
+      keep_best_groups(scores, width, routing, scores + stride, group_order + thread * stride);
+
+    int32_t* const chosen = op.experts[row];
+    choose_best(scores, width, chosen, active);
+    float total = 1e-20f;
+    for (int64_t i = 0; i < active; ++i) total += weights[chosen[i]];
+    if (!routing.normalize) total = routing.sigmoid ? 1 : sum_lanes(all);
+    for (int64_t i = 0; i < active; ++i) op.shares[row][i] = weights[chosen[i]] / total * routing.scale;
+  });
+}
+
+}  // namespace daybreak::DAYBREAK_ISA

@@ -1,0 +1,68 @@
+// Writing a step's values into their pages.
+#pragma once
+
+#include "kernels/functions.h"
+
+namespace daybreak::DAYBREAK_ISA {
+
+inline void run(const Store& op, Machine& machine) {
+  const Pages& pages = op.pages;
+  const int64_t token_step = pages.token_minor ? 1 : pages.width, step = pages.token_minor ? kPageTokens : 1;
+  // Tasks own heads, not rows: neighbouring keys share cache lines.
+  for_rows(machine, pages.heads, op.x.rows * pages.width, [&](int64_t head, int) {
+    with_float_type(pages.storage, [&](auto type) {
+      for (int64_t sequence = 0; sequence < op.batch.sequences(); ++sequence) {
+        for (int64_t row = op.batch.row_starts[sequence]; row < op.batch.row_starts[sequence + 1]; ++row) {
+          const int64_t position = op.batch.positions[row],
+                        page = op.batch.page_table[sequence][position / kPageTokens];
+          auto* const to = pages.head<decltype(type)>(page, head) + position % kPageTokens * token_step;
+          const float* const from = op.x[row] + head * pages.width;
+          for (int64_t i = 0, width = pages.width; i < width; ++i) narrow(from[i], to + i * step);
+        }
+      }
+    });
+  });
+}
+
+// Each channel of the pool's key is a softmax-weighted mean of that channel over its tokens.
+template <class T>
+void close_pool(const StorePooled& op, const float* keys, const float* gates, int64_t pool, T* to) {
+  const int64_t width = op.pages.width;
+  for (int64_t i = 0; i < width; i += kLanes) {
+    const int64_t left = width - i;
+    const auto gate = [&](int64_t token) {
+      return load(gates + token * width + i, left) + load(op.gate_bias + token * width + i, left);
+    };
+    Vec peak = gate(0), total = {}, sum = {};
+    for (int64_t token = 1; token < pool; ++token) peak = max(peak, gate(token));
+    for (int64_t token = 0; token < pool; ++token) {
+      const Vec weight = exp(gate(token) - peak);
+      total += weight;
+      sum = multiply_add(weight, load(keys + token * width + i, left), sum);
+    }
+    const Vec mean = sum / total;
+    for (int lane = 0; lane < kLanes && lane < left; ++lane)
+      narrow(mean[lane], to + (i + lane) * op.pages.entries);
+  }
+}
+
+inline void run(const StorePooled& op, Machine& machine) {
+  const Batch& batch = op.batch;
+  const int64_t width = op.pages.width, pool = kPageTokens / op.pages.entries;
+  machine.pool.run(batch.sequences(), [&](int64_t sequence, int) {
+    float *const keys = op.open_pools[batch.slots[sequence]], *const gates = keys + pool * width;
+    for (int64_t row = batch.row_starts[sequence]; row < batch.row_starts[sequence + 1]; ++row) {
+      const int64_t position = batch.positions[row], token = position % pool;
+      std::copy_n(op.keys[row], width, keys + token * width);
+      std::copy_n(op.gates[row], width, gates + token * width);
+      if (token < pool - 1) continue;
+      with_float_type(op.pages.storage, [&](auto type) {
+        auto* const page =
+            op.pages.head<decltype(type)>(batch.page_table[sequence][position / kPageTokens], 0);
+        close_pool(op, keys, gates, pool, page + position % kPageTokens / pool);
+      });
+    }
+  });
+}
+
+}  // namespace daybreak::DAYBREAK_ISA

@@ -1,0 +1,41 @@
+"""The gated delta rule in plain torch, token by token and as matrix products over chunks.
+
+Queries, keys, values and log decays are [heads, tokens, size], and strengths [heads, tokens, 1].
+The state is [heads, key, value] and is updated in place. Both forms return [heads, tokens, size].
+"""
+
+import torch
+from torch import Tensor
+
+CHUNK = 32
+
+
+def recurrent(q: Tensor, k: Tensor, v: Tensor, log_decay: Tensor, strength: Tensor, state: Tensor) -> Tensor:
+    outputs = []
+    for t in (slice(token, token + 1) for token in range(q.shape[1])):
+        state *= log_decay[:, t].exp().mT
+        state += k[:, t].mT @ (strength[:, t] * (v[:, t] - k[:, t] @ state))
+        outputs.append(q[:, t] @ state)
+    return torch.cat(outputs, dim=1)
+
+
+def chunked(q: Tensor, k: Tensor, v: Tensor, log_decay: Tensor, strength: Tensor, state: Tensor) -> Tensor:
+    pieces = zip(*(x.split(CHUNK, dim=1) for x in (q, k, v, log_decay, strength)), strict=True)
+    return torch.cat([_chunk(*piece, state=state) for piece in pieces], dim=1)
+
+
+def _chunk(q: Tensor, k: Tensor, v: Tensor, log_decay: Tensor, strength: Tensor, state: Tensor) -> Tensor:
+    """A token's write depends linearly on the writes before it, which makes one triangular system."""
+    total = log_decay.cumsum(1)
+    # The decay from each token to each later one. Only differences are exponentiated: sums overflow.
+    between = (total[:, :, None] - total[:, None]).clamp_max(0).exp()
+    earlier_keys = between * k[:, None]
+    key_overlaps = (earlier_keys @ k[..., None])[..., 0].tril(-1)
+    query_overlaps = (earlier_keys @ q[..., None])[..., 0].tril()
+    from_start = total.exp()
+    writes: Tensor = torch.linalg.solve_triangular(
+        strength * key_overlaps, strength * (v - (k * from_start) @ state), upper=False, unitriangular=True
+    )
+    outputs = (q * from_start) @ state + query_overlaps @ writes
+    state.copy_(from_start[:, -1, :, None] * state + earlier_keys[:, -1].mT @ writes)
+    return outputs

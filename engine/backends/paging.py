@@ -1,0 +1,35 @@
+"""Reading a batch and its pages from torch code."""
+
+from collections.abc import Iterator
+from itertools import pairwise
+
+import torch
+from torch import Tensor
+
+from engine.batch import Batch
+
+
+def sequences(batch: Batch) -> Iterator[tuple[int, slice]]:
+    """Each sequence's number and rows."""
+    return enumerate(slice(*bounds) for bounds in pairwise(batch.row_starts.tolist()))
+
+
+def row_tiles(batch: Batch, most: int = 32) -> Iterator[tuple[int, slice]]:
+    """The same in short runs, which bound the size of a queries-by-context matrix."""
+    for sequence, rows in sequences(batch):
+        for first in range(rows.start, rows.stop, most):
+            yield sequence, slice(first, min(first + most, rows.stop))
+
+
+def gather(pages: Tensor, table: Tensor, entries: int) -> Tensor:
+    """A sequence's first entries, as [heads, entries, width]."""
+    used = table[: -(-entries // pages.shape[2])]
+    return pages[used].transpose(0, 1).flatten(1, 2)[:, :entries].float()
+
+
+def scatter(pages: Tensor, table: Tensor, entries: Tensor, values: Tensor) -> None:
+    """Write [entries, heads * width], rounded to the pages' type and kept within its range."""
+    _, heads, page_entries, width = pages.shape
+    limit = torch.finfo(pages.dtype).max
+    stored = values.clamp(-limit, limit).to(pages.dtype).unflatten(1, (heads, width))
+    pages[table[entries // page_entries], :, entries % page_entries] = stored

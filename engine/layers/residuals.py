@@ -1,0 +1,44 @@
+"""Residual connections that are more than a sum. They are per token, so nothing of them is cached."""
+
+from collections.abc import Callable, Sequence
+
+from torch import Tensor
+
+from engine.parameters import Scope
+from families.glm5_next import HyperConnections
+from quant.schemes import Precision
+
+
+class AttentionResidual:
+    """A sublayer's input, as a softmax-weighted mean of earlier blocks' sums."""
+
+    def __init__(self, scope: Scope, name: str, hidden: int, eps: float) -> None:
+        self.ops, self.eps = scope.ops, eps
+        self.norm = scope.array(f"{name}_res_norm.weight", hidden)
+        self.query = scope.array(f"{name}_res_proj.weight", 1, hidden)
+
+    def __call__(self, sums: Sequence[Tensor]) -> Tensor:
+        return self.ops.combine(
+            sums, self.ops.depth_weights(sums, self.norm.value, self.query.value[0], self.eps)
+        )
+
+
+class HyperConnection:
+    """Runs a sublayer on a mix of the streams, and adds its result to a remix of them."""
+
+    def __init__(self, scope: Scope, name: str, hidden: int, spec: HyperConnections, norm_eps: float) -> None:
+        self.ops, self.spec, self.norm_eps = scope.ops, spec, norm_eps
+        count = spec.streams * (spec.streams + 2)
+        self.logits = scope.at(Precision.FLOAT).matrix(
+            scope.source(f"{name}_fn", count, spec.streams * hidden)
+        )
+        self.scales, self.bias = scope.array(f"{name}_scale", 3), scope.array(f"{name}_base", count)
+
+    def __call__(self, x: Tensor, sublayer: Callable[[Tensor], Tensor]) -> Tensor:
+        """`x` and the result are [rows, streams * hidden]."""
+        ops, spec, n = self.ops, self.spec, self.spec.streams
+        logits = ops.linear(ops.rms_norm(x, None, self.norm_eps), self.logits.value)
+        weights = ops.stream_weights(logits, self.scales.value, self.bias.value, n, spec.iterations, spec.eps)
+        streams = x.chunk(n, dim=1)
+        y = sublayer(ops.combine(streams, weights[:, :n]))
+        return ops.combine([*streams, y], weights[:, n:])

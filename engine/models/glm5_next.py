@@ -1,0 +1,92 @@
+"""GLM-5.3."""
+
+from collections.abc import Iterator
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from engine.batch import Batch
+from engine.layers.basic import LayerNorm, Linear, RmsNorm
+from engine.layers.context import Context
+from engine.layers.feed_forward import GatedMlp
+from engine.layers.patches import GridRotary, cut_patches, in_merge_order
+from engine.layers.residuals import HyperConnection
+from engine.models.hybrid import Hybrid
+from engine.parameters import Scope
+from families import glm5_next
+from families.layers import Mlp
+from quant.schemes import Precision
+
+
+class Block:
+    def __init__(self, scope: Scope, spec: glm5_next.GlmVit) -> None:
+        hidden = spec.hidden_size
+        self.ops, self.head_size = scope.ops, hidden // spec.heads
+        self.attention_norm = RmsNorm(scope / "norm1", hidden, spec.norm_eps)
+        self.qkv = Linear(scope / "attn.qkv", hidden, 3 * hidden, spec.bias)
+        self.query_norm = RmsNorm(scope / "attn.q_norm", self.head_size, spec.norm_eps)
+        self.key_norm = RmsNorm(scope / "attn.k_norm", self.head_size, spec.norm_eps)
+        self.output = Linear(scope / "attn.proj", hidden, hidden, spec.bias)
+        self.mlp_norm = RmsNorm(scope / "norm2", hidden, spec.norm_eps)
+        self.mlp = GatedMlp(scope / "mlp", hidden, Mlp(spec.mlp_size, spec.gating), spec.bias)
+
+    def __call__(self, x: Tensor, angles: Tensor) -> Tensor:
+        ops, size = self.ops, self.head_size
+        q, k, v = self.qkv(self.attention_norm(x)).chunk(3, dim=1)
+        q, k = self.query_norm(q.unflatten(1, (-1, size))), self.key_norm(k.unflatten(1, (-1, size)))
+        for part in (q, k):
+            ops.rotate(part.unflatten(1, (-1, size)), angles)
+        x = ops.add(x, self.output(ops.full_attention(q, k, v, size, size**-0.5)))
+        return ops.add(x, self.mlp(self.mlp_norm(x)))
+
+
+class Tower:
+    def __init__(self, scope: Scope, spec: glm5_next.GlmVit, text_size: int) -> None:
+        self.ops, self.spec = scope.ops, spec
+        hidden, patch, merge = spec.hidden_size, spec.patch_size, spec.merge_size
+        patches = (scope / "patch_embed.proj").at(Precision.FLOAT)
+        self.patch_embedding = Linear(patches, (3, spec.frames, patch, patch), hidden, bias=True)
+        self.rotary = GridRotary(scope, hidden // spec.heads, spec.rope_theta, merge)
+        self.blocks = [Block(scope / "blocks" / number, spec) for number in range(spec.layers)]
+        self.norm = RmsNorm(scope / "post_layernorm", hidden, spec.norm_eps)
+        self.downsample = Linear(scope / "downsample", (hidden, merge, merge), text_size, bias=True)
+        self.projection = Linear(scope / "merger.proj", text_size, text_size)
+        self.projection_norm = LayerNorm(scope / "merger.post_projection_norm", text_size, 1e-5)
+        self.mlp = GatedMlp(scope / "merger", text_size, Mlp(spec.projector_size, spec.gating))
+
+    def __call__(self, pixels: Tensor) -> Iterator[Tensor | None]:
+        """From [3, height, width]."""
+        spec = self.spec
+        grid = cut_patches(pixels, spec.patch_size)
+        frames = in_merge_order(grid, spec.merge_size)[:, :, None].expand(-1, -1, spec.frames, -1, -1)
+        x = self.patch_embedding(frames.flatten(1))
+        angles = torch.cat(self.rotary(*grid.shape[:2]), dim=-1).flatten(1)
+        for block in self.blocks:
+            x = block(x, angles)
+            yield None
+        squares = self.norm(x).view(-1, spec.merge_size**2, spec.hidden_size).transpose(1, 2).flatten(1)
+        yield self.mlp(
+            self.ops.activate(self.projection_norm(self.projection(self.downsample(squares))), "gelu")
+        )
+
+
+class Glm5Next(Hybrid):
+    def __init__(self, root: Scope, spec: glm5_next.Glm5Next) -> None:
+        super().__init__(root, spec, prefix="model.language_model")
+        self.streams, sizes = spec.connections.streams, (spec.hidden_size, spec.connections, spec.norm_eps)
+        self.connections = [
+            [HyperConnection(layer.scope, name, *sizes) for name in ("hc_attn", "hc_ffn")]
+            for layer in self.layers
+        ]
+        self.ones = torch.ones(1, self.streams, device=self.ops.device)
+        self.mean = self.ones / self.streams
+        self.tower = Tower((root / "model.visual").for_vision(), spec.tower, spec.hidden_size)
+
+    def forward(self, batch: Batch) -> Tensor:
+        ops, context, rows = self.ops, Context(batch, None), len(batch.tokens)
+        x = ops.combine([self.embedding(batch)], self.ones.expand(rows, -1))
+        for layer, (around_attention, around_mlp) in zip(self.layers, self.connections, strict=True):
+            x = around_attention(x, partial(layer.attend, context=context))
+            x = around_mlp(x, layer.feed_forward)
+        return ops.combine(x.chunk(self.streams, dim=1), self.mean.expand(rows, -1))

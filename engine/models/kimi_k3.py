@@ -1,0 +1,83 @@
+"""Kimi K3 and K3.1."""
+
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor
+
+from engine.layers.basic import Linear, RmsNorm
+from engine.layers.patches import GridRotary, cut_patches, in_merge_order
+from engine.models.kimi_linear import KimiLinear
+from engine.parameters import Scope
+from families import kimi_k3
+from quant.schemes import Precision
+
+
+class Block:
+    def __init__(self, scope: Scope, spec: kimi_k3.MoonVit) -> None:
+        hidden, width = spec.hidden_size, spec.heads * spec.head_size
+        self.ops, self.head_size = scope.ops, spec.head_size
+        self.attention_norm = RmsNorm(scope / "norm0", hidden, spec.norm_eps)
+        self.qkv = Linear(scope / "wqkv", hidden, 3 * width)
+        self.output = Linear(scope / "wo", width, hidden)
+        self.mlp_norm = RmsNorm(scope / "norm1", hidden, spec.norm_eps)
+        self.up = Linear(scope / "mlp.fc0", hidden, spec.mlp_size)
+        self.down = Linear(scope / "mlp.fc1", spec.mlp_size, hidden)
+
+    def __call__(self, x: Tensor, angles: Tensor) -> Tensor:
+        ops, size = self.ops, self.head_size
+        q, k, v = self.qkv(self.attention_norm(x)).chunk(3, dim=1)
+        for part in (q, k):
+            ops.rotate(part.unflatten(1, (-1, size)), angles, neighbours=True)
+        x = ops.add(x, self.output(ops.full_attention(q, k, v, size, size**-0.5)))
+        return ops.add(x, self.down(ops.activate(self.up(self.mlp_norm(x)), "gelu_tanh")))
+
+
+class Tower:
+    def __init__(self, root: Scope, spec: kimi_k3.MoonVit, text_size: int) -> None:
+        scope, projector = root / "vision_tower", root / "mm_projector"
+        self.ops, self.patch, self.merge, hidden = (
+            root.ops,
+            spec.patch_size,
+            spec.merge_size,
+            spec.hidden_size,
+        )
+        patches = (scope / "patch_embed.proj").at(Precision.FLOAT)
+        self.patch_embedding = Linear(patches, (3, self.patch, self.patch), hidden)
+        self.positions = scope.array("patch_embed.pos_emb.weight", *spec.position_grid, hidden)
+        self.rotary = GridRotary(scope, spec.head_size, 10000.0, self.merge)
+        self.blocks = [Block(scope / "encoder.blocks" / number, spec) for number in range(spec.layers)]
+        self.norm = RmsNorm(scope / "encoder.final_layernorm", hidden, spec.norm_eps)
+        self.merged_size = hidden * self.merge**2
+        self.up = Linear(projector / "proj.0", self.merged_size, self.merged_size)
+        self.down = Linear(projector / "proj.2", self.merged_size, text_size)
+        self.output_norm = RmsNorm(projector / "post_norm", text_size, spec.projector_norm_eps)
+
+    def __call__(self, pixels: Tensor) -> Iterator[Tensor | None]:
+        """From [3, height, width]."""
+        grid = cut_patches(pixels, self.patch)
+        rows, columns = grid.shape[:2]
+        positions = _stretch(_stretch(self.positions.value, rows).transpose(0, 1), columns).transpose(0, 1)
+        x = self.patch_embedding(in_merge_order(grid, self.merge).flatten(1))
+        x = self.ops.add(x, in_merge_order(positions, self.merge))
+        by_row, by_column = self.rotary(rows, columns)
+        angles = torch.stack([by_column, by_row], dim=-1).flatten(1)
+        for block in self.blocks:
+            x = block(x, angles)
+            yield None
+        merged = self.norm(x).view(-1, self.merged_size)
+        yield self.output_norm(self.down(self.ops.activate(self.up(merged), "gelu")))
+
+
+def _stretch(table: Tensor, length: int) -> Tensor:
+    """Linear interpolation along the first of three dimensions, between the centres of its cells."""
+    last = len(table) - 1
+    places = ((torch.arange(length, device=table.device) + 0.5) * (len(table) / length) - 0.5).clamp(0, last)
+    below, share = places.long(), places.frac()[:, None, None]
+    return table[below] * (1 - share) + table[(below + 1).clamp_max(last)] * share
+
+
+class KimiK3(KimiLinear):
+    def __init__(self, root: Scope, spec: kimi_k3.KimiK3) -> None:
+        super().__init__(root / "language_model", spec)
+        self.tower = Tower(root.for_vision(), spec.tower, spec.hidden_size)

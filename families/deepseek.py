@@ -1,0 +1,38 @@
+"""DeepSeek-V3: rotated latent attention in every layer. V3.2 adds an indexer to each."""
+
+from dataclasses import replace
+
+from families.config import Config
+from families.hybrid import Hybrid, assemble, read_feed_forwards, read_indexer, read_mla
+from families.layers import SWIGLU, Mla
+from families.rope import Rope, read_rope
+
+
+def describe_v3(config: Config) -> Hybrid:
+    return _describe(config, *_read_attention(config))
+
+
+def describe_v32(config: Config) -> Hybrid:
+    config.expect("index_topk_freq", 1)
+    config.expect("index_topk_pattern")
+    config.expect("indexer_rope_interleave", False)
+    config.expect("rope_interleave", True)
+    mla, rope = _read_attention(config)
+    indexer = read_indexer(config, mla)
+    if indexer.head_size < mla.extra_size:
+        raise config.refuse("index_head_dim", f"its first {mla.extra_size} channels are rotated")
+    return _describe(config, replace(mla, indexer=indexer), rope)
+
+
+def _read_attention(config: Config) -> tuple[Mla, Rope]:
+    mla = read_mla(config, norm_eps=1e-6)
+    rope = read_rope(config, config.size("qk_rope_head_dim", multiple_of=2))
+    neighbours = config.get("rope_interleave", bool, True)
+    return replace(mla, scale=mla.scale * rope.score_factor, rotate_neighbours=neighbours), rope
+
+
+def _describe(config: Config, mla: Mla, rope: Rope) -> Hybrid:
+    config.expect("hidden_act", "silu")
+    eps = config.get("rms_norm_eps", float, 1e-6)
+    feed_forwards = read_feed_forwards(config, SWIGLU, eps)
+    return assemble(config, [mla] * len(feed_forwards), feed_forwards, eps, rope)

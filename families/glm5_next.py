@@ -1,0 +1,117 @@
+"""GLM-5.3: KDA and sparse latent attention over several residual streams, with a vision tower."""
+
+from dataclasses import dataclass, replace
+
+from families.config import Config
+from families.hybrid import Hybrid, assemble, read_feed_forwards, read_indexer, read_kda, read_mla
+from families.layers import Gating, Kda, Mla
+
+# Published configs and transformers spell the second kind in different ways.
+LAYER_TYPES = ("linear_attention", "deepseek_sparse_attention", "indexed_attention", "full_attention")
+
+
+@dataclass(frozen=True)
+class HyperConnections:
+    streams: int
+    iterations: int  # Of the Sinkhorn normalization.
+    eps: float
+
+
+@dataclass(frozen=True)
+class GlmVit:
+    layers: int
+    hidden_size: int
+    heads: int
+    mlp_size: int
+    projector_size: int
+    patch_size: int
+    frames: int  # In a patch. A still image fills them all.
+    merge_size: int
+    bias: bool
+    gating: Gating
+    rope_theta: float
+    norm_eps: float
+
+
+@dataclass(frozen=True, kw_only=True)
+class Glm5Next(Hybrid):
+    connections: HyperConnections
+    tower: GlmVit
+
+
+def describe(config: Config) -> Glm5Next:
+    text = config.section("text_config")
+    text.expect("mhc", True)
+    text.expect("hc_mult", *range(1, 9))
+    eps = text.get("rms_norm_eps", float, 1e-5)
+    base = replace(
+        assemble(text, _read_mixers(text, eps), read_feed_forwards(text, _gating(text), eps), eps),
+        image_token_id=config.get("image_token_id", int),
+        tied_embeddings=config.get("tie_word_embeddings", bool, False),
+    )
+    connections = HyperConnections(
+        text.size("hc_mult", 4), text.size("hc_sinkhorn_iters", 20), text.get("hc_eps", float, 1e-6)
+    )
+    tower = _read_tower(config.section("vision_config"), base.hidden_size)
+    return Glm5Next(**vars(base), connections=connections, tower=tower)
+
+
+def _gating(config: Config) -> Gating:
+    config.expect("hidden_act", "silu")
+    limit = config.positive("swiglu_limit", 10.0)
+    return Gating("silu", limit, limit)
+
+
+def _read_mixers(config: Config, eps: float) -> list[Kda | Mla]:
+    config.expect("qk_rope_head_dim", 0)
+    config.expect("index_kpool_always_select_tail", True)
+    config.expect("index_kpool", 2, 4, 8, 16, 32)
+    kda, mla, pool = (
+        read_kda(config, eps, default_bound=-5.0),
+        read_mla(config, eps),
+        config.size("index_kpool"),
+    )
+    for key in ("index_topk", "index_head_dim"):
+        config.size(key, multiple_of=pool)
+    indexed = replace(mla, indexer=replace(read_indexer(config, mla), pool=pool))
+
+    layers = config.size("num_hidden_layers")
+    if "indexer_types" in config:
+        indexers = config.per_layer("indexer_types", layers, "full", "shared")
+    else:
+        config.expect("index_topk_pattern")
+        config.expect("index_topk_freq", 1)
+        indexers = ["full"] * layers
+    mixers: list[Kda | Mla] = []
+    for kind, indexer in zip(config.per_layer("layer_types", layers, *LAYER_TYPES), indexers, strict=True):
+        if kind == "linear_attention":
+            mixers.append(kda)
+        elif indexer == "full":
+            mixers.append(indexed)
+        elif indexed in mixers:
+            mixers.append(replace(mla, shares_selection=True))
+        else:
+            raise config.refuse("indexer_types", "a shared indexer needs a full one before it")
+    return mixers
+
+
+def _read_tower(config: Config, text_size: int) -> GlmVit:
+    config.expect("in_channels", 3)
+    config.expect("out_hidden_size", text_size)
+    rope = config.section("rope_parameters")
+    rope.expect("rope_type", "axial", "default")
+    heads = config.size("num_heads")
+    return GlmVit(
+        layers=config.size("depth"),
+        hidden_size=config.size("hidden_size", multiple_of=4 * heads),
+        heads=heads,
+        mlp_size=config.size("intermediate_size"),
+        projector_size=config.size("projection_intermediate_size", 10240),
+        patch_size=config.size("patch_size", 14),
+        frames=config.size("temporal_patch_size", 2),
+        merge_size=config.size("spatial_merge_size", 2),
+        bias=config.get("attention_bias", bool, True),
+        gating=_gating(config),
+        rope_theta=rope.positive("rope_theta", 10000.0),
+        norm_eps=config.get("rms_norm_eps", float, 1e-5),
+    )

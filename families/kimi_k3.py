@@ -1,0 +1,61 @@
+"""Kimi K3, and K3.1, which adds an indexer to each full layer: a MoonViT tower feeding a Kimi Linear."""
+
+from dataclasses import dataclass, replace
+
+from families import kimi_linear
+from families.config import Config
+
+IMPLEMENTED_TOWER = {
+    "norm_type": "rmsnorm",
+    "mlp_type": "mlp2",
+    "activation_func": "gelu_pytorch_tanh",
+    "attn_bias": False,
+    "linear_bias": False,
+    "patch_embed_proj_bias": False,
+    "pos_emb_type": "divided_fixed",
+    "pos_emb_interpolation_mode": "bilinear",
+    "merge_kernel_size": [2, 2],
+    "merge_type": "sd2_tpool",
+    "mm_projector_type": "patchmergerv2",
+    "projector_hidden_act": "gelu",
+}
+
+
+@dataclass(frozen=True)
+class MoonVit:
+    layers: int
+    hidden_size: int
+    heads: int
+    head_size: int
+    mlp_size: int
+    patch_size: int
+    position_grid: tuple[int, int]  # Rows and columns of the learned table.
+    projector_norm_eps: float
+    merge_size: int = 2
+    # No key sets it. This is torch's default for bfloat16, which the weights are published in.
+    norm_eps: float = 2**-7
+
+
+@dataclass(frozen=True, kw_only=True)
+class KimiK3(kimi_linear.KimiLinear):
+    tower: MoonVit
+
+
+def describe(config: Config) -> KimiK3:
+    text, vision = config.section("text_config"), config.section("vision_config")
+    text.expect("model_type", "kimi_linear")
+    for key, value in IMPLEMENTED_TOWER.items():
+        vision.expect(key, value)
+    base = replace(kimi_linear.describe(text), image_token_id=config.get("media_placeholder_token_id", int))
+    hidden, heads = vision.size("vt_hidden_size"), vision.size("vt_num_attention_heads")
+    tower = MoonVit(
+        layers=vision.size("vt_num_hidden_layers"),
+        hidden_size=hidden,
+        heads=heads,
+        head_size=vision.size("qkv_hidden_size", hidden, multiple_of=4 * heads) // heads,
+        mlp_size=vision.size("vt_intermediate_size"),
+        patch_size=vision.size("patch_size", 14),
+        position_grid=(vision.size("init_pos_emb_height", 64), vision.size("init_pos_emb_width", 64)),
+        projector_norm_eps=vision.get("projector_ln_eps", float, 1e-5),
+    )
+    return KimiK3(**vars(base), tower=tower)

@@ -1,0 +1,50 @@
+"""Kimi Linear: KDA and unrotated latent attention. Kimi K3's text model is this with more options."""
+
+from dataclasses import dataclass, replace
+
+from families.config import Config
+from families.hybrid import Hybrid, assemble, read_feed_forwards, read_indexer, read_kda, read_mla
+from families.layers import SWIGLU, Gating, Kda, Mla
+
+
+@dataclass(frozen=True, kw_only=True)
+class KimiLinear(Hybrid):
+    # With attention residuals, the running sum is banked once in this many layers.
+    residual_block: int | None
+
+
+def describe(config: Config) -> KimiLinear:
+    config.expect("mla_use_nope", True)
+    eps = config.get("rms_norm_eps", float, 1e-5)
+    base = assemble(config, _read_mixers(config, eps), read_feed_forwards(config, _gating(config), eps), eps)
+    block = config.size("attn_res_block_size") if "attn_res_block_size" in config else None
+    return KimiLinear(**vars(base), residual_block=block)
+
+
+def _gating(config: Config) -> Gating:
+    config.expect("hidden_act", "silu", "situ")
+    if config.get("hidden_act", str, "silu") == "silu":
+        return SWIGLU
+    return Gating(
+        "situ", config.positive("activation_situ_beta"), config.positive("activation_situ_linear_beta")
+    )
+
+
+def _read_mixers(config: Config, eps: float) -> list[Kda | Mla]:
+    """Kimi's lists of layers count from 1."""
+    numbers = range(1, config.size("num_hidden_layers") + 1)
+    section = config.section("linear_attn_config")
+    linear = section.members("kda_layers", numbers)
+    if section.members("full_attn_layers", numbers) != set(numbers) - linear:
+        raise section.refuse("full_attn_layers", "it must list exactly the layers that `kda_layers` does not")
+    kda, mla = read_kda(config, eps), read_mla(config, norm_eps=1e-6)
+    mixers = {number: kda if number in linear else mla for number in numbers}
+    if "dsa_config" in config:
+        sparse = config.section("dsa_config")
+        sparse.expect("index_rope_dim", 0)
+        sparse.expect("index_k_norm_type", "layernorm")
+        sparse.expect("index_topk_freq", 1)
+        sparse.expect("index_skip_topk_offset", 1)
+        indexed = replace(mla, indexer=replace(read_indexer(sparse, mla), norm_eps=eps))
+        mixers |= dict.fromkeys(sparse.members("dsa_layers", sorted(set(numbers) - linear)), indexed)
+    return list(mixers.values())

@@ -1,0 +1,104 @@
+"""Each family against an independent implementation, in float32, on both back ends."""
+
+import numpy as np
+import pytest
+import torch
+import transformers
+
+from engine.step import ImageEmbeddings
+from families.images import image_layout
+from families.registry import open_model
+from mesh.settings import Settings
+from tests.checkpoints import HYBRIDS, TOKEN_ID
+from tests.checkpoints.decoders import TILE
+from tests.engine.helpers import all_logits, make_encoder, make_runner, random_tokens
+from tests.golden import golden_picture, read_golden, weights_digest
+
+pytestmark = pytest.mark.parametrize("backend", ["cpu", "reference"])
+
+EXACT = dict(quantization="none", dtype="float32")
+LLAMA3 = dict(rope_type="llama3", factor=8.0, low_freq_factor=1.0, high_freq_factor=4.0)
+YARN = dict(rope_type="yarn", factor=32.0)
+IMAGE = TOKEN_ID["<image>"]
+
+
+def stretched(**scaling):
+    scaling["original_max_position_embeddings"] = 128
+    return {"rope_scaling": scaling | {"rope_theta": 50000.0}}
+
+
+def oracle(folder, **overrides):
+    config = transformers.AutoConfig.from_pretrained(folder)
+    if overrides:
+        config = type(config)(**config.to_dict() | overrides)
+    has_tower = hasattr(config, "vision_config")
+    kind = transformers.AutoModelForImageTextToText if has_tower else transformers.AutoModelForCausalLM
+    network, report = kind.from_pretrained(
+        folder, config=config, dtype=torch.float32, output_loading_info=True
+    )
+    assert not report["missing_keys"]
+    return network.requires_grad_(False)
+
+
+def assert_within_1e4(actual, expected):
+    torch.testing.assert_close(torch.as_tensor(actual), torch.as_tensor(expected), atol=1e-4, rtol=0)
+
+
+def embedded(folder, backend, pixels, tokens):
+    rows = [piece for piece in make_encoder(folder, backend=backend, **EXACT).encode(pixels) if len(piece)]
+    return ImageEmbeddings(np.flatnonzero(np.array(tokens) == IMAGE), np.concatenate(rows))
+
+
+@pytest.mark.parametrize(
+    ("family", "overrides"),
+    [
+        *((family, {}) for family in ("llama", "granitemoe", "qwen2", "qwen3", "qwen3_moe", *HYBRIDS)),
+        ("llama", stretched(**LLAMA3)),
+        ("llama", stretched(rope_type="linear", factor=4.0)),
+        ("qwen2", stretched(**YARN)),
+        ("qwen3", stretched(**YARN, truncate=False, attention_factor=1.1, beta_fast=8.0)),
+        ("qwen3_moe", {"norm_topk_prob": False}),
+        ("deepseek_v3", {"rope_interleave": False, "norm_topk_prob": False}),
+    ],
+)
+def test_logits_match_transformers(checkpoint, family, overrides, backend):
+    """The prompt is several times `index_topk`, and its chunks end inside pages and pools."""
+    folder, tokens = checkpoint(family), random_tokens(300)
+    actual = all_logits(make_runner(folder, backend=backend, hf_overrides=overrides, **EXACT), tokens, 37)
+    assert_within_1e4(actual, oracle(folder, **overrides)(torch.tensor([tokens])).logits[0])
+
+
+def test_idefics3_with_tiles_matches_transformers(checkpoint, backend):
+    folder = checkpoint("idefics3")
+    pixels = np.random.default_rng(0).uniform(-1, 1, (3, 3, TILE, TILE)).astype(np.float32)
+    tokens = [*random_tokens(5), *([IMAGE] * 4 + [10]) * 3, *random_tokens(9)]
+    image, runner = embedded(folder, backend, pixels, tokens), make_runner(folder, backend=backend, **EXACT)
+    expected = oracle(folder)(torch.tensor([tokens]), pixel_values=torch.tensor(pixels[None])).logits[0]
+    for chunk_size in (1, 7, 512):
+        assert_within_1e4(all_logits(runner, tokens, chunk_size, [image]), expected)
+
+
+@pytest.mark.parametrize("options", [{}, {"mxfp4": True}], ids=str)
+@pytest.mark.parametrize("family", ["kimi_k3", "kimi_k31"])
+def test_kimi_meets_its_golden_results(checkpoint, family, options, backend):
+    golden = read_golden(family)
+    assert weights_digest(checkpoint(family)) == golden["weights_sha256"]
+    runner, length = (
+        make_runner(checkpoint(family, **options), backend=backend, **EXACT),
+        len(golden["prompt"]),
+    )
+    logits = all_logits(runner, golden["prompt"] + golden["greedy"][:-1], 37)
+    assert_within_1e4(
+        logits.log_softmax(-1)[range(length - 1), golden["prompt"][1:]], golden["prompt_logprobs"]
+    )
+    assert_within_1e4(logits[length - 1], golden["last_logits"])
+    assert logits[length - 1 :].argmax(-1).tolist() == golden["greedy"]
+
+
+def test_kimi_vision_meets_its_golden_results(checkpoint, backend):
+    folder, golden = checkpoint("kimi_k31"), read_golden("vision")
+    pixels = image_layout(open_model(Settings(model=str(folder)))).pixels(golden_picture(), "auto")
+    image = embedded(folder, backend, pixels, golden["prompt"])
+    assert_within_1e4(image.rows, golden["embeddings"])
+    logits = all_logits(make_runner(folder, backend=backend, **EXACT), golden["prompt"], 7, [image])
+    assert_within_1e4(logits[-1], golden["last_logits"])

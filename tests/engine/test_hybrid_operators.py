@@ -1,0 +1,146 @@
+"""The operators that keep latents, index keys or recurrent state, however their steps are cut."""
+
+import numpy as np
+import pytest
+import torch
+
+from engine.backends import delta_rule
+from engine.backends.cpu import _native
+from engine.backends.cpu.backend import CpuBackend
+from engine.backends.reference import Backend
+from engine.batch import Batch
+from engine.pools import StatePools
+from families.state import PagedState, SlotState, StateLayout
+
+REFERENCE = Backend(torch.device("cpu"))
+PAGES = 160  # For each of two sequences.
+
+
+@pytest.fixture(params=_native.instruction_sets())
+def instruction_set(request):
+    return request.param
+
+
+def ints(values):
+    return torch.tensor(values, dtype=torch.int32)
+
+
+def in_steps(ops, layout, compute, inputs, steps, dtype=torch.bfloat16):
+    """`inputs` hold two sequences end to end, and each step says how many more tokens each computes."""
+    state = StatePools(layout, dtype, 2 * PAGES, 3, ops.device).tensors
+    for paged in layout.paged:
+        state[paged.name][:] = torch.nan  # Stale pages must do no harm.
+    table = ints(np.random.default_rng(0).permutation(2 * PAGES).reshape(2, PAGES))
+    done, offset, results = [0, 0], sum(first for first, _ in steps), [[], []]
+    for counts in steps:
+        first, second = (range(done[s], done[s] + counts[s]) for s in range(2))
+        rows, positions = [*first, *(offset + row for row in second)], ints([*first, *second])
+        batch = Batch(positions, positions, ints([0, counts[0], sum(counts)]), table, ints([2, 0]), state)
+        for s, part in enumerate(compute(ops, batch, *(x[rows] for x in inputs)).split(counts)):
+            results[s].append(part.clone())
+            done[s] += counts[s]
+    return torch.cat(results[0] + results[1])
+
+
+def check(instruction_set, layout, compute, inputs, tolerance):
+    length = len(inputs[0]) - 37
+    whole, cut = [(length, 37)], [(1, 30), (2, 1), (length - 74, 1), (1, 1), (1, 1), (66, 2), (3, 1)]
+    expected = in_steps(CpuBackend(1, instruction_set), layout, compute, inputs, whole)
+    assert torch.equal(in_steps(CpuBackend(3, instruction_set), layout, compute, inputs, cut), expected)
+    torch.testing.assert_close(
+        in_steps(REFERENCE, layout, compute, inputs, cut), expected, atol=tolerance, rtol=0
+    )
+    return expected
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)
+
+
+@pytest.mark.parametrize("bound", [None, -5.0])
+def test_convolution_and_delta_rule(instruction_set, bound):
+    layout = StateLayout(
+        (PagedState("unused", 1, 8),), (SlotState("S", (2, 64, 64)), SlotState("past", (3, 384)))
+    )
+    taps, rates, bias = torch.randn(4, 384), torch.randn(2), 4 * torch.randn(128) - 2
+
+    def compute(ops, batch, x, decay, strength):
+        q, k, v = ops.convolve(x, taps, batch.state["past"], batch).unflatten(1, (3, 2, 64)).unbind(1)
+        return ops.delta_rule(q, k, v, decay, strength, rates, bias, bound, batch.state["S"], batch)
+
+    check(
+        instruction_set,
+        layout,
+        compute,
+        [torch.randn(200, 384), torch.randn(200, 2, 64), torch.randn(200, 2)],
+        2e-5,
+    )
+
+
+def test_the_chunked_delta_rule_survives_decays_whose_sum_would_overflow():
+    q, k, v = torch.nn.functional.normalize(torch.randn(3, 2, 100, 32), dim=-1)
+    inputs = q, k, v, -30 * torch.rand(2, 100, 32) ** 8, torch.rand(2, 100, 1)
+    states = torch.randn(2, 32, 32).repeat(2, 1, 1, 1)
+    torch.testing.assert_close(
+        delta_rule.chunked(*inputs, states[0]), delta_rule.recurrent(*inputs, states[1])
+    )
+    torch.testing.assert_close(states[0], states[1])
+
+
+@pytest.mark.parametrize(
+    ("pool", "heads", "count", "length"), [(1, 2, 20, 4500), (1, 7, 64, 300), (4, 3, 5, 400), (16, 3, 2, 400)]
+)
+def test_selection_takes_the_best_and_breaks_ties_towards_the_lower_position(
+    instruction_set, pool, heads, count, length
+):
+    """Small whole numbers make every score exact, and many of them equal."""
+    layout = StateLayout((PagedState("keys", 1, 16, True, pool),), (SlotState("open", (2, pool, 16)),))
+    q, k, weights = (
+        torch.randint(-2, 3, (length, *shape)).float() for shape in ((heads, 16), (16,), (heads,))
+    )
+    gates = (
+        200.0
+        * (torch.arange(length)[:, None] % 3 == torch.arange(16) % 3)
+        * (torch.arange(length)[:, None] % 32 + 1)
+    )
+
+    def compute(ops, batch, q, k, weights, gates):
+        if pool > 1:
+            ops.store_pooled(k, gates, torch.zeros(pool, 16), batch.state["open"], batch.state["keys"], batch)
+        else:
+            ops.store(k, batch.state["keys"], batch)
+        return ops.select(q, weights, batch.state["keys"], batch, count)
+
+    selected = check(instruction_set, layout, compute, [q, k, weights, gates], 0)
+    if pool == 1:
+        last = length - 38
+        scores = (weights[last] @ (q[last] @ k[: last + 1].T).relu()).tolist()
+        assert selected[last].tolist() == sorted(sorted(range(last + 1), key=lambda s: -scores[s])[:count])
+
+
+@pytest.mark.parametrize("sparse", [False, True])
+@pytest.mark.parametrize(("heads", "rank", "extra"), [(4, 64, 16), (53, 42, 0)])
+def test_latent_attention(instruction_set, heads, rank, extra, sparse):
+    layout = StateLayout((PagedState("latents", 1, rank), PagedState("extra", 1, extra or 8)))
+    positions = [*range(263), *range(37)]
+    chosen = [sorted(torch.randperm(position + 1)[:70].tolist()) for position in positions]
+    selection = ints([row + [-1] * (70 - len(row)) for row in chosen])
+
+    def compute(ops, batch, q, k, selection):
+        latents, extra_keys = batch.state["latents"], batch.state["extra"] if extra else None
+        ops.store(k[:, :rank], latents, batch)
+        if extra:
+            ops.store(k[:, rank:], extra_keys, batch)
+        extras = q[..., rank:] if extra else None
+        return ops.latent_attention(
+            q[..., :rank], extras, latents, extra_keys, batch, selection if sparse else None, 0.2
+        )
+
+    check(
+        instruction_set,
+        layout,
+        compute,
+        [torch.randn(300, heads, rank + extra), torch.randn(300, rank + extra), selection],
+        2e-5,
+    )

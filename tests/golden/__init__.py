@@ -1,0 +1,23 @@
+"""Results of independent implementations on the random Kimi checkpoints. Each file names its source."""
+
+import hashlib
+import json
+from pathlib import Path
+
+import numpy as np
+from PIL import Image
+from safetensors.numpy import load_file
+
+
+def read_golden(name):
+    return json.loads((Path(__file__).parent / f"{name}.json").read_text())
+
+
+def weights_digest(folder):
+    tensors = load_file(folder / "model.safetensors")
+    return hashlib.sha256(b"".join(tensors[name].tobytes() for name in sorted(tensors))).hexdigest()
+
+
+def golden_picture():
+    y, x, c = np.indices((75, 130, 3))
+    return Image.fromarray(((3 * x + 5 * y + (x * y // 7) * (c + 1) + 80 * c) % 256).astype(np.uint8))
