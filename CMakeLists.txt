@@ -11,15 +11,22 @@ set(native engine/backends/cpu/native)
 # The portable build comes before the others: of an inline function that they share, the linker
 # keeps the first copy, which must run on any processor.
 nanobind_add_module(_native NOMINSIZE
-  ${native}/module.cpp ${native}/machine.cpp ${native}/pool.cpp ${native}/isa/portable.cpp)
+  ${native}/module.cpp ${native}/machine.cpp ${native}/pool.cpp ${native}/sampling.cpp
+  ${native}/isa/portable.cpp)
 target_include_directories(_native PRIVATE ${native})
 target_link_libraries(_native PRIVATE Threads::Threads)
 # Contraction would let the compiler round a row differently in tiles of different heights.
 target_compile_options(_native PRIVATE -ffp-contract=off -fno-math-errno -Wall -Wextra -Wno-psabi)
 
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
-  target_sources(_native PRIVATE ${native}/isa/avx2.cpp)
+  target_sources(_native PRIVATE ${native}/isa/avx2.cpp ${native}/isa/vnni.cpp)
   set_source_files_properties(${native}/isa/avx2.cpp PROPERTIES COMPILE_OPTIONS "-mavx2;-mfma;-mf16c")
+  # GCC 12 warns about its own AVX-512 header.
+  set_source_files_properties(${native}/isa/vnni.cpp PROPERTIES COMPILE_OPTIONS
+    "-mavx512vnni;-mavx512bw;-mavx512vl;-mfma;-mf16c;-Wno-uninitialized;$<$<CXX_COMPILER_ID:GNU>:-Wno-maybe-uninitialized>")
+elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64")
+  target_sources(_native PRIVATE ${native}/isa/neon.cpp)
+  set_source_files_properties(${native}/isa/neon.cpp PROPERTIES COMPILE_OPTIONS "-march=armv8.2-a+dotprod")
 endif()
 
 install(TARGETS _native LIBRARY DESTINATION engine/backends/cpu)

@@ -3,7 +3,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(abspath $(VENV))/bin
 
-.PHONY: run test test-long lint stubs install install-dev
+.PHONY: run test test-long test-emulated lint stubs install install-dev
 
 # make run [MODEL=name-or-folder] [ARGS='--port 8080']
 run: install
@@ -15,12 +15,15 @@ test: install-dev
 test-long: install-dev
 	"$(BIN)/python" -m pytest -m long --timeout 1800 $(ARGS)
 
+test-emulated: install-dev
+	"$(BIN)/python" -m pytest -m emulated --timeout 900 $(ARGS)
+
 lint: install-dev
 	"$(BIN)/ruff" check
 	"$(BIN)/ruff" format --check
 	"$(BIN)/mypy"
 	"$(BIN)/lint-imports"
-	find engine \( -name '*.cpp' -o -name '*.h' \) -exec "$(BIN)/clang-format" --dry-run --Werror {} +
+	find engine tests bench \( -name '*.cpp' -o -name '*.h' \) -exec "$(BIN)/clang-format" --dry-run --Werror {} +
 	"$(BIN)/python" scripts/generate_stubs.py --check
 	@if command -v buf >/dev/null; then buf lint protos; else echo "buf is not on PATH: protos not linted."; fi
 

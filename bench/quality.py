@@ -1,6 +1,6 @@
 """How far each scheme's next-token distributions are from the float model's.
 
-    python bench/quality.py MODEL TEXT_FILE [--schemes w8a8,w4a16,w4a8] [--windows 8]
+    python -m bench.quality MODEL TEXT_FILE [--schemes w8a8,w4a16,w4a8] [--windows 8]
 
 The text is cut from its start into windows of 512 tokens, and the second half of each is scored.
 The float model is transformers in float32. Daybreak runs as served: quantized head, 16-bit KV.

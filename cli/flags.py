@@ -8,7 +8,7 @@ from typing import Annotated, Any, Literal, get_args
 
 from pydantic import AfterValidator, BeforeValidator, Field
 
-from mesh.settings import DEFAULT_MODEL, Quantization, Role
+from mesh.settings import DEFAULT_MODEL, InstructionSet, Quantization, Role, Speculation
 
 # Where a flag has an effect: in a role, or in the launcher of the whole mesh.
 EVERYWHERE = ("mesh", *get_args(Role))
@@ -16,6 +16,7 @@ ONE_SERVICE = get_args(Role)
 GATEWAY = ("mesh", "gateway")
 WORKERS = ("mesh", "vision", "prefill", "decode")
 ENGINES = ("mesh", "prefill", "decode")
+MOST_GUESSES = 32
 
 
 def _no_boolean(value: object) -> object:
@@ -24,14 +25,33 @@ def _no_boolean(value: object) -> object:
     return value
 
 
-def _json_object(value: object) -> object:
+def _json_object(value: object) -> dict[str, Any]:
     try:
         parsed = json.loads(value if isinstance(value, str) else json.dumps(value))
     except (ValueError, TypeError):
         parsed = None
     if not isinstance(parsed, dict):
-        raise ValueError("""it must be a JSON object, such as '{"rope_theta": 10000}'""")
+        raise ValueError("""it must be a JSON object, such as '{"key": 1}'""")
     return parsed
+
+
+def _speculation(value: object) -> Speculation:
+    """As in vLLM, one bound on the match's length stands for both."""
+    given = {key: entry for key, entry in _json_object(value).items() if entry is not None}
+    if {given.pop(key) for key in ("method", "model") if isinstance(given.get(key), str)} != {"ngram"}:
+        raise ValueError("""it needs "method": "ngram", the only one that is implemented""")
+    for key, number in given.items():
+        if key not in Speculation.__annotations__:
+            raise ValueError(
+                f"`{key}` is not implemented; the keys are {', '.join(Speculation.__annotations__)}"
+            )
+        if type(number) is not int or not 1 <= number <= MOST_GUESSES:
+            raise ValueError(f"`{key}` must be a whole number from 1 to {MOST_GUESSES}")
+    shortest = given.get("prompt_lookup_min", given.get("prompt_lookup_max", 5))
+    longest = given.get("prompt_lookup_max", shortest)
+    if shortest > longest:
+        raise ValueError("`prompt_lookup_min` must not exceed `prompt_lookup_max`")
+    return Speculation(given.get("num_speculative_tokens", 8), shortest, longest)
 
 
 def _byte_count(value: object) -> object:
@@ -119,6 +139,10 @@ GROUPS = {
              "The size of each worker's KV pool, such as 2G. Default: from the host's memory.", ENGINES),
         Flag("kv_cache_dtype", Literal["auto"], "", "The KV cache's type follows --dtype.", ENGINES),
         Flag("enforce_eager", bool, "", "Run each step from Python, replaying no recorded one.", ENGINES),
+        Flag("speculative_config", Annotated[Any, BeforeValidator(_speculation)], "JSON",
+             """Guess tokens from the context, with the same replies: '{"method": "ngram"}'.""",
+             ("mesh", "decode")),
+        Flag("instruction_set", InstructionSet, "", "The CPU kernels to run. Default: the fastest.", WORKERS),
         Flag("backend", Literal["reference", "cpu"], "", "Internal: the operators.", WORKERS, hidden=True),
     ),
     "API": (

@@ -6,6 +6,7 @@ from typing import Annotated
 
 import typer
 
+from cli.bench.command import bench
 from cli.chat import chat
 from cli.output import print_error
 from cli.serve import serve
@@ -14,7 +15,7 @@ from mesh.errors import SetupError
 
 # Typer's own tracebacks print local variables, among them keys.
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
-for command in (serve, chat, status):
+for command in (serve, chat, status, bench):
     app.command()(command)
 
 

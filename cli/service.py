@@ -17,7 +17,7 @@ from typing import NoReturn
 
 from mesh.errors import SetupError
 from mesh.logs import configure_logging
-from mesh.settings import Settings
+from mesh.settings import Settings, Speculation
 
 logger = logging.getLogger(__name__)
 
@@ -84,6 +84,8 @@ def encode_settings(settings: Settings) -> bytes:
 def decode_settings(line: bytes) -> Settings:
     values = json.loads(line)
     paths = {name: Path(values[name]) for name in ("cache_dir", "chat_template") if values[name]}
+    if speculation := values["speculative_config"]:
+        values["speculative_config"] = Speculation(**speculation)
     return Settings(**values | paths)
 
 

@@ -98,9 +98,10 @@ class StateCache:
         # Last page first, so that a chain's end is evicted before its start.
         for page in sequence.pages[::-1].tolist():
             self.pages.release(page)
-        if sequence.slot is not None:
-            self.slots.release(sequence.slot)
-        sequence.pages, sequence.slot = sequence.pages[:0], None
+        for slot in (sequence.slot, sequence.slot_before_guesses):
+            if slot is not None:
+                self.slots.release(slot)
+        sequence.pages, sequence.slot, sequence.slot_before_guesses = sequence.pages[:0], None, None
         sequence.computed = sequence.blocks = 0
 
     def chunk_limit(self, sequence: Sequence) -> int:
@@ -110,6 +111,36 @@ class StateCache:
         stride_end = (sequence.computed // self._stride + 1) * self._stride
         stops = (sequence.length, stride_end, self._prompt_boundary(sequence), *sequence.branches)
         return min(stop for stop in stops if stop > sequence.computed)
+
+    def make_room_for_guesses(self, sequence: Sequence, wanted: int) -> int:
+        """Returns how many it may make. If any, `settle_guesses` must follow the step."""
+        if self.slots.size:  # They stop at the block's end, where a snapshot may be due.
+            wanted = min(wanted, -sequence.length % BLOCK_TOKENS) if self.slots.available else 0
+        # A page that is taken for a guess must not cost anyone a preemption.
+        if (
+            len(sequence.pages) < self._pages_for(sequence.length + wanted)
+            and self.pages.available > self.pages.held
+        ):
+            self.grow(sequence)
+        wanted = min(wanted, len(sequence.pages) * self._runner.page_tokens - sequence.length)
+        if wanted and sequence.slot is not None:
+            sequence.slot_before_guesses = self.slots.allocate()
+            self._runner.copy_slot(sequence.slot, sequence.slot_before_guesses)
+        return wanted
+
+    def settle_guesses(self, sequence: Sequence, kept: int, end: int) -> int:
+        """Of the step's `end` tokens, `kept` belong to the sequence. Returns how many have state.
+
+        Recurrent state cannot be rewound part of the way. It goes back to where the step began, and
+        the next step computes the right guesses again.
+        """
+        if sequence.slot is None or sequence.slot_before_guesses is None:
+            return kept
+        spare, sequence.slot_before_guesses = sequence.slot_before_guesses, None
+        if kept < end:
+            sequence.slot, spare, kept = spare, sequence.slot, sequence.computed
+        self.slots.release(spare)
+        return kept
 
     def advance(self, sequence: Sequence, computed: int) -> None:
         """Move the counter, and offer what is finished to later sequences."""

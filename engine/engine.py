@@ -1,14 +1,17 @@
 """The step loop: schedule, run, settle. It is synchronous and belongs to one thread."""
 
 from collections.abc import Callable, Iterable
+from collections.abc import Sequence as Values
 from dataclasses import dataclass, field
 
 from engine.cache import CacheListener, StateCache
 from engine.scheduler import Scheduler
 from engine.sequence import FinishReason, Request, Sequence, Stage, Tail, Update
+from engine.speculation import guess, next_allowance
 from engine.step import Chunk, ChunkResult, ImageEmbeddings, Logprobs, Runner
 from kvstore.keys import BLOCK_TOKENS
 from mesh.errors import RequestError
+from mesh.settings import Speculation
 
 
 @dataclass
@@ -44,6 +47,7 @@ class Engine:
         max_num_seqs: int,
         max_num_batched_tokens: int,
         snapshot_stride: int = 256 * BLOCK_TOKENS,
+        speculation: Speculation | None = None,
         on_admit: Callable[[Sequence], None] = lambda sequence: None,
         on_cache_change: CacheListener = lambda kind, key, present: None,
     ) -> None:
@@ -53,6 +57,9 @@ class Engine:
         self.scheduler = Scheduler(self.cache, max_num_seqs, max_num_batched_tokens, on_admit)
         self.prefilled_tokens = 0
         self.decoded_tokens = 0
+        self.guessed_tokens = 0
+        self.confirmed_tokens = 0
+        self._speculation, self._token_budget = speculation, max_num_batched_tokens
 
     def generate(self, requests: Iterable[Request]) -> list[Reply]:
         """Run the requests together to their ends, on an engine that has no others."""
@@ -132,24 +139,41 @@ class Engine:
         shares = self.scheduler.schedule()
         if not shares:
             return updates
-        chunks = [self._chunk(sequence, tokens) for sequence, tokens in shares.items()]
+        chunks, spare = [], self._token_budget - sum(shares.values())
+        for sequence, tokens in shares.items():
+            chunks.append(self._chunk(sequence, tokens, self._guess(sequence, spare)))
+            spare -= chunks[-1].guesses
         try:
             results = self.runner.run(chunks)
         except Exception as error:
             return updates + [self._end(sequence, error=error) for sequence in shares]
         return updates + [self._settle(*step) for step in zip(shares, chunks, results, strict=True)]
 
-    def _chunk(self, sequence: Sequence, tokens: int) -> Chunk:
-        start, end = sequence.computed, sequence.computed + tokens
+    def _guess(self, sequence: Sequence, budget: int) -> Values[int]:
+        is_decoding = sequence.computed == sequence.length - 1 and sequence.reply_length and not sequence.park
+        if not self._speculation or not is_decoding:
+            return ()
+        most = min(
+            sequence.guess_allowance,
+            self._speculation.num_speculative_tokens,
+            budget,
+            self._room(sequence) - 1,
+        )
+        guesses: list[int] = guess(sequence.tokens, self._speculation, most).tolist() if most > 0 else []
+        return guesses[: self.cache.make_room_for_guesses(sequence, len(guesses))]
+
+    def _chunk(self, sequence: Sequence, tokens: int, guesses: Values[int]) -> Chunk:
+        start, end = sequence.computed, sequence.computed + tokens + len(guesses)
         return Chunk(
-            tokens=sequence.tokens,
+            tokens=sequence.followed_by(guesses) if guesses else sequence.tokens,
             prompt_length=sequence.prompt_length,
             start=start,
             end=end,
             pages=sequence.pages,
             slot=sequence.slot,
             sampling=sequence.sampling,
-            sample=end == sequence.length and not self._is_full(sequence),
+            sample=end >= sequence.length and self._room(sequence) > 0,
+            guesses=len(guesses),
             score=bool(sequence.unscored) and end > sequence.unscored.start,
             images=[
                 ImageEmbeddings(image.positions, image.rows)
@@ -159,35 +183,48 @@ class Engine:
         )
 
     def _settle(self, sequence: Sequence, chunk: Chunk, result: ChunkResult) -> Update:
-        self.cache.advance(sequence, chunk.end)
-        self.scheduler.note_progress(sequence)
-        self.prefilled_tokens += max(0, min(chunk.end, sequence.prompt_length) - chunk.start)
         update = Update(sequence, sequence.reply_length, chunk.end)
+        self.prefilled_tokens += max(0, min(chunk.end, sequence.prompt_length) - chunk.start)
         if chunk.score:  # After a preemption, the chunk may begin with positions already reported.
             update.prompt_logprobs = result.prompt_logprobs[sequence.unscored.start - chunk.start :]
             update.prompt_logprobs_offset = sequence.unscored.start + 1
             sequence.unscored = sequence.unscored[len(update.prompt_logprobs) :]
-        if chunk.end < sequence.length:
-            return update
-        if result.token is not None:
-            self.decoded_tokens += not sequence.park  # The engine that takes over does the decoding.
-            sequence.append(result.token)
-            update.token_ids.append(result.token)
-            if result.logprobs is not None:
-                update.logprobs.append(result.logprobs)
-        sampling = sequence.sampling
-        if result.token in sampling.stop_token_ids and sequence.reply_length > sampling.min_tokens:
-            update.finish_reason = "stop"
-        elif self._is_full(sequence):
-            update.finish_reason = "length"
+        if chunk.end >= sequence.length:
+            self._extend(sequence, result, update)
+        if self._speculation and chunk.guesses:
+            right = len(result.tokens) - 1
+            self.guessed_tokens += chunk.guesses
+            self.confirmed_tokens += right
+            sequence.guess_allowance = next_allowance(
+                sequence.guess_allowance, chunk.guesses, right, self._speculation
+            )
+            update.computed = self.cache.settle_guesses(sequence, sequence.length - 1, chunk.end)
+        if update.computed > sequence.computed:
+            self.cache.advance(sequence, update.computed)
+            self.scheduler.note_progress(sequence)
         if update.finish_reason:
             self.abort(sequence)
-        elif sequence.park:
+        elif sequence.park and update.token_ids:
             self.scheduler.move(sequence, Stage.PARKED)
         return update
 
-    def _is_full(self, sequence: Sequence) -> bool:
-        return sequence.reply_length >= sequence.sampling.max_tokens or sequence.length >= self.max_model_len
+    def _extend(self, sequence: Sequence, result: ChunkResult, update: Update) -> None:
+        """Append the drawn tokens, as far as the reply goes."""
+        sampling = sequence.sampling
+        for token in result.tokens:
+            self.decoded_tokens += not sequence.park  # The engine that takes over does the decoding.
+            sequence.append(token)
+            update.token_ids.append(token)
+            if token in sampling.stop_token_ids and sequence.reply_length > sampling.min_tokens:
+                update.finish_reason = "stop"
+                break
+        update.logprobs += result.logprobs[: len(update.token_ids)]
+        if not update.finish_reason and self._room(sequence) <= 0:
+            update.finish_reason = "length"
+
+    def _room(self, sequence: Sequence) -> int:
+        """How many more tokens its reply may have."""
+        return min(sequence.sampling.max_tokens - sequence.reply_length, self.max_model_len - sequence.length)
 
     def _end(
         self, sequence: Sequence, finish_reason: FinishReason | None = None, error: Exception | None = None

@@ -48,6 +48,6 @@ def load_model(settings: Settings, model: Model, part: Part) -> LoadedModel:
         numerics.scheme if settings.quantization else f"{numerics.scheme} (the default; see --quantization)"
     )
     fallbacks = f", but {', '.join(ops.fallbacks)} on the reference" if ops.fallbacks else ""
-    log.info("Quantization is %s, on the %s back end%s", scheme, ops.name, fallbacks)
+    log.info("Quantization is %s, on %s%s", scheme, ops, fallbacks)
     identity = repr((loader.digest, model.family, model.architecture, numerics))
     return LoadedModel(network, ops, numerics, hashlib.sha256(identity.encode()).digest())

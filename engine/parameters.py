@@ -43,7 +43,7 @@ class Array:
 
 @dataclass
 class Matrix:
-    """The weight of `linear` or `experts`: for each expert or head, sources that are joined output by output."""
+    """The weight of `linear` or `experts`: for each expert or head, sources joined output by output."""
 
     experts: Sequence[Sequence[Source]]
     precision: Precision

@@ -18,6 +18,8 @@ from mesh.settings import Settings
 
 # Scoring a prompt needs every row's logits. They are made this many rows at a time.
 LOGIT_ROWS = 64
+# Steps with guesses come in many shapes, and Python's share shrinks as they grow.
+MOST_RECORDED_GUESSERS = 4
 
 
 class ModelRunner:
@@ -38,8 +40,10 @@ class ModelRunner:
         self._inputs = StepInputs(
             settings.max_num_batched_tokens, sequences, longest, self._pools.tensors, ops.device
         )
-        self._logits = torch.empty(sequences, model.architecture.vocab_size, device=ops.device)
-        self._decode_steps: dict[int, Callable[[], None]] = {}
+        self._logits = torch.empty(
+            max(sequences, LOGIT_ROWS), model.architecture.vocab_size, device=ops.device
+        )
+        self._decode_steps: dict[tuple[int, int], Callable[[], None]] = {}
 
     def run(self, chunks: Sequence[Chunk]) -> list[ChunkResult]:
         logits = self.logits(chunks)
@@ -50,18 +54,20 @@ class ModelRunner:
         self._inputs.fill(chunks)
         rows, images = sum(chunk.end - chunk.start for chunk in chunks), self._inputs.image_rows(chunks)
         wanted = _rows_to_predict(chunks)
-        if rows == len(chunks) == len(wanted) and images is None and not self._eager:
-            return iter(self._decode(rows).cpu().numpy())
+        drawn = sum(chunk.guesses + 1 for chunk in chunks if chunk.sample)
+        is_common = rows == len(chunks) or (len(chunks) <= MOST_RECORDED_GUESSERS and rows <= LOGIT_ROWS)
+        if rows == drawn == len(wanted) and is_common and images is None and not self._eager:
+            return iter(self._decode(rows, len(chunks)).cpu().numpy())
         return self._predict(self._network.forward(self._inputs.batch(rows, len(chunks), images)), wanted)
 
-    def _decode(self, rows: int) -> Tensor:
-        """One token for each sequence. The step is recorded the first time that it has this many."""
+    def _decode(self, rows: int, sequences: int) -> Tensor:
+        """A step that draws from every row. It is recorded the first time that it has this shape."""
         out = self._logits[:rows]
-        if replay := self._decode_steps.get(rows):
+        if replay := self._decode_steps.get((rows, sequences)):
             replay()
         else:
-            network, batch = self._network, self._inputs.batch(rows, rows)
-            self._decode_steps[rows] = self._ops.record(
+            network, batch = self._network, self._inputs.batch(rows, sequences)
+            self._decode_steps[rows, sequences] = self._ops.record(
                 lambda: self._ops.copy(network.logits(network.forward(batch)), out)
             )
         return out
@@ -104,7 +110,7 @@ def _rows_to_predict(chunks: Sequence[Chunk]) -> list[int]:
         rows += range(first, first + len(_scored_positions(chunk)))
         first += chunk.end - chunk.start
         if chunk.sample:
-            rows.append(first - 1)
+            rows += range(first - 1 - chunk.guesses, first)
     return rows
 
 
@@ -117,10 +123,15 @@ def _settle(chunk: Chunk, logits: Iterator[Logits]) -> ChunkResult:
     ]
     if not chunk.sample:
         return ChunkResult(prompt_logprobs=prompt_logprobs)
-    row = next(logits)
-    token = sample(row, chunk.tokens[: chunk.end], chunk.prompt_length, params)
-    logprobs = None if params.logprobs is None else logprobs_of(row, token, params.logprobs)
-    return ChunkResult(token, logprobs, prompt_logprobs)
+    tokens: list[int] = []
+    logprobs = []
+    for position in range(chunk.end - chunk.guesses, chunk.end + 1):
+        row = next(logits)
+        if tokens == chunk.tokens[chunk.end - chunk.guesses : position].tolist():
+            tokens.append(sample(row, chunk.tokens[:position], chunk.prompt_length, params))
+            if params.logprobs is not None:
+                logprobs.append(logprobs_of(row, tokens[-1], params.logprobs))
+    return ChunkResult(tokens, logprobs, prompt_logprobs)
 
 
 def load_runner(settings: Settings, model: Model) -> ModelRunner:

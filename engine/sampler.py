@@ -6,6 +6,7 @@ import struct
 import numpy as np
 from numpy.typing import NDArray
 
+from engine.backends.cpu import _native
 from engine.step import Logprobs, SamplingParams
 
 Logits = NDArray[np.float32]
@@ -23,13 +24,8 @@ def sample(logits: Logits, tokens: NDArray[np.int32], prompt_length: int, params
     scores = _adjusted(logits, tokens, prompt_length, params)
     if params.temperature == 0:
         return int(scores.argmax())
-    # Taking the peak away first keeps the smallest temperatures finite.
-    with np.errstate(over="ignore"):
-        weights = np.exp((scores - scores.max()).astype(np.float64) / params.temperature)
-    ids = _candidates(weights, params)
-    cumulative = np.cumsum(weights[ids])
-    target = uniform(params.seed, params.choice, len(tokens)) * cumulative[-1]
-    return int(ids[min(np.searchsorted(cumulative, target, side="right"), len(ids) - 1)])
+    point = uniform(params.seed, params.choice, len(tokens))
+    return _native.draw(scores, params.temperature, params.top_k, params.top_p, params.min_p, point)
 
 
 def logprobs_of(logits: Logits, token: int, alternatives: int) -> Logprobs:
@@ -41,7 +37,7 @@ def logprobs_of(logits: Logits, token: int, alternatives: int) -> Logprobs:
 
 def _adjusted(
     logits: Logits, tokens: NDArray[np.int32], prompt_length: int, params: SamplingParams
-) -> NDArray[np.floating]:
+) -> Logits:
     reply = tokens[prompt_length:]
     too_short = len(reply) < params.min_tokens
     counts_matter = params.presence_penalty or params.frequency_penalty
@@ -58,19 +54,7 @@ def _adjusted(
         scores[ids] -= params.presence_penalty + params.frequency_penalty * counts
     if too_short and len(params.stop_token_ids) < len(scores):
         scores[list(params.stop_token_ids)] = -np.inf
-    return scores
-
-
-def _candidates(weights: NDArray[np.float64], params: SamplingParams) -> Ids:
-    """The ids that pass min-p, top-k and then top-p, ascending. The likeliest has weight 1."""
-    ids = np.flatnonzero(weights >= params.min_p if params.min_p else weights)
-    if 0 < params.top_k < len(ids):
-        ids = np.sort(ids[_best(weights[ids], params.top_k)])
-    if params.top_p < 1:
-        kept = weights[ids]
-        mass = np.cumsum(np.sort(kept)[::-1])
-        ids = np.sort(ids[_best(kept, int(np.searchsorted(mass, params.top_p * mass[-1])) + 1)])
-    return ids if len(ids) else np.zeros(1, np.intp)  # Only NaN logits leave none.
+    return scores.astype(np.float32)
 
 
 def _best(values: NDArray[np.floating], count: int) -> Ids:

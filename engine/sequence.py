@@ -8,6 +8,7 @@ from typing import Literal
 import numpy as np
 from numpy.typing import NDArray
 
+from engine.speculation import FIRST_GUESSES
 from engine.step import Logprobs, SamplingParams
 from kvstore.keys import BLOCK_TOKENS, ImageSpan, KeyChain
 
@@ -71,6 +72,8 @@ class Sequence:
         # Prompt positions whose prediction is still to be reported.
         self.unscored = range(0 if self.sampling.prompt_logprobs is None else self.prompt_length - 1)
         self.cached_tokens: int | None = None  # Fixed when it first runs.
+        self.guess_allowance = FIRST_GUESSES
+        self.slot_before_guesses: int | None = None  # Held for one step.
 
     @property
     def tokens(self) -> NDArray[np.int32]:
@@ -95,10 +98,16 @@ class Sequence:
             return []
         return [i for i in self.images if i.rows is None and i.positions[-1] >= self.computed]
 
+    def followed_by(self, tokens: Values[int] | NDArray[np.int32]) -> NDArray[np.int32]:
+        """A view of its tokens and these, which do not become part of it."""
+        end = self.length + len(tokens)
+        if end > len(self._buffer):
+            self._buffer = np.concatenate([self.tokens, np.empty(end // 4 + 256, np.int32)])
+        self._buffer[self.length : end] = tokens
+        return self._buffer[:end]
+
     def append(self, token: int) -> None:
-        if self.length == len(self._buffer):
-            self._buffer = np.concatenate([self._buffer, np.empty(self.length // 4 + 256, np.int32)])
-        self._buffer[self.length] = token
+        self.followed_by([token])
         self.length += 1
         if self.length % BLOCK_TOKENS == 0:
             self.chain.extend(self.tokens)

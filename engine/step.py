@@ -50,7 +50,7 @@ class ImageEmbeddings:
 class Chunk:
     """One sequence's share of a step: compute positions `start` to `end`, which is excluded."""
 
-    tokens: NDArray[np.int32]  # The whole sequence so far.
+    tokens: NDArray[np.int32]  # The whole sequence so far, then the guesses.
     prompt_length: int
     start: int
     end: int
@@ -60,12 +60,14 @@ class Chunk:
     sample: bool  # Draw the token at position `end`.
     score: bool = False  # Report the log-probability of each prompt token that these positions predict.
     images: Sequence[ImageEmbeddings] = ()
+    # The last this many tokens are guesses. Draw their positions too, and stop after a wrong one.
+    guesses: int = 0
 
 
 @dataclass(frozen=True)
 class ChunkResult:
-    token: int | None = None
-    logprobs: Logprobs | None = None
+    tokens: Sequence[int] = ()  # The guesses that were right, and one token more.
+    logprobs: Sequence[Logprobs] = ()
     prompt_logprobs: Sequence[Logprobs] = ()  # From position `start + 1`.
 
 

@@ -26,7 +26,7 @@ class VisionEncoder:
         )
 
     def encode(self, pixels: NDArray[np.float32]) -> Iterator[NDArray[np.float32]]:
-        """Yield an image's [tokens, hidden size] embeddings in pieces, some empty, so that the caller can stop."""
+        """Yield an image's [tokens, hidden size] embeddings in pieces. An empty one is a chance to stop."""
         for embeddings in self._tower(torch.from_numpy(pixels).to(self._ops.device)):
             yield np.empty((0, 0), np.float32) if embeddings is None else embeddings.cpu().numpy().copy()
 

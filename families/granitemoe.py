@@ -18,7 +18,7 @@ class GraniteMoe(llama.Llama):
 def describe(config: Config) -> GraniteMoe:
     config.expect("mlp_bias", False)
     base = llama.describe(config)
-    attention = replace(base.attention, scale=config.get("attention_multiplier", float, 1.0))
+    attention = replace(base.attention, scale=config.positive("attention_multiplier", 1.0))
     experts, active = config.size("num_local_experts", 8), config.size("num_experts_per_tok", 2)
     if active > experts:
         raise config.refuse("num_experts_per_tok", f"there are only {experts} experts")

@@ -9,10 +9,20 @@ DEFAULT_MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
 
 Role = Literal["gateway", "vision", "prefill", "decode"]
 Quantization = Literal["w8a8", "w4a16", "w4a8", "none"]
+InstructionSet = Literal["auto", "vnni", "avx2", "neon", "portable"]
 
 
 def default_cache_dir() -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "daybreak"
+
+
+@dataclass(frozen=True)
+class Speculation:
+    """Guess tokens from where the context's last few occurred before. The names are vLLM's."""
+
+    num_speculative_tokens: int
+    prompt_lookup_min: int
+    prompt_lookup_max: int
 
 
 @dataclass(frozen=True)
@@ -34,6 +44,8 @@ class Settings:
     max_num_batched_tokens: int = 512
     kv_cache_memory_bytes: int | None = None
     enforce_eager: bool = False
+    speculative_config: Speculation | None = None
+    instruction_set: InstructionSet = "auto"
     backend: Literal["reference", "cpu"] | None = None  # Internal: None is the device's fastest.
 
     host: str = "127.0.0.1"

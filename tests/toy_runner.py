@@ -62,11 +62,10 @@ class ToyRunner:
             inputs[image.positions[inside] - chunk.start] = image.rows[inside, 0]
         pages, offsets = chunk.pages[positions // self.page_tokens], positions % self.page_tokens
         self.pool[pages, offsets] = ((positions + 1) * inputs)[:, None]
-        state = 0
+        states = [0] * len(inputs)
         if self.num_slots:
             state = int(self.slots[chunk.slot, 0])
-            for x in inputs.tolist():
-                state = (3 * state + x) % MODULUS
+            states = [state := (3 * state + x) % MODULUS for x in inputs.tolist()]
             self.slots[chunk.slot] = state
         if not chunk.sample and not chunk.score:
             return ChunkResult()
@@ -75,9 +74,13 @@ class ToyRunner:
         scores = [Logprobs(int(chunk.tokens[p + 1]), -float(totals[p] % VOCAB)) for p in scored]
         if not chunk.sample:
             return ChunkResult(prompt_logprobs=scores)
-        token = int(totals[-1] + state + chunk.sampling.seed) % VOCAB
-        logprobs = None if chunk.sampling.logprobs is None else Logprobs(token, -token, (token,), (-token,))
-        return ChunkResult(token, logprobs, scores)
+        tokens = []
+        for back in range(-1 - chunk.guesses, 0):
+            tokens.append(int(totals[back] + states[back] + chunk.sampling.seed) % VOCAB)
+            if back < -1 and tokens[-1] != chunk.tokens[back + 1]:
+                break
+        logprobs = [Logprobs(t, -t, (t,), (-t,)) for t in tokens if chunk.sampling.logprobs is not None]
+        return ChunkResult(tokens, logprobs, scores)
 
     def read_block(self, page, block, tokens):
         return self.pool[page, block * BLOCK_TOKENS :][:tokens].tobytes()

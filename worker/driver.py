@@ -53,6 +53,7 @@ class Driver:
             max_model_len=max_model_len,
             max_num_seqs=settings.max_num_seqs,
             max_num_batched_tokens=settings.max_num_batched_tokens,
+            speculation=settings.speculative_config,
             on_admit=lambda sequence: thread.tell(self._admitted, sequence, sequence.missing_images()),
             on_cache_change=lambda *change: self._changes.append(change),
         )

@@ -122,6 +122,8 @@ class Worker:
             kv_blocks_held=engine.cache.blocks_held,
             cached_tokens=engine.scheduler.cached_tokens,
             preemptions=engine.scheduler.preemptions,
+            guessed_tokens=engine.guessed_tokens,
+            confirmed_tokens=engine.confirmed_tokens,
             fallbacks=engine.runner.fallbacks,
         )
 

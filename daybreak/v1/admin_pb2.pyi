@@ -58,6 +58,8 @@ class StatusResponse(_message.Message):
     CACHED_TOKENS_FIELD_NUMBER: _builtins.int
     PREEMPTIONS_FIELD_NUMBER: _builtins.int
     FALLBACKS_FIELD_NUMBER: _builtins.int
+    GUESSED_TOKENS_FIELD_NUMBER: _builtins.int
+    CONFIRMED_TOKENS_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     role: _builtins.str
     pid: _builtins.int
@@ -78,6 +80,9 @@ class StatusResponse(_message.Message):
     cached_tokens: _builtins.int
     """Prompt positions found in the prefix cache, here or on another worker."""
     preemptions: _builtins.int
+    guessed_tokens: _builtins.int
+    """Tokens that speculation guessed, and how many of them were right."""
+    confirmed_tokens: _builtins.int
     @_builtins.property
     def fallbacks(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """Operators that the back end leaves to the reference."""
@@ -102,19 +107,25 @@ class StatusResponse(_message.Message):
         cached_tokens: _builtins.int | None = ...,
         preemptions: _builtins.int | None = ...,
         fallbacks: _abc.Iterable[_builtins.str] | None = ...,
+        guessed_tokens: _builtins.int | None = ...,
+        confirmed_tokens: _builtins.int | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_backend", b"_backend", "_cached_tokens", b"_cached_tokens", "_decoded_tokens", b"_decoded_tokens", "_device", b"_device", "_kv_blocks_held", b"_kv_blocks_held", "_kv_bytes_received", b"_kv_bytes_received", "_kv_bytes_sent", b"_kv_bytes_sent", "_preemptions", b"_preemptions", "_prefilled_tokens", b"_prefilled_tokens", "_running", b"_running", "_waiting", b"_waiting", "backend", b"backend", "cached_tokens", b"cached_tokens", "decoded_tokens", b"decoded_tokens", "device", b"device", "kv_blocks_held", b"kv_blocks_held", "kv_bytes_received", b"kv_bytes_received", "kv_bytes_sent", b"kv_bytes_sent", "preemptions", b"preemptions", "prefilled_tokens", b"prefilled_tokens", "running", b"running", "waiting", b"waiting"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_backend", b"_backend", "_cached_tokens", b"_cached_tokens", "_confirmed_tokens", b"_confirmed_tokens", "_decoded_tokens", b"_decoded_tokens", "_device", b"_device", "_guessed_tokens", b"_guessed_tokens", "_kv_blocks_held", b"_kv_blocks_held", "_kv_bytes_received", b"_kv_bytes_received", "_kv_bytes_sent", b"_kv_bytes_sent", "_preemptions", b"_preemptions", "_prefilled_tokens", b"_prefilled_tokens", "_running", b"_running", "_waiting", b"_waiting", "backend", b"backend", "cached_tokens", b"cached_tokens", "confirmed_tokens", b"confirmed_tokens", "decoded_tokens", b"decoded_tokens", "device", b"device", "guessed_tokens", b"guessed_tokens", "kv_blocks_held", b"kv_blocks_held", "kv_bytes_received", b"kv_bytes_received", "kv_bytes_sent", b"kv_bytes_sent", "preemptions", b"preemptions", "prefilled_tokens", b"prefilled_tokens", "running", b"running", "waiting", b"waiting"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_backend", b"_backend", "_cached_tokens", b"_cached_tokens", "_decoded_tokens", b"_decoded_tokens", "_device", b"_device", "_kv_blocks_held", b"_kv_blocks_held", "_kv_bytes_received", b"_kv_bytes_received", "_kv_bytes_sent", b"_kv_bytes_sent", "_preemptions", b"_preemptions", "_prefilled_tokens", b"_prefilled_tokens", "_running", b"_running", "_waiting", b"_waiting", "address", b"address", "backend", b"backend", "cached_tokens", b"cached_tokens", "decoded_tokens", b"decoded_tokens", "device", b"device", "fallbacks", b"fallbacks", "id", b"id", "kv_blocks_held", b"kv_blocks_held", "kv_bytes_received", b"kv_bytes_received", "kv_bytes_sent", b"kv_bytes_sent", "pid", b"pid", "preemptions", b"preemptions", "prefilled_tokens", b"prefilled_tokens", "role", b"role", "running", b"running", "state", b"state", "waiting", b"waiting"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_backend", b"_backend", "_cached_tokens", b"_cached_tokens", "_confirmed_tokens", b"_confirmed_tokens", "_decoded_tokens", b"_decoded_tokens", "_device", b"_device", "_guessed_tokens", b"_guessed_tokens", "_kv_blocks_held", b"_kv_blocks_held", "_kv_bytes_received", b"_kv_bytes_received", "_kv_bytes_sent", b"_kv_bytes_sent", "_preemptions", b"_preemptions", "_prefilled_tokens", b"_prefilled_tokens", "_running", b"_running", "_waiting", b"_waiting", "address", b"address", "backend", b"backend", "cached_tokens", b"cached_tokens", "confirmed_tokens", b"confirmed_tokens", "decoded_tokens", b"decoded_tokens", "device", b"device", "fallbacks", b"fallbacks", "guessed_tokens", b"guessed_tokens", "id", b"id", "kv_blocks_held", b"kv_blocks_held", "kv_bytes_received", b"kv_bytes_received", "kv_bytes_sent", b"kv_bytes_sent", "pid", b"pid", "preemptions", b"preemptions", "prefilled_tokens", b"prefilled_tokens", "role", b"role", "running", b"running", "state", b"state", "waiting", b"waiting"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__backend: _TypeAlias = _typing.Literal["backend"]  # noqa: Y015
     _WhichOneofArgType__backend: _TypeAlias = _typing.Literal["_backend", b"_backend"]  # noqa: Y015
     _WhichOneofReturnType__cached_tokens: _TypeAlias = _typing.Literal["cached_tokens"]  # noqa: Y015
     _WhichOneofArgType__cached_tokens: _TypeAlias = _typing.Literal["_cached_tokens", b"_cached_tokens"]  # noqa: Y015
+    _WhichOneofReturnType__confirmed_tokens: _TypeAlias = _typing.Literal["confirmed_tokens"]  # noqa: Y015
+    _WhichOneofArgType__confirmed_tokens: _TypeAlias = _typing.Literal["_confirmed_tokens", b"_confirmed_tokens"]  # noqa: Y015
     _WhichOneofReturnType__decoded_tokens: _TypeAlias = _typing.Literal["decoded_tokens"]  # noqa: Y015
     _WhichOneofArgType__decoded_tokens: _TypeAlias = _typing.Literal["_decoded_tokens", b"_decoded_tokens"]  # noqa: Y015
     _WhichOneofReturnType__device: _TypeAlias = _typing.Literal["device"]  # noqa: Y015
     _WhichOneofArgType__device: _TypeAlias = _typing.Literal["_device", b"_device"]  # noqa: Y015
+    _WhichOneofReturnType__guessed_tokens: _TypeAlias = _typing.Literal["guessed_tokens"]  # noqa: Y015
+    _WhichOneofArgType__guessed_tokens: _TypeAlias = _typing.Literal["_guessed_tokens", b"_guessed_tokens"]  # noqa: Y015
     _WhichOneofReturnType__kv_blocks_held: _TypeAlias = _typing.Literal["kv_blocks_held"]  # noqa: Y015
     _WhichOneofArgType__kv_blocks_held: _TypeAlias = _typing.Literal["_kv_blocks_held", b"_kv_blocks_held"]  # noqa: Y015
     _WhichOneofReturnType__kv_bytes_received: _TypeAlias = _typing.Literal["kv_bytes_received"]  # noqa: Y015
@@ -134,9 +145,13 @@ class StatusResponse(_message.Message):
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__cached_tokens) -> _WhichOneofReturnType__cached_tokens | None: ...
     @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__confirmed_tokens) -> _WhichOneofReturnType__confirmed_tokens | None: ...
+    @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__decoded_tokens) -> _WhichOneofReturnType__decoded_tokens | None: ...
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__device) -> _WhichOneofReturnType__device | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__guessed_tokens) -> _WhichOneofReturnType__guessed_tokens | None: ...
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__kv_blocks_held) -> _WhichOneofReturnType__kv_blocks_held | None: ...
     @_typing.overload

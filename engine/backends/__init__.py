@@ -10,12 +10,14 @@ __all__ = ["Backend", "open_backend"]
 
 
 def open_backend(settings: Settings) -> Backend:
-    if settings.device in ("auto", "cpu"):
-        if settings.backend == "reference":
-            return Backend(torch.device("cpu"))
+    if settings.device in ("auto", "cpu") and settings.backend != "reference":
         from engine.backends.cpu.backend import CpuBackend
 
-        return CpuBackend(settings.threads or torch.get_num_threads())
+        return CpuBackend(settings.threads or torch.get_num_threads(), settings.instruction_set)
+    if settings.instruction_set != "auto":
+        raise SetupError("--instruction-set is for the cpu back end, which is not in use. Leave it out.")
+    if settings.device in ("auto", "cpu"):
+        return Backend(torch.device("cpu"))
     if settings.device == "npu":
         raise SetupError(
             "--device npu needs the Ascend back end, which this version lacks. Use --device cpu."

@@ -23,7 +23,7 @@ from quant.schemes import QuantizedMatrix, WeightFormat
 
 @dataclass(frozen=True)
 class PackedMatrices:
-    """What `pack` gave for each expert or head, or for one plain matrix, stacked along a new first dimension."""
+    """What `pack` gave for each expert or head, or for one plain matrix, stacked along a new dimension."""
 
     tensors: Mapping[str, Tensor]
     format: WeightFormat | None
@@ -38,6 +38,9 @@ class Backend:
 
     def __init__(self, device: torch.device) -> None:
         self.device = device
+
+    def __str__(self) -> str:
+        return f"the {self.name} back end"
 
     @property
     def fallbacks(self) -> list[str]:
@@ -131,7 +134,7 @@ class Backend:
         return torch.cat([angles.cos(), angles.sin()], dim=-1) * magnitude
 
     def rotate(self, x: Tensor, angles: Tensor, neighbours: bool = False) -> None:
-        """In place, turn the first channels of each head in pairs: i with i + frequencies, or 2i with 2i + 1."""
+        """In place, turn each head's first channels in pairs: i with i + frequencies, or else neighbours."""
         turned = x[..., : angles.shape[1]]
         first, second = (turned[..., 0::2], turned[..., 1::2]) if neighbours else turned.chunk(2, dim=-1)
         cos, sin = angles[:, None].chunk(2, dim=-1)
@@ -183,8 +186,9 @@ class Backend:
         return _attend(q, k, v, None, scale)
 
     def select(self, queries: Tensor, head_weights: Tensor, keys: Tensor, batch: Batch, count: int) -> Tensor:
-        """Each row's `count` best entries by sum over heads of weight * relu(query . key). Ties go to the lower.
+        """Each row's `count` best entries by the sum over heads of weight * relu(query . key).
 
+        Ties go to the lower position.
         Returns int32 [rows, (count + 1) * pool - 1]: the positions of those entries in ascending
         order, then those of the row's unfinished pool, then -1.
         """
@@ -237,7 +241,7 @@ class Backend:
         return torch.cat(outputs).flatten(1)
 
     def convolve(self, x: Tensor, taps: Tensor, history: Tensor, batch: Batch) -> Tensor:
-        """SiLU of a causal convolution of each channel. `history` [slots, taps - 1, width] keeps past inputs."""
+        """SiLU of a causal convolution of each channel. `history` [slots, taps - 1, width] has its past."""
         outputs = []
         for sequence, rows in sequences(batch):
             past = history[int(batch.slots[sequence])]

@@ -16,7 +16,7 @@ class LanguageModel(ABC):
 
     @abstractmethod
     def forward(self, batch: Batch) -> Tensor:
-        """Each row's hidden state before the final norm. The batch's state is updated."""
+        """Update the batch's state, and give a row for each position from which `logits` can go on."""
 
     @abstractmethod
     def logits(self, hidden: Tensor) -> Tensor: ...

@@ -45,8 +45,13 @@ class Llama(LanguageModel):
         x, angles = self.embed(batch), self.rotary(batch)
         for layer in self.layers:
             x = self.ops.add(x, layer.attention(layer.attention_norm(x), batch, angles), self.residual_scale)
-            x = self.ops.add(x, layer.feed_forward(layer.feed_forward_norm(x)), self.residual_scale)
+            if layer is not self.layers[-1]:
+                x = self._feed_forward(layer, x)
         return x
 
     def logits(self, hidden: Tensor) -> Tensor:
-        return self.head(self.norm(hidden))
+        # No state depends on the last feed-forward, so most rows of a prompt never need it.
+        return self.head(self.norm(self._feed_forward(self.layers[-1], hidden)))
+
+    def _feed_forward(self, layer: Layer, x: Tensor) -> Tensor:
+        return self.ops.add(x, layer.feed_forward(layer.feed_forward_norm(x)), self.residual_scale)

@@ -45,14 +45,16 @@ HEAD_SHAPE = weights(lm_head=(VOCAB_SIZE, HIDDEN))
 
 
 def llama():
-    config = DECODER | dict(architectures=["LlamaForCausalLM"], tie_word_embeddings=False)
+    config = DECODER | {"architectures": ["LlamaForCausalLM"], "tie_word_embeddings": False}
     return config, under("model", decoder_shapes(DENSE)) | HEAD_SHAPE
 
 
 def qwen2():
-    config = DECODER | dict(
-        architectures=["Qwen2ForCausalLM"], tie_word_embeddings=True, use_sliding_window=False
-    )
+    config = DECODER | {
+        "architectures": ["Qwen2ForCausalLM"],
+        "tie_word_embeddings": True,
+        "use_sliding_window": False,
+    }
     biases = {
         "q_proj.bias": (HEADS * HEAD,),
         "k_proj.bias": (KV_HEADS * HEAD,),
@@ -62,15 +64,15 @@ def qwen2():
 
 
 def qwen3():
-    config = DECODER | dict(architectures=["Qwen3ForCausalLM"], tie_word_embeddings=False, head_dim=HEAD)
+    config = DECODER | {"architectures": ["Qwen3ForCausalLM"], "tie_word_embeddings": False, "head_dim": HEAD}
     return config, under("model", decoder_shapes(DENSE | HEAD_NORMS)) | HEAD_SHAPE
 
 
 def qwen3_moe():
-    config = qwen3()[0] | dict(
-        architectures=["Qwen3MoeForCausalLM"], num_experts=EXPERTS, num_experts_per_tok=3,
-        moe_intermediate_size=64, norm_topk_prob=True, mlp_only_layers=[0],
-    )  # fmt: skip
+    config = qwen3()[0] | {
+        "architectures": ["Qwen3MoeForCausalLM"], "num_experts": EXPERTS, "num_experts_per_tok": 3,
+        "moe_intermediate_size": 64, "norm_topk_prob": True, "mlp_only_layers": [0],
+    }  # fmt: skip
     moe = HEAD_NORMS | {"mlp.gate.weight": (EXPERTS, HIDDEN)}
     for n in range(EXPERTS):
         moe |= under(
@@ -80,26 +82,28 @@ def qwen3_moe():
 
 
 def granitemoe():
-    config = DECODER | dict(
-        architectures=["GraniteMoeForCausalLM"], tie_word_embeddings=True, num_local_experts=EXPERTS,
-        num_experts_per_tok=3, attention_multiplier=0.125, embedding_multiplier=0.05,
-        residual_multiplier=0.6, logits_scaling=4.0,
-    )  # fmt: skip
+    config = DECODER | {
+        "architectures": ["GraniteMoeForCausalLM"], "tie_word_embeddings": True, "num_local_experts": EXPERTS,
+        "num_experts_per_tok": 3, "attention_multiplier": 0.125, "embedding_multiplier": 0.05,
+        "residual_multiplier": 0.6, "logits_scaling": 4.0,
+    }  # fmt: skip
     moe = weights(input_linear=(EXPERTS, 2 * MLP, HIDDEN), output_linear=(EXPERTS, HIDDEN, MLP))
     moe["router.layer.weight"] = (EXPERTS, HIDDEN)
     return config, under("model", decoder_shapes(under("block_sparse_moe", moe)))
 
 
 def idefics3():
-    vision = dict(
-        hidden_size=TOWER, intermediate_size=TOWER_MLP, num_hidden_layers=2, num_attention_heads=4,
-        image_size=TILE, patch_size=PATCH, hidden_act="gelu_pytorch_tanh", layer_norm_eps=1e-6,
-    )  # fmt: skip
-    config = dict(
-        architectures=["Idefics3ForConditionalGeneration"], tie_word_embeddings=False, scale_factor=MERGE,
-        image_token_id=TOKEN_ID["<image>"], text_config=DECODER | dict(model_type="llama"),
-        vision_config=vision, pad_token_id=TOKEN_ID["<|pad|>"],
-    )  # fmt: skip
+    vision = {
+        "hidden_size": TOWER, "intermediate_size": TOWER_MLP, "num_hidden_layers": 2,
+        "num_attention_heads": 4,
+        "image_size": TILE, "patch_size": PATCH, "hidden_act": "gelu_pytorch_tanh", "layer_norm_eps": 1e-6,
+    }  # fmt: skip
+    config = {
+        "architectures": ["Idefics3ForConditionalGeneration"], "tie_word_embeddings": False,
+        "scale_factor": MERGE,
+        "image_token_id": TOKEN_ID["<image>"], "text_config": DECODER | {"model_type": "llama"},
+        "vision_config": vision, "pad_token_id": TOKEN_ID["<|pad|>"],
+    }  # fmt: skip
     block = weights(layer_norm1=(TOWER,), layer_norm2=(TOWER,))
     block |= under("self_attn", {f"{part}_proj.weight": (TOWER, TOWER) for part in ("q", "k", "v", "out")})
     block |= under("mlp", weights(fc1=(TOWER_MLP, TOWER), fc2=(TOWER, TOWER_MLP)))
@@ -129,22 +133,20 @@ def draw(name, shape, seed):
 
 
 def write_image_settings(folder):
-    processor = dict(processor_class="Idefics3Processor")
-    images = dict(
-        image_processor_type="Idefics3ImageProcessor", do_convert_rgb=True, do_image_splitting=True,
-        do_normalize=True, do_pad=True, do_rescale=True, do_resize=True, image_mean=[0.5] * 3,
-        image_std=[0.5] * 3, max_image_size=dict(longest_edge=TILE), size=dict(longest_edge=3 * TILE),
-        resample=1, rescale_factor=1 / 255,
-    )  # fmt: skip
+    processor = {"processor_class": "Idefics3Processor"}
+    images = {
+        "image_processor_type": "Idefics3ImageProcessor", "do_convert_rgb": True, "do_image_splitting": True,
+        "do_normalize": True, "do_pad": True, "do_rescale": True, "do_resize": True, "image_mean": [0.5] * 3,
+        "image_std": [0.5] * 3, "max_image_size": {"longest_edge": TILE}, "size": {"longest_edge": 3 * TILE},
+        "resample": 1, "rescale_factor": 1 / 255,
+    }  # fmt: skip
     write_json(folder / "preprocessor_config.json", images | processor)
-    write_json(
-        folder / "processor_config.json", processor | dict(image_seq_len=(TILE // PATCH // MERGE) ** 2)
-    )
+    write_json(folder / "processor_config.json", processor | {"image_seq_len": (TILE // PATCH // MERGE) ** 2})
 
 
 def write(family, folder, seed):
     config, shapes = FAMILIES[family]()
-    write_json(folder / "config.json", config | dict(model_type=family, dtype="float32"))
+    write_json(folder / "config.json", config | {"model_type": family, "dtype": "float32"})
     tensors = {name: draw(name, shape, seed).astype(np.float32) for name, shape in shapes.items()}
     if family == "qwen2":  # Its table is its head too, and must give logits of a usual size.
         tensors["model.embed_tokens.weight"] /= 4

@@ -45,49 +45,51 @@ def make_config(family: str, s: Size):
         routed_scaling_factor=2.5, first_k_dense_replace=1, topk_group=1, tie_word_embeddings=False,
         **NAMED_IDS,
     )  # fmt: skip
-    kda = dict(num_heads=s.heads, head_dim=s.head_dim, short_conv_kernel_size=4)
+    kda = {"num_heads": s.heads, "head_dim": s.head_dim, "short_conv_kernel_size": 4}
     if family == "kimi_linear":  # Its layer lists count from 1.
-        return text | dict(
-            num_hidden_layers=8, model_max_length=MILLION, q_lora_rank=None, mla_use_nope=True,
-            num_experts=16, num_experts_per_token=4, num_shared_experts=1, num_expert_group=1,
-            moe_renormalize=True, moe_router_activation_func="sigmoid", routed_scaling_factor=2.446,
-            linear_attn_config=kda | dict(kda_layers=[1, 2, 3, 5, 6, 7], full_attn_layers=[4, 8]),
-        )  # fmt: skip
+        return text | {
+            "num_hidden_layers": 8, "model_max_length": MILLION, "q_lora_rank": None, "mla_use_nope": True,
+            "num_experts": 16, "num_experts_per_token": 4, "num_shared_experts": 1, "num_expert_group": 1,
+            "moe_renormalize": True, "moe_router_activation_func": "sigmoid", "routed_scaling_factor": 2.446,
+            "linear_attn_config": kda | {"kda_layers": [1, 2, 3, 5, 6, 7], "full_attn_layers": [4, 8]},
+        }  # fmt: skip
     # A key scores exactly 0 when ReLU silences every indexer head: 32 heads keep such ties away.
-    text |= dict(
-        max_position_embeddings=MILLION, index_n_heads=32, index_head_dim=128,
-        index_topk=s.index_topk, n_routed_experts=16, num_experts_per_tok=4, n_shared_experts=1,
-        n_group=1, norm_topk_prob=True, scoring_func="sigmoid", topk_method="noaux_tc",
-    )  # fmt: skip
+    text |= {
+        "max_position_embeddings": MILLION, "index_n_heads": 32, "index_head_dim": 128,
+        "index_topk": s.index_topk, "n_routed_experts": 16, "num_experts_per_tok": 4, "n_shared_experts": 1,
+        "n_group": 1, "norm_topk_prob": True, "scoring_func": "sigmoid", "topk_method": "noaux_tc",
+    }  # fmt: skip
     if family.startswith("deepseek"):
-        yarn = dict(
-            type="yarn", factor=MILLION / 4096, original_max_position_embeddings=4096,
-            beta_fast=32.0, beta_slow=1.0, mscale=1.0, mscale_all_dim=1.0,
-        )  # fmt: skip
-        return text | dict(
-            num_hidden_layers=4 if s.hidden < 1024 else 8, n_group=4, topk_group=2,
-            rms_norm_eps=1e-6, rope_theta=10000.0, rope_scaling=yarn,
-        )  # fmt: skip
+        yarn = {
+            "type": "yarn", "factor": MILLION / 4096, "original_max_position_embeddings": 4096,
+            "beta_fast": 32.0, "beta_slow": 1.0, "mscale": 1.0, "mscale_all_dim": 1.0,
+        }  # fmt: skip
+        return text | {
+            "num_hidden_layers": 4 if s.hidden < 1024 else 8, "n_group": 4, "topk_group": 2,
+            "rms_norm_eps": 1e-6, "rope_theta": 10000.0, "rope_scaling": yarn,
+        }  # fmt: skip
     # transformers can share a selection only with the very next layer, hence the adjacent 7 and 8.
     layers, sparse = range(9), [3, 7, 8]  # These lists count from 0.
     linear = [i for i in layers if i not in sparse]
+    lists = {"kda_layers": linear, "full_attn_layers": sparse}
     clamp = 2.0  # The published 10.0 would never bind on activations of unit scale.
-    text |= dict(
-        model_type="glm5_next_text", num_hidden_layers=len(layers), first_k_dense_replace=3,
-        layer_types=["deepseek_sparse_attention" if i in sparse else "linear_attention" for i in layers],
-        mlp_layer_types=["dense" if i < 3 else "sparse" for i in layers],
-        indexer_types=["shared" if i == 8 else "full" for i in layers],
-        linear_attn_config=kda | dict(gate_lower_bound=-5.0, kda_layers=linear, full_attn_layers=sparse),
-        qk_rope_head_dim=0, qk_nope_head_dim=2 * s.head_dim, v_head_dim=2 * s.head_dim,
-        mla_use_nope=True, index_kpool=4, index_kpool_always_select_tail=True,
-        hc_mult=4, hc_eps=1e-6, hc_sinkhorn_iters=20, swiglu_limit=clamp,
-    )  # fmt: skip
-    vision = dict(
-        model_type="glm5_next_vision", depth=2, hidden_size=s.vision, num_heads=s.vision // 64,
-        intermediate_size=2 * s.vision, out_hidden_size=s.hidden, projection_intermediate_size=s.dense,
-        patch_size=14, temporal_patch_size=2, spatial_merge_size=2, in_channels=3,
-        attention_bias=True, hidden_act="silu", rms_norm_eps=1e-5, swiglu_limit=clamp,
-    )  # fmt: skip
+    text |= {
+        "model_type": "glm5_next_text", "num_hidden_layers": len(layers), "first_k_dense_replace": 3,
+        "layer_types": ["deepseek_sparse_attention" if i in sparse else "linear_attention" for i in layers],
+        "mlp_layer_types": ["dense" if i < 3 else "sparse" for i in layers],
+        "indexer_types": ["shared" if i == 8 else "full" for i in layers],
+        "linear_attn_config": kda | {"gate_lower_bound": -5.0} | lists,
+        "qk_rope_head_dim": 0, "qk_nope_head_dim": 2 * s.head_dim, "v_head_dim": 2 * s.head_dim,
+        "mla_use_nope": True, "index_kpool": 4, "index_kpool_always_select_tail": True,
+        "hc_mult": 4, "hc_eps": 1e-6, "hc_sinkhorn_iters": 20, "swiglu_limit": clamp,
+    }  # fmt: skip
+    vision = {
+        "model_type": "glm5_next_vision", "depth": 2, "hidden_size": s.vision, "num_heads": s.vision // 64,
+        "intermediate_size": 2 * s.vision, "out_hidden_size": s.hidden,
+        "projection_intermediate_size": s.dense,
+        "patch_size": 14, "temporal_patch_size": 2, "spatial_merge_size": 2, "in_channels": 3,
+        "attention_bias": True, "hidden_act": "silu", "rms_norm_eps": 1e-5, "swiglu_limit": clamp,
+    }  # fmt: skip
     return dict(text_config=text, vision_config=vision, tie_word_embeddings=False, **MEDIA_IDS)
 
 
@@ -133,7 +135,7 @@ def draw(name: str, shape: tuple[int, ...], seed: int) -> torch.Tensor:
 
 
 def write(family, out, seed, size="tiny", dtype="float32"):
-    header = dict(model_type=family, architectures=[ARCHITECTURES[family]], dtype=dtype)
+    header = {"model_type": family, "architectures": [ARCHITECTURES[family]], "dtype": dtype}
     write_json(out / "config.json", header | make_config(family, SIZES[size]))
     with torch.device("meta"):
         model = getattr(transformers, ARCHITECTURES[family])(transformers.AutoConfig.from_pretrained(out))
@@ -147,9 +149,11 @@ def write(family, out, seed, size="tiny", dtype="float32"):
     save_file(tensors, out / "model.safetensors", metadata={"format": "pt"})
     write_tokenizer(out, framed_images=True)
     if family == "glm5_next":
-        images = dict(
-            processor_class="Glm5NextProcessor", image_processor_type="Glm5NextImageProcessor",
-            patch_size=14, temporal_patch_size=2, merge_size=2, min_image_tokens=16, max_image_tokens=256,
-            image_mean=[0.48145466, 0.4578275, 0.40821073], image_std=[0.26862954, 0.26130258, 0.27577711],
-        )  # fmt: skip
+        images = {
+            "processor_class": "Glm5NextProcessor", "image_processor_type": "Glm5NextImageProcessor",
+            "patch_size": 14, "temporal_patch_size": 2, "merge_size": 2, "min_image_tokens": 16,
+            "max_image_tokens": 256,
+            "image_mean": [0.48145466, 0.4578275, 0.40821073],
+            "image_std": [0.26862954, 0.26130258, 0.27577711],
+        }  # fmt: skip
         write_json(out / "preprocessor_config.json", images)

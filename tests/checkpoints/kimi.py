@@ -43,24 +43,24 @@ EPS = 1e-6
 # No key sets the vision norms' eps, and opinions reach 2^-7. A residual this large drowns it.
 VIT_SCALE = 128.0
 E2M1 = np.array([sign * x for sign in (1, -1) for x in (0, 0.5, 1, 1.5, 2, 3, 4, 6)], np.float32)
-MEDIA = dict(
-    patch_size=PATCH, merge_kernel_size=MERGE, in_patch_limit=1024, patch_limit_on_one_side=64,
-    image_mean=[0.5] * 3, image_std=[0.5] * 3, fixed_output_tokens=None,
-    transparent_bg_fill_stage="after_resize",
-    transparent_bg_config=dict(
-        pattern="chessboard", chessboard_square_size=8, chessboard_square_on_top_left=True,
-        chessboard_white_value=255, chessboard_gray_value=180,
-    ),
-)  # fmt: skip
+MEDIA = {
+    "patch_size": PATCH, "merge_kernel_size": MERGE, "in_patch_limit": 1024, "patch_limit_on_one_side": 64,
+    "image_mean": [0.5] * 3, "image_std": [0.5] * 3, "fixed_output_tokens": None,
+    "transparent_bg_fill_stage": "after_resize",
+    "transparent_bg_config": {
+        "pattern": "chessboard", "chessboard_square_size": 8, "chessboard_square_on_top_left": True,
+        "chessboard_white_value": 255, "chessboard_gray_value": 180,
+    },
+}  # fmt: skip
 
 
 def make_config(family, mxfp4, form):
-    common = NAMED_IDS | dict(tie_word_embeddings=False)
-    kda = dict(
-        num_heads=HEADS, head_dim=HEAD_DIM, short_conv_kernel_size=CONV, gate_lower_bound=-5.0,
-        use_full_rank_gate=True, full_attn_layers=form.mla_layers,
-        kda_layers=[n for n in range(1, form.layers + 1) if n not in form.mla_layers],
-    )  # fmt: skip
+    common = NAMED_IDS | {"tie_word_embeddings": False}
+    kda = {
+        "num_heads": HEADS, "head_dim": HEAD_DIM, "short_conv_kernel_size": CONV, "gate_lower_bound": -5.0,
+        "use_full_rank_gate": True, "full_attn_layers": form.mla_layers,
+        "kda_layers": [n for n in range(1, form.layers + 1) if n not in form.mla_layers],
+    }  # fmt: skip
     text = dict(
         model_type="kimi_linear", architectures=["KimiLinearForCausalLM"], vocab_size=VOCAB_SIZE,
         hidden_size=HIDDEN, intermediate_size=DENSE, num_hidden_layers=form.layers, rms_norm_eps=EPS,
@@ -77,35 +77,39 @@ def make_config(family, mxfp4, form):
         num_nextn_predict_layers=0, **common,
     )  # fmt: skip
     if family == "kimi_k31":
-        text["dsa_config"] = dict(
-            dsa_layers=form.mla_layers, index_num_heads=form.index_heads, index_head_dim=form.index_dim,
-            index_topk=INDEX_TOPK, index_rope_dim=0, index_k_norm_type="layernorm",
-            index_topk_freq=1, index_skip_topk_offset=1,
-        )  # fmt: skip
+        text["dsa_config"] = {
+            "dsa_layers": form.mla_layers, "index_num_heads": form.index_heads,
+            "index_head_dim": form.index_dim,
+            "index_topk": INDEX_TOPK, "index_rope_dim": 0, "index_k_norm_type": "layernorm",
+            "index_topk_freq": 1, "index_skip_topk_offset": 1,
+        }  # fmt: skip
     if mxfp4:
         packing = "mxfp4-pack-quantized"
-        scheme = dict(
-            type="float",
-            num_bits=4,
-            strategy="group",
-            group_size=32,
-            symmetric=True,
-            scale_dtype="torch.uint8",
-        )
-        text["quantization_config"] = dict(
-            quant_method="compressed-tensors", format=packing, quantization_status="compressed",
-            config_groups=dict(group_0=dict(format=packing, targets=["Linear"], weights=scheme)),
-            ignore=[r"re:(?!.*\.experts\.).*"],
-        )  # fmt: skip
-    vision = dict(
-        vt_num_hidden_layers=VIT_LAYERS, vt_hidden_size=VIT, vt_intermediate_size=VIT_MLP,
-        vt_num_attention_heads=HEADS, qkv_hidden_size=VIT_QKV, norm_type="rmsnorm", mlp_type="mlp2",
-        activation_func="gelu_pytorch_tanh", attn_bias=False, linear_bias=False, patch_embed_proj_bias=False,
-        patch_size=PATCH, init_pos_emb_height=GRID, init_pos_emb_width=GRID, init_pos_emb_time=4,
-        pos_emb_type="divided_fixed", pos_emb_interpolation_mode="bilinear",
-        merge_kernel_size=[MERGE, MERGE], merge_type="sd2_tpool", mm_projector_type="patchmergerv2",
-        mm_hidden_size=VIT, text_hidden_size=HIDDEN, projector_hidden_act="gelu", projector_ln_eps=1e-5,
-    )  # fmt: skip
+        scheme = {
+            "type": "float",
+            "num_bits": 4,
+            "strategy": "group",
+            "group_size": 32,
+            "symmetric": True,
+            "scale_dtype": "torch.uint8",
+        }
+        text["quantization_config"] = {
+            "quant_method": "compressed-tensors", "format": packing, "quantization_status": "compressed",
+            "config_groups": {"group_0": {"format": packing, "targets": ["Linear"], "weights": scheme}},
+            "ignore": [r"re:(?!.*\.experts\.).*"],
+        }  # fmt: skip
+    vision = {
+        "vt_num_hidden_layers": VIT_LAYERS, "vt_hidden_size": VIT, "vt_intermediate_size": VIT_MLP,
+        "vt_num_attention_heads": HEADS, "qkv_hidden_size": VIT_QKV, "norm_type": "rmsnorm",
+        "mlp_type": "mlp2",
+        "activation_func": "gelu_pytorch_tanh", "attn_bias": False, "linear_bias": False,
+        "patch_embed_proj_bias": False,
+        "patch_size": PATCH, "init_pos_emb_height": GRID, "init_pos_emb_width": GRID, "init_pos_emb_time": 4,
+        "pos_emb_type": "divided_fixed", "pos_emb_interpolation_mode": "bilinear",
+        "merge_kernel_size": [MERGE, MERGE], "merge_type": "sd2_tpool", "mm_projector_type": "patchmergerv2",
+        "mm_hidden_size": VIT, "text_hidden_size": HIDDEN, "projector_hidden_act": "gelu",
+        "projector_ln_eps": 1e-5,
+    }  # fmt: skip
     return dict(
         model_type=family, architectures=[ARCHITECTURES[family]], dtype="float32", **common,
         media_placeholder_token_id=MEDIA_IDS["image_token_id"], text_config=text, vision_config=vision,
@@ -139,7 +143,8 @@ def mla_shapes(indexed, form):
         g_proj=(HEADS * V_DIM, HIDDEN), o_proj=(HIDDEN, HEADS * V_DIM),
     )  # fmt: skip
     indexer = {"k_norm.bias": (form.index_dim,)} | weights(
-        wq_b=(form.index_heads * form.index_dim, Q_RANK), wk=(form.index_dim, HIDDEN), k_norm=(form.index_dim,),
+        wq_b=(form.index_heads * form.index_dim, Q_RANK), wk=(form.index_dim, HIDDEN),
+        k_norm=(form.index_dim,),
         weights_proj=(form.index_heads, HIDDEN),
     )  # fmt: skip
     return shapes | under("indexer", indexer) if indexed else shapes
@@ -227,5 +232,5 @@ def write(family, out, seed, mxfp4=False, long=False):
     tensors = {key: x for name, shape in shapes.items() for key, x in draw(name, shape, seed, mxfp4).items()}
     save_file(tensors, out / "model.safetensors", metadata={"format": "pt"})
     write_json(out / "config.json", make_config(family, mxfp4, form))
-    write_json(out / "preprocessor_config.json", dict(media_proc_cfg=MEDIA))
+    write_json(out / "preprocessor_config.json", {"media_proc_cfg": MEDIA})
     write_tokenizer(out, framed_images=True)

@@ -51,7 +51,8 @@ def alive(processes):
 class Server:
     """One `daybreak serve`, in a folder of its own that is also its TMPDIR."""
 
-    def __init__(self, *arguments, command=COMMAND, **variables):
+    def __init__(self, *arguments, command=COMMAND, echo=True, **variables):
+        self._echo = echo
         self._root = tempfile.TemporaryDirectory(prefix="daybreak-test-")
         self._log = Path(self._root.name) / "log"
         self.folder = Path(self._root.name) / "work"
@@ -78,7 +79,8 @@ class Server:
             self.process.wait(20)
         finally:
             self.process.kill()
-            print(self.output)  # Pytest shows it beside a failure.
+            if self._echo:
+                print(self.output)  # Pytest shows it beside a failure.
             self._root.cleanup()
 
     @property

@@ -25,7 +25,13 @@ def make_encoder(folder, **options):
 def make_engine(folder, max_num_batched_tokens=512, pages=None, **options):
     runner = make_runner(folder, max_num_batched_tokens=max_num_batched_tokens, max_model_len=4096, **options)
     runner.num_pages = pages or runner.num_pages
-    return Engine(runner, max_model_len=4096, max_num_seqs=64, max_num_batched_tokens=max_num_batched_tokens)
+    return Engine(
+        runner,
+        speculation=options.get("speculative_config"),
+        max_model_len=4096,
+        max_num_seqs=64,
+        max_num_batched_tokens=max_num_batched_tokens,
+    )
 
 
 def all_logits(runner, tokens, chunk_size=512, images=(), first=0):

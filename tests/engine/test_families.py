@@ -16,9 +16,9 @@ from tests.golden import golden_picture, read_golden, weights_digest
 
 pytestmark = pytest.mark.parametrize("backend", ["cpu", "reference"])
 
-EXACT = dict(quantization="none", dtype="float32")
-LLAMA3 = dict(rope_type="llama3", factor=8.0, low_freq_factor=1.0, high_freq_factor=4.0)
-YARN = dict(rope_type="yarn", factor=32.0)
+EXACT = {"quantization": "none", "dtype": "float32"}
+LLAMA3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
+YARN = {"rope_type": "yarn", "factor": 32.0}
 IMAGE = TOKEN_ID["<image>"]
 
 

@@ -20,11 +20,11 @@ def frequencies(draws=3000, logits=LOGITS, prompt_length=4, **settings):
 @pytest.mark.parametrize(
     ("settings", "processors"),
     [
-        (dict(temperature=1.0), []),
-        (dict(temperature=2.0, top_k=5), [hf.TemperatureLogitsWarper(2.0), hf.TopKLogitsWarper(5)]),
-        (dict(temperature=1.0, top_k=9, top_p=0.7), [hf.TopKLogitsWarper(9), hf.TopPLogitsWarper(0.7)]),
-        (dict(temperature=1.0, min_p=0.2), [hf.MinPLogitsWarper(0.2)]),
-        (dict(temperature=1.0, repetition_penalty=1.8), [hf.RepetitionPenaltyLogitsProcessor(1.8)]),
+        ({"temperature": 1.0}, []),
+        ({"temperature": 2.0, "top_k": 5}, [hf.TemperatureLogitsWarper(2.0), hf.TopKLogitsWarper(5)]),
+        ({"temperature": 1.0, "top_k": 9, "top_p": 0.7}, [hf.TopKLogitsWarper(9), hf.TopPLogitsWarper(0.7)]),
+        ({"temperature": 1.0, "min_p": 0.2}, [hf.MinPLogitsWarper(0.2)]),
+        ({"temperature": 1.0, "repetition_penalty": 1.8}, [hf.RepetitionPenaltyLogitsProcessor(1.8)]),
     ],
 )
 def test_draws_follow_the_distribution_that_transformers_gives(settings, processors):
@@ -32,6 +32,24 @@ def test_draws_follow_the_distribution_that_transformers_gives(settings, process
     expected, actual = scores.softmax(-1)[0].numpy(), frequencies(**settings)
     assert not actual[expected == 0].any()
     np.testing.assert_allclose(actual, expected, atol=0.03)
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_each_draw_is_the_one_that_a_full_sort_gives(seed):
+    random = np.random.default_rng(seed)
+    logits = random.normal(0, random.choice([0.1, 3, 30]), 2001).round(1).astype(np.float32)  # With ties.
+    top_k, top_p, min_p = (
+        random.choice([0, 1, 50, 9999]),
+        random.choice([1, 0.5, 0.97]),
+        random.choice([0, 0.013]),
+    )
+    weights = np.exp((logits - logits.max()).astype(float) / 0.8)
+    order = np.argsort(-weights, kind="stable")[: (weights >= min_p).sum()][: top_k or None]
+    kept = np.sort(order[: np.searchsorted(weights[order].cumsum(), top_p * weights[order].sum()) + 1])
+    for choice in range(10):
+        params = SamplingParams(9, 0, 0.8, top_p, int(top_k), min_p, seed=seed, choice=choice)
+        point = uniform(seed, choice, len(TOKENS)) * weights[kept].sum()
+        assert sample(logits, TOKENS, 4, params) == kept[np.searchsorted(weights[kept].cumsum(), point)]
 
 
 def test_presence_and_frequency_penalties_count_only_the_reply():
@@ -49,7 +67,7 @@ def test_bias_and_min_tokens():
 
 
 @pytest.mark.parametrize(
-    "settings", [dict(temperature=1e-6), dict(temperature=5e-324), dict(temperature=1.0, top_p=1e-9)]
+    "settings", [{"temperature": 1e-6}, {"temperature": 5e-324}, {"temperature": 1.0, "top_p": 1e-9}]
 )
 def test_extreme_settings_are_greedy(settings):
     assert frequencies(20, **settings)[LOGITS.argmax()] == 1

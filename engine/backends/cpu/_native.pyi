@@ -1,9 +1,14 @@
 from collections.abc import Sequence
 from enum import Enum
 
+import numpy as np
+from numpy.typing import NDArray
 from torch import Tensor
 
 def instruction_sets() -> list[str]: ...
+def draw(
+    scores: NDArray[np.float32], temperature: float, top_k: int, top_p: float, min_p: float, uniform: float
+) -> int: ...
 
 class Storage(Enum):
     float32 = ...

@@ -12,6 +12,7 @@ from engine.backends.cpu.arena import Arena
 from engine.backends.reference import Backend, PackedMatrices
 from engine.batch import Batch
 from families.layers import Activation, Gating, Routing
+from mesh.errors import SetupError
 from quant.schemes import QuantizedMatrix
 
 
@@ -29,11 +30,20 @@ class CpuBackend(Backend):
     name = "cpu"
     packing_version = 1
 
-    def __init__(self, threads: int, instruction_set: str | None = None) -> None:
+    def __init__(self, threads: int, instruction_set: str = "auto") -> None:
         super().__init__(torch.device("cpu"))
-        self.instruction_set = instruction_set or _native.instruction_sets()[0]
+        runnable = _native.instruction_sets()
+        if instruction_set not in ("auto", *runnable):
+            raise SetupError(
+                f"--instruction-set is {instruction_set}, but this processor runs only "
+                f"{' and '.join(runnable)}. Choose one of those, or leave it out."
+            )
+        self.instruction_set = runnable[0] if instruction_set == "auto" else instruction_set
         self._machine = _native.Machine(threads, self.instruction_set)
         self._empty = Arena().empty
+
+    def __str__(self) -> str:
+        return f"{super().__str__()} with {self.instruction_set} kernels"
 
     def pack(self, matrix: Tensor | QuantizedMatrix, gated: bool) -> dict[str, Tensor]:
         return packing.pack(matrix, gated)

@@ -2,6 +2,9 @@
 
 #include <new>
 #include <stdexcept>
+#if defined(__aarch64__) && defined(__linux__)
+#include <sys/auxv.h>
+#endif
 
 namespace daybreak {
 
@@ -10,6 +13,12 @@ namespace portable {
 void execute(const Operator&, Machine&);
 }
 namespace avx2 {
+void execute(const Operator&, Machine&);
+}
+namespace vnni {
+void execute(const Operator&, Machine&);
+}
+namespace neon {
 void execute(const Operator&, Machine&);
 }
 
@@ -22,7 +31,16 @@ struct Build {
 
 std::vector<Build> runnable_builds() {
   std::vector<Build> builds;
-#if defined(__x86_64__)
+#if defined(DAYBREAK_EMULATED)
+  builds.push_back({"vnni", vnni::execute});
+#elif defined(__aarch64__) && defined(__linux__)
+  if (getauxval(AT_HWCAP) & HWCAP_ASIMDDP) builds.push_back({"neon", neon::execute});
+#elif defined(__aarch64__)
+  builds.push_back({"neon", neon::execute});  // Every Arm Mac has the dot product.
+#elif defined(__x86_64__)
+  if (__builtin_cpu_supports("avx512vnni") && __builtin_cpu_supports("avx512bw") &&
+      __builtin_cpu_supports("avx512vl"))
+    builds.push_back({"vnni", vnni::execute});
   if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma"))
     builds.push_back({"avx2", avx2::execute});
 #endif

@@ -4,6 +4,7 @@
 #include <nanobind/stl/vector.h>
 
 #include "calls.h"
+#include "sampling.h"
 
 namespace daybreak {
 namespace {
@@ -17,12 +18,19 @@ void replay(Machine& machine, const Tape& tape) {
   for (const Operator& op : tape.operators) machine.run(op);
 }
 
+int64_t draw_token(const Tensor& scores, double temperature, int64_t top_k, double top_p, double min_p,
+                   double uniform) {
+  REQUIRE(scores.size() > 0 && temperature > 0);
+  return draw(vector_of(scores, scores.size()), scores.size(), {temperature, top_k, top_p, min_p}, uniform);
+}
+
 void make_weight(Weight* weight, const Tensor& panels, const Tensor& scales, Storage storage, int64_t outputs,
                  int64_t inputs, int planes, int rotation) {
   REQUIRE(panels.ndim() == 3 && panels.dtype() == nb::dtype<uint8_t>());
   const int64_t matrices = panels.shape(0), padded = panels.shape(1) * kPanel;
   REQUIRE(outputs <= padded && padded < outputs + kPanel);
   REQUIRE(planes <= 3 && (planes == 0 || inputs % kGroup == 0));
+  REQUIRE(rotation == 0 || ((rotation == 32 || rotation == 64 || rotation == 128) && inputs % rotation == 0));
   new (weight) Weight{static_cast<const uint8_t*>(panels.data()),
                       vector_of(scales, matrices * padded),
                       storage,
@@ -47,6 +55,7 @@ void make_batch(SizedBatch* batch, const Tensor& positions, const Tensor& row_st
 
 NB_MODULE(_native, module) {
   module.def("instruction_sets", instruction_sets);
+  module.def("draw", draw_token);
 
   nb::enum_<Storage>(module, "Storage")
       .value("float32", Storage::kFloat32)

@@ -15,7 +15,8 @@ constexpr int kPanel = 16;  // Outputs whose weights lie side by side.
 constexpr int kGroup = 32;  // Inputs that share a scale in 4-bit weights.
 constexpr int kMostStreams = 8;
 
-enum class Storage { kFloat32, kBFloat16, kFloat16, kInt8, kInt4, kFp4 };
+// kUnpacked is a kernel's own copy of 4-bit weights, with a byte for each code.
+enum class Storage { kFloat32, kBFloat16, kFloat16, kInt8, kInt4, kFp4, kUnpacked };
 
 template <class T>
 struct Rows {

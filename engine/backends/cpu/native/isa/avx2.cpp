@@ -1,4 +1,4 @@
-// The inner steps for AVX2 with FMA and F16C. portable.cpp says what each computes.
+// The inner steps for AVX2 with FMA and F16C. portable.h says what each computes.
 #define DAYBREAK_ISA avx2
 #define DAYBREAK_LANES 8
 #include <immintrin.h>
@@ -8,7 +8,7 @@
 namespace daybreak::avx2 {
 
 // As many rows as leave the sums in 16 registers. Tuned on Zen 3.
-constexpr int kFloatRows = 6, kInt8Rows = 5, kInt4Rows = 4;
+constexpr int kFloatRows = 6, kIntegerRows = 5;
 
 INLINE Vec multiply_add(Vec a, Vec b, Vec c) { return _mm256_fmadd_ps(a, b, c); }
 INLINE Vec max(Vec a, Vec b) { return _mm256_max_ps(a, b); }
@@ -41,9 +41,9 @@ INLINE WeightQuads fp4_levels(WeightQuads codes) {
 }
 
 // Stops GCC from regrouping an unrolled chain of additions into a tree, which spills registers.
-INLINE IntVec in_order(__m256i sums) {
+INLINE IntVec in_order(IntVec sums) {
   asm("" : "+x"(sums));
-  return (IntVec)sums;
+  return sums;
 }
 
 INLINE IntVec add_neighbours(__m256i x) { return (IntVec)_mm256_madd_epi16(x, _mm256_set1_epi16(1)); }
@@ -56,7 +56,7 @@ INLINE uint32_t unsafe_pairs(const int8_t* activations) {
 }
 
 INLINE IntVec dot(IntVec sums, WeightQuads weights, ActivationQuad quad) {
-  return in_order((__m256i)(sums + add_neighbours(_mm256_maddubs_epi16((__m256i)weights, quad))));
+  return in_order(sums + add_neighbours(_mm256_maddubs_epi16((__m256i)weights, quad)));
 }
 
 // A whole group fits 16 bits. An output has two such sums: of inputs 0, 1 and of 2, 3 modulo 4.
@@ -69,7 +69,7 @@ INLINE int32_t group_start(const int8_t* activations, int offset) {
 }
 INLINE IntVec group_begin(const int32_t* start) { return (IntVec)_mm256_set1_epi32(*start); }
 INLINE IntVec group_dot(IntVec sums, WeightQuads weights, ActivationQuad quad) {
-  return in_order(_mm256_add_epi16((__m256i)sums, _mm256_maddubs_epi16((__m256i)weights, quad)));
+  return in_order((IntVec)_mm256_add_epi16((__m256i)sums, _mm256_maddubs_epi16((__m256i)weights, quad)));
 }
 INLINE IntVec group_end(IntVec sums) { return add_neighbours((__m256i)sums); }
 

@@ -8,6 +8,7 @@
 
 #define UNROLL _Pragma("GCC unroll 16")
 #define INLINE inline __attribute__((always_inline))
+#define NOINLINE __attribute__((noinline))  // For a loop that needs all the registers.
 
 namespace daybreak::DAYBREAK_ISA {
 

@@ -1,4 +1,4 @@
-// The inner steps for NEON with the dot-product extension. portable.cpp says what each computes.
+// The inner steps for NEON with the dot-product extension. portable.h says what each computes.
 #define DAYBREAK_ISA neon
 #define DAYBREAK_LANES 4
 #include <arm_neon.h>
@@ -8,7 +8,7 @@
 namespace daybreak::neon {
 
 // A panel is four registers wide. As many rows as leave the sums in 32 registers.
-constexpr int kFloatRows = 6, kInt8Rows = 6, kInt4Rows = 3;
+constexpr int kFloatRows = 6, kIntegerRows = 4;
 
 INLINE Vec multiply_add(Vec a, Vec b, Vec c) { return vfmaq_f32(c, a, b); }
 INLINE Vec max(Vec a, Vec b) { return vmaxq_f32(a, b); }

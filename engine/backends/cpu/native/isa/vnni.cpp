@@ -1,4 +1,4 @@
-// The inner steps for AVX-512 with VNNI. portable.cpp says what each computes.
+// The inner steps for AVX-512 with VNNI. portable.h says what each computes.
 #define DAYBREAK_ISA vnni
 #define DAYBREAK_LANES 16
 #ifndef DAYBREAK_EMULATED  // A test supplies the intrinsics on a processor that lacks them.
@@ -10,7 +10,7 @@
 namespace daybreak::vnni {
 
 // A panel is one register wide, so it takes this many rows to hide the latency of a sum.
-constexpr int kFloatRows = 12, kInt8Rows = 12, kInt4Rows = 10;
+constexpr int kFloatRows = 12, kIntegerRows = 10;
 
 INLINE Vec multiply_add(Vec a, Vec b, Vec c) { return (Vec)_mm512_fmadd_ps((__m512)a, (__m512)b, (__m512)c); }
 INLINE Vec max(Vec a, Vec b) { return a > b ? a : b; }

@@ -46,6 +46,11 @@ void attend(const Attention& op, const AttentionTask& task) {
     for (int64_t p = 0; p * kPageTokens < std::min<int64_t>(kSegment, block.longest - start); ++p) {
       keys.pages[p] = op.keys.head<T>(pages[p], task.kv_head);
       values.pages[p] = op.values.head<T>(pages[p], task.kv_head);
+      // Pages are scattered, so each is a new stream that the hardware has to be shown.
+      for (int i = 0; i < 512; i += 64 / sizeof(T)) {
+        __builtin_prefetch(keys.pages[p] + i, 0, 2);
+        __builtin_prefetch(values.pages[p] + i, 0, 2);
+      }
     }
     block.attend(start, kSegment, values, op.scale, [&](int first, auto height, int64_t span) {
       score_tile<height>(queries + first, keys, span, scores);

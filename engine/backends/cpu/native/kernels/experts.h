@@ -47,7 +47,7 @@ inline Floats expand(const Experts& op, const Assignments& pairs, Machine& machi
   const int64_t width = op.down.inputs, panels = width / kPanel, stride = width + kPanel;
   const Floats hidden{machine.scratch<float>(pairs.size * stride), pairs.size, width, stride};
   const Inputs inputs = prepare_inputs(Heads::of(op.x), op.gate_up, machine);
-  const int64_t per_task = panels_per_task(panels * pairs.block_count / 4, machine);
+  const int64_t per_task = panels_per_task(panels * pairs.block_count / 2, op.x.rows, machine);
   const int64_t slices = ceil_div(panels, per_task);
 
   machine.pool.run(pairs.block_count * slices, [&](int64_t task, int) {
@@ -55,15 +55,15 @@ inline Floats expand(const Experts& op, const Assignments& pairs, Machine& machi
     const int64_t first_panel = task % slices * per_task;
     const RowBlock rows(op.gate_up, block.expert, inputs, block.count,
                         [&](int i) { return pairs.rows[block.first + i]; });
-    PanelRow gate[kRowBlock], up[kRowBlock];
-    for (int64_t panel = first_panel; panel < std::min(panels, first_panel + per_task); ++panel) {
-      rows.multiply(2 * panel, gate);
-      rows.multiply(2 * panel + 1, up);
-      for (int i = 0; i < block.count; ++i) {
-        float* const to = hidden[block.first + i] + panel * kPanel;
-        for (int h = 0; h < kPanelVectors; ++h) store(to + h * kLanes, glu(op.gating, gate[i][h], up[i][h]));
-      }
-    }
+    rows.multiply<2>(2 * first_panel, 2 * std::min(panels, first_panel + per_task),
+                     [&](int64_t panel, const PanelRow* gate) {
+                       const PanelRow* const up = gate + block.count;
+                       for (int i = 0; i < block.count; ++i) {
+                         float* const to = hidden[block.first + i] + panel / 2 * kPanel;
+                         for (int h = 0; h < kPanelVectors; ++h)
+                           store(to + h * kLanes, glu(op.gating, gate[i][h], up[i][h]));
+                       }
+                     });
   });
   return hidden;
 }
@@ -71,27 +71,29 @@ inline Floats expand(const Experts& op, const Assignments& pairs, Machine& machi
 // A task owns some output columns and visits the experts in order, which fixes each row's sum.
 inline void contract(const Experts& op, const Assignments& pairs, const Floats& hidden, Machine& machine) {
   const Inputs inputs = prepare_inputs(Heads::of(hidden), op.down, machine);
-  const int64_t panels = op.down.panels(), per_task = panels_per_task(panels, machine);
+  const int64_t panels = op.down.panels(), height = op.out.rows,
+                per_task = panels_per_task(2 * panels, height, machine);
+  // Sums are kept panel by panel. In place they would lie a row apart, and so in few cache sets.
+  PanelRow* const memory = machine.scratch<PanelRow>(machine.pool.threads() * per_task * height);
 
-  machine.pool.run(ceil_div(panels, per_task), [&](int64_t task, int) {
-    const int64_t first_panel = task * per_task, end_panel = std::min(panels, first_panel + per_task);
-    for (int64_t row = 0; row < op.out.rows; ++row) {
-      std::fill(op.out[row] + first_panel * kPanel, op.out[row] + end_panel * kPanel, 0.0f);
-    }
-    PanelRow results[kRowBlock];
+  machine.pool.run(ceil_div(panels, per_task), [&](int64_t task, int thread) {
+    const int64_t first_panel = task * per_task, width = std::min(per_task, panels - first_panel);
+    PanelRow* const sums = memory + thread * per_task * height;
+    std::memset(sums, 0, width * height * sizeof(PanelRow));
     for (int64_t b = 0; b < pairs.block_count; ++b) {
       const auto block = pairs.blocks[b];
       const RowBlock rows(op.down, block.expert, inputs, block.count, [&](int i) { return block.first + i; });
-      for (int64_t panel = first_panel; panel < end_panel; ++panel) {
-        rows.multiply(panel, results);
+      rows.multiply<1>(first_panel, first_panel + width, [&](int64_t panel, const PanelRow* results) {
         for (int i = 0; i < block.count; ++i) {
-          float* const to = op.out[pairs.rows[block.first + i]] + panel * kPanel;
+          PanelRow& sum = sums[(panel - first_panel) * height + pairs.rows[block.first + i]];
           const Vec share = splat(pairs.shares[block.first + i]);
-          for (int h = 0; h < kPanelVectors; ++h) {
-            store(to + h * kLanes, multiply_add(results[i][h], share, load(to + h * kLanes)));
-          }
+          for (int h = 0; h < kPanelVectors; ++h) sum[h] = multiply_add(results[i][h], share, sum[h]);
         }
-      }
+      });
+    }
+    for (int64_t row = 0; row < height; ++row) {
+      for (int64_t i = 0; i < width; ++i)
+        std::memcpy(op.out[row] + (first_panel + i) * kPanel, sums[i * height + row], sizeof(PanelRow));
     }
   });
 }

@@ -5,11 +5,23 @@
 
 namespace daybreak::DAYBREAK_ISA {
 
+constexpr float kLog2E = 1.44269504f;
+
+// 2^x for x up to 0. Exactly 1 there, and exactly 0 from -127 down.
+INLINE Vec falling_exp2(Vec x) {
+  x = max(splat(-127.0f), x);
+  const Vec shifted = x + (kRounder + 127), rest = x - (shifted - (kRounder + 127));
+  // A least-squares fit on [-0.5, 0.5], within 2e-7.
+  Vec series = splat(0.00132186773f);
+  for (float term : {0.00967170723f, 0.0555089306f, 0.240222379f, 0.693146856f, 1.0f})
+    series = multiply_add(series, rest, splat(term));
+  return series * (Vec)((IntVec)shifted << 23);
+}
+
 // Within two units in the last place. Exactly 1 at 0, and exactly 0 from -88 down.
 INLINE Vec exp(Vec x) {
   x = min(splat(88.0f), max(splat(-88.0f), x));
-  const Vec shifted = multiply_add(x, splat(1.44269504f), splat(kRounder + 127)),
-            n = shifted - (kRounder + 127);
+  const Vec shifted = multiply_add(x, splat(kLog2E), splat(kRounder + 127)), n = shifted - (kRounder + 127);
   // ln 2 in two parts, the first short enough that its product with n is exact.
   const Vec rest = multiply_add(n, splat(-1.42860682e-6f), multiply_add(n, splat(-0.693145752f), x));
   Vec series = splat(1.0f / 720);

@@ -32,25 +32,39 @@ INLINE Vec hadamard_of_lanes(Vec x) {
   return x;
 }
 
-// The unnormalized Walsh-Hadamard transform of each block, which is a power of two from 32 up.
+// The transform across N vectors that lie `gap` floats apart, after `prepare` of each.
+template <int N, class Prepare>
+INLINE void butterflies(const float* from, float* to, int gap, const Prepare& prepare) {
+  Vec x[N];
+  UNROLL for (int i = 0; i < N; ++i) x[i] = prepare(load(from + i * gap));
+  UNROLL for (int bit = 1; bit < N; bit <<= 1) {
+    UNROLL for (int i = 0; i < N; ++i) {
+      if (i & bit) continue;
+      const Vec a = x[i], b = x[i + bit];
+      x[i] = a + b;
+      x[i + bit] = a - b;
+    }
+  }
+  UNROLL for (int i = 0; i < N; ++i) store(to + i * gap, x[i]);
+}
+
+// The unnormalized Walsh-Hadamard transform of each block of 32, 64 or 128.
 inline void hadamard(const float* from, float* to, int64_t width, int block) {
-  for (int64_t i = 0; i < width; i += kLanes) store(to + i, hadamard_of_lanes(load(from + i)));
-  for (int gap = kLanes; gap < block; gap *= 2) {
-    for (float* run = to; run < to + width; run += 2 * gap) {
-      for (int i = 0; i < gap; i += kLanes) {
-        const Vec a = load(run + i), b = load(run + gap + i);
-        store(run + i, a + b);
-        store(run + gap + i, a - b);
-      }
+  const auto as_is = [](Vec x) { return x; };
+  for (int64_t start = 0; start < width; start += block) {
+    for (int64_t i = start; i < start + block; i += 32) {
+      butterflies<32 / kLanes>(from + i, to + i, kLanes, [](Vec x) { return hadamard_of_lanes(x); });
+    }
+    UNROLL for (int i = 0; i < 32; i += kLanes) {
+      if (block == 64) butterflies<2>(to + start + i, to + start + i, 32, as_is);
+      if (block == 128) butterflies<4>(to + start + i, to + start + i, 32, as_is);
     }
   }
 }
 
 inline void prepare_for_int8(Plane& plane, int64_t width) {
   int8_t* const codes = plane.codes;
-  int32_t sum = 0, count = 0;
-  for (int64_t k = 0; k < width; ++k) sum += codes[k];
-  plane.sum = sum;
+  int32_t count = 0;
   for (int64_t start = 0; start < width; start += 32) {
     for (uint32_t unsafe = unsafe_pairs(codes + start); unsafe;) {
       const int quad = __builtin_ctz(unsafe) / 4 * 4;
@@ -78,6 +92,7 @@ struct Inputs {
 inline void quantize_row(const float* x, const Weight& weight, Plane* planes, int8_t* memory,
                          int64_t plane_bytes, float* spare) {
   const int64_t width = weight.inputs;
+  const int planes_wanted = weight.planes;
   if (weight.rotation) {
     hadamard(x, spare, width, weight.rotation);
     x = spare;
@@ -89,14 +104,20 @@ inline void quantize_row(const float* x, const Weight& weight, Plane* planes, in
   const float factor = limit / peak;
   float scale = peak / limit / (weight.rotation ? std::sqrt(static_cast<float>(weight.rotation)) : 1);
 
-  for (int p = 0; p < weight.planes; ++p, scale *= 256, memory += plane_bytes) {
+  for (int p = 0; p < planes_wanted; ++p, scale *= 256, memory += plane_bytes) {
     // The bytes below are signed, so each borrows from this one when it is negative.
     const int32_t borrow = 0x808080 & ((1 << 8 * p) - 1);
+    IntVec sums = {};
     for (int64_t i = 0; i < width; i += kLanes) {
-      store_bytes(memory + i, (round_to_int(load(x + i) * factor) + borrow) >> 8 * p);
+      IntVec codes = round_to_int(load(x + i) * factor);
+      if (planes_wanted > 1) codes = (codes + borrow) << (24 - 8 * p) >> 24;
+      store_bytes(memory + i, codes);
+      sums += codes;
     }
+    int32_t sum = 0;
+    for (int lane = 0; lane < kLanes; ++lane) sum += sums[lane];
     void* const extra = memory + width;
-    planes[p] = {scale, memory, 0, 0, static_cast<Spill*>(extra), static_cast<int32_t*>(extra)};
+    planes[p] = {scale, memory, sum, 0, static_cast<Spill*>(extra), static_cast<int32_t*>(extra)};
     weight.storage == Storage::kInt8
         ? prepare_for_int8(planes[p], width)
         : prepare_for_groups(planes[p], width, weight.storage == Storage::kFp4 ? kFp4Offset : 8);

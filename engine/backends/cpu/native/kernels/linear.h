@@ -9,7 +9,7 @@ inline void run(const Linear& op, Machine& machine) {
   const Inputs inputs = prepare_inputs(op.x, op.weight, machine);
   const int64_t panels = op.weight.panels(), blocks = ceil_div(op.x.rows, kRowBlock);
   const int64_t heads = op.x.heads, outputs = op.weight.outputs;
-  const int64_t per_task = panels_per_task(heads * panels * blocks, machine),
+  const int64_t per_task = panels_per_task(heads * panels * blocks, op.x.rows, machine),
                 slices = ceil_div(panels, per_task);
 
   machine.pool.run(heads * blocks * slices, [&](int64_t task, int) {
@@ -17,17 +17,20 @@ inline void run(const Linear& op, Machine& machine) {
                   first_panel = task % slices * per_task;
     const int64_t first = op.x.rows * block / blocks, count = op.x.rows * (block + 1) / blocks - first;
     const RowBlock rows(op.weight, head, inputs, count, [&](int i) { return (first + i) * heads + head; });
-    PanelRow results[kRowBlock];
-    for (int64_t panel = first_panel; panel < std::min(panels, first_panel + per_task); ++panel) {
-      rows.multiply(panel, results);
-      for (int h = 0; h < kPanelVectors; ++h) {
-        const int64_t column = panel * kPanel + h * kLanes, left = outputs - column;
-        if (left <= 0) break;
-        const Vec bias = op.bias ? load(op.bias + column, left) : Vec{};
-        for (int i = 0; i < count; ++i)
-          store(op.out[first + i] + head * outputs + column, results[i][h] + bias, left);
+    const auto write_panel = [&](int64_t panel, const PanelRow* results) {
+      const int64_t stride = op.out.stride, column = panel * kPanel, left = outputs - column;
+      PanelRow bias = {};
+      if (op.bias) std::memcpy(bias, op.bias + column, std::min<int64_t>(left, kPanel) * sizeof(float));
+      float* to = op.out[first] + head * outputs + column;
+      for (int i = 0; i < count; ++i, to += stride) {
+        // The rows' next lines lie far apart, so no hardware prefetcher sees them coming.
+        __builtin_prefetch(to + kPanel, 1, 2);
+        UNROLL for (int h = 0; h < kPanelVectors; ++h) {
+          if (left > h * kLanes) store(to + h * kLanes, results[i][h] + bias[h], left - h * kLanes);
+        }
       }
-    }
+    };
+    rows.multiply<1>(first_panel, std::min(panels, first_panel + per_task), write_panel);
   });
 }
 

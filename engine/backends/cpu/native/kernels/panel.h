@@ -1,128 +1,18 @@
-// The heart of every matmul: some rows times one panel of weights.
-//
-// Each lane is one output, so nothing is summed across lanes. A panel comes from memory once and
-// stays in the first-level cache while tiles of rows pass over it.
+// Some rows times a run of panels. A panel comes from memory once, and stays in the first-level
+// cache while tiles of rows pass over it.
 #pragma once
 
-#include "kernels/inputs.h"
+#include "kernels/tiles.h"
 
 namespace daybreak::DAYBREAK_ISA {
 
 constexpr int kRowBlock = 160;  // Rows whose planes stay in the second-level cache together.
 constexpr int kMostPlanes = 3;
-using PanelRow = Vec[kPanelVectors];
-
-// Fetches the weights that come next, spread evenly over the work on this panel.
-struct Lookahead {
-  const uint8_t* next;
-  int64_t step;  // Bytes to advance for each cache line that a tile uses.
-
-  Lookahead(const uint8_t* panel, int64_t panel_bytes, int64_t tiles)
-      : next(panel + (tiles == 1 ? 2048 : panel_bytes)), step(ceil_div(64, tiles)) {}
-
-  INLINE void fetch() {
-    __builtin_prefetch(next);
-    next += step;
-  }
-};
-
-template <int R, class T>
-void float_tile(const T* panel, int64_t inputs, const float* const* rows, Lookahead& lookahead,
-                PanelRow* out) {
-  constexpr int kInputsPerLine = 64 / (kPanel * sizeof(T));
-  Lookahead ahead = lookahead;
-  Vec sums[R][kPanelVectors] = {};
-  int64_t k = 0;
-  for (; k + kInputsPerLine <= inputs; k += kInputsPerLine) {
-    ahead.fetch();
-    accumulate(sums, rows, k, panel + k * kPanel, kPanel, kInputsPerLine);
-  }
-  accumulate(sums, rows, k, panel + k * kPanel, kPanel, inputs - k);
-  lookahead = ahead;
-  UNROLL for (int r = 0; r < R; ++r) {
-    UNROLL for (int h = 0; h < kPanelVectors; ++h) out[r][h] = sums[r][h];
-  }
-}
-
-template <int R>
-void int8_tile(const uint8_t* panel, const float* scales, int64_t inputs, const Plane* const* planes,
-               Lookahead& lookahead, PanelRow* out) {
-  Lookahead ahead = lookahead;
-  const int8_t* codes[R];
-  IntVec sums[R][kPanelVectors];
-  UNROLL for (int r = 0; r < R; ++r) {
-    codes[r] = planes[r]->codes;
-    UNROLL for (int h = 0; h < kPanelVectors; ++h) sums[r][h] = IntVec{} - kInt8Offset * planes[r]->sum;
-  }
-  _Pragma("GCC unroll 2") for (int64_t k = 0; k < inputs; k += 4) {
-    ahead.fetch();
-    WeightQuads weights[kPanelVectors];
-    UNROLL for (int h = 0; h < kPanelVectors; ++h) weights[h] =
-        load_int8(panel + k * kPanel + h * sizeof(Vec));
-    UNROLL for (int r = 0; r < R; ++r) {
-      const ActivationQuad quad = load_quad(codes[r] + k);
-      UNROLL for (int h = 0; h < kPanelVectors; ++h) sums[r][h] = dot(sums[r][h], weights[h], quad);
-    }
-  }
-  lookahead = ahead;
-  UNROLL for (int r = 0; r < R; ++r) {
-    const Plane& plane = *planes[r];
-    for (const Spill* spill = plane.spills; spill < plane.spills + plane.spill_count; ++spill) {
-      UNROLL for (int h = 0; h < kPanelVectors; ++h) {
-        const auto weights = load_int8(panel + spill->input * kPanel + h * sizeof(Vec));
-        sums[r][h] = dot(sums[r][h], weights, load_quad(spill->quad));
-      }
-    }
-    UNROLL for (int h = 0; h < kPanelVectors; ++h) {
-      out[r][h] = to_float(sums[r][h]) * load(scales + h * kLanes) * plane.scale;
-    }
-  }
-}
-
-template <int R, bool kIsFp4>
-void nibble_tile(const uint8_t* panel, int64_t inputs, const Plane* const* planes, Lookahead& lookahead,
-                 PanelRow* out) {
-  Lookahead ahead = lookahead;
-  const int8_t* codes[R];
-  const int32_t* starts[R];
-  Vec totals[R][kPanelVectors] = {};
-  UNROLL for (int r = 0; r < R; ++r) {
-    codes[r] = planes[r]->codes;
-    starts[r] = planes[r]->group_starts;
-  }
-  for (int64_t group = 0; group < inputs / kGroup; ++group) {
-    IntVec sums[R][kPanelVectors];
-    UNROLL for (int r = 0; r < R; ++r) {
-      UNROLL for (int h = 0; h < kPanelVectors; ++h) sums[r][h] = group_begin(starts[r] + group);
-    }
-    UNROLL for (int k = 0; k < kGroup; k += 4) {
-      // A line holds inputs k to k + 3 in its low nibbles, and the next four in its high ones.
-      if (k % 8 == 0) ahead.fetch();
-      WeightQuads weights[kPanelVectors];
-      UNROLL for (int h = 0; h < kPanelVectors; ++h) {
-        weights[h] = read<WeightQuads>(panel + k / 8 * 64 + h * sizeof(Vec)) >> k % 8 & 0x0f0f0f0f;
-        if constexpr (kIsFp4) weights[h] = fp4_levels(weights[h]);
-      }
-      UNROLL for (int r = 0; r < R; ++r) {
-        const ActivationQuad quad = load_quad(codes[r] + group * kGroup + k);
-        UNROLL for (int h = 0; h < kPanelVectors; ++h) sums[r][h] = group_dot(sums[r][h], weights[h], quad);
-      }
-    }
-    panel += kGroup * kPanel / 2;
-    UNROLL for (int h = 0; h < kPanelVectors; ++h) {
-      const Vec scales = load(reinterpret_cast<const BFloat16*>(panel) + h * kLanes);
-      UNROLL for (int r = 0; r < R; ++r) {
-        totals[r][h] = multiply_add(to_float(group_end(sums[r][h])), scales, totals[r][h]);
-      }
-    }
-    panel += kPanel * sizeof(BFloat16);
-    if (group % 2) ahead.fetch();
-  }
-  lookahead = ahead;
-  UNROLL for (int r = 0; r < R; ++r) {
-    UNROLL for (int h = 0; h < kPanelVectors; ++h) out[r][h] = totals[r][h] * planes[r]->scale;
-  }
-}
+constexpr int kLongestRun = 32;  // Of panels, in one task.
+// One row is bound by memory, and a core reads four streams a quarter faster than one (Zen 3).
+constexpr int kStreams = 4;
+// For many tiles, 4-bit codes are unpacked once, if the panel has no more inputs than this.
+constexpr int kMostUnpacked = 1536;
 
 // Up to kRowBlock chosen rows of an input, ready to meet the panels of one matrix.
 class RowBlock {
@@ -138,49 +28,71 @@ class RowBlock {
     }
   }
 
-  // Writes one PanelRow for each row.
-  void multiply(int64_t panel, PanelRow* out) const {
-    panel += first_panel_;
-    if (!weight_.planes) return multiply_floats(panel, out);
-    if (weight_.planes == 1) return multiply_planes(panel, out);
-    PanelRow parts[kRowBlock * kMostPlanes];
-    multiply_planes(panel, parts);
-    for (int i = 0; i < count_; ++i) {
-      const PanelRow* const row = parts + i * weight_.planes;
-      for (int h = 0; h < kPanelVectors; ++h) {
-        out[i][h] = weight_.planes == 2 ? row[0][h] + row[1][h] : row[0][h] + row[1][h] + row[2][h];
-      }
+  // Calls body(panel, results) for every kTogether-th panel of a run. `results` has a PanelRow for
+  // each row, for that panel and then for those that follow it.
+  template <int kTogether, class Body>
+  INLINE void multiply(int64_t first, int64_t end, const Body& body) const {
+    PanelRow results[kTogether * kRowBlock];
+    const bool streamed = count_ == 1 && weight_.planes && (end - first) % kStreams == 0;
+    if (streamed) multiply_streams(first_panel_ + first, end - first, results);
+    for (int64_t panel = first; panel < end; panel += kTogether) {
+      for (int i = 0; i < kTogether && !streamed; ++i)
+        multiply_panel(first_panel_ + panel + i, results + i * count_);
+      body(panel, streamed ? results + (panel - first) : results);
     }
   }
 
  private:
-  void multiply_floats(int64_t panel, PanelRow* out) const {
+  void multiply_panel(int64_t panel, PanelRow* out) const {
     const uint8_t* const bytes = weight_.data + panel * weight_.panel_bytes;
-    Lookahead ahead(bytes, weight_.panel_bytes, ceil_div(count_, kFloatRows));
-    with_float_type(weight_.storage, [&](auto type) {
-      const auto* values = reinterpret_cast<const decltype(type)*>(bytes);
-      for_tiles<kFloatRows>(count_, [&](int first, auto height) {
-        float_tile<height>(values, weight_.inputs, floats_ + first, ahead, out + first);
+    const auto lookahead = [&](int64_t tiles) {
+      return Lookahead(bytes, tiles == 1 ? 2048 : weight_.panel_bytes, tiles);
+    };
+    if (!weight_.planes) {
+      Lookahead ahead = lookahead(ceil_div(count_, kFloatRows));
+      return with_float_type(weight_.storage, [&](auto type) {
+        const auto* values = reinterpret_cast<const decltype(type)*>(bytes);
+        for_tiles<kFloatRows>(count_, [&](int first, auto height) {
+          float_tile<height>(values, weight_.inputs, floats_ + first, ahead, out + first);
+        });
       });
+    }
+    PanelRow parts[kRowBlock * kMostPlanes];
+    PanelRow* const to = weight_.planes == 1 ? out : parts;
+    const int rows = count_ * weight_.planes;
+    Lookahead ahead = lookahead(ceil_div(rows, kIntegerRows));
+    Weight weight = weight_;
+    alignas(64) uint8_t unpacked[kMostUnpacked / kGroup * group_bytes(Storage::kUnpacked)];
+    if (weight.storage != Storage::kInt8 && rows > 4 * kIntegerRows && weight.inputs <= kMostUnpacked) {
+      (weight.storage == Storage::kFp4 ? unpack<Storage::kFp4>
+                                       : unpack<Storage::kInt4>)(bytes, unpacked, weight.inputs / kGroup);
+      weight.data = unpacked;
+      weight.storage = Storage::kUnpacked;
+      panel = 0;
+    }
+    for_tiles<kIntegerRows>(rows, [&](int first, auto height) {
+      integer_tile<height, 1>(weight, panel, 0, planes_ + first, ahead, to + first);
     });
+    if (to != out) add_planes(parts, count_, out);
   }
 
-  void multiply_planes(int64_t panel, PanelRow* out) const {
-    const uint8_t* const bytes = weight_.data + panel * weight_.panel_bytes;
-    const int rows = count_ * weight_.planes;
-    if (weight_.storage == Storage::kInt8) {
-      Lookahead ahead(bytes, weight_.panel_bytes, ceil_div(rows, kInt8Rows));
-      for_tiles<kInt8Rows>(rows, [&](int first, auto height) {
-        int8_tile<height>(bytes, weight_.scales + panel * kPanel, weight_.inputs, planes_ + first, ahead,
-                          out + first);
-      });
-    } else {
-      Lookahead ahead(bytes, weight_.panel_bytes, ceil_div(rows, kInt4Rows));
-      for_tiles<kInt4Rows>(rows, [&](int first, auto height) {
-        const auto tile =
-            weight_.storage == Storage::kFp4 ? nibble_tile<height, true> : nibble_tile<height, false>;
-        tile(bytes, weight_.inputs, planes_ + first, ahead, out + first);
-      });
+  void multiply_streams(int64_t first_panel, int64_t panels, PanelRow* out) const {
+    PanelRow parts[kLongestRun * kMostPlanes];
+    PanelRow* const to = weight_.planes == 1 ? out : parts;
+    const int64_t step = panels / kStreams;
+    Lookahead ahead(weight_.data + first_panel * weight_.panel_bytes, 512, 1);
+    with_height<kMostPlanes>(weight_.planes, [&](auto planes) {
+      for (int64_t i = 0; i < step; ++i)
+        integer_tile<planes, kStreams>(weight_, first_panel + i, step, planes_, ahead, to + i * planes);
+    });
+    if (to != out) add_planes(parts, panels, out);
+  }
+
+  void add_planes(const PanelRow* parts, int64_t count, PanelRow* out) const {
+    for (int64_t i = 0, planes = weight_.planes; i < count; ++i, parts += planes) {
+      for (int h = 0; h < kPanelVectors; ++h) {
+        out[i][h] = planes == 2 ? parts[0][h] + parts[1][h] : parts[0][h] + parts[1][h] + parts[2][h];
+      }
     }
   }
 
@@ -201,10 +113,12 @@ INLINE void for_row_blocks(int64_t rows, const Body& body) {
   }
 }
 
-// Enough panels that claiming a task and fetching its rows cost little, and few enough that every
-// thread gets several tasks.
-inline int64_t panels_per_task(int64_t panels, const Machine& machine) {
-  return std::clamp<int64_t>(panels / (8 * machine.pool.threads()), 1, 8);
+// Enough panels that claiming a task costs little and its streams are long, and few enough that
+// every thread gets several tasks.
+inline int64_t panels_per_task(int64_t panels, int64_t rows, const Machine& machine) {
+  const int64_t threads = machine.pool.threads();
+  if (rows > kStreams) return std::clamp<int64_t>(panels / (8 * threads), 1, 8);
+  return kStreams * std::clamp<int64_t>(panels / (4 * threads * kStreams), 1, kLongestRun / kStreams / 2);
 }
 
 }  // namespace daybreak::DAYBREAK_ISA

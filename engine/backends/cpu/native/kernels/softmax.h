@@ -16,18 +16,17 @@ struct Softmax {
   float peak = -kInfinity, total = 0;
 
   // Turns a segment's `span` scores into weights, of which the query sees the first `visible`.
-  // Returns the factor that brings earlier sums to the new peak.
+  // Returns the factor that brings earlier sums to the new peak. The scale is positive.
   INLINE float absorb(float* scores, int64_t visible, int64_t span, float scale) {
-    Vec peaks = splat(peak), totals = {};
-    for (int64_t i = 0; i < span; i += kLanes) {
-      Vec scaled = load(scores + i) * scale;
-      if (i + kLanes > visible) scaled = keep_first(visible - i, scaled, -kInfinity);
-      store(scores + i, scaled);
-      peaks = max(peaks, scaled);
+    for (int64_t i = std::max<int64_t>(visible, 0) / kLanes * kLanes; i < span; i += kLanes) {
+      store(scores + i, keep_first(visible - i, load(scores + i), -kInfinity));
     }
-    const float new_peak = max_lanes(peaks), decay = exp(splat(peak - new_peak))[0];
+    Vec peaks = splat(peak), totals = {};
+    for (int64_t i = 0; i < span; i += kLanes) peaks = max(peaks, load(scores + i));
+    const float new_peak = max_lanes(peaks), factor = scale * kLog2E,
+                decay = falling_exp2(splat(peak - new_peak) * factor)[0];
     for (int64_t i = 0; i < span; i += kLanes) {
-      const Vec weights = exp(load(scores + i) - new_peak);
+      const Vec weights = falling_exp2((load(scores + i) - new_peak) * factor);
       store(scores + i, weights);
       totals += weights;
     }

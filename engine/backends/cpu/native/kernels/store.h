@@ -5,9 +5,14 @@
 
 namespace daybreak::DAYBREAK_ISA {
 
+template <int kStep, class T>
+INLINE void narrow_all(const float* __restrict from, T* __restrict to, int64_t count) {
+  for (int64_t i = 0; i < count; ++i) narrow(from[i], to + i * kStep);
+}
+
 inline void run(const Store& op, Machine& machine) {
   const Pages& pages = op.pages;
-  const int64_t token_step = pages.token_minor ? 1 : pages.width, step = pages.token_minor ? kPageTokens : 1;
+  const int64_t token_step = pages.token_minor ? 1 : pages.width;
   // Tasks own heads, not rows: neighbouring keys share cache lines.
   for_rows(machine, pages.heads, op.x.rows * pages.width, [&](int64_t head, int) {
     with_float_type(pages.storage, [&](auto type) {
@@ -17,7 +22,9 @@ inline void run(const Store& op, Machine& machine) {
                         page = op.batch.page_table[sequence][position / kPageTokens];
           auto* const to = pages.head<decltype(type)>(page, head) + position % kPageTokens * token_step;
           const float* const from = op.x[row] + head * pages.width;
-          for (int64_t i = 0, width = pages.width; i < width; ++i) narrow(from[i], to + i * step);
+          for (int64_t i = 0; i < pages.width; i += 16) __builtin_prefetch(from + 4 * op.x.stride + i);
+          pages.token_minor ? narrow_all<kPageTokens>(from, to, pages.width)
+                            : narrow_all<1>(from, to, pages.width);
         }
       }
     });

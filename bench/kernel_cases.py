@@ -1,0 +1,155 @@
+"""What bench.kernels times. Matmuls and attention have the Granite MoE's shapes, and the rest Kimi's."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+
+from engine.backends.cpu.backend import CpuBackend
+from engine.backends.reference import PackedMatrices
+from engine.batch import Batch
+from engine.pools import StatePools
+from families.layers import SWIGLU, Routing
+from families.state import PagedState, SlotState, StateLayout
+from mesh.settings import Quantization
+from quant.rounding import quantize
+from quant.schemes import Precision, format_for
+
+HIDDEN, EXPERT, EXPERTS, ACTIVE = 1024, 512, 32, 8
+# Weights are copied until they fill this much, so that they come from memory as a model's do.
+UNCACHED_BYTES = 200e6
+# The limit on a scheme's arithmetic, and how many of its multiply-adds one product takes.
+ARITHMETIC = {"none": ("float", 1), "w8a8": ("int8", 1), "w4a8": ("int4", 1), "w4a16": ("int4", 2)}
+
+
+@dataclass(frozen=True)
+class Case:
+    run: Callable[[], Any]
+    amount: float
+    limit: str  # "bytes", or a kind of multiply-add.
+
+
+def _weight(
+    ops: CpuBackend, scheme: Quantization, shape: tuple[int, int], count: int, gated: bool = False
+) -> tuple[Callable[[], Any], int]:
+    """A maker of fresh copies, and their size."""
+    values, format = torch.randn(shape).bfloat16(), format_for(scheme, Precision.ANY, shape[1])
+    packed = ops.pack(quantize(values, format) if format else values, gated)
+
+    def copy() -> Any:
+        # numpy asks for huge pages, as the weight cache does.
+        stacks = {
+            name: torch.from_numpy(t.view(torch.uint8).numpy()[None].repeat(count, 0)).view(t.dtype)
+            for name, t in packed.items()
+        }
+        return ops.bind(PackedMatrices(stacks, format, *shape))
+
+    return copy, count * sum(tensor.nbytes for tensor in packed.values())
+
+
+def _matmul(run: Callable[[], Any], scheme: Quantization, rows: int, size: float, products: float) -> Case:
+    limit, factor = ARITHMETIC[scheme]
+    return Case(run, size, "bytes") if rows == 1 else Case(run, factor * rows * products, limit)
+
+
+def linear(scheme: Quantization, rows: int, ops: CpuBackend) -> Case:
+    copy, size = _weight(ops, scheme, (4 * HIDDEN, HIDDEN), 1)
+    weights, x = (
+        [copy() for _ in range(int(UNCACHED_BYTES / size) if rows == 1 else 4)],
+        torch.randn(rows, HIDDEN),
+    )
+
+    def run() -> None:
+        for weight in weights:
+            ops.linear(x, weight)
+
+    return _matmul(run, scheme, rows, len(weights) * size, len(weights) * 4 * HIDDEN**2)
+
+
+def experts(scheme: Quantization, rows: int, ops: CpuBackend) -> Case:
+    gate_up, gate_up_size = _weight(ops, scheme, (2 * EXPERT, HIDDEN), EXPERTS, gated=True)
+    down, down_size = _weight(ops, scheme, (HIDDEN, EXPERT), EXPERTS)
+    size = (gate_up_size + down_size) * (ACTIVE / EXPERTS if rows == 1 else 1)
+    layers = [(gate_up(), down()) for _ in range(max(2, int(UNCACHED_BYTES / size)))]
+    x, logits = torch.randn(rows, HIDDEN), torch.randn(rows, EXPERTS)
+
+    def run() -> None:
+        for weights in layers:
+            ops.experts(x, *ops.route(logits, Routing(ACTIVE)), *weights, SWIGLU)
+
+    return _matmul(run, scheme, rows, len(layers) * size, len(layers) * ACTIVE * 3 * EXPERT * HIDDEN)
+
+
+def _last_rows(rows: int, context: int, *paged: PagedState, slots: tuple[SlotState, ...] = ()) -> Batch:
+    state = StatePools(
+        StateLayout(paged, slots), torch.bfloat16, context // 32, 1, torch.device("cpu")
+    ).tensors
+    for tensor in state.values():
+        tensor.uniform_(-1, 1)
+    counting, starts = torch.arange(context, dtype=torch.int32), torch.tensor([0, rows], dtype=torch.int32)
+    return Batch(
+        counting[-rows:], counting[-rows:], starts, counting[None, : context // 32], counting[:1], state
+    )
+
+
+def attention(rows: int, context: int, layers: int, ops: CpuBackend) -> Case:
+    paged = [PagedState(f"{n}{part}", 8, 64, is_key=part == "k") for n in range(layers) for part in "kv"]
+    batch, q = _last_rows(rows, context, *paged), torch.randn(rows, 16 * 64)
+
+    def run() -> None:
+        for n in range(layers):
+            ops.paged_attention(q, batch.state[f"{n}k"], batch.state[f"{n}v"], batch, 0.125)
+
+    keys = layers * rows * (context - rows / 2)
+    return Case(run, keys * 2 * 8 * 64 * 2, "bytes") if rows == 1 else Case(run, keys * 2 * 16 * 64, "float")
+
+
+def select(rows: int, context: int, heads: int, size: int, count: int, ops: CpuBackend) -> Case:
+    batch = _last_rows(rows, context, PagedState("keys", 1, size, is_key=True))
+    arguments = torch.randn(rows, heads, size), torch.randn(rows, heads), batch.state["keys"], batch, count
+    return Case(partial(ops.select, *arguments), rows * (context - rows / 2) * heads * size, "float")
+
+
+def latent_attention(rows: int, context: int, count: int | None, ops: CpuBackend) -> Case:
+    batch = _last_rows(rows, context, PagedState("latents", 1, 512), PagedState("extra", 1, 64))
+    q = torch.randn(rows, 96, 576)
+    selection = torch.rand(rows, context - rows).topk(count).indices.sort().values.int() if count else None
+    arguments = (
+        q[..., :512],
+        q[..., 512:],
+        batch.state["latents"],
+        batch.state["extra"],
+        batch,
+        selection,
+        0.07,
+    )
+    return Case(
+        partial(ops.latent_attention, *arguments), rows * (count or context) * 96 * (576 + 512), "float"
+    )
+
+
+def delta_rule(rows: int, ops: CpuBackend) -> Case:
+    batch = _last_rows(rows, 512, PagedState("unused", 1, 8), slots=(SlotState("state", (96, 128, 128)),))
+    gates = torch.randn(rows, 96), torch.zeros(96), torch.zeros(96 * 128), -5.0
+    run = partial(ops.delta_rule, *torch.randn(4, rows, 96, 128), *gates, batch.state["state"], batch)
+    return Case(run, rows * 96 * 128 * 128 * 4, "float")
+
+
+CASES: dict[str, Callable[[CpuBackend], Case]] = {
+    **{
+        f"{kernel.__name__} {scheme}, {rows} rows": partial(kernel, scheme, rows)
+        for kernel, sizes in ((linear, (1, 512)), (experts, (1, 16, 512)))
+        for scheme in ARITHMETIC
+        for rows in sizes
+    },
+    "attention, 1 row": partial(attention, 1, 4096, 24),
+    "attention, 512 rows": partial(attention, 512, 4096, 1),
+    "select, 1 row": partial(select, 1, 131072, 32, 128, 2048),
+    "select, 64 rows": partial(select, 64, 32768, 32, 128, 2048),
+    "select narrow, 512 rows": partial(select, 512, 262144, 2, 32, 64),
+    "latent attention, 1 row": partial(latent_attention, 1, 8192, None),
+    "latent attention sparse, 16 rows": partial(latent_attention, 16, 65536, 2048),
+    "delta rule, 256 rows": partial(delta_rule, 256),
+}

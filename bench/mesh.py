@@ -1,0 +1,87 @@
+"""What the split costs: speed against the same engine called directly, start-up time, memory and idling.
+
+python -m bench.mesh [MODEL] [--quantization w8a8] [--rounds 5]
+"""
+
+import argparse
+import random
+import statistics
+import time
+
+from bench.servers import Timing, processes, timed
+from engine.engine import Engine
+from engine.runner import load_runner
+from engine.sequence import Request
+from engine.step import SamplingParams
+from families.registry import open_model
+from mesh.settings import Settings
+from tests.e2e.processes import GRANITE, Mesh
+
+IDLE_SECONDS = 20
+# Prompt tokens, new tokens, and the seconds that count.
+WORK = {
+    "prefill": (512, 1, lambda timing: timing.total),
+    "decode": (32, 128, lambda timing: timing.total - timing.first_token),
+    "both": (512, 64, lambda timing: timing.total),
+}
+
+
+def timed_directly(engine: Engine, prompt: list[int], count: int) -> Timing:
+    start, times = time.perf_counter(), []
+    engine.add(engine.prepare(Request(prompt, SamplingParams(count))))
+    while engine.has_work:
+        times += [time.perf_counter() - start for update in engine.step() if update.token_ids]
+    return Timing(times[0], times[-1], count, "")
+
+
+def report_footprint(mesh: Mesh, block_bytes: int) -> None:
+    """Before this process maps the weights, which would take a share of them."""
+    timed(mesh.http, prompt=random.choices(range(1000), k=512), max_tokens=32, ignore_eos=True)
+    members = processes(mesh)
+    total = sum(process.memory_full_info().pss for process in members)
+    packs = {
+        area.path: area.size
+        for process in members
+        for area in process.memory_maps()
+        if area.path.endswith(".pack")
+    }
+    weights, kv = sum(packs.values()), (16 + 17) * block_bytes
+    parts = {"weights": weights, "KV": kv, "the rest": total - weights - kv}
+    print("memory  ", " + ".join(f"{name} {size / 1e6:.0f} MB" for name, size in parts.items()))
+
+    def cpu_seconds() -> float:
+        return sum(sum(process.cpu_times()[:2]) for process in members)
+
+    before = cpu_seconds()
+    time.sleep(IDLE_SECONDS)
+    print(f"idle     {(cpu_seconds() - before) / IDLE_SECONDS:.1%} of a core")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("model", nargs="?", default=GRANITE)
+    parser.add_argument("--quantization", default="w8a8")
+    parser.add_argument("--rounds", type=int, default=5)
+    args = parser.parse_args()
+    settings = Settings(model=args.model, quantization=args.quantization)
+    model = open_model(settings)
+    block_bytes = load_runner(settings, model).block_bytes  # Also warms the weight cache.
+
+    start = time.perf_counter()
+    with Mesh(args.model, "--quantization", args.quantization, echo=False) as mesh:
+        print(f"ready    {time.perf_counter() - start:.1f} s")
+        report_footprint(mesh, block_bytes)
+        engine = Engine(
+            load_runner(settings, model), max_model_len=4096, max_num_seqs=1, max_num_batched_tokens=512
+        )
+        timed_directly(engine, [1] * 512, 4)
+        for name, (length, count, seconds) in WORK.items():
+            ratios = []
+            for prompt in (random.choices(range(1000), k=length) for _ in range(args.rounds)):
+                split = timed(mesh.http, prompt=prompt, max_tokens=count, ignore_eos=True)
+                ratios.append(seconds(timed_directly(engine, prompt, count)) / seconds(split))
+            print(f"{name:8} {statistics.median(ratios):.1%} of the direct speed", flush=True)
+
+
+if __name__ == "__main__":
+    main()

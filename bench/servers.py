@@ -1,0 +1,45 @@
+"""Timing one request to a running server, and the memory of a mesh."""
+
+import json
+import time
+from dataclasses import dataclass
+from typing import Any
+
+import httpx
+import psutil
+
+from tests.e2e.processes import Mesh
+
+
+@dataclass(frozen=True)
+class Timing:
+    first_token: float
+    total: float
+    tokens: int
+    text: str
+
+    @property
+    def decode_rate(self) -> float:
+        return (self.tokens - 1) / (self.total - self.first_token)
+
+
+def timed(http: httpx.Client, **body: Any) -> Timing:
+    """A greedy, streamed chat or completion."""
+    body |= {"temperature": 0, "stream": True, "stream_options": {"include_usage": True}}
+    route = "/v1/chat/completions" if "messages" in body else "/v1/completions"
+    start, first, tokens, text = time.perf_counter(), None, 0, ""
+    with http.stream("POST", route, json=body, timeout=None) as response:
+        response.raise_for_status()
+        for event in (json.loads(line[6:]) for line in response.iter_lines() if line.startswith("data: {")):
+            tokens = (event.get("usage") or {}).get("completion_tokens", tokens)
+            for choice in event["choices"]:
+                text += choice.get("text") or choice.get("delta", {}).get("content") or ""
+                if first is None and (text or "text" in choice or choice["finish_reason"]):
+                    first = time.perf_counter() - start
+    assert first is not None
+    return Timing(first, time.perf_counter() - start, tokens, text)
+
+
+def processes(mesh: Mesh) -> list[psutil.Process]:
+    """The launcher, its services and its Redis."""
+    return [psutil.Process(mesh.process.pid), *mesh.descendants()]

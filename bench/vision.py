@@ -1,0 +1,68 @@
+"""Time to the first token about one 512 x 512 picture: the mesh, transformers, and any other servers.
+
+    python -m bench.vision [PEER_URL ...] [--model MODEL] [--rounds 3]
+
+Each round has a new picture, which the model's own preprocessing enlarges and cuts into tiles.
+"""
+
+import argparse
+import base64
+import io
+import statistics
+import time
+from functools import partial
+
+import httpx
+import numpy as np
+import torch
+import transformers
+from PIL import Image
+
+from bench.servers import timed
+from tests.e2e.processes import SMOLVLM, Mesh
+
+QUESTION = {"type": "text", "text": "Describe this picture."}
+
+
+def ask_server(http: httpx.Client, picture: Image.Image) -> float:
+    picture.save(file := io.BytesIO(), "PNG")
+    url = "data:image/png;base64," + base64.b64encode(file.getvalue()).decode()
+    content = [{"type": "image_url", "image_url": {"url": url}}, QUESTION]
+    return timed(http, messages=[{"role": "user", "content": content}], max_tokens=1).total
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("peers", nargs="*", metavar="PEER_URL")
+    parser.add_argument("--model", default=SMOLVLM)
+    parser.add_argument("--rounds", type=int, default=3)
+    args = parser.parse_args()
+    processor = transformers.AutoProcessor.from_pretrained(args.model)
+    network = transformers.AutoModelForImageTextToText.from_pretrained(args.model, dtype=torch.float32)
+    text = processor.apply_chat_template(
+        [{"role": "user", "content": [{"type": "image"}, QUESTION]}], add_generation_prompt=True
+    )
+
+    def ask_transformers(picture: Image.Image) -> float:
+        start = time.perf_counter()
+        network.generate(**processor(text=text, images=[picture], return_tensors="pt"), max_new_tokens=1)
+        return time.perf_counter() - start
+
+    with Mesh(args.model, echo=False) as mesh:
+        runners = {"daybreak": partial(ask_server, mesh.http), "transformers": ask_transformers}
+        runners |= {
+            url: partial(ask_server, httpx.Client(base_url=url, trust_env=False)) for url in args.peers
+        }
+        rounds = []
+        for _ in range(args.rounds):
+            colours = np.random.default_rng().integers(0, 256, (8, 8, 3), dtype=np.uint8)
+            picture = Image.fromarray(colours).resize((512, 512), Image.Resampling.BICUBIC)
+            rounds.append({name: ask(picture) for name, ask in runners.items()})
+    for name in runners:
+        seconds = statistics.median(each[name] for each in rounds)
+        share = statistics.median(each["daybreak"] / each[name] for each in rounds)
+        print(f"{name:24} {seconds:6.2f} s   Daybreak takes {share:.0%} of it")
+
+
+if __name__ == "__main__":
+    main()

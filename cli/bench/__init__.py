@@ -1,0 +1,1 @@
+"""Internal: `daybreak bench`, a load generator for any OpenAI-compatible server."""

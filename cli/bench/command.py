@@ -1,0 +1,112 @@
+"""`daybreak bench` and its options."""
+
+import codecs
+import importlib.util
+import math
+import os
+import secrets
+from pathlib import Path
+from typing import Annotated
+
+from typer import Option
+
+from cli.bench.workload import Workload
+from cli.http import DEFAULT_URL, ApiKeyOption, UrlOption
+from mesh.errors import SetupError
+
+GOODPUT_KEYS = ("ttft", "tpot", "e2el")
+PLOT_SUFFIXES = (".png", ".svg", ".pdf")
+
+
+def bench(
+    url: UrlOption = DEFAULT_URL,
+    api_key: ApiKeyOption = None,
+    model: Annotated[str | None, Option(help="Default: the first that the server lists.")] = None,
+    against: Annotated[
+        str | None, Option(help="A second server, which gets the same requests in turns.")
+    ] = None,
+    against_api_key: Annotated[str | None, Option(envvar="DAYBREAK_AGAINST_API_KEY", help="Its key.")] = None,
+    against_model: Annotated[str | None, Option(help="Its model.")] = None,
+    num_prompts: Annotated[int, Option(min=1, help="Requests in a round.")] = 16,
+    input_len: Annotated[int, Option(min=1, help="Words in a prompt, each about a token.")] = 128,
+    prefix_len: Annotated[
+        int, Option(min=0, help="Further words that all prompts of a round begin with.")
+    ] = 0,
+    output_len: Annotated[int, Option(min=1, help="Tokens in a reply.")] = 64,
+    max_concurrency: Annotated[
+        int | None, Option(min=1, help="The most requests in flight. Default: all.")
+    ] = None,
+    request_rate: Annotated[
+        float | None, Option(help="Poisson arrivals a second. Default: all at once.")
+    ] = None,
+    rounds: Annotated[int, Option(min=1, help="Each has new prompts.")] = 1,
+    text: Annotated[
+        Path | None, Option(help="Take prompts from this text. Default: random common words.")
+    ] = None,
+    seed: Annotated[int | None, Option(help="Repeats the prompts, which a server may have cached.")] = None,
+    chat: Annotated[bool, Option("--chat", help="Use /v1/chat/completions, not /v1/completions.")] = False,
+    ignore_eos: Annotated[bool, Option(help="Ask for replies of the full length.")] = True,
+    goodput: Annotated[
+        list[str] | None, Option(metavar="KEY:MS", help="A limit on ttft, tpot or e2el. May be repeated.")
+    ] = None,
+    json_path: Annotated[Path | None, Option("--json", help="Write the figures to this file.")] = None,
+    plot: Annotated[Path | None, Option(help="Draw them in this .png, .svg or .pdf file.")] = None,
+) -> None:
+    """Measure an OpenAI-compatible server, alone or in turns against a second one."""
+    if request_rate is not None and not request_rate > 0:
+        raise SetupError(f"--request-rate is {request_rate}. Give a number above 0.")
+    if against_model and not against:
+        raise SetupError("--against-model is for a second server. Add --against, or leave it out.")
+    _check_outputs(json_path, plot)
+    rate = None if request_rate == math.inf else request_rate
+    workload = Workload(
+        num_prompts, input_len, prefix_len, output_len, max_concurrency or num_prompts, rate, chat, ignore_eos
+    )
+    corpus, limits = _read_words(text) if text else None, dict(map(_read_limit, goodput or []))
+
+    from cli.bench.load import Server  # Slow to import, and of no use to the other commands.
+    from cli.bench.run import run_benchmark
+
+    servers = [Server(url, api_key, model, ("--url", "--api-key"))]
+    if against:
+        servers.append(Server(against, against_api_key, against_model, ("--against", "--against-api-key")))
+    seed = secrets.randbits(32) if seed is None else seed
+    run_benchmark(servers, workload, corpus, rounds, seed, limits, json_path, plot)
+
+
+def _read_limit(text: str) -> tuple[str, float]:
+    key, _, number = text.partition(":")
+    if key not in GOODPUT_KEYS or not number.replace(".", "", 1).isdecimal():
+        raise SetupError(
+            f"--goodput is {text!r}. Give one of {', '.join(GOODPUT_KEYS)} and milliseconds, as in ttft:500."
+        )
+    return key, float(number)
+
+
+def _read_words(path: Path) -> list[str]:
+    try:
+        data = path.read_bytes()
+        is_utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+        words = data.decode("utf-16" if is_utf16 else "utf-8-sig").split()
+    except OSError as error:
+        raise SetupError(f"Cannot read --text {path}: {error.strerror}. Check the path.") from error
+    except UnicodeError as error:
+        raise SetupError(f"--text {path} is not UTF-8 or UTF-16 text. Save it as UTF-8.") from error
+    if not words:
+        raise SetupError(f"--text {path} has no words. Give another file, or leave it out.")
+    return words
+
+
+def _check_outputs(json_path: Path | None, plot: Path | None) -> None:
+    """Before the run, which may be long."""
+    for flag, path in (("--json", json_path), ("--plot", plot)):
+        if path and (
+            os.path.isdir(path) or not os.access(path if os.path.exists(path) else path.parent, os.W_OK)
+        ):
+            raise SetupError(
+                f"Cannot write {flag} {path}. Give a file in a folder that exists and is writable."
+            )
+    if plot and plot.suffix.lower() not in PLOT_SUFFIXES:
+        raise SetupError(f"--plot is {plot}. Give a name that ends in {', '.join(PLOT_SUFFIXES)}.")
+    if plot and not importlib.util.find_spec("matplotlib"):
+        raise SetupError("--plot needs matplotlib. Run `pip install matplotlib`.")

@@ -1,0 +1,184 @@
+// The heart of every matmul: a few rows times a panel of weights, with the sums in registers.
+//
+// Each lane is one output, so nothing is summed across lanes. A tile is R rows by S panels, which
+// lie `step` panels apart. The result for row r and panel s goes to out[s * step * R + r].
+#pragma once
+
+#include "kernels/inputs.h"
+
+namespace daybreak::DAYBREAK_ISA {
+
+using PanelRow = Vec[kPanelVectors];
+
+// Fetches the weights that come next, spread evenly over the work on this panel.
+struct Lookahead {
+  const uint8_t* next;
+  int64_t step;  // Bytes to advance for each cache line that a tile uses.
+
+  Lookahead(const uint8_t* panel, int64_t distance, int64_t tiles)
+      : next(panel + distance), step(ceil_div(64, tiles)) {}
+
+  template <int S = 1>
+  INLINE void fetch(int64_t stream_bytes = 0) {
+    UNROLL for (int s = 0; s < S; ++s) __builtin_prefetch(next + s * stream_bytes);
+    next += step;
+  }
+};
+
+template <int R, class T>
+NOINLINE void float_tile(const T* panel, int64_t inputs, const float* const* rows, Lookahead& lookahead,
+                         PanelRow* out) {
+  constexpr int kInputsPerLine = 64 / (kPanel * sizeof(T));
+  Lookahead ahead = lookahead;
+  Vec sums[R][kPanelVectors] = {};
+  int64_t k = 0;
+  for (; k + kInputsPerLine <= inputs; k += kInputsPerLine) {
+    ahead.fetch();
+    accumulate(sums, rows, k, panel + k * kPanel, kPanel, kInputsPerLine);
+  }
+  accumulate(sums, rows, k, panel + k * kPanel, kPanel, inputs - k);
+  lookahead = ahead;
+  UNROLL for (int r = 0; r < R; ++r) {
+    UNROLL for (int h = 0; h < kPanelVectors; ++h) out[r][h] = sums[r][h];
+  }
+}
+
+template <int R, int S>
+NOINLINE void int8_tile(const Weight& weight, int64_t first_panel, int64_t step, const Plane* const* planes,
+                        Lookahead& lookahead, PanelRow* out) {
+  const uint8_t* const panel = weight.data + first_panel * weight.panel_bytes;
+  const int64_t apart = step * weight.panel_bytes, inputs = weight.inputs;
+  Lookahead ahead = lookahead;
+  const int8_t* codes[R];
+  IntVec sums[S][R][kPanelVectors] = {};
+  UNROLL for (int r = 0; r < R; ++r) codes[r] = planes[r]->codes;
+  for (int64_t start = 0; start < inputs; start += 16) {
+    UNROLL for (int quad = 0; quad < 4; ++quad) {
+      const int64_t k = start + 4 * quad;
+      ahead.fetch<S>(apart);
+      UNROLL for (int s = 0; s < S; ++s) {
+        WeightQuads weights[kPanelVectors];
+        UNROLL for (int h = 0; h < kPanelVectors; ++h) weights[h] =
+            load_int8(panel + s * apart + k * kPanel + h * sizeof(Vec));
+        UNROLL for (int r = 0; r < R; ++r) {
+          const ActivationQuad activations = load_quad(codes[r] + k);
+          UNROLL for (int h = 0; h < kPanelVectors; ++h) sums[s][r][h] =
+              dot(sums[s][r][h], weights[h], activations);
+        }
+      }
+    }
+  }
+  lookahead = ahead;
+  UNROLL for (int r = 0; r < R; ++r) {
+    const Plane& plane = *planes[r];
+    IntVec rest[S][kPanelVectors] = {};
+    for (const Spill* spill = plane.spills; spill < plane.spills + plane.spill_count; ++spill) {
+      UNROLL for (int s = 0; s < S; ++s) {
+        UNROLL for (int h = 0; h < kPanelVectors; ++h) {
+          const auto weights = load_int8(panel + s * apart + spill->input * kPanel + h * sizeof(Vec));
+          rest[s][h] = dot(rest[s][h], weights, load_quad(spill->quad));
+        }
+      }
+    }
+    UNROLL for (int s = 0; s < S; ++s) {
+      const float* const scales = weight.scales + (first_panel + s * step) * kPanel;
+      UNROLL for (int h = 0; h < kPanelVectors; ++h) {
+        const IntVec sum = sums[s][r][h] + (rest[s][h] - kInt8Offset * plane.sum);
+        out[s * step * R + r][h] = to_float(sum) * load(scales + h * kLanes) * plane.scale;
+      }
+    }
+  }
+}
+
+// A group of 4-bit weights is its codes, then a scale for each output.
+constexpr int code_bytes(Storage storage) {
+  return kGroup * kPanel / (storage == Storage::kUnpacked ? 1 : 2);
+}
+constexpr int group_bytes(Storage storage) { return code_bytes(storage) + kPanel * sizeof(BFloat16); }
+
+// Vector h of a group's inputs k to k + 3.
+template <Storage kStorage>
+INLINE WeightQuads load_codes(const uint8_t* group, int k, int h) {
+  if (kStorage == Storage::kUnpacked) return read<WeightQuads>(group + k * kPanel + h * sizeof(Vec));
+  // A line holds four inputs in its low nibbles, and the next four in its high ones.
+  const WeightQuads codes = read<WeightQuads>(group + k / 8 * 64 + h * sizeof(Vec)) >> k % 8 & 0x0f0f0f0f;
+  return kStorage == Storage::kFp4 ? fp4_levels(codes) : codes;
+}
+
+template <Storage kStorage>
+void unpack(const uint8_t* from, uint8_t* to, int64_t groups) {
+  for (; groups > 0; --groups, from += group_bytes(kStorage), to += group_bytes(Storage::kUnpacked)) {
+    UNROLL for (int k = 0; k < kGroup; k += 4) {
+      UNROLL for (int h = 0; h < kPanelVectors; ++h)
+          write(to + k * kPanel + h * sizeof(Vec), load_codes<kStorage>(from, k, h));
+    }
+    std::memcpy(to + code_bytes(Storage::kUnpacked), from + code_bytes(kStorage), kPanel * sizeof(BFloat16));
+  }
+}
+
+// Adds one group of 4-bit weights, which begins at `bytes`, to the rows' totals.
+template <int R, Storage kStorage>
+INLINE void add_group(const uint8_t* bytes, int64_t group, const int8_t* const* codes,
+                      const int32_t* const* starts, PanelRow* totals) {
+  IntVec sums[R][kPanelVectors];
+  UNROLL for (int r = 0; r < R; ++r) {
+    UNROLL for (int h = 0; h < kPanelVectors; ++h) sums[r][h] = group_begin(starts[r] + group);
+  }
+  UNROLL for (int k = 0; k < kGroup; k += 4) {
+    WeightQuads weights[kPanelVectors];
+    UNROLL for (int h = 0; h < kPanelVectors; ++h) weights[h] = load_codes<kStorage>(bytes, k, h);
+    UNROLL for (int r = 0; r < R; ++r) {
+      const ActivationQuad quad = load_quad(codes[r] + group * kGroup + k);
+      UNROLL for (int h = 0; h < kPanelVectors; ++h) sums[r][h] = group_dot(sums[r][h], weights[h], quad);
+    }
+  }
+  UNROLL for (int h = 0; h < kPanelVectors; ++h) {
+    const Vec scales = load(reinterpret_cast<const BFloat16*>(bytes + code_bytes(kStorage)) + h * kLanes);
+    UNROLL for (int r = 0; r < R; ++r) totals[r][h] =
+        multiply_add(to_float(group_end(sums[r][h])), scales, totals[r][h]);
+  }
+}
+
+template <int R, int S, Storage kStorage>
+NOINLINE void nibble_tile(const Weight& weight, int64_t first_panel, int64_t step, const Plane* const* planes,
+                          Lookahead& lookahead, PanelRow* out) {
+  const uint8_t* panel = weight.data + first_panel * weight.panel_bytes;
+  const int64_t apart = step * weight.panel_bytes, groups = weight.inputs / kGroup;
+  Lookahead ahead = lookahead;
+  const int8_t* codes[R];
+  const int32_t* starts[R];
+  PanelRow totals[S][R] = {};
+  UNROLL for (int r = 0; r < R; ++r) {
+    codes[r] = planes[r]->codes;
+    starts[r] = planes[r]->group_starts;
+  }
+  for (int64_t group = 0; group < groups; ++group, panel += group_bytes(kStorage)) {
+    // A packed group is four and a half lines.
+    UNROLL for (int line = 0; line < 4; ++line) ahead.fetch<S>(apart);
+    if (group % 2) ahead.fetch<S>(apart);
+    for (int s = 0; s < S; ++s) add_group<R, kStorage>(panel + s * apart, group, codes, starts, totals[s]);
+  }
+  lookahead = ahead;
+  for (int s = 0; s < S; ++s) {
+    UNROLL for (int r = 0; r < R; ++r) {
+      UNROLL for (int h = 0; h < kPanelVectors; ++h) out[s * step * R + r][h] =
+          totals[s][r][h] * planes[r]->scale;
+    }
+  }
+}
+
+template <int R, int S>
+INLINE void integer_tile(const Weight& weight, int64_t first_panel, int64_t step, const Plane* const* planes,
+                         Lookahead& ahead, PanelRow* out) {
+  if (weight.storage == Storage::kInt4)
+    return nibble_tile<R, S, Storage::kInt4>(weight, first_panel, step, planes, ahead, out);
+  if (weight.storage == Storage::kFp4)
+    return nibble_tile<R, S, Storage::kFp4>(weight, first_panel, step, planes, ahead, out);
+  if constexpr (S == 1) {
+    if (weight.storage == Storage::kUnpacked)
+      return nibble_tile<R, 1, Storage::kUnpacked>(weight, first_panel, step, planes, ahead, out);
+  }
+  int8_tile<R, S>(weight, first_panel, step, planes, ahead, out);
+}
+
+}  // namespace daybreak::DAYBREAK_ISA

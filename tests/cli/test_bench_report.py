@@ -1,0 +1,45 @@
+import random
+
+import pytest
+
+from cli.bench.load import Outcome, Round
+from cli.bench.report import advantages, summarize
+from cli.bench.workload import Workload, plan_round
+
+QUICK, SLOW = Outcome([0.1, 0.12, 0.14], 10, 3), Outcome([0.5, 0.9], 20, 5)
+
+
+def test_figures_by_hand():
+    result = summarize("a", "m", [Round(2, [QUICK, SLOW, Outcome([0.01], error="cut")])], {"tpot": 50})
+    assert (result.completed, result.errors) == (2, {"cut": 1})
+    assert result.figures == pytest.approx(
+        {
+            "ttft_median_ms": 300,
+            "ttft_p99_ms": 496,
+            "gap_median_ms": 20,
+            "gap_p99_ms": 392.4,
+            "output_tokens_per_second": 4,
+            "total_tokens_per_second": 19,
+            "requests_per_second": 1,
+            "goodput": 0.5,
+        }
+    )
+
+
+def test_an_advantage_is_above_one_for_less_waiting_and_for_more_work():
+    ratios = advantages(
+        summarize("a", "m", [Round(1, [QUICK])], {}), summarize("b", "m", [Round(4, [SLOW])], {"ttft": 1})
+    )
+    assert (ratios["ttft_median_ms"], ratios["requests_per_second"], ratios["goodput"]) == (5, 4, None)
+
+
+@pytest.mark.parametrize("corpus", [None, ["one", "two"]])
+def test_prompts_share_the_prefix_and_no_more_and_arrive_at_the_rate(corpus):
+    arrivals = plan_round(Workload(400, 9, 6, 1, 1, 50.0, False, True), corpus, random.Random(0))
+    words = [tuple(arrival.prompt.split()) for arrival in arrivals]
+    assert ({len(w) for w in words}, len({w[:6] for w in words}), len({w[6:10] for w in words})) == (
+        {15},
+        1,
+        400,
+    )
+    assert arrivals[-1].seconds == pytest.approx(8, rel=0.15)

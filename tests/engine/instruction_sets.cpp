@@ -1,0 +1,214 @@
+// Runs every operator on the same random inputs with two instruction sets, and prints how far the
+// results are apart. It needs no Python, so it can run under an emulator.
+#include <cmath>
+#include <cstdio>
+#include <cstring>
+#include <deque>
+#include <functional>
+#include <numeric>
+#include <random>
+
+#include "machine.h"
+
+using namespace daybreak;
+
+namespace {
+
+constexpr int kRows = 29, kLength = 300, kPages = 10;
+
+// Draws and owns one run's inputs.
+class Random {
+ public:
+  template <class T, class Draw>
+  T* fill(int64_t count, const Draw& draw) {
+    T* const values = reinterpret_cast<T*>(memory_.emplace_back(count * sizeof(T)).data());
+    for (int64_t i = 0; i < count; ++i) values[i] = draw(i);
+    return values;
+  }
+
+  // Eighths are exact in every float type, and so are the sums that choices depend on.
+  float eighth() { return static_cast<int>(bits_() % 33 - 16) / 8.0f; }
+  float* vector(int64_t count) {
+    return fill<float>(count, [&](int64_t) { return eighth(); });
+  }
+  Floats floats(int64_t rows, int64_t width) { return {vector(rows * width), rows, width, width}; }
+  Ints ints(int64_t width) {
+    return {fill<int32_t>(kRows * width, [](int64_t) { return 0; }), kRows, width, width};
+  }
+  Heads heads(int64_t heads, int64_t width) {
+    return {vector(kRows * heads * width), kRows, heads, width, heads * width, width};
+  }
+
+  // The 16-bit kinds get random signs and significands, with magnitudes from 0.5 to 2.
+  void* stored(Storage storage, int64_t count) {
+    if (storage == Storage::kFloat32) return vector(count);
+    const bool is_brain = storage == Storage::kBFloat16;
+    return fill<uint16_t>(count, [&](int64_t) {
+      return bits_() & (is_brain ? 0x80ff : 0x8780) | (is_brain ? 0x3f00 : 0x3800);
+    });
+  }
+
+  Pages pages(Storage storage, int64_t heads, int64_t width, bool token_minor,
+              int64_t entries = kPageTokens) {
+    const int64_t size = heads * width * entries;
+    return {stored(storage, kPages * size), storage, size, heads, width, entries, token_minor};
+  }
+
+  Weight weight(Storage storage, int planes, int64_t matrices, int64_t outputs, int64_t inputs) {
+    const int64_t panels = matrices * ((outputs + kPanel - 1) / kPanel), values = inputs * kPanel;
+    if (!planes) {
+      const int64_t bytes = values * (storage == Storage::kFloat32 ? 4 : 2);
+      return {static_cast<uint8_t*>(stored(storage, panels * values)),
+              nullptr,
+              storage,
+              matrices,
+              outputs,
+              inputs,
+              bytes,
+              0,
+              0};
+    }
+    constexpr int kCodeBytes = kGroup * kPanel / 2, kGroupBytes = kCodeBytes + 2 * kPanel;
+    const bool is_int8 = storage == Storage::kInt8;
+    const int64_t bytes = is_int8 ? values : inputs / kGroup * kGroupBytes;
+    const auto byte = [&](int64_t i) {
+      return !is_int8 && i % kGroupBytes >= kCodeBytes && i % 2 ? 0x3c : bits_();
+    };
+    const float* const scales = fill<float>(panels * kPanel, [&](int64_t) { return eighth() / 256; });
+    return {fill<uint8_t>(panels * bytes, byte),
+            scales,
+            storage,
+            matrices,
+            outputs,
+            inputs,
+            bytes,
+            planes,
+            is_int8 ? 32 : 0};
+  }
+
+  // The last rows of one sequence.
+  Batch batch() {
+    return {fill<int32_t>(kRows, [](int64_t i) { return kLength - kRows + i; }),
+            fill<int32_t>(2, [](int64_t i) { return i * kRows; }),
+            {fill<int32_t>(kPages, [](int64_t i) { return kPages - 1 - i; }), 1, kPages, kPages},
+            fill<int32_t>(1, [](int64_t) { return 0; })};
+  }
+
+ private:
+  std::mt19937 bits_;
+  std::deque<std::vector<char>> memory_;
+};
+
+using Case = std::function<Floats(Machine&, Random&)>;
+
+template <class Op>
+Floats result(Machine& machine, const Op& op) {
+  machine.run(op);
+  return op.out;
+}
+
+void compare(const char* instruction_set, const std::string& name, const Case& run) {
+  Machine tested(2, instruction_set), portable(1, "portable");
+  Random first, second;
+  const Floats actual = run(tested, first), expected = run(portable, second);
+  double error = 0, size = 0;
+  for (int64_t i = 0; i < actual.rows * actual.width; ++i) {
+    error += std::pow(actual.data[i] - expected.data[i], 2);
+    size += std::pow(expected.data[i], 2);
+  }
+  std::printf("%s %g\n", name.c_str(), std::sqrt(error / size));
+}
+
+void compare_matmuls(const char* set) {
+  const std::pair<Storage, int> kinds[] = {
+      {Storage::kFloat32, 0}, {Storage::kBFloat16, 0}, {Storage::kFloat16, 0},
+      {Storage::kInt8, 1},    {Storage::kInt8, 2},     {Storage::kInt4, 1},
+      {Storage::kInt4, 2},    {Storage::kFp4, 1},      {Storage::kFp4, 3}};
+  for (const auto& kind : kinds) {
+    const std::string name = std::to_string(static_cast<int>(kind.first)) + "x" + std::to_string(kind.second);
+    compare(set, "linear-" + name, [&](Machine& machine, Random& r) {
+      return result(machine, Linear{r.heads(2, 96), r.weight(kind.first, kind.second, 2, 43, 96),
+                                    r.vector(43), r.floats(kRows, 86)});
+    });
+    compare(set, "experts-" + name, [&](Machine& machine, Random& r) {
+      const Route route{r.floats(kRows, 6), nullptr, {false, false, 2, 1, 1}, r.floats(kRows, 3), r.ints(3)};
+      machine.run(route);
+      return result(machine, Experts{r.floats(kRows, 64),
+                                     route.shares,
+                                     route.experts,
+                                     r.weight(kind.first, kind.second, 6, 64, 64),
+                                     r.weight(kind.first, kind.second, 6, 48, 32),
+                                     {Activation::kSitu, 4, 25},
+                                     r.floats(kRows, 48)});
+    });
+  }
+}
+
+void compare_attention(const char* set) {
+  for (const Storage storage : {Storage::kFloat32, Storage::kBFloat16, Storage::kFloat16}) {
+    const std::string name = std::to_string(static_cast<int>(storage));
+    compare(set, "attention-" + name, [&](Machine& machine, Random& r) {
+      const Attention op{r.floats(kRows, 4 * 42),
+                         r.pages(storage, 2, 42, true),
+                         r.pages(storage, 2, 42, false),
+                         r.batch(),
+                         0.1f,
+                         true,
+                         r.floats(kRows, 4 * 42)};
+      const Floats fresh = r.floats(kRows, 84);
+      machine.run(Store{fresh, op.keys, op.batch});
+      machine.run(Store{fresh, op.values, op.batch});
+      return result(machine, op);
+    });
+    for (const int pool : {0, 1, 4}) {
+      compare(set, "latent-" + name + "-" + std::to_string(pool), [&](Machine& machine, Random& r) {
+        Ints selection = {};
+        if (pool) {
+          const Select op{r.heads(5, 24),
+                          r.floats(kRows, 5),
+                          r.pages(storage, 1, 24, true, kPageTokens / pool),
+                          r.batch(),
+                          20,
+                          r.ints(21 * pool - 1)};
+          if (pool > 1)
+            machine.run(StorePooled{r.floats(kRows, 24), r.floats(kRows, 24), r.vector(pool * 24),
+                                    r.floats(1, 2 * pool * 24), op.keys, op.batch});
+          machine.run(op);
+          selection = op.out;
+        }
+        return result(machine, LatentAttention{r.heads(19, 40), r.heads(19, 8),
+                                               r.pages(storage, 1, 40, false), r.pages(storage, 1, 8, false),
+                                               r.batch(), selection, 0.1f, r.floats(kRows, 19 * 40)});
+      });
+    }
+  }
+}
+
+void compare_the_rest(const char* set) {
+  compare(set, "delta-rule", [](Machine& machine, Random& r) {
+    return result(machine, DeltaRule{r.heads(2, 64), r.heads(2, 64), r.heads(2, 64), r.heads(2, 64),
+                                     r.floats(kRows, 2), r.vector(2), r.vector(128), std::nullopt,
+                                     r.floats(1, 2 * 64 * 64), r.batch(), r.floats(kRows, 128)});
+  });
+  compare(set, "convolve", [](Machine& machine, Random& r) {
+    return result(machine, Convolve{r.floats(kRows, 96), r.floats(4, 96), r.floats(1, 3 * 96), r.batch(),
+                                    r.floats(kRows, 96)});
+  });
+  compare(set, "rows", [](Machine& machine, Random& r) {
+    const Floats x =
+        result(machine, Norm{r.heads(1, 50), r.vector(50), r.vector(50), 1e-5f, true, r.floats(kRows, 50)});
+    machine.run(Rotate{Heads::of(x), r.floats(kRows, 44), false});
+    const Floats y = result(machine, Activate{x, Activation::kGeluTanh, r.floats(kRows, 50)});
+    const Floats weights =
+        result(machine, DepthWeights{{x, y}, r.vector(50), r.vector(50), 1e-5f, r.floats(kRows, 2)});
+    return result(machine, Combine{{x, y}, weights, r.floats(kRows, 50)});
+  });
+}
+
+}  // namespace
+
+int main(int, char** arguments) {
+  compare_matmuls(arguments[1]);
+  compare_attention(arguments[1]);
+  compare_the_rest(arguments[1]);
+}
