@@ -74,6 +74,14 @@ def prefer_cpu_torch(python: Path) -> None:
         print("That build cannot be had. Taking the default one, which is larger and also works.", flush=True)
 
 
+def compile_bytecode(python: Path, dev: bool) -> None:
+    """Only of the modules in use: all of torch and transformers would double the wait."""
+    modules = "cli.main, cli.startup, gateway.service, decode_svc.service, engine.runner"
+    if dev:
+        modules += ", openai, pytest, transformers.modeling_utils, transformers.processing_utils"
+    succeeds(python, "-c", f"import sys; sys.dont_write_bytecode = False; import {modules}")
+
+
 def build_inputs() -> str:
     """A digest of all that an editable install does not follow by itself."""
     native = [path for path in (ROOT / "engine").rglob("*") if path.suffix in (".cpp", ".h")]
@@ -95,10 +103,10 @@ def main() -> None:
     print(
         "Installing Daybreak and compiling its kernels. The first time, this takes a few minutes.", flush=True
     )
-    # Compiling every module of torch and transformers ahead of time would double the wait.
     install = [str(python), "-m", "pip", "install", "--quiet", "--no-compile", "--editable"]
     if subprocess.run([*install, ".[dev]" if dev else "."], cwd=ROOT).returncode:
         sys.exit("The installation failed; pip's message is above. Run make again once that is mended.")
+    compile_bytecode(python, dev)
     stamp.write_text(f"{inputs} dev" if dev else inputs)
 
 

@@ -2,12 +2,13 @@
 
 import asyncio
 import logging
+import time
 from collections.abc import Callable
 from functools import partial
 
 from engine.cache import CacheListener
 from engine.engine import Engine
-from engine.sequence import Image, Sequence, Update
+from engine.sequence import Image, Sequence, Stage, Update
 from engine.step import Runner
 from kvstore.frame import Kind
 from mesh.settings import Settings
@@ -58,6 +59,9 @@ class Driver:
             on_cache_change=lambda *change: self._changes.append(change),
         )
         self.jobs: dict[Sequence, Job] = {}
+        # From a step's seconds and the stages of all jobs, to how long the next step waits.
+        self.pacing: Callable[[float, list[Stage]], float] | None = None
+        self._loop = asyncio.get_running_loop()
         self._thread = thread
         self._publish = publish
         # These two belong to the engine's thread.
@@ -92,10 +96,15 @@ class Driver:
 
     def _step(self) -> None:
         self._step_queued = False
+        start = time.monotonic()
         updates = self.engine.step()
         changes, self._changes = self._changes, []
         if updates or changes:
             self._thread.tell(self._deliver, updates, changes)
+        # `list` copies the event loop's dictionary without letting go of the GIL.
+        if self.pacing and (pause := self.pacing(time.monotonic() - start, [s.stage for s in list(self.jobs)])):
+            self._step_queued = True
+            self._thread.tell(self._loop.call_later, pause, self._thread.post, self._step)
         self._queue_step()
 
     def _admitted(self, sequence: Sequence, missing_images: list[Image]) -> None:

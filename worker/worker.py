@@ -44,15 +44,16 @@ class Worker:
         self, settings: Settings, node: Node, thread: ModelThread, model: Model, runner: Runner
     ) -> None:
         self._node = node
+        self.device = runner.device
         self._architecture = model.architecture
         self.index: BlockIndex = BlockIndex(
             node.redis, node.key_prefix, node.id, lambda: self._engine.cache.contents()
         )
-        self._driver = Driver(thread, runner, settings, model.max_model_len, self.index.note)
-        self._engine = self._driver.engine
+        self.driver = Driver(thread, runner, settings, model.max_model_len, self.index.note)
+        self._engine = self.driver.engine
         compatibility = Compatibility(runner.fingerprint)
         self.store = Store(self._engine, compatibility)
-        self._loader = Loader(node, self._driver, self.index, compatibility)
+        self._loader = Loader(node, self.driver, self.index, compatibility)
 
     @contextlib.asynccontextmanager
     async def accept(
@@ -65,11 +66,11 @@ class Worker:
 
         try:
             is_long = len(message.token_ids) > _INLINE_TOKENS
-            job = self._driver.open(await asyncio.to_thread(prepare) if is_long else prepare())
+            job = self.driver.open(await asyncio.to_thread(prepare) if is_long else prepare())
             try:
                 yield job
             finally:
-                self._driver.close(job)
+                self.driver.close(job)
         except RequestError as error:
             code = ((ERROR_CODE_KEY, error.code),) if error.code else ()
             await context.abort(grpc.StatusCode.INVALID_ARGUMENT, str(error), code)
@@ -107,11 +108,11 @@ class Worker:
             rows = await fetch_embeddings(
                 channel, request, (len(image.positions), self._architecture.hidden_size)
             )
-            self._driver.submit(partial(setattr, image, "rows", rows))
+            self.driver.submit(partial(setattr, image, "rows", rows))
 
     def counters(self) -> StatusResponse:
         engine = self._engine
-        stages = [sequence.stage for sequence in self._driver.jobs]
+        stages = [sequence.stage for sequence in self.driver.jobs]
         return StatusResponse(
             running=stages.count(Stage.RUNNING) + stages.count(Stage.LOADING),
             waiting=stages.count(Stage.WAITING) + stages.count(Stage.NEW),
