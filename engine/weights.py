@@ -73,8 +73,8 @@ class WeightLoader:
         )
         by_parameter: defaultdict[int, dict[str, Tensor]] = defaultdict(dict)
         for key, tensor in cached.items():
-            number, name = key.split("/")
-            by_parameter[int(number)][name] = tensor
+            owner, name = key.split("/")
+            by_parameter[int(owner)][name] = tensor
         for number, parameter in enumerate(parameters):
             tensors = by_parameter[number]
             if isinstance(parameter, Array):

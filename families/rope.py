@@ -23,7 +23,8 @@ class Rope:
 def plain_frequencies(theta: float, width: int) -> Frequencies:
     """Rounded to float32 at the same steps as in training: late positions magnify any difference."""
     exponents = np.arange(0, width, 2, dtype=np.float32) / np.float32(width)
-    return np.reciprocal(np.power(theta, exponents, dtype=np.float64).astype(np.float32))
+    periods: Frequencies = np.power(theta, exponents, dtype=np.float64).astype(np.float32)
+    return np.float32(1) / periods
 
 
 def read_rope(config: Config, width: int) -> Rope:
@@ -49,7 +50,7 @@ def read_rope(config: Config, width: int) -> Rope:
 
 def _blend(frequencies: Frequencies, kept: Frequencies, factor: float) -> Frequencies:
     """Slow channels are stretched by the factor, fast ones kept, and those between blended."""
-    return ((1 - kept) * frequencies / factor + kept * frequencies).astype(np.float32)
+    return np.asarray((1 - kept) * frequencies / factor + kept * frequencies, np.float32)
 
 
 def _llama3(frequencies: Frequencies, scaling: Config) -> Frequencies:

@@ -41,7 +41,7 @@ def quantize(weight: Tensor, format: WeightFormat) -> QuantizedMatrix:
 def dequantize(matrix: QuantizedMatrix) -> Tensor:
     """The values that the codes stand for, still rotated."""
     levels = matrix.codes.new_tensor(FP4_LEVELS)[matrix.codes.int()] if matrix.format.fp4 else matrix.codes
-    return (levels.unflatten(1, (-1, matrix.format.group)) * matrix.scales[..., None]).flatten(1)
+    return (torch.unflatten(levels, 1, (-1, matrix.format.group)) * matrix.scales[..., None]).flatten(1)
 
 
 def round_activations(x: Tensor, format: WeightFormat) -> Tensor:

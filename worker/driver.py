@@ -102,7 +102,8 @@ class Driver:
         if updates or changes:
             self._thread.tell(self._deliver, updates, changes)
         # `list` copies the event loop's dictionary without letting go of the GIL.
-        if self.pacing and (pause := self.pacing(time.monotonic() - start, [s.stage for s in list(self.jobs)])):
+        stages = [sequence.stage for sequence in list(self.jobs)]
+        if self.pacing and (pause := self.pacing(time.monotonic() - start, stages)):
             self._step_queued = True
             self._thread.tell(self._loop.call_later, pause, self._thread.post, self._step)
         self._queue_step()

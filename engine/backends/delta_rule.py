@@ -10,7 +10,7 @@ from torch import Tensor
 CHUNK = 32
 
 
-def recurrent(q: Tensor, k: Tensor, v: Tensor, log_decay: Tensor, strength: Tensor, state: Tensor) -> Tensor:
+def recurrent(state: Tensor, q: Tensor, k: Tensor, v: Tensor, log_decay: Tensor, strength: Tensor) -> Tensor:
     outputs = []
     for t in (slice(token, token + 1) for token in range(q.shape[1])):
         state *= log_decay[:, t].exp().mT
@@ -19,12 +19,12 @@ def recurrent(q: Tensor, k: Tensor, v: Tensor, log_decay: Tensor, strength: Tens
     return torch.cat(outputs, dim=1)
 
 
-def chunked(q: Tensor, k: Tensor, v: Tensor, log_decay: Tensor, strength: Tensor, state: Tensor) -> Tensor:
+def chunked(state: Tensor, q: Tensor, k: Tensor, v: Tensor, log_decay: Tensor, strength: Tensor) -> Tensor:
     pieces = zip(*(x.split(CHUNK, dim=1) for x in (q, k, v, log_decay, strength)), strict=True)
-    return torch.cat([_chunk(*piece, state=state) for piece in pieces], dim=1)
+    return torch.cat([_chunk(state, *piece) for piece in pieces], dim=1)
 
 
-def _chunk(q: Tensor, k: Tensor, v: Tensor, log_decay: Tensor, strength: Tensor, state: Tensor) -> Tensor:
+def _chunk(state: Tensor, q: Tensor, k: Tensor, v: Tensor, log_decay: Tensor, strength: Tensor) -> Tensor:
     """A token's write depends linearly on the writes before it, which makes one triangular system."""
     total = log_decay.cumsum(1)
     # The decay from each token to each later one. Only differences are exponentiated: sums overflow.

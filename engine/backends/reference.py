@@ -272,13 +272,13 @@ class Backend:
         for sequence, rows in sequences(batch):
             form = delta_rule.recurrent if rows.stop - rows.start == 1 else delta_rule.chunked
             outputs.append(
-                form(*(x[rows].transpose(0, 1) for x in inputs), state=state[int(batch.slots[sequence])])
+                form(state[int(batch.slots[sequence])], *(x[rows].transpose(0, 1) for x in inputs))
             )
         return torch.cat(outputs, dim=1).transpose(0, 1).flatten(1)
 
     def combine(self, parts: Sequence[Tensor], weights: Tensor) -> Tensor:
         """Weighted sums of the parts, side by side. `weights` is [rows, sums * parts]."""
-        return (weights.unflatten(1, (-1, len(parts))) @ torch.stack(list(parts), dim=1)).flatten(1)
+        return (torch.unflatten(weights, 1, (-1, len(parts))) @ torch.stack(list(parts), dim=1)).flatten(1)
 
     def depth_weights(self, parts: Sequence[Tensor], norm: Tensor, query: Tensor, eps: float) -> Tensor:
         """[rows, parts]: the softmax of query . rms_norm(part)."""
@@ -330,7 +330,7 @@ def _multiply(x: Tensor, weight: PackedMatrices, index: int) -> Tensor:
 
 
 def _by_head(x: Tensor, head_size: int) -> Tensor:
-    return x.unflatten(1, (-1, head_size)).transpose(0, 1)
+    return torch.unflatten(x, 1, (-1, head_size)).transpose(0, 1)
 
 
 def _attend(q: Tensor, k: Tensor, v: Tensor, seen: Tensor | None, scale: float) -> Tensor:

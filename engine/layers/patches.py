@@ -15,7 +15,7 @@ def in_merge_order(grid: Tensor, merge: int) -> Tensor:
 
 def cut_patches(pixels: Tensor, size: int) -> Tensor:
     """From [3, height, width] to [rows, columns, 3, size, size]."""
-    return pixels.unflatten(2, (-1, size)).unflatten(1, (-1, size)).permute(1, 3, 0, 2, 4)
+    return pixels.reshape(3, pixels.shape[1] // size, size, -1, size).permute(1, 3, 0, 2, 4)
 
 
 class GridRotary:

@@ -83,7 +83,7 @@ def test_the_chunked_delta_rule_survives_decays_whose_sum_would_overflow():
     inputs = q, k, v, -30 * torch.rand(2, 100, 32) ** 8, torch.rand(2, 100, 1)
     states = torch.randn(2, 32, 32).repeat(2, 1, 1, 1)
     torch.testing.assert_close(
-        delta_rule.chunked(*inputs, states[0]), delta_rule.recurrent(*inputs, states[1])
+        delta_rule.chunked(states[0], *inputs), delta_rule.recurrent(states[1], *inputs)
     )
     torch.testing.assert_close(states[0], states[1])
 

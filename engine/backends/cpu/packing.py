@@ -56,9 +56,9 @@ def bind(packed: PackedMatrices) -> _native.Weight:
 def _panels(rows: Tensor, gated: bool) -> Tensor:
     """[panels, 16, width], padded with zeros."""
     if not gated:
-        return F.pad(rows, (0, 0, 0, -len(rows) % PANEL)).unflatten(0, (-1, PANEL))
+        return torch.unflatten(F.pad(rows, (0, 0, 0, -len(rows) % PANEL)), 0, (-1, PANEL))
     if len(rows) % (2 * PANEL):
         raise SetupError(
             f"The experts are {len(rows) // 2} wide, but the CPU kernels need a multiple of {PANEL}."
         )
-    return rows.unflatten(0, (2, -1, PANEL)).transpose(0, 1).flatten(0, 1)
+    return torch.unflatten(rows, 0, (2, -1, PANEL)).transpose(0, 1).flatten(0, 1)
