@@ -9,8 +9,10 @@ BIN := $(abspath $(VENV))/bin
 run: install
 	@exec "$(BIN)/python" -P scripts/demo.py $(if $(MODEL),"$$MODEL") $(ARGS)
 
+# Two test processes share the cores, so torch's idle threads must not spin.
+test: export OMP_WAIT_POLICY = PASSIVE
 test: install-dev
-	"$(BIN)/python" -m pytest $(ARGS)
+	"$(BIN)/python" -m pytest --numprocesses 2 --dist loadfile $(ARGS)
 
 test-long: install-dev
 	"$(BIN)/python" -m pytest -m long --timeout 1800 $(ARGS)

@@ -40,11 +40,11 @@ def peak_bytes(pid: int) -> int:
 def measure(mesh: Mesh, length: int) -> Point:
     timed(mesh.http, prompt=[0], max_tokens=4, ignore_eos=True)
     prompt = random.choices(range(256), k=length)
-    first = timed(mesh.http, prompt=prompt, max_tokens=65, ignore_eos=True)
-    kv = mesh.total("kv_bytes_received", "decode")
-    follow_up = timed(
-        mesh.http, prompt=prompt + random.choices(range(256), k=256), max_tokens=32, ignore_eos=True
-    )
+    first = timed(mesh.http, prompt=prompt, max_tokens=65, ignore_eos=True, return_token_ids=True)
+    kv, cached = mesh.total("kv_bytes_received", "decode"), mesh.total("cached_tokens")
+    longer = [*prompt, *first.token_ids, *random.choices(range(256), k=256)]
+    follow_up = timed(mesh.http, prompt=longer, max_tokens=32, ignore_eos=True)
+    assert mesh.total("cached_tokens") - cached >= length - 32
     assert mesh.total("prefilled_tokens", "decode") == 0
     peak = max(peak_bytes(process.pid) for process in processes(mesh))
     return Point(length, first.first_token, 1000 / first.decode_rate, follow_up.total, kv / 1e6, peak / 1e6)

@@ -4,9 +4,12 @@ python -m bench.mesh [MODEL] [--quantization w8a8] [--rounds 5]
 """
 
 import argparse
+import gc
 import random
 import statistics
 import time
+
+import psutil
 
 from bench.servers import Timing, processes, timed
 from engine.engine import Engine
@@ -45,6 +48,7 @@ def report_footprint(mesh: Mesh, block_bytes: int) -> None:
         for area in process.memory_maps()
         if area.path.endswith(".pack")
     }
+    # The prompt's 16 blocks are on prefill, and with the reply's one on decode.
     weights, kv = sum(packs.values()), (16 + 17) * block_bytes
     parts = {"weights": weights, "KV": kv, "the rest": total - weights - kv}
     print("memory  ", " + ".join(f"{name} {size / 1e6:.0f} MB" for name, size in parts.items()))
@@ -66,6 +70,8 @@ def main() -> None:
     settings = Settings(model=args.model, quantization=args.quantization)
     model = open_model(settings)
     block_bytes = load_runner(settings, model).block_bytes  # Also warms the weight cache.
+    gc.collect()
+    assert not any(area.path.endswith(".pack") for area in psutil.Process().memory_maps())
 
     start = time.perf_counter()
     with Mesh(args.model, "--quantization", args.quantization, echo=False) as mesh:

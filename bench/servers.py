@@ -2,6 +2,7 @@
 
 import json
 import time
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -17,6 +18,7 @@ class Timing:
     total: float
     tokens: int
     text: str
+    token_ids: Sequence[int] = ()  # If the request asked for them.
 
     @property
     def decode_rate(self) -> float:
@@ -28,16 +30,18 @@ def timed(http: httpx.Client, **body: Any) -> Timing:
     body |= {"temperature": 0, "stream": True, "stream_options": {"include_usage": True}}
     route = "/v1/chat/completions" if "messages" in body else "/v1/completions"
     start, first, tokens, text = time.perf_counter(), None, 0, ""
+    token_ids = []
     with http.stream("POST", route, json=body, timeout=None) as response:
         response.raise_for_status()
         for event in (json.loads(line[6:]) for line in response.iter_lines() if line.startswith("data: {")):
             tokens = (event.get("usage") or {}).get("completion_tokens", tokens)
             for choice in event["choices"]:
                 text += choice.get("text") or choice.get("delta", {}).get("content") or ""
+                token_ids += choice.get("token_ids") or []
                 if first is None and (text or "text" in choice or choice["finish_reason"]):
                     first = time.perf_counter() - start
     assert first is not None
-    return Timing(first, time.perf_counter() - start, tokens, text)
+    return Timing(first, time.perf_counter() - start, tokens, text, token_ids)
 
 
 def processes(mesh: Mesh) -> list[psutil.Process]:

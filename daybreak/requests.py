@@ -60,6 +60,11 @@ def chat_request(
     turns = [Message(role="user", content=messages)] if isinstance(messages, str) else list(messages)
     if not turns:
         raise InvalidRequestError("`messages` is empty. Give at least one message.")
+    for turn in turns:
+        if extra := [key for key, value in turn.items() if value and key not in Message.__annotations__]:
+            raise InvalidRequestError(
+                f"A message has `{extra[0]}`, which gRPC does not carry. Leave it out, or use REST."
+            )
     turns[-1] = Message(role=turns[-1]["role"], content=[*images, *_parts(turns[-1])])
     return _request(
         options, messages=[pb.ChatMessage(role=m["role"], parts=map(_part, _parts(m))) for m in turns]

@@ -5,7 +5,7 @@ import grpc
 from daybreak.v1.decode_pb2 import DecodeRequest, DecodeResponse
 from daybreak.v1.decode_pb2_grpc import DecodeServicer, add_DecodeServicer_to_server
 from daybreak.v1.sequence_pb2 import SequenceUpdate
-from decode_svc.pacing import pause_after
+from decode_svc.pacing import Pacer, competes_with_prefill
 from mesh.settings import Settings
 from worker.store import Context
 from worker.worker import Load, Worker, load_model, serve_worker
@@ -25,9 +25,8 @@ class Servicer(DecodeServicer):
 
 async def serve(settings: Settings, load: Load = load_model) -> None:
     def add_servicer(worker: Worker, server: grpc.aio.Server) -> None:
-        # Without a role, the launcher has started it, beside the prefill workers.
-        if settings.role is None and settings.prefill and worker.device == "cpu":
-            worker.driver.pacing = pause_after
+        if worker.device == "cpu" and competes_with_prefill(settings):
+            worker.driver.pacing = Pacer().pause_after
         add_DecodeServicer_to_server(Servicer(worker), server)
 
     await serve_worker(settings, "decode", load, add_servicer)

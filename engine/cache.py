@@ -152,20 +152,19 @@ class StateCache:
         key = sequence.chain.keys[sequence.blocks - 1]
         if self.slots.has(key):
             return
-        if computed >= sequence.prompt_length:
+        is_landmark = computed in (self._prompt_boundary(sequence), *sequence.branches)
+        if is_reply := computed >= sequence.prompt_length:
             # Any boundary may be the reply's last, so the latest is kept.
             if sequence.reply_snapshot is not None:
                 self.slots.drop(sequence.reply_snapshot)
             sequence.reply_snapshot = key
-        elif computed % self._stride and computed not in (
-            self._prompt_boundary(sequence),
-            *sequence.branches,
-        ):
+        elif computed % self._stride and not is_landmark:
             return
         if self.slots.available:
             slot = self.slots.allocate()
             self._runner.copy_slot(sequence.slot, slot)
-            self.slots.record(slot, key)
+            # One long prompt's strides would otherwise push out everyone's snapshots.
+            self.slots.record(slot, key, goes_first=not (is_reply or is_landmark))
 
     def write_block(self, sequence: Sequence, data: bytes | memoryview) -> None:
         self._runner.write_block(*self._next_block(sequence), data)

@@ -1,11 +1,10 @@
 """How many pages and slots a worker keeps."""
 
 from dataclasses import dataclass
-from pathlib import Path
 
-import psutil
 import torch
 
+from families.resources import memory_limit
 from mesh.errors import SetupError
 from mesh.settings import Settings
 
@@ -27,13 +26,20 @@ def plan_capacity(
 ) -> Capacity:
     wanted_slots = SLOTS_PER_SEQUENCE * settings.max_num_seqs if slot_bytes else 0
     budget = settings.kv_cache_memory_bytes
+    workers, memory = 1 if settings.role else settings.prefill + settings.decode, _device_memory(device)
     if budget is None:
-        workers = 1 if settings.role else settings.prefill + settings.decode
         longest = pages_per_sequence * page_bytes + wanted_slots * slot_bytes
-        budget = min(max(USUAL_BYTES, longest), int(_device_memory(device) * MEMORY_SHARE / workers))
+        budget = min(max(USUAL_BYTES, longest), int(memory * MEMORY_SHARE / workers))
         # A small model would otherwise get millions of pages, each with its record.
         budget = min(budget, 4 * settings.max_num_seqs * longest)
-    slots = max(2, min(wanted_slots, budget // 2 // slot_bytes)) if slot_bytes else 0
+    elif budget * workers > memory:
+        raise SetupError(
+            f"--kv-cache-memory-bytes asks for {workers} x {budget} bytes, and there are "
+            f"{memory} of memory. Lower it."
+        )
+    # Spare slots give way to the longest context, but always get an eighth.
+    for_slots = min(budget // 2, max(budget // 8, budget - pages_per_sequence * page_bytes))
+    slots = max(2, min(wanted_slots, for_slots // slot_bytes)) if slot_bytes else 0
     pages = (budget - slots * slot_bytes) // page_bytes
     if pages < 1:
         raise SetupError(
@@ -46,8 +52,4 @@ def plan_capacity(
 def _device_memory(device: torch.device) -> int:
     if device.type == "cuda":
         return torch.cuda.mem_get_info(device)[0]
-    total: int = psutil.virtual_memory().total
-    try:
-        return min(total, int(Path("/sys/fs/cgroup/memory.max").read_text()))
-    except (OSError, ValueError):  # No container, or no limit.
-        return total
+    return memory_limit()

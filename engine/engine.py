@@ -124,6 +124,11 @@ class Engine:
             sequence.append(token)
             self.scheduler.move(sequence, Stage.RUNNING)
 
+    def unload(self, sequence: Sequence) -> None:
+        """Give its pages back, until it is added again. What arrived stays cached."""
+        if sequence.stage is Stage.LOADING:
+            self.scheduler.move(sequence, Stage.NEW)
+
     def end_load(self, sequence: Sequence) -> None:
         """Whatever arrived is in the cache, so the sequence starts as any other, from its longest hit."""
         if sequence.stage is Stage.LOADING:

@@ -143,9 +143,10 @@ class SlotPool:
     def release(self, slot: int) -> None:
         self._empty.append(slot)
 
-    def record(self, slot: int, key: bytes) -> None:
+    def record(self, slot: int, key: bytes, goes_first: bool = False) -> None:
         """An allocated slot becomes the snapshot of the state after the key's block."""
         self._snapshots[key] = _Snapshot(slot)
+        self._snapshots.move_to_end(key, last=not goes_first)
         self._listener(key, True)
 
     def drop(self, key: bytes) -> None:

@@ -57,7 +57,7 @@ class Scheduler:
         sequence.stage = stage
         if stage in self._queues:
             insort(self._queues[stage], sequence, key=_RANK)
-        if stage in (Stage.WAITING, Stage.DONE):
+        if stage in (Stage.NEW, Stage.WAITING, Stage.DONE):
             self._cache.detach(sequence)
         if not any(self._queues.values()):
             self._cache.audit()

@@ -86,6 +86,10 @@ class TemplateFormat:
         # Templates drop or refuse what they did not foresee, so try this one out.
         self._takes_strings = True
         self._takes_strings = self._shows(_USER)
+        if not self._shows(_USER):
+            raise SetupError(
+                "The chat template does not show a user's message. Give one that does with --chat-template."
+            )
         self._takes_system = self._shows(_SYSTEMS[0], _USER)
         self._takes_many_systems = self._shows(*_SYSTEMS[:2], _USER, _ANSWER, _SYSTEMS[2], _USER)
         self._shows_tools = self._shows(_USER, tools=[_TOOL])

@@ -1,7 +1,7 @@
 """Typed reading of a model's JSON files, with errors that name the key."""
 
 import json
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -30,19 +30,29 @@ def merged(base: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[str, A
     return result
 
 
+def dotted_keys(values: Mapping[str, Any]) -> Iterator[str]:
+    for key, value in values.items():
+        yield key
+        if isinstance(value, dict):
+            yield from (f"{key}.{inner}" for inner in dotted_keys(value))
+
+
 class Config:
     """One object of config.json. A key that is null counts as absent."""
 
-    def __init__(self, values: Mapping[str, Any], prefix: str = "") -> None:
+    def __init__(self, values: Mapping[str, Any], prefix: str = "", asked: set[str] | None = None) -> None:
         self.values = {key: value for key, value in values.items() if value is not None}
         self._prefix = prefix
+        # The dotted names of all keys that were looked for, here or in a section.
+        self.asked = set() if asked is None else asked
 
     def __contains__(self, key: str) -> bool:
+        self.asked.add(self._prefix + key)
         return key in self.values
 
     def get(self, key: str, kind: type[T], default: T | None = None) -> T:
         """The key's value. It is required unless there is a default."""
-        value = self.values.get(key, default)
+        value = self.values[key] if key in self else default
         if value is None:
             raise SetupError(f"config.json lacks `{self._prefix}{key}`. Set it with --hf-overrides.")
         if kind is float and type(value) is int:
@@ -53,7 +63,7 @@ class Config:
 
     def either(self, *keys: str) -> str:
         """Of several names for one setting, the first that is present."""
-        return next((key for key in keys if key in self.values), keys[0])
+        return next((key for key in keys if key in self), keys[0])
 
     def size(self, key: str, default: int | None = None, *, least: int = 1, multiple_of: int = 1) -> int:
         value = self.get(key, int, default)
@@ -85,14 +95,14 @@ class Config:
         return values
 
     def section(self, key: str) -> "Config":
-        value = self.values.get(key, {})
+        value = self.values[key] if key in self else {}
         if not isinstance(value, dict):
             raise self.refuse(key, "it must be an object")
-        return Config(value, f"{self._prefix}{key}.")
+        return Config(value, f"{self._prefix}{key}.", self.asked)
 
     def expect(self, key: str, *implemented: object) -> None:
         """Refuse a key that is present with a value whose meaning is not implemented."""
-        if key in self.values and self.values[key] not in implemented:
+        if key in self and self.values[key] not in implemented:
             raise self.refuse(key, f"Daybreak implements {_listed(implemented)}")
 
     def refuse(self, key: str, reason: str) -> SetupError:

@@ -65,6 +65,7 @@ def _gating(config: Config) -> Gating:
 def _read_mixers(config: Config, eps: float) -> list[Kda | Mla]:
     config.expect("qk_rope_head_dim", 0)
     config.expect("index_kpool_always_select_tail", True)
+    config.expect("index_kpool_compress", True)
     config.expect("index_kpool", 2, 4, 8, 16, 32)
     kda, mla, pool = (
         read_kda(config, eps, default_bound=-5.0),

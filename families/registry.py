@@ -1,9 +1,10 @@
 """From the settings to a described model."""
 
+import difflib
 from collections.abc import Callable
 
 from families import deepseek, glm5_next, granitemoe, idefics3, kimi_k3, kimi_linear, llama, qwen
-from families.config import Config, merged, read_json
+from families.config import Config, dotted_keys, merged, read_json
 from families.description import Architecture, Model
 from families.source import locate
 from mesh.errors import SetupError
@@ -23,6 +24,7 @@ FAMILIES: dict[str, Callable[[Config], Architecture]] = {
     "qwen3": qwen.describe_qwen3,
     "qwen3_moe": qwen.describe_qwen3_moe,
 }
+READ_ELSEWHERE = {"dtype", "torch_dtype", "eos_token_id", "text_config.eos_token_id"}
 
 
 def open_model(settings: Settings) -> Model:
@@ -40,6 +42,7 @@ def open_model(settings: Settings) -> Model:
     for owner in owners:
         _check_quantization(settings.model, owner.section("quantization_config"))
     architecture = FAMILIES[family](config)
+    _check_overrides(settings, config)
     max_model_len = settings.max_model_len or architecture.max_positions
     if max_model_len > architecture.max_positions:
         raise SetupError(
@@ -48,6 +51,16 @@ def open_model(settings: Settings) -> Model:
         )
     name = settings.served_model_name or settings.model
     return Model(name, folder, family, values, architecture, max_model_len, is_quantized=bool(owners))
+
+
+def _check_overrides(settings: Settings, config: Config) -> None:
+    known = config.asked | READ_ELSEWHERE
+    for key in dotted_keys(settings.hf_overrides):
+        if key not in known and "quantization_config." not in key:
+            nested = [name for name in known if name.endswith(f".{key}")]
+            close = sorted(nested) or difflib.get_close_matches(key, known, n=1)
+            remedy = f"Did you mean `{close[0]}`?" if close else "Leave it out."
+            raise SetupError(f"--hf-overrides sets `{key}`, which has no effect on this model. {remedy}")
 
 
 def _check_quantization(model: str, config: Config) -> None:

@@ -32,7 +32,9 @@ def read_rope(config: Config, width: int) -> Rope:
     scaling = config.section(config.either("rope_scaling", "rope_parameters"))
     scaling.expect("partial_rotary_factor", 1.0)
     scaling.expect("mrope_section")
-    theta = scaling.positive("rope_theta", config.positive("rope_theta", 10000.0))
+    # In this order, so that an override in the older form wins over a file in the newer one.
+    places = config.section("rope_scaling"), config, config.section("rope_parameters")
+    theta = next((place.positive("rope_theta") for place in places if "rope_theta" in place), 10000.0)
     type_key = scaling.either("rope_type", "type")
     scaling.expect(type_key, "default", "linear", "llama3", "yarn")
 

@@ -43,6 +43,11 @@ class Gateway:
         self._running: set[Generation] = set()
         self.metrics.in_flight.set_function(lambda: len(self._running))
 
+    @property
+    def max_model_len(self) -> int:
+        """What fits every worker, so that no reply is cut by where it happens to run."""
+        return min([self.model.max_model_len, *self.router.context_limits()])
+
     def admits(self, authorization: bytes) -> bool:
         if not self._api_key:
             return True
@@ -91,7 +96,7 @@ class Gateway:
         for prompt in await self.prompts.build(request.prompts):
             if not prompt.token_ids:
                 raise RequestError("`prompt` is empty. Give at least 1 token.", param="prompt")
-            limit = reply_limit(request, len(prompt.token_ids), self.model.max_model_len)
+            limit = reply_limit(request, len(prompt.token_ids), self.max_model_len)
             for _ in range(request.n):
                 sampling = Sampling(choice=len(choices), max_tokens=limit)
                 sampling.MergeFrom(shared)

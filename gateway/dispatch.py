@@ -65,6 +65,8 @@ class Dispatcher:
         # By digest. The vision service holds an image's embeddings while its call is open.
         self._holds: dict[bytes, tuple[Member, Call]] = {}
         self._turn = asyncio.Lock()
+        # Otherwise each choice would send its own copy of an image.
+        self._encoding = asyncio.Lock()
 
     def release_images(self) -> None:
         for _, call in self._holds.values():
@@ -88,7 +90,8 @@ class Dispatcher:
         if len(choice.prompt.token_ids) > LONG_PROMPT_TOKENS:
             async with self._turn:
                 await asyncio.sleep(TURN_SECONDS)
-        spans = [await self._encoded(image) for image in choice.prompt.images]
+        async with self._encoding:
+            spans = [await self._encoded(image) for image in choice.prompt.images]
         holds = [self._holds[span.digest][1] for span in spans]
         sequence = Sequence(
             id=f"{self._request_id}-{choice.sampling.choice}-{attempt}",
@@ -163,10 +166,7 @@ class Dispatcher:
                     return
 
     async def _encoded(self, image: PromptImage) -> ImageSpan:
-        def is_held() -> bool:
-            return image.digest in self._holds and not self._holds[image.digest][1].done()
-
-        if not is_held():
+        if image.digest not in self._holds or self._holds[image.digest][1].done():
             if image.digest in self._holds:  # Its holder may have died, which need not cost an attempt.
                 self._router.suspect(self._holds[image.digest][0])
             vision = await self._router.wait_for("vision", self._fingerprint)
@@ -177,8 +177,7 @@ class Dispatcher:
             try:
                 with self._router.busy(vision), self._blaming(vision):
                     await call.read()
-                if not is_held():  # Another choice may have been encoding it too.
-                    self._holds[image.digest] = vision, call
+                self._holds[image.digest] = vision, call
             finally:
                 if self._holds.get(image.digest) != (vision, call):
                     call.cancel()

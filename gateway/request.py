@@ -119,9 +119,8 @@ def reply_limit(request: Request, prompt_length: int, max_model_len: int) -> int
     room = max_model_len - prompt_length
     wanted = max(request.min_tokens, 1) if request.max_tokens is None else request.max_tokens
     if wanted > room:
-        remedy = "Shorten the prompt" + (
-            f" or ask for at most {room} with `max_tokens`." if room > 0 else "."
-        )
+        field = "min_tokens" if request.max_tokens is None else "max_tokens"
+        remedy = "Shorten the prompt" + (f" or ask for at most {room} with `{field}`." if room > 0 else ".")
         raise RequestError(
             f"This model's maximum context length is {max_model_len} tokens, but the prompt has "
             f"{prompt_length} and the reply needs {wanted} more. {remedy}",

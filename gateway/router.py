@@ -53,6 +53,11 @@ class Router:
     def missing_roles(self) -> list[Role]:
         return [role for role in self._roles if self.pick(role) is None]
 
+    def context_limits(self) -> list[int]:
+        """How many tokens each worker in use can hold."""
+        workers = self._node.members.ready("prefill") + self._node.members.ready("decode")
+        return [m.max_model_len for m in workers if m.max_model_len and self._agrees(m, self.fingerprint)]
+
     def pick(self, role: Role, fingerprint: str | None = None) -> Member | None:
         """Idle workers take turns."""
         usable = [

@@ -45,6 +45,7 @@ class WeightCache:
         """Remembered for as long as the files stay untouched, since it takes reading them all."""
 
         def compute() -> list[tuple[str, Tensor]]:
+            log.info("Reading the checkpoint once, to identify it by its content")
             return [
                 ("digest", torch.tensor(list(bytes.fromhex(checkpoint.content_digest())), dtype=torch.uint8))
             ]

@@ -14,15 +14,21 @@ VALUES_IN_CACHE = 1 << 17
 
 @cache
 def _hadamard(size: int) -> Tensor:
-    signs = torch.ones(1, 1)
+    signs = torch.ones(1, 1, dtype=torch.float64)
     while len(signs) < size:
-        signs = torch.kron(torch.tensor([[1.0, 1.0], [1.0, -1.0]]), signs)
-    return signs / float(size**0.5)
+        signs = torch.kron(signs.new_tensor([[1, 1], [1, -1]]), signs)
+    return signs
 
 
 def rotate(x: Tensor, block: int) -> Tensor:
-    """Multiply each block of the last dimension by the orthonormal Hadamard matrix, its own inverse."""
-    return (x.unflatten(-1, (-1, block)) @ _hadamard(block).to(x.device)).flatten(-2) if block else x
+    """Multiply each block of the last dimension by the orthonormal Hadamard matrix, its own inverse.
+
+    Hosts that share KV blocks must round weights alike. In float64, a BLAS's order of sums does not show.
+    """
+    if not block:
+        return x
+    sums = torch.unflatten(x.double(), -1, (-1, block)) @ _hadamard(block).to(x.device)
+    return (sums.float() * float(block**-0.5)).flatten(-2)
 
 
 def quantize(weight: Tensor, format: WeightFormat) -> QuantizedMatrix:
@@ -72,7 +78,7 @@ def _round_int4(groups: Tensor) -> tuple[Tensor, Tensor]:
     best_fit, best_step = torch.zeros_like(peak), torch.zeros_like(peak)
     for reach in INT4_REACHES:
         codes = (unit * reach).round_().clamp_(-8, 7)
-        overlap = (codes * unit).sum(-1)
+        overlap = (codes * unit).sum(-1, dtype=torch.float64).float()
         step = overlap / codes.square_().sum(-1).clamp_min_(1)
         fit = overlap * step  # What the squared error falls by.
         best_step = torch.where(fit > best_fit, step, best_step)

@@ -64,6 +64,7 @@ class Driver:
         self._loop = asyncio.get_running_loop()
         self._thread = thread
         self._publish = publish
+        self._preemptions_seen = 0
         # These two belong to the engine's thread.
         self._changes: list[tuple[Kind, bytes, bool]] = []
         self._step_queued = False
@@ -112,6 +113,10 @@ class Driver:
         if job := self.jobs.get(sequence):
             job.missing_images = missing_images
             job.notify()
+        if self._preemptions_seen != (preemptions := self.engine.scheduler.preemptions):
+            self._preemptions_seen = preemptions
+            for job in self.jobs.values():  # One of them may be in the middle of a hand-over.
+                job.notify()
 
     def _deliver(self, updates: list[Update], changes: list[tuple[Kind, bytes, bool]]) -> None:
         for update in updates:

@@ -21,7 +21,7 @@ from kvstore.index import BlockIndex
 from kvstore.transfer import Unpacker
 from mesh.node import Node
 from worker.driver import Driver, Job
-from worker.peers import Compatibility, block_label, snapshot_label, tail_labels
+from worker.peers import PREEMPTED, Compatibility, block_label, snapshot_label, tail_labels
 
 if TYPE_CHECKING:
     from daybreak.v1.kvstore_pb2_grpc import KvStoreAsyncStub
@@ -54,11 +54,14 @@ class Loader:
     async def start(self, job: Job, name: str, source: str) -> SequenceUpdate | None:
         """Add the sequence to the engine. After a hand-over, return what it gained at `source`."""
         sequence = job.sequence
-        if source and await self._await_offer(name, source):
+        while source and await self._await_offer(name, source):
             sequence.cached_tokens = 0  # What a broken hand-over leaves in the cache is no prefix hit.
             await self._reserve(job)
             if gained := await self._pull(sequence, name, source):
                 return gained
+            if sequence.stage is Stage.LOADING:
+                break
+        if sequence.stage is Stage.LOADING:
             prefix = await self._look_up(sequence)
         elif prefix := await self._look_up(sequence):
             await self._reserve(job)
@@ -110,7 +113,10 @@ class Loader:
                 )
             return gained
         except (grpc.aio.AioRpcError, FrameError) as error:
-            _report("hand-over", source, error)
+            if isinstance(error, grpc.aio.AioRpcError) and error.code() == PREEMPTED:
+                self._driver.submit(partial(self._engine.unload, sequence))
+            else:
+                _report("hand-over", source, error)
         finally:
             call.cancel()
         await self._driver.flush()  # So that `sequence.blocks` counts all that did arrive.

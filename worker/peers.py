@@ -2,12 +2,17 @@
 
 import logging
 
+import grpc
+
 from engine.sequence import Sequence
 from engine.step import Runner
 from kvstore.frame import Kind, Label
 from kvstore.keys import BLOCK_TOKENS
 
 logger = logging.getLogger(__name__)
+
+# How a pull ends when the sender has had to put the sequence back in its queue.
+PREEMPTED = grpc.StatusCode.RESOURCE_EXHAUSTED
 
 MISMATCH = (
     "their fingerprints differ, so they have other weights, quantization, dtypes or numerics. "

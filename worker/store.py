@@ -20,7 +20,7 @@ from kvstore.lease import Lease
 from kvstore.transfer import Message, pack
 from mesh.errors import RequestError
 from worker.driver import Job
-from worker.peers import MISMATCH, Compatibility, block_label, snapshot_label, tail_labels
+from worker.peers import MISMATCH, PREEMPTED, Compatibility, block_label, snapshot_label, tail_labels
 
 LEASE_SECONDS = 60.0
 # The two calls of a hand-over start together, and may arrive this far apart.
@@ -89,10 +89,14 @@ class Store(KvStoreServicer):
 
     async def Pull(self, request: pb.PullRequest, context: Context) -> None:  # type: ignore[override]
         offer = await self._find(request, context)
+        preempted = False
         try:
-            await self._hand_over(offer, max(request.known_blocks, 0), context)
+            preempted = not await self._hand_over(offer, max(request.known_blocks, 0), context)
         finally:
-            offer.lease.end()
+            if not preempted:
+                offer.lease.end()
+        if preempted:  # The caller's pages may be the ones that the preemptor will need.
+            await context.abort(PREEMPTED, "the sequence waits again")
 
     async def Fetch(self, request: pb.FetchRequest, context: Context) -> None:  # type: ignore[override]
         if not self._compatibility.allows(request.fingerprint, context.peer()):
@@ -102,13 +106,20 @@ class Store(KvStoreServicer):
             labels.append(snapshot_label(self._runner, request.snapshot_key))
         await self._send(self._cached(labels), pb.FetchResponse, context)
 
-    async def _hand_over(self, offer: Offer, sent: int, context: Context) -> None:
+    async def _hand_over(self, offer: Offer, sent: int, context: Context) -> bool:
+        """False if the sequence was preempted on the way."""
         sequence = offer.job.sequence
+
+        def has_news() -> bool:
+            return sequence.blocks > sent or sequence.stage is Stage.WAITING or offer.drawn or offer.withdrawn
+
         while True:
-            await offer.job.until(lambda: sequence.blocks > sent or offer.drawn or offer.withdrawn)  # noqa: B023
+            await offer.job.until(has_news)
             if offer.gained.finish_reason:
                 break
             await self._check_live(offer, context)
+            if sequence.stage is Stage.WAITING:
+                return False
             is_last = offer.drawn
             labels = [block_label(self._runner, key) for key in sequence.chain.keys[sent : sequence.blocks]]
             sent += len(labels)
@@ -118,6 +129,7 @@ class Store(KvStoreServicer):
             if is_last:
                 break
         await context.write(pb.PullResponse(update=offer.gained))
+        return True
 
     def _cached(self, labels: Iterable[Label], tail_of: Offer | None = None) -> Iterator[tuple[Label, bytes]]:
         """Frames up to the first that is gone."""

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import logging
 from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine
 from functools import partial
 
@@ -27,6 +28,8 @@ from worker.messages import read_request, write_updates
 from worker.peers import Compatibility
 from worker.store import Context, Store
 from worker.thread import ModelThread
+
+logger = logging.getLogger(__name__)
 
 # Longer prompts are read and hashed off the event loop.
 _INLINE_TOKENS = 8192
@@ -142,13 +145,16 @@ async def serve_worker(
     """Run until cancelled. A fault of the engine itself is raised, so that the process is replaced."""
     async with ModelThread("engine") as thread, join(settings, role) as node:
         model, runner = await thread.call(partial(load, settings))
+        if (pool_tokens := runner.num_pages * runner.page_tokens) < model.max_model_len:
+            message = "The KV pool limits the context to %d of %d tokens. See --kv-cache-memory-bytes."
+            logger.warning(message, pool_tokens, model.max_model_len)
         worker = Worker(settings, node, thread, model, runner)
         add_KvStoreServicer_to_server(worker.store, node.server)
         add_servicer(worker, node.server)
         await node.start(
             model=model.name,
             fingerprint=runner.fingerprint,
-            max_model_len=model.max_model_len,
+            max_model_len=min(model.max_model_len, pool_tokens),
             device=runner.device,
             backend=runner.backend,
             counters=worker.counters,

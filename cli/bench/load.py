@@ -2,8 +2,9 @@
 
 import asyncio
 import json
+import re
 import time
-from collections.abc import Sequence
+from collections.abc import AsyncIterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Self
 
@@ -20,6 +21,7 @@ class Outcome:
     """Times are in seconds from when the request was sent."""
 
     chunk_times: list[float] = field(default_factory=list)
+    seconds: float = 0.0  # Until the reply's end, which may come after its last text.
     prompt_tokens: int = 0
     output_tokens: int = 0
     error: str | None = None
@@ -103,7 +105,7 @@ class Server:
             "POST", "/chat/completions" if workload.chat else "/completions", json=body
         ) as response:
             await _check(response)
-            async for line in response.aiter_lines():
+            async for line in _lines(response):
                 if not line.startswith("data:") or line.endswith("[DONE]"):
                     continue
                 event = json.loads(line[5:])
@@ -118,6 +120,7 @@ class Server:
                         int(usage["prompt_tokens"]),
                         int(usage["completion_tokens"]),
                     )
+        outcome.seconds = time.perf_counter() - start
         if not finished:
             raise _ServerError("the stream ended before the reply")
         outcome.output_tokens = outcome.output_tokens or len(outcome.chunk_times)
@@ -125,6 +128,15 @@ class Server:
 
 # The last four are what an answer of another shape raises.
 _FAILURES = (httpx.HTTPError, _ServerError, ValueError, LookupError, TypeError, AttributeError)
+
+
+async def _lines(response: httpx.Response) -> AsyncIterator[str]:
+    """httpx's own reader also breaks at U+2028 and the like, which JSON may hold."""
+    rest = b""
+    async for piece in response.aiter_bytes():
+        *lines, rest = re.split(b"[\r\n]", rest + piece)
+        for line in lines:
+            yield line.decode(errors="replace")
 
 
 def _has_text(choice: dict[str, Any]) -> bool:

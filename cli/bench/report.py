@@ -1,5 +1,6 @@
 """From timed requests to figures, and from figures to a table and a plot."""
 
+import math
 import statistics
 from collections import Counter
 from collections.abc import Mapping, Sequence
@@ -77,7 +78,7 @@ def _figures(timed: Round, limits: Mapping[str, float]) -> Figures:
 
 
 def _meets(outcome: Outcome, limits: Mapping[str, float]) -> bool:
-    first, last = outcome.chunk_times[0], outcome.chunk_times[-1]
+    first, last = outcome.chunk_times[0], outcome.seconds
     seconds = {"ttft": first, "tpot": (last - first) / max(outcome.output_tokens - 1, 1), "e2el": last}
     return all(1000 * seconds[name] <= limit for name, limit in limits.items())
 
@@ -87,8 +88,11 @@ def advantages(first: Result, second: Result) -> Figures:
 
     def advantage(name: str) -> float | None:
         pairs = [(ours[name], theirs[name]) for ours, theirs in zip(first.rounds, second.rounds, strict=True)]
-        ratios = [b / a if name.endswith("_ms") else a / b for a, b in pairs if a and b]
-        return statistics.median(ratios) if ratios else None
+        known = [
+            (b, a) if name.endswith("_ms") else (a, b) for a, b in pairs if a is not None and b is not None
+        ]
+        ratios = [better / worse if worse else math.inf for better, worse in known if better or worse]
+        return statistics.median(ratios) if ratios and math.isfinite(statistics.median(ratios)) else None
 
     return {name: advantage(name) for name in TITLES}
 

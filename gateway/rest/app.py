@@ -79,13 +79,10 @@ def _operator_routes(gateway: Gateway) -> APIRouter:
 
 def _inference_routes(gateway: Gateway) -> APIRouter:
     routes, model = APIRouter(), gateway.model
-    card = {
-        "id": model.name,
-        "object": "model",
-        "created": int(time.time()),
-        "owned_by": "daybreak",
-        "max_model_len": model.max_model_len,
-    }
+    identity = {"id": model.name, "object": "model", "created": int(time.time()), "owned_by": "daybreak"}
+
+    def card() -> dict[str, object]:
+        return {**identity, "max_model_len": gateway.max_model_len}
 
     @routes.post("/v1/chat/completions")
     async def chat(request: Request) -> Response:
@@ -99,7 +96,12 @@ def _inference_routes(gateway: Gateway) -> APIRouter:
 
     @routes.get("/v1/models")
     async def models() -> Response:
-        return json_response({"object": "list", "data": [card]})
+        return json_response({"object": "list", "data": [card()]})
+
+    @routes.get("/v1/models/{name:path}")
+    async def one_model(name: str) -> Response:
+        gateway.check_model(name)
+        return json_response(card())
 
     @routes.post("/tokenize")
     async def tokenize(request: Request) -> Response:
@@ -107,7 +109,7 @@ def _inference_routes(gateway: Gateway) -> APIRouter:
         gateway.check_model(body.model)
         (prompt,) = await gateway.prompts.build([source])
         token_ids = prompt.token_ids
-        reply = {"count": len(token_ids), "max_model_len": model.max_model_len, "tokens": token_ids}
+        reply = {"count": len(token_ids), "max_model_len": gateway.max_model_len, "tokens": token_ids}
         return Response(await asyncio.to_thread(encode_long, reply), media_type="application/json")
 
     @routes.post("/detokenize")
@@ -154,8 +156,8 @@ async def _error_response(request: Request, error: Exception) -> Response:
         return json_response(*explain(error))
     status, message = error.status_code, error.detail
     if status in (404, 405):
-        message = (
-            f"There is no route {request.method} {request.scope['path']}. OpenAI's routes begin with /v1."
-        )
+        path = request.scope["path"]
+        hint = "See docs/api.md." if path.startswith("/v1/") else "OpenAI's routes begin with /v1."
+        message = f"There is no route {request.method} {path}. {hint}"
     body = error_body(status, message, code="invalid_api_key" if status == 401 else None)
     return json_response(body, status, error.headers)

@@ -11,7 +11,7 @@ from pydantic import BaseModel, ConfigDict, ValidationError, field_validator, mo
 
 from families.chat import Chat, ImagePart, Json, Message, ToolCall
 from gateway.errors import quoted
-from gateway.request import MAX_TOP_LOGPROBS, PromptSource, Request, Text, TokenIds, check_range
+from gateway.request import MAX_TOP_LOGPROBS, RANGES, PromptSource, Request, Text, TokenIds, check_range
 from mesh.errors import RequestError
 
 # Options that OpenAI, vLLM or llama.cpp honour and Daybreak does not, with the values that ask for nothing.
@@ -44,6 +44,10 @@ UNBUILT_IN_GENERATION: Unbuilt = {
     "prompt_logprobs": (),
     "cache_salt": (),
     "resumable": (False,),
+    "spaces_between_special_tokens": (True,),
+    "n_predict": (-1,),
+    "repeat_penalty": (1,),
+    **dict.fromkeys(("mirostat", "dynatemp_range", "dry_multiplier", "xtc_probability", "n_probs"), (0,)),
 }
 
 
@@ -220,6 +224,7 @@ class GenerationBody(Body):
                 raise RequestError(
                     f"`logit_bias` has the key {quoted(key)}. Give token ids.", param="logit_bias"
                 )
+        check_range("max_completion_tokens", self.max_completion_tokens, *RANGES["max_tokens"])
         limits = [limit for limit in (self.max_tokens, self.max_completion_tokens) if limit is not None]
         return Request(
             prompts=prompts,

@@ -6,7 +6,7 @@ from cli.bench.load import Outcome, Round
 from cli.bench.report import advantages, summarize
 from cli.bench.workload import Workload, plan_round
 
-QUICK, SLOW = Outcome([0.1, 0.12, 0.14], 10, 3), Outcome([0.5, 0.9], 20, 5)
+QUICK, SLOW = Outcome([0.1, 0.12, 0.14], 0.14, 10, 3), Outcome([0.5, 0.9], 0.9, 20, 5)
 
 
 def test_figures_by_hand():
@@ -31,6 +31,11 @@ def test_an_advantage_is_above_one_for_less_waiting_and_for_more_work():
         summarize("a", "m", [Round(1, [QUICK])], {}), summarize("b", "m", [Round(4, [SLOW])], {"ttft": 1})
     )
     assert (ratios["ttft_median_ms"], ratios["requests_per_second"], ratios["goodput"]) == (5, 4, None)
+
+
+def test_a_round_without_goodput_counts():
+    first = summarize("a", "m", [Round(1, [outcome]) for outcome in (QUICK, SLOW, SLOW)], {"ttft": 200})
+    assert advantages(first, summarize("b", "m", [Round(1, [QUICK])] * 3, {"ttft": 200}))["goodput"] == 0
 
 
 @pytest.mark.parametrize("corpus", [None, ["one", "two"]])

@@ -11,7 +11,7 @@ from tests.e2e.processes import Server, daybreak, eventually
 
 SAMPLED = {"max_tokens": 96, "temperature": 0.9, "top_p": 0.95, "presence_penalty": 0.3, "logprobs": 2}
 # The tiny model stores 512 bytes a token, so this holds 640 tokens: about three of the 17 requests.
-TINY_POOL = ("--kv-cache-memory-bytes", 640 * 512, "--max-model-len", 512)
+TINY_POOL = ("--kv-cache-memory-bytes", 640 * 512)
 
 
 def prompt(seed, length):
@@ -76,6 +76,9 @@ def test_a_reply_is_the_same_after_preemption(start_mesh, checkpoint, alone):
     with start_mesh(checkpoint("granitemoe"), *TINY_POOL) as mesh:
         assert together(mesh) == alone
         assert mesh.total("preemptions") > 0
+        assert mesh.http.get("/v1/models").json()["data"][0]["max_model_len"] == 640
+        too_long = mesh.http.post("/v1/completions", json={"prompt": prompt(0, 630), "max_tokens": 20})
+        assert too_long.json()["error"]["code"] == "context_length_exceeded"
         mesh.wait_until_idle()
 
 

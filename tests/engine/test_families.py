@@ -23,7 +23,8 @@ IMAGE = TOKEN_ID["<image>"]
 
 
 def stretched(**scaling):
-    scaling["original_max_position_embeddings"] = 128
+    if scaling["rope_type"] != "linear":
+        scaling["original_max_position_embeddings"] = 128
     return {"rope_scaling": scaling | {"rope_theta": 50000.0}}
 
 

@@ -1,6 +1,7 @@
 """Checkpoints as people have them, sound or not, and what identifies them."""
 
 import json
+import platform
 import shutil
 
 import pytest
@@ -90,6 +91,9 @@ def test_a_missing_shard_is_named(folder):
         ({"hf_overrides": {"head_dim": 21}}, "`head_dim`.*multiple of 2"),
         ({"hf_overrides": {"rope_scaling": {"rope_type": "dynamic"}}}, "`rope_scaling.rope_type`"),
         ({"hf_overrides": {"quantization_config": {"quant_method": "awq"}}}, "awq"),
+        ({"hf_overrides": {"rope_thetaa": 5}}, "`rope_thetaa`.*no effect.*`rope_theta`"),
+        ({"kv_cache_memory_bytes": 1 << 50}, "--kv-cache-memory-bytes.*memory"),
+        ({"instruction_set": "neon" if platform.machine() == "x86_64" else "avx2"}, "runs only .*portable"),
         ({"max_model_len": 5000}, "only 4096 positions"),
         ({"kv_cache_memory_bytes": 100}, "at least 16384"),
         ({"device": "npu"}, "Ascend"),
@@ -103,6 +107,7 @@ def test_what_is_not_implemented_is_refused_by_name(folder, options, message):
 @pytest.mark.parametrize(
     ("family", "overrides", "message"),
     [
+        ("idefics3", {"rope_theta": 5}, "Did you mean `text_config.rope_theta`"),
         ("qwen2", {"use_sliding_window": True}, "`use_sliding_window`"),
         ("qwen3", {"layer_types": ["full_attention", "sliding_attention"]}, "`layer_types`"),
         ("qwen3_moe", {"mlp_only_layers": [9]}, "`mlp_only_layers`.*9 is no layer"),

@@ -37,6 +37,13 @@ def start(engine, request):
     return sequence
 
 
+def test_a_long_prompts_strides_leave_other_snapshots_alone():
+    engine = make_engine(num_slots=8, stride=128)
+    for prompt in (text(100), text(3000, 1)):
+        engine.generate([ask(prompt)])
+    assert engine.generate([ask(text(100))])[0].cached_tokens == 96
+
+
 def test_the_toy_arithmetic_by_hand():
     # 1*5 + 2*7 = 19, then 19 + 3*19 = 76. With a slot, 19 + (3*5 + 7) = 41.
     assert make_engine().generate([ask([5, 7], 2)])[0].token_ids == [19, 76]

@@ -9,7 +9,7 @@ import tokenizers
 from transformers import PreTrainedTokenizerFast
 
 from families.chat import Chat, Message
-from families.chat_template import load_chat_format
+from families.chat_template import TemplateFormat, load_chat_format
 from families.detokenizer import Detokenizer
 from families.generation import read_generation_defaults
 from families.registry import open_model
@@ -162,9 +162,11 @@ def test_where_the_template_comes_from(tiny):
 
 
 def test_faulty_templates(tiny):
+    with pytest.raises(SetupError, match="does not show a user"):
+        TemplateFormat("chatml", load_tokenizer(tiny), {})
     with pytest.raises(SetupError, match="line 1"):
         rendered(tiny, [], "{% for %}")
-    with pytest.raises(RequestError, match="must alternate"):
-        rendered(tiny, [("user", "a")], "{{ raise_exception('Roles must alternate.') }}")
-    with pytest.raises(RequestError, match="unsafe"):
-        rendered(tiny, [("user", "a")], "{{ messages.__class__.__name__ }}")
+    for action, message in (("raise_exception('Roles must alternate.')", "must alternate"), ("messages.__class__.__name__", "unsafe")):
+        template = "{{ messages[0].content }}{% if messages[1] %}{{ " + action + " }}{% endif %}"
+        with pytest.raises(RequestError, match=message):
+            rendered(tiny, [("user", "a"), ("user", "b")], template)

@@ -29,6 +29,11 @@ def test_prefill_and_decode_get_one_hand_over(mesh):
     assert decode.source == mesh.workers[1].node.address
 
 
+def test_choices_send_an_image_once(mesh):
+    mesh.client.chat("Hi", images=[daybreak.Image(png())], n=8)
+    assert len(mesh.script.requests("vision")) == 1
+
+
 def test_a_reply_that_prefill_ends_does_not_wait_for_decode(mesh):
     mesh.script.hangs["decode"] = 0
     assert mesh.client.generate("a", stop="H").token_ids == [ord("H")]

@@ -98,6 +98,8 @@ def test_bad_requests(mesh, prompt, options, message):
 def test_mistakes_in_using_the_client(mesh):
     with pytest.raises(TypeError, match="max_token"):
         mesh.client.generate("a", max_token=1)
+    with pytest.raises(daybreak.InvalidRequestError, match="tool_calls"):
+        mesh.client.chat([{"role": "assistant", "content": "", "tool_calls": [{}]}])
     with pytest.raises(ValueError, match="REST address"):
         daybreak.Client(mesh.url)
     with pytest.raises(daybreak.InvalidRequestError, match="cut short"):

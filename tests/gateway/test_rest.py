@@ -316,6 +316,7 @@ def test_images_are_told_apart_by_their_pixels(mesh):
 
 def test_models(mesh):
     assert [(model.id, model.max_model_len) for model in mesh.openai.models.list()] == [(NAME, 4096)]
+    assert mesh.openai.models.retrieve(NAME).id == NAME
     with pytest.raises(openai.NotFoundError, match=f"The models are: {NAME}"):
         mesh.openai.completions.create(model="other", prompt="a")
 

@@ -1,3 +1,7 @@
+import os
+import subprocess
+import sys
+
 import pytest
 import torch
 
@@ -48,3 +52,18 @@ def test_the_4_bit_search_beats_scaling_by_the_peak(weight):
 @pytest.mark.parametrize("format", [WeightFormat(4, 32, 8), WeightFormat(8, 64, 8, 64)])
 def test_zeros_stay_zeros(format):
     assert not dequantize(quantize(torch.zeros(3, 64), format)).any()
+
+
+def test_codes_do_not_depend_on_the_hosts_math_library():
+    script = (
+        "import hashlib, numpy, torch; from quant.rounding import quantize; from quant.schemes import *\n"
+        "weight = torch.from_numpy(numpy.random.default_rng(0).normal(size=(1024, 1024)).astype('f'))\n"
+        "for scheme in ('w8a8', 'w4a8'):\n"
+        "    matrix = quantize(weight, format_for(scheme, Precision.ANY, 1024))\n"
+        "    print(hashlib.sha256(matrix.codes.numpy().tobytes() + matrix.scales.numpy().tobytes()).digest())"
+    )
+    hosts = [{}, {"MKL_CBWR": "COMPATIBLE", "ATEN_CPU_CAPABILITY": "default"}]
+    here, there = (
+        subprocess.check_output([sys.executable, "-c", script], env=os.environ | host) for host in hosts
+    )
+    assert here == there

@@ -200,6 +200,22 @@ async def test_full_workers_that_see_requests_in_opposite_orders_do_not_wait_for
     assert (await decode.status()).prefilled_tokens == 0
 
 
+async def test_an_urgent_prompt_that_preempts_a_hand_over_finds_room_on_decode_too(mesh):
+    prefill, decode = await mesh.pair(pool_tokens=320, budget=32)
+    prefill.runner.before_step = gate = Gate(at=2)
+    usual = asyncio.create_task(split(prefill, decode, sequence(text(200))))
+    await gate.reached()
+    await decode.shows(kv_blocks_held=7)
+    urgent = asyncio.create_task(split(prefill, decode, sequence(text(200, 1), priority=-1)))
+    await prefill.shows(waiting=1)
+    await asyncio.sleep(0.1)  # Its look-up ends, and it joins the engine's queue.
+    gate.open()
+    async with asyncio.timeout(10):
+        replies = [reply.tokens for reply in await asyncio.gather(usual, urgent)]
+    assert replies == [expected_reply(text(200, seed), 4, slots=False) for seed in (0, 1)]
+    assert ((await prefill.status()).preemptions, (await decode.status()).prefilled_tokens) == (1, 0)
+
+
 async def test_refusals_name_the_cause(mesh):
     decode = await mesh.start("decode", pool_tokens=128)
     for prompt, cause in [

@@ -1,7 +1,10 @@
+import os
+
 import pytest
 
-from decode_svc.pacing import pause_after
+from decode_svc.pacing import PATIENCE_SECONDS, Pacer, competes_with_prefill
 from engine.sequence import Stage
+from mesh.settings import Settings
 
 
 @pytest.mark.parametrize(
@@ -10,4 +13,16 @@ from engine.sequence import Stage
 )
 def test_replies_give_way_only_to_a_queue_of_prompts_and_never_for_long(step, running, prompts, pause):
     stages = [Stage.RUNNING] * running + [Stage.NEW] * prompts + [Stage.WAITING, Stage.DONE]
-    assert pause_after(step, stages) == pytest.approx(pause)
+    assert Pacer().pause_after(step, stages) == pytest.approx(pause)
+
+
+def test_long_prompts_cost_a_reply_a_bounded_delay():
+    pacer, stages = Pacer(), [Stage.RUNNING, *[Stage.LOADING] * 5]
+    assert sum(pacer.pause_after(0.05, stages) for _ in range(1000)) == pytest.approx(PATIENCE_SECONDS)
+    assert pacer.pause_after(0.05, [Stage.RUNNING, *stages]) > 0
+
+
+def test_only_workers_that_share_cores_give_way(monkeypatch):
+    monkeypatch.setattr(os, "cpu_count", lambda: 8)
+    options = [{}, {"threads": 4}, {"prefill": 0}, {"role": "decode"}]
+    assert [competes_with_prefill(Settings(**each)) for each in options] == [True, False, False, False]

@@ -121,10 +121,18 @@ class Selection {
         blocks_[block_count_++] = {sequence, row, std::min(end, row + block_rows_)};
     }
     if (!block_count_) return;
-    spans_ = ceil_div(8 * threads, block_count_);
-    lists_ = machine.scratch<Shortlist>(rows * spans_);
-    uint64_t* const memory = machine.scratch<uint64_t>(rows * spans_ * 2 * op.count);
-    for (int64_t i = 0; i < rows * spans_; ++i)
+    int64_t choosers = 0, longest = 0;
+    first_list_ = machine.scratch<int64_t>(rows);
+    for (int64_t row = 0; row < rows; ++row) {
+      first_list_[row] = choosers;
+      choosers += must_choose(row);
+      longest = std::max(longest, visible(row));
+    }
+    spans_ = std::min(ceil_div(8 * threads, block_count_),
+                      ceil_div(longest, std::max<int64_t>(kShortestSpan, 2 * op.count)));
+    lists_ = machine.scratch<Shortlist>(choosers * spans_);
+    uint64_t* const memory = machine.scratch<uint64_t>(choosers * spans_ * 2 * op.count);
+    for (int64_t i = 0; i < choosers * spans_; ++i)
       new (lists_ + i) Shortlist(memory + i * 2 * op.count, op.count);
   }
 
@@ -149,6 +157,7 @@ class Selection {
   };
 
   int64_t visible(int64_t row) const { return (op_.batch.positions[row] + 1) / pool_; }
+  Shortlist& list(int64_t row, int64_t span) const { return lists_[first_list_[row] * spans_ + span]; }
   bool must_choose(int64_t row) const { return visible(row) > op_.count; }
 
   // Offers one span of the context to a block of rows.
@@ -176,7 +185,7 @@ class Selection {
           pairs, [&](int first, auto height) { index_tile<height>(heads, first, keys, op_.keys.width); });
       for (int64_t row = block.first_row; row < block.end_row; ++row) {
         const int64_t count = std::min<int64_t>(kKeyTile, ends[row - block.first_row] - start);
-        lists_[span * op_.queries.rows + row].offer(scores[row - block.first_row], start, count);
+        list(row, span).offer(scores[row - block.first_row], start, count);
       }
     }
   }
@@ -186,8 +195,8 @@ class Selection {
     int32_t* const out = op_.out[row];
     int64_t size = 0, next = 0;
     if (must_choose(row)) {
-      for (int64_t span = 1; span < spans_; ++span) lists_[row].merge(lists_[span * op_.queries.rows + row]);
-      size = lists_[row].finish(out) * pool_;
+      for (int64_t span = 1; span < spans_; ++span) list(row, 0).merge(list(row, span));
+      size = list(row, 0).finish(out) * pool_;
       for (int64_t i = size - 1; i >= 0 && pool_ > 1; --i) out[i] = out[i / pool_] * pool_ + i % pool_;
       next = visible(row) * pool_;
     }
@@ -201,7 +210,8 @@ class Selection {
   int32_t block_rows_;
   Block* blocks_;
   int64_t block_count_ = 0, spans_ = 1;
-  Shortlist* lists_ = nullptr;  // [spans, rows]
+  int64_t* first_list_ = nullptr;  // For each row, how many before it must choose.
+  Shortlist* lists_ = nullptr;     // [rows that must choose, spans]
 };
 
 inline void run(const Select& op, Machine& machine) { Selection(op, machine).run(); }
