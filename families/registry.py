@@ -58,7 +58,7 @@ def _check_overrides(settings: Settings, config: Config) -> None:
     for key in dotted_keys(settings.hf_overrides):
         if key not in known and "quantization_config." not in key:
             nested = [name for name in known if name.endswith(f".{key}")]
-            close = sorted(nested) or difflib.get_close_matches(key, known, n=1)
+            close = sorted(nested, key=len) or difflib.get_close_matches(key, known, n=1)
             remedy = f"Did you mean `{close[0]}`?" if close else "Leave it out."
             raise SetupError(f"--hf-overrides sets `{key}`, which has no effect on this model. {remedy}")
 

@@ -80,14 +80,9 @@ def ask_transformers(name, picture):
 @pytest.mark.parametrize(
     "name",
     [
-        *("granitemoe", "idefics3", "deepseek_v32", "glm5_next"),
-        *(
-            pytest.param(name, marks=pytest.mark.long)
-            for name in ("llama", "deepseek_v3", "kimi_linear", "qwen2", "qwen3", "qwen3_moe")
-        ),
-        SMOLLM,
-        pytest.param(GRANITE, marks=pytest.mark.long),
-        pytest.param(SMOLVLM, marks=pytest.mark.long),
+        pytest.param(name, marks=() if name in ("idefics3", SMOLLM) else pytest.mark.long)
+        for name in (*FAMILIES, SMOLLM, GRANITE, SMOLVLM)
+        if not name.startswith("kimi_k3")  # transformers lacks these two.
     ],
 )
 def test_float32_matches_transformers(name, checkpoint, start_mesh):

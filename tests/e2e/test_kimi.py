@@ -28,8 +28,8 @@ def best_logprobs(logits):
     return np.sort(logits - np.logaddexp.reduce(logits))[:-21:-1]
 
 
-@pytest.mark.parametrize("options", [{}, {"mxfp4": True}], ids=str)
-@pytest.mark.parametrize("family", ["kimi_k3", "kimi_k31"])
+@pytest.mark.parametrize("options", [pytest.param({}, marks=pytest.mark.long), {"mxfp4": True}], ids=str)
+@pytest.mark.parametrize("family", [pytest.param("kimi_k3", marks=pytest.mark.long), "kimi_k31"])
 def test_golden_results(start_mesh, checkpoint, family, options):
     golden, vision = read_golden(family), read_golden("vision")
     with start_mesh(checkpoint(family, **options), *EXACT) as mesh:

@@ -1,12 +1,22 @@
+import itertools
+
 import numpy as np
+import pytest
 import torch
 
 from engine.engine import Engine
 from engine.runner import load_runner
 from engine.step import Chunk, SamplingParams
 from engine.vision import load_encoder
-from families.registry import open_model
+from families.registry import FAMILIES, open_model
 from mesh.settings import Settings
+
+
+def families_and_schemes():
+    """The quick tests take every family in one scheme, and two families in all."""
+    for family, scheme in itertools.product(FAMILIES, ("none", "w8a8", "w4a16", "w4a8")):
+        is_quick = scheme == "w8a8" or family in ("granitemoe", "kimi_k31")
+        yield pytest.param(family, scheme, marks=() if is_quick else pytest.mark.long)
 
 
 def _described(folder, **options):

@@ -7,17 +7,15 @@ import torch
 
 from engine.sequence import Request
 from engine.step import SamplingParams
-from families.registry import FAMILIES
-from tests.engine.helpers import all_logits, make_engine, make_runner, random_tokens
+from tests.engine.helpers import all_logits, families_and_schemes, make_engine, make_runner, random_tokens
 
 SCHEMES = ["none", "w8a8", "w4a16", "w4a8"]
 SAMPLING = SamplingParams(48, temperature=1.0, top_p=0.95, seed=7, repetition_penalty=1.1, logprobs=3)
-MODELS = [*((family, {}) for family in FAMILIES), ("kimi_k31", {"mxfp4": True})]
 
 
-@pytest.mark.parametrize("scheme", SCHEMES)
-@pytest.mark.parametrize(("family", "options"), MODELS, ids=str)
-def test_a_reply_is_the_same_bits_however_it_is_computed(checkpoint, family, options, scheme, caplog):
+@pytest.mark.parametrize(("family", "scheme"), list(families_and_schemes()))
+def test_a_reply_is_the_same_bits_however_it_is_computed(checkpoint, family, scheme, caplog):
+    options = {"mxfp4": True} if family == "kimi_k31" else {}  # K3 has the same experts in float.
     request = Request(random_tokens(130), SAMPLING)
     others = [Request(random_tokens(2 + 5 * n, seed=n + 1), SamplingParams(3 + n)) for n in range(16)]
 

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 import torch
 import transformers
+from transformers.models.glm5_next.image_processing_pil_glm5_next import Glm5NextImageProcessorPil
 
 from engine.step import ImageEmbeddings
 from families.images import image_layout
@@ -77,6 +78,14 @@ def test_idefics3_with_tiles_matches_transformers(checkpoint, backend):
     expected = oracle(folder)(torch.tensor([tokens]), pixel_values=torch.tensor(pixels[None])).logits[0]
     for chunk_size in (1, 7, 512):
         assert_within_1e4(all_logits(runner, tokens, chunk_size, [image]), expected)
+
+
+def test_glms_tower_matches_transformers(checkpoint, backend):
+    folder, picture = checkpoint("glm5_next"), golden_picture()
+    pixels = image_layout(open_model(Settings(model=str(folder)))).pixels(picture, "auto")
+    inputs = Glm5NextImageProcessorPil.from_pretrained(folder)(picture, return_tensors="pt")
+    expected = oracle(folder).model.visual(inputs["pixel_values"], inputs["image_grid_thw"]).pooler_output
+    assert_within_1e4(embedded(folder, backend, pixels, []).rows, expected)
 
 
 @pytest.mark.parametrize("options", [{}, {"mxfp4": True}], ids=str)

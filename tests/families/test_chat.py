@@ -147,12 +147,13 @@ def test_no_message_is_dropped_whatever_the_template_foresaw(tiny, template, exp
 
 def test_where_the_template_comes_from(tiny):
     def write(name, template):
-        (tiny.folder / name).write_text(json.dumps({"chat_template": template}))
+        text = json.dumps({"chat_template": template})
+        (tiny.folder / name).write_text(text.replace("WORDS", "{{ messages[0].content }}"))
 
-    write("chat_template.json", "processor")
+    write("chat_template.json", "processor WORDS")
     write(
         "tokenizer_config.json",
-        [{"name": "tools", "template": "x"}, {"name": "default", "template": "config"}],
+        [{"name": "tools", "template": "x"}, {"name": "default", "template": "config WORDS"}],
     )
     for expected, name in [("<|bos|>", "chat_template.jinja"), ("processor", "chat_template.json"),
                            ("config", "tokenizer_config.json")]:  # fmt: skip
@@ -166,7 +167,10 @@ def test_faulty_templates(tiny):
         TemplateFormat("chatml", load_tokenizer(tiny), {})
     with pytest.raises(SetupError, match="line 1"):
         rendered(tiny, [], "{% for %}")
-    for action, message in (("raise_exception('Roles must alternate.')", "must alternate"), ("messages.__class__.__name__", "unsafe")):
+    for action, message in (
+        ("raise_exception('Roles must alternate.')", "must alternate"),
+        ("messages.__class__.__name__", "unsafe"),
+    ):
         template = "{{ messages[0].content }}{% if messages[1] %}{{ " + action + " }}{% endif %}"
         with pytest.raises(RequestError, match=message):
             rendered(tiny, [("user", "a"), ("user", "b")], template)

@@ -76,7 +76,7 @@ async def test_refusals(model):
 
 
 async def test_a_template_wins_and_frames_images_itself(model):
-    template = "{% for m in messages if m.content is not string %}[BOS]<|media_pad|>[EOS]{% endfor %}"
+    template = "{{ messages[0].content if messages[0].content is string else '[BOS]<|media_pad|>[EOS]' }}"
     (model.folder / "chat_template.jinja").write_text(template)
     _, text = await build(model, user([{"image_url": {"url": "130x75"}}]))
     assert text == "[BOS]" + "<|media_pad|>" * 15 + "[EOS]"

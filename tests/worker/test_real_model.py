@@ -6,9 +6,9 @@ import pytest
 from engine.engine import Engine
 from engine.sequence import Request
 from engine.step import SamplingParams
-from families.registry import FAMILIES
 from kvstore.frame import Kind
 from mesh.settings import Settings
+from tests.engine.helpers import families_and_schemes
 from tests.worker.conftest import read, sequence, split, text
 from worker.worker import load_model
 
@@ -34,8 +34,7 @@ def direct_reply(settings):
     return reply.token_ids, [float(np.float32(entry.logprob)) for entry in reply.logprobs]
 
 
-@pytest.mark.parametrize("scheme", ["none", "w8a8", "w4a16", "w4a8"])
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize(("family", "scheme"), list(families_and_schemes()))
 async def test_hand_over_and_fetch_keep_every_bit(mesh, redis_url, checkpoint, family, scheme):
     settings = settings_for(checkpoint(family), redis_url, scheme)
     expected = direct_reply(settings)
