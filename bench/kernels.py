@@ -2,8 +2,8 @@
 
     python -m bench.kernels [--only TEXT] [--save FILE] [--baseline FILE]
 
-The limits are measured in the same run, so a share holds up on a noisy host. With --baseline, the
-exit status is 1 if a share has fallen by more than --tolerance.
+The limits are measured at the start of the same run. With --baseline, the exit status is 1 if a
+share has fallen by more than --tolerance.
 """
 
 import argparse

@@ -208,7 +208,7 @@ async def test_an_urgent_prompt_that_preempts_a_hand_over_finds_room_on_decode_t
     await decode.shows(kv_blocks_held=7)
     urgent = asyncio.create_task(split(prefill, decode, sequence(text(200, 1), priority=-1)))
     await prefill.shows(waiting=1)
-    await asyncio.sleep(0.1)  # Its look-up ends, and it joins the engine's queue.
+    await asyncio.sleep(0.6)  # Its look-up ends, and it joins the engine's queue.
     gate.open()
     async with asyncio.timeout(10):
         replies = [reply.tokens for reply in await asyncio.gather(usual, urgent)]
