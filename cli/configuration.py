@@ -1,6 +1,5 @@
 """From the command line, the environment and a config file, in that order of strength, to Settings."""
 
-import codecs
 import difflib
 import logging
 import os
@@ -13,6 +12,7 @@ from typing import Any
 from pydantic import TypeAdapter, ValidationError
 
 from cli.flags import FLAGS, NOT_IMPLEMENTED, NOTICES, Flag
+from cli.text_file import read_text
 from mesh.errors import SetupError
 from mesh.settings import Settings
 
@@ -65,13 +65,7 @@ def _read_environment(environment: Mapping[str, str]) -> dict[str, Given]:
 
 def _read_file(path: Path) -> dict[str, Given]:
     try:
-        data = path.read_bytes()
-        is_utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-        table = tomllib.loads(data.decode("utf-16" if is_utf16 else "utf-8-sig"))
-    except OSError as error:
-        raise SetupError(f"Cannot read --config {path}: {error.strerror}. Check the path.") from error
-    except UnicodeDecodeError as error:
-        raise SetupError(f"{path} is not UTF-8 or UTF-16 text. Save it as UTF-8.") from error
+        table = tomllib.loads(read_text(path, "--config"))
     except tomllib.TOMLDecodeError as error:
         raise SetupError(f'{path} is not valid TOML: {error}. Write lines like: dtype = "float32"') from error
     found: dict[str, Given] = {}

@@ -1,6 +1,5 @@
 """`daybreak bench` and its options."""
 
-import codecs
 import importlib.util
 import math
 import os
@@ -12,6 +11,7 @@ from typer import Option
 
 from cli.bench.workload import Workload
 from cli.http import DEFAULT_URL, ApiKeyOption, UrlOption
+from cli.text_file import read_text
 from mesh.errors import SetupError
 
 GOODPUT_KEYS = ("ttft", "tpot", "e2el")
@@ -84,14 +84,7 @@ def _read_limit(text: str) -> tuple[str, float]:
 
 
 def _read_words(path: Path) -> list[str]:
-    try:
-        data = path.read_bytes()
-        is_utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-        words = data.decode("utf-16" if is_utf16 else "utf-8-sig").split()
-    except OSError as error:
-        raise SetupError(f"Cannot read --text {path}: {error.strerror}. Check the path.") from error
-    except UnicodeError as error:
-        raise SetupError(f"--text {path} is not UTF-8 or UTF-16 text. Save it as UTF-8.") from error
+    words = read_text(path, "--text").split()
     if not words:
         raise SetupError(f"--text {path} has no words. Give another file, or leave it out.")
     return words

@@ -1,0 +1,18 @@
+"""Text files as people save them: UTF-8 with or without a byte-order mark, or UTF-16 with one."""
+
+import codecs
+from pathlib import Path
+
+from mesh.errors import SetupError
+
+
+def read_text(path: Path, flag: str) -> str:
+    """`flag` spells the option that named the file."""
+    try:
+        data = path.read_bytes()
+        is_utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+        return data.decode("utf-16" if is_utf16 else "utf-8-sig")
+    except OSError as error:
+        raise SetupError(f"Cannot read {flag} {path}: {error.strerror}. Check the path.") from error
+    except UnicodeDecodeError as error:
+        raise SetupError(f"{flag} {path} is not UTF-8 or UTF-16 text. Save it as UTF-8.") from error
