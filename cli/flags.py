@@ -8,7 +8,7 @@ from typing import Annotated, Any, Literal, get_args
 
 from pydantic import AfterValidator, BeforeValidator, Field
 
-from mesh.settings import DEFAULT_MODEL, InstructionSet, Quantization, Role, Speculation
+from mesh.settings import DEFAULT_MODEL, BackendName, InstructionSet, Quantization, Role, Speculation
 
 # Where a flag has an effect: in a role, or in the launcher of the whole mesh.
 EVERYWHERE = ("mesh", *get_args(Role))
@@ -88,6 +88,7 @@ Text = Annotated[str, Field(min_length=1)]
 Count = Annotated[int, Field(ge=0), BeforeValidator(_no_boolean)]
 Positive = Annotated[int, Field(ge=1), BeforeValidator(_no_boolean)]
 Size = Annotated[Positive, BeforeValidator(_byte_count)]
+Share = Annotated[float, Field(gt=0, le=1), BeforeValidator(_no_boolean)]
 Port = Annotated[int, Field(ge=0, le=65535), BeforeValidator(_no_boolean)]
 
 
@@ -137,13 +138,15 @@ GROUPS = {
         Flag("max_num_batched_tokens", Size, "N", "The most tokens in a step.", ENGINES),
         Flag("kv_cache_memory_bytes", Size, "BYTES",
              "The size of each worker's KV pool, such as 2G. Default: from the host's memory.", ENGINES),
+        Flag("gpu_memory_utilization", Share, "SHARE",
+             "The share of a GPU's or NPU's memory that weights and KV may fill. Default: 0.9.", ENGINES),
         Flag("kv_cache_dtype", Literal["auto"], "", "The KV cache's type follows --dtype.", ENGINES),
         Flag("enforce_eager", bool, "", "Run each step from Python, replaying no recorded one.", ENGINES),
         Flag("speculative_config", Annotated[Any, BeforeValidator(_speculation)], "JSON",
              """Guess tokens from the context, with the same replies: '{"method": "ngram"}'.""",
              ("mesh", "decode")),
         Flag("instruction_set", InstructionSet, "", "The CPU kernels to run. Default: the fastest.", WORKERS),
-        Flag("backend", Literal["reference", "cpu"], "", "Internal: the operators.", WORKERS, hidden=True),
+        Flag("backend", BackendName, "", "Internal: the operators.", WORKERS, hidden=True),
     ),
     "API": (
         Flag("host", Annotated[Text, AfterValidator(_host)], "HOST", "The address of both APIs.", GATEWAY),

@@ -9,6 +9,7 @@ DEFAULT_MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
 
 Role = Literal["gateway", "vision", "prefill", "decode"]
 Quantization = Literal["w8a8", "w4a16", "w4a8", "none"]
+BackendName = Literal["reference", "cpu", "ascend", "triton"]
 InstructionSet = Literal["auto", "vnni", "avx2", "neon", "portable"]
 
 
@@ -46,7 +47,8 @@ class Settings:
     enforce_eager: bool = False
     speculative_config: Speculation | None = None
     instruction_set: InstructionSet = "auto"
-    backend: Literal["reference", "cpu"] | None = None  # Internal: None is the device's fastest.
+    gpu_memory_utilization: float | None = None
+    backend: BackendName | None = None  # Internal: None is the device's fastest.
 
     host: str = "127.0.0.1"
     port: int = 8000

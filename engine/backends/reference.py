@@ -31,6 +31,16 @@ class PackedMatrices:
     inputs: int
 
 
+@dataclass(frozen=True)
+class Index:
+    """The arguments of `select`."""
+
+    queries: Tensor
+    head_weights: Tensor
+    keys: Tensor
+    count: int
+
+
 class Backend:
     name = "reference"
     packing_version = 1  # Raise it when `pack` changes, so that cached weights are packed again.
@@ -301,11 +311,47 @@ class Backend:
         outgoing = torch.cat([mixing.mT, 2 * after.sigmoid()[..., None]], dim=2)
         return torch.cat([before.sigmoid() + eps, outgoing.flatten(1)], dim=1)
 
+    # Fusions. Each is made of the operators above, so a back end without one loses only speed.
+
+    def add_norm(
+        self,
+        x: Tensor,
+        y: Tensor,
+        y_factor: float,
+        weight: Tensor,
+        bias: Tensor | None,
+        eps: float,
+        reader: Any = None,
+    ) -> tuple[Tensor, Tensor]:
+        """A residual sum and its norm: a layer norm if there is a bias, and otherwise an RMS norm.
+
+        `reader` is the weight that will multiply the norm, which may be quantized for it on the way.
+        """
+        x = self.add(x, y, y_factor)
+        return x, self.rms_norm(x, weight, eps) if bias is None else self.layer_norm(x, weight, bias, eps)
+
+    def indexed_attention(
+        self,
+        index: Index,
+        queries: Tensor,
+        extra_queries: Tensor | None,
+        latents: Tensor,
+        extra_keys: Tensor | None,
+        batch: Batch,
+        scale: float,
+    ) -> tuple[Tensor, Tensor]:
+        """Latent attention over the positions that `index` selects, and those positions."""
+        selection = self.select(index.queries, index.head_weights, index.keys, batch, index.count)
+        mixed = self.latent_attention(queries, extra_queries, latents, extra_keys, batch, selection, scale)
+        return mixed, selection
+
+
+FUSIONS = ("add_norm", "indexed_attention")
 
 OPERATORS = [
     name
     for name, member in vars(Backend).items()
-    if callable(member) and not name.startswith("_") and name not in ("pack", "bind", "record")
+    if callable(member) and not name.startswith("_") and name not in ("pack", "bind", "record", *FUSIONS)
 ]
 
 

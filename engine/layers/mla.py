@@ -4,6 +4,7 @@ from dataclasses import replace
 
 from torch import Tensor
 
+from engine.backends.reference import Index
 from engine.layers.basic import LayerNorm, Linear, Projections, RmsNorm
 from engine.layers.context import Context
 from engine.parameters import Scope
@@ -25,7 +26,7 @@ class Indexer:
             self.pool_gate = exact.matrix(scope.source("index_kpool_compress_gate", size, hidden))
             self.pool_bias = scope.array("index_kpool_compress_ape", spec.pool, size)
 
-    def __call__(self, x: Tensor, narrow_queries: Tensor, context: Context) -> Tensor:
+    def __call__(self, x: Tensor, narrow_queries: Tensor, context: Context) -> Index:
         ops, spec, batch = self.ops, self.spec, context.batch
         pages = batch.state[f"{self.layer}.index_keys"]
         q = self.queries(narrow_queries).unflatten(1, (spec.heads, spec.head_size))
@@ -38,7 +39,7 @@ class Indexer:
             ops.store_pooled(k, gates, self.pool_bias.value, open_pool, pages, batch)
         else:
             ops.store(k, pages, batch)
-        return ops.select(q, self.head_weights(x), pages, batch, spec.top_k // spec.pool)
+        return Index(q, self.head_weights(x), pages, spec.top_k // spec.pool)
 
 
 class LatentAttention:
@@ -72,11 +73,12 @@ class LatentAttention:
     def __call__(self, x: Tensor, context: Context) -> Tensor:
         ops, spec, batch = self.ops, self.spec, context.batch
         q, compressed, *gate = self.inputs(x)
+        index = None
         if spec.query_rank:
             narrow_queries = self.query_norm(q)
             q = self.widen_queries(narrow_queries)
             if spec.indexer:
-                context.selection = self.indexer(x, narrow_queries, context)
+                index = self.indexer(x, narrow_queries, context)
         q = q.unflatten(1, (spec.heads, -1))
 
         latents = batch.state[f"{self.layer}.latents"]
@@ -91,9 +93,11 @@ class LatentAttention:
 
         by_head = (spec.heads, spec.rank)
         queries = ops.linear(q[..., : spec.key_size], self.to_latent.value).unflatten(1, by_head)
-        selection = context.selection if spec.indexer or spec.shares_selection else None
-        mixed = ops.latent_attention(
-            queries, extra_queries, latents, extra_keys, batch, selection, spec.scale
-        )
+        parts = queries, extra_queries, latents, extra_keys
+        if index:
+            mixed, context.selection = ops.indexed_attention(index, *parts, batch, spec.scale)
+        else:
+            selection = context.selection if spec.shares_selection else None
+            mixed = ops.latent_attention(*parts, batch, selection, spec.scale)
         values = ops.linear(mixed.unflatten(1, by_head), self.from_latent.value)
         return self.output(ops.glu(gate[0], values, layers.SIGMOID_GATE) if gate else values)
