@@ -3,6 +3,8 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 
+import numpy as np
+from numpy.typing import NDArray
 from torch import Tensor
 
 
@@ -10,6 +12,14 @@ from torch import Tensor
 class ImageRows:
     rows: Tensor  # int64 [n]
     embeddings: Tensor  # [n, hidden size]
+
+
+@dataclass(frozen=True)
+class Extents:
+    """The host's copy of where each sequence lies, for operators that would wait for the device's."""
+
+    row_starts: NDArray[np.int32]  # [sequences + 1]
+    lengths: NDArray[np.int32]  # [sequences], this step's tokens included
 
 
 @dataclass(frozen=True, eq=False)
@@ -27,3 +37,4 @@ class Batch:
     # By the names of the state declaration: [pages, heads, tokens, width] or [slots, ...].
     state: Mapping[str, Tensor]
     images: ImageRows | None = None
+    extents: Extents | None = None  # Like the tensors, they show the latest step.

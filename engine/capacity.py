@@ -2,8 +2,7 @@
 
 from dataclasses import dataclass
 
-import torch
-
+from engine.accelerator import DeviceMemory
 from families.resources import memory_limit
 from mesh.errors import SetupError
 from mesh.settings import Settings
@@ -12,6 +11,9 @@ from mesh.settings import Settings
 MEMORY_SHARE = 0.4
 # Beyond this, a pool grows by default only to hold one sequence of the longest length.
 USUAL_BYTES = 4 << 30
+DEFAULT_UTILIZATION = 0.9
+# The share of an accelerator that is left free whatever else runs on it, unless the user asks for more.
+MARGIN = 0.05
 SLOTS_PER_SEQUENCE = 3  # Its live state and two snapshots.
 
 
@@ -21,21 +23,44 @@ class Capacity:
     slots: int
 
 
+def check_memory_settings(settings: Settings, has_accelerator: bool) -> None:
+    if settings.gpu_memory_utilization is None:
+        return
+    if not has_accelerator:
+        raise SetupError(
+            "--gpu-memory-utilization is for a GPU or an NPU, and this worker runs on the CPU. "
+            "Leave it out, or size the KV pool with --kv-cache-memory-bytes."
+        )
+    if settings.kv_cache_memory_bytes is not None:
+        raise SetupError(
+            "--gpu-memory-utilization and --kv-cache-memory-bytes both size the KV pool. Leave one out."
+        )
+
+
 def plan_capacity(
-    settings: Settings, device: torch.device, page_bytes: int, slot_bytes: int, pages_per_sequence: int
+    settings: Settings, device: DeviceMemory | None, page_bytes: int, slot_bytes: int, pages_per_sequence: int
 ) -> Capacity:
+    """`device` is None on the CPU."""
     wanted_slots = SLOTS_PER_SEQUENCE * settings.max_num_seqs if slot_bytes else 0
+    longest = pages_per_sequence * page_bytes + wanted_slots * slot_bytes
+    workers = 1 if settings.role else settings.prefill + settings.decode
     budget = settings.kv_cache_memory_bytes
-    workers, memory = 1 if settings.role else settings.prefill + settings.decode, _device_memory(device)
     if budget is None:
-        longest = pages_per_sequence * page_bytes + wanted_slots * slot_bytes
-        budget = min(max(USUAL_BYTES, longest), int(memory * MEMORY_SHARE / workers))
+        if device:
+            budget = _device_budget(settings, device, workers, least=page_bytes + 2 * slot_bytes)
+        else:
+            budget = min(max(USUAL_BYTES, longest), int(memory_limit() * MEMORY_SHARE / workers))
         # A small model would otherwise get millions of pages, each with its record.
         budget = min(budget, 4 * settings.max_num_seqs * longest)
-    elif budget * workers > memory:
+    elif device and budget > device.free - device.step:
+        raise SetupError(
+            f"--kv-cache-memory-bytes asks for {budget} bytes, and the device has "
+            f"{max(device.free - device.step, 0)} left for the pool. Lower it."
+        )
+    elif not device and budget * workers > memory_limit():
         raise SetupError(
             f"--kv-cache-memory-bytes asks for {workers} x {budget} bytes, and there are "
-            f"{memory} of memory. Lower it."
+            f"{memory_limit()} of memory. Lower it."
         )
     # Spare slots give way to the longest context, but always get an eighth.
     for_slots = min(budget // 2, max(budget // 8, budget - pages_per_sequence * page_bytes))
@@ -49,7 +74,26 @@ def plan_capacity(
     return Capacity(pages, slots)
 
 
-def _device_memory(device: torch.device) -> int:
-    if device.type == "cuda":
-        return torch.cuda.mem_get_info(device)[0]
-    return memory_limit()
+def _device_budget(settings: Settings, device: DeviceMemory, workers: int, least: int) -> int:
+    """Workers that start together each keep to a part of the share, so their order does not matter."""
+    share = settings.gpu_memory_utilization or DEFAULT_UTILIZATION
+    allowed = int(device.total * share / workers) - device.held
+    free = device.free - int(device.total * min(MARGIN, 1 - share))
+    budget = min(allowed, free) - device.step
+    if budget >= least:
+        return budget
+    total, held, step, left = (
+        f"{n / 2**30:.1f}" for n in (device.total, device.held, device.step, device.free)
+    )
+    if free < allowed:
+        remedy = "Stop what else uses the device, or choose another"
+    elif workers > 1:
+        remedy = (
+            f"{workers} workers share it: use --prefill 0, or raise --gpu-memory-utilization from {share}"
+        )
+    else:
+        remedy = f"Raise --gpu-memory-utilization from {share}, or use a smaller --quantization"
+    raise SetupError(
+        f"No memory is left for the KV pool. Of the device's {total} GiB, {left} are free; this worker's "
+        f"weights take {held}, and its steps {step}. {remedy}."
+    )

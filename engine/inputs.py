@@ -1,13 +1,16 @@
 """The fixed buffers that describe a step to the model."""
 
+import math
 from collections.abc import Mapping, Sequence
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from engine.batch import Batch, ImageRows
+from engine.batch import Batch, Extents, ImageRows
 from engine.step import Chunk
+
+_ALIGNMENT = 128  # In int32 values. Accelerators' kernels expect aligned arguments.
 
 
 class StepInputs:
@@ -18,31 +21,44 @@ class StepInputs:
         max_pages: int,
         state: Mapping[str, Tensor],
         device: torch.device,
+        is_host: bool,
     ) -> None:
         self._state, self._device = state, device
-        self._host = {
-            "tokens": np.zeros(max_rows, np.int32),
-            "positions": np.zeros(max_rows, np.int32),
-            "row_starts": np.zeros(max_sequences + 1, np.int32),
-            "page_table": np.zeros((max_sequences, max_pages), np.int32),
-            "slots": np.zeros(max_sequences, np.int32),
+        shapes = {
+            "tokens": (max_rows,),
+            "positions": (max_rows,),
+            "row_starts": (max_sequences + 1,),
+            "slots": (max_sequences,),
+            "page_table": (max_sequences, max_pages),  # Last, so that one copy can stop at the rows in use.
         }
-        # On the CPU these share the arrays' memory.
-        self._tensors = {name: torch.from_numpy(array).to(device) for name, array in self._host.items()}
+        sizes = [math.prod(shape) + -math.prod(shape) % _ALIGNMENT for shape in shapes.values()]
+        self._table_start = sum(sizes[:-1])
+        self._staged = torch.zeros(sum(sizes), dtype=torch.int32)
+        self._buffer = self._staged if is_host else self._staged.to(device, copy=True)
+
+        def cut(buffer: Tensor) -> dict[str, Tensor]:
+            parts = zip(shapes.items(), buffer.split(sizes), strict=True)
+            return {name: part[: math.prod(shape)].view(shape) for (name, shape), part in parts}
+
+        self._tensors = cut(self._buffer)
+        self._host = {name: tensor.numpy() for name, tensor in cut(self._staged).items()}
+        self._lengths = np.zeros(max_sequences, np.int32)
 
     def fill(self, chunks: Sequence[Chunk]) -> None:
         host, row = self._host, 0
+        max_pages = host["page_table"].shape[1]
         for sequence, chunk in enumerate(chunks):
             rows = slice(row, row + chunk.end - chunk.start)
             host["tokens"][rows] = chunk.tokens[chunk.start : chunk.end]
             host["positions"][rows] = np.arange(chunk.start, chunk.end)
             host["row_starts"][sequence + 1] = row = rows.stop
-            pages = chunk.pages[: host["page_table"].shape[1]]
+            pages = chunk.pages[:max_pages]
             host["page_table"][sequence, : len(pages)] = pages
             host["slots"][sequence] = chunk.slot or 0
-        if self._device.type != "cpu":
-            for name, tensor in self._tensors.items():
-                tensor.copy_(torch.from_numpy(host[name]))
+            self._lengths[sequence] = chunk.end
+        if self._buffer is not self._staged:
+            used = self._table_start + len(chunks) * max_pages
+            self._buffer[:used].copy_(self._staged[:used])
 
     def batch(self, rows: int, sequences: int, images: ImageRows | None = None) -> Batch:
         """Views of the buffers, which show whatever was filled in last."""
@@ -55,6 +71,7 @@ class StepInputs:
             slots=tensors["slots"][:sequences],
             state=self._state,
             images=images,
+            extents=Extents(self._host["row_starts"][: sequences + 1], self._lengths[:sequences]),
         )
 
     def image_rows(self, chunks: Sequence[Chunk]) -> ImageRows | None:

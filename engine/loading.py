@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import torch
 
 from engine.backends import Backend, open_backend
+from engine.capacity import check_memory_settings
 from engine.models import MODELS
 from engine.models.base import LanguageModel
 from engine.numerics import Numerics, choose_numerics
@@ -35,7 +36,10 @@ def load_model(settings: Settings, model: Model, part: Part) -> LoadedModel:
     if settings.threads:
         torch.set_num_threads(settings.threads)
     ops = open_backend(settings)
-    numerics = choose_numerics(settings, model, ops.device)
+    if part == "text":
+        check_memory_settings(settings, ops.accelerator is not None)
+    numerics = choose_numerics(settings, model, on_cpu=ops.accelerator is None)
+    ops.prepare(numerics)
     scope = Scope(ops)
     network = MODELS[model.family](scope, model.architecture)
 

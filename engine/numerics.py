@@ -26,8 +26,8 @@ class Numerics:
         return 8 if self.scheme in ("w8a8", "w4a8") else 16
 
 
-def choose_numerics(settings: Settings, model: Model, device: torch.device) -> Numerics:
-    scheme = settings.quantization or ("w8a8" if device.type == "cpu" and not model.is_quantized else "none")
+def choose_numerics(settings: Settings, model: Model, on_cpu: bool) -> Numerics:
+    scheme = settings.quantization or ("w8a8" if on_cpu and not model.is_quantized else "none")
     if settings.dtype != "auto":
         dtype = getattr(torch, settings.dtype)
         return Numerics(scheme, dtype, dtype)

@@ -1,12 +1,13 @@
 """The memory behind pages and slots, and its translation to and from stored bytes.
 
 A stored block holds the paged states in their declared order, each as [heads, width, tokens] if it
-is a key and [heads, tokens, width] if not. A page is laid out as a full block, so one copy moves it.
-A pooled state has an entry for each finished pool, then zeros up to its share of a partial block.
+is a key and [heads, tokens, width] if not. A pooled state has an entry for each finished pool, then
+zeros up to its share of a partial block. A snapshot holds the slot states in their declared order.
 """
 
 import math
 from collections.abc import Iterator
+from typing import Protocol
 
 import numpy as np
 import torch
@@ -16,12 +17,25 @@ from families.state import PagedState, StateLayout
 from kvstore.keys import BLOCK_TOKENS
 
 
-def _token_values(state: PagedState) -> int:
+class Pools(Protocol):
+    """The methods are those of `engine.step.Runner`. Each has finished its work when it returns."""
+
+    tensors: dict[str, Tensor]  # As `Batch.state`.
+
+    def read_block(self, page: int, block: int, tokens: int) -> bytes: ...
+    def write_block(self, page: int, block: int, data: bytes | memoryview) -> None: ...
+    def read_slot(self, slot: int) -> bytes: ...
+    def write_slot(self, slot: int, data: bytes | memoryview) -> None: ...
+    def copy_slot(self, source: int, target: int) -> None: ...
+    def clear_slot(self, slot: int) -> None: ...
+
+
+def token_values(state: PagedState) -> int:
     return state.heads * state.width // state.pool
 
 
 def token_bytes(layout: StateLayout, dtype: torch.dtype) -> int:
-    return sum(_token_values(state) for state in layout.paged) * dtype.itemsize
+    return sum(token_values(state) for state in layout.paged) * dtype.itemsize
 
 
 def slot_bytes(layout: StateLayout) -> int:
@@ -37,6 +51,8 @@ def _zeros(rows: int, row_bytes: int, device: torch.device) -> Tensor:
 
 
 class StatePools:
+    """A page is laid out as one stored block, and a slot as a snapshot, so one copy moves either."""
+
     def __init__(
         self, layout: StateLayout, dtype: torch.dtype, pages: int, slots: int, device: torch.device
     ) -> None:
@@ -55,22 +71,22 @@ class StatePools:
             )
             offset += size
 
-    def read_block(self, page: int, tokens: int) -> bytes:
+    def read_block(self, page: int, block: int, tokens: int) -> bytes:
         if tokens == BLOCK_TOKENS:
             return _to_bytes(self._pages[page])
-        block = self._pages.new_zeros(1, tokens * self._token_bytes)
-        for part, pool in zip(self._views(block), self.tensors.values(), strict=False):
+        stored = self._pages.new_zeros(1, tokens * self._token_bytes)
+        for part, pool in zip(self._views(stored), self.tensors.values(), strict=False):
             part[0] = pool[page, :, : part.shape[2]]
-        return _to_bytes(block)
+        return _to_bytes(stored)
 
-    def write_block(self, page: int, data: bytes | memoryview) -> None:
+    def write_block(self, page: int, block: int, data: bytes | memoryview) -> None:
         tokens = len(data) // self._token_bytes
         if tokens == BLOCK_TOKENS:
             _from_bytes(self._pages[page], data)
             return
-        block = self._pages.new_empty(1, tokens * self._token_bytes)
-        _from_bytes(block[0], data)
-        for part, pool in zip(self._views(block), self.tensors.values(), strict=False):
+        stored = self._pages.new_empty(1, tokens * self._token_bytes)
+        _from_bytes(stored[0], data)
+        for part, pool in zip(self._views(stored), self.tensors.values(), strict=False):
             pool[page, :, : part.shape[2]] = part[0]
 
     def read_slot(self, slot: int) -> bytes:
@@ -88,7 +104,7 @@ class StatePools:
     def _views(self, blocks: Tensor) -> Iterator[Tensor]:
         """Each paged state of some stored blocks, as [blocks, heads, entries, width]."""
         tokens = blocks.shape[1] // self._token_bytes
-        sizes = [tokens * _token_values(state) for state in self._layout.paged]
+        sizes = [tokens * token_values(state) for state in self._layout.paged]
         for state, values in zip(
             self._layout.paged, blocks.view(self._dtype).split(sizes, dim=1), strict=True
         ):

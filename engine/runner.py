@@ -3,15 +3,17 @@
 from collections.abc import Callable, Iterator, Sequence
 from itertools import islice
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from engine.capacity import plan_capacity
 from engine.inputs import StepInputs
 from engine.loading import LoadedModel, load_model
-from engine.pools import StatePools, slot_bytes, token_bytes
+from engine.pools import slot_bytes, token_bytes
 from engine.sampler import Logits, logprobs_of, sample
-from engine.step import Chunk, ChunkResult
+from engine.step import Chunk, ChunkResult, SamplingParams
 from families.description import Model
 from kvstore.keys import BLOCK_TOKENS
 from mesh.settings import Settings
@@ -20,6 +22,7 @@ from mesh.settings import Settings
 LOGIT_ROWS = 64
 # Steps with guesses come in many shapes, and Python's share shrinks as they grow.
 MOST_RECORDED_GUESSERS = 4
+GROUP_STEP = 8
 
 
 class ModelRunner:
@@ -28,22 +31,36 @@ class ModelRunner:
         ops, layout, dtype = loaded.ops, model.architecture.state, loaded.numerics.kv_dtype
         self.fingerprint = loaded.fingerprint
         self.device, self.backend = str(ops.device), ops.name
-        self.fallbacks: Sequence[str] = ops.fallbacks
         self.page_tokens = ops.page_tokens
         self.block_bytes, self.snapshot_bytes = BLOCK_TOKENS * token_bytes(layout, dtype), slot_bytes(layout)
-
         longest = -(-model.max_model_len // self.page_tokens)
-        capacity = plan_capacity(settings, ops.device, self.block_bytes, self.snapshot_bytes, longest)
-        self.num_pages, self.num_slots = capacity.pages, capacity.slots
-        self._pools = StatePools(layout, dtype, capacity.pages, capacity.slots, ops.device)
-        sequences = settings.max_num_seqs
-        self._inputs = StepInputs(
-            settings.max_num_batched_tokens, sequences, longest, self._pools.tensors, ops.device
-        )
+        max_rows, sequences = settings.max_num_batched_tokens, settings.max_num_seqs
+        self._largest_group = min(max_rows, sequences)
         self._logits = torch.empty(
             max(sequences, LOGIT_ROWS), model.architecture.vocab_size, device=ops.device
         )
         self._decode_steps: dict[tuple[int, int], Callable[[], None]] = {}
+
+        def allocate(pages: int, slots: int) -> None:
+            self.num_pages, self.num_slots = pages, slots
+            spare = int(ops.pads_steps)  # A last page and slot, for the padding to write to.
+            self._pools = ops.pools(layout, dtype, pages + spare, slots + spare)
+            self._inputs = StepInputs(
+                max_rows, sequences, longest, self._pools.tensors, ops.device, ops.accelerator is None
+            )
+
+        memory = None
+        if ops.accelerator:
+            rows = min(max_rows, model.max_model_len)
+            allocate(-(-rows // self.page_tokens), 1)
+            memory = ops.accelerator.measure(lambda: self._try_steps(rows))
+        page_bytes = self.page_tokens * token_bytes(layout, dtype)
+        capacity = plan_capacity(settings, memory, page_bytes, self.snapshot_bytes, longest)
+        allocate(capacity.pages, capacity.slots)
+
+    @property
+    def fallbacks(self) -> Sequence[str]:
+        return self._ops.fallbacks
 
     def run(self, chunks: Sequence[Chunk]) -> list[ChunkResult]:
         logits = self.logits(chunks)
@@ -51,14 +68,37 @@ class ModelRunner:
 
     def logits(self, chunks: Sequence[Chunk]) -> Iterator[Logits]:
         """Compute the step. Gives a row for each position to score or sample from, valid until the next."""
-        self._inputs.fill(chunks)
         rows, images = sum(chunk.end - chunk.start for chunk in chunks), self._inputs.image_rows(chunks)
         wanted = _rows_to_predict(chunks)
         drawn = sum(chunk.guesses + 1 for chunk in chunks if chunk.sample)
         is_common = rows == len(chunks) or (len(chunks) <= MOST_RECORDED_GUESSERS and rows <= LOGIT_ROWS)
         if rows == drawn == len(wanted) and is_common and images is None and not self._eager:
-            return iter(self._decode(rows, len(chunks)).cpu().numpy())
-        return self._predict(self._network.forward(self._inputs.batch(rows, len(chunks), images)), wanted)
+            padding = self._padding(rows) if self._ops.pads_steps and rows == len(chunks) else []
+            self._inputs.fill([*chunks, *padding])
+            return iter(self._decode(rows + len(padding), len(chunks) + len(padding))[:rows].cpu().numpy())
+        self._inputs.fill(chunks)
+        hidden = self._network.forward(self._inputs.batch(rows, len(chunks), images))
+        if self._ops.accelerator:  # Once the step returns, other threads may copy its blocks.
+            self._ops.accelerator.synchronize()
+        return self._predict(hidden, wanted)
+
+    def _try_steps(self, rows: int) -> None:
+        """The largest step and the smallest, which show what memory they need and what falls back."""
+        tokens, pages = np.arange(rows, dtype=np.int32) % self._logits.shape[1], np.arange(self.num_pages)
+        for length in (rows, 1):
+            self._inputs.fill([_idle_chunk(tokens, range(length), pages.astype(np.int32), 0)])
+            hidden = self._network.forward(self._inputs.batch(length, 1))
+            list(self._predict(hidden, list(range(min(length, LOGIT_ROWS)))))
+
+    def _padding(self, sequences: int) -> list[Chunk]:
+        """One-token chunks that fill a decode step up to 1, 2, 4 or a multiple of 8 sequences.
+
+        Each has a position of its own in the spare page, since kernels may require distinct targets.
+        """
+        group = sequences + -sequences % (GROUP_STEP if sequences > 4 else 1 << (sequences - 1).bit_length())
+        tokens, page = np.zeros(GROUP_STEP, np.int32), np.array([self.num_pages], np.int32)
+        count = min(group, self._largest_group) - sequences
+        return [_idle_chunk(tokens, range(n, n + 1), page, self.num_slots) for n in range(count)]
 
     def _decode(self, rows: int, sequences: int) -> Tensor:
         """A step that draws from every row. It is recorded the first time that it has this shape."""
@@ -80,10 +120,10 @@ class ModelRunner:
             yield from self._network.logits(self._ops.take_rows(hidden, indices)).cpu().numpy()
 
     def read_block(self, page: int, block: int, tokens: int) -> bytes:
-        return self._pools.read_block(page, tokens)
+        return self._pools.read_block(page, block, tokens)
 
     def write_block(self, page: int, block: int, data: bytes | memoryview) -> None:
-        self._pools.write_block(page, data)
+        self._pools.write_block(page, block, data)
 
     def read_slot(self, slot: int) -> bytes:
         return self._pools.read_slot(slot)
@@ -96,6 +136,10 @@ class ModelRunner:
 
     def clear_slot(self, slot: int) -> None:
         self._pools.clear_slot(slot)
+
+
+def _idle_chunk(tokens: NDArray[np.int32], positions: range, pages: NDArray[np.int32], slot: int) -> Chunk:
+    return Chunk(tokens, 0, positions.start, positions.stop, pages, slot, SamplingParams(0), sample=False)
 
 
 def _scored_positions(chunk: Chunk) -> range:

@@ -85,12 +85,14 @@ class Runner(Protocol):
     fingerprint: bytes  # Runners that agree on it may exchange blocks and snapshots.
     device: str
     backend: str
-    fallbacks: Sequence[str]
     page_tokens: int  # A multiple of the stored block's tokens.
     num_pages: int
     num_slots: int  # 0 if the model has no per-sequence state. Otherwise more than one.
     block_bytes: int
     snapshot_bytes: int
+
+    @property
+    def fallbacks(self) -> Sequence[str]: ...
 
     def run(self, chunks: Sequence[Chunk]) -> list[ChunkResult]:
         """At most `max_num_seqs` chunks, of `max_num_batched_tokens` tokens together."""

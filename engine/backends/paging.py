@@ -6,11 +6,18 @@ from itertools import pairwise
 import torch
 from torch import Tensor
 
-from engine.batch import Batch
+from engine.batch import Batch, Extents
+
+
+def extents(batch: Batch) -> Extents:
+    if batch.extents:
+        return batch.extents
+    row_starts = batch.row_starts.cpu().numpy()
+    return Extents(row_starts, batch.positions.cpu().numpy()[row_starts[1:] - 1] + 1)
 
 
 def sequences(batch: Batch) -> Iterator[tuple[int, slice]]:
-    """Each sequence's number and rows."""
+    """Each sequence's number and rows. This reads the device, so that no graph can freeze them."""
     return enumerate(slice(*bounds) for bounds in pairwise(batch.row_starts.tolist()))
 
 

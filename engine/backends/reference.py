@@ -4,6 +4,7 @@ Activations are float32 [rows, width], and may be column slices of wider ones. O
 head by head take [rows, heads, width], and return [rows, heads * width].
 """
 
+import logging
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -12,13 +13,20 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from engine.accelerator import Accelerator
 from engine.backends import delta_rule
 from engine.backends.paging import gather, row_tiles, scatter, sequences
 from engine.batch import Batch
+from engine.device_pools import DevicePools
+from engine.numerics import Numerics
+from engine.pools import Pools, StatePools
 from families.layers import Activation, Gating, Routing
+from families.state import StateLayout
 from kvstore.keys import BLOCK_TOKENS
 from quant.rounding import dequantize, round_activations
 from quant.schemes import QuantizedMatrix, WeightFormat
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -44,20 +52,39 @@ class Index:
 class Backend:
     name = "reference"
     packing_version = 1  # Raise it when `pack` changes, so that cached weights are packed again.
-    page_tokens = BLOCK_TOKENS
+    page_tokens = BLOCK_TOKENS  # Or a multiple of it.
+    pads_steps = False  # Decode steps are filled up to a few sizes, as each recorded one is costly.
 
-    def __init__(self, device: torch.device) -> None:
+    def __init__(self, device: torch.device, accelerator: Accelerator | None = None) -> None:
         self.device = device
+        self.accelerator = accelerator or (None if device.type == "cpu" else Accelerator(device))
+        self._shape_fallbacks: tuple[str, ...] = ()
 
     def __str__(self) -> str:
         return f"the {self.name} back end"
 
     @property
     def fallbacks(self) -> list[str]:
-        """The operators that a faster back end leaves to this one."""
+        """The operators that a faster back end leaves to this one, wholly or for some shapes."""
         if type(self) is Backend:
             return []
-        return [name for name in OPERATORS if getattr(type(self), name) is getattr(Backend, name)]
+        inherited = [name for name in OPERATORS if getattr(type(self), name) is getattr(Backend, name)]
+        return [*inherited, *self._shape_fallbacks]
+
+    def fall_back(self, operator: str, cause: str) -> None:
+        """Report, once, that a call is left to this back end. A worker's trial steps meet every shape."""
+        if (entry := f"{operator} ({cause})") not in self._shape_fallbacks:
+            self._shape_fallbacks += (entry,)
+            log.warning("%s runs on the reference back end, which is slower", entry)
+
+    def prepare(self, numerics: Numerics) -> None:
+        """Take note of the model's arithmetic before its weights are packed, or refuse it."""
+
+    def pools(self, layout: StateLayout, dtype: torch.dtype, pages: int, slots: int) -> Pools:
+        """The memory of a model's state, laid out as this back end's operators want it."""
+        if self.accelerator is None and self.page_tokens == BLOCK_TOKENS:
+            return StatePools(layout, dtype, pages, slots, self.device)
+        return DevicePools(layout, dtype, pages, slots, self.page_tokens, self.device, self.accelerator)
 
     def pack(self, matrix: Tensor | QuantizedMatrix, gated: bool) -> dict[str, Tensor]:
         """Lay out an [outputs, inputs] matrix for the cache. A gated one is an expert's gate over its up."""
@@ -130,9 +157,9 @@ class Backend:
     def experts(
         self, x: Tensor, shares: Tensor, chosen: Tensor, gate_up: Any, down: Any, gating: Gating
     ) -> Tensor:
-        """The sum over each row's chosen experts of share * down(glu(gate x, up x))."""
+        """The sum over each row's chosen experts of share * down(glu(gate x, up x)). -1 is no expert."""
         out = x.new_zeros(len(x), down.outputs)
-        for expert in sorted(set(chosen.flatten().tolist())):
+        for expert in sorted(set(chosen.flatten().tolist()) - {-1}):
             rows, places = torch.where(chosen == expert)
             gate, up = _multiply(x[rows], gate_up, expert).chunk(2, dim=-1)
             out[rows] += _multiply(_glu(gate, up, gating), down, expert) * shares[rows, places, None]
@@ -348,10 +375,12 @@ class Backend:
 
 FUSIONS = ("add_norm", "indexed_attention")
 
+_SETUP = ("fall_back", "prepare", "pools", "pack", "bind", "record")
+
 OPERATORS = [
     name
     for name, member in vars(Backend).items()
-    if callable(member) and not name.startswith("_") and name not in ("pack", "bind", "record", *FUSIONS)
+    if callable(member) and not name.startswith("_") and name not in (*_SETUP, *FUSIONS)
 ]
 
 

@@ -1,0 +1,141 @@
+"""Pages and slots as accelerators' kernels want them. `engine.pools` describes the stored bytes.
+
+Each state is contiguous: [pages, tokens, heads, width] or [slots, ...]. States of one shape are stacked,
+so a block moves in a few copies however many layers there are.
+"""
+
+import math
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass, replace
+from itertools import accumulate
+from typing import Generic, TypeVar
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from engine.accelerator import Accelerator
+from engine.pools import slot_bytes, token_bytes, token_values
+from families.state import PagedState, SlotState, StateLayout
+from kvstore.keys import BLOCK_TOKENS
+
+State = TypeVar("State", PagedState, SlotState)
+
+
+@dataclass(frozen=True)
+class _Stack(Generic[State]):
+    states: list[State]
+    # Where each state starts in the stored bytes. For a block, multiply by its tokens.
+    offsets: list[int]
+    memory: Tensor  # [states, pages or slots, ...]
+
+    @property
+    def names(self) -> list[str]:
+        return [state.name for state in self.states]
+
+
+def _stacks(
+    states: Sequence[State], size: Callable[[State], int], allocate: Callable[[State, int], Tensor]
+) -> list[_Stack[State]]:
+    offsets = list(accumulate(map(size, states), initial=0))
+    alike: defaultdict[Hashable, list[int]] = defaultdict(list)
+    for number, state in enumerate(states):
+        alike[replace(state, name="")].append(number)
+    return [
+        _Stack(
+            [states[n] for n in group], [offsets[n] for n in group], allocate(states[group[0]], len(group))
+        )
+        for group in alike.values()
+    ]
+
+
+class DevicePools:
+    def __init__(
+        self,
+        layout: StateLayout,
+        dtype: torch.dtype,
+        pages: int,
+        slots: int,
+        page_tokens: int,
+        device: torch.device,
+        accelerator: Accelerator | None,
+    ) -> None:
+        self._token_bytes, self._slot_bytes = token_bytes(layout, dtype), slot_bytes(layout)
+        self._copying: Callable[[], AbstractContextManager[None]] = (
+            accelerator.copying if accelerator else nullcontext
+        )
+        self._paged = _stacks(
+            layout.paged,
+            lambda state: token_values(state) * dtype.itemsize,
+            lambda state, count: torch.zeros(
+                count, pages, page_tokens // state.pool, state.heads, state.width, dtype=dtype, device=device
+            ),
+        )
+        self._slots = _stacks(
+            layout.slots,
+            lambda state: math.prod(state.shape) * torch.float32.itemsize,
+            lambda state, count: torch.zeros(count, slots, *state.shape, device=device),
+        )
+        self.tensors: dict[str, Tensor] = {}
+        for paged in self._paged:
+            self.tensors.update(zip(paged.names, paged.memory.transpose(2, 3), strict=True))
+        for slotted in self._slots:
+            self.tensors.update(zip(slotted.names, slotted.memory, strict=True))
+        if accelerator:  # The zeros must not land on a block that the second stream has written.
+            accelerator.synchronize()
+
+    def read_block(self, page: int, block: int, tokens: int) -> bytes:
+        return self._read(self._block(page, block, tokens), tokens * self._token_bytes)
+
+    def write_block(self, page: int, block: int, data: bytes | memoryview) -> None:
+        self._write(self._block(page, block, len(data) // self._token_bytes), data)
+
+    def read_slot(self, slot: int) -> bytes:
+        return self._read(self._slot(slot), self._slot_bytes)
+
+    def write_slot(self, slot: int, data: bytes | memoryview) -> None:
+        self._write(self._slot(slot), data)
+
+    def copy_slot(self, source: int, target: int) -> None:
+        with self._copying():
+            for stack in self._slots:
+                stack.memory[:, target].copy_(stack.memory[:, source].clone())
+
+    def clear_slot(self, slot: int) -> None:
+        with self._copying():
+            for stack in self._slots:
+                stack.memory[:, slot].zero_()
+
+    def _block(self, page: int, block: int, tokens: int) -> list[tuple[list[int], Tensor]]:
+        """For each stack: its states' places in the stored bytes, and a view of them in stored order."""
+        parts = []
+        for stack in self._paged:
+            state = stack.states[0]
+            first = block * BLOCK_TOKENS // state.pool
+            if entries := tokens // state.pool:
+                view = stack.memory[:, page, first : first + entries]
+                order = (0, 2, 3, 1) if state.is_key else (0, 2, 1, 3)
+                parts.append(([offset * tokens for offset in stack.offsets], view.permute(order)))
+        return parts
+
+    def _slot(self, slot: int) -> list[tuple[list[int], Tensor]]:
+        return [(stack.offsets, stack.memory[:, slot]) for stack in self._slots]
+
+    def _read(self, parts: list[tuple[list[int], Tensor]], size: int) -> bytes:
+        with self._copying():
+            copies = [view.clone(memory_format=torch.contiguous_format).cpu() for _, view in parts]
+        stored = np.zeros(size, np.uint8)
+        for (offsets, _), copy in zip(parts, copies, strict=True):
+            for offset, row in zip(offsets, copy.flatten(1).view(torch.uint8).numpy(), strict=True):
+                stored[offset : offset + len(row)] = row
+        return stored.tobytes()
+
+    def _write(self, parts: list[tuple[list[int], Tensor]], data: bytes | memoryview) -> None:
+        stored = np.frombuffer(data, np.uint8)
+        with self._copying():
+            for offsets, view in parts:
+                size = view[0].numel() * view.dtype.itemsize
+                rows = torch.from_numpy(np.stack([stored[offset : offset + size] for offset in offsets]))
+                view.copy_(rows.view(view.dtype).view(view.shape).to(view.device))

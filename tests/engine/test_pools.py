@@ -1,0 +1,95 @@
+"""Stored bytes are the same whatever the pages' size and layout, and pools are sized as documented."""
+
+import numpy as np
+import pytest
+import torch
+
+from engine.accelerator import DeviceMemory
+from engine.capacity import check_memory_settings, plan_capacity
+from engine.device_pools import DevicePools
+from engine.pools import StatePools, slot_bytes, token_bytes
+from families.state import PagedState, SlotState, StateLayout
+from mesh.errors import SetupError
+from mesh.settings import Settings
+from tests.engine.helpers import make_runner
+
+CPU, GIB = torch.device("cpu"), 1 << 30
+LAYOUT = StateLayout(
+    (
+        PagedState("keys", 3, 16, is_key=True),
+        PagedState("values", 3, 16),
+        PagedState("pooled", 1, 8, is_key=True, pool=4),
+        PagedState("more keys", 3, 16, is_key=True),
+    ),
+    (SlotState("square", (2, 4, 4)), SlotState("history", (3, 5)), SlotState("another square", (2, 4, 4))),
+)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
+@pytest.mark.parametrize("page_tokens", [32, 128])
+def test_blocks_are_the_same_bytes_and_values_in_both_layouts(dtype, page_tokens):
+    host, device = (
+        StatePools(LAYOUT, dtype, 2, 0, CPU),
+        DevicePools(LAYOUT, dtype, 3, 0, page_tokens, CPU, None),
+    )
+    torch.manual_seed(0)
+    for tensor in host.tensors.values():
+        tensor.normal_()
+    block = page_tokens // 32 - 1
+    for tokens in range(1, 33):
+        data = host.read_block(1, 0, tokens)
+        assert len(data) == tokens * token_bytes(LAYOUT, dtype)
+        device.write_block(2, block, memoryview(data))
+        assert device.read_block(2, block, tokens) == data
+        for state in LAYOUT.paged:
+            expected, first = torch.zeros_like(device.tensors[state.name]), 32 * block // state.pool
+            written = host.tensors[state.name][1, :, : tokens // state.pool]
+            expected[2, :, first : first + written.shape[1]] = written
+            assert torch.equal(device.tensors[state.name], expected)
+    assert device.read_block(2, block, 7) == host.read_block(1, 0, 7)
+
+
+def test_snapshots_are_the_same_bytes_and_values_in_both_layouts():
+    dtype = torch.float16
+    host, device = StatePools(LAYOUT, dtype, 1, 3, CPU), DevicePools(LAYOUT, dtype, 1, 3, 128, CPU, None)
+    data = np.random.default_rng(0).random(slot_bytes(LAYOUT) // 4, np.float32).tobytes()
+    for pools in (host, device):
+        pools.write_slot(1, data)
+        pools.copy_slot(1, 2)
+        pools.clear_slot(1)
+        assert [pools.read_slot(1), pools.read_slot(2)] == [bytes(len(data)), data]
+    assert all(torch.equal(host.tensors[state.name], device.tensors[state.name]) for state in LAYOUT.slots)
+
+
+def pool_gib(free, **options):
+    memory = DeviceMemory(total=100 * GIB, free=free * GIB, held=20 * GIB, step=2 * GIB)
+    return plan_capacity(Settings(**options), memory, GIB, 0, 1000).pages
+
+
+def test_an_accelerators_pool_takes_what_the_share_and_the_free_memory_leave():
+    assert pool_gib(80, role="decode") == 90 - 20 - 2
+    assert pool_gib(80, role="decode", gpu_memory_utilization=0.5) == 50 - 20 - 2
+    assert pool_gib(30, role="decode") == 30 - 5 - 2
+    assert pool_gib(80) == pool_gib(37) == 45 - 20 - 2  # Whichever of the two workers starts first.
+    assert pool_gib(80, kv_cache_memory_bytes=78 * GIB) == 78
+
+
+@pytest.mark.parametrize(
+    ("free", "options", "remedy"),
+    [
+        (80, {"role": "decode", "gpu_memory_utilization": 0.2}, "Raise --gpu-memory-utilization from 0.2"),
+        (80, {"decode": 4}, "5 workers share it"),
+        (6, {"role": "decode"}, "Stop what else uses the device"),
+        (80, {"kv_cache_memory_bytes": 79 * GIB}, "--kv-cache-memory-bytes asks for"),
+    ],
+)
+def test_a_pool_that_does_not_fit_is_refused_with_its_remedy(free, options, remedy):
+    with pytest.raises(SetupError, match=remedy):
+        pool_gib(free, **options)
+
+
+def test_a_share_that_would_be_ignored_is_refused(checkpoint):
+    with pytest.raises(SetupError, match="--gpu-memory-utilization is for a GPU or an NPU"):
+        make_runner(checkpoint("llama"), gpu_memory_utilization=0.5)
+    with pytest.raises(SetupError, match="both size the KV pool"):
+        check_memory_settings(Settings(gpu_memory_utilization=0.5, kv_cache_memory_bytes=GIB), True)
