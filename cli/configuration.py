@@ -12,9 +12,9 @@ from typing import Any
 from pydantic import TypeAdapter, ValidationError
 
 from cli.flags import FLAGS, NOT_IMPLEMENTED, NOTICES, Flag
-from cli.text_file import read_text
 from mesh.errors import SetupError
 from mesh.settings import Settings
+from mesh.text_file import read_text
 
 logger = logging.getLogger(__name__)
 

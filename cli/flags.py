@@ -89,6 +89,7 @@ Count = Annotated[int, Field(ge=0), BeforeValidator(_no_boolean)]
 Positive = Annotated[int, Field(ge=1), BeforeValidator(_no_boolean)]
 Size = Annotated[Positive, BeforeValidator(_byte_count)]
 Share = Annotated[float, Field(gt=0, le=1), BeforeValidator(_no_boolean)]
+File = Annotated[Path, AfterValidator(_file)]
 Port = Annotated[int, Field(ge=0, le=65535), BeforeValidator(_no_boolean)]
 
 
@@ -122,8 +123,7 @@ GROUPS = {
              "The type of unquantized weights. With float32, of the KV cache too.", WORKERS),
         Flag("max_model_len", Size, "N", "The most tokens in a prompt and its reply. Default: the model's."),
         Flag("served_model_name", Text, "NAME", "The model's name in the API. Default: MODEL."),
-        Flag("chat_template", Annotated[Path, AfterValidator(_file)], "FILE",
-             "A Jinja template to use in place of the model's.", GATEWAY),
+        Flag("chat_template", File, "FILE", "A Jinja template to use in place of the model's.", GATEWAY),
         Flag("hf_overrides", Annotated[Any, BeforeValidator(_json_object)], "JSON",
              "Values that replace those of config.json."),
         Flag("trust_remote_code", bool, "", "Accepted, as in vLLM, with no effect.", hidden=True),
@@ -153,7 +153,13 @@ GROUPS = {
         Flag("port", Port, "PORT", "The REST port. 0 picks a free one.", GATEWAY),
         Flag("grpc_port", Port, "PORT", "The gRPC port. 0 picks a free one.", GATEWAY),
         Flag("api_key", Annotated[Text, AfterValidator(_key)], "KEY",
-             "Require this bearer key of clients.", GATEWAY, secret=True),
+             "Require this bearer key of clients. It is an admin key.", GATEWAY, secret=True),
+        Flag("api_keys_file", File, "FILE", "Tenants' keys and quotas. See `daybreak key`.", GATEWAY),
+        Flag("launcher_key", Text, "KEY", "Internal: an admin key.", GATEWAY, secret=True, hidden=True),
+        Flag("ssl_certfile", File, "FILE", "Serve both APIs over TLS, with this PEM certificate.", GATEWAY),
+        Flag("ssl_keyfile", File, "FILE", "The key of --ssl-certfile.", GATEWAY),
+        Flag("max_queued_requests", Count, "N", "How many of a tenant's requests may wait.", GATEWAY),
+        Flag("resume_timeout", Positive, "SECONDS", "How long a broken stream can be resumed.", GATEWAY),
     ),
     "Mesh": (
         Flag("prefill", Count, "N", "Prefill workers. With 0, decode does both jobs.", ("mesh",)),
@@ -165,6 +171,10 @@ GROUPS = {
              "With --role: the address that peers are told. Default: that of --listen.", ONE_SERVICE),
         Flag("zone", Text, "NAME", "A label for where this host is, published to the mesh."),
         Flag("mesh_token", Text, "TOKEN", "The secret that all services share.", secret=True),
+        Flag("mesh_ca", File, "FILE", "Use mutual TLS between services, trusting this PEM authority."),
+        Flag("mesh_certfile", File, "FILE", "This service's certificate, for the DNS name daybreak."),
+        Flag("mesh_keyfile", File, "FILE", "The key of --mesh-certfile."),
+        Flag("drain_timeout", Count, "SECONDS", "How long a service that drains may take to finish."),
         Flag("insecure", bool, "", "With --role: listen beyond loopback with no token.", ONE_SERVICE),
         Flag("deployment", Annotated[str, Field(pattern=r"^[A-Za-z0-9._-]{1,64}$")], "NAME",
              "Internal: meshes with different names can share one Redis.", hidden=True),

@@ -2,6 +2,7 @@
 
 import contextlib
 import http.client
+import ssl
 from collections.abc import Iterator
 from typing import Annotated
 from urllib.parse import urlsplit
@@ -17,15 +18,24 @@ ApiKeyOption = Annotated[str | None, typer.Option(envvar="DAYBREAK_API_KEY", hel
 
 @contextlib.contextmanager
 def call_gateway(
-    url: str, api_key: str | None, path: str, body: bytes | None = None, timeout: float | None = None
+    url: str,
+    api_key: str | None,
+    path: str,
+    body: bytes | None = None,
+    timeout: float | None = None,
+    verify: bool = True,
 ) -> Iterator[http.client.HTTPResponse]:
     """GET, or POST a JSON body. The key goes to no proxy, and follows no redirect."""
     try:
         parts = urlsplit(url if "://" in url else f"http://{url}")
-        kind = {"http": http.client.HTTPConnection, "https": http.client.HTTPSConnection}[parts.scheme]
-        connection = kind(
-            parts.hostname or "", parts.port or (443 if parts.scheme == "https" else 80), timeout=timeout
-        )
+        usual_port = {"http": 80, "https": 443}[parts.scheme]
+        host, port = parts.hostname or "", parts.port or usual_port
+        connection: http.client.HTTPConnection
+        if parts.scheme == "https":
+            context = ssl.create_default_context() if verify else ssl._create_unverified_context()
+            connection = http.client.HTTPSConnection(host, port, timeout=timeout, context=context)
+        else:
+            connection = http.client.HTTPConnection(host, port, timeout=timeout)
     except (KeyError, ValueError, http.client.InvalidURL):
         raise SetupError(f"--url is {url!r}, but it must look like {DEFAULT_URL}.") from None
     headers = {"Content-Type": "application/json"}
@@ -36,6 +46,11 @@ def call_gateway(
             root = parts.path.rstrip("/").removesuffix("/v1")
             connection.request("GET" if body is None else "POST", root + path, body, headers)
             response = connection.getresponse()
+        except ssl.SSLCertVerificationError as error:
+            raise SetupError(
+                f"The certificate of {url} is not trusted ({error.verify_message}). Use the name that it is "
+                "for, and set SSL_CERT_FILE if its authority is private."
+            ) from error
         except OSError as error:
             raise SetupError(
                 f"Cannot reach Daybreak at {url} ({error.strerror or error}). "

@@ -33,6 +33,8 @@ def launch(settings: Settings, model: Model) -> None:
         roles.append("vision")
     roles += ["prefill"] * settings.prefill
     roles += ["decode"] * settings.decode
+    if settings.api_keys_file:
+        settings = replace(settings, launcher_key=secrets.token_hex())
     with contextlib.ExitStack() as stack:
         redis = None
         # With the user's Redis, the token is the user's too, or services started later could not join.
@@ -84,6 +86,8 @@ class Child:
     def _describe_exit(self, code: int) -> str:
         if code == -signal.SIGKILL:
             return f"The {self.role} service was killed. If nobody did that, the host ran out of memory."
+        if code == 0:
+            return f"The {self.role} service was drained or stopped."
         if code < 0:
             return f"The {self.role} service ended on a signal: {signal.strsignal(-code)}."
         return f"The {self.role} service exited with status {code}."
@@ -96,7 +100,7 @@ class Launcher:
         self._redis = redis
         self._was_ready = False
         host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(settings.host, settings.host)
-        self._url = f"http://{join_address(host, settings.port)}"
+        self._url = f"{'https' if settings.ssl_certfile else 'http'}://{join_address(host, settings.port)}"
         self._grpc_address = join_address(host, settings.grpc_port)
 
     async def run(self) -> None:
@@ -141,8 +145,10 @@ class Launcher:
 
     def _is_ready(self) -> bool:
         """Asked of the gateway, since a worker is of use only once the gateway can reach it."""
+        key = self._settings.launcher_key or self._settings.api_key
         try:
-            status = fetch_status(self._url, self._settings.api_key, timeout=3)
+            # It calls its own child, whose certificate is for the name that clients use.
+            status = fetch_status(self._url, key, timeout=3, verify=False)
         except SetupError:
             return False
         ready = {service["pid"] for service in status["services"] if service["state"] == "ready"}

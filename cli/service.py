@@ -11,10 +11,11 @@ import signal
 import sys
 import threading
 from collections.abc import Callable
-from dataclasses import asdict
+from dataclasses import asdict, fields
 from pathlib import Path
-from typing import NoReturn
+from typing import NoReturn, get_args
 
+from mesh.departure import Departure
 from mesh.errors import SetupError
 from mesh.logs import configure_logging
 from mesh.settings import Settings, Speculation
@@ -29,16 +30,19 @@ STOP_SECONDS = 5
 MALLOC_SETTINGS = (("MALLOC_MMAP_THRESHOLD_", -3, 32 << 20), ("MALLOC_TRIM_THRESHOLD_", -1, 256 << 20))
 
 
-def on_stop_signal(callback: Callable[[], object]) -> None:
+_launcher_has_ended = threading.Event()
+
+
+def on_stop_signal(callback: Callable[[], object], on_sigterm: Callable[[], object] | None = None) -> None:
     loop = asyncio.get_running_loop()
-    for number in (signal.SIGINT, signal.SIGTERM):
-        loop.add_signal_handler(number, callback)
+    loop.add_signal_handler(signal.SIGINT, callback)
+    loop.add_signal_handler(signal.SIGTERM, on_sigterm or callback)
     if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # As nohup leaves it.
         loop.add_signal_handler(signal.SIGHUP, callback)
 
 
 def run_service(role: str, settings: Settings, report: Callable[[str], object]) -> NoReturn:
-    """Serve until a signal comes, then end the process. `report` gets the text of a SetupError."""
+    """Serve until a signal or a drain, then end the process. `report` gets the text of a SetupError."""
     _tune_malloc()
     code = asyncio.new_event_loop().run_until_complete(_serve(role, settings, report))
     for stream in (sys.stdout, sys.stderr):
@@ -50,14 +54,23 @@ def run_service(role: str, settings: Settings, report: Callable[[str], object]) 
 
 async def _serve(role: str, settings: Settings, report: Callable[[str], object]) -> int:
     service = importlib.import_module(f"{PACKAGES[role]}.service")
-    task = asyncio.create_task(service.serve(settings))
+    departure = Departure()
+    task = asyncio.create_task(service.serve(settings, departure=departure))
 
     def stop() -> None:
         if not task.cancelling():
             task.cancel()
             signal.alarm(STOP_SECONDS)  # Unhandled, so it ends even a process that is stuck.
 
-    on_stop_signal(stop)
+    def drain() -> None:
+        """A second SIGTERM stops it at once, and so does the end of the whole mesh."""
+        if not departure.possible or departure.wanted.is_set() or _launcher_has_ended.is_set():
+            stop()
+        elif not task.cancelling():
+            departure.wanted.set()
+            signal.alarm(settings.drain_timeout + 2 * STOP_SECONDS)
+
+    on_stop_signal(stop, drain)
     await asyncio.wait([task])
     error = None if task.cancelled() else task.exception()
     while isinstance(error, BaseExceptionGroup) and len(error.exceptions) == 1:
@@ -83,7 +96,8 @@ def encode_settings(settings: Settings) -> bytes:
 
 def decode_settings(line: bytes) -> Settings:
     values = json.loads(line)
-    paths = {name: Path(values[name]) for name in ("cache_dir", "chat_template") if values[name]}
+    names = [field.name for field in fields(Settings) if Path in (field.type, *get_args(field.type))]
+    paths = {name: Path(values[name]) for name in names if values[name]}
     if speculation := values["speculative_config"]:
         values["speculative_config"] = Speculation(**speculation)
     return Settings(**values | paths)
@@ -92,6 +106,7 @@ def decode_settings(line: bytes) -> Settings:
 def _stop_with_launcher() -> None:
     """The launcher holds the other end of standard input, which closes however the launcher ends."""
     os.read(0, 1)
+    _launcher_has_ended.set()
     signal.alarm(STOP_SECONDS)
     os.kill(os.getpid(), signal.SIGTERM)
 

@@ -11,13 +11,19 @@ from families.resources import check_resources
 from families.source import fetch_weights
 from mesh.addresses import check_port, listen_address
 from mesh.errors import SetupError
+from mesh.key_file import parse_key_file
 from mesh.logs import configure_logging
 from mesh.redis_client import connect
 from mesh.settings import Settings
+from mesh.text_file import read_text
+from mesh.tls import check_certificates
 
 
 def start(settings: Settings) -> None:
     settings = _with_checked_ports(settings)
+    check_certificates(settings)
+    if settings.api_keys_file and settings.role in (None, "gateway"):
+        parse_key_file(read_text(settings.api_keys_file, "--api-keys-file"), settings.api_keys_file)
     if settings.redis:
         asyncio.run(_check_redis(settings.redis))
     model = open_model(settings)

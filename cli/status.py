@@ -45,13 +45,15 @@ def status(
             )
 
 
-def fetch_status(url: str, api_key: str | None, timeout: float = 10) -> dict[str, Any]:
-    with call_gateway(url, api_key, "/admin/status", timeout=timeout) as response:
+def fetch_status(url: str, api_key: str | None, timeout: float = 10, verify: bool = True) -> dict[str, Any]:
+    with call_gateway(url, api_key, "/admin/status", timeout=timeout, verify=verify) as response:
         body = response.read()
     try:
         reply = json.loads(body)
     except ValueError:
         reply = None
+    if response.status == 403:
+        raise SetupError(f"{url} wants an admin key. Give it with --api-key.")
     if not isinstance(reply, dict) or "services" not in reply:
         raise SetupError(
             f"{url} did not answer as a Daybreak gateway (HTTP {response.status}). Correct --url."

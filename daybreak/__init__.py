@@ -10,6 +10,7 @@ from daybreak.errors import (
     DaybreakError,
     DeadlineError,
     InvalidRequestError,
+    OverloadedError,
     UnavailableError,
 )
 from daybreak.replies import Choice, Delta, Progress, Reply, TokenLogprobs, Usage
@@ -27,6 +28,7 @@ __all__ = [
     "InvalidRequestError",
     "Message",
     "Options",
+    "OverloadedError",
     "Progress",
     "Reply",
     "TokenLogprobs",

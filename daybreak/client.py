@@ -1,69 +1,63 @@
 """The blocking client and its asyncio twin."""
 
-import re
+import asyncio
+import os
+import time
 from collections.abc import AsyncGenerator, Generator, Sequence
+from pathlib import Path
+from types import ModuleType
 from typing import Any, Self, Unpack
 
 import grpc
 
-from daybreak.errors import (
-    AuthenticationError,
-    DaybreakError,
-    DeadlineError,
-    InvalidRequestError,
-    UnavailableError,
-)
-from daybreak.replies import Delta, Reply, join_deltas, read_delta
+from daybreak.course import DEFAULT_ADDRESS, Course, Gateways
+from daybreak.errors import DaybreakError
+from daybreak.replies import Delta, Reply, join_deltas
 from daybreak.requests import Image, Message, Options, chat_request, prompt_request
 from daybreak.v1.inference_pb2 import GenerateRequest
 from daybreak.v1.inference_pb2_grpc import InferenceStub
 
-DEFAULT_ADDRESS = "127.0.0.1:50051"
-_CHANNEL_OPTIONS = (
-    ("grpc.max_receive_message_length", -1),  # A long prompt's log-probabilities come in one message.
-    ("grpc.enable_http_proxy", 0),
-    ("grpc.keepalive_time_ms", 30_000),
-    ("grpc.http2.max_pings_without_data", 0),
-    ("grpc.max_reconnect_backoff_ms", 2_000),
-)
-_ERRORS: dict[grpc.StatusCode, type[DaybreakError]] = {
-    grpc.StatusCode.INVALID_ARGUMENT: InvalidRequestError,
-    grpc.StatusCode.NOT_FOUND: InvalidRequestError,
-    grpc.StatusCode.UNAUTHENTICATED: AuthenticationError,
-    grpc.StatusCode.DEADLINE_EXCEEDED: DeadlineError,
-}
+Trust = bool | str | os.PathLike[str]
 
 
-class _Target:
-    def __init__(self, address: str, api_key: str | None, timeout: float | None) -> None:
-        if re.match("https?://", address):
-            raise ValueError(f"{address} is a REST address. Give the gRPC one, such as {DEFAULT_ADDRESS}.")
-        key = (api_key or "").strip()
-        if not (key.isascii() and key.isprintable()):
-            raise ValueError("`api_key` must be ASCII on one line.")
-        self.address = address
-        self.call_options: dict[str, Any] = {
-            "timeout": timeout,
-            "metadata": (("authorization", f"Bearer {key}"),) if key else (),
-        }
-
-    def explain(self, error: grpc.RpcError) -> DaybreakError:
-        if error.code() == grpc.StatusCode.UNAVAILABLE:
-            return UnavailableError(
-                f"Daybreak's gRPC port at {self.address} is not available: {error.details()}"
-            )
-        return _ERRORS.get(error.code(), DaybreakError)(error.details())
+def _connect(library: ModuleType, addresses: Sequence[str], tls: Trust) -> list[Any]:
+    # A lone address may be a proxy, which drops clients that ping often. Several are gateways.
+    ping_ms, answer_ms = (1_000, 2_500) if len(addresses) > 1 else (30_000, 20_000)
+    options = (
+        ("grpc.max_receive_message_length", -1),  # A long prompt's log-probabilities come in one message.
+        ("grpc.enable_http_proxy", 0),
+        ("grpc.keepalive_time_ms", ping_ms),
+        ("grpc.keepalive_timeout_ms", answer_ms),
+        ("grpc.http2.ping_timeout_ms", answer_ms),
+        ("grpc.min_reconnect_backoff_ms", answer_ms),  # How long one attempt to connect may take.
+        ("grpc.http2.max_pings_without_data", 0),
+        ("grpc.max_reconnect_backoff_ms", 2_000),
+    )
+    if not tls:
+        return [library.insecure_channel(address, options) for address in addresses]
+    credentials = grpc.ssl_channel_credentials(None if tls is True else Path(tls).read_bytes())
+    return [library.secure_channel(address, credentials, options) for address in addresses]
 
 
 class Client:
-    """One connection to a gateway's gRPC port, which threads may share. `timeout` is per request."""
+    """A connection to a gateway's gRPC port, which threads may share.
+
+    Given several addresses, it uses one until that fails. `timeout` is per request. `tls` is True for a
+    certificate from a public authority, or the PEM file of the authority to trust.
+    """
 
     def __init__(
-        self, address: str = DEFAULT_ADDRESS, *, api_key: str | None = None, timeout: float | None = None
+        self,
+        address: str | Sequence[str] = DEFAULT_ADDRESS,
+        *,
+        api_key: str | None = None,
+        timeout: float | None = None,
+        tls: Trust = False,
     ) -> None:
-        self._target = _Target(address, api_key, timeout)
-        self._channel = grpc.insecure_channel(address, _CHANNEL_OPTIONS)
-        self._stub = InferenceStub(self._channel)
+        self._gateways = Gateways(address, api_key, timeout)
+        self._channels = _connect(grpc, self._gateways.addresses, tls)
+        self._stubs = [InferenceStub(channel) for channel in self._channels]
+        self._closed = False
 
     def generate(self, prompt: str | Sequence[int], **options: Unpack[Options]) -> Reply:
         """Continue a text or token ids, with no chat template."""
@@ -88,7 +82,9 @@ class Client:
         return self._stream(chat_request(messages, images, options))
 
     def close(self) -> None:
-        self._channel.close()
+        self._closed = True
+        for channel in self._channels:
+            channel.close()
 
     def __enter__(self) -> Self:
         return self
@@ -97,24 +93,35 @@ class Client:
         self.close()
 
     def _stream(self, request: GenerateRequest) -> Generator[Delta, None, None]:
-        call = self._stub.Generate(request, **self._target.call_options)
-        try:
-            yield from map(read_delta, call)
-        except grpc.RpcError as error:
-            raise self._target.explain(error) from None
-        finally:
-            call.cancel()
+        course = Course(self._gateways, request)
+        while not course.complete:
+            call = course.call(self._stubs)
+            try:
+                yield from map(course.read, call)
+                return
+            except grpc.RpcError as error:
+                if self._closed:
+                    raise DaybreakError("The client was closed.") from None
+                if not course.complete:
+                    time.sleep(course.pause_after(error))
+            finally:
+                call.cancel()
 
 
 class AsyncClient:
     """`Client` for asyncio. Make it inside the event loop that will use it."""
 
     def __init__(
-        self, address: str = DEFAULT_ADDRESS, *, api_key: str | None = None, timeout: float | None = None
+        self,
+        address: str | Sequence[str] = DEFAULT_ADDRESS,
+        *,
+        api_key: str | None = None,
+        timeout: float | None = None,
+        tls: Trust = False,
     ) -> None:
-        self._target = _Target(address, api_key, timeout)
-        self._channel = grpc.aio.insecure_channel(address, _CHANNEL_OPTIONS)
-        self._stub = InferenceStub(self._channel)
+        self._gateways = Gateways(address, api_key, timeout)
+        self._channels = _connect(grpc.aio, self._gateways.addresses, tls)
+        self._stubs = [InferenceStub(channel) for channel in self._channels]
 
     async def generate(self, prompt: str | Sequence[int], **options: Unpack[Options]) -> Reply:
         return join_deltas([delta async for delta in self.generate_stream(prompt, **options)])
@@ -135,7 +142,8 @@ class AsyncClient:
         return self._stream(chat_request(messages, images, options))
 
     async def close(self) -> None:
-        await self._channel.close()
+        for channel in self._channels:
+            await channel.close()
 
     async def __aenter__(self) -> Self:
         return self
@@ -144,11 +152,15 @@ class AsyncClient:
         await self.close()
 
     async def _stream(self, request: GenerateRequest) -> AsyncGenerator[Delta, None]:
-        call = self._stub.Generate(request, **self._target.call_options)
-        try:
-            async for response in call:
-                yield read_delta(response)
-        except grpc.RpcError as error:
-            raise self._target.explain(error) from None
-        finally:
-            call.cancel()
+        course = Course(self._gateways, request)
+        while not course.complete:
+            call = course.call(self._stubs)
+            try:
+                async for response in call:
+                    yield course.read(response)
+                return
+            except grpc.RpcError as error:
+                if not course.complete:
+                    await asyncio.sleep(course.pause_after(error))
+            finally:
+                call.cancel()

@@ -1,7 +1,10 @@
 """What the client raises."""
 
-# Internal: the trailing metadata in which a worker's refusal carries its error code to the gateway.
+# The trailing metadata of a refusal. Without a code, UNAVAILABLE means that the connection failed.
 ERROR_CODE_KEY = "daybreak-error-code"
+RETRY_KEY = "grpc-retry-pushback-ms"
+# The code of a service that is leaving. Another can take the request.
+SHUTTING_DOWN = "shutting_down"
 
 
 class DaybreakError(Exception):
@@ -14,6 +17,14 @@ class InvalidRequestError(DaybreakError):
 
 class AuthenticationError(DaybreakError):
     """The API key is missing or wrong."""
+
+
+class OverloadedError(DaybreakError):
+    """The queue is full or a quota is spent. Send the request again after `retry_after` seconds."""
+
+    def __init__(self, message: str | None, retry_after: float = 1) -> None:
+        super().__init__(message)
+        self.retry_after = retry_after
 
 
 class UnavailableError(DaybreakError):

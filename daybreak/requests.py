@@ -46,6 +46,7 @@ class Options(TypedDict, total=False):
     prompt_logprobs: int | None
     priority: int
     report_progress: bool
+    resumable: bool
 
 
 def prompt_request(prompt: str | Sequence[int], options: Options) -> pb.GenerateRequest:

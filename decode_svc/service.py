@@ -6,6 +6,7 @@ from daybreak.v1.decode_pb2 import DecodeRequest, DecodeResponse
 from daybreak.v1.decode_pb2_grpc import DecodeServicer, add_DecodeServicer_to_server
 from daybreak.v1.sequence_pb2 import SequenceUpdate
 from decode_svc.pacing import Pacer, competes_with_prefill
+from mesh.departure import Departure
 from mesh.settings import Settings
 from worker.store import Context
 from worker.worker import Load, Worker, load_model, serve_worker
@@ -20,13 +21,18 @@ class Servicer(DecodeServicer):
             await context.write(DecodeResponse(update=update))
 
         async with self._worker.accept(request.sequence, context) as job:
-            await self._worker.run(job, request.sequence, send, request.source)
+            if last := await self._worker.run(job, request.sequence, send, request.source):
+                # A drain has parked it. The last token travels with the state, and its heir reports it.
+                with self._worker.store.offer(request.sequence.id, job) as offer:
+                    offer.record(last)
+                    await send(SequenceUpdate(offered=True))
+                    await offer.lease.wait()
 
 
-async def serve(settings: Settings, load: Load = load_model) -> None:
+async def serve(settings: Settings, load: Load = load_model, departure: Departure | None = None) -> None:
     def add_servicer(worker: Worker, server: grpc.aio.Server) -> None:
         if worker.device == "cpu" and competes_with_prefill(settings):
             worker.driver.pacing = Pacer().pause_after
         add_DecodeServicer_to_server(Servicer(worker), server)
 
-    await serve_worker(settings, "decode", load, add_servicer)
+    await serve_worker(settings, "decode", load, add_servicer, departure)

@@ -11,6 +11,9 @@ from engine.step import Runner
 from kvstore.frame import Kind
 from kvstore.keys import BLOCK_TOKENS
 
+# Above this share of its pages, a worker asks for no new sequences, so that its replies can grow.
+WATERMARK = 0.9
+
 CacheListener = Callable[[Kind, bytes, bool], None]
 
 
@@ -35,6 +38,10 @@ class StateCache:
     @property
     def blocks_held(self) -> int:
         return self.pages.held * self._page_blocks
+
+    @property
+    def is_full(self) -> bool:
+        return self.pages.held > WATERMARK * self.pages.size
 
     def contents(self) -> list[tuple[Kind, bytes]]:
         blocks = [(Kind.BLOCK, key) for key in self.pages.keys()]  # noqa: SIM118

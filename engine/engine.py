@@ -210,6 +210,7 @@ class Engine:
         if update.finish_reason:
             self.abort(sequence)
         elif sequence.park and update.token_ids:
+            update.parked = True
             self.scheduler.move(sequence, Stage.PARKED)
         return update
 

@@ -5,6 +5,7 @@ One rule covers prompts, replies and recomputation: each running sequence's `com
 """
 
 from bisect import insort
+from collections import Counter
 from collections.abc import Callable
 from itertools import count, groupby
 from operator import attrgetter
@@ -15,6 +16,8 @@ from kvstore.keys import BLOCK_TOKENS
 
 # How many sequences that do not fit may be passed over in search of one that does.
 _MAX_PASSED = 16
+# Once in this many steps, the oldest sequence that has had none of them is made as urgent as any.
+PATIENCE_STEPS = 256
 _RANK = attrgetter("rank")
 
 
@@ -27,6 +30,7 @@ class Scheduler:
         self._token_budget = token_budget
         self._on_admit = on_admit
         self._arrivals = count()
+        self._steps = 0
         # Each is in order of rank.
         self.waiting: list[Sequence] = []
         self.loading: list[Sequence] = []
@@ -48,7 +52,7 @@ class Scheduler:
         return (self._changed and bool(self.waiting)) or any(not s.missing_images() for s in self.running)
 
     def add(self, sequence: Sequence) -> None:
-        sequence.arrival = next(self._arrivals)
+        sequence.arrival, sequence.last_step = next(self._arrivals), self._steps
         self.move(sequence, Stage.WAITING)
 
     def move(self, sequence: Sequence, stage: Stage) -> None:
@@ -71,11 +75,24 @@ class Scheduler:
 
     def schedule(self) -> dict[Sequence, int]:
         """The next step: how many tokens each sequence computes."""
+        self._steps += 1
+        if self._steps % PATIENCE_STEPS == 0:
+            self._relieve_starvation()
         self._grow()
         if self._changed:
             self._changed = False
             self._admit()
         return self._share_budget([s for s in self.running if not s.missing_images()])
+
+    def _relieve_starvation(self) -> None:
+        present = self.waiting + self.running
+        best = min((s.priority for s in present), default=0)
+        starved = [s for s in present if s.priority > best and self._steps - s.last_step >= PATIENCE_STEPS]
+        if starved:
+            oldest = min(starved, key=attrgetter("arrival"))
+            oldest.priority = best
+            self._queues[oldest.stage].sort(key=_RANK)
+            self._changed = True
 
     def _grow(self) -> None:
         for sequence in [s for s in self.running if self._cache.is_short(s)]:
@@ -91,7 +108,7 @@ class Scheduler:
 
     def _admit(self) -> None:
         passed = 0
-        for sequence in list(self.waiting):
+        for sequence in self._in_fair_order():
             if not self._has_seat() and not self._outranked_by(sequence):
                 return
             match = self._cache.match(sequence)
@@ -108,6 +125,17 @@ class Scheduler:
             passed += 1
             if passed > _MAX_PASSED or self._shortfall(sequence, match) <= sum(len(s.pages) for s in later):
                 return
+
+    def _in_fair_order(self) -> list[Sequence]:
+        """Among equal priorities, each seat is for the tenant that would then have least for its share."""
+        if len({s.tenant for s in self.waiting}) < 2:
+            return list(self.waiting)
+        seats = Counter(s.tenant for s in self.running + self.loading)
+        turns = {}
+        for sequence in self.waiting:
+            turns[sequence] = sequence.priority, seats[sequence.tenant] / sequence.share
+            seats[sequence.tenant] += 1
+        return sorted(self.waiting, key=turns.__getitem__)
 
     def _start(self, sequence: Sequence, match: Match) -> None:
         self._cache.attach(sequence, match)
@@ -160,6 +188,7 @@ class Scheduler:
             share = shares.get(sequence, 0)
             if extra := min(most, budget, self._cache.chunk_limit(sequence) - sequence.computed - share):
                 shares[sequence] = share + extra
+                sequence.last_step = self._steps
                 budget -= extra
 
         def distance(sequence: Sequence) -> int:

@@ -29,6 +29,7 @@ class Request:
     prompt_length: int | None = None  # None: all the tokens.
     images: Values[Image] = ()
     tenant: str = ""
+    share: float = 1  # The tenant's weight.
     priority: int = 0  # Lower goes first.
     park: bool = False  # Stop after one token and keep the state, for another engine to take over.
 
@@ -55,13 +56,15 @@ class Sequence:
         self.prompt_length = self.length if request.prompt_length is None else request.prompt_length
         self.sampling = request.sampling
         self.images = request.images
-        self.priority = request.priority
+        self.tenant, self.share = request.tenant, request.share
+        self.priority = request.priority  # The scheduler raises it if the sequence starves.
         self.park = request.park
         self.chain = KeyChain(fingerprint, request.tenant, (image.span for image in request.images))
         self.chain.extend(self.tokens)
 
         self.stage = Stage.NEW
         self.arrival = 0
+        self.last_step = 0  # The scheduler's count of steps when it last computed, or came.
         self.load = False  # Its next admission leads to LOADING.
         self.computed = 0
         self.blocks = 0  # Full blocks in its pages. They run ahead of `computed` while it loads.
@@ -125,6 +128,7 @@ class Update:
     prompt_logprobs: Values[Logprobs] = ()
     prompt_logprobs_offset: int = 0
     finish_reason: FinishReason | None = None
+    parked: bool = False  # Its one token is the last from this engine.
     error: Exception | None = None  # The step failed, and the sequence is gone.
 
 

@@ -1,39 +1,53 @@
 """What the REST and gRPC fronts share: everything but the wire format."""
 
+import asyncio
 import contextlib
-import hmac
+import hashlib
 import time
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Sequence
+from dataclasses import replace
 
+from daybreak.errors import SHUTTING_DOWN
 from daybreak.v1.sequence_pb2 import Sampling
 from families.description import Model
 from families.detokenizer import Detokenizer
 from families.generation import read_generation_defaults
 from families.spellings import well_formed
+from gateway.admission import Admission
+from gateway.attempts import Quarantine, deadline_error
 from gateway.choice import Choice
-from gateway.errors import UnavailableError, UnknownModelError, quoted
-from gateway.generation import Generation
+from gateway.dispatch import Shared
+from gateway.errors import NotFoundError, OverloadedError, UnavailableError, quoted
+from gateway.generation import Generation, Order
+from gateway.journal import Journal, Journals
 from gateway.metrics import Metrics
 from gateway.prompts import PromptBuilder
+from gateway.quotas import Quotas
 from gateway.request import RANGES, Request, check_range, check_request, fill_sampling, reply_limit
 from gateway.router import Router
+from gateway.tenants import Keyring
 from mesh.errors import RequestError, SetupError
 from mesh.node import Node
 from mesh.settings import Settings
 
-KEY_REFUSAL = "The API key is missing or wrong. Send the server's --api-key as `Authorization: Bearer KEY`."
+# What a quota takes in advance for a reply that has no `max_tokens`.
+LIKELY_REPLY_TOKENS = 256
 
 
 class Gateway:
     def __init__(self, settings: Settings, model: Model, node: Node) -> None:
         self.model = model
         self.node = node
+        self.keyring = Keyring(settings)
+        self.journals = Journals(node, settings.resume_timeout)
         self.prompts = PromptBuilder(model, settings.chat_template)
         self.tokenizer = self.prompts.tokenizer
         self.metrics = Metrics(model.name)
         sees = model.architecture.image_token_id is not None
         self.router = Router(node, model.name, ("vision", "decode") if sees else ("decode",))
-        self._api_key = settings.api_key
+        self._admission = Admission(self.router, settings.max_queued_requests)
+        self._shared = Shared(self.router, self._admission, Quarantine(), self.metrics)
+        self._quotas = Quotas(node)
         self._defaults = read_generation_defaults(model, self.tokenizer)
         try:
             for name, value in self._defaults.sampling.items():
@@ -42,63 +56,132 @@ class Gateway:
             raise SetupError(f"In generation_config.json, {error}") from error
         self._running: set[Generation] = set()
         self.metrics.in_flight.set_function(lambda: len(self._running))
+        self.metrics.waiting.set_function(lambda: self._admission.waiting)
 
     @property
     def max_model_len(self) -> int:
         """What fits every worker, so that no reply is cut by where it happens to run."""
         return min([self.model.max_model_len, *self.router.context_limits()])
 
-    def admits(self, authorization: bytes) -> bool:
-        if not self._api_key:
-            return True
-        scheme, _, key = authorization.partition(b" ")
-        expected = self._api_key.encode(errors="surrogateescape")
-        return scheme.lower() == b"bearer" and hmac.compare_digest(key.strip(), expected)
-
     def check_model(self, name: str | None) -> None:
         if name and name != self.model.name:
-            raise UnknownModelError(
+            raise NotFoundError(
                 f"The model {quoted(name)} is not served here. The models are: {self.model.name}.",
                 param="model",
                 code="model_not_found",
             )
+
+    def check_staying(self) -> None:
+        if self.node.draining:
+            raise _shutting_down()
 
     def detokenizer(self) -> Detokenizer:
         """For a reply, whose text leaves out control tokens."""
         return Detokenizer(self.tokenizer, self.tokenizer.hidden)
 
     @contextlib.asynccontextmanager
-    async def generate(self, request: Request) -> AsyncIterator[Generation]:
+    async def generate(self, request: Request, order: Order) -> AsyncIterator[Generation]:
         """Check the request and start on it. Leaving the block, in any way, frees all that it holds."""
-        arrival = time.monotonic()
-        generation = Generation(request, await self._choices(request), self.router, self.metrics, arrival)
-        self._running.add(generation)
-        generation.start()
+        self.check_staying()
+        self.check_model(request.model)
+        check_request(request, self.model.architecture.vocab_size)
         try:
-            yield generation
-        finally:
-            generation.stop()
-            self._running.remove(generation)
-            usage = generation.usage()
-            self.metrics.prompt_tokens.inc(usage.prompt_tokens)
-            self.metrics.cached_tokens.inc(usage.cached_tokens)
+            async with asyncio.timeout(None) as patience:
+                with contextlib.ExitStack() as stack:
+                    with self._admission.entering(order.tenant, request.priority):
+                        generation = await self._prepare(request, order, patience, stack)
+                    self._running.add(generation)
+                    stack.callback(self._running.remove, generation)
+                    if order.timeout is not None:
+                        left = order.arrival + order.timeout - time.monotonic()
+                        timer = asyncio.get_running_loop().call_later(left, generation.stop, deadline_error())
+                        stack.callback(timer.cancel)
+                    generation.start()
+                    yield generation
+        except OverloadedError as error:
+            self.metrics.refusals[str(error.code)].inc()
+            raise
+        except TimeoutError:
+            raise UnavailableError("The stream was left unread for too long.", "slow_reader") from None
+
+    def shed(self) -> bool:
+        """In a drain, resumable streams go on at another gateway if there is one. The rest end here."""
+        if any(member.id != self.node.id for member in self.node.members.ready("gateway")):
+            for generation in self._running:
+                if generation.journal and not self.node.members.redis_away:
+                    generation.stop(_shutting_down())
+        return not self._running
 
     def stop(self) -> None:
         for generation in self._running:
-            generation.stop(UnavailableError("The gateway is shutting down. Send the request again."))
+            generation.stop(_shutting_down())
 
-    async def _choices(self, request: Request) -> list[Choice]:
-        self.check_model(request.model)
-        check_request(request, self.model.architecture.vocab_size)
+    async def _prepare(
+        self, request: Request, order: Order, patience: asyncio.Timeout, stack: contextlib.ExitStack
+    ) -> Generation:
+        """Up to the point where it could start, with its quota taken. `stack` gets what ends it."""
+        journal, tenant = order.journal, order.tenant
+        resumed = journal if journal and journal.is_resumed else None
+        if resumed:
+            request = replace(request, seed=resumed.head.seed)
+        context = resumed.head.max_model_len if resumed else self.max_model_len
+        choices = await self._choices(request, context, tenant.name)
+        if journal:
+            _pin(journal, choices, context)
+        generation = Generation(request, choices, order, self._shared, patience)
+        stack.callback(generation.stop)
+        await generation.replay()
+
+        advance = sum(
+            min(choice.sampling.max_tokens - len(choice.token_ids), request.max_tokens or LIKELY_REPLY_TOKENS)
+            for choice in choices
+            if not choice.finish_reason
+        )
+        prompt_tokens = 0 if resumed else generation.usage().prompt_tokens
+        await self._quotas.take(tenant, 0 if resumed else 1, prompt_tokens + advance)
+
+        @stack.callback
+        def settle() -> None:
+            self._quotas.settle(tenant, generation.new_tokens - advance)
+            self.metrics.prompt_tokens.inc(prompt_tokens)
+            self.metrics.cached_tokens.inc(0 if resumed else generation.usage().cached_tokens)
+
+        return generation
+
+    async def _choices(self, request: Request, max_model_len: int, tenant: str) -> list[Choice]:
         shared = fill_sampling(request, self._defaults)
         stops = [well_formed(stop) for stop in request.stop]
+        # Workers compare priorities across tenants, so there a request may give way but not push in.
+        priority = max(request.priority, 0) if self.keyring.has_several_tenants else request.priority
         choices: list[Choice] = []
         for prompt in await self.prompts.build(request.prompts):
             if not prompt.token_ids:
                 raise RequestError("`prompt` is empty. Give at least 1 token.", param="prompt")
-            limit = reply_limit(request, len(prompt.token_ids), self.max_model_len)
+            self._shared.quarantine.check(tenant, prompt)
+            limit = reply_limit(request, len(prompt.token_ids), max_model_len)
             for _ in range(request.n):
                 sampling = Sampling(choice=len(choices), max_tokens=limit)
                 sampling.MergeFrom(shared)
-                choices.append(Choice(prompt, sampling, request.priority, self.detokenizer(), stops))
+                choices.append(Choice(prompt, sampling, priority, self.detokenizer(), stops))
         return choices
+
+
+def _pin(journal: Journal, choices: Sequence[Choice], max_model_len: int) -> None:
+    """Note what the request became, or make sure that it has become the same again."""
+    digest = hashlib.sha256(choices[0].sampling.SerializeToString(deterministic=True))
+    for prompt in {id(choice.prompt): choice.prompt for choice in choices}.values():
+        digest.update(prompt.digest())
+    head = journal.head
+    if not journal.is_resumed:
+        head.seed, head.max_model_len, head.digest = choices[0].sampling.seed, max_model_len, digest.digest()
+    elif head.digest != digest.digest():
+        raise RequestError(
+            "This gateway reads the stream's request differently: it has another model or chat template, or "
+            "the template shows the date. Send the request again."
+        )
+
+
+def _shutting_down() -> UnavailableError:
+    return UnavailableError(
+        "The gateway is shutting down. Resume the request, or send it again.", SHUTTING_DOWN
+    )

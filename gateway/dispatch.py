@@ -2,14 +2,12 @@
 
 import asyncio
 import contextlib
-import itertools
 import logging
-from collections.abc import Callable, Iterator
-from typing import Any
+import secrets
+from collections import defaultdict
+from collections.abc import Callable
+from dataclasses import dataclass
 
-import grpc
-
-from daybreak.errors import ERROR_CODE_KEY
 from daybreak.v1.decode_pb2 import DecodeRequest
 from daybreak.v1.decode_pb2_grpc import DecodeStub
 from daybreak.v1.inference_pb2 import Image
@@ -18,32 +16,43 @@ from daybreak.v1.prefill_pb2_grpc import PrefillStub
 from daybreak.v1.sequence_pb2 import ImageSpan, Sequence, SequenceUpdate
 from daybreak.v1.vision_pb2 import EncodeRequest
 from daybreak.v1.vision_pb2_grpc import VisionStub
+from gateway.admission import Admission
+from gateway.attempts import AttemptError, Call, EmbeddingsLostError, Quarantine, Record, blaming
 from gateway.choice import Choice
-from gateway.errors import UnavailableError, WorkerError
+from gateway.errors import UnavailableError
 from gateway.metrics import Metrics
 from gateway.prompts import PromptImage
 from gateway.router import Router
-from mesh.errors import RequestError
+from gateway.tenants import Tenant
 from mesh.membership import Member
+from mesh.settings import Role
+from mesh.tasks import discard
 
 logger = logging.getLogger(__name__)
 
-TENANT = "default"
-# Bounded, so that a request which crashes workers cannot take down all of them.
-MAX_ATTEMPTS = 3
-UNREACHABLE = (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.CANCELLED)
 # Sending a million tokens takes tens of milliseconds, so long choices start one by one.
 LONG_PROMPT_TOKENS, TURN_SECONDS = 32_768, 0.005
-
-Call = grpc.aio.UnaryStreamCall[Any, Any]
-
-
-class _AttemptError(Exception):
-    """Another attempt may succeed."""
+# Workers get this much longer than the request, so that its end is never taken for theirs.
+DEADLINE_SLACK_SECONDS = 0.25
 
 
-class _EmbeddingsLostError(_AttemptError):
-    """A sound worker could not fetch an image's embeddings."""
+@dataclass(frozen=True)
+class Shared:
+    """What all of a gateway's requests use."""
+
+    router: Router
+    admission: Admission
+    quarantine: Quarantine
+    metrics: Metrics
+
+
+@dataclass(frozen=True)
+class _Offer:
+    """A draining worker keeps a reply's state under `id` while `call` is open."""
+
+    id: str
+    worker: Member
+    call: Call
 
 
 class Dispatcher:
@@ -52,16 +61,22 @@ class Dispatcher:
     def __init__(
         self,
         request_id: str,
-        router: Router,
-        metrics: Metrics,
+        tenant: Tenant,
+        deadline: float | None,
+        shared: Shared,
         report: Callable[[Choice, SequenceUpdate], None],
     ) -> None:
         self._request_id = request_id
-        self._router = router
-        self._metrics = metrics
+        # A resumed request may meet the calls that its last gateway left open.
+        self._name = f"{request_id}.{secrets.token_hex(4)}"
+        self._tenant = tenant
+        self._deadline = deadline
+        self._shared = shared
+        self._router = shared.router
         self._report = report
         # Fixed by the first worker, so that other weights never continue a reply.
-        self._fingerprint: str | None = None
+        self.fingerprint: str | None = None
+        self._records: dict[Choice, Record] = defaultdict(lambda: Record(shared.quarantine))
         # By digest. The vision service holds an image's embeddings while its call is open.
         self._holds: dict[bytes, tuple[Member, Call]] = {}
         self._turn = asyncio.Lock()
@@ -71,31 +86,113 @@ class Dispatcher:
     def release_images(self) -> None:
         for _, call in self._holds.values():
             call.cancel()
+        self._holds.clear()
 
     async def complete(self, choice: Choice) -> None:
-        for attempt in itertools.count(1):
-            try:
-                await self._attempt(choice, attempt)
-                return
-            except _AttemptError as failure:
-                if attempt == MAX_ATTEMPTS:
-                    raise UnavailableError(
-                        f"The request failed {attempt} times, last because {failure}. Try again later."
-                    ) from failure
-                logger.warning("Trying request %s again, because %s.", self._request_id, failure)
-                self._metrics.retries.inc()
+        """It may be cancelled and called again: it goes on from the choice's tokens."""
+        record, metrics = self._records[choice], self._shared.metrics
+        offer: _Offer | None = None
+        try:
+            while not choice.finish_reason:
+                await record.await_trial()
+                taken, offer = offer, None
+                try:
+                    if offer := await self._attempt(choice, record, taken):
+                        metrics.migrations.inc()
+                except AttemptError as failure:
+                    if not record.note_failure(failure, len(choice.token_ids)):
+                        raise await self._give_up(choice, record, failure) from failure
+                    logger.warning("Trying request %s again, because %s.", self._request_id, failure)
+                    metrics.retries.inc()
+                finally:
+                    if taken:
+                        taken.call.cancel()
+        finally:
+            record.end_trial()
+            if offer:
+                offer.call.cancel()
 
-    async def _attempt(self, choice: Choice, attempt: int) -> None:
+    async def _give_up(self, choice: Choice, record: Record, failure: AttemptError) -> UnavailableError:
+        remedy = "Try again later."
+        if failure.lost and not await self._router.answers(failure.lost):
+            self._shared.quarantine.set_aside(self._tenant.name, choice.prompt)
+            logger.error("Request %s seems to kill workers. Its prompt is set aside.", self._request_id)
+            remedy = "It may be the cause, so its prompt is set aside."
+        message = f"The request failed {record.failures} times, last because {failure}. {remedy}"
+        return UnavailableError(message, "too_many_failures")
+
+    async def _attempt(self, choice: Choice, record: Record, offer: _Offer | None) -> _Offer | None:
+        """Returns when the reply is complete, or with the offer of a worker that drains."""
         router = self._router
+        record.number += 1
+        sequence = await self._sequence(choice)
+        sequence.id = offer.id if offer else f"{self._name}-{choice.sampling.choice}-{record.number}"
+        holds = [self._holds[span.digest][1] for span in sequence.images]
+
+        prefill_suffices = not offer and choice.sampling.max_tokens - len(choice.token_ids) <= 1
+        decode = None
+        if not (prefill_suffices and router.pick("prefill", self.fingerprint)):
+            decode = await self._worker("decode")
+        prefill = None if offer else router.pick("prefill", self.fingerprint)
+        sequence.avoid.extend(router.suspects())
+
+        calls: list[Call] = []
+        readers: list[asyncio.Task[_Offer | None]] = []
+
+        def follow(worker: Member, call: Call, load: int, after: asyncio.Task[_Offer | None] | None) -> None:
+            calls.append(call)
+            busy = contextlib.ExitStack()
+            busy.enter_context(router.busy(worker, load))
+            readers.append(asyncio.create_task(self._read(choice, sequence.id, worker, call, after)))
+            readers[-1].add_done_callback(lambda _: busy.close())
+
+        try:
+            if prefill:
+                self.fingerprint = prefill.fingerprint
+                prefill_stub = PrefillStub(router.channel(prefill))
+                call = prefill_stub.Prefill(PrefillRequest(sequence=sequence), timeout=self._timeout())
+                follow(prefill, call, len(sequence.token_ids), None)
+            if decode:
+                source = offer.worker if offer else prefill
+                request = DecodeRequest(sequence=sequence, source=source.address if source else "")
+                if prefill:
+                    request.sequence.sampling.ClearField("prompt_logprobs")
+                # Prefill alone reports them, and they must come before any token.
+                after = readers[0] if prefill and choice.lacks_prompt_logprobs else None
+                follow(
+                    decode,
+                    DecodeStub(router.channel(decode)).Decode(request, timeout=self._timeout()),
+                    1,
+                    after,
+                )
+
+            while readers and not choice.finish_reason:
+                done, _ = await asyncio.wait(readers, return_when=asyncio.FIRST_COMPLETED)
+                readers.remove(reader := done.pop())
+                if isinstance(reader.exception(), EmbeddingsLostError):
+                    for hold in holds:  # It may still look open. The next attempt encodes again.
+                        hold.cancel()
+                if not choice.finish_reason and (new_offer := reader.result()):
+                    calls.remove(new_offer.call)
+                    return new_offer
+        finally:
+            for reader in readers:
+                discard(reader)
+            for opened in calls:
+                opened.cancel()
+        if not choice.finish_reason:
+            raise AttemptError("the workers ended their streams before the reply")
+        return None
+
+    async def _sequence(self, choice: Choice) -> Sequence:
         if len(choice.prompt.token_ids) > LONG_PROMPT_TOKENS:
             async with self._turn:
                 await asyncio.sleep(TURN_SECONDS)
         async with self._encoding:
             spans = [await self._encoded(image) for image in choice.prompt.images]
-        holds = [self._holds[span.digest][1] for span in spans]
         sequence = Sequence(
-            id=f"{self._request_id}-{choice.sampling.choice}-{attempt}",
-            tenant=TENANT,
+            tenant=self._tenant.name,
+            share=self._tenant.terms.share,
             prompt_length=len(choice.prompt.token_ids),
             images=spans,
             sampling=choice.sampling,
@@ -105,77 +202,41 @@ class Dispatcher:
         if choice.token_ids:
             sequence.token_ids.extend(choice.token_ids)
             sequence.sampling.ClearField("prompt_logprobs")
-
-        prefill_suffices = choice.sampling.max_tokens - len(choice.token_ids) <= 1
-        decode = None
-        if not (prefill_suffices and router.pick("prefill", self._fingerprint)):
-            decode = await router.wait_for("decode", self._fingerprint)
-            self._fingerprint = decode.fingerprint
-        prefill = router.pick("prefill", self._fingerprint)
-
-        with contextlib.ExitStack() as stack:
-            readers: list[asyncio.Task[None]] = []
-
-            def follow(
-                worker: Member, call: Call, load: int, after: asyncio.Task[None] | None = None
-            ) -> None:
-                stack.callback(call.cancel)
-                busy = stack.enter_context(contextlib.ExitStack())
-                busy.enter_context(router.busy(worker, load))
-                readers.append(asyncio.create_task(self._read(choice, worker, call, after)))
-                readers[-1].add_done_callback(lambda _: busy.close())
-                stack.callback(_discard, readers[-1])
-
-            if prefill:
-                self._fingerprint = prefill.fingerprint
-                prefilling = PrefillStub(router.channel(prefill)).Prefill(PrefillRequest(sequence=sequence))
-                follow(prefill, prefilling, len(sequence.token_ids))
-            if decode:
-                request = DecodeRequest(sequence=sequence, source=prefill.address if prefill else "")
-                after = None
-                if prefill:
-                    request.sequence.sampling.ClearField("prompt_logprobs")
-                    # Prefill alone reports them, and they must come before any token.
-                    after = readers[0] if choice.lacks_prompt_logprobs else None
-                follow(decode, DecodeStub(router.channel(decode)).Decode(request), 1, after)
-
-            while readers and not choice.finish_reason:
-                done, _ = await asyncio.wait(readers, return_when=asyncio.FIRST_COMPLETED)
-                for reader in done:
-                    readers.remove(reader)
-                    if not choice.finish_reason:
-                        if isinstance(reader.exception(), _EmbeddingsLostError):
-                            for hold in holds:  # It may still look open. The next attempt encodes again.
-                                hold.cancel()
-                        reader.result()
-        if not choice.finish_reason:
-            raise _AttemptError("the workers ended their streams before the reply")
+        return sequence
 
     async def _read(
-        self, choice: Choice, worker: Member, call: Call, after: asyncio.Task[None] | None
-    ) -> None:
+        self, choice: Choice, name: str, worker: Member, call: Call, after: asyncio.Task[_Offer | None] | None
+    ) -> _Offer | None:
         if after:
             await asyncio.shield(after)
-        with self._blaming(worker):
+        record, kv_is_full = self._records[choice], None
+        with blaming(self._router, worker):
             async for response in call:
                 update = response.update
+                if update.offered:
+                    self._router.suspect(worker)
+                    return _Offer(name, worker, call)
+                if update.kv_is_full != kv_is_full:
+                    self._router.note_kv(worker, kv_is_full := update.kv_is_full)
                 if not choice.finish_reason:
                     self._report(choice, update)
+                if record.failures:
+                    record.note_progress(len(choice.token_ids))
                 # After its one token, prefill only waits to be pulled, and decode can do without it.
                 if choice.finish_reason or (worker.role == "prefill" and update.token_ids):
-                    return
+                    break
+        return None
 
     async def _encoded(self, image: PromptImage) -> ImageSpan:
         if image.digest not in self._holds or self._holds[image.digest][1].done():
             if image.digest in self._holds:  # Its holder may have died, which need not cost an attempt.
                 self._router.suspect(self._holds[image.digest][0])
-            vision = await self._router.wait_for("vision", self._fingerprint)
-            self._fingerprint = vision.fingerprint
+            vision = await self._worker("vision")
             file = Image(data=image.part.data, detail=image.part.detail)
-            request = EncodeRequest(tenant=TENANT, digest=image.digest, image=file)
-            call = VisionStub(self._router.channel(vision)).Encode(request)
+            request = EncodeRequest(tenant=self._tenant.name, digest=image.digest, image=file)
+            call = VisionStub(self._router.channel(vision)).Encode(request, timeout=self._timeout())
             try:
-                with self._router.busy(vision), self._blaming(vision):
+                with self._router.busy(vision), blaming(self._router, vision):
                     await call.read()
                 self._holds[image.digest] = vision, call
             finally:
@@ -186,27 +247,12 @@ class Dispatcher:
             digest=image.digest, offset=image.offset, length=image.length, grid=image.grid, source=source
         )
 
-    @contextlib.contextmanager
-    def _blaming(self, worker: Member) -> Iterator[None]:
-        """Turn a failed call into the fault of the client, of this attempt or of the worker."""
-        try:
-            yield
-        except grpc.aio.AioRpcError as error:
-            if error.code() == grpc.StatusCode.INVALID_ARGUMENT:
-                message = error.details() or f"{worker.id} refused the request."
-                code = dict(iter(error.trailing_metadata() or ())).get(ERROR_CODE_KEY)
-                raise RequestError(message, code=str(code) if code else None) from error
-            reason = f"{worker.id} answered {error.code().name} ({error.details()})"
-            if error.code() == grpc.StatusCode.ABORTED:
-                raise _EmbeddingsLostError(reason) from error
-            if error.code() in UNREACHABLE:
-                self._router.suspect(worker)
-                raise _AttemptError(reason) from error
-            logger.error("Request %s failed: %s.", self._request_id, reason)
-            raise WorkerError(f"The request failed: {reason}. See that worker's log.") from error
+    async def _worker(self, role: Role) -> Member:
+        worker = await self._router.wait_for(role, self.fingerprint, has_deadline=self._deadline is not None)
+        self.fingerprint = worker.fingerprint
+        return worker
 
-
-def _discard(task: asyncio.Task[None]) -> None:
-    """Cancel a task, or mark its failure as seen."""
-    if not task.cancel() and not task.cancelled():
-        task.exception()
+    def _timeout(self) -> float | None:
+        if self._deadline is None:
+            return None
+        return self._deadline + DEADLINE_SLACK_SECONDS - asyncio.get_running_loop().time()

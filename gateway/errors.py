@@ -1,18 +1,65 @@
-"""Why a request failed, beyond `RequestError`, in terms that each front maps to its own codes."""
+"""Why a request failed, and how each front says so."""
+
+from dataclasses import dataclass
+
+from grpc import StatusCode
 
 from mesh.errors import RequestError
 
 
-class UnknownModelError(RequestError):
-    """404 or NOT_FOUND."""
+class NotFoundError(RequestError):
+    """A model, a stream or a service that is not here."""
 
 
-class UnavailableError(Exception):
-    """The mesh cannot serve the request now, but may later: 503 or UNAVAILABLE."""
+class ServingError(Exception):
+    """The request is sound, but was not served."""
+
+    def __init__(self, message: str, code: str | None = None) -> None:
+        super().__init__(message)
+        self.code = code
 
 
-class WorkerError(Exception):
-    """A worker failed in a way that another attempt would repeat: 500 or INTERNAL."""
+class UnavailableError(ServingError):
+    """The mesh cannot serve the request now, but may later."""
+
+
+class OverloadedError(ServingError):
+    """The tenant's queue is full, or its quota is spent."""
+
+    def __init__(self, message: str, code: str, retry_after: float) -> None:
+        super().__init__(message, code)
+        self.retry_after = retry_after
+
+
+class DeadlineError(ServingError):
+    """The client's own time limit has passed."""
+
+
+class WorkerError(ServingError):
+    """A worker failed in a way that another attempt would repeat."""
+
+
+EXPECTED_ERRORS = (RequestError, ServingError)
+
+
+@dataclass(frozen=True)
+class Status:
+    http: int
+    grpc: StatusCode
+
+
+_STATUSES: dict[type, Status] = {
+    NotFoundError: Status(404, StatusCode.NOT_FOUND),
+    RequestError: Status(400, StatusCode.INVALID_ARGUMENT),
+    OverloadedError: Status(429, StatusCode.RESOURCE_EXHAUSTED),
+    UnavailableError: Status(503, StatusCode.UNAVAILABLE),
+    DeadlineError: Status(504, StatusCode.DEADLINE_EXCEEDED),
+    Exception: Status(500, StatusCode.INTERNAL),
+}
+
+
+def status_of(error: Exception) -> Status:
+    return next(status for kind, status in _STATUSES.items() if isinstance(error, kind))
 
 
 def quoted(value: object) -> str:

@@ -3,18 +3,37 @@
 import asyncio
 import secrets
 import time
-from collections.abc import Sequence
+from collections.abc import Coroutine, Sequence
+from dataclasses import dataclass, field
+from functools import partial
 from typing import Self
 
 from daybreak.v1.inference_pb2 import Progress, Usage
 from daybreak.v1.sequence_pb2 import SequenceUpdate
+from gateway.admission import Ticket
 from gateway.choice import Choice, Delta
-from gateway.dispatch import Dispatcher
-from gateway.metrics import Metrics
+from gateway.dispatch import Dispatcher, Shared
+from gateway.journal import RENEW_SECONDS, Journal
+from gateway.positions import Position
 from gateway.request import Request
-from gateway.router import Router
+from gateway.tenants import Tenant
 
 PROGRESS_SECONDS = 1.0
+# A reader that is this many tokens behind gives up its seats until it reads, and for so long at most.
+BACKLOG_TOKENS, BACKLOG_SECONDS = 4096, 600.0
+REPLAY_SLICE = 256
+
+
+@dataclass(frozen=True)
+class Order:
+    """What a front knows of a request besides its fields."""
+
+    tenant: Tenant
+    timeout: float | None = None
+    # Of a resumable request. If it is being resumed, `position` is what the client has.
+    journal: Journal | None = None
+    position: Position = field(default_factory=lambda: Position([], set()))
+    arrival: float = field(default_factory=time.monotonic)
 
 
 class Generation:
@@ -24,19 +43,43 @@ class Generation:
     """
 
     def __init__(
-        self, request: Request, choices: Sequence[Choice], router: Router, metrics: Metrics, arrival: float
+        self,
+        request: Request,
+        choices: Sequence[Choice],
+        order: Order,
+        shared: Shared,
+        patience: asyncio.Timeout,
     ) -> None:
-        self.id = secrets.token_hex(12)
+        """`patience` ends the reader, and is set only while the reader is far behind."""
+        self.journal = journal = order.journal
+        self.id = journal.request_id if journal else secrets.token_hex(12)
+        self.created = journal.head.created if journal else int(time.time())
         self.request = request
         self.choices = choices
         self.seed = choices[0].sampling.seed
-        self._metrics = metrics
-        self._arrival = arrival
-        self._dispatcher = Dispatcher(self.id, router, metrics, self._report)
-        self._tasks: list[asyncio.Task[None]] = []
-        self._unfinished = len(choices)
-        self._last_delta_at = [arrival] * len(choices)
+        self.position = order.position.among(choices)
+        # Those that workers gave here, and not the journal.
+        self.new_tokens = 0
+        self._admission, self._metrics = shared.admission, shared.metrics
+        self._arrival = order.arrival
+        self._patience = patience
+        deadline = None if order.timeout is None else order.arrival + order.timeout
+        self._dispatcher = Dispatcher(self.id, order.tenant, deadline, shared, self._report)
+        self._dispatcher.fingerprint = journal.head.fingerprint or None if journal else None
+        # By index, for the choices that are unfinished.
+        self._tickets = {
+            index: Ticket(
+                order.tenant, request.priority, partial(self._run, index), partial(self._yield, index)
+            )
+            for index in range(len(choices))
+            if index not in self.position.finished
+        }
+        self._tasks: dict[int, asyncio.Task[None]] = {}
+        self._renewal: asyncio.Task[None] | None = None
+        self._last_delta_at = [order.arrival] * len(choices)
         self._deltas: list[Delta] = []
+        self._backlog = 0
+        self._paused = False
         self._error: Exception | None = None
         self._news = asyncio.Event()
         # By choice, for those whose prompts are being read: how many tokens have been.
@@ -47,26 +90,36 @@ class Generation:
     @property
     def finished(self) -> bool:
         """Whether the last delta has been given out."""
-        return not self._unfinished and not self._deltas
+        return not self._tickets and not self._deltas
+
+    async def replay(self) -> None:
+        """Bring the choices to where the journal ends, as if workers had reported its tokens."""
+        for number, entry in enumerate(self.journal.entries() if self.journal else (), 1):
+            self._report(self.choices[entry.index], entry.update, is_new=False)
+            if number % REPLAY_SLICE == 0:
+                await asyncio.sleep(0)
 
     def start(self) -> None:
-        self._tasks = [asyncio.create_task(self._complete(choice)) for choice in self.choices]
+        self._paused = False
+        for ticket in self._tickets.values():
+            self._admission.join(ticket)
 
     def stop(self, error: Exception | None = None) -> None:
         """End all work and every hold. Iteration raises `error` after the deltas so far."""
-        for task in self._tasks:
-            task.cancel()
-        if self._clock:
-            self._clock.cancel()
-        self._dispatcher.release_images()
+        self._halt()
+        for timer in (self._clock, self._renewal):
+            if timer:
+                timer.cancel()
         self._error = self._error or error
         self._news.set()
 
     def usage(self) -> Usage:
         one_for_each_prompt = self.choices[:: self.request.n]
+        # The journal may lack the end of a choice that the client has.
+        lengths = map(max, (len(choice.token_ids) for choice in self.choices), self.position.offsets)
         return Usage(
             prompt_tokens=sum(len(choice.prompt.token_ids) for choice in one_for_each_prompt),
-            completion_tokens=sum(len(choice.token_ids) for choice in self.choices),
+            completion_tokens=sum(lengths),
             cached_tokens=sum(choice.cached_tokens or 0 for choice in one_for_each_prompt),
         )
 
@@ -88,23 +141,51 @@ class Generation:
 
     async def __anext__(self) -> list[Delta]:
         while not self._deltas:
-            if not self._unfinished:
+            if not self._tickets:
                 raise StopAsyncIteration
             if self._error:
                 raise self._error
+            if self._paused:
+                self._patience.reschedule(None)
+                self.start()
             if self._progress_is_due and self._reading:
                 self._progress_is_due = False
-                return []
+                break
             self._news.clear()
             await self._news.wait()
-        deltas, self._deltas = self._deltas, []
+        deltas, self._deltas, self._backlog = self._deltas, [], 0
+        if self.journal:  # Before the client sees them, so that it never has a token that Redis lacks.
+            self.journal.head.fingerprint = self._dispatcher.fingerprint or ""
+            await self.journal.save()
+            if not self._renewal:
+                self._renewal = asyncio.create_task(self._or_stop(partial(self._renew, self.journal)))
         return deltas
 
-    async def _complete(self, choice: Choice) -> None:
+    def _run(self, index: int) -> None:
+        work = partial(self._dispatcher.complete, self.choices[index])
+        self._tasks[index] = asyncio.create_task(self._or_stop(work))
+
+    def _yield(self, index: int) -> None:
+        self._tasks.pop(index).cancel()
+        self._metrics.preemptions.inc()
+
+    def _halt(self) -> None:
+        while self._tasks:
+            self._tasks.popitem()[1].cancel()
+        self._admission.leave(*self._tickets.values())
+        self._dispatcher.release_images()
+
+    async def _or_stop(self, work: "partial[Coroutine[None, None, None]]") -> None:
         try:
-            await self._dispatcher.complete(choice)
+            await work()
         except Exception as error:
             self.stop(error)
+
+    @staticmethod
+    async def _renew(journal: Journal) -> None:
+        while True:
+            await asyncio.sleep(RENEW_SECONDS)
+            await journal.save()
 
     def _wind_clock(self) -> None:
         self._clock = asyncio.get_running_loop().call_later(PROGRESS_SECONDS, self._tick)
@@ -115,25 +196,44 @@ class Generation:
             self._news.set()
             self._wind_clock()
 
-    def _report(self, choice: Choice, update: SequenceUpdate) -> None:
-        delta = choice.absorb(update)
-        if delta is None:
-            if not update.token_ids:
-                self._reading[choice.sampling.choice] = update.computed_tokens
-                if not self._clock:
-                    self._wind_clock()
+    def _report(self, choice: Choice, update: SequenceUpdate, is_new: bool = True) -> None:
+        if not update.token_ids and not update.finish_reason:
+            self._reading[choice.sampling.choice] = update.computed_tokens
+            if not self._clock and self._tasks:  # An update may still come just after `stop`.
+                self._wind_clock()
+        if not self.journal:
+            if delta := choice.absorb(update):
+                self._deliver(delta)
+                self._account(delta)
             return
+        for part in self.position.split(choice, update):
+            if not choice.finish_reason and (delta := choice.absorb(part)):
+                if unseen := self.position.unseen(delta):
+                    self._deliver(unseen)
+                if is_new:
+                    self.journal.record(delta, choice.cached_tokens)
+                    self._account(delta)
+
+    def _deliver(self, delta: Delta) -> None:
         self._reading.pop(delta.index, None)
         self._deltas.append(delta)
+        self._backlog += len(delta.token_ids)
         self._news.set()
+        if delta.finish_reason:
+            self._admission.leave(self._tickets.pop(delta.index))
 
+    def _account(self, delta: Delta) -> None:
         metrics, now = self._metrics, time.monotonic()
         (metrics.token_gap if delta.offset else metrics.first_token).observe(
             now - self._last_delta_at[delta.index]
         )
         self._last_delta_at[delta.index] = now
+        self.new_tokens += len(delta.token_ids)
         metrics.generated_tokens.inc(len(delta.token_ids))
         if delta.finish_reason:
-            self._unfinished -= 1
             metrics.latency.observe(now - self._arrival)
             metrics.finished[delta.finish_reason].inc()
+        if self._backlog > BACKLOG_TOKENS and self._tasks:
+            self._paused = True
+            self._halt()
+            self._patience.reschedule(now + BACKLOG_SECONDS)

@@ -1,19 +1,31 @@
 """The public gRPC front: `daybreak.v1.Inference`, with health and reflection."""
 
 import asyncio
-from collections.abc import Awaitable, Callable
+import contextlib
+import math
+from collections.abc import AsyncIterator, Awaitable, Callable
 from typing import Any, NoReturn
 
 import grpc
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
-from daybreak.v1.inference_pb2 import ChatMessage, ContentPart, GenerateRequest, GenerateResponse
+from daybreak.errors import ERROR_CODE_KEY, RETRY_KEY
+from daybreak.v1.inference_pb2 import (
+    ChatMessage,
+    ContentPart,
+    GenerateRequest,
+    GenerateResponse,
+    ResumeRequest,
+)
 from daybreak.v1.inference_pb2_grpc import InferenceServicer, add_InferenceServicer_to_server
 from families.chat import Chat, ImagePart, Message
-from gateway.core import KEY_REFUSAL, Gateway
-from gateway.errors import UnavailableError, UnknownModelError, WorkerError
+from gateway.core import Gateway
+from gateway.errors import EXPECTED_ERRORS, NotFoundError, OverloadedError, status_of
+from gateway.generation import Order
+from gateway.positions import Position
 from gateway.request import MAX_REQUEST_BYTES, PromptSource, Request, Text, TokenIds
+from gateway.tenants import KEY_REFUSAL, Caller, Tenant
 from mesh.errors import RequestError
 
 SERVICE_NAME = "daybreak.v1.Inference"
@@ -27,6 +39,8 @@ SERVER_OPTIONS = (
 )
 # Beyond this many messages or tokens, a request is converted off the event loop.
 INLINE_ITEMS = 1024
+# In a journal, the body is a GenerateRequest.
+FORM = "grpc"
 
 Context = grpc.aio.ServicerContext[Any, Any]
 
@@ -53,9 +67,8 @@ class GrpcFront(grpc.aio.ServerInterceptor):
         router, statuses = self._gateway.router, health_pb2.HealthCheckResponse
         while True:
             changed = router.changed
-            await self._health.set(
-                SERVICE_NAME, statuses.NOT_SERVING if router.missing_roles() else statuses.SERVING
-            )
+            is_ready = not router.missing_roles() and not self._gateway.node.draining
+            await self._health.set(SERVICE_NAME, statuses.SERVING if is_ready else statuses.NOT_SERVING)
             await changed.wait()
 
     async def intercept_service(
@@ -63,9 +76,8 @@ class GrpcFront(grpc.aio.ServerInterceptor):
         continuation: Callable[[grpc.HandlerCallDetails], Awaitable[Any]],
         handler_call_details: grpc.HandlerCallDetails,
     ) -> Any:
-        authorization = dict(handler_call_details.invocation_metadata or ()).get("authorization", "")
         is_health = handler_call_details.method.startswith(f"/{health.SERVICE_NAME}/")
-        if is_health or self._gateway.admits(str(authorization).encode(errors="replace")):
+        if is_health or _identify(self._gateway, handler_call_details.invocation_metadata):
             return await continuation(handler_call_details)
 
         async def refuse(_: object, context: Context) -> None:
@@ -79,44 +91,70 @@ class _Inference(InferenceServicer):
         self._gateway = gateway
 
     async def Generate(self, request: GenerateRequest, context: Context) -> None:  # type: ignore[override]
-        """Writes instead of yielding: a cancelled generator would free its request only when collected."""
+        async with self._serving(context) as tenant:
+            journal = None
+            if request.resumable:
+                journal = self._gateway.journals.begin(tenant.name, FORM, request.SerializeToString())
+            await self._answer(request, Order(tenant, context.time_remaining(), journal), context)
+
+    async def Resume(self, request: ResumeRequest, context: Context) -> None:  # type: ignore[override]
+        async with self._serving(context) as tenant:
+            journal = await self._gateway.journals.find(tenant.name, request.request_id)
+            if journal.head.form != FORM:
+                raise NotFoundError("That stream began over REST. Resume it there.", code="stream_not_found")
+            position = Position(list(request.offsets), set(request.finished))
+            order = Order(tenant, context.time_remaining(), journal, position)
+            await self._answer(GenerateRequest.FromString(journal.head.body), order, context)
+
+    @contextlib.asynccontextmanager
+    async def _serving(self, context: Context) -> AsyncIterator[Tenant]:
+        """Gives a failure its status, and a code, by which a client tells it from a broken connection."""
+        caller = _identify(self._gateway, context.invocation_metadata())
+        if caller is None:
+            await context.abort(grpc.StatusCode.UNAUTHENTICATED, KEY_REFUSAL)
         try:
-            is_long = len(request.messages) + len(request.prompt_token_ids) > INLINE_ITEMS
-            converted = await asyncio.to_thread(_to_request, request) if is_long else _to_request(request)
-            async with self._gateway.generate(converted) as generation:
-                async for deltas in generation:
-                    if not deltas and converted.report_progress:
-                        progress = generation.progress()
-                        await context.write(
-                            GenerateResponse(
-                                request_id=generation.id, seed=generation.seed, progress=progress
-                            )
-                        )
-                    is_last_batch = generation.finished
-                    for delta in deltas:
-                        response = GenerateResponse(
-                            request_id=generation.id,
-                            index=delta.index,
-                            offset=delta.offset,
-                            text=delta.text,
-                            token_ids=delta.token_ids,
-                            logprobs=delta.logprobs,
-                            prompt_logprobs=delta.prompt_logprobs,
-                            finish_reason=delta.finish_reason or "",
-                            usage=generation.usage() if is_last_batch and delta is deltas[-1] else None,
-                            seed=generation.seed,
-                        )
-                        await context.write(response)
-        except UnknownModelError as error:
-            await context.abort(grpc.StatusCode.NOT_FOUND, str(error))
-        except RequestError as error:
+            yield caller.tenant
+        except EXPECTED_ERRORS as error:
+            status = status_of(error).grpc
+            trailers = [(ERROR_CODE_KEY, error.code or status.name.lower())]
+            if isinstance(error, OverloadedError):
+                trailers.append((RETRY_KEY, str(math.ceil(error.retry_after * 1000))))
+            names_code = error.code and status == grpc.StatusCode.INVALID_ARGUMENT
             await context.abort(
-                grpc.StatusCode.INVALID_ARGUMENT, f"{error} ({error.code})" if error.code else str(error)
+                status, f"{error} ({error.code})" if names_code else str(error), tuple(trailers)
             )
-        except UnavailableError as error:
-            await context.abort(grpc.StatusCode.UNAVAILABLE, str(error))
-        except WorkerError as error:
-            await context.abort(grpc.StatusCode.INTERNAL, str(error))
+
+    async def _answer(self, request: GenerateRequest, order: Order, context: Context) -> None:
+        """Writes instead of yielding: a cancelled generator would free its request only when collected."""
+        is_long = len(request.messages) + len(request.prompt_token_ids) > INLINE_ITEMS
+        converted = await asyncio.to_thread(_to_request, request) if is_long else _to_request(request)
+        async with self._gateway.generate(converted, order) as generation:
+            async for deltas in generation:
+                if not deltas and converted.report_progress:
+                    progress = generation.progress()
+                    await context.write(
+                        GenerateResponse(request_id=generation.id, seed=generation.seed, progress=progress)
+                    )
+                is_last_batch = generation.finished
+                for delta in deltas:
+                    response = GenerateResponse(
+                        request_id=generation.id,
+                        index=delta.index,
+                        offset=delta.offset,
+                        text=delta.text,
+                        token_ids=delta.token_ids,
+                        logprobs=delta.logprobs,
+                        prompt_logprobs=delta.prompt_logprobs,
+                        finish_reason=delta.finish_reason or "",
+                        usage=generation.usage() if is_last_batch and delta is deltas[-1] else None,
+                        seed=generation.seed,
+                    )
+                    await context.write(response)
+
+
+def _identify(gateway: Gateway, metadata: Any) -> Caller | None:
+    authorization = dict(iter(metadata or ())).get("authorization", "")
+    return gateway.keyring.identify(str(authorization).encode(errors="replace"))
 
 
 def _to_request(request: GenerateRequest) -> Request:

@@ -12,6 +12,9 @@ class Metrics:
         def counter(name: str, meaning: str, *labels: str) -> Counter:
             return Counter(name, meaning, ["model_name", *labels], "daybreak", registry=self.registry)
 
+        def gauge(name: str, meaning: str) -> Gauge:
+            return Gauge(name, meaning, ["model_name"], "daybreak", registry=self.registry).labels(model_name)
+
         def seconds(name: str, meaning: str) -> Histogram:
             family = Histogram(
                 name, meaning, ["model_name"], "daybreak", registry=self.registry, buckets=SECONDS
@@ -27,10 +30,11 @@ class Metrics:
         self.retries = counter("retries", "Attempts made again after a worker failed.").labels(model_name)
         finished = counter("request_success", "Choices that were completed.", "finished_reason")
         self.finished = {reason: finished.labels(model_name, reason) for reason in ("stop", "length")}
-        self.in_flight = Gauge(
-            "num_requests_in_flight",
-            "Requests being answered.",
-            ["model_name"],
-            "daybreak",
-            registry=self.registry,
-        ).labels(model_name)
+        self.migrations = counter("migrations", "Replies moved off a worker that drains.").labels(model_name)
+        self.preemptions = counter("num_preemptions", "Choices sent back to the queue.").labels(model_name)
+        refusals = counter("refusals", "Requests refused with a retry hint.", "reason")
+        self.refusals = {
+            code: refusals.labels(model_name, code) for code in ("overloaded", "rate_limit_exceeded")
+        }
+        self.in_flight = gauge("num_requests_in_flight", "Requests being answered.")
+        self.waiting = gauge("num_requests_waiting", "Choices in this gateway's queue.")

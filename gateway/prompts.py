@@ -1,6 +1,7 @@
 """From text, token ids or a chat to the tokens and image spans that workers compute."""
 
 import asyncio
+import hashlib
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -38,6 +39,10 @@ class Prompt:
     images: Sequence[PromptImage] = ()
     # The same tokens, converted once and off the event loop. Each attempt at each choice copies it.
     message: sequence_pb2.Sequence = field(default_factory=sequence_pb2.Sequence, repr=False, compare=False)
+
+    def digest(self) -> bytes:
+        images = b"".join(image.digest for image in self.images)
+        return hashlib.sha256(self.message.SerializeToString() + images).digest()
 
 
 class PromptBuilder:

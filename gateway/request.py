@@ -16,6 +16,7 @@ MAX_IMAGES = 64
 MAX_STOPS = 64
 MAX_STOP_LENGTH = 1024
 MAX_TOP_LOGPROBS = 20
+MAX_TIMEOUT_SECONDS = 366 * 86_400
 INT32_MAX = 2**31 - 1
 
 RANGES: dict[str, tuple[float, float]] = {
@@ -77,6 +78,7 @@ class Request:
     prompt_logprobs: int | None = None
     priority: int = 0
     report_progress: bool = False
+    resumable: bool = False
 
 
 def check_range(name: str, value: float | None, low: float, high: float) -> None:

@@ -14,11 +14,11 @@ from daybreak.v1.admin_pb2_grpc import AdminStub
 from gateway.errors import UnavailableError
 from mesh.membership import Member
 from mesh.node import Node
-from mesh.settings import Role
+from mesh.settings import Role, Settings
 
 logger = logging.getLogger(__name__)
 
-# Long enough for a worker to be started again and map its weights.
+# For a request with no deadline: long enough for a worker to be started again and map its weights.
 WORKER_WAIT_SECONDS = 60.0
 PROBE_SECONDS = 0.2
 
@@ -33,6 +33,9 @@ class Router:
         self.fingerprint = ""
         # Set, and replaced, whenever the usable workers may have changed.
         self.changed = asyncio.Event()
+        # How many sequences the decode workers run at once. While there are none, as many as before.
+        self.seats = Settings.max_num_seqs
+        self._full: set[str] = set()
         self._load: Counter[str] = Counter()
         self._last_turn: dict[str, int] = {}
         self._turns = itertools.count(1)
@@ -50,6 +53,18 @@ class Router:
             for probe in self._probes.values():
                 probe.cancel()
 
+    @property
+    def kv_is_full(self) -> bool:
+        """Whether every decode worker is above its watermark."""
+        return bool(self._full) and all(m.id in self._full for m in self._usable("decode", self.fingerprint))
+
+    def note_kv(self, member: Member, is_full: bool) -> None:
+        """It holds until the worker says otherwise, or has none of this gateway's sequences."""
+        (self._full.add if is_full else self._full.discard)(member.id)
+
+    def suspects(self) -> list[str]:
+        return [member.address for member in self._node.members.all() if member.id in self._probes]
+
     def missing_roles(self) -> list[Role]:
         return [role for role in self._roles if self.pick(role) is None]
 
@@ -60,23 +75,24 @@ class Router:
 
     def pick(self, role: Role, fingerprint: str | None = None) -> Member | None:
         """Idle workers take turns."""
-        usable = [
-            member
-            for member in self._node.members.ready(role)
-            if self._agrees(member, fingerprint or self.fingerprint) and member.id not in self._probes
-        ]
-        return min(usable, key=lambda m: (self._load[m.id], self._last_turn.get(m.id, 0)), default=None)
+        return min(
+            self._usable(role, fingerprint or self.fingerprint),
+            key=lambda m: (m.id in self._full, self._load[m.id], self._last_turn.get(m.id, 0)),
+            default=None,
+        )
 
-    async def wait_for(self, role: Role, fingerprint: str | None = None) -> Member:
-        """Waits only for a kind of worker that the mesh has, or has had."""
+    async def wait_for(self, role: Role, fingerprint: str | None, *, has_deadline: bool) -> Member:
+        """Waits only for a kind of worker that the mesh has, or has had. A deadline cancels the wait."""
+        seconds = None if has_deadline else WORKER_WAIT_SECONDS
         with contextlib.suppress(TimeoutError):
-            async with asyncio.timeout(WORKER_WAIT_SECONDS if role in self._roles_seen else 0):
+            async with asyncio.timeout(seconds if role in self._roles_seen else 0):
                 while (member := self.pick(role, fingerprint)) is None:
                     await self.changed.wait()
                 return member
         raise UnavailableError(
             f"No {role} worker is ready to serve {self._model_name}. Try again later; "
-            "`daybreak status` and the gateway's log tell what is missing."
+            "`daybreak status` and the gateway's log tell what is missing.",
+            "no_worker",
         )
 
     def channel(self, member: Member) -> grpc.aio.Channel:
@@ -93,6 +109,7 @@ class Router:
             self._load[member.id] -= load
             if not self._load[member.id]:
                 del self._load[member.id]
+                self._full.discard(member.id)
 
     def suspect(self, member: Member) -> None:
         """Pass over a worker until it answers again. A dead one stays listed for some seconds."""
@@ -100,14 +117,23 @@ class Router:
             self._probes[member.id] = asyncio.create_task(self._probe(member))
             self._announce()
 
+    async def answers(self, member: Member) -> bool:
+        """Whether it is there and takes requests."""
+        try:
+            status = await AdminStub(self.channel(member)).Status(StatusRequest(), timeout=2)
+        except grpc.aio.AioRpcError:
+            return False
+        return (status.id, status.state) == (member.id, "ready")
+
     async def _probe(self, member: Member) -> None:
-        while member in self._node.members.all():
-            with contextlib.suppress(grpc.aio.AioRpcError):
-                await AdminStub(self.channel(member)).Status(StatusRequest(), timeout=2)
-                break
+        while member in self._node.members.all() and not await self.answers(member):  # noqa: ASYNC110
             await asyncio.sleep(PROBE_SECONDS)
         del self._probes[member.id]
         self._announce()
+
+    def _usable(self, role: Role, fingerprint: str) -> list[Member]:
+        ready = self._node.members.ready(role)
+        return [m for m in ready if self._agrees(m, fingerprint) and m.id not in self._probes]
 
     def _agrees(self, member: Member, fingerprint: str) -> bool:
         return member.model == self._model_name and member.fingerprint == fingerprint
@@ -133,6 +159,8 @@ class Router:
                 self._warn_of(member)
         self._warned_of = {member.id for member in strays}
         self._roles_seen |= {member.role for member in members if member not in strays}
+        decoders = [m for m in ready if m.role == "decode" and m not in strays]
+        self.seats = sum(m.max_num_seqs or Settings.max_num_seqs for m in decoders) or self.seats
         self._last_turn = {member.id: self._last_turn.get(member.id, 0) for member in members}
         self._announce()
 

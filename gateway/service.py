@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import logging
+import resource
 import socket
 from collections.abc import Iterator
 
@@ -13,43 +14,53 @@ from gateway.core import Gateway
 from gateway.grpc_front import GrpcFront
 from gateway.rest.app import create_app
 from mesh.addresses import check_port, is_loopback
+from mesh.departure import Departure
 from mesh.node import join
 from mesh.rpc import bind
 from mesh.settings import Settings
+from mesh.tls import public_credentials
 
 logger = logging.getLogger(__name__)
 
 GRACE_SECONDS = 1
 
 
-async def serve(settings: Settings) -> None:
+async def serve(settings: Settings, departure: Departure | None = None) -> None:
+    _allow_many_connections()
     async with contextlib.AsyncExitStack() as stack:
         listener = stack.enter_context(_listen(settings.host, settings.port))
         grpc_front = GrpcFront()
-        bind(grpc_front.server, settings.host, settings.grpc_port, "--grpc-port")
+        bind(
+            grpc_front.server, settings.host, settings.grpc_port, "--grpc-port", public_credentials(settings)
+        )
         stack.push_async_callback(grpc_front.server.stop, GRACE_SECONDS)
-        if not settings.api_key and not is_loopback(settings.host):
+        if not (settings.api_key or settings.api_keys_file) and not is_loopback(settings.host):
             logger.warning("Anyone who can reach %s may use this server. Set --api-key.", settings.host)
 
-        node = await stack.enter_async_context(join(settings, "gateway"))
+        node = await stack.enter_async_context(join(settings, "gateway", departure))
         gateway = await asyncio.to_thread(lambda: Gateway(settings, open_model(settings), node))
         await grpc_front.start(gateway)
-        http = _HttpServer(gateway)
+        http = _HttpServer(gateway, settings)
         serving = asyncio.create_task(http.serve([listener]))
-        watchers = [
-            asyncio.create_task(work())
-            for work in (gateway.router.run, grpc_front.report_health, node.run_forever)
-        ]
+        works = gateway.router.run(), grpc_front.report_health(), node.run(gateway.shed)
+        watchers = [asyncio.create_task(work) for work in works]
         try:
             await node.start(model=gateway.model.name, max_model_len=gateway.model.max_model_len)
-            failed, _ = await asyncio.wait([serving, *watchers], return_when=asyncio.FIRST_COMPLETED)
-            failed.pop().result()
+            ended, _ = await asyncio.wait([serving, *watchers], return_when=asyncio.FIRST_COMPLETED)
+            ended.pop().result()
         finally:
             gateway.stop()
             http.stopping.set()
             for watcher in watchers:
                 watcher.cancel()
             await asyncio.wait([serving, *watchers])
+
+
+def _allow_many_connections() -> None:
+    """The usual limit of 1,024 descriptors would refuse connections long before the queue is full."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with contextlib.suppress(ValueError, OSError):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, 65_536)), hard))
 
 
 def _listen(host: str, port: int) -> socket.socket:
@@ -62,9 +73,11 @@ def _listen(host: str, port: int) -> socket.socket:
 
 
 class _HttpServer(uvicorn.Server):
-    def __init__(self, gateway: Gateway) -> None:
+    def __init__(self, gateway: Gateway, settings: Settings) -> None:
         config = uvicorn.Config(
             create_app(gateway),
+            ssl_certfile=settings.ssl_certfile,
+            ssl_keyfile=settings.ssl_keyfile,
             ws="none",
             lifespan="off",
             log_config=None,

@@ -21,7 +21,7 @@ logger = logging.getLogger(__name__)
 HEARTBEAT_SECONDS = 1.0
 EXPIRY_SECONDS = 5.0
 
-State = Literal["starting", "ready"]
+State = Literal["starting", "ready", "draining"]
 
 # Renews one record, drops the expired ones and lists the rest. Only Redis's clock is read, so the
 # hosts' clocks need not agree. A record that is new or changed is announced to all.
@@ -58,6 +58,7 @@ class Member:
     # In hexadecimal. Only workers with equal fingerprints may exchange state.
     fingerprint: str = ""
     max_model_len: int = 0
+    max_num_seqs: int = 0
     device: str = ""
     backend: str = ""
 
@@ -76,7 +77,7 @@ class Membership:
         self._members: dict[str, Member] = {}
         self._strangers: set[bytes] = set()
         self._trust_absence_from = 0.0
-        self._redis_away = False
+        self.redis_away = False
         self._beating = asyncio.Lock()
         self._news = asyncio.Event()
         self._changed = asyncio.Event()
@@ -95,6 +96,17 @@ class Membership:
         self.me = me
         await self._refresh()
 
+    def announce_soon(self, me: Member) -> None:
+        """For news that cannot wait for a Redis that is away."""
+        self.me = me
+        self._news.set()
+
+    def note_absence(self, error: Exception) -> None:
+        """Redis counts as away until a heartbeat reaches it."""
+        if not self.redis_away:
+            logger.warning("Redis is away (%s). Going on with the last known members.", error)
+        self.redis_away = True
+
     async def run(self) -> None:
         """Keep the record alive and the list fresh, until cancelled."""
         async with asyncio.TaskGroup() as tasks:
@@ -109,6 +121,8 @@ class Membership:
             raise asyncio.CancelledError
 
     async def leave(self) -> None:
+        if self.redis_away:
+            return
         with contextlib.suppress(RedisError):  # The record then expires.
             async with self._redis.pipeline() as pipeline:
                 pipeline.hdel(self._records, self.me.id)
@@ -134,17 +148,15 @@ class Membership:
             try:
                 was_listed, records = await self._beat((self._records, self._deadlines), arguments)
             except RedisError as error:
-                if not self._redis_away:
-                    logger.warning("Redis is away (%s). Going on with the last known members.", error)
-                self._redis_away = True
+                self.note_absence(error)
                 self._update(self._members | {self.me.id: self.me})
                 return
-            if self._redis_away:
+            if self.redis_away:
                 logger.info("Redis is back.")
-            self._redis_away = False
-            if not was_listed and self._members:
-                # Redis has forgotten this service, so it may have forgotten others that are alive.
+            if self.redis_away or (not was_listed and self._members):
+                # Redis may have forgotten others that are alive, and they need time to tell it.
                 self._trust_absence_from = time.monotonic() + EXPIRY_SECONDS
+            self.redis_away = False
             self._strangers &= set(records)
             found = {member.id: member for record in records if (member := self._verify(record))}
             self._update(found if time.monotonic() >= self._trust_absence_from else self._members | found)

@@ -4,7 +4,7 @@ async with join(settings, "decode") as node:
     ...  # Load the model. Others see this service as "starting".
     add_DecodeServicer_to_server(servicer, node.server)
     await node.start(model=name, fingerprint=fingerprint, max_model_len=length, counters=counters)
-    await node.run_forever()
+    await node.run()
 """
 
 import asyncio
@@ -13,33 +13,43 @@ import logging
 import os
 import secrets
 import socket
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable
 from dataclasses import replace
-from typing import Any, get_args
-from urllib.parse import urlsplit
+from typing import Any, TypeVar, get_args
 
 import grpc
 from grpc_health.v1 import health, health_pb2_grpc
 from redis.asyncio import Redis
+from redis.exceptions import RedisError
 
-from daybreak.v1.admin_pb2 import StatusRequest, StatusResponse
+from daybreak.v1.admin_pb2 import DrainRequest, DrainResponse, StatusRequest, StatusResponse
 from daybreak.v1.admin_pb2_grpc import AdminServicer, AdminStub, add_AdminServicer_to_server
 from mesh.addresses import WILDCARDS, is_loopback, join_address, listen_address, split_address
+from mesh.departure import Departure
 from mesh.errors import SetupError
 from mesh.membership import Member, Membership
-from mesh.redis_client import connect, key_prefix
-from mesh.rpc import Channels, bind, internal_server
+from mesh.redis_client import connect, first_host, key_prefix
+from mesh.rpc import Channels, internal_server
 from mesh.settings import Role, Settings
+from mesh.tasks import discard, first_of
 
 logger = logging.getLogger(__name__)
 
 STATUS_TIMEOUT_SECONDS = 2.0
+REDIS_PATIENCE_SECONDS = 0.5
+DRAIN_TICK_SECONDS = 0.02
+# For calls that were on their way when a drain began, and for last messages on their way out.
+DRAIN_GRACE_SECONDS = 0.5
+
+T = TypeVar("T")
 
 
 class Node(AdminServicer):
     """The internal server, the channels to peers, Redis and the member list of one service."""
 
-    def __init__(self, settings: Settings, server: grpc.aio.Server, redis: Redis, me: Member) -> None:
+    def __init__(
+        self, settings: Settings, server: grpc.aio.Server, redis: Redis, me: Member, departure: Departure
+    ) -> None:
         self.id = me.id
         # Where peers reach this service.
         self.address = me.address
@@ -49,6 +59,7 @@ class Node(AdminServicer):
         self.redis = redis
         self.key_prefix = key_prefix(settings.deployment)
         self.members = Membership(redis, settings, me)
+        self._departure, self._drain_timeout = departure, settings.drain_timeout
         self._counters: Callable[[], StatusResponse] = StatusResponse
         self._heartbeat = asyncio.create_task(self.members.run())
         self._pruning = asyncio.create_task(self._prune_channels())
@@ -59,6 +70,7 @@ class Node(AdminServicer):
         model: str,
         fingerprint: bytes = b"",
         max_model_len: int = 0,
+        max_num_seqs: int = 0,
         device: str = "",
         backend: str = "",
         counters: Callable[[], StatusResponse] = StatusResponse,
@@ -68,6 +80,7 @@ class Node(AdminServicer):
         add_AdminServicer_to_server(self, self.server)
         health_pb2_grpc.add_HealthServicer_to_server(health.aio.HealthServicer(), self.server)
         await self.server.start()
+        self._departure.possible = True
         await self.members.announce(
             replace(
                 self.members.me,
@@ -75,15 +88,59 @@ class Node(AdminServicer):
                 model=model,
                 fingerprint=fingerprint.hex(),
                 max_model_len=max_model_len,
+                max_num_seqs=max_num_seqs,
                 device=device,
                 backend=backend,
             )
         )
         logger.info("%s is ready; its peers call it at %s.", self.id, self.address)
 
-    async def run_forever(self) -> None:
-        """Wait to be cancelled. A fault that stops the heartbeat is raised here."""
-        await asyncio.shield(self._heartbeat)
+    @property
+    def draining(self) -> bool:
+        return self._departure.wanted.is_set()
+
+    async def run(self, shed: Callable[[], bool] = lambda: True) -> None:
+        """Serve until drained or cancelled. A fault that stops the heartbeat is raised here.
+
+        In a drain, `shed` is called again and again to send work away, until it says that none is left.
+        """
+        await first_of(asyncio.shield(self._heartbeat), self._drained(shed))
+
+    async def ask_redis(self, command: Callable[[], Awaitable[T]], extra_seconds: float = 0) -> T:
+        """For a request that can go on without Redis: RedisError comes soon, or at once if it is away."""
+        if self.members.redis_away:
+            raise RedisError("Redis is away")
+        # A task of its own, since the client may swallow a cancellation or drop its connection over one.
+        task = asyncio.ensure_future(command())
+        task.add_done_callback(discard)
+        await asyncio.wait([task], timeout=REDIS_PATIENCE_SECONDS + extra_seconds)
+        try:
+            if not task.done():
+                raise RedisError("it is slow to answer")
+            return task.result()
+        except RedisError as error:
+            self.members.note_absence(error)
+            raise
+
+    async def _drained(self, shed: Callable[[], bool]) -> None:
+        await self._departure.wanted.wait()
+        logger.info("%s is draining.", self.id)
+        self.members.announce_soon(replace(self.members.me, state="draining"))
+        clock = asyncio.get_running_loop().time
+        start = clock()
+        while not shed() or clock() - start < DRAIN_GRACE_SECONDS:
+            if clock() - start > max(self._drain_timeout, DRAIN_GRACE_SECONDS):
+                logger.warning("Leaving with work unfinished, since --drain-timeout has passed.")
+                return
+            await asyncio.sleep(DRAIN_TICK_SECONDS)
+
+    async def Drain(
+        self, request: DrainRequest, context: grpc.aio.ServicerContext[Any, Any]
+    ) -> DrainResponse:
+        if request.id != self.id:
+            await context.abort(grpc.StatusCode.NOT_FOUND, f"{self.id} is now at its address")
+        self._departure.wanted.set()
+        return DrainResponse()
 
     async def Status(self, request: StatusRequest, context: object) -> StatusResponse:
         status = _published_status(self.members.me)
@@ -97,7 +154,7 @@ class Node(AdminServicer):
 
     async def _status_of(self, member: Member) -> StatusResponse:
         status = _published_status(member)
-        if member.state == "ready":
+        if member.state != "starting":
             try:
                 admin = AdminStub(self.channels.get(member.address))
                 return await admin.Status(StatusRequest(), timeout=STATUS_TIMEOUT_SECONDS)
@@ -115,21 +172,21 @@ class Node(AdminServicer):
             task.cancel()
         await asyncio.wait((self._heartbeat, self._pruning))
         await self.members.leave()
-        await self.server.stop(grace=None)
+        await self.server.stop(DRAIN_GRACE_SECONDS if self.draining else None)
         await self.channels.close()
 
 
 @contextlib.asynccontextmanager
-async def join(settings: Settings, role: Role) -> AsyncIterator[Node]:
+async def join(settings: Settings, role: Role, departure: Departure | None = None) -> AsyncIterator[Node]:
     """Join as "starting", and leave at the end. Enter it before any slow loading: it checks the flags."""
     if settings.redis is None:
         raise SetupError("--role needs --redis, the server through which the services find each other.")
     host, port = listen_address(settings)
     async with await connect(settings.redis) as redis:
-        server = internal_server(settings)
-        address = _advertised(settings, host, bind(server, host, port, "--listen"))
+        server, port = internal_server(settings, host, port)
+        address = _advertised(settings, host, port)
         me = Member(f"{role}-{secrets.token_hex(4)}", role, os.getpid(), address, settings.zone)
-        node = Node(settings, server, redis, me)
+        node = Node(settings, server, redis, me, departure or Departure())
         try:
             await node.members.announce(me)
             yield node
@@ -144,7 +201,7 @@ def _advertised(settings: Settings, host: str, port: int) -> str:
     if host not in WILDCARDS:
         return join_address(host, port)
     # Every peer reaches Redis, so the interface that leads there is the likeliest to serve them.
-    redis_host = urlsplit(settings.redis or "").hostname or "127.0.0.1"
+    redis_host = first_host(settings.redis or "") or "127.0.0.1"
     try:
         wanted = socket.AF_INET if host == "0.0.0.0" else socket.AF_UNSPEC
         family, kind, _, _, target = socket.getaddrinfo(redis_host, 6379, wanted, socket.SOCK_DGRAM)[0]

@@ -1,15 +1,36 @@
 """The connection to Redis, and the names of a deployment's keys."""
 
-from urllib.parse import urlsplit
+import re
+from typing import Any
+from urllib.parse import unquote, urlsplit
 
 from redis.asyncio import BlockingConnectionPool, Redis
+from redis.asyncio.connection import parse_url
 from redis.asyncio.retry import Retry
+from redis.asyncio.sentinel import MasterNotFoundError, Sentinel, SentinelConnectionPool
 from redis.backoff import NoBackoff
 from redis.exceptions import AuthenticationError, ConnectionError, RedisError
 
 from mesh.errors import SetupError
 
 TIMEOUT_SECONDS = 2.0
+SENTINEL_PORT = 26379
+_TIMEOUTS = {"socket_timeout": TIMEOUT_SECONDS, "socket_connect_timeout": TIMEOUT_SECONDS}
+
+
+class _MasterPool(SentinelConnectionPool, BlockingConnectionPool):  # type: ignore[misc]
+    """Follows the master that Sentinel names, and waits for a free connection as the usual pool does."""
+
+    async def get_master_address(self) -> Any:
+        try:
+            return await super().get_master_address()  # type: ignore[no-untyped-call]
+        except MasterNotFoundError:  # Its text describes the clients, and so may hold their password.
+            raise MasterNotFoundError("no sentinel names a master") from None
+
+    async def aclose(self) -> None:
+        await super().aclose()
+        for sentinel in self.sentinel_manager.sentinels:
+            await sentinel.aclose()
 
 
 def key_prefix(deployment: str) -> str:
@@ -25,26 +46,33 @@ def without_password(url: str) -> str:
     return f"{scheme}://{rest.rpartition('@')[2].partition('?')[0]}"
 
 
+def first_host(url: str) -> str | None:
+    return urlsplit("//" + urlsplit(url).netloc.rpartition("@")[2].partition(",")[0]).hostname
+
+
 async def connect(url: str) -> Redis:
     """A client that has answered once. Later commands fail fast with RedisError while Redis is away."""
+    options: dict[str, Any] = {
+        "max_connections": 64,
+        "timeout": TIMEOUT_SECONDS,
+        # One more try replaces a pooled connection that a restart of Redis has closed.
+        "retry": Retry(NoBackoff(), 1, supported_errors=(ConnectionError,)),
+        **_TIMEOUTS,
+    }
     try:
         parts = urlsplit(url)
         if "@" in parts.path + parts.fragment and parts.scheme != "unix":
             raise ValueError("an unescaped character cut the password short")
-        pool = BlockingConnectionPool.from_url(
-            url,
-            max_connections=64,
-            timeout=TIMEOUT_SECONDS,
-            socket_timeout=TIMEOUT_SECONDS,
-            socket_connect_timeout=TIMEOUT_SECONDS,
-            # One more try replaces a pooled connection that a restart of Redis has closed.
-            retry=Retry(NoBackoff(), 1, supported_errors=(ConnectionError,)),
-        )
-    except ValueError:
+        if parts.scheme in ("redis+sentinel", "rediss+sentinel"):
+            pool: BlockingConnectionPool = _master_pool(url, options)
+        else:
+            pool = BlockingConnectionPool.from_url(url, **options)
+    except (ValueError, TypeError):
         # The library's own message may quote the password.
         raise SetupError(
-            "--redis is not a valid URL. Write redis://[:PASSWORD@]HOST:PORT[/DB], rediss://... or "
-            "unix:///PATH, and percent-encode special characters in the password."
+            "--redis is not a valid URL. Write redis://[:PASSWORD@]HOST:PORT[/DB], rediss://..., "
+            "unix:///PATH or redis+sentinel://[:PASSWORD@]HOST:PORT,HOST:PORT/NAME[/DB], and "
+            "percent-encode special characters in the password."
         ) from None
     client = Redis.from_pool(pool)
     try:
@@ -55,9 +83,39 @@ async def connect(url: str) -> Redis:
     return client
 
 
+def _master_pool(url: str, options: dict[str, Any]) -> _MasterPool:
+    """The URL's password is the master's. The sentinels' is `sentinel_password` in the query."""
+    parts = urlsplit(url)
+    login, at, hosts = parts.netloc.rpartition("@")
+    if not (path := re.fullmatch("/([^/]+)(?:/([0-9]*))?", parts.path)):
+        raise ValueError("the master has no name")
+    addresses = [urlsplit(f"//{host}") for host in hosts.split(",")]
+    if not all(address.hostname for address in addresses):
+        raise ValueError("a sentinel has no host")
+    given: dict[str, Any] = dict(parse_url(f"redis://{login}{at}/{path[2] or 0}?{parts.query}"))
+    tls = parts.scheme.startswith("rediss")
+    for_sentinels = {
+        **{name: given.pop(f"sentinel_{name}", None) for name in ("username", "password")},
+        **{name: value for name, value in given.items() if name.startswith("ssl_")},
+        **_TIMEOUTS,
+        "ssl": tls,
+        "retry": Retry(NoBackoff(), 0),  # The next sentinel is the better bet.
+    }
+    sentinels = [(str(address.hostname), address.port or SENTINEL_PORT) for address in addresses]
+    manager = Sentinel(sentinels, sentinel_kwargs=for_sentinels)
+    return _MasterPool(unquote(path[1]), manager, ssl=tls, **options | given)  # type: ignore[no-untyped-call]
+
+
 def _explain(shown: str, error: Exception) -> str:
     if isinstance(error, TypeError):
         return f"The query of --redis ({shown}) has an option that the Redis client lacks. Remove it."
+    if isinstance(error, MasterNotFoundError):
+        return (
+            f"No sentinel of {shown} names a master. Check their addresses, the master's name, and "
+            "sentinel_password in the query."
+        )
+    if "CERTIFICATE_VERIFY_FAILED" in str(error):
+        return f"Redis at {shown} has a certificate that is not trusted for it. Add ?ssl_ca_certs=FILE."
     if isinstance(error, AuthenticationError) or "NOAUTH" in str(error):
         return f"Redis at {shown} needs another password. Give it as redis://:PASSWORD@HOST:PORT."
     return f"Cannot reach Redis at {shown} ({str(error).rstrip('.')}). Start it, or correct --redis."

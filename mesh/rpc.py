@@ -12,30 +12,35 @@ import grpc
 from mesh.addresses import check_port, join_address
 from mesh.errors import SetupError
 from mesh.settings import Settings
+from mesh.tls import MESH_NAME, mesh_credentials
 
 # Raise it with any change to the internal protos that an older service would misread.
-PROTOCOL_VERSION = 1
+PROTOCOL_VERSION = 2
 MAX_MESSAGE_BYTES = 1 << 30
 UNUSED_CHANNEL_SECONDS = 30
 
 _BOTH_ENDS = (
     ("grpc.max_send_message_length", MAX_MESSAGE_BYTES),
     ("grpc.max_receive_message_length", MAX_MESSAGE_BYTES),
-    # Pings find a peer that is frozen or cut off. They must go on through a long silent prefill.
-    ("grpc.keepalive_time_ms", 5_000),
-    ("grpc.keepalive_timeout_ms", 10_000),
-    ("grpc.http2.ping_timeout_ms", 10_000),
-    ("grpc.http2.max_pings_without_data", 0),
+    ("grpc.http2.max_pings_without_data", 0),  # They must go on through a long silent prefill.
 )
 SERVER_OPTIONS = (
     *_BOTH_ENDS,
-    ("grpc.http2.min_ping_interval_without_data_ms", 1_000),
+    ("grpc.keepalive_time_ms", 5_000),
+    ("grpc.keepalive_timeout_ms", 10_000),
+    ("grpc.http2.ping_timeout_ms", 10_000),
     ("grpc.http2.max_ping_strikes", 0),
     # Otherwise two servers share a port, and each gets some of the calls.
     ("grpc.so_reuseport", 0),
 )
 CHANNEL_OPTIONS = (
     *_BOTH_ENDS,
+    # While a call is open, pings find a peer that is frozen or cut off. gRPC's own threads answer
+    # them, so a peer that is only busy is not taken for one.
+    ("grpc.keepalive_time_ms", 1_000),
+    ("grpc.keepalive_timeout_ms", 2_500),
+    ("grpc.http2.ping_timeout_ms", 2_500),
+    ("grpc.ssl_target_name_override", MESH_NAME),
     ("grpc.enable_http_proxy", 0),
     ("grpc.initial_reconnect_backoff_ms", 100),
     ("grpc.max_reconnect_backoff_ms", 1_000),
@@ -55,17 +60,21 @@ def credentials(settings: Settings) -> Metadata:
     )
 
 
-def bind(server: grpc.aio.Server, host: str, port: int, flag: str) -> int:
+def bind(server: grpc.aio.Server, host: str, port: int, flag: str, tls: grpc.ServerCredentials | None) -> int:
     """Add a port to a server and return it, or explain why it cannot be had."""
     check_port(host, port, flag)
+    address = join_address(host, port)
     try:
-        return server.add_insecure_port(join_address(host, port))
+        return server.add_secure_port(address, tls) if tls else server.add_insecure_port(address)
     except RuntimeError as error:
-        raise SetupError(f"Cannot listen on {join_address(host, port)}. Choose another {flag}.") from error
+        raise SetupError(f"Cannot listen on {address}. Choose another {flag}.") from error
 
 
-def internal_server(settings: Settings) -> grpc.aio.Server:
-    return grpc.aio.server(interceptors=[_Doorkeeper(credentials(settings))], options=SERVER_OPTIONS)
+def internal_server(settings: Settings, host: str, port: int) -> tuple[grpc.aio.Server, int]:
+    """The server, and the port that it has bound."""
+    server = grpc.aio.server(interceptors=[_Doorkeeper(credentials(settings))], options=SERVER_OPTIONS)
+    tls = mesh_credentials(settings)
+    return server, bind(server, host, port, "--listen", tls[0] if tls else None)
 
 
 class _Doorkeeper(grpc.aio.ServerInterceptor):
@@ -106,9 +115,12 @@ class _Doorkeeper(grpc.aio.ServerInterceptor):
 class _SignedChannel:
     """Adds the credentials to each call. Unlike an interceptor, it costs nothing per message."""
 
-    def __init__(self, address: str, metadata: Metadata) -> None:
-        # With a scheme, a host that is named `unix` is still a host.
-        self.channel = grpc.aio.insecure_channel(f"dns:///{address}", options=CHANNEL_OPTIONS)
+    def __init__(self, address: str, metadata: Metadata, tls: grpc.ChannelCredentials | None) -> None:
+        target = f"dns:///{address}"  # With a scheme, a host that is named `unix` is still a host.
+        if tls:
+            self.channel = grpc.aio.secure_channel(target, tls, CHANNEL_OPTIONS)
+        else:
+            self.channel = grpc.aio.insecure_channel(target, CHANNEL_OPTIONS)
         self.last_used = time.monotonic()
         self._metadata = metadata
 
@@ -124,12 +136,13 @@ class Channels:
 
     def __init__(self, settings: Settings) -> None:
         self._metadata = credentials(settings)
+        self._tls = tls[1] if (tls := mesh_credentials(settings)) else None
         self._open: dict[str, _SignedChannel] = {}
 
     def get(self, address: str) -> grpc.aio.Channel:
         """For a stub, as in `DecodeStub(channels.get(address))`. Its calls need no `metadata`."""
         if address not in self._open:
-            self._open[address] = _SignedChannel(address, self._metadata)
+            self._open[address] = _SignedChannel(address, self._metadata, self._tls)
         self._open[address].last_used = time.monotonic()
         return cast(grpc.aio.Channel, self._open[address])
 

@@ -50,10 +50,26 @@ class Settings:
     gpu_memory_utilization: float | None = None
     backend: BackendName | None = None  # Internal: None is the device's fastest.
 
+    tensor_parallel_size: int = 1
+    pipeline_parallel_size: int = 1
+    data_parallel_size: int = 1
+    decode_context_parallel_size: int = 1
+    enable_expert_parallel: bool = False
+    nnodes: int = 1
+    node_rank: int = 0
+    master_addr: str = "127.0.0.1"
+    master_port: int = 29501
+
     host: str = "127.0.0.1"
     port: int = 8000
     grpc_port: int = 50051
     api_key: str | None = field(default=None, repr=False)
+    api_keys_file: Path | None = None
+    launcher_key: str | None = field(default=None, repr=False)  # Internal: an admin key for its own use.
+    ssl_certfile: Path | None = None
+    ssl_keyfile: Path | None = None
+    max_queued_requests: int = 256
+    resume_timeout: int = 300
 
     role: Role | None = None
     prefill: int = 1
@@ -64,4 +80,8 @@ class Settings:
     advertise: str | None = None
     zone: str = ""
     mesh_token: str | None = field(default=None, repr=False)
+    mesh_ca: Path | None = None
+    mesh_certfile: Path | None = None
+    mesh_keyfile: Path | None = None
     insecure: bool = False
+    drain_timeout: int = 25

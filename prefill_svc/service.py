@@ -5,6 +5,7 @@ import grpc
 from daybreak.v1.prefill_pb2 import PrefillRequest, PrefillResponse
 from daybreak.v1.prefill_pb2_grpc import PrefillServicer, add_PrefillServicer_to_server
 from daybreak.v1.sequence_pb2 import SequenceUpdate
+from mesh.departure import Departure
 from mesh.settings import Settings
 from worker.store import Context
 from worker.worker import Load, Worker, load_model, serve_worker
@@ -22,13 +23,13 @@ class Servicer(PrefillServicer):
                     offer.record(update)
                     await context.write(PrefillResponse(update=update))
 
-                await self._worker.run(job, request.sequence, send)
-                if not offer.gained.finish_reason:
+                if first_token := await self._worker.run(job, request.sequence, send):
+                    await send(first_token)
                     await offer.lease.wait()
 
 
-async def serve(settings: Settings, load: Load = load_model) -> None:
+async def serve(settings: Settings, load: Load = load_model, departure: Departure | None = None) -> None:
     def add_servicer(worker: Worker, server: grpc.aio.Server) -> None:
         add_PrefillServicer_to_server(Servicer(worker), server)
 
-    await serve_worker(settings, "prefill", load, add_servicer)
+    await serve_worker(settings, "prefill", load, add_servicer, departure)

@@ -19,6 +19,7 @@ from families.images import ImageLayout, decode_image, image_layout
 from families.registry import open_model
 from kvstore.lease import Lease
 from kvstore.transfer import PIECE_BYTES
+from mesh.departure import Departure
 from mesh.errors import RequestError, SetupError
 from mesh.node import join
 from mesh.settings import Settings
@@ -58,6 +59,10 @@ class Servicer(VisionServicer):
         self._cache = EmbeddingCache(CACHE_BYTES)
         self._turns = asyncio.Semaphore(CONCURRENT_IMAGES)
         self._unfinished = 0
+
+    def is_idle(self) -> bool:
+        """Embeddings do not move in a drain. A worker that still needs them has them encoded again."""
+        return not self._unfinished
 
     def counters(self) -> StatusResponse:
         running = min(self._unfinished, CONCURRENT_IMAGES)
@@ -147,9 +152,11 @@ def load_tower(settings: Settings) -> tuple[Model, ImageLayout, Encoder]:
 
 
 async def serve(
-    settings: Settings, load: Callable[[Settings], tuple[Model, ImageLayout, Encoder]] = load_tower
+    settings: Settings,
+    load: Callable[[Settings], tuple[Model, ImageLayout, Encoder]] = load_tower,
+    departure: Departure | None = None,
 ) -> None:
-    async with ModelThread("vision") as thread, join(settings, "vision") as node:
+    async with ModelThread("vision") as thread, join(settings, "vision", departure) as node:
         model, layout, encoder = await thread.call(partial(load, settings))
         servicer = Servicer(thread, layout, encoder)
         add_VisionServicer_to_server(servicer, node.server)
@@ -161,4 +168,4 @@ async def serve(
             backend=encoder.backend,
             counters=servicer.counters,
         )
-        await node.run_forever()
+        await node.run(servicer.is_idle)

@@ -20,8 +20,10 @@ logger = logging.getLogger(__name__)
 class Job:
     """The event loop's side of one sequence. It may read the sequence, but never changes it."""
 
-    def __init__(self, sequence: Sequence) -> None:
+    def __init__(self, sequence: Sequence, turn_away: Callable[[], None]) -> None:
         self.sequence = sequence
+        self.turn_away = turn_away  # Ends its call, so that the gateway takes it elsewhere.
+        self.leaving = False  # A drain has asked it to park.
         self.updates: list[Update] = []  # Not yet sent.
         self.missing_images: list[Image] = []
         self._waiters: list[asyncio.Future[None]] = []
@@ -69,8 +71,8 @@ class Driver:
         self._changes: list[tuple[Kind, bytes, bool]] = []
         self._step_queued = False
 
-    def open(self, sequence: Sequence) -> Job:
-        self.jobs[sequence] = Job(sequence)
+    def open(self, sequence: Sequence, turn_away: Callable[[], None]) -> Job:
+        self.jobs[sequence] = Job(sequence, turn_away)
         return self.jobs[sequence]
 
     def close(self, job: Job) -> None:

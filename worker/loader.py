@@ -6,6 +6,7 @@ Nothing here fails a request. Whatever does not arrive intact is computed.
 import asyncio
 import logging
 import random
+from collections.abc import Collection
 from dataclasses import dataclass
 from functools import partial
 from typing import TYPE_CHECKING
@@ -51,7 +52,7 @@ class Loader:
         self._compatibility = compatibility
         self._unflushed = 0
 
-    async def start(self, job: Job, name: str, source: str) -> SequenceUpdate | None:
+    async def start(self, job: Job, name: str, source: str, avoid: Collection[str]) -> SequenceUpdate | None:
         """Add the sequence to the engine. After a hand-over, return what it gained at `source`."""
         sequence = job.sequence
         while source and await self._await_offer(name, source):
@@ -61,9 +62,11 @@ class Loader:
                 return gained
             if sequence.stage is Stage.LOADING:
                 break
+        if source and self._node.channels.get(source).get_state() != grpc.ChannelConnectivity.READY:
+            avoid = (*avoid, source)
         if sequence.stage is Stage.LOADING:
-            prefix = await self._look_up(sequence)
-        elif prefix := await self._look_up(sequence):
+            prefix = await self._look_up(sequence, avoid)
+        elif prefix := await self._look_up(sequence, avoid):
             await self._reserve(job)
         else:
             self._driver.submit(partial(self._engine.add, sequence))
@@ -122,12 +125,13 @@ class Loader:
         await self._driver.flush()  # So that `sequence.blocks` counts all that did arrive.
         return None
 
-    async def _look_up(self, sequence: Sequence) -> _Prefix | None:
+    async def _look_up(self, sequence: Sequence, avoid: Collection[str]) -> _Prefix | None:
         """A live peer that has more of the sequence than this worker."""
         peers = {
             member.id: member.address
             for member in self._node.members.ready("prefill") + self._node.members.ready("decode")
             if member.id != self._node.id
+            and member.address not in avoid
             and self._compatibility.allows(bytes.fromhex(member.fingerprint), member.id)
         }
         known = self._engine.cache.match(sequence).blocks

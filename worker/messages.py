@@ -30,6 +30,7 @@ def read_request(message: sequence_pb2.Sequence, architecture: Architecture, *, 
         prompt_length=message.prompt_length,
         images=[_read_image(span, prompt, architecture.image_token_id) for span in message.images],
         tenant=message.tenant,
+        share=message.share or 1,
         priority=message.priority,
         park=park,
     )

@@ -3,12 +3,12 @@
 import asyncio
 import contextlib
 import logging
-from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine
+from collections.abc import AsyncIterator, Awaitable, Callable
 from functools import partial
 
 import grpc
 
-from daybreak.errors import ERROR_CODE_KEY
+from daybreak.errors import ERROR_CODE_KEY, SHUTTING_DOWN
 from daybreak.v1 import sequence_pb2
 from daybreak.v1.admin_pb2 import StatusResponse
 from daybreak.v1.kvstore_pb2_grpc import add_KvStoreServicer_to_server
@@ -18,9 +18,12 @@ from engine.step import Runner
 from families.description import Model
 from families.registry import open_model
 from kvstore.index import BlockIndex
+from mesh.departure import Departure
 from mesh.errors import RequestError
 from mesh.node import Node, join
 from mesh.settings import Role, Settings
+from mesh.tasks import first_of
+from worker.drain import shed
 from worker.driver import Driver, Job
 from worker.embeddings import EmbeddingsLost, fetch_embeddings
 from worker.loader import Loader
@@ -69,11 +72,15 @@ class Worker:
 
         try:
             is_long = len(message.token_ids) > _INLINE_TOKENS
-            job = self.driver.open(await asyncio.to_thread(prepare) if is_long else prepare())
-            try:
-                yield job
-            finally:
-                self.driver.close(job)
+            sequence = await asyncio.to_thread(prepare) if is_long else prepare()
+            async with asyncio.timeout(None) as stay:
+                job = self.driver.open(sequence, lambda: None if stay.expired() else stay.reschedule(0))
+                try:
+                    yield job
+                finally:
+                    self.driver.close(job)
+        except TimeoutError:
+            await context.abort(grpc.StatusCode.UNAVAILABLE, "it drains", ((ERROR_CODE_KEY, SHUTTING_DOWN),))
         except RequestError as error:
             code = ((ERROR_CODE_KEY, error.code),) if error.code else ()
             await context.abort(grpc.StatusCode.INVALID_ARGUMENT, str(error), code)
@@ -82,21 +89,34 @@ class Worker:
         except StepFailed as error:
             await context.abort(grpc.StatusCode.INTERNAL, str(error))
 
-    async def run(self, job: Job, message: sequence_pb2.Sequence, send: Send, source: str = "") -> None:
-        """Send the sequence's updates until its reply is complete, or it is parked."""
-        if gained := await self._loader.start(job, message.id, source):
-            await send(gained)
+    async def run(
+        self, job: Job, message: sequence_pb2.Sequence, send: Send, source: str = ""
+    ) -> sequence_pb2.SequenceUpdate | None:
+        """Send the sequence's updates until its reply is complete. If it parks, return the last, unsent."""
+
+        async def report(update: sequence_pb2.SequenceUpdate) -> None:
+            update.kv_is_full = self._engine.cache.is_full
+            await send(update)
+
+        if gained := await self._loader.start(job, message.id, source, message.avoid):
+            await report(gained)
             if gained.finish_reason:
-                return
+                return None
         while True:
             await job.until(lambda: job.updates or job.missing_images)
             if updates := job.updates:
                 job.updates = []
-                if error := updates[-1].error:
-                    raise StepFailed(f"The model failed on {self._node.id} with {error!r:.300}. See its log.")
-                await send(write_updates(updates))
-                if updates[-1].finish_reason or (job.sequence.park and updates[-1].token_ids):
-                    return
+                last = updates[-1]
+                if last.error:
+                    raise StepFailed(
+                        f"The model failed on {self._node.id} with {last.error!r:.300}. See its log."
+                    )
+                if earlier := updates[:-1] if last.parked else updates:
+                    await report(write_updates(earlier))
+                if last.parked:
+                    return write_updates([last])
+                if last.finish_reason:
+                    return None
             if job.missing_images:
                 await self._supply_images(job, message)
 
@@ -112,6 +132,15 @@ class Worker:
                 channel, request, (len(image.positions), self._architecture.hidden_size)
             )
             self.driver.submit(partial(setattr, image, "rows", rows))
+
+    def shed(self) -> bool:
+        return shed(self.driver, self._has_heir)
+
+    def _has_heir(self) -> bool:
+        """A decode worker can take over from either role."""
+        me = self._node.members.me
+        peers = self._node.members.ready("decode")
+        return any(m.id != me.id and (m.model, m.fingerprint) == (me.model, me.fingerprint) for m in peers)
 
     def counters(self) -> StatusResponse:
         engine = self._engine
@@ -140,32 +169,29 @@ def load_model(settings: Settings) -> tuple[Model, Runner]:
 
 
 async def serve_worker(
-    settings: Settings, role: Role, load: Load, add_servicer: Callable[[Worker, grpc.aio.Server], None]
+    settings: Settings,
+    role: Role,
+    load: Load,
+    add_servicer: Callable[[Worker, grpc.aio.Server], None],
+    departure: Departure | None,
 ) -> None:
-    """Run until cancelled. A fault of the engine itself is raised, so that the process is replaced."""
-    async with ModelThread("engine") as thread, join(settings, role) as node:
+    """Run until drained or cancelled. A fault of the engine is raised, so that the process is replaced."""
+    async with ModelThread("engine") as thread, join(settings, role, departure) as node:
         model, runner = await thread.call(partial(load, settings))
-        if (pool_tokens := runner.num_pages * runner.page_tokens) < model.max_model_len:
-            message = "The KV pool limits the context to %d of %d tokens. See --kv-cache-memory-bytes."
-            logger.warning(message, pool_tokens, model.max_model_len)
         worker = Worker(settings, node, thread, model, runner)
+        capacity = worker.driver.engine.cache.capacity
+        if capacity < model.max_model_len:
+            message = "The KV pool limits the context to %d of %d tokens. See --kv-cache-memory-bytes."
+            logger.warning(message, capacity, model.max_model_len)
         add_KvStoreServicer_to_server(worker.store, node.server)
         add_servicer(worker, node.server)
         await node.start(
             model=model.name,
             fingerprint=runner.fingerprint,
-            max_model_len=min(model.max_model_len, pool_tokens),
+            max_model_len=min(model.max_model_len, capacity),
+            max_num_seqs=min(settings.max_num_seqs, runner.num_slots or settings.max_num_seqs),
             device=runner.device,
             backend=runner.backend,
             counters=worker.counters,
         )
-        await _together(node.run_forever(), thread.watch(), worker.index.run())
-
-
-async def _together(*coroutines: Coroutine[None, None, None]) -> None:
-    try:
-        async with asyncio.TaskGroup() as tasks:
-            for coroutine in coroutines:
-                tasks.create_task(coroutine)
-    except ExceptionGroup as group:
-        raise group.exceptions[0] from None
+        await first_of(node.run(worker.shed), thread.watch(), worker.index.run())

@@ -11,8 +11,8 @@ from typer import Option
 
 from cli.bench.workload import Workload
 from cli.http import DEFAULT_URL, ApiKeyOption, UrlOption
-from cli.text_file import read_text
 from mesh.errors import SetupError
+from mesh.text_file import read_text
 
 GOODPUT_KEYS = ("ttft", "tpot", "e2el")
 PLOT_SUFFIXES = (".png", ".svg", ".pdf")

@@ -26,7 +26,7 @@ if _version_not_supported:
 
 
 class AdminStub:
-    """What every service tells about itself.
+    """What every service does for its operator.
     """
 
     def __init__(self, channel):
@@ -40,14 +40,26 @@ class AdminStub:
                 request_serializer=daybreak_dot_v1_dot_admin__pb2.StatusRequest.SerializeToString,
                 response_deserializer=daybreak_dot_v1_dot_admin__pb2.StatusResponse.FromString,
                 _registered_method=True)
+        self.Drain = channel.unary_unary(
+                '/daybreak.v1.Admin/Drain',
+                request_serializer=daybreak_dot_v1_dot_admin__pb2.DrainRequest.SerializeToString,
+                response_deserializer=daybreak_dot_v1_dot_admin__pb2.DrainResponse.FromString,
+                _registered_method=True)
 
 
 class AdminServicer:
-    """What every service tells about itself.
+    """What every service does for its operator.
     """
 
     def Status(self, request, context):
         """The service's counters at this moment.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Drain(self, request, context):
+        """Starts a drain: the service sends its work elsewhere, then exits.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -61,6 +73,11 @@ def add_AdminServicer_to_server(servicer, server):
                     request_deserializer=daybreak_dot_v1_dot_admin__pb2.StatusRequest.FromString,
                     response_serializer=daybreak_dot_v1_dot_admin__pb2.StatusResponse.SerializeToString,
             ),
+            'Drain': grpc.unary_unary_rpc_method_handler(
+                    servicer.Drain,
+                    request_deserializer=daybreak_dot_v1_dot_admin__pb2.DrainRequest.FromString,
+                    response_serializer=daybreak_dot_v1_dot_admin__pb2.DrainResponse.SerializeToString,
+            ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
             'daybreak.v1.Admin', rpc_method_handlers)
@@ -70,7 +87,7 @@ def add_AdminServicer_to_server(servicer, server):
 
  # This class is part of an EXPERIMENTAL API.
 class Admin:
-    """What every service tells about itself.
+    """What every service does for its operator.
     """
 
     @staticmethod
@@ -90,6 +107,33 @@ class Admin:
             '/daybreak.v1.Admin/Status',
             daybreak_dot_v1_dot_admin__pb2.StatusRequest.SerializeToString,
             daybreak_dot_v1_dot_admin__pb2.StatusResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Drain(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/daybreak.v1.Admin/Drain',
+            daybreak_dot_v1_dot_admin__pb2.DrainRequest.SerializeToString,
+            daybreak_dot_v1_dot_admin__pb2.DrainResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -40,6 +40,11 @@ class InferenceStub:
                 request_serializer=daybreak_dot_v1_dot_inference__pb2.GenerateRequest.SerializeToString,
                 response_deserializer=daybreak_dot_v1_dot_inference__pb2.GenerateResponse.FromString,
                 _registered_method=True)
+        self.Resume = channel.unary_stream(
+                '/daybreak.v1.Inference/Resume',
+                request_serializer=daybreak_dot_v1_dot_inference__pb2.ResumeRequest.SerializeToString,
+                response_deserializer=daybreak_dot_v1_dot_inference__pb2.GenerateResponse.FromString,
+                _registered_method=True)
 
 
 class InferenceServicer:
@@ -48,6 +53,17 @@ class InferenceServicer:
 
     def Generate(self, request, context):
         """Streams a reply as deltas. Cancelling the call stops the work and frees what it held.
+        buf:lint:ignore RPC_REQUEST_RESPONSE_UNIQUE
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Resume(self, request, context):
+        """Continues a `resumable` stream, on any gateway of the mesh. NOT_FOUND if it has expired, or is
+        another tenant's.
+        buf:lint:ignore RPC_REQUEST_RESPONSE_UNIQUE
+        buf:lint:ignore RPC_RESPONSE_STANDARD_NAME
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -59,6 +75,11 @@ def add_InferenceServicer_to_server(servicer, server):
             'Generate': grpc.unary_stream_rpc_method_handler(
                     servicer.Generate,
                     request_deserializer=daybreak_dot_v1_dot_inference__pb2.GenerateRequest.FromString,
+                    response_serializer=daybreak_dot_v1_dot_inference__pb2.GenerateResponse.SerializeToString,
+            ),
+            'Resume': grpc.unary_stream_rpc_method_handler(
+                    servicer.Resume,
+                    request_deserializer=daybreak_dot_v1_dot_inference__pb2.ResumeRequest.FromString,
                     response_serializer=daybreak_dot_v1_dot_inference__pb2.GenerateResponse.SerializeToString,
             ),
     }
@@ -89,6 +110,33 @@ class Inference:
             target,
             '/daybreak.v1.Inference/Generate',
             daybreak_dot_v1_dot_inference__pb2.GenerateRequest.SerializeToString,
+            daybreak_dot_v1_dot_inference__pb2.GenerateResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Resume(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_stream(
+            request,
+            target,
+            '/daybreak.v1.Inference/Resume',
+            daybreak_dot_v1_dot_inference__pb2.ResumeRequest.SerializeToString,
             daybreak_dot_v1_dot_inference__pb2.GenerateResponse.FromString,
             options,
             channel_credentials,

@@ -34,7 +34,15 @@ class InferenceStub:
     @_typing.overload
     def __new__(cls, channel: _aio.Channel) -> InferenceAsyncStub: ...
     Generate: _grpc.UnaryStreamMultiCallable[_inference_pb2.GenerateRequest, _inference_pb2.GenerateResponse]
-    """Streams a reply as deltas. Cancelling the call stops the work and frees what it held."""
+    """Streams a reply as deltas. Cancelling the call stops the work and frees what it held.
+    buf:lint:ignore RPC_REQUEST_RESPONSE_UNIQUE
+    """
+    Resume: _grpc.UnaryStreamMultiCallable[_inference_pb2.ResumeRequest, _inference_pb2.GenerateResponse]
+    """Continues a `resumable` stream, on any gateway of the mesh. NOT_FOUND if it has expired, or is
+    another tenant's.
+    buf:lint:ignore RPC_REQUEST_RESPONSE_UNIQUE
+    buf:lint:ignore RPC_RESPONSE_STANDARD_NAME
+    """
 
 @_typing.type_check_only
 class InferenceAsyncStub(InferenceStub):
@@ -42,7 +50,15 @@ class InferenceAsyncStub(InferenceStub):
 
     def __init__(self, channel: _aio.Channel) -> None: ...
     Generate: _aio.UnaryStreamMultiCallable[_inference_pb2.GenerateRequest, _inference_pb2.GenerateResponse]  # type: ignore[assignment]
-    """Streams a reply as deltas. Cancelling the call stops the work and frees what it held."""
+    """Streams a reply as deltas. Cancelling the call stops the work and frees what it held.
+    buf:lint:ignore RPC_REQUEST_RESPONSE_UNIQUE
+    """
+    Resume: _aio.UnaryStreamMultiCallable[_inference_pb2.ResumeRequest, _inference_pb2.GenerateResponse]  # type: ignore[assignment]
+    """Continues a `resumable` stream, on any gateway of the mesh. NOT_FOUND if it has expired, or is
+    another tenant's.
+    buf:lint:ignore RPC_REQUEST_RESPONSE_UNIQUE
+    buf:lint:ignore RPC_RESPONSE_STANDARD_NAME
+    """
 
 class InferenceServicer(metaclass=_abc_1.ABCMeta):
     """Text generation. When the server has an API key, send it as `authorization: Bearer KEY`."""
@@ -53,6 +69,20 @@ class InferenceServicer(metaclass=_abc_1.ABCMeta):
         request: _inference_pb2.GenerateRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_abc.Iterator[_inference_pb2.GenerateResponse], _abc.AsyncIterator[_inference_pb2.GenerateResponse]]:
-        """Streams a reply as deltas. Cancelling the call stops the work and frees what it held."""
+        """Streams a reply as deltas. Cancelling the call stops the work and frees what it held.
+        buf:lint:ignore RPC_REQUEST_RESPONSE_UNIQUE
+        """
+
+    @_abc_1.abstractmethod
+    def Resume(
+        self,
+        request: _inference_pb2.ResumeRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_abc.Iterator[_inference_pb2.GenerateResponse], _abc.AsyncIterator[_inference_pb2.GenerateResponse]]:
+        """Continues a `resumable` stream, on any gateway of the mesh. NOT_FOUND if it has expired, or is
+        another tenant's.
+        buf:lint:ignore RPC_REQUEST_RESPONSE_UNIQUE
+        buf:lint:ignore RPC_RESPONSE_STANDARD_NAME
+        """
 
 def add_InferenceServicer_to_server(servicer: InferenceServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...

@@ -32,12 +32,16 @@ class Sequence(_message.Message):
     IMAGES_FIELD_NUMBER: _builtins.int
     SAMPLING_FIELD_NUMBER: _builtins.int
     PRIORITY_FIELD_NUMBER: _builtins.int
+    SHARE_FIELD_NUMBER: _builtins.int
+    AVOID_FIELD_NUMBER: _builtins.int
     id: _builtins.str
-    """The hand-over id. It names one attempt at one choice, and is never used again."""
+    """The hand-over id. It names one attempt at one choice, and no worker gets it twice."""
     tenant: _builtins.str
     prompt_length: _builtins.int
     priority: _builtins.int
     """Lower goes first."""
+    share: _builtins.float
+    """The tenant's weight, where tenants wait for one worker. 0 means 1."""
     @_builtins.property
     def token_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """The prompt, then the reply tokens that earlier attempts gave."""
@@ -46,6 +50,10 @@ class Sequence(_message.Message):
     def images(self) -> _containers.RepeatedCompositeFieldContainer[Global___ImageSpan]: ...
     @_builtins.property
     def sampling(self) -> Global___Sampling: ...
+    @_builtins.property
+    def avoid(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """The addresses of workers that the gateway found silent, though they may still be listed."""
+
     def __init__(
         self,
         *,
@@ -56,10 +64,12 @@ class Sequence(_message.Message):
         images: _abc.Iterable[Global___ImageSpan] | None = ...,
         sampling: Global___Sampling | None = ...,
         priority: _builtins.int = ...,
+        share: _builtins.float = ...,
+        avoid: _abc.Iterable[_builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["sampling", b"sampling"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["id", b"id", "images", b"images", "priority", b"priority", "prompt_length", b"prompt_length", "sampling", b"sampling", "tenant", b"tenant", "token_ids", b"token_ids"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["avoid", b"avoid", "id", b"id", "images", b"images", "priority", b"priority", "prompt_length", b"prompt_length", "sampling", b"sampling", "share", b"share", "tenant", b"tenant", "token_ids", b"token_ids"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -211,6 +221,8 @@ class SequenceUpdate(_message.Message):
     FINISH_REASON_FIELD_NUMBER: _builtins.int
     CACHED_TOKENS_FIELD_NUMBER: _builtins.int
     COMPUTED_TOKENS_FIELD_NUMBER: _builtins.int
+    KV_IS_FULL_FIELD_NUMBER: _builtins.int
+    OFFERED_FIELD_NUMBER: _builtins.int
     offset: _builtins.int
     """How many reply tokens came before `token_ids`. Two workers may report the same token."""
     prompt_logprobs_offset: _builtins.int
@@ -220,6 +232,12 @@ class SequenceUpdate(_message.Message):
     """Prompt tokens found in the prefix cache. Set with the reply's first token, or its end."""
     computed_tokens: _builtins.int
     """How many tokens have state on this worker."""
+    kv_is_full: _builtins.bool
+    """This worker's KV pool is above its watermark."""
+    offered: _builtins.bool
+    """The last update from a decode worker that drains. It offers the sequence under the same id, with
+    the tokens reported so far, for as long as the call stays open.
+    """
     @_builtins.property
     def token_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
     @_builtins.property
@@ -239,10 +257,12 @@ class SequenceUpdate(_message.Message):
         finish_reason: _builtins.str = ...,
         cached_tokens: _builtins.int | None = ...,
         computed_tokens: _builtins.int = ...,
+        kv_is_full: _builtins.bool = ...,
+        offered: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_cached_tokens", b"_cached_tokens", "cached_tokens", b"cached_tokens"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_cached_tokens", b"_cached_tokens", "cached_tokens", b"cached_tokens", "computed_tokens", b"computed_tokens", "finish_reason", b"finish_reason", "logprobs", b"logprobs", "offset", b"offset", "prompt_logprobs", b"prompt_logprobs", "prompt_logprobs_offset", b"prompt_logprobs_offset", "token_ids", b"token_ids"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_cached_tokens", b"_cached_tokens", "cached_tokens", b"cached_tokens", "computed_tokens", b"computed_tokens", "finish_reason", b"finish_reason", "kv_is_full", b"kv_is_full", "logprobs", b"logprobs", "offered", b"offered", "offset", b"offset", "prompt_logprobs", b"prompt_logprobs", "prompt_logprobs_offset", b"prompt_logprobs_offset", "token_ids", b"token_ids"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__cached_tokens: _TypeAlias = _typing.Literal["cached_tokens"]  # noqa: Y015
     _WhichOneofArgType__cached_tokens: _TypeAlias = _typing.Literal["_cached_tokens", b"_cached_tokens"]  # noqa: Y015

@@ -5,27 +5,46 @@ import time
 from collections.abc import Callable
 from typing import TypeVar
 
+import grpc
 from fastapi import APIRouter, Depends, FastAPI, Request, Response
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
-from gateway.core import KEY_REFUSAL, Gateway
-from gateway.errors import UnavailableError
+from daybreak.v1.admin_pb2 import DrainRequest
+from daybreak.v1.admin_pb2_grpc import AdminStub
+from gateway.core import Gateway
+from gateway.errors import EXPECTED_ERRORS, NotFoundError, UnavailableError, quoted
+from gateway.generation import Order
+from gateway.positions import Position
 from gateway.request import MAX_REQUEST_BYTES, check_token_ids
-from gateway.rest.bodies import Body, ChatBody, CompletionBody, DetokenizeBody, TokenizeBody
-from gateway.rest.replies import ChatReply, CompletionReply
+from gateway.rest.bodies import (
+    Body,
+    ChatBody,
+    CompletionBody,
+    DetokenizeBody,
+    DrainBody,
+    GenerationBody,
+    TokenizeBody,
+)
+from gateway.rest.replies import ChatReply, CompletionReply, ReplyFormat
 from gateway.rest.responses import (
-    EXPECTED_ERRORS,
     GenerationResponse,
     encode_long,
     error_body,
     explain,
     json_response,
 )
+from gateway.tenants import KEY_REFUSAL
+from mesh.addresses import is_loopback
 
 # Larger bodies are read off the event loop.
 INLINE_BYTES = 65_536
+# By the name under which a journal knows them: how a request is read, and how it is answered.
+FORMS: dict[str, tuple[type[GenerationBody], type[ReplyFormat]]] = {
+    "chat": (ChatBody, ChatReply),
+    "completion": (CompletionBody, CompletionReply),
+}
 
 B = TypeVar("B", bound=Body)
 T = TypeVar("T")
@@ -35,12 +54,19 @@ def create_app(gateway: Gateway) -> FastAPI:
     app = FastAPI(title="Daybreak", openapi_url=None)
 
     async def check_key(request: Request) -> None:
-        if not gateway.admits(request.headers.get("authorization", "").encode("latin-1")):
+        caller = gateway.keyring.identify(request.headers.get("authorization", "").encode("latin-1"))
+        if caller is None:
             raise HTTPException(401, KEY_REFUSAL, {"www-authenticate": "Bearer"})
+        request.state.caller = caller
+
+    async def check_admin_key(request: Request) -> None:
+        await check_key(request)
+        if not request.state.caller.is_admin:
+            raise HTTPException(403, "This needs an admin key. Make one with `daybreak key --admin`.")
 
     app.include_router(_probe_routes(gateway))
-    for routes in (_inference_routes(gateway), _operator_routes(gateway)):
-        app.include_router(routes, dependencies=[Depends(check_key)])
+    app.include_router(_inference_routes(gateway), dependencies=[Depends(check_key)])
+    app.include_router(_operator_routes(gateway), dependencies=[Depends(check_admin_key)])
     for kind in (*EXPECTED_ERRORS, HTTPException, Exception):
         app.add_exception_handler(kind, _error_response)
     return app
@@ -55,6 +81,7 @@ def _probe_routes(gateway: Gateway) -> APIRouter:
 
     @routes.get("/ready")
     async def ready() -> Response:
+        gateway.check_staying()
         if missing := gateway.router.missing_roles():
             raise UnavailableError(f"No {' or '.join(missing)} worker is ready. See `daybreak status`.")
         return json_response({"status": "ready"})
@@ -74,6 +101,25 @@ def _operator_routes(gateway: Gateway) -> APIRouter:
         """Internal: `daybreak status --json` is the public form."""
         return json_response({"services": await gateway.node.mesh_status()})
 
+    @routes.post("/admin/drain")
+    async def drain(request: Request) -> Response:
+        """Internal: `daybreak drain` is the public form."""
+        if gateway.keyring.is_open and not (request.client and is_loopback(request.client.host)):
+            raise HTTPException(
+                403, "Without keys, only this host may drain. Start the gateway with --api-key."
+            )
+        node, name = gateway.node, DrainBody.parse(await _read_body(request)).id
+        member = next((member for member in node.members.all() if member.id == name), None)
+        if member is None:
+            raise NotFoundError(f"There is no service {quoted(name)}. `daybreak status` lists their ids.")
+        try:
+            await AdminStub(node.channels.get(member.address)).Drain(DrainRequest(id=name), timeout=5)
+        except grpc.aio.AioRpcError as error:
+            raise UnavailableError(
+                f"{name} is not ready, or does not answer. Stop its process instead."
+            ) from error
+        return json_response({"is_this_gateway": name == node.id})
+
     return routes
 
 
@@ -84,15 +130,34 @@ def _inference_routes(gateway: Gateway) -> APIRouter:
     def card() -> dict[str, object]:
         return {**identity, "max_model_len": gateway.max_model_len}
 
+    async def answer(request: Request, form: str) -> Response:
+        (kind, reply_format), tenant = FORMS[form], request.state.caller.tenant
+        data = await _read_body(request)
+        body, converted = await _parse(data, kind, kind.to_request)
+        journal = gateway.journals.begin(tenant.name, form, data) if body.resumable else None
+        return GenerationResponse(
+            gateway, body, converted, Order(tenant, body.timeout, journal), reply_format
+        )
+
     @routes.post("/v1/chat/completions")
     async def chat(request: Request) -> Response:
-        body, converted = await _parse(request, ChatBody, ChatBody.to_request)
-        return GenerationResponse(gateway, body, converted, ChatReply)
+        return await answer(request, "chat")
 
     @routes.post("/v1/completions")
     async def complete(request: Request) -> Response:
-        body, converted = await _parse(request, CompletionBody, CompletionBody.to_request)
-        return GenerationResponse(gateway, body, converted, CompletionReply)
+        return await answer(request, "completion")
+
+    @routes.get("/v1/streams/{name}")
+    async def resume(name: str, request: Request) -> Response:
+        tenant = request.state.caller.tenant
+        position = Position.from_event_id(request.headers.get("last-event-id", ""))
+        journal = await gateway.journals.find(tenant.name, name.rpartition("-")[2])
+        if journal.head.form not in FORMS:
+            raise NotFoundError("That stream began over gRPC. Resume it there.", code="stream_not_found")
+        kind, reply_format = FORMS[journal.head.form]
+        body, converted = await _parse(journal.head.body, kind, kind.to_request)
+        order = Order(tenant, body.timeout, journal, position)
+        return GenerationResponse(gateway, body, converted, order, reply_format)
 
     @routes.get("/v1/models")
     async def models() -> Response:
@@ -105,7 +170,7 @@ def _inference_routes(gateway: Gateway) -> APIRouter:
 
     @routes.post("/tokenize")
     async def tokenize(request: Request) -> Response:
-        body, source = await _parse(request, TokenizeBody, TokenizeBody.to_source)
+        body, source = await _parse(await _read_body(request), TokenizeBody, TokenizeBody.to_source)
         gateway.check_model(body.model)
         (prompt,) = await gateway.prompts.build([source])
         token_ids = prompt.token_ids
@@ -118,15 +183,13 @@ def _inference_routes(gateway: Gateway) -> APIRouter:
             gateway.check_model(body.model)
             check_token_ids("tokens", body.tokens, model.architecture.vocab_size)
 
-        body, _ = await _parse(request, DetokenizeBody, check)
+        body, _ = await _parse(await _read_body(request), DetokenizeBody, check)
         return json_response({"prompt": await asyncio.to_thread(gateway.tokenizer.decode, body.tokens)})
 
     return routes
 
 
-async def _parse(request: Request, kind: type[B], convert: Callable[[B], T]) -> tuple[B, T]:
-    data = await _read_body(request)
-
+async def _parse(data: bytes, kind: type[B], convert: Callable[[B], T]) -> tuple[B, T]:
     def work() -> tuple[B, T]:
         body = kind.parse(data)
         return body, convert(body)

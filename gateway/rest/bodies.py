@@ -11,7 +11,17 @@ from pydantic import BaseModel, ConfigDict, ValidationError, field_validator, mo
 
 from families.chat import Chat, ImagePart, Json, Message, ToolCall
 from gateway.errors import quoted
-from gateway.request import MAX_TOP_LOGPROBS, RANGES, PromptSource, Request, Text, TokenIds, check_range
+from gateway.request import (
+    MAX_TIMEOUT_SECONDS,
+    MAX_TOP_LOGPROBS,
+    RANGES,
+    PromptSource,
+    Request,
+    Text,
+    TokenIds,
+    check_range,
+)
+from gateway.rest.nesting import check_nesting
 from mesh.errors import RequestError
 
 # Options that OpenAI, vLLM or llama.cpp honour and Daybreak does not, with the values that ask for nothing.
@@ -43,7 +53,6 @@ UNBUILT_IN_GENERATION: Unbuilt = {
     "truncate_prompt_tokens": (),
     "prompt_logprobs": (),
     "cache_salt": (),
-    "resumable": (False,),
     "spaces_between_special_tokens": (True,),
     "n_predict": (-1,),
     "repeat_penalty": (1,),
@@ -74,9 +83,10 @@ class Body(BaseModel):
 
     @classmethod
     def parse(cls, data: bytes) -> Self:
+        check_nesting(data)
         try:
             values = json.loads(data)  # Unlike pydantic's parser, this one takes half a surrogate pair.
-        except (ValueError, RecursionError) as error:
+        except ValueError as error:
             raise RequestError(f"The body is not valid JSON ({error}). Send one JSON object.") from error
         try:
             return cls.model_validate(values)
@@ -207,6 +217,8 @@ class GenerationBody(Body):
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
     return_token_ids: bool = False
+    resumable: bool = False
+    timeout: float | None = None
 
     @field_validator("stop", mode="before")
     @classmethod
@@ -224,6 +236,9 @@ class GenerationBody(Body):
                 raise RequestError(
                     f"`logit_bias` has the key {quoted(key)}. Give token ids.", param="logit_bias"
                 )
+        if self.resumable and not self.stream:
+            raise RequestError("`resumable` needs `stream`. Set that to true.", param="resumable")
+        check_range("timeout", self.timeout, 0.001, MAX_TIMEOUT_SECONDS)
         check_range("max_completion_tokens", self.max_completion_tokens, *RANGES["max_tokens"])
         limits = [limit for limit in (self.max_tokens, self.max_completion_tokens) if limit is not None]
         return Request(
@@ -247,6 +262,7 @@ class GenerationBody(Body):
             logprobs=logprobs,
             prompt_logprobs=prompt_logprobs,
             priority=self.priority,
+            resumable=self.resumable,
         )
 
 
@@ -347,6 +363,10 @@ class TokenizeBody(Body):
 class DetokenizeBody(Body):
     model: str | None = None
     tokens: list[int]
+
+
+class DrainBody(Body):
+    id: str
 
 
 def _thinking(reasoning_effort: str | None) -> bool | None:

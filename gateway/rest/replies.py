@@ -1,6 +1,5 @@
 """Deltas in OpenAI's shapes: as chunks of a stream, or joined into one reply."""
 
-import time
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from typing import Any
@@ -32,7 +31,7 @@ class ReplyFormat(ABC):
         self._head = {
             "id": f"{self.id_prefix}-{generation.id}",
             "object": self.chunk_object,
-            "created": int(time.time()),
+            "created": generation.created,
             "model": gateway.model.name,
             "seed": generation.seed,
         }
@@ -118,8 +117,10 @@ class CompletionReply(ReplyFormat):
         if not self._with_logprobs:
             return {"text": echoed + delta.text}
 
-        if delta.offset == 0:
-            self._cursors[delta.index] = _Cursor(self._gateway.detokenizer(), len(echoed))
+        if delta.index not in self._cursors:  # A resumed stream begins in the middle of the text.
+            start = len(self._echoed(delta.index)[1]) if self._echo and delta.offset else len(echoed)
+            self._cursors[delta.index] = cursor = _Cursor(self._gateway.detokenizer(), start)
+            cursor.pass_over(self._generation.choices[delta.index].token_ids[: delta.offset])
         in_prompt = _Cursor(Detokenizer(self._tokenizer), 0)
         offsets = in_prompt.pass_over(echoed_ids)
         # Counted from the end, since the tokens may begin with a BOS that the text lacks.

@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 
 from starlette.responses import Response
@@ -9,19 +10,20 @@ from starlette.types import Receive, Scope, Send
 
 from gateway.choice import Delta
 from gateway.core import Gateway
-from gateway.errors import UnavailableError, UnknownModelError, WorkerError
-from gateway.generation import Generation
+from gateway.errors import EXPECTED_ERRORS, OverloadedError, status_of
+from gateway.generation import Generation, Order
+from gateway.positions import Position
 from gateway.request import Request
 from gateway.rest.bodies import GenerationBody
 from gateway.rest.replies import Json, ReplyFormat
-from mesh.errors import RequestError
 
-EXPECTED_ERRORS = (RequestError, UnavailableError, WorkerError)
+ERROR_TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
 STREAM_HEADERS = [
     (b"content-type", b"text/event-stream; charset=utf-8"),
     (b"cache-control", b"no-cache"),
     (b"x-accel-buffering", b"no"),
 ]
+DONE = b"data: [DONE]\n\n"
 # Longer lists are encoded in slices, between which a thread can give up the GIL.
 SLICE_ITEMS = 4096
 
@@ -46,33 +48,36 @@ def json_response(body: Json, status: int = 200, headers: Mapping[str, str] | No
 
 
 def error_body(status: int, message: str, param: str | None = None, code: str | None = None) -> Json:
-    kind = (
-        "server_error"
-        if status >= 500
-        else "authentication_error"
-        if status == 401
-        else "invalid_request_error"
-    )
+    kind = ERROR_TYPES.get(status, "server_error" if status >= 500 else "invalid_request_error")
     return {"error": {"message": message, "type": kind, "param": param, "code": code}}
 
 
-def explain(error: Exception) -> tuple[Json, int]:
-    if isinstance(error, RequestError):
-        status = 404 if isinstance(error, UnknownModelError) else 400
-        return error_body(status, str(error), error.param, error.code), status
-    status = 503 if isinstance(error, UnavailableError) else 500
-    known = isinstance(error, EXPECTED_ERRORS)
-    return error_body(status, str(error) if known else "The gateway failed. See its log."), status
+def explain(error: Exception) -> tuple[Json, int, dict[str, str]]:
+    """The body, the status and the headers."""
+    if not isinstance(error, EXPECTED_ERRORS):
+        return error_body(500, "The gateway failed. See its log."), 500, {}
+    status, headers = status_of(error).http, {}
+    if isinstance(error, OverloadedError):  # OpenAI's clients prefer the second.
+        seconds = error.retry_after
+        headers = {"retry-after": str(math.ceil(seconds)), "retry-after-ms": str(math.ceil(1000 * seconds))}
+    return error_body(status, str(error), getattr(error, "param", None), error.code), status, headers
 
 
 class GenerationResponse(Response):
     """Runs a generation for as long as the client is there, streamed or not."""
 
     def __init__(
-        self, gateway: Gateway, body: GenerationBody, request: Request, reply_format: type[ReplyFormat]
+        self,
+        gateway: Gateway,
+        body: GenerationBody,
+        request: Request,
+        order: Order,
+        reply_format: type[ReplyFormat],
     ) -> None:
         super().__init__()
         self._request = request
+        self._order = order
+        self._started = False
         self._gateway = gateway
         self._options = body
         self._reply_format = reply_format
@@ -95,12 +100,19 @@ class GenerationResponse(Response):
             task.result()
 
     async def _answer(self, scope: Scope, receive: Receive, send: Send) -> None:
-        async with self._gateway.generate(self._request) as generation:
-            reply_format = self._reply_format(self._gateway, generation, self._options)
-            if self._options.stream:
-                await self._stream(generation, reply_format, send)
+        try:
+            async with self._gateway.generate(self._request, self._order) as generation:
+                reply_format = self._reply_format(self._gateway, generation, self._options)
+                if self._options.stream:
+                    await self._stream(generation, reply_format, send)
+                    return
+                deltas = [delta async for batch in generation for delta in batch]
+        except EXPECTED_ERRORS as error:
+            if not self._started:
+                await json_response(*explain(error))(scope, receive, send)
                 return
-            deltas = [delta async for batch in generation for delta in batch]
+            await send({"type": "http.response.body", "body": _events([_encode(explain(error)[0])]) + DONE})
+            return
         (body,) = await self._encoded(generation, deltas, lambda: [reply_format.reply(deltas)])
         await Response(body, media_type="application/json")(scope, receive, send)
 
@@ -114,24 +126,28 @@ class GenerationResponse(Response):
         return list(map(_encode, build()))
 
     async def _stream(self, generation: Generation, reply_format: ReplyFormat, send: Send) -> None:
+        position = Position(list(generation.position.offsets), set(generation.position.finished))
+
         async def events(deltas: Sequence[Delta]) -> bytes:
             if not deltas:
-                return _progress_comment(generation)
-            return _events(await self._encoded(generation, deltas, lambda: map(reply_format.chunk, deltas)))
+                return b"" if generation.finished else _progress_comment(generation)
+            chunks = await self._encoded(generation, deltas, lambda: map(reply_format.chunk, deltas))
+            if generation.journal:
+                ids = map(position.event_id_after, deltas)
+                chunks = [f"{chunk}\nid: {event_id}" for chunk, event_id in zip(chunks, ids, strict=True)]
+            return _events(chunks)
 
         # The status waits for the first token or progress, so that a worker's refusal is a plain error.
-        deltas = await anext(generation)
+        deltas: Sequence[Delta] = await anext(generation, ())
+        self._started = True
         await send({"type": "http.response.start", "status": 200, "headers": STREAM_HEADERS})
-        try:
-            while not generation.finished:
-                await send({"type": "http.response.body", "body": await events(deltas), "more_body": True})
-                deltas = await anext(generation)
-            last = await events(deltas)
-            if self._options.stream_options.include_usage:
-                last += _events([_encode(reply_format.usage_chunk())])
-        except EXPECTED_ERRORS as error:
-            last = _events([_encode(explain(error)[0])])
-        await send({"type": "http.response.body", "body": last + b"data: [DONE]\n\n"})
+        while not generation.finished:
+            await send({"type": "http.response.body", "body": await events(deltas), "more_body": True})
+            deltas = await anext(generation)
+        last = await events(deltas)
+        if self._options.stream_options.include_usage:
+            last += _events([_encode(reply_format.usage_chunk())])
+        await send({"type": "http.response.body", "body": last + DONE})
 
 
 def _events(chunks: Iterable[str]) -> bytes:

@@ -77,7 +77,7 @@ class Worker:
             vision_pb2_grpc.add_VisionServicer_to_server(self, node.server)
             await node.start(model=model, fingerprint=fingerprint)
             self.node = node
-            await node.run_forever()
+            await node.run()
 
     @contextlib.contextmanager
     def serving(self, request):

@@ -128,7 +128,10 @@ def test_reflection(mesh):
     with connect(mesh) as channel:
         database = ProtoReflectionDescriptorDatabase(channel)
         assert SERVICE in database.get_services()
-        assert list(DescriptorPool(database).FindServiceByName(SERVICE).methods_by_name) == ["Generate"]
+        assert list(DescriptorPool(database).FindServiceByName(SERVICE).methods_by_name) == [
+            "Generate",
+            "Resume",
+        ]
 
 
 def test_readiness_follows_the_workers(bare_mesh):

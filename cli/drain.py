@@ -1,0 +1,40 @@
+"""`daybreak drain`: take one service out of a running mesh without ending any request."""
+
+import json
+import time
+from typing import Annotated
+
+import typer
+
+from cli.http import DEFAULT_URL, ApiKeyOption, UrlOption, call_gateway
+from cli.status import fetch_status
+from mesh.errors import SetupError
+
+POLL_SECONDS = 0.2
+
+
+def drain(
+    service: Annotated[str, typer.Argument(metavar="ID", help="As `daybreak status` shows it.")],
+    url: UrlOption = DEFAULT_URL,
+    api_key: ApiKeyOption = None,
+) -> None:
+    """Move a service's requests to the others, and wait until it has exited."""
+    with call_gateway(url, api_key, "/admin/drain", json.dumps({"id": service}).encode(), 10) as response:
+        body = response.read()
+    try:
+        reply = json.loads(body)
+        if response.status != 200:
+            raise SetupError(reply["error"]["message"])
+        is_this_gateway = reply["is_this_gateway"]
+    except (ValueError, KeyError, TypeError):
+        raise SetupError(f"{url} did not answer as a Daybreak gateway. Correct --url.") from None
+    try:
+        while any(
+            entry["id"] == service and entry["state"] != "unreachable"
+            for entry in fetch_status(url, api_key)["services"]
+        ):
+            time.sleep(POLL_SECONDS)
+    except SetupError:
+        if not is_this_gateway:
+            raise
+    print(f"{service} has left the mesh.")

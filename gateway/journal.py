@@ -1,0 +1,144 @@
+"""A resumable stream in Redis: its request as it came, and the tokens of its reply.
+
+All else, the text included, is made again from those by whichever gateway resumes it. The journal is
+one list: the writer's epoch, a JournalHead, and JournalEntry messages. A resumption raises the epoch,
+which ends the writer before it.
+"""
+
+import asyncio
+import contextlib
+import re
+import secrets
+import time
+from collections.abc import Iterator
+from typing import Any, cast
+
+from google.protobuf.message import DecodeError
+from redis.exceptions import RedisError
+
+from daybreak.v1.journal_pb2 import JournalEntry, JournalHead
+from daybreak.v1.sequence_pb2 import SequenceUpdate
+from gateway.choice import Delta
+from gateway.errors import NotFoundError, UnavailableError, quoted
+from mesh.errors import RequestError
+from mesh.node import Node
+
+VERSION = 1
+# A silent stream renews its journal this often, which also writes it again if Redis has lost it.
+RENEW_SECONDS = 2
+READ_SECONDS = 2.0
+SLOWEST_BYTES_A_SECOND = 20e6
+
+SUPERSEDED, OUT_OF_STEP = -1, 0
+# `known` is how many items the writer believes that the list has after the epoch. 0 starts it afresh.
+_APPEND = f"""
+local key, epoch, known = KEYS[1], tonumber(ARGV[1]), tonumber(ARGV[2])
+local current = tonumber(redis.call('LINDEX', key, 0)) or 0
+if current > epoch then return {SUPERSEDED} end
+if known == 0 then
+    redis.call('UNLINK', key)
+    redis.call('RPUSH', key, epoch)
+elseif current < epoch or redis.call('LLEN', key) ~= known + 1 then
+    return {OUT_OF_STEP}
+end
+for i = 4, #ARGV do redis.call('RPUSH', key, ARGV[i]) end
+return redis.call('EXPIRE', key, ARGV[3])
+"""
+
+
+class Journals:
+    def __init__(self, node: Node, lifetime: int) -> None:
+        self.node = node
+        self.lifetime = lifetime + RENEW_SECONDS
+        self.append = node.redis.register_script(_APPEND)
+
+    def begin(self, tenant: str, form: str, body: bytes) -> "Journal":
+        request_id = secrets.token_hex(12)
+        head = JournalHead(version=VERSION, form=form, body=body, created=int(time.time()))
+        return Journal(self, request_id, self._key(tenant, request_id), head, epoch=1, entries=[])
+
+    async def find(self, tenant: str, request_id: str) -> "Journal":
+        """The tenant is part of the key, so another's stream is as absent as an expired one."""
+        key, items = self._key(tenant, request_id), []
+        try:
+            if re.fullmatch("[0-9a-f]{24}", request_id):
+                items = await self.node.ask_redis(
+                    lambda: cast(Any, self.node.redis.lrange(key, 0, -1)), READ_SECONDS
+                )
+        except RedisError as error:
+            message = "Streams cannot be resumed while Redis is away. Try again in a moment."
+            raise UnavailableError(message, "redis_away") from error
+        if not items:
+            raise NotFoundError(
+                f"There is no stream {quoted(request_id)} to resume: it was not `resumable`, has expired, "
+                "or is another tenant's. Send the request again with its seed.",
+                code="stream_not_found",
+            )
+        with contextlib.suppress(DecodeError, ValueError, IndexError):
+            if (head := JournalHead.FromString(items[1])).version == VERSION:
+                return Journal(self, request_id, key, head, int(items[0]) + 1, items[2:])
+        raise RequestError(
+            "Another release of Daybreak kept this stream. Send the request again with its seed."
+        )
+
+    def _key(self, tenant: str, request_id: str) -> str:
+        return f"{self.node.key_prefix}stream:{tenant}:{request_id}"
+
+
+class Journal:
+    """Keeps a copy of all that it writes, so a stream goes on while Redis is away and catches up later."""
+
+    def __init__(
+        self, store: Journals, request_id: str, key: str, head: JournalHead, epoch: int, entries: list[bytes]
+    ) -> None:
+        self.request_id = request_id
+        self.head = head
+        self._store, self._key, self._epoch, self._entries = store, key, epoch, entries
+        self._written: int | None = None  # How many entries Redis has. None if it may not have the head.
+        self._saving = asyncio.Lock()
+
+    @property
+    def is_resumed(self) -> bool:
+        return self._epoch > 1
+
+    def entries(self) -> Iterator[JournalEntry]:
+        return map(JournalEntry.FromString, self._entries)
+
+    def record(self, delta: Delta, cached_tokens: int | None) -> None:
+        update = SequenceUpdate(
+            offset=delta.offset,
+            token_ids=delta.token_ids,
+            logprobs=delta.logprobs,
+            finish_reason=delta.finish_reason or "",
+        )
+        if delta.offset == 0:
+            update.prompt_logprobs.extend(delta.prompt_logprobs)
+            update.prompt_logprobs_offset, update.cached_tokens = 1, cached_tokens or 0
+        self._entries.append(JournalEntry(index=delta.index, update=update).SerializeToString())
+
+    async def save(self) -> None:
+        """Write what is new, unless Redis is away. Raises once another connection has taken over."""
+        async with self._saving:
+            with contextlib.suppress(RedisError):
+                while not self._store.node.members.redis_away and not await self._write():
+                    self._written = None
+
+    async def _write(self) -> bool:
+        """False if Redis does not have what it was given before."""
+        count, written = len(self._entries), self._written
+        items = (
+            [self.head.SerializeToString(), *self._entries] if written is None else self._entries[written:]
+        )
+        arguments: tuple[int | bytes, ...] = (
+            self._epoch,
+            0 if written is None else written + 1,
+            self._store.lifetime,
+            *items,
+        )
+        outcome = await self._store.node.ask_redis(
+            lambda: self._store.append([self._key], arguments), sum(map(len, items)) / SLOWEST_BYTES_A_SECOND
+        )
+        if outcome == SUPERSEDED:
+            raise UnavailableError("The stream was resumed over another connection.", "resumed_elsewhere")
+        self._written = count
+        return bool(outcome != OUT_OF_STEP)

@@ -1,0 +1,67 @@
+"""How much of a stream its client has, and leaving that out of the stream when it is resumed."""
+
+import re
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
+from typing import Self
+
+from daybreak.v1.sequence_pb2 import SequenceUpdate
+from gateway.choice import Choice, Delta
+from gateway.errors import quoted
+from mesh.errors import RequestError
+
+
+@dataclass
+class Position:
+    """By choice, since how a reply is cut into deltas differs from run to run."""
+
+    offsets: list[int]
+    finished: set[int]
+
+    @classmethod
+    def from_event_id(cls, text: str) -> Self:
+        """ "12.7f" means 12 tokens of the first choice, and all 7 of the second with its end."""
+        parts = text.split(".") if text else []
+        if not all(re.fullmatch("[0-9]{1,10}f?", part) for part in parts):
+            raise RequestError(f"Last-Event-ID is {quoted(text)}. Give the `id` of the last event that came.")
+        return cls([int(part.rstrip("f")) for part in parts], {i for i, p in enumerate(parts) if "f" in p})
+
+    def event_id_after(self, delta: Delta) -> str:
+        self.offsets[delta.index] = delta.offset + len(delta.token_ids)
+        if delta.finish_reason:
+            self.finished.add(delta.index)
+        return ".".join(f"{n}f" if i in self.finished else str(n) for i, n in enumerate(self.offsets))
+
+    def among(self, choices: Sequence[Choice]) -> "Position":
+        """A checked copy, with an offset for each choice."""
+        offsets = self.offsets or [0] * len(choices)
+        if len(offsets) != len(choices) or not self.finished <= set(range(len(choices))):
+            raise RequestError(f"The stream has {len(choices)} choices. Give one offset for each, or none.")
+        for offset, choice in zip(offsets, choices, strict=True):
+            if not 0 <= offset <= choice.sampling.max_tokens:
+                raise RequestError(
+                    f"The offset {offset} is outside a reply of at most {choice.sampling.max_tokens} tokens. "
+                    "Give the number of tokens that came."
+                )
+        return Position(list(offsets), set(self.finished))
+
+    def split(self, choice: Choice, update: SequenceUpdate) -> Iterable[SequenceUpdate]:
+        """So that no delta has both tokens that the client has and tokens that it lacks."""
+        offset = self.offsets[choice.sampling.choice]
+        if not len(choice.token_ids) < offset <= update.offset + len(update.token_ids):
+            return (update,)
+        known = SequenceUpdate()
+        known.CopyFrom(update)
+        known.ClearField("finish_reason")
+        del known.token_ids[offset - update.offset :]
+        return known, update
+
+    def unseen(self, delta: Delta) -> Delta | None:
+        if delta.index in self.finished:
+            return None
+        if delta.offset >= self.offsets[delta.index]:
+            return delta
+        if not delta.finish_reason:
+            return None
+        end = delta.offset + len(delta.token_ids)
+        return replace(delta, offset=end, text="", token_ids=(), logprobs=(), prompt_logprobs=())

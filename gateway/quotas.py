@@ -1,0 +1,129 @@
+"""Tenants' quotas, which all gateways draw on through Redis.
+
+A quota is a bucket that holds a minute's worth and refills evenly. Its whole state is a debt: the
+seconds until it is full again.
+"""
+
+import asyncio
+import contextlib
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from redis.exceptions import RedisError
+
+from gateway.errors import OverloadedError
+from gateway.tenants import Tenant
+from mesh.node import Node
+
+MINUTE = 60.0
+# Keeps rounding from refusing the last request of a burst.
+SLACK = 1e-6
+
+# Draws on all the buckets or none, by Redis's clock. A bucket that Redis has lost, or that was drawn on
+# while it was away, is raised to the caller's copy.
+_CHARGE = f"""
+local clock = redis.call('TIME')
+local now, must_fit, was_alone = clock[1] + clock[2] / 1e6, ARGV[1] == '1', ARGV[2] == '1'
+local debts, fits = {{}}, true
+for i, key in ipairs(KEYS) do
+    local full_at, cost = redis.call('GET', key), tonumber(ARGV[2 * i + 1])
+    local copy = (was_alone or not full_at) and tonumber(ARGV[2 * i + 2]) or 0
+    debts[i] = math.max((full_at or 0) - now, copy)
+    fits = fits and not (must_fit and debts[i] + math.min(cost, {MINUTE}) > {MINUTE + SLACK})
+end
+for i, key in ipairs(KEYS) do
+    local debt = math.max(debts[i] + (fits and ARGV[2 * i + 1] or 0), 0)
+    redis.call('SET', key, string.format('%.6f', now + debt), 'EX', math.ceil(debt + {MINUTE}))
+    debts[i] = tostring(debt)
+end
+return {{fits and 1 or 0, debts}}
+"""
+
+
+@dataclass
+class _Mirror:
+    """This gateway's copy of a bucket."""
+
+    full_at: float = 0
+
+    @property
+    def debt(self) -> float:
+        return max(self.full_at - time.monotonic(), 0)
+
+    def set(self, debt: float) -> None:
+        self.full_at = time.monotonic() + debt
+
+
+@dataclass(frozen=True)
+class _Charge:
+    unit: str
+    limit: int
+    seconds: float
+    mirror: _Mirror
+
+    @property
+    def wait(self) -> float:
+        """Until it fits. One that is larger than the bucket fits a full one."""
+        return self.mirror.debt + min(self.seconds, MINUTE) - MINUTE
+
+
+class Quotas:
+    def __init__(self, node: Node) -> None:
+        self._node = node
+        self._script = node.redis.register_script(_CHARGE)
+        self._mirrors: dict[tuple[str, str], _Mirror] = {}
+        self._charged_alone: set[str] = set()
+        self._settling: set[asyncio.Task[bool]] = set()
+
+    async def take(self, tenant: Tenant, requests: int, tokens: int) -> None:
+        """Takes both or neither. A tenant without quotas costs no round trip."""
+        charges = self._charges(tenant, requests, tokens)
+        if charges and not await self._charge(tenant, charges, must_fit=True):
+            worst = max(charges, key=lambda charge: charge.wait)
+            wait = max(worst.wait, 0.001)
+            raise OverloadedError(
+                f"The tenant {tenant.name} has used its {worst.limit:,} {worst.unit} a minute. "
+                f"Try again in {wait:.1f} s.",
+                "rate_limit_exceeded",
+                wait,
+            )
+
+    def settle(self, tenant: Tenant, tokens: int) -> None:
+        """Add, or give back, the difference between the tokens that were used and those taken."""
+        if tokens and (charges := self._charges(tenant, 0, tokens)):
+            task = asyncio.create_task(self._charge(tenant, charges, must_fit=False))
+            self._settling.add(task)
+            task.add_done_callback(self._settling.remove)
+
+    def _charges(self, tenant: Tenant, requests: int, tokens: int) -> list[_Charge]:
+        quotas = (
+            ("requests", tenant.terms.requests_per_minute, requests),
+            ("tokens", tenant.terms.tokens_per_minute, tokens),
+        )
+        return [
+            _Charge(
+                unit, limit, MINUTE * count / limit, self._mirrors.setdefault((tenant.name, unit), _Mirror())
+            )
+            for unit, limit, count in quotas
+            if limit and count
+        ]
+
+    async def _charge(self, tenant: Tenant, charges: Sequence[_Charge], *, must_fit: bool) -> bool:
+        keys = [f"{self._node.key_prefix}quota:{tenant.name}:{charge.unit}" for charge in charges]
+        arguments: list[float] = [int(must_fit), int(tenant.name in self._charged_alone)]
+        arguments += [number for charge in charges for number in (charge.seconds, charge.mirror.debt)]
+        with contextlib.suppress(RedisError):
+            fits, debts = await self._node.ask_redis(lambda: self._script(keys, arguments))
+            self._charged_alone.discard(tenant.name)
+            for charge, debt in zip(charges, debts, strict=True):
+                charge.mirror.set(float(debt))
+            return bool(fits)
+        # Alone, a gateway assumes that each of the others is drawing as much.
+        self._charged_alone.add(tenant.name)
+        if must_fit and any(charge.wait > SLACK for charge in charges):
+            return False
+        gateways = max(len(self._node.members.ready("gateway")), 1)
+        for charge in charges:
+            charge.mirror.set(charge.mirror.debt + gateways * charge.seconds)
+        return True

@@ -1,0 +1,12 @@
+"""The link between a process's signals and its service's drain."""
+
+import asyncio
+from dataclasses import dataclass, field
+
+
+@dataclass
+class Departure:
+    """How the command asks its service to drain. One that is still starting cannot, and is cancelled."""
+
+    possible: bool = False
+    wanted: asyncio.Event = field(default_factory=asyncio.Event)

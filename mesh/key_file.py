@@ -1,0 +1,86 @@
+"""The file of tenants and their hashed API keys. docs/reliability.md shows its format."""
+
+import hashlib
+import re
+import tomllib
+from pathlib import Path
+from typing import Annotated, Any, Final, Literal
+
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationError
+
+from mesh.errors import SetupError
+
+VERSION: Final = 1
+DEFAULT_TENANT = "default"
+
+
+def _tenant_name(text: str) -> str:
+    if not re.fullmatch("[A-Za-z0-9._-]{1,64}", text):
+        raise ValueError("A tenant's name is 1 to 64 letters, digits, dots, dashes and underscores")
+    return text
+
+
+def _digest(text: str) -> str:
+    if not re.fullmatch("[0-9a-fA-F]{64}", text.strip()):
+        raise ValueError("It must be the key's SHA-256, as 64 hexadecimal digits, and not the key")
+    return text.strip().lower()
+
+
+TenantName = Annotated[str, AfterValidator(_tenant_name)]
+
+
+class _Table(BaseModel):
+    model_config = ConfigDict(strict=True, extra="forbid", frozen=True)
+
+
+class Key(_Table):
+    sha256: Annotated[str, AfterValidator(_digest)]
+    tenant: TenantName = DEFAULT_TENANT
+    admin: bool = False
+
+
+class Terms(_Table):
+    """What a tenant may use. A quota that is unset has no limit."""
+
+    share: float = Field(1, ge=0.001, le=1_000_000)
+    requests_per_minute: int | None = Field(None, ge=1)
+    tokens_per_minute: int | None = Field(None, ge=1)
+
+
+class KeyFile(_Table):
+    version: Literal[1]
+    keys: list[Key] = []
+    tenants: dict[TenantName, Terms] = {}
+
+
+def hash_key(key: bytes) -> str:
+    """Keys are long and random, so a slow or salted hash would add nothing."""
+    return hashlib.sha256(key).hexdigest()
+
+
+def parse_key_file(text: str, path: Path) -> KeyFile:
+    """No message quotes a value, which might be a key in the wrong place."""
+    try:
+        table: dict[str, Any] = tomllib.loads(text)
+    except tomllib.TOMLDecodeError as error:
+        raise SetupError(f"{path} is not valid TOML: {error}. Correct that line.") from None
+    if table.get("version") != VERSION:
+        raise SetupError(
+            f"{path} does not begin with `version = {VERSION}`. Add that, or use the release that wrote it."
+        )
+    try:
+        file = KeyFile.model_validate(table)
+    except ValidationError as error:
+        first = error.errors(include_input=False)[0]
+        place = " ".join(str(step + 1 if isinstance(step, int) else step)[:24] for step in first["loc"])
+        reason = (
+            first["msg"]
+            .removeprefix("Value error, ")
+            .replace("Extra inputs are not permitted", "It is unknown")
+        )
+        raise SetupError(f"In {path}, `{place}` is not valid. {reason}. See docs/reliability.md.") from None
+    numbers: dict[str, int] = {}
+    for number, key in enumerate(file.keys, 1):
+        if (earlier := numbers.setdefault(key.sha256, number)) != number:
+            raise SetupError(f"In {path}, keys {earlier} and {number} have the same sha256. Keep one.")
+    return file

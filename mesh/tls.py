@@ -1,0 +1,95 @@
+"""Certificates for the gateway's ports and for the mesh, checked before anything listens."""
+
+import contextlib
+import ssl
+from collections.abc import Iterator
+from pathlib import Path
+
+import grpc
+
+from mesh.errors import SetupError
+from mesh.settings import Settings
+
+# Services come and go at any address, so their certificates are for this name instead.
+MESH_NAME = "daybreak"
+
+
+def check_certificates(settings: Settings) -> None:
+    """gRPC would accept bad files and then fail every handshake without saying why."""
+    if _given(settings, "ssl_certfile", "ssl_keyfile"):
+        with _explaining("--ssl-certfile and --ssl-keyfile"):
+            _context(ssl.PROTOCOL_TLS_SERVER, settings.ssl_certfile, settings.ssl_keyfile)
+    if _given(settings, "mesh_ca", "mesh_certfile", "mesh_keyfile"):
+        with _explaining("--mesh-ca, --mesh-certfile and --mesh-keyfile"):
+            _greet_self(settings)
+
+
+def public_credentials(settings: Settings) -> grpc.ServerCredentials | None:
+    if not (settings.ssl_certfile and settings.ssl_keyfile):
+        return None
+    return grpc.ssl_server_credentials(
+        [(settings.ssl_keyfile.read_bytes(), settings.ssl_certfile.read_bytes())]
+    )
+
+
+def mesh_credentials(settings: Settings) -> tuple[grpc.ServerCredentials, grpc.ChannelCredentials] | None:
+    """Each end shows its certificate, and accepts only one that the mesh's authority has signed."""
+    if not (settings.mesh_ca and settings.mesh_certfile and settings.mesh_keyfile):
+        return None
+    authority, key, chain = map(
+        Path.read_bytes, (settings.mesh_ca, settings.mesh_keyfile, settings.mesh_certfile)
+    )
+    return (
+        grpc.ssl_server_credentials([(key, chain)], authority, require_client_auth=True),
+        grpc.ssl_channel_credentials(authority, key, chain),
+    )
+
+
+def _given(settings: Settings, *names: str) -> bool:
+    flags = {"--" + name.replace("_", "-"): getattr(settings, name) for name in names}
+    missing = [flag for flag, value in flags.items() if value is None]
+    if 0 < len(missing) < len(flags):
+        raise SetupError(f"TLS needs {', '.join(flags)} together. Add {' and '.join(missing)}.")
+    return not missing
+
+
+@contextlib.contextmanager
+def _explaining(flags: str) -> Iterator[None]:
+    try:
+        yield
+    except ssl.SSLCertVerificationError as error:
+        raise SetupError(
+            f"Peers would refuse --mesh-certfile ({error.verify_message}). Have --mesh-ca sign one for "
+            f"the DNS name {MESH_NAME}, for servers and clients."
+        ) from error
+    except OSError as error:
+        raise SetupError(
+            f"Cannot use {flags} ({error.strerror}). Give PEM files, with the certificate's own key "
+            "and no passphrase."
+        ) from error
+
+
+def _context(side: "ssl._SSLMethod", chain: Path | None, key: Path | None) -> ssl.SSLContext:
+    assert chain is not None
+    context = ssl.SSLContext(side)
+    context.load_cert_chain(chain, key, password="")  # Without one, OpenSSL asks at the terminal.
+    return context
+
+
+def _greet_self(settings: Settings) -> None:
+    """A handshake in memory, between two services that have these files."""
+    server, client = (
+        _context(side, settings.mesh_certfile, settings.mesh_keyfile)
+        for side in (ssl.PROTOCOL_TLS_SERVER, ssl.PROTOCOL_TLS_CLIENT)
+    )
+    for context in (server, client):
+        context.verify_mode = ssl.CERT_REQUIRED
+        context.load_verify_locations(settings.mesh_ca)
+    there, back = ssl.MemoryBIO(), ssl.MemoryBIO()
+    ends = (
+        client.wrap_bio(back, there, server_hostname=MESH_NAME),
+        server.wrap_bio(there, back, server_side=True),
+    )
+    for end in ends * 3:
+        with contextlib.suppress(ssl.SSLWantReadError):
+            end.do_handshake()

@@ -1,0 +1,114 @@
+"""A real service whose model stops at a chosen stage of a request, so that a fault lands exactly there.
+
+    python -m tests.faults.service ROLE real|toy STEP_SECONDS FOLDER < settings
+
+The first service to reach a stage renames FOLDER/STAGE to FOLDER/tripped-PID, and waits until that is gone.
+"""
+
+import importlib
+import os
+import sys
+import threading
+import time
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+
+from cli import service as process
+from families.images import image_layout
+from families.registry import open_model
+from mesh.logs import configure_logging
+from tests.toy_runner import ToyRunner
+
+REPLY_TOKENS_BEFORE_A_FAULT = 20
+# A worker dies when it computes a prompt that begins with these.
+POISON = [1, 3, 3, 7]
+
+
+class ToyEncoder:
+    """Each row of a tile begins with the tile's brightness."""
+
+    fingerprint, device, backend, fallbacks = b"toy", "cpu", "toy", ()
+
+    def __init__(self, shape):
+        self._shape = shape
+
+    def encode(self, pixels):
+        for tile in pixels:
+            yield np.full(self._shape, int(100 + 100 * tile.mean()), np.float32)
+
+
+def pass_stage(folder, stage):
+    tripped = folder / f"tripped-{os.getpid()}"
+    try:
+        (folder / stage).rename(tripped)
+    except FileNotFoundError:
+        return
+    while tripped.exists():
+        time.sleep(0.001)
+
+
+def load_tower(is_toy, folder, settings):
+    if is_toy:
+        model = open_model(settings)
+        layout = image_layout(model)
+        encoder = ToyEncoder((layout.tokens_per_tile, model.architecture.hidden_size))
+    else:
+        model, layout, encoder = importlib.import_module("vision_svc.service").load_tower(settings)
+    encode = encoder.encode
+
+    def watched_encode(pixels):
+        pass_stage(folder, "encode")
+        return encode(pixels)
+
+    encoder.encode = watched_encode
+    return model, layout, encoder
+
+
+def load_runner(role, is_toy, step_seconds, folder, settings):
+    if is_toy:
+        model, runner = open_model(settings), ToyRunner(pool_tokens=1 << 16, num_slots=64)
+    else:
+        model, runner = importlib.import_module("worker.worker").load_model(settings)
+    run, read_block = runner.run, runner.read_block
+
+    def watched_run(chunks):
+        if any(chunk.tokens[: len(POISON)].tolist() == POISON for chunk in chunks):
+            os._exit(1)
+        if any(0 < chunk.start < chunk.prompt_length for chunk in chunks):
+            pass_stage(folder, "prefill")
+        if any(chunk.start >= chunk.prompt_length + REPLY_TOKENS_BEFORE_A_FAULT for chunk in chunks):
+            pass_stage(folder, "decode")
+        time.sleep(step_seconds)
+        return run(chunks)
+
+    def watched_read(page, block, tokens):
+        if role == "prefill" and threading.current_thread().name != "engine":
+            pass_stage(folder, "hand-over")
+        return read_block(page, block, tokens)
+
+    runner.run, runner.read_block = watched_run, watched_read
+    return model, runner
+
+
+def main():
+    role, is_toy, step_seconds, folder = (
+        sys.argv[1],
+        sys.argv[2] == "toy",
+        float(sys.argv[3]),
+        Path(sys.argv[4]),
+    )
+    settings = process.decode_settings(sys.stdin.buffer.readline())
+    threading.Thread(target=process._stop_with_launcher, daemon=True).start()
+    configure_logging(role)
+    package = importlib.import_module(f"{process.PACKAGES[role]}.service")
+    if role == "vision":
+        package.serve = partial(package.serve, load=partial(load_tower, is_toy, folder))
+    elif role != "gateway":
+        package.serve = partial(package.serve, load=partial(load_runner, role, is_toy, step_seconds, folder))
+    process.run_service(role, settings, print)
+
+
+if __name__ == "__main__":
+    main()

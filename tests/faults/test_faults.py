@@ -1,0 +1,103 @@
+"""Whatever fails, and whenever, each stream equals its undisturbed run. FAULT_SEED picks another run."""
+
+import asyncio
+import itertools
+import os
+import random
+
+import pytest
+
+import daybreak
+from tests.faults.cluster import OTHER_KEY, STAGES, Cluster
+from tests.faults.service import POISON
+from tests.faults.traffic import WORDS, answer, draw_request
+from tests.toy_runner import expected_reply
+
+SEED = int(os.environ.get("FAULT_SEED", 0))
+SPARES = {"gateway": 2, "vision": 2, "prefill": 2, "decode": 2}
+# Prompts take several steps, and some choices always wait at the gateway.
+SMALL = {"max_num_seqs": 4, "max_num_batched_tokens": 64}
+STREAMS_A_FAULT = 8
+EVERY_FAULT = [
+    *itertools.product((*SPARES, "redis"), ("kill", "freeze", "cut"), STAGES),
+    *(("decode", "drain", stage) for stage in STAGES[1:]),
+    *(("prefill", "drain", stage) for stage in STAGES[1:3]),
+    ("vision", "drain", "encode"),
+    ("gateway", "drain", "decode"),
+]
+SOME_FAULTS = [
+    ("vision", "kill", "encode"),
+    ("prefill", "kill", "hand-over"),
+    ("decode", "kill", "decode"),
+    ("decode", "freeze", "decode"),
+    ("gateway", "kill", "decode"),
+    ("redis", "kill", "prefill"),
+]
+
+
+async def survive(cluster, faults):
+    rng, numbers = random.Random(SEED), itertools.count()
+    for target, kind, stage in faults:
+        requests = [draw_request(rng, next(numbers)) for _ in range(STREAMS_A_FAULT)]
+        for request in requests:
+            request["resumable"] |= target == "gateway"
+        # Another tenant runs them first, and leaves nothing in the caches that the second run could use.
+        async with cluster.client(OTHER_KEY) as client:
+            calm = await asyncio.gather(*(answer(client, r | {"resumable": False}) for r in requests))
+        cluster.arm(stage)
+        async with cluster.client() as client:
+            streams = asyncio.gather(*(answer(client, request) for request in requests))
+            async with cluster.fault(target, kind):
+                assert not streams.done()
+                assert await streams == calm, f"{kind} {target} at {stage}"
+    await cluster.wait_until_idle()
+    assert "Traceback" not in cluster.log
+    assert not any(secret in cluster.log for secret in (*WORDS[:5], OTHER_KEY))
+    print(
+        f"{next(numbers)} streams, {len(faults)} faults, {cluster.log.count('Trying request')} new attempts."
+    )
+
+
+async def test_some_faults(checkpoint, tmp_path):
+    async with Cluster(checkpoint("idefics3"), tmp_path, SPARES, toy=True, **SMALL) as cluster:
+        await survive(cluster, SOME_FAULTS)
+
+
+@pytest.mark.long
+@pytest.mark.timeout(1800)
+async def test_every_fault_on_a_hybrid_model_that_sees(checkpoint, tmp_path):
+    faults = random.Random(SEED).sample(EVERY_FAULT, len(EVERY_FAULT))
+    settings = SMALL | {"cache_dir": tmp_path, "threads": 1, "max_model_len": 4096}
+    async with Cluster(checkpoint("kimi_k31"), tmp_path, SPARES, step_seconds=0.002, **settings) as cluster:
+        await survive(cluster, faults)
+
+
+async def test_a_drain_moves_state_and_a_request_that_kills_workers_is_set_aside(checkpoint, tmp_path):
+    async def tokens(client, seed, count):
+        prompt = random.Random(seed).choices(range(8, 250), k=100)
+        reply = await client.generate(prompt, max_tokens=count, ignore_eos=True, seed=0)
+        assert reply.token_ids == expected_reply(prompt, count, slots=True)
+
+    roles = {"gateway": 1, "decode": 2}
+    async with Cluster(checkpoint("llama"), tmp_path, roles, toy=True) as cluster, cluster.client() as client:
+        cluster.arm("decode")
+        streams = asyncio.gather(*(tokens(client, seed, 150) for seed in range(6)))
+        async with cluster.fault("decode", "drain"):
+            await streams
+            [heir] = [e for e in await cluster.status() if e["role"] == "decode" and e["state"] == "ready"]
+        # It computed only its own three prompts, and was given the other replies with all their state.
+        assert (heir["prefilled_tokens"], "Trying request" in cluster.log) == (300, False)
+        assert heir["kv_bytes_received"] > 3 * 120 * 8
+
+        bystanders = asyncio.gather(*(tokens(client, seed, 300) for seed in range(4)))
+        poison = asyncio.ensure_future(client.generate(POISON, max_tokens=9))
+        while not (poison.done() and bystanders.done()):
+            await asyncio.sleep(0.3)
+            if all(worker.process.poll() is not None for worker in cluster.of("decode")):
+                await cluster.replace_the_dead()  # Until then, requests wait for a worker.
+        await bystanders
+        with pytest.raises(daybreak.UnavailableError, match=r"failed .* set aside"):
+            await poison
+        with pytest.raises(daybreak.InvalidRequestError, match="request_set_aside"):
+            await client.generate(POISON, max_tokens=9)
+        assert cluster.log.count("is ready; its peers") <= 1 + 3 + 4

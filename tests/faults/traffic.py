@@ -1,0 +1,51 @@
+"""Seeded requests of every kind, and what must be the same in any two answers to one."""
+
+import io
+
+from PIL import Image
+
+import daybreak
+
+WORDS = ("dawn", "river", "stone", "über", "日本", "cloud", "field", "lamp", "42", "north")
+
+
+def words(rng, count):
+    return " ".join(rng.choices(WORDS, k=count))
+
+
+def picture(rng):
+    file = io.BytesIO()
+    Image.frombytes("RGB", (4, 4), rng.randbytes(48)).resize((56, 56)).save(file, "PNG")
+    return daybreak.Image(file.getvalue())
+
+
+def draw_request(rng, number):
+    """Arguments of `chat`. Neighbouring numbers differ in kind, so any few cover them all."""
+    request = {
+        "messages": words(rng, rng.randint(20, 50)),
+        "images": [picture(rng)] if number % 3 == 0 else [],
+        "max_tokens": rng.randint(60, 100),
+        "ignore_eos": True,
+        "temperature": 0,
+        "logprobs": 1,
+        "seed": rng.getrandbits(40),
+        "n": 2 if number % 5 == 4 else 1,
+        "priority": rng.randrange(2),
+        "resumable": rng.random() < 0.5,
+    }
+    if number % 2:
+        request |= {"temperature": 0.9, "top_p": 0.95, "presence_penalty": 0.3}
+    if number % 7 == 6:
+        request["prompt_logprobs"] = 0
+    return request
+
+
+async def answer(client, request):
+    """Each choice's text, tokens and log-probabilities, and the counts. No delta may skip or repeat."""
+    deltas, lengths = [], [0] * request["n"]
+    async for delta in client.chat_stream(**request):
+        assert delta.offset == lengths[delta.index]
+        lengths[delta.index] += len(delta.token_ids)
+        deltas.append(delta)
+    reply = daybreak.replies.join_deltas(deltas)
+    return reply.choices, reply.usage.prompt_tokens, reply.usage.completion_tokens
