@@ -1,11 +1,11 @@
 """The operators that models compute with, and the choice among their implementations."""
 
 import importlib
-import os
 
 import torch
 
 from engine.backends.reference import Backend
+from engine.backends.triton.device import find_gpu, is_interpreted, open_triton
 from mesh.errors import SetupError
 from mesh.settings import BackendName, Settings
 
@@ -21,18 +21,13 @@ def backend_name(settings: Settings) -> BackendName:
 def open_backend(settings: Settings) -> Backend:
     """Never on another device than the one asked for."""
     name, device = backend_name(settings), settings.device
-    # Triton reads this variable in the same way.
-    interpreted = os.environ.get("TRITON_INTERPRET", "").lower() in ("1", "true", "on", "yes", "y")
-    if name == "triton" and interpreted:
+    if name == "triton" and is_interpreted():
         if device not in ("auto", "cpu"):
             raise SetupError(
                 f"TRITON_INTERPRET would run the kernels on the CPU, not on --device {device}. Unset it."
             )
-        device = "cpu"
     elif name != "reference" and device != "auto" and FASTEST[device] != name:
         raise SetupError(f"The {name} back end cannot run on --device {device}. Leave one of the two out.")
-    elif name == "triton":
-        device = "cuda"
 
     if name == "cpu":
         from engine.backends.cpu.backend import CpuBackend
@@ -46,7 +41,6 @@ def open_backend(settings: Settings) -> Backend:
         except ModuleNotFoundError as error:
             raise SetupError(f"The Ascend back end lacks {error.name}. Use --device cpu.") from error
         return ascend if name == "ascend" else Backend(ascend.device)
-    if device == "cuda" and not torch.cuda.is_available():
-        cause = "no GPU or driver was found" if torch.version.cuda else "this torch was built without CUDA"
-        raise SetupError(f"Cannot use --device cuda: {cause}. Mend that, or use --device cpu.")
-    return Backend(torch.device("cuda" if device == "cuda" else "cpu"))
+    if name == "triton":
+        return open_triton()
+    return Backend(find_gpu() if device == "cuda" else torch.device("cpu"))

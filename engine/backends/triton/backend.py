@@ -1,0 +1,200 @@
+"""The operators, as Triton kernels. Where torch needs only one kernel of its own, that is used."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from engine.accelerator import Accelerator
+from engine.backends.reference import Backend, PackedMatrices
+from engine.backends.triton import weights
+from engine.backends.triton.graphs import Graphs
+from engine.backends.triton.kernels import (
+    activations,
+    attention,
+    delta_rule,
+    matmul,
+    residuals,
+    select,
+    state,
+)
+from engine.backends.triton.kernels import routing as router
+from engine.backends.triton.kernels.activations import Rounded, Rounding
+from engine.backends.triton.kernels.common import Card, as_rows
+from engine.backends.triton.weights import Weight
+from engine.batch import Batch
+from engine.device_pools import DevicePools
+from engine.numerics import Numerics
+from engine.pools import Pools
+from families.layers import Gating, Routing
+from families.state import StateLayout
+from quant.schemes import QuantizedMatrix
+
+# For these the reference is as good: a few of torch's kernels with no wait, once or twice in a step.
+LEFT_TO_TORCH = ("take_rows", "put_rows", "copy", "scale", "activate", "rotary_angles")
+
+
+class TritonBackend(Backend):
+    name = "triton"
+    packing_version = 1
+
+    def __init__(self, device: torch.device, card: Card, accelerator: Accelerator | None = None) -> None:
+        super().__init__(device, accelerator)
+        self._card = card
+        self._graphs = Graphs(self.accelerator) if self.accelerator else None
+        self.pads_steps = self._graphs is not None
+        self._attention_dtype = torch.bfloat16
+        self._last_norm: tuple[Tensor, Rounding, Rounded] | None = None
+
+    def __str__(self) -> str:
+        is_real = self.device.type == "cuda"
+        place = f"on {torch.cuda.get_device_name(self.device)}" if is_real else "in Triton's interpreter"
+        return f"{super().__str__()} {place}"
+
+    @property
+    def fallbacks(self) -> list[str]:
+        slower = [name for name in super().fallbacks if name not in LEFT_TO_TORCH]
+        cause = self._graphs and self._graphs.eager_cause
+        return [*slower, f"record ({cause})"] if cause else slower
+
+    def prepare(self, numerics: Numerics) -> None:
+        self._attention_dtype = numerics.kv_dtype
+
+    def pools(self, layout: StateLayout, dtype: torch.dtype, pages: int, slots: int) -> Pools:
+        """The interpreter gets a GPU's layout too."""
+        return DevicePools(layout, dtype, pages, slots, self.page_tokens, self.device, self.accelerator)
+
+    def pack(self, matrix: Tensor | QuantizedMatrix, gated: bool) -> dict[str, Tensor]:
+        return weights.pack(matrix)
+
+    def bind(self, packed: PackedMatrices) -> Weight:
+        return weights.bind(packed, self.device)
+
+    def record(self, step: Callable[[], None]) -> Callable[[], None]:
+        return self._graphs.record(step) if self._graphs else super().record(step)
+
+    def add(self, x: Tensor, y: Tensor, y_factor: float = 1.0) -> Tensor:
+        return torch.add(x, y, alpha=y_factor)
+
+    def rms_norm(self, x: Tensor, weight: Tensor | None, eps: float) -> Tensor:
+        return activations.normalize(x, weight, None, eps)[1]
+
+    def layer_norm(self, x: Tensor, weight: Tensor, bias: Tensor, eps: float) -> Tensor:
+        return activations.normalize(x, weight, bias, eps)[1]
+
+    def add_norm(
+        self,
+        x: Tensor,
+        y: Tensor,
+        y_factor: float,
+        weight: Tensor,
+        bias: Tensor | None,
+        eps: float,
+        reader: Any = None,
+    ) -> tuple[Tensor, Tensor]:
+        rounding = reader.rounding if isinstance(reader, Weight) else None
+        total, norm, rounded = activations.normalize(x, weight, bias, eps, y, y_factor, rounding)
+        self._last_norm = (norm, rounding, rounded) if rounding and rounded else None
+        return total, norm
+
+    def glu(self, gate: Tensor, up: Tensor, gating: Gating) -> Tensor:
+        return activations.glu(gate, up, gating)
+
+    def linear(self, x: Tensor, weight: Weight, bias: Tensor | None = None) -> Tensor:
+        return matmul.multiply(self._rounded(x, weight), weight, bias, self._card)
+
+    def route(self, logits: Tensor, routing: Routing, bias: Tensor | None = None) -> tuple[Tensor, Tensor]:
+        return router.route(logits, routing, bias)
+
+    def experts(
+        self, x: Tensor, shares: Tensor, chosen: Tensor, gate_up: Weight, down: Weight, gating: Gating
+    ) -> Tensor:
+        shares, chosen, pairs = shares.contiguous(), chosen.contiguous(), chosen.numel()
+        groups = router.group_by_expert(chosen, gate_up.matrices)
+        both = matmul.multiply_grouped(self._rounded(x, gate_up), gate_up, groups, pairs, self._card)
+        gate, up = both.chunk(2, dim=1)
+        inner = activations.round_inputs(gate, down.rounding, up, gating, chosen)
+        return router.add_up(matmul.multiply_grouped(inner, down, groups, pairs, self._card), shares, chosen)
+
+    def rotate(self, x: Tensor, angles: Tensor, neighbours: bool = False) -> None:
+        state.rotate(x, angles, neighbours)
+
+    def store(self, x: Tensor, pages: Tensor, batch: Batch) -> None:
+        state.store(x, pages, batch)
+
+    def store_pooled(
+        self, keys: Tensor, gates: Tensor, gate_bias: Tensor, open_pools: Tensor, pages: Tensor, batch: Batch
+    ) -> None:
+        state.store_pooled(keys, gates, gate_bias, open_pools, pages, batch)
+
+    def paged_attention(
+        self, queries: Tensor, keys: Tensor, values: Tensor, batch: Batch, scale: float
+    ) -> Tensor:
+        by_head = queries.unflatten(1, (-1, keys.shape[3]))
+        return attention.attend(by_head, None, keys, values, None, batch, None, scale, self._card)
+
+    def full_attention(
+        self, queries: Tensor, keys: Tensor, values: Tensor, head_size: int, scale: float
+    ) -> Tensor:
+        """Torch's FlashAttention, which takes only 16 bits."""
+        q, k, v = (
+            x.to(self._attention_dtype).view(1, len(x), -1, head_size).transpose(1, 2)
+            for x in (queries, keys, values)
+        )
+        return F.scaled_dot_product_attention(q, k, v, scale=scale)[0].transpose(0, 1).flatten(1).float()
+
+    def select(self, queries: Tensor, head_weights: Tensor, keys: Tensor, batch: Batch, count: int) -> Tensor:
+        pool = self.page_tokens // keys.shape[2]
+        return select.select(queries, head_weights, keys, batch, count, pool, self._card)
+
+    def latent_attention(
+        self,
+        queries: Tensor,
+        extra_queries: Tensor | None,
+        latents: Tensor,
+        extra_keys: Tensor | None,
+        batch: Batch,
+        selection: Tensor | None,
+        scale: float,
+    ) -> Tensor:
+        return attention.attend(
+            queries, extra_queries, latents, None, extra_keys, batch, selection, scale, self._card
+        )
+
+    def convolve(self, x: Tensor, taps: Tensor, history: Tensor, batch: Batch) -> Tensor:
+        return state.convolve(x, taps, history, batch)
+
+    def delta_rule(
+        self,
+        queries: Tensor,
+        keys: Tensor,
+        values: Tensor,
+        decay_logits: Tensor,
+        strength_logits: Tensor,
+        log_rates: Tensor,
+        decay_bias: Tensor,
+        decay_bound: float | None,
+        state: Tensor,
+        batch: Batch,
+    ) -> Tensor:
+        gates = delta_rule.Gates(as_rows(decay_logits), as_rows(strength_logits), log_rates, decay_bias)
+        return delta_rule.delta_rule(queries, keys, values, gates, decay_bound, state, batch)
+
+    def combine(self, parts: Sequence[Tensor], weights: Tensor) -> Tensor:
+        return residuals.combine(parts, weights)
+
+    def depth_weights(self, parts: Sequence[Tensor], norm: Tensor, query: Tensor, eps: float) -> Tensor:
+        return residuals.depth_weights(parts, norm, query, eps)
+
+    def stream_weights(
+        self, logits: Tensor, scales: Tensor, bias: Tensor, streams: int, iterations: int, eps: float
+    ) -> Tensor:
+        return residuals.stream_weights(logits, scales, bias, streams, iterations, eps)
+
+    def _rounded(self, x: Tensor, weight: Weight) -> Rounded:
+        """`add_norm` may have done it already."""
+        if self._last_norm and self._last_norm[0] is x and self._last_norm[1] == weight.rounding:
+            return self._last_norm[2]
+        return activations.round_inputs(x, weight.rounding)

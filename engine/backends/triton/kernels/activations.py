@@ -1,0 +1,198 @@
+"""Norms, gates, and the rounding of a matmul's input, which can follow either in the same kernel."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from engine.backends.triton.kernels.common import as_rows, cdiv, empty, kernel, narrow, row_tile
+from families.layers import Gating
+
+# Inputs are padded with zeros to a multiple of this, so that a matmul's loop needs no mask.
+INPUT_BLOCK = 128
+
+
+@dataclass(frozen=True)
+class Rounding:
+    """How a matrix wants its input: rotated, scaled so that each row peaks at `peak`, and narrowed."""
+
+    dtype: torch.dtype
+    peak: float
+    whole: bool = False  # Rounded to integers, whatever the type.
+    rotation: int = 0
+    planes: int = 1  # A second one holds what the first lost.
+
+    @property
+    def levels(self) -> int:
+        return self.rotation.bit_length() - 1
+
+
+class Rounded(NamedTuple):
+    codes: Tensor  # [rows, planes, padded width]
+    scales: Tensor  # [rows]
+
+
+def padded_inputs(width: int) -> int:
+    return cdiv(width, INPUT_BLOCK) * INPUT_BLOCK
+
+
+def _allocate(x: Tensor, vectors: int, rounding: Rounding) -> Rounded:
+    codes = empty(x, vectors, rounding.planes, padded_inputs(x.shape[-1]), dtype=rounding.dtype)
+    return Rounded(codes, empty(x, vectors))
+
+
+@triton.jit
+def _hadamard(x, LEVELS: tl.constexpr):
+    """`quant.rounding.rotate` as butterflies. Written as sums, they become shuffles within a warp."""
+    ROWS: tl.constexpr = x.shape[0]
+    COLUMNS: tl.constexpr = x.shape[1]
+    second = tl.arange(0, 2)[None, :, None] == 1
+    for level in tl.static_range(LEVELS):
+        pairs = tl.reshape(x, (ROWS * COLUMNS >> (level + 1), 2, 1 << level))
+        sums = tl.sum(pairs, 1, keep_dims=True)
+        x = tl.reshape(tl.where(second, sums - 2 * pairs, sums), (ROWS, COLUMNS))
+    return x * (1 << LEVELS) ** -0.5
+
+
+@triton.jit
+def _store_rounded(x, out, vector, is_row, PADDED: tl.constexpr, HOW: tl.constexpr):
+    """`x` is zero past its width."""
+    PLANES: tl.constexpr = HOW.planes
+    if HOW.rotation:
+        x = _hadamard(x, HOW.levels)
+    peak = tl.maximum(tl.max(tl.abs(x), 1, keep_dims=True), 1e-30)
+    tl.store(out.scales + vector, peak / HOW.peak, is_row)
+    x *= HOW.peak / peak
+    if HOW.whole:
+        x = (x + 12582912.0) - 12582912.0  # At 1.5 * 2^23, float32 has no fraction.
+    column = tl.arange(0, x.shape[1])[None, :]
+    for plane in tl.static_range(PLANES):
+        codes = narrow(x, out.codes.dtype.element_ty)
+        tl.store(out.codes + (vector * PLANES + plane) * PADDED + column, codes, is_row & (column < PADDED))
+        x -= codes.to(tl.float32)
+
+
+@triton.jit
+def _sigmoid(x):
+    return 1 / (1 + tl.exp(tl.minimum(-x, 80.0)))
+
+
+@triton.jit
+def _gate(gate, up, GATING: tl.constexpr):
+    A: tl.constexpr = GATING.gate_limit
+    C: tl.constexpr = GATING.up_limit
+    if GATING.activation == "situ":  # tanh(x) is 2 sigmoid(2x) - 1.
+        gate = A * (2 * _sigmoid(gate * (2 / A)) - 1) * _sigmoid(gate)
+        up = C * (2 * _sigmoid(up * (2 / C)) - 1)
+    else:
+        gate, up = tl.minimum(gate, A), tl.minimum(tl.maximum(up, -C), C)
+        if GATING.activation == "silu":
+            gate *= _sigmoid(gate)
+        elif GATING.activation == "sigmoid":
+            gate = _sigmoid(gate)
+        elif GATING.activation == "gelu":
+            gate *= 0.5 + 0.5 * tl.erf(gate * 0.7071067811865476)
+        else:
+            tl.static_assert(GATING.activation == "gelu_tanh")
+            gate *= _sigmoid(1.5957691216057308 * (gate + 0.044715 * gate * gate * gate))
+    return gate * up
+
+
+@kernel
+def _glu(gate, up, out, rows, width, GATING: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr):
+    row = (tl.program_id(0) * ROWS + tl.arange(0, ROWS)).to(tl.int64)[:, None]
+    column = (tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS))[None, :]
+    inside = (row < rows) & (column < width)
+    gates = tl.load(gate.data + row * gate.row + column, inside, 0.0)
+    ups = tl.load(up.data + row * up.row + column, inside, 0.0)
+    tl.store(out + row * width + column, _gate(gates, ups, GATING), inside)
+
+
+def glu(gate: Tensor, up: Tensor, gating: Gating) -> Tensor:
+    (rows, width), out = gate.shape, empty(gate, *gate.shape)
+    tile_rows, columns, _ = row_tile(min(width, 1024))
+    grid = cdiv(rows, tile_rows), cdiv(width, columns)
+    _glu[grid](as_rows(gate), as_rows(up), out, rows, width, gating, tile_rows, columns)
+    return out
+
+
+@kernel
+def _round(
+    x, up, chosen, out, vectors, heads, width,
+    GATING: tl.constexpr, HOW: tl.constexpr, PADDED: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
+):  # fmt: skip
+    vector = (tl.program_id(0) * ROWS + tl.arange(0, ROWS)).to(tl.int64)[:, None]
+    column = tl.arange(0, COLUMNS)[None, :]
+    is_row = vector < vectors
+    if chosen is not None:
+        is_row &= tl.load(chosen + vector, is_row, -1) >= 0
+    inside = is_row & (column < width)
+    values = tl.load(x.data + vector // heads * x.row + vector % heads * x.head + column, inside, 0.0)
+    if up is not None:
+        values = _gate(values, tl.load(up.data + vector * up.row + column, inside, 0.0), GATING)
+    _store_rounded(values, out, vector, is_row, PADDED, HOW)
+
+
+def round_inputs(
+    x: Tensor,
+    rounding: Rounding,
+    up: Tensor | None = None,
+    gating: Gating | None = None,
+    chosen: Tensor | None = None,
+) -> Rounded:
+    """Each head counts as a row. With `up`, `x` is its gate. Rows whose `chosen` is -1 are skipped."""
+    vectors, width, padded = x.shape[:-1].numel(), x.shape[-1], padded_inputs(x.shape[-1])
+    out, (rows, columns, warps) = _allocate(x, vectors, rounding), row_tile(padded)
+    _round[(cdiv(vectors, rows),)](
+        as_rows(x), None if up is None else as_rows(up), chosen, out, vectors, vectors // len(x), width,
+        gating, rounding, padded, rows, columns, num_warps=warps,
+    )  # fmt: skip
+    return out
+
+
+@kernel
+def _normalize(
+    x, y, y_factor, total, weight, bias, eps, out, rounded, vectors, heads, width,
+    HOW: tl.constexpr, PADDED: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
+):  # fmt: skip
+    vector = (tl.program_id(0) * ROWS + tl.arange(0, ROWS)).to(tl.int64)[:, None]
+    column = tl.arange(0, COLUMNS)[None, :]
+    inside, place = (vector < vectors) & (column < width), vector * width + column
+    values = tl.load(x.data + vector // heads * x.row + vector % heads * x.head + column, inside, 0.0)
+    if y is not None:
+        values += y_factor * tl.load(y.data + vector * y.row + column, inside, 0.0)
+        tl.store(total + place, values, inside)
+    if bias is not None:
+        values = tl.where(inside, values - tl.sum(values, 1, keep_dims=True) / width, 0.0)
+    values *= tl.rsqrt(tl.sum(values * values, 1, keep_dims=True) / width + eps)
+    if weight is not None:
+        values *= tl.load(weight + column, column < width, 0.0)
+    if bias is not None:
+        values += tl.load(bias + column, column < width, 0.0)
+    tl.store(out + place, values, inside)
+    if rounded is not None:
+        _store_rounded(values, rounded, vector, vector < vectors, PADDED, HOW)
+
+
+def normalize(
+    x: Tensor,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    eps: float,
+    y: Tensor | None = None,
+    y_factor: float = 1.0,
+    rounding: Rounding | None = None,
+) -> tuple[Tensor, Tensor, Rounded | None]:
+    """x + y * y_factor, its norm (a layer norm if there is a bias), and that norm rounded."""
+    vectors, width = x.shape[:-1].numel(), x.shape[-1]
+    total, out = x if y is None else empty(x, *x.shape), empty(x, len(x), x.shape[1:].numel())
+    rounded, padded = (_allocate(x, vectors, rounding), padded_inputs(width)) if rounding else (None, 0)
+    rows, columns, warps = row_tile(padded or width)
+    _normalize[(cdiv(vectors, rows),)](
+        as_rows(x), None if y is None else as_rows(y), float(y_factor), total, weight, bias, float(eps), out,
+        rounded, vectors, vectors // len(x), width, rounding, padded, rows, columns, num_warps=warps,
+    )  # fmt: skip
+    return total, out, rounded

@@ -1,0 +1,172 @@
+"""Attention over pages: grouped-query, latent, and latent over a list of positions, in one kernel.
+
+A tile's rows are some tokens times the heads that share a key, so each key is read once for them all.
+When there are too few tiles to fill the card, as in decode, each one's context is split as well.
+"""
+
+import math
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from engine.backends.triton.kernels.common import (
+    TILE_VALUES,
+    Card,
+    as_pages,
+    as_rows,
+    as_step,
+    cdiv,
+    count_tiles,
+    dot,
+    empty,
+    kernel,
+    locate,
+    narrow,
+    power_of_two,
+)
+from engine.batch import Batch
+
+LEAST_SPLIT = tl.constexpr(128)  # Keys. It is a multiple of every tile's.
+MOST_SPLITS = 64
+NOTHING = tl.constexpr(-1e30)  # The peak score of a row that has seen no key. Infinity would give NaN.
+
+
+@triton.jit
+def load_queries(x, row, head, is_row, DTYPE: tl.constexpr, WIDTH: tl.constexpr, COLUMNS: tl.constexpr):
+    channel = tl.arange(0, COLUMNS)[None, :]
+    at = x.data + (row * x.row + head * x.head)[:, None] + channel
+    return narrow(tl.load(at, is_row[:, None] & (channel < WIDTH), 0.0), DTYPE)
+
+
+@triton.jit
+def load_entries(pages, page, head, entry, is_entry, WIDTH: tl.constexpr, COLUMNS: tl.constexpr):
+    channel = tl.arange(0, COLUMNS)[None, :]
+    at = pages.data + (page * pages.page + head * pages.head + entry * pages.entry)[:, None]
+    return tl.load(at + channel * pages.channel, is_entry[:, None] & (channel < WIDTH), 0.0)
+
+
+@kernel
+def _attend(
+    queries, extra_queries, keys, values, extra_keys, selection, listed, step, sequences, out, log_totals,
+    scale, splits, heads,
+    GROUP: tl.constexpr, PAGE: tl.constexpr, WIDTHS: tl.constexpr, COLUMNS: tl.constexpr,
+    ROWS: tl.constexpr, TOKENS: tl.constexpr, HEADS: tl.constexpr, KEYS: tl.constexpr,
+):  # fmt: skip
+    """WIDTHS are those of a key, a value and an extra key, and COLUMNS the same padded."""
+    sequence, _, first_row, end = locate(step, sequences, tl.program_id(0), TOKENS)
+    if first_row >= end:
+        return
+    BLOCKS: tl.constexpr = (GROUP + HEADS - 1) // HEADS
+    key_head, split = (tl.program_id(1) // BLOCKS).to(tl.int64), tl.program_id(2)
+    token = tl.arange(0, ROWS) // HEADS
+    member = tl.program_id(1) % BLOCKS * HEADS + tl.arange(0, ROWS) % HEADS
+    row, head = (first_row + token).to(tl.int64), key_head * GROUP + member
+    is_row = (token < TOKENS) & (row < end) & (member < GROUP)
+    DTYPE: tl.constexpr = keys.data.dtype.element_ty
+    q = load_queries(queries, row, head, is_row, DTYPE, WIDTHS[0], COLUMNS[0])
+    if extra_keys is not None:
+        extra_q = load_queries(extra_queries, row, head, is_row, DTYPE, WIDTHS[2], COLUMNS[2])
+
+    first_position = tl.load(step.positions + first_row)
+    length = first_position + tl.minimum(end - first_row, TOKENS)
+    if selection is not None:
+        length = tl.minimum(length, listed)
+    span = (length + splits * LEAST_SPLIT - 1) // (splits * LEAST_SPLIT) * LEAST_SPLIT
+    peak, total = tl.full((ROWS,), NOTHING, tl.float32), tl.full((ROWS,), 0, tl.float32)
+    mixed = tl.full((ROWS, COLUMNS[1]), 0, tl.float32)
+    for first in range(split * span, tl.minimum((split + 1) * span, length), KEYS):
+        position = first + tl.arange(0, KEYS)
+        is_key = position < length
+        if selection is not None:
+            position = tl.load(selection + first_row.to(tl.int64) * listed + position, is_key, -1)
+            is_key = position >= 0
+        page = tl.load(step.table + sequence * step.table_row + position // PAGE, is_key, 0).to(tl.int64)
+        k = load_entries(keys, page, key_head, position % PAGE, is_key, WIDTHS[0], COLUMNS[0])
+        scores = dot(q, tl.trans(k))
+        if extra_keys is not None:
+            extra_k = load_entries(extra_keys, page, 0, position % PAGE, is_key, WIDTHS[2], COLUMNS[2])
+            scores = dot(extra_q, tl.trans(extra_k), scores)
+        is_seen = is_key[None, :] & (position[None, :] <= first_position + token[:, None])
+        scores = tl.where(is_seen, scores * scale, -float("inf"))
+        new_peak = tl.maximum(peak, tl.max(scores, 1))
+        weights, fade = tl.exp2(scores - new_peak[:, None]), tl.exp2(peak - new_peak)
+        if values is None:
+            v = k
+        else:
+            v = load_entries(values, page, key_head, position % PAGE, is_key, WIDTHS[1], COLUMNS[1])
+        mixed = dot(narrow(weights, DTYPE), v, mixed * fade[:, None])
+        peak, total = new_peak, total * fade + tl.sum(weights, 1)
+
+    part, channel = (row * heads + head) * splits + split, tl.arange(0, COLUMNS[1])[None, :]
+    total = tl.maximum(total, 1.0)  # The peak alone weighs 1, so this changes only an empty sum.
+    if log_totals is not None:
+        tl.store(log_totals + part, peak + tl.log2(total), is_row)
+        is_row &= peak != NOTHING
+    inside = is_row[:, None] & (channel < WIDTHS[1])
+    tl.store(out + part[:, None] * WIDTHS[1] + channel, mixed / total[:, None], inside)
+
+
+@kernel
+def _merge(
+    parts, log_totals, out, vectors, splits, width,
+    ROWS: tl.constexpr, SPLITS: tl.constexpr, COLUMNS: tl.constexpr,
+):  # fmt: skip
+    vector = (tl.program_id(0) * ROWS + tl.arange(0, ROWS)).to(tl.int64)[:, None, None]
+    split = tl.arange(0, SPLITS)[None, :, None]
+    column = (tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS))[None, None, :]
+    logs = tl.load(log_totals + vector * splits + split, (vector < vectors) & (split < splits), NOTHING)
+    weights = tl.exp2(logs - tl.max(logs, 1, keep_dims=True))
+    values = tl.load(
+        parts + (vector * splits + split) * width + column, (logs != NOTHING) & (column < width), 0.0
+    )
+    mixed = tl.sum(weights * values, 1, keep_dims=True) / tl.sum(weights, 1, keep_dims=True)
+    tl.store(out + vector * width + column, mixed, (vector < vectors) & (column < width))
+
+
+def attend(
+    queries: Tensor, extra_queries: Tensor | None, keys: Tensor, values: Tensor | None,
+    extra_keys: Tensor | None, batch: Batch, selection: Tensor | None, scale: float, card: Card,
+) -> Tensor:  # fmt: skip
+    """Queries are [rows, heads, width]. Without `values`, the keys serve as them."""
+    (rows, heads, width), (_, key_heads, page, _), sequences = queries.shape, keys.shape, len(batch.slots)
+    widths = (
+        width,
+        width if values is None else values.shape[3],
+        0 if extra_keys is None else extra_keys.shape[3],
+    )
+    columns, group = tuple(power_of_two(width, 16) for width in widths), heads // key_heads
+
+    # The accumulator, rows by a value's width, has to stay in registers.
+    is_wide, is_float32 = columns[1] > 256, keys.dtype == torch.float32
+    most_rows = (32 if is_wide else 64) // (1 + is_float32)
+    tile_heads = min(power_of_two(group), most_rows)
+    tokens = 1 if selection is not None or rows == sequences else most_rows // tile_heads
+    tile_rows, tile_keys = max(16, tokens * tile_heads), (64 if columns[1] <= 128 else 32) // (1 + is_float32)
+    key_bytes = keys.itemsize * (columns[0] + (widths[2] if values is None else columns[1]))
+    # Triton shares its stages among the loads in a chain: a listed position, its page, and its key.
+    buffers = card.stages(tile_keys * key_bytes, (2 * tile_rows + tile_keys) * key_bytes, most=2)
+    stages = 1 + buffers * (2 if selection is None else 3)
+
+    tiles, blocks = count_tiles(batch, tokens), key_heads * cdiv(group, tile_heads)
+    longest = batch.page_table.shape[1] * page if selection is None else selection.shape[1]
+    splits = card.splits(tiles * blocks, min(MOST_SPLITS, cdiv(longest, LEAST_SPLIT.value)))
+    out, vectors = empty(queries, rows, heads * widths[1]), rows * heads
+    parts, log_totals = out, None
+    if splits > 1:
+        parts, log_totals = empty(out, vectors, splits, widths[1]), empty(out, vectors, splits)
+    _attend[tiles, blocks, splits](
+        as_rows(queries), None if extra_queries is None else as_rows(extra_queries), as_pages(keys),
+        None if values is None else as_pages(values), None if extra_keys is None else as_pages(extra_keys),
+        None if selection is None else selection.contiguous(), 0 if selection is None else longest,
+        as_step(batch), sequences, parts, log_totals, scale * math.log2(math.e), splits, heads,
+        group, page, widths, columns, tile_rows, tokens, tile_heads, tile_keys,
+        num_warps=8 if is_wide else 4, num_stages=stages,
+    )  # fmt: skip
+    if splits > 1:
+        padded, across = (8 if splits <= 8 else MOST_SPLITS), min(columns[1], 64)
+        down = max(1, TILE_VALUES // (padded * across))
+        grid = cdiv(vectors, down), cdiv(widths[1], across)
+        _merge[grid](parts, log_totals, out, vectors, splits, widths[1], down, padded, across)
+    return out

@@ -1,0 +1,183 @@
+"""Rotary positions, and the operators that write pages or keep a few past tokens in a slot.
+
+Only a sequence's first tile reads its slot, so that tile also renews it, behind a barrier.
+"""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from engine.backends.triton.kernels.common import (
+    as_pages,
+    as_rows,
+    as_step,
+    cdiv,
+    count_tiles,
+    empty,
+    kernel,
+    locate,
+    narrow,
+    power_of_two,
+    row_tile,
+)
+from engine.batch import Batch
+from kvstore.keys import BLOCK_TOKENS
+
+TILE_TOKENS = 16
+
+
+@kernel
+def _rotate(
+    x, angles, vectors, heads, pairs, NEIGHBOURS: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr
+):
+    vector = (tl.program_id(0) * ROWS + tl.arange(0, ROWS)).to(tl.int64)[:, None]
+    pair, row = tl.arange(0, COLUMNS)[None, :], vector // heads
+    inside = (vector < vectors) & (pair < pairs)
+    cos = tl.load(angles.data + row * angles.row + pair, inside, 0.0)
+    sin = tl.load(angles.data + row * angles.row + pairs + pair, inside, 0.0)
+    first_at = x.data + row * x.row + vector % heads * x.head + pair * (2 if NEIGHBOURS else 1)
+    second_at = first_at + (1 if NEIGHBOURS else pairs)
+    first, second = tl.load(first_at, inside, 0.0), tl.load(second_at, inside, 0.0)
+    tl.debug_barrier()  # Several threads may hold one value, and all must read before one writes.
+    tl.store(first_at, first * cos - second * sin, inside)
+    tl.store(second_at, second * cos + first * sin, inside)
+
+
+def rotate(x: Tensor, angles: Tensor, neighbours: bool) -> None:
+    assert x.stride(2) == 1, "A copy would be turned."
+    vectors, pairs = x.shape[:2].numel(), angles.shape[1] // 2
+    rows, columns, _ = row_tile(pairs, most=16)
+    _rotate[(cdiv(vectors, rows),)](
+        as_rows(x), as_rows(angles), vectors, x.shape[1], pairs, neighbours, rows, columns
+    )
+
+
+@triton.jit
+def _write(pages, step, sequence, entry, is_entry, head, channel, is_channel, x, limit, PAGE: tl.constexpr):
+    page = tl.load(step.table + sequence * step.table_row + entry // PAGE, is_entry, 0).to(tl.int64)
+    at = pages.data + page * pages.page + entry % PAGE * pages.entry + head * pages.head
+    stored = narrow(tl.minimum(tl.maximum(x, -limit), limit), pages.data.dtype.element_ty)
+    tl.store(at + channel * pages.channel, stored, is_entry & is_channel)
+
+
+@kernel
+def _store(
+    x, pages, step, sequences, limit, heads,
+    WIDTH: tl.constexpr, PAGE: tl.constexpr, TOKENS: tl.constexpr, COLUMNS: tl.constexpr,
+):  # fmt: skip
+    sequence, _, first_row, end = locate(step, sequences, tl.program_id(0), TOKENS)
+    row = (first_row + tl.arange(0, TOKENS)).to(tl.int64)[:, None]
+    column = (tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS))[None, :]
+    is_row, is_column = row < end, column < heads * WIDTH
+    values = tl.load(x.data + row * x.row + column, is_row & is_column, 0.0)
+    position = tl.load(step.positions + row, is_row, 0)
+    _write(
+        pages,
+        step,
+        sequence,
+        position,
+        is_row,
+        column // WIDTH,
+        column % WIDTH,
+        is_column,
+        values,
+        limit,
+        PAGE,
+    )
+
+
+def store(x: Tensor, pages: Tensor, batch: Batch) -> None:
+    (_, heads, page, width), (tokens, columns) = pages.shape, _tile(x, batch)
+    _store[count_tiles(batch, tokens), cdiv(x.shape[1], columns)](
+        as_rows(x), as_pages(pages), as_step(batch), len(batch.slots), torch.finfo(pages.dtype).max, heads,
+        width, page, tokens, columns,
+    )  # fmt: skip
+
+
+def _tile(x: Tensor, batch: Batch) -> tuple[int, int]:
+    tokens, columns = (1, 1024) if len(x) == len(batch.slots) else (TILE_TOKENS, 128)
+    return tokens, min(columns, power_of_two(x.shape[1]))
+
+
+@kernel
+def _store_pooled(
+    keys, gates, gate_bias, open_pools, slot_size, pages, step, sequences, limit, width,
+    POOL: tl.constexpr, PAGE: tl.constexpr, TOKENS: tl.constexpr, COLUMNS: tl.constexpr,
+):  # fmt: skip
+    """A tile takes the pools that end among its rows, as [pools, members, channels]."""
+    sequence, start, first_row, end = locate(step, sequences, tl.program_id(0), TOKENS)
+    offset = tl.load(step.positions + start) - start  # From a row to its position.
+    entry = (first_row + offset) // POOL + tl.arange(0, TOKENS // POOL)[:, None, None]
+    member, channel = tl.arange(0, POOL)[None, :, None], tl.arange(0, COLUMNS)[None, None, :]
+    is_finished, is_channel = (entry + 1) * POOL - offset <= end, channel < width
+    row = (entry * POOL + member - offset).to(tl.int64)
+    is_new, is_kept = is_finished & is_channel & (row >= start), is_finished & is_channel & (row < start)
+    kept = open_pools + tl.load(step.slots + sequence).to(tl.int64) * slot_size + member * width + channel
+    kept_at = tl.broadcast_to(kept, is_kept.shape)
+    k = tl.load(keys.data + row * keys.row + channel, is_new, 0.0) + tl.load(kept_at, is_kept, 0.0)
+    g = tl.load(gates.data + row * gates.row + channel, is_new, 0.0) + tl.load(
+        kept_at + POOL * width, is_kept, 0.0
+    )
+    g += tl.load(gate_bias + member * width + channel, is_channel, 0.0)
+    weights = tl.exp(g - tl.max(g, 1, keep_dims=True))
+    pooled = tl.sum(weights * k, 1, keep_dims=True) / tl.sum(weights, 1, keep_dims=True)
+    _write(pages, step, sequence, entry, is_finished, 0, channel, is_channel, pooled, limit, PAGE)
+
+    tl.debug_barrier()
+    last = ((end + offset) // POOL * POOL + member - offset).to(tl.int64)
+    is_open = (first_row == start) & (last >= start) & (last < end) & is_channel
+    tl.store(kept, tl.load(keys.data + last * keys.row + channel, is_open), is_open)
+    tl.store(kept + POOL * width, tl.load(gates.data + last * gates.row + channel, is_open), is_open)
+
+
+def store_pooled(
+    keys: Tensor, gates: Tensor, gate_bias: Tensor, open_pools: Tensor, pages: Tensor, batch: Batch
+) -> None:
+    pool, width = gate_bias.shape
+    _store_pooled[(count_tiles(batch, BLOCK_TOKENS),)](
+        as_rows(keys), as_rows(gates), gate_bias.contiguous(), open_pools, open_pools.stride(0),
+        as_pages(pages), as_step(batch), len(batch.slots), torch.finfo(pages.dtype).max, width,
+        pool, pages.shape[2], BLOCK_TOKENS, power_of_two(width),
+    )  # fmt: skip
+
+
+@triton.jit
+def _recall(x, past, row, start, column, inside, width, PAST: tl.constexpr):
+    """Inputs by row. Those before the sequence's first row come from its slot."""
+    new = tl.load(x.data + row.to(tl.int64) * x.row + column, inside & (row >= start), 0.0)
+    return new + tl.load(past + (row - start + PAST) * width + column, inside & (row < start), 0.0)
+
+
+@kernel
+def _convolve(
+    x, taps, history, slot_size, step, sequences, out, width,
+    PAST: tl.constexpr, PAST_ROWS: tl.constexpr, TOKENS: tl.constexpr, COLUMNS: tl.constexpr,
+):  # fmt: skip
+    sequence, start, first_row, end = locate(step, sequences, tl.program_id(0), TOKENS)
+    row = first_row + tl.arange(0, TOKENS)[:, None]
+    column = (tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS))[None, :]
+    inside = (row < end) & (column < width)
+    past = history + tl.load(step.slots + sequence).to(tl.int64) * slot_size
+    total = tl.full((TOKENS, COLUMNS), 0, tl.float32)
+    for tap in tl.static_range(PAST + 1):
+        weights = tl.load(taps.data + tap * taps.row + column, column < width, 0.0)
+        total += weights * _recall(x, past, row + tap - PAST, start, column, inside, width, PAST)
+    tl.store(out + row.to(tl.int64) * width + column, total / (1 + tl.exp(-total)), inside)
+
+    if first_row == start:
+        age = tl.arange(0, PAST_ROWS)[:, None]
+        is_kept = (age < PAST) & (column < width)
+        latest = _recall(x, past, end - PAST + age, start, column, is_kept, width, PAST)
+        tl.debug_barrier()
+        tl.store(past + age * width + column, latest, is_kept)
+
+
+def convolve(x: Tensor, taps: Tensor, history: Tensor, batch: Batch) -> Tensor:
+    out, past, (tokens, columns) = empty(x, *x.shape), len(taps) - 1, _tile(x, batch)
+    tokens = tokens if tokens == 1 else power_of_two(past, tokens)
+    _convolve[count_tiles(batch, tokens), cdiv(x.shape[1], columns)](
+        as_rows(x), as_rows(taps), history, history.stride(0), as_step(batch), len(batch.slots), out,
+        x.shape[1], past, power_of_two(past), tokens, columns,
+    )  # fmt: skip
+    return out
