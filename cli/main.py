@@ -8,6 +8,7 @@ import typer
 
 from cli.bench.command import bench
 from cli.chat import chat
+from cli.doctor.command import doctor
 from cli.output import print_error
 from cli.serve import serve
 from cli.status import status
@@ -15,7 +16,7 @@ from mesh.errors import SetupError
 
 # Typer's own tracebacks print local variables, among them keys.
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
-for command in (serve, chat, status, bench):
+for command in (serve, chat, status, bench, doctor):
     app.command()(command)
 
 

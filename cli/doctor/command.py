@@ -1,0 +1,72 @@
+"""`daybreak doctor` and its options."""
+
+import os
+from typing import Annotated, Any, get_args
+
+import typer
+
+from cli.configuration import resolve
+from cli.doctor import software
+from cli.doctor.report import Report
+from cli.flags import FLAGS
+from mesh.errors import SetupError
+from mesh.settings import Settings
+
+
+def _option(name: str, help: str | None = None) -> Any:
+    """One of the flags of `daybreak serve`."""
+    flag = FLAGS[name]
+    choices = "" if flag.metavar else f"{', '.join(get_args(flag.kind))}. "
+    return typer.Option(
+        flag.spelling, metavar=flag.metavar or "NAME", help=choices + (help or flag.help), hidden=flag.hidden
+    )
+
+
+def doctor(
+    context: typer.Context,
+    device: Annotated[str | None, _option("device", "The device to check.")] = None,
+    quantization: Annotated[str | None, _option("quantization", "Default: each in turn.")] = None,
+    dtype: Annotated[str | None, _option("dtype")] = None,
+    threads: Annotated[str | None, _option("threads")] = None,
+    instruction_set: Annotated[str | None, _option("instruction_set")] = None,
+    backend: Annotated[str | None, _option("backend")] = None,
+    redis: Annotated[str | None, _option("redis")] = None,
+    host: Annotated[str | None, _option("host")] = None,
+    port: Annotated[str | None, _option("port")] = None,
+    grpc_port: Annotated[str | None, _option("grpc_port")] = None,
+    config: Annotated[str | None, typer.Option(metavar="FILE", help="The TOML file of `serve`.")] = None,
+) -> None:
+    """Check this host's drivers, Redis, ports and operators, and print a report to paste.
+
+    It reads the same environment and file as `serve`. The exit status is 1 if a check fails.
+    """
+    options = {name: value for name, value in context.params.items() if name != "config"}
+    settings, report = resolve(options, config, os.environ), Report()
+    from cli.doctor import network  # Slow to import, and of no use to the other commands.
+
+    report.heading("Host")
+    software.check_host(report)
+    network.check_redis(report, settings.redis)
+    network.check_ports(report, settings)
+    report.heading("Device")
+    _check_device(report, settings)
+    report.conclude()
+    raise typer.Exit(int(report.has_failed))
+
+
+def _check_device(report: Report, settings: Settings) -> None:
+    if settings.device == "npu" or settings.backend == "ascend":
+        software.check_ascend(report)
+    elif settings.device == "cuda" or settings.backend == "triton":
+        software.check_cuda(report)
+    else:
+        software.note_unused_devices(report)
+    try:
+        from cli.doctor.operators import check_operators
+    except Exception as error:  # Torch imports torch_npu by itself, and that fails without CANN.
+        report.check("torch", f"cannot be imported: {error.__cause__ or error}", "FAIL")
+        return
+    try:
+        check_operators(report, settings)
+    except SetupError as error:
+        report.check("back end", str(error), "FAIL")

@@ -1,0 +1,56 @@
+"""Redis and the ports, as `daybreak serve` would use them."""
+
+import asyncio
+import contextlib
+
+from redis.exceptions import RedisError
+
+from cli.doctor.report import Report
+from mesh.addresses import check_port, join_address, listen_address
+from mesh.errors import SetupError
+from mesh.private_redis import PrivateRedis
+from mesh.redis_client import connect, without_password
+from mesh.settings import Settings
+
+OLDEST_REDIS = (6, 2)
+
+
+def check_redis(report: Report, url: str | None) -> None:
+    try:
+        with contextlib.ExitStack() as stack:
+            version = asyncio.run(_redis_version(url or stack.enter_context(PrivateRedis()).url))
+    except SetupError as error:
+        report.check("Redis", str(error), "FAIL")
+        return
+    place = f"at {without_password(url)}" if url else "started privately"
+    if version is None:
+        report.check("Redis", f"answers {place}, but does not tell its version", "note")
+    elif tuple(map(int, version.split(".")[:2])) < OLDEST_REDIS:
+        report.check("Redis", f"{version} {place} is too old. Use 6.2 or later.", "FAIL")
+    else:
+        report.check("Redis", f"{version}, {place}")
+
+
+async def _redis_version(url: str) -> str | None:
+    client = await connect(url)
+    try:
+        return str((await client.info("server"))["redis_version"])
+    except (RedisError, KeyError):  # A managed server may forbid INFO.
+        return None
+    finally:
+        await client.aclose()
+
+
+def check_ports(report: Report, settings: Settings) -> None:
+    ports = {"--port": settings.port, "--grpc-port": settings.grpc_port}
+    if settings.role not in (None, "gateway"):
+        ports = {}
+    elif settings.port == settings.grpc_port != 0:
+        report.check("--grpc-port", f"it is {settings.port}, as --port is. Give each its own.", "FAIL")
+        del ports["--grpc-port"]
+    for flag in (*ports, *(["--listen"] if settings.role else [])):
+        try:
+            host, port = (settings.host, ports[flag]) if flag in ports else listen_address(settings)
+            report.check(flag, f"{join_address(host, check_port(host, port, flag))} is free")
+        except SetupError as error:
+            report.check(flag, str(error), "FAIL")

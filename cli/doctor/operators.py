@@ -1,0 +1,57 @@
+"""Opening the back end, and its operators against the reference."""
+
+from dataclasses import replace
+from typing import get_args
+
+import torch
+
+from cli.doctor.report import Report, Verdict
+from engine.backends import Backend, open_backend
+from engine.backends.probe.cases import CASES, Case
+from engine.backends.probe.compare import Result, run_case, shapes_of
+from engine.numerics import Numerics
+from mesh.errors import SetupError
+from mesh.settings import Quantization, Settings
+
+
+def check_operators(report: Report, settings: Settings) -> None:
+    """Operators with weights run in each scheme, unless the settings name one."""
+    if settings.threads:
+        torch.set_num_threads(settings.threads)
+    ops = open_backend(settings)
+    report.check("back end", str(ops))
+    dtype = None if settings.dtype == "auto" else getattr(torch, settings.dtype)
+    plain = Numerics("none", dtype, dtype or torch.bfloat16)
+    ops.prepare(plain)
+    schemes = [settings.quantization] if settings.quantization else get_args(Quantization)
+
+    kind = str(plain.kv_dtype).removeprefix("torch.")
+    report.heading(f"Operators in {kind}: the worst row's relative error, and the time of a call from Python")
+    print(f"  {'':42}{'decode':>19}{'prefill':>19}")
+    for case in (case for case in CASES if not case.has_weights):
+        _check_case(report, ops, plain, case)
+    for scheme in schemes:
+        numerics = replace(plain, scheme=scheme)
+        try:
+            ops.prepare(numerics)
+        except SetupError as error:
+            report.check(scheme, str(error), "FAIL" if settings.quantization else "note")
+            continue
+        for case in (case for case in CASES if case.has_weights):
+            _check_case(report, ops, numerics, case)
+
+
+def _check_case(report: Report, ops: Backend, numerics: Numerics, case: Case) -> None:
+    variant = ", ".join(filter(None, [numerics.scheme if case.has_weights else "", case.variant]))
+    report.begin_row(f"{case.operator:18}{variant:24}")
+    results = [run_case(ops, numerics, case, shape, timed=True) for shape in shapes_of(case)]
+    fault = next((result.fault for result in results if result.fault), None)
+    fallback = next((f"left to the reference: {r.fallback}" for r in results if r.fallback), None)
+    verdict: Verdict = "FAIL" if fault else "note" if fallback else "ok"
+    report.end_row(f"{''.join(map(_cells, results)):38}", verdict, fault or fallback)
+
+
+def _cells(result: Result) -> str:
+    if result.seconds is None:
+        return f"{'-':>19}"
+    return f"{result.error:8.0e}{result.seconds * 1e3:8.3f} ms"

@@ -1,0 +1,96 @@
+"""The versions of what lies under a back end. None of it is imported here, since that may be what fails."""
+
+import importlib.metadata
+import os
+import platform
+import re
+import shutil
+import subprocess
+from pathlib import Path
+
+from cli.doctor.report import Report
+from families.resources import memory_limit
+
+ASCEND_ROOT = Path("/usr/local/Ascend")
+DEVICE_FILES = {"cuda": Path("/dev/nvidiactl"), "npu": Path("/dev/davinci_manager")}
+
+
+def installed(package: str) -> str | None:
+    found = next(iter(importlib.metadata.distributions(name=package)), None)
+    return found.version if found else None
+
+
+def check_host(report: Report) -> None:
+    report.check("daybreak", installed("daybreak") or "run from source")
+    report.check("system", f"{platform.platform()}, {os.cpu_count()} CPUs, {memory_limit() / 2**30:.0f} GiB")
+    report.check("Python", platform.python_version())
+    if version := installed("torch"):
+        report.check("torch", version)
+    else:
+        report.check("torch", "not installed. Install Daybreak again.", "FAIL")
+
+
+def note_unused_devices(report: Report) -> None:
+    for device, file in DEVICE_FILES.items():
+        if file.exists():
+            report.check(device, f"{file} exists, but is used only with --device {device}", "note")
+
+
+def check_cuda(report: Report) -> None:
+    query = [
+        "nvidia-smi",
+        "--query-gpu=driver_version,name,compute_cap,memory.total",
+        "--format=csv,noheader",
+    ]
+    try:
+        answer = subprocess.run(query, capture_output=True, text=True, timeout=20)
+    except (OSError, subprocess.TimeoutExpired):
+        report.check("driver", "nvidia-smi is missing or does not answer", "note")
+    else:
+        lines = (answer.stdout + answer.stderr).strip().splitlines()
+        report.check("driver", "; ".join(dict.fromkeys(lines)), "note" if answer.returncode else "ok")
+    version = installed("triton")
+    report.check(
+        "triton", version or "not installed. Torch's CUDA build brings it.", "ok" if version else "FAIL"
+    )
+    if compiler := os.environ.get("CC") or shutil.which("gcc") or shutil.which("clang"):
+        report.check("C compiler", compiler)
+    else:
+        report.check("C compiler", "none, and Triton needs one for its launcher. Install gcc.", "note")
+
+
+def check_ascend(report: Report, root: Path = ASCEND_ROOT) -> None:
+    """An unreadable version is only noted: the device itself is tried next."""
+    if version := _version_in(root / "driver" / "version.info"):
+        report.check("driver", version)
+    else:
+        report.check("driver", f"no {root}/driver/version.info. Install the driver, or mount it.", "note")
+
+    if home := os.environ.get("ASCEND_HOME_PATH"):
+        version = _version_in(Path(home, f"{platform.machine()}-linux", "ascend_toolkit_install.info"))
+        report.check("CANN", f"{version or 'of unknown version'} in {home}", "ok" if version else "note")
+    else:
+        script = next(root.glob("*/set_env.sh"), None)
+        remedy = f"Run `source {script}`" if script else "Install CANN, and source its set_env.sh"
+        report.check("CANN", f"ASCEND_HOME_PATH is not set. {remedy}.", "note")
+
+    version, release = installed("torch-npu"), _release(installed("torch") or "")
+    if version is None:
+        report.check("torch_npu", 'not installed. Run `pip install ".[ascend]"`.', "FAIL")
+    elif _release(version) != release:
+        remedy = f"Run `pip install 'torch-npu=={release}.*'`"
+        report.check("torch_npu", f"{version} is not made for torch {release}. {remedy}.", "FAIL")
+    else:
+        report.check("torch_npu", version)
+
+
+def _release(version: str) -> str:
+    return ".".join(version.partition("+")[0].split(".")[:3])
+
+
+def _version_in(file: Path) -> str | None:
+    try:
+        found = re.search(r"^version=(\S+)", file.read_text(errors="replace"), re.IGNORECASE | re.MULTILINE)
+    except OSError:
+        return None
+    return found[1] if found else None

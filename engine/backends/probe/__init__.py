@@ -1,0 +1,80 @@
+"""Each operator against the reference: at an accelerator's start-up, and for `daybreak doctor`."""
+
+import logging
+import time
+from collections.abc import Collection, Iterator, Sequence
+from types import MethodType
+
+from engine.backends.probe.cases import CASES, Case
+from engine.backends.probe.compare import Result, Shape, run_case, shapes_of
+from engine.backends.reference import Backend
+from engine.numerics import Numerics
+from engine.parameters import Matrix, Parameter, Part
+from families.description import Model
+from mesh.errors import SetupError
+
+log = logging.getLogger(__name__)
+
+# They share a layout of the weights, so they leave the back end together.
+WEIGHT_READERS = ("linear", "experts")
+# Each fusion, and the operators whose work it does.
+FUSED = {
+    "add_norm": ("add", "rms_norm", "layer_norm", *WEIGHT_READERS),
+    "indexed_attention": ("select", "latent_attention"),
+}
+
+
+def run_cases(
+    ops: Backend, numerics: Numerics, cases: Sequence[Case] = CASES
+) -> Iterator[tuple[Case, Shape, Result]]:
+    for case in cases:
+        for shape in shapes_of(case):
+            yield case, shape, run_case(ops, numerics, case, shape)
+
+
+def check_operators(
+    ops: Backend, numerics: Numerics, model: Model, part: Part, parameters: Sequence[Parameter]
+) -> None:
+    """On an accelerator, switch off what this model needs and fails. Call it before weights are packed."""
+    if ops.accelerator is None or type(ops) is Backend:
+        return
+    state, features = model.architecture.state, {"tower"}
+    if part == "text":
+        names = [entry.name for entry in state.paged] + [entry.name for entry in state.slots]
+        features = {name.rpartition(".")[2] for name in names}
+        if any(isinstance(parameter, Matrix) and parameter.gated for parameter in parameters):
+            features |= {"experts", "mxfp4"} if model.is_quantized else {"experts"}
+    log.info("Checking the operators of %s. The first start may compile them, which takes a while", ops)
+    start = time.monotonic()
+    switch_off_failures(ops, numerics, features)
+    log.info("Checked the operators in %.0f s", time.monotonic() - start)
+
+
+def switch_off_failures(ops: Backend, numerics: Numerics, features: Collection[str]) -> None:
+    """A case comes after those of the operators that it uses, so a fault is laid at the right door."""
+    for case in (case for case in CASES if case.needs is None or case.needs in features):
+        for _, shape, result in run_cases(ops, numerics, [case]):
+            if not result.fault:
+                continue
+            log.error(
+                "%s failed its probe on %s (%s), and is SWITCHED OFF. Please report it with the output of "
+                "`daybreak doctor`", case.operator, ops, result.fault,
+            )  # fmt: skip
+            switch_off(ops, case.operator)
+            if fault := run_case(ops, numerics, case, shape).fault:
+                raise SetupError(
+                    f"{case.operator} failed on {ops} ({result.fault}), and then in plain torch too "
+                    f"({fault}). Run `daybreak doctor` with the same --device, or use --device cpu."
+                )
+
+
+def switch_off(ops: Backend, operator: str) -> None:
+    names = [operator]
+    ops.fall_back(operator, "failed its probe")
+    if operator in WEIGHT_READERS:
+        names = [*WEIGHT_READERS, "pack", "bind"]
+        ops.packing_version = -Backend.packing_version  # The cache must not take one layout for the other.
+        for other in set(WEIGHT_READERS) - {operator}:
+            ops.fall_back(other, f"shares its weights' layout with {operator}")
+    for name in (*names, *(fusion for fusion, parts in FUSED.items() if operator in parts)):
+        setattr(ops, name, MethodType(getattr(Backend, name), ops))

@@ -1,0 +1,312 @@
+"""A call of each operator, at the head sizes of real models, where back ends take their fused paths.
+
+A case makes its arguments and returns the call. That gives the results, and any state it has changed.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from engine.backends.probe.inputs import Inputs
+from engine.backends.reference import Index
+from families.layers import SIGMOID_GATE, SWIGLU, Activation, Gating, Routing
+from families.state import PagedState, SlotState
+from quant.schemes import Precision
+
+Call = Callable[[], Sequence[Tensor]]
+
+HIDDEN, HEAD, LATENT, EXTRA, EXPERTS = 1024, 128, 512, 64, 64
+LATENTS, EXTRA_KEYS = PagedState("latents", 1, LATENT), PagedState("extra_keys", 1, EXTRA)
+CLAMPED, SITU = Gating("silu", 1.5, 2.0), Gating("situ", 1.5, 2.5)
+# One flipped choice among near ties is within this, and a wrong list is far outside it.
+NEAR_TIES = 0.25
+
+
+@dataclass(frozen=True)
+class Case:
+    operator: str
+    variant: str
+    build: Callable[[Inputs], Call]
+    # What a model must have for it to matter: a state's name, "experts", "mxfp4" or "tower".
+    needs: str | None = None
+    has_weights: bool = False
+    # Turns results whose order is free into ones that can be compared.
+    canonical: Callable[..., Sequence[Tensor]] | None = None
+    tolerance: float | None = None  # None takes that of the arithmetic.
+
+
+def take_rows(make: Inputs) -> Call:
+    table, indices = make.normal(200, HIDDEN).to(make.numerics.kv_dtype), make.choices(1, make.rows, 200)[0]
+    return lambda: [make.ops.take_rows(table, indices)]
+
+
+def put_rows(make: Inputs) -> Call:
+    x, rows = make.normal(make.rows, HIDDEN), make.normal(2, HIDDEN)
+    indices = make.choices(1, 2, make.rows)[0].long()
+    return _changing(partial(make.ops.put_rows, x, indices, rows), x)
+
+
+def copy(make: Inputs) -> Call:
+    x, out = make.normal(make.rows, HIDDEN), make.normal(make.rows, HIDDEN)
+    return _changing(partial(make.ops.copy, x, out), out)
+
+
+def scale(make: Inputs) -> Call:
+    x = make.activations(make.rows, HIDDEN)
+    return lambda: [make.ops.scale(x, 0.22)]
+
+
+def add(make: Inputs) -> Call:
+    x, y = make.normal(make.rows, HIDDEN), make.activations(make.rows, HIDDEN)
+    return lambda: [make.ops.add(x, y, 0.22)]
+
+
+def rms_norm(make: Inputs, *shape: int, weighted: bool = True) -> Call:
+    x, weight = make.activations(make.rows, *shape), make.normal(shape[-1]) if weighted else None
+    return lambda: [make.ops.rms_norm(x, weight, 1e-5)]
+
+
+def layer_norm(make: Inputs, width: int = 768) -> Call:
+    x, weight, bias = make.activations(make.rows, width) + 1, make.normal(width), make.normal(width)
+    return lambda: [make.ops.layer_norm(x, weight, bias, 1e-5)]
+
+
+def add_norm(make: Inputs, has_bias: bool = False, width: int = HIDDEN) -> Call:
+    x, y, weight = make.normal(make.rows, width), make.normal(make.rows, width), make.normal(width)
+    bias, reader = make.normal(width) if has_bias else None, make.weight(1, 128, width)
+
+    def call() -> Sequence[Tensor]:
+        total, norm = make.ops.add_norm(x, y, 0.22, weight, bias, 1e-5, reader)
+        return total, make.ops.linear(norm, reader)  # Only its reader is sure to understand the norm.
+
+    return call
+
+
+def activate(make: Inputs, activation: Activation) -> Call:
+    x = make.activations(make.rows, HIDDEN, scale=2)
+    return lambda: [make.ops.activate(x, activation)]
+
+
+def glu(make: Inputs, gating: Gating, width: int = 512) -> Call:
+    gate, up = make.normal(make.rows, 2 * width, scale=2).chunk(2, dim=1)
+    return lambda: [make.ops.glu(gate, up, gating)]
+
+
+def linear(
+    make: Inputs, precision: Precision, outputs: int = 256, inputs: int = HIDDEN, heads: int = 0,
+    has_bias: bool = False, fp4: bool = False,
+) -> Call:  # fmt: skip
+    x = make.activations(make.rows, *([heads] if heads else []), inputs)
+    weight = make.weight(heads or 1, outputs, inputs, precision, fp4=fp4)
+    bias = make.normal(outputs) if has_bias else None
+    return lambda: [make.ops.linear(x, weight, bias)]
+
+
+def route(make: Inputs, routing: Routing, experts: int = EXPERTS) -> Call:
+    logits, bias = make.distinct(make.rows, experts), make.distinct(experts) / 10 if routing.sigmoid else None
+    return lambda: make.ops.route(logits, routing, bias)
+
+
+def experts(
+    make: Inputs,
+    gating: Gating = SWIGLU,
+    fp4: bool = False,
+    count: int = 8,
+    width: int = 256,
+    size: int = 128,
+) -> Call:
+    gate_up = make.weight(count, 2 * size, width, gated=True, fp4=fp4)
+    down = make.weight(count, width, size, fp4=fp4)
+    x, shares = make.normal(make.rows, width), make.normal(make.rows, 4).abs() + 0.5
+    chosen = make.choices(make.rows, 4, count)
+    return lambda: [make.ops.experts(x, shares, chosen, gate_up, down, gating)]
+
+
+def rotary_angles(make: Inputs) -> Call:
+    positions, frequencies = make.choices(1, make.rows, 1 << 17)[0], make.distinct(HEAD // 2).sigmoid()
+    return lambda: [make.ops.rotary_angles(positions, frequencies, 1.1)]
+
+
+def rotate(make: Inputs, width: int, turned: int, neighbours: bool = False) -> Call:
+    x, angles = make.activations(make.rows, 4, width), make.normal(make.rows, turned // 2, scale=3)
+    return _changing(partial(make.ops.rotate, x, torch.cat([angles.cos(), angles.sin()], 1), neighbours), x)
+
+
+def store(make: Inputs, state: PagedState) -> Call:
+    batch = make.batch(state)
+    x, pages = make.activations(len(batch.tokens), state.heads * state.width), batch.state[state.name]
+    return _changing(partial(make.ops.store, x, pages, batch), pages)
+
+
+def store_pooled(make: Inputs, pool: int = 4, width: int = HEAD) -> Call:
+    batch = make.batch(PagedState("keys", 1, width, True, pool), SlotState("open", (2, pool, width)))
+    keys, gates = (make.normal(len(batch.tokens), width) for _ in range(2))
+    bias, open_pools, pages = make.normal(pool, width), batch.state["open"], batch.state["keys"]
+    # What an open pool holds beyond its tokens is free, so it is judged by the step that follows.
+    make.ops.store_pooled(keys, gates, bias, open_pools, pages, batch)
+    batch = make.refill([range(span.stop, span.stop + len(span)) for span in make.spans])
+    return _changing(partial(make.ops.store_pooled, keys, gates, bias, open_pools, pages, batch), pages)
+
+
+def paged_attention(make: Inputs, heads: int = 8, key_heads: int = 2, size: int = HEAD) -> Call:
+    batch = make.batch(PagedState("keys", key_heads, size, True), PagedState("values", key_heads, size))
+    q, keys, values = (
+        make.activations(len(batch.tokens), heads * size),
+        batch.state["keys"],
+        batch.state["values"],
+    )
+    return lambda: [make.ops.paged_attention(q, keys, values, batch, 2 * size**-0.5)]
+
+
+def full_attention(make: Inputs, size: int = 64) -> Call:
+    q, k, v = make.normal(make.rows, 3 * 4 * size).chunk(3, dim=1)
+    return lambda: [make.ops.full_attention(q, k, v, size, size**-0.5)]
+
+
+def select(make: Inputs, pool: int, count: int, heads: int = 32) -> Call:
+    batch = make.batch(PagedState("keys", 1, HEAD, True, pool))
+    q, weights = make.normal(len(batch.tokens), heads, HEAD), make.normal(len(batch.tokens), heads)
+    return lambda: [make.ops.select(q, weights, batch.state["keys"], batch, count)]
+
+
+def latent_attention(
+    make: Inputs, has_extra: bool = True, listed: int = 0, indexed: bool = False, heads: int = 16
+) -> Call:
+    batch = make.batch(LATENTS, EXTRA_KEYS, PagedState("index", 1, HEAD, is_key=True))
+    rows, state = len(batch.tokens), batch.state
+    extra_q, extra_keys = (
+        (make.activations(rows, heads, EXTRA), state["extra_keys"]) if has_extra else (None, None)
+    )
+    parts = make.normal(rows, heads, LATENT), extra_q, state["latents"], extra_keys, batch
+    if indexed:  # Attention is even here, so that a flipped choice weighs little.
+        index = Index(make.normal(rows, 32, HEAD), make.normal(rows, 32), state["index"], listed)
+        return lambda: make.ops.indexed_attention(index, *parts, 0.01)
+    selection = None
+    if listed:
+        selection = torch.full((rows, listed), -1, dtype=torch.int32)
+        for row, position in enumerate(position for span in make.spans for position in span):
+            seen = make.choices(1, listed, position + 1)[0].cpu().sort().values
+            selection[row, : len(seen)] = seen
+        selection = selection.to(make.ops.device)
+    return lambda: [make.ops.latent_attention(*parts, selection, 2 * LATENT**-0.5)]
+
+
+def convolve(make: Inputs, width: int = 3 * HEAD, taps: int = 4) -> Call:
+    batch = make.batch(LATENTS, SlotState("past", (taps - 1, width)))
+    x, filters = make.activations(len(batch.tokens), width), make.normal(taps, width)
+    return lambda: [make.ops.convolve(x, filters, batch.state["past"], batch), batch.state["past"]]
+
+
+def delta_rule(make: Inputs, bound: float | None, heads: int = 2, size: int = HEAD) -> Call:
+    batch = make.batch(LATENTS, SlotState("state", (heads, size, size)))
+    rows, state = len(batch.tokens), batch.state["state"]
+    q, k, v, decay = make.normal(rows, 4, heads, size).unbind(1)
+    gates = (
+        decay,
+        make.normal(rows, heads),
+        make.normal(heads, scale=0.5),
+        make.normal(heads * size, scale=2) - 3,
+    )
+    return lambda: [make.ops.delta_rule(q, k, v, *gates, bound, state, batch), state]
+
+
+def combine(make: Inputs) -> Call:
+    parts = [*make.normal(make.rows, 4 * 96).chunk(4, dim=1), make.normal(make.rows, 96)]
+    weights = make.activations(make.rows, 4 * len(parts))
+    return lambda: [make.ops.combine(parts, weights)]
+
+
+def depth_weights(make: Inputs) -> Call:
+    parts = [make.normal(make.rows, 192) for _ in range(3)]
+    norm, query = make.normal(192), make.normal(192, scale=0.1)
+    return lambda: [make.ops.depth_weights(parts, norm, query, 1e-5)]
+
+
+def stream_weights(make: Inputs, streams: int = 4) -> Call:
+    count = streams * (streams + 2)
+    logits, scales, bias = make.normal(make.rows, count), make.normal(3), make.normal(count)
+    return lambda: [make.ops.stream_weights(logits, scales, bias, streams, 20, 1e-6)]
+
+
+def record(make: Inputs, attention: Callable[[Inputs], Call], width: int) -> Call:
+    """A replay must follow its sequences into their next pages."""
+    attend, ops = attention(make), make.ops
+    out = make.normal(sum(map(len, make.spans)), width)
+    replay = ops.record(lambda: ops.copy(ops.rms_norm(attend()[0], None, 1e-5), out))
+    later = ops.page_tokens - 1
+    make.refill([range(span.start + later, span.stop + later) for span in make.spans])
+    return _changing(replay, out)
+
+
+def _changing(action: Callable[[], None], changed: Tensor) -> Call:
+    def call() -> Sequence[Tensor]:
+        action()
+        return [changed]
+
+    return call
+
+
+def _by_expert(shares: Tensor, chosen: Tensor) -> Sequence[Tensor]:
+    return [torch.zeros(len(shares), 1024).scatter_add_(1, chosen.long(), shares.float())]
+
+
+def _by_position(*results: Tensor) -> Sequence[Tensor]:
+    """The last result lists positions. Its padding is counted in the first column, which is dropped."""
+    listed = results[-1].long() + 1
+    return [
+        *results[:-1],
+        torch.zeros(len(listed), 8192).scatter_add_(1, listed, torch.ones(listed.shape))[:, 1:],
+    ]
+
+
+_weighted = partial(Case, has_weights=True)
+_selecting = partial(Case, needs="index_keys", canonical=_by_position, tolerance=NEAR_TIES)
+_routing = partial(Case, "route", needs="experts", canonical=_by_expert)
+
+# fmt: off
+CASES = [
+    *(Case(build.__name__, "", build) for build in (take_rows, put_rows, copy, scale, add, rotary_angles)),
+    Case("rms_norm", "", lambda make: rms_norm(make, HIDDEN)),
+    Case("rms_norm", "by head", lambda make: rms_norm(make, 4, HEAD)),
+    Case("rms_norm", "no weight", lambda make: rms_norm(make, HIDDEN, weighted=False)),
+    Case("layer_norm", "", layer_norm),
+    Case("activate", "gelu", partial(activate, activation="gelu"), "tower"),
+    Case("activate", "gelu_tanh", partial(activate, activation="gelu_tanh"), "tower"),
+    Case("glu", "silu", partial(glu, gating=SWIGLU)),
+    Case("glu", "clamped", partial(glu, gating=CLAMPED), "recurrent"),
+    Case("glu", "situ", partial(glu, gating=SITU), "recurrent"),
+    Case("glu", "sigmoid", partial(glu, gating=SIGMOID_GATE), "recurrent"),
+    _weighted("linear", "", partial(linear, precision=Precision.ANY)),
+    _weighted("linear", "head, bias", partial(linear, precision=Precision.HIGH, has_bias=True)),
+    _weighted("linear", "by head", lambda make: linear(make, Precision.HIGH, HEAD, LATENT, 2), "latents"),
+    Case("linear", "router", partial(linear, precision=Precision.FLOAT, outputs=EXPERTS)),
+    _weighted("add_norm", "", add_norm),
+    _routing("softmax", partial(route, routing=Routing(8))),
+    _routing("sigmoid, groups", partial(route, routing=Routing(8, True, True, 2.5, 8, 4))),
+    _weighted("experts", "", experts, "experts"),
+    _weighted("experts", "MXFP4, situ", partial(experts, gating=SITU, fp4=True), "mxfp4"),
+    Case("rotate", "halves", partial(rotate, width=HEAD, turned=HEAD)),
+    Case("rotate", "part of a head", partial(rotate, width=HEAD, turned=EXTRA), "index_keys"),
+    Case("rotate", "neighbours", partial(rotate, width=EXTRA, turned=EXTRA, neighbours=True)),
+    Case("store", "keys", partial(store, state=PagedState("keys", 2, HEAD, is_key=True)), "keys"),
+    Case("store", "latents", partial(store, state=LATENTS), "latents"),
+    Case("store_pooled", "", store_pooled, "open_pool"),
+    Case("paged_attention", "heads of 128", paged_attention, "keys"),
+    Case("paged_attention", "heads of 64", partial(paged_attention, heads=9, key_heads=3, size=64), "keys"),
+    Case("full_attention", "heads of 64", full_attention, "tower"),
+    _selecting("select", "", partial(select, pool=1, count=128)),
+    _selecting("select", "pools of 4", partial(select, pool=4, count=48), needs="open_pool"),
+    Case("latent_attention", "512 + 64", latent_attention, "latents"),
+    Case("latent_attention", "512, listed", lambda make: latent_attention(make, False, 64), "index_keys"),
+    _selecting("indexed_attention", "512 + 64", partial(latent_attention, listed=128, indexed=True)),
+    Case("convolve", "", convolve, "convolution"),
+    Case("delta_rule", "softplus", partial(delta_rule, bound=None), "recurrent"),
+    Case("delta_rule", "bounded", partial(delta_rule, bound=-5.0), "recurrent"),
+    *(Case(build.__name__, "", build, "recurrent") for build in (combine, depth_weights, stream_weights)),
+    Case("record", "paged", partial(record, attention=paged_attention, width=8 * HEAD), "keys"),
+    Case("record", "latent", partial(record, attention=latent_attention, width=16 * LATENT), "latents"),
+]
+# fmt: on

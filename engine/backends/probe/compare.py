@@ -1,0 +1,116 @@
+"""Running a case on a back end, against the reference on the CPU."""
+
+import copy
+import logging
+import math
+import statistics
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from engine.backends import reference
+from engine.backends.probe.cases import Call, Case
+from engine.backends.probe.inputs import Inputs
+from engine.backends.reference import Backend
+from engine.numerics import Numerics
+
+FLOAT32_TOLERANCE, HALF_TOLERANCE, INT8_TOLERANCE = 1e-4, 3e-2, 6e-2
+TIMING_SECONDS = 0.02
+
+
+@dataclass(frozen=True)
+class Shape:
+    name: str
+    spans: Sequence[range]
+    rows: int
+
+
+# The spans start and end inside pages, pools and chunks, and one sequence is new.
+DECODE = Shape("decode", (range(299, 300), range(1), range(127, 128)), 3)
+PREFILL = Shape("prefill", (range(19), range(282, 293), range(127, 128)), 70)
+
+
+@dataclass(frozen=True)
+class Result:
+    error: float
+    tolerance: float
+    exception: str | None = None
+    fallback: str | None = None  # Set if the back end left the call to the reference.
+    seconds: float | None = None
+
+    @property
+    def fault(self) -> str | None:
+        if self.exception or self.error <= self.tolerance:
+            return self.exception
+        return f"error {self.error:.1e}, limit {self.tolerance:.0e}"
+
+
+def shapes_of(case: Case) -> Sequence[Shape]:
+    return (DECODE,) if case.operator == "record" else (DECODE, PREFILL)
+
+
+def run_case(ops: Backend, numerics: Numerics, case: Case, shape: Shape, timed: bool = False) -> Result:
+    """`ops` has been prepared for these numerics, and is left as it was."""
+    oracle, trial, tolerance = Backend(torch.device("cpu")), copy.copy(ops), _tolerance(case, numerics)
+    oracle.page_tokens = ops.page_tokens
+    expected = _results(case, case.build(Inputs(oracle, numerics, shape.spans, shape.rows)))
+    known = set(trial.fallbacks)
+    try:
+        with _no_fallback_warnings():
+            call = case.build(Inputs(trial, numerics, shape.spans, shape.rows))
+            errors = [relative_error(*pair) for pair in zip(_results(case, call), expected, strict=True)]
+            seconds = _time(trial, call) if timed else None
+    except Exception as error:  # Drivers and compilers raise types of their own.
+        lines = [line.strip() for line in str(error).splitlines() if line.strip()]
+        return Result(math.inf, tolerance, f"{type(error).__name__}: {' '.join(lines)[:300]}")
+    fallbacks = [entry for entry in trial.fallbacks if entry not in known or entry == case.operator]
+    return Result(max(errors), tolerance, None, ", ".join(fallbacks) or None, seconds)
+
+
+def relative_error(actual: Tensor, expected: Tensor) -> float:
+    """Of the worst row, by its length. A very short row is measured against a tenth of the mean."""
+    if actual.shape != expected.shape:
+        raise ValueError(f"the result is {list(actual.shape)}, not {list(expected.shape)}")
+    lengths = expected.norm(dim=-1)
+    errors = (actual - expected).norm(dim=-1) / lengths.clamp_min(0.1 * float(lengths.mean()) + 1e-30)
+    return float(errors.nan_to_num(math.inf, math.inf).max())
+
+
+def _tolerance(case: Case, numerics: Numerics) -> float:
+    if case.tolerance:
+        return case.tolerance
+    if case.has_weights and numerics.scheme != "none":
+        return INT8_TOLERANCE if numerics.activation_bits == 8 else HALF_TOLERANCE
+    return FLOAT32_TOLERANCE if numerics.kv_dtype == torch.float32 else HALF_TOLERANCE
+
+
+def _results(case: Case, call: Call) -> list[Tensor]:
+    results = [result.cpu() for result in call()]
+    return [result.float() for result in (case.canonical(*results) if case.canonical else results)]
+
+
+def _time(ops: Backend, call: Call) -> float:
+    """The median of a call from Python, up to the end of the device's work."""
+    seconds: list[float] = []
+    while sum(seconds) < TIMING_SECONDS:
+        start = time.perf_counter()
+        call()
+        if ops.accelerator:
+            ops.accelerator.synchronize()
+        seconds.append(time.perf_counter() - start)
+    return statistics.median(seconds)
+
+
+@contextmanager
+def _no_fallback_warnings() -> Iterator[None]:
+    """They would speak of the case's shapes, not of the model's."""
+    level = reference.log.level
+    reference.log.setLevel(logging.ERROR)
+    try:
+        yield
+    finally:
+        reference.log.setLevel(level)

@@ -1,0 +1,95 @@
+"""Seeded arguments for an operator, which are the same on every back end."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from engine.backends.reference import Backend, PackedMatrices
+from engine.batch import Batch
+from engine.inputs import StepInputs
+from engine.numerics import Numerics
+from engine.step import Chunk, SamplingParams
+from families.state import PagedState, SlotState, StateLayout
+from quant import mxfp4
+from quant.rounding import quantize
+from quant.schemes import GROUP, Precision, QuantizedMatrix, WeightFormat, format_for
+
+
+class Inputs:
+    def __init__(self, ops: Backend, numerics: Numerics, spans: Sequence[range], rows: int) -> None:
+        """`spans` are each sequence's positions. `rows` is for the operators that take no batch."""
+        self.ops, self.numerics, self.spans, self.rows = ops, numerics, spans, rows
+        self._generator = torch.Generator().manual_seed(0)
+
+    def normal(self, *shape: int, scale: float = 1.0) -> Tensor:
+        """Exact in 16 bits, so that no back end differs merely by narrowing it."""
+        return (self._draw(*shape) * scale).bfloat16().float().to(self.ops.device)
+
+    def distinct(self, *shape: int) -> Tensor:
+        """For choices, where narrow values would tie."""
+        return self._draw(*shape).to(self.ops.device)
+
+    def activations(self, rows: int, *shape: int, scale: float = 1.0) -> Tensor:
+        """A slice of something wider, as models pass."""
+        return self.normal(rows, *shape[:-1], shape[-1] + 32, scale=scale)[..., 16:-16]
+
+    def choices(self, rows: int, count: int, among: int) -> Tensor:
+        """Distinct in each row."""
+        return self._draw(rows, among).argsort(1)[:, :count].int().contiguous().to(self.ops.device)
+
+    def weight(
+        self,
+        matrices: int,
+        outputs: int,
+        inputs: int,
+        precision: Precision = Precision.ANY,
+        gated: bool = False,
+        fp4: bool = False,
+    ) -> Any:
+        numerics = self.numerics
+        format = format_for(numerics.scheme, precision, inputs)
+        if fp4:
+            format = mxfp4.weight_format(numerics.activation_bits)
+        packs = [self.ops.pack(self._matrix(outputs, inputs, format), gated) for _ in range(matrices)]
+        stacks = {name: torch.stack([pack[name] for pack in packs]) for name in packs[0]}
+        return self.ops.bind(PackedMatrices(stacks, format, outputs, inputs))
+
+    def batch(self, *states: PagedState | SlotState) -> Batch:
+        """A step over random state, in scattered pages and slots. Each sequence has room to grow."""
+        ops, sequences = self.ops, len(self.spans)
+        longest = max(span.stop + len(span) for span in self.spans) // ops.page_tokens + 2
+        layout = StateLayout(
+            tuple(state for state in states if isinstance(state, PagedState)),
+            tuple(state for state in states if isinstance(state, SlotState)),
+        )
+        tensors = ops.pools(layout, self.numerics.kv_dtype, sequences * longest, sequences + 1).tensors
+        for state in states:
+            tensors[state.name].copy_(self.normal(*tensors[state.name].shape))
+        self._tables = self._draw(sequences * longest).argsort().int().view(sequences, longest).numpy()
+        rows = sum(map(len, self.spans))
+        self._step = StepInputs(rows, sequences, longest, tensors, ops.device, ops.accelerator is None)
+        return self.refill(self.spans)
+
+    def refill(self, spans: Sequence[range]) -> Batch:
+        """Another step in the last batch's buffers."""
+        ids = np.zeros(max(span.stop for span in spans), np.int32)
+        self._step.fill(
+            [
+                Chunk(ids, 0, span.start, span.stop, pages, len(spans) - n, SamplingParams(0), sample=False)
+                for n, (span, pages) in enumerate(zip(spans, self._tables, strict=True))
+            ]
+        )
+        return self._step.batch(sum(map(len, spans)), len(spans))
+
+    def _draw(self, *shape: int) -> Tensor:
+        return torch.randn(shape, generator=self._generator)
+
+    def _matrix(self, outputs: int, inputs: int, format: WeightFormat | None) -> Tensor | QuantizedMatrix:
+        if format and format.fp4:
+            codes = torch.randint(16, (outputs, inputs), generator=self._generator, dtype=torch.int8)
+            return QuantizedMatrix(format, codes, (self._draw(outputs, inputs // GROUP).round() - 8).exp2())
+        values = self._draw(outputs, inputs) * inputs**-0.5
+        return quantize(values, format) if format else values.to(self.numerics.kv_dtype)
