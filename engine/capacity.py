@@ -1,11 +1,16 @@
 """How many pages and slots a worker keeps."""
 
+import logging
 from dataclasses import dataclass
 
 from engine.accelerator import DeviceMemory
+from engine.pools import token_values
 from families.resources import memory_limit
+from families.state import StateLayout
 from mesh.errors import SetupError
 from mesh.settings import Settings
+
+log = logging.getLogger(__name__)
 
 # The share of the host's memory that all its workers' pools may grow to.
 MEMORY_SHARE = 0.4
@@ -72,6 +77,17 @@ def plan_capacity(
             f"Set --kv-cache-memory-bytes to at least {page_bytes + slots * slot_bytes}."
         )
     return Capacity(pages, slots)
+
+
+def addressable_pages(pages: int, layout: StateLayout, page_tokens: int, largest_state: int | None) -> int:
+    if largest_state is None or not layout.paged:
+        return pages
+    most = largest_state // (page_tokens * max(map(token_values, layout.paged))) - 1  # One may be spare.
+    if pages > most:
+        log.warning(
+            "The KV pool is cut to %d tokens, the most that this back end can address", most * page_tokens
+        )
+    return min(pages, most)
 
 
 def _device_budget(settings: Settings, device: DeviceMemory, workers: int, least: int) -> int:

@@ -8,7 +8,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from engine.capacity import plan_capacity
+from engine.capacity import addressable_pages, plan_capacity
 from engine.inputs import StepInputs
 from engine.loading import LoadedModel, load_model
 from engine.pools import slot_bytes, token_bytes
@@ -56,7 +56,9 @@ class ModelRunner:
             memory = ops.accelerator.measure(lambda: self._try_steps(rows))
         page_bytes = self.page_tokens * token_bytes(layout, dtype)
         capacity = plan_capacity(settings, memory, page_bytes, self.snapshot_bytes, longest)
-        allocate(capacity.pages, capacity.slots)
+        allocate(
+            addressable_pages(capacity.pages, layout, self.page_tokens, ops.largest_state), capacity.slots
+        )
 
     @property
     def fallbacks(self) -> Sequence[str]:

@@ -5,9 +5,27 @@ The state is [heads, key, value] and is updated in place. Both forms return [hea
 """
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 CHUNK = 32
+
+
+def prepare(
+    queries: Tensor,
+    keys: Tensor,
+    values: Tensor,
+    decay_logits: Tensor,
+    strength_logits: Tensor,
+    log_rates: Tensor,
+    decay_bias: Tensor,
+    decay_bound: float | None,
+) -> tuple[Tensor, ...]:
+    """From the operator's arguments to those of the rule, but still as [rows, heads, ...]."""
+    q, k = (x * (x.square().sum(-1, keepdim=True) + 1e-6).rsqrt() for x in (queries, keys))
+    z, rates = decay_logits + decay_bias.view(keys.shape[1:]), log_rates.exp()[:, None]
+    log_decay = -rates * F.softplus(z) if decay_bound is None else decay_bound * (rates * z).sigmoid()
+    return q / q.shape[-1] ** 0.5, k, values, log_decay, strength_logits.sigmoid()[..., None]
 
 
 def recurrent(state: Tensor, q: Tensor, k: Tensor, v: Tensor, log_decay: Tensor, strength: Tensor) -> Tensor:

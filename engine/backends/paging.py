@@ -31,7 +31,8 @@ def row_tiles(batch: Batch, most: int = 32) -> Iterator[tuple[int, slice]]:
 def gather(pages: Tensor, table: Tensor, entries: int) -> Tensor:
     """A sequence's first entries, as [heads, entries, width]."""
     used = table[: -(-entries // pages.shape[2])]
-    return pages[used].transpose(0, 1).flatten(1, 2)[:, :entries].float()
+    # In this order an accelerator's pages are contiguous. An NPU would otherwise copy them all first.
+    return pages.transpose(1, 2)[used].flatten(0, 1)[:entries].transpose(0, 1).float()
 
 
 def scatter(pages: Tensor, table: Tensor, entries: Tensor, values: Tensor) -> None:
@@ -39,4 +40,4 @@ def scatter(pages: Tensor, table: Tensor, entries: Tensor, values: Tensor) -> No
     _, heads, page_entries, width = pages.shape
     limit = torch.finfo(pages.dtype).max
     stored = values.clamp(-limit, limit).to(pages.dtype).unflatten(1, (heads, width))
-    pages[table[entries // page_entries], :, entries % page_entries] = stored
+    pages.transpose(1, 2)[table[entries // page_entries], entries % page_entries] = stored

@@ -37,6 +37,7 @@ class PackedMatrices:
     format: WeightFormat | None
     outputs: int
     inputs: int
+    exact: bool = False  # A router or a gate, whose products should not be rounded to 16 bits.
 
 
 @dataclass(frozen=True)
@@ -53,6 +54,7 @@ class Backend:
     name = "reference"
     packing_version = 1  # Raise it when `pack` changes, so that cached weights are packed again.
     page_tokens = BLOCK_TOKENS  # Or a multiple of it.
+    largest_state: int | None = None  # The most values that the operators can address in one paged state.
     pads_steps = False  # Decode steps are filled up to a few sizes, as each recorded one is costly.
 
     def __init__(self, device: torch.device, accelerator: Accelerator | None = None) -> None:
@@ -227,7 +229,8 @@ class Backend:
 
         Ties go to the lower position.
         Returns int32 [rows, (count + 1) * pool - 1]: the positions of those entries in ascending
-        order, then those of the row's unfinished pool, then -1.
+        order, then those of the row's unfinished pool, then -1. A back end may give the positions
+        in another order.
         """
         pool = self.page_tokens // keys.shape[2]
         out = batch.positions.new_full((len(queries), (count + 1) * pool - 1), -1)
@@ -301,10 +304,8 @@ class Backend:
         batch: Batch,
     ) -> Tensor:
         """KDA's recurrence over unit queries and keys. `state` is [slots, heads, key, value]."""
-        q, k = (x * (x.square().sum(-1, keepdim=True) + 1e-6).rsqrt() for x in (queries, keys))
-        z, rates = decay_logits + decay_bias.view(keys.shape[1:]), log_rates.exp()[:, None]
-        log_decay = -rates * F.softplus(z) if decay_bound is None else decay_bound * (rates * z).sigmoid()
-        inputs = q / q.shape[-1] ** 0.5, k, values, log_decay, strength_logits.sigmoid()[..., None]
+        gates = decay_logits, strength_logits, log_rates, decay_bias, decay_bound
+        inputs = delta_rule.prepare(queries, keys, values, *gates)
         outputs = []
         for sequence, rows in sequences(batch):
             form = delta_rule.recurrent if rows.stop - rows.start == 1 else delta_rule.chunked

@@ -1,0 +1,194 @@
+"""Attention on the fused operators. Inputs are float32, and results have the pages' type.
+
+States come as [pages, heads, tokens, width] views of [pages, tokens, heads, width] memory.
+"""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from engine.backends.ascend.plan import PAGE_TOKENS, Plan
+from engine.backends.ascend.tensors import cast, causal_mask, filled, joined, npu
+
+HALF_TYPES = (torch.bfloat16, torch.float16)
+LATENT_RANK, EXTRA_SIZE, INDEX_SIZE = 512, 64, 128
+LATENT_RUN = 16  # The most queries of one sequence that the operator takes against latents.
+UNMASKED, CAUSAL = 0, 3  # Values of `sparse_mode`.
+
+# Each `_obstacle` function says what puts a call outside its operator's limits, if anything does.
+
+
+def head_obstacle(dtype: torch.dtype, heads: int, kv_heads: int, size: int) -> str | None:
+    if dtype not in HALF_TYPES:
+        return "float32"
+    if size % 16 or size > 512:
+        return f"head size {size}"
+    if heads > 256 or heads > 64 * kv_heads or heads * size >= 65535:
+        return f"{heads} heads over {kv_heads}"
+    return None
+
+
+def latent_obstacle(queries: Tensor, latents: Tensor, extra_keys: Tensor | None) -> str | None:
+    _, heads, rank = queries.shape
+    extra = EXTRA_SIZE if extra_keys is None else extra_keys.shape[3]
+    if latents.dtype not in HALF_TYPES:
+        return "float32"
+    if (rank, extra) != (LATENT_RANK, EXTRA_SIZE):
+        return f"rank {rank}" if rank != LATENT_RANK else f"extra size {extra}"
+    return f"{heads} heads" if heads > 128 else None
+
+
+def index_obstacle(queries: Tensor, keys: Tensor, count: int) -> str | None:
+    _, heads, size = queries.shape
+    if keys.dtype not in HALF_TYPES:
+        return "float32"
+    if size != INDEX_SIZE or heads > 64:
+        return f"{heads} heads of size {size}"
+    if keys.shape[2] % 16:
+        return f"pools of {PAGE_TOKENS // keys.shape[2]}"
+    return None if count <= 2048 or (count <= 8192 and count % 1024 == 0) else f"top {count}"
+
+
+def paged(queries: Tensor, keys: Tensor, values: Tensor, plan: Plan, scale: float) -> Tensor:
+    """The packed layout takes any mix of sequences, but only one head size. The other takes a rectangle."""
+    pages, kv_heads, _, size = keys.shape
+    q, is_packed, outputs = cast(queries, keys.dtype), size == 128, []
+    for call in plan.calls(pages, most_rows=len(q), rectangular=not is_packed):
+        rows, sequences = q[call.rows], len(call.lengths)
+        is_masked = is_packed or len(rows) > sequences
+        out, _ = npu.npu_fused_infer_attention_score_v2(
+            rows.view(len(rows), -1, size) if is_packed else rows.view(sequences, -1, q.shape[1]),
+            keys.transpose(1, 2).flatten(2),
+            values.transpose(1, 2).flatten(2),
+            input_layout="TND" if is_packed else "BSH",
+            num_query_heads=q.shape[1] // size,
+            num_key_value_heads=kv_heads,
+            softmax_scale=scale,
+            atten_mask=causal_mask(q.device) if is_masked else None,
+            sparse_mode=CAUSAL if is_masked else UNMASKED,
+            actual_seq_qlen=call.row_ends if is_packed else None,
+            actual_seq_kvlen=call.lengths,
+            block_table=call.page_table,
+            block_size=PAGE_TOKENS,
+        )
+        outputs.append(out.view(len(rows), -1))
+    return joined(outputs)
+
+
+def full(
+    queries: Tensor, keys: Tensor, values: Tensor, size: int, scale: float, dtype: torch.dtype
+) -> Tensor:
+    """Heads are filled up with zeros to a multiple of 16 channels."""
+    q, k, v = (
+        cast(F.pad(x.unflatten(1, (-1, size)), (0, -size % 16))[None], dtype) for x in (queries, keys, values)
+    )
+    out: Tensor = npu.npu_fused_infer_attention_score_v2(
+        q,
+        k,
+        v,
+        input_layout="BSND",
+        num_query_heads=q.shape[2],
+        num_key_value_heads=k.shape[2],
+        softmax_scale=scale,
+    )[0]
+    return out[0, :, :, :size].flatten(1)
+
+
+def latent(
+    queries: Tensor,
+    extra_queries: Tensor | None,
+    latents: Tensor,
+    extra_keys: Tensor | None,
+    plan: Plan,
+    selection: Tensor | None,
+    scale: float,
+) -> Tensor:
+    """The operators want a power of two of heads, and an extra part. Zeros stand in for what is lacking."""
+    (rows, heads, _), dtype = queries.shape, latents.dtype
+    if extra_queries is None or extra_keys is None:
+        extra_queries = queries.new_zeros(rows, heads, EXTRA_SIZE)
+        extra_keys = filled((*latents.shape[:3], EXTRA_SIZE), 0, dtype, latents.device)
+    lacking = (1 << (heads - 1).bit_length()) - heads
+    q, extra = (cast(F.pad(x, (0, 0, 0, lacking)) if lacking else x, dtype) for x in (queries, extra_queries))
+    if selection is None:
+        return _dense_latent(q, extra, latents, extra_keys, plan, scale)[:, :heads]
+    out: Tensor = npu.npu_sparse_flash_attention(
+        q,
+        latents.transpose(1, 2),
+        latents.transpose(1, 2),
+        selection[:, None].contiguous(),
+        scale,
+        query_rope=extra,
+        key_rope=extra_keys.transpose(1, 2),
+        block_table=plan.batch.page_table,
+        actual_seq_lengths_query=plan.row_ends,
+        actual_seq_lengths_kv=plan.lengths,
+        layout_query="TND",
+        layout_kv="PA_BSND",
+        sparse_block_size=1,
+        sparse_mode=CAUSAL,
+        attention_mode=2,  # Absorbed. It is the only one, and not the default.
+    )[0]
+    return out[:, :heads]
+
+
+def _dense_latent(
+    q: Tensor, extra: Tensor, latents: Tensor, extra_keys: Tensor, plan: Plan, scale: float
+) -> Tensor:
+    outputs = []
+    for call in plan.calls(len(latents), LATENT_RUN):
+        rows, extra_rows = q[call.rows], extra[call.rows]
+        is_single = len(rows) == len(call.lengths)
+        out, _ = npu.npu_fused_infer_attention_score_v2(
+            rows[:, :, None] if is_single else rows,
+            latents,
+            latents,
+            query_rope=extra_rows[:, :, None] if is_single else extra_rows,
+            key_rope=extra_keys,
+            input_layout="BNSD_NBSD" if is_single else "TND_NTD",
+            num_query_heads=q.shape[1],
+            num_key_value_heads=1,
+            softmax_scale=scale,
+            atten_mask=None if is_single else causal_mask(q.device),
+            sparse_mode=UNMASKED if is_single else CAUSAL,
+            actual_seq_qlen=None if is_single else call.row_ends,
+            actual_seq_kvlen=call.lengths,
+            block_table=call.page_table,
+            block_size=PAGE_TOKENS,
+        )
+        outputs.append(out.view(q.shape[1], len(rows), -1).transpose(0, 1))
+    return joined(outputs)
+
+
+def select(queries: Tensor, head_weights: Tensor, keys: Tensor, plan: Plan, count: int) -> Tensor:
+    """As the reference's, but the chosen entries come best first."""
+
+    def best(row_ends: Tensor, lengths: Tensor, page_table: Tensor, mode: int) -> Tensor:
+        entries: Tensor = npu.npu_lightning_indexer(
+            cast(queries, keys.dtype),
+            keys.transpose(1, 2),
+            cast(head_weights, keys.dtype),
+            actual_seq_lengths_query=row_ends,
+            actual_seq_lengths_key=lengths,
+            block_table=page_table,
+            layout_query="TND",
+            layout_key="PA_BSND",
+            sparse_count=count,
+            sparse_mode=mode,
+        )[0]
+        return entries[:, 0]
+
+    batch, pool = plan.batch, PAGE_TOKENS // keys.shape[2]
+    if pool == 1:
+        return best(plan.row_ends, plan.lengths, batch.page_table, CAUSAL)
+
+    # The operator's mask lets in one more key for each row, so here every row is a sequence of its own.
+    finished = (batch.positions + 1) // pool
+    table = batch.page_table.index_select(0, plan.sequences)
+    entries = best(plan.rows + 1, finished.clamp_min(1), table, UNMASKED)
+    columns = torch.arange((count + 1) * pool - 1, dtype=torch.int32, device=keys.device)
+    chosen = F.pad((entries[..., None] * pool + columns[:pool]).flatten(1), (0, pool - 1))
+    listed = (finished.clamp_max(count) * pool)[:, None]
+    unfinished = (finished * pool)[:, None] + columns - listed
+    unfinished = unfinished.masked_fill(unfinished > batch.positions[:, None], -1)
+    return torch.where(columns < listed, chosen, unfinished)
