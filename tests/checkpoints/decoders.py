@@ -144,8 +144,22 @@ def write_image_settings(folder):
     write_json(folder / "processor_config.json", processor | {"image_seq_len": (TILE // PATCH // MERGE) ** 2})
 
 
-def write(family, folder, seed):
-    config, shapes = FAMILIES[family]()
+def with_real_heads(family, config, shapes):
+    """As many channels in a head as the published models have. The hidden size stays."""
+    size = 64 if family in ("granitemoe", "idefics3") else 128
+    text = config.get("text_config", config)
+    config = config | (
+        {"text_config": text | {"head_dim": size}} if text is not config else {"head_dim": size}
+    )
+    for name, shape in shapes.items():
+        if ".self_attn." in name and "vision" not in name:
+            side = int("o_proj" in name)
+            shapes[name] = tuple(n * size // HEAD if place == side else n for place, n in enumerate(shape))
+    return config, shapes
+
+
+def write(family, folder, seed, real_heads=False):
+    config, shapes = with_real_heads(family, *FAMILIES[family]()) if real_heads else FAMILIES[family]()
     write_json(folder / "config.json", config | {"model_type": family, "dtype": "float32"})
     tensors = {name: draw(name, shape, seed).astype(np.float32) for name, shape in shapes.items()}
     if family == "qwen2":  # Its table is its head too, and must give logits of a usual size.

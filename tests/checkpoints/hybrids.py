@@ -134,9 +134,10 @@ def draw(name: str, shape: tuple[int, ...], seed: int) -> torch.Tensor:
     return x.normal_(0.0, gain * x[0].numel() ** -0.5, generator=rng)
 
 
-def write(family, out, seed, size="tiny", dtype="float32"):
+def write(family, out, seed, size="tiny", dtype="float32", real_heads=False):
+    sizes = SIZES[size]._replace(heads=3, head_dim=128, kv_rank=512) if real_heads else SIZES[size]
     header = {"model_type": family, "architectures": [ARCHITECTURES[family]], "dtype": dtype}
-    write_json(out / "config.json", header | make_config(family, SIZES[size]))
+    write_json(out / "config.json", header | make_config(family, sizes))
     with torch.device("meta"):
         model = getattr(transformers, ARCHITECTURES[family])(transformers.AutoConfig.from_pretrained(out))
     tensors = {

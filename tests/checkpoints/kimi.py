@@ -29,13 +29,15 @@ class Form(NamedTuple):
     mla_layers: list[int]  # Counted from 1.
     index_heads: int
     index_dim: int
+    head_dim: int = 64
+    kv_rank: int = 256
 
 
 USUAL = Form(9, [4, 8, 9], 32, 128)  # The real models also end on two MLA layers.
 LONG = Form(4, [4], 2, 32)  # Cheap enough for a million tokens. Its index scores often tie at zero.
 ARCHITECTURES = {"kimi_k3": "KimiK3ForConditionalGeneration", "kimi_k31": "KimiK31ForConditionalGeneration"}
 HIDDEN, DENSE, EXPERTS, EXPERT, LATENT, SHARED = 192, 256, 16, 128, 64, 2
-HEADS, HEAD_DIM, CONV, Q_RANK, KV_RANK, KEY_EXTRA, V_DIM = 4, 64, 4, 128, 256, 64, 128
+HEADS, CONV, Q_RANK, KEY_EXTRA, V_DIM = 4, 4, 128, 64, 128
 INDEX_TOPK = 64
 VIT_LAYERS, VIT, VIT_QKV, VIT_MLP, PATCH, GRID, MERGE = 3, 128, 256, 320, 14, 8, 2
 # Some implementations fix the latent, q/k and index-key norms at 1e-6, others use rms_norm_eps.
@@ -57,8 +59,8 @@ MEDIA = {
 def make_config(family, mxfp4, form):
     common = NAMED_IDS | {"tie_word_embeddings": False}
     kda = {
-        "num_heads": HEADS, "head_dim": HEAD_DIM, "short_conv_kernel_size": CONV, "gate_lower_bound": -5.0,
-        "use_full_rank_gate": True, "full_attn_layers": form.mla_layers,
+        "num_heads": HEADS, "head_dim": form.head_dim, "short_conv_kernel_size": CONV,
+        "gate_lower_bound": -5.0, "use_full_rank_gate": True, "full_attn_layers": form.mla_layers,
         "kda_layers": [n for n in range(1, form.layers + 1) if n not in form.mla_layers],
     }  # fmt: skip
     text = dict(
@@ -67,8 +69,8 @@ def make_config(family, mxfp4, form):
         max_position_embeddings=MILLION, attn_res_block_size=4, linear_attn_config=kda,
         # The published 4 and 25 would hardly bend activations of unit scale.
         hidden_act="situ", activation_situ_beta=1.5, activation_situ_linear_beta=2.5,
-        num_attention_heads=HEADS, num_key_value_heads=HEADS, q_lora_rank=Q_RANK, kv_lora_rank=KV_RANK,
-        qk_nope_head_dim=HEAD_DIM, qk_rope_head_dim=KEY_EXTRA, v_head_dim=V_DIM,
+        num_attention_heads=HEADS, num_key_value_heads=HEADS, q_lora_rank=Q_RANK, kv_lora_rank=form.kv_rank,
+        qk_nope_head_dim=form.head_dim, qk_rope_head_dim=KEY_EXTRA, v_head_dim=V_DIM,
         mla_use_nope=True, mla_use_output_gate=True, first_k_dense_replace=1, moe_layer_freq=1,
         num_experts=EXPERTS, num_experts_per_token=4, num_shared_experts=SHARED,
         moe_intermediate_size=EXPERT, routed_expert_hidden_size=LATENT, latent_moe_use_norm=True,
@@ -124,22 +126,23 @@ def residual_mix(name):
     return {f"{name}_res_norm.weight": (HIDDEN,), f"{name}_res_proj.weight": (1, HIDDEN)}
 
 
-def kda_shapes():
-    inner = HEADS * HEAD_DIM
-    shapes = {"A_log": (HEAD_DIM,), "dt_bias": (inner,)}  # Only A_log[:HEADS] is used.
+def kda_shapes(form):
+    inner = HEADS * form.head_dim
+    shapes = {"A_log": (form.head_dim,), "dt_bias": (inner,)}  # Only A_log[:HEADS] is used.
     shapes |= {f"{part}_proj.weight": (inner, HIDDEN) for part in "qkvg"}
     shapes |= {f"{part}_conv1d.weight": (inner, 1, CONV) for part in "qkv"}
     return shapes | weights(
-        f_a_proj=(HEAD_DIM, HIDDEN), f_b_proj=(inner, HEAD_DIM), b_proj=(HEADS, HIDDEN),
-        o_norm=(HEAD_DIM,), o_proj=(HIDDEN, inner),
+        f_a_proj=(form.head_dim, HIDDEN), f_b_proj=(inner, form.head_dim), b_proj=(HEADS, HIDDEN),
+        o_norm=(form.head_dim,), o_proj=(HIDDEN, inner),
     )  # fmt: skip
 
 
 def mla_shapes(indexed, form):
     shapes = weights(
-        q_a_proj=(Q_RANK, HIDDEN), q_a_layernorm=(Q_RANK,), q_b_proj=(HEADS * (HEAD_DIM + KEY_EXTRA), Q_RANK),
-        kv_a_proj_with_mqa=(KV_RANK + KEY_EXTRA, HIDDEN), kv_a_layernorm=(KV_RANK,),
-        kv_b_proj=(HEADS * (HEAD_DIM + V_DIM), KV_RANK),
+        q_a_proj=(Q_RANK, HIDDEN), q_a_layernorm=(Q_RANK,),
+        q_b_proj=(HEADS * (form.head_dim + KEY_EXTRA), Q_RANK),
+        kv_a_proj_with_mqa=(form.kv_rank + KEY_EXTRA, HIDDEN), kv_a_layernorm=(form.kv_rank,),
+        kv_b_proj=(HEADS * (form.head_dim + V_DIM), form.kv_rank),
         g_proj=(HEADS * V_DIM, HIDDEN), o_proj=(HIDDEN, HEADS * V_DIM),
     )  # fmt: skip
     indexer = {"k_norm.bias": (form.index_dim,)} | weights(
@@ -167,7 +170,9 @@ def text_shapes(indexed, form):
     for n in range(form.layers):
         layer = weights(input_layernorm=(HIDDEN,), post_attention_layernorm=(HIDDEN,))
         layer |= residual_mix("self_attention") | residual_mix("mlp")
-        layer |= under("self_attn", mla_shapes(indexed, form) if n + 1 in form.mla_layers else kda_shapes())
+        layer |= under(
+            "self_attn", mla_shapes(indexed, form) if n + 1 in form.mla_layers else kda_shapes(form)
+        )
         layer |= under("block_sparse_moe", moe_shapes()) if n else under("mlp", mlp(DENSE))
         model |= under(f"layers.{n}", layer)
     return under("language_model", under("model", model) | weights(lm_head=(VOCAB_SIZE, HIDDEN)))
@@ -226,8 +231,10 @@ def draw(name, shape, seed, mxfp4):
     return {name: np.ldexp(E2M1[codes], scales.astype(np.int32).repeat(32, axis=1) - 127)}
 
 
-def write(family, out, seed, mxfp4=False, long=False):
+def write(family, out, seed, mxfp4=False, long=False, real_heads=False):
     form = LONG if long else USUAL
+    if real_heads:
+        form = form._replace(head_dim=128, kv_rank=512)
     shapes = text_shapes(family == "kimi_k31", form) | vision_shapes()
     tensors = {key: x for name, shape in shapes.items() for key, x in draw(name, shape, seed, mxfp4).items()}
     save_file(tensors, out / "model.safetensors", metadata={"format": "pt"})

@@ -1,0 +1,33 @@
+"""The ascend back end without an NPU.
+
+The real torch_npu is imported, so its own schemas and Meta kernels judge every call. Stand-ins then
+assert the documented limits and compute on CPU tensors. Only the device itself is swapped.
+"""
+
+from contextlib import contextmanager
+from unittest.mock import patch
+
+import torch
+
+from engine.backends.ascend import backend, device
+from tests.ascend.check import attention, products, rows  # noqa: F401  They define the stand-ins.
+from tests.ascend.check.runtime import Runtime
+from tests.ascend.check.stand_in import register
+from tests.ascend.check.wheel import import_torch_npu
+
+
+@contextmanager
+def checked_npu(tensors_on="cpu"):
+    """Within this, `--device npu` works. Gives the runtime, which keeps count of what was asked of it."""
+    import_torch_npu()
+    register()
+    runtime = Runtime()
+
+    def open_device():
+        # Only here, or other libraries would take the NPU up too.
+        with patch.object(torch.npu, "is_available", lambda: True):
+            assert device.open_device() == torch.device("npu", 0)
+        return torch.device(tensors_on)
+
+    with runtime.installed(), patch.object(backend, "open_device", open_device):
+        yield runtime

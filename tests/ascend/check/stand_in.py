@@ -1,0 +1,70 @@
+"""Turns a function into the CPU kernel of a torch_npu operator."""
+
+import inspect
+from collections import Counter
+from functools import cache
+
+import torch
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+HALF = (torch.bfloat16, torch.float16)
+FLOAT = (*HALF, torch.float32)
+# A dtype reaches a kernel as its number.
+DTYPES = {1: torch.int8, 5: torch.float16, 6: torch.float32, 15: torch.bfloat16}
+WITHOUT_META = ("npu_format_cast", "npu_convert_weight_to_int4pack")
+
+STAND_INS = {}
+calls = Counter()
+
+
+class OutsideLimits(Exception):
+    """No RuntimeError, which the back end would take for a capture that the device refused."""
+
+
+def require(condition, limit):
+    if not condition:
+        raise OutsideLimits(limit)
+
+
+def stand_in(function):
+    """It names the arguments that it models, and all others must be left at their defaults."""
+    STAND_INS[function.__name__] = function
+    return function
+
+
+@cache
+def register():
+    import torch_npu
+
+    library = torch.library.Library("npu", "IMPL")
+    for name, function in STAND_INS.items():
+        assert getattr(torch_npu, name) is getattr(torch.ops.npu, name)
+        library.impl(name, _kernel(getattr(torch.ops.npu, name).default, function), "CPU")
+    return library
+
+
+def _kernel(operator, function):
+    name, modelled = function.__name__, inspect.signature(function).parameters
+    defaults = {argument.name: argument.default_value for argument in operator._schema.arguments}
+    outlines = {}
+
+    def kernel(*args, **kwargs):
+        calls[name] += 1
+        given = defaults | dict(zip(defaults, args, strict=False)) | kwargs
+        for key, value in given.items():
+            require(key in modelled or _outline(value) == _outline(defaults[key]), f"{key} is not modelled")
+            for tensor in filter(torch.is_tensor, tree_leaves(value)):
+                require(tensor.is_contiguous() and tensor.numel(), f"{key} must be contiguous, and not empty")
+        result = function(**{key: given[key] for key in modelled})
+        if name not in WITHOUT_META:
+            if (key := repr(_outline(given))) not in outlines:
+                args, kwargs = tree_map_only(torch.Tensor, lambda x: x.to("meta"), (args, kwargs))
+                outlines[key] = _outline(operator(*args, **kwargs))
+            assert _outline(result) == outlines[key], f"{name}: {_outline(result)}, not {outlines[key]}"
+        return result
+
+    return kernel
+
+
+def _outline(value):
+    return [(x.shape, x.dtype) if torch.is_tensor(x) else x for x in tree_leaves(value)]

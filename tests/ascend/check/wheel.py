@@ -1,0 +1,74 @@
+"""The real torch_npu, unpacked outside the environment, where it would load with every `import torch`."""
+
+import ctypes
+import importlib
+import re
+import subprocess
+import sys
+import sysconfig
+import tempfile
+import warnings
+import zipfile
+from functools import cache
+from importlib.util import find_spec
+from pathlib import Path
+from unittest.mock import patch
+
+import torch
+from filelock import FileLock
+
+from mesh.settings import default_cache_dir
+
+CANN = ("ascendcl", "hccl", "acl_op_compiler", "ge_runner", "graph", "acl_tdt_channel", "atb")
+# Every function of CANN fails, but for these two, which together say that there is no device.
+NO_DEVICE = {
+    "aclrtGetDeviceCount": "int aclrtGetDeviceCount(unsigned* count) { *count = 0; return 0; }",
+    "aclGetRecentErrMsg": 'const char* aclGetRecentErrMsg(void) { return ""; }',
+}
+
+
+@cache
+def unpacked():
+    """A folder with the package, and with placeholders for CANN in its `cann`."""
+    release = torch.__version__.split("+")[0]
+    folder = default_cache_dir() / "tests" / f"torch_npu-{release}-{sysconfig.get_config_var('SOABI')}"
+    folder.parent.mkdir(parents=True, exist_ok=True)
+    with FileLock(f"{folder}.lock"), tempfile.TemporaryDirectory(dir=folder.parent) as work:
+        if not folder.exists():
+            download = ["download", "--quiet", "--no-deps", "--only-binary=:all:", "--dest", work]
+            subprocess.run([sys.executable, "-m", "pip", *download, f"torch-npu=={release}.*"], check=True)
+            with zipfile.ZipFile(next(Path(work).glob("*.whl"))) as wheel:
+                wheel.extractall(staged := Path(work) / "unpacked")
+            _write_placeholders(staged)
+            staged.rename(folder)
+    return folder
+
+
+def _write_placeholders(folder):
+    """The wheel's libraries bind their symbols as they load, so the first placeholder defines them all."""
+    package, cann = folder / "torch_npu", folder / "cann"
+    libraries = [*package.glob("*.so"), *package.glob("lib/*.so")]
+    undefined = subprocess.run(["nm", "-Du", *libraries], check=True, capture_output=True, text=True).stdout
+    names = sorted(set(re.findall(r" U ((?:acl|rt|Msprof|Hccl|_ZN3atb)\w+)$", undefined, re.MULTILINE)))
+    source = "\n".join(NO_DEVICE.get(name, f"int {name}(void) {{ return 1; }}") for name in names)
+    cann.mkdir()
+    for name in CANN:
+        output = ["-o", cann / f"lib{name}.so", f"-Wl,-soname,lib{name}.so"]
+        subprocess.run(["cc", "-shared", "-fPIC", "-xc", "-", *output], input=source, check=True, text=True)
+        source = ""
+
+
+@cache
+def import_torch_npu():
+    """This patches torch for the rest of the process."""
+    if find_spec("torch_npu") is None:
+        for name in CANN:
+            ctypes.CDLL(str(unpacked() / "cann" / f"lib{name}.so"), ctypes.RTLD_GLOBAL)
+        sys.path.append(str(unpacked()))
+    # It refuses a torch that was built for GPUs, which makes no difference to CPU tensors.
+    with (
+        patch.object(torch._C, "_get_accelerator", lambda *_: torch.device("cpu")),
+        warnings.catch_warnings(),
+    ):
+        warnings.filterwarnings("ignore", "invalid escape sequence")
+        return importlib.import_module("torch_npu")

@@ -1,0 +1,15 @@
+import pytest
+
+from tests.ascend.check import checked_npu
+
+
+@pytest.fixture
+def npu():
+    with checked_npu() as runtime:
+        yield runtime
+
+
+@pytest.fixture
+def no_probe(monkeypatch):
+    """The probe has its own test. Here it would take time, and add its calls to the model's."""
+    monkeypatch.setattr("engine.loading.check_operators", lambda *_: None, raising=False)

@@ -1,0 +1,47 @@
+import numpy as np
+import torch
+
+from engine.step import Chunk, SamplingParams
+from tests.engine.helpers import make_runner, random_tokens
+
+LIMITS = {"max_num_batched_tokens": 112, "max_model_len": 512, "max_num_seqs": 8}
+# Each step's rows by sequence. The first crosses a page in decode, and goes far past the fixtures' top-k.
+PREFILL = [(70, 19, 0), (55, 1, 3)]
+DECODE = [(1, 1, 1)] * 5
+
+
+def runner_on(device, folder, **options):
+    """`device` is "npu", or "reference" for the CPU."""
+    place = {"device": "npu"} if device == "npu" else {"backend": "reference"}
+    return make_runner(folder, **place | LIMITS | options)
+
+
+class Sequences:
+    """Some sequences in interleaved pages, which go on step by step over given tokens."""
+
+    def __init__(self, runner, count=3):
+        self._runner, self._lengths = runner, [0] * count
+        self._tokens = [np.array(random_tokens(256, seed), np.int32) for seed in range(count)]
+        self.pages = np.arange(256 // runner.page_tokens * count, dtype=np.int32)[::-1].reshape(-1, count).T
+
+    def run(self, steps):
+        """The logits of every row."""
+        return torch.stack(
+            [torch.tensor(row) for step in steps for row in self._runner.logits(self.chunks(step))]
+        )
+
+    def chunks(self, step):
+        chunks = []
+        for number, rows in enumerate(step):
+            if rows:
+                start, end = self._lengths[number], self._lengths[number] + rows
+                slot = len(step) - 1 - number if self._runner.num_slots else None
+                place = start, end, self.pages[number], slot
+                chunks.append(Chunk(self._tokens[number], end, *place, SamplingParams(1), True, score=True))
+                self._lengths[number] = end
+        return chunks
+
+
+def errors(actual, expected):
+    """Of each row, by its length."""
+    return (actual - expected).norm(dim=-1) / expected.norm(dim=-1)

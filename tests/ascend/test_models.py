@@ -1,0 +1,134 @@
+"""Whole models with real head sizes, on the checked back end against the reference."""
+
+import numpy as np
+import pytest
+import torch
+
+from families.images import image_layout
+from families.registry import FAMILIES, open_model
+from mesh.settings import Settings
+from tests.ascend.helpers import DECODE, PREFILL, Sequences, errors, runner_on
+from tests.engine.helpers import make_encoder
+from tests.golden import golden_picture
+
+pytestmark = [pytest.mark.accelerator, pytest.mark.usefixtures("no_probe")]
+
+DENSE = ("llama", "qwen2", "qwen3", "idefics3")
+WITH_GROUPED_QUERIES = (*DENSE, "granitemoe", "qwen3_moe")
+SPARSE = ("deepseek_v32", "glm5_next", "kimi_k31")
+WITHOUT_ROTATION = ("kimi_linear", "glm5_next", "kimi_k3", "kimi_k31")
+# Tensor code, which runs on the NPU and in its graphs. torch_npu has no such operators for these chips.
+ALWAYS_LEFT = ["rotary_angles", "combine", "depth_weights", "stream_weights"]
+# The median error of a row's logits. Int8 activations round differently after any small change.
+TOLERANCE = {"w8a8": 0.05, "w4a8": 0.05, "w4a16": 0.03, "none": 0.03}
+
+
+def expected_operators(family, scheme):
+    names = {"rms_norm", "scatter_nd_update_"}
+    names |= {
+        "w8a8": {"format_cast", "dynamic_quant", "quant_matmul"},
+        "w4a16": {"convert_weight_to_int4pack", "weight_quant_batchmatmul"},
+        "none": set(),
+    }.get(
+        scheme,
+        {
+            "format_cast",
+            "dynamic_quant",
+            "quant_matmul",
+            "convert_weight_to_int4pack",
+            "weight_quant_batchmatmul",
+        },
+    )
+    if family not in DENSE:
+        names |= {"moe_gating_top_k", "moe_init_routing_v2", "grouped_matmul", "moe_token_unpermute"}
+    names |= (
+        {"lightning_indexer", "sparse_flash_attention"}
+        if family in SPARSE
+        else {"fused_infer_attention_score_v2"}
+    )
+    if family not in WITHOUT_ROTATION:
+        names.add("rotary_mul")
+    if not family.startswith("kimi_k3"):
+        names.add("clipped_swiglu" if family == "glm5_next" else "swiglu")
+    return {f"npu_{name}" for name in names}
+
+
+def compare(folder, **options):
+    """The runner, and the errors of its rows in prefill and in decode."""
+    runner, reference = (runner_on(device, folder, **options) for device in ("npu", "reference"))
+    assert runner.fingerprint == reference.fingerprint
+    ours, theirs = Sequences(runner), Sequences(reference)
+    prefill, decode = (errors(ours.run(steps), theirs.run(steps)) for steps in (PREFILL, DECODE))
+    print(f"Median {prefill.median():.1e} and {decode.median():.1e}, worst {max(*prefill, *decode):.1e}")
+    return runner, prefill, decode
+
+
+@pytest.mark.parametrize(
+    "scheme", ["w8a8", "w4a16", *(pytest.param(name, marks=pytest.mark.long) for name in ("w4a8", "none"))]
+)
+@pytest.mark.parametrize("family", FAMILIES)
+def test_a_family_matches_the_reference_on_the_fused_operators(npu, checkpoint, family, scheme):
+    runner, prefill, decode = compare(
+        checkpoint(family, real_heads=True), quantization=scheme, dtype="bfloat16"
+    )
+    # Where rounding flips a choice of experts or keys, that row is far off. A dense model has no choices.
+    summary = torch.max if family in DENSE else torch.median
+    assert max(summary(prefill), summary(decode)) < TOLERANCE[scheme]
+    assert set(npu.calls) == expected_operators(family, scheme)
+    assert runner.fallbacks == ALWAYS_LEFT + ["glu (situ)"] * family.startswith("kimi_k3")
+    assert (npu.counts["captures"], npu.counts["replays"]) == (1, len(DECODE) - 1)
+
+
+@pytest.mark.parametrize(
+    "family",
+    [pytest.param(name, marks=() if name == "granitemoe" else pytest.mark.long) for name in FAMILIES],
+)
+def test_with_three_more_bits_the_errors_shrink_as_rounding_would(npu, checkpoint, family):
+    _, *both = compare(checkpoint(family, real_heads=True), quantization="w4a16", dtype="float16")
+    assert max(rows.median() for rows in both) < TOLERANCE["w4a16"] / 8
+
+
+@pytest.mark.parametrize(
+    "family",
+    [pytest.param(name, marks=() if name == "glm5_next" else pytest.mark.long) for name in FAMILIES],
+)
+def test_in_float32_every_row_matches_and_attention_falls_back(npu, checkpoint, family):
+    runner, *both = compare(checkpoint(family, real_heads=True), quantization="none", dtype="float32")
+    assert torch.cat(both).max() < 1e-4
+    attention = "paged_attention" if family in WITH_GROUPED_QUERIES else "latent_attention"
+    assert f"{attention} (float32)" in runner.fallbacks
+
+
+def test_mxfp4_experts_run_as_stored_on_the_grouped_operator(npu, checkpoint):
+    folder = checkpoint("kimi_k31", mxfp4=True, long=True, real_heads=True)
+    runner, *both = compare(folder, dtype="float16")
+    assert max(rows.median() for rows in both) < TOLERANCE["w4a16"] / 8
+    assert npu.calls["npu_convert_weight_to_int4pack"] and npu.calls["npu_grouped_matmul"]
+    assert not any(entry.startswith("linear") for entry in runner.fallbacks)
+
+
+def test_shapes_outside_the_limits_fall_back_and_start_up_says_so(npu, checkpoint, caplog):
+    folder = checkpoint("kimi_k31", long=True)
+    runner = runner_on("npu", folder, quantization="w4a16")
+    for entry in ("select (2 heads of size 32)", "latent_attention (rank 256)"):
+        assert entry in runner.fallbacks
+        assert caplog.text.count(f"{entry} runs on the reference back end") == 1
+    reference = runner_on("reference", folder, quantization="w4a16")
+    rows = errors(*(Sequences(each).run(PREFILL + DECODE) for each in (runner, reference)))
+    assert rows.median() < TOLERANCE["w4a16"]
+    assert npu.counts["captures"] == 0
+    assert caplog.text.count("run eagerly") == 1
+
+
+@pytest.mark.parametrize("family", ["idefics3", "glm5_next", "kimi_k31"])
+def test_a_tower_matches_the_reference(npu, checkpoint, family):
+    folder = checkpoint(family, real_heads=True)
+    pixels = image_layout(open_model(Settings(model=str(folder)))).pixels(golden_picture(), "low")
+    ours, theirs = (
+        np.concatenate(
+            [rows for rows in make_encoder(folder, quantization="w8a8", **place).encode(pixels) if len(rows)]
+        )
+        for place in ({"device": "npu"}, {"backend": "reference"})
+    )
+    assert errors(torch.tensor(ours), torch.tensor(theirs)).max() < TOLERANCE["w8a8"]
+    assert npu.calls["npu_fused_infer_attention_score_v2"]
