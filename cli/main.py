@@ -9,6 +9,8 @@ import typer
 from cli.bench.command import bench
 from cli.chat import chat
 from cli.doctor.command import doctor
+from cli.drain import drain
+from cli.key import key
 from cli.output import print_error
 from cli.serve import serve
 from cli.status import status
@@ -16,7 +18,7 @@ from mesh.errors import SetupError
 
 # Typer's own tracebacks print local variables, among them keys.
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
-for command in (serve, chat, status, bench, doctor):
+for command in (serve, chat, status, drain, key, bench, doctor):
     app.command()(command)
 
 
