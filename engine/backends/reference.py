@@ -14,8 +14,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from engine.accelerator import Accelerator
-from engine.backends import delta_rule
-from engine.backends.paging import gather, row_tiles, scatter, sequences
+from engine.backends import attention, delta_rule
+from engine.backends.paging import gather, scatter, sequences
 from engine.batch import Batch
 from engine.device_pools import DevicePools
 from engine.numerics import Numerics
@@ -105,6 +105,13 @@ class Backend:
         """Run `step`, and return the quickest way to run it again on new contents of the same tensors."""
         step()
         return step
+
+    def in_torch(self, compute: Callable[..., Tensor], *inputs: Tensor) -> Tensor:
+        """Run torch code, such as a collective, as part of a step that may be recorded.
+
+        It may read only its inputs and tensors that never change, and gives a float32 or int32 matrix.
+        """
+        return compute(*inputs)
 
     def take_rows(self, table: Tensor, indices: Tensor) -> Tensor:
         return table[indices].float()
@@ -232,23 +239,7 @@ class Backend:
         order, then those of the row's unfinished pool, then -1. A back end may give the positions
         in another order.
         """
-        pool = self.page_tokens // keys.shape[2]
-        out = batch.positions.new_full((len(queries), (count + 1) * pool - 1), -1)
-        for sequence, rows in row_tiles(batch):
-            positions = batch.positions[rows, None]
-            length, finished = int(positions[-1]) + 1, (positions + 1) // pool
-            (k,) = gather(keys, batch.page_table[sequence], length // pool)
-            scores = (head_weights[rows, None] @ (queries[rows] @ k.T).relu())[:, 0]
-            scores.masked_fill_(torch.arange(len(k), device=self.device) >= finished, -torch.inf)
-            best = scores.sort(dim=1, descending=True, stable=True).indices[:, :count]
-            everything = torch.arange(length, device=self.device)
-            chosen = scores.new_zeros(len(scores), len(k) + 1, dtype=torch.bool).scatter_(1, best, True)
-            seen = (chosen[:, everything // pool] | (everything // pool >= finished)) & (
-                everything <= positions
-            )
-            listed = torch.where(seen, everything, length).sort(dim=1).values[:, : out.shape[1]]
-            out[rows, : listed.shape[1]] = torch.where(listed < length, listed, -1).int()
-        return out
+        return attention.select(queries, head_weights, keys, batch, count, self.page_tokens)[0]
 
     def latent_attention(
         self,
@@ -264,21 +255,7 @@ class Backend:
 
         The extra parts add to the scores alone. With a `selection`, a row sees only those positions.
         """
-        outputs = []
-        for sequence, rows in row_tiles(batch):
-            positions, table = batch.positions[rows], batch.page_table[sequence]
-            length = int(positions[-1]) + 1
-            (values,) = gather(latents, table, length)
-            scores = queries[rows] @ values.T
-            if extra_queries is not None and extra_keys is not None:
-                scores += extra_queries[rows] @ gather(extra_keys, table, length)[0].T
-            seen = torch.arange(length + 1, device=self.device) <= positions[:, None]
-            if selection is not None:  # The padding lands in the spare last column.
-                seen = torch.zeros_like(seen).scatter_(1, selection[rows].long() % (length + 1), True)
-            outputs.append(
-                (scores * scale).masked_fill(~seen[:, None, :length], -torch.inf).softmax(-1) @ values
-            )
-        return torch.cat(outputs).flatten(1)
+        return attention.latent(queries, extra_queries, latents, extra_keys, batch, selection, scale)[0]
 
     def convolve(self, x: Tensor, taps: Tensor, history: Tensor, batch: Batch) -> Tensor:
         """SiLU of a causal convolution of each channel. `history` [slots, taps - 1, width] has its past."""
@@ -339,6 +316,39 @@ class Backend:
         outgoing = torch.cat([mixing.mT, 2 * after.sigmoid()[..., None]], dim=2)
         return torch.cat([before.sigmoid() + eps, outgoing.flatten(1)], dim=1)
 
+    # For a context that is spread over ranks. Here a row's position is that of the last token that it sees,
+    # or -1. Attention also gives the log of each softmax's total, as [rows, heads].
+
+    def partial_attention(
+        self, queries: Tensor, keys: Tensor, values: Tensor, batch: Batch, scale: float
+    ) -> tuple[Tensor, Tensor]:
+        self._spread_falls_back("paged_attention")
+        return attention.partial(queries, keys, values, batch, scale)
+
+    def partial_latent_attention(
+        self,
+        queries: Tensor,
+        extra_queries: Tensor | None,
+        latents: Tensor,
+        extra_keys: Tensor | None,
+        batch: Batch,
+        selection: Tensor | None,
+        scale: float,
+    ) -> tuple[Tensor, Tensor]:
+        self._spread_falls_back("latent_attention")
+        return attention.latent(queries, extra_queries, latents, extra_keys, batch, selection, scale)
+
+    def scored_select(self, index: Index, batch: Batch) -> tuple[Tensor, Tensor]:
+        """What `select` gives, and the listed entries' scores as [rows, count], filled up with -inf."""
+        self._spread_falls_back("select")
+        return attention.select(
+            index.queries, index.head_weights, index.keys, batch, index.count, self.page_tokens
+        )
+
+    def _spread_falls_back(self, operator: str) -> None:
+        if type(self) is not Backend:
+            self.fall_back(operator, "a context that is spread over ranks")
+
     # Fusions. Each is made of the operators above, so a back end without one loses only speed.
 
     def add_norm(
@@ -376,12 +386,13 @@ class Backend:
 
 FUSIONS = ("add_norm", "indexed_attention")
 
-_SETUP = ("fall_back", "prepare", "pools", "pack", "bind", "record")
+_SETUP = ("fall_back", "prepare", "pools", "pack", "bind", "record", "in_torch")
+_SPREAD = ("partial_attention", "partial_latent_attention", "scored_select")
 
 OPERATORS = [
     name
     for name, member in vars(Backend).items()
-    if callable(member) and not name.startswith("_") and name not in (*_SETUP, *FUSIONS)
+    if callable(member) and not name.startswith("_") and name not in (*_SETUP, *_SPREAD, *FUSIONS)
 ]
 
 

@@ -162,7 +162,14 @@ void compare_attention(const char* set) {
     });
     for (const int pool : {0, 1, 4}) {
       compare(set, "latent-" + name + "-" + std::to_string(pool), [&](Machine& machine, Random& r) {
-        Ints selection = {};
+        LatentAttention attention{r.heads(19, 40),
+                                  r.heads(19, 8),
+                                  r.pages(storage, 1, 40, false),
+                                  r.pages(storage, 1, 8, false),
+                                  r.batch(),
+                                  {},
+                                  0.1f,
+                                  r.floats(kRows, 19 * 40)};
         if (pool) {
           const Select op{r.heads(5, 24),
                           r.floats(kRows, 5),
@@ -173,12 +180,11 @@ void compare_attention(const char* set) {
           if (pool > 1)
             machine.run(StorePooled{r.floats(kRows, 24), r.floats(kRows, 24), r.vector(pool * 24),
                                     r.floats(1, 2 * pool * 24), op.keys, op.batch});
-          machine.run(op);
-          selection = op.out;
+          attention.selection = op.out;
+          machine.run(IndexedAttention{op, attention});
+          return attention.out;
         }
-        return result(machine, LatentAttention{r.heads(19, 40), r.heads(19, 8),
-                                               r.pages(storage, 1, 40, false), r.pages(storage, 1, 8, false),
-                                               r.batch(), selection, 0.1f, r.floats(kRows, 19 * 40)});
+        return result(machine, attention);
       });
     }
   }
@@ -193,6 +199,14 @@ void compare_the_rest(const char* set) {
   compare(set, "convolve", [](Machine& machine, Random& r) {
     return result(machine, Convolve{r.floats(kRows, 96), r.floats(4, 96), r.floats(1, 3 * 96), r.batch(),
                                     r.floats(kRows, 96)});
+  });
+  compare(set, "add-norm", [](Machine& machine, Random& r) {
+    const Weight weight = r.weight(Storage::kInt4, 2, 1, 32, 96);
+    auto* const planes = reinterpret_cast<Plane*>(r.vector(weight.quantized_bytes(kRows) / sizeof(float)));
+    const Add add{r.floats(kRows, 96), r.floats(kRows, 96), 0.5f, r.floats(kRows, 96)};
+    const Norm norm{Heads::of(add.out), r.vector(96), nullptr, 1e-5f, false, r.floats(kRows, 96)};
+    machine.run(AddNorm{add, norm, weight, planes});
+    return result(machine, Linear{Heads::of(norm.out), weight, nullptr, r.floats(kRows, 32), planes});
   });
   compare(set, "rows", [](Machine& machine, Random& r) {
     const Floats x =

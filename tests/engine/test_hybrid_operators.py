@@ -7,7 +7,7 @@ import torch
 from engine.backends import delta_rule
 from engine.backends.cpu import _native
 from engine.backends.cpu.backend import CpuBackend
-from engine.backends.reference import Backend
+from engine.backends.reference import Backend, Index
 from engine.batch import Batch
 from engine.pools import StatePools
 from families.state import PagedState, SlotState, StateLayout
@@ -143,4 +143,22 @@ def test_latent_attention(instruction_set, heads, rank, extra, sparse):
         compute,
         [torch.randn(300, heads, rank + extra), torch.randn(300, rank + extra), selection],
         2e-5,
+    )
+
+
+@pytest.mark.parametrize("threads", [1, 2, 9])
+@pytest.mark.parametrize(("first", "rows"), [(0, 400), (4000, 3), (4999, 1)])
+def test_sparse_attention_in_one_pass_gives_the_bits_of_its_parts(instruction_set, threads, first, rows):
+    ops = CpuBackend(threads, instruction_set)
+    layout = StateLayout((PagedState("index", 1, 16, True), PagedState("latents", 1, 40)))
+    state = StatePools(layout, torch.bfloat16, PAGES, 0, ops.device).tensors
+    for pages in state.values():
+        pages.normal_()
+    positions = ints([*range(first, first + rows), 7, 2500])
+    table = ints(np.random.default_rng(0).integers(PAGES, size=(3, PAGES)))
+    batch = Batch(positions, positions, ints([0, rows, rows + 1, rows + 2]), table, ints([0] * 3), state)
+    index = Index(torch.randn(rows + 2, 3, 16), torch.randn(rows + 2, 3), state["index"], 50)
+    arguments = index, torch.randn(rows + 2, 53, 40), None, state["latents"], None, batch, 0.2
+    assert all(
+        map(torch.equal, ops.indexed_attention(*arguments), Backend.indexed_attention(ops, *arguments))
     )

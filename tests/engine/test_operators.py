@@ -19,7 +19,16 @@ from quant.schemes import QuantizedMatrix, WeightFormat
 
 REFERENCE = Backend(torch.device("cpu"))
 FLOAT_TYPES = [torch.float32, torch.bfloat16, torch.float16]
-KINDS = [*FLOAT_TYPES, (8, 8, 32), (8, 16, 0), (4, 8, 0), (4, 16, 0), (4, 8, "fp4"), (4, 24, "fp4")]
+KINDS = [
+    *FLOAT_TYPES,
+    (8, 8, 32),
+    (8, 16, 0),
+    (4, 8, 0),
+    (4, 16, 0),
+    (4, 8, "fp4"),
+    (4, 16, "fp4"),
+    (4, 24, "fp4"),
+]
 
 
 @pytest.fixture(params=_native.instruction_sets(), scope="module")
@@ -117,6 +126,18 @@ def test_linear(cpu, kind, outputs, inputs):
     alone = CpuBackend(1, cpu.instruction_set)
     for rows in range(1, 14):
         assert torch.equal(alone.linear(x[rows : 2 * rows], weight, bias), together[rows : 2 * rows])
+
+
+@pytest.mark.parametrize("kind", KINDS, ids=str)
+@pytest.mark.parametrize("centred", [False, True])
+def test_the_fused_sum_norm_and_quantization_give_the_bits_of_their_parts(cpu, kind, centred):
+    (x, y), (weight, bias) = torch.randn(2, 200, 96), torch.randn(2, 96)
+    reader, other = (bound(cpu, [random_matrix(each, 40, 96)]) for each in (kind, (8, 8, 32)))
+    arguments = x, y, 0.22, weight, bias if centred else None, 1e-5
+    parts, fused = Backend.add_norm(cpu, *arguments), cpu.add_norm(*arguments, reader)
+    assert all(map(torch.equal, parts, fused))
+    for matrix in (other, reader):
+        assert torch.equal(cpu.linear(fused[1], matrix), cpu.linear(parts[1], matrix))
 
 
 @pytest.mark.parametrize("bits", [4, 8])

@@ -46,11 +46,35 @@ class Weight:
         planes: int,
         rotation: int,
     ) -> None: ...
+    def quantized_bytes(self, rows: int) -> int: ...
 
 class Batch:
     def __init__(self, positions: Tensor, row_starts: Tensor, page_table: Tensor, slots: Tensor) -> None: ...
 
 class Tape: ...
+class Select: ...
+class LatentAttention: ...
+
+def select(
+    queries: Tensor,
+    head_weights: Tensor,
+    keys: Tensor,
+    batch: Batch,
+    count: int,
+    out: Tensor,
+    scores: Tensor | None = None,
+) -> Select: ...
+def latent_attention(
+    queries: Tensor,
+    extra_queries: Tensor | None,
+    latents: Tensor,
+    extra_keys: Tensor | None,
+    batch: Batch,
+    selection: Tensor | None,
+    scale: float,
+    out: Tensor,
+    log_totals: Tensor | None = None,
+) -> LatentAttention: ...
 
 class Machine:
     def __init__(self, threads: int, instruction_set: str) -> None: ...
@@ -62,13 +86,28 @@ class Machine:
     ) -> None: ...
     def scale(self, x: Tensor, factor: float, out: Tensor) -> None: ...
     def add(self, x: Tensor, y: Tensor, y_factor: float, out: Tensor) -> None: ...
+    def add_norm(
+        self,
+        x: Tensor,
+        y: Tensor,
+        y_factor: float,
+        weight: Tensor,
+        bias: Tensor | None,
+        eps: float,
+        reader: Weight | None,
+        sum: Tensor,
+        out: Tensor,
+        quantized: Tensor | None,
+    ) -> None: ...
     def activate(self, x: Tensor, activation: Activation, out: Tensor) -> None: ...
     def glu(self, gate: Tensor, up: Tensor, gating: Gating, out: Tensor) -> None: ...
     def rotary_angles(
         self, positions: Tensor, frequencies: Tensor, magnitude: float, out: Tensor
     ) -> None: ...
     def rotate(self, x: Tensor, angles: Tensor, neighbours: bool) -> None: ...
-    def linear(self, x: Tensor, weight: Weight, bias: Tensor | None, out: Tensor) -> None: ...
+    def linear(
+        self, x: Tensor, weight: Weight, bias: Tensor | None, out: Tensor, quantized: Tensor | None
+    ) -> None: ...
     def route(
         self, logits: Tensor, bias: Tensor | None, routing: Routing, shares: Tensor, chosen: Tensor
     ) -> None: ...
@@ -81,6 +120,7 @@ class Machine:
         down: Weight,
         gating: Gating,
         out: Tensor,
+        quantized: Tensor | None,
     ) -> None: ...
     def store(self, x: Tensor, pages: Tensor, batch: Batch) -> None: ...
     def attention(
@@ -92,24 +132,13 @@ class Machine:
         scale: float,
         causal: bool,
         out: Tensor,
+        log_totals: Tensor | None = None,
     ) -> None: ...
     def store_pooled(
         self, keys: Tensor, gates: Tensor, gate_bias: Tensor, open_pools: Tensor, pages: Tensor, batch: Batch
     ) -> None: ...
-    def select(
-        self, queries: Tensor, head_weights: Tensor, keys: Tensor, batch: Batch, count: int, out: Tensor
-    ) -> None: ...
-    def latent_attention(
-        self,
-        queries: Tensor,
-        extra_queries: Tensor | None,
-        latents: Tensor,
-        extra_keys: Tensor | None,
-        batch: Batch,
-        selection: Tensor | None,
-        scale: float,
-        out: Tensor,
-    ) -> None: ...
+    def run(self, operator: Select | LatentAttention) -> None: ...
+    def indexed_attention(self, select: Select, attention: LatentAttention) -> None: ...
     def convolve(self, x: Tensor, taps: Tensor, history: Tensor, batch: Batch, out: Tensor) -> None: ...
     def delta_rule(
         self,

@@ -1,5 +1,6 @@
 """Memory for operators' results."""
 
+import ctypes
 import weakref
 from collections import defaultdict
 
@@ -29,6 +30,13 @@ class Arena:
         lease = np.ndarray((rows, width), dtype, block.data)
         weakref.finalize(lease, free.append, block)
         return torch.from_numpy(lease)
+
+
+def borrow(x: Tensor) -> Tensor:
+    """The same memory, which like a tape it does not keep from being handed out again."""
+    storage = x.untyped_storage()
+    memory = (ctypes.c_char * storage.nbytes()).from_address(storage.data_ptr())
+    return torch.frombuffer(memory, dtype=x.dtype).as_strided(x.shape, x.stride(), x.storage_offset())
 
 
 def _aligned(size: int) -> NDArray[np.uint8]:

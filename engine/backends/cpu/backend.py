@@ -7,9 +7,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from engine.backends.cpu import _native, packing, recording
+from engine.backends.cpu import _native, packing
 from engine.backends.cpu.arena import Arena
-from engine.backends.reference import Backend, PackedMatrices
+from engine.backends.cpu.recording import Recording
+from engine.backends.reference import Backend, Index, PackedMatrices
 from engine.batch import Batch
 from families.layers import Activation, Gating, Routing
 from mesh.errors import SetupError
@@ -40,7 +41,11 @@ class CpuBackend(Backend):
             )
         self.instruction_set = runnable[0] if instruction_set == "auto" else instruction_set
         self._machine = _native.Machine(threads, self.instruction_set)
-        self._empty = Arena().empty
+        self._arena = Arena()
+        self._empty = self._arena.empty
+        self._recording: Recording | None = None
+        # The last result of `add_norm`, its reader, and the rows as quantized for that reader.
+        self._quantized: tuple[Tensor, _native.Weight, Tensor] | None = None
 
     def __str__(self) -> str:
         return f"{super().__str__()} with {self.instruction_set} kernels"
@@ -52,7 +57,14 @@ class CpuBackend(Backend):
         return packing.bind(packed)
 
     def record(self, step: Callable[[], None]) -> Callable[[], None]:
-        return recording.record(self._machine, step)
+        self._recording = Recording(self._machine, self._arena)
+        try:
+            return self._recording.take(step)
+        finally:
+            self._recording = None
+
+    def in_torch(self, compute: Callable[..., Tensor], *inputs: Tensor) -> Tensor:
+        return self._recording.in_torch(compute, *inputs) if self._recording else compute(*inputs)
 
     def take_rows(self, table: Tensor, indices: Tensor) -> Tensor:
         out = self._empty(len(indices), table.shape[1])
@@ -85,6 +97,29 @@ class CpuBackend(Backend):
         self._machine.norm(x, weight, bias, eps, True, out)
         return out
 
+    def add_norm(
+        self,
+        x: Tensor,
+        y: Tensor,
+        y_factor: float,
+        weight: Tensor,
+        bias: Tensor | None,
+        eps: float,
+        reader: _native.Weight | None = None,
+    ) -> tuple[Tensor, Tensor]:
+        total, out, planes = self._empty(*x.shape), self._empty(*x.shape), None
+        if reader and (size := reader.quantized_bytes(len(x))):
+            planes = self._empty(1, size, np.uint8)[0]
+            self._quantized = out, reader, planes
+        self._machine.add_norm(
+            x, y, y_factor, weight, bias, eps, None if planes is None else reader, total, out, planes
+        )
+        return total, out
+
+    def _planes(self, x: Tensor, weight: _native.Weight) -> Tensor | None:
+        last = self._quantized
+        return last[2] if last and last[0] is x and last[1] is weight else None
+
     def activate(self, x: Tensor, activation: Activation) -> Tensor:
         out = self._empty(*x.shape)
         self._machine.activate(x, _native.Activation[activation], out)
@@ -97,7 +132,7 @@ class CpuBackend(Backend):
 
     def linear(self, x: Tensor, weight: _native.Weight, bias: Tensor | None = None) -> Tensor:
         out = self._empty(x.shape[0], weight.matrices * weight.outputs)
-        self._machine.linear(x, weight, bias, out)
+        self._machine.linear(x, weight, bias, out, self._planes(x, weight))
         return out
 
     def route(self, logits: Tensor, routing: Routing, bias: Tensor | None = None) -> tuple[Tensor, Tensor]:
@@ -119,7 +154,9 @@ class CpuBackend(Backend):
         gating: Gating,
     ) -> Tensor:
         out = self._empty(len(x), down.outputs)
-        self._machine.experts(x, shares, chosen, gate_up, down, _native_gating(gating), out)
+        self._machine.experts(
+            x, shares, chosen, gate_up, down, _native_gating(gating), out, self._planes(x, gate_up)
+        )
         return out
 
     def rotary_angles(self, positions: Tensor, frequencies: Tensor, magnitude: float) -> Tensor:
@@ -167,9 +204,12 @@ class CpuBackend(Backend):
         return out
 
     def select(self, queries: Tensor, head_weights: Tensor, keys: Tensor, batch: Batch, count: int) -> Tensor:
-        out = self._empty(len(queries), (count + 1) * (self.page_tokens // keys.shape[2]) - 1, np.int32)
-        self._machine.select(queries, head_weights, keys, _native_batch(batch), count, out)
+        out = self._selection(len(queries), keys, count)
+        self._machine.run(_native.select(queries, head_weights, keys, _native_batch(batch), count, out))
         return out
+
+    def _selection(self, rows: int, keys: Tensor, count: int) -> Tensor:
+        return self._empty(rows, (count + 1) * (self.page_tokens // keys.shape[2]) - 1, np.int32)
 
     def latent_attention(
         self,
@@ -182,10 +222,61 @@ class CpuBackend(Backend):
         scale: float,
     ) -> Tensor:
         out = self._empty(len(queries), queries.shape[1:].numel())
-        self._machine.latent_attention(
-            queries, extra_queries, latents, extra_keys, _native_batch(batch), selection, scale, out
-        )
+        parts = queries, extra_queries, latents, extra_keys
+        self._machine.run(_native.latent_attention(*parts, _native_batch(batch), selection, scale, out))
         return out
+
+    def indexed_attention(
+        self,
+        index: Index,
+        queries: Tensor,
+        extra_queries: Tensor | None,
+        latents: Tensor,
+        extra_keys: Tensor | None,
+        batch: Batch,
+        scale: float,
+    ) -> tuple[Tensor, Tensor]:
+        selection, step = self._selection(len(queries), index.keys, index.count), _native_batch(batch)
+        out = self._empty(len(queries), queries.shape[1:].numel())
+        self._machine.indexed_attention(
+            _native.select(index.queries, index.head_weights, index.keys, step, index.count, selection),
+            _native.latent_attention(
+                queries, extra_queries, latents, extra_keys, step, selection, scale, out
+            ),
+        )
+        return out, selection
+
+    def partial_attention(
+        self, queries: Tensor, keys: Tensor, values: Tensor, batch: Batch, scale: float
+    ) -> tuple[Tensor, Tensor]:
+        rows, heads = len(queries), queries.shape[1] // keys.shape[3]
+        out, totals = self._empty(rows, heads * values.shape[3]), self._empty(rows, heads)
+        self._machine.attention(
+            queries, keys, values, _native_batch(batch), scale, True, out, totals.view(-1)
+        )
+        return out, totals
+
+    def partial_latent_attention(
+        self,
+        queries: Tensor,
+        extra_queries: Tensor | None,
+        latents: Tensor,
+        extra_keys: Tensor | None,
+        batch: Batch,
+        selection: Tensor | None,
+        scale: float,
+    ) -> tuple[Tensor, Tensor]:
+        rows, heads, width = queries.shape
+        out, totals = self._empty(rows, heads * width), self._empty(rows, heads)
+        parts = queries, extra_queries, latents, extra_keys, _native_batch(batch)
+        self._machine.run(_native.latent_attention(*parts, selection, scale, out, totals.view(-1)))
+        return out, totals
+
+    def scored_select(self, index: Index, batch: Batch) -> tuple[Tensor, Tensor]:
+        rows, parts = len(index.queries), (index.queries, index.head_weights, index.keys)
+        out, scores = self._selection(rows, index.keys, index.count), self._empty(rows, index.count)
+        self._machine.run(_native.select(*parts, _native_batch(batch), index.count, out, scores.view(-1)))
+        return out, scores
 
     def convolve(self, x: Tensor, taps: Tensor, history: Tensor, batch: Batch) -> Tensor:
         out = self._empty(*x.shape)

@@ -1,14 +1,16 @@
-"""Recording a step's native calls, so that it can run again in one call without Python."""
+"""Recording a step's native calls, so that it can run again without Python."""
 
 import logging
 from collections.abc import Callable
 from functools import cache, partial
 from typing import Any
 
+from torch import Tensor
 from torch._ops import OpOverload
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
 from engine.backends.cpu import _native
+from engine.backends.cpu.arena import Arena, borrow
 
 log = logging.getLogger(__name__)
 
@@ -30,18 +32,41 @@ class _StrayOperations(TorchDispatchMode):
         return func(*args, **(kwargs or {}))
 
 
-def record(machine: _native.Machine, step: Callable[[], None]) -> Callable[[], None]:
-    tape, strays = _native.Tape(), _StrayOperations()
-    machine.record(tape)
-    try:
-        with strays:
-            step()
-    finally:
-        machine.record(None)
-    if strays.names:
-        _warn_once(", ".join(sorted(strays.names)))
-        return step
-    return partial(machine.replay, tape)
+class Recording:
+    """Tapes of native calls, with any torch code that the step declares between them."""
+
+    def __init__(self, machine: _native.Machine, arena: Arena) -> None:
+        self._machine, self._arena = machine, arena
+        self._parts: list[Callable[[], object]] = []
+
+    def take(self, step: Callable[[], None]) -> Callable[[], None]:
+        self._start_tape()
+        try:
+            with _StrayOperations() as strays:
+                step()
+        finally:
+            self._machine.record(None)
+        if strays.names:
+            _warn_once(", ".join(sorted(strays.names)))
+            return step
+        return self._replay
+
+    def in_torch(self, compute: Callable[..., Tensor], *inputs: Tensor) -> Tensor:
+        with _disable_current_modes():
+            result = compute(*inputs)
+            out = self._arena.empty(result.shape[0], result.shape[1], result.numpy().dtype).copy_(result)
+            target, *sources = map(borrow, (out, *inputs))
+        self._parts.append(lambda: target.copy_(compute(*sources)))
+        self._start_tape()
+        return out
+
+    def _start_tape(self) -> None:
+        self._machine.record(tape := _native.Tape())
+        self._parts.append(partial(self._machine.replay, tape))
+
+    def _replay(self) -> None:
+        for part in self._parts:
+            part()
 
 
 @cache

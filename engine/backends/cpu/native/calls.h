@@ -39,6 +39,23 @@ inline void add(Machine& machine, const Tensor& input, const Tensor& y, float y_
   run(machine, Add{x, floats_like(y, x), y_factor, floats_like(out, x)});
 }
 
+// Null for None.
+inline Plane* planes_of(const Tensor& memory, const Weight& reader, int64_t rows) {
+  return reinterpret_cast<Plane*>(vector_of<uint8_t>(memory, reader.quantized_bytes(rows)));
+}
+
+inline void add_norm(Machine& machine, const Tensor& input, const Tensor& y, float y_factor,
+                     const Tensor& weight, const Tensor& bias, float eps, const Weight* reader,
+                     const Tensor& sum, const Tensor& out, const Tensor& quantized) {
+  const Floats x = floats(input);
+  REQUIRE(!reader || (reader->inputs == x.width && reader->planes && quantized.is_valid()));
+  const Add add{x, floats_like(y, x), y_factor, floats_like(sum, x)};
+  const Norm norm{Heads::of(add.out), vector_of(weight, x.width), vector_of(bias, x.width), eps,
+                  bias.is_valid(),    floats_like(out, x)};
+  run(machine, AddNorm{add, norm, reader ? *reader : Weight{},
+                       reader ? planes_of(quantized, *reader, x.rows) : nullptr});
+}
+
 inline void activate(Machine& machine, const Tensor& x, Activation activation, const Tensor& out) {
   run(machine, Activate{floats(x), activation, floats_like(out, floats(x))});
 }
@@ -64,11 +81,12 @@ inline void rotate(Machine& machine, const Tensor& input, const Tensor& table, b
 }
 
 inline void linear(Machine& machine, const Tensor& input, const Weight& weight, const Tensor& bias,
-                   const Tensor& out) {
+                   const Tensor& out, const Tensor& quantized) {
   const Heads x = heads_of(input);
   REQUIRE(x.width == weight.inputs && x.heads == weight.matrices);
   run(machine,
-      Linear{x, weight, vector_of(bias, weight.outputs), rows_of(out, x.rows, x.heads * weight.outputs)});
+      Linear{x, weight, vector_of(bias, weight.outputs), rows_of(out, x.rows, x.heads * weight.outputs),
+             planes_of(quantized, weight, x.rows * x.heads)});
 }
 
 inline void route(Machine& machine, const Tensor& input, const Tensor& bias, const Routing& routing,
@@ -81,12 +99,13 @@ inline void route(Machine& machine, const Tensor& input, const Tensor& bias, con
 }
 
 inline void experts(Machine& machine, const Tensor& input, const Tensor& weights, const Tensor& chosen,
-                    const Weight& gate_up, const Weight& down, const Gating& gating, const Tensor& out) {
+                    const Weight& gate_up, const Weight& down, const Gating& gating, const Tensor& out,
+                    const Tensor& quantized) {
   const Floats x = floats(input), shares = floats(weights);
   REQUIRE(shares.rows == x.rows && x.width == gate_up.inputs && gate_up.matrices == down.matrices);
   REQUIRE(gate_up.outputs == 2 * down.inputs && down.inputs % kPanel == 0 && down.outputs % kPanel == 0);
   run(machine, Experts{x, shares, rows_of<int32_t>(chosen, x.rows, shares.width), gate_up, down, gating,
-                       rows_of(out, x.rows, down.outputs)});
+                       rows_of(out, x.rows, down.outputs), planes_of(quantized, gate_up, x.rows)});
 }
 
 inline void store(Machine& machine, const Tensor& x, const Tensor& state, const SizedBatch& batch) {
@@ -97,7 +116,7 @@ inline void store(Machine& machine, const Tensor& x, const Tensor& state, const 
 
 inline void attention(Machine& machine, const Tensor& input, const Tensor& key_pages,
                       const Tensor& value_pages, const SizedBatch& batch, float scale, bool causal,
-                      const Tensor& out) {
+                      const Tensor& out, const Tensor& log_totals) {
   const Floats queries = floats(input);
   const Pages keys = pages_of(key_pages), values = pages_of(value_pages);
   REQUIRE(keys.token_minor && !values.token_minor && keys.storage == values.storage &&
@@ -105,12 +124,15 @@ inline void attention(Machine& machine, const Tensor& input, const Tensor& key_p
   REQUIRE(queries.rows == batch.rows && queries.width % (keys.heads * keys.width) == 0 &&
           keys.entries == kPageTokens);
   run(machine, Attention{queries, keys, values, batch, scale, causal,
-                         rows_of(out, batch.rows, queries.width / keys.width * values.width)});
+                         rows_of(out, batch.rows, queries.width / keys.width * values.width),
+                         vector_of(log_totals, batch.rows * queries.width / keys.width)});
 }
 
-inline void latent_attention(Machine& machine, const Tensor& input, const Tensor& extra_input,
-                             const Tensor& latent_pages, const Tensor& extra_pages, const SizedBatch& batch,
-                             const Tensor& selected, float scale, const Tensor& out) {
+// This and `select` give their records, which are run alone or as one.
+inline LatentAttention latent_attention(const Tensor& input, const Tensor& extra_input,
+                                        const Tensor& latent_pages, const Tensor& extra_pages,
+                                        const SizedBatch& batch, const Tensor& selected, float scale,
+                                        const Tensor& out, const Tensor& log_totals) {
   const Heads queries = heads_of(input), extras = heads_of(extra_input);
   const Pages latents = pages_of(latent_pages), extra_keys = extras.width ? pages_of(extra_pages) : Pages{};
   REQUIRE(queries.rows == batch.rows && queries.width == latents.width && !latents.token_minor);
@@ -119,8 +141,15 @@ inline void latent_attention(Machine& machine, const Tensor& input, const Tensor
                             extra_keys.storage == latents.storage));
   const Ints selection =
       selected.is_valid() ? rows_of<int32_t>(selected, batch.rows, selected.shape(1)) : Ints{};
-  run(machine, LatentAttention{queries, extras, latents, extra_keys, batch, selection, scale,
-                               rows_of(out, batch.rows, queries.heads * queries.width)});
+  return {queries,
+          extras,
+          latents,
+          extra_keys,
+          batch,
+          selection,
+          scale,
+          rows_of(out, batch.rows, queries.heads * queries.width),
+          vector_of(log_totals, batch.rows * queries.heads)};
 }
 
 inline void store_pooled(Machine& machine, const Tensor& input, const Tensor& gates, const Tensor& gate_bias,
@@ -133,13 +162,23 @@ inline void store_pooled(Machine& machine, const Tensor& input, const Tensor& ga
                            slots_of(open_pools, 2 * size), pages, batch});
 }
 
-inline void select(Machine& machine, const Tensor& input, const Tensor& head_weights, const Tensor& key_pages,
-                   const SizedBatch& batch, int64_t count, const Tensor& out) {
+inline Select select(const Tensor& input, const Tensor& head_weights, const Tensor& key_pages,
+                     const SizedBatch& batch, int64_t count, const Tensor& out, const Tensor& scores) {
   const Heads queries = heads_of(input);
   const Pages keys = pages_of(key_pages);
   REQUIRE(queries.rows == batch.rows && queries.width == keys.width && keys.token_minor && count > 0);
-  run(machine, Select{queries, rows_of(head_weights, batch.rows, queries.heads), keys, batch, count,
-                      rows_of<int32_t>(out, batch.rows, (count + 1) * (kPageTokens / keys.entries) - 1)});
+  return {queries,
+          rows_of(head_weights, batch.rows, queries.heads),
+          keys,
+          batch,
+          count,
+          rows_of<int32_t>(out, batch.rows, (count + 1) * (kPageTokens / keys.entries) - 1),
+          vector_of(scores, batch.rows * count)};
+}
+
+inline void indexed_attention(Machine& machine, const Select& select, const LatentAttention& attention) {
+  REQUIRE(attention.selection.data == select.out.data && attention.queries.rows == select.queries.rows);
+  run(machine, IndexedAttention{select, attention});
 }
 
 inline void convolve(Machine& machine, const Tensor& input, const Tensor& weights, const Tensor& history,

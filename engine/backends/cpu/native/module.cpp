@@ -77,7 +77,15 @@ NB_MODULE(_native, module) {
       .def("__init__", make_weight, "panels"_a, "scales"_a.none(), "storage"_a, "outputs"_a, "inputs"_a,
            "planes"_a, "rotation"_a, nb::keep_alive<1, 2>(), nb::keep_alive<1, 3>())
       .def_ro("matrices", &Weight::matrices)
-      .def_ro("outputs", &Weight::outputs);
+      .def_ro("outputs", &Weight::outputs)
+      .def("quantized_bytes", &Weight::quantized_bytes);
+  nb::class_<Select>(module, "Select");
+  nb::class_<LatentAttention>(module, "LatentAttention");
+  module.def("select", calls::select, "queries"_a, "head_weights"_a, "keys"_a, "batch"_a, "count"_a, "out"_a,
+             "scores"_a = nb::none());
+  module.def("latent_attention", latent_attention, "queries"_a, "extra_queries"_a.none(), "latents"_a,
+             "extra_keys"_a.none(), "batch"_a, "selection"_a.none(), "scale"_a, "out"_a,
+             "log_totals"_a = nb::none());
   nb::class_<SizedBatch>(module, "Batch").def("__init__", make_batch);
   nb::class_<Tape>(module, "Tape").def(nb::init<>());
 
@@ -90,19 +98,23 @@ NB_MODULE(_native, module) {
       .def("norm", norm, "x"_a, "weight"_a.none(), "bias"_a.none(), "eps"_a, "centre"_a, "out"_a)
       .def("scale", scale)
       .def("add", add)
+      .def("add_norm", add_norm, "x"_a, "y"_a, "y_factor"_a, "weight"_a, "bias"_a.none(), "eps"_a,
+           "reader"_a.none(), "sum"_a, "out"_a, "quantized"_a.none())
       .def("activate", activate)
       .def("glu", glu)
       .def("rotary_angles", rotary_angles)
       .def("rotate", rotate)
-      .def("linear", linear, "x"_a, "weight"_a, "bias"_a.none(), "out"_a)
+      .def("linear", linear, "x"_a, "weight"_a, "bias"_a.none(), "out"_a, "quantized"_a.none())
       .def("route", route, "logits"_a, "bias"_a.none(), "routing"_a, "shares"_a, "chosen"_a)
-      .def("experts", experts)
+      .def("experts", experts, "x"_a, "shares"_a, "chosen"_a, "gate_up"_a, "down"_a, "gating"_a, "out"_a,
+           "quantized"_a.none())
       .def("store", store)
-      .def("attention", attention)
-      .def("latent_attention", latent_attention, "queries"_a, "extra_queries"_a.none(), "latents"_a,
-           "extra_keys"_a.none(), "batch"_a, "selection"_a.none(), "scale"_a, "out"_a)
+      .def("attention", attention, "queries"_a, "keys"_a, "values"_a, "batch"_a, "scale"_a, "causal"_a,
+           "out"_a, "log_totals"_a = nb::none())
+      .def("run", [](Machine& machine, const LatentAttention& op) { run(machine, op); })
+      .def("run", [](Machine& machine, const Select& op) { run(machine, op); })
+      .def("indexed_attention", indexed_attention)
       .def("store_pooled", store_pooled)
-      .def("select", calls::select)
       .def("convolve", convolve)
       .def("delta_rule", delta_rule, "queries"_a, "keys"_a, "values"_a, "decay_logits"_a, "strength_logits"_a,
            "log_rates"_a, "decay_bias"_a, "decay_bound"_a.none(), "state"_a, "batch"_a, "out"_a)

@@ -38,6 +38,25 @@ struct Heads {
   static Heads of(const Floats& x) { return {x.data, x.rows, 1, x.width, x.stride, 0}; }
 };
 
+// Four activations that were taken out of a plane, because `dot` could saturate on them.
+struct Spill {
+  int32_t input;
+  int8_t quad[4];
+};
+
+// One signed byte of each activation of a row. A 16-bit activation is 256 * high + low, so its
+// row can be two planes, and the 8-bit inner steps serve for every width.
+struct Plane {
+  float scale;
+  int8_t* codes;
+  // For 8-bit weights:
+  int32_t sum;
+  int32_t spill_count;
+  Spill* spills;
+  // For 4-bit weights, and for whole 16-bit activations:
+  int32_t* group_starts;
+};
+
 // One matrix for each expert or head, each cut into panels. packing.py describes a panel's bytes.
 struct Weight {
   const uint8_t* data;
@@ -47,6 +66,17 @@ struct Weight {
   int planes;    // Bytes of a quantized activation.
   int rotation;  // Block of the Hadamard rotation, or 0.
   int64_t panels() const { return (outputs + kPanel - 1) / kPanel; }
+
+  // Quantized input rows lie as all their Plane records, then each plane's codes with its spills or starts.
+  int64_t plane_record_bytes(int64_t rows) const { return (rows * planes * sizeof(Plane) + 63) / 64 * 64; }
+  int64_t plane_bytes() const {
+    const int64_t extra = storage == Storage::kInt8 ? inputs / 4 * sizeof(Spill) : inputs / kGroup * 4;
+    // An odd number of cache lines, so that the rows of a tile fall in different cache sets.
+    return ((inputs + extra + 63) / 64 | 1) * 64;
+  }
+  int64_t quantized_bytes(int64_t rows) const {
+    return plane_record_bytes(rows) + rows * planes * plane_bytes();
+  }
 };
 
 // One paged state. A head of a page is [width][entry] if `token_minor`, else [entry][width].
@@ -115,6 +145,13 @@ struct Add {
   Floats out;
 };
 
+struct AddNorm {
+  Add add;
+  Norm norm;  // Of the sum.
+  Weight reader;
+  Plane* quantized;  // Takes the norm as `reader` wants it. May be null.
+};
+
 struct Activate {
   Floats x;
   Activation activation;
@@ -145,6 +182,7 @@ struct Linear {
   Weight weight;
   const float* bias;  // May be null.
   Floats out;
+  Plane* quantized = nullptr;  // Of x, if AddNorm made it.
 };
 
 struct Route {
@@ -157,10 +195,11 @@ struct Route {
 
 struct Experts {
   Floats x, shares;
-  Ints experts;
+  Ints experts;  // Or -1, to leave the choice out.
   Weight gate_up, down;
   Gating gating;
   Floats out;
+  Plane* quantized = nullptr;  // Of x, if AddNorm made it.
 };
 
 struct Store {
@@ -176,6 +215,7 @@ struct Attention {
   float scale;
   bool causal;
   Floats out;
+  float* log_totals = nullptr;  // [rows, heads], if wanted.
 };
 
 struct LatentAttention {
@@ -185,6 +225,7 @@ struct LatentAttention {
   Ints selection;  // Without data, each query sees all its past.
   float scale;
   Floats out;
+  float* log_totals = nullptr;  // [rows, heads], if wanted.
 };
 
 struct StorePooled {
@@ -202,6 +243,12 @@ struct Select {
   Batch batch;
   int64_t count;  // Of entries.
   Ints out;
+  float* scores = nullptr;  // [rows, count], if wanted.
+};
+
+struct IndexedAttention {
+  Select select;
+  LatentAttention attention;  // Over what `select` writes.
 };
 
 struct Convolve {
@@ -241,8 +288,8 @@ struct StreamWeights {
   Floats out;
 };
 
-using Operator = std::variant<TakeRows, Norm, Scale, Add, Activate, Glu, RotaryAngles, Rotate, Linear, Route,
-                              Experts, Store, Attention, LatentAttention, StorePooled, Select, Convolve,
-                              DeltaRule, Combine, DepthWeights, StreamWeights>;
+using Operator = std::variant<TakeRows, Norm, Scale, Add, AddNorm, Activate, Glu, RotaryAngles, Rotate,
+                              Linear, Route, Experts, Store, Attention, LatentAttention, StorePooled, Select,
+                              IndexedAttention, Convolve, DeltaRule, Combine, DepthWeights, StreamWeights>;
 
 }  // namespace daybreak

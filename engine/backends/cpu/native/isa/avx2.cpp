@@ -8,7 +8,8 @@
 namespace daybreak::avx2 {
 
 // As many rows as leave the sums in 16 registers. Tuned on Zen 3.
-constexpr int kFloatRows = 6, kIntegerRows = 5;
+constexpr int kFloatRows = 6, kIntegerRows = 5, kWordRows = 5;
+constexpr bool kTakesWords = true;
 
 INLINE Vec multiply_add(Vec a, Vec b, Vec c) { return _mm256_fmadd_ps(a, b, c); }
 INLINE Vec max(Vec a, Vec b) { return _mm256_max_ps(a, b); }
@@ -72,6 +73,15 @@ INLINE IntVec group_dot(IntVec sums, WeightQuads weights, ActivationQuad quad) {
   return in_order((IntVec)_mm256_add_epi16((__m256i)sums, _mm256_maddubs_epi16((__m256i)weights, quad)));
 }
 INLINE IntVec group_end(IntVec sums) { return add_neighbours((__m256i)sums); }
+
+INLINE void store_words(int8_t* row, int64_t first, IntVec x) {
+  const auto halves = _mm256_permutevar8x32_epi32((__m256i)x, _mm256_setr_epi32(0, 2, 4, 6, 1, 3, 5, 7));
+  write(row + 2 * first,
+        _mm_packs_epi32(_mm256_castsi256_si128(halves), _mm256_extracti128_si256(halves, 1)));
+}
+INLINE IntVec word_dot(IntVec sums, IntVec weights, ActivationQuad pair) {
+  return in_order(sums + (IntVec)_mm256_madd_epi16((__m256i)weights, pair));
+}
 
 }  // namespace daybreak::avx2
 

@@ -15,6 +15,7 @@ namespace daybreak::DAYBREAK_ISA {
 constexpr int kLanes = DAYBREAK_LANES;
 using Vec = float __attribute__((vector_size(4 * kLanes)));
 using IntVec = int32_t __attribute__((vector_size(4 * kLanes)));
+using Words = uint16_t __attribute__((vector_size(4 * kLanes)));
 
 struct BFloat16 {
   uint16_t bits;

@@ -9,7 +9,9 @@
 namespace daybreak::DAYBREAK_ISA {
 
 // Tile heights, in rows.
-constexpr int kFloatRows = 2, kIntegerRows = 2;
+constexpr int kFloatRows = 2, kIntegerRows = 2, kWordRows = 2;
+// Whether `word_dot` is a better way to take 16-bit activations than `dot` on each of their bytes.
+constexpr bool kTakesWords = true;
 
 INLINE Vec multiply_add(Vec a, Vec b, Vec c) { return a * b + c; }
 INLINE Vec max(Vec a, Vec b) { return a > b ? a : b; }

@@ -43,6 +43,12 @@ INLINE float sum_lanes(Vec x) {
   return x[0];
 }
 
+INLINE int32_t sum_lanes(IntVec x) {
+  int32_t sum = 0;
+  for (int lane = 0; lane < kLanes; ++lane) sum += x[lane];
+  return sum;
+}
+
 template <int kGap = kLanes / 2>
 INLINE float max_lanes(Vec x) {
   x = max(x, swap_lanes<kGap>(x));

@@ -5,9 +5,11 @@
 // depends only on the input's index or the key's position.
 #pragma once
 
+#include "kernels/add_norm.h"
 #include "kernels/attention.h"
 #include "kernels/delta_rule.h"
 #include "kernels/experts.h"
+#include "kernels/indexed_attention.h"
 #include "kernels/latent_attention.h"
 #include "kernels/linear.h"
 #include "kernels/residuals.h"

@@ -26,6 +26,7 @@ struct Assignments {
     for (int64_t row = 0; row < op.experts.rows; ++row) {
       for (int64_t i = 0; i < op.experts.width; ++i) ++next[op.experts[row][i] + 1];
     }
+    size -= std::exchange(next[0], 0);  // Those that are left out.
     for (int32_t expert = 0; expert < experts; ++expert) {
       for_row_blocks(next[expert + 1], [&](int32_t first, int32_t count) {
         blocks[block_count++] = {expert, next[expert] + first, count};
@@ -34,6 +35,7 @@ struct Assignments {
     }
     for (int64_t row = 0; row < op.experts.rows; ++row) {
       for (int64_t i = 0; i < op.experts.width; ++i) {
+        if (op.experts[row][i] < 0) continue;
         const int32_t place = next[op.experts[row][i]]++;
         rows[place] = row;
         shares[place] = op.shares[row][i];
@@ -46,7 +48,7 @@ struct Assignments {
 inline Floats expand(const Experts& op, const Assignments& pairs, Machine& machine) {
   const int64_t width = op.down.inputs, panels = width / kPanel, stride = width + kPanel;
   const Floats hidden{machine.scratch<float>(pairs.size * stride), pairs.size, width, stride};
-  const Inputs inputs = prepare_inputs(Heads::of(op.x), op.gate_up, machine);
+  const Inputs inputs = prepare_inputs(Heads::of(op.x), op.gate_up, machine, op.quantized);
   const int64_t per_task = panels_per_task(panels * pairs.block_count / 2, op.x.rows, machine);
   const int64_t slices = ceil_div(panels, per_task);
 

@@ -5,24 +5,10 @@
 
 namespace daybreak::DAYBREAK_ISA {
 
-// Four activations that were taken out of a plane, because `dot` could saturate on them.
-struct Spill {
-  int32_t input;
-  int8_t quad[4];
-};
-
-// One signed byte of each activation of a row. A 16-bit activation is 256 * high + low, so its
-// row is two planes, and the 8-bit inner steps serve for every width.
-struct Plane {
-  float scale;
-  int8_t* codes;
-  // For 8-bit weights:
-  int32_t sum;
-  int32_t spill_count;
-  Spill* spills;
-  // For 4-bit weights:
-  int32_t* group_starts;
-};
+// How much more a stored code is than the weight that it stands for.
+constexpr int code_offset(Storage storage) {
+  return storage == Storage::kInt8 ? 128 : storage == Storage::kFp4 ? kFp4Offset : 8;
+}
 
 template <int kGap = 1>
 INLINE Vec hadamard_of_lanes(Vec x) {
@@ -83,15 +69,37 @@ inline void prepare_for_groups(Plane& plane, int64_t width, int offset) {
   }
 }
 
+// Whether a row is one plane of whole 16-bit activations. See word_tiles.h.
+INLINE bool takes_words(const Weight& weight) { return kTakesWords && weight.planes == 2; }
+
+inline Plane quantize_to_words(const float* x, const Weight& weight, float factor, float scale,
+                               int8_t* memory) {
+  const int64_t width = weight.inputs;
+  auto* const starts = reinterpret_cast<int32_t*>(memory + 2 * width);
+  for (int64_t group = 0; group < width / kGroup; ++group) {
+    IntVec sums = {};
+    UNROLL for (int64_t i = group * kGroup; i < (group + 1) * kGroup; i += kLanes) {
+      const IntVec codes = round_to_int(load(x + i) * factor);
+      store_words(memory, i, codes);
+      sums += codes;
+    }
+    starts[group] = -code_offset(weight.storage) * sum_lanes(sums);
+  }
+  return {scale, memory, 0, 0, nullptr, starts};
+}
+
 struct Inputs {
   Heads floats;
   Plane* planes;  // [rows, heads, weight.planes], lowest byte first. Null for float weights.
 };
 
-// `memory` takes the planes' bytes, `plane_bytes` for each. `spare` is one row of floats.
-inline void quantize_row(const float* x, const Weight& weight, Plane* planes, int8_t* memory,
-                         int64_t plane_bytes, float* spare) {
-  const int64_t width = weight.inputs;
+// `all` begins the weight's `quantized_bytes` for `rows` rows. `spare` is one row of floats.
+inline void quantize_row(const float* x, const Weight& weight, Plane* all, int64_t row, int64_t rows,
+                         float* spare) {
+  const int64_t width = weight.inputs, plane_bytes = weight.plane_bytes();
+  Plane* const planes = all + row * weight.planes;
+  int8_t* memory =
+      reinterpret_cast<int8_t*>(all) + weight.plane_record_bytes(rows) + row * weight.planes * plane_bytes;
   const int planes_wanted = weight.planes;
   if (weight.rotation) {
     hadamard(x, spare, width, weight.rotation);
@@ -104,6 +112,10 @@ inline void quantize_row(const float* x, const Weight& weight, Plane* planes, in
   const float factor = limit / peak;
   float scale = peak / limit / (weight.rotation ? std::sqrt(static_cast<float>(weight.rotation)) : 1);
 
+  if (takes_words(weight)) {
+    planes[0] = quantize_to_words(x, weight, factor, scale, memory);
+    return;
+  }
   for (int p = 0; p < planes_wanted; ++p, scale *= 256, memory += plane_bytes) {
     // The bytes below are signed, so each borrows from this one when it is negative.
     const int32_t borrow = 0x808080 & ((1 << 8 * p) - 1);
@@ -114,29 +126,22 @@ inline void quantize_row(const float* x, const Weight& weight, Plane* planes, in
       store_bytes(memory + i, codes);
       sums += codes;
     }
-    int32_t sum = 0;
-    for (int lane = 0; lane < kLanes; ++lane) sum += sums[lane];
     void* const extra = memory + width;
-    planes[p] = {scale, memory, sum, 0, static_cast<Spill*>(extra), static_cast<int32_t*>(extra)};
-    weight.storage == Storage::kInt8
-        ? prepare_for_int8(planes[p], width)
-        : prepare_for_groups(planes[p], width, weight.storage == Storage::kFp4 ? kFp4Offset : 8);
+    planes[p] = {scale, memory, sum_lanes(sums), 0, static_cast<Spill*>(extra), static_cast<int32_t*>(extra)};
+    weight.storage == Storage::kInt8 ? prepare_for_int8(planes[p], width)
+                                     : prepare_for_groups(planes[p], width, code_offset(weight.storage));
   }
 }
 
-inline Inputs prepare_inputs(const Heads& x, const Weight& weight, Machine& machine) {
-  if (!weight.planes) return {x, nullptr};
-  const int64_t extra = weight.storage == Storage::kInt8 ? x.width / 4 * sizeof(Spill) : x.width / kGroup * 4;
-  // An odd number of cache lines, so that the rows of a tile fall in different cache sets.
-  const int64_t plane_bytes = (ceil_div(x.width + extra, 64) | 1) * 64,
-                row_bytes = weight.planes * plane_bytes;
+// `quantized` is what an earlier operator made of x for this weight, if any did.
+inline Inputs prepare_inputs(const Heads& x, const Weight& weight, Machine& machine,
+                             Plane* quantized = nullptr) {
+  if (!weight.planes || quantized) return {x, quantized};
   const int64_t rows = x.rows * x.heads;
-  Plane* const planes = machine.scratch<Plane>(rows * weight.planes);
-  int8_t* const memory = machine.scratch<int8_t>(rows * row_bytes);
+  auto* const planes = reinterpret_cast<Plane*>(machine.scratch<char>(weight.quantized_bytes(rows)));
   float* const spare = machine.scratch<float>(machine.pool.threads() * x.width);
   for_rows(machine, rows, x.width, [&](int64_t row, int thread) {
-    quantize_row(x[row], weight, planes + row * weight.planes, memory + row * row_bytes, plane_bytes,
-                 spare + thread * x.width);
+    quantize_row(x[row], weight, planes, row, rows, spare + thread * x.width);
   });
   return {x, planes};
 }

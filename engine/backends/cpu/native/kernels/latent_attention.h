@@ -23,6 +23,22 @@ struct LatentSpace {
   float* latents;  // [kLatentSegment][width]
 };
 
+class LatentSpaces {
+ public:
+  LatentSpaces(const LatentAttention& op, Machine& machine)
+      : width_(op.queries.width + op.extra_queries.width),
+        memory_(machine.scratch<float>(machine.pool.threads() * width_ * (kQueryBlock + kLatentSegment))) {}
+
+  LatentSpace operator[](int thread) const {
+    float* const own = memory_ + thread * width_ * (kQueryBlock + kLatentSegment);
+    return {width_, own, own + width_ * kQueryBlock};
+  }
+
+ private:
+  int64_t width_;
+  float* memory_;
+};
+
 // scores[query][token] for C vectors of queries from `first_query` on.
 template <int C>
 void score_latents(const LatentSpace& space, int first_query, int span, float* const* scores) {
@@ -100,12 +116,18 @@ inline void attend(const LatentAttention& op, const LatentTask& task, const Late
                  [&](int first, auto, int64_t) { return scores + first; });
   }
   block.finish(rank);
+  for (int q = 0; op.log_totals && q < block.count; ++q)
+    op.log_totals[task.first_query + q] = block.log_total(q, op.scale);
+}
+
+// Smaller blocks when that is the only way to feed every thread.
+inline int32_t queries_per_task(const LatentAttention& op, const Machine& machine) {
+  const int64_t queries = op.queries.rows * op.queries.heads;
+  return std::min<int64_t>(kQueryBlock, ceil_div(queries, machine.pool.threads() * kLanes) * kLanes);
 }
 
 inline void run(const LatentAttention& op, Machine& machine) {
-  const int32_t heads = op.queries.heads, rows = op.queries.rows, threads = machine.pool.threads();
-  // Smaller blocks when that is the only way to feed every thread.
-  const int32_t per_task = std::min<int64_t>(kQueryBlock, ceil_div(rows * heads, threads * kLanes) * kLanes);
+  const int32_t heads = op.queries.heads, rows = op.queries.rows, per_task = queries_per_task(op, machine);
   auto* const tasks = machine.scratch<LatentTask>(rows * ceil_div(heads, per_task));
   int64_t count = 0;
   for (int32_t row = 0, end; row < rows; row = end) {
@@ -115,13 +137,8 @@ inline void run(const LatentAttention& op, Machine& machine) {
       tasks[count++] = {sequence, first, std::min(end * heads, first + per_task)};
     }
   }
-  const int64_t width = op.queries.width + op.extra_queries.width,
-                size = width * (kQueryBlock + kLatentSegment);
-  float* const memory = machine.scratch<float>(threads * size);
-  machine.pool.run(count, [&](int64_t task, int thread) {
-    float* const own = memory + thread * size;
-    attend(op, tasks[task], {width, own, own + width * kQueryBlock});
-  });
+  const LatentSpaces spaces(op, machine);
+  machine.pool.run(count, [&](int64_t task, int thread) { attend(op, tasks[task], spaces[thread]); });
 }
 
 }  // namespace daybreak::DAYBREAK_ISA

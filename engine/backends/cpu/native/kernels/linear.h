@@ -6,7 +6,7 @@
 namespace daybreak::DAYBREAK_ISA {
 
 inline void run(const Linear& op, Machine& machine) {
-  const Inputs inputs = prepare_inputs(op.x, op.weight, machine);
+  const Inputs inputs = prepare_inputs(op.x, op.weight, machine, op.quantized);
   const int64_t panels = op.weight.panels(), blocks = ceil_div(op.x.rows, kRowBlock);
   const int64_t heads = op.x.heads, outputs = op.weight.outputs;
   const int64_t per_task = panels_per_task(heads * panels * blocks, op.x.rows, machine),

@@ -2,7 +2,7 @@
 // cache while tiles of rows pass over it.
 #pragma once
 
-#include "kernels/tiles.h"
+#include "kernels/word_tiles.h"
 
 namespace daybreak::DAYBREAK_ISA {
 
@@ -20,11 +20,11 @@ class RowBlock {
   template <class RowOf>
   RowBlock(const Weight& weight, int64_t matrix, const Inputs& inputs, int count, const RowOf& row_of)
       : weight_(weight), first_panel_(matrix * weight.panels()), count_(count) {
+    const int planes = takes_words(weight) ? 1 : weight.planes;
     for (int i = 0; i < count; ++i) {
       const int64_t row = row_of(i);
       if (!weight.planes) floats_[i] = inputs.floats[row];
-      for (int p = 0; p < weight.planes; ++p)
-        planes_[i * weight.planes + p] = &inputs.planes[row * weight.planes + p];
+      for (int p = 0; p < planes; ++p) planes_[i * planes + p] = &inputs.planes[row * weight.planes + p];
     }
   }
 
@@ -57,6 +57,9 @@ class RowBlock {
         });
       });
     }
+    if (takes_words(weight_)) {
+      return with_word_panels(weight_, [&](auto words) { words.multiply(panel, planes_, count_, out); });
+    }
     PanelRow parts[kRowBlock * kMostPlanes];
     PanelRow* const to = weight_.planes == 1 ? out : parts;
     const int rows = count_ * weight_.planes;
@@ -77,6 +80,11 @@ class RowBlock {
   }
 
   void multiply_streams(int64_t first_panel, int64_t panels, PanelRow* out) const {
+    if (takes_words(weight_)) {
+      return with_word_panels(weight_, [&](auto words) {
+        words.template multiply_streams<kStreams>(first_panel, panels, planes_[0], out);
+      });
+    }
     PanelRow parts[kLongestRun * kMostPlanes];
     PanelRow* const to = weight_.planes == 1 ? out : parts;
     const int64_t step = panels / kStreams;

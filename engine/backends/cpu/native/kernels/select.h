@@ -36,11 +36,12 @@ class Shortlist {
     for (int64_t i = 0; i < other.size_; ++i) push(other.ranks_[i]);
   }
 
-  // Writes the best entries in ascending order, and returns how many there are.
-  int64_t finish(int32_t* entries) {
+  // Writes the best entries in ascending order, and returns how many there are. `scores` may be null.
+  int64_t finish(int32_t* entries, float* scores) {
     prune();
-    for (int64_t i = 0; i < size_; ++i) entries[i] = ~static_cast<uint32_t>(ranks_[i]);
-    std::sort(entries, entries + size_);
+    std::sort(ranks_, ranks_ + size_, [](uint64_t a, uint64_t b) { return entry_of(a) < entry_of(b); });
+    std::transform(ranks_, ranks_ + size_, entries, entry_of);
+    if (scores) std::transform(ranks_, ranks_ + size_, scores, score_of);
     return size_;
   }
 
@@ -54,6 +55,12 @@ class Shortlist {
     return uint64_t{ordered(read<uint32_t>(&score))} << 32 | ~entry;
   }
 
+  static int32_t entry_of(uint64_t rank) { return ~static_cast<uint32_t>(rank); }
+  static float score_of(uint64_t rank) {
+    const uint32_t bits = unordered(rank >> 32);
+    return read<float>(&bits);
+  }
+
   void push(uint64_t rank) {
     ranks_[size_++] = rank;
     if (size_ == 2 * wanted_) prune();
@@ -63,8 +70,7 @@ class Shortlist {
     if (size_ <= wanted_) return;
     std::nth_element(ranks_, ranks_ + wanted_ - 1, ranks_ + size_, std::greater<>());
     size_ = wanted_;
-    const uint32_t bits = unordered(ranks_[wanted_ - 1] >> 32);
-    threshold_ = read<float>(&bits);
+    threshold_ = score_of(ranks_[wanted_ - 1]);
   }
 
   uint64_t* ranks_;
@@ -105,63 +111,73 @@ void widen_keys(const Pages& keys, const int32_t* pages, int64_t count, float* t
   }
 }
 
+// The rows are cut into blocks and the context into spans. Whoever scans a block's last span writes its
+// lists.
 class Selection {
  public:
-  Selection(const Select& op, Machine& machine)
-      : op_(op), machine_(machine), pool_(kPageTokens / op.keys.entries) {
+  struct Block {
+    int32_t sequence, first_row, end_row;
+    std::atomic<int32_t> scanned{0};
+    std::atomic<bool> is_listed{false};
+  };
+
+  Selection(const Select& op, Machine& machine) : op_(op), pool_(kPageTokens / op.keys.entries) {
     const int64_t rows = op.queries.rows, threads = machine.pool.threads();
     // As many rows as keep their queries in the second-level cache.
-    block_rows_ = std::clamp<int64_t>(32768 / (op.queries.heads * op.queries.width), 1, kSelectRows);
+    const int32_t most = std::clamp<int64_t>(32768 / (op.queries.heads * op.queries.width), 1, kSelectRows);
     blocks_ = machine.scratch<Block>(rows);
     for (int32_t sequence = 0; sequence < op.batch.sequences(); ++sequence) {
-      int32_t row = op.batch.row_starts[sequence];
-      const int32_t end = op.batch.row_starts[sequence + 1];
-      while (row < end && !must_choose(row)) ++row;
-      for (; row < end; row += block_rows_)
-        blocks_[block_count_++] = {sequence, row, std::min(end, row + block_rows_)};
+      for (int32_t row = op.batch.row_starts[sequence], end; row < op.batch.row_starts[sequence + 1];
+           row = end) {
+        const int32_t limit = std::min(op.batch.row_starts[sequence + 1], row + most);
+        for (end = row + 1; end < limit && must_choose(end) == must_choose(row);) ++end;
+        new (blocks_ + block_count_++) Block{sequence, row, end};
+      }
     }
-    if (!block_count_) return;
-    int64_t choosers = 0, longest = 0;
+    int64_t choosers = 0, longest = 1;
     first_list_ = machine.scratch<int64_t>(rows);
     for (int64_t row = 0; row < rows; ++row) {
       first_list_[row] = choosers;
       choosers += must_choose(row);
       longest = std::max(longest, visible(row));
     }
-    spans_ = std::min(ceil_div(8 * threads, block_count_),
+    const int64_t scanning = std::count_if(blocks_, blocks_ + block_count_,
+                                           [&](const Block& block) { return must_choose(block.first_row); });
+    spans_ = std::min(ceil_div(8 * threads, std::max<int64_t>(scanning, 1)),
                       ceil_div(longest, std::max<int64_t>(kShortestSpan, 2 * op.count)));
     lists_ = machine.scratch<Shortlist>(choosers * spans_);
     uint64_t* const memory = machine.scratch<uint64_t>(choosers * spans_ * 2 * op.count);
     for (int64_t i = 0; i < choosers * spans_; ++i)
       new (lists_ + i) Shortlist(memory + i * 2 * op.count, op.count);
+    pairs_ = most * op.queries.heads;
+    heads_ = {machine.scratch<const float*>(threads * pairs_), machine.scratch<float>(threads * pairs_),
+              machine.scratch<float*>(threads * pairs_)};
+    keys_ = machine.scratch<float>(threads * op.keys.width * kKeyTile);
   }
 
-  void run() {
-    const int64_t threads = machine_.pool.threads(), pairs = block_rows_ * op_.queries.heads,
-                  tile = op_.keys.width * kKeyTile;
-    const IndexHeads heads{machine_.scratch<const float*>(threads * pairs),
-                           machine_.scratch<float>(threads * pairs),
-                           machine_.scratch<float*>(threads * pairs)};
-    float* const keys = machine_.scratch<float>(threads * tile);
-    machine_.pool.run(block_count_ * spans_, [&](int64_t task, int thread) {
-      const int64_t own = thread * pairs;
-      scan(blocks_[task / spans_], task % spans_,
-           {heads.queries + own, heads.weights + own, heads.scores + own}, keys + thread * tile);
-    });
-    for_rows(machine_, op_.out.rows, 16 * op_.out.width, [&](int64_t row, int) { write_positions(row); });
+  int64_t block_count() const { return block_count_; }
+  int64_t spans() const { return spans_; }
+  const Block& block(int64_t number) const { return blocks_[number]; }
+
+  void scan(int64_t number, int64_t span, int thread) {
+    Block& block = blocks_[number];
+    const int64_t own = thread * pairs_;
+    if (must_choose(block.first_row)) {
+      offer(block, span, {heads_.queries + own, heads_.weights + own, heads_.scores + own},
+            keys_ + thread * op_.keys.width * kKeyTile);
+    }
+    if (++block.scanned < spans_) return;
+    for (int64_t row = block.first_row; row < block.end_row; ++row) write_positions(row);
+    block.is_listed = true;
   }
 
  private:
-  struct Block {
-    int32_t sequence, first_row, end_row;
-  };
-
   int64_t visible(int64_t row) const { return (op_.batch.positions[row] + 1) / pool_; }
   Shortlist& list(int64_t row, int64_t span) const { return lists_[first_list_[row] * spans_ + span]; }
-  bool must_choose(int64_t row) const { return visible(row) > op_.count; }
+  bool must_choose(int64_t row) const { return op_.scores || visible(row) > op_.count; }
 
   // Offers one span of the context to a block of rows.
-  void scan(const Block& block, int64_t span, const IndexHeads& heads, float* keys) const {
+  void offer(const Block& block, int64_t span, const IndexHeads& heads, float* keys) const {
     const int64_t longest = visible(block.end_row - 1), rows = block.end_row - block.first_row;
     const int64_t length = std::max<int64_t>(kShortestSpan, ceil_div(longest, spans_ * kKeyTile) * kKeyTile);
     alignas(64) float scores[kSelectRows][kKeyTile];
@@ -196,7 +212,9 @@ class Selection {
     int64_t size = 0, next = 0;
     if (must_choose(row)) {
       for (int64_t span = 1; span < spans_; ++span) list(row, 0).merge(list(row, span));
-      size = list(row, 0).finish(out) * pool_;
+      float* const scores = op_.scores ? op_.scores + row * op_.count : nullptr;
+      if (scores) std::fill_n(scores, op_.count, -kInfinity);
+      size = list(row, 0).finish(out, scores) * pool_;
       for (int64_t i = size - 1; i >= 0 && pool_ > 1; --i) out[i] = out[i / pool_] * pool_ + i % pool_;
       next = visible(row) * pool_;
     }
@@ -205,15 +223,22 @@ class Selection {
   }
 
   const Select& op_;
-  Machine& machine_;
   const int32_t pool_;
-  int32_t block_rows_;
   Block* blocks_;
-  int64_t block_count_ = 0, spans_ = 1;
-  int64_t* first_list_ = nullptr;  // For each row, how many before it must choose.
-  Shortlist* lists_ = nullptr;     // [rows that must choose, spans]
+  int64_t block_count_ = 0, spans_;
+  int64_t* first_list_;  // For each row, how many before it must choose.
+  Shortlist* lists_;     // [rows that must choose, spans]
+  // Each thread has `pairs_` heads and a tile of keys.
+  int64_t pairs_;
+  IndexHeads heads_;
+  float* keys_;
 };
 
-inline void run(const Select& op, Machine& machine) { Selection(op, machine).run(); }
+inline void run(const Select& op, Machine& machine) {
+  Selection selection(op, machine);
+  machine.pool.run(selection.block_count() * selection.spans(), [&](int64_t task, int thread) {
+    selection.scan(task / selection.spans(), task % selection.spans(), thread);
+  });
+}
 
 }  // namespace daybreak::DAYBREAK_ISA

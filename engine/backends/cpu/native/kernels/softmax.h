@@ -110,8 +110,17 @@ struct QueryBlock {
     });
   }
 
+  float log_total(int q, float scale) const {
+    return visible[q] ? softmax[q].peak * scale + std::log(softmax[q].total) : -kInfinity;
+  }
+
+  // A query that saw no key is left at zero.
   void finish(int64_t width) {
     for (int q = 0; q < count; ++q) {
+      if (!visible[q]) {
+        std::fill_n(out[q], width, 0.0f);
+        continue;
+      }
       for (int64_t i = 0; i < width; i += kLanes)
         store(out[q] + i, load(out[q] + i, width - i) / softmax[q].total, width - i);
     }

@@ -23,6 +23,13 @@ struct Lookahead {
     UNROLL for (int s = 0; s < S; ++s) __builtin_prefetch(next + s * stream_bytes);
     next += step;
   }
+
+  // A packed group of 4-bit weights is four and a half lines.
+  template <int S, int kHalfLines = 9>
+  INLINE void fetch_group(int64_t group, int64_t stream_bytes) {
+    UNROLL for (int line = 0; line < kHalfLines / 2; ++line) fetch<S>(stream_bytes);
+    if (kHalfLines % 2 && group % 2) fetch<S>(stream_bytes);
+  }
 };
 
 template <int R, class T>
@@ -153,9 +160,7 @@ NOINLINE void nibble_tile(const Weight& weight, int64_t first_panel, int64_t ste
     starts[r] = planes[r]->group_starts;
   }
   for (int64_t group = 0; group < groups; ++group, panel += group_bytes(kStorage)) {
-    // A packed group is four and a half lines.
-    UNROLL for (int line = 0; line < 4; ++line) ahead.fetch<S>(apart);
-    if (group % 2) ahead.fetch<S>(apart);
+    ahead.fetch_group<S>(group, apart);
     for (int s = 0; s < S; ++s) add_group<R, kStorage>(panel + s * apart, group, codes, starts, totals[s]);
   }
   lookahead = ahead;

@@ -1,0 +1,78 @@
+"""Selection and attention in plain torch, a few rows at a time. `reference.Backend` says what each gives."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from engine.backends.paging import gather, row_tiles
+from engine.batch import Batch
+
+
+def select(
+    queries: Tensor, head_weights: Tensor, keys: Tensor, batch: Batch, count: int, page_tokens: int
+) -> tuple[Tensor, Tensor]:
+    pool = page_tokens // keys.shape[2]
+    out, best_scores = batch.positions.new_full((len(queries), (count + 1) * pool - 1), -1), []
+    for sequence, rows in row_tiles(batch):
+        positions = batch.positions[rows, None]
+        length, finished = int(positions[-1]) + 1, (positions + 1) // pool
+        everything = torch.arange(length, device=keys.device)
+        (k,) = gather(keys, batch.page_table[sequence], length // pool)
+        scores = (head_weights[rows, None] @ (queries[rows] @ k.T).relu())[:, 0]
+        scores.masked_fill_(everything[: len(k)] >= finished, -torch.inf)
+        best = scores.sort(dim=1, descending=True, stable=True).indices[:, :count]
+        chosen = scores.new_zeros(len(scores), len(k) + 1, dtype=torch.bool).scatter_(1, best, True)
+        seen = (chosen[:, everything // pool] | (everything // pool >= finished)) & (everything <= positions)
+        listed = torch.where(seen, everything, length).sort(dim=1).values[:, : out.shape[1]]
+        out[rows, : listed.shape[1]] = torch.where(listed < length, listed, -1).int()
+        in_order = scores.gather(1, best.sort(dim=1).values)
+        best_scores.append(F.pad(in_order, (0, count - best.shape[1]), value=-torch.inf))
+    return out, torch.cat(best_scores)
+
+
+def latent(
+    queries: Tensor,
+    extra_queries: Tensor | None,
+    latents: Tensor,
+    extra_keys: Tensor | None,
+    batch: Batch,
+    selection: Tensor | None,
+    scale: float,
+) -> tuple[Tensor, Tensor]:
+    outputs, log_totals = [], []
+    for sequence, rows in row_tiles(batch):
+        positions, table = batch.positions[rows], batch.page_table[sequence]
+        length = int(positions[-1]) + 1
+        (values,) = gather(latents, table, length)
+        scores = queries[rows] @ values.T
+        if extra_queries is not None and extra_keys is not None:
+            scores += extra_queries[rows] @ gather(extra_keys, table, length)[0].T
+        seen = torch.arange(length + 1, device=latents.device) <= positions[:, None]
+        if selection is not None:  # The padding lands in the spare last column.
+            seen = torch.zeros_like(seen).scatter_(1, selection[rows].long() % (length + 1), True)
+        weights, log_total = _softmax(scores * scale, seen[:, None, :length])
+        outputs.append(weights @ values)
+        log_totals.append(log_total)
+    return torch.cat(outputs).flatten(1), torch.cat(log_totals)
+
+
+def partial(
+    queries: Tensor, keys: Tensor, values: Tensor, batch: Batch, scale: float
+) -> tuple[Tensor, Tensor]:
+    outputs, log_totals = [], []
+    for sequence, rows in row_tiles(batch):
+        positions = batch.positions[rows]
+        length = int(positions[-1]) + 1
+        k, v = (gather(pages, batch.page_table[sequence], length) for pages in (keys, values))
+        q = queries[rows].unflatten(1, (len(k), -1, k.shape[2]))  # [rows, KV heads, group, width]
+        seen = torch.arange(length, device=keys.device) <= positions[:, None, None, None]
+        weights, log_total = _softmax(torch.einsum("rhgw,htw->rhgt", q, k) * scale, seen)
+        outputs.append(torch.einsum("rhgt,htw->rhgw", weights, v))
+        log_totals.append(log_total)
+    return torch.cat(outputs).flatten(1), torch.cat(log_totals).flatten(1)
+
+
+def _softmax(scores: Tensor, seen: Tensor) -> tuple[Tensor, Tensor]:
+    """A row that sees nothing gets weights of zero."""
+    scores = scores.masked_fill(~seen, -torch.inf)
+    return scores.softmax(-1).masked_fill(~seen, 0), scores.logsumexp(-1)
