@@ -2,6 +2,7 @@
 
 import hashlib
 import logging
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
@@ -11,6 +12,8 @@ from engine.capacity import check_memory_settings
 from engine.models import MODELS
 from engine.models.base import LanguageModel
 from engine.numerics import Numerics, choose_numerics
+from engine.parallel.placement import Placement
+from engine.parallel.shares import StateShare, share_state
 from engine.parameters import Part, Scope
 from engine.weights import WeightLoader, check_tensors
 from families.description import Model
@@ -21,6 +24,9 @@ from quant.checkpoint import Checkpoint
 
 log = logging.getLogger(__name__)
 
+# From the whole model's declarations and its number of layers, to a rank's place in it.
+Place = Callable[[Scope, int], Placement]
+
 
 @dataclass(frozen=True)
 class LoadedModel:
@@ -29,10 +35,12 @@ class LoadedModel:
     numerics: Numerics
     # Covers all that decides the state's values, and nothing of where or how they are computed.
     fingerprint: bytes
+    placement: Placement
+    state: StateShare
 
 
-def load_model(settings: Settings, model: Model, part: Part) -> LoadedModel:
-    """Only the weights of `part` are loaded."""
+def load_model(settings: Settings, model: Model, part: Part, place: Place | None = None) -> LoadedModel:
+    """Only the weights of `part` are loaded, and with `place` only one rank's share of them."""
     if settings.threads:
         torch.set_num_threads(settings.threads)
     ops = open_backend(settings)
@@ -45,6 +53,9 @@ def load_model(settings: Settings, model: Model, part: Part) -> LoadedModel:
 
     checkpoint = Checkpoint(fetch_weights(settings.model))
     check_tensors(checkpoint, [parameter for _, parameter in scope.declared], network.unused_tensors)
+    if place:
+        scope = Scope(ops, place(scope, network.depth))
+        network = MODELS[model.family](scope, model.architecture)
     loader = WeightLoader(checkpoint, WeightCache(settings.cache_dir), ops, numerics)
     loader.load([parameter for owner, parameter in scope.declared if owner == part], f"the {part} weights")
 
@@ -54,4 +65,8 @@ def load_model(settings: Settings, model: Model, part: Part) -> LoadedModel:
     fallbacks = f", but {', '.join(ops.fallbacks)} on the reference" if ops.fallbacks else ""
     log.info("Quantization is %s, on %s%s", scheme, ops, fallbacks)
     identity = repr((loader.digest, model.family, model.architecture, numerics))
-    return LoadedModel(network, ops, numerics, hashlib.sha256(identity.encode()).digest())
+    state = share_state(
+        model.architecture.state, scope.placement.layers, scope.cuts, numerics.kv_dtype.itemsize
+    )
+    fingerprint = hashlib.sha256(identity.encode()).digest()
+    return LoadedModel(network, ops, numerics, fingerprint, scope.placement, state)

@@ -3,11 +3,14 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any, Literal, TypeVar
 
 from torch import Tensor
 
 from engine.backends import Backend
+from engine.parallel.placement import Division, Placement
+from engine.parallel.shares import Cut
 from quant.schemes import Precision
 
 Part = Literal["text", "vision"]
@@ -21,14 +24,26 @@ class Source:
     shape: tuple[int, ...]
     index: int | None = None  # One expert of a tensor that holds them all.
     rows: range | None = None
+    columns: range | None = None
     transposed: bool = False
     padded: bool = False  # It may be stored in any shape, and with unused values at its end.
 
     @property
     def matrix_shape(self) -> tuple[int, int]:
         outputs, *inputs = self.shape if self.index is None else self.shape[1:]
-        shape = len(self.rows) if self.rows else outputs, math.prod(inputs)
+        shape = len(self.rows or range(outputs)), len(self.columns or range(math.prod(inputs)))
         return shape[::-1] if self.transposed else shape
+
+    def cut(self, rows: range | None = None, columns: range | None = None) -> "Source":
+        """Some of its rows or columns, counted within those that it has."""
+
+        def within(old: range | None, new: range | None, size: int) -> range | None:
+            return (old or range(size))[new.start : new.stop] if new and len(new) < size else old
+
+        height, width = self.matrix_shape
+        return replace(
+            self, rows=within(self.rows, rows, height), columns=within(self.columns, columns, width)
+        )
 
 
 @dataclass
@@ -69,13 +84,18 @@ P = TypeVar("P", Array, Matrix)
 
 @dataclass(frozen=True)
 class Scope:
-    """A place in the checkpoint's tree of names: `scope / "layers" / 3`."""
+    """A place in the checkpoint's tree of names, such as `scope / "mlp"`, as one rank sees it."""
 
     ops: Backend
+    placement: Placement = field(default_factory=Placement)
+    # What the layers have declared so far.
     declared: list[tuple[Part, Parameter]] = field(default_factory=list)
+    divisions: dict[Division, None] = field(default_factory=dict)
+    cuts: dict[str, Cut] = field(default_factory=dict)  # By state. Of any other, a rank holds all.
     prefix: str = ""
     part: Part = "text"  # A service loads only its own part.
     precision: Precision = Precision.ANY
+    depth: int | None = None  # The layer that it belongs to. None for what follows them all.
 
     def __truediv__(self, name: str | int) -> "Scope":
         return replace(self, prefix=f"{self.prefix}{name}.")
@@ -84,7 +104,39 @@ class Scope:
         return replace(self, precision=precision)
 
     def for_vision(self) -> "Scope":
-        return replace(self, part="vision", precision=Precision.HIGH)
+        return replace(self, part="vision", precision=Precision.HIGH, placement=Placement(), divisions={})
+
+    def layer(self, number: int) -> "Scope":
+        return replace(self / "layers" / number, depth=number)
+
+    def at_input(self) -> "Scope":
+        return replace(self, depth=0)
+
+    @property
+    def is_held(self) -> bool:
+        """Whether it is on this stage of a pipeline."""
+        layers = self.placement.layers
+        return self.placement.is_last if self.depth is None or layers is None else self.depth in layers
+
+    def share(self, division: Division) -> range:
+        self.divisions[division] = None
+        index, ranks = self.placement.place(division.among)
+        return division.shares(ranks)[index]
+
+    def sum(self, term: Tensor) -> Tensor:
+        """Over the tensor ranks."""
+        return self.sums(term)[0]
+
+    def sums(self, *terms: Tensor) -> Sequence[Tensor]:
+        if (ranks := self.placement.tensor).size == 1:
+            return terms
+        return self.ops.in_torch(ranks.sum, *terms).split_with_sizes([x.shape[1] for x in terms], dim=1)
+
+    def join(self, division: Division, x: Tensor) -> Tensor:
+        """From this tensor rank's share of the columns to all of them."""
+        if (ranks := self.placement.tensor).size == 1:
+            return x
+        return self.ops.in_torch(partial(ranks.join, widths=list(map(len, division.shares(ranks.size)))), x)
 
     def source(self, name: str, *shape: int, index: int | None = None) -> Source:
         return Source(self.prefix + name, shape, index)
@@ -95,8 +147,8 @@ class Scope:
     def joined(self, *sources: Source, transposed: bool = False) -> Array:
         return self._declare(Array(sources, transposed=transposed))
 
-    def table(self, name: str, rows: int, width: int) -> Array:
-        return self._declare(Array([self.source(name, rows, width)], is_table=True))
+    def table(self, source: Source) -> Array:
+        return self._declare(Array([source], is_table=True))
 
     def matrix(self, *sources: Source) -> Matrix:
         return self._declare(Matrix([sources], self.precision))
@@ -105,5 +157,6 @@ class Scope:
         return self._declare(Matrix(experts, self.precision, gated))
 
     def _declare(self, parameter: P) -> P:
-        self.declared.append((self.part, parameter))
+        if self.is_held:
+            self.declared.append((self.part, parameter))
         return parameter

@@ -11,6 +11,7 @@ from torch import Tensor
 from engine.capacity import addressable_pages, plan_capacity
 from engine.inputs import StepInputs
 from engine.loading import LoadedModel, load_model
+from engine.parallel.stage import Stage
 from engine.pools import slot_bytes, token_bytes
 from engine.sampler import Logits, logprobs_of, sample
 from engine.step import Chunk, ChunkResult, SamplingParams
@@ -27,11 +28,12 @@ GROUP_STEP = 8
 
 class ModelRunner:
     def __init__(self, loaded: LoadedModel, settings: Settings, model: Model) -> None:
-        self._network, self._ops, self._eager = loaded.network, loaded.ops, settings.enforce_eager
-        ops, layout, dtype = loaded.ops, model.architecture.state, loaded.numerics.kv_dtype
+        self._network = Stage(loaded.network, loaded.ops, loaded.placement)
+        self._ops, self._eager, turns = loaded.ops, settings.enforce_eager, loaded.placement.context.size
+        ops, layout, dtype = loaded.ops, loaded.state.layout, loaded.numerics.kv_dtype
         self.fingerprint = loaded.fingerprint
         self.device, self.backend = str(ops.device), ops.name
-        self.page_tokens = ops.page_tokens
+        self.page_tokens = ops.page_tokens * turns  # Each of that many ranks holds a part.
         self.block_bytes, self.snapshot_bytes = BLOCK_TOKENS * token_bytes(layout, dtype), slot_bytes(layout)
         longest = -(-model.max_model_len // self.page_tokens)
         max_rows, sequences = settings.max_num_batched_tokens, settings.max_num_seqs
@@ -43,7 +45,8 @@ class ModelRunner:
 
         def allocate(pages: int, slots: int) -> None:
             self.num_pages, self.num_slots = pages, slots
-            spare = int(ops.pads_steps)  # A last page and slot, for the padding to write to.
+            # A last page and slot, for the padding and other ranks' tokens to be written to.
+            spare = int(ops.pads_steps or turns > 1)
             self._pools = ops.pools(layout, dtype, pages + spare, slots + spare)
             self._inputs = StepInputs(
                 max_rows, sequences, longest, self._pools.tensors, ops.device, ops.accelerator is None
@@ -54,7 +57,7 @@ class ModelRunner:
             rows = min(max_rows, model.max_model_len)
             allocate(-(-rows // self.page_tokens), 1)
             memory = ops.accelerator.measure(lambda: self._try_steps(rows))
-        page_bytes = self.page_tokens * token_bytes(layout, dtype)
+        page_bytes = ops.page_tokens * token_bytes(layout, dtype)
         capacity = plan_capacity(settings, memory, page_bytes, self.snapshot_bytes, longest)
         allocate(
             addressable_pages(capacity.pages, layout, self.page_tokens, ops.largest_state), capacity.slots
@@ -109,13 +112,17 @@ class ModelRunner:
             replay()
         else:
             network, batch = self._network, self._inputs.batch(rows, sequences)
-            self._decode_steps[rows, sequences] = self._ops.record(
-                lambda: self._ops.copy(network.logits(network.forward(batch)), out)
-            )
+
+            def step() -> None:
+                hidden = network.forward(batch)
+                if network.is_last:
+                    self._ops.copy(network.logits(hidden), out)
+
+            self._decode_steps[rows, sequences] = self._ops.record(step)
         return out
 
     def _predict(self, hidden: Tensor, rows: list[int]) -> Iterator[Logits]:
-        for first in range(0, len(rows), LOGIT_ROWS):
+        for first in range(0, len(rows) if self._network.is_last else 0, LOGIT_ROWS):
             indices = torch.tensor(
                 rows[first : first + LOGIT_ROWS], dtype=torch.int32, device=self._ops.device
             )

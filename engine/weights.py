@@ -19,7 +19,7 @@ from quant import mxfp4
 from quant.cache import WeightCache
 from quant.checkpoint import FLOAT_TYPES, Checkpoint
 from quant.rounding import dequantize, quantize
-from quant.schemes import Precision, QuantizedMatrix, WeightFormat, format_for
+from quant.schemes import GROUP, Precision, QuantizedMatrix, WeightFormat, format_for
 
 
 def check_tensors(checkpoint: Checkpoint, parameters: Sequence[Parameter], extras: str) -> None:
@@ -84,9 +84,7 @@ class WeightLoader:
                 parameter.value = ops.bind(PackedMatrices(tensors, self._format(parameter), *shape))
 
     def _format(self, matrix: Matrix) -> WeightFormat | None:
-        if all(
-            self._stored[source.name].dtype == mxfp4.DTYPE and not source.rows for source in matrix.sources
-        ):
+        if all(self._stored[s.name].dtype == mxfp4.DTYPE and _keeps_groups(s) for s in matrix.sources):
             return mxfp4.weight_format(self._numerics.activation_bits)
         return format_for(self._numerics.scheme, matrix.precision, matrix.inputs)
 
@@ -121,7 +119,7 @@ class WeightLoader:
         self, matrix: Matrix, sources: Sequence[Source], format: WeightFormat | None
     ) -> Tensor | QuantizedMatrix:
         if format and format.fp4:
-            parts = [mxfp4.read(self._checkpoint, source.name, format) for source in sources]
+            parts = [mxfp4.read(self._checkpoint, s.name, format, s.rows, s.columns) for s in sources]
             return QuantizedMatrix(
                 format, _joined([p.codes for p in parts]), _joined([p.scales for p in parts])
             )
@@ -134,7 +132,9 @@ class WeightLoader:
         return values.to(self._numerics.float_dtype or values.dtype)
 
     def _read(self, source: Source) -> Tensor:
-        if self._stored[source.name].dtype == mxfp4.DTYPE:  # It is cut up, or joined to float weights.
+        if (
+            self._stored[source.name].dtype == mxfp4.DTYPE
+        ):  # It is cut across its groups, or joined to float weights.
             values = dequantize(mxfp4.read(self._checkpoint, source.name, mxfp4.weight_format(16)))
         else:
             values = self._checkpoint.read(source.name, source.index)
@@ -142,11 +142,18 @@ class WeightLoader:
             values = values.flatten()[: source.shape[0]]
         if source.rows:
             values = values[source.rows.start : source.rows.stop]
+        if source.columns:
+            values = values[:, source.columns.start : source.columns.stop]
         if not all(bound.isfinite() for bound in values.aminmax()):
             raise SetupError(
                 f"{source.name} in {self._checkpoint.folder} holds NaN or infinity. Fetch the model again."
             )
         return values.T if source.transposed else values
+
+
+def _keeps_groups(source: Source) -> bool:
+    columns = source.columns or range(0)
+    return not (source.transposed or columns.start % GROUP or columns.stop % GROUP)
 
 
 def _joined(tensors: list[Tensor]) -> Tensor:

@@ -33,8 +33,20 @@ def weight_format(activation_bits: int) -> WeightFormat:
     return WeightFormat(4, GROUP, activation_bits, fp4=True)
 
 
-def read(checkpoint: Checkpoint, name: str, format: WeightFormat) -> QuantizedMatrix:
+def read(
+    checkpoint: Checkpoint,
+    name: str,
+    format: WeightFormat,
+    rows: range | None = None,
+    columns: range | None = None,
+) -> QuantizedMatrix:
+    """All of a matrix, or some rows and some whole groups of its columns."""
     packed, exponents = checkpoint.read(f"{name}_packed"), checkpoint.read(f"{name}_scale")
+    if rows:
+        packed, exponents = packed[rows.start : rows.stop], exponents[rows.start : rows.stop]
+    if columns:
+        packed = packed[:, columns.start // 2 : columns.stop // 2]
+        exponents = exponents[:, columns.start // GROUP : columns.stop // GROUP]
     if exponents.max() == 255:
         raise SetupError(f"{name}_scale in {checkpoint.folder} holds NaN. Fetch the model again.")
     codes = torch.stack([packed & 15, packed >> 4], dim=-1).flatten(1).view(torch.int8)

@@ -5,6 +5,10 @@ from torch import Tensor
 
 from engine.batch import Batch
 from engine.layers.basic import Linear, Projections, RmsNorm
+from engine.layers.context import Context
+from engine.layers.spread import SpreadAttention
+from engine.parallel.placement import Division, scaled
+from engine.parallel.shares import Cut
 from engine.parameters import Scope
 from families.llama import GroupedAttention
 from families.rope import Rope
@@ -23,18 +27,27 @@ class Rotary:
 
 class Attention:
     def __init__(self, scope: Scope, hidden: int, spec: GroupedAttention, layer: int) -> None:
-        self.ops, self.spec, self.layer = scope.ops, spec, layer
-        width, kv_width = spec.heads * spec.head_size, spec.kv_heads * spec.head_size
+        self.scope, self.spec, self.layer, size = scope, spec, layer, spec.head_size
+        width, kv_width = spec.heads * size, spec.kv_heads * size
+        held = scaled(scope.share(Division(spec.heads, "attention heads")), size)
+        kv_heads = scope.share(Division(spec.kv_heads, "KV heads", "kv"))
+        scope.cuts.update({f"{layer}.{part}": Cut(spec.kv_heads, kv_heads) for part in ("keys", "values")})
         self.qkv = Projections(
-            scope, hidden, {"q_proj": width, "k_proj": kv_width, "v_proj": kv_width}, spec.qkv_bias
+            scope,
+            hidden,
+            {"q_proj": width, "k_proj": kv_width, "v_proj": kv_width},
+            spec.qkv_bias,
+            {"q_proj": held, "k_proj": scaled(kv_heads, size), "v_proj": scaled(kv_heads, size)},
         )
+        self.reader, self.spread = self.qkv.weight, SpreadAttention(scope.ops, scope.placement.context)
         if spec.head_norm_eps is not None:
             self.query_norm = RmsNorm(scope / "q_norm", spec.head_size, spec.head_norm_eps)
             self.key_norm = RmsNorm(scope / "k_norm", spec.head_size, spec.head_norm_eps)
-        self.output = Linear(scope / "o_proj", width, hidden, spec.output_bias)
+        self.output = Linear(scope / "o_proj", width, hidden, spec.output_bias, columns=held)
 
-    def __call__(self, x: Tensor, batch: Batch, angles: Tensor) -> Tensor:
-        ops, spec = self.ops, self.spec
+    def __call__(self, x: Tensor, context: Context) -> Tensor:
+        ops, spec, batch, angles = self.scope.ops, self.spec, context.batch, context.angles
+        assert angles is not None
         keys, values = batch.state[f"{self.layer}.keys"], batch.state[f"{self.layer}.values"]
         q, k, v = self.qkv(x)
         by_head = (-1, spec.head_size)
@@ -44,4 +57,5 @@ class Attention:
         ops.rotate(k.unflatten(1, by_head), angles)
         ops.store(k, keys, batch)
         ops.store(v, values, batch)
-        return self.output(ops.paged_attention(q, keys, values, batch, spec.scale))
+        attend = (self.spread if context.held else ops).paged_attention
+        return self.scope.sum(self.output(attend(q, keys, values, context.held or batch, spec.scale)))

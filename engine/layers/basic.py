@@ -5,69 +5,122 @@ from collections.abc import Mapping
 from torch import Tensor
 
 from engine.batch import Batch
-from engine.parameters import Scope
+from engine.layers.context import Residual
+from engine.parallel.placement import Division
+from engine.parameters import Matrix, Scope
+from quant.schemes import Precision
 
 
 class Embedding:
     """Token embeddings, with the step's image embeddings in their placeholders' rows."""
 
     def __init__(self, scope: Scope, vocab_size: int, size: int) -> None:
-        self.ops = scope.ops
-        self.table = scope.table("weight", vocab_size, size)
+        self.scope, self.channels = scope, Division(size, "channels", units=(1,))
+        self.table = scope.at_input().table(
+            scope.source("weight", vocab_size, size).cut(columns=scope.share(self.channels))
+        )
 
     def __call__(self, batch: Batch) -> Tensor:
-        x = self.ops.take_rows(self.table.value, batch.tokens)
+        ops = self.scope.ops
+        x = self.scope.join(self.channels, ops.take_rows(self.table.value, batch.tokens))
         if batch.images:
-            self.ops.put_rows(x, batch.images.rows, batch.images.embeddings)
+            ops.put_rows(x, batch.images.rows, batch.images.embeddings)
         return x
 
 
 class RmsNorm:
-    def __init__(self, scope: Scope, size: int, eps: float) -> None:
-        self.ops, self.eps = scope.ops, eps
+    """`reader` is the matrix that its result meets first."""
+
+    def __init__(self, scope: Scope, size: int, eps: float, reader: Matrix | None = None) -> None:
+        self.ops, self.eps, self.reader = scope.ops, eps, reader
         self.weight = scope.array("weight", size)
 
     def __call__(self, x: Tensor) -> Tensor:
         return self.ops.rms_norm(x, self.weight.value, self.eps)
 
+    def of_sum(self, terms: Residual, factor: float = 1.0) -> tuple[Tensor, Tensor]:
+        """One term, or the first plus `factor` times the second; and the norm of that."""
+        if len(terms) == 1:
+            return terms[0], self(terms[0])
+        reader = self.reader.value if self.reader else None
+        return self.ops.add_norm(terms[0], terms[1], factor, self.weight.value, None, self.eps, reader)
+
 
 class LayerNorm:
-    def __init__(self, scope: Scope, size: int, eps: float) -> None:
-        self.ops, self.eps = scope.ops, eps
+    def __init__(self, scope: Scope, size: int, eps: float, reader: Matrix | None = None) -> None:
+        self.ops, self.eps, self.reader = scope.ops, eps, reader
         self.weight, self.bias = scope.array("weight", size), scope.array("bias", size)
 
     def __call__(self, x: Tensor) -> Tensor:
         return self.ops.layer_norm(x, self.weight.value, self.bias.value, self.eps)
 
+    def of_sum(self, terms: Residual) -> tuple[Tensor, Tensor]:
+        reader = self.reader.value if self.reader else None
+        return self.ops.add_norm(
+            terms[0], terms[1], 1.0, self.weight.value, self.bias.value, self.eps, reader
+        )
+
 
 class Linear:
-    """`inputs` may be a shape, for a convolution that sees each patch once."""
+    """`inputs` may be a shape, for a convolution that sees each patch once.
 
-    def __init__(self, scope: Scope, inputs: int | tuple[int, ...], outputs: int, bias: bool = False) -> None:
+    A rank may hold some `rows`, which are outputs, or some `columns`, which give one term of the result.
+    """
+
+    def __init__(
+        self,
+        scope: Scope,
+        inputs: int | tuple[int, ...],
+        outputs: int,
+        bias: bool = False,
+        *,
+        rows: range | None = None,
+        columns: range | None = None,
+    ) -> None:
         self.ops = scope.ops
-        self.weight = scope.matrix(
-            scope.source("weight", outputs, *((inputs,) if isinstance(inputs, int) else inputs))
-        )
-        self.bias = scope.array("bias", outputs) if bias else None
+        whole = scope.source("weight", outputs, *((inputs,) if isinstance(inputs, int) else inputs))
+        self.weight = scope.matrix(whole.cut(rows, columns))
+        has_bias = bias and not (columns and columns.start)
+        self.bias = scope.joined(scope.source("bias", outputs).cut(rows)) if has_bias else None
 
     def __call__(self, x: Tensor) -> Tensor:
         return self.ops.linear(x, self.weight.value, self.bias.value if self.bias else None)
 
 
 class Projections:
-    """Several linear layers on one input, as one matmul. `outputs` gives each one's name and width."""
+    """Several linear layers on one input, as one matmul.
 
-    def __init__(self, scope: Scope, inputs: int, outputs: Mapping[str, int], bias: bool = False) -> None:
-        self.ops, self.widths = scope.ops, list(outputs.values())
+    `outputs` gives each one's name and width, and `rows` the outputs held of those that are shared out.
+    """
+
+    def __init__(
+        self,
+        scope: Scope,
+        inputs: int,
+        outputs: Mapping[str, int],
+        bias: bool = False,
+        rows: Mapping[str, range] | None = None,
+    ) -> None:
+        held = {name: (rows or {}).get(name, range(n)) for name, n in outputs.items()}
+        self.ops, self.widths = scope.ops, [len(each) for each in held.values()]
         self.weight = scope.matrix(
-            *(scope.source(f"{name}.weight", n, inputs) for name, n in outputs.items())
+            *(scope.source(f"{name}.weight", n, inputs).cut(held[name]) for name, n in outputs.items())
         )
-        self.bias = (
-            scope.joined(*(scope.source(f"{name}.bias", n) for name, n in outputs.items())) if bias else None
-        )
+        biases = [scope.source(f"{name}.bias", n).cut(held[name]) for name, n in outputs.items()]
+        self.bias = scope.joined(*biases) if bias else None
 
     def joined(self, x: Tensor) -> Tensor:
         return self.ops.linear(x, self.weight.value, self.bias.value if self.bias else None)
 
     def __call__(self, x: Tensor) -> tuple[Tensor, ...]:
         return self.joined(x).split_with_sizes(self.widths, dim=1)
+
+
+class Head:
+    def __init__(self, scope: Scope, hidden: int, vocab_size: int) -> None:
+        self.scope, self.tokens = scope, Division(vocab_size, "tokens", units=(1,))
+        self.linear = Linear(scope.at(Precision.HIGH), hidden, vocab_size, rows=scope.share(self.tokens))
+        self.weight = self.linear.weight
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return self.scope.join(self.tokens, self.linear(x))

@@ -6,9 +6,14 @@ from torch import Tensor
 
 from engine.batch import Batch
 
+# What one layer hands to the next, as [rows, width] each. Unless a family says otherwise, it is the
+# terms of a sum, which the next norm adds up on its way.
+Residual = list[Tensor]
+
 
 @dataclass
 class Context:
     batch: Batch
     angles: Tensor | None  # None in a model without rotary positions.
     selection: Tensor | None = None  # The positions that the last indexer chose for each row.
+    held: Batch | None = None  # If ranks take turns with pages: the tokens here, as a sequence of their own.

@@ -1,60 +1,89 @@
 """Feed-forward layers, dense and routed."""
 
-from collections.abc import Callable
+from collections.abc import Sequence
+from typing import Protocol
 
 from torch import Tensor
 
 from engine.layers.basic import Linear, Projections, RmsNorm
-from engine.parameters import Scope
+from engine.layers.experts import Experts
+from engine.parallel.placement import Division
+from engine.parameters import Matrix, Scope, Source
 from families.layers import Mlp, Moe
-from quant.schemes import Precision
+from quant.schemes import GROUP, Precision
 
-FeedForward = Callable[[Tensor], Tensor]
 # What a checkpoint calls an expert's gate, up and down matrices.
 EXPERT_NAMES = ("gate_proj", "up_proj", "down_proj")
 
 
+class FeedForward(Protocol):
+    reader: Matrix  # The largest matrix that its input meets.
+
+    def __call__(self, x: Tensor) -> Tensor: ...
+
+
 class GatedMlp:
     def __init__(self, scope: Scope, hidden: int, spec: Mlp, bias: bool = False) -> None:
-        self.ops, self.gating = scope.ops, spec.gating
-        self.gate_up = Projections(scope, hidden, {"gate_proj": spec.size, "up_proj": spec.size}, bias)
-        self.down = Linear(scope / "down_proj", spec.size, hidden, bias)
+        self.scope, self.gating, names = scope, spec.gating, ("gate_proj", "up_proj")
+        held = scope.share(Division(spec.size, "channels of a feed-forward layer", units=(GROUP, 1)))
+        self.gate_up = Projections(
+            scope, hidden, dict.fromkeys(names, spec.size), bias, dict.fromkeys(names, held)
+        )
+        self.down = Linear(scope / "down_proj", spec.size, hidden, bias, columns=held)
+        self.reader = self.gate_up.weight
+
+    def term(self, x: Tensor) -> Tensor:
+        gate, up = self.gate_up(x)
+        return self.down(self.scope.ops.glu(gate, up, self.gating))
 
     def __call__(self, x: Tensor) -> Tensor:
-        gate, up = self.gate_up(x)
-        return self.down(self.ops.glu(gate, up, self.gating))
+        return self.scope.sum(self.term(x))
+
+
+def separate_experts(
+    scope: Scope, hidden: int, spec: Moe, names: tuple[str, str, str] = EXPERT_NAMES
+) -> list[list[Source]]:
+    width = spec.latent_size or hidden
+    shapes = dict(zip(names, [(spec.size, width), (spec.size, width), (width, spec.size)], strict=True))
+    return [
+        [scope.source(f"experts.{number}.{name}.weight", *shape) for name, shape in shapes.items()]
+        for number in range(spec.experts)
+    ]
 
 
 class MixtureOfExperts:
     def __init__(
-        self, scope: Scope, hidden: int, spec: Moe, names: tuple[str, str, str] = EXPERT_NAMES
+        self,
+        scope: Scope,
+        hidden: int,
+        spec: Moe,
+        experts: Sequence[Sequence[Source]] | None = None,
+        router: str = "gate",
     ) -> None:
-        self.ops, self.spec = scope.ops, spec
-        self.router = Linear((scope / "gate").at(Precision.FLOAT), hidden, spec.experts)
+        self.scope, self.spec = scope, spec
+        self.router = Linear((scope / router).at(Precision.FLOAT), hidden, spec.experts)
         self.bias = (
-            scope.array("gate.e_score_correction_bias", spec.experts) if spec.routing.sigmoid else None
+            scope.array(f"{router}.e_score_correction_bias", spec.experts) if spec.routing.sigmoid else None
         )
+        self.experts = Experts(scope, spec, experts or separate_experts(scope, hidden, spec))
+        self.reader = self.experts.gate_up
 
-        width, (gate, up, down) = spec.latent_size or hidden, (f"{name}.weight" for name in names)
-        experts = [scope / "experts" / number for number in range(spec.experts)]
-        self.gate_up = scope.matrices(
-            [[expert.source(name, spec.size, width) for name in (gate, up)] for expert in experts], gated=True
-        )
-        self.down = scope.matrices([[expert.source(down, width, spec.size)] for expert in experts])
-
-        if spec.latent_size:
+        if width := spec.latent_size:
             self.narrow = Linear(scope / "routed_expert_down_proj", hidden, width)
             self.widen = Linear(scope / "routed_expert_up_proj", width, hidden)
-        if spec.latent_norm_eps is not None:
-            self.latent_norm = RmsNorm(scope / "routed_expert_norm", width, spec.latent_norm_eps)
+            self.reader = self.narrow.weight
+            if spec.latent_norm_eps is not None:
+                self.latent_norm = RmsNorm(scope / "routed_expert_norm", width, spec.latent_norm_eps)
         if spec.shared_size:
             self.shared = GatedMlp(scope / "shared_experts", hidden, Mlp(spec.shared_size, spec.gating))
 
     def __call__(self, x: Tensor) -> Tensor:
-        ops, spec = self.ops, self.spec
+        scope, ops, spec = self.scope, self.scope.ops, self.spec
         shares, chosen = ops.route(self.router(x), spec.routing, self.bias.value if self.bias else None)
-        inputs = self.narrow(x) if spec.latent_size else x
-        y = ops.experts(inputs, shares, chosen, self.gate_up.value, self.down.value, spec.gating)
-        if spec.latent_size:
-            y = self.widen(y if spec.latent_norm_eps is None else self.latent_norm(y))
-        return ops.add(y, self.shared(x)) if spec.shared_size else y
+        routed = self.experts.start(self.narrow(x) if spec.latent_size else x, shares, chosen)
+        shared = [self.shared.term(x)] if spec.shared_size else []
+        if not spec.latent_size:
+            return scope.sum(ops.add(routed(), shared[0]) if shared else routed())
+        y, *shared = scope.sums(routed(), *shared)
+        y = self.widen(y if spec.latent_norm_eps is None else self.latent_norm(y))
+        return ops.add(y, shared[0]) if shared else y

@@ -4,6 +4,8 @@ from torch import Tensor
 
 from engine.layers.basic import Linear, Projections, RmsNorm
 from engine.layers.context import Context
+from engine.parallel.placement import Division, scaled
+from engine.parallel.shares import Cut
 from engine.parameters import Scope, Source
 from families.layers import SIGMOID_GATE, Kda
 from quant.schemes import Precision
@@ -11,29 +13,36 @@ from quant.schemes import Precision
 
 class DeltaAttention:
     def __init__(self, scope: Scope, hidden: int, spec: Kda, layer: int) -> None:
-        self.ops, self.spec, self.layer = scope.ops, spec, layer
-        heads, size, width = spec.heads, spec.head_size, spec.heads * spec.head_size
-        gate = {"g_proj": width} if spec.full_rank_gate else {"g_a_proj": size}
-        self.inputs = Projections(scope, hidden, {f"{part}_proj": width for part in "qkv"} | gate)
-        self.widen_gate = (
-            None if spec.full_rank_gate else Linear((scope / "g_b_proj").at(Precision.HIGH), size, width)
-        )
-        filters = (scope.source(f"{part}_conv1d.weight", width, 1, spec.taps) for part in "qkv")
+        self.scope, self.spec, self.layer = scope, spec, layer
+        size, width = spec.head_size, spec.heads * spec.head_size
+        heads = scope.share(Division(spec.heads, "linear attention heads"))
+        self.heads, held = len(heads), scaled(heads, size)
+        scope.cuts[f"{layer}.recurrent"] = Cut(spec.heads, heads)
+        scope.cuts[f"{layer}.convolution"] = Cut(spec.heads, heads, axis=1, runs=3)
+
+        wide = [f"{part}_proj" for part in ("qkvg" if spec.full_rank_gate else "qkv")]
+        outputs = dict.fromkeys(wide, width) | ({} if spec.full_rank_gate else {"g_a_proj": size})
+        self.inputs = Projections(scope, hidden, outputs, rows=dict.fromkeys(wide, held))
+        self.reader, high = self.inputs.weight, scope.at(Precision.HIGH)
+        self.widen_gate = None if spec.full_rank_gate else Linear(high / "g_b_proj", size, width, rows=held)
+        filters = (scope.source(f"{part}_conv1d.weight", width, 1, spec.taps).cut(held) for part in "qkv")
         self.taps = scope.joined(*filters, transposed=True)
 
         # An error in a gate would stay in the state.
         exact = scope.at(Precision.FLOAT)
-        self.gates = Projections(exact, hidden, {"f_a_proj": size, "b_proj": heads})
-        self.widen_decay = Linear(exact / "f_b_proj", size, width)
-        self.log_rates = scope.joined(Source(scope.prefix + "A_log", (heads,), padded=True))
-        self.decay_bias = scope.array("dt_bias", width)
+        self.gates = Projections(
+            exact, hidden, {"f_a_proj": size, "b_proj": spec.heads}, rows={"b_proj": heads}
+        )
+        self.widen_decay = Linear(exact / "f_b_proj", size, width, rows=held)
+        self.log_rates = scope.joined(Source(scope.prefix + "A_log", (spec.heads,), padded=True).cut(heads))
+        self.decay_bias = scope.joined(scope.source("dt_bias", width).cut(held))
 
         self.norm = RmsNorm(scope / "o_norm", size, spec.norm_eps)
-        self.output = Linear(scope / "o_proj", width, hidden)
+        self.output = Linear(scope / "o_proj", width, hidden, columns=held)
 
     def __call__(self, x: Tensor, context: Context) -> Tensor:
-        ops, spec, batch = self.ops, self.spec, context.batch
-        by_head, width = (spec.heads, spec.head_size), spec.heads * spec.head_size
+        ops, spec, batch = self.scope.ops, self.spec, context.batch
+        by_head, width = (self.heads, spec.head_size), self.heads * spec.head_size
         inputs = self.inputs.joined(x)
         qkv, gate = inputs[:, : 3 * width], inputs[:, 3 * width :]
         qkv = ops.convolve(qkv, self.taps.value, batch.state[f"{self.layer}.convolution"], batch)
@@ -54,4 +63,6 @@ class DeltaAttention:
             batch,
         )
         gate = self.widen_gate(gate) if self.widen_gate else gate
-        return self.output(ops.glu(gate, self.norm(mixed.unflatten(1, by_head)), SIGMOID_GATE))
+        return self.scope.sum(
+            self.output(ops.glu(gate, self.norm(mixed.unflatten(1, by_head)), SIGMOID_GATE))
+        )

@@ -7,6 +7,8 @@ from torch import Tensor
 from engine.backends.reference import Index
 from engine.layers.basic import LayerNorm, Linear, Projections, RmsNorm
 from engine.layers.context import Context
+from engine.layers.spread import SpreadAttention
+from engine.parallel.placement import Division, scaled
 from engine.parameters import Scope
 from families import layers
 from quant.schemes import Precision
@@ -49,29 +51,37 @@ class LatentAttention:
     """
 
     def __init__(self, scope: Scope, hidden: int, spec: layers.Mla, layer: int) -> None:
-        self.ops, self.spec, self.layer = scope.ops, spec, layer
+        self.scope, self.spec, self.layer = scope, spec, layer
+        heads = scope.share(Division(spec.heads, "attention heads"))
+        self.heads, self.spread = len(heads), SpreadAttention(scope.ops, scope.placement.context)
+        own_queries, own_values = (
+            scaled(heads, spec.key_size + spec.extra_size),
+            scaled(heads, spec.value_size),
+        )
         query_width, width = spec.heads * (spec.key_size + spec.extra_size), spec.heads * spec.value_size
         outputs = {"q_a_proj": spec.query_rank} if spec.query_rank else {"q_proj": query_width}
         outputs["kv_a_proj_with_mqa"] = spec.rank + spec.extra_size
-        self.inputs = Projections(scope, hidden, outputs | ({"g_proj": width} if spec.output_gate else {}))
+        outputs |= {"g_proj": width} if spec.output_gate else {}
+        self.inputs = Projections(scope, hidden, outputs, rows={"q_proj": own_queries, "g_proj": own_values})
+        self.reader = self.inputs.weight
         if spec.query_rank:
             self.query_norm = RmsNorm(scope / "q_a_layernorm", spec.query_rank, spec.norm_eps)
-            self.widen_queries = Linear(scope / "q_b_proj", spec.query_rank, query_width)
+            self.widen_queries = Linear(scope / "q_b_proj", spec.query_rank, query_width, rows=own_queries)
             if spec.indexer:
                 self.indexer = Indexer(scope / "indexer", hidden, spec.query_rank, spec.indexer, layer)
         self.latent_norm = RmsNorm(scope / "kv_a_layernorm", spec.rank, spec.norm_eps)
 
         step, high = spec.key_size + spec.value_size, scope.at(Precision.HIGH)
         both = scope.source("kv_b_proj.weight", spec.heads * step, spec.rank)
-        heads = [range(head * step, (head + 1) * step) for head in range(spec.heads)]
+        runs = [range(head * step, (head + 1) * step) for head in heads]
         self.to_latent = high.matrices(
-            [[replace(both, rows=h[: spec.key_size], transposed=True)] for h in heads]
+            [[replace(both, rows=h[: spec.key_size], transposed=True)] for h in runs]
         )
-        self.from_latent = high.matrices([[replace(both, rows=h[spec.key_size :])] for h in heads])
-        self.output = Linear(scope / "o_proj", width, hidden)
+        self.from_latent = high.matrices([[replace(both, rows=h[spec.key_size :])] for h in runs])
+        self.output = Linear(scope / "o_proj", width, hidden, columns=own_values)
 
     def __call__(self, x: Tensor, context: Context) -> Tensor:
-        ops, spec, batch = self.ops, self.spec, context.batch
+        ops, spec, batch = self.scope.ops, self.spec, context.batch
         q, compressed, *gate = self.inputs(x)
         index = None
         if spec.query_rank:
@@ -79,7 +89,7 @@ class LatentAttention:
             q = self.widen_queries(narrow_queries)
             if spec.indexer:
                 index = self.indexer(x, narrow_queries, context)
-        q = q.unflatten(1, (spec.heads, -1))
+        q = q.unflatten(1, (self.heads, -1))
 
         latents = batch.state[f"{self.layer}.latents"]
         ops.store(self.latent_norm(compressed[:, : spec.rank]), latents, batch)
@@ -91,13 +101,14 @@ class LatentAttention:
                 ops.rotate(compressed[:, None, spec.rank :], context.angles, spec.rotate_neighbours)
             ops.store(compressed[:, spec.rank :], extra_keys, batch)
 
-        by_head = (spec.heads, spec.rank)
+        by_head = (self.heads, spec.rank)
         queries = ops.linear(q[..., : spec.key_size], self.to_latent.value).unflatten(1, by_head)
-        parts = queries, extra_queries, latents, extra_keys
+        parts = queries, extra_queries, latents, extra_keys, context.held or batch
+        reading = self.spread if context.held else ops
         if index:
-            mixed, context.selection = ops.indexed_attention(index, *parts, batch, spec.scale)
+            mixed, context.selection = reading.indexed_attention(index, *parts, spec.scale)
         else:
             selection = context.selection if spec.shares_selection else None
-            mixed = ops.latent_attention(*parts, batch, selection, spec.scale)
+            mixed = reading.latent_attention(*parts, selection, spec.scale)
         values = ops.linear(mixed.unflatten(1, by_head), self.from_latent.value)
-        return self.output(ops.glu(gate[0], values, layers.SIGMOID_GATE) if gate else values)
+        return self.scope.sum(self.output(ops.glu(gate[0], values, layers.SIGMOID_GATE) if gate else values))

@@ -1,4 +1,4 @@
-"""What the runner asks of a model."""
+"""What the runner asks of a model: `embed`, `layer` for each number, `finish`, and `logits`."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
@@ -6,17 +6,27 @@ from collections.abc import Callable, Iterator
 from torch import Tensor
 
 from engine.batch import Batch
+from engine.layers.attention import Rotary
+from engine.layers.context import Context, Residual
 
 
 class LanguageModel(ABC):
+    depth: int
+    rotary: Rotary | None
     # From one image's preprocessed pixels to its embeddings, in pieces. None is a chance to stop.
     tower: Callable[[Tensor], Iterator[Tensor | None]] | None = None
     # A pattern for the tensors that a checkpoint may hold besides the declared ones.
     unused_tensors = r".*lm_head\.weight|.*rotary_emb\.inv_freq"
 
     @abstractmethod
-    def forward(self, batch: Batch) -> Tensor:
-        """Update the batch's state, and give a row for each position from which `logits` can go on."""
+    def embed(self, batch: Batch) -> Residual: ...
+
+    @abstractmethod
+    def layer(self, number: int, residual: Residual, context: Context) -> Residual: ...
+
+    @abstractmethod
+    def finish(self, residual: Residual) -> Tensor:
+        """A row for each position, from which `logits` can go on."""
 
     @abstractmethod
     def logits(self, hidden: Tensor) -> Tensor: ...

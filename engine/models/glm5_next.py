@@ -8,7 +8,7 @@ from torch import Tensor
 
 from engine.batch import Batch
 from engine.layers.basic import LayerNorm, Linear, RmsNorm
-from engine.layers.context import Context
+from engine.layers.context import Context, Residual
 from engine.layers.feed_forward import GatedMlp
 from engine.layers.patches import GridRotary, cut_patches, in_merge_order
 from engine.layers.residuals import HyperConnection
@@ -83,10 +83,14 @@ class Glm5Next(Hybrid):
         self.mean = self.ones / self.streams
         self.tower = Tower((root / "model.visual").for_vision(), spec.tower, spec.hidden_size)
 
-    def forward(self, batch: Batch) -> Tensor:
-        ops, context, rows = self.ops, Context(batch, None), len(batch.tokens)
-        x = ops.combine([self.embedding(batch)], self.ones.expand(rows, -1))
-        for layer, (around_attention, around_mlp) in zip(self.layers, self.connections, strict=True):
-            x = around_attention(x, partial(layer.attend, context=context))
-            x = around_mlp(x, layer.feed_forward)
-        return ops.combine(x.chunk(self.streams, dim=1), self.mean.expand(rows, -1))
+    def embed(self, batch: Batch) -> Residual:
+        return [self.ops.combine([self.embedding(batch)], self.ones.expand(len(batch.tokens), -1))]
+
+    def layer(self, number: int, residual: Residual, context: Context) -> Residual:
+        layer, (around_attention, around_mlp) = self.layers[number], self.connections[number]
+        x = around_attention(residual[0], partial(layer.attend, context=context))
+        return [around_mlp(x, layer.feed_forward)]
+
+    def finish(self, residual: Residual) -> Tensor:
+        (x,) = residual
+        return self.ops.combine(x.chunk(self.streams, dim=1), self.mean.expand(len(x), -1))

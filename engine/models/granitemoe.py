@@ -3,29 +3,12 @@
 from torch import Tensor
 
 from engine.batch import Batch
-from engine.layers.basic import Linear
-from engine.layers.feed_forward import FeedForward
+from engine.layers.context import Residual
+from engine.layers.feed_forward import FeedForward, MixtureOfExperts
 from engine.models.llama import Llama
 from engine.parameters import Scope
 from families import granitemoe
-from families.layers import SWIGLU, Routing
-from quant.schemes import Precision
-
-
-class Moe:
-    def __init__(self, scope: Scope, spec: granitemoe.GraniteMoe) -> None:
-        self.ops, self.routing = scope.ops, Routing(spec.active_experts)
-        count, hidden, size = spec.experts, spec.hidden_size, spec.mlp_size
-        self.router = Linear((scope / "router.layer").at(Precision.FLOAT), hidden, count)
-        gate_up = [
-            [scope.source("input_linear.weight", count, 2 * size, hidden, index=e)] for e in range(count)
-        ]
-        down = [[scope.source("output_linear.weight", count, hidden, size, index=e)] for e in range(count)]
-        self.gate_up, self.down = scope.matrices(gate_up, gated=True), scope.matrices(down)
-
-    def __call__(self, x: Tensor) -> Tensor:
-        shares, chosen = self.ops.route(self.router(x), self.routing)
-        return self.ops.experts(x, shares, chosen, self.gate_up.value, self.down.value, SWIGLU)
+from families.layers import Moe, Routing
 
 
 class GraniteMoe(Llama):
@@ -36,10 +19,18 @@ class GraniteMoe(Llama):
         self.residual_scale = spec.residual_scale
 
     def feed_forward(self, scope: Scope, layer: int) -> FeedForward:
-        return Moe(scope / "block_sparse_moe", self.spec)
+        """One tensor holds every expert's gate over its up, and another the downs."""
+        scope, spec = scope / "block_sparse_moe", self.spec
+        count, hidden, size, experts = spec.experts, spec.hidden_size, spec.mlp_size, []
+        for expert in range(count):
+            both = scope.source("input_linear.weight", count, 2 * size, hidden, index=expert)
+            down = scope.source("output_linear.weight", count, hidden, size, index=expert)
+            experts.append([both.cut(range(size)), both.cut(range(size, 2 * size)), down])
+        moe = Moe(count, size, Routing(spec.active_experts))
+        return MixtureOfExperts(scope, hidden, moe, experts, router="router.layer")
 
-    def embed(self, batch: Batch) -> Tensor:
-        return self.ops.scale(super().embed(batch), self.spec.embedding_scale)
+    def embed(self, batch: Batch) -> Residual:
+        return [self.ops.scale(self.embedding(batch), self.spec.embedding_scale)]
 
     def logits(self, hidden: Tensor) -> Tensor:
         return self.ops.scale(super().logits(hidden), 1 / self.spec.logits_divisor)

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from torch import Tensor
 
 from engine.layers.basic import LayerNorm, Linear, Projections
+from engine.layers.context import Residual
 from engine.models.llama import Llama
 from engine.parameters import Scope
 from families import idefics3
@@ -15,18 +16,20 @@ class Block:
     def __init__(self, scope: Scope, spec: idefics3.Siglip) -> None:
         hidden = spec.hidden_size
         self.ops, self.head_size = scope.ops, hidden // spec.heads
-        self.attention_norm = LayerNorm(scope / "layer_norm1", hidden, spec.norm_eps)
         self.qkv = Projections(scope / "self_attn", hidden, {f"{p}_proj": hidden for p in "qkv"}, bias=True)
+        self.attention_norm = LayerNorm(scope / "layer_norm1", hidden, spec.norm_eps, self.qkv.weight)
         self.output = Linear(scope / "self_attn.out_proj", hidden, hidden, bias=True)
-        self.mlp_norm = LayerNorm(scope / "layer_norm2", hidden, spec.norm_eps)
         self.up = Linear(scope / "mlp.fc1", hidden, spec.mlp_size, bias=True)
+        self.mlp_norm = LayerNorm(scope / "layer_norm2", hidden, spec.norm_eps, self.up.weight)
         self.down = Linear(scope / "mlp.fc2", spec.mlp_size, hidden, bias=True)
 
-    def __call__(self, x: Tensor) -> Tensor:
+    def __call__(self, residual: Residual) -> Residual:
         ops = self.ops
-        q, k, v = self.qkv(self.attention_norm(x))
-        x = ops.add(x, self.output(ops.full_attention(q, k, v, self.head_size, self.head_size**-0.5)))
-        return ops.add(x, self.down(ops.activate(self.up(self.mlp_norm(x)), "gelu_tanh")))
+        x, normed = self.attention_norm.of_sum(residual)
+        q, k, v = self.qkv(normed)
+        attended = self.output(ops.full_attention(q, k, v, self.head_size, self.head_size**-0.5))
+        x, normed = self.mlp_norm.of_sum([x, attended])
+        return [x, self.down(ops.activate(self.up(normed), "gelu_tanh"))]
 
 
 class Tower:
@@ -48,10 +51,11 @@ class Tower:
         side, patch, merge = self.side, self.patch, self.merge
         for tile in tiles[..., : side * patch, : side * patch]:
             patches = tile.reshape(3, side, patch, side, patch).permute(1, 3, 0, 2, 4).reshape(side**2, -1)
-            x = self.ops.add(self.patch_embedding(patches), self.positions.value)
+            residual = [self.patch_embedding(patches), self.positions.value]
             for block in self.blocks:
-                x = block(x)
-            squares = self.norm(x).view(side // merge, merge, side // merge, -1).transpose(1, 2)
+                residual = block(residual)
+            _, x = self.norm.of_sum(residual)
+            squares = x.view(side // merge, merge, side // merge, -1).transpose(1, 2)
             yield self.connector(squares.reshape((side // merge) ** 2, -1))
 
 

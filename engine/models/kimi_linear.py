@@ -2,9 +2,8 @@
 
 from torch import Tensor
 
-from engine.batch import Batch
-from engine.layers.context import Context
-from engine.layers.feed_forward import FeedForward, MixtureOfExperts
+from engine.layers.context import Context, Residual
+from engine.layers.feed_forward import FeedForward, MixtureOfExperts, separate_experts
 from engine.layers.residuals import AttentionResidual
 from engine.models.hybrid import Hybrid
 from engine.parameters import Scope
@@ -25,18 +24,23 @@ class KimiLinear(Hybrid):
             self.last_mix = AttentionResidual(root / "model", "output_attn", *sizes)
 
     def experts(self, layer: Scope, spec: Moe) -> FeedForward:
-        return MixtureOfExperts(layer / "block_sparse_moe", self.hidden, spec, names=("w1", "w3", "w2"))
+        scope = layer / "block_sparse_moe"
+        return MixtureOfExperts(
+            scope, self.hidden, spec, separate_experts(scope, self.hidden, spec, ("w1", "w3", "w2"))
+        )
 
-    def forward(self, batch: Batch) -> Tensor:
+    def layer(self, number: int, residual: Residual, context: Context) -> Residual:
         if not self.block:
-            return super().forward(batch)
+            return super().layer(number, residual, context)
         # The embedding, the sum of each finished block of layers, and last the running sum.
-        sums, context = [self.embedding(batch)], Context(batch, None)
-        for number, (layer, (attention_mix, mlp_mix)) in enumerate(zip(self.layers, self.mixes, strict=True)):
-            attended = layer.attend(attention_mix(sums), context)
-            if number % self.block == 0:
-                sums.append(attended)
-            else:
-                sums[-1] = self.ops.add(sums[-1], attended)
-            sums[-1] = self.ops.add(sums[-1], layer.feed_forward(mlp_mix(sums)))
-        return self.last_mix(sums)
+        sums, layer, (attention_mix, mlp_mix) = list(residual), self.layers[number], self.mixes[number]
+        attended = layer.attend(attention_mix(sums), context)
+        if number % self.block == 0:
+            sums.append(attended)
+        else:
+            sums[-1] = self.ops.add(sums[-1], attended)
+        sums[-1] = self.ops.add(sums[-1], layer.feed_forward(mlp_mix(sums)))
+        return sums
+
+    def finish(self, residual: Residual) -> Tensor:
+        return self.last_mix(residual) if self.block else super().finish(residual)

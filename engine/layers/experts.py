@@ -1,0 +1,51 @@
+"""The routed experts of a layer. Each rank holds a slice of every expert, or some experts whole."""
+
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import Tensor
+
+from engine.parallel.exchange import HeldExperts
+from engine.parallel.placement import Division
+from engine.parameters import Scope, Source
+from families.layers import Moe
+from quant.schemes import GROUP
+
+
+class Experts:
+    def __init__(self, scope: Scope, spec: Moe, sources: Sequence[Sequence[Source]]) -> None:
+        """`sources` has each expert's gate, up and down matrices."""
+        self.ops, self.gating, placement = scope.ops, spec.gating, scope.placement
+        whole = Division(spec.experts, "experts", "experts", (1,))
+        held = scope.share(whole)
+        channels = scope.share(
+            Division(spec.size, "channels of an expert", "expert slices", (GROUP, GROUP // 2))
+        )
+        own = sources[held.start : held.stop]
+        self.gate_up = scope.matrices(
+            [[gate.cut(channels), up.cut(channels)] for gate, up, _ in own], gated=True
+        )
+        self.down = scope.matrices([[down.cut(columns=channels)] for _, _, down in own])
+
+        self.own_ids = None
+        if len(held) < spec.experts:
+            ids = [expert - held.start if expert in held else -1 for expert in range(spec.experts)]
+            self.own_ids = torch.tensor(ids, dtype=torch.int32, device=scope.ops.device)
+        self.exchange = placement.exchange if scope.is_held else None
+        if self.exchange:
+            tensor = placement.tensor
+            by_replica = whole.shares(placement.place("experts")[1])[tensor.index :: tensor.size]
+            self.number = self.exchange.add(
+                HeldExperts(self._compute, self.gate_up.inputs, spec.routing.active, by_replica)
+            )
+
+    def start(self, x: Tensor, shares: Tensor, chosen: Tensor) -> Callable[[], Tensor]:
+        """Calling the result gives this tensor rank's term. Until then, rows may be on their way."""
+        if self.exchange:
+            return self.exchange.start(self.number, x, shares, chosen)
+        return lambda: self._compute(x, shares, chosen)
+
+    def _compute(self, x: Tensor, shares: Tensor, chosen: Tensor) -> Tensor:
+        if self.own_ids is not None:
+            chosen = self.ops.in_torch(self.own_ids.__getitem__, chosen)
+        return self.ops.experts(x, shares, chosen, self.gate_up.value, self.down.value, self.gating)
