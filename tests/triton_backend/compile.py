@@ -1,0 +1,83 @@
+"""Compiles the kernels of the probe's cases for a GPU that need not be there, and prints a JSON line each.
+
+    python -m tests.triton_backend.compile CAPABILITY SHARED_KIB quick|all
+
+It takes Triton's own launch path up to the binary, so the variants are those that a GPU would get.
+"""
+
+import json
+import re
+import subprocess
+import sys
+import tempfile
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+from triton.runtime.jit import JITFunction
+
+from engine.backends.probe import CASES, shapes_of
+from engine.backends.probe.inputs import Inputs
+from engine.backends.triton.backend import TritonBackend
+from engine.backends.triton.kernels.common import Card
+from tests.triton_backend.helpers import numerics_of
+
+
+class AbsentDriver:
+    def __init__(self, capability):
+        self.get_current_target = lambda: GPUTarget("cuda", capability, 32)
+        self.get_current_device = lambda: 0
+        self.get_current_stream = lambda device: 0
+
+
+def compile_instead_of_launching(capability):
+    """From now on, each launch adds its binary to the list that is returned."""
+    triton.runtime.driver.set_active(AbsentDriver(capability))
+    binaries, run = [], JITFunction.run
+    JITFunction.run = lambda self, *args, warmup, **options: binaries.append(
+        run(self, *args, warmup=True, **options)
+    )
+    return binaries
+
+
+def describe(binary):
+    with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
+        file.write(binary.asm["cubin"])
+        file.flush()
+        usage = subprocess.check_output(
+            [triton.knobs.nvidia.cuobjdump.path, "-res-usage", file.name], text=True
+        )
+    registers, stack = map(int, re.search(r"REG:(\d+) STACK:(\d+)", usage).groups())
+    return {
+        "kernel": binary.name,
+        "registers": registers,
+        "spilled_bytes": stack,
+        "shared_bytes": binary.metadata.shared,
+        "instructions": [name for name in ("wgmma", "mma.sync", "cp.async") if name in binary.asm["ptx"]],
+    }
+
+
+def chosen_cases(is_quick):
+    """Quickly: one case of each operator, and the matmul in each of its formats."""
+    if is_quick:
+        yield from (("bfloat16", case) for case in {case.operator: case for case in CASES[::-1]}.values())
+        yield from (("w8a8", case) for case in CASES if case.operator == "linear" and not case.variant)
+        yield from (("w4a16", case) for case in CASES if case.operator == "linear" and not case.variant)
+        return
+    for arithmetic in ("bfloat16", "float16", "float32", "w8a8", "w4a16", "w4a8"):
+        yield from ((arithmetic, case) for case in CASES if case.has_weights or arithmetic[0] != "w")
+
+
+def main(capability, shared_kib, extent):
+    binaries, seen = compile_instead_of_launching(int(capability)), set()
+    ops = TritonBackend(torch.device("cpu"), Card(132, int(shared_kib) << 10))
+    for arithmetic, case in chosen_cases(extent == "quick"):
+        for shape in shapes_of(case):
+            case.build(Inputs(ops, numerics_of(arithmetic), shape.spans, shape.rows))()
+        for binary in set(binaries) - seen:
+            print(json.dumps({"arithmetic": arithmetic, "operator": case.operator} | describe(binary)))
+        seen.update(binaries)
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

@@ -1,0 +1,18 @@
+import sys
+
+import pytest
+
+from tests.triton_backend.helpers import HAS_GPU
+
+
+@pytest.fixture(scope="package", autouse=True)
+def interpreter():
+    """Triton reads the variable when it is imported, which another test's library may have done."""
+    with pytest.MonkeyPatch.context() as patch:
+        if not HAS_GPU:
+            patch.setenv("TRITON_INTERPRET", "1")
+            if "engine.backends.triton.backend" not in sys.modules:
+                for name in list(sys.modules):
+                    if name.partition(".")[0] == "triton" and not name.startswith("triton._C"):
+                        del sys.modules[name]
+        yield

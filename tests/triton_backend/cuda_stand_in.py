@@ -1,0 +1,64 @@
+"""`torch.cuda` for the interpreter. Its graphs, like real ones, repeat launches and run no Python of ours."""
+
+from contextlib import ExitStack, nullcontext
+from functools import partial
+from types import SimpleNamespace
+from unittest.mock import patch
+
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+
+class Graph(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self._launches, self._capture = [], ExitStack()
+
+    @classmethod
+    def _should_skip_dynamo(cls):
+        return False
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        launch = partial(func, *args, **kwargs or {})
+        assert func is not torch.ops.aten.lift_fresh.default, "A graph cannot upload from the host."
+        if func._schema.is_mutable:
+            self._launches.append(launch)
+            return args[0]
+        result = launch()
+        if func is torch.ops.aten.empty.memory_format:  # So that reading what was not written shows.
+            self._launches.append(partial(result.fill_, torch.nan if result.is_floating_point() else 99))
+        elif not func.is_view:
+            self._launches.append(lambda: result.copy_(launch()))
+        return result
+
+    def capture_begin(self, pool, capture_error_mode):
+        from triton.runtime.interpreter import InterpretedFunction
+
+        def keep(*args, run=InterpretedFunction.run, **options):
+            self._launches.append(partial(run, *args, **options))
+
+        self._capture.enter_context(patch.object(InterpretedFunction, "run", keep))
+        self._capture.enter_context(self)
+
+    def capture_end(self):
+        self._capture.close()
+
+    def replay(self):
+        for launch in self._launches:
+            launch()
+
+
+def cuda():
+    def nothing(*_):
+        return 0
+
+    stream = SimpleNamespace(synchronize=nothing)
+    idle = "current_device set_device empty_cache reset_peak_memory_stats max_memory_reserved memory_reserved"
+    return SimpleNamespace(
+        **dict.fromkeys([*idle.split(), "graph_pool_handle"], nothing),
+        Stream=lambda *_: stream,
+        current_stream=lambda _: stream,
+        stream=nullcontext,
+        mem_get_info=lambda _: (64 << 20, 64 << 20),
+        CUDAGraph=Graph,
+    )

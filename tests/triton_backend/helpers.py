@@ -1,0 +1,27 @@
+import torch
+
+from engine.numerics import Numerics
+
+HAS_GPU = torch.cuda.is_available()
+DEVICE = torch.device("cuda" if HAS_GPU else "cpu")
+ON_TRITON = {"device": "cuda"} if HAS_GPU else {"backend": "triton"}
+
+
+def numerics_of(name):
+    """A scheme with bfloat16, or a type with no quantization."""
+    if name.startswith("w"):
+        return Numerics(name, None, torch.bfloat16)
+    return Numerics("none", getattr(torch, name), getattr(torch, name))
+
+
+def make_backend(numerics, processors=None, accelerator=None):
+    """Fewer processors mean fewer splits. With 0 there are none."""
+    from engine.backends.triton.backend import TritonBackend
+    from engine.backends.triton.device import open_triton
+    from engine.backends.triton.kernels.common import Card
+
+    ops = open_triton()
+    if processors is not None:
+        ops = TritonBackend(ops.device, Card(processors, 99 << 10), accelerator)
+    ops.prepare(numerics)
+    return ops

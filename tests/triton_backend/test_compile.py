@@ -1,0 +1,38 @@
+"""Every kernel becomes a binary that fits the card. The interpreter shows neither."""
+
+import json
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+pytestmark = pytest.mark.accelerator
+
+ROOT = Path(__file__).parents[2]
+
+
+@pytest.mark.parametrize(
+    ("capability", "shared_kib", "extent"),
+    [
+        (90, 227, "quick"),
+        pytest.param(90, 227, "all", marks=pytest.mark.long),
+        pytest.param(89, 99, "all", marks=pytest.mark.long),  # The least shared memory of any that is served.
+    ],
+)
+def test_the_kernels_compile(capability, shared_kib, extent, tmp_path):
+    command = [sys.executable, "-m", "tests.triton_backend.compile", str(capability), str(shared_kib), extent]
+    variables = os.environ | {"TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(tmp_path)}
+    binaries = list(map(json.loads, subprocess.check_output(command, env=variables, cwd=ROOT).splitlines()))
+
+    sources = "".join(file.read_text() for file in ROOT.glob("engine/backends/triton/kernels/*.py"))
+    assert {binary["kernel"] for binary in binaries} == set(re.findall(r"@kernel\ndef (\w+)", sources))
+    assert not [binary for binary in binaries if binary["shared_bytes"] > shared_kib << 10]
+    if capability == 90:
+        fast = [binary for binary in binaries if binary["arithmetic"] != "float32"]
+        assert not [binary for binary in fast if binary["spilled_bytes"]]
+        for binary in (binary for binary in fast if binary["kernel"] in ("_multiply", "_attend", "_score")):
+            assert "cp.async" in binary["instructions"], "Its loads must overlap its arithmetic."
+            assert "wgmma" in binary["instructions"] or binary["kernel"] == "_attend"

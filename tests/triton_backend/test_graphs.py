@@ -1,0 +1,94 @@
+"""Decode steps as graphs: real ones on a GPU, and otherwise those of a stand-in."""
+
+import re
+
+import numpy as np
+import pytest
+import torch
+
+from engine import loading
+from engine.accelerator import Accelerator
+from engine.backends.probe import switch_off
+from engine.runner import ModelRunner
+from engine.step import Chunk, SamplingParams
+from families.registry import FAMILIES
+from tests.engine.helpers import make_runner, random_tokens
+from tests.triton_backend import cuda_stand_in
+from tests.triton_backend.helpers import DEVICE, HAS_GPU, make_backend, numerics_of
+
+pytestmark = pytest.mark.accelerator
+
+OPTIONS = {"quantization": "none", "dtype": "float32", "max_model_len": 64, "max_num_seqs": 4}
+
+
+@pytest.fixture
+def ops():
+    accelerator = Accelerator(DEVICE, None if HAS_GPU else cuda_stand_in.cuda())
+    return make_backend(numerics_of("float32"), 2, accelerator)
+
+
+@pytest.fixture
+def runner_on(ops, checkpoint, monkeypatch):
+    def make(family):
+        with monkeypatch.context() as patch:
+            patch.setattr(loading, "open_backend", lambda settings: ops)
+            # Both are slow in the interpreter, and have tests of their own.
+            patch.setattr(loading, "check_operators", lambda *_: None, raising=False)
+            patch.setattr(ModelRunner, "_try_steps", lambda *_: None)
+            return make_runner(checkpoint(family), **OPTIONS)
+
+    return make
+
+
+def decode(runner, steps):
+    """Each step lists its sequences, which go on from where they were."""
+    lengths, rows = [0] * 4, []
+    for step in steps:
+        chunks = []
+        for n in step:
+            tokens, pages, at = np.array(random_tokens(9, n), np.int32), np.array([n], np.int32), lengths[n]
+            slot = n if runner.num_slots else None
+            chunks.append(Chunk(tokens, 1, at, at + 1, pages, slot, SamplingParams(9), sample=True))
+            lengths[n] += 1
+        rows += [torch.tensor(row) for row in runner.logits(chunks)]
+    return torch.stack(rows)
+
+
+def marked(quick):
+    return [pytest.param(family, marks=() if family in quick else pytest.mark.long) for family in FAMILIES]
+
+
+@pytest.mark.parametrize("family", marked(quick=["qwen3_moe"]))
+def test_a_graph_replays_on_other_sequences(runner_on, checkpoint, family):
+    """Three sequences are padded to four, so one graph serves every step."""
+    runner, steps = runner_on(family), [(0, 1, 2), (3, 2, 1, 0), (2, 0, 3)]
+    expected = decode(make_runner(checkpoint(family), backend="reference", **OPTIONS), steps)
+    torch.testing.assert_close(decode(runner, steps), expected, atol=1e-4, rtol=0)
+    assert [replay.__name__ for replay in runner._decode_steps.values()] == ["replay"]
+    assert runner.fallbacks == []
+
+
+@pytest.mark.skipif(HAS_GPU, reason="The test above captures them for real.")
+@pytest.mark.parametrize("family", marked(quick=["llama", "granitemoe", "kimi_k31", "glm5_next"]))
+def test_no_decode_step_reads_the_device(runner_on, family, monkeypatch):
+    """No kernel need run to show that."""
+    monkeypatch.setattr("triton.runtime.interpreter.InterpretedFunction.run", lambda *_, **__: None)
+    runner = runner_on(family)
+    decode(runner, [(0,)])
+    assert [replay.__name__ for replay in runner._decode_steps.values()] == ["replay"]
+
+
+@pytest.mark.parametrize("cause", ["waits for the GPU in .*Tensor.tolist", "capture failed: out of memory"])
+def test_steps_that_cannot_be_captured_run_eagerly(ops, runner_on, checkpoint, monkeypatch, caplog, cause):
+    def refuse(*_, **__):
+        raise RuntimeError("out of memory\nand much else")
+
+    if "waits" in cause:
+        switch_off(ops, "paged_attention")
+    else:
+        monkeypatch.setattr(ops.accelerator.runtime.CUDAGraph, "capture_begin", refuse)
+    runner, steps = runner_on("llama"), [(0,), (0, 1), (1,)]
+    expected = decode(make_runner(checkpoint("llama"), backend="reference", **OPTIONS), steps)
+    torch.testing.assert_close(decode(runner, steps), expected, atol=1e-4, rtol=0)
+    [warning] = [message for message in caplog.messages if "eagerly" in message]
+    assert re.search(cause, warning) and re.search(cause, runner.fallbacks[-1])

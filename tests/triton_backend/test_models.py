@@ -1,0 +1,76 @@
+"""Whole models against the reference, alone and through the mesh."""
+
+import numpy as np
+import pytest
+
+from families.registry import FAMILIES
+from tests.e2e.processes import Mesh
+from tests.engine.helpers import all_logits, make_encoder, make_runner, random_tokens
+from tests.triton_backend.helpers import ON_TRITON
+
+pytestmark = pytest.mark.accelerator
+
+EXACT = {"quantization": "none", "dtype": "float32"}
+SMALL = {"max_model_len": 256, "max_num_seqs": 4, "max_num_batched_tokens": 128}
+
+
+def models():
+    for family in FAMILIES:
+        for scheme in ("float32", "none", "w8a8", "w4a16"):
+            is_quick = family == "qwen3_moe" and scheme in ("w8a8", "w4a16")
+            yield pytest.param(family, scheme, marks=() if is_quick else pytest.mark.long)
+
+
+@pytest.mark.parametrize(("family", "scheme"), list(models()))
+def test_logits_match_the_reference(checkpoint, family, scheme):
+    """A chunk that is longer than `index_topk`, then a step of one token."""
+    folder = checkpoint(family, **({"mxfp4": True} if family == "kimi_k31" else {}))
+    options, tokens = SMALL | (EXACT if scheme == "float32" else {"quantization": scheme}), random_tokens(71)
+    runner = make_runner(folder, **ON_TRITON, **options)
+    actual = all_logits(runner, tokens, 70)
+    expected = all_logits(make_runner(folder, backend="reference", **options), tokens, 70)
+    errors = (actual - expected).abs() / expected.std()
+    print(f"{family} {scheme}: median {errors.median():.1e}, largest {errors.max():.1e}")
+    assert runner.fallbacks == []
+    if scheme == "float32":
+        assert (actual - expected).abs().max() < 1e-4
+    else:  # A choice of experts or keys that flips moves a few rows far, so the median is judged.
+        assert errors.median() < (0.05 if scheme == "w8a8" else 0.02)
+        assert errors[-1].median() < 0.2
+
+
+@pytest.mark.long
+@pytest.mark.parametrize(
+    ("family", "shape"), [("idefics3", (1, 3, 64, 64)), ("glm5_next", (3, 56, 84)), ("kimi_k31", (3, 56, 84))]
+)
+def test_towers_match_the_reference(checkpoint, family, shape):
+    pixels = np.random.default_rng(0).uniform(-1, 1, shape).astype(np.float32)
+    actual, expected = (
+        np.concatenate(
+            [x for x in make_encoder(checkpoint(family), **where, **EXACT).encode(pixels) if len(x)]
+        )
+        for where in (ON_TRITON, {"backend": "reference"})
+    )
+    assert np.abs(actual - expected).max() < 1e-4
+
+
+@pytest.mark.parametrize(("family", "length"), [("granitemoe", 37), ("kimi_linear", 5)])
+def test_the_mesh_serves_what_the_reference_computes(checkpoint, tmp_path, family, length):
+    options = ON_TRITON | EXACT | SMALL | {"cache_dir": tmp_path, "kv_cache_memory_bytes": "64M"}
+    flags = [part for name, value in options.items() for part in ("--" + name.replace("_", "-"), value)]
+    prompt = random_tokens(length)
+    with Mesh(checkpoint(family), *flags) as mesh:
+        [choice] = mesh.complete(prompt, max_tokens=3, temperature=0, logprobs=0)["choices"]
+        workers = mesh.services("prefill") + mesh.services("decode")
+    assert [(worker["backend"], worker["prefilled_tokens"]) for worker in workers] == [
+        ("triton", length),
+        ("triton", 0),
+    ]
+    assert not any(worker.get("fallbacks") for worker in workers)
+
+    reference = make_runner(checkpoint(family), backend="reference", **EXACT)
+    logprobs, tokens = all_logits(reference, prompt + choice["token_ids"][:-1])[-3:].log_softmax(-1).max(-1)
+    assert choice["token_ids"] == tokens.tolist()
+    errors = np.abs(choice["logprobs"]["token_logprobs"] - logprobs.numpy())
+    print("Largest difference:", errors.max())
+    assert errors.max() < 1e-4
