@@ -138,7 +138,7 @@ class GenerationResponse(Response):
             return _events(chunks)
 
         # The status waits for the first token or progress, so that a worker's refusal is a plain error.
-        deltas: Sequence[Delta] = await anext(generation, ())
+        deltas = [] if generation.finished else await anext(generation)
         self._started = True
         await send({"type": "http.response.start", "status": 200, "headers": STREAM_HEADERS})
         while not generation.finished:

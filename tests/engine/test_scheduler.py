@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 from engine.engine import Engine, Reply
+from engine.scheduler import PATIENCE_STEPS
 from engine.sequence import Image, Request, Stage
 from engine.step import SamplingParams
 from kvstore.keys import ImageSpan
@@ -225,3 +226,23 @@ def test_any_mix_gives_the_undisturbed_tokens_and_leaks_nothing(seed):
             del live[victim]
     assert all(len(s) <= seqs and sum(b - a for a, b in s) <= budget for s in engine.runner.steps)
     assert (engine.cache.blocks_held, engine.cache.slots.available) == (0, slots)
+
+
+@pytest.mark.parametrize("seqs", [1, 8], ids=["for a seat", "for tokens"])
+def test_urgent_prompts_starve_nobody(seqs):
+    engine = make_engine(seqs=seqs, budget=16)
+    patient = start(engine, ask(text(100), 1, priority=5))
+    for step in range(3 * PATIENCE_STEPS):
+        if len(engine.scheduler.waiting) < 3:
+            start(engine, ask(text(30, step + 1), 1))
+        engine.step()
+        assert step >= PATIENCE_STEPS - 1 or not patient.computed
+    assert patient.stage is Stage.DONE
+
+
+def test_tenants_that_wait_for_one_worker_are_seated_by_their_shares():
+    engine = make_engine(seqs=6)
+    for seed, (tenant, share) in enumerate([("flood", 1)] * 20 + [("other", 2)] * 5):
+        start(engine, ask(text(10, seed), 50, tenant=tenant, share=share))
+    engine.step()
+    assert [sequence.tenant for sequence in engine.scheduler.running] == ["flood"] * 2 + ["other"] * 4

@@ -13,10 +13,10 @@ def words(rng, count):
     return " ".join(rng.choices(WORDS, k=count))
 
 
-def picture(rng):
+def picture(rng, detail="auto"):
     file = io.BytesIO()
     Image.frombytes("RGB", (4, 4), rng.randbytes(48)).resize((56, 56)).save(file, "PNG")
-    return daybreak.Image(file.getvalue())
+    return daybreak.Image(file.getvalue(), detail)
 
 
 def draw_request(rng, number):

@@ -54,7 +54,10 @@ class Script:
     trailers: tuple = ()
     # The `computed_tokens` that prefill reports before anything else.
     progress: list[int] = field(default_factory=list)
+    kv_is_full: bool = False
     calls: list = field(default_factory=list)
+    # The seconds that each call was given.
+    deadlines: list = field(default_factory=list)
 
     def requests(self, role):
         return [request for worker, request in self.calls if worker.role == role]
@@ -70,24 +73,25 @@ class Worker:
         self.open_calls = 0
         self.node = self.task = None
 
-    async def run(self, model, fingerprint):
+    async def run(self, **facts):
         async with join(self.mesh.settings, self.role) as node:
             prefill_pb2_grpc.add_PrefillServicer_to_server(self, node.server)
             decode_pb2_grpc.add_DecodeServicer_to_server(self, node.server)
             vision_pb2_grpc.add_VisionServicer_to_server(self, node.server)
-            await node.start(model=model, fingerprint=fingerprint)
+            await node.start(**facts)
             self.node = node
             await node.run()
 
     @contextlib.contextmanager
-    def serving(self, request):
+    def serving(self, request, context):
         """Gives a function to await before each token, which hangs or fails as the script says."""
         script = self.mesh.script
         script.calls.append((self, request))
+        script.deadlines.append(context.time_remaining())
         fail_at, code = script.faults[self.role].pop(0) if script.faults.get(self.role) else (None, None)
         hang_at = script.hangs.get(self.role)
 
-        async def obey(given, context):
+        async def obey(given):
             if given == fail_at:
                 await asyncio.sleep(0.05)  # A failed call loses the messages that are still unread.
                 await context.abort(code, "as scripted", script.trailers)
@@ -111,6 +115,7 @@ class Worker:
         for offset in range(len(sequence.token_ids) - sequence.prompt_length, sampling.max_tokens):
             token_id = tokens[(offset + sampling.choice) % len(tokens)]
             update = SequenceUpdate(offset=offset, token_ids=[token_id], cached_tokens=CACHED_TOKENS)
+            update.kv_is_full = self.mesh.script.kv_is_full
             if sampling.HasField("logprobs"):
                 update.logprobs.append(logprobs_of(token_id, sampling.logprobs))
             if token_id in sampling.stop_token_ids:
@@ -122,28 +127,28 @@ class Worker:
                 return
 
     async def Prefill(self, request, context):
-        with self.serving(request) as obey:
+        with self.serving(request, context) as obey:
             for computed in self.mesh.script.progress:
                 await context.write(PrefillResponse(update=SequenceUpdate(computed_tokens=computed)))
                 await asyncio.sleep(0.1)
-            await obey(0, context)
+            await obey(0)
             for update in self.updates(request.sequence):
                 await context.write(PrefillResponse(update=update))
                 if update.token_ids and not update.finish_reason:
-                    await obey(1, context)
+                    await obey(1)
                     await asyncio.Event().wait()  # For a pull that never comes.
 
     async def Decode(self, request, context):
-        with self.serving(request) as obey:
+        with self.serving(request, context) as obey:
             if pauses := len(self.mesh.script.progress):
                 await asyncio.sleep(0.1 * pauses)
             for given, update in enumerate(self.updates(request.sequence)):
-                await obey(given, context)
+                await obey(given)
                 await context.write(DecodeResponse(update=update))
 
     async def Encode(self, request, context):
-        with self.serving(request) as obey:
-            await obey(0, context)
+        with self.serving(request, context) as obey:
+            await obey(0)
             await context.write(EncodeResponse())
             await asyncio.Event().wait()
 
@@ -157,7 +162,7 @@ class ScriptedMesh:
         port, grpc_port = (check_port("127.0.0.1", 0, "--port") for _ in range(2))
         self.settings = Settings(
             model=str(folder), served_model_name=NAME, redis=redis_url, port=port, grpc_port=grpc_port,
-            deployment=f"test{port}", **settings,
+            **{"deployment": f"test{port}"} | settings,
         )  # fmt: skip
         self.script, self.workers = Script(), []
         self.url, self.address = f"http://127.0.0.1:{port}", f"127.0.0.1:{grpc_port}"
@@ -182,9 +187,9 @@ class ScriptedMesh:
         for task in (self.gateway, *(worker.task for worker in self.workers)):
             self.cancel(task)
 
-    def add(self, role, model=NAME, fingerprint=b"\x01"):
+    def add(self, role, model=NAME, fingerprint=b"\x01", **facts):
         worker = Worker(self, role)
-        worker.task = self._start(worker.run(model, fingerprint))
+        worker.task = self._start(worker.run(model=model, fingerprint=fingerprint, **facts))
         self.workers.append(worker)
         until(lambda: worker.node and self.states().get(worker.node.id) == "ready")
         return worker
@@ -198,6 +203,10 @@ class ScriptedMesh:
         return {
             service["id"]: service["state"] for service in self.http.get("/admin/status").json()["services"]
         }
+
+    def metric(self, name):
+        lines = self.http.get("/metrics").text.splitlines()
+        return sum(float(line.split()[-1]) for line in lines if line.startswith(f"daybreak_{name}{{"))
 
     def open_calls(self):
         return {worker.role: worker.open_calls for worker in self.workers if worker.open_calls}

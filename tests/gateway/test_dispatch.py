@@ -82,6 +82,11 @@ def test_attempts_are_bounded_and_a_stream_tells_of_its_failure(mesh):
     assert (text, len(mesh.script.requests("decode"))) == ("Hello ", 3)
 
 
+def test_failures_are_forgiven_once_the_reply_has_got_on(mesh):
+    mesh.script.faults["decode"] = [(40, StatusCode.UNAVAILABLE)] * 5
+    assert mesh.client.generate("a", max_tokens=240, ignore_eos=True).token_ids == mesh.script.tokens * 20
+
+
 @pytest.mark.parametrize(("code", "status"), [(StatusCode.INVALID_ARGUMENT, 400), (StatusCode.INTERNAL, 500)])
 def test_other_failures_are_not_retried(mesh, code, status):
     mesh.script.hangs["prefill"] = 0

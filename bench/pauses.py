@@ -1,0 +1,100 @@
+"""How long streams pause when a service fails, with a spare of each.
+
+python -m bench.pauses [MODEL] [--rounds 1] [--only decode ...]
+"""
+
+import argparse
+import asyncio
+import itertools
+import random
+import statistics
+import tempfile
+import time
+from pathlib import Path
+
+from families.registry import open_model
+from families.source import fetch_weights
+from mesh.settings import Settings
+from tests.e2e.processes import SMOLVLM
+from tests.faults.cluster import KEY, OTHER_KEY, Cluster
+from tests.faults.traffic import picture, words
+
+KINDS = ("kill", "freeze", "cut", "drain")
+# Each role is struck while it works.
+STAGES = {
+    "decode": "decode",
+    "gateway": "decode",
+    "redis": "decode",
+    "prefill": "prefill",
+    "vision": "encode",
+}
+STREAMS, PROMPT_WORDS, REPLY_TOKENS = 4, 160, 64
+
+
+async def arrivals(client, request):
+    """The reply's tokens, and the seconds at which they came."""
+    start, tokens, times = time.perf_counter(), [], []
+    async for delta in client.chat_stream(**request):
+        tokens += delta.token_ids
+        times.append(time.perf_counter() - start)
+    return tokens, times
+
+
+def longest_gap(times):
+    return max(later - earlier for earlier, later in itertools.pairwise(times))
+
+
+async def measure(cluster, rng, target, kind):
+    """In a reply, the longest gap between two tokens. Before it, how much later the first one came."""
+    stage = STAGES[target]
+    request = {
+        "messages": words(rng, PROMPT_WORDS),
+        "images": [picture(rng, "low")] if target == "vision" else [],
+        "max_tokens": REPLY_TOKENS if stage == "decode" else 2,
+        "ignore_eos": True,
+        "temperature": 1,
+        "resumable": target in ("gateway", "redis"),
+    }
+    # They share a prompt, so that no reply is slowed by another's.
+    requests = [request | {"seed": seed} for seed in range(STREAMS if stage == "decode" else 1)]
+    async with cluster.client(OTHER_KEY) as client:
+        calm = await asyncio.gather(*(arrivals(client, request) for request in requests))
+    cluster.arm(stage)
+    async with cluster.client(KEY) as client:
+        streams = asyncio.gather(*(arrivals(client, request) for request in requests))
+        async with cluster.fault(target, kind):
+            struck = await streams
+    assert [tokens for tokens, _ in struck] == [tokens for tokens, _ in calm]
+    if stage == "decode":
+        return tuple(max(longest_gap(times) for _, times in run) for run in (struck, calm))
+    return struck[0][1][0] - calm[0][1][0], calm[0][1][0]
+
+
+async def run(args):
+    model, rng = open_model(Settings(model=args.model)), random.Random(0)
+    fetch_weights(args.model)
+    roles = {"gateway": 2, "prefill": 2, "decode": 2}
+    if model.architecture.image_token_id is not None:
+        roles["vision"] = 2
+    with tempfile.TemporaryDirectory() as folder:
+        settings = {"step_seconds": 0, "max_num_batched_tokens": 128, "kv_cache_memory_bytes": 256 << 20}
+        async with Cluster(model.folder, Path(folder), roles, **settings) as cluster:
+            print("service  fault   pause: median  worst   undisturbed gap or first token")
+            for target, kind in itertools.product(args.only or [*roles, "redis"], KINDS):
+                if (target, kind) != ("redis", "drain"):
+                    rounds = [await measure(cluster, rng, target, kind) for _ in range(args.rounds)]
+                    pauses, usual = zip(*rounds, strict=True)
+                    figures = (statistics.median(pauses), max(pauses), statistics.median(usual))
+                    print(f"{target:8} {kind:12}", *(f"{figure:6.2f} s" for figure in figures), flush=True)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("model", nargs="?", default=SMOLVLM)
+    parser.add_argument("--rounds", type=int, default=1)
+    parser.add_argument("--only", nargs="+", choices=STAGES)
+    asyncio.run(run(parser.parse_args()))
+
+
+if __name__ == "__main__":
+    main()

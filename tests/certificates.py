@@ -1,0 +1,30 @@
+"""Certificates, made by the commands that docs/deployment.md gives."""
+
+import shutil
+import subprocess
+from pathlib import Path
+from typing import NamedTuple
+
+import pytest
+
+NEW_KEY = ("openssl", "req", "-x509", "-newkey", "ec", "-pkeyopt", "ec_paramgen_curve:P-256", "-nodes")
+
+
+class Certificate(NamedTuple):
+    authority: Path
+    chain: Path
+    key: Path
+
+
+def certify(folder, names="DNS:daybreak,IP:127.0.0.1"):
+    """A new authority, and one certificate that it has signed."""
+    if not shutil.which("openssl"):
+        pytest.skip("Needs the openssl command.")
+    folder.mkdir()
+    for options in (
+        "-subj /CN=authority -keyout ca.key -out ca.pem -addext keyUsage=keyCertSign",
+        "-subj /CN=service -keyout own.key -out own.pem -CA ca.pem -CAkey ca.key "
+        f"-addext subjectAltName={names} -addext basicConstraints=CA:FALSE",
+    ):
+        subprocess.run([*NEW_KEY, *options.split()], cwd=folder, check=True, capture_output=True)
+    return Certificate(folder / "ca.pem", folder / "own.pem", folder / "own.key")

@@ -1,0 +1,121 @@
+"""Full queues, deadlines, slow readers and oversized shapes, as clients meet them."""
+
+import json
+import socket
+from concurrent.futures import ThreadPoolExecutor
+
+import openai
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import daybreak
+from gateway import generation, router
+from gateway.rest import nesting
+from mesh.errors import RequestError
+from tests.gateway.scripted import NAME, ScriptedMesh, until
+
+pytestmark = pytest.mark.filterwarnings("ignore:deprecated")
+
+
+def test_a_full_queue_refuses_with_a_hint_and_urgency_takes_a_seat(folder, shared_redis):
+    with ScriptedMesh(folder, shared_redis, max_queued_requests=1) as mesh, ThreadPoolExecutor() as pool:
+        mesh.add("decode", max_num_seqs=1)
+        mesh.script.hangs["decode"] = 3
+        seated = mesh.client.generate_stream("a")
+        assert [next(seated).text for _ in range(3)] == list("Hel")
+        queued = pool.submit(mesh.client.generate, "b")
+        until(lambda: mesh.metric("num_requests_waiting") == 1)
+
+        with pytest.raises(daybreak.OverloadedError, match="queue is full") as refusal:
+            mesh.client.generate("c")
+        assert 1 <= refusal.value.retry_after < 5
+        with pytest.raises(openai.RateLimitError) as refusal:
+            mesh.openai.completions.create(model=NAME, prompt="c", stream=True)
+        assert (refusal.value.code, int(refusal.value.response.headers["retry-after"]) > 0) == (
+            "overloaded",
+            True,
+        )
+
+        mesh.script.hangs.clear()
+        assert mesh.client.generate("d", priority=-1).text == queued.result().text == "Hello there"
+        assert "".join(delta.text for delta in seated) == "lo there"
+        prompts = [bytes(list(request.sequence.token_ids)) for request in mesh.script.requests("decode")]
+        assert prompts == [b"a", b"d", b"aHel", b"b"]
+        assert (mesh.metric("num_preemptions_total"), mesh.metric("refusals_total")) == (1, 2)
+
+
+def test_requests_wait_while_the_workers_are_above_their_watermark(bare_mesh):
+    bare_mesh.add("decode")
+    bare_mesh.script.hangs["decode"], bare_mesh.script.kv_is_full = 1, True
+    first = bare_mesh.client.generate_stream("a")
+    next(first)
+    with ThreadPoolExecutor() as pool:
+        second = pool.submit(bare_mesh.client.generate, "b", max_tokens=1)
+        until(lambda: bare_mesh.metric("num_requests_waiting") == 1)
+        first.close()
+        assert second.result().text == "H"
+
+
+def test_a_deadline_reaches_the_workers_and_ends_the_request(mesh):
+    with daybreak.Client(mesh.address, timeout=7) as client:
+        client.generate("a")
+    assert len(mesh.script.deadlines) == 2 and all(5 < left < 7.5 for left in mesh.script.deadlines)
+    mesh.script.hangs["decode"] = 2
+    late = mesh.http.post("/v1/completions", json={"prompt": "a", "timeout": 0.2})
+    assert (late.status_code, late.json()["error"]["code"]) == (504, "deadline_exceeded")
+    assert mesh.http.post("/v1/completions", json={"prompt": "a", "timeout": 0}).status_code == 400
+
+
+def test_a_request_with_a_deadline_waits_that_long_for_a_worker(bare_mesh, monkeypatch):
+    monkeypatch.setattr(router, "WORKER_WAIT_SECONDS", 0)
+    bare_mesh.cancel(bare_mesh.add("decode").task)
+    with ThreadPoolExecutor() as pool:
+        reply = pool.submit(bare_mesh.client.generate, "a")
+        until(lambda: bare_mesh.metric("num_requests_in_flight") == 1)
+        bare_mesh.add("decode")
+        assert reply.result().text == "Hello there"
+
+
+@pytest.mark.parametrize("comes_back", [True, False])
+def test_a_reader_that_stalls_gives_up_its_seat(bare_mesh, monkeypatch, comes_back):
+    monkeypatch.setattr(generation, "BACKLOG_TOKENS", 50)
+    monkeypatch.setattr(generation, "BACKLOG_SECONDS", 60 if comes_back else 0.1)
+    bare_mesh.add("decode", max_num_seqs=1)
+    # Each chunk is so large that the connection's buffers are soon full.
+    monkeypatch.setattr("gateway.rest.replies.CompletionReply.chunk_object", "x" * 50_000)
+    options = {"prompt": "a", "stream": True, "max_tokens": 600, "ignore_eos": True, "return_token_ids": True}
+    body = json.dumps(options)
+    with socket.socket() as connection:
+        connection.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 65_536)
+        connection.connect(("127.0.0.1", bare_mesh.settings.port))
+        head = f"POST /v1/completions HTTP/1.1\r\nHost: x\r\nConnection: close\r\nContent-Length: {len(body)}"
+        connection.sendall(f"{head}\r\n\r\n{body}".encode())
+        until(lambda: bare_mesh.script.calls and not bare_mesh.open_calls())
+        assert bare_mesh.metric("generation_tokens_total") < 400
+        assert bare_mesh.client.generate("b").text == "Hello there"
+        until(lambda: bare_mesh.metric("num_requests_in_flight") == comes_back)
+        chunks = [json.loads(line[6:]) for line in connection.makefile("rb") if line.startswith(b"data: {")]
+    if not comes_back:
+        assert chunks.pop()["error"]["code"] == "slow_reader"
+    tokens = [token for chunk in chunks for token in chunk["choices"][0]["token_ids"]]
+    assert tokens == (bare_mesh.script.tokens * 50)[: 600 if comes_back else len(tokens)]
+
+
+@settings(max_examples=60, derandomize=True, deadline=None, database=None)
+@given(st.integers(126, 130), st.text('[]{}"\\é', max_size=8), st.sampled_from(["utf-8", "utf-16"]))
+def test_nesting_is_measured_outside_strings(depth, text, encoding):
+    value = text * 40
+    for level in range(depth):
+        value = [text, value] if level % 2 else {text: value}
+    data = json.dumps(value, ensure_ascii=False).encode(encoding)
+    if depth <= nesting.MAX_DEPTH:
+        nesting.check_nesting(data)
+    else:
+        with pytest.raises(RequestError, match="nested more than 128"):
+            nesting.check_nesting(data)
+
+
+def test_a_body_of_countless_arrays_is_refused_unparsed(mesh):
+    response = mesh.http.post("/v1/completions", content=b'{"prompt": [' + b"[]," * 2**20 + b"not JSON")
+    assert "more than 1,048,576 arrays" in response.json()["error"]["message"]

@@ -1,0 +1,83 @@
+"""Redis as production runs it: behind TLS, and under Sentinel."""
+
+import asyncio
+import contextlib
+import subprocess
+
+import pytest
+
+from mesh.addresses import check_port
+from mesh.errors import SetupError
+from mesh.private_redis import find_server
+from mesh.redis_client import connect
+from mesh.settings import Settings
+from tests.certificates import certify
+from tests.mesh.test_node import started, until
+
+
+@pytest.fixture
+def start_redis(tmp_path):
+    """Takes lines of configuration, and gives the port and the process."""
+
+    def start(*lines, tls=None, sentinel=False):
+        port = check_port("127.0.0.1", 0, "--redis")
+        ports = [f"port {port}"]
+        if tls:
+            files = {"ca-cert": tls.authority, "cert": tls.chain, "key": tls.key}
+            ports = ["port 0", f"tls-port {port}", "tls-replication yes", "tls-auth-clients no"]
+            ports += [f'tls-{name}-file "{path}"' for name, path in files.items()]
+        (folder := tmp_path / str(port)).mkdir()
+        (folder / "conf").write_text("\n".join(["bind 127.0.0.1", *ports, *lines]))
+        command = [find_server(), folder / "conf", *["--sentinel"] * sentinel]
+        process = subprocess.Popen(command, cwd=folder, stdout=subprocess.PIPE, stderr=subprocess.STDOUT)
+        stack.enter_context(process)
+        stack.callback(process.kill)
+        if not any(b"Ready to accept" in line or b"+monitor" in line for line in process.stdout):
+            assert tls, "Redis did not start."
+            pytest.skip("This redis-server was built without TLS.")
+        return port, process
+
+    with contextlib.ExitStack() as stack:
+        yield start
+
+
+async def test_tls(start_redis, tmp_path):
+    tls = certify(tmp_path / "tls")
+    url = f"rediss://:hunter2@127.0.0.1:{start_redis('requirepass hunter2', tls=tls)[0]}"
+    with pytest.raises(SetupError, match="ssl_ca_certs"):
+        await connect(url)
+    settings = Settings(redis=f"{url}?ssl_ca_certs={tls.authority}")
+    async with started(settings, "decode"), started(settings, "gateway") as gateway:
+        assert gateway.members.ready("decode")
+
+
+@pytest.mark.parametrize("scheme", ["redis", pytest.param("rediss", marks=pytest.mark.long)])
+async def test_the_mesh_follows_sentinel_to_a_new_master(start_redis, tmp_path, scheme, caplog):
+    tls = certify(tmp_path / "tls") if scheme == "rediss" else None
+    secrets = ("requirepass hunter2", "masterauth hunter2", "repl-diskless-sync-delay 0")
+    port, master = start_redis(*secrets, tls=tls)
+    _, replica = start_redis(*secrets, f"replicaof 127.0.0.1 {port}", tls=tls)
+    assert any(b"Finished with success" in line for line in replica.stdout)
+    watch = (
+        f"monitor main 127.0.0.1 {port} 1",
+        "auth-pass main hunter2",
+        "down-after-milliseconds main 1000",
+    )
+    lines = ("requirepass hunter3", *(f"sentinel {line}" for line in watch))
+    watcher, sentinel = start_redis(*lines, tls=tls, sentinel=True)
+    assert any(b"+slave" in line for line in sentinel.stdout)
+
+    absent, trust = check_port("127.0.0.1", 0, "--redis"), f"&ssl_ca_certs={tls.authority}" if tls else ""
+    url = f"{scheme}+sentinel://:hunter2@127.0.0.1:{absent},127.0.0.1:{watcher}/main/1?sentinel_password=hunter3"
+    for wrong, message in [("/other/1", "names a master"), ("", "not a valid URL")]:
+        with pytest.raises(SetupError, match=message) as failure:
+            await connect(url.replace("/main/1", wrong) + trust)
+        assert "hunter" not in str(failure.value)
+    settings = Settings(redis=url + trust)
+    async with started(settings, "decode"), started(settings, "gateway") as gateway:
+        assert all(await asyncio.gather(*(gateway.redis.ping() for _ in range(70))))  # More than the pool.
+        master.kill()
+        assert await asyncio.to_thread(any, (b"+switch-master" in line for line in sentinel.stdout))
+        async with started(settings, "prefill"):
+            await until(gateway, lambda: len(gateway.members.all()) == 3)
+    assert "hunter" not in caplog.text
