@@ -1,26 +1,26 @@
 """The operators that models compute with, and the choice among their implementations."""
 
-import importlib
+import logging
+import os
 
 import torch
 
 from engine.backends.reference import Backend
 from engine.backends.triton.device import find_gpu, is_interpreted, open_triton
+from families.resources import ACCELERATOR_NODES
 from mesh.errors import SetupError
 from mesh.settings import BackendName, Settings
 
-__all__ = ["Backend", "backend_name", "open_backend"]
+__all__ = ["Backend", "open_backend"]
+
+log = logging.getLogger(__name__)
 
 FASTEST: dict[str, BackendName] = {"auto": "cpu", "cpu": "cpu", "cuda": "triton", "npu": "ascend"}
 
 
-def backend_name(settings: Settings) -> BackendName:
-    return settings.backend or FASTEST[settings.device]
-
-
 def open_backend(settings: Settings) -> Backend:
     """Never on another device than the one asked for."""
-    name, device = backend_name(settings), settings.device
+    name, device = settings.backend or FASTEST[settings.device], settings.device
     if name == "triton" and is_interpreted():
         if device not in ("auto", "cpu"):
             raise SetupError(
@@ -32,14 +32,15 @@ def open_backend(settings: Settings) -> Backend:
     if name == "cpu":
         from engine.backends.cpu.backend import CpuBackend
 
+        if device == "auto" and any(map(os.path.exists, ACCELERATOR_NODES)):
+            log.info("Running on the CPU. To use this host's accelerator, give --device cuda or npu")
         return CpuBackend(settings.threads or torch.get_num_threads(), settings.instruction_set)
     if settings.instruction_set != "auto":
         raise SetupError("--instruction-set is for the cpu back end, which is not in use. Leave it out.")
     if name == "ascend" or device == "npu":
-        try:
-            ascend: Backend = importlib.import_module("engine.backends.ascend.backend").open_ascend(settings)
-        except ModuleNotFoundError as error:
-            raise SetupError(f"The Ascend back end lacks {error.name}. Use --device cpu.") from error
+        from engine.backends.ascend.backend import open_ascend
+
+        ascend = open_ascend(settings)
         return ascend if name == "ascend" else Backend(ascend.device)
     if name == "triton":
         return open_triton()

@@ -17,7 +17,7 @@ SMALL = {"max_model_len": 256, "max_num_seqs": 4, "max_num_batched_tokens": 128}
 def models():
     for family in FAMILIES:
         for scheme in ("float32", "none", "w8a8", "w4a16"):
-            is_quick = family == "qwen3_moe" and scheme in ("w8a8", "w4a16")
+            is_quick = (family, scheme) == ("qwen3_moe", "w4a16")
             yield pytest.param(family, scheme, marks=() if is_quick else pytest.mark.long)
 
 

@@ -32,7 +32,7 @@ def probe_cases():
     for arithmetic in BOUNDS:
         for case in CASES:
             if case.has_weights or not arithmetic.startswith("w"):
-                is_quick = case.operator != "record" and arithmetic == "bfloat16"
+                is_quick = arithmetic == "bfloat16" and case.operator not in ("record", "indexed_attention")
                 is_quick |= arithmetic in ("w8a8", "w4a16") and not case.variant
                 name = "-".join([arithmetic, case.operator, *case.variant.replace(",", "").split()])
                 yield pytest.param(arithmetic, case, id=name, marks=() if is_quick else pytest.mark.long)
@@ -46,13 +46,13 @@ def test_the_probes_cases(arithmetic, case):
         assert result.error < bound(case.operator, arithmetic)
 
 
-def check(operator, build, arithmetic="float32", spans=(range(1),), rows=5, processors=0):
+def check(operator, build, arithmetic="float32", spans=(range(1),), rows=5, processors=0, within=None):
     numerics = numerics_of(arithmetic)
     canonical = next(case.canonical for case in CASES if case.operator == operator)
     case = Case(operator, "", build, canonical=canonical)
     result = run_case(make_backend(numerics, processors), numerics, case, Shape("", spans, rows))
     assert result.exception is None
-    assert result.error < bound(operator, arithmetic)
+    assert result.error < (within or bound(operator, arithmetic))
 
 
 @pytest.mark.parametrize(
@@ -74,6 +74,14 @@ def test_matmul_with_sizes_that_fill_no_tile(arithmetic, rows, inputs, options):
     check("linear", build, arithmetic, rows=rows, processors=8)
 
 
+def test_a_router_in_bfloat16_keeps_16_bits_of_its_input():
+    def build(make):
+        x, weight = make.distinct(3, 64), make.weight(1, 8, 64, Precision.FLOAT)
+        return lambda: [make.ops.linear(x, weight)]
+
+    check("linear", build, "bfloat16", within=2e-5)
+
+
 @pytest.mark.parametrize("bits", [4, 8])
 def test_quantized_weights_reach_the_tensor_cores_exactly(bits):
     """One input at a time reads each weight back."""
@@ -82,10 +90,7 @@ def test_quantized_weights_reach_the_tensor_cores_exactly(bits):
         weight = make.weight(1, 16, 64, Precision.ANY if bits == 4 else Precision.HIGH)
         return lambda: [make.ops.linear(torch.eye(64, device=make.ops.device), weight)]
 
-    numerics = numerics_of("w4a16")
-    assert (
-        run_case(make_backend(numerics), numerics, Case("linear", "", build), Shape("", (), 0)).error < 1e-6
-    )
+    check("linear", build, "w4a16", within=1e-6)
 
 
 @pytest.mark.parametrize("spread", ["skipped", "none at all", "crowded"])

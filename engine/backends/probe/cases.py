@@ -20,7 +20,7 @@ Call = Callable[[], Sequence[Tensor]]
 
 HIDDEN, HEAD, LATENT, EXTRA, EXPERTS = 1024, 128, 512, 64, 64
 LATENTS, EXTRA_KEYS = PagedState("latents", 1, LATENT), PagedState("extra_keys", 1, EXTRA)
-CLAMPED, SITU = Gating("silu", 1.5, 2.0), Gating("situ", 1.5, 2.5)
+CLAMPED, SITU = Gating("silu", 2.0, 2.0), Gating("situ", 1.5, 2.5)
 # One flipped choice among near ties is within this, and a wrong list is far outside it.
 NEAR_TIES = 0.25
 
@@ -121,7 +121,7 @@ def experts(
     gate_up = make.weight(count, 2 * size, width, gated=True, fp4=fp4)
     down = make.weight(count, width, size, fp4=fp4)
     x, shares = make.normal(make.rows, width), make.normal(make.rows, 4).abs() + 0.5
-    chosen = make.choices(make.rows, 4, count)
+    chosen = make.choices(make.rows, 4, count + 1) - 1  # -1 is an expert on another rank.
     return lambda: [make.ops.experts(x, shares, chosen, gate_up, down, gating)]
 
 
@@ -238,7 +238,12 @@ def record(make: Inputs, attention: Callable[[Inputs], Call], width: int) -> Cal
     replay = ops.record(lambda: ops.copy(ops.rms_norm(attend()[0], None, 1e-5), out))
     later = ops.page_tokens - 1
     make.refill([range(span.start + later, span.stop + later) for span in make.spans])
-    return _changing(replay, out)
+
+    def call(keeps_alive: Call = attend) -> Sequence[Tensor]:  # A recording holds only addresses.
+        replay()
+        return [out]
+
+    return call
 
 
 def _changing(action: Callable[[], None], changed: Tensor) -> Call:

@@ -55,7 +55,7 @@ class Inputs:
             format = mxfp4.weight_format(numerics.activation_bits)
         packs = [self.ops.pack(self._matrix(outputs, inputs, format), gated) for _ in range(matrices)]
         stacks = {name: torch.stack([pack[name] for pack in packs]) for name in packs[0]}
-        return self.ops.bind(PackedMatrices(stacks, format, outputs, inputs))
+        return self.ops.bind(PackedMatrices(stacks, format, outputs, inputs, precision is Precision.FLOAT))
 
     def batch(self, *states: PagedState | SlotState) -> Batch:
         """A step over random state, in scattered pages and slots. Each sequence has room to grow."""

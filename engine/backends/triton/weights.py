@@ -23,8 +23,6 @@ from quant.schemes import GROUP, QuantizedMatrix
 
 # Where scales and activations peak. Float16 then has room for a scale times a code, and for small values.
 SCALE_BITS, FLOAT_PEAK = 11, 2.0**14
-# Routers and gates are smaller than this. They get a second plane, as a small error changes a choice.
-SMALL_MATRIX = 1 << 23
 
 
 @dataclass(frozen=True)
@@ -66,8 +64,7 @@ def bind(packed: PackedMatrices, device: torch.device) -> Weight:
     tensors = {name: tensor.contiguous().to(device) for name, tensor in packed.tensors.items()}
     codes, format = tensors["codes"], packed.format
     if format is None:
-        is_small = len(codes) == 1 and codes.numel() <= SMALL_MATRIX and codes.dtype != torch.float32
-        rounding = Rounding(codes.dtype, FLOAT_PEAK, planes=1 + is_small)
+        rounding = Rounding(codes.dtype, FLOAT_PEAK, planes=2 if packed.exact and codes.itemsize == 2 else 1)
     elif format.activation_bits == 8:
         rounding = Rounding(torch.int8 if format.bits == 8 else torch.float16, 127.0, True, format.rotation)
     else:
