@@ -2,11 +2,12 @@
 
     python -m bench.kernels [--only TEXT] [--save FILE] [--baseline FILE]
 
-The limits are measured at the start of the same run. With --baseline, the exit status is 1 if a
-share has fallen by more than --tolerance.
+A kernel and its limit are measured in turns, so that a change in the host's load moves both.
+With --baseline, the exit status is 1 if a share has fallen by more than --tolerance.
 """
 
 import argparse
+import ctypes
 import json
 import os
 import platform
@@ -15,6 +16,9 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections import defaultdict
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -22,25 +26,28 @@ import torch
 from bench.kernel_cases import CASES, Case
 from engine.backends.cpu.backend import CpuBackend
 
+TURNS, TURN_SECONDS = 11, 0.05
 
-def measure_limits(threads: int) -> dict[str, float]:
+
+def build_limits() -> ctypes.CDLL:
     native = "-march=native" if platform.machine() == "x86_64" else "-mcpu=native"
     source = Path(__file__).with_name("limits.cpp")
     with tempfile.TemporaryDirectory() as folder:
-        options = ["-std=c++17", "-O2", "-ffp-contract=fast", native, "-pthread"]
+        options = ["-std=c++17", "-O2", "-ffp-contract=fast", native, "-pthread", "-shared", "-fPIC"]
         subprocess.run([os.environ.get("CXX", "c++"), *options, source, "-o", f"{folder}/limits"], check=True)
-        lines = subprocess.check_output([f"{folder}/limits", str(threads)], text=True).splitlines()
-    return {name: float(value) for name, value in map(str.split, lines)}
+        return ctypes.CDLL(f"{folder}/limits")
 
 
-def rate(ops: CpuBackend, case: Case) -> float:
-    """Replayed, as a decode step is, so that no Python is timed."""
-    replay, seconds = ops.record(case.run), []
-    while len(seconds) < 7 or sum(seconds) < 0.5:
-        start = time.perf_counter()
-        replay()
-        seconds.append(time.perf_counter() - start)
-    return case.amount / statistics.median(seconds)
+def in_turns(ops: CpuBackend, case: Case, limit: Callable[[], float]) -> list[tuple[float, float]]:
+    """Rates of the kernel and the limit. It is replayed, as a decode step is, so that no Python is timed."""
+    replay, pairs = ops.record(case.run), []
+    for _ in range(TURNS):
+        runs, start = 0, time.perf_counter()
+        while (seconds := time.perf_counter() - start) < TURN_SECONDS:
+            replay()
+            runs += 1
+        pairs.append((runs * case.amount / seconds, limit()))
+    return pairs
 
 
 def main() -> None:
@@ -52,18 +59,23 @@ def main() -> None:
     parser.add_argument("--tolerance", type=float, default=0.2)
     args = parser.parse_args()
     baseline = json.loads(args.baseline.read_text())["shares"] if args.baseline else {}
-    ops, limits = CpuBackend(args.threads), measure_limits(args.threads)
-    print("Limits, in G a second:", ", ".join(f"{name} {value / 1e9:.0f}" for name, value in limits.items()))
+    ops, library = CpuBackend(args.threads), build_limits()
 
-    shares, slower = {}, []
+    shares, slower, rates = {}, [], defaultdict(list)
     for name in (name for name in CASES if args.only in name):
         case = CASES[name](ops)
-        speed = rate(ops, case)
-        shares[name] = round(speed / limits[case.limit], 3)
+        measure = library[f"limit_{case.limit}"]
+        measure.restype = ctypes.c_double
+        pairs = in_turns(ops, case, partial(measure, args.threads))
+        rates[case.limit] += [limit for _, limit in pairs]
+        speed = statistics.median(speed for speed, _ in pairs)
+        shares[name] = round(statistics.median(speed / limit for speed, limit in pairs), 3)
         change = f"{shares[name] / baseline[name] - 1:+5.0%}" if name in baseline else ""
         print(f"{name:34} {speed / 1e9:6.1f} G/s {shares[name]:5.0%} of {case.limit:5} {change}", flush=True)
         if shares[name] < (1 - args.tolerance) * baseline.get(name, 0):
             slower.append(name)
+    limits = {name: round(statistics.median(values), -9) for name, values in rates.items()}
+    print("Limits, in G a second:", ", ".join(f"{name} {value / 1e9:.0f}" for name, value in limits.items()))
     if args.save:
         record = {"instruction_set": ops.instruction_set, "threads": args.threads, "limits": limits}
         args.save.write_text(json.dumps(record | {"shares": shares}, indent=2) + "\n")

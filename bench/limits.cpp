@@ -1,10 +1,7 @@
 // What this machine can do at best, on all its cores: bytes read and multiply-adds a second.
-// kernels.py builds it for the host, and reads one "name value" from each line.
-#include <algorithm>
+// kernels.py builds it for the host as a library. Each measurement takes a few hundredths of a second.
 #include <chrono>
 #include <cstdint>
-#include <cstdio>
-#include <cstdlib>
 #include <thread>
 #include <vector>
 
@@ -54,25 +51,20 @@ Ints dot8(Ints sums, Ints a, Ints b) { return vdotq_s32(sums, (int8x16_t)a, (int
 Ints dot4(Ints sums, Ints a, Ints b) { return dot8(sums, a, b); }
 #endif
 
-// The best of a few runs in which each thread does work(thread), which is worth `amount`.
+// Each thread does work(thread), which is worth `amount`.
 template <class Work>
-void report(const char* name, int threads, double amount, const Work& work) {
-  double best = 0;
-  for (int run = 0; run < 7; ++run) {
-    const auto start = std::chrono::steady_clock::now();
-    std::vector<std::thread> workers;
-    for (int thread = 0; thread < threads; ++thread) workers.emplace_back(work, thread);
-    for (auto& worker : workers) worker.join();
-    const std::chrono::duration<double> seconds = std::chrono::steady_clock::now() - start;
-    best = std::max(best, threads * amount / seconds.count());
-  }
-  std::printf("%s %g\n", name, best);
+double rate(int threads, double amount, const Work& work) {
+  const auto start = std::chrono::steady_clock::now();
+  std::vector<std::thread> workers;
+  for (int thread = 0; thread < threads; ++thread) workers.emplace_back(work, thread);
+  for (auto& worker : workers) worker.join();
+  return threads * amount / std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
 }
 
 template <class Vector, class Step>
-void report_arithmetic(const char* name, int threads, int per_step, const Step& step) {
+double arithmetic(int threads, int per_step, const Step& step) {
   constexpr int kChains = 10, kRounds = 20'000'000;
-  report(name, threads, double{kRounds} * kChains * per_step, [&](int) {
+  return rate(threads, double{kRounds} * kChains * per_step, [&](int) {
     Vector sums[kChains] = {}, a = {}, b = {};
     opaque(b);
     for (int round = 0; round < kRounds; ++round) {
@@ -88,11 +80,10 @@ void report_arithmetic(const char* name, int threads, int per_step, const Step& 
 
 }  // namespace
 
-int main(int, char** arguments) {
-  const int threads = std::atoi(arguments[1]);
-  const size_t share = (1 << 30) / sizeof(Ints) / threads;
-  const std::vector<Ints> memory(share * threads, Ints{} + 1);
-  report("bytes", threads, share * sizeof(Ints), [&](int thread) {
+extern "C" double limit_bytes(int threads) {
+  static const std::vector<Ints> memory((1 << 30) / sizeof(Ints), Ints{} + 1);
+  const size_t share = memory.size() / threads;
+  return rate(threads, share * sizeof(Ints), [&](int thread) {
     // Several streams at once keep more requests in flight than one.
     constexpr int kStreams = 4;
     Ints sum = {};
@@ -102,8 +93,16 @@ int main(int, char** arguments) {
     }
     opaque(sum);
   });
-  report_arithmetic<Floats>("float", threads, kBytes / 4,
-                            [](Floats sum, Floats a, Floats b) { return sum + a * b; });
-  report_arithmetic<Ints>("int8", threads, kBytes, [](Ints sum, Ints a, Ints b) { return dot8(sum, a, b); });
-  report_arithmetic<Ints>("int4", threads, kBytes, [](Ints sum, Ints a, Ints b) { return dot4(sum, a, b); });
+}
+
+extern "C" double limit_float(int threads) {
+  return arithmetic<Floats>(threads, kBytes / 4, [](Floats sum, Floats a, Floats b) { return sum + a * b; });
+}
+
+extern "C" double limit_int8(int threads) {
+  return arithmetic<Ints>(threads, kBytes, [](Ints sum, Ints a, Ints b) { return dot8(sum, a, b); });
+}
+
+extern "C" double limit_int4(int threads) {
+  return arithmetic<Ints>(threads, kBytes, [](Ints sum, Ints a, Ints b) { return dot4(sum, a, b); });
 }

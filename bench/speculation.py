@@ -4,7 +4,11 @@ python -m bench.speculation TEXT_FILE [--model MODEL] [--rounds 3]
 """
 
 import argparse
+import difflib
+import inspect
+import re
 import statistics
+import textwrap
 from pathlib import Path
 
 from bench.servers import timed
@@ -19,20 +23,47 @@ TOPICS = (
 )
 
 
+# Any short, self-contained functions would do.
+FUNCTIONS = (
+    statistics.median_low,
+    statistics.median_high,
+    textwrap.shorten,
+    statistics.median,
+    textwrap.wrap,
+)
+
+
+def as_printed(line: str) -> str:
+    """WikiText has spaces around its punctuation, which a model mends and does not copy."""
+    line = re.sub(r" @(.)@ ", r"\1", line.strip())
+    return re.sub(r'" (.*?) "', r'"\1"', re.sub(r" ([,.;:!?)]|'s)", r"\1", line).replace("( ", "("))
+
+
+def quoted_share(prompt: str, reply: str) -> float:
+    """Of the reply's words, those in runs of four or more that the prompt has too."""
+    matcher = difflib.SequenceMatcher(None, prompt.split(), reply.split(), autojunk=False)
+    return sum(run.size for run in matcher.get_matching_blocks() if run.size >= 4) / len(reply.split())
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("text", type=Path)
     parser.add_argument("--model", default=GRANITE)
     parser.add_argument("--rounds", type=int, default=len(TOPICS), choices=range(1, len(TOPICS) + 1))
     args = parser.parse_args()
-    passages = [
-        line.strip()
-        for line in args.text.read_text().replace(" <unk>", "").splitlines()
-        if 700 < len(line) < 900
+    lines = args.text.read_text().splitlines()
+    whole = [as_printed(line) for line in lines if 500 < len(line) < 900 and "<unk>" not in line]
+    damaged = [
+        line for line in (line.replace(" <unk>", "").strip() for line in lines) if 700 < len(line) < 900
     ]
     tasks = {
-        "quoting": [
-            f"Repeat this passage word for word.\n\n{passage}" for passage in passages[: args.rounds]
+        "quoting": [f"Repeat this passage word for word.\n\n{passage}" for passage in whole[: args.rounds]],
+        "editing": [
+            f"Rename this function to `renamed`, and give all of it back otherwise unchanged.\n\n{source}"
+            for source in map(inspect.getsource, FUNCTIONS[: args.rounds])
+        ],
+        "retelling": [
+            f"Repeat this passage word for word.\n\n{passage}" for passage in damaged[: args.rounds]
         ],
         "writing": [f"Write a few paragraphs about {topic}." for topic in TOPICS[: args.rounds]],
     }
@@ -41,11 +72,16 @@ def main() -> None:
         Mesh(args.model, "--speculative-config", '{"method": "ngram"}', echo=False) as guessing,
     ):
         for name, prompts in {"warming up": ["Count from one to ten, four times over."], **tasks}.items():
-            ratios, counts = [], [guessing.total(f"{kind}_tokens") for kind in ("confirmed", "guessed")]
+            ratios, quoted, counts = (
+                [],
+                [],
+                [guessing.total(f"{kind}_tokens") for kind in ("confirmed", "guessed")],
+            )
             for prompt in prompts:
                 body = {"messages": [{"role": "user", "content": prompt}], "max_tokens": 192}
                 without, with_guesses = timed(plain.http, **body), timed(guessing.http, **body)
                 assert without.text == with_guesses.text
+                quoted.append(quoted_share(prompt, without.text))
                 ratios.append(with_guesses.decode_rate / without.decode_rate)
             right, made = (
                 guessing.total(f"{kind}_tokens") - count
@@ -53,7 +89,8 @@ def main() -> None:
             )
             each = ", ".join(f"{ratio:.2f}" for ratio in ratios)
             print(
-                f"{name:10} {statistics.median(ratios):.2f}x ({each}), {right} of {made} guesses right",
+                f"{name:10} {statistics.median(ratios):.2f}x ({each}), {right} of {made} guesses right, "
+                f"{statistics.mean(quoted):.0%} of words quoted",
                 flush=True,
             )
 
