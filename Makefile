@@ -3,7 +3,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(abspath $(VENV))/bin
 
-.PHONY: run test test-long test-emulated lint stubs install install-dev
+.PHONY: run test test-long test-emulated test-accelerators lint stubs install install-dev
 
 # make run [MODEL=name-or-folder] [ARGS='--port 8080']
 run: install
@@ -15,7 +15,13 @@ test: install-dev
 	"$(BIN)/python" -m pytest --numprocesses 2 --dist loadfile $(ARGS)
 
 test-long: install-dev
-	"$(BIN)/python" -m pytest -m long --timeout 1800 $(ARGS)
+	"$(BIN)/python" -m pytest -m long --timeout 1800 --ignore tests/ascend $(ARGS)
+	"$(BIN)/python" -m pytest -m long --timeout 1800 tests/ascend $(ARGS)
+
+# Importing torch_npu changes torch for the whole process, so its tests get one of their own.
+test-accelerators: install-dev
+	"$(BIN)/python" -m pytest -m 'accelerator and not long' --timeout 900 --ignore tests/ascend $(ARGS)
+	"$(BIN)/python" -m pytest -m 'accelerator and not long' --timeout 900 tests/ascend $(ARGS)
 
 test-emulated: install-dev
 	"$(BIN)/python" -m pytest -m emulated --timeout 900 $(ARGS)

@@ -80,8 +80,8 @@ class WeightLoader:
             if isinstance(parameter, Array):
                 parameter.value = tensors["value"].to(ops.device)
             else:
-                shape = parameter.outputs, parameter.inputs
-                parameter.value = ops.bind(PackedMatrices(tensors, self._format(parameter), *shape))
+                shape, exact = (parameter.outputs, parameter.inputs), parameter.precision is Precision.FLOAT
+                parameter.value = ops.bind(PackedMatrices(tensors, self._format(parameter), *shape, exact))
 
     def _format(self, matrix: Matrix) -> WeightFormat | None:
         if all(self._stored[s.name].dtype == mxfp4.DTYPE and _keeps_groups(s) for s in matrix.sources):
