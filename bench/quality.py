@@ -1,39 +1,87 @@
 """How far each scheme's next-token distributions are from the float model's.
 
-    python -m bench.quality MODEL TEXT_FILE [--schemes w8a8,w4a16,w4a8] [--windows 8]
+    python -m bench.quality MODEL TEXT_FILE [--schemes w8a8,w4a16,w4a8] [--windows 8] [--ranks 'tp2 ep']
 
 The text is cut from its start into windows of 512 tokens, and the second half of each is scored.
 The float model is transformers in float32. Daybreak runs as served: quantized head, 16-bit KV.
+With --ranks, each rank is a process, and also reports its memory. The kinds are tp, pp, dp, cp and ep.
 """
 
 import argparse
+import os
+import socket
+import subprocess
+import sys
+import tempfile
 from pathlib import Path
 
 import numpy as np
+import psutil
 import torch
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from pydantic import TypeAdapter
+from tokenizers import Tokenizer
 
-from engine.runner import load_runner
+from engine.parallel.grid import Grid
+from engine.parallel.shard import Shard
+from engine.runner import ModelRunner, load_runner
 from engine.step import Chunk, SamplingParams
 from families.registry import open_model
+from kvstore.keys import BLOCK_TOKENS
 from mesh.settings import Settings
+from tests.parallel.helpers import widths
 
 WINDOW, FIRST_SCORED = 512, 256
 
 
 def float_logprobs(model: str, windows: torch.Tensor) -> torch.Tensor:
+    from transformers import AutoModelForCausalLM  # Ranks would pay for it too.
+
     network = AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32)
     with torch.inference_mode():
         return torch.cat([network(w[None]).logits[0, FIRST_SCORED:-1].log_softmax(-1) for w in windows])
 
 
-def served_logprobs(settings: Settings, windows: torch.Tensor) -> torch.Tensor:
-    runner = load_runner(settings, open_model(settings))
+def served_logprobs(runner: ModelRunner, windows: torch.Tensor) -> torch.Tensor:
     pages, rows = np.arange(WINDOW // runner.page_tokens, dtype=np.int32), []
     for window in windows.int().numpy():
         chunk = Chunk(window, WINDOW, 0, WINDOW, pages, None, SamplingParams(0), sample=False, score=True)
         rows += [torch.tensor(row) for row in runner.logits([chunk])][FIRST_SCORED:]
-    return torch.stack(rows).log_softmax(-1)
+    return torch.stack(rows).log_softmax(-1) if rows else torch.empty(0)
+
+
+def be_rank(folder: str, rank: str, port: str, descriptor: str) -> None:
+    """The first replica scores the windows, and any other only serves its experts."""
+    settings = TypeAdapter(Settings).validate_json(Path(folder, "settings").read_bytes())
+    listener = socket.socket(fileno=int(descriptor)) if rank == "0" else None
+    shard, grid = Shard(settings, int(rank), "127.0.0.1", int(port), listener), Grid.of(settings)
+    if (seat := grid.seat(int(rank))).replica == 0:
+        logprobs = served_logprobs(shard.runner, torch.from_numpy(np.load(f"{folder}/windows.npy")))
+        if seat == (0, grid.stages - 1, 0):
+            np.save(f"{folder}/logprobs.npy", logprobs.numpy())
+    shard.assist()
+    weights = sum(area.rss for area in psutil.Process().memory_maps() if area.path.endswith(".pack"))
+    per_token = shard.runner.block_bytes / BLOCK_TOKENS / grid.context
+    print(
+        f"  rank {rank}: {weights / 1e6:.0f} MB of weights, {per_token:.0f} bytes of KV a token", flush=True
+    )
+    torch.distributed.barrier()
+    os._exit(0)
+
+
+def logprobs_on_ranks(settings: Settings, windows: torch.Tensor) -> torch.Tensor:
+    with tempfile.TemporaryDirectory() as folder, socket.create_server(("127.0.0.1", 0)) as listener:
+        Path(folder, "settings").write_bytes(TypeAdapter(Settings).dump_json(settings))
+        np.save(f"{folder}/windows.npy", windows.numpy())
+        command = [sys.executable, "-c", "import sys, bench.quality as q; q.be_rank(*sys.argv[1:])", folder]
+        ranks = [
+            subprocess.Popen(
+                [*command, *map(str, (rank, listener.getsockname()[1], listener.fileno()))],
+                pass_fds=[listener.fileno()],
+            )
+            for rank in range(Grid.of(settings).size)
+        ]
+        assert not any([rank.wait() for rank in ranks])  # noqa: C419 (it waits for all)
+        return torch.from_numpy(np.load(f"{folder}/logprobs.npy"))
 
 
 def main() -> None:
@@ -42,9 +90,14 @@ def main() -> None:
     parser.add_argument("text", type=Path)
     parser.add_argument("--schemes", default="w8a8,w4a16,w4a8")
     parser.add_argument("--windows", type=int, default=8)
+    parser.add_argument("--ranks", action="append", help="may be repeated; empty for a single worker")
     args = parser.parse_args()
     text = args.text.read_text()[: 16 * WINDOW * args.windows]
-    ids = AutoTokenizer.from_pretrained(args.model)(text, add_special_tokens=False).input_ids
+    ids = (
+        Tokenizer.from_file(str(open_model(Settings(model=args.model)).folder / "tokenizer.json"))
+        .encode(text, add_special_tokens=False)
+        .ids
+    )
     windows = torch.tensor(ids[: WINDOW * args.windows]).view(args.windows, WINDOW)
     targets = windows[:, FIRST_SCORED + 1 :].reshape(-1, 1)
     exact = float_logprobs(args.model, windows)
@@ -56,7 +109,14 @@ def main() -> None:
 
     report("float", exact)
     for scheme in args.schemes.split(","):
-        report(scheme, served_logprobs(Settings(model=args.model, quantization=scheme), windows))
+        for kinds in args.ranks or [""]:
+            settings = Settings(
+                model=args.model, quantization=scheme, threads=1 if kinds else None, **widths(kinds)
+            )
+            if kinds:
+                report(f"{scheme} {kinds}", logprobs_on_ranks(settings, windows))
+            else:
+                report(scheme, served_logprobs(load_runner(settings, open_model(settings)), windows))
 
 
 if __name__ == "__main__":

@@ -47,8 +47,8 @@ def _speculation(value: object) -> Speculation:
             )
         if type(number) is not int or not 1 <= number <= MOST_GUESSES:
             raise ValueError(f"`{key}` must be a whole number from 1 to {MOST_GUESSES}")
-    shortest = given.get("prompt_lookup_min", given.get("prompt_lookup_max", 5))
-    longest = given.get("prompt_lookup_max", shortest)
+    shortest = given.get("prompt_lookup_min", given.get("prompt_lookup_max", 3))
+    longest = given.get("prompt_lookup_max", given.get("prompt_lookup_min", 5))
     if shortest > longest:
         raise ValueError("`prompt_lookup_min` must not exceed `prompt_lookup_max`")
     return Speculation(given.get("num_speculative_tokens", 8), shortest, longest)
@@ -147,6 +147,21 @@ GROUPS = {
              ("mesh", "decode")),
         Flag("instruction_set", InstructionSet, "", "The CPU kernels to run. Default: the fastest.", WORKERS),
         Flag("backend", BackendName, "", "Internal: the operators.", WORKERS, hidden=True),
+    ),
+    "Ranks": (
+        Flag("tensor_parallel_size", Positive, "N", "Ranks that share each layer.", ENGINES),
+        Flag("pipeline_parallel_size", Positive, "N", "Stages, each with a run of layers.", ENGINES),
+        Flag("data_parallel_size", Positive, "N", "Replicas, each with its own requests.", ENGINES),
+        Flag("enable_expert_parallel", bool, "", "Spread whole experts over tensor ranks and replicas.",
+             ENGINES),
+        Flag("decode_context_parallel_size", Positive, "N",
+             "Tensor ranks that share a context's pages.", ENGINES),
+        Flag("nnodes", Positive, "N", "Hosts that share one worker's ranks.", ENGINES),
+        Flag("node_rank", Count, "N", "This host's number among them. Default: 0, which serves.", ENGINES),
+        Flag("master_addr", Annotated[Text, AfterValidator(_host)], "HOST",
+             "With --nnodes: the address of host 0.", ENGINES),
+        Flag("master_port", Annotated[Port, Field(ge=1)], "PORT",
+             "With --nnodes: where host 0 waits for the others.", ENGINES),
     ),
     "API": (
         Flag("host", Annotated[Text, AfterValidator(_host)], "HOST", "The address of both APIs.", GATEWAY),

@@ -6,6 +6,8 @@ from dataclasses import replace
 from cli.launcher import launch
 from cli.output import print_error
 from cli.service import run_service
+from engine.parallel.grid import check_hosts
+from engine.parallel.processes import serve_ranks
 from families.registry import open_model
 from families.resources import check_resources
 from families.source import fetch_weights
@@ -20,6 +22,12 @@ from mesh.tls import check_certificates
 
 
 def start(settings: Settings) -> None:
+    if settings.role not in ("gateway", "vision"):
+        check_hosts(settings)
+        if settings.node_rank:
+            check_resources(settings, model := open_model(settings))
+            fetch_weights(settings.model)
+            serve_ranks(replace(settings, model=str(model.folder), role=settings.role or "decode"))
     settings = _with_checked_ports(settings)
     check_certificates(settings)
     if settings.api_keys_file and settings.role in (None, "gateway"):

@@ -8,8 +8,9 @@ from daybreak.v1.sequence_pb2 import SequenceUpdate
 from decode_svc.pacing import Pacer, competes_with_prefill
 from mesh.departure import Departure
 from mesh.settings import Settings
+from worker.serving import Load, load_model, serve_worker
 from worker.store import Context
-from worker.worker import Load, Worker, load_model, serve_worker
+from worker.worker import Worker
 
 
 class Servicer(DecodeServicer):

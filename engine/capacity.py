@@ -4,6 +4,7 @@ import logging
 from dataclasses import dataclass
 
 from engine.accelerator import DeviceMemory
+from engine.parallel.grid import Grid
 from engine.pools import token_values
 from families.resources import memory_limit
 from families.state import StateLayout
@@ -49,6 +50,8 @@ def plan_capacity(
     wanted_slots = SLOTS_PER_SEQUENCE * settings.max_num_seqs if slot_bytes else 0
     longest = pages_per_sequence * page_bytes + wanted_slots * slot_bytes
     workers = 1 if settings.role else settings.prefill + settings.decode
+    if not device:  # Ranks share a host's memory, but each has an accelerator of its own.
+        workers *= len(Grid.of(settings).ranks_on(settings.node_rank))
     budget = settings.kv_cache_memory_bytes
     if budget is None:
         if device:

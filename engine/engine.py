@@ -1,5 +1,6 @@
 """The step loop: schedule, run, settle. It is synchronous and belongs to one thread."""
 
+from collections import deque
 from collections.abc import Callable, Iterable
 from collections.abc import Sequence as Values
 from dataclasses import dataclass, field
@@ -8,7 +9,7 @@ from engine.cache import CacheListener, StateCache
 from engine.scheduler import Scheduler
 from engine.sequence import FinishReason, Request, Sequence, Stage, Tail, Update
 from engine.speculation import guess, next_allowance
-from engine.step import Chunk, ChunkResult, ImageEmbeddings, Logprobs, Runner
+from engine.step import Chunk, ChunkResult, ImageEmbeddings, Logprobs, Runner, RunnerLost
 from kvstore.keys import BLOCK_TOKENS
 from mesh.errors import RequestError
 from mesh.settings import Speculation
@@ -59,6 +60,7 @@ class Engine:
         self.decoded_tokens = 0
         self.guessed_tokens = 0
         self.confirmed_tokens = 0
+        self._in_flight: deque[tuple[dict[Sequence, Chunk], Callable[[], list[ChunkResult]]]] = deque()
         self._speculation, self._token_budget = speculation, max_num_batched_tokens
 
     def generate(self, requests: Iterable[Request]) -> list[Reply]:
@@ -136,23 +138,36 @@ class Engine:
 
     @property
     def has_work(self) -> bool:
-        return self.scheduler.has_work
+        return self.scheduler.has_work or bool(self._in_flight)
 
     def step(self) -> list[Update]:
+        """Start a step, and settle the oldest unless a pipeline has room for more."""
         outgrown = [s for s in self.scheduler.running if s.length > self.cache.capacity]
         updates = [self._end(sequence, finish_reason="length") for sequence in outgrown]
-        shares = self.scheduler.schedule()
-        if not shares:
-            return updates
-        chunks, spare = [], self._token_budget - sum(shares.values())
+        shares = self.scheduler.schedule(self.runner.depth)
+        chunks, spare = {}, self._token_budget - sum(shares.values())
         for sequence, tokens in shares.items():
-            chunks.append(self._chunk(sequence, tokens, self._guess(sequence, spare)))
-            spare -= chunks[-1].guesses
+            chunks[sequence] = sequence.in_flight = self._chunk(
+                sequence, tokens, self._guess(sequence, spare)
+            )
+            spare -= chunks[sequence].guesses
         try:
-            results = self.runner.run(chunks)
+            if chunks:
+                self._in_flight.append((chunks, self.runner.start(list(chunks.values()))))
+            if not self._in_flight or (chunks and len(self._in_flight) < self.runner.depth):
+                return updates
+            chunks, wait = self._in_flight.popleft()
+            results = wait()
+        except RunnerLost:
+            raise
         except Exception as error:
-            return updates + [self._end(sequence, error=error) for sequence in shares]
-        return updates + [self._settle(*step) for step in zip(shares, chunks, results, strict=True)]
+            return updates + [
+                self._end(s, error=error) for s, chunk in chunks.items() if s.in_flight is chunk
+            ]
+        settled = zip(chunks.items(), results, strict=True)
+        return updates + [
+            self._settle(s, chunk, result) for (s, chunk), result in settled if s.in_flight is chunk
+        ]
 
     def _guess(self, sequence: Sequence, budget: int) -> Values[int]:
         is_decoding = sequence.computed == sequence.length - 1 and sequence.reply_length and not sequence.park
@@ -188,7 +203,7 @@ class Engine:
         )
 
     def _settle(self, sequence: Sequence, chunk: Chunk, result: ChunkResult) -> Update:
-        update = Update(sequence, sequence.reply_length, chunk.end)
+        update, sequence.in_flight = Update(sequence, sequence.reply_length, chunk.end), None
         self.prefilled_tokens += max(0, min(chunk.end, sequence.prompt_length) - chunk.start)
         if chunk.score:  # After a preemption, the chunk may begin with positions already reported.
             update.prompt_logprobs = result.prompt_logprobs[sequence.unscored.start - chunk.start :]

@@ -27,6 +27,8 @@ GROUP_STEP = 8
 
 
 class ModelRunner:
+    ranks, depth, communication_seconds = 1, 1, 0.0
+
     def __init__(self, loaded: LoadedModel, settings: Settings, model: Model) -> None:
         self._network = Stage(loaded.network, loaded.ops, loaded.placement)
         self._ops, self._eager, turns = loaded.ops, settings.enforce_eager, loaded.placement.context.size
@@ -66,6 +68,9 @@ class ModelRunner:
     @property
     def fallbacks(self) -> Sequence[str]:
         return self._ops.fallbacks
+
+    def start(self, chunks: Sequence[Chunk]) -> Callable[[], list[ChunkResult]]:
+        return self.run(chunks).copy
 
     def run(self, chunks: Sequence[Chunk]) -> list[ChunkResult]:
         logits = self.logits(chunks)

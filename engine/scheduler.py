@@ -58,7 +58,7 @@ class Scheduler:
     def move(self, sequence: Sequence, stage: Stage) -> None:
         if sequence.stage in self._queues:
             self._queues[sequence.stage].remove(sequence)
-        sequence.stage = stage
+        sequence.stage, sequence.in_flight = stage, None
         if stage in self._queues:
             insort(self._queues[stage], sequence, key=_RANK)
         if stage in (Stage.NEW, Stage.WAITING, Stage.DONE):
@@ -73,8 +73,8 @@ class Scheduler:
             sequence.branches -= passed
             self._changed = True
 
-    def schedule(self) -> dict[Sequence, int]:
-        """The next step: how many tokens each sequence computes."""
+    def schedule(self, depth: int = 1) -> dict[Sequence, int]:
+        """The next step: how many tokens each sequence computes. `depth` steps share the sequences."""
         self._steps += 1
         if self._steps % PATIENCE_STEPS == 0:
             self._relieve_starvation()
@@ -82,7 +82,8 @@ class Scheduler:
         if self._changed:
             self._changed = False
             self._admit()
-        return self._share_budget([s for s in self.running if not s.missing_images()])
+        able = [s for s in self.running if not s.missing_images()]
+        return self._share_budget([s for s in able if not s.in_flight][: -(-len(able) // depth)])
 
     def _relieve_starvation(self) -> None:
         present = self.waiting + self.running

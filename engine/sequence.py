@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from engine.speculation import FIRST_GUESSES
-from engine.step import Logprobs, SamplingParams
+from engine.step import Chunk, Logprobs, SamplingParams
 from kvstore.keys import BLOCK_TOKENS, ImageSpan, KeyChain
 
 FinishReason = Literal["stop", "length"]
@@ -75,6 +75,7 @@ class Sequence:
         # Prompt positions whose prediction is still to be reported.
         self.unscored = range(0 if self.sampling.prompt_logprobs is None else self.prompt_length - 1)
         self.cached_tokens: int | None = None  # Fixed when it first runs.
+        self.in_flight: Chunk | None = None  # Its result counts only if the sequence keeps its stage.
         self.guess_allowance = FIRST_GUESSES
         self.slot_before_guesses: int | None = None  # Held for one step.
 

@@ -1,11 +1,13 @@
 """The boundary between scheduling, which has no tensors, and the runner, which has no policy."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Protocol
 
 import numpy as np
 from numpy.typing import NDArray
+
+from mesh.errors import SetupError
 
 
 @dataclass(frozen=True)
@@ -71,6 +73,10 @@ class ChunkResult:
     prompt_logprobs: Sequence[Logprobs] = ()  # From position `start + 1`.
 
 
+class RunnerLost(SetupError):
+    """A part of the runner is gone, so its worker cannot go on. Any other error fails just one step."""
+
+
 class Runner(Protocol):
     """A model and its state pools on one device. Only the engine thread calls it.
 
@@ -94,8 +100,18 @@ class Runner(Protocol):
     @property
     def fallbacks(self) -> Sequence[str]: ...
 
-    def run(self, chunks: Sequence[Chunk]) -> list[ChunkResult]:
-        """At most `max_num_seqs` chunks, of `max_num_batched_tokens` tokens together."""
+    ranks: int
+    depth: int  # How many steps may be in flight.
+
+    @property
+    def communication_seconds(self) -> float:
+        """How long a rank has waited for others, on average."""
+
+    def start(self, chunks: Sequence[Chunk]) -> Callable[[], list[ChunkResult]]:
+        """At most `max_num_seqs` chunks, of `max_num_batched_tokens` tokens together.
+
+        Calling the result waits for the step. Steps and writes take effect in the order of their calls.
+        """
 
     def read_block(self, page: int, block: int, tokens: int) -> bytes:
         """The first `tokens` tokens of the page's `block`-th stored block; the size is in proportion."""

@@ -19,7 +19,7 @@ CGROUP_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limi
 
 def check_resources(settings: Settings, model: Model) -> None:
     stored, to_download = weight_bytes(settings.model)
-    packed = _packed_bytes(settings, model, stored)
+    packed = _packed_bytes(settings, model, stored) // settings.nnodes
     # A vision service loads only the tower, and an accelerator's memory is known only to torch.
     if settings.role != "vision" and _runs_on_cpu(settings) and packed > (memory := memory_limit()):
         raise SetupError(

@@ -7,8 +7,9 @@ from daybreak.v1.prefill_pb2_grpc import PrefillServicer, add_PrefillServicer_to
 from daybreak.v1.sequence_pb2 import SequenceUpdate
 from mesh.departure import Departure
 from mesh.settings import Settings
+from worker.serving import Load, load_model, serve_worker
 from worker.store import Context
-from worker.worker import Load, Worker, load_model, serve_worker
+from worker.worker import Worker
 
 
 class Servicer(PrefillServicer):

@@ -34,6 +34,7 @@ class ToyRunner:
     device = "cpu"
     backend = "toy"
     fallbacks = ()
+    ranks, depth, communication_seconds = 1, 1, 0.0
 
     def __init__(self, *, page_tokens=32, pool_tokens=4096, num_slots=0, fingerprint=b"toy", width=1):
         self.fingerprint = fingerprint
@@ -47,6 +48,9 @@ class ToyRunner:
         self.snapshot_bytes = width * 8 if num_slots else 0
         self.steps = []
         self.before_step = lambda chunks: None
+
+    def start(self, chunks):
+        return self.run(chunks).copy
 
     def run(self, chunks):
         self.before_step(chunks)

@@ -56,6 +56,10 @@ class ModelThread:
         with contextlib.suppress(RuntimeError):  # The loop has closed.
             self._loop.call_soon_threadsafe(callback, *args)
 
+    def fail(self, error: BaseException) -> None:
+        """From any thread: make `watch` raise."""
+        self.tell(_settle, self._fault, None, error)
+
     async def watch(self) -> None:
         await self._fault
 
@@ -64,7 +68,7 @@ class ModelThread:
             while not self._stopping:
                 self._commands.get()()
         except BaseException as error:
-            self.tell(_settle, self._fault, None, error)
+            self.fail(error)
 
 
 def _settle(future: asyncio.Future[Any], result: object, error: BaseException | None) -> None:

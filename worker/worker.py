@@ -11,18 +11,14 @@ import grpc
 from daybreak.errors import ERROR_CODE_KEY, SHUTTING_DOWN
 from daybreak.v1 import sequence_pb2
 from daybreak.v1.admin_pb2 import StatusResponse
-from daybreak.v1.kvstore_pb2_grpc import add_KvStoreServicer_to_server
 from daybreak.v1.vision_pb2 import FetchEmbeddingsRequest
 from engine.sequence import Sequence, Stage
 from engine.step import Runner
 from families.description import Model
-from families.registry import open_model
 from kvstore.index import BlockIndex
-from mesh.departure import Departure
 from mesh.errors import RequestError
-from mesh.node import Node, join
-from mesh.settings import Role, Settings
-from mesh.tasks import first_of
+from mesh.node import Node
+from mesh.settings import Settings
 from worker.drain import shed
 from worker.driver import Driver, Job
 from worker.embeddings import EmbeddingsLost, fetch_embeddings
@@ -37,7 +33,6 @@ logger = logging.getLogger(__name__)
 # Longer prompts are read and hashed off the event loop.
 _INLINE_TOKENS = 8192
 
-Load = Callable[[Settings], tuple[Model, Runner]]
 Send = Callable[[sequence_pb2.SequenceUpdate], Awaitable[None]]
 
 
@@ -143,7 +138,7 @@ class Worker:
         return any(m.id != me.id and (m.model, m.fingerprint) == (me.model, me.fingerprint) for m in peers)
 
     def counters(self) -> StatusResponse:
-        engine = self._engine
+        engine, runner = self._engine, self._engine.runner
         stages = [sequence.stage for sequence in self.driver.jobs]
         return StatusResponse(
             running=stages.count(Stage.RUNNING) + stages.count(Stage.LOADING),
@@ -157,41 +152,7 @@ class Worker:
             preemptions=engine.scheduler.preemptions,
             guessed_tokens=engine.guessed_tokens,
             confirmed_tokens=engine.confirmed_tokens,
-            fallbacks=engine.runner.fallbacks,
+            fallbacks=runner.fallbacks,
+            ranks=runner.ranks if runner.ranks > 1 or runner.communication_seconds else None,
+            communication_seconds=runner.communication_seconds or None,
         )
-
-
-def load_model(settings: Settings) -> tuple[Model, Runner]:
-    model = open_model(settings)
-    from engine.runner import load_runner  # Imports torch, which takes seconds.
-
-    return model, load_runner(settings, model)
-
-
-async def serve_worker(
-    settings: Settings,
-    role: Role,
-    load: Load,
-    add_servicer: Callable[[Worker, grpc.aio.Server], None],
-    departure: Departure | None,
-) -> None:
-    """Run until drained or cancelled. A fault of the engine is raised, so that the process is replaced."""
-    async with ModelThread("engine") as thread, join(settings, role, departure) as node:
-        model, runner = await thread.call(partial(load, settings))
-        worker = Worker(settings, node, thread, model, runner)
-        capacity = worker.driver.engine.cache.capacity
-        if capacity < model.max_model_len:
-            message = "The KV pool limits the context to %d of %d tokens. See --kv-cache-memory-bytes."
-            logger.warning(message, capacity, model.max_model_len)
-        add_KvStoreServicer_to_server(worker.store, node.server)
-        add_servicer(worker, node.server)
-        await node.start(
-            model=model.name,
-            fingerprint=runner.fingerprint,
-            max_model_len=min(model.max_model_len, capacity),
-            max_num_seqs=min(settings.max_num_seqs, runner.num_slots or settings.max_num_seqs),
-            device=runner.device,
-            backend=runner.backend,
-            counters=worker.counters,
-        )
-        await first_of(node.run(worker.shed), thread.watch(), worker.index.run())

@@ -99,6 +99,8 @@ class StatusResponse(_message.Message):
     FALLBACKS_FIELD_NUMBER: _builtins.int
     GUESSED_TOKENS_FIELD_NUMBER: _builtins.int
     CONFIRMED_TOKENS_FIELD_NUMBER: _builtins.int
+    RANKS_FIELD_NUMBER: _builtins.int
+    COMMUNICATION_SECONDS_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     role: _builtins.str
     pid: _builtins.int
@@ -122,6 +124,9 @@ class StatusResponse(_message.Message):
     guessed_tokens: _builtins.int
     """Tokens that speculation guessed, and how many of them were right."""
     confirmed_tokens: _builtins.int
+    ranks: _builtins.int
+    """Of a worker that is several ranks: how many, and how long one has waited for others, on average."""
+    communication_seconds: _builtins.float
     @_builtins.property
     def fallbacks(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """Operators that the back end leaves to the reference."""
@@ -148,15 +153,19 @@ class StatusResponse(_message.Message):
         fallbacks: _abc.Iterable[_builtins.str] | None = ...,
         guessed_tokens: _builtins.int | None = ...,
         confirmed_tokens: _builtins.int | None = ...,
+        ranks: _builtins.int | None = ...,
+        communication_seconds: _builtins.float | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_backend", b"_backend", "_cached_tokens", b"_cached_tokens", "_confirmed_tokens", b"_confirmed_tokens", "_decoded_tokens", b"_decoded_tokens", "_device", b"_device", "_guessed_tokens", b"_guessed_tokens", "_kv_blocks_held", b"_kv_blocks_held", "_kv_bytes_received", b"_kv_bytes_received", "_kv_bytes_sent", b"_kv_bytes_sent", "_preemptions", b"_preemptions", "_prefilled_tokens", b"_prefilled_tokens", "_running", b"_running", "_waiting", b"_waiting", "backend", b"backend", "cached_tokens", b"cached_tokens", "confirmed_tokens", b"confirmed_tokens", "decoded_tokens", b"decoded_tokens", "device", b"device", "guessed_tokens", b"guessed_tokens", "kv_blocks_held", b"kv_blocks_held", "kv_bytes_received", b"kv_bytes_received", "kv_bytes_sent", b"kv_bytes_sent", "preemptions", b"preemptions", "prefilled_tokens", b"prefilled_tokens", "running", b"running", "waiting", b"waiting"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_backend", b"_backend", "_cached_tokens", b"_cached_tokens", "_communication_seconds", b"_communication_seconds", "_confirmed_tokens", b"_confirmed_tokens", "_decoded_tokens", b"_decoded_tokens", "_device", b"_device", "_guessed_tokens", b"_guessed_tokens", "_kv_blocks_held", b"_kv_blocks_held", "_kv_bytes_received", b"_kv_bytes_received", "_kv_bytes_sent", b"_kv_bytes_sent", "_preemptions", b"_preemptions", "_prefilled_tokens", b"_prefilled_tokens", "_ranks", b"_ranks", "_running", b"_running", "_waiting", b"_waiting", "backend", b"backend", "cached_tokens", b"cached_tokens", "communication_seconds", b"communication_seconds", "confirmed_tokens", b"confirmed_tokens", "decoded_tokens", b"decoded_tokens", "device", b"device", "guessed_tokens", b"guessed_tokens", "kv_blocks_held", b"kv_blocks_held", "kv_bytes_received", b"kv_bytes_received", "kv_bytes_sent", b"kv_bytes_sent", "preemptions", b"preemptions", "prefilled_tokens", b"prefilled_tokens", "ranks", b"ranks", "running", b"running", "waiting", b"waiting"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_backend", b"_backend", "_cached_tokens", b"_cached_tokens", "_confirmed_tokens", b"_confirmed_tokens", "_decoded_tokens", b"_decoded_tokens", "_device", b"_device", "_guessed_tokens", b"_guessed_tokens", "_kv_blocks_held", b"_kv_blocks_held", "_kv_bytes_received", b"_kv_bytes_received", "_kv_bytes_sent", b"_kv_bytes_sent", "_preemptions", b"_preemptions", "_prefilled_tokens", b"_prefilled_tokens", "_running", b"_running", "_waiting", b"_waiting", "address", b"address", "backend", b"backend", "cached_tokens", b"cached_tokens", "confirmed_tokens", b"confirmed_tokens", "decoded_tokens", b"decoded_tokens", "device", b"device", "fallbacks", b"fallbacks", "guessed_tokens", b"guessed_tokens", "id", b"id", "kv_blocks_held", b"kv_blocks_held", "kv_bytes_received", b"kv_bytes_received", "kv_bytes_sent", b"kv_bytes_sent", "pid", b"pid", "preemptions", b"preemptions", "prefilled_tokens", b"prefilled_tokens", "role", b"role", "running", b"running", "state", b"state", "waiting", b"waiting"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_backend", b"_backend", "_cached_tokens", b"_cached_tokens", "_communication_seconds", b"_communication_seconds", "_confirmed_tokens", b"_confirmed_tokens", "_decoded_tokens", b"_decoded_tokens", "_device", b"_device", "_guessed_tokens", b"_guessed_tokens", "_kv_blocks_held", b"_kv_blocks_held", "_kv_bytes_received", b"_kv_bytes_received", "_kv_bytes_sent", b"_kv_bytes_sent", "_preemptions", b"_preemptions", "_prefilled_tokens", b"_prefilled_tokens", "_ranks", b"_ranks", "_running", b"_running", "_waiting", b"_waiting", "address", b"address", "backend", b"backend", "cached_tokens", b"cached_tokens", "communication_seconds", b"communication_seconds", "confirmed_tokens", b"confirmed_tokens", "decoded_tokens", b"decoded_tokens", "device", b"device", "fallbacks", b"fallbacks", "guessed_tokens", b"guessed_tokens", "id", b"id", "kv_blocks_held", b"kv_blocks_held", "kv_bytes_received", b"kv_bytes_received", "kv_bytes_sent", b"kv_bytes_sent", "pid", b"pid", "preemptions", b"preemptions", "prefilled_tokens", b"prefilled_tokens", "ranks", b"ranks", "role", b"role", "running", b"running", "state", b"state", "waiting", b"waiting"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__backend: _TypeAlias = _typing.Literal["backend"]  # noqa: Y015
     _WhichOneofArgType__backend: _TypeAlias = _typing.Literal["_backend", b"_backend"]  # noqa: Y015
     _WhichOneofReturnType__cached_tokens: _TypeAlias = _typing.Literal["cached_tokens"]  # noqa: Y015
     _WhichOneofArgType__cached_tokens: _TypeAlias = _typing.Literal["_cached_tokens", b"_cached_tokens"]  # noqa: Y015
+    _WhichOneofReturnType__communication_seconds: _TypeAlias = _typing.Literal["communication_seconds"]  # noqa: Y015
+    _WhichOneofArgType__communication_seconds: _TypeAlias = _typing.Literal["_communication_seconds", b"_communication_seconds"]  # noqa: Y015
     _WhichOneofReturnType__confirmed_tokens: _TypeAlias = _typing.Literal["confirmed_tokens"]  # noqa: Y015
     _WhichOneofArgType__confirmed_tokens: _TypeAlias = _typing.Literal["_confirmed_tokens", b"_confirmed_tokens"]  # noqa: Y015
     _WhichOneofReturnType__decoded_tokens: _TypeAlias = _typing.Literal["decoded_tokens"]  # noqa: Y015
@@ -175,6 +184,8 @@ class StatusResponse(_message.Message):
     _WhichOneofArgType__preemptions: _TypeAlias = _typing.Literal["_preemptions", b"_preemptions"]  # noqa: Y015
     _WhichOneofReturnType__prefilled_tokens: _TypeAlias = _typing.Literal["prefilled_tokens"]  # noqa: Y015
     _WhichOneofArgType__prefilled_tokens: _TypeAlias = _typing.Literal["_prefilled_tokens", b"_prefilled_tokens"]  # noqa: Y015
+    _WhichOneofReturnType__ranks: _TypeAlias = _typing.Literal["ranks"]  # noqa: Y015
+    _WhichOneofArgType__ranks: _TypeAlias = _typing.Literal["_ranks", b"_ranks"]  # noqa: Y015
     _WhichOneofReturnType__running: _TypeAlias = _typing.Literal["running"]  # noqa: Y015
     _WhichOneofArgType__running: _TypeAlias = _typing.Literal["_running", b"_running"]  # noqa: Y015
     _WhichOneofReturnType__waiting: _TypeAlias = _typing.Literal["waiting"]  # noqa: Y015
@@ -183,6 +194,8 @@ class StatusResponse(_message.Message):
     def WhichOneof(self, oneof_group: _WhichOneofArgType__backend) -> _WhichOneofReturnType__backend | None: ...
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__cached_tokens) -> _WhichOneofReturnType__cached_tokens | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__communication_seconds) -> _WhichOneofReturnType__communication_seconds | None: ...
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__confirmed_tokens) -> _WhichOneofReturnType__confirmed_tokens | None: ...
     @_typing.overload
@@ -201,6 +214,8 @@ class StatusResponse(_message.Message):
     def WhichOneof(self, oneof_group: _WhichOneofArgType__preemptions) -> _WhichOneofReturnType__preemptions | None: ...
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__prefilled_tokens) -> _WhichOneofReturnType__prefilled_tokens | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__ranks) -> _WhichOneofReturnType__ranks | None: ...
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__running) -> _WhichOneofReturnType__running | None: ...
     @_typing.overload

@@ -73,10 +73,12 @@ class Group:
         return result
 
     def send(self, x: Tensor, target: int) -> None:
+        assert self.handle is not None
         with self.waiting.running():
-            dist.send(x, group=self.handle, group_dst=target)
+            self.handle.send([x], target, 0).wait()
 
     def receive(self, out: Tensor, source: int) -> Tensor:
+        assert self.handle is not None
         with self.waiting.running():
-            dist.recv(out, group=self.handle, group_src=source)
+            self.handle.recv([out], source, 0).wait()
         return out

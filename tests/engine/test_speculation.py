@@ -53,7 +53,7 @@ def test_any_guesses_under_any_pressure_give_the_undisturbed_tokens(seed, monkey
     wholes = [prompt + reply for prompt, reply in zip(prompts, replies, strict=True)]
     monkeypatch.setattr(engine.engine, "guess", guess_from(wholes, draw.choice([0, 0.15]), draw))
     runner = ToyRunner(page_tokens=page_tokens, num_slots=slots, pool_tokens=draw.choice([384, 4096]))
-    budget = draw.choice([9, 64])
+    budget, runner.depth = draw.choice([9, 64]), draw.choice([1, 1, 3])
     speculating = Engine(
         runner, max_model_len=999, max_num_seqs=4, max_num_batched_tokens=budget, speculation=EAGER
     )

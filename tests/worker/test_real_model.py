@@ -10,7 +10,7 @@ from kvstore.frame import Kind
 from mesh.settings import Settings
 from tests.engine.helpers import families_and_schemes
 from tests.worker.conftest import read, sequence, split, text
-from worker.worker import load_model
+from worker.serving import load_model
 
 PROMPT = text(150)
 SAMPLING = {"temperature": 1, "top_p": 1, "repetition_penalty": 1, "seed": 5, "logprobs": 0}

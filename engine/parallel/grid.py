@@ -1,0 +1,99 @@
+"""How a worker's ranks are numbered, and the checks of its widths that need no model."""
+
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from mesh.errors import SetupError
+from mesh.settings import Settings
+
+
+class Seat(NamedTuple):
+    replica: int
+    stage: int
+    tensor: int
+
+
+@dataclass(frozen=True)
+class Grid:
+    """Tensor ranks are neighbours, as they talk the most. Then come stages, and then replicas."""
+
+    replicas: int
+    stages: int
+    tensor: int
+    context: int
+    spreads_experts: bool
+    nodes: int
+
+    @classmethod
+    def of(cls, settings: Settings) -> "Grid":
+        grid = cls(
+            settings.data_parallel_size,
+            settings.pipeline_parallel_size,
+            settings.tensor_parallel_size,
+            settings.decode_context_parallel_size,
+            settings.enable_expert_parallel,
+            settings.nnodes,
+        )
+        grid._check(settings)
+        return grid
+
+    @property
+    def size(self) -> int:
+        return self.replicas * self.stages * self.tensor
+
+    @property
+    def exchanges(self) -> bool:
+        """Whether replicas need each other's experts."""
+        return self.spreads_experts and self.replicas > 1
+
+    def seat(self, rank: int) -> Seat:
+        return Seat(*divmod(rank // self.tensor, self.stages), rank % self.tensor)
+
+    def ranks_on(self, node: int) -> range:
+        return range(node * self.size // self.nodes, (node + 1) * self.size // self.nodes)
+
+    def groups(self, alike: Callable[[Seat], Hashable]) -> list[list[int]]:
+        groups: dict[Hashable, list[int]] = {}
+        for rank in range(self.size):
+            groups.setdefault(alike(self.seat(rank)), []).append(rank)
+        return list(groups.values())
+
+    def _check(self, settings: Settings) -> None:
+        if self.tensor % self.context:
+            raise SetupError(
+                f"--decode-context-parallel-size {self.context} shares pages among tensor ranks, so it must "
+                f"divide --tensor-parallel-size, which is {self.tensor}. Make that a multiple of it."
+            )
+        if self.spreads_experts and self.tensor * self.replicas == 1:
+            raise SetupError(
+                "--enable-expert-parallel has no ranks to spread the experts over. "
+                "Add --tensor-parallel-size or --data-parallel-size."
+            )
+        if self.size % self.nodes:
+            raise SetupError(
+                f"--nnodes is {self.nodes}, which does not divide the {self.size} ranks. Their number is the "
+                "product of --tensor-parallel-size, --pipeline-parallel-size and --data-parallel-size."
+            )
+        if settings.node_rank >= self.nodes:
+            raise SetupError(
+                f"--node-rank is {settings.node_rank}, but with --nnodes {self.nodes} it runs from 0 to "
+                f"{self.nodes - 1}."
+            )
+
+
+def check_hosts(settings: Settings) -> None:
+    if Grid.of(settings).nodes == 1:
+        if (settings.master_addr, settings.master_port) != (Settings.master_addr, Settings.master_port):
+            raise SetupError(
+                "--master-addr and --master-port are for several hosts. Add --nnodes, or leave them out."
+            )
+    elif not settings.mesh_token:
+        raise SetupError(
+            "With --nnodes, give every host the same --mesh-token, by which they know each other."
+        )
+    elif not (settings.node_rank or settings.role or (settings.prefill, settings.decode) == (0, 1)):
+        raise SetupError(
+            "--nnodes spreads one worker over the hosts, and this mesh has several. "
+            "Add --prefill 0, or start each worker by itself with --role."
+        )

@@ -1,0 +1,83 @@
+"""The connection between a worker and one of its ranks. A message is JSON that may hold arrays."""
+
+import hashlib
+import json
+import socket
+import threading
+from multiprocessing import AuthenticationError
+from multiprocessing.connection import Connection, answer_challenge, deliver_challenge
+from typing import Any
+
+import numpy as np
+
+Message = dict[str, Any]
+LinkError = (OSError, EOFError, AuthenticationError)
+
+# Raise it when a rank of an older version would misread a message or a collective.
+VERSION = 1
+PING_SECONDS = 1.0
+SILENCE_SECONDS = 10.0  # After this, the other side counts as frozen or cut off.
+
+
+class Link:
+    """Any thread may send, and one may receive. Only bytes are exchanged, never pickles."""
+
+    def __init__(self, connected: socket.socket, token: str, *, is_worker: bool) -> None:
+        connected.settimeout(None)
+        connected.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        self.local_host: str = connected.getsockname()[0]
+        self._socket, self._sending = connected, threading.Lock()
+        self._connection = Connection(connected.dup().detach())
+        key = hashlib.sha256(f"ranks {token}".encode()).digest()
+        deadline = threading.Timer(SILENCE_SECONDS, self.close)
+        deadline.daemon = True
+        deadline.start()
+        try:
+            for step in (deliver_challenge, answer_challenge)[:: 1 if is_worker else -1]:
+                step(self._connection, key)
+        except BaseException:
+            self.close()
+            raise
+        finally:
+            deadline.cancel()
+
+    def send(self, message: Message | bytes) -> None:
+        data = message if isinstance(message, bytes) else encode(message)
+        with self._sending:
+            self._connection.send_bytes(data)
+
+    def receive(self, seconds: float | None = None) -> Message | None:
+        """None if nothing comes in time."""
+        return decode(self._connection.recv_bytes()) if self._connection.poll(seconds) else None
+
+    def close(self) -> None:
+        """Wakes the threads that are sending or receiving."""
+        try:
+            self._socket.shutdown(socket.SHUT_RDWR)
+        except OSError:
+            return  # The other side was first.
+
+
+def encode(message: Message) -> bytes:
+    arrays: list[bytes] = []
+
+    def set_aside(array: np.ndarray[Any, Any]) -> Message:
+        offset = sum(map(len, arrays))
+        arrays.append(array.tobytes() + bytes(-array.nbytes % 8))
+        return {"$array": [array.dtype.str, array.shape, offset]}
+
+    head = json.dumps(message, default=set_aside).encode()
+    return b"".join([head, b" " * (-(len(head) + 1) % 8), b"\n", *arrays])
+
+
+def decode(data: bytes) -> Message:
+    start = data.index(b"\n") + 1
+
+    def fetch(value: Message) -> Any:
+        if "$array" not in value:
+            return value
+        dtype, shape, offset = value["$array"]
+        return np.frombuffer(data, dtype, int(np.prod(shape)), start + offset).reshape(shape)
+
+    message: Message = json.loads(data[:start], object_hook=fetch)
+    return message

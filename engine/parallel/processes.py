@@ -1,0 +1,62 @@
+"""The processes of a worker's ranks on one host."""
+
+import json
+import os
+import subprocess
+import sys
+import time
+from dataclasses import replace
+
+import psutil
+from pydantic import TypeAdapter
+
+from engine.parallel.grid import Grid
+from mesh.errors import SetupError
+from mesh.settings import Settings
+
+
+class RankProcesses:
+    """Each ends when its standard input closes, however this process ends."""
+
+    def __init__(self, settings: Settings, port: int, token: str) -> None:
+        ranks = Grid.of(settings).ranks_on(settings.node_rank)
+        cores = psutil.cpu_count(logical=False) or 1
+        if sys.platform == "linux":
+            cores = min(cores, len(os.sched_getaffinity(0)))
+        settings = replace(settings, threads=settings.threads or max(1, cores // len(ranks)))
+        self._processes: dict[int, subprocess.Popen[bytes]] = {}
+        for rank in ranks:
+            process = self._processes[rank] = subprocess.Popen(
+                [sys.executable, "-P", "-m", "engine.parallel.rank", str(rank)],
+                stdin=subprocess.PIPE,
+                start_new_session=True,
+                # Progress bars would draw over each other.
+                env=os.environ | ({} if rank == ranks.start else {"TERM": "dumb"}),
+            )
+            assert process.stdin is not None
+            process.stdin.write(
+                json.dumps([port, token]).encode() + b"\n" + TypeAdapter(Settings).dump_json(settings) + b"\n"
+            )
+            process.stdin.flush()
+
+    def ended(self) -> int | None:
+        """The first rank whose process has ended."""
+        return next((rank for rank, process in self._processes.items() if process.poll() is not None), None)
+
+    def stop(self) -> None:
+        """Ranks keep nothing that needs saving, and a frozen one would hear no other signal."""
+        for process in self._processes.values():
+            process.kill()
+        for process in self._processes.values():
+            process.wait()
+
+
+def serve_ranks(settings: Settings) -> None:
+    """What a host other than the first does: hold some ranks, until one ends."""
+    processes = RankProcesses(settings, settings.master_port, settings.mesh_token or "")
+    try:
+        while (rank := processes.ended()) is None:
+            time.sleep(0.5)
+    finally:
+        processes.stop()
+    raise SetupError(f"Rank {rank} has ended, and with it the worker. Start it again on every host.")

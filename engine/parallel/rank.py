@@ -1,0 +1,148 @@
+"""One rank's process, `python -m engine.parallel.rank N`. It does what its worker says, in order.
+
+Any fault ends the process: after one, the ranks' collectives would no longer match.
+"""
+
+import json
+import logging
+import os
+import queue
+import socket
+import sys
+import threading
+import time
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from typing import TYPE_CHECKING, NoReturn
+
+from pydantic import TypeAdapter
+
+from engine.parallel.grid import Grid
+from engine.parallel.link import SILENCE_SECONDS, Link, LinkError, Message
+from engine.parallel.terms import terms_of
+from mesh.errors import SetupError
+from mesh.logs import configure_logging
+from mesh.settings import Settings
+
+if TYPE_CHECKING:
+    from engine.parallel.shard import Shard
+
+log = logging.getLogger("engine.parallel.rank")
+
+WRITES = ("write_block", "write_slot", "copy_slot", "clear_slot")
+
+
+class Rank:
+    def __init__(self, link: Link) -> None:
+        self._link = link
+        self._shard: Shard | None = None
+        self._commands: queue.SimpleQueue[Message] = queue.SimpleQueue()
+        self._reader = ThreadPoolExecutor(1)
+        self._last_write = threading.Event()
+        self._last_write.set()
+
+    def serve(self, settings: Settings, rank: int) -> None:
+        family = socket.AF_INET6 if ":" in self._link.local_host else socket.AF_INET
+        listener = socket.create_server((self._link.local_host, 0), family=family) if rank == 0 else None
+        store_port = listener.getsockname()[1] if listener else None
+        self._link.send({"rank": rank, "terms": terms_of(settings), "store_port": store_port})
+        threading.Thread(target=_or_exit, args=[self._listen], daemon=True).start()
+        from engine.parallel.shard import Shard  # Imports torch, which takes seconds.
+
+        start = self._commands.get()
+        self._shard = shard = Shard(settings, rank, self._link.local_host, start["store_port"], listener)
+        self._reply(start, shard.facts())
+        while True:
+            command = self._commands.get()
+            if command["do"] in WRITES:
+                getattr(shard.runner, command["do"])(*command["arguments"])
+                command["done"].set()
+                continue
+            if command["do"] == "step":
+                self._reply(command, {"results": shard.step(command["chunks"])})
+            shard.assist()
+
+    def _listen(self) -> None:
+        """Reads and pings do not wait for steps. A read does wait for the writes that came before it."""
+        while message := self._link.receive(SILENCE_SECONDS if self._shard else None):
+            if message["do"] == "ping":
+                self._reply(message, {})
+            elif message["do"] == "stop":
+                _exit(message["reason"])
+            elif message["do"].startswith("read"):
+                self._reader.submit(_or_exit, self._read, message, self._last_write)
+            else:
+                if message["do"] in WRITES:
+                    self._last_write = message["done"] = threading.Event()
+                self._commands.put(message)
+        _exit("The worker has stopped answering.")
+
+    def _read(self, message: Message, last_write: threading.Event) -> None:
+        assert self._shard is not None
+        last_write.wait()
+        self._reply(message, {"data": self._shard.read(message["do"], message["arguments"])})
+
+    def _reply(self, command: Message, reply: Message) -> None:
+        if "id" in command:
+            self._link.send(reply | {"id": command["id"], "waited": self._shard.waited if self._shard else 0})
+
+
+def _exit(reason: str | None) -> NoReturn:
+    if reason:
+        log.error("%s", reason)
+    os._exit(1)
+
+
+def _or_exit(function: Callable[..., None], *arguments: object) -> None:
+    try:
+        function(*arguments)
+    except LinkError:
+        _exit(None)  # The worker has gone, and says why itself.
+    except BaseException:
+        log.exception("The rank failed.")
+        _exit(None)
+
+
+def _connect(settings: Settings, port: int, token: str) -> Link:
+    """Hosts may start in any order."""
+    said = False
+    while True:
+        try:
+            connected = socket.create_connection((settings.master_addr, port), SILENCE_SECONDS)
+        except OSError as error:
+            if not said:
+                log.info("Waiting for the first host at %s:%d (%s)", settings.master_addr, port, error)
+            said = True
+            time.sleep(0.5)
+            continue
+        try:
+            return Link(connected, token, is_worker=False)
+        except LinkError:
+            _exit(f"{settings.master_addr}:{port} refused this rank. Give every host the same --mesh-token.")
+
+
+def _stop_with_parent() -> None:
+    os.read(0, 1)
+    _exit(None)
+
+
+def main() -> None:
+    rank, (port, token) = int(sys.argv[1]), json.loads(sys.stdin.buffer.readline())
+    settings = TypeAdapter(Settings).validate_json(sys.stdin.buffer.readline())
+    threading.Thread(target=_stop_with_parent, daemon=True).start()
+    configure_logging(f"rank {rank}")
+    if rank != Grid.of(settings).ranks_on(settings.node_rank).start:
+        logging.getLogger("engine").setLevel(logging.WARNING)
+    link = _connect(settings, port, token)
+    try:
+        Rank(link).serve(settings, rank)
+    except SetupError as error:
+        link.send({"failure": str(error)})
+        _exit(str(error) if settings.node_rank else None)
+    except RuntimeError:
+        time.sleep(2)  # If a peer's death broke a collective, the worker ends this process meanwhile.
+        raise
+
+
+if __name__ == "__main__":
+    _or_exit(main)

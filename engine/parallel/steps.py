@@ -1,0 +1,75 @@
+"""A step's chunks and results, as they travel between a worker and its ranks."""
+
+from collections.abc import Sequence
+from dataclasses import astuple, replace
+from itertools import pairwise
+
+import numpy as np
+
+from engine.parallel.link import Message
+from engine.step import Chunk, ChunkResult, ImageEmbeddings, Logprobs, SamplingParams
+
+SHORTEST_PIECE = 64
+
+
+def cut(chunk: Chunk, stages: int) -> list[Chunk]:
+    """A long chunk in pieces that follow each other down a pipeline."""
+    rows = chunk.end - chunk.start
+    count = max(1, min(stages, rows // SHORTEST_PIECE))
+    bounds = [chunk.start + rows * piece // count for piece in range(count + 1)]
+    return [
+        replace(chunk, start=start, end=end, sample=chunk.sample and end == chunk.end)
+        for start, end in pairwise(bounds)
+    ]
+
+
+def joined(pieces: Sequence[ChunkResult]) -> ChunkResult:
+    return replace(pieces[-1], prompt_logprobs=[entry for piece in pieces for entry in piece.prompt_logprobs])
+
+
+def write_chunk(chunk: Chunk, *, embeds: bool, samples: bool) -> Message:
+    """Only what the rank will read, so that a step's message does not grow with the context."""
+    params, first = chunk.sampling, chunk.start
+    if samples and chunk.sample and (params.presence_penalty or params.frequency_penalty):
+        first = min(first, chunk.prompt_length)
+    if samples and chunk.sample and params.repetition_penalty != 1:
+        first = 0
+    images = []
+    for image in chunk.images if embeds else ():
+        inside = slice(*np.searchsorted(image.positions, [chunk.start, chunk.end]))
+        images.append([image.positions[inside], image.rows[inside]])
+    sampling = {"logit_bias": list(params.logit_bias.items()), "stop_token_ids": list(params.stop_token_ids)}
+    return vars(chunk) | {
+        "tokens": [first, chunk.tokens[first : chunk.end + 1]],
+        "sampling": vars(params) | sampling,
+        "images": images,
+    }
+
+
+def read_chunk(message: Message) -> Chunk:
+    (first, known), params = message["tokens"], message["sampling"]
+    tokens = np.zeros(first + len(known), np.int32)
+    tokens[first:] = known
+    params |= {
+        "logit_bias": dict(params["logit_bias"]),
+        "stop_token_ids": frozenset(params["stop_token_ids"]),
+    }
+    images = [ImageEmbeddings(*image) for image in message["images"]]
+    message |= {"tokens": tokens, "sampling": SamplingParams(**params), "images": images}
+    return Chunk(**message)
+
+
+def write_result(result: ChunkResult) -> Message:
+    return {
+        "tokens": list(result.tokens),
+        "logprobs": list(map(astuple, result.logprobs)),
+        "prompt_logprobs": list(map(astuple, result.prompt_logprobs)),
+    }
+
+
+def read_result(message: Message) -> ChunkResult:
+    logprobs = (
+        [Logprobs(token, value, tuple(ids), tuple(values)) for token, value, ids, values in message[name]]
+        for name in ("logprobs", "prompt_logprobs")
+    )
+    return ChunkResult(message["tokens"], *logprobs)

@@ -1,0 +1,28 @@
+from mesh.settings import Settings
+
+NAMES = {
+    "tp": "tensor_parallel_size",
+    "pp": "pipeline_parallel_size",
+    "dp": "data_parallel_size",
+    "cp": "decode_context_parallel_size",
+}
+
+
+def widths(kinds):
+    """From "tp2 ep" to settings."""
+    return {NAMES[kind[:2]]: int(kind[2:]) for kind in kinds.split() if kind != "ep"} | (
+        {"enable_expert_parallel": True} if "ep" in kinds.split() else {}
+    )
+
+
+def flags(kinds):
+    return [
+        f"--{name.replace('_', '-')}" + ("" if value is True else f"={value}")
+        for name, value in widths(kinds).items()
+    ]
+
+
+def settings_for(folder, kinds="", **options):
+    exact = {} if "quantization" in options else {"quantization": "none", "dtype": "float32"}
+    common = {"cache_dir": folder.parent / "cache", "max_model_len": 1024, "threads": 1}
+    return Settings(**{"model": str(folder)} | common | exact | widths(kinds) | options)

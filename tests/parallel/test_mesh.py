@@ -1,0 +1,93 @@
+"""Workers of different widths in one mesh, and one worker on two hosts."""
+
+import contextlib
+import json
+import os
+import shutil
+import signal
+
+import httpx
+import pytest
+
+from tests.e2e.processes import COMMAND, FREE_PORTS, Mesh, Server, alive, daybreak, eventually
+from tests.e2e.test_namespaces import HOSTS, inside  # noqa: F401
+from tests.engine.helpers import random_tokens
+from tests.parallel.helpers import flags
+
+pytestmark = pytest.mark.long
+
+EXACT = ("--quantization", "none", "--dtype", "float32", "--threads", 1)
+PROMPT = random_tokens(300)
+GREEDY = {"max_tokens": 40, "temperature": 0}
+
+
+@pytest.fixture(scope="module")
+def kimi(checkpoint, tmp_path_factory):
+    return checkpoint("kimi_k31"), "--cache-dir", tmp_path_factory.mktemp("packed"), *EXACT
+
+
+@pytest.fixture(scope="module")
+def expected(kimi):
+    with Mesh(*kimi, "--prefill", 0) as mesh:
+        return mesh.complete(PROMPT, **GREEDY)["choices"][0]
+
+
+@pytest.mark.parametrize(
+    ("prefill", "decode"), [("tp2 cp2", ""), ("", "tp2 cp2"), ("pp2", ""), ("", "pp2"), ("tp2 ep", "dp2 ep")]
+)
+def test_a_prefill_worker_feeds_a_decode_worker_of_another_width(kimi, expected, redis_url, prefill, decode):
+    roles = {"prefill": flags(prefill), "decode": flags(decode), "gateway": FREE_PORTS}
+    with contextlib.ExitStack() as stack:
+        servers = [
+            stack.enter_context(Server(*kimi, "--redis", redis_url, "--role", role, *own))
+            for role, own in roles.items()
+        ]
+        for server in servers:
+            server.wait_for("is ready")
+        url = servers[-1].wait_for(r"http://[\d.:]+").group()
+        http = stack.enter_context(httpx.Client(base_url=url, trust_env=False, timeout=60))
+
+        def services():
+            return http.get("/admin/status").json()["services"]
+
+        eventually(lambda: [s["state"] for s in services()] == ["ready"] * (4 if "dp2" in decode else 3))
+        body = {"prompt": PROMPT, "ignore_eos": True, "return_token_ids": True} | GREEDY
+        assert http.post("/v1/completions", json=body).json()["choices"] == [expected]
+        computed = [service["prefilled_tokens"] for service in services()[1:]]
+        assert computed[0] == sum(computed) == len(PROMPT)
+
+
+ASK = """
+import httpx, json, sys
+print(httpx.post(sys.argv[1], json=json.loads(sys.argv[2]), trust_env=False, timeout=60).text)
+"""
+
+
+@pytest.mark.skipif(os.geteuid() != 0 or not shutil.which("ip"), reason="Needs root and iproute2.")
+def test_one_worker_spans_two_hosts(kimi, expected, inside):  # noqa: F811
+    shared = (*kimi, *flags("tp2 ep"), "--nnodes", 2, "--master-addr", HOSTS["prefill"])
+
+    def host(name, *arguments, token="token"):
+        return Server(*shared, "--mesh-token", token, *arguments, command=(*inside(name), *COMMAND))
+
+    with host("prefill", "--prefill", 0) as first:
+        for options, message in (
+            ({"token": "other"}, "same --mesh-token"),
+            ({}, "--max-num-seqs is 5 there"),
+        ):
+            with host("decode", "--node-rank", 1, "--max-num-seqs", 5, **options) as wrong:
+                wrong.wait_for(message)
+                assert wrong.process.wait(10) == 1
+        with host("decode", "--node-rank", 1) as second:
+            first.wait_for("Daybreak is ready")
+            body = {"prompt": PROMPT, "ignore_eos": True, "return_token_ids": True} | GREEDY
+            ask = (*inside("prefill"), COMMAND[0], "-c", ASK)
+            reply = daybreak("http://127.0.0.1:8000/v1/completions", json.dumps(body), command=ask)
+            assert json.loads(reply.stdout)["choices"] == [expected]
+
+            (own,) = [p for p in first.descendants() if "engine.parallel.rank" in p.cmdline()]
+            (other,) = second.descendants()
+            own.send_signal(signal.SIGKILL)
+            assert second.process.wait(5) == 1
+            assert not alive([other])
+            assert "Traceback" not in first.output + second.output

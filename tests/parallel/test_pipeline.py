@@ -1,0 +1,47 @@
+"""Several steps in flight, on a runner whose arithmetic can be done by hand."""
+
+import random
+
+import pytest
+
+from engine.engine import Engine, Reply
+from engine.sequence import Request
+from engine.step import SamplingParams
+from tests.toy_runner import VOCAB, ToyRunner, expected_reply
+
+
+def pipeline(depth, **options):
+    runner = ToyRunner(**options)
+    runner.depth = depth
+    return Engine(runner, max_model_len=999, max_num_seqs=8, max_num_batched_tokens=64)
+
+
+def test_replies_are_shared_among_as_many_steps_as_there_are_stages():
+    engine = pipeline(3)
+    for number in range(6):
+        engine.add(engine.prepare(Request([number], SamplingParams(50))))
+    assert [len(engine.step()) for _ in range(6)] == [0, 0, 2, 2, 2, 2]
+    assert [len(step) for step in engine.runner.steps] == [2] * 6
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_preemptions_and_cancels_in_flight_change_no_other_reply(seed):
+    draw = random.Random(seed)
+    slots = draw.choice([0, 6])
+    engine = pipeline(draw.choice([2, 4]), num_slots=slots, pool_tokens=320)
+    prompts = [[1] * 40 + draw.choices(range(VOCAB), k=draw.randrange(1, 60)) for _ in range(12)]
+    requests = [Request(prompt, SamplingParams(70), priority=draw.randrange(3)) for prompt in prompts]
+    replies = {engine.prepare(request): Reply() for request in requests}
+    coming, cancelled = list(replies), set()
+    while coming or engine.has_work:
+        if coming and draw.random() < 0.1:
+            engine.add(coming.pop())
+        if len(cancelled) < 4 and engine.scheduler.running and draw.random() < 0.02:
+            cancelled.add(victim := draw.choice(engine.scheduler.running))
+            engine.abort(victim)
+        for update in engine.step():
+            replies[update.sequence].extend(update)
+    for prompt, (sequence, reply) in zip(prompts, replies.items(), strict=True):
+        length = len(reply.token_ids) if sequence in cancelled else 70
+        assert reply.token_ids == expected_reply(prompt, 70, slots=slots)[:length]
+    assert engine.scheduler.preemptions > 0

@@ -1,0 +1,157 @@
+"""Workers whose ranks are real processes."""
+
+import signal
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+import numpy as np
+import psutil
+import pytest
+
+from engine.engine import Engine
+from engine.parallel import world
+from engine.parallel.replica import start_replicas
+from engine.runner import load_runner
+from engine.sequence import Request
+from engine.step import RunnerLost, SamplingParams
+from families.registry import open_model
+from tests.e2e.processes import GRANITE, Mesh, alive, daybreak, eventually
+from tests.engine.helpers import random_tokens
+from tests.parallel.helpers import flags, settings_for
+
+KINDS = ["tp2", "pp2", "tp2 ep", "dp2", "dp2 ep", "tp2 cp2"]
+FOUR_WAY = ["tp2 cp2 pp2", "tp2 dp2 ep"]
+PENALTIES = {"repetition_penalty": 1.3, "frequency_penalty": 0.5, "logit_bias": {7: 2.0}, "min_tokens": 3}
+
+
+@contextmanager
+def replicas_of(settings, lost=lambda error: None):
+    replicas = start_replicas(settings, lost)
+    try:
+        yield replicas
+    finally:
+        replicas[0].world.close()
+
+
+def engine_on(runner):
+    return Engine(runner, max_model_len=1024, max_num_seqs=64, max_num_batched_tokens=512)
+
+
+def requests(tokens):
+    return [
+        Request(random_tokens(200), SamplingParams(tokens, prompt_logprobs=0, logprobs=2)),
+        Request(random_tokens(75, seed=1), SamplingParams(tokens, **PENALTIES)),
+        Request(random_tokens(3, seed=2), SamplingParams(tokens // 2)),
+    ]
+
+
+def check_replies(replicas, expected, tokens):
+    """Each replica has other requests at the same time, and then one works while the others are idle."""
+    engines, work = [engine_on(replica) for replica in replicas], requests(tokens)
+    with ThreadPoolExecutor() as threads:
+        replies = list(threads.map(lambda n: engines[n].generate(work[n:]), range(len(engines))))
+    for number, own in enumerate(replies):
+        assert [reply.token_ids for reply in own] == [reply.token_ids for reply in expected[number:]]
+    scores = [[entry.logprob for entry in reply.prompt_logprobs] for reply in (replies[0][0], expected[0])]
+    np.testing.assert_allclose(*scores, atol=2e-3)
+    (warm,) = engines[-1].generate(work[1:2])
+    assert (warm.cached_tokens, warm.token_ids) == (64, expected[1].token_ids)
+    return engines[0]
+
+
+@pytest.mark.parametrize(
+    "kinds", [FOUR_WAY[0], *(pytest.param(kinds, marks=pytest.mark.long) for kinds in [*KINDS, FOUR_WAY[1]])]
+)
+def test_kimi_gives_one_workers_tokens_and_stored_state(checkpoint, kinds):
+    settings = settings_for(checkpoint("kimi_k31"))
+    alone = engine_on(load_runner(settings, open_model(settings)))
+    expected = alone.generate(requests(40))
+    with replicas_of(settings_for(checkpoint("kimi_k31"), kinds)) as replicas:
+        assert replicas[0].fingerprint == alone.runner.fingerprint
+        shared = check_replies(replicas, expected, 40)
+        keys = alone.prepare(requests(40)[0]).chain.keys
+        pairs = [[engine.cache.read_block(key) for engine in (alone, shared)] for key in keys]
+        pairs.append([engine.cache.read_snapshot(keys[-1]) for engine in (alone, shared)])
+        for pair in pairs:
+            np.testing.assert_allclose(*(np.frombuffer(data, np.float32) for data in pair), atol=1e-4)
+        assert (replicas[0].communication_seconds > 0) == (kinds != "dp2")
+
+
+@pytest.fixture(scope="module")
+def granite_replies():
+    with TemporaryDirectory() as folder:  # Each packing takes 5 GB.
+        settings = settings_for(Path(folder, "unused"), model=GRANITE)
+        return engine_on(load_runner(settings, open_model(settings))).generate(requests(16))
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("kinds", [*KINDS, FOUR_WAY[0]])
+def test_granite_gives_one_workers_tokens(granite_replies, kinds):
+    with (
+        TemporaryDirectory() as folder,
+        replicas_of(settings_for(Path(folder, "unused"), kinds, model=GRANITE)) as replicas,
+    ):
+        check_replies(replicas, granite_replies, 16)
+
+
+def ranks_under(process):
+    return [child for child in process.children(recursive=True) if "engine.parallel.rank" in child.cmdline()]
+
+
+@pytest.mark.long
+def test_a_frozen_rank_ends_the_step_and_the_other_ranks(checkpoint, monkeypatch):
+    losses = []
+    with replicas_of(settings_for(checkpoint("llama"), "tp2"), losses.append) as (replica,):
+        monkeypatch.setattr(world, "SILENCE_SECONDS", 3)
+        ranks = ranks_under(psutil.Process())
+        ranks[1].send_signal(signal.SIGSTOP)
+        with pytest.raises(RunnerLost, match="Rank 1 has not answered"):
+            engine_on(replica).generate(requests(4))
+        eventually(lambda: losses)
+        assert not alive(ranks)
+
+
+@pytest.mark.long
+def test_a_worker_whose_rank_dies_is_replaced_and_its_stream_goes_on(checkpoint, tmp_path):
+    arguments = checkpoint("granitemoe"), "--cache-dir", tmp_path, "--prefill", 0, *flags("dp2 ep")
+    with Mesh(*arguments) as mesh, ThreadPoolExecutor() as threads:
+
+        def ask():
+            return mesh.complete([1, 2, 3], max_tokens=300, seed=1)["choices"][0]["token_ids"]
+
+        eventually(lambda: [service["state"] for service in mesh.services("decode")] == ["ready"] * 2)
+        expected, before = ask(), mesh.services("decode")
+        assert all(service["communication_seconds"] > 0 for service in before if service["decoded_tokens"])
+        ranks, stream = ranks_under(psutil.Process(mesh.process.pid)), threads.submit(ask)
+        eventually(lambda: mesh.total("decoded_tokens") > 320)
+        ranks[1].kill()
+        gone = {service["id"] for service in before}
+        eventually(lambda: not gone & {service["id"] for service in mesh.services()}, seconds=3)
+        eventually(lambda: not alive(ranks), seconds=3)
+        assert stream.result() == expected
+        assert "Rank 1 has ended" in mesh.output
+        assert "Traceback" not in mesh.output
+        everything = mesh.descendants()
+    eventually(lambda: not alive(everything), seconds=10)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("--nnodes 2", "does not divide the 1 ranks"),
+        ("--nnodes 2 --tensor-parallel-size 2", "same --mesh-token"),
+        ("--nnodes 2 --tensor-parallel-size 2 --mesh-token t", "Add --prefill 0"),
+        ("--node-rank 1", "runs from 0 to 0"),
+        ("--master-port 1234", "Add --nnodes"),
+        pytest.param(
+            "--tensor-parallel-size 3 --prefill 0", "widths that work are 1, 2", marks=pytest.mark.long
+        ),
+    ],
+)
+def test_flags_that_cannot_work_are_refused(checkpoint, arguments, message):
+    result = daybreak("serve", checkpoint("granitemoe"), "--port", 0, "--grpc-port", 0, *arguments.split())
+    assert result.returncode == 1
+    assert message in " ".join(result.stderr.split())
+    assert "Traceback" not in result.stderr

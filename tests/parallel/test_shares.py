@@ -1,0 +1,148 @@
+"""Every family's layers, shared out over gloo. Ranks are threads here, so torch starts once."""
+
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+from datetime import timedelta
+
+import numpy as np
+import pytest
+import torch
+import torch.distributed as dist
+
+from engine.backends.reference import Backend
+from engine.loading import load_model
+from engine.models import MODELS
+from engine.parallel.grid import Grid
+from engine.parallel.group import Stopwatch
+from engine.parallel.rendezvous import place
+from engine.parallel.widths import check_widths
+from engine.parameters import Scope
+from engine.runner import ModelRunner, load_runner
+from engine.step import Chunk, SamplingParams
+from families.registry import FAMILIES, open_model
+from mesh.errors import SetupError
+from tests.engine.helpers import random_tokens
+from tests.parallel.helpers import settings_for
+
+DENSE = ("llama", "qwen2", "qwen3", "idefics3")
+# A prompt in two chunks that end inside pages, then steps that are recorded and replayed.
+ENDS = [21, 150, *range(151, 165)]
+
+
+def logits_of(runner, ends=ENDS, seed=0):
+    tokens, rows = np.array(random_tokens(ends[-1], seed), np.int32), []
+    pages, slot = np.arange(6, dtype=np.int32)[::-1], 1 if runner.num_slots else None
+    for start, end in zip([0, *ends], ends, strict=False):
+        chunk = Chunk(tokens, 0, start, end, pages, slot, SamplingParams(1), sample=True)
+        rows += [torch.tensor(row) for row in runner.logits([chunk])]
+    return rows
+
+
+def on_ranks(settings, work):
+    """The results of `work(runner, replica)` on the last rank of each replica."""
+    grid, store, model = Grid.of(settings), dist.HashStore(), open_model(settings)
+
+    def run(rank):
+        made = []
+
+        def new_group(ranks):
+            made.append(ranks)
+            if rank not in ranks:
+                return None
+            own, seat = dist.PrefixStore(str(len(made)), store), (ranks.index(rank), len(ranks))
+            group, gloo = dist.ProcessGroup(own, *seat), dist.ProcessGroup.BackendType.GLOO
+            group._set_default_backend(gloo)
+            group._register_backend(
+                torch.device("cpu"), gloo, dist.ProcessGroupGloo(own, *seat, timedelta(seconds=30))
+            )
+            return group
+
+        def placed(whole, depth):
+            check_widths(grid, whole.divisions, depth)
+            return place(grid, rank, new_group, whole.ops.device, depth, Stopwatch())
+
+        loaded = load_model(settings, model, "text", placed)
+        runner = ModelRunner(loaded, replace(settings, enforce_eager=grid.exchanges), model)
+        result = work(runner, grid.seat(rank).replica)
+        if loaded.placement.exchange:
+            loaded.placement.exchange.assist()
+        return result
+
+    with ThreadPoolExecutor(grid.size) as threads:
+        results = list(threads.map(run, range(grid.size)))
+    return [results[ranks[-1]] for ranks in grid.groups(lambda seat: seat.replica)]
+
+
+def alone(folder, **options):
+    settings = settings_for(folder, **options)
+    return load_runner(settings, open_model(settings))
+
+
+def cases():
+    for family in FAMILIES:
+        for kinds in ("tp2", "pp2", "tp2 cp2", "tp2 ep", "dp2 ep", "tp4 cp2 pp2", "tp2 dp2 pp2 ep"):
+            is_quick = family in ("granitemoe", "kimi_k31", "glm5_next") and len(kinds) < 10
+            if not (family in DENSE and "ep" in kinds):
+                yield pytest.param(family, kinds, marks=() if is_quick else pytest.mark.long)
+
+
+@pytest.fixture(autouse=True)
+def loopback(monkeypatch):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+
+
+@pytest.mark.parametrize(("family", "kinds"), list(cases()))
+def test_ranks_give_one_workers_logits(checkpoint, family, kinds, caplog):
+    """Replicas have other tokens and fewer steps than each other."""
+    folder = checkpoint(family, **({"mxfp4": True} if family == "kimi_k31" else {}))
+
+    def work(runner, replica):
+        return logits_of(runner, ENDS[: len(ENDS) - 5 * replica], seed=replica)
+
+    for replica, rows in enumerate(on_ranks(settings_for(folder, kinds), work)):
+        torch.testing.assert_close(rows, work(alone(folder), replica), atol=2e-4, rtol=0)
+    assert "eagerly" not in caplog.text
+
+
+@pytest.mark.parametrize("family", ["granitemoe", "glm5_next"])
+def test_the_reference_spreads_a_context_too(checkpoint, family):
+    settings = settings_for(checkpoint(family), "tp2 cp2", backend="reference")
+    (rows,) = on_ranks(settings, lambda runner, _: logits_of(runner))
+    torch.testing.assert_close(rows, logits_of(alone(checkpoint(family))), atol=2e-4, rtol=0)
+
+
+@pytest.mark.parametrize("scheme", ["w8a8", "w4a16", "w4a8"])
+@pytest.mark.parametrize("kinds", ["tp4 cp2", "tp2 dp2 ep"])
+def test_at_one_width_the_bits_depend_on_neither_chunks_nor_replica(checkpoint, kinds, scheme):
+    settings = settings_for(checkpoint("kimi_k3"), kinds, quantization=scheme)
+
+    def work(runner, _):
+        first = logits_of(runner, [97, 98, 99, 100])[-1]
+        runner.clear_slot(1)
+        return first, logits_of(runner, [3, 100])[-1]
+
+    first, *others = (row for rows in on_ranks(settings, work) for row in rows)
+    assert all(torch.equal(first, other) for other in others)
+    exact, whole = (
+        logits_of(alone(checkpoint("kimi_k3"), **o), [100])[0] for o in ({}, {"quantization": scheme})
+    )
+    assert (first - exact).norm() < 3 * (whole - exact).norm()
+
+
+@pytest.mark.parametrize(
+    ("family", "kinds", "message"),
+    [
+        ("kimi_k31", "tp3", r"--tensor-parallel-size 3 .* heads\. The widths that work are 1, 2, 4\."),
+        ("llama", "pp9", "--pipeline-parallel-size is 9, .* The widths that work are 1 to"),
+        ("llama", "tp2 ep", "this has none"),
+        ("granitemoe", "dp64 ep", "--data-parallel-size 64 .* experts. The widths that work are 1"),
+        ("llama", "cp2", "must divide --tensor-parallel-size"),
+        ("granitemoe", "ep", "no ranks to spread"),
+    ],
+)
+def test_a_width_that_does_not_divide_is_refused_with_those_that_do(checkpoint, family, kinds, message):
+    settings = settings_for(checkpoint(family), kinds)
+    model, whole = open_model(settings), Scope(Backend(torch.device("cpu")))
+    depth = MODELS[family](whole, model.architecture).depth
+    with pytest.raises(SetupError, match=message):
+        check_widths(Grid.of(settings), whole.divisions, depth)

@@ -1,0 +1,105 @@
+"""The life of a worker process: load the model, join the mesh, and serve. Each replica is a member."""
+
+import asyncio
+import contextlib
+import logging
+from collections.abc import Callable
+from collections.abc import Sequence as Values
+from dataclasses import replace
+from functools import partial
+
+import grpc
+
+from daybreak.v1.kvstore_pb2_grpc import add_KvStoreServicer_to_server
+from engine.parallel.grid import Grid
+from engine.parallel.replica import start_replicas
+from engine.step import Runner
+from families.description import Model
+from families.registry import open_model
+from mesh.addresses import join_address, split_address
+from mesh.departure import Departure
+from mesh.node import Node, join
+from mesh.settings import Role, Settings
+from mesh.tasks import first_of
+from worker.thread import ModelThread
+from worker.worker import Worker
+
+logger = logging.getLogger(__name__)
+
+Load = Callable[[Settings], tuple[Model, Runner]]
+AddServicer = Callable[[Worker, grpc.aio.Server], None]
+
+
+def load_model(settings: Settings) -> tuple[Model, Runner]:
+    model = open_model(settings)
+    from engine.runner import load_runner  # Imports torch, which takes seconds.
+
+    return model, load_runner(settings, model)
+
+
+async def serve_worker(
+    settings: Settings, role: Role, load: Load, add_servicer: AddServicer, departure: Departure | None
+) -> None:
+    """Run until drained or cancelled. A fault of the engine is raised, so that the process is replaced."""
+    grid, departure = Grid.of(settings), departure or Departure()
+    async with contextlib.AsyncExitStack() as stack:
+        threads = [await stack.enter_async_context(ModelThread("engine")) for _ in range(grid.replicas)]
+        nodes = [
+            await stack.enter_async_context(join(_with_own_ports(settings, replica), role, departure))
+            for replica in range(grid.replicas)
+        ]
+        runners: Values[Runner]
+        if grid.size == 1:
+            model, runner = await threads[0].call(partial(load, settings))
+            runners = [runner]
+        else:
+            model = open_model(settings)
+            runners = replicas = await threads[0].call(partial(start_replicas, settings, threads[0].fail))
+            stack.callback(replicas[0].world.close)
+        workers = [
+            await _start(settings, node, thread, model, runner, add_servicer)
+            for node, thread, runner in zip(nodes, threads, runners, strict=True)
+        ]
+        await first_of(
+            asyncio.gather(*(node.run(worker.shed) for node, worker in zip(nodes, workers, strict=True))),
+            *(thread.watch() for thread in threads),
+            *(worker.index.run() for worker in workers),
+        )
+
+
+def _with_own_ports(settings: Settings, replica: int) -> Settings:
+    """Replicas take consecutive ports."""
+
+    def shifted(address: str, flag: str) -> str:
+        host, port = split_address(address, flag)
+        return join_address(host, port and port + replica)
+
+    advertise = settings.advertise and shifted(settings.advertise, "--advertise")
+    return replace(settings, listen=shifted(settings.listen, "--listen"), advertise=advertise)
+
+
+async def _start(
+    settings: Settings,
+    node: Node,
+    thread: ModelThread,
+    model: Model,
+    runner: Runner,
+    add_servicer: AddServicer,
+) -> Worker:
+    worker = Worker(settings, node, thread, model, runner)
+    capacity = worker.driver.engine.cache.capacity
+    if capacity < model.max_model_len:
+        message = "The KV pool limits the context to %d of %d tokens. See --kv-cache-memory-bytes."
+        logger.warning(message, capacity, model.max_model_len)
+    add_KvStoreServicer_to_server(worker.store, node.server)
+    add_servicer(worker, node.server)
+    await node.start(
+        model=model.name,
+        fingerprint=runner.fingerprint,
+        max_model_len=min(model.max_model_len, capacity),
+        max_num_seqs=min(settings.max_num_seqs, runner.num_slots or settings.max_num_seqs),
+        device=runner.device,
+        backend=runner.backend,
+        counters=worker.counters,
+    )
+    return worker
