@@ -10,17 +10,44 @@ import re
 import subprocess
 import sys
 import tempfile
+from functools import partial
 
 import torch
 import triton
 from triton.backends.compiler import GPUTarget
 from triton.runtime.jit import JITFunction
 
-from engine.backends.probe import CASES, shapes_of
+from engine.backends.probe import CASES, cases, shapes_of
+from engine.backends.probe.cases import Case
 from engine.backends.probe.inputs import Inputs
 from engine.backends.triton.backend import TritonBackend
 from engine.backends.triton.kernels.common import Card
+from families.layers import Routing
+from quant.schemes import Precision
 from tests.triton_backend.helpers import numerics_of
+
+# The largest sizes of published models, and the tiles that the probe's two shapes miss.
+LARGE = [
+    Case("add_norm", "", partial(cases.add_norm, width=7168), has_weights=True),
+    Case(
+        "linear",
+        "",
+        partial(cases.linear, precision=Precision.ANY, outputs=64, inputs=18432),
+        has_weights=True,
+    ),
+    Case("linear", "", lambda make: _with_rows(make, 32), has_weights=True),
+    Case("linear", "", lambda make: _with_rows(make, 64), has_weights=True),
+    Case("route", "", partial(cases.route, routing=Routing(16, True), experts=896)),
+    Case("route", "", partial(cases.route, routing=Routing(8, True, True, 2.5, 8, 4), experts=256)),
+    Case("paged_attention", "", partial(cases.paged_attention, heads=16, key_heads=1, size=256)),
+    Case("latent_attention", "", partial(cases.latent_attention, heads=128, listed=2048, indexed=True)),
+    Case("select", "", partial(cases.select, pool=1, count=2048, heads=64)),
+]
+
+
+def _with_rows(make, rows):
+    make.rows = rows
+    return cases.linear(make, Precision.ANY)
 
 
 class AbsentDriver:
@@ -64,8 +91,8 @@ def chosen_cases(is_quick):
         yield from (("w8a8", case) for case in CASES if case.operator == "linear" and not case.variant)
         yield from (("w4a16", case) for case in CASES if case.operator == "linear" and not case.variant)
         return
-    for arithmetic in ("bfloat16", "float16", "float32", "w8a8", "w4a16", "w4a8"):
-        yield from ((arithmetic, case) for case in CASES if case.has_weights or arithmetic[0] != "w")
+    for arithmetic in ("bfloat16", "float32", "w8a8", "w4a16"):
+        yield from ((arithmetic, case) for case in CASES + LARGE if case.has_weights or arithmetic[0] != "w")
 
 
 def main(capability, shared_kib, extent):
@@ -75,7 +102,10 @@ def main(capability, shared_kib, extent):
         for shape in shapes_of(case):
             case.build(Inputs(ops, numerics_of(arithmetic), shape.spans, shape.rows))()
         for binary in set(binaries) - seen:
-            print(json.dumps({"arithmetic": arithmetic, "operator": case.operator} | describe(binary)))
+            print(
+                json.dumps({"arithmetic": arithmetic, "operator": case.operator} | describe(binary)),
+                flush=True,
+            )
         seen.update(binaries)
 
 

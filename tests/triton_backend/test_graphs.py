@@ -54,11 +54,11 @@ def decode(runner, steps):
     return torch.stack(rows)
 
 
-def marked(quick):
-    return [pytest.param(family, marks=() if family in quick else pytest.mark.long) for family in FAMILIES]
+def marked(quick, families=FAMILIES):
+    return [pytest.param(family, marks=() if family in quick else pytest.mark.long) for family in families]
 
 
-@pytest.mark.parametrize("family", marked(quick=["qwen3_moe"]))
+@pytest.mark.parametrize("family", marked(["qwen3_moe"], ["qwen3_moe", "kimi_k31", "glm5_next"]))
 def test_a_graph_replays_on_other_sequences(runner_on, checkpoint, family):
     """Three sequences are padded to four, so one graph serves every step."""
     runner, steps = runner_on(family), [(0, 1, 2), (3, 2, 1, 0), (2, 0, 3)]
@@ -69,7 +69,7 @@ def test_a_graph_replays_on_other_sequences(runner_on, checkpoint, family):
 
 
 @pytest.mark.skipif(HAS_GPU, reason="The test above captures them for real.")
-@pytest.mark.parametrize("family", marked(quick=["llama", "granitemoe", "kimi_k31", "glm5_next"]))
+@pytest.mark.parametrize("family", marked(["llama", "granitemoe", "kimi_k31", "glm5_next"]))
 def test_no_decode_step_reads_the_device(runner_on, family, monkeypatch):
     """No kernel need run to show that."""
     monkeypatch.setattr("triton.runtime.interpreter.InterpretedFunction.run", lambda *_, **__: None)

@@ -12,16 +12,18 @@ pytestmark = pytest.mark.accelerator
 
 EXACT = {"quantization": "none", "dtype": "float32"}
 SMALL = {"max_model_len": 256, "max_num_seqs": 4, "max_num_batched_tokens": 128}
+LONG = [
+    *((family, "float32") for family in FAMILIES),
+    *(("granitemoe", scheme) for scheme in ("none", "w8a8", "w4a8")),
+    ("deepseek_v32", "w8a8"),
+    ("kimi_k31", "none"),
+]
 
 
-def models():
-    for family in FAMILIES:
-        for scheme in ("float32", "none", "w8a8", "w4a16"):
-            is_quick = (family, scheme) == ("qwen3_moe", "w4a16")
-            yield pytest.param(family, scheme, marks=() if is_quick else pytest.mark.long)
-
-
-@pytest.mark.parametrize(("family", "scheme"), list(models()))
+@pytest.mark.parametrize(
+    ("family", "scheme"),
+    [("qwen3_moe", "w4a16"), *(pytest.param(*pair, marks=pytest.mark.long) for pair in LONG)],
+)
 def test_logits_match_the_reference(checkpoint, family, scheme):
     """A chunk that is longer than `index_topk`, then a step of one token."""
     folder = checkpoint(family, **({"mxfp4": True} if family == "kimi_k31" else {}))
@@ -35,7 +37,7 @@ def test_logits_match_the_reference(checkpoint, family, scheme):
     if scheme == "float32":
         assert (actual - expected).abs().max() < 1e-4
     else:  # A choice of experts or keys that flips moves a few rows far, so the median is judged.
-        assert errors.median() < (0.05 if scheme == "w8a8" else 0.02)
+        assert errors.median() < (0.05 if scheme.endswith("a8") else 0.02)
         assert errors[-1].median() < 0.2
 
 

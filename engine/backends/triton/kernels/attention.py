@@ -140,7 +140,7 @@ def attend(
 
     # The accumulator, rows by a value's width, has to stay in registers.
     is_wide, is_float32 = columns[1] > 256, keys.dtype == torch.float32
-    most_rows = (32 if is_wide else 64) // (1 + is_float32)
+    most_rows = (16 if columns[1] > 128 else 32) if is_float32 else (32 if is_wide else 64)
     tile_heads = min(power_of_two(group), most_rows)
     tokens = 1 if selection is not None or rows == sequences else most_rows // tile_heads
     tile_rows, tile_keys = max(16, tokens * tile_heads), (64 if columns[1] <= 128 else 32) // (1 + is_float32)

@@ -40,7 +40,8 @@ def choose_tile(rows: int, weight: Weight, inputs: int, card: Card) -> Tile:
     """Few rows wait for memory, and take narrow tiles with long loads. Many fill the tensor cores."""
     rounding, is_packed = weight.rounding, weight.group_scales is not None
     size = rounding.dtype.itemsize
-    tile_rows = min(power_of_two(rows, 16), 64 if size * rounding.planes > 2 else 128)
+    is_cramped = size * rounding.planes > 2 or card.shared_bytes < 128 << 10
+    tile_rows = min(power_of_two(rows, 16), 64 if is_cramped else 128)
     outputs, line_bytes = (64, 256) if tile_rows <= 32 else (128, 128)
     depth = INPUT_BLOCK if is_packed or inputs % (line_bytes // size) else line_bytes // size
     weight_bytes = outputs * depth * weight.codes.itemsize // (8 if is_packed else 1)
