@@ -9,7 +9,8 @@ import signal
 import httpx
 import pytest
 
-from tests.e2e.processes import COMMAND, FREE_PORTS, Mesh, Server, alive, daybreak, eventually
+from mesh.addresses import check_port
+from tests.e2e.processes import COMMAND, Mesh, Server, alive, daybreak, eventually
 from tests.e2e.test_namespaces import HOSTS, inside  # noqa: F401
 from tests.engine.helpers import random_tokens
 from tests.parallel.helpers import flags
@@ -36,7 +37,12 @@ def expected(kimi):
     ("prefill", "decode"), [("tp2 cp2", ""), ("", "tp2 cp2"), ("pp2", ""), ("", "pp2"), ("tp2 ep", "dp2 ep")]
 )
 def test_a_prefill_worker_feeds_a_decode_worker_of_another_width(kimi, expected, redis_url, prefill, decode):
-    roles = {"prefill": flags(prefill), "decode": flags(decode), "gateway": FREE_PORTS}
+    port = check_port("127.0.0.1", 0, "--port")
+    roles = {
+        "prefill": flags(prefill),
+        "decode": flags(decode),
+        "gateway": ("--port", port, "--grpc-port", 0),
+    }
     with contextlib.ExitStack() as stack:
         servers = [
             stack.enter_context(Server(*kimi, "--redis", redis_url, "--role", role, *own))
@@ -44,7 +50,7 @@ def test_a_prefill_worker_feeds_a_decode_worker_of_another_width(kimi, expected,
         ]
         for server in servers:
             server.wait_for("is ready")
-        url = servers[-1].wait_for(r"http://[\d.:]+").group()
+        url = f"http://127.0.0.1:{port}"
         http = stack.enter_context(httpx.Client(base_url=url, trust_env=False, timeout=60))
 
         def services():
