@@ -13,3 +13,9 @@ def npu():
 def no_probe(monkeypatch):
     """The probe has its own test. Here it would take time, and add its calls to the model's."""
     monkeypatch.setattr("engine.loading.check_operators", lambda *_: None, raising=False)
+
+
+@pytest.fixture
+def real_heads(checkpoint):
+    """Kimi K3.1 has all the layers that K3 has, so four will do for that."""
+    return lambda family: checkpoint(family, real_heads=True, **{"long": True} if family == "kimi_k3" else {})

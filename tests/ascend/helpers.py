@@ -1,12 +1,16 @@
+import os
+from pathlib import Path
+
 import numpy as np
 import torch
 
 from engine.step import Chunk, SamplingParams
+from tests.ascend.check.wheel import unpacked
 from tests.engine.helpers import make_runner, random_tokens
 
-LIMITS = {"max_num_batched_tokens": 112, "max_model_len": 512, "max_num_seqs": 8}
+LIMITS = {"max_num_batched_tokens": 64, "max_model_len": 512, "max_num_seqs": 8}
 # Each step's rows by sequence. The first crosses a page in decode, and goes far past the fixtures' top-k.
-PREFILL = [(70, 19, 0), (55, 1, 3)]
+PREFILL = [(45, 19, 0), (60, 1, 3), (20, 0, 0)]
 DECODE = [(1, 1, 1)] * 5
 
 
@@ -14,6 +18,13 @@ def runner_on(device, folder, **options):
     """`device` is "npu", or "reference" for the CPU."""
     place = {"device": "npu"} if device == "npu" else {"backend": "reference"}
     return make_runner(folder, **place | LIMITS | options)
+
+
+def with_checked_npu():
+    """A PYTHONPATH under which a command that has `--device npu` gets the checked one."""
+    unpacked()
+    here = Path(__file__).parent
+    return os.pathsep.join(map(str, (here / "check" / "site", here.parent.parent)))
 
 
 class Sequences:

@@ -7,8 +7,8 @@ import torch
 from families.images import image_layout
 from families.registry import FAMILIES, open_model
 from mesh.settings import Settings
-from tests.ascend.helpers import DECODE, PREFILL, Sequences, errors, runner_on
-from tests.engine.helpers import make_encoder
+from tests.ascend.helpers import DECODE, LIMITS, PREFILL, Sequences, errors, runner_on
+from tests.engine.helpers import make_encoder, make_runner
 from tests.golden import golden_picture
 
 pytestmark = [pytest.mark.accelerator, pytest.mark.usefixtures("no_probe")]
@@ -46,6 +46,8 @@ def expected_operators(family, scheme):
         if family in SPARSE
         else {"fused_infer_attention_score_v2"}
     )
+    if family not in ("glm5_next", "kimi_k3", "kimi_k31"):  # Their residuals are no plain sums.
+        names.add("add_rms_norm")
     if family not in WITHOUT_ROTATION:
         names.add("rotary_mul")
     if not family.startswith("kimi_k3"):
@@ -67,10 +69,8 @@ def compare(folder, **options):
     "scheme", ["w8a8", "w4a16", *(pytest.param(name, marks=pytest.mark.long) for name in ("w4a8", "none"))]
 )
 @pytest.mark.parametrize("family", FAMILIES)
-def test_a_family_matches_the_reference_on_the_fused_operators(npu, checkpoint, family, scheme):
-    runner, prefill, decode = compare(
-        checkpoint(family, real_heads=True), quantization=scheme, dtype="bfloat16"
-    )
+def test_a_family_matches_the_reference_on_the_fused_operators(npu, real_heads, family, scheme):
+    runner, prefill, decode = compare(real_heads(family), quantization=scheme, dtype="bfloat16")
     # Where rounding flips a choice of experts or keys, that row is far off. A dense model has no choices.
     summary = torch.max if family in DENSE else torch.median
     assert max(summary(prefill), summary(decode)) < TOLERANCE[scheme]
@@ -83,8 +83,8 @@ def test_a_family_matches_the_reference_on_the_fused_operators(npu, checkpoint, 
     "family",
     [pytest.param(name, marks=() if name == "granitemoe" else pytest.mark.long) for name in FAMILIES],
 )
-def test_with_three_more_bits_the_errors_shrink_as_rounding_would(npu, checkpoint, family):
-    _, *both = compare(checkpoint(family, real_heads=True), quantization="w4a16", dtype="float16")
+def test_with_three_more_bits_the_errors_shrink_as_rounding_would(npu, real_heads, family):
+    _, *both = compare(real_heads(family), quantization="w4a16", dtype="float16")
     assert max(rows.median() for rows in both) < TOLERANCE["w4a16"] / 8
 
 
@@ -92,8 +92,8 @@ def test_with_three_more_bits_the_errors_shrink_as_rounding_would(npu, checkpoin
     "family",
     [pytest.param(name, marks=() if name == "glm5_next" else pytest.mark.long) for name in FAMILIES],
 )
-def test_in_float32_every_row_matches_and_attention_falls_back(npu, checkpoint, family):
-    runner, *both = compare(checkpoint(family, real_heads=True), quantization="none", dtype="float32")
+def test_in_float32_every_row_matches_and_attention_falls_back(npu, real_heads, family):
+    runner, *both = compare(real_heads(family), quantization="none", dtype="float32")
     assert torch.cat(both).max() < 1e-4
     attention = "paged_attention" if family in WITH_GROUPED_QUERIES else "latent_attention"
     assert f"{attention} (float32)" in runner.fallbacks
@@ -121,8 +121,8 @@ def test_shapes_outside_the_limits_fall_back_and_start_up_says_so(npu, checkpoin
 
 
 @pytest.mark.parametrize("family", ["idefics3", "glm5_next", "kimi_k31"])
-def test_a_tower_matches_the_reference(npu, checkpoint, family):
-    folder = checkpoint(family, real_heads=True)
+def test_a_tower_matches_the_reference(npu, real_heads, family):
+    folder = real_heads(family)
     pixels = image_layout(open_model(Settings(model=str(folder)))).pixels(golden_picture(), "low")
     ours, theirs = (
         np.concatenate(
@@ -132,3 +132,22 @@ def test_a_tower_matches_the_reference(npu, checkpoint, family):
     )
     assert errors(torch.tensor(ours), torch.tensor(theirs)).max() < TOLERANCE["w8a8"]
     assert npu.calls["npu_fused_infer_attention_score_v2"]
+
+
+@pytest.mark.parametrize("family", ["llama", "kimi_k3", pytest.param("glm5_next", marks=pytest.mark.long)])
+def test_stored_state_is_what_a_cpu_worker_stores(npu, real_heads, family):
+    """Two blocks of one page here are two pages there. The second is partial, and ends inside a pool."""
+    options = {"quantization": "none", "dtype": "float32", **LIMITS}
+    stored = []
+    for runner in (make_runner(real_heads(family), device=device, **options) for device in ("npu", "cpu")):
+        sequences = Sequences(runner, 1)
+        sequences.run([(43,)])
+        places = [divmod(block, runner.page_tokens // 32) for block in (0, 1)]
+        parts = [
+            runner.read_block(sequences.pages[0, page], block, n)
+            for (page, block), n in zip(places, (32, 11), strict=True)
+        ]
+        # A snapshot's open pool has spare room, whose content is free.
+        parts += [runner.read_slot(0)] if family == "kimi_k3" else []
+        stored.append(np.frombuffer(b"".join(parts), np.float32))
+    np.testing.assert_allclose(*stored, atol=1e-4)

@@ -11,7 +11,11 @@ HALF = (torch.bfloat16, torch.float16)
 FLOAT = (*HALF, torch.float32)
 # A dtype reaches a kernel as its number.
 DTYPES = {1: torch.int8, 5: torch.float16, 6: torch.float32, 15: torch.bfloat16}
-WITHOUT_META = ("npu_format_cast", "npu_convert_weight_to_int4pack")
+# torch_npu has no Meta kernel for these.
+OWN_META = {
+    "npu_format_cast": lambda weight, acl_format: torch.empty_like(weight),
+    "npu_convert_weight_to_int4pack": lambda weight: weight.new_empty(len(weight), weight.shape[1] // 8),
+}
 
 STAND_INS = {}
 calls = Counter()
@@ -40,6 +44,8 @@ def register():
     for name, function in STAND_INS.items():
         assert getattr(torch_npu, name) is getattr(torch.ops.npu, name)
         library.impl(name, _kernel(getattr(torch.ops.npu, name).default, function), "CPU")
+    for name, function in OWN_META.items():
+        library.impl(name, function, "Meta")
     return library
 
 
@@ -56,7 +62,7 @@ def _kernel(operator, function):
             for tensor in filter(torch.is_tensor, tree_leaves(value)):
                 require(tensor.is_contiguous() and tensor.numel(), f"{key} must be contiguous, and not empty")
         result = function(**{key: given[key] for key in modelled})
-        if name not in WITHOUT_META:
+        if name not in OWN_META:
             if (key := repr(_outline(given))) not in outlines:
                 args, kwargs = tree_map_only(torch.Tensor, lambda x: x.to("meta"), (args, kwargs))
                 outlines[key] = _outline(operator(*args, **kwargs))

@@ -1,0 +1,71 @@
+"""A worker on the checked NPU and one on the CPU, in real processes, hand sequences to each other."""
+
+import socket
+from contextlib import ExitStack
+
+import httpx
+import numpy as np
+import pytest
+
+from engine.engine import Engine
+from engine.sequence import Request
+from engine.step import SamplingParams
+from tests.ascend.helpers import LIMITS, with_checked_npu
+from tests.e2e.processes import Server, eventually
+from tests.engine.helpers import make_runner, random_tokens
+
+pytestmark = pytest.mark.accelerator
+
+# One page of 128 tokens, a block of the next, and a partial block that ends inside a pool of four.
+PROMPT, NEW_TOKENS = random_tokens(128 + 32 + 11), 12
+
+
+@pytest.mark.parametrize("npu_role", ["prefill", "decode"])
+@pytest.mark.parametrize(
+    "family",
+    [
+        "kimi_k3",
+        *(pytest.param(name, marks=pytest.mark.long) for name in ("granitemoe", "kimi_k31", "glm5_next")),
+    ],
+)
+def test_a_hand_over_recomputes_nothing(real_heads, redis_url, family, npu_role):
+    folder = real_heads(family)
+    common = [folder, "--redis", redis_url, "--max-model-len", LIMITS["max_model_len"]]
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    servers = [Server(*common, "--role", "gateway", "--port", port, "--grpc-port", 0)]
+    for role in ("prefill", "decode"):
+        flags = ["--role", role, "--quantization", "w4a16", "--cache-dir", folder.parent / "cache"]
+        flags += ["--max-num-batched-tokens", 100, "--device", "npu" if role == npu_role else "cpu"]
+        servers.append(Server(*common, *flags, PYTHONPATH=with_checked_npu()))
+    with ExitStack() as stack:
+        for server in [stack.enter_context(server) for server in servers]:
+            server.wait_for("is ready", seconds=120)
+        http = stack.enter_context(
+            httpx.Client(base_url=f"http://127.0.0.1:{port}", timeout=60, trust_env=False)
+        )
+
+        def workers():
+            services = http.get("/admin/status").json()["services"]
+            return {s["role"]: s for s in services if s["role"] != "gateway" and s["state"] == "ready"}
+
+        eventually(lambda: len(workers()) == 2)
+        body = {"prompt": PROMPT, "max_tokens": NEW_TOKENS, "temperature": 1, "seed": 0, "logprobs": 0}
+        body |= {"ignore_eos": True, "return_token_ids": True}
+        [choice] = http.post("/v1/completions", json=body).raise_for_status().json()["choices"]
+        prefill, decode = (status := workers())["prefill"], status["decode"]
+
+    assert {role: s["backend"] for role, s in status.items()} == {"prefill": "cpu", "decode": "cpu"} | {
+        npu_role: "ascend"
+    }
+    assert not any("probe" in entry for entry in status[npu_role]["fallbacks"])
+    assert (prefill["prefilled_tokens"], decode["prefilled_tokens"]) == (len(PROMPT), 0)
+    assert decode["decoded_tokens"] == NEW_TOKENS - 1
+    assert decode["kv_bytes_received"] == prefill["kv_bytes_sent"] > 0
+
+    alone = Engine(make_runner(folder, quantization="w4a16", **LIMITS), **LIMITS)
+    [scored] = alone.generate([Request(PROMPT + choice["token_ids"], SamplingParams(1, prompt_logprobs=0))])
+    expected = [entry.logprob for entry in scored.prompt_logprobs[-NEW_TOKENS:]]
+    differences = np.abs(np.subtract(choice["logprobs"]["token_logprobs"], expected))
+    print(f"Log-probabilities differ by {np.median(differences):.3f}, and at most {differences.max():.3f}")
+    assert np.median(differences) < 0.05
