@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 import torch
 
+from engine.backends.probe.compare import HALF_TOLERANCE, INT8_TOLERANCE
 from families.images import image_layout
 from families.registry import FAMILIES, open_model
 from mesh.settings import Settings
@@ -20,7 +21,7 @@ WITHOUT_ROTATION = ("kimi_linear", "glm5_next", "kimi_k3", "kimi_k31")
 # Tensor code, which runs on the NPU and in its graphs. torch_npu has no such operators for these chips.
 ALWAYS_LEFT = ["rotary_angles", "combine", "depth_weights", "stream_weights"]
 # The median error of a row's logits. Int8 activations round differently after any small change.
-TOLERANCE = {"w8a8": 0.05, "w4a8": 0.05, "w4a16": 0.03, "none": 0.03}
+TOLERANCE = {"w8a8": INT8_TOLERANCE, "w4a8": INT8_TOLERANCE, "w4a16": HALF_TOLERANCE, "none": HALF_TOLERANCE}
 
 
 def expected_operators(family, scheme):
@@ -90,7 +91,7 @@ def test_with_three_more_bits_the_errors_shrink_as_rounding_would(npu, real_head
 
 @pytest.mark.parametrize(
     "family",
-    [pytest.param(name, marks=() if name == "glm5_next" else pytest.mark.long) for name in FAMILIES],
+    [pytest.param(name, marks=() if name == "kimi_k3" else pytest.mark.long) for name in FAMILIES],
 )
 def test_in_float32_every_row_matches_and_attention_falls_back(npu, real_heads, family):
     runner, *both = compare(real_heads(family), quantization="none", dtype="float32")
@@ -120,7 +121,7 @@ def test_shapes_outside_the_limits_fall_back_and_start_up_says_so(npu, checkpoin
     assert caplog.text.count("run eagerly") == 1
 
 
-@pytest.mark.parametrize("family", ["idefics3", "glm5_next", "kimi_k31"])
+@pytest.mark.parametrize("family", ["idefics3", "kimi_k3", pytest.param("glm5_next", marks=pytest.mark.long)])
 def test_a_tower_matches_the_reference(npu, real_heads, family):
     folder = real_heads(family)
     pixels = image_layout(open_model(Settings(model=str(folder)))).pixels(golden_picture(), "low")

@@ -29,7 +29,9 @@ def llama(real_heads):
     return real_heads("llama")
 
 
-@pytest.mark.parametrize("family", ["llama", "granitemoe", "kimi_k3", "glm5_next"])
+@pytest.mark.parametrize(
+    "family", ["llama", "granitemoe", "kimi_k3", pytest.param("glm5_next", marks=pytest.mark.long)]
+)
 def test_a_replay_is_the_eager_step(npu, real_heads, family):
     folder = real_heads(family)
     runners = [runner_on("npu", folder, enforce_eager=eager, max_num_batched_tokens=8) for eager in (0, 1)]

@@ -19,6 +19,7 @@ from filelock import FileLock
 
 from mesh.settings import default_cache_dir
 
+VERSION = 1  # Raise it when the placeholders change, since the folder is kept.
 CANN = ("ascendcl", "hccl", "acl_op_compiler", "ge_runner", "graph", "acl_tdt_channel", "atb")
 # Every function of CANN fails, but for these two, which together say that there is no device.
 NO_DEVICE = {
@@ -31,7 +32,8 @@ NO_DEVICE = {
 def unpacked():
     """A folder with the package, and with placeholders for CANN in its `cann`."""
     release = torch.__version__.split("+")[0]
-    folder = default_cache_dir() / "tests" / f"torch_npu-{release}-{sysconfig.get_config_var('SOABI')}"
+    name = f"torch_npu-{release}-{sysconfig.get_config_var('SOABI')}-{VERSION}"
+    folder = default_cache_dir() / "tests" / name
     folder.parent.mkdir(parents=True, exist_ok=True)
     with FileLock(f"{folder}.lock"), tempfile.TemporaryDirectory(dir=folder.parent) as work:
         if not folder.exists():
@@ -49,13 +51,23 @@ def _write_placeholders(folder):
     package, cann = folder / "torch_npu", folder / "cann"
     libraries = [*package.glob("*.so"), *package.glob("lib/*.so")]
     undefined = subprocess.run(["nm", "-Du", *libraries], check=True, capture_output=True, text=True).stdout
-    names = sorted(set(re.findall(r" U ((?:acl|rt|Msprof|Hccl|_ZN3atb)\w+)$", undefined, re.MULTILINE)))
-    source = "\n".join(NO_DEVICE.get(name, f"int {name}(void) {{ return 1; }}") for name in names)
+    pattern = r" U ((?:acl|rt|Msprof|Hccl|_ZN3atb|_ZN\w+getMutableKeys)\w+)$"
+    functions = "\n".join(map(_placeholder, sorted(set(re.findall(pattern, undefined, re.MULTILINE)))))
+    source = f'#include <string>\n#include <unordered_set>\nextern "C" {{\n{functions}\n}}'
     cann.mkdir()
     for name in CANN:
         output = ["-o", cann / f"lib{name}.so", f"-Wl,-soname,lib{name}.so"]
-        subprocess.run(["cc", "-shared", "-fPIC", "-xc", "-", *output], input=source, check=True, text=True)
+        subprocess.run(
+            ["c++", "-shared", "-fPIC", "-xc++", "-", *output], input=source, check=True, text=True
+        )
         source = ""
+
+
+def _placeholder(name):
+    if "getMutableKeys" in name:
+        # Torch's list of allocator options. A build for GPUs has the same ones in it, and a repeat aborts.
+        return f"void* {name}() {{ static std::unordered_set<std::string> keys; return &keys; }}"
+    return NO_DEVICE.get(name, f"int {name}() {{ return 1; }}")
 
 
 @cache
