@@ -6,6 +6,7 @@ python -m bench.overload [MODEL] [--seconds 15] [--seats 16]
 import argparse
 import asyncio
 import contextlib
+import gc
 import json
 import random
 import re
@@ -87,6 +88,8 @@ class Load:
 
     async def measure(self, name, seconds, *loads, peak=None):
         """Reply tokens a second."""
+        gc.collect()
+        gc.disable()  # This process's own pauses would count as the gateway's.
         running = asyncio.gather(*loads)
         await asyncio.sleep(WARM_UP_SECONDS)
         self.served.clear()

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import ctypes
+import gc
 import importlib
 import json
 import logging
@@ -54,6 +55,7 @@ def run_service(role: str, settings: Settings, report: Callable[[str], object]) 
 
 async def _serve(role: str, settings: Settings, report: Callable[[str], object]) -> int:
     service = importlib.import_module(f"{PACKAGES[role]}.service")
+    gc.freeze()  # Otherwise each full collection walks every imported module, and all streams wait.
     departure = Departure()
     task = asyncio.create_task(service.serve(settings, departure=departure))
 

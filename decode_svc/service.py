@@ -2,7 +2,7 @@
 
 import grpc
 
-from daybreak.v1.decode_pb2 import DecodeRequest, DecodeResponse
+from daybreak.v1.decode_pb2 import DecodeRequest, DecodeResponse, PrefetchRequest, PrefetchResponse
 from daybreak.v1.decode_pb2_grpc import DecodeServicer, add_DecodeServicer_to_server
 from daybreak.v1.sequence_pb2 import SequenceUpdate
 from decode_svc.pacing import Pacer, competes_with_prefill
@@ -22,12 +22,17 @@ class Servicer(DecodeServicer):
             await context.write(DecodeResponse(update=update))
 
         async with self._worker.accept(request.sequence, context) as job:
-            if last := await self._worker.run(job, request.sequence, send, request.source):
+            if last := await self._worker.run(job, send, request.source):
                 # A drain has parked it. The last token travels with the state, and its heir reports it.
                 with self._worker.store.offer(request.sequence.id, job) as offer:
                     offer.record(last)
-                    await send(SequenceUpdate(offered=True))
+                    await send(SequenceUpdate(offered=True, heir=job.heir))
                     await offer.lease.wait()
+
+    async def Prefetch(self, request: PrefetchRequest, context: Context) -> PrefetchResponse:
+        async with self._worker.accept(request.sequence, context) as job:
+            await self._worker.loader.prefetch(job, request.source)
+        return PrefetchResponse()
 
 
 async def serve(settings: Settings, load: Load = load_model, departure: Departure | None = None) -> None:

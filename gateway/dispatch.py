@@ -53,6 +53,7 @@ class _Offer:
     id: str
     worker: Member
     call: Call
+    heir: str
 
 
 class Dispatcher:
@@ -132,7 +133,7 @@ class Dispatcher:
         prefill_suffices = not offer and choice.sampling.max_tokens - len(choice.token_ids) <= 1
         decode = None
         if not (prefill_suffices and router.pick("prefill", self.fingerprint)):
-            decode = await self._worker("decode")
+            decode = await self._worker("decode", offer.heir if offer else "")
         prefill = None if offer else router.pick("prefill", self.fingerprint)
         sequence.avoid.extend(router.suspects())
 
@@ -215,7 +216,7 @@ class Dispatcher:
                 update = response.update
                 if update.offered:
                     self._router.suspect(worker)
-                    return _Offer(name, worker, call)
+                    return _Offer(name, worker, call, update.heir)
                 if update.kv_is_full != kv_is_full:
                     self._router.note_kv(worker, kv_is_full := update.kv_is_full)
                 if not choice.finish_reason:
@@ -247,8 +248,10 @@ class Dispatcher:
             digest=image.digest, offset=image.offset, length=image.length, grid=image.grid, source=source
         )
 
-    async def _worker(self, role: Role) -> Member:
-        worker = await self._router.wait_for(role, self.fingerprint, has_deadline=self._deadline is not None)
+    async def _worker(self, role: Role, preferred: str = "") -> Member:
+        worker = await self._router.wait_for(
+            role, self.fingerprint, preferred, has_deadline=self._deadline is not None
+        )
         self.fingerprint = worker.fingerprint
         return worker
 

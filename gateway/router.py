@@ -73,20 +73,27 @@ class Router:
         workers = self._node.members.ready("prefill") + self._node.members.ready("decode")
         return [m.max_model_len for m in workers if m.max_model_len and self._agrees(m, self.fingerprint)]
 
-    def pick(self, role: Role, fingerprint: str | None = None) -> Member | None:
+    def pick(self, role: Role, fingerprint: str | None = None, preferred: str = "") -> Member | None:
         """Idle workers take turns."""
         return min(
             self._usable(role, fingerprint or self.fingerprint),
-            key=lambda m: (m.id in self._full, self._load[m.id], self._last_turn.get(m.id, 0)),
+            key=lambda m: (
+                m.id != preferred,
+                m.id in self._full,
+                self._load[m.id],
+                self._last_turn.get(m.id, 0),
+            ),
             default=None,
         )
 
-    async def wait_for(self, role: Role, fingerprint: str | None, *, has_deadline: bool) -> Member:
+    async def wait_for(
+        self, role: Role, fingerprint: str | None, preferred: str, *, has_deadline: bool
+    ) -> Member:
         """Waits only for a kind of worker that the mesh has, or has had. A deadline cancels the wait."""
         seconds = None if has_deadline else WORKER_WAIT_SECONDS
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(seconds if role in self._roles_seen else 0):
-                while (member := self.pick(role, fingerprint)) is None:
+                while (member := self.pick(role, fingerprint, preferred)) is None:
                     await self.changed.wait()
                 return member
         raise UnavailableError(

@@ -24,7 +24,7 @@ class Servicer(PrefillServicer):
                     offer.record(update)
                     await context.write(PrefillResponse(update=update))
 
-                if first_token := await self._worker.run(job, request.sequence, send):
+                if first_token := await self._worker.run(job, send):
                     await send(first_token)
                     await offer.lease.wait()
 

@@ -1,29 +1,57 @@
 """Emptying a worker that has been asked to leave.
 
-A reply moves as a prompt does: it is parked after its next token, and another worker pulls it.
+A reply moves as a prompt does: it is parked after its next token, and another worker pulls it. That
+worker has fetched its blocks beforehand, so the pause does not grow with the context.
 """
 
-from collections.abc import Callable
+import asyncio
+import contextlib
+import itertools
 from functools import partial
 
-from engine.sequence import Stage
-from worker.driver import Driver
+import grpc
 
-# Replies take turns, so that each pauses for little more than its own transfer.
+from daybreak.v1.decode_pb2 import PrefetchRequest
+from daybreak.v1.decode_pb2_grpc import DecodeStub
+from engine.sequence import Stage
+from mesh.membership import Member
+from mesh.node import Node
+from worker.driver import Driver, Job
+
+# Replies take turns, so that none pauses for the transfers of many others.
 CONCURRENT_MOVES = 8
 
 
-def shed(driver: Driver, has_heir: Callable[[], bool]) -> bool:
-    """Send on what can go now, and tell whether nothing is left. With no heir, all runs on here."""
-    jobs = list(driver.jobs.values())
-    if jobs and has_heir():
-        moves = sum(job.leaving and job.sequence.reply_length > 0 for job in jobs)
-        for job in jobs:
-            sequence = job.sequence
+class Drainer:
+    def __init__(self, node: Node, driver: Driver) -> None:
+        self._node = node
+        self._driver = driver
+        self._moves: dict[Job, asyncio.Task[None]] = {}
+        self._turns = itertools.count()
+
+    def shed(self) -> bool:
+        """Send on what can go now, and tell whether nothing is left. With no heir, all runs on here."""
+        jobs, heirs = self._driver.jobs, self._heirs()
+        for job in [job for job in self._moves if job.sequence not in jobs]:
+            self._moves.pop(job).cancel()
+        for sequence, job in jobs.items() if heirs else ():
             if sequence.stage in (Stage.NEW, Stage.WAITING, Stage.LOADING):
                 job.turn_away()
-            elif not job.leaving and moves < CONCURRENT_MOVES:
-                job.leaving = True
-                moves += sequence.reply_length > 0
-                driver.submit(partial(setattr, sequence, "park", True))
-    return not jobs
+            elif not sequence.park and job not in self._moves and len(self._moves) < CONCURRENT_MOVES:
+                self._moves[job] = asyncio.create_task(self._move(job, heirs[next(self._turns) % len(heirs)]))
+        return not jobs
+
+    def _heirs(self) -> list[Member]:
+        """A decode worker can take over from either role."""
+        me = self._node.members.me
+        peers = self._node.members.ready("decode")
+        return [m for m in peers if m.id != me.id and (m.model, m.fingerprint) == (me.model, me.fingerprint)]
+
+    async def _move(self, job: Job, heir: Member) -> None:
+        """The reply runs on here until the heir has had a seat for it."""
+        request = PrefetchRequest(sequence=job.message, source=self._node.address)
+        request.sequence.token_ids.extend(job.sequence.tokens[len(job.message.token_ids) :].tolist())
+        with contextlib.suppress(grpc.aio.AioRpcError):  # The gateway then picks one, which pulls it all.
+            await DecodeStub(self._node.channels.get(heir.address)).Prefetch(request)
+            job.heir = heir.id
+        self._driver.submit(partial(setattr, job.sequence, "park", True))

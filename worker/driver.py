@@ -6,6 +6,7 @@ import time
 from collections.abc import Callable
 from functools import partial
 
+from daybreak.v1 import sequence_pb2
 from engine.cache import CacheListener
 from engine.engine import Engine
 from engine.sequence import Image, Sequence, Stage, Update
@@ -20,10 +21,13 @@ logger = logging.getLogger(__name__)
 class Job:
     """The event loop's side of one sequence. It may read the sequence, but never changes it."""
 
-    def __init__(self, sequence: Sequence, turn_away: Callable[[], None]) -> None:
+    def __init__(
+        self, sequence: Sequence, message: sequence_pb2.Sequence, turn_away: Callable[[], None]
+    ) -> None:
         self.sequence = sequence
+        self.message = message
         self.turn_away = turn_away  # Ends its call, so that the gateway takes it elsewhere.
-        self.leaving = False  # A drain has asked it to park.
+        self.heir = ""  # In a drain, the worker that has fetched its blocks.
         self.updates: list[Update] = []  # Not yet sent.
         self.missing_images: list[Image] = []
         self._waiters: list[asyncio.Future[None]] = []
@@ -71,8 +75,8 @@ class Driver:
         self._changes: list[tuple[Kind, bytes, bool]] = []
         self._step_queued = False
 
-    def open(self, sequence: Sequence, turn_away: Callable[[], None]) -> Job:
-        self.jobs[sequence] = Job(sequence, turn_away)
+    def open(self, sequence: Sequence, message: sequence_pb2.Sequence, turn_away: Callable[[], None]) -> Job:
+        self.jobs[sequence] = Job(sequence, message, turn_away)
         return self.jobs[sequence]
 
     def close(self, job: Job) -> None:

@@ -52,9 +52,9 @@ class Loader:
         self._compatibility = compatibility
         self._unflushed = 0
 
-    async def start(self, job: Job, name: str, source: str, avoid: Collection[str]) -> SequenceUpdate | None:
+    async def start(self, job: Job, source: str) -> SequenceUpdate | None:
         """Add the sequence to the engine. After a hand-over, return what it gained at `source`."""
-        sequence = job.sequence
+        sequence, name, avoid = job.sequence, job.message.id, list(job.message.avoid)
         while source and await self._await_offer(name, source):
             sequence.cached_tokens = 0  # What a broken hand-over leaves in the cache is no prefix hit.
             await self._reserve(job)
@@ -63,7 +63,7 @@ class Loader:
             if sequence.stage is Stage.LOADING:
                 break
         if source and self._node.channels.get(source).get_state() != grpc.ChannelConnectivity.READY:
-            avoid = (*avoid, source)
+            avoid.append(source)  # Asking it again would cost another wait.
         if sequence.stage is Stage.LOADING:
             prefix = await self._look_up(sequence, avoid)
         elif prefix := await self._look_up(sequence, avoid):
@@ -75,6 +75,12 @@ class Loader:
             await self._fetch(sequence, prefix)
         self._driver.submit(partial(self._engine.end_load, sequence))
         return None
+
+    async def prefetch(self, job: Job, source: str) -> None:
+        """Load the sequence's full blocks, which stay cached once the job is closed."""
+        if blocks := len(job.sequence.chain.keys):
+            await self._reserve(job)
+            await self._fetch(job.sequence, _Prefix(source, blocks))
 
     async def _reserve(self, job: Job) -> None:
         self._driver.submit(partial(self._engine.add, job.sequence, load=True))

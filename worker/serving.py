@@ -21,6 +21,7 @@ from mesh.departure import Departure
 from mesh.node import Node, join
 from mesh.settings import Role, Settings
 from mesh.tasks import first_of
+from worker.drain import Drainer
 from worker.thread import ModelThread
 from worker.worker import Worker
 
@@ -60,8 +61,9 @@ async def serve_worker(
             await _start(settings, node, thread, model, runner, add_servicer)
             for node, thread, runner in zip(nodes, threads, runners, strict=True)
         ]
+        drainers = {node: Drainer(node, worker.driver) for node, worker in zip(nodes, workers, strict=True)}
         await first_of(
-            asyncio.gather(*(node.run(worker.shed) for node, worker in zip(nodes, workers, strict=True))),
+            asyncio.gather(*(node.run(drainer.shed) for node, drainer in drainers.items())),
             *(thread.watch() for thread in threads),
             *(worker.index.run() for worker in workers),
         )

@@ -19,7 +19,6 @@ from kvstore.index import BlockIndex
 from mesh.errors import RequestError
 from mesh.node import Node
 from mesh.settings import Settings
-from worker.drain import shed
 from worker.driver import Driver, Job
 from worker.embeddings import EmbeddingsLost, fetch_embeddings
 from worker.loader import Loader
@@ -54,7 +53,7 @@ class Worker:
         self._engine = self.driver.engine
         compatibility = Compatibility(runner.fingerprint)
         self.store = Store(self._engine, compatibility)
-        self._loader = Loader(node, self.driver, self.index, compatibility)
+        self.loader = Loader(node, self.driver, self.index, compatibility)
 
     @contextlib.asynccontextmanager
     async def accept(
@@ -69,7 +68,9 @@ class Worker:
             is_long = len(message.token_ids) > _INLINE_TOKENS
             sequence = await asyncio.to_thread(prepare) if is_long else prepare()
             async with asyncio.timeout(None) as stay:
-                job = self.driver.open(sequence, lambda: None if stay.expired() else stay.reschedule(0))
+                job = self.driver.open(
+                    sequence, message, lambda: None if stay.expired() else stay.reschedule(0)
+                )
                 try:
                     yield job
                 finally:
@@ -84,16 +85,14 @@ class Worker:
         except StepFailed as error:
             await context.abort(grpc.StatusCode.INTERNAL, str(error))
 
-    async def run(
-        self, job: Job, message: sequence_pb2.Sequence, send: Send, source: str = ""
-    ) -> sequence_pb2.SequenceUpdate | None:
+    async def run(self, job: Job, send: Send, source: str = "") -> sequence_pb2.SequenceUpdate | None:
         """Send the sequence's updates until its reply is complete. If it parks, return the last, unsent."""
 
         async def report(update: sequence_pb2.SequenceUpdate) -> None:
             update.kv_is_full = self._engine.cache.is_full
             await send(update)
 
-        if gained := await self._loader.start(job, message.id, source, message.avoid):
+        if gained := await self.loader.start(job, source):
             await report(gained)
             if gained.finish_reason:
                 return None
@@ -113,10 +112,10 @@ class Worker:
                 if last.finish_reason:
                     return None
             if job.missing_images:
-                await self._supply_images(job, message)
+                await self._supply_images(job)
 
-    async def _supply_images(self, job: Job, message: sequence_pb2.Sequence) -> None:
-        images, job.missing_images = job.missing_images, []
+    async def _supply_images(self, job: Job) -> None:
+        message, images, job.missing_images = job.message, job.missing_images, []
         sources = {span.offset: span.source for span in message.images}
         for image in images:
             request = FetchEmbeddingsRequest(
@@ -128,15 +127,6 @@ class Worker:
             )
             self.driver.submit(partial(setattr, image, "rows", rows))
 
-    def shed(self) -> bool:
-        return shed(self.driver, self._has_heir)
-
-    def _has_heir(self) -> bool:
-        """A decode worker can take over from either role."""
-        me = self._node.members.me
-        peers = self._node.members.ready("decode")
-        return any(m.id != me.id and (m.model, m.fingerprint) == (me.model, me.fingerprint) for m in peers)
-
     def counters(self) -> StatusResponse:
         engine, runner = self._engine, self._engine.runner
         stages = [sequence.stage for sequence in self.driver.jobs]
@@ -146,7 +136,7 @@ class Worker:
             prefilled_tokens=engine.prefilled_tokens,
             decoded_tokens=engine.decoded_tokens,
             kv_bytes_sent=self.store.bytes_sent,
-            kv_bytes_received=self._loader.bytes_received,
+            kv_bytes_received=self.loader.bytes_received,
             kv_blocks_held=engine.cache.blocks_held,
             cached_tokens=engine.scheduler.cached_tokens,
             preemptions=engine.scheduler.preemptions,

@@ -40,6 +40,11 @@ class DecodeStub:
                 request_serializer=daybreak_dot_v1_dot_decode__pb2.DecodeRequest.SerializeToString,
                 response_deserializer=daybreak_dot_v1_dot_decode__pb2.DecodeResponse.FromString,
                 _registered_method=True)
+        self.Prefetch = channel.unary_unary(
+                '/daybreak.v1.Decode/Prefetch',
+                request_serializer=daybreak_dot_v1_dot_decode__pb2.PrefetchRequest.SerializeToString,
+                response_deserializer=daybreak_dot_v1_dot_decode__pb2.PrefetchResponse.FromString,
+                _registered_method=True)
 
 
 class DecodeServicer:
@@ -54,6 +59,13 @@ class DecodeServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def Prefetch(self, request, context):
+        """Caches the sequence's finished blocks from `source`, which drains, ahead of its Decode call.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_DecodeServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -61,6 +73,11 @@ def add_DecodeServicer_to_server(servicer, server):
                     servicer.Decode,
                     request_deserializer=daybreak_dot_v1_dot_decode__pb2.DecodeRequest.FromString,
                     response_serializer=daybreak_dot_v1_dot_decode__pb2.DecodeResponse.SerializeToString,
+            ),
+            'Prefetch': grpc.unary_unary_rpc_method_handler(
+                    servicer.Prefetch,
+                    request_deserializer=daybreak_dot_v1_dot_decode__pb2.PrefetchRequest.FromString,
+                    response_serializer=daybreak_dot_v1_dot_decode__pb2.PrefetchResponse.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -91,6 +108,33 @@ class Decode:
             '/daybreak.v1.Decode/Decode',
             daybreak_dot_v1_dot_decode__pb2.DecodeRequest.SerializeToString,
             daybreak_dot_v1_dot_decode__pb2.DecodeResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Prefetch(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/daybreak.v1.Decode/Prefetch',
+            daybreak_dot_v1_dot_decode__pb2.PrefetchRequest.SerializeToString,
+            daybreak_dot_v1_dot_decode__pb2.PrefetchResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -37,6 +37,8 @@ class DecodeStub:
     """Pulls the sequence's state from `source`, computes whatever did not arrive, and streams
     tokens to the end of the reply. Cancelling the call releases the state.
     """
+    Prefetch: _grpc.UnaryUnaryMultiCallable[_decode_pb2.PrefetchRequest, _decode_pb2.PrefetchResponse]
+    """Caches the sequence's finished blocks from `source`, which drains, ahead of its Decode call."""
 
 @_typing.type_check_only
 class DecodeAsyncStub(DecodeStub):
@@ -47,6 +49,8 @@ class DecodeAsyncStub(DecodeStub):
     """Pulls the sequence's state from `source`, computes whatever did not arrive, and streams
     tokens to the end of the reply. Cancelling the call releases the state.
     """
+    Prefetch: _aio.UnaryUnaryMultiCallable[_decode_pb2.PrefetchRequest, _decode_pb2.PrefetchResponse]  # type: ignore[assignment]
+    """Caches the sequence's finished blocks from `source`, which drains, ahead of its Decode call."""
 
 class DecodeServicer(metaclass=_abc_1.ABCMeta):
     """Generates replies."""
@@ -60,5 +64,13 @@ class DecodeServicer(metaclass=_abc_1.ABCMeta):
         """Pulls the sequence's state from `source`, computes whatever did not arrive, and streams
         tokens to the end of the reply. Cancelling the call releases the state.
         """
+
+    @_abc_1.abstractmethod
+    def Prefetch(
+        self,
+        request: _decode_pb2.PrefetchRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_decode_pb2.PrefetchResponse, _abc.Awaitable[_decode_pb2.PrefetchResponse]]:
+        """Caches the sequence's finished blocks from `source`, which drains, ahead of its Decode call."""
 
 def add_DecodeServicer_to_server(servicer: DecodeServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...

@@ -223,6 +223,7 @@ class SequenceUpdate(_message.Message):
     COMPUTED_TOKENS_FIELD_NUMBER: _builtins.int
     KV_IS_FULL_FIELD_NUMBER: _builtins.int
     OFFERED_FIELD_NUMBER: _builtins.int
+    HEIR_FIELD_NUMBER: _builtins.int
     offset: _builtins.int
     """How many reply tokens came before `token_ids`. Two workers may report the same token."""
     prompt_logprobs_offset: _builtins.int
@@ -238,6 +239,8 @@ class SequenceUpdate(_message.Message):
     """The last update from a decode worker that drains. It offers the sequence under the same id, with
     the tokens reported so far, for as long as the call stays open.
     """
+    heir: _builtins.str
+    """With `offered`: the id of the worker that has prefetched the sequence, if one has."""
     @_builtins.property
     def token_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
     @_builtins.property
@@ -259,10 +262,11 @@ class SequenceUpdate(_message.Message):
         computed_tokens: _builtins.int = ...,
         kv_is_full: _builtins.bool = ...,
         offered: _builtins.bool = ...,
+        heir: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_cached_tokens", b"_cached_tokens", "cached_tokens", b"cached_tokens"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_cached_tokens", b"_cached_tokens", "cached_tokens", b"cached_tokens", "computed_tokens", b"computed_tokens", "finish_reason", b"finish_reason", "kv_is_full", b"kv_is_full", "logprobs", b"logprobs", "offered", b"offered", "offset", b"offset", "prompt_logprobs", b"prompt_logprobs", "prompt_logprobs_offset", b"prompt_logprobs_offset", "token_ids", b"token_ids"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_cached_tokens", b"_cached_tokens", "cached_tokens", b"cached_tokens", "computed_tokens", b"computed_tokens", "finish_reason", b"finish_reason", "heir", b"heir", "kv_is_full", b"kv_is_full", "logprobs", b"logprobs", "offered", b"offered", "offset", b"offset", "prompt_logprobs", b"prompt_logprobs", "prompt_logprobs_offset", b"prompt_logprobs_offset", "token_ids", b"token_ids"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__cached_tokens: _TypeAlias = _typing.Literal["cached_tokens"]  # noqa: Y015
     _WhichOneofArgType__cached_tokens: _TypeAlias = _typing.Literal["_cached_tokens", b"_cached_tokens"]  # noqa: Y015

@@ -152,7 +152,7 @@ class Worker:
             await context.write(EncodeResponse())
             await asyncio.Event().wait()
 
-    FetchEmbeddings = None
+    FetchEmbeddings = Prefetch = None
 
 
 class ScriptedMesh:
@@ -197,7 +197,7 @@ class ScriptedMesh:
     def cancel(self, task):
         task.get_loop().call_soon_threadsafe(task.cancel)
         until(task.done)
-        assert task.cancelled()
+        assert task.cancelled() or task.result() is None  # Or it had drained.
 
     def states(self):
         return {

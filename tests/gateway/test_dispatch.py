@@ -4,6 +4,7 @@ import json
 import socket
 import subprocess
 import sys
+import time
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
@@ -17,7 +18,7 @@ from gateway import router
 from gateway.service import serve
 from mesh.errors import SetupError
 from tests.gateway.conftest import image_part, png, user
-from tests.gateway.scripted import NAME, until
+from tests.gateway.scripted import NAME, ScriptedMesh, until
 
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # OpenAI's word on its completions route.
 
@@ -195,6 +196,22 @@ def test_shutting_down_tells_the_clients(bare_mesh):
     bare_mesh.cancel(bare_mesh.gateway)
     with pytest.raises(openai.APIError, match="shutting down"):
         next(stream)
+
+
+def test_a_gateway_that_drains_refuses_new_requests_and_waits_for_the_others(folder, shared_redis):
+    with ScriptedMesh(folder, shared_redis, drain_timeout=1) as mesh:
+        mesh.add("vision"), mesh.add("decode")
+        mesh.script.hangs["decode"] = 1
+        stream = mesh.client.generate_stream("a")
+        next(stream)
+        start = time.monotonic()
+        assert mesh.http.post("/admin/drain", json={"id": next(iter(mesh.states()))}).status_code == 200
+        refusals = mesh.http.get("/ready"), mesh.http.post("/v1/completions", json={"prompt": "a"})
+        assert {(r.status_code, r.json()["error"]["code"]) for r in refusals} == {(503, "shutting_down")}
+        with pytest.raises(daybreak.UnavailableError, match="shutting down"):
+            next(stream)
+        assert time.monotonic() - start >= 1
+        until(mesh.gateway.done)
 
 
 def test_status_lists_every_service(mesh):

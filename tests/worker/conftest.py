@@ -15,7 +15,7 @@ from PIL import Image as Picture
 import decode_svc.service
 import prefill_svc.service
 import vision_svc.service
-from daybreak.v1.admin_pb2 import StatusRequest
+from daybreak.v1.admin_pb2 import DrainRequest, StatusRequest
 from daybreak.v1.admin_pb2_grpc import AdminStub
 from daybreak.v1.decode_pb2 import DecodeRequest
 from daybreak.v1.decode_pb2_grpc import DecodeStub
@@ -132,6 +132,13 @@ class Service:
     task: asyncio.Task
     runner: object = None
 
+    async def drain(self):
+        await AdminStub(self.channel).Drain(DrainRequest(id=self.id))
+
+    @property
+    def has_failed(self):
+        return not self.task.cancelled() and self.task.exception()
+
     async def status(self):
         return await AdminStub(self.channel).Status(StatusRequest())
 
@@ -238,7 +245,7 @@ async def mesh(redis_url):
     async with join(Settings(redis=redis_url), "gateway") as node:
         mesh = Mesh(node, redis_url)
         yield mesh
-        alive = [service for service in mesh.services if not service.task.cancelled()]
+        alive = [service for service in mesh.services if not service.task.done() or service.has_failed]
         try:
             for service in alive:
                 await service.idle()
