@@ -88,7 +88,7 @@ class Gateway:
         try:
             async with asyncio.timeout(None) as patience:
                 with contextlib.ExitStack() as stack:
-                    with self._admission.entering(order.tenant, request.priority):
+                    with self._admission.entering(order.tenant, request.priority, order.size):
                         generation = await self._prepare(request, order, patience, stack)
                     self._running.add(generation)
                     stack.callback(self._running.remove, generation)

@@ -29,6 +29,7 @@ class Order:
     """What a front knows of a request besides its fields."""
 
     tenant: Tenant
+    size: int  # In bytes, as it came.
     timeout: float | None = None
     # Of a resumable request. If it is being resumed, `position` is what the client has.
     journal: Journal | None = None
@@ -69,7 +70,11 @@ class Generation:
         # By index, for the choices that are unfinished.
         self._tickets = {
             index: Ticket(
-                order.tenant, request.priority, partial(self._run, index), partial(self._yield, index)
+                order.tenant,
+                request.priority,
+                partial(self._run, index),
+                partial(self._yield, index),
+                order.size // len(choices),
             )
             for index in range(len(choices))
             if index not in self.position.finished

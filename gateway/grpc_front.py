@@ -95,7 +95,9 @@ class _Inference(InferenceServicer):
             journal = None
             if request.resumable:
                 journal = self._gateway.journals.begin(tenant.name, FORM, request.SerializeToString())
-            await self._answer(request, Order(tenant, context.time_remaining(), journal), context)
+            await self._answer(
+                request, Order(tenant, request.ByteSize(), context.time_remaining(), journal), context
+            )
 
     async def Resume(self, request: ResumeRequest, context: Context) -> None:  # type: ignore[override]
         async with self._serving(context) as tenant:
@@ -103,7 +105,7 @@ class _Inference(InferenceServicer):
             if journal.head.form != FORM:
                 raise NotFoundError("That stream began over REST. Resume it there.", code="stream_not_found")
             position = Position(list(request.offsets), set(request.finished))
-            order = Order(tenant, context.time_remaining(), journal, position)
+            order = Order(tenant, len(journal.head.body), context.time_remaining(), journal, position)
             await self._answer(GenerateRequest.FromString(journal.head.body), order, context)
 
     @contextlib.asynccontextmanager

@@ -13,7 +13,7 @@ from families.registry import open_model
 from gateway.core import Gateway
 from gateway.grpc_front import GrpcFront
 from gateway.rest.app import create_app
-from mesh.addresses import check_port, is_loopback
+from mesh.addresses import check_port, is_loopback, join_address
 from mesh.departure import Departure
 from mesh.node import join
 from mesh.rpc import bind
@@ -46,6 +46,8 @@ async def serve(settings: Settings, departure: Departure | None = None) -> None:
         watchers = [asyncio.create_task(work) for work in works]
         try:
             await node.start(model=gateway.model.name, max_model_len=gateway.model.max_model_len)
+            rest, grpc = (join_address(settings.host, port) for port in (settings.port, settings.grpc_port))
+            logger.info("Serving REST at %s and gRPC at %s.", rest, grpc)
             ended, _ = await asyncio.wait([serving, *watchers], return_when=asyncio.FIRST_COMPLETED)
             ended.pop().result()
         finally:

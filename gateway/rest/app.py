@@ -2,6 +2,7 @@
 
 import asyncio
 import time
+from collections import Counter
 from collections.abc import Callable
 from typing import TypeVar
 
@@ -14,7 +15,7 @@ from starlette.requests import ClientDisconnect
 from daybreak.v1.admin_pb2 import DrainRequest
 from daybreak.v1.admin_pb2_grpc import AdminStub
 from gateway.core import Gateway
-from gateway.errors import EXPECTED_ERRORS, NotFoundError, UnavailableError, quoted
+from gateway.errors import EXPECTED_ERRORS, NotFoundError, OverloadedError, UnavailableError, quoted
 from gateway.generation import Order
 from gateway.positions import Position
 from gateway.request import MAX_REQUEST_BYTES, check_token_ids
@@ -40,6 +41,8 @@ from mesh.addresses import is_loopback
 
 # Larger bodies are read off the event loop.
 INLINE_BYTES = 65_536
+# Of one tenant's bodies, how many bytes may be arriving at once. Only a large one is refused for that.
+UPLOAD_BYTES = 2**30
 # By the name under which a journal knows them: how a request is read, and how it is answered.
 FORMS: dict[str, tuple[type[GenerationBody], type[ReplyFormat]]] = {
     "chat": (ChatBody, ChatReply),
@@ -52,6 +55,7 @@ T = TypeVar("T")
 
 def create_app(gateway: Gateway) -> FastAPI:
     app = FastAPI(title="Daybreak", openapi_url=None)
+    app.state.uploads = Counter()
 
     async def check_key(request: Request) -> None:
         caller = gateway.keyring.identify(request.headers.get("authorization", "").encode("latin-1"))
@@ -136,7 +140,7 @@ def _inference_routes(gateway: Gateway) -> APIRouter:
         body, converted = await _parse(data, kind, kind.to_request)
         journal = gateway.journals.begin(tenant.name, form, data) if body.resumable else None
         return GenerationResponse(
-            gateway, body, converted, Order(tenant, body.timeout, journal), reply_format
+            gateway, body, converted, Order(tenant, len(data), body.timeout, journal), reply_format
         )
 
     @routes.post("/v1/chat/completions")
@@ -156,7 +160,7 @@ def _inference_routes(gateway: Gateway) -> APIRouter:
             raise NotFoundError("That stream began over gRPC. Resume it there.", code="stream_not_found")
         kind, reply_format = FORMS[journal.head.form]
         body, converted = await _parse(journal.head.body, kind, kind.to_request)
-        order = Order(tenant, body.timeout, journal, position)
+        order = Order(tenant, len(journal.head.body), body.timeout, journal, position)
         return GenerationResponse(gateway, body, converted, order, reply_format)
 
     @routes.get("/v1/models")
@@ -203,14 +207,21 @@ async def _read_body(request: Request) -> bytes:
     )
     if int(request.headers.get("content-length", 0)) > MAX_REQUEST_BYTES:
         raise too_large
-    body = bytearray()
+    body, uploads, tenant = bytearray(), request.app.state.uploads, request.state.caller.tenant.name
     try:
         async for piece in request.stream():
             body += piece
+            uploads[tenant] += len(piece)
+            if len(body) > INLINE_BYTES and uploads[tenant] > UPLOAD_BYTES:
+                raise OverloadedError(
+                    "Too many large bodies are arriving. Try again in 1 s.", "overloaded", 1
+                )
             if len(body) > MAX_REQUEST_BYTES:
                 raise too_large
     except ClientDisconnect:
         raise HTTPException(400, "The body was cut short.") from None
+    finally:
+        uploads[tenant] -= len(body)
     return bytes(body)
 
 

@@ -20,6 +20,8 @@ from families.images import image_layout
 from families.registry import open_model
 from mesh.logs import configure_logging
 from tests.toy_runner import ToyRunner
+from vision_svc import service as vision
+from worker.serving import load_model
 
 REPLY_TOKENS_BEFORE_A_FAULT = 20
 # A worker dies when it computes a prompt that begins with these.
@@ -55,7 +57,7 @@ def load_tower(is_toy, folder, settings):
         layout = image_layout(model)
         encoder = ToyEncoder((layout.tokens_per_tile, model.architecture.hidden_size))
     else:
-        model, layout, encoder = importlib.import_module("vision_svc.service").load_tower(settings)
+        model, layout, encoder = vision.load_tower(settings)
     encode = encoder.encode
 
     def watched_encode(pixels):
@@ -70,7 +72,7 @@ def load_runner(role, is_toy, step_seconds, folder, settings):
     if is_toy:
         model, runner = open_model(settings), ToyRunner(pool_tokens=1 << 16, num_slots=64)
     else:
-        model, runner = importlib.import_module("worker.worker").load_model(settings)
+        model, runner = load_model(settings)
     run, read_block = runner.run, runner.read_block
 
     def watched_run(chunks):

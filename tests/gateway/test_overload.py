@@ -116,6 +116,20 @@ def test_nesting_is_measured_outside_strings(depth, text, encoding):
             nesting.check_nesting(data)
 
 
+def test_unfinished_uploads_are_bounded(mesh, monkeypatch):
+    def status(padding):
+        return mesh.http.post("/tokenize", content='{"prompt": "a"}' + " " * padding).status_code
+
+    monkeypatch.setattr("gateway.rest.app.UPLOAD_BYTES", 300_000)
+    with socket.create_connection(("127.0.0.1", mesh.settings.port)) as connection:
+        connection.sendall(
+            b"POST /tokenize HTTP/1.1\r\nHost: x\r\nContent-Length: 999999\r\n\r\n" + bytes(250_000)
+        )
+        assert status(0) == 200
+        until(lambda: status(100_000) == 429)
+    until(lambda: status(100_000) == 200)
+
+
 def test_a_body_of_countless_arrays_is_refused_unparsed(mesh):
     response = mesh.http.post("/v1/completions", content=b'{"prompt": [' + b"[]," * 2**20 + b"not JSON")
     assert "more than 1,048,576 arrays" in response.json()["error"]["message"]
