@@ -1,1 +1,6 @@
 """Internal: scheduler, pages, runner and models. No network."""
+
+import os
+
+# An installed torch_npu would load with torch, and without CANN end the process before anyone could explain.
+os.environ.setdefault("TORCH_DEVICE_BACKEND_AUTOLOAD", "0")

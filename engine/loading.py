@@ -8,6 +8,7 @@ from dataclasses import dataclass
 import torch
 
 from engine.backends import Backend, open_backend
+from engine.backends.probe import check_operators
 from engine.capacity import check_memory_settings
 from engine.models import MODELS
 from engine.models.base import LanguageModel
@@ -53,11 +54,12 @@ def load_model(settings: Settings, model: Model, part: Part, place: Place | None
 
     checkpoint = Checkpoint(fetch_weights(settings.model))
     check_tensors(checkpoint, [parameter for _, parameter in scope.declared], network.unused_tensors)
+    check_operators(ops, numerics, model, part, scope.parameters(part))
     if place:
         scope = Scope(ops, place(scope, network.depth))
         network = MODELS[model.family](scope, model.architecture)
     loader = WeightLoader(checkpoint, WeightCache(settings.cache_dir), ops, numerics)
-    loader.load([parameter for owner, parameter in scope.declared if owner == part], f"the {part} weights")
+    loader.load(scope.parameters(part), f"the {part} weights")
 
     scheme = (
         numerics.scheme if settings.quantization else f"{numerics.scheme} (the default; see --quantization)"

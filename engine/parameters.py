@@ -118,6 +118,9 @@ class Scope:
         layers = self.placement.layers
         return self.placement.is_last if self.depth is None or layers is None else self.depth in layers
 
+    def parameters(self, part: Part) -> list[Parameter]:
+        return [parameter for owner, parameter in self.declared if owner == part]
+
     def share(self, division: Division) -> range:
         self.divisions[division] = None
         index, ranks = self.placement.place(division.among)

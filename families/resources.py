@@ -21,7 +21,8 @@ def check_resources(settings: Settings, model: Model) -> None:
     stored, to_download = weight_bytes(settings.model)
     packed = _packed_bytes(settings, model, stored) // settings.nnodes
     # A vision service loads only the tower, and an accelerator's memory is known only to torch.
-    if settings.role != "vision" and _runs_on_cpu(settings) and packed > (memory := memory_limit()):
+    runs_on_cpu = settings.device in ("auto", "cpu")
+    if settings.role != "vision" and runs_on_cpu and packed > (memory := memory_limit()):
         raise SetupError(
             f"The weights of {model.name} need at least {_size(packed)} of memory, and this host has "
             f"{_size(memory)}. Choose a smaller model or a smaller --quantization (w4a16 is the smallest)."
@@ -58,12 +59,6 @@ def _packed_bytes(settings: Settings, model: Model, stored: int) -> int:
     )
     float_bytes = 4 if settings.dtype == "float32" else 2
     return int(parameters * BYTES_PER_PARAMETER.get(settings.quantization or "w8a8", float_bytes))
-
-
-def _runs_on_cpu(settings: Settings) -> bool:
-    if settings.device == "auto":
-        return not any(map(os.path.exists, ACCELERATOR_NODES))
-    return settings.device == "cpu"
 
 
 def _size(count: int) -> str:
