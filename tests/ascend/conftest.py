@@ -12,7 +12,7 @@ def npu():
 @pytest.fixture
 def no_probe(monkeypatch):
     """The probe has its own test. Here it would take time, and add its calls to the model's."""
-    monkeypatch.setattr("engine.loading.check_operators", lambda *_: None, raising=False)
+    monkeypatch.setattr("engine.loading.check_operators", lambda *_: None)
 
 
 @pytest.fixture
