@@ -30,6 +30,7 @@ SOME_FAULTS = [
     ("prefill", "kill", "hand-over"),
     ("decode", "kill", "decode"),
     ("decode", "freeze", "decode"),
+    ("decode", "drain", "decode"),
     ("gateway", "kill", "decode"),
     ("redis", "kill", "prefill"),
 ]
@@ -59,7 +60,8 @@ async def survive(cluster, faults):
 
 
 async def test_some_faults(checkpoint, tmp_path):
-    async with Cluster(checkpoint("idefics3"), tmp_path, SPARES, toy=True, **SMALL) as cluster:
+    roles = SPARES | {"prefill": 1}  # Decode is its spare.
+    async with Cluster(checkpoint("idefics3"), tmp_path, roles, toy=True, **SMALL) as cluster:
         await survive(cluster, SOME_FAULTS)
 
 
@@ -72,6 +74,7 @@ async def test_every_fault_on_a_hybrid_model_that_sees(checkpoint, tmp_path):
         await survive(cluster, faults)
 
 
+@pytest.mark.long
 async def test_a_drain_moves_state_and_a_request_that_kills_workers_is_set_aside(checkpoint, tmp_path):
     async def tokens(client, seed, count):
         prompt = random.Random(seed).choices(range(8, 250), k=100)
