@@ -13,7 +13,6 @@ from mesh.settings import Settings
 
 # Lower bounds, so that only a model that cannot fit is refused.
 BYTES_PER_PARAMETER = {"w8a8": 1.0, "w4a16": 0.5, "w4a8": 0.5}
-ACCELERATOR_NODES = ("/dev/nvidiactl", "/dev/davinci_manager")
 CGROUP_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 
 

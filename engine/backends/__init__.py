@@ -7,7 +7,6 @@ import torch
 
 from engine.backends.reference import Backend
 from engine.backends.triton.device import find_gpu, is_interpreted, open_triton
-from families.resources import ACCELERATOR_NODES
 from mesh.errors import SetupError
 from mesh.settings import BackendName, Settings
 
@@ -16,6 +15,7 @@ __all__ = ["Backend", "open_backend"]
 log = logging.getLogger(__name__)
 
 FASTEST: dict[str, BackendName] = {"auto": "cpu", "cpu": "cpu", "cuda": "triton", "npu": "ascend"}
+ACCELERATOR_NODES = ("/dev/nvidiactl", "/dev/davinci_manager")
 
 
 def open_backend(settings: Settings) -> Backend:
