@@ -152,6 +152,8 @@ class Launcher:
         except SetupError:
             return False
         ready = {service["pid"] for service in status["services"] if service["state"] == "ready"}
+        # A worker's replicas share its process.
+        ready -= {service["pid"] for service in status["services"] if service["state"] == "starting"}
         return all(child.pid in ready for child in self._children)
 
     def _announce(self) -> None:

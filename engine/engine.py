@@ -224,7 +224,7 @@ class Engine:
             self.scheduler.note_progress(sequence)
         if update.finish_reason:
             self.abort(sequence)
-        elif sequence.park and update.token_ids:
+        elif sequence.park and update.token_ids and not chunk.guesses:  # A drain may find them in flight.
             update.parked = True
             self.scheduler.move(sequence, Stage.PARKED)
         return update

@@ -33,6 +33,7 @@ class ModelRunner:
         self._network = Stage(loaded.network, loaded.ops, loaded.placement)
         self._ops, self._eager, turns = loaded.ops, settings.enforce_eager, loaded.placement.context.size
         ops, layout, dtype = loaded.ops, loaded.state.layout, loaded.numerics.kv_dtype
+        self._samples = loaded.placement.samples
         self.fingerprint = loaded.fingerprint
         self.device, self.backend = str(ops.device), ops.name
         self.page_tokens = ops.page_tokens * turns  # Each of that many ranks holds a part.
@@ -62,7 +63,7 @@ class ModelRunner:
         page_bytes = ops.page_tokens * token_bytes(layout, dtype)
         capacity = plan_capacity(settings, memory, page_bytes, self.snapshot_bytes, longest)
         allocate(
-            addressable_pages(capacity.pages, layout, self.page_tokens, ops.largest_state), capacity.slots
+            addressable_pages(capacity.pages, layout, ops.page_tokens, ops.largest_state), capacity.slots
         )
 
     @property
@@ -85,7 +86,7 @@ class ModelRunner:
         if rows == drawn == len(wanted) and is_common and images is None and not self._eager:
             padding = self._padding(rows) if self._ops.pads_steps and rows == len(chunks) else []
             self._inputs.fill([*chunks, *padding])
-            return iter(self._decode(rows + len(padding), len(chunks) + len(padding))[:rows].cpu().numpy())
+            return self._fetch(self._decode(rows + len(padding), len(chunks) + len(padding))[:rows])
         self._inputs.fill(chunks)
         hidden = self._network.forward(self._inputs.batch(rows, len(chunks), images))
         if self._ops.accelerator:  # Once the step returns, other threads may copy its blocks.
@@ -131,7 +132,13 @@ class ModelRunner:
             indices = torch.tensor(
                 rows[first : first + LOGIT_ROWS], dtype=torch.int32, device=self._ops.device
             )
-            yield from self._network.logits(self._ops.take_rows(hidden, indices)).cpu().numpy()
+            yield from self._fetch(self._network.logits(self._ops.take_rows(hidden, indices)))
+
+    def _fetch(self, logits: Tensor) -> Iterator[Logits]:
+        """Wait for the device. Of several ranks, only the one that samples gets the rows."""
+        if not self._samples and self._ops.accelerator:
+            self._ops.accelerator.synchronize()
+        return iter(logits.cpu().numpy() if self._samples else ())
 
     def read_block(self, page: int, block: int, tokens: int) -> bytes:
         return self._pools.read_block(page, block, tokens)

@@ -3,6 +3,7 @@
 import hashlib
 import json
 import socket
+import struct
 import threading
 from multiprocessing import AuthenticationError
 from multiprocessing.connection import Connection, answer_challenge, deliver_challenge
@@ -17,6 +18,7 @@ LinkError = (OSError, EOFError, AuthenticationError)
 VERSION = 1
 PING_SECONDS = 1.0
 SILENCE_SECONDS = 10.0  # After this, the other side counts as frozen or cut off.
+SILENCE_WHILE_LOADING_SECONDS = 120.0  # A library that starts may hold a rank's interpreter.
 
 
 class Link:
@@ -25,21 +27,20 @@ class Link:
     def __init__(self, connected: socket.socket, token: str, *, is_worker: bool) -> None:
         connected.settimeout(None)
         connected.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        # A message that stops half-way raises BlockingIOError.
+        connected.setsockopt(
+            socket.SOL_SOCKET, socket.SO_RCVTIMEO, struct.pack("ll", int(SILENCE_SECONDS), 0)
+        )
         self.local_host: str = connected.getsockname()[0]
         self._socket, self._sending = connected, threading.Lock()
         self._connection = Connection(connected.dup().detach())
         key = hashlib.sha256(f"ranks {token}".encode()).digest()
-        deadline = threading.Timer(SILENCE_SECONDS, self.close)
-        deadline.daemon = True
-        deadline.start()
         try:
             for step in (deliver_challenge, answer_challenge)[:: 1 if is_worker else -1]:
                 step(self._connection, key)
         except BaseException:
             self.close()
             raise
-        finally:
-            deadline.cancel()
 
     def send(self, message: Message | bytes) -> None:
         data = message if isinstance(message, bytes) else encode(message)
@@ -49,6 +50,10 @@ class Link:
     def receive(self, seconds: float | None = None) -> Message | None:
         """None if nothing comes in time."""
         return decode(self._connection.recv_bytes()) if self._connection.poll(seconds) else None
+
+    def has_news(self) -> bool:
+        """Whether a message has come, or the other side has gone."""
+        return self._connection.poll()
 
     def close(self) -> None:
         """Wakes the threads that are sending or receiving."""

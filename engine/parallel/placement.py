@@ -32,6 +32,10 @@ class Placement:
     def is_last(self) -> bool:
         return self.stages.index == self.stages.size - 1
 
+    @property
+    def samples(self) -> bool:
+        return self.is_last and self.tensor.index == 0
+
     def place(self, among: Among) -> tuple[int, int]:
         """This rank's number, and how many there are."""
         index, size = self.tensor.index, self.tensor.size

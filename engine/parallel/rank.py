@@ -18,7 +18,7 @@ from typing import TYPE_CHECKING, NoReturn
 from pydantic import TypeAdapter
 
 from engine.parallel.grid import Grid
-from engine.parallel.link import SILENCE_SECONDS, Link, LinkError, Message
+from engine.parallel.link import SILENCE_SECONDS, SILENCE_WHILE_LOADING_SECONDS, Link, LinkError, Message
 from engine.parallel.terms import terms_of
 from mesh.errors import SetupError
 from mesh.logs import configure_logging
@@ -64,7 +64,9 @@ class Rank:
 
     def _listen(self) -> None:
         """Reads and pings do not wait for steps. A read does wait for the writes that came before it."""
-        while message := self._link.receive(SILENCE_SECONDS if self._shard else None):
+        patience = None  # The worker says nothing until every host has come.
+        while message := self._link.receive(patience):
+            patience = SILENCE_SECONDS if self._shard else SILENCE_WHILE_LOADING_SECONDS
             if message["do"] == "ping":
                 self._reply(message, {})
             elif message["do"] == "stop":

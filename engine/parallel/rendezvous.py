@@ -20,25 +20,27 @@ from mesh.errors import SetupError
 from mesh.settings import Settings
 
 LIBRARIES = {"cpu": "gloo", "cuda": "nccl", "npu": "hccl"}
-# A peer may be packing weights for hours. It is the worker that notices a dead or frozen rank.
-PATIENCE = timedelta(days=7)
+# The worker notices a dead or frozen rank. This is for a network that fails only the collectives.
+PATIENCE = timedelta(minutes=10)
+LOADING_PATIENCE = timedelta(days=7)
 
 NewGroup = Callable[[list[int]], dist.ProcessGroup]
 
 
 def claim_device(settings: Settings, ranks: range, rank: int) -> None:
     """A host's ranks take its visible devices in order. A back end explains a missing package or device."""
-    if settings.device == "npu":
+    device = {"triton": "cuda", "ascend": "npu"}.get(settings.backend or "", settings.device)
+    if device == "npu":
         try:
             import_module("torch_npu")
         except Exception:
             return
-    runtime = getattr(torch, settings.device, None) if settings.device in ("cuda", "npu") else None
+    runtime = getattr(torch, device, None) if device in ("cuda", "npu") else None
     if runtime is None or not runtime.is_available():
         return
     if runtime.device_count() < len(ranks):
         raise SetupError(
-            f"This host is to hold {len(ranks)} ranks, and --device {settings.device} shows "
+            f"This host is to hold {len(ranks)} ranks, and --device {device} shows "
             f"{runtime.device_count()} devices. Lower the parallel sizes, or add hosts with --nnodes."
         )
     runtime.set_device(rank - ranks.start)
@@ -65,6 +67,12 @@ def join(grid: Grid, rank: int, store: TCPStore, device: torch.device) -> NewGro
         LIBRARIES[device.type], store=store, rank=rank, world_size=grid.size, timeout=PATIENCE
     )
     return partial(dist.new_group, timeout=PATIENCE)
+
+
+def await_loading(store: TCPStore, grid: Grid, rank: int) -> None:
+    """Another host may pack its weights for hours, which no collective would wait for."""
+    store.set(f"loaded/{rank}", "")
+    store.wait([f"loaded/{other}" for other in range(grid.size)], LOADING_PATIENCE)
 
 
 def place(

@@ -1,5 +1,6 @@
 """A rank's share of the model and its state."""
 
+import logging
 import socket
 from dataclasses import replace
 
@@ -20,6 +21,8 @@ from engine.runner import ModelRunner
 from families.registry import open_model
 from mesh.settings import Settings
 
+log = logging.getLogger(__name__)
+
 
 class Shard:
     def __init__(
@@ -30,17 +33,23 @@ class Shard:
         def place(whole: Scope, depth: int) -> Placement:
             check_widths(grid, whole.divisions, depth)
             rendezvous.use_interface_of(host)
-            store = rendezvous.open_store(settings.master_addr, store_port, grid.size, listener)
+            if grid.nodes > 1:
+                log.info(
+                    "Meeting the other ranks at %s:%d, and then on other free ports",
+                    settings.master_addr,
+                    store_port,
+                )
+            store = self._store = rendezvous.open_store(settings.master_addr, store_port, grid.size, listener)
             new_group = rendezvous.join(grid, rank, store, whole.ops.device)
             return rendezvous.place(grid, rank, new_group, whole.ops.device, depth, self._waiting)
 
         rendezvous.claim_device(settings, grid.ranks_on(settings.node_rank), rank)
         self._model = open_model(settings)
         self._loaded = load_model(settings, self._model, "text", place)
+        rendezvous.await_loading(self._store, grid, rank)
         # How many rows an exchange brings is known only when it runs.
         eager = settings.enforce_eager or grid.exchanges
         self.runner = ModelRunner(self._loaded, replace(settings, enforce_eager=eager), self._model)
-        self._samples = self._loaded.placement.is_last and self._loaded.placement.tensor.index == 0
 
     @property
     def waited(self) -> float:
@@ -59,7 +68,7 @@ class Shard:
 
     def step(self, messages: list[Message]) -> list[Message]:
         chunks = list(map(read_chunk, messages))
-        if self._samples:
+        if self._loaded.placement.samples:
             return list(map(write_result, self.runner.run(chunks)))
         for _ in self.runner.logits(chunks):  # The sampler needs this rank's share of each row.
             pass

@@ -35,9 +35,9 @@ def write_chunk(chunk: Chunk, *, embeds: bool, samples: bool) -> Message:
     if samples and chunk.sample and params.repetition_penalty != 1:
         first = 0
     images = []
-    for image in chunk.images if embeds else ():
+    for image in chunk.images:  # Every stage learns of them, so that all record the same steps.
         inside = slice(*np.searchsorted(image.positions, [chunk.start, chunk.end]))
-        images.append([image.positions[inside], image.rows[inside]])
+        images.append([image.positions[inside], image.rows[inside, : None if embeds else 0]])
     sampling = {"logit_bias": list(params.logit_bias.items()), "stop_token_ids": list(params.stop_token_ids)}
     return vars(chunk) | {
         "tokens": [first, chunk.tokens[first : chunk.end + 1]],

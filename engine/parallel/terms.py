@@ -12,6 +12,7 @@ _SHARED = (
     "enable_expert_parallel",
     "nnodes",
     "device",
+    "backend",
     "max_model_len",
     "max_num_seqs",
     "max_num_batched_tokens",

@@ -12,7 +12,14 @@ from concurrent.futures import Future
 from itertools import count
 
 from engine.parallel.grid import Grid
-from engine.parallel.link import PING_SECONDS, SILENCE_SECONDS, Link, LinkError, Message
+from engine.parallel.link import (
+    PING_SECONDS,
+    SILENCE_SECONDS,
+    SILENCE_WHILE_LOADING_SECONDS,
+    Link,
+    LinkError,
+    Message,
+)
 from engine.parallel.processes import RankProcesses
 from engine.parallel.terms import disagreement, terms_of
 from engine.step import RunnerLost
@@ -101,6 +108,8 @@ class World:
                 raise SetupError(f"Rank {ended} ended before it could start. See the log above.")
             with contextlib.suppress(TimeoutError):
                 threading.Thread(target=greet, args=[listener.accept()[0]], daemon=True).start()
+            # A rank says nothing more until all are here, so news can only be of its end.
+            self._links = {rank: link for rank, link in self._links.items() if not link.has_news()}
             while not greetings.empty():
                 link, greeting = greetings.get()
                 rank, fault = greeting["rank"], disagreement(terms, greeting["terms"])
@@ -119,8 +128,9 @@ class World:
         # A ping can be stuck behind a long message to a frozen rank, so it has a thread of its own.
         threading.Thread(target=self._ping, args=[rank], daemon=True).start()
         try:
-            # While ranks load, a library may hold a rank's interpreter for longer.
-            while time.monotonic() - heard < SILENCE_SECONDS * (1 if self.facts else 12):
+            while time.monotonic() - heard < (
+                SILENCE_SECONDS if self.facts else SILENCE_WHILE_LOADING_SECONDS
+            ):
                 if (message := link.receive(PING_SECONDS)) is None:
                     continue
                 if "failure" in message:
@@ -131,6 +141,8 @@ class World:
                     future = self._asked.pop(message["id"], None)
                 if future:
                     future.set_result(message)
+        except BlockingIOError:
+            pass  # The silence came in the middle of a message.
         except LinkError:
             reason = (
                 f"Rank {rank} has ended. If nobody killed it, its host ran out of memory, or see its log."

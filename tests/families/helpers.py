@@ -8,6 +8,7 @@ from families.chat import Chat
 from families.description import Architecture, Model
 from families.state import StateLayout
 from gateway.rest.bodies import ChatMessage
+from tests.checkpoints.kimi import MEDIA
 
 KIMI_CONTROLS = [
     "[BOS]", "[EOS]", "<|end_of_msg|>", "<|open|>", "<|close|>", "<|sep|>",
@@ -19,15 +20,6 @@ WORDS = [
     "3.5", "é", "e\u0301", "日本語", "かな", "한글", "мир", "🙂", "<|", "|>", "message",
     "role", '="', '"', '">', "user", "think", "{}", "...",
 ]  # fmt: skip
-KIMI_IMAGES = {
-    "patch_size": 14, "merge_kernel_size": 2, "in_patch_limit": 1024, "patch_limit_on_one_side": 64,
-    "image_mean": [0.5] * 3, "image_std": [0.5] * 3, "fixed_output_tokens": None,
-    "transparent_bg_fill_stage": "after_resize",
-    "transparent_bg_config": {
-        "pattern": "chessboard", "chessboard_square_size": 8, "chessboard_square_on_top_left": True,
-        "chessboard_white_value": 255, "chessboard_gray_value": 180,
-    },
-}  # fmt: skip
 RANKS = 700
 
 
@@ -63,7 +55,7 @@ def write_tiktoken(folder):
 
 def kimi_model(folder, **image_settings):
     write_tiktoken(folder)
-    settings = {"media_proc_cfg": KIMI_IMAGES | image_settings}
+    settings = {"media_proc_cfg": MEDIA | image_settings}
     (folder / "preprocessor_config.json").write_text(json.dumps(settings))
     vision = {"patch_size": 14, "merge_kernel_size": [2, 2]}
     placeholder = RANKS + KIMI_CONTROLS.index("<|media_pad|>")

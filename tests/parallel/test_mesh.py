@@ -1,13 +1,17 @@
 """Workers of different widths in one mesh, and one worker on two hosts."""
 
+import base64
 import contextlib
+import io
 import json
 import os
 import shutil
 import signal
+from concurrent.futures import ThreadPoolExecutor
 
 import httpx
 import pytest
+from PIL import Image
 
 from mesh.addresses import check_port
 from tests.e2e.processes import COMMAND, Mesh, Server, alive, daybreak, eventually
@@ -97,3 +101,26 @@ def test_one_worker_spans_two_hosts(kimi, expected, inside):  # noqa: F811
             assert second.process.wait(5) == 1
             assert not alive([other])
             assert "Traceback" not in first.output + second.output
+
+
+def test_a_pipeline_takes_images_and_guesses(checkpoint, tmp_path):
+    Image.effect_noise((200, 200), 50).convert("RGB").save(file := io.BytesIO(), "PNG")
+    image = {"url": "data:image/png;base64," + base64.b64encode(file.getvalue()).decode()}
+    content = [{"type": "text", "text": "a b c " * 40}, {"type": "image_url", "image_url": image}]
+    body = {"messages": [{"role": "user", "content": content}], "ignore_eos": True, "return_token_ids": True}
+    guessing = ("--speculative-config", '{"method": "ngram", "prompt_lookup_min": 1}')
+    replies = []
+    for own in ((), (*flags("pp2"), *guessing)):
+        with Mesh(checkpoint("idefics3"), "--cache-dir", tmp_path, *EXACT, "--prefill", 0, *own) as mesh:
+            replies.append(mesh.http.post("/v1/chat/completions", json=body | GREEDY).json()["choices"])
+            assert bool(mesh.total("guessed_tokens")) == bool(own)
+    assert replies[0] == replies[1]
+
+
+def test_replicas_drain_together_and_their_streams_go_on(kimi, expected):
+    with Mesh(*kimi, "--prefill", 0, *flags("dp2 ep")) as mesh, ThreadPoolExecutor() as threads:
+        streams = [threads.submit(mesh.complete, PROMPT, **GREEDY) for _ in range(4)]
+        eventually(lambda: mesh.total("decoded_tokens"))
+        assert daybreak("drain", mesh.services("decode")[0]["id"], "--url", mesh.url).returncode == 0
+        assert [stream.result()["choices"] for stream in streams] == [[expected]] * 4
+        assert "Traceback" not in mesh.output

@@ -2,18 +2,22 @@
 
 import random
 
+import numpy as np
 import pytest
 
 from engine.engine import Engine, Reply
 from engine.sequence import Request
 from engine.step import SamplingParams
+from mesh.settings import Speculation
 from tests.toy_runner import VOCAB, ToyRunner, expected_reply
 
 
-def pipeline(depth, **options):
+def pipeline(depth, speculation=None, **options):
     runner = ToyRunner(**options)
     runner.depth = depth
-    return Engine(runner, max_model_len=999, max_num_seqs=8, max_num_batched_tokens=64)
+    return Engine(
+        runner, max_model_len=999, max_num_seqs=8, max_num_batched_tokens=64, speculation=speculation
+    )
 
 
 def test_replies_are_shared_among_as_many_steps_as_there_are_stages():
@@ -45,3 +49,19 @@ def test_preemptions_and_cancels_in_flight_change_no_other_reply(seed):
         length = len(reply.token_ids) if sequence in cancelled else 70
         assert reply.token_ids == expected_reply(prompt, 70, slots=slots)[:length]
     assert engine.scheduler.preemptions > 0
+
+
+@pytest.mark.parametrize("right", [True, False])
+def test_a_drain_that_finds_guesses_in_flight_parks_with_one_token(right, monkeypatch):
+    whole = [1, 2, *expected_reply([1, 2], 50, slots=6)]
+    monkeypatch.setattr(
+        "engine.engine.guess", lambda tokens, _, most: np.array(whole[len(tokens) :][:most]) * right
+    )
+    engine = pipeline(2, Speculation(4, 1, 3), num_slots=6)
+    engine.add(sequence := engine.prepare(Request([1, 2], SamplingParams(40))))
+    while not (sequence.in_flight and sequence.in_flight.guesses):
+        engine.step()
+    sequence.park = True
+    (last,) = (update for _ in range(9) for update in engine.step() if update.parked)
+    assert (len(last.token_ids), sequence.computed) == (1, sequence.length - 1)
+    assert sequence.tokens.tolist() == whole[: sequence.length]

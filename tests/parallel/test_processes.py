@@ -94,6 +94,11 @@ def test_granite_gives_one_workers_tokens(granite_replies, kinds):
         replicas_of(settings_for(Path(folder, "unused"), kinds, model=GRANITE)) as replicas,
     ):
         check_replies(replicas, granite_replies, 16)
+        # In float32 the model packs to 5,540 MB. A replica has all but its experts, which are 4,830.
+        share = {"dp2": 5540, "dp2 ep": 710 + 4830 / 2}.get(kinds, 5540 / replicas[0].ranks)
+        for rank in ranks_under(psutil.Process()):
+            mapped = sum(area.rss for area in rank.memory_maps() if area.path.endswith(".pack"))
+            assert mapped / 1e6 == pytest.approx(share, rel=0.05)
 
 
 def ranks_under(process):
@@ -121,7 +126,7 @@ def test_a_worker_whose_rank_dies_is_replaced_and_its_stream_goes_on(checkpoint,
         def ask():
             return mesh.complete([1, 2, 3], max_tokens=300, seed=1)["choices"][0]["token_ids"]
 
-        eventually(lambda: [service["state"] for service in mesh.services("decode")] == ["ready"] * 2)
+        assert [service["state"] for service in mesh.services("decode")] == ["ready"] * 2
         expected, before = ask(), mesh.services("decode")
         assert all(service["communication_seconds"] > 0 for service in before if service["decoded_tokens"])
         ranks, stream = ranks_under(psutil.Process(mesh.process.pid)), threads.submit(ask)

@@ -39,7 +39,7 @@ def logits_of(runner, ends=ENDS, seed=0):
 
 
 def on_ranks(settings, work):
-    """The results of `work(runner, replica)` on the last rank of each replica."""
+    """The results of `work(runner, replica)` on the rank of each replica that samples."""
     grid, store, model = Grid.of(settings), dist.HashStore(), open_model(settings)
 
     def run(rank):
@@ -70,7 +70,7 @@ def on_ranks(settings, work):
 
     with ThreadPoolExecutor(grid.size) as threads:
         results = list(threads.map(run, range(grid.size)))
-    return [results[ranks[-1]] for ranks in grid.groups(lambda seat: seat.replica)]
+    return [results[ranks[-grid.tensor]] for ranks in grid.groups(lambda seat: seat.replica)]
 
 
 def alone(folder, **options):
@@ -111,15 +111,25 @@ def test_the_reference_spreads_a_context_too(checkpoint, family):
     torch.testing.assert_close(rows, logits_of(alone(checkpoint(family))), atol=2e-4, rtol=0)
 
 
+@pytest.mark.parametrize("family", ["granitemoe", "kimi_k31"])
+def test_ranks_that_share_a_context_hold_it_in_their_share_of_the_memory(checkpoint, family):
+    pool = {"kv_cache_memory_bytes": 4_000_000, "max_num_seqs": 1}
+    (tokens,) = on_ranks(
+        settings_for(checkpoint(family), "tp2 cp2", **pool), lambda r, _: r.num_pages * r.page_tokens
+    )
+    single = alone(checkpoint(family), **pool)
+    assert tokens >= 2 * single.num_pages * single.page_tokens
+
+
 @pytest.mark.parametrize("scheme", ["w8a8", "w4a16", "w4a8"])
 @pytest.mark.parametrize("kinds", ["tp4 cp2", "tp2 dp2 ep"])
 def test_at_one_width_the_bits_depend_on_neither_chunks_nor_replica(checkpoint, kinds, scheme):
     settings = settings_for(checkpoint("kimi_k3"), kinds, quantization=scheme)
 
     def work(runner, _):
-        first = logits_of(runner, [97, 98, 99, 100])[-1]
+        first = logits_of(runner, [97, 98, 99, 100])[-1:]
         runner.clear_slot(1)
-        return first, logits_of(runner, [3, 100])[-1]
+        return first + logits_of(runner, [3, 100])[-1:]
 
     first, *others = (row for rows in on_ranks(settings, work) for row in rows)
     assert all(torch.equal(first, other) for other in others)
