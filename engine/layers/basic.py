@@ -29,7 +29,7 @@ class Embedding:
 
 
 class RmsNorm:
-    """`reader` is the matrix that its result meets first."""
+    """`reader` is the largest matrix that its result meets, for which `of_sum` may quantize it."""
 
     def __init__(self, scope: Scope, size: int, eps: float, reader: Matrix | None = None) -> None:
         self.ops, self.eps, self.reader = scope.ops, eps, reader

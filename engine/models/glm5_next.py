@@ -28,8 +28,8 @@ class Block:
         self.query_norm = RmsNorm(scope / "attn.q_norm", self.head_size, spec.norm_eps)
         self.key_norm = RmsNorm(scope / "attn.k_norm", self.head_size, spec.norm_eps)
         self.output = Linear(scope / "attn.proj", hidden, hidden, spec.bias)
-        self.mlp_norm = RmsNorm(scope / "norm2", hidden, spec.norm_eps)
         self.mlp = GatedMlp(scope / "mlp", hidden, Mlp(spec.mlp_size, spec.gating), spec.bias)
+        self.mlp_norm = RmsNorm(scope / "norm2", hidden, spec.norm_eps, self.mlp.reader)
 
     def __call__(self, x: Tensor, angles: Tensor) -> Tensor:
         ops, size = self.ops, self.head_size
@@ -37,8 +37,8 @@ class Block:
         q, k = self.query_norm(q.unflatten(1, (-1, size))), self.key_norm(k.unflatten(1, (-1, size)))
         for part in (q, k):
             ops.rotate(part.unflatten(1, (-1, size)), angles)
-        x = ops.add(x, self.output(ops.full_attention(q, k, v, size, size**-0.5)))
-        return ops.add(x, self.mlp(self.mlp_norm(x)))
+        x, normed = self.mlp_norm.of_sum([x, self.output(ops.full_attention(q, k, v, size, size**-0.5))])
+        return ops.add(x, self.mlp(normed))
 
 
 class Tower:

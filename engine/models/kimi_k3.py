@@ -20,8 +20,8 @@ class Block:
         self.attention_norm = RmsNorm(scope / "norm0", hidden, spec.norm_eps)
         self.qkv = Linear(scope / "wqkv", hidden, 3 * width)
         self.output = Linear(scope / "wo", width, hidden)
-        self.mlp_norm = RmsNorm(scope / "norm1", hidden, spec.norm_eps)
         self.up = Linear(scope / "mlp.fc0", hidden, spec.mlp_size)
+        self.mlp_norm = RmsNorm(scope / "norm1", hidden, spec.norm_eps, self.up.weight)
         self.down = Linear(scope / "mlp.fc1", spec.mlp_size, hidden)
 
     def __call__(self, x: Tensor, angles: Tensor) -> Tensor:
@@ -29,8 +29,8 @@ class Block:
         q, k, v = self.qkv(self.attention_norm(x)).chunk(3, dim=1)
         for part in (q, k):
             ops.rotate(part.unflatten(1, (-1, size)), angles, neighbours=True)
-        x = ops.add(x, self.output(ops.full_attention(q, k, v, size, size**-0.5)))
-        return ops.add(x, self.down(ops.activate(self.up(self.mlp_norm(x)), "gelu_tanh")))
+        x, normed = self.mlp_norm.of_sum([x, self.output(ops.full_attention(q, k, v, size, size**-0.5))])
+        return ops.add(x, self.down(ops.activate(self.up(normed), "gelu_tanh")))
 
 
 class Tower:

@@ -119,6 +119,19 @@ void compare(const char* instruction_set, const std::string& name, const Case& r
   std::printf("%s %g\n", name.c_str(), std::sqrt(error / size));
 }
 
+// Prints 1 unless each row has the same bits alone as among the others.
+void compare_alone(const char* set, const std::string& name, Storage storage, int planes) {
+  Machine machine(2, set);
+  Random r;
+  const Linear op{r.heads(1, 96), r.weight(storage, planes, 1, 128, 96), nullptr, r.floats(kRows, 128)};
+  const Floats together = result(machine, op), alone = r.floats(kRows, 128);
+  for (int row = 0; row < kRows; ++row) {
+    machine.run(Linear{Heads::of({op.x[row], 1, 96, 96}), op.weight, nullptr, {alone[row], 1, 128, 128}});
+  }
+  std::printf("%s %d\n", name.c_str(),
+              std::memcmp(together.data, alone.data, kRows * 128 * sizeof(float)) != 0);
+}
+
 void compare_matmuls(const char* set) {
   const std::pair<Storage, int> kinds[] = {
       {Storage::kFloat32, 0}, {Storage::kBFloat16, 0}, {Storage::kFloat16, 0},
@@ -126,6 +139,7 @@ void compare_matmuls(const char* set) {
       {Storage::kInt4, 2},    {Storage::kFp4, 1},      {Storage::kFp4, 3}};
   for (const auto& kind : kinds) {
     const std::string name = std::to_string(static_cast<int>(kind.first)) + "x" + std::to_string(kind.second);
+    compare_alone(set, "alone-" + name, kind.first, kind.second);
     compare(set, "linear-" + name, [&](Machine& machine, Random& r) {
       return result(machine, Linear{r.heads(2, 96), r.weight(kind.first, kind.second, 2, 43, 96),
                                     r.vector(43), r.floats(kRows, 86)});

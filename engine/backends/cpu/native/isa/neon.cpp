@@ -8,8 +8,10 @@
 namespace daybreak::neon {
 
 // A panel is four registers wide. As many rows as leave the sums in 32 registers.
-constexpr int kFloatRows = 6, kIntegerRows = 4, kWordRows = 1;
+constexpr int kFloatRows = 6, kIntegerRows = 4;
+// `dot` on two planes is as quick as any 16-bit multiply, so the word tiles are never called.
 constexpr bool kTakesWords = false;
+constexpr int kWordRows = 1;
 
 INLINE Vec multiply_add(Vec a, Vec b, Vec c) { return vfmaq_f32(c, a, b); }
 INLINE Vec max(Vec a, Vec b) { return vmaxq_f32(a, b); }

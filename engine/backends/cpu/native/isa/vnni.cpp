@@ -10,8 +10,10 @@
 namespace daybreak::vnni {
 
 // A panel is one register wide, so it takes this many rows to hide the latency of a sum.
-constexpr int kFloatRows = 12, kIntegerRows = 10, kWordRows = 1;
+constexpr int kFloatRows = 12, kIntegerRows = 10;
+// `dot` on two planes is as quick as any 16-bit multiply, so the word tiles are never called.
 constexpr bool kTakesWords = false;
+constexpr int kWordRows = 1;
 
 INLINE Vec multiply_add(Vec a, Vec b, Vec c) { return (Vec)_mm512_fmadd_ps((__m512)a, (__m512)b, (__m512)c); }
 INLINE Vec max(Vec a, Vec b) { return a > b ? a : b; }

@@ -1,4 +1,5 @@
-// Mixture of experts: the chosen experts' feed-forward in one pass.
+// Mixture of experts: gather, gate and up, activation, down and combine, as one operator.
+// Threads meet only where the hidden rows are quantized, which needs all their columns.
 #pragma once
 
 #include "kernels/functions.h"

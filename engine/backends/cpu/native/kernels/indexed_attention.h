@@ -1,6 +1,6 @@
 // Sparse attention in one pass: index scores, top-k, and attention over the chosen rows.
 //
-// A block of queries goes through all three without waiting for the other blocks. Threads take the
+// A block of queries goes through all three with no barrier between them. Threads take the
 // work in one order, in which a block's attention comes a little after its scans. So a thread only
 // ever waits for scans that other threads are in the middle of.
 #pragma once
@@ -23,10 +23,10 @@ inline void run(const IndexedAttention& op, Machine& machine) {
   const int32_t heads = op.attention.queries.heads, per_task = queries_per_task(op.attention, machine),
                 per_row = ceil_div(heads, per_task);
 
-  Item* const items = machine.scratch<Item>(blocks * selection.spans() + op.select.out.rows * per_row);
+  Item* const items = machine.scratch<Item>(selection.span_count() + op.select.out.rows * per_row);
   int64_t count = 0;
   for (int32_t ahead = 0; ahead < blocks + threads; ++ahead) {
-    for (int32_t span = 0; ahead < blocks && span < selection.spans(); ++span)
+    for (int32_t span = 0; ahead < blocks && span < selection.block(ahead).spans; ++span)
       items[count++] = {ahead, span, true};
     if (ahead < threads) continue;
     const auto& block = selection.block(ahead - threads);

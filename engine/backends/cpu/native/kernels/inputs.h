@@ -90,7 +90,7 @@ inline Plane quantize_to_words(const float* x, const Weight& weight, float facto
 
 struct Inputs {
   Heads floats;
-  Plane* planes;  // [rows, heads, weight.planes], lowest byte first. Null for float weights.
+  Plane* planes;  // [rows, heads, weight.planes], lowest byte first, or the words alone. Null for float.
 };
 
 // `all` begins the weight's `quantized_bytes` for `rows` rows. `spare` is one row of floats.
@@ -100,7 +100,7 @@ inline void quantize_row(const float* x, const Weight& weight, Plane* all, int64
   Plane* const planes = all + row * weight.planes;
   int8_t* memory =
       reinterpret_cast<int8_t*>(all) + weight.plane_record_bytes(rows) + row * weight.planes * plane_bytes;
-  const int planes_wanted = weight.planes;
+  const int count = weight.planes;  // A local, since the codes' stores could alias it.
   if (weight.rotation) {
     hadamard(x, spare, width, weight.rotation);
     x = spare;
@@ -116,13 +116,13 @@ inline void quantize_row(const float* x, const Weight& weight, Plane* all, int64
     planes[0] = quantize_to_words(x, weight, factor, scale, memory);
     return;
   }
-  for (int p = 0; p < planes_wanted; ++p, scale *= 256, memory += plane_bytes) {
+  for (int p = 0; p < count; ++p, scale *= 256, memory += plane_bytes) {
     // The bytes below are signed, so each borrows from this one when it is negative.
     const int32_t borrow = 0x808080 & ((1 << 8 * p) - 1);
     IntVec sums = {};
     for (int64_t i = 0; i < width; i += kLanes) {
       IntVec codes = round_to_int(load(x + i) * factor);
-      if (planes_wanted > 1) codes = (codes + borrow) << (24 - 8 * p) >> 24;
+      if (count > 1) codes = (codes + borrow) << (24 - 8 * p) >> 24;
       store_bytes(memory + i, codes);
       sums += codes;
     }

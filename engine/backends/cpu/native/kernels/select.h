@@ -116,7 +116,8 @@ void widen_keys(const Pages& keys, const int32_t* pages, int64_t count, float* t
 class Selection {
  public:
   struct Block {
-    int32_t sequence, first_row, end_row;
+    int32_t sequence, first_row, end_row, spans = 1;
+    Shortlist* lists = nullptr;  // [rows, spans]. Null if its rows take all that they see.
     std::atomic<int32_t> scanned{0};
     std::atomic<bool> is_listed{false};
   };
@@ -134,21 +135,7 @@ class Selection {
         new (blocks_ + block_count_++) Block{sequence, row, end};
       }
     }
-    int64_t choosers = 0, longest = 1;
-    first_list_ = machine.scratch<int64_t>(rows);
-    for (int64_t row = 0; row < rows; ++row) {
-      first_list_[row] = choosers;
-      choosers += must_choose(row);
-      longest = std::max(longest, visible(row));
-    }
-    const int64_t scanning = std::count_if(blocks_, blocks_ + block_count_,
-                                           [&](const Block& block) { return must_choose(block.first_row); });
-    spans_ = std::min(ceil_div(8 * threads, std::max<int64_t>(scanning, 1)),
-                      ceil_div(longest, std::max<int64_t>(kShortestSpan, 2 * op.count)));
-    lists_ = machine.scratch<Shortlist>(choosers * spans_);
-    uint64_t* const memory = machine.scratch<uint64_t>(choosers * spans_ * 2 * op.count);
-    for (int64_t i = 0; i < choosers * spans_; ++i)
-      new (lists_ + i) Shortlist(memory + i * 2 * op.count, op.count);
+    share_out(machine);
     pairs_ = most * op.queries.heads;
     heads_ = {machine.scratch<const float*>(threads * pairs_), machine.scratch<float>(threads * pairs_),
               machine.scratch<float*>(threads * pairs_)};
@@ -156,30 +143,59 @@ class Selection {
   }
 
   int64_t block_count() const { return block_count_; }
-  int64_t spans() const { return spans_; }
+  int64_t span_count() const { return span_count_; }
   const Block& block(int64_t number) const { return blocks_[number]; }
 
   void scan(int64_t number, int64_t span, int thread) {
     Block& block = blocks_[number];
     const int64_t own = thread * pairs_;
-    if (must_choose(block.first_row)) {
+    if (block.lists) {
       offer(block, span, {heads_.queries + own, heads_.weights + own, heads_.scores + own},
             keys_ + thread * op_.keys.width * kKeyTile);
     }
-    if (++block.scanned < spans_) return;
-    for (int64_t row = block.first_row; row < block.end_row; ++row) write_positions(row);
+    if (++block.scanned < block.spans) return;
+    for (int64_t row = block.first_row; row < block.end_row; ++row) write_positions(block, row);
     block.is_listed = true;
   }
 
  private:
   int64_t visible(int64_t row) const { return (op_.batch.positions[row] + 1) / pool_; }
-  Shortlist& list(int64_t row, int64_t span) const { return lists_[first_list_[row] * spans_ + span]; }
+  static Shortlist& list(const Block& block, int64_t row, int64_t span) {
+    return block.lists[(row - block.first_row) * block.spans + span];
+  }
   bool must_choose(int64_t row) const { return op_.scores || visible(row) > op_.count; }
+
+  // Each block gets spans in proportion to its work, so one long context among short ones keeps every thread
+  // busy.
+  void share_out(Machine& machine) {
+    const auto work = [&](const Block& block) {
+      return must_choose(block.first_row) ? (block.end_row - block.first_row) * visible(block.end_row - 1)
+                                          : 0;
+    };
+    int64_t total = 1, count = 0;
+    for (Block* block = blocks_; block < blocks_ + block_count_; ++block) total += work(*block);
+    for (Block* block = blocks_; block < blocks_ + block_count_; ++block) {
+      const int64_t most =
+          ceil_div(visible(block->end_row - 1), std::max<int64_t>(kShortestSpan, 2 * op_.count));
+      block->spans =
+          std::max<int64_t>(1, std::min(most, ceil_div(8 * machine.pool.threads() * work(*block), total)));
+      span_count_ += block->spans;
+      if (must_choose(block->first_row)) count += (block->end_row - block->first_row) * block->spans;
+    }
+    Shortlist* lists = machine.scratch<Shortlist>(count);
+    uint64_t* const memory = machine.scratch<uint64_t>(count * 2 * op_.count);
+    for (int64_t i = 0; i < count; ++i) new (lists + i) Shortlist(memory + i * 2 * op_.count, op_.count);
+    for (Block* block = blocks_; block < blocks_ + block_count_; ++block) {
+      if (must_choose(block->first_row))
+        block->lists = std::exchange(lists, lists + (block->end_row - block->first_row) * block->spans);
+    }
+  }
 
   // Offers one span of the context to a block of rows.
   void offer(const Block& block, int64_t span, const IndexHeads& heads, float* keys) const {
     const int64_t longest = visible(block.end_row - 1), rows = block.end_row - block.first_row;
-    const int64_t length = std::max<int64_t>(kShortestSpan, ceil_div(longest, spans_ * kKeyTile) * kKeyTile);
+    const int64_t length =
+        std::max<int64_t>(kShortestSpan, ceil_div(longest, block.spans * kKeyTile) * kKeyTile);
     alignas(64) float scores[kSelectRows][kKeyTile];
     int64_t ends[kSelectRows];
     int pairs = 0;
@@ -201,20 +217,20 @@ class Selection {
           pairs, [&](int first, auto height) { index_tile<height>(heads, first, keys, op_.keys.width); });
       for (int64_t row = block.first_row; row < block.end_row; ++row) {
         const int64_t count = std::min<int64_t>(kKeyTile, ends[row - block.first_row] - start);
-        list(row, span).offer(scores[row - block.first_row], start, count);
+        list(block, row, span).offer(scores[row - block.first_row], start, count);
       }
     }
   }
 
   // The tokens of the chosen entries, then those of the open pool, then -1.
-  void write_positions(int64_t row) const {
+  void write_positions(const Block& block, int64_t row) const {
     int32_t* const out = op_.out[row];
     int64_t size = 0, next = 0;
-    if (must_choose(row)) {
-      for (int64_t span = 1; span < spans_; ++span) list(row, 0).merge(list(row, span));
+    if (block.lists) {
+      for (int64_t span = 1; span < block.spans; ++span) list(block, row, 0).merge(list(block, row, span));
       float* const scores = op_.scores ? op_.scores + row * op_.count : nullptr;
       if (scores) std::fill_n(scores, op_.count, -kInfinity);
-      size = list(row, 0).finish(out, scores) * pool_;
+      size = list(block, row, 0).finish(out, scores) * pool_;
       for (int64_t i = size - 1; i >= 0 && pool_ > 1; --i) out[i] = out[i / pool_] * pool_ + i % pool_;
       next = visible(row) * pool_;
     }
@@ -225,9 +241,7 @@ class Selection {
   const Select& op_;
   const int32_t pool_;
   Block* blocks_;
-  int64_t block_count_ = 0, spans_;
-  int64_t* first_list_;  // For each row, how many before it must choose.
-  Shortlist* lists_;     // [rows that must choose, spans]
+  int64_t block_count_ = 0, span_count_ = 0;
   // Each thread has `pairs_` heads and a tile of keys.
   int64_t pairs_;
   IndexHeads heads_;
@@ -236,8 +250,12 @@ class Selection {
 
 inline void run(const Select& op, Machine& machine) {
   Selection selection(op, machine);
-  machine.pool.run(selection.block_count() * selection.spans(), [&](int64_t task, int thread) {
-    selection.scan(task / selection.spans(), task % selection.spans(), thread);
+  auto* const scans = machine.scratch<std::pair<int32_t, int32_t>>(selection.span_count());
+  for (int32_t block = 0, count = 0; block < selection.block_count(); ++block) {
+    for (int32_t span = 0; span < selection.block(block).spans; ++span) scans[count++] = {block, span};
+  }
+  machine.pool.run(selection.span_count(), [&](int64_t task, int thread) {
+    selection.scan(scans[task].first, scans[task].second, thread);
   });
 }
 
