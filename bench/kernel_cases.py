@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from engine.backends.cpu.backend import CpuBackend
-from engine.backends.reference import PackedMatrices
+from engine.backends.reference import Index, PackedMatrices
 from engine.batch import Batch
 from engine.pools import StatePools
 from families.layers import SWIGLU, Routing
@@ -79,6 +79,11 @@ def experts(scheme: Quantization, rows: int, ops: CpuBackend) -> Case:
         for weights in layers:
             ops.experts(x, *ops.route(logits, Routing(ACTIVE)), *weights, SWIGLU)
 
+    if rows == 16 and scheme in (
+        "none",
+        "w8a8",
+    ):  # With four rows an expert, wide weights are bound by memory.
+        return Case(run, len(layers) * size, "bytes")
     return _matmul(run, scheme, rows, len(layers) * size, len(layers) * ACTIVE * 3 * EXPERT * HIDDEN)
 
 
@@ -130,6 +135,33 @@ def latent_attention(rows: int, context: int, count: int | None, ops: CpuBackend
     )
 
 
+def indexed_attention(rows: int, context: int, short_ones: int, ops: CpuBackend) -> Case:
+    """The end of one long context, beside replies that are 4,096 tokens in."""
+    long = _last_rows(rows, context, PagedState("keys", 1, 128, is_key=True), PagedState("latents", 1, 512))
+    positions = torch.cat([long.positions, long.positions.new_full([short_ones], 4096)])
+    starts = torch.tensor([0, *range(rows, len(positions) + 1)], dtype=torch.int32)
+    table, count = long.page_table.expand(short_ones + 1, -1), len(positions)
+    batch = Batch(positions, positions, starts, table, starts[1:], long.state)
+    index = Index(torch.randn(count, 32, 128), torch.randn(count, 32), long.state["keys"], 2048)
+    arguments = index, torch.randn(count, 96, 512), None, long.state["latents"], None, batch, 0.07
+    products = int(positions.sum()) * 32 * 128 + count * 2048 * 96 * 2 * 512
+    return Case(partial(ops.indexed_attention, *arguments), products, "float")
+
+
+def full_attention(ops: CpuBackend) -> Case:
+    """One tile of SmolVLM's tower. It makes its own batch with torch, so Python is timed too."""
+    return Case(
+        partial(ops.full_attention, *torch.randn(3, 1024, 768), 64, 0.125), 2 * 1024**2 * 768, "float"
+    )
+
+
+def add_norm(rows: int, ops: CpuBackend) -> Case:
+    """It reads two rows of floats, and writes two and one of bytes."""
+    reader = _weight(ops, "w8a8", (HIDDEN, HIDDEN), 1)[0]()
+    run = partial(ops.add_norm, *torch.randn(2, rows, HIDDEN), 1.0, torch.randn(HIDDEN), None, 1e-5, reader)
+    return Case(run, rows * HIDDEN * 17, "bytes")
+
+
 def delta_rule(rows: int, ops: CpuBackend) -> Case:
     batch = _last_rows(rows, 512, PagedState("unused", 1, 8), slots=(SlotState("state", (96, 128, 128)),))
     gates = torch.randn(rows, 96), torch.zeros(96), torch.zeros(96 * 128), -5.0
@@ -151,5 +183,9 @@ CASES: dict[str, Callable[[CpuBackend], Case]] = {
     "select narrow, 512 rows": partial(select, 512, 262144, 2, 32, 64),
     "latent attention, 1 row": partial(latent_attention, 1, 8192, None),
     "latent attention sparse, 16 rows": partial(latent_attention, 16, 65536, 2048),
+    "indexed attention, 32 rows": partial(indexed_attention, 32, 32768, 0),
+    "indexed attention, mixed lengths": partial(indexed_attention, 1, 262144, 15),
+    "full attention, 1024 rows": full_attention,
+    "add and norm, 512 rows": partial(add_norm, 512),
     "delta rule, 256 rows": partial(delta_rule, 256),
 }

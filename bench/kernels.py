@@ -58,8 +58,16 @@ def main() -> None:
     parser.add_argument("--baseline", type=Path)
     parser.add_argument("--tolerance", type=float, default=0.2)
     args = parser.parse_args()
-    baseline = json.loads(args.baseline.read_text())["shares"] if args.baseline else {}
-    ops, library = CpuBackend(args.threads), build_limits()
+    ops, baseline = CpuBackend(args.threads), {}
+    record = {"instruction_set": ops.instruction_set, "threads": args.threads}
+    if args.baseline:
+        saved = json.loads(args.baseline.read_text())
+        if (setup := {name: saved[name] for name in record}) != record:
+            parser.error(f"the baseline is of {setup}, and this run would be of {record}")
+        baseline = saved["shares"]
+    if not any(args.only in name for name in CASES):
+        parser.error(f"--only matches none of: {'; '.join(CASES)}")
+    library = build_limits()
 
     shares, slower, rates = {}, [], defaultdict(list)
     for name in (name for name in CASES if args.only in name):
@@ -77,8 +85,7 @@ def main() -> None:
     limits = {name: round(statistics.median(values), -9) for name, values in rates.items()}
     print("Limits, in G a second:", ", ".join(f"{name} {value / 1e9:.0f}" for name, value in limits.items()))
     if args.save:
-        record = {"instruction_set": ops.instruction_set, "threads": args.threads, "limits": limits}
-        args.save.write_text(json.dumps(record | {"shares": shares}, indent=2) + "\n")
+        args.save.write_text(json.dumps(record | {"limits": limits, "shares": shares}, indent=2) + "\n")
     if slower:
         sys.exit(f"Slower than the baseline: {'; '.join(slower)}")
 

@@ -1,7 +1,11 @@
 // What this machine can do at best, on all its cores: bytes read and multiply-adds a second.
 // kernels.py builds it for the host as a library. Each measurement takes a few hundredths of a second.
+#include <sys/mman.h>
+
+#include <algorithm>
 #include <chrono>
 #include <cstdint>
+#include <cstdlib>
 #include <thread>
 #include <vector>
 
@@ -78,11 +82,22 @@ double arithmetic(int threads, int per_step, const Step& step) {
   });
 }
 
+// On huge pages where they can be had, as weights are.
+const Ints* filled(size_t count) {
+  auto* const memory = static_cast<Ints*>(std::aligned_alloc(2 << 20, count * sizeof(Ints)));
+#ifdef MADV_HUGEPAGE
+  madvise(memory, count * sizeof(Ints), MADV_HUGEPAGE);
+#endif
+  std::fill_n(memory, count, Ints{} + 1);
+  return memory;
+}
+
 }  // namespace
 
 extern "C" double limit_bytes(int threads) {
-  static const std::vector<Ints> memory((1 << 30) / sizeof(Ints), Ints{} + 1);
-  const size_t share = memory.size() / threads;
+  constexpr size_t kCount = (1 << 30) / sizeof(Ints);
+  static const Ints* const memory = filled(kCount);
+  const size_t share = kCount / threads;
   return rate(threads, share * sizeof(Ints), [&](int thread) {
     // Several streams at once keep more requests in flight than one.
     constexpr int kStreams = 4;

@@ -44,7 +44,9 @@ def float_logprobs(model: str, windows: torch.Tensor) -> torch.Tensor:
 def served_logprobs(runner: ModelRunner, windows: torch.Tensor) -> torch.Tensor:
     pages, rows = np.arange(WINDOW // runner.page_tokens, dtype=np.int32), []
     for window in windows.int().numpy():
-        chunk = Chunk(window, WINDOW, 0, WINDOW, pages, None, SamplingParams(0), sample=False, score=True)
+        if runner.num_slots:
+            runner.clear_slot(0)
+        chunk = Chunk(window, WINDOW, 0, WINDOW, pages, 0, SamplingParams(0), sample=False, score=True)
         rows += [torch.tensor(row) for row in runner.logits([chunk])][FIRST_SCORED:]
     return torch.stack(rows).log_softmax(-1) if rows else torch.empty(0)
 

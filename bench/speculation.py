@@ -1,6 +1,6 @@
 """Decode speed with and without n-gram speculation, on tasks that do and do not quote their prompts.
 
-python -m bench.speculation TEXT_FILE [--model MODEL] [--rounds 3]
+python -m bench.speculation TEXT_FILE [--model MODEL] [--rounds 3] [--only TASK]
 """
 
 import argparse
@@ -50,6 +50,7 @@ def main() -> None:
     parser.add_argument("text", type=Path)
     parser.add_argument("--model", default=GRANITE)
     parser.add_argument("--rounds", type=int, default=len(TOPICS), choices=range(1, len(TOPICS) + 1))
+    parser.add_argument("--only", choices=["quoting", "editing", "retelling", "writing"])
     args = parser.parse_args()
     lines = args.text.read_text().splitlines()
     whole = [as_printed(line) for line in lines if 500 < len(line) < 900 and "<unk>" not in line]
@@ -67,6 +68,8 @@ def main() -> None:
         ],
         "writing": [f"Write a few paragraphs about {topic}." for topic in TOPICS[: args.rounds]],
     }
+    if args.only:
+        tasks = {args.only: tasks[args.only]}
     with (
         Mesh(args.model, echo=False) as plain,
         Mesh(args.model, "--speculative-config", '{"method": "ngram"}', echo=False) as guessing,
@@ -79,7 +82,10 @@ def main() -> None:
             )
             for prompt in prompts:
                 body = {"messages": [{"role": "user", "content": prompt}], "max_tokens": 192}
-                without, with_guesses = timed(plain.http, **body), timed(guessing.http, **body)
+                # The order alternates, so that a drift in the host's speed favours neither.
+                order = (plain, guessing)[:: -1 if len(ratios) % 2 else 1]
+                timings = {mesh: timed(mesh.http, **body) for mesh in order}
+                without, with_guesses = timings[plain], timings[guessing]
                 assert without.text == with_guesses.text
                 quoted.append(quoted_share(prompt, without.text))
                 ratios.append(with_guesses.decode_rate / without.decode_rate)
