@@ -1,6 +1,6 @@
 """What a forward pass knows about its step."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
 import numpy as np
@@ -38,3 +38,4 @@ class Batch:
     state: Mapping[str, Tensor]
     images: ImageRows | None = None
     extents: Extents | None = None  # Like the tensors, they show the latest step.
+    step_number: Callable[[], int] = lambda: 0  # It changes whenever the tensors are filled again.

@@ -52,6 +52,8 @@ def _stacks(
 
 
 class DevicePools:
+    extra_page_bytes = 0  # What the back end keeps for each page besides the states.
+
     def __init__(
         self,
         layout: StateLayout,

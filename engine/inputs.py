@@ -43,8 +43,10 @@ class StepInputs:
         self._tensors = cut(self._buffer)
         self._host = {name: tensor.numpy() for name, tensor in cut(self._staged).items()}
         self._lengths = np.zeros(max_sequences, np.int32)
+        self._fills = 0
 
     def fill(self, chunks: Sequence[Chunk]) -> None:
+        self._fills += 1
         host, row = self._host, 0
         max_pages = host["page_table"].shape[1]
         for sequence, chunk in enumerate(chunks):
@@ -72,6 +74,7 @@ class StepInputs:
             state=self._state,
             images=images,
             extents=Extents(self._host["row_starts"][: sequences + 1], self._lengths[:sequences]),
+            step_number=lambda: self._fills,
         )
 
     def image_rows(self, chunks: Sequence[Chunk]) -> ImageRows | None:

@@ -9,12 +9,14 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from engine.capacity import addressable_pages, plan_capacity
+from engine.device_pools import DevicePools
 from engine.inputs import StepInputs
 from engine.loading import LoadedModel, load_model
 from engine.parallel.stage import Stage
 from engine.pools import slot_bytes, token_bytes
 from engine.sampler import Logits, logprobs_of, sample
 from engine.step import Chunk, ChunkResult, SamplingParams
+from engine.trial import trial_steps
 from families.description import Model
 from kvstore.keys import BLOCK_TOKENS
 from mesh.settings import Settings
@@ -55,12 +57,13 @@ class ModelRunner:
                 max_rows, sequences, longest, self._pools.tensors, ops.device, ops.accelerator is None
             )
 
-        memory = None
+        memory, page_bytes = None, ops.page_tokens * token_bytes(layout, dtype)
         if ops.accelerator:
-            rows = min(max_rows, model.max_model_len)
-            allocate(-(-rows // self.page_tokens), 1)
-            memory = ops.accelerator.measure(lambda: self._try_steps(rows))
-        page_bytes = ops.page_tokens * token_bytes(layout, dtype)
+            steps = trial_steps(max_rows, sequences, model.max_model_len, self.page_tokens)
+            allocate(-(-max(spans[-1].stop for spans in steps) // self.page_tokens), 1)
+            memory = ops.accelerator.measure(lambda: self._try_steps(steps))
+            if isinstance(self._pools, DevicePools):
+                page_bytes += self._pools.extra_page_bytes
         capacity = plan_capacity(settings, memory, page_bytes, self.snapshot_bytes, longest)
         allocate(
             addressable_pages(capacity.pages, layout, ops.page_tokens, ops.largest_state), capacity.slots
@@ -93,13 +96,23 @@ class ModelRunner:
             self._ops.accelerator.synchronize()
         return self._predict(hidden, wanted)
 
-    def _try_steps(self, rows: int) -> None:
-        """The largest step and the smallest, which show what memory they need and what falls back."""
-        tokens, pages = np.arange(rows, dtype=np.int32) % self._logits.shape[1], np.arange(self.num_pages)
-        for length in (rows, 1):
-            self._inputs.fill([_idle_chunk(tokens, range(length), pages.astype(np.int32), 0)])
-            hidden = self._network.forward(self._inputs.batch(length, 1))
-            list(self._predict(hidden, list(range(min(length, LOGIT_ROWS)))))
+    def _try_steps(self, steps: Sequence[Sequence[range]]) -> None:
+        """They show what memory steps need, and what falls back."""
+        size, pages = self.page_tokens, np.arange(self.num_pages, dtype=np.int32)
+        tokens = np.arange(len(pages) * size, dtype=np.int32) % self._logits.shape[1]
+        for spans in steps:
+            chunks = []
+            for span in spans:
+                page, start = divmod(span.start, size)
+                positions = range(start, start + len(span))
+                chunks.append(_idle_chunk(tokens[page * size :], positions, pages[page:], 0))
+            self._inputs.fill(chunks)
+            rows = sum(map(len, spans))
+            hidden = self._network.forward(self._inputs.batch(rows, len(spans)))
+            if rows > len(spans):
+                list(self._predict(hidden, list(range(min(rows, LOGIT_ROWS)))))
+            elif self._network.is_last:  # A decode step makes all its logits at once.
+                self._network.logits(hidden)
 
     def _padding(self, sequences: int) -> list[Chunk]:
         """One-token chunks that fill a decode step up to 1, 2, 4 or a multiple of 8 sequences.

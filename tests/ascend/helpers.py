@@ -1,9 +1,11 @@
 import os
+from collections import Counter, defaultdict
 from pathlib import Path
 
 import numpy as np
 import torch
 
+from engine.backends.ascend.plan import PAGE_TOKENS
 from engine.step import Chunk, SamplingParams
 from tests.ascend.check.wheel import unpacked
 from tests.engine.helpers import make_runner, random_tokens
@@ -51,6 +53,22 @@ class Sequences:
                 chunks.append(Chunk(self._tokens[number], end, *place, SamplingParams(1), True, score=True))
                 self._lengths[number] = end
         return chunks
+
+
+def worst_median(rows):
+    """Of the errors of PREFILL and then DECODE: by step, by sequence in either phase, and past a page's end.
+
+    Where rounding flips a choice of experts or keys, that row is far off. No whole group may be.
+    """
+    groups, lengths, errors = defaultdict(list), Counter(), iter(rows)
+    for number, step in enumerate(PREFILL + DECODE):
+        phase = "prefill" if number < len(PREFILL) else "decode"
+        for sequence in np.repeat(range(len(step)), step):
+            error, page = next(errors), lengths[sequence] // PAGE_TOKENS
+            lengths[sequence] += 1
+            for group in (phase, f"step {number}", f"{phase} of {sequence}", f"page {page} of {sequence}"):
+                groups[group].append(error)
+    return torch.stack([torch.stack(group).median() for group in groups.values()]).max()
 
 
 def errors(actual, expected):

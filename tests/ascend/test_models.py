@@ -8,7 +8,7 @@ from engine.backends.probe.compare import HALF_TOLERANCE, INT8_TOLERANCE
 from families.images import image_layout
 from families.registry import FAMILIES, open_model
 from mesh.settings import Settings
-from tests.ascend.helpers import DECODE, LIMITS, PREFILL, Sequences, errors, runner_on
+from tests.ascend.helpers import DECODE, LIMITS, PREFILL, Sequences, errors, runner_on, worst_median
 from tests.engine.helpers import make_encoder, make_runner
 from tests.golden import golden_picture
 
@@ -22,6 +22,8 @@ WITHOUT_ROTATION = ("kimi_linear", "glm5_next", "kimi_k3", "kimi_k31")
 ALWAYS_LEFT = ["rotary_angles", "combine", "depth_weights", "stream_weights"]
 # The median error of a row's logits. Int8 activations round differently after any small change.
 TOLERANCE = {"w8a8": INT8_TOLERANCE, "w4a8": INT8_TOLERANCE, "w4a16": HALF_TOLERANCE, "none": HALF_TOLERANCE}
+# The fixtures attend to few keys, so one flipped key moves a row far, and small groups are mostly such rows.
+FLIPPED_KEYS = 0.15
 
 
 def expected_operators(family, scheme):
@@ -56,14 +58,40 @@ def expected_operators(family, scheme):
     return {f"npu_{name}" for name in names}
 
 
+def judge(family, rows, tolerance):
+    """Either phase is within the tolerance, and no step, sequence or page is wrong as a whole."""
+    prefill, decode = rows.tensor_split([sum(map(sum, PREFILL))])
+    assert max(prefill.median(), decode.median()) < tolerance
+    assert worst_median(rows) < (FLIPPED_KEYS if family in SPARSE else tolerance)
+
+
 def compare(folder, **options):
-    """The runner, and the errors of its rows in prefill and in decode."""
+    """The runner, and the errors of its rows."""
     runner, reference = (runner_on(device, folder, **options) for device in ("npu", "reference"))
     assert runner.fingerprint == reference.fingerprint
-    ours, theirs = Sequences(runner), Sequences(reference)
-    prefill, decode = (errors(ours.run(steps), theirs.run(steps)) for steps in (PREFILL, DECODE))
-    print(f"Median {prefill.median():.1e} and {decode.median():.1e}, worst {max(*prefill, *decode):.1e}")
-    return runner, prefill, decode
+    rows = errors(*(Sequences(each).run(PREFILL + DECODE) for each in (runner, reference)))
+    print(f"Median {rows.median():.1e}, of the worst group {worst_median(rows):.1e}, worst {rows.max():.1e}")
+    return runner, rows
+
+
+def test_a_wrong_page_is_beyond_what_flipped_keys_do(real_heads):
+    logits = []
+    for is_wrong in (False, True):
+        sequences = Sequences(runner_on("reference", real_heads("deepseek_v32"), quantization="none"))
+        prefill = sequences.run(PREFILL)
+        if is_wrong:
+            sequences.pages[1] = sequences.pages[1, ::-1].copy()
+        logits.append(torch.cat([prefill, sequences.run(DECODE)]))
+    assert worst_median(errors(*logits)) > 2 * FLIPPED_KEYS
+
+
+@pytest.mark.parametrize("spoiled", [[125, 126, 127], [-13, -10, -7, -4, -1], [-3, -2, -1], [-6, -3]])
+def test_the_judge_sees_a_wrong_sequence_step_or_page(spoiled):
+    rows = torch.zeros(sum(map(sum, PREFILL + DECODE)))
+    rows[-1] = 1
+    assert worst_median(rows) == 0
+    rows[spoiled] = 1
+    assert worst_median(rows) == 1
 
 
 @pytest.mark.parametrize(
@@ -71,10 +99,9 @@ def compare(folder, **options):
 )
 @pytest.mark.parametrize("family", FAMILIES)
 def test_a_family_matches_the_reference_on_the_fused_operators(npu, real_heads, family, scheme):
-    runner, prefill, decode = compare(real_heads(family), quantization=scheme, dtype="bfloat16")
-    # Where rounding flips a choice of experts or keys, that row is far off. A dense model has no choices.
-    summary = torch.max if family in DENSE else torch.median
-    assert max(summary(prefill), summary(decode)) < TOLERANCE[scheme]
+    runner, rows = compare(real_heads(family), quantization=scheme, dtype="bfloat16")
+    judge(family, rows, TOLERANCE[scheme])
+    assert family not in DENSE or rows.max() < TOLERANCE[scheme]  # A dense model has no choices to flip.
     assert set(npu.calls) == expected_operators(family, scheme)
     assert runner.fallbacks == ALWAYS_LEFT + ["glu (situ)"] * family.startswith("kimi_k3")
     assert (npu.counts["captures"], npu.counts["replays"]) == (1, len(DECODE) - 1)
@@ -85,8 +112,8 @@ def test_a_family_matches_the_reference_on_the_fused_operators(npu, real_heads, 
     [pytest.param(name, marks=() if name == "granitemoe" else pytest.mark.long) for name in FAMILIES],
 )
 def test_with_three_more_bits_the_errors_shrink_as_rounding_would(npu, real_heads, family):
-    _, *both = compare(real_heads(family), quantization="w4a16", dtype="float16")
-    assert max(rows.median() for rows in both) < TOLERANCE["w4a16"] / 8
+    _, rows = compare(real_heads(family), quantization="w4a16", dtype="float16")
+    judge(family, rows, TOLERANCE["w4a16"] / 8)
 
 
 @pytest.mark.parametrize(
@@ -94,16 +121,16 @@ def test_with_three_more_bits_the_errors_shrink_as_rounding_would(npu, real_head
     [pytest.param(name, marks=() if name == "kimi_k3" else pytest.mark.long) for name in FAMILIES],
 )
 def test_in_float32_every_row_matches_and_attention_falls_back(npu, real_heads, family):
-    runner, *both = compare(real_heads(family), quantization="none", dtype="float32")
-    assert torch.cat(both).max() < 1e-4
+    runner, rows = compare(real_heads(family), quantization="none", dtype="float32")
+    assert rows.max() < 1e-4
     attention = "paged_attention" if family in WITH_GROUPED_QUERIES else "latent_attention"
     assert f"{attention} (float32)" in runner.fallbacks
 
 
 def test_mxfp4_experts_run_as_stored_on_the_grouped_operator(npu, checkpoint):
     folder = checkpoint("kimi_k31", mxfp4=True, long=True, real_heads=True)
-    runner, *both = compare(folder, dtype="float16")
-    assert max(rows.median() for rows in both) < TOLERANCE["w4a16"] / 8
+    runner, rows = compare(folder, dtype="float16")
+    judge("kimi_k31", rows, TOLERANCE["w4a16"] / 8)
     assert npu.calls["npu_convert_weight_to_int4pack"] and npu.calls["npu_grouped_matmul"]
     assert not any(entry.startswith("linear") for entry in runner.fallbacks)
 
@@ -116,7 +143,7 @@ def test_shapes_outside_the_limits_fall_back_and_start_up_says_so(npu, checkpoin
         assert caplog.text.count(f"{entry} runs on the reference back end") == 1
     reference = runner_on("reference", folder, quantization="w4a16")
     rows = errors(*(Sequences(each).run(PREFILL + DECODE) for each in (runner, reference)))
-    assert rows.median() < TOLERANCE["w4a16"]
+    assert worst_median(rows) < TOLERANCE["w4a16"]
     assert npu.counts["captures"] == 0
     assert caplog.text.count("run eagerly") == 1
 

@@ -7,6 +7,8 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
+from cli.doctor.operators import check_operators
+from cli.doctor.report import Report
 from engine.backends import delta_rule, open_backend
 from engine.backends.ascend import recurrent, weights
 from engine.backends.probe import cases, run_cases, switch_off_failures
@@ -186,7 +188,8 @@ def test_every_call_has_an_npu_kernel_and_none_reads_the_device(scheme):
     with checked_npu(tensors_on="meta"), Audit() as audit:
         ops, numerics = prepared(scheme)
         for case in chosen:
-            if case.operator != "record" and "listed" not in case.variant:  # Those cases read values.
+            # The other cases read values.
+            if case.operator not in ("pools", "record") and "listed" not in case.variant:
                 for shape in shapes_of(case):
                     case.build(Inputs(ops, numerics, shape.spans, shape.rows))()
         assert torch.ops.npu.npu_grouped_matmul.default in audit.seen
@@ -198,8 +201,38 @@ def test_every_call_has_an_npu_kernel_and_none_reads_the_device(scheme):
 def test_an_operator_that_the_device_gets_wrong_is_switched_off(npu, monkeypatch):
     monkeypatch.setattr(torch.ops.npu, "npu_swiglu", lambda both: both.chunk(2, 1)[0])
     ops, numerics = prepared()
-    switch_off_failures(ops, numerics, {"experts"})
+    switch_off_failures(ops, numerics, [case for case in CASES if case.operator in ("glu", "experts")])
     assert [entry for entry in ops.fallbacks if "probe" in entry] == ["glu (failed its probe)"]
+
+
+def test_a_skipped_choice_takes_nothing_from_another_row(npu):
+    ops, numerics = prepared("none")
+    make = Inputs(ops, numerics, (), 3)
+    matrices = make.weight(4, 128, 64, gated=True), make.weight(4, 64, 64)
+    x, shares = make.normal(3, 64), torch.ones(3, 2)
+    chosen = torch.tensor([[0, 1], [-1, 2], [-1, -1]], dtype=torch.int32)
+    sound = ops.experts(x, shares, chosen, *matrices, SWIGLU)
+    x[0] = torch.nan
+    assert torch.equal(ops.experts(x, shares, chosen, *matrices, SWIGLU)[1:], sound[1:])
+
+
+@pytest.mark.parametrize("refuses", [False, True])
+def test_the_doctor_says_in_each_row_when_graphs_do_not_work(npu, monkeypatch, capsys, refuses):
+    npu.refuses_captures = refuses
+    monkeypatch.setattr("cli.doctor.operators.CASES", [case for case in CASES if case.operator == "record"])
+    check_operators(Report(), Settings(device="npu"))
+    rows = [row for row in capsys.readouterr().out.splitlines() if row.startswith("  record")]
+    assert [("record (a capture failed" in row, row.endswith("ok")) for row in rows] == [
+        (refuses, not refuses)
+    ] * 2
+
+
+def test_a_capture_that_fails_in_the_probe_does_not_stop_the_models(npu, caplog):
+    npu.refuses_captures = True
+    ops, numerics = prepared()
+    before = ops.fallbacks
+    switch_off_failures(ops, numerics, [case for case in CASES if case.operator == "record"])
+    assert (npu.counts["captures"], ops.fallbacks, caplog.text.count("eagerly")) == (2, before, 0)
 
 
 @pytest.mark.long

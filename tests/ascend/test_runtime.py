@@ -11,7 +11,9 @@ from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatc
 
 from engine.backends.ascend import device
 from engine.backends.ascend.backend import AscendBackend
+from engine.backends.probe import switch_off
 from engine.engine import Engine
+from engine.parallel.stage import Stage
 from engine.sequence import Request
 from engine.step import SamplingParams
 from mesh.errors import SetupError
@@ -54,6 +56,14 @@ def test_batch_sizes_share_graphs_and_their_padding_harms_no_one(npu, llama):
     assert (npu.counts["captures"], npu.counts["replays"]) == (5, 7)  # For 12, 8, 4, 2 and 1 sequences.
 
 
+def test_without_graphs_steps_of_equal_lengths_keep_to_their_own_pages(npu, llama, monkeypatch):
+    monkeypatch.setattr("engine.loading.check_operators", lambda ops, *_: switch_off(ops, "record"))
+    steps = [(5, 5), (1, 0), (0, 1), (1, 1)]
+    runners = [runner_on(device, llama, quantization="none") for device in ("npu", "reference")]
+    assert errors(*(Sequences(runner, 2).run(steps) for runner in runners)).max() < 0.02
+    assert npu.counts["captures"] == 0
+
+
 def test_steps_with_guesses_are_eager(npu, llama):
     def run(runner):
         sequences, logits = Sequences(runner, 2), []
@@ -75,6 +85,7 @@ def test_a_failed_capture_leaves_steps_eager_and_right(npu, llama, caplog):
         "run eagerly, which is slower, because a capture failed with RuntimeError('error 207008')"
         in caplog.text
     )
+    assert runners[0].fallbacks[-1].startswith("record (a capture failed")
     assert npu.current_stream.name == "main" and _get_current_dispatch_mode() is None
 
 
@@ -128,6 +139,25 @@ def test_the_pool_is_sized_from_the_devices_memory_and_the_operators_reach(npu, 
         assert (runner.page_tokens, runner.num_pages) == (128, (allowed - used) // page_bytes)
     monkeypatch.setattr(AscendBackend, "largest_state", 10 * 128 * 256)
     assert runner_on("npu", llama).num_pages == 9
+
+
+def test_the_trial_runs_the_largest_steps(npu, llama, monkeypatch):
+    shapes, forward = [], Stage.forward
+
+    def watched(self, batch):
+        shapes.append((len(batch.tokens), len(batch.slots)))
+        return forward(self, batch)
+
+    monkeypatch.setattr(Stage, "forward", watched)
+    runner_on("npu", llama, max_model_len=24, max_num_seqs=3)
+    assert shapes == [(24, 1), (64, 3), (3, 3), (1, 1)]
+
+
+def test_the_zeros_that_stand_in_for_extra_keys_count_towards_the_pool(npu, real_heads):
+    budget = 64 * MIB
+    runner = runner_on("npu", real_heads("glm5_next"), dtype="bfloat16", kv_cache_memory_bytes=budget)
+    page_bytes = 4 * runner.block_bytes + 128 * 64 * 2
+    assert runner.num_pages == (budget - runner.num_slots * runner.snapshot_bytes) // page_bytes
 
 
 def test_a_host_without_an_npu_is_refused():

@@ -18,7 +18,7 @@ def test_a_sound_host_passes_in_every_operator_and_scheme():
     result = daybreak("doctor", *FREE_PORTS)
     assert result.returncode == 0, result.stdout + result.stderr
     rows = re.findall(r"^  (\w+) +(\w*).*\de[-+]\d\d +\d+\.\d+ ms +ok$", result.stdout, re.MULTILINE)
-    assert {operator for operator, _ in rows} == {*OPERATORS, *FUSIONS, "record"}
+    assert {operator for operator, _ in rows} == {*OPERATORS, *FUSIONS, "pools", "record"}
     assert {first for operator, first in rows if operator == "experts"} == {"none", "w8a8", "w4a16", "w4a8"}
     assert re.search(r"ok +Redis +\d+\.\d+.*privately", result.stdout)
     assert re.search(r"\n\d+ passed, 0 failed", result.stdout)

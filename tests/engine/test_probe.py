@@ -9,10 +9,13 @@ import torch
 from engine import loading
 from engine.backends.cpu.backend import CpuBackend
 from engine.backends.probe import CASES, check_operators, run_cases, switch_off_failures
+from engine.backends.probe.fitting import cases_for
 from engine.backends.reference import FUSIONS, OPERATORS, Backend
+from engine.models import MODELS
 from engine.numerics import Numerics
-from engine.parameters import Matrix
-from families.registry import open_model
+from engine.parameters import Scope
+from engine.pools import StatePools
+from families.registry import FAMILIES, open_model
 from mesh.errors import SetupError
 from mesh.settings import Settings
 from tests.engine.helpers import all_logits, make_runner, random_tokens
@@ -28,8 +31,18 @@ def faulty(operator, spoil):
     return type("Faulty", (CpuBackend,), method)(1)
 
 
+def cases_of(*operators):
+    return [case for case in CASES if case.operator in operators]
+
+
+def declared(folder, part="text"):
+    model, scope = open_model(Settings(model=str(folder))), Scope(CpuBackend(1))
+    MODELS[model.family](scope, model.architecture)
+    return model, part, scope.parameters(part)
+
+
 def faults(ops, operator):
-    cases = [case for case in CASES if case.operator == operator]
+    cases = cases_of(operator)
     return [result.fault for _, _, result in run_cases(ops, BFLOAT16, cases) if result.fault]
 
 
@@ -38,7 +51,7 @@ def crash(*_, **__):
 
 
 def test_every_operator_has_a_case():
-    assert {case.operator for case in CASES} == {*OPERATORS, *FUSIONS, "record"}
+    assert {case.operator for case in CASES} == {*OPERATORS, *FUSIONS, "pools", "record"}
 
 
 @pytest.mark.parametrize(
@@ -80,7 +93,7 @@ def test_what_fails_is_switched_off_loudly(checkpoint, monkeypatch, caplog, oper
     folder, tokens = checkpoint("granitemoe"), random_tokens(40)
     expected = all_logits(make_runner(folder, quantization="none", dtype="float32"), tokens)
     ops = faulty(operator, spoil)
-    switch_off_failures(ops, EXACT, {"keys", "experts"})
+    switch_off_failures(ops, EXACT, cases_for(*declared(folder)))
     [error] = [record.message for record in caplog.records if record.levelno == logging.ERROR]
     assert operator in error and cause in error and "SWITCHED OFF" in error
 
@@ -94,7 +107,7 @@ def test_a_device_that_fails_in_plain_torch_too_stops_the_start():
     ops = CpuBackend(1)
     ops.pools = crash
     with pytest.raises(SetupError, match=r"store failed .* in plain torch too .*daybreak doctor"):
-        switch_off_failures(ops, BFLOAT16, {"keys"})
+        switch_off_failures(ops, BFLOAT16, cases_of("store"))
 
 
 def test_a_fallback_for_the_probes_shapes_is_not_the_models(caplog):
@@ -109,22 +122,72 @@ def test_a_fallback_for_the_probes_shapes_is_not_the_models(caplog):
     assert ops.fallbacks == caplog.records == []
 
 
+@pytest.mark.parametrize("method", ["write_block", "write_slot", "copy_slot", "clear_slot"])
+def test_a_copy_that_is_lost_stops_the_start(monkeypatch, method):
+    class Lossy(StatePools):
+        pass
+
+    ops = CpuBackend(1)
+    ops.pools = lambda *args: Lossy(*args, ops.device)
+    switch_off_failures(ops, BFLOAT16, cases_of("pools"))
+    setattr(Lossy, method, lambda *_: None)
+    with pytest.raises(SetupError, match="Copies of KV blocks and slots failed"):
+        switch_off_failures(ops, BFLOAT16, cases_of("pools"))
+
+
 @pytest.mark.parametrize(
-    ("family", "part", "features"),
+    ("family", "part", "mixers"),
     [
-        ("llama", "text", {"keys", "values"}),
-        ("idefics3", "vision", {"tower"}),
-        ("kimi_k31", "text", {"latents", "index_keys", "convolution", "recurrent", "experts", "mxfp4"}),
+        ("llama", "text", {"paged_attention"}),
+        ("idefics3", "vision", {"full_attention"}),
+        ("kimi_k31", "text", {"latent_attention", "select", "delta_rule", "experts"}),
     ],
 )
-def test_only_an_accelerator_is_probed_and_only_for_its_model(
-    checkpoint, monkeypatch, family, part, features
-):
-    probed, has_experts, ops = [], "experts" in features, CpuBackend(1)
+def test_only_an_accelerator_is_probed_and_only_for_its_model(checkpoint, monkeypatch, family, part, mixers):
+    probed, has_experts, ops = [], "experts" in mixers, CpuBackend(1)
     monkeypatch.setattr("engine.backends.probe.switch_off_failures", lambda *args: probed.append(args[2]))
-    model = open_model(Settings(model=str(checkpoint(family, **({"mxfp4": True} if has_experts else {})))))
+    model = declared(checkpoint(family, **({"mxfp4": True} if has_experts else {})), part)
     for accelerator in (None, SimpleNamespace()):
         ops.accelerator = accelerator
-        check_operators(ops, BFLOAT16, model, part, [Matrix([], None, gated=has_experts)])
+        check_operators(ops, BFLOAT16, *model)
     [found] = probed
-    assert found - {"extra_keys", "open_pool"} == features
+    every = {"paged_attention", "full_attention", "latent_attention", "select", "delta_rule", "experts"}
+    assert {case.operator for case in found} & every == mixers
+    assert any("MXFP4" in case.variant for case in found) == has_experts
+
+
+@pytest.mark.parametrize(
+    "family",
+    [pytest.param(f, marks=() if f in ("llama", "glm5_next") else pytest.mark.long) for f in FAMILIES],
+)
+def test_a_sound_back_end_passes_at_each_models_sizes(checkpoint, family):
+    own = [case for case in cases_for(*declared(checkpoint(family))) if case not in CASES]
+    assert {"linear", "store", "record"} <= {case.operator for case in own}
+    assert not [(c.operator, r.fault) for c, _, r in run_cases(CpuBackend(1), BFLOAT16, own) if r.fault]
+
+
+@pytest.mark.parametrize("is_the_models", [False, True])
+def test_only_a_refusal_of_the_models_own_head_size_counts(checkpoint, is_the_models):
+    model = declared(checkpoint("llama"))
+    size = model[0].architecture.attention.head_size
+
+    def refuse(sound, queries, keys, *rest):
+        return (crash if (keys.shape[3] == size) == is_the_models else sound)(queries, keys, *rest)
+
+    switch_off_failures(ops := faulty("paged_attention", refuse), BFLOAT16, cases_for(*model))
+    assert ops.fallbacks == ["paged_attention (failed its probe)"] * is_the_models
+
+
+def test_a_sparse_model_is_not_judged_on_dense_attention(checkpoint):
+    ops = faulty("latent_attention", lambda sound, *args: (crash if args[5] is None else sound)(*args))
+    switch_off_failures(ops, BFLOAT16, cases_for(*declared(checkpoint("deepseek_v32"))))
+    assert ops.fallbacks == []
+
+
+def test_the_widest_matrix_is_probed(checkpoint):
+    model, part, parameters = declared(checkpoint("llama"))
+    scope = Scope(CpuBackend(1))
+    parameters.append(scope.matrix(scope.source("head", 5000, 64)))
+    ops = faulty("linear", lambda sound, *args: sound(*args)[:, :4096])
+    switch_off_failures(ops, BFLOAT16, cases_for(model, part, parameters))
+    assert "linear (failed its probe)" in ops.fallbacks

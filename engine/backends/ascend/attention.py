@@ -9,6 +9,7 @@ from torch import Tensor
 
 from engine.backends.ascend.plan import PAGE_TOKENS, Plan
 from engine.backends.ascend.tensors import cast, causal_mask, filled, joined, npu
+from families.state import StateLayout
 
 HALF_TYPES = (torch.bfloat16, torch.float16)
 LATENT_RANK, EXTRA_SIZE, INDEX_SIZE = 512, 64, 128
@@ -92,6 +93,18 @@ def full(
         softmax_scale=scale,
     )[0]
     return out[0, :, :, :size].flatten(1)
+
+
+def zero_key_bytes(layout: StateLayout, dtype: torch.dtype) -> int:
+    """For each page, the zeros that `latent` keeps if a layer has no extra keys. Layers share them."""
+    names = {state.name for state in layout.paged}
+    is_lacking = any(
+        state.name.endswith("latents")
+        and state.width == LATENT_RANK
+        and state.name.replace("latents", "extra_keys") not in names
+        for state in layout.paged
+    )
+    return PAGE_TOKENS * EXTRA_SIZE * dtype.itemsize if is_lacking and dtype in HALF_TYPES else 0
 
 
 def latent(

@@ -18,10 +18,13 @@ from engine.backends.ascend.graphs import Graphs
 from engine.backends.ascend.plan import PAGE_TOKENS, Plan
 from engine.backends.ascend.tensors import cast, filled, npu, write_rows
 from engine.backends.ascend.weights import Weight
+from engine.backends.graphs import GraphBackend
 from engine.backends.reference import Backend, PackedMatrices
 from engine.batch import Batch
+from engine.device_pools import DevicePools
 from engine.numerics import Numerics
 from families.layers import SIGMOID_GATE, SWIGLU, Gating, Routing
+from families.state import StateLayout
 from mesh.settings import Settings
 from quant.schemes import QuantizedMatrix
 
@@ -34,12 +37,13 @@ def open_ascend(settings: Settings) -> Backend:
     return AscendBackend(device, Accelerator(device, torch.get_device_module("npu")))
 
 
-class AscendBackend(Backend):
+class AscendBackend(GraphBackend):
     name = "ascend"
     packing_version = 1
     page_tokens = PAGE_TOKENS
     pads_steps = True
     largest_state = 2**31 - 1
+    _graphs: Graphs
 
     def __init__(self, device: torch.device, accelerator: Accelerator) -> None:
         super().__init__(device, accelerator)
@@ -55,6 +59,11 @@ class AscendBackend(Backend):
 
     def prepare(self, numerics: Numerics) -> None:
         self._kv_dtype = numerics.kv_dtype
+
+    def pools(self, layout: StateLayout, dtype: torch.dtype, pages: int, slots: int) -> DevicePools:
+        pools = DevicePools(layout, dtype, pages, slots, PAGE_TOKENS, self.device, self.accelerator)
+        pools.extra_page_bytes = attention.zero_key_bytes(layout, dtype)
+        return pools
 
     def pack(self, matrix: Tensor | QuantizedMatrix, gated: bool) -> dict[str, Tensor]:
         if isinstance(matrix, QuantizedMatrix) and matrix.format.bits == 4:
@@ -73,7 +82,7 @@ class AscendBackend(Backend):
 
     def record(self, step: Callable[[], None]) -> Callable[[], None]:
         def afresh() -> Plan | None:
-            """The batch is the same object each time, with new contents."""
+            """A capture must compute all that it reads, and later steps must not read its memory."""
             self._plan, self._turns = None, {}
             try:
                 step()
@@ -166,9 +175,12 @@ class AscendBackend(Backend):
         else:
             hidden = _swiglu(both.contiguous(), gating)
         results = down(hidden, counts).contiguous()
-        # A skipped choice takes no share of row 0. Only if a row skips them all can that be undefined.
+        # A skipped choice takes no share of one of its own row's results, since 0 times another row's NaN
+        # would spread it. Only a row that skips them all has none.
+        places = places.view(chosen.shape)
+        places = torch.where(skipped, places.amax(1, keepdim=True).clamp_min(0), places)
         total: Tensor = npu.npu_moe_token_unpermute(
-            results, places.clamp_min(0), shares.masked_fill(skipped, 0).to(results.dtype)
+            results, places.flatten(), shares.masked_fill(skipped, 0).to(results.dtype)
         )
         return total.float().masked_fill(skipped.all(1, keepdim=True), 0)
 

@@ -1,53 +1,33 @@
 """Decode steps as NPU graphs. Whatever cannot be one runs eagerly."""
 
-import logging
 from collections.abc import Callable
 from typing import Any
 
-from torch import Tensor
-from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import _get_current_dispatch_mode
 
 from engine.accelerator import Accelerator
 from engine.backends.ascend.plan import Plan
+from engine.backends.graphs import HostTraffic, Recorder
 from engine.backends.paging import extents
-
-log = logging.getLogger(__name__)
 
 # Runs a step, and gives its plan if any operator needed one.
 Step = Callable[[], Plan | None]
 
-_READS = (Tensor.tolist, Tensor.item, Tensor.__int__, Tensor.__bool__, Tensor.nonzero, Tensor.new_tensor)
 
-
-class _HostTraffic(TorchFunctionMode):
-    """Notes the calls by which the reference waits for the device. A graph cannot hold them."""
-
-    def __init__(self) -> None:
-        super().__init__()
-        self.names: set[str] = set()
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func in _READS:
-            self.names.add(func.__name__)
-        return func(*args, **(kwargs or {}))
-
-
-class Graphs:
+class Graphs(Recorder):
     """All graphs share one pool of memory, as they run one at a time and keep nothing in it."""
 
     def __init__(self, accelerator: Accelerator) -> None:
         self._accelerator, self._runtime = accelerator, accelerator.runtime
         self._pool = self._runtime.graph_pool_handle()
         self._captured: list[Any] = []  # Kept, as a pool that has lost its last graph cannot be used again.
-        self._stopped = False
 
     def record(self, step: Step) -> Callable[[], None]:
         replay: Callable[[], bool] | None = None
 
         def run() -> None:
             nonlocal replay
-            if replay is None and not self._stopped:
+            if replay is None and not self.eager_cause:
                 replay = self._run_and_capture(step)
             elif replay is None or not replay():
                 step()
@@ -57,12 +37,12 @@ class Graphs:
 
     def _run_and_capture(self, step: Step) -> Callable[[], bool] | None:
         """The eager run also makes the constants, and loads the kernels, which a capture must not do."""
-        with _HostTraffic() as traffic:
+        with HostTraffic() as traffic:
             plan = step()
         if plan and not plan.is_decode:  # Guesses move the bounds between sequences from step to step.
             return lambda: False
         if traffic.names:
-            self._stop(f"an operator on the reference back end calls {', '.join(sorted(traffic.names))}")
+            self.stop(f"an operator waits for the NPU in {traffic}")
             return None
         if plan and not plan.is_one_call():
             return None
@@ -98,11 +78,7 @@ class Graphs:
             mode = graph.graph_dispatch_mode
             if id(mode) == id(_get_current_dispatch_mode()):
                 mode.__exit__(None, None, None)
-            self._stop(f"a capture failed with {error!r:.300}")
+            self.stop(f"a capture failed with {error!r:.300}")
             return None
         self._captured.append(graph)
         return graph
-
-    def _stop(self, reason: str) -> None:
-        self._stopped = True
-        log.warning("Decode steps that have no graph yet run eagerly, which is slower, because %s", reason)

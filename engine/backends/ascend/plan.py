@@ -41,12 +41,12 @@ class Plan:
     def __init__(self, batch: Batch) -> None:
         self.batch, self.extents = batch, extents(batch)
         self.is_decode = len(batch.positions) == len(batch.slots)
-        self._device, self._made_for = batch.positions.device, self.extents.lengths.tobytes()
+        self._device, self._made_for = batch.positions.device, batch.step_number()
         self._calls: dict[tuple[int, int, bool], list[Call]] = {}
         self._entries: dict[int, Tensor] = {}
 
     def describes(self, batch: Batch) -> bool:
-        return batch is self.batch and self.extents.lengths.tobytes() == self._made_for
+        return batch is self.batch and batch.step_number() == self._made_for
 
     @cached_property
     def rows(self) -> Tensor:

@@ -2,14 +2,15 @@
 
 import logging
 import time
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from types import MethodType
 
 from engine.backends.probe.cases import CASES, Case
 from engine.backends.probe.compare import Result, Shape, run_case, shapes_of
+from engine.backends.probe.fitting import cases_for
 from engine.backends.reference import Backend
 from engine.numerics import Numerics
-from engine.parameters import Matrix, Parameter, Part
+from engine.parameters import Parameter, Part
 from families.description import Model
 from mesh.errors import SetupError
 
@@ -38,24 +39,23 @@ def check_operators(
     """On an accelerator, switch off what this model needs and fails. Call it before weights are packed."""
     if ops.accelerator is None or type(ops) is Backend:
         return
-    state, features = model.architecture.state, {"tower"}
-    if part == "text":
-        names = [entry.name for entry in state.paged] + [entry.name for entry in state.slots]
-        features = {name.rpartition(".")[2] for name in names}
-        if any(isinstance(parameter, Matrix) and parameter.gated for parameter in parameters):
-            features |= {"experts", "mxfp4"} if model.is_quantized else {"experts"}
     log.info("Checking the operators of %s. The first start may compile them, which takes a while", ops)
     start = time.monotonic()
-    switch_off_failures(ops, numerics, features)
+    switch_off_failures(ops, numerics, cases_for(model, part, parameters))
     log.info("Checked the operators in %.0f s", time.monotonic() - start)
 
 
-def switch_off_failures(ops: Backend, numerics: Numerics, features: Collection[str]) -> None:
+def switch_off_failures(ops: Backend, numerics: Numerics, cases: Sequence[Case]) -> None:
     """A case comes after those of the operators that it uses, so a fault is laid at the right door."""
-    for case in (case for case in CASES if case.needs is None or case.needs in features):
+    for case in cases:
         for _, shape, result in run_cases(ops, numerics, [case]):
             if not result.fault:
                 continue
+            if case.operator == "pools":  # There is no other way to copy, and a race may pass a second try.
+                raise SetupError(
+                    f"Copies of KV blocks and slots failed on {ops} ({result.fault}). "
+                    "Run `daybreak doctor` with the same --device, or use --device cpu."
+                )
             log.error(
                 "%s failed its probe on %s (%s), and is SWITCHED OFF. Please report it with the output of "
                 "`daybreak doctor`", case.operator, ops, result.fault,

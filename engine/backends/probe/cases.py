@@ -4,6 +4,7 @@ A case makes its arguments and returns the call. That gives the results, and any
 """
 
 from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import partial
 
@@ -14,15 +15,17 @@ from engine.backends.probe.inputs import Inputs
 from engine.backends.reference import Index
 from families.layers import SIGMOID_GATE, SWIGLU, Activation, Gating, Routing
 from families.state import PagedState, SlotState
+from kvstore.keys import BLOCK_TOKENS
 from quant.schemes import Precision
 
 Call = Callable[[], Sequence[Tensor]]
 
 HIDDEN, HEAD, LATENT, EXTRA, EXPERTS = 1024, 128, 512, 64, 64
-LATENTS, EXTRA_KEYS = PagedState("latents", 1, LATENT), PagedState("extra_keys", 1, EXTRA)
+LATENTS = PagedState("latents", 1, LATENT)
 CLAMPED, SITU = Gating("silu", 2.0, 2.0), Gating("situ", 1.5, 2.5)
 # One flipped choice among near ties is within this, and a wrong list is far outside it.
 NEAR_TIES = 0.25
+SAME_BITS = 1e-12
 
 
 @dataclass(frozen=True)
@@ -166,23 +169,25 @@ def full_attention(make: Inputs, size: int = 64) -> Call:
     return lambda: [make.ops.full_attention(q, k, v, size, size**-0.5)]
 
 
-def select(make: Inputs, pool: int, count: int, heads: int = 32) -> Call:
-    batch = make.batch(PagedState("keys", 1, HEAD, True, pool))
-    q, weights = make.normal(len(batch.tokens), heads, HEAD), make.normal(len(batch.tokens), heads)
+def select(make: Inputs, pool: int, count: int, heads: int = 32, size: int = HEAD) -> Call:
+    batch = make.batch(PagedState("keys", 1, size, True, pool))
+    q, weights = make.normal(len(batch.tokens), heads, size), make.normal(len(batch.tokens), heads)
     return lambda: [make.ops.select(q, weights, batch.state["keys"], batch, count)]
 
 
 def latent_attention(
-    make: Inputs, has_extra: bool = True, listed: int = 0, indexed: bool = False, heads: int = 16
-) -> Call:
-    batch = make.batch(LATENTS, EXTRA_KEYS, PagedState("index", 1, HEAD, is_key=True))
+    make: Inputs, has_extra: bool = True, listed: int = 0, indexed: bool = False, heads: int = 16,
+    rank: int = LATENT, extra: int = EXTRA, index_size: int = HEAD,
+) -> Call:  # fmt: skip
+    extras = [PagedState("extra_keys", 1, extra)] if has_extra else []
+    batch = make.batch(PagedState("latents", 1, rank), *extras, PagedState("index", 1, index_size, True))
     rows, state = len(batch.tokens), batch.state
     extra_q, extra_keys = (
-        (make.activations(rows, heads, EXTRA), state["extra_keys"]) if has_extra else (None, None)
+        (make.activations(rows, heads, extra), state["extra_keys"]) if has_extra else (None, None)
     )
-    parts = make.normal(rows, heads, LATENT), extra_q, state["latents"], extra_keys, batch
+    parts = make.normal(rows, heads, rank), extra_q, state["latents"], extra_keys, batch
     if indexed:  # Attention is even here, so that a flipped choice weighs little.
-        index = Index(make.normal(rows, 32, HEAD), make.normal(rows, 32), state["index"], listed)
+        index = Index(make.normal(rows, 32, index_size), make.normal(rows, 32), state["index"], listed)
         return lambda: make.ops.indexed_attention(index, *parts, 0.01)
     selection = None
     if listed:
@@ -191,7 +196,7 @@ def latent_attention(
             seen = make.choices(1, listed, position + 1)[0].cpu().sort().values
             selection[row, : len(seen)] = seen
         selection = selection.to(make.ops.device)
-    return lambda: [make.ops.latent_attention(*parts, selection, 2 * LATENT**-0.5)]
+    return lambda: [make.ops.latent_attention(*parts, selection, 2 * rank**-0.5)]
 
 
 def convolve(make: Inputs, width: int = 3 * HEAD, taps: int = 4) -> Call:
@@ -246,6 +251,32 @@ def record(make: Inputs, attention: Callable[[Inputs], Call], width: int) -> Cal
     return call
 
 
+def pools(make: Inputs) -> Call:
+    """Blocks and snapshots move as in a hand-over: from another thread, and so on the second stream."""
+    paged = [PagedState(f"{layer}.keys", 2, HEAD, is_key=True) for layer in range(2)]
+    paged += [PagedState("values", 2, HEAD), PagedState("index", 1, HEAD, True, 4)]
+    make.batch(*paged, *(SlotState(f"{layer}.state", (2, 16, HEAD)) for layer in range(2)))
+    pools, last = make.pools, make.ops.page_tokens // BLOCK_TOKENS - 1
+    if make.ops.accelerator:
+        make.ops.accelerator.synchronize()
+
+    def move() -> list[bytes]:
+        stored = [pools.read_block(1, last, BLOCK_TOKENS), pools.read_block(2, 0, 12), pools.read_slot(0)]
+        pools.write_block(3, 0, stored[0])
+        pools.write_block(4, last, stored[1])
+        pools.write_slot(1, stored[2])
+        pools.copy_slot(1, 2)
+        pools.clear_slot(3)
+        return stored
+
+    def call() -> Sequence[Tensor]:
+        with ThreadPoolExecutor(1) as thread:
+            stored = b"".join(thread.submit(move).result())
+        return [torch.frombuffer(bytearray(stored), dtype=torch.uint8), *pools.tensors.values()]
+
+    return call
+
+
 def _changing(action: Callable[[], None], changed: Tensor) -> Call:
     def call() -> Sequence[Tensor]:
         action()
@@ -268,7 +299,7 @@ def _by_position(*results: Tensor) -> Sequence[Tensor]:
 
 
 _weighted = partial(Case, has_weights=True)
-_selecting = partial(Case, needs="index_keys", canonical=_by_position, tolerance=NEAR_TIES)
+selecting = partial(Case, needs="index_keys", canonical=_by_position, tolerance=NEAR_TIES)
 _routing = partial(Case, "route", needs="experts", canonical=_by_expert)
 
 # fmt: off
@@ -302,15 +333,16 @@ CASES = [
     Case("paged_attention", "heads of 128", paged_attention, "keys"),
     Case("paged_attention", "heads of 64", partial(paged_attention, heads=9, key_heads=3, size=64), "keys"),
     Case("full_attention", "heads of 64", full_attention, "tower"),
-    _selecting("select", "", partial(select, pool=1, count=128)),
-    _selecting("select", "pools of 4", partial(select, pool=4, count=48), needs="open_pool"),
+    selecting("select", "", partial(select, pool=1, count=128)),
+    selecting("select", "pools of 4", partial(select, pool=4, count=48), needs="open_pool"),
     Case("latent_attention", "512 + 64", latent_attention, "latents"),
     Case("latent_attention", "512, listed", lambda make: latent_attention(make, False, 64), "index_keys"),
-    _selecting("indexed_attention", "512 + 64", partial(latent_attention, listed=128, indexed=True)),
+    selecting("indexed_attention", "512 + 64", partial(latent_attention, listed=128, indexed=True)),
     Case("convolve", "", convolve, "convolution"),
     Case("delta_rule", "softplus", partial(delta_rule, bound=None), "recurrent"),
     Case("delta_rule", "bounded", partial(delta_rule, bound=-5.0), "recurrent"),
     *(Case(build.__name__, "", build, "recurrent") for build in (combine, depth_weights, stream_weights)),
+    Case("pools", "block and slot copies", pools, tolerance=SAME_BITS),
     Case("record", "paged", partial(record, attention=paged_attention, width=8 * HEAD), "keys"),
     Case("record", "latent", partial(record, attention=latent_attention, width=16 * LATENT), "latents"),
 ]

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from engine.backends import reference
+from engine.backends import graphs, reference
 from engine.backends.probe.cases import Call, Case
 from engine.backends.probe.inputs import Inputs
 from engine.backends.reference import Backend
@@ -50,7 +50,7 @@ class Result:
 
 
 def shapes_of(case: Case) -> Sequence[Shape]:
-    return (DECODE,) if case.operator == "record" else (DECODE, PREFILL)
+    return (DECODE,) if case.operator in ("pools", "record") else (DECODE, PREFILL)
 
 
 def run_case(ops: Backend, numerics: Numerics, case: Case, shape: Shape, timed: bool = False) -> Result:
@@ -108,9 +108,11 @@ def _time(ops: Backend, call: Call) -> float:
 @contextmanager
 def _no_fallback_warnings() -> Iterator[None]:
     """They would speak of the case's shapes, not of the model's."""
-    level = reference.log.level
-    reference.log.setLevel(logging.ERROR)
+    levels = {log: log.level for log in (reference.log, graphs.log)}
+    for log in levels:
+        log.setLevel(logging.ERROR)
     try:
         yield
     finally:
-        reference.log.setLevel(level)
+        for log, level in levels.items():
+            log.setLevel(level)

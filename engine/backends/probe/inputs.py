@@ -65,7 +65,8 @@ class Inputs:
             tuple(state for state in states if isinstance(state, PagedState)),
             tuple(state for state in states if isinstance(state, SlotState)),
         )
-        tensors = ops.pools(layout, self.numerics.kv_dtype, sequences * longest, sequences + 1).tensors
+        self.pools = ops.pools(layout, self.numerics.kv_dtype, sequences * longest, sequences + 1)
+        tensors = self.pools.tensors
         for state in states:
             tensors[state.name].copy_(self.normal(*tensors[state.name].shape))
         self._tables = self._draw(sequences * longest).argsort().int().view(sequences, longest).numpy()

@@ -8,7 +8,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from engine.accelerator import Accelerator
-from engine.backends.reference import Backend, PackedMatrices
+from engine.backends.graphs import GraphBackend
+from engine.backends.reference import PackedMatrices
 from engine.backends.triton import weights
 from engine.backends.triton.graphs import Graphs
 from engine.backends.triton.kernels import (
@@ -36,9 +37,10 @@ from quant.schemes import QuantizedMatrix
 LEFT_TO_TORCH = ("take_rows", "put_rows", "copy", "scale", "activate", "rotary_angles")
 
 
-class TritonBackend(Backend):
+class TritonBackend(GraphBackend):
     name = "triton"
     packing_version = 1
+    _graphs: Graphs | None
 
     def __init__(self, device: torch.device, card: Card, accelerator: Accelerator | None = None) -> None:
         super().__init__(device, accelerator)
@@ -55,9 +57,7 @@ class TritonBackend(Backend):
 
     @property
     def fallbacks(self) -> list[str]:
-        slower = [name for name in super().fallbacks if name not in LEFT_TO_TORCH]
-        cause = self._graphs and self._graphs.eager_cause
-        return [*slower, f"record ({cause})"] if cause else slower
+        return [name for name in super().fallbacks if name not in LEFT_TO_TORCH]
 
     def prepare(self, numerics: Numerics) -> None:
         self._attention_dtype = numerics.kv_dtype

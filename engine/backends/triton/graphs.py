@@ -1,56 +1,33 @@
 """Decode steps as CUDA graphs."""
 
-import logging
 from collections.abc import Callable
 from typing import Any
 
-from torch import Tensor
-from torch.overrides import TorchFunctionMode
-
 from engine.accelerator import Accelerator
-
-log = logging.getLogger(__name__)
-
-# Each brings a tensor's contents to Python, whose decisions a graph would freeze.
-HOST_READS = frozenset(
-    {"item", "tolist", "numpy", "cpu", "nonzero", "__bool__", "__int__", "__index__", "__float__"}
-)
+from engine.backends.graphs import HostTraffic, Recorder
 
 
-class HostReads(TorchFunctionMode):
-    def __init__(self) -> None:
-        self.names: set[str] = set()
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if getattr(func, "__name__", None) in HOST_READS and isinstance(args[0], Tensor):
-            self.names.add(f"Tensor.{func.__name__}")
-        return func(*args, **(kwargs or {}))
-
-
-class Graphs:
+class Graphs(Recorder):
     """They share their memory: one runs at a time, and leaves its result in a buffer of the runner's."""
 
     def __init__(self, accelerator: Accelerator) -> None:
         self._accelerator, self._cuda = accelerator, accelerator.runtime
         self._stream, self._pool = self._cuda.Stream(), self._cuda.graph_pool_handle()
         self._graphs: list[Any] = []  # A pool whose graphs have all gone cannot be used again.
-        self.eager_cause: str | None = None
 
     def record(self, step: Callable[[], None]) -> Callable[[], None]:
         """The step runs once, which compiles its kernels. Capturing runs nothing, so no state moves twice."""
-        with HostReads() as reads:
+        with HostTraffic() as traffic:
             step()
         if self.eager_cause:
             return step
-        if reads.names:
-            self.eager_cause = f"an operator waits for the GPU in {', '.join(sorted(reads.names))}"
-        else:
-            try:
-                self._graphs.append(self._capture(step))
-            except RuntimeError as error:
-                self.eager_cause = "a capture failed: " + str(error).partition("\n")[0]
-        if self.eager_cause:
-            log.warning("Decode steps run eagerly, which is slower, because %s", self.eager_cause)
+        if traffic.names:
+            self.stop(f"an operator waits for the GPU in {traffic}")
+            return step
+        try:
+            self._graphs.append(self._capture(step))
+        except RuntimeError as error:
+            self.stop("a capture failed: " + str(error).partition("\n")[0])
             return step
         replay: Callable[[], None] = self._graphs[-1].replay
         return replay
