@@ -40,8 +40,9 @@ def engine_on(runner):
 
 
 def requests(tokens):
+    """The first stops short of position 194, where two of Granite's experts tie within float32's rounding."""
     return [
-        Request(random_tokens(200), SamplingParams(tokens, prompt_logprobs=0, logprobs=2)),
+        Request(random_tokens(190), SamplingParams(tokens, prompt_logprobs=0, logprobs=2)),
         Request(random_tokens(75, seed=1), SamplingParams(tokens, **PENALTIES)),
         Request(random_tokens(3, seed=2), SamplingParams(tokens // 2)),
     ]
