@@ -8,6 +8,7 @@ from typing import Any, Literal, Protocol
 ROLES = ("system", "developer", "user", "assistant", "tool")
 
 Json = dict[str, Any]
+ToolChoice = Literal["auto", "none", "required"]
 
 
 @dataclass(frozen=True)
@@ -53,14 +54,19 @@ class Chat:
     messages: Sequence[Message]
     add_generation_prompt: bool = True
     _: KW_ONLY
+    # The last message is the assistant's, and the reply goes on from its text.
+    continue_final_message: bool = False
     # In OpenAI's shape.
     tools: Sequence[Json] = ()
-    # None leaves it to the model.
+    tool_choice: ToolChoice = "auto"
+    # The names that may be called. None allows every tool.
+    allowed_tools: Sequence[str] | None = None
+    parallel_tool_calls: bool = True
+    # None leaves it to `effort`, and then to the model.
     thinking: bool | None = None
     effort: str | None = None
-    # A format may tell the model of these two. Nothing here enforces them.
-    tool_choice: Literal["auto", "none", "required"] = "auto"
-    # A JSON schema, or "json_object" for any object.
+    template_kwargs: Json = field(default_factory=dict)
+    # A JSON schema, or "json_object" for any object. A format may tell the model of it.
     response_format: Json | Literal["json_object"] | None = None
 
     def images(self) -> list[ImagePart]:

@@ -1,9 +1,10 @@
 """One choice's reply as it grows: workers' updates in, deltas of text out."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from itertools import groupby
 
-from daybreak.v1.inference_pb2 import TokenLogprobs
+from daybreak.v1.inference_pb2 import TokenLogprobs, ToolCallDelta
 from daybreak.v1.sequence_pb2 import Sampling, SequenceUpdate
 from families.detokenizer import Detokenizer
 from gateway.errors import WorkerError
@@ -21,6 +22,34 @@ class Delta:
     logprobs: Sequence[TokenLogprobs]
     prompt_logprobs: Sequence[TokenLogprobs]
     finish_reason: str | None
+    reasoning: str = ""
+    tool_calls: Sequence[ToolCallDelta] = ()
+    stop_string: str | None = None
+
+
+def joined(deltas: Sequence[Delta]) -> Delta:
+    """A choice's deltas as one, with one entry in `tool_calls` for each call."""
+    return Delta(
+        index=deltas[0].index,
+        offset=deltas[0].offset,
+        text="".join(delta.text for delta in deltas),
+        token_ids=[token_id for delta in deltas for token_id in delta.token_ids],
+        logprobs=[entry for delta in deltas for entry in delta.logprobs],
+        prompt_logprobs=deltas[0].prompt_logprobs,
+        finish_reason=deltas[-1].finish_reason,
+        reasoning="".join(delta.reasoning for delta in deltas),
+        tool_calls=_one_for_each_call(call for delta in deltas for call in delta.tool_calls),
+        stop_string=deltas[-1].stop_string,
+    )
+
+
+def _one_for_each_call(pieces: Iterable[ToolCallDelta]) -> list[ToolCallDelta]:
+    calls = []
+    for index, run in groupby(pieces, lambda piece: piece.index):
+        first, *rest = run
+        arguments = first.arguments + "".join(piece.arguments for piece in rest)
+        calls.append(ToolCallDelta(index=index, id=first.id, name=first.name, arguments=arguments))
+    return calls
 
 
 class StopMatcher:

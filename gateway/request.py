@@ -3,6 +3,7 @@
 import secrets
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import Any, Literal
 
 from daybreak.v1.sequence_pb2 import Sampling
 from families.chat import Chat
@@ -22,6 +23,7 @@ INT32_MAX = 2**31 - 1
 RANGES: dict[str, tuple[float, float]] = {
     "max_tokens": (0, INT32_MAX),
     "min_tokens": (0, INT32_MAX),
+    "max_reasoning_tokens": (0, INT32_MAX),
     "temperature": (0, 100),
     "top_p": (0, 1),
     "top_k": (-1, INT32_MAX),
@@ -53,6 +55,20 @@ class TokenIds:
 PromptSource = Chat | Text | TokenIds
 
 
+@dataclass(frozen=True)
+class OutputFormat:
+    """What the reply's text must be.
+
+    `value` is None for json_object, a schema or its text for json_schema, strings for choice, and
+    otherwise a text.
+    """
+
+    kind: Literal["json_object", "json_schema", "regex", "choice", "grammar"]
+    value: Any = None
+    # What the client called it.
+    param: str = "response_format"
+
+
 @dataclass(frozen=True, kw_only=True)
 class Request:
     """GenerateRequest in inference.proto says what each field means. There are `n` choices a prompt."""
@@ -79,6 +95,8 @@ class Request:
     priority: int = 0
     report_progress: bool = False
     resumable: bool = False
+    output_format: OutputFormat | None = None
+    max_reasoning_tokens: int | None = None
 
 
 def check_range(name: str, value: float | None, low: float, high: float) -> None:
