@@ -1,6 +1,6 @@
 """A model's vision tower, by itself."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 import torch
@@ -25,10 +25,15 @@ class VisionEncoder:
             loaded.ops.fallbacks,
         )
 
-    def encode(self, pixels: NDArray[np.float32]) -> Iterator[NDArray[np.float32]]:
-        """Yield an image's [tokens, hidden size] embeddings in pieces. An empty one is a chance to stop."""
-        for embeddings in self._tower(torch.from_numpy(pixels).to(self._ops.device)):
-            yield np.empty((0, 0), np.float32) if embeddings is None else embeddings.cpu().numpy().copy()
+    def encode(self, pictures: Sequence[NDArray[np.float32]]) -> Iterator[list[NDArray[np.float32]] | None]:
+        """One pass, which ends with each picture's [tokens, hidden size]. Each None is a chance to stop."""
+        ends = np.cumsum([picture.size for picture in pictures])  # Tokens are in proportion to pixels.
+        for rows in self._tower([torch.from_numpy(picture).to(self._ops.device) for picture in pictures]):
+            yield (
+                None
+                if rows is None
+                else np.split(rows.cpu().numpy().copy(), ends[:-1] * len(rows) // ends[-1])
+            )
 
 
 def load_encoder(settings: Settings, model: Model) -> VisionEncoder:

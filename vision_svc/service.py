@@ -2,13 +2,10 @@
 
 import asyncio
 import logging
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable
 from functools import partial
-from typing import Protocol
 
 import grpc
-import numpy as np
-from numpy.typing import NDArray
 from xxhash import xxh3_64_intdigest
 
 from daybreak.v1 import vision_pb2 as pb
@@ -23,6 +20,7 @@ from mesh.departure import Departure
 from mesh.errors import RequestError, SetupError
 from mesh.node import join
 from mesh.settings import Settings
+from vision_svc.batcher import Array, Batcher, Encoder
 from vision_svc.cache import EmbeddingCache, Embeddings
 from worker.peers import MISMATCH, Compatibility
 from worker.store import Context
@@ -32,27 +30,13 @@ logger = logging.getLogger(__name__)
 
 CACHE_BYTES = 512 << 20
 LEASE_SECONDS = 600.0
-# Images take turns piece by piece, so a large one does not hold up a small one. Each keeps its pixels.
-CONCURRENT_IMAGES = 2
-
-
-class Encoder(Protocol):
-    """`engine.vision.VisionEncoder`, which cannot be imported without torch."""
-
-    @property
-    def fingerprint(self) -> bytes: ...
-    @property
-    def device(self) -> str: ...
-    @property
-    def backend(self) -> str: ...
-    @property
-    def fallbacks(self) -> Sequence[str]: ...
-    def encode(self, pixels: NDArray[np.float32]) -> Iterator[NDArray[np.float32]]: ...
+# So many images at once have their pixels in memory, and can share a pass.
+CONCURRENT_IMAGES = 8
 
 
 class Servicer(VisionServicer):
     def __init__(self, thread: ModelThread, layout: ImageLayout, encoder: Encoder) -> None:
-        self._thread = thread
+        self._batcher = Batcher(thread, encoder)
         self._layout = layout
         self._encoder = encoder
         self._compatibility = Compatibility(encoder.fingerprint)
@@ -105,11 +89,7 @@ class Servicer(VisionServicer):
         self._unfinished += 1
         try:
             async with self._turns:
-                pieces = self._pieces(request)
-                embeddings = []
-                while (piece := await self._thread.call(partial(next, pieces, None))) is not None:
-                    embeddings.append(piece)
-                return embeddings
+                return await self._batcher.encode(await asyncio.to_thread(self._pixels, request))
         except RequestError:
             raise
         except Exception:
@@ -118,15 +98,14 @@ class Servicer(VisionServicer):
         finally:
             self._unfinished -= 1
 
-    def _pieces(self, request: pb.EncodeRequest) -> Iterator[bytes]:
+    def _pixels(self, request: pb.EncodeRequest) -> Array:
         image, detail = decode_image(request.image.data), request.image.detail
         if self._layout.digest(image, detail) != request.digest:
             raise RequestError(
                 "The gateway and the vision service see this image differently. "
                 "Start them with the same model and release."
             )
-        for rows in self._encoder.encode(self._layout.pixels(image, detail)):
-            yield rows.astype("<f4", copy=False).tobytes()
+        return self._layout.pixels(image, detail)
 
 
 async def _result(embeddings: asyncio.Future[Embeddings], context: Context) -> Embeddings:

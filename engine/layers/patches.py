@@ -1,10 +1,20 @@
-"""What towers share that take a picture at its own size."""
+"""What vision towers share. The rows of a pass are the patches of its pictures, one after another."""
+
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
+from engine.backends.reference import Backend
 from engine.parameters import Scope
 from families.rope import plain_frequencies
+
+
+def attend_within(ops: Backend, q: Tensor, k: Tensor, v: Tensor, size: int, lengths: Sequence[int]) -> Tensor:
+    """Each picture's rows see only each other. `size` is a head's."""
+    pictures = zip(*(x.split_with_sizes(lengths) for x in (q, k, v)), strict=True)
+    results = [ops.full_attention(q, k, v, size, size**-0.5) for q, k, v in pictures]
+    return results[0] if len(results) == 1 else torch.cat(results)
 
 
 def in_merge_order(grid: Tensor, merge: int) -> Tensor:

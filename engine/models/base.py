@@ -1,7 +1,7 @@
 """What the runner asks of a model: `embed`, `layer` for each number, `finish`, and `logits`."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 
 from torch import Tensor
 
@@ -13,8 +13,8 @@ from engine.layers.context import Context, Residual
 class LanguageModel(ABC):
     depth: int
     rotary: Rotary | None
-    # From one image's preprocessed pixels to its embeddings, in pieces. None is a chance to stop.
-    tower: Callable[[Tensor], Iterator[Tensor | None]] | None = None
+    # From pictures, each [3, height, width], to all their embeddings. Each None before is a chance to stop.
+    tower: Callable[[Sequence[Tensor]], Iterator[Tensor | None]] | None = None
     # A pattern for the tensors that a checkpoint may hold besides the declared ones.
     unused_tensors = r".*lm_head\.weight|.*rotary_emb\.inv_freq"
 

@@ -1,6 +1,6 @@
 """GLM-5.3."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from functools import partial
 
 import torch
@@ -10,7 +10,7 @@ from engine.batch import Batch
 from engine.layers.basic import LayerNorm, Linear, RmsNorm
 from engine.layers.context import Context, Residual
 from engine.layers.feed_forward import GatedMlp
-from engine.layers.patches import GridRotary, cut_patches, in_merge_order
+from engine.layers.patches import GridRotary, attend_within, cut_patches, in_merge_order
 from engine.layers.residuals import HyperConnection
 from engine.models.hybrid import Hybrid
 from engine.parameters import Scope
@@ -31,13 +31,13 @@ class Block:
         self.mlp = GatedMlp(scope / "mlp", hidden, Mlp(spec.mlp_size, spec.gating), spec.bias)
         self.mlp_norm = RmsNorm(scope / "norm2", hidden, spec.norm_eps, self.mlp.reader)
 
-    def __call__(self, x: Tensor, angles: Tensor) -> Tensor:
+    def __call__(self, x: Tensor, angles: Tensor, lengths: Sequence[int]) -> Tensor:
         ops, size = self.ops, self.head_size
         q, k, v = self.qkv(self.attention_norm(x)).chunk(3, dim=1)
         q, k = self.query_norm(q.unflatten(1, (-1, size))), self.key_norm(k.unflatten(1, (-1, size)))
         for part in (q, k):
             ops.rotate(part.unflatten(1, (-1, size)), angles)
-        x, normed = self.mlp_norm.of_sum([x, self.output(ops.full_attention(q, k, v, size, size**-0.5))])
+        x, normed = self.mlp_norm.of_sum([x, self.output(attend_within(ops, q, k, v, size, lengths))])
         return ops.add(x, self.mlp(normed))
 
 
@@ -55,15 +55,15 @@ class Tower:
         self.projection_norm = LayerNorm(scope / "merger.post_projection_norm", text_size, 1e-5)
         self.mlp = GatedMlp(scope / "merger", text_size, Mlp(spec.projector_size, spec.gating))
 
-    def __call__(self, pixels: Tensor) -> Iterator[Tensor | None]:
-        """From [3, height, width]."""
+    def __call__(self, pictures: Sequence[Tensor]) -> Iterator[Tensor | None]:
         spec = self.spec
-        grid = cut_patches(pixels, spec.patch_size)
-        frames = in_merge_order(grid, spec.merge_size)[:, :, None].expand(-1, -1, spec.frames, -1, -1)
-        x = self.patch_embedding(frames.flatten(1))
-        angles = torch.cat(self.rotary(*grid.shape[:2]), dim=-1).flatten(1)
+        grids = [cut_patches(pixels, spec.patch_size) for pixels in pictures]
+        shapes, lengths = [grid.shape[:2] for grid in grids], [grid.shape[:2].numel() for grid in grids]
+        patches = torch.cat([in_merge_order(grid, spec.merge_size) for grid in grids])
+        x = self.patch_embedding(patches[:, :, None].expand(-1, -1, spec.frames, -1, -1).flatten(1))
+        angles = torch.cat([torch.cat(self.rotary(*shape), dim=-1).flatten(1) for shape in shapes])
         for block in self.blocks:
-            x = block(x, angles)
+            x = block(x, angles, lengths)
             yield None
         squares = self.norm(x).view(-1, spec.merge_size**2, spec.hidden_size).transpose(1, 2).flatten(1)
         yield self.mlp(

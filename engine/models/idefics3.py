@@ -1,11 +1,13 @@
 """Idefics3 and SmolVLM."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
+import torch
 from torch import Tensor
 
 from engine.layers.basic import LayerNorm, Linear, Projections
 from engine.layers.context import Residual
+from engine.layers.patches import attend_within, cut_patches, in_merge_order
 from engine.models.llama import Llama
 from engine.parameters import Scope
 from families import idefics3
@@ -23,11 +25,11 @@ class Block:
         self.mlp_norm = LayerNorm(scope / "layer_norm2", hidden, spec.norm_eps, self.up.weight)
         self.down = Linear(scope / "mlp.fc2", spec.mlp_size, hidden, bias=True)
 
-    def __call__(self, residual: Residual) -> Residual:
+    def __call__(self, residual: Residual, lengths: Sequence[int]) -> Residual:
         ops = self.ops
         x, normed = self.attention_norm.of_sum(residual)
         q, k, v = self.qkv(normed)
-        attended = self.output(ops.full_attention(q, k, v, self.head_size, self.head_size**-0.5))
+        attended = self.output(attend_within(ops, q, k, v, self.head_size, lengths))
         x, normed = self.mlp_norm.of_sum([x, attended])
         return [x, self.down(ops.activate(self.up(normed), "gelu_tanh"))]
 
@@ -46,17 +48,17 @@ class Tower:
             model / "connector.modality_projection.proj", hidden * self.merge**2, spec.hidden_size
         )
 
-    def __call__(self, tiles: Tensor) -> Iterator[Tensor]:
-        """From [tiles, 3, size, size]. Tiles do not see each other."""
-        side, patch, merge = self.side, self.patch, self.merge
-        for tile in tiles[..., : side * patch, : side * patch]:
-            patches = tile.reshape(3, side, patch, side, patch).permute(1, 3, 0, 2, 4).reshape(side**2, -1)
-            residual = [self.patch_embedding(patches), self.positions.value]
-            for block in self.blocks:
-                residual = block(residual)
-            _, x = self.norm.of_sum(residual)
-            squares = x.view(side // merge, merge, side // merge, -1).transpose(1, 2)
-            yield self.connector(squares.reshape((side // merge) ** 2, -1))
+    def __call__(self, tiles: Sequence[Tensor]) -> Iterator[Tensor | None]:
+        side, edge = self.side, self.side * self.patch
+        patches = torch.cat([cut_patches(tile[:, :edge, :edge], self.patch) for tile in tiles])
+        x = self.patch_embedding(patches.reshape(len(tiles) * side**2, -1))
+        residual = [x, self.positions.value.repeat(len(tiles), 1)]
+        for block in self.blocks:
+            residual = block(residual, [side**2] * len(tiles))
+            yield None
+        _, x = self.norm.of_sum(residual)
+        squares = in_merge_order(x.unflatten(0, (-1, side)), self.merge)
+        yield self.connector(squares.reshape(len(x) // self.merge**2, -1))
 
 
 class Idefics3(Llama):

@@ -1,12 +1,12 @@
 """Kimi K3 and K3.1."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import torch
 from torch import Tensor
 
 from engine.layers.basic import Linear, RmsNorm
-from engine.layers.patches import GridRotary, cut_patches, in_merge_order
+from engine.layers.patches import GridRotary, attend_within, cut_patches, in_merge_order
 from engine.models.kimi_linear import KimiLinear
 from engine.parameters import Scope
 from families import kimi_k3
@@ -24,12 +24,12 @@ class Block:
         self.mlp_norm = RmsNorm(scope / "norm1", hidden, spec.norm_eps, self.up.weight)
         self.down = Linear(scope / "mlp.fc1", spec.mlp_size, hidden)
 
-    def __call__(self, x: Tensor, angles: Tensor) -> Tensor:
+    def __call__(self, x: Tensor, angles: Tensor, lengths: Sequence[int]) -> Tensor:
         ops, size = self.ops, self.head_size
         q, k, v = self.qkv(self.attention_norm(x)).chunk(3, dim=1)
         for part in (q, k):
             ops.rotate(part.unflatten(1, (-1, size)), angles, neighbours=True)
-        x, normed = self.mlp_norm.of_sum([x, self.output(ops.full_attention(q, k, v, size, size**-0.5))])
+        x, normed = self.mlp_norm.of_sum([x, self.output(attend_within(ops, q, k, v, size, lengths))])
         return ops.add(x, self.down(ops.activate(self.up(normed), "gelu_tanh")))
 
 
@@ -53,20 +53,22 @@ class Tower:
         self.down = Linear(projector / "proj.2", self.merged_size, text_size)
         self.output_norm = RmsNorm(projector / "post_norm", text_size, spec.projector_norm_eps)
 
-    def __call__(self, pixels: Tensor) -> Iterator[Tensor | None]:
-        """From [3, height, width]."""
-        grid = cut_patches(pixels, self.patch)
-        rows, columns = grid.shape[:2]
-        positions = _stretch(_stretch(self.positions.value, rows).transpose(0, 1), columns).transpose(0, 1)
-        x = self.patch_embedding(in_merge_order(grid, self.merge).flatten(1))
-        x = self.ops.add(x, in_merge_order(positions, self.merge))
-        by_row, by_column = self.rotary(rows, columns)
-        angles = torch.stack([by_column, by_row], dim=-1).flatten(1)
+    def __call__(self, pictures: Sequence[Tensor]) -> Iterator[Tensor | None]:
+        grids = [cut_patches(pixels, self.patch) for pixels in pictures]
+        shapes, lengths = [grid.shape[:2] for grid in grids], [grid.shape[:2].numel() for grid in grids]
+        x = self.patch_embedding(torch.cat([in_merge_order(grid, self.merge).flatten(1) for grid in grids]))
+        x = self.ops.add(x, torch.cat([self._positions(*shape) for shape in shapes]))
+        # The column's and the row's angles alternate.
+        angles = torch.cat([torch.stack(self.rotary(*shape)[::-1], dim=-1).flatten(1) for shape in shapes])
         for block in self.blocks:
-            x = block(x, angles)
+            x = block(x, angles, lengths)
             yield None
         merged = self.norm(x).view(-1, self.merged_size)
         yield self.output_norm(self.down(self.ops.activate(self.up(merged), "gelu")))
+
+    def _positions(self, rows: int, columns: int) -> Tensor:
+        grid = _stretch(_stretch(self.positions.value, rows).transpose(0, 1), columns).transpose(0, 1)
+        return in_merge_order(grid, self.merge)
 
 
 def _stretch(table: Tensor, length: int) -> Tensor:

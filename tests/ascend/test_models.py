@@ -9,7 +9,7 @@ from families.images import image_layout
 from families.registry import FAMILIES, open_model
 from mesh.settings import Settings
 from tests.ascend.helpers import DECODE, LIMITS, PREFILL, Sequences, errors, runner_on, worst_median
-from tests.engine.helpers import make_encoder, make_runner
+from tests.engine.helpers import embeddings_of, make_runner
 from tests.golden import golden_picture
 
 pytestmark = [pytest.mark.accelerator, pytest.mark.usefixtures("no_probe")]
@@ -153,9 +153,7 @@ def test_a_tower_matches_the_reference(npu, real_heads, family):
     folder = real_heads(family)
     pixels = image_layout(open_model(Settings(model=str(folder)))).pixels(golden_picture(), "low")
     ours, theirs = (
-        np.concatenate(
-            [rows for rows in make_encoder(folder, quantization="w8a8", **place).encode(pixels) if len(rows)]
-        )
+        embeddings_of(folder, pixels, quantization="w8a8", **place)
         for place in ({"device": "npu"}, {"backend": "reference"})
     )
     assert errors(torch.tensor(ours), torch.tensor(theirs)).max() < TOLERANCE["w8a8"]

@@ -32,6 +32,12 @@ def make_encoder(folder, **options):
     return load_encoder(*_described(folder, **options))
 
 
+def embeddings_of(folder, pixels, **options):
+    """Of one image, from one pass."""
+    *_, pieces = make_encoder(folder, **options).encode(pixels.reshape(-1, *pixels.shape[-3:]))
+    return np.concatenate(pieces)
+
+
 def make_engine(folder, max_num_batched_tokens=512, pages=None, **options):
     runner = make_runner(folder, max_num_batched_tokens=max_num_batched_tokens, max_model_len=4096, **options)
     runner.num_pages = pages or runner.num_pages

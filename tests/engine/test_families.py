@@ -12,7 +12,7 @@ from families.registry import open_model
 from mesh.settings import Settings
 from tests.checkpoints import HYBRIDS, TOKEN_ID
 from tests.checkpoints.decoders import TILE
-from tests.engine.helpers import all_logits, make_encoder, make_runner, random_tokens
+from tests.engine.helpers import all_logits, embeddings_of, make_runner, random_tokens
 from tests.golden import golden_picture, read_golden, weights_digest
 
 pytestmark = pytest.mark.parametrize("backend", ["cpu", "reference"])
@@ -47,8 +47,8 @@ def assert_within_1e4(actual, expected):
 
 
 def embedded(folder, backend, pixels, tokens):
-    rows = [piece for piece in make_encoder(folder, backend=backend, **EXACT).encode(pixels) if len(piece)]
-    return ImageEmbeddings(np.flatnonzero(np.array(tokens) == IMAGE), np.concatenate(rows))
+    rows = embeddings_of(folder, pixels, backend=backend, **EXACT)
+    return ImageEmbeddings(np.flatnonzero(np.array(tokens) == IMAGE), rows)
 
 
 @pytest.mark.parametrize(

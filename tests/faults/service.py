@@ -36,9 +36,8 @@ class ToyEncoder:
     def __init__(self, shape):
         self._shape = shape
 
-    def encode(self, pixels):
-        for tile in pixels:
-            yield np.full(self._shape, int(100 + 100 * tile.mean()), np.float32)
+    def encode(self, tiles):
+        yield [np.full(self._shape, int(100 + 100 * tile.mean()), np.float32) for tile in tiles]
 
 
 def pass_stage(folder, stage):

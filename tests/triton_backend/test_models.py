@@ -5,7 +5,7 @@ import pytest
 
 from families.registry import FAMILIES
 from tests.e2e.processes import Mesh
-from tests.engine.helpers import all_logits, make_encoder, make_runner, random_tokens
+from tests.engine.helpers import all_logits, embeddings_of, make_runner, random_tokens
 from tests.triton_backend.helpers import ON_TRITON
 
 pytestmark = pytest.mark.accelerator
@@ -48,9 +48,7 @@ def test_logits_match_the_reference(checkpoint, family, scheme):
 def test_towers_match_the_reference(checkpoint, family, shape):
     pixels = np.random.default_rng(0).uniform(-1, 1, shape).astype(np.float32)
     actual, expected = (
-        np.concatenate(
-            [x for x in make_encoder(checkpoint(family), **where, **EXACT).encode(pixels) if len(x)]
-        )
+        embeddings_of(checkpoint(family), pixels, **where, **EXACT)
         for where in (ON_TRITON, {"backend": "reference"})
     )
     assert np.abs(actual - expected).max() < 1e-4

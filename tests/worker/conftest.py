@@ -98,20 +98,22 @@ class ToyTower:
     fingerprint, device, backend, fallbacks = b"toy", "cpu", "toy", ()
 
     def __init__(self):
-        self.tiles = 0
+        self.tiles, self.passes = 0, []
         self.before_tile = lambda: None
 
     def digest(self, image, detail):
         return sha256(image.tobytes()).digest()
 
     def pixels(self, image, detail):
-        return np.asarray(image, np.float32)[:, :, :2]
+        return np.asarray(image, np.float32)[:, None, :, :2]
 
-    def encode(self, pixels):
-        for tile in pixels:
+    def encode(self, tiles):
+        self.passes.append([int(tile[0, 0, 0]) for tile in tiles])
+        for _ in tiles:
             self.before_tile()
             self.tiles += 1
-            yield tile
+            yield None
+        yield [tile[0] for tile in tiles]
 
 
 def encode_request(red, tenant="t"):

@@ -1,0 +1,90 @@
+"""Pictures of several requests in one pass of the tower."""
+
+import asyncio
+
+import numpy as np
+import pytest
+
+from tests.engine.helpers import make_encoder
+from tests.worker.conftest import Gate, ToyTower, encode_request
+from vision_svc import batcher
+from worker.thread import ModelThread
+
+SHAPES = {
+    "idefics3": [(64, 64)] * 3,
+    "glm5_next": [(56, 84), (28, 28), (140, 56)],
+    "kimi_k31": [(56, 84), (28, 28), (140, 56)],
+}
+
+
+def tiles(red, count=1, width=10):
+    return np.full((count, 1, 1, width), red, np.float32)
+
+
+@pytest.fixture
+async def toy(monkeypatch):
+    """A batcher with room for four tiles, and its tower."""
+    monkeypatch.setattr(batcher, "BATCH_PIXELS", 40)
+    async with ModelThread("vision") as thread:
+        tower = ToyTower()
+        yield batcher.Batcher(thread, tower), tower
+
+
+@pytest.mark.parametrize("scheme", ["w8a8", "none"])
+@pytest.mark.parametrize("family", SHAPES)
+def test_an_embedding_has_the_same_bits_in_any_batch(checkpoint, family, scheme):
+    encoder, random = make_encoder(checkpoint(family), quantization=scheme), np.random.default_rng(0)
+    pictures = [random.uniform(-1, 1, (3, *shape)).astype(np.float32) for shape in SHAPES[family]]
+
+    def encoded(*numbers):
+        *_, results = encoder.encode([pictures[number] for number in numbers])
+        return [rows.tobytes() for rows in results]
+
+    a, b, c = (encoded(number)[0] for number in range(3))
+    assert len({a, b, c}) == 3
+    assert (encoded(0, 1, 2), encoded(2, 2, 1, 0)) == ([a, b, c], [c, c, b, a])
+
+
+async def test_requests_that_wait_share_the_next_pass(mesh):
+    vision = await mesh.start("vision")
+    vision.runner.before_tile = gate = Gate()
+    calls = [vision.encode(encode_request(1))]
+    await gate.reached()
+    calls += [vision.encode(encode_request(red)) for red in (2, 3)]
+    await vision.shows(running=3)
+    await asyncio.sleep(0.3)  # For their pixels.
+    gate.open()
+    for call in calls:
+        await call.read()
+        call.cancel()
+    assert [sorted(reds) for reds in vision.runner.passes] == [[1] * 4, [2] * 4 + [3] * 4]
+
+
+async def test_images_take_turns_and_each_gets_its_own_rows(toy):
+    gatherer, tower = toy
+    images = [tiles(1, 6), tiles(2), tiles(3, 2)]
+    results = await asyncio.gather(*map(gatherer.encode, images))
+    assert results == [[tile.tobytes() for tile in image] for image in images]
+    assert tower.passes == [[1, 2, 3, 1], [3, 1, 1, 1], [1]]
+
+
+async def test_a_huge_picture_holds_up_no_other(toy):
+    gatherer, tower = toy
+    encode = tower.encode
+    tower.encode = lambda pictures: iter(lambda: None, 1) if pictures[0].size > 40 else encode(pictures)
+    endless = asyncio.create_task(gatherer.encode(tiles(1, width=41)))
+    await asyncio.sleep(0.01)
+    assert await gatherer.encode(tiles(2)) == [tiles(2).tobytes()]
+    assert endless.cancel()
+
+
+async def test_a_picture_that_breaks_the_tower_or_is_given_up_harms_none_in_its_pass(toy):
+    gatherer, tower = toy
+    tower.before_tile = lambda: 1 / all(tower.passes[-1])
+    broken, given_up, good = (asyncio.create_task(gatherer.encode(tiles(red))) for red in range(3))
+    await asyncio.sleep(0)
+    asyncio.get_running_loop().call_soon(given_up.cancel)
+    assert await good == [tiles(2).tobytes()]
+    assert tower.passes[0] == [0, 1, 2]
+    with pytest.raises(ZeroDivisionError):
+        await broken
