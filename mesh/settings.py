@@ -7,7 +7,7 @@ from typing import Any, Literal
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
 
-Role = Literal["gateway", "vision", "prefill", "decode"]
+Role = Literal["gateway", "vision", "prefill", "decode", "kvstore"]
 Quantization = Literal["w8a8", "w4a16", "w4a8", "none"]
 BackendName = Literal["reference", "cpu", "ascend", "triton"]
 InstructionSet = Literal["auto", "vnni", "avx2", "neon", "portable"]

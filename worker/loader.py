@@ -18,7 +18,7 @@ from daybreak.v1.kvstore_pb2_grpc import KvStoreStub
 from daybreak.v1.sequence_pb2 import SequenceUpdate
 from engine.sequence import Sequence, Stage, Tail
 from kvstore.frame import FrameError, Kind, Label
-from kvstore.index import BlockIndex
+from kvstore.lookup import Lookup
 from kvstore.transfer import Unpacker
 from mesh.node import Node
 from worker.driver import Driver, Job
@@ -42,13 +42,13 @@ class _Prefix:
 
 
 class Loader:
-    def __init__(self, node: Node, driver: Driver, index: BlockIndex, compatibility: Compatibility) -> None:
+    def __init__(self, node: Node, driver: Driver, compatibility: Compatibility) -> None:
         self.bytes_received = 0
         self._node = node
         self._driver = driver
         self._engine = driver.engine
         self._runner = driver.engine.runner
-        self._index = index
+        self._lookup = Lookup(node)
         self._compatibility = compatibility
         self._unflushed = 0
 
@@ -134,19 +134,20 @@ class Loader:
     async def _look_up(self, sequence: Sequence, avoid: Collection[str]) -> _Prefix | None:
         """A live peer that has more of the sequence than this worker."""
         peers = {
-            member.id: member.address
+            member.id: member
             for member in self._node.members.ready("prefill") + self._node.members.ready("decode")
             if member.id != self._node.id
             and member.address not in avoid
             and self._compatibility.allows(bytes.fromhex(member.fingerprint), member.id)
         }
         known = self._engine.cache.match(sequence).blocks
-        hit = await self._index.find(
+        held = await self._lookup.prefixes(
             sequence.chain.keys[known : sequence.reusable_blocks],
-            random.sample(list(peers), len(peers)),  # Spreads the load among equal holders.
+            random.sample(list(peers.values()), len(peers)),  # Spreads the load among equal holders.
             with_snapshot=self._runner.num_slots > 0,
         )
-        return _Prefix(peers[hit.holder], known + hit.blocks) if hit else None
+        best = max(held.workers, key=held.workers.__getitem__, default=None)
+        return _Prefix(peers[best].address, known + held.workers[best]) if best else None
 
     async def _fetch(self, sequence: Sequence, prefix: _Prefix) -> None:
         keys = sequence.chain.keys[sequence.blocks : prefix.blocks]

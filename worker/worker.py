@@ -53,7 +53,7 @@ class Worker:
         self._engine = self.driver.engine
         compatibility = Compatibility(runner.fingerprint)
         self.store = Store(self._engine, compatibility)
-        self.loader = Loader(node, self.driver, self.index, compatibility)
+        self.loader = Loader(node, self.driver, compatibility)
 
     @contextlib.asynccontextmanager
     async def accept(

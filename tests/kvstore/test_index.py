@@ -4,33 +4,36 @@ import random
 import pytest
 
 import kvstore.index
+import kvstore.lookup
+import mesh.node
 from kvstore.frame import Kind
-from kvstore.index import BlockIndex, Hit
-from mesh.redis_client import connect
+from kvstore.index import BlockIndex
+from kvstore.lookup import Lookup, Prefixes
+from mesh.membership import Member
+from mesh.node import join
+from mesh.settings import Settings
 from tests.worker.conftest import eventually
 
 KEYS = [random.Random(n).randbytes(32) for n in range(32768)]
 
 
 @pytest.fixture
-async def redis(redis_url):
-    async with await connect(redis_url) as client:
-        yield client
+async def node(redis_url, monkeypatch):
+    monkeypatch.setattr(mesh.node, "REDIS_PATIENCE_SECONDS", 5)
+    async with join(Settings(redis=redis_url), "gateway") as node:
+        yield node
 
 
 @pytest.fixture
-async def publish(redis, monkeypatch):
+async def publish(node, monkeypatch):
     monkeypatch.setattr(kvstore.index, "REFRESH_SECONDS", 0.05)
-    monkeypatch.setattr(kvstore.index, "LOOKUP_SECONDS", 5)
     tasks = []
 
     async def publish(holder, blocks, snapshots=()):
-        contents = [(Kind.BLOCK, key) for key in KEYS[:blocks]] + [
-            (Kind.SNAPSHOT, KEYS[n - 1]) for n in snapshots
-        ]
-        index = BlockIndex(redis, "test:", holder, lambda: contents)
+        contents = [(Kind.BLOCK, key) for key in blocks] + [(Kind.SNAPSHOT, KEYS[n - 1]) for n in snapshots]
+        index = BlockIndex(node.redis, node.key_prefix, holder, lambda: contents)
         tasks.append(asyncio.create_task(index.run()))
-        await listed(redis, holder, len(contents))
+        await listed(node, holder, len(contents))
         return index
 
     yield publish
@@ -39,41 +42,78 @@ async def publish(redis, monkeypatch):
     await asyncio.wait(tasks)
 
 
-async def listed(redis, holder, entries):
+async def listed(node, holder, entries):
     async def check():
-        return await redis.scard(f"test:blocks:{holder}") == entries + 1
+        return await node.redis.scard(f"{node.key_prefix}blocks:{holder}") == entries + 1
 
     await eventually(check)
 
 
-async def test_the_longest_prefix_among_the_named_holders_wins(publish):
-    index = await publish("a", 5, snapshots=[2, 5])
-    await publish("b", 32000, snapshots=[3])
-    await publish("dead", 32768, snapshots=[32768])
-    assert await index.find(KEYS, ["a", "b"], with_snapshot=False) == Hit("b", 32000)
-    assert await index.find(KEYS, ["b", "a"], with_snapshot=True) == Hit("a", 5)
-    assert await index.find(KEYS[:4], ["a", "b"], with_snapshot=True) == Hit("b", 3)
-    assert await index.find(KEYS[5:], ["a"], with_snapshot=False) is None
-    assert await index.find(KEYS[3:], ["b"], with_snapshot=True) is None
+def members(*names):
+    return [Member(name, "kvstore" if name.startswith("store") else "decode", 0, "") for name in names]
 
 
-async def test_changes_are_published_and_the_set_expires(publish, redis):
-    index = await publish("a", 5)
+async def find(node, keys, *names, with_snapshot=False):
+    return await Lookup(node).prefixes(keys, members(*names), with_snapshot=with_snapshot)
+
+
+async def test_each_named_worker_has_its_prefix(publish, node):
+    await publish("a", KEYS[:5], snapshots=[2, 5])
+    await publish("b", KEYS[:32000], snapshots=[3])
+    await publish("dead", KEYS, snapshots=[32768])
+    assert await find(node, KEYS, "a", "b") == Prefixes({"a": 5, "b": 32000})
+    assert await find(node, KEYS, "b", "a", with_snapshot=True) == Prefixes({"a": 5, "b": 3})
+    assert await find(node, KEYS[:4], "a", "b", with_snapshot=True) == Prefixes({"a": 2, "b": 3})
+    assert await find(node, KEYS[5:], "a") == Prefixes()
+    assert await find(node, KEYS[3:], "b", with_snapshot=True) == Prefixes()
+
+
+async def test_store_nodes_count_as_one(publish, node):
+    await publish("store1", KEYS[:5000:2], snapshots=[7])
+    await publish("store2", KEYS[1:5000:2] + KEYS[:1], snapshots=[9])
+    assert await find(node, KEYS, "store1", "a", "store2") == Prefixes({}, 5000)
+    assert await find(node, KEYS, "store1", "store2", with_snapshot=True) == Prefixes({}, 9)
+    one, two = stores = members("store1", "store2")
+    holders = await Lookup(node).holders([bytes([Kind.BLOCK]) + key for key in KEYS[:5001]], stores)
+    assert holders == [stores, [two], *[[one], [two]] * 2499, []]
+
+
+@pytest.mark.parametrize("probes", [1000, 30])
+async def test_answers_are_exact_and_the_best_is_among_them(publish, node, probes, monkeypatch):
+    monkeypatch.setattr(kvstore.lookup, "EXACT_PROBES", probes)
+    rng = random.Random(probes)
+    lengths = {f"w{n}": rng.choice([20, 20, rng.randint(1, 250)]) for n in range(20)}
+    snapshots = {name: max(1, length - rng.randrange(4)) for name, length in lengths.items()}
+    for name, length in lengths.items():
+        await publish(name, KEYS[:length], [snapshots[name]])
+    for with_snapshot, expected in ((False, lengths), (True, snapshots)):
+        found = await find(node, KEYS[:250], *lengths, with_snapshot=with_snapshot)
+        assert found.workers.items() <= expected.items()
+        assert found.longest == max(expected.values())
+        assert (found.workers == expected) == (probes == 1000)
+
+
+async def test_changes_are_published_and_the_set_expires(publish, node):
+    index = await publish("a", KEYS[:5])
     index.note(Kind.BLOCK, KEYS[4], False)
-    await listed(redis, "a", 4)
-    assert await index.find(KEYS, ["a"], with_snapshot=False) == Hit("a", 4)
-    assert 0 < await redis.ttl("test:blocks:a") <= kvstore.index.LIFETIME_SECONDS
+    await listed(node, "a", 4)
+    assert await find(node, KEYS, "a") == Prefixes({"a": 4})
+    assert 0 < await node.redis.ttl(f"{node.key_prefix}blocks:a") <= kvstore.index.LIFETIME_SECONDS
 
 
-async def test_a_lost_set_is_rebuilt(publish, redis):
-    await publish("a", 5000)
-    await redis.flushall()
-    await listed(redis, "a", 5000)
+async def test_a_lost_set_is_rebuilt(publish, node):
+    await publish("a", KEYS[:5000])
+    await node.redis.flushall()
+    await listed(node, "a", 5000)
 
 
-async def test_without_redis_all_is_a_miss_until_it_returns(publish, redis_server):
-    index = await publish("a", 5)
+async def test_without_redis_all_is_a_miss_until_it_returns(publish, node, redis_server):
+    await publish("a", KEYS[:5])
     redis_server.stop()
-    assert await index.find(KEYS, ["a"], with_snapshot=False) is None
+    assert await find(node, KEYS, "a") == Prefixes()
     redis_server.start()
-    await eventually(lambda: index.find(KEYS, ["a"], with_snapshot=False))
+
+    async def hits():
+        return (await find(node, KEYS, "a")).longest == 5
+
+    await eventually(hits)

@@ -1,0 +1,147 @@
+"""Reads the index: who holds how much of a prompt. While Redis is away, all is a miss."""
+
+import logging
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from redis.exceptions import RedisError
+
+from kvstore.frame import Kind
+from kvstore.index import set_name
+from kvstore.keys import KEY_BYTES
+from mesh.membership import Member
+from mesh.node import Node
+
+logger = logging.getLogger(__name__)
+
+# Once a look-up has cost Redis this many probes, a worker counts only if it beats all before it, and
+# its snapshots are sought only near the end of its blocks.
+EXACT_PROBES = 1000
+_BATCH = 4096
+
+# Holders evict a chain from its end, so bisection finds how much of it each one has. A hole makes
+# the answer too long, which the fetch then finds out. Store nodes share a chain out, and count as one.
+_PREFIXES = f"""
+local chain, needs_snapshot, workers = ARGV[1], ARGV[2] == '1', tonumber(ARGV[3])
+local size, probes = {KEY_BYTES}, tonumber(ARGV[4])
+local count = #chain / size
+
+local function names_of(kind)
+    return setmetatable({{}}, {{__index = function(names, n)
+        names[n] = string.char(kind) .. chain:sub((n - 1) * size + 1, n * size)
+        return names[n]
+    end}})
+end
+local blocks, snapshots = names_of({Kind.BLOCK:d}), names_of({Kind.SNAPSHOT:d})
+
+local function has(first, last, n)
+    for set = first, last do
+        probes = probes - 1
+        if redis.call('SISMEMBER', KEYS[set], blocks[n]) == 1 then return true end
+    end
+    return false
+end
+
+local function last_snapshot(first, last, floor, high)
+    local span = 4
+    while high > floor do
+        local wanted, found = {{}}, 0
+        for i = 1, math.min(span, high - floor) do wanted[i] = snapshots[high + 1 - i] end
+        for set = first, last do
+            probes = probes - 1 - #wanted / 4
+            for i, held in ipairs(redis.call('SMISMEMBER', KEYS[set], unpack(wanted))) do
+                if held == 1 then found = math.max(found, high + 1 - i) break end
+            end
+        end
+        if found > 0 or probes <= 0 then return found end
+        high, span = high - #wanted, math.min(span * 4, 1024)
+    end
+    return 0
+end
+
+-- Many workers hold just the shared start of a prompt, so the last answer is tried first.
+local usual = 0
+local function prefix(first, last, floor)
+    if floor >= count or not has(first, last, floor + 1) then return 0 end
+    local low, high = floor + 1, count
+    local function probe(n)
+        if n <= low or n > high then return end
+        if has(first, last, n) then low = n else high = n - 1 end
+    end
+    probe(usual)
+    probe(usual + 1)
+    while low < high do probe(math.ceil((low + high) / 2)) end
+    usual = low
+    return needs_snapshot and last_snapshot(first, last, floor, low) or low
+end
+
+local answers, best = {{}}, 0
+for set = 1, workers do
+    answers[set] = prefix(set, set, probes > 0 and 0 or best)
+    best = math.max(best, answers[set])
+end
+probes = math.huge
+answers[workers + 1] = prefix(workers + 1, #KEYS, 0)
+return answers
+"""
+
+
+@dataclass(frozen=True)
+class Prefixes:
+    """How many of the keys are held, from the first. With snapshots, as far as the last that has one."""
+
+    # By id, without those that hold nothing. Among very many holders the lesser may be left out.
+    workers: dict[str, int] = field(default_factory=dict)
+    stored: int = 0  # By the store nodes together.
+
+    @property
+    def longest(self) -> int:
+        return max(self.stored, max(self.workers.values(), default=0))
+
+
+class Lookup:
+    """Each method is one round trip, however many keys it is given."""
+
+    def __init__(self, node: Node) -> None:
+        self._node = node
+        self._script = node.redis.register_script(_PREFIXES)
+
+    async def prefixes(
+        self, keys: Sequence[bytes], members: Sequence[Member], *, with_snapshot: bool
+    ) -> Prefixes:
+        """`keys` are consecutive ones of a chain. `members` are workers and store nodes, in any order."""
+        if not keys or not members:
+            return Prefixes()
+        workers = [member.id for member in members if member.role != "kvstore"]
+        stores = [member.id for member in members if member.role == "kvstore"]
+        sets = [set_name(self._node.key_prefix, holder) for holder in workers + stores]
+        arguments = (b"".join(keys), int(with_snapshot), len(workers), EXACT_PROBES)
+        try:
+            *held, stored = await self._node.ask_redis(lambda: self._script(sets, arguments))
+        except RedisError as error:
+            logger.debug("An index look-up failed: %r", error)
+            return Prefixes()
+        return Prefixes({worker: n for worker, n in zip(workers, held, strict=True) if n}, stored)
+
+    async def holders(self, names: Sequence[bytes], members: Sequence[Member]) -> list[list[Member]]:
+        """For each `Label.name`, those of `members` that have it, in their order."""
+        found: list[list[Member]] = [[] for _ in names]
+        asked = [(member, start) for member in members for start in range(0, len(names), _BATCH)]
+
+        async def ask() -> list[list[int]]:
+            async with self._node.redis.pipeline(transaction=False) as pipeline:
+                for member, start in asked:
+                    held = set_name(self._node.key_prefix, member.id)
+                    pipeline.smismember(held, list(names[start : start + _BATCH]))
+                return await pipeline.execute()
+
+        try:
+            answers = await self._node.ask_redis(ask, len(names) * len(members) / 1e5) if asked else []
+        except RedisError as error:
+            logger.debug("An index look-up failed: %r", error)
+            return found
+        for (member, start), answer in zip(asked, answers, strict=True):
+            for position, is_held in enumerate(answer, start):
+                if is_held:
+                    found[position].append(member)
+        return found
