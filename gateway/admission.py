@@ -24,8 +24,6 @@ FAIRNESS_SECONDS = 0.5
 # Once in this long, a tenant's longest wait ends, whatever its priority.
 PATIENCE_SECONDS = 10.0
 LONGEST_HINT_SECONDS = 30.0
-# Of one tenant's requests, how many bytes may wait. Only a large one is refused for that.
-QUEUE_BYTES, LARGE_BYTES = 2**30, 2**20
 
 _RANK = attrgetter("priority", "arrival")
 _arrivals = itertools.count()
@@ -46,7 +44,6 @@ class Ticket:
     priority: int
     start: Callable[[], None]
     stop: Callable[[], None]
-    size: int = 0  # Its part of the request's bytes.
     arrival: int = field(default_factory=_arrivals.__next__)
     waiting_since: float = 0
     # It has been passed over for long enough, and no priority takes its seat.
@@ -60,12 +57,9 @@ class _Line:
     share: float = 1
     waiting: list[Ticket] = field(default_factory=list)
     seated: list[Ticket] = field(default_factory=list)
-    entering: list[int] = field(default_factory=list)  # The sizes of requests that are being tokenized.
+    entering: int = 0  # Choices whose prompts are being tokenized.
     last_start: float = 0
     last_favour: float = 0
-
-    def waiting_bytes(self) -> int:
-        return sum(self.entering) + sum(ticket.size for ticket in self.waiting)
 
     def load(self, extra: int = 0) -> float:
         return (len(self.seated) + extra) / self.share
@@ -87,25 +81,24 @@ class Admission:
         return sum(len(line.waiting) for line in self._lines.values())
 
     @contextlib.contextmanager
-    def entering(self, tenant: Tenant, priority: int, size: int = 0) -> Iterator[None]:
+    def entering(self, tenant: Tenant, priority: int, choices: int = 1) -> Iterator[None]:
         """Refuse a request at once, or keep its place until its choices join.
 
         Each tenant has its own queue. One that is full of less urgent choices has as much room again.
+        A request that finds any room is taken whole, or one with many choices might never be.
         """
         line = self._line(tenant)
         try:
             free = max(self._capacity.seats - self._seated, 0) if self._has_room() else 0
             ahead = bisect_right(line.waiting, priority, key=attrgetter("priority"))
             behind = max(len(line.waiting) - ahead - self._queue_limit, 0)
-            if ahead + behind + len(line.entering) >= self._queue_limit + free:
+            if ahead + behind + line.entering >= self._queue_limit + free:
                 raise self._refusal(line)
-            if size > LARGE_BYTES and size + line.waiting_bytes() > QUEUE_BYTES:
-                raise self._refusal(line)
-            line.entering.append(size)
+            line.entering += choices
             try:
                 yield
             finally:
-                line.entering.remove(size)
+                line.entering -= choices
         finally:
             self._tidy(tenant)
 

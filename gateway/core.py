@@ -20,9 +20,10 @@ from gateway.dispatch import Shared
 from gateway.errors import NotFoundError, OverloadedError, UnavailableError, quoted
 from gateway.generation import Generation, Order
 from gateway.journal import Journal, Journals
+from gateway.lobby import Lobby
 from gateway.metrics import Metrics
 from gateway.prompts import PromptBuilder
-from gateway.quotas import Quotas
+from gateway.quotas import Cost, Quotas
 from gateway.request import RANGES, Request, check_range, check_request, fill_sampling, reply_limit
 from gateway.router import Router
 from gateway.tenants import Keyring
@@ -32,6 +33,8 @@ from mesh.settings import Settings
 
 # What a quota takes in advance for a reply that has no `max_tokens`.
 LIKELY_REPLY_TOKENS = 256
+# Open requests that a tenant may have besides its seats and its fullest queue.
+SPARE_VISITS = 64
 
 
 class Gateway:
@@ -46,6 +49,7 @@ class Gateway:
         sees = model.architecture.image_token_id is not None
         self.router = Router(node, model.name, ("vision", "decode") if sees else ("decode",))
         self._admission = Admission(self.router, settings.max_queued_requests)
+        self.lobby = Lobby(lambda: self.router.seats + 2 * settings.max_queued_requests + SPARE_VISITS)
         self._shared = Shared(self.router, self._admission, Quarantine(), self.metrics)
         self._quotas = Quotas(node)
         self._defaults = read_generation_defaults(model, self.tokenizer)
@@ -79,6 +83,11 @@ class Gateway:
         """For a reply, whose text leaves out control tokens."""
         return Detokenizer(self.tokenizer, self.tokenizer.hidden)
 
+    def note_failure(self, error: Exception) -> None:
+        """A front calls it for each error that it answers with."""
+        if isinstance(error, OverloadedError):
+            self.metrics.refusals[str(error.code)].inc()
+
     @contextlib.asynccontextmanager
     async def generate(self, request: Request, order: Order) -> AsyncIterator[Generation]:
         """Check the request and start on it. Leaving the block, in any way, frees all that it holds."""
@@ -88,7 +97,8 @@ class Gateway:
         try:
             async with asyncio.timeout(None) as patience:
                 with contextlib.ExitStack() as stack:
-                    with self._admission.entering(order.tenant, request.priority, order.size):
+                    choices = len(request.prompts) * request.n
+                    with self._admission.entering(order.visit.tenant, request.priority, choices):
                         generation = await self._prepare(request, order, patience, stack)
                     self._running.add(generation)
                     stack.callback(self._running.remove, generation)
@@ -98,9 +108,6 @@ class Gateway:
                         stack.callback(timer.cancel)
                     generation.start()
                     yield generation
-        except OverloadedError as error:
-            self.metrics.refusals[str(error.code)].inc()
-            raise
         except TimeoutError:
             raise UnavailableError("The stream was left unread for too long.", "slow_reader") from None
 
@@ -120,29 +127,29 @@ class Gateway:
         self, request: Request, order: Order, patience: asyncio.Timeout, stack: contextlib.ExitStack
     ) -> Generation:
         """Up to the point where it could start, with its quota taken. `stack` gets what ends it."""
-        journal, tenant = order.journal, order.tenant
+        journal, tenant = order.journal, order.visit.tenant
         resumed = journal if journal and journal.is_resumed else None
         if resumed:
             request = replace(request, seed=resumed.head.seed)
         context = resumed.head.max_model_len if resumed else self.max_model_len
-        choices = await self._choices(request, context, tenant.name)
+        async with order.visit.turn():
+            choices = await self._choices(request, context, tenant.name)
         if journal:
             _pin(journal, choices, context)
         generation = Generation(request, choices, order, self._shared, patience)
-        stack.callback(generation.stop)
+        stack.callback(generation.close)
         await generation.replay()
 
-        advance = sum(
-            min(choice.sampling.max_tokens - len(choice.token_ids), request.max_tokens or LIKELY_REPLY_TOKENS)
-            for choice in choices
-            if not choice.finish_reason
-        )
+        # A stream pays once, when it begins, so that a resumption is never refused for its quota.
         prompt_tokens = 0 if resumed else generation.usage().prompt_tokens
-        await self._quotas.take(tenant, 0 if resumed else 1, prompt_tokens + advance)
+        paid = _owed(generation, is_over=bool(resumed) and all(choice.finish_reason for choice in choices))
+        if not resumed:
+            await self._quotas.take(tenant, replace(paid, requests=1, tokens=prompt_tokens + paid.tokens))
 
         @stack.callback
         def settle() -> None:
-            self._quotas.settle(tenant, generation.new_tokens - advance)
+            owed = _owed(generation, is_over=not journal or all(choice.finish_reason for choice in choices))
+            self._quotas.settle(tenant, Cost(0, owed.tokens - paid.tokens, owed.stored - paid.stored))
             self.metrics.prompt_tokens.inc(prompt_tokens)
             self.metrics.cached_tokens.inc(0 if resumed else generation.usage().cached_tokens)
 
@@ -164,6 +171,15 @@ class Gateway:
                 sampling.MergeFrom(shared)
                 choices.append(Choice(prompt, sampling, priority, self.detokenizer(), stops))
         return choices
+
+
+def _owed(generation: Generation, *, is_over: bool) -> Cost:
+    """For the reply so far. One that may yet go on owes at least its likely length."""
+    tokens = sum(len(choice.token_ids) for choice in generation.choices)
+    if not is_over:
+        likely = generation.request.max_tokens or LIKELY_REPLY_TOKENS
+        tokens = max(tokens, sum(min(choice.sampling.max_tokens, likely) for choice in generation.choices))
+    return Cost(0, tokens, generation.journal.size if generation.journal else 0)
 
 
 def _pin(journal: Journal, choices: Sequence[Choice], max_model_len: int) -> None:

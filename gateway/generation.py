@@ -14,13 +14,15 @@ from gateway.admission import Ticket
 from gateway.choice import Choice, Delta
 from gateway.dispatch import Dispatcher, Shared
 from gateway.journal import RENEW_SECONDS, Journal
+from gateway.lobby import Visit
 from gateway.positions import Position
 from gateway.request import Request
-from gateway.tenants import Tenant
 
 PROGRESS_SECONDS = 1.0
-# A reader that is this many tokens behind gives up its seats until it reads, and for so long at most.
-BACKLOG_TOKENS, BACKLOG_SECONDS = 4096, 600.0
+# A reader that is this many tokens behind gives up its seats until it reads.
+BACKLOG_TOKENS = 4096
+# One that takes nothing for this long is ended, however little is left for it.
+STALL_SECONDS = 600.0
 REPLAY_SLICE = 256
 
 
@@ -28,8 +30,7 @@ REPLAY_SLICE = 256
 class Order:
     """What a front knows of a request besides its fields."""
 
-    tenant: Tenant
-    size: int  # In bytes, as it came.
+    visit: Visit
     timeout: float | None = None
     # Of a resumable request. If it is being resumed, `position` is what the client has.
     journal: Journal | None = None
@@ -51,7 +52,7 @@ class Generation:
         shared: Shared,
         patience: asyncio.Timeout,
     ) -> None:
-        """`patience` ends the reader, and is set only while the reader is far behind."""
+        """`patience` is made to expire when the reader has stalled."""
         self.journal = journal = order.journal
         self.id = journal.request_id if journal else secrets.token_hex(12)
         self.created = journal.head.created if journal else int(time.time())
@@ -59,23 +60,16 @@ class Generation:
         self.choices = choices
         self.seed = choices[0].sampling.seed
         self.position = order.position.among(choices)
-        # Those that workers gave here, and not the journal.
-        self.new_tokens = 0
         self._admission, self._metrics = shared.admission, shared.metrics
         self._arrival = order.arrival
         self._patience = patience
+        tenant = order.visit.tenant
         deadline = None if order.timeout is None else order.arrival + order.timeout
-        self._dispatcher = Dispatcher(self.id, order.tenant, deadline, shared, self._report)
+        self._dispatcher = Dispatcher(self.id, tenant, deadline, shared, self._report)
         self._dispatcher.fingerprint = journal.head.fingerprint or None if journal else None
         # By index, for the choices that are unfinished.
         self._tickets = {
-            index: Ticket(
-                order.tenant,
-                request.priority,
-                partial(self._run, index),
-                partial(self._yield, index),
-                order.size // len(choices),
-            )
+            index: Ticket(tenant, request.priority, partial(self._run, index), partial(self._yield, index))
             for index in range(len(choices))
             if index not in self.position.finished
         }
@@ -91,6 +85,8 @@ class Generation:
         self._reading: dict[int, int] = {}
         self._clock: asyncio.TimerHandle | None = None
         self._progress_is_due = False
+        self._reader_left_at: float | None = None
+        self._watch = asyncio.get_running_loop().call_later(STALL_SECONDS, self._check_reader)
 
     @property
     def finished(self) -> bool:
@@ -117,6 +113,10 @@ class Generation:
                 timer.cancel()
         self._error = self._error or error
         self._news.set()
+
+    def close(self) -> None:
+        self.stop()
+        self._watch.cancel()
 
     def usage(self) -> Usage:
         one_for_each_prompt = self.choices[:: self.request.n]
@@ -145,13 +145,13 @@ class Generation:
         return self
 
     async def __anext__(self) -> list[Delta]:
+        self._reader_left_at = None
         while not self._deltas:
             if not self._tickets:
                 raise StopAsyncIteration
             if self._error:
                 raise self._error
             if self._paused:
-                self._patience.reschedule(None)
                 self.start()
             if self._progress_is_due and self._reading:
                 self._progress_is_due = False
@@ -164,7 +164,16 @@ class Generation:
             await self.journal.save()
             if not self._renewal:
                 self._renewal = asyncio.create_task(self._or_stop(partial(self._renew, self.journal)))
+        self._reader_left_at = time.monotonic()
         return deltas
+
+    def _check_reader(self) -> None:
+        now = time.monotonic()
+        left = (self._reader_left_at or now) + STALL_SECONDS - now
+        if left > 0:
+            self._watch = asyncio.get_running_loop().call_later(left, self._check_reader)
+        else:
+            self._patience.reschedule(0)
 
     def _run(self, index: int) -> None:
         work = partial(self._dispatcher.complete, self.choices[index])
@@ -233,7 +242,6 @@ class Generation:
             now - self._last_delta_at[delta.index]
         )
         self._last_delta_at[delta.index] = now
-        self.new_tokens += len(delta.token_ids)
         metrics.generated_tokens.inc(len(delta.token_ids))
         if delta.finish_reason:
             metrics.latency.observe(now - self._arrival)
@@ -241,4 +249,3 @@ class Generation:
         if self._backlog > BACKLOG_TOKENS and self._tasks:
             self._paused = True
             self._halt()
-            self._patience.reschedule(now + BACKLOG_SECONDS)

@@ -23,9 +23,10 @@ from families.chat import Chat, ImagePart, Message
 from gateway.core import Gateway
 from gateway.errors import EXPECTED_ERRORS, NotFoundError, OverloadedError, status_of
 from gateway.generation import Order
+from gateway.lobby import Visit
 from gateway.positions import Position
 from gateway.request import MAX_REQUEST_BYTES, PromptSource, Request, Text, TokenIds
-from gateway.tenants import KEY_REFUSAL, Caller, Tenant
+from gateway.tenants import KEY_REFUSAL, Caller
 from mesh.errors import RequestError
 
 SERVICE_NAME = "daybreak.v1.Inference"
@@ -91,45 +92,48 @@ class _Inference(InferenceServicer):
         self._gateway = gateway
 
     async def Generate(self, request: GenerateRequest, context: Context) -> None:  # type: ignore[override]
-        async with self._serving(context) as tenant:
+        async with self._serving(context) as visit:
+            visit.grow(request.ByteSize())
             journal = None
             if request.resumable:
-                journal = self._gateway.journals.begin(tenant.name, FORM, request.SerializeToString())
-            await self._answer(
-                request, Order(tenant, request.ByteSize(), context.time_remaining(), journal), context
-            )
+                journal = self._gateway.journals.begin(visit.tenant.name, FORM, request.SerializeToString())
+            await self._answer(request, Order(visit, context.time_remaining(), journal), context)
 
     async def Resume(self, request: ResumeRequest, context: Context) -> None:  # type: ignore[override]
-        async with self._serving(context) as tenant:
-            journal = await self._gateway.journals.find(tenant.name, request.request_id)
+        async with self._serving(context) as visit:
+            journal = await self._gateway.journals.find(visit.tenant.name, request.request_id)
+            visit.grow(journal.size)
             if journal.head.form != FORM:
                 raise NotFoundError("That stream began over REST. Resume it there.", code="stream_not_found")
             position = Position(list(request.offsets), set(request.finished))
-            order = Order(tenant, len(journal.head.body), context.time_remaining(), journal, position)
+            order = Order(visit, context.time_remaining(), journal, position)
             await self._answer(GenerateRequest.FromString(journal.head.body), order, context)
 
     @contextlib.asynccontextmanager
-    async def _serving(self, context: Context) -> AsyncIterator[Tenant]:
+    async def _serving(self, context: Context) -> AsyncIterator[Visit]:
         """Gives a failure its status, and a code, by which a client tells it from a broken connection."""
         caller = _identify(self._gateway, context.invocation_metadata())
         if caller is None:
             await context.abort(grpc.StatusCode.UNAUTHENTICATED, KEY_REFUSAL)
-        try:
-            yield caller.tenant
-        except EXPECTED_ERRORS as error:
-            status = status_of(error).grpc
-            trailers = [(ERROR_CODE_KEY, error.code or status.name.lower())]
-            if isinstance(error, OverloadedError):
-                trailers.append((RETRY_KEY, str(math.ceil(error.retry_after * 1000))))
-            names_code = error.code and status == grpc.StatusCode.INVALID_ARGUMENT
-            await context.abort(
-                status, f"{error} ({error.code})" if names_code else str(error), tuple(trailers)
-            )
+        with contextlib.ExitStack() as stack:  # The visit lasts until the status too has been taken.
+            try:
+                yield stack.enter_context(self._gateway.lobby.visit(caller.tenant))
+            except EXPECTED_ERRORS as error:
+                self._gateway.note_failure(error)
+                status = status_of(error).grpc
+                trailers = [(ERROR_CODE_KEY, error.code or status.name.lower())]
+                if isinstance(error, OverloadedError):
+                    trailers.append((RETRY_KEY, str(math.ceil(error.retry_after * 1000))))
+                names_code = error.code and status == grpc.StatusCode.INVALID_ARGUMENT
+                await context.abort(
+                    status, f"{error} ({error.code})" if names_code else str(error), tuple(trailers)
+                )
 
     async def _answer(self, request: GenerateRequest, order: Order, context: Context) -> None:
         """Writes instead of yielding: a cancelled generator would free its request only when collected."""
         is_long = len(request.messages) + len(request.prompt_token_ids) > INLINE_ITEMS
-        converted = await asyncio.to_thread(_to_request, request) if is_long else _to_request(request)
+        async with order.visit.turn():
+            converted = await asyncio.to_thread(_to_request, request) if is_long else _to_request(request)
         async with self._gateway.generate(converted, order) as generation:
             async for deltas in generation:
                 if not deltas and converted.report_progress:

@@ -2,7 +2,7 @@
 
 All else, the text included, is made again from those by whichever gateway resumes it. The journal is
 one list: the writer's epoch, a JournalHead, and JournalEntry messages. A resumption raises the epoch,
-which ends the writer before it.
+which ends the writer before it. A random fraction in the epoch decides between two that resume at once.
 """
 
 import asyncio
@@ -37,7 +37,7 @@ local current = tonumber(redis.call('LINDEX', key, 0)) or 0
 if current > epoch then return {SUPERSEDED} end
 if known == 0 then
     redis.call('UNLINK', key)
-    redis.call('RPUSH', key, epoch)
+    redis.call('RPUSH', key, ARGV[1])
 elseif current < epoch or redis.call('LLEN', key) ~= known + 1 then
     return {OUT_OF_STEP}
 end
@@ -76,7 +76,8 @@ class Journals:
             )
         with contextlib.suppress(DecodeError, ValueError, IndexError):
             if (head := JournalHead.FromString(items[1])).version == VERSION:
-                return Journal(self, request_id, key, head, int(items[0]) + 1, items[2:])
+                epoch = int(float(items[0])) + 1 + secrets.randbits(32) / 2**32
+                return Journal(self, request_id, key, head, epoch, items[2:])
         raise RequestError(
             "Another release of Daybreak kept this stream. Send the request again with its seed."
         )
@@ -89,7 +90,13 @@ class Journal:
     """Keeps a copy of all that it writes, so a stream goes on while Redis is away and catches up later."""
 
     def __init__(
-        self, store: Journals, request_id: str, key: str, head: JournalHead, epoch: int, entries: list[bytes]
+        self,
+        store: Journals,
+        request_id: str,
+        key: str,
+        head: JournalHead,
+        epoch: float,
+        entries: list[bytes],
     ) -> None:
         self.request_id = request_id
         self.head = head
@@ -100,6 +107,10 @@ class Journal:
     @property
     def is_resumed(self) -> bool:
         return self._epoch > 1
+
+    @property
+    def size(self) -> int:
+        return len(self.head.body) + sum(map(len, self._entries))
 
     def entries(self) -> Iterator[JournalEntry]:
         return map(JournalEntry.FromString, self._entries)
@@ -129,7 +140,7 @@ class Journal:
         items = (
             [self.head.SerializeToString(), *self._entries] if written is None else self._entries[written:]
         )
-        arguments: tuple[int | bytes, ...] = (
+        arguments: tuple[float | bytes, ...] = (
             self._epoch,
             0 if written is None else written + 1,
             self._store.lifetime,

@@ -41,6 +41,13 @@ return {{fits and 1 or 0, debts}}
 """
 
 
+@dataclass(frozen=True)
+class Cost:
+    requests: int
+    tokens: int
+    stored: int  # Bytes of a resumable stream's journal.
+
+
 @dataclass
 class _Mirror:
     """This gateway's copy of a bucket."""
@@ -76,30 +83,31 @@ class Quotas:
         self._charged_alone: set[str] = set()
         self._settling: set[asyncio.Task[bool]] = set()
 
-    async def take(self, tenant: Tenant, requests: int, tokens: int) -> None:
-        """Takes both or neither. A tenant without quotas costs no round trip."""
-        charges = self._charges(tenant, requests, tokens)
+    async def take(self, tenant: Tenant, cost: Cost) -> None:
+        """Takes all or nothing. A request that no quota covers costs no round trip."""
+        charges = self._charges(tenant, cost)
         if charges and not await self._charge(tenant, charges, must_fit=True):
             worst = max(charges, key=lambda charge: charge.wait)
-            wait = max(worst.wait, 0.001)
+            wait, unit = max(worst.wait, 0.001), worst.unit.replace("_", " ")
             raise OverloadedError(
-                f"The tenant {tenant.name} has used its {worst.limit:,} {worst.unit} a minute. "
+                f"The tenant {tenant.name} has used its {worst.limit:,} {unit} a minute. "
                 f"Try again in {wait:.1f} s.",
                 "rate_limit_exceeded",
                 wait,
             )
 
-    def settle(self, tenant: Tenant, tokens: int) -> None:
-        """Add, or give back, the difference between the tokens that were used and those taken."""
-        if tokens and (charges := self._charges(tenant, 0, tokens)):
+    def settle(self, tenant: Tenant, difference: Cost) -> None:
+        """Add, or give back, the difference between what was used and what was taken."""
+        if charges := self._charges(tenant, difference):
             task = asyncio.create_task(self._charge(tenant, charges, must_fit=False))
             self._settling.add(task)
             task.add_done_callback(self._settling.remove)
 
-    def _charges(self, tenant: Tenant, requests: int, tokens: int) -> list[_Charge]:
+    def _charges(self, tenant: Tenant, cost: Cost) -> list[_Charge]:
         quotas = (
-            ("requests", tenant.terms.requests_per_minute, requests),
-            ("tokens", tenant.terms.tokens_per_minute, tokens),
+            ("requests", tenant.terms.requests_per_minute, cost.requests),
+            ("tokens", tenant.terms.tokens_per_minute, cost.tokens),
+            ("resumable_bytes", tenant.terms.resumable_bytes_per_minute, cost.stored),
         )
         return [
             _Charge(

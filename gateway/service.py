@@ -11,6 +11,7 @@ import uvicorn
 
 from families.registry import open_model
 from gateway.core import Gateway
+from gateway.generation import STALL_SECONDS
 from gateway.grpc_front import GrpcFront
 from gateway.rest.app import create_app
 from mesh.addresses import check_port, is_loopback, join_address
@@ -71,6 +72,8 @@ def _listen(host: str, port: int) -> socket.socket:
     listener = socket.create_server(address, family=family)
     # Connections inherit it. Without it, a token can wait 40 ms for the last one's acknowledgement.
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    if hasattr(socket, "TCP_USER_TIMEOUT"):  # Linux then closes a connection whose reader has stalled.
+        listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, int(1000 * STALL_SECONDS))
     return listener
 
 

@@ -65,8 +65,10 @@ class Keyring:
                 logger.warning("%s Until then, the keys stay as they were.", error)
 
     def _adopt(self, file: KeyFile) -> None:
+        usual = Terms.model_validate({} if self._path else {"resumable_bytes_per_minute": None})
+
         def tenant(name: str) -> Tenant:
-            return Tenant(name, file.tenants.get(name) or Terms.model_validate({}))
+            return Tenant(name, file.tenants.get(name, usual))
 
         self._operator = Caller(tenant(DEFAULT_TENANT), is_admin=True)
         self._callers = {key.sha256: Caller(tenant(key.tenant), key.admin) for key in file.keys}

@@ -45,6 +45,8 @@ class Terms(_Table):
     share: float = Field(1, ge=0.001, le=1_000_000)
     requests_per_minute: int | None = Field(None, ge=1)
     tokens_per_minute: int | None = Field(None, ge=1)
+    # It has a default, since one tenant's journals could otherwise fill the Redis of all.
+    resumable_bytes_per_minute: int | None = Field(64 * 2**20, ge=1)
 
 
 class KeyFile(_Table):

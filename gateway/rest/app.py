@@ -2,8 +2,7 @@
 
 import asyncio
 import time
-from collections import Counter
-from collections.abc import Callable
+from collections.abc import AsyncIterator, Callable
 from typing import TypeVar
 
 import grpc
@@ -15,8 +14,9 @@ from starlette.requests import ClientDisconnect
 from daybreak.v1.admin_pb2 import DrainRequest
 from daybreak.v1.admin_pb2_grpc import AdminStub
 from gateway.core import Gateway
-from gateway.errors import EXPECTED_ERRORS, NotFoundError, OverloadedError, UnavailableError, quoted
+from gateway.errors import EXPECTED_ERRORS, NotFoundError, UnavailableError, quoted
 from gateway.generation import Order
+from gateway.lobby import Visit
 from gateway.positions import Position
 from gateway.request import MAX_REQUEST_BYTES, check_token_ids
 from gateway.rest.bodies import (
@@ -39,10 +39,6 @@ from gateway.rest.responses import (
 from gateway.tenants import KEY_REFUSAL
 from mesh.addresses import is_loopback
 
-# Larger bodies are read off the event loop.
-INLINE_BYTES = 65_536
-# Of one tenant's bodies, how many bytes may be arriving at once. Only a large one is refused for that.
-UPLOAD_BYTES = 2**30
 # By the name under which a journal knows them: how a request is read, and how it is answered.
 FORMS: dict[str, tuple[type[GenerationBody], type[ReplyFormat]]] = {
     "chat": (ChatBody, ChatReply),
@@ -55,7 +51,6 @@ T = TypeVar("T")
 
 def create_app(gateway: Gateway) -> FastAPI:
     app = FastAPI(title="Daybreak", openapi_url=None)
-    app.state.uploads = Counter()
 
     async def check_key(request: Request) -> None:
         caller = gateway.keyring.identify(request.headers.get("authorization", "").encode("latin-1"))
@@ -68,11 +63,21 @@ def create_app(gateway: Gateway) -> FastAPI:
         if not request.state.caller.is_admin:
             raise HTTPException(403, "This needs an admin key. Make one with `daybreak key --admin`.")
 
+    async def visit(request: Request) -> AsyncIterator[None]:
+        """It ends once the response has been sent."""
+        await check_key(request)
+        with gateway.lobby.visit(request.state.caller.tenant) as request.state.visit:
+            yield
+
+    async def answer_error(request: Request, error: Exception) -> Response:
+        gateway.note_failure(error)
+        return _error_response(request, error)
+
     app.include_router(_probe_routes(gateway))
-    app.include_router(_inference_routes(gateway), dependencies=[Depends(check_key)])
+    app.include_router(_inference_routes(gateway), dependencies=[Depends(visit)])
     app.include_router(_operator_routes(gateway), dependencies=[Depends(check_admin_key)])
     for kind in (*EXPECTED_ERRORS, HTTPException, Exception):
-        app.add_exception_handler(kind, _error_response)
+        app.add_exception_handler(kind, answer_error)
     return app
 
 
@@ -112,7 +117,7 @@ def _operator_routes(gateway: Gateway) -> APIRouter:
             raise HTTPException(
                 403, "Without keys, only this host may drain. Start the gateway with --api-key."
             )
-        node, name = gateway.node, DrainBody.parse(await _read_body(request)).id
+        node, name = gateway.node, DrainBody.parse(await _read_body(request, None)).id
         member = next((member for member in node.members.all() if member.id == name), None)
         if member is None:
             raise NotFoundError(f"There is no service {quoted(name)}. `daybreak status` lists their ids.")
@@ -135,13 +140,11 @@ def _inference_routes(gateway: Gateway) -> APIRouter:
         return {**identity, "max_model_len": gateway.max_model_len}
 
     async def answer(request: Request, form: str) -> Response:
-        (kind, reply_format), tenant = FORMS[form], request.state.caller.tenant
-        data = await _read_body(request)
-        body, converted = await _parse(data, kind, kind.to_request)
-        journal = gateway.journals.begin(tenant.name, form, data) if body.resumable else None
-        return GenerationResponse(
-            gateway, body, converted, Order(tenant, len(data), body.timeout, journal), reply_format
-        )
+        (kind, reply_format), visit = FORMS[form], request.state.visit
+        data = await _read_body(request, visit)
+        body, converted = await _parse(visit, data, kind, kind.to_request)
+        journal = gateway.journals.begin(visit.tenant.name, form, data) if body.resumable else None
+        return GenerationResponse(gateway, body, converted, Order(visit, body.timeout, journal), reply_format)
 
     @routes.post("/v1/chat/completions")
     async def chat(request: Request) -> Response:
@@ -153,14 +156,15 @@ def _inference_routes(gateway: Gateway) -> APIRouter:
 
     @routes.get("/v1/streams/{name}")
     async def resume(name: str, request: Request) -> Response:
-        tenant = request.state.caller.tenant
+        visit = request.state.visit
         position = Position.from_event_id(request.headers.get("last-event-id", ""))
-        journal = await gateway.journals.find(tenant.name, name.rpartition("-")[2])
+        journal = await gateway.journals.find(visit.tenant.name, name.rpartition("-")[2])
+        visit.grow(journal.size)
         if journal.head.form not in FORMS:
             raise NotFoundError("That stream began over gRPC. Resume it there.", code="stream_not_found")
         kind, reply_format = FORMS[journal.head.form]
-        body, converted = await _parse(journal.head.body, kind, kind.to_request)
-        order = Order(tenant, len(journal.head.body), body.timeout, journal, position)
+        body, converted = await _parse(visit, journal.head.body, kind, kind.to_request)
+        order = Order(visit, body.timeout, journal, position)
         return GenerationResponse(gateway, body, converted, order, reply_format)
 
     @routes.get("/v1/models")
@@ -174,12 +178,16 @@ def _inference_routes(gateway: Gateway) -> APIRouter:
 
     @routes.post("/tokenize")
     async def tokenize(request: Request) -> Response:
-        body, source = await _parse(await _read_body(request), TokenizeBody, TokenizeBody.to_source)
+        visit = request.state.visit
+        body, source = await _parse(
+            visit, await _read_body(request, visit), TokenizeBody, TokenizeBody.to_source
+        )
         gateway.check_model(body.model)
-        (prompt,) = await gateway.prompts.build([source])
-        token_ids = prompt.token_ids
-        reply = {"count": len(token_ids), "max_model_len": gateway.max_model_len, "tokens": token_ids}
-        return Response(await asyncio.to_thread(encode_long, reply), media_type="application/json")
+        async with visit.turn():
+            (prompt,) = await gateway.prompts.build([source])
+            token_ids = prompt.token_ids
+            reply = {"count": len(token_ids), "max_model_len": gateway.max_model_len, "tokens": token_ids}
+            return Response(await asyncio.to_thread(encode_long, reply), media_type="application/json")
 
     @routes.post("/detokenize")
     async def detokenize(request: Request) -> Response:
@@ -187,45 +195,45 @@ def _inference_routes(gateway: Gateway) -> APIRouter:
             gateway.check_model(body.model)
             check_token_ids("tokens", body.tokens, model.architecture.vocab_size)
 
-        body, _ = await _parse(await _read_body(request), DetokenizeBody, check)
-        return json_response({"prompt": await asyncio.to_thread(gateway.tokenizer.decode, body.tokens)})
+        visit = request.state.visit
+        body, _ = await _parse(visit, await _read_body(request, visit), DetokenizeBody, check)
+        async with visit.turn():
+            return json_response({"prompt": await asyncio.to_thread(gateway.tokenizer.decode, body.tokens)})
 
     return routes
 
 
-async def _parse(data: bytes, kind: type[B], convert: Callable[[B], T]) -> tuple[B, T]:
+async def _parse(visit: Visit, data: bytes, kind: type[B], convert: Callable[[B], T]) -> tuple[B, T]:
     def work() -> tuple[B, T]:
         body = kind.parse(data)
         return body, convert(body)
 
-    return await asyncio.to_thread(work) if len(data) > INLINE_BYTES else work()
+    if not visit.is_large:
+        return work()
+    async with visit.turn():
+        return await asyncio.to_thread(work)
 
 
-async def _read_body(request: Request) -> bytes:
+async def _read_body(request: Request, visit: Visit | None) -> bytes:
     too_large = HTTPException(
         413, f"The body is over {MAX_REQUEST_BYTES >> 20} MiB. Send less, or smaller images."
     )
     if int(request.headers.get("content-length", 0)) > MAX_REQUEST_BYTES:
         raise too_large
-    body, uploads, tenant = bytearray(), request.app.state.uploads, request.state.caller.tenant.name
+    body = bytearray()
     try:
         async for piece in request.stream():
             body += piece
-            uploads[tenant] += len(piece)
-            if len(body) > INLINE_BYTES and uploads[tenant] > UPLOAD_BYTES:
-                raise OverloadedError(
-                    "Too many large bodies are arriving. Try again in 1 s.", "overloaded", 1
-                )
+            if visit:
+                visit.grow(len(piece))
             if len(body) > MAX_REQUEST_BYTES:
                 raise too_large
     except ClientDisconnect:
         raise HTTPException(400, "The body was cut short.") from None
-    finally:
-        uploads[tenant] -= len(body)
     return bytes(body)
 
 
-async def _error_response(request: Request, error: Exception) -> Response:
+def _error_response(request: Request, error: Exception) -> Response:
     if not isinstance(error, HTTPException):
         return json_response(*explain(error))
     status, message = error.status_code, error.detail

@@ -108,6 +108,7 @@ class GenerationResponse(Response):
                     return
                 deltas = [delta async for batch in generation for delta in batch]
         except EXPECTED_ERRORS as error:
+            self._gateway.note_failure(error)
             if not self._started:
                 await json_response(*explain(error))(scope, receive, send)
                 return

@@ -29,7 +29,7 @@ def config(tmp_path):
 
 def test_every_setting_has_a_flag_and_every_public_flag_is_documented():
     flagless = {field.name for field in fields(Settings)} - set(FLAGS)
-    assert [name for name in flagless if not re.search("parallel|node|master", name)] == []
+    assert not flagless
     page = (Path(__file__).parents[2] / "docs" / "configuration.md").read_text()
     assert [
         flag.spelling for flag in FLAGS.values() if not flag.hidden and f"`{flag.spelling}" not in page

@@ -96,7 +96,7 @@ def test_a_missing_shard_is_named(folder):
         ({"instruction_set": "neon" if platform.machine() == "x86_64" else "avx2"}, "runs only .*portable"),
         ({"max_model_len": 5000}, "only 4096 positions"),
         ({"kv_cache_memory_bytes": 100}, "at least 16384"),
-        ({"device": "npu"}, "Ascend"),
+        ({"device": "npu"}, r"torch_npu is not installed.*\[ascend\]"),
     ],
 )
 def test_what_is_not_implemented_is_refused_by_name(folder, options, message):

@@ -7,13 +7,15 @@ import threading
 import time
 from dataclasses import dataclass, field
 
+import grpc
 import httpx
 import openai
 
 import daybreak
 from daybreak.v1 import decode_pb2_grpc, prefill_pb2_grpc, vision_pb2_grpc
 from daybreak.v1.decode_pb2 import DecodeResponse
-from daybreak.v1.inference_pb2 import TokenLogprobs
+from daybreak.v1.inference_pb2 import ResumeRequest, TokenLogprobs
+from daybreak.v1.inference_pb2_grpc import InferenceStub
 from daybreak.v1.prefill_pb2 import PrefillResponse
 from daybreak.v1.sequence_pb2 import SequenceUpdate
 from daybreak.v1.vision_pb2 import EncodeResponse
@@ -33,6 +35,12 @@ def until(condition, seconds=10):
     while not condition():
         assert time.monotonic() < deadline, "The condition never came true."
         time.sleep(0.01)
+
+
+def resume(mesh, request_id, metadata=(), **position):
+    with grpc.insecure_channel(mesh.address, [("grpc.enable_http_proxy", 0)]) as channel:
+        request = ResumeRequest(request_id=request_id, **position)
+        return list(InferenceStub(channel).Resume(request, metadata=metadata))
 
 
 def logprobs_of(token_id, top):

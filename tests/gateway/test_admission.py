@@ -19,10 +19,10 @@ class Room:
         self.admission = Admission(self, queue, lambda: self.now)
         self.seated = []
 
-    def send(self, tenant, priority=0, size=0):
-        with self.admission.entering(tenant, priority, size):
+    def send(self, tenant, priority=0):
+        with self.admission.entering(tenant, priority):
             ticket = Ticket(
-                tenant, priority, lambda: self.seated.append(ticket), lambda: self.seated.remove(ticket), size
+                tenant, priority, lambda: self.seated.append(ticket), lambda: self.seated.remove(ticket)
             )
         self.admission.join(ticket)
         return ticket
@@ -53,14 +53,10 @@ async def test_each_tenants_queue_is_bounded(queue):
     assert (len(room.flood(ANN)), len(room.flood(BOB))) == (3 + queue, queue)
 
 
-async def test_the_queue_is_bounded_in_bytes_too():
-    room = Room(1, queue=100)
-    for _ in range(1 + 16):
-        room.send(ANN, size=64 << 20)
-    with pytest.raises(OverloadedError):
-        room.send(ANN, size=2 << 20)
-    room.send(ANN, size=1000), room.send(BOB, size=64 << 20)
-    assert room.admission.waiting == 18
+async def test_choices_that_are_being_tokenized_have_their_places():
+    room = Room(1, queue=4)
+    with room.admission.entering(ANN, 0, choices=3):
+        assert len(room.flood(ANN)) == 2
 
 
 async def test_the_hint_grows_with_the_wait():

@@ -1,18 +1,25 @@
 """Full queues, deadlines, slow readers and oversized shapes, as clients meet them."""
 
+import contextlib
 import json
 import socket
 from concurrent.futures import ThreadPoolExecutor
 
+import grpc
 import openai
+import psutil
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import daybreak
-from gateway import generation, router
+from daybreak.v1.inference_pb2 import GenerateRequest
+from daybreak.v1.inference_pb2_grpc import InferenceStub
+from gateway import generation, lobby, router
 from gateway.rest import nesting
+from gateway.tenants import Tenant
 from mesh.errors import RequestError
+from mesh.key_file import Terms
 from tests.gateway.scripted import NAME, ScriptedMesh, until
 
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated")
@@ -80,7 +87,7 @@ def test_a_request_with_a_deadline_waits_that_long_for_a_worker(bare_mesh, monke
 @pytest.mark.parametrize("comes_back", [True, False])
 def test_a_reader_that_stalls_gives_up_its_seat(bare_mesh, monkeypatch, comes_back):
     monkeypatch.setattr(generation, "BACKLOG_TOKENS", 50)
-    monkeypatch.setattr(generation, "BACKLOG_SECONDS", 60 if comes_back else 0.1)
+    monkeypatch.setattr(generation, "STALL_SECONDS", 60 if comes_back else 0.1)
     bare_mesh.add("decode", max_num_seqs=1)
     # Each chunk is so large that the connection's buffers are soon full.
     monkeypatch.setattr("gateway.rest.replies.CompletionReply.chunk_object", "x" * 50_000)
@@ -120,7 +127,7 @@ def test_unfinished_uploads_are_bounded(mesh, monkeypatch):
     def status(padding):
         return mesh.http.post("/tokenize", content='{"prompt": "a"}' + " " * padding).status_code
 
-    monkeypatch.setattr("gateway.rest.app.UPLOAD_BYTES", 300_000)
+    monkeypatch.setattr("gateway.lobby.HELD_BYTES", 300_000)
     with socket.create_connection(("127.0.0.1", mesh.settings.port)) as connection:
         connection.sendall(
             b"POST /tokenize HTTP/1.1\r\nHost: x\r\nContent-Length: 999999\r\n\r\n" + bytes(250_000)
@@ -128,6 +135,70 @@ def test_unfinished_uploads_are_bounded(mesh, monkeypatch):
         assert status(0) == 200
         until(lambda: status(100_000) == 429)
     until(lambda: status(100_000) == 200)
+
+
+def test_requests_that_never_reach_the_queue_are_bounded_too(folder, shared_redis, monkeypatch):
+    def status():
+        return mesh.http.post("/tokenize", json={"prompt": "a"}).status_code
+
+    monkeypatch.setattr("gateway.core.SPARE_VISITS", 1)
+    with ScriptedMesh(folder, shared_redis, max_queued_requests=0) as mesh:
+        mesh.add("decode", max_num_seqs=1)
+        with contextlib.ExitStack() as stack:
+            for _ in range(2):
+                connection = stack.enter_context(socket.create_connection(("127.0.0.1", mesh.settings.port)))
+                connection.sendall(b"POST /tokenize HTTP/1.1\r\nHost: x\r\nContent-Length: 99\r\n\r\n")
+            until(lambda: status() == 429)
+            with pytest.raises(daybreak.OverloadedError, match="too many requests open"):
+                mesh.client.generate("a")
+            assert mesh.metric("refusals_total") == 2
+        until(lambda: status() == 200)
+
+
+async def test_a_tenants_large_bodies_leave_threads_for_its_small_ones_and_for_others():
+    hall, ann, bob = lobby.Lobby(lambda: 100), Tenant("ann", Terms()), Tenant("bob", Terms())
+    with hall.visit(ann) as large, hall.visit(ann) as small, hall.visit(bob) as other:
+        large.grow(2**20), other.grow(2**20)
+        while not large.turn().locked():
+            await large.turn().acquire()
+        assert not small.turn().locked() and not other.turn().locked()
+    assert not hall._holdings
+
+
+@pytest.mark.skipif(not hasattr(socket, "TCP_USER_TIMEOUT"), reason="Only Linux has the option")
+@pytest.mark.parametrize("stream", [True, False])
+def test_a_short_reply_that_is_never_read_is_dropped(folder, shared_redis, monkeypatch, stream):
+    def connections():
+        found = psutil.Process().net_connections("tcp")
+        return [entry for entry in found if entry.raddr == connection.getsockname()]
+
+    monkeypatch.setattr("gateway.service.STALL_SECONDS", 0.5)
+    monkeypatch.setattr("gateway.rest.replies.CompletionReply.chunk_object", "x" * 1_000_000)
+    body = json.dumps({"prompt": "a" * 200, "stream": stream, "n": 40, "echo": True, "logprobs": 20})
+    with ScriptedMesh(folder, shared_redis) as mesh, socket.socket() as connection:
+        mesh.add("decode")
+        connection.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 4096)
+        connection.connect(("127.0.0.1", mesh.settings.port))
+        head = f"POST /v1/completions HTTP/1.1\r\nHost: x\r\nContent-Length: {len(body)}"
+        connection.sendall(f"{head}\r\n\r\n{body}".encode())
+        until(connections)
+        until(lambda: not connections() and not mesh.metric("num_requests_in_flight"), seconds=40)
+
+
+def test_a_grpc_reader_that_stalls_on_the_end_of_a_reply_is_ended(mesh, monkeypatch):
+    monkeypatch.setattr(generation, "STALL_SECONDS", 0.3)
+    options = [
+        ("grpc.enable_http_proxy", 0),
+        ("grpc.http2.bdp_probe", 0),
+        ("grpc.http2.lookahead_bytes", 1024),
+    ]
+    request = GenerateRequest(prompt="a", max_tokens=400, ignore_eos=True, logprobs=20, n=4)
+    with grpc.insecure_channel(mesh.address, options) as channel:
+        call = InferenceStub(channel).Generate(request)
+        next(call)
+        until(lambda: not mesh.metric("num_requests_in_flight"))
+        with pytest.raises(grpc.RpcError, match="left unread"):
+            list(call)
 
 
 def test_a_body_of_countless_arrays_is_refused_unparsed(mesh):

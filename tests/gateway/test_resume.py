@@ -3,16 +3,17 @@
 import itertools
 import json
 
-import grpc
 import pytest
 import redis
 
 import daybreak
 from daybreak.replies import join_deltas
-from daybreak.v1.inference_pb2 import ResumeRequest
-from daybreak.v1.inference_pb2_grpc import InferenceStub
+from gateway.errors import UnavailableError
+from gateway.journal import Journals
+from mesh.node import join
+from mesh.settings import Settings
 from tests.gateway.conftest import image_part, png, user
-from tests.gateway.scripted import EOS, ScriptedMesh, until
+from tests.gateway.scripted import EOS, ScriptedMesh, resume, until
 
 # Characters span tokens, and "ab" is held back as a possible stop string.
 TOKENS = [*"éab日x".encode(), *b"abc", *b"never", EOS]
@@ -43,11 +44,6 @@ def joined(events):
         {(chunk["id"], chunk["seed"], chunk["created"]) for chunk in chunks},
         chunks[-1]["usage"]["total_tokens"],
     )
-
-
-def resume(mesh, request_id, **position):
-    with grpc.insecure_channel(mesh.address, [("grpc.enable_http_proxy", 0)]) as channel:
-        return list(InferenceStub(channel).Resume(ResumeRequest(request_id=request_id, **position)))
 
 
 @pytest.mark.parametrize("journal_lags", [False, True])
@@ -156,3 +152,16 @@ def test_a_plain_request_costs_redis_nothing(folder, redis_url):
         assert scripts_besides_heartbeats() == before
         mesh.client.generate("a", resumable=True)
         assert scripts_besides_heartbeats() > before
+
+
+async def test_of_two_that_resume_at_once_only_one_goes_on(redis_url):
+    async with join(Settings(redis=redis_url), "gateway") as node:
+        journals = Journals(node, 60)
+        await (first := journals.begin("ann", "grpc", b"")).save()
+        outcomes = []
+        for journal in [await journals.find("ann", first.request_id) for _ in range(2)] * 2:
+            try:
+                outcomes.append(await journal.save() is None)
+            except UnavailableError:
+                outcomes.append(False)
+        assert sorted(outcomes[2:]) == [False, True]

@@ -13,7 +13,7 @@ from gateway import tenants
 from gateway.tenants import Keyring
 from mesh.errors import SetupError
 from mesh.settings import Settings
-from tests.gateway.scripted import ScriptedMesh, until
+from tests.gateway.scripted import ScriptedMesh, resume, until
 
 FILE = """version = 1
 
@@ -148,3 +148,27 @@ def test_a_stream_is_its_own_tenants(folder, shared_redis, path):
             for secret in ("ann", "bob", "operator")
         ]
         assert statuses == [200, 404, 404]
+
+
+def test_a_resumed_stream_pays_no_quota_again(folder, shared_redis, path):
+    with ScriptedMesh(folder, shared_redis, api_keys_file=path, api_key="operator") as mesh:
+        mesh.add("decode")
+        mesh.script.hangs["decode"] = 2
+        with daybreak.Client(mesh.address, api_key="bob") as client:
+            stream = client.generate_stream("a", max_tokens=59, ignore_eos=True, resumable=True)
+            name = next(stream).request_id
+            mesh.script.hangs.clear()
+            assert ask(mesh, "bob", max_tokens=20).status_code == 429
+            assert len(resume(mesh, name, [("authorization", "Bearer bob")])) > 1
+            stream.close()
+        assert int(ask(mesh, "bob", max_tokens=39).headers["retry-after"]) <= 40
+
+
+def test_a_tenants_journals_have_a_quota(folder, shared_redis, path):
+    path.write_text(KEYS.replace("share = 2", "resumable_bytes_per_minute = 3000"))
+    with ScriptedMesh(folder, shared_redis, api_keys_file=path, api_key="operator") as mesh:
+        mesh.add("decode")
+        body = {"stream": True, "user": "x" * 2000}
+        assert ask(mesh, "ann", resumable=True, **body).status_code == 200
+        assert "3,000 resumable bytes a minute" in ask(mesh, "ann", resumable=True, **body).text
+        assert ask(mesh, "ann", **body).status_code == 200
