@@ -14,7 +14,7 @@ from mesh.node import Node
 
 logger = logging.getLogger(__name__)
 
-# Once a look-up has cost Redis this many probes, a worker counts only if it beats all before it, and
+# After this many probes, and one for each key, a worker counts only if it beats all before it, and
 # its snapshots are sought only near the end of its blocks.
 EXACT_PROBES = 1000
 _BATCH = 4096
@@ -43,7 +43,7 @@ local function has(first, last, n)
 end
 
 local function last_snapshot(first, last, floor, high)
-    local span = 4
+    local span, hurried = 4, probes <= 0
     while high > floor do
         local wanted, found = {{}}, 0
         for i = 1, math.min(span, high - floor) do wanted[i] = snapshots[high + 1 - i] end
@@ -53,7 +53,7 @@ local function last_snapshot(first, last, floor, high)
                 if held == 1 then found = math.max(found, high + 1 - i) break end
             end
         end
-        if found > 0 or probes <= 0 then return found end
+        if found > 0 or hurried then return found end
         high, span = high - #wanted, math.min(span * 4, 1024)
     end
     return 0
@@ -115,7 +115,7 @@ class Lookup:
         workers = [member.id for member in members if member.role != "kvstore"]
         stores = [member.id for member in members if member.role == "kvstore"]
         sets = [set_name(self._node.key_prefix, holder) for holder in workers + stores]
-        arguments = (b"".join(keys), int(with_snapshot), len(workers), EXACT_PROBES)
+        arguments = (b"".join(keys), int(with_snapshot), len(workers), EXACT_PROBES + len(keys))
         try:
             *held, stored = await self._node.ask_redis(lambda: self._script(sets, arguments))
         except RedisError as error:

@@ -78,7 +78,7 @@ async def test_store_nodes_count_as_one(publish, node):
     assert holders == [stores, [two], *[[one], [two]] * 2499, []]
 
 
-@pytest.mark.parametrize("probes", [1000, 30])
+@pytest.mark.parametrize("probes", [1000, -220])
 async def test_answers_are_exact_and_the_best_is_among_them(publish, node, probes, monkeypatch):
     monkeypatch.setattr(kvstore.lookup, "EXACT_PROBES", probes)
     rng = random.Random(probes)
