@@ -6,6 +6,7 @@ from typing import Annotated
 
 import typer
 
+from cli.batch.command import batch
 from cli.bench.command import bench
 from cli.chat import chat
 from cli.doctor.command import doctor
@@ -18,7 +19,7 @@ from mesh.errors import SetupError
 
 # Typer's own tracebacks print local variables, among them keys.
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
-for command in (serve, chat, status, drain, key, bench, doctor):
+for command in (serve, chat, batch, status, drain, key, bench, doctor):
     app.command()(command)
 
 

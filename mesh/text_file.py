@@ -11,8 +11,11 @@ def read_text(path: Path, flag: str) -> str:
     try:
         data = path.read_bytes()
         is_utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-        return data.decode("utf-16" if is_utf16 else "utf-8-sig")
+        text = data.decode("utf-16" if is_utf16 else "utf-8-sig")
+        if "\0" in text[:64]:  # UTF-16 without its mark, or UTF-32.
+            raise UnicodeError
+        return text
     except OSError as error:
         raise SetupError(f"Cannot read {flag} {path}: {error.strerror}. Check the path.") from error
-    except UnicodeDecodeError as error:
-        raise SetupError(f"{flag} {path} is not UTF-8 or UTF-16 text. Save it as UTF-8.") from error
+    except UnicodeError as error:
+        raise SetupError(f"{flag} {path} is not UTF-8, or UTF-16 with a BOM. Save it as UTF-8.") from error
