@@ -140,7 +140,11 @@ GROUPS = {
              "The size of each worker's KV pool, such as 2G. Default: from the host's memory.", ENGINES),
         Flag("gpu_memory_utilization", Share, "SHARE",
              "The share of a GPU's or NPU's memory that weights and KV may fill. Default: 0.9.", ENGINES),
-        Flag("kv_cache_dtype", Literal["auto"], "", "The KV cache's type follows --dtype.", ENGINES),
+        Flag("kv_cache_dtype", Literal["auto", "int8"], "",
+             "int8 holds almost twice the tokens. Default: auto, which follows --dtype.", ENGINES),
+        Flag("latent_pool_dir", Annotated[Path, AfterValidator(_folder)], "DIR",
+             "Map a sparse-attention model's latents from a file here, for contexts larger than memory.",
+             ENGINES),
         Flag("enforce_eager", bool, "", "Run each step from Python, replaying no recorded one.", ENGINES),
         Flag("speculative_config", Annotated[Any, BeforeValidator(_speculation)], "JSON",
              """Guess tokens from the context, with the same replies: '{"method": "ngram"}'.""",
@@ -203,6 +207,5 @@ NOTICES = {
     "enable_auto_tool_choice": "--enable-auto-tool-choice has no effect in Daybreak.",
 }
 NOT_IMPLEMENTED = {
-    ("kv_cache_dtype", "int8"): "an int8 KV cache is not implemented yet; use auto",
     ("role", "kvstore"): "store nodes are not implemented yet; prefill and decode workers hold the blocks",
 }

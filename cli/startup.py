@@ -6,6 +6,7 @@ from dataclasses import replace
 from cli.launcher import launch
 from cli.output import print_error
 from cli.service import run_service
+from engine.latent_file import check_latent_dir
 from engine.parallel.grid import check_hosts
 from engine.parallel.processes import serve_ranks
 from families.registry import open_model
@@ -26,6 +27,7 @@ def start(settings: Settings) -> None:
         check_hosts(settings)
         if settings.node_rank:
             check_resources(settings, model := open_model(settings))
+            check_latent_dir(settings, model)
             fetch_weights(settings.model)
             serve_ranks(replace(settings, model=str(model.folder), role=settings.role or "decode"))
     settings = _with_checked_ports(settings)
@@ -37,6 +39,8 @@ def start(settings: Settings) -> None:
     model = open_model(settings)
     if settings.role == "vision" and model.architecture.image_token_id is None:
         raise SetupError(f"{model.name} takes no images, so it needs no vision service. Leave this one out.")
+    if settings.role in (None, "prefill", "decode"):
+        check_latent_dir(settings, model)
     if settings.role != "gateway":
         check_resources(settings, model)
         fetch_weights(settings.model)

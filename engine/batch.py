@@ -5,7 +5,24 @@ from dataclasses import dataclass
 
 import numpy as np
 from numpy.typing import NDArray
-from torch import Tensor
+from torch import Size, Tensor
+
+from families.state import SCALES
+
+
+@dataclass(frozen=True)
+class Int8Pages:
+    """A value is its code times the scale of its token and head."""
+
+    codes: Tensor  # int8 [pages, heads, tokens, width]
+    scales: Tensor  # float32 [pages, heads, tokens, 1]
+
+    @property
+    def shape(self) -> Size:
+        return self.codes.shape
+
+
+Pages = Tensor | Int8Pages
 
 
 @dataclass(frozen=True)
@@ -39,3 +56,8 @@ class Batch:
     images: ImageRows | None = None
     extents: Extents | None = None  # Like the tensors, they show the latest step.
     step_number: Callable[[], int] = lambda: 0  # It changes whenever the tensors are filled again.
+
+    def pages(self, name: str) -> Pages:
+        """A state that may be in int8."""
+        scales = self.state.get(name + SCALES)
+        return self.state[name] if scales is None else Int8Pages(self.state[name], scales)

@@ -4,6 +4,7 @@ import logging
 from dataclasses import dataclass
 
 from engine.accelerator import DeviceMemory
+from engine.latent_file import free_bytes
 from engine.parallel.grid import Grid
 from engine.pools import token_values
 from families.resources import memory_limit
@@ -15,6 +16,7 @@ log = logging.getLogger(__name__)
 
 # The share of the host's memory that all its workers' pools may grow to.
 MEMORY_SHARE = 0.4
+DISK_SHARE = 0.5  # The share of a disk's free space that their latent files take at most, by default.
 # Beyond this, a pool grows by default only to hold one sequence of the longest length.
 USUAL_BYTES = 4 << 30
 DEFAULT_UTILIZATION = 0.9
@@ -44,20 +46,27 @@ def check_memory_settings(settings: Settings, has_accelerator: bool) -> None:
 
 
 def plan_capacity(
-    settings: Settings, device: DeviceMemory | None, page_bytes: int, slot_bytes: int, pages_per_sequence: int
+    settings: Settings,
+    device: DeviceMemory | None,
+    page_bytes: int,
+    slot_bytes: int,
+    pages_per_sequence: int,
+    file_bytes: int = 0,
 ) -> Capacity:
-    """`device` is None on the CPU."""
+    """`device` is None on the CPU. Of a page's bytes, `file_bytes` lie in the latent file."""
     wanted_slots = SLOTS_PER_SEQUENCE * settings.max_num_seqs if slot_bytes else 0
     longest = pages_per_sequence * page_bytes + wanted_slots * slot_bytes
     workers = 1 if settings.role else settings.prefill + settings.decode
     if not device:  # Ranks share a host's memory, but each has an accelerator of its own.
         workers *= len(Grid.of(settings).ranks_on(settings.node_rank))
-    budget = settings.kv_cache_memory_bytes
+    budget, memory = settings.kv_cache_memory_bytes, int(memory_limit() * MEMORY_SHARE / workers)
+    folder = settings.latent_pool_dir
+    disk = int(free_bytes(folder) * DISK_SHARE / workers) if folder and file_bytes else 0
     if budget is None:
         if device:
             budget = _device_budget(settings, device, workers, least=page_bytes + 2 * slot_bytes)
         else:
-            budget = min(max(USUAL_BYTES, longest), int(memory_limit() * MEMORY_SHARE / workers))
+            budget = min(max(USUAL_BYTES, longest), memory + disk)
         # A small model would otherwise get millions of pages, each with its record.
         budget = min(budget, 4 * settings.max_num_seqs * longest)
     elif device and budget > device.free - device.step:
@@ -65,19 +74,25 @@ def plan_capacity(
             f"--kv-cache-memory-bytes asks for {budget} bytes, and the device has "
             f"{max(device.free - device.step, 0)} left for the pool. Lower it."
         )
-    elif not device and budget * workers > memory_limit():
-        raise SetupError(
-            f"--kv-cache-memory-bytes asks for {workers} x {budget} bytes, and there are "
-            f"{memory_limit()} of memory. Lower it."
-        )
     # Spare slots give way to the longest context, but always get an eighth.
     for_slots = min(budget // 2, max(budget // 8, budget - pages_per_sequence * page_bytes))
+    if file_bytes:
+        for_slots = min(for_slots, memory // 2)
     slots = max(2, min(wanted_slots, for_slots // slot_bytes)) if slot_bytes else 0
     pages = (budget - slots * slot_bytes) // page_bytes
     if pages < 1:
         raise SetupError(
             f"A KV pool of {budget} bytes is too small for this model. "
             f"Set --kv-cache-memory-bytes to at least {page_bytes + slots * slot_bytes}."
+        )
+    if settings.kv_cache_memory_bytes is None and file_bytes:
+        in_memory = (memory - slots * slot_bytes) // max(1, page_bytes - file_bytes)
+        pages = max(1, min(pages, in_memory, disk // file_bytes))
+    elif not device and (resident := budget - pages * file_bytes) * workers > memory_limit():
+        raise SetupError(
+            f"--kv-cache-memory-bytes asks for {workers} x {resident} bytes"
+            f"{' besides the latent file' if file_bytes else ''}, and there are {memory_limit()} of memory. "
+            "Lower it."
         )
     return Capacity(pages, slots)
 

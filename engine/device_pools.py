@@ -17,7 +17,7 @@ import torch
 from torch import Tensor
 
 from engine.accelerator import Accelerator
-from engine.pools import slot_bytes, token_bytes, token_values
+from engine.pools import dtype_of, slot_bytes, state_bytes, token_bytes
 from families.state import PagedState, SlotState, StateLayout
 from kvstore.keys import BLOCK_TOKENS
 
@@ -70,9 +70,11 @@ class DevicePools:
         )
         self._paged = _stacks(
             layout.paged,
-            lambda state: token_values(state) * dtype.itemsize,
+            lambda state: state_bytes(state, dtype),
             lambda state, count: torch.zeros(
-                count, pages, page_tokens // state.pool, state.heads, state.width, dtype=dtype, device=device
+                (count, pages, page_tokens // state.pool, state.heads, state.width),
+                dtype=dtype_of(state, dtype),
+                device=device,
             ),
         )
         self._slots = _stacks(

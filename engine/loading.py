@@ -4,18 +4,21 @@ import hashlib
 import logging
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 
 from engine.backends import Backend, open_backend
 from engine.backends.probe import check_operators
 from engine.capacity import check_memory_settings
+from engine.latent_file import check_latent_dir
 from engine.models import MODELS
 from engine.models.base import LanguageModel
 from engine.numerics import Numerics, choose_numerics
 from engine.parallel.placement import Placement
 from engine.parallel.shares import StateShare, share_state
 from engine.parameters import Part, Scope
+from engine.pools import state_bytes
 from engine.weights import WeightLoader, check_tensors
 from families.description import Model
 from families.source import fetch_weights
@@ -44,6 +47,8 @@ def load_model(settings: Settings, model: Model, part: Part, place: Place | None
     """Only the weights of `part` are loaded, and with `place` only one rank's share of them."""
     if settings.threads:
         torch.set_num_threads(settings.threads)
+    if part == "text":
+        check_latent_dir(settings, model)
     ops = open_backend(settings)
     if part == "text":
         check_memory_settings(settings, ops.accelerator is not None)
@@ -67,8 +72,7 @@ def load_model(settings: Settings, model: Model, part: Part, place: Place | None
     fallbacks = f", but {', '.join(ops.fallbacks)} on the reference" if ops.fallbacks else ""
     log.info("Quantization is %s, on %s%s", scheme, ops, fallbacks)
     identity = repr((loader.digest, model.family, model.architecture, numerics))
-    state = share_state(
-        model.architecture.state, scope.placement.layers, scope.cuts, numerics.kv_dtype.itemsize
-    )
+    whole, sizes = numerics.stored(model.architecture.state), partial(state_bytes, kv_dtype=numerics.kv_dtype)
+    state = share_state(whole, scope.placement.layers, scope.cuts, sizes)
     fingerprint = hashlib.sha256(identity.encode()).digest()
     return LoadedModel(network, ops, numerics, fingerprint, scope.placement, state)

@@ -34,8 +34,17 @@ def token_values(state: PagedState) -> int:
     return state.heads * state.width // state.pool
 
 
-def token_bytes(layout: StateLayout, dtype: torch.dtype) -> int:
-    return sum(token_values(state) for state in layout.paged) * dtype.itemsize
+def dtype_of(state: PagedState, kv_dtype: torch.dtype) -> torch.dtype:
+    return getattr(torch, state.dtype) if state.dtype else kv_dtype
+
+
+def state_bytes(state: PagedState, kv_dtype: torch.dtype) -> int:
+    """For one token."""
+    return token_values(state) * dtype_of(state, kv_dtype).itemsize
+
+
+def token_bytes(layout: StateLayout, kv_dtype: torch.dtype) -> int:
+    return sum(state_bytes(state, kv_dtype) for state in layout.paged)
 
 
 def slot_bytes(layout: StateLayout) -> int:
@@ -60,9 +69,11 @@ class StatePools:
         self._token_bytes = token_bytes(layout, dtype)
         self._pages = _zeros(pages, BLOCK_TOKENS * self._token_bytes, device)
         self._slots = _zeros(slots, slot_bytes(layout), device)
-        self.tensors = dict(
-            zip((state.name for state in layout.paged), self._views(self._pages), strict=True)
-        )
+        sizes = [BLOCK_TOKENS * state_bytes(state, dtype) for state in layout.paged]
+        self.tensors = {
+            state.name: _by_entry(state, part.view(dtype_of(state, dtype)))
+            for state, part in zip(layout.paged, self._pages.split_with_sizes(sizes, dim=1), strict=True)
+        }
         offset = 0
         for state in layout.slots:
             size = math.prod(state.shape)
@@ -74,20 +85,13 @@ class StatePools:
     def read_block(self, page: int, block: int, tokens: int) -> bytes:
         if tokens == BLOCK_TOKENS:
             return _to_bytes(self._pages[page])
-        stored = self._pages.new_zeros(1, tokens * self._token_bytes)
-        for part, pool in zip(self._views(stored), self.tensors.values(), strict=False):
-            part[0] = pool[page, :, : part.shape[2]]
-        return _to_bytes(stored)
+        return self._read_states(page, tokens)
 
     def write_block(self, page: int, block: int, data: bytes | memoryview) -> None:
-        tokens = len(data) // self._token_bytes
-        if tokens == BLOCK_TOKENS:
+        if len(data) == BLOCK_TOKENS * self._token_bytes:
             _from_bytes(self._pages[page], data)
-            return
-        stored = self._pages.new_empty(1, tokens * self._token_bytes)
-        _from_bytes(stored[0], data)
-        for part, pool in zip(self._views(stored), self.tensors.values(), strict=False):
-            pool[page, :, : part.shape[2]] = part[0]
+        else:
+            self._write_states(page, data)
 
     def read_slot(self, slot: int) -> bytes:
         return _to_bytes(self._slots[slot])
@@ -101,19 +105,35 @@ class StatePools:
     def clear_slot(self, slot: int) -> None:
         self._slots[slot] = 0
 
-    def _views(self, blocks: Tensor) -> Iterator[Tensor]:
-        """Each paged state of some stored blocks, as [blocks, heads, entries, width]."""
-        tokens = blocks.shape[1] // self._token_bytes
-        sizes = [tokens * token_values(state) for state in self._layout.paged]
-        for state, values in zip(
-            self._layout.paged, blocks.view(self._dtype).split(sizes, dim=1), strict=True
-        ):
-            entries = tokens // state.pool
-            values = values[:, : state.heads * entries * state.width]
-            if state.is_key:
-                yield values.unflatten(1, (state.heads, state.width, entries)).transpose(2, 3)
-            else:
-                yield values.unflatten(1, (state.heads, entries, state.width))
+    def _read_states(self, page: int, tokens: int) -> bytes:
+        stored = self._pages.new_zeros(tokens * self._token_bytes)
+        for part, held in self._places(page, stored):
+            part.copy_(held)
+        return _to_bytes(stored)
+
+    def _write_states(self, page: int, data: bytes | memoryview) -> None:
+        stored = self._pages.new_empty(len(data))
+        _from_bytes(stored, data)
+        for part, held in self._places(page, stored):
+            held.copy_(part)
+
+    def _places(self, page: int, stored: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
+        """Each state in a stored block and in the page. As bytes, since a partial block aligns nothing."""
+        tokens, states = len(stored) // self._token_bytes, self._layout.paged
+        parts = stored.split([tokens * state_bytes(state, self._dtype) for state in states])
+        for state, part in zip(states, parts, strict=True):
+            if entries := tokens // state.pool:
+                values = self.tensors[state.name][page, :, :entries]
+                held = (values.mT if state.is_key else values).view(torch.uint8)
+                yield part[: held.numel()].view(held.shape), held
+
+
+def _by_entry(state: PagedState, blocks: Tensor) -> Tensor:
+    """From one state's part of some stored blocks to [blocks, heads, entries, width]."""
+    entries = BLOCK_TOKENS // state.pool
+    if state.is_key:
+        return blocks.unflatten(1, (state.heads, state.width, entries)).mT
+    return blocks.unflatten(1, (state.heads, entries, state.width))
 
 
 def _to_bytes(memory: Tensor) -> bytes:

@@ -12,6 +12,7 @@ from engine.capacity import addressable_pages, plan_capacity
 from engine.device_pools import DevicePools
 from engine.inputs import StepInputs
 from engine.loading import LoadedModel, load_model
+from engine.mapped_pools import mapped_token_bytes
 from engine.parallel.stage import Stage
 from engine.pools import slot_bytes, token_bytes
 from engine.sampler import Logits, logprobs_of, sample
@@ -64,7 +65,8 @@ class ModelRunner:
             memory = ops.accelerator.measure(lambda: self._try_steps(steps))
             if isinstance(self._pools, DevicePools):
                 page_bytes += self._pools.extra_page_bytes
-        capacity = plan_capacity(settings, memory, page_bytes, self.snapshot_bytes, longest)
+        in_file = ops.page_tokens * mapped_token_bytes(layout, dtype) if settings.latent_pool_dir else 0
+        capacity = plan_capacity(settings, memory, page_bytes, self.snapshot_bytes, longest, in_file)
         allocate(
             addressable_pages(capacity.pages, layout, ops.page_tokens, ops.largest_state), capacity.slots
         )

@@ -54,11 +54,14 @@ def _states(layer: int, mixer: Kda | Mla) -> Iterator[PagedState | SlotState]:
         yield SlotState(f"{layer}.recurrent", (mixer.heads, mixer.head_size, mixer.head_size))
         yield SlotState(f"{layer}.convolution", (mixer.taps - 1, 3 * mixer.heads * mixer.head_size))
         return
-    yield PagedState(f"{layer}.latents", 1, mixer.rank)
+    is_sparse = bool(mixer.indexer or mixer.shares_selection)
+    yield PagedState(f"{layer}.latents", 1, mixer.rank, is_selected=is_sparse)
     if mixer.extra_size:
-        yield PagedState(f"{layer}.extra_keys", 1, mixer.extra_size)
+        yield PagedState(f"{layer}.extra_keys", 1, mixer.extra_size, stays_float=True, is_selected=is_sparse)
     if indexer := mixer.indexer:
-        yield PagedState(f"{layer}.index_keys", 1, indexer.head_size, is_key=True, pool=indexer.pool)
+        yield PagedState(
+            f"{layer}.index_keys", 1, indexer.head_size, is_key=True, pool=indexer.pool, stays_float=True
+        )
         if indexer.pool > 1:
             yield SlotState(f"{layer}.open_pool", (2, indexer.pool, indexer.head_size))
 

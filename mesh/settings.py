@@ -44,6 +44,8 @@ class Settings:
     max_num_seqs: int = 64
     max_num_batched_tokens: int = 512
     kv_cache_memory_bytes: int | None = None
+    kv_cache_dtype: Literal["auto", "int8"] = "auto"
+    latent_pool_dir: Path | None = None
     enforce_eager: bool = False
     speculative_config: Speculation | None = None
     instruction_set: InstructionSet = "auto"

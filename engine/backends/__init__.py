@@ -34,7 +34,9 @@ def open_backend(settings: Settings) -> Backend:
 
         if device == "auto" and any(map(os.path.exists, ACCELERATOR_NODES)):
             log.info("Running on the CPU. To use this host's accelerator, give --device cuda or npu")
-        return CpuBackend(settings.threads or torch.get_num_threads(), settings.instruction_set)
+        return CpuBackend(
+            settings.threads or torch.get_num_threads(), settings.instruction_set, settings.latent_pool_dir
+        )
     if settings.instruction_set != "auto":
         raise SetupError("--instruction-set is for the cpu back end, which is not in use. Leave it out.")
     if name == "ascend" or device == "npu":

@@ -1,11 +1,14 @@
 """Selection and attention in plain torch, a few rows at a time. `reference.Backend` says what each gives."""
 
+from functools import cache
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from engine.backends.paging import gather, row_tiles
-from engine.batch import Batch
+from engine.batch import Batch, Pages
+from quant.rounding import rotate
 
 
 def select(
@@ -33,7 +36,7 @@ def select(
 def latent(
     queries: Tensor,
     extra_queries: Tensor | None,
-    latents: Tensor,
+    latents: Pages,
     extra_keys: Tensor | None,
     batch: Batch,
     selection: Tensor | None,
@@ -47,7 +50,7 @@ def latent(
         scores = queries[rows] @ values.T
         if extra_queries is not None and extra_keys is not None:
             scores += extra_queries[rows] @ gather(extra_keys, table, length)[0].T
-        seen = torch.arange(length + 1, device=latents.device) <= positions[:, None]
+        seen = torch.arange(length + 1, device=queries.device) <= positions[:, None]
         if selection is not None:  # The padding lands in the spare last column.
             seen = torch.zeros_like(seen).scatter_(1, selection[rows].long() % (length + 1), True)
         weights, log_total = _softmax(scores * scale, seen[:, None, :length])
@@ -56,20 +59,23 @@ def latent(
     return torch.cat(outputs).flatten(1), torch.cat(log_totals)
 
 
-def partial(
-    queries: Tensor, keys: Tensor, values: Tensor, batch: Batch, scale: float
-) -> tuple[Tensor, Tensor]:
+def partial(queries: Tensor, keys: Pages, values: Pages, batch: Batch, scale: float) -> tuple[Tensor, Tensor]:
     outputs, log_totals = [], []
     for sequence, rows in row_tiles(batch):
         positions = batch.positions[rows]
         length = int(positions[-1]) + 1
         k, v = (gather(pages, batch.page_table[sequence], length) for pages in (keys, values))
         q = queries[rows].unflatten(1, (len(k), -1, k.shape[2]))  # [rows, KV heads, group, width]
-        seen = torch.arange(length, device=keys.device) <= positions[:, None, None, None]
+        seen = torch.arange(length, device=queries.device) <= positions[:, None, None, None]
         weights, log_total = _softmax(torch.einsum("rhgw,htw->rhgt", q, k) * scale, seen)
         outputs.append(torch.einsum("rhgt,htw->rhgw", weights, v))
         log_totals.append(log_total)
     return torch.cat(outputs).flatten(1), torch.cat(log_totals).flatten(1)
+
+
+@cache
+def hadamard_signs(size: int, device: torch.device) -> Tensor:
+    return rotate(torch.eye(size), size).sign().to(device)
 
 
 def _softmax(scores: Tensor, seen: Tensor) -> tuple[Tensor, Tensor]:

@@ -6,7 +6,7 @@ from itertools import pairwise
 import torch
 from torch import Tensor
 
-from engine.batch import Batch, Extents
+from engine.batch import Batch, Extents, Int8Pages, Pages
 
 
 def extents(batch: Batch) -> Extents:
@@ -28,16 +28,26 @@ def row_tiles(batch: Batch, most: int = 32) -> Iterator[tuple[int, slice]]:
             yield sequence, slice(first, min(first + most, rows.stop))
 
 
-def gather(pages: Tensor, table: Tensor, entries: int) -> Tensor:
+def gather(pages: Pages, table: Tensor, entries: int) -> Tensor:
     """A sequence's first entries, as [heads, entries, width]."""
+    if isinstance(pages, Int8Pages):
+        return gather(pages.codes, table, entries) * gather(pages.scales, table, entries)
     used = table[: -(-entries // pages.shape[2])]
     # In this order an accelerator's pages are contiguous. An NPU would otherwise copy them all first.
     return pages.transpose(1, 2)[used].flatten(0, 1)[:entries].transpose(0, 1).float()
 
 
-def scatter(pages: Tensor, table: Tensor, entries: Tensor, values: Tensor) -> None:
+def scatter(pages: Pages, table: Tensor, entries: Tensor, values: Tensor) -> None:
     """Write [entries, heads * width], rounded to the pages' type and kept within its range."""
     _, heads, page_entries, width = pages.shape
-    limit = torch.finfo(pages.dtype).max
-    stored = values.clamp(-limit, limit).to(pages.dtype).unflatten(1, (heads, width))
-    pages.transpose(1, 2)[table[entries // page_entries], entries % page_entries] = stored
+    values, places = (
+        values.unflatten(1, (heads, width)),
+        (table[entries // page_entries], entries % page_entries),
+    )
+    if isinstance(pages, Int8Pages):
+        scales = values.abs().amax(-1, keepdim=True).clamp_min(1e-30) * (1 / 127)
+        pages.codes.transpose(1, 2)[places] = (values / scales).round().to(torch.int8)
+        pages.scales.transpose(1, 2)[places] = scales
+    else:
+        limit = torch.finfo(pages.dtype).max
+        pages.transpose(1, 2)[places] = values.clamp(-limit, limit).to(pages.dtype)

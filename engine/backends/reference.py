@@ -16,7 +16,7 @@ from torch import Tensor
 from engine.accelerator import Accelerator
 from engine.backends import attention, delta_rule
 from engine.backends.paging import gather, scatter, sequences
-from engine.batch import Batch
+from engine.batch import Batch, Pages
 from engine.device_pools import DevicePools
 from engine.numerics import Numerics
 from engine.pools import Pools, StatePools
@@ -186,7 +186,11 @@ class Backend:
         cos, sin = angles[:, None].chunk(2, dim=-1)
         first[:], second[:] = first * cos - second * sin, second * cos + first * sin
 
-    def store(self, x: Tensor, pages: Tensor, batch: Batch) -> None:
+    def hadamard(self, x: Tensor, block: int) -> Tensor:
+        """The unnormalized Walsh-Hadamard transform of each run of 32, 64 or 128 channels."""
+        return (x.reshape(-1, block) @ attention.hadamard_signs(block, x.device)).view(x.shape)
+
+    def store(self, x: Tensor, pages: Pages, batch: Batch) -> None:
         """Write each row at its position, rounded to the pages' type and kept within its range."""
         for sequence, rows in sequences(batch):
             scatter(pages, batch.page_table[sequence], batch.positions[rows], x[rows])
@@ -212,7 +216,7 @@ class Backend:
             kept[:, :waiting] = tokens[:, finished * pool :]
 
     def paged_attention(
-        self, queries: Tensor, keys: Tensor, values: Tensor, batch: Batch, scale: float
+        self, queries: Tensor, keys: Pages, values: Pages, batch: Batch, scale: float
     ) -> Tensor:
         """Causal attention over stored keys and values, which include this step's own."""
         outputs = []
@@ -245,7 +249,7 @@ class Backend:
         self,
         queries: Tensor,
         extra_queries: Tensor | None,
-        latents: Tensor,
+        latents: Pages,
         extra_keys: Tensor | None,
         batch: Batch,
         selection: Tensor | None,
@@ -320,7 +324,7 @@ class Backend:
     # or -1. Attention also gives the log of each softmax's total, as [rows, heads].
 
     def partial_attention(
-        self, queries: Tensor, keys: Tensor, values: Tensor, batch: Batch, scale: float
+        self, queries: Tensor, keys: Pages, values: Pages, batch: Batch, scale: float
     ) -> tuple[Tensor, Tensor]:
         self._spread_falls_back("paged_attention")
         return attention.partial(queries, keys, values, batch, scale)
@@ -329,7 +333,7 @@ class Backend:
         self,
         queries: Tensor,
         extra_queries: Tensor | None,
-        latents: Tensor,
+        latents: Pages,
         extra_keys: Tensor | None,
         batch: Batch,
         selection: Tensor | None,
@@ -373,7 +377,7 @@ class Backend:
         index: Index,
         queries: Tensor,
         extra_queries: Tensor | None,
-        latents: Tensor,
+        latents: Pages,
         extra_keys: Tensor | None,
         batch: Batch,
         scale: float,

@@ -1,9 +1,11 @@
 """Grouped-query attention with rotary positions."""
 
+import math
+
 import torch
 from torch import Tensor
 
-from engine.batch import Batch
+from engine.batch import Batch, Int8Pages
 from engine.layers.basic import Linear, Projections, RmsNorm
 from engine.layers.context import Context
 from engine.layers.spread import SpreadAttention
@@ -48,14 +50,19 @@ class Attention:
     def __call__(self, x: Tensor, context: Context) -> Tensor:
         ops, spec, batch, angles = self.scope.ops, self.spec, context.batch, context.angles
         assert angles is not None
-        keys, values = batch.state[f"{self.layer}.keys"], batch.state[f"{self.layer}.values"]
+        keys, values = batch.pages(f"{self.layer}.keys"), batch.pages(f"{self.layer}.values")
         q, k, v = self.qkv(x)
         by_head = (-1, spec.head_size)
         if spec.head_norm_eps is not None:
             q, k = self.query_norm(q.unflatten(1, by_head)), self.key_norm(k.unflatten(1, by_head))
         ops.rotate(q.unflatten(1, by_head), angles)
         ops.rotate(k.unflatten(1, by_head), angles)
+        scale, block = spec.scale, math.gcd(spec.head_size, 128)
+        if isinstance(keys, Int8Pages) and block >= 32:
+            # A few channels of a key are far the largest, and would leave the others only a few codes.
+            # Mixing the channels evens them out, and changes a score only by the factor `block`.
+            q, k, scale = ops.hadamard(q, block), ops.hadamard(k, block), scale / block
         ops.store(k, keys, batch)
         ops.store(v, values, batch)
         attend = (self.spread if context.held else ops).paged_attention
-        return self.scope.sum(self.output(attend(q, keys, values, context.held or batch, spec.scale)))
+        return self.scope.sum(self.output(attend(q, keys, values, context.held or batch, scale)))

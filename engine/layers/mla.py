@@ -91,7 +91,7 @@ class LatentAttention:
                 index = self.indexer(x, narrow_queries, context)
         q = q.unflatten(1, (self.heads, -1))
 
-        latents = batch.state[f"{self.layer}.latents"]
+        latents = batch.pages(f"{self.layer}.latents")
         ops.store(self.latent_norm(compressed[:, : spec.rank]), latents, batch)
         extra_queries = extra_keys = None
         if spec.extra_size:

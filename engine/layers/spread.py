@@ -13,7 +13,7 @@ from torch import Tensor
 
 from engine.backends import Backend
 from engine.backends.reference import Index
-from engine.batch import Batch
+from engine.batch import Batch, Pages
 from engine.parallel.group import Group
 
 
@@ -44,7 +44,7 @@ class SpreadAttention:
         self._ops, self._ranks = ops, ranks
 
     def paged_attention(
-        self, queries: Tensor, keys: Tensor, values: Tensor, batch: Batch, scale: float
+        self, queries: Tensor, keys: Pages, values: Pages, batch: Batch, scale: float
     ) -> Tensor:
         parts = self._ops.partial_attention(self._all_heads(queries), keys, values, batch, scale)
         return self._ops.in_torch(self._merge, *parts)
@@ -53,7 +53,7 @@ class SpreadAttention:
         self,
         queries: Tensor,
         extra_queries: Tensor | None,
-        latents: Tensor,
+        latents: Pages,
         extra_keys: Tensor | None,
         batch: Batch,
         selection: Tensor | None,
@@ -73,7 +73,7 @@ class SpreadAttention:
         index: Index,
         queries: Tensor,
         extra_queries: Tensor | None,
-        latents: Tensor,
+        latents: Pages,
         extra_keys: Tensor | None,
         batch: Batch,
         scale: float,

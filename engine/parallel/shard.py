@@ -56,7 +56,8 @@ class Shard:
         return self._waiting.seconds
 
     def facts(self) -> Message:
-        runner, state, whole = self.runner, self._loaded.state, self._model.architecture.state
+        runner, state = self.runner, self._loaded.state
+        whole = self._loaded.numerics.stored(self._model.architecture.state)
         names = ("device", "backend", "fallbacks", "page_tokens", "num_pages", "num_slots")
         return {name: getattr(runner, name) for name in names} | {
             "fingerprint": runner.fingerprint.hex(),

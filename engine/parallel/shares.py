@@ -1,10 +1,10 @@
 """A rank's share of the state, and where it lies in the stored bytes, which know nothing of ranks."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 
-from families.state import PagedState, StateLayout
+from families.state import SCALES, PagedState, StateLayout
 
 Spans = list[tuple[int, int]]  # (start, stop) in the stored bytes, which joined are the rank's own.
 SLOT_ITEM_BYTES = 4
@@ -28,15 +28,18 @@ class StateShare:
 
 
 def share_state(
-    whole: StateLayout, layers: range | None, cuts: Mapping[str, Cut], item_bytes: int
+    whole: StateLayout,
+    layers: range | None,
+    cuts: Mapping[str, Cut],
+    token_bytes: Callable[[PagedState], int],
 ) -> StateShare:
     def cut_of(name: str) -> Cut | None:
         is_held = layers is None or int(name.partition(".")[0]) in layers
-        return cuts.get(name, Cut(1, range(1))) if is_held else None
+        return cuts.get(name.removesuffix(SCALES), Cut(1, range(1))) if is_held else None
 
     paged, block_spans, offset = [], [], 0
     for pages in whole.paged:
-        size = pages.heads * pages.width // pages.pool * item_bytes
+        size = token_bytes(pages)
         if cut := cut_of(pages.name):
             paged.append(replace(pages, heads=pages.heads // cut.heads * len(cut.held)))
             block_spans += _spans(offset, size, 1, cut)

@@ -13,6 +13,7 @@ _SHARED = (
     "nnodes",
     "device",
     "backend",
+    "kv_cache_dtype",
     "max_model_len",
     "max_num_seqs",
     "max_num_batched_tokens",

@@ -82,7 +82,7 @@ def test_sizes_take_vllms_suffixes():
         ({"decode": "0"}, "--decode is '0'"),
         ({"threads": "-1"}, "--threads is '-1'"),
         ({"quantization": "awq"}, "'w8a8', 'w4a16', 'w4a8' or 'none'"),
-        ({"kv_cache_dtype": "int8"}, "int8 KV cache is not implemented"),
+        ({"kv_cache_dtype": "fp8"}, "it must be 'auto' or 'int8'"),
         ({"role": "kvstore"}, "store nodes are not implemented"),
         ({"role": "decode"}, "--role needs --redis"),
         ({"hf_overrides": "[1]"}, "JSON object"),

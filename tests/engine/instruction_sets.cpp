@@ -42,6 +42,7 @@ class Random {
   // The 16-bit kinds get random signs and significands, with magnitudes from 0.5 to 2.
   void* stored(Storage storage, int64_t count) {
     if (storage == Storage::kFloat32) return vector(count);
+    if (storage == Storage::kInt8) return fill<uint8_t>(count, [&](int64_t) { return bits_(); });
     const bool is_brain = storage == Storage::kBFloat16;
     return fill<uint16_t>(count, [&](int64_t) {
       return bits_() & (is_brain ? 0x80ff : 0x8780) | (is_brain ? 0x3f00 : 0x3800);
@@ -51,7 +52,11 @@ class Random {
   Pages pages(Storage storage, int64_t heads, int64_t width, bool token_minor,
               int64_t entries = kPageTokens) {
     const int64_t size = heads * width * entries;
-    return {stored(storage, kPages * size), storage, size, heads, width, entries, token_minor};
+    Pages pages{stored(storage, kPages * size), storage, size, heads, width, entries, token_minor};
+    const int64_t vectors = heads * entries;
+    pages.scales = {fill<float>(kPages * vectors, [&](int64_t) { return (eighth() + 3) / 256; }), kPages,
+                    vectors, vectors};
+    return pages;
   }
 
   Weight weight(Storage storage, int planes, int64_t matrices, int64_t outputs, int64_t inputs) {
@@ -159,7 +164,8 @@ void compare_matmuls(const char* set) {
 }
 
 void compare_attention(const char* set) {
-  for (const Storage storage : {Storage::kFloat32, Storage::kBFloat16, Storage::kFloat16}) {
+  for (const Storage storage : {Storage::kFloat32, Storage::kBFloat16, Storage::kFloat16, Storage::kInt8}) {
+    const Storage floats = storage == Storage::kInt8 ? Storage::kBFloat16 : storage;
     const std::string name = std::to_string(static_cast<int>(storage));
     compare(set, "attention-" + name, [&](Machine& machine, Random& r) {
       const Attention op{r.floats(kRows, 4 * 42),
@@ -179,15 +185,16 @@ void compare_attention(const char* set) {
         LatentAttention attention{r.heads(19, 40),
                                   r.heads(19, 8),
                                   r.pages(storage, 1, 40, false),
-                                  r.pages(storage, 1, 8, false),
+                                  r.pages(floats, 1, 8, false),
                                   r.batch(),
                                   {},
                                   0.1f,
                                   r.floats(kRows, 19 * 40)};
+        machine.run(Store{r.floats(kRows, 40), attention.latents, attention.batch});
         if (pool) {
           const Select op{r.heads(5, 24),
                           r.floats(kRows, 5),
-                          r.pages(storage, 1, 24, true, kPageTokens / pool),
+                          r.pages(floats, 1, 24, true, kPageTokens / pool),
                           r.batch(),
                           20,
                           r.ints(21 * pool - 1)};
@@ -213,6 +220,9 @@ void compare_the_rest(const char* set) {
   compare(set, "convolve", [](Machine& machine, Random& r) {
     return result(machine, Convolve{r.floats(kRows, 96), r.floats(4, 96), r.floats(1, 3 * 96), r.batch(),
                                     r.floats(kRows, 96)});
+  });
+  compare(set, "hadamard", [](Machine& machine, Random& r) {
+    return result(machine, Hadamard{r.floats(kRows, 256), 128, r.floats(kRows, 256)});
   });
   compare(set, "add-norm", [](Machine& machine, Random& r) {
     const Weight weight = r.weight(Storage::kInt4, 2, 1, 32, 96);

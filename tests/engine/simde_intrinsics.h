@@ -1,4 +1,4 @@
-// AVX-512's intrinsics for a processor with AVX2: SIMDe's, and three that its older releases lack.
+// AVX-512's intrinsics for a processor with AVX2: SIMDe's, and four that its older releases lack.
 #pragma once
 
 #define SIMDE_ENABLE_NATIVE_ALIASES
@@ -33,6 +33,10 @@ inline __m128i low_bytes(__m512i x) {
 #endif
 #ifndef _mm512_cvtepu16_epi32
 #define _mm512_cvtepu16_epi32(x) EMULATE_BY_HALVES(__m512i, _mm256_cvtepu16_epi32, x)
+#endif
+#ifndef _mm512_cvtepi8_epi32
+#define _mm512_cvtepi8_epi32(x) \
+  emulated::joined<__m512i>(_mm256_cvtepi8_epi32(x), _mm256_cvtepi8_epi32(_mm_srli_si128(x, 8)))
 #endif
 #ifndef _mm512_cvtepi32_epi8
 #define _mm512_cvtepi32_epi8(x) emulated::low_bytes(x)

@@ -29,7 +29,7 @@ def in_steps(ops, layout, compute, inputs, steps, dtype=torch.bfloat16):
     """`inputs` hold two sequences end to end, and each step says how many more tokens each computes."""
     state = StatePools(layout, dtype, 2 * PAGES, 3, ops.device).tensors
     for paged in layout.paged:
-        state[paged.name][:] = torch.nan  # Stale pages must do no harm.
+        state[paged.name][:] = -128 if paged.dtype == "int8" else torch.nan  # Stale pages must do no harm.
     table = ints(np.random.default_rng(0).permutation(2 * PAGES).reshape(2, PAGES))
     done, offset, results = [0, 0], sum(first for first, _ in steps), [[], []]
     for counts in steps:
@@ -119,16 +119,20 @@ def test_selection_takes_the_best_and_breaks_ties_towards_the_lower_position(
         assert selected[last].tolist() == sorted(sorted(range(last + 1), key=lambda s: -scores[s])[:count])
 
 
+@pytest.mark.parametrize("int8", [False, True])
 @pytest.mark.parametrize("sparse", [False, True])
 @pytest.mark.parametrize(("heads", "rank", "extra"), [(4, 64, 16), (53, 42, 0)])
-def test_latent_attention(instruction_set, heads, rank, extra, sparse):
-    layout = StateLayout((PagedState("latents", 1, rank), PagedState("extra", 1, extra or 8)))
+def test_latent_attention(instruction_set, heads, rank, extra, sparse, int8):
+    layout = StateLayout(
+        (PagedState("latents", 1, rank), PagedState("extra", 1, extra or 8, stays_float=True))
+    )
+    layout = layout.in_int8() if int8 else layout
     positions = [*range(263), *range(37)]
     chosen = [sorted(torch.randperm(position + 1)[:70].tolist()) for position in positions]
     selection = ints([row + [-1] * (70 - len(row)) for row in chosen])
 
     def compute(ops, batch, q, k, selection):
-        latents, extra_keys = batch.state["latents"], batch.state["extra"] if extra else None
+        latents, extra_keys = batch.pages("latents"), batch.state["extra"] if extra else None
         ops.store(k[:, :rank], latents, batch)
         if extra:
             ops.store(k[:, rank:], extra_keys, batch)

@@ -194,8 +194,10 @@ def test_experts(cpu, kind):
 def attend_in_steps(ops, dtype, sequences, steps, heads, size):
     """`steps` lists, for each step, how many more tokens each sequence computes."""
     layout = StateLayout((PagedState("k", heads, size, is_key=True), PagedState("v", heads, size)))
-    state = StatePools(layout, dtype, 60, 0, ops.device).tensors
-    state["k"][:] = state["v"][:] = torch.nan if isinstance(ops, CpuBackend) else 0  # Stale pages do no harm.
+    state = StatePools(layout.in_int8() if dtype == torch.int8 else layout, dtype, 60, 0, ops.device).tensors
+    for pages in state.values():
+        if isinstance(ops, CpuBackend) and pages.is_floating_point():
+            pages[:] = torch.nan  # Stale pages do no harm.
     table = ints(np.random.default_rng(0).permutation(60).reshape(2, 30))
     done, results = [0, 0], [[], []]
     for counts in steps:
@@ -203,15 +205,16 @@ def attend_in_steps(ops, dtype, sequences, steps, heads, size):
         q, k, v = (torch.cat([sequences[s][part][span] for s, span in enumerate(spans)]) for part in range(3))
         positions = ints([*spans[0], *spans[1]])
         batch = Batch(positions, positions, ints([0, counts[0], sum(counts)]), table, ints([0, 0]), state)
-        ops.store(k, state["k"], batch)
-        ops.store(v, state["v"], batch)
-        for s, rows in enumerate(ops.paged_attention(q, state["k"], state["v"], batch, 0.3).split(counts)):
+        keys, values = batch.pages("k"), batch.pages("v")
+        ops.store(k, keys, batch)
+        ops.store(v, values, batch)
+        for s, rows in enumerate(ops.paged_attention(q, keys, values, batch, 0.3).split(counts)):
             results[s].append(rows.clone())
             done[s] += counts[s]
     return torch.cat(results[0] + results[1])
 
 
-@pytest.mark.parametrize("dtype", FLOAT_TYPES, ids=str)
+@pytest.mark.parametrize("dtype", [*FLOAT_TYPES, torch.int8], ids=str)
 @pytest.mark.parametrize(("heads", "group", "size"), [(2, 2, 64), (1, 3, 24), (3, 1, 42)])
 def test_paged_attention(cpu, dtype, heads, group, size):
     widths = [heads * group * size, heads * size, heads * size]

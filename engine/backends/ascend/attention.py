@@ -100,6 +100,7 @@ def zero_key_bytes(layout: StateLayout, dtype: torch.dtype) -> int:
     names = {state.name for state in layout.paged}
     is_lacking = any(
         state.name.endswith("latents")
+        and state.dtype is None
         and state.width == LATENT_RANK
         and state.name.replace("latents", "extra_keys") not in names
         for state in layout.paged

@@ -20,7 +20,7 @@ from engine.backends.ascend.tensors import cast, filled, npu, write_rows
 from engine.backends.ascend.weights import Weight
 from engine.backends.graphs import GraphBackend
 from engine.backends.reference import Backend, PackedMatrices
-from engine.batch import Batch
+from engine.batch import Batch, Int8Pages, Pages
 from engine.device_pools import DevicePools
 from engine.numerics import Numerics
 from families.layers import SIGMOID_GATE, SWIGLU, Gating, Routing
@@ -29,7 +29,8 @@ from mesh.settings import Settings
 from quant.schemes import QuantizedMatrix
 
 # The reference's are a torch call or two each, which torch_npu sends to CANN's own kernels.
-NATIVE = ("take_rows", "put_rows", "copy", "scale", "add", "layer_norm", "activate")
+NATIVE = ("take_rows", "put_rows", "copy", "scale", "add", "layer_norm", "activate", "hadamard")
+INT8_PAGES = "--kv-cache-dtype int8"
 
 
 def open_ascend(settings: Settings) -> Backend:
@@ -202,8 +203,11 @@ class AscendBackend(GraphBackend):
         )
         return None
 
-    def store(self, x: Tensor, pages: Tensor, batch: Batch) -> None:
-        _store(x, pages, self._planned(batch))
+    def store(self, x: Tensor, pages: Pages, batch: Batch) -> None:
+        if isinstance(pages, Int8Pages):
+            self.fall_back("store", INT8_PAGES)
+            return super().store(x, pages, batch)
+        return _store(x, pages, self._planned(batch))
 
     def store_pooled(
         self, keys: Tensor, gates: Tensor, gate_bias: Tensor, open_pools: Tensor, pages: Tensor, batch: Batch
@@ -216,8 +220,11 @@ class AscendBackend(GraphBackend):
         _store(torch.where(is_finished[:, None], pooled, stored.float()), pages, plan)
 
     def paged_attention(
-        self, queries: Tensor, keys: Tensor, values: Tensor, batch: Batch, scale: float
+        self, queries: Tensor, keys: Pages, values: Pages, batch: Batch, scale: float
     ) -> Tensor:
+        if isinstance(keys, Int8Pages) or isinstance(values, Int8Pages):
+            self.fall_back("paged_attention", INT8_PAGES)
+            return super().paged_attention(queries, keys, values, batch, scale)
         _, kv_heads, _, size = keys.shape
         obstacle = attention.head_obstacle(keys.dtype, queries.shape[1] // size, kv_heads, size)
         if self._is_blocked("paged_attention", obstacle):
@@ -242,12 +249,17 @@ class AscendBackend(GraphBackend):
         self,
         queries: Tensor,
         extra_queries: Tensor | None,
-        latents: Tensor,
+        latents: Pages,
         extra_keys: Tensor | None,
         batch: Batch,
         selection: Tensor | None,
         scale: float,
     ) -> Tensor:
+        if isinstance(latents, Int8Pages):
+            self.fall_back("latent_attention", INT8_PAGES)
+            return super().latent_attention(
+                queries, extra_queries, latents, extra_keys, batch, selection, scale
+            )
         parts = queries, extra_queries, latents, extra_keys
         if self._is_blocked("latent_attention", attention.latent_obstacle(queries, latents, extra_keys)):
             return super().latent_attention(*parts, batch, selection, scale)

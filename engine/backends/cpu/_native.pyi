@@ -51,6 +51,9 @@ class Weight:
 class Batch:
     def __init__(self, positions: Tensor, row_starts: Tensor, page_table: Tensor, slots: Tensor) -> None: ...
 
+class Pages:
+    def __init__(self, values: Tensor, scales: Tensor | None = None) -> None: ...
+
 class Tape: ...
 class Select: ...
 class LatentAttention: ...
@@ -67,11 +70,12 @@ def select(
 def latent_attention(
     queries: Tensor,
     extra_queries: Tensor | None,
-    latents: Tensor,
+    latents: Pages,
     extra_keys: Tensor | None,
     batch: Batch,
     selection: Tensor | None,
     scale: float,
+    in_file: bool,
     out: Tensor,
     log_totals: Tensor | None = None,
 ) -> LatentAttention: ...
@@ -105,6 +109,7 @@ class Machine:
         self, positions: Tensor, frequencies: Tensor, magnitude: float, out: Tensor
     ) -> None: ...
     def rotate(self, x: Tensor, angles: Tensor, neighbours: bool) -> None: ...
+    def hadamard(self, x: Tensor, block: int, out: Tensor) -> None: ...
     def linear(
         self, x: Tensor, weight: Weight, bias: Tensor | None, out: Tensor, quantized: Tensor | None
     ) -> None: ...
@@ -122,12 +127,12 @@ class Machine:
         out: Tensor,
         quantized: Tensor | None,
     ) -> None: ...
-    def store(self, x: Tensor, pages: Tensor, batch: Batch) -> None: ...
+    def store(self, x: Tensor, pages: Pages, batch: Batch) -> None: ...
     def attention(
         self,
         queries: Tensor,
-        keys: Tensor,
-        values: Tensor,
+        keys: Pages,
+        values: Pages,
         batch: Batch,
         scale: float,
         causal: bool,

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from functools import cache, lru_cache
+from pathlib import Path
 
 import numpy as np
 import torch
@@ -11,8 +12,11 @@ from engine.backends.cpu import _native, packing
 from engine.backends.cpu.arena import Arena
 from engine.backends.cpu.recording import Recording
 from engine.backends.reference import Backend, Index, PackedMatrices
-from engine.batch import Batch
+from engine.batch import Batch, Int8Pages, Pages
+from engine.mapped_pools import MappedPools, mapped_token_bytes
+from engine.pools import Pools
 from families.layers import Activation, Gating, Routing
+from families.state import StateLayout
 from mesh.errors import SetupError
 from quant.schemes import QuantizedMatrix
 
@@ -20,6 +24,12 @@ from quant.schemes import QuantizedMatrix
 @lru_cache(maxsize=1)
 def _native_batch(batch: Batch) -> _native.Batch:
     return _native.Batch(batch.positions, batch.row_starts, batch.page_table, batch.slots)
+
+
+def _native_pages(pages: Pages) -> _native.Pages:
+    if isinstance(pages, Int8Pages):
+        return _native.Pages(pages.codes, pages.scales.view(len(pages.scales), -1))
+    return _native.Pages(pages)
 
 
 @cache
@@ -31,7 +41,7 @@ class CpuBackend(Backend):
     name = "cpu"
     packing_version = 1
 
-    def __init__(self, threads: int, instruction_set: str = "auto") -> None:
+    def __init__(self, threads: int, instruction_set: str = "auto", latent_dir: Path | None = None) -> None:
         super().__init__(torch.device("cpu"))
         runnable = _native.instruction_sets()
         if instruction_set not in ("auto", *runnable):
@@ -41,6 +51,7 @@ class CpuBackend(Backend):
             )
         self.instruction_set = runnable[0] if instruction_set == "auto" else instruction_set
         self._machine = _native.Machine(threads, self.instruction_set)
+        self._latent_dir, self._has_file = latent_dir, latent_dir is not None
         self._arena = Arena()
         self._empty = self._arena.empty
         self._recording: Recording | None = None
@@ -49,6 +60,11 @@ class CpuBackend(Backend):
 
     def __str__(self) -> str:
         return f"{super().__str__()} with {self.instruction_set} kernels"
+
+    def pools(self, layout: StateLayout, dtype: torch.dtype, pages: int, slots: int) -> Pools:
+        if self._latent_dir and mapped_token_bytes(layout, dtype):  # A stage may have no sparse layer.
+            return MappedPools(layout, dtype, pages, slots, self._latent_dir)
+        return super().pools(layout, dtype, pages, slots)
 
     def pack(self, matrix: Tensor | QuantizedMatrix, gated: bool) -> dict[str, Tensor]:
         return packing.pack(matrix, gated)
@@ -167,8 +183,13 @@ class CpuBackend(Backend):
     def rotate(self, x: Tensor, angles: Tensor, neighbours: bool = False) -> None:
         self._machine.rotate(x, angles, neighbours)
 
-    def store(self, x: Tensor, pages: Tensor, batch: Batch) -> None:
-        self._machine.store(x, pages, _native_batch(batch))
+    def hadamard(self, x: Tensor, block: int) -> Tensor:
+        out = self._empty(*x.shape)
+        self._machine.hadamard(x, block, out)
+        return out
+
+    def store(self, x: Tensor, pages: Pages, batch: Batch) -> None:
+        self._machine.store(x, _native_pages(pages), _native_batch(batch))
 
     def store_pooled(
         self, keys: Tensor, gates: Tensor, gate_bias: Tensor, open_pools: Tensor, pages: Tensor, batch: Batch
@@ -178,10 +199,11 @@ class CpuBackend(Backend):
         )
 
     def paged_attention(
-        self, queries: Tensor, keys: Tensor, values: Tensor, batch: Batch, scale: float
+        self, queries: Tensor, keys: Pages, values: Pages, batch: Batch, scale: float
     ) -> Tensor:
         out = self._empty(len(queries), queries.shape[1] // keys.shape[3] * values.shape[3])
-        self._machine.attention(queries, keys, values, _native_batch(batch), scale, True, out)
+        pages = _native_pages(keys), _native_pages(values)
+        self._machine.attention(queries, *pages, _native_batch(batch), scale, True, out)
         return out
 
     def full_attention(
@@ -197,10 +219,12 @@ class CpuBackend(Backend):
             torch.tensor([0, rows], dtype=torch.int32),
         )
         batch = _native.Batch(positions, row_starts, positions[None, :pages], positions[:1])
-        self._machine.store(keys, key_pages, batch)
-        self._machine.store(values, value_pages, batch)
+        self._machine.store(keys, _native.Pages(key_pages), batch)
+        self._machine.store(values, _native.Pages(value_pages), batch)
         out = self._empty(*queries.shape)
-        self._machine.attention(queries, key_pages, value_pages, batch, scale, False, out)
+        self._machine.attention(
+            queries, _native.Pages(key_pages), _native.Pages(value_pages), batch, scale, False, out
+        )
         return out
 
     def select(self, queries: Tensor, head_weights: Tensor, keys: Tensor, batch: Batch, count: int) -> Tensor:
@@ -215,15 +239,15 @@ class CpuBackend(Backend):
         self,
         queries: Tensor,
         extra_queries: Tensor | None,
-        latents: Tensor,
+        latents: Pages,
         extra_keys: Tensor | None,
         batch: Batch,
         selection: Tensor | None,
         scale: float,
     ) -> Tensor:
         out = self._empty(len(queries), queries.shape[1:].numel())
-        parts = queries, extra_queries, latents, extra_keys
-        self._machine.run(_native.latent_attention(*parts, _native_batch(batch), selection, scale, out))
+        parts = queries, extra_queries, _native_pages(latents), extra_keys, _native_batch(batch)
+        self._machine.run(_native.latent_attention(*parts, selection, scale, self._has_file, out))
         return out
 
     def indexed_attention(
@@ -231,36 +255,34 @@ class CpuBackend(Backend):
         index: Index,
         queries: Tensor,
         extra_queries: Tensor | None,
-        latents: Tensor,
+        latents: Pages,
         extra_keys: Tensor | None,
         batch: Batch,
         scale: float,
     ) -> tuple[Tensor, Tensor]:
         selection, step = self._selection(len(queries), index.keys, index.count), _native_batch(batch)
         out = self._empty(len(queries), queries.shape[1:].numel())
+        parts = queries, extra_queries, _native_pages(latents), extra_keys, step
         self._machine.indexed_attention(
             _native.select(index.queries, index.head_weights, index.keys, step, index.count, selection),
-            _native.latent_attention(
-                queries, extra_queries, latents, extra_keys, step, selection, scale, out
-            ),
+            _native.latent_attention(*parts, selection, scale, self._has_file, out),
         )
         return out, selection
 
     def partial_attention(
-        self, queries: Tensor, keys: Tensor, values: Tensor, batch: Batch, scale: float
+        self, queries: Tensor, keys: Pages, values: Pages, batch: Batch, scale: float
     ) -> tuple[Tensor, Tensor]:
         rows, heads = len(queries), queries.shape[1] // keys.shape[3]
         out, totals = self._empty(rows, heads * values.shape[3]), self._empty(rows, heads)
-        self._machine.attention(
-            queries, keys, values, _native_batch(batch), scale, True, out, totals.view(-1)
-        )
+        pages = _native_pages(keys), _native_pages(values)
+        self._machine.attention(queries, *pages, _native_batch(batch), scale, True, out, totals.view(-1))
         return out, totals
 
     def partial_latent_attention(
         self,
         queries: Tensor,
         extra_queries: Tensor | None,
-        latents: Tensor,
+        latents: Pages,
         extra_keys: Tensor | None,
         batch: Batch,
         selection: Tensor | None,
@@ -268,8 +290,10 @@ class CpuBackend(Backend):
     ) -> tuple[Tensor, Tensor]:
         rows, heads, width = queries.shape
         out, totals = self._empty(rows, heads * width), self._empty(rows, heads)
-        parts = queries, extra_queries, latents, extra_keys, _native_batch(batch)
-        self._machine.run(_native.latent_attention(*parts, selection, scale, out, totals.view(-1)))
+        parts = queries, extra_queries, _native_pages(latents), extra_keys, _native_batch(batch)
+        self._machine.run(
+            _native.latent_attention(*parts, selection, scale, self._has_file, out, totals.view(-1))
+        )
         return out, totals
 
     def scored_select(self, index: Index, batch: Batch) -> tuple[Tensor, Tensor]:

@@ -138,14 +138,21 @@ def rotate(make: Inputs, width: int, turned: int, neighbours: bool = False) -> C
     return _changing(partial(make.ops.rotate, x, torch.cat([angles.cos(), angles.sin()], 1), neighbours), x)
 
 
+def hadamard(make: Inputs) -> Call:
+    x = make.activations(make.rows, 4 * HEAD)
+    return lambda: [make.ops.hadamard(x, block) for block in (32, 64, 128)]
+
+
 def store(make: Inputs, state: PagedState) -> Call:
     batch = make.batch(state)
-    x, pages = make.activations(len(batch.tokens), state.heads * state.width), batch.state[state.name]
-    return _changing(partial(make.ops.store, x, pages, batch), pages)
+    x, pages = make.activations(len(batch.tokens), state.heads * state.width), batch.pages(state.name)
+    return _changing(partial(make.ops.store, x, pages, batch), *batch.state.values())
 
 
 def store_pooled(make: Inputs, pool: int = 4, width: int = HEAD) -> Call:
-    batch = make.batch(PagedState("keys", 1, width, True, pool), SlotState("open", (2, pool, width)))
+    batch = make.batch(
+        PagedState("keys", 1, width, True, pool, stays_float=True), SlotState("open", (2, pool, width))
+    )
     keys, gates = (make.normal(len(batch.tokens), width) for _ in range(2))
     bias, open_pools, pages = make.normal(pool, width), batch.state["open"], batch.state["keys"]
     # What an open pool holds beyond its tokens is free, so it is judged by the step that follows.
@@ -158,8 +165,8 @@ def paged_attention(make: Inputs, heads: int = 8, key_heads: int = 2, size: int 
     batch = make.batch(PagedState("keys", key_heads, size, True), PagedState("values", key_heads, size))
     q, keys, values = (
         make.activations(len(batch.tokens), heads * size),
-        batch.state["keys"],
-        batch.state["values"],
+        batch.pages("keys"),
+        batch.pages("values"),
     )
     return lambda: [make.ops.paged_attention(q, keys, values, batch, 2 * size**-0.5)]
 
@@ -170,7 +177,7 @@ def full_attention(make: Inputs, size: int = 64) -> Call:
 
 
 def select(make: Inputs, pool: int, count: int, heads: int = 32, size: int = HEAD) -> Call:
-    batch = make.batch(PagedState("keys", 1, size, True, pool))
+    batch = make.batch(PagedState("keys", 1, size, True, pool, stays_float=True))
     q, weights = make.normal(len(batch.tokens), heads, size), make.normal(len(batch.tokens), heads)
     return lambda: [make.ops.select(q, weights, batch.state["keys"], batch, count)]
 
@@ -179,13 +186,14 @@ def latent_attention(
     make: Inputs, has_extra: bool = True, listed: int = 0, indexed: bool = False, heads: int = 16,
     rank: int = LATENT, extra: int = EXTRA, index_size: int = HEAD,
 ) -> Call:  # fmt: skip
-    extras = [PagedState("extra_keys", 1, extra)] if has_extra else []
-    batch = make.batch(PagedState("latents", 1, rank), *extras, PagedState("index", 1, index_size, True))
+    extras = [PagedState("extra_keys", 1, extra, stays_float=True)] if has_extra else []
+    index_keys = PagedState("index", 1, index_size, True, stays_float=True)
+    batch = make.batch(PagedState("latents", 1, rank), *extras, index_keys)
     rows, state = len(batch.tokens), batch.state
     extra_q, extra_keys = (
         (make.activations(rows, heads, extra), state["extra_keys"]) if has_extra else (None, None)
     )
-    parts = make.normal(rows, heads, rank), extra_q, state["latents"], extra_keys, batch
+    parts = make.normal(rows, heads, rank), extra_q, batch.pages("latents"), extra_keys, batch
     if indexed:  # Attention is even here, so that a flipped choice weighs little.
         index = Index(make.normal(rows, 32, index_size), make.normal(rows, 32), state["index"], listed)
         return lambda: make.ops.indexed_attention(index, *parts, 0.01)
@@ -254,7 +262,7 @@ def record(make: Inputs, attention: Callable[[Inputs], Call], width: int) -> Cal
 def pools(make: Inputs) -> Call:
     """Blocks and snapshots move as in a hand-over: from another thread, and so on the second stream."""
     paged = [PagedState(f"{layer}.keys", 2, HEAD, is_key=True) for layer in range(2)]
-    paged += [PagedState("values", 2, HEAD), PagedState("index", 1, HEAD, True, 4)]
+    paged += [PagedState("values", 2, HEAD), PagedState("index", 1, HEAD, True, 4, stays_float=True)]
     make.batch(*paged, *(SlotState(f"{layer}.state", (2, 16, HEAD)) for layer in range(2)))
     pools, last = make.pools, make.ops.page_tokens // BLOCK_TOKENS - 1
     if make.ops.accelerator:
@@ -277,10 +285,10 @@ def pools(make: Inputs) -> Call:
     return call
 
 
-def _changing(action: Callable[[], None], changed: Tensor) -> Call:
+def _changing(action: Callable[[], None], *changed: Tensor) -> Call:
     def call() -> Sequence[Tensor]:
         action()
-        return [changed]
+        return changed
 
     return call
 
@@ -327,6 +335,7 @@ CASES = [
     Case("rotate", "halves", partial(rotate, width=HEAD, turned=HEAD)),
     Case("rotate", "part of a head", partial(rotate, width=HEAD, turned=EXTRA), "index_keys"),
     Case("rotate", "neighbours", partial(rotate, width=EXTRA, turned=EXTRA, neighbours=True)),
+    Case("hadamard", "", hadamard, "keys"),
     Case("store", "keys", partial(store, state=PagedState("keys", 2, HEAD, is_key=True)), "keys"),
     Case("store", "latents", partial(store, state=LATENTS), "latents"),
     Case("store_pooled", "", store_pooled, "open_pool"),

@@ -85,6 +85,8 @@ def _tolerance(case: Case, numerics: Numerics) -> float:
         return case.tolerance
     if case.has_weights and numerics.scheme != "none":
         return INT8_TOLERANCE if numerics.activation_bits == 8 else HALF_TOLERANCE
+    if case.operator == "store" and numerics.int8_kv:  # A code may round the other way.
+        return HALF_TOLERANCE
     return FLOAT32_TOLERANCE if numerics.kv_dtype == torch.float32 else HALF_TOLERANCE
 
 

@@ -12,7 +12,7 @@ from engine.batch import Batch
 from engine.inputs import StepInputs
 from engine.numerics import Numerics
 from engine.step import Chunk, SamplingParams
-from families.state import PagedState, SlotState, StateLayout
+from families.state import SCALES, PagedState, SlotState, StateLayout
 from quant import mxfp4
 from quant.rounding import quantize
 from quant.schemes import GROUP, Precision, QuantizedMatrix, WeightFormat, format_for
@@ -65,10 +65,17 @@ class Inputs:
             tuple(state for state in states if isinstance(state, PagedState)),
             tuple(state for state in states if isinstance(state, SlotState)),
         )
-        self.pools = ops.pools(layout, self.numerics.kv_dtype, sequences * longest, sequences + 1)
+        self.pools = ops.pools(
+            self.numerics.stored(layout), self.numerics.kv_dtype, sequences * longest, sequences + 1
+        )
         tensors = self.pools.tensors
         for state in states:
-            tensors[state.name].copy_(self.normal(*tensors[state.name].shape))
+            values, scales = tensors[state.name], tensors.get(state.name + SCALES)
+            if scales is None:
+                values.copy_(self.normal(*values.shape))
+            else:
+                values.copy_(self.normal(*values.shape, scale=40).clamp(-127, 127))
+                scales.copy_((self.normal(*scales.shape).abs() + 0.5) / 64)
         self._tables = self._draw(sequences * longest).argsort().int().view(sequences, longest).numpy()
         rows = sum(map(len, self.spans))
         self._step = StepInputs(rows, sequences, longest, tensors, ops.device, ops.accelerator is None)

@@ -25,7 +25,7 @@ from engine.backends.triton.kernels import routing as router
 from engine.backends.triton.kernels.activations import Rounded, Rounding
 from engine.backends.triton.kernels.common import Card, as_rows
 from engine.backends.triton.weights import Weight
-from engine.batch import Batch
+from engine.batch import Batch, Pages
 from engine.device_pools import DevicePools
 from engine.numerics import Numerics
 from engine.pools import Pools
@@ -34,7 +34,7 @@ from families.state import StateLayout
 from quant.schemes import QuantizedMatrix
 
 # For these the reference is as good: a few of torch's kernels with no wait, once or twice in a step.
-LEFT_TO_TORCH = ("take_rows", "put_rows", "copy", "scale", "activate", "rotary_angles")
+LEFT_TO_TORCH = ("take_rows", "put_rows", "copy", "scale", "activate", "rotary_angles", "hadamard")
 
 
 class TritonBackend(GraphBackend):
@@ -121,7 +121,7 @@ class TritonBackend(GraphBackend):
     def rotate(self, x: Tensor, angles: Tensor, neighbours: bool = False) -> None:
         state.rotate(x, angles, neighbours)
 
-    def store(self, x: Tensor, pages: Tensor, batch: Batch) -> None:
+    def store(self, x: Tensor, pages: Pages, batch: Batch) -> None:
         state.store(x, pages, batch)
 
     def store_pooled(
@@ -130,10 +130,12 @@ class TritonBackend(GraphBackend):
         state.store_pooled(keys, gates, gate_bias, open_pools, pages, batch)
 
     def paged_attention(
-        self, queries: Tensor, keys: Tensor, values: Tensor, batch: Batch, scale: float
+        self, queries: Tensor, keys: Pages, values: Pages, batch: Batch, scale: float
     ) -> Tensor:
         by_head = queries.unflatten(1, (-1, keys.shape[3]))
-        return attention.attend(by_head, None, keys, values, None, batch, None, scale, self._card)
+        return attention.attend(
+            by_head, None, keys, values, None, batch, None, scale, self._attention_dtype, self._card
+        )
 
     def full_attention(
         self, queries: Tensor, keys: Tensor, values: Tensor, head_size: int, scale: float
@@ -153,14 +155,23 @@ class TritonBackend(GraphBackend):
         self,
         queries: Tensor,
         extra_queries: Tensor | None,
-        latents: Tensor,
+        latents: Pages,
         extra_keys: Tensor | None,
         batch: Batch,
         selection: Tensor | None,
         scale: float,
     ) -> Tensor:
         return attention.attend(
-            queries, extra_queries, latents, None, extra_keys, batch, selection, scale, self._card
+            queries,
+            extra_queries,
+            latents,
+            None,
+            extra_keys,
+            batch,
+            selection,
+            scale,
+            self._attention_dtype,
+            self._card,
         )
 
     def convolve(self, x: Tensor, taps: Tensor, history: Tensor, batch: Batch) -> Tensor:

@@ -82,14 +82,25 @@ inline Storage float_storage(const Tensor& tensor) {
   return tensor.dtype().bits == 32 ? Storage::kFloat32 : Storage::kFloat16;
 }
 
-// From [pages, heads, entries, width], with either of the last two contiguous.
-inline Pages pages_of(const Tensor& tensor) {
+// From [pages, heads, entries, width], with either of the last two contiguous. Int8 codes come with
+// their scales, as [pages, heads * entries].
+inline Pages pages_of(const Tensor& tensor, const Tensor& scales = {}) {
   REQUIRE(tensor.ndim() == 4 && kPageTokens % tensor.shape(2) == 0);
   const int64_t heads = tensor.shape(1), entries = tensor.shape(2), width = tensor.shape(3);
   const bool token_minor = tensor.stride(2) == 1;
-  REQUIRE(token_minor ? tensor.stride(3) == entries : tensor.stride(3) == 1 && tensor.stride(2) == width);
-  REQUIRE(heads == 1 || tensor.stride(1) == width * entries);
-  return {tensor.data(), float_storage(tensor), tensor.stride(0), heads, width, entries, token_minor};
+  REQUIRE(tensor.stride(3) == (token_minor ? entries : 1));
+  REQUIRE(heads == 1 || (tensor.stride(1) == width * entries && (token_minor || tensor.stride(2) == width)));
+  const bool is_int8 = tensor.dtype() == nb::dtype<int8_t>();
+  REQUIRE(is_int8 == scales.is_valid());
+  return {tensor.data(),
+          is_int8 ? Storage::kInt8 : float_storage(tensor),
+          tensor.stride(0),
+          heads,
+          width,
+          entries,
+          token_minor,
+          tensor.stride(2),
+          is_int8 ? rows_of(scales, tensor.shape(0), heads * entries) : Floats{}};
 }
 
 }  // namespace daybreak

@@ -80,6 +80,12 @@ inline void rotate(Machine& machine, const Tensor& input, const Tensor& table, b
   run(machine, Rotate{x, angles, neighbours});
 }
 
+inline void hadamard(Machine& machine, const Tensor& input, int block, const Tensor& out) {
+  const Floats x = floats(input);
+  REQUIRE((block == 32 || block == 64 || block == 128) && x.width % block == 0);
+  run(machine, Hadamard{x, block, floats_like(out, x)});
+}
+
 inline void linear(Machine& machine, const Tensor& input, const Weight& weight, const Tensor& bias,
                    const Tensor& out, const Tensor& quantized) {
   const Heads x = heads_of(input);
@@ -108,17 +114,15 @@ inline void experts(Machine& machine, const Tensor& input, const Tensor& weights
                        rows_of(out, x.rows, down.outputs), planes_of(quantized, gate_up, x.rows)});
 }
 
-inline void store(Machine& machine, const Tensor& x, const Tensor& state, const SizedBatch& batch) {
-  const Pages pages = pages_of(state);
+inline void store(Machine& machine, const Tensor& x, const Pages& pages, const SizedBatch& batch) {
   REQUIRE(pages.entries == kPageTokens);
   run(machine, Store{rows_of(x, batch.rows, pages.heads * pages.width), pages, batch});
 }
 
-inline void attention(Machine& machine, const Tensor& input, const Tensor& key_pages,
-                      const Tensor& value_pages, const SizedBatch& batch, float scale, bool causal,
-                      const Tensor& out, const Tensor& log_totals) {
+inline void attention(Machine& machine, const Tensor& input, const Pages& keys, const Pages& values,
+                      const SizedBatch& batch, float scale, bool causal, const Tensor& out,
+                      const Tensor& log_totals) {
   const Floats queries = floats(input);
-  const Pages keys = pages_of(key_pages), values = pages_of(value_pages);
   REQUIRE(keys.token_minor && !values.token_minor && keys.storage == values.storage &&
           keys.heads == values.heads);
   REQUIRE(queries.rows == batch.rows && queries.width % (keys.heads * keys.width) == 0 &&
@@ -129,16 +133,15 @@ inline void attention(Machine& machine, const Tensor& input, const Tensor& key_p
 }
 
 // This and `select` give their records, which are run alone or as one.
-inline LatentAttention latent_attention(const Tensor& input, const Tensor& extra_input,
-                                        const Tensor& latent_pages, const Tensor& extra_pages,
-                                        const SizedBatch& batch, const Tensor& selected, float scale,
-                                        const Tensor& out, const Tensor& log_totals) {
+inline LatentAttention latent_attention(const Tensor& input, const Tensor& extra_input, const Pages& latents,
+                                        const Tensor& extra_pages, const SizedBatch& batch,
+                                        const Tensor& selected, float scale, bool in_file, const Tensor& out,
+                                        const Tensor& log_totals) {
   const Heads queries = heads_of(input), extras = heads_of(extra_input);
-  const Pages latents = pages_of(latent_pages), extra_keys = extras.width ? pages_of(extra_pages) : Pages{};
+  const Pages extra_keys = extras.width ? pages_of(extra_pages) : Pages{};
   REQUIRE(queries.rows == batch.rows && queries.width == latents.width && !latents.token_minor);
   REQUIRE(extras.width == extra_keys.width && !extra_keys.token_minor);
-  REQUIRE(!extras.width || (extras.rows == batch.rows && extras.heads == queries.heads &&
-                            extra_keys.storage == latents.storage));
+  REQUIRE(!extras.width || (extras.rows == batch.rows && extras.heads == queries.heads));
   const Ints selection =
       selected.is_valid() ? rows_of<int32_t>(selected, batch.rows, selected.shape(1)) : Ints{};
   return {queries,
@@ -149,7 +152,8 @@ inline LatentAttention latent_attention(const Tensor& input, const Tensor& extra
           selection,
           scale,
           rows_of(out, batch.rows, queries.heads * queries.width),
-          vector_of(log_totals, batch.rows * queries.heads)};
+          vector_of(log_totals, batch.rows * queries.heads),
+          in_file && selection.data};
 }
 
 inline void store_pooled(Machine& machine, const Tensor& input, const Tensor& gates, const Tensor& gate_bias,

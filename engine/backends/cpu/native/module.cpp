@@ -42,6 +42,10 @@ void make_weight(Weight* weight, const Tensor& panels, const Tensor& scales, Sto
                       rotation};
 }
 
+void make_pages(Pages* pages, const Tensor& values, const Tensor& scales) {
+  new (pages) Pages(pages_of(values, scales));
+}
+
 void make_batch(SizedBatch* batch, const Tensor& positions, const Tensor& row_starts,
                 const Tensor& page_table, const Tensor& slots) {
   const Ints table = rows_of<int32_t>(page_table);
@@ -84,8 +88,9 @@ NB_MODULE(_native, module) {
   module.def("select", calls::select, "queries"_a, "head_weights"_a, "keys"_a, "batch"_a, "count"_a, "out"_a,
              "scores"_a = nb::none());
   module.def("latent_attention", latent_attention, "queries"_a, "extra_queries"_a.none(), "latents"_a,
-             "extra_keys"_a.none(), "batch"_a, "selection"_a.none(), "scale"_a, "out"_a,
+             "extra_keys"_a.none(), "batch"_a, "selection"_a.none(), "scale"_a, "in_file"_a, "out"_a,
              "log_totals"_a = nb::none());
+  nb::class_<Pages>(module, "Pages").def("__init__", make_pages, "values"_a, "scales"_a = nb::none());
   nb::class_<SizedBatch>(module, "Batch").def("__init__", make_batch);
   nb::class_<Tape>(module, "Tape").def(nb::init<>());
 
@@ -104,6 +109,7 @@ NB_MODULE(_native, module) {
       .def("glu", glu)
       .def("rotary_angles", rotary_angles)
       .def("rotate", rotate)
+      .def("hadamard", hadamard)
       .def("linear", linear, "x"_a, "weight"_a, "bias"_a.none(), "out"_a, "quantized"_a.none())
       .def("route", route, "logits"_a, "bias"_a.none(), "routing"_a, "shares"_a, "chosen"_a)
       .def("experts", experts, "x"_a, "shares"_a, "chosen"_a, "gate_up"_a, "down"_a, "gating"_a, "out"_a,

@@ -86,10 +86,13 @@ struct Pages {
   int64_t page_stride, heads, width;
   int64_t entries;  // In a page: kPageTokens, unless several tokens are pooled into one.
   bool token_minor;
+  int64_t entry_stride = token_minor ? 1 : width;  // More, if a single head's entries lie apart.
+  Floats scales = {};                              // For kInt8: [pages, heads * entries].
   template <class T>
   T* head(int64_t page, int64_t index) const {
     return static_cast<T*>(data) + page * page_stride + index * width * entries;
   }
+  float* head_scales(int64_t page, int64_t index) const { return scales[page] + index * entries; }
 };
 
 // Which rows belong to which sequence. The contents are read when an operator runs, not before.
@@ -177,6 +180,12 @@ struct Rotate {
   bool neighbours;
 };
 
+struct Hadamard {
+  Floats x;
+  int block;
+  Floats out;
+};
+
 struct Linear {
   Heads x;
   Weight weight;
@@ -226,6 +235,7 @@ struct LatentAttention {
   float scale;
   Floats out;
   float* log_totals = nullptr;  // [rows, heads], if wanted.
+  bool in_file = false;         // Selected rows lie in a file mapping, each latent followed by its extra key.
 };
 
 struct StorePooled {
@@ -288,8 +298,9 @@ struct StreamWeights {
   Floats out;
 };
 
-using Operator = std::variant<TakeRows, Norm, Scale, Add, AddNorm, Activate, Glu, RotaryAngles, Rotate,
-                              Linear, Route, Experts, Store, Attention, LatentAttention, StorePooled, Select,
-                              IndexedAttention, Convolve, DeltaRule, Combine, DepthWeights, StreamWeights>;
+using Operator =
+    std::variant<TakeRows, Norm, Scale, Add, AddNorm, Activate, Glu, RotaryAngles, Rotate, Hadamard, Linear,
+                 Route, Experts, Store, Attention, LatentAttention, StorePooled, Select, IndexedAttention,
+                 Convolve, DeltaRule, Combine, DepthWeights, StreamWeights>;
 
 }  // namespace daybreak

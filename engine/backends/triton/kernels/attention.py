@@ -25,11 +25,13 @@ from engine.backends.triton.kernels.common import (
     locate,
     narrow,
     power_of_two,
+    with_scales,
 )
-from engine.batch import Batch
+from engine.batch import Batch, Int8Pages, Pages
 
 LEAST_SPLIT = tl.constexpr(128)  # Keys. It is a multiple of every tile's.
 MOST_SPLITS = 64
+DTYPES = {torch.float32: tl.float32, torch.bfloat16: tl.bfloat16, torch.float16: tl.float16}
 NOTHING = tl.constexpr(-1e30)  # The peak score of a row that has seen no key. Infinity would give NaN.
 
 
@@ -47,14 +49,32 @@ def load_entries(pages, page, head, entry, is_entry, WIDTH: tl.constexpr, COLUMN
     return tl.load(at + channel * pages.channel, is_entry[:, None] & (channel < WIDTH), 0.0)
 
 
+@triton.jit
+def load_scales(scales, page, head, entry, is_entry):
+    at = scales.data + page * scales.page + head * scales.head + entry * scales.entry
+    return tl.load(at, is_entry, 0.0)[None, :]
+
+
+@triton.jit
+def widen(x, DTYPE: tl.constexpr):
+    """Every int8 code is exact in bfloat16."""
+    if x.dtype == tl.int8:
+        x = x.to(tl.float32).to(DTYPE)
+    return x
+
+
 @kernel
 def _attend(
-    queries, extra_queries, keys, values, extra_keys, selection, listed, step, sequences, out, log_totals,
-    scale, splits, heads,
+    queries, extra_queries, keys, key_scales, values, value_scales, extra_keys, selection, listed,
+    step, sequences, out, log_totals, scale, splits, heads,
+    DTYPE: tl.constexpr,
     GROUP: tl.constexpr, PAGE: tl.constexpr, WIDTHS: tl.constexpr, COLUMNS: tl.constexpr,
     ROWS: tl.constexpr, TOKENS: tl.constexpr, HEADS: tl.constexpr, KEYS: tl.constexpr,
 ):  # fmt: skip
-    """WIDTHS are those of a key, a value and an extra key, and COLUMNS the same padded."""
+    """WIDTHS are those of a key, a value and an extra key, and COLUMNS the same padded.
+
+    An int8 token's scale goes into its score or its weight, so that the products are of bare codes.
+    """
     sequence, _, first_row, end = locate(step, sequences, tl.program_id(0), TOKENS)
     if first_row >= end:
         return
@@ -64,10 +84,10 @@ def _attend(
     member = tl.program_id(1) % BLOCKS * HEADS + tl.arange(0, ROWS) % HEADS
     row, head = (first_row + token).to(tl.int64), key_head * GROUP + member
     is_row = (token < TOKENS) & (row < end) & (member < GROUP)
-    DTYPE: tl.constexpr = keys.data.dtype.element_ty
     q = load_queries(queries, row, head, is_row, DTYPE, WIDTHS[0], COLUMNS[0])
     if extra_keys is not None:
-        extra_q = load_queries(extra_queries, row, head, is_row, DTYPE, WIDTHS[2], COLUMNS[2])
+        EXTRA_DTYPE: tl.constexpr = extra_keys.data.dtype.element_ty
+        extra_q = load_queries(extra_queries, row, head, is_row, EXTRA_DTYPE, WIDTHS[2], COLUMNS[2])
 
     first_position = tl.load(step.positions + first_row)
     length = first_position + tl.minimum(end - first_row, TOKENS)
@@ -83,10 +103,14 @@ def _attend(
             position = tl.load(selection + first_row.to(tl.int64) * listed + position, is_key, -1)
             is_key = position >= 0
         page = tl.load(step.table + sequence * step.table_row + position // PAGE, is_key, 0).to(tl.int64)
-        k = load_entries(keys, page, key_head, position % PAGE, is_key, WIDTHS[0], COLUMNS[0])
+        entry = position % PAGE
+        k = widen(load_entries(keys, page, key_head, entry, is_key, WIDTHS[0], COLUMNS[0]), DTYPE)
         scores = dot(q, tl.trans(k))
+        if key_scales is not None:
+            factors = load_scales(key_scales, page, key_head, entry, is_key)
+            scores *= factors
         if extra_keys is not None:
-            extra_k = load_entries(extra_keys, page, 0, position % PAGE, is_key, WIDTHS[2], COLUMNS[2])
+            extra_k = load_entries(extra_keys, page, 0, entry, is_key, WIDTHS[2], COLUMNS[2])
             scores = dot(extra_q, tl.trans(extra_k), scores)
         is_seen = is_key[None, :] & (position[None, :] <= first_position + token[:, None])
         scores = tl.where(is_seen, scores * scale, -float("inf"))
@@ -95,8 +119,11 @@ def _attend(
         if values is None:
             v = k
         else:
-            v = load_entries(values, page, key_head, position % PAGE, is_key, WIDTHS[1], COLUMNS[1])
-        mixed = dot(narrow(weights, DTYPE), v, mixed * fade[:, None])
+            v = widen(load_entries(values, page, key_head, entry, is_key, WIDTHS[1], COLUMNS[1]), DTYPE)
+        if value_scales is not None:
+            factors = load_scales(value_scales, page, key_head, entry, is_key)
+        scaled = weights if key_scales is None else weights * factors
+        mixed = dot(narrow(scaled, DTYPE), v, mixed * fade[:, None])
         peak, total = new_peak, total * fade + tl.sum(weights, 1)
 
     part, channel = (row * heads + head) * splits + split, tl.arange(0, COLUMNS[1])[None, :]
@@ -126,10 +153,15 @@ def _merge(
 
 
 def attend(
-    queries: Tensor, extra_queries: Tensor | None, keys: Tensor, values: Tensor | None,
-    extra_keys: Tensor | None, batch: Batch, selection: Tensor | None, scale: float, card: Card,
+    queries: Tensor, extra_queries: Tensor | None, keys: Pages, values: Pages | None,
+    extra_keys: Tensor | None, batch: Batch, selection: Tensor | None, scale: float, kv_dtype: torch.dtype,
+    card: Card,
 ) -> Tensor:  # fmt: skip
     """Queries are [rows, heads, width]. Without `values`, the keys serve as them."""
+    if isinstance(keys, Int8Pages):  # A weight times a scale could underflow in float16.
+        dtype = torch.float32 if kv_dtype == torch.float32 else torch.bfloat16
+    else:
+        dtype = keys.dtype
     (rows, heads, width), (_, key_heads, page, _), sequences = queries.shape, keys.shape, len(batch.slots)
     widths = (
         width,
@@ -139,12 +171,12 @@ def attend(
     columns, group = tuple(power_of_two(width, 16) for width in widths), heads // key_heads
 
     # The accumulator, rows by a value's width, has to stay in registers.
-    is_wide, is_float32 = columns[1] > 256, keys.dtype == torch.float32
+    is_wide, is_float32 = columns[1] > 256, dtype == torch.float32
     most_rows = (16 if columns[1] > 128 else 32) if is_float32 else (32 if is_wide else 64)
     tile_heads = min(power_of_two(group), most_rows)
     tokens = 1 if selection is not None or rows == sequences else most_rows // tile_heads
     tile_rows, tile_keys = max(16, tokens * tile_heads), (64 if columns[1] <= 128 else 32) // (1 + is_float32)
-    key_bytes = keys.itemsize * (columns[0] + (widths[2] if values is None else columns[1]))
+    key_bytes = dtype.itemsize * (columns[0] + (widths[2] if values is None else columns[1]))
     # Triton shares its stages among the loads in a chain: a listed position, its page, and its key.
     buffers = card.stages(tile_keys * key_bytes, (2 * tile_rows + tile_keys) * key_bytes, most=2)
     stages = 1 + buffers * (2 if selection is None else 3)
@@ -157,11 +189,12 @@ def attend(
     if splits > 1:
         parts, log_totals = empty(out, vectors, splits, widths[1]), empty(out, vectors, splits)
     _attend[tiles, blocks, splits](
-        as_rows(queries), None if extra_queries is None else as_rows(extra_queries), as_pages(keys),
-        None if values is None else as_pages(values), None if extra_keys is None else as_pages(extra_keys),
+        as_rows(queries), None if extra_queries is None else as_rows(extra_queries), *with_scales(keys),
+        *((None, None) if values is None else with_scales(values)),
+        None if extra_keys is None else as_pages(extra_keys),
         None if selection is None else selection.contiguous(), 0 if selection is None else longest,
         as_step(batch), sequences, parts, log_totals, scale * math.log2(math.e), splits, heads,
-        group, page, widths, columns, tile_rows, tokens, tile_heads, tile_keys,
+        DTYPES[dtype], group, page, widths, columns, tile_rows, tokens, tile_heads, tile_keys,
         num_warps=8 if is_wide else 4, num_stages=stages,
     )  # fmt: skip
     if splits > 1:

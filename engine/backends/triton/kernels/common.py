@@ -8,7 +8,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from engine.batch import Batch
+from engine.batch import Batch, Int8Pages
 
 INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
 TILE_VALUES = 2048  # What a program of a row-wise kernel takes, unless one row is longer.
@@ -67,6 +67,12 @@ def as_rows(x: Tensor) -> Rows:
 
 def as_pages(pages: Tensor) -> Pages:
     return Pages(pages, *pages.stride())
+
+
+def with_scales(pages: Tensor | Int8Pages) -> tuple[Pages, Pages | None]:
+    if isinstance(pages, Int8Pages):
+        return as_pages(pages.codes), as_pages(pages.scales)
+    return as_pages(pages), None
 
 
 def as_step(batch: Batch) -> Step:

@@ -20,11 +20,13 @@ from engine.backends.triton.kernels.common import (
     narrow,
     power_of_two,
     row_tile,
+    with_scales,
 )
-from engine.batch import Batch
+from engine.batch import Batch, Int8Pages, Pages
 from kvstore.keys import BLOCK_TOKENS
 
 TILE_TOKENS = 16
+ROUNDER = tl.constexpr(1.5 * 2**23)  # A float32 this large holds only whole numbers.
 
 
 @kernel
@@ -87,8 +89,33 @@ def _store(
     )
 
 
-def store(x: Tensor, pages: Tensor, batch: Batch) -> None:
+@kernel
+def _store_int8(
+    x, codes, scales, step, sequences,
+    WIDTH: tl.constexpr, PAGE: tl.constexpr, TOKENS: tl.constexpr, COLUMNS: tl.constexpr,
+):  # fmt: skip
+    """A tile is one whole head of some tokens."""
+    sequence, _, first_row, end = locate(step, sequences, tl.program_id(0), TOKENS)
+    row, head = (first_row + tl.arange(0, TOKENS)).to(tl.int64)[:, None], tl.program_id(1)
+    channel = tl.arange(0, COLUMNS)[None, :]
+    is_row, is_channel = row < end, channel < WIDTH
+    values = tl.load(x.data + row * x.row + head * WIDTH + channel, is_row & is_channel, 0.0)
+    scale = tl.maximum(tl.max(tl.abs(values), 1, keep_dims=True), 1e-30) * (1 / 127)
+    rounded = (tl.div_rn(values, scale) + ROUNDER) - ROUNDER
+    position = tl.load(step.positions + row, is_row, 0)
+    _write(codes, step, sequence, position, is_row, head, channel, is_channel, rounded, 127.0, PAGE)
+    _write(scales, step, sequence, position, is_row, head, 0, is_row, scale, float("inf"), PAGE)
+
+
+def store(x: Tensor, pages: Pages, batch: Batch) -> None:
     (_, heads, page, width), (tokens, columns) = pages.shape, _tile(x, batch)
+    if isinstance(pages, Int8Pages):
+        most_tokens, columns, _ = row_tile(width)
+        tokens = min(tokens, most_tokens)
+        _store_int8[count_tiles(batch, tokens), heads](
+            as_rows(x), *with_scales(pages), as_step(batch), len(batch.slots), width, page, tokens, columns
+        )
+        return
     _store[count_tiles(batch, tokens), cdiv(x.shape[1], columns)](
         as_rows(x), as_pages(pages), as_step(batch), len(batch.slots), torch.finfo(pages.dtype).max, heads,
         width, page, tokens, columns,

@@ -22,6 +22,9 @@ INLINE Vec load(const BFloat16* from) {
   return (Vec)_mm256_shuffle_epi8(_mm256_broadcastsi128_si256(halves), spread);
 }
 INLINE Vec load(const Float16* from) { return _mm256_cvtph_ps(read<__m128i>(from)); }
+INLINE Vec load(const int8_t* from) {
+  return to_float((IntVec)_mm256_cvtepi8_epi32(_mm_loadl_epi64(reinterpret_cast<const __m128i*>(from))));
+}
 INLINE uint16_t float16_bits(float x) { return _cvtss_sh(x, _MM_FROUND_TO_NEAREST_INT); }
 
 INLINE void store_bytes(int8_t* to, IntVec x) {

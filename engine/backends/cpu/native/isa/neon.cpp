@@ -19,6 +19,9 @@ INLINE Vec min(Vec a, Vec b) { return vminq_f32(a, b); }
 
 INLINE Vec load(const BFloat16* from) { return (Vec)vshll_n_u16(read<uint16x4_t>(from), 16); }
 INLINE Vec load(const Float16* from) { return vcvt_f32_f16(read<float16x4_t>(from)); }
+INLINE Vec load(const int8_t* from) {
+  return to_float(vmovl_s16(vget_low_s16(vmovl_s8(vreinterpret_s8_s32(vdup_n_s32(read<int32_t>(from)))))));
+}
 INLINE uint16_t float16_bits(float x) {
   const auto half = static_cast<float16_t>(x);
   return read<uint16_t>(&half);

@@ -27,6 +27,10 @@ INLINE Vec load(const Float16* from) {
   return (Vec)((bits & 0x8000) << 16 | (bits & 0x7fff) << 13) * 0x1p112f;
 }
 
+INLINE Vec load(const int8_t* from) {
+  return to_float(from_lanes<IntVec>([from](int lane) { return int32_t{from[lane]}; }));
+}
+
 inline uint16_t float16_bits(float x) {
   const int exponent = std::fabs(x) < 0x1p-14f ? -14 : std::ilogb(x);
   const int significand = static_cast<int>(std::nearbyint(std::ldexp(std::fabs(x), 10 - exponent)));

@@ -23,6 +23,7 @@ INLINE Vec load(const BFloat16* from) {
   return (Vec)((IntVec)_mm512_cvtepu16_epi32(read<__m256i>(from)) << 16);
 }
 INLINE Vec load(const Float16* from) { return (Vec)_mm512_cvtph_ps(read<__m256i>(from)); }
+INLINE Vec load(const int8_t* from) { return to_float((IntVec)_mm512_cvtepi8_epi32(read<__m128i>(from))); }
 INLINE uint16_t float16_bits(float x) { return _cvtss_sh(x, _MM_FROUND_TO_NEAREST_INT); }
 
 INLINE void store_bytes(int8_t* to, IntVec x) { write(to, _mm512_cvtepi32_epi8((__m512i)x)); }

@@ -14,7 +14,8 @@ void score_tile(const float* const* queries, const Segment<T>& keys, int64_t spa
     accumulate(sums, queries, 0, keys.pages[token / kPageTokens] + token % kPageTokens, keys.stride,
                keys.width);
     UNROLL for (int r = 0; r < R; ++r) {
-      UNROLL for (int c = 0; c < C; ++c) store(scores[r] + token + c * kLanes, sums[r][c]);
+      UNROLL for (int c = 0; c < C; ++c)
+          store(scores[r] + token + c * kLanes, keys.scaled(sums[r][c], token + c * kLanes));
     }
   }
 }
@@ -41,11 +42,15 @@ void attend(const Attention& op, const AttentionTask& task) {
               op.values.width);
   }
   for (int64_t start = 0; start < block.longest; start += kSegment) {
-    Segment<T> keys{{}, op.keys.width, kPageTokens}, values{{}, op.values.width, op.values.width};
+    Segment<T> keys{{}, op.keys.width, kPageTokens}, values{{}, op.values.width, op.values.entry_stride};
     const int32_t* const pages = op.batch.page_table[task.sequence] + start / kPageTokens;
     for (int64_t p = 0; p * kPageTokens < std::min<int64_t>(kSegment, block.longest - start); ++p) {
       keys.pages[p] = op.keys.head<T>(pages[p], task.kv_head);
       values.pages[p] = op.values.head<T>(pages[p], task.kv_head);
+      if constexpr (kIsScaled<T>) {
+        __builtin_prefetch(keys.scales[p] = op.keys.head_scales(pages[p], task.kv_head), 0, 2);
+        __builtin_prefetch(values.scales[p] = op.values.head_scales(pages[p], task.kv_head), 0, 2);
+      }
       // Pages are scattered, so each is a new stream that the hardware has to be shown.
       for (int i = 0; i < 512; i += 64 / sizeof(T)) {
         __builtin_prefetch(keys.pages[p] + i, 0, 2);
@@ -75,7 +80,7 @@ inline void run(const Attention& op, Machine& machine) {
       }
     }
   }
-  with_float_type(op.keys.storage, [&](auto type) {
+  with_page_type(op.keys, [&](auto type) {
     machine.pool.run(count, [&](int64_t task, int) { attend<decltype(type)>(op, tasks[task]); });
   });
 }

@@ -83,6 +83,15 @@ INLINE void with_float_type(Storage storage, const Body& body) {
   body(Float16{});
 }
 
+// Calls body(T{}) with the type that pages hold.
+template <class Body>
+INLINE void with_page_type(const Pages& pages, const Body& body) {
+  pages.storage == Storage::kInt8 ? body(int8_t{}) : with_float_type(pages.storage, body);
+}
+
+template <class T>
+constexpr bool kIsScaled = std::is_same_v<T, int8_t>;
+
 // Calls body with `height`, from 1 to kMost, as a compile-time constant.
 template <int kMost, class Body>
 INLINE void with_height(int64_t height, const Body& body) {

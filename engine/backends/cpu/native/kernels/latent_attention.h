@@ -4,6 +4,11 @@
 // that lie across the lanes of the score.
 #pragma once
 
+#include <sys/mman.h>
+#include <unistd.h>
+
+#include <chrono>
+
 #include "kernels/softmax.h"
 
 namespace daybreak::DAYBREAK_ISA {
@@ -59,23 +64,64 @@ void score_latents(const LatentSpace& space, int first_query, int span, float* c
   });
 }
 
-// Widens the latents of `span` keys from number `start` on. `selected` may be null.
-template <class T>
-void gather_latents(const LatentAttention& op, const int32_t* pages, const int32_t* selected, int64_t start,
-                    int span, const LatentSpace& space) {
-  const auto row_of = [&](const Pages& state, int key) {
-    const int64_t position = selected ? selected[start + key] : start + key;
-    return state.head<T>(pages[position / kPageTokens], 0) + position % kPageTokens * state.width;
-  };
-  const int64_t rank = op.latents.width;
-  for (int key = 0; key < span; ++key) {
-    float* const to = space.latents + key * space.width;
-    if (key + 1 < span) {
-      for (int64_t i = 0; i < rank; i += 64 / sizeof(T)) __builtin_prefetch(row_of(op.latents, key + 1) + i);
-    }
-    widen(row_of(op.latents, key), to, rank);
-    if (space.width > rank) widen(row_of(op.extra_keys, key), to + rank, space.width - rank);
+// The keys that a task attends to: the selected positions, or without a selection, all.
+struct LatentKeys {
+  const int32_t *pages, *selected;
+  int64_t count;
+
+  int64_t position(int64_t key) const { return selected ? selected[key] : key; }
+  int64_t page(int64_t key) const { return pages[position(key) / kPageTokens]; }
+  int64_t entry(int64_t key) const { return position(key) % kPageTokens; }
+  template <class T>
+  const T* row(const Pages& state, int64_t key) const {
+    return state.head<T>(page(key), 0) + entry(key) * state.entry_stride;
   }
+};
+
+// A fault reads one page and waits for it. So once a row proves to be on the disk, the rest are asked
+// for together. While rows are in memory, this makes no system call.
+template <class T>
+void read_ahead(const LatentAttention& op, const LatentKeys& keys) {
+  using Clock = std::chrono::steady_clock;
+  constexpr auto kDiskRead = std::chrono::microseconds(20);
+  static const uintptr_t page_bytes = sysconf(_SC_PAGESIZE);
+  int64_t key = 0;
+  for (auto before = Clock::now(); key < keys.count;) {
+    *reinterpret_cast<const volatile char*>(keys.row<T>(op.latents, key++));
+    const auto now = Clock::now();
+    if (now - std::exchange(before, now) > kDiskRead) break;
+  }
+  for (uintptr_t first = 0, end = 0; key < keys.count; ++key) {
+    const auto row = reinterpret_cast<uintptr_t>(keys.row<T>(op.latents, key));
+    const uintptr_t row_end = row + op.latents.entry_stride * sizeof(T);
+    if (first <= row && row_end <= end) continue;
+    first = row / page_bytes * page_bytes;
+    end = ceil_div(row_end, page_bytes) * page_bytes;
+    posix_madvise(reinterpret_cast<void*>(first), end - first, POSIX_MADV_WILLNEED);
+  }
+}
+
+// Widens one part of `span` keys from number `start` on, into rows that lie `stride` apart.
+inline void gather(const Pages& state, const LatentKeys& keys, int64_t start, int span, float* to,
+                   int64_t stride) {
+  with_page_type(state, [&](auto type) {
+    using T = decltype(type);
+    const int64_t width = state.width;
+    for (int64_t key = start; key < start + span; ++key, to += stride) {
+      if (key + 1 < start + span) {
+        const T* const next = keys.row<T>(state, key + 1);
+        for (int64_t i = 0; i < width; i += 64 / sizeof(T)) __builtin_prefetch(next + i);
+      }
+      const T* const from = keys.row<T>(state, key);
+      if constexpr (kIsScaled<T>) {
+        const float scale = state.head_scales(keys.page(key), 0)[keys.entry(key)];
+        for (int64_t i = 0; i < width; i += kLanes)
+          store(to + i, load(from + i, width - i) * scale, width - i);
+      } else {
+        widen(from, to, width);
+      }
+    }
+  });
 }
 
 inline void attend(const LatentAttention& op, const LatentTask& task, const LatentSpace& space) {
@@ -99,15 +145,17 @@ inline void attend(const LatentAttention& op, const LatentTask& task, const Late
     for (int64_t i = 0; i < space.width; ++i) space.queries[i * kQueryBlock + q] = 0;
   }
 
+  const LatentKeys keys{op.batch.page_table[task.sequence], selected, block.longest};
+  if (op.in_file) with_page_type(op.latents, [&](auto type) { read_ahead<decltype(type)>(op, keys); });
+
   alignas(64) float buffer[kQueryBlock][kLatentSegment];
   float* scores[kQueryBlock];
   for (int q = 0; q < kQueryBlock; ++q) scores[q] = buffer[q];
   const Segment<float> values{{space.latents, space.latents + kPageTokens * space.width}, rank, space.width};
   for (int64_t start = 0; start < block.longest; start += kLatentSegment) {
     const int span = std::min<int64_t>(kLatentSegment, block.longest - start);
-    with_float_type(op.latents.storage, [&](auto type) {
-      gather_latents<decltype(type)>(op, op.batch.page_table[task.sequence], selected, start, span, space);
-    });
+    gather(op.latents, keys, start, span, space.latents, space.width);
+    if (space.width > rank) gather(op.extra_keys, keys, start, span, space.latents + rank, space.width);
     for (int first = 0; first < block.count; first += kPanel) {
       with_height<kPanelVectors>(ceil_div(std::min(kPanel, block.count - first), kLanes),
                                  [&](auto vectors) { score_latents<vectors>(space, first, span, scores); });

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "kernels/functions.h"
+#include "kernels/inputs.h"
 
 namespace daybreak::DAYBREAK_ISA {
 
@@ -46,6 +47,11 @@ inline void run(const Glu& op, Machine& machine) {
   fill(machine, op.out, [op](int64_t row, int64_t i, int64_t left) {
     return glu(op.gating, load(op.gate[row] + i, left), load(op.up[row] + i, left));
   });
+}
+
+inline void run(const Hadamard& op, Machine& machine) {
+  for_rows(machine, op.x.rows, op.x.width,
+           [&](int64_t row, int) { hadamard(op.x[row], op.out[row], op.x.width, op.block); });
 }
 
 inline void normalize(const Norm& op, const float* x, float* out) {

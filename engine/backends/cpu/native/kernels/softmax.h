@@ -41,6 +41,13 @@ template <class T>
 struct Segment {
   const T* pages[kSegment / kPageTokens];
   int64_t width, stride;
+  const float* scales[kSegment / kPageTokens] = {};
+
+  // A token's scale goes into its score or its weight, so that the sums run over bare codes.
+  INLINE Vec scaled(Vec x, int64_t token) const {
+    if constexpr (kIsScaled<T>) return x * load(scales[token / kPageTokens] + token % kPageTokens);
+    return x;
+  }
 };
 
 // out = out * decay + weights . values, for the last columns, which fill no vector.
@@ -105,6 +112,8 @@ struct QueryBlock {
       float decays[height];
       for (int r = 0; r < height; ++r) {
         decays[r] = softmax[first + r].absorb(scores[r], visible[first + r] - start, span, scale);
+        for (int64_t i = 0; kIsScaled<T> && i < span; i += kLanes)
+          store(scores[r] + i, values.scaled(load(scores[r] + i), i));
       }
       mix_tile<height, tile_columns(height)>(scores, decays, values, span, out + first);
     });

@@ -5,6 +5,19 @@
 
 namespace daybreak::DAYBREAK_ISA {
 
+// Rounds one head of one token to int8, and returns its scale.
+template <int kStep>
+INLINE float round_all(const float* from, int8_t* to, int64_t count) {
+  Vec peaks = splat(1e-30f);
+  for (int64_t i = 0; i < count; i += kLanes) peaks = max(peaks, abs(load(from + i, count - i)));
+  const float scale = max_lanes(peaks) * (1.0f / 127);
+  for (int64_t i = 0; i < count; i += kLanes) {
+    const IntVec codes = round_to_int(load(from + i, count - i) / scale);
+    for (int lane = 0; lane < kLanes && i + lane < count; ++lane) to[(i + lane) * kStep] = codes[lane];
+  }
+  return scale;
+}
+
 template <int kStep, class T>
 INLINE void narrow_all(const float* __restrict from, T* __restrict to, int64_t count) {
   for (int64_t i = 0; i < count; ++i) narrow(from[i], to + i * kStep);
@@ -12,10 +25,10 @@ INLINE void narrow_all(const float* __restrict from, T* __restrict to, int64_t c
 
 inline void run(const Store& op, Machine& machine) {
   const Pages& pages = op.pages;
-  const int64_t token_step = pages.token_minor ? 1 : pages.width;
+  const int64_t token_step = pages.entry_stride;
   // Tasks own heads, not rows: neighbouring keys share cache lines.
   for_rows(machine, pages.heads, op.x.rows * pages.width, [&](int64_t head, int) {
-    with_float_type(pages.storage, [&](auto type) {
+    with_page_type(pages, [&](auto type) {
       for (int64_t sequence = 0; sequence < op.batch.sequences(); ++sequence) {
         for (int64_t row = op.batch.row_starts[sequence]; row < op.batch.row_starts[sequence + 1]; ++row) {
           const int64_t position = op.batch.positions[row],
@@ -23,8 +36,14 @@ inline void run(const Store& op, Machine& machine) {
           auto* const to = pages.head<decltype(type)>(page, head) + position % kPageTokens * token_step;
           const float* const from = op.x[row] + head * pages.width;
           for (int64_t i = 0; i < pages.width; i += 16) __builtin_prefetch(from + 4 * op.x.stride + i);
-          pages.token_minor ? narrow_all<kPageTokens>(from, to, pages.width)
-                            : narrow_all<1>(from, to, pages.width);
+          if constexpr (kIsScaled<decltype(type)>) {
+            pages.head_scales(page, head)[position % kPageTokens] =
+                pages.token_minor ? round_all<kPageTokens>(from, to, pages.width)
+                                  : round_all<1>(from, to, pages.width);
+          } else {
+            pages.token_minor ? narrow_all<kPageTokens>(from, to, pages.width)
+                              : narrow_all<1>(from, to, pages.width);
+          }
         }
       }
     });

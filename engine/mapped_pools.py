@@ -1,0 +1,74 @@
+"""Pools whose selected states lie in a file mapping. All that a step reads whole stays in memory.
+
+The file is [pages, layers, tokens, row]. A row is a layer's latent and then its extra key, so that a
+selected token costs one read. Stored blocks are the same bytes as ever.
+"""
+
+import mmap
+import os
+import weakref
+from dataclasses import replace
+from itertools import groupby
+from pathlib import Path
+
+import torch
+
+from engine.latent_file import reserve_file
+from engine.pools import StatePools, dtype_of, state_bytes, token_bytes
+from families.state import PagedState, StateLayout
+from kvstore.keys import BLOCK_TOKENS
+
+ALIGNMENT = 16
+READ_AHEAD_BYTES = 128 << 10  # Linux may cut a longer request short.
+
+
+def _rows(layout: StateLayout) -> list[list[PagedState]]:
+    selected = (state for state in layout.paged if state.is_selected)
+    return [list(row) for _, row in groupby(selected, lambda state: state.name.partition(".")[0])]
+
+
+def _padded_bytes(state: PagedState, kv_dtype: torch.dtype) -> int:
+    size = state_bytes(state, kv_dtype)
+    return size + -size % ALIGNMENT
+
+
+def mapped_token_bytes(layout: StateLayout, kv_dtype: torch.dtype) -> int:
+    return sum(_padded_bytes(state, kv_dtype) for state in layout.paged if state.is_selected)
+
+
+class MappedPools(StatePools):
+    def __init__(self, layout: StateLayout, dtype: torch.dtype, pages: int, slots: int, folder: Path) -> None:
+        resident = replace(layout, paged=tuple(state for state in layout.paged if not state.is_selected))
+        super().__init__(resident, dtype, pages, slots, torch.device("cpu"))
+        self._layout, self._token_bytes = layout, token_bytes(layout, dtype)
+
+        rows = _rows(layout)
+        sizes = [[_padded_bytes(state, dtype) for state in row] for row in rows]
+        self._page_bytes = BLOCK_TOKENS * sum(map(sum, sizes))
+        self._file = reserve_file(folder, pages * self._page_bytes)
+        weakref.finalize(self, self._file.close)
+        mapping = mmap.mmap(self._file.fileno(), 0)
+        mapping.madvise(mmap.MADV_RANDOM)  # Or each fault would bring in dozens of other rows.
+        memory = torch.frombuffer(mapping, dtype=torch.uint8).view(pages, -1)
+
+        mapped = {}
+        layers = memory.split([BLOCK_TOKENS * sum(row) for row in sizes], dim=1)
+        for row, row_sizes, layer in zip(rows, sizes, layers, strict=True):
+            parts = layer.view(pages, 1, BLOCK_TOKENS, -1).split(row_sizes, dim=3)
+            for state, part in zip(row, parts, strict=True):
+                mapped[state.name] = part.view(dtype_of(state, dtype))[..., : state.width]
+        self.tensors = mapped | self.tensors
+
+    def read_block(self, page: int, block: int, tokens: int) -> bytes:
+        self._read_ahead(page)
+        return self._read_states(page, tokens)
+
+    def write_block(self, page: int, block: int, data: bytes | memoryview) -> None:
+        self._read_ahead(page)  # A write faults the old contents in first.
+        self._write_states(page, data)
+
+    def _read_ahead(self, page: int) -> None:
+        end = (page + 1) * self._page_bytes
+        for start in range(page * self._page_bytes, end, READ_AHEAD_BYTES):
+            size = min(READ_AHEAD_BYTES, end - start)
+            os.posix_fadvise(self._file.fileno(), start, size, os.POSIX_FADV_WILLNEED)
