@@ -25,7 +25,7 @@ class Match:
 
 
 class StateCache:
-    """The runner's pools. `match` and the `read_` methods may be called from any thread."""
+    """The runner's pools. `match`, `has`, `names` and the `read` methods may be called from any thread."""
 
     def __init__(self, runner: Runner, snapshot_stride: int, listener: CacheListener) -> None:
         self._runner = runner
@@ -43,9 +43,11 @@ class StateCache:
     def is_full(self) -> bool:
         return self.pages.held > WATERMARK * self.pages.size
 
-    def contents(self) -> list[tuple[Kind, bytes]]:
-        blocks = [(Kind.BLOCK, key) for key in self.pages.keys()]  # noqa: SIM118
-        return blocks + [(Kind.SNAPSHOT, key) for key in self.slots.keys()]  # noqa: SIM118
+    def has(self, kind: Kind, key: bytes) -> bool:
+        return self.slots.has(key) if kind is Kind.SNAPSHOT else self.pages.find(key) is not None
+
+    def names(self) -> set[bytes]:
+        return {*map(Kind.BLOCK.of, self.pages.keys()), *map(Kind.SNAPSHOT.of, self.slots.keys())}
 
     def match(self, sequence: Sequence) -> Match:
         keys = sequence.chain.keys
@@ -192,6 +194,9 @@ class StateCache:
         if sequence.slot is not None:
             self._runner.write_slot(sequence.slot, tail.slot)
         self.advance(sequence, sequence.length)
+
+    def read(self, kind: Kind, key: bytes) -> bytes | None:
+        return self.read_snapshot(key) if kind is Kind.SNAPSHOT else self.read_block(key)
 
     def read_block(self, key: bytes) -> bytes | None:
         return self.pages.read(key, lambda page, block: self._runner.read_block(page, block, BLOCK_TOKENS))

@@ -1,1 +1,1 @@
-"""Internal: block keys, the Redis index and transfer. Bytes only, no torch."""
+"""Internal: block keys, the Redis index, tiers, transfer and the store node. Bytes only, no torch."""

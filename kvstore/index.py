@@ -12,8 +12,6 @@ from collections.abc import Callable, Iterable
 from redis.asyncio import Redis
 from redis.exceptions import RedisError
 
-from kvstore.frame import Kind
-
 logger = logging.getLogger(__name__)
 
 LIFETIME_SECONDS = 30
@@ -32,38 +30,42 @@ class BlockIndex:
     """Publishes what one holder has."""
 
     def __init__(
-        self, redis: Redis, key_prefix: str, holder: str, contents: Callable[[], Iterable[tuple[Kind, bytes]]]
+        self, redis: Redis, key_prefix: str, holder: str, contents: Callable[[], Iterable[bytes]]
     ) -> None:
         self._redis = redis
         self._set = set_name(key_prefix, holder)
         self._contents = contents
         self._changes: dict[bytes, bool] = {}
         self._wake = asyncio.Event()
+        self._in_step = False
 
-    def note(self, kind: Kind, key: bytes, present: bool) -> None:
-        self._changes[bytes([kind]) + key] = present
+    def note(self, name: bytes, present: bool) -> None:
+        self._changes[name] = present
         self._wake.set()
 
     async def run(self) -> None:
         """Publish changes as they come and keep the set alive, until cancelled."""
         task = asyncio.current_task()
         assert task is not None
-        in_step = False
         while not task.cancelling():  # The Redis client may swallow a cancellation.
-            self._wake.clear()
-            changes, self._changes = self._changes, {}
-            try:
-                if not (in_step and await self._write(changes)):
-                    await self._redis.unlink(self._set)
-                    await self._write({bytes([kind]) + key: True for kind, key in self._contents()})
-                in_step = True
-            except RedisError as error:
-                logger.debug("The index could not be written: %r", error)
-                in_step = False
+            await self.publish()
             with contextlib.suppress(TimeoutError):
                 async with asyncio.timeout(REFRESH_SECONDS):
                     await self._wake.wait()
         raise asyncio.CancelledError
+
+    async def publish(self) -> None:
+        """Write the changes, or the whole set if Redis may have missed any."""
+        self._wake.clear()
+        changes, self._changes = self._changes, {}
+        try:
+            if not (self._in_step and await self._write(changes)):
+                await self._redis.unlink(self._set)
+                await self._write(dict.fromkeys(self._contents(), True))
+            self._in_step = True
+        except RedisError as error:
+            logger.debug("The index could not be written: %r", error)
+            self._in_step = False
 
     async def _write(self, changes: dict[bytes, bool]) -> bool:
         """Whether the set was still there. Each batch is small, so that Redis keeps answering others."""

@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 BLOCK_TOKENS = 32
 KEY_BYTES = 32
 _DOMAIN = b"daybreak block key 1"
+_EMBEDDINGS_DOMAIN = b"daybreak embeddings key 1"
 
 
 @dataclass(frozen=True)
@@ -25,6 +26,10 @@ class ImageSpan:
 
 def _sized(data: bytes) -> bytes:
     return struct.pack("<I", len(data)) + data
+
+
+def embeddings_key(fingerprint: bytes, tenant: str, digest: bytes) -> bytes:
+    return sha256(_EMBEDDINGS_DOMAIN + _sized(fingerprint) + _sized(tenant.encode()) + _sized(digest)).digest()
 
 
 class KeyChain:

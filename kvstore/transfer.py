@@ -1,31 +1,36 @@
-"""Frames as gRPC messages: small ones travel together, and large ones in pieces."""
+"""Frames as parcels of about a megabyte: small ones travel together, and large ones in pieces."""
 
 from collections.abc import Iterable, Iterator
-from typing import TypeVar
+from typing import NamedTuple
 
-from daybreak.v1.kvstore_pb2 import FetchResponse, Piece, PullResponse
-from kvstore.frame import FrameError, Label
+from kvstore.frame import Frame, FrameError, Label
 
 PIECE_BYTES = 2 << 20
-_FULL_MESSAGE_BYTES = 1 << 20
+_FULL_PARCEL_BYTES = 1 << 20
+MOST_PARCEL_BYTES = _FULL_PARCEL_BYTES + PIECE_BYTES
 
-Message = TypeVar("Message", PullResponse, FetchResponse)
+
+class Piece(NamedTuple):
+    header: bytes  # Only in a frame's first piece.
+    data: bytes
 
 
-def pack(frames: Iterable[tuple[Label, bytes]], new_message: type[Message]) -> Iterator[tuple[Message, int]]:
-    """Messages, each with its bytes of payload. `frames` is read no further ahead than one message."""
-    message, size = new_message(), 0
+Parcel = list[Piece]
+
+
+def pack(frames: Iterable[Frame]) -> Iterator[Parcel]:
+    """`frames` is read no further ahead than one parcel."""
+    parcel, size = Parcel(), 0
     for label, payload in frames:
         header = label.seal(payload)
         for start in range(0, max(len(payload), 1), PIECE_BYTES):
-            data = payload[start : start + PIECE_BYTES]
-            message.pieces.add(header=b"" if start else header, data=data)
-            size += len(data)
-            if size >= _FULL_MESSAGE_BYTES:
-                yield message, size
-                message, size = new_message(), 0
-    if message.pieces:
-        yield message, size
+            parcel.append(Piece(b"" if start else header, payload[start : start + PIECE_BYTES]))
+            size += len(parcel[-1].data)
+            if size >= _FULL_PARCEL_BYTES:
+                yield parcel
+                parcel, size = [], 0
+    if parcel:
+        yield parcel
 
 
 class Unpacker:
@@ -34,25 +39,24 @@ class Unpacker:
     def __init__(self, expected: Iterable[Label]) -> None:
         self._expected = iter(expected)
         self._label = next(self._expected, None)
-        self._header = b""
-        self._payload = bytearray()
+        self._pieces: Parcel = []
+        self._missing = 0
 
     @property
     def complete(self) -> bool:
         return self._label is None
 
-    def feed(self, pieces: Iterable[Piece]) -> Iterator[tuple[Label, bytes | memoryview]]:
+    def feed(self, pieces: Iterable[Piece]) -> Iterator[Frame]:
         for piece in pieces:
             label = self._label
             if label is None:
                 raise FrameError("more frames arrived than were asked for")
-            self._header = self._header or piece.header
-            payload: bytes | memoryview = piece.data
-            if self._payload or len(payload) < label.size:
-                self._payload += payload
-                if len(self._payload) < label.size:
-                    continue
-                payload = memoryview(self._payload)
-            label.check(self._header, payload)
-            self._label, self._header, self._payload = next(self._expected, None), b"", bytearray()
-            yield label, payload
+            if not self._pieces:
+                self._missing = label.payload_size(piece.header)
+            self._pieces.append(piece)
+            self._missing -= len(piece.data)
+            if self._missing <= 0:
+                payload = b"".join([part.data for part in self._pieces])  # Of one piece, it is no copy.
+                label.check(self._pieces[0].header, payload)
+                self._label, self._pieces = next(self._expected, None), []
+                yield label, payload

@@ -16,6 +16,7 @@ from engine.parallel.replica import start_replicas
 from engine.step import Runner
 from families.description import Model
 from families.registry import open_model
+from kvstore.tiers import Tiers
 from mesh.addresses import join_address, split_address
 from mesh.departure import Departure
 from mesh.node import Node, join
@@ -49,6 +50,7 @@ async def serve_worker(
             await stack.enter_async_context(join(_with_own_ports(settings, replica), role, departure))
             for replica in range(grid.replicas)
         ]
+        tiers = [await stack.enter_async_context(_open_tiers(settings, replica)) for replica in range(grid.replicas)]
         runners: Values[Runner]
         if grid.size == 1:
             model, runner = await threads[0].call(partial(load, settings))
@@ -58,15 +60,33 @@ async def serve_worker(
             runners = replicas = await threads[0].call(partial(start_replicas, settings, threads[0].fail))
             stack.callback(replicas[0].world.close)
         workers = [
-            await _start(settings, node, thread, model, runner, add_servicer)
-            for node, thread, runner in zip(nodes, threads, runners, strict=True)
+            Worker(settings, node, thread, model, runner, own_tiers)
+            for node, thread, runner, own_tiers in zip(nodes, threads, runners, tiers, strict=True)
         ]
-        drainers = {node: Drainer(node, worker.driver) for node, worker in zip(nodes, workers, strict=True)}
+        for node, worker in zip(nodes, workers, strict=True):
+            await _start(settings, node, model, worker, add_servicer)
         await first_of(
-            asyncio.gather(*(node.run(drainer.shed) for node, drainer in drainers.items())),
+            _until_drained(nodes, workers),
             *(thread.watch() for thread in threads),
             *(worker.index.run() for worker in workers),
+            *(worker.offloader.run() for worker in workers),
         )
+
+
+async def _until_drained(nodes: Values[Node], workers: Values[Worker]) -> None:
+    async def run(node: Node, worker: Worker) -> None:
+        drainer = Drainer(node, worker.driver)
+        await node.run(lambda: drainer.shed() and not worker.offloader.unfinished)
+
+    await asyncio.gather(*map(run, nodes, workers))
+
+
+def _open_tiers(settings: Settings, replica: int) -> contextlib.AbstractAsyncContextManager[Tiers]:
+    """Each replica has its own. In a whole mesh, the folder is the store node's."""
+    folder = settings.kv_dir if settings.role else None
+    if folder and settings.data_parallel_size > 1:
+        folder /= f"replica-{replica}"
+    return Tiers.open(int((settings.kv_offloading_size or 0) * 2**30), folder, settings.kv_disk_bytes)
 
 
 def _with_own_ports(settings: Settings, replica: int) -> Settings:
@@ -80,15 +100,8 @@ def _with_own_ports(settings: Settings, replica: int) -> Settings:
     return replace(settings, listen=shifted(settings.listen, "--listen"), advertise=advertise)
 
 
-async def _start(
-    settings: Settings,
-    node: Node,
-    thread: ModelThread,
-    model: Model,
-    runner: Runner,
-    add_servicer: AddServicer,
-) -> Worker:
-    worker = Worker(settings, node, thread, model, runner)
+async def _start(settings: Settings, node: Node, model: Model, worker: Worker, add_servicer: AddServicer) -> None:
+    runner = worker.driver.engine.runner
     capacity = worker.driver.engine.cache.capacity
     if capacity < model.max_model_len:
         message = "The KV pool limits the context to %d of %d tokens. See --kv-cache-memory-bytes."
@@ -104,4 +117,3 @@ async def _start(
         backend=runner.backend,
         counters=worker.counters,
     )
-    return worker

@@ -6,27 +6,25 @@ It reads beside the engine's thread, so a transfer never waits for a step.
 import asyncio
 import contextlib
 from collections.abc import Iterable, Iterator
-from typing import Any
 
 import grpc
 
 from daybreak.v1 import kvstore_pb2 as pb
-from daybreak.v1.kvstore_pb2_grpc import KvStoreServicer
 from daybreak.v1.sequence_pb2 import SequenceUpdate
 from engine.engine import Engine
 from engine.sequence import Stage
-from kvstore.frame import Kind, Label
+from kvstore.frame import Frame, Label
+from kvstore.holder import Context, Holder, until_gone
 from kvstore.lease import Lease
-from kvstore.transfer import Message, pack
+from kvstore.tiers import Tiers
+from kvstore.transport import Transport
 from mesh.errors import RequestError
 from worker.driver import Job
-from worker.peers import MISMATCH, PREEMPTED, Compatibility, block_label, snapshot_label, tail_labels
+from worker.peers import MISMATCH, PREEMPTED, Compatibility, block_label, tail_labels
 
 LEASE_SECONDS = 60.0
 # The two calls of a hand-over start together, and may arrive this far apart.
 ARRIVAL_SECONDS = 5.0
-
-Context = grpc.aio.ServicerContext[Any, Any]
 
 
 class Offer:
@@ -51,9 +49,10 @@ class Offer:
         self.job.notify()
 
 
-class Store(KvStoreServicer):
-    def __init__(self, engine: Engine, compatibility: Compatibility) -> None:
-        self.bytes_sent = 0
+class Store(Holder):
+    def __init__(self, engine: Engine, tiers: Tiers, transport: Transport, compatibility: Compatibility) -> None:
+        super().__init__(transport, self._read_any_tier)
+        self._tiers = tiers
         self._cache = engine.cache
         self._runner = engine.runner
         self._compatibility = compatibility
@@ -91,24 +90,20 @@ class Store(KvStoreServicer):
         offer = await self._find(request, context)
         preempted = False
         try:
-            preempted = not await self._hand_over(offer, max(request.known_blocks, 0), context)
+            preempted = not await self._hand_over(offer, request, context)
         finally:
             if not preempted:
                 offer.lease.end()
         if preempted:  # The caller's pages may be the ones that the preemptor will need.
             await context.abort(PREEMPTED, "the sequence waits again")
 
-    async def Fetch(self, request: pb.FetchRequest, context: Context) -> None:  # type: ignore[override]
-        if not self._compatibility.allows(request.fingerprint, context.peer()):
-            await _refuse_stranger(context)
-        labels = [block_label(self._runner, key) for key in request.block_keys]
-        if request.snapshot_key:
-            labels.append(snapshot_label(self._runner, request.snapshot_key))
-        await self._send(self._cached(labels), pb.FetchResponse, context)
-
-    async def _hand_over(self, offer: Offer, sent: int, context: Context) -> bool:
+    async def _hand_over(self, offer: Offer, request: pb.PullRequest, context: Context) -> bool:
         """False if the sequence was preempted on the way."""
-        sequence = offer.job.sequence
+        sequence, sent = offer.job.sequence, max(request.known_blocks, 0)
+
+        def renew() -> None:
+            if offer.drawn:
+                offer.lease.renew()
 
         def has_news() -> bool:
             return sequence.blocks > sent or sequence.stage is Stage.WAITING or offer.drawn or offer.withdrawn
@@ -125,19 +120,18 @@ class Store(KvStoreServicer):
             sent += len(labels)
             # If a block is gone, the next frame is not the one that the caller expects.
             frames = self._cached(labels, offer if is_last else None)
-            await self._send(frames, pb.PullResponse, context, offer)
+            await self._send(frames, pb.PullResponse, request.transport, context, renew)
             if is_last:
                 break
         await context.write(pb.PullResponse(update=offer.gained))
         return True
 
-    def _cached(self, labels: Iterable[Label], tail_of: Offer | None = None) -> Iterator[tuple[Label, bytes]]:
-        """Frames up to the first that is gone."""
-        for label in labels:
-            read = self._cache.read_block if label.kind is Kind.BLOCK else self._cache.read_snapshot
-            if (data := read(label.key)) is None:
-                return
-            yield label, data
+    def _read_any_tier(self, label: Label, is_hit: bool) -> bytes | None:
+        payload = self._cache.read(label.kind, label.key)
+        return self._tiers.read(label, is_hit) if payload is None else payload
+
+    def _cached(self, labels: Iterable[Label], tail_of: Offer | None) -> Iterator[Frame]:
+        yield from until_gone(labels, self._read_any_tier, is_hit=False)
         if tail_of and (tail := self._cache.read_tail(tail_of.job.sequence)):
             partial_block, slot = tail_labels(
                 self._runner, tail_of.job.sequence, tail_of.gained.computed_tokens
@@ -145,27 +139,12 @@ class Store(KvStoreServicer):
             yield partial_block, bytes(tail.partial_block)
             yield slot, bytes(tail.slot)
 
-    async def _send(
-        self,
-        frames: Iterator[tuple[Label, bytes]],
-        new_message: type[Message],
-        context: Context,
-        offer: Offer | None = None,
-    ) -> None:
-        messages = pack(frames, new_message)
-        while packed := await asyncio.to_thread(next, messages, None):
-            message, size = packed
-            await context.write(message)
-            self.bytes_sent += size
-            if offer and offer.drawn:
-                offer.lease.renew()
-
     async def _find(self, request: pb.AwaitOfferRequest | pb.PullRequest, context: Context) -> Offer:
         offer = self._offers.get(request.id)
         if not self._compatibility.allows(request.fingerprint, context.peer()):
             if offer:
                 offer.lease.end()
-            await _refuse_stranger(context)
+            await context.abort(grpc.StatusCode.FAILED_PRECONDITION, MISMATCH)
         if offer is None:
             await context.abort(grpc.StatusCode.NOT_FOUND, "the sequence never came, or its lease has ended")
         return offer
@@ -174,7 +153,3 @@ class Store(KvStoreServicer):
     async def _check_live(offer: Offer, context: Context) -> None:
         if offer.withdrawn and not offer.gained.finish_reason:
             await context.abort(grpc.StatusCode.NOT_FOUND, "the sequence was dropped, or its lease has ended")
-
-
-async def _refuse_stranger(context: Context) -> None:
-    await context.abort(grpc.StatusCode.FAILED_PRECONDITION, MISMATCH)

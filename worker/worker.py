@@ -15,7 +15,13 @@ from daybreak.v1.vision_pb2 import FetchEmbeddingsRequest
 from engine.sequence import Sequence, Stage
 from engine.step import Runner
 from families.description import Model
+from kvstore.fetch import Fetcher
+from kvstore.frame import Kind, Label
+from kvstore.holder import Context
 from kvstore.index import BlockIndex
+from kvstore.placement import Pool
+from kvstore.tiers import Tiers
+from kvstore.transport import open_transport
 from mesh.errors import RequestError
 from mesh.node import Node
 from mesh.settings import Settings
@@ -23,8 +29,10 @@ from worker.driver import Driver, Job
 from worker.embeddings import EmbeddingsLost, fetch_embeddings
 from worker.loader import Loader
 from worker.messages import read_request, write_updates
+from worker.offload import Offloader
 from worker.peers import Compatibility
-from worker.store import Context, Store
+from worker.prefixes import Prefixes
+from worker.store import Store
 from worker.thread import ModelThread
 
 logger = logging.getLogger(__name__)
@@ -41,19 +49,28 @@ class StepFailed(Exception):
 
 class Worker:
     def __init__(
-        self, settings: Settings, node: Node, thread: ModelThread, model: Model, runner: Runner
+        self, settings: Settings, node: Node, thread: ModelThread, model: Model, runner: Runner, tiers: Tiers
     ) -> None:
         self._node = node
         self.device = runner.device
         self._architecture = model.architecture
-        self.index: BlockIndex = BlockIndex(
-            node.redis, node.key_prefix, node.id, lambda: self._engine.cache.contents()
-        )
-        self.driver = Driver(thread, runner, settings, model.max_model_len, self.index.note)
-        self._engine = self.driver.engine
+        self.driver = Driver(thread, runner, settings, model.max_model_len, self._note_pools)
+        self._engine = engine = self.driver.engine
+        self._tiers, tiers.listener = tiers, self._note_tiers
+        self.index = BlockIndex(node.redis, node.key_prefix, node.id, lambda: engine.cache.names() | tiers.names())
         compatibility = Compatibility(runner.fingerprint)
-        self.store = Store(self._engine, compatibility)
-        self.loader = Loader(node, self.driver, compatibility)
+        self._fetcher = Fetcher(node, open_transport(settings, node))
+        self._prefixes = Prefixes(node, engine, tiers, self._fetcher, compatibility)
+        self.store = Store(engine, tiers, self._fetcher.transport, compatibility)
+        self.loader = Loader(node, self.driver, self._fetcher, self._prefixes)
+        self.offloader = Offloader(engine, tiers, Pool(node))
+
+    def _note_pools(self, kind: Kind, key: bytes, present: bool) -> None:
+        self.index.note(name := kind.of(key), present or self._tiers.has(name))
+
+    def _note_tiers(self, name: bytes, present: bool) -> None:
+        label = Label.named(name)
+        self.index.note(name, present or self._engine.cache.has(label.kind, label.key))
 
     @contextlib.asynccontextmanager
     async def accept(
@@ -75,6 +92,7 @@ class Worker:
                     yield job
                 finally:
                     self.driver.close(job)
+                    self.offloader.note_end(sequence)
         except TimeoutError:
             await context.abort(grpc.StatusCode.UNAVAILABLE, "it drains", ((ERROR_CODE_KEY, SHUTTING_DOWN),))
         except RequestError as error:
@@ -107,6 +125,8 @@ class Worker:
                     )
                 if earlier := updates[:-1] if last.parked else updates:
                     await report(write_updates(earlier))
+                if last.token_ids:
+                    self.offloader.note_progress(job.sequence)
                 if last.parked:
                     return write_updates([last])
                 if last.finish_reason:
@@ -130,13 +150,17 @@ class Worker:
     def counters(self) -> StatusResponse:
         engine, runner = self._engine, self._engine.runner
         stages = [sequence.stage for sequence in self.driver.jobs]
-        return StatusResponse(
+        status = StatusResponse(
             running=stages.count(Stage.RUNNING) + stages.count(Stage.LOADING),
             waiting=stages.count(Stage.WAITING) + stages.count(Stage.NEW),
             prefilled_tokens=engine.prefilled_tokens,
             decoded_tokens=engine.decoded_tokens,
             kv_bytes_sent=self.store.bytes_sent,
-            kv_bytes_received=self.loader.bytes_received,
+            kv_bytes_received=self._fetcher.bytes_received,
+            kv_hits_pages=self._prefixes.page_hits,
+            kv_hits_peers=self._fetcher.hits["prefill"] + self._fetcher.hits["decode"],
+            kv_hits_store=self._fetcher.hits["kvstore"],
+            kv_saves_pending=self.offloader.unfinished,
             kv_blocks_held=engine.cache.blocks_held,
             cached_tokens=engine.scheduler.cached_tokens,
             preemptions=engine.scheduler.preemptions,
@@ -146,3 +170,5 @@ class Worker:
             ranks=runner.ranks if runner.ranks > 1 or runner.communication_seconds else None,
             communication_seconds=runner.communication_seconds or None,
         )
+        status.MergeFrom(self._tiers.counters())
+        return status

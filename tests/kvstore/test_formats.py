@@ -7,10 +7,9 @@ import pytest
 from xxhash import xxh3_64_intdigest
 
 import kvstore.transfer
-from daybreak.v1.kvstore_pb2 import FetchResponse, Piece
 from kvstore.frame import FrameError, Kind, Label
-from kvstore.keys import ImageSpan, KeyChain
-from kvstore.transfer import Unpacker, pack
+from kvstore.keys import ImageSpan, KeyChain, embeddings_key
+from kvstore.transfer import Piece, Unpacker, pack
 
 TOKENS = np.arange(100, dtype=np.int32)
 
@@ -27,6 +26,8 @@ def test_keys_are_as_documented():
     image = b"\1\0\0\0d" + b"\x28\0\0\0" + b"\5\0\0\0"
     second = sha256(first + b"\x80\0\0\0" + TOKENS[32:64].tobytes() + image).digest()
     assert chain(images=[ImageSpan(b"d", 40, 5)]).keys[:2] == [first, second]
+    parts = b"\1\0\0\0f" + b"\1\0\0\0t" + b"\1\0\0\0d"
+    assert embeddings_key(b"f", "t", b"d") == sha256(b"daybreak embeddings key 1" + parts).digest()
 
 
 def test_a_difference_changes_its_own_key_and_every_later_one():
@@ -67,7 +68,7 @@ def test_frames_survive_any_cutting_and_a_lost_piece_lets_nothing_wrong_through(
     monkeypatch.setattr(kvstore.transfer, "PIECE_BYTES", rng.randint(1, 40))
     sizes = [rng.choice([0, 1, 40, rng.randrange(200)]) for _ in range(6)]
     frames = [(Label(Kind.BLOCK, rng.randbytes(32), size), rng.randbytes(size)) for size in sizes]
-    pieces = [piece for message, _ in pack(frames, FetchResponse) for piece in message.pieces]
+    pieces = [piece for parcel in pack(frames) for piece in parcel]
     unpacker = Unpacker(label for label, _ in frames)
     assert list(unpacker.feed(pieces)) == frames
     assert unpacker.complete

@@ -30,7 +30,7 @@ async def publish(node, monkeypatch):
     tasks = []
 
     async def publish(holder, blocks, snapshots=()):
-        contents = [(Kind.BLOCK, key) for key in blocks] + [(Kind.SNAPSHOT, KEYS[n - 1]) for n in snapshots]
+        contents = [Kind.BLOCK.of(key) for key in blocks] + [Kind.SNAPSHOT.of(KEYS[n - 1]) for n in snapshots]
         index = BlockIndex(node.redis, node.key_prefix, holder, lambda: contents)
         tasks.append(asyncio.create_task(index.run()))
         await listed(node, holder, len(contents))
@@ -74,7 +74,7 @@ async def test_store_nodes_count_as_one(publish, node):
     assert await find(node, KEYS, "store1", "a", "store2") == Prefixes({}, 5000)
     assert await find(node, KEYS, "store1", "store2", with_snapshot=True) == Prefixes({}, 9)
     one, two = stores = members("store1", "store2")
-    holders = await Lookup(node).holders([bytes([Kind.BLOCK]) + key for key in KEYS[:5001]], stores)
+    holders = await Lookup(node).holders([Kind.BLOCK.of(key) for key in KEYS[:5001]], stores)
     assert holders == [stores, [two], *[[one], [two]] * 2499, []]
 
 
@@ -95,7 +95,7 @@ async def test_answers_are_exact_and_the_best_is_among_them(publish, node, probe
 
 async def test_changes_are_published_and_the_set_expires(publish, node):
     index = await publish("a", KEYS[:5])
-    index.note(Kind.BLOCK, KEYS[4], False)
+    index.note(Kind.BLOCK.of(KEYS[4]), False)
     await listed(node, "a", 4)
     assert await find(node, KEYS, "a") == Prefixes({"a": 4})
     assert 0 < await node.redis.ttl(f"{node.key_prefix}blocks:a") <= kvstore.index.LIFETIME_SECONDS

@@ -13,6 +13,7 @@ import pytest
 from PIL import Image as Picture
 
 import decode_svc.service
+import kvstore.service
 import prefill_svc.service
 import vision_svc.service
 from daybreak.v1.admin_pb2 import DrainRequest, StatusRequest
@@ -208,16 +209,19 @@ class Mesh:
         self.node, self._redis_url = node, redis_url
         self.services = []
 
-    async def start(self, role, *, seqs=8, budget=64, **runner):
-        settings = Settings(redis=self._redis_url, max_num_seqs=seqs, max_num_batched_tokens=budget)
+    async def start(self, role, *, seqs=8, budget=64, flags=(), **runner):
+        settings = Settings(redis=self._redis_url, max_num_seqs=seqs, max_num_batched_tokens=budget, **dict(flags))
         model = ToyTower() if role == "vision" else ToyRunner(**runner)
         loaded = (MODEL, model, model) if role == "vision" else (MODEL, model)
         service = await self.launch(role, settings, lambda _: loaded)
         service.runner = model
         return service
 
+    async def store(self, **flags):
+        return await self.launch("kvstore", Settings(redis=self._redis_url, role="kvstore", **flags))
+
     async def launch(self, role, settings, *load):
-        package = {"prefill": prefill_svc, "decode": decode_svc, "vision": vision_svc}[role]
+        package = {"prefill": prefill_svc, "decode": decode_svc, "vision": vision_svc, "kvstore": kvstore}[role]
         known = {member.id for member in self.node.members.all()}
         task = asyncio.create_task(package.service.serve(settings, *load))
         async with asyncio.timeout(30):
@@ -238,7 +242,7 @@ class Mesh:
         chain = KeyChain(service.fingerprint, "t")
         chain.extend(np.array(tokens, np.int32))
         name = f"{self.node.key_prefix}blocks:{service.id}"
-        await eventually(lambda: self.node.redis.sismember(name, bytes([kind]) + chain.keys[-1]))
+        await eventually(lambda: self.node.redis.sismember(name, kind.of(chain.keys[-1])))
 
 
 @pytest.fixture

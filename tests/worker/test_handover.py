@@ -4,8 +4,9 @@ import random
 import grpc
 import pytest
 
+import kvstore.holder
 import worker.store
-from kvstore.transfer import pack
+from kvstore.transfer import Piece, pack
 from tests.toy_runner import expected_reply, expected_scores
 from tests.worker.conftest import Gate, every_layout, read, sequence, split, text
 
@@ -106,15 +107,15 @@ async def test_a_reply_is_continued_from_its_tokens(mesh):
 @every_layout
 @pytest.mark.parametrize("piece", [0, -2, -1])
 async def test_damage_costs_a_recompute_and_no_lasting_blame(mesh, layout, piece, monkeypatch, caplog):
-    def damage(frames, new_message):
-        for message, size in pack(frames, new_message):
-            target = message.pieces[piece % len(message.pieces)]
-            target.data = bytes(byte ^ 1 for byte in target.data) or b"?"
-            yield message, size
+    def damage(frames):
+        for parcel in pack(frames):
+            header, data = parcel[piece % len(parcel)]
+            parcel[piece % len(parcel)] = Piece(header, bytes(byte ^ 1 for byte in data) or b"?")
+            yield parcel
 
     prefill, decode = await mesh.pair(**layout)
     with monkeypatch.context() as patch:
-        patch.setattr(worker.store, "pack", damage)
+        patch.setattr(kvstore.holder, "pack", damage)
         reply = await split(prefill, decode, sequence(text(150)))
     assert (reply.tokens, reply.cached_tokens) == (expected_reply(text(150), 4, slots=layout["num_slots"]), 0)
     assert "The rest is computed here" in caplog.text

@@ -1,0 +1,169 @@
+"""Parcels through Mooncake's transfer engine, which uses RDMA or Ascend links where it finds them.
+
+The sender puts a parcel in a registered buffer, and its gRPC message says where. The receiver reads it
+with the engine and then releases it. Pools are never registered, so the engine can reach only what is
+in transit, and whatever it brings is checked as any frame is.
+"""
+
+import asyncio
+import contextlib
+import ctypes
+import itertools
+import logging
+import mmap
+import queue
+import time
+from collections import deque
+from collections.abc import Awaitable, Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from typing import Any
+
+from daybreak.v1 import kvstore_pb2 as pb
+from daybreak.v1.kvstore_pb2_grpc import KvStoreStub
+from kvstore.frame import FrameError
+from kvstore.transfer import MOST_PARCEL_BYTES, Parcel, Piece
+from kvstore.transport import Message, Transport, inline
+from mesh.addresses import join_address, split_address
+from mesh.errors import SetupError
+from mesh.node import Node
+from mesh.settings import Settings
+
+logger = logging.getLogger(__name__)
+
+NAME = "mooncake"
+SEND_BUFFERS = 32
+BUFFERS_PER_STREAM = 4
+READERS = 4
+# After a read has failed, that peer is asked for plain messages for this long.
+FALLBACK_SECONDS = 60.0
+
+
+@dataclass(frozen=True)
+class _Buffer:
+    address: int
+    memory: memoryview
+
+
+def load_engine() -> Any:
+    try:
+        from mooncake.engine import TransferEngine
+    except ImportError as error:
+        raise SetupError(
+            f"--kv-transport mooncake cannot load Mooncake's transfer engine ({error}). Install "
+            "daybreak[mooncake] or the build for your device, and the system's libibverbs, libnuma and libcurl."
+        ) from None
+    return TransferEngine
+
+
+class MooncakeTransport(Transport):
+    def __init__(self, settings: Settings, node: Node) -> None:
+        self._node = node
+        self._engine = load_engine()()
+        host, _ = split_address(node.address, "--advertise")
+        self._memory = mmap.mmap(-1, (SEND_BUFFERS + READERS) * MOST_PARCEL_BYTES)
+        start = ctypes.addressof(ctypes.c_char.from_buffer(self._memory))
+        protocol = "ascend" if settings.device == "npu" else "rdma"  # With no such card, it takes TCP.
+        if self._engine.initialize(host, "P2PHANDSHAKE", protocol, "") or self._engine.register_memory(
+            start, len(self._memory)
+        ):
+            raise SetupError("Mooncake's transfer engine did not start. See its log, or use --kv-transport grpc.")
+        self._segment = join_address(host, self._engine.get_rpc_port())
+        logger.warning(
+            "Mooncake listens on all interfaces, with no authentication or encryption. Whoever reaches "
+            "this host can read and change KV blocks in transit."
+        )
+        buffers = [
+            _Buffer(start + offset, memoryview(self._memory)[offset : offset + MOST_PARCEL_BYTES])
+            for offset in range(0, len(self._memory), MOST_PARCEL_BYTES)
+        ]
+        # The longest unused goes first, since a thread of a cancelled call may still be filling one.
+        self._free = deque(buffers[:SEND_BUFFERS])
+        self._landings: queue.SimpleQueue[_Buffer] = queue.SimpleQueue()
+        for buffer in buffers[SEND_BUFFERS:]:
+            self._landings.put(buffer)
+        self._readers = ThreadPoolExecutor(READERS, "mooncake")
+        self._tickets = itertools.count(1)
+        self._unread: dict[int, tuple[_Buffer, asyncio.Event]] = {}
+        self._plain_until: dict[str, float] = {}
+
+    def asked_of(self, address: str) -> str:
+        now = time.monotonic()
+        self._plain_until = {peer: until for peer, until in self._plain_until.items() if until > now}
+        return "" if address in self._plain_until else NAME
+
+    async def send(
+        self,
+        parcels: Iterator[Parcel],
+        new_message: type[Message],
+        write: Callable[[Message, int], Awaitable[None]],
+        asked: str,
+    ) -> None:
+        if asked != NAME:
+            return await super().send(parcels, new_message, write, asked)
+        tickets: deque[int] = deque()
+        try:
+            while parcel := await asyncio.to_thread(next, parcels, None):
+                await self._wait_for_reads(tickets, BUFFERS_PER_STREAM - 1)
+                if not self._free:  # Waiting for another stream's reader could be for ever.
+                    await write(*inline(parcel, new_message))
+                    continue
+                buffer, message = self._free.popleft(), new_message()
+                tickets.append(ticket := next(self._tickets))
+                self._unread[ticket] = buffer, asyncio.Event()
+                sizes = await asyncio.to_thread(_fill, buffer, parcel)
+                for piece in parcel:
+                    message.pieces.add(header=piece.header)
+                message.place.CopyFrom(
+                    pb.Place(segment=self._segment, address=buffer.address, sizes=sizes, ticket=ticket)
+                )
+                await write(message, sum(sizes))
+            await self._wait_for_reads(tickets, 0)
+        finally:
+            for ticket in tickets:
+                self.release(ticket)
+
+    async def receive(self, address: str, message: pb.PullResponse | pb.FetchResponse) -> Parcel:
+        if not message.HasField("place"):
+            return await super().receive(address, message)
+        try:
+            data = await asyncio.get_running_loop().run_in_executor(self._readers, self._read, message.place)
+        except FrameError:
+            self._plain_until[address] = time.monotonic() + FALLBACK_SECONDS
+            raise
+        stub = KvStoreStub(self._node.channels.get(address))
+        await stub.Release(pb.ReleaseRequest(ticket=message.place.ticket))
+        return [Piece(piece.header, part) for piece, part in zip(message.pieces, data, strict=False)]
+
+    def release(self, ticket: int) -> None:
+        with contextlib.suppress(KeyError):
+            buffer, is_read = self._unread.pop(ticket)
+            self._free.append(buffer)
+            is_read.set()
+
+    async def _wait_for_reads(self, tickets: deque[int], left: int) -> None:
+        while len(tickets) > left:
+            if unread := self._unread.get(tickets[0]):
+                await unread[1].wait()
+            tickets.popleft()
+
+    def _read(self, place: pb.Place) -> list[bytes]:
+        ends = [0, *itertools.accumulate(place.sizes)]
+        landing = self._landings.get()
+        try:
+            if ends[-1] > len(landing.memory) or (
+                ends[-1]
+                and self._engine.transfer_sync_read(place.segment, landing.address, place.address, ends[-1])
+            ):
+                raise FrameError(f"Mooncake could not read from {place.segment}, so gRPC takes over for a while")
+            return [bytes(landing.memory[start:end]) for start, end in itertools.pairwise(ends)]
+        finally:
+            self._landings.put(landing)
+
+
+def _fill(buffer: _Buffer, parcel: Parcel) -> list[int]:
+    offset = 0
+    for piece in parcel:
+        buffer.memory[offset : offset + len(piece.data)] = piece.data
+        offset += len(piece.data)
+    return [len(piece.data) for piece in parcel]

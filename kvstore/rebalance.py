@@ -1,0 +1,86 @@
+"""Moves a store node's entries to their owners, whenever the pool's nodes have changed."""
+
+import asyncio
+import logging
+
+from kvstore.placement import Placement, Pool
+from kvstore.tiers import Tiers
+from mesh.membership import Member
+from mesh.node import Node
+
+logger = logging.getLogger(__name__)
+
+# Nodes that start or restart together then cause one move, or none.
+SETTLE_SECONDS = 3.0
+_BATCH = 256
+
+
+class Rebalancer:
+    """Offers each entry to its other owners, who fetch it only if they lack it.
+
+    An entry that this node no longer owns is dropped once all its owners have answered. A node that
+    drains drops nothing, since it may come back with the same folder.
+    """
+
+    def __init__(self, node: Node, tiers: Tiers) -> None:
+        self._node = node
+        self._tiers = tiers
+        self._pool = Pool(node)
+        self._balanced_for: list[Member] | None = None
+
+    def is_balanced(self) -> bool:
+        return self._balanced_for == self._owners()
+
+    async def run(self) -> None:
+        while True:
+            if self.is_balanced():
+                await self._node.members.changed()
+                continue
+            self._balanced_for, owners = None, self._owners()
+            if not self._node.draining:
+                await asyncio.sleep(SETTLE_SECONDS)
+            if await self._balance(owners):
+                self._balanced_for = owners
+            elif self._node.draining:
+                await asyncio.sleep(SETTLE_SECONDS / 10)
+
+    def _owners(self) -> list[Member]:
+        return [node for node in self._pool.nodes() if node.id != self._node.id or not self._node.draining]
+
+    async def _balance(self, owners: list[Member]) -> bool:
+        me, placement = self._node.id, Placement(owners)
+        if owners != self._owners():
+            return False
+        if all(owner.id == me for owner in owners):
+            return True
+        names = await self._by_worth()
+        complete, dropped = True, 0
+        for start in range(0, len(names), _BATCH):
+            if owners != self._owners():
+                return False
+            batch = [self._tiers.entry(name) for name in names[start : start + _BATCH] if self._tiers.has(name)]
+            shares = placement.shares(batch)
+            keep = {entry.name for owner in shares if owner.id == me for entry in shares[owner]}
+            others = [owner for owner in shares if owner.id != me]
+            answers = await asyncio.gather(*(self._pool.offer(o, shares[o], is_copy=True) for o in others))
+            for owner, has_them in zip(others, answers, strict=True):
+                if not has_them:
+                    complete = False
+                    keep |= {entry.name for entry in shares[owner]}
+            if owners == self._owners() and not self._node.draining:
+                self._tiers.drop(gone := [entry.name for entry in batch if entry.name not in keep])
+                dropped += len(gone)
+        if complete and names:
+            logger.info("Balanced over %d nodes: %d of %d frames have left.", len(owners), dropped, len(names))
+        return complete
+
+    async def _by_worth(self) -> list[bytes]:
+        """The best first, in case a drain runs out of time."""
+        ranked = []
+        for number, name in enumerate(self._tiers.names(), 1):
+            if self._tiers.has(name):
+                entry = self._tiers.entry(name)
+                ranked.append((-entry.worth, entry.depth, name))
+            if number % (16 * _BATCH) == 0:
+                await asyncio.sleep(0)
+        return [name for *_, name in sorted(ranked)]

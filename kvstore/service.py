@@ -1,0 +1,78 @@
+"""The store node: memory and a disk that a zone's workers share. It needs no model."""
+
+import math
+import secrets
+from dataclasses import replace
+from functools import partial
+
+import grpc
+
+from daybreak.v1 import kvstore_pb2 as pb
+from daybreak.v1.admin_pb2 import StatusResponse
+from daybreak.v1.kvstore_pb2_grpc import add_KvStoreServicer_to_server
+from kvstore.fetch import Fetcher, Source
+from kvstore.frame import Label
+from kvstore.holder import Context, Holder
+from kvstore.index import BlockIndex
+from kvstore.ledger import Entry
+from kvstore.rebalance import Rebalancer
+from kvstore.tiers import Tiers
+from kvstore.transport import open_transport
+from mesh.departure import Departure
+from mesh.node import join
+from mesh.settings import Settings
+from mesh.tasks import first_of
+
+DEFAULT_MEMORY_BYTES = 1 << 30
+
+
+class Servicer(Holder):
+    def __init__(self, tiers: Tiers, fetcher: Fetcher) -> None:
+        super().__init__(fetcher.transport, tiers.read)
+        self.keeping = 0
+        self._tiers = tiers
+        self._fetcher = fetcher
+
+    async def Keep(self, request: pb.KeepRequest, context: Context) -> pb.KeepResponse:
+        try:
+            entries = [_checked(entry) for entry in request.entries]
+        except ValueError as error:
+            await context.abort(grpc.StatusCode.INVALID_ARGUMENT, str(error))
+        source = Source(request.source, partial(self._fetcher.read, request.source))
+        self.keeping += 1
+        try:
+            return pb.KeepResponse(complete=await self._tiers.keep(entries, source, is_copy=request.is_copy))
+        finally:
+            self.keeping -= 1
+
+    def counters(self) -> StatusResponse:
+        status = self._tiers.counters()
+        status.running = self.keeping
+        status.kv_bytes_sent, status.kv_bytes_received = self.bytes_sent, self._fetcher.bytes_received
+        return status
+
+
+def _checked(entry: pb.Entry) -> Entry:
+    if not math.isfinite(entry.worth):
+        raise ValueError("an entry's worth must be finite")
+    return Entry(Label.named(entry.name).name, entry.size, entry.depth, entry.worth)
+
+
+async def serve(settings: Settings, departure: Departure | None = None) -> None:
+    memory = settings.kv_store_memory_bytes or DEFAULT_MEMORY_BYTES
+    async with (
+        join(settings, "kvstore", departure) as node,
+        Tiers.open(memory, settings.kv_dir, settings.kv_disk_bytes) as tiers,
+    ):
+        index = BlockIndex(node.redis, node.key_prefix, node.id, tiers.names)
+        tiers.listener = index.note
+        await index.publish()  # So that the first request after a restart finds what the disk holds.
+        servicer = Servicer(tiers, Fetcher(node, open_transport(settings, node)))
+        add_KvStoreServicer_to_server(servicer, node.server)
+        placement = tiers.disk.identity() if tiers.disk else secrets.token_hex(8)
+        await node.members.announce(replace(node.members.me, placement=placement, replicas=settings.kv_replicas))
+        await node.start(model="", counters=servicer.counters)
+        rebalancer = Rebalancer(node, tiers)
+        await first_of(
+            node.run(lambda: rebalancer.is_balanced() and not servicer.keeping), index.run(), rebalancer.run()
+        )
