@@ -16,6 +16,8 @@ ONE_SERVICE = get_args(Role)
 GATEWAY = ("mesh", "gateway")
 WORKERS = ("mesh", "vision", "prefill", "decode")
 ENGINES = ("mesh", "prefill", "decode")
+WITH_MODEL = ("gateway", *WORKERS)
+TIERED = (*ENGINES, "kvstore")
 MOST_GUESSES = 32
 
 
@@ -89,6 +91,7 @@ Count = Annotated[int, Field(ge=0), BeforeValidator(_no_boolean)]
 Positive = Annotated[int, Field(ge=1), BeforeValidator(_no_boolean)]
 Size = Annotated[Positive, BeforeValidator(_byte_count)]
 Share = Annotated[float, Field(gt=0, le=1), BeforeValidator(_no_boolean)]
+Gibibytes = Annotated[float, Field(gt=0, le=2**20), BeforeValidator(_no_boolean)]
 File = Annotated[Path, AfterValidator(_file)]
 Port = Annotated[int, Field(ge=0, le=65535), BeforeValidator(_no_boolean)]
 
@@ -117,15 +120,17 @@ class Flag:
 # fmt: off
 GROUPS = {
     "Model": (
-        Flag("model", Text, "MODEL", f"A Hugging Face name or a folder. Default: {DEFAULT_MODEL}."),
+        Flag("model", Text, "MODEL", f"A Hugging Face name or a folder. Default: {DEFAULT_MODEL}.",
+             WITH_MODEL),
         Flag("quantization", Quantization, "", "Default: w8a8 on the CPU, none elsewhere.", WORKERS),
         Flag("dtype", Literal["auto", "float32", "bfloat16", "float16"], "",
              "The type of unquantized weights. With float32, of the KV cache too.", WORKERS),
-        Flag("max_model_len", Size, "N", "The most tokens in a prompt and its reply. Default: the model's."),
-        Flag("served_model_name", Text, "NAME", "The model's name in the API. Default: MODEL."),
+        Flag("max_model_len", Size, "N", "The most tokens in a prompt and its reply. Default: the model's.",
+             WITH_MODEL),
+        Flag("served_model_name", Text, "NAME", "The model's name in the API. Default: MODEL.", WITH_MODEL),
         Flag("chat_template", File, "FILE", "A Jinja template to use in place of the model's.", GATEWAY),
         Flag("hf_overrides", Annotated[Any, BeforeValidator(_json_object)], "JSON",
-             "Values that replace those of config.json."),
+             "Values that replace those of config.json.", WITH_MODEL),
         Flag("trust_remote_code", bool, "", "Accepted, as in vLLM, with no effect.", hidden=True),
         Flag("enable_auto_tool_choice", bool, "", "Accepted, as in vLLM, with no effect.", hidden=True),
     ),
@@ -151,6 +156,19 @@ GROUPS = {
              ("mesh", "decode")),
         Flag("instruction_set", InstructionSet, "", "The CPU kernels to run. Default: the fastest.", WORKERS),
         Flag("backend", BackendName, "", "Internal: the operators.", WORKERS, hidden=True),
+    ),
+    "KV store": (
+        Flag("kv_offloading_size", Gibibytes, "GIB",
+             "Host memory behind each worker's KV pool. Default: none.", ENGINES),
+        Flag("kv_dir", Annotated[Path, AfterValidator(_folder)], "DIR",
+             "Keep KV blocks on disk here, across restarts. A whole mesh starts a store node.", TIERED),
+        Flag("kv_disk_bytes", Size, "BYTES",
+             "The most that --kv-dir holds. Default: 64G, or half of the free space.", TIERED),
+        Flag("kv_store_memory_bytes", Size, "BYTES", "A store node's memory. Default: 1G.",
+             ("mesh", "kvstore")),
+        Flag("kv_replicas", Positive, "N", "With --role kvstore: nodes that keep each block.", ("kvstore",)),
+        Flag("kv_transport", Literal["grpc", "mooncake"], "",
+             "How blocks travel. Mooncake uses RDMA, and has no authentication.", (*WORKERS, "kvstore")),
     ),
     "Ranks": (
         Flag("tensor_parallel_size", Positive, "N", "Ranks that share each layer.", ENGINES),
@@ -206,6 +224,4 @@ NOTICES = {
     "trust_remote_code": "--trust-remote-code has no effect: no code from a model is ever run.",
     "enable_auto_tool_choice": "--enable-auto-tool-choice has no effect in Daybreak.",
 }
-NOT_IMPLEMENTED = {
-    ("role", "kvstore"): "store nodes are not implemented yet; prefill and decode workers hold the blocks",
-}
+NOT_IMPLEMENTED = {}

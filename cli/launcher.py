@@ -33,6 +33,8 @@ def launch(settings: Settings, model: Model) -> None:
         roles.append("vision")
     roles += ["prefill"] * settings.prefill
     roles += ["decode"] * settings.decode
+    if settings.kv_dir:
+        roles.append("kvstore")
     if settings.api_keys_file:
         settings = replace(settings, launcher_key=secrets.token_hex())
     with contextlib.ExitStack() as stack:

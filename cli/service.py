@@ -23,7 +23,13 @@ from mesh.settings import Settings, Speculation
 
 logger = logging.getLogger(__name__)
 
-PACKAGES = {"gateway": "gateway", "vision": "vision_svc", "prefill": "prefill_svc", "decode": "decode_svc"}
+PACKAGES = {
+    "gateway": "gateway",
+    "vision": "vision_svc",
+    "prefill": "prefill_svc",
+    "decode": "decode_svc",
+    "kvstore": "kvstore",
+}
 STOP_SECONDS = 5
 
 # glibc's settings, as (variable, mallopt number, value). By default it maps and unmaps every large

@@ -12,6 +12,7 @@ from engine.parallel.processes import serve_ranks
 from families.registry import open_model
 from families.resources import check_resources
 from families.source import fetch_weights
+from kvstore.mooncake import load_engine
 from mesh.addresses import check_port, listen_address
 from mesh.errors import SetupError
 from mesh.key_file import parse_key_file
@@ -23,7 +24,7 @@ from mesh.tls import check_certificates
 
 
 def start(settings: Settings) -> None:
-    if settings.role not in ("gateway", "vision"):
+    if settings.role not in ("gateway", "vision", "kvstore"):
         check_hosts(settings)
         if settings.node_rank:
             check_resources(settings, model := open_model(settings))
@@ -32,10 +33,14 @@ def start(settings: Settings) -> None:
             serve_ranks(replace(settings, model=str(model.folder), role=settings.role or "decode"))
     settings = _with_checked_ports(settings)
     check_certificates(settings)
+    _check_store(settings)
     if settings.api_keys_file and settings.role in (None, "gateway"):
         parse_key_file(read_text(settings.api_keys_file, "--api-keys-file"), settings.api_keys_file)
     if settings.redis:
         asyncio.run(_check_redis(settings.redis))
+    if settings.role == "kvstore":
+        configure_logging(settings.role)
+        run_service(settings.role, settings, print_error)
     model = open_model(settings)
     if settings.role == "vision" and model.architecture.image_token_id is None:
         raise SetupError(f"{model.name} takes no images, so it needs no vision service. Leave this one out.")
@@ -51,6 +56,17 @@ def start(settings: Settings) -> None:
     else:
         configure_logging(settings.role)
         run_service(settings.role, settings, print_error)
+
+
+def _check_store(settings: Settings) -> None:
+    if settings.role == "gateway":
+        return
+    if settings.kv_disk_bytes and not settings.kv_dir and settings.role != "vision":
+        raise SetupError("--kv-disk-bytes is the budget of --kv-dir. Add that, or leave it out.")
+    if settings.kv_store_memory_bytes and not (settings.kv_dir or settings.role):
+        raise SetupError("--kv-store-memory-bytes is for a store node. Add --kv-dir, which starts one.")
+    if settings.kv_transport == "mooncake":
+        load_engine()
 
 
 def _with_checked_ports(settings: Settings) -> Settings:

@@ -6,10 +6,10 @@ from daybreak.v1.decode_pb2 import DecodeRequest, DecodeResponse, PrefetchReques
 from daybreak.v1.decode_pb2_grpc import DecodeServicer, add_DecodeServicer_to_server
 from daybreak.v1.sequence_pb2 import SequenceUpdate
 from decode_svc.pacing import Pacer, competes_with_prefill
+from kvstore.holder import Context
 from mesh.departure import Departure
 from mesh.settings import Settings
 from worker.serving import Load, load_model, serve_worker
-from worker.store import Context
 from worker.worker import Worker
 
 

@@ -146,7 +146,7 @@ class Router:
         return member.model == self._model_name and member.fingerprint == fingerprint
 
     def _review(self) -> None:
-        members = [member for member in self._node.members.all() if member.role != "gateway"]
+        members = [m for m in self._node.members.all() if m.role not in ("gateway", "kvstore")]
         ready = [member for member in members if member.state == "ready"]
 
         def merit(fingerprint: str) -> tuple[bool, int, bool, int, str]:

@@ -46,7 +46,9 @@ class Disk:
             raise SetupError(f"Another service is using {folder}. Give each its own --kv-dir.") from None
         except OSError as error:
             self.close()
-            raise SetupError(f"Cannot write in {folder} ({error.strerror}). Choose another --kv-dir.") from None
+            raise SetupError(
+                f"Cannot write in {folder} ({error.strerror}). Choose another --kv-dir."
+            ) from None
 
     def close(self) -> None:
         self._lock.release()

@@ -29,7 +29,9 @@ def _sized(data: bytes) -> bytes:
 
 
 def embeddings_key(fingerprint: bytes, tenant: str, digest: bytes) -> bytes:
-    return sha256(_EMBEDDINGS_DOMAIN + _sized(fingerprint) + _sized(tenant.encode()) + _sized(digest)).digest()
+    return sha256(
+        _EMBEDDINGS_DOMAIN + _sized(fingerprint) + _sized(tenant.encode()) + _sized(digest)
+    ).digest()
 
 
 class KeyChain:

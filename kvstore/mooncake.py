@@ -51,7 +51,7 @@ def load_engine() -> Any:
     except ImportError as error:
         raise SetupError(
             f"--kv-transport mooncake cannot load Mooncake's transfer engine ({error}). Install "
-            "daybreak[mooncake] or the build for your device, and the system's libibverbs, libnuma and libcurl."
+            "daybreak[mooncake] or the build for your device, with libibverbs, libnuma and libcurl."
         ) from None
     return TransferEngine
 
@@ -67,7 +67,9 @@ class MooncakeTransport(Transport):
         if self._engine.initialize(host, "P2PHANDSHAKE", protocol, "") or self._engine.register_memory(
             start, len(self._memory)
         ):
-            raise SetupError("Mooncake's transfer engine did not start. See its log, or use --kv-transport grpc.")
+            raise SetupError(
+                "Mooncake's transfer engine did not start. See its log, or use --kv-transport grpc."
+            )
         self._segment = join_address(host, self._engine.get_rpc_port())
         logger.warning(
             "Mooncake listens on all interfaces, with no authentication or encryption. Whoever reaches "
@@ -155,7 +157,9 @@ class MooncakeTransport(Transport):
                 ends[-1]
                 and self._engine.transfer_sync_read(place.segment, landing.address, place.address, ends[-1])
             ):
-                raise FrameError(f"Mooncake could not read from {place.segment}, so gRPC takes over for a while")
+                raise FrameError(
+                    f"Mooncake could not read from {place.segment}, so gRPC takes over for a while"
+                )
             return [bytes(landing.memory[start:end]) for start, end in itertools.pairwise(ends)]
         finally:
             self._landings.put(landing)

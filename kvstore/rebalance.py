@@ -58,7 +58,9 @@ class Rebalancer:
         for start in range(0, len(names), _BATCH):
             if owners != self._owners():
                 return False
-            batch = [self._tiers.entry(name) for name in names[start : start + _BATCH] if self._tiers.has(name)]
+            batch = [
+                self._tiers.entry(name) for name in names[start : start + _BATCH] if self._tiers.has(name)
+            ]
             shares = placement.shares(batch)
             keep = {entry.name for owner in shares if owner.id == me for entry in shares[owner]}
             others = [owner for owner in shares if owner.id != me]
@@ -71,7 +73,9 @@ class Rebalancer:
                 self._tiers.drop(gone := [entry.name for entry in batch if entry.name not in keep])
                 dropped += len(gone)
         if complete and names:
-            logger.info("Balanced over %d nodes: %d of %d frames have left.", len(owners), dropped, len(names))
+            logger.info(
+                "Balanced over %d nodes: %d of %d frames have left.", len(owners), dropped, len(names)
+            )
         return complete
 
     async def _by_worth(self) -> list[bytes]:

@@ -70,7 +70,9 @@ async def serve(settings: Settings, departure: Departure | None = None) -> None:
         servicer = Servicer(tiers, Fetcher(node, open_transport(settings, node)))
         add_KvStoreServicer_to_server(servicer, node.server)
         placement = tiers.disk.identity() if tiers.disk else secrets.token_hex(8)
-        await node.members.announce(replace(node.members.me, placement=placement, replicas=settings.kv_replicas))
+        await node.members.announce(
+            replace(node.members.me, placement=placement, replicas=settings.kv_replicas)
+        )
         await node.start(model="", counters=servicer.counters)
         rebalancer = Rebalancer(node, tiers)
         await first_of(

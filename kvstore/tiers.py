@@ -201,7 +201,9 @@ class Tiers:
     def _note_failed_write(self, disk: Disk, error: OSError) -> None:
         if self._disk_has_trouble:
             return
-        logger.warning("Cannot write in %s (%s). Blocks that it lacks are computed.", disk.folder, error.strerror)
+        logger.warning(
+            "Cannot write in %s (%s). Blocks that it lacks are computed.", disk.folder, error.strerror
+        )
         self._disk_has_trouble, budget = True, self._cold.budget
         if error.errno in (errno.ENOSPC, errno.EDQUOT):  # New blocks can still take the place of old ones.
             self._cold.budget = sum(room_for(self._cold.entry(name).size) for name in self._files) * 9 // 10

@@ -61,6 +61,9 @@ class Member:
     max_num_seqs: int = 0
     device: str = ""
     backend: str = ""
+    # Of a store node: what its share of the keys is hashed from, and how many nodes are to keep each.
+    placement: str = ""
+    replicas: int = 0
 
 
 class Membership:

@@ -52,6 +52,13 @@ class Settings:
     gpu_memory_utilization: float | None = None
     backend: BackendName | None = None  # Internal: None is the device's fastest.
 
+    kv_offloading_size: float | None = None  # In GiB, as in vLLM.
+    kv_dir: Path | None = None
+    kv_disk_bytes: int | None = None
+    kv_store_memory_bytes: int | None = None
+    kv_replicas: int = 2
+    kv_transport: Literal["grpc", "mooncake"] = "grpc"
+
     tensor_parallel_size: int = 1
     pipeline_parallel_size: int = 1
     data_parallel_size: int = 1

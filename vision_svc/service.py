@@ -10,20 +10,23 @@ from xxhash import xxh3_64_intdigest
 
 from daybreak.v1 import vision_pb2 as pb
 from daybreak.v1.admin_pb2 import StatusResponse
+from daybreak.v1.kvstore_pb2_grpc import add_KvStoreServicer_to_server
 from daybreak.v1.vision_pb2_grpc import VisionServicer, add_VisionServicer_to_server
 from families.description import Model
 from families.images import ImageLayout, decode_image, image_layout
 from families.registry import open_model
+from kvstore.holder import Context
 from kvstore.lease import Lease
 from kvstore.transfer import PIECE_BYTES
+from kvstore.transport import open_transport
 from mesh.departure import Departure
 from mesh.errors import RequestError, SetupError
 from mesh.node import join
 from mesh.settings import Settings
 from vision_svc.batcher import Array, Batcher, Encoder
 from vision_svc.cache import EmbeddingCache, Embeddings
+from vision_svc.stored import StoredEmbeddings
 from worker.peers import MISMATCH, Compatibility
-from worker.store import Context
 from worker.thread import ModelThread
 
 logger = logging.getLogger(__name__)
@@ -35,7 +38,10 @@ CONCURRENT_IMAGES = 8
 
 
 class Servicer(VisionServicer):
-    def __init__(self, thread: ModelThread, layout: ImageLayout, encoder: Encoder) -> None:
+    def __init__(
+        self, thread: ModelThread, layout: ImageLayout, encoder: Encoder, stored: StoredEmbeddings
+    ) -> None:
+        self._stored = stored
         self._batcher = Batcher(thread, encoder)
         self._layout = layout
         self._encoder = encoder
@@ -46,12 +52,15 @@ class Servicer(VisionServicer):
 
     def is_idle(self) -> bool:
         """Embeddings do not move in a drain. A worker that still needs them has them encoded again."""
-        return not self._unfinished
+        return not self._unfinished and not self._stored.is_saving
 
     def counters(self) -> StatusResponse:
         running = min(self._unfinished, CONCURRENT_IMAGES)
         return StatusResponse(
-            running=running, waiting=self._unfinished - running, fallbacks=self._encoder.fallbacks
+            running=running,
+            waiting=self._unfinished - running,
+            fallbacks=self._encoder.fallbacks,
+            kv_hits_store=self._stored.fetcher.hits["kvstore"],
         )
 
     async def Encode(self, request: pb.EncodeRequest, context: Context) -> None:  # type: ignore[override]
@@ -60,7 +69,7 @@ class Servicer(VisionServicer):
         if not cached:
             self._cache.begin(key, partial(self._encode, request))
         with self._cache.hold(key) as embeddings:
-            await _result(embeddings, context)
+            self._stored.save(key, await _result(embeddings, context))
             lease = Lease(LEASE_SECONDS)
             try:
                 lease.renew()
@@ -86,6 +95,8 @@ class Servicer(VisionServicer):
                     )
 
     async def _encode(self, request: pb.EncodeRequest) -> Embeddings:
+        if stored := await self._stored.load((request.tenant, request.digest)):
+            return stored
         self._unfinished += 1
         try:
             async with self._turns:
@@ -137,7 +148,9 @@ async def serve(
 ) -> None:
     async with ModelThread("vision") as thread, join(settings, "vision", departure) as node:
         model, layout, encoder = await thread.call(partial(load, settings))
-        servicer = Servicer(thread, layout, encoder)
+        stored = StoredEmbeddings(node, open_transport(settings, node), encoder.fingerprint)
+        add_KvStoreServicer_to_server(stored, node.server)
+        servicer = Servicer(thread, layout, encoder, stored)
         add_VisionServicer_to_server(servicer, node.server)
         await node.start(
             model=model.name,

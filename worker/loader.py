@@ -96,7 +96,12 @@ class Loader:
         tail: list[bytes] = []
         gained = SequenceUpdate()
         transport = self._fetcher.transport
-        request = pb.PullRequest(id=name, fingerprint=self._runner.fingerprint, known_blocks=known, transport=transport.asked_of(source))
+        request = pb.PullRequest(
+            id=name,
+            fingerprint=self._runner.fingerprint,
+            known_blocks=known,
+            transport=transport.asked_of(source),
+        )
         call = self._stub(source).Pull(request)
         try:
             async for message in call:

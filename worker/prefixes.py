@@ -132,7 +132,10 @@ class Prefixes:
             for label in labels:
                 yield label, prefix.early[label]
 
-        early, own = Source("memory", read_early, distance=-1), Source("this worker's tiers", self._tiers.stream)
+        early, own = (
+            Source("memory", read_early, distance=-1),
+            Source("this worker's tiers", self._tiers.stream),
+        )
         named = Source(prefix.address, partial(self._fetcher.read, prefix.address), distance=1)
         sources = await self._fetcher.locate(labels, prefix.members)
         for label, found in zip(labels, sources, strict=True):

@@ -50,7 +50,10 @@ async def serve_worker(
             await stack.enter_async_context(join(_with_own_ports(settings, replica), role, departure))
             for replica in range(grid.replicas)
         ]
-        tiers = [await stack.enter_async_context(_open_tiers(settings, replica)) for replica in range(grid.replicas)]
+        tiers = [
+            await stack.enter_async_context(_open_tiers(settings, replica))
+            for replica in range(grid.replicas)
+        ]
         runners: Values[Runner]
         if grid.size == 1:
             model, runner = await threads[0].call(partial(load, settings))
@@ -100,7 +103,9 @@ def _with_own_ports(settings: Settings, replica: int) -> Settings:
     return replace(settings, listen=shifted(settings.listen, "--listen"), advertise=advertise)
 
 
-async def _start(settings: Settings, node: Node, model: Model, worker: Worker, add_servicer: AddServicer) -> None:
+async def _start(
+    settings: Settings, node: Node, model: Model, worker: Worker, add_servicer: AddServicer
+) -> None:
     runner = worker.driver.engine.runner
     capacity = worker.driver.engine.cache.capacity
     if capacity < model.max_model_len:

@@ -50,7 +50,9 @@ class Offer:
 
 
 class Store(Holder):
-    def __init__(self, engine: Engine, tiers: Tiers, transport: Transport, compatibility: Compatibility) -> None:
+    def __init__(
+        self, engine: Engine, tiers: Tiers, transport: Transport, compatibility: Compatibility
+    ) -> None:
         super().__init__(transport, self._read_any_tier)
         self._tiers = tiers
         self._cache = engine.cache

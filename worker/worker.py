@@ -57,7 +57,9 @@ class Worker:
         self.driver = Driver(thread, runner, settings, model.max_model_len, self._note_pools)
         self._engine = engine = self.driver.engine
         self._tiers, tiers.listener = tiers, self._note_tiers
-        self.index = BlockIndex(node.redis, node.key_prefix, node.id, lambda: engine.cache.names() | tiers.names())
+        self.index = BlockIndex(
+            node.redis, node.key_prefix, node.id, lambda: engine.cache.names() | tiers.names()
+        )
         compatibility = Compatibility(runner.fingerprint)
         self._fetcher = Fetcher(node, open_transport(settings, node))
         self._prefixes = Prefixes(node, engine, tiers, self._fetcher, compatibility)

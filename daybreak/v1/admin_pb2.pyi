@@ -101,6 +101,15 @@ class StatusResponse(_message.Message):
     CONFIRMED_TOKENS_FIELD_NUMBER: _builtins.int
     RANKS_FIELD_NUMBER: _builtins.int
     COMMUNICATION_SECONDS_FIELD_NUMBER: _builtins.int
+    KV_HITS_PAGES_FIELD_NUMBER: _builtins.int
+    KV_HITS_PEERS_FIELD_NUMBER: _builtins.int
+    KV_HITS_STORE_FIELD_NUMBER: _builtins.int
+    KV_HITS_MEMORY_FIELD_NUMBER: _builtins.int
+    KV_HITS_DISK_FIELD_NUMBER: _builtins.int
+    KV_MEMORY_BYTES_FIELD_NUMBER: _builtins.int
+    KV_DISK_BYTES_FIELD_NUMBER: _builtins.int
+    KV_ENTRIES_FIELD_NUMBER: _builtins.int
+    KV_SAVES_PENDING_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     role: _builtins.str
     pid: _builtins.int
@@ -127,6 +136,19 @@ class StatusResponse(_message.Message):
     ranks: _builtins.int
     """Of a worker that is several ranks: how many, and how long one has waited for others, on average."""
     communication_seconds: _builtins.float
+    kv_hits_pages: _builtins.int
+    """Frames found for requests: in a worker's own pages, and fetched from other workers or store nodes."""
+    kv_hits_peers: _builtins.int
+    kv_hits_store: _builtins.int
+    kv_hits_memory: _builtins.int
+    """Frames that this service's lower tiers gave for requests, its own or another's."""
+    kv_hits_disk: _builtins.int
+    kv_memory_bytes: _builtins.int
+    """What those tiers hold."""
+    kv_disk_bytes: _builtins.int
+    kv_entries: _builtins.int
+    kv_saves_pending: _builtins.int
+    """Sequences whose state is still to be copied to lower tiers or store nodes."""
     @_builtins.property
     def fallbacks(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """Operators that the back end leaves to the reference."""
@@ -155,10 +177,19 @@ class StatusResponse(_message.Message):
         confirmed_tokens: _builtins.int | None = ...,
         ranks: _builtins.int | None = ...,
         communication_seconds: _builtins.float | None = ...,
+        kv_hits_pages: _builtins.int | None = ...,
+        kv_hits_peers: _builtins.int | None = ...,
+        kv_hits_store: _builtins.int | None = ...,
+        kv_hits_memory: _builtins.int | None = ...,
+        kv_hits_disk: _builtins.int | None = ...,
+        kv_memory_bytes: _builtins.int | None = ...,
+        kv_disk_bytes: _builtins.int | None = ...,
+        kv_entries: _builtins.int | None = ...,
+        kv_saves_pending: _builtins.int | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_backend", b"_backend", "_cached_tokens", b"_cached_tokens", "_communication_seconds", b"_communication_seconds", "_confirmed_tokens", b"_confirmed_tokens", "_decoded_tokens", b"_decoded_tokens", "_device", b"_device", "_guessed_tokens", b"_guessed_tokens", "_kv_blocks_held", b"_kv_blocks_held", "_kv_bytes_received", b"_kv_bytes_received", "_kv_bytes_sent", b"_kv_bytes_sent", "_preemptions", b"_preemptions", "_prefilled_tokens", b"_prefilled_tokens", "_ranks", b"_ranks", "_running", b"_running", "_waiting", b"_waiting", "backend", b"backend", "cached_tokens", b"cached_tokens", "communication_seconds", b"communication_seconds", "confirmed_tokens", b"confirmed_tokens", "decoded_tokens", b"decoded_tokens", "device", b"device", "guessed_tokens", b"guessed_tokens", "kv_blocks_held", b"kv_blocks_held", "kv_bytes_received", b"kv_bytes_received", "kv_bytes_sent", b"kv_bytes_sent", "preemptions", b"preemptions", "prefilled_tokens", b"prefilled_tokens", "ranks", b"ranks", "running", b"running", "waiting", b"waiting"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_backend", b"_backend", "_cached_tokens", b"_cached_tokens", "_communication_seconds", b"_communication_seconds", "_confirmed_tokens", b"_confirmed_tokens", "_decoded_tokens", b"_decoded_tokens", "_device", b"_device", "_guessed_tokens", b"_guessed_tokens", "_kv_blocks_held", b"_kv_blocks_held", "_kv_bytes_received", b"_kv_bytes_received", "_kv_bytes_sent", b"_kv_bytes_sent", "_kv_disk_bytes", b"_kv_disk_bytes", "_kv_entries", b"_kv_entries", "_kv_hits_disk", b"_kv_hits_disk", "_kv_hits_memory", b"_kv_hits_memory", "_kv_hits_pages", b"_kv_hits_pages", "_kv_hits_peers", b"_kv_hits_peers", "_kv_hits_store", b"_kv_hits_store", "_kv_memory_bytes", b"_kv_memory_bytes", "_kv_saves_pending", b"_kv_saves_pending", "_preemptions", b"_preemptions", "_prefilled_tokens", b"_prefilled_tokens", "_ranks", b"_ranks", "_running", b"_running", "_waiting", b"_waiting", "backend", b"backend", "cached_tokens", b"cached_tokens", "communication_seconds", b"communication_seconds", "confirmed_tokens", b"confirmed_tokens", "decoded_tokens", b"decoded_tokens", "device", b"device", "guessed_tokens", b"guessed_tokens", "kv_blocks_held", b"kv_blocks_held", "kv_bytes_received", b"kv_bytes_received", "kv_bytes_sent", b"kv_bytes_sent", "kv_disk_bytes", b"kv_disk_bytes", "kv_entries", b"kv_entries", "kv_hits_disk", b"kv_hits_disk", "kv_hits_memory", b"kv_hits_memory", "kv_hits_pages", b"kv_hits_pages", "kv_hits_peers", b"kv_hits_peers", "kv_hits_store", b"kv_hits_store", "kv_memory_bytes", b"kv_memory_bytes", "kv_saves_pending", b"kv_saves_pending", "preemptions", b"preemptions", "prefilled_tokens", b"prefilled_tokens", "ranks", b"ranks", "running", b"running", "waiting", b"waiting"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_backend", b"_backend", "_cached_tokens", b"_cached_tokens", "_communication_seconds", b"_communication_seconds", "_confirmed_tokens", b"_confirmed_tokens", "_decoded_tokens", b"_decoded_tokens", "_device", b"_device", "_guessed_tokens", b"_guessed_tokens", "_kv_blocks_held", b"_kv_blocks_held", "_kv_bytes_received", b"_kv_bytes_received", "_kv_bytes_sent", b"_kv_bytes_sent", "_preemptions", b"_preemptions", "_prefilled_tokens", b"_prefilled_tokens", "_ranks", b"_ranks", "_running", b"_running", "_waiting", b"_waiting", "address", b"address", "backend", b"backend", "cached_tokens", b"cached_tokens", "communication_seconds", b"communication_seconds", "confirmed_tokens", b"confirmed_tokens", "decoded_tokens", b"decoded_tokens", "device", b"device", "fallbacks", b"fallbacks", "guessed_tokens", b"guessed_tokens", "id", b"id", "kv_blocks_held", b"kv_blocks_held", "kv_bytes_received", b"kv_bytes_received", "kv_bytes_sent", b"kv_bytes_sent", "pid", b"pid", "preemptions", b"preemptions", "prefilled_tokens", b"prefilled_tokens", "ranks", b"ranks", "role", b"role", "running", b"running", "state", b"state", "waiting", b"waiting"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_backend", b"_backend", "_cached_tokens", b"_cached_tokens", "_communication_seconds", b"_communication_seconds", "_confirmed_tokens", b"_confirmed_tokens", "_decoded_tokens", b"_decoded_tokens", "_device", b"_device", "_guessed_tokens", b"_guessed_tokens", "_kv_blocks_held", b"_kv_blocks_held", "_kv_bytes_received", b"_kv_bytes_received", "_kv_bytes_sent", b"_kv_bytes_sent", "_kv_disk_bytes", b"_kv_disk_bytes", "_kv_entries", b"_kv_entries", "_kv_hits_disk", b"_kv_hits_disk", "_kv_hits_memory", b"_kv_hits_memory", "_kv_hits_pages", b"_kv_hits_pages", "_kv_hits_peers", b"_kv_hits_peers", "_kv_hits_store", b"_kv_hits_store", "_kv_memory_bytes", b"_kv_memory_bytes", "_kv_saves_pending", b"_kv_saves_pending", "_preemptions", b"_preemptions", "_prefilled_tokens", b"_prefilled_tokens", "_ranks", b"_ranks", "_running", b"_running", "_waiting", b"_waiting", "address", b"address", "backend", b"backend", "cached_tokens", b"cached_tokens", "communication_seconds", b"communication_seconds", "confirmed_tokens", b"confirmed_tokens", "decoded_tokens", b"decoded_tokens", "device", b"device", "fallbacks", b"fallbacks", "guessed_tokens", b"guessed_tokens", "id", b"id", "kv_blocks_held", b"kv_blocks_held", "kv_bytes_received", b"kv_bytes_received", "kv_bytes_sent", b"kv_bytes_sent", "kv_disk_bytes", b"kv_disk_bytes", "kv_entries", b"kv_entries", "kv_hits_disk", b"kv_hits_disk", "kv_hits_memory", b"kv_hits_memory", "kv_hits_pages", b"kv_hits_pages", "kv_hits_peers", b"kv_hits_peers", "kv_hits_store", b"kv_hits_store", "kv_memory_bytes", b"kv_memory_bytes", "kv_saves_pending", b"kv_saves_pending", "pid", b"pid", "preemptions", b"preemptions", "prefilled_tokens", b"prefilled_tokens", "ranks", b"ranks", "role", b"role", "running", b"running", "state", b"state", "waiting", b"waiting"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__backend: _TypeAlias = _typing.Literal["backend"]  # noqa: Y015
     _WhichOneofArgType__backend: _TypeAlias = _typing.Literal["_backend", b"_backend"]  # noqa: Y015
@@ -180,6 +211,24 @@ class StatusResponse(_message.Message):
     _WhichOneofArgType__kv_bytes_received: _TypeAlias = _typing.Literal["_kv_bytes_received", b"_kv_bytes_received"]  # noqa: Y015
     _WhichOneofReturnType__kv_bytes_sent: _TypeAlias = _typing.Literal["kv_bytes_sent"]  # noqa: Y015
     _WhichOneofArgType__kv_bytes_sent: _TypeAlias = _typing.Literal["_kv_bytes_sent", b"_kv_bytes_sent"]  # noqa: Y015
+    _WhichOneofReturnType__kv_disk_bytes: _TypeAlias = _typing.Literal["kv_disk_bytes"]  # noqa: Y015
+    _WhichOneofArgType__kv_disk_bytes: _TypeAlias = _typing.Literal["_kv_disk_bytes", b"_kv_disk_bytes"]  # noqa: Y015
+    _WhichOneofReturnType__kv_entries: _TypeAlias = _typing.Literal["kv_entries"]  # noqa: Y015
+    _WhichOneofArgType__kv_entries: _TypeAlias = _typing.Literal["_kv_entries", b"_kv_entries"]  # noqa: Y015
+    _WhichOneofReturnType__kv_hits_disk: _TypeAlias = _typing.Literal["kv_hits_disk"]  # noqa: Y015
+    _WhichOneofArgType__kv_hits_disk: _TypeAlias = _typing.Literal["_kv_hits_disk", b"_kv_hits_disk"]  # noqa: Y015
+    _WhichOneofReturnType__kv_hits_memory: _TypeAlias = _typing.Literal["kv_hits_memory"]  # noqa: Y015
+    _WhichOneofArgType__kv_hits_memory: _TypeAlias = _typing.Literal["_kv_hits_memory", b"_kv_hits_memory"]  # noqa: Y015
+    _WhichOneofReturnType__kv_hits_pages: _TypeAlias = _typing.Literal["kv_hits_pages"]  # noqa: Y015
+    _WhichOneofArgType__kv_hits_pages: _TypeAlias = _typing.Literal["_kv_hits_pages", b"_kv_hits_pages"]  # noqa: Y015
+    _WhichOneofReturnType__kv_hits_peers: _TypeAlias = _typing.Literal["kv_hits_peers"]  # noqa: Y015
+    _WhichOneofArgType__kv_hits_peers: _TypeAlias = _typing.Literal["_kv_hits_peers", b"_kv_hits_peers"]  # noqa: Y015
+    _WhichOneofReturnType__kv_hits_store: _TypeAlias = _typing.Literal["kv_hits_store"]  # noqa: Y015
+    _WhichOneofArgType__kv_hits_store: _TypeAlias = _typing.Literal["_kv_hits_store", b"_kv_hits_store"]  # noqa: Y015
+    _WhichOneofReturnType__kv_memory_bytes: _TypeAlias = _typing.Literal["kv_memory_bytes"]  # noqa: Y015
+    _WhichOneofArgType__kv_memory_bytes: _TypeAlias = _typing.Literal["_kv_memory_bytes", b"_kv_memory_bytes"]  # noqa: Y015
+    _WhichOneofReturnType__kv_saves_pending: _TypeAlias = _typing.Literal["kv_saves_pending"]  # noqa: Y015
+    _WhichOneofArgType__kv_saves_pending: _TypeAlias = _typing.Literal["_kv_saves_pending", b"_kv_saves_pending"]  # noqa: Y015
     _WhichOneofReturnType__preemptions: _TypeAlias = _typing.Literal["preemptions"]  # noqa: Y015
     _WhichOneofArgType__preemptions: _TypeAlias = _typing.Literal["_preemptions", b"_preemptions"]  # noqa: Y015
     _WhichOneofReturnType__prefilled_tokens: _TypeAlias = _typing.Literal["prefilled_tokens"]  # noqa: Y015
@@ -210,6 +259,24 @@ class StatusResponse(_message.Message):
     def WhichOneof(self, oneof_group: _WhichOneofArgType__kv_bytes_received) -> _WhichOneofReturnType__kv_bytes_received | None: ...
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__kv_bytes_sent) -> _WhichOneofReturnType__kv_bytes_sent | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__kv_disk_bytes) -> _WhichOneofReturnType__kv_disk_bytes | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__kv_entries) -> _WhichOneofReturnType__kv_entries | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__kv_hits_disk) -> _WhichOneofReturnType__kv_hits_disk | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__kv_hits_memory) -> _WhichOneofReturnType__kv_hits_memory | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__kv_hits_pages) -> _WhichOneofReturnType__kv_hits_pages | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__kv_hits_peers) -> _WhichOneofReturnType__kv_hits_peers | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__kv_hits_store) -> _WhichOneofReturnType__kv_hits_store | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__kv_memory_bytes) -> _WhichOneofReturnType__kv_memory_bytes | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__kv_saves_pending) -> _WhichOneofReturnType__kv_saves_pending | None: ...
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__preemptions) -> _WhichOneofReturnType__preemptions | None: ...
     @_typing.overload

@@ -26,8 +26,8 @@ if _version_not_supported:
 
 
 class KvStoreStub:
-    """Gives a worker's cached state to its peers. A caller treats every failure as a miss. One whose
-    fingerprint differs gets FAILED_PRECONDITION.
+    """Gives a service's cached state to its peers. A caller treats every failure as a miss. Only workers
+    hand over, and one whose fingerprint differs from the caller's answers FAILED_PRECONDITION.
     """
 
     def __init__(self, channel):
@@ -51,11 +51,21 @@ class KvStoreStub:
                 request_serializer=daybreak_dot_v1_dot_kvstore__pb2.FetchRequest.SerializeToString,
                 response_deserializer=daybreak_dot_v1_dot_kvstore__pb2.FetchResponse.FromString,
                 _registered_method=True)
+        self.Release = channel.unary_unary(
+                '/daybreak.v1.KvStore/Release',
+                request_serializer=daybreak_dot_v1_dot_kvstore__pb2.ReleaseRequest.SerializeToString,
+                response_deserializer=daybreak_dot_v1_dot_kvstore__pb2.ReleaseResponse.FromString,
+                _registered_method=True)
+        self.Keep = channel.unary_unary(
+                '/daybreak.v1.KvStore/Keep',
+                request_serializer=daybreak_dot_v1_dot_kvstore__pb2.KeepRequest.SerializeToString,
+                response_deserializer=daybreak_dot_v1_dot_kvstore__pb2.KeepResponse.FromString,
+                _registered_method=True)
 
 
 class KvStoreServicer:
-    """Gives a worker's cached state to its peers. A caller treats every failure as a miss. One whose
-    fingerprint differs gets FAILED_PRECONDITION.
+    """Gives a service's cached state to its peers. A caller treats every failure as a miss. Only workers
+    hand over, and one whose fingerprint differs from the caller's answers FAILED_PRECONDITION.
     """
 
     def AwaitOffer(self, request, context):
@@ -75,7 +85,21 @@ class KvStoreServicer:
         raise NotImplementedError('Method not implemented!')
 
     def Fetch(self, request, context):
-        """Cached blocks in the order asked for, then the snapshot. Ends early at the first that is gone.
+        """Cached frames in the order asked for. Ends early at the first that is gone.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Release(self, request, context):
+        """The caller has read the payloads at a Place.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Keep(self, request, context):
+        """Of a store node: it fetches the entries that it lacks and finds worth their room, then answers.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -99,6 +123,16 @@ def add_KvStoreServicer_to_server(servicer, server):
                     request_deserializer=daybreak_dot_v1_dot_kvstore__pb2.FetchRequest.FromString,
                     response_serializer=daybreak_dot_v1_dot_kvstore__pb2.FetchResponse.SerializeToString,
             ),
+            'Release': grpc.unary_unary_rpc_method_handler(
+                    servicer.Release,
+                    request_deserializer=daybreak_dot_v1_dot_kvstore__pb2.ReleaseRequest.FromString,
+                    response_serializer=daybreak_dot_v1_dot_kvstore__pb2.ReleaseResponse.SerializeToString,
+            ),
+            'Keep': grpc.unary_unary_rpc_method_handler(
+                    servicer.Keep,
+                    request_deserializer=daybreak_dot_v1_dot_kvstore__pb2.KeepRequest.FromString,
+                    response_serializer=daybreak_dot_v1_dot_kvstore__pb2.KeepResponse.SerializeToString,
+            ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
             'daybreak.v1.KvStore', rpc_method_handlers)
@@ -108,8 +142,8 @@ def add_KvStoreServicer_to_server(servicer, server):
 
  # This class is part of an EXPERIMENTAL API.
 class KvStore:
-    """Gives a worker's cached state to its peers. A caller treats every failure as a miss. One whose
-    fingerprint differs gets FAILED_PRECONDITION.
+    """Gives a service's cached state to its peers. A caller treats every failure as a miss. Only workers
+    hand over, and one whose fingerprint differs from the caller's answers FAILED_PRECONDITION.
     """
 
     @staticmethod
@@ -183,6 +217,60 @@ class KvStore:
             '/daybreak.v1.KvStore/Fetch',
             daybreak_dot_v1_dot_kvstore__pb2.FetchRequest.SerializeToString,
             daybreak_dot_v1_dot_kvstore__pb2.FetchResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Release(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/daybreak.v1.KvStore/Release',
+            daybreak_dot_v1_dot_kvstore__pb2.ReleaseRequest.SerializeToString,
+            daybreak_dot_v1_dot_kvstore__pb2.ReleaseResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Keep(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/daybreak.v1.KvStore/Keep',
+            daybreak_dot_v1_dot_kvstore__pb2.KeepRequest.SerializeToString,
+            daybreak_dot_v1_dot_kvstore__pb2.KeepResponse.FromString,
             options,
             channel_credentials,
             insecure,

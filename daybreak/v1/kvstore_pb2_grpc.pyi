@@ -27,8 +27,8 @@ GRPC_GENERATED_VERSION: str
 GRPC_VERSION: str
 
 class KvStoreStub:
-    """Gives a worker's cached state to its peers. A caller treats every failure as a miss. One whose
-    fingerprint differs gets FAILED_PRECONDITION.
+    """Gives a service's cached state to its peers. A caller treats every failure as a miss. Only workers
+    hand over, and one whose fingerprint differs from the caller's answers FAILED_PRECONDITION.
     """
 
     @_typing.overload
@@ -44,12 +44,16 @@ class KvStoreStub:
     they exist, then `update`. However the call ends, the sequence's lease ends with it.
     """
     Fetch: _grpc.UnaryStreamMultiCallable[_kvstore_pb2.FetchRequest, _kvstore_pb2.FetchResponse]
-    """Cached blocks in the order asked for, then the snapshot. Ends early at the first that is gone."""
+    """Cached frames in the order asked for. Ends early at the first that is gone."""
+    Release: _grpc.UnaryUnaryMultiCallable[_kvstore_pb2.ReleaseRequest, _kvstore_pb2.ReleaseResponse]
+    """The caller has read the payloads at a Place."""
+    Keep: _grpc.UnaryUnaryMultiCallable[_kvstore_pb2.KeepRequest, _kvstore_pb2.KeepResponse]
+    """Of a store node: it fetches the entries that it lacks and finds worth their room, then answers."""
 
 @_typing.type_check_only
 class KvStoreAsyncStub(KvStoreStub):
-    """Gives a worker's cached state to its peers. A caller treats every failure as a miss. One whose
-    fingerprint differs gets FAILED_PRECONDITION.
+    """Gives a service's cached state to its peers. A caller treats every failure as a miss. Only workers
+    hand over, and one whose fingerprint differs from the caller's answers FAILED_PRECONDITION.
     """
 
     def __init__(self, channel: _aio.Channel) -> None: ...
@@ -62,11 +66,15 @@ class KvStoreAsyncStub(KvStoreStub):
     they exist, then `update`. However the call ends, the sequence's lease ends with it.
     """
     Fetch: _aio.UnaryStreamMultiCallable[_kvstore_pb2.FetchRequest, _kvstore_pb2.FetchResponse]  # type: ignore[assignment]
-    """Cached blocks in the order asked for, then the snapshot. Ends early at the first that is gone."""
+    """Cached frames in the order asked for. Ends early at the first that is gone."""
+    Release: _aio.UnaryUnaryMultiCallable[_kvstore_pb2.ReleaseRequest, _kvstore_pb2.ReleaseResponse]  # type: ignore[assignment]
+    """The caller has read the payloads at a Place."""
+    Keep: _aio.UnaryUnaryMultiCallable[_kvstore_pb2.KeepRequest, _kvstore_pb2.KeepResponse]  # type: ignore[assignment]
+    """Of a store node: it fetches the entries that it lacks and finds worth their room, then answers."""
 
 class KvStoreServicer(metaclass=_abc_1.ABCMeta):
-    """Gives a worker's cached state to its peers. A caller treats every failure as a miss. One whose
-    fingerprint differs gets FAILED_PRECONDITION.
+    """Gives a service's cached state to its peers. A caller treats every failure as a miss. Only workers
+    hand over, and one whose fingerprint differs from the caller's answers FAILED_PRECONDITION.
     """
 
     @_abc_1.abstractmethod
@@ -95,6 +103,22 @@ class KvStoreServicer(metaclass=_abc_1.ABCMeta):
         request: _kvstore_pb2.FetchRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_abc.Iterator[_kvstore_pb2.FetchResponse], _abc.AsyncIterator[_kvstore_pb2.FetchResponse]]:
-        """Cached blocks in the order asked for, then the snapshot. Ends early at the first that is gone."""
+        """Cached frames in the order asked for. Ends early at the first that is gone."""
+
+    @_abc_1.abstractmethod
+    def Release(
+        self,
+        request: _kvstore_pb2.ReleaseRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_kvstore_pb2.ReleaseResponse, _abc.Awaitable[_kvstore_pb2.ReleaseResponse]]:
+        """The caller has read the payloads at a Place."""
+
+    @_abc_1.abstractmethod
+    def Keep(
+        self,
+        request: _kvstore_pb2.KeepRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_kvstore_pb2.KeepResponse, _abc.Awaitable[_kvstore_pb2.KeepResponse]]:
+        """Of a store node: it fetches the entries that it lacks and finds worth their room, then answers."""
 
 def add_KvStoreServicer_to_server(servicer: KvStoreServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...

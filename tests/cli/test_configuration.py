@@ -83,7 +83,7 @@ def test_sizes_take_vllms_suffixes():
         ({"threads": "-1"}, "--threads is '-1'"),
         ({"quantization": "awq"}, "'w8a8', 'w4a16', 'w4a8' or 'none'"),
         ({"kv_cache_dtype": "fp8"}, "it must be 'auto' or 'int8'"),
-        ({"role": "kvstore"}, "store nodes are not implemented"),
+        ({"kv_replicas": "2"}, "--kv-replicas is for one service"),
         ({"role": "decode"}, "--role needs --redis"),
         ({"hf_overrides": "[1]"}, "JSON object"),
         ({"hf_overrides": "{rope"}, "JSON object"),

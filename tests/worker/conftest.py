@@ -210,7 +210,9 @@ class Mesh:
         self.services = []
 
     async def start(self, role, *, seqs=8, budget=64, flags=(), **runner):
-        settings = Settings(redis=self._redis_url, max_num_seqs=seqs, max_num_batched_tokens=budget, **dict(flags))
+        settings = Settings(
+            redis=self._redis_url, max_num_seqs=seqs, max_num_batched_tokens=budget, **dict(flags)
+        )
         model = ToyTower() if role == "vision" else ToyRunner(**runner)
         loaded = (MODEL, model, model) if role == "vision" else (MODEL, model)
         service = await self.launch(role, settings, lambda _: loaded)
@@ -221,7 +223,9 @@ class Mesh:
         return await self.launch("kvstore", Settings(redis=self._redis_url, role="kvstore", **flags))
 
     async def launch(self, role, settings, *load):
-        package = {"prefill": prefill_svc, "decode": decode_svc, "vision": vision_svc, "kvstore": kvstore}[role]
+        package = {"prefill": prefill_svc, "decode": decode_svc, "vision": vision_svc, "kvstore": kvstore}[
+            role
+        ]
         known = {member.id for member in self.node.members.all()}
         task = asyncio.create_task(package.service.serve(settings, *load))
         async with asyncio.timeout(30):
