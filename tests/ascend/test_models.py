@@ -127,6 +127,19 @@ def test_in_float32_every_row_matches_and_attention_falls_back(npu, real_heads, 
     assert f"{attention} (float32)" in runner.fallbacks
 
 
+@pytest.mark.parametrize(
+    ("family", "attention"), [("llama", "paged_attention"), ("deepseek_v32", "latent_attention")]
+)
+def test_int8_pages_are_left_to_the_reference_and_start_up_says_so(
+    npu, real_heads, family, attention, caplog
+):
+    options = {"quantization": "w4a16", "kv_cache_dtype": "int8"}
+    runner_on("npu", real_heads(family), **options)
+    for operator in ("store", attention):
+        assert f"{operator} (--kv-cache-dtype int8) runs on the reference back end" in caplog.text
+    judge(family, compare(real_heads(family), **options)[1], TOLERANCE["w4a16"])
+
+
 def test_mxfp4_experts_run_as_stored_on_the_grouped_operator(npu, checkpoint):
     folder = checkpoint("kimi_k31", mxfp4=True, long=True, real_heads=True)
     runner, rows = compare(folder, dtype="float16")

@@ -18,30 +18,31 @@ LAYOUT = StateLayout(
     (
         PagedState("keys", 3, 16, is_key=True),
         PagedState("values", 3, 16),
-        PagedState("pooled", 1, 8, is_key=True, pool=4),
+        PagedState("pooled", 1, 8, is_key=True, pool=4, stays_float=True),
         PagedState("more keys", 3, 16, is_key=True),
     ),
     (SlotState("square", (2, 4, 4)), SlotState("history", (3, 5)), SlotState("another square", (2, 4, 4))),
 )
 
 
+@pytest.mark.parametrize("layout", [LAYOUT, LAYOUT.in_int8()], ids=["float", "int8"])
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
 @pytest.mark.parametrize("page_tokens", [32, 128])
-def test_blocks_are_the_same_bytes_and_values_in_both_layouts(dtype, page_tokens):
+def test_blocks_are_the_same_bytes_and_values_in_both_layouts(layout, dtype, page_tokens):
     host, device = (
-        StatePools(LAYOUT, dtype, 2, 0, CPU),
-        DevicePools(LAYOUT, dtype, 3, 0, page_tokens, CPU, None),
+        StatePools(layout, dtype, 2, 0, CPU),
+        DevicePools(layout, dtype, 3, 0, page_tokens, CPU, None),
     )
     torch.manual_seed(0)
     for tensor in host.tensors.values():
-        tensor.normal_()
+        tensor.normal_() if tensor.is_floating_point() else tensor.random_(-127, 128)
     block = page_tokens // 32 - 1
     for tokens in range(1, 33):
         data = host.read_block(1, 0, tokens)
-        assert len(data) == tokens * token_bytes(LAYOUT, dtype)
+        assert len(data) == tokens * token_bytes(layout, dtype)
         device.write_block(2, block, memoryview(data))
         assert device.read_block(2, block, tokens) == data
-        for state in LAYOUT.paged:
+        for state in layout.paged:
             expected, first = torch.zeros_like(device.tensors[state.name]), 32 * block // state.pool
             written = host.tensors[state.name][1, :, : tokens // state.pool]
             expected[2, :, first : first + written.shape[1]] = written

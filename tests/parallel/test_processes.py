@@ -80,6 +80,27 @@ def test_kimi_gives_one_workers_tokens_and_stored_state(checkpoint, kinds):
         assert (replicas[0].communication_seconds > 0) == (kinds != "dp2")
 
 
+@pytest.mark.long
+@pytest.mark.parametrize("kinds", ["tp2 pp2", "tp4 cp2"])
+def test_int8_blocks_move_between_widths_with_their_scales(checkpoint, kinds):
+    """The first layer's keys and values follow no sum over ranks, so they are the same bytes."""
+    folder, request = checkpoint("granitemoe", real_heads=True), requests(4)[1]
+    settings = settings_for(folder, kv_cache_dtype="int8")
+    model = open_model(settings)
+    alone = engine_on(load_runner(settings, model))
+    with replicas_of(settings_for(folder, kinds, kv_cache_dtype="int8")) as (ranks,):
+        assert (ranks.fingerprint, ranks.block_bytes) == (alone.runner.fingerprint, alone.runner.block_bytes)
+        engines, layer = (alone, engine_on(ranks)), ranks.block_bytes // model.architecture.layers
+        for engine in engines:
+            engine.generate([request])
+        for key in alone.prepare(request).chain.keys:
+            own, shared = (engine.cache.read_block(key) for engine in engines)
+            assert own[:layer] == shared[:layer]
+        for tokens in (32, 13):
+            ranks.write_block(5, 0, data := alone.runner.read_block(0, 0, tokens))
+            assert ranks.read_block(5, 0, tokens) == data
+
+
 @pytest.fixture(scope="module")
 def granite_replies():
     with TemporaryDirectory() as folder:  # Each packing takes 5 GB.

@@ -104,6 +104,28 @@ def test_ranks_give_one_workers_logits(checkpoint, family, kinds, caplog):
     assert "eagerly" not in caplog.text
 
 
+@pytest.mark.parametrize(
+    ("family", "kinds"),
+    [
+        ("granitemoe", "tp2"),
+        ("kimi_k31", "tp2 cp2"),
+        *(
+            pytest.param(family, kinds, marks=pytest.mark.long)
+            for family in ("granitemoe", "deepseek_v32", "glm5_next")
+            for kinds in ("pp2", "tp4 cp2 pp2")
+        ),
+    ],
+)
+def test_ranks_share_int8_pages_and_map_their_own_latents(checkpoint, tmp_path, family, kinds):
+    """Ranks sum in another order, so a code may round the other way. That is less than int8 itself costs."""
+    folder = checkpoint(family, real_heads=True)
+    options = {"kv_cache_dtype": "int8", "kv_cache_memory_bytes": 1 << 25}
+    mapped = {} if family == "granitemoe" else {"latent_pool_dir": tmp_path}
+    (rows,) = on_ranks(settings_for(folder, kinds, **options, **mapped), lambda runner, _: logits_of(runner))
+    expected, unrounded = (torch.stack(logits_of(alone(folder, **each))) for each in (options, {}))
+    assert (torch.stack(rows) - expected).abs().median() < (unrounded - expected).abs().median() / 2
+
+
 @pytest.mark.parametrize("family", ["granitemoe", "glm5_next"])
 def test_the_reference_spreads_a_context_too(checkpoint, family):
     settings = settings_for(checkpoint(family), "tp2 cp2", backend="reference")

@@ -45,6 +45,9 @@ LARGE = [
 ]
 
 
+READ_INT8_PAGES = ("store", "paged_attention", "latent_attention")
+
+
 def _with_rows(make, rows):
     make.rows = rows
     return cases.linear(make, Precision.ANY)
@@ -87,12 +90,15 @@ def describe(binary):
 def chosen_cases(is_quick):
     """Quickly: one case of each operator, and the matmul in each of its formats."""
     if is_quick:
-        yield from (("bfloat16", case) for case in {case.operator: case for case in CASES[::-1]}.values())
+        firsts = {case.operator: case for case in CASES[::-1]}
+        yield from (("bfloat16", case) for case in firsts.values())
+        yield from (("bfloat16+int8", firsts[operator]) for operator in ("store", "paged_attention"))
         yield from (("w8a8", case) for case in CASES if case.operator == "linear" and not case.variant)
         yield from (("w4a16", case) for case in CASES if case.operator == "linear" and not case.variant)
         return
     for arithmetic in ("bfloat16", "float32", "w8a8", "w4a16"):
         yield from ((arithmetic, case) for case in CASES + LARGE if case.has_weights or arithmetic[0] != "w")
+    yield from (("bfloat16+int8", case) for case in CASES + LARGE if case.operator in READ_INT8_PAGES)
 
 
 def main(capability, shared_kib, extent):

@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import torch
 
 from engine.numerics import Numerics
@@ -8,7 +10,9 @@ ON_TRITON = {"device": "cuda"} if HAS_GPU else {"backend": "triton"}
 
 
 def numerics_of(name):
-    """A scheme with bfloat16, or a type with no quantization."""
+    """A scheme with bfloat16, or a type with no quantization. "+int8" after either is the KV cache's."""
+    if name.endswith("+int8"):
+        return replace(numerics_of(name.removesuffix("+int8")), int8_kv=True)
     if name.startswith("w"):
         return Numerics(name, None, torch.bfloat16)
     return Numerics("none", getattr(torch, name), getattr(torch, name))

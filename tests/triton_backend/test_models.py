@@ -42,6 +42,18 @@ def test_logits_match_the_reference(checkpoint, family, scheme):
 
 
 @pytest.mark.long
+@pytest.mark.parametrize("family", ["llama", "deepseek_v32"])
+def test_logits_from_int8_pages_match_the_reference(checkpoint, family):
+    folder, options = checkpoint(family, real_heads=True), SMALL | EXACT | {"kv_cache_dtype": "int8"}
+    runner, reference = (
+        make_runner(folder, **where, **options) for where in (ON_TRITON, {"backend": "reference"})
+    )
+    actual, expected = (all_logits(each, random_tokens(34), 33) for each in (runner, reference))
+    assert runner.fallbacks == [] and runner.fingerprint == reference.fingerprint
+    assert (actual - expected).abs().median() < 2e-3 * expected.std()  # A code may round the other way.
+
+
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("family", "shape"), [("idefics3", (1, 3, 64, 64)), ("glm5_next", (3, 56, 84)), ("kimi_k31", (3, 56, 84))]
 )

@@ -155,6 +155,22 @@ def test_any_mix_of_sequences(operator, seed):
     check(operator, STATEFUL[operator], spans=random_spans(seed), processors=16 * (seed % 2))
 
 
+@pytest.mark.parametrize(
+    ("arithmetic", "within"),
+    [
+        ("bfloat16", 8e-3),
+        *(pytest.param(*pair, marks=pytest.mark.long) for pair in [("float16", 8e-3), ("float32", 2e-5)]),
+    ],
+)
+@pytest.mark.parametrize("operator", ["store", "paged_attention", "latent_attention"])
+def test_int8_pages(operator, arithmetic, within):
+    """Codes are multiplied in bfloat16 for both 16-bit types."""
+    latent = partial(cases.latent_attention, listed=20, heads=3, rank=40, extra=16)
+    within = 1e-12 if operator == "store" else within
+    spans = [range(130, 133), range(17)]
+    check(operator, STATEFUL.get(operator, latent), f"{arithmetic}+int8", spans, processors=16, within=within)
+
+
 def test_more_heads_than_a_tile_holds_and_more_splits_than_keys():
     build = partial(cases.latent_attention, heads=40)
     check("latent_attention", build, "bfloat16", [range(129, 130)], processors=132)

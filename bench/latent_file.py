@@ -1,0 +1,93 @@
+"""A long context served from a file mapping: its tokens, and how much of the file a decode step reads.
+
+    python -m bench.latent_file FOLDER [--tokens 65536] [--kv-cache-dtype int8] [--top-k 64]
+
+The model is a four-layer random Kimi K3.1 with the real rows of 512 + 64. FOLDER must be on a disk.
+Before each cold step the file is dropped from memory, and after it mincore counts what has come back.
+"""
+
+import argparse
+import statistics
+import tempfile
+import time
+from pathlib import Path
+
+from engine.engine import Engine
+from engine.runner import load_runner
+from engine.sequence import Request
+from engine.step import SamplingParams
+from families.registry import open_model
+from mesh.settings import Settings
+from tests.checkpoints import write_checkpoint
+from tests.engine.helpers import random_tokens
+from tests.engine.page_cache import MappedFile
+
+STEPS = 32  # Of each kind.
+
+
+def serve(settings: Settings, length: int) -> list[object]:
+    """The reply's tokens with their log-probabilities."""
+    runner = load_runner(settings, open_model(settings))
+    engine = Engine(runner, max_model_len=length + 96, max_num_seqs=1, max_num_batched_tokens=512)
+    sampling = SamplingParams(2 * STEPS + 2, temperature=1.0, logprobs=0)
+    engine.add(engine.prepare(Request(random_tokens(length), sampling)))
+    reply: list[object] = []
+
+    def step() -> float:
+        start = time.perf_counter()
+        for update in engine.step():
+            reply.extend(update.logprobs)
+        return time.perf_counter() - start
+
+    prefill = 0.0
+    while len(reply) < 2:  # The first decode step is recorded, so it is slow.
+        prefill += step()
+    warm = statistics.median(step() for _ in range(STEPS))
+    place = "file" if settings.latent_pool_dir else "memory"
+    print(f"{place:7} prefill {prefill:.1f} s, decode {warm * 1e3:.2f} ms")
+    if not settings.latent_pool_dir:
+        for _ in range(STEPS):
+            step()
+        return reply
+
+    file, seconds, touched = MappedFile(settings.latent_pool_dir), [], []
+    for _ in range(STEPS):
+        file.evict()
+        assert not file.resident_bytes(), "The folder keeps its files in memory."
+        seconds.append(step())
+        touched.append(file.resident_bytes())
+    context = file.size * length / (runner.num_pages * runner.page_tokens)
+    cold, most = statistics.median(seconds), max(touched)
+    print(
+        f"cold    decode {cold * 1e3:.2f} ms, reading at most {most / 1e3:.0f} kB: {most / context:.2%} of "
+        f"the context's {context / 1e6:.1f} MB, in a file of {file.size / 1e6:.0f} MB"
+    )
+    return reply
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("folder", type=Path)
+    parser.add_argument("--tokens", type=int, default=65536)
+    parser.add_argument("--kv-cache-dtype", choices=["auto", "int8"], default="auto")
+    parser.add_argument("--top-k", type=int, default=64)
+    args = parser.parse_args()
+    with tempfile.TemporaryDirectory() as root:
+        common = {
+            "model": str(write_checkpoint("kimi_k31", f"{root}/model", long=True, real_heads=True)),
+            "hf_overrides": {"text_config": {"dsa_config": {"index_topk": args.top_k}}},
+            "cache_dir": Path(root, "cache"),
+            "max_model_len": args.tokens + 96,
+            "max_num_seqs": 1,
+            "kv_cache_dtype": args.kv_cache_dtype,
+        }
+        in_memory, mapped = (
+            serve(Settings(**common, latent_pool_dir=folder), args.tokens)
+            for folder in (None, args.folder.resolve())
+        )
+    assert mapped == in_memory
+    print(f"All {len(mapped)} tokens and their log-probabilities are the same.")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,42 @@
+"""Int8 blocks and the latent file, through the split mesh."""
+
+import psutil
+import pytest
+
+from engine.sequence import Request
+from engine.step import SamplingParams
+from tests.e2e.processes import FREE_PORTS, Mesh, daybreak, eventually
+from tests.engine.helpers import make_engine, random_tokens
+
+pytestmark = pytest.mark.long
+
+
+def test_int8_latents_are_served_from_files_that_go_with_their_workers(checkpoint, tmp_path):
+    model, folder, prompt = checkpoint("kimi_k31"), tmp_path / "latents", random_tokens(300)
+    alone = make_engine(model, kv_cache_dtype="int8")
+    (expected,) = alone.generate([Request(prompt, SamplingParams(8, logprobs=0))])
+    flags = ("--kv-cache-dtype", "int8", "--latent-pool-dir", folder, "--kv-cache-memory-bytes", "64M")
+    with Mesh(model, "--cache-dir", tmp_path / "cache", *flags) as mesh:
+        for _ in range(2):  # The second time, on a decode worker that has been started again.
+            (choice,) = mesh.complete(prompt, temperature=0, logprobs=0)["choices"]
+            assert choice["token_ids"] == expected.token_ids
+            assert choice["logprobs"]["token_logprobs"] == pytest.approx(
+                [e.logprob for e in expected.logprobs]
+            )
+            (decode,) = mesh.services("decode")
+            assert decode["prefilled_tokens"] == 0
+            process = psutil.Process(decode["pid"])
+            assert any(area.path.startswith(f"{folder}/") for area in process.memory_maps())
+            process.kill()
+            eventually(
+                lambda dead=process.pid: (
+                    [s["state"] for s in mesh.services("decode") if s["pid"] != dead] == ["ready"]
+                )
+            )
+            assert not list(folder.iterdir())
+
+
+def test_a_dense_model_refuses_the_file_before_anything_starts(checkpoint, tmp_path):
+    result = daybreak("serve", checkpoint("llama"), "--latent-pool-dir", tmp_path, *FREE_PORTS)
+    assert result.returncode and "--latent-pool-dir is for models with sparse attention" in result.stderr
+    assert "Traceback" not in result.stderr
