@@ -1,13 +1,15 @@
 """How far each scheme's next-token distributions are from the float model's.
 
     python -m bench.quality MODEL TEXT_FILE [--schemes w8a8,w4a16,w4a8] [--windows 8] [--ranks 'tp2 ep']
+                            [--kv-cache-dtypes auto,int8]
 
 The text is cut from its start into windows of 512 tokens, and the second half of each is scored.
-The float model is transformers in float32. Daybreak runs as served: quantized head, 16-bit KV.
+The float model is transformers in float32. Daybreak runs as served: quantized head, rounded KV.
 With --ranks, each rank is a process, and also reports its memory. The kinds are tp, pp, dp, cp and ep.
 """
 
 import argparse
+import itertools
 import os
 import socket
 import subprocess
@@ -91,6 +93,7 @@ def main() -> None:
     parser.add_argument("model")
     parser.add_argument("text", type=Path)
     parser.add_argument("--schemes", default="w8a8,w4a16,w4a8")
+    parser.add_argument("--kv-cache-dtypes", default="auto")
     parser.add_argument("--windows", type=int, default=8)
     parser.add_argument("--ranks", action="append", help="may be repeated; empty for a single worker")
     args = parser.parse_args()
@@ -110,15 +113,20 @@ def main() -> None:
         print(f"{name:6} perplexity {perplexity:6.3f}   divergence {divergence:.4f}", flush=True)
 
     report("float", exact)
-    for scheme in args.schemes.split(","):
+    for scheme, kv in itertools.product(args.schemes.split(","), args.kv_cache_dtypes.split(",")):
+        name = scheme if kv == "auto" else f"{scheme}, {kv} KV"
         for kinds in args.ranks or [""]:
             settings = Settings(
-                model=args.model, quantization=scheme, threads=1 if kinds else None, **widths(kinds)
+                model=args.model,
+                quantization=scheme,
+                kv_cache_dtype=kv,
+                threads=1 if kinds else None,
+                **widths(kinds),
             )
             if kinds:
-                report(f"{scheme} {kinds}", logprobs_on_ranks(settings, windows))
+                report(f"{name} {kinds}", logprobs_on_ranks(settings, windows))
             else:
-                report(scheme, served_logprobs(load_runner(settings, open_model(settings)), windows))
+                report(name, served_logprobs(load_runner(settings, open_model(settings)), windows))
 
 
 if __name__ == "__main__":

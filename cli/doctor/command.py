@@ -27,6 +27,7 @@ def doctor(
     device: Annotated[str | None, _option("device", "The device to check.")] = None,
     quantization: Annotated[str | None, _option("quantization", "Default: each in turn.")] = None,
     dtype: Annotated[str | None, _option("dtype")] = None,
+    kv_cache_dtype: Annotated[str | None, _option("kv_cache_dtype")] = None,
     threads: Annotated[str | None, _option("threads")] = None,
     instruction_set: Annotated[str | None, _option("instruction_set")] = None,
     backend: Annotated[str | None, _option("backend")] = None,

@@ -21,11 +21,11 @@ def check_operators(report: Report, settings: Settings) -> None:
     ops = open_backend(settings)
     report.check("back end", str(ops))
     dtype = None if settings.dtype == "auto" else getattr(torch, settings.dtype)
-    plain = Numerics("none", dtype, dtype or torch.bfloat16)
+    plain = Numerics("none", dtype, dtype or torch.bfloat16, settings.kv_cache_dtype == "int8")
     ops.prepare(plain)
     schemes = [settings.quantization] if settings.quantization else get_args(Quantization)
 
-    kind = str(plain.kv_dtype).removeprefix("torch.")
+    kind = str(plain.kv_dtype).removeprefix("torch.") + (" with int8 KV" if plain.int8_kv else "")
     report.heading(f"Operators in {kind}: the worst row's relative error, and the time of a call from Python")
     print(f"  {'':42}{'decode':>19}{'prefill':>19}")
     for case in (case for case in CASES if not case.has_weights):
