@@ -8,7 +8,7 @@ from typing import Annotated, Any, Literal, get_args
 
 from pydantic import AfterValidator, BeforeValidator, Field
 
-from mesh.settings import DEFAULT_MODEL, BackendName, InstructionSet, Quantization, Role, Speculation
+from mesh.settings import DEFAULT_MODEL, BackendName, InstructionSet, Quantization, Role, Route, Speculation
 
 # Where a flag has an effect: in a role, or in the launcher of the whole mesh.
 EVERYWHERE = ("mesh", *get_args(Role))
@@ -206,7 +206,9 @@ GROUPS = {
         Flag("listen", Text, "HOST:PORT", "With --role: where peers call this service.", ONE_SERVICE),
         Flag("advertise", Text, "HOST:PORT",
              "With --role: the address that peers are told. Default: that of --listen.", ONE_SERVICE),
-        Flag("zone", Text, "NAME", "A label for where this host is, published to the mesh."),
+        Flag("zone", Text, "NAME", "Where this host is. Other zones never call into `edge` or `edge-NAME`."),
+        Flag("route", Route, "", "Who computes prompts. Default: split on one host, else auto.", GATEWAY),
+        Flag("round_robin", bool, "", "Internal: workers take turns.", GATEWAY, hidden=True),
         Flag("mesh_token", Text, "TOKEN", "The secret that all services share.", secret=True),
         Flag("mesh_ca", File, "FILE", "Use mutual TLS between services, trusting this PEM authority."),
         Flag("mesh_certfile", File, "FILE", "This service's certificate, for the DNS name daybreak."),

@@ -61,8 +61,7 @@ def run_service(role: str, settings: Settings, report: Callable[[str], object]) 
 
 async def _serve(role: str, settings: Settings, report: Callable[[str], object]) -> int:
     service = importlib.import_module(f"{PACKAGES[role]}.service")
-    gc.freeze()  # Otherwise each full collection walks every imported module, and all streams wait.
-    departure = Departure()
+    departure = Departure(on_ready=_settle_heap)
     task = asyncio.create_task(service.serve(settings, departure=departure))
 
     def stop() -> None:
@@ -88,6 +87,17 @@ async def _serve(role: str, settings: Settings, report: Callable[[str], object])
     elif error:
         logger.error("The service failed.", exc_info=error)
     return 1 if error else 0
+
+
+def _settle_heap() -> None:
+    """Otherwise each full collection walks every module and weight, and all streams wait.
+
+    Python also puts one off until it would find a quarter as many objects as the last one kept. So
+    the last must see none of those, or cancelled requests' cycles would pile up for many minutes.
+    """
+    gc.collect()
+    gc.freeze()
+    gc.collect()
 
 
 def _tune_malloc() -> None:

@@ -63,7 +63,7 @@ def blaming(router: Router, worker: Member) -> Iterator[None]:
         if status not in UNREACHABLE:
             logger.error("A request failed: %s.", reason)
             raise WorkerError(f"The request failed: {reason}. See that worker's log.") from error
-        router.suspect(worker)
+        (router.suspect if code == SHUTTING_DOWN else router.suspect_link)(worker)
         # Only gRPC's words tell that a call was never sent. Should they change, it counts as a strike.
         if code == SHUTTING_DOWN or details.startswith("failed to connect"):
             raise TurnedAwayError(reason) from error

@@ -22,6 +22,7 @@ from gateway.generation import Generation, Order
 from gateway.journal import Journal, Journals
 from gateway.lobby import Lobby
 from gateway.metrics import Metrics
+from gateway.planner import Planner
 from gateway.prompts import PromptBuilder
 from gateway.quotas import Cost, Quotas
 from gateway.request import RANGES, Request, check_range, check_request, fill_sampling, reply_limit
@@ -50,7 +51,9 @@ class Gateway:
         self.router = Router(node, model.name, ("vision", "decode") if sees else ("decode",))
         self._admission = Admission(self.router, settings.max_queued_requests)
         self.lobby = Lobby(lambda: self.router.seats + 2 * settings.max_queued_requests + SPARE_VISITS)
-        self._shared = Shared(self.router, self._admission, Quarantine(), self.metrics)
+        self._shared = Shared(
+            self.router, Planner(settings, node, self.router), self._admission, Quarantine(), self.metrics
+        )
         self._quotas = Quotas(node)
         self._defaults = read_generation_defaults(model, self.tokenizer)
         try:

@@ -6,26 +6,26 @@ import logging
 import secrets
 from collections import defaultdict
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from daybreak.v1.decode_pb2 import DecodeRequest
 from daybreak.v1.decode_pb2_grpc import DecodeStub
-from daybreak.v1.inference_pb2 import Image
 from daybreak.v1.prefill_pb2 import PrefillRequest
 from daybreak.v1.prefill_pb2_grpc import PrefillStub
-from daybreak.v1.sequence_pb2 import ImageSpan, Sequence, SequenceUpdate
-from daybreak.v1.vision_pb2 import EncodeRequest
-from daybreak.v1.vision_pb2_grpc import VisionStub
+from daybreak.v1.sequence_pb2 import Load, Sequence, SequenceUpdate
 from gateway.admission import Admission
 from gateway.attempts import AttemptError, Call, EmbeddingsLostError, Quarantine, Record, blaming
 from gateway.choice import Choice
+from gateway.costs import Plan, Task
 from gateway.errors import UnavailableError
+from gateway.images import ImageHolds
 from gateway.metrics import Metrics
-from gateway.prompts import PromptImage
+from gateway.planner import Planner
 from gateway.router import Router
 from gateway.tenants import Tenant
+from kvstore.keys import BLOCK_TOKENS
+from kvstore.lookup import Prefixes
 from mesh.membership import Member
-from mesh.settings import Role
 from mesh.tasks import discard
 
 logger = logging.getLogger(__name__)
@@ -41,6 +41,7 @@ class Shared:
     """What all of a gateway's requests use."""
 
     router: Router
+    planner: Planner
     admission: Admission
     quarantine: Quarantine
     metrics: Metrics
@@ -63,6 +64,7 @@ class Dispatcher:
         self,
         request_id: str,
         tenant: Tenant,
+        session: str,
         deadline: float | None,
         shared: Shared,
         report: Callable[[Choice, SequenceUpdate], None],
@@ -71,6 +73,7 @@ class Dispatcher:
         # A resumed request may meet the calls that its last gateway left open.
         self._name = f"{request_id}.{secrets.token_hex(4)}"
         self._tenant = tenant
+        self._session = f"{tenant.name} {session}".encode(errors="replace") if session else b""
         self._deadline = deadline
         self._shared = shared
         self._router = shared.router
@@ -78,16 +81,12 @@ class Dispatcher:
         # Fixed by the first worker, so that other weights never continue a reply.
         self.fingerprint: str | None = None
         self._records: dict[Choice, Record] = defaultdict(lambda: Record(shared.quarantine))
-        # By digest. The vision service holds an image's embeddings while its call is open.
-        self._holds: dict[bytes, tuple[Member, Call]] = {}
+        # That of its first attempt.
+        self.route = ""
+        self.images = ImageHolds(tenant.name, shared.router, self._timeout)
+        # By the identity of a prompt, which its choices share: who has how much of it.
+        self._held: dict[int, Prefixes] = {}
         self._turn = asyncio.Lock()
-        # Otherwise each choice would send its own copy of an image.
-        self._encoding = asyncio.Lock()
-
-    def release_images(self) -> None:
-        for _, call in self._holds.values():
-            call.cancel()
-        self._holds.clear()
 
     async def complete(self, choice: Choice) -> None:
         """It may be cancelled and called again: it goes on from the choice's tokens."""
@@ -126,33 +125,36 @@ class Dispatcher:
         """Returns when the reply is complete, or with the offer of a worker that drains."""
         router = self._router
         record.number += 1
-        sequence = await self._sequence(choice)
+        plan = await self._plan(choice, offer)
+        prefill, decode = plan.prefill, plan.decode
+        self.fingerprint, self.route = plan.computer.fingerprint, self.route or plan.route
+        self._shared.metrics.routes[plan.route].inc()
+        sequence = self._sequence(choice)
         sequence.id = offer.id if offer else f"{self._name}-{choice.sampling.choice}-{record.number}"
-        holds = [self._holds[span.digest][1] for span in sequence.images]
-
-        prefill_suffices = not offer and choice.sampling.max_tokens - len(choice.token_ids) <= 1
-        decode = None
-        if not (prefill_suffices and router.pick("prefill", self.fingerprint)):
-            decode = await self._worker("decode", offer.heir if offer else "")
-        prefill = None if offer else router.pick("prefill", self.fingerprint)
-        sequence.avoid.extend(router.suspects())
+        sequence.avoid.extend(router.to_avoid(plan.slow_zones))
+        holds = self.images.calls(choice.prompt.images)
 
         calls: list[Call] = []
         readers: list[asyncio.Task[_Offer | None]] = []
 
-        def follow(worker: Member, call: Call, load: int, after: asyncio.Task[_Offer | None] | None) -> None:
+        def follow(worker: Member, call: Call, after: asyncio.Task[_Offer | None] | None) -> None:
             calls.append(call)
+            # Its next attempt, and the prompt's other choices, will find the prompt there.
+            self._held[id(choice.prompt)].workers[worker.id] = (
+                len(choice.prompt.token_ids) - 1
+            ) // BLOCK_TOKENS
             busy = contextlib.ExitStack()
-            busy.enter_context(router.busy(worker, load))
-            readers.append(asyncio.create_task(self._read(choice, sequence.id, worker, call, after)))
+            note = busy.enter_context(
+                router.gauges.busy(worker, plan.seconds if worker is plan.computer else 0)
+            )
+            readers.append(asyncio.create_task(self._read(choice, sequence.id, worker, call, after, note)))
             readers[-1].add_done_callback(lambda _: busy.close())
 
         try:
             if prefill:
-                self.fingerprint = prefill.fingerprint
                 prefill_stub = PrefillStub(router.channel(prefill))
                 call = prefill_stub.Prefill(PrefillRequest(sequence=sequence), timeout=self._timeout())
-                follow(prefill, call, len(sequence.token_ids), None)
+                follow(prefill, call, None)
             if decode:
                 source = offer.worker if offer else prefill
                 request = DecodeRequest(sequence=sequence, source=source.address if source else "")
@@ -161,10 +163,7 @@ class Dispatcher:
                 # Prefill alone reports them, and they must come before any token.
                 after = readers[0] if prefill and choice.lacks_prompt_logprobs else None
                 follow(
-                    decode,
-                    DecodeStub(router.channel(decode)).Decode(request, timeout=self._timeout()),
-                    1,
-                    after,
+                    decode, DecodeStub(router.channel(decode)).Decode(request, timeout=self._timeout()), after
                 )
 
             while readers and not choice.finish_reason:
@@ -185,17 +184,42 @@ class Dispatcher:
             raise AttemptError("the workers ended their streams before the reply")
         return None
 
-    async def _sequence(self, choice: Choice) -> Sequence:
-        if len(choice.prompt.token_ids) > LONG_PROMPT_TOKENS:
-            async with self._turn:
+    async def _plan(self, choice: Choice, offer: _Offer | None) -> Plan:
+        """Nothing is awaited after the workers are chosen. The images are then encoded within their reach."""
+        router, planner, prompt = self._router, self._shared.planner, choice.prompt
+        async with self._turn:
+            if len(prompt.token_ids) > LONG_PROMPT_TOKENS:
                 await asyncio.sleep(TURN_SECONDS)
-        async with self._encoding:
-            spans = [await self._encoded(image) for image in choice.prompt.images]
+            if id(prompt) not in self._held:
+                self._held[id(prompt)] = await planner.look_up(self._tenant.name, prompt, self.fingerprint)
+        task = Task(
+            len(prompt.token_ids) + len(choice.token_ids),
+            self._held[id(prompt)],
+            self._session,
+            is_prompt_only=choice.sampling.max_tokens - len(choice.token_ids) <= 1,
+        )
+
+        def choose() -> Plan | None:
+            if not offer:
+                return planner.plan(
+                    replace(task, image_zones=self.images.zones(prompt.images)), self.fingerprint
+                )
+            heir = router.least_busy(router.nearest(router.usable("decode", self.fingerprint)), offer.heir)
+            return Plan(None, heir) if heir else None
+
+        has_deadline = self._deadline is not None
+        if prompt.images:
+            likely = await router.wait_for("decode", choose, has_deadline=has_deadline)
+            self.fingerprint = likely.computer.fingerprint
+            await self.images.encode(prompt.images, likely.computer, has_deadline=has_deadline)
+        return await router.wait_for("decode", choose, has_deadline=has_deadline)
+
+    def _sequence(self, choice: Choice) -> Sequence:
         sequence = Sequence(
             tenant=self._tenant.name,
             share=self._tenant.terms.share,
             prompt_length=len(choice.prompt.token_ids),
-            images=spans,
+            images=self.images.spans(choice.prompt.images),
             sampling=choice.sampling,
             priority=choice.priority,
         )
@@ -206,19 +230,27 @@ class Dispatcher:
         return sequence
 
     async def _read(
-        self, choice: Choice, name: str, worker: Member, call: Call, after: asyncio.Task[_Offer | None] | None
+        self,
+        choice: Choice,
+        name: str,
+        worker: Member,
+        call: Call,
+        after: asyncio.Task[_Offer | None] | None,
+        note: Callable[[Load, bool], None],
     ) -> _Offer | None:
         if after:
             await asyncio.shield(after)
-        record, kv_is_full = self._records[choice], None
+        record, gauge, is_reading = self._records[choice], self._router.gauges.of[worker.id], True
         with blaming(self._router, worker):
             async for response in call:
                 update = response.update
                 if update.offered:
                     self._router.suspect(worker)
                     return _Offer(name, worker, call, update.heir)
-                if update.kv_is_full != kv_is_full:
-                    self._router.note_kv(worker, kv_is_full := update.kv_is_full)
+                gauge.kv_is_full = update.kv_is_full
+                if is_reading:
+                    is_reading = not (update.token_ids or update.finish_reason)
+                    note(update.load, not is_reading)
                 if not choice.finish_reason:
                     self._report(choice, update)
                 if record.failures:
@@ -227,33 +259,6 @@ class Dispatcher:
                 if choice.finish_reason or (worker.role == "prefill" and update.token_ids):
                     break
         return None
-
-    async def _encoded(self, image: PromptImage) -> ImageSpan:
-        if image.digest not in self._holds or self._holds[image.digest][1].done():
-            if image.digest in self._holds:  # Its holder may have died, which need not cost an attempt.
-                self._router.suspect(self._holds[image.digest][0])
-            vision = await self._worker("vision")
-            file = Image(data=image.part.data, detail=image.part.detail)
-            request = EncodeRequest(tenant=self._tenant.name, digest=image.digest, image=file)
-            call = VisionStub(self._router.channel(vision)).Encode(request, timeout=self._timeout())
-            try:
-                with self._router.busy(vision), blaming(self._router, vision):
-                    await call.read()
-                self._holds[image.digest] = vision, call
-            finally:
-                if self._holds.get(image.digest) != (vision, call):
-                    call.cancel()
-        source = self._holds[image.digest][0].address
-        return ImageSpan(
-            digest=image.digest, offset=image.offset, length=image.length, grid=image.grid, source=source
-        )
-
-    async def _worker(self, role: Role, preferred: str = "") -> Member:
-        worker = await self._router.wait_for(
-            role, self.fingerprint, preferred, has_deadline=self._deadline is not None
-        )
-        self.fingerprint = worker.fingerprint
-        return worker
 
     def _timeout(self) -> float | None:
         if self._deadline is None:

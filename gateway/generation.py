@@ -24,6 +24,7 @@ BACKLOG_TOKENS = 4096
 # One that takes nothing for this long is ended, however little is left for it.
 STALL_SECONDS = 600.0
 REPLAY_SLICE = 256
+SESSION_HEADER, ROUTE_HEADER = "x-session-id", "x-daybreak-route"
 
 
 @dataclass(frozen=True)
@@ -35,6 +36,8 @@ class Order:
     # Of a resumable request. If it is being resumed, `position` is what the client has.
     journal: Journal | None = None
     position: Position = field(default_factory=lambda: Position([], set()))
+    # Requests that name the same one go to the same workers, where that costs little.
+    session: str = ""
     arrival: float = field(default_factory=time.monotonic)
 
 
@@ -65,7 +68,7 @@ class Generation:
         self._patience = patience
         tenant = order.visit.tenant
         deadline = None if order.timeout is None else order.arrival + order.timeout
-        self._dispatcher = Dispatcher(self.id, tenant, deadline, shared, self._report)
+        self._dispatcher = Dispatcher(self.id, tenant, order.session, deadline, shared, self._report)
         self._dispatcher.fingerprint = journal.head.fingerprint or None if journal else None
         # By index, for the choices that are unfinished.
         self._tickets = {
@@ -92,6 +95,11 @@ class Generation:
     def finished(self) -> bool:
         """Whether the last delta has been given out."""
         return not self._tickets and not self._deltas
+
+    @property
+    def route(self) -> str:
+        """Known by the first delta or progress. "none" if a journal had the whole reply."""
+        return self._dispatcher.route or "none"
 
     async def replay(self) -> None:
         """Bring the choices to where the journal ends, as if workers had reported its tokens."""
@@ -187,7 +195,7 @@ class Generation:
         while self._tasks:
             self._tasks.popitem()[1].cancel()
         self._admission.leave(*self._tickets.values())
-        self._dispatcher.release_images()
+        self._dispatcher.images.release()
 
     async def _or_stop(self, work: "partial[Coroutine[None, None, None]]") -> None:
         try:

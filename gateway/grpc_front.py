@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import math
 from collections.abc import AsyncIterator, Awaitable, Callable
+from dataclasses import replace
 from typing import Any, NoReturn
 
 import grpc
@@ -22,7 +23,7 @@ from daybreak.v1.inference_pb2_grpc import InferenceServicer, add_InferenceServi
 from families.chat import Chat, ImagePart, Message
 from gateway.core import Gateway
 from gateway.errors import EXPECTED_ERRORS, NotFoundError, OverloadedError, status_of
-from gateway.generation import Order
+from gateway.generation import ROUTE_HEADER, SESSION_HEADER, Order
 from gateway.lobby import Visit
 from gateway.positions import Position
 from gateway.request import MAX_REQUEST_BYTES, PromptSource, Request, Text, TokenIds
@@ -134,8 +135,13 @@ class _Inference(InferenceServicer):
         is_long = len(request.messages) + len(request.prompt_token_ids) > INLINE_ITEMS
         async with order.visit.turn():
             converted = await asyncio.to_thread(_to_request, request) if is_long else _to_request(request)
-        async with self._gateway.generate(converted, order) as generation:
+        session = dict(iter(context.invocation_metadata() or ())).get(SESSION_HEADER, "")
+        async with self._gateway.generate(converted, replace(order, session=str(session))) as generation:
+            is_first = True
             async for deltas in generation:
+                if is_first:
+                    await context.send_initial_metadata([(ROUTE_HEADER, generation.route)])
+                    is_first = False
                 if not deltas and converted.report_progress:
                     progress = generation.progress()
                     await context.write(

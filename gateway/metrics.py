@@ -36,5 +36,7 @@ class Metrics:
         self.refusals = {
             code: refusals.labels(model_name, code) for code in ("overloaded", "rate_limit_exceeded")
         }
+        routes = counter("routes", "Attempts, by who computed the prompt.", "route")
+        self.routes = {route: routes.labels(model_name, route) for route in ("split", "local")}
         self.in_flight = gauge("num_requests_in_flight", "Requests being answered.")
         self.waiting = gauge("num_requests_waiting", "Choices in this gateway's queue.")

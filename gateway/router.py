@@ -1,26 +1,30 @@
-"""Which workers may serve a request, and which of them has the least to do."""
+"""Which workers may serve a request: those that are in reach, answer, and have the same weights."""
 
 import asyncio
 import contextlib
-import itertools
 import logging
-from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Sequence
+from typing import TypeVar
 
 import grpc
 
 from daybreak.v1.admin_pb2 import StatusRequest
 from daybreak.v1.admin_pb2_grpc import AdminStub
 from gateway.errors import UnavailableError
+from gateway.gauges import Gauges
+from gateway.links import Links
 from mesh.membership import Member
 from mesh.node import Node
 from mesh.settings import Role, Settings
+from mesh.zones import is_edge, reaches
 
 logger = logging.getLogger(__name__)
 
 # For a request with no deadline: long enough for a worker to be started again and map its weights.
 WORKER_WAIT_SECONDS = 60.0
 PROBE_SECONDS = 0.2
+
+T = TypeVar("T")
 
 
 class Router:
@@ -35,10 +39,8 @@ class Router:
         self.changed = asyncio.Event()
         # How many sequences the decode workers run at once. While there are none, as many as before.
         self.seats = Settings.max_num_seqs
-        self._full: set[str] = set()
-        self._load: Counter[str] = Counter()
-        self._last_turn: dict[str, int] = {}
-        self._turns = itertools.count(1)
+        self.gauges, self.links = Gauges(), Links(node)
+        self._usable: dict[tuple[Role, str], list[Member]] = {}
         self._probes: dict[str, asyncio.Task[None]] = {}
         self._roles_seen: set[Role] = set()
         self._warned_of: set[str] = set()
@@ -50,52 +52,63 @@ class Router:
                 self._review()
                 await self._node.members.changed()
         finally:
+            self.links.close()
             for probe in self._probes.values():
                 probe.cancel()
 
     @property
     def kv_is_full(self) -> bool:
         """Whether every decode worker is above its watermark."""
-        return bool(self._full) and all(m.id in self._full for m in self._usable("decode", self.fingerprint))
+        decodes = self.nearest(self.usable("decode"))
+        return bool(decodes) and all(self.gauges.of[member.id].kv_is_full for member in decodes)
 
-    def note_kv(self, member: Member, is_full: bool) -> None:
-        """It holds until the worker says otherwise, or has none of this gateway's sequences."""
-        (self._full.add if is_full else self._full.discard)(member.id)
-
-    def suspects(self) -> list[str]:
-        return [member.address for member in self._node.members.all() if member.id in self._probes]
+    def to_avoid(self, slow_zones: frozenset[str]) -> list[str]:
+        """The addresses from which a worker should not fetch."""
+        members = self._node.members.all() if self._probes or slow_zones else ()
+        return [m.address for m in members if m.id in self._probes or m.zone in slow_zones]
 
     def missing_roles(self) -> list[Role]:
-        return [role for role in self._roles if self.pick(role) is None]
+        """An edge that has lost the cloud's vision service still answers text."""
+        needed = ["decode"] if is_edge(self._node.members.me.zone) else self._roles
+        return [role for role in self._roles if role in needed and not self.usable(role)]
 
     def context_limits(self) -> list[int]:
         """How many tokens each worker in use can hold."""
         workers = self._node.members.ready("prefill") + self._node.members.ready("decode")
         return [m.max_model_len for m in workers if m.max_model_len and self._agrees(m, self.fingerprint)]
 
-    def pick(self, role: Role, fingerprint: str | None = None, preferred: str = "") -> Member | None:
-        """Idle workers take turns."""
-        return min(
-            self._usable(role, fingerprint or self.fingerprint),
-            key=lambda m: (
-                m.id != preferred,
-                m.id in self._full,
-                self._load[m.id],
-                self._last_turn.get(m.id, 0),
-            ),
-            default=None,
-        )
+    def usable(self, role: Role, fingerprint: str | None = None) -> list[Member]:
+        """The caller must not change the list."""
+        key = (role, fingerprint or self.fingerprint)
+        if key not in self._usable:
+            ready = self._node.members.ready(role)
+            self._usable[key] = [m for m in ready if self._agrees(m, key[1]) and m.id not in self._probes]
+        return self._usable[key]
 
-    async def wait_for(
-        self, role: Role, fingerprint: str | None, preferred: str, *, has_deadline: bool
-    ) -> Member:
-        """Waits only for a kind of worker that the mesh has, or has had. A deadline cancels the wait."""
+    def nearest(self, members: list[Member], zone: str | None = None) -> list[Member]:
+        """Those in the zone, by default the gateway's, or else all that it reaches."""
+        zone = self._node.members.me.zone if zone is None else zone
+        return [m for m in members if m.zone == zone] or [m for m in members if reaches(zone, m.zone)]
+
+    def least_busy(self, members: list[Member], preferred: str = "") -> Member | None:
+        """Idle workers take turns."""
+
+        def rank(member: Member) -> tuple[bool, bool, int, int]:
+            gauge = self.gauges.of[member.id]
+            return member.id != preferred, gauge.kv_is_full, gauge.calls, gauge.last_turn
+
+        return min(members, key=rank, default=None)
+
+    async def wait_for(self, role: Role, choose: Callable[[], T | None], *, has_deadline: bool) -> T:
+        """Until `choose` finds one of the role, if the mesh has or had any. A deadline cancels the wait."""
+        if (chosen := choose()) is not None:
+            return chosen
         seconds = None if has_deadline else WORKER_WAIT_SECONDS
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(seconds if role in self._roles_seen else 0):
-                while (member := self.pick(role, fingerprint, preferred)) is None:
+                while (chosen := choose()) is None:
                     await self.changed.wait()
-                return member
+                return chosen
         raise UnavailableError(
             f"No {role} worker is ready to serve {self._model_name}. Try again later; "
             "`daybreak status` and the gateway's log tell what is missing.",
@@ -105,24 +118,15 @@ class Router:
     def channel(self, member: Member) -> grpc.aio.Channel:
         return self._node.channels.get(member.address)
 
-    @contextlib.contextmanager
-    def busy(self, member: Member, load: int = 1) -> Iterator[None]:
-        """Enter it with no `await` after `pick`, or a burst of requests all pick the same worker."""
-        self._load[member.id] += load
-        self._last_turn[member.id] = next(self._turns)
-        try:
-            yield
-        finally:
-            self._load[member.id] -= load
-            if not self._load[member.id]:
-                del self._load[member.id]
-                self._full.discard(member.id)
-
     def suspect(self, member: Member) -> None:
         """Pass over a worker until it answers again. A dead one stays listed for some seconds."""
-        if member.id not in self._probes:
-            self._probes[member.id] = asyncio.create_task(self._probe(member))
-            self._announce()
+        self._pass_over([member])
+
+    def suspect_link(self, member: Member) -> None:
+        """One that falls silent in another zone may stand for them all, which are then asked at once."""
+        is_far = member.zone != self._node.members.me.zone
+        self._pass_over([m for m in self._workers() if m.zone == member.zone] if is_far else [member])
+        self.links.doubt(member.zone)
 
     async def answers(self, member: Member) -> bool:
         """Whether it is there and takes requests."""
@@ -133,20 +137,30 @@ class Router:
         return (status.id, status.state) == (member.id, "ready")
 
     async def _probe(self, member: Member) -> None:
-        while member in self._node.members.all() and not await self.answers(member):  # noqa: ASYNC110
+        while self._node.members.find(member.id) == member and not await self.answers(member):  # noqa: ASYNC110
             await asyncio.sleep(PROBE_SECONDS)
         del self._probes[member.id]
         self._announce()
 
-    def _usable(self, role: Role, fingerprint: str) -> list[Member]:
-        ready = self._node.members.ready(role)
-        return [m for m in ready if self._agrees(m, fingerprint) and m.id not in self._probes]
+    def _pass_over(self, members: list[Member]) -> None:
+        if fresh := [m for m in members if m.id not in self._probes and m.state != "starting"]:
+            self._probes |= {member.id: asyncio.create_task(self._probe(member)) for member in fresh}
+            self._announce()
+
+    def _workers(self) -> list[Member]:
+        members = self._node.members
+        return [member for member in members.all() if member.role != "gateway" and members.reaches(member)]
 
     def _agrees(self, member: Member, fingerprint: str) -> bool:
-        return member.model == self._model_name and member.fingerprint == fingerprint
+        """Store nodes keep any model's blocks."""
+        return member.role == "kvstore" or (member.model, member.fingerprint) == (
+            self._model_name,
+            fingerprint,
+        )
 
     def _review(self) -> None:
-        members = [m for m in self._node.members.all() if m.role not in ("gateway", "kvstore")]
+        self._usable.clear()
+        zone, members = self._node.members.me.zone, [m for m in self._workers() if m.role != "kvstore"]
         ready = [member for member in members if member.state == "ready"]
 
         def merit(fingerprint: str) -> tuple[bool, int, bool, int, str]:
@@ -166,9 +180,15 @@ class Router:
                 self._warn_of(member)
         self._warned_of = {member.id for member in strays}
         self._roles_seen |= {member.role for member in members if member not in strays}
-        decoders = [m for m in ready if m.role == "decode" and m not in strays]
+        decoders = self.nearest([m for m in ready if m.role == "decode" and m not in strays])
         self.seats = sum(m.max_num_seqs or Settings.max_num_seqs for m in decoders) or self.seats
-        self._last_turn = {member.id: self._last_turn.get(member.id, 0) for member in members}
+        self.gauges.keep({member.id for member in members})
+        far = [member for member in self._workers() if member.zone != zone]
+        if self._node.members.redis_away:  # The uplink may be the cause.
+            self._pass_over(far)
+        elif decoders:  # So that the first request need not guess.
+            for member in {m.zone: m for m in far if m.state == "ready"}.values():
+                self.links.between(decoders[0], member)
         self._announce()
 
     def _warn_of(self, member: Member) -> None:
@@ -185,5 +205,6 @@ class Router:
         logger.warning("Not using %s at %s: %s.", member.id, member.address, reason)
 
     def _announce(self) -> None:
+        self._usable.clear()
         self.changed.set()
         self.changed = asyncio.Event()

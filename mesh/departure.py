@@ -1,6 +1,7 @@
 """The link between a process's signals and its service's drain."""
 
 import asyncio
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
 
@@ -8,5 +9,6 @@ from dataclasses import dataclass, field
 class Departure:
     """How the command asks its service to drain. One that is still starting cannot, and is cancelled."""
 
+    on_ready: Callable[[], None] = lambda: None
     possible: bool = False
     wanted: asyncio.Event = field(default_factory=asyncio.Event)

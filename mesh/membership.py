@@ -7,6 +7,7 @@ import json
 import logging
 import time
 from dataclasses import asdict, dataclass
+from functools import cached_property
 from typing import Literal
 
 from redis.asyncio import Redis
@@ -15,6 +16,7 @@ from redis.exceptions import RedisError
 from mesh.redis_client import key_prefix
 from mesh.rpc import PROTOCOL_VERSION
 from mesh.settings import Role, Settings
+from mesh.zones import reaches
 
 logger = logging.getLogger(__name__)
 
@@ -61,6 +63,14 @@ class Member:
     max_num_seqs: int = 0
     device: str = ""
     backend: str = ""
+    block_bytes: int = 0
+    snapshot_bytes: int = 0
+
+    @cached_property
+    def site(self) -> tuple[str, str]:
+        """Its zone and its host."""
+        return self.zone, self.address.rpartition(":")[0]
+
     # Of a store node: what its share of the keys is hashed from, and how many nodes are to keep each.
     placement: str = ""
     replicas: int = 0
@@ -89,10 +99,19 @@ class Membership:
         return list(self._members.values())
 
     def ready(self, role: Role) -> list[Member]:
-        return [member for member in self.all() if member.role == role and member.state == "ready"]
+        """Only those that this service may call."""
+        return [
+            m for m in self._members.values() if m.role == role and m.state == "ready" and self.reaches(m)
+        ]
+
+    def reaches(self, member: Member) -> bool:
+        return reaches(self.me.zone, member.zone)
+
+    def find(self, name: str) -> Member | None:
+        return self._members.get(name)
 
     async def changed(self) -> None:
-        """Wait until a member joins, leaves or changes."""
+        """Wait until a member joins, leaves or changes, or Redis goes away."""
         await self._changed.wait()
 
     async def announce(self, me: Member) -> None:
@@ -108,7 +127,8 @@ class Membership:
         """Redis counts as away until a heartbeat reaches it."""
         if not self.redis_away:
             logger.warning("Redis is away (%s). Going on with the last known members.", error)
-        self.redis_away = True
+            self.redis_away = True
+            self._announce_change()
 
     async def run(self) -> None:
         """Keep the record alive and the list fresh, until cancelled."""
@@ -167,8 +187,11 @@ class Membership:
     def _update(self, members: dict[str, Member]) -> None:
         if members != self._members:
             self._members = dict(sorted(members.items()))
-            self._changed.set()
-            self._changed = asyncio.Event()
+            self._announce_change()
+
+    def _announce_change(self) -> None:
+        self._changed.set()
+        self._changed = asyncio.Event()
 
     def _signature(self, body: bytes) -> bytes:
         return hmac.new(self._token, body, "sha256").hexdigest().encode()

@@ -22,11 +22,21 @@ from grpc_health.v1 import health, health_pb2_grpc
 from redis.asyncio import Redis
 from redis.exceptions import RedisError
 
-from daybreak.v1.admin_pb2 import DrainRequest, DrainResponse, StatusRequest, StatusResponse
+from daybreak.v1.admin_pb2 import (
+    DrainRequest,
+    DrainResponse,
+    MeasureLinkRequest,
+    MeasureLinkResponse,
+    PadRequest,
+    PadResponse,
+    StatusRequest,
+    StatusResponse,
+)
 from daybreak.v1.admin_pb2_grpc import AdminServicer, AdminStub, add_AdminServicer_to_server
 from mesh.addresses import WILDCARDS, is_loopback, join_address, listen_address, split_address
 from mesh.departure import Departure
 from mesh.errors import SetupError
+from mesh.links import MOST_BYTES, measure_link
 from mesh.membership import Member, Membership
 from mesh.redis_client import connect, first_host, key_prefix
 from mesh.rpc import Channels, internal_server
@@ -73,6 +83,8 @@ class Node(AdminServicer):
         max_num_seqs: int = 0,
         device: str = "",
         backend: str = "",
+        block_bytes: int = 0,
+        snapshot_bytes: int = 0,
         counters: Callable[[], StatusResponse] = StatusResponse,
     ) -> None:
         """Serve what was added to `server`, and become "ready". `counters` runs on the event loop."""
@@ -80,6 +92,7 @@ class Node(AdminServicer):
         add_AdminServicer_to_server(self, self.server)
         health_pb2_grpc.add_HealthServicer_to_server(health.aio.HealthServicer(), self.server)
         await self.server.start()
+        self._departure.on_ready()
         self._departure.possible = True
         await self.members.announce(
             replace(
@@ -91,6 +104,8 @@ class Node(AdminServicer):
                 max_num_seqs=max_num_seqs,
                 device=device,
                 backend=backend,
+                block_bytes=block_bytes,
+                snapshot_bytes=snapshot_bytes,
             )
         )
         logger.info("%s is ready; its peers call it at %s.", self.id, self.address)
@@ -142,6 +157,22 @@ class Node(AdminServicer):
         self._departure.wanted.set()
         return DrainResponse()
 
+    async def MeasureLink(
+        self, request: MeasureLinkRequest, context: grpc.aio.ServicerContext[Any, Any]
+    ) -> MeasureLinkResponse:
+        member = self.members.find(request.id)
+        if member is None or not self.members.reaches(member):
+            await context.abort(grpc.StatusCode.NOT_FOUND, "no such member is in reach")
+        try:
+            link = await measure_link(self.channels.get(member.address))
+        except grpc.aio.AioRpcError:
+            await context.abort(grpc.StatusCode.UNAVAILABLE, "that member does not answer")
+        return MeasureLinkResponse(round_trip=link.round_trip, bytes_a_second=link.bytes_a_second)
+
+    async def Pad(self, request: PadRequest, context: object) -> PadResponse:
+        size = min(request.size, MOST_BYTES)
+        return PadResponse(data=(os.urandom(2**16) * (size // 2**16 + 1))[:size])
+
     async def Status(self, request: StatusRequest, context: object) -> StatusResponse:
         status = _published_status(self.members.me)
         status.MergeFrom(self._counters())
@@ -154,7 +185,7 @@ class Node(AdminServicer):
 
     async def _status_of(self, member: Member) -> StatusResponse:
         status = _published_status(member)
-        if member.state != "starting":
+        if member.state != "starting" and self.members.reaches(member):
             try:
                 admin = AdminStub(self.channels.get(member.address))
                 return await admin.Status(StatusRequest(), timeout=STATUS_TIMEOUT_SECONDS)

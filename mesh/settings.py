@@ -9,6 +9,7 @@ DEFAULT_MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
 
 Role = Literal["gateway", "vision", "prefill", "decode", "kvstore"]
 Quantization = Literal["w8a8", "w4a16", "w4a8", "none"]
+Route = Literal["auto", "split", "local"]
 BackendName = Literal["reference", "cpu", "ascend", "triton"]
 InstructionSet = Literal["auto", "vnni", "avx2", "neon", "portable"]
 
@@ -79,6 +80,8 @@ class Settings:
     ssl_keyfile: Path | None = None
     max_queued_requests: int = 256
     resume_timeout: int = 300
+    route: Route | None = None
+    round_robin: bool = False  # Internal: workers take turns, as a benchmark's baseline.
 
     role: Role | None = None
     prefill: int = 1

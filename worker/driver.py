@@ -13,6 +13,7 @@ from engine.sequence import Image, Sequence, Stage, Update
 from engine.step import Runner
 from kvstore.frame import Kind
 from mesh.settings import Settings
+from worker.meter import Meter
 from worker.thread import ModelThread
 
 logger = logging.getLogger(__name__)
@@ -71,6 +72,7 @@ class Driver:
         self._thread = thread
         self._publish = publish
         self._preemptions_seen = 0
+        self._meter = Meter()
         # These two belong to the engine's thread.
         self._changes: list[tuple[Kind, bytes, bool]] = []
         self._step_queued = False
@@ -82,6 +84,15 @@ class Driver:
     def close(self, job: Job) -> None:
         del self.jobs[job.sequence]
         self.submit(partial(self.engine.abort, job.sequence))
+
+    def load(self) -> sequence_pb2.Load:
+        computing = (
+            s for s in self.jobs if s.stage is Stage.RUNNING or (s.stage is Stage.WAITING and not s.load)
+        )
+        return sequence_pb2.Load(
+            prompt_tokens_a_second=self._meter.prompt_tokens_a_second,
+            queued_tokens=sum(max(s.length - 1 - s.computed, 0) for s in computing),
+        )
 
     def submit(self, command: Callable[[], object]) -> None:
         """Change the engine between two steps."""
@@ -103,8 +114,9 @@ class Driver:
 
     def _step(self) -> None:
         self._step_queued = False
-        start = time.monotonic()
+        start, prefilled = time.monotonic(), self.engine.prefilled_tokens
         updates = self.engine.step()
+        self._meter.note_step(self.engine.prefilled_tokens - prefilled, time.monotonic() - start)
         changes, self._changes = self._changes, []
         if updates or changes:
             self._thread.tell(self._deliver, updates, changes)

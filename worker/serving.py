@@ -120,5 +120,7 @@ async def _start(
         max_num_seqs=min(settings.max_num_seqs, runner.num_slots or settings.max_num_seqs),
         device=runner.device,
         backend=runner.backend,
+        block_bytes=runner.block_bytes,
+        snapshot_bytes=runner.snapshot_bytes,
         counters=worker.counters,
     )

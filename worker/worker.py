@@ -108,7 +108,13 @@ class Worker:
     async def run(self, job: Job, send: Send, source: str = "") -> sequence_pb2.SequenceUpdate | None:
         """Send the sequence's updates until its reply is complete. If it parks, return the last, unsent."""
 
+        has_drawn = False
+
         async def report(update: sequence_pb2.SequenceUpdate) -> None:
+            nonlocal has_drawn
+            if not has_drawn:
+                update.load.CopyFrom(self.driver.load())
+                has_drawn = bool(update.token_ids)
             update.kv_is_full = self._engine.cache.is_full
             await send(update)
 
@@ -130,7 +136,9 @@ class Worker:
                 if last.token_ids:
                     self.offloader.note_progress(job.sequence)
                 if last.parked:
-                    return write_updates([last])
+                    update = write_updates([last])
+                    update.load.CopyFrom(self.driver.load())
+                    return update
                 if last.finish_reason:
                     return None
             if job.missing_images:

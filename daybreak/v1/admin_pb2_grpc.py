@@ -45,6 +45,16 @@ class AdminStub:
                 request_serializer=daybreak_dot_v1_dot_admin__pb2.DrainRequest.SerializeToString,
                 response_deserializer=daybreak_dot_v1_dot_admin__pb2.DrainResponse.FromString,
                 _registered_method=True)
+        self.MeasureLink = channel.unary_unary(
+                '/daybreak.v1.Admin/MeasureLink',
+                request_serializer=daybreak_dot_v1_dot_admin__pb2.MeasureLinkRequest.SerializeToString,
+                response_deserializer=daybreak_dot_v1_dot_admin__pb2.MeasureLinkResponse.FromString,
+                _registered_method=True)
+        self.Pad = channel.unary_unary(
+                '/daybreak.v1.Admin/Pad',
+                request_serializer=daybreak_dot_v1_dot_admin__pb2.PadRequest.SerializeToString,
+                response_deserializer=daybreak_dot_v1_dot_admin__pb2.PadResponse.FromString,
+                _registered_method=True)
 
 
 class AdminServicer:
@@ -65,6 +75,20 @@ class AdminServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def MeasureLink(self, request, context):
+        """Times the link from another member to this one, with calls of Pad.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Pad(self, request, context):
+        """Answers with as many bytes as asked for, up to a limit.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_AdminServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -77,6 +101,16 @@ def add_AdminServicer_to_server(servicer, server):
                     servicer.Drain,
                     request_deserializer=daybreak_dot_v1_dot_admin__pb2.DrainRequest.FromString,
                     response_serializer=daybreak_dot_v1_dot_admin__pb2.DrainResponse.SerializeToString,
+            ),
+            'MeasureLink': grpc.unary_unary_rpc_method_handler(
+                    servicer.MeasureLink,
+                    request_deserializer=daybreak_dot_v1_dot_admin__pb2.MeasureLinkRequest.FromString,
+                    response_serializer=daybreak_dot_v1_dot_admin__pb2.MeasureLinkResponse.SerializeToString,
+            ),
+            'Pad': grpc.unary_unary_rpc_method_handler(
+                    servicer.Pad,
+                    request_deserializer=daybreak_dot_v1_dot_admin__pb2.PadRequest.FromString,
+                    response_serializer=daybreak_dot_v1_dot_admin__pb2.PadResponse.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -134,6 +168,60 @@ class Admin:
             '/daybreak.v1.Admin/Drain',
             daybreak_dot_v1_dot_admin__pb2.DrainRequest.SerializeToString,
             daybreak_dot_v1_dot_admin__pb2.DrainResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def MeasureLink(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/daybreak.v1.Admin/MeasureLink',
+            daybreak_dot_v1_dot_admin__pb2.MeasureLinkRequest.SerializeToString,
+            daybreak_dot_v1_dot_admin__pb2.MeasureLinkResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Pad(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/daybreak.v1.Admin/Pad',
+            daybreak_dot_v1_dot_admin__pb2.PadRequest.SerializeToString,
+            daybreak_dot_v1_dot_admin__pb2.PadResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -37,6 +37,10 @@ class AdminStub:
     """The service's counters at this moment."""
     Drain: _grpc.UnaryUnaryMultiCallable[_admin_pb2.DrainRequest, _admin_pb2.DrainResponse]
     """Starts a drain: the service sends its work elsewhere, then exits."""
+    MeasureLink: _grpc.UnaryUnaryMultiCallable[_admin_pb2.MeasureLinkRequest, _admin_pb2.MeasureLinkResponse]
+    """Times the link from another member to this one, with calls of Pad."""
+    Pad: _grpc.UnaryUnaryMultiCallable[_admin_pb2.PadRequest, _admin_pb2.PadResponse]
+    """Answers with as many bytes as asked for, up to a limit."""
 
 @_typing.type_check_only
 class AdminAsyncStub(AdminStub):
@@ -47,6 +51,10 @@ class AdminAsyncStub(AdminStub):
     """The service's counters at this moment."""
     Drain: _aio.UnaryUnaryMultiCallable[_admin_pb2.DrainRequest, _admin_pb2.DrainResponse]  # type: ignore[assignment]
     """Starts a drain: the service sends its work elsewhere, then exits."""
+    MeasureLink: _aio.UnaryUnaryMultiCallable[_admin_pb2.MeasureLinkRequest, _admin_pb2.MeasureLinkResponse]  # type: ignore[assignment]
+    """Times the link from another member to this one, with calls of Pad."""
+    Pad: _aio.UnaryUnaryMultiCallable[_admin_pb2.PadRequest, _admin_pb2.PadResponse]  # type: ignore[assignment]
+    """Answers with as many bytes as asked for, up to a limit."""
 
 class AdminServicer(metaclass=_abc_1.ABCMeta):
     """What every service does for its operator."""
@@ -66,5 +74,21 @@ class AdminServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_admin_pb2.DrainResponse, _abc.Awaitable[_admin_pb2.DrainResponse]]:
         """Starts a drain: the service sends its work elsewhere, then exits."""
+
+    @_abc_1.abstractmethod
+    def MeasureLink(
+        self,
+        request: _admin_pb2.MeasureLinkRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_admin_pb2.MeasureLinkResponse, _abc.Awaitable[_admin_pb2.MeasureLinkResponse]]:
+        """Times the link from another member to this one, with calls of Pad."""
+
+    @_abc_1.abstractmethod
+    def Pad(
+        self,
+        request: _admin_pb2.PadRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_admin_pb2.PadResponse, _abc.Awaitable[_admin_pb2.PadResponse]]:
+        """Answers with as many bytes as asked for, up to a limit."""
 
 def add_AdminServicer_to_server(servicer: AdminServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...

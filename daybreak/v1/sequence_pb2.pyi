@@ -52,7 +52,7 @@ class Sequence(_message.Message):
     def sampling(self) -> Global___Sampling: ...
     @_builtins.property
     def avoid(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
-        """The addresses of workers that the gateway found silent, though they may still be listed."""
+        """The addresses of members not to fetch from: the gateway found them silent, or their link too slow."""
 
     def __init__(
         self,
@@ -224,6 +224,7 @@ class SequenceUpdate(_message.Message):
     KV_IS_FULL_FIELD_NUMBER: _builtins.int
     OFFERED_FIELD_NUMBER: _builtins.int
     HEIR_FIELD_NUMBER: _builtins.int
+    LOAD_FIELD_NUMBER: _builtins.int
     offset: _builtins.int
     """How many reply tokens came before `token_ids`. Two workers may report the same token."""
     prompt_logprobs_offset: _builtins.int
@@ -249,6 +250,10 @@ class SequenceUpdate(_message.Message):
     def prompt_logprobs(self) -> _containers.RepeatedCompositeFieldContainer[_inference_pb2.TokenLogprobs]:
         """For the prompt's tokens from position `prompt_logprobs_offset` (at least 1) on."""
 
+    @_builtins.property
+    def load(self) -> Global___Load:
+        """Until the call's first token, and with it."""
+
     def __init__(
         self,
         *,
@@ -263,13 +268,40 @@ class SequenceUpdate(_message.Message):
         kv_is_full: _builtins.bool = ...,
         offered: _builtins.bool = ...,
         heir: _builtins.str = ...,
+        load: Global___Load | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_cached_tokens", b"_cached_tokens", "cached_tokens", b"cached_tokens"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_cached_tokens", b"_cached_tokens", "cached_tokens", b"cached_tokens", "load", b"load"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_cached_tokens", b"_cached_tokens", "cached_tokens", b"cached_tokens", "computed_tokens", b"computed_tokens", "finish_reason", b"finish_reason", "heir", b"heir", "kv_is_full", b"kv_is_full", "logprobs", b"logprobs", "offered", b"offered", "offset", b"offset", "prompt_logprobs", b"prompt_logprobs", "prompt_logprobs_offset", b"prompt_logprobs_offset", "token_ids", b"token_ids"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_cached_tokens", b"_cached_tokens", "cached_tokens", b"cached_tokens", "computed_tokens", b"computed_tokens", "finish_reason", b"finish_reason", "heir", b"heir", "kv_is_full", b"kv_is_full", "load", b"load", "logprobs", b"logprobs", "offered", b"offered", "offset", b"offset", "prompt_logprobs", b"prompt_logprobs", "prompt_logprobs_offset", b"prompt_logprobs_offset", "token_ids", b"token_ids"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__cached_tokens: _TypeAlias = _typing.Literal["cached_tokens"]  # noqa: Y015
     _WhichOneofArgType__cached_tokens: _TypeAlias = _typing.Literal["_cached_tokens", b"_cached_tokens"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType__cached_tokens) -> _WhichOneofReturnType__cached_tokens | None: ...
 
 Global___SequenceUpdate: _TypeAlias = SequenceUpdate  # noqa: Y015
+
+@_typing.final
+class Load(_message.Message):
+    """What a gateway needs to estimate a worker's time to first token."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    PROMPT_TOKENS_A_SECOND_FIELD_NUMBER: _builtins.int
+    QUEUED_TOKENS_FIELD_NUMBER: _builtins.int
+    prompt_tokens_a_second: _builtins.float
+    """As measured on recent prompts. 0 before the first."""
+    queued_tokens: _builtins.int
+    """Prompt positions that it has yet to compute, for all callers."""
+    def __init__(
+        self,
+        *,
+        prompt_tokens_a_second: _builtins.float = ...,
+        queued_tokens: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["prompt_tokens_a_second", b"prompt_tokens_a_second", "queued_tokens", b"queued_tokens"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Load: _TypeAlias = Load  # noqa: Y015

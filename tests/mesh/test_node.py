@@ -44,7 +44,7 @@ async def until(node, condition):
 async def test_joining_and_leaving_are_noticed_without_a_heartbeat(settings, monkeypatch):
     monkeypatch.setattr(membership, "HEARTBEAT_SECONDS", 60)
     async with started(settings, "gateway") as gateway:
-        async with join(replace(settings, zone="edge"), "decode") as decode:
+        async with join(replace(settings, zone="cloud"), "decode") as decode:
             await until(gateway, lambda: len(gateway.members.all()) == 2)
             assert gateway.members.ready("decode") == []
             assert [member.id for member in decode.members.ready("gateway")] == [gateway.id]
@@ -52,7 +52,7 @@ async def test_joining_and_leaving_are_noticed_without_a_heartbeat(settings, mon
             await until(gateway, lambda: gateway.members.ready("decode"))
             [seen] = gateway.members.ready("decode")
             assert (seen.address, seen.fingerprint, seen.max_model_len) == (decode.address, "01ff", 9)
-            assert seen.zone == "edge"
+            assert seen.zone == "cloud"
         await until(gateway, lambda: not gateway.members.ready("decode"))
 
 
@@ -65,12 +65,12 @@ async def test_a_silent_member_expires(settings, quick_heartbeats):
 
 async def test_members_outlast_a_restart_of_redis(settings, redis_server, quick_heartbeats):
     async with started(settings, "decode"), started(settings, "gateway") as gateway:
-        changed = asyncio.create_task(gateway.members.changed())
+        lost = asyncio.create_task(until(gateway, lambda: len(gateway.members.all()) != 2))
         redis_server.stop()
         await asyncio.sleep(0.8)
         redis_server.start()
         await asyncio.sleep(0.8)
-        assert not changed.done()
+        assert not lost.done()
         async with started(settings, "prefill") as prefill:
             assert len(prefill.members.all()) == 3
             await until(gateway, lambda: gateway.members.ready("prefill"))

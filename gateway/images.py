@@ -1,0 +1,82 @@
+"""One request's images on the vision services, each of which holds an image while its call is open."""
+
+import asyncio
+from collections.abc import Callable, Sequence
+
+from daybreak.v1.inference_pb2 import Image
+from daybreak.v1.sequence_pb2 import ImageSpan
+from daybreak.v1.vision_pb2 import EncodeRequest
+from daybreak.v1.vision_pb2_grpc import VisionStub
+from gateway.attempts import AttemptError, Call, blaming
+from gateway.prompts import PromptImage
+from gateway.router import Router
+from mesh.membership import Member
+from mesh.tasks import discard
+
+
+class ImageHolds:
+    def __init__(self, tenant: str, router: Router, timeout: Callable[[], float | None]) -> None:
+        self._tenant, self._router, self._timeout = tenant, router, timeout
+        self._holds: dict[bytes, tuple[Member, Call]] = {}  # By digest.
+        self._encoding = asyncio.Lock()  # Otherwise each choice would send its own copy of an image.
+
+    async def encode(self, images: Sequence[PromptImage], worker: Member, *, has_deadline: bool) -> None:
+        """Those that are not held yet, all at once, and as near to `worker` as may be."""
+        async with self._encoding:
+            for digest, (holder, call) in list(self._holds.items()):
+                if call.done():  # Its holder may have died, which need not cost an attempt.
+                    self._router.suspect(holder)
+                    del self._holds[digest]
+            missing = {image.digest: image for image in images if image.digest not in self._holds}
+            tasks = [asyncio.create_task(self._encode(i, worker, has_deadline)) for i in missing.values()]
+            try:
+                await asyncio.gather(*tasks)
+            finally:
+                for task in tasks:
+                    discard(task)
+
+    def zones(self, images: Sequence[PromptImage]) -> frozenset[str]:
+        """Of the holders so far."""
+        holds = (self._holds.get(image.digest) for image in images)
+        return frozenset(hold[0].zone for hold in holds if hold and not hold[1].done())
+
+    def spans(self, images: Sequence[PromptImage]) -> list[ImageSpan]:
+        if any(image.digest not in self._holds for image in images):
+            raise AttemptError("an image's holder was lost")
+        return [
+            ImageSpan(
+                digest=image.digest,
+                offset=image.offset,
+                length=image.length,
+                grid=image.grid,
+                source=self._holds[image.digest][0].address,
+            )
+            for image in images
+        ]
+
+    def calls(self, images: Sequence[PromptImage]) -> list[Call]:
+        return [self._holds[image.digest][1] for image in images]
+
+    def release(self) -> None:
+        while self._holds:
+            self._holds.popitem()[1][1].cancel()
+
+    async def _encode(self, image: PromptImage, worker: Member, has_deadline: bool) -> None:
+        router = self._router
+
+        def choose() -> Member | None:
+            usable = router.usable("vision", worker.fingerprint)
+            # If the worker reaches none, the plan will change to one that does.
+            return router.least_busy(router.nearest(usable, worker.zone) or usable)
+
+        vision = await router.wait_for("vision", choose, has_deadline=has_deadline)
+        file = Image(data=image.part.data, detail=image.part.detail)
+        request = EncodeRequest(tenant=self._tenant, digest=image.digest, image=file)
+        call = VisionStub(router.channel(vision)).Encode(request, timeout=self._timeout())
+        try:
+            with router.gauges.busy(vision), blaming(router, vision):
+                await call.read()
+        except BaseException:
+            call.cancel()
+            raise
+        self._holds[image.digest] = vision, call

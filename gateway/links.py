@@ -1,0 +1,56 @@
+"""How fast workers can fetch from each other. One pair is measured for all that lie alike."""
+
+import asyncio
+import contextlib
+import time
+
+import grpc
+
+from daybreak.v1.admin_pb2 import MeasureLinkRequest
+from daybreak.v1.admin_pb2_grpc import AdminStub
+from mesh.links import TIMEOUT_SECONDS, Link
+from mesh.membership import Member
+from mesh.node import Node
+
+# What a link is taken for until it is measured, and for how many seconds a measurement holds.
+ON_ONE_HOST = Link(0.001, 1e9), 600.0
+IN_ONE_ZONE = Link(0.001, 5e8), 60.0
+BETWEEN_ZONES = Link(0.1, 1e4), 10.0
+
+# The two zones, and whether the hosts are the same.
+_Kind = tuple[str, str, bool]
+
+
+class Links:
+    """Only links that requests ask about are measured, and in the background."""
+
+    def __init__(self, node: Node) -> None:
+        self._node = node
+        self._links: dict[_Kind, Link] = {}
+        self._due: dict[_Kind, float] = {}
+        self._measuring: dict[_Kind, asyncio.Task[None]] = {}
+
+    def between(self, receiver: Member, sender: Member) -> Link:
+        kind = (receiver.zone, sender.zone, receiver.site == sender.site)
+        if self._due.get(kind, 0) <= time.monotonic() and kind not in self._measuring:
+            usual, lifetime = ON_ONE_HOST if kind[2] else IN_ONE_ZONE if kind[0] == kind[1] else BETWEEN_ZONES
+            self._links.setdefault(kind, usual)
+            self._measuring[kind] = asyncio.create_task(self._measure(kind, receiver, sender, lifetime))
+        return self._links[kind]
+
+    def doubt(self, zone: str) -> None:
+        """Its links to other zones are measured again when next asked about."""
+        self._due = {kind: due for kind, due in self._due.items() if kind[1] != zone or kind[0] == zone}
+
+    def close(self) -> None:
+        for task in self._measuring.values():
+            task.cancel()
+
+    async def _measure(self, kind: _Kind, receiver: Member, sender: Member, lifetime: float) -> None:
+        self._due[kind] = time.monotonic() + 1  # Should it fail.
+        with contextlib.suppress(grpc.aio.AioRpcError):
+            stub = AdminStub(self._node.channels.get(receiver.address))
+            found = await stub.MeasureLink(MeasureLinkRequest(id=sender.id), timeout=4 * TIMEOUT_SECONDS)
+            self._links[kind] = Link(found.round_trip, found.bytes_a_second)
+            self._due[kind] = time.monotonic() + lifetime
+        del self._measuring[kind]

@@ -1,0 +1,77 @@
+"""From a prompt to the workers for it: the look-up in the index, and the route that the settings allow."""
+
+import asyncio
+from collections.abc import Sequence
+
+import numpy as np
+
+from gateway.costs import Costs, Plan, Task
+from gateway.prompts import Prompt
+from gateway.router import Router
+from kvstore.keys import BLOCK_TOKENS, ImageSpan, KeyChain
+from kvstore.lookup import Lookup, Prefixes
+from mesh.membership import Member
+from mesh.node import Node
+from mesh.settings import Settings
+
+# Longer prompts are hashed off the event loop.
+INLINE_TOKENS = 8192
+
+
+class Planner:
+    def __init__(self, settings: Settings, node: Node, router: Router) -> None:
+        self._route, self._round_robin = settings.route, settings.round_robin
+        self._router = router
+        self._lookup = Lookup(node)
+
+    async def look_up(self, tenant: str, prompt: Prompt, fingerprint: str | None) -> Prefixes:
+        """Redis is asked only if its answer could change the plan."""
+        prefills, decodes, members = self._candidates(fingerprint)
+        if len(prompt.token_ids) <= BLOCK_TOKENS or not self._has_options(prefills, decodes, members):
+            return Prefixes()
+        worker = (decodes or prefills)[0]
+
+        def keys() -> list[bytes]:
+            spans = (ImageSpan(image.digest, image.offset, image.length) for image in prompt.images)
+            chain = KeyChain(bytes.fromhex(worker.fingerprint), tenant, spans)
+            chain.extend(np.array(prompt.token_ids, np.int32)[:-1])  # The last token is always computed.
+            return chain.keys
+
+        chain = await asyncio.to_thread(keys) if len(prompt.token_ids) > INLINE_TOKENS else keys()
+        return await self._lookup.prefixes(chain, members, with_snapshot=worker.snapshot_bytes > 0)
+
+    def plan(self, task: Task, fingerprint: str | None) -> Plan | None:
+        """None if it needs a decode worker, and there is none."""
+        router = self._router
+        prefills, decodes, members = self._candidates(fingerprint)
+        if not decodes and not (task.is_prompt_only and prefills):
+            return None
+        if self._has_options(prefills, decodes, members):
+            costs = Costs(task, members, router.gauges.of, router.links.between)
+            return costs.plan(prefills, decodes, may_be_local=self._may_be_local(members))
+
+        def next_of(workers: Sequence[Member]) -> Member | None:
+            return min(workers, key=lambda member: router.gauges.of[member.id].last_turn, default=None)
+
+        return Plan(next_of(prefills), None if task.is_prompt_only and prefills else next_of(decodes))
+
+    def _candidates(self, fingerprint: str | None) -> tuple[list[Member], list[Member], list[Member]]:
+        """Who may prefill, who may decode, and who may hold blocks."""
+        router = self._router
+        prefills, decodes = (router.usable(role, fingerprint) for role in ("prefill", "decode"))
+        members = prefills + decodes + router.usable("kvstore")
+        return [] if self._route == "local" else prefills, router.nearest(decodes), members
+
+    def _may_be_local(self, members: Sequence[Member]) -> bool:
+        if self._route:
+            return self._route != "split"
+        return len({member.site for member in members if member.role != "kvstore"}) > 1
+
+    def _has_options(
+        self, prefills: Sequence[Member], decodes: Sequence[Member], members: Sequence[Member]
+    ) -> bool:
+        if self._round_robin or not (prefills or decodes):
+            return False
+        return max(len(prefills), len(decodes), len({member.zone for member in members})) > 1 or bool(
+            prefills and decodes and self._may_be_local(members)
+        )
