@@ -11,7 +11,7 @@ from typing import Any
 
 from pydantic import TypeAdapter, ValidationError
 
-from cli.flags import FLAGS, NOT_IMPLEMENTED, NOTICES, Flag
+from cli.flags import FLAGS, NOTICES, Flag
 from mesh.errors import SetupError
 from mesh.settings import Settings
 from mesh.text_file import read_text
@@ -87,8 +87,6 @@ def _validated(flag: Flag, given: Given) -> Any:
     value = given.value
     subject = f"{given.origin} is {'not valid' if flag.secret else repr(value)}"
     if isinstance(value, str):
-        if reason := NOT_IMPLEMENTED.get((flag.name, value)):
-            raise SetupError(f"{subject}, but {reason}.")
         path = os.path.abspath(given.folder / os.path.expanduser(value))
         beside_file = flag.name == "model" and given.folder != Path() and os.path.isdir(path)
         if flag.metavar in ("FILE", "DIR") or beside_file:

@@ -226,4 +226,3 @@ NOTICES = {
     "trust_remote_code": "--trust-remote-code has no effect: no code from a model is ever run.",
     "enable_auto_tool_choice": "--enable-auto-tool-choice has no effect in Daybreak.",
 }
-NOT_IMPLEMENTED = {}
