@@ -1,7 +1,10 @@
 """Every flag of `daybreak serve`. The help, the environment and the config file all follow this table."""
 
+import contextlib
+import ipaddress
 import json
 import os
+import re
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any, Literal, get_args
@@ -86,6 +89,31 @@ def _host(text: str) -> str:
     return text.removeprefix("[").removesuffix("]")
 
 
+def _names(value: object) -> object:
+    """A JSON list as in vLLM, or names between commas or spaces."""
+    if not isinstance(value, str):
+        return value
+    with contextlib.suppress(ValueError):
+        if isinstance(parsed := json.loads(value), list):
+            return parsed
+    return value.replace(",", " ").split()
+
+
+def _origin(text: str) -> str:
+    if not re.fullmatch(r"\*|[a-z][a-z0-9+.-]*://[^/*\s]+", origin := text.lower().removesuffix("/")):
+        raise ValueError("each must be * or an origin, such as https://chat.example.com:8443")
+    return origin
+
+
+def _media_host(text: str) -> str:
+    with contextlib.suppress(ValueError):
+        ipaddress.ip_network(address := _host(text), strict=False)
+        return address
+    if not re.fullmatch(r"\*|(\*\.)?[a-z0-9_-]+(\.[a-z0-9_-]+)*\.?", text.lower()):
+        raise ValueError("each must be a host with no scheme or port, *.DOMAIN, *, an address or a network")
+    return text
+
+
 Text = Annotated[str, Field(min_length=1)]
 Count = Annotated[int, Field(ge=0), BeforeValidator(_no_boolean)]
 Positive = Annotated[int, Field(ge=1), BeforeValidator(_no_boolean)]
@@ -93,6 +121,8 @@ Size = Annotated[Positive, BeforeValidator(_byte_count)]
 Share = Annotated[float, Field(gt=0, le=1), BeforeValidator(_no_boolean)]
 Gibibytes = Annotated[float, Field(gt=0, le=2**20), BeforeValidator(_no_boolean)]
 File = Annotated[Path, AfterValidator(_file)]
+Origins = Annotated[tuple[Annotated[str, AfterValidator(_origin)], ...], BeforeValidator(_names)]
+MediaHosts = Annotated[tuple[Annotated[str, AfterValidator(_media_host)], ...], BeforeValidator(_names)]
 Port = Annotated[int, Field(ge=0, le=65535), BeforeValidator(_no_boolean)]
 
 
@@ -195,6 +225,8 @@ GROUPS = {
         Flag("launcher_key", Text, "KEY", "Internal: an admin key.", GATEWAY, secret=True, hidden=True),
         Flag("ssl_certfile", File, "FILE", "Serve both APIs over TLS, with this PEM certificate.", GATEWAY),
         Flag("ssl_keyfile", File, "FILE", "The key of --ssl-certfile.", GATEWAY),
+        Flag("allowed_origins", Origins, "LIST", "Origins whose web pages may call REST (CORS).", GATEWAY),
+        Flag("allowed_media_domains", MediaHosts, "LIST", "Hosts that images may be fetched from.", GATEWAY),
         Flag("max_queued_requests", Count, "N", "How many of a tenant's requests may wait.", GATEWAY),
         Flag("resume_timeout", Positive, "SECONDS", "How long a broken stream can be resumed.", GATEWAY),
     ),

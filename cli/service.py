@@ -118,7 +118,8 @@ def decode_settings(line: bytes) -> Settings:
     paths = {name: Path(values[name]) for name in names if values[name]}
     if speculation := values["speculative_config"]:
         values["speculative_config"] = Speculation(**speculation)
-    return Settings(**values | paths)
+    tuples = {name: tuple(value) for name, value in values.items() if isinstance(value, list)}
+    return Settings(**values | paths | tuples)
 
 
 def _stop_with_launcher() -> None:

@@ -15,6 +15,8 @@ ToolChoice = Literal["auto", "none", "required"]
 class ImagePart:
     data: bytes = field(repr=False)
     detail: str = "auto"
+    # Where the gateway fetches `data`, which is empty until then.
+    url: str = ""
 
 
 @dataclass(frozen=True)

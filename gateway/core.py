@@ -9,6 +9,7 @@ from dataclasses import replace
 
 from daybreak.errors import SHUTTING_DOWN
 from daybreak.v1.sequence_pb2 import Sampling
+from families.chat import Chat
 from families.description import Model
 from families.detokenizer import Detokenizer
 from families.generation import read_generation_defaults
@@ -19,11 +20,12 @@ from gateway.choice import Choice
 from gateway.dispatch import Shared
 from gateway.errors import NotFoundError, OverloadedError, UnavailableError, quoted
 from gateway.generation import Generation, Order
+from gateway.image_urls import ImageFetcher
 from gateway.journal import Journal, Journals
-from gateway.lobby import Lobby
+from gateway.lobby import Lobby, Visit
 from gateway.metrics import Metrics
 from gateway.planner import Planner
-from gateway.prompts import PromptBuilder
+from gateway.prompts import Prompt, PromptBuilder
 from gateway.quotas import Cost, Quotas
 from gateway.request import RANGES, Request, check_range, check_request, fill_sampling, reply_limit
 from gateway.router import Router
@@ -48,6 +50,7 @@ class Gateway:
         self.tokenizer = self.prompts.tokenizer
         self.metrics = Metrics(model.name)
         sees = model.architecture.image_token_id is not None
+        self._fetcher = ImageFetcher(settings.allowed_media_domains) if sees else None
         self.router = Router(node, model.name, ("vision", "decode") if sees else ("decode",))
         self._admission = Admission(self.router, settings.max_queued_requests)
         self.lobby = Lobby(lambda: self.router.seats + 2 * settings.max_queued_requests + SPARE_VISITS)
@@ -114,6 +117,14 @@ class Gateway:
         except TimeoutError:
             raise UnavailableError("The stream was left unread for too long.", "slow_reader") from None
 
+    async def render(self, request: Request, visit: Visit) -> Prompt:
+        """The one prompt that `generate` would compute."""
+        self.check_model(request.model)
+        request = await self._with_images(request, visit)
+        async with visit.turn():
+            (prompt,) = await self.prompts.build(request.prompts)
+        return prompt
+
     def shed(self) -> bool:
         """In a drain, resumable streams go on at another gateway if there is one. The rest end here."""
         if any(member.id != self.node.id for member in self.node.members.ready("gateway")):
@@ -135,6 +146,7 @@ class Gateway:
         if resumed:
             request = replace(request, seed=resumed.head.seed)
         context = resumed.head.max_model_len if resumed else self.max_model_len
+        request = await self._with_images(request, order.visit)
         async with order.visit.turn():
             choices = await self._choices(request, context, tenant.name)
         if journal:
@@ -157,6 +169,11 @@ class Gateway:
             self.metrics.cached_tokens.inc(0 if resumed else generation.usage().cached_tokens)
 
         return generation
+
+    async def _with_images(self, request: Request, visit: Visit) -> Request:
+        if self._fetcher and isinstance(chat := request.prompts[0], Chat):
+            return replace(request, prompts=[await self._fetcher.fill(chat, visit)])
+        return request
 
     async def _choices(self, request: Request, max_model_len: int, tenant: str) -> list[Choice]:
         shared = fill_sampling(request, self._defaults)
@@ -195,8 +212,8 @@ def _pin(journal: Journal, choices: Sequence[Choice], max_model_len: int) -> Non
         head.seed, head.max_model_len, head.digest = choices[0].sampling.seed, max_model_len, digest.digest()
     elif head.digest != digest.digest():
         raise RequestError(
-            "This gateway reads the stream's request differently: it has another model or chat template, or "
-            "the template shows the date. Send the request again."
+            "This gateway reads the stream's request differently: it has another model or chat template, the "
+            "template shows the date, or an image at a URL has changed. Send the request again."
         )
 
 

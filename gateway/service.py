@@ -80,7 +80,7 @@ def _listen(host: str, port: int) -> socket.socket:
 class _HttpServer(uvicorn.Server):
     def __init__(self, gateway: Gateway, settings: Settings) -> None:
         config = uvicorn.Config(
-            create_app(gateway),
+            create_app(gateway, settings.allowed_origins),
             ssl_certfile=settings.ssl_certfile,
             ssl_keyfile=settings.ssl_keyfile,
             ws="none",

@@ -78,6 +78,8 @@ class Settings:
     launcher_key: str | None = field(default=None, repr=False)  # Internal: an admin key for its own use.
     ssl_certfile: Path | None = None
     ssl_keyfile: Path | None = None
+    allowed_origins: tuple[str, ...] = ()
+    allowed_media_domains: tuple[str, ...] = ()
     max_queued_requests: int = 256
     resume_timeout: int = 300
     route: Route | None = None

@@ -2,13 +2,16 @@
 
 import asyncio
 import time
-from collections.abc import AsyncIterator, Callable
-from typing import TypeVar
+from collections.abc import AsyncIterator, Callable, Sequence
+from dataclasses import replace
+from functools import cache
+from typing import Annotated, Any, TypeVar
 
 import grpc
-from fastapi import APIRouter, Depends, FastAPI, Request, Response
+from fastapi import APIRouter, Depends, FastAPI, Header, Request, Response
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.exceptions import HTTPException
+from starlette.middleware.cors import CORSMiddleware
 from starlette.requests import ClientDisconnect
 
 from daybreak.v1.admin_pb2 import DrainRequest
@@ -19,41 +22,51 @@ from gateway.generation import Order
 from gateway.lobby import Visit
 from gateway.positions import Position
 from gateway.request import MAX_REQUEST_BYTES, check_token_ids
-from gateway.rest.bodies import (
-    Body,
-    ChatBody,
-    CompletionBody,
-    DetokenizeBody,
-    DrainBody,
-    GenerationBody,
-    TokenizeBody,
-)
-from gateway.rest.replies import ChatReply, CompletionReply, ReplyFormat
-from gateway.rest.responses import (
-    GenerationResponse,
-    encode_long,
-    error_body,
-    explain,
-    json_response,
-)
+from gateway.rest.anthropic.bodies import MessageBody
+from gateway.rest.anthropic.replies import MessageReply
+from gateway.rest.body import Body
+from gateway.rest.completions.bodies import ChatBody, CompletionBody, DetokenizeBody, TokenizeBody
+from gateway.rest.completions.replies import ChatReply, CompletionReply
+from gateway.rest.encoding import encode_long, json_response
+from gateway.rest.failures import Failure
+from gateway.rest.openapi import document
+from gateway.rest.options import GenerationBody
+from gateway.rest.reply import ReplyFormat
+from gateway.rest.responses.bodies import STATELESS, ResponseBody
+from gateway.rest.responses.replies import ResponseReply
+from gateway.rest.wire import GenerationResponse
 from gateway.tenants import KEY_REFUSAL
 from mesh.addresses import is_loopback
 
 # By the name under which a journal knows them: how a request is read, and how it is answered.
-FORMS: dict[str, tuple[type[GenerationBody], type[ReplyFormat]]] = {
+FORMS: dict[str, tuple[type[GenerationBody], type[ReplyFormat[Any]]]] = {
     "chat": (ChatBody, ChatReply),
     "completion": (CompletionBody, CompletionReply),
+    "response": (ResponseBody, ResponseReply),
+    "message": (MessageBody, MessageReply),
 }
 
 B = TypeVar("B", bound=Body)
 T = TypeVar("T")
 
 
-def create_app(gateway: Gateway) -> FastAPI:
-    app = FastAPI(title="Daybreak", openapi_url=None)
+class DrainBody(Body):
+    id: str
+
+
+def create_app(gateway: Gateway, allowed_origins: Sequence[str] = ()) -> FastAPI:
+    app = FastAPI(
+        title="Daybreak",
+        version="1",
+        openapi_url=None,
+        generate_unique_id_function=lambda route: route.name,
+    )
 
     async def check_key(request: Request) -> None:
-        caller = gateway.keyring.identify(request.headers.get("authorization", "").encode("latin-1"))
+        headers, identify = request.headers, gateway.keyring.identify
+        caller = identify(headers.get("authorization", "").encode("latin-1"))
+        if caller is None and "x-api-key" in headers:
+            caller = identify(b"Bearer " + headers["x-api-key"].encode("latin-1"))
         if caller is None:
             raise HTTPException(401, KEY_REFUSAL, {"www-authenticate": "Bearer"})
         request.state.caller = caller
@@ -75,9 +88,19 @@ def create_app(gateway: Gateway) -> FastAPI:
 
     app.include_router(_probe_routes(gateway))
     app.include_router(_inference_routes(gateway), dependencies=[Depends(visit)])
+    app.include_router(_token_routes(gateway), dependencies=[Depends(visit)])
+    app.include_router(_description_routes(gateway, app), dependencies=[Depends(visit)])
     app.include_router(_operator_routes(gateway), dependencies=[Depends(check_admin_key)])
     for kind in (*EXPECTED_ERRORS, HTTPException, Exception):
         app.add_exception_handler(kind, answer_error)
+    if allowed_origins:
+        app.add_middleware(
+            CORSMiddleware,
+            allow_origins=allowed_origins,
+            allow_methods=("GET", "POST"),
+            allow_headers=("*",),
+            expose_headers=("retry-after", "retry-after-ms"),
+        )
     return app
 
 
@@ -133,31 +156,38 @@ def _operator_routes(gateway: Gateway) -> APIRouter:
 
 
 def _inference_routes(gateway: Gateway) -> APIRouter:
-    routes, model = APIRouter(), gateway.model
-    identity = {"id": model.name, "object": "model", "created": int(time.time()), "owned_by": "daybreak"}
-
-    def card() -> dict[str, object]:
-        return {**identity, "max_model_len": gateway.max_model_len}
+    routes = APIRouter()
 
     async def answer(request: Request, form: str) -> Response:
         (kind, reply_format), visit = FORMS[form], request.state.visit
         data = await _read_body(request, visit)
+        request.state.names = kind.names
         body, converted = await _parse(visit, data, kind, kind.to_request)
-        journal = gateway.journals.begin(visit.tenant.name, form, data) if body.resumable else None
+        journal = gateway.journals.begin(visit.tenant.name, form, data) if converted.resumable else None
         return GenerationResponse(gateway, body, converted, Order(visit, body.timeout, journal), reply_format)
 
     @routes.post("/v1/chat/completions")
-    async def chat(request: Request) -> Response:
+    async def create_chat_completion(request: Request) -> Response:
         return await answer(request, "chat")
 
     @routes.post("/v1/completions")
-    async def complete(request: Request) -> Response:
+    async def create_completion(request: Request) -> Response:
         return await answer(request, "completion")
 
+    @routes.post("/v1/responses")
+    async def create_response(request: Request) -> Response:
+        return await answer(request, "response")
+
+    @routes.post("/v1/messages")
+    async def create_message(request: Request) -> Response:
+        return await answer(request, "message")
+
     @routes.get("/v1/streams/{name}")
-    async def resume(name: str, request: Request) -> Response:
-        visit = request.state.visit
-        position = Position.from_event_id(request.headers.get("last-event-id", ""))
+    async def resume_stream(
+        name: str, request: Request, last_event_id: Annotated[str, Header()] = ""
+    ) -> Response:
+        """`name` is the `id` of a chat completion or a completion that was `resumable`."""
+        visit, position = request.state.visit, Position.from_event_id(last_event_id)
         journal = await gateway.journals.find(visit.tenant.name, name.rpartition("-")[2])
         visit.grow(journal.size)
         if journal.head.form not in FORMS:
@@ -167,38 +197,67 @@ def _inference_routes(gateway: Gateway) -> APIRouter:
         order = Order(visit, body.timeout, journal, position)
         return GenerationResponse(gateway, body, converted, order, reply_format)
 
-    @routes.get("/v1/models")
-    async def models() -> Response:
-        return json_response({"object": "list", "data": [card()]})
+    return routes
 
-    @routes.get("/v1/models/{name:path}")
-    async def one_model(name: str) -> Response:
-        gateway.check_model(name)
-        return json_response(card())
+
+def _token_routes(gateway: Gateway) -> APIRouter:
+    routes = APIRouter()
+
+    async def prompt_of(request: Request, kind: type[TokenizeBody | MessageBody]) -> Sequence[int]:
+        visit = request.state.visit
+        _, converted = await _parse(visit, await _read_body(request, visit), kind, lambda b: b.to_request())
+        return (await gateway.render(converted, visit)).token_ids
+
+    @routes.post("/v1/messages/count_tokens")
+    async def count_tokens(request: Request) -> Response:
+        request.state.names = MessageBody.names
+        return json_response({"input_tokens": len(await prompt_of(request, MessageBody))})
 
     @routes.post("/tokenize")
     async def tokenize(request: Request) -> Response:
-        visit = request.state.visit
-        body, source = await _parse(
-            visit, await _read_body(request, visit), TokenizeBody, TokenizeBody.to_source
-        )
-        gateway.check_model(body.model)
-        async with visit.turn():
-            (prompt,) = await gateway.prompts.build([source])
-            token_ids = prompt.token_ids
-            reply = {"count": len(token_ids), "max_model_len": gateway.max_model_len, "tokens": token_ids}
+        token_ids = await prompt_of(request, TokenizeBody)
+        reply = {"count": len(token_ids), "max_model_len": gateway.max_model_len, "tokens": token_ids}
+        async with request.state.visit.turn():
             return Response(await asyncio.to_thread(encode_long, reply), media_type="application/json")
 
     @routes.post("/detokenize")
     async def detokenize(request: Request) -> Response:
         def check(body: DetokenizeBody) -> None:
             gateway.check_model(body.model)
-            check_token_ids("tokens", body.tokens, model.architecture.vocab_size)
+            check_token_ids("tokens", body.tokens, gateway.model.architecture.vocab_size)
 
         visit = request.state.visit
         body, _ = await _parse(visit, await _read_body(request, visit), DetokenizeBody, check)
         async with visit.turn():
             return json_response({"prompt": await asyncio.to_thread(gateway.tokenizer.decode, body.tokens)})
+
+    return routes
+
+
+def _description_routes(gateway: Gateway, app: FastAPI) -> APIRouter:
+    routes, described = APIRouter(), cache(lambda: document(app))
+    identity = {
+        "id": gateway.model.name,
+        "object": "model",
+        "created": int(time.time()),
+        "owned_by": "daybreak",
+    }
+
+    def card() -> dict[str, object]:
+        return {**identity, "max_model_len": gateway.max_model_len}
+
+    @routes.get("/v1/models")
+    async def list_models() -> Response:
+        return json_response({"object": "list", "data": [card()]})
+
+    @routes.get("/v1/models/{name:path}")
+    async def get_model(name: str) -> Response:
+        gateway.check_model(name)
+        return json_response(card())
+
+    @routes.get("/openapi.json")
+    async def openapi() -> Response:
+        return json_response(await asyncio.to_thread(described))
 
     return routes
 
@@ -234,12 +293,15 @@ async def _read_body(request: Request, visit: Visit | None) -> bytes:
 
 
 def _error_response(request: Request, error: Exception) -> Response:
-    if not isinstance(error, HTTPException):
-        return json_response(*explain(error))
-    status, message = error.status_code, error.detail
-    if status in (404, 405):
+    failure = Failure.of(error).renamed(getattr(request.state, "names", {}))
+    if isinstance(error, HTTPException) and error.status_code in (404, 405):
         path = request.scope["path"]
-        hint = "See docs/api.md." if path.startswith("/v1/") else "OpenAI's routes begin with /v1."
-        message = f"There is no route {request.method} {path}. {hint}"
-    body = error_body(status, message, code="invalid_api_key" if status == 401 else None)
-    return json_response(body, status, error.headers)
+        hint = "See /openapi.json."
+        if path.startswith("/v1/v1/"):
+            hint = "This client adds /v1 itself, so leave it out of the base URL."
+        elif path.startswith("/v1/responses/"):
+            hint = STATELESS
+        elif not path.startswith("/v1/"):
+            hint = "OpenAI's and Anthropic's routes begin with /v1."
+        failure = replace(failure, message=f"There is no route {request.method} {path}. {hint}")
+    return failure.response(request)

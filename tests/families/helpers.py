@@ -7,7 +7,7 @@ import random
 from families.chat import Chat
 from families.description import Architecture, Model
 from families.state import StateLayout
-from gateway.rest.bodies import ChatMessage
+from gateway.rest.completions.messages import ChatMessage
 from tests.checkpoints.kimi import MEDIA
 
 KIMI_CONTROLS = [

@@ -90,7 +90,7 @@ def test_a_reader_that_stalls_gives_up_its_seat(bare_mesh, monkeypatch, comes_ba
     monkeypatch.setattr(generation, "STALL_SECONDS", 60 if comes_back else 0.1)
     bare_mesh.add("decode", max_num_seqs=1)
     # Each chunk is so large that the connection's buffers are soon full.
-    monkeypatch.setattr("gateway.rest.replies.CompletionReply.chunk_object", "x" * 50_000)
+    monkeypatch.setattr("gateway.rest.completions.replies.CompletionReply.chunk_object", "x" * 50_000)
     options = {"prompt": "a", "stream": True, "max_tokens": 600, "ignore_eos": True, "return_token_ids": True}
     body = json.dumps(options)
     with socket.socket() as connection:
@@ -173,7 +173,7 @@ def test_a_short_reply_that_is_never_read_is_dropped(folder, shared_redis, monke
         return [entry for entry in found if entry.raddr == connection.getsockname()]
 
     monkeypatch.setattr("gateway.service.STALL_SECONDS", 0.5)
-    monkeypatch.setattr("gateway.rest.replies.CompletionReply.chunk_object", "x" * 1_000_000)
+    monkeypatch.setattr("gateway.rest.completions.replies.CompletionReply.chunk_object", "x" * 1_000_000)
     body = json.dumps({"prompt": "a" * 200, "stream": stream, "n": 40, "echo": True, "logprobs": 20})
     with ScriptedMesh(folder, shared_redis) as mesh, socket.socket() as connection:
         mesh.add("decode")

@@ -241,12 +241,7 @@ def test_chat_logprobs(mesh):
         ({"messages": user([{"image_url": "data:image/png;base64,A"}])}, "messages", "base64"),
         ({"messages": user([image_part(png())] * 65)}, "messages", "at most 64"),
         ({"messages": user("Hi"), "top_logprobs": 2}, "top_logprobs", "`logprobs`"),
-        ({"messages": user("Hi"), "tools": [{"type": "function"}]}, "tools", "does not implement"),
-        (
-            {"messages": user("Hi"), "response_format": {"type": "json_object"}},
-            "response_format",
-            "implement",
-        ),
+        ({"messages": user("Hi"), "functions": [{"name": "f"}]}, "functions", "does not implement"),
         (
             {"messages": [{"role": "assistant", "tool_calls": [{}]}]},
             "messages[0].tool_calls[0].function",
@@ -269,14 +264,6 @@ def test_bad_requests_name_the_field_and_reach_no_worker(mesh, fields, param, hi
     assert (response.status_code, error["type"], error["param"]) == (400, "invalid_request_error", param)
     assert hint in error["message"]
     assert not mesh.script.calls
-
-
-def test_an_image_url_is_not_fetched(mesh):
-    response = post(
-        mesh, CHAT, messages=user([{"type": "image_url", "image_url": {"url": f"{mesh.url}/health"}}])
-    )
-    assert response.status_code == 400
-    assert "does not fetch an `image_url`" in response.json()["error"]["message"]
 
 
 @pytest.mark.parametrize(("length", "max_tokens"), [(4096, None), (4090, 7), (4097, 0), (10**6, 1)])

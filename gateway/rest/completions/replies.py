@@ -1,33 +1,41 @@
 """Deltas in OpenAI's shapes: as chunks of a stream, or joined into one reply."""
 
-from abc import ABC, abstractmethod
+from abc import abstractmethod
 from collections.abc import Sequence
-from typing import Any
+from typing import TypeVar
 
-from daybreak.v1.inference_pb2 import TokenLogprobs
+from daybreak.v1.inference_pb2 import TokenLogprobs, ToolCallDelta
+from families.chat import Json
 from families.detokenizer import Detokenizer
 from families.spellings import well_formed
-from gateway.choice import Delta
+from gateway.choice import Delta, joined
 from gateway.core import Gateway
 from gateway.generation import Generation
+from gateway.positions import Position
 from gateway.request import Text
-from gateway.rest.bodies import GenerationBody
+from gateway.rest.completions.bodies import ChatBody, ChoicesBody, CompletionBody
+from gateway.rest.encoding import SLICE_ITEMS, encode, encode_long
+from gateway.rest.failures import Failure
+from gateway.rest.reply import ReplyFormat
 
-Json = dict[str, Any]
+B = TypeVar("B", bound=ChoicesBody)
+
 LOWEST_LOGPROB = -9999.0  # JSON has no infinity.
+DONE = "data: [DONE]\n\n"
 
 
-class ReplyFormat(ABC):
+class ChoicesReply(ReplyFormat[B]):
     id_prefix: str
     chunk_object: str
     reply_object: str
 
-    def __init__(self, gateway: Gateway, generation: Generation, body: GenerationBody) -> None:
-        self._gateway = gateway
-        self._generation = generation
+    def __init__(self, gateway: Gateway, generation: Generation, body: B) -> None:
+        super().__init__(gateway, generation, body)
         self._tokenizer = gateway.tokenizer
         self._with_token_ids = body.return_token_ids
         self._with_logprobs = generation.request.logprobs is not None
+        self._with_usage = body.stream_options.continuous_usage_stats
+        self._sent = Position(list(generation.position.offsets), set(generation.position.finished))
         self._head = {
             "id": f"{self.id_prefix}-{generation.id}",
             "object": self.chunk_object,
@@ -36,18 +44,32 @@ class ReplyFormat(ABC):
             "seed": generation.seed,
         }
 
-    def chunk(self, delta: Delta) -> Json:
-        return {**self._head, "choices": [self._choice(delta, streamed=True)]}
-
-    def usage_chunk(self) -> Json:
-        return {**self._head, "choices": [], "usage": self._usage()}
-
-    def reply(self, deltas: Sequence[Delta]) -> Json:
+    def whole(self, deltas: Sequence[Delta]) -> str:
         by_choice: dict[int, list[Delta]] = {}
         for delta in deltas:
             by_choice.setdefault(delta.index, []).append(delta)
-        choices = [self._choice(_joined(by_choice[index]), streamed=False) for index in sorted(by_choice)]
-        return {**self._head, "object": self.reply_object, "choices": choices, "usage": self._usage()}
+        choices = [self._choice(joined(by_choice[index]), streamed=False) for index in sorted(by_choice)]
+        reply = {**self._head, "object": self.reply_object, "choices": choices, "usage": self._usage()}
+        return encode_long(reply) if self.is_slow(deltas) else encode(reply)
+
+    def events(self, deltas: Sequence[Delta]) -> str:
+        text, encoded = "", encode_long if self.is_slow(deltas) else encode
+        for delta in deltas:
+            chunk = {**self._head, "choices": [self._choice(delta, streamed=True)]}
+            end = f"\nid: {self._sent.event_id_after(delta)}\n\n" if self._generation.journal else "\n\n"
+            if self._with_usage:
+                self._sent.offsets[delta.index] = delta.offset + len(delta.token_ids)
+                chunk["usage"] = self._usage(sum(self._sent.offsets))
+            text += f"data: {encoded(chunk)}{end}"
+        return text
+
+    def closing(self) -> str:
+        if not self._body.stream_options.include_usage:
+            return DONE
+        return f"data: {encode({**self._head, 'choices': [], 'usage': self._usage()})}\n\n{DONE}"
+
+    def failure(self, failure: Failure) -> str:
+        return f"data: {encode(failure.for_openai())}\n\n{DONE}"
 
     @abstractmethod
     def _content(self, delta: Delta, streamed: bool) -> Json: ...
@@ -64,13 +86,16 @@ class ReplyFormat(ABC):
             choice["token_ids"] = delta.token_ids
         return choice
 
-    def _usage(self) -> Json:
+    def _usage(self, sent: int | None = None) -> Json:
+        """`sent` is how many tokens the stream has carried, if the generation may be ahead of it."""
         usage = self._generation.usage()
+        tokens = usage.completion_tokens if sent is None else sent
         return {
             "prompt_tokens": usage.prompt_tokens,
-            "completion_tokens": usage.completion_tokens,
-            "total_tokens": usage.prompt_tokens + usage.completion_tokens,
+            "completion_tokens": tokens,
+            "total_tokens": usage.prompt_tokens + tokens,
             "prompt_tokens_details": {"cached_tokens": usage.cached_tokens},
+            "completion_tokens_details": {"reasoning_tokens": min(usage.reasoning_tokens, tokens)},
         }
 
     def _spelling(self, token_id: int) -> str:
@@ -82,14 +107,21 @@ class ReplyFormat(ABC):
             return "bytes:" + "".join(f"\\x{byte:02x}" for byte in data)
 
 
-class ChatReply(ReplyFormat):
+class ChatReply(ChoicesReply[ChatBody]):
     id_prefix, chunk_object, reply_object = "chatcmpl", "chat.completion.chunk", "chat.completion"
 
     def _content(self, delta: Delta, streamed: bool) -> Json:
+        message: Json
         if delta.offset == 0:
             message = {"role": "assistant", "content": delta.text}
         else:
             message = {"content": delta.text} if delta.text else {}
+        if delta.reasoning and self._body.include_reasoning:
+            message["reasoning"] = message["reasoning_content"] = delta.reasoning
+        if delta.tool_calls:
+            message["tool_calls"] = [_call(call, streamed) for call in delta.tool_calls]
+            if not streamed:
+                message["content"] = delta.text or None
         content: Json = {"delta" if streamed else "message": message}
         if self._with_logprobs:
             content["logprobs"] = {"content": [self._position(entry) for entry in delta.logprobs]}
@@ -104,13 +136,20 @@ class ChatReply(ReplyFormat):
         return {"token": self._spelling(token_id), "logprob": _finite(logprob), "bytes": data}
 
 
-class CompletionReply(ReplyFormat):
+class CompletionReply(ChoicesReply[CompletionBody]):
     id_prefix, chunk_object, reply_object = "cmpl", "text_completion", "text_completion"
 
-    def __init__(self, gateway: Gateway, generation: Generation, body: GenerationBody) -> None:
+    def __init__(self, gateway: Gateway, generation: Generation, body: CompletionBody) -> None:
         super().__init__(gateway, generation, body)
         self._echo = body.echo
         self._cursors: dict[int, _Cursor] = {}
+
+    def is_slow(self, deltas: Sequence[Delta]) -> bool:
+        """A choice's first delta echoes its prompt, which for a long one is seconds of work."""
+        choices = self._generation.choices
+        return self._echo and any(
+            delta.offset == 0 and len(choices[delta.index].prompt.token_ids) > SLICE_ITEMS for delta in deltas
+        )
 
     def _content(self, delta: Delta, streamed: bool) -> Json:
         echoed_ids, echoed = self._echoed(delta.index) if self._echo and delta.offset == 0 else ((), "")
@@ -169,13 +208,8 @@ def _finite(logprob: float) -> float:
     return logprob if logprob > LOWEST_LOGPROB else LOWEST_LOGPROB
 
 
-def _joined(deltas: Sequence[Delta]) -> Delta:
-    return Delta(
-        index=deltas[0].index,
-        offset=0,
-        text="".join(delta.text for delta in deltas),
-        token_ids=[token_id for delta in deltas for token_id in delta.token_ids],
-        logprobs=[entry for delta in deltas for entry in delta.logprobs],
-        prompt_logprobs=deltas[0].prompt_logprobs,
-        finish_reason=deltas[-1].finish_reason,
-    )
+def _call(call: ToolCallDelta, streamed: bool) -> Json:
+    if not call.id:
+        return {"index": call.index, "function": {"arguments": call.arguments}}
+    whole = {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": call.arguments}}
+    return {"index": call.index, **whole} if streamed else whole

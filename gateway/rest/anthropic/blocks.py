@@ -1,0 +1,118 @@
+"""The messages of a request, and their blocks of content."""
+
+import json
+from collections.abc import Iterator
+from typing import Annotated, Literal
+
+from pydantic import Field
+
+from families.chat import ImagePart, Json, Message, ToolCall
+from gateway.image_urls import image_part
+from gateway.rest.body import Body, text_or_list
+
+
+class TextBlock(Body):
+    type: Literal["text"]
+    text: str = ""
+
+    def to_part(self) -> str:
+        return self.text
+
+
+class Base64Source(Body):
+    type: Literal["base64"]
+    data: str
+
+    @property
+    def url(self) -> str:
+        return f"data:;base64,{self.data}"
+
+
+class UrlSource(Body):
+    type: Literal["url"]
+    url: str
+
+
+class ImageBlock(Body):
+    type: Literal["image"]
+    source: Base64Source | UrlSource = Field(discriminator="type")
+
+    def to_part(self) -> ImagePart:
+        return image_part(self.source.url, "auto")
+
+
+class TextSource(Body):
+    type: Literal["text"]
+    data: str
+
+
+class DocumentBlock(Body):
+    """Of plain text."""
+
+    type: Literal["document"]
+    source: TextSource
+    title: str = ""
+    context: str = ""
+
+    def to_part(self) -> str:
+        return "".join(f"{text}\n\n" for text in (self.title, self.context, self.source.data) if text)
+
+
+Shown = Annotated[TextBlock | ImageBlock | DocumentBlock, Field(discriminator="type")]
+
+
+class ThinkingBlock(Body):
+    """Its signature is not checked. A redacted one has nothing that the model could read."""
+
+    type: Literal["thinking", "redacted_thinking"]
+    thinking: str = ""
+
+    def to_message(self, role: str) -> Message:
+        return Message(role, (), reasoning=self.thinking)
+
+
+class ToolUseBlock(Body):
+    type: Literal["tool_use"]
+    id: str | None = None
+    name: str
+    input: Json = {}
+
+    def to_message(self, role: str) -> Message:
+        call = ToolCall(self.name, json.dumps(self.input, ensure_ascii=False), self.id)
+        return Message(role, (), tool_calls=(call,))
+
+
+class ToolResultBlock(Body):
+    type: Literal["tool_result"]
+    tool_use_id: str | None = None
+    content: Annotated[list[Shown], text_or_list(Shown, "text", type="text")] = []
+    is_error: bool = False
+
+    def to_message(self, role: str) -> Message:
+        parts = tuple(block.to_part() for block in self.content)
+        return Message("tool", ("Error: ", *parts) if self.is_error else parts, tool_call_id=self.tool_use_id)
+
+
+Block = Annotated[
+    TextBlock | ImageBlock | DocumentBlock | ThinkingBlock | ToolUseBlock | ToolResultBlock,
+    Field(discriminator="type"),
+]
+
+
+class Turn(Body):
+    role: Literal["user", "assistant", "system"]
+    content: Annotated[list[Block], text_or_list(Block, "text", type="text")] = []
+
+    def to_messages(self) -> Iterator[Message]:
+        """Neighbouring texts and images are one message, and any other block is its own."""
+        parts: list[str | ImagePart] = []
+        for block in self.content:
+            if isinstance(block, TextBlock | ImageBlock | DocumentBlock):
+                parts.append(block.to_part())
+                continue
+            if parts:
+                yield Message(self.role, tuple(parts))
+                parts = []
+            yield block.to_message(self.role)
+        if parts or not self.content:
+            yield Message(self.role, tuple(parts))

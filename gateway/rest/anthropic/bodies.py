@@ -1,0 +1,108 @@
+"""A request's body, and its translation for the core."""
+
+from typing import Annotated, ClassVar, Literal
+
+from families.chat import Chat, Json, Message
+from gateway.request import Request
+from gateway.rest.anthropic.blocks import TextBlock, Turn
+from gateway.rest.body import Body, Unbuilt, text_or_list
+from gateway.rest.formats import ResponseFormat
+from gateway.rest.options import UNBUILT_IN_BLOCKS, GenerationBody, Stops, function_tool, in_turns
+from mesh.errors import RequestError
+
+# Claude Code begins `system` with such a block. It differs in each request, so no prefix would ever hit.
+BILLING_NOTE = "x-anthropic-billing-header:"
+
+
+class CustomTool(Body):
+    unbuilt: ClassVar[Unbuilt] = {"defer_loading": (False,), "input_examples": ([],)}
+
+    type: Literal["custom"] = "custom"
+    name: str
+    description: str | None = None
+    input_schema: Json | None = None
+    strict: bool | None = None
+
+
+class MessageToolChoice(Body):
+    """The type `tool` needs `name`."""
+
+    type: Literal["auto", "none", "any", "tool"]
+    name: str | None = None
+    disable_parallel_tool_use: bool = False
+
+
+class Thinking(Body):
+    type: Literal["enabled", "disabled", "adaptive"]
+    budget_tokens: int | None = None
+    display: Literal["summarized", "omitted"] = "summarized"
+
+
+class OutputConfig(Body):
+    effort: str | None = None
+    format: ResponseFormat | None = None
+
+
+class MessageBody(GenerationBody):
+    unbuilt: ClassVar[Unbuilt] = {
+        **UNBUILT_IN_BLOCKS,
+        **dict.fromkeys(("container", "compaction", "thread", "response_format"), ()),
+        "mcp_servers": ([],),
+        "context_management": (
+            {},
+            {"edits": []},
+            {"edits": [{"type": "clear_thinking_20251015", "keep": "all"}]},
+        ),
+    }
+    remedies: ClassVar[dict[str, str]] = {"response_format": "Give `output_config.format`."}
+    names: ClassVar[dict[str, str]] = {
+        "stop": "stop_sequences",
+        "max_reasoning_tokens": "thinking.budget_tokens",
+        "reasoning_effort": "output_config.effort",
+    }
+
+    messages: list[Turn]
+    system: Annotated[list[TextBlock], text_or_list(TextBlock, "text", type="text")] = []
+    max_tokens: int | None = None
+    stop_sequences: Stops = []
+    tools: list[CustomTool] = []
+    tool_choice: MessageToolChoice = MessageToolChoice(type="auto")
+    thinking: Thinking = Thinking(type="adaptive")
+    output_config: OutputConfig = OutputConfig()
+    output_format: ResponseFormat | None = None  # The earlier place of `output_config.format`.
+    chat_template_kwargs: Json = {}
+
+    def to_request(self) -> Request:
+        asked = self.output_config.format or self.output_format
+        param = "output_config.format" if self.output_config.format else "output_format"
+        return self._request(
+            prompts=[self._chat()],
+            max_tokens=self.max_tokens,
+            stop=self.stop_sequences,
+            output_format=asked.to_format(param) if asked else None,
+            max_reasoning_tokens=self.thinking.budget_tokens,
+        )
+
+    def _chat(self) -> Chat:
+        choice = self.tool_choice
+        if (choice.type == "tool") != (choice.name is not None):
+            raise RequestError(
+                "`tool_choice` has a `name` exactly if its type is tool. Correct it.", param="tool_choice"
+            )
+        system = tuple(block.text for block in self.system if not _is_billing_note(block.text))
+        turns = in_turns(message for turn in self.messages for message in turn.to_messages())
+        return Chat(
+            [Message("system", system), *turns] if any(system) and turns else turns,
+            continue_final_message=bool(turns) and turns[-1].role == "assistant",
+            tools=[function_tool(t.name, t.description, t.input_schema, t.strict) for t in self.tools],
+            tool_choice="required" if choice.type == "any" or choice.type == "tool" else choice.type,
+            allowed_tools=None if choice.name is None else [choice.name],
+            parallel_tool_calls=not choice.disable_parallel_tool_use and choice.name is None,
+            thinking={"enabled": True, "disabled": False}.get(self.thinking.type),
+            effort=self.output_config.effort,
+            template_kwargs=self.chat_template_kwargs,
+        )
+
+
+def _is_billing_note(text: str) -> bool:
+    return text.startswith(BILLING_NOTE) and "\n" not in text.rstrip()

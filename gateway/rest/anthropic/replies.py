@@ -1,0 +1,102 @@
+"""A choice as a message's blocks of content, and the events that build them."""
+
+import contextlib
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+
+from pydantic_core import from_json
+
+from families.chat import Json
+from gateway.choice import Delta
+from gateway.rest.anthropic.bodies import MessageBody
+from gateway.rest.failures import Failure
+from gateway.rest.reply import Block, BlockReply
+
+STOP_REASONS = {"stop": "end_turn", "length": "max_tokens", "tool_calls": "tool_use"}
+# By kind of block: the type of its deltas, and their field.
+DELTAS = {
+    "reasoning": ("thinking_delta", "thinking"),
+    "text": ("text_delta", "text"),
+    "call": ("input_json_delta", "partial_json"),
+}
+# Nothing checks it, but clients send back only thinking that has one.
+SIGNATURE = "unsigned"
+
+
+class MessageReply(BlockReply[MessageBody]):
+    def opening(self) -> str:
+        message = self._reply()
+        message["usage"] |= {"output_tokens": 0, "output_tokens_details": None}
+        return self._framed([{"type": "message_start", "message": message}])
+
+    def closing(self) -> str:
+        end = {"type": "message_delta", "delta": self._stop(), "usage": self._usage()}
+        return self._framed([end, {"type": "message_stop"}])
+
+    def failure(self, failure: Failure) -> str:
+        return self._framed([failure.for_anthropic()])
+
+    def _absorb(self, deltas: Sequence[Delta]) -> Iterator[Json]:
+        if self._body.thinking.display == "omitted":
+            deltas = [replace(delta, reasoning="") for delta in deltas]
+        return super()._absorb(deltas)
+
+    def _reply(self) -> Json:
+        return {
+            "id": f"msg_{self._generation.id}",
+            "type": "message",
+            "role": "assistant",
+            "model": self._gateway.model.name,
+            "seed": self._generation.seed,
+            "content": [_content(block) for block in self._blocks],
+            **self._stop(),
+            "usage": self._usage(),
+        }
+
+    def _stop(self) -> Json:
+        if not (last := self._last):
+            return {"stop_reason": None, "stop_sequence": None}
+        reason = STOP_REASONS[str(last.finish_reason)]
+        if reason == "end_turn" and last.stop_string:
+            return {"stop_reason": "stop_sequence", "stop_sequence": last.stop_string}
+        return {"stop_reason": reason, "stop_sequence": None}
+
+    def _usage(self) -> Json:
+        """In this API, the three counts of input add up to the prompt."""
+        usage = self._generation.usage()
+        return {
+            "input_tokens": usage.prompt_tokens - usage.cached_tokens,
+            "cache_read_input_tokens": usage.cached_tokens,
+            "cache_creation_input_tokens": 0,
+            "output_tokens": usage.completion_tokens,
+            "output_tokens_details": {"thinking_tokens": usage.reasoning_tokens},
+        }
+
+    def _begun(self, block: Block) -> Iterator[Json]:
+        yield {"type": "content_block_start", "index": block.index, "content_block": _content(block)}
+
+    def _grown(self, block: Block, piece: str) -> Json:
+        kind, name = DELTAS[block.kind]
+        return {"type": "content_block_delta", "index": block.index, "delta": {"type": kind, name: piece}}
+
+    def _ended(self, block: Block) -> Iterator[Json]:
+        if block.kind == "reasoning":
+            signature = {"type": "signature_delta", "signature": SIGNATURE}
+            yield {"type": "content_block_delta", "index": block.index, "delta": signature}
+        yield {"type": "content_block_stop", "index": block.index}
+
+
+def _content(block: Block) -> Json:
+    if block.kind == "text":
+        return {"type": "text", "text": block.text}
+    if block.kind == "reasoning":
+        return {"type": "thinking", "thinking": block.text, "signature": SIGNATURE if block.pieces else ""}
+    return {"type": "tool_use", "id": block.call_id, "name": block.name, "input": _input(block.text)}
+
+
+def _input(arguments: str) -> Json:
+    """Of a call that was cut, as much as Anthropic's client would make of its stream."""
+    with contextlib.suppress(ValueError):
+        if isinstance(value := from_json(arguments, allow_partial=True, allow_inf_nan=False), dict):
+            return value
+    return {}

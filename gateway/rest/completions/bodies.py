@@ -1,0 +1,130 @@
+"""The bodies of requests, and their translation for the core."""
+
+from typing import Annotated, Any, ClassVar
+
+from gateway.request import MAX_TOP_LOGPROBS, RANGES, PromptSource, Request, Text, TokenIds, check_range
+from gateway.rest.body import Body, Unbuilt, documented_as
+from gateway.rest.completions.messages import ChatFields, ChatMessage
+from gateway.rest.formats import FormatFields, ResponseFormat
+from gateway.rest.options import UNBUILT_IN_CHATS, UNBUILT_IN_GENERATION, GenerationBody, Stops
+from mesh.errors import RequestError
+
+
+class StreamOptions(Body):
+    include_usage: bool = False
+    continuous_usage_stats: bool = False
+
+
+class ChoicesBody(GenerationBody, FormatFields):
+    max_tokens: int | None = None
+    max_completion_tokens: int | None = None
+    n: int = 1
+    stop: Stops = []
+    stream_options: StreamOptions = StreamOptions()
+    return_token_ids: bool = False
+    resumable: bool = False
+
+    def _request(self, **own: Any) -> Request:
+        if self.resumable and not self.stream:
+            raise RequestError("`resumable` needs `stream`. Set that to true.", param="resumable")
+        check_range("max_completion_tokens", self.max_completion_tokens, *RANGES["max_tokens"])
+        limits = [limit for limit in (self.max_tokens, self.max_completion_tokens) if limit is not None]
+        return super()._request(
+            max_tokens=min(limits, default=None),
+            n=self.n,
+            stop=self.stop,
+            resumable=self.resumable,
+            output_format=self._output_format(),
+            **own,
+        )
+
+
+class ChatBody(ChoicesBody, ChatFields):
+    unbuilt: ClassVar[Unbuilt] = {
+        **UNBUILT_IN_GENERATION,
+        **UNBUILT_IN_CHATS,
+        **dict.fromkeys(("audio", "prediction", "web_search_options", "moderation"), ()),
+        **dict.fromkeys(("store", "echo", "add_special_tokens"), (False,)),
+        "functions": ([],),
+        "function_call": ("none", "auto"),
+        "modalities": (["text"],),
+        "verbosity": ("medium",),
+    }
+    names: ClassVar[dict[str, str]] = {"max_reasoning_tokens": "thinking_token_budget"}
+
+    messages: list[ChatMessage]
+    logprobs: bool = False
+    top_logprobs: int = 0
+    thinking_token_budget: int | None = None
+    include_reasoning: bool = True
+
+    def to_request(self) -> Request:
+        check_range("top_logprobs", self.top_logprobs, 0, MAX_TOP_LOGPROBS)
+        if self.top_logprobs and not self.logprobs:
+            raise RequestError("`top_logprobs` needs `logprobs`. Set that to true.", param="top_logprobs")
+        return self._request(
+            prompts=[self._chat(self.messages)],
+            logprobs=self.top_logprobs if self.logprobs else None,
+            max_reasoning_tokens=self.thinking_token_budget,
+        )
+
+
+class CompletionBody(ChoicesBody):
+    unbuilt: ClassVar[Unbuilt] = {**UNBUILT_IN_GENERATION, "suffix": ("",), "prompt_embeds": ()}
+
+    prompt: Annotated[Any, documented_as(str | list[int] | list[str | list[int]])]
+    logprobs: int | None = None
+    echo: bool = False
+    add_special_tokens: bool = True
+
+    def to_request(self) -> Request:
+        several = isinstance(self.prompt, list) and self.prompt and isinstance(self.prompt[0], str | list)
+        return self._request(
+            prompts=[self._source(prompt) for prompt in (self.prompt if several else [self.prompt])],
+            logprobs=self.logprobs,
+            prompt_logprobs=self.logprobs if self.echo else None,
+        )
+
+    def _source(self, prompt: object) -> PromptSource:
+        if isinstance(prompt, str):
+            return Text(prompt, self.add_special_tokens)
+        if isinstance(prompt, list) and set(map(type, prompt)) <= {int}:
+            return TokenIds(prompt)
+        raise RequestError(
+            "`prompt` is not valid. Give a string, a list of token ids, or a list of either.", param="prompt"
+        )
+
+
+class TokenizeBody(ChatFields):
+    """It has exactly one of `prompt` and `messages`."""
+
+    unbuilt: ClassVar[Unbuilt] = {**UNBUILT_IN_CHATS, "functions": ([],), "return_token_strs": (False,)}
+
+    model: str | None = None
+    prompt: str | None = None
+    messages: list[ChatMessage] | None = None
+    add_special_tokens: bool | None = None
+    response_format: ResponseFormat = ResponseFormat(type="text")
+
+    def to_request(self) -> Request:
+        output_format = self.response_format.to_format("response_format")
+        return Request(prompts=[self._source()], model=self.model, output_format=output_format)
+
+    def _source(self) -> PromptSource:
+        if self.prompt is not None and self.messages is None:
+            if self.tools:
+                raise RequestError("`tools` belong to a chat. Give `messages` with them.", param="tools")
+            return Text(self.prompt, self.add_special_tokens is not False)
+        if self.messages is None or self.prompt is not None:
+            raise RequestError("Give exactly one of `prompt` and `messages`.", param="prompt")
+        if self.add_special_tokens:
+            raise RequestError(
+                "A chat's special tokens come from its template. Leave `add_special_tokens` out.",
+                param="add_special_tokens",
+            )
+        return self._chat(self.messages)
+
+
+class DetokenizeBody(Body):
+    model: str | None = None
+    tokens: list[int]

@@ -1,0 +1,141 @@
+"""A chat as chat completions and /tokenize take it."""
+
+import json
+from typing import Annotated, ClassVar, Literal
+
+from pydantic import field_validator
+
+from families.chat import Chat, ImagePart, Json, Message, ToolCall, ToolChoice
+from gateway.errors import quoted
+from gateway.image_urls import image_part
+from gateway.rest.body import Body, Unbuilt, documented_as, text_or_list, text_or_object
+from mesh.errors import RequestError
+
+
+class ImageUrl(Body):
+    url: str
+    detail: str = "auto"
+
+
+class ContentPart(Body):
+    """Of the type `text`, `refusal` or `image_url`."""
+
+    type: str = "text"
+    text: str = ""
+    refusal: str = ""
+    image_url: Annotated[ImageUrl | None, text_or_object(ImageUrl, "url")] = None
+
+    def to_part(self) -> str | ImagePart:
+        if self.image_url is not None:
+            return image_part(self.image_url.url, self.image_url.detail)
+        if self.type in ("text", "refusal"):
+            return self.text or self.refusal
+        raise RequestError(
+            f"A content part of type {quoted(self.type)} cannot be read. Send `text` or `image_url`.",
+            param="messages",
+        )
+
+
+class CalledFunction(Body):
+    name: str
+    arguments: str = "{}"
+
+    @field_validator("arguments", mode="before", json_schema_input_type=str | Json)
+    @classmethod
+    def _bare_object(cls, value: object) -> object:
+        return json.dumps(value, ensure_ascii=False) if isinstance(value, dict) else value
+
+
+class CalledTool(Body):
+    id: str | None = None
+    type: Literal["function"] = "function"
+    function: CalledFunction
+
+
+class ChatMessage(Body):
+    """Its role is `system`, `developer`, `user`, `assistant` or `tool`."""
+
+    unbuilt: ClassVar[Unbuilt] = {"function_call": (), "audio": (), "tools": ([],)}
+
+    role: str
+    content: Annotated[list[ContentPart], text_or_list(ContentPart, "text")] = []
+    name: str | None = None
+    tool_call_id: str | None = None
+    tool_calls: list[CalledTool] = []
+    reasoning_content: str = ""
+    reasoning: str = ""
+
+    def to_message(self) -> Message:
+        return Message(
+            self.role,
+            tuple(part.to_part() for part in self.content),
+            self.name,
+            self.tool_call_id,
+            tuple(ToolCall(call.function.name, call.function.arguments, call.id) for call in self.tool_calls),
+            self.reasoning_content or self.reasoning,
+        )
+
+
+class Function(Body):
+    name: str
+    description: str | None = None
+    parameters: Json | None = None
+    strict: bool | None = None
+
+
+class Tool(Body):
+    type: Literal["function"] = "function"
+    function: Function
+
+
+class AllowedTools(Body):
+    mode: Literal["auto", "required"] = "auto"
+    tools: list[Tool]
+
+
+class ChatToolChoice(Body):
+    """The types `function` and `allowed_tools` need the field of that name."""
+
+    type: Literal["auto", "none", "required", "function", "allowed_tools"] = "function"
+    function: Function | None = None
+    allowed_tools: AllowedTools | None = None
+
+    def rule(self) -> tuple[ToolChoice, list[str] | None]:
+        match self.type, self.function, self.allowed_tools:
+            case "auto" | "none" | "required" as mode, _, _:
+                return mode, None
+            case "function", Function(name=name), _:
+                return "required", [name]
+            case "allowed_tools", _, AllowedTools(mode=mode, tools=tools):
+                return mode, [tool.function.name for tool in tools]
+        raise RequestError(f"`tool_choice` lacks its `{self.type}`. Give one.", param="tool_choice")
+
+
+class ChatFields(Body):
+    """All that shapes a chat's prompt, but for its messages."""
+
+    # As they came, since the order of their keys reaches the model. The core checks them.
+    tools: Annotated[list[Json], documented_as(list[Tool])] = []
+    tool_choice: Annotated[ChatToolChoice, text_or_object(ChatToolChoice, "type", ToolChoice)] = (
+        ChatToolChoice(type="auto")
+    )
+    parallel_tool_calls: bool = True
+    reasoning_effort: str | None = None
+    chat_template_kwargs: Json = {}
+    add_generation_prompt: bool = True
+    continue_final_message: bool = False
+
+    def _chat(self, messages: list[ChatMessage]) -> Chat:
+        mode, names = self.tool_choice.rule()
+        return Chat(
+            [message.to_message() for message in messages],
+            self.add_generation_prompt,
+            continue_final_message=self.continue_final_message,
+            tools=self.tools,
+            tool_choice=mode,
+            allowed_tools=names,
+            parallel_tool_calls=self.parallel_tool_calls and self.tool_choice.type != "function",
+            thinking=False if self.reasoning_effort == "none" else None,
+            effort=self.reasoning_effort,
+            template_kwargs=self.chat_template_kwargs,
+        )

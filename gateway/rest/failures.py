@@ -1,0 +1,76 @@
+"""Why a request failed, in each API's own shape."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from typing import Self
+
+from starlette.exceptions import HTTPException
+from starlette.requests import HTTPConnection
+from starlette.responses import Response
+
+from families.chat import Json
+from gateway.errors import EXPECTED_ERRORS, OverloadedError, status_of
+from gateway.rest.encoding import json_response
+
+OPENAI_TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
+ANTHROPIC_TYPES = {
+    **OPENAI_TYPES,
+    404: "not_found_error",
+    413: "request_too_large",
+    500: "api_error",
+    503: "overloaded_error",
+    504: "timeout_error",
+}
+
+
+@dataclass(frozen=True)
+class Failure:
+    status: int
+    message: str
+    param: str | None = None
+    code: str | None = None
+    headers: Mapping[str, str] = field(default_factory=dict)
+
+    @classmethod
+    def of(cls, error: Exception) -> Self:
+        if isinstance(error, HTTPException):
+            code = "invalid_api_key" if error.status_code == 401 else None
+            return cls(error.status_code, error.detail, None, code, error.headers or {})
+        if not isinstance(error, EXPECTED_ERRORS):
+            return cls(500, "The gateway failed. See its log.")
+        headers = {}
+        if isinstance(error, OverloadedError):  # OpenAI's and Anthropic's clients prefer the second.
+            seconds = error.retry_after
+            headers = {
+                "retry-after": str(math.ceil(seconds)),
+                "retry-after-ms": str(math.ceil(1000 * seconds)),
+            }
+        return cls(status_of(error).http, str(error), getattr(error, "param", None), error.code, headers)
+
+    def renamed(self, names: Mapping[str, str]) -> Self:
+        """With an API's own names for the core's fields."""
+        message = self.message
+        for name, own in names.items():
+            message = message.replace(f"`{name}`", f"`{own}`")
+        return replace(self, message=message, param=names.get(self.param or "", self.param))
+
+    def for_openai(self) -> Json:
+        kind = OPENAI_TYPES.get(
+            self.status, "server_error" if self.status >= 500 else "invalid_request_error"
+        )
+        return {"error": {"message": self.message, "type": kind, "param": self.param, "code": self.code}}
+
+    def for_anthropic(self) -> Json:
+        # That API has no codes, so agents look for these words before they shorten a chat.
+        cue = "prompt is too long. " if self.code == "context_length_exceeded" else ""
+        kind = ANTHROPIC_TYPES.get(self.status, "invalid_request_error")
+        error = {"message": cue + self.message, "type": kind, "param": self.param, "code": self.code}
+        return {"type": "error", "error": error}
+
+    def response(self, request: HTTPConnection) -> Response:
+        is_anthropic = (
+            request.scope["path"].startswith("/v1/messages") or "anthropic-version" in request.headers
+        )
+        body = self.for_anthropic() if is_anthropic else self.for_openai()
+        return json_response(body, self.status, self.headers)

@@ -1,0 +1,121 @@
+"""The options that every API's generating route takes."""
+
+import re
+from abc import abstractmethod
+from collections.abc import Iterable
+from itertools import groupby
+from typing import Annotated, Any, ClassVar
+
+from pydantic import BeforeValidator
+
+from families.chat import Json, Message
+from gateway.errors import quoted
+from gateway.request import MAX_TIMEOUT_SECONDS, Request, check_range
+from gateway.rest.body import Body, Unbuilt
+from mesh.errors import RequestError
+
+UNBUILT_IN_CHATS: Unbuilt = {"documents": ([],), "chat_template": (), "mm_processor_kwargs": ({},)}
+UNBUILT_IN_GENERATION: Unbuilt = {
+    "best_of": (1,),
+    "use_beam_search": (False,),
+    "length_penalty": (1,),
+    "typical_p": (1,),
+    "bad_words": ([],),
+    "allowed_token_ids": (),
+    "logits_processors": ([],),
+    "include_stop_str_in_output": (False,),
+    "skip_special_tokens": (True,),
+    "return_tokens_as_token_ids": (False,),
+    "truncate_prompt_tokens": (),
+    "prompt_logprobs": (),
+    "cache_salt": (),
+    "spaces_between_special_tokens": (True,),
+    "guided_whitespace_pattern": (),
+    "structural_tag": (),
+    "n_predict": (-1,),
+    "repeat_penalty": (1,),
+    **dict.fromkeys(("mirostat", "dynatemp_range", "dry_multiplier", "xtc_probability", "n_probs"), (0,)),
+}
+# In the APIs whose reply is one list of blocks.
+UNBUILT_IN_BLOCKS: Unbuilt = {
+    **UNBUILT_IN_GENERATION,
+    **UNBUILT_IN_CHATS,
+    "n": (1,),
+    "top_logprobs": (0,),
+    "structured_outputs": ({},),
+    **dict.fromkeys(("resumable", "return_token_ids", "logprobs"), (False,)),
+}
+
+Stops = Annotated[
+    list[str],
+    BeforeValidator(lambda value: [value] if isinstance(value, str) else value, str | list[str]),
+]
+
+
+class GenerationBody(Body):
+    # Where this API's name for a field is not the core's, for errors.
+    names: ClassVar[dict[str, str]] = {}
+
+    model: str | None = None
+    min_tokens: int = 0
+    temperature: float | None = None
+    top_p: float | None = None
+    top_k: int | None = None
+    min_p: float | None = None
+    presence_penalty: float = 0
+    frequency_penalty: float = 0
+    repetition_penalty: float | None = None
+    logit_bias: dict[str, float] = {}
+    seed: int | None = None
+    stop_token_ids: list[int] = []
+    ignore_eos: bool = False
+    priority: int = 0
+    stream: bool = False
+    timeout: float | None = None
+
+    @abstractmethod
+    def to_request(self) -> Request: ...
+
+    def _request(self, **own: Any) -> Request:
+        for key in self.logit_bias:
+            if not re.fullmatch("-?[0-9]{1,18}", key):
+                raise RequestError(
+                    f"`logit_bias` has the key {quoted(key)}. Give token ids.", param="logit_bias"
+                )
+        check_range("timeout", self.timeout, 0.001, MAX_TIMEOUT_SECONDS)
+        return Request(
+            model=self.model,
+            min_tokens=self.min_tokens,
+            temperature=self.temperature,
+            top_p=self.top_p,
+            top_k=self.top_k,
+            min_p=self.min_p,
+            presence_penalty=self.presence_penalty,
+            frequency_penalty=self.frequency_penalty,
+            repetition_penalty=self.repetition_penalty,
+            logit_bias={int(key): bias for key, bias in self.logit_bias.items()},
+            seed=self.seed,
+            stop_token_ids=self.stop_token_ids,
+            ignore_eos=self.ignore_eos,
+            priority=self.priority,
+            **own,
+        )
+
+
+def function_tool(name: str, description: str | None, parameters: Json | None, strict: bool | None) -> Json:
+    """A tool as chat completions have it, which is the core's shape."""
+    function = {"name": name, "description": description, "parameters": parameters, "strict": strict}
+    return {"type": "function", "function": {key: each for key, each in function.items() if each is not None}}
+
+
+def in_turns(messages: Iterable[Message]) -> list[Message]:
+    """Joins the assistant's neighbouring messages, since its thinking, text and calls are one turn."""
+    turns: list[Message] = []
+    for role, group in groupby(messages, lambda message: message.role):
+        run = list(group)
+        if role == "assistant":
+            parts = tuple(part for message in run for part in message.parts)
+            calls = tuple(call for message in run for call in message.tool_calls)
+            run = [Message(role, parts, tool_calls=calls, reasoning="".join(each.reasoning for each in run))]
+        turns += run
+    return turns

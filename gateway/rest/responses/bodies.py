@@ -1,0 +1,191 @@
+"""A request's body, and its translation for the core."""
+
+from typing import Annotated, Any, ClassVar, Literal
+
+from pydantic import BeforeValidator, Field
+
+from families.chat import Chat, ImagePart, Json, Message, ToolCall, ToolChoice
+from gateway.image_urls import image_part
+from gateway.request import Request
+from gateway.rest.body import Body, Unbuilt, text_or_list, text_or_object, unsupported
+from gateway.rest.formats import ResponseFormat
+from gateway.rest.options import UNBUILT_IN_BLOCKS, GenerationBody, Stops, function_tool, in_turns
+from mesh.errors import RequestError
+
+STATELESS = "Responses are not kept: send the whole conversation as `input`, and set `store` to false."
+
+
+class InputText(Body):
+    type: Literal["input_text", "output_text", "text", "refusal", "reasoning_text", "summary_text"]
+    text: str = ""
+    refusal: str = ""
+
+    def to_part(self) -> str:
+        return self.text or self.refusal
+
+
+class InputImage(Body):
+    unbuilt: ClassVar[Unbuilt] = {"file_id": ()}
+    remedies: ClassVar[dict[str, str]] = {"file_id": "Give `image_url`."}
+
+    type: Literal["input_image"]
+    image_url: str
+    detail: str = "auto"
+
+    def to_part(self) -> ImagePart:
+        return image_part(self.image_url, self.detail)
+
+
+Part = Annotated[InputText | InputImage, Field(discriminator="type")]
+Content = Annotated[list[Part], text_or_list(Part, "text", type="input_text")]
+
+
+class MessageItem(Body):
+    type: Literal["message"] = "message"
+    role: Literal["system", "developer", "user", "assistant"]
+    content: Content = []
+
+    def to_message(self) -> Message:
+        return Message(self.role, tuple(part.to_part() for part in self.content))
+
+
+class ReasoningItem(Body):
+    type: Literal["reasoning"]
+    content: list[InputText] = []
+    summary: list[InputText] = []
+
+    def to_message(self) -> Message:
+        return Message("assistant", (), reasoning="".join(part.text for part in self.content or self.summary))
+
+
+class CallItem(Body):
+    type: Literal["function_call"]
+    call_id: str | None = None
+    name: str
+    arguments: str = "{}"
+
+    def to_message(self) -> Message:
+        return Message("assistant", (), tool_calls=(ToolCall(self.name, self.arguments, self.call_id),))
+
+
+class CallOutputItem(Body):
+    type: Literal["function_call_output"]
+    call_id: str | None = None
+    output: Content = []
+
+    def to_message(self) -> Message:
+        return Message("tool", tuple(part.to_part() for part in self.output), tool_call_id=self.call_id)
+
+
+def _with_type(item: Any) -> Any:
+    if not isinstance(item, dict):
+        return item
+    kind = item.get("type") or ("item_reference" if "id" in item and "role" not in item else "message")
+    if kind == "item_reference":
+        raise unsupported(kind, STATELESS)
+    return {**item, "type": kind}
+
+
+Item = Annotated[
+    MessageItem | ReasoningItem | CallItem | CallOutputItem,
+    Field(discriminator="type"),
+    BeforeValidator(_with_type),
+]
+
+
+class FunctionTool(Body):
+    unbuilt: ClassVar[Unbuilt] = {"defer_loading": (False,)}
+
+    type: Literal["function"]
+    name: str
+    description: str | None = None
+    parameters: Json | None = None
+    strict: bool | None = None
+
+
+class ResponseToolChoice(Body):
+    """The type `function` needs `name`, and `allowed_tools` needs `tools`."""
+
+    type: Literal["auto", "none", "required", "function", "allowed_tools"]
+    name: str | None = None
+    mode: Literal["auto", "required"] = "auto"
+    tools: list[FunctionTool] = []
+
+    def rule(self) -> tuple[ToolChoice, list[str] | None]:
+        if self.type == "allowed_tools":
+            return self.mode, [tool.name for tool in self.tools]
+        if self.type != "function":
+            return self.type, None
+        if self.name is None:
+            raise RequestError("`tool_choice` lacks its `name`. Give one.", param="tool_choice")
+        return "required", [self.name]
+
+
+class TextOptions(Body):
+    unbuilt: ClassVar[Unbuilt] = {"verbosity": ("medium",)}
+
+    format: ResponseFormat = ResponseFormat(type="text")
+
+
+class ReasoningOptions(Body):
+    effort: str | None = None
+
+
+class ResponseBody(GenerationBody):
+    """`store` is accepted, and nothing is stored."""
+
+    unbuilt: ClassVar[Unbuilt] = {
+        **UNBUILT_IN_BLOCKS,
+        **dict.fromkeys(("previous_response_id", "conversation"), ()),
+        **dict.fromkeys(("prompt", "moderation", "messages", "response_format"), ()),
+        "background": (False,),
+        "context_management": ([],),
+        "truncation": ("disabled",),
+    }
+    remedies: ClassVar[dict[str, str]] = {
+        **dict.fromkeys(("previous_response_id", "conversation", "background"), STATELESS),
+        "messages": "Give `input`.",
+        "response_format": "Give `text.format`.",
+    }
+    names: ClassVar[dict[str, str]] = {
+        "messages": "input",
+        "max_tokens": "max_output_tokens",
+        "reasoning_effort": "reasoning.effort",
+    }
+
+    input: Annotated[list[Item], text_or_list(Item, "content", role="user")] = []
+    instructions: str | None = None
+    max_output_tokens: int | None = None
+    stop: Stops = []
+    tools: list[FunctionTool] = []
+    tool_choice: Annotated[ResponseToolChoice, text_or_object(ResponseToolChoice, "type", ToolChoice)] = (
+        ResponseToolChoice(type="auto")
+    )
+    parallel_tool_calls: bool = True
+    text: TextOptions = TextOptions()
+    reasoning: ReasoningOptions = ReasoningOptions()
+    chat_template_kwargs: Json = {}
+    include: list[str] = []
+    metadata: Json = {}
+    store: bool = False
+
+    def to_request(self) -> Request:
+        if "message.output_text.logprobs" in self.include:
+            raise unsupported("message.output_text.logprobs", "Ask /v1/chat/completions for `logprobs`.")
+        instructions = [Message("system", (self.instructions,))] if self.instructions else []
+        mode, names = self.tool_choice.rule()
+        chat = Chat(
+            instructions + in_turns(item.to_message() for item in self.input),
+            tools=[function_tool(t.name, t.description, t.parameters, t.strict) for t in self.tools],
+            tool_choice=mode,
+            allowed_tools=names,
+            parallel_tool_calls=self.parallel_tool_calls and self.tool_choice.type != "function",
+            effort=self.reasoning.effort,
+            template_kwargs=self.chat_template_kwargs,
+        )
+        return self._request(
+            prompts=[chat],
+            max_tokens=self.max_output_tokens,
+            stop=self.stop,
+            output_format=self.text.format.to_format("text.format"),
+        )

@@ -1,0 +1,106 @@
+"""Sending a generation to its client."""
+
+import asyncio
+from typing import Any
+
+from starlette.requests import HTTPConnection
+from starlette.responses import Response
+from starlette.types import Receive, Scope, Send
+
+from gateway.core import Gateway
+from gateway.errors import EXPECTED_ERRORS
+from gateway.generation import Generation, Order
+from gateway.request import Request
+from gateway.rest.encoding import encode
+from gateway.rest.failures import Failure
+from gateway.rest.options import GenerationBody
+from gateway.rest.reply import ReplyFormat
+
+STREAM_HEADERS = [
+    (b"content-type", b"text/event-stream; charset=utf-8"),
+    (b"cache-control", b"no-cache"),
+    (b"x-accel-buffering", b"no"),
+]
+
+
+class GenerationResponse(Response):
+    """Runs a generation for as long as the client is there, streamed or not."""
+
+    def __init__(
+        self,
+        gateway: Gateway,
+        body: GenerationBody,
+        request: Request,
+        order: Order,
+        reply_format: type[ReplyFormat[Any]],
+    ) -> None:
+        super().__init__()
+        self._request = request
+        self._order = order
+        self._gateway = gateway
+        self._options = body
+        self._reply_format = reply_format
+        self._streaming: ReplyFormat[Any] | None = None  # Once the status has been sent.
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        async def client_leaves() -> None:
+            while (await receive())["type"] != "http.disconnect":
+                pass
+
+        tasks = (
+            asyncio.create_task(self._answer(scope, receive, send)),
+            asyncio.create_task(client_leaves()),
+        )
+        try:
+            done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+        finally:
+            for task in tasks:
+                task.cancel()
+        for task in done:
+            task.result()
+
+    async def _answer(self, scope: Scope, receive: Receive, send: Send) -> None:
+        try:
+            async with self._gateway.generate(self._request, self._order) as generation:
+                reply = self._reply_format(self._gateway, generation, self._options)
+                if self._options.stream:
+                    await self._stream(generation, reply, send)
+                    return
+                deltas = [delta async for batch in generation for delta in batch]
+        except EXPECTED_ERRORS as error:
+            self._gateway.note_failure(error)
+            failure = Failure.of(error).renamed(self._options.names)
+            if self._streaming:
+                await send({"type": "http.response.body", "body": self._streaming.failure(failure).encode()})
+            else:
+                await failure.response(HTTPConnection(scope))(scope, receive, send)
+            return
+        body = await asyncio.to_thread(reply.whole, deltas) if reply.is_slow(deltas) else reply.whole(deltas)
+        await Response(body, media_type="application/json")(scope, receive, send)
+
+    async def _stream(self, generation: Generation, reply: ReplyFormat[Any], send: Send) -> None:
+        # The status waits for the first token or progress, so that a worker's refusal is a plain error.
+        deltas = [] if generation.finished else await anext(generation)
+        self._streaming = reply
+        await send({"type": "http.response.start", "status": 200, "headers": STREAM_HEADERS})
+        text = reply.opening()
+        while True:
+            is_last = generation.finished
+            if reply.is_slow(deltas):
+                text += await asyncio.to_thread(reply.events, deltas)
+            elif deltas:
+                text += reply.events(deltas)
+            elif not is_last:
+                text += _progress_comment(generation)
+            if is_last:
+                break
+            await send({"type": "http.response.body", "body": text.encode(), "more_body": True})
+            text, deltas = "", await anext(generation)
+        await send({"type": "http.response.body", "body": (text + reply.closing()).encode()})
+
+
+def _progress_comment(generation: Generation) -> str:
+    """Clients skip a comment, and proxies see that the stream is alive."""
+    progress = generation.progress()
+    counts = {"computed_tokens": progress.computed_tokens, "prompt_tokens": progress.prompt_tokens}
+    return f": progress {encode(counts)}\n\n"
