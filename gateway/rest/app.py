@@ -18,7 +18,7 @@ from daybreak.v1.admin_pb2 import DrainRequest
 from daybreak.v1.admin_pb2_grpc import AdminStub
 from gateway.core import Gateway
 from gateway.errors import EXPECTED_ERRORS, NotFoundError, UnavailableError, quoted
-from gateway.generation import Order
+from gateway.generation import ROUTE_HEADER, SESSION_HEADER, Order
 from gateway.lobby import Visit
 from gateway.positions import Position
 from gateway.request import MAX_REQUEST_BYTES, check_token_ids
@@ -99,7 +99,7 @@ def create_app(gateway: Gateway, allowed_origins: Sequence[str] = ()) -> FastAPI
             allow_origins=allowed_origins,
             allow_methods=("GET", "POST"),
             allow_headers=("*",),
-            expose_headers=("retry-after", "retry-after-ms"),
+            expose_headers=("retry-after", "retry-after-ms", ROUTE_HEADER),
         )
     return app
 
@@ -144,6 +144,10 @@ def _operator_routes(gateway: Gateway) -> APIRouter:
         member = next((member for member in node.members.all() if member.id == name), None)
         if member is None:
             raise NotFoundError(f"There is no service {quoted(name)}. `daybreak status` lists their ids.")
+        if not node.members.reaches(member):
+            raise UnavailableError(
+                f"{name} is in a zone that this one does not call. Drain it at its own gateway."
+            )
         try:
             await AdminStub(node.channels.get(member.address)).Drain(DrainRequest(id=name), timeout=5)
         except grpc.aio.AioRpcError as error:
@@ -164,7 +168,8 @@ def _inference_routes(gateway: Gateway) -> APIRouter:
         request.state.names = kind.names
         body, converted = await _parse(visit, data, kind, kind.to_request)
         journal = gateway.journals.begin(visit.tenant.name, form, data) if converted.resumable else None
-        return GenerationResponse(gateway, body, converted, Order(visit, body.timeout, journal), reply_format)
+        order = Order(visit, body.timeout, journal, session=request.headers.get(SESSION_HEADER, body.session))
+        return GenerationResponse(gateway, body, converted, order, reply_format)
 
     @routes.post("/v1/chat/completions")
     async def create_chat_completion(request: Request) -> Response:
@@ -194,7 +199,9 @@ def _inference_routes(gateway: Gateway) -> APIRouter:
             raise NotFoundError("That stream began over gRPC. Resume it there.", code="stream_not_found")
         kind, reply_format = FORMS[journal.head.form]
         body, converted = await _parse(visit, journal.head.body, kind, kind.to_request)
-        order = Order(visit, body.timeout, journal, position)
+        order = Order(
+            visit, body.timeout, journal, position, request.headers.get(SESSION_HEADER, body.session)
+        )
         return GenerationResponse(gateway, body, converted, order, reply_format)
 
     return routes

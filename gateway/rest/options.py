@@ -11,9 +11,10 @@ from pydantic import BeforeValidator
 from families.chat import Json, Message
 from gateway.errors import quoted
 from gateway.request import MAX_TIMEOUT_SECONDS, Request, check_range
-from gateway.rest.body import Body, Unbuilt
+from gateway.rest.body import Body, Unbuilt, documented_as
 from mesh.errors import RequestError
 
+MAX_SESSION_LENGTH = 1024
 UNBUILT_IN_CHATS: Unbuilt = {"documents": ([],), "chat_template": (), "mm_processor_kwargs": ({},)}
 UNBUILT_IN_GENERATION: Unbuilt = {
     "best_of": (1,),
@@ -72,6 +73,16 @@ class GenerationBody(Body):
     priority: int = 0
     stream: bool = False
     timeout: float | None = None
+    prompt_cache_key: str | None = None
+    user: Annotated[Any, documented_as(str)] = None
+    metadata: Json = {}
+
+    @property
+    def session(self) -> str:
+        """What tells that requests are likely to share a prefix."""
+        return str(self.prompt_cache_key or self.user or self.metadata.get("user_id") or "")[
+            :MAX_SESSION_LENGTH
+        ]
 
     @abstractmethod
     def to_request(self) -> Request: ...

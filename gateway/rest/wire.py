@@ -9,7 +9,7 @@ from starlette.types import Receive, Scope, Send
 
 from gateway.core import Gateway
 from gateway.errors import EXPECTED_ERRORS
-from gateway.generation import Generation, Order
+from gateway.generation import ROUTE_HEADER, Generation, Order
 from gateway.request import Request
 from gateway.rest.encoding import encode
 from gateway.rest.failures import Failure
@@ -76,13 +76,14 @@ class GenerationResponse(Response):
                 await failure.response(HTTPConnection(scope))(scope, receive, send)
             return
         body = await asyncio.to_thread(reply.whole, deltas) if reply.is_slow(deltas) else reply.whole(deltas)
-        await Response(body, media_type="application/json")(scope, receive, send)
+        await Response(body, 200, {ROUTE_HEADER: generation.route}, "application/json")(scope, receive, send)
 
     async def _stream(self, generation: Generation, reply: ReplyFormat[Any], send: Send) -> None:
         # The status waits for the first token or progress, so that a worker's refusal is a plain error.
         deltas = [] if generation.finished else await anext(generation)
         self._streaming = reply
-        await send({"type": "http.response.start", "status": 200, "headers": STREAM_HEADERS})
+        headers = [*STREAM_HEADERS, (ROUTE_HEADER.encode(), generation.route.encode())]
+        await send({"type": "http.response.start", "status": 200, "headers": headers})
         text = reply.opening()
         while True:
             is_last = generation.finished

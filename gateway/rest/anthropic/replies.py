@@ -91,12 +91,13 @@ def _content(block: Block) -> Json:
         return {"type": "text", "text": block.text}
     if block.kind == "reasoning":
         return {"type": "thinking", "thinking": block.text, "signature": SIGNATURE if block.pieces else ""}
-    return {"type": "tool_use", "id": block.call_id, "name": block.name, "input": _input(block.text)}
+    return {"type": "tool_use", "id": block.call_id, "name": block.name, "input": _input(block)}
 
 
-def _input(arguments: str) -> Json:
-    """Of a call that was cut, as much as Anthropic's client would make of its stream."""
+def _input(call: Block) -> Json:
+    """It must be an object. Of a call that was cut, it is what Anthropic's client makes of the stream."""
     with contextlib.suppress(ValueError):
-        if isinstance(value := from_json(arguments, allow_partial=True, allow_inf_nan=False), dict):
+        value = from_json(call.text or "{}", allow_partial=not call.is_complete, allow_inf_nan=False)
+        if isinstance(value, dict):
             return value
-    return {}
+    return {"INVALID_JSON": call.text}

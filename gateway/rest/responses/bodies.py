@@ -166,7 +166,6 @@ class ResponseBody(GenerationBody):
     reasoning: ReasoningOptions = ReasoningOptions()
     chat_template_kwargs: Json = {}
     include: list[str] = []
-    metadata: Json = {}
     store: bool = False
 
     def to_request(self) -> Request:
