@@ -9,6 +9,7 @@ from collections.abc import Sequence as Values
 from dataclasses import dataclass, field
 from functools import partial
 
+from engine.cache import Match
 from engine.engine import Engine
 from engine.sequence import Sequence
 from kvstore.fetch import Fetcher, Frames, Source, gather
@@ -58,7 +59,8 @@ class Prefixes:
             and self._compatibility.allows(bytes.fromhex(member.fingerprint), member.id)
         ]
         random.shuffle(peers)  # Spreads the load among equal holders.
-        pooled = self._cache.match(sequence).blocks
+        match = self._cache.match(sequence)
+        pooled = match.blocks
         self.page_hits += pooled
         here = self._held_here(sequence, pooled)
         held = await self._fetcher.lookup.prefixes(
@@ -67,7 +69,7 @@ class Prefixes:
             with_snapshot=self._runner.num_slots > 0,
         )
         # Behind a queue, the pools may lose their part before its turn. A lower tier would still have it.
-        may_be_evicted = pooled and self._engine.scheduler.waiting and (stores or self._tiers.exist)
+        may_be_evicted = pooled and (stores or self._tiers.exist) and self._would_wait(sequence, match)
         if here + held.longest == pooled and not may_be_evicted:
             return None
         best = sorted((peer for peer in peers if peer.id in held.workers), key=lambda m: -held.workers[m.id])
@@ -106,6 +108,14 @@ class Prefixes:
             prefix.early.clear()
             self._room_ahead += taken
             self._loads -= Counter([last_key])
+
+    def _would_wait(self, sequence: Sequence, match: Match) -> bool:
+        scheduler = self._engine.scheduler
+        return (
+            bool(scheduler.waiting)
+            or len(scheduler.running) + len(scheduler.loading) >= self._node.members.me.max_num_seqs
+            or self._cache.pages_needed(sequence, match) > self._cache.pages.available
+        )
 
     def _held_here(self, sequence: Sequence, pooled: int) -> int:
         """How far the pools and the worker's own tiers go together."""

@@ -1,0 +1,182 @@
+import asyncio
+import errno
+import os
+import random
+import subprocess
+import sys
+from hashlib import sha256
+from pathlib import Path
+
+import pytest
+
+import kvstore.disk
+from kvstore.disk import Disk
+from kvstore.fetch import Source
+from kvstore.frame import Kind
+from kvstore.ledger import Entry, room_for
+from kvstore.tiers import Tiers
+from mesh.errors import SetupError
+
+SIZE = 4000
+ROOM = room_for(SIZE)
+
+
+def chain(name, blocks, size=SIZE):
+    return [Entry(Kind.BLOCK.of(sha256(f"{name} {n}".encode()).digest()), size, n, 0) for n in range(blocks)]
+
+
+def payload(label):
+    return random.Random(label.key).randbytes(label.size)
+
+
+async def read_all(labels):
+    for label in labels:
+        yield label, payload(label)
+
+
+SOURCE = Source("test", read_all)
+
+
+def readable(tiers, entries):
+    """Which of them it gives, none of which may be wrong."""
+    found = [tiers.read(entry.label, True) for entry in entries]
+    assert all(data in (None, payload(entry.label)) for entry, data in zip(entries, found, strict=True))
+    return [data is not None for data in found]
+
+
+def files(folder):
+    return sorted(folder.glob("daybreak-kv-1/??/*"), key=lambda path: int(path.name.rpartition("-")[2]))
+
+
+async def test_each_tier_keeps_its_budget_and_a_use_brings_blocks_back_to_memory(tmp_path):
+    index = set()
+    async with Tiers.open(4 * ROOM, tmp_path, 10 * ROOM) as tiers:
+        tiers.listener = lambda name, present: (index.add if present else index.discard)(name)
+        for name in "abc":
+            assert await tiers.keep(chain(name, 4), SOURCE)
+        assert readable(tiers, chain("a", 4)) == [True, True, False, False]
+        assert all(readable(tiers, chain("b", 4) + chain("c", 4)))
+        status = tiers.counters()
+        assert (status.kv_hits_memory, status.kv_hits_disk, status.kv_entries) == (4, 6, 10)
+        assert (status.kv_memory_bytes, status.kv_disk_bytes) == (4 * ROOM, 10 * ROOM)
+
+        assert await tiers.keep(chain("b", 4), Source("nobody", None))
+        assert all(readable(tiers, chain("b", 4))) and tiers.counters().kv_hits_memory == 8
+        assert index == tiers.names()
+    assert len(files(tmp_path)) == 10
+
+
+async def test_a_restart_finds_the_blocks_and_a_smaller_budget_drops_the_oldest_tail(tmp_path):
+    async with Tiers.open(0, tmp_path, None) as tiers:
+        identity = tiers.disk.identity()
+        for name in "aba":
+            await tiers.keep(chain(name, 4), SOURCE)
+    async with Tiers.open(0, tmp_path, 6 * ROOM) as tiers:
+        assert readable(tiers, chain("a", 4) + chain("b", 4)) == [True] * 6 + [False] * 2
+        assert tiers.disk.identity() == identity
+    assert len(files(tmp_path)) == 6
+    assert (tmp_path / "daybreak-kv-1").stat().st_mode & 0o077 == 0
+
+
+@pytest.mark.parametrize("restart", [False, True])
+async def test_a_damaged_file_is_a_miss_and_is_written_again(tmp_path, caplog, restart):
+    entries = chain("a", 6)
+
+    def damage():
+        flipped, cut, emptied, deleted, swapped, sound = files(tmp_path)
+        flipped.write_bytes(flipped.read_bytes()[:-1] + bytes([flipped.read_bytes()[-1] ^ 1]))
+        os.truncate(cut, 2000)
+        os.truncate(emptied, 0)
+        deleted.unlink()
+        swapped.write_bytes(sound.read_bytes())
+
+    async def check(tiers):
+        assert readable(tiers, entries) == [False] * 5 + [True]
+        await asyncio.sleep(0)
+        assert tiers.names() == {entries[5].name} and "damaged or gone" in caplog.text
+        assert await tiers.keep(entries, SOURCE) and all(readable(tiers, entries))
+
+    async with Tiers.open(0, tmp_path, None) as tiers:
+        await tiers.keep(entries, SOURCE)
+        damage()
+        if not restart:
+            await check(tiers)
+            return
+    async with Tiers.open(0, tmp_path, None) as tiers:
+        await check(tiers)
+
+
+async def test_on_a_full_disk_new_blocks_take_the_place_of_old_ones(tmp_path, monkeypatch, caplog):
+    def replace(source, target, replace=os.replace):
+        if len(list(tmp_path.glob("*/??/*"))) > 10:
+            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+        replace(source, target)
+
+    monkeypatch.setattr(os, "replace", replace)
+    async with Tiers.open(0, tmp_path, 100 * ROOM) as tiers:
+        for name in "abcde":
+            await tiers.keep(chain(name, 4), SOURCE)
+        assert all(readable(tiers, chain("e", 4))) and not any(readable(tiers, chain("a", 4)))
+    assert caplog.text.count("No space left") == 1
+    assert len(files(tmp_path)) == 9
+
+
+async def test_a_second_bringer_finishes_what_the_first_could_not(tmp_path):
+    asked = []
+
+    async def half(labels):
+        yield labels[0], payload(labels[0])
+
+    def rest(labels):
+        asked.extend(labels)
+        return read_all(labels)
+
+    async with Tiers.open(1 << 20, tmp_path, None) as tiers:
+        keeps = [tiers.keep(chain("a", 3), Source("test", read)) for read in (half, rest)]
+        assert await asyncio.gather(*keeps) == [False, True]
+        assert all(readable(tiers, chain("a", 3))) and len(asked) == 2
+
+
+def test_a_folder_has_one_owner_and_other_versions_are_dropped(tmp_path, monkeypatch):
+    monkeypatch.setattr(kvstore.disk, "LOCK_SECONDS", 0)
+    (tmp_path / "daybreak-kv-0" / "00").mkdir(parents=True)
+    (tmp_path / "notes").mkdir()
+    owner = Disk(tmp_path)
+    with pytest.raises(SetupError, match="Give each its own --kv-dir"):
+        Disk(tmp_path)
+    assert {path.name for path in tmp_path.iterdir()} == {"daybreak-kv-1", "daybreak-kv.lock", "notes"}
+    owner.close()
+    Disk(tmp_path).close()
+    with pytest.raises(SetupError, match="Choose another --kv-dir"):
+        (tmp_path / "file").touch()
+        Disk(tmp_path / "file" / "kv")
+
+
+WRITER = """
+import asyncio, itertools, pathlib, sys
+from tests.kvstore.test_tiers import SOURCE, Tiers, chain
+
+async def main():
+    async with Tiers.open(0, pathlib.Path(sys.argv[1]), None) as tiers:
+        for number in itertools.count():
+            await tiers.keep(chain(number, 4, 1 << 20), SOURCE)
+            print(flush=True)
+
+asyncio.run(main())
+"""
+
+
+def kill_a_writer(folder):
+    command = [sys.executable, "-c", WRITER, folder]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, cwd=Path(__file__).parents[2]) as writer:
+        assert writer.stdout.readline() and writer.stdout.readline()
+        writer.kill()
+
+
+async def test_a_kill_leaves_no_lock_and_no_torn_block(tmp_path):
+    kill_a_writer(tmp_path)
+    whole = next(tmp_path.glob("*/??/*-0"))
+    whole.with_name(whole.name + ".part").write_bytes(b"DBKV")  # In case the kill came between two writes.
+    async with Tiers.open(0, tmp_path, None) as tiers:
+        assert len(tiers.names()) == len(files(tmp_path)) >= 8
+        assert all(readable(tiers, [tiers.entry(name) for name in tiers.names()]))
