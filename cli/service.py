@@ -50,7 +50,7 @@ def on_stop_signal(callback: Callable[[], object], on_sigterm: Callable[[], obje
 
 def run_service(role: str, settings: Settings, report: Callable[[str], object]) -> NoReturn:
     """Serve until a signal or a drain, then end the process. `report` gets the text of a SetupError."""
-    _tune_malloc()
+    tune_malloc()
     code = asyncio.new_event_loop().run_until_complete(_serve(role, settings, report))
     for stream in (sys.stdout, sys.stderr):
         with contextlib.suppress(OSError):
@@ -100,7 +100,7 @@ def _settle_heap() -> None:
     gc.collect()
 
 
-def _tune_malloc() -> None:
+def tune_malloc() -> None:
     if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
         for variable, parameter, value in MALLOC_SETTINGS:
             if variable not in os.environ:
