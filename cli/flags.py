@@ -11,6 +11,7 @@ from typing import Annotated, Any, Literal, get_args
 
 from pydantic import AfterValidator, BeforeValidator, Field
 
+from families.reply_formats import CALL_FORMATS, THINKING_FORMATS
 from mesh.settings import DEFAULT_MODEL, BackendName, InstructionSet, Quantization, Role, Route, Speculation
 
 # Where a flag has an effect: in a role, or in the launcher of the whole mesh.
@@ -159,6 +160,10 @@ GROUPS = {
              WITH_MODEL),
         Flag("served_model_name", Text, "NAME", "The model's name in the API. Default: MODEL.", WITH_MODEL),
         Flag("chat_template", File, "FILE", "A Jinja template to use in place of the model's.", GATEWAY),
+        Flag("tool_call_parser", Literal[*CALL_FORMATS], "NAME",
+             "How the model writes tool calls. Default: told from its template.", GATEWAY),
+        Flag("reasoning_parser", Literal[*THINKING_FORMATS], "NAME",
+             "How the model marks its thinking. Default: told from its template.", GATEWAY),
         Flag("hf_overrides", Annotated[Any, BeforeValidator(_json_object)], "JSON",
              "Values that replace those of config.json.", WITH_MODEL),
         Flag("trust_remote_code", bool, "", "Accepted, as in vLLM, with no effect.", hidden=True),
@@ -256,5 +261,5 @@ FLAGS = {flag.name: flag for group in GROUPS.values() for flag in group}
 
 NOTICES = {
     "trust_remote_code": "--trust-remote-code has no effect: no code from a model is ever run.",
-    "enable_auto_tool_choice": "--enable-auto-tool-choice has no effect in Daybreak.",
+    "enable_auto_tool_choice": "--enable-auto-tool-choice has no effect: tool calls are always on.",
 }

@@ -13,8 +13,8 @@ from daybreak.errors import (
     OverloadedError,
     UnavailableError,
 )
-from daybreak.replies import Choice, Delta, Progress, Reply, TokenLogprobs, Usage
-from daybreak.requests import Image, Message, Options
+from daybreak.replies import Choice, Delta, Model, Progress, Reply, TokenLogprobs, Usage
+from daybreak.requests import Image, Message, Options, OutputFormat, ToolCall
 
 __all__ = [
     "AsyncClient",
@@ -27,11 +27,14 @@ __all__ = [
     "Image",
     "InvalidRequestError",
     "Message",
+    "Model",
     "Options",
+    "OutputFormat",
     "OverloadedError",
     "Progress",
     "Reply",
     "TokenLogprobs",
+    "ToolCall",
     "UnavailableError",
     "Usage",
 ]

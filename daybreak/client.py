@@ -12,9 +12,17 @@ import grpc
 
 from daybreak.course import DEFAULT_ADDRESS, Course, Gateways
 from daybreak.errors import DaybreakError
-from daybreak.replies import Delta, Reply, join_deltas
-from daybreak.requests import Image, Message, Options, chat_request, prompt_request
-from daybreak.v1.inference_pb2 import GenerateRequest
+from daybreak.replies import Delta, Model, Reply, join_deltas
+from daybreak.requests import (
+    Image,
+    Message,
+    Options,
+    chat_request,
+    detokenize_request,
+    prompt_request,
+    tokenize_request,
+)
+from daybreak.v1.inference_pb2 import GenerateRequest, ListModelsRequest
 from daybreak.v1.inference_pb2_grpc import InferenceStub
 
 Trust = bool | str | os.PathLike[str]
@@ -81,6 +89,25 @@ class Client:
         """Closing or dropping the stream stops the server's work."""
         return self._stream(chat_request(messages, images, options))
 
+    def models(self) -> list[Model]:
+        response = self._ask("ListModels", ListModelsRequest())
+        return [Model(model.name, model.max_model_len) for model in response.models]
+
+    def tokenize(
+        self,
+        prompt: str | Sequence[Message],
+        *,
+        add_generation_prompt: bool = True,
+        **options: Unpack[Options],
+    ) -> list[int]:
+        """The tokens that `generate` would give the model for a text, or `chat` for messages."""
+        response = self._ask("Tokenize", tokenize_request(prompt, add_generation_prompt, options))
+        return list(response.token_ids)
+
+    def detokenize(self, token_ids: Sequence[int]) -> str:
+        response = self._ask("Detokenize", detokenize_request(token_ids))
+        return str(response.text)
+
     def close(self) -> None:
         self._closed = True
         for channel in self._channels:
@@ -91,6 +118,14 @@ class Client:
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+    def _ask(self, method: str, request: object) -> Any:
+        course = Course(self._gateways, request, method)
+        while True:
+            try:
+                return course.call(self._stubs)
+            except grpc.RpcError as error:
+                time.sleep(course.pause_after(error))
 
     def _stream(self, request: GenerateRequest) -> Generator[Delta, None, None]:
         course = Course(self._gateways, request)
@@ -141,6 +176,24 @@ class AsyncClient:
     ) -> AsyncGenerator[Delta, None]:
         return self._stream(chat_request(messages, images, options))
 
+    async def models(self) -> list[Model]:
+        response = await self._ask("ListModels", ListModelsRequest())
+        return [Model(model.name, model.max_model_len) for model in response.models]
+
+    async def tokenize(
+        self,
+        prompt: str | Sequence[Message],
+        *,
+        add_generation_prompt: bool = True,
+        **options: Unpack[Options],
+    ) -> list[int]:
+        response = await self._ask("Tokenize", tokenize_request(prompt, add_generation_prompt, options))
+        return list(response.token_ids)
+
+    async def detokenize(self, token_ids: Sequence[int]) -> str:
+        response = await self._ask("Detokenize", detokenize_request(token_ids))
+        return str(response.text)
+
     async def close(self) -> None:
         for channel in self._channels:
             await channel.close()
@@ -150,6 +203,14 @@ class AsyncClient:
 
     async def __aexit__(self, *_: object) -> None:
         await self.close()
+
+    async def _ask(self, method: str, request: object) -> Any:
+        course = Course(self._gateways, request, method)
+        while True:
+            try:
+                return await course.call(self._stubs)
+            except grpc.RpcError as error:
+                await asyncio.sleep(course.pause_after(error))
 
     async def _stream(self, request: GenerateRequest) -> AsyncGenerator[Delta, None]:
         course = Course(self._gateways, request)

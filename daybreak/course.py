@@ -55,9 +55,10 @@ class Gateways:
 
 
 class Course:
-    def __init__(self, gateways: Gateways, request: GenerateRequest) -> None:
+    def __init__(self, gateways: Gateways, request: Any, method: str = "Generate") -> None:
         self.complete = False
-        self._gateways, self._request = gateways, request
+        self._gateways, self._request, self._method = gateways, request, method
+        self._resumable = isinstance(request, GenerateRequest) and request.resumable
         self._current = gateways.preferred
         self._deadline = None if gateways.timeout is None else time.monotonic() + gateways.timeout
         self._resumption: ResumeRequest | None = None
@@ -68,7 +69,9 @@ class Course:
         timeout = None if self._deadline is None else self._deadline - time.monotonic()
         stub = stubs[self._current]
         method, request = (
-            (stub.Resume, self._resumption) if self._resumption else (stub.Generate, self._request)
+            (stub.Resume, self._resumption)
+            if self._resumption
+            else (getattr(stub, self._method), self._request)
         )
         return method(request, timeout=timeout, metadata=self._gateways.metadata)
 
@@ -90,7 +93,7 @@ class Course:
         trailers: dict[str, Any] = dict(iter(error.trailing_metadata() or ()))  # type: ignore[arg-type]
         failure, code = self._explain(error, trailers), trailers.get(ERROR_CODE_KEY)
         gateway_is_gone = code == SHUTTING_DOWN or (code is None and error.code() in _BROKEN)
-        begun, resumable, now = self._resumption is not None, self._request.resumable, time.monotonic()
+        begun, now = self._resumption is not None, time.monotonic()
         if not self._failures:
             self._failing_since = now
         self._failures += 1
@@ -101,7 +104,7 @@ class Course:
         if isinstance(failure, OverloadedError):
             pause = failure.retry_after
 
-        if not resumable:  # Until something has come, another gateway can take the request as it is.
+        if not self._resumable:  # Until something has come, another gateway can take the request as it is.
             may_go_on = gateway_is_gone and not begun and self._failures < count
         else:
             passing = code == "redis_away" or (begun and isinstance(failure, OverloadedError))

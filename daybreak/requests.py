@@ -1,26 +1,58 @@
 """What a caller gives the client, and the request that it becomes."""
 
+import json
 import os
-from collections.abc import Mapping, Sequence
+import re
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Literal, TypedDict
+from typing import Any, Literal, NotRequired, TypedDict
 
 from daybreak.errors import InvalidRequestError
 from daybreak.v1 import inference_pb2 as pb
 
+Json = Mapping[str, Any]
+
 
 @dataclass(frozen=True)
 class Image:
-    """The path of an image file, or its bytes. `detail` "low" makes it small."""
+    """The path of an image file, its bytes, or its URL. `detail` "low" makes it small."""
 
     source: str | os.PathLike[str] | bytes = field(repr=False)
     detail: Literal["auto", "high", "low"] = "auto"
 
 
+@dataclass(frozen=True)
+class ToolCall:
+    """In a delta it is a piece of the call at `index`, and only the first piece has `id` and `name`."""
+
+    id: str
+    name: str
+    # A JSON object.
+    arguments: str
+    index: int = 0
+
+
 class Message(TypedDict):
     role: str
-    content: str | Sequence[str | Image] | None
+    content: NotRequired[str | Sequence[str | Image] | None]
+    name: NotRequired[str]
+    # Of a tool's result: the call that it answers.
+    tool_call_id: NotRequired[str]
+    # Of an assistant's turn. A call may also be in OpenAI's shape.
+    tool_calls: NotRequired[Sequence[ToolCall | Json]]
+    reasoning: NotRequired[str]
+    reasoning_content: NotRequired[str]
+
+
+class OutputFormat(TypedDict, total=False):
+    """Give one of these."""
+
+    json_object: bool
+    json_schema: Json
+    regex: str
+    choice: Sequence[str]
+    grammar: str
 
 
 class Options(TypedDict, total=False):
@@ -47,6 +79,17 @@ class Options(TypedDict, total=False):
     priority: int
     report_progress: bool
     resumable: bool
+    output_format: OutputFormat | None
+    add_special_tokens: bool
+    # Each has `name`, and may have `description`, `parameters` and `strict`. OpenAI's shape works too.
+    tools: Sequence[Json]
+    tool_choice: Literal["auto", "none", "required"]
+    allowed_tools: Sequence[str]
+    parallel_tool_calls: bool
+    reasoning_effort: str | None
+    max_reasoning_tokens: int | None
+    chat_template_kwargs: Json
+    continue_final_message: bool
 
 
 def prompt_request(prompt: str | Sequence[int], options: Options) -> pb.GenerateRequest:
@@ -61,34 +104,87 @@ def chat_request(
     turns = [Message(role="user", content=messages)] if isinstance(messages, str) else list(messages)
     if not turns:
         raise InvalidRequestError("`messages` is empty. Give at least one message.")
-    for turn in turns:
-        if extra := [key for key, value in turn.items() if value and key not in Message.__annotations__]:
-            raise InvalidRequestError(
-                f"A message has `{extra[0]}`, which gRPC does not carry. Leave it out, or use REST."
-            )
-    turns[-1] = Message(role=turns[-1]["role"], content=[*images, *_parts(turns[-1])])
-    return _request(
-        options, messages=[pb.ChatMessage(role=m["role"], parts=map(_part, _parts(m))) for m in turns]
+    turns[-1] = turns[-1] | {"content": [*images, *_parts(turns[-1])]}
+    return _request(options, messages=list(map(_message, turns)))
+
+
+def tokenize_request(
+    prompt: str | Sequence[Message], add_generation_prompt: bool, options: Options
+) -> pb.TokenizeRequest:
+    request = (
+        prompt_request(prompt, options) if isinstance(prompt, str) else chat_request(prompt, (), options)
     )
+    return pb.TokenizeRequest(request=request, add_generation_prompt=add_generation_prompt)
+
+
+def detokenize_request(token_ids: Sequence[int]) -> pb.DetokenizeRequest:
+    try:
+        return pb.DetokenizeRequest(token_ids=token_ids)
+    except (TypeError, ValueError) as error:
+        raise InvalidRequestError(f"`token_ids` is not valid: {error}.") from error
 
 
 def _request(options: Options, **prompt: Any) -> pb.GenerateRequest:
     fields: dict[str, Any] = dict(options)
     if unknown := fields.keys() - Options.__annotations__.keys():
         raise TypeError(f"There is no option `{min(unknown)}`. See daybreak.Options.")
-    if stop := options.get("stop"):
-        fields["stop"] = [_text(text) for text in ([stop] if isinstance(stop, str) else stop)]
     request = pb.GenerateRequest()
     for name, value in (fields | prompt).items():  # One by one, since protobuf's errors name no field.
         try:
-            request.MergeFrom(pb.GenerateRequest(**{name: value}))
-        except (TypeError, ValueError) as error:
+            converted = _CONVERTERS[name](value) if name in _CONVERTERS and value is not None else value
+            request.MergeFrom(pb.GenerateRequest(**{name: converted}))
+        except (TypeError, ValueError, AttributeError) as error:
             raise InvalidRequestError(f"`{name}` is not valid: {error}.") from error
     return request
 
 
+def _message(message: Message) -> pb.ChatMessage:
+    if extra := [key for key, value in message.items() if value and key not in Message.__annotations__]:
+        raise InvalidRequestError(f"A message has `{extra[0]}`, which is unknown. See daybreak.Message.")
+    return pb.ChatMessage(
+        role=message["role"],
+        parts=map(_part, _parts(message)),
+        name=_text(message.get("name") or ""),
+        tool_call_id=_text(message.get("tool_call_id") or ""),
+        tool_calls=map(_call, message.get("tool_calls") or ()),
+        reasoning=_text(message.get("reasoning") or message.get("reasoning_content") or ""),
+    )
+
+
+def _call(call: ToolCall | Json) -> pb.ToolCall:
+    fields = vars(call) if isinstance(call, ToolCall) else {**call, **call.get("function", {})}
+    arguments = fields.get("arguments") or "{}"
+    return pb.ToolCall(
+        id=_text(fields.get("id") or ""),
+        name=_text(fields.get("name") or ""),
+        arguments=_text(arguments) if isinstance(arguments, str) else _json(arguments),
+    )
+
+
+def _tool(tool: Json) -> pb.Tool:
+    function = tool.get("function", tool)
+    parameters = function.get("parameters")
+    return pb.Tool(
+        name=function.get("name") or "",
+        description=_text(function.get("description") or ""),
+        parameters="" if parameters is None else _json(parameters),
+        strict=function.get("strict"),
+    )
+
+
+def _output_format(given: Json) -> pb.OutputFormat:
+    if len(given) != 1:
+        raise ValueError(f"it needs exactly one of {', '.join(OutputFormat.__annotations__)}")
+    ((kind, value),) = given.items()
+    if kind == "choice":
+        return pb.OutputFormat(choice=pb.TextChoice(texts=_texts(value)))
+    if kind == "json_schema" and not isinstance(value, str):
+        value = _json(value)
+    return pb.OutputFormat(**{kind: value})
+
+
 def _parts(message: Message) -> Sequence[str | Image]:
-    content = message["content"]
+    content = message.get("content")
     return [content] if isinstance(content, str) else content or []
 
 
@@ -97,6 +193,8 @@ def _part(part: str | Image) -> pb.ContentPart:
         return pb.ContentPart(text=_text(part))
     if not isinstance(part, Image):
         raise TypeError(f"A message's parts are strings and daybreak.Image, not {type(part).__name__}.")
+    if isinstance(part.source, str) and re.match("https?://|data:", part.source):
+        return pb.ContentPart(image=pb.Image(url=part.source, detail=part.detail))
     data = part.source if isinstance(part.source, bytes) else Path(part.source).read_bytes()
     return pb.ContentPart(image=pb.Image(data=data, detail=part.detail))
 
@@ -104,3 +202,20 @@ def _part(part: str | Image) -> pb.ContentPart:
 def _text(text: str) -> str:
     """With U+FFFD for half a surrogate pair, which protobuf cannot carry."""
     return text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
+
+
+def _texts(texts: str | Sequence[str]) -> list[str]:
+    return [_text(text) for text in ([texts] if isinstance(texts, str) else texts)]
+
+
+def _json(value: object) -> str:
+    return _text(json.dumps(value, ensure_ascii=False))
+
+
+_CONVERTERS: dict[str, Callable[[Any], object]] = {
+    "stop": _texts,
+    "allowed_tools": _texts,
+    "tools": lambda tools: list(map(_tool, tools)),
+    "output_format": _output_format,
+    "chat_template_kwargs": _json,
+}

@@ -3,13 +3,14 @@
 from collections import deque
 from collections.abc import Callable, Iterable
 from collections.abc import Sequence as Values
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
 
 from engine.cache import CacheListener, StateCache
 from engine.scheduler import Scheduler
 from engine.sequence import FinishReason, Request, Sequence, Stage, Tail, Update
 from engine.speculation import guess, next_allowance
-from engine.step import Chunk, ChunkResult, ImageEmbeddings, Logprobs, Runner, RunnerLost
+from engine.step import Chunk, ChunkResult, ImageEmbeddings, Logprobs, Masks, Runner, RunnerLost
 from kvstore.keys import BLOCK_TOKENS
 from mesh.errors import RequestError
 from mesh.settings import Speculation
@@ -62,6 +63,8 @@ class Engine:
         self.confirmed_tokens = 0
         self._in_flight: deque[tuple[dict[Sequence, Chunk], Callable[[], list[ChunkResult]]]] = deque()
         self._speculation, self._token_budget = speculation, max_num_batched_tokens
+        # One thread, so that a guide sees its reply grow in order. It starts with the first mask.
+        self._masker = ThreadPoolExecutor(1, "masks")
 
     def generate(self, requests: Iterable[Request]) -> list[Reply]:
         """Run the requests together to their ends, on an engine that has no others."""
@@ -184,6 +187,7 @@ class Engine:
 
     def _chunk(self, sequence: Sequence, tokens: int, guesses: Values[int]) -> Chunk:
         start, end = sequence.computed, sequence.computed + tokens + len(guesses)
+        sample = end >= sequence.length and self._room(sequence) > 0
         return Chunk(
             tokens=sequence.followed_by(guesses) if guesses else sequence.tokens,
             prompt_length=sequence.prompt_length,
@@ -192,8 +196,9 @@ class Engine:
             pages=sequence.pages,
             slot=sequence.slot,
             sampling=sequence.sampling,
-            sample=end >= sequence.length and self._room(sequence) > 0,
+            sample=sample,
             guesses=len(guesses),
+            masks=self._masks(sequence, guesses) if sample else None,
             score=bool(sequence.unscored) and end > sequence.unscored.start,
             images=[
                 ImageEmbeddings(image.positions, image.rows)
@@ -202,7 +207,15 @@ class Engine:
             ],
         )
 
+    def _masks(self, sequence: Sequence, guesses: Values[int]) -> Future[Masks] | None:
+        if sequence.guide is None:
+            return None
+        return self._masker.submit(sequence.guide.masks, sequence.tokens[sequence.prompt_length :], guesses)
+
     def _settle(self, sequence: Sequence, chunk: Chunk, result: ChunkResult) -> Update:
+        if sequence.guide and chunk.sample and not result.tokens:
+            assert chunk.masks is not None
+            return self._end(sequence, error=sequence.guide.error or RuntimeError(chunk.masks.exception()))
         update, sequence.in_flight = Update(sequence, sequence.reply_length, chunk.end), None
         self.prefilled_tokens += max(0, min(chunk.end, sequence.prompt_length) - chunk.start)
         if chunk.score:  # After a preemption, the chunk may begin with positions already reported.

@@ -205,10 +205,11 @@ def _settle(chunk: Chunk, logits: Iterator[Logits]) -> ChunkResult:
         return ChunkResult(prompt_logprobs=prompt_logprobs)
     tokens: list[int] = []
     logprobs = []
+    masks = list(chunk.masks.result()) if chunk.masks else [None] * (chunk.guesses + 1)
     for position in range(chunk.end - chunk.guesses, chunk.end + 1):
         row = next(logits)
-        if tokens == chunk.tokens[chunk.end - chunk.guesses : position].tolist():
-            tokens.append(sample(row, chunk.tokens[:position], chunk.prompt_length, params))
+        if masks and tokens == chunk.tokens[chunk.end - chunk.guesses : position].tolist():
+            tokens.append(sample(row, chunk.tokens[:position], chunk.prompt_length, params, masks.pop(0)))
             if params.logprobs is not None:
                 logprobs.append(logprobs_of(row, tokens[-1], params.logprobs))
     return ChunkResult(tokens, logprobs, prompt_logprobs)

@@ -12,6 +12,9 @@ from engine.step import Logprobs, SamplingParams
 Logits = NDArray[np.float32]
 Ids = NDArray[np.intp]
 
+# What each byte of a mask adds to its eight scores.
+_MASK_BIAS = np.where(np.arange(256)[:, None] >> np.arange(8) & 1, 0, -np.inf).astype(np.float32)
+
 
 def uniform(seed: int, choice: int, position: int) -> float:
     """A number in [0, 1) that depends on its arguments alone."""
@@ -19,9 +22,17 @@ def uniform(seed: int, choice: int, position: int) -> float:
     return (int.from_bytes(digest, "little") >> 11) / 2**53
 
 
-def sample(logits: Logits, tokens: NDArray[np.int32], prompt_length: int, params: SamplingParams) -> int:
-    """The token that follows `tokens`."""
+def sample(
+    logits: Logits,
+    tokens: NDArray[np.int32],
+    prompt_length: int,
+    params: SamplingParams,
+    mask: NDArray[np.uint8] | None = None,
+) -> int:
+    """The token that follows `tokens`, of those that have a bit in `mask`."""
     scores = _adjusted(logits, tokens, prompt_length, params)
+    if mask is not None:
+        scores = scores + _MASK_BIAS.take(mask, axis=0).ravel()[: len(scores)]
     if params.temperature == 0:
         return int(scores.argmax())
     point = uniform(params.seed, params.choice, len(tokens))

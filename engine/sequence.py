@@ -8,6 +8,7 @@ from typing import Literal
 import numpy as np
 from numpy.typing import NDArray
 
+from engine.guide import Guide
 from engine.speculation import FIRST_GUESSES
 from engine.step import Chunk, Logprobs, SamplingParams
 from kvstore.keys import BLOCK_TOKENS, ImageSpan, KeyChain
@@ -32,6 +33,7 @@ class Request:
     share: float = 1  # The tenant's weight.
     priority: int = 0  # Lower goes first.
     park: bool = False  # Stop after one token and keep the state, for another engine to take over.
+    guide: Guide | None = None
 
 
 class Stage(Enum):
@@ -55,6 +57,7 @@ class Sequence:
         self.length = len(self._buffer)
         self.prompt_length = self.length if request.prompt_length is None else request.prompt_length
         self.sampling = request.sampling
+        self.guide = request.guide
         self.images = request.images
         self.tenant, self.share = request.tenant, request.share
         self.priority = request.priority  # The scheduler raises it if the sequence starves.

@@ -1,6 +1,7 @@
 """The boundary between scheduling, which has no tensors, and the runner, which has no policy."""
 
 from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import Future
 from dataclasses import dataclass, field
 from typing import Protocol
 
@@ -8,6 +9,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from mesh.errors import SetupError
+
+# [positions, vocabulary / 8]: a bit for each token that may be drawn there, lowest first.
+Masks = NDArray[np.uint8]
 
 
 @dataclass(frozen=True)
@@ -64,6 +68,8 @@ class Chunk:
     images: Sequence[ImageEmbeddings] = ()
     # The last this many tokens are guesses. Draw their positions too, and stop after a wrong one.
     guesses: int = 0
+    # Computed while the step runs. Drawing stops where the rows end.
+    masks: Future[Masks] | None = None
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,10 @@ from collections.abc import Iterator, Sequence
 from dataclasses import KW_ONLY, dataclass, field
 from typing import Any, Literal, Protocol
 
+from families.reply_formats import CallFormat, ThinkingFormat
+
 ROLES = ("system", "developer", "user", "assistant", "tool")
+EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")
 
 Json = dict[str, Any]
 ToolChoice = Literal["auto", "none", "required"]
@@ -84,6 +87,10 @@ class EncodedChat:
 
 
 class ChatFormat(Protocol):
+    # How the model's replies mark these, if that is known.
+    calls: CallFormat | None
+    thinking: ThinkingFormat | None
+
     def encode(self, chat: Chat) -> EncodedChat:
         """Control tokens come from the format alone: their spellings in a chat stay plain text."""
 

@@ -15,16 +15,25 @@ import jinja2.nodes
 import jinja2.parser
 import jinja2.sandbox
 
+from families import chat_rewrites
 from families.chat import Chat, ChatFormat, EncodedChat, ImagePart, Json, Message, ToolCall
 from families.description import Model
 from families.generation import named_tokens, read_optional
 from families.kimi_chat import KimiFormat, uses_kimi_format
+from families.reply_formats import CALL_FORMATS, CallFormat, detect_calls, detect_thinking
 from families.spellings import any_of, well_formed
 from families.tokenizer import Tokenizer
 from mesh.errors import RequestError, SetupError
 
 # Breaks up a control token's spelling on its way through the template. No well-formed text has it.
 _BREAK = "\ud800"
+# Marks where a message that is to be continued ends.
+_CUT = "\ud801"
+# What a request's own variables may not replace.
+_OURS = ("messages", "tools", "add_generation_prompt")
+# For a model that has no format of its own.
+_DEFAULT_CALLS = CALL_FORMATS["hermes"]
+_EXAMPLE = ToolCall("tool_name", '{"parameter": "value"}')
 
 # What templates are tried out on.
 _SYSTEMS = [Message("system", (f"probe_system{index}",)) for index in range(3)]
@@ -47,7 +56,9 @@ class _CallStyle(NamedTuple):
 _CALL_STYLES = [_CallStyle(parsed, content) for parsed in (True, False) for content in ("", None)]
 
 
-def load_chat_format(model: Model, tokenizer: Tokenizer, override: Path | None = None) -> ChatFormat | None:
+def load_chat_format(
+    model: Model, tokenizer: Tokenizer, override: Path | None = None, calls: CallFormat | None = None
+) -> ChatFormat | None:
     """A template wins over a format that is built in. None if the model has neither."""
     path = override or model.folder / "chat_template.jinja"
     source: object
@@ -62,16 +73,19 @@ def load_chat_format(model: Model, tokenizer: Tokenizer, override: Path | None =
         if isinstance(source, list):
             source = next((named["template"] for named in source if named["name"] == "default"), None)
     if isinstance(source, str):
-        return TemplateFormat(source, tokenizer, named_tokens(model))
-    return (
-        KimiFormat(tokenizer, model.architecture.image_token_id)
-        if uses_kimi_format(model, tokenizer)
-        else None
-    )
+        return TemplateFormat(source, tokenizer, named_tokens(model), calls)
+    if not uses_kimi_format(model, tokenizer):
+        return None
+    if calls not in (None, KimiFormat.calls):
+        raise SetupError("This model's calls have the format kimi_k3. Leave --tool-call-parser out.")
+    return KimiFormat(tokenizer, model.architecture.image_token_id)
 
 
 class TemplateFormat:
-    def __init__(self, source: str, tokenizer: Tokenizer, variables: Mapping[str, str]) -> None:
+    def __init__(
+        self, source: str, tokenizer: Tokenizer, variables: Mapping[str, str], calls: CallFormat | None = None
+    ) -> None:
+        """Without `calls`, the format of calls is told from the template."""
         try:
             self._template = _environment().from_string(source, globals=dict(variables))
         except jinja2.TemplateSyntaxError as error:
@@ -84,6 +98,8 @@ class TemplateFormat:
         self._has_developer = re.search("""["']developer["']""", source) is not None
 
         # Templates drop or refuse what they did not foresee, so try this one out.
+        self.calls: CallFormat | None = None
+        self._writes_calls = self._writes_calls_with_text = False
         self._takes_strings = True
         self._takes_strings = self._shows(_USER)
         if not self._shows(_USER):
@@ -93,24 +109,20 @@ class TemplateFormat:
         self._takes_system = self._shows(_SYSTEMS[0], _USER)
         self._takes_many_systems = self._shows(*_SYSTEMS[:2], _USER, _ANSWER, _SYSTEMS[2], _USER)
         self._shows_tools = self._shows(_USER, tools=[_TOOL])
-        for style in _CALL_STYLES:
-            self._call_style = style
-            self._shows_calls = self._shows(_USER, _CALL)
-            if self._shows_calls:
-                break
-        else:
-            self._call_style = _CALL_STYLES[0]
-        self._shows_calls_with_text = self._shows(_USER, replace(_CALL, parts=_ANSWER.parts))
+        self._try_calls(source, calls)
         self._shows_results = self._shows(_USER, _CALL, _RESULT, only=_RESULT)
-        # Many templates keep only the reasoning since the last question. That is the model's format.
-        turns = ([_USER, replace(turn, reasoning="probe_reasoning")] for turn in (_ANSWER, _CALL))
-        self._shows_reasoning = any("probe_reasoning" in self._try(Chat(t, thinking=True)) for t in turns)
+        self._shows_result_images = self._image_marks([_USER]) <= self._image_marks([_USER, _CALL, _RESULT])
+        self.thinking = detect_thinking(source)
         self._always_thinks = self._try(Chat([_USER], thinking=False)).rstrip().endswith("<think>")
 
     def encode(self, chat: Chat) -> EncodedChat:
         self._check(chat)
-        chat = replace(chat, messages=self._with_known_roles(chat.messages))
+        chat = self._rewritten(chat)
         text = self._render(chat)
+        if chat.continue_final_message:
+            text, found, _ = text.rpartition(_CUT)
+            if not found:
+                _refuse("a message to continue", "continue_final_message")
         if _BREAK not in text:
             return EncodedChat(self._tokenizer.encode(text), chat.images())
         token_ids = []
@@ -124,31 +136,50 @@ class TemplateFormat:
     def frame_image(self, token_ids: list[int], size: tuple[int, int]) -> list[int]:
         return token_ids  # The template has written whatever goes around them.
 
+    def _try_calls(self, source: str, calls: CallFormat | None) -> None:
+        """Learn how the template takes earlier calls, and which must be written for it."""
+        shows_calls = False
+        for style in (*_CALL_STYLES, _CALL_STYLES[0]):
+            self._call_style = style
+            if shows_calls := self._shows(_USER, _CALL):
+                break
+        self.calls = calls or detect_calls(source + self._try(Chat([_USER, _CALL], tools=[_TOOL])))
+        if not (self.calls or shows_calls or self._shows_tools):
+            self.calls = _DEFAULT_CALLS
+        self._writes_calls_with_text = not self._shows(_USER, replace(_CALL, parts=_ANSWER.parts))
+        self._writes_calls = not shows_calls
+
+    def _image_marks(self, messages: Sequence[Message]) -> set[str]:
+        """The control tokens that an image in the last message adds."""
+        pictured = replace(messages[-1], parts=(*messages[-1].parts, ImagePart(b"")))
+        without, with_image = (self._try(Chat([*messages[:-1], last])) for last in (messages[-1], pictured))
+        return set(self._control.findall(with_image)) - set(self._control.findall(without))
+
     def _check(self, chat: Chat) -> None:
-        """Refuse what the template would silently leave out."""
-
-        def refuse(what: str, param: str) -> NoReturn:
-            raise RequestError(
-                f"The model's chat template has no place for {what}. Leave that out, or serve the model "
-                "with a --chat-template that has.",
-                param=param,
-                code="unsupported_parameter",
-            )
-
-        if chat.tools and not self._shows_tools:
-            refuse("`tools`", "tools")
         if chat.thinking is False and self._always_thinks:
-            refuse("a `reasoning_effort` of none", "reasoning_effort")
-        for index, message in enumerate(chat.messages):
-            place = f"messages[{index}]"
-            if message.tool_calls and not self._shows_calls:
-                refuse(f"`{place}.tool_calls`", f"{place}.tool_calls")
-            if message.tool_calls and any(message.parts) and not self._shows_calls_with_text:
-                refuse(f"`{place}.content` beside `tool_calls`", f"{place}.content")
-            if message.reasoning and not self._shows_reasoning:
-                refuse(f"`{place}.reasoning_content`", f"{place}.reasoning_content")
-            if message.role == "tool" and not self._shows_results:
-                refuse(f"`{place}`, a tool's result", place)
+            _refuse("a `reasoning_effort` of none", "reasoning_effort")
+        for name in chat.template_kwargs:
+            if name in _OURS or name in self._template.globals:
+                raise RequestError(
+                    f"`chat_template_kwargs` has `{name}`, which the server sets. Leave it out.",
+                    param="chat_template_kwargs",
+                )
+
+    def _rewritten(self, chat: Chat) -> Chat:
+        """So that the template leaves nothing out, but for earlier thinking, which is its to drop."""
+        messages, tools = chat.messages, () if chat.tool_choice == "none" else chat.tools
+        if tools and not self._shows_tools:
+            messages = chat_rewrites.with_tools_described(messages, tools, self._written([_EXAMPLE]))
+        if self.calls and self.calls.call_id:
+            messages = list(chat_rewrites.with_call_ids(messages, self.calls.call_id))
+        if not self._shows_results:
+            messages = list(chat_rewrites.with_results_as_questions(messages))
+        elif not self._shows_result_images:
+            messages = list(chat_rewrites.with_images_after_results(messages))
+        if chat.continue_final_message:
+            last = replace(messages[-1], parts=(*messages[-1].parts, chat_rewrites.Markup(_CUT)))
+            messages = [*messages[:-1], last]
+        return replace(chat, messages=self._with_known_roles(messages), tools=tools)
 
     def _render(self, chat: Chat) -> str:
         variables: dict[str, Any] = {"tools": self._inert_json(list(chat.tools)) or None, "documents": None}
@@ -156,13 +187,14 @@ class TemplateFormat:
             variables |= {"thinking": chat.thinking, "enable_thinking": chat.thinking}
         if chat.effort is not None:
             variables["reasoning_effort"] = self._inert(chat.effort)
+        variables |= {name: self._inert_json(value) for name, value in chat.template_kwargs.items()}
         turns = [self._turn(message) for message in chat.messages]
         try:
             return self._template.render(
                 variables, messages=turns, add_generation_prompt=chat.add_generation_prompt
             )
         except Exception as error:  # A template is a program, and can fail in any way.
-            reason = str(error).replace(_BREAK, "")
+            reason = well_formed(str(error).replace(_BREAK, ""))[:300]
             raise RequestError(
                 f"The model's chat template refuses the messages: {reason}", param="messages"
             ) from error
@@ -195,6 +227,11 @@ class TemplateFormat:
         return [Message("user", parts), *others]
 
     def _turn(self, message: Message) -> dict[str, Any]:
+        if message.tool_calls and (
+            self._writes_calls_with_text if any(message.parts) else self._writes_calls
+        ):
+            written = chat_rewrites.Markup(self._written(message.tool_calls))
+            message = replace(message, parts=(*message.parts, written), tool_calls=())
         parts = list(self._parts(message)) or [{"type": "text", "text": ""}]
         is_string = self._takes_strings and len(parts) == 1 and "text" in parts[0]
         turn: dict[str, Any] = {"role": message.role, "content": parts[0]["text"] if is_string else parts}
@@ -210,8 +247,21 @@ class TemplateFormat:
 
     def _call(self, call: ToolCall) -> Json:
         parsed = call.parsed_arguments() if self._call_style.parsed_arguments else None
+        if self._call_style.parsed_arguments and self.calls and self.calls.tags:
+            parsed = _values(call)
         function = {"name": call.name, "arguments": call.arguments if parsed is None else parsed}
         return {**({} if call.id is None else {"id": call.id}), "type": "function", "function": function}
+
+    def _written(self, calls: Sequence[ToolCall]) -> str:
+        inert = [
+            (
+                self._inert(call.name),
+                self._inert(call.arguments.strip() or "{}"),
+                self._inert_json(_values(call)),
+            )
+            for call in calls
+        ]
+        return (self.calls or _DEFAULT_CALLS).write(inert)
 
     def _parts(self, message: Message) -> Iterator[dict[str, str]]:
         # Neighbouring texts are joined first, since a spelling could straddle them.
@@ -219,7 +269,9 @@ class TemplateFormat:
             if is_image:
                 yield from ({"type": "image"} for _ in run)
             else:
-                yield {"type": "text", "text": self._inert("".join(map(str, run)))}
+                runs = groupby(run, lambda part: isinstance(part, chat_rewrites.Markup))
+                texts = ((is_ours, "".join(map(str, parts))) for is_ours, parts in runs)
+                yield {"type": "text", "text": "".join(t if ours else self._inert(t) for ours, t in texts)}
 
     def _inert(self, text: str) -> str:
         text, found = well_formed(text), 1
@@ -227,12 +279,27 @@ class TemplateFormat:
             text, found = self._control.subn(lambda match: match[0][0] + _BREAK + match[0][1:], text)
         return text
 
-    def _inert_json(self, value: object) -> object:
+    def _inert_json(self, value: object) -> Any:
         if isinstance(value, dict):
             return {self._inert(key): self._inert_json(item) for key, item in value.items()}
         if isinstance(value, list):
             return [self._inert_json(item) for item in value]
         return self._inert(value) if isinstance(value, str) else value
+
+
+def _values(call: ToolCall) -> Json:
+    """Arguments that are no JSON object are shown as one argument."""
+    parsed = call.parsed_arguments()
+    return {"arguments": call.arguments} if parsed is None else parsed
+
+
+def _refuse(what: str, param: str) -> NoReturn:
+    raise RequestError(
+        f"The model's chat template has no place for {what}. Leave that out, or serve the model with a "
+        "--chat-template that has.",
+        param=param,
+        code="unsupported_parameter",
+    )
 
 
 class _GenerationBlock(jinja2.ext.Extension):

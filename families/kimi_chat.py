@@ -12,6 +12,7 @@ from itertools import groupby
 
 from families.chat import Chat, EncodedChat, ImagePart, Message, ToolCall
 from families.description import Model
+from families.reply_formats import CALL_FORMATS, JSON_TYPES, THINKING_FORMATS, CallFormat, ThinkingFormat
 from families.spellings import well_formed
 from families.tokenizer import Tokenizer
 from mesh.errors import RequestError
@@ -19,7 +20,8 @@ from mesh.errors import RequestError
 FAMILIES = ("kimi_k3", "kimi_k31")
 MARKERS = OPEN, CLOSE, SEP, END = "<|open|>", "<|close|>", "<|sep|>", "<|end_of_msg|>"
 MEDIA_MARKERS = ("<|media_begin|>", "<|media_content|>", "<|media_end|>")
-EFFORTS = ("low", "high", "max")
+# The model knows three.
+EFFORTS = {"minimal": "low", "low": "low", "medium": "high", "high": "high", "xhigh": "max", "max": "max"}
 
 # The model was trained on these words, including the `medium` that it does not take.
 _TOOLS = "# Tools\nHere are the available tools, described in JSONSchema.\n\n```json\n{}\n```"
@@ -37,10 +39,6 @@ _RAW_JSON = (
     "Your response must be raw JSON data without markdown code blocks (```json) or any additional formatting."
 )
 _SCHEMA = "\nThe JSON data must match the following schema:\n```json\n{}\n```"
-_JSON_TYPES = {
-    str: "string", bool: "boolean", int: "number", float: "number", dict: "object", list: "array",
-    type(None): "null",
-}  # fmt: skip
 
 
 def uses_kimi_format(model: Model, tokenizer: Tokenizer) -> bool:
@@ -48,6 +46,9 @@ def uses_kimi_format(model: Model, tokenizer: Tokenizer) -> bool:
 
 
 class KimiFormat:
+    calls: CallFormat | None = CALL_FORMATS["kimi_k3"]
+    thinking: ThinkingFormat | None = THINKING_FORMATS["kimi_k3"]
+
     def __init__(self, tokenizer: Tokenizer, image_token_id: int | None) -> None:
         self._tokenizer = tokenizer
         self._image_token_id = image_token_id
@@ -58,14 +59,15 @@ class KimiFormat:
         if chat.tools:
             out.notice("tool-declare", _TOOLS.format(_canonical(chat.tools)))
         if thinking:
-            if chat.effort not in (None, *EFFORTS):
+            effort = str(chat.template_kwargs.get("thinking_effort", chat.effort or "max"))
+            if effort not in EFFORTS:
                 raise RequestError(
                     f"This model's efforts are {', '.join(EFFORTS)}. Give one of them as `reasoning_effort`.",
                     param="reasoning_effort",
                 )
-            out.notice("thinking-effort", _EFFORT.format(chat.effort or "max"))
+            out.notice("thinking-effort", _EFFORT.format(EFFORTS[effort]))
 
-        for message, attributes in _turns(chat.messages):
+        for message, attributes in _turns(chat.messages[: -1 if chat.continue_final_message else None]):
             with out.message(**attributes):
                 if message.role == "assistant":
                     _write_answer(out, message, thinking)
@@ -79,7 +81,10 @@ class KimiFormat:
         elif chat.response_format is not None:
             demand = _RAW_JSON + _SCHEMA.format(_canonical(chat.response_format))
             out.notice("response-format", _INVOKED.format("response_format", "json_schema") + demand)
-        if chat.add_generation_prompt:
+        if chat.continue_final_message:
+            out.tag(OPEN, "message", role="assistant")
+            _begin_answer(out, chat.messages[-1], thinking)
+        elif chat.add_generation_prompt:
             out.tag(OPEN, "message", role="assistant")
             out.tag(OPEN, "think" if thinking else "response")
         return EncodedChat(out.token_ids, out.images)
@@ -144,12 +149,17 @@ class _Writer:
             self.text(text)
 
 
-def _write_answer(out: _Writer, message: Message, thinking: bool) -> None:
+def _begin_answer(out: _Writer, message: Message, thinking: bool) -> None:
     if thinking:
         with out.element("think"):
             out.text(message.reasoning if message.reasoning.strip() else "")
-    with out.element("response"):
-        out.parts(message.parts)
+    out.tag(OPEN, "response")
+    out.parts(message.parts)
+
+
+def _write_answer(out: _Writer, message: Message, thinking: bool) -> None:
+    _begin_answer(out, message, thinking)
+    out.tag(CLOSE, "response")
     if message.tool_calls:
         with out.element("tools"):
             for index, call in enumerate(message.tool_calls, 1):
@@ -164,7 +174,7 @@ def _write_arguments(out: _Writer, call: ToolCall) -> None:
             out.text(call.arguments)
         return
     for key, value in arguments.items():
-        with out.element("argument", key=key, type=_JSON_TYPES[type(value)]):
+        with out.element("argument", key=key, type=JSON_TYPES[type(value)]):
             out.text(value if isinstance(value, str) else json.dumps(value, ensure_ascii=False))
 
 

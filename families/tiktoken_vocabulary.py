@@ -48,7 +48,7 @@ class TiktokenTokenizer:
     def __init__(self, folder: Path) -> None:
         ranks = _read_ranks(folder / TIKTOKEN_FILE)
         spellings, shown = _read_controls(folder / "tokenizer_config.json", len(ranks))
-        self.controls = {spelling: token_id for token_id, spelling in spellings.items()}
+        self.controls = self.markers = {spelling: token_id for token_id, spelling in spellings.items()}
         self.hidden = frozenset(spellings.keys() - shown)
         self._bytes = {rank: data for data, rank in ranks.items()}
         self._bytes |= {token_id: spelling.encode() for token_id, spelling in spellings.items()}

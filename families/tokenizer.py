@@ -24,6 +24,10 @@ class Tokenizer(Protocol):
         """The ids of the control tokens, by spelling."""
 
     @property
+    def markers(self) -> Mapping[str, int]:
+        """The control tokens, and those added to mark parts of a reply, such as `<think>`."""
+
+    @property
     def hidden(self) -> Collection[int]:
         """The control tokens that a reply's text leaves out."""
 
@@ -65,6 +69,7 @@ class JsonTokenizer:
             tokenizer.no_padding()
         added = self._matching.get_added_tokens_decoder()
         self.controls = {token.content: token_id for token_id, token in added.items() if token.special}
+        self.markers = {token.content: token_id for token_id, token in added.items() if token.content.strip()}
         self.hidden = frozenset(self.controls.values())
         self.longest_token = max(map(len, self._matching.get_vocab()))
         self._bytes = {token_id: token.content.encode() for token_id, token in added.items()}

@@ -1,5 +1,6 @@
 """One choice's reply as it grows: workers' updates in, deltas of text out."""
 
+import hashlib
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from itertools import groupby
@@ -7,6 +8,7 @@ from itertools import groupby
 from daybreak.v1.inference_pb2 import TokenLogprobs, ToolCallDelta
 from daybreak.v1.sequence_pb2 import Sampling, SequenceUpdate
 from families.detokenizer import Detokenizer
+from families.reply_parser import Expected, Piece, ReplyParser
 from gateway.errors import WorkerError
 from gateway.prompts import Prompt
 
@@ -58,7 +60,7 @@ class StopMatcher:
     def __init__(self, stops: Sequence[str]) -> None:
         self._stops = [stop for stop in stops if stop]
         self.held = ""  # The end of the text, which may yet turn out to begin a stop string.
-        self.stopped = False
+        self.found: str | None = None
 
     def add(self, piece: str) -> str:
         """The text that is now certain to come before any stop string."""
@@ -67,11 +69,16 @@ class StopMatcher:
         text = self.held + piece
         matches = [(start + len(stop), start) for stop in self._stops if (start := text.find(stop)) >= 0]
         if matches:
-            self.held, self.stopped = "", True
-            return text[: min(matches)[1]]
+            end, start = min(matches)
+            self.held, self.found = "", text[start:end]
+            return text[:start]
         certain = min(_partial_start(text, stop) for stop in self._stops)
         self.held = text[certain:]
         return text[:certain]
+
+    def release(self) -> str:
+        held, self.held = self.held, ""
+        return held
 
 
 def _partial_start(text: str, stop: str) -> int:
@@ -92,14 +99,19 @@ class Choice:
         priority: int,
         detokenizer: Detokenizer,
         stops: Sequence[str],
+        expected: Expected | None = None,
     ) -> None:
+        """Without `expected`, all of the reply is text. Stop strings end only text."""
         self.prompt = prompt
         self.sampling = sampling
         self.priority = priority
         self.token_ids: list[int] = []
         self.finish_reason: str | None = None
         self.cached_tokens: int | None = None
+        self.reasoning_tokens = 0
         self._detokenizer = detokenizer
+        self._parser = ReplyParser(expected, detokenizer) if expected else None
+        self._calls = 0
         self._stops = StopMatcher(stops)
         self._stop_token_ids = frozenset(sampling.stop_token_ids)
         self._prompt_logprobs: list[TokenLogprobs] = []
@@ -120,21 +132,21 @@ class Choice:
         if known < 0 or (offset == 0 and self.lacks_prompt_logprobs):
             raise WorkerError("A worker left out part of the reply. See its log.")
 
-        text = ""
+        delta = Delta(self.sampling.choice, offset, "", (), (), (), None)
         for token_id in update.token_ids[known:]:
-            text += self._add(token_id)
+            self._add(token_id, delta)
             if self.finish_reason:
                 break
         if known <= len(update.token_ids):
             self.finish_reason = self.finish_reason or update.finish_reason or None
-        if self.finish_reason and not self._stops.stopped:
-            text += self._stops.held + self._detokenizer.finish()
-        added = self.token_ids[offset:]
-        if not added and not self.finish_reason:
+        if self.finish_reason:
+            self._finish(delta)
+        delta.token_ids = self.token_ids[offset:]
+        if not delta.token_ids and not self.finish_reason:
             return None
-        logprobs = update.logprobs[known : known + len(added)]
-        prompt_logprobs = self._prompt_logprobs if offset == 0 else ()
-        return Delta(self.sampling.choice, offset, text, added, logprobs, prompt_logprobs, self.finish_reason)
+        delta.logprobs = update.logprobs[known : known + len(delta.token_ids)]
+        delta.prompt_logprobs = self._prompt_logprobs if offset == 0 else ()
+        return delta
 
     def _absorb_prompt(self, update: SequenceUpdate) -> None:
         if self.cached_tokens is None and update.HasField("cached_tokens"):
@@ -143,15 +155,55 @@ class Choice:
         if known >= 0:
             self._prompt_logprobs += update.prompt_logprobs[known:]
 
-    def _add(self, token_id: int) -> str:
+    def _add(self, token_id: int, delta: Delta) -> None:
         self.token_ids.append(token_id)
         if token_id in self._stop_token_ids:
             self.finish_reason = "stop"
-            return ""
-        text = self._detokenizer.add(token_id)
-        if len(self.token_ids) <= self.sampling.min_tokens:
-            return text
-        text = self._stops.add(text)
-        if self._stops.stopped:
+        elif parser := self._parser:
+            was_thinking = parser.is_thinking
+            self._take(parser.add(token_id), delta)
+            if was_thinking or parser.is_thinking:
+                self.reasoning_tokens = len(self.token_ids)
+            if parser.is_complete:
+                self.finish_reason = "stop"
+        else:
+            self._say(self._detokenizer.add(token_id), delta)
+
+    def _finish(self, delta: Delta) -> None:
+        if self._stops.found is None and self._parser:
+            self._take(self._parser.finish(was_cut=self.finish_reason == "length"), delta)
+        elif self._stops.found is None:
+            self._say(self._detokenizer.finish(), delta)
+        delta.text += self._stops.release()
+        if self._calls and self.finish_reason == "stop":
+            self.finish_reason = "tool_calls"
+        else:
+            delta.stop_string = self._stops.found
+        delta.finish_reason = self.finish_reason
+
+    def _take(self, pieces: Sequence[Piece], delta: Delta) -> None:
+        for kind, text in pieces:
+            if self._stops.found is not None:
+                return
+            if kind == "reasoning":
+                delta.reasoning += text
+            elif kind == "text":
+                self._say(text, delta)
+            elif kind == "call":
+                delta.text += self._stops.release()
+                call = ToolCallDelta(index=self._calls, id=self._call_id(), name=text)
+                delta.tool_calls = [*delta.tool_calls, call]
+                self._calls += 1
+            else:
+                delta.tool_calls = delta.tool_calls or [ToolCallDelta(index=self._calls - 1)]
+                delta.tool_calls[-1].arguments += text
+
+    def _say(self, text: str, delta: Delta) -> None:
+        delta.text += text if len(self.token_ids) <= self.sampling.min_tokens else self._stops.add(text)
+        if self._stops.found is not None:
             self.finish_reason = "stop"
-        return text
+
+    def _call_id(self) -> str:
+        """The same when the reply is resumed, and another in each turn of a chat."""
+        place = f"{self.sampling.seed} {self.sampling.choice} {self._calls}"
+        return "call_" + hashlib.sha256(self.prompt.digest() + place.encode()).hexdigest()[:24]

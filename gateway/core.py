@@ -13,6 +13,7 @@ from families.chat import Chat
 from families.description import Model
 from families.detokenizer import Detokenizer
 from families.generation import read_generation_defaults
+from families.grammar_vocabulary import list_tokens
 from families.spellings import well_formed
 from gateway.admission import Admission
 from gateway.attempts import Quarantine, deadline_error
@@ -20,6 +21,7 @@ from gateway.choice import Choice
 from gateway.dispatch import Shared
 from gateway.errors import NotFoundError, OverloadedError, UnavailableError, quoted
 from gateway.generation import Generation, Order
+from gateway.grammars import Grammars
 from gateway.image_urls import ImageFetcher
 from gateway.journal import Journal, Journals
 from gateway.lobby import Lobby, Visit
@@ -27,6 +29,7 @@ from gateway.metrics import Metrics
 from gateway.planner import Planner
 from gateway.prompts import Prompt, PromptBuilder
 from gateway.quotas import Cost, Quotas
+from gateway.reply_plan import ReplyPlanner, told_of_format
 from gateway.request import RANGES, Request, check_range, check_request, fill_sampling, reply_limit
 from gateway.router import Router
 from gateway.tenants import Keyring
@@ -46,7 +49,9 @@ class Gateway:
         self.node = node
         self.keyring = Keyring(settings)
         self.journals = Journals(node, settings.resume_timeout)
-        self.prompts = PromptBuilder(model, settings.chat_template)
+        self.prompts = PromptBuilder(
+            model, settings.chat_template, settings.tool_call_parser, settings.reasoning_parser
+        )
         self.tokenizer = self.prompts.tokenizer
         self.metrics = Metrics(model.name)
         sees = model.architecture.image_token_id is not None
@@ -64,6 +69,9 @@ class Gateway:
                 check_range(name, value, *RANGES[name])
         except RequestError as error:
             raise SetupError(f"In generation_config.json, {error}") from error
+        ends = self._defaults.end_token_ids
+        self.grammars = Grammars(lambda: list_tokens(self.tokenizer, model.architecture.vocab_size, ends))
+        self._replies = ReplyPlanner(self.tokenizer, self.prompts.chat_format, self.grammars)
         self._running: set[Generation] = set()
         self.metrics.in_flight.set_function(lambda: len(self._running))
         self.metrics.waiting.set_function(lambda: self._admission.waiting)
@@ -122,7 +130,7 @@ class Gateway:
         self.check_model(request.model)
         request = await self._with_images(request, visit)
         async with visit.turn():
-            (prompt,) = await self.prompts.build(request.prompts)
+            (prompt,) = await self._prompts(request)
         return prompt
 
     def shed(self) -> bool:
@@ -175,21 +183,26 @@ class Gateway:
             return replace(request, prompts=[await self._fetcher.fill(chat, visit)])
         return request
 
+    async def _prompts(self, request: Request) -> list[Prompt]:
+        return await self.prompts.build([told_of_format(s, request.output_format) for s in request.prompts])
+
     async def _choices(self, request: Request, max_model_len: int, tenant: str) -> list[Choice]:
         shared = fill_sampling(request, self._defaults)
         stops = [well_formed(stop) for stop in request.stop]
         # Workers compare priorities across tenants, so there a request may give way but not push in.
         priority = max(request.priority, 0) if self.keyring.has_several_tenants else request.priority
         choices: list[Choice] = []
-        for prompt in await self.prompts.build(request.prompts):
+        for source, prompt in zip(request.prompts, await self._prompts(request), strict=True):
             if not prompt.token_ids:
                 raise RequestError("`prompt` is empty. Give at least 1 token.", param="prompt")
             self._shared.quarantine.check(tenant, prompt)
             limit = reply_limit(request, len(prompt.token_ids), max_model_len)
+            plan = await self._replies.plan(request, source, prompt)
             for _ in range(request.n):
                 sampling = Sampling(choice=len(choices), max_tokens=limit)
                 sampling.MergeFrom(shared)
-                choices.append(Choice(prompt, sampling, priority, self.detokenizer(), stops))
+                sampling.MergeFrom(plan.sampling)
+                choices.append(Choice(prompt, sampling, priority, self.detokenizer(), stops, plan.expected))
         return choices
 
 

@@ -134,6 +134,7 @@ class Generation:
             prompt_tokens=sum(len(choice.prompt.token_ids) for choice in one_for_each_prompt),
             completion_tokens=sum(lengths),
             cached_tokens=sum(choice.cached_tokens or 0 for choice in one_for_each_prompt),
+            reasoning_tokens=sum(choice.reasoning_tokens for choice in self.choices),
         )
 
     def progress(self) -> Progress:

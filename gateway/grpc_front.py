@@ -5,6 +5,7 @@ import contextlib
 import math
 from collections.abc import AsyncIterator, Awaitable, Callable
 from dataclasses import replace
+from functools import partial
 from typing import Any, NoReturn
 
 import grpc
@@ -12,23 +13,16 @@ from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
 from daybreak.errors import ERROR_CODE_KEY, RETRY_KEY
-from daybreak.v1.inference_pb2 import (
-    ChatMessage,
-    ContentPart,
-    GenerateRequest,
-    GenerateResponse,
-    ResumeRequest,
-)
+from daybreak.v1 import inference_pb2 as pb
 from daybreak.v1.inference_pb2_grpc import InferenceServicer, add_InferenceServicer_to_server
-from families.chat import Chat, ImagePart, Message
 from gateway.core import Gateway
 from gateway.errors import EXPECTED_ERRORS, NotFoundError, OverloadedError, status_of
 from gateway.generation import ROUTE_HEADER, SESSION_HEADER, Order
+from gateway.grpc_messages import read_request, write_delta
 from gateway.lobby import Visit
 from gateway.positions import Position
-from gateway.request import MAX_REQUEST_BYTES, PromptSource, Request, Text, TokenIds
+from gateway.request import MAX_REQUEST_BYTES, Request, check_token_ids
 from gateway.tenants import KEY_REFUSAL, Caller
-from mesh.errors import RequestError
 
 SERVICE_NAME = "daybreak.v1.Inference"
 SERVER_OPTIONS = (
@@ -39,8 +33,6 @@ SERVER_OPTIONS = (
     ("grpc.http2.max_pings_without_data", 0),
     ("grpc.http2.max_ping_strikes", 0),
 )
-# Beyond this many messages or tokens, a request is converted off the event loop.
-INLINE_ITEMS = 1024
 # In a journal, the body is a GenerateRequest.
 FORM = "grpc"
 
@@ -92,7 +84,7 @@ class _Inference(InferenceServicer):
     def __init__(self, gateway: Gateway) -> None:
         self._gateway = gateway
 
-    async def Generate(self, request: GenerateRequest, context: Context) -> None:  # type: ignore[override]
+    async def Generate(self, request: pb.GenerateRequest, context: Context) -> None:  # type: ignore[override]
         async with self._serving(context) as visit:
             visit.grow(request.ByteSize())
             journal = None
@@ -100,7 +92,7 @@ class _Inference(InferenceServicer):
                 journal = self._gateway.journals.begin(visit.tenant.name, FORM, request.SerializeToString())
             await self._answer(request, Order(visit, context.time_remaining(), journal), context)
 
-    async def Resume(self, request: ResumeRequest, context: Context) -> None:  # type: ignore[override]
+    async def Resume(self, request: pb.ResumeRequest, context: Context) -> None:  # type: ignore[override]
         async with self._serving(context) as visit:
             journal = await self._gateway.journals.find(visit.tenant.name, request.request_id)
             visit.grow(journal.size)
@@ -108,7 +100,30 @@ class _Inference(InferenceServicer):
                 raise NotFoundError("That stream began over REST. Resume it there.", code="stream_not_found")
             position = Position(list(request.offsets), set(request.finished))
             order = Order(visit, context.time_remaining(), journal, position)
-            await self._answer(GenerateRequest.FromString(journal.head.body), order, context)
+            await self._answer(pb.GenerateRequest.FromString(journal.head.body), order, context)
+
+    async def ListModels(self, request: pb.ListModelsRequest, context: Context) -> pb.ListModelsResponse:
+        model = pb.Model(name=self._gateway.model.name, max_model_len=self._gateway.max_model_len)
+        return pb.ListModelsResponse(models=[model])
+
+    async def Tokenize(self, request: pb.TokenizeRequest, context: Context) -> pb.TokenizeResponse:
+        async with self._serving(context) as visit:
+            visit.grow(request.ByteSize())
+            adds = request.add_generation_prompt or not request.HasField("add_generation_prompt")
+            converted = await _read(visit, partial(read_request, request.request, add_generation_prompt=adds))
+            prompt = await self._gateway.render(converted, visit)
+            return pb.TokenizeResponse(token_ids=prompt.message.token_ids)
+
+    async def Detokenize(self, request: pb.DetokenizeRequest, context: Context) -> pb.DetokenizeResponse:
+        def decode() -> str:
+            check_token_ids("token_ids", request.token_ids, self._gateway.model.architecture.vocab_size)
+            return self._gateway.tokenizer.decode(request.token_ids)
+
+        async with self._serving(context) as visit:
+            visit.grow(request.ByteSize())
+            self._gateway.check_model(request.model)
+            async with visit.turn():
+                return pb.DetokenizeResponse(text=await asyncio.to_thread(decode))
 
     @contextlib.asynccontextmanager
     async def _serving(self, context: Context) -> AsyncIterator[Visit]:
@@ -130,11 +145,9 @@ class _Inference(InferenceServicer):
                     status, f"{error} ({error.code})" if names_code else str(error), tuple(trailers)
                 )
 
-    async def _answer(self, request: GenerateRequest, order: Order, context: Context) -> None:
+    async def _answer(self, request: pb.GenerateRequest, order: Order, context: Context) -> None:
         """Writes instead of yielding: a cancelled generator would free its request only when collected."""
-        is_long = len(request.messages) + len(request.prompt_token_ids) > INLINE_ITEMS
-        async with order.visit.turn():
-            converted = await asyncio.to_thread(_to_request, request) if is_long else _to_request(request)
+        converted = await _read(order.visit, partial(read_request, request))
         session = dict(iter(context.invocation_metadata() or ())).get(SESSION_HEADER, "")
         async with self._gateway.generate(converted, replace(order, session=str(session))) as generation:
             is_first = True
@@ -145,49 +158,21 @@ class _Inference(InferenceServicer):
                 if not deltas and converted.report_progress:
                     progress = generation.progress()
                     await context.write(
-                        GenerateResponse(request_id=generation.id, seed=generation.seed, progress=progress)
+                        pb.GenerateResponse(request_id=generation.id, seed=generation.seed, progress=progress)
                     )
                 is_last_batch = generation.finished
                 for delta in deltas:
-                    response = GenerateResponse(
-                        request_id=generation.id,
-                        index=delta.index,
-                        offset=delta.offset,
-                        text=delta.text,
-                        token_ids=delta.token_ids,
-                        logprobs=delta.logprobs,
-                        prompt_logprobs=delta.prompt_logprobs,
-                        finish_reason=delta.finish_reason or "",
-                        usage=generation.usage() if is_last_batch and delta is deltas[-1] else None,
-                        seed=generation.seed,
-                    )
-                    await context.write(response)
+                    usage = generation.usage() if is_last_batch and delta is deltas[-1] else None
+                    await context.write(write_delta(delta, generation.id, generation.seed, usage))
+
+
+async def _read(visit: Visit, read: Callable[[], Request]) -> Request:
+    if not visit.is_large:
+        return read()
+    async with visit.turn():
+        return await asyncio.to_thread(read)
 
 
 def _identify(gateway: Gateway, metadata: Any) -> Caller | None:
     authorization = dict(iter(metadata or ())).get("authorization", "")
     return gateway.keyring.identify(str(authorization).encode(errors="replace"))
-
-
-def _to_request(request: GenerateRequest) -> Request:
-    given: dict[str, Any] = {field.name: value for field, value in request.ListFields()}
-    prompts: list[PromptSource] = []
-    if "prompt" in given:
-        prompts.append(Text(given.pop("prompt")))
-    if "prompt_token_ids" in given:
-        prompts.append(TokenIds(list(given.pop("prompt_token_ids")), "prompt_token_ids"))
-    if "messages" in given:
-        prompts.append(Chat([_to_message(message) for message in given.pop("messages")]))
-    if len(prompts) != 1:
-        raise RequestError("Give exactly one of `prompt`, `prompt_token_ids` and `messages`.")
-    return Request(prompts=prompts, **given)  # The other fields have the same names.
-
-
-def _to_message(message: ChatMessage) -> Message:
-    if message.content and message.parts:
-        raise RequestError("One of `messages` has both `content` and `parts`. Give one or the other.")
-    return Message(message.role, (message.content, *map(_to_part, message.parts)))
-
-
-def _to_part(part: ContentPart) -> str | ImagePart:
-    return ImagePart(part.image.data, part.image.detail or "auto") if part.HasField("image") else part.text

@@ -29,7 +29,9 @@ class Metrics:
         self.generated_tokens = counter("generation_tokens", "Tokens of replies.").labels(model_name)
         self.retries = counter("retries", "Attempts made again after a worker failed.").labels(model_name)
         finished = counter("request_success", "Choices that were completed.", "finished_reason")
-        self.finished = {reason: finished.labels(model_name, reason) for reason in ("stop", "length")}
+        self.finished = {
+            reason: finished.labels(model_name, reason) for reason in ("stop", "length", "tool_calls")
+        }
         self.migrations = counter("migrations", "Replies moved off a worker that drains.").labels(model_name)
         self.preemptions = counter("num_preemptions", "Choices sent back to the queue.").labels(model_name)
         refusals = counter("refusals", "Requests refused with a retry hint.", "reason")

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Self
 
 from daybreak.v1.sequence_pb2 import SequenceUpdate
@@ -64,4 +64,4 @@ class Position:
         if not delta.finish_reason:
             return None
         end = delta.offset + len(delta.token_ids)
-        return replace(delta, offset=end, text="", token_ids=(), logprobs=(), prompt_logprobs=())
+        return Delta(delta.index, end, "", (), (), (), delta.finish_reason, stop_string=delta.stop_string)

@@ -2,17 +2,21 @@
 
 import asyncio
 import hashlib
+import json
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from itertools import chain
 from pathlib import Path
 
 from daybreak.v1 import sequence_pb2
-from families.chat import ROLES, Chat, EncodedChat, ImagePart
+from families.chat import Chat, EncodedChat, ImagePart
 from families.chat_template import load_chat_format
 from families.description import Model
 from families.images import decode_image, image_layout
+from families.reply_formats import CALL_FORMATS, THINKING_FORMATS
 from families.spellings import well_formed
 from families.tokenizer import load_tokenizer
+from gateway.chat_rules import checked
 from gateway.errors import quoted
 from gateway.request import MAX_IMAGES, PromptSource, Text, TokenIds, check_token_ids
 from mesh.errors import RequestError
@@ -46,10 +50,19 @@ class Prompt:
 
 
 class PromptBuilder:
-    def __init__(self, model: Model, chat_template: Path | None = None) -> None:
+    def __init__(
+        self,
+        model: Model,
+        chat_template: Path | None = None,
+        tool_call_parser: str | None = None,
+        reasoning_parser: str | None = None,
+    ) -> None:
         self._model = model
         self.tokenizer = load_tokenizer(model)
-        self._chat_format = load_chat_format(model, self.tokenizer, chat_template)
+        calls = CALL_FORMATS[tool_call_parser] if tool_call_parser else None
+        self.chat_format = load_chat_format(model, self.tokenizer, chat_template, calls)
+        if self.chat_format and reasoning_parser:
+            self.chat_format.thinking = THINKING_FORMATS[reasoning_parser]
         self._layout = image_layout(model)
 
     async def build(self, sources: Sequence[PromptSource]) -> list[Prompt]:
@@ -57,7 +70,7 @@ class PromptBuilder:
         sizes = [_size(source) for source in sources]
         if max(sizes) > self._model.max_model_len * self.tokenizer.longest_token:
             raise self._far_too_long(sources[0])
-        unmeasured = (isinstance(source, Chat) and (source.tools or source.images()) for source in sources)
+        unmeasured = (isinstance(s, Chat) and (_extras(s) or s.images()) for s in sources)
         if sum(sizes) > INLINE_SIZE or any(unmeasured):
             return [await asyncio.to_thread(self._build, source) for source in sources]
         return [self._build(source) for source in sources]
@@ -73,10 +86,11 @@ class PromptBuilder:
     def _check_huge(self, source: Chat | Text) -> None:
         """Tokenizing at once can take 200 bytes a token, so a huge text is first counted in slices."""
         allowed = max(2 * self._model.max_model_len, HUGE_SIZE)
-        if _size(source) <= allowed:
+        extras = json.dumps(_extras(source), ensure_ascii=False) if isinstance(source, Chat) else ""
+        if _size(source) + len(extras) <= allowed:
             return
         texts = [source.text] if isinstance(source, Text) else (t for m in source.messages for t in m.texts())
-        for text in texts:
+        for text in chain([extras], texts):
             for start in range(0, len(text), SLICE_SIZE):
                 allowed -= len(self.tokenizer.encode(well_formed(text[start : start + SLICE_SIZE])))
                 if allowed < 0:
@@ -101,32 +115,21 @@ class PromptBuilder:
 
     def _build_chat(self, chat: Chat) -> Prompt:
         name, images = self._model.name, chat.images()
-        if self._chat_format is None:
+        if self.chat_format is None:
             raise _refusal(f"{name} has no chat template. Send a prompt, or serve it with --chat-template.")
-        if not chat.messages:
-            raise _refusal("`messages` is empty. Give at least one message.")
-        for index, message in enumerate(chat.messages):
-            if message.role not in ROLES:
-                role = quoted(message.role)
-                raise _refusal(f"`messages[{index}].role` is {role}. Give one of {', '.join(ROLES)}.")
-            if message.role != "assistant" and (message.tool_calls or message.reasoning):
-                raise _refusal(
-                    f"`messages[{index}]` has `tool_calls` or `reasoning_content`, which only an "
-                    "assistant's message can have. Correct its role."
-                )
         if images and self._layout is None:
             raise _refusal(f"{name} reads only text. Leave the images out, or serve a vision model.")
         if len(images) > MAX_IMAGES:
             raise _refusal(f"The chat has {len(images)} images. Send at most {MAX_IMAGES}.")
         try:
-            encoded = self._chat_format.encode(chat)
+            encoded = self.chat_format.encode(checked(chat))
         except RecursionError:
             raise _refusal("The JSON of a tool or of a call is nested too deeply. Flatten it.") from None
         return self._with_images(encoded) if images else Prompt(encoded.token_ids)
 
     def _with_images(self, encoded: EncodedChat) -> Prompt:
         """Expand each image token. Only the chat format can have written one."""
-        assert self._layout is not None and self._chat_format is not None
+        assert self._layout is not None and self.chat_format is not None
         token_ids, parts = encoded.token_ids, encoded.images
         image_token_id = self._model.architecture.image_token_id
         places = [place for place, token_id in enumerate(token_ids) if token_id == image_token_id]
@@ -145,7 +148,7 @@ class PromptBuilder:
             except RequestError as error:
                 raise _refusal(f"Image {number}: {error}") from error
             grid = self._layout.grid(image.size, part.detail)
-            span = self._chat_format.frame_image(self._layout.tokens(grid, self.tokenizer), image.size)
+            span = self.chat_format.frame_image(self._layout.tokens(grid, self.tokenizer), image.size)
             expanded += token_ids[start:place]
             digest = self._layout.digest(image, part.detail)
             images.append(PromptImage(part, digest, grid, len(expanded), len(span)))
@@ -159,6 +162,11 @@ def _size(source: PromptSource) -> int:
     if isinstance(source, Chat):
         return sum(16 + sum(map(len, message.texts())) for message in source.messages)
     return len(source.text if isinstance(source, Text) else source.token_ids)
+
+
+def _extras(chat: Chat) -> list[object]:
+    """What may reach the prompt besides the messages."""
+    return [value for value in (chat.tools, chat.template_kwargs, chat.response_format) if value]
 
 
 def _refusal(reason: str) -> RequestError:

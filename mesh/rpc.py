@@ -15,7 +15,7 @@ from mesh.settings import Settings
 from mesh.tls import MESH_NAME, mesh_credentials
 
 # Raise it with any change to the internal protos that an older service would misread.
-PROTOCOL_VERSION = 3
+PROTOCOL_VERSION = 4
 MAX_MESSAGE_BYTES = 1 << 30
 UNUSED_CHANNEL_SECONDS = 30
 

@@ -35,6 +35,8 @@ class Settings:
     hf_overrides: dict[str, Any] = field(default_factory=dict)
     served_model_name: str | None = None
     chat_template: Path | None = None
+    tool_call_parser: str | None = None
+    reasoning_parser: str | None = None
     max_model_len: int | None = None
 
     quantization: Quantization | None = None

@@ -12,6 +12,7 @@ from engine.engine import Engine
 from engine.sequence import Image, Sequence, Stage, Update
 from engine.step import Runner
 from kvstore.frame import Kind
+from mesh.errors import RequestError
 from mesh.settings import Settings
 from worker.meter import Meter
 from worker.thread import ModelThread
@@ -143,5 +144,5 @@ class Driver:
                 job.notify()
         for change in changes:
             self._publish(*change)
-        if updates and (error := updates[-1].error):
+        if updates and (error := updates[-1].error) and not isinstance(error, RequestError):
             logger.error("A step failed, and with it the requests in its batch.", exc_info=error)

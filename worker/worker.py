@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import logging
 from collections.abc import AsyncIterator, Awaitable, Callable
+from dataclasses import replace
 from functools import partial
 
 import grpc
@@ -27,6 +28,7 @@ from mesh.node import Node
 from mesh.settings import Settings
 from worker.driver import Driver, Job
 from worker.embeddings import EmbeddingsLost, fetch_embeddings
+from worker.guides import Guides, needs_guide
 from worker.loader import Loader
 from worker.messages import read_request, write_updates
 from worker.offload import Offloader
@@ -54,6 +56,7 @@ class Worker:
         self._node = node
         self.device = runner.device
         self._architecture = model.architecture
+        self._guides = Guides(model)
         self.driver = Driver(thread, runner, settings, model.max_model_len, self._note_pools)
         self._engine = engine = self.driver.engine
         self._tiers, tiers.listener = tiers, self._note_tiers
@@ -81,11 +84,13 @@ class Worker:
         """The life of one call. However it ends, the sequence lets go, and a failure gets its status."""
 
         def prepare() -> Sequence:
-            return self._engine.prepare(read_request(message, self._architecture, park=park))
+            request = read_request(message, self._architecture, park=park)
+            guide = self._guides.build(message) if needs_guide(message) else None
+            return self._engine.prepare(replace(request, guide=guide))
 
         try:
-            is_long = len(message.token_ids) > _INLINE_TOKENS
-            sequence = await asyncio.to_thread(prepare) if is_long else prepare()
+            is_slow = len(message.token_ids) > _INLINE_TOKENS or needs_guide(message)
+            sequence = await asyncio.to_thread(prepare) if is_slow else prepare()
             async with asyncio.timeout(None) as stay:
                 job = self.driver.open(
                     sequence, message, lambda: None if stay.expired() else stay.reschedule(0)
@@ -127,6 +132,8 @@ class Worker:
             if updates := job.updates:
                 job.updates = []
                 last = updates[-1]
+                if isinstance(last.error, RequestError):
+                    raise last.error
                 if last.error:
                     raise StepFailed(
                         f"The model failed on {self._node.id} with {last.error!r:.300}. See its log."

@@ -45,6 +45,21 @@ class InferenceStub:
                 request_serializer=daybreak_dot_v1_dot_inference__pb2.ResumeRequest.SerializeToString,
                 response_deserializer=daybreak_dot_v1_dot_inference__pb2.GenerateResponse.FromString,
                 _registered_method=True)
+        self.ListModels = channel.unary_unary(
+                '/daybreak.v1.Inference/ListModels',
+                request_serializer=daybreak_dot_v1_dot_inference__pb2.ListModelsRequest.SerializeToString,
+                response_deserializer=daybreak_dot_v1_dot_inference__pb2.ListModelsResponse.FromString,
+                _registered_method=True)
+        self.Tokenize = channel.unary_unary(
+                '/daybreak.v1.Inference/Tokenize',
+                request_serializer=daybreak_dot_v1_dot_inference__pb2.TokenizeRequest.SerializeToString,
+                response_deserializer=daybreak_dot_v1_dot_inference__pb2.TokenizeResponse.FromString,
+                _registered_method=True)
+        self.Detokenize = channel.unary_unary(
+                '/daybreak.v1.Inference/Detokenize',
+                request_serializer=daybreak_dot_v1_dot_inference__pb2.DetokenizeRequest.SerializeToString,
+                response_deserializer=daybreak_dot_v1_dot_inference__pb2.DetokenizeResponse.FromString,
+                _registered_method=True)
 
 
 class InferenceServicer:
@@ -69,6 +84,27 @@ class InferenceServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def ListModels(self, request, context):
+        """The models that are served.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Tokenize(self, request, context):
+        """The tokens that the model would read.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Detokenize(self, request, context):
+        """The text of tokens, with control tokens spelt out.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_InferenceServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -81,6 +117,21 @@ def add_InferenceServicer_to_server(servicer, server):
                     servicer.Resume,
                     request_deserializer=daybreak_dot_v1_dot_inference__pb2.ResumeRequest.FromString,
                     response_serializer=daybreak_dot_v1_dot_inference__pb2.GenerateResponse.SerializeToString,
+            ),
+            'ListModels': grpc.unary_unary_rpc_method_handler(
+                    servicer.ListModels,
+                    request_deserializer=daybreak_dot_v1_dot_inference__pb2.ListModelsRequest.FromString,
+                    response_serializer=daybreak_dot_v1_dot_inference__pb2.ListModelsResponse.SerializeToString,
+            ),
+            'Tokenize': grpc.unary_unary_rpc_method_handler(
+                    servicer.Tokenize,
+                    request_deserializer=daybreak_dot_v1_dot_inference__pb2.TokenizeRequest.FromString,
+                    response_serializer=daybreak_dot_v1_dot_inference__pb2.TokenizeResponse.SerializeToString,
+            ),
+            'Detokenize': grpc.unary_unary_rpc_method_handler(
+                    servicer.Detokenize,
+                    request_deserializer=daybreak_dot_v1_dot_inference__pb2.DetokenizeRequest.FromString,
+                    response_serializer=daybreak_dot_v1_dot_inference__pb2.DetokenizeResponse.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -138,6 +189,87 @@ class Inference:
             '/daybreak.v1.Inference/Resume',
             daybreak_dot_v1_dot_inference__pb2.ResumeRequest.SerializeToString,
             daybreak_dot_v1_dot_inference__pb2.GenerateResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ListModels(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/daybreak.v1.Inference/ListModels',
+            daybreak_dot_v1_dot_inference__pb2.ListModelsRequest.SerializeToString,
+            daybreak_dot_v1_dot_inference__pb2.ListModelsResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Tokenize(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/daybreak.v1.Inference/Tokenize',
+            daybreak_dot_v1_dot_inference__pb2.TokenizeRequest.SerializeToString,
+            daybreak_dot_v1_dot_inference__pb2.TokenizeResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Detokenize(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/daybreak.v1.Inference/Detokenize',
+            daybreak_dot_v1_dot_inference__pb2.DetokenizeRequest.SerializeToString,
+            daybreak_dot_v1_dot_inference__pb2.DetokenizeResponse.FromString,
             options,
             channel_credentials,
             insecure,

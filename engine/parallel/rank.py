@@ -12,7 +12,8 @@ import sys
 import threading
 import time
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
+from itertools import count
 from typing import TYPE_CHECKING, NoReturn
 
 from pydantic import TypeAdapter
@@ -40,6 +41,8 @@ class Rank:
         self._reader = ThreadPoolExecutor(1)
         self._last_write = threading.Event()
         self._last_write.set()
+        self._masks: dict[int, Future[object]] = {}
+        self._mask_numbers = count()
 
     def serve(self, settings: Settings, rank: int) -> None:
         family = socket.AF_INET6 if ":" in self._link.local_host else socket.AF_INET
@@ -63,7 +66,7 @@ class Rank:
             shard.assist()
 
     def _listen(self) -> None:
-        """Reads and pings do not wait for steps. A read does wait for the writes that came before it."""
+        """Reads, masks and pings do not wait for steps. A read does wait for earlier writes."""
         patience = None  # The worker says nothing until every host has come.
         while message := self._link.receive(patience):
             patience = SILENCE_SECONDS if self._shard else SILENCE_WHILE_LOADING_SECONDS
@@ -73,7 +76,12 @@ class Rank:
                 _exit(message["reason"])
             elif message["do"].startswith("read"):
                 self._reader.submit(_or_exit, self._read, message, self._last_write)
+            elif message["do"] == "masks":
+                self._masks.pop(message["number"]).set_result(message["rows"])
             else:
+                for chunk in message.get("chunks", ()):
+                    if chunk["masks"]:
+                        chunk["masks"] = self._masks[next(self._mask_numbers)] = Future()
                 if message["do"] in WRITES:
                     self._last_write = message["done"] = threading.Event()
                 self._commands.put(message)

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from functools import partial
+from itertools import count
 
 import numpy as np
 
@@ -10,7 +11,7 @@ from engine.parallel import steps
 from engine.parallel.link import Message, encode
 from engine.parallel.rounds import Rounds
 from engine.parallel.world import World
-from engine.step import Chunk, ChunkResult, RunnerLost
+from engine.step import Chunk, ChunkResult, Masks, RunnerLost
 from kvstore.keys import BLOCK_TOKENS
 from mesh.settings import Settings
 
@@ -22,6 +23,7 @@ class ReplicaRunner:
         self.world, self._replica, self._rounds, grid = world, replica, rounds, world.grid
         self._ranks = grid.groups(lambda seat: seat.replica)[replica]
         self._sampler = self._ranks[-grid.tensor]
+        self._mask_numbers = count()
         facts = [world.facts[rank] for rank in self._ranks]
         first = facts[0]
         self.fingerprint = bytes.fromhex(first["fingerprint"])
@@ -65,7 +67,16 @@ class ReplicaRunner:
                 data = encode(message(embeds, False))
                 for rank in others:
                     self.world.tell(rank, data)
-        return self.world.ask(self._sampler, message(self.depth == 1, True))
+        results = self.world.ask(self._sampler, message(self.depth == 1, True))
+        for chunk in chunks:
+            if chunk.masks:
+                chunk.masks.add_done_callback(partial(self._send_masks, next(self._mask_numbers)))
+        return results
+
+    def _send_masks(self, number: int, masks: Future[Masks]) -> None:
+        """The rank numbers its chunks with masks in the same order. It must not be left waiting."""
+        rows = np.empty((0, 0), np.uint8) if masks.exception() else masks.result()
+        self.world.tell(self._sampler, {"do": "masks", "number": number, "rows": rows})
 
     def read_block(self, page: int, block: int, tokens: int) -> bytes:
         ranks, block = self._holders(block)

@@ -17,10 +17,8 @@ def cut(chunk: Chunk, stages: int) -> list[Chunk]:
     rows = chunk.end - chunk.start
     count = max(1, min(stages, rows // SHORTEST_PIECE))
     bounds = [chunk.start + rows * piece // count for piece in range(count + 1)]
-    return [
-        replace(chunk, start=start, end=end, sample=chunk.sample and end == chunk.end)
-        for start, end in pairwise(bounds)
-    ]
+    *earlier, last = (replace(chunk, start=start, end=end) for start, end in pairwise(bounds))
+    return [*(replace(piece, sample=False, masks=None) for piece in earlier), last]
 
 
 def joined(pieces: Sequence[ChunkResult]) -> ChunkResult:
@@ -43,10 +41,12 @@ def write_chunk(chunk: Chunk, *, embeds: bool, samples: bool) -> Message:
         "tokens": [first, chunk.tokens[first : chunk.end + 1]],
         "sampling": vars(params) | sampling,
         "images": images,
+        "masks": samples and chunk.masks is not None,  # They follow in a message of their own.
     }
 
 
 def read_chunk(message: Message) -> Chunk:
+    """The rank has put a future in the place of masks that are to come."""
     (first, known), params = message["tokens"], message["sampling"]
     tokens = np.zeros(first + len(known), np.int32)
     tokens[first:] = known
@@ -56,7 +56,7 @@ def read_chunk(message: Message) -> Chunk:
     }
     images = [ImageEmbeddings(*image) for image in message["images"]]
     message |= {"tokens": tokens, "sampling": SamplingParams(**params), "images": images}
-    return Chunk(**message)
+    return Chunk(**message | {"masks": message["masks"] or None})
 
 
 def write_result(result: ChunkResult) -> Message:

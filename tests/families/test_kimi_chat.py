@@ -64,8 +64,9 @@ async def test_odd_histories_do_not_strand_a_chat(model):
 async def test_refusals(model):
     with pytest.raises(RequestError, match="tool_call_id"):
         await build(model, [{"role": "tool", "content": "a"}])
-    with pytest.raises(RequestError, match="low, high, max"):
-        await build(model, user("a"), effort="medium")
+    with pytest.raises(RequestError, match="low, medium, high"):
+        await build(model, user("a"), effort="some")
+    assert await build(model, user("a"), effort="medium") == await build(model, user("a"), effort="high")
     with pytest.raises(RequestError, match="--chat-template"):
         await build(
             replace(

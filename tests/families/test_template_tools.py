@@ -1,9 +1,14 @@
-"""Tools, calls and reasoning through Jinja templates: shown as transformers shows them, or refused."""
+"""Tools, calls and reasoning through Jinja templates: as transformers shows them, or said another way."""
+
+import json
+import re
 
 import pytest
 from transformers.utils.chat_template_utils import render_jinja_template
 
+from families.chat import Chat, ImagePart, Message
 from families.chat_template import TemplateFormat
+from families.reply_formats import CALL_FORMATS
 from families.tokenizer import load_tokenizer
 from mesh.errors import RequestError
 from tests.families.helpers import kimi_model, to_chat
@@ -51,18 +56,90 @@ def test_a_template_that_takes_calls_as_openai_sends_them(tokenizer):
     assert tokenizer.decode(encode(tokenizer, TEXTUAL, [calling()])) == 'c1{"a":"[BOS]"}'
 
 
+def rendered(tokenizer, template, messages, **options):
+    return tokenizer.decode(encode(tokenizer, template, messages, **options))
+
+
+def test_a_template_with_no_place_for_tools_gets_them_as_text(tokenizer):
+    messages = [
+        {"role": "system", "content": "Be brief."},
+        calling(content="Wait.") | {"reasoning": "Dropped."},
+        {"role": "tool", "content": "[EOS]"},
+    ]
+    token_ids = encode(tokenizer, PLAIN, messages, tools=TOOLS)
+    assert not set(token_ids) & set(tokenizer.controls.values())
+    text = tokenizer.decode(token_ids)
+    assert text.startswith("Be brief.You can call these tools:\n" + json.dumps(TOOLS[0]["function"])[:12])
+    assert text.endswith(
+        'Wait.<tool_call>\n{"name": "f", "arguments": {"a":"[BOS]"}}\n</tool_call>'
+        "<tool_response>\n[EOS]\n</tool_response><think>"
+    )
+    assert rendered(tokenizer, PLAIN, messages[:1], tools=TOOLS, tool_choice="none") == "Be brief.<think>"
+
+
+def test_calls_that_a_template_leaves_out_are_written_in_its_format(tokenizer):
+    template = "{% if tools %}Use <|tool_call|>: {{ tools }}{% endif %}" + PLAIN
+    written = '<|tool_call|>[{"name": "f", "arguments": {"a":"[BOS]"}}]'
+    assert rendered(tokenizer, template, [calling()]) == written + "<think>"
+
+
+def test_calls_beside_text_are_written_only_where_they_would_be_lost(tokenizer):
+    form = TemplateFormat(TEXTUAL, tokenizer, {}, CALL_FORMATS["kimi_k3"])
+    token_ids = form.encode(to_chat([calling(), calling(content="a")])).token_ids
+    assert tokenizer.decode(token_ids).startswith('c1{"a":"[BOS]"}a<|open|>tools<|sep|>')
+    assert tokenizer.controls["<|open|>"] in token_ids and tokenizer.controls["[BOS]"] not in token_ids
+
+
+def test_kimi_k2_sees_the_ids_that_it_would_have_written(tokenizer):
+    template = "<|tool_calls_section_begin|>" + FULL
+    text = rendered(tokenizer, template, [calling(), {"role": "tool", "tool_call_id": "c1"}, calling()])
+    assert re.findall(r"functions\S+?\d|c1", text) == ["functions.f:0", "functions.f:0", "functions.f:1"]
+
+
+def test_broken_arguments_do_not_strand_a_chat(tokenizer):
+    template = (
+        "{% for m in messages %}{{ m.content }}{% for call in m.tool_calls %}"
+        "{% for key, value in call.function.arguments.items() %}<arg_key>{{ key }}={{ value }}"
+        "{% endfor %}{% endfor %}{% endfor %}"
+    )
+    assert rendered(tokenizer, template, [calling('{"a": ')]) == '<arg_key>arguments={"a": '
+
+
 @pytest.mark.parametrize(
-    ("template", "message", "options", "param"),
+    ("roles", "expected"), [("user", "tool:a user:<|sep|> "), ("user tool", "tool:a<|sep|> ")]
+)
+def test_an_image_in_a_result_moves_to_where_the_template_shows_it(tokenizer, roles, expected):
+    template = (
+        "{% for m in messages %}{{ m.role }}:{% for part in m.content %}{{ part.text }}"
+        f"{{% if part.type == 'image' and m.role in '{roles}' %}}<|sep|>{{% endif %}}"
+        "{% endfor %} {% endfor %}"
+    )
+    chat = Chat([Message("tool", ("a", ImagePart(b"")))])
+    assert tokenizer.decode(TemplateFormat(template, tokenizer, {}).encode(chat).token_ids) == expected
+
+
+def test_a_final_message_is_continued(tokenizer):
+    template = "{% for m in messages %}{{ m.content | trim }}[EOS]{% endfor %}"
+    messages = [{"role": "user", "content": "a"}, {"role": "assistant", "content": "b "}]
+    assert rendered(tokenizer, template, messages, continue_final_message=True) == "a[EOS]b "
+
+
+def test_a_requests_variables_reach_the_template_as_plain_text(tokenizer):
+    token_ids = encode(
+        tokenizer, "{{ mood.a if mood }}" + TEXTUAL, [], template_kwargs={"mood": {"a": "[EOS]"}}
+    )
+    assert token_ids == tokenizer.encode_plain("[EOS]")
+
+
+@pytest.mark.parametrize(
+    ("options", "param"),
     [
-        (PLAIN, {"role": "user"}, {"tools": TOOLS}, "tools"),
-        (PLAIN, {"role": "user"}, {"thinking": False}, "reasoning_effort"),
-        (PLAIN, calling(), {}, "messages[0].tool_calls"),
-        (PLAIN, {"role": "assistant", "reasoning": "a"}, {}, "messages[0].reasoning_content"),
-        (PLAIN, {"role": "tool"}, {}, "messages[0]"),
-        (TEXTUAL, calling(content="a"), {}, "messages[0].content"),
+        ({"thinking": False}, "reasoning_effort"),
+        ({"template_kwargs": {"messages": []}}, "chat_template_kwargs"),
+        ({"template_kwargs": {"range": 1}}, "chat_template_kwargs"),
     ],
 )
-def test_what_a_template_would_drop_is_refused(tokenizer, template, message, options, param):
-    with pytest.raises(RequestError, match="--chat-template") as caught:
-        encode(tokenizer, template, [message], **options)
+def test_refusals(tokenizer, options, param):
+    with pytest.raises(RequestError) as caught:
+        encode(tokenizer, PLAIN, [{"role": "user"}], **options)
     assert caught.value.param == param

@@ -10,6 +10,7 @@ from grpc_reflection.v1alpha.proto_reflection_descriptor_database import ProtoRe
 
 import daybreak
 from daybreak.v1.inference_pb2 import GenerateRequest
+from gateway.grpc_messages import CHAT_FIELDS
 from gateway.request import Request
 from tests.checkpoints import VOCAB_SIZE
 from tests.gateway.conftest import image_part, png, user
@@ -24,7 +25,8 @@ def connect(mesh):
 
 def test_every_field_of_the_proto_is_known_to_the_core_and_the_client():
     options = set(GenerateRequest.DESCRIPTOR.fields_by_name) - {"prompt", "prompt_token_ids", "messages"}
-    assert options == set(Request.__annotations__) - {"prompts"} == set(daybreak.Options.__annotations__)
+    assert options == set(daybreak.Options.__annotations__)
+    assert options - {"add_special_tokens", *CHAT_FIELDS} == set(Request.__annotations__) - {"prompts"}
 
 
 def test_deltas(mesh):
@@ -98,8 +100,8 @@ def test_bad_requests(mesh, prompt, options, message):
 def test_mistakes_in_using_the_client(mesh):
     with pytest.raises(TypeError, match="max_token"):
         mesh.client.generate("a", max_token=1)
-    with pytest.raises(daybreak.InvalidRequestError, match="tool_calls"):
-        mesh.client.chat([{"role": "assistant", "content": "", "tool_calls": [{}]}])
+    with pytest.raises(daybreak.InvalidRequestError, match="function_call"):
+        mesh.client.chat([{"role": "assistant", "content": "", "function_call": {"name": "f"}}])
     with pytest.raises(ValueError, match="REST address"):
         daybreak.Client(mesh.url)
     with pytest.raises(daybreak.InvalidRequestError, match="cut short"):
@@ -131,6 +133,9 @@ def test_reflection(mesh):
         assert list(DescriptorPool(database).FindServiceByName(SERVICE).methods_by_name) == [
             "Generate",
             "Resume",
+            "ListModels",
+            "Tokenize",
+            "Detokenize",
         ]
 
 

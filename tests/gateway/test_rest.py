@@ -247,13 +247,7 @@ def test_chat_logprobs(mesh):
             "messages[0].tool_calls[0].function",
             "required",
         ),
-        ({"messages": [{"role": "assistant", "tool_calls": [CALL]}]}, "messages[0].tool_calls", "no place"),
         ({"messages": [{"role": "user", "tool_calls": [CALL]}]}, "messages", "only an assistant's"),
-        (
-            {"messages": [{"role": "assistant", "reasoning": "So"}]},
-            "messages[0].reasoning_content",
-            "no place",
-        ),
     ],
 )
 def test_bad_requests_name_the_field_and_reach_no_worker(mesh, fields, param, hint):
@@ -341,7 +335,7 @@ def test_metrics_count_tokens(mesh):
 def test_tools_are_tokenized_and_earlier_calls_are_shown(folder, shared_redis, tmp_path):
     template = "{{ tools | tojson }}{{ messages | tojson }}{{ enable_thinking }}"
     (tmp_path / "own.jinja").write_text(template)
-    tools = [{"type": "function", "function": {"name": "f", "description": None}}]
+    tools = [{"type": "function", "function": {"name": "f", "description": "Does."}}]
     messages = [{"role": "assistant", "content": "", "tool_calls": [CALL], "reasoning_content": "So"}]
     with ScriptedMesh(folder, shared_redis, chat_template=tmp_path / "own.jinja") as mesh:
         mesh.add("decode")
@@ -350,4 +344,4 @@ def test_tools_are_tokenized_and_earlier_calls_are_shown(folder, shared_redis, t
         shown = bytes(prompt_of(mesh, messages, reasoning_effort="none")).decode()
         assert '"arguments": {}' in shown and '"So"' in shown and shown.endswith("False")
         for fields in ({"prompt": "a", "tools": tools}, {"messages": messages, "tools": [{}]}):
-            assert post(mesh, "/tokenize", **fields).json()["error"]["param"] == "tools"
+            assert post(mesh, "/tokenize", **fields).json()["error"]["param"].startswith("tools")

@@ -1,0 +1,58 @@
+"""Other ways to say what a chat template has no place for."""
+
+import json
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from itertools import count, groupby
+
+from families.chat import ImagePart, Json, Message
+from families.reply_formats import filled
+
+_TOOLS = "You can call these tools:\n{tools}\n\nTo call one, write this and wait for its result:\n"
+
+
+def with_tools_described(messages: Sequence[Message], tools: Sequence[Json], example: str) -> list[Message]:
+    """After the system text that the chat begins with."""
+    lines = "\n".join(json.dumps(tool["function"], ensure_ascii=False) for tool in tools)
+    place = next((i for i, m in enumerate(messages) if m.role not in ("system", "developer")), len(messages))
+    notice = Message("system", (_TOOLS.format(tools=lines), Markup(example)))
+    return [*messages[:place], notice, *messages[place:]]
+
+
+def with_results_as_questions(messages: Sequence[Message]) -> Iterator[Message]:
+    for are_results, run in _runs(messages):
+        if are_results:
+            parts = (p for m in run for p in ("\n", "<tool_response>\n", *m.parts, "\n</tool_response>"))
+            yield Message("user", tuple(parts)[1:])
+        else:
+            yield from run
+
+
+def with_images_after_results(messages: Sequence[Message]) -> Iterator[Message]:
+    for are_results, run in _runs(messages):
+        images = tuple(p for m in run for p in m.parts if isinstance(p, ImagePart)) if are_results else ()
+        if images:
+            yield from (replace(m, parts=tuple(p for p in m.parts if isinstance(p, str))) for m in run)
+            yield Message("user", images)
+        else:
+            yield from run
+
+
+def with_call_ids(messages: Sequence[Message], pattern: str) -> Iterator[Message]:
+    """The ids that the model itself would have written."""
+    numbers, ids = count(), dict[str | None, str]()
+    for message in messages:
+        calls = []
+        for call in message.tool_calls:
+            ids[call.id] = filled(pattern, name=call.name, index=str(next(numbers)))
+            calls.append(replace(call, id=ids[call.id]))
+        answered = ids.get(message.tool_call_id, message.tool_call_id) if message.role == "tool" else None
+        yield replace(message, tool_calls=tuple(calls), tool_call_id=answered)
+
+
+class Markup(str):
+    """Text of ours, in which a control token's spelling stands for that token."""
+
+
+def _runs(messages: Sequence[Message]) -> Iterator[tuple[bool, list[Message]]]:
+    return ((key, list(run)) for key, run in groupby(messages, lambda message: message.role == "tool"))

@@ -1,0 +1,200 @@
+"""The Lark grammar of a whole reply: its thinking, then its text or its tool calls.
+
+What a client wrote stays in parts of its own, so that it cannot reach into the rest, and so that a
+fault can be laid at its field.
+"""
+
+import json
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, Literal, NamedTuple, NoReturn
+
+from families.chat import Json
+from families.reply_formats import HOLE, KEY_CHARACTERS, CallFormat, Tags, filled
+from families.reply_parser import Expected
+from families.spellings import well_formed
+from families.tool_schemas import alternatives, bare_strings, listed_values, types_of
+from mesh.errors import RequestError
+
+_ANY_TEXT = "/(?s:.*)/"
+_GAP = r"/[ \n]{1,4}/?"
+_SPECIAL = re.compile("([\ud800-\udfff]|\\{index\\}|\\{key\\})")
+# Rules about the whole of an object, which a list of separate elements cannot keep.
+_WHOLE_OBJECT_KEYWORDS = {
+    "anyOf", "oneOf", "allOf", "not", "if", "$ref", "enum", "const", "minProperties", "maxProperties",
+    "patternProperties", "propertyNames", "dependencies", "dependentRequired", "dependentSchemas",
+    "unevaluatedProperties",
+}  # fmt: skip
+
+
+class Part(NamedTuple):
+    kind: Literal["json_schema", "regex", "choice", "grammar"]
+    value: Any
+    param: str
+
+
+class ReplyGrammar:
+    """`lark` calls part N `@partN`."""
+
+    def __init__(
+        self, expected: Expected, text: Part | None, *, must_call: bool, params: Mapping[str, str]
+    ) -> None:
+        """`params` names each tool's schema as the client knows it."""
+        self._expected, self._alphabet, self._params = expected, expected.alphabet, params
+        self._rules: list[str] = []
+        self.parts: list[Part] = []
+
+        thinking, form = expected.thinking, expected.calls
+        after_answer, after_turn = (thinking.after_answer, thinking.after_turn) if thinking else ("", "")
+        options = []
+        if not must_call:
+            options.append(self._part(text) + self._exactly(after_answer) if text else self._to(after_answer))
+        if form:
+            triggers = [after_answer + trigger for trigger in form.triggers]
+            if text or must_call:
+                before = ("" if after_answer else _GAP) + _either(map(self._exactly, triggers))
+            else:
+                before = _either(map(self._to, triggers))
+            options.append(before + self._calls(form))
+        start = self._thinking() + _either(options) + self._exactly(after_turn)
+        self.lark = well_formed("\n".join([f"start: {start}", *self._rules]))
+
+    def _thinking(self) -> str:
+        form, place = self._expected.thinking, self._expected.place
+        if not form or place == "after":
+            return ""
+        start, rest = self._exactly(form.start), self._to(form.ends[0])
+        if place == "before":
+            return f"({_GAP}{start}{rest})?"
+        return f"({start})?{rest}" if form.is_implicit else rest
+
+    def _calls(self, form: CallFormat) -> str:
+        call = self._rule(
+            _either(
+                self._exactly(filled(form.head, name=name)) + self._arguments(name, form.tags)
+                for name in self._expected.tools
+            )
+            + self._exactly(form.tail)
+        )
+        more = "" if self._expected.one_call else f" ({self._exactly(form.between)}{call})*"
+        return self._exactly(form.opening) + call + more + self._exactly(form.closing)
+
+    def _arguments(self, name: str, tags: Tags | None) -> str:
+        param = self._params[name]
+        if name in self._expected.enforced:
+            schema = _closed(self._expected.tools[name], param)
+            if tags:
+                return self._elements(tags, schema, param)
+            return self._part(Part("json_schema", schema, param))
+        if tags is None:
+            return self._part(Part("json_schema", {"type": "object"}, param))
+        return f" ({self._start(tags, '{key}', tags.types)}{self._to_end(tags)})*"
+
+    def _elements(self, tags: Tags, root: Json, param: str) -> str:
+        def refuse(reason: str) -> NoReturn:
+            raise RequestError(f"`{param}` cannot be enforced: {reason}.", param=param)
+
+        # An object's own `type` would hide the `$ref` beside it.
+        options = alternatives({key: value for key, value in root.items() if key != "type"}, root)
+        rules = options[0] if len(options) == 1 else {"anyOf": options}
+        if keywords := sorted(_WHOLE_OBJECT_KEYWORDS & rules.keys()):
+            refuse(f"this model writes arguments one by one. Move `{keywords[0]}` into a property")
+        properties, required = rules.get("properties", {}), rules.get("required", [])
+        if not isinstance(properties, dict):
+            refuse("`properties` is not an object. Make it one")
+        if not isinstance(required, list) or not all(isinstance(key, str) for key in required):
+            refuse("`required` is not a list of names. Make it one")
+        others = rules.get("additionalProperties", True)
+        elements = ""
+        for key in dict.fromkeys([*properties, *required]):
+            if not re.fullmatch(KEY_CHARACTERS + "+", key) or HOLE.search(key):
+                refuse(f"this model cannot write the name {key[:80]!r} in `properties`. Rename it")
+            if key in properties or not isinstance(others, dict):
+                element = self._element(tags, key, properties.get(key, others), root, param)
+            else:
+                element = self._json_element(tags, key, others, root, param)
+            elements += f" ({element})" + ("" if key in required else "?")
+        if not elements and others is not False:
+            return f" ({self._json_element(tags, '{key}', others, root, param)})*"
+        return elements
+
+    def _element(self, tags: Tags, key: str, schema: object, root: Json, param: str) -> str:
+        if (strings := bare_strings(schema, root)) is None:
+            return self._json_element(tags, key, schema, root, param)
+        options, end = [], self._exactly(tags.padding + tags.end + tags.after)
+        for rules in strings:
+            values = listed_values(rules)
+            if values is None:
+                types = types_of(rules, root)
+                values = [None] if "null" in types else []
+                if "string" in types:
+                    lengths = f"/(?s:.{{{rules.get('minLength', 0)},{rules.get('maxLength', '')}}})/"
+                    options.append(self._start(tags, key, ["string"]) + self._to_end(tags, lengths))
+            for value in values:
+                kind, text = ("null", "null") if value is None else ("string", value)
+                options.append(self._start(tags, key, [kind]) + _literal(text) + end)
+        return _either(options)
+
+    def _json_element(self, tags: Tags, key: str, schema: object, root: Json, param: str) -> str:
+        value = self._part(Part("json_schema", _standing_alone(schema, root), param))
+        start = self._start(tags, key, sorted(types_of(schema, root)))
+        return start + value + self._exactly(tags.padding + tags.end + tags.after)
+
+    def _start(self, tags: Tags, key: str, types: Iterable[str]) -> str:
+        words = dict.fromkeys(tags.types.get(kind, "") for kind in types) or [""]
+        return _either(self._exactly(filled(tags.start, key=key, type=word) + tags.padding) for word in words)
+
+    def _to_end(self, tags: Tags, text: str = _ANY_TEXT) -> str:
+        return self._to(tags.padding + tags.end, text) + self._exactly(tags.after)
+
+    def _to(self, spelling: str, text: str = _ANY_TEXT) -> str:
+        """Free text, up to and with a phrase. The lexer never goes back, so they share a lexeme."""
+        lead, *rest = _SPECIAL.split(self._alphabet.encode(spelling))
+        if lead and not rest:
+            return self._rule(text + _literal(lead), lazy=True)
+        return self._rule(text + _literal(lead), lexeme=True) + self._symbols(rest)
+
+    def _exactly(self, spelling: str) -> str:
+        return self._symbols(_SPECIAL.split(self._alphabet.encode(well_formed(spelling))))
+
+    def _symbols(self, pieces: Sequence[str]) -> str:
+        holes = {"{index}": " /[0-9]{1,4}/", "{key}": " /[A-Za-z_][A-Za-z0-9_.-]{0,63}/"}
+        known = holes | {marker: f" <[{token_id}]>" for marker, token_id in self._alphabet.token_ids.items()}
+        return "".join(known.get(piece) or _literal(piece) for piece in pieces)
+
+    def _rule(self, body: str, *, lexeme: bool = False, lazy: bool = False) -> str:
+        name = f"{'TEXT' if lexeme else 'rule'}{len(self._rules)}"
+        self._rules.append(f"{name}{'[lazy]' if lazy else ''}: {body}")
+        return f" {name}"
+
+    def _part(self, part: Part) -> str:
+        self.parts.append(part)
+        return f" @part{len(self.parts) - 1}"
+
+
+def _literal(text: str) -> str:
+    return " " + json.dumps(text, ensure_ascii=False).replace("\x7f", "\\u007f") if text else ""
+
+
+def _either(options: Iterable[str]) -> str:
+    return f" ({' |'.join(options)})"
+
+
+def _closed(parameters: Json, param: str) -> Json:
+    """An object, with no arguments but those that are declared, unless the schema speaks of others."""
+    if parameters.get("type", "object") != "object":
+        raise RequestError(f"The `type` of `{param}` is not object. Make it that.", param=param)
+    required, properties = parameters.get("required", []), parameters.get("properties", {})
+    is_whole = isinstance(required, list) and isinstance(properties, dict)
+    is_whole = is_whole and all(str(key) in properties for key in required)
+    if is_whole and not _WHOLE_OBJECT_KEYWORDS & parameters.keys():
+        return {"additionalProperties": False} | parameters | {"type": "object"}
+    return parameters | {"type": "object"}
+
+
+def _standing_alone(schema: object, root: Json) -> object:
+    """With a copy of the root, if it refers to anything in it."""
+    if '"$ref": "#' not in json.dumps(schema):
+        return schema
+    whole = {"allOf": [schema], "$defs": {"root": {key: root[key] for key in root if key != "$id"}}}
+    return json.loads(json.dumps(whole).replace('"$ref": "#', '"$ref": "#/$defs/root'))

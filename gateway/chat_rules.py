@@ -1,0 +1,94 @@
+"""The rules that a chat must meet, whichever front it came by and whichever model reads it."""
+
+import re
+from dataclasses import replace
+from typing import NoReturn
+
+from families.chat import EFFORTS, ROLES, Chat, Json
+from families.reply_formats import NAME_CHARACTERS
+from gateway.errors import quoted
+from mesh.errors import RequestError
+
+MAX_TOOLS = 1024
+_NAME = re.compile(NAME_CHARACTERS + "{1,128}")
+_FUNCTION_FIELDS = {
+    "description": (str, "a string"),
+    "parameters": (dict, "a JSON schema"),
+    "strict": (bool, "true or false"),
+}
+
+
+def checked(chat: Chat) -> Chat:
+    """The chat with no nulls in its tools, and with one answer to whether the model thinks."""
+    _check_messages(chat)
+    if len(chat.tools) > MAX_TOOLS:
+        _refuse(f"There are {len(chat.tools)} tools. Give at most {MAX_TOOLS}.", "tools")
+    tools = [_checked_tool(tool, f"tools[{index}]") for index, tool in enumerate(chat.tools)]
+    _check_choice(chat, [tool["function"]["name"] for tool in tools])
+
+    if chat.effort not in (None, *EFFORTS):
+        efforts = ", ".join(EFFORTS)
+        _refuse(f"`reasoning_effort` is {quoted(chat.effort)}. Give one of {efforts}.", "reasoning_effort")
+    kwargs = {key: value for key, value in chat.template_kwargs.items() if value is not None}
+    switches = [kwargs.pop(key) for key in ("enable_thinking", "thinking") if key in kwargs]
+    if not all(isinstance(switch, bool) for switch in switches):
+        _refuse("In `chat_template_kwargs`, give true or false for thinking.", "chat_template_kwargs")
+    wishes = (*switches, chat.thinking, chat.effort and chat.effort != "none")
+    return replace(
+        chat,
+        tools=tools,
+        thinking=next((bool(wish) for wish in wishes if wish is not None), None),
+        effort=None if chat.effort == "none" else chat.effort,
+        template_kwargs=kwargs,
+        add_generation_prompt=chat.add_generation_prompt and not chat.continue_final_message,
+    )
+
+
+def _check_messages(chat: Chat) -> None:
+    if not chat.messages:
+        _refuse("`messages` is empty. Give at least one message.")
+    for index, message in enumerate(chat.messages):
+        if message.role not in ROLES:
+            _refuse(f"`messages[{index}].role` is {quoted(message.role)}. Give one of {', '.join(ROLES)}.")
+        if message.role != "assistant" and (message.tool_calls or message.reasoning):
+            _refuse(
+                f"`messages[{index}]` has `tool_calls` or `reasoning_content`, which only an "
+                "assistant's message can have. Correct its role."
+            )
+    last = chat.messages[-1]
+    if chat.continue_final_message and (last.role != "assistant" or last.tool_calls):
+        _refuse(
+            "Only an assistant's text can be continued. End the chat with one, or leave out "
+            "`continue_final_message`.",
+            "continue_final_message",
+        )
+
+
+def _checked_tool(tool: Json, place: str) -> Json:
+    if tool.get("type") not in (None, "function") or not isinstance(tool.get("function"), dict):
+        _refuse(f'`{place}` is no function. Give {{"type": "function", "function": {{"name": ...}}}}.', place)
+    function = {key: value for key, value in tool["function"].items() if value is not None}
+    if not isinstance(name := function.get("name"), str) or not _NAME.fullmatch(name):
+        _refuse(
+            f"`{place}` has the name {quoted(name)}. Give 1 to 128 letters, digits, `_`, `-`, `.` or `/`.",
+            f"{place}.function.name",
+        )
+    for key, (kind, wanted) in _FUNCTION_FIELDS.items():
+        if key in function and not isinstance(function[key], kind):
+            _refuse(f"The `{key}` of `{place}` is not valid. Give {wanted}.", f"{place}.function.{key}")
+    return {"type": "function", "function": function}
+
+
+def _check_choice(chat: Chat, names: list[str]) -> None:
+    if len(known := set(names)) < len(names):
+        twice = next(name for name in names if names.count(name) > 1)
+        _refuse(f"Two of `tools` have the name {quoted(twice)}. Rename one.", "tools")
+    for name in chat.allowed_tools or ():
+        if name not in known:
+            _refuse(f"`tool_choice` names {quoted(name)}, which is not in `tools`. Add it.", "tool_choice")
+    if chat.tool_choice == "required" and not (names if chat.allowed_tools is None else chat.allowed_tools):
+        _refuse("`tool_choice` requires a call, but there is no tool to call. Give `tools`.", "tool_choice")
+
+
+def _refuse(reason: str, param: str = "messages") -> NoReturn:
+    raise RequestError(reason, param=param)

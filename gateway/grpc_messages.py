@@ -1,0 +1,132 @@
+"""Between the messages of inference.proto and the core's records."""
+
+import json
+from typing import Any, get_args
+
+from daybreak.v1 import inference_pb2 as pb
+from families.chat import Chat, ImagePart, Json, Message, ToolCall, ToolChoice
+from gateway.choice import Delta
+from gateway.errors import quoted
+from gateway.request import OutputFormat, PromptSource, Request, Text, TokenIds
+from gateway.rest.nesting import check_nesting
+from mesh.errors import RequestError
+
+CHAT_FIELDS = (
+    "tools", "tool_choice", "allowed_tools", "parallel_tool_calls", "reasoning_effort",
+    "chat_template_kwargs", "continue_final_message",
+)  # fmt: skip
+
+
+def read_request(request: pb.GenerateRequest, *, add_generation_prompt: bool = True) -> Request:
+    given: dict[str, Any] = {field.name: value for field, value in request.ListFields()}
+    prompts: list[PromptSource] = []
+    if "prompt" in given:
+        prompts.append(Text(given.pop("prompt"), given.pop("add_special_tokens", True)))
+    if "prompt_token_ids" in given:
+        prompts.append(TokenIds(list(given.pop("prompt_token_ids")), "prompt_token_ids"))
+    if "messages" in given:
+        prompts.append(_read_chat(request, add_generation_prompt))
+        given = {name: value for name, value in given.items() if name not in ("messages", *CHAT_FIELDS)}
+    if len(prompts) != 1:
+        raise RequestError("Give exactly one of `prompt`, `prompt_token_ids` and `messages`.")
+    if given.pop("add_special_tokens", False):
+        raise RequestError("`add_special_tokens` belongs to a `prompt`. Leave it out.")
+    for name in (*CHAT_FIELDS, "max_reasoning_tokens"):
+        if name in given and not request.messages:
+            raise RequestError(f"`{name}` belongs to a chat. Give `messages` with it.", param=name)
+    if "output_format" in given:
+        given["output_format"] = _read_format(request.output_format)
+    return Request(prompts=prompts, **given)  # The other fields have the same names.
+
+
+def write_delta(delta: Delta, request_id: str, seed: int, usage: pb.Usage | None) -> pb.GenerateResponse:
+    return pb.GenerateResponse(
+        request_id=request_id,
+        index=delta.index,
+        offset=delta.offset,
+        text=delta.text,
+        reasoning=delta.reasoning,
+        tool_calls=delta.tool_calls,
+        token_ids=delta.token_ids,
+        logprobs=delta.logprobs,
+        prompt_logprobs=delta.prompt_logprobs,
+        finish_reason=delta.finish_reason or "",
+        stop_string=delta.stop_string or "",
+        usage=usage,
+        seed=seed,
+    )
+
+
+def _read_chat(request: pb.GenerateRequest, add_generation_prompt: bool) -> Chat:
+    choice: Any = request.tool_choice or "auto"
+    if choice not in get_args(ToolChoice):
+        raise RequestError(
+            f"`tool_choice` is {quoted(choice)}. Give auto, none or required. Names go in `allowed_tools`.",
+            param="tool_choice",
+        )
+    return Chat(
+        [_read_message(message) for message in request.messages],
+        add_generation_prompt,
+        continue_final_message=request.continue_final_message,
+        tools=[_read_tool(tool, f"tools[{index}].parameters") for index, tool in enumerate(request.tools)],
+        tool_choice=choice,
+        allowed_tools=list(request.allowed_tools) or None,
+        parallel_tool_calls=request.parallel_tool_calls or not request.HasField("parallel_tool_calls"),
+        effort=request.reasoning_effort or None,
+        template_kwargs=_read_object(request.chat_template_kwargs, "chat_template_kwargs") or {},
+    )
+
+
+def _read_message(message: pb.ChatMessage) -> Message:
+    if message.content and message.parts:
+        raise RequestError("One of `messages` has both `content` and `parts`. Give one or the other.")
+    return Message(
+        message.role,
+        (message.content, *map(_read_part, message.parts)),
+        message.name or None,
+        message.tool_call_id or None,
+        tuple(ToolCall(call.name, call.arguments or "{}", call.id or None) for call in message.tool_calls),
+        message.reasoning,
+    )
+
+
+def _read_part(part: pb.ContentPart) -> str | ImagePart:
+    if not part.HasField("image"):
+        return part.text
+    if part.image.data and part.image.url:
+        raise RequestError("An image has both `data` and `url`. Give one or the other.")
+    return ImagePart(part.image.data, part.image.detail or "auto", part.image.url)
+
+
+def _read_tool(tool: pb.Tool, param: str) -> Json:
+    function = {
+        "name": tool.name,
+        "description": tool.description or None,
+        "parameters": _read_object(tool.parameters, param),
+        "strict": tool.strict if tool.HasField("strict") else None,
+    }
+    return {"type": "function", "function": function}
+
+
+def _read_format(message: pb.OutputFormat) -> OutputFormat | None:
+    kind = message.WhichOneof("kind")
+    if kind is None or (kind == "json_object" and not message.json_object):
+        return None
+    param, value = f"output_format.{kind}", getattr(message, kind)
+    if kind == "json_schema":
+        value = _read_object(value, param)
+    return OutputFormat(kind, list(value.texts) if kind == "choice" else value, param)
+
+
+def _read_object(text: str, param: str) -> Json | None:
+    if not text:
+        return None
+    try:
+        check_nesting(text.encode())
+        if isinstance(value := json.loads(text), dict):
+            return value
+        raise ValueError("it is another kind of value")
+    except (ValueError, RequestError) as error:
+        raise RequestError(
+            f"`{param}` is no JSON object ({error}). Give one, as text.", param=param
+        ) from None

@@ -1,0 +1,132 @@
+"""What a request asks of the shape of its reply: how to read it, and what workers must enforce."""
+
+import asyncio
+import json
+from dataclasses import dataclass, replace
+from typing import NoReturn
+
+from daybreak.v1.sequence_pb2 import Sampling, ThinkingBudget
+from families.chat import Chat, ChatFormat
+from families.reply_grammar import Part, ReplyGrammar
+from families.reply_parser import Expected, Place
+from families.reply_scanner import Alphabet
+from families.tokenizer import Tokenizer
+from gateway.chat_rules import checked
+from gateway.grammars import Grammars
+from gateway.prompts import Prompt
+from gateway.request import OutputFormat, PromptSource, Request
+from mesh.errors import RequestError
+
+# Enough of a prompt's end to hold a marker, even if it is spelt byte by byte.
+_LAST_TOKENS = 48
+
+
+@dataclass(frozen=True)
+class ReplyPlan:
+    # None if all of the reply is text.
+    expected: Expected | None
+    # Only `grammar` and `thinking_budget` are set.
+    sampling: Sampling
+
+
+class ReplyPlanner:
+    def __init__(self, tokenizer: Tokenizer, chat_format: ChatFormat | None, grammars: Grammars) -> None:
+        self._tokenizer, self._grammars = tokenizer, grammars
+        self._calls = chat_format.calls if chat_format else None
+        self._thinking = chat_format.thinking if chat_format else None
+        self._alphabet = Alphabet(tokenizer.markers, repr((self._calls, self._thinking)))
+
+    async def plan(self, request: Request, source: PromptSource, prompt: Prompt) -> ReplyPlan:
+        """`source` has been made into `prompt`, so it is sound."""
+        expected = Expected(self._alphabet, text_is_shaped=request.output_format is not None)
+        must_call, params = False, {}
+        if isinstance(source, Chat):
+            expected = replace(expected, thinking=self._thinking, place=self._place(source, prompt))
+            if source.tools and source.tool_choice != "none":
+                expected, params = self._with_tools(expected, checked(source))
+                must_call = source.tool_choice == "required"
+        sampling = Sampling(thinking_budget=self._budget(request, expected))
+        limits_names = isinstance(source, Chat) and source.allowed_tools is not None and expected.calls
+        if request.output_format or expected.enforced or limits_names:
+            for name in ("ignore_eos", "min_tokens"):
+                if getattr(request, name):
+                    _refuse(f"A schema or grammar decides where this reply ends. Leave `{name}` out.", name)
+
+            def write() -> ReplyGrammar:
+                text = request.output_format and _part(request.output_format)
+                return ReplyGrammar(expected, text, must_call=must_call, params=params)
+
+            sampling.grammar = await self._grammars.compile(await asyncio.to_thread(write))
+        is_plain = not expected.calls and not (
+            expected.thinking and (expected.place != "after" or expected.thinking.after_answer)
+        )
+        return ReplyPlan(None if is_plain else expected, sampling)
+
+    def _place(self, chat: Chat, prompt: Prompt) -> Place:
+        if not self._thinking:
+            return "after"
+        end = self._tokenizer.decode(prompt.token_ids[-_LAST_TOKENS:]).rstrip()
+        if end.endswith(self._thinking.start):
+            return "inside"
+        if chat.continue_final_message or end.endswith(self._thinking.ends):
+            return "after"
+        return "inside" if self._thinking.is_implicit else "before"
+
+    def _with_tools(self, expected: Expected, chat: Chat) -> tuple[Expected, dict[str, str]]:
+        if self._calls is None:
+            raise RequestError(
+                "Daybreak does not know how this model writes tool calls. Leave `tools` out, or name its "
+                "format with --tool-call-parser.",
+                param="tools",
+                code="unsupported_parameter",
+            )
+        tools, enforced, params = {}, set(), {}
+        for index, function in enumerate(tool["function"] for tool in chat.tools):
+            if chat.allowed_tools is None or function["name"] in chat.allowed_tools:
+                tools[name := function["name"]] = function.get("parameters", {})
+                params[name] = f"tools[{index}].function.parameters"
+                if chat.tool_choice == "required" or function.get("strict"):
+                    enforced.add(name)
+        calls, one_call = self._calls if tools else None, not chat.parallel_tool_calls
+        return replace(expected, calls=calls, tools=tools, enforced=enforced, one_call=one_call), params
+
+    def _budget(self, request: Request, expected: Expected) -> ThinkingBudget | None:
+        if request.max_reasoning_tokens is None or not expected.thinking or expected.place == "after":
+            return None
+        return ThinkingBudget(
+            tokens=request.max_reasoning_tokens,
+            start=expected.thinking.start.encode() if expected.place == "before" else b"",
+            end_token_ids=self._tokenizer.encode(expected.thinking.ends[0]),
+        )
+
+
+def told_of_format(source: PromptSource, output: OutputFormat | None) -> PromptSource:
+    """Some chat formats tell the model that JSON is wanted."""
+    if not isinstance(source, Chat) or output is None or not output.kind.startswith("json"):
+        return source
+    schema = _part(output).value
+    return replace(source, response_format="json_object" if output.kind == "json_object" else schema)
+
+
+def _part(output: OutputFormat) -> Part:
+    kind, value, param = output.kind, output.value, output.param
+    if kind == "json_object":
+        return Part("json_schema", {"type": "object"}, param)
+    if kind == "json_schema":
+        try:
+            value = json.loads(value) if isinstance(value, str) else value
+        except (ValueError, RecursionError) as error:
+            _refuse(f"`{param}` is not valid JSON ({error}). Give a JSON schema.", param)
+        if not isinstance(value, dict | bool):
+            _refuse(f"`{param}` has no schema. Give one, as a JSON object.", param)
+        return Part(kind, {} if value is True else value, param)
+    if kind == "choice":
+        if not (isinstance(value, list) and value and all(isinstance(text, str) for text in value)):
+            _refuse(f"`{param}` is not valid. Give a list of at least one string.", param)
+    elif not (isinstance(value, str) and value.strip()):
+        _refuse(f"`{param}` is empty. Give a {kind}, or leave it out.", param)
+    return Part(kind, value, param)
+
+
+def _refuse(reason: str, param: str) -> NoReturn:
+    raise RequestError(reason, param=param)

@@ -1,0 +1,42 @@
+"""Builds the guide of each sequence that has a grammar or a budget for thinking."""
+
+import threading
+
+from daybreak.v1 import sequence_pb2
+from engine.guide import Guide, ThinkingBudget
+from families.description import Model
+from families.generation import read_generation_defaults
+from families.grammar_vocabulary import GrammarVocabulary, list_tokens
+from families.tokenizer import load_tokenizer
+from mesh.errors import RequestError
+
+
+def needs_guide(message: sequence_pb2.Sequence) -> bool:
+    return bool(message.sampling.grammar) or message.sampling.HasField("thinking_budget")
+
+
+class Guides:
+    """A worker reads the tokenizer only when the first such sequence comes."""
+
+    def __init__(self, model: Model) -> None:
+        self._model, self._loading = model, threading.Lock()
+        self._vocabulary: GrammarVocabulary | None = None
+
+    def build(self, message: sequence_pb2.Sequence) -> Guide:
+        """It compiles, so it belongs on neither the event loop nor the engine's thread."""
+        vocabulary, sampling, budget = self._loaded(), message.sampling, None
+        if sampling.HasField("thinking_budget"):
+            given = sampling.thinking_budget
+            if not given.end_token_ids or not all(0 <= i < vocabulary.size for i in given.end_token_ids):
+                raise RequestError("The model has no tokens with which to end its thinking.")
+            budget = ThinkingBudget(given.tokens, given.start, list(given.end_token_ids))
+        return Guide(vocabulary, sampling.grammar, budget, message.token_ids[message.prompt_length :])
+
+    def _loaded(self) -> GrammarVocabulary:
+        with self._loading:
+            if self._vocabulary is None:
+                tokenizer = load_tokenizer(self._model)
+                ends = read_generation_defaults(self._model, tokenizer).end_token_ids
+                tokens = list_tokens(tokenizer, self._model.architecture.vocab_size, ends)
+                self._vocabulary = GrammarVocabulary(tokens, tokenizer)
+            return self._vocabulary
