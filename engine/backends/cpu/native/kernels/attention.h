@@ -41,8 +41,8 @@ void attend(const Attention& op, const AttentionTask& task) {
     block.add(op.batch.positions[op.causal ? row : last_row] + 1, op.out[row] + head * op.values.width,
               op.values.width);
   }
+  Segment<T> keys{{}, op.keys.width, kPageTokens}, values{{}, op.values.width, op.values.entry_stride};
   for (int64_t start = 0; start < block.longest; start += kSegment) {
-    Segment<T> keys{{}, op.keys.width, kPageTokens}, values{{}, op.values.width, op.values.entry_stride};
     const int32_t* const pages = op.batch.page_table[task.sequence] + start / kPageTokens;
     for (int64_t p = 0; p * kPageTokens < std::min<int64_t>(kSegment, block.longest - start); ++p) {
       keys.pages[p] = op.keys.head<T>(pages[p], task.kv_head);
