@@ -1,4 +1,4 @@
-"""Throughput, refusals and fairness when far more is asked than can be served.
+"""Throughput, refusals and fairness when far more is asked than can be served. It fails if one is poor.
 
 python -m bench.overload [MODEL] [--seconds 15] [--seats 16]
 """
@@ -11,6 +11,7 @@ import json
 import random
 import re
 import resource
+import sys
 import tempfile
 import time
 from collections import Counter, deque
@@ -23,6 +24,8 @@ from tests.e2e.processes import SMOLLM, Mesh, daybreak
 CONNECTIONS, OVERLOAD = 1000, 10
 PROMPT_TOKENS, REPLY_TOKENS = 32, 64
 WARM_UP_SECONDS = 4
+# Of the peak throughput, of the milliseconds that any refusal takes, and of a tenant's even share.
+LEAST_THROUGHPUT, SLOWEST_REFUSAL, LEAST_SHARE = 0.85, 100, 0.8
 
 
 class Load:
@@ -32,6 +35,7 @@ class Load:
         self._mesh, self._keys = mesh, keys
         self._port = int(mesh.url.rpartition(":")[2])
         self.served, self.refusals = Counter(), []
+        self.misses = []
 
     @contextlib.asynccontextmanager
     async def connection(self):
@@ -107,6 +111,10 @@ class Load:
             line += (
                 f"; {len(self.refusals)} refusals: median {median:.1f}, p99 {p99:.0f}, worst {worst:.0f} ms"
             )
+            if worst > SLOWEST_REFUSAL:
+                self.misses.append(f"refusals with {name}")
+        if peak and rate < LEAST_THROUGHPUT * peak:
+            self.misses.append(f"throughput with {name}")
         print(line + (f"; served {dict(self.served)}" if len(self.served) > 1 else ""), flush=True)
         await asyncio.to_thread(self._mesh.wait_until_idle)
         return rate
@@ -131,6 +139,10 @@ async def run(load, seats, seconds):
         ],
     }.items():
         await load.measure(name, seconds, *loads(), peak=peak)
+    if load.served["polite"] < LEAST_SHARE * load.served.total() / 2:
+        load.misses.append("the other tenant's share")
+    if load.misses:
+        sys.exit(f"Outside the limits: {'; '.join(load.misses)}.")
 
 
 def main() -> None:

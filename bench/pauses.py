@@ -1,4 +1,4 @@
-"""How long streams pause when a service fails, with a spare of each.
+"""How long streams pause when a service fails, with a spare of each. It fails if one is too long.
 
 python -m bench.pauses [MODEL] [--rounds 1] [--only decode ...]
 """
@@ -8,6 +8,7 @@ import asyncio
 import itertools
 import random
 import statistics
+import sys
 import tempfile
 import time
 from pathlib import Path
@@ -19,7 +20,8 @@ from tests.e2e.processes import SMOLVLM
 from tests.faults.cluster import KEY, OTHER_KEY, Cluster
 from tests.faults.traffic import picture, words
 
-KINDS = ("kill", "freeze", "cut", "drain")
+# Each kind of fault, and the longest pause that it may cause, in seconds.
+KINDS = {"kill": 1, "freeze": 5, "cut": 5, "drain": 0.5}
 # Each role is struck while it works.
 STAGES = {
     "decode": "decode",
@@ -76,6 +78,7 @@ async def run(args):
     roles = {"gateway": 2, "prefill": 2, "decode": 2}
     if model.architecture.image_token_id is not None:
         roles["vision"] = 2
+    too_long = []
     with tempfile.TemporaryDirectory() as folder:
         settings = {"step_seconds": 0, "max_num_batched_tokens": 128, "kv_cache_memory_bytes": 256 << 20}
         async with Cluster(model.folder, Path(folder), roles, **settings) as cluster:
@@ -86,6 +89,10 @@ async def run(args):
                     pauses, usual = zip(*rounds, strict=True)
                     figures = (statistics.median(pauses), max(pauses), statistics.median(usual))
                     print(f"{target:8} {kind:12}", *(f"{figure:6.2f} s" for figure in figures), flush=True)
+                    if max(pauses) > KINDS[kind]:
+                        too_long.append(f"{kind} {target}")
+    if too_long:
+        sys.exit(f"Over the limit: {', '.join(too_long)}.")
 
 
 def main() -> None:

@@ -7,6 +7,7 @@ which ends the writer before it. A random fraction in the epoch decides between 
 
 import asyncio
 import contextlib
+import logging
 import re
 import secrets
 import time
@@ -22,6 +23,8 @@ from gateway.choice import Delta
 from gateway.errors import NotFoundError, UnavailableError, quoted
 from mesh.errors import RequestError
 from mesh.node import Node
+
+logger = logging.getLogger(__name__)
 
 VERSION = 1
 # A silent stream renews its journal this often, which also writes it again if Redis has lost it.
@@ -76,6 +79,7 @@ class Journals:
             )
         with contextlib.suppress(DecodeError, ValueError, IndexError):
             if (head := JournalHead.FromString(items[1])).version == VERSION:
+                logger.info("Resuming request %s.", request_id)
                 epoch = int(float(items[0])) + 1 + secrets.randbits(32) / 2**32
                 return Journal(self, request_id, key, head, epoch, items[2:])
         raise RequestError(

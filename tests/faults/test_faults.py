@@ -36,8 +36,23 @@ SOME_FAULTS = [
 ]
 
 
+# Those in which a role is sure to be at work.
+OWN_STAGES = {
+    "vision": ["encode"],
+    "prefill": STAGES[1:3],
+    "decode": ["decode"],
+    "gateway": ["decode"],
+    "redis": [],
+}
+RECOVERIES = ("Trying request", "The rest is computed here", "Redis is away", "Resuming request")
+
+
+def count_recoveries(cluster):
+    return sum(map(cluster.log.count, RECOVERIES))
+
+
 async def survive(cluster, faults):
-    rng, numbers = random.Random(SEED), itertools.count()
+    rng, numbers, felt = random.Random(SEED), itertools.count(), []
     for target, kind, stage in faults:
         requests = [draw_request(rng, next(numbers)) for _ in range(STREAMS_A_FAULT)]
         for request in requests:
@@ -46,17 +61,20 @@ async def survive(cluster, faults):
         async with cluster.client(OTHER_KEY) as client:
             calm = await asyncio.gather(*(answer(client, r | {"resumable": False}) for r in requests))
         cluster.arm(stage)
+        recoveries = count_recoveries(cluster)
         async with cluster.client() as client:
             streams = asyncio.gather(*(answer(client, request) for request in requests))
             async with cluster.fault(target, kind):
                 assert not streams.done()
                 assert await streams == calm, f"{kind} {target} at {stage}"
+        if count_recoveries(cluster) > recoveries:
+            felt.append((target, kind, stage))
+        else:  # Any other may find its target idle.
+            assert kind == "drain" or stage not in OWN_STAGES[target], f"{kind} {target} at {stage} missed"
     await cluster.wait_until_idle()
     assert "Traceback" not in cluster.log
     assert not any(secret in cluster.log for secret in (*WORDS[:5], OTHER_KEY))
-    print(
-        f"{next(numbers)} streams, {len(faults)} faults, {cluster.log.count('Trying request')} new attempts."
-    )
+    print(f"{next(numbers)} streams and {len(faults)} faults, of which {len(felt)} needed a recovery.")
 
 
 async def test_some_faults(checkpoint, tmp_path):

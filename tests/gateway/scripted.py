@@ -5,7 +5,7 @@ import contextlib
 import functools
 import threading
 import time
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import grpc
 import httpx
@@ -81,8 +81,8 @@ class Worker:
         self.open_calls = 0
         self.node = self.task = None
 
-    async def run(self, **facts):
-        async with join(self.mesh.settings, self.role) as node:
+    async def run(self, zone, **facts):
+        async with join(replace(self.mesh.settings, zone=zone), self.role) as node:
             prefill_pb2_grpc.add_PrefillServicer_to_server(self, node.server)
             decode_pb2_grpc.add_DecodeServicer_to_server(self, node.server)
             vision_pb2_grpc.add_VisionServicer_to_server(self, node.server)
@@ -195,9 +195,9 @@ class ScriptedMesh:
         for task in (self.gateway, *(worker.task for worker in self.workers)):
             self.cancel(task)
 
-    def add(self, role, model=NAME, fingerprint=b"\x01", **facts):
+    def add(self, role, model=NAME, fingerprint=b"\x01", zone="", **facts):
         worker = Worker(self, role)
-        worker.task = self._start(worker.run(model=model, fingerprint=fingerprint, **facts))
+        worker.task = self._start(worker.run(zone, model=model, fingerprint=fingerprint, **facts))
         self.workers.append(worker)
         until(lambda: worker.node and self.states().get(worker.node.id) == "ready")
         return worker

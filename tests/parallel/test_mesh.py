@@ -3,9 +3,6 @@
 import base64
 import contextlib
 import io
-import json
-import os
-import shutil
 import signal
 from concurrent.futures import ThreadPoolExecutor
 
@@ -14,8 +11,8 @@ import pytest
 from PIL import Image
 
 from mesh.addresses import check_port
+from tests.e2e.hosts import Hosts, needs_namespaces
 from tests.e2e.processes import COMMAND, Mesh, Server, alive, daybreak, eventually
-from tests.e2e.test_namespaces import HOSTS, inside  # noqa: F401
 from tests.engine.helpers import random_tokens
 from tests.parallel.helpers import flags
 
@@ -67,33 +64,35 @@ def test_a_prefill_worker_feeds_a_decode_worker_of_another_width(kimi, expected,
         assert computed[0] == sum(computed) == len(PROMPT)
 
 
-ASK = """
-import httpx, json, sys
-print(httpx.post(sys.argv[1], json=json.loads(sys.argv[2]), trust_env=False, timeout=60).text)
-"""
+@pytest.fixture
+def hosts():
+    with Hosts("first", "second") as hosts:
+        yield hosts
 
 
-@pytest.mark.skipif(os.geteuid() != 0 or not shutil.which("ip"), reason="Needs root and iproute2.")
-def test_one_worker_spans_two_hosts(kimi, expected, inside):  # noqa: F811
-    shared = (*kimi, *flags("tp2 ep"), "--nnodes", 2, "--master-addr", HOSTS["prefill"])
+@needs_namespaces
+def test_one_worker_spans_two_hosts(kimi, expected, hosts):
+    shared = (*kimi, *flags("tp2 ep"), "--nnodes", 2, "--master-addr", hosts.address["first"])
 
     def host(name, *arguments, token="token"):
-        return Server(*shared, "--mesh-token", token, *arguments, command=(*inside(name), *COMMAND))
+        return Server(*shared, "--mesh-token", token, *arguments, command=(*hosts.inside(name), *COMMAND))
 
-    with host("prefill", "--prefill", 0) as first:
+    with host("first", "--prefill", 0) as first:
         for options, message in (
             ({"token": "other"}, "same --mesh-token"),
             ({}, "--max-num-seqs is 5 there"),
         ):
-            with host("decode", "--node-rank", 1, "--max-num-seqs", 5, **options) as wrong:
+            with host("second", "--node-rank", 1, "--max-num-seqs", 5, **options) as wrong:
                 wrong.wait_for(message)
                 assert wrong.process.wait(10) == 1
-        with host("decode", "--node-rank", 1) as second:
+        with host("second", "--node-rank", 1) as second:
             first.wait_for("Daybreak is ready")
             body = {"prompt": PROMPT, "ignore_eos": True, "return_token_ids": True} | GREEDY
-            ask = (*inside("prefill"), COMMAND[0], "-c", ASK)
-            reply = daybreak("http://127.0.0.1:8000/v1/completions", json.dumps(body), command=ask)
-            assert json.loads(reply.stdout)["choices"] == [expected]
+            with hosts.visit("first"):
+                reply = httpx.post(
+                    "http://127.0.0.1:8000/v1/completions", json=body, trust_env=False, timeout=60
+                )
+            assert reply.json()["choices"] == [expected]
 
             (own,) = [p for p in first.descendants() if "engine.parallel.rank" in p.cmdline()]
             (other,) = second.descendants()

@@ -1,0 +1,69 @@
+"""Routes and zones, with real members and a real index."""
+
+import grpc
+import numpy as np
+import pytest
+import redis
+
+from daybreak.v1.inference_pb2 import GenerateRequest
+from daybreak.v1.inference_pb2_grpc import InferenceStub
+from kvstore.frame import Kind
+from kvstore.index import set_name
+from kvstore.keys import KeyChain
+from tests.gateway.scripted import ScriptedMesh, until
+
+
+def route_of(mesh, prompt="a", session=""):
+    with grpc.insecure_channel(mesh.address, [("grpc.enable_http_proxy", 0)]) as channel:
+        call = InferenceStub(channel).Generate(
+            GenerateRequest(prompt=prompt), metadata=[("x-session-id", session)]
+        )
+        assert "".join(response.text for response in call) == "Hello there"
+        return dict(call.initial_metadata())["x-daybreak-route"]
+
+
+@pytest.mark.parametrize(
+    ("route", "zone", "short", "long"),
+    [
+        (None, "", "split", "split"),
+        (None, "cloud", "local", "split"),
+        ("auto", "", "local", "split"),
+        ("split", "cloud", "split", "split"),
+        ("local", "", "local", "local"),
+    ],
+)
+def test_the_route_follows_the_setting(folder, shared_redis, route, zone, short, long):
+    with ScriptedMesh(folder, shared_redis, route=route) as mesh:
+        mesh.add("decode", block_bytes=1000), mesh.add("prefill", zone=zone, block_bytes=1000)
+        assert route_of(mesh) == short
+        until(lambda: route_of(mesh, "a" * 3000) == long)  # Once the link is measured.
+        assert bool(mesh.script.requests("prefill")) == (long == "split")
+
+
+def test_a_prompt_goes_where_the_index_has_it_and_a_session_stays(bare_mesh, shared_redis):
+    workers = [bare_mesh.add("decode", block_bytes=10**7) for _ in range(3)]
+    for _ in workers:
+        route_of(bare_mesh)
+    chain = KeyChain(b"\x01", "default")
+    chain.extend(np.array([*b"x" * 320], np.int32))
+    with redis.from_url(shared_redis) as store:
+        store.sadd(set_name(workers[1].node.key_prefix, workers[1].node.id), *map(Kind.BLOCK.of, chain.keys))
+    for request in ({"prompt": "x" * 330}, {"session": "mine"}):
+        bare_mesh.script.calls.clear()
+        for _ in range(3):
+            route_of(bare_mesh, **request)
+        [chosen] = {worker for worker, _ in bare_mesh.script.calls}
+        assert chosen is workers[1] or "session" in request
+
+
+def test_a_gateway_keeps_to_its_own_zones_decode_and_never_calls_another_edge(folder, shared_redis):
+    with ScriptedMesh(folder, shared_redis, zone="edge-1") as mesh:
+        mesh.add("prefill", zone="edge-2"), mesh.add("decode", zone="edge-2")
+        assert mesh.http.get("/ready").status_code == 503
+        cloud, own = mesh.add("decode", zone="cloud"), mesh.add("decode", zone="edge-1")
+        assert mesh.http.get("/ready").status_code == 200  # Though it has no vision service.
+        mesh.client.generate("a", n=3)
+        mesh.cancel(own.task)
+        until(lambda: own.node.id not in mesh.states())
+        mesh.client.generate("a")
+        assert [worker for worker, _ in mesh.script.calls] == [own] * 3 + [cloud]
