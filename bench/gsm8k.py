@@ -1,0 +1,118 @@
+"""A model's accuracy on GSM8K, and how it differs from another run's on the same questions.
+
+    python -m bench.gsm8k MODEL QUESTIONS.jsonl ANSWERS.jsonl [--quantization none] [--against FLOAT.jsonl]
+
+Greedy, as a chat after three worked examples. The last number of a reply is its answer. Replies are
+added to ANSWERS as they finish, so a run that was stopped goes on from there.
+"""
+
+import argparse
+import json
+import re
+import statistics
+from pathlib import Path
+
+from engine.engine import Engine
+from engine.runner import load_runner
+from engine.sequence import Request
+from engine.step import SamplingParams
+from families.chat import Chat, Message
+from families.chat_template import load_chat_format
+from families.generation import read_generation_defaults
+from families.registry import open_model
+from families.tokenizer import load_tokenizer
+from mesh.settings import Settings
+
+MOST_TOKENS, CONTEXT, AT_ONCE = 192, 768, 128
+# Written by a model for this file. They keep replies short.
+EXAMPLES = {
+    "A shelf holds 14 jars. Mia takes 5 and then puts back 2. How many jars are on the shelf?": (
+        "After Mia takes some there are 14 - 5 = 9 jars. Then there are 9 + 2 = 11. The answer is 11."
+    ),
+    "Pens cost $3 and a pad costs twice as much. What do 4 pens and 2 pads cost?": (
+        "A pad costs 2 * 3 = $6. The pens cost 4 * 3 = $12. The pads cost 2 * 6 = $12. "
+        "Together they cost 12 + 12 = $24. The answer is 24."
+    ),
+    "Omar reads a third of a 90-page book, and then 25 more pages. How many pages are left?": (
+        "First he reads 90 / 3 = 30 pages. In all he reads 30 + 25 = 55. "
+        "That leaves 90 - 55 = 35. The answer is 35."
+    ),
+}
+
+
+def last_number(text: str) -> float | None:
+    numbers = re.findall(r"-?\d+(?:\.\d+)?", text.replace(",", ""))
+    return float(numbers[-1]) if numbers else None
+
+
+def read_replies(path: Path) -> dict[int, str]:
+    return dict(map(json.loads, path.read_text().splitlines())) if path.exists() else {}
+
+
+def answer(settings: Settings, questions: dict[int, str], path: Path) -> None:
+    model = open_model(settings)
+    tokenizer = load_tokenizer(model)
+    chat_format = load_chat_format(model, tokenizer)
+    sampling = SamplingParams(
+        MOST_TOKENS, stop_token_ids=read_generation_defaults(model, tokenizer).end_token_ids
+    )
+    engine = Engine(
+        load_runner(settings, model), max_model_len=CONTEXT, max_num_seqs=AT_ONCE, max_num_batched_tokens=512
+    )
+    shots = [
+        Message(role, (text,))
+        for pair in EXAMPLES.items()
+        for role, text in zip(("user", "assistant"), pair, strict=True)
+    ]
+    running = {}
+    for number, question in questions.items():
+        prompt = chat_format.encode(Chat([*shots, Message("user", (question,))])).token_ids
+        sequence = engine.prepare(Request(prompt, sampling))
+        engine.add(sequence)
+        running[sequence] = number, []
+    while engine.has_work:
+        for update in engine.step():
+            number, tokens = running[update.sequence]
+            tokens += update.token_ids
+            if update.finish_reason:
+                with path.open("a") as file:
+                    print(json.dumps([number, tokenizer.decode(tokens)]), file=file)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("model")
+    parser.add_argument("questions", type=Path)
+    parser.add_argument("answers", type=Path)
+    parser.add_argument("--quantization")
+    parser.add_argument("--threads", type=int)
+    parser.add_argument("--against", type=Path)
+    args = parser.parse_args()
+    problems = list(map(json.loads, args.questions.read_text().splitlines()))
+    done = read_replies(args.answers)
+    if left := {n: problem["question"] for n, problem in enumerate(problems) if n not in done}:
+        settings = Settings(
+            model=args.model,
+            quantization=args.quantization,
+            threads=args.threads,
+            max_model_len=CONTEXT,
+            max_num_seqs=AT_ONCE,
+        )
+        answer(settings, left, args.answers)
+
+    def marks(path: Path) -> list[int]:
+        replies = read_replies(path)
+        return [int(last_number(replies[n]) == last_number(p["answer"])) for n, p in enumerate(problems)]
+
+    def with_error(values: list[int]) -> str:
+        return f"{statistics.mean(values):.1%} ± {1.96 * statistics.stdev(values) / len(values) ** 0.5:.1%}"
+
+    ours = marks(args.answers)
+    print(f"{sum(ours)} of {len(ours)} right: {with_error(ours)} at 95%")
+    if args.against:
+        changes = [a - b for a, b in zip(ours, marks(args.against), strict=True)]
+        print(f"{changes.count(1)} gained and {changes.count(-1)} lost: {with_error(changes)}")
+
+
+if __name__ == "__main__":
+    main()
