@@ -153,7 +153,8 @@ GROUPS = {
     "Model": (
         Flag("model", Text, "MODEL", f"A Hugging Face name or a folder. Default: {DEFAULT_MODEL}.",
              WITH_MODEL),
-        Flag("quantization", Quantization, "", "Default: w8a8 on the CPU, none elsewhere.", WORKERS),
+        Flag("quantization", Literal[Quantization, "ascend"], "",
+             "For float weights. Default: w8a8 on the CPU, none elsewhere. ascend is as stored.", WORKERS),
         Flag("dtype", Literal["auto", "float32", "bfloat16", "float16"], "",
              "The type of unquantized weights. With float32, of the KV cache too.", WORKERS),
         Flag("max_model_len", Size, "N", "The most tokens in a prompt and its reply. Default: the model's.",

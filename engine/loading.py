@@ -19,7 +19,8 @@ from engine.parallel.placement import Placement
 from engine.parallel.shares import StateShare, share_state
 from engine.parameters import Part, Scope
 from engine.pools import state_bytes
-from engine.weights import WeightLoader, check_tensors
+from engine.sources import Sources
+from engine.weights import WeightLoader
 from families.description import Model
 from families.source import fetch_weights
 from mesh.settings import Settings
@@ -58,17 +59,18 @@ def load_model(settings: Settings, model: Model, part: Part, place: Place | None
     network = MODELS[model.family](scope, model.architecture)
 
     checkpoint = Checkpoint(fetch_weights(settings.model))
-    check_tensors(checkpoint, [parameter for _, parameter in scope.declared], network.unused_tensors)
+    declared = [parameter for _, parameter in scope.declared]
+    sources = Sources(checkpoint, model, declared, network.unused_tensors, numerics.activation_bits)
     check_operators(ops, numerics, model, part, scope.parameters(part))
     if place:
         scope = Scope(ops, place(scope, network.depth))
         network = MODELS[model.family](scope, model.architecture)
-    loader = WeightLoader(checkpoint, WeightCache(settings.cache_dir), ops, numerics)
+    loader = WeightLoader(sources, WeightCache(settings.cache_dir), ops, numerics)
     loader.load(scope.parameters(part), f"the {part} weights")
 
-    scheme = (
-        numerics.scheme if settings.quantization else f"{numerics.scheme} (the default; see --quantization)"
-    )
+    scheme = f"{numerics.scheme}{'' if settings.quantization else ' (the default; see --quantization)'}"
+    if model.is_quantized:
+        scheme = f"as stored by {model.quantization['quant_method']}, and for float matrices {scheme}"
     fallbacks = f", but {', '.join(ops.fallbacks)} on the reference" if ops.fallbacks else ""
     log.info("Quantization is %s, on %s%s", scheme, ops, fallbacks)
     identity = repr((loader.digest, model.family, model.architecture, numerics))

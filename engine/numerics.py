@@ -32,7 +32,8 @@ class Numerics:
 
 
 def choose_numerics(settings: Settings, model: Model, on_cpu: bool) -> Numerics:
-    scheme = settings.quantization or ("w8a8" if on_cpu and not model.is_quantized else "none")
+    asked = None if settings.quantization == "ascend" else settings.quantization
+    scheme = asked or ("w8a8" if on_cpu and not model.is_quantized else "none")
     int8_kv = settings.kv_cache_dtype == "int8"
     if settings.dtype != "auto":
         dtype = getattr(torch, settings.dtype)

@@ -22,7 +22,6 @@ class Source:
 
     name: str
     shape: tuple[int, ...]
-    index: int | None = None  # One expert of a tensor that holds them all.
     rows: range | None = None
     columns: range | None = None
     transposed: bool = False
@@ -30,7 +29,7 @@ class Source:
 
     @property
     def matrix_shape(self) -> tuple[int, int]:
-        outputs, *inputs = self.shape if self.index is None else self.shape[1:]
+        outputs, *inputs = self.shape
         shape = len(self.rows or range(outputs)), len(self.columns or range(math.prod(inputs)))
         return shape[::-1] if self.transposed else shape
 
@@ -141,8 +140,8 @@ class Scope:
             return x
         return self.ops.in_torch(partial(ranks.join, widths=list(map(len, division.shares(ranks.size)))), x)
 
-    def source(self, name: str, *shape: int, index: int | None = None) -> Source:
-        return Source(self.prefix + name, shape, index)
+    def source(self, name: str, *shape: int) -> Source:
+        return Source(self.prefix + name, shape)
 
     def array(self, name: str, *shape: int) -> Array:
         return self.joined(self.source(name, *shape))

@@ -100,6 +100,13 @@ class Config:
             raise self.refuse(key, "it must be an object")
         return Config(value, f"{self._prefix}{key}.", self.asked)
 
+    def sections(self, key: str) -> list["Config"]:
+        """A list of objects."""
+        values = self.get(key, list, [])
+        if not all(isinstance(value, dict) for value in values):
+            raise self.refuse(key, "it must be a list of objects")
+        return [Config(value, f"{self._prefix}{key}.{n}.", self.asked) for n, value in enumerate(values)]
+
     def expect(self, key: str, *implemented: object) -> None:
         """Refuse a key that is present with a value whose meaning is not implemented."""
         if key in self and self.values[key] not in implemented:

@@ -1,10 +1,11 @@
 """What the rest of Daybreak knows about a model before any weight is read."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from families.quantization import is_stored_quantized
 from families.state import StateLayout
 
 
@@ -30,4 +31,10 @@ class Model:
     config: Mapping[str, Any]
     architecture: Architecture
     max_model_len: int
-    is_quantized: bool = False  # Some of its weights are stored so.
+    # The checkpoint's own description of it, with its `quant_method`. Empty for a float one.
+    quantization: Mapping[str, Any] = field(default_factory=dict)
+
+    @property
+    def is_quantized(self) -> bool:
+        """Some of its weights run as they are stored."""
+        return is_stored_quantized(self.quantization)

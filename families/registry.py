@@ -6,6 +6,7 @@ from collections.abc import Callable
 from families import deepseek, glm5_next, granitemoe, idefics3, kimi_k3, kimi_linear, llama, qwen
 from families.config import Config, dotted_keys, merged, read_json
 from families.description import Architecture, Model
+from families.quantization import MODELSLIM_FILE, read_quantization
 from families.source import locate
 from mesh.errors import SetupError
 from mesh.settings import Settings
@@ -38,9 +39,12 @@ def open_model(settings: Settings) -> Model:
             f"{settings.model} is of the family {family!r}, which Daybreak cannot serve. "
             f"Choose a model of one of these: {', '.join(FAMILIES)}."
         )
-    owners = [part for part in (config, config.section("text_config")) if "quantization_config" in part]
-    for owner in owners:
-        _check_quantization(settings.model, owner.section("quantization_config"))
+    quantization = read_quantization(folder, config)
+    if settings.quantization == "ascend" and quantization.get("quant_method") != "ascend":
+        raise SetupError(
+            f"--quantization ascend is for ModelSlim checkpoints, and {settings.model} has no "
+            f"{MODELSLIM_FILE}. Leave it out, or choose a scheme such as w8a8."
+        )
     architecture = FAMILIES[family](config)
     _check_overrides(settings, config)
     max_model_len = settings.max_model_len or architecture.max_positions
@@ -50,7 +54,7 @@ def open_model(settings: Settings) -> Model:
             f"{architecture.max_positions} positions. Lower it or leave it out."
         )
     name = settings.served_model_name or settings.model
-    return Model(name, folder, family, values, architecture, max_model_len, is_quantized=bool(owners))
+    return Model(name, folder, family, values, architecture, max_model_len, quantization)
 
 
 def _check_overrides(settings: Settings, config: Config) -> None:
@@ -61,16 +65,3 @@ def _check_overrides(settings: Settings, config: Config) -> None:
             close = sorted(nested, key=len) or difflib.get_close_matches(key, known, n=1)
             remedy = f"Did you mean `{close[0]}`?" if close else "Leave it out."
             raise SetupError(f"--hf-overrides sets `{key}`, which has no effect on this model. {remedy}")
-
-
-def _check_quantization(model: str, config: Config) -> None:
-    method = config.get("quant_method", str, "an unnamed method")
-    layout = config.get("format", str, "")
-    if (method, layout) != ("compressed-tensors", "mxfp4-pack-quantized"):
-        raise SetupError(
-            f"{model} is stored quantized by {f'{method} {layout}'.strip()}, but of quantized checkpoints "
-            "Daybreak reads only MXFP4. Serve the float checkpoint, with --quantization."
-        )
-    config.expect("kv_cache_scheme")
-    config.expect("transform_config", {})
-    config.expect("sparsity_config", {})

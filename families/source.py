@@ -11,10 +11,12 @@ from pathlib import Path
 from safetensors import SafetensorError, safe_open
 
 from families.config import read_json
+from families.quantization import MODELSLIM_FILE
 from mesh.errors import SetupError
 
 INDEX = "model.safetensors.index.json"
 SINGLE_FILE = "model.safetensors"
+MODELSLIM_INDEX = "quant_model_weights.safetensors.index.json"
 TIKTOKEN_FILE = "tiktoken.model"
 _NAME_PART = r"\w(?:[\w.-]{0,94}\w)?"
 _HUB_NAME = re.compile(rf"(?!.*(?:--|\.\.|\.git$)){_NAME_PART}(?:/{_NAME_PART})?", re.ASCII)
@@ -122,12 +124,18 @@ def _gguf_error(model: str) -> SetupError:
 
 def _weight_files(folder: Path) -> list[Path]:
     """The files of one checkpoint, present or not. Other safetensors beside them are duplicates."""
-    if not (folder / INDEX).exists():
-        return [folder / SINGLE_FILE]
-    shards = read_json(folder / INDEX).get("weight_map")
+    index, single = folder / INDEX, folder / SINGLE_FILE
+    if (folder / MODELSLIM_FILE).exists():  # Its older versions put the scheme in the names.
+        index = min(folder.glob("quant_model_weight*.index.json"), default=folder / MODELSLIM_INDEX)
+        single = min(
+            folder.glob("quant_model_weight*.safetensors"), default=index.with_suffix("").with_suffix("")
+        )
+    if not index.exists():
+        return [single]
+    shards = read_json(index).get("weight_map")
     names = list(shards.values()) if isinstance(shards, dict) else []
     if not names or not all(isinstance(name, str) and name == Path(name).name for name in names):
-        raise SetupError(f"{folder / INDEX} must map tensors to files beside it. Fetch the model again.")
+        raise SetupError(f"{index} must map tensors to files beside it. Fetch the model again.")
     return [folder / name for name in sorted(set(names))]
 
 

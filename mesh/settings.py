@@ -39,7 +39,8 @@ class Settings:
     reasoning_parser: str | None = None
     max_model_len: int | None = None
 
-    quantization: Quantization | None = None
+    # "ascend" is vLLM's word for a ModelSlim checkpoint, which runs as stored.
+    quantization: Quantization | Literal["ascend"] | None = None
     dtype: Literal["auto", "float32", "bfloat16", "float16"] = "auto"
     device: Literal["auto", "cpu", "cuda", "npu"] = "auto"
     threads: int | None = None

@@ -23,7 +23,7 @@ def check_operators(report: Report, settings: Settings) -> None:
     dtype = None if settings.dtype == "auto" else getattr(torch, settings.dtype)
     plain = Numerics("none", dtype, dtype or torch.bfloat16, settings.kv_cache_dtype == "int8")
     ops.prepare(plain)
-    schemes = [settings.quantization] if settings.quantization else get_args(Quantization)
+    schemes = [s for s in get_args(Quantization) if settings.quantization in (s, None, "ascend")]
 
     kind = str(plain.kv_dtype).removeprefix("torch.") + (" with int8 KV" if plain.int8_kv else "")
     report.heading(f"Operators in {kind}: the worst row's relative error, and the time of a call from Python")

@@ -24,7 +24,7 @@ from families.layers import Activation, Gating, Routing
 from families.state import StateLayout
 from kvstore.keys import BLOCK_TOKENS
 from quant.rounding import dequantize, round_activations
-from quant.schemes import QuantizedMatrix, WeightFormat
+from quant.schemes import COLUMN_ORDERS, STATIC_SCALES, ZERO_POINTS, QuantizedMatrix, WeightFormat
 
 log = logging.getLogger(__name__)
 
@@ -53,6 +53,7 @@ class Index:
 class Backend:
     name = "reference"
     packing_version = 1  # Raise it when `pack` changes, so that cached weights are packed again.
+    format_extras: tuple[str, ...] = (ZERO_POINTS, STATIC_SCALES, COLUMN_ORDERS)  # Those that it implements.
     page_tokens = BLOCK_TOKENS  # Or a multiple of it.
     largest_state: int | None = None  # The most values that the operators can address in one paged state.
     pads_steps = False  # Decode steps are filled up to a few sizes, as each recorded one is costly.
@@ -90,11 +91,9 @@ class Backend:
 
     def pack(self, matrix: Tensor | QuantizedMatrix, gated: bool) -> dict[str, Tensor]:
         """Lay out an [outputs, inputs] matrix for the cache. A gated one is an expert's gate over its up."""
-        return (
-            {"values": matrix}
-            if isinstance(matrix, Tensor)
-            else {"codes": matrix.codes, "scales": matrix.scales}
-        )
+        if isinstance(matrix, Tensor):
+            return {"values": matrix}
+        return {name: tensor for name, tensor in vars(matrix).items() if isinstance(tensor, Tensor)}
 
     def bind(self, packed: PackedMatrices) -> Any:
         """The weight that `linear` and `experts` take."""
@@ -416,7 +415,7 @@ def _glu(gate: Tensor, up: Tensor, gating: Gating) -> Tensor:
 def _multiply(x: Tensor, weight: PackedMatrices, index: int) -> Tensor:
     if weight.format is None:
         return x @ weight.tensors["values"][index].float().T
-    matrix = QuantizedMatrix(weight.format, weight.tensors["codes"][index], weight.tensors["scales"][index])
+    matrix = QuantizedMatrix(weight.format, **{name: stack[index] for name, stack in weight.tensors.items()})
     return round_activations(x, weight.format) @ dequantize(matrix).T
 
 

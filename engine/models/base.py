@@ -7,11 +7,14 @@ from torch import Tensor
 
 from engine.batch import Batch
 from engine.layers.attention import Rotary
+from engine.layers.basic import Embedding
 from engine.layers.context import Context, Residual
 
 
 class LanguageModel(ABC):
     depth: int
+    embedding: Embedding
+    layers: Sequence[object]
     rotary: Rotary | None
     # From pictures, each [3, height, width], to all their embeddings. Each None before is a chance to stop.
     tower: Callable[[Sequence[Tensor]], Iterator[Tensor | None]] | None = None

@@ -38,6 +38,8 @@ class Layer:
 
 
 class Hybrid(LanguageModel):
+    layers: list[Layer]
+
     def __init__(self, root: Scope, spec: hybrid.Hybrid, prefix: str = "model") -> None:
         self.ops, self.hidden, self.depth = root.ops, spec.hidden_size, len(spec.blocks)
         scope = root / prefix

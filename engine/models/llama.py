@@ -23,6 +23,7 @@ class Layer:
 
 
 class Llama(LanguageModel):
+    layers: list[Layer]
     residual_scale = 1.0
 
     def __init__(self, root: Scope, spec: llama.Llama, prefix: str = "model") -> None:

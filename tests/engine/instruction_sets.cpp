@@ -73,11 +73,12 @@ class Random {
               0,
               0};
     }
-    constexpr int kCodeBytes = kGroup * kPanel / 2, kGroupBytes = kCodeBytes + 2 * kPanel;
+    constexpr int kCodeBytes = kGroup * kPanel / 2;
+    const int group_bytes = kCodeBytes + (storage == Storage::kAffine4 ? 4 : 2) * kPanel;
     const bool is_int8 = storage == Storage::kInt8;
-    const int64_t bytes = is_int8 ? values : inputs / kGroup * kGroupBytes;
+    const int64_t bytes = is_int8 ? values : inputs / kGroup * group_bytes;
     const auto byte = [&](int64_t i) {
-      return !is_int8 && i % kGroupBytes >= kCodeBytes && i % 2 ? 0x3c : bits_();
+      return !is_int8 && i % group_bytes >= kCodeBytes && i % 2 ? 0x3c : bits_();
     };
     const float* const scales = fill<float>(panels * kPanel, [&](int64_t) { return eighth() / 256; });
     return {fill<uint8_t>(panels * bytes, byte),
@@ -139,9 +140,9 @@ void compare_alone(const char* set, const std::string& name, Storage storage, in
 
 void compare_matmuls(const char* set) {
   const std::pair<Storage, int> kinds[] = {
-      {Storage::kFloat32, 0}, {Storage::kBFloat16, 0}, {Storage::kFloat16, 0},
-      {Storage::kInt8, 1},    {Storage::kInt8, 2},     {Storage::kInt4, 1},
-      {Storage::kInt4, 2},    {Storage::kFp4, 1},      {Storage::kFp4, 3}};
+      {Storage::kFloat32, 0}, {Storage::kBFloat16, 0}, {Storage::kFloat16, 0}, {Storage::kInt8, 1},
+      {Storage::kInt8, 2},    {Storage::kInt4, 1},     {Storage::kInt4, 2},    {Storage::kFp4, 1},
+      {Storage::kFp4, 3},     {Storage::kAffine4, 1},  {Storage::kAffine4, 2}};
   for (const auto& kind : kinds) {
     const std::string name = std::to_string(static_cast<int>(kind.first)) + "x" + std::to_string(kind.second);
     compare_alone(set, "alone-" + name, kind.first, kind.second);

@@ -1,6 +1,7 @@
 """Each native operator against the reference, on every instruction set that this processor runs."""
 
 import logging
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -13,9 +14,9 @@ from engine.batch import Batch
 from engine.pools import StatePools
 from families.layers import SIGMOID_GATE, SWIGLU, Gating, Routing
 from families.state import PagedState, StateLayout
-from quant import mxfp4
+from quant.formats import mxfp4
 from quant.rounding import quantize
-from quant.schemes import QuantizedMatrix, WeightFormat
+from quant.schemes import QuantizedMatrix, StaticScale, WeightFormat
 
 REFERENCE = Backend(torch.device("cpu"))
 FLOAT_TYPES = [torch.float32, torch.bfloat16, torch.float16]
@@ -28,6 +29,10 @@ KINDS = [
     (4, 8, "fp4"),
     (4, 16, "fp4"),
     (4, 24, "fp4"),
+    *((4, bits, "affine") for bits in (8, 16, 24)),
+    (4, 16, "ordered"),
+    (8, 8, StaticScale(0.02)),
+    (8, 8, StaticScale(0.02, -37)),
 ]
 
 
@@ -65,7 +70,20 @@ def random_matrix(kind, outputs, inputs):
             torch.randint(6, 9, (outputs, inputs // 32)),
         )
         return QuantizedMatrix(mxfp4.weight_format(activation_bits), codes, 0.5**powers)
-    return quantize(values, WeightFormat(bits, 32 if bits == 4 else inputs, activation_bits, rotation))
+    format = WeightFormat(bits, 32 if bits == 4 else inputs, activation_bits)
+    if isinstance(rotation, int):
+        return quantize(values, replace(format, rotation=rotation))
+    matrix = quantize(values, format)
+    if rotation == "affine":
+        scales = (matrix.scales * (1 + torch.rand(matrix.scales.shape)) / 3).half().float()
+        zeros = torch.randint(-8, 8, scales.shape, dtype=torch.int8)
+        return QuantizedMatrix(
+            replace(format, zero_points=True, fine_scales=True), matrix.codes, scales, zeros
+        )
+    if rotation == "ordered":
+        order = torch.randperm(inputs, generator=torch.Generator().manual_seed(0)).int()
+        return replace(matrix, format=replace(format, order=1), order=order)
+    return replace(matrix, format=replace(format, static=rotation))
 
 
 def assert_close(actual, expected, tolerance=2e-5):

@@ -40,6 +40,7 @@ def open_ascend(settings: Settings) -> Backend:
 
 class AscendBackend(GraphBackend):
     name = "ascend"
+    format_extras = ()
     packing_version = 1
     page_tokens = PAGE_TOKENS
     pads_steps = True

@@ -39,7 +39,7 @@ def _native_gating(gating: Gating) -> _native.Gating:
 
 class CpuBackend(Backend):
     name = "cpu"
-    packing_version = 1
+    packing_version = 2
 
     def __init__(self, threads: int, instruction_set: str = "auto", latent_dir: Path | None = None) -> None:
         super().__init__(torch.device("cpu"))

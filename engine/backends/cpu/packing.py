@@ -5,6 +5,8 @@
     4-bit   for each group of 32 inputs: [4][16][4] bytes, then 16 bfloat16 scales. Line j has inputs
             8j to 8j + 3 in its low nibbles and the next four in its high ones, with 8 added.
             FP4 codes lie in the same way, with nothing added.
+    affine  4-bit with zero points or finer scales. These are float32, and their last four bits give way
+            to the zero point, with 8 added. A float16 scale loses nothing by that.
 
 Four neighbouring inputs share a lane because that is what the dot-product instructions of x86 and
 Arm both take. A gated matrix alternates gate and up panels, so an expert is read in one stream.
@@ -17,7 +19,7 @@ from torch import Tensor
 from engine.backends.cpu import _native
 from engine.backends.reference import PackedMatrices
 from mesh.errors import SetupError
-from quant.schemes import GROUP, QuantizedMatrix
+from quant.schemes import GROUP, QuantizedMatrix, WeightFormat
 
 PANEL = 16
 
@@ -25,31 +27,51 @@ PANEL = 16
 def pack(matrix: Tensor | QuantizedMatrix, gated: bool) -> dict[str, Tensor]:
     if isinstance(matrix, Tensor):
         return {"panels": _panels(matrix, gated).transpose(1, 2).flatten(1)}
-    codes, scales = _panels(matrix.codes, gated), _panels(matrix.scales, gated)
+    codes, scales = _panels(matrix.codes.contiguous(), gated), _panels(matrix.scales, gated)
+    order = {} if matrix.order is None else {"order": matrix.order}
     if matrix.format.bits == 8:
         quads = (codes.view(torch.uint8) ^ 0x80).view(torch.int32)
-        return {"panels": quads.transpose(1, 2).flatten(1).view(torch.uint8), "scales": scales.flatten()}
+        return {
+            "panels": quads.transpose(1, 2).flatten(1).view(torch.uint8),
+            "scales": scales.flatten(),
+            **order,
+        }
     quads = (codes if matrix.format.fp4 else codes + 8).view(torch.int32)
     lines = (
         (quads[..., 0::2] | quads[..., 1::2] << 4).transpose(1, 2).reshape(len(codes), -1, GROUP * PANEL // 8)
     )
-    group_scales = scales.bfloat16().transpose(1, 2).contiguous()
-    return {"panels": torch.cat([lines.view(torch.uint8), group_scales.view(torch.uint8)], dim=2).flatten(1)}
+    if _is_affine(matrix.format):
+        zeros = 8 if matrix.zeros is None else _panels(matrix.zeros, gated).int() + 8
+        scales = scales.view(torch.int32) + 8 & ~15 | zeros
+    else:
+        scales = scales.bfloat16()
+    group_scales = scales.transpose(1, 2).contiguous().view(torch.uint8)
+    return {"panels": torch.cat([lines.view(torch.uint8), group_scales], dim=2).flatten(1), **order}
+
+
+def _is_affine(format: WeightFormat) -> bool:
+    return format.bits == 4 and (format.zero_points or format.fine_scales)
 
 
 def bind(packed: PackedMatrices) -> _native.Weight:
     panels, scales, format = packed.tensors["panels"], packed.tensors.get("scales"), packed.format
     storage = str(panels.dtype).removeprefix("torch.")
     if format:
-        storage = "fp4" if format.fp4 else f"int{format.bits}"
+        storage = "fp4" if format.fp4 else "affine4" if _is_affine(format) else f"int{format.bits}"
+    step, zero = format.static if format and format.static else (0.0, 0)
+    # Less its zero point, a static code takes nine bits.
+    planes = 2 if zero else format.activation_bits // 8 if format else 0
     return _native.Weight(
         panels.view(torch.uint8),
         None if scales is None else scales.flatten(),
         _native.Storage[storage],
         packed.outputs,
         packed.inputs,
-        planes=format.activation_bits // 8 if format else 0,
+        planes=planes,
         rotation=format.rotation if format else 0,
+        order=packed.tensors["order"][0] if format and format.order else None,
+        static_step=step,
+        static_zero=zero,
     )
 
 

@@ -13,7 +13,7 @@ from engine.inputs import StepInputs
 from engine.numerics import Numerics
 from engine.step import Chunk, SamplingParams
 from families.state import SCALES, PagedState, SlotState, StateLayout
-from quant import mxfp4
+from quant.formats import mxfp4
 from quant.rounding import quantize
 from quant.schemes import GROUP, Precision, QuantizedMatrix, WeightFormat, format_for
 

@@ -39,6 +39,7 @@ LEFT_TO_TORCH = ("take_rows", "put_rows", "copy", "scale", "activate", "rotary_a
 
 class TritonBackend(GraphBackend):
     name = "triton"
+    format_extras = ()
     packing_version = 1
     _graphs: Graphs | None
 

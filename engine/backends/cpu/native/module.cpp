@@ -25,12 +25,14 @@ int64_t draw_token(const Tensor& scores, double temperature, int64_t top_k, doub
 }
 
 void make_weight(Weight* weight, const Tensor& panels, const Tensor& scales, Storage storage, int64_t outputs,
-                 int64_t inputs, int planes, int rotation) {
+                 int64_t inputs, int planes, int rotation, const Tensor& order, float static_step,
+                 int static_zero) {
   REQUIRE(panels.ndim() == 3 && panels.dtype() == nb::dtype<uint8_t>());
   const int64_t matrices = panels.shape(0), padded = panels.shape(1) * kPanel;
   REQUIRE(outputs <= padded && padded < outputs + kPanel);
   REQUIRE(planes <= 3 && (planes == 0 || inputs % kGroup == 0));
   REQUIRE(rotation == 0 || ((rotation == 32 || rotation == 64 || rotation == 128) && inputs % rotation == 0));
+  REQUIRE(!(order.is_valid() && rotation) && (static_zero == 0 || planes > 1));
   new (weight) Weight{static_cast<const uint8_t*>(panels.data()),
                       vector_of(scales, matrices * padded),
                       storage,
@@ -39,7 +41,10 @@ void make_weight(Weight* weight, const Tensor& panels, const Tensor& scales, Sto
                       inputs,
                       static_cast<int64_t>(panels.shape(2)),
                       planes,
-                      rotation};
+                      rotation,
+                      vector_of<int32_t>(order, inputs),
+                      static_step,
+                      static_zero};
 }
 
 void make_pages(Pages* pages, const Tensor& values, const Tensor& scales) {
@@ -67,7 +72,8 @@ NB_MODULE(_native, module) {
       .value("float16", Storage::kFloat16)
       .value("int8", Storage::kInt8)
       .value("int4", Storage::kInt4)
-      .value("fp4", Storage::kFp4);
+      .value("fp4", Storage::kFp4)
+      .value("affine4", Storage::kAffine4);
   nb::enum_<Activation>(module, "Activation")
       .value("silu", Activation::kSilu)
       .value("sigmoid", Activation::kSigmoid)
@@ -79,7 +85,8 @@ NB_MODULE(_native, module) {
 
   nb::class_<Weight>(module, "Weight")
       .def("__init__", make_weight, "panels"_a, "scales"_a.none(), "storage"_a, "outputs"_a, "inputs"_a,
-           "planes"_a, "rotation"_a, nb::keep_alive<1, 2>(), nb::keep_alive<1, 3>())
+           "planes"_a, "rotation"_a, "order"_a.none(), "static_step"_a, "static_zero"_a,
+           nb::keep_alive<1, 2>(), nb::keep_alive<1, 3>(), nb::keep_alive<1, 9>())
       .def_ro("matrices", &Weight::matrices)
       .def_ro("outputs", &Weight::outputs)
       .def("quantized_bytes", &Weight::quantized_bytes);

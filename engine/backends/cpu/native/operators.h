@@ -15,8 +15,9 @@ constexpr int kPanel = 16;  // Outputs whose weights lie side by side.
 constexpr int kGroup = 32;  // Inputs that share a scale in 4-bit weights.
 constexpr int kMostStreams = 8;
 
-// kUnpacked is a kernel's own copy of 4-bit weights, with a byte for each code.
-enum class Storage { kFloat32, kBFloat16, kFloat16, kInt8, kInt4, kFp4, kUnpacked };
+// kAffine4 is kInt4 with finer scales and zero points. kUnpacked is a kernel's own copy of 4-bit weights,
+// with a byte for each code.
+enum class Storage { kFloat32, kBFloat16, kFloat16, kInt8, kInt4, kFp4, kAffine4, kUnpacked };
 
 template <class T>
 struct Rows {
@@ -63,8 +64,12 @@ struct Weight {
   const float* scales;  // [matrices, panels * kPanel], for kInt8.
   Storage storage;
   int64_t matrices, outputs, inputs, panel_bytes;
-  int planes;    // Bytes of a quantized activation.
-  int rotation;  // Block of the Hadamard rotation, or 0.
+  int planes;                      // Bytes of a quantized activation.
+  int rotation;                    // Block of the Hadamard rotation, or 0.
+  const int32_t* order = nullptr;  // [inputs]: the input that each column meets, if not its own.
+  // If not 0, every row's activations are 8-bit codes of this step, less the zero point.
+  float static_step = 0;
+  int static_zero = 0;
   int64_t panels() const { return (outputs + kPanel - 1) / kPanel; }
 
   // Quantized input rows lie as all their Plane records, then each plane's codes with its spills or starts.

@@ -104,13 +104,25 @@ inline void quantize_row(const float* x, const Weight& weight, Plane* all, int64
   if (weight.rotation) {
     hadamard(x, spare, width, weight.rotation);
     x = spare;
+  } else if (weight.order) {
+    for (int64_t i = 0; i < width; ++i) spare[i] = x[weight.order[i]];
+    x = spare;
   }
-  Vec magnitudes = {};
-  for (int64_t i = 0; i < width; i += kLanes) magnitudes = max(magnitudes, abs(load(x + i)));
-  const float peak = std::max(max_lanes(magnitudes), 1e-30f);
-  const float limit = std::min(127 << 8 * (weight.planes - 1), 63 << 16);  // As far as round_to_int goes.
-  const float factor = limit / peak;
-  float scale = peak / limit / (weight.rotation ? std::sqrt(static_cast<float>(weight.rotation)) : 1);
+  const float gain = weight.rotation ? std::sqrt(static_cast<float>(weight.rotation)) : 1;
+  float factor = 1, scale = weight.static_step;
+  if (weight.static_step) {
+    const Vec low = splat(-128 - weight.static_zero), high = splat(127 - weight.static_zero);
+    for (int64_t i = 0; i < width; i += kLanes)
+      store(spare + i, min(max(load(x + i) / (scale * gain), low), high));
+    x = spare;
+  } else {
+    Vec magnitudes = {};
+    for (int64_t i = 0; i < width; i += kLanes) magnitudes = max(magnitudes, abs(load(x + i)));
+    const float peak = std::max(max_lanes(magnitudes), 1e-30f);
+    const float limit = std::min(127 << 8 * (weight.planes - 1), 63 << 16);  // As far as round_to_int goes.
+    factor = limit / peak;
+    scale = peak / limit / gain;
+  }
 
   if (takes_words(weight)) {
     planes[0] = quantize_to_words(x, weight, factor, scale, memory);

@@ -66,7 +66,8 @@ class RowBlock {
     Lookahead ahead = lookahead(ceil_div(rows, kIntegerRows));
     Weight weight = weight_;
     alignas(64) uint8_t unpacked[kMostUnpacked / kGroup * group_bytes(Storage::kUnpacked)];
-    if (weight.storage != Storage::kInt8 && rows > 4 * kIntegerRows && weight.inputs <= kMostUnpacked) {
+    const bool can_unpack = weight.storage == Storage::kInt4 || weight.storage == Storage::kFp4;
+    if (can_unpack && rows > 4 * kIntegerRows && weight.inputs <= kMostUnpacked) {
       (weight.storage == Storage::kFp4 ? unpack<Storage::kFp4>
                                        : unpack<Storage::kInt4>)(bytes, unpacked, weight.inputs / kGroup);
       weight.data = unpacked;

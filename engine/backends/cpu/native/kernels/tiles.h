@@ -101,7 +101,20 @@ NOINLINE void int8_tile(const Weight& weight, int64_t first_panel, int64_t step,
 constexpr int code_bytes(Storage storage) {
   return kGroup * kPanel / (storage == Storage::kUnpacked ? 1 : 2);
 }
-constexpr int group_bytes(Storage storage) { return code_bytes(storage) + kPanel * sizeof(BFloat16); }
+constexpr int group_bytes(Storage storage) {
+  return code_bytes(storage) + kPanel * (storage == Storage::kAffine4 ? sizeof(float) : sizeof(BFloat16));
+}
+
+// An affine group's scales are float32, with the code that stands for zero in their last four bits.
+template <Storage kStorage>
+INLINE Vec load_scales(const uint8_t* group, int h) {
+  const uint8_t* const scales = group + code_bytes(kStorage);
+  if (kStorage == Storage::kAffine4) return (Vec)(read<IntVec>(scales + h * sizeof(Vec)) & ~15);
+  return load(reinterpret_cast<const BFloat16*>(scales) + h * kLanes);
+}
+INLINE IntVec load_zeros(const uint8_t* group, int h) {
+  return read<IntVec>(group + code_bytes(Storage::kAffine4) + h * sizeof(Vec)) & 15;
+}
 
 // Vector h of a group's inputs k to k + 3.
 template <Storage kStorage>
@@ -140,9 +153,14 @@ INLINE void add_group(const uint8_t* bytes, int64_t group, const int8_t* const* 
     }
   }
   UNROLL for (int h = 0; h < kPanelVectors; ++h) {
-    const Vec scales = load(reinterpret_cast<const BFloat16*>(bytes + code_bytes(kStorage)) + h * kLanes);
-    UNROLL for (int r = 0; r < R; ++r) totals[r][h] =
-        multiply_add(to_float(group_end(sums[r][h])), scales, totals[r][h]);
+    const Vec scales = load_scales<kStorage>(bytes, h);
+    UNROLL for (int r = 0; r < R; ++r) {
+      IntVec sum = group_end(sums[r][h]);
+      // The start is -8 times the activations' sum.
+      if (kStorage == Storage::kAffine4)
+        sum += (load_zeros(bytes, h) - 8) * (group_end(group_begin(starts[r] + group)) >> 3);
+      totals[r][h] = multiply_add(to_float(sum), scales, totals[r][h]);
+    }
   }
 }
 
@@ -160,7 +178,7 @@ NOINLINE void nibble_tile(const Weight& weight, int64_t first_panel, int64_t ste
     starts[r] = planes[r]->group_starts;
   }
   for (int64_t group = 0; group < groups; ++group, panel += group_bytes(kStorage)) {
-    ahead.fetch_group<S>(group, apart);
+    ahead.fetch_group<S, kStorage == Storage::kAffine4 ? 10 : 9>(group, apart);
     for (int s = 0; s < S; ++s) add_group<R, kStorage>(panel + s * apart, group, codes, starts, totals[s]);
   }
   lookahead = ahead;
@@ -179,6 +197,8 @@ INLINE void integer_tile(const Weight& weight, int64_t first_panel, int64_t step
     return nibble_tile<R, S, Storage::kInt4>(weight, first_panel, step, planes, ahead, out);
   if (weight.storage == Storage::kFp4)
     return nibble_tile<R, S, Storage::kFp4>(weight, first_panel, step, planes, ahead, out);
+  if (weight.storage == Storage::kAffine4)
+    return nibble_tile<R, S, Storage::kAffine4>(weight, first_panel, step, planes, ahead, out);
   if constexpr (S == 1) {
     if (weight.storage == Storage::kUnpacked)
       return nibble_tile<R, 1, Storage::kUnpacked>(weight, first_panel, step, planes, ahead, out);

@@ -24,11 +24,13 @@ struct PackedGroup {
     const Words codes = read<Words>(bytes + index / 4 * 64 + h * sizeof(Vec)) >> index % 4 * 4 & 15;
     return (IntVec)(kStorage == Storage::kFp4 ? (Words)fp4_levels((IntVec)codes) & 255 : codes);
   }
-  INLINE Vec scale(int h) const {
-    return kIsBytes ? splat(1)
-                    : load(reinterpret_cast<const BFloat16*>(bytes + code_bytes(kStorage)) + h * kLanes);
+  INLINE Vec scale(int h) const { return kIsBytes ? splat(1) : load_scales<kStorage>(bytes, h); }
+  INLINE IntVec offset(int h) const {
+    return kStorage == Storage::kAffine4 ? load_zeros(bytes, h) : IntVec{} + code_offset(kStorage);
   }
-  static INLINE IntVec start(const int32_t* word) { return IntVec{} + *word; }
+  INLINE IntVec start(const int32_t* word, int h) const {
+    return kStorage == Storage::kAffine4 ? offset(h) * (*word >> 3) : IntVec{} + *word;
+  }
 };
 
 // The same with a signed word for each code, which is worth making when several tiles will read it.
@@ -38,15 +40,15 @@ struct WordGroup {
 
   template <Storage kStorage>
   INLINE void unpack(const PackedGroup<kStorage>& from) {
-    constexpr uint16_t kOffset = code_offset(kStorage);
     UNROLL for (int h = 0; h < kPanelVectors; ++h) {
-      UNROLL for (int i = 0; i < kGroupPairs; ++i) pairs[i][h] = (IntVec)((Words)from.pair(i, h) - kOffset);
+      const Words offsets = (Words)(from.offset(h) | from.offset(h) << 16);
+      UNROLL for (int i = 0; i < kGroupPairs; ++i) pairs[i][h] = (IntVec)((Words)from.pair(i, h) - offsets);
       scales[h] = from.scale(h);
     }
   }
   INLINE IntVec pair(int index, int h) const { return pairs[index][h]; }
   INLINE Vec scale(int h) const { return scales[h]; }
-  static INLINE IntVec start(const int32_t*) { return IntVec{}; }
+  INLINE IntVec start(const int32_t*, int) const { return IntVec{}; }
 };
 
 template <int R, class Group>
@@ -54,7 +56,7 @@ INLINE void add_word_group(const Group& weights, int64_t group, const int8_t* co
                            const int32_t* const* starts, PanelRow* totals) {
   IntVec sums[R][kPanelVectors];
   UNROLL for (int r = 0; r < R; ++r) {
-    UNROLL for (int h = 0; h < kPanelVectors; ++h) sums[r][h] = Group::start(starts[r] + group);
+    UNROLL for (int h = 0; h < kPanelVectors; ++h) sums[r][h] = weights.start(starts[r] + group, h);
   }
   UNROLL for (int i = 0; i < kGroupPairs; ++i) {
     IntVec pairs[kPanelVectors];
@@ -154,6 +156,7 @@ template <class Body>
 INLINE void with_word_panels(const Weight& weight, const Body& body) {
   if (weight.storage == Storage::kInt8) return body(WordPanels<Storage::kInt8>(weight));
   if (weight.storage == Storage::kFp4) return body(WordPanels<Storage::kFp4>(weight));
+  if (weight.storage == Storage::kAffine4) return body(WordPanels<Storage::kAffine4>(weight));
   body(WordPanels<Storage::kInt4>(weight));
 }
 

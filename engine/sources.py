@@ -1,0 +1,190 @@
+"""The values behind a model's declared sources, in whatever format the checkpoint has them."""
+
+import hashlib
+import json
+import math
+import re
+from collections.abc import Collection, Sequence
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from engine.parameters import Array, Matrix, Parameter, Source
+from families.description import Model
+from mesh.errors import SetupError
+from quant.checkpoint import FLOAT_TYPES, Checkpoint
+from quant.formats import list_entries
+from quant.formats.contents import CONVERTED
+from quant.rounding import expand
+from quant.schemes import (
+    GROUP,
+    LONGEST_INT8_ROW,
+    ROTATIONS,
+    STATIC_SCALES,
+    Precision,
+    QuantizedMatrix,
+    WeightFormat,
+    stacked,
+)
+
+EXPANDED, DYNAMIC = "are expanded to float", "get a scale for each token"
+
+
+class Sources:
+    def __init__(
+        self,
+        checkpoint: Checkpoint,
+        model: Model,
+        parameters: Sequence[Parameter],
+        extras: str,
+        activation_bits: int = 16,
+    ) -> None:
+        """The checkpoint must hold exactly what is declared, plus names that match `extras`."""
+        wanted = {source.name: source for parameter in parameters for source in parameter.sources}
+        self.checkpoint = checkpoint
+        self.entries = list_entries(checkpoint, model.quantization, wanted, activation_bits)
+        description = json.dumps(model.quantization, sort_keys=True).encode()
+        self.description_digest = hashlib.sha256(description).hexdigest() if model.quantization else ""
+        stated = model.config.get("dtype") or model.config.get("torch_dtype")
+        self._usual_dtype = getattr(torch, stated if stated in ("float32", "float16") else "bfloat16")
+        self._last: tuple[str, Tensor | QuantizedMatrix] | None = None
+        self._check(wanted, extras)
+
+    def _check(self, wanted: dict[str, Source], extras: str) -> None:
+        stored = self.entries
+        both = [name for name in wanted if name in stored]
+        faults = {
+            "lacks": [name for name in wanted if name not in stored],
+            "has tensors that nothing uses:": [
+                n for n in stored if n not in wanted and not re.fullmatch(extras, n)
+            ],
+            "has wrong shapes:": [
+                f"{name} is {list(stored[name].shape)}, not {list(wanted[name].shape)}"
+                for name in both
+                if not _fits(stored[name].shape, wanted[name])
+            ],
+            "has types that are not float:": [
+                f"{name} is {stored[name].dtype}"
+                for name in both
+                if stored[name].dtype not in (*FLOAT_TYPES, CONVERTED)
+            ],
+        }
+        if found := [f"{fault} {some(names)}" for fault, names in faults.items() if names]:
+            raise SetupError(
+                f"The checkpoint in {self.checkpoint.folder} {'; and it '.join(found)}. "
+                "Check that config.json and any --hf-overrides belong to these weights."
+            )
+
+    def dtype(self, source: Source) -> torch.dtype:
+        """As stored, or the model's own for what is converted."""
+        return FLOAT_TYPES.get(self.entries[source.name].dtype, self._usual_dtype)
+
+    def is_quantized(self, matrix: Matrix) -> bool:
+        return any(self.entries[source.name].format for source in matrix.sources)
+
+    def stored_format(
+        self, matrix: Matrix, extras: Collection[str]
+    ) -> tuple[WeightFormat | None, tuple[str, str] | None]:
+        """The format in which a back end with these `extras` runs a quantized matrix with no new rounding.
+
+        Also what is done in place of running it as stored, and why.
+        """
+        formats = set()
+        for source in matrix.sources:
+            stored = self.entries[source.name].format
+            if stored is None:
+                return None, (EXPANDED, "they are joined to float weights")
+            if obstacle := _obstacle(stored, source):
+                return None, (EXPANDED, obstacle)
+            is_int4 = stored.bits == 4
+            group = GROUP if is_int4 else matrix.inputs
+            formats.add(replace(stored, group=group, fine_scales=is_int4 and stored.fine_scales))
+        format, *others = formats
+        dynamic, *different = {replace(each, static=None) for each in formats}
+        if matrix.precision is Precision.FLOAT:
+            return None, (EXPANDED, "they are routers or gates")
+        if different:
+            return None, (EXPANDED, "they are joined to weights of another format or column order")
+        if lacking := sorted(dynamic.extras.difference(extras)):
+            return None, (EXPANDED, f"this back end takes no {lacking[0]}")
+        if others:
+            return dynamic, (DYNAMIC, "they share their input, but not its static scale")
+        if format.static and STATIC_SCALES not in extras:
+            return dynamic, (DYNAMIC, f"this back end takes no {STATIC_SCALES}")
+        return format, None
+
+    def quantized(self, sources: Sequence[Source], format: WeightFormat) -> QuantizedMatrix:
+        """In the format that `stored_format` gave."""
+        parts = []
+        for source in sources:
+            part = self._rows(source)
+            assert isinstance(part, QuantizedMatrix)
+            parts.append(part.regrouped(format, source.columns or range(source.shape[1])))
+        return stacked(parts)
+
+    def matrix(self, sources: Sequence[Source], dtype: torch.dtype | None = None) -> Tensor:
+        """With no `dtype`, nothing is rounded."""
+        return _joined([self.floats(source, dtype).reshape(source.matrix_shape) for source in sources])
+
+    def array(self, array: Array, table_dtype: torch.dtype | None) -> Tensor:
+        dtype = (table_dtype or self.dtype(array.sources[0])) if array.is_table else torch.float32
+        value = _joined([self.floats(source, dtype) for source in array.sources])
+        return value.flatten(1).T if array.transposed else value
+
+    def floats(self, source: Source, dtype: torch.dtype | None = None) -> Tensor:
+        values = self._rows(source)
+        if isinstance(values, QuantizedMatrix):
+            values = expand(values, dtype or torch.float32)
+        if source.columns:
+            values = values[:, source.columns.start : source.columns.stop]
+        if not all(bound.isfinite() for bound in values.aminmax()):
+            raise SetupError(
+                f"{source.name} in {self.checkpoint.folder} holds NaN or infinity. Fetch the model again."
+            )
+        return (values.T if source.transposed else values).to(dtype or values.dtype)
+
+    def _rows(self, source: Source) -> Tensor | QuantizedMatrix:
+        """The heads of one tensor are read in turn, so it is kept until the next."""
+        values = self._last[1] if self._last and self._last[0] == source.name else None
+        self._last = None
+        if values is None:
+            values = self.entries[source.name].read()
+        if source.rows:
+            self._last = source.name, values
+        rows = slice(source.rows.start, source.rows.stop) if source.rows else slice(None)
+        if isinstance(values, QuantizedMatrix):
+            return values.rows(rows)
+        return (values.flatten()[: source.shape[0]] if source.padded else values)[rows]
+
+
+def _obstacle(stored: WeightFormat, source: Source) -> str | None:
+    """What keeps every kernel from taking this part of a matrix."""
+    width, unit = source.shape[1], max(GROUP, stored.rotation)
+    columns = source.columns or range(width)
+    if source.transposed:
+        return "they are used transposed"
+    if stored.rotation and (stored.rotation not in ROTATIONS or stored.order):
+        return f"no kernel has their rotation in blocks of {stored.rotation}"
+    if columns.start % unit or columns.stop % unit:
+        return f"their width, or a rank's share of it, is no multiple of {unit}"
+    if stored.order and len(columns) < width:
+        return "ranks share their reordered columns"
+    if stored.bits == 8 and (stored.group < width or stored.zero_points or len(columns) > LONGEST_INT8_ROW):
+        return "8-bit kernels take one scale for a row, and no zero points"
+    if stored.group < width and stored.group % GROUP:
+        return f"their groups of {stored.group} are no multiple of {GROUP}"
+    return None
+
+
+def _fits(shape: tuple[int, ...], source: Source) -> bool:
+    return math.prod(shape) >= source.shape[0] if source.padded else shape == source.shape
+
+
+def some(names: Collection[str], most: int = 4) -> str:
+    rest = f" and {len(names) - most} more" if len(names) > most else ""
+    return ", ".join(list(names)[:most]) + rest
+
+
+def _joined(tensors: list[Tensor]) -> Tensor:
+    return tensors[0].contiguous() if len(tensors) == 1 else torch.cat(tensors)

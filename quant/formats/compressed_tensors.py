@@ -1,0 +1,127 @@
+"""Reading compressed-tensors. Its config gives schemes and rotations by module name, pattern or class."""
+
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from mesh.errors import SetupError
+from quant.checkpoint import FLOAT_TYPES
+from quant.formats import fp8, mxfp4
+from quant.formats.contents import INTEGER_TYPES, Contents, group_size, unpack
+from quant.schemes import QuantizedMatrix, WeightFormat
+
+Json = Mapping[str, Any]
+
+
+def list_matrices(contents: Contents, config: Json) -> None:
+    schemes = [scheme for scheme in config["config_groups"].values() if scheme.get("weights")]
+    rotations, quantized = list(_online_rotations(config)), contents.modules_with("weight_scale")
+    for module in set(contents.modules_with("weight")).difference(quantized) if rotations else ():
+        if len(contents.entries[f"{module}.weight"].shape) == 2 and _rotation(contents, module, rotations):
+            raise SetupError(
+                f"`transform_config` rotates the inputs of {module}, which is not quantized. Daybreak "
+                "rotates only quantized matrices: export the model with that one in the transform's `ignore`."
+            )
+    for module in quantized:
+        scheme, rotation = _scheme(contents, module, schemes), _rotation(contents, module, rotations)
+        weights = scheme["weights"]
+        if weights.get("type", "int") == "int":
+            _list_integers(contents, module, scheme, rotation)
+        elif weights["num_bits"] == 4:
+            mxfp4.list_matrix(contents, module, rotation)
+        else:
+            fp8.list_matrix(contents, module, "weight_scale", weights.get("block_structure"), rotation)
+        if rotation and (inputs := contents.entries[f"{module}.weight"].shape[1]) % rotation:
+            raise contents.fault(module, f"has {inputs} inputs, which blocks of {rotation} cannot rotate")
+
+
+def _is_named(module: str, targets: Sequence[str]) -> bool:
+    return any(re.match(each[3:], module) if each.startswith("re:") else each == module for each in targets)
+
+
+def _class_of(module: str) -> str:
+    return "Embedding" if module.endswith(("embed_tokens", "embedding")) else "Linear"
+
+
+def _scheme(contents: Contents, module: str, schemes: Sequence[Json]) -> Json:
+    """A name wins over a pattern, and that over a class. A lone scheme holds even if names have changed."""
+    matches = (
+        *(scheme for scheme in schemes if module in scheme["targets"]),
+        *(scheme for scheme in schemes if _is_named(module, scheme["targets"])),
+        *(scheme for scheme in schemes if _class_of(module) in scheme["targets"] or len(schemes) == 1),
+    )
+    if not matches:
+        raise contents.fault(module, "is quantized, but none of the `config_groups` names it")
+    return matches[0]
+
+
+def _online_rotations(config: Json) -> Iterator[tuple[str, int, Json]]:
+    """Transforms at other locations are in the weights already."""
+    for name, transform in ((config.get("transform_config") or {}).get("config_groups") or {}).items():
+        for place in transform.get("apply") or ():
+            if place["location"] == "input":
+                yield name, transform["head_dim"], place
+
+
+def _rotation(contents: Contents, module: str, rotations: Sequence[tuple[str, int, Json]]) -> int:
+    def is_in(targets: Sequence[str]) -> bool:
+        return _class_of(module) in targets or _is_named(module, targets)
+
+    blocks = []
+    for name, block, place in rotations:
+        if is_in(place["targets"]) and not is_in(place.get("ignore") or ()):
+            contents.discard(module, f"{name}_input.weight")  # The Hadamard matrix itself.
+            blocks.append(block)
+    if len(blocks) > 1:
+        raise SetupError(f"`transform_config` rotates {module} twice, but Daybreak implements one rotation.")
+    return sum(blocks)
+
+
+def _list_integers(contents: Contents, module: str, scheme: Json, rotation: int) -> None:
+    weights, activations, read_tensor = (
+        scheme["weights"],
+        scheme.get("input_activations"),
+        contents.checkpoint.read,
+    )
+    bits, is_packed = weights["num_bits"], f"{module}.weight_packed" in contents.entries
+    name = f"{module}.weight_packed" if is_packed else f"{module}.weight"
+    outputs, width = contents.claim(name, ["I32" if is_packed else "I8"]).shape
+    inputs = width * 32 // bits if is_packed else width
+    group = group_size(weights.get("group_size"), inputs)
+    grid = outputs, -(-inputs // group)
+    shapes = [grid, (outputs,), (1,), (), (1, 1)] if group == inputs else [grid]
+    scales = contents.claim(f"{module}.weight_scale", FLOAT_TYPES, *shapes)
+    format = WeightFormat(
+        bits,
+        group,
+        8 if activations else contents.activation_bits,
+        rotation,
+        zero_points=weights.get("symmetric") is False,
+        fine_scales=scales.dtype != "BF16",
+    )
+    zeros, are_zeros_packed = f"{module}.weight_zero_point", False
+    if format.zero_points:
+        stored = contents.claim(zeros, INTEGER_TYPES, scales.shape, (-(-outputs * bits // 32), grid[1]))
+        are_zeros_packed = stored.shape != scales.shape
+    if f"{module}.weight_g_idx" in contents.entries:
+        format = contents.with_order(format, f"{module}.weight_g_idx", inputs)
+    if activations and not activations.get("dynamic"):
+        zero = f"{module}.input_zero_point" if activations.get("symmetric") is False else None
+        format = replace(format, static=contents.static_scale(f"{module}.input_scale", zero))
+    contents.discard(module, "weight_shape", "weight_zero_point", "input_zero_point")
+
+    def read() -> QuantizedMatrix:
+        codes, points = unpack(read_tensor(name), bits) if is_packed else read_tensor(name), None
+        if bits == 4 and not is_packed and (codes.min() < -8 or codes.max() > 7):
+            raise contents.fault(name, "has codes of more than 4 bits")
+        if are_zeros_packed:
+            points = unpack(read_tensor(zeros).T, bits).T[:outputs]
+        elif format.zero_points:
+            points = read_tensor(zeros).to(torch.int8).reshape(-1, grid[1]).expand(grid)
+        steps = contents.scales(f"{module}.weight_scale").reshape(-1, grid[1]).expand(grid)
+        return contents.in_order(QuantizedMatrix(format, codes, steps, points), f"{module}.weight_g_idx")
+
+    contents.add(module, (outputs, inputs), format, read)

@@ -1,0 +1,94 @@
+"""Ascend ModelSlim. Its description gives each tensor's kind, and `weight` is int8 in all of them.
+
+A QuaRot export has its rotations in the weights already.
+"""
+
+import re
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from quant.checkpoint import FLOAT_TYPES
+from quant.formats.contents import CONVERTED, Contents, Entry, group_size, unpack
+from quant.schemes import QuantizedMatrix, WeightFormat
+
+# One undoes QuaRot for a draft model. The others turn an indexer's queries and keys alike.
+UNUSED = r"rot\.weight|.*\.indexer\.[qk]_rot"
+
+
+def list_matrices(contents: Contents, description: Mapping[str, Any]) -> None:
+    for name in [name for name in contents.entries if re.fullmatch(UNUSED, name)]:
+        del contents.entries[name]
+    for module in contents.modules_with("weight"):
+        kind = description.get(f"{module}.weight", "FLOAT")
+        if kind == "W8A8":
+            _list_static(contents, module)
+        elif kind != "FLOAT":
+            _list_dynamic(contents, module, kind, description.get("group_size"))
+
+
+def _list_dynamic(contents: Contents, module: str, kind: str, stated_group: int | None) -> None:
+    """W8A8_MIX also has static scales, meant for decode alone. A token must not depend on who computed it."""
+    bits, read_tensor = 4 if kind == "W4A8_DYNAMIC" else 8, contents.checkpoint.read
+    rows, inputs = contents.claim(f"{module}.weight", ["I8"]).shape
+    outputs, group = rows * 8 // bits, group_size(stated_group, inputs)
+    grid = outputs, -(-inputs // group)
+    shape = contents.claim(f"{module}.weight_scale", FLOAT_TYPES, (outputs, 1), (outputs,), grid).shape
+    contents.claim(offset := f"{module}.weight_offset", FLOAT_TYPES, shape)
+    contents.discard(module, "scale_bias", "input_scale", "input_offset", "deq_scale", "quant_bias")
+    format = WeightFormat(
+        bits,
+        group if shape == grid else inputs,
+        contents.activation_bits if kind == "W8A16" else 8,
+        zero_points=bool(read_tensor(offset).any()),
+        fine_scales=True,
+    )
+
+    def read() -> QuantizedMatrix:
+        codes = read_tensor(f"{module}.weight")
+        if bits == 4:  # Two's complement nibbles, two outputs to a byte.
+            codes = unpack(codes.T.view(torch.uint8) ^ 0x88, 4).T
+        offsets = contents.scales(offset).view(outputs, -1)
+        zeros = offsets.clamp(-(1 << bits - 1), (1 << bits - 1) - 1).to(torch.int8)
+        if not zeros.float().equal(offsets):
+            raise contents.fault(offset, f"has offsets that are no {bits}-bit integers")
+        scales = contents.scales(f"{module}.weight_scale").view(outputs, -1)
+        return QuantizedMatrix(format, codes, scales, zeros if format.zero_points else None)
+
+    contents.add(module, (outputs, inputs), format, read)
+
+
+def _list_static(contents: Contents, module: str) -> None:
+    """The result is (codes . input codes + quant_bias) * deq_scale."""
+    read_tensor, bias = contents.checkpoint.read, f"{module}.bias"
+    outputs, inputs = contents.claim(f"{module}.weight", ["I8"]).shape
+    is_bits = contents.claim(f"{module}.deq_scale", ["F32", "I64"], (outputs,)).dtype == "I64"
+    contents.claim(f"{module}.quant_bias", ["I32"], (outputs,))
+    contents.discard(module, "weight_scale", "weight_offset", "bias")
+    static = contents.static_scale(f"{module}.input_scale", f"{module}.input_offset")
+    format = WeightFormat(8, inputs, 8, static=static)
+
+    def products() -> Tensor:
+        stored = read_tensor(f"{module}.deq_scale")
+        scales = stored.int().view(torch.float32) if is_bits else stored
+        if not scales.isfinite().all():
+            raise contents.fault(f"{module}.deq_scale", "holds NaN or infinity")
+        return scales
+
+    def bias_steps() -> Tensor:
+        sums = read_tensor(f"{module}.weight").sum(1)
+        return read_tensor(f"{module}.quant_bias") + sums * static.zero
+
+    def read() -> QuantizedMatrix:
+        if (
+            bias not in contents.wanted
+            and (bias_steps() * products()).abs().max() > 8 * products().abs().max()
+        ):
+            raise contents.fault(f"{module}.quant_bias", "holds a bias, which this family's layer lacks")
+        return QuantizedMatrix(format, read_tensor(f"{module}.weight"), products()[:, None] / static.step)
+
+    contents.add(module, (outputs, inputs), format, read)
+    if bias in contents.wanted:
+        contents.entries[bias] = Entry((outputs,), CONVERTED, lambda: bias_steps() * products())
