@@ -5,10 +5,12 @@
 
 The text is cut from its start into windows of 512 tokens, and the second half of each is scored.
 The float model is transformers in float32. Daybreak runs as served: quantized head, rounded KV.
+A scheme rounds MODEL plainly. In its place may stand a folder that is a quantized MODEL.
 With --ranks, each rank is a process, and also reports its memory. The kinds are tp, pp, dp, cp and ep.
 """
 
 import argparse
+import hashlib
 import itertools
 import os
 import socket
@@ -30,6 +32,7 @@ from engine.step import Chunk, SamplingParams
 from families.registry import open_model
 from kvstore.keys import BLOCK_TOKENS
 from mesh.settings import Settings
+from quant.pack_file import map_pack, write_pack
 from tests.parallel.helpers import widths
 
 WINDOW, FIRST_SCORED = 512, 256
@@ -41,6 +44,16 @@ def float_logprobs(model: str, windows: torch.Tensor) -> torch.Tensor:
     network = AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32)
     with torch.inference_mode():
         return torch.cat([network(w[None]).logits[0, FIRST_SCORED:-1].log_softmax(-1) for w in windows])
+
+
+def cached_float_logprobs(model: str, windows: torch.Tensor, folder: Path | None) -> torch.Tensor:
+    if folder is None:
+        return float_logprobs(model, windows)
+    path = folder / f"{hashlib.sha256(repr((model, windows.tolist())).encode()).hexdigest()[:32]}.pack"
+    if (kept := map_pack(path)) is None:
+        folder.mkdir(parents=True, exist_ok=True)
+        write_pack(path, (kept := {"logprobs": float_logprobs(model, windows)}).items())
+    return kept["logprobs"]
 
 
 def served_logprobs(runner: ModelRunner, windows: torch.Tensor) -> torch.Tensor:
@@ -96,6 +109,7 @@ def main() -> None:
     parser.add_argument("--kv-cache-dtypes", default="auto")
     parser.add_argument("--windows", type=int, default=8)
     parser.add_argument("--ranks", action="append", help="may be repeated; empty for a single worker")
+    parser.add_argument("--float-cache", type=Path, help="a folder to keep the float model's results in")
     args = parser.parse_args()
     text = args.text.read_text()[: 16 * WINDOW * args.windows]
     ids = (
@@ -105,7 +119,7 @@ def main() -> None:
     )
     windows = torch.tensor(ids[: WINDOW * args.windows]).view(args.windows, WINDOW)
     targets = windows[:, FIRST_SCORED + 1 :].reshape(-1, 1)
-    exact = float_logprobs(args.model, windows)
+    exact = cached_float_logprobs(args.model, windows, args.float_cache)
 
     def report(name: str, logprobs: torch.Tensor) -> None:
         perplexity = (-logprobs.gather(1, targets).mean()).exp()
@@ -116,13 +130,10 @@ def main() -> None:
     for scheme, kv in itertools.product(args.schemes.split(","), args.kv_cache_dtypes.split(",")):
         name = scheme if kv == "auto" else f"{scheme}, {kv} KV"
         for kinds in args.ranks or [""]:
-            settings = Settings(
-                model=args.model,
-                quantization=scheme,
-                kv_cache_dtype=kv,
-                threads=1 if kinds else None,
-                **widths(kinds),
+            what = (
+                {"model": scheme} if os.path.isdir(scheme) else {"model": args.model, "quantization": scheme}
             )
+            settings = Settings(**what, kv_cache_dtype=kv, threads=1 if kinds else None, **widths(kinds))
             if kinds:
                 report(f"{name} {kinds}", logprobs_on_ranks(settings, windows))
             else:

@@ -34,7 +34,7 @@ def resolve(options: Mapping[str, Any], config: str | None, environment: Mapping
     typed = {name: Given(value, FLAGS[name].spelling) for name, value in options.items() if value is not None}
     given = (_read_file(Path(os.path.expanduser(config))) if config else {}) | _read_environment(environment)
     given |= typed
-    values = {name: _validated(FLAGS[name], entry) for name, entry in given.items()}
+    values = {name: validated(FLAGS[name], entry) for name, entry in given.items()}
 
     role = values.get("role")
     if role and "redis" not in values:
@@ -83,7 +83,7 @@ def _read_file(path: Path) -> dict[str, Given]:
     return found
 
 
-def _validated(flag: Flag, given: Given) -> Any:
+def validated(flag: Flag, given: Given) -> Any:
     value = given.value
     subject = f"{given.origin} is {'not valid' if flag.secret else repr(value)}"
     if isinstance(value, str):

@@ -13,13 +13,14 @@ from cli.doctor.command import doctor
 from cli.drain import drain
 from cli.key import key
 from cli.output import print_error
+from cli.quantize import quantize
 from cli.serve import serve
 from cli.status import status
 from mesh.errors import SetupError
 
 # Typer's own tracebacks print local variables, among them keys.
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
-for command in (serve, chat, batch, status, drain, key, bench, doctor):
+for command in (serve, chat, batch, status, drain, key, bench, quantize, doctor):
     app.command()(command)
 
 

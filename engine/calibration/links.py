@@ -1,0 +1,44 @@
+"""Where a matrix's inputs are made, for those that smoothing may scale there."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from engine.calibration.budget import name_of
+from engine.layers.attention import Attention
+from engine.layers.basic import RmsNorm
+from engine.layers.feed_forward import GatedMlp, MixtureOfExperts
+from engine.models.base import LanguageModel
+from engine.parameters import Matrix
+from families.layers import Gating
+
+
+class Link(NamedTuple):
+    """Each input is in proportion to one output of an earlier matrix."""
+
+    maker: Matrix
+    outputs: Tensor
+
+
+def is_linear_in_up(gating: Gating) -> bool:
+    return gating.activation != "situ" and gating.up_limit == torch.inf
+
+
+def find_links(network: LanguageModel) -> tuple[list[RmsNorm], dict[str, Link]]:
+    """The norms whose results meet nothing but matrices, and the links by their readers' names."""
+    norms, links = [], {}
+    for part in (part for layer in network.layers for part in vars(layer).values()):
+        if isinstance(part, MixtureOfExperts) and part.spec.shared_size:
+            part = part.shared
+        if isinstance(part, RmsNorm) and part.reader:
+            norms.append(part)
+        elif isinstance(part, GatedMlp) and is_linear_in_up(part.gating) and not part.gate_up.bias:
+            width = part.down.weight.inputs
+            links[name_of(part.down.weight)] = Link(part.gate_up.weight, torch.arange(width, 2 * width))
+        elif isinstance(part, Attention) and not part.qkv.bias:
+            spec, total = part.spec, part.qkv.weight.outputs
+            values = torch.arange(total - spec.kv_heads * spec.head_size, total).view(spec.kv_heads, -1)
+            by_head = values.repeat_interleave(spec.heads // spec.kv_heads, dim=0).flatten()
+            links[name_of(part.output.weight)] = Link(part.qkv.weight, by_head)
+    return norms, links

@@ -1,0 +1,218 @@
+"""From a model and some text to a quantized folder and a report."""
+
+import logging
+import re
+from collections.abc import Collection, Iterator, Mapping
+from dataclasses import asdict, dataclass
+from functools import partial
+from itertools import accumulate
+from pathlib import Path
+
+import torch
+import torch.nn.functional as F
+from rich.progress import Progress
+from torch import Tensor
+
+from engine.calibration import sensitivity, texts
+from engine.calibration.backend import CalibratingBackend, Rows
+from engine.calibration.budget import Budget
+from engine.calibration.journal import Journal, open_journal
+from engine.calibration.walk import Stream, Tokens, Walk, divergences
+from engine.parameters import Source
+from families.chat import Json
+from families.description import Model
+from mesh.settings import Quantization, Settings
+from quant import writer
+from quant.cache import WeightCache
+from quant.schemes import WeightFormat
+
+log = logging.getLogger(__name__)
+
+# By default an average expert sees this many tokens, within these bounds on all of them.
+TOKENS_PER_EXPERT, FEWEST_TOKENS, MOST_TOKENS = 4096, 16384, 131072
+MOST_HELD_OUT = 2048
+WORST_LAYERS = 5
+COMPANIONS = r"[^.].*\.(json|jinja|txt|model|py)|LICEN[CS]E.*|NOTICE.*"
+OUTDATED = rf"config\.json|.*\.index\.json|.*quant.*\.json|{writer.MANIFEST}"
+
+
+@dataclass(frozen=True)
+class Recipe:
+    scheme: Quantization
+    calibration: Path | None = None
+    tokens: int | None = None
+    max_size: int | None = None
+    rotates: bool = False
+
+
+@dataclass(frozen=True)
+class Report:
+    """Measured on the second half of each held-out sequence."""
+
+    calibration_tokens: int
+    scored_tokens: int
+    float_perplexity: float
+    perplexity: float
+    divergence: float
+    worst_layers: dict[str, float]  # The error of their results, as a share of them.
+    matrices: int
+    eight_bit_matrices: int
+
+
+@torch.no_grad()
+def quantize_model(settings: Settings, model: Model, recipe: Recipe, out: Path, progress: Progress) -> Report:
+    if settings.threads:
+        torch.set_num_threads(settings.threads)
+    wanted = recipe.tokens or _default_tokens(model)
+    total = wanted + min(MOST_HELD_OUT, wanted // 4)
+    given = texts.read_sequences(model, recipe.calibration, total) if recipe.calibration else None
+    walk, companions = Walk(model, settings.model, CalibratingBackend()), _companions(model.folder)
+    budget = Budget(
+        walk, recipe.scheme, recipe.rotates, recipe.max_size, sum(p.stat().st_size for p in companions)
+    )
+    if model.is_quantized:
+        log.warning(
+            "%s is quantized already, and is rounded again. Its float original would do better", model.name
+        )
+    digest = WeightCache(settings.cache_dir).content_digest(walk.sources.checkpoint)
+
+    identity = digest, model.config, recipe.scheme, recipe.rotates, budget.most, total, given
+    with open_journal(settings.cache_dir, identity) as journal:
+
+        def write_text() -> list[list[int]]:
+            task = progress.add_task("Writing calibration text", total=total)
+            return texts.write_sequences(settings, model, total, partial(progress.advance, task))
+
+        fitted, held_out = _split(given or journal.remember("text", write_text), 1 - wanted / total)
+        if budget.candidates:
+            measure = partial(_measure, settings, model, walk, budget, fitted, progress)
+            budget.raise_worst(journal.remember("sensitivity", measure))
+        report = _calibrate(walk, budget.formats, fitted, held_out, journal, progress)
+
+        task = progress.add_task(f"Writing {out.name}", total=1)
+        sources = {source.name: source for parameter in walk.parameters for source in parameter.sources}
+        config = _config(model, sources, budget.formats, 8 if recipe.scheme == "w8a8" else 4)
+        facts = {"source_tensors_sha256": digest, "quantization": recipe.scheme, "report": asdict(report)}
+        writer.write_folder(
+            out, _all_tensors(walk, sources, budget.formats, journal), config, companions, facts
+        )
+        progress.advance(task)
+    return report
+
+
+def _default_tokens(model: Model) -> int:
+    architecture = model.architecture
+    mixtures = [block.feed_forward for block in getattr(architecture, "blocks", ())]
+    mixtures.append(getattr(architecture, "moe", None))
+    sparsity = max(
+        (each.experts // each.routing.active for each in mixtures if hasattr(each, "routing")), default=1
+    )
+    return min(MOST_TOKENS, max(FEWEST_TOKENS, TOKENS_PER_EXPERT * sparsity))
+
+
+def _split(sequences: Tokens, share: float) -> tuple[Tokens, Tokens]:
+    """The first few are held out."""
+    ends = list(accumulate(map(len, sequences)))
+    count = max(1, sum(end <= round(share * ends[-1]) for end in ends))
+    return sequences[count:], sequences[:count]
+
+
+def _measure(
+    settings: Settings, model: Model, walk: Walk, budget: Budget, fitted: Tokens, progress: Progress
+) -> dict[str, float]:
+    """On average the copies pass half of the layers, so this costs less than the calibration."""
+    candidates, task = budget.candidates, progress.add_task("Measuring sensitivity", total=walk.network.depth)
+    length = max(64, sum(map(len, fitted)) // len(candidates))
+    tokens = [token for sequence in fitted for token in sequence][
+        : min(length, texts.WINDOW, model.max_model_len)
+    ]
+    branching = Walk(model, settings.model, sensitivity.BranchingBackend(), walk.sources)
+    advance = partial(progress.advance, task)
+    return sensitivity.measure(branching, candidates, tokens, model.architecture.vocab_size, advance)
+
+
+def _calibrate(
+    walk: Walk,
+    formats: dict[str, WeightFormat],
+    fitted: Tokens,
+    held_out: Tokens,
+    journal: Journal,
+    progress: Progress,
+) -> Report:
+    ops, network, tokens = walk.ops, walk.network, [*fitted, *held_out, *held_out]
+    assert isinstance(ops, CalibratingBackend)
+    done, stream, errors = journal.resume(tokens)
+    rows, ids = sum(map(len, fitted)), torch.tensor([token for each in held_out for token in each])
+    ends = accumulate(map(len, held_out))
+    scored = torch.cat(
+        [torch.arange(end - len(each) // 2, end) - 1 for each, end in zip(held_out, ends, strict=True)]
+    )
+    ops.begin(network, formats, Rows(rows, len(ids), scored), journal.keep, errors)
+    if stream is None:
+        exact, table = walk.start(held_out), network.embedding.table
+        table.value = ops.rounded_table(table.sources[0], table.value)
+        parts = zip(walk.start([*fitted, *held_out]).residual, exact.residual, strict=True)
+        stream = Stream(tokens, list(map(torch.cat, parts)))
+        del table.value
+    else:
+        log.info("Going on after layer %d of %d", done, network.depth)
+
+    task = progress.add_task("Calibrating", total=network.depth + 1, completed=done)
+    for number in range(done, network.depth):
+        stream = walk.layer(number, stream)
+        ops.end_layer()
+        journal.commit(number + 1, stream, ops.errors)
+        progress.advance(task)
+        if not progress.console.is_terminal:
+            log.info("Calibrated layer %d of %d", number + 1, network.depth)
+    logits, exact_logits = network.logits(network.finish(stream.residual)).chunk(2)
+    ops.end_layer()
+    progress.advance(task)
+
+    def perplexity(logits: Tensor) -> float:
+        return float(F.cross_entropy(logits, ids[scored + 1]).exp())
+
+    return Report(
+        calibration_tokens=rows,
+        scored_tokens=len(scored),
+        float_perplexity=perplexity(exact_logits),
+        perplexity=perplexity(logits),
+        divergence=float(divergences(exact_logits, logits).mean()),
+        worst_layers=dict(sorted(ops.errors.items(), key=lambda pair: -pair[1])[:WORST_LAYERS]),
+        matrices=len(formats),
+        eight_bit_matrices=sum(format.bits == 8 for format in formats.values()),
+    )
+
+
+def _config(
+    model: Model, sources: Mapping[str, Source], formats: Mapping[str, WeightFormat], bits: int
+) -> Json:
+    config = dict(model.config)
+    if "text_config" in config:
+        config["text_config"] = {k: v for k, v in config["text_config"].items() if k != "quantization_config"}
+    floats = {name for name, source in sources.items() if len(source.shape) == 2 and name not in formats}
+    if not any(name.endswith("lm_head.weight") for name in sources):
+        floats.add("lm_head")  # It is tied, but other engines have a module for it.
+    return config | {"quantization_config": writer.describe(formats, floats, bits)}
+
+
+def _all_tensors(
+    walk: Walk, sources: Mapping[str, Source], formats: Collection[str], journal: Journal
+) -> Iterator[tuple[str, Tensor]]:
+    """Those that calibration made, and then those that it left alone."""
+    rest = {name for name in sources if name not in formats}
+    for name, tensor in journal.tensors():
+        rest.discard(name)
+        yield name, tensor
+    for name in sorted(rest):
+        whole = Source(name, walk.sources.entries[name].shape)
+        yield name, walk.sources.floats(whole, walk.sources.dtype(whole))
+
+
+def _companions(folder: Path) -> list[Path]:
+    """The tokenizer, the processor, the licence and the like."""
+    return sorted(
+        path
+        for path in folder.iterdir()
+        if path.is_file() and re.fullmatch(COMPANIONS, path.name) and not re.fullmatch(OUTDATED, path.name)
+    )

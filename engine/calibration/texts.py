@@ -1,0 +1,176 @@
+"""The tokens to calibrate on: from plain text, from chats, or written by the model."""
+
+import json
+import random
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from engine.engine import Engine
+from engine.runner import load_runner
+from engine.sequence import Request
+from engine.step import SamplingParams
+from families.chat import ROLES, Chat, Message, ToolCall
+from families.chat_template import load_chat_format
+from families.description import Model
+from families.generation import read_generation_defaults
+from families.tokenizer import Tokenizer, load_tokenizer
+from mesh.errors import RequestError, SetupError
+from mesh.settings import Settings
+from mesh.text_file import read_text
+
+WINDOW, LONGEST_CHAT = 512, 2048
+CHARACTERS_PER_TOKEN = 8  # More than most text has.
+LEAST_TOKENS = 256
+AT_ONCE = 32
+TASKS = (
+    "Write an encyclopedia article about {}.",
+    "Write a short story that involves {}.",
+    "Write a Python program that has to do with {}, and explain it.",
+    "Make up a word problem about {}, and solve it step by step.",
+    "Answer the questions that people most often ask about {}.",
+    "Write a news report about {}, and then translate it into French and into Chinese.",
+    "Give facts about {} as a table, and then as JSON.",
+)
+TOPICS = (
+    "rivers", "a bakery", "the Roman Empire", "vaccines", "chess", "interest rates", "volcanoes", "a trial",
+    "jazz", "databases", "football", "the Moon", "elections", "gardening", "prime numbers", "a train journey",
+    "painting", "electric cars", "whales",
+)  # fmt: skip
+
+
+def read_sequences(model: Model, path: Path, tokens: int) -> list[list[int]]:
+    """About so many tokens, from all over the file, in a fixed shuffled order."""
+    text, tokenizer = read_text(path, "--calibration"), load_tokenizer(model)
+    is_records = path.suffix.lower() in (".jsonl", ".json") or text.lstrip().startswith('{"')
+    window, sequences = _window(model, tokens), []
+    for sequence in (_records if is_records else _passages)(model, tokenizer, text, path, window):
+        if len(sequence) > 1:
+            sequences.append(sequence[: max(window, min(LONGEST_CHAT, model.max_model_len, tokens // 8))])
+            if (tokens := tokens - len(sequences[-1])) <= 0:
+                break
+    if (found := sum(map(len, sequences))) < LEAST_TOKENS or len(sequences) < 2:
+        raise SetupError(
+            f"--calibration {path} has only {found} tokens in {len(sequences)} passages. Give at least "
+            f"{LEAST_TOKENS} in two, or leave it out, and the model writes its own text."
+        )
+    return sequences
+
+
+def _window(model: Model, tokens: int) -> int:
+    return min(WINDOW, model.max_model_len, tokens // 4)
+
+
+def _shuffled(items: list[Any]) -> list[Any]:
+    return random.Random(0).sample(items, len(items))
+
+
+def _passages(model: Model, tokenizer: Tokenizer, text: str, path: Path, window: int) -> Iterator[list[int]]:
+    """One window from each stretch of the text, and only then a second."""
+    opening, size = tokenizer.encode("", framed=True), min(window * CHARACTERS_PER_TOKEN, len(text) // 2 + 1)
+    step, rests = window - len(opening), []
+    for start in _shuffled(list(range(0, len(text), size))):
+        ids = tokenizer.encode_plain(text[start : start + size])
+        yield opening + ids[:step]
+        rests += [opening + ids[first : first + step] for first in range(step, len(ids), step)]
+    yield from _shuffled(rests)
+
+
+def _records(model: Model, tokenizer: Tokenizer, text: str, path: Path, window: int) -> Iterator[list[int]]:
+    def fault(number: int, what: object) -> SetupError:
+        return SetupError(
+            f"Line {number} of --calibration {path} cannot be used: {what}. Each line must be like "
+            '{"messages": [{"role": "user", "content": "Hi"}]} or {"text": "Hi"}.'
+        )
+
+    records = []
+    for number, line in enumerate(text.split("\n"), 1):
+        try:
+            records += [(number, _parse(line))] if line.strip() else []
+        except (ValueError, RecursionError) as error:
+            raise fault(number, error) from None
+        except (AttributeError, KeyError, TypeError):
+            raise fault(number, "it has another shape") from None
+    chat_format = load_chat_format(model, tokenizer)
+    for number, record in _shuffled(records):
+        if isinstance(record, str):
+            yield tokenizer.encode("", framed=True) + tokenizer.encode_plain(record)
+        elif chat_format is None:
+            raise fault(number, "it is a chat, and the model has no chat template")
+        else:
+            try:
+                yield chat_format.encode(record).token_ids
+            except RequestError as error:
+                raise fault(number, error) from None
+
+
+def _parse(line: str) -> str | Chat:
+    def plain(text: str) -> str:
+        return text.encode(errors="replace").decode()  # Half a surrogate pair would stop the tokenizer.
+
+    record = json.loads(line)
+    if "messages" not in record:
+        return plain(record["text"])
+    messages = []
+    for message in record["messages"]:
+        if message["role"] not in ROLES:
+            raise ValueError(f"the role must be one of {', '.join(ROLES)}")
+        content = message.get("content") or []
+        parts = [{"text": content}] if isinstance(content, str) else content
+        if any("text" not in part for part in parts):
+            raise ValueError("calibration takes only text, since vision towers stay in float")
+        calls = [
+            ToolCall(call["function"]["name"], plain(call["function"]["arguments"]), call.get("id"))
+            for call in message.get("tool_calls") or ()
+        ]
+        texts = tuple(plain(part["text"]) for part in parts)
+        messages.append(
+            Message(message["role"], texts, tool_call_id=message.get("tool_call_id"), tool_calls=tuple(calls))
+        )
+    if not messages:
+        raise ValueError("it has no messages")
+    return Chat(messages, add_generation_prompt=False, tools=record.get("tools") or ())
+
+
+def write_sequences(
+    settings: Settings, model: Model, tokens: int, advance: Callable[[int], None]
+) -> list[list[int]]:
+    """The model's replies to varied tasks, drawn from its own distribution as it is served by default."""
+    tokenizer, window = load_tokenizer(model), _window(model, tokens)
+    chat_format, ends = (
+        load_chat_format(model, tokenizer),
+        read_generation_defaults(model, tokenizer).end_token_ids,
+    )
+    settings, model = (
+        replace(settings, quantization=None, max_num_seqs=AT_ONCE),
+        replace(model, max_model_len=window),
+    )
+    engine = Engine(
+        load_runner(settings, model),
+        max_model_len=window,
+        max_num_seqs=settings.max_num_seqs,
+        max_num_batched_tokens=settings.max_num_batched_tokens,
+    )
+    sequences: list[list[int]] = []
+    while (lacking := tokens - sum(map(len, sequences))) > 0:
+        running = {}
+        for number in range(len(sequences), len(sequences) + -(-lacking // window)):
+            task = TASKS[number % len(TASKS)].format(TOPICS[number % len(TOPICS)])
+            if chat_format:
+                prompt = chat_format.encode(Chat([Message("user", (task,))])).token_ids
+            else:
+                prompt = tokenizer.encode(task + "\n\n", framed=True)
+            prompt = prompt[-(window // 2) :]
+            sampling = SamplingParams(window - len(prompt), temperature=1, seed=number, stop_token_ids=ends)
+            engine.add(sequence := engine.prepare(Request(prompt, sampling)))
+            running[sequence] = list(prompt)
+            advance(len(prompt))
+        while engine.has_work:
+            for update in engine.step():
+                if update.error:
+                    raise update.error
+                running[update.sequence] += update.token_ids
+                advance(len(update.token_ids))
+        sequences += running.values()
+    return sequences

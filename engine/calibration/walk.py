@@ -1,0 +1,121 @@
+"""Running a model one layer at a time, with that layer's state alone and no packed weights."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import accumulate
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from engine.backends import Backend
+from engine.batch import Batch
+from engine.inputs import StepInputs
+from engine.layers.context import Context, Residual
+from engine.models import MODELS
+from engine.parameters import Array, Matrix, Scope
+from engine.sources import Sources
+from engine.step import Chunk, SamplingParams
+from families.description import Model
+from families.layers import Gating
+from families.source import fetch_weights
+from quant.checkpoint import Checkpoint
+
+Tokens = Sequence[Sequence[int]]
+
+
+class FloatBackend(Backend):
+    """A weight is its `Matrix`, which is read from the checkpoint whenever it is used."""
+
+    sources: Sources
+
+    def __init__(self) -> None:
+        super().__init__(torch.device("cpu"))
+
+    def values(self, matrix: Matrix, index: int = 0) -> Tensor:
+        return self.sources.matrix(matrix.experts[index], torch.float32)
+
+    def multiply(self, x: Tensor, matrix: Matrix, index: int = 0) -> Tensor:
+        return x @ self.values(matrix, index).T
+
+    def linear(self, x: Tensor, weight: Matrix, bias: Tensor | None = None) -> Tensor:
+        if x.ndim == 3:
+            return torch.cat([self.multiply(head, weight, n) for n, head in enumerate(x.unbind(1))], dim=1)
+        product = self.multiply(x, weight)
+        return product if bias is None else product.add_(bias)
+
+    def experts(
+        self, x: Tensor, shares: Tensor, chosen: Tensor, gate_up: Matrix, down: Matrix, gating: Gating
+    ) -> Tensor:
+        out = x.new_zeros(len(x), down.outputs)
+        for expert in chosen.unique().tolist():
+            rows, places = torch.where(chosen == expert)
+            hidden = self.hidden(x[rows] @ self.values(gate_up, expert).T, gating)
+            out.index_add_(0, rows, (hidden @ self.values(down, expert).T).mul_(shares[rows, places, None]))
+        return out
+
+    def hidden(self, gate_and_up: Tensor, gating: Gating) -> Tensor:
+        gate, up = gate_and_up.chunk(2, dim=1)
+        return self.glu(gate, up, gating)
+
+
+@dataclass
+class Stream:
+    """Sequences, end to end, on their way through the layers."""
+
+    tokens: Tokens
+    residual: Residual
+    selection: Tensor | None = None
+
+
+class Walk:
+    def __init__(self, model: Model, name: str, ops: FloatBackend, sources: Sources | None = None) -> None:
+        """`name` is as the user gave it. Only the norms, biases and tables are loaded."""
+        self.ops, self._state, scope = ops, model.architecture.state, Scope(ops)
+        self.network = MODELS[model.family](scope, model.architecture)
+        self.parameters = [parameter for _, parameter in scope.declared]
+        self.sources = ops.sources = sources or Sources(
+            Checkpoint(fetch_weights(name)), model, self.parameters, self.network.unused_tensors
+        )
+        text = scope.parameters("text")
+        self.matrices = [parameter for parameter in text if isinstance(parameter, Matrix)]
+        for parameter in text:
+            parameter.value = (
+                self.sources.array(parameter, None) if isinstance(parameter, Array) else parameter
+            )
+
+    def start(self, tokens: Tokens) -> Stream:
+        return Stream(tokens, self.network.embed(self._batch(tokens, None)))
+
+    def layer(self, number: int, stream: Stream) -> Stream:
+        batch, rotary = self._batch(stream.tokens, number), self.network.rotary
+        context = Context(batch, rotary(batch) if rotary else None, stream.selection)
+        residual = self.network.layer(number, stream.residual, context)
+        return Stream(stream.tokens, residual, context.selection)
+
+    def _batch(self, sequences: Tokens, layer: int | None) -> Batch:
+        size = self.ops.page_tokens
+        counts = [-(-len(tokens) // size) for tokens in sequences]
+        state = {
+            each.name: torch.zeros(sum(counts), size // each.pool, each.heads, each.width).transpose(1, 2)
+            for each in self._state.paged
+            if each.name.startswith(f"{layer}.")
+        } | {
+            each.name: torch.zeros(len(sequences), *each.shape)
+            for each in self._state.slots
+            if each.name.startswith(f"{layer}.")
+        }
+        chunks = []
+        for slot, (tokens, count, end) in enumerate(zip(sequences, counts, accumulate(counts), strict=True)):
+            ids, pages = np.array(tokens, np.int32), np.arange(end - count, end, dtype=np.int32)
+            chunks.append(Chunk(ids, len(ids), 0, len(ids), pages, slot, SamplingParams(0), sample=False))
+        rows = sum(map(len, sequences))
+        inputs = StepInputs(rows, len(sequences), max(counts), state, self.ops.device, is_host=True)
+        inputs.fill(chunks)
+        return inputs.batch(rows, len(sequences))
+
+
+def divergences(exact: Tensor, logits: Tensor) -> Tensor:
+    """Each row's KL divergence from the distribution of the `exact` logits."""
+    expected = exact.log_softmax(-1)
+    return (expected.exp() * (expected - logits.log_softmax(-1))).sum(-1)

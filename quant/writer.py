@@ -1,0 +1,167 @@
+"""Writing compressed-tensors: a matrix's tensors, the config that describes them, and the whole folder."""
+
+import hashlib
+import json
+import os
+import shutil
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from filelock import FileLock
+from safetensors.torch import save_file
+from torch import Tensor
+
+from quant.schemes import QuantizedMatrix, WeightFormat
+
+MANIFEST, MANIFEST_VERSION = "daybreak-manifest.json", 1
+SHARD_BYTES = 2 << 30
+
+
+def _is_packed(format: WeightFormat) -> bool:
+    return (format.bits, format.activation_bits) != (8, 8)
+
+
+def tensors_of(name: str, matrix: QuantizedMatrix) -> dict[str, Tensor]:
+    codes, scales = matrix.codes.contiguous(), {f"{name}_scale": matrix.scales.bfloat16().contiguous()}
+    if not _is_packed(matrix.format):
+        return {name: codes, **scales}
+    if matrix.format.bits == 8:
+        octets = codes.view(torch.uint8) ^ 0x80
+    else:
+        nibbles = (codes + 8).view(torch.uint8)
+        octets = nibbles[:, 0::2] | nibbles[:, 1::2] << 4
+    return {f"{name}_packed": octets.view(torch.int32), f"{name}_shape": torch.tensor(codes.shape), **scales}
+
+
+def stored_bytes(name: str, outputs: int, inputs: int, format: WeightFormat) -> int:
+    """With its share of the headers and the index, at most."""
+    return outputs * (inputs * format.bits // 8 + inputs // format.group * 2) + 3 * listing_bytes(name)
+
+
+def listing_bytes(name: str) -> int:
+    return 2 * len(name) + 170
+
+
+def describe(formats: Mapping[str, WeightFormat], floats: Iterable[str], usual_bits: int) -> dict[str, Any]:
+    """The `quantization_config`, from the format of each quantized matrix and the names of the others."""
+    kinds: defaultdict[tuple[bool, int, int], list[str]] = defaultdict(list)
+    rotations: defaultdict[int, list[str]] = defaultdict(list)
+    for name, format in formats.items():
+        module = name.removesuffix(".weight")
+        is_usual = format.bits == usual_bits and not module.endswith(("embed_tokens", "lm_head"))
+        kinds[not is_usual, format.bits, format.activation_bits].append(module)
+        rotations[format.rotation].append(module)
+    groups = [
+        _scheme(formats[f"{modules[0]}.weight"], modules if is_named else ["Linear"])
+        for (is_named, *_), modules in sorted(kinds.items())
+    ]
+    transforms = {
+        f"hadamard_{block}": _transform(block, names) for block, names in rotations.items() if block
+    }
+    layouts = {group["format"] for group in groups}
+    return {
+        "quant_method": "compressed-tensors",
+        "format": layouts.pop() if len(layouts) == 1 else "mixed-precision",
+        "quantization_status": "compressed",
+        "config_groups": {f"group_{number}": group for number, group in enumerate(groups)},
+        "ignore": sorted(name.removesuffix(".weight") for name in floats),
+        "transform_config": {"config_groups": transforms} if transforms else {},
+    }
+
+
+def _scheme(format: WeightFormat, targets: Sequence[str]) -> dict[str, Any]:
+    integers = {"type": "int", "symmetric": True}
+    grouping = (
+        {"strategy": "group", "group_size": format.group} if format.bits == 4 else {"strategy": "channel"}
+    )
+    per_token = integers | {"num_bits": 8, "strategy": "token", "dynamic": True}
+    return {
+        "format": "pack-quantized" if _is_packed(format) else "int-quantized",
+        "targets": targets,
+        "weights": integers | {"num_bits": format.bits, "dynamic": False} | grouping,
+        "input_activations": per_token if format.activation_bits == 8 else None,
+    }
+
+
+def _transform(block: int, modules: Sequence[str]) -> dict[str, Any]:
+    return {
+        "type": "hadamard",
+        "head_dim": block,
+        "apply": [
+            {"targets": modules, "location": "input"},
+            {"targets": modules, "location": "weight_input", "inverse": True},
+        ],
+    }
+
+
+def write_folder(
+    out: Path,
+    tensors: Iterable[tuple[str, Tensor]],
+    config: Mapping[str, Any],
+    companions: Sequence[Path],
+    facts: Mapping[str, Any],
+) -> None:
+    """`out` appears whole or not at all. What a killed writer left beside it goes with the next try."""
+    draft, lock = (out.with_name(f".{out.name}.{suffix}") for suffix in ("partial", "lock"))
+    with FileLock(lock):
+        shutil.rmtree(draft, ignore_errors=True)
+        draft.mkdir()
+        try:
+            _write_shards(draft, tensors)
+            for path in companions:
+                shutil.copyfile(path, draft / path.name)
+            _write_json(draft / "config.json", config)
+            files = {path.name: _settle(path, draft) for path in sorted(draft.iterdir())}
+            _write_json(draft / MANIFEST, {"version": MANIFEST_VERSION, **facts, "sha256": files})
+            _settle(draft / MANIFEST, draft)
+            draft.rename(out)
+        finally:
+            shutil.rmtree(draft, ignore_errors=True)
+            lock.unlink(missing_ok=True)
+
+
+def _shards(tensors: Iterable[tuple[str, Tensor]]) -> Iterator[dict[str, Tensor]]:
+    shard: dict[str, Tensor] = {}
+    size = 0
+    for name, tensor in tensors:
+        if shard and size + tensor.nbytes > SHARD_BYTES:
+            yield shard
+            shard.clear()
+            size = 0
+        shard[name] = tensor.clone(memory_format=torch.contiguous_format)
+        size += tensor.nbytes
+    yield shard
+
+
+def _write_shards(folder: Path, tensors: Iterable[tuple[str, Tensor]]) -> None:
+    contents, total = [], 0
+    for number, shard in enumerate(_shards(tensors)):
+        save_file(shard, folder / str(number), metadata={"format": "pt"})
+        contents.append(list(shard))
+        total += sum(tensor.nbytes for tensor in shard.values())
+    if len(contents) == 1:
+        (folder / "0").rename(folder / "model.safetensors")
+        return
+    places: dict[str, str] = {}
+    for number, names in enumerate(contents):
+        file = f"model-{number + 1:05}-of-{len(contents):05}.safetensors"
+        (folder / str(number)).rename(folder / file)
+        places |= dict.fromkeys(names, file)
+    _write_json(
+        folder / "model.safetensors.index.json", {"metadata": {"total_size": total}, "weight_map": places}
+    )
+
+
+def _write_json(path: Path, value: Mapping[str, Any]) -> None:
+    path.write_text(json.dumps(value, indent=2) + "\n")
+
+
+def _settle(path: Path, folder: Path) -> str:
+    """Put it on the disk, as readable as its folder, and give its digest."""
+    path.chmod(folder.stat().st_mode & 0o666)
+    with path.open("rb") as file:
+        os.fsync(file.fileno())
+        return hashlib.file_digest(file, "sha256").hexdigest()
