@@ -1,5 +1,6 @@
 """The store node: memory and a disk that a zone's workers share. It needs no model."""
 
+import contextlib
 import math
 import secrets
 from dataclasses import replace
@@ -60,10 +61,9 @@ def _checked(entry: pb.Entry) -> Entry:
 
 async def serve(settings: Settings, departure: Departure | None = None) -> None:
     memory = settings.kv_store_memory_bytes or DEFAULT_MEMORY_BYTES
-    async with (
-        join(settings, "kvstore", departure) as node,
-        Tiers.open(memory, settings.kv_dir, settings.kv_disk_bytes) as tiers,
-    ):
+    # The folder is given up last, when no call can write in it any more.
+    async with contextlib.AsyncExitStack() as last, join(settings, "kvstore", departure) as node:
+        tiers = await last.enter_async_context(Tiers.open(memory, settings.kv_dir, settings.kv_disk_bytes))
         index = BlockIndex(node.redis, node.key_prefix, node.id, tiers.names)
         tiers.listener = index.note
         await index.publish()  # So that the first request after a restart finds what the disk holds.

@@ -1,0 +1,93 @@
+"""What killing one of three store nodes costs, and how much moves when a fourth joins. Two replicas.
+
+    python -m bench.replicas [--prompts 60]
+
+The model is a tiny random one. Its one worker has room for only a few prompts, so every hit is the store's.
+"""
+
+import argparse
+import contextlib
+import random
+import tempfile
+from dataclasses import dataclass
+from pathlib import Path
+
+from mesh.private_redis import PrivateRedis
+from tests.checkpoints import write_checkpoint
+from tests.e2e.processes import Mesh, Server, eventually
+
+BLOCKS = 20  # Of a prompt.
+REPLICAS = 2
+
+
+@dataclass(frozen=True)
+class Result:
+    blocks: int
+    moved_share: float  # Of all copies, when the fourth node joins.
+    moved_between_old: int  # Bytes.
+    hits_after_kill: int
+
+
+def measure(model: Path, folder: Path, count: int, *flags: object) -> Result:
+    prompts = [random.Random(n).choices(range(256), k=32 * BLOCKS + 1) for n in range(count)]
+    with contextlib.ExitStack() as stack:
+        redis = stack.enter_context(PrivateRedis())
+        sizes = ("--max-model-len", 32 * (BLOCKS + 1), "--max-num-seqs", 1)
+        mesh = stack.enter_context(
+            Mesh(model, *flags, *sizes, "--prefill", 0, "--redis", redis.url, echo=False)
+        )
+
+        def start(name: str) -> Server:
+            node = ("--role", "kvstore", "--kv-replicas", REPLICAS, "--kv-dir", folder / name)
+            return stack.enter_context(Server(*node, "--redis", redis.url, echo=False))
+
+        def wait_for(nodes: int, entries: int) -> None:
+            def is_settled() -> bool:
+                held = [node.get("kv_entries") for node in mesh.services("kvstore")]
+                return (
+                    len(held) == nodes
+                    and None not in held
+                    and sum(held) == REPLICAS * entries
+                    and (not entries or all(held))
+                )
+
+            eventually(is_settled, 120)
+
+        def replies() -> list[list[int]]:
+            return [mesh.complete(prompt, temperature=0)["choices"][0]["token_ids"] for prompt in prompts]
+
+        def received() -> dict[int, int]:
+            return {node["pid"]: node["kv_bytes_received"] for node in mesh.services("kvstore")}
+
+        nodes = [start(name) for name in "abc"]
+        wait_for(3, 0)
+        cold = replies()
+        wait_for(3, blocks := count * BLOCKS)
+        nodes[0].process.kill()
+        assert replies() == cold
+        hits = mesh.total("kv_hits_store")
+
+        start("a")
+        wait_for(3, blocks)
+        before, new = received(), start("d").process.pid
+        wait_for(4, blocks)
+        moved = sum(node["kv_entries"] for node in mesh.services("kvstore") if node["pid"] == new)
+        between_old = sum(size - before[pid] for pid, size in received().items() if pid != new)
+        return Result(blocks, moved / (REPLICAS * blocks), between_old, hits)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
+    parser.add_argument("--prompts", type=int, default=60)
+    arguments = parser.parse_args()
+    with tempfile.TemporaryDirectory() as name:
+        folder = Path(name)
+        model = write_checkpoint("llama", folder / "model")
+        result = measure(model, folder, arguments.prompts, "--cache-dir", folder / "packed")
+    print(f"Right after the kill, {result.hits_after_kill} of {result.blocks} blocks hit in the store.")
+    print(f"The fourth node took {result.moved_share:.1%} of the copies; its share is 25%.")
+    print(f"{result.moved_between_old} bytes moved between the other nodes.")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,89 @@
+"""Time to the first token of one long prompt: cold, and from each place that can hold it.
+
+    python -m bench.tiers [MODEL] [--tokens 8000]
+
+Two workers take turns. Each has answered a short prompt first, so no figure includes a first touch of the
+weights. Before the restart, the store's files are synced and put out of the kernel's page cache.
+"""
+
+import argparse
+import os
+import random
+import signal
+import tempfile
+from pathlib import Path
+
+from bench.servers import Timing, timed
+from tests.e2e.processes import GRANITE, Mesh, eventually
+
+WORKERS = 2
+
+
+def warm_up(mesh: Mesh) -> None:
+    for _ in range(WORKERS):
+        timed(mesh.http, prompt=random.sample(range(10, 250), 30), max_tokens=2)
+
+
+def ask(mesh: Mesh, prompt: list[int], counter: str) -> Timing:
+    """`counter` has to show that all the prompt's blocks came from where they were meant to."""
+    before = mesh.total(counter)
+    timing = timed(mesh.http, prompt=prompt, max_tokens=16, ignore_eos=True, return_token_ids=True)
+    assert mesh.total(counter) - before >= (len(prompt) - 1) // 32, counter
+    eventually(lambda: not mesh.total("kv_saves_pending") and not mesh.total("running"))
+    return timing
+
+
+def replace_workers(mesh: Mesh) -> None:
+    old = {service["pid"] for service in mesh.services("decode")}
+    for pid in old:
+        os.kill(pid, signal.SIGKILL)
+
+    def are_new() -> bool:
+        workers = mesh.services("decode")
+        return len(workers) == WORKERS and all(w["state"] == "ready" and w["pid"] not in old for w in workers)
+
+    eventually(are_new, 120)
+
+
+def uncache(folder: Path) -> None:
+    for path in folder.glob("*/??/*"):
+        with path.open("rb") as file:
+            os.fsync(file.fileno())
+            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+
+
+def measure(model: str | Path, tokens: int, folder: Path, *flags: object) -> dict[str, Timing]:
+    prompt = random.Random(0).choices(range(10, 250), k=tokens)
+    flags = (model, *flags, "--prefill", 0, "--decode", WORKERS, "--round-robin", "--kv-dir", folder)
+    timings = {}
+    with Mesh(*flags, echo=False) as mesh:
+        warm_up(mesh)
+        timings["Cold"] = ask(mesh, prompt, "prefilled_tokens")
+        timings["Another worker's pages"] = ask(mesh, prompt, "kv_hits_peers")
+        timings["Its own pages"] = ask(mesh, prompt, "kv_hits_pages")
+        replace_workers(mesh)
+        warm_up(mesh)
+        timings["A store node's memory"] = ask(mesh, prompt, "kv_hits_memory")
+    uncache(folder)
+    with Mesh(*flags, echo=False) as mesh:
+        warm_up(mesh)
+        timings["Disk, after a restart of everything"] = ask(mesh, prompt, "kv_hits_disk")
+    return timings
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
+    parser.add_argument("model", nargs="?", default=GRANITE)
+    parser.add_argument("--tokens", type=int, default=8000)
+    arguments = parser.parse_args()
+    with tempfile.TemporaryDirectory(dir=".") as folder:  # The usual place may be memory.
+        timings = measure(arguments.model, arguments.tokens, Path(folder).resolve())
+    cold = timings["Cold"]
+    print("| Source | First token (s) | Times sooner | Same tokens |\n|---|---|---|---|")
+    for source, timing in timings.items():
+        sooner, is_same = cold.first_token / timing.first_token, timing.token_ids == cold.token_ids
+        print(f"| {source} | {timing.first_token:.2f} | {sooner:.0f} | {'yes' if is_same else 'NO'} |")
+
+
+if __name__ == "__main__":
+    main()
