@@ -65,7 +65,8 @@ def measure(model: Path, folder: Path, count: int, *flags: object) -> Result:
         wait_for(3, blocks := count * BLOCKS)
         nodes[0].process.kill()
         assert replies() == cold
-        hits = mesh.total("kv_hits_store")
+        hits = mesh.total("cached_tokens") // 32
+        assert not mesh.total("kv_hits_pages")
 
         start("a")
         wait_for(3, blocks)

@@ -14,7 +14,7 @@ from functools import partial
 import grpc
 
 from daybreak.v1.kvstore_pb2 import FetchRequest
-from daybreak.v1.kvstore_pb2_grpc import KvStoreStub
+from kvstore import wire
 from kvstore.frame import Frame, FrameError, Label
 from kvstore.lookup import Lookup
 from kvstore.transfer import Unpacker
@@ -41,6 +41,7 @@ class Source:
     name: str
     read: Reader
     distance: int = 0  # The nearest is preferred, and equals share the work.
+    on_use: Callable[[], None] = lambda: None  # For each frame that is passed on.
 
 
 def describe(fault: Exception) -> str:
@@ -81,6 +82,7 @@ async def gather(labels: Sequence[Label], sources: Sequence[Sequence[Source]]) -
                     failed.add(source)
                     break
                 done += 1
+                source.on_use()
                 yield arrival
         finally:
             for lane in lanes.values():
@@ -123,34 +125,34 @@ class Fetcher:
         sources = {
             member.id: Source(
                 member.id,
-                partial(self.read, member.address, hit_on=member.role),
+                partial(self.read, member.address, is_copy=False),
                 # A worker's blocks are in memory, and a store node's may be on disk.
                 distance=1 + 2 * (member.zone != zone) + (member.role == "kvstore"),
+                on_use=partial(self.hits.update, [member.role]),
             )
             for member in members
         }
         holders = await self.lookup.holders([label.name for label in labels], members)
         return [[sources[member.id] for member in found] for found in holders]
 
-    async def read(self, address: str, labels: Sequence[Label], hit_on: str = "") -> Frames:
-        """A `Reader`. Without `hit_on`, the holder's role, it is a copy in the background."""
+    async def read(self, address: str, labels: Sequence[Label], is_copy: bool = True) -> Frames:
+        """A `Reader`. The holder counts a copy as no hit."""
         request = FetchRequest(
             names=[label.name for label in labels],
             transport=self.transport.asked_of(address),
-            is_copy=not hit_on,
+            is_copy=is_copy,
         )
         unpacker = Unpacker(labels)
-        call = KvStoreStub(self._node.channels.get(address)).Fetch(request)
+        call = wire.call(self._node.channels.get(address), request)
         messages = aiter(call)
         try:
             while True:
                 async with asyncio.timeout(SILENCE_SECONDS):
                     if (message := await anext(messages, None)) is None:
                         return
-                    parcel = await self.transport.receive(address, message)
+                    parcel = await self.transport.receive(address, *wire.decode(message))
                 for label, payload in unpacker.feed(parcel):
                     self.bytes_received += len(payload)
-                    self.hits[hit_on] += bool(hit_on)
                     yield label, payload
         finally:
             call.cancel()

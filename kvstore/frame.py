@@ -14,6 +14,8 @@ _FIELDS = struct.Struct("<4sHH32sQ")  # Magic, version, kind, key, payload bytes
 _CHECKSUM = struct.Struct("<Q")  # Of the fields and the payload.
 HEADER_BYTES = _FIELDS.size + _CHECKSUM.size
 
+Payload = bytes | memoryview
+
 
 class Kind(IntEnum):
     BLOCK = 1  # Paged state: a full block, or the partial one of a hand-over.
@@ -48,7 +50,7 @@ class Label:
     def name(self) -> bytes:
         return self.kind.of(self.key)
 
-    def seal(self, payload: bytes) -> bytes:
+    def seal(self, payload: Payload) -> bytes:
         """The header that goes before `payload`. The two are kept apart to spare a copy."""
         fields = _FIELDS.pack(_MAGIC, VERSION, self.kind, self.key, len(payload))
         checksum = xxh3_64(fields)
@@ -62,9 +64,9 @@ class Label:
                 return int(size)
         raise FrameError(f"a frame is not the expected {self.kind.name.lower()} of version {VERSION}")
 
-    def check(self, header: bytes, payload: bytes) -> None:
+    def check(self, header: bytes, payload: Payload) -> None:
         if self.payload_size(header) != len(payload) or header != self.seal(payload):
             raise FrameError(f"a {self.kind.name.lower()} does not match its checksum")
 
 
-Frame = tuple[Label, bytes]
+Frame = tuple[Label, Payload]

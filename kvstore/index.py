@@ -16,6 +16,8 @@ logger = logging.getLogger(__name__)
 
 LIFETIME_SECONDS = 30
 REFRESH_SECONDS = 5.0
+# Blocks that arrive in a stream are published together.
+PAUSE_SECONDS = 0.01
 _BATCH = 4096
 # In every set. Having to add it shows that Redis has lost the set.
 _MARKER = b"whole"
@@ -49,6 +51,7 @@ class BlockIndex:
         assert task is not None
         while not task.cancelling():  # The Redis client may swallow a cancellation.
             await self.publish()
+            await asyncio.sleep(PAUSE_SECONDS)
             with contextlib.suppress(TimeoutError):
                 async with asyncio.timeout(REFRESH_SECONDS):
                     await self._wake.wait()

@@ -14,16 +14,17 @@ import mmap
 import queue
 import time
 from collections import deque
-from collections.abc import Awaitable, Callable, Iterator
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any
 
 from daybreak.v1 import kvstore_pb2 as pb
 from daybreak.v1.kvstore_pb2_grpc import KvStoreStub
-from kvstore.frame import FrameError
-from kvstore.transfer import MOST_PARCEL_BYTES, Parcel, Piece
-from kvstore.transport import Message, Transport, inline
+from kvstore import wire
+from kvstore.frame import FrameError, Payload
+from kvstore.transfer import MOST_PARCEL_BYTES, Parcel
+from kvstore.transport import Transport, Write, inline, listing
 from mesh.addresses import join_address, split_address
 from mesh.errors import SetupError
 from mesh.node import Node
@@ -94,48 +95,38 @@ class MooncakeTransport(Transport):
         self._plain_until = {peer: until for peer, until in self._plain_until.items() if until > now}
         return "" if address in self._plain_until else NAME
 
-    async def send(
-        self,
-        parcels: Iterator[Parcel],
-        new_message: type[Message],
-        write: Callable[[Message, int], Awaitable[None]],
-        asked: str,
-    ) -> None:
+    async def send(self, parcels: Iterator[Parcel], write: Write, asked: str) -> None:
         if asked != NAME:
-            return await super().send(parcels, new_message, write, asked)
+            return await super().send(parcels, write, asked)
         tickets: deque[int] = deque()
         try:
             while parcel := await asyncio.to_thread(next, parcels, None):
                 await self._wait_for_reads(tickets, BUFFERS_PER_STREAM - 1)
                 if not self._free:  # Waiting for another stream's reader could be for ever.
-                    await write(*inline(parcel, new_message))
+                    await write(*inline(parcel))
                     continue
-                buffer, message = self._free.popleft(), new_message()
+                buffer = self._free.popleft()
                 tickets.append(ticket := next(self._tickets))
                 self._unread[ticket] = buffer, asyncio.Event()
-                sizes = await asyncio.to_thread(_fill, buffer, parcel)
-                for piece in parcel:
-                    message.pieces.add(header=piece.header)
-                message.place.CopyFrom(
-                    pb.Place(segment=self._segment, address=buffer.address, sizes=sizes, ticket=ticket)
-                )
-                await write(message, sum(sizes))
+                await asyncio.to_thread(_fill, buffer, parcel)
+                message, size = listing(parcel)
+                message.place.CopyFrom(pb.Place(segment=self._segment, address=buffer.address, ticket=ticket))
+                await write(wire.encode(message), size)
             await self._wait_for_reads(tickets, 0)
         finally:
             for ticket in tickets:
                 self.release(ticket)
 
-    async def receive(self, address: str, message: pb.PullResponse | pb.FetchResponse) -> Parcel:
-        if not message.HasField("place"):
-            return await super().receive(address, message)
-        try:
-            data = await asyncio.get_running_loop().run_in_executor(self._readers, self._read, message.place)
-        except FrameError:
-            self._plain_until[address] = time.monotonic() + FALLBACK_SECONDS
-            raise
-        stub = KvStoreStub(self._node.channels.get(address))
-        await stub.Release(pb.ReleaseRequest(ticket=message.place.ticket))
-        return [Piece(piece.header, part) for piece, part in zip(message.pieces, data, strict=False)]
+    async def receive(self, address: str, message: pb.PullResponse, data: Payload) -> Parcel:
+        if message.HasField("place"):
+            size, loop = sum(piece.size for piece in message.pieces), asyncio.get_running_loop()
+            if (read := await loop.run_in_executor(self._readers, self._read, message.place, size)) is None:
+                self._plain_until[address] = time.monotonic() + FALLBACK_SECONDS
+                raise FrameError(f"Mooncake cannot read from {message.place.segment}, so gRPC takes over")
+            stub = KvStoreStub(self._node.channels.get(address))
+            await stub.Release(pb.ReleaseRequest(ticket=message.place.ticket))
+            data = read
+        return await super().receive(address, message, data)
 
     def release(self, ticket: int) -> None:
         with contextlib.suppress(KeyError):
@@ -149,25 +140,20 @@ class MooncakeTransport(Transport):
                 await unread[1].wait()
             tickets.popleft()
 
-    def _read(self, place: pb.Place) -> list[bytes]:
-        ends = [0, *itertools.accumulate(place.sizes)]
+    def _read(self, place: pb.Place, size: int) -> bytes | None:
         landing = self._landings.get()
         try:
-            if ends[-1] > len(landing.memory) or (
-                ends[-1]
-                and self._engine.transfer_sync_read(place.segment, landing.address, place.address, ends[-1])
-            ):
-                raise FrameError(
-                    f"Mooncake could not read from {place.segment}, so gRPC takes over for a while"
-                )
-            return [bytes(landing.memory[start:end]) for start, end in itertools.pairwise(ends)]
+            if size > len(landing.memory):
+                return None
+            if size and self._engine.transfer_sync_read(place.segment, landing.address, place.address, size):
+                return None
+            return bytes(landing.memory[:size])
         finally:
             self._landings.put(landing)
 
 
-def _fill(buffer: _Buffer, parcel: Parcel) -> list[int]:
+def _fill(buffer: _Buffer, parcel: Parcel) -> None:
     offset = 0
     for piece in parcel:
         buffer.memory[offset : offset + len(piece.data)] = piece.data
         offset += len(piece.data)
-    return [len(piece.data) for piece in parcel]

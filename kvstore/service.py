@@ -10,7 +10,6 @@ import grpc
 
 from daybreak.v1 import kvstore_pb2 as pb
 from daybreak.v1.admin_pb2 import StatusResponse
-from daybreak.v1.kvstore_pb2_grpc import add_KvStoreServicer_to_server
 from kvstore.fetch import Fetcher, Source
 from kvstore.frame import Label
 from kvstore.holder import Context, Holder
@@ -68,7 +67,7 @@ async def serve(settings: Settings, departure: Departure | None = None) -> None:
         tiers.listener = index.note
         await index.publish()  # So that the first request after a restart finds what the disk holds.
         servicer = Servicer(tiers, Fetcher(node, open_transport(settings, node)))
-        add_KvStoreServicer_to_server(servicer, node.server)
+        servicer.add_to(node.server)
         placement = tiers.disk.identity() if tiers.disk else secrets.token_hex(8)
         await node.members.announce(
             replace(node.members.me, placement=placement, replicas=settings.kv_replicas)

@@ -143,7 +143,7 @@ class Tiers:
         try:
             async with contextlib.aclosing(gather(labels, sources)) as frames:
                 async for label, payload in frames:
-                    await self._put(missing.pop(label.name), payload, now)
+                    await self._put(missing.pop(label.name), bytes(payload), now)
         finally:
             for name in names:
                 del self._arriving[name]

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
-from kvstore.frame import Frame, FrameError, Label
+from kvstore.frame import Frame, FrameError, Label, Payload
 
 PIECE_BYTES = 2 << 20
 _FULL_PARCEL_BYTES = 1 << 20
@@ -12,7 +12,7 @@ MOST_PARCEL_BYTES = _FULL_PARCEL_BYTES + PIECE_BYTES
 
 class Piece(NamedTuple):
     header: bytes  # Only in a frame's first piece.
-    data: bytes
+    data: Payload
 
 
 Parcel = list[Piece]
@@ -24,7 +24,7 @@ def pack(frames: Iterable[Frame]) -> Iterator[Parcel]:
     for label, payload in frames:
         header = label.seal(payload)
         for start in range(0, max(len(payload), 1), PIECE_BYTES):
-            parcel.append(Piece(b"" if start else header, payload[start : start + PIECE_BYTES]))
+            parcel.append(Piece(b"" if start else header, memoryview(payload)[start : start + PIECE_BYTES]))
             size += len(parcel[-1].data)
             if size >= _FULL_PARCEL_BYTES:
                 yield parcel
@@ -56,7 +56,8 @@ class Unpacker:
             self._pieces.append(piece)
             self._missing -= len(piece.data)
             if self._missing <= 0:
-                payload = b"".join([part.data for part in self._pieces])  # Of one piece, it is no copy.
+                parts = [part.data for part in self._pieces]
+                payload = parts[0] if len(parts) == 1 else b"".join(parts)
                 label.check(self._pieces[0].header, payload)
                 self._label, self._pieces = next(self._expected, None), []
                 yield label, payload

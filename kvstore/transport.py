@@ -2,15 +2,17 @@
 
 import asyncio
 from collections.abc import Awaitable, Callable, Iterator
-from typing import TypeVar
 
-from daybreak.v1.kvstore_pb2 import FetchResponse, PullResponse
+from daybreak.v1.kvstore_pb2 import PullResponse
+from kvstore import wire
+from kvstore.frame import Payload
 from kvstore.transfer import Parcel, Piece
 from mesh.node import Node
 from mesh.settings import Settings
 from mesh.tasks import discard
 
-Message = TypeVar("Message", PullResponse, FetchResponse)
+# Takes a message as bytes, and how many bytes of payload it stands for.
+Write = Callable[[bytes, int], Awaitable[None]]
 
 
 class Transport:
@@ -20,18 +22,12 @@ class Transport:
         """What a request to that peer says about how it would like its bytes."""
         return ""
 
-    async def send(
-        self,
-        parcels: Iterator[Parcel],
-        new_message: type[Message],
-        write: Callable[[Message, int], Awaitable[None]],
-        asked: str,
-    ) -> None:
-        """`write` gets each message and its bytes of payload. `parcels` may block, so a thread reads it."""
+    async def send(self, parcels: Iterator[Parcel], write: Write, asked: str) -> None:
+        """`parcels` may block, so a thread reads it."""
 
-        def prepare() -> asyncio.Future[tuple[Message, int] | None]:
+        def prepare() -> asyncio.Future[tuple[bytes, int] | None]:
             return asyncio.get_running_loop().run_in_executor(
-                None, lambda: inline(parcel, new_message) if (parcel := next(parcels, None)) else None
+                None, lambda: inline(parcel) if (parcel := next(parcels, None)) else None
             )
 
         coming = prepare()
@@ -42,19 +38,29 @@ class Transport:
         finally:
             discard(coming)
 
-    async def receive(self, address: str, message: PullResponse | FetchResponse) -> Parcel:
-        """The parcel that the peer's message holds, or points to."""
-        return [Piece(piece.header, piece.data) for piece in message.pieces]
+    async def receive(self, address: str, message: PullResponse, data: Payload) -> Parcel:
+        """The parcel that came with the peer's message as `data`, or that the message points to."""
+        parcel, rest = Parcel(), memoryview(data)
+        for piece in message.pieces:
+            parcel.append(Piece(piece.header, rest[: piece.size]))
+            rest = rest[piece.size :]
+        return parcel
 
     def release(self, ticket: int) -> None:
         """A peer has read a parcel that a message pointed to."""
 
 
-def inline(parcel: Parcel, new_message: type[Message]) -> tuple[Message, int]:
-    message = new_message()
+def listing(parcel: Parcel) -> tuple[PullResponse, int]:
+    """A message that names the pieces, and their bytes in all."""
+    message = PullResponse()
     for piece in parcel:
-        message.pieces.add(header=piece.header, data=piece.data)
+        message.pieces.add(header=piece.header, size=len(piece.data))
     return message, sum(len(piece.data) for piece in parcel)
+
+
+def inline(parcel: Parcel) -> tuple[bytes, int]:
+    message, size = listing(parcel)
+    return wire.encode(message, [piece.data for piece in parcel]), size
 
 
 def open_transport(settings: Settings, node: Node) -> Transport:

@@ -10,7 +10,6 @@ from xxhash import xxh3_64_intdigest
 
 from daybreak.v1 import vision_pb2 as pb
 from daybreak.v1.admin_pb2 import StatusResponse
-from daybreak.v1.kvstore_pb2_grpc import add_KvStoreServicer_to_server
 from daybreak.v1.vision_pb2_grpc import VisionServicer, add_VisionServicer_to_server
 from families.description import Model
 from families.images import ImageLayout, decode_image, image_layout
@@ -149,7 +148,7 @@ async def serve(
     async with ModelThread("vision") as thread, join(settings, "vision", departure) as node:
         model, layout, encoder = await thread.call(partial(load, settings))
         stored = StoredEmbeddings(node, open_transport(settings, node), encoder.fingerprint)
-        add_KvStoreServicer_to_server(stored, node.server)
+        stored.add_to(node.server)
         servicer = Servicer(thread, layout, encoder, stored)
         add_VisionServicer_to_server(servicer, node.server)
         await node.start(

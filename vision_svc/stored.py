@@ -35,7 +35,7 @@ class StoredEmbeddings(Holder):
         sources = await self.fetcher.locate(labels, self._node.members.ready("kvstore"))
         async with contextlib.aclosing(gather(labels, sources)) as frames:
             async for _, payload in frames:
-                return [payload]
+                return [bytes(payload)]
         return None
 
     def save(self, key: Key, embeddings: Embeddings) -> None:

@@ -6,7 +6,6 @@ Nothing here fails a request. Whatever does not arrive intact is computed.
 import contextlib
 import logging
 from functools import partial
-from typing import TYPE_CHECKING
 
 import grpc
 
@@ -14,16 +13,14 @@ from daybreak.v1 import kvstore_pb2 as pb
 from daybreak.v1.kvstore_pb2_grpc import KvStoreStub
 from daybreak.v1.sequence_pb2 import SequenceUpdate
 from engine.sequence import Sequence, Stage, Tail
+from kvstore import wire
 from kvstore.fetch import FAULTS, Fetcher, describe
-from kvstore.frame import FrameError, Kind, Label
+from kvstore.frame import FrameError, Kind, Label, Payload
 from kvstore.transfer import Unpacker
 from mesh.node import Node
 from worker.driver import Driver, Job
 from worker.peers import PREEMPTED, block_label, tail_labels
 from worker.prefixes import Prefix, Prefixes
-
-if TYPE_CHECKING:
-    from daybreak.v1.kvstore_pb2_grpc import KvStoreAsyncStub
 
 logger = logging.getLogger(__name__)
 
@@ -81,7 +78,7 @@ class Loader:
     async def _await_offer(self, name: str, source: str) -> bool:
         request = pb.AwaitOfferRequest(id=name, fingerprint=self._runner.fingerprint)
         try:
-            await self._stub(source).AwaitOffer(request)
+            await KvStoreStub(self._node.channels.get(source)).AwaitOffer(request)
         except grpc.aio.AioRpcError as error:
             _report(source, error)
             return False
@@ -93,7 +90,7 @@ class Loader:
         unpacker = Unpacker(
             [*(block_label(self._runner, k) for k in sequence.chain.keys[known:]), *tail_parts]
         )
-        tail: list[bytes] = []
+        tail: list[Payload] = []
         gained = SequenceUpdate()
         transport = self._fetcher.transport
         request = pb.PullRequest(
@@ -102,10 +99,11 @@ class Loader:
             known_blocks=known,
             transport=transport.asked_of(source),
         )
-        call = self._stub(source).Pull(request)
+        call = wire.call(self._node.channels.get(source), request)
         try:
-            async for message in call:
-                for label, payload in unpacker.feed(await transport.receive(source, message)):
+            async for encoded in call:
+                message, data = wire.decode(encoded)
+                for label, payload in unpacker.feed(await transport.receive(source, message, data)):
                     self._fetcher.bytes_received += len(payload)
                     if label in tail_parts:
                         tail.append(payload)
@@ -129,7 +127,7 @@ class Loader:
         await self._driver.flush()  # So that `sequence.blocks` counts all that did arrive.
         return None
 
-    async def _store(self, sequence: Sequence, label: Label, payload: bytes) -> None:
+    async def _store(self, sequence: Sequence, label: Label, payload: Payload) -> None:
         if label.kind is Kind.BLOCK:
             self._driver.submit(partial(self._engine.load_block, sequence, payload))
         else:
@@ -138,9 +136,6 @@ class Loader:
         if self._unflushed > WINDOW_BYTES:
             await self._driver.flush()
             self._unflushed = 0
-
-    def _stub(self, address: str) -> "KvStoreAsyncStub":
-        return KvStoreStub(self._node.channels.get(address))
 
 
 def _report(address: str, fault: Exception) -> None:

@@ -13,7 +13,7 @@ from engine.cache import Match
 from engine.engine import Engine
 from engine.sequence import Sequence
 from kvstore.fetch import Fetcher, Frames, Source, gather
-from kvstore.frame import Kind, Label
+from kvstore.frame import Kind, Label, Payload
 from kvstore.tiers import Tiers
 from mesh.membership import Member
 from mesh.node import Node
@@ -31,7 +31,7 @@ class Prefix:
     blocks: int
     members: Values[Member] = ()  # The index says which of them has which frame.
     address: str = ""  # A worker that is known to have it all.
-    early: dict[Label, bytes] = field(default_factory=dict)  # What came while the sequence waited.
+    early: dict[Label, Payload] = field(default_factory=dict)  # What came while the sequence waited.
 
 
 class Prefixes:

@@ -10,7 +10,6 @@ from functools import partial
 
 import grpc
 
-from daybreak.v1.kvstore_pb2_grpc import add_KvStoreServicer_to_server
 from engine.parallel.grid import Grid
 from engine.parallel.replica import start_replicas
 from engine.step import Runner
@@ -111,7 +110,7 @@ async def _start(
     if capacity < model.max_model_len:
         message = "The KV pool limits the context to %d of %d tokens. See --kv-cache-memory-bytes."
         logger.warning(message, capacity, model.max_model_len)
-    add_KvStoreServicer_to_server(worker.store, node.server)
+    worker.store.add_to(node.server)
     add_servicer(worker, node.server)
     await node.start(
         model=model.name,

@@ -13,6 +13,7 @@ from daybreak.v1 import kvstore_pb2 as pb
 from daybreak.v1.sequence_pb2 import SequenceUpdate
 from engine.engine import Engine
 from engine.sequence import Stage
+from kvstore import wire
 from kvstore.frame import Frame, Label
 from kvstore.holder import Context, Holder, until_gone
 from kvstore.lease import Lease
@@ -88,7 +89,7 @@ class Store(Holder):
         await self._check_live(offer, context)
         return pb.AwaitOfferResponse()
 
-    async def Pull(self, request: pb.PullRequest, context: Context) -> None:  # type: ignore[override]
+    async def Pull(self, request: pb.PullRequest, context: Context) -> None:
         offer = await self._find(request, context)
         preempted = False
         try:
@@ -122,10 +123,10 @@ class Store(Holder):
             sent += len(labels)
             # If a block is gone, the next frame is not the one that the caller expects.
             frames = self._cached(labels, offer if is_last else None)
-            await self._send(frames, pb.PullResponse, request.transport, context, renew)
+            await self._send(frames, request.transport, context, renew)
             if is_last:
                 break
-        await context.write(pb.PullResponse(update=offer.gained))
+        await context.write(wire.encode(pb.PullResponse(update=offer.gained)))
         return True
 
     def _read_any_tier(self, label: Label, is_hit: bool) -> bytes | None:

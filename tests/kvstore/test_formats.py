@@ -7,6 +7,8 @@ import pytest
 from xxhash import xxh3_64_intdigest
 
 import kvstore.transfer
+from daybreak.v1.kvstore_pb2 import FetchResponse, PullResponse
+from kvstore import wire
 from kvstore.frame import FrameError, Kind, Label
 from kvstore.keys import ImageSpan, KeyChain, embeddings_key
 from kvstore.transfer import Piece, Unpacker, pack
@@ -79,3 +81,11 @@ def test_frames_survive_any_cutting_and_a_lost_piece_lets_nothing_wrong_through(
         received.extend(unpacker.feed(pieces))
     assert received == frames[: len(received)]
     assert not unpacker.complete
+
+
+@pytest.mark.parametrize("size", [0, 1, 127, 128, 1 << 14, (1 << 21) + 5])
+def test_messages_are_what_protobuf_reads(size):
+    data, message = random.Random(size).randbytes(size), PullResponse(pieces=[{"header": b"h", "size": size}])
+    encoded = wire.encode(message, [data[:3], memoryview(data)[3:]])
+    assert wire.decode(encoded) == (message, data)
+    assert FetchResponse.FromString(encoded) == FetchResponse(pieces=message.pieces, data=data)
