@@ -11,6 +11,12 @@ from tests.engine.helpers import make_engine, random_tokens
 pytestmark = pytest.mark.long
 
 
+def is_replaced(mesh, dead):
+    return [(service["state"], service["pid"] == dead) for service in mesh.services("decode")] == [
+        ("ready", False)
+    ]
+
+
 def test_int8_latents_are_served_from_files_that_go_with_their_workers(checkpoint, tmp_path):
     model, folder, prompt = checkpoint("kimi_k31"), tmp_path / "latents", random_tokens(300)
     alone = make_engine(model, kv_cache_dtype="int8")
@@ -28,11 +34,7 @@ def test_int8_latents_are_served_from_files_that_go_with_their_workers(checkpoin
             process = psutil.Process(decode["pid"])
             assert any(area.path.startswith(f"{folder}/") for area in process.memory_maps())
             process.kill()
-            eventually(
-                lambda dead=process.pid: (
-                    [s["state"] for s in mesh.services("decode") if s["pid"] != dead] == ["ready"]
-                )
-            )
+            eventually(lambda dead=process.pid: is_replaced(mesh, dead))
             assert not list(folder.iterdir())
 
 

@@ -118,7 +118,7 @@ def test_ranks_give_one_workers_logits(checkpoint, family, kinds, caplog):
 )
 def test_ranks_share_int8_pages_and_map_their_own_latents(checkpoint, tmp_path, family, kinds):
     """Ranks sum in another order, so a code may round the other way. That is less than int8 itself costs."""
-    folder = checkpoint(family, real_heads=True)
+    folder = checkpoint(family, **({"real_heads": True} if family == "granitemoe" else {}))
     options = {"kv_cache_dtype": "int8", "kv_cache_memory_bytes": 1 << 25}
     mapped = {} if family == "granitemoe" else {"latent_pool_dir": tmp_path}
     (rows,) = on_ranks(settings_for(folder, kinds, **options, **mapped), lambda runner, _: logits_of(runner))
