@@ -16,8 +16,9 @@ from worker.thread import ModelThread
 
 Array = NDArray[np.float32]
 
-# Four tiles of 512 x 512. A pass ends for all its pictures at once, so a larger one would delay the first.
-BATCH_PIXELS = 2**20
+# Two and eight tiles of 512 x 512. A pass ends for all its pictures at once, so a larger one delays the
+# first, and on a CPU one such tile already keeps the cores busy.
+CPU_BATCH_PIXELS, DEVICE_BATCH_PIXELS = 2**19, 2**21
 
 
 class Encoder(Protocol):
@@ -50,7 +51,7 @@ class Batcher:
     async def encode(self, pixels: Array) -> list[bytes]:
         """Little-endian float32 rows for each picture of an image, from [..., 3, height, width]."""
         pictures = list(pixels.reshape(-1, *pixels.shape[-3:]))
-        futures = (self._oversized if _area(pixels) > BATCH_PIXELS else self._shared).add(pictures)
+        futures = (self._oversized if _area(pixels) > self._shared.budget else self._shared).add(pictures)
         try:
             return await asyncio.gather(*futures)
         finally:
@@ -64,6 +65,7 @@ class _Lane:
     def __init__(self, thread: ModelThread, encoder: Encoder) -> None:
         self._thread = thread
         self._encoder = encoder
+        self.budget = CPU_BATCH_PIXELS if encoder.device == "cpu" else DEVICE_BATCH_PIXELS
         self._waiting: list[_Job] = []
         self._turn = 0
         self._task: asyncio.Task[None] | None = None
@@ -82,7 +84,7 @@ class _Lane:
     def _take(self) -> list[_Job]:
         waiting = sorted((job for job in self._waiting if not job.rows.done()), key=lambda job: job.turn)
         totals = np.cumsum([_area(job.picture) for job in waiting])
-        count = max(int(np.count_nonzero(totals <= BATCH_PIXELS)), 1)
+        count = max(int(np.count_nonzero(totals <= self.budget)), 1)
         batch, self._waiting = waiting[:count], waiting[count:]
         self._turn = batch[-1].turn if batch else 0
         return batch

@@ -24,7 +24,7 @@ def tiles(red, count=1, width=10):
 @pytest.fixture
 async def toy(monkeypatch):
     """A batcher with room for four tiles, and its tower."""
-    monkeypatch.setattr(batcher, "BATCH_PIXELS", 40)
+    monkeypatch.setattr(batcher, "CPU_BATCH_PIXELS", 40)
     async with ModelThread("vision") as thread:
         tower = ToyTower()
         yield batcher.Batcher(thread, tower), tower
