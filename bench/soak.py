@@ -95,7 +95,7 @@ class Traffic:
 
     async def late(self, request):
         body = _body(request) | {"resumable": False, "timeout": self._rng.uniform(0.001, 0.05)}
-        assert (await self._http.post("/v1/chat/completions", json=body)).status_code in (200, 504)
+        assert (await self._http.post("/v1/chat/completions", json=body)).status_code in (200, 408)
 
     async def invalid(self, request):
         with contextlib.suppress(daybreak.InvalidRequestError):

@@ -53,7 +53,7 @@ _STATUSES: dict[type, Status] = {
     RequestError: Status(400, StatusCode.INVALID_ARGUMENT),
     OverloadedError: Status(429, StatusCode.RESOURCE_EXHAUSTED),
     UnavailableError: Status(503, StatusCode.UNAVAILABLE),
-    DeadlineError: Status(504, StatusCode.DEADLINE_EXCEEDED),
+    DeadlineError: Status(408, StatusCode.DEADLINE_EXCEEDED),
     Exception: Status(500, StatusCode.INTERNAL),
 }
 

@@ -7,6 +7,7 @@ from daybreak.v1 import inference_pb2 as pb
 from families.chat import Chat, ImagePart, Json, Message, ToolCall, ToolChoice
 from gateway.choice import Delta
 from gateway.errors import quoted
+from gateway.image_urls import image_part
 from gateway.request import OutputFormat, PromptSource, Request, Text, TokenIds
 from gateway.rest.nesting import check_nesting
 from mesh.errors import RequestError
@@ -95,7 +96,8 @@ def _read_part(part: pb.ContentPart) -> str | ImagePart:
         return part.text
     if part.image.data and part.image.url:
         raise RequestError("An image has both `data` and `url`. Give one or the other.")
-    return ImagePart(part.image.data, part.image.detail or "auto", part.image.url)
+    detail = part.image.detail or "auto"
+    return image_part(part.image.url, detail) if part.image.url else ImagePart(part.image.data, detail)
 
 
 def _read_tool(tool: pb.Tool, param: str) -> Json:

@@ -141,7 +141,7 @@ class PromptBuilder:
         images: list[PromptImage] = []
         start = 0
         for number, (place, part) in enumerate(zip(places, parts, strict=True), 1):
-            if part.detail not in ("auto", "high", "low"):
+            if part.detail not in ("auto", "high", "original", "low"):
                 raise _refusal(f"Image {number} has `detail` {quoted(part.detail)}. Give auto, high or low.")
             try:
                 image = decode_image(part.data)

@@ -165,7 +165,6 @@ def _inference_routes(gateway: Gateway) -> APIRouter:
     async def answer(request: Request, form: str) -> Response:
         (kind, reply_format), visit = FORMS[form], request.state.visit
         data = await _read_body(request, visit)
-        request.state.names = kind.names
         body, converted = await _parse(visit, data, kind, kind.to_request)
         journal = gateway.journals.begin(visit.tenant.name, form, data) if converted.resumable else None
         order = Order(visit, body.timeout, journal, session=request.headers.get(SESSION_HEADER, body.session))
@@ -217,7 +216,6 @@ def _token_routes(gateway: Gateway) -> APIRouter:
 
     @routes.post("/v1/messages/count_tokens")
     async def count_tokens(request: Request) -> Response:
-        request.state.names = MessageBody.names
         return json_response({"input_tokens": len(await prompt_of(request, MessageBody))})
 
     @routes.post("/tokenize")
@@ -300,7 +298,7 @@ async def _read_body(request: Request, visit: Visit | None) -> bytes:
 
 
 def _error_response(request: Request, error: Exception) -> Response:
-    failure = Failure.of(error).renamed(getattr(request.state, "names", {}))
+    failure = Failure.of(error)
     if isinstance(error, HTTPException) and error.status_code in (404, 405):
         path = request.scope["path"]
         hint = "See /openapi.json."

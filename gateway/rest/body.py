@@ -29,7 +29,8 @@ class Body(BaseModel):
         for name, value in given.items():
             if name in cls.unbuilt and value not in cls.unbuilt[name]:
                 raise unsupported(name, cls.remedies.get(name, "Leave it out."))
-        return {name: value for name, value in given.items() if name.isascii()}  # No half surrogate pair.
+        # Pydantic would trip over half a surrogate pair in an unknown name.
+        return {name: _whole(value) for name, value in given.items() if name.isascii()}
 
     @classmethod
     def parse(cls, data: bytes) -> Self:
@@ -47,6 +48,11 @@ class Body(BaseModel):
             subject = f"`{param}`" if param else "The body"
             reason = first["msg"].removeprefix("Value error, ")[:400]
             raise RequestError(f"{subject} is not valid. {reason}.", param=param or None) from error
+
+
+def _whole(value: object) -> object:
+    """To JSON Schema, 2.0 is an integer, and data frames write them so."""
+    return int(value) if isinstance(value, float) and value.is_integer() and abs(value) < 2**53 else value
 
 
 def unsupported(name: str, remedy: str) -> RequestError:

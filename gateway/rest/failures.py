@@ -17,10 +17,10 @@ OPENAI_TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate
 ANTHROPIC_TYPES = {
     **OPENAI_TYPES,
     404: "not_found_error",
+    408: "timeout_error",
     413: "request_too_large",
     500: "api_error",
     503: "overloaded_error",
-    504: "timeout_error",
 }
 
 

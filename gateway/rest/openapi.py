@@ -28,13 +28,13 @@ ERRORS = {
     401: "The key is missing or wrong.",
     403: "It needs an admin key.",
     404: "There is no such model or stream.",
+    408: "The request's `timeout` has passed.",
     413: "The body is too large.",
     429: "The queue is full, or a quota is spent. See Retry-After.",
     500: "A worker failed.",
     503: "The mesh cannot serve now.",
-    504: "The request's `timeout` has passed.",
 }
-KEYED, READING, GENERATING = (401, 429), (400, 401, 404, 413, 429), (400, 401, 404, 413, 429, 500, 503, 504)
+KEYED, READING, GENERATING = (401, 429), (400, 401, 404, 413, 429), (400, 401, 404, 408, 413, 429, 500, 503)
 
 
 @dataclass(frozen=True)

@@ -1,15 +1,20 @@
 """Bad input gets a message that names the cause, and a running mesh goes on."""
 
-import base64
+import io
+import itertools
 import json
 import socket
+import struct
 
 import httpx
 import pytest
+from PIL import Image as Picture
 from safetensors.numpy import load_file, save_file
 
+from daybreak import Client, Image, InvalidRequestError
 from tests.checkpoints import VOCAB_SIZE, write_checkpoint
 from tests.e2e.processes import FREE_PORTS, daybreak, eventually
+from tests.gateway.conftest import image_part, png, user
 
 KEY = "test-key"
 
@@ -58,11 +63,6 @@ def mesh(start_mesh, checkpoint):
         assert "Traceback" not in mesh.output
 
 
-def image_chat(data):
-    url = f"data:image/png;base64,{base64.b64encode(data).decode()}"
-    return {"messages": [{"role": "user", "content": [{"type": "image_url", "image_url": {"url": url}}]}]}
-
-
 @pytest.mark.parametrize(
     ("body", "status", "word"),
     [
@@ -71,7 +71,7 @@ def image_chat(data):
         ({"prompt": "x" * 5000}, 400, "context_length_exceeded"),
         ({"prompt": [VOCAB_SIZE]}, 400, str(VOCAB_SIZE)),
         ({"prompt": [-1]}, 400, "-1"),
-        (image_chat(b"These bytes are no image."), 400, "image"),
+        ({"messages": user([image_part(b"These bytes are no image.")])}, 400, "image"),
     ],
 )
 def test_a_bad_request_is_explained_and_the_mesh_goes_on(mesh, body, status, word):
@@ -102,3 +102,82 @@ def test_status_needs_the_key_and_shows_every_service(mesh):
     table = daybreak("status", "--url", mesh.url, "--api-key", KEY).stdout
     rows = [line.split()[:3] for line in table.splitlines()[2:6]]
     assert rows == [[service["id"], "ready", service["address"]] for service in mesh.services()]
+
+
+def over_rest(mesh, *parts, **options):
+    """The log-probabilities of each choice's tokens, or the refusal."""
+    content = [part if isinstance(part, str) else image_part(part) for part in parts]
+    body = {"messages": user(content), "logprobs": True, "max_tokens": 4, "seed": 1} | options
+    reply = mesh.http.post("/v1/chat/completions", json=body).json()
+    if "error" in reply:
+        return reply["error"]["type"], reply["error"]["message"]
+    return [[entry["logprob"] for entry in choice["logprobs"]["content"]] for choice in reply["choices"]]
+
+
+def over_grpc(mesh, *parts, **options):
+    content = [part if isinstance(part, str) else Image(part) for part in parts]
+    with Client(mesh.grpc_address, api_key=KEY) as client:
+        try:
+            reply = client.chat(user(content), **{"logprobs": 0, "max_tokens": 4, "seed": 1} | options)
+        except InvalidRequestError as error:
+            return "invalid_request_error", str(error)
+    return [[entry.logprob for entry in choice.logprobs] for choice in reply.choices]
+
+
+def on_both_fronts(mesh, *parts, **options):
+    result = over_rest(mesh, *parts, **options)
+    assert over_grpc(mesh, *parts, **options) == result
+    return result
+
+
+def saved(picture, kind="PNG", **options):
+    picture.save(file := io.BytesIO(), kind, **options)
+    return file.getvalue()
+
+
+def test_extreme_sampling_gives_finite_numbers_and_each_choice_its_own_stream(mesh):
+    assert on_both_fronts(mesh, "Hi", temperature=1e-6) == on_both_fronts(mesh, "Hi", temperature=0)
+    (logprobs,) = on_both_fronts(mesh, "Hi", top_p=0.1)
+    assert len(logprobs) == 4 and all(-100 < logprob <= 0 for logprob in logprobs)
+    choices = on_both_fronts(mesh, "Hi" * 40, n=3, temperature=1)
+    assert len(set(map(tuple, choices))) == 3
+    assert choices[:1] == on_both_fronts(mesh, "Hi" * 40, temperature=1)
+    mesh.wait_until_idle()
+
+
+def test_every_form_of_a_picture_gives_the_plain_forms_answer_and_another_picture_another(mesh):
+    white, red = (Picture.new("RGB", (8, 8), colour) for colour in ("white", "red"))
+    forms = [
+        *(saved(white, kind, lossless=True) for kind in ("WEBP", "GIF", "BMP", "TIFF", "JPEG")),
+        saved(Picture.new("RGBA", (8, 8))),
+        saved(Picture.new("I;16", (8, 8), 65535)),
+        saved(white.convert("CMYK"), "TIFF"),
+    ]
+    plain = on_both_fronts(mesh, saved(white), "What?")
+    assert [on_both_fronts(mesh, form, "What?") for form in forms] == [plain] * len(forms)
+    assert on_both_fronts(mesh, saved(red), "What?") != plain
+    (logprobs,) = on_both_fronts(mesh, *(saved(red.resize(size)) for size in ((1, 1), (300, 3), (5, 90))))
+    assert len(logprobs) == 4
+
+
+def test_bad_requests_on_both_fronts_harm_no_reply_that_runs_beside_them(mesh):
+    huge = bytearray(saved(Picture.new("RGB", (8, 8)), "BMP"))
+    huge[18:26] = struct.pack("<ii", 40_000, 40_000)
+    bad = [
+        (bytes(huge), {}, "pixels"),
+        (png()[:70], {}, "cut short"),
+        (b"text", {}, "not an image"),
+        ("x" * 5000, {}, "4096"),
+        ("Hi", {"logit_bias": {VOCAB_SIZE: 1}}, "logit_bias"),
+        ("Hi", {"stop_token_ids": [-1]}, "stop_token_ids"),
+    ]
+    options = {"max_tokens": 300, "ignore_eos": True, "seed": 1, "logprobs": 0}
+    with Client(mesh.grpc_address, api_key=KEY) as client:
+        stream = client.generate_stream("Hi", **options)
+        beside = [next(stream)]
+        for (part, fields, cause), ask in itertools.product(bad, (over_rest, over_grpc)):
+            kind, message = ask(mesh, part, **fields)
+            assert (kind, cause in message) == ("invalid_request_error", True)
+        logprobs = [entry for delta in (*beside, *stream) for entry in delta.logprobs]
+        assert logprobs == client.generate("Hi", **options).choices[0].logprobs
+    mesh.wait_until_idle()

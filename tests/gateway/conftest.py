@@ -7,6 +7,7 @@ from PIL import Image
 
 from mesh.private_redis import PrivateRedis
 from tests.checkpoints import write_checkpoint
+from tests.checkpoints.common import CHAT_TEMPLATE
 from tests.gateway.scripted import Script, ScriptedMesh, until
 
 
@@ -69,3 +70,22 @@ def bare_mesh(folder, shared_redis):
     """A gateway with no workers yet."""
     with ScriptedMesh(folder, shared_redis) as mesh:
         yield mesh
+
+
+@pytest.fixture(scope="package")
+def agent_mesh(folder, shared_redis, tmp_path_factory):
+    template = tmp_path_factory.mktemp("template") / "own.jinja"
+    switches = "{{ mood }}{% if enable_thinking is false %}/no_think{% endif %}"
+    template.write_text(switches + CHAT_TEMPLATE.replace("role }}|>", "role }}|>{{ m.reasoning_content }}"))
+    formats = {"chat_template": template, "tool_call_parser": "hermes", "reasoning_parser": "qwen3"}
+    with ScriptedMesh(folder, shared_redis, **formats) as mesh:
+        mesh.add("vision"), mesh.add("decode")
+        yield mesh
+
+
+@pytest.fixture
+def agent(agent_mesh):
+    """Its model thinks and calls tools, as Qwen3 does."""
+    agent_mesh.script = Script()
+    yield agent_mesh
+    until(lambda: not agent_mesh.open_calls())

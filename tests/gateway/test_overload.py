@@ -70,7 +70,7 @@ def test_a_deadline_reaches_the_workers_and_ends_the_request(mesh):
     assert len(mesh.script.deadlines) == 2 and all(5 < left < 7.5 for left in mesh.script.deadlines)
     mesh.script.hangs["decode"] = 2
     late = mesh.http.post("/v1/completions", json={"prompt": "a", "timeout": 0.2})
-    assert (late.status_code, late.json()["error"]["code"]) == (504, "deadline_exceeded")
+    assert (late.status_code, late.json()["error"]["code"]) == (408, "deadline_exceeded")
     assert mesh.http.post("/v1/completions", json={"prompt": "a", "timeout": 0}).status_code == 400
 
 

@@ -135,7 +135,7 @@ def test_deltas_hold_whole_characters(mesh):
 
 @pytest.mark.parametrize(
     ("limits", "text"),
-    [({"max_tokens": 2}, "He"), ({"max_completion_tokens": 3}, "Hel"), ({"max_tokens": 0}, "")],
+    [({"max_tokens": 2}, "He"), ({"max_completion_tokens": 3.0}, "Hel"), ({"max_tokens": 0}, "")],
 )
 def test_limits_on_the_reply(mesh, limits, text):
     (choice,) = post(mesh, CHAT, messages=user("Hi"), **limits).json()["choices"]

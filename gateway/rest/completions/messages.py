@@ -135,7 +135,6 @@ class ChatFields(Body):
             tool_choice=mode,
             allowed_tools=names,
             parallel_tool_calls=self.parallel_tool_calls and self.tool_choice.type != "function",
-            thinking=False if self.reasoning_effort == "none" else None,
             effort=self.reasoning_effort,
             template_kwargs=self.chat_template_kwargs,
         )

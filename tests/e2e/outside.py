@@ -1,0 +1,46 @@
+"""Other people's tools, each set in an environment of its own under build/, and the examples."""
+
+import contextlib
+import io
+import os
+import runpy
+import subprocess
+import sys
+from functools import cache
+from pathlib import Path
+from unittest import mock
+
+from scripts.install import make_environment, prefer_cpu_torch
+
+ROOT = Path(__file__).parents[2]
+REQUIREMENTS = {
+    "agents": ("pydantic-ai-slim[openai,anthropic]>=2.82,<3", "schemathesis>=4.32,<5"),
+    "evals": ("guidellm>=0.8,<0.9", "lm-eval[api]>=0.4.13,<0.5"),
+}
+
+
+def run(*command, **options):
+    """What it printed. This repository's packages have common names, and stay off its path."""
+    variables = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
+    variables |= {"NO_PROXY": f"127.0.0.1,{os.environ.get('NO_PROXY', '')}", **options.pop("env", {})}
+    result = subprocess.run([*map(str, command)], env=variables, capture_output=True, text=True, **options)
+    assert result.returncode == 0, result.stdout[-20_000:] + result.stderr[-8000:]
+    return result.stdout
+
+
+@cache
+def programs_of(name):
+    python = make_environment(ROOT / "build" / "outside" / name)
+    if name == "evals":
+        prefer_cpu_torch(python)
+    run(python, "-m", "pip", "install", "--quiet", "--no-compile", *REQUIREMENTS[name])
+    return python.parent
+
+
+def run_example(name, *arguments):
+    with (
+        mock.patch.object(sys, "argv", [name, *map(str, arguments)]),
+        contextlib.redirect_stdout(io.StringIO()) as out,
+    ):
+        runpy.run_path(str(ROOT / "examples" / name), run_name="__main__")
+    return out.getvalue()

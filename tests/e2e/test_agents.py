@@ -1,0 +1,162 @@
+"""The clients, agents and tools that people use, unchanged, against the Granite MoE."""
+
+import json
+from pathlib import Path
+
+import anthropic
+import openai
+import pytest
+from pydantic import BaseModel
+
+from tests.e2e.outside import programs_of, run, run_example
+from tests.e2e.processes import GRANITE
+
+pytestmark = pytest.mark.long
+
+QUESTION = {"role": "user", "content": "What is the weather in Paris?"}
+LOUVRE = [{"role": "user", "content": "Which city is the Louvre in? Answer in JSON."}]
+SCHEMA = {"type": "object", "properties": {"city": {"type": "string"}}, "required": ["city"]}
+WEATHER = {"name": "get_weather", "description": "The current weather in a city."}
+RESULT = "17 degrees and cloudy"
+CAPITALS = {"France": "Paris", "Japan": "Tokyo", "Italy": "Rome", "Egypt": "Cairo"}
+
+
+class City(BaseModel):
+    name: str
+    country: str
+
+
+@pytest.fixture(scope="module")
+def mesh(start_mesh):
+    with start_mesh(GRANITE) as mesh:
+        yield mesh
+        assert "Traceback" not in mesh.output
+
+
+@pytest.fixture
+def client(mesh):
+    with openai.OpenAI(base_url=f"{mesh.url}/v1", api_key="unused", max_retries=0) as client:
+        yield client
+
+
+def test_openai_chat_completions(client):
+    options = {"model": GRANITE, "temperature": 0, "max_completion_tokens": 96}
+    tools = [{"type": "function", "function": {**WEATHER, "parameters": SCHEMA}}]
+
+    def turn(*messages):
+        with client.chat.completions.stream(messages=messages, tools=tools, **options) as stream:
+            return stream.get_final_completion().choices[0]
+
+    first = turn(QUESTION)
+    (call,) = first.message.tool_calls
+    assert (first.finish_reason, json.loads(call.function.arguments)) == ("tool_calls", {"city": "Paris"})
+    last = turn(QUESTION, first.message, {"role": "tool", "tool_call_id": call.id, "content": RESULT})
+    assert (last.finish_reason, "17" in last.message.content) == ("stop", True)
+    typed = client.chat.completions.parse(messages=LOUVRE, response_format=City, **options)
+    assert typed.choices[0].message.parsed == City(name="Paris", country="France")
+
+
+def test_openai_responses(client):
+    options = {"model": GRANITE, "temperature": 0, "max_output_tokens": 96}
+    tools = [{"type": "function", **WEATHER, "parameters": SCHEMA}]
+
+    def turn(*items):
+        with client.responses.stream(input=list(items), tools=tools, **options) as stream:
+            return stream.get_final_response()
+
+    (call,) = turn(QUESTION).output
+    assert json.loads(call.arguments) == {"city": "Paris"}
+    result = {"type": "function_call_output", "call_id": call.call_id, "output": RESULT}
+    assert "17" in turn(QUESTION, call, result).output_text
+    typed = client.responses.parse(input=LOUVRE, text_format=City, **options)
+    assert typed.output_parsed == City(name="Paris", country="France")
+
+
+def test_anthropic_messages(mesh):
+    options = {"model": GRANITE, "max_tokens": 96, "extra_body": {"temperature": 0}}
+    tools = [{**WEATHER, "input_schema": SCHEMA}]
+    with anthropic.Anthropic(base_url=mesh.url, api_key="unused", max_retries=0) as client:
+
+        def turn(*messages):
+            with client.messages.stream(messages=messages, tools=tools, **options) as stream:
+                return stream.get_final_message()
+
+        first = turn(QUESTION)
+        (call,) = first.content
+        assert (first.stop_reason, call.input) == ("tool_use", {"city": "Paris"})
+        result = {"type": "tool_result", "tool_use_id": call.id, "content": RESULT}
+        last = turn(
+            QUESTION, {"role": "assistant", "content": first.content}, {"role": "user", "content": [result]}
+        )
+        assert (last.stop_reason, "17" in last.content[0].text) == ("end_turn", True)
+        typed = client.messages.parse(messages=LOUVRE, output_format=City, **options)
+        assert typed.parsed_output == City(name="Paris", country="France")
+
+
+@pytest.mark.parametrize("api", ["chat", "responses", "messages"])
+def test_pydantic_ai(mesh, api):
+    script = Path(__file__).with_name("pydantic_agent.py")
+    report = json.loads(run(programs_of("agents") / "python", "-P", script, api, mesh.url, "unused", GRANITE))
+    assert report["asked"] == ["Paris"]
+    assert len(report["pieces"]) > 1 and "17" in "".join(report["pieces"])
+    assert report["typed"] == {"name": "Paris", "country": "France"}
+
+
+def test_the_examples(mesh):
+    answer, typed = run_example("chat.py", mesh.grpc_address).splitlines()
+    assert "Paris" in answer and typed == "{'name': 'Paris', 'is_capital': True}"
+    call, answer = run_example("tool_loop.py", mesh.grpc_address).splitlines()
+    assert call.startswith("get_weather(") and "17" in answer
+
+
+def test_guidellm(mesh, tmp_path):
+    run(
+        programs_of("evals") / "guidellm", "run",
+        "--backend", f"kind=openai_http,target={mesh.url}",
+        "--profile", "kind=concurrent,streams=4",
+        "--constraint", "kind=max_requests,count=8",
+        "--data", "kind=synthetic_text,prompt_tokens=32,output_tokens=8",
+        cwd=tmp_path,
+    )  # fmt: skip
+    (benchmark,) = json.loads((tmp_path / "benchmarks.json").read_text())["benchmarks"]
+    requests = benchmark["requests"]
+    assert (len(requests["successful"]), requests["errored"]) == (8, [])
+    assert {request["output_tokens"] for request in requests["successful"]} == {8}
+
+
+def test_lm_eval(mesh, tmp_path):
+    """One task scores prompts, and the other generates."""
+    cities = list(CAPITALS.values())
+    rows = [{"country": country, "city": city} for country, city in CAPITALS.items()]
+    (tmp_path / "capitals.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+    tasks = {
+        "choose": {
+            "output_type": "multiple_choice",
+            "doc_to_choice": cities,
+            "metric_list": [{"metric": "acc"}],
+        },
+        "write": {
+            "output_type": "generate_until",
+            "generation_kwargs": {"until": [".", ",", "\n"], "max_gen_toks": 4},
+            "metric_list": [{"metric": "exact_match", "regexes_to_ignore": [" "]}],
+        },
+    }
+    for name, task in tasks.items():
+        task |= {
+            "task": name,
+            "dataset_path": "json",
+            "dataset_kwargs": {"data_files": {"test": str(tmp_path / "capitals.jsonl")}},
+            "test_split": "test",
+            "doc_to_text": "The capital of Spain is Madrid. The capital of {{country}} is",
+            "doc_to_target": "{{city}}",
+        }
+        (tmp_path / f"{name}.yaml").write_text(json.dumps(task))
+    run(
+        programs_of("evals") / "lm_eval", "run", "--model", "local-completions",
+        "--model_args", f"model={GRANITE},base_url={mesh.url}/v1/completions",
+        "--include_path", tmp_path, "--tasks", ",".join(tasks), "--batch_size", 4, "--output_path", tmp_path,
+        cwd=tmp_path, env={"HF_DATASETS_OFFLINE": "1", "HF_DATASETS_CACHE": str(tmp_path / "cache")},
+    )  # fmt: skip
+    (report,) = tmp_path.rglob("results*.json")
+    results = json.loads(report.read_text())["results"]
+    assert (results["choose"]["acc,none"], results["write"]["exact_match,none"]) == (1, 1)

@@ -1,0 +1,48 @@
+"""Requests generated from the OpenAPI document, against a whole mesh that fetches no URL."""
+
+import os
+
+import pytest
+
+from tests.e2e.outside import programs_of, run
+
+pytestmark = pytest.mark.long
+
+CHECKS = (
+    "not_a_server_error,status_code_conformance,content_type_conformance,response_schema_conformance,"
+    "unsupported_method,ignored_auth"
+)
+# A random `model` would end most requests early.
+HOOKS = """
+import schemathesis
+
+@schemathesis.hook
+def before_call(context, case, **_):
+    if isinstance(case.body, dict) and isinstance(case.body.get("model"), str):
+        case.body["model"] = "tiny"
+"""
+
+
+def test_no_request_fails_the_server_or_gets_an_undocumented_reply(start_mesh, checkpoint, tmp_path):
+    (tmp_path / "hooks.py").write_text(HOOKS)
+    flags = (
+        "--served-model-name",
+        "tiny",
+        "--max-model-len",
+        512,
+        "--prefill",
+        0,
+        "--tool-call-parser",
+        "hermes",
+    )
+    with start_mesh(checkpoint("idefics3"), *flags, api_key="key") as mesh:
+        report = run(
+            programs_of("agents") / "st", "run", f"{mesh.url}/openapi.json", "--header", "x-api-key: key",
+            "--checks", CHECKS, "--seed", os.environ.get("FUZZ_SEED", 0), "--max-examples", 100,
+            "--suppress-health-check", "all", "--request-timeout", 120, "--continue-on-failure",
+            cwd=tmp_path, env={"SCHEMATHESIS_HOOKS": str(tmp_path / "hooks.py")},
+        )  # fmt: skip
+        print(report)
+        assert "Traceback" not in mesh.output
+        assert mesh.total("decoded_tokens") > 1000
+        mesh.wait_until_idle()
