@@ -10,13 +10,14 @@ import statistics
 import sys
 import time
 from collections import Counter, defaultdict
+from concurrent.futures import ThreadPoolExecutor
 
 from gateway.links import BETWEEN_ZONES
 from tests.e2e.edge import Edge
 from tests.e2e.processes import SMOLLM
 
 PROMPT_TOKENS, REPLY_TOKENS = 1000, 8
-ALLOWANCE = 1.2
+BURST, ALLOWANCE = 4, 1.2
 
 
 def ask(http, tokens=PROMPT_TOKENS):
@@ -27,24 +28,31 @@ def ask(http, tokens=PROMPT_TOKENS):
     return response.headers["x-daybreak-route"], time.perf_counter() - start
 
 
+def burst(http):
+    """The seconds until all have ended."""
+    with ThreadPoolExecutor(BURST) as pool:
+        return max(seconds for _, seconds in pool.map(ask, [http] * BURST))
+
+
 def compare(edge, megabits, rounds):
     """Whether the router came near enough to the better choice."""
     edge.limit("edge", megabits)
-    time.sleep(BETWEEN_ZONES[1])  # The last measurement lapses, and a short request brings on the next.
-    ask(edge.gateways["auto"], 64)
-    time.sleep(1)
+    time.sleep(BETWEEN_ZONES[1])  # The last measurement lapses. A request uses it, and brings on the next.
+    print(
+        f"{megabits} Mbit/s. The first request after the change:",
+        "{} {:.2f} s".format(*ask(edge.gateways["auto"])),
+    )
     times, routes = defaultdict(list), Counter()
     for _, (name, http) in itertools.product(range(rounds), edge.gateways.items()):
         route, seconds = ask(http)
         times[name].append(seconds)
         routes[route] += name == "auto"
     auto, split, local = (statistics.median(times[name]) for name in ("auto", "split", "local"))
-    ratio = auto / min(split, local)
-    print(
-        f"{megabits:5} Mbit/s: cloud {split:.2f} s, edge {local:.2f} s, auto {auto:.2f} s ({ratio:.2f})",
-        +routes,
-    )
-    return ratio <= ALLOWANCE
+    rows = {f"alone, {dict(+routes)}": (auto, split, local)}
+    rows[f"{BURST} at once"] = tuple(burst(edge.gateways[name]) for name in ("auto", "split", "local"))
+    for name, (auto, split, local) in rows.items():
+        print(f"  {name}: split {split:.2f} s, local {local:.2f} s, auto {auto:.2f} s")
+    return all(auto <= ALLOWANCE * min(forced) for auto, *forced in rows.values())
 
 
 def survive_a_cut(edge, megabits):

@@ -107,6 +107,11 @@ def _body(request):
     urls = ("data:image/png;base64," + base64.b64encode(image.source).decode() for image in request["images"])
     content = [*({"image_url": {"url": url, "detail": "low"}} for url in urls), request["messages"]]
     shared = {name: value for name, value in request.items() if name not in ("images", "prompt_logprobs")}
+    if output_format := shared.pop("output_format", None):
+        shared["response_format"] = {
+            "type": "json_schema",
+            "json_schema": {"name": "list", "schema": output_format["json_schema"]},
+        }
     return shared | {"messages": [{"role": "user", "content": content}], "logprobs": True}
 
 

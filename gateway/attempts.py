@@ -13,7 +13,7 @@ from daybreak.errors import ERROR_CODE_KEY, SHUTTING_DOWN
 from gateway.errors import DeadlineError, WorkerError
 from gateway.prompts import Prompt
 from gateway.router import WORKER_WAIT_SECONDS, Router
-from mesh.errors import RequestError
+from mesh.errors import STEP_FAILED, RequestError
 from mesh.membership import Member
 
 logger = logging.getLogger(__name__)
@@ -40,6 +40,14 @@ class EmbeddingsLostError(AttemptError):
     """A sound worker could not fetch an image's embeddings."""
 
 
+class StepError(AttemptError):
+    """The model raised. Another worker, or another batch, may do better."""
+
+    def __init__(self, reason: str, worker: Member) -> None:
+        super().__init__(reason)
+        self.worker = worker
+
+
 class TurnedAwayError(AttemptError):
     """The worker drains, or was gone before the call. The request is not to blame."""
 
@@ -60,6 +68,8 @@ def blaming(router: Router, worker: Member) -> Iterator[None]:
         reason = f"{worker.id} answered {status.name} ({details})"
         if status == grpc.StatusCode.ABORTED:
             raise EmbeddingsLostError(reason) from error
+        if code == STEP_FAILED:
+            raise StepError(reason, worker) from error
         if status not in UNREACHABLE:
             logger.error("A request failed: %s.", reason)
             raise WorkerError(f"The request failed: {reason}. See that worker's log.") from error
@@ -91,7 +101,7 @@ class Quarantine:
             self._until = {key: until for key, until in self._until.items() if until > now}
             if until := self._until.get((tenant, prompt.digest())):
                 raise RequestError(
-                    f"{MAX_STRIKES} workers were lost while serving this prompt, so it is set aside for "
+                    f"{MAX_STRIKES} workers failed while serving this prompt, so it is set aside for "
                     f"{until - now:.0f} s more. Change it, and tell the server's operator.",
                     code="request_set_aside",
                 )
@@ -103,6 +113,7 @@ class Record:
     def __init__(self, quarantine: Quarantine) -> None:
         self.number = 0
         self.strikes = self.failures = 0
+        self.shunned: set[str] = set()
         self._quarantine = quarantine
         self._tokens_at_failure = 0
         self._on_trial = False
@@ -111,6 +122,8 @@ class Record:
         """Whether it may try again."""
         self.failures += 1
         self.strikes += not isinstance(failure, TurnedAwayError)
+        if isinstance(failure, StepError):
+            self.shunned.add(failure.worker.id)
         self._tokens_at_failure = tokens
         return self.strikes < MAX_STRIKES and self.failures < MAX_ATTEMPTS
 

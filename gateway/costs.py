@@ -12,6 +12,7 @@ from kvstore.keys import BLOCK_TOKENS
 from kvstore.lookup import Prefixes
 from mesh.links import Link
 from mesh.membership import Member
+from mesh.settings import Route
 from mesh.zones import reaches
 
 # Prompt tokens a second, while no worker has said.
@@ -39,6 +40,10 @@ class Task:
     is_prompt_only: bool = False
     # Where its images' embeddings are. Whoever computes it must reach them.
     image_zones: frozenset[str] = frozenset()
+    # That of a choice with the same prompt, whose work it can share only on the same route.
+    route: Route | None = None
+    # Workers whose model has failed under it.
+    shunned: frozenset[str] = frozenset()
 
 
 @dataclass(frozen=True)
@@ -49,6 +54,7 @@ class Plan:
     seconds: float = 0
     # Those from which fetching would take longer than computing.
     slow_zones: frozenset[str] = frozenset()
+    handed_bytes: float = 0
 
     @property
     def computer(self) -> Member:
@@ -103,7 +109,7 @@ class Costs:
 
         split = [self._handed_over(prefill, prefill_cost, m) if prefill else math.inf for m in decodes]
         local = [
-            self._computing(m) * (BUSY_FACTOR if self._gauges[m.id].calls else IDLE_FACTOR)
+            self._computing(m, BUSY_FACTOR if self._gauges[m.id].calls else IDLE_FACTOR)
             if (may_be_local or cost == math.inf) and self._sees_images(m)
             else math.inf
             for m, cost in zip(decodes, split, strict=True)
@@ -128,7 +134,8 @@ class Costs:
             and reaches(worker.zone, zone)
             and not self._is_worth_fetching(worker, source)
         )
-        return Plan(prefill, decode, self._computing(worker) - self._queue(worker), slow)
+        handed = _size(decode, self._task.tokens - self._held.get(decode.id, 0)) if prefill and decode else 0
+        return Plan(prefill, decode, self._computing(worker) - self._queue(worker), slow, handed)
 
     def _sees_images(self, worker: Member) -> bool:
         return all(reaches(worker.zone, zone) for zone in self._task.image_zones)
@@ -140,7 +147,7 @@ class Costs:
         rate = self._rates.get(worker.id, self._best_rate)
         return self._link(worker, source).bytes_a_second > rate * worker.block_bytes / BLOCK_TOKENS
 
-    def _computing(self, worker: Member) -> float:
+    def _computing(self, worker: Member, factor: float = 1) -> float:
         """Until the worker has the whole prompt, from its own cache, from others' and by computing."""
         tokens, own = self._task.tokens, self._held.get(worker.id, 0)
         rate = self._rates.get(worker.id, self._best_rate)
@@ -149,7 +156,7 @@ class Costs:
             if held > own and reaches(worker.zone, zone):
                 fetching = self._link(worker, source).seconds_for(_size(worker, held - own))
                 seconds = min(seconds, fetching + (tokens - held) / rate)
-        return self._queue(worker) + seconds
+        return self._queue(worker) + factor * seconds
 
     def _handed_over(self, prefill: Member, computing: float, decode: Member) -> float:
         """Blocks travel while later ones are computed. The recurrent state follows the last."""
@@ -159,7 +166,8 @@ class Costs:
             return math.inf
         link = self._link(decode, prefill)
         lacking = self._task.tokens - self._held.get(decode.id, 0)
-        travel = self._queue(prefill) + lacking * decode.block_bytes / BLOCK_TOKENS / link.bytes_a_second
+        start = max(self._queue(prefill), link.free_at - self._now)
+        travel = start + lacking * decode.block_bytes / BLOCK_TOKENS / link.bytes_a_second
         last = link.seconds_for(decode.snapshot_bytes) + link.round_trip + HAND_OVER_SECONDS
         return max(computing, travel) + last
 

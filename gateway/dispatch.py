@@ -7,6 +7,7 @@ import secrets
 from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
 
 from daybreak.v1.decode_pb2 import DecodeRequest
 from daybreak.v1.decode_pb2_grpc import DecodeStub
@@ -14,10 +15,10 @@ from daybreak.v1.prefill_pb2 import PrefillRequest
 from daybreak.v1.prefill_pb2_grpc import PrefillStub
 from daybreak.v1.sequence_pb2 import Load, Sequence, SequenceUpdate
 from gateway.admission import Admission
-from gateway.attempts import AttemptError, Call, EmbeddingsLostError, Quarantine, Record, blaming
+from gateway.attempts import AttemptError, Call, EmbeddingsLostError, Quarantine, Record, StepError, blaming
 from gateway.choice import Choice
 from gateway.costs import Plan, Task
-from gateway.errors import UnavailableError
+from gateway.errors import ServingError, UnavailableError, WorkerError
 from gateway.images import ImageHolds
 from gateway.metrics import Metrics
 from gateway.planner import Planner
@@ -26,7 +27,9 @@ from gateway.tenants import Tenant
 from kvstore.keys import BLOCK_TOKENS
 from kvstore.lookup import Prefixes
 from mesh.membership import Member
+from mesh.settings import Route
 from mesh.tasks import discard
+from mesh.zones import reaches
 
 logger = logging.getLogger(__name__)
 
@@ -84,8 +87,9 @@ class Dispatcher:
         # That of its first attempt.
         self.route = ""
         self.images = ImageHolds(tenant.name, shared.router, self._timeout)
-        # By the identity of a prompt, which its choices share: who has how much of it.
+        # By the identity of a prompt, which its choices share: who has how much of it, and its route.
         self._held: dict[int, Prefixes] = {}
+        self._routes: dict[int, Route] = {}
         self._turn = asyncio.Lock()
 
     async def complete(self, choice: Choice) -> None:
@@ -100,6 +104,7 @@ class Dispatcher:
                     if offer := await self._attempt(choice, record, taken):
                         metrics.migrations.inc()
                 except AttemptError as failure:
+                    self._held.pop(id(choice.prompt), None)
                     if not record.note_failure(failure, len(choice.token_ids)):
                         raise await self._give_up(choice, record, failure) from failure
                     logger.warning("Trying request %s again, because %s.", self._request_id, failure)
@@ -112,7 +117,16 @@ class Dispatcher:
             if offer:
                 offer.call.cancel()
 
-    async def _give_up(self, choice: Choice, record: Record, failure: AttemptError) -> UnavailableError:
+    async def await_vision(self) -> None:
+        usable = partial(self._router.usable, "vision", self.fingerprint)
+        await self._router.wait_for(
+            "vision", lambda: usable() or None, has_deadline=self._deadline is not None
+        )
+
+    async def _give_up(self, choice: Choice, record: Record, failure: AttemptError) -> ServingError:
+        if isinstance(failure, StepError):
+            self._shared.quarantine.set_aside(self._tenant.name, choice.prompt)
+            return WorkerError(f"The request failed {record.failures} times, last because {failure}.")
         remedy = "Try again later."
         if failure.lost and not await self._router.answers(failure.lost):
             self._shared.quarantine.set_aside(self._tenant.name, choice.prompt)
@@ -125,7 +139,7 @@ class Dispatcher:
         """Returns when the reply is complete, or with the offer of a worker that drains."""
         router = self._router
         record.number += 1
-        plan = await self._plan(choice, offer)
+        plan = await self._plan(choice, record, offer)
         prefill, decode = plan.prefill, plan.decode
         self.fingerprint, self.route = plan.computer.fingerprint, self.route or plan.route
         self._shared.metrics.routes[plan.route].inc()
@@ -139,15 +153,20 @@ class Dispatcher:
 
         def follow(worker: Member, call: Call, after: asyncio.Task[_Offer | None] | None) -> None:
             calls.append(call)
-            # Its next attempt, and the prompt's other choices, will find the prompt there.
-            self._held[id(choice.prompt)].workers[worker.id] = (
-                len(choice.prompt.token_ids) - 1
-            ) // BLOCK_TOKENS
-            busy = contextlib.ExitStack()
+            busy, transfer = contextlib.ExitStack(), contextlib.ExitStack()
             note = busy.enter_context(
                 router.gauges.busy(worker, plan.seconds if worker is plan.computer else 0)
             )
-            readers.append(asyncio.create_task(self._read(choice, sequence.id, worker, call, after, note)))
+            if prefill and prefill.zone != worker.zone:
+                transfer.enter_context(router.links.carrying(worker, prefill, plan.handed_bytes))
+                busy.push(transfer)
+
+            def report(load: Load, is_done: bool) -> None:
+                note(load, is_done)
+                if is_done:
+                    transfer.close()
+
+            readers.append(asyncio.create_task(self._read(choice, sequence.id, worker, call, after, report)))
             readers[-1].add_done_callback(lambda _: busy.close())
 
         try:
@@ -157,6 +176,8 @@ class Dispatcher:
                 follow(prefill, call, None)
             if decode:
                 source = offer.worker if offer else prefill
+                if source and not reaches(decode.zone, source.zone):
+                    source = None
                 request = DecodeRequest(sequence=sequence, source=source.address if source else "")
                 if prefill:
                     request.sequence.sampling.ClearField("prompt_logprobs")
@@ -184,7 +205,7 @@ class Dispatcher:
             raise AttemptError("the workers ended their streams before the reply")
         return None
 
-    async def _plan(self, choice: Choice, offer: _Offer | None) -> Plan:
+    async def _plan(self, choice: Choice, record: Record, offer: _Offer | None) -> Plan:
         """Nothing is awaited after the workers are chosen. The images are then encoded within their reach."""
         router, planner, prompt = self._router, self._shared.planner, choice.prompt
         async with self._turn:
@@ -192,27 +213,35 @@ class Dispatcher:
                 await asyncio.sleep(TURN_SECONDS)
             if id(prompt) not in self._held:
                 self._held[id(prompt)] = await planner.look_up(self._tenant.name, prompt, self.fingerprint)
+            held = self._held[id(prompt)]
         task = Task(
             len(prompt.token_ids) + len(choice.token_ids),
-            self._held[id(prompt)],
+            held,
             self._session,
             is_prompt_only=choice.sampling.max_tokens - len(choice.token_ids) <= 1,
+            shunned=frozenset(record.shunned),
         )
 
         def choose() -> Plan | None:
             if not offer:
-                return planner.plan(
-                    replace(task, image_zones=self.images.zones(prompt.images)), self.fingerprint
-                )
-            heir = router.least_busy(router.nearest(router.usable("decode", self.fingerprint)), offer.heir)
+                route = self._routes.get(id(prompt)) if record.number == 1 else None
+                zones = self.images.zones(prompt.images)
+                return planner.plan(replace(task, image_zones=zones, route=route), self.fingerprint)
+            heirs = router.nearest(router.usable("decode", self.fingerprint), offer.worker.zone)
+            heir = router.least_busy(heirs, offer.heir)
             return Plan(None, heir) if heir else None
 
         has_deadline = self._deadline is not None
         if prompt.images:
             likely = await router.wait_for("decode", choose, has_deadline=has_deadline)
             self.fingerprint = likely.computer.fingerprint
-            await self.images.encode(prompt.images, likely.computer, has_deadline=has_deadline)
-        return await router.wait_for("decode", choose, has_deadline=has_deadline)
+            await self.images.encode(prompt.images, likely.computer)
+        plan = await router.wait_for("decode", choose, has_deadline=has_deadline)
+        # The prompt's other choices will find it there, and so will this one if it loses its seat.
+        self._routes.setdefault(id(prompt), plan.route)
+        for worker in filter(None, (plan.prefill, plan.decode)):
+            held.workers[worker.id] = (len(prompt.token_ids) - 1) // BLOCK_TOKENS
+        return plan
 
     def _sequence(self, choice: Choice) -> Sequence:
         sequence = Sequence(

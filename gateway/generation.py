@@ -13,6 +13,7 @@ from daybreak.v1.sequence_pb2 import SequenceUpdate
 from gateway.admission import Ticket
 from gateway.choice import Choice, Delta
 from gateway.dispatch import Dispatcher, Shared
+from gateway.images import NoVisionError
 from gateway.journal import RENEW_SECONDS, Journal
 from gateway.lobby import Visit
 from gateway.positions import Position
@@ -185,8 +186,15 @@ class Generation:
             self._patience.reschedule(0)
 
     def _run(self, index: int) -> None:
-        work = partial(self._dispatcher.complete, self.choices[index])
-        self._tasks[index] = asyncio.create_task(self._or_stop(work))
+        self._tasks[index] = asyncio.create_task(self._or_stop(partial(self._complete, index)))
+
+    async def _complete(self, index: int) -> None:
+        try:
+            await self._dispatcher.complete(self.choices[index])
+        except NoVisionError:
+            self._admission.leave(self._tickets[index])
+            await self._dispatcher.await_vision()
+            self._admission.join(self._tickets[index])
 
     def _yield(self, index: int) -> None:
         self._tasks.pop(index).cancel()

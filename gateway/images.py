@@ -14,13 +14,17 @@ from mesh.membership import Member
 from mesh.tasks import discard
 
 
+class NoVisionError(Exception):
+    """The choice should wait for a vision service, and meanwhile leave its seat to others."""
+
+
 class ImageHolds:
     def __init__(self, tenant: str, router: Router, timeout: Callable[[], float | None]) -> None:
         self._tenant, self._router, self._timeout = tenant, router, timeout
         self._holds: dict[bytes, tuple[Member, Call]] = {}  # By digest.
         self._encoding = asyncio.Lock()  # Otherwise each choice would send its own copy of an image.
 
-    async def encode(self, images: Sequence[PromptImage], worker: Member, *, has_deadline: bool) -> None:
+    async def encode(self, images: Sequence[PromptImage], worker: Member) -> None:
         """Those that are not held yet, all at once, and as near to `worker` as may be."""
         async with self._encoding:
             for digest, (holder, call) in list(self._holds.items()):
@@ -28,7 +32,7 @@ class ImageHolds:
                     self._router.suspect(holder)
                     del self._holds[digest]
             missing = {image.digest: image for image in images if image.digest not in self._holds}
-            tasks = [asyncio.create_task(self._encode(i, worker, has_deadline)) for i in missing.values()]
+            tasks = [asyncio.create_task(self._encode(i, worker)) for i in missing.values()]
             try:
                 await asyncio.gather(*tasks)
             finally:
@@ -61,15 +65,13 @@ class ImageHolds:
         while self._holds:
             self._holds.popitem()[1][1].cancel()
 
-    async def _encode(self, image: PromptImage, worker: Member, has_deadline: bool) -> None:
+    async def _encode(self, image: PromptImage, worker: Member) -> None:
         router = self._router
-
-        def choose() -> Member | None:
-            usable = router.usable("vision", worker.fingerprint)
-            # If the worker reaches none, the plan will change to one that does.
-            return router.least_busy(router.nearest(usable, worker.zone) or usable)
-
-        vision = await router.wait_for("vision", choose, has_deadline=has_deadline)
+        usable = router.usable("vision", worker.fingerprint)
+        # If the worker reaches none, the plan will change to one that does.
+        vision = router.least_busy(router.nearest(usable, worker.zone) or usable)
+        if vision is None:
+            raise NoVisionError
         file = Image(data=image.part.data, detail=image.part.detail)
         request = EncodeRequest(tenant=self._tenant, digest=image.digest, image=file)
         call = VisionStub(router.channel(vision)).Encode(request, timeout=self._timeout())

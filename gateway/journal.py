@@ -22,7 +22,8 @@ from daybreak.v1.sequence_pb2 import SequenceUpdate
 from gateway.choice import Delta
 from gateway.errors import NotFoundError, UnavailableError, quoted
 from mesh.errors import RequestError
-from mesh.node import Node
+from mesh.node import REDIS_PATIENCE_SECONDS, Node
+from mesh.tasks import discard
 
 logger = logging.getLogger(__name__)
 
@@ -30,7 +31,8 @@ VERSION = 1
 # A silent stream renews its journal this often, which also writes it again if Redis has lost it.
 RENEW_SECONDS = 2
 READ_SECONDS = 2.0
-SLOWEST_BYTES_A_SECOND = 20e6
+# A stream waits for its journal as if the link had the first rate. Failed writes keep to the second.
+USUAL_BYTES_A_SECOND, RETRY_BYTES_A_SECOND = 20e6, 1e5
 
 SUPERSEDED, OUT_OF_STEP = -1, 0
 # `known` is how many items the writer believes that the list has after the epoch. 0 starts it afresh.
@@ -107,6 +109,8 @@ class Journal:
         self._store, self._key, self._epoch, self._entries = store, key, epoch, entries
         self._written: int | None = None  # How many entries Redis has. None if it may not have the head.
         self._saving = asyncio.Lock()
+        self._writing: asyncio.Task[None] | None = None
+        self._is_superseded = False
 
     @property
     def is_resumed(self) -> bool:
@@ -132,28 +136,36 @@ class Journal:
         self._entries.append(JournalEntry(index=delta.index, update=update).SerializeToString())
 
     async def save(self) -> None:
-        """Write what is new, unless Redis is away. Raises once another connection has taken over."""
-        async with self._saving:
-            with contextlib.suppress(RedisError):
-                while not self._store.node.members.redis_away and not await self._write():
-                    self._written = None
+        """Write what is new, unless Redis is away or behind. Raises once another connection has taken over.
 
-    async def _write(self) -> bool:
-        """False if Redis does not have what it was given before."""
+        A write that takes long is left to finish, and the stream goes on ahead of it.
+        """
+        async with self._saving:
+            if not self._store.node.members.redis_away and (self._writing is None or self._writing.done()):
+                size = self.size if self._written is None else 0
+                self._writing = asyncio.create_task(self._write())
+                self._writing.add_done_callback(discard)
+                await asyncio.wait(
+                    [self._writing], timeout=REDIS_PATIENCE_SECONDS + size / USUAL_BYTES_A_SECOND
+                )
+        if self._is_superseded:
+            raise UnavailableError("The stream was resumed over another connection.", "resumed_elsewhere")
+
+    async def _write(self) -> None:
+        try:
+            while (outcome := await self._append()) == OUT_OF_STEP:
+                self._written = None
+            self._is_superseded = outcome == SUPERSEDED
+        except RedisError:
+            await asyncio.sleep(self.size / RETRY_BYTES_A_SECOND if self._written is None else 0)
+
+    async def _append(self) -> int:
         count, written = len(self._entries), self._written
         items = (
             [self.head.SerializeToString(), *self._entries] if written is None else self._entries[written:]
         )
-        arguments: tuple[float | bytes, ...] = (
-            self._epoch,
-            0 if written is None else written + 1,
-            self._store.lifetime,
-            *items,
-        )
-        outcome = await self._store.node.ask_redis(
-            lambda: self._store.append([self._key], arguments), sum(map(len, items)) / SLOWEST_BYTES_A_SECOND
-        )
-        if outcome == SUPERSEDED:
-            raise UnavailableError("The stream was resumed over another connection.", "resumed_elsewhere")
+        known = 0 if written is None else written + 1
+        arguments: tuple[float | bytes, ...] = (self._epoch, known, self._store.lifetime, *items)
+        outcome = int(await self._store.append([self._key], arguments))
         self._written = count
-        return bool(outcome != OUT_OF_STEP)
+        return outcome

@@ -3,6 +3,9 @@
 import asyncio
 import contextlib
 import time
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import replace
 
 import grpc
 
@@ -27,6 +30,7 @@ class Links:
     def __init__(self, node: Node) -> None:
         self._node = node
         self._links: dict[_Kind, Link] = {}
+        self._transfers: Counter[_Kind] = Counter()
         self._due: dict[_Kind, float] = {}
         self._measuring: dict[_Kind, asyncio.Task[None]] = {}
 
@@ -37,6 +41,20 @@ class Links:
             self._links.setdefault(kind, usual)
             self._measuring[kind] = asyncio.create_task(self._measure(kind, receiver, sender, lifetime))
         return self._links[kind]
+
+    @contextlib.contextmanager
+    def carrying(self, receiver: Member, sender: Member, size: float) -> Iterator[None]:
+        """A hand-over between zones, for which later ones must wait."""
+        kind, link = (receiver.zone, sender.zone, False), self.between(receiver, sender)
+        end = max(link.free_at, time.monotonic()) + size / link.bytes_a_second
+        self._links[kind] = replace(link, free_at=end)
+        self._transfers[kind] += 1
+        try:
+            yield
+        finally:
+            self._transfers[kind] -= 1
+            if not self._transfers[kind]:
+                self._links[kind] = replace(self._links[kind], free_at=0)
 
     def doubt(self, zone: str) -> None:
         """Its links to other zones are measured again when next asked about."""
@@ -51,6 +69,6 @@ class Links:
         with contextlib.suppress(grpc.aio.AioRpcError):
             stub = AdminStub(self._node.channels.get(receiver.address))
             found = await stub.MeasureLink(MeasureLinkRequest(id=sender.id), timeout=4 * TIMEOUT_SECONDS)
-            self._links[kind] = Link(found.round_trip, found.bytes_a_second)
+            self._links[kind] = Link(found.round_trip, found.bytes_a_second, self._links[kind].free_at)
             self._due[kind] = time.monotonic() + lifetime
         del self._measuring[kind]

@@ -44,11 +44,14 @@ class Planner:
         """None if it needs a decode worker, and there is none."""
         router = self._router
         prefills, decodes, members = self._candidates(fingerprint)
+        if task.shunned or (task.route == "local" and decodes):
+            prefills = [m for m in prefills if m.id not in task.shunned and task.route != "local"]
+            decodes = [m for m in decodes if m.id not in task.shunned] or decodes
         if not decodes and not (task.is_prompt_only and prefills):
             return None
         if self._has_options(prefills, decodes, members):
             costs = Costs(task, members, router.gauges.of, router.links.between)
-            return costs.plan(prefills, decodes, may_be_local=self._may_be_local(members))
+            return costs.plan(prefills, decodes, may_be_local=not task.route and self._may_be_local(members))
 
         def next_of(workers: Sequence[Member]) -> Member | None:
             return min(workers, key=lambda member: router.gauges.of[member.id].last_turn, default=None)

@@ -123,9 +123,12 @@ class Router:
         self._pass_over([member])
 
     def suspect_link(self, member: Member) -> None:
-        """One that falls silent in another zone may stand for them all, which are then asked at once."""
-        is_far = member.zone != self._node.members.me.zone
-        self._pass_over([m for m in self._workers() if m.zone == member.zone] if is_far else [member])
+        """One that falls silent in another zone or on another host may stand for all that are there."""
+        me, workers = self._node.members.me, self._workers()
+        if member.zone != me.zone:
+            self._pass_over([m for m in workers if m.zone == member.zone])
+        else:
+            self._pass_over([m for m in workers if m.site == member.site != me.site or m == member])
         self.links.doubt(member.zone)
 
     async def answers(self, member: Member) -> bool:
@@ -163,9 +166,10 @@ class Router:
         zone, members = self._node.members.me.zone, [m for m in self._workers() if m.role != "kvstore"]
         ready = [member for member in members if member.state == "ready"]
 
-        def merit(fingerprint: str) -> tuple[bool, int, bool, int, str]:
+        def merit(fingerprint: str) -> tuple[bool, bool, int, bool, int, str]:
             roles = [member.role for member in ready if self._agrees(member, fingerprint)]
             return (
+                any(m.role == "decode" and m.zone == zone and self._agrees(m, fingerprint) for m in ready),
                 "decode" in roles,
                 len(set(roles)),
                 fingerprint == self.fingerprint,

@@ -1,5 +1,8 @@
 """Failures that a user can mend. Their text names the cause and the remedy, and needs no traceback."""
 
+# The code of a call whose batch the model failed on. Any request in it, or the device, may be the cause.
+STEP_FAILED = "step_failed"
+
 
 class SetupError(Exception):
     """The service cannot start: a flag, the model, a port or Redis is at fault."""

@@ -18,6 +18,8 @@ TIMEOUT_SECONDS = 5.0
 class Link:
     round_trip: float
     bytes_a_second: float
+    # Between zones, where all share it: when the transfers that were sent its way will be over.
+    free_at: float = 0
 
     def seconds_for(self, size: float) -> float:
         return self.round_trip + size / self.bytes_a_second

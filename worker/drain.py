@@ -16,6 +16,7 @@ from daybreak.v1.decode_pb2_grpc import DecodeStub
 from engine.sequence import Stage
 from mesh.membership import Member
 from mesh.node import Node
+from mesh.zones import reaches
 from worker.driver import Driver, Job
 
 # Replies take turns, so that none pauses for the transfers of many others.
@@ -42,10 +43,13 @@ class Drainer:
         return not jobs
 
     def _heirs(self) -> list[Member]:
-        """A decode worker can take over from either role."""
-        me = self._node.members.me
-        peers = self._node.members.ready("decode")
-        return [m for m in peers if m.id != me.id and (m.model, m.fingerprint) == (me.model, me.fingerprint)]
+        """A decode worker can take over from either role, if it can call here. Without Redis, the uplink
+        may be gone too, so other zones do not count."""
+        members, me = self._node.members, self._node.members.me
+        peers = members.ready("decode")
+        peers = [m for m in peers if m.id != me.id and (m.model, m.fingerprint) == (me.model, me.fingerprint)]
+        far = [] if members.redis_away else [m for m in peers if reaches(m.zone, me.zone)]
+        return [m for m in peers if m.zone == me.zone] or far
 
     async def _move(self, job: Job, heir: Member) -> None:
         """The reply runs on here until the heir has had a seat for it."""

@@ -19,6 +19,9 @@ from worker.thread import ModelThread
 
 logger = logging.getLogger(__name__)
 
+# More than one bad request's attempts can explain. The device is then at fault, and the worker exits.
+MOST_FAILED_STEPS = 8
+
 
 class Job:
     """The event loop's side of one sequence. It may read the sequence, but never changes it."""
@@ -72,7 +75,7 @@ class Driver:
         self._loop = asyncio.get_running_loop()
         self._thread = thread
         self._publish = publish
-        self._preemptions_seen = 0
+        self._preemptions_seen = self._failed_steps = 0
         self._meter = Meter()
         # These two belong to the engine's thread.
         self._changes: list[tuple[Kind, bytes, bool]] = []
@@ -146,3 +149,8 @@ class Driver:
             self._publish(*change)
         if updates and (error := updates[-1].error) and not isinstance(error, RequestError):
             logger.error("A step failed, and with it the requests in its batch.", exc_info=error)
+            self._failed_steps += 1
+            if self._failed_steps >= MOST_FAILED_STEPS:
+                self._thread.fail(error)
+        elif updates:
+            self._failed_steps = 0

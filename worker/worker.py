@@ -23,7 +23,7 @@ from kvstore.index import BlockIndex
 from kvstore.placement import Pool
 from kvstore.tiers import Tiers
 from kvstore.transport import open_transport
-from mesh.errors import RequestError
+from mesh.errors import STEP_FAILED, RequestError
 from mesh.node import Node
 from mesh.settings import Settings
 from worker.driver import Driver, Job
@@ -108,7 +108,7 @@ class Worker:
         except EmbeddingsLost as error:
             await context.abort(grpc.StatusCode.ABORTED, str(error))
         except StepFailed as error:
-            await context.abort(grpc.StatusCode.INTERNAL, str(error))
+            await context.abort(grpc.StatusCode.INTERNAL, str(error), ((ERROR_CODE_KEY, STEP_FAILED),))
 
     async def run(self, job: Job, send: Send, source: str = "") -> sequence_pb2.SequenceUpdate | None:
         """Send the sequence's updates until its reply is complete. If it parks, return the last, unsent."""

@@ -44,6 +44,10 @@ OWN_STAGES = {
     "gateway": ["decode"],
     "redis": [],
 }
+# Faults that find their target idle prove less, so those that cannot are struck twice.
+EVERY_FAULT += [
+    (role, kind, stage) for role, kind, stage in EVERY_FAULT if stage in OWN_STAGES[role] and kind != "drain"
+]
 RECOVERIES = ("Trying request", "The rest is computed here", "Redis is away", "Resuming request")
 
 
@@ -51,10 +55,11 @@ def count_recoveries(cluster):
     return sum(map(cluster.log.count, RECOVERIES))
 
 
-async def survive(cluster, faults):
+async def survive(cluster, faults, schemas=True):
+    """Returns the faults that something had to recover from."""
     rng, numbers, felt = random.Random(SEED), itertools.count(), []
     for target, kind, stage in faults:
-        requests = [draw_request(rng, next(numbers)) for _ in range(STREAMS_A_FAULT)]
+        requests = [draw_request(rng, next(numbers), schemas) for _ in range(STREAMS_A_FAULT)]
         for request in requests:
             request["resumable"] |= target == "gateway"
         # Another tenant runs them first, and leaves nothing in the caches that the second run could use.
@@ -75,12 +80,13 @@ async def survive(cluster, faults):
     assert "Traceback" not in cluster.log
     assert not any(secret in cluster.log for secret in (*WORDS[:5], OTHER_KEY))
     print(f"{next(numbers)} streams and {len(faults)} faults, of which {len(felt)} needed a recovery.")
+    return felt
 
 
 async def test_some_faults(checkpoint, tmp_path):
     roles = SPARES | {"prefill": 1}  # Decode is its spare.
     async with Cluster(checkpoint("idefics3"), tmp_path, roles, toy=True, **SMALL) as cluster:
-        await survive(cluster, SOME_FAULTS)
+        await survive(cluster, SOME_FAULTS, schemas=False)  # The toy model takes no mask.
 
 
 @pytest.mark.long
@@ -89,7 +95,7 @@ async def test_every_fault_on_a_hybrid_model_that_sees(checkpoint, tmp_path):
     faults = random.Random(SEED).sample(EVERY_FAULT, len(EVERY_FAULT))
     settings = SMALL | {"cache_dir": tmp_path, "threads": 1, "max_model_len": 4096}
     async with Cluster(checkpoint("kimi_k31"), tmp_path, SPARES, step_seconds=0.002, **settings) as cluster:
-        await survive(cluster, faults)
+        assert len(await survive(cluster, faults)) >= 50
 
 
 @pytest.mark.long

@@ -7,6 +7,8 @@ from PIL import Image
 import daybreak
 
 WORDS = ("dawn", "river", "stone", "über", "日本", "cloud", "field", "lamp", "42", "north")
+# No reply is long enough to complete it, so every fault finds its grammar half-way.
+SCHEMA = {"type": "array", "minItems": 50, "items": {"enum": [*WORDS, 7, {"a": [None]}]}}
 
 
 def words(rng, count):
@@ -19,7 +21,7 @@ def picture(rng, detail="auto"):
     return daybreak.Image(file.getvalue(), detail)
 
 
-def draw_request(rng, number):
+def draw_request(rng, number, schemas=True):
     """Arguments of `chat`. Neighbouring numbers differ in kind, so any few cover them all."""
     request = {
         "messages": words(rng, rng.randint(20, 50)),
@@ -37,6 +39,8 @@ def draw_request(rng, number):
         request |= {"temperature": 0.9, "top_p": 0.95, "presence_penalty": 0.3}
     if number % 7 == 6:
         request["prompt_logprobs"] = 0
+    if schemas and number % 4 == 1:
+        request |= {"output_format": {"json_schema": SCHEMA}, "ignore_eos": False}
     return request
 
 

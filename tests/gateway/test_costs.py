@@ -1,5 +1,6 @@
 """Which workers a request gets, from what the gateway knows of them."""
 
+import contextlib
 import math
 import random
 import time
@@ -10,6 +11,7 @@ import pytest
 from daybreak.v1.sequence_pb2 import Load
 from gateway.costs import Costs, Task
 from gateway.gauges import Gauges
+from gateway.links import Links
 from kvstore.lookup import Prefixes
 from mesh.links import Link
 from mesh.membership import Member
@@ -54,6 +56,22 @@ def test_the_cloud_is_used_only_over_a_link_that_is_faster_than_computing(uplink
     assert (plan.route, plan.slow_zones) == (route, {"cloud"} if uplink is SLOW else set())
     assert mesh.plan(4000, may_be_local=False).route == "split"
     assert mesh.plan(4000, is_prompt_only=True).decode is None
+
+
+async def test_a_burst_takes_no_more_of_a_slow_uplink_than_is_worth_it():
+    mesh, links = Mesh(prefill_cloud=10_000, decode_edge=300), Links(None)
+    links._links["edge", "cloud", False], links._due["edge", "cloud", False] = SLOW, math.inf
+    routes = Counter()
+    with contextlib.ExitStack() as stack:
+        for _ in range(16):
+            mesh.uplink = links.between(*mesh.members[::-1])
+            routes[(plan := mesh.plan(1000)).route] += 1
+            stack.enter_context(mesh.gauges.busy(plan.computer, plan.seconds))
+            if plan.prefill:
+                stack.enter_context(links.carrying(plan.decode, plan.prefill, plan.handed_bytes))
+    # The link takes 10 s for each and the edge 3.3 s, so together they are done in 40 s.
+    assert routes == {"split": 4, "local": 12}
+    assert links.between(*mesh.members[::-1]) == SLOW
 
 
 def test_decode_computes_a_short_new_part_itself_and_a_long_one_only_if_prefill_is_busy():

@@ -16,7 +16,7 @@ import daybreak
 from daybreak.errors import ERROR_CODE_KEY
 from gateway import router
 from gateway.service import serve
-from mesh.errors import SetupError
+from mesh.errors import STEP_FAILED, SetupError
 from tests.gateway.conftest import image_part, png, user
 from tests.gateway.scripted import NAME, ScriptedMesh, until
 
@@ -95,6 +95,28 @@ def test_other_failures_are_not_retried(mesh, code, status):
     response = mesh.http.post("/v1/completions", json={"prompt": "a", "stream": True})
     assert (response.status_code, len(mesh.script.requests("decode"))) == (status, 1)
     assert "as scripted" in response.json()["error"]["message"]
+
+
+def test_a_failed_step_is_tried_on_another_worker_and_then_given_up(bare_mesh):
+    script = bare_mesh.script
+    bare_mesh.add("decode"), bare_mesh.add("decode")
+    script.trailers, script.faults["decode"] = ((ERROR_CODE_KEY, STEP_FAILED),), [(2, StatusCode.INTERNAL)]
+    assert bare_mesh.client.generate("a" * 999).text == "Hello there"
+    assert len({worker for worker, _ in script.calls}) == 2
+    script.faults["decode"] = [(0, StatusCode.INTERNAL)] * 3
+    failed, again = (bare_mesh.http.post("/v1/completions", json={"prompt": "b"}) for _ in range(2))
+    assert (failed.status_code, again.json()["error"]["code"]) == (500, "request_set_aside")
+
+
+def test_a_request_that_waits_for_vision_leaves_its_seat_to_text(bare_mesh):
+    bare_mesh.add("decode", max_num_seqs=1)
+    bare_mesh.cancel(bare_mesh.add("vision").task)
+    with ThreadPoolExecutor() as pool:
+        picture = pool.submit(bare_mesh.client.chat, "Hi", images=[daybreak.Image(png())])
+        until(lambda: bare_mesh.metric("num_requests_in_flight") == 1)
+        assert bare_mesh.client.generate("a").text == "Hello there" and not picture.done()
+        bare_mesh.add("vision")
+        assert picture.result().text == "Hello there"
 
 
 def test_a_workers_refusal_keeps_its_code(mesh):

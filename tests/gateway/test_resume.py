@@ -1,5 +1,6 @@
 """Resumable streams, over two gateways."""
 
+import asyncio
 import itertools
 import json
 
@@ -165,3 +166,21 @@ async def test_of_two_that_resume_at_once_only_one_goes_on(redis_url):
             except UnavailableError:
                 outcomes.append(False)
         assert sorted(outcomes[2:]) == [False, True]
+
+
+async def test_a_slow_journal_is_sent_once_and_holds_nothing_up(redis_url):
+    async def slow(keys, arguments):
+        sizes.append(sum(map(len, arguments[3:])))
+        await arrival.wait()
+        return await append(keys, arguments)
+
+    async with join(Settings(redis=redis_url), "gateway") as node:
+        journals, sizes, arrival = Journals(node, 60), [], asyncio.Event()
+        append, journals.append = journals.append, slow
+        journal = journals.begin("ann", "grpc", bytes(100_000))
+        for _ in range(3):
+            await journal.save()
+        arrival.set()
+        await journal._writing
+        await journal.save()
+        assert [size > 100_000 for size in sizes] == [True, False] and not node.members.redis_away

@@ -67,3 +67,18 @@ def test_a_gateway_keeps_to_its_own_zones_decode_and_never_calls_another_edge(fo
         until(lambda: own.node.id not in mesh.states())
         mesh.client.generate("a")
         assert [worker for worker, _ in mesh.script.calls] == [own] * 3 + [cloud]
+
+
+def test_a_prompts_choices_share_its_route(folder, shared_redis):
+    with ScriptedMesh(folder, shared_redis, route="auto") as mesh:
+        mesh.add("decode"), mesh.add("prefill")
+        mesh.client.generate("a" * 3000, n=4)
+        assert all(request.source for request in mesh.script.requests("decode"))
+
+
+def test_other_weights_in_the_cloud_do_not_displace_the_edges_own(folder, shared_redis):
+    with ScriptedMesh(folder, shared_redis, zone="edge") as mesh:
+        own = mesh.add("decode", zone="edge")
+        for role in ("prefill", "decode"):
+            mesh.add(role, zone="cloud", fingerprint=b"\x02")
+        assert route_of(mesh) == "local" and mesh.script.calls[0][0] is own

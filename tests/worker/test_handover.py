@@ -9,6 +9,7 @@ import worker.store
 from kvstore.transfer import Piece, pack
 from tests.toy_runner import expected_reply, expected_scores
 from tests.worker.conftest import Gate, every_layout, read, sequence, split, text
+from worker.driver import MOST_FAILED_STEPS
 
 
 @every_layout
@@ -244,6 +245,17 @@ async def test_a_failed_step_fails_its_requests_and_the_worker_goes_on(mesh):
     assert caught.value.code() == grpc.StatusCode.INTERNAL
     decode.runner.before_step = lambda _: None
     assert (await read(decode.decode(sequence([5, 7], 2)))).tokens == [19, 76]
+
+
+async def test_a_worker_whose_every_step_fails_exits(mesh):
+    decode = await mesh.start("decode")
+    decode.runner.before_step = lambda _: 1 / 0
+    mesh.services.remove(decode)
+    for _ in range(MOST_FAILED_STEPS):
+        with pytest.raises(grpc.aio.AioRpcError):
+            await read(decode.decode(sequence([5, 7])))
+    with pytest.raises(ZeroDivisionError):
+        await asyncio.wait_for(decode.task, 20)
 
 
 async def test_a_fault_outside_a_step_ends_the_service_instead_of_hanging_it(mesh):
