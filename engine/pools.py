@@ -132,8 +132,8 @@ def _by_entry(state: PagedState, blocks: Tensor) -> Tensor:
     """From one state's part of some stored blocks to [blocks, heads, entries, width]."""
     entries = BLOCK_TOKENS // state.pool
     if state.is_key:
-        return blocks.unflatten(1, (state.heads, state.width, entries)).mT
-    return blocks.unflatten(1, (state.heads, entries, state.width))
+        return torch.unflatten(blocks, 1, (state.heads, state.width, entries)).mT
+    return torch.unflatten(blocks, 1, (state.heads, entries, state.width))
 
 
 def _to_bytes(memory: Tensor) -> bytes:

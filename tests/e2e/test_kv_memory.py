@@ -6,7 +6,7 @@ import pytest
 from engine.sequence import Request
 from engine.step import SamplingParams
 from tests.e2e.processes import FREE_PORTS, Mesh, daybreak, eventually
-from tests.engine.helpers import make_engine, random_tokens
+from tests.engine.helpers import make_engine, make_runner, random_tokens
 
 pytestmark = pytest.mark.long
 
@@ -36,6 +36,18 @@ def test_int8_latents_are_served_from_files_that_go_with_their_workers(checkpoin
             process.kill()
             eventually(lambda dead=process.pid: is_replaced(mesh, dead))
             assert not list(folder.iterdir())
+
+
+def test_int8_blocks_come_back_from_disk_only_for_int8_workers(checkpoint, tmp_path):
+    model, replies = checkpoint("granitemoe", real_heads=True), []
+    flags = (model, "--cache-dir", tmp_path, "--kv-dir", tmp_path / "kv")
+    stored = 6 * make_runner(model, kv_cache_dtype="int8").block_bytes
+    for dtype in ("int8", "int8", "auto"):
+        with Mesh(*flags, "--kv-cache-dtype", dtype) as mesh:
+            replies.append(mesh.complete(random_tokens(200), temperature=0, logprobs=0))
+            eventually(lambda: mesh.total("kv_disk_bytes") >= stored)
+    assert [reply["usage"]["prompt_tokens_details"]["cached_tokens"] for reply in replies] == [0, 192, 0]
+    assert replies[0]["choices"] == replies[1]["choices"]
 
 
 def test_a_dense_model_refuses_the_file_before_anything_starts(checkpoint, tmp_path):
