@@ -8,7 +8,7 @@ import re
 import sys
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, TextIO
 
 import typer
 
@@ -61,32 +61,40 @@ def _converse(url: str, api_key: str | None, images: list[Json]) -> None:
             continue
         question = _user_message(line, [] if history else images)
         try:
-            history += [
-                question,
-                {"role": "assistant", "content": _answer(url, api_key, [*history, question])},
-            ]
+            history += [question, _answer(url, api_key, [*history, question])]
         except KeyboardInterrupt:
             continue
         except SetupError as error:
             print_error(str(error))
 
 
-def _answer(url: str, api_key: str | None, messages: list[Json]) -> str:
-    answer = ""
+def _answer(url: str, api_key: str | None, messages: list[Json]) -> Json:
+    """Thinking goes to standard error, dimmed on a terminal, so that a pipe gets only the answer."""
+    thinking = answer = ""
     try:
-        for piece in _stream(url, api_key, messages):
+        for delta in _stream(url, api_key, messages):
+            thinking += (thought := delta.get("reasoning") or "")
+            _show(thought, sys.stderr, dim=True)
+            piece = delta.get("content") or ""
             piece = piece if answer else piece.lstrip(" ")
+            if piece and thinking and not answer:
+                _show("\n\n", sys.stderr)
             answer += piece
-            shown = _TERMINAL_CONTROLS.sub("", piece) if sys.stdout.isatty() else piece
-            encoding = sys.stdout.encoding
-            print(shown.encode(encoding, "replace").decode(encoding), end="", flush=True)
+            _show(piece, sys.stdout)
     finally:
-        if answer:
-            print()
-    return answer
+        if answer or thinking:
+            print(file=sys.stdout if answer else sys.stderr)
+    return {"role": "assistant", "content": answer, "reasoning": thinking}
 
 
-def _stream(url: str, api_key: str | None, messages: list[Json]) -> Iterator[str]:
+def _show(text: str, stream: TextIO, *, dim: bool = False) -> None:
+    if text and stream.isatty():
+        text = _TERMINAL_CONTROLS.sub("", text)
+        text = f"\x1b[2m{text}\x1b[22m" if dim else text
+    print(text.encode(stream.encoding, "replace").decode(stream.encoding), end="", file=stream, flush=True)
+
+
+def _stream(url: str, api_key: str | None, messages: list[Json]) -> Iterator[Json]:
     body = json.dumps({"messages": messages, "stream": True}).encode()
     progress = _ProgressLine()
     with call_gateway(url, api_key, "/v1/chat/completions", body) as response, contextlib.closing(progress):
@@ -103,7 +111,7 @@ def _stream(url: str, api_key: str | None, messages: list[Json]) -> Iterator[str
                     event = json.loads(line.removeprefix(b"data: "))
                     if "error" in event:
                         raise SetupError(event["error"]["message"])
-                    yield event["choices"][0]["delta"].get("content") or ""
+                    yield dict(event["choices"][0]["delta"])
         except (ValueError, LookupError, TypeError):
             raise SetupError(
                 f"{url} did not answer as a Daybreak gateway (HTTP {response.status}). Correct --url."

@@ -50,11 +50,11 @@ class ReplyGrammar:
         if not must_call:
             options.append(self._part(text) + self._exactly(after_answer) if text else self._to(after_answer))
         if form:
-            triggers = [after_answer + trigger for trigger in form.triggers]
+            trigger = _either(map(self._exactly, form.triggers))
             if text or must_call:
-                before = ("" if after_answer else _GAP) + _either(map(self._exactly, triggers))
+                before = (self._exactly(after_answer) or _GAP) + trigger
             else:
-                before = _either(map(self._to, triggers))
+                before = options[0] + trigger if after_answer else _either(map(self._to, form.triggers))
             options.append(before + self._calls(form))
         start = self._thinking() + _either(options) + self._exactly(after_turn)
         self.lark = well_formed("\n".join([f"start: {start}", *self._rules]))

@@ -213,9 +213,14 @@ class ReplyParser:
 
     def _value(self, tags: Tags, tail: str, sink: Sink) -> Step[bool]:
         """An end tag is part of the value unless another element, or the call's end, follows it."""
+
+        def keep(text: str) -> None:
+            if not self._in.was_cut:  # What is still held then may be half an end tag.
+                sink(text)
+
         if tags.padding and (yield from self._in.peek()) == tags.padding:
             self._in.at += 1
-        while (yield from self._in.until([tags.padding + tags.end, tags.end], sink)):
+        while (yield from self._in.until([tags.padding + tags.end, tags.end], keep)):
             if (yield from self._in.comes(tags.start, tail)) or self._in.ended:
                 return True
             sink(self._in.take())

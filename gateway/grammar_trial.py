@@ -78,7 +78,7 @@ def _side(kind: str, value: Any) -> dict[str, Any]:
         options = {"x-guidance": {"whitespace_pattern": WHITESPACE}}
         return {"json_schema": value | options if isinstance(value, dict) else value}
     if kind == "regex":
-        return {"lark_grammar": f"start: /{llguidance.regex_to_lark(value)}/"}
+        return {"lark_grammar": f"start: /{llguidance.regex_to_lark(value, 'd')}/"}
     if kind == "choice":  # As one lexeme, since a rule may have only so many branches.
         literals = (json.dumps(text, ensure_ascii=False).replace("\x7f", "\\u007f") for text in value)
         return {"lark_grammar": "start: CHOICE\nCHOICE: " + " | ".join(literals)}

@@ -1,0 +1,183 @@
+"""Whatever a reply's grammar lets through, the parser reads as valid. The oracle is `jsonschema`."""
+
+import json
+import re
+from functools import cache
+
+import jsonschema
+import numpy as np
+import pytest
+
+from engine.guide import Guide, ThinkingBudget
+from families.grammar_vocabulary import GrammarVocabulary, list_tokens
+from families.reply_grammar import Part, ReplyGrammar
+from gateway.grammar_trial import Trial
+from mesh.errors import RequestError
+from tests.families.replies import END, WRITTEN, Vocabulary, deltas_of, expecting, outcome
+from tests.schemas import SCHEMAS
+
+STRINGS = {
+    "type": "object",
+    "properties": {
+        "free": {"type": "string", "description": "Any."},
+        "short": {"type": "string", "minLength": 1, "maxLength": 3},
+        "listed": {"enum": ["1", 'a "b"', None]},
+        "maybe": {"anyOf": [{"type": "string"}, {"type": "null"}]},
+        "code": {"type": "string", "pattern": "^[0-9]{2}$"},
+        "same": {"$ref": "#/properties/code"},
+        "either": {"anyOf": [{"type": "string"}, {"type": "integer", "minimum": 10}]},
+    },
+    "required": ["short", "listed", "code", "either", "undeclared"],
+}
+TOOLS = {"get": STRINGS, "get_order": SCHEMAS["order"], "tree": SCHEMAS["tree"], "now": {}}
+
+
+@cache
+def vocabularies(has_markers):
+    vocabulary = Vocabulary(has_markers)
+    return vocabulary, GrammarVocabulary(list_tokens(vocabulary, len(vocabulary.pieces), [END]))
+
+
+def compiled(library, expected, text=None, must_call=False):
+    grammar = ReplyGrammar(expected, text, must_call=must_call, params=dict.fromkeys(expected.tools, "tools"))
+    answer = Trial(library).answer(grammar.lark, [(part.kind, part.value) for part in grammar.parts])
+    assert "error" not in answer, (answer, grammar.lark)
+    return answer["grammar"]
+
+
+def allowed(guide, reply):
+    (row,) = guide.masks(np.array(reply, np.int32))
+    return np.flatnonzero(np.unpackbits(row, bitorder="little"))
+
+
+def wander(vocabulary, guide, seed, start="", lures=()):
+    """A random reply. In free text it soon writes one of `lures`, or it would never get out."""
+    draw, reply = np.random.default_rng(seed), vocabulary.encode(start)
+    weights = np.ones(len(vocabulary.pieces))
+    weights[list(b'"]}')], weights[END:] = 30, 20
+    pending = []
+    while END not in reply[-1:]:
+        assert len(reply) < 5000
+        options = allowed(guide, reply)
+        if not pending and lures and ord("\t") in options and len(options) > 100 and draw.random() < 0.3:
+            pending = vocabulary.encode(draw.choice(lures))
+        pending = pending if pending and pending[0] in options else []
+        chances = weights[options] / weights[options].sum()
+        reply.append(pending.pop(0) if pending else int(draw.choice(options, p=chances)))
+    return reply
+
+
+def accepts(vocabulary, library, grammar, text):
+    token_ids = vocabulary.encode(text + "<end>")
+    return library.matcher(grammar).try_consume_tokens(token_ids[:-1]) == len(token_ids) - 1 and (
+        END in allowed(Guide(library, grammar), token_ids[:-1])
+    )
+
+
+def framed(name, calls="", text=""):
+    return (
+        f"{text}<|close|>response<|sep|>{calls}<|close|>message<|sep|>" if name == "kimi_k3" else text + calls
+    )
+
+
+@pytest.mark.parametrize("has_markers", [True, False])
+@pytest.mark.parametrize("name", WRITTEN)
+def test_forced_calls_fit_their_schemas(name, has_markers):
+    vocabulary, library = vocabularies(has_markers)
+    expected = expecting(vocabulary, name, "inside", tools=TOOLS, enforced=TOOLS)
+    grammar, tags = compiled(library, expected, must_call=True), expected.calls.tags
+    lures = [tags.padding + tags.end] if tags else []
+    for seed in range(2):
+        reply = wander(vocabulary, Guide(library, grammar), seed, "Hm" + expected.thinking.ends[0], lures)
+        thinking, text, calls, reason = outcome(deltas_of(vocabulary, expected, reply))
+        assert (thinking, text, reason) == ("Hm", "", "tool_calls")
+        for tool, arguments in calls:
+            jsonschema.validate(arguments, TOOLS[tool])
+            assert tool != "now" or arguments == {}
+
+
+@pytest.mark.parametrize("has_markers", [True, False])
+@pytest.mark.parametrize("name", WRITTEN)
+def test_which_replies_each_choice_of_tools_allows(name, has_markers):
+    vocabulary, library = vocabularies(has_markers)
+    good = WRITTEN[name]
+    bad, unknown = re.sub(r"\b3\b", "true", good), good.replace("now", "new")
+    replies = [
+        framed(name, good),
+        framed(name, good, "So. "),
+        framed(name, text="So."),
+        framed(name, text="7"),
+    ]
+    replies += [framed(name, bad), framed(name, unknown)]
+
+    def verdicts(text=None, must_call=False, **options):
+        grammar = compiled(library, expecting(vocabulary, name, **options), text, must_call)
+        return "".join("y" if accepts(vocabulary, library, grammar, reply) else "-" for reply in replies)
+
+    assert verdicts(must_call=True, enforced=["find", "now"]) == "y-----"
+    assert verdicts(must_call=True, enforced=["find", "now"], one_call=True) == "------"
+    assert verdicts(enforced=["find"]) == "yyyy--"
+    assert verdicts(enforced=["now"]) == "yyyyy-"
+    assert verdicts(Part("regex", r"\d", "regex"), enforced=["find"]) == "y--y--"
+
+
+@pytest.mark.parametrize("name", SCHEMAS)
+def test_json_fits_its_schema(name):
+    vocabulary, library = vocabularies(True)
+    expected = expecting(vocabulary, None, "before", text_is_shaped=True)
+    grammar = compiled(library, expected, Part("json_schema", SCHEMAS[name], "schema"))
+    for seed in range(2):
+        reply = wander(vocabulary, Guide(library, grammar), seed, "<think>a</think>" * (seed % 2))
+        _, text, _, _ = outcome(deltas_of(vocabulary, expected, reply))
+        jsonschema.validate(json.loads(text), SCHEMAS[name], format_checker=jsonschema.FormatChecker())
+
+
+@pytest.mark.parametrize(
+    ("kind", "value", "good", "bad"),
+    [
+        ("regex", r"^a/\d+$", ["a/12"], ["a/", "a/1 ", "a/\u0663"]),
+        ("choice", ["", "é\n", 'a"\\/\x7f', "<think>"], ["", "é\n", 'a"\\/\x7f', "<\0think>"], ["é"]),
+        ("choice", list(map(str, range(5000))), ["4", "4999"], ["5000"]),
+        ("grammar", 'start: "(" start* ")"', ["(()())"], ["(()"]),
+        ("grammar", 'root ::= "x" [0-9]+ ("," root)?', ["x1,x22"], ["x1,"]),
+        ("json_schema", {}, ['{ "a": 1 }', '[\n    "<\0think>"\n]'], [" 1", "[  1]", "[\n\n1]", '"<think>"']),
+        ("json_schema", {"x-guidance": {"whitespace_pattern": " +"}}, ["[ ]"], ["[  ]", f"[\n{' ' * 33}]"]),
+    ],
+)
+def test_each_kind_of_format(kind, value, good, bad):
+    vocabulary, library = vocabularies(True)
+    grammar = compiled(library, expecting(vocabulary, None), Part(kind, value, "format"))
+    assert [text for text in good + bad if accepts(vocabulary, library, grammar, text)] == good
+
+
+@pytest.mark.parametrize(
+    ("schema", "named"),
+    [
+        ({"anyOf": [{"required": ["a"]}, {"required": ["b"]}]}, "anyOf"),
+        ({"minProperties": 1}, "minProperties"),
+        ({"properties": {"a<b": {}}}, "a<b"),
+        ({"properties": []}, "properties"),
+        ({"required": [1]}, "required"),
+        ({"type": "array"}, "type"),
+    ],
+)
+def test_what_separate_elements_cannot_keep_is_refused(schema, named):
+    vocabulary, library = vocabularies(True)
+    with pytest.raises(RequestError, match=named):
+        compiled(library, expecting(vocabulary, "glm47", tools={"f": schema}, enforced=["f"]))
+
+
+@pytest.mark.parametrize("has_markers", [True, False])
+@pytest.mark.parametrize("name", [None, "kimi_k3"])
+@pytest.mark.parametrize("place", ["before", "inside"])
+def test_thinking_ends_at_its_budget(name, place, has_markers):
+    vocabulary, library = vocabularies(has_markers)
+    expected = expecting(vocabulary, name, place, tools={"now": {}})
+    start, end = expected.thinking.start * (place == "before"), vocabulary.encode(expected.thinking.ends[0])
+    reply = vocabulary.encode(start + "é")
+    for grammar in ("", compiled(library, expected, Part("regex", "a", "regex"))):
+        guide = Guide(library, grammar, ThinkingBudget(len(reply), start.encode(), end))
+        rows = guide.masks(np.array(reply[:-2], np.int32), [*reply[-2:], *end])
+        counts = np.unpackbits(rows, axis=1).sum(axis=1).tolist()
+        assert min(counts[:2]) > 1 and counts[2:-1] == [1] * len(end)
+        assert ord("a") in allowed(guide, reply + end)
