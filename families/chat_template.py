@@ -113,7 +113,6 @@ class TemplateFormat:
         self._shows_results = self._shows(_USER, _CALL, _RESULT, only=_RESULT)
         self._shows_result_images = self._image_marks([_USER]) <= self._image_marks([_USER, _CALL, _RESULT])
         self.thinking = detect_thinking(source)
-        self._always_thinks = self._try(Chat([_USER], thinking=False)).rstrip().endswith("<think>")
 
     def encode(self, chat: Chat) -> EncodedChat:
         self._check(chat)
@@ -122,7 +121,10 @@ class TemplateFormat:
         if chat.continue_final_message:
             text, found, _ = text.rpartition(_CUT)
             if not found:
-                _refuse("a message to continue", "continue_final_message")
+                raise RequestError(
+                    "The chat template does not show the last message. Leave `continue_final_message` out.",
+                    param="continue_final_message",
+                )
         if _BREAK not in text:
             return EncodedChat(self._tokenizer.encode(text), chat.images())
         token_ids = []
@@ -156,8 +158,6 @@ class TemplateFormat:
         return set(self._control.findall(with_image)) - set(self._control.findall(without))
 
     def _check(self, chat: Chat) -> None:
-        if chat.thinking is False and self._always_thinks:
-            _refuse("a `reasoning_effort` of none", "reasoning_effort")
         for name in chat.template_kwargs:
             if name in _OURS or name in self._template.globals:
                 raise RequestError(
@@ -291,15 +291,6 @@ def _values(call: ToolCall) -> Json:
     """Arguments that are no JSON object are shown as one argument."""
     parsed = call.parsed_arguments()
     return {"arguments": call.arguments} if parsed is None else parsed
-
-
-def _refuse(what: str, param: str) -> NoReturn:
-    raise RequestError(
-        f"The model's chat template has no place for {what}. Leave that out, or serve the model with a "
-        "--chat-template that has.",
-        param=param,
-        code="unsupported_parameter",
-    )
 
 
 class _GenerationBlock(jinja2.ext.Extension):

@@ -3,6 +3,7 @@
 import json
 import re
 import resource
+import signal
 import sys
 import threading
 import time
@@ -18,6 +19,8 @@ from families.grammar_vocabulary import GrammarVocabulary, Tokens
 # Between two pieces of JSON: one space, or one line break with its indentation.
 WHITESPACE = r"[ \t]|\r?\n[ \t]{0,32}"
 SEARCH_SECONDS = 1.0
+# The gateway ends a slow trial sooner. This is for when the gateway has died.
+ORPHAN_SECONDS = 30
 MEMORY_BYTES = 2**31
 # Less than a worker's threads have, so that a grammar that would overflow theirs fails here.
 STACK_BYTES = 2**20
@@ -34,16 +37,12 @@ class Trial:
                 sides.append({"name": f"part{number}", **_side(kind, value)})
             except Exception as error:  # The converter from GBNF raises nothing narrower.
                 return {"error": f"it is neither Lark nor GBNF ({_brief(str(error))})", "part": number}
+            # By itself, since the whole would hide a part that can never begin.
+            if fault := self._fault(sides[-1:]):
+                return {"error": _brief(fault) + self._whereabouts(sides[-1], fault), "part": number}
         whole = [{"lark_grammar": lark}, *sides]
-        if not (fault := self._fault(whole)):
-            # A choice of calls hides a part that can never begin.
-            faults = (self._fault([side]) for side in sides) if len(sides) > 1 else ()
-            if not any(faults):
-                return {"grammar": _text(whole)}
-        for number, side in enumerate(sides):
-            if own := self._fault([side]):
-                return {"error": _brief(own) + self._whereabouts(side, own), "part": number}
-        return {"error": _brief(fault)}
+        fault = self._fault(whole)
+        return {"error": _brief(fault)} if fault else {"grammar": _text(whole)}
 
     def _fault(self, grammars: list[dict[str, Any]]) -> str:
         matcher = self._vocabulary.matcher(_text(grammars))
@@ -102,10 +101,12 @@ def _serve() -> None:
     trial = Trial(GrammarVocabulary(Tokens(**known | {"tokens": list(map(bytes.fromhex, known["tokens"]))})))
     print("null", flush=True)
     for line in sys.stdin.buffer:
+        signal.alarm(ORPHAN_SECONDS)
         try:
             answer = trial.answer(*json.loads(line))
         except RecursionError:
             answer = {"error": "it is nested too deeply"}
+        signal.alarm(0)
         print(json.dumps(answer), flush=True)
 
 

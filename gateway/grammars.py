@@ -116,6 +116,9 @@ async def _exchange(process: Process, line: bytes, seconds: float) -> Any:
         async with asyncio.timeout(seconds):
             process.stdin.write(line + b"\n")
             return json.loads(await process.stdout.readuntil())
+    except EOFError:
+        await process.wait()
+        raise
     except BaseException as error:
         await _end(process)
         if isinstance(error, asyncio.LimitOverrunError):

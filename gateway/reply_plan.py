@@ -12,7 +12,7 @@ from families.reply_parser import Expected, Place
 from families.reply_scanner import Alphabet
 from families.tokenizer import Tokenizer
 from gateway.chat_rules import checked
-from gateway.grammars import Grammars
+from gateway.grammars import MAX_GRAMMAR_BYTES, Grammars
 from gateway.prompts import Prompt
 from gateway.request import OutputFormat, PromptSource, Request
 from mesh.errors import RequestError
@@ -39,14 +39,17 @@ class ReplyPlanner:
     async def plan(self, request: Request, source: PromptSource, prompt: Prompt) -> ReplyPlan:
         """`source` has been made into `prompt`, so it is sound."""
         expected = Expected(self._alphabet, text_is_shaped=request.output_format is not None)
-        must_call, params = False, {}
+        sampling, params = Sampling(), dict[str, str]()
+        must_call = limits_names = False
         if isinstance(source, Chat):
-            expected = replace(expected, thinking=self._thinking, place=self._place(source, prompt))
-            if source.tools and source.tool_choice != "none":
-                expected, params = self._with_tools(expected, checked(source))
-                must_call = source.tool_choice == "required"
-        sampling = Sampling(thinking_budget=self._budget(request, expected))
-        limits_names = isinstance(source, Chat) and source.allowed_tools is not None and expected.calls
+            chat = checked(source)
+            expected = replace(expected, thinking=self._thinking, place=self._place(chat, prompt))
+            # A template with no switch leaves the model free to think, so it is stopped at once.
+            budget = 0 if chat.thinking is False else request.max_reasoning_tokens
+            sampling = Sampling(thinking_budget=self._budget(budget, expected))
+            if chat.tools and chat.tool_choice != "none":
+                expected, params = self._with_tools(expected, chat)
+                must_call, limits_names = chat.tool_choice == "required", bool(chat.allowed_tools)
         if request.output_format or expected.enforced or limits_names:
             for name in ("ignore_eos", "min_tokens"):
                 if getattr(request, name):
@@ -90,11 +93,11 @@ class ReplyPlanner:
         calls, one_call = self._calls if tools else None, not chat.parallel_tool_calls
         return replace(expected, calls=calls, tools=tools, enforced=enforced, one_call=one_call), params
 
-    def _budget(self, request: Request, expected: Expected) -> ThinkingBudget | None:
-        if request.max_reasoning_tokens is None or not expected.thinking or expected.place == "after":
+    def _budget(self, tokens: int | None, expected: Expected) -> ThinkingBudget | None:
+        if tokens is None or not expected.thinking or expected.place == "after":
             return None
         return ThinkingBudget(
-            tokens=request.max_reasoning_tokens,
+            tokens=tokens,
             start=expected.thinking.start.encode() if expected.place == "before" else b"",
             end_token_ids=self._tokenizer.encode(expected.thinking.ends[0]),
         )
@@ -112,6 +115,8 @@ def _part(output: OutputFormat) -> Part:
     kind, value, param = output.kind, output.value, output.param
     if kind == "json_object":
         return Part("json_schema", {"type": "object"}, param)
+    if isinstance(value, str) and len(value) > MAX_GRAMMAR_BYTES:
+        _refuse(f"`{param}` has more than {MAX_GRAMMAR_BYTES:,} bytes. Shorten it.", param)
     if kind == "json_schema":
         try:
             value = json.loads(value) if isinstance(value, str) else value
@@ -125,6 +130,8 @@ def _part(output: OutputFormat) -> Part:
             _refuse(f"`{param}` is not valid. Give a list of at least one string.", param)
     elif not (isinstance(value, str) and value.strip()):
         _refuse(f"`{param}` is empty. Give a {kind}, or leave it out.", param)
+    elif kind == "regex" and (len(value) - len(value.rstrip("\\"))) % 2:  # The library would drop it.
+        _refuse(f"`{param}` ends in half an escape. Double the backslash, or leave it out.", param)
     return Part(kind, value, param)
 
 

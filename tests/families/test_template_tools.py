@@ -131,15 +131,7 @@ def test_a_requests_variables_reach_the_template_as_plain_text(tokenizer):
     assert token_ids == tokenizer.encode_plain("[EOS]")
 
 
-@pytest.mark.parametrize(
-    ("options", "param"),
-    [
-        ({"thinking": False}, "reasoning_effort"),
-        ({"template_kwargs": {"messages": []}}, "chat_template_kwargs"),
-        ({"template_kwargs": {"range": 1}}, "chat_template_kwargs"),
-    ],
-)
-def test_refusals(tokenizer, options, param):
-    with pytest.raises(RequestError) as caught:
-        encode(tokenizer, PLAIN, [{"role": "user"}], **options)
-    assert caught.value.param == param
+@pytest.mark.parametrize("name", ["messages", "range"])
+def test_a_requests_variables_cannot_replace_the_servers(tokenizer, name):
+    with pytest.raises(RequestError, match=f"`chat_template_kwargs` has `{name}`"):
+        encode(tokenizer, PLAIN, [{"role": "user"}], template_kwargs={name: 1})

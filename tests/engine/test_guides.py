@@ -1,0 +1,117 @@
+"""A guided reply is the same whoever draws it: after a hand-over, with guesses, and on several ranks."""
+
+import json
+import random
+from dataclasses import replace
+
+import jsonschema
+import pytest
+
+import engine.engine
+from daybreak.v1 import sequence_pb2
+from engine.engine import Engine, Reply
+from engine.runner import load_runner
+from engine.sequence import Request
+from engine.step import SamplingParams
+from families.registry import open_model
+from families.tokenizer import load_tokenizer
+from mesh.errors import RequestError
+from mesh.settings import Speculation
+from tests.checkpoints import TOKEN_ID
+from tests.engine.helpers import random_tokens
+from tests.engine.test_speculation import guess_from
+from tests.parallel.helpers import settings_for
+from tests.parallel.test_processes import engine_on, replicas_of
+from tests.schemas import SCHEMAS
+from worker.guides import Guides
+
+EOS = TOKEN_ID["<|eos|>"]
+NAMES = ("order", "owner", "tree")
+COMPACT = {"x-guidance": {"whitespace_flexible": False}}
+
+
+class Setting:
+    def __init__(self, folder):
+        self.folder, settings = folder, settings_for(folder)
+        model = open_model(settings)
+        self.runner, self.guides = load_runner(settings, model), Guides(model)
+        self.tokenizer = load_tokenizer(model)
+
+    def request(self, grammar, seed, reply=()):
+        prompt = random_tokens(150, seed)
+        message = sequence_pb2.Sequence(
+            token_ids=[*prompt, *reply], prompt_length=150, sampling=sequence_pb2.Sampling(grammar=grammar)
+        )
+        sampling = SamplingParams(600, temperature=1, top_p=0.9, seed=seed, stop_token_ids=frozenset([EOS]))
+        return Request(message.token_ids, sampling, 150, guide=self.guides.build(message))
+
+    def requests(self, replies=((), (), ())):
+        grammars = (json.dumps({"grammars": [{"json_schema": SCHEMAS[name] | COMPACT}]}) for name in NAMES)
+        return list(map(self.request, grammars, range(3), replies))
+
+
+@pytest.fixture(scope="module")
+def setting(checkpoint):
+    return Setting(checkpoint("llama"))
+
+
+@pytest.fixture(scope="module")
+def undisturbed(setting):
+    return tokens_of(engine_on(setting.runner).generate(setting.requests()))
+
+
+def tokens_of(replies):
+    return [reply.token_ids for reply in replies]
+
+
+def test_a_random_model_writes_valid_json(setting, undisturbed):
+    for name, (*reply, end) in zip(NAMES, undisturbed, strict=True):
+        assert end == EOS
+        jsonschema.validate(json.loads(setting.tokenizer.decode(reply)), SCHEMAS[name])
+
+
+def test_another_worker_goes_on_from_the_tokens_alone(setting, undisturbed):
+    halves = [reply[: len(reply) // 2] for reply in undisturbed]
+    rests = tokens_of(engine_on(setting.runner).generate(setting.requests(halves)))
+    assert [half + rest for half, rest in zip(halves, rests, strict=True)] == undisturbed
+
+
+def test_guesses_and_preemption_change_no_token(setting, undisturbed, monkeypatch):
+    requests = setting.requests()
+    wholes = [[*request.token_ids, *reply] for request, reply in zip(requests, undisturbed, strict=True)]
+    monkeypatch.setattr(engine.engine, "guess", guess_from(wholes, 0.2, random.Random(0)))
+    monkeypatch.setattr(setting.runner, "num_pages", 17)
+    limits = {"max_model_len": 1024, "max_num_seqs": 64, "max_num_batched_tokens": 512}
+    pressed = Engine(setting.runner, speculation=Speculation(7, 1, 3), **limits)
+    assert tokens_of(pressed.generate(requests)) == undisturbed
+    assert 0 < pressed.confirmed_tokens < pressed.guessed_tokens and pressed.scheduler.preemptions
+
+
+def test_a_grammar_that_fails_half_way_ends_only_its_own_reply(setting, undisturbed):
+    running = engine_on(setting.runner)
+    dead_end = setting.request('start: "ab" loop\nloop: "c" again\nagain: again "d"', 9)
+    failing, sound = (running.prepare(request) for request in (dead_end, setting.requests()[0]))
+    reply, errors = Reply(), []
+    for sequence in (failing, sound):
+        running.add(sequence)
+    while running.has_work:
+        for update in running.step():
+            if update.sequence is sound:
+                reply.extend(update)
+            elif update.error or update.finish_reason:
+                errors.append(update.error)
+    assert [error.code for error in errors] == ["grammar_failed"]
+    assert reply.token_ids == undisturbed[0] and running.cache.blocks_held == 0
+
+
+def test_a_reply_that_does_not_fit_its_grammar_is_refused(setting):
+    with pytest.raises(RequestError, match="grammar"):
+        setting.request('start: "ab"', 0, b"x")
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("kinds", ["tp2", "pp2"])
+def test_masks_reach_the_rank_that_samples(setting, undisturbed, kinds):
+    with replicas_of(settings_for(setting.folder, kinds)) as (replica,):
+        free = replace(setting.requests()[0], guide=None, sampling=SamplingParams(20))
+        assert tokens_of(engine_on(replica).generate([free, *setting.requests()]))[1:] == undisturbed
