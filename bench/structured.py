@@ -1,6 +1,6 @@
 """Replies under JSON schemas: their validity, their cost in speed, and whether one outlives its worker.
 
-python -m bench.structured [--model MODEL] [--replies 200] [--alone 24]
+python -m bench.structured [--model MODEL] [--replies 200] [--alone 16]
 """
 
 import argparse
@@ -96,7 +96,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--model", default=GRANITE)
     parser.add_argument("--replies", type=int, default=200)
-    parser.add_argument("--alone", type=int, default=24)
+    parser.add_argument("--alone", type=int, default=16)
     args = parser.parse_args()
     with Mesh(args.model, echo=False) as mesh, daybreak.Client(mesh.grpc_address) as client:
         start = time.perf_counter()

@@ -11,8 +11,10 @@ import pytest
 from engine.guide import Guide, ThinkingBudget
 from families.grammar_vocabulary import GrammarVocabulary, list_tokens
 from families.reply_grammar import Part, ReplyGrammar
+from families.tokenizer import load_tokenizer
 from gateway.grammar_trial import Trial
 from mesh.errors import RequestError
+from tests.families.helpers import RANKS, kimi_model
 from tests.families.replies import END, WRITTEN, Vocabulary, deltas_of, expecting, outcome
 from tests.schemas import SCHEMAS
 
@@ -181,3 +183,20 @@ def test_thinking_ends_at_its_budget(name, place, has_markers):
         counts = np.unpackbits(rows, axis=1).sum(axis=1).tolist()
         assert min(counts[:2]) > 1 and counts[2:-1] == [1] * len(end)
         assert ord("a") in allowed(guide, reply + end)
+
+
+def test_dictated_text_comes_in_a_tiktoken_vocabularys_own_tokens(tmp_path):
+    tokenizer, text = load_tokenizer(kimi_model(tmp_path)), "The message <|sep|> 日本語 don't"
+    end = tokenizer.controls["[EOS]"]
+    library = GrammarVocabulary(list_tokens(tokenizer, RANKS + 300, [end]), tokenizer)
+    guide, reply = Guide(library, f'start: "{text}" <|sep|>'), []
+    while end not in reply:
+        reply.append(int(allowed(guide, reply)[-1]))
+    assert reply == [*tokenizer.encode_plain(text), tokenizer.controls["<|sep|>"], end]
+
+
+def test_a_tokenizer_that_changes_dictated_text_is_not_followed():
+    vocabulary = Vocabulary()
+    vocabulary.encode_plain = lambda text: vocabulary.encode(" " + text)  # As SentencePiece does.
+    library = GrammarVocabulary(list_tokens(vocabulary, len(vocabulary.pieces), [END]), vocabulary)
+    assert allowed(Guide(library, 'start: "ab"'), []).tolist() == [ord("a")]
