@@ -11,6 +11,8 @@ from mesh.settings import Settings
 from tests.ascend.helpers import DECODE, LIMITS, PREFILL, Sequences, errors, runner_on, worst_median
 from tests.engine.helpers import embeddings_of, make_runner
 from tests.golden import golden_picture
+from tests.quant.formats import convert
+from tests.quant.test_formats import FORMATS
 
 pytestmark = [pytest.mark.accelerator, pytest.mark.usefixtures("no_probe")]
 
@@ -138,6 +140,25 @@ def test_int8_pages_are_left_to_the_reference_and_start_up_says_so(
     for operator in ("store", attention):
         assert f"{operator} (--kv-cache-dtype int8) runs on the reference back end" in caplog.text
     judge(family, compare(real_heads(family), **options)[1], TOLERANCE["w4a16"])
+
+
+@pytest.mark.parametrize(
+    ("name", "scheme"),
+    [
+        ("AWQ", "w4a16"),
+        ("ModelSlim W8A8_DYNAMIC", "w8a8"),
+        *(
+            pytest.param(f"ModelSlim {kind}", "w8a8", marks=pytest.mark.long)
+            for kind in ("W8A8", "W8A16", "W4A8_DYNAMIC")
+        ),
+    ],
+)
+def test_stored_formats_run_on_the_quantized_operators(npu, real_heads, tmp_path, name, scheme, caplog):
+    folder, _ = convert(real_heads("qwen3_moe"), tmp_path, FORMATS[name])
+    runner, rows = compare(folder, dtype="bfloat16")
+    judge("qwen3_moe", rows, TOLERANCE[scheme])
+    assert "expanded" not in caplog.text
+    assert not any(entry.startswith("linear") for entry in runner.fallbacks)
 
 
 def test_mxfp4_experts_run_as_stored_on_the_grouped_operator(npu, checkpoint):

@@ -95,6 +95,7 @@ def chosen_cases(is_quick):
         yield from (("bfloat16+int8", firsts[operator]) for operator in ("store", "paged_attention"))
         yield from (("w8a8", case) for case in CASES if case.operator == "linear" and not case.variant)
         yield from (("w4a16", case) for case in CASES if case.operator == "linear" and not case.variant)
+        yield from (("w4a16", case) for case in CASES if case.variant == "zero points")
         return
     for arithmetic in ("bfloat16", "float32", "w8a8", "w4a16"):
         yield from ((arithmetic, case) for case in CASES + LARGE if case.has_weights or arithmetic[0] != "w")

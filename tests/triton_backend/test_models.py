@@ -6,6 +6,8 @@ import pytest
 from families.registry import FAMILIES
 from tests.e2e.processes import Mesh
 from tests.engine.helpers import all_logits, embeddings_of, make_runner, random_tokens
+from tests.quant.formats import convert
+from tests.quant.test_formats import FORMATS
 from tests.triton_backend.helpers import ON_TRITON
 
 pytestmark = pytest.mark.accelerator
@@ -39,6 +41,22 @@ def test_logits_match_the_reference(checkpoint, family, scheme):
     else:  # A choice of experts or keys that flips moves a few rows far, so the median is judged.
         assert errors.median() < (0.05 if scheme.endswith("a8") else 0.02)
         assert errors[-1].median() < 0.2
+
+
+@pytest.mark.parametrize(
+    ("name", "tolerance"),
+    [
+        ("AWQ", 0.01),
+        *(pytest.param(name, 0.05, marks=pytest.mark.long) for name in ("W8A16", "ModelSlim W8A8")),
+    ],
+)
+def test_stored_formats_match_their_float_twins(checkpoint, tmp_path, name, tolerance, caplog):
+    folder, twin = convert(checkpoint("qwen3_moe"), tmp_path, FORMATS[name])
+    actual = all_logits(make_runner(folder, **ON_TRITON, **SMALL), random_tokens(9))
+    expected = all_logits(make_runner(twin, quantization="none"), random_tokens(9))
+    assert (actual - expected).abs().median() < tolerance * expected.std()
+    assert "expanded" not in caplog.text
+    assert ("takes no static activation scales" in caplog.text) == (name == "ModelSlim W8A8")
 
 
 @pytest.mark.long

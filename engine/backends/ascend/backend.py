@@ -26,7 +26,7 @@ from engine.numerics import Numerics
 from families.layers import SIGMOID_GATE, SWIGLU, Gating, Routing
 from families.state import StateLayout
 from mesh.settings import Settings
-from quant.schemes import QuantizedMatrix
+from quant.schemes import ZERO_POINTS, QuantizedMatrix
 
 # The reference's are a torch call or two each, which torch_npu sends to CANN's own kernels.
 NATIVE = ("take_rows", "put_rows", "copy", "scale", "add", "layer_norm", "activate", "hadamard")
@@ -40,7 +40,7 @@ def open_ascend(settings: Settings) -> Backend:
 
 class AscendBackend(GraphBackend):
     name = "ascend"
-    format_extras = ()
+    format_extras = (ZERO_POINTS,)
     packing_version = 1
     page_tokens = PAGE_TOKENS
     pads_steps = True

@@ -24,7 +24,8 @@ NZ = 29  # The tiled format that the matrix unit reads directly.
 def pack(matrix: QuantizedMatrix) -> dict[str, Tensor]:
     """Two 4-bit codes to a byte. The device's own layouts are not published, so `bind` makes those."""
     low, high = matrix.codes.chunk(2, dim=1)
-    return {"nibbles": low & 15 | high << 4, "scales": matrix.scales}
+    zeros = {} if matrix.zeros is None else {"zeros": matrix.zeros}
+    return {"nibbles": low & 15 | high << 4, "scales": matrix.scales, **zeros}
 
 
 def codes_of(packed: PackedMatrices, index: int) -> Tensor:
@@ -151,6 +152,15 @@ class ExpandedWeight(QuantizedWeight):
     and meets each input twice.
     """
 
+    def __init__(self, packed: PackedMatrices, dtype: torch.dtype, device: torch.device) -> None:
+        super().__init__(packed, dtype, device)
+        self._offsets: list[Tensor | None] = [None] * len(self._pieces)
+        if (zeros := packed.tensors.get("zeros")) is not None:  # The operators add theirs.
+            self._offsets = [
+                _transposed(-part.to(dtype), device).view(scales.shape)
+                for part, (_, scales) in zip(zeros.split(PIECE, dim=1), self._pieces, strict=True)
+            ]
+
     def prepare(self, x: Tensor) -> Tensor:
         x = super().prepare(x)
         if self.format.activation_bits == 8:
@@ -172,13 +182,14 @@ class ExpandedWeight(QuantizedWeight):
 
     def multiply(self, x: Tensor, counts: Tensor | None) -> Tensor:
         if self.count > 1:
-            ((codes, scales),) = self._pieces
-            offsets = filled(scales.shape, 0, self.dtype, x.device)  # They are required.
+            ((codes, scales),), (offsets,) = self._pieces, self._offsets
+            if offsets is None:  # They are required.
+                offsets = filled(scales.shape, 0, self.dtype, x.device)
             return self._grouped(x, codes, counts, antiquant_scale=scales, antiquant_offset=offsets)
         group = self.format.group if self.format.group < x.shape[1] else 0  # 0 is one scale for each output.
         products = [
-            npu.npu_weight_quant_batchmatmul(x, codes, scales, antiquant_group_size=group)
-            for codes, scales in self._pieces
+            npu.npu_weight_quant_batchmatmul(x, codes, scales, offsets, antiquant_group_size=group)
+            for (codes, scales), offsets in zip(self._pieces, self._offsets, strict=True)
         ]
         return joined(products, 1)[:, : self.outputs]
 

@@ -33,7 +33,7 @@ class Case:
     operator: str
     variant: str
     build: Callable[[Inputs], Call]
-    # What a model must have for it to matter: a state's name, "experts", "mxfp4" or "tower".
+    # What a model must have for it to matter: a state's name, "experts", "mxfp4", "zeros" or "tower".
     needs: str | None = None
     has_weights: bool = False
     # Turns results whose order is free into ones that can be compared.
@@ -100,10 +100,10 @@ def glu(make: Inputs, gating: Gating, width: int = 512) -> Call:
 
 def linear(
     make: Inputs, precision: Precision, outputs: int = 256, inputs: int = HIDDEN, heads: int = 0,
-    has_bias: bool = False, fp4: bool = False,
+    has_bias: bool = False, fp4: bool = False, zero_points: bool = False,
 ) -> Call:  # fmt: skip
     x = make.activations(make.rows, *([heads] if heads else []), inputs)
-    weight = make.weight(heads or 1, outputs, inputs, precision, fp4=fp4)
+    weight = make.weight(heads or 1, outputs, inputs, precision, fp4=fp4, zero_points=zero_points)
     bias = make.normal(outputs) if has_bias else None
     return lambda: [make.ops.linear(x, weight, bias)]
 
@@ -326,6 +326,7 @@ CASES = [
     _weighted("linear", "", partial(linear, precision=Precision.ANY)),
     _weighted("linear", "head, bias", partial(linear, precision=Precision.HIGH, has_bias=True)),
     _weighted("linear", "by head", lambda make: linear(make, Precision.HIGH, HEAD, LATENT, 2), "latents"),
+    _weighted("linear", "zero points", partial(linear, precision=Precision.ANY, zero_points=True), "zeros"),
     Case("linear", "router", partial(linear, precision=Precision.FLOAT, outputs=EXPERTS)),
     _weighted("add_norm", "", add_norm),
     _routing("softmax", partial(route, routing=Routing(8))),

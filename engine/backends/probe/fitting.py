@@ -28,7 +28,9 @@ def cases_for(model: Model, part: Part, parameters: Sequence[Parameter]) -> list
         names = [entry.name for entry in state.paged] + [entry.name for entry in state.slots]
         features = {name.rpartition(".")[2] for name in names}
         if any(matrix.gated for matrix in matrices):
-            features |= {"experts", "mxfp4"} if model.is_quantized else {"experts"}
+            features.add("experts")
+    if model.is_quantized:
+        features.add("mxfp4" if "mxfp4" in str(model.quantization.get("format")) else "zeros")
     own = list((_mixers if part == "text" else _tower)(model.architecture))
     replaced = {case.operator for case in own}
     common = [case for case in CASES if case.operator not in replaced and case.needs in (None, *features)]

@@ -1,6 +1,7 @@
 """Seeded arguments for an operator, which are the same on every back end."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -48,11 +49,14 @@ class Inputs:
         precision: Precision = Precision.ANY,
         gated: bool = False,
         fp4: bool = False,
+        zero_points: bool = False,
     ) -> Any:
         numerics = self.numerics
         format = format_for(numerics.scheme, precision, inputs)
         if fp4:
             format = mxfp4.weight_format(numerics.activation_bits)
+        elif zero_points:
+            format = WeightFormat(4, GROUP, numerics.activation_bits, zero_points=True)
         packs = [self.ops.pack(self._matrix(outputs, inputs, format), gated) for _ in range(matrices)]
         stacks = {name: torch.stack([pack[name] for pack in packs]) for name in packs[0]}
         return self.ops.bind(PackedMatrices(stacks, format, outputs, inputs, precision is Precision.FLOAT))
@@ -100,4 +104,7 @@ class Inputs:
             codes = torch.randint(16, (outputs, inputs), generator=self._generator, dtype=torch.int8)
             return QuantizedMatrix(format, codes, (self._draw(outputs, inputs // GROUP).round() - 8).exp2())
         values = self._draw(outputs, inputs) * inputs**-0.5
+        if format and format.zero_points:
+            zeros = torch.randint(-3, 4, (outputs, inputs // GROUP), generator=self._generator)
+            return replace(quantize(values, format), zeros=zeros.to(torch.int8))
         return quantize(values, format) if format else values.to(self.numerics.kv_dtype)

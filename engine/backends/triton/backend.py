@@ -31,7 +31,7 @@ from engine.numerics import Numerics
 from engine.pools import Pools
 from families.layers import Gating, Routing
 from families.state import StateLayout
-from quant.schemes import QuantizedMatrix
+from quant.schemes import ZERO_POINTS, QuantizedMatrix
 
 # For these the reference is as good: a few of torch's kernels with no wait, once or twice in a step.
 LEFT_TO_TORCH = ("take_rows", "put_rows", "copy", "scale", "activate", "rotary_angles", "hadamard")
@@ -39,7 +39,7 @@ LEFT_TO_TORCH = ("take_rows", "put_rows", "copy", "scale", "activate", "rotary_a
 
 class TritonBackend(GraphBackend):
     name = "triton"
-    format_extras = ()
+    format_extras = (ZERO_POINTS,)
     packing_version = 1
     _graphs: Graphs | None
 

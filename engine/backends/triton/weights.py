@@ -5,9 +5,11 @@
     4-bit   four int32 words for each group of 32. Input 8j + 2w + b lies in word w at bit 16b + 4j, so a
             word holds what one thread gives a tensor core. Integers have 8 added. A group's scale is
             a power of two for the output, in float32, times a float16 for the group.
+            A zero point is the code that stands for zero, in a byte.
 
 A group's scale has 8 significant bits and a code 3, so their product is exact in float16. Tensor
-cores therefore see the very weights that the CPU does.
+cores therefore see the very weights that the CPU does. With a checkpoint's finer scales, the product is
+rounded to float16, as its format's own kernels do.
 """
 
 from dataclasses import dataclass
@@ -30,6 +32,7 @@ class Weight:
     codes: Tensor  # [matrices, outputs, inputs or their words]
     scales: Tensor | None  # [matrices, outputs]
     group_scales: Tensor | None  # [matrices, groups, outputs]
+    zeros: Tensor | None  # Like the group scales.
     fp4: bool
     rounding: Rounding
 
@@ -53,7 +56,8 @@ def pack(matrix: Tensor | QuantizedMatrix) -> dict[str, Tensor]:
     exponents = torch.frexp(matrix.scales.abs().amax(1)).exponent
     scales = torch.exp2((exponents - SCALE_BITS).clamp_min(-126).float())
     groups = F.pad(matrix.scales / scales[:, None], (0, codes.shape[1] // GROUP - matrix.scales.shape[1]))
-    return {
+    lacking = groups.shape[1] - matrix.scales.shape[1]
+    return ({} if matrix.zeros is None else {"zeros": F.pad(matrix.zeros + 8, (0, lacking)).T}) | {
         "codes": (nibbles[:, 0::2] | nibbles[:, 1::2] << 4).view(torch.int32),
         "scales": scales,
         "group_scales": groups.half().T,
@@ -72,7 +76,9 @@ def bind(packed: PackedMatrices, device: torch.device) -> Weight:
             torch.float16, FLOAT_PEAK, False, format.rotation, cdiv(format.activation_bits, 16)
         )
     fp4 = format is not None and format.fp4
-    return Weight(codes, tensors.get("scales"), tensors.get("group_scales"), fp4, rounding)
+    return Weight(
+        codes, tensors.get("scales"), tensors.get("group_scales"), tensors.get("zeros"), fp4, rounding
+    )
 
 
 def _padded(matrix: Tensor) -> Tensor:

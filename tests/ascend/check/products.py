@@ -67,14 +67,16 @@ def npu_quant_matmul(x1, x2, scale, pertoken_scale, output_dtype):
 
 
 @stand_in
-def npu_weight_quant_batchmatmul(x, weight, antiquant_scale, antiquant_group_size):
+def npu_weight_quant_batchmatmul(x, weight, antiquant_scale, antiquant_offset, antiquant_group_size):
     require(x.dtype in HALF and antiquant_scale.dtype == x.dtype, "rows and scales have one 16-bit type")
     require(weight.ndim == 2 and weight.dtype in (torch.int8, torch.int32), "the weight is int8 or int4")
     (inputs, outputs), group = _unpacked(weight).shape, antiquant_group_size
     _require_sides(x, weight, outputs)
     require(group == 0 or (group % 32 == 0 and group < inputs), "groups are multiples of 32, under K")
     require(antiquant_scale.shape == (inputs // (group or inputs), outputs), "scales are [K / group, N]")
-    return (x.float() @ _expanded(weight, antiquant_scale)).to(x.dtype)
+    offset = torch.zeros_like(antiquant_scale) if antiquant_offset is None else antiquant_offset
+    require((offset.shape, offset.dtype) == (antiquant_scale.shape, x.dtype), "offsets are as scales")
+    return (x.float() @ _expanded(weight, antiquant_scale, offset[:, None].float())).to(x.dtype)
 
 
 @stand_in

@@ -57,7 +57,7 @@ def _as_float16(bits):
 
 
 @triton.jit
-def _decode_nibbles(words, scales, FP4: tl.constexpr):
+def _decode_nibbles(words, scales, zeros, FP4: tl.constexpr):
     """From [outputs, inputs / 8] and [outputs, groups] to float16 [outputs, inputs], two at a time."""
     OUTPUTS: tl.constexpr = scales.shape[0]
     GROUPS: tl.constexpr = scales.shape[1]
@@ -69,14 +69,19 @@ def _decode_nibbles(words, scales, FP4: tl.constexpr):
         levels = tl.join(_as_float16(pairs), _as_float16(pairs >> 16)) * 32768.0
     else:
         pairs = pairs & 0x000F000F | 0x64006400
-        levels = tl.join(_as_float16(pairs), _as_float16(pairs >> 16)) - 1032.0
+        levels = tl.join(_as_float16(pairs), _as_float16(pairs >> 16))
+        if zeros is None:
+            levels -= 1032.0
+        else:
+            levels -= _as_float16(zeros.to(tl.int16) + 0x6400)[:, :, None, None, None]
     spread = tl.broadcast_to(scales[:, :, None], (OUTPUTS, GROUPS, GROUP))
     return tl.reshape(levels, (OUTPUTS, GROUPS * GROUP)) * tl.reshape(spread, (OUTPUTS, GROUPS * GROUP))
 
 
 @kernel
 def _multiply(
-    x, codes, scales, group_scales, bias, groups, out, rows, matrices, outputs, inputs, splits, sharing,
+    x, codes, scales, group_scales, zeros, bias, groups, out,
+    rows, matrices, outputs, inputs, splits, sharing,
     FP4: tl.constexpr, PLANES: tl.constexpr, EXPERTS: tl.constexpr,
     ROWS: tl.constexpr, OUTPUTS: tl.constexpr, INPUTS: tl.constexpr,
 ):  # fmt: skip
@@ -113,9 +118,12 @@ def _multiply(
         weights = tl.load(weights_at + step * (INPUTS // PER_CODE), is_output, 0)
         if group_scales is not None:
             group = (matrix * steps + step) * (INPUTS // GROUP) + tl.arange(0, INPUTS // GROUP)[None, :]
-            weights = _decode_nibbles(
-                weights, tl.load(group_scales + group * outputs + output, is_output, 0.0), FP4
-            )
+            at = group * outputs + output
+            sizes = tl.load(group_scales + at, is_output, 0.0)
+            if zeros is None:
+                weights = _decode_nibbles(weights, sizes, None, FP4)
+            else:
+                weights = _decode_nibbles(weights, sizes, tl.load(zeros + at, is_output, 0), FP4)
         elif weights.dtype == tl.int8 and not IS_INTEGER:
             weights = _as_float16(weights.to(tl.int16) + 0x6480) - 1152.0
         for plane in tl.static_range(PLANES):
@@ -158,7 +166,7 @@ def _launch(
 ) -> None:  # fmt: skip
     _, planes, inputs = x.codes.shape
     _multiply[grid](
-        x, weight.codes, weight.scales, weight.group_scales, bias, groups, out,
+        x, weight.codes, weight.scales, weight.group_scales, weight.zeros, bias, groups, out,
         rows, weight.matrices, weight.outputs, inputs, splits, sharing,
         weight.fp4, planes, power_of_two(weight.matrices, 128) if groups else 0,
         tile.rows, tile.outputs, tile.inputs, num_warps=tile.warps, num_stages=tile.stages,
