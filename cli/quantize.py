@@ -82,7 +82,7 @@ def quantize(
         ) from error
     except KeyboardInterrupt:
         raise SetupError("Interrupted. The same command goes on from the last finished layer.") from None
-    _print_report(folder, report)
+    _print_report(folder, report, could_rotate=quantization == "w8a8" and not rotate)
 
 
 def _checked(name: str, kind: Any, metavar: str, value: str | None) -> Any:
@@ -98,7 +98,7 @@ def _check_out(folder: Path) -> None:
         raise SetupError(f"--out {folder} lies in a folder that this user cannot write. Choose another.")
 
 
-def _print_report(folder: Path, report: "Report") -> None:
+def _print_report(folder: Path, report: "Report", could_rotate: bool) -> None:
     megabytes = sum(path.stat().st_size for path in folder.iterdir()) / 1e6
     eight_bits = report.eight_bit_matrices
     print(
@@ -110,4 +110,6 @@ def _print_report(folder: Path, report: "Report") -> None:
     )
     for name, error in report.worst_layers.items():
         print(f"  {error:6.1%}  {name}")
+    if could_rotate:
+        print("--rotate would lower the divergence, if the result need not load in transformers.")
     print(f"Serve it with: daybreak serve {shlex.quote(str(folder))}")

@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 from filelock import FileLock
+from safetensors import SafetensorError
 from safetensors.torch import save_file
 from torch import Tensor
 
@@ -139,7 +140,10 @@ def _shards(tensors: Iterable[tuple[str, Tensor]]) -> Iterator[dict[str, Tensor]
 def _write_shards(folder: Path, tensors: Iterable[tuple[str, Tensor]]) -> None:
     contents, total = [], 0
     for number, shard in enumerate(_shards(tensors)):
-        save_file(shard, folder / str(number), metadata={"format": "pt"})
+        try:
+            save_file(shard, folder / str(number), metadata={"format": "pt"})
+        except SafetensorError as error:  # Such as for a full disk.
+            raise OSError(str(error)) from error
         contents.append(list(shard))
         total += sum(tensor.nbytes for tensor in shard.values())
     if len(contents) == 1:

@@ -25,10 +25,14 @@ def is_linear_in_up(gating: Gating) -> bool:
     return gating.activation != "situ" and gating.up_limit == torch.inf
 
 
+def sublayers(network: LanguageModel) -> list[object]:
+    return [part for layer in network.layers for part in vars(layer).values()]
+
+
 def find_links(network: LanguageModel) -> tuple[list[RmsNorm], dict[str, Link]]:
     """The norms whose results meet nothing but matrices, and the links by their readers' names."""
     norms, links = [], {}
-    for part in (part for layer in network.layers for part in vars(layer).values()):
+    for part in sublayers(network):
         if isinstance(part, MixtureOfExperts) and part.spec.shared_size:
             part = part.shared
         if isinstance(part, RmsNorm) and part.reader:

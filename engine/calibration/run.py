@@ -17,20 +17,25 @@ from engine.calibration import sensitivity, texts
 from engine.calibration.backend import CalibratingBackend, Rows
 from engine.calibration.budget import Budget
 from engine.calibration.journal import Journal, open_journal
+from engine.calibration.links import sublayers
 from engine.calibration.walk import Stream, Tokens, Walk, divergences
+from engine.layers.feed_forward import MixtureOfExperts
 from engine.parameters import Source
+from engine.sources import Sources
 from families.chat import Json
 from families.description import Model
+from families.source import fetch_weights
 from mesh.settings import Quantization, Settings
 from quant import writer
 from quant.cache import WeightCache
+from quant.checkpoint import Checkpoint
 from quant.schemes import WeightFormat
 
 log = logging.getLogger(__name__)
 
 # By default an average expert sees this many tokens, within these bounds on all of them.
 TOKENS_PER_EXPERT, FEWEST_TOKENS, MOST_TOKENS = 4096, 16384, 131072
-MOST_HELD_OUT = 2048
+MOST_HELD_OUT, SHORTEST_PROBE = 2048, 64
 WORST_LAYERS = 5
 COMPANIONS = r"[^.].*\.(json|jinja|txt|model|py)|LICEN[CS]E.*|NOTICE.*"
 OUTDATED = rf"config\.json|.*\.index\.json|.*quant.*\.json|{writer.MANIFEST}"
@@ -63,18 +68,17 @@ class Report:
 def quantize_model(settings: Settings, model: Model, recipe: Recipe, out: Path, progress: Progress) -> Report:
     if settings.threads:
         torch.set_num_threads(settings.threads)
-    wanted = recipe.tokens or _default_tokens(model)
+    walk, companions = Walk(model, CalibratingBackend()), _companions(model.folder)
+    wanted = recipe.tokens or _default_tokens(walk)
     total = wanted + min(MOST_HELD_OUT, wanted // 4)
     given = texts.read_sequences(model, recipe.calibration, total) if recipe.calibration else None
-    walk, companions = Walk(model, settings.model, CalibratingBackend()), _companions(model.folder)
-    budget = Budget(
-        walk, recipe.scheme, recipe.rotates, recipe.max_size, sum(p.stat().st_size for p in companions)
-    )
+    checkpoint = Checkpoint(fetch_weights(settings.model))
+    walk.load(Sources(checkpoint, model, walk.parameters, walk.network.unused_tensors))
+    copied = sum(path.stat().st_size for path in companions)
+    budget = Budget(walk, recipe.scheme, recipe.rotates, recipe.max_size, copied)
     if model.is_quantized:
-        log.warning(
-            "%s is quantized already, and is rounded again. Its float original would do better", model.name
-        )
-    digest = WeightCache(settings.cache_dir).content_digest(walk.sources.checkpoint)
+        log.warning("%s is quantized already, so it is rounded twice. Prefer its original", model.name)
+    digest = WeightCache(settings.cache_dir).content_digest(checkpoint)
 
     identity = digest, model.config, recipe.scheme, recipe.rotates, budget.most, total, given
     with open_journal(settings.cache_dir, identity) as journal:
@@ -85,7 +89,7 @@ def quantize_model(settings: Settings, model: Model, recipe: Recipe, out: Path, 
 
         fitted, held_out = _split(given or journal.remember("text", write_text), 1 - wanted / total)
         if budget.candidates:
-            measure = partial(_measure, settings, model, walk, budget, fitted, progress)
+            measure = partial(_measure, walk, budget, fitted, progress)
             budget.raise_worst(journal.remember("sensitivity", measure))
         report = _calibrate(walk, budget.formats, fitted, held_out, journal, progress)
 
@@ -100,13 +104,9 @@ def quantize_model(settings: Settings, model: Model, recipe: Recipe, out: Path, 
     return report
 
 
-def _default_tokens(model: Model) -> int:
-    architecture = model.architecture
-    mixtures = [block.feed_forward for block in getattr(architecture, "blocks", ())]
-    mixtures.append(getattr(architecture, "moe", None))
-    sparsity = max(
-        (each.experts // each.routing.active for each in mixtures if hasattr(each, "routing")), default=1
-    )
+def _default_tokens(walk: Walk) -> int:
+    mixtures = [part.spec for part in sublayers(walk.network) if isinstance(part, MixtureOfExperts)]
+    sparsity = max((each.experts // each.routing.active for each in mixtures), default=1)
     return min(MOST_TOKENS, max(FEWEST_TOKENS, TOKENS_PER_EXPERT * sparsity))
 
 
@@ -117,18 +117,12 @@ def _split(sequences: Tokens, share: float) -> tuple[Tokens, Tokens]:
     return sequences[count:], sequences[:count]
 
 
-def _measure(
-    settings: Settings, model: Model, walk: Walk, budget: Budget, fitted: Tokens, progress: Progress
-) -> dict[str, float]:
-    """On average the copies pass half of the layers, so this costs less than the calibration."""
+def _measure(walk: Walk, budget: Budget, fitted: Tokens, progress: Progress) -> dict[str, float]:
+    """All the copies together are about as long as the calibration text."""
     candidates, task = budget.candidates, progress.add_task("Measuring sensitivity", total=walk.network.depth)
-    length = max(64, sum(map(len, fitted)) // len(candidates))
-    tokens = [token for sequence in fitted for token in sequence][
-        : min(length, texts.WINDOW, model.max_model_len)
-    ]
-    branching = Walk(model, settings.model, sensitivity.BranchingBackend(), walk.sources)
-    advance = partial(progress.advance, task)
-    return sensitivity.measure(branching, candidates, tokens, model.architecture.vocab_size, advance)
+    tokens = [token for sequence in fitted for token in sequence]
+    length = min(max(SHORTEST_PROBE, len(tokens) // len(candidates)), texts.WINDOW, walk.model.max_model_len)
+    return sensitivity.measure(walk, candidates, tokens[:length], partial(progress.advance, task))
 
 
 def _calibrate(

@@ -34,16 +34,13 @@ class BranchingBackend(FloatBackend):
 
 
 def measure(
-    walk: Walk,
-    formats: Mapping[str, WeightFormat],
-    tokens: Sequence[int],
-    vocab_size: int,
-    advance: Callable[[], None],
+    original: Walk, formats: Mapping[str, WeightFormat], tokens: Sequence[int], advance: Callable[[], None]
 ) -> dict[str, float]:
     """The divergence that each matrix of `formats` causes."""
-    ops, rows, copies = walk.ops, len(tokens), [""]
-    assert isinstance(ops, BranchingBackend)
+    ops, rows, copies = BranchingBackend(), len(tokens), [""]
     ops.formats, ops.copies = formats, copies
+    walk, vocab_size = Walk(original.model, ops), original.model.architecture.vocab_size
+    walk.load(original.sources)
     stream = walk.start([tokens])
     for number in range(walk.network.depth):
         new = [name for name in formats if layer_of(name) == number]

@@ -18,8 +18,6 @@ from engine.sources import Sources
 from engine.step import Chunk, SamplingParams
 from families.description import Model
 from families.layers import Gating
-from families.source import fetch_weights
-from quant.checkpoint import Checkpoint
 
 Tokens = Sequence[Sequence[int]]
 
@@ -69,20 +67,17 @@ class Stream:
 
 
 class Walk:
-    def __init__(self, model: Model, name: str, ops: FloatBackend, sources: Sources | None = None) -> None:
-        """`name` is as the user gave it. Only the norms, biases and tables are loaded."""
-        self.ops, self._state, scope = ops, model.architecture.state, Scope(ops)
+    def __init__(self, model: Model, ops: FloatBackend) -> None:
+        self.model, self.ops, scope = model, ops, Scope(ops)
         self.network = MODELS[model.family](scope, model.architecture)
-        self.parameters = [parameter for _, parameter in scope.declared]
-        self.sources = ops.sources = sources or Sources(
-            Checkpoint(fetch_weights(name)), model, self.parameters, self.network.unused_tensors
-        )
-        text = scope.parameters("text")
-        self.matrices = [parameter for parameter in text if isinstance(parameter, Matrix)]
-        for parameter in text:
-            parameter.value = (
-                self.sources.array(parameter, None) if isinstance(parameter, Array) else parameter
-            )
+        self.parameters, self._text = [each for _, each in scope.declared], scope.parameters("text")
+        self.matrices = [each for each in self._text if isinstance(each, Matrix)]
+
+    def load(self, sources: Sources) -> None:
+        """Only the norms, biases and tables."""
+        self.sources = self.ops.sources = sources
+        for parameter in self._text:
+            parameter.value = sources.array(parameter, None) if isinstance(parameter, Array) else parameter
 
     def start(self, tokens: Tokens) -> Stream:
         return Stream(tokens, self.network.embed(self._batch(tokens, None)))
@@ -94,15 +89,15 @@ class Walk:
         return Stream(stream.tokens, residual, context.selection)
 
     def _batch(self, sequences: Tokens, layer: int | None) -> Batch:
-        size = self.ops.page_tokens
+        size, layout = self.ops.page_tokens, self.model.architecture.state
         counts = [-(-len(tokens) // size) for tokens in sequences]
         state = {
             each.name: torch.zeros(sum(counts), size // each.pool, each.heads, each.width).transpose(1, 2)
-            for each in self._state.paged
+            for each in layout.paged
             if each.name.startswith(f"{layer}.")
         } | {
             each.name: torch.zeros(len(sequences), *each.shape)
-            for each in self._state.slots
+            for each in layout.slots
             if each.name.startswith(f"{layer}.")
         }
         chunks = []

@@ -19,14 +19,17 @@ Json = Mapping[str, Any]
 def list_matrices(contents: Contents, config: Json) -> None:
     schemes = [scheme for scheme in config["config_groups"].values() if scheme.get("weights")]
     rotations, quantized = list(_online_rotations(config)), contents.modules_with("weight_scale")
+    for name in {name for name, _, _ in rotations}:
+        for module in contents.modules_with(part := f"{name}_input.weight"):
+            contents.discard(module, part)  # The Hadamard matrix itself.
     for module in set(contents.modules_with("weight")).difference(quantized) if rotations else ():
-        if len(contents.entries[f"{module}.weight"].shape) == 2 and _rotation(contents, module, rotations):
+        if len(contents.entries[f"{module}.weight"].shape) == 2 and _rotation(module, rotations):
             raise SetupError(
                 f"`transform_config` rotates the inputs of {module}, which is not quantized. Daybreak "
                 "rotates only quantized matrices: export the model with that one in the transform's `ignore`."
             )
     for module in quantized:
-        scheme, rotation = _scheme(contents, module, schemes), _rotation(contents, module, rotations)
+        scheme, rotation = _scheme(contents, module, schemes), _rotation(module, rotations)
         weights = scheme["weights"]
         if weights.get("type", "int") == "int":
             _list_integers(contents, module, scheme, rotation)
@@ -66,15 +69,15 @@ def _online_rotations(config: Json) -> Iterator[tuple[str, int, Json]]:
                 yield name, transform["head_dim"], place
 
 
-def _rotation(contents: Contents, module: str, rotations: Sequence[tuple[str, int, Json]]) -> int:
+def _rotation(module: str, rotations: Sequence[tuple[str, int, Json]]) -> int:
     def is_in(targets: Sequence[str]) -> bool:
         return _class_of(module) in targets or _is_named(module, targets)
 
-    blocks = []
-    for name, block, place in rotations:
-        if is_in(place["targets"]) and not is_in(place.get("ignore") or ()):
-            contents.discard(module, f"{name}_input.weight")  # The Hadamard matrix itself.
-            blocks.append(block)
+    blocks = [
+        block
+        for _, block, place in rotations
+        if is_in(place["targets"]) and not is_in(place.get("ignore") or ())
+    ]
     if len(blocks) > 1:
         raise SetupError(f"`transform_config` rotates {module} twice, but Daybreak implements one rotation.")
     return sum(blocks)

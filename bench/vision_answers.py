@@ -1,0 +1,87 @@
+"""Whether quantized versions of a vision model answer as the float one does.
+
+    python -m bench.vision_answers MODEL FOLDER... [--pictures 12]
+
+Each picture is one tile with a coloured shape and a digit. Replies are greedy, and compared as text.
+"""
+
+import argparse
+import random
+from dataclasses import replace
+
+import numpy as np
+from PIL import Image, ImageDraw, ImageFont
+
+from engine.engine import Engine
+from engine.runner import load_runner
+from engine.sequence import Image as EncodedImage
+from engine.sequence import Request
+from engine.step import SamplingParams
+from engine.vision import load_encoder
+from families.chat import Chat, ImagePart, Message
+from families.chat_template import load_chat_format
+from families.generation import read_generation_defaults
+from families.images import image_layout
+from families.registry import open_model
+from families.tokenizer import load_tokenizer
+from kvstore.keys import ImageSpan
+from mesh.settings import Settings
+
+COLOURS, SHAPES = ("red", "green", "blue", "yellow", "purple", "orange"), ("circle", "square", "triangle")
+QUESTIONS = ("What color is the shape?", "What shape is this?", "What digit is written?")
+
+
+def draw(seed: int) -> tuple[Image.Image, tuple[str, str, str]]:
+    """With the right answers."""
+    choice = random.Random(seed)
+    colour, shape, digit = choice.choice(COLOURS), SHAPES[seed % len(SHAPES)], str(choice.randrange(10))
+    pen = ImageDraw.Draw(picture := Image.new("RGB", (512, 512), "white"))
+    circle = choice.randrange(170, 340), choice.randrange(150, 190), choice.randrange(100, 145)
+    pen.regular_polygon(circle, {"circle": 120, "square": 4, "triangle": 3}[shape], fill=colour)
+    pen.text((choice.randrange(60, 380), 350), digit, "black", ImageFont.load_default(130))
+    return picture, (colour, shape, digit)
+
+
+def replies(settings: Settings, pictures: list[Image.Image]) -> list[str]:
+    model = open_model(settings := replace(settings, max_model_len=512))
+    tokenizer, layout, encoder = load_tokenizer(model), image_layout(model), load_encoder(settings, model)
+    chat_format, placeholder = load_chat_format(model, tokenizer), model.architecture.image_token_id
+    sampling = SamplingParams(12, stop_token_ids=read_generation_defaults(model, tokenizer).end_token_ids)
+    requests = []
+    for picture in pictures:
+        pixels, grid = layout.pixels(picture, "low"), layout.grid(picture.size, "low")
+        *_, [rows] = encoder.encode([pixels])
+        span = chat_format.frame_image(layout.tokens(grid, tokenizer), picture.size)
+        for question in QUESTIONS:
+            ids = chat_format.encode(Chat([Message("user", (ImagePart(b""), question))])).token_ids
+            place = ids.index(placeholder)
+            ids[place : place + 1] = span
+            where = ImageSpan(digest=layout.digest(picture, "low"), offset=place, length=len(span))
+            image = EncodedImage(where, np.flatnonzero(np.array(ids) == placeholder), rows)
+            requests.append(Request(ids, sampling, images=[image]))
+    engine = Engine(
+        load_runner(settings, model), max_model_len=512, max_num_seqs=64, max_num_batched_tokens=512
+    )
+    return [tokenizer.decode(reply.token_ids).lower() for reply in engine.generate(requests)]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("model")
+    parser.add_argument("folders", nargs="+")
+    parser.add_argument("--pictures", type=int, default=12)
+    args = parser.parse_args()
+    pictures, facts = zip(*map(draw, range(args.pictures)), strict=True)
+    truths = [fact for each in facts for fact in each]
+    exact = replies(Settings(model=args.model, quantization="none"), list(pictures))
+    for name in (args.model, *args.folders):
+        texts = exact if name == args.model else replies(Settings(model=name), list(pictures))
+        right = sum(truth in text for truth, text in zip(truths, texts, strict=True))
+        different = [pair for pair in zip(exact, texts, strict=True) if pair[0] != pair[1]]
+        print(f"{name}: of {len(texts)} replies, {right} are right and {len(different)} differ from float")
+        for pair in different:
+            print("  {!r} became {!r}".format(*pair))
+
+
+if __name__ == "__main__":
+    main()
