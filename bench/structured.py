@@ -1,6 +1,6 @@
 """Replies under JSON schemas: their validity, their cost in speed, and whether one outlives its worker.
 
-python -m bench.structured [--model MODEL] [--replies 200] [--alone 16]
+python -m bench.structured [--model MODEL] [--replies 200] [--together 8]
 """
 
 import argparse
@@ -29,7 +29,7 @@ QUESTIONS = {
     "colours": "Name some colours.",
     "object": "Describe a city briefly.",
 }
-TOGETHER, MAX_TOKENS = 8, 128
+MAX_TOKENS = 128
 
 
 def question(name: str) -> list[daybreak.Message]:
@@ -96,15 +96,14 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--model", default=GRANITE)
     parser.add_argument("--replies", type=int, default=200)
-    parser.add_argument("--alone", type=int, default=16)
+    parser.add_argument("--together", type=int, default=8)
     args = parser.parse_args()
     with Mesh(args.model, echo=False) as mesh, daybreak.Client(mesh.grpc_address) as client:
         start = time.perf_counter()
         client.chat(question("colours"), max_tokens=4, output_format={"regex": "[a-z ]+"})
         print(f"The first guided request, which loads the vocabulary: {time.perf_counter() - start:.1f} s")
-        client.chat(question("colours"), n=TOGETHER, max_tokens=8)
-        compare(client, args.replies, TOGETHER)
-        compare(client, args.alone, 1)
+        client.chat(question("colours"), n=args.together, max_tokens=8)
+        compare(client, args.replies, args.together)
         print(f"Unchanged when its decode worker is killed half-way: {survives_its_worker(mesh, client)}")
 
 

@@ -212,7 +212,7 @@ def _json(value: object) -> str:
     return _text(json.dumps(value, ensure_ascii=False))
 
 
-_CONVERTERS: dict[str, Callable[[Any], object]] = {
+_CONVERTERS: dict[str, Callable[[Any], Any]] = {
     "stop": _texts,
     "allowed_tools": _texts,
     "tools": lambda tools: list(map(_tool, tools)),

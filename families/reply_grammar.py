@@ -96,7 +96,7 @@ class ReplyGrammar:
 
         # An object's own `type` would hide the `$ref` beside it.
         options = alternatives({key: value for key, value in root.items() if key != "type"}, root)
-        rules = options[0] if len(options) == 1 else {"anyOf": options}
+        rules: Json = options[0] if len(options) == 1 else {"anyOf": options}
         if keywords := sorted(_WHOLE_OBJECT_KEYWORDS & rules.keys()):
             refuse(f"this model writes arguments one by one. Move `{keywords[0]}` into a property")
         properties, required = rules.get("properties", {}), rules.get("required", [])

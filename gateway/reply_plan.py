@@ -56,7 +56,7 @@ class ReplyPlanner:
                     _refuse(f"A schema or grammar decides where this reply ends. Leave `{name}` out.", name)
 
             def write() -> ReplyGrammar:
-                text = request.output_format and _part(request.output_format)
+                text = _part(request.output_format) if request.output_format else None
                 return ReplyGrammar(expected, text, must_call=must_call, params=params)
 
             sampling.grammar = await self._grammars.compile(await asyncio.to_thread(write))

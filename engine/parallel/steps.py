@@ -56,7 +56,8 @@ def read_chunk(message: Message) -> Chunk:
     }
     images = [ImageEmbeddings(*image) for image in message["images"]]
     message |= {"tokens": tokens, "sampling": SamplingParams(**params), "images": images}
-    return Chunk(**message | {"masks": message["masks"] or None})
+    message["masks"] = message["masks"] or None
+    return Chunk(**message)
 
 
 def write_result(result: ChunkResult) -> Message:
