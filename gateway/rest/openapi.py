@@ -76,6 +76,8 @@ class _AsBodiesAreRead(GenerateJsonSchema):
             for choice in choices:
                 if name in LIMITS and choice.get("type") in ("integer", "number"):
                     choice["minimum"], choice["maximum"] = LIMITS[name]
+                if name in ("messages", "input") and choice.get("type") == "array":
+                    choice["minItems"] = 1
             if name not in result.get("required", ()) and {"type": "null"} not in choices:
                 choices.append({"type": "null"})
             default = {"default": described["default"]} if "default" in described else {}

@@ -4,11 +4,11 @@ import re
 from abc import abstractmethod
 from collections.abc import Iterable
 from itertools import groupby
-from typing import Annotated, Any, ClassVar
+from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import BeforeValidator
 
-from families.chat import Json, Message
+from families.chat import EFFORTS, Json, Message
 from gateway.errors import quoted
 from gateway.request import MAX_TIMEOUT_SECONDS, Request, check_range
 from gateway.rest.body import Body, Unbuilt, documented_as
@@ -51,6 +51,8 @@ Stops = Annotated[
     list[str],
     BeforeValidator(lambda value: [value] if isinstance(value, str) else value, str | list[str]),
 ]
+Effort = Annotated[str | None, documented_as(Literal[*EFFORTS])]
+Detail = Annotated[str, documented_as(Literal["auto", "high", "original", "low"])]
 
 
 class GenerationBody(Body):

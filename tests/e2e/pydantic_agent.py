@@ -12,8 +12,8 @@ from pydantic_ai.providers.anthropic import AnthropicProvider
 from pydantic_ai.providers.openai import OpenAIProvider
 
 
-class City(BaseModel):
-    name: str
+class Place(BaseModel):
+    city: str
     country: str
 
 
@@ -23,7 +23,8 @@ async def main(api, url, key, name):
     else:
         kind = {"chat": OpenAIChatModel, "responses": OpenAIResponsesModel}[api]
         model = kind(name, provider=OpenAIProvider(base_url=f"{url}/v1", api_key=key))
-    settings, asked = {"temperature": 0, "max_tokens": 96}, []
+    # As a setting, the temperature would not be sent to an Anthropic model that it does not know.
+    settings, asked = {"extra_body": {"temperature": 0}, "max_tokens": 96}, []
 
     def get_weather(city: str) -> str:
         """The current weather in a city."""
@@ -33,7 +34,7 @@ async def main(api, url, key, name):
     agent = Agent(model, tools=[get_weather], model_settings=settings)
     async with agent.run_stream("What is the weather in Paris?") as result:
         pieces = [piece async for piece in result.stream_text(delta=True, debounce_by=None)]
-    typed = await Agent(model, output_type=City, model_settings=settings).run("Which city is the Louvre in?")
+    typed = await Agent(model, output_type=Place, model_settings=settings).run("I live in Paris, France.")
     print(json.dumps({"asked": asked, "pieces": pieces, "typed": typed.output.model_dump()}))
 
 

@@ -14,15 +14,15 @@ from tests.e2e.processes import GRANITE
 pytestmark = pytest.mark.long
 
 QUESTION = {"role": "user", "content": "What is the weather in Paris?"}
-LOUVRE = [{"role": "user", "content": "Which city is the Louvre in? Answer in JSON."}]
+HOME = [{"role": "user", "content": "I live in Paris, France. Give my city and country in JSON."}]
 SCHEMA = {"type": "object", "properties": {"city": {"type": "string"}}, "required": ["city"]}
 WEATHER = {"name": "get_weather", "description": "The current weather in a city."}
 RESULT = "17 degrees and cloudy"
 CAPITALS = {"France": "Paris", "Japan": "Tokyo", "Italy": "Rome", "Egypt": "Cairo"}
 
 
-class City(BaseModel):
-    name: str
+class Place(BaseModel):
+    city: str
     country: str
 
 
@@ -52,8 +52,8 @@ def test_openai_chat_completions(client):
     assert (first.finish_reason, json.loads(call.function.arguments)) == ("tool_calls", {"city": "Paris"})
     last = turn(QUESTION, first.message, {"role": "tool", "tool_call_id": call.id, "content": RESULT})
     assert (last.finish_reason, "17" in last.message.content) == ("stop", True)
-    typed = client.chat.completions.parse(messages=LOUVRE, response_format=City, **options)
-    assert typed.choices[0].message.parsed == City(name="Paris", country="France")
+    typed = client.chat.completions.parse(messages=HOME, response_format=Place, **options)
+    assert typed.choices[0].message.parsed == Place(city="Paris", country="France")
 
 
 def test_openai_responses(client):
@@ -68,8 +68,8 @@ def test_openai_responses(client):
     assert json.loads(call.arguments) == {"city": "Paris"}
     result = {"type": "function_call_output", "call_id": call.call_id, "output": RESULT}
     assert "17" in turn(QUESTION, call, result).output_text
-    typed = client.responses.parse(input=LOUVRE, text_format=City, **options)
-    assert typed.output_parsed == City(name="Paris", country="France")
+    typed = client.responses.parse(input=HOME, text_format=Place, **options)
+    assert typed.output_parsed == Place(city="Paris", country="France")
 
 
 def test_anthropic_messages(mesh):
@@ -89,8 +89,8 @@ def test_anthropic_messages(mesh):
             QUESTION, {"role": "assistant", "content": first.content}, {"role": "user", "content": [result]}
         )
         assert (last.stop_reason, "17" in last.content[0].text) == ("end_turn", True)
-        typed = client.messages.parse(messages=LOUVRE, output_format=City, **options)
-        assert typed.parsed_output == City(name="Paris", country="France")
+        typed = client.messages.parse(messages=HOME, output_format=Place, **options)
+        assert typed.parsed_output == Place(city="Paris", country="France")
 
 
 @pytest.mark.parametrize("api", ["chat", "responses", "messages"])
@@ -99,7 +99,7 @@ def test_pydantic_ai(mesh, api):
     report = json.loads(run(programs_of("agents") / "python", "-P", script, api, mesh.url, "unused", GRANITE))
     assert report["asked"] == ["Paris"]
     assert len(report["pieces"]) > 1 and "17" in "".join(report["pieces"])
-    assert report["typed"] == {"name": "Paris", "country": "France"}
+    assert report["typed"] == {"city": "Paris", "country": "France"}
 
 
 def test_the_examples(mesh):

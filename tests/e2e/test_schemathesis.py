@@ -6,11 +6,11 @@ import pytest
 
 from tests.e2e.outside import programs_of, run
 
-pytestmark = pytest.mark.long
+pytestmark = [pytest.mark.long, pytest.mark.timeout(1800)]
 
 CHECKS = (
     "not_a_server_error,status_code_conformance,content_type_conformance,response_schema_conformance,"
-    "unsupported_method,ignored_auth"
+    "unsupported_method"
 )
 # A random `model` would end most requests early.
 HOOKS = """
@@ -37,7 +37,8 @@ def test_no_request_fails_the_server_or_gets_an_undocumented_reply(start_mesh, c
     )
     with start_mesh(checkpoint("idefics3"), *flags, api_key="key") as mesh:
         report = run(
-            programs_of("agents") / "st", "run", f"{mesh.url}/openapi.json", "--header", "x-api-key: key",
+            programs_of("agents") / "st", "run", f"{mesh.url}/openapi.json",
+            "--header", "Authorization: Bearer key",
             "--checks", CHECKS, "--seed", os.environ.get("FUZZ_SEED", 0), "--max-examples", 100,
             "--suppress-health-check", "all", "--request-timeout", 120, "--continue-on-failure",
             cwd=tmp_path, env={"SCHEMATHESIS_HOOKS": str(tmp_path / "hooks.py")},

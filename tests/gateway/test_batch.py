@@ -165,6 +165,7 @@ def test_a_run_that_is_ended_loses_and_doubles_nothing(mesh, files, ending):
         finally:
             process.send_signal(ending)
     os.close(master), os.close(terminal)
+    assert process.returncode == {signal.SIGKILL: -9, signal.SIGINT: 130}[ending]
     until(lambda: not mesh.open_calls())
     mesh.script.hangs.clear()
     files.run()

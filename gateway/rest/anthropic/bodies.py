@@ -7,7 +7,7 @@ from gateway.request import Request
 from gateway.rest.anthropic.blocks import TextBlock, Turn
 from gateway.rest.body import Body, Unbuilt, text_or_list
 from gateway.rest.formats import ResponseFormat
-from gateway.rest.options import UNBUILT_IN_BLOCKS, GenerationBody, Stops, function_tool, in_turns
+from gateway.rest.options import UNBUILT_IN_BLOCKS, Effort, GenerationBody, Stops, function_tool, in_turns
 from mesh.errors import RequestError
 
 # Claude Code begins `system` with such a block. It differs in each request, so no prefix would ever hit.
@@ -39,7 +39,7 @@ class Thinking(Body):
 
 
 class OutputConfig(Body):
-    effort: str | None = None
+    effort: Effort = None
     format: ResponseFormat | None = None
 
 

@@ -5,22 +5,21 @@ from typing import Annotated, ClassVar, Literal
 
 from pydantic import field_validator
 
-from families.chat import Chat, ImagePart, Json, Message, ToolCall, ToolChoice
+from families.chat import ROLES, Chat, ImagePart, Json, Message, ToolCall, ToolChoice
 from gateway.errors import quoted
 from gateway.image_urls import image_part
 from gateway.rest.body import Body, Unbuilt, documented_as, text_or_list, text_or_object
+from gateway.rest.options import Detail, Effort
 from mesh.errors import RequestError
 
 
 class ImageUrl(Body):
     url: str
-    detail: str = "auto"
+    detail: Detail = "auto"
 
 
 class ContentPart(Body):
-    """Of the type `text`, `refusal` or `image_url`."""
-
-    type: str = "text"
+    type: Annotated[str, documented_as(Literal["text", "refusal", "image_url"])] = "text"
     text: str = ""
     refusal: str = ""
     image_url: Annotated[ImageUrl | None, text_or_object(ImageUrl, "url")] = None
@@ -53,11 +52,9 @@ class CalledTool(Body):
 
 
 class ChatMessage(Body):
-    """Its role is `system`, `developer`, `user`, `assistant` or `tool`."""
-
     unbuilt: ClassVar[Unbuilt] = {"function_call": (), "audio": (), "tools": ([],)}
 
-    role: str
+    role: Annotated[str, documented_as(Literal[*ROLES])]
     content: Annotated[list[ContentPart], text_or_list(ContentPart, "text")] = []
     name: str | None = None
     tool_call_id: str | None = None
@@ -120,7 +117,7 @@ class ChatFields(Body):
         ChatToolChoice(type="auto")
     )
     parallel_tool_calls: bool = True
-    reasoning_effort: str | None = None
+    reasoning_effort: Effort = None
     chat_template_kwargs: Json = {}
     add_generation_prompt: bool = True
     continue_final_message: bool = False

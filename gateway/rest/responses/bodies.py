@@ -9,7 +9,15 @@ from gateway.image_urls import image_part
 from gateway.request import Request
 from gateway.rest.body import Body, Unbuilt, text_or_list, text_or_object, unsupported
 from gateway.rest.formats import ResponseFormat
-from gateway.rest.options import UNBUILT_IN_BLOCKS, GenerationBody, Stops, function_tool, in_turns
+from gateway.rest.options import (
+    UNBUILT_IN_BLOCKS,
+    Detail,
+    Effort,
+    GenerationBody,
+    Stops,
+    function_tool,
+    in_turns,
+)
 from mesh.errors import RequestError
 
 STATELESS = "Responses are not kept: send the whole conversation as `input`, and set `store` to false."
@@ -30,7 +38,7 @@ class InputImage(Body):
 
     type: Literal["input_image"]
     image_url: str
-    detail: str = "auto"
+    detail: Detail = "auto"
 
     def to_part(self) -> ImagePart:
         return image_part(self.image_url, self.detail)
@@ -128,7 +136,7 @@ class TextOptions(Body):
 
 
 class ReasoningOptions(Body):
-    effort: str | None = None
+    effort: Effort = None
 
 
 class ResponseBody(GenerationBody):
@@ -153,7 +161,7 @@ class ResponseBody(GenerationBody):
         "reasoning_effort": "reasoning.effort",
     }
 
-    input: Annotated[list[Item], text_or_list(Item, "content", role="user")] = []
+    input: Annotated[list[Item], text_or_list(Item, "content", role="user")]
     instructions: str | None = None
     max_output_tokens: int | None = None
     stop: Stops = []
