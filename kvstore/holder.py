@@ -1,6 +1,8 @@
 """The sending end of a fetch, for any service that holds frames: a worker, a store node, or vision."""
 
-from collections.abc import Callable, Iterable, Iterator
+import asyncio
+import contextlib
+from collections.abc import AsyncGenerator, Callable, Iterable, Iterator
 from typing import Any
 
 import grpc
@@ -8,8 +10,9 @@ import grpc
 from daybreak.v1 import kvstore_pb2 as pb
 from kvstore import wire
 from kvstore.frame import Frame, Label
-from kvstore.transfer import pack
+from kvstore.transfer import Parcel, pack
 from kvstore.transport import Transport
+from mesh.tasks import discard
 
 Context = grpc.aio.ServicerContext[Any, Any]
 # From any thread: a frame's payload, if it is held. The flag says that it serves a request, as a hit.
@@ -26,10 +29,11 @@ def until_gone(labels: Iterable[Label], read: Read, is_hit: bool) -> Iterator[Fr
 class Holder:
     """The KvStore service. Workers and store nodes add the calls that are their own."""
 
-    def __init__(self, transport: Transport, read: Read) -> None:
+    def __init__(self, transport: Transport, read: Read, is_in_memory: Callable[[Label], bool]) -> None:
         self.bytes_sent = 0
         self._transport = transport
         self._read = read
+        self._is_in_memory = is_in_memory
 
     def add_to(self, server: grpc.aio.Server) -> None:
         """In place of the generated function, since streams write their messages as `wire` encodes them."""
@@ -50,7 +54,7 @@ class Holder:
         except ValueError as error:
             await context.abort(grpc.StatusCode.INVALID_ARGUMENT, str(error))
         frames = until_gone(labels, self._read, not request.is_copy)
-        await self._send(frames, request.transport, context)
+        await self._send(frames, all(map(self._is_in_memory, labels)), request.transport, context)
 
     async def Release(self, request: pb.ReleaseRequest, context: Context) -> pb.ReleaseResponse:
         self._transport.release(request.ticket)
@@ -59,6 +63,7 @@ class Holder:
     async def _send(
         self,
         frames: Iterator[Frame],
+        are_in_memory: bool,
         asked: str,
         context: Context,
         on_progress: Callable[[], None] = lambda: None,
@@ -68,4 +73,21 @@ class Holder:
             self.bytes_sent += size
             on_progress()
 
-        await self._transport.send(pack(frames), write, asked)
+        async with contextlib.aclosing(_parcels(frames, are_in_memory)) as parcels:
+            await self._transport.send(parcels, write, asked)
+
+
+async def _parcels(frames: Iterator[Frame], are_in_memory: bool) -> AsyncGenerator[Parcel, None]:
+    """A disk or a device is read by a thread, one parcel ahead. For memory, that costs more than the copy."""
+    parcels = pack(frames)
+    if are_in_memory:
+        for parcel in parcels:
+            yield parcel
+        return
+    coming = asyncio.create_task(asyncio.to_thread(next, parcels, None))
+    try:
+        while ready := await coming:
+            coming = asyncio.create_task(asyncio.to_thread(next, parcels, None))
+            yield ready
+    finally:
+        discard(coming)

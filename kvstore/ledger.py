@@ -68,6 +68,8 @@ class Ledger:
 
     def offer(self, entries: Iterable[Entry], *, is_copy: bool = False) -> tuple[list[Entry], list[bytes]]:
         """The new entries that get room, and the old ones that lose it. A copy counts as no use."""
+        if not self.budget:
+            return [], []
         new: dict[bytes, Entry] = {}
         for entry in entries:
             score = self._clock + entry.worth
@@ -81,7 +83,7 @@ class Ledger:
                 account.score = high + math.log2(1 + 2 ** (low - high))
         if not is_copy:
             arrived = sum(room_for(entry.size) for entry in new.values())
-            self._clock += HALVINGS_PER_BUDGET * min(1, arrived / max(self.budget, 1))
+            self._clock += HALVINGS_PER_BUDGET * min(1, arrived / self.budget)
         evicted = [name for name in self.trim() if not new.pop(name, None)]
         return list(new.values()), evicted
 

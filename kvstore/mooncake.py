@@ -14,7 +14,7 @@ import mmap
 import queue
 import time
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import AsyncIterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any
@@ -80,7 +80,6 @@ class MooncakeTransport(Transport):
             _Buffer(start + offset, memoryview(self._memory)[offset : offset + MOST_PARCEL_BYTES])
             for offset in range(0, len(self._memory), MOST_PARCEL_BYTES)
         ]
-        # The longest unused goes first, since a thread of a cancelled call may still be filling one.
         self._free = deque(buffers[:SEND_BUFFERS])
         self._landings: queue.SimpleQueue[_Buffer] = queue.SimpleQueue()
         for buffer in buffers[SEND_BUFFERS:]:
@@ -95,12 +94,12 @@ class MooncakeTransport(Transport):
         self._plain_until = {peer: until for peer, until in self._plain_until.items() if until > now}
         return "" if address in self._plain_until else NAME
 
-    async def send(self, parcels: Iterator[Parcel], write: Write, asked: str) -> None:
+    async def send(self, parcels: AsyncIterator[Parcel], write: Write, asked: str) -> None:
         if asked != NAME:
             return await super().send(parcels, write, asked)
         tickets: deque[int] = deque()
         try:
-            while parcel := await asyncio.to_thread(next, parcels, None):
+            async for parcel in parcels:
                 await self._wait_for_reads(tickets, BUFFERS_PER_STREAM - 1)
                 if not self._free:  # Waiting for another stream's reader could be for ever.
                     await write(*inline(parcel))
@@ -108,7 +107,7 @@ class MooncakeTransport(Transport):
                 buffer = self._free.popleft()
                 tickets.append(ticket := next(self._tickets))
                 self._unread[ticket] = buffer, asyncio.Event()
-                await asyncio.to_thread(_fill, buffer, parcel)
+                _fill(buffer, parcel)
                 message, size = listing(parcel)
                 message.place.CopyFrom(pb.Place(segment=self._segment, address=buffer.address, ticket=ticket))
                 await write(wire.encode(message), size)

@@ -28,7 +28,7 @@ DEFAULT_MEMORY_BYTES = 1 << 30
 
 class Servicer(Holder):
     def __init__(self, tiers: Tiers, fetcher: Fetcher) -> None:
-        super().__init__(fetcher.transport, tiers.read)
+        super().__init__(fetcher.transport, tiers.read, tiers.is_in_memory)
         self.keeping = 0
         self._tiers = tiers
         self._fetcher = fetcher

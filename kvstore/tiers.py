@@ -73,6 +73,9 @@ class Tiers:
     def has(self, name: bytes) -> bool:
         return name in self._payloads or name in self._files
 
+    def is_in_memory(self, label: Label) -> bool:
+        return label.name in self._payloads
+
     def names(self) -> set[bytes]:
         return self._payloads.keys() | self._files.keys()
 
@@ -86,7 +89,7 @@ class Tiers:
         if self.disk:
             status.kv_disk_bytes, status.kv_hits_disk = self._cold.used, self._hits["disk"]
         if self.exist:
-            status.kv_entries = len(self._files) + len(self._payloads.keys() - self._files.keys())
+            status.kv_entries = len(self._files) + sum(name not in self._files for name in self._payloads)
         return status
 
     def read(self, label: Label, is_hit: bool) -> bytes | None:
@@ -108,7 +111,7 @@ class Tiers:
     async def stream(self, labels: Sequence[Label], is_hit: bool = True) -> Frames:
         """A `Reader`."""
         for label in labels:
-            if label.name in self._payloads:
+            if self.is_in_memory(label):
                 payload = self.read(label, is_hit)
             else:
                 async with asyncio.timeout(SILENCE_SECONDS):

@@ -1,7 +1,6 @@
 """How a parcel's bytes get from one process to another. The calls around them are always gRPC."""
 
-import asyncio
-from collections.abc import Awaitable, Callable, Iterator
+from collections.abc import AsyncIterator, Awaitable, Callable
 
 from daybreak.v1.kvstore_pb2 import PullResponse
 from kvstore import wire
@@ -9,7 +8,6 @@ from kvstore.frame import Payload
 from kvstore.transfer import Parcel, Piece
 from mesh.node import Node
 from mesh.settings import Settings
-from mesh.tasks import discard
 
 # Takes a message as bytes, and how many bytes of payload it stands for.
 Write = Callable[[bytes, int], Awaitable[None]]
@@ -22,21 +20,9 @@ class Transport:
         """What a request to that peer says about how it would like its bytes."""
         return ""
 
-    async def send(self, parcels: Iterator[Parcel], write: Write, asked: str) -> None:
-        """`parcels` may block, so a thread reads it."""
-
-        def prepare() -> asyncio.Future[tuple[bytes, int] | None]:
-            return asyncio.get_running_loop().run_in_executor(
-                None, lambda: inline(parcel) if (parcel := next(parcels, None)) else None
-            )
-
-        coming = prepare()
-        try:
-            while ready := await coming:
-                coming = prepare()
-                await write(*ready)
-        finally:
-            discard(coming)
+    async def send(self, parcels: AsyncIterator[Parcel], write: Write, asked: str) -> None:
+        async for parcel in parcels:
+            await write(*inline(parcel))
 
     async def receive(self, address: str, message: PullResponse, data: Payload) -> Parcel:
         """The parcel that came with the peer's message as `data`, or that the message points to."""

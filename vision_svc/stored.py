@@ -19,7 +19,7 @@ WORTH = 4.0
 
 class StoredEmbeddings(Holder):
     def __init__(self, node: Node, transport: Transport, fingerprint: bytes) -> None:
-        super().__init__(transport, self._read_outgoing)
+        super().__init__(transport, self._read_outgoing, is_in_memory=lambda label: True)
         self.fetcher = Fetcher(node, transport)
         self._node = node
         self._pool = Pool(node)

@@ -52,9 +52,15 @@ class Offer:
 
 class Store(Holder):
     def __init__(
-        self, engine: Engine, tiers: Tiers, transport: Transport, compatibility: Compatibility
+        self,
+        engine: Engine,
+        tiers: Tiers,
+        transport: Transport,
+        compatibility: Compatibility,
+        pools_are_memory: bool,
     ) -> None:
-        super().__init__(transport, self._read_any_tier)
+        super().__init__(transport, self._read_any_tier, self._has_in_memory)
+        self._pools_are_memory = pools_are_memory
         self._tiers = tiers
         self._cache = engine.cache
         self._runner = engine.runner
@@ -123,11 +129,18 @@ class Store(Holder):
             sent += len(labels)
             # If a block is gone, the next frame is not the one that the caller expects.
             frames = self._cached(labels, offer if is_last else None)
-            await self._send(frames, request.transport, context, renew)
+            await self._send(frames, self._pools_are_memory, request.transport, context, renew)
             if is_last:
                 break
         await context.write(wire.encode(pb.PullResponse(update=offer.gained)))
         return True
+
+    def _has_in_memory(self, label: Label) -> bool:
+        return (
+            self._pools_are_memory
+            if self._cache.has(label.kind, label.key)
+            else self._tiers.is_in_memory(label)
+        )
 
     def _read_any_tier(self, label: Label, is_hit: bool) -> bytes | None:
         payload = self._cache.read(label.kind, label.key)

@@ -13,6 +13,7 @@ from daybreak.errors import ERROR_CODE_KEY, SHUTTING_DOWN
 from daybreak.v1 import sequence_pb2
 from daybreak.v1.admin_pb2 import StatusResponse
 from daybreak.v1.vision_pb2 import FetchEmbeddingsRequest
+from engine.parallel.grid import Grid
 from engine.sequence import Sequence, Stage
 from engine.step import Runner
 from families.description import Model
@@ -66,7 +67,8 @@ class Worker:
         compatibility = Compatibility(runner.fingerprint)
         self._fetcher = Fetcher(node, open_transport(settings, node))
         self._prefixes = Prefixes(node, engine, tiers, self._fetcher, compatibility)
-        self.store = Store(engine, tiers, self._fetcher.transport, compatibility)
+        in_memory = runner.device == "cpu" and Grid.of(settings).size == 1 and not settings.latent_pool_dir
+        self.store = Store(engine, tiers, self._fetcher.transport, compatibility, in_memory)
         self.loader = Loader(node, self.driver, self._fetcher, self._prefixes)
         self.offloader = Offloader(engine, tiers, Pool(node))
 

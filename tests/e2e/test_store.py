@@ -1,0 +1,46 @@
+"""Tiers and store nodes as the command starts them."""
+
+import subprocess
+import sys
+
+import pytest
+
+from bench import replicas, tiers
+from tests.e2e.processes import daybreak
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("family", ["granitemoe", "kimi_linear"])
+def test_every_tier_gives_the_same_tokens(checkpoint, cache, tmp_path, family):
+    timings = tiers.measure(checkpoint(family), 700, tmp_path, *cache)
+    assert len({tuple(timing.token_ids) for timing in timings.values()}) == 1
+    assert len(timings["Cold"].token_ids) == 16
+
+
+@pytest.mark.long
+def test_a_hybrid_comes_back_from_a_workers_memory_bit_for_bit(start_mesh, checkpoint):
+    flags = ("--prefill", 0, "--max-model-len", 320, "--max-num-seqs", 1, "--kv-offloading-size", 0.5)
+    with start_mesh(checkpoint("kimi_linear"), *flags) as mesh:
+        prompts = [[(n + 1) * token % 250 for token in range(300)] for n in (*range(30), 0)]
+        cold, *_, warm = [mesh.complete(prompt, temperature=0, logprobs=1) for prompt in prompts]
+        assert cold["choices"] == warm["choices"]
+        assert warm["usage"]["prompt_tokens_details"]["cached_tokens"] == 288
+        assert mesh.total("kv_hits_memory") == 9 + 1
+
+
+@pytest.mark.long
+def test_a_killed_node_loses_no_hit_and_a_new_one_takes_its_share(checkpoint, cache, tmp_path):
+    result = replicas.measure(checkpoint("llama"), tmp_path, 30, *cache)
+    assert (result.hits_after_kill, result.moved_between_old) == (result.blocks, 0)
+    assert 0.19 < result.moved_share < 0.31  # Six standard deviations.
+
+
+def test_a_store_node_imports_no_torch():
+    check = "import sys, cli.startup, kvstore.service; sys.exit('torch' in sys.modules)"
+    assert subprocess.run([sys.executable, "-c", check]).returncode == 0
+
+
+@pytest.mark.parametrize("flag", ["--kv-disk-bytes", "--kv-store-memory-bytes"])
+def test_a_budget_for_nothing_is_refused(flag):
+    result = daybreak("serve", flag, "1G", "--port", 0, "--grpc-port", 0)
+    assert result.returncode and flag in result.stderr and "--kv-dir" in result.stderr
