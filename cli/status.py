@@ -23,6 +23,7 @@ COUNTERS = {
     "kv_bytes_sent": "KV sent",
     "kv_bytes_received": "KV received",
     "kv_blocks_held": "Held",
+    "kv_entries": "Stored",
 }
 
 
@@ -65,6 +66,8 @@ def _table(services: list[dict[str, Any]], width: int) -> Table:
     """A narrow terminal gets fewer columns, not cut ones."""
     columns = {"id": "Service", "state": "State", "address": "Address", "pid": "PID", "backend": "Back end"}
     columns |= COUNTERS
+    if not any("kv_entries" in service for service in services):
+        del columns["kv_entries"]
     cells = {key: [_cell(key, service) for service in services] for key in columns}
     widths = {key: max([len(title), *map(len, cells[key])]) + 2 for key, title in columns.items()}
     for key in ("pid", "backend", "address", "cached_tokens", "kv_bytes_sent", "kv_bytes_received"):

@@ -112,7 +112,9 @@ class Driver:
         await self._thread.call(lambda: None)
 
     def _queue_step(self) -> None:
-        if not self._step_queued and (self._changes or self.engine.has_work):
+        # A load ends with a step, which publishes all its blocks at once.
+        has_news = self._changes and not self.engine.scheduler.loading
+        if not self._step_queued and (has_news or self.engine.has_work):
             self._step_queued = True
             self._thread.post(self._step)
 

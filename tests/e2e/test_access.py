@@ -48,6 +48,7 @@ def mesh(start_mesh, checkpoint, ours, tmp_path_factory):
     flags = (
         *("--api-keys-file", file, "--ssl-certfile", ours.chain, "--ssl-keyfile", ours.key),
         *("--mesh-ca", ours.authority, "--mesh-certfile", ours.chain, "--mesh-keyfile", ours.key),
+        *("--kv-dir", tmp_path_factory.mktemp("kv")),
     )
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("SSL_CERT_FILE", str(ours.authority))
@@ -127,7 +128,7 @@ def test_every_internal_method_wants_the_certificate_and_the_token(mesh, ours, t
             return {outcome(channel, method, metadata) for method in methods}
 
     services = mesh.services()
-    assert [service["role"] for service in services] == ["gateway", "vision", "prefill", "decode"]
+    assert [service["role"] for service in services] == ["gateway", "vision", "prefill", "decode", "kvstore"]
     for address in (service["address"] for service in services):
         assert (
             outcomes(address, None, right)
