@@ -156,7 +156,7 @@ class Gateway:
         context = resumed.head.max_model_len if resumed else self.max_model_len
         request = await self._with_images(request, order.visit)
         async with order.visit.turn():
-            choices = await self._choices(request, context, tenant.name)
+            choices = await self._choices(request, context, tenant.name, order.clamps)
         if journal:
             _pin(journal, choices, context)
         generation = Generation(request, choices, order, self._shared, patience)
@@ -186,7 +186,7 @@ class Gateway:
     async def _prompts(self, request: Request) -> list[Prompt]:
         return await self.prompts.build([told_of_format(s, request.output_format) for s in request.prompts])
 
-    async def _choices(self, request: Request, max_model_len: int, tenant: str) -> list[Choice]:
+    async def _choices(self, request: Request, max_model_len: int, tenant: str, clamps: bool) -> list[Choice]:
         shared = fill_sampling(request, self._defaults)
         stops = [well_formed(stop) for stop in request.stop]
         # Workers compare priorities across tenants, so there a request may give way but not push in.
@@ -196,7 +196,7 @@ class Gateway:
             if not prompt.token_ids:
                 raise RequestError("`prompt` is empty. Give at least 1 token.", param="prompt")
             self._shared.quarantine.check(tenant, prompt)
-            limit = reply_limit(request, len(prompt.token_ids), max_model_len)
+            limit = reply_limit(request, len(prompt.token_ids), max_model_len, clamps)
             plan = await self._replies.plan(request, source, prompt)
             for _ in range(request.n):
                 sampling = Sampling(choice=len(choices), max_tokens=limit)

@@ -39,6 +39,8 @@ class Order:
     position: Position = field(default_factory=lambda: Position([], set()))
     # Requests that name the same one go to the same workers, where that costs little.
     session: str = ""
+    # Whether a `max_tokens` beyond the context is lowered to fit, and not refused.
+    clamps: bool = False
     arrival: float = field(default_factory=time.monotonic)
 
 

@@ -2,7 +2,7 @@
 
 import secrets
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 from daybreak.v1.sequence_pb2 import Sampling
@@ -134,9 +134,11 @@ def check_request(request: Request, vocab_size: int) -> None:
         )
 
 
-def reply_limit(request: Request, prompt_length: int, max_model_len: int) -> int:
+def reply_limit(request: Request, prompt_length: int, max_model_len: int, clamps: bool) -> int:
     """How many tokens the reply may have."""
     room = max_model_len - prompt_length
+    if clamps and (request.max_tokens or 0) > room:
+        request = replace(request, max_tokens=None)
     wanted = max(request.min_tokens, 1) if request.max_tokens is None else request.max_tokens
     if wanted > room:
         field = "min_tokens" if request.max_tokens is None else "max_tokens"

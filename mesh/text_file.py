@@ -6,12 +6,12 @@ from pathlib import Path
 from mesh.errors import SetupError
 
 
-def read_text(path: Path, flag: str) -> str:
+def read_text(path: Path, flag: str, errors: str = "strict") -> str:
     """`flag` spells the option that named the file."""
     try:
         data = path.read_bytes()
         is_utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-        text = data.decode("utf-16" if is_utf16 else "utf-8-sig")
+        text = data.decode("utf-16" if is_utf16 else "utf-8-sig", errors)
         if "\0" in text[:64]:  # UTF-16 without its mark, or UTF-32.
             raise UnicodeError
         return text

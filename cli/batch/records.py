@@ -1,11 +1,12 @@
 """The input: OpenAI's batch JSONL, a request on each line."""
 
+import codecs
 import hashlib
 import json
 import re
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 from mesh.errors import SetupError
 from mesh.text_file import read_text
@@ -16,6 +17,9 @@ ROUTES = ("/v1/chat/completions", "/v1/completions", "/v1/responses", "/v1/messa
 EXAMPLE = '{"custom_id": "1", "url": "/v1/completions", "body": {"prompt": "Hi"}}'
 # Higher gives way. Other requests have 0 unless they say otherwise.
 PRIORITY = 1000
+# Stands for bytes that are no text, so that they spoil only their line. No decoder gives it otherwise.
+UNDECODABLE = "\udcff"
+codecs.register_error("mark", lambda error: (UNDECODABLE, cast(UnicodeDecodeError, error).end))
 
 
 @dataclass(frozen=True)
@@ -34,7 +38,7 @@ def read_records(path: Path) -> list[Record]:
     records: list[Record] = []
     lines_by_id: dict[str | int, int] = {}
     # `splitlines` would also break at U+2028, which JSON allows in a string.
-    for number, line in enumerate(re.split("\r\n|\r|\n", read_text(path, "the batch file")), 1):
+    for number, line in enumerate(re.split("\r\n|\r|\n", read_text(path, "the batch file", "mark")), 1):
         if text := line.strip().strip("\ufeff\x1a"):  # Files that were joined keep their marks.
             records.append(_record(number, text, lines_by_id))
     if not records:
@@ -61,6 +65,8 @@ def _record(number: int, text: str, lines_by_id: dict[str | int, int]) -> Record
 
 
 def _parsed(text: str) -> Json:
+    if UNDECODABLE in text:
+        raise ValueError("It is cut short, or in another encoding. Save it as UTF-8.")
     try:
         request = json.loads(text)
     except json.JSONDecodeError as error:

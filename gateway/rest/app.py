@@ -167,7 +167,8 @@ def _inference_routes(gateway: Gateway) -> APIRouter:
         data = await _read_body(request, visit)
         body, converted = await _parse(visit, data, kind, kind.to_request)
         journal = gateway.journals.begin(visit.tenant.name, form, data) if converted.resumable else None
-        order = Order(visit, body.timeout, journal, session=request.headers.get(SESSION_HEADER, body.session))
+        session = request.headers.get(SESSION_HEADER, body.session)
+        order = Order(visit, body.timeout, journal, session=session, clamps=body.clamps)
         return GenerationResponse(gateway, body, converted, order, reply_format)
 
     @routes.post("/v1/chat/completions")

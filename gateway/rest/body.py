@@ -57,7 +57,7 @@ def _whole(value: object) -> object:
 
 def unsupported(name: str, remedy: str) -> RequestError:
     return RequestError(
-        f"Daybreak does not implement `{name}`. {remedy}", param=name, code="unsupported_parameter"
+        f"Daybreak does not implement `{name}` here. {remedy}", param=name, code="unsupported_parameter"
     )
 
 

@@ -37,16 +37,24 @@ UNBUILT_IN_GENERATION: Unbuilt = {
     "repeat_penalty": (1,),
     **dict.fromkeys(("mirostat", "dynatemp_range", "dry_multiplier", "xtc_probability", "n_probs"), (0,)),
 }
-# In the APIs whose reply is one list of blocks.
-UNBUILT_IN_BLOCKS: Unbuilt = {
-    **UNBUILT_IN_GENERATION,
-    **UNBUILT_IN_CHATS,
+# What some of the four APIs take. The others refuse it, since to ignore it would give another reply.
+OF_OTHER_APIS: Unbuilt = {
+    **dict.fromkeys(("prompt", "messages", "input", "instructions", "system"), ("", [])),
+    **dict.fromkeys(("max_tokens", "max_completion_tokens", "max_output_tokens"), ()),
+    **dict.fromkeys(("guided_json", "guided_regex", "guided_choice", "guided_grammar", "json_schema"), ()),
+    **dict.fromkeys(("reasoning_effort", "thinking_token_budget", "output_format"), ()),
+    **dict.fromkeys(("structured_outputs", "output_config", "text", "reasoning", "thinking"), ({},)),
+    **dict.fromkeys(("tools", "stop", "stop_sequences", "include"), ([],)),
+    **dict.fromkeys(("resumable", "return_token_ids", "logprobs", "echo", "store"), (False,)),
+    **dict.fromkeys(("add_special_tokens", "continue_final_message"), (False,)),
+    **dict.fromkeys(("add_generation_prompt", "include_reasoning", "parallel_tool_calls"), (True,)),
+    "chat_template_kwargs": ({},),
+    "grammar": ("",),
     "n": (1,),
+    "response_format": ({"type": "text"},),
+    "tool_choice": ("auto", "none"),
     "top_logprobs": (0,),
-    "structured_outputs": ({},),
-    **dict.fromkeys(("resumable", "return_token_ids", "logprobs"), (False,)),
 }
-
 Stops = Annotated[
     list[str],
     BeforeValidator(lambda value: [value] if isinstance(value, str) else value, str | list[str]),
@@ -58,6 +66,7 @@ Detail = Annotated[str, documented_as(Literal["auto", "high", "original", "low"]
 class GenerationBody(Body):
     # Where this API's name for a field is not the core's, for errors.
     names: ClassVar[dict[str, str]] = {}
+    clamps: ClassVar[bool] = False  # See Order.
 
     model: str | None = None
     min_tokens: int = 0
@@ -86,6 +95,11 @@ class GenerationBody(Body):
             :MAX_SESSION_LENGTH
         ]
 
+    @classmethod
+    def __pydantic_init_subclass__(cls, **options: Any) -> None:
+        known = {**UNBUILT_IN_GENERATION, **OF_OTHER_APIS, **cls.unbuilt}
+        cls.unbuilt = {name: neutral for name, neutral in known.items() if name not in cls.model_fields}
+
     @abstractmethod
     def to_request(self) -> Request: ...
 
@@ -113,6 +127,18 @@ class GenerationBody(Body):
             priority=self.priority,
             **own,
         )
+
+
+def only_tools_of(*kinds: str | None) -> BeforeValidator:
+    def check(tool: object) -> object:
+        if isinstance(tool, dict) and tool.get("type") not in kinds:
+            raise ValueError(
+                f"Daybreak has no tools of the type {quoted(tool.get('type'))}. Turn it off in the client, "
+                f"or give it as a tool of the type {kinds[0]}"
+            )
+        return tool
+
+    return BeforeValidator(check)
 
 
 def function_tool(name: str, description: str | None, parameters: Json | None, strict: bool | None) -> Json:

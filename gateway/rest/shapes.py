@@ -177,6 +177,7 @@ class OutputReasoning(OutputItem):
 class OutputCall(OutputItem, FunctionCall):
     type: Literal["function_call"]
     call_id: str
+    namespace: str = ""
 
 
 class InputTokens(CachedTokens):
@@ -248,6 +249,8 @@ class Message(Generated):
     type: Literal["message"]
     role: Literal["assistant"]
     content: list[ThinkingContent | TextContent | ToolUseContent]
-    stop_reason: Literal["end_turn", "max_tokens", "stop_sequence", "tool_use"]
+    stop_reason: Literal[
+        "end_turn", "max_tokens", "model_context_window_exceeded", "stop_sequence", "tool_use"
+    ]
     stop_sequence: str | None
     usage: MessageUsage

@@ -114,6 +114,13 @@ def test_a_file_that_is_no_batch_is_explained(files, data, cause):
     assert not files.out.exists()
 
 
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16"])
+def test_a_file_that_is_cut_inside_a_character_loses_only_that_line(files, encoding):
+    files.requests.write_bytes(f"{line('a')}\n{{é".encode(encoding)[:-1])
+    good, cut = files.run()
+    assert (good["error"], cut["line"], "cut short" in cut["error"]["message"]) == (None, 2, True)
+
+
 def test_no_other_file_is_overwritten(files):
     files.write(line("a"))
     files.run()

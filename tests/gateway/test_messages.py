@@ -79,6 +79,7 @@ def test_events_come_in_order(agent):
         ({}, ([["Hello there"]], "end_turn", None)),
         ({"stop_sequences": ["never", "o t"]}, ([["Hell"]], "stop_sequence", "o t")),
         ({"max_tokens": 2}, ([["He"]], "max_tokens", None)),
+        ({"messages": user("a" * 4090), "tools": []}, ([["He"]], "model_context_window_exceeded", None)),
         ({"max_tokens": 0}, ([], "max_tokens", None)),
     ],
 )
@@ -147,8 +148,13 @@ def test_a_conversation_asks_what_it_asks_as_a_chat(agent):
             {"messages": begun, "continue_final_message": True, "add_generation_prompt": False},
         ),
         (
-            {"messages": user([{"type": "document", "title": "A", "source": {"type": "text", "data": "B"}}])},
-            {"messages": user("A\n\nB\n\n")},
+            {
+                "messages": user(
+                    [{"type": "document", "title": "A", "source": {"type": "text", "data": "B"}}, "C"]
+                ),
+                "system": ["a", "b"],
+            },
+            {"messages": [{"role": "system", "content": "a\n\nb"}, *user("A\n\nB\nC")]},
         ),
     ],
 )
@@ -160,10 +166,19 @@ def test_options_ask_what_they_ask_in_a_chat(agent, own, in_a_chat):
     ("fields", "status", "hint"),
     [
         ({"model": "claude"}, 404, f"The models are: {NAME}"),
-        ({"max_tokens": 5000}, 400, "prompt is too long"),
+        ({"messages": user("a" * 5000)}, 400, "prompt is too long"),
+        (
+            {"messages": [{"role": "assistant", "content": [{"type": "tool_use", "name": "a"}]}]},
+            400,
+            "`tool_result`",
+        ),
         ({"messages": []}, 400, "`messages` is empty"),
         ({"stop_sequences": ["a"] * 65}, 400, "`stop_sequences`"),
-        ({"tools": [{"type": "web_search_20250305", "name": "a"}]}, 400, "`tools[0].type`"),
+        (
+            {"tools": [{"type": "web_search_20250305", "name": "a"}]},
+            400,
+            "the type 'web_search_20250305'. Turn it off",
+        ),
         ({"tool_choice": {"type": "tool"}}, 400, "`name`"),
         ({"mcp_servers": [{}]}, 400, "does not implement `mcp_servers`"),
         ({"messages": user([{"type": "document", "source": {"type": "base64", "data": ""}}])}, 400, "'text'"),

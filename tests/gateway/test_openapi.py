@@ -56,6 +56,15 @@ def test_any_optional_field_may_be_null(mesh, route):
     assert (plain.token_ids, plain.sampling) == (with_nulls.token_ids, with_nulls.sampling)
 
 
+@pytest.mark.parametrize("route", GENERATING)
+def test_another_apis_option_is_refused_and_never_ignored(mesh, route):
+    known = {name for other in GENERATING for name in openapi.OPERATIONS[other].body.model_fields}
+    # Every stream of the other two APIs has its usage anyway.
+    for name in known - {*openapi.OPERATIONS[route].body.model_fields, "stream_options"}:
+        error = mesh.http.post(route, json=GENERATING[route] | {name: "value"}).json()["error"]
+        assert (error["param"], error["code"]) == (name, "unsupported_parameter")
+
+
 def test_pages_of_the_listed_origins_alone_may_call(mesh, folder, shared_redis):
     def preflight(at, origin):
         asked = {"access-control-request-method": "POST", "access-control-request-headers": "x-api-key"}

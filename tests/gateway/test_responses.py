@@ -91,6 +91,20 @@ def test_the_clients_stream_gives_items_that_can_be_sent_back(agent):
     assert all(text in prompt for text in ("Hmm é.", "One moment.", PARIS, "42"))
 
 
+def test_functions_in_a_namespace(agent):
+    say(agent, EVERYTHING.replace('"weather"', '"sky.weather"'))
+    ask = ASK | {
+        "tools": [
+            {"type": "namespace", "name": "sky", "description": "Up.", "tools": FLAT_TOOLS[:1]},
+            FLAT_TOOLS[1],
+        ]
+    }
+    calls = agent.openai.responses.create(**ask).output[2:]
+    assert [(call.namespace, call.name) for call in calls] == [("sky", "weather"), (None, "clock")]
+    agent.openai.responses.create(**ask | {"input": [*calls, *user("So?")]})
+    assert agent.client.detokenize(agent.script.last_sequence.token_ids).count('"sky.weather"') == 2
+
+
 def test_a_typed_response(agent):
     class Place(BaseModel):
         city: str
@@ -183,7 +197,7 @@ def test_a_failure_in_a_stream(agent):
         ({"n": 2}, "n", "does not implement"),
         ({"messages": user("Hi")}, "messages", "Give `input`"),
         ({"include": ["message.output_text.logprobs"]}, "message.output_text.logprobs", "chat/completions"),
-        ({"tools": [{"type": "web_search"}]}, "tools[0].type", "function"),
+        ({"tools": [{"type": "web_search"}]}, "tools[0]", "the type 'web_search'. Turn it off"),
         ({"input": [{"type": "computer_call"}]}, "input[0]", "computer_call"),
         ({"input": user([{"type": "input_file"}])}, "input[0].message.content[0]", "input_file"),
         ({"input": []}, "input", "`input` is empty"),

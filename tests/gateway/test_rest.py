@@ -251,9 +251,8 @@ def test_chat_logprobs(mesh):
     ],
 )
 def test_bad_requests_name_the_field_and_reach_no_worker(mesh, fields, param, hint):
-    response = post(
-        mesh, CHAT if "messages" in fields else COMPLETIONS, **{"prompt": "a", "stream": True} | fields
-    )
+    route, prompt = (CHAT, {}) if "messages" in fields else (COMPLETIONS, {"prompt": "a"})
+    response = post(mesh, route, stream=True, **prompt | fields)
     error = response.json()["error"]
     assert (response.status_code, error["type"], error["param"]) == (400, "invalid_request_error", param)
     assert hint in error["message"]

@@ -55,7 +55,7 @@ class DocumentBlock(Body):
     context: str = ""
 
     def to_part(self) -> str:
-        return "".join(f"{text}\n\n" for text in (self.title, self.context, self.source.data) if text)
+        return "\n\n".join(filter(None, (self.title, self.context, self.source.data)))
 
 
 Shown = Annotated[TextBlock | ImageBlock | DocumentBlock, Field(discriminator="type")]
@@ -89,7 +89,7 @@ class ToolResultBlock(Body):
     is_error: bool = False
 
     def to_message(self, role: str) -> Message:
-        parts = tuple(block.to_part() for block in self.content)
+        parts = _on_lines([block.to_part() for block in self.content])
         return Message("tool", ("Error: ", *parts) if self.is_error else parts, tool_call_id=self.tool_use_id)
 
 
@@ -111,8 +111,16 @@ class Turn(Body):
                 parts.append(block.to_part())
                 continue
             if parts:
-                yield Message(self.role, tuple(parts))
+                yield Message(self.role, _on_lines(parts))
                 parts = []
             yield block.to_message(self.role)
         if parts or not self.content:
-            yield Message(self.role, tuple(parts))
+            yield Message(self.role, _on_lines(parts))
+
+
+def _on_lines(parts: list[str | ImagePart]) -> tuple[str | ImagePart, ...]:
+    """In this API a block is a unit, so neighbouring texts must not run together."""
+    return tuple(
+        f"\n{part}" if isinstance(before, str) and isinstance(part, str) else part
+        for before, part in zip([None, *parts], parts, strict=False)
+    )

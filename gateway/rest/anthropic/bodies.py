@@ -7,7 +7,15 @@ from gateway.request import Request
 from gateway.rest.anthropic.blocks import TextBlock, Turn
 from gateway.rest.body import Body, Unbuilt, text_or_list
 from gateway.rest.formats import ResponseFormat
-from gateway.rest.options import UNBUILT_IN_BLOCKS, Effort, GenerationBody, Stops, function_tool, in_turns
+from gateway.rest.options import (
+    UNBUILT_IN_CHATS,
+    Effort,
+    GenerationBody,
+    Stops,
+    function_tool,
+    in_turns,
+    only_tools_of,
+)
 from mesh.errors import RequestError
 
 # Claude Code begins `system` with such a block. It differs in each request, so no prefix would ever hit.
@@ -45,8 +53,8 @@ class OutputConfig(Body):
 
 class MessageBody(GenerationBody):
     unbuilt: ClassVar[Unbuilt] = {
-        **UNBUILT_IN_BLOCKS,
-        **dict.fromkeys(("container", "compaction", "thread", "response_format"), ()),
+        **UNBUILT_IN_CHATS,
+        **dict.fromkeys(("container", "compaction", "thread"), ()),
         "mcp_servers": ([],),
         "context_management": (
             {},
@@ -54,7 +62,12 @@ class MessageBody(GenerationBody):
             {"edits": [{"type": "clear_thinking_20251015", "keep": "all"}]},
         ),
     }
-    remedies: ClassVar[dict[str, str]] = {"response_format": "Give `output_config.format`."}
+    remedies: ClassVar[dict[str, str]] = {
+        "response_format": "Give `output_config.format`.",
+        "stop": "Give `stop_sequences`.",
+    }
+    # This API requires `max_tokens`, so its clients send a large one whatever the model.
+    clamps: ClassVar[bool] = True
     names: ClassVar[dict[str, str]] = {
         "stop": "stop_sequences",
         "max_reasoning_tokens": "thinking.budget_tokens",
@@ -65,7 +78,7 @@ class MessageBody(GenerationBody):
     system: Annotated[list[TextBlock], text_or_list(TextBlock, "text", type="text")] = []
     max_tokens: int | None = None
     stop_sequences: Stops = []
-    tools: list[CustomTool] = []
+    tools: list[Annotated[CustomTool, only_tools_of("custom", None)]] = []
     tool_choice: MessageToolChoice = MessageToolChoice(type="auto")
     thinking: Thinking = Thinking(type="adaptive")
     output_config: OutputConfig = OutputConfig()
@@ -89,10 +102,12 @@ class MessageBody(GenerationBody):
             raise RequestError(
                 "`tool_choice` has a `name` exactly if its type is tool. Correct it.", param="tool_choice"
             )
-        system = tuple(block.text for block in self.system if not _is_billing_note(block.text))
+        system = "\n\n".join(block.text for block in self.system if not _is_billing_note(block.text))
         turns = in_turns(message for turn in self.messages for message in turn.to_messages())
+        if turns and turns[-1].tool_calls:
+            raise RequestError("`messages` ends with a `tool_use`. Add its `tool_result`.", param="messages")
         return Chat(
-            [Message("system", system), *turns] if any(system) and turns else turns,
+            [Message("system", (system,)), *turns] if system and turns else turns,
             continue_final_message=bool(turns) and turns[-1].role == "assistant",
             tools=[function_tool(t.name, t.description, t.input_schema, t.strict) for t in self.tools],
             tool_choice="required" if choice.type == "any" or choice.type == "tool" else choice.type,

@@ -59,6 +59,8 @@ class MessageReply(BlockReply[MessageBody]):
         reason = STOP_REASONS[str(last.finish_reason)]
         if reason == "end_turn" and last.stop_string:
             return {"stop_reason": "stop_sequence", "stop_sequence": last.stop_string}
+        if reason == "max_tokens" and self._generation.usage().completion_tokens != self._body.max_tokens:
+            reason = "model_context_window_exceeded"
         return {"stop_reason": reason, "stop_sequence": None}
 
     def _usage(self) -> Json:

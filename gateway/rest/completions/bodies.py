@@ -6,7 +6,7 @@ from gateway.request import MAX_TOP_LOGPROBS, RANGES, PromptSource, Request, Tex
 from gateway.rest.body import Body, Unbuilt, documented_as
 from gateway.rest.completions.messages import ChatFields, ChatMessage
 from gateway.rest.formats import FormatFields, ResponseFormat
-from gateway.rest.options import UNBUILT_IN_CHATS, UNBUILT_IN_GENERATION, GenerationBody, Stops
+from gateway.rest.options import UNBUILT_IN_CHATS, GenerationBody, Stops
 from mesh.errors import RequestError
 
 
@@ -41,15 +41,14 @@ class ChoicesBody(GenerationBody, FormatFields):
 
 class ChatBody(ChoicesBody, ChatFields):
     unbuilt: ClassVar[Unbuilt] = {
-        **UNBUILT_IN_GENERATION,
         **UNBUILT_IN_CHATS,
         **dict.fromkeys(("audio", "prediction", "web_search_options", "moderation"), ()),
-        **dict.fromkeys(("store", "echo", "add_special_tokens"), (False,)),
         "functions": ([],),
         "function_call": ("none", "auto"),
         "modalities": (["text"],),
         "verbosity": ("medium",),
     }
+    remedies: ClassVar[dict[str, str]] = dict.fromkeys(("reasoning", "thinking"), "Give `reasoning_effort`.")
     names: ClassVar[dict[str, str]] = {"max_reasoning_tokens": "thinking_token_budget"}
 
     messages: list[ChatMessage]
@@ -70,7 +69,7 @@ class ChatBody(ChoicesBody, ChatFields):
 
 
 class CompletionBody(ChoicesBody):
-    unbuilt: ClassVar[Unbuilt] = {**UNBUILT_IN_GENERATION, "suffix": ("",), "prompt_embeds": ()}
+    unbuilt: ClassVar[Unbuilt] = {"suffix": ("",), "prompt_embeds": ()}
 
     prompt: Annotated[Any, documented_as(str | list[int] | list[str | list[int]])]
     logprobs: int | None = None

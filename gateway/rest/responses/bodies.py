@@ -1,5 +1,6 @@
 """A request's body, and its translation for the core."""
 
+from collections.abc import Iterator
 from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import BeforeValidator, Field
@@ -10,13 +11,14 @@ from gateway.request import Request
 from gateway.rest.body import Body, Unbuilt, text_or_list, text_or_object, unsupported
 from gateway.rest.formats import ResponseFormat
 from gateway.rest.options import (
-    UNBUILT_IN_BLOCKS,
+    UNBUILT_IN_CHATS,
     Detail,
     Effort,
     GenerationBody,
     Stops,
     function_tool,
     in_turns,
+    only_tools_of,
 )
 from mesh.errors import RequestError
 
@@ -69,11 +71,13 @@ class ReasoningItem(Body):
 class CallItem(Body):
     type: Literal["function_call"]
     call_id: str | None = None
+    namespace: str | None = None
     name: str
     arguments: str = "{}"
 
     def to_message(self) -> Message:
-        return Message("assistant", (), tool_calls=(ToolCall(self.name, self.arguments, self.call_id),))
+        name = f"{self.namespace}.{self.name}" if self.namespace else self.name
+        return Message("assistant", (), tool_calls=(ToolCall(name, self.arguments, self.call_id),))
 
 
 class CallOutputItem(Body):
@@ -111,6 +115,20 @@ class FunctionTool(Body):
     strict: bool | None = None
 
 
+class NamespaceTool(Body):
+    """The model knows each of its functions as NAMESPACE.NAME."""
+
+    type: Literal["namespace"]
+    name: str
+    description: str = ""
+    tools: list[FunctionTool]
+
+
+Tool = Annotated[
+    FunctionTool | NamespaceTool, Field(discriminator="type"), only_tools_of("function", "namespace")
+]
+
+
 class ResponseToolChoice(Body):
     """The type `function` needs `name`, and `allowed_tools` needs `tools`."""
 
@@ -143,9 +161,8 @@ class ResponseBody(GenerationBody):
     """`store` is accepted, and nothing is stored."""
 
     unbuilt: ClassVar[Unbuilt] = {
-        **UNBUILT_IN_BLOCKS,
-        **dict.fromkeys(("previous_response_id", "conversation"), ()),
-        **dict.fromkeys(("prompt", "moderation", "messages", "response_format"), ()),
+        **UNBUILT_IN_CHATS,
+        **dict.fromkeys(("previous_response_id", "conversation", "moderation"), ()),
         "background": (False,),
         "context_management": ([],),
         "truncation": ("disabled",),
@@ -153,6 +170,8 @@ class ResponseBody(GenerationBody):
     remedies: ClassVar[dict[str, str]] = {
         **dict.fromkeys(("previous_response_id", "conversation", "background"), STATELESS),
         "messages": "Give `input`.",
+        "max_tokens": "Give `max_output_tokens`.",
+        "reasoning_effort": "Give `reasoning.effort`.",
         "response_format": "Give `text.format`.",
     }
     names: ClassVar[dict[str, str]] = {
@@ -165,7 +184,7 @@ class ResponseBody(GenerationBody):
     instructions: str | None = None
     max_output_tokens: int | None = None
     stop: Stops = []
-    tools: list[FunctionTool] = []
+    tools: list[Tool] = []
     tool_choice: Annotated[ResponseToolChoice, text_or_object(ResponseToolChoice, "type", ToolChoice)] = (
         ResponseToolChoice(type="auto")
     )
@@ -183,7 +202,7 @@ class ResponseBody(GenerationBody):
         mode, names = self.tool_choice.rule()
         chat = Chat(
             instructions + in_turns(item.to_message() for item in self.input),
-            tools=[function_tool(t.name, t.description, t.parameters, t.strict) for t in self.tools],
+            tools=list(self._functions()),
             tool_choice=mode,
             allowed_tools=names,
             parallel_tool_calls=self.parallel_tool_calls and self.tool_choice.type != "function",
@@ -196,3 +215,19 @@ class ResponseBody(GenerationBody):
             stop=self.stop,
             output_format=self.text.format.to_format("text.format"),
         )
+
+    def named(self, called: str) -> Json:
+        """The fields that name a function which the model has called."""
+        for tool in self.tools:
+            if isinstance(tool, NamespaceTool) and called.startswith(f"{tool.name}."):
+                return {"namespace": tool.name, "name": called.removeprefix(f"{tool.name}.")}
+        return {"name": called}
+
+    def _functions(self) -> Iterator[Json]:
+        for tool in self.tools:
+            if isinstance(tool, FunctionTool):
+                yield function_tool(tool.name, tool.description, tool.parameters, tool.strict)
+                continue
+            for each in tool.tools:
+                description = "\n".join(filter(None, (tool.description, each.description)))
+                yield function_tool(f"{tool.name}.{each.name}", description, each.parameters, each.strict)

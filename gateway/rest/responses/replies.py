@@ -83,7 +83,7 @@ class ResponseReply(BlockReply[ResponseBody]):
     def _item(self, block: Block) -> Json:
         item = {"id": self._id(block), "status": "completed" if block.is_complete else "incomplete"}
         if block.kind == "call":
-            call = {"call_id": block.call_id, "name": block.name, "arguments": block.text}
+            call = {"call_id": block.call_id, **self._body.named(block.name), "arguments": block.text}
             return {**item, "type": "function_call", **call}
         content = [_part(block)] if block.pieces else []
         if block.kind == "text":
@@ -112,7 +112,9 @@ class ResponseReply(BlockReply[ResponseBody]):
 
     def _ended(self, block: Block) -> Iterator[Json]:
         if block.kind == "call":
-            yield self._about(block, f"{EVENTS['call']}.done", name=block.name, arguments=block.text)
+            yield self._about(
+                block, f"{EVENTS['call']}.done", arguments=block.text, **self._body.named(block.name)
+            )
         else:
             yield self._about(block, f"{EVENTS[block.kind]}.done", text=block.text)
             yield self._about(block, "response.content_part.done", part=_part(block))
