@@ -27,8 +27,8 @@ def warm_up(mesh: Mesh) -> None:
 def ask(mesh: Mesh, prompt: list[int], counter: str) -> Timing:
     """`counter` has to show that all the prompt's blocks came from where they were meant to."""
     before = mesh.total(counter)
-    timing = timed(mesh.http, prompt=prompt, max_tokens=16, ignore_eos=True, return_token_ids=True)
-    assert mesh.total(counter) - before >= (len(prompt) - 1) // 32, counter
+    timing = timed(mesh.http, prompt=prompt, max_tokens=16, ignore_eos=True, return_token_ids=True, logprobs=0)
+    assert mesh.total(counter) - before >= (len(prompt) if counter == "prefilled_tokens" else (len(prompt) - 1) // 32), counter
     eventually(lambda: not mesh.total("kv_saves_pending") and not mesh.total("running"))
     return timing
 
@@ -68,6 +68,8 @@ def measure(model: str | Path, tokens: int, folder: Path, *flags: object) -> dic
     with Mesh(*flags, echo=False) as mesh:
         warm_up(mesh)
         timings["Disk, after a restart of everything"] = ask(mesh, prompt, "kv_hits_disk")
+    replies = {(tuple(timing.token_ids), tuple(timing.logprobs)) for timing in timings.values()}
+    assert len(replies) == 1, "The tokens or their log-probabilities differ."
     return timings
 
 
@@ -79,10 +81,9 @@ def main() -> None:
     with tempfile.TemporaryDirectory(dir=".") as folder:  # The usual place may be memory.
         timings = measure(arguments.model, arguments.tokens, Path(folder).resolve())
     cold = timings["Cold"]
-    print("| Source | First token (s) | Times sooner | Same tokens |\n|---|---|---|---|")
+    print("| Source | First token (s) | Times sooner |\n|---|---|---|")
     for source, timing in timings.items():
-        sooner, is_same = cold.first_token / timing.first_token, timing.token_ids == cold.token_ids
-        print(f"| {source} | {timing.first_token:.2f} | {sooner:.0f} | {'yes' if is_same else 'NO'} |")
+        print(f"| {source} | {timing.first_token:.2f} | {cold.first_token / timing.first_token:.0f} |")
 
 
 if __name__ == "__main__":

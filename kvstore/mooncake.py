@@ -38,6 +38,8 @@ BUFFERS_PER_STREAM = 4
 READERS = 4
 # After a read has failed, that peer is asked for plain messages for this long.
 FALLBACK_SECONDS = 60.0
+# The engine itself waits far longer for a peer whose ports a firewall hides.
+READ_SECONDS = 5.0
 
 
 @dataclass(frozen=True)
@@ -119,7 +121,11 @@ class MooncakeTransport(Transport):
     async def receive(self, address: str, message: pb.PullResponse, data: Payload) -> Parcel:
         if message.HasField("place"):
             size, loop = sum(piece.size for piece in message.pieces), asyncio.get_running_loop()
-            if (read := await loop.run_in_executor(self._readers, self._read, message.place, size)) is None:
+            read = None
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(READ_SECONDS):
+                    read = await loop.run_in_executor(self._readers, self._read, message.place, size)
+            if read is None:
                 self._plain_until[address] = time.monotonic() + FALLBACK_SECONDS
                 raise FrameError(f"Mooncake cannot read from {message.place.segment}, so gRPC takes over")
             stub = KvStoreStub(self._node.channels.get(address))

@@ -6,6 +6,7 @@ Only writers need the placement. Readers ask the index, so they find an entry wh
 import asyncio
 import heapq
 import logging
+import time
 from collections import defaultdict
 from collections.abc import Sequence
 
@@ -22,6 +23,9 @@ logger = logging.getLogger(__name__)
 
 # More than this are hashed off the event loop.
 _INLINE_ENTRIES = 512
+# A node that answers pings may still be stuck. One that is slower than this is passed over for a while.
+KEEP_SECONDS, KEEP_BYTES_A_SECOND = 30.0, 5e6
+PASS_OVER_SECONDS = 30.0
 
 
 class Placement:
@@ -49,6 +53,7 @@ class Pool:
     def __init__(self, node: Node) -> None:
         self._node = node
         self._unreachable: set[str] = set()
+        self._slow_until: dict[str, float] = {}
 
     def nodes(self) -> list[Member]:
         members = self._node.members
@@ -61,17 +66,23 @@ class Pool:
         shares = await asyncio.to_thread(share_out, entries) if is_long else share_out(entries)
         await asyncio.gather(*(self.offer(owner, share) for owner, share in shares.items()))
 
-    async def offer(self, owner: Member, entries: Sequence[Entry], *, is_copy: bool = False) -> bool:
-        """Whether it now has all of them that it finds worth their room."""
+    async def offer(self, owner: Member, entries: Sequence[Entry], *, is_copy: bool = False) -> pb.KeepResponse:
+        now, refusal = time.monotonic(), pb.KeepResponse(lacking=[entry.name for entry in entries])
+        self._slow_until = {node: until for node, until in self._slow_until.items() if until > now}
+        if owner.id in self._slow_until:
+            return refusal
+        seconds = KEEP_SECONDS + sum(entry.size for entry in entries) / KEEP_BYTES_A_SECOND
         request = pb.KeepRequest(source=self._node.address, is_copy=is_copy)
         for entry in entries:
             request.entries.add(name=entry.name, size=entry.size, depth=entry.depth, worth=entry.worth)
         try:
-            response = await KvStoreStub(self._node.channels.get(owner.address)).Keep(request)
+            response: pb.KeepResponse = await KvStoreStub(self._node.channels.get(owner.address)).Keep(request, timeout=seconds)
         except grpc.aio.AioRpcError as error:
+            if error.code() == grpc.StatusCode.DEADLINE_EXCEEDED:
+                self._slow_until[owner.id] = time.monotonic() + PASS_OVER_SECONDS
             if owner.id not in self._unreachable:
                 logger.warning("%s takes no blocks: %s. Its share goes unsaved.", owner.id, error.details())
             self._unreachable = {node.id for node in self.nodes()} & self._unreachable | {owner.id}
-            return False
+            return refusal
         self._unreachable.discard(owner.id)
-        return bool(response.complete)
+        return response

@@ -18,7 +18,7 @@ _BATCH = 256
 class Rebalancer:
     """Offers each entry to its other owners, who fetch it only if they lack it.
 
-    An entry that this node no longer owns is dropped once all its owners have answered. A node that
+    An entry that this node no longer owns is dropped once all its owners have it. A node that
     drains drops nothing, since it may come back with the same folder.
     """
 
@@ -65,10 +65,8 @@ class Rebalancer:
             keep = {entry.name for owner in shares if owner.id == me for entry in shares[owner]}
             others = [owner for owner in shares if owner.id != me]
             answers = await asyncio.gather(*(self._pool.offer(o, shares[o], is_copy=True) for o in others))
-            for owner, has_them in zip(others, answers, strict=True):
-                if not has_them:
-                    complete = False
-                    keep |= {entry.name for entry in shares[owner]}
+            complete &= all(answer.complete for answer in answers)
+            keep.update(*(answer.lacking for answer in answers))
             if owners == self._owners() and not self._node.draining:
                 self._tiers.drop(gone := [entry.name for entry in batch if entry.name not in keep])
                 dropped += len(gone)

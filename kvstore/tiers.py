@@ -5,21 +5,23 @@ wait for a copy, and a crash loses only what was on its way.
 """
 
 import asyncio
+import concurrent.futures
 import contextlib
 import errno
 import logging
 import time
 from collections import Counter
 from collections.abc import AsyncIterator, Callable, Iterable, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from functools import partial
 from itertools import groupby
 from operator import itemgetter
 from pathlib import Path
+from typing import Any
 
 from daybreak.v1.admin_pb2 import StatusResponse
 from kvstore.disk import Disk
-from kvstore.fetch import SILENCE_SECONDS, Frames, Source, gather
+from kvstore.fetch import Frames, Source, gather
 from kvstore.frame import FrameError, Label
 from kvstore.ledger import Entry, Ledger, room_for
 
@@ -29,6 +31,9 @@ logger = logging.getLogger(__name__)
 DEFAULT_DISK_BYTES = 64 << 30
 # For this long after a failed write, no other is logged, and a full disk's budget stays lowered.
 DISK_TROUBLE_SECONDS = 60.0
+# A disk that takes longer over one file is left alone until it has finished that one.
+DISK_PATIENCE_SECONDS = 5.0
+_READERS = 8
 
 
 class Tiers:
@@ -47,6 +52,8 @@ class Tiers:
         self._loop = asyncio.get_running_loop()
         # One thread, so that files are removed before their room is used again.
         self._writer = ThreadPoolExecutor(1, "disk")
+        self._readers = ThreadPoolExecutor(_READERS, "disk")
+        self._overdue: Future[Any] | None = None
         self._disk_has_trouble = False
 
     @classmethod
@@ -61,7 +68,8 @@ class Tiers:
             try:
                 yield tiers
             finally:
-                await asyncio.to_thread(tiers._writer.submit(lambda: None).result)  # Before the lock goes.
+                written = asyncio.wrap_future(tiers._writer.submit(lambda: None))
+                await asyncio.wait([written], timeout=DISK_PATIENCE_SECONDS)  # Before the lock goes.
         finally:
             if disk:
                 disk.close()
@@ -72,6 +80,9 @@ class Tiers:
 
     def has(self, name: bytes) -> bool:
         return name in self._payloads or name in self._files
+
+    def has_at_bottom(self, name: bytes) -> bool:
+        return name in (self._files if self.disk else self._payloads)
 
     def is_in_memory(self, label: Label) -> bool:
         return label.name in self._payloads
@@ -97,10 +108,14 @@ class Tiers:
         if (payload := self._payloads.get(name)) is not None:
             self._hits["memory"] += is_hit
             return payload
-        if self.disk is None or (depth := self._files.get(name)) is None:
+        if self.disk is None or (depth := self._files.get(name)) is None or self._disk_hangs:
+            return None
+        reading = self._readers.submit(self.disk.read, name, depth)
+        if not concurrent.futures.wait([reading], DISK_PATIENCE_SECONDS).done:
+            self._note_overdue(self.disk, reading)
             return None
         try:
-            payload = self.disk.read(name, depth)
+            payload = reading.result()
         except (OSError, FrameError) as error:
             with contextlib.suppress(RuntimeError):  # The loop has closed.
                 self._loop.call_soon_threadsafe(self._discard_file, name, error)
@@ -114,8 +129,7 @@ class Tiers:
             if self.is_in_memory(label):
                 payload = self.read(label, is_hit)
             else:
-                async with asyncio.timeout(SILENCE_SECONDS):
-                    payload = await asyncio.to_thread(self.read, label, is_hit)
+                payload = await asyncio.to_thread(self.read, label, is_hit)
             if payload is None or label.size not in (None, len(payload)):
                 return
             yield label, payload
@@ -131,9 +145,9 @@ class Tiers:
         now = time.time_ns()
         to_memory, evicted = self._warm.offer(entries, is_copy=is_copy)
         self._drop_payloads(evicted)
-        to_disk, evicted = self._cold.offer(entries, is_copy=is_copy)
+        to_disk, evicted = self._cold.offer(() if self._disk_hangs else entries, is_copy=is_copy)
         self._drop_files(evicted)
-        if self.disk and not is_copy:
+        if self.disk and not is_copy and not self._disk_hangs:
             used = [(e.name, self._files[e.name]) for e in entries if e.name in self._files]
             self._writer.submit(self.disk.touch, used, now)
         names = {entry.name for entry in to_memory + to_disk}
@@ -167,12 +181,16 @@ class Tiers:
         if name in self._warm:
             self._payloads[name] = payload
             self.listener(name, True)
-        if self.disk and name in self._cold and name not in self._files:
+        if self.disk and name in self._cold and name not in self._files and not self._disk_hangs:
+            writing = self._writer.submit(self.disk.write, entry, payload, now)
             try:
-                await asyncio.wrap_future(self._writer.submit(self.disk.write, entry, payload, now))
+                async with asyncio.timeout(DISK_PATIENCE_SECONDS):
+                    await asyncio.wrap_future(writing)
                 if name in self._cold:
                     self._files[name] = entry.depth
                     self.listener(name, True)
+            except TimeoutError:
+                self._note_overdue(self.disk, self._writer.submit(lambda: None))
             except OSError as error:
                 self._note_failed_write(self.disk, error)
             finally:
@@ -201,6 +219,15 @@ class Tiers:
             logger.warning("Dropping the file of %s, which is damaged or gone: %s.", name.hex(), error)
             self._drop_files([name])
 
+    @property
+    def _disk_hangs(self) -> bool:
+        return self._overdue is not None and not self._overdue.done()
+
+    def _note_overdue(self, disk: Disk, work: Future[Any]) -> None:
+        if not self._disk_hangs:
+            logger.warning("%s does not answer. It is left alone until it does.", disk.folder)
+            self._overdue = work
+
     def _note_failed_write(self, disk: Disk, error: OSError) -> None:
         if self._disk_has_trouble:
             return
@@ -227,6 +254,8 @@ def _index(disk: Disk, budget: int | None) -> tuple[Ledger, dict[bytes, int]]:
         ledger.offer(entry for _, entry in use)
     disk.remove((entry.name, entry.depth) for _, entry in found if entry.name not in ledger)
     files = {entry.name: entry.depth for _, entry in found if entry.name in ledger}
+    if evicted := len(found) - len(files):
+        logger.warning("Removed %d frames from %s to meet --kv-disk-bytes.", evicted, disk.folder)
     message = "%s holds %d frames in %.1f of %.1f GB."
     logger.info(message, disk.folder, len(files), ledger.used / 1e9, ledger.budget / 1e9)
     return ledger, files

@@ -48,10 +48,12 @@ class Loader:
                 return gained
             if sequence.stage is Stage.LOADING:
                 break
-        if source and self._node.channels.get(source).get_state() != grpc.ChannelConnectivity.READY:
+        if source and self._is_away(source):
             avoid.append(source)  # Asking it again would cost another wait.
-        if prefix := await self._prefixes.find(sequence, avoid):
-            await self._load(job, prefix)
+        if prefix := await self._prefixes.find(sequence, avoid, sequence.reusable_blocks):
+            has_snapshot = await self._load(job, prefix)
+            if self._runner.num_slots and not has_snapshot:
+                await self._fall_back(job, prefix, avoid)
         begin = self._engine.end_load if sequence.stage is Stage.LOADING else self._engine.add
         self._driver.submit(partial(begin, sequence))
         return None
@@ -61,8 +63,9 @@ class Loader:
         if blocks := len(job.sequence.chain.keys):
             await self._load(job, Prefix(blocks, address=source))
 
-    async def _load(self, job: Job, prefix: Prefix) -> None:
-        sequence = job.sequence
+    async def _load(self, job: Job, prefix: Prefix) -> bool:
+        """Whether the prefix's snapshot is now there, or on its way to the engine."""
+        sequence, kind = job.sequence, Kind.BLOCK
         with self._prefixes.reading_ahead(sequence, prefix) as reading:
             if sequence.stage is not Stage.LOADING:
                 await self._reserve(job)
@@ -70,6 +73,19 @@ class Loader:
             async with contextlib.aclosing(self._prefixes.frames(sequence, prefix)) as frames:
                 async for label, payload in frames:
                     await self._store(sequence, label, payload)
+                    kind = label.kind
+        return kind is Kind.SNAPSHOT or self._engine.cache.has(Kind.SNAPSHOT, sequence.chain.keys[prefix.blocks - 1])
+
+    async def _fall_back(self, job: Job, prefix: Prefix, avoid: list[str]) -> None:
+        """Without their snapshot, the blocks that arrived are of use only as far as an earlier one."""
+        sequence = job.sequence
+        await self._driver.flush()
+        avoid = avoid + [member.address for member in prefix.members if self._is_away(member.address)]
+        if earlier := await self._prefixes.find(sequence, avoid, min(sequence.blocks, prefix.blocks - 1)):
+            await self._load(job, earlier)
+
+    def _is_away(self, address: str) -> bool:
+        return self._node.channels.get(address).get_state() != grpc.ChannelConnectivity.READY
 
     async def _reserve(self, job: Job) -> None:
         self._driver.submit(partial(self._engine.add, job.sequence, load=True))

@@ -16,7 +16,7 @@ PREEMPTED = grpc.StatusCode.RESOURCE_EXHAUSTED
 
 MISMATCH = (
     "their fingerprints differ, so they have other weights, quantization, dtypes or numerics. "
-    "Start them with the same model, --quantization, --dtype and release"
+    "Start them with the same model, --quantization, --dtype, --kv-cache-dtype and release"
 )
 
 

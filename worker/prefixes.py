@@ -11,7 +11,7 @@ from functools import partial
 
 from engine.cache import Match
 from engine.engine import Engine
-from engine.sequence import Sequence
+from engine.sequence import Sequence, Stage
 from kvstore.fetch import Fetcher, Frames, Source, gather
 from kvstore.frame import Kind, Label, Payload
 from kvstore.tiers import Tiers
@@ -47,8 +47,8 @@ class Prefixes:
         self._room_ahead = READ_AHEAD_BYTES
         self._loads = Counter[bytes]()  # By the key of their last block.
 
-    async def find(self, sequence: Sequence, avoid: Collection[str]) -> Prefix | None:
-        """None if the pools have as much as anyone."""
+    async def find(self, sequence: Sequence, avoid: Collection[str], most: int) -> Prefix | None:
+        """Of at most so many blocks. None if the pools have as much as anyone."""
         ready = self._node.members.ready
         stores = [member for member in ready("kvstore") if member.address not in avoid]
         peers = [
@@ -61,10 +61,11 @@ class Prefixes:
         random.shuffle(peers)  # Spreads the load among equal holders.
         match = self._cache.match(sequence)
         pooled = match.blocks
-        self.page_hits += pooled
-        here = self._held_here(sequence, pooled)
+        if sequence.stage is not Stage.LOADING:
+            self.page_hits += pooled
+        here = self._held_here(sequence, pooled, most)
         held = await self._fetcher.lookup.prefixes(
-            sequence.chain.keys[here : sequence.reusable_blocks],
+            sequence.chain.keys[here:most],
             peers + stores,
             with_snapshot=self._runner.num_slots > 0,
         )
@@ -117,14 +118,14 @@ class Prefixes:
             or self._cache.pages_needed(sequence, match) > self._cache.pages.available
         )
 
-    def _held_here(self, sequence: Sequence, pooled: int) -> int:
+    def _held_here(self, sequence: Sequence, pooled: int, most: int) -> int:
         """How far the pools and the worker's own tiers go together."""
         keys, blocks = sequence.chain.keys, pooled
 
         def has(kind: Kind, key: bytes) -> bool:
             return self._tiers.has(kind.of(key)) or self._cache.has(kind, key)
 
-        while self._tiers.exist and blocks < sequence.reusable_blocks and has(Kind.BLOCK, keys[blocks]):
+        while self._tiers.exist and blocks < most and has(Kind.BLOCK, keys[blocks]):
             blocks += 1
         while self._runner.num_slots and blocks > pooled and not has(Kind.SNAPSHOT, keys[blocks - 1]):
             blocks -= 1

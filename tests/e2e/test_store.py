@@ -13,8 +13,8 @@ from tests.e2e.processes import daybreak
 @pytest.mark.parametrize("family", ["granitemoe", "kimi_linear"])
 def test_every_tier_gives_the_same_tokens(checkpoint, cache, tmp_path, family):
     timings = tiers.measure(checkpoint(family), 700, tmp_path, *cache)
-    assert len({tuple(timing.token_ids) for timing in timings.values()}) == 1
-    assert len(timings["Cold"].token_ids) == 16
+    assert len({(*timing.token_ids, *timing.logprobs) for timing in timings.values()}) == 1
+    assert len(set(timings["Cold"].logprobs)) == 16
 
 
 @pytest.mark.long
@@ -40,7 +40,15 @@ def test_a_store_node_imports_no_torch():
     assert subprocess.run([sys.executable, "-c", check]).returncode == 0
 
 
-@pytest.mark.parametrize("flag", ["--kv-disk-bytes", "--kv-store-memory-bytes"])
-def test_a_budget_for_nothing_is_refused(flag):
-    result = daybreak("serve", flag, "1G", "--port", 0, "--grpc-port", 0)
-    assert result.returncode and flag in result.stderr and "--kv-dir" in result.stderr
+@pytest.mark.parametrize(
+    ("flags", "remedy"),
+    [
+        ("--kv-disk-bytes 1G", "Add that"),
+        ("--kv-store-memory-bytes 1G", "Add --kv-dir"),
+        ("--kv-dir kv --kv-disk-bytes 64", "such as 64G"),
+        ("--kv-offloading-size 500000", "Lower"),
+    ],
+)
+def test_a_budget_that_cannot_be_meant_is_refused(flags, remedy, tmp_path):
+    result = daybreak("serve", *flags.split(), "--port", 0, "--grpc-port", 0, cwd=tmp_path)
+    assert result.returncode and remedy in result.stderr

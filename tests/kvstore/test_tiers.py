@@ -4,18 +4,21 @@ import os
 import random
 import subprocess
 import sys
+import threading
 from hashlib import sha256
 from pathlib import Path
 
 import pytest
 
 import kvstore.disk
+import kvstore.tiers
 from kvstore.disk import Disk
 from kvstore.fetch import Source
 from kvstore.frame import Kind
 from kvstore.ledger import Entry, room_for
 from kvstore.tiers import Tiers
 from mesh.errors import SetupError
+from tests.worker.conftest import eventually
 
 SIZE = 4000
 ROOM = room_for(SIZE)
@@ -119,6 +122,29 @@ async def test_on_a_full_disk_new_blocks_take_the_place_of_old_ones(tmp_path, mo
         assert all(readable(tiers, chain("e", 4))) and not any(readable(tiers, chain("a", 4)))
     assert caplog.text.count("No space left") == 1
     assert len(files(tmp_path)) == 9
+
+
+@pytest.mark.parametrize("call", ["read", "write"])
+async def test_a_disk_that_hangs_is_left_alone_until_it_answers(tmp_path, monkeypatch, caplog, call):
+    answers, original, calls = threading.Event(), getattr(Disk, call), []
+
+    def hang(*arguments):
+        calls.append(call)
+        assert answers.wait(30)
+        return original(*arguments)
+
+    async with Tiers.open(2 * ROOM, tmp_path, None) as tiers:
+        await tiers.keep(chain("a", 4), SOURCE)
+        with monkeypatch.context() as patch:
+            patch.setattr(Disk, call, hang)
+            patch.setattr(kvstore.tiers, "DISK_PATIENCE_SECONDS", 0.2)
+            if call == "write":
+                assert await tiers.keep(chain("b", 2), SOURCE)
+            assert not any(readable(tiers, chain("a", 4)[2:]))
+        assert await tiers.keep(chain("c", 2), SOURCE) and all(readable(tiers, chain("c", 2)))
+        assert len(calls) == caplog.text.count("does not answer") == 1
+        answers.set()
+        await eventually(lambda: asyncio.to_thread(lambda: all(readable(tiers, chain("a", 4)))))
 
 
 async def test_a_second_bringer_finishes_what_the_first_could_not(tmp_path):

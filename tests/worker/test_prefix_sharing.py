@@ -57,7 +57,7 @@ async def test_the_index_names_blocks_that_are_gone(mesh, layout):
     second = await mesh.start("prefill", **layout)
     reply = await read(second.prefill(sequence(text(300), 1)))
     assert reply.tokens == expected_reply(text(300), 1, slots=layout["num_slots"])
-    assert reply.cached_tokens == (0 if layout["num_slots"] else 64)
+    assert reply.cached_tokens == 64
 
 
 async def test_a_dead_holder_is_not_asked(mesh, caplog):

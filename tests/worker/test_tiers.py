@@ -11,6 +11,7 @@ import kvstore.index
 import kvstore.rebalance
 from kvstore.frame import Kind
 from kvstore.placement import Placement
+from kvstore.tiers import Tiers
 from tests.toy_runner import expected_reply
 from tests.worker.conftest import Gate, eventually, every_layout, read, sequence, split, text
 from tests.worker.test_vision import ask, encode, prompt_with
@@ -144,6 +145,18 @@ async def test_a_node_that_joins_gets_its_share_and_one_that_drains_gives_it_bac
     assert await answer(await mesh.start("decode"), text(4001)) == 4000
 
 
+async def test_what_a_new_node_has_no_room_for_stays_where_it_is(mesh, tmp_path, caplog):
+    caplog.set_level("INFO")
+    await fill(mesh, [await mesh.store(kv_replicas=1)], text(4001))
+    await mesh.store(kv_replicas=1, kv_dir=tmp_path, kv_disk_bytes=10 * 4096)
+
+    async def is_balanced():
+        return "10 of 125 frames have left" in caplog.text
+
+    await eventually(is_balanced)
+    assert await answer(await mesh.start("decode"), text(4001)) == 4000
+
+
 async def test_each_node_is_called_once_however_long_the_prompt(mesh, monkeypatch):
     nodes, calls = [await mesh.store() for _ in range(3)], Counter()
     await fill(mesh, nodes, text(20_001), pool_tokens=1 << 15, budget=4096)
@@ -198,6 +211,22 @@ async def test_a_damaged_file_costs_the_rest_of_the_prompt_or_nothing_with_a_rep
             file.write_bytes(file.read_bytes()[:-8] + b"damaged!")
     assert await answer(await mesh.start("decode"), text(300)) == 6 * 32
     assert "damaged or gone" in caplog.text
+
+
+async def test_a_node_that_is_stuck_holds_up_no_other(mesh, monkeypatch, caplog):
+    stuck, sound = await mesh.store(kv_store_memory_bytes=1), await mesh.store()
+    keep = Tiers.keep
+
+    async def never(tiers, *arguments, **options):
+        return await (keep(tiers, *arguments, **options) if tiers._warm.budget > 1 else asyncio.Future())
+
+    monkeypatch.setattr(Tiers, "keep", never)
+    monkeypatch.setattr("kvstore.placement.KEEP_SECONDS", 2)
+    worker = await mesh.start("decode")
+    for seed in range(8):
+        await answer(worker, text(100, seed))
+    assert (await sound.status()).kv_entries == 24
+    assert f"{stuck.id} takes no blocks" in caplog.text
 
 
 async def test_a_worker_writes_only_in_its_zone_and_avoids_what_it_is_told_to(mesh):
