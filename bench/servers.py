@@ -19,6 +19,7 @@ class Timing:
     tokens: int
     text: str
     token_ids: Sequence[int] = ()  # If the request asked for them.
+    logprobs: Sequence[float] = ()  # Likewise, of a completion.
 
     @property
     def decode_rate(self) -> float:
@@ -30,7 +31,7 @@ def timed(http: httpx.Client, **body: Any) -> Timing:
     body |= {"temperature": 0, "stream": True, "stream_options": {"include_usage": True}}
     route = "/v1/chat/completions" if "messages" in body else "/v1/completions"
     start, first, tokens, text = time.perf_counter(), None, 0, ""
-    token_ids = []
+    token_ids, logprobs = [], []
     with http.stream("POST", route, json=body, timeout=None) as response:
         response.raise_for_status()
         for event in (json.loads(line[6:]) for line in response.iter_lines() if line.startswith("data: {")):
@@ -38,10 +39,11 @@ def timed(http: httpx.Client, **body: Any) -> Timing:
             for choice in event["choices"]:
                 text += choice.get("text") or choice.get("delta", {}).get("content") or ""
                 token_ids += choice.get("token_ids") or []
+                logprobs += (choice.get("logprobs") or {}).get("token_logprobs") or []
                 if first is None and (text or "text" in choice or choice["finish_reason"]):
                     first = time.perf_counter() - start
     assert first is not None
-    return Timing(first, time.perf_counter() - start, tokens, text, token_ids)
+    return Timing(first, time.perf_counter() - start, tokens, text, token_ids, logprobs)
 
 
 def processes(mesh: Mesh) -> list[psutil.Process]:

@@ -27,8 +27,12 @@ def warm_up(mesh: Mesh) -> None:
 def ask(mesh: Mesh, prompt: list[int], counter: str) -> Timing:
     """`counter` has to show that all the prompt's blocks came from where they were meant to."""
     before = mesh.total(counter)
-    timing = timed(mesh.http, prompt=prompt, max_tokens=16, ignore_eos=True, return_token_ids=True, logprobs=0)
-    assert mesh.total(counter) - before >= (len(prompt) if counter == "prefilled_tokens" else (len(prompt) - 1) // 32), counter
+    timing = timed(
+        mesh.http, prompt=prompt, max_tokens=16, ignore_eos=True, return_token_ids=True, logprobs=0
+    )
+    assert mesh.total(counter) - before >= (
+        len(prompt) if counter == "prefilled_tokens" else (len(prompt) - 1) // 32
+    ), counter
     eventually(lambda: not mesh.total("kv_saves_pending") and not mesh.total("running"))
     return timing
 

@@ -10,7 +10,7 @@ from engine.latent_file import check_latent_dir
 from engine.parallel.grid import check_hosts
 from engine.parallel.processes import serve_ranks
 from families.registry import open_model
-from families.resources import check_resources
+from families.resources import check_resources, memory_limit
 from families.source import fetch_weights
 from kvstore.mooncake import load_engine
 from mesh.addresses import check_port, listen_address
@@ -65,6 +65,17 @@ def _check_store(settings: Settings) -> None:
         raise SetupError("--kv-disk-bytes is the budget of --kv-dir. Add that, or leave it out.")
     if settings.kv_store_memory_bytes and not (settings.kv_dir or settings.role):
         raise SetupError("--kv-store-memory-bytes is for a store node. Add --kv-dir, which starts one.")
+    if settings.kv_disk_bytes and settings.kv_disk_bytes < 2**20:  # It would empty the folder.
+        raise SetupError(f"--kv-disk-bytes is only {settings.kv_disk_bytes} bytes. Give a unit, such as 64G.")
+    workers = {None: settings.prefill + settings.decode, "prefill": 1, "decode": 1}.get(settings.role, 0)
+    memory = (settings.kv_offloading_size or 0) * 2**30 * workers * settings.data_parallel_size
+    if settings.role in (None, "kvstore"):
+        memory += settings.kv_store_memory_bytes or 0
+    if memory > memory_limit():
+        raise SetupError(
+            f"The tiers would take {memory / 2**30:,.1f} GiB, of this host's {memory_limit() / 2**30:,.1f}. "
+            "Lower --kv-offloading-size, which is in GiB for each worker, or --kv-store-memory-bytes."
+        )
     if settings.kv_transport == "mooncake":
         load_engine()
 

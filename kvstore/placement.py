@@ -66,7 +66,9 @@ class Pool:
         shares = await asyncio.to_thread(share_out, entries) if is_long else share_out(entries)
         await asyncio.gather(*(self.offer(owner, share) for owner, share in shares.items()))
 
-    async def offer(self, owner: Member, entries: Sequence[Entry], *, is_copy: bool = False) -> pb.KeepResponse:
+    async def offer(
+        self, owner: Member, entries: Sequence[Entry], *, is_copy: bool = False
+    ) -> pb.KeepResponse:
         now, refusal = time.monotonic(), pb.KeepResponse(lacking=[entry.name for entry in entries])
         self._slow_until = {node: until for node, until in self._slow_until.items() if until > now}
         if owner.id in self._slow_until:
@@ -76,7 +78,9 @@ class Pool:
         for entry in entries:
             request.entries.add(name=entry.name, size=entry.size, depth=entry.depth, worth=entry.worth)
         try:
-            response: pb.KeepResponse = await KvStoreStub(self._node.channels.get(owner.address)).Keep(request, timeout=seconds)
+            response: pb.KeepResponse = await KvStoreStub(self._node.channels.get(owner.address)).Keep(
+                request, timeout=seconds
+            )
         except grpc.aio.AioRpcError as error:
             if error.code() == grpc.StatusCode.DEADLINE_EXCEEDED:
                 self._slow_until[owner.id] = time.monotonic() + PASS_OVER_SECONDS

@@ -41,11 +41,15 @@ class Servicer(Holder):
         source = Source(request.source, partial(self._fetcher.read, request.source))
         self.keeping += 1
         try:
-            response = pb.KeepResponse(complete=await self._tiers.keep(entries, source, is_copy=request.is_copy))
+            response = pb.KeepResponse(
+                complete=await self._tiers.keep(entries, source, is_copy=request.is_copy)
+            )
         finally:
             self.keeping -= 1
         if request.is_copy:
-            response.lacking.extend(entry.name for entry in entries if not self._tiers.has_at_bottom(entry.name))
+            response.lacking.extend(
+                entry.name for entry in entries if not self._tiers.has_at_bottom(entry.name)
+            )
         return response
 
     def counters(self) -> StatusResponse:

@@ -74,7 +74,9 @@ class Loader:
                 async for label, payload in frames:
                     await self._store(sequence, label, payload)
                     kind = label.kind
-        return kind is Kind.SNAPSHOT or self._engine.cache.has(Kind.SNAPSHOT, sequence.chain.keys[prefix.blocks - 1])
+        return kind is Kind.SNAPSHOT or self._engine.cache.has(
+            Kind.SNAPSHOT, sequence.chain.keys[prefix.blocks - 1]
+        )
 
     async def _fall_back(self, job: Job, prefix: Prefix, avoid: list[str]) -> None:
         """Without their snapshot, the blocks that arrived are of use only as far as an earlier one."""
