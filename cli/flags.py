@@ -182,7 +182,7 @@ GROUPS = {
         Flag("gpu_memory_utilization", Share, "SHARE",
              "The share of a GPU's or NPU's memory that weights and KV may fill. Default: 0.9.", ENGINES),
         Flag("kv_cache_dtype", Literal["auto", "int8"], "",
-             "int8 holds almost twice the tokens. Default: auto, which follows --dtype.", ENGINES),
+             "int8 holds almost twice the tokens. Default: auto, which follows --dtype.", WORKERS),
         Flag("latent_pool_dir", Annotated[Path, AfterValidator(_folder)], "DIR",
              "Map a sparse-attention model's latents from a file here, for contexts larger than memory.",
              ENGINES),
