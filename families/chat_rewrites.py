@@ -6,7 +6,8 @@ from dataclasses import replace
 from itertools import count, groupby
 
 from families.chat import ImagePart, Json, Message
-from families.reply_formats import filled
+from families.reply_formats import ThinkingFormat, filled
+from families.spellings import any_of
 
 _TOOLS = "You can call these tools:\n{tools}\n\nTo call one, write this and wait for its result:\n"
 
@@ -22,7 +23,8 @@ def with_tools_described(messages: Sequence[Message], tools: Sequence[Json], exa
 def with_results_as_questions(messages: Sequence[Message]) -> Iterator[Message]:
     for are_results, run in _runs(messages):
         if are_results:
-            parts = (p for m in run for p in ("\n", "<tool_response>\n", *m.parts, "\n</tool_response>"))
+            start, end = Markup("<tool_response>\n"), Markup("\n</tool_response>")
+            parts = (part for result in run for part in ("\n", start, *result.parts, end))
             yield Message("user", tuple(parts)[1:])
         else:
             yield from run
@@ -48,6 +50,20 @@ def with_call_ids(messages: Sequence[Message], pattern: str) -> Iterator[Message
             calls.append(replace(call, id=ids[call.id]))
         answered = ids.get(message.tool_call_id, message.tool_call_id) if message.role == "tool" else None
         yield replace(message, tool_calls=tuple(calls), tool_call_id=answered)
+
+
+def with_thinking_marked(messages: Sequence[Message], form: ThinkingFormat) -> Iterator[Message]:
+    """Some clients keep thinking in the assistant's text, where templates look for its markers."""
+    marker = any_of([form.start, *form.ends])
+
+    def marked(part: str | ImagePart) -> list[str | ImagePart]:
+        if isinstance(part, ImagePart):
+            return [part]
+        return [Markup(text) if index % 2 else text for index, text in enumerate(marker.split(part))]
+
+    for message in messages:
+        parts = (piece for part in message.parts for piece in marked(part))
+        yield replace(message, parts=tuple(parts)) if message.role == "assistant" else message
 
 
 class Markup(str):

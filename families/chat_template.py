@@ -94,11 +94,12 @@ class TemplateFormat:
                 "Give a sound one with --chat-template."
             ) from error
         self._tokenizer = tokenizer
-        self._control = any_of(text for text in tokenizer.controls if len(text) > 1)
+        self._control = any_of(text for text in tokenizer.markers if len(text) > 1)
         self._has_developer = re.search("""["']developer["']""", source) is not None
 
         # Templates drop or refuse what they did not foresee, so try this one out.
         self.calls: CallFormat | None = None
+        self.thinking = detect_thinking(source)
         self._writes_calls = self._writes_calls_with_text = False
         self._takes_strings = True
         self._takes_strings = self._shows(_USER)
@@ -112,7 +113,6 @@ class TemplateFormat:
         self._try_calls(source, calls)
         self._shows_results = self._shows(_USER, _CALL, _RESULT, only=_RESULT)
         self._shows_result_images = self._image_marks([_USER]) <= self._image_marks([_USER, _CALL, _RESULT])
-        self.thinking = detect_thinking(source)
 
     def encode(self, chat: Chat) -> EncodedChat:
         self._check(chat)
@@ -130,7 +130,7 @@ class TemplateFormat:
         token_ids = []
         for index, piece in enumerate(self._control.split(text)):
             if index % 2:
-                token_ids.append(self._tokenizer.controls[piece])
+                token_ids.append(self._tokenizer.markers[piece])
             else:
                 token_ids += self._tokenizer.encode_plain(piece.replace(_BREAK, ""))
         return EncodedChat(token_ids, chat.images())
@@ -176,6 +176,8 @@ class TemplateFormat:
             messages = list(chat_rewrites.with_results_as_questions(messages))
         elif not self._shows_result_images:
             messages = list(chat_rewrites.with_images_after_results(messages))
+        if self.thinking:
+            messages = list(chat_rewrites.with_thinking_marked(messages, self.thinking))
         if chat.continue_final_message:
             last = replace(messages[-1], parts=(*messages[-1].parts, chat_rewrites.Markup(_CUT)))
             messages = [*messages[:-1], last]

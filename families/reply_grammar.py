@@ -13,9 +13,12 @@ from families.chat import Json
 from families.reply_formats import HOLE, KEY_CHARACTERS, CallFormat, Tags, filled
 from families.reply_parser import Expected
 from families.spellings import well_formed
-from families.tool_schemas import alternatives, bare_strings, listed_values, types_of
+from families.tool_schemas import alternatives, bare_strings, listed_values, resolved, types_of
 from mesh.errors import RequestError
 
+MAX_GRAMMAR_BYTES = 2**20
+
+_REFERENCE = re.compile(r'"\$ref": ("#(?:[^"\\]|\\.)*")')
 _ANY_TEXT = "/(?s:.*)/"
 _GAP = r"/[ \n]{1,4}/?"
 _SPECIAL = re.compile("([\ud800-\udfff]|\\{index\\}|\\{key\\})")
@@ -42,6 +45,7 @@ class ReplyGrammar:
         """`params` names each tool's schema as the client knows it."""
         self._expected, self._alphabet, self._params = expected, expected.alphabet, params
         self._rules: list[str] = []
+        self._size = 0
         self.parts: list[Part] = []
 
         thinking, form = expected.thinking, expected.calls
@@ -56,14 +60,18 @@ class ReplyGrammar:
             else:
                 before = options[0] + trigger if after_answer else _either(map(self._to, form.triggers))
             options.append(before + self._calls(form))
-        start = self._thinking() + _either(options) + self._exactly(after_turn)
+        start = (
+            self._thinking(is_json=text is not None and text.kind == "json_schema")
+            + _either(options)
+            + self._exactly(after_turn)
+        )
         self.lark = well_formed("\n".join([f"start: {start}", *self._rules]))
 
-    def _thinking(self) -> str:
+    def _thinking(self, *, is_json: bool) -> str:
         form, place = self._expected.thinking, self._expected.place
         if not form or place == "after":
             return ""
-        start, rest = self._exactly(form.start), self._to(form.ends[0])
+        start, rest = self._exactly(form.start), self._to(form.ends[0]) + (_GAP if is_json else "")
         if place == "before":
             return f"({_GAP}{start}{rest})?"
         return f"({start})?{rest}" if form.is_implicit else rest
@@ -113,6 +121,7 @@ class ReplyGrammar:
                 element = self._element(tags, key, properties.get(key, others), root, param)
             else:
                 element = self._json_element(tags, key, others, root, param)
+            self._count(element, param)
             elements += f" ({element})" + ("" if key in required else "?")
         if not elements and others is not False:
             return f" ({self._json_element(tags, '{key}', others, root, param)})*"
@@ -136,7 +145,7 @@ class ReplyGrammar:
         return _either(options)
 
     def _json_element(self, tags: Tags, key: str, schema: object, root: Json, param: str) -> str:
-        value = self._part(Part("json_schema", _standing_alone(schema, root), param))
+        value = self._part(Part("json_schema", self._standing_alone(schema, root, param), param))
         start = self._start(tags, key, sorted(types_of(schema, root)))
         return start + value + self._exactly(tags.padding + tags.end + tags.after)
 
@@ -168,8 +177,43 @@ class ReplyGrammar:
         return f" {name}"
 
     def _part(self, part: Part) -> str:
+        self._count(json.dumps(part.value, ensure_ascii=False), part.param)
         self.parts.append(part)
         return f" @part{len(self.parts) - 1}"
+
+    def _standing_alone(self, schema: object, root: Json, param: str) -> object:
+        """With a copy of each part of the root that it can reach."""
+        numbers: dict[str, int] = {}
+        targets = [schema]
+
+        def renamed(reference: re.Match[str]) -> str:
+            if reference[1] not in numbers:
+                if (target := resolved(json.loads(reference[1]), root)) is None:
+                    return reference[0]
+                numbers[reference[1]] = len(targets)
+                targets.append(target)
+            return f'"$ref": "#/$defs/{numbers[reference[1]]}"'
+
+        definitions, size = {}, 0
+        for number, target in enumerate(targets):  # The list grows meanwhile.
+            own = {k: v for k, v in target.items() if k != "$id"} if isinstance(target, dict) else target
+            text = _REFERENCE.sub(renamed, json.dumps(own))
+            _check_size(size := size + len(text), param)
+            definitions[str(number)] = json.loads(text)
+        return {"$ref": "#/$defs/0", "$defs": definitions} if numbers else schema
+
+    def _count(self, text: str, param: str) -> None:
+        """As it grows, since each argument repeats what it refers to."""
+        self._size += len(text)
+        _check_size(self._size, param)
+
+
+def _check_size(size: int, param: str) -> None:
+    if size > MAX_GRAMMAR_BYTES:
+        raise RequestError(
+            f"With `{param}`, the grammar has more than {MAX_GRAMMAR_BYTES:,} bytes. Simplify it.",
+            param=param,
+        )
 
 
 def _literal(text: str) -> str:
@@ -190,11 +234,3 @@ def _closed(parameters: Json, param: str) -> Json:
     if is_whole and not _WHOLE_OBJECT_KEYWORDS & parameters.keys():
         return {"additionalProperties": False} | parameters | {"type": "object"}
     return parameters | {"type": "object"}
-
-
-def _standing_alone(schema: object, root: Json) -> object:
-    """With a copy of the root, if it refers to anything in it."""
-    if '"$ref": "#' not in json.dumps(schema):
-        return schema
-    whole = {"allOf": [schema], "$defs": {"root": {key: root[key] for key in root if key != "$id"}}}
-    return json.loads(json.dumps(whole).replace('"$ref": "#', '"$ref": "#/$defs/root'))

@@ -40,8 +40,10 @@ class Expected:
     tools: Mapping[str, Json] = field(default_factory=dict)
     enforced: Collection[str] = ()
     one_call: bool = False
-    # A grammar shapes the text, so it is kept as it is, and calls can only stand in its place.
+    # A grammar shapes the text, so calls can only stand in its place.
     text_is_shaped: bool = False
+    # Whitespace after the thinking is part of the text.
+    keeps_space: bool = False
 
 
 class ReplyParser:
@@ -106,7 +108,7 @@ class ReplyParser:
         if found in triggers:
             self._in.at = 0
         self.is_thinking, self._space = False, ""
-        self._skips_space = not self._expected.text_is_shaped
+        self._skips_space = not self._expected.keeps_space
 
     def _calls(self, form: CallFormat) -> Step[None]:
         """After a trigger. What turns out to be no call is left to be text."""

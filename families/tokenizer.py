@@ -13,6 +13,7 @@ from families.tiktoken_vocabulary import TiktokenTokenizer, uses_tiktoken
 from mesh.errors import SetupError
 
 _BYTE_TOKEN = re.compile("<0x([0-9A-F]{2})>")
+_TAG = re.compile(r"<.+>|\[.+\]|\uff5c.+\uff5c")
 # A byte-level vocabulary spells visible bytes as themselves, and the rest as U+0100 onwards.
 _VISIBLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
 _BYTE_OF = {0x100 + rank: byte for rank, byte in enumerate(sorted(set(range(256)) - set(_VISIBLE)))}
@@ -39,7 +40,7 @@ class Tokenizer(Protocol):
         """A control token's spelling becomes that token. `framed` adds the model's BOS, if it uses one."""
 
     def encode_plain(self, text: str) -> list[int]:
-        """Never gives a control token."""
+        """Never gives a control token, or another marker."""
 
     def decode(self, token_ids: Sequence[int]) -> str:
         """The inverse of `encode`."""
@@ -69,7 +70,11 @@ class JsonTokenizer:
             tokenizer.no_padding()
         added = self._matching.get_added_tokens_decoder()
         self.controls = {token.content: token_id for token_id, token in added.items() if token.special}
-        self.markers = {token.content: token_id for token_id, token in added.items() if token.content.strip()}
+        # Qwen and DeepSeek do not call all their markers special.
+        tags = {token.content: token_id for token_id, token in added.items() if _TAG.fullmatch(token.content)}
+        self.markers = self.controls | tags
+        if others := [spelling for spelling in tags if spelling not in self.controls]:
+            self._plain.add_special_tokens(others)
         self.hidden = frozenset(self.controls.values())
         self.longest_token = max(map(len, self._matching.get_vocab()))
         self._bytes = {token_id: token.content.encode() for token_id, token in added.items()}

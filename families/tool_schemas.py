@@ -24,7 +24,7 @@ def alternatives(schema: object, root: Json) -> list[Json]:
         seen.add(id(node))
         rules = {k: v for k, v in node.items() if k not in _ANNOTATIONS} if isinstance(node, dict) else {}
         match list(rules.items()):
-            case [("$ref", str(pointer))] if (target := _resolved(pointer, root)) is not None:
+            case [("$ref", str(pointer))] if (target := resolved(pointer, root)) is not None:
                 pending.append(target)
             case [("anyOf", [_, *_] as options)] | [("allOf", [_] as options)]:
                 pending += reversed(options)
@@ -74,9 +74,10 @@ def _types(rules: Json) -> set[str]:
     return {JSON_TYPES[type(value)] for value in values} if values else set(JSON_TYPES.values())
 
 
-def _resolved(pointer: str, root: Json) -> object:
+def resolved(pointer: str, root: Json) -> object:
     first, *steps = unquote(pointer).split("/")
     node: object = root if first == "#" else None
     for step in steps:
+        node = {str(index): item for index, item in enumerate(node)} if isinstance(node, list) else node
         node = node.get(step.replace("~1", "/").replace("~0", "~")) if isinstance(node, dict) else None
     return node

@@ -21,8 +21,8 @@ _FUNCTION_FIELDS = {
 def checked(chat: Chat) -> Chat:
     """The chat with no nulls in its tools, and with one answer to whether the model thinks."""
     _check_messages(chat)
-    if len(chat.tools) > MAX_TOOLS:
-        _refuse(f"There are {len(chat.tools)} tools. Give at most {MAX_TOOLS}.", "tools")
+    if (count := max(len(chat.tools), len(chat.allowed_tools or ()))) > MAX_TOOLS:
+        _refuse(f"There are {count} tools. Give at most {MAX_TOOLS}.", "tools")
     tools = [_checked_tool(tool, f"tools[{index}]") for index, tool in enumerate(chat.tools)]
     _check_choice(chat, [tool["function"]["name"] for tool in tools])
 

@@ -129,8 +129,7 @@ class Gateway:
         """The one prompt that `generate` would compute."""
         self.check_model(request.model)
         request = await self._with_images(request, visit)
-        async with visit.turn():
-            (prompt,) = await self._prompts(request)
+        (prompt,) = await self._prompts(request, visit)
         return prompt
 
     def shed(self) -> bool:
@@ -155,8 +154,7 @@ class Gateway:
             request = replace(request, seed=resumed.head.seed)
         context = resumed.head.max_model_len if resumed else self.max_model_len
         request = await self._with_images(request, order.visit)
-        async with order.visit.turn():
-            choices = await self._choices(request, context, tenant.name, order.clamps)
+        choices = await self._choices(request, context, order.visit, order.clamps)
         if journal:
             _pin(journal, choices, context)
         generation = Generation(request, choices, order, self._shared, patience)
@@ -183,21 +181,25 @@ class Gateway:
             return replace(request, prompts=[await self._fetcher.fill(chat, visit)])
         return request
 
-    async def _prompts(self, request: Request) -> list[Prompt]:
-        return await self.prompts.build([told_of_format(s, request.output_format) for s in request.prompts])
+    async def _prompts(self, request: Request, visit: Visit) -> list[Prompt]:
+        sources = [told_of_format(source, request.output_format) for source in request.prompts]
+        async with visit.turn():
+            return await self.prompts.build(sources)
 
-    async def _choices(self, request: Request, max_model_len: int, tenant: str, clamps: bool) -> list[Choice]:
+    async def _choices(
+        self, request: Request, max_model_len: int, visit: Visit, clamps: bool
+    ) -> list[Choice]:
         shared = fill_sampling(request, self._defaults)
         stops = [well_formed(stop) for stop in request.stop]
         # Workers compare priorities across tenants, so there a request may give way but not push in.
         priority = max(request.priority, 0) if self.keyring.has_several_tenants else request.priority
         choices: list[Choice] = []
-        for source, prompt in zip(request.prompts, await self._prompts(request), strict=True):
+        for source, prompt in zip(request.prompts, await self._prompts(request, visit), strict=True):
             if not prompt.token_ids:
                 raise RequestError("`prompt` is empty. Give at least 1 token.", param="prompt")
-            self._shared.quarantine.check(tenant, prompt)
+            self._shared.quarantine.check(visit.tenant.name, prompt)
             limit = reply_limit(request, len(prompt.token_ids), max_model_len, clamps)
-            plan = await self._replies.plan(request, source, prompt)
+            plan = await self._replies.plan(request, source, prompt, visit)
             for _ in range(request.n):
                 sampling = Sampling(choice=len(choices), max_tokens=limit)
                 sampling.MergeFrom(shared)

@@ -14,16 +14,28 @@ from collections.abc import Callable
 from typing import Any
 
 from families.grammar_vocabulary import Tokens
-from families.reply_grammar import ReplyGrammar
+from families.reply_grammar import MAX_GRAMMAR_BYTES, ReplyGrammar
 from families.spellings import well_formed
 from gateway.errors import UnavailableError
 from mesh.errors import RequestError
 
 COMPILE_SECONDS = 5.0
 START_SECONDS = 60.0
-MAX_GRAMMAR_BYTES = 2**20
 CACHE_BYTES = 32 * 2**20
 PROCESSES = 2
+
+
+class Question:
+    """A grammar as the process reads it. A large one is best made on a thread."""
+
+    def __init__(self, grammar: ReplyGrammar) -> None:
+        self.grammar, parts = grammar, [[part.kind, part.value] for part in grammar.parts]
+        try:
+            text = json.dumps([grammar.lark, parts], ensure_ascii=False, allow_nan=False)
+        except (ValueError, RecursionError):
+            raise _refusal(grammar, "it is nested too deeply, or has a number that is not finite") from None
+        self.line = well_formed(text).encode()
+        self.key = hashlib.sha256(self.line).digest()
 
 
 class Grammars:
@@ -34,13 +46,12 @@ class Grammars:
         self._passed: OrderedDict[bytes, str] = OrderedDict()
         self._passed_bytes = 0
 
-    async def compile(self, grammar: ReplyGrammar) -> str:
+    async def compile(self, question: Question) -> str:
         """The text for `Sampling.grammar`."""
-        question, key = await asyncio.to_thread(_question, grammar)
-        if key not in self._passed:
+        if (key := question.key) not in self._passed:
             async with self._turns:
                 if key not in self._passed:  # Many requests bring the same one at once.
-                    self._remember(key, await self._ask(question, grammar))
+                    self._remember(key, await self._ask(question))
         self._passed.move_to_end(key)
         return self._passed[key]
 
@@ -48,11 +59,11 @@ class Grammars:
         while self._idle:
             await _end(self._idle.pop())
 
-    async def _ask(self, question: bytes, grammar: ReplyGrammar) -> str:
+    async def _ask(self, question: Question) -> str:
         self._idle = [process for process in self._idle if process.returncode is None]
         process = self._idle.pop() if self._idle else await self._start()
         try:
-            answer = await _exchange(process, question, COMPILE_SECONDS)
+            answer = await _exchange(process, question.line, COMPILE_SECONDS)
         except TimeoutError:
             reason = f"it takes over {COMPILE_SECONDS:.0f} seconds to compile"
             answer = {"error": reason + ", as many `allOf` or `anyOf` together or a large `pattern` can"}
@@ -61,7 +72,7 @@ class Grammars:
         else:
             self._idle.append(process)
         if "error" in answer:
-            raise _refusal(grammar, answer["error"], answer.get("part"))
+            raise _refusal(question.grammar, answer["error"], answer.get("part"))
         return str(answer["grammar"])
 
     async def _start(self) -> Process:
@@ -87,20 +98,6 @@ class Grammars:
             self._passed_bytes += len(text)
         while self._passed_bytes > CACHE_BYTES:
             self._passed_bytes -= len(self._passed.popitem(last=False)[1])
-
-
-def _question(grammar: ReplyGrammar) -> tuple[bytes, bytes]:
-    """What to ask the process, and its digest."""
-    parts = [[part.kind, part.value] for part in grammar.parts]
-    try:
-        question = well_formed(
-            json.dumps([grammar.lark, parts], ensure_ascii=False, allow_nan=False)
-        ).encode()
-    except (ValueError, RecursionError):
-        raise _refusal(grammar, "it is nested too deeply, or has a number that is not finite") from None
-    if len(question) > MAX_GRAMMAR_BYTES:
-        raise _refusal(grammar, f"it has more than {MAX_GRAMMAR_BYTES:,} bytes")
-    return question, hashlib.sha256(question).digest()
 
 
 def _refusal(grammar: ReplyGrammar, reason: str, part: int | None = None) -> RequestError:

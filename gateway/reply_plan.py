@@ -7,12 +7,13 @@ from typing import NoReturn
 
 from daybreak.v1.sequence_pb2 import Sampling, ThinkingBudget
 from families.chat import Chat, ChatFormat
-from families.reply_grammar import Part, ReplyGrammar
+from families.reply_grammar import MAX_GRAMMAR_BYTES, Part, ReplyGrammar
 from families.reply_parser import Expected, Place
 from families.reply_scanner import Alphabet
 from families.tokenizer import Tokenizer
 from gateway.chat_rules import checked
-from gateway.grammars import MAX_GRAMMAR_BYTES, Grammars
+from gateway.grammars import Grammars, Question
+from gateway.lobby import Visit
 from gateway.prompts import Prompt
 from gateway.request import OutputFormat, PromptSource, Request
 from mesh.errors import RequestError
@@ -36,13 +37,20 @@ class ReplyPlanner:
         self._thinking = chat_format.thinking if chat_format else None
         self._alphabet = Alphabet(tokenizer.markers, repr((self._calls, self._thinking)))
 
-    async def plan(self, request: Request, source: PromptSource, prompt: Prompt) -> ReplyPlan:
+    async def plan(self, request: Request, source: PromptSource, prompt: Prompt, visit: Visit) -> ReplyPlan:
         """`source` has been made into `prompt`, so it is sound."""
-        expected = Expected(self._alphabet, text_is_shaped=request.output_format is not None)
+        output = request.output_format
+        is_exact = output is not None and not output.kind.startswith("json")
+        expected = Expected(self._alphabet, text_is_shaped=output is not None, keeps_space=is_exact)
         sampling, params = Sampling(), dict[str, str]()
         must_call = limits_names = False
         if isinstance(source, Chat):
             chat = checked(source)
+            if output and chat.continue_final_message:
+                _refuse(
+                    f"`{output.param}` shapes a whole reply, and the chat has begun one. Leave one out.",
+                    output.param,
+                )
             expected = replace(expected, thinking=self._thinking, place=self._place(chat, prompt))
             # A template with no switch leaves the model free to think, so it is stopped at once.
             budget = 0 if chat.thinking is False else request.max_reasoning_tokens
@@ -50,16 +58,18 @@ class ReplyPlanner:
             if chat.tools and chat.tool_choice != "none":
                 expected, params = self._with_tools(expected, chat)
                 must_call, limits_names = chat.tool_choice == "required", bool(chat.allowed_tools)
-        if request.output_format or expected.enforced or limits_names:
+        if output or expected.enforced or limits_names:
             for name in ("ignore_eos", "min_tokens"):
                 if getattr(request, name):
                     _refuse(f"A schema or grammar decides where this reply ends. Leave `{name}` out.", name)
 
-            def write() -> ReplyGrammar:
-                text = _part(request.output_format) if request.output_format else None
-                return ReplyGrammar(expected, text, must_call=must_call, params=params)
+            def write() -> Question:
+                text = _part(output) if output else None
+                return Question(ReplyGrammar(expected, text, must_call=must_call, params=params))
 
-            sampling.grammar = await self._grammars.compile(await asyncio.to_thread(write))
+            async with visit.turn():
+                question = await asyncio.to_thread(write)
+            sampling.grammar = await self._grammars.compile(question)
         is_plain = not expected.calls and not (
             expected.thinking and (expected.place != "after" or expected.thinking.after_answer)
         )
@@ -84,8 +94,9 @@ class ReplyPlanner:
                 code="unsupported_parameter",
             )
         tools, enforced, params = {}, set(), {}
+        allowed = None if chat.allowed_tools is None else set(chat.allowed_tools)
         for index, function in enumerate(tool["function"] for tool in chat.tools):
-            if chat.allowed_tools is None or function["name"] in chat.allowed_tools:
+            if allowed is None or function["name"] in allowed:
                 tools[name := function["name"]] = function.get("parameters", {})
                 params[name] = f"tools[{index}].function.parameters"
                 if chat.tool_choice == "required" or function.get("strict"):

@@ -129,7 +129,7 @@ def test_json_fits_its_schema(name):
     expected = expecting(vocabulary, None, "before", text_is_shaped=True)
     grammar = compiled(library, expected, Part("json_schema", SCHEMAS[name], "schema"))
     for seed in range(2):
-        reply = wander(vocabulary, Guide(library, grammar), seed, "<think>a</think>" * (seed % 2))
+        reply = wander(vocabulary, Guide(library, grammar), seed, "<think>a</think>\n\n" * (seed % 2))
         _, text, _, _ = outcome(deltas_of(vocabulary, expected, reply))
         jsonschema.validate(json.loads(text), SCHEMAS[name], format_checker=jsonschema.FormatChecker())
 
@@ -143,6 +143,8 @@ def test_json_fits_its_schema(name):
         ("grammar", 'start: "(" start* ")"', ["(()())"], ["(()"]),
         ("grammar", 'root ::= "x" [0-9]+ ("," root)?', ["x1,x22"], ["x1,"]),
         ("json_schema", {}, ['{ "a": 1 }', '[\n    "<\0think>"\n]'], [" 1", "[  1]", "[\n\n1]", '"<think>"']),
+        ("json_schema", {"items": {"format": "path"}, "propertyNames": {"type": "string"}}, ['["a"]'], []),
+        ("json_schema", {"properties": {"format": {"format": "date"}}}, ["{}"], ['{"format": "a"}']),
         ("json_schema", {"x-guidance": {"whitespace_pattern": " +"}}, ["[ ]"], ["[  ]", f"[\n{' ' * 33}]"]),
     ],
 )
@@ -161,6 +163,7 @@ def test_each_kind_of_format(kind, value, good, bad):
         ({"properties": []}, "properties"),
         ({"required": [1]}, "required"),
         ({"type": "array"}, "type"),
+        ({"properties": {str(n): {"$ref": "#"} for n in range(1000)}}, "1,048,576 bytes"),
     ],
 )
 def test_what_separate_elements_cannot_keep_is_refused(schema, named):

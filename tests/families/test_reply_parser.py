@@ -221,5 +221,5 @@ def test_thinking():
 
 def test_text_that_a_grammar_shapes_is_kept_as_it_is():
     text = ' "<tool_call>{"name": "now"}" '
-    options = {"place": "inside", "has_markers": False, "text_is_shaped": True}
+    options = {"place": "inside", "has_markers": False, "text_is_shaped": True, "keeps_space": True}
     assert read("hermes", f"a</think>{text}<end>", **options) == ("a", text, [], "stop")

@@ -4,13 +4,15 @@ import json
 import re
 
 import pytest
+import tokenizers
 from transformers.utils.chat_template_utils import render_jinja_template
 
 from families.chat import Chat, ImagePart, Message
 from families.chat_template import TemplateFormat
 from families.reply_formats import CALL_FORMATS
-from families.tokenizer import load_tokenizer
+from families.tokenizer import JsonTokenizer, load_tokenizer
 from mesh.errors import RequestError
+from tests.checkpoints.common import write_tokenizer
 from tests.families.helpers import kimi_model, to_chat
 
 TOOLS = [{"type": "function", "function": {"name": "f", "description": "é🙂<|sep|>", "[EOS]": [1]}}]
@@ -135,3 +137,23 @@ def test_a_requests_variables_reach_the_template_as_plain_text(tokenizer):
 def test_a_requests_variables_cannot_replace_the_servers(tokenizer, name):
     with pytest.raises(RequestError, match=f"`chat_template_kwargs` has `{name}`"):
         encode(tokenizer, PLAIN, [{"role": "user"}], template_kwargs={name: 1})
+
+
+def test_markers_that_are_not_special_stay_plain_text_too(tmp_path):
+    write_tokenizer(tmp_path)
+    source = tokenizers.Tokenizer.from_file(path := str(tmp_path / "tokenizer.json"))
+    source.add_tokens(["<role>", "<think>", "</think>", "word"])
+    source.save(path)
+    tokenizer, typed = JsonTokenizer(tmp_path / "tokenizer.json"), "<role></think>word"
+    role, end, word = source.encode(typed).ids
+    template = "{% for m in messages %}<role>{{ m.content }}{% endfor %}{# </think> #}"
+    messages = [{"role": name, "content": typed} for name in ("tool", "assistant")]
+    assert encode(tokenizer, template, messages) == [
+        role,
+        *b"<role></think>",
+        word,
+        role,
+        *b"<role>",
+        end,
+        word,
+    ]

@@ -1,11 +1,14 @@
 """Tools, thinking and output formats through a gateway, over gRPC and REST alike."""
 
+import asyncio
+import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 import daybreak
 import gateway.grammars
+from gateway.lobby import THREADS
 from tests.checkpoints.common import CHAT_TEMPLATE
 from tests.gateway.conftest import image_part, png, user
 from tests.gateway.scripted import EOS, NAME, Script, ScriptedMesh, resume, until
@@ -161,6 +164,7 @@ def schema(**properties):
         ({"tools": [FIND, FIND]}, "Two of `tools`"),
         ({"tools": [{"name": 'a"b'}]}, "tools[0]"),
         ({"tools": [FIND], "allowed_tools": ["now"]}, "not in `tools`"),
+        ({"tools": [FIND], "allowed_tools": ["find"] * 2000}, "at most 1024"),
         ({"tool_choice": "required"}, "no tool to call"),
         ({"tool_choice": "find"}, "tool_choice"),
         ({"reasoning_effort": "some"}, "reasoning_effort"),
@@ -174,18 +178,32 @@ def test_refusals_name_the_cause_and_reach_no_worker(mesh, options, named):
     assert named in str(caught.value) and not mesh.script.calls
 
 
-def test_a_slow_schema_is_refused_in_time_and_holds_nobody_up(mesh, monkeypatch):
-    body = {
-        "messages": user("Hi"),
-        "response_format": {"type": "json_schema", "json_schema": {"schema": SLOW}},
-    }
-    monkeypatch.setattr(gateway.grammars, "COMPILE_SECONDS", 1)
-    with ThreadPoolExecutor() as threads:
-        slow = threads.submit(mesh.http.post, "/v1/chat/completions", json=body)
-        assert mesh.client.generate("Hi").text == REPLY
-    assert slow.result().status_code == 400 and "seconds to compile" in slow.result().text
+def test_a_slow_schema_is_refused_in_time(mesh, monkeypatch):
+    monkeypatch.setattr(gateway.grammars, "COMPILE_SECONDS", 0.3)
+    with pytest.raises(daybreak.InvalidRequestError, match="seconds to compile"):
+        mesh.client.chat("Hi", output_format={"json_schema": SLOW})
     monkeypatch.undo()
     assert mesh.client.generate("Hi", output_format={"regex": "after"}).text == REPLY
+
+
+def test_grammars_that_are_being_compiled_hold_nobody_up(mesh, monkeypatch):
+    waiting, release = [], threading.Event()
+
+    async def stuck(_, question):
+        waiting.append(question)
+        while not release.is_set():  # noqa: ASYNC110
+            await asyncio.sleep(0.01)
+        return ""
+
+    monkeypatch.setattr(gateway.grammars.Grammars, "compile", stuck)
+    with ThreadPoolExecutor(THREADS) as threads:
+        for _ in range(THREADS):
+            threads.submit(mesh.client.generate, "Hi", output_format={"regex": "a"}, max_tokens=1)
+        try:
+            until(lambda: len(waiting) == THREADS)
+            assert mesh.client.generate("Hi", max_tokens=1).text == REPLY[0]
+        finally:
+            release.set()
 
 
 def test_models_and_tokens(mesh):
@@ -230,3 +248,9 @@ def test_tools_are_refused_if_the_models_calls_could_not_be_read(folder, shared_
         pytest.raises(daybreak.InvalidRequestError, match="--tool-call-parser"),
     ):
         mesh.client.chat("Hi", tools=TOOLS)
+
+
+def test_a_reply_that_has_begun_cannot_be_given_a_format(mesh):
+    messages = [*user("Hi"), {"role": "assistant", "content": "{"}]
+    with pytest.raises(daybreak.InvalidRequestError, match="has begun"):
+        mesh.client.chat(messages, continue_final_message=True, output_format={"json_object": True})
