@@ -24,7 +24,7 @@ ODD = [
     {},
     {"\ud83d": {}},
 ]
-SHARED = {"model": "tiny", "user": "a", "metadata": {"user_id": "a"}, "chat_template_kwargs": {"mood": "a"}}
+SHARED = {"model": "tiny", "user": "a", "metadata": {"user_id": "a"}}
 FORMAT = {"type": "json_schema", "schema": SCHEMA}
 RESULT = {"type": "tool_result", "tool_use_id": "a", "is_error": False}
 BODIES = {
@@ -33,6 +33,7 @@ BODIES = {
         "tools": TOOLS,
         "tool_choice": {"type": "allowed_tools", "allowed_tools": {"mode": "required", "tools": TOOLS[1:]}},
         "reasoning_effort": "low",
+        "chat_template_kwargs": {"mood": "a"},
         "thinking_token_budget": 50,
         "response_format": {"type": "json_schema", "json_schema": {"schema": SCHEMA}},
     },
