@@ -21,6 +21,8 @@ Kind = Literal["reasoning", "text", "call", "arguments"]
 Place = Literal["before", "inside", "after"]
 
 _SEPARATORS, _BRACES = re.compile(r"[\s,]*"), re.compile(r"[\s}]*")
+# Qwen3-Coder's template spells these as Python does.
+_PYTHON_WORDS = {"True": "true", "False": "false", "None": "null"}
 
 
 class Piece(NamedTuple):
@@ -283,6 +285,8 @@ def _quoted(text: str) -> str:
 
 def _as_json(text: str, types: Collection[str]) -> str:
     """The text itself if it is JSON, unless it is better taken for the bare string that `types` admit."""
+    if types and "string" not in types:
+        text = _PYTHON_WORDS.get(text.strip(), text)
     kind = JSON_TYPES.get(type(_parsed(text)))
     is_string = kind is None or ("string" in types and (kind == "string" or kind not in types))
     return _quoted(text) if is_string else text.strip()

@@ -223,3 +223,9 @@ def test_text_that_a_grammar_shapes_is_kept_as_it_is():
     text = ' "<tool_call>{"name": "now"}" '
     options = {"place": "inside", "has_markers": False, "text_is_shaped": True, "keeps_space": True}
     assert read("hermes", f"a</think>{text}<end>", **options) == ("a", text, [], "stop")
+
+
+def test_a_boolean_may_be_spelt_as_in_python():
+    tools = {"f": {"properties": {"a": {"type": "boolean"}, "b": {"type": "string"}}}}
+    text = write("qwen3_coder", [("f", {"a": "True", "b": "True"})]) + "<end>"
+    assert read("qwen3_coder", text, tools=tools)[2] == [("f", {"a": True, "b": "True"})]
