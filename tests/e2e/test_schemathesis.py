@@ -12,7 +12,7 @@ CHECKS = (
     "not_a_server_error,status_code_conformance,content_type_conformance,response_schema_conformance,"
     "unsupported_method"
 )
-# A random `model` would end most requests early.
+# A random `model` would end most requests early, and with no limit the rest would take minutes.
 HOOKS = """
 import schemathesis
 
@@ -20,6 +20,9 @@ import schemathesis
 def before_call(context, case, **_):
     if isinstance(case.body, dict) and isinstance(case.body.get("model"), str):
         case.body["model"] = "tiny"
+    limit = "max_output_tokens" if case.path == "/v1/responses" else "max_tokens"
+    if isinstance(case.body, dict) and case.body.get(limit) is None:
+        case.body[limit] = 8
 """
 
 
