@@ -50,14 +50,14 @@ def replies(settings: Settings, pictures: list[Image.Image]) -> list[str]:
     requests = []
     for picture in pictures:
         pixels, grid = layout.pixels(picture, "low"), layout.grid(picture.size, "low")
-        *_, [rows] = encoder.encode([pixels])
+        *_, rows = encoder.encode(pixels.reshape(-1, *pixels.shape[-3:]))
         span = chat_format.frame_image(layout.tokens(grid, tokenizer), picture.size)
         for question in QUESTIONS:
             ids = chat_format.encode(Chat([Message("user", (ImagePart(b""), question))])).token_ids
             place = ids.index(placeholder)
             ids[place : place + 1] = span
             where = ImageSpan(digest=layout.digest(picture, "low"), offset=place, length=len(span))
-            image = EncodedImage(where, np.flatnonzero(np.array(ids) == placeholder), rows)
+            image = EncodedImage(where, np.flatnonzero(np.array(ids) == placeholder), np.concatenate(rows))
             requests.append(Request(ids, sampling, images=[image]))
     engine = Engine(
         load_runner(settings, model), max_model_len=512, max_num_seqs=64, max_num_batched_tokens=512

@@ -12,7 +12,7 @@ from mesh.settings import Quantization
 from quant.schemes import GROUP, Precision, WeightFormat, format_for
 from quant.writer import listing_bytes, stored_bytes
 
-DEFAULT_ROOM = 1.05  # The default size, as a multiple of that with no matrix raised to 8 bits.
+DEFAULT_ROOM = 0.08  # For raising matrices to 8 bits, as a share of what all take in 4.
 CONFIG_BYTES = 8192  # For config.json and the manifest, besides the names that they list.
 
 
@@ -57,7 +57,8 @@ class Budget:
         if not self.formats:
             raise SetupError(f"No matrix of this model has a width that is a multiple of {GROUP}.")
 
-        default = int(self.size() * DEFAULT_ROOM) if self._raised else self.size()
+        weights = sum(math.prod(walk.sources.entries[name].shape) for name in self.formats)
+        default = self.size() + (int(weights / 2 * DEFAULT_ROOM) if self._raised else 0)
         self.most = most or default
         if self.most < default:
             self.formats |= {

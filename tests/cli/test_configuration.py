@@ -81,7 +81,7 @@ def test_sizes_take_vllms_suffixes():
         ({"port": "65536"}, "less than or equal to 65535"),
         ({"decode": "0"}, "--decode is '0'"),
         ({"threads": "-1"}, "--threads is '-1'"),
-        ({"quantization": "awq"}, "'w8a8', 'w4a16', 'w4a8' or 'none'"),
+        ({"quantization": "awq"}, "'w8a8', 'w4a16', 'w4a8', 'none' or 'ascend'"),
         ({"kv_cache_dtype": "fp8"}, "it must be 'auto' or 'int8'"),
         ({"kv_replicas": "2"}, "--kv-replicas is for one service"),
         ({"role": "decode"}, "--role needs --redis"),

@@ -67,7 +67,7 @@ def test_a_folder_as_published_has_no_template_and_a_tiktoken_vocabulary(start_m
     (folder / "tokenizer_config.json").write_text(json.dumps({"added_tokens_decoder": added}))
 
     with start_mesh(folder) as mesh:
-        assert "Quantization is none" in mesh.output
+        assert "Quantization is as stored by compressed-tensors, and for float matrices none" in mesh.output
         body = {"messages": picture_question()}
         tokens = mesh.http.post("/tokenize", json=body).raise_for_status().json()["tokens"]
         prompt = mesh.http.post("/detokenize", json={"tokens": tokens}).json()["prompt"]
