@@ -7,6 +7,7 @@ added to ANSWERS as they finish, so a run that was stopped goes on from there.
 """
 
 import argparse
+import hashlib
 import json
 import re
 import statistics
@@ -45,8 +46,9 @@ def last_number(text: str) -> float | None:
     return float(numbers[-1]) if numbers else None
 
 
-def read_replies(path: Path) -> dict[int, str]:
-    return dict(map(json.loads, path.read_text().splitlines())) if path.exists() else {}
+def read_replies(path: Path) -> dict:
+    """By the question's number. "run" says what they are replies of."""
+    return dict(map(json.loads, path.read_text().splitlines()))
 
 
 def answer(settings: Settings, questions: dict[int, str], path: Path) -> None:
@@ -89,7 +91,11 @@ def main() -> None:
     parser.add_argument("--against", type=Path)
     args = parser.parse_args()
     problems = list(map(json.loads, args.questions.read_text().splitlines()))
-    done = read_replies(args.answers)
+    run = [args.model, args.quantization, hashlib.sha256(args.questions.read_bytes()).hexdigest()]
+    if not args.answers.exists():
+        args.answers.write_text(json.dumps(["run", run]) + "\n")
+    if (done := read_replies(args.answers)).get("run") != run:
+        parser.error(f"{args.answers} is of another model, scheme or questions")
     if left := {n: problem["question"] for n, problem in enumerate(problems) if n not in done}:
         settings = Settings(
             model=args.model,

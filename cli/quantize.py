@@ -39,7 +39,7 @@ def quantize(
     ] = None,
     rotate: Annotated[
         bool,
-        typer.Option("--rotate", help="Rotate the inputs of 8-bit matrices. transformers cannot load that."),
+        typer.Option("--rotate", help="Rotate 8-bit matrices: less error, but wrong in transformers."),
     ] = False,
     threads: Annotated[str | None, _option("N", "Default: one per core.")] = None,
     cache_dir: Annotated[
@@ -65,7 +65,7 @@ def quantize(
     from families.registry import open_model
 
     try:
-        _check_out(folder)
+        _check_out(folder, settings.cache_dir)
         described = open_model(settings)
         from engine.calibration.run import Recipe, quantize_model
 
@@ -82,7 +82,7 @@ def quantize(
         ) from error
     except KeyboardInterrupt:
         raise SetupError("Interrupted. The same command goes on from the last finished layer.") from None
-    _print_report(folder, report, could_rotate=quantization == "w8a8" and not rotate)
+    _print_report(folder, report)
 
 
 def _checked(name: str, kind: Any, metavar: str, value: str | None) -> Any:
@@ -90,7 +90,9 @@ def _checked(name: str, kind: Any, metavar: str, value: str | None) -> Any:
     return None if value is None else validated(flag, Given(value, flag.spelling))
 
 
-def _check_out(folder: Path) -> None:
+def _check_out(folder: Path, cache_dir: Path) -> None:
+    if folder in (cache := cache_dir.resolve(), *cache.parents):
+        raise SetupError(f"--cache-dir {cache_dir} lies in --out, which must stay empty. Move one of them.")
     if folder.exists() and (not folder.is_dir() or any(folder.iterdir()) or folder.is_mount()):
         raise SetupError(f"--out {folder} exists already. Choose a new folder, or remove that one.")
     folder.parent.mkdir(parents=True, exist_ok=True)
@@ -98,7 +100,7 @@ def _check_out(folder: Path) -> None:
         raise SetupError(f"--out {folder} lies in a folder that this user cannot write. Choose another.")
 
 
-def _print_report(folder: Path, report: "Report", could_rotate: bool) -> None:
+def _print_report(folder: Path, report: "Report") -> None:
     megabytes = sum(path.stat().st_size for path in folder.iterdir()) / 1e6
     eight_bits = report.eight_bit_matrices
     print(
@@ -110,6 +112,4 @@ def _print_report(folder: Path, report: "Report", could_rotate: bool) -> None:
     )
     for name, error in report.worst_layers.items():
         print(f"  {error:6.1%}  {name}")
-    if could_rotate:
-        print("--rotate would lower the divergence, if the result need not load in transformers.")
     print(f"Serve it with: daybreak serve {shlex.quote(str(folder))}")

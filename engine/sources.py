@@ -44,10 +44,10 @@ class Sources:
         wanted = {source.name: source for parameter in parameters for source in parameter.sources}
         self.checkpoint = checkpoint
         self.entries = list_entries(checkpoint, model.quantization, wanted, activation_bits)
-        description = json.dumps(model.quantization, sort_keys=True).encode()
-        self.description_digest = hashlib.sha256(description).hexdigest() if model.quantization else ""
         stated = model.config.get("dtype") or model.config.get("torch_dtype")
         self._usual_dtype = getattr(torch, stated if stated in ("float32", "float16") else "bfloat16")
+        description = json.dumps([model.quantization, str(self._usual_dtype)], sort_keys=True).encode()
+        self.description_digest = hashlib.sha256(description).hexdigest() if model.quantization else ""
         self._last: tuple[str, Tensor | QuantizedMatrix] | None = None
         self._check(wanted, extras)
 

@@ -1,5 +1,6 @@
 """From a model and some text to a quantized folder and a report."""
 
+import copy
 import logging
 import re
 from collections.abc import Collection, Iterator, Mapping
@@ -15,7 +16,7 @@ from torch import Tensor
 
 from engine.calibration import sensitivity, texts
 from engine.calibration.backend import CalibratingBackend, Rows
-from engine.calibration.budget import Budget
+from engine.calibration.budget import Budget, layer_of, name_of
 from engine.calibration.journal import Journal, open_journal
 from engine.calibration.links import sublayers
 from engine.calibration.walk import Stream, Tokens, Walk, divergences
@@ -24,7 +25,9 @@ from engine.parameters import Source
 from engine.sources import Sources
 from families.chat import Json
 from families.description import Model
+from families.resources import memory_limit
 from families.source import fetch_weights
+from mesh.errors import SetupError
 from mesh.settings import Quantization, Settings
 from quant import writer
 from quant.cache import WeightCache
@@ -37,8 +40,12 @@ log = logging.getLogger(__name__)
 TOKENS_PER_EXPERT, FEWEST_TOKENS, MOST_TOKENS = 4096, 16384, 131072
 MOST_HELD_OUT, SHORTEST_PROBE = 2048, 64
 WORST_LAYERS = 5
-COMPANIONS = r"[^.].*\.(json|jinja|txt|model|py)|LICEN[CS]E.*|NOTICE.*"
-OUTDATED = rf"config\.json|.*\.index\.json|.*quant.*\.json|{writer.MANIFEST}"
+# By name, since the folder may also hold the user's own files.
+COMPANIONS = (
+    r"(tokenizer|(video_)?(pre)?processor|generation)_config\.json|(tokenizer|vocab|added_tokens)\.json"
+    r"|special_tokens_map\.json|chat_template\.(json|jinja)|(merges|vocab)\.txt|(tokenizer|tiktoken)\.model"
+    r"|(configuration|modeling|tokenization|encoding|(image_)?processing)_\w+\.py|(LICEN[CS]E|NOTICE)[\w.-]*"
+)
 
 
 @dataclass(frozen=True)
@@ -72,6 +79,7 @@ def quantize_model(settings: Settings, model: Model, recipe: Recipe, out: Path, 
     wanted = recipe.tokens or _default_tokens(walk)
     total = wanted + min(MOST_HELD_OUT, wanted // 4)
     given = texts.read_sequences(model, recipe.calibration, total) if recipe.calibration else None
+    _check_memory(walk, sum(map(len, given)) if given else total)
     checkpoint = Checkpoint(fetch_weights(settings.model))
     walk.load(Sources(checkpoint, model, walk.parameters, walk.network.unused_tensors))
     copied = sum(path.stat().st_size for path in companions)
@@ -80,7 +88,8 @@ def quantize_model(settings: Settings, model: Model, recipe: Recipe, out: Path, 
         log.warning("%s is quantized already, so it is rounded twice. Prefer its original", model.name)
     digest = WeightCache(settings.cache_dir).content_digest(checkpoint)
 
-    identity = digest, model.config, recipe.scheme, recipe.rotates, budget.most, total, given
+    plan = budget.formats, budget.candidates, budget.most - copied if budget.candidates else None
+    identity = digest, model.config, model.quantization, plan, total, given
     with open_journal(settings.cache_dir, identity) as journal:
 
         def write_text() -> list[list[int]]:
@@ -91,7 +100,13 @@ def quantize_model(settings: Settings, model: Model, recipe: Recipe, out: Path, 
         if budget.candidates:
             measure = partial(_measure, walk, budget, fitted, progress)
             budget.raise_worst(journal.remember("sensitivity", measure))
-        report = _calibrate(walk, budget.formats, fitted, held_out, journal, progress)
+        try:
+            report = _calibrate(walk, budget.formats, fitted, held_out, journal, progress)
+        except torch.linalg.LinAlgError as error:  # type: ignore[attr-defined]
+            raise SetupError(
+                f"The activations of {model.name} overflow on the calibration text. Check that it gives "
+                "sound replies with --quantization none."
+            ) from error
 
         task = progress.add_task(f"Writing {out.name}", total=1)
         sources = {source.name: source for parameter in walk.parameters for source in parameter.sources}
@@ -101,13 +116,37 @@ def quantize_model(settings: Settings, model: Model, recipe: Recipe, out: Path, 
             out, _all_tensors(walk, sources, budget.formats, journal), config, companions, facts
         )
         progress.advance(task)
+    for caveat in _caveats(model, recipe, budget.formats):
+        log.warning(caveat)
     return report
+
+
+def _caveats(model: Model, recipe: Recipe, formats: Mapping[str, WeightFormat]) -> Iterator[str]:
+    if any(format.rotation for format in formats.values()):
+        yield "transformers ignores the rotation, and gives WRONG results for this checkpoint with no error"
+    elif recipe.scheme == "w8a8":
+        yield "--rotate often lowers the divergence several times, if transformers need not load the result"
+    if model.family == "granitemoe":
+        yield "transformers gives any quantized granitemoe random experts, with no error"
+    if any(name.endswith("embed_tokens.weight") for name in formats):
+        yield "--max-size made the embeddings 8-bit, which transformers cannot load"
 
 
 def _default_tokens(walk: Walk) -> int:
     mixtures = [part.spec for part in sublayers(walk.network) if isinstance(part, MixtureOfExperts)]
     sparsity = max((each.experts // each.routing.active for each in mixtures), default=1)
     return min(MOST_TOKENS, max(FEWEST_TOKENS, TOKENS_PER_EXPERT * sparsity))
+
+
+def _check_memory(walk: Walk, tokens: int) -> None:
+    """A lower bound: the widest product's rows, and a copy of them."""
+    widest = max(each.inputs + each.outputs for each in walk.matrices if layer_of(name_of(each)) is not None)
+    token_bytes = 2 * widest * torch.float32.itemsize
+    if tokens * token_bytes > (memory := memory_limit()):
+        raise SetupError(
+            f"Calibrating on {tokens} tokens needs more than this host's {memory / 1e9:.0f} GB of memory. "
+            f"Lower --calibration-tokens to about {memory // token_bytes // 2}."
+        )
 
 
 def _split(sequences: Tokens, share: float) -> tuple[Tokens, Tokens]:
@@ -181,9 +220,11 @@ def _calibrate(
 def _config(
     model: Model, sources: Mapping[str, Source], formats: Mapping[str, WeightFormat], bits: int
 ) -> Json:
-    config = dict(model.config)
-    if "text_config" in config:
-        config["text_config"] = {k: v for k, v in config["text_config"].items() if k != "quantization_config"}
+    config = copy.deepcopy(dict(model.config))
+    for part in (config, config.get("text_config") or {}):
+        part.pop("quantization_config", None)
+        if "num_nextn_predict_layers" in part:  # Those layers are left out.
+            part["num_nextn_predict_layers"] = 0
     floats = {name for name, source in sources.items() if len(source.shape) == 2 and name not in formats}
     if not any(name.endswith("lm_head.weight") for name in sources):
         floats.add("lm_head")  # It is tied, but other engines have a module for it.
@@ -205,8 +246,4 @@ def _all_tensors(
 
 def _companions(folder: Path) -> list[Path]:
     """The tokenizer, the processor, the licence and the like."""
-    return sorted(
-        path
-        for path in folder.iterdir()
-        if path.is_file() and re.fullmatch(COMPANIONS, path.name) and not re.fullmatch(OUTDATED, path.name)
-    )
+    return sorted(path for path in folder.iterdir() if path.is_file() and re.fullmatch(COMPANIONS, path.name))

@@ -1,6 +1,7 @@
 """The tokens to calibrate on: from plain text, from chats, or written by the model."""
 
 import json
+import logging
 import random
 from collections.abc import Callable, Iterator
 from dataclasses import replace
@@ -19,6 +20,8 @@ from families.tokenizer import Tokenizer, load_tokenizer
 from mesh.errors import RequestError, SetupError
 from mesh.settings import Settings
 from mesh.text_file import read_text
+
+log = logging.getLogger(__name__)
 
 WINDOW, LONGEST_CHAT = 512, 2048
 CHARACTERS_PER_TOKEN = 8  # More than most text has.
@@ -44,18 +47,22 @@ def read_sequences(model: Model, path: Path, tokens: int) -> list[list[int]]:
     """About so many tokens, from all over the file, in a fixed shuffled order."""
     text, tokenizer = read_text(path, "--calibration"), load_tokenizer(model)
     is_records = path.suffix.lower() in (".jsonl", ".json") or text.lstrip().startswith('{"')
-    window, sequences = _window(model, tokens), []
+    window, sequences, found = _window(model, tokens), dict[tuple[int, ...], None](), 0
+    longest = max(window, min(LONGEST_CHAT, model.max_model_len, tokens // 8))
     for sequence in (_records if is_records else _passages)(model, tokenizer, text, path, window):
-        if len(sequence) > 1:
-            sequences.append(sequence[: max(window, min(LONGEST_CHAT, model.max_model_len, tokens // 8))])
-            if (tokens := tokens - len(sequences[-1])) <= 0:
+        # A repeat could be both fitted to and scored.
+        if len(cut := tuple(sequence[:longest])) > 1 and cut not in sequences:
+            sequences[cut] = None
+            if (found := found + len(cut)) >= tokens:
                 break
-    if (found := sum(map(len, sequences))) < LEAST_TOKENS or len(sequences) < 2:
+    if found < LEAST_TOKENS or len(sequences) < 2:
         raise SetupError(
-            f"--calibration {path} has only {found} tokens in {len(sequences)} passages. Give at least "
-            f"{LEAST_TOKENS} in two, or leave it out, and the model writes its own text."
+            f"--calibration {path} has only {found} tokens in {len(sequences)} distinct passages. Give at "
+            f"least {LEAST_TOKENS} in two, or leave it out, and the model writes its own text."
         )
-    return sequences
+    if found < tokens:
+        log.warning("%s gave %d of %d tokens. A chat counts up to %d", path, found, tokens, longest)
+    return list(map(list, sequences))
 
 
 def _window(model: Model, tokens: int) -> int:
@@ -66,14 +73,19 @@ def _shuffled(items: list[Any]) -> list[Any]:
     return random.Random(0).sample(items, len(items))
 
 
+def _windows(tokenizer: Tokenizer, text: str, window: int) -> list[list[int]]:
+    opening, ids = tokenizer.encode("", framed=True), tokenizer.encode_plain(text)
+    step = window - len(opening)
+    return [opening + ids[first : first + step] for first in range(0, len(ids) or 1, step)]
+
+
 def _passages(model: Model, tokenizer: Tokenizer, text: str, path: Path, window: int) -> Iterator[list[int]]:
     """One window from each stretch of the text, and only then a second."""
-    opening, size = tokenizer.encode("", framed=True), min(window * CHARACTERS_PER_TOKEN, len(text) // 2 + 1)
-    step, rests = window - len(opening), []
+    size, rests = min(window * CHARACTERS_PER_TOKEN, len(text) // 2 + 1), []
     for start in _shuffled(list(range(0, len(text), size))):
-        ids = tokenizer.encode_plain(text[start : start + size])
-        yield opening + ids[:step]
-        rests += [opening + ids[first : first + step] for first in range(step, len(ids), step)]
+        first, *others = _windows(tokenizer, text[start : start + size], window)
+        rests += others
+        yield first
     yield from _shuffled(rests)
 
 
@@ -92,10 +104,12 @@ def _records(model: Model, tokenizer: Tokenizer, text: str, path: Path, window: 
             raise fault(number, error) from None
         except (AttributeError, KeyError, TypeError):
             raise fault(number, "it has another shape") from None
-    chat_format = load_chat_format(model, tokenizer)
+    chat_format, rests = load_chat_format(model, tokenizer), []
     for number, record in _shuffled(records):
         if isinstance(record, str):
-            yield tokenizer.encode("", framed=True) + tokenizer.encode_plain(record)
+            first, *others = _windows(tokenizer, record, window)
+            rests += others
+            yield first
         elif chat_format is None:
             raise fault(number, "it is a chat, and the model has no chat template")
         else:
@@ -103,6 +117,7 @@ def _records(model: Model, tokenizer: Tokenizer, text: str, path: Path, window: 
                 yield chat_format.encode(record).token_ids
             except RequestError as error:
                 raise fault(number, error) from None
+    yield from _shuffled(rests)
 
 
 def _parse(line: str) -> str | Chat:
@@ -121,7 +136,7 @@ def _parse(line: str) -> str | Chat:
         if any("text" not in part for part in parts):
             raise ValueError("calibration takes only text, since vision towers stay in float")
         calls = [
-            ToolCall(call["function"]["name"], plain(call["function"]["arguments"]), call.get("id"))
+            ToolCall(plain(call["function"]["name"]), plain(call["function"]["arguments"]), call.get("id"))
             for call in message.get("tool_calls") or ()
         ]
         texts = tuple(plain(part["text"]) for part in parts)
@@ -130,7 +145,10 @@ def _parse(line: str) -> str | Chat:
         )
     if not messages:
         raise ValueError("it has no messages")
-    return Chat(messages, add_generation_prompt=False, tools=record.get("tools") or ())
+    tools = record.get("tools") or []
+    if not isinstance(tools, list) or not all(isinstance(tool, dict) for tool in tools):
+        raise ValueError("`tools` must be a list of objects")
+    return Chat(messages, add_generation_prompt=False, tools=tools)
 
 
 def write_sequences(

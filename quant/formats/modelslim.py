@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from mesh.errors import SetupError
 from quant.checkpoint import FLOAT_TYPES
 from quant.formats.contents import CONVERTED, Contents, Entry, group_size, unpack
 from quant.schemes import QuantizedMatrix, WeightFormat
@@ -21,6 +22,14 @@ UNUSED = r"rot\.weight|.*\.indexer\.[qk]_rot"
 def list_matrices(contents: Contents, description: Mapping[str, Any]) -> None:
     for name in [name for name in contents.entries if re.fullmatch(UNUSED, name)]:
         del contents.entries[name]
+    for name in [name for name in contents.entries if name.endswith("norm.bias")]:
+        if name not in contents.wanted:
+            if contents.checkpoint.read(name).any():
+                raise SetupError(
+                    f"{name} comes from asymmetric smoothing, but Daybreak's RMS norms take no bias. "
+                    "Export the model with symmetric smoothing or QuaRot."
+                )
+            del contents.entries[name]
     for module in contents.modules_with("weight"):
         kind = description.get(f"{module}.weight", "FLOAT")
         if kind == "W8A8":

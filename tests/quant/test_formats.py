@@ -241,6 +241,24 @@ def test_ascend_names_only_modelslim_checkpoints(checkpoint):
         open_model(Settings(model=str(checkpoint("llama")), quantization="ascend"))
 
 
+def test_a_norms_bias_is_dropped_if_zero_and_else_refused_by_its_cause(pair, tmp_path):
+    original = pair("ModelSlim W8A8")[0]
+    folder, file = shutil.copytree(original, tmp_path / "model"), "quant_model_weights.safetensors"
+    save_file(load_file(original / file) | {"model.norm.bias": torch.zeros(128)}, folder / file)
+    assert torch.equal(logits(folder), logits(original))
+    save_file(load_file(original / file) | {"model.norm.bias": torch.ones(128)}, folder / file)
+    with pytest.raises(SetupError, match="asymmetric smoothing"):
+        make_runner(folder)
+
+
+def test_converted_weights_are_packed_again_for_another_dtype(pair):
+    wide, narrow = (
+        all_logits(make_runner(pair("FP8")[0], quantization="none", hf_overrides={"dtype": dtype}), TOKENS)
+        for dtype in ("float32", "bfloat16")
+    )
+    assert not torch.equal(wide, narrow)
+
+
 def test_a_sharded_quarot_export_is_loaded(pair, tmp_path):
     original = pair("ModelSlim W8A8_DYNAMIC")[0]
     folder = shutil.copytree(original, tmp_path / "model")

@@ -250,6 +250,40 @@ def test_chats_are_rendered_and_plain_text_has_no_control_tokens(checkpoint, tmp
     assert chat[-1] == TOKEN_ID["<|eos|>"]
 
 
+def test_long_documents_are_used_whole_and_once_and_a_shortfall_is_reported(checkpoint, tmp_path, caplog):
+    model, path = open_model(Settings(model=str(checkpoint("llama")))), tmp_path / "documents.jsonl"
+    path.write_text(2 * (json.dumps({"text": prose(3000, seed=2)[:9000]}) + "\n"))
+    assert sum(map(len, texts.read_sequences(model, path, 16384))) == 9000
+    assert "gave 9000 of 16384 tokens" in caplog.text
+
+
+def test_more_tokens_than_fit_are_refused(checkpoint, text, tmp_path, monkeypatch):
+    monkeypatch.setattr("engine.calibration.run.memory_limit", lambda: 1 << 20)
+    with pytest.raises(SetupError, match="Lower --calibration-tokens"):
+        quantize(checkpoint("llama"), tmp_path / "out", "w8a8", text)
+
+
+def test_overflowing_activations_are_refused(checkpoint, text, tmp_path):
+    source = shutil.copytree(checkpoint("llama"), tmp_path / "model")
+    edit_tensors(source, lambda tensors: tensors["model.layers.0.input_layernorm.weight"].mul_(1e30))
+    with pytest.raises(SetupError, match="overflow"):
+        quantize(source, tmp_path / "out", "w8a8", text)
+
+
+def test_a_changed_plan_starts_afresh_and_the_users_files_stay_behind(
+    checkpoint, text, tmp_path, monkeypatch
+):
+    source = shutil.copytree(checkpoint("llama"), tmp_path / "model")
+    with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
+        patch.setattr(writer, "write_folder", lambda *_: 1 / 0)
+        quantize(source, tmp_path / "out", "w4a16", text, max_size=400_000)
+    (source / "LICENSE").write_text("x" * 60_000)
+    quantize(source, tmp_path / "out", "w4a16", shutil.copy(text, source / "private.txt"), max_size=400_000)
+    assert size_of(tmp_path / "out") <= 400_000
+    assert (tmp_path / "out/LICENSE").exists() and not (tmp_path / "out/private.txt").exists()
+    assert divergence(source, tmp_path / "out") < 0.04
+
+
 def command(folder, tmp_path, *flags):
     line = ["quantize", str(folder), "--quantization=w4a16", f"--out={tmp_path}/out", "--threads=1"]
     return CliRunner().invoke(app, [*line, f"--cache-dir={tmp_path}/cache", *map(str, flags)])
@@ -273,7 +307,9 @@ def test_with_no_text_the_model_writes_its_own(checkpoint, tmp_path, monkeypatch
         (["--calibration=nowhere.txt"], None, "--calibration .* no such file"),
         (["--calibration-tokens=5"], None, "from 256"),
         (["--max-size=large"], None, "--max-size is 'large'"),
-        (["--out=/"], None, "exists already"),
+        (["--out=/usr"], None, "exists already"),
+        (["--out=/nowhere", "--cache-dir=/nowhere/cache"], None, "lies in --out"),
+        ([], b'{"messages": [{"role": "user"}], "tools": 5}', "`tools` must be"),
         (["--out=/dev/null/out"], None, "Cannot write"),
         ([], b"", "only 0 tokens"),
         ([], b"\xff\x00\x80", "not UTF-8"),
