@@ -28,7 +28,7 @@ from mesh.private_redis import PrivateRedis
 from mesh.settings import Settings
 
 FINGERPRINT, LIMIT_MS, ROUNDS = b"weights", 5, 300
-SYSTEM_TOKENS = 1024
+SYSTEM_TOKENS, STORE_NODES = 1024, 3
 LINK = Link(0.0005, 2e9)  # There is none to time.
 
 
@@ -39,12 +39,14 @@ def keys_of(tokens):
 
 
 async def populate(node, settings, args, system, chats):
-    """Every worker has the system prompt, and four have each chat's earlier turns."""
+    """Every worker has the system prompt, and four have each chat's earlier turns. So do the store nodes."""
     names = [f"{'prefill' if n % 4 == 0 else 'decode'}-{n}" for n in range(args.workers)]
     held = {name: keys_of(system) for name in names}
     for chat in chats:
         for turn, name in enumerate(random.sample(names, 4), 1):
             held[name] += keys_of(chat[: len(chat) - 500 * turn])
+    stored = list({key for keys in held.values() for key in keys})
+    held |= {f"kvstore-{n}": stored[n::STORE_NODES] for n in range(STORE_NODES)}
     for number, (name, keys) in enumerate(held.items()):
         keys = set(keys)
         keys |= {random.randbytes(32) for _ in range(args.blocks // args.workers - len(keys))}
