@@ -20,7 +20,7 @@ from typing import Any
 import grpc
 
 import decode_svc.service
-from cli.service import tune_malloc
+from cli.heap import tune_malloc
 from daybreak.v1.decode_pb2 import DecodeRequest
 from daybreak.v1.decode_pb2_grpc import DecodeStub
 from mesh.node import join

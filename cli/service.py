@@ -2,8 +2,6 @@
 
 import asyncio
 import contextlib
-import ctypes
-import gc
 import importlib
 import json
 import logging
@@ -16,6 +14,7 @@ from dataclasses import asdict, fields
 from pathlib import Path
 from typing import NoReturn, get_args
 
+from cli.heap import settle_heap, trim_regularly, tune_malloc
 from mesh.departure import Departure
 from mesh.errors import SetupError
 from mesh.logs import configure_logging
@@ -32,10 +31,6 @@ PACKAGES = {
 }
 STOP_SECONDS = 5
 
-# glibc's settings, as (variable, mallopt number, value). By default it maps and unmaps every large
-# buffer, and the page faults more than halve the rate at which gRPC moves KV blocks.
-MALLOC_SETTINGS = (("MALLOC_MMAP_THRESHOLD_", -3, 32 << 20), ("MALLOC_TRIM_THRESHOLD_", -1, 256 << 20))
-
 
 _launcher_has_ended = threading.Event()
 
@@ -51,6 +46,7 @@ def on_stop_signal(callback: Callable[[], object], on_sigterm: Callable[[], obje
 def run_service(role: str, settings: Settings, report: Callable[[str], object]) -> NoReturn:
     """Serve until a signal or a drain, then end the process. `report` gets the text of a SetupError."""
     tune_malloc()
+    trim_regularly()
     code = asyncio.new_event_loop().run_until_complete(_serve(role, settings, report))
     for stream in (sys.stdout, sys.stderr):
         with contextlib.suppress(OSError):
@@ -61,7 +57,7 @@ def run_service(role: str, settings: Settings, report: Callable[[str], object]) 
 
 async def _serve(role: str, settings: Settings, report: Callable[[str], object]) -> int:
     service = importlib.import_module(f"{PACKAGES[role]}.service")
-    departure = Departure(on_ready=_settle_heap)
+    departure = Departure(on_ready=settle_heap)
     task = asyncio.create_task(service.serve(settings, departure=departure))
 
     def stop() -> None:
@@ -87,24 +83,6 @@ async def _serve(role: str, settings: Settings, report: Callable[[str], object])
     elif error:
         logger.error("The service failed.", exc_info=error)
     return 1 if error else 0
-
-
-def _settle_heap() -> None:
-    """Otherwise each full collection walks every module and weight, and all streams wait.
-
-    Python also puts one off until it would find a quarter as many objects as the last one kept. So
-    the last must see none of those, or cancelled requests' cycles would pile up for many minutes.
-    """
-    gc.collect()
-    gc.freeze()
-    gc.collect()
-
-
-def tune_malloc() -> None:
-    if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
-        for variable, parameter, value in MALLOC_SETTINGS:
-            if variable not in os.environ:
-                mallopt(parameter, value)
 
 
 def encode_settings(settings: Settings) -> bytes:
