@@ -5,6 +5,7 @@ import gc
 import os
 import threading
 import time
+from collections.abc import Callable
 from typing import NoReturn
 
 # glibc's settings, as (variable, mallopt number, value). By default it maps and unmaps every large
@@ -34,10 +35,10 @@ def tune_malloc() -> None:
 def trim_regularly() -> None:
     """glibc keeps freed pages in each thread's heap, so a process would grow to the sum of all its peaks."""
 
-    def run() -> NoReturn:
+    def run(trim: Callable[[int], int]) -> NoReturn:
         while True:
             time.sleep(TRIM_SECONDS)
             trim(0)
 
     if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
-        threading.Thread(target=run, name="trim", daemon=True).start()
+        threading.Thread(target=run, args=[trim], name="trim", daemon=True).start()

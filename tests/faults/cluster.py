@@ -97,6 +97,11 @@ class Cluster:
         port = (gateway or self.of("gateway")[0]).settings.port
         return (await self._http.get(f"http://127.0.0.1:{port}/admin/status")).json()["services"]
 
+    async def metric(self, name):
+        port = self.of("gateway")[0].settings.port
+        lines = (await self._http.get(f"http://127.0.0.1:{port}/metrics")).text.splitlines()
+        return sum(float(line.split()[-1]) for line in lines if line.startswith(f"daybreak_{name}{{"))
+
     async def total(self, counter):
         return sum(entry.get(counter, 0) for entry in await self.status())
 

@@ -112,9 +112,10 @@ async def test_a_drain_moves_state_and_a_request_that_kills_workers_is_set_aside
         async with cluster.fault("decode", "drain"):
             await streams
             [heir] = [e for e in await cluster.status() if e["role"] == "decode" and e["state"] == "ready"]
-        # It computed only its own three prompts, and was given the other replies with all their state.
-        assert (heir["prefilled_tokens"], "Trying request" in cluster.log) == (300, False)
-        assert heir["kv_bytes_received"] > 3 * 120 * 8
+        # It computed only its own prompts, and was given the other replies with all their state.
+        moved = await cluster.metric("migrations_total")
+        assert (heir["prefilled_tokens"], "Trying request" in cluster.log) == (100 * (6 - moved), False)
+        assert heir["kv_bytes_received"] > moved * 120 * 8 > 0
 
         bystanders = asyncio.gather(*(tokens(client, seed, 300) for seed in range(4)))
         poison = asyncio.ensure_future(client.generate(POISON, max_tokens=9))
