@@ -13,7 +13,7 @@ from families.registry import open_model
 from families.resources import check_resources, memory_limit
 from families.source import fetch_weights
 from kvstore.mooncake import load_engine
-from mesh.addresses import check_port, listen_address
+from mesh.addresses import check_port, listen_address, spare_port
 from mesh.errors import SetupError
 from mesh.key_file import parse_key_file
 from mesh.logs import configure_logging
@@ -89,8 +89,10 @@ def _with_checked_ports(settings: Settings) -> Settings:
     if settings.port == settings.grpc_port != 0:
         raise SetupError(f"--port and --grpc-port are both {settings.port}. Give each its own.")
     while True:
-        port = check_port(settings.host, settings.port, "--port")
-        grpc_port = check_port(settings.host, settings.grpc_port, "--grpc-port")
+        port = check_port(settings.host, settings.port or spare_port(settings.host, "--port"), "--port")
+        grpc_port = check_port(
+            settings.host, settings.grpc_port or spare_port(settings.host, "--grpc-port"), "--grpc-port"
+        )
         if port != grpc_port:
             return replace(settings, port=port, grpc_port=grpc_port)
 

@@ -1,13 +1,17 @@
 """Hosts and ports: parsing them, and finding out early that one cannot be used."""
 
+import contextlib
 import errno
 import ipaddress
+import random
 import socket
 
 from mesh.errors import SetupError
 from mesh.settings import Settings
 
 WILDCARDS = ("0.0.0.0", "::")
+# Below those that the system hands out, which any connection might take before the service binds it.
+SPARE_PORTS = range(10_000, 32_768)
 
 
 def split_address(address: str, flag: str) -> tuple[str, int]:
@@ -47,6 +51,14 @@ def check_port(host: str, port: int, flag: str) -> int:
         else:
             problem = f"{host} is not an address of this machine. Give one that is, or 0.0.0.0 for all"
         raise SetupError(f"Cannot listen on {join_address(host, port)}: {problem}.") from error
+
+
+def spare_port(host: str, flag: str) -> int:
+    """A free one, for a service that will bind it later, and again after each restart."""
+    for port in random.SystemRandom().sample(SPARE_PORTS, 20):
+        with contextlib.suppress(SetupError):
+            return check_port(host, port, flag)
+    return check_port(host, 0, flag)
 
 
 def listen_address(settings: Settings) -> tuple[str, int]:

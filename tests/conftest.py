@@ -1,11 +1,15 @@
 """Fixtures for every suite."""
 
+import signal
 from functools import cache
 
 import pytest
 
 from mesh.private_redis import PrivateRedis
 from tests.checkpoints import write_checkpoint
+
+# A shell's background job ignores Ctrl-C, and so would every process that a test interrupts.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture

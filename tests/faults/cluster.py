@@ -2,8 +2,6 @@
 
 import asyncio
 import contextlib
-import itertools
-import random
 import signal
 import subprocess
 import sys
@@ -15,8 +13,7 @@ import psutil
 
 import daybreak
 from cli.service import encode_settings
-from mesh.addresses import check_port
-from mesh.errors import SetupError
+from mesh.addresses import spare_port
 from mesh.key_file import hash_key
 from mesh.private_redis import PrivateRedis
 from mesh.settings import Settings
@@ -26,7 +23,6 @@ ROOT = Path(__file__).parents[2]
 STAGES = ("encode", "prefill", "hand-over", "decode")
 # The first is the admin's. The second is another tenant's, which shares no cached state with it.
 KEY, OTHER_KEY = "first-key", "second-key"
-_PORTS = itertools.count(random.randrange(10_000, 30_000))
 
 
 async def eventually(check, seconds=90):
@@ -184,7 +180,7 @@ class Cluster:
 
     async def _start(self, role):
         login, _, redis_port = self.redis.url.rpartition(":")
-        port, http_port, grpc_port = free_ports(3)
+        port, http_port, grpc_port = (spare_port("127.0.0.1", "--port") for _ in range(3))
         to_redis = await Link(int(redis_port)).open()
         inbound = [await Link(target).open() for target in (port, grpc_port)]
         settings = replace(
@@ -205,12 +201,3 @@ class Cluster:
         process.stdin.write(encode_settings(settings))
         process.stdin.flush()
         return process
-
-
-def free_ports(count):
-    """From below the range that the system hands out, so that no connection takes one before its service."""
-    ports = []
-    while len(ports) < count:
-        with contextlib.suppress(SetupError):
-            ports.append(check_port("127.0.0.1", next(_PORTS), "--port"))
-    return ports

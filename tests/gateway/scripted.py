@@ -20,7 +20,7 @@ from daybreak.v1.prefill_pb2 import PrefillResponse
 from daybreak.v1.sequence_pb2 import SequenceUpdate
 from daybreak.v1.vision_pb2 import EncodeResponse
 from gateway.service import serve
-from mesh.addresses import check_port
+from mesh.addresses import spare_port
 from mesh.node import join
 from mesh.settings import Settings
 from tests.checkpoints import TOKEN_ID
@@ -167,7 +167,7 @@ class ScriptedMesh:
     """Its services run on an event loop in another thread, so that tests can use blocking clients."""
 
     def __init__(self, folder, redis_url, **settings):
-        port, grpc_port = (check_port("127.0.0.1", 0, "--port") for _ in range(2))
+        port, grpc_port = (spare_port("127.0.0.1", "--port") for _ in range(2))
         self.settings = Settings(
             model=str(folder), served_model_name=NAME, redis=redis_url, port=port, grpc_port=grpc_port,
             **{"deployment": f"test{port}"} | settings,
