@@ -48,7 +48,7 @@ def build(folder, compiler, instruction_set, flags, own_flags=()):
 def assert_agreement(*command):
     lines = subprocess.run(command, capture_output=True, text=True, check=True).stdout.splitlines()
     errors = {name: float(error) for name, error in map(str.split, lines)}
-    assert len(errors) == 48
+    assert len(errors) == 54
     # Between an expert's two matmuls, an 8-bit activation may round either way.
     assert not {
         name: error
