@@ -109,7 +109,7 @@ class Costs:
 
         split = [self._handed_over(prefill, prefill_cost, m) if prefill else math.inf for m in decodes]
         local = [
-            self._computing(m, BUSY_FACTOR if self._gauges[m.id].calls else IDLE_FACTOR)
+            self._computing(m, BUSY_FACTOR if self._gauges[m.id].replies else IDLE_FACTOR)
             if (may_be_local or cost == math.inf) and self._sees_images(m)
             else math.inf
             for m, cost in zip(decodes, split, strict=True)

@@ -17,6 +17,7 @@ RATE_LIFETIME_SECONDS = 300.0
 @dataclass(slots=True)
 class Gauge:
     calls: int = 0
+    replies: int = 0  # The calls that are past their prompts.
     last_turn: int = 0  # 0: it has had none.
     kv_is_full: bool = False
     # Prompt tokens a second, or 0 if that is not known.
@@ -42,10 +43,12 @@ class Gauges:
 
         Enter it with no `await` after the choice, or a burst of requests all choose the same worker.
         """
-        gauge = self.of[member.id]
+        gauge, is_replying = self.of[member.id], False
 
         def note(load: Load, is_done: bool) -> None:
-            nonlocal seconds
+            nonlocal seconds, is_replying
+            gauge.replies += is_done - is_replying
+            is_replying = is_done
             now, seconds = time.monotonic(), 0 if is_done else seconds
             if rate := load.prompt_tokens_a_second:
                 gauge.rate, gauge.rate_expires_at = rate, now + RATE_LIFETIME_SECONDS
@@ -59,6 +62,7 @@ class Gauges:
             yield note
         finally:
             gauge.calls -= 1
+            gauge.replies -= is_replying
             gauge.free_at -= seconds
             # Without a call, nothing would tell that it has room again.
             gauge.kv_is_full &= gauge.calls > 0

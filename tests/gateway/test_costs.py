@@ -79,8 +79,11 @@ def test_decode_computes_a_short_new_part_itself_and_a_long_one_only_if_prefill_
     assert (mesh.plan(8020, held).route, mesh.plan(12_000, held).route) == ("local", "split")
     mesh.gauges.of["prefill_a"].free_at = time.monotonic() + 2
     assert mesh.plan(12_000, held).route == "local"
-    mesh.gauges.of["decode_a"].calls = 1
-    assert mesh.plan(12_000, held).route == "split"
+    with mesh.gauges.busy(mesh.members[1]) as note:
+        assert mesh.plan(12_000, held).route == "local"  # Another prompt is only a queue.
+        note(Load(), True)
+        assert mesh.plan(12_000, held).route == "split"
+    assert mesh.plan(12_000, held).route == "local"
 
 
 def test_a_prompt_goes_to_its_prefix_until_the_queue_there_costs_more():
