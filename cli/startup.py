@@ -88,11 +88,12 @@ def _with_checked_ports(settings: Settings) -> Settings:
         return settings
     if settings.port == settings.grpc_port != 0:
         raise SetupError(f"--port and --grpc-port are both {settings.port}. Give each its own.")
+
+    def free(port: int, flag: str) -> int:
+        return check_port(settings.host, port, flag) if port else spare_port(settings.host, flag)
+
     while True:
-        port = check_port(settings.host, settings.port or spare_port(settings.host, "--port"), "--port")
-        grpc_port = check_port(
-            settings.host, settings.grpc_port or spare_port(settings.host, "--grpc-port"), "--grpc-port"
-        )
+        port, grpc_port = free(settings.port, "--port"), free(settings.grpc_port, "--grpc-port")
         if port != grpc_port:
             return replace(settings, port=port, grpc_port=grpc_port)
 

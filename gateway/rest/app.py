@@ -141,7 +141,7 @@ def _operator_routes(gateway: Gateway) -> APIRouter:
                 403, "Without keys, only this host may drain. Start the gateway with --api-key."
             )
         node, name = gateway.node, DrainBody.parse(await _read_body(request, None)).id
-        member = next((member for member in node.members.all() if member.id == name), None)
+        member = node.members.find(name)
         if member is None:
             raise NotFoundError(f"There is no service {quoted(name)}. `daybreak status` lists their ids.")
         if not node.members.reaches(member):
