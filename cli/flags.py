@@ -164,6 +164,7 @@ GROUPS = {
     "Model": (
         Flag("model", Text, "MODEL", f"A Hugging Face name, a folder or a URL. Default: {DEFAULT_MODEL}.",
              WITH_MODEL),
+        Flag("revision", Text, "REF", "A hub model's branch, tag or commit. Default: main.", WITH_MODEL),
         Flag("quantization", Literal[Quantization, "ascend"], "",
              "For float weights. Default: w8a8 on the CPU, none elsewhere. ascend is as stored.", WORKERS),
         Flag("dtype", Literal["auto", "float32", "bfloat16", "float16"], "",
@@ -201,6 +202,7 @@ GROUPS = {
         Flag("latent_pool_dir", Annotated[Path, AfterValidator(_folder)], "DIR",
              "Map a sparse-attention model's latents from a file here, for contexts larger than memory.",
              ENGINES),
+        Flag("step_timeout", Positive, "SECONDS", "End a worker whose step takes longer than this.", WORKERS),
         Flag("enforce_eager", bool, "", "Run each step from Python, replaying no recorded one.", ENGINES),
         Flag("speculative_config", Annotated[Any, BeforeValidator(_speculation)], "JSON",
              """Guess tokens from the context, with the same replies: '{"method": "ngram"}'.""",

@@ -97,6 +97,7 @@ class Request:
     resumable: bool = False
     output_format: OutputFormat | None = None
     max_reasoning_tokens: int | None = None
+    cache_salt: str = ""
 
 
 def check_range(name: str, value: float | None, low: float, high: float) -> None:

@@ -34,6 +34,7 @@ class Settings:
     """One field per flag. None leaves the choice to the model, the device or the host."""
 
     model: str = DEFAULT_MODEL
+    revision: str | None = None
     hf_overrides: dict[str, Any] = field(default_factory=dict)
     served_model_name: str | None = None
     revision_name: str | None = None
@@ -54,6 +55,7 @@ class Settings:
     kv_cache_memory_bytes: int | None = None
     kv_cache_dtype: Literal["auto", "int8"] = "auto"
     latent_pool_dir: Path | None = None
+    step_timeout: int | None = None
     enforce_eager: bool = False
     speculative_config: Speculation | None = None
     instruction_set: InstructionSet = "auto"
