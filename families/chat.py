@@ -1,6 +1,7 @@
 """A chat, and the formats that turn one into tokens."""
 
 import json
+import time
 from collections.abc import Iterator, Sequence
 from dataclasses import KW_ONLY, dataclass, field
 from typing import Any, Literal, Protocol
@@ -73,6 +74,8 @@ class Chat:
     template_kwargs: Json = field(default_factory=dict)
     # A JSON schema, or "json_object" for any object. A format may tell the model of it.
     response_format: Json | Literal["json_object"] | None = None
+    # When the request was first received, in Unix seconds. A template's `strftime_now` shows it, in UTC.
+    created: int = field(default_factory=lambda: int(time.time()), compare=False)
 
     def images(self) -> list[ImagePart]:
         return [part for message in self.messages for part in message.parts if isinstance(part, ImagePart)]

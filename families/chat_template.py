@@ -4,7 +4,7 @@ import json
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
-from datetime import datetime
+from datetime import UTC, datetime
 from itertools import groupby
 from pathlib import Path
 from typing import Any, NamedTuple, NoReturn
@@ -30,7 +30,7 @@ _BREAK = "\ud800"
 # Marks where a message that is to be continued ends.
 _CUT = "\ud801"
 # What a request's own variables may not replace.
-_OURS = ("messages", "tools", "add_generation_prompt")
+_OURS = ("messages", "tools", "add_generation_prompt", "strftime_now")
 # For a model that has no format of its own.
 _DEFAULT_CALLS = CALL_FORMATS["hermes"]
 _EXAMPLE = ToolCall("tool_name", '{"parameter": "value"}')
@@ -190,6 +190,7 @@ class TemplateFormat:
         if chat.effort is not None:
             variables["reasoning_effort"] = self._inert(chat.effort)
         variables |= {name: self._inert_json(value) for name, value in chat.template_kwargs.items()}
+        variables["strftime_now"] = datetime.fromtimestamp(chat.created, UTC).strftime
         turns = [self._turn(message) for message in chat.messages]
         try:
             return self._template.render(
@@ -322,5 +323,4 @@ def _environment() -> jinja2.Environment:
     )
     environment.filters["tojson"] = to_json
     environment.globals["raise_exception"] = refuse
-    environment.globals["strftime_now"] = lambda pattern: datetime.now().strftime(pattern)
     return environment
