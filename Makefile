@@ -9,8 +9,6 @@ BIN := $(abspath $(VENV))/bin
 run: install
 	@exec "$(BIN)/python" -P scripts/demo.py $(if $(MODEL),"$$MODEL") $(ARGS)
 
-# Two test processes share the cores, so torch's idle threads must not spin.
-test: export OMP_WAIT_POLICY = PASSIVE
 test: install-dev
 	"$(BIN)/python" -m pytest --numprocesses 2 --dist loadfile $(ARGS)
 
@@ -23,7 +21,6 @@ test-accelerators: install-dev
 	"$(BIN)/python" -m pytest -m 'accelerator and not long' --timeout 900 --ignore tests/ascend $(ARGS)
 	"$(BIN)/python" -m pytest -m 'accelerator and not long' --timeout 900 tests/ascend $(ARGS)
 
-test-operations: export OMP_WAIT_POLICY = PASSIVE
 test-operations: install-dev
 	"$(BIN)/python" -m pytest -m 'operations and not long' tests/operations $(ARGS)
 

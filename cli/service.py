@@ -11,6 +11,7 @@ import sys
 import threading
 import time
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict, fields
 from pathlib import Path
 from typing import TYPE_CHECKING, NoReturn, get_args
@@ -18,6 +19,7 @@ from typing import TYPE_CHECKING, NoReturn, get_args
 from cli.heap import settle_heap, trim_regularly, tune_malloc
 from mesh.departure import Departure
 from mesh.errors import SetupError
+from mesh.host import executor_threads
 from mesh.logs import configure_logging
 from mesh.settings import Settings, Speculation
 
@@ -64,7 +66,9 @@ def run_service(
     """Serve until a signal or a drain, then end the process. `report` gets the text of a SetupError."""
     tune_malloc()
     trim_regularly()
-    code = asyncio.new_event_loop().run_until_complete(_serve(role, settings, report, port))
+    loop = asyncio.new_event_loop()
+    loop.set_default_executor(ThreadPoolExecutor(executor_threads(), "asyncio"))
+    code = loop.run_until_complete(_serve(role, settings, report, port))
     for stream in (sys.stdout, sys.stderr):
         with contextlib.suppress(OSError):
             stream.flush()

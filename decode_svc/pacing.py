@@ -4,10 +4,10 @@ The system splits the cores evenly between the two. But a step reads nearly the 
 four replies as for sixteen, so while prompts queue up, small steps are cheap to put off.
 """
 
-import os
 from collections.abc import Sequence
 
 from engine.sequence import Stage
+from mesh.host import cpu_limit
 from mesh.settings import Settings
 
 LONGEST_PAUSE_SECONDS = 0.3
@@ -17,7 +17,7 @@ PATIENCE_SECONDS = 2.0
 
 def competes_with_prefill(settings: Settings) -> bool:
     """Without a role, the launcher has started this worker beside the others."""
-    cores = os.cpu_count() or 1
+    cores = cpu_limit()
     threads = (settings.threads or cores) * (settings.prefill + settings.decode)
     return settings.role is None and settings.prefill > 0 and threads > cores
 

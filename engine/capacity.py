@@ -7,9 +7,9 @@ from engine.accelerator import DeviceMemory
 from engine.latent_file import free_bytes
 from engine.parallel.grid import Grid
 from engine.pools import token_values
-from families.resources import memory_limit
 from families.state import StateLayout
 from mesh.errors import SetupError
+from mesh.host import memory_limit
 from mesh.settings import Settings
 
 log = logging.getLogger(__name__)

@@ -2,18 +2,15 @@
 
 import os
 import shutil
-from pathlib import Path
-
-import psutil
 
 from families.description import Model
 from families.source import weight_bytes
 from mesh.errors import SetupError
+from mesh.host import memory_limit
 from mesh.settings import Settings
 
 # Lower bounds, so that only a model that cannot fit is refused.
 BYTES_PER_PARAMETER = {"w8a8": 1.0, "w4a16": 0.5, "w4a8": 0.5}
-CGROUP_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 
 
 def check_resources(settings: Settings, model: Model) -> None:
@@ -39,15 +36,6 @@ def check_resources(settings: Settings, model: Model) -> None:
                 f"{model.name} needs {_size(needed)} on the disk of {folder}, which has {_size(free)} free. "
                 f"Make room, or point {setting} at a larger disk."
             )
-
-
-def memory_limit() -> int:
-    """The host's memory, or the container's share of it."""
-    limits = [psutil.virtual_memory().total]
-    for path in map(Path, CGROUP_LIMITS):
-        if os.access(path, os.R_OK) and (text := path.read_text().strip()).isdecimal():
-            limits.append(int(text))
-    return min(limits)
 
 
 def _packed_bytes(settings: Settings, model: Model, stored: int) -> int:

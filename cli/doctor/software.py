@@ -9,7 +9,7 @@ import subprocess
 from pathlib import Path
 
 from cli.doctor.report import Report
-from families.resources import memory_limit
+from mesh.host import cpu_limit, memory_limit
 
 ASCEND_ROOT = Path("/usr/local/Ascend")
 DEVICE_FILES = {"cuda": Path("/dev/nvidiactl"), "npu": Path("/dev/davinci_manager")}
@@ -22,7 +22,8 @@ def installed(package: str) -> str | None:
 
 def check_host(report: Report) -> None:
     report.check("daybreak", installed("daybreak") or "run from source")
-    report.check("system", f"{platform.platform()}, {os.cpu_count()} CPUs, {memory_limit() / 2**30:.0f} GiB")
+    usable = f"{cpu_limit()} of {os.cpu_count()} CPUs and {memory_limit() / 2**30:.0f} GiB usable"
+    report.check("system", f"{platform.platform()}, {usable}")
     report.check("Python", platform.python_version())
     if version := installed("torch"):
         report.check("torch", version)

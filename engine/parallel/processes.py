@@ -11,11 +11,11 @@ import time
 from dataclasses import replace
 from typing import NoReturn
 
-import psutil
 from pydantic import TypeAdapter
 
 from engine.parallel.grid import Grid
 from mesh.errors import SetupError
+from mesh.host import compute_threads
 from mesh.settings import Settings
 
 log = logging.getLogger(__name__)
@@ -28,10 +28,7 @@ class RankProcesses:
 
     def __init__(self, settings: Settings, port: int, token: str) -> None:
         ranks = Grid.of(settings).ranks_on(settings.node_rank)
-        cores = psutil.cpu_count(logical=False) or 1
-        if sys.platform == "linux":
-            cores = min(cores, len(os.sched_getaffinity(0)))
-        settings = replace(settings, threads=settings.threads or max(1, cores // len(ranks)))
+        settings = replace(settings, threads=settings.threads or max(1, compute_threads() // len(ranks)))
         self._processes: dict[int, subprocess.Popen[bytes]] = {}
         for rank in ranks:
             process = self._processes[rank] = subprocess.Popen(

@@ -1,5 +1,3 @@
-import os
-
 import pytest
 
 from decode_svc.pacing import PATIENCE_SECONDS, Pacer, competes_with_prefill
@@ -23,6 +21,6 @@ def test_long_prompts_cost_a_reply_a_bounded_delay():
 
 
 def test_only_workers_that_share_cores_give_way(monkeypatch):
-    monkeypatch.setattr(os, "cpu_count", lambda: 8)
+    monkeypatch.setattr("decode_svc.pacing.cpu_limit", lambda: 8)
     options = [{}, {"threads": 4}, {"prefill": 0}, {"role": "decode"}]
     assert [competes_with_prefill(Settings(**each)) for each in options] == [True, False, False, False]

@@ -1,0 +1,96 @@
+"""Reads how much CPU and memory this process may use, and sizes the libraries' thread pools to match.
+
+A container, a systemd unit and a Slurm job each set their limits on a cgroup, which is the process's
+own or one of its ancestors. `os.cpu_count()` and the host's memory total show none of them.
+"""
+
+import math
+import os
+import re
+from collections.abc import Iterator
+from pathlib import Path, PurePosixPath
+
+import psutil
+
+PROC_SELF = Path("/proc/self")
+
+# By default an idle OpenMP or OpenBLAS thread spins for milliseconds. When another process wants a
+# core, the spinning thread then keeps the thread that it waits for from running, at every operation.
+NO_SPINNING = {"OMP_WAIT_POLICY": "PASSIVE", "OPENBLAS_THREAD_TIMEOUT": "4"}
+# Torch, MKL and OpenBLAS all read the first variable. The tokenizer and the grammar engine read the second.
+THREAD_COUNT_VARIABLES = ("OMP_NUM_THREADS", "RAYON_NUM_THREADS")
+
+
+def cpu_limit() -> int:
+    """Return how many CPUs this process can keep busy, given its affinity mask and its cgroup's quota."""
+    # The kernel applies a cpuset to the affinity mask, so cpusets need no reading.
+    limits = [len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1]
+    for folder in _cgroup_folders("cpu"):
+        match _numbers(folder, "cpu.max", "cpu.cfs_quota_us", "cpu.cfs_period_us"):
+            case [quota, period]:  # With no quota, only the period is a positive number.
+                limits.append(math.ceil(quota / period))
+    return min(limits)
+
+
+def compute_threads() -> int:
+    """Return the default number of threads for tensor arithmetic: one for each usable physical core."""
+    return min(psutil.cpu_count(logical=False) or os.cpu_count() or 1, cpu_limit())
+
+
+def executor_threads() -> int:
+    """Return the size of asyncio's default executor: Python's own formula, applied to `cpu_limit`."""
+    return min(32, cpu_limit() + 4)
+
+
+def memory_limit() -> int:
+    """Return the bytes of memory that this process's cgroup may use, or the host's total if that is less."""
+    limits = [psutil.virtual_memory().total]
+    for folder in _cgroup_folders("memory"):
+        limits += _numbers(folder, "memory.max", "memory.high", "memory.limit_in_bytes")
+    return min(limits)
+
+
+def configure_thread_pools() -> None:
+    """Make the native libraries' thread pools sleep when idle, and fit them to this process's CPU limit.
+
+    The libraries read these variables once, so this must run before torch or numpy is imported. Child
+    processes inherit them. A variable that the user has set is kept.
+    """
+    defaults = dict(NO_SPINNING)
+    if cpu_limit() < (os.cpu_count() or 1):
+        defaults |= dict.fromkeys(THREAD_COUNT_VARIABLES, str(compute_threads()))
+    for name, value in defaults.items():
+        if not os.environ.get(name):
+            os.environ[name] = value
+
+
+def _cgroup_folders(controller: str) -> Iterator[Path]:
+    """Yield the folders of this process's cgroup and of its visible ancestors, for cgroup v1 and v2."""
+    paths: dict[str, PurePosixPath] = {}  # By the type of the file system that shows the hierarchy.
+    for line in _read(PROC_SELF / "cgroup").splitlines():
+        _, controllers, name = line.split(":", 2)
+        if not controllers or controller in controllers.split(","):
+            paths["cgroup" if controllers else "cgroup2"] = PurePosixPath(name)
+    for line in _read(PROC_SELF / "mountinfo").splitlines():
+        fields = line.split(" ")
+        kind, options = fields[fields.index("-") + 1], fields[-1].split(",")
+        if kind not in paths or (kind == "cgroup" and controller not in options):
+            continue
+        # A container mounts only a subtree, whose top is `root`. The kernel escapes spaces in octal.
+        root, mount = (re.sub(r"\\([0-7]{3})", lambda m: chr(int(m[1], 8)), each) for each in fields[3:5])
+        path = paths[kind]
+        if path.is_relative_to(root) and ".." not in (inner := path.relative_to(root)).parts:
+            yield from (Path(mount, each) for each in (inner, *inner.parents))
+
+
+def _numbers(folder: Path, *names: str) -> list[int]:
+    """Return the positive numbers in the named files. A cgroup writes "max" or -1 for no limit."""
+    words = [word for name in names for word in _read(folder / name).split()]
+    return [int(word) for word in words if word.isdecimal() and int(word)]
+
+
+def _read(path: Path) -> str:
+    try:
+        return os.fsdecode(path.read_bytes())
+    except OSError:  # Another operating system, the other cgroup version, or a controller that is off.
+        return ""
