@@ -5,25 +5,42 @@ Admission counts only choices. This also counts requests that are arriving, bein
 
 import asyncio
 import contextlib
-import os
 from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
+from functools import partial
+from typing import TypeVar
+from weakref import WeakValueDictionary
 
 from gateway.errors import OverloadedError
 from gateway.tenants import Tenant
+from mesh.cancellation import run_cancellable
+from mesh.host import executor_threads
 
 # Of one tenant's bodies, how many bytes may be here. Only a large one is refused for that.
 HELD_BYTES, LARGE_BYTES = 2**30, 2**16
-# A tenant gets half of asyncio's threads, and its large bodies a third of those.
-THREADS = min(32, (os.cpu_count() or 1) + 4) // 2
+# The threads that one tenant may use at once. Large bodies and images get a third of them.
+THREADS = executor_threads() // 2
+# The grammars that one tenant may have compiling at once.
+MAX_COMPILATIONS = 2
+
+# Threads start on demand. The pool is far larger than one tenant's share, so tenants do not queue for it.
+_EXECUTOR = ThreadPoolExecutor(64 * THREADS, "request")
+
+T = TypeVar("T")
 
 
 @dataclass
 class _Holdings:
+    """What one tenant's requests hold. It lives while a request is open or a thread still works for one."""
+
     visits: int = 0
     size: int = 0
     large_work: asyncio.Semaphore = field(default_factory=lambda: asyncio.Semaphore(max(THREADS // 3, 1)))
     small_work: asyncio.Semaphore = field(default_factory=lambda: asyncio.Semaphore(THREADS - THREADS // 3))
+    compilations: asyncio.Semaphore = field(default_factory=partial(asyncio.Semaphore, MAX_COMPILATIONS))
+    # The event loop refers to tasks only weakly.
+    tasks: set[asyncio.Task[object]] = field(default_factory=set)
 
 
 class Visit:
@@ -34,6 +51,8 @@ class Visit:
         self.size = 0
         # The one that an admin asks for, whatever the split.
         self.revision = ""
+        # Held while a grammar compiles, so that one tenant cannot occupy every compiler process.
+        self.compilations = holdings.compilations
         self._holdings = holdings
 
     @property
@@ -50,12 +69,33 @@ class Visit:
         """Hold it while a thread may work for this request."""
         return self._holdings.large_work if self.is_large else self._holdings.small_work
 
+    async def run(self, work: Callable[[], T], *, is_large: bool = False) -> T:
+        """Run `work` in one of the tenant's threads. `is_large` marks heavy work that a small body asks for.
+
+        Cancelling this call returns at once, and stops the work at its next `raise_if_cancelled`. Until the
+        work has stopped, its thread still counts against the tenant.
+        """
+        holdings = self._holdings
+
+        async def run_in_turn() -> T:
+            async with holdings.large_work if is_large or self.is_large else holdings.small_work:
+                return await run_cancellable(work, _EXECUTOR)
+
+        task = asyncio.create_task(run_in_turn())
+        holdings.tasks.add(task)
+        task.add_done_callback(holdings.tasks.remove)
+        try:
+            return await asyncio.shield(task)
+        finally:
+            task.cancel()
+            del task  # Its exception refers to this frame. The cycle would keep the request's memory.
+
 
 class Lobby:
     def __init__(self, limit: Callable[[], int]) -> None:
         """`limit` is how many requests each tenant may have open."""
         self._limit = limit
-        self._holdings: dict[str, _Holdings] = {}
+        self._holdings: WeakValueDictionary[str, _Holdings] = WeakValueDictionary()
 
     @contextlib.contextmanager
     def visit(self, tenant: Tenant) -> Iterator[Visit]:
@@ -69,8 +109,6 @@ class Lobby:
         finally:
             holdings.visits -= 1
             holdings.size -= visit.size
-            if not holdings.visits:
-                del self._holdings[tenant.name]
 
 
 def _refusal(what: str) -> OverloadedError:
