@@ -34,12 +34,16 @@ class Guide:
     def __init__(
         self,
         vocabulary: "GrammarVocabulary",
-        grammar: str,
+        grammar: "str | LLMatcher",
         budget: ThinkingBudget | None = None,
         reply: Values[int] = (),
     ) -> None:
+        """`grammar` is a text to compile, or a compiled matcher, which is copied and left as it is."""
         self._vocabulary, self._budget = vocabulary, budget
-        self._matcher = vocabulary.matcher(grammar) if grammar else None
+        if isinstance(grammar, str):
+            self._matcher = vocabulary.matcher(grammar) if grammar else None
+        else:
+            self._matcher = grammar.deep_copy()
         self._followed = 0
         self._follow(np.array(reply, np.int32))
         if error := self.error:

@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from engine.backends.cpu import _native
-from engine.step import Logprobs, SamplingParams
+from engine.step import LogitBias, Logprobs, SamplingParams
 
 Logits = NDArray[np.float32]
 Ids = NDArray[np.intp]
@@ -55,7 +55,8 @@ def _adjusted(
     if not (params.logit_bias or params.repetition_penalty != 1 or counts_matter or too_short):
         return logits
     scores = logits.astype(np.float64)
-    scores[list(params.logit_bias)] += list(params.logit_bias.values())
+    bias = LogitBias.of(params.logit_bias)
+    scores[bias.token_ids] += bias.biases
     if params.repetition_penalty != 1:
         seen, penalty = scores[tokens], params.repetition_penalty
         with np.errstate(over="ignore"):

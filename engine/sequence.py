@@ -36,6 +36,9 @@ class Request:
     priority: int = 0  # Lower goes first.
     park: bool = False  # Stop after one token and keep the state, for another engine to take over.
     guide: Guide | None = None
+    cache_salt: bytes = b""
+    # The prompt's block keys, if they were computed once for all the choices that share the prompt.
+    prompt_keys: KeyChain | None = None
 
 
 class Stage(Enum):
@@ -55,7 +58,8 @@ class Sequence:
     """
 
     def __init__(self, request: Request, fingerprint: bytes) -> None:
-        self._buffer = np.array(request.token_ids, dtype=np.int32)
+        # Choices may share this array. It has no spare room, so the first new token moves to a copy.
+        self._buffer = np.asarray(request.token_ids, dtype=np.int32)
         self.length = len(self._buffer)
         self.prompt_length = self.length if request.prompt_length is None else request.prompt_length
         self.sampling = request.sampling
@@ -65,7 +69,11 @@ class Sequence:
         self.tenant, self.share = request.tenant, request.share
         self.priority = request.priority  # The scheduler raises it if the sequence starves.
         self.park = request.park
-        self.chain = KeyChain(fingerprint, request.tenant, (image.span for image in request.images))
+        if request.prompt_keys:
+            self.chain = request.prompt_keys.fork()
+        else:
+            spans = (image.span for image in request.images)
+            self.chain = KeyChain(fingerprint, request.tenant, spans, request.cache_salt)
         self.chain.extend(self.tokens)
 
         self.stage = Stage.NEW

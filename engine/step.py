@@ -1,8 +1,9 @@
 """The boundary between scheduling, which has no tensors, and the runner, which has no policy."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Protocol
 
 import numpy as np
@@ -13,6 +14,32 @@ from mesh.errors import SetupError
 
 # [positions, vocabulary / 8]: a bit for each token that may be drawn there, lowest first.
 Masks = NDArray[np.uint8]
+
+
+class LogitBias(Mapping[int, float]):
+    """Biases by token id, kept as two arrays that the sampler adds at once and that choices can share."""
+
+    def __init__(self, token_ids: NDArray[np.int32], biases: NDArray[np.float64]) -> None:
+        self.token_ids, self.biases = token_ids, biases
+
+    @classmethod
+    def of(cls, biases: Mapping[int, float]) -> "LogitBias":
+        if isinstance(biases, LogitBias):
+            return biases
+        return cls(np.fromiter(biases, np.int32), np.fromiter(biases.values(), np.float64))
+
+    def __len__(self) -> int:
+        return len(self.token_ids)
+
+    def __iter__(self) -> Iterator[int]:
+        return iter(self._by_token)
+
+    def __getitem__(self, token_id: int) -> float:
+        return self._by_token[token_id]
+
+    @cached_property
+    def _by_token(self) -> dict[int, float]:
+        return dict(zip(self.token_ids.tolist(), self.biases.tolist(), strict=True))
 
 
 @dataclass(frozen=True)

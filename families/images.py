@@ -1,6 +1,8 @@
 """From the bytes of an image file to what a viewer would show, and how a family lays that out."""
 
+import contextlib
 import io
+from collections.abc import Iterator
 from typing import Protocol
 
 import numpy as np
@@ -10,6 +12,7 @@ from PIL import Image, ImageOps, UnidentifiedImageError
 from families.description import Model
 from families.registry import FAMILIES
 from families.tokenizer import Tokenizer
+from mesh.cancellation import raise_if_cancelled
 from mesh.errors import RequestError
 
 MAX_PIXELS = 8192 * 8192
@@ -39,15 +42,39 @@ def image_layout(model: Model) -> ImageLayout | None:
     return read(model) if read else None
 
 
+def stored_size(data: bytes) -> tuple[int, int]:
+    """Read an image's width and height from its header. Turning it upright may swap them."""
+    with _opened(data) as image:
+        return image.size
+
+
 def decode_image(data: bytes) -> Image.Image:
-    """The first frame, upright and in 8 bits: RGB, or RGBA, since families differ in what lies behind."""
-    try:
-        image = Image.open(io.BytesIO(data), formats=FORMATS)
-        if image.width * image.height > MAX_PIXELS:  # Only the header has been read so far.
-            raise Image.DecompressionBombError
+    """Decode the first frame, upright, in 8 bits: RGB, or RGBA for a family to put a background behind."""
+    with _opened(data) as image:
         image.load()
+        raise_if_cancelled()
         shown = _eight_bits(_upright(image))
-        return shown.convert("RGBA" if shown.has_transparency_data else "RGB")
+        raise_if_cancelled()
+        mode = "RGBA" if shown.has_transparency_data else "RGB"
+        return shown if shown.mode == mode else shown.convert(mode)
+
+
+class _CancellableFile(io.BytesIO):
+    """Lets a cancellation stop Pillow, whose decoders read a file in blocks."""
+
+    def read(self, size: int | None = -1, /) -> bytes:
+        raise_if_cancelled()
+        return super().read(size)
+
+
+@contextlib.contextmanager
+def _opened(data: bytes) -> Iterator[Image.Image]:
+    """Read an image's header. Any fault of the file, here or inside the block, becomes a RequestError."""
+    try:
+        image = Image.open(_CancellableFile(data), formats=FORMATS)
+        if image.width * image.height > MAX_PIXELS:
+            raise Image.DecompressionBombError
+        yield image
     except Image.DecompressionBombError:
         raise RequestError(f"The image has more than {MAX_PIXELS:,} pixels. Scale it down.") from None
     except UnidentifiedImageError:

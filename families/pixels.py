@@ -7,6 +7,11 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 
+from mesh.cancellation import raise_if_cancelled
+
+# An image is hashed in strips of about this size, so that it is never copied whole.
+DIGEST_STRIP_PIXELS = 2**20
+
 
 @dataclass(frozen=True)
 class Levels:
@@ -29,7 +34,10 @@ class Levels:
 def digest_of(image: Image.Image, settings: object) -> bytes:
     """The `repr` of `settings` must be the same in every process."""
     digest = hashlib.sha256(repr((settings, image.mode, image.size)).encode())
-    digest.update(image.tobytes())
+    rows = max(DIGEST_STRIP_PIXELS // image.width, 1)
+    for top in range(0, image.height, rows):
+        raise_if_cancelled()
+        digest.update(image.crop((0, top, image.width, min(top + rows, image.height))).tobytes())
     return digest.digest()
 
 

@@ -12,6 +12,7 @@ from daybreak.errors import SHUTTING_DOWN
 from families.chat import Chat
 from families.description import Model
 from gateway.attempts import deadline_error
+from gateway.billing import Bill
 from gateway.catalog import Catalog
 from gateway.choice import Choice
 from gateway.crowding import Crowding
@@ -22,7 +23,7 @@ from gateway.journal import Journal, Journals
 from gateway.lobby import Lobby, Visit
 from gateway.metrics import Metrics
 from gateway.prompts import Prompt
-from gateway.quotas import Cost, Quotas
+from gateway.quotas import Quotas
 from gateway.request import Request, check_request
 from gateway.revision import Revision
 from gateway.rollouts import Rollouts
@@ -32,8 +33,6 @@ from mesh.errors import RequestError
 from mesh.node import Node
 from mesh.settings import Settings
 
-# What a quota takes in advance for a reply that has no `max_tokens`.
-LIKELY_REPLY_TOKENS = 256
 # Open requests that a tenant may have besides its seats and its fullest queue.
 SPARE_VISITS = 64
 
@@ -99,12 +98,28 @@ class Gateway:
     async def _start(
         self, request: Request, order: Order, patience: asyncio.Timeout, stack: contextlib.ExitStack
     ) -> Generation:
-        """`stack` gets what ends it."""
+        """Prepare the request and start generating. Clean-up callbacks are pushed onto `stack`."""
         try:
-            async with asyncio.timeout(order.timeout):
-                revision, draw = await self.traffic.place(request, order)
+            async with asyncio.timeout(_seconds_left(order)) as deadline:
+                generation = await self._place(request, order, patience, stack)
         except TimeoutError:
-            raise deadline_error() from None
+            if deadline.expired():
+                raise deadline_error() from None
+            raise
+        self._running.add(generation)
+        stack.callback(self._running.remove, generation)
+        if (left := _seconds_left(order)) is not None:
+            stack.callback(
+                asyncio.get_running_loop().call_later(left, generation.stop, deadline_error()).cancel
+            )
+        generation.start()
+        return generation
+
+    async def _place(
+        self, request: Request, order: Order, patience: asyncio.Timeout, stack: contextlib.ExitStack
+    ) -> Generation:
+        """Choose a revision, and prepare the request for it or else for the stable one."""
+        revision, draw = await self.traffic.place(request, order)
         generation: Generation | None = None
         if draw:
             stack.push(lambda _, error, __: self.traffic.settle(draw, generation, error))
@@ -117,14 +132,6 @@ class Gateway:
             if not (draw and (understudy := self._understudy(order, revision, error))):
                 raise
             generation = await self._prepare(request, order, understudy, patience, stack)
-        self._running.add(generation)
-        stack.callback(self._running.remove, generation)
-        if order.timeout is not None:
-            left = order.arrival + order.timeout - time.monotonic()
-            stack.callback(
-                asyncio.get_running_loop().call_later(left, generation.stop, deadline_error()).cancel
-            )
-        generation.start()
         return generation
 
     def _understudy(self, order: Order, revision: Revision, error: Exception) -> Revision | None:
@@ -151,7 +158,9 @@ class Gateway:
             generation = await self._read(request, order, revision, patience)
             stack.callback(generation.close)
             await generation.replay()
-            await self._charge(generation, order, stack)
+            bill = Bill(self._quotas, order.visit.tenant, generation)
+            await bill.open()
+            stack.callback(bill.close)
         return generation
 
     async def _read(
@@ -163,6 +172,8 @@ class Gateway:
         elif not visit.revision and (understudy := self.traffic.understudy(revision)):
             context = min(context, understudy.max_model_len)  # It may have to finish the reply.
         request = await self._with_images(request, visit, revision)
+        if isinstance(chat := request.prompts[0], Chat):  # A template may show the date.
+            request = replace(request, prompts=[replace(chat, created=order.created)])
         # Workers compare priorities across tenants, so there a request may give way but not push in.
         priority = max(request.priority, 0) if self.keyring.has_several_tenants else request.priority
         choices = await revision.choices(
@@ -172,41 +183,20 @@ class Gateway:
             _pin(journal, revision, choices, context)
         return Generation(request, choices, order, revision, patience, partial(self._understudy, order))
 
-    async def _charge(self, generation: Generation, order: Order, stack: contextlib.ExitStack) -> None:
-        """A stream pays once, when it begins, so that a resumption is never refused for its quota."""
-        journal, tenant, choices = order.journal, order.visit.tenant, generation.choices
-        resumed = journal is not None and journal.is_resumed
-        prompt_tokens = 0 if resumed else generation.usage().prompt_tokens
-        paid = _owed(generation, is_over=resumed and all(choice.finish_reason for choice in choices))
-        if not resumed:
-            await self._quotas.take(tenant, replace(paid, requests=1, tokens=prompt_tokens + paid.tokens))
-
-        @stack.callback
-        def settle() -> None:
-            owed = _owed(generation, is_over=not journal or all(choice.finish_reason for choice in choices))
-            self._quotas.settle(tenant, Cost(0, owed.tokens - paid.tokens, owed.stored - paid.stored))
-            metrics = generation.revision.shared.metrics
-            metrics.prompt_tokens.inc(prompt_tokens)
-            metrics.cached_tokens.inc(0 if resumed else generation.usage().cached_tokens)
-
     async def _with_images(self, request: Request, visit: Visit, revision: Revision) -> Request:
         if revision.sees and isinstance(chat := request.prompts[0], Chat):
             return replace(request, prompts=[await self._fetcher.fill(chat, visit)])
         return request
 
 
-def _owed(generation: Generation, *, is_over: bool) -> Cost:
-    """For the reply so far. One that may yet go on owes at least its likely length."""
-    tokens = sum(len(choice.token_ids) for choice in generation.choices)
-    if not is_over:
-        likely = generation.request.max_tokens or LIKELY_REPLY_TOKENS
-        tokens = max(tokens, sum(min(choice.sampling.max_tokens, likely) for choice in generation.choices))
-    return Cost(0, tokens, generation.journal.size if generation.journal else 0)
+def _seconds_left(order: Order) -> float | None:
+    return None if order.timeout is None else order.arrival + order.timeout - time.monotonic()
 
 
 def _pin(journal: Journal, revision: Revision, choices: Sequence[Choice], max_model_len: int) -> None:
     """Note what the request became, or make sure that it has become the same again."""
     digest = hashlib.sha256(choices[0].sampling.SerializeToString(deterministic=True))
+    digest.update(choices[0].constraints.message.SerializeToString(deterministic=True))
     for prompt in {id(choice.prompt): choice.prompt for choice in choices}.values():
         digest.update(prompt.digest())
     head = journal.head
@@ -215,8 +205,8 @@ def _pin(journal: Journal, revision: Revision, choices: Sequence[Choice], max_mo
         head.model, head.revision = revision.model.name, revision.name
     elif head.digest != digest.digest():
         raise RequestError(
-            "This gateway reads the stream's request differently: it has another model or chat template, the "
-            "template shows the date, or an image at a URL has changed. Send the request again."
+            "This gateway reads the stream's request differently: it has another model or chat template, or "
+            "an image at a URL has changed. Send the request again."
         )
 
 

@@ -6,6 +6,7 @@ import logging
 import secrets
 from collections import defaultdict
 from collections.abc import Callable
+from collections.abc import Sequence as Values
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -34,6 +35,7 @@ from gateway.images import ImageHolds
 from gateway.metrics import RevisionMetrics
 from gateway.planner import Planner
 from gateway.router import Router
+from gateway.shared_inputs import SharedInputs
 from gateway.spans import ATTEMPT, REASON, ROUTE, WORKER, RequestTrace, place_of
 from gateway.tenants import Tenant
 from kvstore.keys import BLOCK_TOKENS
@@ -86,6 +88,7 @@ class Dispatcher:
         deadline: float | None,
         shared: Shared,
         trace: RequestTrace,
+        choices: Values[Choice],
     ) -> None:
         self._request_id = request_id
         # A resumed request may meet the calls that its last gateway left open.
@@ -102,7 +105,11 @@ class Dispatcher:
         self._records: dict[Choice, Record] = defaultdict(lambda: Record(shared.quarantine))
         # That of its first attempt.
         self.route = ""
-        self.images = ImageHolds(tenant.name, shared.router, trace, self._timeout, shared.planner.pinned)
+        salt = choices[0].prompt.message.cache_salt
+        self.images = ImageHolds(
+            tenant.name, salt, shared.router, trace, self._timeout, shared.planner.pinned
+        )
+        self._inputs = SharedInputs(self._name, tenant.name, choices, shared.router, self._timeout)
         # By the identity of a prompt, which its choices share: who has how much of it, and its route.
         self._held: dict[int, Prefixes] = {}
         self._routes: dict[int, Route] = {}
@@ -141,6 +148,11 @@ class Dispatcher:
             if offer:
                 offer.call.cancel()
 
+    def release(self) -> None:
+        """Let services drop the images and shared inputs that they hold for this request."""
+        self.images.release()
+        self._inputs.release()
+
     async def await_vision(self) -> None:
         usable = partial(self._router.usable, "vision", self.fingerprint)
         await self._router.wait_for(
@@ -170,7 +182,7 @@ class Dispatcher:
         sequence = self._sequence(choice)
         sequence.id = offer.id if offer else f"{self._name}-{choice.sampling.choice}-{record.number}"
         sequence.avoid.extend(router.to_avoid(plan.slow_zones))
-        holds = self.images.calls(choice.prompt.images)
+        holds = self.images.calls(choice.prompt.images) + self._inputs.calls(choice, _workers(plan))
 
         calls: list[Call] = []
         readers: list[asyncio.Task[_Offer | None]] = []
@@ -222,7 +234,7 @@ class Dispatcher:
                 done, _ = await asyncio.wait(readers, return_when=asyncio.FIRST_COMPLETED)
                 readers.remove(reader := done.pop())
                 if isinstance(reader.exception(), EmbeddingsLostError):
-                    for hold in holds:  # It may still look open. The next attempt encodes again.
+                    for hold in holds:  # It may still look open. The next attempt sends it again.
                         hold.cancel()
                 if not choice.finish_reason and (new_offer := reader.result()):
                     calls.remove(new_offer.call)
@@ -267,10 +279,13 @@ class Dispatcher:
             likely = await router.wait_for("decode", choose, self.fingerprint, has_deadline=has_deadline)
             self.fingerprint = likely.computer.fingerprint
             await self.images.encode(prompt.images, likely.computer)
-        plan = await router.wait_for("decode", choose, self.fingerprint, has_deadline=has_deadline)
+        while True:  # A plan is stale, too, once its workers have had to be sent the shared inputs.
+            plan = await router.wait_for("decode", choose, self.fingerprint, has_deadline=has_deadline)
+            if not await self._inputs.send(choice, _workers(plan)):
+                break
         # The prompt's other choices will find it there, and so will this one if it loses its seat.
         self._routes.setdefault(id(prompt), plan.route)
-        for worker in filter(None, (plan.prefill, plan.decode)):
+        for worker in _workers(plan):
             held.workers[worker.id] = (len(prompt.token_ids) - 1) // BLOCK_TOKENS
         return plan
 
@@ -283,7 +298,7 @@ class Dispatcher:
             sampling=choice.sampling,
             priority=choice.priority,
         )
-        sequence.MergeFrom(choice.prompt.message)
+        self._inputs.fill(sequence, choice)
         if choice.token_ids:
             sequence.token_ids.extend(choice.token_ids)
             sequence.sampling.ClearField("prompt_logprobs")
@@ -321,6 +336,10 @@ class Dispatcher:
                     if choice.finish_reason or (worker.role == "prefill" and update.token_ids):
                         break
         return None
+
+
+def _workers(plan: Plan) -> list[Member]:
+    return [worker for worker in (plan.prefill, plan.decode) if worker]
 
 
 def _seconds_left(deadline: float | None) -> float | None:

@@ -55,6 +55,12 @@ class Order:
     workers: frozenset[str] = frozenset()
     trace: RequestTrace = field(default_factory=RequestTrace)
     arrival: float = field(default_factory=time.monotonic)
+    unix_arrival: float = field(default_factory=time.time)
+
+    @property
+    def created(self) -> int:
+        """When the request first arrived, in Unix seconds. A resumed stream keeps its original time."""
+        return self.journal.head.created if self.journal else int(self.unix_arrival)
 
 
 class Generation:
@@ -78,7 +84,7 @@ class Generation:
         """
         self.journal = journal = order.journal
         self.id = journal.request_id if journal else secrets.token_hex(12)
-        self.created = journal.head.created if journal else int(time.time())
+        self.created = order.created
         self.request = request
         self.choices = choices
         self.seed = choices[0].sampling.seed
@@ -102,7 +108,11 @@ class Generation:
         self._first_token_at: float | None = None
         self._deltas: list[Delta] = []
         self._backlog = 0
-        self._paused = False
+        self._paused = False  # Because the reader is behind.
+        self._throttled = False  # Because the tenant's quota is overdrawn.
+        self._stopped = False
+        self.generated_tokens = 0  # Of all choices, with those that a journal replays.
+        self._token_waiter: tuple[int, asyncio.Event] | None = None
         self._error: Exception | None = None
         self._news = asyncio.Event()
         # By choice, for those whose prompts are being read: how many tokens have been.
@@ -147,11 +157,28 @@ class Generation:
 
     def start(self) -> None:
         self._paused = False
-        for index in self._tickets:
-            self._join(index)
+        if not self._throttled:
+            for index in self._tickets:
+                self._join(index)
+
+    async def wait_for_tokens(self, count: int) -> None:
+        """Wait until the choices have `count` tokens in all. Only one task may wait at a time."""
+        if self.generated_tokens < count:
+            self._token_waiter = count, asyncio.Event()
+            await self._token_waiter[1].wait()
+
+    async def throttle(self, seconds: float) -> None:
+        """Take the choices off the workers for a time. They keep their tokens, and then queue again."""
+        self._throttled = True
+        self._halt()
+        await asyncio.sleep(seconds)
+        self._throttled = False
+        if not self._paused and not self._stopped:
+            self.start()
 
     def stop(self, error: Exception | None = None) -> None:
         """End all work and every hold. Iteration raises `error` after the deltas so far."""
+        self._stopped = True
         self._halt()
         for timer in (self._clock, self._renewal):
             if timer:
@@ -226,7 +253,9 @@ class Generation:
         if order.workers:
             shared = replace(shared, planner=shared.planner.pinned_to(order.workers))
         deadline = None if order.timeout is None else order.arrival + order.timeout
-        self._dispatcher = Dispatcher(self.id, tenant, order.session, deadline, shared, order.trace)
+        self._dispatcher = Dispatcher(
+            self.id, tenant, order.session, deadline, shared, order.trace, self.choices
+        )
 
     def _hand_over(self, heir: Revision, error: Exception) -> None:
         """The choices keep their tokens, and queue at the other revision as after any failure."""
@@ -283,7 +312,7 @@ class Generation:
         self._admission.leave(*self._tickets.values())
         while self._queued:
             self._trace.end(self._queued.popitem()[1][1])
-        self._dispatcher.images.release()
+        self._dispatcher.release()
 
     async def _or_stop(self, work: "partial[Coroutine[None, None, None]]") -> None:
         try:
@@ -316,16 +345,23 @@ class Generation:
                 self._wind_clock()
         if not self.journal:
             if delta := choice.absorb(update):
+                self._count(delta)
                 self._deliver(delta)
                 self._account(delta)
             return
         for part in self.position.split(choice, update):
             if not choice.finish_reason and (delta := choice.absorb(part)):
+                self._count(delta)
                 if unseen := self.position.unseen(delta):
                     self._deliver(unseen)
                 if is_new:
                     self.journal.record(delta, choice.cached_tokens)
                     self._account(delta)
+
+    def _count(self, delta: Delta) -> None:
+        self.generated_tokens += len(delta.token_ids)
+        if self._token_waiter and self.generated_tokens >= self._token_waiter[0]:
+            self._token_waiter[1].set()
 
     def _deliver(self, delta: Delta) -> None:
         self._reading.pop(delta.index, None)

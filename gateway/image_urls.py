@@ -2,6 +2,7 @@
 
 import asyncio
 import base64
+import binascii
 import contextlib
 import ipaddress
 import socket
@@ -11,19 +12,19 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
 from functools import cached_property
-from urllib.parse import unquote_to_bytes
 
 import httpx
 
 from families.chat import Chat, ImagePart
 from gateway.errors import quoted
+from gateway.limits import MAX_IMAGES, MAX_REQUEST_BYTES
 from gateway.lobby import Visit
-from gateway.request import MAX_IMAGES, MAX_REQUEST_BYTES
 from mesh.errors import RequestError
 
 # Both are for all the images of a request together.
 MAX_FETCHED_BYTES, FETCH_SECONDS = MAX_REQUEST_BYTES, 10.0
 MAX_REDIRECTS = 5
+MAX_DATA_HEADER_BYTES = 4096  # Of a data URL's media type and parameters, only so much is read.
 CONNECT_SECONDS = 3.0  # For each of a host's addresses.
 HEADERS = {"user-agent": "Daybreak", "accept": "image/*", "accept-encoding": "identity"}
 FLAG = "--allowed-media-domains"
@@ -35,13 +36,18 @@ def image_part(url: str, detail: str) -> ImagePart:
     """A data URL is decoded here, whatever media type it claims. Any other waits for an `ImageFetcher`."""
     if url[:64].lstrip()[:5].lower() != "data:":
         return ImagePart(b"", detail, url.strip())
-    header, _, payload = url.partition(",")
-    data = unquote_to_bytes(payload.encode(errors="replace"))
-    if "base64" not in header.lower().replace(" ", "").split(";"):
+    # Each step replaces `data`, so that at most two copies of a large image exist at once.
+    header, _, data = url.encode(errors="replace").partition(b",")
+    if b"%" in data:
+        # Percent escapes are quoted-printable ones with another sign. urllib takes seconds for millions.
+        data = data.replace(b"=", b"=3D").replace(b"%", b"=")
+        data = binascii.a2b_qp(data)
+    if b"base64" not in header[:MAX_DATA_HEADER_BYTES].lower().replace(b" ", b"").split(b";"):
         return ImagePart(data, detail)
     try:
         # Clients wrap lines, escape or drop the padding, and use either alphabet.
-        return ImagePart(base64.urlsafe_b64decode(data + b"=="), detail)
+        data += b"=="
+        return ImagePart(base64.urlsafe_b64decode(data), detail)
     except ValueError as error:
         raise RequestError("An image is not valid base64. Encode it again.", param="messages") from error
 

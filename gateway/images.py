@@ -23,13 +23,14 @@ class ImageHolds:
     def __init__(
         self,
         tenant: str,
+        cache_salt: bytes,
         router: Router,
         trace: RequestTrace,
         timeout: Callable[[], float | None],
         pinned: frozenset[str],
     ) -> None:
         """The `pinned` services are taken while they are usable."""
-        self._pinned = pinned
+        self._pinned, self._cache_salt = pinned, cache_salt
         self._tenant, self._router, self._trace, self._timeout = tenant, router, trace, timeout
         self._holds: dict[bytes, tuple[Member, Call]] = {}  # By digest.
         self._encoding = asyncio.Lock()  # Otherwise each choice would send its own copy of an image.
@@ -84,7 +85,9 @@ class ImageHolds:
         if vision is None:
             raise NoVisionError
         file = Image(data=image.part.data, detail=image.part.detail)
-        request = EncodeRequest(tenant=self._tenant, digest=image.digest, image=file)
+        request = EncodeRequest(
+            tenant=self._tenant, cache_salt=self._cache_salt, digest=image.digest, image=file
+        )
         with self._trace.during(self._trace.start_call(vision)):
             call = VisionStub(router.channel(vision)).Encode(request, timeout=self._timeout())
             try:

@@ -27,7 +27,7 @@ from mesh.tasks import discard
 
 logger = logging.getLogger(__name__)
 
-VERSION = 1
+VERSION = 2
 # A silent stream renews its journal this often, which also writes it again if Redis has lost it.
 RENEW_SECONDS = 2
 READ_SECONDS = 2.0

@@ -42,7 +42,7 @@ class Planner:
 
         def keys() -> list[bytes]:
             spans = (ImageSpan(image.digest, image.offset, image.length) for image in prompt.images)
-            chain = KeyChain(bytes.fromhex(worker.fingerprint), tenant, spans)
+            chain = KeyChain(bytes.fromhex(worker.fingerprint), tenant, spans, prompt.message.cache_salt)
             chain.extend(np.array(prompt.token_ids, np.int32)[:-1])  # The last token is always computed.
             return chain.keys
 

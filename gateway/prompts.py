@@ -1,31 +1,46 @@
 """From text, token ids or a chat to the tokens and image spans that workers compute."""
 
-import asyncio
 import hashlib
-import json
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from itertools import chain
+from functools import cached_property, partial
 from pathlib import Path
+from typing import TypeVar
 
 from daybreak.v1 import sequence_pb2
 from families.chat import Chat, EncodedChat, ImagePart
 from families.chat_template import load_chat_format
 from families.description import Model
-from families.images import decode_image, image_layout
+from families.images import decode_image, image_layout, stored_size
 from families.reply_formats import CALL_FORMATS, THINKING_FORMATS
 from families.spellings import well_formed
 from families.tokenizer import load_tokenizer
 from gateway.chat_rules import checked
 from gateway.errors import quoted
-from gateway.request import MAX_IMAGES, PromptSource, Text, TokenIds, check_token_ids
+from gateway.limits import MAX_IMAGES
+from gateway.lobby import Visit
+from gateway.prompt_length import SLICE_SIZE, LengthCheck, PromptCosts
+from gateway.request import PromptSource, Text, TokenIds, check_token_ids
+from mesh.cancellation import raise_if_cancelled, run_cancellable
 from mesh.errors import RequestError
 
 # Up to this many characters take about a millisecond, which is not worth a thread.
 INLINE_SIZE = 4096
-# A thread gives up the GIL only between two calls into C, so each call gets at most this much.
-SLICE_SIZE = 32_768
-HUGE_SIZE = 2**20
+# A prompt of up to this many tokens is tokenized even if it cannot fit, so that its refusal gives its length.
+MAX_MEASURED_TOKENS = 16_384
+# A prompt that is only counted may have this many tokens, or twice the context if that is more.
+MAX_COUNTED_TOKENS = 2**20
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Context:
+    """The room that a prompt must fit."""
+
+    max_model_len: int
+    # Takes a prompt's length, and raises RequestError if that leaves too little room for the reply.
+    check: Callable[[int], object]
 
 
 @dataclass(frozen=True)
@@ -41,10 +56,14 @@ class PromptImage:
 class Prompt:
     token_ids: Sequence[int]
     images: Sequence[PromptImage] = ()
-    # The same tokens, converted once and off the event loop. Each attempt at each choice copies it.
+    # The same tokens, converted once and off the event loop, and the digest of the request's cache salt.
     message: sequence_pb2.Sequence = field(default_factory=sequence_pb2.Sequence, repr=False, compare=False)
 
     def digest(self) -> bytes:
+        return self._digest
+
+    @cached_property
+    def _digest(self) -> bytes:
         images = b"".join(image.digest for image in self.images)
         return hashlib.sha256(self.message.SerializeToString() + images).digest()
 
@@ -64,56 +83,75 @@ class PromptBuilder:
         if self.chat_format and reasoning_parser:
             self.chat_format.thinking = THINKING_FORMATS[reasoning_parser]
         self._layout = image_layout(model)
+        self._costs = PromptCosts(self.tokenizer, model.architecture.vocab_size, self.chat_format)
 
-    async def build(self, sources: Sequence[PromptSource]) -> list[Prompt]:
-        """Long texts and all images are worked on in a thread, so that other streams keep flowing."""
-        sizes = [_size(source) for source in sources]
-        if max(sizes) > self._model.max_model_len * self.tokenizer.longest_token:
-            raise self._far_too_long(sources[0])
-        unmeasured = (isinstance(s, Chat) and (_extras(s) or s.images()) for s in sources)
-        if sum(sizes) > INLINE_SIZE or any(unmeasured):
-            return [await asyncio.to_thread(self._build, source) for source in sources]
-        return [self._build(source) for source in sources]
+    async def build(
+        self,
+        sources: Sequence[PromptSource],
+        visit: Visit | None = None,
+        context: Context | None = None,
+        cache_salt: bytes = b"",
+    ) -> list[Prompt]:
+        """Build a prompt for each source. Without `context`, a prompt need not fit the model.
 
-    def _far_too_long(self, source: PromptSource) -> RequestError:
-        return RequestError(
-            f"This model's maximum context length is {self._model.max_model_len} tokens, and the prompt "
-            "is far longer. Shorten it.",
-            param="messages" if isinstance(source, Chat) else "prompt",
-            code="context_length_exceeded",
-        )
+        Long texts and all images are worked on in one of the tenant's threads, so other streams keep flowing.
+        """
+        work = partial(self._build_all, sources, context, cache_salt)
+        chats = [source for source in sources if isinstance(source, Chat)]
+        is_large = (visit is not None and visit.is_large) or any(chat.images() for chat in chats)
+        if not (is_large or sum(map(_size, sources)) > INLINE_SIZE or any(map(_has_extras, chats))):
+            return work()
+        return await (visit.run(work, is_large=is_large) if visit else run_cancellable(work))
 
-    def _check_huge(self, source: Chat | Text) -> None:
-        """Tokenizing at once can take 200 bytes a token, so a huge text is first counted in slices."""
-        allowed = max(2 * self._model.max_model_len, HUGE_SIZE)
-        extras = json.dumps(_extras(source), ensure_ascii=False) if isinstance(source, Chat) else ""
-        if _size(source) + len(extras) <= allowed:
-            return
-        texts = [source.text] if isinstance(source, Text) else (t for m in source.messages for t in m.texts())
-        for text in chain([extras], texts):
-            for start in range(0, len(text), SLICE_SIZE):
-                allowed -= len(self.tokenizer.encode(well_formed(text[start : start + SLICE_SIZE])))
-                if allowed < 0:
-                    raise self._far_too_long(source)
+    def _build_all(
+        self, sources: Sequence[PromptSource], context: Context | None, cache_salt: bytes
+    ) -> list[Prompt]:
+        """Do the cheapest checks of all sources first, and then build the one most likely to be refused."""
+        sources = [self._checked_chat(each) if isinstance(each, Chat) else each for each in sources]
+        for source in sources:
+            length = self._length_check(source, context)
+            if isinstance(source, Chat):
+                length.add_chat(source)
+            elif isinstance(source, Text):
+                length.add_text(source.text)
+            elif context:
+                context.check(len(source.token_ids))
+            else:
+                length.add_tokens(len(source.token_ids))
+        longest_first = sorted(range(len(sources)), key=lambda index: -_size(sources[index]))
+        prompts = {index: self._build(sources[index], context, cache_salt) for index in longest_first}
+        return [prompts[index] for index in range(len(sources))]
 
-    def _build(self, source: PromptSource) -> Prompt:
-        if not isinstance(source, TokenIds):
-            self._check_huge(source)
+    def _length_check(self, source: PromptSource, context: Context | None) -> LengthCheck:
+        param = "messages" if isinstance(source, Chat) else "prompt"
+        if context:
+            max_tokens = max(context.max_model_len, MAX_MEASURED_TOKENS)
+            return LengthCheck(self._costs, context.max_model_len, max_tokens, param)
+        max_model_len = self._model.max_model_len
+        return LengthCheck(self._costs, max_model_len, max(2 * max_model_len, MAX_COUNTED_TOKENS), param)
+
+    def _build(self, source: PromptSource, context: Context | None, cache_salt: bytes) -> Prompt:
+        length = self._length_check(source, context)
         if isinstance(source, TokenIds):
             prompt, param = Prompt(source.token_ids), source.param
         elif isinstance(source, Text):
+            length.add_final_text(source.text)
             token_ids = self.tokenizer.encode(well_formed(source.text), framed=source.framed)
             prompt, param = Prompt(token_ids), "prompt"
         else:
-            prompt, param = self._build_chat(source), "messages"
+            prompt, param = self._build_chat(source, length, context), "messages"
+        if context:
+            context.check(len(prompt.token_ids))
+        prompt.message.cache_salt = cache_salt
         # A tokenizer may know more tokens than the model does.
         for start in range(0, len(prompt.token_ids), SLICE_SIZE):
+            raise_if_cancelled()
             piece = prompt.token_ids[start : start + SLICE_SIZE]
             check_token_ids(param, piece, self._model.architecture.vocab_size)
             prompt.message.token_ids.extend(piece)
         return prompt
 
-    def _build_chat(self, chat: Chat) -> Prompt:
+    def _checked_chat(self, chat: Chat) -> Chat:
         name, images = self._model.name, chat.images()
         if self.chat_format is None:
             raise _refusal(f"{name} has no chat template. Send a prompt, or serve it with --chat-template.")
@@ -121,15 +159,18 @@ class PromptBuilder:
             raise _refusal(f"{name} reads only text. Leave the images out, or serve a vision model.")
         if len(images) > MAX_IMAGES:
             raise _refusal(f"The chat has {len(images)} images. Send at most {MAX_IMAGES}.")
+        return checked(chat)
+
+    def _build_chat(self, chat: Chat, length: LengthCheck, context: Context | None) -> Prompt:
+        assert self.chat_format is not None
         try:
-            encoded = self.chat_format.encode(checked(chat))
+            encoded = self.chat_format.encode(chat)
         except RecursionError:
             raise _refusal("The JSON of a tool or of a call is nested too deeply. Flatten it.") from None
-        return self._with_images(encoded) if images else Prompt(encoded.token_ids)
+        return self._with_images(encoded, context) if chat.images() else Prompt(encoded.token_ids)
 
-    def _with_images(self, encoded: EncodedChat) -> Prompt:
-        """Expand each image token. Only the chat format can have written one."""
-        assert self._layout is not None and self.chat_format is not None
+    def _with_images(self, encoded: EncodedChat, context: Context | None) -> Prompt:
+        """Expand each image token, which only the chat format can have written."""
         token_ids, parts = encoded.token_ids, encoded.images
         image_token_id = self._model.architecture.image_token_id
         places = [place for place, token_id in enumerate(token_ids) if token_id == image_token_id]
@@ -137,36 +178,65 @@ class PromptBuilder:
             raise _refusal(
                 f"The chat template shows {len(places)} of the {len(parts)} images. Put them in user turns."
             )
+        # From the headers alone, so that no pixel is decoded for a prompt that cannot fit.
+        image_tokens = sum(_for_each_image(parts, self._fewest_tokens))
+        if context:
+            context.check(len(token_ids) - len(parts) + image_tokens)
         expanded: list[int] = []
         images: list[PromptImage] = []
         start = 0
-        for number, (place, part) in enumerate(zip(places, parts, strict=True), 1):
-            if part.detail not in ("auto", "high", "original", "low"):
-                raise _refusal(f"Image {number} has `detail` {quoted(part.detail)}. Give auto, high or low.")
-            try:
-                image = decode_image(part.data)
-            except RequestError as error:
-                raise _refusal(f"Image {number}: {error}") from error
-            grid = self._layout.grid(image.size, part.detail)
-            span = self.chat_format.frame_image(self._layout.tokens(grid, self.tokenizer), image.size)
+        for place, part, (size, digest) in zip(
+            places, parts, _for_each_image(parts, self._decode), strict=True
+        ):
+            grid, span = self._lay_out(size, part.detail)
             expanded += token_ids[start:place]
-            digest = self._layout.digest(image, part.detail)
             images.append(PromptImage(part, digest, grid, len(expanded), len(span)))
             expanded += span
             start = place + 1
         return Prompt(expanded + token_ids[start:], images)
 
+    def _fewest_tokens(self, part: ImagePart) -> int:
+        """Count an image's tokens in its cheaper orientation, since a PNG may state that after its pixels."""
+        if part.detail not in ("auto", "high", "original", "low"):
+            raise _refusal(f"It has `detail` {quoted(part.detail)}. Give auto, high or low.")
+        width, height = stored_size(part.data)
+        return min(len(self._lay_out(size, part.detail)[1]) for size in ((width, height), (height, width)))
+
+    def _decode(self, part: ImagePart) -> tuple[tuple[int, int], bytes]:
+        """Return an image's upright size and its digest. Its pixels are freed before the next is decoded."""
+        assert self._layout is not None
+        image = decode_image(part.data)
+        return image.size, self._layout.digest(image, part.detail)
+
+    def _lay_out(self, size: tuple[int, int], detail: str) -> tuple[tuple[int, ...], list[int]]:
+        """Return the grid and the tokens of an image of this width and height."""
+        assert self._layout is not None and self.chat_format is not None
+        grid = self._layout.grid(size, detail)
+        return grid, self.chat_format.frame_image(self._layout.tokens(grid, self.tokenizer), size)
+
+
+def _for_each_image(parts: Sequence[ImagePart], work: Callable[[ImagePart], T]) -> list[T]:
+    """Map `work` over images, once for each distinct one. A refusal says which image it is about."""
+    results: dict[ImagePart, T] = {}
+    for number, part in enumerate(parts, 1):
+        try:
+            if part not in results:
+                results[part] = work(part)
+        except RequestError as error:
+            raise _refusal(f"Image {number}: {error}") from error
+    return [results[part] for part in parts]
+
 
 def _size(source: PromptSource) -> int:
-    """Characters or tokens. A message counts even when it is empty."""
+    """Return a source's characters or tokens. A message counts even when it is empty."""
     if isinstance(source, Chat):
         return sum(16 + sum(map(len, message.texts())) for message in source.messages)
     return len(source.text if isinstance(source, Text) else source.token_ids)
 
 
-def _extras(chat: Chat) -> list[object]:
-    """What may reach the prompt besides the messages."""
-    return [value for value in (chat.tools, chat.template_kwargs, chat.response_format) if value]
+def _has_extras(chat: Chat) -> bool:
+    """Tell whether anything besides the messages may reach the prompt."""
+    return bool(chat.tools or chat.template_kwargs or chat.response_format)
 
 
 def _refusal(reason: str) -> RequestError:

@@ -96,12 +96,19 @@ class Quotas:
                 wait,
             )
 
-    def settle(self, tenant: Tenant, difference: Cost) -> None:
-        """Add, or give back, the difference between what was used and what was taken."""
-        if charges := self._charges(tenant, difference):
-            task = asyncio.create_task(self._charge(tenant, charges, must_fit=False))
-            self._settling.add(task)
-            task.add_done_callback(self._settling.remove)
+    def settle(self, tenant: Tenant, difference: Cost) -> asyncio.Task[bool] | None:
+        """Add, or give back, the difference between what was used and what was taken, in the background."""
+        if not (charges := self._charges(tenant, difference)):
+            return None
+        task = asyncio.create_task(self._charge(tenant, charges, must_fit=False))
+        self._settling.add(task)
+        task.add_done_callback(self._settling.remove)
+        return task
+
+    def overdrawn_seconds(self, tenant: Tenant) -> float:
+        """Return how long the token quota must refill to cover what was charged, as of the last charge."""
+        mirror = self._mirrors.get((tenant.name, "tokens"))
+        return max(mirror.debt - MINUTE, 0) if mirror else 0
 
     def _charges(self, tenant: Tenant, cost: Cost) -> list[_Charge]:
         quotas = (

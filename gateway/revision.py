@@ -5,32 +5,46 @@ import hashlib
 import json
 import time
 from collections.abc import Iterator
-from functools import cached_property
+from functools import cached_property, partial
 
 from PIL import Image
 
 from daybreak.v1.sequence_pb2 import Sampling
 from families.description import Model
 from families.detokenizer import Detokenizer
-from families.generation import read_generation_defaults
+from families.generation import GenerationDefaults, read_generation_defaults
 from families.grammar_vocabulary import list_tokens
 from families.images import image_layout
 from families.spellings import well_formed
+from families.tokenizer import Tokenizer
 from gateway.admission import Admission
 from gateway.attempts import Quarantine
 from gateway.choice import Choice
+from gateway.constraints import FIELDS, Constraints
 from gateway.dispatch import Shared
 from gateway.grammars import Grammars
 from gateway.lobby import Visit
 from gateway.metrics import Metrics
 from gateway.planner import Planner
-from gateway.prompts import Prompt, PromptBuilder
+from gateway.prompts import Context, Prompt, PromptBuilder
 from gateway.reply_plan import ReplyPlanner, told_of_format
 from gateway.request import RANGES, Request, check_range, fill_sampling, reply_limit
 from gateway.router import Router
+from kvstore.keys import salt_digest
 from mesh.errors import RequestError, SetupError
 from mesh.node import Node
 from mesh.settings import Settings
+
+
+def load_generation_defaults(model: Model, tokenizer: Tokenizer) -> GenerationDefaults:
+    """Read the model's sampling defaults, and refuse any that a request could not give either."""
+    defaults = read_generation_defaults(model, tokenizer)
+    try:
+        for key, value in defaults.sampling.items():
+            check_range(key, value, *RANGES[key])
+    except RequestError as error:
+        raise SetupError(f"In generation_config.json, {error}") from error
+    return defaults
 
 
 class Revision:
@@ -45,12 +59,7 @@ class Revision:
         self.tokenizer = self.prompts.tokenizer
         self._layout = image_layout(model)
         self.sees = self._layout is not None
-        self._defaults = read_generation_defaults(model, self.tokenizer)
-        try:
-            for key, value in self._defaults.sampling.items():
-                check_range(key, value, *RANGES[key])
-        except RequestError as error:
-            raise SetupError(f"In generation_config.json, {error}") from error
+        self._defaults = load_generation_defaults(model, self.tokenizer)
         ends = self._defaults.end_token_ids
         self.grammars = Grammars(lambda: list_tokens(self.tokenizer, model.architecture.vocab_size, ends))
         self._replies = ReplyPlanner(self.tokenizer, self.prompts.chat_format, self.grammars)
@@ -103,26 +112,34 @@ class Revision:
         """For a reply, whose text leaves out control tokens."""
         return Detokenizer(self.tokenizer, self.tokenizer.hidden)
 
-    async def render(self, request: Request, visit: Visit) -> list[Prompt]:
+    async def render(self, request: Request, visit: Visit, context: Context | None = None) -> list[Prompt]:
+        """Build the request's prompts. Without `context` they are only counted, and need not fit."""
         sources = [told_of_format(source, request.output_format) for source in request.prompts]
-        async with visit.turn():
-            return await self.prompts.build(sources)
+        return await self.prompts.build(sources, visit, context, salt_digest(request.cache_salt))
 
     async def choices(
         self, request: Request, visit: Visit, *, max_model_len: int, priority: int, clamps: bool
     ) -> list[Choice]:
-        shared = fill_sampling(request, self._defaults)
-        stops = [well_formed(stop) for stop in request.stop]
-        choices: list[Choice] = []
-        for source, prompt in zip(request.prompts, await self.render(request, visit), strict=True):
+        """Build `n` choices for each prompt. They share the prompt, and all choices share the constraints."""
+        max_tokens = partial(reply_limit, request, max_model_len=max_model_len, clamps=clamps)
+        prompts = await self.render(request, visit, Context(max_model_len, max_tokens))
+        for prompt in prompts:
             if not prompt.token_ids:
                 raise RequestError("`prompt` is empty. Give at least 1 token.", param="prompt")
             self.shared.quarantine.check(visit.tenant.name, prompt)
-            limit = reply_limit(request, len(prompt.token_ids), max_model_len, clamps)
-            plan = await self._replies.plan(request, source, prompt, visit)
+        # A plan depends on its prompt only in a chat, and a chat is its request's only prompt.
+        plan = await self._replies.plan(request, request.prompts[0], prompts[0], visit)
+        settings = fill_sampling(request, self._defaults)
+        settings.MergeFrom(plan.sampling)
+        constraints = Constraints(settings)
+        for name in FIELDS:
+            settings.ClearField(name)
+        stops = [well_formed(stop) for stop in request.stop]
+        choices: list[Choice] = []
+        for prompt in prompts:
             for _ in range(request.n):
-                sampling = Sampling(choice=len(choices), max_tokens=limit)
-                sampling.MergeFrom(shared)
-                sampling.MergeFrom(plan.sampling)
+                sampling = Sampling(choice=len(choices), max_tokens=max_tokens(len(prompt.token_ids)))
+                sampling.MergeFrom(settings)
                 choices.append(Choice(prompt, sampling, priority, self.detokenizer(), stops, plan.expected))
+                choices[-1].constraints, choices[-1]._stop_token_ids = constraints, constraints.stop_token_ids
         return choices

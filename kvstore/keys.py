@@ -1,5 +1,6 @@
 """Block keys: a SHA-256 chain, so that one key names a block and everything that came before it."""
 
+import copy
 import struct
 from bisect import bisect_left
 from collections.abc import Iterable
@@ -28,18 +29,28 @@ def _sized(data: bytes) -> bytes:
     return struct.pack("<I", len(data)) + data
 
 
-def embeddings_key(fingerprint: bytes, tenant: str, digest: bytes) -> bytes:
-    return sha256(
-        _EMBEDDINGS_DOMAIN + _sized(fingerprint) + _sized(tenant.encode()) + _sized(digest)
-    ).digest()
+def _root_key(domain: bytes, *fields: bytes, cache_salt: bytes) -> bytes:
+    """Hash the fields and any salt. Each has its length in front, so none can imitate another."""
+    return sha256(domain + b"".join(map(_sized, (*fields, cache_salt) if cache_salt else fields))).digest()
+
+
+def salt_digest(cache_salt: str) -> bytes:
+    """Return the form in which a request's `cache_salt` enters keys and travels. No salt gives no bytes."""
+    return sha256(cache_salt.encode(errors="surrogatepass")).digest() if cache_salt else b""
+
+
+def embeddings_key(fingerprint: bytes, tenant: str, digest: bytes, cache_salt: bytes = b"") -> bytes:
+    return _root_key(_EMBEDDINGS_DOMAIN, fingerprint, tenant.encode(), digest, cache_salt=cache_salt)
 
 
 class KeyChain:
     """The keys of one sequence's full blocks. `keys` only grows, so any thread may read it."""
 
-    def __init__(self, fingerprint: bytes, tenant: str, images: Iterable[ImageSpan] = ()) -> None:
+    def __init__(
+        self, fingerprint: bytes, tenant: str, images: Iterable[ImageSpan] = (), cache_salt: bytes = b""
+    ) -> None:
         self.keys: list[bytes] = []
-        self._root = sha256(_DOMAIN + _sized(fingerprint) + _sized(tenant.encode())).digest()
+        self._root = _root_key(_DOMAIN, fingerprint, tenant.encode(), cache_salt=cache_salt)
         # An image enters the key of the block in which it starts. The chain carries it on.
         self._images: dict[int, bytes] = {}
         for image in images:
@@ -51,6 +62,12 @@ class KeyChain:
         """Hash the full blocks that `tokens`, the whole sequence, has gained."""
         for block in range(len(self.keys), len(tokens) // BLOCK_TOKENS):
             self.keys.append(self._hash(block, tokens))
+
+    def fork(self) -> "KeyChain":
+        """Return a chain that shares the keys so far and grows independently."""
+        forked = copy.copy(self)
+        forked.keys = self.keys.copy()
+        return forked
 
     def tail_key(self, tokens: NDArray[np.int32]) -> bytes:
         """Names the state after exactly `tokens`. It never equals a full block's key."""

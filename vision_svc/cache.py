@@ -1,4 +1,4 @@
-"""Image embeddings by tenant and digest: encoded once, held while needed, and kept while there is room."""
+"""The cache of image embeddings: encoded once, held while needed, and kept while there is room."""
 
 import asyncio
 import contextlib
@@ -6,7 +6,7 @@ from collections import OrderedDict
 from collections.abc import Callable, Coroutine, Iterator
 from dataclasses import dataclass
 
-Key = tuple[str, bytes]
+Key = tuple[str, bytes, bytes]  # The tenant, the image's digest and the cache salt.
 Embeddings = list[bytes]  # Little-endian float32 rows, in the pieces in which they were encoded.
 
 

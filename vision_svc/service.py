@@ -5,6 +5,7 @@ import logging
 import time
 from collections.abc import Callable
 from functools import partial
+from weakref import WeakValueDictionary
 
 import grpc
 from opentelemetry.trace import SpanKind
@@ -20,8 +21,10 @@ from kvstore.holder import Context
 from kvstore.lease import Lease
 from kvstore.transfer import PIECE_BYTES
 from kvstore.transport import open_transport
+from mesh.cancellation import raise_if_cancelled, run_cancellable
 from mesh.departure import Departure
 from mesh.errors import RequestError, SetupError
+from mesh.host import memory_limit
 from mesh.metrics import no_durations, observe
 from mesh.node import join
 from mesh.settings import Settings
@@ -55,8 +58,10 @@ class Servicer(VisionServicer):
         self._layout = layout
         self._encoder = encoder
         self._compatibility = Compatibility(encoder.fingerprint)
-        self._cache = EmbeddingCache(CACHE_BYTES)
+        self._cache = EmbeddingCache(min(CACHE_BYTES, memory_limit() // 8))
         self._turns = asyncio.Semaphore(CONCURRENT_IMAGES)
+        # A tenant's further images wait here, so that another tenant's image is next in line for a turn.
+        self._tenant_turns = WeakValueDictionary[str, asyncio.Semaphore]()
         self._unfinished = 0
 
     def is_idle(self) -> bool:
@@ -76,7 +81,7 @@ class Servicer(VisionServicer):
         )
 
     async def Encode(self, request: pb.EncodeRequest, context: Context) -> None:  # type: ignore[override]
-        key = (request.tenant, request.digest)
+        key = (request.tenant, request.digest, request.cache_salt)
         cached = key in self._cache
         if not cached:
             self._cache.begin(key, partial(self._encode, request))
@@ -96,7 +101,7 @@ class Servicer(VisionServicer):
     ) -> None:
         if not self._compatibility.allows(request.fingerprint, context.peer()):
             await context.abort(grpc.StatusCode.FAILED_PRECONDITION, MISMATCH)
-        key = (request.tenant, request.digest)
+        key = (request.tenant, request.digest, request.cache_salt)
         if key not in self._cache:
             await context.abort(grpc.StatusCode.NOT_FOUND, "the vision service no longer has them")
         with self._cache.hold(key) as embeddings:
@@ -108,14 +113,15 @@ class Servicer(VisionServicer):
                     )
 
     async def _encode(self, request: pb.EncodeRequest) -> Embeddings:
-        if stored := await self._stored.load((request.tenant, request.digest)):
+        if stored := await self._stored.load((request.tenant, request.digest, request.cache_salt)):
             return stored
         self._unfinished += 1
         start = time.monotonic()
         try:
-            async with self._turns:
+            own_turns = self._tenant_turns.setdefault(request.tenant, asyncio.Semaphore(CONCURRENT_IMAGES))
+            async with own_turns, self._turns:
                 observe(self._queue_time, time.monotonic() - start)
-                return await self._batcher.encode(await asyncio.to_thread(self._pixels, request))
+                return await self._batcher.encode(await run_cancellable(partial(self._pixels, request)))
         except RequestError:
             raise
         except Exception:
@@ -131,6 +137,7 @@ class Servicer(VisionServicer):
                 "The gateway and the vision service see this image differently. "
                 "Start them with the same model and release."
             )
+        raise_if_cancelled()
         return self._layout.pixels(image, detail)
 
 
@@ -163,6 +170,7 @@ async def serve(
 ) -> None:
     async with ModelThread("vision") as thread, join(settings, "vision", departure) as node:
         model, layout, encoder = await thread.call(partial(load, settings))
+        thread.start_watchdog(settings, encoder.device)
         stored = StoredEmbeddings(node, open_transport(settings, node), encoder.fingerprint)
         stored.add_to(node.server)
         servicer = Servicer(thread, layout, encoder, stored, node.tracing)

@@ -19,6 +19,7 @@ from mesh.node import Node
 from mesh.tracing import inside
 from mesh.zones import reaches
 from worker.driver import Driver, Job
+from worker.messages import write_for_prefetch
 
 # Replies take turns, so that none pauses for the transfers of many others.
 CONCURRENT_MOVES = 8
@@ -54,8 +55,8 @@ class Drainer:
 
     async def _move(self, job: Job, heir: Member) -> None:
         """The reply runs on here until the heir has had a seat for it."""
-        request = PrefetchRequest(sequence=job.message, source=self._node.address)
-        request.sequence.token_ids.extend(job.sequence.tokens[len(job.message.token_ids) :].tolist())
+        sequence = write_for_prefetch(job.message, job.sequence.tokens)
+        request = PrefetchRequest(sequence=sequence, source=self._node.address)
         # If this fails, the gateway picks an heir, which pulls it all.
         with contextlib.suppress(grpc.aio.AioRpcError), inside(job.caller):
             await DecodeStub(self._node.channels.get(heir.address)).Prefetch(request)

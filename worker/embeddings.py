@@ -1,5 +1,8 @@
 """Brings an image's embeddings from the vision service that holds them."""
 
+import asyncio
+from weakref import WeakValueDictionary
+
 import grpc
 import numpy as np
 from numpy.typing import NDArray
@@ -16,7 +19,26 @@ class EmbeddingsLost(Exception):
         super().__init__(f"An image's embeddings could not be fetched: {reason}. Encode it again.")
 
 
-async def fetch_embeddings(
+class Embeddings:
+    """Fetches an image's embeddings once for all the sequences that use them at the same time."""
+
+    def __init__(self) -> None:
+        # By tenant, salt and digest. An entry lasts as long as a sequence refers to it.
+        self._rows = WeakValueDictionary[tuple[str, bytes, bytes], NDArray[np.float32]]()
+        self._locks = WeakValueDictionary[tuple[str, bytes, bytes], asyncio.Lock]()
+
+    async def fetch(
+        self, channel: grpc.aio.Channel, request: FetchEmbeddingsRequest, shape: tuple[int, int]
+    ) -> NDArray[np.float32]:
+        key = request.tenant, request.cache_salt, request.digest
+        async with self._locks.setdefault(key, asyncio.Lock()):
+            rows = self._rows.get(key)
+            if rows is None or rows.shape != shape:
+                rows = self._rows[key] = await _fetch(channel, request, shape)
+            return rows
+
+
+async def _fetch(
     channel: grpc.aio.Channel, request: FetchEmbeddingsRequest, shape: tuple[int, int]
 ) -> NDArray[np.float32]:
     data = bytearray()

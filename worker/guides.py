@@ -2,6 +2,8 @@
 
 import threading
 
+from llguidance import LLMatcher
+
 from daybreak.v1 import sequence_pb2
 from engine.guide import Guide, ThinkingBudget
 from families.description import Model
@@ -9,10 +11,7 @@ from families.generation import read_generation_defaults
 from families.grammar_vocabulary import GrammarVocabulary, list_tokens
 from families.tokenizer import load_tokenizer
 from mesh.errors import RequestError
-
-
-def needs_guide(message: sequence_pb2.Sequence) -> bool:
-    return bool(message.sampling.grammar) or message.sampling.HasField("thinking_budget")
+from worker.messages import reply_token_ids
 
 
 class Guides:
@@ -22,15 +21,19 @@ class Guides:
         self._model, self._loading = model, threading.Lock()
         self._vocabulary: GrammarVocabulary | None = None
 
-    def build(self, message: sequence_pb2.Sequence) -> Guide:
-        """It compiles, so it belongs on neither the event loop nor the engine's thread."""
+    def compile(self, grammar: str) -> LLMatcher:
+        """Compile a grammar once for several guides. Call it from a thread that may block."""
+        return self._loaded().matcher(grammar)
+
+    def build(self, message: sequence_pb2.Sequence, compiled: LLMatcher | None = None) -> Guide:
+        """Build a sequence's guide. This may compile its grammar, so call it from a thread that may block."""
         vocabulary, sampling, budget = self._loaded(), message.sampling, None
         if sampling.HasField("thinking_budget"):
             given = sampling.thinking_budget
             if not given.end_token_ids or not all(0 <= i < vocabulary.size for i in given.end_token_ids):
                 raise RequestError("The model has no tokens with which to end its thinking.")
             budget = ThinkingBudget(given.tokens, given.start, list(given.end_token_ids))
-        return Guide(vocabulary, sampling.grammar, budget, message.token_ids[message.prompt_length :])
+        return Guide(vocabulary, compiled or sampling.grammar, budget, reply_token_ids(message))
 
     def _loaded(self) -> GrammarVocabulary:
         with self._loading:

@@ -1,39 +1,111 @@
 """Between the internal protos and the engine's records."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
 
 import numpy as np
+from llguidance import LLMatcher
 from numpy.typing import NDArray
 
 from daybreak.v1 import sequence_pb2
 from daybreak.v1.inference_pb2 import TokenLogprobs
 from engine.sequence import Image, Request, Update
-from engine.step import Logprobs, SamplingParams
+from engine.step import LogitBias, Logprobs, SamplingParams
 from families.description import Architecture
-from kvstore.keys import ImageSpan
+from kvstore.keys import ImageSpan, KeyChain
 from mesh.errors import RequestError
 
 
-def read_request(message: sequence_pb2.Sequence, architecture: Architecture, *, park: bool) -> Request:
-    """The gateway has checked the request, but what the kernels use as an index is checked again."""
-    tokens = np.fromiter(message.token_ids, np.int32, len(message.token_ids))
+@dataclass(frozen=True)
+class Prompt:
+    """A prompt that several choices share, with its block keys."""
+
+    tokens: NDArray[np.int32]
+    keys: KeyChain
+
+
+@dataclass(frozen=True)
+class Constraints:
+    """The sampling settings that can be large. Several choices may share them."""
+
+    logit_bias: LogitBias
+    stop_token_ids: frozenset[int]
+    # The compiled grammar of shared constraints. Each choice's guide copies it.
+    matcher: LLMatcher | None = None
+
+
+def read_prompt(message: sequence_pb2.Sequence, architecture: Architecture, fingerprint: bytes) -> Prompt:
+    tokens = _read_token_ids(message.token_ids, architecture)
+    spans = (ImageSpan(span.digest, span.offset, span.length) for span in message.images)
+    keys = KeyChain(fingerprint, message.tenant, spans, message.cache_salt)
+    keys.extend(tokens)
+    return Prompt(tokens, keys)
+
+
+def read_constraints(message: sequence_pb2.Sampling, architecture: Architecture) -> Constraints:
+    logit_bias = LogitBias.of(message.logit_bias)
+    _check_token_ids(logit_bias.token_ids, architecture)
+    return Constraints(logit_bias, frozenset(_read_token_ids(message.stop_token_ids, architecture).tolist()))
+
+
+def read_request(
+    message: sequence_pb2.Sequence,
+    architecture: Architecture,
+    shared_prompt: Prompt | None,
+    constraints: Constraints,
+    *,
+    park: bool,
+) -> Request:
+    """Convert a message for the engine. `shared_prompt` is the prompt that the message names, if any."""
+    tokens = _read_token_ids(message.token_ids, architecture)
+    if shared_prompt:
+        tokens = np.concatenate([shared_prompt.tokens, tokens]) if len(tokens) else shared_prompt.tokens
     if not 0 < message.prompt_length <= len(tokens):
         raise RequestError(f"prompt_length must be from 1 to the number of token_ids, {len(tokens)}.")
-    sampling, vocabulary = message.sampling, architecture.vocab_size
-    named = (int(tokens.min()), int(tokens.max()), *sampling.logit_bias, *sampling.stop_token_ids)
-    if min(named) < 0 or max(named) >= vocabulary:
-        raise RequestError(f"Token ids must be from 0 to {vocabulary - 1}.")
     prompt = tokens[: message.prompt_length]
     return Request(
         token_ids=tokens,
-        sampling=_read_sampling(sampling),
+        sampling=_read_sampling(message.sampling, constraints),
         prompt_length=message.prompt_length,
         images=[_read_image(span, prompt, architecture.image_token_id) for span in message.images],
         tenant=message.tenant,
         share=message.share or 1,
         priority=message.priority,
         park=park,
+        cache_salt=message.cache_salt,
+        prompt_keys=shared_prompt.keys if shared_prompt else None,
     )
+
+
+def reply_token_ids(message: sequence_pb2.Sequence) -> Sequence[int]:
+    """Return the reply tokens that earlier attempts generated."""
+    return message.token_ids[0 if message.shared_prompt else message.prompt_length :]
+
+
+def write_for_prefetch(message: sequence_pb2.Sequence, tokens: NDArray[np.int32]) -> sequence_pb2.Sequence:
+    """Describe a running sequence to a worker that will only fetch its blocks, and holds no shared input."""
+    return sequence_pb2.Sequence(
+        id=message.id,
+        tenant=message.tenant,
+        cache_salt=message.cache_salt,
+        token_ids=tokens.tolist(),
+        prompt_length=message.prompt_length,
+        images=message.images,
+        priority=message.priority,
+        share=message.share,
+    )
+
+
+def _read_token_ids(token_ids: Sequence[int], architecture: Architecture) -> NDArray[np.int32]:
+    array = np.fromiter(token_ids, np.int32, len(token_ids))
+    _check_token_ids(array, architecture)
+    return array
+
+
+def _check_token_ids(token_ids: NDArray[np.int32], architecture: Architecture) -> None:
+    """Check again what the gateway has checked, because kernels use these ids as indices."""
+    if len(token_ids) and (token_ids.min() < 0 or token_ids.max() >= architecture.vocab_size):
+        raise RequestError(f"Token ids must be from 0 to {architecture.vocab_size - 1}.")
 
 
 def _read_image(span: sequence_pb2.ImageSpan, prompt: NDArray[np.int32], placeholder: int | None) -> Image:
@@ -44,7 +116,7 @@ def _read_image(span: sequence_pb2.ImageSpan, prompt: NDArray[np.int32], placeho
     return Image(ImageSpan(span.digest, span.offset, span.length), positions, grid=tuple(span.grid))
 
 
-def _read_sampling(message: sequence_pb2.Sampling) -> SamplingParams:
+def _read_sampling(message: sequence_pb2.Sampling, constraints: Constraints) -> SamplingParams:
     return SamplingParams(
         max_tokens=message.max_tokens,
         min_tokens=message.min_tokens,
@@ -55,10 +127,10 @@ def _read_sampling(message: sequence_pb2.Sampling) -> SamplingParams:
         presence_penalty=message.presence_penalty,
         frequency_penalty=message.frequency_penalty,
         repetition_penalty=message.repetition_penalty,
-        logit_bias=dict(message.logit_bias),
+        logit_bias=constraints.logit_bias,
         seed=message.seed,
         choice=message.choice,
-        stop_token_ids=frozenset(message.stop_token_ids),
+        stop_token_ids=constraints.stop_token_ids,
         logprobs=message.logprobs if message.HasField("logprobs") else None,
         prompt_logprobs=message.prompt_logprobs if message.HasField("prompt_logprobs") else None,
     )

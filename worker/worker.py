@@ -5,7 +5,6 @@ import contextlib
 import logging
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable
-from dataclasses import replace
 from functools import partial
 
 import grpc
@@ -16,7 +15,7 @@ from daybreak.v1 import sequence_pb2
 from daybreak.v1.admin_pb2 import StatusDetails, StatusResponse
 from daybreak.v1.vision_pb2 import FetchEmbeddingsRequest
 from engine.parallel.grid import Grid
-from engine.sequence import Sequence, Stage
+from engine.sequence import Stage
 from engine.step import Runner
 from families.description import Model
 from kvstore.fetch import Fetcher
@@ -31,20 +30,17 @@ from mesh.metrics import no_durations, observe
 from mesh.node import Node
 from mesh.settings import Settings
 from worker.driver import Driver, Job
-from worker.embeddings import EmbeddingsLost, fetch_embeddings
-from worker.guides import Guides, needs_guide
+from worker.embeddings import Embeddings, EmbeddingsLost
 from worker.loader import Loader
-from worker.messages import read_request, write_updates
+from worker.messages import reply_token_ids, write_updates
 from worker.offload import Offloader
 from worker.peers import Compatibility
 from worker.prefixes import Prefixes
+from worker.shared_inputs import InputLost, SequenceReader
 from worker.store import Store
 from worker.thread import ModelThread
 
 logger = logging.getLogger(__name__)
-
-# Longer prompts are read and hashed off the event loop.
-_INLINE_TOKENS = 8192
 
 Send = Callable[[sequence_pb2.SequenceUpdate], Awaitable[None]]
 
@@ -61,9 +57,10 @@ class Worker:
         self._embeddings_wait = no_durations()
         self.device = runner.device
         self._architecture = model.architecture
-        self._guides = Guides(model)
+        self._embeddings = Embeddings()
         self.driver = Driver(thread, runner, settings, model.max_model_len, self._note_pools)
         self._engine = engine = self.driver.engine
+        self.reader = SequenceReader(model, engine)
         self._tiers, tiers.listener = tiers, self._note_tiers
         self.index = BlockIndex(
             node.redis, node.key_prefix, node.id, lambda: engine.cache.names() | tiers.names()
@@ -88,16 +85,9 @@ class Worker:
         self, name: str, message: sequence_pb2.Sequence, context: Context, *, park: bool = False
     ) -> AsyncIterator[Job]:
         """The life of one call. However it ends, the sequence lets go, and a failure gets its status."""
-
-        def prepare() -> Sequence:
-            request = read_request(message, self._architecture, park=park)
-            guide = self._guides.build(message) if needs_guide(message) else None
-            return self._engine.prepare(replace(request, guide=guide))
-
         try:
             with self._node.tracing.span(name, kind=SpanKind.SERVER) as span:
-                is_slow = len(message.token_ids) > _INLINE_TOKENS or needs_guide(message)
-                sequence = await asyncio.to_thread(prepare) if is_slow else prepare()
+                sequence = await self.reader.read(message, park=park)
                 async with asyncio.timeout(None) as stay:
                     job = Job(sequence, message, span, lambda: None if stay.expired() else stay.reschedule(0))
                     self.driver.open(job)
@@ -112,7 +102,7 @@ class Worker:
         except RequestError as error:
             code = ((ERROR_CODE_KEY, error.code),) if error.code else ()
             await context.abort(grpc.StatusCode.INVALID_ARGUMENT, str(error), code)
-        except EmbeddingsLost as error:
+        except (EmbeddingsLost, InputLost) as error:
             await context.abort(grpc.StatusCode.ABORTED, str(error))
         except StepFailed as error:
             await context.abort(grpc.StatusCode.INTERNAL, str(error), ((ERROR_CODE_KEY, STEP_FAILED),))
@@ -163,12 +153,15 @@ class Worker:
         sources = {span.offset: span.source for span in message.images}
         for image in images:
             request = FetchEmbeddingsRequest(
-                tenant=message.tenant, digest=image.span.digest, fingerprint=self._engine.runner.fingerprint
+                tenant=message.tenant,
+                cache_salt=message.cache_salt,
+                digest=image.span.digest,
+                fingerprint=self._engine.runner.fingerprint,
             )
             channel = self._node.channels.get(sources[image.span.offset])
             shape, start = (len(image.positions), self._architecture.hidden_size), time.monotonic()
             with self._node.tracing.span("fetch embeddings", {"daybreak.bytes": 4 * shape[0] * shape[1]}):
-                rows = await fetch_embeddings(channel, request, shape)
+                rows = await self._embeddings.fetch(channel, request, shape)
             observe(self._embeddings_wait, time.monotonic() - start)
             self.driver.submit(partial(setattr, image, "rows", rows))
 
@@ -221,7 +214,7 @@ class Worker:
 
 
 def _token_counts(job: Job) -> dict[str, int]:
-    given = len(job.message.token_ids)
+    given = job.message.prompt_length + len(reply_token_ids(job.message))
     return {
         "daybreak.given_tokens": given,
         "daybreak.cached_tokens": job.sequence.cached_tokens or 0,

@@ -34,6 +34,9 @@ class Sequence(_message.Message):
     PRIORITY_FIELD_NUMBER: _builtins.int
     SHARE_FIELD_NUMBER: _builtins.int
     AVOID_FIELD_NUMBER: _builtins.int
+    CACHE_SALT_FIELD_NUMBER: _builtins.int
+    SHARED_PROMPT_FIELD_NUMBER: _builtins.int
+    SHARED_CONSTRAINTS_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     """The hand-over id. It names one attempt at one choice, and no worker gets it twice."""
     tenant: _builtins.str
@@ -42,6 +45,12 @@ class Sequence(_message.Message):
     """Lower goes first."""
     share: _builtins.float
     """The tenant's weight, where tenants wait for one worker. 0 means 1."""
+    cache_salt: _builtins.bytes
+    """SHA-256 of the request's `cache_salt`, or empty. With the tenant, it is part of every cache key."""
+    shared_prompt: _builtins.str
+    """The id of a prompt that the worker holds (see SharedInputs). `token_ids` then has only the reply."""
+    shared_constraints: _builtins.str
+    """The id of held constraints, which stand for `logit_bias`, `stop_token_ids` and `grammar` in `sampling`."""
     @_builtins.property
     def token_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """The prompt, then the reply tokens that earlier attempts gave."""
@@ -66,10 +75,13 @@ class Sequence(_message.Message):
         priority: _builtins.int = ...,
         share: _builtins.float = ...,
         avoid: _abc.Iterable[_builtins.str] | None = ...,
+        cache_salt: _builtins.bytes = ...,
+        shared_prompt: _builtins.str = ...,
+        shared_constraints: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["sampling", b"sampling"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["avoid", b"avoid", "id", b"id", "images", b"images", "priority", b"priority", "prompt_length", b"prompt_length", "sampling", b"sampling", "share", b"share", "tenant", b"tenant", "token_ids", b"token_ids"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["avoid", b"avoid", "cache_salt", b"cache_salt", "id", b"id", "images", b"images", "priority", b"priority", "prompt_length", b"prompt_length", "sampling", b"sampling", "share", b"share", "shared_constraints", b"shared_constraints", "shared_prompt", b"shared_prompt", "tenant", b"tenant", "token_ids", b"token_ids"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

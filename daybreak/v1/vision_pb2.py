@@ -25,7 +25,7 @@ _sym_db = _symbol_database.Default()
 from daybreak.v1 import inference_pb2 as daybreak_dot_v1_dot_inference__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x18\x64\x61ybreak/v1/vision.proto\x12\x0b\x64\x61ybreak.v1\x1a\x1b\x64\x61ybreak/v1/inference.proto\"R\n\rEncodeRequest\x12\x0e\n\x06tenant\x18\x01 \x01(\t\x12\x0e\n\x06\x64igest\x18\x02 \x01(\x0c\x12!\n\x05image\x18\x03 \x01(\x0b\x32\x12.daybreak.v1.Image\" \n\x0e\x45ncodeResponse\x12\x0e\n\x06\x63\x61\x63hed\x18\x01 \x01(\x08\"M\n\x16\x46\x65tchEmbeddingsRequest\x12\x0e\n\x06tenant\x18\x01 \x01(\t\x12\x0e\n\x06\x64igest\x18\x02 \x01(\x0c\x12\x13\n\x0b\x66ingerprint\x18\x03 \x01(\x0c\"9\n\x17\x46\x65tchEmbeddingsResponse\x12\x0c\n\x04\x64\x61ta\x18\x01 \x01(\x0c\x12\x10\n\x08\x63hecksum\x18\x02 \x01(\x06\x32\xad\x01\n\x06Vision\x12\x43\n\x06\x45ncode\x12\x1a.daybreak.v1.EncodeRequest\x1a\x1b.daybreak.v1.EncodeResponse0\x01\x12^\n\x0f\x46\x65tchEmbeddings\x12#.daybreak.v1.FetchEmbeddingsRequest\x1a$.daybreak.v1.FetchEmbeddingsResponse0\x01\x42\x18Z\x16\x64\x61ybreak/v1;daybreakv1b\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x18\x64\x61ybreak/v1/vision.proto\x12\x0b\x64\x61ybreak.v1\x1a\x1b\x64\x61ybreak/v1/inference.proto\"f\n\rEncodeRequest\x12\x0e\n\x06tenant\x18\x01 \x01(\t\x12\x0e\n\x06\x64igest\x18\x02 \x01(\x0c\x12!\n\x05image\x18\x03 \x01(\x0b\x32\x12.daybreak.v1.Image\x12\x12\n\ncache_salt\x18\x04 \x01(\x0c\" \n\x0e\x45ncodeResponse\x12\x0e\n\x06\x63\x61\x63hed\x18\x01 \x01(\x08\"a\n\x16\x46\x65tchEmbeddingsRequest\x12\x0e\n\x06tenant\x18\x01 \x01(\t\x12\x0e\n\x06\x64igest\x18\x02 \x01(\x0c\x12\x13\n\x0b\x66ingerprint\x18\x03 \x01(\x0c\x12\x12\n\ncache_salt\x18\x04 \x01(\x0c\"9\n\x17\x46\x65tchEmbeddingsResponse\x12\x0c\n\x04\x64\x61ta\x18\x01 \x01(\x0c\x12\x10\n\x08\x63hecksum\x18\x02 \x01(\x06\x32\xad\x01\n\x06Vision\x12\x43\n\x06\x45ncode\x12\x1a.daybreak.v1.EncodeRequest\x1a\x1b.daybreak.v1.EncodeResponse0\x01\x12^\n\x0f\x46\x65tchEmbeddings\x12#.daybreak.v1.FetchEmbeddingsRequest\x1a$.daybreak.v1.FetchEmbeddingsResponse0\x01\x42\x18Z\x16\x64\x61ybreak/v1;daybreakv1b\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -34,13 +34,13 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['DESCRIPTOR']._loaded_options = None
   _globals['DESCRIPTOR']._serialized_options = b'Z\026daybreak/v1;daybreakv1'
   _globals['_ENCODEREQUEST']._serialized_start=70
-  _globals['_ENCODEREQUEST']._serialized_end=152
-  _globals['_ENCODERESPONSE']._serialized_start=154
-  _globals['_ENCODERESPONSE']._serialized_end=186
-  _globals['_FETCHEMBEDDINGSREQUEST']._serialized_start=188
-  _globals['_FETCHEMBEDDINGSREQUEST']._serialized_end=265
-  _globals['_FETCHEMBEDDINGSRESPONSE']._serialized_start=267
-  _globals['_FETCHEMBEDDINGSRESPONSE']._serialized_end=324
-  _globals['_VISION']._serialized_start=327
-  _globals['_VISION']._serialized_end=500
+  _globals['_ENCODEREQUEST']._serialized_end=172
+  _globals['_ENCODERESPONSE']._serialized_start=174
+  _globals['_ENCODERESPONSE']._serialized_end=206
+  _globals['_FETCHEMBEDDINGSREQUEST']._serialized_start=208
+  _globals['_FETCHEMBEDDINGSREQUEST']._serialized_end=305
+  _globals['_FETCHEMBEDDINGSRESPONSE']._serialized_start=307
+  _globals['_FETCHEMBEDDINGSRESPONSE']._serialized_end=364
+  _globals['_VISION']._serialized_start=367
+  _globals['_VISION']._serialized_end=540
 # @@protoc_insertion_point(module_scope)

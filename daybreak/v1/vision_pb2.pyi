@@ -26,9 +26,12 @@ class EncodeRequest(_message.Message):
     TENANT_FIELD_NUMBER: _builtins.int
     DIGEST_FIELD_NUMBER: _builtins.int
     IMAGE_FIELD_NUMBER: _builtins.int
+    CACHE_SALT_FIELD_NUMBER: _builtins.int
     tenant: _builtins.str
     digest: _builtins.bytes
     """See ImageSpan."""
+    cache_salt: _builtins.bytes
+    """See Sequence."""
     @_builtins.property
     def image(self) -> _inference_pb2.Image: ...
     def __init__(
@@ -37,10 +40,11 @@ class EncodeRequest(_message.Message):
         tenant: _builtins.str = ...,
         digest: _builtins.bytes = ...,
         image: _inference_pb2.Image | None = ...,
+        cache_salt: _builtins.bytes = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["image", b"image"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["digest", b"digest", "image", b"image", "tenant", b"tenant"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cache_salt", b"cache_salt", "digest", b"digest", "image", b"image", "tenant", b"tenant"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -76,20 +80,23 @@ class FetchEmbeddingsRequest(_message.Message):
     TENANT_FIELD_NUMBER: _builtins.int
     DIGEST_FIELD_NUMBER: _builtins.int
     FINGERPRINT_FIELD_NUMBER: _builtins.int
+    CACHE_SALT_FIELD_NUMBER: _builtins.int
     tenant: _builtins.str
     digest: _builtins.bytes
     fingerprint: _builtins.bytes
     """The caller's. A service with other weights refuses."""
+    cache_salt: _builtins.bytes
     def __init__(
         self,
         *,
         tenant: _builtins.str = ...,
         digest: _builtins.bytes = ...,
         fingerprint: _builtins.bytes = ...,
+        cache_salt: _builtins.bytes = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["digest", b"digest", "fingerprint", b"fingerprint", "tenant", b"tenant"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cache_salt", b"cache_salt", "digest", b"digest", "fingerprint", b"fingerprint", "tenant", b"tenant"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -7,7 +7,7 @@ from itertools import pairwise
 import numpy as np
 
 from engine.parallel.link import Message
-from engine.step import Chunk, ChunkResult, ImageEmbeddings, Logprobs, SamplingParams
+from engine.step import Chunk, ChunkResult, ImageEmbeddings, LogitBias, Logprobs, SamplingParams
 from families.places import ImageGrid
 
 SHORTEST_PIECE = 64
@@ -37,7 +37,13 @@ def write_chunk(chunk: Chunk, *, embeds: bool, samples: bool) -> Message:
     for image in chunk.images:  # Every stage learns of them, so that all record the same steps.
         inside = slice(*np.searchsorted(image.positions, [chunk.start, chunk.end]))
         images.append([image.positions[inside], image.rows[inside, : None if embeds else 0]])
-    sampling = {"logit_bias": list(params.logit_bias.items()), "stop_token_ids": list(params.stop_token_ids)}
+    # Only a rank that samples reads these. It masks stop tokens only until the reply has `min_tokens`.
+    bias = LogitBias.of(params.logit_bias) if samples and chunk.sample and params.logit_bias else None
+    masks_stops = samples and chunk.sample and chunk.start - chunk.prompt_length < params.min_tokens
+    sampling = {
+        "logit_bias": bias and [bias.token_ids, bias.biases],
+        "stop_token_ids": list(params.stop_token_ids) if masks_stops else [],
+    }
     return vars(chunk) | {
         "tokens": [first, chunk.tokens[first : chunk.end + 1]],
         "sampling": vars(params) | sampling,
@@ -52,7 +58,7 @@ def read_chunk(message: Message) -> Chunk:
     tokens = np.zeros(first + len(known), np.int32)
     tokens[first:] = known
     params |= {
-        "logit_bias": dict(params["logit_bias"]),
+        "logit_bias": LogitBias(*params["logit_bias"]) if params["logit_bias"] else {},
         "stop_token_ids": frozenset(params["stop_token_ids"]),
     }
     images = [ImageEmbeddings(*image) for image in message["images"]]

@@ -1,8 +1,12 @@
 """Sending a generation to its client."""
 
 import asyncio
-from typing import Any
+import contextlib
+from collections.abc import Coroutine
+from functools import partial
+from typing import Any, TypeVar
 
+from starlette.exceptions import HTTPException
 from starlette.requests import HTTPConnection
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
@@ -21,6 +25,35 @@ STREAM_HEADERS = [
     (b"cache-control", b"no-cache"),
     (b"x-accel-buffering", b"no"),
 ]
+
+
+T = TypeVar("T")
+
+
+class ClientLeft(HTTPException):
+    """Ends a route whose client has disconnected. Nobody reads the response."""
+
+    def __init__(self) -> None:
+        super().__init__(400, "The client closed the connection.")
+
+
+async def while_connected(receive: Receive, work: Coroutine[Any, Any, T]) -> T:
+    """Return the result of `work`, or cancel it and raise ClientLeft. The body must have been read."""
+
+    async def wait_for_disconnect() -> None:
+        while (await receive())["type"] != "http.disconnect":
+            pass
+
+    working, leaving = asyncio.create_task(work), asyncio.create_task(wait_for_disconnect())
+    try:
+        await asyncio.wait((working, leaving), return_when=asyncio.FIRST_COMPLETED)
+        if not working.done():
+            raise ClientLeft
+        return working.result()
+    finally:
+        working.cancel()
+        leaving.cancel()
+        del working  # Its exception refers to this frame. The cycle would keep the request's memory.
 
 
 class GenerationResponse(Response):
@@ -43,21 +76,8 @@ class GenerationResponse(Response):
         self._streaming: ReplyFormat[Any] | None = None  # Once the status has been sent.
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        async def client_leaves() -> None:
-            while (await receive())["type"] != "http.disconnect":
-                pass
-
-        tasks = (
-            asyncio.create_task(self._answer(scope, receive, send)),
-            asyncio.create_task(client_leaves()),
-        )
-        try:
-            done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
-        finally:
-            for task in tasks:
-                task.cancel()
-        for task in done:
-            task.result()
+        with contextlib.suppress(ClientLeft):
+            await while_connected(receive, self._answer(scope, receive, send))
 
     async def _answer(self, scope: Scope, receive: Receive, send: Send) -> None:
         try:
@@ -75,7 +95,8 @@ class GenerationResponse(Response):
             else:
                 await failure.response(HTTPConnection(scope))(scope, receive, send)
             return
-        body = await asyncio.to_thread(reply.whole, deltas) if reply.is_slow(deltas) else reply.whole(deltas)
+        write = partial(reply.whole, deltas)
+        body = await self._order.visit.run(write) if reply.is_slow(deltas) else write()
         await Response(body, 200, generation.headers, "application/json")(scope, receive, send)
 
     async def _stream(self, generation: Generation, reply: ReplyFormat[Any], send: Send) -> None:
@@ -91,7 +112,7 @@ class GenerationResponse(Response):
         while True:
             is_last = generation.finished
             if reply.is_slow(deltas):
-                text += await asyncio.to_thread(reply.events, deltas)
+                text += await self._order.visit.run(partial(reply.events, deltas))
             elif deltas:
                 text += reply.events(deltas)
             elif not is_last:

@@ -18,6 +18,8 @@ from daybreak.v1.inference_pb2 import ResumeRequest, TokenLogprobs
 from daybreak.v1.inference_pb2_grpc import InferenceStub
 from daybreak.v1.prefill_pb2 import PrefillResponse
 from daybreak.v1.sequence_pb2 import SequenceUpdate
+from daybreak.v1.shared_inputs_pb2 import HoldResponse
+from daybreak.v1.shared_inputs_pb2_grpc import add_SharedInputsServicer_to_server
 from daybreak.v1.vision_pb2 import EncodeResponse
 from families.bundle import read_bundle
 from families.registry import open_model
@@ -85,6 +87,7 @@ class Worker:
     def __init__(self, mesh, role):
         self.mesh, self.role = mesh, role
         self.open_calls = 0
+        self.held = {}
         self.node = self.task = None
 
     async def run(self, settings, **facts):
@@ -94,6 +97,7 @@ class Worker:
             prefill_pb2_grpc.add_PrefillServicer_to_server(self, node.server)
             decode_pb2_grpc.add_DecodeServicer_to_server(self, node.server)
             vision_pb2_grpc.add_VisionServicer_to_server(self, node.server)
+            add_SharedInputsServicer_to_server(self, node.server)
             await node.start(**facts)
             self.node = node
             await node.run()
@@ -103,6 +107,11 @@ class Worker:
         """Gives a function to await before each token, which hangs or fails as the script says."""
         script = self.mesh.script
         script.calls.append((self, request))
+        if sequence := getattr(request, "sequence", None):
+            if sequence.shared_prompt:
+                sequence.token_ids[:0] = self.held[sequence.shared_prompt].prompt.token_ids
+            if sequence.shared_constraints:
+                sequence.sampling.MergeFrom(self.held[sequence.shared_constraints].constraints)
         script.deadlines.append(context.time_remaining())
         fail_at, code = script.faults[self.role].pop(0) if script.faults.get(self.role) else (None, None)
         hang_at = script.hangs.get(self.role)
@@ -167,6 +176,15 @@ class Worker:
             await obey(0)
             await context.write(EncodeResponse())
             await asyncio.Event().wait()
+
+    async def Hold(self, request, context):
+        self.held[request.id] = request
+        self.open_calls += 1
+        try:
+            await context.write(HoldResponse())
+            await asyncio.Event().wait()
+        finally:
+            self.open_calls -= 1
 
     FetchEmbeddings = Prefetch = None
 
