@@ -30,3 +30,8 @@ elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64")
 endif()
 
 install(TARGETS _native LIBRARY DESTINATION engine/backends/cpu)
+
+# A module of its own, because a worker whose ranks hold the model imports no back end.
+nanobind_add_module(_watchdog engine/watchdog.cpp)
+target_link_libraries(_watchdog PRIVATE Threads::Threads)
+install(TARGETS _watchdog LIBRARY DESTINATION engine)

@@ -59,10 +59,13 @@ async def serve_worker(
         if grid.size == 1:
             model, runner = await threads[0].call(partial(load, settings))
             runners = [runner]
+            threads[0].start_watchdog(settings, runner.device)
         else:
             model = open_model(settings)
             runners = replicas = await threads[0].call(partial(start_replicas, settings, threads[0].fail))
             stack.callback(replicas[0].world.close)
+            for thread, replica_runner in zip(threads, replicas, strict=True):
+                thread.start_watchdog(settings, replica_runner.device, replica_runner.progress)
         workers = [
             Worker(settings, node, thread, model, runner, own_tiers)
             for node, thread, runner, own_tiers in zip(nodes, threads, runners, tiers, strict=True)
@@ -113,6 +116,7 @@ async def _start(
         message = "The KV pool limits the context to %d of %d tokens. See --kv-cache-memory-bytes."
         logger.warning(message, capacity, model.max_model_len)
     worker.store.add_to(node.server)
+    worker.reader.add_to(node.server)
     add_servicer(worker, node.server)
     if node.members.me.role == "decode":
         offer_bundle(node, read_bundle(settings, model))

@@ -8,6 +8,9 @@ import time
 from collections.abc import Callable
 from typing import Any, Self, TypeVar
 
+from engine.watchdog import Watchdog, kernel_progress, step_timeout
+from mesh.settings import Settings
+
 T = TypeVar("T")
 
 STOP_SECONDS = 2.0
@@ -26,6 +29,7 @@ class ModelThread:
         # The seconds of finished commands, and when the current one began. One value, so it changes at once.
         self._busy: tuple[float, float | None] = 0, None
         self._fault: asyncio.Future[None] = self._loop.create_future()
+        self._watchdog: Watchdog | None = None
         self._thread = threading.Thread(target=self._run, name=name, daemon=True)
 
     async def __aenter__(self) -> Self:
@@ -34,8 +38,24 @@ class ModelThread:
 
     async def __aexit__(self, *_: object) -> None:
         self._stopping = True
+        if self._watchdog:
+            self._watchdog.stop()
         self.post(lambda: None)
         await asyncio.to_thread(self._thread.join, STOP_SECONDS)
+
+    def start_watchdog(
+        self, settings: Settings, device: str, progress: Callable[[], int] = kernel_progress
+    ) -> None:
+        """From now on, end the process if a command neither returns nor makes `progress` grow in time.
+
+        Call this once the model is loaded, since loading may take any time.
+        """
+
+        def command_progress() -> tuple[float, int] | None:
+            _, started_at = self._busy
+            return None if started_at is None else (started_at, progress())
+
+        self._watchdog = Watchdog(step_timeout(settings, device), command_progress)
 
     @property
     def busy_seconds(self) -> float:

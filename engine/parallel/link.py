@@ -15,7 +15,7 @@ Message = dict[str, Any]
 LinkError = (OSError, EOFError, AuthenticationError)
 
 # Raise it when a rank of an older version would misread a message or a collective.
-VERSION = 3
+VERSION = 4
 PING_SECONDS = 1.0
 SILENCE_SECONDS = 10.0  # After this, the other side counts as frozen or cut off.
 SILENCE_WHILE_LOADING_SECONDS = 120.0  # A library that starts may hold a rank's interpreter.
@@ -65,11 +65,13 @@ class Link:
 
 def encode(message: Message) -> bytes:
     arrays: list[bytes] = []
+    offsets: dict[int, int] = {}  # By identity, so an array that many chunks share is sent once.
 
     def set_aside(array: np.ndarray[Any, Any]) -> Message:
-        offset = sum(map(len, arrays))
-        arrays.append(array.tobytes() + bytes(-array.nbytes % 8))
-        return {"$array": [array.dtype.str, array.shape, offset]}
+        if id(array) not in offsets:
+            offsets[id(array)] = sum(map(len, arrays))
+            arrays.append(array.tobytes() + bytes(-array.nbytes % 8))
+        return {"$array": [array.dtype.str, array.shape, offsets[id(array)]]}
 
     head = json.dumps(message, default=set_aside).encode()
     return b"".join([head, b" " * (-(len(head) + 1) % 8), b"\n", *arrays])

@@ -21,6 +21,7 @@ from pydantic import TypeAdapter
 from engine.parallel.grid import Grid
 from engine.parallel.link import SILENCE_SECONDS, SILENCE_WHILE_LOADING_SECONDS, Link, LinkError, Message
 from engine.parallel.terms import terms_of
+from engine.watchdog import Watchdog, kernel_progress, step_timeout
 from mesh.errors import SetupError
 from mesh.logs import configure_logging
 from mesh.settings import Settings
@@ -54,6 +55,8 @@ class Rank:
 
         start = self._commands.get()
         self._shard = shard = Shard(settings, rank, self._link.local_host, start["store_port"], listener)
+        # The worker times the steps. This only ends a rank whose GIL is stuck, which cannot see it go.
+        Watchdog(step_timeout(settings, shard.runner.device), lambda: None)
         self._reply(start, shard.facts())
         while True:
             command = self._commands.get()
@@ -71,7 +74,8 @@ class Rank:
         while message := self._link.receive(patience):
             patience = SILENCE_SECONDS if self._shard else SILENCE_WHILE_LOADING_SECONDS
             if message["do"] == "ping":
-                self._reply(message, {"usage": self._shard.usage()} if self._shard else {})
+                report = {"usage": self._shard.usage(), "progress": kernel_progress()} if self._shard else {}
+                self._reply(message, report)
             elif message["do"] == "stop":
                 _exit(message["reason"])
             elif message["do"].startswith("read"):

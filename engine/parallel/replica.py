@@ -41,6 +41,11 @@ class ReplicaRunner:
     def communication_seconds(self) -> float:
         return sum(self.world.waited[rank] for rank in self._ranks) / len(self._ranks)
 
+    def progress(self) -> int:
+        """Return a number that grows while any rank that this replica's step may wait for computes."""
+        ranks = range(self.world.grid.size) if self._rounds else self._ranks
+        return sum(self.world.progress[rank] for rank in ranks)
+
     def usage(self) -> Usage:
         ranks = [self.world.usage[rank] for rank in self._ranks]
         stages = [usage for usage in ranks if len(usage.layers)] or ranks[:1]

@@ -34,6 +34,7 @@ class World:
         self.grid = Grid.of(settings)
         self.waited = [0.0] * self.grid.size  # Seconds in collectives, by rank.
         self.usage = [Usage()] * self.grid.size  # By rank, as of its last ping.
+        self.progress = [0] * self.grid.size  # Likewise, each rank's `kernel_progress`.
         self._on_lost = on_lost
         self._links: dict[int, Link] = {}
         self._ids, self._lock = count(), threading.Lock()
@@ -140,6 +141,7 @@ class World:
                 heard, self.waited[rank] = time.monotonic(), message["waited"]
                 if "usage" in message:
                     self.usage[rank] = Usage(**message["usage"])
+                    self.progress[rank] = message["progress"]
                 with self._lock:
                     future = self._asked.pop(message["id"], None)
                 if future:

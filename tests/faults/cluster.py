@@ -128,8 +128,8 @@ class Cluster:
 
         await eventually(is_idle, 30)
 
-    def arm(self, stage):
-        (self.folder / stage).touch()
+    def arm(self, stage, how=""):
+        (self.folder / stage).write_text(how)
 
     @contextlib.asynccontextmanager
     async def fault(self, target, kind):

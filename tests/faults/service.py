@@ -5,6 +5,7 @@
 The first service to reach a stage renames FOLDER/STAGE to FOLDER/tripped-PID, and waits until that is gone.
 """
 
+import ctypes
 import importlib
 import os
 import sys
@@ -26,6 +27,9 @@ from worker.serving import load_model
 REPLY_TOKENS_BEFORE_A_FAULT = 20
 # A worker dies when it computes a prompt that begins with these.
 POISON = [1, 3, 3, 7]
+# It dies in each decode step from the reply's tenth token on, though it can recompute them. It hangs.
+LATE_POISON, HANGING_POISON = [1, 3, 3, 6], [1, 3, 3, 5]
+HOLD_THE_GIL = "hold the GIL"
 
 
 class ToyEncoder:
@@ -43,9 +47,12 @@ class ToyEncoder:
 def pass_stage(folder, stage):
     tripped = folder / f"tripped-{os.getpid()}"
     try:
+        how = (folder / stage).read_text()
         (folder / stage).rename(tripped)
     except FileNotFoundError:
         return
+    if how == HOLD_THE_GIL:
+        ctypes.PyDLL(None).pause()
     while tripped.exists():
         time.sleep(0.001)
 
@@ -75,8 +82,12 @@ def load_runner(role, is_toy, step_seconds, folder, settings):
     run, read_block = runner.run, runner.read_block
 
     def watched_run(chunks):
-        if any(chunk.tokens[: len(POISON)].tolist() == POISON for chunk in chunks):
-            os._exit(1)
+        for chunk in chunks:
+            head = chunk.tokens[: len(POISON)].tolist()
+            if head == POISON or (head == LATE_POISON and chunk.start >= chunk.prompt_length + 10):
+                os._exit(1)
+            if head == HANGING_POISON:
+                threading.Event().wait()
         if any(0 < chunk.start < chunk.prompt_length for chunk in chunks):
             pass_stage(folder, "prefill")
         if any(chunk.start >= chunk.prompt_length + REPLY_TOKENS_BEFORE_A_FAULT for chunk in chunks):

@@ -15,6 +15,7 @@ from engine.backends.reference import Backend, Index, PackedMatrices
 from engine.batch import Batch, Int8Pages, Pages
 from engine.mapped_pools import MappedPools, mapped_token_bytes
 from engine.pools import Pools
+from engine.watchdog import register_kernel_counter
 from families.layers import Activation, Gating, Routing
 from families.state import StateLayout
 from mesh.errors import SetupError
@@ -51,6 +52,7 @@ class CpuBackend(Backend):
             )
         self.instruction_set = runnable[0] if instruction_set == "auto" else instruction_set
         self._machine = _native.Machine(threads, self.instruction_set)
+        register_kernel_counter(_native.progress)
         self._latent_dir, self._has_file = latent_dir, latent_dir is not None
         self._arena = Arena()
         self._empty = self._arena.empty

@@ -65,6 +65,7 @@ void make_batch(SizedBatch* batch, const Tensor& positions, const Tensor& row_st
 NB_MODULE(_native, module) {
   module.def("instruction_sets", instruction_sets);
   module.def("draw", draw_token);
+  module.def("progress", progress);
 
   nb::enum_<Storage>(module, "Storage")
       .value("float32", Storage::kFloat32)

@@ -23,7 +23,30 @@ bool soon(const Condition& condition) {
   return condition();
 }
 
+// Returns whether the condition came true within kSpinTime.
+template <class Condition>
+bool spin_until(const Condition& condition) {
+  if (condition()) return true;
+  const auto deadline = std::chrono::steady_clock::now() + kSpinTime;
+  while (std::chrono::steady_clock::now() < deadline) {
+    if (soon(condition)) return true;
+  }
+  return false;
+}
+
+// A flag and not a counter: it is written once for each poll, so the threads do not contend for it.
+alignas(64) std::atomic<bool> task_finished{false};
+
+void note_progress() {
+  if (!task_finished.load(std::memory_order_relaxed)) task_finished = true;
+}
+
 }  // namespace
+
+uint64_t progress() {
+  static std::atomic<uint64_t> count{0};
+  return count += task_finished.exchange(false);
+}
 
 Pool::Pool(int threads) : ranges_(threads) {
   for (int thread = 1; thread < threads; ++thread) helpers_.emplace_back(&Pool::serve, this, thread);
@@ -51,7 +74,10 @@ bool Pool::Range::claim(bool from_front, int64_t& task) {
 
 void Pool::dispatch(int64_t tasks, const void* body, Call call) {
   if (tasks <= 1 || helpers_.empty()) {
-    for (int64_t task = 0; task < tasks; ++task) call(body, task, 0);
+    for (int64_t task = 0; task < tasks; ++task) {
+      call(body, task, 0);
+      note_progress();
+    }
     return;
   }
   body_ = body;
@@ -67,17 +93,32 @@ void Pool::dispatch(int64_t tasks, const void* body, Call call) {
     wake_.notify_all();
   }
   work(0);
-  while (!soon([&] { return unfinished_ == 0; })) {
-  }
+  await_helpers();
+}
+
+// A helper that is late may have lost its core to another process. Sleeping frees this core for it.
+void Pool::await_helpers() {
+  const auto finished = [&] { return unfinished_ == 0; };
+  if (spin_until(finished)) return;
+  std::unique_lock lock(mutex_);
+  caller_sleeps_ = true;
+  finished_.wait(lock, finished);
+  caller_sleeps_ = false;
 }
 
 void Pool::work(int thread) {
   int64_t done = 0, task;
   for (int offset = 0; offset < threads(); ++offset) {
     Range& range = ranges_[(thread + offset) % threads()];
-    for (; range.claim(offset == 0, task); ++done) call_(body_, task, thread);
+    for (; range.claim(offset == 0, task); ++done) {
+      call_(body_, task, thread);
+      note_progress();
+    }
   }
-  if (done) unfinished_ -= done;
+  if (done && (unfinished_ -= done) == 0 && caller_sleeps_) {
+    std::lock_guard lock(mutex_);
+    finished_.notify_one();
+  }
 }
 
 void Pool::serve(int thread) {
@@ -91,10 +132,7 @@ void Pool::serve(int thread) {
 
 void Pool::await_loop(uint64_t seen) {
   const auto started = [&] { return loops_ != seen; };
-  const auto deadline = std::chrono::steady_clock::now() + kSpinTime;
-  while (std::chrono::steady_clock::now() < deadline) {
-    if (soon(started)) return;
-  }
+  if (spin_until(started)) return;
   std::unique_lock lock(mutex_);
   ++sleepers_;
   wake_.wait(lock, started);

@@ -1,5 +1,5 @@
 // Threads that share a loop. Several services may share the cores, so a loop never waits for a
-// thread that holds none of its tasks, waiting threads yield, and idle ones sleep.
+// thread that holds none of its tasks, and a thread that waits sleeps after a short spin.
 #pragma once
 
 #include <atomic>
@@ -10,6 +10,9 @@
 #include <vector>
 
 namespace daybreak {
+
+// Returns a number that has grown if any pool has finished a task since the last call.
+uint64_t progress();
 
 class Pool {
  public:
@@ -40,6 +43,7 @@ class Pool {
   void work(int thread);
   void serve(int thread);
   void await_loop(uint64_t seen);
+  void await_helpers();
 
   std::vector<Range> ranges_;
   // Only read by a thread that holds a task, when they cannot change.
@@ -48,9 +52,10 @@ class Pool {
   alignas(64) std::atomic<int64_t> unfinished_{0};
   alignas(64) std::atomic<uint64_t> loops_{0};
   std::atomic<int> sleepers_{0};
+  std::atomic<bool> caller_sleeps_{false};
   std::atomic<bool> stopping_{false};
   std::mutex mutex_;
-  std::condition_variable wake_;
+  std::condition_variable wake_, finished_;
   std::vector<std::thread> helpers_;
 };
 
