@@ -8,14 +8,19 @@ from engine.latent_file import free_bytes
 from engine.parallel.grid import Grid
 from engine.pools import token_values
 from families.state import StateLayout
+from kvstore.tiers import store_memory_bytes
 from mesh.errors import SetupError
-from mesh.host import memory_limit
+from mesh.host import has_memory_limit, memory_limit
 from mesh.settings import Settings
 
 log = logging.getLogger(__name__)
 
-# The share of the host's memory that all its workers' pools may grow to.
+# Of the memory that the weights and tiers leave, the share for the pools of one command's workers,
 MEMORY_SHARE = 0.4
+# and the most for all pools on the host. The rest is for the processes themselves and their steps.
+MAX_HOST_SHARE = 0.8
+# A `--role` worker with no memory limit of its own expects another beside it: prefill beside decode.
+ROLE_WORKERS_PER_HOST = 2
 DISK_SHARE = 0.5  # The share of a disk's free space that their latent files take at most, by default.
 # Beyond this, a pool grows by default only to hold one sequence of the longest length.
 USUAL_BYTES = 4 << 30
@@ -53,18 +58,27 @@ def plan_capacity(
     pages_per_sequence: int,
     file_bytes: int = 0,
     host_memory: int | None = None,
+    *,
+    weight_bytes: int = 0,
+    claimed_by_others: int = 0,
 ) -> Capacity:
     """`device` is None on the CPU. Of a page's bytes, `file_bytes` lie in the latent file.
 
-    `host_memory` is for planning, on behalf of another host.
+    `weight_bytes` are this rank's. `claimed_by_others` is what the workers that started earlier on this
+    host may grow to. `host_memory` is for planning, on behalf of a host that has only this worker.
     """
+    expects_neighbours = bool(settings.role) and host_memory is None and not has_memory_limit()
     host_memory = host_memory or memory_limit()
     wanted_slots = SLOTS_PER_SEQUENCE * settings.max_num_seqs if slot_bytes else 0
     longest = pages_per_sequence * page_bytes + wanted_slots * slot_bytes
     workers = 1 if settings.role else settings.prefill + settings.decode
     if not device:  # Ranks share a host's memory, but each has an accelerator of its own.
         workers *= len(Grid.of(settings).ranks_on(settings.node_rank))
-    budget, memory = settings.kv_cache_memory_bytes, int(host_memory * MEMORY_SHARE / workers)
+    spare = max(0, host_memory - _fixed_bytes(settings, weight_bytes))
+    share = spare * MEMORY_SHARE / workers / (ROLE_WORKERS_PER_HOST if expects_neighbours else 1)
+    # Taking only half of what is unclaimed leaves room for any number of later workers.
+    memory = int(max(0, min(share, (spare * MAX_HOST_SHARE - claimed_by_others) / 2)))
+    budget = settings.kv_cache_memory_bytes
     folder = settings.latent_pool_dir
     disk = int(free_bytes(folder) * DISK_SHARE / workers) if folder and file_bytes else 0
     if budget is None:
@@ -85,6 +99,12 @@ def plan_capacity(
         for_slots = min(for_slots, memory // 2)
     slots = max(2, min(wanted_slots, for_slots // slot_bytes)) if slot_bytes else 0
     pages = (budget - slots * slot_bytes) // page_bytes
+    if pages < 1 and not device and settings.kv_cache_memory_bytes is None:
+        raise SetupError(
+            f"No memory is left for the KV pool. Of {host_memory / 2**30:.1f} GiB, the weights and tiers "
+            f"take {(host_memory - spare) / 2**30:.1f}, and other workers {claimed_by_others / 2**30:.1f}. "
+            "Use a smaller --quantization or fewer workers, or set --kv-cache-memory-bytes."
+        )
     if pages < 1:
         raise SetupError(
             f"A KV pool of {budget} bytes is too small for this model. "
@@ -100,6 +120,18 @@ def plan_capacity(
             "Lower it."
         )
     return Capacity(pages, slots)
+
+
+def _fixed_bytes(settings: Settings, weight_bytes: int) -> int:
+    """Return what this command's weights and memory tiers take. Workers map one copy of the weights."""
+    grid = Grid.of(settings)
+    ranks = len(grid.ranks_on(settings.node_rank))
+    distinct_ranks = ranks if grid.spreads_experts else min(ranks, grid.size // grid.replicas)
+    replicas = grid.replicas * (1 if settings.role else settings.prefill + settings.decode)
+    tiers = int((settings.kv_offloading_size or 0) * 2**30) * replicas
+    if settings.kv_dir and not settings.role:
+        tiers += store_memory_bytes(settings)
+    return weight_bytes * distinct_ranks + tiers
 
 
 def most_pages(layout: StateLayout, page_tokens: int, largest_state: int | None) -> int | None:

@@ -13,6 +13,7 @@ import psutil
 
 from families.description import Model
 from mesh.errors import SetupError
+from mesh.private_files import make_private_folder
 from mesh.settings import Settings
 
 log = logging.getLogger(__name__)
@@ -50,7 +51,7 @@ def check_latent_dir(settings: Settings, model: Model) -> None:
     if not hasattr(os, "posix_fallocate"):
         raise SetupError("--latent-pool-dir needs Linux, to reserve the file's space. Leave it out.")
     with _explained(folder):
-        folder.mkdir(parents=True, exist_ok=True)
+        make_private_folder(folder)
         tempfile.TemporaryFile(dir=folder).close()
     if (kind := _file_system(folder)).startswith(UNRESERVED):
         raise SetupError(

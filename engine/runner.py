@@ -15,6 +15,7 @@ from engine.expert_load import ExpertLoad
 from engine.inputs import StepInputs
 from engine.loading import LoadedModel, load_model
 from engine.mapped_pools import mapped_token_bytes
+from engine.memory_claims import MemoryClaims
 from engine.parallel.stage import Stage
 from engine.pools import slot_bytes, token_bytes
 from engine.sampler import Logits, logprobs_of, sample
@@ -69,7 +70,16 @@ class ModelRunner:
             if isinstance(self._pools, DevicePools):
                 page_bytes += self._pools.extra_page_bytes
         in_file = ops.page_tokens * mapped_token_bytes(layout, dtype) if settings.latent_pool_dir else 0
-        capacity = plan_capacity(settings, memory, page_bytes, self.snapshot_bytes, longest, in_file)
+        sizes = memory, page_bytes, self.snapshot_bytes, longest, in_file
+        if ops.accelerator:
+            capacity = plan_capacity(settings, *sizes)
+        else:
+            weights = loaded.weight_bytes
+            with MemoryClaims(settings.cache_dir, loaded.fingerprint.hex()[:16]) as claims:
+                others = claims.claimed_by_others
+                capacity = plan_capacity(settings, *sizes, weight_bytes=weights, claimed_by_others=others)
+                pool = capacity.pages * (page_bytes - in_file) + capacity.slots * self.snapshot_bytes
+                claims.claim(self, weights, pool)
         allocate(
             addressable_pages(capacity.pages, layout, ops.page_tokens, ops.largest_state), capacity.slots
         )

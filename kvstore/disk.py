@@ -18,6 +18,7 @@ from filelock import FileLock, Timeout
 from kvstore.frame import HEADER_BYTES, Label
 from kvstore.ledger import Entry
 from mesh.errors import SetupError
+from mesh.private_files import FILE_MODE, FOLDER_MODE, make_private_folder, private_opener
 
 logger = logging.getLogger(__name__)
 
@@ -33,15 +34,16 @@ class Disk:
         """Takes the folder for this process. It touches nothing there that it did not make."""
         self.folder = folder
         self._root = folder / f"daybreak-kv-{VERSION}"
-        self._lock = FileLock(folder / "daybreak-kv.lock", thread_local=False)
+        self._lock = FileLock(folder / "daybreak-kv.lock", mode=FILE_MODE, thread_local=False)
         try:
-            folder.mkdir(parents=True, exist_ok=True)
+            make_private_folder(folder)
             self._lock.acquire(LOCK_SECONDS)
             for other in folder.iterdir():
                 if re.fullmatch("daybreak-kv-[0-9]+", other.name) and other != self._root:
                     logger.warning("Removing %s, which is in the format of another release.", other)
                     shutil.rmtree(other, ignore_errors=True)
-            self._root.mkdir(0o700, exist_ok=True)  # Blocks give away their prompts.
+            make_private_folder(self._root)
+            self._root.chmod(FOLDER_MODE)  # Blocks give away their prompts, and a copy may have opened it.
         except Timeout:
             raise SetupError(f"Another service is using {folder}. Give each its own --kv-dir.") from None
         except OSError as error:
@@ -60,8 +62,9 @@ class Disk:
             if re.fullmatch(b"[0-9a-f]{16}", kept := file.read_bytes()):
                 return kept.decode()
         fresh = secrets.token_hex(8)
-        with contextlib.suppress(OSError):  # Its blocks are then rebalanced after each start.
-            file.write_text(fresh)
+        # If this fails, its blocks are rebalanced after each start.
+        with contextlib.suppress(OSError), open(file, "w", opener=private_opener) as written:
+            written.write(fresh)
         return fresh
 
     def free_bytes(self) -> int:
@@ -86,9 +89,8 @@ class Disk:
         unfinished = path + ".part"
         try:
             if not os.path.isdir(parent := os.path.dirname(path)):
-                self._root.mkdir(0o700, parents=True, exist_ok=True)
-                os.mkdir(parent)
-            with open(unfinished, "wb") as file:
+                make_private_folder(Path(parent))
+            with open(unfinished, "wb", opener=private_opener) as file:
                 file.write(entry.label.seal(payload))
                 file.write(payload)
             os.utime(unfinished, ns=(time_ns, time_ns))

@@ -16,14 +16,12 @@ from kvstore.holder import Context, Holder
 from kvstore.index import BlockIndex
 from kvstore.ledger import Entry
 from kvstore.rebalance import Rebalancer
-from kvstore.tiers import Tiers
+from kvstore.tiers import Tiers, store_memory_bytes
 from kvstore.transport import open_transport
 from mesh.departure import Departure
 from mesh.node import join
 from mesh.settings import Settings
 from mesh.tasks import first_of
-
-DEFAULT_MEMORY_BYTES = 1 << 30
 
 
 class Servicer(Holder):
@@ -67,7 +65,7 @@ def _checked(entry: pb.Entry) -> Entry:
 
 
 async def serve(settings: Settings, departure: Departure | None = None) -> None:
-    memory = settings.kv_store_memory_bytes or DEFAULT_MEMORY_BYTES
+    memory = store_memory_bytes(settings)
     # The folder is given up last, when no call can write in it any more.
     async with contextlib.AsyncExitStack() as last, join(settings, "kvstore", departure) as node:
         tiers = await last.enter_async_context(Tiers.open(memory, settings.kv_dir, settings.kv_disk_bytes))

@@ -24,16 +24,24 @@ from kvstore.disk import Disk
 from kvstore.fetch import Frames, Source, gather
 from kvstore.frame import FrameError, Label
 from kvstore.ledger import Entry, Ledger, room_for
+from mesh.host import memory_limit
+from mesh.settings import Settings
 
 logger = logging.getLogger(__name__)
 
-# Without a budget, the disk tier takes this much, or half of the free space if that is less.
-DEFAULT_DISK_BYTES = 64 << 30
+# The most that the tiers take with no flag. A small or full host gives them less.
+DEFAULT_DISK_BYTES, DEFAULT_STORE_MEMORY_BYTES = 64 << 30, 1 << 30
+FREE_SPACE_POLL_SECONDS = 10.0
 # For this long after a failed write, no other is logged, and a full disk's budget stays lowered.
 DISK_TROUBLE_SECONDS = 60.0
 # A disk that takes longer over one file is left alone until it has finished that one.
 DISK_PATIENCE_SECONDS = 5.0
 _READERS = 8
+
+
+def store_memory_bytes(settings: Settings) -> int:
+    """Return the size of a store node's memory tier."""
+    return settings.kv_store_memory_bytes or min(DEFAULT_STORE_MEMORY_BYTES, memory_limit() // 2)
 
 
 class Tiers:
@@ -65,9 +73,12 @@ class Tiers:
         try:
             found = await asyncio.to_thread(_index, disk, disk_bytes) if disk else (Ledger(0), {})
             tiers = cls(memory_bytes, disk, *found)
+            growing = asyncio.create_task(tiers._follow_free_space(disk)) if disk and not disk_bytes else None
             try:
                 yield tiers
             finally:
+                if growing:
+                    growing.cancel()
                 written = asyncio.wrap_future(tiers._writer.submit(lambda: None))
                 await asyncio.wait([written], timeout=DISK_PATIENCE_SECONDS)  # Before the lock goes.
         finally:
@@ -228,6 +239,15 @@ class Tiers:
             logger.warning("%s does not answer. It is left alone until it does.", disk.folder)
             self._overdue = work
 
+    async def _follow_free_space(self, disk: Disk) -> None:
+        """Raise the default budget when room is made on the disk."""
+        while True:
+            await asyncio.sleep(FREE_SPACE_POLL_SECONDS)
+            with contextlib.suppress(OSError):
+                free = await asyncio.wrap_future(self._readers.submit(disk.free_bytes))
+                if not self._disk_has_trouble and not self._arriving:  # Those are counted, but not written.
+                    self._cold.budget = max(self._cold.budget, _default_budget(self._cold.used, free))
+
     def _note_failed_write(self, disk: Disk, error: OSError) -> None:
         if self._disk_has_trouble:
             return
@@ -245,17 +265,23 @@ class Tiers:
         self._loop.call_later(DISK_TROUBLE_SECONDS, try_again)
 
 
+def _default_budget(held: int, free: int) -> int:
+    """Return half of the room that the tier could have, but never less than its files already take."""
+    return min(DEFAULT_DISK_BYTES, max(held, (held + free) // 2))
+
+
 def _index(disk: Disk, budget: int | None) -> tuple[Ledger, dict[bytes, int]]:
     """Replays the files' last uses. A chain's files share that time, so its tail still goes first."""
     found = sorted(disk.scan(), key=itemgetter(0))
     held = sum(room_for(entry.size) for _, entry in found)
-    ledger = Ledger(budget or min(DEFAULT_DISK_BYTES, (held + disk.free_bytes()) // 2))
+    ledger = Ledger(budget or _default_budget(held, disk.free_bytes()))
     for _, use in groupby(found, key=itemgetter(0)):
         ledger.offer(entry for _, entry in use)
     disk.remove((entry.name, entry.depth) for _, entry in found if entry.name not in ledger)
     files = {entry.name: entry.depth for _, entry in found if entry.name in ledger}
     if evicted := len(found) - len(files):
-        logger.warning("Removed %d frames from %s to meet --kv-disk-bytes.", evicted, disk.folder)
+        limit = "--kv-disk-bytes" if budget else f"the default limit of {DEFAULT_DISK_BYTES >> 30} GiB"
+        logger.warning("Removed %d frames from %s to meet %s.", evicted, disk.folder, limit)
     message = "%s holds %d frames in %.1f of %.1f GB."
     logger.info(message, disk.folder, len(files), ledger.used / 1e9, ledger.budget / 1e9)
     return ledger, files

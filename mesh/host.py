@@ -4,8 +4,10 @@ A container, a systemd unit and a Slurm job each set their limits on a cgroup, w
 own or one of its ancestors. `os.cpu_count()` and the host's memory total show none of them.
 """
 
+import hashlib
 import math
 import os
+import platform
 import re
 from collections.abc import Iterator
 from pathlib import Path, PurePosixPath
@@ -44,10 +46,20 @@ def executor_threads() -> int:
 
 def memory_limit() -> int:
     """Return the bytes of memory that this process's cgroup may use, or the host's total if that is less."""
-    limits = [psutil.virtual_memory().total]
-    for folder in _cgroup_folders("memory"):
-        limits += _numbers(folder, "memory.max", "memory.high", "memory.limit_in_bytes")
-    return min(limits)
+    return _tightest_memory_limit()[0]
+
+
+def has_memory_limit() -> bool:
+    """Return whether a cgroup gives this process less than the host's memory."""
+    return _tightest_memory_limit()[1] is not None
+
+
+def memory_scope() -> str:
+    """Return a name that is the same for exactly those processes that share one `memory_limit`."""
+    cgroup = _tightest_memory_limit()[1]
+    # Containers have their own host names and cgroup paths, but see the kernel's boot id and inodes.
+    host = _read(Path("/proc/sys/kernel/random/boot_id")).strip() or platform.node()
+    return hashlib.sha256(f"{host} {cgroup and cgroup.stat().st_ino}".encode()).hexdigest()[:16]
 
 
 def configure_thread_pools() -> None:
@@ -62,6 +74,15 @@ def configure_thread_pools() -> None:
     for name, value in defaults.items():
         if not os.environ.get(name):
             os.environ[name] = value
+
+
+def _tightest_memory_limit() -> tuple[int, Path | None]:
+    """Return the limit in bytes and the cgroup that sets it, which is None for the host's own total."""
+    limits: list[tuple[int, Path | None]] = [(psutil.virtual_memory().total, None)]
+    for folder in reversed(list(_cgroup_folders("memory"))):  # Of equal limits, the outermost is shared.
+        numbers = _numbers(folder, "memory.max", "memory.high", "memory.limit_in_bytes")
+        limits += [(number, folder) for number in numbers]
+    return min(limits, key=lambda limit: limit[0])
 
 
 def _cgroup_folders(controller: str) -> Iterator[Path]:

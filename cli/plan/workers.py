@@ -180,7 +180,9 @@ class Worker:
         page_tokens = planner.packing.traits.page_tokens * self.grid.context
         longest = -(-planner.model.max_model_len // page_tokens)
         host = total * len(self.grid.ranks_on(0))
-        capacity = plan_capacity(settings, device, page, slot, longest, host_memory=host)
+        capacity = plan_capacity(
+            settings, device, page, slot, longest, host_memory=host, weight_bytes=weights
+        )
         pages = min(capacity.pages, addressable or capacity.pages)
         pool = pages * page + capacity.slots * slot
         return Memory(

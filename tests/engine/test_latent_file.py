@@ -106,6 +106,7 @@ def test_only_what_stays_in_memory_is_bounded_by_it(monkeypatch, tmp_path):
         return plan_capacity(settings, None, 10 << 20, 0, longest_gib * 1024 // 10, 9 << 20).pages * 10 / 1024
 
     monkeypatch.setattr("engine.capacity.memory_limit", lambda: 50 * GIB)
+    monkeypatch.setattr("engine.capacity.has_memory_limit", lambda: True)
     assert pool_gib(1000) == 100  # The longest context.
     assert pool_gib(1000, longest_gib=500) == 200  # 40% of the memory.
     assert pool_gib(90) == 50  # Half of the disk.

@@ -124,6 +124,37 @@ async def test_on_a_full_disk_new_blocks_take_the_place_of_old_ones(tmp_path, mo
     assert len(files(tmp_path)) == 9
 
 
+async def test_a_restart_on_a_full_disk_keeps_every_file_and_grows_once_there_is_room(
+    tmp_path, monkeypatch, caplog
+):
+    async with Tiers.open(0, tmp_path, None) as tiers:
+        await tiers.keep(chain("a", 10), SOURCE)
+    monkeypatch.setattr(Disk, "free_bytes", lambda _: 0)
+    monkeypatch.setattr(kvstore.tiers, "FREE_SPACE_POLL_SECONDS", 0.01, raising=False)
+    async with Tiers.open(0, tmp_path, None) as tiers:
+        assert all(readable(tiers, chain("a", 10))) and "--kv-disk-bytes" not in caplog.text
+        monkeypatch.setattr(Disk, "free_bytes", lambda _: 100 * ROOM)
+
+        async def has_grown():
+            return tiers._cold.budget == (10 + 100) // 2 * ROOM
+
+        await eventually(has_grown)
+        await tiers.keep(chain("b", 10), SOURCE)
+    assert len(files(tmp_path)) == 20
+
+
+async def test_only_its_owner_can_read_the_disk_tier(tmp_path):
+    umask = os.umask(0)
+    try:
+        async with Tiers.open(0, tmp_path / "new/kv", None) as tiers:
+            await tiers.keep(chain("a", 2), SOURCE)
+            tiers.disk.identity()
+            modes = {(path.is_dir(), path.stat().st_mode & 0o777) for path in tmp_path.rglob("*")}
+    finally:
+        os.umask(umask)
+    assert modes == {(True, 0o700), (False, 0o600)}
+
+
 @pytest.mark.parametrize("call", ["read", "write"])
 async def test_a_disk_that_hangs_is_left_alone_until_it_answers(tmp_path, monkeypatch, caplog, call):
     answers, original, calls = threading.Event(), getattr(Disk, call), []

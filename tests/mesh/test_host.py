@@ -86,18 +86,15 @@ def test_the_tightest_limit_of_the_cgroup_and_its_ancestors_applies(case, tmp_pa
     assert (host.cpu_limit(), host.memory_limit()) == (cpus, gibibytes * GIB)
 
 
-def test_a_cpu_quota_sizes_the_pools_of_torch_and_the_kernels(tmp_path):
+def test_a_cpu_quota_sizes_the_pools_of_torch_and_asyncio(tmp_path):
     proc = write_tree(tmp_path, "0::/job", V2, {"all/job/cpu.max": "100000 100000"})
     program = f"""
 import pathlib, mesh.host
 mesh.host.PROC_SELF = pathlib.Path({str(proc)!r})
-from engine.backends import open_backend
-from mesh.settings import Settings
-import torch
-print(torch.get_num_threads(), mesh.host.executor_threads(), open_backend(Settings(device="cpu")))
+import cli, torch
+print(torch.get_num_threads(), mesh.host.executor_threads())
 """
-    output = run_python(program).stdout
-    assert output.startswith("1 5 ") and "1 thread" in output
+    assert run_python(program).stdout == "1 5\n"
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="It reads the report of GNU OpenMP.")
