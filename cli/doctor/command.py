@@ -1,6 +1,7 @@
 """`daybreak doctor` and its options."""
 
 import os
+from dataclasses import replace
 from typing import Annotated
 
 import typer
@@ -9,6 +10,7 @@ from cli.configuration import resolve
 from cli.doctor import software
 from cli.doctor.report import Report
 from cli.options import serve_option
+from engine.devices import accelerator_candidates
 from mesh.errors import SetupError
 from mesh.settings import Settings
 
@@ -47,12 +49,14 @@ def doctor(
 
 
 def _check_device(report: Report, settings: Settings) -> None:
+    # `serve` would fall back to the CPU, which hides the very fault that this command is run to find.
+    if candidates := accelerator_candidates(settings):
+        report.check("device", f"--device auto tries {candidates[0]}, and uses the CPU if that fails")
+        settings = replace(settings, device=candidates[0])
     if settings.device == "npu" or settings.backend == "ascend":
         software.check_ascend(report)
     elif settings.device == "cuda" or settings.backend == "triton":
         software.check_cuda(report)
-    else:
-        software.note_unused_devices(report)
     try:
         from cli.doctor.operators import check_operators
     except Exception as error:  # Torch imports torch_npu by itself, and that fails without CANN.

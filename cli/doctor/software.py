@@ -12,7 +12,6 @@ from cli.doctor.report import Report
 from mesh.host import cpu_limit, memory_limit
 
 ASCEND_ROOT = Path("/usr/local/Ascend")
-DEVICE_FILES = {"cuda": Path("/dev/nvidiactl"), "npu": Path("/dev/davinci_manager")}
 
 
 def installed(package: str) -> str | None:
@@ -29,12 +28,6 @@ def check_host(report: Report) -> None:
         report.check("torch", version)
     else:
         report.check("torch", "not installed. Install Daybreak again.", "FAIL")
-
-
-def note_unused_devices(report: Report) -> None:
-    for device, file in DEVICE_FILES.items():
-        if file.exists():
-            report.check(device, f"{file} exists, but is used only with --device {device}", "note")
 
 
 def check_cuda(report: Report) -> None:

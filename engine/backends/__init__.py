@@ -1,25 +1,24 @@
 """The operators that models compute with, and the choice among their implementations."""
 
-import logging
-import os
+from dataclasses import replace
 
 import torch
 
 from engine.backends.reference import Backend
 from engine.backends.triton.device import find_gpu, is_interpreted, open_triton
+from engine.devices import Device, accelerator_candidates, warn_of_unused
 from mesh.errors import SetupError
 from mesh.settings import BackendName, Settings
 
 __all__ = ["Backend", "open_backend"]
 
-log = logging.getLogger(__name__)
-
 FASTEST: dict[str, BackendName] = {"auto": "cpu", "cpu": "cpu", "cuda": "triton", "npu": "ascend"}
-ACCELERATOR_NODES = ("/dev/nvidiactl", "/dev/davinci_manager")
 
 
 def open_backend(settings: Settings) -> Backend:
-    """Never on another device than the one asked for."""
+    """Open the back end of the settings' device. Only `auto` ever falls back to the CPU."""
+    if candidates := accelerator_candidates(settings):
+        settings = replace(settings, device=_first_working(settings, candidates))
     name, device = settings.backend or FASTEST[settings.device], settings.device
     if name == "triton" and is_interpreted():
         if device not in ("auto", "cpu"):
@@ -32,8 +31,6 @@ def open_backend(settings: Settings) -> Backend:
     if name == "cpu":
         from engine.backends.cpu.backend import CpuBackend
 
-        if device == "auto" and any(map(os.path.exists, ACCELERATOR_NODES)):
-            log.info("Running on the CPU. To use this host's accelerator, give --device cuda or npu")
         return CpuBackend(
             settings.threads or torch.get_num_threads(), settings.instruction_set, settings.latent_pool_dir
         )
@@ -47,3 +44,17 @@ def open_backend(settings: Settings) -> Backend:
     if name == "triton":
         return open_triton()
     return Backend(find_gpu() if device == "cuda" else torch.device("cpu"))
+
+
+def _first_working(settings: Settings, candidates: list[Device]) -> Device:
+    """Probe in this process, for a caller that has not been through `engine.devices.resolve_device`."""
+    from engine.backends.probe.device import probe_device
+
+    for device in candidates:
+        try:
+            probe_device(replace(settings, device=device))
+        except SetupError as error:
+            warn_of_unused(device, error)
+        else:
+            return device
+    return "cpu"

@@ -1,4 +1,4 @@
-"""A device that cannot be had is refused with its cause, and never swapped for the CPU."""
+"""A device that cannot be had is refused with its cause, and only `auto` falls back to the CPU."""
 
 import sys
 import warnings
@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from engine.backends import open_backend
+from engine.devices import resolve_device
 from mesh.errors import SetupError
 from mesh.settings import Settings
 
@@ -70,8 +71,47 @@ def test_a_back_end_of_another_device(backend, device):
     assert f"{backend} back end cannot run on --device {device}" in refusal(backend=backend, device=device)
 
 
-def test_auto_is_the_cpu_and_says_so_beside_an_accelerator(monkeypatch, tmp_path, caplog):
-    monkeypatch.setattr("engine.backends.ACCELERATOR_NODES", [tmp_path])
-    caplog.set_level("INFO")
-    assert [open_backend(Settings(device=device)).name for device in ("auto", "cpu")] == ["cpu", "cpu"]
-    assert caplog.text.count("give --device cuda or npu") == 1
+@pytest.fixture
+def gpu_driver(monkeypatch, tmp_path):
+    monkeypatch.setattr("engine.devices.DEVICE_FILES", {"cuda": [tmp_path]})
+
+
+# The probe's child, with the reference operators on the CPU standing in for a GPU's back end.
+STAND_IN = """
+import os, time, torch, engine.backends, engine.devices
+engine.backends.open_triton = lambda: {}
+engine.devices.main()
+"""
+
+
+@pytest.mark.parametrize(
+    ("opening", "device", "warning"),
+    [
+        ("engine.backends.Backend(torch.device('cpu'))", "cuda", ""),
+        ("os._exit(9)", "cpu", "ended with status 9"),
+    ],
+)
+def test_a_command_picks_the_accelerator_if_its_probe_passes(
+    gpu_driver, monkeypatch, caplog, opening, device, warning
+):
+    monkeypatch.setattr("engine.devices.PROBE_COMMAND", [sys.executable, "-c", STAND_IN.format(opening)])
+    assert resolve_device(Settings()).device == device
+    assert warning in caplog.text and bool(warning) == bool(caplog.text)
+
+
+def test_auto_falls_back_to_the_cpu_and_says_why(gpu_driver, monkeypatch, caplog):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    assert (open_backend(Settings()).name, resolve_device(Settings()).device) == ("cpu", "cpu")
+    assert caplog.text.count("failed its probe. Cannot use --device cuda: torch") == 2
+
+
+def test_auto_probes_nothing_for_a_gateway_or_with_an_option_of_the_cpus(gpu_driver, monkeypatch, tmp_path):
+    monkeypatch.setattr("engine.devices.PROBE_COMMAND", ["true"])
+    cases = [{}, {"role": "gateway"}, {"latent_pool_dir": tmp_path}, {"instruction_set": "portable"}]
+    assert [resolve_device(Settings(**case)).device for case in cases] == ["cuda", "auto", "cpu", "cpu"]
+
+
+def test_a_device_that_hangs_does_not_hang_the_start(gpu_driver, monkeypatch, caplog):
+    monkeypatch.setattr("engine.devices.PROBE_COMMAND", ["sleep", "100"])
+    monkeypatch.setattr("engine.devices.PROBE_TIMEOUT_SECONDS", 0.1)
+    assert resolve_device(Settings()).device == "cpu" and "did not answer" in caplog.text

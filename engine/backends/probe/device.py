@@ -1,0 +1,24 @@
+"""The part of the start-up probe that needs no model, by which `--device auto` chooses."""
+
+import torch
+
+from engine.backends import open_backend
+from engine.backends.probe import switch_off_failures
+from engine.backends.probe.cases import CASES
+from engine.numerics import Numerics
+from mesh.errors import SetupError
+from mesh.settings import Settings
+
+# Together they launch kernels on the device, and copy blocks to it and back.
+OPERATORS = ("add", "rms_norm", "pools")
+
+
+def probe_device(settings: Settings) -> None:
+    """Raise a SetupError unless the settings' device opens and computes the right values."""
+    numerics = Numerics("none", None, torch.bfloat16)
+    try:
+        ops = open_backend(settings)
+        ops.prepare(numerics)
+        switch_off_failures(ops, numerics, [case for case in CASES if case.operator in OPERATORS])
+    except RuntimeError as error:  # The driver's own faults, such as a device that is full or exclusive.
+        raise SetupError(f"Cannot use --device {settings.device}: {error}") from error

@@ -1,0 +1,85 @@
+"""Resolves `--device auto`, without importing torch into the calling process."""
+
+import logging
+import os
+import subprocess
+import sys
+from dataclasses import replace
+from typing import Literal
+
+from pydantic import TypeAdapter
+
+from mesh.errors import SetupError
+from mesh.logs import configure_logging
+from mesh.settings import Settings
+
+log = logging.getLogger(__name__)
+
+Device = Literal["cpu", "cuda", "npu"]
+
+# A driver makes these files. /dev/dxg is WSL's, and /dev/nvhost-gpu a Jetson's.
+DEVICE_FILES: dict[Device, tuple[str, ...]] = {
+    "cuda": ("/dev/nvidiactl", "/dev/dxg", "/dev/nvhost-gpu"),
+    "npu": ("/dev/davinci_manager",),
+}
+PROBE_COMMAND = (sys.executable, "-P", "-m", "engine.devices")
+PROBE_TIMEOUT_SECONDS = 300
+
+
+def accelerator_candidates(settings: Settings) -> list[Device]:
+    """Return the accelerators that `--device auto` should try. An option of the CPU's rules them out."""
+    wants_cpu = settings.latent_pool_dir or settings.instruction_set != "auto"
+    if settings.device != "auto" or settings.backend or wants_cpu:
+        return []
+    return [device for device, files in DEVICE_FILES.items() if any(map(os.path.exists, files))]
+
+
+def resolve_device(settings: Settings) -> Settings:
+    """Replace `auto` with the first accelerator that passes its start-up probe, or else with `cpu`.
+
+    A command calls this once, so that its checks, its workers and their restarts all use one device. The
+    probe runs in a child process, which gives back the device's memory and may crash or hang harmlessly.
+    """
+    if settings.device != "auto" or settings.backend or settings.role in ("gateway", "kvstore"):
+        return settings
+    for device in accelerator_candidates(settings):
+        log.info("Probing --device %s", device)
+        candidate = replace(settings, device=device)
+        if (fault := _probe_in_child(candidate)) is None:
+            return candidate
+        warn_of_unused(device, fault)
+    return replace(settings, device="cpu")
+
+
+def warn_of_unused(device: Device, fault: object) -> None:
+    log.warning("--device auto leaves out %s, which failed its probe. %s", device, fault)
+
+
+def _probe_in_child(settings: Settings) -> str | None:
+    """Return why the settings' device cannot be used, or None if it can."""
+    encoded = TypeAdapter(Settings).dump_json(settings)
+    try:
+        child = subprocess.run(
+            PROBE_COMMAND, input=encoded, stdout=subprocess.PIPE, timeout=PROBE_TIMEOUT_SECONDS
+        )
+    except subprocess.TimeoutExpired:
+        return f"The device did not answer within {PROBE_TIMEOUT_SECONDS} s."
+    if child.returncode:
+        return child.stdout.decode(errors="replace").strip() or f"It ended with status {child.returncode}."
+    return None
+
+
+def main() -> None:
+    settings = TypeAdapter(Settings).validate_json(sys.stdin.buffer.read())
+    configure_logging("probe", settings.log_format)
+    from engine.backends.probe.device import probe_device  # Imports torch.
+
+    try:
+        probe_device(settings)
+    except SetupError as error:
+        print(error)
+        sys.exit(1)
+
+
+if __name__ == "__main__":
+    main()

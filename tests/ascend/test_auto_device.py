@@ -1,0 +1,16 @@
+"""`--device auto` on a host that has an NPU's driver."""
+
+import os
+
+import pytest
+
+from engine.backends import open_backend
+from mesh.settings import Settings
+
+pytestmark = pytest.mark.accelerator
+
+
+def test_auto_picks_the_npu_once_its_probe_passes(npu, monkeypatch):
+    exists = os.path.exists
+    monkeypatch.setattr(os.path, "exists", lambda path: path == "/dev/davinci_manager" or exists(path))
+    assert open_backend(Settings()).name == "ascend"
