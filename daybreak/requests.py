@@ -79,6 +79,7 @@ class Options(TypedDict, total=False):
     priority: int
     report_progress: bool
     resumable: bool
+    cache_salt: str
     output_format: OutputFormat | None
     add_special_tokens: bool
     # Each has `name`, and may have `description`, `parameters` and `strict`. OpenAI's shape works too.
@@ -104,6 +105,9 @@ def chat_request(
     turns = [Message(role="user", content=messages)] if isinstance(messages, str) else list(messages)
     if not turns:
         raise InvalidRequestError("`messages` is empty. Give at least one message.")
+    for index, turn in enumerate(turns):
+        if not any(key in turn for key in ("content", "tool_calls", "reasoning", "reasoning_content")):
+            raise InvalidRequestError(f"`messages[{index}].content` is missing. Give it under that name.")
     turns[-1] = turns[-1] | {"content": [*images, *_parts(turns[-1])]}
     return _request(options, messages=list(map(_message, turns)))
 

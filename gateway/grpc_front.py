@@ -1,12 +1,11 @@
 """The public gRPC front: `daybreak.v1.Inference`, with health and reflection."""
 
-import asyncio
 import contextlib
 import math
 from collections.abc import AsyncIterator, Awaitable, Callable
 from dataclasses import replace
 from functools import partial
-from typing import Any, NoReturn
+from typing import Any, NoReturn, TypeVar
 
 import grpc
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
@@ -14,14 +13,15 @@ from grpc_reflection.v1alpha import reflection
 
 from daybreak.errors import ERROR_CODE_KEY, RETRY_KEY
 from daybreak.v1 import inference_pb2 as pb
-from daybreak.v1.inference_pb2_grpc import InferenceServicer, add_InferenceServicer_to_server
 from gateway.core import Gateway
 from gateway.errors import EXPECTED_ERRORS, NotFoundError, OverloadedError, status_of
 from gateway.generation import REVISION_HEADER, SESSION_HEADER, Order
+from gateway.grpc_limits import parse_message
 from gateway.grpc_messages import read_request, write_delta
+from gateway.limits import MAX_REQUEST_BYTES
 from gateway.lobby import Visit
 from gateway.positions import Position
-from gateway.request import MAX_REQUEST_BYTES, Request, check_token_ids
+from gateway.request import Request, check_token_ids
 from gateway.spans import RequestTrace
 from gateway.tenants import KEY_REFUSAL, Caller
 from gateway.traffic import asked_revision
@@ -38,6 +38,7 @@ SERVER_OPTIONS = (
 # In a journal, the body is a GenerateRequest.
 FORM = "grpc"
 
+T = TypeVar("T")
 Context = grpc.aio.ServicerContext[Any, Any]
 
 
@@ -52,7 +53,7 @@ class GrpcFront(grpc.aio.ServerInterceptor):
 
     async def start(self, gateway: Gateway) -> None:
         self._gateway = gateway
-        add_InferenceServicer_to_server(_Inference(gateway), self.server)
+        self.server.add_generic_rpc_handlers((_Inference(gateway).handler(),))
         health_pb2_grpc.add_HealthServicer_to_server(self._health, self.server)
         names = (SERVICE_NAME, health.SERVICE_NAME, reflection.SERVICE_NAME)
         reflection.enable_server_reflection(names, self.server)
@@ -82,62 +83,80 @@ class GrpcFront(grpc.aio.ServerInterceptor):
         return grpc.stream_stream_rpc_method_handler(refuse)
 
 
-class _Inference(InferenceServicer):
+class _Inference:
+    """The methods of the service. Each takes its request as bytes, to check its size before parsing it."""
+
     def __init__(self, gateway: Gateway) -> None:
         self._gateway = gateway
 
-    async def Generate(self, request: pb.GenerateRequest, context: Context) -> None:  # type: ignore[override]
-        async with self._serving(context) as visit:
-            visit.grow(request.ByteSize())
-            journal = None
-            if request.resumable:
-                journal = self._gateway.journals.begin(visit.tenant.name, FORM, request.SerializeToString())
+    def handler(self) -> grpc.GenericRpcHandler:
+        """Return the handler for every method that inference.proto declares."""
+        handlers: dict[str, Any] = {}
+        for method in pb.DESCRIPTOR.services_by_name["Inference"].methods:
+            streams = method.server_streaming
+            make = grpc.unary_stream_rpc_method_handler if streams else grpc.unary_unary_rpc_method_handler
+            serialize = getattr(pb, method.output_type.name).SerializeToString
+            handlers[method.name] = make(getattr(self, method.name), response_serializer=serialize)
+        return grpc.method_handlers_generic_handler(SERVICE_NAME, handlers)
+
+    async def Generate(self, data: bytes, context: Context) -> None:
+        async with self._serving(context, data) as visit:
+            request = await _read(visit, partial(_generate_request, data))
+            journals = self._gateway.journals
+            journal = journals.begin(visit.tenant.name, FORM, data) if request.resumable else None
             await self._answer(request, Order(visit, context.time_remaining(), journal), context)
 
-    async def Resume(self, request: pb.ResumeRequest, context: Context) -> None:  # type: ignore[override]
-        async with self._serving(context) as visit:
-            journal = await self._gateway.journals.find(visit.tenant.name, request.request_id)
+    async def Resume(self, data: bytes, context: Context) -> None:
+        async with self._serving(context, data) as visit:
+            resumed = await _read(visit, partial(parse_message, pb.ResumeRequest, data))
+            journal = await self._gateway.journals.find(visit.tenant.name, resumed.request_id)
             visit.grow(journal.size)
             if journal.head.form != FORM:
                 raise NotFoundError("That stream began over REST. Resume it there.", code="stream_not_found")
-            position = Position(list(request.offsets), set(request.finished))
-            order = Order(visit, context.time_remaining(), journal, position)
-            await self._answer(pb.GenerateRequest.FromString(journal.head.body), order, context)
+            position = Position(list(resumed.offsets), set(resumed.finished))
+            request = await _read(visit, partial(_generate_request, journal.head.body))
+            await self._answer(request, Order(visit, context.time_remaining(), journal, position), context)
 
-    async def ListModels(self, request: pb.ListModelsRequest, context: Context) -> pb.ListModelsResponse:
+    async def ListModels(self, data: bytes, context: Context) -> pb.ListModelsResponse:
         revisions = self._gateway.catalog.models()
         return pb.ListModelsResponse(
             models=[pb.Model(name=each.model.name, max_model_len=each.max_model_len) for each in revisions]
         )
 
-    async def Tokenize(self, request: pb.TokenizeRequest, context: Context) -> pb.TokenizeResponse:
-        async with self._serving(context) as visit:
-            visit.grow(request.ByteSize())
+    async def Tokenize(self, data: bytes, context: Context) -> pb.TokenizeResponse:
+        def read() -> Request:
+            request = parse_message(pb.TokenizeRequest, data)
             adds = request.add_generation_prompt or not request.HasField("add_generation_prompt")
-            converted = await _read(visit, partial(read_request, request.request, add_generation_prompt=adds))
-            _, prompt = await self._gateway.render(converted, visit)
+            return read_request(request.request, add_generation_prompt=adds)
+
+        async with self._serving(context, data) as visit:
+            _, prompt = await self._gateway.render(await _read(visit, read), visit)
             return pb.TokenizeResponse(token_ids=prompt.message.token_ids)
 
-    async def Detokenize(self, request: pb.DetokenizeRequest, context: Context) -> pb.DetokenizeResponse:
+    async def Detokenize(self, data: bytes, context: Context) -> pb.DetokenizeResponse:
         def decode() -> str:
-            check_token_ids("token_ids", request.token_ids, revision.model.architecture.vocab_size)
-            return revision.tokenizer.decode(request.token_ids)
+            token_ids = list(request.token_ids)
+            check_token_ids("token_ids", token_ids, revision.model.architecture.vocab_size)
+            return revision.tokenizer.decode(token_ids)
 
-        async with self._serving(context) as visit:
-            visit.grow(request.ByteSize())
+        async with self._serving(context, data) as visit:
+            request = await _read(visit, partial(parse_message, pb.DetokenizeRequest, data))
             revision = await self._gateway.traffic.usual(request.model, visit)
-            async with visit.turn():
-                return pb.DetokenizeResponse(text=await asyncio.to_thread(decode))
+            return pb.DetokenizeResponse(text=await visit.run(decode))
 
     @contextlib.asynccontextmanager
-    async def _serving(self, context: Context) -> AsyncIterator[Visit]:
-        """Gives a failure its status, and a code, by which a client tells it from a broken connection."""
+    async def _serving(self, context: Context, data: bytes) -> AsyncIterator[Visit]:
+        """Authenticate the call, count its request `data` against the tenant, and report its failure.
+
+        A failure has a code besides its status, by which a client tells it from a broken connection.
+        """
         caller = _identify(self._gateway, context.invocation_metadata())
         if caller is None:
             await context.abort(grpc.StatusCode.UNAUTHENTICATED, KEY_REFUSAL)
         with contextlib.ExitStack() as stack:  # The visit lasts until the status too has been taken.
             try:
                 visit = stack.enter_context(self._gateway.lobby.visit(caller.tenant))
+                visit.grow(len(data))
                 visit.revision = asked_revision(
                     caller, _header(context.invocation_metadata(), REVISION_HEADER)
                 )
@@ -153,19 +172,18 @@ class _Inference(InferenceServicer):
                     status, f"{error} ({error.code})" if names_code else str(error), tuple(trailers)
                 )
 
-    async def _answer(self, request: pb.GenerateRequest, order: Order, context: Context) -> None:
+    async def _answer(self, request: Request, order: Order, context: Context) -> None:
         """Writes instead of yielding: a cancelled generator would free its request only when collected."""
-        converted = await _read(order.visit, partial(read_request, request))
         headers = dict(iter(context.invocation_metadata() or ()))
         trace = RequestTrace(headers, is_streamed=True)
         order = replace(order, session=str(headers.get(SESSION_HEADER, "")), trace=trace)
-        async with self._gateway.generate(converted, order) as generation:
+        async with self._gateway.generate(request, order) as generation:
             is_first = True
             async for deltas in generation:
                 if is_first:
                     await context.send_initial_metadata(tuple(generation.headers.items()))
                     is_first = False
-                if not deltas and converted.report_progress:
+                if not deltas and request.report_progress:
                     progress = generation.progress()
                     await context.write(
                         pb.GenerateResponse(request_id=generation.id, seed=generation.seed, progress=progress)
@@ -176,11 +194,13 @@ class _Inference(InferenceServicer):
                     await context.write(write_delta(delta, generation, usage))
 
 
-async def _read(visit: Visit, read: Callable[[], Request]) -> Request:
-    if not visit.is_large:
-        return read()
-    async with visit.turn():
-        return await asyncio.to_thread(read)
+def _generate_request(data: bytes) -> Request:
+    return read_request(parse_message(pb.GenerateRequest, data))
+
+
+async def _read(visit: Visit, read: Callable[[], T]) -> T:
+    """Parse a request, in one of its tenant's threads if it is large."""
+    return await visit.run(read) if visit.is_large else read()
 
 
 def _identify(gateway: Gateway, metadata: Any) -> Caller | None:

@@ -1,6 +1,5 @@
 """Between the messages of inference.proto and the core's records."""
 
-import json
 from typing import Any, get_args
 
 from daybreak.v1 import inference_pb2 as pb
@@ -9,8 +8,8 @@ from gateway.choice import Delta
 from gateway.errors import quoted
 from gateway.generation import Generation
 from gateway.image_urls import image_part
+from gateway.json_limits import JsonReader
 from gateway.request import OutputFormat, PromptSource, Request, Text, TokenIds
-from gateway.rest.nesting import check_nesting
 from mesh.errors import RequestError
 
 CHAT_FIELDS = (
@@ -21,13 +20,14 @@ CHAT_FIELDS = (
 
 def read_request(request: pb.GenerateRequest, *, add_generation_prompt: bool = True) -> Request:
     given: dict[str, Any] = {field.name: value for field, value in request.ListFields()}
+    reader = JsonReader()
     prompts: list[PromptSource] = []
     if "prompt" in given:
         prompts.append(Text(given.pop("prompt"), given.pop("add_special_tokens", True)))
     if "prompt_token_ids" in given:
         prompts.append(TokenIds(list(given.pop("prompt_token_ids")), "prompt_token_ids"))
     if "messages" in given:
-        prompts.append(_read_chat(request, add_generation_prompt))
+        prompts.append(_read_chat(request, add_generation_prompt, reader))
         given = {name: value for name, value in given.items() if name not in ("messages", *CHAT_FIELDS)}
     if len(prompts) != 1:
         raise RequestError("Give exactly one of `prompt`, `prompt_token_ids` and `messages`.")
@@ -37,7 +37,7 @@ def read_request(request: pb.GenerateRequest, *, add_generation_prompt: bool = T
         if name in given and not request.messages:
             raise RequestError(f"`{name}` belongs to a chat. Give `messages` with it.", param=name)
     if "output_format" in given:
-        given["output_format"] = _read_format(request.output_format)
+        given["output_format"] = _read_format(request.output_format, reader)
     return Request(prompts=prompts, **given)  # The other fields have the same names.
 
 
@@ -60,7 +60,7 @@ def write_delta(delta: Delta, generation: Generation, usage: pb.Usage | None) ->
     )
 
 
-def _read_chat(request: pb.GenerateRequest, add_generation_prompt: bool) -> Chat:
+def _read_chat(request: pb.GenerateRequest, add_generation_prompt: bool, reader: JsonReader) -> Chat:
     choice: Any = request.tool_choice or "auto"
     if choice not in get_args(ToolChoice):
         raise RequestError(
@@ -71,12 +71,12 @@ def _read_chat(request: pb.GenerateRequest, add_generation_prompt: bool) -> Chat
         [_read_message(message) for message in request.messages],
         add_generation_prompt,
         continue_final_message=request.continue_final_message,
-        tools=[_read_tool(tool, f"tools[{index}].parameters") for index, tool in enumerate(request.tools)],
+        tools=[_read_tool(tool, f"tools[{i}].parameters", reader) for i, tool in enumerate(request.tools)],
         tool_choice=choice,
         allowed_tools=list(request.allowed_tools) or None,
         parallel_tool_calls=request.parallel_tool_calls or not request.HasField("parallel_tool_calls"),
         effort=request.reasoning_effort or None,
-        template_kwargs=_read_object(request.chat_template_kwargs, "chat_template_kwargs") or {},
+        template_kwargs=_read_object(request.chat_template_kwargs, "chat_template_kwargs", reader) or {},
     )
 
 
@@ -102,35 +102,34 @@ def _read_part(part: pb.ContentPart) -> str | ImagePart:
     return image_part(part.image.url, detail) if part.image.url else ImagePart(part.image.data, detail)
 
 
-def _read_tool(tool: pb.Tool, param: str) -> Json:
+def _read_tool(tool: pb.Tool, param: str, reader: JsonReader) -> Json:
     function = {
         "name": tool.name,
         "description": tool.description or None,
-        "parameters": _read_object(tool.parameters, param),
+        "parameters": _read_object(tool.parameters, param, reader),
         "strict": tool.strict if tool.HasField("strict") else None,
     }
     return {"type": "function", "function": function}
 
 
-def _read_format(message: pb.OutputFormat) -> OutputFormat | None:
+def _read_format(message: pb.OutputFormat, reader: JsonReader) -> OutputFormat | None:
     kind = message.WhichOneof("kind")
     if kind is None or (kind == "json_object" and not message.json_object):
         return None
     param, value = f"output_format.{kind}", getattr(message, kind)
     if kind == "json_schema":
-        value = _read_object(value, param)
+        value = _read_object(value, param, reader)
     return OutputFormat(kind, list(value.texts) if kind == "choice" else value, param)
 
 
-def _read_object(text: str, param: str) -> Json | None:
+def _read_object(text: str, param: str, reader: JsonReader) -> Json | None:
     if not text:
         return None
     try:
-        check_nesting(text.encode())
-        if isinstance(value := json.loads(text), dict):
+        if isinstance(value := reader.parse(text.encode(), param), dict):
             return value
         raise ValueError("it is another kind of value")
-    except (ValueError, RequestError) as error:
+    except ValueError as error:
         raise RequestError(
             f"`{param}` is no JSON object ({error}). Give one, as text.", param=param
         ) from None

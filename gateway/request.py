@@ -9,13 +9,9 @@ from daybreak.v1.sequence_pb2 import Sampling
 from families.chat import Chat
 from families.generation import GenerationDefaults
 from gateway.errors import quoted
+from gateway.limits import MAX_CHOICES
 from mesh.errors import RequestError
 
-MAX_REQUEST_BYTES = 64 * 2**20
-MAX_CHOICES = 256
-MAX_IMAGES = 64
-MAX_STOPS = 64
-MAX_STOP_LENGTH = 1024
 MAX_TOP_LOGPROBS = 20
 MAX_TIMEOUT_SECONDS = 366 * 86_400
 INT32_MAX = 2**31 - 1
@@ -127,11 +123,6 @@ def check_request(request: Request, vocab_size: int) -> None:
             f"{len(request.prompts)} prompts with `n` = {request.n} make more than {MAX_CHOICES} choices. "
             "Split the request.",
             param="prompt",
-        )
-    if len(request.stop) > MAX_STOPS or any(len(stop) > MAX_STOP_LENGTH for stop in request.stop):
-        raise RequestError(
-            f"`stop` is too large. Give up to {MAX_STOPS} strings of up to {MAX_STOP_LENGTH} characters.",
-            param="stop",
         )
 
 

@@ -3,7 +3,7 @@
 import asyncio
 from collections.abc import AsyncIterator, Callable
 from dataclasses import replace
-from functools import cache
+from functools import cache, partial
 from typing import Annotated, Any, TypeVar
 
 from fastapi import APIRouter, Depends, FastAPI, Header, Request, Response
@@ -24,7 +24,7 @@ from gateway.rest.anthropic.replies import MessageReply
 from gateway.rest.body import Body
 from gateway.rest.completions.bodies import ChatBody, CompletionBody, DetokenizeBody, TokenizeBody
 from gateway.rest.completions.replies import ChatReply, CompletionReply
-from gateway.rest.encoding import encode_long, json_response
+from gateway.rest.encoding import encode, encode_long, json_response
 from gateway.rest.failures import Failure
 from gateway.rest.keys import identify
 from gateway.rest.openapi import document
@@ -35,7 +35,7 @@ from gateway.rest.reply import ReplyFormat
 from gateway.rest.responses.bodies import STATELESS, ResponseBody
 from gateway.rest.responses.replies import ResponseReply
 from gateway.rest.shortcut import RefusalShortcut
-from gateway.rest.wire import GenerationResponse
+from gateway.rest.wire import GenerationResponse, while_connected
 from gateway.revision import Revision
 from gateway.spans import RequestTrace
 from gateway.tenants import KEY_REFUSAL
@@ -130,7 +130,7 @@ def _inference_routes(gateway: Gateway) -> APIRouter:
     async def answer(request: Request, form: str) -> Response:
         (kind, reply_format), visit = FORMS[form], request.state.visit
         workers, data = _pinned_workers(gateway, request), await read_body(request, visit)
-        body, converted = await _parse(visit, data, kind, kind.to_request)
+        body, converted = await _parse(request, data, kind, kind.to_request)
         journal = gateway.journals.begin(visit.tenant.name, form, data) if converted.resumable else None
         session = request.headers.get(SESSION_HEADER, body.session)
         trace = RequestTrace(request.headers, is_streamed=bool(body.stream))
@@ -166,7 +166,7 @@ def _inference_routes(gateway: Gateway) -> APIRouter:
         if journal.head.form not in FORMS:
             raise NotFoundError("That stream began over gRPC. Resume it there.", code="stream_not_found")
         kind, reply_format = FORMS[journal.head.form]
-        body, converted = await _parse(visit, journal.head.body, kind, kind.to_request)
+        body, converted = await _parse(request, journal.head.body, kind, kind.to_request)
         session = request.headers.get(SESSION_HEADER, body.session)
         trace = RequestTrace(request.headers, is_streamed=True)
         order = Order(visit, body.timeout, journal, position, session, trace=trace)
@@ -180,8 +180,8 @@ def _token_routes(gateway: Gateway) -> APIRouter:
 
     async def prompt_of(request: Request, kind: type[TokenizeBody | MessageBody]) -> tuple[Revision, Prompt]:
         visit = request.state.visit
-        _, converted = await _parse(visit, await read_body(request, visit), kind, lambda b: b.to_request())
-        return await gateway.render(converted, visit)
+        _, converted = await _parse(request, await read_body(request, visit), kind, lambda b: b.to_request())
+        return await while_connected(request.receive, gateway.render(converted, visit))
 
     @routes.post("/v1/messages/count_tokens")
     async def count_tokens(request: Request) -> Response:
@@ -193,20 +193,18 @@ def _token_routes(gateway: Gateway) -> APIRouter:
         revision, prompt = await prompt_of(request, TokenizeBody)
         token_ids = prompt.token_ids
         reply = {"count": len(token_ids), "max_model_len": revision.max_model_len, "tokens": token_ids}
-        async with request.state.visit.turn():
-            return Response(await asyncio.to_thread(encode_long, reply), media_type="application/json")
+        return Response(await _in_thread(request, partial(encode_long, reply)), media_type="application/json")
 
     @routes.post("/detokenize")
     async def detokenize(request: Request) -> Response:
         def decode() -> str:
             check_token_ids("tokens", body.tokens, revision.model.architecture.vocab_size)
-            return revision.tokenizer.decode(body.tokens)
+            return encode({"prompt": revision.tokenizer.decode(body.tokens)})
 
         visit = request.state.visit
-        body, _ = await _parse(visit, await read_body(request, visit), DetokenizeBody, lambda _: None)
+        body, _ = await _parse(request, await read_body(request, visit), DetokenizeBody, lambda _: None)
         revision = await gateway.traffic.usual(body.model, visit)
-        async with visit.turn():
-            return json_response({"prompt": await asyncio.to_thread(decode)})
+        return Response(await _in_thread(request, decode), media_type="application/json")
 
     return routes
 
@@ -245,15 +243,20 @@ def _pinned_workers(gateway: Gateway, request: Request) -> frozenset[str]:
     return workers
 
 
-async def _parse(visit: Visit, data: bytes, kind: type[B], convert: Callable[[B], T]) -> tuple[B, T]:
+async def _parse(request: Request, data: bytes, kind: type[B], convert: Callable[[B], T]) -> tuple[B, T]:
+    """Parse a body and convert it, in one of its tenant's threads if it is large."""
+
     def work() -> tuple[B, T]:
         body = kind.parse(data)
         return body, convert(body)
 
-    if not visit.is_large:
-        return work()
-    async with visit.turn():
-        return await asyncio.to_thread(work)
+    return await _in_thread(request, work) if request.state.visit.is_large else work()
+
+
+async def _in_thread(request: Request, work: Callable[[], T]) -> T:
+    """Run `work` in one of the tenant's threads, and stop it if the client leaves."""
+    visit: Visit = request.state.visit
+    return await while_connected(request.receive, visit.run(work))
 
 
 def _error_response(request: Request, error: Exception) -> Response:

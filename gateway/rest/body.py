@@ -1,58 +1,91 @@
-"""How every JSON body is read."""
+"""The base class of every JSON body and of the objects in it, and how a body is parsed."""
 
-import json
 from typing import Any, ClassVar, Self
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, ValidationError, model_validator
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    GetCoreSchemaHandler,
+    GetPydanticSchema,
+    ValidationError,
+    model_validator,
+)
+from pydantic_core import CoreSchema, PydanticCustomError, core_schema
 
-from gateway.rest.nesting import check_nesting
+from gateway.json_limits import JsonReader
+from gateway.limits import MAX_TEXT_LENGTH, invalid_field, over_limit, size_limit
+from gateway.rest.body_limits import bound_fields
 from mesh.errors import RequestError
 
 # Options that other servers honour and Daybreak does not, with the values that ask for nothing.
 Unbuilt = dict[str, tuple[object, ...]]
 
+MAX_KEYS = size_limit("", dict)
+
 
 class Body(BaseModel):
-    """Null counts as absent, unknown fields are ignored, and `unbuilt` ones are refused."""
+    """A JSON object whose fields are bounded by `gateway.limits`.
+
+    Null counts as absent, unknown fields are ignored, and `unbuilt` ones are refused.
+    """
 
     model_config = ConfigDict(strict=True)
     unbuilt: ClassVar[Unbuilt] = {}
     # What to do in place of one of those, where leaving it out is not enough.
     remedies: ClassVar[dict[str, str]] = {}
 
+    @classmethod
+    def __get_pydantic_core_schema__(cls, source: Any, handler: GetCoreSchemaHandler, /) -> CoreSchema:
+        schema = handler(source)
+        bound_fields(handler.resolve_ref_schema(schema))
+        return schema
+
+    @classmethod
+    def missing_key(cls, values: dict[str, Any]) -> str | None:
+        """Return the name of a field that `values` should have, even if only as null, and lacks.
+
+        An object's text is such a field: if the text came under a wrong name, the model would read nothing.
+        """
+        return None
+
     @model_validator(mode="before")
     @classmethod
     def _screen(cls, values: Any) -> Any:
-        if not isinstance(values, dict):
+        if type(values) is not dict:
             raise ValueError("Input should be an object")
-        given = {name: value for name, value in values.items() if value is not None}
-        for name, value in given.items():
-            if name in cls.unbuilt and value not in cls.unbuilt[name]:
+        if len(values) > MAX_KEYS:
+            raise ValueError(over_limit(dict, MAX_KEYS))
+        given, unbuilt = {}, cls.unbuilt
+        for name, value in values.items():
+            # Pydantic would trip over half a surrogate pair in an unknown name.
+            if value is None or not name.isascii():
+                continue
+            if name in unbuilt and value not in unbuilt[name]:
                 raise unsupported(name, cls.remedies.get(name, "Leave it out."))
-        # Pydantic would trip over half a surrogate pair in an unknown name.
-        return {name: _whole(value) for name, value in given.items() if name.isascii()}
+            # To JSON Schema, 2.0 is an integer, and data frames write them so.
+            is_whole = type(value) is float and value.is_integer() and abs(value) < 2**53
+            given[name] = int(value) if is_whole else value
+        if key := cls.missing_key(values):
+            raise PydanticCustomError("missing_key", "It is missing. Give it under that name", {"key": key})
+        return given
 
     @classmethod
     def parse(cls, data: bytes) -> Self:
-        check_nesting(data)
+        """Read a request's body. Raises RequestError at the first field that is wrong."""
         try:
-            values = json.loads(data)  # Unlike pydantic's parser, this one takes half a surrogate pair.
+            values = JsonReader().parse(data)
         except ValueError as error:
-            raise RequestError(f"The body is not valid JSON ({error}). Send one JSON object.") from error
+            raise RequestError(
+                f"The body is not valid JSON ({error}). Send one JSON object, in UTF-8."
+            ) from None
         try:
             return cls.model_validate(values)
         except ValidationError as error:
-            first = error.errors(include_input=False)[0]
-            steps = (f"[{step}]" if isinstance(step, int) else f".{step[:40]}" for step in first["loc"])
-            param = "".join(steps).removeprefix(".")
-            subject = f"`{param}`" if param else "The body"
-            reason = first["msg"].removeprefix("Value error, ")[:400]
-            raise RequestError(f"{subject} is not valid. {reason}.", param=param or None) from error
-
-
-def _whole(value: object) -> object:
-    """To JSON Schema, 2.0 is an integer, and data frames write them so."""
-    return int(value) if isinstance(value, float) and value.is_integer() and abs(value) < 2**53 else value
+            first = error.errors(include_input=False, include_url=False)[0]
+        path = (*first["loc"], first["ctx"]["key"]) if first["type"] == "missing_key" else first["loc"]
+        param = "".join(f"[{step}]" if isinstance(step, int) else f".{step[:40]}" for step in path)
+        raise invalid_field(param.removeprefix("."), first["msg"].removeprefix("Value error, ")[:400])
 
 
 def unsupported(name: str, remedy: str) -> RequestError:
@@ -61,16 +94,32 @@ def unsupported(name: str, remedy: str) -> RequestError:
     )
 
 
-def text_or_list(part: Any, key: str, **others: str) -> BeforeValidator:
-    """For a list of `part`, where a string stands for the part that has it as its `key`."""
+def text_or_list(part: Any) -> GetPydanticSchema:
+    """For a list whose items are strings or `part`s, where a lone string stands for a list of itself."""
 
-    def expand(value: object) -> object:
-        parts = [value] if isinstance(value, str) else value
-        if not isinstance(parts, list):
+    def checked(text: str) -> str:
+        if len(text) > MAX_TEXT_LENGTH:
+            raise ValueError(over_limit(str, MAX_TEXT_LENGTH))
+        return text
+
+    # Unlike pydantic's unions, these keep the error of a wrong part, with no branch's name in its path.
+    def read_item(value: object, validate: core_schema.ValidatorFunctionWrapHandler) -> object:
+        return checked(value) if isinstance(value, str) else validate(value)
+
+    def read_list(value: object, validate: core_schema.ValidatorFunctionWrapHandler) -> object:
+        if not isinstance(value, str | list):
             raise ValueError("Input should be a string or a list of parts")
-        return [{key: each, **others} if isinstance(each, str) else each for each in parts]
+        return [checked(value)] if isinstance(value, str) else validate(value)
 
-    return BeforeValidator(expand, json_schema_input_type=str | list[str | part])
+    def build(_: object, handler: GetCoreSchemaHandler) -> CoreSchema:
+        item = core_schema.no_info_wrap_validator_function(read_item, handler.generate_schema(part))
+        return core_schema.no_info_wrap_validator_function(
+            read_list,
+            core_schema.list_schema(item),
+            json_schema_input_schema=handler.generate_schema(str | list[str | part]),
+        )
+
+    return GetPydanticSchema(build)
 
 
 def text_or_object(kind: Any, key: str, text: Any = str) -> BeforeValidator:
@@ -83,3 +132,15 @@ def text_or_object(kind: Any, key: str, text: Any = str) -> BeforeValidator:
 def documented_as(kind: Any) -> BeforeValidator:
     """For a value that the core checks: what the OpenAPI document says of it."""
     return BeforeValidator(lambda value: value, json_schema_input_type=kind)
+
+
+def validated_as(kind: Any) -> GetPydanticSchema:
+    """For a value that must be a valid `kind`, but is kept as it came, with its keys in their order."""
+
+    def keep(value: object, validate: core_schema.ValidatorFunctionWrapHandler) -> object:
+        validate(value)
+        return value
+
+    return GetPydanticSchema(
+        lambda _, handler: core_schema.no_info_wrap_validator_function(keep, handler.generate_schema(kind))
+    )

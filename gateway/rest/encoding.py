@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from starlette.responses import Response
 
 from families.chat import Json
+from mesh.cancellation import raise_if_cancelled
 
 # Longer lists are encoded in slices, between which a thread can give up the GIL.
 SLICE_ITEMS = 4096
@@ -16,6 +17,7 @@ encode = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
 
 def encode_long(value: object) -> str:
     """The same JSON, for a thread to write while the event loop runs."""
+    raise_if_cancelled()
     if isinstance(value, dict):
         return "{" + ",".join(f"{encode(key)}:{encode_long(item)}" for key, item in value.items()) + "}"
     if not isinstance(value, list):

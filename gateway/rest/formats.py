@@ -2,15 +2,25 @@
 
 from typing import Annotated, Any, ClassVar, Literal
 
-from pydantic import Field
+from pydantic import BeforeValidator, Field
 
 from families.chat import Json
+from gateway.limits import over_limit, size_limit
 from gateway.request import OutputFormat
-from gateway.rest.body import Body, Unbuilt, documented_as
+from gateway.rest.body import Body, Unbuilt
 from mesh.errors import RequestError
 
-# A JSON schema, or its text.
-Schema = Annotated[Any, documented_as(Json | bool | str)]
+
+def _check_schema(value: object) -> object:
+    if not isinstance(value, dict | bool | str):
+        raise ValueError("Input should be a JSON schema: an object, or its text")
+    if not isinstance(value, bool) and len(value) > (limit := size_limit("schema", type(value))):
+        raise ValueError(over_limit(type(value), limit))
+    return value
+
+
+# A JSON schema, or its text. A pydantic union would report one error for each of the three types.
+Schema = Annotated[Any, BeforeValidator(_check_schema, json_schema_input_type=Json | bool | str)]
 
 
 class NamedSchema(Body):

@@ -11,7 +11,7 @@ from families.chat import Json
 from gateway.request import MAX_TIMEOUT_SECONDS, RANGES
 from gateway.rest import shapes
 from gateway.rest.anthropic.bodies import MessageBody
-from gateway.rest.body import Body
+from gateway.rest.body import MAX_KEYS, Body
 from gateway.rest.completions.bodies import ChatBody, CompletionBody, DetokenizeBody, TokenizeBody
 from gateway.rest.responses.bodies import ResponseBody
 
@@ -82,6 +82,7 @@ class _AsBodiesAreRead(GenerateJsonSchema):
                 choices.append({"type": "null"})
             default = {"default": described["default"]} if "default" in described else {}
             properties[name] = {**({"anyOf": choices} if choices[1:] else choices[0]), **default}
+        result["maxProperties"] = MAX_KEYS
         for name, neutral in kind.unbuilt.items():
             properties[name] = {"enum": [*neutral, None], "description": "Not implemented."}
         return result

@@ -15,34 +15,61 @@ from gateway.rest.body import Body, Unbuilt, documented_as
 from mesh.errors import RequestError
 
 MAX_SESSION_LENGTH = 1024
+_TOKEN_ID = re.compile("-?[0-9]{1,18}")
 UNBUILT_IN_CHATS: Unbuilt = {"documents": ([],), "chat_template": (), "mm_processor_kwargs": ({},)}
+THINKING_BUDGETS = ("thinking_budget", "thinking_budget_tokens", "reasoning_budget", "max_reasoning_tokens")
+# Fields that change a reply on vLLM, SGLang, llama.cpp, Ollama, transformers or a hosted API.
 UNBUILT_IN_GENERATION: Unbuilt = {
-    "best_of": (1,),
+    # Search and sampling.
+    **dict.fromkeys(("best_of", "num_beams", "num_return_sequences", "n_cmpl"), (1,)),
+    **dict.fromkeys(("length_penalty", "typical_p", "tfs_z", "repeat_penalty"), (1,)),
+    **dict.fromkeys(("mirostat", "dynatemp_range", "dry_multiplier", "xtc_probability", "top_a"), (0,)),
+    **dict.fromkeys(("no_repeat_ngram_size", "epsilon_cutoff", "eta_cutoff"), (0,)),
+    **dict.fromkeys(("top_n_sigma", "adaptive_target"), (0, -1)),
+    **dict.fromkeys(("bad_words", "bad_words_ids", "suppress_tokens", "logits_processors"), ([],)),
+    **dict.fromkeys(("allowed_token_ids", "custom_logit_processor", "repetition_detection"), ()),
+    **dict.fromkeys(("random_seed", "sampling_seed"), ()),
     "use_beam_search": (False,),
-    "length_penalty": (1,),
-    "typical_p": (1,),
-    "bad_words": ([],),
-    "allowed_token_ids": (),
-    "logits_processors": ([],),
-    "include_stop_str_in_output": (False,),
-    "skip_special_tokens": (True,),
-    "return_tokens_as_token_ids": (False,),
-    "truncate_prompt_tokens": (),
-    "prompt_logprobs": (),
-    "cache_salt": (),
-    "spaces_between_special_tokens": (True,),
-    "guided_whitespace_pattern": (),
-    "structural_tag": (),
-    "n_predict": (-1,),
-    "repeat_penalty": (1,),
-    **dict.fromkeys(("mirostat", "dynatemp_range", "dry_multiplier", "xtc_probability", "n_probs"), (0,)),
+    "do_sample": (True,),
+    # Where a reply ends.
+    **dict.fromkeys(("n_predict", "num_predict"), (-1,)),
+    **dict.fromkeys(("min_new_tokens", "n_indent"), (0,)),
+    **dict.fromkeys(("include_stop_str_in_output", "no_stop_trim"), (False,)),
+    **dict.fromkeys(("max_new_tokens", "truncate_prompt_tokens"), ()),
+    "stop_regex": ([],),
+    # What a reply shows.
+    **dict.fromkeys(("skip_special_tokens", "spaces_between_special_tokens"), (True,)),
+    **dict.fromkeys(("return_tokens_as_token_ids", "return_hidden_states"), (False,)),
+    **dict.fromkeys(("prompt_logprobs", "logprob_token_ids"), ()),
+    "n_probs": (0,),
+    "separate_reasoning": (True,),
+    "reasoning_format": ("auto", "deepseek", "parsed"),
+    # Structured output and thinking.
+    **dict.fromkeys(("guided_whitespace_pattern", "structural_tag", "regex", "ebnf", "format", "think"), ()),
+    **dict.fromkeys(THINKING_BUDGETS, (-1,)),
+    "grammar_lazy": (False,),
+    "enable_search": (False,),
+    # Adapters.
+    **dict.fromkeys(("lora", "lora_path", "lora_request", "adapter_id"), ("", [])),
+    # Objects that hold more options.
+    **dict.fromkeys(("extra_body", "options", "sampling_params", "generation_config", "vllm_xargs"), ({},)),
+}
+REMEDIES = {
+    **dict.fromkeys(("extra_body", "options", "sampling_params"), "Put its fields in the body itself."),
+    **dict.fromkeys(("n_predict", "num_predict", "max_new_tokens"), "Give `max_tokens`."),
+    **dict.fromkeys(("random_seed", "sampling_seed"), "Give `seed`."),
+    **dict.fromkeys(
+        ("lora", "lora_path", "lora_request", "adapter_id"), "Serve a model with the adapter merged in."
+    ),
+    "repeat_penalty": "Give `repetition_penalty`.",
+    "do_sample": "Give `temperature` 0 for a greedy reply.",
 }
 # What some of the four APIs take. The others refuse it, since to ignore it would give another reply.
 OF_OTHER_APIS: Unbuilt = {
     **dict.fromkeys(("prompt", "messages", "input", "instructions", "system"), ("", [])),
     **dict.fromkeys(("max_tokens", "max_completion_tokens", "max_output_tokens"), ()),
     **dict.fromkeys(("guided_json", "guided_regex", "guided_choice", "guided_grammar", "json_schema"), ()),
-    **dict.fromkeys(("reasoning_effort", "thinking_token_budget", "output_format"), ()),
+    **dict.fromkeys(("reasoning_effort", "thinking_token_budget", "output_format", "enable_thinking"), ()),
     **dict.fromkeys(("structured_outputs", "output_config", "text", "reasoning", "thinking"), ({},)),
     **dict.fromkeys(("tools", "stop", "stop_sequences", "include"), ([],)),
     **dict.fromkeys(("resumable", "return_token_ids", "logprobs", "echo", "store"), (False,)),
@@ -85,27 +112,30 @@ class GenerationBody(Body):
     stream: bool = False
     timeout: float | None = None
     prompt_cache_key: str | None = None
-    user: Annotated[Any, documented_as(str)] = None
+    cache_salt: str = ""
+    # Applications also send their users' numbers.
+    user: Annotated[str, BeforeValidator(lambda value: str(value) if type(value) is int else value)] = ""
     metadata: Json = {}
 
     @property
     def session(self) -> str:
         """What tells that requests are likely to share a prefix."""
-        return str(self.prompt_cache_key or self.user or self.metadata.get("user_id") or "")[
-            :MAX_SESSION_LENGTH
-        ]
+        user_id = self.metadata.get("user_id")
+        session = self.prompt_cache_key or self.user or (user_id if isinstance(user_id, str | int) else "")
+        return str(session)[:MAX_SESSION_LENGTH]
 
     @classmethod
     def __pydantic_init_subclass__(cls, **options: Any) -> None:
         known = {**UNBUILT_IN_GENERATION, **OF_OTHER_APIS, **cls.unbuilt}
         cls.unbuilt = {name: neutral for name, neutral in known.items() if name not in cls.model_fields}
+        cls.remedies = REMEDIES | cls.remedies
 
     @abstractmethod
     def to_request(self) -> Request: ...
 
     def _request(self, **own: Any) -> Request:
         for key in self.logit_bias:
-            if not re.fullmatch("-?[0-9]{1,18}", key):
+            if not _TOKEN_ID.fullmatch(key):
                 raise RequestError(
                     f"`logit_bias` has the key {quoted(key)}. Give token ids.", param="logit_bias"
                 )
@@ -125,6 +155,7 @@ class GenerationBody(Body):
             stop_token_ids=self.stop_token_ids,
             ignore_eos=self.ignore_eos,
             priority=self.priority,
+            cache_salt=self.cache_salt,
             **own,
         )
 

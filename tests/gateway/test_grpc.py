@@ -87,7 +87,7 @@ def test_a_message_over_four_megabytes(mesh):
         ("a", {"stop_token_ids": [VOCAB_SIZE]}, "`stop_token_ids`.*0 to 383"),
         ("a", {"temperature": float("nan")}, "`temperature`.*0 to 100"),
         ("a", {"n": 0}, "`n`.*1 to 256"),
-        ("a", {"model": "x" * 100_000}, "The models are: tiny"),
+        ("a", {"model": "x" * 65_536}, "The models are: tiny"),
         ([1] * 4096, {}, "4096 tokens.*context_length_exceeded"),
     ],
 )

@@ -13,17 +13,13 @@ import httpx
 import openai
 import psutil
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
 
 import daybreak
 from daybreak.v1.inference_pb2 import GenerateRequest
 from daybreak.v1.inference_pb2_grpc import InferenceStub
 from gateway import generation, lobby, router
 from gateway.choice import Choice
-from gateway.rest import nesting
 from gateway.tenants import Tenant
-from mesh.errors import RequestError
 from mesh.key_file import Terms
 from tests.gateway.conftest import image_part, png, user
 from tests.gateway.scripted import NAME, ScriptedMesh, until
@@ -149,20 +145,6 @@ def test_a_request_is_freed_without_a_collection(mesh, choices, front, ending):
         with contextlib.suppress(httpx.ReadTimeout):
             mesh.http.post("/v1/chat/completions", json=body, timeout=0.3 if is_left else 10)
     until(lambda: choices and not any(choice() for choice in choices))
-
-
-@settings(max_examples=60, derandomize=True, deadline=None, database=None)
-@given(st.integers(126, 130), st.text('[]{}"\\é', max_size=8), st.sampled_from(["utf-8", "utf-16"]))
-def test_nesting_is_measured_outside_strings(depth, text, encoding):
-    value = text * 40
-    for level in range(depth):
-        value = [text, value] if level % 2 else {text: value}
-    data = json.dumps(value, ensure_ascii=False).encode(encoding)
-    if depth <= nesting.MAX_DEPTH:
-        nesting.check_nesting(data)
-    else:
-        with pytest.raises(RequestError, match="nested more than 128"):
-            nesting.check_nesting(data)
 
 
 def begin_upload(mesh, stack, size):

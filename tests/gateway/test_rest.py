@@ -234,7 +234,7 @@ def test_chat_logprobs(mesh):
         ({"messages": []}, "messages", "empty"),
         ({"messages": ["Hi"]}, "messages[0]", "object"),
         ({"messages": user(5)}, "messages[0].content", "string"),
-        ({"messages": [{"role": "<|eos|>"}]}, "messages", "role"),
+        ({"messages": [{"role": "<|eos|>", "content": "a"}]}, "messages", "role"),
         ({"messages": user([{"type": "input_audio"}])}, "messages", "input_audio"),
         ({"messages": user([image_part(b"not an image")])}, "messages", "Image 1: The bytes"),
         ({"messages": user([image_part(png(), detail="huge")])}, "messages", "`detail`"),
@@ -247,7 +247,7 @@ def test_chat_logprobs(mesh):
             "messages[0].tool_calls[0].function",
             "required",
         ),
-        ({"messages": [{"role": "user", "tool_calls": [CALL]}]}, "messages", "only an assistant's"),
+        ({"messages": [user("a")[0] | {"tool_calls": [CALL]}]}, "messages", "only an assistant's"),
     ],
 )
 def test_bad_requests_name_the_field_and_reach_no_worker(mesh, fields, param, hint):

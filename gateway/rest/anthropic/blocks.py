@@ -1,19 +1,23 @@
 """The messages of a request, and their blocks of content."""
 
 import json
-from collections.abc import Iterator
-from typing import Annotated, Literal
+from collections.abc import Iterator, Sequence
+from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import Field
 
 from families.chat import ImagePart, Json, Message, ToolCall
 from gateway.image_urls import image_part
-from gateway.rest.body import Body, text_or_list
+from gateway.rest.body import Body, Unbuilt, text_or_list
 
 
 class TextBlock(Body):
     type: Literal["text"]
     text: str = ""
+
+    @classmethod
+    def missing_key(cls, values: dict[str, Any]) -> str | None:
+        return None if "text" in values else "text"
 
     def to_part(self) -> str:
         return self.text
@@ -85,11 +89,11 @@ class ToolUseBlock(Body):
 class ToolResultBlock(Body):
     type: Literal["tool_result"]
     tool_use_id: str | None = None
-    content: Annotated[list[Shown], text_or_list(Shown, "text", type="text")] = []
+    content: Annotated[Sequence[str | Shown], text_or_list(Shown)] = ()
     is_error: bool = False
 
     def to_message(self, role: str) -> Message:
-        parts = _on_lines([block.to_part() for block in self.content])
+        parts = _on_lines([each if isinstance(each, str) else each.to_part() for each in self.content])
         return Message("tool", ("Error: ", *parts) if self.is_error else parts, tool_call_id=self.tool_use_id)
 
 
@@ -100,15 +104,22 @@ Block = Annotated[
 
 
 class Turn(Body):
+    unbuilt: ClassVar[Unbuilt] = {"tool_calls": ([],)}
+    remedies: ClassVar[dict[str, str]] = {"tool_calls": "Give each call as a `tool_use` block."}
+
     role: Literal["user", "assistant", "system"]
-    content: Annotated[list[Block], text_or_list(Block, "text", type="text")] = []
+    content: Annotated[Sequence[str | Block], text_or_list(Block)] = ()
+
+    @classmethod
+    def missing_key(cls, values: dict[str, Any]) -> str | None:
+        return None if "content" in values else "content"
 
     def to_messages(self) -> Iterator[Message]:
         """Neighbouring texts and images are one message, and any other block is its own."""
         parts: list[str | ImagePart] = []
         for block in self.content:
-            if isinstance(block, TextBlock | ImageBlock | DocumentBlock):
-                parts.append(block.to_part())
+            if isinstance(block, str | TextBlock | ImageBlock | DocumentBlock):
+                parts.append(block if isinstance(block, str) else block.to_part())
                 continue
             if parts:
                 yield Message(self.role, _on_lines(parts))

@@ -1,5 +1,6 @@
 """A request's body, and its translation for the core."""
 
+from collections.abc import Sequence
 from typing import Annotated, ClassVar, Literal
 
 from families.chat import Chat, Json, Message
@@ -23,7 +24,12 @@ BILLING_NOTE = "x-anthropic-billing-header:"
 
 
 class CustomTool(Body):
-    unbuilt: ClassVar[Unbuilt] = {"defer_loading": (False,), "input_examples": ([],)}
+    unbuilt: ClassVar[Unbuilt] = {
+        "defer_loading": (False,),
+        "input_examples": ([],),
+        **dict.fromkeys(("parameters", "inputSchema"), ()),
+    }
+    remedies: ClassVar[dict[str, str]] = dict.fromkeys(("parameters", "inputSchema"), "Give `input_schema`.")
 
     type: Literal["custom"] = "custom"
     name: str
@@ -65,6 +71,7 @@ class MessageBody(GenerationBody):
     remedies: ClassVar[dict[str, str]] = {
         "response_format": "Give `output_config.format`.",
         "stop": "Give `stop_sequences`.",
+        "enable_thinking": "Give `thinking`.",
     }
     # This API requires `max_tokens`, so its clients send a large one whatever the model.
     clamps: ClassVar[bool] = True
@@ -75,7 +82,7 @@ class MessageBody(GenerationBody):
     }
 
     messages: list[Turn]
-    system: Annotated[list[TextBlock], text_or_list(TextBlock, "text", type="text")] = []
+    system: Annotated[Sequence[str | TextBlock], text_or_list(TextBlock)] = ()
     max_tokens: int | None = None
     stop_sequences: Stops = []
     tools: list[Annotated[CustomTool, only_tools_of("custom", None)]] = []
@@ -102,7 +109,8 @@ class MessageBody(GenerationBody):
             raise RequestError(
                 "`tool_choice` has a `name` exactly if its type is tool. Correct it.", param="tool_choice"
             )
-        system = "\n\n".join(block.text for block in self.system if not _is_billing_note(block.text))
+        texts = (block if isinstance(block, str) else block.text for block in self.system)
+        system = "\n\n".join(text for text in texts if not _is_billing_note(text))
         turns = in_turns(message for turn in self.messages for message in turn.to_messages())
         if turns and turns[-1].tool_calls:
             raise RequestError("`messages` ends with a `tool_use`. Add its `tool_result`.", param="messages")

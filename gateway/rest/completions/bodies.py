@@ -2,12 +2,17 @@
 
 from typing import Annotated, Any, ClassVar
 
+from pydantic import Field
+
+from gateway.limits import MAX_CHOICES, check_size, invalid_field, over_limit
 from gateway.request import MAX_TOP_LOGPROBS, RANGES, PromptSource, Request, Text, TokenIds, check_range
 from gateway.rest.body import Body, Unbuilt, documented_as
 from gateway.rest.completions.messages import ChatFields, ChatMessage
 from gateway.rest.formats import FormatFields, ResponseFormat
-from gateway.rest.options import UNBUILT_IN_CHATS, GenerationBody, Stops
+from gateway.rest.options import THINKING_BUDGETS, UNBUILT_IN_CHATS, GenerationBody, Stops
 from mesh.errors import RequestError
+
+Prompts = Annotated[list[str | list[int]], Field(max_length=MAX_CHOICES)]
 
 
 class StreamOptions(Body):
@@ -48,7 +53,10 @@ class ChatBody(ChoicesBody, ChatFields):
         "modalities": (["text"],),
         "verbosity": ("medium",),
     }
-    remedies: ClassVar[dict[str, str]] = dict.fromkeys(("reasoning", "thinking"), "Give `reasoning_effort`.")
+    remedies: ClassVar[dict[str, str]] = {
+        **dict.fromkeys(("reasoning", "thinking", "think"), "Give `reasoning_effort`."),
+        **dict.fromkeys(THINKING_BUDGETS, "Give `thinking_token_budget`."),
+    }
     names: ClassVar[dict[str, str]] = {"max_reasoning_tokens": "thinking_token_budget"}
 
     messages: list[ChatMessage]
@@ -71,13 +79,15 @@ class ChatBody(ChoicesBody, ChatFields):
 class CompletionBody(ChoicesBody):
     unbuilt: ClassVar[Unbuilt] = {"suffix": ("",), "prompt_embeds": ()}
 
-    prompt: Annotated[Any, documented_as(str | list[int] | list[str | list[int]])]
+    prompt: Annotated[Any, documented_as(str | list[int] | Prompts)]
     logprobs: int | None = None
     echo: bool = False
     add_special_tokens: bool = True
 
     def to_request(self) -> Request:
         several = isinstance(self.prompt, list) and self.prompt and isinstance(self.prompt[0], str | list)
+        if several and len(self.prompt) > MAX_CHOICES:
+            raise invalid_field("prompt", over_limit(list, MAX_CHOICES))
         return self._request(
             prompts=[self._source(prompt) for prompt in (self.prompt if several else [self.prompt])],
             logprobs=self.logprobs,
@@ -85,6 +95,7 @@ class CompletionBody(ChoicesBody):
         )
 
     def _source(self, prompt: object) -> PromptSource:
+        check_size("prompt", prompt)
         if isinstance(prompt, str):
             return Text(prompt, self.add_special_tokens)
         if isinstance(prompt, list) and set(map(type, prompt)) <= {int}:

@@ -1,15 +1,17 @@
 """A chat as chat completions and /tokenize take it."""
 
 import json
-from typing import Annotated, ClassVar, Literal
+from collections.abc import Sequence
+from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import field_validator
 
 from families.chat import ROLES, Chat, ImagePart, Json, Message, ToolCall, ToolChoice
 from gateway.errors import quoted
 from gateway.image_urls import image_part
-from gateway.rest.body import Body, Unbuilt, documented_as, text_or_list, text_or_object
-from gateway.rest.options import Detail, Effort
+from gateway.limits import check_size
+from gateway.rest.body import Body, Unbuilt, documented_as, text_or_list, text_or_object, validated_as
+from gateway.rest.options import Detail, Effort, only_tools_of
 from mesh.errors import RequestError
 
 
@@ -24,6 +26,12 @@ class ContentPart(Body):
     refusal: str = ""
     image_url: Annotated[ImageUrl | None, text_or_object(ImageUrl, "url")] = None
 
+    @classmethod
+    def missing_key(cls, values: dict[str, Any]) -> str | None:
+        kind = values.get("type") or "text"
+        has_content = "text" in values or "refusal" in values or "image_url" in values
+        return kind if not has_content and kind in ("text", "refusal", "image_url") else None
+
     def to_part(self) -> str | ImagePart:
         if self.image_url is not None:
             return image_part(self.image_url.url, self.image_url.detail)
@@ -36,12 +44,16 @@ class ContentPart(Body):
 
 
 class CalledFunction(Body):
+    unbuilt: ClassVar[Unbuilt] = dict.fromkeys(("parameters", "args", "input"), ({},))
+    remedies: ClassVar[dict[str, str]] = dict.fromkeys(unbuilt, "Give `arguments`.")
+
     name: str
     arguments: str = "{}"
 
     @field_validator("arguments", mode="before", json_schema_input_type=str | Json)
     @classmethod
     def _bare_object(cls, value: object) -> object:
+        check_size("arguments", value)
         return json.dumps(value, ensure_ascii=False) if isinstance(value, dict) else value
 
 
@@ -52,28 +64,45 @@ class CalledTool(Body):
 
 
 class ChatMessage(Body):
-    unbuilt: ClassVar[Unbuilt] = {"function_call": (), "audio": (), "tools": ([],)}
+    unbuilt: ClassVar[Unbuilt] = {"function_call": (), "audio": (), "tools": ([],), "images": ([],)}
+    remedies: ClassVar[dict[str, str]] = {"images": "Put each in `content`, as an `image_url` part."}
 
     role: Annotated[str, documented_as(Literal[*ROLES])]
-    content: Annotated[list[ContentPart], text_or_list(ContentPart, "text")] = []
+    content: Annotated[Sequence[str | ContentPart], text_or_list(ContentPart)] = ()
     name: str | None = None
     tool_call_id: str | None = None
-    tool_calls: list[CalledTool] = []
+    tool_calls: list[CalledTool] | None = None
     reasoning_content: str = ""
     reasoning: str = ""
+    refusal: str = ""
+    # Moonshot's and DeepSeek's names for `continue_final_message`.
+    partial: bool = False
+    prefix: bool = False
+
+    @classmethod
+    def missing_key(cls, values: dict[str, Any]) -> str | None:
+        if "content" in values:
+            return None
+        others = ("tool_calls", "reasoning", "reasoning_content", "refusal")
+        return None if values.get("role") == "assistant" and any(map(values.get, others)) else "content"
 
     def to_message(self) -> Message:
+        parts = tuple(part if isinstance(part, str) else part.to_part() for part in self.content)
+        calls = self.tool_calls or ()
         return Message(
             self.role,
-            tuple(part.to_part() for part in self.content),
+            parts or ((self.refusal,) if self.refusal else ()),
             self.name,
             self.tool_call_id,
-            tuple(ToolCall(call.function.name, call.function.arguments, call.id) for call in self.tool_calls),
+            tuple(ToolCall(call.function.name, call.function.arguments, call.id) for call in calls),
             self.reasoning_content or self.reasoning,
         )
 
 
 class Function(Body):
+    unbuilt: ClassVar[Unbuilt] = dict.fromkeys(("input_schema", "inputSchema"), ())
+    remedies: ClassVar[dict[str, str]] = dict.fromkeys(unbuilt, "Give `parameters`.")
+
     name: str
     description: str | None = None
     parameters: Json | None = None
@@ -111,27 +140,31 @@ class ChatToolChoice(Body):
 class ChatFields(Body):
     """All that shapes a chat's prompt, but for its messages."""
 
-    # As they came, since the order of their keys reaches the model. The core checks them.
-    tools: Annotated[list[Json], documented_as(list[Tool])] = []
+    # As they came, since the order of their keys reaches the model.
+    tools: list[Annotated[Json, validated_as(Tool), only_tools_of("function", None)]] = []
     tool_choice: Annotated[ChatToolChoice, text_or_object(ChatToolChoice, "type", ToolChoice)] = (
         ChatToolChoice(type="auto")
     )
     parallel_tool_calls: bool = True
     reasoning_effort: Effort = None
+    enable_thinking: bool | None = None
     chat_template_kwargs: Json = {}
     add_generation_prompt: bool = True
     continue_final_message: bool = False
 
     def _chat(self, messages: list[ChatMessage]) -> Chat:
         mode, names = self.tool_choice.rule()
+        # Clients leave the mark on earlier messages, which were complete by the time the next one came.
+        is_continued = bool(messages) and (messages[-1].partial or messages[-1].prefix)
         return Chat(
             [message.to_message() for message in messages],
             self.add_generation_prompt,
-            continue_final_message=self.continue_final_message,
+            continue_final_message=self.continue_final_message or is_continued,
             tools=self.tools,
             tool_choice=mode,
             allowed_tools=names,
             parallel_tool_calls=self.parallel_tool_calls and self.tool_choice.type != "function",
+            thinking=self.enable_thinking,
             effort=self.reasoning_effort,
             template_kwargs=self.chat_template_kwargs,
         )

@@ -1,6 +1,6 @@
 """A request's body, and its translation for the core."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import BeforeValidator, Field
@@ -30,6 +30,10 @@ class InputText(Body):
     text: str = ""
     refusal: str = ""
 
+    @classmethod
+    def missing_key(cls, values: dict[str, Any]) -> str | None:
+        return None if "text" in values or "refusal" in values else "text"
+
     def to_part(self) -> str:
         return self.text or self.refusal
 
@@ -47,16 +51,27 @@ class InputImage(Body):
 
 
 Part = Annotated[InputText | InputImage, Field(discriminator="type")]
-Content = Annotated[list[Part], text_or_list(Part, "text", type="input_text")]
+Content = Annotated[Sequence[str | Part], text_or_list(Part)]
+
+
+def _parts(content: Content) -> tuple[str | ImagePart, ...]:
+    return tuple(part if isinstance(part, str) else part.to_part() for part in content)
 
 
 class MessageItem(Body):
+    unbuilt: ClassVar[Unbuilt] = {"partial": (False,), "prefix": (False,), "tool_calls": ([],)}
+    remedies: ClassVar[dict[str, str]] = {"tool_calls": "Give each call as a `function_call` item."}
+
     type: Literal["message"] = "message"
     role: Literal["system", "developer", "user", "assistant"]
-    content: Content = []
+    content: Content = ()
+
+    @classmethod
+    def missing_key(cls, values: dict[str, Any]) -> str | None:
+        return None if "content" in values else "content"
 
     def to_message(self) -> Message:
-        return Message(self.role, tuple(part.to_part() for part in self.content))
+        return Message(self.role, _parts(self.content))
 
 
 class ReasoningItem(Body):
@@ -83,10 +98,14 @@ class CallItem(Body):
 class CallOutputItem(Body):
     type: Literal["function_call_output"]
     call_id: str | None = None
-    output: Content = []
+    output: Content = ()
+
+    @classmethod
+    def missing_key(cls, values: dict[str, Any]) -> str | None:
+        return None if "output" in values else "output"
 
     def to_message(self) -> Message:
-        return Message("tool", tuple(part.to_part() for part in self.output), tool_call_id=self.call_id)
+        return Message("tool", _parts(self.output), tool_call_id=self.call_id)
 
 
 def _with_type(item: Any) -> Any:
@@ -106,7 +125,8 @@ Item = Annotated[
 
 
 class FunctionTool(Body):
-    unbuilt: ClassVar[Unbuilt] = {"defer_loading": (False,)}
+    unbuilt: ClassVar[Unbuilt] = {"defer_loading": (False,), "input_schema": (), "inputSchema": ()}
+    remedies: ClassVar[dict[str, str]] = dict.fromkeys(("input_schema", "inputSchema"), "Give `parameters`.")
 
     type: Literal["function"]
     name: str
@@ -171,7 +191,7 @@ class ResponseBody(GenerationBody):
         **dict.fromkeys(("previous_response_id", "conversation", "background"), STATELESS),
         "messages": "Give `input`.",
         "max_tokens": "Give `max_output_tokens`.",
-        "reasoning_effort": "Give `reasoning.effort`.",
+        **dict.fromkeys(("reasoning_effort", "enable_thinking"), "Give `reasoning.effort`."),
         "response_format": "Give `text.format`.",
     }
     names: ClassVar[dict[str, str]] = {
@@ -180,7 +200,7 @@ class ResponseBody(GenerationBody):
         "reasoning_effort": "reasoning.effort",
     }
 
-    input: Annotated[list[Item], text_or_list(Item, "content", role="user")]
+    input: Annotated[Sequence[str | Item], text_or_list(Item)]
     instructions: str | None = None
     max_output_tokens: int | None = None
     stop: Stops = []
@@ -200,8 +220,9 @@ class ResponseBody(GenerationBody):
             raise unsupported("message.output_text.logprobs", "Ask /v1/chat/completions for `logprobs`.")
         instructions = [Message("system", (self.instructions,))] if self.instructions else []
         mode, names = self.tool_choice.rule()
+        messages = (Message("user", (i,)) if isinstance(i, str) else i.to_message() for i in self.input)
         chat = Chat(
-            instructions + in_turns(item.to_message() for item in self.input),
+            instructions + in_turns(messages),
             tools=list(self._functions()),
             tool_choice=mode,
             allowed_tools=names,

@@ -1,0 +1,198 @@
+"""What the gateway spends on a request with one field oversize, wrongly typed or at its limit.
+
+    python -m bench.request_limits [--only TEXT]
+
+It serves SmolLM2-135M, caps the gateway's memory, keeps a reply streaming from another process, and sends the
+cases of `bench.limit_cases` one at a time. The exit status is 1 if any case misses its bound. Linux only.
+"""
+
+import argparse
+import json
+import multiprocessing
+import resource
+import sys
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass
+from multiprocessing.sharedctypes import Synchronized
+from pathlib import Path
+
+import grpc
+import httpx
+
+from bench.limit_cases import Case, RestCases, grpc_cases
+from gateway.limits import MAX_REQUEST_BYTES
+from tests.e2e.processes import SMOLLM, Mesh
+
+MB = 1e6
+MEMORY_CAP_BYTES = 2**30  # Beyond what the gateway has when the run begins.
+MAX_GAP_SECONDS = 0.3
+# At its limit, a field may cost four times what a quarter of it does, with this much more for noise.
+LINEAR_SLACK, NOISE_SECONDS, NOISE_BYTES = 1.5, 0.05, 20 * MB
+REFUSALS = ("400", "413", "INVALID_ARGUMENT", "RESOURCE_EXHAUSTED")
+
+
+@dataclass(frozen=True)
+class Cost:
+    case: Case
+    status: str
+    body_bytes: int
+    seconds: float
+    memory_bytes: int
+    gap: float
+
+    @property
+    def cpu_share(self) -> float:
+        """The share of the bound on a refusal's CPU time: 0.1 s, and 10 ms for each megabyte."""
+        return self.seconds / (0.1 + 0.01 * self.body_bytes / MB)
+
+    @property
+    def memory_share(self) -> float:
+        """The share of the bound on a refusal's memory: 50 MB, and four times the body."""
+        return self.memory_bytes / (50 * MB + 4 * self.body_bytes)
+
+    def __str__(self) -> str:
+        return (
+            f"{self.body_bytes / MB:5.1f} MB body, {self.seconds * 1000:4.0f} ms ({self.cpu_share:4.0%}), "
+            f"{self.memory_bytes / MB:4.0f} MB ({self.memory_share:4.0%}), gap {self.gap * 1000:3.0f} ms, "
+            f"{self.status}: {self.case}"
+        )
+
+
+class Meter:
+    """Sends requests to a mesh, and reads what each costs the gateway's process."""
+
+    def __init__(self, mesh: Mesh, longest_gap: Synchronized) -> None:
+        self._http, self._longest_gap = mesh.http, longest_gap
+        self._channel = grpc.insecure_channel(mesh.grpc_address, [("grpc.enable_http_proxy", 0)])
+        pid = mesh.services("gateway")[0]["pid"]
+        self._proc = Path(f"/proc/{pid}")
+        self._cpu_clock = (~pid << 3) | 2  # What clock_getcpuclockid(3) gives: all threads, in nanoseconds.
+        cap = self.memory("VmData") + MEMORY_CAP_BYTES
+        resource.prlimit(pid, resource.RLIMIT_DATA, (cap, cap))
+
+    def memory(self, name: str) -> int:
+        lines = (self._proc / "status").read_text().splitlines()
+        return 1024 * next(int(line.split()[1]) for line in lines if line.startswith(name))
+
+    def measure(self, case: Case, body: bytes) -> Cost:
+        (self._proc / "clear_refs").write_text("5")  # Resets the peak.
+        self._longest_gap.value = 0
+        memory, seconds = self.memory("VmRSS"), time.clock_gettime(self._cpu_clock)
+        status = self._send(case.route, body)
+        seconds = time.clock_gettime(self._cpu_clock) - seconds
+        time.sleep(0.02 if seconds > 0.02 else 0)  # The stream's next token ends any gap.
+        return Cost(case, status, len(body), seconds, self.memory("VmHWM") - memory, self._longest_gap.value)
+
+    def _send(self, route: str, body: bytes) -> str:
+        if not route.startswith("/daybreak."):
+            return str(self._http.post(route, content=body).status_code)
+        try:
+            list(self._channel.unary_stream(route)(body))
+        except grpc.RpcError as error:
+            return error.code().name
+        return "OK"
+
+
+def stream_for_ever(url: str, longest_gap: Synchronized) -> None:
+    """Keep a reply streaming, and raise `longest_gap` to each gap between two of its events."""
+    body = {
+        "prompt": "Once",
+        "stream": True,
+        "ignore_eos": True,
+        "max_tokens": 1000,
+        "return_token_ids": True,
+    }
+    while True:
+        with httpx.stream("POST", f"{url}/v1/completions", json=body, timeout=60, trust_env=False) as reply:
+            last = None
+            for _ in reply.raise_for_status().iter_raw():
+                now = time.monotonic()
+                longest_gap.value, last = max(longest_gap.value, now - (last or now)), now
+
+
+def hard_cases() -> Iterator[Case]:
+    """Yield the costliest bodies known for their size, which no walk of single fields makes."""
+    room, message = MAX_REQUEST_BYTES - 1000, {"role": "user", "content": "a"}
+    parts = message | {"content": [{"type": "text", "text": "a"}]}
+    bodies = {
+        "500,000 messages": lambda: {"messages": [message] * 500_000},
+        "30 million token ids": lambda: {"stop_token_ids": [1] * 30_000_000},
+        "20 million lists in an unknown field": lambda: {"other": [[]] * 20_000_000},
+        "64 MiB of letters": lambda: {"model": "a" * room},
+        "64 MiB of line breaks": lambda: {"model": "\n" * (room // 2)},
+        "64 MiB of Chinese": lambda: {"model": "日" * (room // 6)},
+        "16 MiB of letters and one emoji": lambda: {"model": "a" * 2**24 + "🙂"},
+        "the last of 16,384 messages with parts": lambda: {"messages": [parts] * 16_383 + [1]},
+    }
+    for name, make in bodies.items():
+        encoded = lambda make=make: json.dumps(make(), separators=(",", ":")).encode()  # noqa: E731
+        yield Case("/v1/chat/completions", "", "", "hard", name, encoded)
+
+
+def report_refusals(title: str, costs: list[Cost]) -> int:
+    """Print the worst cases and every miss, and return the number of misses."""
+    missed = [
+        cost
+        for cost in costs
+        if cost.status not in REFUSALS
+        or max(cost.cpu_share, cost.memory_share, cost.gap / MAX_GAP_SECONDS) > 1
+    ]
+    print(f"\n{title}: {len(costs):,} requests, {len(missed)} beyond a bound")
+    for name in ("cpu_share", "memory_share", "gap") if costs else ():
+        print(f"  worst {name:12} {max(costs, key=lambda cost: getattr(cost, name))}")
+    for cost in missed:
+        print(f"  MISSED {cost}")
+    return len(missed)
+
+
+def report_growth(pairs: list[tuple[Cost, Cost]]) -> int:
+    """Print the costliest fields at their limits, and return how many grow faster than linearly or fail."""
+    missed = [
+        (quarter, full)
+        for quarter, full in pairs
+        if full.status in ("500", "UNKNOWN", "INTERNAL")
+        or full.seconds > 4 * LINEAR_SLACK * quarter.seconds + NOISE_SECONDS
+        or full.memory_bytes > 4 * LINEAR_SLACK * max(quarter.memory_bytes, quarter.body_bytes) + NOISE_BYTES
+    ]
+    print(f"\nAt a quarter of each limit, and just under it: {len(pairs):,} fields, {len(missed)} not linear")
+    for name in ("seconds", "memory_bytes", "gap") if pairs else ():
+        quarter, full = max(pairs, key=lambda pair: getattr(pair[1], name))
+        print(f"  worst {name:12} {full}\n  {'a quarter':18} {quarter}")
+    for quarter, full in missed:
+        print(f"  MISSED {full}\n  a quarter {quarter}")
+    return len(missed)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--only", default="", help="Send only the cases whose description holds this text.")
+    only, spawn = parser.parse_args().only, multiprocessing.get_context("spawn")
+    longest_gap = spawn.Value("d", 0)
+    with Mesh(SMOLLM, "--prefill", 0, "--threads", 1, "--tool-call-parser", "hermes", echo=False) as mesh:
+        stream = spawn.Process(target=stream_for_ever, args=(mesh.url, longest_gap), daemon=True)
+        stream.start()
+        cases = [*RestCases(mesh.http.get("/openapi.json").json()), *grpc_cases(), *hard_cases()]
+        cases = [case for case in cases if only in str(case)]
+        meter = Meter(mesh, longest_gap)
+        before, misses = meter.memory("VmRSS"), 0
+        for kind in ("oversize", "wrong type", "hard"):
+            costs = [meter.measure(case, case.make()) for case in cases if case.kind == kind]
+            misses += report_refusals(kind.capitalize(), costs)
+        # Some room is left for the rest of the body, where a field may take a whole request.
+        pairs = [
+            (meter.measure(case, case.make(0.2497)), meter.measure(case, case.make(0.999)))
+            for case in cases
+            if case.kind == "at limit"
+        ]
+        misses += report_growth(pairs)
+        print(
+            f"\nThe gateway had {before / MB:.0f} MB before, and {meter.memory('VmRSS') / MB:.0f} MB after."
+        )
+        assert stream.is_alive(), "The stream failed."
+        stream.kill()
+    sys.exit(1 if misses else 0)
+
+
+if __name__ == "__main__":
+    main()

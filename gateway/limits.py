@@ -1,0 +1,65 @@
+"""The size limit of every string, list and map in a request, for REST and gRPC alike.
+
+Both fronts look limits up here by a field's name while they walk their own schemas, so a new field gets
+the default for its kind. `gateway.json_limits` bounds what has no schema, such as a tool's parameters.
+"""
+
+from families.reply_grammar import MAX_GRAMMAR_BYTES
+from mesh.errors import RequestError
+
+MAX_REQUEST_BYTES = 64 * 2**20
+MAX_TEXT_LENGTH = 2**24
+MAX_TOKEN_IDS = 2**20
+MAX_MESSAGES = 16_384
+MAX_TOOLS = 1024
+MAX_CHOICES = 256
+MAX_IMAGES = 64
+
+_DEFAULT_LIMITS: dict[type, int] = {str: 65_536, list: 4096, dict: 4096}
+_TEXTS = (
+    "prompt", "content", "text", "input", "output", "system", "instructions", "arguments", "description",
+    "reasoning", "reasoning_content", "thinking", "refusal", "context", "parameters", "chat_template_kwargs",
+)  # fmt: skip
+_GRAMMARS = (
+    "regex", "grammar", "json", "schema", "json_schema", "guided_regex", "guided_grammar", "guided_json",
+)  # fmt: skip
+_LIMITS: dict[type, dict[str, int]] = {
+    str: {
+        **dict.fromkeys(_TEXTS, MAX_TEXT_LENGTH),
+        **dict.fromkeys(_GRAMMARS, MAX_GRAMMAR_BYTES),
+        **dict.fromkeys(("url", "image_url", "data"), MAX_REQUEST_BYTES),
+        **dict.fromkeys(("stop", "stop_sequences", "cache_salt"), 1024),
+    },
+    list: {
+        **dict.fromkeys(("prompt", "prompt_token_ids", "tokens", "token_ids"), MAX_TOKEN_IDS),
+        **dict.fromkeys(("messages", "input"), MAX_MESSAGES),
+        **dict.fromkeys(("tools", "allowed_tools"), MAX_TOOLS),
+        **dict.fromkeys(("choice", "guided_choice", "texts"), 65_536),
+        **dict.fromkeys(("stop", "stop_sequences"), 64),
+        **dict.fromkeys(("offsets", "finished"), MAX_CHOICES),
+    },
+    dict: {"logit_bias": 65_536},
+}
+_UNITS: dict[type, str] = {str: "characters", list: "items", dict: "keys"}
+
+
+def size_limit(field: str, kind: type) -> int:
+    """Return the most characters, items or keys that a `str`, `list` or `dict` in this field may have."""
+    return _LIMITS[kind].get(field, _DEFAULT_LIMITS[kind])
+
+
+def over_limit(kind: type, limit: int) -> str:
+    """Return the reason why a value of this kind is refused, with its remedy."""
+    return f"It has too many {_UNITS[kind]}. Give at most {limit:,}"
+
+
+def invalid_field(param: str, reason: str) -> RequestError:
+    """Return the error for the field at the path `param`, which is empty for the request as a whole."""
+    subject = f"`{param}`" if param else "The body"
+    return RequestError(f"{subject} is not valid. {reason}.", param=param or None)
+
+
+def check_size(field: str, value: object) -> None:
+    """Refuse a string, list or map that is too large for `field`, where no schema gives the value's type."""
+    if isinstance(value, str | list | dict) and len(value) > (limit := size_limit(field, type(value))):
+        raise invalid_field(field, over_limit(type(value), limit))
