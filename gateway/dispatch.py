@@ -22,8 +22,6 @@ from gateway.attempts import (
     AttemptError,
     Call,
     EmbeddingsLostError,
-    Quarantine,
-    Record,
     StepError,
     blaming,
     without_addresses,
@@ -34,6 +32,7 @@ from gateway.errors import ServingError, UnavailableError, WorkerError
 from gateway.images import ImageHolds
 from gateway.metrics import RevisionMetrics
 from gateway.planner import Planner
+from gateway.quarantine import Quarantine, RetryState
 from gateway.router import Router
 from gateway.shared_inputs import SharedInputs
 from gateway.spans import ATTEMPT, REASON, ROUTE, WORKER, RequestTrace, place_of
@@ -102,7 +101,7 @@ class Dispatcher:
         self._trace = trace
         # Fixed by the first worker, so that other weights never continue a reply.
         self.fingerprint: str | None = None
-        self._records: dict[Choice, Record] = defaultdict(lambda: Record(shared.quarantine))
+        self._records: dict[Choice, RetryState] = defaultdict(RetryState)
         # That of its first attempt.
         self.route = ""
         salt = choices[0].prompt.message.cache_salt
@@ -121,10 +120,12 @@ class Dispatcher:
         `report` is called with every update, whichever worker it comes from.
         """
         record, metrics, trace = self._records[choice], self._shared.metrics, self._trace
+        quarantine = self._shared.quarantine
         offer: _Offer | None = None
         try:
             while not choice.finish_reason:
-                await record.await_trial()
+                if record.is_suspect:
+                    await self._await_isolation(choice, record)
                 taken, offer = offer, None
                 record.number += 1
                 try:
@@ -135,8 +136,9 @@ class Dispatcher:
                         trace.note_turn("migration", choice, {WORKER: offer.worker.id})
                 except AttemptError as failure:
                     self._held.pop(id(choice.prompt), None)
-                    if not record.note_failure(failure, len(choice.token_ids)):
-                        raise await self._give_up(choice, record, failure) from failure
+                    is_cause = await quarantine.note_failure(record, failure, len(choice.token_ids))
+                    if is_cause or record.is_exhausted:
+                        raise self._give_up(choice, record, failure, is_cause) from failure
                     logger.warning("Trying request %s again, because %s.", self._request_id, failure)
                     metrics.note_failover(failure.kind)
                     trace.note_turn("failover", choice, {REASON: failure.kind})
@@ -144,7 +146,7 @@ class Dispatcher:
                     if taken:
                         taken.call.cancel()
         finally:
-            record.end_trial()
+            quarantine.release(record)
             if offer:
                 offer.call.cancel()
 
@@ -159,17 +161,34 @@ class Dispatcher:
             "vision", lambda: usable() or None, self.fingerprint, has_deadline=self._deadline is not None
         )
 
-    async def _give_up(self, choice: Choice, record: Record, failure: AttemptError) -> ServingError:
+    async def _await_isolation(self, choice: Choice, record: RetryState) -> None:
+        """Wait until it is this suspect's turn. The wait fails like any other if no worker comes back."""
+        router, quarantine, has_deadline = self._router, self._shared.quarantine, self._deadline is not None
+        usable = partial(router.usable, "decode", self.fingerprint)
+        while not quarantine.take_turn(record, has_images=bool(choice.prompt.images)):
+            if usable():
+                await router.changed.wait()
+            else:
+                await router.wait_for(
+                    "decode", lambda: usable() or None, self.fingerprint, has_deadline=has_deadline
+                )
+        quarantine.check(self._tenant.name, choice.prompt)  # A copy of it may have been banned meanwhile.
+
+    def _give_up(
+        self, choice: Choice, record: RetryState, failure: AttemptError, is_cause: bool
+    ) -> ServingError:
         message = f"The request failed {record.failures} times, last because {without_addresses(failure)}."
+        if not is_cause:
+            return UnavailableError(f"{message} Try again later.", "too_many_failures")
+        self._shared.quarantine.ban(self._tenant.name, choice.prompt)
+        logger.error(
+            "Request %s breaks workers even in isolation. Its prompt is set aside.", self._request_id
+        )
         if isinstance(failure, StepError):
-            self._shared.quarantine.set_aside(self._tenant.name, choice.prompt)
             return WorkerError(message)
-        remedy = "Try again later."
-        if failure.lost and not await self._router.answers(failure.lost):
-            self._shared.quarantine.set_aside(self._tenant.name, choice.prompt)
-            logger.error("Request %s seems to kill workers. Its prompt is set aside.", self._request_id)
-            remedy = "It may be the cause, so its prompt is set aside."
-        return UnavailableError(f"{message} {remedy}", "too_many_failures")
+        return UnavailableError(
+            f"{message} It seems to be the cause, so its prompt is set aside.", "too_many_failures"
+        )
 
     async def _attempt(self, choice: Choice, offer: _Offer | None, report: Report) -> _Offer | None:
         """Returns when the reply is complete, or with the offer of a worker that drains."""
@@ -248,7 +267,7 @@ class Dispatcher:
             raise AttemptError("the workers ended their streams before the reply")
         return None
 
-    async def _plan(self, choice: Choice, record: Record, offer: _Offer | None) -> Plan:
+    async def _plan(self, choice: Choice, record: RetryState, offer: _Offer | None) -> Plan:
         """Nothing is awaited after the workers are chosen, or a burst would all choose the same ones."""
         router, planner, prompt = self._router, self._shared.planner, choice.prompt
         async with self._turn:
@@ -262,14 +281,20 @@ class Dispatcher:
             held,
             self._session,
             is_prompt_only=choice.sampling.max_tokens - len(choice.token_ids) <= 1,
-            shunned=frozenset(record.shunned),
         )
+
+        quarantine = self._shared.quarantine
 
         def choose() -> Plan | None:
             if not offer:
                 route = self._routes.get(id(prompt)) if record.number == 1 else None
-                zones = self.images.zones(prompt.images)
-                return planner.plan(replace(task, image_zones=zones, route=route), self.fingerprint)
+                current = replace(
+                    task,
+                    image_zones=self.images.zones(prompt.images),
+                    route="local" if record.is_suspect else route,  # A suspect risks only one worker.
+                    shunned=frozenset(record.shunned | quarantine.reserved_for_others(record)),
+                )
+                return planner.plan(current, self.fingerprint)
             heirs = router.nearest(router.usable("decode", self.fingerprint), offer.worker.zone)
             heir = router.least_busy(heirs, offer.heir)
             return Plan(None, heir) if heir else None
@@ -281,7 +306,9 @@ class Dispatcher:
             await self.images.encode(prompt.images, likely.computer)
         while True:  # A plan is stale, too, once its workers have had to be sent the shared inputs.
             plan = await router.wait_for("decode", choose, self.fingerprint, has_deadline=has_deadline)
-            if not await self._inputs.send(choice, _workers(plan)):
+            if not quarantine.admit(record, plan):
+                await router.changed.wait()
+            elif not await self._inputs.send(choice, _workers(plan)):
                 break
         # The prompt's other choices will find it there, and so will this one if it loses its seat.
         self._routes.setdefault(id(prompt), plan.route)
@@ -317,21 +344,31 @@ class Dispatcher:
         if after:
             await asyncio.shield(after)
         record, gauge, is_reading = self._records[choice], self._router.gauges.of[worker.id], True
+        withheld: list[SequenceUpdate] = []  # A suspect's tokens, until it has made progress.
+
+        def deliver() -> None:
+            for update in withheld:
+                if not choice.finish_reason:
+                    report(update)
+            withheld.clear()
+            if record.failures and record.has_progressed(len(choice.token_ids)):
+                self._shared.quarantine.note_progress(record)
+
         with blaming(self._router, worker):
             async with closing_responses(call) as responses:
                 async for response in responses:
                     update = response.update
                     if update.offered:
+                        deliver()
                         self._router.suspect(worker)
                         return _Offer(name, worker, call, update.heir)
                     gauge.kv_is_full = update.kv_is_full
                     if is_reading:
                         is_reading = not (update.token_ids or update.finish_reason)
                         note(update.load, not is_reading)
-                    if not choice.finish_reason:
-                        report(update)
-                    if record.failures:
-                        record.note_progress(len(choice.token_ids))
+                    withheld.append(update)
+                    if not record.must_withhold(update):
+                        deliver()
                     # After its one token, prefill only waits to be pulled, and decode can do without it.
                     if choice.finish_reason or (worker.role == "prefill" and update.token_ids):
                         break

@@ -5,6 +5,7 @@ import hashlib
 import json
 import time
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import cached_property, partial
 
 from PIL import Image
@@ -15,10 +16,8 @@ from families.detokenizer import Detokenizer
 from families.generation import GenerationDefaults, read_generation_defaults
 from families.grammar_vocabulary import list_tokens
 from families.images import image_layout
-from families.spellings import well_formed
 from families.tokenizer import Tokenizer
 from gateway.admission import Admission
-from gateway.attempts import Quarantine
 from gateway.choice import Choice
 from gateway.constraints import FIELDS, Constraints
 from gateway.dispatch import Shared
@@ -27,6 +26,7 @@ from gateway.lobby import Visit
 from gateway.metrics import Metrics
 from gateway.planner import Planner
 from gateway.prompts import Context, Prompt, PromptBuilder
+from gateway.quarantine import Quarantine
 from gateway.reply_plan import ReplyPlanner, told_of_format
 from gateway.request import RANGES, Request, check_range, fill_sampling, reply_limit
 from gateway.router import Router
@@ -67,7 +67,9 @@ class Revision:
         self.router = Router(node, model.name, name, ("vision", "decode") if self.sees else ("decode",))
         self.admission = Admission(self.router, settings.max_queued_requests)
         planner = Planner(settings, node, self.router)
-        self.shared = Shared(self.router, planner, self.admission, Quarantine(), metrics.of(model.name, name))
+        self.shared = Shared(
+            self.router, planner, self.admission, Quarantine(self.router), metrics.of(model.name, name)
+        )
         self.open_requests = 0
         self.shared.metrics.watch(
             open_requests=lambda: self.open_requests, waiting=lambda: self.admission.waiting
@@ -129,17 +131,27 @@ class Revision:
             self.shared.quarantine.check(visit.tenant.name, prompt)
         # A plan depends on its prompt only in a chat, and a chat is its request's only prompt.
         plan = await self._replies.plan(request, request.prompts[0], prompts[0], visit)
-        settings = fill_sampling(request, self._defaults)
+        settings = fill_sampling(replace(request, stop_token_ids=plan.worker_stop_token_ids), self._defaults)
         settings.MergeFrom(plan.sampling)
         constraints = Constraints(settings)
         for name in FIELDS:
             settings.ClearField(name)
-        stops = [well_formed(stop) for stop in request.stop]
         choices: list[Choice] = []
         for prompt in prompts:
             for _ in range(request.n):
                 sampling = Sampling(choice=len(choices), max_tokens=max_tokens(len(prompt.token_ids)))
                 sampling.MergeFrom(settings)
-                choices.append(Choice(prompt, sampling, priority, self.detokenizer(), stops, plan.expected))
-                choices[-1].constraints, choices[-1]._stop_token_ids = constraints, constraints.stop_token_ids
+                detokenizer = Detokenizer(self.tokenizer, self.tokenizer.hidden, plan.strips_space)
+                choices.append(
+                    Choice(
+                        prompt,
+                        sampling,
+                        priority,
+                        detokenizer,
+                        plan.stops,
+                        plan.expected,
+                        constraints=constraints,
+                        stop_tokens=plan.stop_tokens,
+                    )
+                )
         return choices

@@ -132,6 +132,19 @@ class Router:
     def channel(self, member: Member) -> grpc.aio.Channel:
         return self._node.channels.get(member.address)
 
+    def listed_workers(self) -> tuple[set[Member], set[Member]]:
+        """Return the workers listed as ready: those in use, and those passed over until they answer."""
+        listed = {
+            member for member in self._workers() if member.state == "ready" and member.role != "kvstore"
+        }
+        silent = {member for member in listed if member.id in self._probes}
+        return listed - silent, silent
+
+    def notify(self) -> None:
+        """Wake whatever waits on `changed`."""
+        self.changed.set()
+        self.changed = asyncio.Event()
+
     def suspect(self, member: Member) -> None:
         """Pass over a worker until it answers again. A dead one stays listed for some seconds."""
         self._pass_over([member])
@@ -218,8 +231,7 @@ class Router:
 
     def _announce(self) -> None:
         self._usable.clear()
-        self.changed.set()
-        self.changed = asyncio.Event()
+        self.notify()
         self.on_change()
 
 

@@ -7,9 +7,7 @@ import random
 
 import pytest
 
-import daybreak
 from tests.faults.cluster import OTHER_KEY, STAGES, Cluster
-from tests.faults.service import POISON
 from tests.faults.traffic import WORDS, answer, draw_request
 from tests.toy_runner import expected_reply
 
@@ -99,7 +97,7 @@ async def test_every_fault_on_a_hybrid_model_that_sees(checkpoint, tmp_path):
 
 
 @pytest.mark.long
-async def test_a_drain_moves_state_and_a_request_that_kills_workers_is_set_aside(checkpoint, tmp_path):
+async def test_a_drain_moves_state(checkpoint, tmp_path):
     async def tokens(client, seed, count):
         prompt = random.Random(seed).choices(range(8, 250), k=100)
         reply = await client.generate(prompt, max_tokens=count, ignore_eos=True, seed=0)
@@ -116,16 +114,3 @@ async def test_a_drain_moves_state_and_a_request_that_kills_workers_is_set_aside
         moved = await cluster.metric("migrations_total")
         assert (heir["prefilled_tokens"], "Trying request" in cluster.log) == (100 * (6 - moved), False)
         assert heir["kv_bytes_received"] > moved * 120 * 8 > 0
-
-        bystanders = asyncio.gather(*(tokens(client, seed, 300) for seed in range(4)))
-        poison = asyncio.ensure_future(client.generate(POISON, max_tokens=9))
-        while not (poison.done() and bystanders.done()):
-            await asyncio.sleep(0.3)
-            if all(worker.process.poll() is not None for worker in cluster.of("decode")):
-                await cluster.replace_the_dead()  # Until then, requests wait for a worker.
-        await bystanders
-        with pytest.raises(daybreak.UnavailableError, match=r"failed .* set aside"):
-            await poison
-        with pytest.raises(daybreak.InvalidRequestError, match="request_set_aside"):
-            await client.generate(POISON, max_tokens=9)
-        assert cluster.log.count("is ready; its peers") <= 1 + 3 + 4

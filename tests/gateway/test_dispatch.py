@@ -75,12 +75,14 @@ def test_other_workers_may_fail_too(mesh, role):
 
 
 def test_attempts_are_bounded_and_a_stream_tells_of_its_failure(mesh):
-    mesh.script.faults["decode"] = [(2, StatusCode.UNAVAILABLE)] * 9
+    mesh.script.faults["decode"] = [(2, StatusCode.UNAVAILABLE)] * 40
     text = ""
-    with pytest.raises(openai.APIError, match="failed 3 times"):
+    with pytest.raises(openai.APIError, match="failed 32 times"):
         for chunk in mesh.openai.completions.create(model=NAME, prompt="a", stream=True):
             text += chunk.choices[0].text
-    assert (text, len(mesh.script.requests("decode"))) == ("Hello ", 3)
+    assert (text, len(mesh.script.requests("decode"))) == ("Hell", 32)
+    mesh.script.faults.clear()
+    assert mesh.client.generate("a").text == "Hello there"  # The workers lived, so the prompt is not banned.
 
 
 def test_failures_are_forgiven_once_the_reply_has_got_on(mesh):
@@ -108,7 +110,7 @@ def test_a_client_is_not_told_the_address_of_a_peer(bare_mesh, code):
     assert address in refusal.value.details()
     bare_mesh.add("decode")
     bare_mesh.script.details = f"A fetch from [::1]:7000 or (pod-0.mesh:443) gave: {refusal.value.details()}"
-    bare_mesh.script.faults["decode"] = [(0, code)] * 3
+    bare_mesh.script.faults["decode"] = [(0, code)] * 32
     message = bare_mesh.http.post("/v1/completions", json={"prompt": "a"}).json()["error"]["message"]
     assert "A fetch from a peer or (a peer) gave" in message and "127.0.0.1" not in message
 
@@ -208,7 +210,7 @@ def test_a_client_that_leaves_ends_every_call(mesh, hangs, calls, stream):
     mesh.script.hangs.update(hangs)
     body = json.dumps({"messages": user([image_part(png())]), "stream": stream})
     with socket.create_connection(("127.0.0.1", mesh.settings.port)) as connection:
-        head = f"POST /v1/chat/completions HTTP/1.1\r\nHost: x\r\nContent-Length: {len(body)}\r\n\r\n"
+        head = f"POST /v1/chat/completions HTTP/1.1\r\nHost: localhost\r\nContent-Length: {len(body)}\r\n\r\n"
         connection.sendall((head + body).encode())
         until(lambda: mesh.open_calls() == calls)
     until(lambda: not mesh.open_calls())

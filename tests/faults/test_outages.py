@@ -1,0 +1,102 @@
+"""Killing every worker, however often, bans no prompt. A request that breaks workers is still stopped."""
+
+import asyncio
+import contextlib
+import random
+
+import pytest
+
+import daybreak
+from tests.faults.cluster import Cluster
+from tests.faults.service import HANGING_POISON, LATE_POISON, POISON
+from tests.toy_runner import expected_reply
+
+
+async def check_stream(client, seed, count, on_token=lambda: None):
+    prompt, tokens = random.Random(seed).choices(range(8, 250), k=100), []
+    async for delta in client.generate_stream(prompt, max_tokens=count, ignore_eos=True, seed=0):
+        tokens += delta.token_ids
+        if delta.token_ids:
+            on_token()
+    assert tokens == expected_reply(prompt, count, slots=True)
+
+
+@pytest.mark.parametrize(
+    ("workers", "rounds"),
+    [
+        ({"decode": 1}, 5),
+        pytest.param({"decode": 1}, 20, marks=pytest.mark.long),
+        pytest.param({"prefill": 1, "decode": 1}, 20, marks=pytest.mark.long),
+        pytest.param({"prefill": 2, "decode": 2}, 20, marks=pytest.mark.long),
+    ],
+    ids=str,
+)
+async def test_killing_all_workers_at_each_first_token_fails_no_request(
+    checkpoint, tmp_path, workers, rounds
+):
+    """Steps are slow and small, so most streams gain nothing between two kills."""
+    options = {"toy": True, "step_seconds": 0.02, "max_num_batched_tokens": 64}
+    async with (
+        Cluster(checkpoint("llama"), tmp_path, {"gateway": 1} | workers, **options) as cluster,
+        cluster.client() as client,
+    ):
+        flowing = asyncio.Event()
+        streams = asyncio.gather(*(check_stream(client, n, 10 * rounds, flowing.set) for n in range(6)))
+        streams.add_done_callback(lambda _: flowing.set())
+        for _ in range(rounds):
+            await flowing.wait()
+            assert not streams.done(), streams.result()
+            victims = [service.process for service in cluster.services if service.role != "gateway"]
+            for process in victims:
+                process.kill()
+            for process in victims:
+                process.wait()
+            await cluster.replace_the_dead()
+            await asyncio.sleep(0.1)  # For the tokens that were on their way.
+            if not streams.done():
+                flowing.clear()
+        await streams
+        await asyncio.gather(*(check_stream(client, n, 5) for n in range(6)))
+        assert "set aside" not in cluster.log
+
+
+@contextlib.asynccontextmanager
+async def restarting(cluster):
+    async def restart():
+        while True:
+            await asyncio.sleep(0.2)
+            await cluster.replace_the_dead()
+
+    task = asyncio.create_task(restart())
+    try:
+        yield
+    finally:
+        task.cancel()
+
+
+@pytest.mark.parametrize(
+    ("poison", "workers"),
+    [
+        (LATE_POISON, {"decode": 1}),
+        pytest.param(POISON, {"prefill": 1, "decode": 2}, marks=pytest.mark.long),
+        pytest.param(LATE_POISON, {"prefill": 1, "decode": 2}, marks=pytest.mark.long),
+        pytest.param(HANGING_POISON, {"decode": 1}, marks=pytest.mark.long),
+    ],
+    ids=str,
+)
+async def test_only_the_request_that_breaks_workers_is_banned(checkpoint, tmp_path, poison, workers):
+    async with (
+        Cluster(checkpoint("llama"), tmp_path, {"gateway": 1} | workers, toy=True, step_timeout=2) as cluster,
+        cluster.client() as client,
+        restarting(cluster),
+    ):
+        bystanders = asyncio.gather(*(check_stream(client, seed, 200) for seed in range(4)))
+        with pytest.raises(daybreak.UnavailableError, match=r"failed .* set aside"):
+            await client.generate(poison, max_tokens=99, ignore_eos=True)
+        await bystanders
+        with pytest.raises(daybreak.InvalidRequestError, match="request_set_aside"):
+            await client.generate(poison, max_tokens=9)
+        # Four attempts, of which the first two may each have a prefill and a decode worker.
+        assert cluster.log.count("is ready; its peers") <= 1 + sum(workers.values()) + 4 + 2 * (
+            "prefill" in workers
+        )
