@@ -32,6 +32,7 @@ from engine.runner import ModelRunner, load_runner
 from engine.step import Chunk, SamplingParams
 from families.registry import open_model
 from kvstore.keys import BLOCK_TOKENS
+from mesh.private_files import make_private_folder
 from mesh.settings import Settings
 from quant.pack_file import map_pack, write_pack
 from tests.parallel.helpers import widths
@@ -53,7 +54,7 @@ def cached_float_logprobs(model: str, windows: torch.Tensor, folder: Path | None
         return float_logprobs(model, windows)
     path = folder / f"{hashlib.sha256(repr((model, windows.tolist())).encode()).hexdigest()[:32]}.pack"
     if (kept := map_pack(path)) is None:
-        folder.mkdir(parents=True, exist_ok=True)
+        make_private_folder(folder)
         write_pack(path, (kept := {"logprobs": float_logprobs(model, windows)}).items())
     return kept["logprobs"]
 
@@ -135,7 +136,9 @@ def main() -> None:
             what = (
                 {"model": scheme} if os.path.isdir(scheme) else {"model": args.model, "quantization": scheme}
             )
-            settings = Settings(**what, kv_cache_dtype=kv, threads=1 if kinds else None, **widths(kinds))
+            settings = Settings(
+                **what, device="cpu", kv_cache_dtype=kv, threads=1 if kinds else None, **widths(kinds)
+            )
             if kinds:
                 report(f"{name} {kinds}", logprobs_on_ranks(settings, windows))
             else:

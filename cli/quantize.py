@@ -40,9 +40,14 @@ def quantize(
         _option("BYTES", "The most that the folder may take, such as 822m. Room goes to 8-bit layers."),
     ] = None,
     rotate: Annotated[
-        bool,
-        typer.Option("--rotate", help="Rotate 8-bit matrices: less error, but wrong in transformers."),
-    ] = False,
+        bool | None,
+        typer.Option(
+            "--rotate/--no-rotate",
+            help="Rotate 8-bit matrices: less error, but transformers refuses the result. Default: for w8a8.",
+            show_default=False,
+        ),
+    ] = None,
+    revision: Annotated[str | None, serve_option("revision")] = None,
     threads: Annotated[str | None, serve_option("threads", "Default: one per core.")] = None,
     cache_dir: Annotated[
         str | None, serve_option("cache_dir", "Where progress is kept. Default: ~/.cache/daybreak.")
@@ -101,15 +106,19 @@ def _check_out(folder: Path, cache_dir: Path) -> None:
 
 
 def _print_report(folder: Path, report: "Report") -> None:
-    megabytes = sum(path.stat().st_size for path in folder.iterdir()) / 1e6
+    megabytes = sum(path.stat().st_size for path in folder.rglob("*") if path.is_file()) / 1e6
     eight_bits = report.eight_bit_matrices
     print(
         f"Size        {megabytes:,.1f} MB, {eight_bits} of {report.matrices} matrices in 8 bits\n"
         f"Tokens      {report.calibration_tokens:,} to calibrate, {report.scored_tokens:,} others scored\n"
         f"Perplexity  {report.perplexity:.3f}, from {report.float_perplexity:.3f} in float\n"
-        f"Divergence  {report.divergence:.4f} nats from float\n"
-        "Worst layers, by the relative error of their results:"
+        f"Divergence  {report.divergence:.4f} nats from float; "
+        f"rounding at load gives {report.plain_divergence:.4f}"
     )
+    if report.is_calibrated:
+        print("Worst layers, by the relative error of their results:")
+    else:
+        print("Calibration did not help on this text, so the weights were rounded without it.")
     for name, error in report.worst_layers.items():
         print(f"  {error:6.1%}  {name}")
     print(f"Serve it with: daybreak serve {shlex.quote(str(folder))}")

@@ -9,6 +9,14 @@ from families.config import Config, read_json
 from mesh.errors import SetupError
 
 MODELSLIM_FILE = "quant_model_description.json"
+MODELOPT_FILE = "hf_quant_config.json"
+# These tools may leave config.json as that of the float model, and describe their work in a file of its own.
+DESCRIPTION_FILES = {
+    MODELOPT_FILE: "modelopt",
+    "quantize_config.json": "an old AutoGPTQ",
+    "quant_config.json": "an old AutoAWQ",
+}
+DESCRIPTION_KEYS = {"compression_config": "an old llm-compressor", "quantization": "MLX"}
 MODELSLIM_KINDS = ("FLOAT", "W8A8", "W8A8_DYNAMIC", "W8A8_MIX", "W8A16", "W4A8_DYNAMIC")
 LAYOUTS = (
     "pack-quantized", "int-quantized", "naive-quantized", "float-quantized", "mxfp4-pack-quantized",
@@ -22,15 +30,26 @@ def read_quantization(folder: Path, config: Config) -> dict[str, Any]:
     if (folder / MODELSLIM_FILE).exists():
         return _read_modelslim(folder / MODELSLIM_FILE) | {"quant_method": "ascend"}
     if not owners:
+        found = [(name, tool) for name, tool in DESCRIPTION_FILES.items() if (folder / name).exists()]
+        found += [(f"`{key}`", tool) for key, tool in DESCRIPTION_KEYS.items() if config.values.get(key)]
+        for name, tool in found:
+            raise _unsupported_method(folder, f"{tool} (see its {name})")
         return {}
     section = owners[0].section("quantization_config")
     if (method := section.get("quant_method", str, "an unnamed method")) not in CHECKS:
-        raise SetupError(
-            f"The model in {folder} is stored quantized by {method}, but Daybreak reads only "
-            f"{', '.join(CHECKS)} and ModelSlim. Serve the float checkpoint, with --quantization."
-        )
+        raise _unsupported_method(folder, method)
+    if "quant_algo" in section:  # ModelOpt keeps the `quant_method` of an FP8 model that it rounds further.
+        raise _unsupported_method(folder, "modelopt (see its `quant_algo`)")
+    section.expect("kv_cache_scheme")
     CHECKS[method](section)
     return section.values
+
+
+def _unsupported_method(folder: Path, method: str) -> SetupError:
+    return SetupError(
+        f"The model in {folder} is stored quantized by {method}, but Daybreak reads only "
+        f"{', '.join(CHECKS)} and ModelSlim. Serve the float checkpoint, with --quantization."
+    )
 
 
 def is_stored_quantized(quantization: Mapping[str, Any]) -> bool:
@@ -70,6 +89,7 @@ def _check_gptq(config: Config) -> None:
     config.expect("is_marlin_format", False)
     config.expect("pack_dtype", "int32")
     config.expect("rotation")
+    config.expect("adapter")  # GPTQModel's low-rank correction of the rounding error.
     # Qwen's own checkpoints name layers with no changes for them.
     rules = config.section("dynamic").values
     if any(changes != {} and not pattern.startswith("-:") for pattern, changes in rules.items()):
@@ -91,7 +111,8 @@ def _check_block(config: Config, key: str) -> None:
 def _check_compressed_tensors(config: Config) -> None:
     config.expect("format", *LAYOUTS)
     config.expect("quantization_status", "compressed", "frozen")
-    config.expect("kv_cache_scheme")
+    config.expect("moe_sparsity_config")
+    _check_targets(config, "ignore", [])
     config.section("sparsity_config").expect("format", "dense")
     if not (groups := list(_sections(config, "config_groups"))):
         raise config.refuse("config_groups", "it must have a scheme")
@@ -117,6 +138,7 @@ def _check_compressed_tensors(config: Config) -> None:
 def _check_scheme(weights: Config, activations: Config) -> None:
     weights.expect("type", "int", "float")
     weights.expect("num_bits", 4, 8)
+    weights.expect("dynamic", False)
     weights.get("group_size", int, -1)
     bits = weights.size("num_bits")
     if weights.get("type", str, "int") == "int":

@@ -3,8 +3,9 @@
 import hashlib
 import logging
 import os
+import stat
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import torch
@@ -13,17 +14,40 @@ from torch import Tensor
 
 from mesh.errors import SetupError
 from mesh.manifest import listed_hashes
+from mesh.private_files import FILE_MODE, make_private_folder
+from mesh.settings import default_cache_dir
 from quant.checkpoint import Checkpoint
 from quant.pack_file import map_pack, write_pack
 
 log = logging.getLogger(__name__)
 
 DIGEST_VERSION = 1
+WEIGHTS_FOLDER, PROGRESS_FOLDER = "weights", "quantize"  # Within --cache-dir.
+
+
+def restrict_to_owner(cache_dir: Path) -> None:
+    """Remove other users' access to the packed weights and calibration progress that `cache_dir` holds.
+
+    Earlier releases created them with the umask. A folder that was given as --cache-dir keeps its own mode,
+    since it may hold other things.
+    """
+    paths = []
+    with suppress(RuntimeError):  # A user with no home folder has no default.
+        paths += [cache_dir] if cache_dir == default_cache_dir() else []
+    for folder in (cache_dir / WEIGHTS_FOLDER, cache_dir / PROGRESS_FOLDER):
+        with suppress(OSError):  # Another user's folder, or progress that a finished run is deleting.
+            paths += [folder, *(path for path in folder.rglob("*") if not path.is_symlink())]
+    for path in paths:
+        with suppress(OSError):  # Missing, on a read-only mount, or another user's.
+            status = path.stat()
+            if status.st_uid == os.geteuid() and status.st_mode & (stat.S_IRWXG | stat.S_IRWXO):
+                path.chmod(status.st_mode & stat.S_IRWXU)
 
 
 class WeightCache:
     def __init__(self, cache_dir: Path) -> None:
-        self._folder = cache_dir / "weights"
+        self._folder = cache_dir / WEIGHTS_FOLDER
+        restrict_to_owner(cache_dir)
 
     def get(self, recipe: str, make: Callable[[], Iterable[tuple[str, Tensor]]]) -> dict[str, Tensor]:
         """Map the tensors that `recipe` describes, making them first if there is no sound copy."""
@@ -37,8 +61,8 @@ class WeightCache:
                     f"{path} {fault}, and its folder is read-only. Fill it with `daybreak serve "
                     "--prepare-only` and this worker's options, or give --cache-dir a writable folder."
                 )
-            self._folder.mkdir(parents=True, exist_ok=True)
-            with FileLock(path.with_suffix(".lock")):
+            make_private_folder(self._folder)
+            with FileLock(path.with_suffix(".lock"), mode=FILE_MODE):
                 # Another worker may have held the lock to make it.
                 if (tensors := map_pack(path)) is not None:
                     return tensors
@@ -66,7 +90,7 @@ class WeightCache:
         listed = listed_hashes(checkpoint.folder)
         hashes = [listed.get(path.name) for path in checkpoint.files]
         recipe = f"digest {DIGEST_VERSION} {hashes if all(hashes) else checkpoint.stamp()}"
-        if self._is_read_only() and not self._path(recipe).exists():
+        if self._is_read_only() and not os.path.exists(self._path(recipe)):
             return compute()
         return self.get(recipe, make)["digest"].numpy().tobytes().hex()
 
@@ -83,5 +107,5 @@ class WeightCache:
         except OSError as error:
             raise SetupError(
                 f"Cannot keep packed weights in {self._folder}: {error.strerror}. "
-                "Give --cache-dir a writable folder with room for the model."
+                "Give --cache-dir a writable folder that this user owns, with room for the model."
             ) from error

@@ -19,6 +19,8 @@ import torch
 import xxhash
 from torch import Tensor
 
+from mesh.private_files import FILE_MODE
+
 VERSION = 1
 MAGIC = b"DAYBREAK"
 FOOTER = struct.Struct("<QQI8s")
@@ -60,9 +62,9 @@ def _whole_file(path: Path) -> Iterator[BinaryIO]:
     partial = path.with_suffix(".partial")
     try:
         try:
-            descriptor, nameless = os.open(path.parent, os.O_TMPFILE | os.O_WRONLY, 0o666), True
+            descriptor, nameless = os.open(path.parent, os.O_TMPFILE | os.O_WRONLY, FILE_MODE), True
         except (AttributeError, OSError):
-            descriptor, nameless = os.open(partial, os.O_CREAT | os.O_TRUNC | os.O_WRONLY, 0o666), False
+            descriptor, nameless = os.open(partial, os.O_CREAT | os.O_TRUNC | os.O_WRONLY, FILE_MODE), False
         with open(descriptor, "wb") as file:
             yield file
             file.flush()

@@ -3,7 +3,9 @@
 import hashlib
 import json
 import os
+import re
 import shutil
+import stat
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
@@ -16,9 +18,14 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from mesh.manifest import MANIFEST, MANIFEST_VERSION
+from mesh.private_files import FILE_MODE, FOLDER_MODE
 from quant.schemes import QuantizedMatrix, WeightFormat
 
 SHARD_BYTES = 2 << 30
+# compressed-tensors forbids unknown keys in a scheme, so with this one transformers raises an error that
+# quotes the key and its value. An unknown `quant_method` would only make it warn and read codes as floats.
+REFUSAL_KEY = "not_loadable_by_transformers"
+ROUTED_EXPERTS = r".*\.experts\.\d+\..*"
 
 
 def _is_packed(format: WeightFormat) -> bool:
@@ -46,19 +53,30 @@ def listing_bytes(name: str) -> int:
     return 2 * len(name) + 170
 
 
-def describe(formats: Mapping[str, WeightFormat], floats: Iterable[str], usual_bits: int) -> dict[str, Any]:
-    """The `quantization_config`, from the format of each quantized matrix and the names of the others."""
+def describe(
+    formats: Mapping[str, WeightFormat], floats: Iterable[str], usual_bits: int, misreading: str | None
+) -> dict[str, Any]:
+    """Return the `quantization_config`, from the format of each quantized matrix and the others' names.
+
+    `misreading` says why transformers would compute a wrong model, and makes it refuse the checkpoint.
+    """
     kinds: defaultdict[tuple[bool, int, int], list[str]] = defaultdict(list)
     rotations: defaultdict[int, list[str]] = defaultdict(list)
     for name, format in formats.items():
         module = name.removesuffix(".weight")
         is_usual = format.bits == usual_bits and not module.endswith(("embed_tokens", "lm_head"))
-        kinds[not is_usual, format.bits, format.activation_bits].append(module)
+        kinds[is_usual, format.bits, format.activation_bits].append(module)
         rotations[format.rotation].append(module)
+    # With `dequantize=True`, transformers unpacks every dense matrix by the first group that has no pattern
+    # for experts. Reading 8-bit codes as 4-bit ones would succeed, and the reverse fails, so 8 bits go first.
+    names_experts = len(kinds) > 1 and any(re.match(ROUTED_EXPERTS, name) for name in formats)
+    usual = ["Linear", f"re:{ROUTED_EXPERTS}"] if names_experts else ["Linear"]
     groups = [
-        _scheme(formats[f"{modules[0]}.weight"], modules if is_named else ["Linear"])
-        for (is_named, *_), modules in sorted(kinds.items())
+        _scheme(formats[f"{modules[0]}.weight"], usual if is_usual else modules)
+        for (is_usual, *_), modules in sorted(kinds.items())
     ]
+    if misreading:
+        groups[0][REFUSAL_KEY] = misreading
     transforms = {
         f"hadamard_{block}": _transform(block, names) for block, names in rotations.items() if block
     }
@@ -102,20 +120,30 @@ def write_folder(
     out: Path,
     tensors: Iterable[tuple[str, Tensor]],
     config: Mapping[str, Any],
-    companions: Sequence[Path],
+    companions: Mapping[str, Path],
     facts: Mapping[str, Any],
+    is_private: bool,
 ) -> None:
-    """`out` appears whole or not at all. What a killed writer left beside it goes with the next try."""
+    """Write a checkpoint to `out`, which appears whole or not at all.
+
+    `companions` are files to copy, by their paths within `out`. If `out` exists, it keeps its mode. Otherwise
+    it follows the umask, unless `is_private`. What a killed writer left beside it goes with the next try.
+    """
     draft, lock = (out.with_name(f".{out.name}.{suffix}") for suffix in ("partial", "lock"))
-    with FileLock(lock):
+    with FileLock(lock, mode=FILE_MODE):
         shutil.rmtree(draft, ignore_errors=True)
-        draft.mkdir()
+        draft.mkdir(FOLDER_MODE if is_private else 0o777)
         try:
+            if out.exists():
+                shutil.copymode(out, draft)
             _write_shards(draft, tensors)
-            for path in companions:
-                shutil.copyfile(path, draft / path.name)
+            for name, path in companions.items():
+                (draft / name).parent.mkdir(stat.S_IMODE(draft.stat().st_mode), exist_ok=True)
+                shutil.copyfile(path, draft / name)
             _write_json(draft / "config.json", config)
-            files = {path.name: _settle(path, draft) for path in sorted(draft.iterdir())}
+            hashes = {path: _settle(path, draft) for path in sorted(draft.rglob("*")) if path.is_file()}
+            # Version 1 of the manifest cannot name files in subfolders.
+            files = {path.name: digest for path, digest in hashes.items() if path.parent == draft}
             _write_json(draft / MANIFEST, {"version": MANIFEST_VERSION, **facts, "sha256": files})
             _settle(draft / MANIFEST, draft)
             draft.rename(out)

@@ -13,6 +13,8 @@ from torch import Tensor
 
 from engine.calibration.walk import Stream, Tokens
 from mesh.errors import SetupError
+from mesh.private_files import FILE_MODE, make_private_folder, private_opener
+from quant.cache import PROGRESS_FOLDER
 from quant.pack_file import map_pack, write_pack
 
 VERSION = 1  # Raise it when the method or these files change.
@@ -77,7 +79,8 @@ class Journal:
 
     def _write_notes(self, changes: Mapping[str, Any]) -> None:
         self._notes |= changes
-        (draft := self._folder / "notes.partial").write_text(json.dumps(self._notes))
+        with open(draft := self._folder / "notes.partial", "w", opener=private_opener) as file:
+            json.dump(self._notes, file)
         draft.replace(self._folder / "notes.json")
 
     def _part_path(self, number: int) -> Path:
@@ -90,10 +93,10 @@ class Journal:
 @contextmanager
 def open_journal(cache_dir: Path, recipe: object) -> Iterator[Journal]:
     """It is deleted once the run has succeeded."""
-    folder = cache_dir / "quantize" / hashlib.sha256(repr((VERSION, recipe)).encode()).hexdigest()[:32]
-    folder.mkdir(parents=True, exist_ok=True)
+    folder = cache_dir / PROGRESS_FOLDER / hashlib.sha256(repr((VERSION, recipe)).encode()).hexdigest()[:32]
+    make_private_folder(folder)
     try:
-        with FileLock(folder / "lock", timeout=0):
+        with FileLock(folder / "lock", timeout=0, mode=FILE_MODE):
             yield Journal(folder)
             shutil.rmtree(folder)
     except Timeout:

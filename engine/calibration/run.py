@@ -3,8 +3,9 @@
 import copy
 import logging
 import re
-from collections.abc import Collection, Iterator, Mapping
-from dataclasses import asdict, dataclass
+import stat
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from dataclasses import asdict, dataclass, replace
 from functools import partial
 from itertools import accumulate
 from pathlib import Path
@@ -14,24 +15,23 @@ import torch.nn.functional as F
 from rich.progress import Progress
 from torch import Tensor
 
-from engine.calibration import sensitivity, texts
+from engine.calibration import plain, sensitivity, texts
 from engine.calibration.backend import CalibratingBackend, Rows
 from engine.calibration.budget import Budget, layer_of, name_of
 from engine.calibration.journal import Journal, open_journal
 from engine.calibration.links import sublayers
 from engine.calibration.walk import Stream, Tokens, Walk, divergences
+from engine.checkpoint import open_checkpoint
 from engine.layers.feed_forward import MixtureOfExperts
 from engine.parameters import Source
 from engine.sources import Sources
 from families.chat import Json
 from families.description import Model
-from families.resources import memory_limit
-from families.source import fetch_weights
 from mesh.errors import SetupError
+from mesh.host import memory_limit
 from mesh.settings import Quantization, Settings
 from quant import writer
 from quant.cache import WeightCache
-from quant.checkpoint import Checkpoint
 from quant.schemes import WeightFormat
 
 log = logging.getLogger(__name__)
@@ -44,6 +44,7 @@ WORST_LAYERS = 5
 COMPANIONS = (
     r"(tokenizer|(video_)?(pre)?processor|generation)_config\.json|(tokenizer|vocab|added_tokens)\.json"
     r"|special_tokens_map\.json|chat_template\.(json|jinja)|(merges|vocab)\.txt|(tokenizer|tiktoken)\.model"
+    r"|additional_chat_templates/[^/]+\.jinja"
     r"|(configuration|modeling|tokenization|encoding|(image_)?processing)_\w+\.py|(LICEN[CS]E|NOTICE)[\w.-]*"
 )
 
@@ -54,7 +55,8 @@ class Recipe:
     calibration: Path | None = None
     tokens: int | None = None
     max_size: int | None = None
-    rotates: bool = False
+    # None rotates `w8a8` only: its 8-bit activations lose more to outliers than calibration wins back.
+    rotates: bool | None = None
 
 
 @dataclass(frozen=True)
@@ -66,9 +68,11 @@ class Report:
     float_perplexity: float
     perplexity: float
     divergence: float
+    plain_divergence: float  # Of the float checkpoint, rounded at load with no calibration.
     worst_layers: dict[str, float]  # The error of their results, as a share of them.
     matrices: int
     eight_bit_matrices: int
+    is_calibrated: bool = True  # False if rounding without calibration measured better, and was written.
 
 
 @torch.no_grad()
@@ -80,10 +84,12 @@ def quantize_model(settings: Settings, model: Model, recipe: Recipe, out: Path, 
     total = wanted + min(MOST_HELD_OUT, wanted // 4)
     given = texts.read_sequences(model, recipe.calibration, total) if recipe.calibration else None
     _check_memory(walk, sum(map(len, given)) if given else total)
-    checkpoint = Checkpoint(fetch_weights(settings.model))
+    model, checkpoint = open_checkpoint(settings, model)  # It may untie the head, which changes the network.
+    walk = Walk(model, CalibratingBackend())
     walk.load(Sources(checkpoint, model, walk.parameters, walk.network.unused_tensors))
-    copied = sum(path.stat().st_size for path in companions)
-    budget = Budget(walk, recipe.scheme, recipe.rotates, recipe.max_size, copied)
+    copied = sum(path.stat().st_size for path in companions.values())
+    rotates = recipe.scheme == "w8a8" if recipe.rotates is None else recipe.rotates
+    budget = Budget(walk, recipe.scheme, rotates, recipe.max_size, copied)
     if model.is_quantized:
         log.warning("%s is quantized already, so it is rounded twice. Prefer its original", model.name)
     digest = WeightCache(settings.cache_dir).content_digest(checkpoint)
@@ -101,8 +107,8 @@ def quantize_model(settings: Settings, model: Model, recipe: Recipe, out: Path, 
             measure = partial(_measure, walk, budget, fitted, progress)
             budget.raise_worst(journal.remember("sensitivity", measure))
         try:
-            report = _calibrate(walk, budget.formats, fitted, held_out, journal, progress)
-        except torch.linalg.LinAlgError as error:  # type: ignore[attr-defined]
+            report = _calibrate(walk, recipe.scheme, budget.formats, fitted, held_out, journal, progress)
+        except (torch.linalg.LinAlgError, FloatingPointError) as error:  # type: ignore[attr-defined]
             raise SetupError(
                 f"The activations of {model.name} overflow on the calibration text. Check that it gives "
                 "sound replies with --quantization none."
@@ -110,26 +116,35 @@ def quantize_model(settings: Settings, model: Model, recipe: Recipe, out: Path, 
 
         task = progress.add_task(f"Writing {out.name}", total=1)
         sources = {source.name: source for parameter in walk.parameters for source in parameter.sources}
-        config = _config(model, sources, budget.formats, 8 if recipe.scheme == "w8a8" else 4)
+        misreading = _transformers_misreading(model, budget.formats)
+        config = _config(model, sources, budget.formats, 8 if recipe.scheme == "w8a8" else 4, misreading)
         facts = {"source_tensors_sha256": digest, "quantization": recipe.scheme, "report": asdict(report)}
-        writer.write_folder(
-            out, _all_tensors(walk, sources, budget.formats, journal), config, companions, facts
-        )
+        changed = journal.tensors() if report.is_calibrated else _uncalibrated_tensors(walk, budget.formats)
+        tensors = _all_tensors(walk, sources, budget.formats, changed)
+        is_private = not all(path.stat().st_mode & stat.S_IROTH for path in checkpoint.files)
+        writer.write_folder(out, tensors, config, companions, facts, is_private)
         progress.advance(task)
-    for caveat in _caveats(model, recipe, budget.formats):
-        log.warning(caveat)
+    if misreading:
+        log.info("transformers will refuse to load this checkpoint, because %s", misreading)
+    if report.divergence > report.plain_divergence:
+        log.warning(
+            "This checkpoint is less accurate than serving %s with --quantization %s. Quantize it again %s",
+            model.name,
+            recipe.scheme,
+            "with other --calibration text" if rotates else "with --rotate",
+        )
     return report
 
 
-def _caveats(model: Model, recipe: Recipe, formats: Mapping[str, WeightFormat]) -> Iterator[str]:
-    if any(format.rotation for format in formats.values()):
-        yield "transformers ignores the rotation, and gives WRONG results for this checkpoint with no error"
-    elif recipe.scheme == "w8a8":
-        yield "--rotate often lowers the divergence several times, if transformers need not load the result"
+def _transformers_misreading(model: Model, formats: Mapping[str, WeightFormat]) -> str | None:
+    """Return why transformers would compute another model from this checkpoint, or None if it would not."""
     if model.family == "granitemoe":
-        yield "transformers gives any quantized granitemoe random experts, with no error"
+        return "it cannot load this family's quantized experts"
+    if any(format.rotation for format in formats.values()):
+        return "it ignores rotations (see --no-rotate)"
     if any(name.endswith("embed_tokens.weight") for name in formats):
-        yield "--max-size made the embeddings 8-bit, which transformers cannot load"
+        return "it cannot load 8-bit embeddings (see --max-size)"
+    return None
 
 
 def _default_tokens(walk: Walk) -> int:
@@ -166,6 +181,7 @@ def _measure(walk: Walk, budget: Budget, fitted: Tokens, progress: Progress) -> 
 
 def _calibrate(
     walk: Walk,
+    scheme: Quantization,
     formats: dict[str, WeightFormat],
     fitted: Tokens,
     held_out: Tokens,
@@ -200,25 +216,42 @@ def _calibrate(
             log.info("Calibrated layer %d of %d", number + 1, network.depth)
     logits, exact_logits = network.logits(network.finish(stream.residual)).chunk(2)
     ops.end_layer()
+    if not (logits.isfinite().all() and exact_logits.isfinite().all()):
+        raise FloatingPointError
+    plain_logits = plain.logits_rounded_at_load(walk, scheme, held_out, scored)
     progress.advance(task)
+
+    def divergence(logits: Tensor) -> float:
+        return float(divergences(exact_logits, logits).mean())
 
     def perplexity(logits: Tensor) -> float:
         return float(F.cross_entropy(logits, ids[scored + 1]).exp())
 
-    return Report(
+    report = Report(
         calibration_tokens=rows,
         scored_tokens=len(scored),
         float_perplexity=perplexity(exact_logits),
         perplexity=perplexity(logits),
-        divergence=float(divergences(exact_logits, logits).mean()),
+        divergence=divergence(logits),
+        plain_divergence=divergence(plain_logits),
         worst_layers=dict(sorted(ops.errors.items(), key=lambda pair: -pair[1])[:WORST_LAYERS]),
         matrices=len(formats),
         eight_bit_matrices=sum(format.bits == 8 for format in formats.values()),
     )
+    if report.divergence > report.plain_divergence:
+        logits = plain.logits_in_formats(walk, formats, held_out, scored)
+        if divergence(logits) < report.divergence:
+            report = replace(report, perplexity=perplexity(logits), divergence=divergence(logits))
+            return replace(report, worst_layers={}, is_calibrated=False)
+    return report
 
 
 def _config(
-    model: Model, sources: Mapping[str, Source], formats: Mapping[str, WeightFormat], bits: int
+    model: Model,
+    sources: Mapping[str, Source],
+    formats: Mapping[str, WeightFormat],
+    bits: int,
+    misreading: str | None,
 ) -> Json:
     config = copy.deepcopy(dict(model.config))
     for part in (config, config.get("text_config") or {}):
@@ -228,15 +261,21 @@ def _config(
     floats = {name for name, source in sources.items() if len(source.shape) == 2 and name not in formats}
     if not any(name.endswith("lm_head.weight") for name in sources):
         floats.add("lm_head")  # It is tied, but other engines have a module for it.
-    return config | {"quantization_config": writer.describe(formats, floats, bits)}
+    return config | {"quantization_config": writer.describe(formats, floats, bits, misreading)}
+
+
+def _uncalibrated_tensors(walk: Walk, formats: Mapping[str, WeightFormat]) -> Iterator[tuple[str, Tensor]]:
+    for name, format in formats.items():
+        weight = walk.sources.floats(Source(name, walk.sources.entries[name].shape), torch.float32)
+        yield from writer.tensors_of(name, plain.round_uncalibrated(weight, format)).items()
 
 
 def _all_tensors(
-    walk: Walk, sources: Mapping[str, Source], formats: Collection[str], journal: Journal
+    walk: Walk, sources: Mapping[str, Source], formats: Collection[str], changed: Iterable[tuple[str, Tensor]]
 ) -> Iterator[tuple[str, Tensor]]:
-    """Those that calibration made, and then those that it left alone."""
+    """Yield the tensors that quantization `changed`, and then the checkpoint's other tensors as they are."""
     rest = {name for name in sources if name not in formats}
-    for name, tensor in journal.tensors():
+    for name, tensor in changed:
         rest.discard(name)
         yield name, tensor
     for name in sorted(rest):
@@ -244,6 +283,8 @@ def _all_tensors(
         yield name, walk.sources.floats(whole, walk.sources.dtype(whole))
 
 
-def _companions(folder: Path) -> list[Path]:
-    """The tokenizer, the processor, the licence and the like."""
-    return sorted(path for path in folder.iterdir() if path.is_file() and re.fullmatch(COMPANIONS, path.name))
+def _companions(folder: Path) -> dict[str, Path]:
+    """Return the tokenizer, template, processor and licence files, by their paths within `folder`."""
+    paths = sorted([*folder.iterdir(), *folder.glob("additional_chat_templates/*")])
+    files = {path.relative_to(folder).as_posix(): path for path in paths if path.is_file()}
+    return {name: path for name, path in files.items() if re.fullmatch(COMPANIONS, name)}

@@ -161,7 +161,7 @@ def write_sequences(
         read_generation_defaults(model, tokenizer).end_token_ids,
     )
     settings, model = (
-        replace(settings, quantization=None, max_num_seqs=AT_ONCE),
+        replace(settings, device="cpu", quantization=None, max_num_seqs=AT_ONCE),
         replace(model, max_model_len=window),
     )
     engine = Engine(

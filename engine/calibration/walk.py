@@ -48,8 +48,8 @@ class FloatBackend(Backend):
         out = x.new_zeros(len(x), down.outputs)
         for expert in chosen.unique().tolist():
             rows, places = torch.where(chosen == expert)
-            hidden = self.hidden(x[rows] @ self.values(gate_up, expert).T, gating)
-            out.index_add_(0, rows, (hidden @ self.values(down, expert).T).mul_(shares[rows, places, None]))
+            hidden = self.hidden(self.multiply(x[rows], gate_up, expert), gating)
+            out.index_add_(0, rows, self.multiply(hidden, down, expert).mul_(shares[rows, places, None]))
         return out
 
     def hidden(self, gate_and_up: Tensor, gating: Gating) -> Tensor:

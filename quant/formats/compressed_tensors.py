@@ -11,6 +11,7 @@ from mesh.errors import SetupError
 from quant.checkpoint import FLOAT_TYPES
 from quant.formats import fp8, mxfp4
 from quant.formats.contents import INTEGER_TYPES, Contents, group_size, unpack
+from quant.rounding import rotate
 from quant.schemes import QuantizedMatrix, WeightFormat
 
 Json = Mapping[str, Any]
@@ -19,9 +20,11 @@ Json = Mapping[str, Any]
 def list_matrices(contents: Contents, config: Json) -> None:
     schemes = [scheme for scheme in config["config_groups"].values() if scheme.get("weights")]
     rotations, quantized = list(_online_rotations(config)), contents.modules_with("weight_scale")
-    for name in {name for name, _, _ in rotations}:
+    for name, block in {(name, block) for name, block, _ in rotations}:
         for module in contents.modules_with(part := f"{name}_input.weight"):
-            contents.discard(module, part)  # The Hadamard matrix itself.
+            _check_hadamard(contents, f"{module}.{part}", block)
+    for name, _, place in rotations:
+        _check_rotation_targets(name, place["targets"], [*quantized, *contents.modules_with("weight")])
     for module in set(contents.modules_with("weight")).difference(quantized) if rotations else ():
         if len(contents.entries[f"{module}.weight"].shape) == 2 and _rotation(module, rotations):
             raise SetupError(
@@ -29,6 +32,8 @@ def list_matrices(contents: Contents, config: Json) -> None:
                 "rotates only quantized matrices: export the model with that one in the transform's `ignore`."
             )
     for module in quantized:
+        if is_named(module, config.get("ignore") or ()):
+            raise contents.fault(module, "is quantized, but `ignore` says that it is in float")
         if (scheme := scheme_of(module, schemes)) is None:
             raise contents.fault(module, "is quantized, but none of the `config_groups` names it")
         weights, rotation = scheme["weights"], _rotation(module, rotations)
@@ -42,6 +47,25 @@ def list_matrices(contents: Contents, config: Json) -> None:
             raise contents.fault(module, f"has {inputs} inputs, which blocks of {rotation} cannot rotate")
 
 
+def _check_hadamard(contents: Contents, name: str, block: int) -> None:
+    """Claim a stored rotation, which must be the matrix that the kernels compute without reading it."""
+    contents.claim(name, (*FLOAT_TYPES, "F64"), (block, block))
+    stored = contents.checkpoint.read(name).float()
+    if not torch.allclose(stored / stored[0].norm(), rotate(torch.eye(block), block), rtol=0.01):
+        raise contents.fault(name, "is not the Hadamard matrix that `transform_config` describes")
+
+
+def _check_rotation_targets(transform: str, targets: Sequence[str], modules: Sequence[str]) -> None:
+    """Refuse a rotation that names no stored matrix: the weights that it meant would be left rotated."""
+    names = {target for target in targets if not target.startswith("re:")}
+    unknown = names.difference(modules, ("Linear", "Embedding"))
+    if unknown or (targets and not names and not any(is_named(module, targets) for module in modules)):
+        raise SetupError(
+            f"`transform_config` applies {transform} to {min(unknown or targets)}, which matches no stored "
+            "matrix. Make its `targets` match the tensors' names."
+        )
+
+
 def is_named(module: str, targets: Sequence[str]) -> bool:
     return any(re.match(each[3:], module) if each.startswith("re:") else each == module for each in targets)
 
@@ -51,13 +75,18 @@ def _class_of(module: str) -> str:
 
 
 def scheme_of(module: str, schemes: Sequence[Json]) -> Json | None:
-    """A name wins over a pattern, and that over a class. A lone scheme holds even if names have changed."""
-    matches = (
-        *(scheme for scheme in schemes if module in scheme["targets"]),
-        *(scheme for scheme in schemes if is_named(module, scheme["targets"])),
-        *(scheme for scheme in schemes if _class_of(module) in scheme["targets"] or len(schemes) == 1),
+    """Return the scheme that applies to `module`. A lone scheme holds even if names have changed.
+
+    As in compressed-tensors, a name wins over a pattern, and a pattern over a class. Among patterns the
+    first in alphabetical order wins, and of two schemes with the same target, the later one.
+    """
+    if len(schemes) == 1:
+        return schemes[0]
+    by_target = {target: scheme for scheme in schemes for target in scheme["targets"]}
+    patterns = sorted(each for each in by_target if each.startswith("re:") and is_named(module, [each]))
+    return next(
+        (by_target[each] for each in (module, *patterns, _class_of(module)) if each in by_target), None
     )
-    return matches[0] if matches else None
 
 
 def rotation_of(module: str, config: Json) -> int:
@@ -117,6 +146,9 @@ def _list_integers(contents: Contents, module: str, scheme: Json, rotation: int)
     if activations and not activations.get("dynamic"):
         zero = f"{module}.input_zero_point" if activations.get("symmetric") is False else None
         format = replace(format, static=contents.static_scale(f"{module}.input_scale", zero))
+    for part in ("weight_zero_point", "input_zero_point"):  # Some writers store zeros for a symmetric scheme.
+        if (unused := f"{module}.{part}") in contents.entries and read_tensor(unused).any():
+            raise contents.fault(unused, "has zero points, although its scheme stores none")
     contents.discard(module, "weight_shape", "weight_zero_point", "input_zero_point")
 
     def read() -> QuantizedMatrix:

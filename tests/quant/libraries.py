@@ -57,7 +57,16 @@ def without_init(package):
 
 def read(source, out):
     """transformers leaves a `transform_config` aside, so compressed-tensors applies its online part."""
-    config = json.loads((source / "config.json").read_text())["quantization_config"]
+    values = json.loads((source / "config.json").read_text())
+    config = values["quantization_config"]
+    if config.get("config_groups", {}).get("group_0", {}).pop("not_loadable_by_transformers", None):
+        try:
+            load(source)
+        except ValueError:
+            source = shutil.copytree(source, source.with_suffix(".loadable"))
+            (source / "config.json").write_text(json.dumps(values))
+        else:
+            raise AssertionError("transformers loads a checkpoint that it must refuse")
     if (
         config.get("format") == "int-quantized"
         and "num_experts_per_tok" in (source / "config.json").read_text()

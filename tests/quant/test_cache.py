@@ -25,6 +25,29 @@ def assert_whole(tensors):
     )
 
 
+def modes(folder):
+    return {path.stat().st_mode & 0o777 for path in (folder, *folder.rglob("*"))}
+
+
+def test_packed_weights_are_private(tmp_path, open_umask):
+    WeightCache(tmp_path / "new" / "cache").get("recipe", Maker())
+    assert modes(tmp_path / "new") == {0o700, 0o600}
+
+
+@pytest.mark.parametrize("is_default", [True, False])
+def test_a_cache_that_an_earlier_release_left_open_is_closed_and_used(tmp_path, monkeypatch, is_default):
+    if is_default:
+        monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    WeightCache(folder := tmp_path / "daybreak").get("recipe", make := Maker())
+    (progress := folder / "quantize" / "run").mkdir(parents=True)
+    (progress / "notes.json").touch()
+    for path in (folder, *folder.rglob("*")):
+        path.chmod(0o755 if path.is_dir() else 0o644)
+    assert_whole(WeightCache(folder).get("recipe", make))
+    assert make.calls == 1 and modes(folder / "weights") == modes(folder / "quantize") == {0o700, 0o600}
+    assert folder.stat().st_mode & 0o777 == (0o700 if is_default else 0o755)
+
+
 def test_workers_that_start_together_make_it_once(tmp_path):
     make = Maker()
     with ThreadPoolExecutor(4) as threads:

@@ -224,6 +224,12 @@ def transform(**parts):
         ("W4A16", {"format": "nvfp4-pack-quantized"}, "nvfp4"),
         ("W4A16", {"kv_cache_scheme": {"num_bits": 8}}, "kv_cache_scheme"),
         ("W4A16", {"sparsity_config": {"format": "sparse-24-bitmask"}}, "sparse-24"),
+        ("W4A16", {"moe_sparsity_config": {"strategy": "uniform"}}, "moe_sparsity_config"),
+        ("W4A16", {"ignore": ["re:("]}, "valid pattern"),
+        ("W4A16", scheme(weights={"dynamic": True}), "weights.dynamic"),
+        ("FP8", {"kv_cache_scheme": "static"}, "kv_cache_scheme"),
+        ("FP8", {"quant_algo": "MIXED_PRECISION"}, "by modelopt"),
+        ("GPTQ", {"adapter": {"name": "lora", "rank": 32}}, "adapter`"),
         ("W4A16", scheme(weights={"num_bits": 2}), "group_0.weights.num_bits` = 2"),
         ("W4A16", scheme(targets=["re:("]), "valid pattern"),
         ("W8A8", scheme(input_activations={"strategy": "group"}), "input_activations.strategy"),
@@ -249,6 +255,43 @@ def test_an_unsupported_modelslim_kind_is_refused(pair, tmp_path, changes, messa
     edit_json(folder / "quant_model_description.json", lambda values: values.update(changes))
     with pytest.raises(SetupError, match=message):
         open_model(Settings(model=str(folder)))
+
+
+@pytest.mark.parametrize(
+    "name", ["quantize_config.json", "quant_config.json", "compression_config", "quantization"]
+)
+def test_a_description_outside_quantization_config_is_refused(checkpoint, tmp_path, name):
+    folder = shutil.copytree(checkpoint("llama"), tmp_path / "model")
+    if name.endswith(".json"):
+        (folder / name).write_text('{"bits": 4}')
+    else:
+        edit_json(folder / "config.json", lambda config: config.update({name: {"bits": 4}}))
+    with pytest.raises(SetupError, match=f"stored quantized by .*{name}"):
+        open_model(Settings(model=str(folder)))
+
+
+@pytest.mark.parametrize(
+    ("changes", "tensors", "message"),
+    [
+        ({"ignore": ["re:.*q_proj"]}, {}, "q_proj .* but `ignore` says"),
+        (transform(apply=[{"targets": ["re:text.*"], "location": "input"}]), {}, "matches no stored"),
+        (transform(apply=[{"targets": [QUERIES, "layers.0.k"], "location": "input"}]), {}, "to layers.0.k,"),
+        ({}, {f"{QUERIES}.v_input.weight": torch.eye(64)}, "is not the Hadamard matrix"),
+        ({}, {f"{QUERIES}.weight_zero_point": torch.ones(128, 2, dtype=torch.int8)}, "has zero points"),
+    ],
+)
+def test_tensors_that_contradict_their_description_are_refused(pair, tmp_path, changes, tensors, message):
+    folder = shutil.copytree(pair("W4A16, rotated")[0], tmp_path / "model")
+    edit_tensors(folder, lambda stored: stored.update(tensors))
+    with pytest.raises(SetupError, match=message):
+        make_runner(folder, hf_overrides={"quantization_config": changes})
+
+
+def test_of_two_schemes_for_a_matrix_the_later_one_holds(pair):
+    folder, twin = pair("W4A16")
+    [right] = FORMATS["W4A16"][1]["config_groups"].values()
+    groups = {"group_0": right | {"input_activations": {"dynamic": True}}, "group_1": right}
+    assert_twins(folder, twin, hf_overrides={"quantization_config": {"config_groups": groups}})
 
 
 def test_ascend_names_only_modelslim_checkpoints(checkpoint):

@@ -59,10 +59,10 @@ OURS = {
     "our w4a16, tied": ("qwen2", "w4a16", {}, EXACT),
     "our w4a16, vision": ("idefics3", "w4a16", {}, EXACT),
     "our w4a8": ("llama", "w4a8", {}, ROUNDED),
-    "our w8a8": ("llama", "w8a8", {}, ROUNDED),
-    "our w8a8, rotated": ("llama", "w8a8", {"rotates": True}, ROUNDED),
+    "our w8a8": ("llama", "w8a8", {"rotates": False}, ROUNDED),
+    "our w8a8, rotated": ("llama", "w8a8", {}, ROUNDED),
     "our MoE w4a16": ("qwen3_moe", "w4a16", {}, BFLOAT16),
-    "our MoE w8a8": ("qwen3_moe", "w8a8", {}, ROUNDED),
+    "our MoE w8a8": ("qwen3_moe", "w8a8", {"rotates": False}, ROUNDED),
 }
 
 

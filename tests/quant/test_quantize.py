@@ -32,7 +32,8 @@ from quant.smoothing import smoothing_factors
 from tests.checkpoints import TOKEN_ID
 from tests.engine.helpers import all_logits, make_runner
 from tests.engine.test_loading import edit_tensors
-from tests.quant.formats import convert, fp8
+from tests.quant.formats import convert, edit_json, fp8
+from tests.quant.test_cache import modes
 
 WORDS = re.findall(r"\w+", " ".join(texts.TASKS + texts.TOPICS))
 
@@ -126,8 +127,65 @@ def test_the_folder_is_served_as_the_report_says(checkpoint, quantized, family, 
     assert abs(report.perplexity / report.float_perplexity - 1) < 0.1
 
 
+def with_token_outliers(tensors):
+    """One strong channel for each token, which no fixed smoothing factor can tame."""
+    table = tensors["model.embed_tokens.weight"]
+    table[torch.arange(len(table)), torch.arange(len(table)) % table.shape[1]] = 60 * table.std()
+
+
+@pytest.mark.parametrize("scheme", ["w8a8", "w4a16", "w4a8"])
+def test_the_default_is_no_worse_than_rounding_at_load(checkpoint, text, tmp_path, scheme):
+    edit_tensors(source := shutil.copytree(checkpoint("llama"), tmp_path / "model"), with_token_outliers)
+    report = quantize(source, tmp_path / "out", scheme, text)
+    plain = divergence(source, source, quantization=scheme)
+    assert divergence(source, tmp_path / "out") <= plain
+    assert report.is_calibrated and plain / 2 < report.plain_divergence < 2 * plain
+
+
+@pytest.mark.parametrize("scheme", ["w8a8", "w4a16"])
+def test_a_calibration_that_does_harm_is_not_written(checkpoint, text, tmp_path, monkeypatch, scheme):
+    def misfitted(weights, moments, format):
+        return round_compensated(weights.flip(1), moments, format)
+
+    monkeypatch.setattr("engine.calibration.backend.round_compensated", misfitted)
+    report = quantize(source := checkpoint("qwen3_moe"), tmp_path / "out", scheme, text)
+    assert divergence(source, tmp_path / "out") < 1.5 * divergence(source, source, quantization=scheme)
+    assert not report.is_calibrated and report.divergence <= report.plain_divergence
+
+
+def test_a_stored_head_and_further_templates_are_carried_over(checkpoint, text, tmp_path):
+    source = shutil.copytree(checkpoint("llama"), tmp_path / "model")
+    edit_json(source / "config.json", lambda config: config.update(tie_word_embeddings=True))
+    (source / "additional_chat_templates").mkdir()
+    shutil.copy(source / "chat_template.jinja", source / (name := "additional_chat_templates/tool_use.jinja"))
+    quantize(source, out := tmp_path / "out", "w8a8", text)
+    assert divergence(checkpoint("llama"), out) < 0.002
+    assert json.loads((out / "config.json").read_text())["tie_word_embeddings"] is False
+    assert (out / name).read_text() == (source / name).read_text()
+
+
+def test_progress_is_private_and_so_is_the_result_of_private_weights(
+    checkpoint, text, tmp_path, monkeypatch, open_umask
+):
+    source = shutil.copytree(checkpoint("llama"), tmp_path / "model")
+    with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
+        patch.setattr(writer, "write_folder", lambda *_: 1 / 0)
+        quantize(source, tmp_path / "out", "w8a8", text, tokens=256)
+    assert list((tmp_path / "cache").rglob("notes.json")) and modes(tmp_path / "cache") == {0o700, 0o600}
+
+    (tmp_path / "made by the user").mkdir(0o750)
+    for name, mode, expected in [
+        ("public", 0o644, {0o755, 0o644}),
+        ("made by the user", 0o644, {0o750, 0o640}),
+        ("private", 0o600, {0o700, 0o600}),
+    ]:
+        (source / "model.safetensors").chmod(mode)
+        quantize(source, tmp_path / name, "w8a8", text, tokens=256)
+        assert modes(tmp_path / name) == expected
+
+
 def test_rotation_is_recorded_and_served(checkpoint, quantized):
-    folder, _ = quantized("llama", "w8a8", rotates=True)
+    folder, _ = quantized("llama", "w8a8")
     config = json.loads((folder / "config.json").read_text())["quantization_config"]
     assert {each["head_dim"] for each in config["transform_config"]["config_groups"].values()} == {64, 128}
     assert divergence(checkpoint("llama"), folder) < 0.002
@@ -142,7 +200,7 @@ def test_smoothing_tames_strong_channels_and_leaves_the_router_exact(checkpoint,
                 tensor[:, 5::32] /= 64
 
     edit_tensors(source := shutil.copytree(checkpoint("qwen3_moe"), tmp_path / "model"), strengthen)
-    report = quantize(source, tmp_path / "out", "w8a8", text)
+    report = quantize(source, tmp_path / "out", "w8a8", text, rotates=False)
     assert max(report.worst_layers.values()) < 0.04
     assert divergence(source, tmp_path / "out") < divergence(source, source, quantization="w8a8") / 3
     before, after = (load_file(folder / "model.safetensors") for folder in (source, tmp_path / "out"))
@@ -306,6 +364,7 @@ def test_with_no_text_the_model_writes_its_own(checkpoint, tmp_path, monkeypatch
         (["--quantization=none"], None, "must be one of w8a8"),
         (["--calibration=nowhere.txt"], None, "--calibration .* no such file"),
         (["--calibration-tokens=5"], None, "from 256"),
+        (["--revision=v2"], None, "--revision"),
         (["--max-size=large"], None, "--max-size is 'large'"),
         (["--out=/usr"], None, "exists already"),
         (["--out=/nowhere", "--cache-dir=/nowhere/cache"], None, "lies in --out"),

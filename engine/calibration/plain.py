@@ -1,0 +1,59 @@
+"""Rounds weights without calibration, as the baseline that a calibrated checkpoint has to beat."""
+
+from collections.abc import Callable, Mapping
+
+import torch
+from torch import Tensor
+
+from engine.calibration.budget import name_of
+from engine.calibration.walk import FloatBackend, Tokens, Walk
+from engine.parameters import Matrix
+from mesh.settings import Quantization
+from quant.compensation import round_plainly
+from quant.rounding import dequantize, rotate, round_activations
+from quant.schemes import QuantizedMatrix, WeightFormat, format_for
+
+
+def round_uncalibrated(weight: Tensor, format: WeightFormat) -> QuantizedMatrix:
+    """Round `weight` to the nearest codes of `format`, with scales that a checkpoint stores exactly."""
+    return round_plainly(rotate(weight.float(), format.rotation), format, torch.ones(weight.shape[1]))
+
+
+class RoundingBackend(FloatBackend):
+    """Rounds each matrix and its inputs when they are multiplied. A format of None means float."""
+
+    def __init__(self, format_of: Callable[[Matrix], WeightFormat | None]) -> None:
+        super().__init__()
+        self._format_of = format_of
+
+    def multiply(self, x: Tensor, matrix: Matrix, index: int = 0) -> Tensor:
+        if (format := self._format_of(matrix)) is None:
+            return super().multiply(x, matrix, index)
+        weight = dequantize(round_uncalibrated(self.values(matrix, index), format))
+        return round_activations(x, format) @ weight.T
+
+
+def logits_rounded_at_load(original: Walk, scheme: Quantization, sequences: Tokens, rows: Tensor) -> Tensor:
+    """Return the logits of `rows` as `daybreak serve --quantization` gives them for the float checkpoint."""
+    walk = Walk(original.model, RoundingBackend(lambda m: format_for(scheme, m.precision, m.inputs)))
+    walk.load(original.sources)
+    return _logits(walk, sequences, rows)
+
+
+def logits_in_formats(
+    original: Walk, formats: Mapping[str, WeightFormat], sequences: Tokens, rows: Tensor
+) -> Tensor:
+    """Return the logits of `rows` for an uncalibrated checkpoint whose tensors have these formats."""
+    walk = Walk(original.model, RoundingBackend(lambda matrix: formats.get(name_of(matrix))))
+    walk.load(original.sources)
+    table = walk.network.embedding.table
+    if format := formats.get(table.sources[0].name):
+        table.value = dequantize(round_uncalibrated(table.value, format))
+    return _logits(walk, sequences, rows)
+
+
+def _logits(walk: Walk, sequences: Tokens, rows: Tensor) -> Tensor:
+    stream = walk.start(sequences)
+    for number in range(walk.network.depth):
+        stream = walk.layer(number, stream)
+    return walk.network.logits(walk.network.finish(stream.residual)[rows])
