@@ -18,6 +18,8 @@ from rich.text import Text
 
 from mesh.errors import SetupError
 
+# For a run that did only part of its job. 1 is a failure, and 2 a command line that cannot be parsed.
+EXIT_INCOMPLETE = 3
 PLOT_SUFFIXES = (".png", ".svg", ".pdf")
 JsonOption = Annotated[bool, typer.Option("--json", help="Print JSON in place of tables.")]
 

@@ -13,6 +13,7 @@ from cli.batch.records import read_records
 from cli.batch.results import Results
 from cli.batch.sender import Sender
 from cli.http import DEFAULT_URL, ApiKeyOption, UrlOption, call_gateway
+from cli.output import EXIT_INCOMPLETE
 from mesh.errors import SetupError
 
 FAILURES_SHOWN = 5
@@ -27,7 +28,10 @@ def batch(
     url: UrlOption = DEFAULT_URL,
     api_key: ApiKeyOption = None,
 ) -> None:
-    """Answer a file of requests at low priority. After an interruption, run it again to continue."""
+    """Answer a file of requests at low priority. After an interruption, run it again to continue.
+
+    The exit status is 0 if every record was answered, 3 if some failed, and 1 if all did.
+    """
     records = read_records(requests)
     if out.exists() and out.samefile(requests):
         raise SetupError("--out is the input file. Give another.")
@@ -53,6 +57,8 @@ def batch(
     for line in sorted(failures)[:FAILURES_SHOWN]:
         _say(f"Line {line}: {failures[line]}")
     _say(f"{out}: {len(records) - len(failures):,} answered, {len(failures):,} failed.")
+    if failures:
+        raise typer.Exit(1 if len(failures) == len(records) else EXIT_INCOMPLETE)
 
 
 def _progress_bar() -> Progress:

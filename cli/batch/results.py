@@ -15,6 +15,7 @@ from typing import BinaryIO
 
 from cli.batch.records import Json, Record
 from mesh.errors import SetupError
+from mesh.private_files import private_opener
 
 ID_PREFIX = "batch_req_v1_"
 _LINE_START = f'{{"id": "{ID_PREFIX}'.encode()
@@ -96,7 +97,7 @@ class Results:
         return SetupError(f"Line {number} of {self._path} {reason}. Give another --out, or delete that line.")
 
     def _locked(self, path: Path) -> BinaryIO:
-        file = path.open("a+b")
+        file = open(path, "a+b", opener=private_opener)  # noqa: SIM115 (the caller closes it)
         with contextlib.suppress(BlockingIOError):
             fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
             if os.path.samestat(os.fstat(file.fileno()), path.stat()):  # Or another run has replaced it.

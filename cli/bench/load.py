@@ -10,6 +10,8 @@ from cli.bench.workload import Arrival, Workload
 from cli.endpoint import FAILURES, Endpoint, ServerError, reason_of
 from mesh.errors import SetupError
 
+FAILED_REASONS = ("abort", "error")  # vLLM and SGLang end a stream so, with status 200.
+
 
 @dataclass
 class Outcome:
@@ -68,8 +70,10 @@ class Server(Endpoint):
         start, finished = time.perf_counter(), False
         async for event in self.events("/v1/chat/completions" if workload.chat else "/v1/completions", body):
             for choice in event.get("choices") or []:
-                finished |= bool(choice.get("finish_reason"))
-                if _has_text(choice) or (finished and not outcome.chunk_times):
+                if (reason := choice.get("finish_reason")) in FAILED_REASONS:
+                    raise ServerError(f"the reply ended with the reason {reason}")
+                finished |= bool(reason)
+                if _has_text(choice):
                     outcome.chunk_times.append(time.perf_counter() - start)
             if usage := event.get("usage"):
                 outcome.prompt_tokens, outcome.output_tokens = (
@@ -80,6 +84,9 @@ class Server(Endpoint):
         if not finished:
             raise ServerError("the stream ended before the reply")
         outcome.output_tokens = outcome.output_tokens or len(outcome.chunk_times)
+        if not outcome.output_tokens:
+            raise ServerError("the reply has no tokens")
+        outcome.chunk_times = outcome.chunk_times or [outcome.seconds]  # Control tokens have no text.
 
 
 def _has_text(choice: dict[str, Any]) -> bool:

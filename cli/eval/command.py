@@ -1,5 +1,6 @@
 """`daybreak eval` and its options. Each evaluation is imported when it runs, to keep other commands quick."""
 
+import re
 from pathlib import Path
 from typing import Annotated
 
@@ -13,7 +14,7 @@ from mesh.text_file import read_text
 
 evaluations = typer.Typer(
     no_args_is_help=True,
-    help="Measure the quality of an OpenAI-compatible server. The exit status is 1 if it misses a limit.",
+    help="Measure the quality of an OpenAI-compatible server. Exits with 1 on a missed limit or no result.",
 )
 
 
@@ -43,7 +44,7 @@ def perplexity(
     as_json: JsonOption = False,
 ) -> None:
     """Perplexity on a text file."""
-    text = read_text(file, "the text")
+    text = re.sub("\r\n?", "\n", read_text(file, "the text"))  # Line ends would change the tokens.
     from cli.endpoint import Endpoint
     from cli.eval.perplexity import measure_perplexity
     from cli.eval.run import evaluate

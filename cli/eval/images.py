@@ -4,7 +4,7 @@ import statistics
 from dataclasses import dataclass
 
 from cli.endpoint import Endpoint
-from cli.eval.run import Result, ask, below, for_each
+from cli.eval.run import Result, all_empty, ask, below, for_each
 from cli.pictures import QUESTIONS, chat_about, draw_shape, is_right
 
 
@@ -43,5 +43,5 @@ async def measure_images(
         ("Question", ">Right", "A wrong answer"),
         rows,
         {"accuracy": accuracy, "by_question": shares, "answers": outcomes},
-        below(accuracy, least),
+        all_empty(outcome.reply for outcome in outcomes) or below(accuracy, least),
     )

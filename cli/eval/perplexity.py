@@ -42,7 +42,10 @@ async def measure_perplexity(
         length, scores = reply["usage"]["prompt_tokens"], reply["choices"][0]["logprobs"]["token_logprobs"]
         if len(scores) < length:
             raise ServerError("it gives none for the prompt")
-        return [float(each) for each in scores[first_scored(length) : length]]
+        logprobs = [float(each) for each in scores[first_scored(length) : length]]
+        if not all(map(math.isfinite, logprobs)):
+            raise SetupError(f"{server.url} gives NaN or infinite log-probabilities. Check its model.")
+        return logprobs
 
     with server.explained("give log-probabilities", "It needs `echo` and `logprobs`, and room for --window"):
         scored = await for_each(windows, score, at_once)

@@ -11,7 +11,7 @@ from pathlib import Path
 from rich.text import Text
 
 from cli.endpoint import Endpoint
-from cli.eval.run import Answer, Result, ask, below, for_each
+from cli.eval.run import Answer, Result, all_empty, ask, below, for_each
 from mesh.errors import SetupError
 
 USUAL_LENGTHS = (512, 1024, 2048, 4096, 8192)
@@ -63,6 +63,8 @@ async def measure_retrieval(
     if context and max(lengths) > context:
         raise SetupError(f"--lengths has {max(lengths)}, but the model's context is {context}. Lower it.")
 
+    replies: list[str] = []
+
     async def send(prompt: str, max_tokens: int) -> Answer:
         return await ask(
             server, [{"role": "user", "content": prompt}] if plan.is_chat else prompt, max_tokens
@@ -76,6 +78,7 @@ async def measure_retrieval(
         draw, room = random.Random(f"{plan.seed} {case}"), length - plan.max_tokens - frame
         prompt, code = make_prompt(int(FILL * room / per_sentence), depth, draw)
         answer = await send(prompt, plan.max_tokens)
+        replies.append(answer.text)
         return answer.prompt_tokens, code in re.findall(r"\d+", answer.text.replace(",", ""))
 
     with server.explained("answer", "Lower --lengths, or for a model with no chat template add --no-chat"):
@@ -105,7 +108,7 @@ async def measure_retrieval(
         (">Depth", *(f">{length:,}" for length in lengths)),
         [(f"{depth}%", *map(_shaded, row)) for depth, row in zip(plan.depths, grid, strict=True)],
         {"accuracy": accuracy, "samples": plan.samples, "seed": plan.seed, "cells": list(squares.values())},
-        below(accuracy, least),
+        all_empty(replies) or below(accuracy, least),
     )
 
 

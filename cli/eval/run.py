@@ -1,7 +1,8 @@
 """What the evaluations share: sending their requests, and giving their result."""
 
 import asyncio
-from collections.abc import Awaitable, Callable, Sequence
+import math
+from collections.abc import Awaitable, Callable, Iterable, Sequence
 from dataclasses import dataclass
 from http import HTTPStatus
 from typing import TypeVar
@@ -26,7 +27,7 @@ class Result:
     columns: Sequence[str]
     rows: Sequence[Sequence[Cell]]
     figures: Json
-    shortfall: str | None = None  # Set if it misses a limit that was given.
+    shortfall: str | None = None  # Set if it misses a limit that was given, or nothing was measured.
 
 
 @dataclass(frozen=True)
@@ -93,7 +94,17 @@ async def ask(server: Endpoint, prompt: str | list[dict[str, object]], max_token
     return Answer(str(text or ""), int(reply["usage"]["prompt_tokens"]))
 
 
+def all_empty(replies: Iterable[str]) -> str | None:
+    """Return a failure message if no reply has any text, as when reasoning uses up every token."""
+    if any(reply.strip() for reply in replies):
+        return None
+    return "every reply is empty, so nothing was measured. For a model that thinks first, raise --max-tokens"
+
+
 def below(accuracy: float, least: float | None, what: str = "the accuracy") -> str | None:
-    if not least or accuracy >= least:  # NaN meets no limit.
+    """Return why `accuracy` does not pass, or None if it does."""
+    if not math.isfinite(accuracy):
+        return f"{what} is {accuracy}, so nothing was measured"
+    if not least or accuracy >= least:
         return None
     return f"{what} is {accuracy:.3f}, below --min-accuracy {least:g}"

@@ -72,6 +72,7 @@ async def run_tasks(
             )
     judged = [score for score in scores if score.metric in ACCURACIES]
     shortfalls = [below(score.value, least, f"{score.metric} of {score.task}") for score in judged]
+    shortfalls += [below(score.value, None, f"{score.metric} of {score.task}") for score in scores]  # NaN.
     if least and not judged:
         shortfalls = [f"--min-accuracy is given, but no task has any of {', '.join(ACCURACIES)}"]
     return Result(

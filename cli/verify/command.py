@@ -45,6 +45,7 @@ def verify(
         Path | None, Option(metavar="FILE", help=f"Write an HTML report. With --release: {USUAL_REPORT}.")
     ] = None,
     as_json: JsonOption = False,
+    revision: Annotated[str | None, serve_option("revision")] = None,
     quantization: Annotated[str | None, serve_option("quantization")] = None,
     dtype: Annotated[str | None, serve_option("dtype")] = None,
     kv_cache_dtype: Annotated[str | None, serve_option("kv_cache_dtype")] = None,
@@ -66,7 +67,9 @@ def verify(
 ) -> None:
     """Check a model against a reference: its weights, operators, each layer, and logits.
 
-    --max-model-len and the parallel widths are for --release. The exit status is 1 if a check fails.
+    --max-model-len and the parallel widths are for --release.
+
+    The exit status is 1 if a check fails, and 3 if a required check could not be made.
     """
     given = {
         name: value for name, value in context.params.items() if value is not None and value is not False
@@ -106,7 +109,7 @@ def verify(
     if report:
         write_page(findings, report)
         typer.echo(f"The report is in {report}.", err=True)
-    raise typer.Exit(0 if findings.passed else 1)
+    raise typer.Exit(findings.exit_status)
 
 
 def _refuse_misfits(given: dict[str, object]) -> None:

@@ -84,8 +84,9 @@ async def _without_decode(mesh: Mesh, body: Json, fault: Fault, length: int) -> 
     async for event in mesh.events(COMPLETIONS, body | {"stream": True}, pinned(victim["id"])):
         had_begun = bool(tokens)
         for choice in event["choices"]:
-            tokens += choice["token_ids"]
-            logprobs += choice["logprobs"]["token_logprobs"]
+            if choice.get("token_ids"):  # The chunk with the finish reason may have none.
+                tokens += choice["token_ids"]
+                logprobs += choice["logprobs"]["token_logprobs"]
         if tokens and not had_begun:
             await fault(mesh, victim)
     after = await mesh.counters("decoded_tokens")

@@ -57,8 +57,13 @@ class Judge:
             stage.check(name, True, f"{count} the same tokens, and log-probabilities {closeness}")
 
 
-async def check_mesh(stage: Stage, mesh: Mesh, seed: int, alone: Sequence[Reply] = ()) -> list[Reply]:
-    """Returns the cold replies. `alone` are those that a single worker gave for the same seed."""
+async def check_mesh(
+    stage: Stage, mesh: Mesh, seed: int, alone: Sequence[Reply] = (), *, is_gate: bool = False
+) -> list[Reply]:
+    """Check that the mesh's replies agree with each other, and return the cold ones.
+
+    `alone` are those that a single worker gave for the same seed. The release gate may skip no check.
+    """
     room = (await mesh.find_model())["max_model_len"] - REPLY_TOKENS - 1
     workers, draw = await mesh.services("prefill", "decode"), random.Random(seed)
     if not any(worker["role"] == "decode" for worker in workers):
@@ -78,7 +83,7 @@ async def check_mesh(stage: Stage, mesh: Mesh, seed: int, alone: Sequence[Reply]
     warm = [await mesh.ask(body) for body in bodies]
     judge.check(stage, "warm", warm, cold)
     if sum(reply.cached_tokens for reply in warm) <= sum(reply.cached_tokens for reply in cold):
-        stage.skip("cache", "no more tokens came from a cache than before")
+        stage.skip("cache", "no more tokens came from a cache than before", required=is_gate)
     together = [mesh.ask(body, afresh=afresh) for afresh in (True, False) for body in bodies]
     judge.check(stage, "batched", await asyncio.gather(*together), cold * 2)
     generated = cold[len(prompts) - 1]
@@ -93,7 +98,8 @@ async def check_mesh(stage: Stage, mesh: Mesh, seed: int, alone: Sequence[Reply]
         await _check_towers(stage, mesh, towers, decodes[0], draw)
         others = [worker for worker in others if worker not in (*reached, *towers)]
     if left := [worker["id"] for worker in (*others, *await mesh.services(*ROLES, ready=False))]:
-        stage.skip("some workers", f"not ready, or out of this gateway's reach: {', '.join(left)}")
+        reason = f"not ready, or out of this gateway's reach: {', '.join(left)}"
+        stage.skip("some workers", reason, required=is_gate or not decodes)
     return cold
 
 

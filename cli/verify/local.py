@@ -9,6 +9,7 @@ from cli.flags import GROUPS
 from cli.verify import release, worker
 from cli.verify.golden import check_replaceable, read_golden
 from cli.verify.report import Report
+from engine.devices import resolve_device
 from engine.parallel.grid import Grid
 from engine.parallel.widths import check_widths
 from families.registry import open_model
@@ -19,8 +20,11 @@ from mesh.settings import Settings
 def verify_model(report: Report, given: Settings, options: worker.Options) -> None:
     """Of a deployment's settings it takes only the model's, so that it touches nothing that is live."""
     settings = _only(given, "Model", "Engine")
-    ranks = _only(given, "Model", "Engine", "Ranks") if options.release else settings
     model, golden = open_model(settings), read_golden(options.golden) if options.golden else None
+    # Settled once, so that the gate's meshes run the commit and the device that were checked here.
+    given = replace(given, revision=model.commit, device=resolve_device(settings).device)
+    settings = _only(given, "Model", "Engine")
+    ranks = _only(given, "Model", "Engine", "Ranks") if options.release else settings
     if options.golden and golden:
         golden.check_fit(model, options.golden)
     if options.save_golden:
@@ -35,12 +39,13 @@ def verify_model(report: Report, given: Settings, options: worker.Options) -> No
     report.subject = model.name
     report.facts |= {
         "family": model.family,
+        **({"commit": model.commit} if model.commit else {}),
         "time": f"{datetime.now(UTC):%Y-%m-%d %H:%M} UTC",
         "software": f"Python {platform.python_version()} on {platform.machine()}, "
         f"torch {importlib.metadata.version('torch')}",
     }
     standard = worker.verify_worker(report, settings, model, golden, options)
-    if options.release and standard and report.passed:
+    if options.release and standard and not report.failed:
         release.Gate(report, settings, model, standard).run(ranks)
     planned = [*worker.STAGES, *[worker.PROFILE] * options.profile, *release.STAGES * options.release]
     report.not_run = [name for name in planned if name not in [stage.name for stage in report.stages]]

@@ -56,7 +56,11 @@ def check_perplexity(stage: Stage, subject: Subject, limit: float | None) -> Non
     perplexity = float(torch.nn.functional.cross_entropy(logits, torch.tensor(sample.tokens[1:])).exp())
     finding = f"{perplexity:,.1f} on plain English"
     if limit is None and logits.shape[1] < SMALLEST_TRAINED_VOCABULARY:
-        stage.skip("perplexity", f"{finding}, not judged: so small a vocabulary is a test checkpoint's")
+        stage.skip(
+            "perplexity",
+            f"{finding}, not judged: so small a vocabulary is a test checkpoint's",
+            required=False,
+        )
     else:
         limit = limit or USUAL_PERPLEXITY_LIMIT
         stage.check("perplexity", perplexity <= limit, f"{finding} (--max-perplexity is {limit:g})")

@@ -50,7 +50,7 @@ def record_own(settings: Settings, model: Model, sample: Sample) -> Golden:
     """Float32 weights are large and of no use to a server, so they are not left in the cache."""
     with tempfile.TemporaryDirectory(prefix="daybreak-verify-") as folder:
         plain = Settings(settings.model, backend="reference", quantization="none", dtype="float32")
-        plain = replace(plain, threads=settings.threads, cache_dir=Path(folder))
+        plain = replace(plain, device="cpu", threads=settings.threads, cache_dir=Path(folder))
         Subject(plain, model, len(sample.tokens)).run(sample, recorder := Recorder(), is_whole=True)
     points = {name: torch.cat(list(steps.values())) for name, steps in recorder.steps.items()}
     return Golden(OWN_SOURCE, sample, points)

@@ -50,22 +50,22 @@ class Gate:
         report, alone = self._report, []
         with report.stage(SINGLE) as stage, self._serving(self._settings):
             alone = self._check(stage)
-        if not report.passed:
+        if report.failed:
             return
         with report.stage(PARALLEL) as stage:
             if widths := self._widths(stage, ranks):
                 with self._serving(widths):
                     self._check(stage)
-        if not report.passed:
+        if report.failed:
             return
         with contextlib.ExitStack() as split:
             with report.stage(SPLIT) as stage:
                 split.enter_context(self._serving(replace(self._settings, prefill=2, decode=2)))
                 self._check(stage, alone)
-            if report.passed:
+            if not report.failed:
                 with report.stage(LOAD) as stage:
                     asyncio.run(self._load(stage))
-            if report.passed:
+            if not report.failed:
                 with report.stage(DRILL) as stage:
                     self._ask(lambda mesh: run_drill(stage, mesh))
 
@@ -87,7 +87,7 @@ class Gate:
     def _check(self, stage: Stage, alone: Sequence[Reply] = ()) -> list[Reply]:
         golden, limit = self._standard.golden, self._standard.logit_limit
         self._ask(lambda mesh: check_against(stage, mesh, golden, limit))
-        return self._ask(lambda mesh: check_mesh(stage, mesh, 0, alone))
+        return self._ask(lambda mesh: check_mesh(stage, mesh, 0, alone, is_gate=True))
 
     def _widths(self, stage: Stage, asked: Settings) -> Settings | None:
         """By default two ranks, of the first kind that divides the model."""

@@ -9,17 +9,19 @@ from typing import Literal
 
 from rich.text import Text
 
-from cli.output import console, print_table
+from cli.output import EXIT_INCOMPLETE, console, print_table
 from mesh.errors import SetupError
 
 JSON_VERSION = 1
 STYLES = {"ok": "green", "note": "yellow", "skip": "yellow", "FAIL": "bold red"}
 
+Verdict = Literal["ok", "note", "skip", "FAIL"]
+
 
 @dataclass(frozen=True)
 class Check:
     name: str
-    verdict: Literal["ok", "note", "skip", "FAIL"]
+    verdict: Verdict
     finding: str
 
 
@@ -61,10 +63,19 @@ class Stage:
     checks: list[Check] = field(default_factory=list)
     tables: list[Table] = field(default_factory=list)
     seconds: float = 0.0
+    missing: list[Check] = field(default_factory=list)  # The skipped checks that a pass requires.
+
+    @property
+    def failed(self) -> bool:
+        return any(check.verdict == "FAIL" for check in self.checks)
 
     @property
     def passed(self) -> bool:
-        return all(check.verdict != "FAIL" for check in self.checks)
+        return not self.failed and not self.missing
+
+    @property
+    def verdict(self) -> Verdict:
+        return "FAIL" if self.failed else "skip" if self.missing else "ok"
 
     def check(self, name: str, passed: bool, finding: str) -> bool:
         self.checks.append(Check(name, "ok" if passed else "FAIL", finding))
@@ -73,9 +84,11 @@ class Stage:
     def note(self, name: str, finding: str) -> None:
         self.checks.append(Check(name, "note", finding))
 
-    def skip(self, name: str, reason: str) -> None:
-        """It fails nothing, but the last line names it."""
-        self.checks.append(Check(name, "skip", reason))
+    def skip(self, name: str, reason: str, *, required: bool = True) -> None:
+        """Record a check that could not be made. If it is `required`, the result is at best incomplete."""
+        self.checks.append(check := Check(name, "skip", reason))
+        if required:
+            self.missing.append(check)
 
 
 @dataclass
@@ -92,6 +105,22 @@ class Report:
         return all(stage.passed for stage in self.stages)
 
     @property
+    def failed(self) -> bool:
+        return any(stage.failed for stage in self.stages)
+
+    @property
+    def verdict(self) -> Verdict:
+        return "FAIL" if self.failed else "ok" if self.passed else "skip"
+
+    @property
+    def result(self) -> str:
+        return "failed" if self.failed else "passed" if self.passed else "incomplete"
+
+    @property
+    def exit_status(self) -> int:
+        return 1 if self.failed else 0 if self.passed else EXIT_INCOMPLETE
+
+    @property
     def skipped(self) -> list[str]:
         names = (check.name for stage in self.stages for check in stage.checks if check.verdict == "skip")
         return list(dict.fromkeys(names))
@@ -104,6 +133,9 @@ class Report:
                 return f"FAILED at {name.lower()} ({check.name}): {check.finding}"
         passed, notes = (sum(check.verdict == kind for _, check in checks) for kind in ("ok", "note"))
         skipped = f" Not checked: {', '.join(self.skipped)}." if self.skipped else ""
+        for stage in self.stages:
+            for check in stage.missing:
+                return f"INCOMPLETE at {stage.name.lower()} ({check.name}): {check.finding}.{skipped}"
         return f"Passed {passed} checks, with {notes} {'note' if notes == 1 else 'notes'}.{skipped}"
 
     @contextlib.contextmanager
@@ -130,13 +162,14 @@ class Report:
         print_table(self.subject, ("", ""), self.facts.items())
         if self.not_run:
             console().print(f"Not run: {', '.join(self.not_run).lower()}.")
-        console().print(Text(self.conclusion, STYLES["ok" if self.passed else "FAIL"]), soft_wrap=True)
+        console().print(Text(self.conclusion, STYLES[self.verdict]), soft_wrap=True)
 
     def as_json(self) -> dict[str, object]:
         return {
             "version": JSON_VERSION,
             "subject": self.subject,
             "passed": self.passed,
+            "result": self.result,
             "conclusion": self.conclusion,
             "facts": self.facts,
             "divergences": self.divergences,

@@ -54,7 +54,9 @@ def check_weights(stage: Stage, checkpoint: Checkpoint, expected: Mapping[str, s
         is_vouched_for |= stage.check("tensors", not changed, finding)
     elif not stage.checks:
         stage.skip(
-            "checksums", "there are none, so damage that leaves plausible values passes. Give --golden"
+            "checksums",
+            "there are none, so damage that leaves plausible values passes. Give --golden",
+            required=False,
         )
     if broken:
         stage.check("values", False, f"NaN or infinity in {some(broken)}. Fetch the model again")

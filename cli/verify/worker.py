@@ -19,12 +19,12 @@ from cli.verify.weights import check_weights
 from engine.backends import Backend
 from engine.backends.probe import run_cases
 from engine.backends.probe.fitting import cases_for
+from engine.checkpoint import open_checkpoint
 from engine.models import build_network
 from engine.models.base import LanguageModel
 from engine.parameters import Scope
 from engine.sources import Sources, some
 from families.description import Model
-from families.source import fetch_weights
 from mesh.settings import Settings
 from quant.checkpoint import Checkpoint
 
@@ -63,10 +63,10 @@ def verify_worker(
     """It goes as far as it can, since the layers say where damaged weights take effect."""
     sources, subject, standard = None, None, None
     with report.stage(WEIGHTS) as stage:
-        checkpoint = Checkpoint(fetch_weights(settings.model))
+        model, checkpoint = open_checkpoint(settings, model)
         digests = check_weights(stage, checkpoint, golden.digests if golden else {})
         sources = declared_sources(model, checkpoint)
-    if sources is None or not (golden or report.passed):
+    if sources is None or (report.failed and not golden):
         return None
     with report.stage(REFERENCE) as stage:
         golden = golden or replace(make_reference(settings, model, sources, options.tokens), digests=digests)
@@ -84,8 +84,8 @@ def verify_worker(
     with report.stage(LAYERS) as stage:
         subject.run(golden.sample, comparison := Comparison(golden))
         report.divergences = comparison.divergences
-        _judge_layers(stage, comparison)
-        _name_unseen(stage, comparison, subject)
+        _judge_layers(stage, comparison, options.release)
+        _name_unseen(stage, comparison, subject, golden.sample.picture is not None, options.release)
     with report.stage(LOGITS) as stage:
         standard = Standard(golden, check_logits(stage, subject, golden))
         check_perplexity(stage, subject, options.max_perplexity)
@@ -153,7 +153,7 @@ def _check_operators(stage: Stage, report: Report, subject: Subject) -> None:
         report.facts |= {"back end": str(ops), "quantization": stored + numerics.scheme, "KV cache": cache}
 
 
-def _judge_layers(stage: Stage, comparison: Comparison) -> None:
+def _judge_layers(stage: Stage, comparison: Comparison, is_gate: bool) -> None:
     tallies, faults = list(comparison.tallies.values()), comparison.divergences
     rows = []
     for (part, layer), group in groupby(tallies, lambda tally: (tally.part, tally.layer)):
@@ -170,18 +170,24 @@ def _judge_layers(stage: Stage, comparison: Comparison) -> None:
     elif any(tally.layer is not None for tally in tallies):
         stage.check("points", True, f"all {len(tallies):,} agree, in chunks, after a hand-over and in decode")
     if unmatched := comparison.unmatched:
-        stage.skip("some points", f"nothing here corresponds to {some(unmatched, 2)}")
+        stage.skip("some points", f"nothing here corresponds to {some(unmatched, 2)}", required=False)
     if ties := comparison.ties:
         widest = max(ties, key=lambda tie: tie.margin)
         stage.note("near-ties", f"{len(ties)} choices differ within rounding. The widest is {widest}")
     if comparison.choices.get("keys") == 0:
-        stage.skip("sparse attention", "the sample is too short for it to leave out a key. Raise --tokens")
+        reason = "the sample is too short for it to leave out a key. Raise --tokens"
+        stage.skip("sparse attention", reason, required=is_gate)
 
 
-def _name_unseen(stage: Stage, comparison: Comparison, subject: Subject) -> None:
-    """Such as a whole tower, if a golden file has no picture."""
+def _name_unseen(
+    stage: Stage, comparison: Comparison, subject: Subject, has_picture: bool, is_gate: bool
+) -> None:
+    """Name the layers in which the reference has no point, such as a tower's if it has no picture."""
     seen = {(tally.part, tally.layer) for tally in comparison.tallies.values()}
     for part, loaded in subject.parts.items():
         layers = {layer_of(parameter.sources[0].name) for parameter, _ in loaded.weights}
         if unseen := sorted(layer for layer in layers if layer is not None and (part, layer) not in seen):
-            stage.skip(f"{part} layers", f"the reference has no point in {some(list(map(str, unseen)))}")
+            # The logits still cover the layers that the sample passes through.
+            is_unchecked = part == "vision" and not has_picture
+            reason = f"the reference has no point in {some(list(map(str, unseen)))}. Give a fuller --golden"
+            stage.skip(f"{part} layers", reason, required=is_gate or is_unchecked)

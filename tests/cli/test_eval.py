@@ -31,10 +31,12 @@ class Forgetful(BaseHTTPRequestHandler):
         words = prompt.split() if isinstance(prompt, str) else prompt
         if self.path == "/tokenize":
             return self.answer(200, {"tokens": [7] * len(words)})
-        if self.path == "/plain/tokenize" or self.path.startswith("/broken"):
+        if self.path in ("/plain/tokenize", "/mute/tokenize") or self.path.startswith("/broken"):
             return self.answer(404, {"error": {"message": "No such thing."}})
         text = "Red." if isinstance(words[0], dict) else " ".join(re.findall(r"\d{6}", str(words[-MEMORY:])))
         scores = [None, *(-math.log(position) for position in range(1, len(words) + 1))]
+        if self.path.startswith("/mute"):
+            text, scores = "", [math.nan] * len(scores)
         choice = {"text": text, "message": {"content": text}, "logprobs": {"token_logprobs": scores}}
         return self.answer(200, {"choices": [choice], "usage": {"prompt_tokens": len(words)}})
 
@@ -156,6 +158,26 @@ def test_tasks_of_the_real_lm_eval(tmp_path, monkeypatch):
         scores = figures(mesh.url, "tasks", write_tasks(tmp_path), *harness)["scores"]
         assert [(each["metric"], each["value"]) for each in scores] == [("acc", 1), ("exact_match", 1)]
         assert figures(mesh.url, "tasks", "write", "--chat", *harness)["scores"][0]["metric"] == "exact_match"
+
+
+@pytest.mark.parametrize("kind", ["images", "retrieval"])
+def test_empty_replies_fail_with_no_limit_given(url, kind):
+    result = run(f"{url}/mute", kind)
+    assert result.exit_code == 1 and "nothing was measured" in result.stdout
+
+
+def test_log_probabilities_that_are_no_numbers_fail_with_no_limit_given(url, text):
+    with pytest.raises(SetupError, match="NaN"):
+        run(f"{url}/mute", "perplexity", text, "--windows", 1)
+    assert "nothing was measured" in below(math.nan, None)
+
+
+def test_a_text_scores_the_same_however_it_was_saved(url, text):
+    reports = []
+    for encoding, newline in [("utf-8", "\n"), ("utf-8-sig", "\r\n"), ("utf-16", "\r")]:
+        text.write_text("ab\nc " * 1000, encoding, newline=newline)
+        reports.append(figures(f"{url}/plain", "perplexity", text))
+    assert reports == reports[:1] * 3
 
 
 def test_an_accuracy_that_is_no_number_meets_no_limit():

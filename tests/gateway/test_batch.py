@@ -9,6 +9,7 @@ import sys
 
 import grpc
 import pytest
+import typer
 
 from cli.batch import sender
 from cli.batch.command import batch
@@ -32,7 +33,11 @@ class Files:
         self.requests.write_text("".join(f"{each}\n" for each in lines), "utf-8")
 
     def run(self):
-        batch(self.requests, self.out, url=self.url)
+        try:
+            batch(self.requests, self.out, url=self.url)
+            self.status = 0
+        except typer.Exit as ending:
+            self.status = ending.exit_code
         return self.results()
 
     def results(self):
@@ -212,6 +217,22 @@ def test_an_outage_is_waited_out_for_a_time_and_then_costs_no_line(mesh, files, 
     with pytest.raises(SetupError, match="Cannot reach"):
         files.run()
     assert files.texts() == answers("a")
+
+
+@pytest.mark.parametrize(("good", "bad", "status"), [("ab", "", 0), ("a", "b", 3), ("", "ab", 1)])
+def test_the_exit_status_says_how_many_records_failed(files, good, bad, status):
+    files.write(*map(line, good), *(line(name, prompt="x", n=0) for name in bad))
+    for _ in ("a first run", "and one that continues it"):
+        assert (len(files.run()), files.status) == (2, status)
+
+
+def test_a_new_output_is_private_and_another_keeps_its_mode(files):
+    files.write(line("a"))
+    subprocess.run(files.command, umask=0o022, check=True)
+    assert files.out.stat().st_mode & 0o777 == 0o600
+    files.out.chmod(0o640)
+    files.run()
+    assert files.out.stat().st_mode & 0o777 == 0o640
 
 
 def test_a_workers_fault_is_that_lines_result(mesh, files):

@@ -157,7 +157,17 @@ def test_a_family_that_transformers_lacks_is_held_to_its_own_code(run, checkpoin
     monkeypatch.setattr("cli.verify.oracle.is_implemented", lambda model: False)
     for flag in ("--save-golden", "--golden"):
         result = run(checkpoint("llama"), flag, tmp_path / "own")
-        assert result.exit_code == 0 and "equations" in result.stdout.partition("Not checked:")[2]
+        assert result.exit_code == 3 and "INCOMPLETE at reference (equations)" in result.stdout
+        assert "Passed" not in result.stdout and "equations" in result.stdout.partition("Not checked:")[2]
+    result = run(checkpoint("llama"), "--json", "--report", tmp_path / "page.html")
+    report = json.loads(result.stdout)
+    assert (result.exit_code, report["passed"], report["result"]) == (3, False, "incomplete")
+    assert "<title>Incomplete" in (tmp_path / "page.html").read_text()
+
+
+def test_a_stored_head_that_differs_from_tied_embeddings_passes(run, copy):
+    formats.edit_json(copy / "config.json", lambda config: config.update(tie_word_embeddings=True))
+    assert (result := run(copy)).exit_code == 0, result.stdout
 
 
 def test_no_code_of_a_folder_is_run(copy):
@@ -232,6 +242,7 @@ def test_a_bad_golden_file_is_refused(run, saved, checkpoint, tmp_path, change, 
         ("{} --tokens 99999999", "positions"),
         ("{} --tensor-parallel-size 2", "Add --release"),
         ("{} --release --tensor-parallel-size 7", "widths that work"),
+        ("{} --revision v2", "--revision"),
         ("{} --api-key k", "Add --url"),
         ("{} --report {}", "Cannot write --report"),
         ("{} --report {}/model.safetensors", "a .html file of its own"),
@@ -273,4 +284,4 @@ def test_a_quantized_checkpoint_is_held_to_what_its_codes_stand_for(checkpoint, 
 @pytest.mark.long
 def test_with_no_other_implementation_the_report_says_so(checkpoint):
     report = verify(checkpoint("kimi_k3", mxfp4=True), quantization=None)
-    assert report.passed and "equations" in report.skipped, report.conclusion
+    assert report.result == "incomplete" and "equations" in report.skipped, report.conclusion

@@ -67,7 +67,8 @@ def test_a_tower_that_the_reference_leaves_out_is_named(reference):
     folder, golden = reference("idefics3")
     length = len(golden.sample.text)
     report = verify(folder, Golden("a maker", Sample(golden.sample.text), {"logits": golden.logits[:length]}))
-    assert report.passed and "text layers, vision layers" in report.conclusion.partition("Not checked:")[2]
+    assert report.conclusion.startswith("INCOMPLETE at layers (vision layers)") and report.exit_status == 3
+    assert "text layers, vision layers" in report.conclusion.partition("Not checked:")[2]
 
 
 def test_an_epsilon_that_changes_no_output_is_named(reference):
@@ -122,7 +123,7 @@ def test_a_near_tie_is_told_from_a_wrong_choice(checkpoint, tmp_path, gap, is_ti
 
     report = verify(folder, Golden("a maker", Sample(tokens), maker.points), "float32")
     if is_tie:
-        assert report.passed, report.conclusion
+        assert not report.failed, report.conclusion  # It is incomplete, since the sample has no picture.
         notes = findings(report, "note")
         assert all(
             f"layers.1.experts.chosen at position {row}" in notes[n] for n in ("near-ties", "near-tie")

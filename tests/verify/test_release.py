@@ -25,7 +25,7 @@ def verify(*words, cwd):
     line = [*COMMAND, "verify", *map(str, words), "--json"]
     result = subprocess.run(line, env=environment(), cwd=cwd, stdout=subprocess.PIPE, stderr=sys.__stderr__)
     report = json.loads(result.stdout)
-    assert result.returncode == (0 if report["passed"] else 1)
+    assert result.returncode == {"passed": 0, "failed": 1, "incomplete": 3}[report["result"]]
     print(report["conclusion"], {stage["name"]: round(stage["seconds"]) for stage in report["stages"]})
     return report
 
@@ -59,6 +59,14 @@ def test_granite_passes_and_a_damaged_copy_fails(tmp_path):
     report = verify(copy, "--release", "--cache-dir", copy, cwd=tmp_path)
     shutil.rmtree(copy)
     assert "(perplexity)" in report["conclusion"] and not report["divergences"]
+
+
+def test_a_gate_with_a_part_skipped_runs_on_and_is_incomplete(checkpoint, tmp_path):
+    """No prompt fills a KV block in so short a context, so the cache cannot be checked."""
+    flags = "--release", "--max-model-len", 24, "--cache-dir", tmp_path
+    report = verify(checkpoint("llama"), *flags, cwd=tmp_path)
+    assert not report["passed"] and report["conclusion"].startswith("INCOMPLETE"), report["conclusion"]
+    assert [stage["name"] for stage in report["stages"]][-5:] == GATE
 
 
 @pytest.mark.parametrize("ending", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
