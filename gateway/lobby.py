@@ -65,10 +65,6 @@ class Visit:
         if self.is_large and self._holdings.size > HELD_BYTES:
             raise _refusal("large bodies")
 
-    def turn(self) -> asyncio.Semaphore:
-        """Hold it while a thread may work for this request."""
-        return self._holdings.large_work if self.is_large else self._holdings.small_work
-
     async def run(self, work: Callable[[], T], *, is_large: bool = False) -> T:
         """Run `work` in one of the tenant's threads. `is_large` marks heavy work that a small body asks for.
 

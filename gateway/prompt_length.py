@@ -24,6 +24,8 @@ JSON_ESCAPE_LENGTH = 6
 _WORD_BYTES = (string.ascii_letters + string.digits).encode()
 _SEPARATOR_BYTES = (string.punctuation + " \n").encode()
 _QUESTION = Message("user", ("a",))
+_SCHEMA = {"type": "object", "properties": {"a": {"type": "string", "x-note": {"b": "probeword"}}}}
+_TOOL = {"type": "function", "function": {"name": "a", "description": "A.", "parameters": _SCHEMA}}
 
 
 class PromptCosts:
@@ -38,7 +40,9 @@ class PromptCosts:
         self._byte_classes = b"".join(
             b"a" if byte in _WORD_BYTES else b" " if byte in separators else b"." for byte in range(256)
         )
-        self.tokens_per_message = {role: self._tokens_per_message(role) for role in ROLES}
+        self.tokens_per_message = {  # A model may have another template for chats with tools.
+            role: min(self._tokens_per_message(role, tools) for tools in ((), [_TOOL])) for role in ROLES
+        }
         self.shows_whole_tools = self._shows_whole_tools()
         # Templates drop earlier thinking, which ends with one of these.
         self.thinking_ends = {
@@ -50,21 +54,19 @@ class PromptCosts:
         """Count the places in a text where a token must end, about a hundred times as fast as tokenizing."""
         return text.encode(errors="replace").translate(self._byte_classes).count(b"a ")
 
-    def _tokens_per_message(self, role: str) -> int:
+    def _tokens_per_message(self, role: str, tools: Sequence[Json]) -> int:
         """Measure an empty message after one of its own role, the cheapest case: templates may merge them."""
         repeated = Message(role, (), tool_call_id="call00001" if role == "tool" else None)
         try:
-            fewer, more = (len(self._encode([_QUESTION, *[repeated] * n, _QUESTION])) for n in (2, 3))
+            fewer, more = (len(self._encode([_QUESTION, *[repeated] * n, _QUESTION], tools)) for n in (2, 3))
         except RequestError:  # The template wants roles to alternate, so it marks every turn.
             return int(role in ("user", "assistant"))
         return max(more - fewer, 0)
 
     def _shows_whole_tools(self) -> bool:
         """Tell whether a tool's schema reaches the prompt in full. Some templates show only a summary."""
-        schema = {"type": "object", "properties": {"a": {"type": "string", "x-note": {"b": "probeword"}}}}
-        tool = {"type": "function", "function": {"name": "a", "description": "A.", "parameters": schema}}
         try:
-            return "probeword" in self.tokenizer.decode(self._encode([_QUESTION], [tool]))
+            return "probeword" in self.tokenizer.decode(self._encode([_QUESTION], [_TOOL]))
         except RequestError:
             return False
 

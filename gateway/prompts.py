@@ -164,7 +164,7 @@ class PromptBuilder:
     def _build_chat(self, chat: Chat, length: LengthCheck, context: Context | None) -> Prompt:
         assert self.chat_format is not None
         try:
-            encoded = self.chat_format.encode(chat)
+            encoded = self.chat_format.encode(chat, length.add_final_text)
         except RecursionError:
             raise _refusal("The JSON of a tool or of a call is nested too deeply. Flatten it.") from None
         return self._with_images(encoded, context) if chat.images() else Prompt(encoded.token_ids)

@@ -71,6 +71,7 @@ class Script:
     # The `computed_tokens` that prefill reports before anything else.
     progress: list[int] = field(default_factory=list)
     kv_is_full: bool = False
+    token_seconds: float = 0
     calls: list = field(default_factory=list)
     # The seconds that each call was given.
     deadlines: list = field(default_factory=list)
@@ -120,6 +121,8 @@ class Worker:
             if given == fail_at:
                 await asyncio.sleep(0.05)  # A failed call loses the messages that are still unread.
                 await context.abort(code, script.details, script.trailers)
+            if script.token_seconds:
+                await asyncio.sleep(script.token_seconds)
             if given == hang_at:
                 await asyncio.Event().wait()
 

@@ -1,9 +1,11 @@
 """Full queues, deadlines, slow readers and oversized shapes, as clients meet them."""
 
+import asyncio
 import contextlib
 import gc
 import json
 import socket
+import threading
 import time
 import weakref
 from concurrent.futures import ThreadPoolExecutor
@@ -185,9 +187,15 @@ async def test_a_tenants_large_bodies_leave_threads_for_its_small_ones_and_for_o
     hall, ann, bob = lobby.Lobby(lambda: 100), Tenant("ann", Terms()), Tenant("bob", Terms())
     with hall.visit(ann) as large, hall.visit(ann) as small, hall.visit(bob) as other:
         large.grow(2**20), other.grow(2**20)
-        while not large.turn().locked():
-            await large.turn().acquire()
-        assert not small.turn().locked() and not other.turn().locked()
+        release = threading.Event()
+        stuck = asyncio.gather(*(large.run(release.wait) for _ in range(lobby.THREADS)))
+        try:
+            async with asyncio.timeout(10):
+                assert [await small.run(lambda: 1), await other.run(lambda: 2)] == [1, 2]
+        finally:
+            release.set()
+        await stuck
+    del large, small, other
     assert not hall._holdings
 
 
