@@ -127,15 +127,16 @@ def test_the_folder_is_served_as_the_report_says(checkpoint, quantized, family, 
     assert abs(report.perplexity / report.float_perplexity - 1) < 0.1
 
 
-def with_token_outliers(tensors):
-    """One strong channel for each token, which no fixed smoothing factor can tame."""
-    table = tensors["model.embed_tokens.weight"]
-    table[torch.arange(len(table)), torch.arange(len(table)) % table.shape[1]] = 60 * table.std()
+def with_attention_outliers(tensors):
+    """A strong channel of attention's output. Behind a bias, smoothing cannot scale it down."""
+    for layer in ("model.layers.0.self_attn", "model.layers.1.self_attn"):
+        tensors[f"{layer}.v_proj.bias"][5] = 50
+        tensors[f"{layer}.o_proj.weight"][:, 5::32] = 0
 
 
 @pytest.mark.parametrize("scheme", ["w8a8", "w4a16", "w4a8"])
 def test_the_default_is_no_worse_than_rounding_at_load(checkpoint, text, tmp_path, scheme):
-    edit_tensors(source := shutil.copytree(checkpoint("llama"), tmp_path / "model"), with_token_outliers)
+    edit_tensors(source := shutil.copytree(checkpoint("qwen2"), tmp_path / "model"), with_attention_outliers)
     report = quantize(source, tmp_path / "out", scheme, text)
     plain = divergence(source, source, quantization=scheme)
     assert divergence(source, tmp_path / "out") <= plain
