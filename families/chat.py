@@ -2,7 +2,7 @@
 
 import json
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import KW_ONLY, dataclass, field
 from typing import Any, Literal, Protocol
 
@@ -12,6 +12,8 @@ ROLES = ("system", "developer", "user", "assistant", "tool")
 EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")
 
 Json = dict[str, Any]
+# Called with each text before it is tokenized. It raises if the prompt is too long, or no longer wanted.
+TextCheck = Callable[[str], object]
 ToolChoice = Literal["auto", "none", "required"]
 
 
@@ -94,7 +96,7 @@ class ChatFormat(Protocol):
     calls: CallFormat | None
     thinking: ThinkingFormat | None
 
-    def encode(self, chat: Chat) -> EncodedChat:
+    def encode(self, chat: Chat, check_text: TextCheck | None = None) -> EncodedChat:
         """Control tokens come from the format alone: their spellings in a chat stay plain text."""
 
     def frame_image(self, token_ids: list[int], size: tuple[int, int]) -> list[int]:

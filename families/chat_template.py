@@ -1,32 +1,24 @@
 """The chat format of models that ship a Jinja template."""
 
-import json
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
-from datetime import UTC, datetime
-from itertools import groupby
+from itertools import groupby, product
 from pathlib import Path
-from typing import Any, NamedTuple, NoReturn
+from typing import Any, NamedTuple
 
-import jinja2
-import jinja2.ext
-import jinja2.nodes
-import jinja2.parser
-import jinja2.sandbox
-
-from families import chat_rewrites
-from families.chat import Chat, ChatFormat, EncodedChat, ImagePart, Json, Message, ToolCall
+from families import chat_rewrites, reply_detection
+from families.chat import Chat, ChatFormat, EncodedChat, ImagePart, Json, Message, TextCheck, ToolCall
+from families.chat_dialect import BREAK, compile_template, strftime_at
+from families.chat_files import find_templates
 from families.description import Model
-from families.generation import named_tokens, read_optional
 from families.kimi_chat import KimiFormat, uses_kimi_format
-from families.reply_formats import CALL_FORMATS, CallFormat, detect_calls, detect_thinking
+from families.reply_formats import CALL_FORMATS, CallFormat, ThinkingFormat
 from families.spellings import any_of, well_formed
 from families.tokenizer import Tokenizer
+from mesh.cancellation import raise_if_cancelled
 from mesh.errors import RequestError, SetupError
 
-# Breaks up a control token's spelling on its way through the template. No well-formed text has it.
-_BREAK = "\ud800"
 # Marks where a message that is to be continued ends.
 _CUT = "\ud801"
 # What a request's own variables may not replace.
@@ -41,6 +33,7 @@ _USER = Message("user", ("probe_question",))
 _ANSWER = Message("assistant", ("probe_answer",))
 # The name is no probe word, since some templates show the id in its place.
 _CALL = Message("assistant", (), tool_calls=(ToolCall("lookup", '{"key": "probe_value"}', "call00001"),))
+_BROKEN_CALL = Message("assistant", (), tool_calls=(ToolCall("lookup", '{"key": "probe_value', "call00001"),))
 _RESULT = Message("tool", ("probe_result",), tool_call_id="call00001")
 _SCHEMA = {"type": "object", "properties": {"key": {"type": "string", "description": "A key."}}}
 _TOOL = {"type": "function", "function": {"name": "probe_tool", "description": "A.", "parameters": _SCHEMA}}
@@ -59,21 +52,15 @@ _CALL_STYLES = [_CallStyle(parsed, content) for parsed in (True, False) for cont
 def load_chat_format(
     model: Model, tokenizer: Tokenizer, override: Path | None = None, calls: CallFormat | None = None
 ) -> ChatFormat | None:
-    """A template wins over a format that is built in. None if the model has neither."""
-    path = override or model.folder / "chat_template.jinja"
-    source: object
-    if override or path.exists():
-        try:
-            source = path.read_text(encoding="utf-8-sig")
-        except (OSError, UnicodeError) as error:
-            raise SetupError(f"Cannot read the chat template {path} ({error}). Give a UTF-8 file.") from error
-    else:
-        files = (read_optional(model, name) for name in ("chat_template.json", "tokenizer_config.json"))
-        source = next((values["chat_template"] for values in files if values.get("chat_template")), None)
-        if isinstance(source, list):
-            source = next((named["template"] for named in source if named["name"] == "default"), None)
-    if isinstance(source, str):
-        return TemplateFormat(source, tokenizer, named_tokens(model), calls)
+    """Return the model's chat format, or None if it has none. A template wins over a built-in format."""
+    default, tool_use = find_templates(model, override)
+    variables = tokenizer.named_tokens
+    if tool_use is not None:
+        with_tools = TemplateFormat(tool_use, tokenizer, variables, calls, is_for_tools=True)
+        plain = None if default is None else TemplateFormat(default, tokenizer, variables, with_tools.calls)
+        return TemplatePair(plain, with_tools)
+    if default is not None:
+        return TemplateFormat(default, tokenizer, variables, calls)
     if not uses_kimi_format(model, tokenizer):
         return None
     if calls not in (None, KimiFormat.calls):
@@ -81,28 +68,64 @@ def load_chat_format(
     return KimiFormat(tokenizer, model.architecture.image_token_id)
 
 
+class TemplatePair:
+    """The chat format of a model with a `tool_use` template, which renders the chats that have tools."""
+
+    def __init__(self, default: "TemplateFormat | None", tool_use: "TemplateFormat") -> None:
+        self._default, self._tool_use = default, tool_use
+        self.calls = tool_use.calls
+        self.thinking = (default and default.thinking) or tool_use.thinking
+
+    @property
+    def thinking(self) -> ThinkingFormat | None:
+        return self._tool_use.thinking
+
+    @thinking.setter
+    def thinking(self, form: ThinkingFormat | None) -> None:
+        for template in filter(None, (self._default, self._tool_use)):
+            template.thinking = form
+
+    def encode(self, chat: Chat, check_text: TextCheck | None = None) -> EncodedChat:
+        if self._default and (not chat.tools or chat.tool_choice == "none"):
+            return self._default.encode(chat, check_text)
+        if not chat.tools:
+            raise RequestError(
+                "This model has only a `tool_use` chat template, and the chat has no tools. Send `tools`, "
+                "or serve the model with --chat-template.",
+                param="tools",
+            )
+        return self._tool_use.encode(chat, check_text)
+
+    def frame_image(self, token_ids: list[int], size: tuple[int, int]) -> list[int]:
+        return self._tool_use.frame_image(token_ids, size)
+
+
 class TemplateFormat:
     def __init__(
-        self, source: str, tokenizer: Tokenizer, variables: Mapping[str, str], calls: CallFormat | None = None
+        self,
+        source: str,
+        tokenizer: Tokenizer,
+        variables: Mapping[str, str],
+        calls: CallFormat | None = None,
+        *,
+        is_for_tools: bool = False,
     ) -> None:
-        """Without `calls`, the format of calls is told from the template."""
-        try:
-            self._template = _environment().from_string(source, globals=dict(variables))
-        except jinja2.TemplateSyntaxError as error:
-            raise SetupError(
-                f"The chat template is not valid Jinja (line {error.lineno}: {error.message}). "
-                "Give a sound one with --chat-template."
-            ) from error
+        """Without `calls`, the format of tool calls is detected from the template.
+
+        `is_for_tools` marks a `tool_use` template, which may fail on a chat that has no tools.
+        """
+        self._template = compile_template(source, variables)
         self._tokenizer = tokenizer
         self._control = any_of(text for text in tokenizer.markers if len(text) > 1)
         self._has_developer = re.search("""["']developer["']""", source) is not None
 
         # Templates drop or refuse what they did not foresee, so try this one out.
         self.calls: CallFormat | None = None
-        self.thinking = detect_thinking(source)
-        self._writes_calls = self._writes_calls_with_text = False
-        self._takes_strings = True
-        self._takes_strings = self._shows(_USER)
+        self._writes_calls = self._writes_calls_with_text = self._needs_object_arguments = False
+        # A template that is given with --chat-template may need tools too, without being named so.
+        for self._needs_tools, self._takes_strings in product((is_for_tools, True), (True, False)):
+            if self._shows(_USER):
+                break
         if not self._shows(_USER):
             raise SetupError(
                 "The chat template does not show a user's message. Give one that does with --chat-template."
@@ -110,11 +133,14 @@ class TemplateFormat:
         self._takes_system = self._shows(_SYSTEMS[0], _USER)
         self._takes_many_systems = self._shows(*_SYSTEMS[:2], _USER, _ANSWER, _SYSTEMS[2], _USER)
         self._shows_tools = self._shows(_USER, tools=[_TOOL])
+        self._takes_tools = bool(self._try(Chat([_USER], tools=[_TOOL])))
         self._try_calls(source, calls)
+        thought = self._try(Chat([_USER, reply_detection.THINKING_TURN], False, thinking=True))
+        self.thinking = reply_detection.detect_thinking(source, thought, tokenizer)
         self._shows_results = self._shows(_USER, _CALL, _RESULT, only=_RESULT)
         self._shows_result_images = self._image_marks([_USER]) <= self._image_marks([_USER, _CALL, _RESULT])
 
-    def encode(self, chat: Chat) -> EncodedChat:
+    def encode(self, chat: Chat, check_text: TextCheck | None = None) -> EncodedChat:
         self._check(chat)
         chat = self._rewritten(chat)
         text = self._render(chat)
@@ -125,15 +151,12 @@ class TemplateFormat:
                     "The chat template does not show the last message. Leave `continue_final_message` out.",
                     param="continue_final_message",
                 )
-        if _BREAK not in text:
+        if check_text:
+            check_text(text.replace(BREAK, ""))
+        if BREAK not in text:
             return EncodedChat(self._tokenizer.encode(text), chat.images())
-        token_ids = []
-        for index, piece in enumerate(self._control.split(text)):
-            if index % 2:
-                token_ids.append(self._tokenizer.markers[piece])
-            else:
-                token_ids += self._tokenizer.encode_plain(piece.replace(_BREAK, ""))
-        return EncodedChat(token_ids, chat.images())
+        pieces = [piece.replace(BREAK, "") for piece in self._control.split(text)]
+        return EncodedChat(self._tokenizer.encode_pieces(pieces), chat.images())
 
     def frame_image(self, token_ids: list[int], size: tuple[int, int]) -> list[int]:
         return token_ids  # The template has written whatever goes around them.
@@ -145,10 +168,14 @@ class TemplateFormat:
             self._call_style = style
             if shows_calls := self._shows(_USER, _CALL):
                 break
-        self.calls = calls or detect_calls(source + self._try(Chat([_USER, _CALL], tools=[_TOOL])))
+        turns = reply_detection.CALLING_TURNS
+        renderings = [self._try(Chat([_USER, turn], False, tools=[_TOOL])) for turn in turns]
+        self.calls = calls or reply_detection.detect_calls(source, renderings, self._tokenizer)
         if not (self.calls or shows_calls or self._shows_tools):
             self.calls = _DEFAULT_CALLS
         self._writes_calls_with_text = not self._shows(_USER, replace(_CALL, parts=_ANSWER.parts))
+        loses_broken_arguments = shows_calls and not self._shows(_USER, _BROKEN_CALL)
+        self._needs_object_arguments = loses_broken_arguments or bool(self.calls and self.calls.tags)
         self._writes_calls = not shows_calls
 
     def _image_marks(self, messages: Sequence[Message]) -> set[str]:
@@ -181,30 +208,38 @@ class TemplateFormat:
         if chat.continue_final_message:
             last = replace(messages[-1], parts=(*messages[-1].parts, chat_rewrites.Markup(_CUT)))
             messages = [*messages[:-1], last]
-        return replace(chat, messages=self._with_known_roles(messages), tools=tools)
+        return replace(
+            chat, messages=self._with_known_roles(messages), tools=tools if self._takes_tools else ()
+        )
 
     def _render(self, chat: Chat) -> str:
-        variables: dict[str, Any] = {"tools": self._inert_json(list(chat.tools)) or None, "documents": None}
+        tools = self._inert_json(list(chat.tools)) or ([] if self._needs_tools else None)
+        variables: dict[str, Any] = {"tools": tools, "documents": None}
         if chat.thinking is not None:  # Templates know it by either name.
             variables |= {"thinking": chat.thinking, "enable_thinking": chat.thinking}
         if chat.effort is not None:
             variables["reasoning_effort"] = self._inert(chat.effort)
         variables |= {name: self._inert_json(value) for name, value in chat.template_kwargs.items()}
-        variables["strftime_now"] = datetime.fromtimestamp(chat.created, UTC).strftime
+        variables["strftime_now"] = strftime_at(chat.created)
         turns = [self._turn(message) for message in chat.messages]
         try:
-            return self._template.render(
+            pieces = []
+            for piece in self._template.generate(
                 variables, messages=turns, add_generation_prompt=chat.add_generation_prompt
-            )
+            ):
+                raise_if_cancelled()
+                pieces.append(piece)
+            return "".join(pieces)
         except Exception as error:  # A template is a program, and can fail in any way.
-            reason = well_formed(str(error).replace(_BREAK, ""))[:300]
+            reason = well_formed(str(error).replace(BREAK, ""))[:300]
             raise RequestError(
                 f"The model's chat template refuses the messages: {reason}", param="messages"
             ) from error
 
     def _try(self, chat: Chat) -> str:
+        """Render a probe. The result is empty if the template refuses it."""
         try:
-            return self._render(chat)
+            return self._render(replace(chat, tools=[_TOOL]) if self._needs_tools else chat)
         except RequestError:
             return ""
 
@@ -230,6 +265,7 @@ class TemplateFormat:
         return [Message("user", parts), *others]
 
     def _turn(self, message: Message) -> dict[str, Any]:
+        raise_if_cancelled()
         if message.tool_calls and (
             self._writes_calls_with_text if any(message.parts) else self._writes_calls
         ):
@@ -244,13 +280,13 @@ class TemplateFormat:
         texts = {
             "name": message.name,
             "tool_call_id": message.tool_call_id,
-            **dict.fromkeys(("reasoning_content", "reasoning"), message.reasoning or None),
+            **dict.fromkeys(("reasoning_content", "reasoning", "thinking"), message.reasoning or None),
         }
         return turn | {key: self._inert(value) for key, value in texts.items() if value is not None}
 
     def _call(self, call: ToolCall) -> Json:
         parsed = call.parsed_arguments() if self._call_style.parsed_arguments else None
-        if self._call_style.parsed_arguments and self.calls and self.calls.tags:
+        if self._call_style.parsed_arguments and self._needs_object_arguments:
             parsed = _values(call)
         function = {"name": call.name, "arguments": call.arguments if parsed is None else parsed}
         return {**({} if call.id is None else {"id": call.id}), "type": "function", "function": function}
@@ -279,11 +315,12 @@ class TemplateFormat:
     def _inert(self, text: str) -> str:
         text, found = well_formed(text), 1
         while found:  # One spelling may overlap another.
-            text, found = self._control.subn(lambda match: match[0][0] + _BREAK + match[0][1:], text)
+            text, found = self._control.subn(lambda match: match[0][0] + BREAK + match[0][1:], text)
         return text
 
     def _inert_json(self, value: object) -> Any:
         if isinstance(value, dict):
+            raise_if_cancelled()
             return {self._inert(key): self._inert_json(item) for key, item in value.items()}
         if isinstance(value, list):
             return [self._inert_json(item) for item in value]
@@ -294,33 +331,3 @@ def _values(call: ToolCall) -> Json:
     """Arguments that are no JSON object are shown as one argument."""
     parsed = call.parsed_arguments()
     return {"arguments": call.arguments} if parsed is None else parsed
-
-
-class _GenerationBlock(jinja2.ext.Extension):
-    """`{% generation %}` marks the assistant's words for training. Here it only shows its body."""
-
-    tags = {"generation"}  # noqa: RUF012
-
-    def parse(self, parser: jinja2.parser.Parser) -> list[jinja2.nodes.Node]:
-        next(parser.stream)
-        return parser.parse_statements(("name:endgeneration",), drop_needle=True)
-
-
-def _environment() -> jinja2.Environment:
-    """A sandbox with the dialect that published templates are written for."""
-
-    def refuse(reason: str) -> NoReturn:
-        raise jinja2.TemplateError(reason)
-
-    def to_json(value: object, ensure_ascii: bool = False, indent: int | None = None, **options: Any) -> str:
-        text = json.dumps(value, ensure_ascii=False, indent=indent, **options)
-        if ensure_ascii:  # The library would escape the breaks too, and they would reach the model.
-            return re.sub(f"[^\0-~{_BREAK}]+", lambda match: json.dumps(match[0])[1:-1], text)
-        return text
-
-    environment = jinja2.sandbox.ImmutableSandboxedEnvironment(
-        trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationBlock, jinja2.ext.loopcontrols]
-    )
-    environment.filters["tojson"] = to_json
-    environment.globals["raise_exception"] = refuse
-    return environment

@@ -6,15 +6,16 @@ markers are control tokens. Every other piece is tokenized by itself, as it was 
 
 import contextlib
 import json
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from itertools import groupby
 
-from families.chat import Chat, EncodedChat, ImagePart, Message, ToolCall
+from families.chat import Chat, EncodedChat, ImagePart, Message, TextCheck, ToolCall
 from families.description import Model
 from families.reply_formats import CALL_FORMATS, JSON_TYPES, THINKING_FORMATS, CallFormat, ThinkingFormat
 from families.spellings import well_formed
 from families.tokenizer import Tokenizer
+from mesh.cancellation import raise_if_cancelled
 from mesh.errors import RequestError
 
 FAMILIES = ("kimi_k3", "kimi_k31")
@@ -53,8 +54,8 @@ class KimiFormat:
         self._tokenizer = tokenizer
         self._image_token_id = image_token_id
 
-    def encode(self, chat: Chat) -> EncodedChat:
-        out = _Writer(self._tokenizer, self._image_token_id)
+    def encode(self, chat: Chat, check_text: TextCheck | None = None) -> EncodedChat:
+        out = _Writer(self._tokenizer, self._image_token_id, check_text)
         thinking = chat.thinking is not False
         if chat.tools:
             out.notice("tool-declare", _TOOLS.format(_canonical(chat.tools)))
@@ -101,7 +102,10 @@ class KimiFormat:
 
 
 class _Writer:
-    def __init__(self, tokenizer: Tokenizer, image_token_id: int | None) -> None:
+    def __init__(
+        self, tokenizer: Tokenizer, image_token_id: int | None, check_text: TextCheck | None
+    ) -> None:
+        self._check_text = check_text
         self.token_ids: list[int] = []
         self.images: list[ImagePart] = []
         self._tokenizer = tokenizer
@@ -109,7 +113,11 @@ class _Writer:
         self._tags: dict[object, list[int]] = {}  # A long chat repeats a few of them.
 
     def text(self, text: str) -> None:
-        self.token_ids += self._tokenizer.encode_plain(well_formed(text))
+        raise_if_cancelled()
+        text = well_formed(text)
+        if self._check_text:
+            self._check_text(text)
+        self.token_ids += self._tokenizer.encode_plain(text)
 
     def parts(self, parts: Sequence[str | ImagePart]) -> None:
         for part in parts:
@@ -181,9 +189,10 @@ def _write_arguments(out: _Writer, call: ToolCall) -> None:
 def _turns(messages: Sequence[Message]) -> Iterator[tuple[Message, dict[str, str]]]:
     """The messages with their attributes. The model knows a result by its tool and its place, not an id."""
     calls: Sequence[ToolCall] = ()
+    places: dict[str | None, int] = {}  # By id, each call's first place in `calls`.
     answered = 0
     for are_results, run in groupby(messages, lambda message: message.role == "tool"):
-        for message in _in_call_order(list(run), calls) if are_results else run:
+        for message in _in_call_order(list(run), calls, places) if are_results else run:
             attributes = {"role": "system" if message.role == "developer" else message.role}
             if are_results:
                 if message.name is None and answered >= len(calls):
@@ -199,15 +208,14 @@ def _turns(messages: Sequence[Message]) -> Iterator[tuple[Message, dict[str, str
                 attributes["name"] = message.name
             if message.role == "assistant":
                 calls, answered = message.tool_calls, 0
+                places = {call.id: i for i, call in reversed(list(enumerate(calls))) if call.id is not None}
             yield message, attributes
 
 
-def _in_call_order(results: list[Message], calls: Sequence[ToolCall]) -> list[Message]:
+def _in_call_order(
+    results: list[Message], calls: Sequence[ToolCall], places: Mapping[str | None, int]
+) -> list[Message]:
     """Sorted and named after their calls, if every one has a call. Otherwise they stay as they came."""
-    places: dict[str | None, int] = {}
-    for place, call in enumerate(calls):
-        if call.id is not None:
-            places.setdefault(call.id, place)
     if not all(result.tool_call_id in places for result in results):
         return results
     ordered = sorted(results, key=lambda result: places[result.tool_call_id])

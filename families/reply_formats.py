@@ -107,7 +107,7 @@ _DEEPSEEK = CallFormat(
     closing=_deepseek("<|tool~calls~end|>"),
 )
 
-# A template is of the first format whose sign it has.
+# A template is of the first format whose sign it has, and which parses the calls that it renders.
 CALL_FORMATS = {
     "granite": CallFormat(
         sign="<|tool_call|>",
@@ -210,11 +210,3 @@ THINKING_FORMATS = {
         after_turn="<|close|>message<|sep|>",
     ),
 }
-
-
-def detect_calls(text: str) -> CallFormat | None:
-    return next((form for form in CALL_FORMATS.values() if form.sign in text), None)
-
-
-def detect_thinking(text: str) -> ThinkingFormat | None:
-    return next((form for form in THINKING_FORMATS.values() if form.ends[-1] in text), None)

@@ -13,7 +13,14 @@ from families.chat import Json
 from families.reply_formats import HOLE, KEY_CHARACTERS, CallFormat, Tags, filled
 from families.reply_parser import Expected
 from families.spellings import well_formed
-from families.tool_schemas import alternatives, bare_strings, listed_values, resolved, types_of
+from families.tool_schemas import (
+    NULLABLE_KEYWORDS,
+    alternatives,
+    bare_strings,
+    listed_values,
+    resolved,
+    types_of,
+)
 from mesh.errors import RequestError
 
 MAX_GRAMMAR_BYTES = 2**20
@@ -104,6 +111,7 @@ class ReplyGrammar:
 
         # An object's own `type` would hide the `$ref` beside it.
         options = alternatives({key: value for key, value in root.items() if key != "type"}, root)
+        options = [rules for rules in options if rules != {"type": "null"}]  # Arguments are never null.
         rules: Json = options[0] if len(options) == 1 else {"anyOf": options}
         if keywords := sorted(_WHOLE_OBJECT_KEYWORDS & rules.keys()):
             refuse(f"this model writes arguments one by one. Move `{keywords[0]}` into a property")
@@ -112,6 +120,15 @@ class ReplyGrammar:
             refuse("`properties` is not an object. Make it one")
         if not isinstance(required, list) or not all(isinstance(key, str) for key in required):
             refuse("`required` is not a list of names. Make it one")
+        # In draft 3, a property says for itself that it is required.
+        required = {
+            **dict.fromkeys(required),
+            **{
+                key: None
+                for key, own in properties.items()
+                if isinstance(own, dict) and own.get("required") is True
+            },
+        }
         others = rules.get("additionalProperties", True)
         elements = ""
         for key in dict.fromkeys([*properties, *required]):
@@ -228,6 +245,7 @@ def _closed(parameters: Json, param: str) -> Json:
     """An object, with no arguments but those that are declared, unless the schema speaks of others."""
     if parameters.get("type", "object") != "object":
         raise RequestError(f"The `type` of `{param}` is not object. Make it that.", param=param)
+    parameters = {key: value for key, value in parameters.items() if key not in NULLABLE_KEYWORDS}
     required, properties = parameters.get("required", []), parameters.get("properties", {})
     is_whole = isinstance(required, list) and isinstance(properties, dict)
     is_whole = is_whole and all(str(key) in properties for key in required)

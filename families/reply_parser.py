@@ -20,6 +20,8 @@ Kind = Literal["reasoning", "text", "call", "arguments"]
 # Where a prompt leaves the model, as to its thinking.
 Place = Literal["before", "inside", "after"]
 
+# How many times over a reply's text may be searched again for calls, on average.
+_MAX_REREADS = 4
 _SEPARATORS, _BRACES = re.compile(r"[\s,]*"), re.compile(r"[\s}]*")
 # Qwen3-Coder's template spells these as Python does.
 _PYTHON_WORDS = {"True": "true", "False": "false", "None": "null"}
@@ -54,19 +56,23 @@ class ReplyParser:
         self._alphabet = expected.alphabet
         self._in = Scanner(expected.alphabet)
         self._pieces: list[Piece] = []
-        self._space = ""  # Held back, since whitespace next to a marker belongs to the marker.
+        self._space: list[str] = []  # Held back, since whitespace next to a marker belongs to the marker.
         self._skips_space = False
         self._has_text = False
         self.calls = 0
+        self._reread_length = 0
         self.is_thinking = False
+        self.is_calling = False  # It is between a trigger and the end of the calls.
         self.is_complete = False  # It has the only call that is allowed.
         self._reader = self._reply()
         next(self._reader, None)
 
-    def add(self, token_id: int) -> list[Piece]:
+    def add(self, token_id: int, placeholder: str = "") -> list[Piece]:
+        """Read one token. A hidden token's `placeholder` shows in the text, but not in thinking or calls."""
         if marker := self._alphabet.characters.get(token_id):
             return self._read(self._detokenizer.finish() + marker)
-        return self._read(self._detokenizer.add(token_id))
+        in_text = not (self.is_thinking or self.is_calling)
+        return self._read(self._detokenizer.add(token_id) + (placeholder if in_text else ""))
 
     def finish(self, *, was_cut: bool) -> list[Piece]:
         pieces = self._read(self._detokenizer.finish())
@@ -74,7 +80,9 @@ class ReplyParser:
         return pieces + self._read("")
 
     def _read(self, text: str) -> list[Piece]:
-        self._in.text += text
+        if self.is_complete:
+            return []
+        self._in.feed(text)
         next(self._reader, None)
         pieces, self._pieces = self._pieces, []
         return pieces
@@ -93,11 +101,13 @@ class ReplyParser:
                 triggers = []
         while found := (yield from self._in.until(triggers + frames, self._say)):
             if expected.calls and found in triggers:
+                self.is_calling = True
                 yield from self._calls(expected.calls)
+                self.is_calling = False
             if self.is_complete:
                 return
         if not self.calls:
-            self._emit("text", self._space)
+            self._emit("text", "".join(self._space))
 
     def _thinking(self, form: ThinkingFormat) -> Step[None]:
         self.is_thinking = self._expected.place == "inside"
@@ -108,13 +118,13 @@ class ReplyParser:
         triggers = calls.triggers if calls and calls.ends_thinking else ()
         found = yield from self._in.until([*form.ends, *triggers], self._think)
         if found in triggers:
-            self._in.at = 0
-        self.is_thinking, self._space = False, ""
+            self._in.rewind()
+        self.is_thinking, self._space = False, []
         self._skips_space = not self._expected.keeps_space
 
     def _calls(self, form: CallFormat) -> Step[None]:
         """After a trigger. What turns out to be no call is left to be text."""
-        after_trigger, first = self._in.at, self.calls
+        after_trigger, first = self._in.position, self.calls
         yield from self._in.accept(form.opening)
         while (yield from self._json_call(form) if form.is_json else self._marked_call(form)):
             self._in.take()
@@ -129,10 +139,22 @@ class ReplyParser:
         if self._in.was_cut:
             self._in.discard_rest()
         elif self.calls == first:
-            self._in.at = after_trigger
+            self._reread_from(after_trigger)
             self._say(self._in.take())
         else:
-            self._in.at = 0
+            self._reread_from(0)
+
+    def _reread_from(self, position: int) -> None:
+        """Rewind over markup that was no call, since a real call may begin inside it.
+
+        Broken calls nested in one another would each be read to the end of the reply. So once too much
+        has been read again, the markup is passed on as text without another search.
+        """
+        self._reread_length += self._in.position - position
+        if self._reread_length <= _MAX_REREADS * (self._in.taken_length + self._in.position):
+            self._in.rewind(position)
+        else:
+            self._say(self._in.take())
 
     def _json_call(self, form: CallFormat) -> Step[bool]:
         """Arguments that come before the name wait for the object's end. The last of them count."""
@@ -223,7 +245,7 @@ class ReplyParser:
                 sink(text)
 
         if tags.padding and (yield from self._in.peek()) == tags.padding:
-            self._in.at += 1
+            self._in.advance()
         while (yield from self._in.until([tags.padding + tags.end, tags.end], keep)):
             if (yield from self._in.comes(tags.start, tail)) or self._in.ended:
                 return True
@@ -256,10 +278,15 @@ class ReplyParser:
         self._emit("text", text)
 
     def _trimmed(self, text: str, *, holds: bool = True) -> str:
-        text = text.lstrip() if self._skips_space else self._space + text
-        kept = text.rstrip() if holds else text
-        self._space, self._skips_space = text[len(kept) :], self._skips_space and not text
-        return kept
+        """Return the text that can be given out now, and hold back the whitespace at its end."""
+        if self._skips_space:
+            text = text.lstrip()
+            self._space, self._skips_space = [], not text
+        if not (kept := text.rstrip() if holds else text):
+            self._space.append(text)
+            return ""
+        held, self._space = "".join(self._space), [text[len(kept) :]]
+        return held + kept
 
     def _emit(self, kind: Kind, text: str) -> None:
         if text:

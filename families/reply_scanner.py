@@ -18,8 +18,10 @@ Sink = Callable[[str], object]
 # A character stands for itself, and a pair is a hole's name with the pattern that fills it.
 Phrase = Sequence[str | tuple[str, re.Pattern[str]]]
 
+# Code points that no text and no Alphabet has. A caller may pass them through a parser, as text.
+PLACEHOLDERS = range(0xDC00, 0xE000)
 SPACE = re.compile(r"\s*")
-_MARKER = re.compile("[\ud800-\udfff]")
+_MARKER = re.compile("[\ud800-\udbff]")
 # Models differ in the whitespace that they write between tags.
 _GAP = re.compile(r"\s+|(?<=>)(?=<)|(?<=[\ud800-\udfff])|(?=[\ud800-\udfff])")
 _HOLES = {
@@ -65,52 +67,92 @@ class Alphabet:
 
 
 class Scanner:
+    """A cursor over the reply. The text that it has passed is kept until `take`, so that it can rewind.
+
+    No step copies the text that is kept, so a long wait for the end of a phrase costs linear time.
+    """
+
     def __init__(self, alphabet: Alphabet) -> None:
         self._alphabet = alphabet
-        # What has not been taken. Setting `at` to an earlier value goes back, until the next `take`.
-        self.text, self.at = "", 0
+        # The cursor is at `_text[_at]`. What it has passed is `_earlier`, followed by `_text[_start:_at]`.
+        self._text, self._start, self._at = "", 0, 0
+        self._earlier: list[str] = []
+        self._earlier_length = 0
+        self.taken_length = 0
         self.ended = False
         self.was_cut = False  # It ended at a limit, and not where the model chose.
 
+    @property
+    def position(self) -> int:
+        """The number of characters passed since the last `take`."""
+        return self._earlier_length + self._at - self._start
+
+    def feed(self, text: str) -> None:
+        """Append text that has arrived."""
+        if passed := self._text[self._start : self._at]:
+            self._earlier.append(passed)
+            self._earlier_length += len(passed)
+        self._text, self._start, self._at = self._text[self._at :] + text, 0, 0
+
+    def advance(self) -> None:
+        """Pass the character that `peek` returned."""
+        self._at += 1
+
+    def rewind(self, position: int = 0) -> None:
+        """Go back to a `position` that was read since the last `take`."""
+        if position < self._earlier_length:
+            pieces = [self._text[self._start :]]
+            while position < self._earlier_length:
+                pieces.append(self._earlier.pop())
+                self._earlier_length -= len(pieces[-1])
+            self._text, self._start = "".join(reversed(pieces)), 0
+        self._at = self._start + position - self._earlier_length
+
     def take(self) -> str:
-        taken, self.text, self.at = self.text[: self.at], self.text[self.at :], 0
+        """Return the text that has been passed, and forget it."""
+        taken = self._text[self._start : self._at]
+        if self._earlier:
+            taken, self._earlier, self._earlier_length = "".join(self._earlier) + taken, [], 0
+        self._start = self._at
+        self.taken_length += len(taken)
         return taken
 
     def discard_rest(self) -> None:
-        self.text, self.at = "", 0
+        self._at = len(self._text)
+        self.take()
 
     def peek(self) -> Step[str]:
-        """Empty at the end."""
-        while self.at == len(self.text) and not self.ended:
+        """Return the next character, or an empty string at the end."""
+        while self._at == len(self._text) and not self.ended:
             yield
-        return self.text[self.at : self.at + 1]
+        return self._text[self._at : self._at + 1]
 
     def span(self, run: re.Pattern[str], sink: Sink | None = None) -> Step[str]:
         """Pass a run of like characters. Returns the one after it."""
         while (yield from self.peek()):
-            found = run.match(self.text, self.at)
+            found = run.match(self._text, self._at)
             assert found is not None
-            self.at = found.end()
+            self._at = found.end()
             if sink:
                 sink(found[0])
-            if self.at < len(self.text):
-                return self.text[self.at]
+            if self._at < len(self._text):
+                return self._text[self._at]
         return ""
 
     def accept(self, spelling: str) -> Step[dict[str, str] | None]:
         """Pass any whitespace and the phrase, and give its holes. If it is not next, nothing is passed."""
-        start = self.at
+        start = self.position
         if phrase := self._alphabet.phrase(spelling.lstrip()):
             yield from self.span(SPACE)
         if (holes := (yield from self._match(phrase))) is None:
-            self.at = start
+            self.rewind(start)
         return holes
 
     def comes(self, *spellings: str) -> Step[bool]:
-        start = self.at
+        start = self.position
         for spelling in spellings:
             if (yield from self.accept(spelling)) is not None:
-                self.at = start
+                self.rewind(start)
                 return True
         return False
 
@@ -120,16 +162,19 @@ class Scanner:
         firsts = re.escape("".join(str(phrase[0]) for phrase in phrases))
         others = re.compile(f"[^{firsts}\ud800-\udfff]*")
         self.take()
+        may_have_marker = True
         while (yield from self.span(others, lambda _: sink(self.take()))):
             for spelling, phrase in zip(spellings, phrases, strict=True):
                 if (yield from self._match(phrase)) is not None:
                     return spelling
-                self.at = 0
-            if self.was_cut and _MARKER.search(self.text):  # Half a tag is no text.
-                self.discard_rest()
-            else:
-                self.at = 1
-                sink(self.take())
+                self.rewind()
+            if self.was_cut and may_have_marker:
+                may_have_marker = False
+                if _MARKER.search(self._text, self._at):  # Half a tag is no text.
+                    self.discard_rest()
+                    break
+            self.advance()
+            sink(self.take())
         return None
 
     def json_value(self, sink: Sink) -> Step[None]:
@@ -139,7 +184,7 @@ class Scanner:
             return
         depth = 0
         while character and character in '"{}[]':
-            self.at += 1
+            self.advance()
             sink(character)
             if character == '"':
                 yield from self._rest_of_string(sink)
@@ -150,13 +195,13 @@ class Scanner:
 
     def _rest_of_string(self, sink: Sink) -> Step[None]:
         while character := (yield from self.span(_IN_STRING, sink)):
-            self.at += 1
+            self.advance()
             # Models write line breaks as they are, which JSON forbids.
             sink(character if character in '"\\' else json.dumps(character)[1:-1])
             if character == '"':
                 return
             if character == "\\" and (escaped := (yield from self.peek())):
-                self.at += 1
+                self.advance()
                 sink(escaped)
 
     def _match(self, phrase: Phrase) -> Step[dict[str, str] | None]:
@@ -165,10 +210,10 @@ class Scanner:
             if isinstance(item, str):
                 if (yield from self.peek()) != item:
                     return None
-                self.at += 1
+                self.advance()
                 continue
-            (name, run), start = item, self.at
-            if not (yield from self.span(run)) or (name and self.at == start):
+            (name, run), pieces = item, list[str]()
+            if not (yield from self.span(run, pieces.append)) or (name and not any(pieces)):
                 return None
-            holes[name] = self.text[start : self.at]
+            holes[name] = "".join(pieces)
         return holes

@@ -14,6 +14,7 @@ from families.config import read_json
 from families.description import Model
 from families.source import TIKTOKEN_FILE
 from families.spellings import any_of
+from families.tokenizer_config import TokenizerConfig
 from mesh.errors import SetupError
 
 _LEAD = r"[^\r\n\p{L}\p{N}]?"
@@ -45,10 +46,13 @@ def uses_tiktoken(model: Model) -> bool:
 class TiktokenTokenizer:
     """Safe to use from several threads."""
 
+    strips_first_space = False
+
     def __init__(self, folder: Path) -> None:
         ranks = _read_ranks(folder / TIKTOKEN_FILE)
         spellings, shown = _read_controls(folder / "tokenizer_config.json", len(ranks))
         self.controls = self.markers = {spelling: token_id for token_id, spelling in spellings.items()}
+        self.named_tokens = TokenizerConfig(folder, {}, ()).named_tokens
         self.hidden = frozenset(spellings.keys() - shown)
         self._bytes = {rank: data for data, rank in ranks.items()}
         self._bytes |= {token_id: spelling.encode() for token_id, spelling in spellings.items()}
@@ -57,8 +61,11 @@ class TiktokenTokenizer:
         self._encoding = tiktoken.Encoding("kimi", pat_str=WORDS, mergeable_ranks=ranks, special_tokens={})
 
     def encode(self, text: str, *, framed: bool = False) -> list[int]:
+        return self.encode_pieces(self._control.split(text))
+
+    def encode_pieces(self, pieces: Sequence[str]) -> list[int]:
         token_ids = []
-        for index, piece in enumerate(self._control.split(text)):
+        for index, piece in enumerate(pieces):
             if index % 2:
                 token_ids.append(self.controls[piece])
             elif piece:

@@ -2,6 +2,7 @@
 
 import json
 import re
+import secrets
 from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Protocol
@@ -10,6 +11,7 @@ import tokenizers
 
 from families.description import Model
 from families.tiktoken_vocabulary import TiktokenTokenizer, uses_tiktoken
+from families.tokenizer_config import TokenizerConfig
 from mesh.errors import SetupError
 
 _BYTE_TOKEN = re.compile("<0x([0-9A-F]{2})>")
@@ -36,8 +38,22 @@ class Tokenizer(Protocol):
     def longest_token(self) -> int:
         """No token stands for more characters than this."""
 
+    @property
+    def named_tokens(self) -> Mapping[str, str]:
+        """The spellings of `bos_token`, `eos_token` and the like, by those names."""
+
+    @property
+    def strips_first_space(self) -> bool:
+        """Whether the space that begins a text's first token is no part of the text, as in SentencePiece."""
+
     def encode(self, text: str, *, framed: bool = False) -> list[int]:
-        """A control token's spelling becomes that token. `framed` adds the model's BOS, if it uses one."""
+        """Tokenize text, in which a control token's spelling becomes that token.
+
+        `framed` adds the model's BOS, if it uses one and the text does not already begin with it.
+        """
+
+    def encode_pieces(self, pieces: Sequence[str]) -> list[int]:
+        """Tokenize one text, given as plain text (even indexes) and markers' spellings (odd indexes)."""
 
     def encode_plain(self, text: str) -> list[int]:
         """Never gives a control token, or another marker."""
@@ -52,20 +68,23 @@ class Tokenizer(Protocol):
 def load_tokenizer(model: Model) -> Tokenizer:
     if uses_tiktoken(model):
         return TiktokenTokenizer(model.folder)
-    return JsonTokenizer(model.folder / "tokenizer.json")
+    return JsonTokenizer(model.folder / "tokenizer.json", model.config)
 
 
 class JsonTokenizer:
-    """A tokenizer.json. Safe to use from several threads."""
+    """A tokenizer.json, with the settings in the files beside it. Safe to use from several threads."""
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, model_config: Mapping[str, Any] | None = None) -> None:
         try:
             # Whether control tokens are matched is a setting of the object, so there are two.
             self._matching, self._plain = (tokenizers.Tokenizer.from_file(str(path)) for _ in range(2))
         except Exception as error:  # The library raises nothing narrower.
             raise SetupError(f"Cannot read {path} ({error}). Mend it or fetch the model again.") from error
         self._plain.encode_special_tokens = True
+        config = TokenizerConfig(path.parent, model_config or {}, _decoder_steps(self._matching))
+        self.named_tokens = config.named_tokens
         for tokenizer in (self._matching, self._plain):
+            config.apply(tokenizer)
             tokenizer.no_truncation()
             tokenizer.no_padding()
             # Each thread would keep up to 80 MB of prompts' words, to save a tenth of the time.
@@ -80,20 +99,54 @@ class JsonTokenizer:
             self._plain.add_special_tokens(others)
         self.hidden = frozenset(self.controls.values())
         self.longest_token = max(map(len, self._matching.get_vocab()))
-        self._bytes = {token_id: token.content.encode() for token_id, token in added.items()}
 
-        decoder = self._matching.decoder
-        steps = _step_names(json.loads(decoder.__getstate__())) if decoder else set()
+        steps = _decoder_steps(self._matching)
         self._byte_level = "ByteLevel" in steps
         if not steps & {"ByteLevel", "ByteFallback", "Metaspace"}:
             raise SetupError(
                 f"{path} has the decoder {sorted(steps)}, but Daybreak implements only byte-level and "
                 "SentencePiece vocabularies. Choose another model."
             )
+        self.strips_first_space = self._matching.decoder.decode(["\u2581a"]) == "a"
+        # A SentencePiece vocabulary spells spaces as U+2581 in its added tokens too, such as Gemma's runs.
+        self._bytes = {
+            token_id: token.content.encode()
+            for token_id, token in added.items()
+            if self._byte_level or token.content in self.markers
+        }
+        framed = self._matching.encode("a")
+        self._opening: list[int] = framed.ids[: [*framed.special_tokens_mask, 0].index(0)]
+        self._add_aliases(added)
+
+    def _add_aliases(self, added: Mapping[int, tokenizers.AddedToken]) -> None:
+        """Give each marker a secret second spelling, which the plain tokenizer does match.
+
+        Tokenizing the text between markers piece by piece would lose what the markers do to their
+        neighbours: they strip spaces, and they decide where SentencePiece adds one.
+        """
+        secret = secrets.token_hex(16)
+        self._aliases = {spelling: f"<{secret}{token_id}>" for spelling, token_id in self.markers.items()}
+        flags = ("single_word", "lstrip", "rstrip", "normalized")
+        self._plain.add_tokens(
+            [
+                tokenizers.AddedToken(self._aliases[text], **{key: getattr(added[i], key) for key in flags})
+                for text, i in self.markers.items()
+            ]
+        )
+        self._marker_of_alias = {
+            self._plain.token_to_id(self._aliases[text]): i for text, i in self.markers.items()
+        }
 
     def encode(self, text: str, *, framed: bool = False) -> list[int]:
         # Only the batch calls release the GIL.
-        return list(self._matching.encode_batch_fast([text], add_special_tokens=framed)[0].ids)
+        token_ids: list[int] = self._matching.encode_batch_fast([text], add_special_tokens=framed)[0].ids
+        if framed and token_ids[: 2 * len(self._opening)] == 2 * self._opening:
+            del token_ids[: len(self._opening)]
+        return token_ids
+
+    def encode_pieces(self, pieces: Sequence[str]) -> list[int]:
+        text = "".join(self._aliases[piece] if index % 2 else piece for index, piece in enumerate(pieces))
+        return [self._marker_of_alias.get(token_id, token_id) for token_id in self.encode_plain(text)]
 
     def encode_plain(self, text: str) -> list[int]:
         return list(self._plain.encode_batch_fast([text], add_special_tokens=False)[0].ids)
@@ -115,6 +168,10 @@ class JsonTokenizer:
         if byte := _BYTE_TOKEN.fullmatch(token):
             return bytes.fromhex(byte[1])
         return token.replace("\u2581", " ").encode()
+
+
+def _decoder_steps(tokenizer: tokenizers.Tokenizer) -> set[str]:
+    return _step_names(json.loads(tokenizer.decoder.__getstate__())) if tokenizer.decoder else set()
 
 
 def _step_names(decoder: Mapping[str, Any]) -> set[str]:

@@ -3,16 +3,26 @@
 A schema may be invalid here: it is checked only if it is enforced.
 """
 
+from collections.abc import Callable, Iterator
+from itertools import chain
 from typing import Any
 from urllib.parse import unquote
 
 from families.chat import Json
 from families.reply_formats import JSON_TYPES
 
+# OpenAPI 3.0 and Swagger 2 allow null with these. OpenAI's Node SDK writes the first for Zod 3.
+NULLABLE_KEYWORDS = ("nullable", "x-nullable")
+_NULL: Json = {"type": "null"}
 _ANNOTATIONS = {
-    "title", "description", "default", "examples", "deprecated", "readOnly", "writeOnly", "nullable",
-    "$comment", "$schema", "$id", "$defs", "definitions",
+    "title", "description", "default", "examples", "deprecated", "readOnly", "writeOnly",
+    "$comment", "$schema", "$id", "$defs", "definitions", *NULLABLE_KEYWORDS,
 }  # fmt: skip
+
+
+def is_nullable(schema: object) -> bool:
+    """Return whether a schema allows null by a keyword of OpenAPI's, whatever its other rules say."""
+    return isinstance(schema, dict) and any(schema.get(key) is True for key in NULLABLE_KEYWORDS)
 
 
 def alternatives(schema: object, root: Json) -> list[Json]:
@@ -22,6 +32,8 @@ def alternatives(schema: object, root: Json) -> list[Json]:
         if id(node := pending.pop()) in seen:
             continue
         seen.add(id(node))
+        if is_nullable(node):
+            pending.append(_NULL)
         rules = {k: v for k, v in node.items() if k not in _ANNOTATIONS} if isinstance(node, dict) else {}
         match list(rules.items()):
             case [("$ref", str(pointer))] if (target := resolved(pointer, root)) is not None:
@@ -34,15 +46,43 @@ def alternatives(schema: object, root: Json) -> list[Json]:
 
 
 def argument_schema(parameters: Json, key: str) -> object:
-    for rules in alternatives(parameters, parameters):
+    """Return the schema of one argument, which is True if the tool's schema says nothing of it."""
+    others: object = True
+    for rules in _reachable(parameters, parameters, lambda rules: True):
         if isinstance(properties := rules.get("properties"), dict) and key in properties:
             return properties[key]
-    return True
+        if others is True and isinstance(rules.get("additionalProperties"), dict):
+            others = rules["additionalProperties"]
+    return others
 
 
 def types_of(schema: object, root: Json) -> set[str]:
-    """The JSON types that it may admit. An integer is a number."""
-    return set[str]().union(*map(_types, alternatives(schema, root)))
+    """Return the JSON types that a schema may admit. An integer is a number."""
+
+    def has_no_type(rules: Json) -> bool:
+        return not rules.keys() & {"type", "enum", "const"}
+
+    schemas = list(_reachable(schema, root, has_no_type))
+    typed = [rules for rules in schemas if not (has_no_type(rules) and _members(rules, root))]
+    return set[str]().union(*map(_types, typed), ["null"] if any(map(is_nullable, schemas)) else [])
+
+
+def _reachable(schema: object, root: Json, descends: Callable[[Json], bool]) -> Iterator[Json]:
+    """Yield a schema, and the members of each yielded schema for which `descends` is true."""
+    pending, seen = [schema], set()
+    while pending:
+        if id(node := pending.pop()) not in seen:
+            seen.add(id(node))
+            yield (rules := node if isinstance(node, dict) else {})
+            if descends(rules):
+                pending += reversed(_members(rules, root))
+
+
+def _members(rules: Json, root: Json) -> list[object]:
+    """Return the schemas that apply to the same value as this one, through `$ref` or a combinator."""
+    target = resolved(rules["$ref"], root) if isinstance(rules.get("$ref"), str) else None
+    lists = (rules[key] for key in ("anyOf", "oneOf", "allOf") if isinstance(rules.get(key), list))
+    return [*([] if target is None else [target]), *chain.from_iterable(lists)]
 
 
 def bare_strings(schema: object, root: Json) -> list[Json] | None:
@@ -78,6 +118,9 @@ def resolved(pointer: str, root: Json) -> object:
     first, *steps = unquote(pointer).split("/")
     node: object = root if first == "#" else None
     for step in steps:
-        node = {str(index): item for index, item in enumerate(node)} if isinstance(node, list) else node
-        node = node.get(step.replace("~1", "/").replace("~0", "~")) if isinstance(node, dict) else None
+        if isinstance(node, list):
+            is_index = step.isdecimal() and len(step) < 10 and int(step) < len(node)
+            node = node[int(step)] if is_index else None
+        else:
+            node = node.get(step.replace("~1", "/").replace("~0", "~")) if isinstance(node, dict) else None
     return node

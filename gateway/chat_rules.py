@@ -1,6 +1,7 @@
 """The rules that a chat must meet, whichever front it came by and whichever model reads it."""
 
 import re
+from collections import Counter
 from dataclasses import replace
 from typing import NoReturn
 
@@ -9,7 +10,6 @@ from families.reply_formats import NAME_CHARACTERS
 from gateway.errors import quoted
 from mesh.errors import RequestError
 
-MAX_TOOLS = 1024
 _NAME = re.compile(NAME_CHARACTERS + "{1,128}")
 _FUNCTION_FIELDS = {
     "description": (str, "a string"),
@@ -21,8 +21,6 @@ _FUNCTION_FIELDS = {
 def checked(chat: Chat) -> Chat:
     """The chat with no nulls in its tools, and with one answer to whether the model thinks."""
     _check_messages(chat)
-    if (count := max(len(chat.tools), len(chat.allowed_tools or ()))) > MAX_TOOLS:
-        _refuse(f"There are {count} tools. Give at most {MAX_TOOLS}.", "tools")
     tools = [_checked_tool(tool, f"tools[{index}]") for index, tool in enumerate(chat.tools)]
     _check_choice(chat, [tool["function"]["name"] for tool in tools])
 
@@ -81,7 +79,7 @@ def _checked_tool(tool: Json, place: str) -> Json:
 
 def _check_choice(chat: Chat, names: list[str]) -> None:
     if len(known := set(names)) < len(names):
-        twice = next(name for name in names if names.count(name) > 1)
+        twice = next(name for name, count in Counter(names).items() if count > 1)
         _refuse(f"Two of `tools` have the name {quoted(twice)}. Rename one.", "tools")
     for name in chat.allowed_tools or ():
         if name not in known:

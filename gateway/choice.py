@@ -9,8 +9,10 @@ from daybreak.v1.inference_pb2 import TokenLogprobs, ToolCallDelta
 from daybreak.v1.sequence_pb2 import Sampling, SequenceUpdate
 from families.detokenizer import Detokenizer
 from families.reply_parser import Expected, Piece, ReplyParser
+from gateway.constraints import Constraints
 from gateway.errors import WorkerError
 from gateway.prompts import Prompt
+from gateway.stops import StopMatcher, StopTokens
 
 
 @dataclass(slots=True)
@@ -54,41 +56,6 @@ def _one_for_each_call(pieces: Iterable[ToolCallDelta]) -> list[ToolCallDelta]:
     return calls
 
 
-class StopMatcher:
-    """Ends a text before the stop string that is completed first, however the text arrives in pieces."""
-
-    def __init__(self, stops: Sequence[str]) -> None:
-        self._stops = [stop for stop in stops if stop]
-        self.held = ""  # The end of the text, which may yet turn out to begin a stop string.
-        self.found: str | None = None
-
-    def add(self, piece: str) -> str:
-        """The text that is now certain to come before any stop string."""
-        if not self._stops:
-            return piece
-        text = self.held + piece
-        matches = [(start + len(stop), start) for stop in self._stops if (start := text.find(stop)) >= 0]
-        if matches:
-            end, start = min(matches)
-            self.held, self.found = "", text[start:end]
-            return text[:start]
-        certain = min(_partial_start(text, stop) for stop in self._stops)
-        self.held = text[certain:]
-        return text[:certain]
-
-    def release(self) -> str:
-        held, self.held = self.held, ""
-        return held
-
-
-def _partial_start(text: str, stop: str) -> int:
-    """Where the longest end of `text` that begins `stop` starts."""
-    start = text.find(stop[0], max(len(text) - len(stop), 0))
-    while start >= 0 and not stop.startswith(text[start:]):
-        start = text.find(stop[0], start + 1)
-    return len(text) if start < 0 else start
-
-
 class Choice:
     """Outlives the attempts at it. Two workers may report the same token; it is taken once."""
 
@@ -100,10 +67,14 @@ class Choice:
         detokenizer: Detokenizer,
         stops: Sequence[str],
         expected: Expected | None = None,
+        *,
+        constraints: Constraints | None = None,
+        stop_tokens: StopTokens | None = None,
     ) -> None:
         """Without `expected`, all of the reply is text. Stop strings end only text."""
         self.prompt = prompt
         self.sampling = sampling
+        self.constraints = constraints or Constraints(sampling)
         self.priority = priority
         self.token_ids: list[int] = []
         self.finish_reason: str | None = None
@@ -112,8 +83,9 @@ class Choice:
         self._detokenizer = detokenizer
         self._parser = ReplyParser(expected, detokenizer) if expected else None
         self._calls = 0
-        self._stops = StopMatcher(stops)
-        self._stop_token_ids = frozenset(sampling.stop_token_ids)
+        self._stop_tokens = stop_tokens or StopTokens()
+        self._stops = StopMatcher(stops, self._stop_tokens.patterns)
+        self._stop_string: str | None = None  # Set if a stop token was given as a string.
         self._prompt_logprobs: list[TokenLogprobs] = []
 
     @property
@@ -157,17 +129,31 @@ class Choice:
 
     def _add(self, token_id: int, delta: Delta) -> None:
         self.token_ids.append(token_id)
-        if token_id in self._stop_token_ids:
+        placeholder = self._stop_tokens.placeholders.get(token_id, "")
+        if self._is_stop_token(token_id):
+            self.finish_reason, self._stop_string = "stop", self._stop_tokens.ending[token_id]
+        elif token_id in self.constraints.stop_token_ids:
             self.finish_reason = "stop"
-        elif parser := self._parser:
+            if placeholder:  # The end token may complete a longer stop string.
+                self._read(token_id, placeholder, delta)
+        else:
+            self._read(token_id, placeholder, delta)
+
+    def _is_stop_token(self, token_id: int) -> bool:
+        if token_id not in self._stop_tokens.ending or len(self.token_ids) <= self.sampling.min_tokens:
+            return False
+        return not (self._stop_tokens.calls_are_enforced and self._parser and self._parser.is_calling)
+
+    def _read(self, token_id: int, placeholder: str, delta: Delta) -> None:
+        if parser := self._parser:
             was_thinking = parser.is_thinking
-            self._take(parser.add(token_id), delta)
+            self._take(parser.add(token_id, placeholder), delta)
             if was_thinking or parser.is_thinking:
                 self.reasoning_tokens = len(self.token_ids)
             if parser.is_complete:
                 self.finish_reason = "stop"
         else:
-            self._say(self._detokenizer.add(token_id), delta)
+            self._say(self._detokenizer.add(token_id) + placeholder, delta)
 
     def _finish(self, delta: Delta) -> None:
         if self._stops.found is None and self._parser:
@@ -178,7 +164,7 @@ class Choice:
         if self._calls and self.finish_reason == "stop":
             self.finish_reason = "tool_calls"
         else:
-            delta.stop_string = self._stops.found
+            delta.stop_string = self._stops.found or self._stop_string
         delta.finish_reason = self.finish_reason
 
     def _take(self, pieces: Sequence[Piece], delta: Delta) -> None:
@@ -199,7 +185,8 @@ class Choice:
                 delta.tool_calls[-1].arguments += text
 
     def _say(self, text: str, delta: Delta) -> None:
-        delta.text += text if len(self.token_ids) <= self.sampling.min_tokens else self._stops.add(text)
+        is_too_early = len(self.token_ids) <= self.sampling.min_tokens
+        delta.text += self._stops.skip(text) if is_too_early else self._stops.add(text)
         if self._stops.found is not None:
             self.finish_reason = "stop"
 

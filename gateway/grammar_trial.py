@@ -15,10 +15,10 @@ import llguidance
 from llguidance.gbnf_to_lark import any_to_lark
 
 from families.grammar_vocabulary import GrammarVocabulary, Tokens
+from families.schema_dialects import UnenforceableError, normalize
 
 # Between two pieces of JSON: one space, or one line break with its indentation.
 WHITESPACE = r"[ \t]|\r?\n[ \t]{0,32}"
-FORMATS = ("date-time", "time", "date", "duration", "email", "hostname", "ipv4", "ipv6", "uuid", "uri")
 SEARCH_SECONDS = 1.0
 # The gateway ends a slow trial sooner. This is for when the gateway has died.
 ORPHAN_SECONDS = 30
@@ -36,6 +36,8 @@ class Trial:
         for number, (kind, value) in enumerate(parts):
             try:
                 sides.append({"name": f"part{number}", **_side(kind, value)})
+            except UnenforceableError as error:
+                return {"error": str(error), "part": number}
             except Exception as error:  # The converter from GBNF raises nothing narrower.
                 return {"error": f"it is neither Lark nor GBNF ({_brief(str(error))})", "part": number}
             # By itself, since the whole would hide a part that can never begin.
@@ -73,28 +75,10 @@ def _prune(node: object, still_fails: Callable[[], bool], deadline: float) -> No
         _prune(child, still_fails, deadline)
 
 
-def _drop_notes(schema: object) -> None:
-    """Remove what forbids no value by the standard, but which the library would refuse."""
-    if isinstance(schema, list):
-        for each in schema:
-            _drop_notes(each)
-    elif isinstance(schema, dict):
-        if isinstance(schema.get("format"), str) and schema["format"] not in FORMATS:
-            del schema["format"]
-        if schema.get("propertyNames") in ({"type": "string"}, {}):
-            del schema["propertyNames"]
-        if schema.get("uniqueItems") is False:
-            del schema["uniqueItems"]
-        for key, value in schema.items():
-            if key in ("properties", "patternProperties", "$defs", "definitions") and isinstance(value, dict):
-                _drop_notes(list(value.values()))
-            elif key in ("items", "prefixItems", "additionalProperties", "anyOf", "oneOf", "allOf"):
-                _drop_notes(value)
-
-
 def _side(kind: str, value: Any) -> dict[str, Any]:
     if kind == "json_schema":
-        _drop_notes(value)
+        if isinstance(value, dict):
+            normalize(value)
         options = {"x-guidance": {"whitespace_pattern": WHITESPACE}}
         return {"json_schema": value | options if isinstance(value, dict) else value}
     if kind == "regex":

@@ -22,7 +22,8 @@ from mesh.errors import RequestError
 COMPILE_SECONDS = 5.0
 START_SECONDS = 60.0
 CACHE_BYTES = 32 * 2**20
-PROCESSES = 2
+# One more than a tenant may use at once.
+PROCESSES = 3
 
 
 class Question:
@@ -46,10 +47,10 @@ class Grammars:
         self._passed: OrderedDict[bytes, str] = OrderedDict()
         self._passed_bytes = 0
 
-    async def compile(self, question: Question) -> str:
-        """The text for `Sampling.grammar`."""
+    async def compile(self, question: Question, tenant_limit: asyncio.Semaphore) -> str:
+        """Return the text for `Sampling.grammar`. `tenant_limit` is held while the grammar is compiled."""
         if (key := question.key) not in self._passed:
-            async with self._turns:
+            async with tenant_limit, self._turns:
                 if key not in self._passed:  # Many requests bring the same one at once.
                     self._remember(key, await self._ask(question))
         self._passed.move_to_end(key)

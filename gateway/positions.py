@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Self
 
 from daybreak.v1.sequence_pb2 import SequenceUpdate
@@ -17,20 +17,31 @@ class Position:
 
     offsets: list[int]
     finished: set[int]
+    # REST streams send a choice's role and its finish reason in chunks of their own, which have no tokens.
+    # These are the choices of which the client has only the role, and those that lack only the reason.
+    role_only: set[int] = field(default_factory=set)
+    reason_missing: set[int] = field(default_factory=set)
 
     @classmethod
     def from_event_id(cls, text: str) -> Self:
-        """ "12.7f" means 12 tokens of the first choice, and all 7 of the second with its end."""
-        parts = text.split(".") if text else []
-        if not all(re.fullmatch("[0-9]{1,10}f?", part) for part in parts):
-            raise RequestError(f"Last-Event-ID is {quoted(text)}. Give the `id` of the last event that came.")
-        return cls([int(part.rstrip("f")) for part in parts], {i for i, p in enumerate(parts) if "f" in p})
+        """Parse an event id, which has each choice's count of tokens and perhaps a letter: "12.7f".
 
-    def event_id_after(self, delta: Delta) -> str:
-        self.offsets[delta.index] = delta.offset + len(delta.token_ids)
-        if delta.finish_reason:
-            self.finished.add(delta.index)
-        return ".".join(f"{n}f" if i in self.finished else str(n) for i, n in enumerate(self.offsets))
+        `r` means that only the role has come, `t` that all the text has, and `f` the finish reason too.
+        """
+        parts = text.split(".") if text else []
+        if not all(re.fullmatch("[0-9]{1,10}[tf]?|0r", part) for part in parts):
+            raise RequestError(f"Last-Event-ID is {quoted(text)}. Give the `id` of the last event that came.")
+        marked = ({i for i, part in enumerate(parts) if part.endswith(letter)} for letter in "frt")
+        return cls([int(part.rstrip("frt")) for part in parts], *marked)
+
+    def event_id(self) -> str:
+        """Return the text that `from_event_id` parses."""
+        letters = (
+            dict.fromkeys(self.role_only, "r")
+            | dict.fromkeys(self.reason_missing, "t")
+            | dict.fromkeys(self.finished, "f")
+        )
+        return ".".join(f"{offset}{letters.get(index, '')}" for index, offset in enumerate(self.offsets))
 
     def among(self, choices: Sequence[Choice]) -> "Position":
         """A checked copy, with an offset for each choice."""
@@ -43,7 +54,7 @@ class Position:
                     f"The offset {offset} is outside a reply of at most {choice.sampling.max_tokens} tokens. "
                     "Give the number of tokens that came."
                 )
-        return Position(list(offsets), set(self.finished))
+        return Position(list(offsets), set(self.finished), set(self.role_only), set(self.reason_missing))
 
     def split(self, choice: Choice, update: SequenceUpdate) -> Iterable[SequenceUpdate]:
         """So that no delta has both tokens that the client has and tokens that it lacks."""

@@ -1,7 +1,7 @@
 """What a request asks of the shape of its reply: how to read it, and what workers must enforce."""
 
-import asyncio
 import json
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import NoReturn
 
@@ -10,12 +10,14 @@ from families.chat import Chat, ChatFormat
 from families.reply_grammar import MAX_GRAMMAR_BYTES, Part, ReplyGrammar
 from families.reply_parser import Expected, Place
 from families.reply_scanner import Alphabet
+from families.spellings import well_formed
 from families.tokenizer import Tokenizer
 from gateway.chat_rules import checked
 from gateway.grammars import Grammars, Question
 from gateway.lobby import Visit
 from gateway.prompts import Prompt
 from gateway.request import OutputFormat, PromptSource, Request
+from gateway.stops import StopTokenFinder, StopTokens
 from mesh.errors import RequestError
 
 # Enough of a prompt's end to hold a marker, even if it is spelt byte by byte.
@@ -28,6 +30,13 @@ class ReplyPlan:
     expected: Expected | None
     # Only `grammar` and `thinking_budget` are set.
     sampling: Sampling
+    # The request's stop strings and `stop_token_ids`, as far as the gateway applies them.
+    stops: Sequence[str]
+    stop_tokens: StopTokens
+    # The request's `stop_token_ids`, if workers may apply them. Workers cannot tell text from a tool call.
+    worker_stop_token_ids: Sequence[int]
+    # Whether the reply starts a new text, so that a SentencePiece token's leading space is no part of it.
+    strips_space: bool
 
 
 class ReplyPlanner:
@@ -36,6 +45,8 @@ class ReplyPlanner:
         self._calls = chat_format.calls if chat_format else None
         self._thinking = chat_format.thinking if chat_format else None
         self._alphabet = Alphabet(tokenizer.markers, repr((self._calls, self._thinking)))
+        markers = {text: tokenizer.markers[text] for text in self._alphabet.spellings.values()}
+        self._stop_finder = StopTokenFinder(tokenizer, markers)
 
     async def plan(self, request: Request, source: PromptSource, prompt: Prompt, visit: Visit) -> ReplyPlan:
         """`source` has been made into `prompt`, so it is sound."""
@@ -67,13 +78,26 @@ class ReplyPlanner:
                 text = _part(output) if output else None
                 return Question(ReplyGrammar(expected, text, must_call=must_call, params=params))
 
-            async with visit.turn():
-                question = await asyncio.to_thread(write)
-            sampling.grammar = await self._grammars.compile(question)
+            sampling.grammar = await self._grammars.compile(await visit.run(write), visit.compilations)
         is_plain = not expected.calls and not (
             expected.thinking and (expected.place != "after" or expected.thinking.after_answer)
         )
-        return ReplyPlan(None if is_plain else expected, sampling)
+        # A stop would leave enforced output invalid, or keep the model from ever reaching it.
+        has_free_text = not (output or must_call)
+        stops = [well_formed(stop) for stop in request.stop] if has_free_text else []
+        stop_token_ids = request.stop_token_ids if has_free_text else ()
+        has_grammar = bool(sampling.grammar)
+        starts_text = isinstance(source, Chat) and not source.continue_final_message
+        return ReplyPlan(
+            None if is_plain else expected,
+            sampling,
+            stops,
+            self._stop_finder.find(
+                stops, stop_token_ids if has_grammar else (), calls_are_enforced=has_grammar
+            ),
+            worker_stop_token_ids=() if has_grammar else stop_token_ids,
+            strips_space=starts_text and not output and self._tokenizer.strips_first_space,
+        )
 
     def _place(self, chat: Chat, prompt: Prompt) -> Place:
         if not self._thinking:

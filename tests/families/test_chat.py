@@ -155,8 +155,8 @@ def test_where_the_template_comes_from(tiny):
         "tokenizer_config.json",
         [{"name": "tools", "template": "x"}, {"name": "default", "template": "config WORDS"}],
     )
-    for expected, name in [("<|bos|>", "chat_template.jinja"), ("processor", "chat_template.json"),
-                           ("config", "tokenizer_config.json")]:  # fmt: skip
+    for expected, name in [("<|bos|>", "chat_template.jinja"), ("config", "tokenizer_config.json"),
+                           ("processor", "chat_template.json")]:  # fmt: skip
         assert rendered(tiny, [("user", "a")]).startswith(expected)
         (tiny.folder / name).unlink()
     assert load_chat_format(tiny, load_tokenizer(tiny)) is None

@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from families.reply_formats import CALL_FORMATS, detect_calls
+from families.reply_formats import CALL_FORMATS
 from tests.families.replies import CALLS, MARKERS, WRITTEN, Vocabulary, deltas_of, expecting, outcome
 from tests.gateway.test_choice import cut_before_first_stop
 
@@ -57,8 +57,7 @@ def test_each_published_format_cut_at_every_place(name, has_markers):
 
 
 @pytest.mark.parametrize("name", WRITTEN)
-def test_a_format_is_told_from_its_calls_and_writes_them_as_published(name):
-    assert detect_calls(WRITTEN[name]) is CALL_FORMATS[name]
+def test_a_format_writes_calls_as_published(name):
     assert write(name, CALLS) == WRITTEN[name].replace('"1"', '"0"').replace('"2"', '"1"')
 
 

@@ -93,8 +93,13 @@ def test_calls_beside_text_are_written_only_where_they_would_be_lost(tokenizer):
 
 
 def test_kimi_k2_sees_the_ids_that_it_would_have_written(tokenizer):
-    template = "<|tool_calls_section_begin|>" + FULL
-    text = rendered(tokenizer, template, [calling(), {"role": "tool", "tool_call_id": "c1"}, calling()])
+    call = (
+        "{{ '<|tool_calls_section_begin|>' if loop.first }}<|tool_call_begin|>functions."
+        "{{ call.function.name }}:{{ call.id[-1] }}<|tool_call_argument_begin|>"
+        "{{ call.function.arguments | tojson }}<|tool_call_end|>"
+    )
+    result = {"role": "tool", "content": "", "tool_call_id": "c1"}
+    text = rendered(tokenizer, FULL.replace("{{ call | tojson }}", call), [calling(), result, calling()])
     assert re.findall(r"functions\S+?\d|c1", text) == ["functions.f:0", "functions.f:0", "functions.f:1"]
 
 
@@ -136,7 +141,7 @@ def test_a_requests_variables_reach_the_template_as_plain_text(tokenizer):
 @pytest.mark.parametrize("name", ["messages", "range"])
 def test_a_requests_variables_cannot_replace_the_servers(tokenizer, name):
     with pytest.raises(RequestError, match=f"`chat_template_kwargs` has `{name}`"):
-        encode(tokenizer, PLAIN, [{"role": "user"}], template_kwargs={name: 1})
+        encode(tokenizer, PLAIN, [{"role": "user", "content": ""}], template_kwargs={name: 1})
 
 
 def test_markers_that_are_not_special_stay_plain_text_too(tmp_path):

@@ -51,9 +51,9 @@ def test_stream_ends_with_usage_and_omits_unused_fields(mesh):
     response = post(mesh, CHAT, messages=user("Hi"), stream=True, stream_options={"include_usage": True})
     first, second, *_, end, usage = events(response)
     assert first["choices"] == [
-        {"index": 0, "delta": {"role": "assistant", "content": "H"}, "finish_reason": None}
+        {"index": 0, "delta": {"role": "assistant", "content": ""}, "finish_reason": None}
     ]
-    assert second["choices"] == [{"index": 0, "delta": {"content": "e"}, "finish_reason": None}]
+    assert second["choices"] == [{"index": 0, "delta": {"content": "H"}, "finish_reason": None}]
     assert end["choices"] == [{"index": 0, "delta": {}, "finish_reason": "stop"}]
     assert (usage["choices"], usage["usage"]["completion_tokens"]) == ([], 12)
     assert "usage" not in end

@@ -1,5 +1,7 @@
 """Tools, reasoning and structured output in chat completions, as OpenAI's client sees them."""
 
+from itertools import accumulate
+
 import pytest
 from openai.types.chat import ChatCompletion
 from pydantic import BaseModel
@@ -127,4 +129,6 @@ def test_usage_in_every_chunk(mesh):
     options = {"include_usage": True, "continuous_usage_stats": True}
     body = {"messages": user("Hi"), "n": 2, "max_tokens": 3, "stream": True, "stream_options": options}
     chunks = events(mesh.http.post(CHAT, json=body))
-    assert [chunk["usage"]["completion_tokens"] for chunk in chunks] == [1, 2, 3, 4, 5, 6, 6]
+    with_text = [any(choice["delta"].get("content") for choice in chunk["choices"]) for chunk in chunks]
+    assert [chunk["usage"]["completion_tokens"] for chunk in chunks] == list(accumulate(with_text))
+    assert sum(with_text) == 6

@@ -164,7 +164,7 @@ def schema(**properties):
         ({"tools": [FIND, FIND]}, "Two of `tools`"),
         ({"tools": [{"name": 'a"b'}]}, "tools[0]"),
         ({"tools": [FIND], "allowed_tools": ["now"]}, "not in `tools`"),
-        ({"tools": [FIND], "allowed_tools": ["find"] * 2000}, "at most 1024"),
+        ({"tools": [FIND], "allowed_tools": ["find"] * 2000}, "at most 1,024"),
         ({"tool_choice": "required"}, "no tool to call"),
         ({"tool_choice": "find"}, "tool_choice"),
         ({"reasoning_effort": "some"}, "reasoning_effort"),
@@ -189,7 +189,7 @@ def test_a_slow_schema_is_refused_in_time(mesh, monkeypatch):
 def test_grammars_that_are_being_compiled_hold_nobody_up(mesh, monkeypatch):
     waiting, release = [], threading.Event()
 
-    async def stuck(_, question):
+    async def stuck(_, question, tenant_limit):
         waiting.append(question)
         while not release.is_set():  # noqa: ASYNC110
             await asyncio.sleep(0.01)

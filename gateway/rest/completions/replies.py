@@ -1,7 +1,7 @@
 """Deltas in OpenAI's shapes: as chunks of a stream, or joined into one reply."""
 
 from abc import abstractmethod
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import TypeVar
 
 from daybreak.v1.inference_pb2 import TokenLogprobs, ToolCallDelta
@@ -10,7 +10,6 @@ from families.detokenizer import Detokenizer
 from families.spellings import well_formed
 from gateway.choice import Delta, joined
 from gateway.generation import Generation
-from gateway.positions import Position
 from gateway.request import Text
 from gateway.rest.completions.bodies import ChatBody, ChoicesBody, CompletionBody
 from gateway.rest.encoding import SLICE_ITEMS, encode, encode_long
@@ -27,6 +26,7 @@ class ChoicesReply(ReplyFormat[B]):
     id_prefix: str
     chunk_object: str
     reply_object: str
+    sends_role = False
 
     def __init__(self, generation: Generation, body: B) -> None:
         super().__init__(generation, body)
@@ -34,7 +34,7 @@ class ChoicesReply(ReplyFormat[B]):
         self._with_token_ids = body.return_token_ids
         self._with_logprobs = generation.request.logprobs is not None
         self._with_usage = body.stream_options.continuous_usage_stats
-        self._sent = Position(list(generation.position.offsets), set(generation.position.finished))
+        self._sent = generation.position.among(generation.choices)  # A copy, which follows the stream.
 
     @property
     def _head(self) -> Json:
@@ -57,15 +57,15 @@ class ChoicesReply(ReplyFormat[B]):
         return encode_long(reply) if self.is_slow(deltas) else encode(reply)
 
     def events(self, deltas: Sequence[Delta]) -> str:
-        text, encoded = "", encode_long if self.is_slow(deltas) else encode
+        events, encoded = [], encode_long if self.is_slow(deltas) else encode
         for delta in deltas:
-            chunk = {**self._head, "choices": [self._choice(delta, streamed=True)]}
-            end = f"\nid: {self._sent.event_id_after(delta)}\n\n" if self._generation.journal else "\n\n"
-            if self._with_usage:
-                self._sent.offsets[delta.index] = delta.offset + len(delta.token_ids)
-                chunk["usage"] = self._usage(sum(self._sent.offsets))
-            text += f"data: {encoded(chunk)}{end}"
-        return text
+            for choice in self._chunks(delta):
+                chunk = {**self._head, "choices": [choice]}
+                if self._with_usage:
+                    chunk["usage"] = self._usage(sum(self._sent.offsets))
+                event_id = f"\nid: {self._sent.event_id()}" if self._generation.journal else ""
+                events.append(f"data: {encoded(chunk)}{event_id}\n\n")
+        return "".join(events)
 
     def closing(self) -> str:
         if not self._body.stream_options.include_usage:
@@ -77,6 +77,38 @@ class ChoicesReply(ReplyFormat[B]):
 
     @abstractmethod
     def _content(self, delta: Delta, streamed: bool) -> Json: ...
+
+    def _chunks(self, delta: Delta) -> Iterator[Json]:
+        """Yield the role, the content and the finish reason apart, and advance `_sent` before each.
+
+        Many clients read content only from chunks that have neither a role nor a finish reason.
+        """
+        sent, index = self._sent, delta.index
+        if self.sends_role and delta.offset == 0 and index not in sent.role_only | sent.reason_missing:
+            sent.role_only.add(index)
+            yield self._empty_choice(index, {"role": "assistant", "content": ""}, None)
+        sent.role_only.discard(index)
+        sent.offsets[index] = delta.offset + len(delta.token_ids)
+        if not delta.finish_reason:
+            yield self._choice(delta, streamed=True)
+            return
+        if index not in sent.reason_missing and self._has_content(delta):
+            sent.reason_missing.add(index)
+            yield self._choice(delta, streamed=True) | {"finish_reason": None}
+        sent.finished.add(index)
+        yield self._empty_choice(index, {}, delta.finish_reason)
+
+    def _has_content(self, delta: Delta) -> bool:
+        lists_tokens = delta.token_ids and (self._with_logprobs or self._with_token_ids)
+        return bool(delta.text or delta.reasoning or delta.tool_calls or lists_tokens)
+
+    @abstractmethod
+    def _no_content(self, message: Json) -> Json:
+        """Return what `_content` would for a chunk without tokens. A chat's `delta` is `message`."""
+
+    def _empty_choice(self, index: int, message: Json, finish_reason: str | None) -> Json:
+        choice = {"index": index, **self._no_content(message), "finish_reason": finish_reason}
+        return choice | {"token_ids": []} if self._with_token_ids else choice
 
     def _choice(self, delta: Delta, streamed: bool) -> Json:
         choice = {
@@ -113,10 +145,14 @@ class ChoicesReply(ReplyFormat[B]):
 
 class ChatReply(ChoicesReply[ChatBody]):
     id_prefix, chunk_object, reply_object = "chatcmpl", "chat.completion.chunk", "chat.completion"
+    sends_role = True
+
+    def _no_content(self, message: Json) -> Json:
+        return {"delta": message, "logprobs": {"content": []}} if self._with_logprobs else {"delta": message}
 
     def _content(self, delta: Delta, streamed: bool) -> Json:
         message: Json
-        if delta.offset == 0:
+        if not streamed:
             message = {"role": "assistant", "content": delta.text}
         else:
             message = {"content": delta.text} if delta.text else {}
@@ -154,6 +190,15 @@ class CompletionReply(ChoicesReply[CompletionBody]):
         return self._echo and any(
             delta.offset == 0 and len(choices[delta.index].prompt.token_ids) > SLICE_ITEMS for delta in deltas
         )
+
+    def _has_content(self, delta: Delta) -> bool:
+        return (self._echo and delta.offset == 0) or super()._has_content(delta)
+
+    def _no_content(self, message: Json) -> Json:
+        if not self._with_logprobs:
+            return {"text": ""}
+        columns = ("tokens", "token_logprobs", "top_logprobs", "text_offset")
+        return {"text": "", "logprobs": {column: [] for column in columns}}
 
     def _content(self, delta: Delta, streamed: bool) -> Json:
         echoed_ids, echoed = self._echoed(delta.index) if self._echo and delta.offset == 0 else ((), "")

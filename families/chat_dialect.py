@@ -1,0 +1,75 @@
+"""The Jinja dialect that published chat templates are written in, in a sandbox."""
+
+import json
+import re
+from collections.abc import Callable, Mapping
+from datetime import UTC, datetime
+from typing import NoReturn
+
+import jinja2
+import jinja2.ext
+import jinja2.nodes
+import jinja2.parser
+import jinja2.sandbox
+
+from mesh.errors import SetupError
+
+# Breaks up a control token's spelling on its way through the template. No well-formed text has it.
+BREAK = "\ud800"
+
+
+def compile_template(source: str, variables: Mapping[str, str]) -> jinja2.Template:
+    """Compile a chat template. `variables` are the same in every rendering, such as `bos_token`."""
+    environment = jinja2.sandbox.ImmutableSandboxedEnvironment(
+        trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationBlock, jinja2.ext.loopcontrols]
+    )
+    environment.filters["tojson"] = _to_json
+    environment.globals["raise_exception"] = _raise_exception
+    try:
+        return environment.from_string(source, globals=dict(variables))
+    except jinja2.TemplateSyntaxError as error:
+        raise SetupError(
+            f"The chat template is not valid Jinja (line {error.lineno}: {error.message}). "
+            "Give a sound one with --chat-template."
+        ) from error
+
+
+def strftime_at(timestamp: int) -> Callable[[str], str]:
+    """Return a `strftime_now` that shows this Unix time in UTC, so that every host renders one prompt.
+
+    Names of days and months are English, because Python leaves LC_TIME at "C" whatever the host's locale.
+    """
+
+    def strftime_now(format: str) -> str:
+        # For `%s`, the C library would take the time as a local one.
+        pattern = re.sub("%[%s]", lambda found: str(timestamp) if found[0] == "%s" else "%%", format)
+        return datetime.fromtimestamp(timestamp, UTC).strftime(pattern)
+
+    return strftime_now
+
+
+class _GenerationBlock(jinja2.ext.Extension):
+    """`{% generation %}` marks the assistant's words for training. Here it only shows its body."""
+
+    tags = {"generation"}  # noqa: RUF012
+
+    def parse(self, parser: jinja2.parser.Parser) -> list[jinja2.nodes.Node]:
+        next(parser.stream)
+        return parser.parse_statements(("name:endgeneration",), drop_needle=True)
+
+
+def _raise_exception(reason: str) -> NoReturn:
+    raise jinja2.TemplateError(reason)
+
+
+def _to_json(
+    value: object,
+    ensure_ascii: bool = False,
+    indent: int | None = None,
+    separators: tuple[str, str] | None = None,
+    sort_keys: bool = False,
+) -> str:
+    text = json.dumps(value, ensure_ascii=False, indent=indent, separators=separators, sort_keys=sort_keys)
+    if ensure_ascii:  # The library would escape the breaks too, and they would reach the model.
+        return re.sub(f"[^\0-~{BREAK}]+", lambda match: json.dumps(match[0])[1:-1], text)
+    return text

@@ -1,0 +1,74 @@
+"""Finds a model's chat templates among its files, in the order that transformers prefers them."""
+
+from collections.abc import Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+from families.description import Model
+from families.generation import read_optional
+from families.source import TEMPLATES_FOLDER
+from mesh.errors import SetupError
+
+_NAMES = ("default", "tool_use")
+
+
+class Templates(NamedTuple):
+    """The sources of the two templates that transformers chooses between by itself."""
+
+    default: str | None
+    tool_use: str | None = None
+
+
+def find_templates(model: Model, override: Path | None = None) -> Templates:
+    """Return the model's templates, or only `override`, which is the file of --chat-template."""
+    if override:
+        return Templates(_read(override))
+    found: dict[str, str] = {}
+    others: set[str] = set()
+    for templates in _places(model):
+        found = {name: templates[name] for name in _NAMES if name in templates} | found
+        others.update(templates)
+        if "default" in found:
+            break
+    if others and not found:
+        raise SetupError(
+            f"The model's chat templates are named {', '.join(sorted(others))}, and none is `default`. "
+            "Give the one to use with --chat-template."
+        )
+    return Templates(found.get("default"), found.get("tool_use"))
+
+
+def _places(model: Model) -> Iterator[dict[str, str]]:
+    """Yield the templates of each place that may hold some, by name, the preferred place first."""
+    processor_files = ("processor_config.json", "chat_template.json")
+    # transformers renders a vision model's chats with its processor, and only that reads these two files.
+    has_processor = model.architecture.image_token_id is not None
+    if has_processor:
+        yield from (_in_json(model, name) for name in processor_files)
+    paths = [("default", model.folder / "chat_template.jinja")]
+    paths += [(name, model.folder / TEMPLATES_FOLDER / f"{name}.jinja") for name in _NAMES]
+    yield {name: _read(path) for name, path in paths if path.exists()}
+    yield _in_json(model, "tokenizer_config.json")
+    if not has_processor:
+        yield from (_in_json(model, name) for name in processor_files)
+
+
+def _in_json(model: Model, file_name: str) -> dict[str, str]:
+    value = read_optional(model, file_name).get("chat_template") or {}
+    if isinstance(value, str):
+        value = {"default": value}
+    elif isinstance(value, list) and all(isinstance(entry, dict) for entry in value):
+        value = {str(entry.get("name")): entry.get("template") for entry in value}
+    if not isinstance(value, dict) or not all(isinstance(source, str) for source in value.values()):
+        raise SetupError(
+            f"`chat_template` in {model.folder / file_name} is neither a template nor a list of objects "
+            "with `name` and `template`. Correct it, or give --chat-template."
+        )
+    return value
+
+
+def _read(path: Path) -> str:
+    try:
+        return path.read_text(encoding="utf-8-sig")
+    except (OSError, UnicodeError) as error:
+        raise SetupError(f"Cannot read the chat template {path} ({error}). Give a UTF-8 file.") from error

@@ -1,0 +1,120 @@
+"""Rewrites a client's JSON schema into the dialect that llguidance enforces.
+
+The library skips any keyword that it does not know, or that is newer than the schema's `$schema`. The
+model would then be forbidden a valid value, or allowed an invalid one, with no error.
+"""
+
+from typing import Any
+from urllib.parse import unquote
+
+from families.chat import Json
+from families.tool_schemas import NULLABLE_KEYWORDS, is_nullable, resolved
+
+FORMATS = ("date-time", "time", "date", "duration", "email", "hostname", "ipv4", "ipv6", "uuid", "uri")
+
+_MAPS_OF_SCHEMAS = ("properties", "patternProperties", "$defs", "definitions")
+_SCHEMAS_OR_LISTS = (
+    "items", "prefixItems", "additionalItems", "additionalProperties", "anyOf", "oneOf", "allOf",
+)  # fmt: skip
+# These say where a schema or its definitions are, so they stay in place when its rules move into an `anyOf`.
+_LOCATORS = ("$defs", "definitions", "$id", "$anchor")
+# Rules from draft 3 and from Ajv.
+_UNENFORCEABLE = (
+    "disallow", "extends", "formatMinimum", "formatMaximum", "formatExclusiveMinimum",
+    "formatExclusiveMaximum",
+)  # fmt: skip
+_ENCODINGS = {
+    "base64": "^(?:[A-Za-z0-9+/]{4})*(?:[A-Za-z0-9+/]{2}==|[A-Za-z0-9+/]{3}=)?$",
+    "base64url": "^(?:[A-Za-z0-9_-]{4})*(?:[A-Za-z0-9_-]{2}(?:==)?|[A-Za-z0-9_-]{3}=?)?$",
+    "base32": "^[A-Z2-7]*=*$",
+    "base16": "^(?:[0-9A-Fa-f]{2})*$",
+}
+
+
+class UnenforceableError(Exception):
+    """A schema has a rule that would be skipped. The text names it."""
+
+
+def normalize(root: Json) -> None:
+    """Rewrite a schema and all its subschemas, in place."""
+    schemas = _subschemas(root)
+    for schema in schemas:  # First, while the references still lead where the client meant.
+        if isinstance(pointer := schema.get("$ref"), str):
+            schema["$ref"] = _moved_pointer(pointer, root)
+    for schema in schemas:
+        _drop_annotations(schema)
+        _translate(schema)
+    for schema in filter(is_nullable, schemas):
+        rules = {key: schema.pop(key) for key in list(schema) if key not in _LOCATORS}
+        rules = {key: value for key, value in rules.items() if key not in NULLABLE_KEYWORDS}
+        schema["anyOf"] = [rules, {"type": "null"}]
+
+
+def _subschemas(root: Json) -> list[Json]:
+    """Return every schema object in `root`, and none of the data in an `enum`, `const` or `default`."""
+    found: dict[int, Json] = {}
+    pending: list[Any] = [root]
+    while pending:
+        if isinstance(node := pending.pop(), list):
+            pending += [item for item in node if isinstance(item, dict)]
+        elif isinstance(node, dict) and id(node) not in found:
+            found[id(node)] = node
+            pending += [
+                list(node[key].values()) for key in _MAPS_OF_SCHEMAS if isinstance(node.get(key), dict)
+            ]
+            pending += [node[key] for key in _SCHEMAS_OR_LISTS if key in node]
+            if isinstance(pointer := node.get("$ref"), str):  # It may lead to OpenAPI's `components`.
+                pending.append(resolved(pointer, root))
+    return list(found.values())
+
+
+def _moved_pointer(pointer: str, root: Json) -> str:
+    """Return where a JSON pointer must lead once the rules of nullable schemas are inside an `anyOf`."""
+    first, *steps = pointer.split("/")
+    if first != "#":
+        return pointer
+    moved = [first]
+    node: Any = root
+    for step in steps:
+        if is_nullable(node) and unquote(step) not in _LOCATORS:
+            moved += ["anyOf", "0"]
+        moved.append(step)
+        node = resolved(f"#/{step}", node)
+    return "/".join(moved)
+
+
+def _drop_annotations(schema: Json) -> None:
+    """Remove what forbids no value by the standard, but which the library would refuse."""
+    if isinstance(schema.get("format"), str) and schema["format"] not in FORMATS:
+        del schema["format"]
+    if schema.get("propertyNames") in ({"type": "string"}, {}):
+        del schema["propertyNames"]
+    if schema.get("uniqueItems") is False:
+        del schema["uniqueItems"]
+
+
+def _translate(schema: Json) -> None:
+    """Restate the rules of other drafts as those of draft 2020-12."""
+    if keyword := next((key for key in _UNENFORCEABLE if key in schema), None):
+        raise UnenforceableError(f"`{keyword}` is not implemented")
+    schema.pop("$schema", None)
+    for key in ("$id", "id"):  # Before draft 2019-09, these also named a place within the document.
+        if isinstance(name := schema.get(key), str) and name.startswith("#"):
+            del schema[key]
+            if name[1:2].isalpha():
+                schema.setdefault("$anchor", name[1:])
+    if "divisibleBy" in schema:
+        _add_rule(schema, "multipleOf", schema.pop("divisibleBy"))
+    if (pattern := _ENCODINGS.get(str(schema.get("contentEncoding")).lower())) and "pattern" not in schema:
+        schema["pattern"] = pattern
+    properties = schema.get("properties")
+    for name, rules in properties.items() if isinstance(properties, dict) else ():
+        # In draft 3, a property says for itself that it is required.
+        is_required = isinstance(rules, dict) and rules.get("required") is True and rules.pop("required")
+        if is_required and isinstance(required := schema.setdefault("required", []), list):
+            required.append(name)
+
+
+def _add_rule(schema: Json, keyword: str, value: object) -> None:
+    if schema.setdefault(keyword, value) != value:
+        raise UnenforceableError(f"it gives `{keyword}` twice, under two names")
