@@ -131,6 +131,8 @@ def _parse(line: str) -> str | Chat:
     for message in record["messages"]:
         if message["role"] not in ROLES:
             raise ValueError(f"the role must be one of {', '.join(ROLES)}")
+        if message.get("content") is None and not message.get("tool_calls"):
+            raise ValueError("a message has no `content`")
         content = message.get("content") or []
         parts = [{"text": content}] if isinstance(content, str) else content
         if any("text" not in part for part in parts):
