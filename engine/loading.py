@@ -11,6 +11,7 @@ import torch
 from engine.backends import Backend, open_backend
 from engine.backends.probe import check_operators
 from engine.capacity import check_memory_settings
+from engine.checkpoint import open_checkpoint
 from engine.expert_load import Choices
 from engine.latent_file import check_latent_dir
 from engine.models import build_network
@@ -23,10 +24,8 @@ from engine.pools import state_bytes
 from engine.sources import Sources
 from engine.weights import Plan, WeightLoader
 from families.description import Model
-from families.source import fetch_weights
 from mesh.settings import DEFAULT_REVISION, Settings
 from quant.cache import WeightCache
-from quant.checkpoint import Checkpoint
 
 log = logging.getLogger(__name__)
 
@@ -45,6 +44,7 @@ class LoadedModel:
     state: StateShare
     weights: Sequence[tuple[Parameter, Plan]]
     choices: Sequence[Choices]
+    weight_bytes: int  # This rank's packed weights.
 
 
 def load_model(settings: Settings, model: Model, part: Part, place: Place | None = None) -> LoadedModel:
@@ -58,10 +58,9 @@ def load_model(settings: Settings, model: Model, part: Part, place: Place | None
         check_memory_settings(settings, ops.accelerator is not None)
     numerics = choose_numerics(settings, model, on_cpu=ops.accelerator is None)
     ops.prepare(numerics)
+    model, checkpoint = open_checkpoint(settings, model)
     scope = Scope(ops)
     network = build_network(scope, model)
-
-    checkpoint = Checkpoint(fetch_weights(settings.model))
     declared = [parameter for _, parameter in scope.declared]
     sources = Sources(checkpoint, model, declared, network.unused_tensors, numerics.activation_bits)
     check_operators(ops, numerics, model, part, scope.parameters(part))
@@ -83,4 +82,14 @@ def load_model(settings: Settings, model: Model, part: Part, place: Place | None
     whole, sizes = numerics.stored(model.architecture.state), partial(state_bytes, kv_dtype=numerics.kv_dtype)
     state = share_state(whole, scope.placement.layers, scope.cuts, sizes)
     fingerprint = hashlib.sha256(identity.encode()).digest()
-    return LoadedModel(network, ops, numerics, fingerprint, scope.placement, state, weights, scope.choices)
+    return LoadedModel(
+        network,
+        ops,
+        numerics,
+        fingerprint,
+        scope.placement,
+        state,
+        weights,
+        scope.choices,
+        loader.packed_bytes,
+    )

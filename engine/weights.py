@@ -42,6 +42,7 @@ class WeightLoader:
         self._sources, self._cache, self._ops, self._numerics = sources, cache, ops, numerics
         # The same tensors mean something else under another description.
         self.digest = cache.content_digest(sources.checkpoint) + sources.description_digest
+        self.packed_bytes = 0  # Of all that has been loaded.
 
     def load(self, parameters: Sequence[Parameter], label: str) -> list[Plan]:
         """Gives what was done with each parameter."""
@@ -54,6 +55,7 @@ class WeightLoader:
             repr((self.digest, layout, parameters, plans)),
             lambda: self._pack(parameters, plans, label),
         )
+        self.packed_bytes += sum(tensor.nbytes for tensor in cached.values())
         by_parameter: defaultdict[int, dict[str, Tensor]] = defaultdict(dict)
         for key, tensor in cached.items():
             owner, name = key.split("/")

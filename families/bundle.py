@@ -1,6 +1,6 @@
 """All that a gateway must know of a model, as bytes by name, so that a worker can tell it.
 
-The names are a fixed list of data files. So a bundle names no path and holds no code, apart from a chat
+The names are a fixed list of data files. So a bundle chooses no path and holds no code, apart from a chat
 template, which runs in Jinja's sandbox.
 """
 
@@ -11,17 +11,19 @@ from dataclasses import replace
 from pathlib import Path
 
 from families.description import Model
-from families.quantization import MODELSLIM_FILE
+from families.quantization import MODELOPT_FILE, MODELSLIM_FILE
 from families.reply_formats import CALL_FORMATS, THINKING_FORMATS
-from families.source import TIKTOKEN_FILE
+from families.source import TEMPLATES_FOLDER, TIKTOKEN_FILE
 from mesh.errors import SetupError
+from mesh.private_files import make_private_folder, private_opener
 from mesh.settings import Settings
 from mesh.text_file import read_text
 
 FILES = (
     "config.json", "generation_config.json", "tokenizer.json", "tokenizer_config.json", TIKTOKEN_FILE,
     "special_tokens_map.json", "chat_template.jinja", "chat_template.json", "preprocessor_config.json",
-    "processor_config.json", MODELSLIM_FILE,
+    "processor_config.json", "added_tokens.json", f"{TEMPLATES_FOLDER}/default.jinja",
+    f"{TEMPLATES_FOLDER}/tool_use.jinja", MODELOPT_FILE, MODELSLIM_FILE,
 )  # fmt: skip
 # The worker's own settings for these travel as if they were files.
 PARSERS: dict[str, Collection[str]] = {"tool_call_parser": CALL_FORMATS, "reasoning_parser": THINKING_FORMATS}
@@ -58,8 +60,10 @@ def unpack_bundle(bundle: Bundle, folder: Path, settings: Settings) -> Settings:
     for name, data in bundle.items():
         if name not in FILES + OPTIONS:
             raise SetupError(f"The file {name!r} is unknown here. Run one release of Daybreak everywhere.")
-        (folder / name).write_bytes(data)
-    settings = replace(settings, model=str(folder), hf_overrides={}, quantization=None)
+        make_private_folder((folder / name).parent)
+        with open(folder / name, "wb", opener=private_opener) as file:
+            file.write(data)
+    settings = replace(settings, model=str(folder), revision=None, hf_overrides={}, quantization=None)
     if "chat_template" in bundle:
         settings = replace(settings, chat_template=folder / "chat_template")
     for name in PARSERS.keys() & bundle.keys():

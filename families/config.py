@@ -39,10 +39,15 @@ def dotted_keys(values: Mapping[str, Any]) -> Iterator[str]:
 
 
 class Config:
-    """One object of config.json. A key that is null counts as absent."""
+    """One object of config.json.
+
+    A key that is null counts as absent, except for a switch that is on by default: transformers would turn
+    that off, so it is refused.
+    """
 
     def __init__(self, values: Mapping[str, Any], prefix: str = "", asked: set[str] | None = None) -> None:
         self.values = {key: value for key, value in values.items() if value is not None}
+        self.null_keys = values.keys() - self.values.keys()
         self._prefix = prefix
         # The dotted names of all keys that were looked for, here or in a section.
         self.asked = set() if asked is None else asked
@@ -51,8 +56,18 @@ class Config:
         self.asked.add(self._prefix + key)
         return key in self.values
 
+    def was_read(self, key: str) -> bool:
+        """Return whether anything has looked for the key yet."""
+        return self._prefix + key in self.asked
+
+    def ignore(self, *keys: str) -> None:
+        """Declare that these keys have no effect in this family, so that the shared checks skip them."""
+        self.asked.update(self._prefix + key for key in keys)
+
     def get(self, key: str, kind: type[T], default: T | None = None) -> T:
-        """The key's value. It is required unless there is a default."""
+        """Return the key's value. It is required unless there is a default."""
+        if default is True:
+            self.refuse_null(key)
         value = self.values[key] if key in self else default
         if value is None:
             raise SetupError(f"config.json lacks `{self._prefix}{key}`. Set it with --hf-overrides.")
@@ -62,9 +77,22 @@ class Config:
             raise self.refuse(key, f"it must be of type {kind.__name__}")
         return value
 
+    def refuse_null(self, key: str) -> None:
+        """Refuse an explicit null, for a key where transformers does not take it to mean the default."""
+        if key in self.null_keys:
+            raise self.refuse(key, "programs differ in how they read null. Give it a value")
+
     def either(self, *keys: str) -> str:
         """Of several names for one setting, the first that is present."""
         return next((key for key in keys if key in self), keys[0])
+
+    def synonym(self, *keys: str) -> str:
+        """Like `either`, but refuse two names with different values: other programs may prefer the other."""
+        first = self.either(*keys)
+        for key in keys:
+            if key in self and self.values[key] != self.values[first]:
+                raise self.refuse(key, f"`{first}` means the same and is {json.dumps(self.values[first])}")
+        return first
 
     def size(self, key: str, default: int | None = None, *, least: int = 1, multiple_of: int = 1) -> int:
         value = self.get(key, int, default)
@@ -112,6 +140,8 @@ class Config:
 
     def expect(self, key: str, *implemented: object) -> None:
         """Refuse a key that is present with a value whose meaning is not implemented."""
+        if len(implemented) == 1 and implemented[0] is True:
+            self.refuse_null(key)
         if key in self and self.values[key] not in implemented:
             raise self.refuse(key, f"Daybreak implements {_listed(implemented)}")
 

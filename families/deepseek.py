@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from families.config import Config
 from families.hybrid import Hybrid, assemble
-from families.latent_config import read_feed_forwards, read_indexer, read_mla
+from families.latent_config import SPARSE_LAYER_TYPES, read_feed_forwards, read_indexer, read_mla
 from families.layers import SWIGLU, Mla
 from families.rope import Rope, read_rope
 
@@ -18,6 +18,8 @@ def describe_v32(config: Config) -> Hybrid:
     config.expect("index_topk_pattern")
     config.expect("indexer_rope_interleave", False)
     config.expect("rope_interleave", True)
+    if "layer_types" in config:
+        config.per_layer("layer_types", config.size("num_hidden_layers"), *SPARSE_LAYER_TYPES)
     mla, rope = _read_attention(config)
     indexer = read_indexer(config, mla)
     if indexer.head_size < mla.extra_size:

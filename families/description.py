@@ -19,6 +19,7 @@ class Architecture:
     hidden_size: int
     max_positions: int
     state: StateLayout
+    tied_embeddings: bool = False  # The embedding table is the output head too.
     # The placeholder that image embeddings replace. None for a text model.
     image_token_id: int | None = None
     tower: Tower | None = None
@@ -37,6 +38,8 @@ class Model:
     max_model_len: int
     # The checkpoint's own description of it, with its `quant_method`. Empty for a float one.
     quantization: Mapping[str, Any] = field(default_factory=dict)
+    # The hub commit that the files come from. Pass it to `fetch_weights`. None for a folder or a URL.
+    commit: str | None = None
 
     @property
     def is_quantized(self) -> bool:

@@ -1,14 +1,14 @@
-"""GLM-5.3: KDA and sparse latent attention over several residual streams, with a vision tower."""
+"""GLM-5.3-Flash: KDA and sparse latent attention over several residual streams, with a vision tower."""
 
 from dataclasses import dataclass, replace
 
 from families.config import Config
 from families.hybrid import Hybrid, assemble
-from families.latent_config import read_feed_forwards, read_indexer, read_kda, read_mla
+from families.latent_config import SPARSE_LAYER_TYPES, read_feed_forwards, read_indexer, read_kda, read_mla
 from families.layers import Gating, Kda, Mla, Tower
+from families.rope import read_axial_theta
 
-# Published configs and transformers spell the second kind in different ways.
-LAYER_TYPES = ("linear_attention", "deepseek_sparse_attention", "indexed_attention", "full_attention")
+LAYER_TYPES = ("linear_attention", *SPARSE_LAYER_TYPES, "full_attention")
 
 
 @dataclass(frozen=True)
@@ -94,12 +94,10 @@ def _read_mixers(config: Config, eps: float) -> list[Kda | Mla]:
 def _read_tower(config: Config, text_size: int) -> GlmVit:
     config.expect("in_channels", 3)
     config.expect("out_hidden_size", text_size)
-    rope = config.section("rope_parameters")
-    rope.expect("rope_type", "axial", "default")
-    heads = config.size("num_heads")
+    heads = config.size(config.synonym("num_heads", "num_attention_heads"))
     hidden = config.size("hidden_size", multiple_of=4 * heads)
     return GlmVit(
-        layers=config.size("depth"),
+        layers=config.size(config.synonym("depth", "num_hidden_layers")),
         hidden_size=hidden,
         heads=heads,
         head_size=hidden // heads,
@@ -110,6 +108,6 @@ def _read_tower(config: Config, text_size: int) -> GlmVit:
         merge_size=config.size("spatial_merge_size", 2),
         bias=config.get("attention_bias", bool, True),
         gating=_gating(config),
-        rope_theta=rope.positive("rope_theta", 10000.0),
+        rope_theta=read_axial_theta(config),
         norm_eps=config.get("rms_norm_eps", float, 1e-5),
     )

@@ -17,6 +17,7 @@ class GraniteMoe(llama.Llama):
 
 def describe(config: Config) -> GraniteMoe:
     config.expect("mlp_bias", False)
+    config.refuse_null("attention_multiplier")
     base = llama.describe(config)
     attention = replace(base.attention, scale=config.positive("attention_multiplier", 1.0))
     experts = config.size("num_local_experts", 8)

@@ -12,6 +12,7 @@ from filelock import FileLock
 
 from mesh.errors import SetupError
 from mesh.manifest import MANIFEST, listed_hashes
+from mesh.private_files import FILE_MODE, make_private_folder, private_opener
 
 log = logging.getLogger(__name__)
 
@@ -65,15 +66,15 @@ def _recall(path: Path, stamp: str) -> str:
     note = assets_folder() / "hashes-1" / hashlib.sha256(stamp.encode(errors="replace")).hexdigest()[:32]
     with contextlib.ExitStack() as stack:
         with contextlib.suppress(OSError):
-            note.parent.mkdir(parents=True, exist_ok=True)
-            stack.enter_context(FileLock(note.with_suffix(".lock")))
+            make_private_folder(note.parent)
+            stack.enter_context(FileLock(note.with_suffix(".lock"), mode=FILE_MODE))
         with contextlib.suppress(OSError):
             if len(noted := note.read_bytes()) == hashlib.sha256().digest_size:
                 return noted.hex()
         log.info("Checking the SHA-256 of %s", path)
         digest = _read(path)
-        with contextlib.suppress(OSError):
-            note.write_bytes(bytes.fromhex(digest))
+        with contextlib.suppress(OSError), open(note, "wb", opener=private_opener) as file:
+            file.write(bytes.fromhex(digest))
         return digest
 
 

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from safetensors import safe_open
 
-from families.source import check_safetensors, locate, stored_model, weight_files
+from families.source import check_safetensors, has_no_weights, missing_weights, stored_model, weight_files
 from mesh.errors import SetupError
 
 Header = tuple[str, tuple[int, ...]]  # The type as safetensors spells it, and the shape.
@@ -14,15 +14,12 @@ CONCURRENT_FILES = 8
 LONGEST_HEADER = 100_000_000  # As safetensors has it.
 
 
-def read_headers(model: str) -> dict[str, Header] | None:
-    """None for a folder that holds only a model's description."""
-    folder = locate(model)
-    files, is_local = weight_files(folder), Path(model).expanduser().is_dir()
-    missing = [path.name for path in files if not path.exists()]
-    if is_local and len(missing) == len(files):
+def read_headers(model: str, revision: str | None = None) -> dict[str, Header] | None:
+    """Return each tensor's header by name, or None for a folder that holds no weights."""
+    if has_no_weights(model):
         return None
-    if is_local and missing:
-        raise SetupError(f"{model} lacks {', '.join(missing)}. Fetch the whole model again.")
+    folder, missing = missing_weights(model, revision)
+    files = weight_files(folder)
 
     def read(path: Path) -> dict[str, Header]:
         if path.name in missing:
@@ -45,7 +42,7 @@ def _fetch_header(model: str, path: Path) -> dict[str, Header]:
     if not (stored := stored_model(model)):
         from families import hub
 
-        return hub.read_header(model, path.name, revision=path.parent.name)
+        return hub.read_header(model, path.name, path.parent.name)
     length = int.from_bytes(stored.read(path.name, 0, 8), "little")
     try:
         tensors = json.loads(stored.read(path.name, 8, 8 + length) if length <= LONGEST_HEADER else b"")

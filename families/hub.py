@@ -1,70 +1,146 @@
-"""The Hugging Face hub, with its failures put in the user's terms."""
+"""Lists and downloads models on the Hugging Face hub, with timeouts and errors that name a remedy."""
 
 import contextlib
-import glob
-from collections.abc import Iterator, Sequence
+import os
+import stat
+from collections.abc import Iterable, Iterator, Sequence
+from functools import partial
 from pathlib import Path
 
 import huggingface_hub
 from huggingface_hub import constants, errors, utils
 
+from families.remote_calls import call_for_metadata, start_call
 from families.remote_errors import reason_of, without_credentials
 from mesh.errors import SetupError
+from mesh.private_files import FILE_MODE, FOLDER_MODE
 
-TIMEOUT_SECONDS = 10
+Listing = dict[str, int]  # File sizes, by path within the repository.
 
 
 class HubUnreachableError(SetupError):
     """The hub did not say whether the model exists."""
 
 
-def cached_folder(model: str) -> Path | None:
-    """The snapshot that was downloaded last, if it has a config. It may lack other files."""
-    config = huggingface_hub.try_to_load_from_cache(model, "config.json")
+def cached_folder(model: str, revision: str | None) -> Path | None:
+    """Return the cached snapshot of a revision, if it has a config. It may lack other files."""
+    config = huggingface_hub.try_to_load_from_cache(model, "config.json", revision=revision)
     return Path(config).parent if isinstance(config, str) else None
 
 
-def list_files(model: str, revision: str | None = None) -> dict[str, int]:
-    """The sizes of the files at the repository's top level. Folders hold other formats, such as ONNX."""
+def cached_listing(model: str, commit: str) -> Listing | None:
+    """Return the commit's files without using the network, if a download has recorded them."""
+    try:
+        return _sizes(huggingface_hub.get_cached_repo_tree(model, revision=commit))
+    except errors.CachedRepoTreeNotFoundError:
+        return None
+
+
+def is_known_absent(model: str, name: str, commit: str) -> bool:
+    """Return whether the cache notes that the commit has no such file, as transformers' downloads do."""
+    return not isinstance(huggingface_hub.try_to_load_from_cache(model, name, revision=commit), str | None)
+
+
+def list_files(model: str, revision: str | None) -> Listing:
+    """Ask the hub for a revision's files."""
     api = huggingface_hub.HfApi()
-    with _explained(model):
-        # Only this call takes a time-out, so it goes first.
-        api.model_info(model, revision=revision, timeout=TIMEOUT_SECONDS)
-        entries = api.list_repo_tree(model, revision=revision)
-        files = [entry for entry in entries if isinstance(entry, huggingface_hub.RepoFile)]
-    return {file.path: file.size for file in files if "/" not in file.path}
+    with _explained(model, revision):
+        # This call has no retries, so a host without a network fails at once.
+        call_for_metadata(partial(api.model_info, model, revision=revision))
+        return call_for_metadata(lambda: _sizes(api.list_repo_tree(model, revision=revision, recursive=True)))
 
 
-def download_small(model: str, names: Sequence[str]) -> Path:
-    """Download files of the newest revision, all at once and quietly, and return their folder."""
-    patterns = [glob.escape(name) for name in names]
-    with _explained(model), contextlib.ExitStack() as stack:
-        if not utils.are_progress_bars_disabled():  # type: ignore[attr-defined]
-            utils.disable_progress_bars()  # type: ignore[attr-defined]
-            stack.callback(utils.enable_progress_bars)  # type: ignore[attr-defined]
-        # A mirror may describe a newer commit than it holds, so the one that counts is the config's.
-        commit = Path(huggingface_hub.hf_hub_download(model, "config.json")).parent.name
-        folder = huggingface_hub.snapshot_download(model, revision=commit, allow_patterns=patterns)
-        for name in names:  # If its listing fails, that call returns the folder as it is.
-            huggingface_hub.hf_hub_download(model, name, revision=commit)
-        return Path(folder)
+def download_config(model: str, revision: str | None) -> Path:
+    """Download config.json, record its commit's listing in the cache, and return the snapshot's folder.
+
+    A mirror may describe a newer commit than it holds, so the commit that counts is the config's.
+    """
+    with _explained(model, revision), _modes_kept(model), _no_progress_bars():
+        _hide_if_private(model, revision)
+        folder = _download(model, "config.json", revision).parent
+        record = partial(huggingface_hub.snapshot_download, model, revision=folder.name)
+        with contextlib.suppress(Exception):  # Without the record, the next start lists the files again.
+            call_for_metadata(partial(record, allow_patterns="config.json"))
+    return folder
 
 
-def download_large(model: str, name: str, revision: str) -> None:
-    """With a progress bar, and on this thread: Ctrl-C would wait for a pool of them to finish."""
-    with _explained(model):
-        huggingface_hub.hf_hub_download(model, name, revision=revision)
+def download_small(model: str, names: Sequence[str], commit: str) -> None:
+    """Download files all at once, without progress bars. Call `download_config` first."""
+    with _explained(model, commit), _modes_kept(model), _no_progress_bars():
+        for call in [start_call(partial(_download, model, name, commit)) for name in names]:
+            call.result()
 
 
-def read_header(model: str, name: str, revision: str) -> dict[str, tuple[str, tuple[int, ...]]]:
-    """Each tensor's type and shape, by ranged reads of a safetensors file."""
-    with _explained(model):
-        header = huggingface_hub.HfApi().parse_safetensors_file_metadata(model, name, revision=revision)
+def download_large(model: str, names: Sequence[str], commit: str) -> None:
+    """Download files one after another, with progress bars."""
+    with _explained(model, commit), _modes_kept(model):
+        _hide_if_private(model, commit)
+        for name in names:
+            _download(model, name, commit)
+
+
+def read_header(model: str, name: str, commit: str) -> dict[str, tuple[str, tuple[int, ...]]]:
+    """Return each tensor's type and shape, from ranged reads of a safetensors file."""
+    read = partial(huggingface_hub.HfApi().parse_safetensors_file_metadata, model, name, revision=commit)
+    with _explained(model, commit):
+        header = call_for_metadata(read, constants.HF_HUB_DOWNLOAD_TIMEOUT)
     return {key: (tensor.dtype, tuple(tensor.shape)) for key, tensor in header.tensors.items()}
 
 
+def _sizes(entries: Iterable[object]) -> Listing:
+    return {entry.path: entry.size for entry in entries if isinstance(entry, huggingface_hub.RepoFile)}
+
+
+def _download(model: str, name: str, revision: str | None) -> Path:
+    # The library retries a stalled metadata request for over six minutes, so a dry run makes that request
+    # first, under our timeout. The transfer itself ends after six silences of HF_HUB_DOWNLOAD_TIMEOUT.
+    dry_run = partial(huggingface_hub.hf_hub_download, model, name, revision=revision, dry_run=True)
+    call_for_metadata(dry_run, constants.HF_HUB_ETAG_TIMEOUT)
+    return Path(huggingface_hub.hf_hub_download(model, name, revision=revision))
+
+
+def _cache_entry(model: str) -> Path:
+    return Path(constants.HF_HUB_CACHE) / "--".join(("models", *model.split("/")))
+
+
+def _hide_if_private(model: str, revision: str | None) -> None:
+    """Make the model's cache entry owner-only, before any download, if the model is private or gated."""
+    info = call_for_metadata(partial(huggingface_hub.HfApi().model_info, model, revision=revision))
+    # A mirror may not say. Then whatever is fetched with a token counts as private.
+    if info.gated or (huggingface_hub.get_token() if info.private is None else info.private):
+        _cache_entry(model).mkdir(FOLDER_MODE, parents=True, exist_ok=True)
+        _restrict(_cache_entry(model))
+
+
 @contextlib.contextmanager
-def _explained(model: str) -> Iterator[None]:
+def _modes_kept(model: str) -> Iterator[None]:
+    """Restrict what the block adds to an owner-only cache entry. The library follows the umask."""
+    try:
+        yield
+    finally:
+        root = _cache_entry(model)
+        if root.is_dir() and stat.S_IMODE(root.stat().st_mode) == FOLDER_MODE:
+            _restrict(root)
+
+
+def _restrict(root: Path) -> None:
+    """Make a cache entry owner-only. Links are followed, since a blob may lie in the cache's shared store."""
+    for path in (root, *root.rglob("*")):
+        with contextlib.suppress(OSError):  # Another user's, read-only, or a finished partial download.
+            os.chmod(path, FOLDER_MODE if path.is_dir() else FILE_MODE)
+
+
+@contextlib.contextmanager
+def _no_progress_bars() -> Iterator[None]:
+    with contextlib.ExitStack() as stack:
+        if not utils.are_progress_bars_disabled():  # type: ignore[attr-defined]
+            utils.disable_progress_bars()  # type: ignore[attr-defined]
+            stack.callback(utils.enable_progress_bars)  # type: ignore[attr-defined]
+        yield
+
+
+@contextlib.contextmanager
+def _explained(model: str, revision: str | None) -> Iterator[None]:
     endpoint = without_credentials(constants.ENDPOINT)
     try:
         yield
@@ -73,18 +149,27 @@ def _explained(model: str) -> Iterator[None]:
             f"{model} is gated. Accept its terms at {endpoint}/{model}, then set HF_TOKEN to a "
             "token of that account."
         ) from error
+    except errors.RevisionNotFoundError as error:
+        raise SetupError(
+            f"{model} has no branch, tag or commit {revision or constants.DEFAULT_REVISION!r} at {endpoint}. "
+            "Give one that it has with --revision."
+        ) from error
     except errors.OfflineModeIsEnabled as error:
+        wanted = f"{model} at {revision}" if revision else model
         raise HubUnreachableError(
-            f"{model} is not a folder, nor whole in the cache, and HF_HUB_OFFLINE is set. "
+            f"{wanted} is not a folder, nor whole in the cache, and HF_HUB_OFFLINE is set. "
             "Unset it to download."
         ) from error
-    # The hub's releases raise the errors of different HTTP libraries, which share no narrower base.
+    # The errors of the hub's library and of its HTTP client share no narrower base.
     except Exception as error:
         status = getattr(getattr(error, "response", None), "status_code", None)
         if status in (401, 403, 404):
+            spelling = (
+                f"the spelling, and that it has the revision {revision}" if revision else "the spelling"
+            )
             raise SetupError(
                 f"{model} is neither a folder here nor a model that the Hugging Face hub will serve "
-                f"(HTTP {status}). Check the spelling. For a private model, set HF_TOKEN."
+                f"(HTTP {status}). Check {spelling}. For a private model, set HF_TOKEN."
             ) from error
         if isinstance(error, OSError) and error.errno and not isinstance(error, ConnectionError):
             raise SetupError(

@@ -21,7 +21,6 @@ class Block:
 class Hybrid(Architecture):
     blocks: tuple[Block, ...]
     norm_eps: float
-    tied_embeddings: bool
     rope: Rope | None
     norm_offset: float = 0.0  # It is added to the stored weights of the norms between sublayers.
 

@@ -38,6 +38,7 @@ def _read_mixers(config: Config, eps: float) -> list[Kda | Mla]:
     linear = section.members("kda_layers", numbers)
     if section.members("full_attn_layers", numbers) != set(numbers) - linear:
         raise section.refuse("full_attn_layers", "it must list exactly the layers that `kda_layers` does not")
+    config.expect("layer_types", ["linear_attention" if n in linear else "full_attention" for n in numbers])
     kda, mla = read_kda(config, eps), read_mla(config, norm_eps=1e-6)
     mixers = {number: kda if number in linear else mla for number in numbers}
     if "dsa_config" in config:

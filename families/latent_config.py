@@ -4,6 +4,9 @@ from families.config import Config
 from families.layers import Gating, Indexer, Kda, Mla, Mlp, Moe, Routing
 from mesh.errors import SetupError
 
+# Published configs and transformers have different names for a layer with an indexer.
+SPARSE_LAYER_TYPES = ("deepseek_sparse_attention", "indexed_attention")
+
 
 def read_mla(config: Config, norm_eps: float) -> Mla:
     heads = config.size("num_attention_heads")
@@ -28,7 +31,7 @@ def read_indexer(config: Config, mla: Mla) -> Indexer:
         raise SetupError(
             "config.json lacks `q_lora_rank`, which an indexer needs. Set it with --hf-overrides."
         )
-    heads = config.size(config.either("index_n_heads", "index_num_heads"))
+    heads = config.size(config.synonym("index_n_heads", "index_num_heads"))
     return Indexer(heads, config.size("index_head_dim"), config.size("index_topk"))
 
 
@@ -66,11 +69,11 @@ def read_feed_forwards(config: Config, gating: Gating, norm_eps: float) -> list[
 
 def _read_moe(config: Config, gating: Gating, norm_eps: float) -> Moe:
     """DeepSeek's name for a key comes first, and Kimi's second."""
-    config.expect(config.either("scoring_func", "moe_router_activation_func"), "sigmoid")
+    config.expect(config.synonym("scoring_func", "moe_router_activation_func"), "sigmoid")
     config.expect("topk_method", "noaux_tc")
-    experts = config.size(config.either("n_routed_experts", "num_experts", "num_local_experts"))
-    active_key = config.either("num_experts_per_tok", "num_experts_per_token")
-    groups_key = config.either("n_group", "num_expert_group")
+    experts = config.size(config.synonym("n_routed_experts", "num_experts", "num_local_experts"))
+    active_key = config.synonym("num_experts_per_tok", "num_experts_per_token")
+    groups_key = config.synonym("n_group", "num_expert_group")
     groups, active_groups = config.size(groups_key), config.size("topk_group")
     if groups > 1:
         config.expect("use_grouped_topk", True)
@@ -85,13 +88,13 @@ def _read_moe(config: Config, gating: Gating, norm_eps: float) -> Moe:
     routing = Routing(
         config.size(active_key),
         sigmoid=True,
-        normalize=config.get(config.either("norm_topk_prob", "moe_renormalize"), bool, True),
+        normalize=config.get(config.synonym("norm_topk_prob", "moe_renormalize"), bool, True),
         scale=config.get("routed_scaling_factor", float),
         groups=groups,
         active_groups=active_groups,
     )
     size = config.size("moe_intermediate_size", multiple_of=16)
-    shared = config.size(config.either("n_shared_experts", "num_shared_experts"), least=0)
+    shared = config.size(config.synonym("n_shared_experts", "num_shared_experts"), least=0)
     latent_key = "routed_expert_hidden_size"
     latent = config.size(latent_key, multiple_of=16) if latent_key in config else None
     has_norm = latent and config.get("latent_moe_use_norm", bool, False)

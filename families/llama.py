@@ -16,7 +16,6 @@ class Llama(Architecture):
     mlp_size: int
     mlp_bias: bool
     norm_eps: float
-    tied_embeddings: bool
 
 
 def describe(config: Config, activation: str = "silu") -> Llama:

@@ -12,20 +12,24 @@ import hashlib
 import json
 import logging
 import os
+import time
 from collections import deque
-from collections.abc import Callable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
+from collections.abc import Iterator
+from concurrent.futures import Future
 from functools import cache
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import fsspec
 from filelock import FileLock
 
 from families.hashes import assets_folder, sha256_of
+from families.remote_calls import call_for_metadata, start_call, wait_for_call
 from families.remote_errors import reason_of
+from families.source import TEMPLATES_FOLDER
 from mesh.errors import SetupError
 from mesh.manifest import MANIFEST, listed_hashes
+from mesh.private_files import FILE_MODE, FOLDER_MODE, make_private_folder, private_opener
 
 log = logging.getLogger(__name__)
 
@@ -33,7 +37,10 @@ PACKAGES = {"s3": "s3fs", "gs": "gcsfs", "az": "adlfs", "oss": "ossfs"}
 # What each of those calls an object's version, the most exact first.
 VERSION_KEYS = ("generation", "ETag", "etag", "LastModified", "last_modified", "created")
 PIECE_BYTES = 16 << 20
+MIN_PIECE_BYTES = 256 << 10
 PIECES_IN_FLIGHT = 8
+PIECE_SECONDS = 5  # How long a piece should take on a slow link.
+READ_TIMEOUT_SECONDS = 45.0
 
 
 class StoreUnreachableError(SetupError):
@@ -52,6 +59,8 @@ class StoredModel:
         self.url = url
         self._store = _connect(url)
         self._root = assets_folder() / "objects-1" / _key(url)
+        with contextlib.suppress(OSError):  # A copy that exists already may have the umask's modes.
+            self._root.chmod(FOLDER_MODE)
         self.objects = self._list_or_recall()
         self.folder = self._root / _key(sorted(self.objects.items()))
 
@@ -74,9 +83,9 @@ class StoredModel:
         with self._disk_explained():
             if link.exists() and is_sound():
                 return
-            for folder in (self.folder, blob.parent):
-                folder.mkdir(parents=True, exist_ok=True)
-            with FileLock(blob.with_suffix(".lock")):
+            for folder in (link.parent, blob.parent):
+                make_private_folder(folder)
+            with FileLock(blob.with_suffix(".lock"), mode=FILE_MODE):
                 # What an earlier run left may have been damaged here, so only a fresh copy blames the store.
                 has_leftovers = blob.exists() or blob.with_suffix(".partial").exists()
                 for _ in range(1 + has_leftovers):
@@ -84,7 +93,7 @@ class StoredModel:
                         self._download(name, blob)
                     if is_sound():
                         with contextlib.suppress(FileExistsError):
-                            link.symlink_to(os.path.relpath(blob, self.folder))
+                            link.symlink_to(os.path.relpath(blob, link.parent))
                         return
                     blob.unlink()
         raise SetupError(
@@ -93,23 +102,22 @@ class StoredModel:
 
     def read(self, name: str, start: int, end: int) -> bytes:
         with self._store_explained(f"{self.url}/{name}"):
-            return bytes(self._store.cat_file(f"{self.url}/{name}", start=start, end=end))
+            return wait_for_call(self._start_read(name, start, end), READ_TIMEOUT_SECONDS)
+
+    def _start_read(self, name: str, start: int, end: int) -> Future[bytes]:
+        return start_call(lambda: bytes(self._store.cat_file(f"{self.url}/{name}", start=start, end=end)))
 
     def _blob(self, name: str) -> Path:
         return self._root / "blobs" / _key([name, self.objects[name]])
 
     def _download(self, name: str, blob: Path) -> None:
         partial, size = blob.with_suffix(".partial"), self.objects[name].size
-
-        def read(start: int) -> bytes:
-            return self.read(name, start, min(start + PIECE_BYTES, size))
-
-        with partial.open("ab") as file:
+        with open(partial, "ab", opener=private_opener) as file:
             if size > PIECE_BYTES:
                 log.info(
                     "Downloading %s/%s: %d of %d MB are here", self.url, name, file.tell() / 1e6, size / 1e6
                 )
-            for piece in _in_order(read, range(file.tell(), size, PIECE_BYTES)):
+            for piece in self._pieces(name, file.tell()):
                 file.write(piece)
             file.flush()
             os.fsync(file.fileno())
@@ -118,14 +126,43 @@ class StoredModel:
             raise SetupError(f"{self.url}/{name} changed while it was read. Start again once it is uploaded.")
         partial.replace(blob)
 
+    def _pieces(self, name: str, start: int) -> Iterator[bytes]:
+        """Yield an object's bytes from `start` on, in order, so that a file's length says where to resume.
+
+        Several pieces are read at once, as one connection is slow. Their size follows the link's speed, so
+        that only a stall reaches the timeout.
+        """
+        size, piece_bytes = self.objects[name].size, MIN_PIECE_BYTES
+        window: deque[tuple[float, Future[bytes]]] = deque()
+        while window or start < size:
+            while start < size and len(window) < PIECES_IN_FLIGHT:
+                end = min(start + min(piece_bytes, PIECE_BYTES), size)
+                window.append((time.monotonic(), self._start_read(name, start, end)))
+                start = end
+            began, call = window.popleft()
+            with self._store_explained(f"{self.url}/{name}"):
+                piece = wait_for_call(call, READ_TIMEOUT_SECONDS)
+            speed = len(piece) / max(time.monotonic() - began, 1e-3)
+            piece_bytes = max(MIN_PIECE_BYTES, min(2 * piece_bytes, int(speed * PIECE_SECONDS), PIECE_BYTES))
+            yield piece
+
     def _list(self) -> dict[str, StoredObject]:
+        """List the objects beside config.json and those in the templates' folder, by relative path."""
+
+        def entries_in(url: str) -> dict[str, dict[str, Any]]:
+            entries = call_for_metadata(lambda: self._store.ls(url, detail=True))
+            return {entry["name"].rstrip("/").rpartition("/")[2]: entry for entry in entries}
+
         with self._store_explained(self.url):
-            entries = self._store.ls(self.url, detail=True)
+            entries = entries_in(self.url)
+            if TEMPLATES_FOLDER in entries:
+                templates = entries_in(f"{self.url}/{TEMPLATES_FOLDER}")
+                entries |= {f"{TEMPLATES_FOLDER}/{name}": entry for name, entry in templates.items()}
         return {
-            entry["name"].rpartition("/")[2]: StoredObject(
+            name: StoredObject(
                 entry["size"], str(next((entry[key] for key in VERSION_KEYS if entry.get(key)), ""))
             )
-            for entry in entries
+            for name, entry in entries.items()
             if entry["type"] == "file"
         }
 
@@ -141,9 +178,10 @@ class StoredModel:
             log.warning("%s Going on with the copy on this host.", error)
             return objects
         with contextlib.suppress(OSError):  # If the disk matters, a download will say so.
-            self._root.mkdir(parents=True, exist_ok=True)
-            with FileLock(path.with_suffix(".lock")):
-                path.with_suffix(".partial").write_text(json.dumps(objects))
+            make_private_folder(self._root)
+            with FileLock(path.with_suffix(".lock"), mode=FILE_MODE):
+                with open(path.with_suffix(".partial"), "w", opener=private_opener) as file:
+                    json.dump(objects, file)
                 path.with_suffix(".partial").replace(path)
         return objects
 
@@ -201,18 +239,6 @@ def _connect(url: str) -> fsspec.AbstractFileSystem:
         raise SetupError(
             f"Cannot open {url} ({reason_of(error)}). Check the store's settings in the environment."
         ) from error
-
-
-def _in_order(read: Callable[[int], bytes], starts: range) -> Iterator[bytes]:
-    """Several at a time, as one connection is slow; in order, so that a file's length says where to go on."""
-    with ThreadPoolExecutor(PIECES_IN_FLIGHT) as threads:
-        window: deque[Future[bytes]] = deque()
-        for start in starts:
-            window.append(threads.submit(read, start))
-            if len(window) == PIECES_IN_FLIGHT:
-                yield window.popleft().result()
-        while window:
-            yield window.popleft().result()
 
 
 def _key(value: object) -> str:

@@ -25,7 +25,7 @@ def describe_qwen3(config: Config) -> llama.Llama:
 
 def describe_qwen3_moe(config: Config) -> Qwen3Moe:
     base = describe_qwen3(config)
-    experts = config.size(config.either("num_experts", "num_local_experts"))
+    experts = config.size(config.synonym("num_experts", "num_local_experts"))
     normalize = config.get("norm_topk_prob", bool, False)
     routing = replace(read_softmax_routing(config, experts), normalize=normalize)
     layers, step = range(base.layers), config.size("decoder_sparse_step", 1)
@@ -39,10 +39,8 @@ def describe_qwen3_moe(config: Config) -> Qwen3Moe:
 
 def _describe(config: Config) -> llama.Llama:
     config.expect("use_sliding_window", False)
+    config.ignore("sliding_window")  # It counts only with `use_sliding_window`.
     config.expect("use_mrope", False)
     config.expect("dual_chunk_attention_config")
     config.expect("mlp_bias", False)
-    base = llama.describe(config)
-    if "layer_types" in config:
-        config.per_layer("layer_types", base.layers, "full_attention")
-    return base
+    return llama.describe(config)

@@ -8,7 +8,7 @@ from families.config import Config
 from families.hybrid import Hybrid, assemble
 from families.layers import GatedDelta, GroupedAttention, Mlp, Moe, Tower, read_softmax_routing
 from families.places import GridPlaces
-from families.rope import read_grid_rope
+from families.rope import read_axial_theta, read_grid_rope
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -86,14 +86,15 @@ def _read_tower(config: Config, text_size: int) -> QwenVit:
     config.expect("hidden_act", "gelu_pytorch_tanh")
     config.expect("out_hidden_size", text_size)
     config.expect("deepstack_visual_indexes", [])
-    rope = config.section("rope_parameters")
-    rope.expect("rope_type", "axial", "default")
-    heads, positions = config.size("num_heads"), config.size("num_position_embeddings", 2304)
+    heads, positions = (
+        config.size(config.synonym("num_heads", "num_attention_heads")),
+        config.size("num_position_embeddings", 2304),
+    )
     if math.isqrt(positions) ** 2 != positions:
         raise config.refuse("num_position_embeddings", "it must be a square number")
     hidden = config.size("hidden_size", multiple_of=4 * heads)
     return QwenVit(
-        layers=config.size("depth"),
+        layers=config.size(config.synonym("depth", "num_hidden_layers")),
         hidden_size=hidden,
         heads=heads,
         head_size=hidden // heads,
@@ -103,5 +104,5 @@ def _read_tower(config: Config, text_size: int) -> QwenVit:
         frames=config.size("temporal_patch_size", 2),
         merge_size=config.size("spatial_merge_size", 2),
         position_side=math.isqrt(positions),
-        rope_theta=rope.positive("rope_theta", 10000.0),
+        rope_theta=read_axial_theta(config),
     )

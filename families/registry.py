@@ -1,6 +1,7 @@
 """The families, and the way from the settings to a described model."""
 
 import difflib
+import logging
 from collections.abc import Callable
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -19,15 +20,20 @@ from families import (
     qwen3_5,
     qwen_images,
 )
-from families.config import Config, dotted_keys, merged, read_json
+from families.common_keys import check_common_keys
+from families.config import Config, dotted_keys, read_json
 from families.description import Architecture, Model
+from families.generation_keys import read_generation_keys
 from families.quantization import MODELSLIM_FILE, read_quantization
-from families.source import locate
+from families.rope import apply_overrides
+from families.source import is_on_hub, locate
 from mesh.errors import SetupError
 from mesh.settings import Settings
 
 if TYPE_CHECKING:
     from families.images import ImageLayout
+
+log = logging.getLogger(__name__)
 
 
 class Family(NamedTuple):
@@ -60,8 +66,8 @@ READ_ELSEWHERE = {"dtype", "torch_dtype", "eos_token_id", "text_config.eos_token
 
 def open_model(settings: Settings) -> Model:
     """Read and check the model's config. No weights are downloaded."""
-    folder = locate(settings.model)
-    values = merged(read_json(folder / "config.json"), settings.hf_overrides)
+    folder = locate(settings.model, settings.revision)
+    values = apply_overrides(read_json(folder / "config.json"), settings.hf_overrides)
     config = Config(values)
     family = config.get("model_type", str)
     if family not in FAMILIES:
@@ -76,6 +82,8 @@ def open_model(settings: Settings) -> Model:
             f"{MODELSLIM_FILE}. Leave it out, or choose a scheme such as w8a8."
         )
     architecture = FAMILIES[family].describe(config)
+    check_common_keys(config, architecture)
+    read_generation_keys(folder, values)  # A gateway reads them later. This refuses before any download.
     _check_overrides(settings, config)
     max_model_len = settings.max_model_len or architecture.max_positions
     if max_model_len > architecture.max_positions:
@@ -84,7 +92,9 @@ def open_model(settings: Settings) -> Model:
             f"{architecture.max_positions} positions. Lower it or leave it out."
         )
     name = settings.served_model_name or settings.model
-    return Model(name, folder, family, values, architecture, max_model_len, quantization)
+    if commit := folder.name if is_on_hub(settings.model) else None:
+        log.info("Using %s at commit %s", settings.model, commit)
+    return Model(name, folder, family, values, architecture, max_model_len, quantization, commit)
 
 
 def _check_overrides(settings: Settings, config: Config) -> None:

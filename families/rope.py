@@ -1,15 +1,20 @@
 """Rotary position settings, reduced to one frequency per pair of channels."""
 
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from families.config import Config
+from families.config import Config, merged
 from families.places import AXES
 
 Frequencies = NDArray[np.float32]
+# The keys of `rope_parameters` that hold whatever the scaling is.
+UNSCALED_KEYS = ("rope_theta", "partial_rotary_factor", "mrope_section", "mrope_interleaved")
 
 
 @dataclass(frozen=True)
@@ -52,14 +57,53 @@ def read_grid_rope(config: Config, head_size: int) -> Rope:
     return replace(_read_scaled(config, width), axes=tuple(axes))
 
 
+def read_axial_theta(config: Config) -> float:
+    """Return the base of a vision tower's frequencies, which rotate by row and column with no scaling."""
+    settings = _settings(config)
+    settings.expect(settings.either("rope_type", "type"), "axial", "default")
+    for section in _sections(config):
+        section.expect("partial_rotary_factor", 1.0)
+    return _theta(config)
+
+
+def apply_overrides(stored: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:
+    """Merge --hf-overrides into a config, so that a rope override means the same on either form of config.
+
+    transformers 4 wrote `rope_theta` and `rope_scaling`, and transformers 5 writes `rope_parameters`.
+    """
+    result = merged(stored, overrides)
+    if all(isinstance(values.get("text_config"), dict) for values in (stored, overrides)):
+        result["text_config"] = apply_overrides(stored["text_config"], overrides["text_config"])
+    scaling, parameters = overrides.get("rope_scaling"), result.get("rope_parameters")
+    if scaling and isinstance(scaling, dict) and isinstance(parameters, dict):
+        kept = {key: parameters[key] for key in UNSCALED_KEYS if key in parameters}
+        result["rope_scaling"] = kept | result["rope_scaling"]
+    if (theta := overrides.get("rope_theta")) is not None:
+        for name in ("rope_scaling", "rope_parameters"):
+            if isinstance(result.get(name), dict) and "rope_theta" in result[name]:
+                result[name] = result[name] | {"rope_theta": theta}
+    return result
+
+
+def _settings(config: Config) -> Config:
+    """Return the section of rope settings. As in transformers, `rope_scaling` hides `rope_parameters`."""
+    scaling = config.section("rope_scaling")
+    return scaling if scaling.values or scaling.null_keys else config.section("rope_parameters")
+
+
 def _sections(config: Config) -> tuple[Config, ...]:
-    """In this order, so that an override in the older form wins over a file in the newer one."""
-    return config.section("rope_scaling"), config, config.section("rope_parameters")
+    """Return the places that may hold a rope setting, in transformers' order of precedence."""
+    return _settings(config), config
+
+
+def _theta(config: Config) -> float:
+    thetas = [section.positive("rope_theta") for section in _sections(config) if "rope_theta" in section]
+    return thetas[0] if thetas else 10000.0
 
 
 def _holder(config: Config, key: str) -> Config:
-    """The first section that has the key. Two that disagree would be read differently by others."""
-    holder, *others = [section for section in _sections(config) if key in section] or [config]
+    """Return a section that has the key. Two that disagree are refused: programs differ on which wins."""
+    holder, *others = [section for section in (config, _settings(config)) if key in section] or [config]
     for other in others:
         if other.values[key] != holder.values[key]:
             raise other.refuse(key, f"elsewhere it is {holder.values[key]}")
@@ -67,23 +111,34 @@ def _holder(config: Config, key: str) -> Config:
 
 
 def _read_scaled(config: Config, width: int) -> Rope:
-    scaling = config.section(config.either("rope_scaling", "rope_parameters"))
-    theta = next(
-        (section.positive("rope_theta") for section in _sections(config) if "rope_theta" in section), 10000.0
-    )
+    scaling, theta = _settings(config), _theta(config)
     type_key = scaling.either("rope_type", "type")
     scaling.expect(type_key, "default", "linear", "llama3", "yarn")
 
     frequencies = plain_frequencies(theta, width)
     match scaling.get(type_key, str, "default"):
         case "linear":
-            frequencies = frequencies / scaling.positive("factor")
+            rope = Rope(tuple((frequencies / scaling.positive("factor")).tolist()))
         case "llama3":
-            frequencies = _llama3(frequencies, scaling)
+            rope = Rope(tuple(_llama3(frequencies, scaling, _trained_positions(config)).tolist()))
         case "yarn":
-            trained = scaling.size("original_max_position_embeddings", config.size("max_position_embeddings"))
-            return _yarn(frequencies, scaling, theta, trained)
-    return Rope(tuple(frequencies.tolist()))
+            rope = _yarn(frequencies, scaling, theta, _trained_positions(config))
+        case _:
+            return Rope(tuple(frequencies.tolist()))
+    # transformers' DeepSeek applies this with any kind of scaling, though only YaRN defines it.
+    sharpening = _sharpening(scaling.positive("factor"), scaling.get("mscale_all_dim", float, 0.0))
+    return replace(rope, score_factor=sharpening**2)
+
+
+def _sharpening(factor: float, strength: float) -> float:
+    """Return YaRN's `mscale`, which makes up for the flatter attention of a stretched context."""
+    return 1 + 0.1 * strength * math.log(max(factor, 1))
+
+
+def _trained_positions(config: Config) -> int:
+    key = "original_max_position_embeddings"
+    holder = _holder(config, key)
+    return holder.size(key) if key in holder else config.size("max_position_embeddings")
 
 
 def _blend(frequencies: Frequencies, kept: Frequencies, factor: float) -> Frequencies:
@@ -91,9 +146,9 @@ def _blend(frequencies: Frequencies, kept: Frequencies, factor: float) -> Freque
     return np.asarray((1 - kept) * frequencies / factor + kept * frequencies, np.float32)
 
 
-def _llama3(frequencies: Frequencies, scaling: Config) -> Frequencies:
+def _llama3(frequencies: Frequencies, scaling: Config, trained: int) -> Frequencies:
     low, high = scaling.get("low_freq_factor", float), scaling.get("high_freq_factor", float)
-    turns = scaling.size("original_max_position_embeddings") * frequencies / (2 * math.pi)
+    turns = trained * frequencies / (2 * math.pi)
     return _blend(frequencies, np.clip((turns - low) / (high - low), 0, 1), scaling.positive("factor"))
 
 
@@ -103,9 +158,7 @@ def _yarn(frequencies: Frequencies, scaling: Config, theta: float, trained: int)
     def pair_that_turns(times: float) -> float:
         return pairs * math.log(trained / (times * 2 * math.pi)) / math.log(theta)
 
-    def sharpening(strength: float) -> float:
-        return 1 + 0.1 * strength * math.log(max(factor, 1))
-
+    sharpening = partial(_sharpening, factor)
     low, high = (pair_that_turns(scaling.positive(*key)) for key in (("beta_fast", 32.0), ("beta_slow", 1.0)))
     if scaling.get("truncate", bool, True):
         low, high = math.floor(low), math.ceil(high)
@@ -116,6 +169,5 @@ def _yarn(frequencies: Frequencies, scaling: Config, theta: float, trained: int)
     return Rope(
         tuple(_blend(frequencies, 1 - ramp, factor).tolist()),
         magnitude=scaling.positive("attention_factor", magnitude),
-        score_factor=sharpening(everywhere) ** 2,
         positions=int(trained * factor),
     )

@@ -3,6 +3,7 @@
 Their libraries are slow to import, so each is imported only for a model that is there.
 """
 
+import logging
 import os
 import re
 from collections.abc import Collection
@@ -20,30 +21,52 @@ from mesh.manifest import MANIFEST, listed_hashes
 if TYPE_CHECKING:
     from families.object_store import StoredModel
 
+log = logging.getLogger(__name__)
+
 INDEX = "model.safetensors.index.json"
 SINGLE_FILE = "model.safetensors"
 MODELSLIM_INDEX = "quant_model_weights.safetensors.index.json"
 TIKTOKEN_FILE = "tiktoken.model"
+TEMPLATES_FOLDER = "additional_chat_templates"
+ADAPTER_FILE = "adapter_config.json"
+WEIGHT_SUFFIXES = (".safetensors", ".bin", ".pt", ".pth", ".gguf")
 _NAME_PART = r"\w(?:[\w.-]{0,94}\w)?"
 _HUB_NAME = re.compile(rf"(?!.*(?:--|\.\.|\.git$)){_NAME_PART}(?:/{_NAME_PART})?", re.ASCII)
+_GIT_REF = re.compile(r"(?!/|.*\.\.)[^\x00-\x20\x7f~^:?*\[\\]{1,200}")
+# Snapshots that this process has accepted with no listing, so that it waits for a stalled hub only once.
+_started_without_hub: set[Path] = set()
 
 
-def locate(model: str) -> Path:
-    """The folder with the model's config and tokenizer, which are downloaded if need be, and checked."""
+class AdapterError(SetupError):
+    """The model's weights come with an adapter, which Daybreak cannot apply."""
+
+
+def locate(model: str, revision: str | None = None) -> Path:
+    """Return the folder with the model's config and tokenizer, which are downloaded if need be, and checked.
+
+    `revision` is a hub model's branch, tag or commit. Its folder is named after the commit.
+    """
+    if revision is not None:
+        _check_revision(model, revision)
     if stored := stored_model(model):
         folder = stored.folder
         _check_format(model, stored.objects, weights=True)
         for name in sorted(filter(_is_small, stored.objects), key=lambda name: name != MANIFEST):
             stored.fetch(name)
     else:
-        folder = _local_folder(model) or _hub_folder(model)
+        folder = _local_folder(model) or _hub_folder(model, revision)
     check_hashes(folder, filter(_is_small, listed_hashes(folder)))
     return folder
 
 
-def weight_bytes(model: str) -> tuple[int, int]:
-    """The size of the weights, and how much of it is still to be downloaded."""
-    folder, missing = _missing_weights(model)
+def is_on_hub(model: str) -> bool:
+    """Return whether `model` is a name on the hub, and neither a folder nor a URL."""
+    return "://" not in model and _local_folder(model) is None
+
+
+def weight_bytes(model: str, revision: str | None = None) -> tuple[int, int]:
+    """Return the size of the weights, and how much of it is still to be downloaded."""
+    folder, missing = missing_weights(model, revision)
     present = sum(path.stat().st_size for path in weight_files(folder) if path.name not in missing)
     stored = stored_model(model)
     return present + sum(missing.values()), sum(
@@ -51,9 +74,9 @@ def weight_bytes(model: str) -> tuple[int, int]:
     )
 
 
-def fetch_weights(model: str) -> list[Path]:
-    """The safetensors files, in the folder from `locate`. They are downloaded if need be, and checked."""
-    folder, missing = _missing_weights(model)
+def fetch_weights(model: str, revision: str | None = None) -> list[Path]:
+    """Return the safetensors files in the folder from `locate`, downloaded if need be, and checked."""
+    folder, missing = missing_weights(model, revision)
     files = weight_files(folder)
     if stored := stored_model(model):
         for path in files:
@@ -61,12 +84,17 @@ def fetch_weights(model: str) -> list[Path]:
     elif missing:
         from families import hub
 
-        for name in missing:
-            hub.download_large(model, name, revision=folder.name)
+        hub.download_large(model, list(missing), folder.name)
     for path in files:
         check_safetensors(path)
     check_hashes(folder, [path.name for path in files])
     return files
+
+
+def has_no_weights(model: str) -> bool:
+    """Return whether `model` is a folder with no weights in any format. `inspect` and `plan` take those."""
+    folder = None if "://" in model else _local_folder(model)
+    return folder is not None and not any(name.endswith(WEIGHT_SUFFIXES) for name in _names_in(folder))
 
 
 def image_settings_file(folder: Path) -> Path:
@@ -77,8 +105,23 @@ def image_settings_file(folder: Path) -> Path:
 
 
 def _is_small(name: str) -> bool:
-    """Whether it describes the model. Every service reads these files, and only workers the weights."""
+    """Return whether the file describes the model. All services read these, and only workers the weights."""
+    folder, _, base = name.rpartition("/")
+    if folder:  # Other folders hold other formats, such as ONNX.
+        return folder == TEMPLATES_FOLDER and base.endswith(".jinja")
     return name.endswith((".json", ".jinja")) or name == TIKTOKEN_FILE
+
+
+def _check_revision(model: str, revision: str) -> None:
+    if not is_on_hub(model):
+        raise SetupError(
+            f"--revision pins a model on the Hugging Face hub, but {model} is a folder or a URL. Leave it "
+            "out. To name a revision for a rollout, use --revision-name."
+        )
+    if not _GIT_REF.fullmatch(revision):
+        raise SetupError(
+            f"--revision is {revision!r}. Give the name of a branch or a tag, or a commit's hash."
+        )
 
 
 def stored_model(model: str) -> "StoredModel | None":
@@ -92,20 +135,62 @@ def stored_model(model: str) -> "StoredModel | None":
     return open_stored(model)
 
 
-def _hub_folder(model: str) -> Path:
+def _hub_folder(model: str, revision: str | None) -> Path:
+    """Return the revision's snapshot, with every small file that its commit has."""
     from families import hub
 
-    cached = hub.cached_folder(model)
-    if cached and _is_whole(cached):
-        return cached
-    try:
-        names = hub.list_files(model)
-    except hub.HubUnreachableError:
-        if cached:  # It may be all that this service needs: a gateway reads no weights.
+    cached = hub.cached_folder(model, revision)
+    recorded = hub.cached_listing(model, cached.name) if cached else None
+    if cached and recorded:
+        _check_format(model, recorded, weights=True)
+        if not _missing_small_files(cached, recorded):
             return cached
-        raise
-    _check_format(model, names, weights=True)
-    return hub.download_small(model, list(filter(_is_small, names)))
+    if cached and cached in _started_without_hub:
+        return cached
+    if cached and all(path.exists() for path in weight_files(cached)):
+        revision = cached.name  # Complete this commit, rather than change the weights.
+    try:
+        listing = hub.list_files(model, revision)
+    except SetupError as error:
+        if not cached:
+            raise
+        if lacking := _missing_small_files(cached, recorded) if recorded else _doubtful_files(model, cached):
+            raise SetupError(
+                f"The cached copy of {model} lacks {', '.join(lacking)}. {error} "
+                f"To serve the copy as it is, give its folder, {cached}."
+            ) from error
+        _check_format(model, _names_in(cached), weights=False)
+        log.warning("The hub did not list the files of %s, so its cached copy is used.", model)
+        _started_without_hub.add(cached)
+        return cached
+    _check_format(model, listing, weights=True)
+    folder = hub.download_config(model, revision)
+    listing = hub.cached_listing(model, folder.name) or listing
+    _check_format(model, listing, weights=True)  # The branch may have moved since it was listed.
+    if missing := _missing_small_files(folder, listing):
+        hub.download_small(model, missing, folder.name)
+    return folder
+
+
+def _missing_small_files(folder: Path, names: Collection[str]) -> list[str]:
+    return [name for name in names if _is_small(name) and not (folder / name).exists()]
+
+
+def _doubtful_files(model: str, snapshot: Path) -> list[str]:
+    """Return the usual files that a snapshot lacks, where no listing says which files its commit has."""
+    from families import hub
+
+    vocabulary = TIKTOKEN_FILE if (snapshot / TIKTOKEN_FILE).exists() else "tokenizer.json"
+    tokenizer_config = snapshot / "tokenizer_config.json"
+    usual = [vocabulary, tokenizer_config.name, "generation_config.json"]
+    has_template = tokenizer_config.exists() and "chat_template" in read_json(tokenizer_config)
+    # Kimi's models, which have a tiktoken vocabulary, render chats without a template.
+    if not (has_template or (snapshot / "chat_template.json").exists() or vocabulary == TIKTOKEN_FILE):
+        usual.append("chat_template.jinja")
+    if "vision_config" in read_json(snapshot / "config.json"):
+        usual.append(image_settings_file(snapshot).name)
+    missing = _missing_small_files(snapshot, usual)
+    return [name for name in missing if not hub.is_known_absent(model, name, snapshot.name)]
 
 
 def _local_folder(model: str) -> Path | None:
@@ -134,16 +219,22 @@ def _names_in(folder: Path) -> list[str]:
 
 
 def _check_format(model: str, names: Collection[str], *, weights: bool) -> None:
-    has_safetensors = any(name.endswith(".safetensors") for name in names)
+    has_safetensors = any(name.endswith(".safetensors") and "/" not in name for name in names)
     if not has_safetensors and any(name.lower().endswith(".gguf") for name in names):
         raise _gguf_error(model)
     if "config.json" not in names:
         remedy = "Give the folder or name of a model in the Hugging Face format."
-        if "adapter_config.json" in names:
+        if ADAPTER_FILE in names:
             remedy = "It is an adapter: merge it into its base model first."
         elif "snapshots" in names:
             remedy = "It is a cache entry: give the model's name, or a folder inside snapshots/."
         raise SetupError(f"{model} has no config.json. {remedy}")
+    if ADAPTER_FILE in names:
+        raise AdapterError(
+            f"{model} holds a PEFT adapter ({ADAPTER_FILE}), which transformers would apply and Daybreak "
+            "cannot. Merge it into the weights with PEFT's `merge_and_unload`, and save them to a new "
+            "folder. To serve these weights as they are, give a folder without the adapter's files."
+        )
     if weights and not has_safetensors:
         raise SetupError(
             f"{model} has no safetensors weights. Pickled ones (.bin, .pt) can run code and are never "
@@ -175,30 +266,35 @@ def weight_files(folder: Path) -> list[Path]:
     return [folder / name for name in sorted(set(names))]
 
 
-def _is_whole(snapshot: Path) -> bool:
-    """Whether a cached model can start without asking the hub. Another program may have cached a part."""
-    vocabulary = TIKTOKEN_FILE if (snapshot / TIKTOKEN_FILE).exists() else "tokenizer.json"
-    needed = [snapshot / vocabulary, snapshot / "tokenizer_config.json", *weight_files(snapshot)]
-    if "vision_config" in read_json(snapshot / "config.json"):
-        needed.append(image_settings_file(snapshot))
-    return all(path.exists() for path in needed)
+def missing_weights(model: str, revision: str | None = None) -> tuple[Path, dict[str, int]]:
+    """Return the model's folder, and the sizes of the weight files that are still to be downloaded.
 
-
-def _missing_weights(model: str) -> tuple[Path, dict[str, int]]:
-    """The model's folder, and the sizes of the weight files that are not there yet."""
-    folder = locate(model)
-    missing = [path.name for path in weight_files(folder) if not path.exists()]
+    A model whose files do not agree with its index is refused.
+    """
+    folder = locate(model, revision)
+    wanted = [path.name for path in weight_files(folder)]
+    missing = [name for name in wanted if not (folder / name).exists()]
     sizes: dict[str, int] = {}
     if stored := stored_model(model):
         sizes = {name: entry.size for name, entry in stored.objects.items()}
-    elif missing and _local_folder(model):
-        _check_format(model, _names_in(folder), weights=True)
-    elif missing:
+    elif is_on_hub(model):
         from families import hub
 
-        sizes = hub.list_files(model, revision=folder.name)
+        sizes = hub.cached_listing(model, folder.name) or {}
+        if missing and not sizes:
+            sizes = hub.list_files(model, folder.name)
+    elif missing:
+        _check_format(model, _names_in(folder), weights=True)
+    stale = f"If {INDEX} is left over from other weights, delete it."
     if lost := [name for name in missing if name not in sizes]:
-        raise SetupError(f"{model} lacks {', '.join(lost)}. Fetch the whole model again.")
+        remedy = f" {stale}" if (folder / INDEX).exists() else ""
+        raise SetupError(f"{model} lacks {', '.join(lost)}. Fetch the whole model again.{remedy}")
+    has_single = SINGLE_FILE in sizes or (folder / SINGLE_FILE).exists()
+    if has_single and SINGLE_FILE not in wanted and not (folder / MODELSLIM_FILE).exists():
+        raise SetupError(
+            f"{model} holds two checkpoints: {SINGLE_FILE}, which transformers would load, and the shards "
+            f"of {INDEX}. Serve a folder that has only one of those two files."
+        )
     return folder, {name: sizes[name] for name in missing}
 
 

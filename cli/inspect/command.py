@@ -11,6 +11,7 @@ from cli.output import JsonOption, print_json
 def inspect(
     context: typer.Context,
     model: ModelArgument,
+    revision: Annotated[str | None, serve_option("revision")] = None,
     hf_overrides: Annotated[str | None, serve_option("hf_overrides")] = None,
     dtype: Annotated[str | None, serve_option("dtype")] = None,
     kv_cache_dtype: Annotated[str | None, serve_option("kv_cache_dtype")] = None,

@@ -12,6 +12,7 @@ from cli.inspect.structure import LayerKind, Operator, Parameters, layer_kinds, 
 from cli.inspect.tensors import TensorFault, declared_sources, entries_of, tensor_faults
 from cli.output import count_text
 from engine.backends import Backend
+from engine.checkpoint import has_tied_and_stored_head, with_untied_head
 from engine.models import build_network
 from engine.numerics import choose_numerics
 from engine.parameters import Scope
@@ -19,12 +20,15 @@ from engine.sources import some
 from engine.survey.backends import traits_of
 from engine.survey.packing import Packing
 from engine.survey.rank import RankSurvey
-from families.config import Config, merged, read_json
+from families.config import Config, read_json
 from families.description import Model
 from families.headers import Header, read_headers
-from families.quantization import read_quantization
+from families.quantization import MODELOPT_FILE, read_quantization
 from families.registry import FAMILIES, open_model
-from families.source import locate
+from families.rope import apply_overrides
+from families.source import AdapterError, locate
+from gateway.prompts import PromptBuilder
+from gateway.revision import load_generation_defaults
 from mesh.errors import SetupError
 from mesh.settings import Settings
 
@@ -51,14 +55,17 @@ class Inspection:
 
 
 def inspect_model(settings: Settings) -> Inspection:
-    folder = locate(settings.model)
-    values = merged(read_json(folder / "config.json"), settings.hf_overrides)
+    try:
+        folder = locate(settings.model, settings.revision)
+    except AdapterError as error:
+        return Inspection(settings.model, None, problems=[str(error)])
+    values = apply_overrides(read_json(folder / "config.json"), settings.hf_overrides)
     model_type = values.get("model_type")
     found = Inspection(settings.model, model_type if isinstance(model_type, str) else None)
     headers = None
     try:
-        if (headers := read_headers(settings.model)) is None:
-            found.notes.append("The folder has no safetensors files, so only the config was checked.")
+        if (headers := read_headers(settings.model, settings.revision)) is None:
+            found.notes.append("The folder has no weights, so only the config was checked.")
     except SetupError as error:
         found.problems.append(str(error))
     found.stored_tensors = None if headers is None else len(headers)
@@ -72,6 +79,7 @@ def inspect_model(settings: Settings) -> Inspection:
     _survey(found, settings, model)
     if headers is not None:
         _check_tensors(found, model, headers)
+        _check_gateway_files(found, model)
     found.servable = not found.problems
     return found
 
@@ -94,7 +102,22 @@ def _survey(found: Inspection, settings: Settings, model: Model) -> None:
             found.problems.append(f"No back end has the operator `{operator.name}`. Add it to the reference.")
 
 
+def _check_gateway_files(found: Inspection, model: Model) -> None:
+    """Load the tokenizer, the chat template, and the image and generation settings, as a gateway does."""
+    try:
+        load_generation_defaults(model, PromptBuilder(model).tokenizer)
+    except SetupError as error:
+        if not any(str(error) in problem for problem in found.problems):
+            found.problems.append(str(error))
+
+
 def _check_tensors(found: Inspection, model: Model, headers: dict[str, Header]) -> None:
+    if has_tied_and_stored_head(model, headers):
+        found.notes.append(
+            "The embeddings are tied, but lm_head is stored too. It is used if it differs from them, and is "
+            "not counted above."
+        )
+        model = with_untied_head(model)
     network = build_network(scope := Scope(Backend(torch.device("cpu"))), model)
     wanted = declared_sources(scope)
     try:
@@ -125,14 +148,14 @@ def _find_nearest(
         quantization = {}
         if str(error) not in found.problems:
             found.problems.append(str(error))
-    found.quantization = quantization.get("quant_method") or _refused_method(values)
+    found.quantization = quantization.get("quant_method") or _refused_method(values, folder)
     names = [found.model_type] if found.model_type in FAMILIES else list(FAMILIES)
     found.nearest, *others = rank_families(names, values, folder, headers, quantization)
     found.next_nearest = {each.family: each.similarity for each in others[:3]}
 
 
-def _refused_method(values: dict[str, Any]) -> str | None:
+def _refused_method(values: dict[str, Any], folder: Path) -> str | None:
     for part in (values, values.get("text_config")):
         if isinstance(part, dict) and isinstance(section := part.get("quantization_config"), dict):
             return str(section.get("quant_method") or "an unnamed method")
-    return None
+    return "modelopt" if (folder / MODELOPT_FILE).exists() else None

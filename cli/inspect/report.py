@@ -35,8 +35,12 @@ def print_inspection(found: Inspection) -> None:
     output = console()
     for remark in (*found.notes, *found.problems):
         output.print(remark)
-    verdict = ("Daybreak can serve it.", "green") if found.servable else ("Daybreak cannot serve it.", "red")
-    output.print(Text(*verdict))
+    if not found.servable:
+        output.print(Text("Daybreak cannot serve it.", "red"))
+    elif found.stored_tensors is None:
+        output.print(Text("Daybreak supports this config. Serving it needs the weights too.", "green"))
+    else:
+        output.print(Text("Daybreak can serve it.", "green"))
 
 
 def _print_layers(kind: LayerKind) -> None:

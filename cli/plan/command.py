@@ -65,6 +65,7 @@ def plan(
     helm_values: Annotated[
         Path | None, _option("Target", "FILE", "Write the cluster as Helm values.")
     ] = None,
+    revision: Annotated[Text, serve_option("revision")] = None,
     quantization: Annotated[Text, serve_option("quantization")] = None,
     dtype: Annotated[Text, serve_option("dtype")] = None,
     kv_cache_dtype: Annotated[Text, serve_option("kv_cache_dtype")] = None,
@@ -92,8 +93,11 @@ def plan(
     # Slow to import, and of no use to the other commands.
     from cli.plan.hardware import LOCAL, load_hardware
     from families.registry import open_model
+    from families.source import has_no_weights, missing_weights
 
     described = open_model(settings)
+    if not has_no_weights(settings.model):
+        missing_weights(settings.model, described.commit)  # Refuses a stale index, or other formats.
     if image_size and described.architecture.image_token_id is None:
         raise SetupError(f"{model} takes no images. Leave out --image-size.")
     profile = load_hardware(hardware, settings, remeasure)

@@ -14,8 +14,8 @@ from typing import Annotated, Literal
 import psutil
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationError
 
-from families.resources import memory_limit
 from mesh.errors import SetupError
+from mesh.host import cpu_limit, memory_limit
 from mesh.settings import Settings
 from mesh.text_file import read_text
 
@@ -103,8 +103,7 @@ def load_hardware(name: str, settings: Settings, remeasure: bool = False) -> Har
 
 def _local(settings: Settings, remeasure: bool) -> Hardware:
     """Kept by machine and thread count, since a cache folder may be shared or move."""
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    identity = MEASUREMENT_VERSION, platform.uname(), cores, memory_limit(), settings.threads
+    identity = MEASUREMENT_VERSION, platform.uname(), cpu_limit(), memory_limit(), settings.threads
     path = (
         settings.cache_dir / "hardware" / f"{hashlib.sha256(repr(identity).encode()).hexdigest()[:16]}.json"
     )

@@ -26,8 +26,8 @@ from engine.numerics import Numerics
 from engine.sampler import sample
 from engine.step import SamplingParams
 from families.layers import SWIGLU
-from families.resources import memory_limit
 from families.state import PagedState
+from mesh.host import memory_limit
 from mesh.settings import Quantization, Settings
 from quant.rounding import quantize
 from quant.schemes import Precision, format_for

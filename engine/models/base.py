@@ -18,8 +18,9 @@ class LanguageModel(ABC):
     rotary: Rotary | None
     # From pictures, each [3, height, width], to all their embeddings. Each None before is a chance to stop.
     tower: Callable[[Sequence[Tensor]], Iterator[Tensor | None]] | None = None
-    # A pattern for the tensors that a checkpoint may hold besides the declared ones.
-    unused_tensors = r".*lm_head\.weight|.*rotary_emb\.inv_freq"
+    # A pattern for the tensors that a checkpoint may hold besides the declared ones. transformers must
+    # ignore them too. A head is left over only if it is a copy of tied embeddings: see `open_checkpoint`.
+    unused_tensors = r"(language_model\.)?lm_head\.weight|.*rotary_emb\.inv_freq"
 
     @abstractmethod
     def embed(self, batch: Batch) -> Residual: ...

@@ -1,4 +1,4 @@
-"""GLM-5.3."""
+"""GLM-5.3-Flash."""
 
 from collections.abc import Iterator, Sequence
 from functools import partial

@@ -1,6 +1,9 @@
 """Models under URLs, in a store in memory that can fail at will. tests/operations has a real one."""
 
+import os
 import random
+import stat
+import threading
 from concurrent.futures import ThreadPoolExecutor
 from unittest.mock import Mock
 
@@ -191,3 +194,45 @@ def test_a_missing_package_is_named(monkeypatch):
     monkeypatch.setattr(fsspec, "filesystem", lacking)
     with pytest.raises(SetupError, match="pip install gcsfs"):
         locate("gs://bucket/tiny")
+
+
+def test_an_adapter_beside_the_weights_is_refused(store):
+    store.pipe(f"{URL}/adapter_config.json", b"{}")
+    with pytest.raises(SetupError, match="PEFT adapter"):
+        locate(URL)
+
+
+def test_the_templates_folder_is_fetched_and_no_other(store):
+    store.pipe({f"{URL}/additional_chat_templates/tool_use.jinja": b"tools", f"{URL}/onnx/a.json": b"{}"})
+    folder = locate(URL)
+    assert (folder / "additional_chat_templates/tool_use.jinja").read_bytes() == b"tools"
+    assert not (folder / "onnx").exists()
+
+
+def test_other_users_cannot_read_the_copy(tmp_path):
+    umask = os.umask(0o022)
+    try:
+        start_worker()
+    finally:
+        os.umask(umask)
+    assert {stat.S_IMODE(path.stat().st_mode) for path in tmp_path.rglob("*")} == {0o600, 0o700}
+
+
+def test_a_store_that_stalls_gives_an_error_or_the_copy_on_this_host(store, files, monkeypatch):
+    monkeypatch.setattr(object_store, "READ_TIMEOUT_SECONDS", 1)
+    monkeypatch.setattr("families.remote_calls.METADATA_TIMEOUT_SECONDS", 1)
+    released = threading.Event()
+    try:
+        store.before_read = lambda start: start == 3 * PIECE and released.wait(60)
+        with pytest.raises(SetupError, match=r"model\.safetensors \(timed out"):
+            start_worker()
+        store.before_read = lambda start: None
+        weights = start_worker()
+        assert weights.read_bytes() == files["model.safetensors"]
+
+        monkeypatch.setattr(store, "ls", lambda *_, **__: released.wait(60))
+        assert start_worker() == weights
+        with pytest.raises(SetupError, match="timed out"):
+            locate("s3://bucket/other")
+    finally:
+        released.set()

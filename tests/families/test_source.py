@@ -146,7 +146,10 @@ def test_a_tiktoken_vocabulary_is_downloaded_and_makes_a_model_whole(hub):
 
 
 def test_shards_are_those_of_the_index(hub):
-    hub.files["part-1.safetensors"] = hub.files["part-2.safetensors"] = hub.files["model.safetensors"]
+    weights = hub.files.pop("model.safetensors")
+    hub.files |= dict.fromkeys(
+        ["part-1.safetensors", "part-2.safetensors", "consolidated.safetensors"], weights
+    )
     index = {"weight_map": {"a": "part-1.safetensors", "b": "part-2.safetensors"}}
     hub.files["model.safetensors.index.json"] = json.dumps(index).encode()
     fetch_weights(NAME)

@@ -7,6 +7,8 @@ from safetensors.torch import load_file, save_file
 
 from engine.models.llama import Llama
 from families.registry import FAMILIES
+from mesh.errors import SetupError
+from tests.engine.helpers import make_runner
 from tests.families.test_object_store import URL, files, store  # noqa: F401
 from tests.families.test_source import NAME, HubHandler, folder, hub  # noqa: F401
 from tests.planning.configs import write_kimi_k31
@@ -173,3 +175,68 @@ def test_of_a_model_on_the_hub_only_the_header_is_fetched(hub, monkeypatch):  # 
 def test_and_of_one_in_an_object_store(store):  # noqa: F811
     assert as_json("inspect", URL)["stored_tensors"] > 10
     assert store.starts == [0, 8]
+
+
+def write_stale_index(model):
+    index = {"weight_map": {"lm_head.weight": "model-00001-of-00002.safetensors"}}
+    (model / "model.safetensors.index.json").write_text(json.dumps(index))
+
+
+def add_other_shards(model):
+    write_stale_index(model)
+    shutil.copy(model / "model.safetensors", model / "model-00001-of-00002.safetensors")
+
+
+def edit(name, **values):
+    return lambda model: edit_json(model / name, lambda stored: stored.update(values))
+
+
+def write(name, text):
+    return lambda model: (model / name).write_text(text)
+
+
+REFUSED = {
+    "modelopt": write("hf_quant_config.json", '{"quantization": {"quant_algo": "FP8"}}'),
+    "reward": edit("config.json", architectures=["LlamaForSequenceClassification"]),
+    "lacks model-00001": write_stale_index,
+    "two checkpoints": add_other_shards,
+    "no safetensors": lambda model: (model / "model.safetensors").rename(model / "pytorch_model.bin"),
+    "lacks model.safetensors": lambda model: (model / "model.safetensors").rename(model / "a.safetensors"),
+    "causal": edit("config.json", is_causal=False),
+    "suppress_tokens": edit("generation_config.json", suppress_tokens=[5]),
+    "PEFT adapter": write("adapter_config.json", "{}"),
+}
+
+
+@pytest.mark.parametrize("cause", REFUSED)
+def test_inspect_plan_and_a_worker_refuse_the_same_models(edited, cause):
+    REFUSED[cause](model := edited("llama"))
+    found = as_json("inspect", model, status=1)
+    assert not found["servable"] and cause in " ".join(found["problems"])
+    with pytest.raises(SetupError, match=cause):
+        run("plan", model, "--hardware", "h100")
+    with pytest.raises(SetupError, match=cause):
+        make_runner(model)
+
+
+@pytest.mark.parametrize(
+    ("family", "damage", "cause"),
+    [
+        ("llama", lambda model: (model / "tokenizer.json").unlink(), "tokenizer.json"),
+        ("llama", write("chat_template.jinja", "{% if %}"), "template"),
+        ("llama", edit("generation_config.json", temperature="hot"), "temperature"),
+        ("llama", edit("generation_config.json", top_p=7), "top_p"),
+        ("qwen3_5", edit("preprocessor_config.json", do_resize=False), "do_resize"),
+    ],
+)
+def test_inspect_finds_what_a_gateway_would_refuse(edited, family, damage, cause):
+    damage(model := edited(family))
+    assert cause in " ".join(as_json("inspect", model, status=1)["problems"])
+
+
+def test_a_config_without_weights_is_not_said_to_be_servable(edited):
+    ((model := edited("llama")) / "model.safetensors").unlink()
+    result = run("inspect", model)
+    assert (
+        result.exit_code == 0 and "supports this config" in result.stdout and "can serve" not in result.stdout
+    )

@@ -1,0 +1,59 @@
+"""Opens a model's weights, and settles what only the stored tensors can say about the model."""
+
+import logging
+import re
+from collections.abc import Collection
+from dataclasses import replace
+
+import torch
+
+from families.description import Model
+from families.source import fetch_weights
+from mesh.settings import Settings
+from quant.checkpoint import FLOAT_TYPES, Checkpoint
+
+log = logging.getLogger(__name__)
+
+HEAD_TENSOR = re.compile(r"(language_model\.)?lm_head\..*")
+# A multi-token prediction layer has a table of its own, under `layers`.
+EMBEDDING_TABLE = re.compile(r"(?!.*\.layers\.|mtp\.).*embed_tokens\.weight")
+COMPARED_ROWS = 4096  # At a time, to bound the float32 copies.
+
+
+def open_checkpoint(settings: Settings, model: Model) -> tuple[Model, Checkpoint]:
+    """Download the weights if need be, and return them with the model to build from them.
+
+    Like transformers, this unties the embeddings if the checkpoint stores a head that differs from them.
+    """
+    checkpoint = Checkpoint(fetch_weights(settings.model, model.commit))
+    if has_tied_and_stored_head(model, checkpoint.tensors) and not _head_copies_embeddings(checkpoint):
+        log.warning(
+            "config.json ties the embeddings, but the stored lm_head differs from them, so it is used."
+        )
+        model = with_untied_head(model)
+    return model, checkpoint
+
+
+def has_tied_and_stored_head(model: Model, tensor_names: Collection[str]) -> bool:
+    return model.architecture.tied_embeddings and any(map(HEAD_TENSOR.fullmatch, tensor_names))
+
+
+def with_untied_head(model: Model) -> Model:
+    """Return the model as it would be with `tie_word_embeddings: false`."""
+    untied = {"tie_word_embeddings": False}
+    config = {**model.config, **untied}
+    if isinstance(config.get("text_config"), dict):
+        config["text_config"] = config["text_config"] | untied
+    return replace(model, config=config, architecture=replace(model.architecture, tied_embeddings=False))
+
+
+def _head_copies_embeddings(checkpoint: Checkpoint) -> bool:
+    stored = checkpoint.tensors
+    heads, tables = (list(filter(kind.fullmatch, stored)) for kind in (HEAD_TENSOR, EMBEDDING_TABLE))
+    if len(heads) != 1 or len(tables) != 1:  # A quantized head has several tensors.
+        return False
+    head, table = stored[heads[0]], stored[tables[0]]
+    if head.shape != table.shape or not {head.dtype, table.dtype} <= FLOAT_TYPES.keys():
+        return False
+    slices = (checkpoint.read(name).split(COMPARED_ROWS) for name in (*heads, *tables))
+    return all(torch.equal(a.float(), b.float()) for a, b in zip(*slices, strict=True))

@@ -1,0 +1,82 @@
+"""Refuses the config keys that transformers applies to every model type and Daybreak does not implement.
+
+A family's `describe` reads the keys of its own config class. These are read by transformers' shared code for
+masks, caches and loading, so they take effect in any config.json. tests/families/test_config_keys.py finds
+the keys that transformers reads, and fails on one that neither place handles.
+"""
+
+from collections.abc import Callable
+from functools import partial
+
+from families.config import Config
+from families.description import Architecture
+
+# How the names of transformers' classes that generate text end.
+GENERATING_CLASSES = ("ForCausalLM", "ForConditionalGeneration", "LMHeadModel")
+
+Rule = Callable[[Config, str], None]
+
+
+def check_common_keys(config: Config, architecture: Architecture) -> None:
+    """Check each shared key that the family has not read itself. Call this after `describe`."""
+    window = partial(_check_window, architecture.max_positions)
+    decoder: dict[str, Rule] = {
+        "is_causal": _check_causal,
+        "sliding_window": window,
+        "attention_chunk_size": window,
+        "layer_types": _check_layer_types,
+        "per_layer_config": _check_empty,
+        "kv_sharing_modes": _check_empty,
+        "is_encoder_decoder": _check_empty,
+    }
+    # The last two name other files to read in place of the weights and of config.json.
+    outermost: dict[str, Rule] = {
+        "architectures": _check_task,
+        "transformers_weights": _check_empty,
+        "configuration_files": _check_empty,
+    }
+    sections = [(config, outermost | decoder)]
+    if config.was_read("text_config") and "text_config" in config:
+        sections.append((config.section("text_config"), decoder))
+    if architecture.tower:
+        tower: dict[str, Rule] = {"is_causal": _check_empty, "per_layer_config": _check_empty}
+        sections.append((config.section("vision_config"), tower))
+    for section, rules in sections:
+        for key, rule in rules.items():
+            if not section.was_read(key):
+                rule(section, key)
+
+
+def _check_empty(config: Config, key: str) -> None:
+    if key in config and config.values[key]:
+        raise config.refuse(key, "Daybreak does not implement that key")
+
+
+def _check_causal(config: Config, key: str) -> None:
+    if not config.get(key, bool, True):
+        raise config.refuse(key, "Daybreak serves only models whose attention is causal")
+
+
+def _check_window(max_positions: int, config: Config, key: str) -> None:
+    """A window that spans the whole context changes nothing."""
+    if key in config and (window := config.size(key)) < max_positions:
+        raise config.refuse(
+            key,
+            "Daybreak attends to the whole context. To serve only contexts that fit the window, set "
+            f"`max_position_embeddings` to {window} with --hf-overrides",
+        )
+
+
+def _check_layer_types(config: Config, key: str) -> None:
+    if key in config and any(kind != "full_attention" for kind in config.get(key, list)):
+        raise config.refuse(key, 'Daybreak implements only "full_attention" for this model type')
+
+
+def _check_task(config: Config, key: str) -> None:
+    names = config.get(key, list, [])
+    if names and not any(str(name).endswith(GENERATING_CLASSES) for name in names):
+        raise config.refuse(
+            key,
+            "Daybreak serves only models that generate text, not reward, classification or embedding "
+            "models. Choose a model whose class is a ...ForCausalLM or a ...ForConditionalGeneration",
+        )

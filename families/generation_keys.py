@@ -1,0 +1,68 @@
+"""Reads a model's generation settings, and refuses those that change replies in ways that Daybreak lacks."""
+
+import json
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from families.config import read_json
+from mesh.errors import SetupError
+
+GENERATION_FILE = "generation_config.json"
+# The values, besides null, at which each key does nothing in transformers' `generate`. Keys that limit a
+# reply's length or time are not here: the request sets those limits.
+NEUTRAL_VALUES: dict[str, tuple[object, ...]] = {
+    "bad_words_ids": ([],),
+    "begin_suppress_tokens": ([],),
+    "constraints": ([],),
+    "dola_layers": (),
+    "encoder_no_repeat_ngram_size": (0,),
+    "encoder_repetition_penalty": (1,),
+    "exponential_decay_length_penalty": (),
+    "force_words_ids": ([],),
+    "forced_bos_token_id": (),
+    "forced_eos_token_id": (),
+    "guidance_scale": (1,),
+    "min_length": (0, 1),  # It counts the prompt.
+    "min_new_tokens": (0,),
+    "no_repeat_ngram_size": (0,),
+    "num_beams": (1,),
+    "penalty_alpha": (0,),
+    "sequence_bias": ([], {}),
+    "stop_strings": ([],),
+    "suppress_tokens": ([],),
+    "token_healing": (False,),
+    "watermarking_config": (),
+}
+# These act only together with `do_sample: true`.
+NEUTRAL_SAMPLING_VALUES: dict[str, tuple[object, ...]] = {
+    "epsilon_cutoff": (0,),
+    "eta_cutoff": (0,),
+    "top_h": (),
+    "typical_p": (1,),
+}
+
+
+def read_generation_keys(folder: Path, config: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the generation settings. Like transformers, take them from `config` if their file is absent."""
+    if (folder / GENERATION_FILE).exists():
+        file, places = GENERATION_FILE, [read_json(folder / GENERATION_FILE)]
+    else:
+        file, places = "config.json", [config.get("text_config"), dict(config)]
+    values = {
+        key: value
+        for place in places
+        if isinstance(place, dict)
+        for key, value in place.items()
+        if value is not None
+    }
+    for key, neutral in (
+        NEUTRAL_VALUES | (NEUTRAL_SAMPLING_VALUES if values.get("do_sample") else {})
+    ).items():
+        if key in values and values[key] not in neutral:
+            raise SetupError(
+                f"{file} has `{key}` = {json.dumps(values[key]):.80}, which changes transformers' replies, "
+                "but Daybreak does not implement it. To serve the model without it, remove the key in a "
+                f"copy of {folder}."
+            )
+    return values

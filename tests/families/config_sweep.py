@@ -1,0 +1,256 @@
+"""Finds the config keys that transformers reads for a model, changes each, and compares Daybreak with it."""
+
+import copy
+import inspect
+import json
+import re
+import shutil
+from contextlib import contextmanager
+from functools import reduce
+from unittest import mock
+
+import numpy as np
+import torch
+import transformers
+from PIL.Image import fromarray
+from transformers.modeling_rope_utils import RopeParameters
+
+from engine.step import ImageEmbeddings
+from families.config import Config
+from families.images import image_layout
+from families.places import ImageGrid
+from families.registry import FAMILIES, open_model
+from mesh.errors import SetupError
+from mesh.settings import Settings
+from tests.checkpoints import TOKEN_ID
+from tests.engine.helpers import all_logits, embeddings_of, make_runner, random_tokens
+
+ABSENT = "<absent>"
+EXACT = {"backend": "reference", "quantization": "none", "dtype": "float32"}
+IMAGE = TOKEN_ID["<image>"]
+NEW_TOKENS = 3
+# How transformers runs a model, and what it returns. `--dtype` and `--quantization` choose Daybreak's types.
+NOT_THE_MODEL = re.compile(r"_.*|(torch_)?dtype|model_type|quantization_config|(attn|experts)_implementation")
+ROPE_TYPES = ["default", *transformers.modeling_rope_utils.ROPE_INIT_FUNCTIONS]
+LAYER_TYPES = ["full_attention", "sliding_attention", "chunked_attention", "linear_attention"]
+
+
+def changed(config, changes):
+    """Each change is a path of keys, and a value."""
+    config = copy.deepcopy(config)
+    for (*parents, key), value in changes:
+        section = config
+        for parent in parents:
+            if not isinstance(section.get(parent), dict):
+                section[parent] = {}
+            section = section[parent]
+        if value is ABSENT:
+            section.pop(key, None)
+        else:
+            section[key] = copy.deepcopy(value)
+    return config
+
+
+def other_values(key, value, layers):
+    """Values to try in place of `value`, which is None where nothing says what type the key has."""
+    if key in ("rope_type", "type"):
+        return ROPE_TYPES
+    if key.endswith("layer_types") and not key.startswith(("mlp", "mtp")):
+        return [[kind] * layers for kind in LAYER_TYPES] + ([value[::-1]] if value else [])
+    if key == "per_layer_config":
+        return [{"1": {"sliding_window": 5}}, {"1": {"rms_norm_eps": 0.1, "hidden_act": "relu"}}]
+    if key == "kv_sharing_modes":
+        return [["full"] * (layers - 1) + ["reuse"]]
+    match value:
+        case bool():
+            return [not value]
+        case int():
+            return [value * 2 or 1, value // 2]
+        case float():
+            return [0.05 if value < 0.001 and value >= 0 else value / 2]
+        case str():
+            return ["relu"]
+        case [_, *_]:
+            return [value[::-1], value[1:]]
+        case dict():
+            return [{}]
+    return [True, False, 5, 0.5]
+
+
+@contextmanager
+def recorded_reads():
+    """Gives the attributes that are looked up on each config object, including those that it lacks."""
+    reads, usual = {}, transformers.PreTrainedConfig.__getattribute__
+
+    def record(config, name):
+        reads.setdefault(type(config), set()).add(name)
+        return usual(config, name)
+
+    with mock.patch.object(transformers.PreTrainedConfig, "__getattribute__", record):
+        yield reads
+
+
+class Sweep:
+    def __init__(self, source, folder, base_changes=()):
+        self.folder = shutil.copytree(source, folder)
+        self.config = changed(json.loads((source / "config.json").read_text()), base_changes)
+        self.write([])
+        self.model = open_model(Settings(model=str(folder)))
+        self.prompt, self.inputs, self.picture = random_tokens(90), {}, None
+        if self.model.architecture.tower:
+            self.add_picture()
+        with recorded_reads() as self.reads:
+            self.expected = self.run_transformers([])
+        assert self.expected, "transformers cannot run the unchanged model"
+        assert self.agrees([], self.expected)
+
+    def add_picture(self):
+        self.picture = fromarray(np.random.default_rng(0).integers(0, 256, (5, 5, 3), np.uint8))
+        self.picture = self.picture.resize((112, 84))
+        if self.model.family == "idefics3":
+            pixels = image_layout(self.model).pixels(self.picture, "auto")
+            self.inputs = {"pixel_values": torch.tensor(pixels[None])}
+        else:
+            name = "Glm5Next" if self.model.family == "glm5_next" else "Qwen2VL"
+            processor = getattr(transformers, f"{name}ImageProcessorPil").from_pretrained(self.folder)
+            self.inputs = dict(processor(self.picture, return_tensors="pt"))
+        self.prompt[10:10] = [IMAGE + 1, *[IMAGE] * len(self.embeddings(self.model)), IMAGE + 2]
+        if "image_grid_thw" in self.inputs:
+            self.inputs["mm_token_type_ids"] = (torch.tensor([self.prompt]) == IMAGE).int()
+
+    def embeddings(self, model):
+        return embeddings_of(self.folder, image_layout(model).pixels(self.picture, "auto"), **EXACT)
+
+    def write(self, changes):
+        (self.folder / "config.json").write_text(json.dumps(changed(self.config, changes)))
+
+    def keys(self):
+        """Yields each key's path and its present value, from transformers' classes and from its reads."""
+        self.write([])
+        whole = transformers.AutoConfig.from_pretrained(self.folder)
+        FAMILIES[self.model.family].describe(ours := Config(self.config))
+        for place in [(), *((name,) for name in whole.sub_configs)]:
+            config, stored = reduce(getattr, place, whole), reduce(dict.get, place, self.config)
+            kind, values = type(config), config.to_dict() | stored
+            # Keys that a constructor takes out of its keyword arguments never become attributes.
+            source = inspect.getsource(kind) + inspect.getsource(transformers.PreTrainedConfig.__post_init__)
+            names = {*re.findall(r'kwargs\.(?:get|pop|setdefault)\(\s*"(\w+)"', source), *kind.attribute_map}
+            names |= {name for name in self.reads[kind] if not callable(getattr(kind, name, None))}
+            # Daybreak must not act on a key that transformers ignores, either.
+            names |= {key.split(".")[-1] for key in ours.asked if tuple(key.split(".")[:-1]) == place}
+            for name in sorted((names | values.keys()) - whole.sub_configs.keys()):
+                value = values.get(name, values.get(kind.attribute_map.get(name)))
+                yield (*place, name), value
+                inner = value if name in stored and isinstance(value, dict) else {}
+                if name in ("rope_scaling", "rope_parameters") and values.get("rope_parameters"):
+                    rope_names = [
+                        *RopeParameters.__annotations__,
+                        "type",
+                        "mscale",
+                        "mscale_all_dim",
+                        "truncate",
+                    ]
+                    inner = dict.fromkeys(rope_names) | values["rope_parameters"]
+                yield from (((*place, name, key), each) for key, each in inner.items())
+
+    def changes(self):
+        layers = self.config.get("text_config", self.config)["num_hidden_layers"]
+        for path, value in self.keys():
+            if not NOT_THE_MODEL.fullmatch(path[-1]):
+                for other in [*other_values(path[-1], value, layers), None, ABSENT]:
+                    if changed(self.config, [(path, other)]) != self.config:
+                        yield path, other
+
+    def run_transformers(self, changes):
+        """Returns the tokens and the logits of a short reply, or None if transformers raises an error."""
+        self.write(changes)
+        kind = transformers.AutoModelForImageTextToText if self.picture else transformers.AutoModelForCausalLM
+        try:
+            network, report = kind.from_pretrained(self.folder, dtype=torch.float32, output_loading_info=True)
+            reply = network.generate(
+                torch.tensor([self.prompt]), **self.inputs, max_new_tokens=NEW_TOKENS, eos_token_id=None,
+                output_logits=True, return_dict_in_generate=True,
+            )  # fmt: skip
+        except Exception:
+            return None
+        if report["missing_keys"]:  # It has made up weights.
+            return None
+        return reply.sequences[0, :-1].tolist(), torch.cat(reply.logits)
+
+    def describe(self, changes):
+        """Returns Daybreak's model, or None if it refuses the config."""
+        self.write(changes)
+        try:
+            return open_model(Settings(model=str(self.folder)))
+        except SetupError:
+            return None
+
+    def run_daybreak(self, changes, tokens):
+        model, images, grids = self.describe(changes), [], []
+        runner = make_runner(self.folder, **EXACT)
+        if model.architecture.tower:
+            images = [ImageEmbeddings(np.flatnonzero(np.array(tokens) == IMAGE), self.embeddings(model))]
+            if model.architecture.places:
+                grids = [ImageGrid(11, image_layout(model).grid(self.picture.size, "auto"))]
+        elif self.picture or model.max_model_len < len(tokens):
+            raise SetupError("The gateway would refuse this prompt.")
+        return all_logits(runner, tokens, images=images, grids=grids)[-NEW_TOKENS:]
+
+    def agrees(self, changes, result):
+        return torch.allclose(self.run_daybreak(changes, result[0]), result[1], atol=2e-4, rtol=0)
+
+    def faults(self, quick=False):
+        """Returns the changes with which both give a result, and not the same one.
+
+        The quick form leaves out those that need a run each: rope settings, and keys that Daybreak acts on.
+        """
+        ignored, faults = [], []
+        for change in list(self.changes()):
+            if (quick and is_rope(change[0])) or not (model := self.describe([change])):
+                continue
+            if model.architecture == self.model.architecture:
+                ignored.append(change)
+            elif not quick and self.differs(change):
+                faults.append(change)
+        # Most change nothing in transformers either, so they are tried together, one value for each key.
+        rounds = []
+        for change in filter(self.transformers_parses, ignored):
+            free = (group for group in rounds if not any(overlap(path, change[0]) for path, _ in group))
+            if (group := next(free, None)) is None:
+                rounds.append(group := [])
+            group.append(change)
+        return faults + [change for group in rounds for change in self.effective(group)]
+
+    def differs(self, change):
+        try:
+            self.run_daybreak([change], self.expected[0])  # Most change a shape, and are refused here.
+        except SetupError:
+            return False
+        result = self.run_transformers([change])
+        return result is not None and not self.agrees([change], result)
+
+    def transformers_parses(self, change):
+        try:
+            transformers.CONFIG_MAPPING[self.model.family].from_dict(changed(self.config, [change]))
+        except Exception:
+            return False
+        return True
+
+    def effective(self, changes):
+        """Returns those that change transformers' result, by bisection."""
+        result = self.run_transformers(changes)
+        if result and torch.allclose(result[1], self.expected[1], atol=1e-4, rtol=0):
+            return []
+        if len(changes) == 1:
+            return changes if result else []
+        half = len(changes) // 2
+        return self.effective(changes[:half]) + self.effective(changes[half:])
+
+
+def is_rope(path):
+    return any(key in ("rope_scaling", "rope_parameters", "rope_theta") for key in path)
+
+
+def overlap(path, other):
+    """Whether one change could hide the other. All rope settings count as one."""
+    return path[: len(other)] == other[: len(path)] or (is_rope(path) and is_rope(other))
