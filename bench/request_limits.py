@@ -29,6 +29,8 @@ MEMORY_CAP_BYTES = 2**30  # Beyond what the gateway has when the run begins.
 MAX_GAP_SECONDS = 0.3
 # At its limit, a field may cost four times what a quarter of it does, with this much more for noise.
 LINEAR_SLACK, NOISE_SECONDS, NOISE_BYTES = 1.5, 0.05, 20 * MB
+# The gateway normally keeps freed memory for a while, which would hide the next request's peak.
+PROMPT_FREEING = {"MALLOC_MMAP_THRESHOLD_": "131072", "MALLOC_TRIM_THRESHOLD_": "131072"}
 REFUSALS = ("400", "413", "INVALID_ARGUMENT", "RESOURCE_EXHAUSTED")
 
 
@@ -169,7 +171,8 @@ def main() -> None:
     parser.add_argument("--only", default="", help="Send only the cases whose description holds this text.")
     only, spawn = parser.parse_args().only, multiprocessing.get_context("spawn")
     longest_gap = spawn.Value("d", 0)
-    with Mesh(SMOLLM, "--prefill", 0, "--threads", 1, "--tool-call-parser", "hermes", echo=False) as mesh:
+    flags = ("--prefill", 0, "--threads", 1, "--tool-call-parser", "hermes")
+    with Mesh(SMOLLM, *flags, echo=False, **PROMPT_FREEING) as mesh:
         stream = spawn.Process(target=stream_for_ever, args=(mesh.url, longest_gap), daemon=True)
         stream.start()
         cases = [*RestCases(mesh.http.get("/openapi.json").json()), *grpc_cases(), *hard_cases()]

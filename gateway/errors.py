@@ -1,5 +1,6 @@
 """Why a request failed, and how each front says so."""
 
+import reprlib
 from dataclasses import dataclass
 
 from grpc import StatusCode
@@ -68,7 +69,12 @@ def status_of(error: Exception) -> Status:
     return next(status for kind, status in _STATUSES.items() if isinstance(error, kind))
 
 
+# Unlike `repr`, it reads only the start of a long string or list.
+_SHORT_REPR = reprlib.Repr()
+_SHORT_REPR.maxstring = _SHORT_REPR.maxlong = _SHORT_REPR.maxother = 80
+
+
 def quoted(value: object) -> str:
     """A client's value, short enough for an error message, which gRPC sends as a header."""
-    text = repr(value)
+    text = _SHORT_REPR.repr(value)
     return text if len(text) <= 80 else text[:77] + "..."
