@@ -180,8 +180,10 @@ def _special_tokens(
             extra += listed
         if not extra:
             extra += place.get("additional_special_tokens") or ()
+    # `add_bos_token` and its like are switches, not tokens.
+    tokens = {name: value for name, value in named.items() if value and isinstance(value, str | dict)}
     return (
-        {name: _token(value, special=True) for name, value in named.items() if value and value is not True},
+        {name: _token(value, special=True) for name, value in tokens.items()},
         [_token(value, special=True) for value in extra],
     )
 

@@ -93,7 +93,7 @@ def test_broken_calls_that_nest_are_not_read_again_and_again():
 
 
 def test_the_length_of_a_stop_string_adds_no_calls_for_each_token():
-    short, long = (calls_made(reading("a" * 1000, ["a" * n + "b" + "a" * n])) for n in (5, 500))
+    short, long = (calls_made(reading("a" * 1000, ["a" * n + "b", "ab" + "c" * n])) for n in (5, 500))
     assert long < 2 * short
 
 
