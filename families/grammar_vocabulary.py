@@ -13,6 +13,9 @@ if TYPE_CHECKING:  # The gateway's trial process starts faster without it.
 
 # Verbose errors would quote the grammar and the reply.
 _LIMITS = llguidance.LLParserLimits(verbose_errors=False)
+# For each mask, the library asks for the tokens of all the text that a grammar dictates next. It uses only
+# the first of them, so a long text is cut here. This holds many tokens of any vocabulary.
+MAX_DICTATED_BYTES = 2048
 
 
 @dataclass(frozen=True)
@@ -51,13 +54,18 @@ class GrammarVocabulary:
         self._library = llguidance.LLTokenizer(wrapper, eos_token=tokens.end_token_ids)
 
     def matcher(self, grammar: str) -> llguidance.LLMatcher:
-        """Compiles without the GIL. A fault shows in the matcher's `get_error`."""
+        """Compile a grammar, without the GIL. A fault shows in the matcher's `get_error`."""
         assert self._library is not None
-        return llguidance.LLMatcher(self._library, grammar, log_level=0, limits=_LIMITS)
+        matcher = llguidance.LLMatcher(self._library, grammar, log_level=0, limits=_LIMITS)
+        # The first mask finds all the text that the grammar begins with. No step should wait for that.
+        matcher.compute_bitmask()
+        return matcher
 
     def __call__(self, data: bytes) -> list[int]:
-        """Tokens that spell exactly these bytes. A tokenizer may add a space, normalize, or see a marker."""
-        text = data.decode()
+        """Return tokens that spell exactly the first MAX_DICTATED_BYTES of this text."""
+        text = data[:MAX_DICTATED_BYTES].decode(errors="ignore")  # The cut may fall inside a character.
+        data = text.encode()
+        # A tokenizer may add a space, normalize, or see a marker. Its tokens are then of no use.
         token_ids = self._tokenizer.encode_plain(text) if self._tokenizer else []
         is_plain = all(token_id < self.size and token_id not in self._special for token_id in token_ids)
         if is_plain and b"".join(self.tokens[token_id] for token_id in token_ids) == data:

@@ -48,9 +48,7 @@ class Trial:
         return {"error": _brief(fault)} if fault else {"grammar": _text(whole)}
 
     def _fault(self, grammars: list[dict[str, Any]]) -> str:
-        matcher = self._vocabulary.matcher(_text(grammars))
-        matcher.compute_bitmask()
-        return matcher.get_error()
+        return self._vocabulary.matcher(_text(grammars)).get_error()
 
     def _whereabouts(self, side: dict[str, Any], fault: str) -> str:
         """The library seldom says where a fault is, so cut from the schema all that the fault survives."""

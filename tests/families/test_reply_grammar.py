@@ -203,3 +203,18 @@ def test_a_tokenizer_that_changes_dictated_text_is_not_followed():
     vocabulary.encode_plain = lambda text: vocabulary.encode(" " + text)  # As SentencePiece does.
     library = GrammarVocabulary(list_tokens(vocabulary, len(vocabulary.pieces), [END]), vocabulary)
     assert allowed(Guide(library, 'start: "ab"'), []).tolist() == [ord("a")]
+
+
+def test_a_long_dictated_text_comes_out_exactly_and_is_tokenized_a_little_at_a_time(tmp_path, monkeypatch):
+    tokenizer, text = load_tokenizer(kimi_model(tmp_path)), "The message 日本語🙂 " * 200
+    end, expected, sizes = tokenizer.controls["[EOS]"], tokenizer.encode_plain(text), []
+    library = GrammarVocabulary(list_tokens(tokenizer, RANKS + 300, [end]), tokenizer)
+    encode = tokenizer.encode_plain
+    monkeypatch.setattr(
+        tokenizer, "encode_plain", lambda text: sizes.append(len(text.encode())) or encode(text)
+    )
+    guide, reply = Guide(library, f'start: "{text}"'), []
+    while end not in reply[-1:]:
+        reply.append(int(allowed(guide, reply)[-1]))
+    assert tokenizer.decode(reply[:-1]) == text and reply[:3] == expected[:3]
+    assert max(sizes) <= 2048 < len(text.encode())
