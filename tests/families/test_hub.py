@@ -104,6 +104,9 @@ def hub(folders, tmp_path, monkeypatch):
         os.umask(umask)
         server.stall = None
         server.released.set()
+        for thread in threading.enumerate():  # A call that timed out retries until it gets an answer.
+            if thread.name == "remote-call":
+                thread.join(30)
         server.shutdown()
 
 
@@ -229,6 +232,15 @@ def test_a_hub_that_stalls_gives_an_error_and_a_later_start_recovers(hub, short_
     hub.stall = None
     short_timeouts.undo()
     assert fetch_weights(NAME)[0].read_bytes() == hub.commits[NEW]["model.safetensors"]
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("stall", [("listing", ""), ("HEAD", "tokenizer.json")], ids=" ".join)
+def test_a_stall_ends_under_the_default_timeouts(hub, monkeypatch, stall):
+    monkeypatch.setattr(constants, "HF_HUB_ETAG_TIMEOUT", constants.DEFAULT_ETAG_TIMEOUT)
+    hub.stall = stall
+    with pytest.raises(SetupError, match="timed out"):
+        without_hanging(locate, NAME)
 
 
 def test_a_hub_that_stalls_is_waited_for_once_if_the_cache_is_whole(hub, short_timeouts):
