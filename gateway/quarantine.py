@@ -3,7 +3,8 @@
 A reply is deterministic, so a request that kills a worker does so again at about the same token.
 
 1. A choice that loses two workers in a row, with no progress between, becomes a suspect.
-2. Suspects are retried one at a time, each on one worker that gets no other new work meanwhile.
+2. Suspects are retried one at a time in the whole mesh, each on one worker, to which its gateway sends
+   no other new work meanwhile.
 3. A suspect that makes progress is cleared. Until then its tokens are withheld, so a client that
    receives tokens knows that no suspicion is left.
 4. A suspect is banned if the model raises during such an isolated attempt, or if the worker dies in
@@ -11,8 +12,12 @@ A reply is deterministic, so a request that kills a worker does so again at abou
 """
 
 import asyncio
+import contextlib
 import time
+from collections.abc import Callable
 from dataclasses import dataclass, field
+
+from redis.exceptions import RedisError
 
 from daybreak.v1.sequence_pb2 import SequenceUpdate
 from gateway.attempts import AttemptError, StepError, TurnedAwayError
@@ -21,6 +26,7 @@ from gateway.prompts import Prompt
 from gateway.router import Router
 from mesh.errors import RequestError
 from mesh.membership import Member
+from mesh.node import Node
 
 LOSSES_BEFORE_ISOLATION = 2
 ISOLATED_DEATHS_BEFORE_BAN = 2
@@ -30,6 +36,15 @@ MAX_FAILURES_WITHOUT_PROGRESS = 32
 BAN_SECONDS = 600.0
 # Workers that one outage takes may die this far apart.
 OUTAGE_SECONDS = 0.5
+LOCK_POLL_SECONDS, LOCK_EXPIRY_MILLISECONDS = 0.2, 5000
+
+# Takes or renews the lock for ARGV[2] milliseconds, unless another gateway holds it.
+_HOLD_LOCK = """
+local holder = redis.call('GET', KEYS[1])
+if holder and holder ~= ARGV[1] then return 0 end
+redis.call('SET', KEYS[1], ARGV[1], 'PX', ARGV[2])
+return 1
+"""
 
 
 @dataclass(eq=False)
@@ -62,11 +77,49 @@ class RetryState:
         return not self.has_progressed(update.offset + len(update.token_ids))
 
 
+class _IsolationLock:
+    """Keeps gateways from isolating suspects at once, when one suspect could be blamed for another."""
+
+    def __init__(self, node: Node, name: str, on_acquired: Callable[[], None]) -> None:
+        self._node, self._key, self._on_acquired = node, f"{node.key_prefix}isolation:{name}", on_acquired
+        self._script = node.redis.register_script(_HOLD_LOCK)
+        self._task: asyncio.Task[None] | None = None
+        self._is_wanted = self._is_held = False
+
+    def try_acquire(self) -> bool:
+        """Return whether the lock is held. If not, keep trying, and call `on_acquired` once it is."""
+        self._is_wanted = True
+        if self._task is None or self._task.done():
+            self._task = asyncio.create_task(self._keep())
+        return self._is_held
+
+    def release(self) -> None:
+        self._is_wanted = self._is_held = False
+
+    async def _keep(self) -> None:
+        while self._is_wanted:
+            while self._is_wanted:
+                was_held = self._is_held
+                self._is_held = await self._hold(LOCK_EXPIRY_MILLISECONDS) and self._is_wanted
+                if self._is_held and not was_held:
+                    self._on_acquired()
+                await asyncio.sleep(LOCK_POLL_SECONDS)
+            await self._hold(milliseconds=1)  # It may be wanted again by the time that this returns.
+
+    async def _hold(self, milliseconds: int) -> bool:
+        with contextlib.suppress(RedisError):
+            arguments = [self._node.id, str(milliseconds)]
+            return bool(await self._node.ask_redis(lambda: self._script([self._key], arguments)))
+        return True  # Requests must go on while Redis is away.
+
+
 class Quarantine:
     """The suspects and the banned prompts of one revision at one gateway."""
 
-    def __init__(self, router: Router) -> None:
+    def __init__(self, router: Router, node: Node, name: str) -> None:
+        """`name` identifies the revision among all those of the mesh."""
         self._router = router
+        self._lock = _IsolationLock(node, name, router.notify)
         self._suspects: list[RetryState] = []  # The first is being isolated, and the rest wait.
         self._reserved: Member | None = None  # The worker of the present isolated attempt.
         self._wants_worker = False
@@ -97,7 +150,7 @@ class Quarantine:
         """
         if suspect not in self._suspects:
             self._suspects.append(suspect)
-        if suspect is not self._suspects[0]:
+        if suspect is not self._suspects[0] or not self._lock.try_acquire():
             return False
         self._wants_worker = not has_images  # Images are encoded first, which must not hold up others.
         self._alive, self._dead = self._router.listed_workers()
@@ -130,6 +183,8 @@ class Quarantine:
             if state is self._suspects[0]:
                 self._reserved, self._wants_worker = None, False
             self._suspects.remove(state)
+            if not self._suspects:
+                self._lock.release()
             self._router.notify()
 
     async def note_failure(self, state: RetryState, failure: AttemptError, tokens: int) -> bool:

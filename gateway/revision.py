@@ -67,9 +67,8 @@ class Revision:
         self.router = Router(node, model.name, name, ("vision", "decode") if self.sees else ("decode",))
         self.admission = Admission(self.router, settings.max_queued_requests)
         planner = Planner(settings, node, self.router)
-        self.shared = Shared(
-            self.router, planner, self.admission, Quarantine(self.router), metrics.of(model.name, name)
-        )
+        quarantine = Quarantine(self.router, node, f"{model.name}:{name}")
+        self.shared = Shared(self.router, planner, self.admission, quarantine, metrics.of(model.name, name))
         self.open_requests = 0
         self.shared.metrics.watch(
             open_requests=lambda: self.open_requests, waiting=lambda: self.admission.waiting

@@ -85,9 +85,9 @@ class Cluster:
     def of(self, role):
         return [service for service in self.services if service.role == role]
 
-    def client(self, key=KEY):
-        """It begins with the first gateway."""
-        addresses = [f"127.0.0.1:{gateway.inbound[1].port}" for gateway in self.of("gateway")]
+    def client(self, key=KEY, first=0):
+        """It begins with the gateway numbered `first`."""
+        addresses = [f"127.0.0.1:{gateway.inbound[1].port}" for gateway in self.of("gateway")[first:]]
         return daybreak.AsyncClient(addresses, api_key=key, timeout=120)
 
     async def status(self, gateway=None):

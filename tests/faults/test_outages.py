@@ -100,3 +100,19 @@ async def test_only_the_request_that_breaks_workers_is_banned(checkpoint, tmp_pa
         assert cluster.log.count("is ready; its peers") <= 1 + sum(workers.values()) + 4 + 2 * (
             "prefill" in workers
         )
+
+
+@pytest.mark.long
+async def test_a_request_is_not_blamed_for_another_gateways_poison(checkpoint, tmp_path):
+    """Steps are slow, so both requests reach each restarted worker before either has a token."""
+    roles = {"gateway": 2, "decode": 1}
+    async with (
+        Cluster(checkpoint("llama"), tmp_path, roles, toy=True, step_seconds=0.3) as cluster,
+        cluster.client() as client,
+        cluster.client(first=1) as other_client,
+        restarting(cluster),
+    ):
+        innocent = asyncio.ensure_future(check_stream(other_client, 0, 8))
+        with pytest.raises(daybreak.UnavailableError, match="set aside"):
+            await client.generate(POISON, max_tokens=9)
+        await innocent
