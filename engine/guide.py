@@ -45,6 +45,7 @@ class Guide:
         else:
             self._matcher = grammar.deep_copy()
         self._followed = 0
+        self._blank = 0  # How many tokens of whitespace come before the thinking's start, if it has one.
         self._follow(np.array(reply, np.int32))
         if error := self.error:
             raise error
@@ -80,6 +81,9 @@ class Guide:
         return np.array(rows, np.uint8)
 
     def _follow(self, reply: NDArray[np.int32]) -> None:
+        if self._budget and self._budget.start:
+            while self._blank < len(reply) and not self._vocabulary.tokens[reply[self._blank]].strip():
+                self._blank += 1
         if self._matcher:
             for token in reply[self._followed :].tolist():
                 self._matcher.consume_token(token)
@@ -106,7 +110,8 @@ class Guide:
         """None while it may yet begin to."""
         assert self._budget is not None
         spell = self._vocabulary.tokens.__getitem__
-        text, end = (b"".join(map(spell, ids)) for ids in (reply.tolist(), self._budget.end_token_ids))
+        said = reply[self._blank :].tolist()
+        text, end = (b"".join(map(spell, ids)) for ids in (said, self._budget.end_token_ids))
         if text.lstrip().startswith(self._budget.start):
             return end not in text
         return None if self._budget.start.startswith(text.lstrip()) else False

@@ -101,7 +101,8 @@ def test_a_reader_that_stalls_gives_up_its_seat(bare_mesh, monkeypatch, comes_ba
     with socket.socket() as connection:
         connection.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 65_536)
         connection.connect(("127.0.0.1", bare_mesh.settings.port))
-        head = f"POST /v1/completions HTTP/1.1\r\nHost: x\r\nConnection: close\r\nContent-Length: {len(body)}"
+        head = "POST /v1/completions HTTP/1.1\r\nHost: localhost\r\nConnection: close\r\n"
+        head += f"Content-Length: {len(body)}"
         connection.sendall(f"{head}\r\n\r\n{body}".encode())
         until(lambda: bare_mesh.script.calls and not bare_mesh.open_calls())
         assert bare_mesh.metric("generation_tokens_total") < 400
@@ -152,7 +153,9 @@ def test_a_request_is_freed_without_a_collection(mesh, choices, front, ending):
 def begin_upload(mesh, stack, size):
     """A probe may overtake it, so that it is the one refused. Tests therefore begin one for each probe."""
     connection = stack.enter_context(socket.create_connection(("127.0.0.1", mesh.settings.port)))
-    connection.sendall(b"POST /tokenize HTTP/1.1\r\nHost: x\r\nContent-Length: 999999\r\n\r\n" + bytes(size))
+    connection.sendall(
+        b"POST /tokenize HTTP/1.1\r\nHost: localhost\r\nContent-Length: 999999\r\n\r\n" + bytes(size)
+    )
     time.sleep(0.1)
     return connection
 
@@ -213,7 +216,7 @@ def test_a_short_reply_that_is_never_read_is_dropped(folder, shared_redis, monke
         mesh.add("decode")
         connection.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 4096)
         connection.connect(("127.0.0.1", mesh.settings.port))
-        head = f"POST /v1/completions HTTP/1.1\r\nHost: x\r\nContent-Length: {len(body)}"
+        head = f"POST /v1/completions HTTP/1.1\r\nHost: localhost\r\nContent-Length: {len(body)}"
         connection.sendall(f"{head}\r\n\r\n{body}".encode())
         until(connections)
         until(lambda: not connections() and not mesh.metric("num_requests_in_flight"), seconds=40)
@@ -237,4 +240,4 @@ def test_a_grpc_reader_that_stalls_on_the_end_of_a_reply_is_ended(mesh, monkeypa
 
 def test_a_body_of_countless_arrays_is_refused_unparsed(mesh):
     response = mesh.http.post("/v1/completions", content=b'{"prompt": [' + b"[]," * 2**20 + b"not JSON")
-    assert "more than 1,048,576 arrays" in response.json()["error"]["message"]
+    assert "1,179,648 JSON values" in response.json()["error"]["message"]

@@ -6,7 +6,17 @@ import pytest
 import vision_svc.service
 from daybreak.v1.sequence_pb2 import ImageSpan
 from tests.toy_runner import expected_reply
-from tests.worker.conftest import PLACEHOLDER, Gate, encode_request, every_layout, read, sequence, split, text
+from tests.worker.conftest import (
+    PLACEHOLDER,
+    Gate,
+    encode_request,
+    eventually,
+    every_layout,
+    read,
+    sequence,
+    split,
+    text,
+)
 
 
 def prompt_with(token):
@@ -120,3 +130,58 @@ async def test_a_bad_image_or_a_failing_tower_harms_no_other(mesh):
             await vision.encode(request).read()
     vision.runner.before_tile = lambda: None
     assert not await encode(vision, 7)
+
+
+async def test_an_image_is_encoded_once_for_each_salt_in_the_cache_and_in_the_store(mesh):
+    async def salted(vision, salt):
+        request = encode_request(7)
+        request.cache_salt = salt
+        call = vision.encode(request)
+        response = await call.read()
+        call.cancel()
+        return response.cached
+
+    store, first = await mesh.store(), await mesh.start("vision")
+    assert [await salted(first, salt) for salt in (b"a", b"a", b"b")] == [False, True, False]
+    assert first.runner.tiles == 2 * 4
+    await eventually(lambda: has_received(store, 2 * 40 * 8))
+    second = await mesh.start("vision")
+    await salted(second, b"a")
+    assert second.runner.tiles == 0
+    await salted(second, b"c"), await salted(second, b"")
+    assert second.runner.tiles == 2 * 4
+    with pytest.raises(grpc.aio.AioRpcError, match="no longer has"):
+        await read((await mesh.start("prefill")).prefill(ask(first, 7)))
+
+
+async def has_received(service, size):
+    return (await service.status()).kv_bytes_received >= size
+
+
+async def test_one_tenants_backlog_does_not_queue_ahead_of_anothers_image(mesh, monkeypatch):
+    monkeypatch.setattr(vision_svc.service, "CONCURRENT_IMAGES", 1)
+    vision = await mesh.start("vision")
+    vision.runner.before_tile = gate = Gate()
+    backlog = asyncio.gather(*(encode(vision, red) for red in range(1, 6)))
+    await vision.shows(running=1, waiting=4)
+    other = asyncio.create_task(encode(vision, 99, "other"))
+    await vision.shows(waiting=5)
+    gate.open()
+    await asyncio.gather(backlog, other)
+    assert list(dict.fromkeys(red for tiles in vision.runner.passes for red in tiles)).index(99) == 1
+
+
+async def test_an_image_keeps_its_turn_until_its_decoding_has_stopped(mesh, monkeypatch):
+    monkeypatch.setattr(vision_svc.service, "CONCURRENT_IMAGES", 1)
+    vision, gate, pixels = await mesh.start("vision"), Gate(), []
+    digest, vision.runner.pixels = vision.runner.digest, lambda *_: pixels.append(1)
+    vision.runner.digest = lambda *arguments: gate() or digest(*arguments)
+    for red in range(3):
+        call = vision.encode(encode_request(red))
+        await gate.reached()
+        await asyncio.sleep(0.05)
+        call.cancel()
+    await asyncio.sleep(0.05)
+    gate.open()
+    await vision.idle()
+    assert (gate.calls, pixels) == (1, [])
