@@ -5,6 +5,7 @@ from typing import Any
 
 from families.config import read_json
 from families.description import Model
+from families.generation_keys import read_generation_keys
 from families.tokenizer import Tokenizer
 from mesh.errors import SetupError
 
@@ -23,19 +24,8 @@ def read_optional(model: Model, name: str) -> dict[str, Any]:
     return read_json(path) if path.exists() else {}
 
 
-def named_tokens(model: Model) -> dict[str, str]:
-    """Spellings by name: `bos_token`, `eos_token` and the like."""
-    values = read_optional(model, "special_tokens_map.json") | read_optional(model, "tokenizer_config.json")
-    spellings = {
-        name: value.get("content") if isinstance(value, dict) else value
-        for name, value in values.items()
-        if name.endswith("_token")
-    }
-    return {name: spelling for name, spelling in spellings.items() if isinstance(spelling, str)}
-
-
 def read_generation_defaults(model: Model, tokenizer: Tokenizer) -> GenerationDefaults:
-    values = read_optional(model, "generation_config.json")
+    values = read_generation_keys(model.folder, model.config)
     sampling = {key: values[key] for key in SAMPLING_KEYS if values.get(key) is not None}
     for key, value in sampling.items():
         if type(value) not in ((int,) if key == "top_k" else (int, float)):
@@ -50,7 +40,7 @@ def read_generation_defaults(model: Model, tokenizer: Tokenizer) -> GenerationDe
     if not all(type(token_id) is int for token_id in ends):
         raise SetupError(f"The model's `eos_token_id` is {listed!r}. Make it a token id or a list of them.")
     # Chat models often end a turn with the tokenizer's end token and forget to list it.
-    if (spelling := named_tokens(model).get("eos_token", "")) in tokenizer.controls:
+    if (spelling := tokenizer.named_tokens.get("eos_token", "")) in tokenizer.controls:
         ends.append(tokenizer.controls[spelling])
     known = range(model.architecture.vocab_size)
     return GenerationDefaults(sampling, frozenset(token_id for token_id in ends if token_id in known))

@@ -45,6 +45,7 @@ NEUTRAL_SAMPLING_VALUES: dict[str, tuple[object, ...]] = {
 
 def read_generation_keys(folder: Path, config: Mapping[str, Any]) -> dict[str, Any]:
     """Return the generation settings. Like transformers, take them from `config` if their file is absent."""
+    places: list[object]
     if (folder / GENERATION_FILE).exists():
         file, places = GENERATION_FILE, [read_json(folder / GENERATION_FILE)]
     else:

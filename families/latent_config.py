@@ -85,6 +85,7 @@ def _read_moe(config: Config, gating: Gating, norm_eps: float) -> Moe:
         raise config.refuse("topk_group", f"there are only {groups} groups")
     if config.size(active_key) > (eligible := experts // groups * active_groups):
         raise config.refuse(active_key, f"only {eligible} experts can be chosen")
+    config.refuse_null("moe_renormalize")
     routing = Routing(
         config.size(active_key),
         sigmoid=True,
