@@ -19,6 +19,8 @@ log = logging.getLogger(__name__)
 MEMORY_SHARE = 0.4
 # and the most for all pools on the host. The rest is for the processes themselves and their steps.
 MAX_HOST_SHARE = 0.8
+# Others' pools may never fill, so their claims shrink a pool but do not keep its worker from starting.
+MIN_POOL_SHARE = 1 / 64
 # A `--role` worker with no memory limit of its own expects another beside it: prefill beside decode.
 ROLE_WORKERS_PER_HOST = 2
 DISK_SHARE = 0.5  # The share of a disk's free space that their latent files take at most, by default.
@@ -76,8 +78,8 @@ def plan_capacity(
         workers *= len(Grid.of(settings).ranks_on(settings.node_rank))
     spare = max(0, host_memory - _fixed_bytes(settings, weight_bytes))
     share = spare * MEMORY_SHARE / workers / (ROLE_WORKERS_PER_HOST if expects_neighbours else 1)
-    # Taking only half of what is unclaimed leaves room for any number of later workers.
-    memory = int(max(0, min(share, (spare * MAX_HOST_SHARE - claimed_by_others) / 2)))
+    # Taking only half of what is unclaimed leaves room for later workers.
+    memory = int(min(share, max((spare * MAX_HOST_SHARE - claimed_by_others) / 2, spare * MIN_POOL_SHARE)))
     budget = settings.kv_cache_memory_bytes
     folder = settings.latent_pool_dir
     disk = int(free_bytes(folder) * DISK_SHARE / workers) if folder and file_bytes else 0
@@ -102,7 +104,7 @@ def plan_capacity(
     if pages < 1 and not device and settings.kv_cache_memory_bytes is None:
         raise SetupError(
             f"No memory is left for the KV pool. Of {host_memory / 2**30:.1f} GiB, the weights and tiers "
-            f"take {(host_memory - spare) / 2**30:.1f}, and other workers {claimed_by_others / 2**30:.1f}. "
+            f"take {(host_memory - spare) / 2**30:.1f}. "
             "Use a smaller --quantization or fewer workers, or set --kv-cache-memory-bytes."
         )
     if pages < 1:

@@ -22,6 +22,9 @@ log = logging.getLogger(__name__)
 
 LOCK_TIMEOUT_SECONDS = 10
 
+# A process serves with one pool. A tool that loads models in turn replaces its claim each time.
+_own_claim = contextlib.ExitStack()
+
 
 class MemoryClaims:
     """One worker's view of the claims. Workers enter this context one at a time, to read and then claim.
@@ -36,6 +39,7 @@ class MemoryClaims:
         self.claimed_by_others = 0
 
     def __enter__(self) -> Self:
+        _own_claim.close()
         try:
             make_private_folder(self._folder)
             self._lock.acquire()
@@ -48,11 +52,11 @@ class MemoryClaims:
         self._lock.release()
 
     def claim(self, owner: object, weight_bytes: int, pool_bytes: int) -> None:
-        """Record these sizes for as long as `owner` lives."""
+        """Record these sizes for as long as `owner` lives, or until this process claims again."""
         name = f"{self._scope}_{self._weights_id}_{weight_bytes}_{pool_bytes}_{secrets.token_hex(4)}"
         with contextlib.suppress(OSError):
             file = open(self._folder / name, "xb", opener=private_opener)  # noqa: SIM115 (closed below)
-            weakref.finalize(owner, file.close)
+            _own_claim.callback(weakref.finalize(owner, file.close))
             fcntl.flock(file, fcntl.LOCK_EX)
 
     def _read_claims(self) -> int:

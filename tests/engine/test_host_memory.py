@@ -1,12 +1,12 @@
 """The weights and every default KV pool on a host fit its memory."""
 
-import gc
+import contextlib
+import subprocess
+import sys
 
 import pytest
 
 from engine.capacity import plan_capacity
-from engine.runner import load_runner
-from families.registry import open_model
 from mesh.errors import SetupError
 from mesh.settings import Settings
 
@@ -46,26 +46,39 @@ def test_pools_share_what_the_weights_and_tiers_leave(host, tmp_path):
         pool_gib(Settings(), weight_bytes=16 * GIB)
 
 
-def test_workers_that_start_separately_fit_together_and_a_restart_gets_its_room_back(
-    checkpoint, tmp_path, host
-):
-    settings = Settings(model=str(checkpoint("llama")), role="decode", device="cpu", cache_dir=tmp_path)
-    model = open_model(settings)
+# Prints the bytes of a worker's pool in a cgroup of 8 MiB, and holds it until its input closes.
+WORKER = """
+import pathlib, sys, engine.capacity
+from engine.runner import load_runner
+from families.registry import open_model
+from mesh.settings import Settings
 
-    def start():
-        return load_runner(settings, model)
+engine.capacity.memory_limit, engine.capacity.has_memory_limit = lambda: 8 << 20, lambda: True
+settings = Settings(model=sys.argv[1], role="decode", device="cpu", cache_dir=pathlib.Path(sys.argv[2]))
+runner = load_runner(settings, open_model(settings))
+print(runner.num_pages * runner.block_bytes, flush=True)
+sys.stdin.read()
+"""
 
-    def pool_bytes(runner):
-        return runner.num_pages * runner.block_bytes
 
-    block = start().block_bytes
-    gc.collect()
-    weights = sum(path.stat().st_size for path in tmp_path.rglob("*.pack"))
-    host(memory := weights + 400 * block, is_limited=True)
-    runners = [start() for _ in range(5)]
-    assert weights + sum(map(pool_bytes, runners)) < memory
-    pages = [runner.num_pages for runner in runners]
-    assert pages == pytest.approx([160, 80, 40, 20, 10], rel=0.1)
-    runners.clear()
-    gc.collect()
-    assert start().num_pages == pages[0]
+def test_workers_that_start_together_fit_and_a_killed_one_frees_its_room(checkpoint, tmp_path):
+    with contextlib.ExitStack() as stack:
+
+        def start():
+            command = [sys.executable, "-c", WORKER, checkpoint("llama"), tmp_path]
+            return stack.enter_context(
+                subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
+            )
+
+        workers = [start() for _ in range(3)]
+        pools = {int(worker.stdout.readline()): worker for worker in workers}
+        spare = 8 * MIB - sum(path.stat().st_size for path in tmp_path.rglob("*.pack"))
+        assert sorted(pools) == pytest.approx([0.1 * spare, 0.2 * spare, 0.4 * spare], rel=0.03)
+        pools[max(pools)].kill()
+        pools[max(pools)].wait()
+        assert int(start().stdout.readline()) == pytest.approx((0.8 - 0.3) / 2 * spare, rel=0.03)
+
+
+def test_the_claims_of_others_never_keep_a_worker_from_starting(host):
+    host(8 * GIB)
+    assert pool_gib(Settings(), claimed_by_others=100 * GIB) == 8 / 64

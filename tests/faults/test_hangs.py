@@ -116,4 +116,4 @@ def test_the_launcher_replaces_a_worker_whose_collective_hangs(checkpoint, tmp_p
         calm = mesh.http.post("/v1/completions", json=body).json()["choices"]
         trigger.touch()
         assert mesh.http.post("/v1/completions", json=body, timeout=120).json()["choices"] == calm
-        assert MESSAGE in mesh.log
+        assert MESSAGE in mesh.output
