@@ -8,7 +8,10 @@ import json
 import re
 import string
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+
+import numpy as np
+from numpy.typing import NDArray
 
 from families.chat import ROLES, Chat, ChatFormat, Json, Message
 from families.spellings import well_formed
@@ -34,12 +37,14 @@ class PromptCosts:
     def __init__(self, tokenizer: Tokenizer, vocab_size: int, chat_format: ChatFormat | None) -> None:
         self.tokenizer, self._chat_format = tokenizer, chat_format
         # A separator that follows a letter or digit inside no token always starts a new token there.
-        vocabulary = b"\0".join(map(tokenizer.token_bytes, range(vocab_size)))
+        tokens = list(map(tokenizer.token_bytes, range(vocab_size)))
+        vocabulary = b"\0".join(tokens)
         inside_tokens = b"".join(set(re.findall(rb"(?<=[A-Za-z0-9])[^A-Za-z0-9\0]", vocabulary)))
         separators = _SEPARATOR_BYTES.translate(None, inside_tokens)
         self._byte_classes = b"".join(
             b"a" if byte in _WORD_BYTES else b" " if byte in separators else b"." for byte in range(256)
         )
+        self._most_per_token = _most_per_token(tokens)
         self.tokens_per_message = {  # A model may have another template for chats with tools.
             role: min(self._tokens_per_message(role, tools) for tools in ((), [_TOOL])) for role in ROLES
         }
@@ -53,6 +58,11 @@ class PromptCosts:
     def word_ends(self, text: str) -> int:
         """Count the places in a text where a token must end, about a hundred times as fast as tokenizing."""
         return text.encode(errors="replace").translate(self._byte_classes).count(b"a ")
+
+    def tokens_by_character(self, text: str) -> NDArray[np.float64]:
+        """Count, for each ASCII character, the tokens that its occurrences need. This bounds long runs."""
+        data = np.frombuffer(text.encode(errors="replace").lower(), np.uint8)
+        return np.bincount(data, minlength=256) / self._most_per_token
 
     def _tokens_per_message(self, role: str, tools: Sequence[Json]) -> int:
         """Measure an empty message after one of its own role, the cheapest case: templates may merge them."""
@@ -74,6 +84,20 @@ class PromptCosts:
         return self._chat_format.encode(Chat(messages, tools=tools)).token_ids if self._chat_format else []
 
 
+def _most_per_token(tokens: Sequence[bytes]) -> NDArray[np.float64]:
+    """Return, by byte, how often one token can hold it, in either case.
+
+    It is infinite for bytes that a tokenizer may drop or normalize: those beyond ASCII or in no token.
+    """
+    owners = np.repeat(np.arange(len(tokens)), list(map(len, tokens)))
+    pairs, counts = np.unique(
+        256 * owners + np.frombuffer(b"".join(tokens).lower(), np.uint8), return_counts=True
+    )
+    most = np.zeros(256)
+    np.maximum.at(most, pairs % 256, counts)
+    return np.where((most > 0) & (np.arange(256) < 128), most, np.inf)
+
+
 @dataclass
 class LengthCheck:
     """Adds up lower bounds for one prompt, and raises `context_length_exceeded` once they pass a limit."""
@@ -85,6 +109,7 @@ class LengthCheck:
     param: str
     _tokens: float = 0
     _characters: float = 0
+    _tokens_by_character: NDArray[np.float64] = field(default_factory=lambda: np.zeros(256))
 
     def add_tokens(self, count: float) -> None:
         self._tokens += count
@@ -98,7 +123,12 @@ class LengthCheck:
             raise self._refusal()
         for start in range(0, len(text), SLICE_SIZE):
             raise_if_cancelled()
-            self.add_tokens(weight * self.costs.word_ends(text[start : start + SLICE_SIZE]))
+            piece = text[start : start + SLICE_SIZE]
+            self.add_tokens(weight * self.costs.word_ends(piece))
+            if len(piece) == SLICE_SIZE:  # It would not pay for each of many short texts.
+                self._tokens_by_character += weight * self.costs.tokens_by_character(piece)
+                if self._tokens_by_character.max() > self.max_tokens:
+                    raise self._refusal()
 
     def add_chat(self, chat: Chat) -> None:
         """Count what every template shows of a chat, without rendering it. Templates may trim each text."""

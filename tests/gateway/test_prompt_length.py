@@ -68,7 +68,8 @@ OVERLONG = {
     "prompts": lambda: {"prompt": ["some words " * 1000] * 100 + ["some words " * 20_000]},
     "tools": lambda: {"messages": user("a"), "tools": [tool(n, "some words " * 90) for n in range(1000)]},
     "arguments": lambda: {"messages": [*user("a"), call(json.dumps({"a": "some words " * 120_000}))]},
-    "digits": lambda: {"prompt": "7" * 1_000_000},
+    "one letter": lambda: {"prompt": "a" * 1_000_000},
+    "digits": lambda: {"prompt": "0123456789" * 30_000},
     "chinese": lambda: {"messages": user("汉字" * 400_000)},
 }
 
@@ -92,8 +93,15 @@ def test_little_of_an_overlong_prompt_is_tokenized(mesh, monkeypatch, case):
 
 @pytest.mark.parametrize(
     "pieces",
-    [["the ", "a ", "of "], ["a,", "b.", "c\n", "it's "], [" " * 40, "-" * 64], ["7"], ["汉", "é ", "\n\n"]],
-    ids=["words", "punctuation", "long tokens", "digits", "unicode"],
+    [
+        ["the ", "a ", "of "],
+        ["a,", "b.", "c\n", "it's "],
+        [" " * 40, "-" * 64],
+        ["7"],
+        ["a" * 8],
+        ["汉", "é ", "\n\n"],
+    ],
+    ids=["words", "punctuation", "long tokens", "digits", "one letter", "unicode"],
 )
 def test_a_prompt_that_fills_the_context_is_served(mesh, oracle, pieces):
     text = "".join(random.Random(0).choices(pieces, k=CONTEXT))
