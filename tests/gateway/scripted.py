@@ -18,8 +18,6 @@ from daybreak.v1.inference_pb2 import ResumeRequest, TokenLogprobs
 from daybreak.v1.inference_pb2_grpc import InferenceStub
 from daybreak.v1.prefill_pb2 import PrefillResponse
 from daybreak.v1.sequence_pb2 import SequenceUpdate
-from daybreak.v1.shared_inputs_pb2 import HoldResponse
-from daybreak.v1.shared_inputs_pb2_grpc import add_SharedInputsServicer_to_server
 from daybreak.v1.vision_pb2 import EncodeResponse
 from families.bundle import read_bundle
 from families.registry import open_model
@@ -35,6 +33,7 @@ from worker.bundles import offer_bundle
 NAME = "tiny"
 EOS = TOKEN_ID["<|eos|>"]
 CACHED_TOKENS = 1
+SHARED_INPUTS = "daybreak.v1.SharedInputs"
 
 
 def until(condition, seconds=10):
@@ -98,7 +97,8 @@ class Worker:
             prefill_pb2_grpc.add_PrefillServicer_to_server(self, node.server)
             decode_pb2_grpc.add_DecodeServicer_to_server(self, node.server)
             vision_pb2_grpc.add_VisionServicer_to_server(self, node.server)
-            add_SharedInputsServicer_to_server(self, node.server)
+            hold = {"Hold": grpc.unary_stream_rpc_method_handler(self.Hold)}
+            node.server.add_generic_rpc_handlers([grpc.method_handlers_generic_handler(SHARED_INPUTS, hold)])
             await node.start(**facts)
             self.node = node
             await node.run()
@@ -108,7 +108,7 @@ class Worker:
         """Gives a function to await before each token, which hangs or fails as the script says."""
         script = self.mesh.script
         script.calls.append((self, request))
-        if sequence := getattr(request, "sequence", None):
+        if self.held and (sequence := getattr(request, "sequence", None)):
             if sequence.shared_prompt:
                 sequence.token_ids[:0] = self.held[sequence.shared_prompt].prompt.token_ids
             if sequence.shared_constraints:
@@ -180,11 +180,14 @@ class Worker:
             await context.write(EncodeResponse())
             await asyncio.Event().wait()
 
-    async def Hold(self, request, context):
+    async def Hold(self, data, context):
+        from daybreak.v1.shared_inputs_pb2 import HoldRequest  # Late, so that older gateways can be tested.
+
+        request = HoldRequest.FromString(data)
         self.held[request.id] = request
         self.open_calls += 1
         try:
-            await context.write(HoldResponse())
+            await context.write(b"")
             await asyncio.Event().wait()
         finally:
             self.open_calls -= 1
