@@ -86,7 +86,7 @@ class Choice:
         self._stop_tokens = stop_tokens or StopTokens()
         self._stops = StopMatcher(stops, self._stop_tokens.patterns)
         self._stop_string: str | None = None  # Set if a stop token was given as a string.
-        self._prompt_logprobs: list[TokenLogprobs] = []
+        self._prompt_logprobs = prompt.logprobs
 
     @property
     def lacks_prompt_logprobs(self) -> bool:

@@ -1,8 +1,10 @@
 """The sampling settings that can be large, which all choices of a request share instead of copying."""
 
+from typing import Final
+
 from daybreak.v1.sequence_pb2 import Sampling
 
-FIELDS = ("logit_bias", "stop_token_ids", "grammar")
+FIELDS: Final = ("logit_bias", "stop_token_ids", "grammar")
 
 
 class Constraints:

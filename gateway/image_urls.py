@@ -8,10 +8,9 @@ import ipaddress
 import socket
 import ssl
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
-from functools import cached_property
+from functools import cached_property, partial
 
 import httpx
 
@@ -94,8 +93,6 @@ class ImageFetcher:
         for entry in allowed:
             with contextlib.suppress(ValueError):
                 self._networks.append(ipaddress.ip_network(entry, strict=False))
-        # A look-up cannot be cancelled, so slow ones must not fill the threads that tokenize.
-        self._resolver = ThreadPoolExecutor(8, "resolver")
 
     async def fill(self, chat: Chat, visit: Visit) -> Chat:
         """The same chat, with the bytes of every image that has a `url`."""
@@ -145,7 +142,7 @@ class ImageFetcher:
 
     async def _follow(self, url: httpx.URL, allowance: _Allowance) -> bytes:
         for _ in range(MAX_REDIRECTS + 1):
-            async with contextlib.aclosing(await self._get(url)) as response:
+            async with contextlib.aclosing(await self._get(url, allowance.visit)) as response:
                 if response.has_redirect_location:
                     url = url.join(response.headers["location"])
                     continue
@@ -158,7 +155,7 @@ class ImageFetcher:
                 return bytes(data)
         raise _FetchError(f"redirects more than {MAX_REDIRECTS} times. Give the final URL")
 
-    async def _get(self, url: httpx.URL) -> httpx.Response:
+    async def _get(self, url: httpx.URL, visit: Visit) -> httpx.Response:
         """Connects to the addresses that were checked, and never asks for the name again."""
         host = url.raw_host.decode()
         *others, last = (
@@ -168,14 +165,14 @@ class ImageFetcher:
                 headers={**HEADERS, "host": url.netloc.decode()},
                 extensions={"sni_hostname": host.rstrip("."), "timeout": {"connect": CONNECT_SECONDS}},
             )
-            for address in await self._addresses(url, host)
+            for address in await self._addresses(url, host, visit)
         )
         for request in others:
             with contextlib.suppress(httpx.ConnectError, httpx.ConnectTimeout):
                 return await self._transport.handle_async_request(request)
         return await self._transport.handle_async_request(last)
 
-    async def _addresses(self, url: httpx.URL, host: str) -> list[str]:
+    async def _addresses(self, url: httpx.URL, host: str, visit: Visit) -> list[str]:
         if url.scheme not in ("http", "https") or not host or not 0 <= (url.port or 0) < 2**16:
             raise httpx.InvalidURL("")
         if not self._hosts:
@@ -184,7 +181,7 @@ class ImageFetcher:
             raise _FetchError(f"leads to {quoted(host)}, which {FLAG} does not list. Send it as a data URL")
         if url.userinfo:
             raise _FetchError("has a user name, which is not sent. Give a signed URL, or a data URL")
-        found = await asyncio.get_running_loop().run_in_executor(self._resolver, resolve, host)
+        found = await visit.look_up(partial(resolve, host))
         allowed = [
             str(address)
             for address in map(ipaddress.ip_address, found)

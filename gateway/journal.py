@@ -111,6 +111,8 @@ class Journal:
         self._saving = asyncio.Lock()
         self._writing: asyncio.Task[None] | None = None
         self._is_superseded = False
+        # The identities of the lists of prompt log-probabilities so far, which a prompt's choices share.
+        self._recorded_prompts: set[int] = set()
 
     @property
     def is_resumed(self) -> bool:
@@ -131,7 +133,9 @@ class Journal:
             finish_reason=delta.finish_reason or "",
         )
         if delta.offset == 0:
-            update.prompt_logprobs.extend(delta.prompt_logprobs)
+            if delta.prompt_logprobs and id(delta.prompt_logprobs) not in self._recorded_prompts:
+                self._recorded_prompts.add(id(delta.prompt_logprobs))
+                update.prompt_logprobs.extend(delta.prompt_logprobs)
             update.prompt_logprobs_offset, update.cached_tokens = 1, cached_tokens or 0
         self._entries.append(JournalEntry(index=delta.index, update=update).SerializeToString())
 

@@ -23,9 +23,11 @@ HELD_BYTES, LARGE_BYTES = 2**30, 2**16
 THREADS = executor_threads() // 2
 # The grammars that one tenant may have compiling at once.
 MAX_COMPILATIONS = 2
+# The host names that it may have being resolved at once. A look-up only waits, so it has a thread apart.
+MAX_LOOKUPS = 8
 
 # Threads start on demand. The pool is far larger than one tenant's share, so tenants do not queue for it.
-_EXECUTOR = ThreadPoolExecutor(64 * THREADS, "request")
+_EXECUTOR = ThreadPoolExecutor(64 * (THREADS + MAX_LOOKUPS), "request")
 
 T = TypeVar("T")
 
@@ -39,6 +41,7 @@ class _Holdings:
     large_work: asyncio.Semaphore = field(default_factory=lambda: asyncio.Semaphore(max(THREADS // 3, 1)))
     small_work: asyncio.Semaphore = field(default_factory=lambda: asyncio.Semaphore(THREADS - THREADS // 3))
     compilations: asyncio.Semaphore = field(default_factory=partial(asyncio.Semaphore, MAX_COMPILATIONS))
+    lookups: asyncio.Semaphore = field(default_factory=partial(asyncio.Semaphore, MAX_LOOKUPS))
     # The event loop refers to tasks only weakly.
     tasks: set[asyncio.Task[object]] = field(default_factory=set)
 
@@ -72,9 +75,19 @@ class Visit:
         work has stopped, its thread still counts against the tenant.
         """
         holdings = self._holdings
+        return await self._run(
+            work, holdings.large_work if is_large or self.is_large else holdings.small_work
+        )
+
+    async def look_up(self, resolve: Callable[[], T]) -> T:
+        """Like `run`, for a blocking DNS look-up, so that slow ones do not hold up tokenizing."""
+        return await self._run(resolve, self._holdings.lookups)
+
+    async def _run(self, work: Callable[[], T], threads: asyncio.Semaphore) -> T:
+        holdings = self._holdings
 
         async def run_in_turn() -> T:
-            async with holdings.large_work if is_large or self.is_large else holdings.small_work:
+            async with threads:
                 return await run_cancellable(work, _EXECUTOR)
 
         task = asyncio.create_task(run_in_turn())

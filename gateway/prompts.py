@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import TypeVar
 
 from daybreak.v1 import sequence_pb2
+from daybreak.v1.inference_pb2 import TokenLogprobs
 from families.chat import Chat, EncodedChat, ImagePart
 from families.chat_template import load_chat_format
 from families.description import Model
@@ -58,6 +59,8 @@ class Prompt:
     images: Sequence[PromptImage] = ()
     # The same tokens, converted once and off the event loop, and the digest of the request's cache salt.
     message: sequence_pb2.Sequence = field(default_factory=sequence_pb2.Sequence, repr=False, compare=False)
+    # The log-probabilities of its tokens, as far as workers have reported them for any of its choices.
+    logprobs: list[TokenLogprobs] = field(default_factory=list, repr=False, compare=False)
 
     def digest(self) -> bytes:
         return self._digest

@@ -1,7 +1,9 @@
 """The vision service: turns each image into embeddings once, and gives them to workers."""
 
 import asyncio
+import contextlib
 import logging
+import math
 import time
 from collections.abc import Callable
 from functools import partial
@@ -15,7 +17,7 @@ from daybreak.v1 import vision_pb2 as pb
 from daybreak.v1.admin_pb2 import StatusDetails, StatusResponse
 from daybreak.v1.vision_pb2_grpc import VisionServicer, add_VisionServicer_to_server
 from families.description import Model
-from families.images import ImageLayout, decode_image, image_layout
+from families.images import ImageLayout, decode_image, image_layout, stored_size
 from families.registry import open_model
 from kvstore.holder import Context
 from kvstore.lease import Lease
@@ -41,6 +43,8 @@ CACHE_BYTES = 512 << 20
 LEASE_SECONDS = 600.0
 # So many images at once have their pixels in memory, and can share a pass.
 CONCURRENT_IMAGES = 8
+# Larger images are decoded one at a time, since each can take a gigabyte until it has been scaled down.
+LARGE_IMAGE_PIXELS = 2**24
 
 
 class Servicer(VisionServicer):
@@ -62,6 +66,7 @@ class Servicer(VisionServicer):
         self._turns = asyncio.Semaphore(CONCURRENT_IMAGES)
         # A tenant's further images wait here, so that another tenant's image is next in line for a turn.
         self._tenant_turns = WeakValueDictionary[str, asyncio.Semaphore]()
+        self._decoding_large = asyncio.Lock()
         self._unfinished = 0
 
     def is_idle(self) -> bool:
@@ -121,7 +126,7 @@ class Servicer(VisionServicer):
             own_turns = self._tenant_turns.setdefault(request.tenant, asyncio.Semaphore(CONCURRENT_IMAGES))
             async with own_turns, self._turns:
                 observe(self._queue_time, time.monotonic() - start)
-                return await self._batcher.encode(await run_cancellable(partial(self._pixels, request)))
+                return await self._batcher.encode(await self._decode(request))
         except RequestError:
             raise
         except Exception:
@@ -129,6 +134,13 @@ class Servicer(VisionServicer):
             raise
         finally:
             self._unfinished -= 1
+
+    async def _decode(self, request: pb.EncodeRequest) -> Array:
+        is_large = (
+            math.prod(await run_cancellable(lambda: stored_size(request.image.data))) > LARGE_IMAGE_PIXELS
+        )
+        async with self._decoding_large if is_large else contextlib.nullcontext():
+            return await run_cancellable(partial(self._pixels, request))
 
     def _pixels(self, request: pb.EncodeRequest) -> Array:
         image, detail = decode_image(request.image.data), request.image.detail

@@ -9,6 +9,7 @@ from kvstore.frame import Kind
 from kvstore.index import set_name
 from kvstore.keys import KeyChain, embeddings_key, salt_digest
 from tests.gateway.scripted import until
+from tests.gateway.test_resume import STREAM, joined, read_events
 
 LONG = "x" * 3000
 
@@ -59,3 +60,16 @@ def test_no_tenant_and_salt_can_imitate_another_pair():
         pairs
     )
     assert len({embeddings_key(b"f", t, b"d", salt_digest(s)) for t, s in pairs}) == len(pairs)
+
+
+def test_a_journal_keeps_a_prompts_log_probabilities_once(mesh, shared_redis):
+    def journal_size(n):
+        body = {"prompt": "x" * 200, "echo": True, "logprobs": 5, "max_tokens": 1, "n": n} | STREAM
+        whole = read_events(mesh.http.post("/v1/completions", json=body))
+        name = whole[0][1]["id"]
+        assert joined(read_events(mesh.http.get(f"/v1/streams/{name}"))) == joined(whole)
+        with redis.from_url(shared_redis) as store:
+            [key] = store.keys(f"*:stream:default:{name.partition('-')[2]}")
+            return sum(map(len, store.lrange(key, 0, -1)))
+
+    assert journal_size(4) < 1.2 * journal_size(1)
