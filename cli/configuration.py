@@ -30,6 +30,8 @@ class Given:
 
 def resolve(options: Mapping[str, Any], config: str | None, environment: Mapping[str, str]) -> Settings:
     """`options` holds the command line's values by flag name, with None for those not given."""
+    if config == "":
+        raise SetupError("--config is empty. Give it a file, or leave it out.")
     config = config or environment.get("DAYBREAK_CONFIG")
     typed = {name: Given(value, FLAGS[name].spelling) for name, value in options.items() if value is not None}
     given = (_read_file(Path(os.path.expanduser(config))) if config else {}) | _read_environment(environment)
@@ -69,8 +71,10 @@ def _read_environment(environment: Mapping[str, str]) -> dict[str, Given]:
         value = environment.get(flag.variable, "")
         # Kubernetes sets NAME_PORT=tcp://... for each Service, such as one named daybreak.
         injected = flag.variable.endswith("_PORT") and value.startswith("tcp://")
-        # A secret that was made from a file often ends in a newline.
-        if value.strip() and not injected:
+        # An empty secret is usually a failed substitution, so it is kept here and refused by `validated`.
+        is_set = flag.variable in environment if flag.guards_access else bool(value.strip())
+        if is_set and not injected:
+            # A secret that was made from a file often ends in a newline.
             found[flag.name] = Given(value.strip(), flag.variable)
     return found
 
@@ -103,7 +107,7 @@ def validated(flag: Flag, given: Given) -> Any:
         beside_file = flag.name == "model" and given.folder != Path() and os.path.isdir(path)
         if flag.metavar in ("FILE", "DIR") or beside_file:
             value = path
-        if not given.value:
+        if not given.value.strip():
             raise SetupError(f"{given.origin} is empty. Give it a value, or leave it out.")
     try:
         return TypeAdapter(flag.kind).validate_python(value)

@@ -8,7 +8,7 @@ from typing import Any, Self
 
 import httpx
 
-from cli.http import key_header, read_address
+from cli.http import key_for, key_header, read_address
 from mesh.errors import SetupError
 
 SILENCE_SECONDS = 600
@@ -36,7 +36,8 @@ class Endpoint:
     ) -> None:
         """`flags` spell the options that gave the address and the key."""
         self.url, self.model, self.flags = url, model, flags
-        self.root, headers = read_address(url, flags[0]).root, key_header(api_key, flags[1])
+        self.root, key = read_address(url, flags[0]).root, key_for(url, api_key, flags[0])
+        headers = key_header(key, flags[1])
         trust = httpx.create_ssl_context(trust_env=False)
         trust.load_default_certs()  # SSL_CERT_FILE, which httpx ignores along with proxies.
         try:

@@ -33,6 +33,7 @@ WORKERS = ("mesh", "vision", "prefill", "decode")
 ENGINES = ("mesh", "prefill", "decode")
 WITH_MODEL = ("gateway", *WORKERS)
 TIERED = (*ENGINES, "kvstore")
+ACCESS_FILES = ("api_keys_file", "ssl_certfile", "ssl_keyfile", "mesh_ca", "mesh_certfile", "mesh_keyfile")
 MOST_GUESSES = 32
 
 
@@ -117,13 +118,19 @@ def _origin(text: str) -> str:
     return origin
 
 
+def _host_name(text: str) -> str:
+    if not re.fullmatch(r"\*|(\*\.)?[a-z0-9_-]+(\.[a-z0-9_-]+)*\.?", text.lower()):
+        raise ValueError("each must be a host name with no scheme or port, *.DOMAIN or *")
+    return text
+
+
 def _media_host(text: str) -> str:
     with contextlib.suppress(ValueError):
         ipaddress.ip_network(address := _host(text), strict=False)
         return address
-    if not re.fullmatch(r"\*|(\*\.)?[a-z0-9_-]+(\.[a-z0-9_-]+)*\.?", text.lower()):
-        raise ValueError("each must be a host with no scheme or port, *.DOMAIN, *, an address or a network")
-    return text
+    with contextlib.suppress(ValueError):
+        return _host_name(text)
+    raise ValueError("each must be a host with no scheme or port, *.DOMAIN, *, an address or a network")
 
 
 Text = Annotated[str, Field(min_length=1)]
@@ -134,6 +141,7 @@ Share = Annotated[float, Field(gt=0, le=1), BeforeValidator(_no_boolean)]
 Gibibytes = Annotated[float, Field(gt=0, le=2**20), BeforeValidator(_no_boolean)]
 File = Annotated[Path, AfterValidator(_file)]
 Origins = Annotated[tuple[Annotated[str, AfterValidator(_origin)], ...], BeforeValidator(_names)]
+HostNames = Annotated[tuple[Annotated[str, AfterValidator(_host_name)], ...], BeforeValidator(_names)]
 MediaHosts = Annotated[tuple[Annotated[str, AfterValidator(_media_host)], ...], BeforeValidator(_names)]
 Port = Annotated[int, Field(ge=0, le=65535), BeforeValidator(_no_boolean)]
 
@@ -149,6 +157,11 @@ class Flag:
     used_by: tuple[str, ...] = EVERYWHERE
     secret: bool = False
     hidden: bool = False
+
+    @property
+    def guards_access(self) -> bool:
+        """Whether the flag is a secret, a key file or a certificate. Leaving one out removes a protection."""
+        return self.secret or self.name in ACCESS_FILES
 
     @property
     def spelling(self) -> str:
@@ -186,15 +199,18 @@ GROUPS = {
         Flag("enable_auto_tool_choice", bool, "", "Accepted, as in vLLM, with no effect.", hidden=True),
     ),
     "Engine": (
-        Flag("device", Literal["auto", "cpu", "cuda", "npu"], "", "Where the model runs.", WORKERS),
-        Flag("threads", Positive, "N", "Compute threads in each worker. Default: one per core.", WORKERS),
+        Flag("device", Literal["auto", "cpu", "cuda", "npu"], "",
+             "Where the model runs. Default: a GPU or NPU that passes its probe, or else the CPU.", WORKERS),
+        Flag("threads", Positive, "N",
+             "Compute threads in each worker. Default: one per core that its cgroup allows.", WORKERS),
         Flag("cache_dir", Annotated[Path, AfterValidator(_folder)], "DIR",
              "Where packed weights are kept. Default: ~/.cache/daybreak.", WORKERS),
         Flag("prepare_only", bool, "", "Fetch, check and pack the weights, and then exit."),
         Flag("max_num_seqs", Positive, "N", "The most sequences in a batch.", ENGINES),
         Flag("max_num_batched_tokens", Size, "N", "The most tokens in a step.", ENGINES),
         Flag("kv_cache_memory_bytes", Size, "BYTES",
-             "The size of each worker's KV pool, such as 2G. Default: from the host's memory.", ENGINES),
+             "The size of each worker's KV pool, such as 2G. Default: from the memory beside the weights.",
+             ENGINES),
         Flag("gpu_memory_utilization", Share, "SHARE",
              "The share of a GPU's or NPU's memory that weights and KV may fill. Default: 0.9.", ENGINES),
         Flag("kv_cache_dtype", Literal["auto", "int8"], "",
@@ -202,7 +218,9 @@ GROUPS = {
         Flag("latent_pool_dir", Annotated[Path, AfterValidator(_folder)], "DIR",
              "Map a sparse-attention model's latents from a file here, for contexts larger than memory.",
              ENGINES),
-        Flag("step_timeout", Positive, "SECONDS", "End a worker whose step takes longer than this.", WORKERS),
+        Flag("step_timeout", Positive, "SECONDS",
+             "End a worker whose step makes no progress for this long. Default: 60 on the CPU, else 300.",
+             WORKERS),
         Flag("enforce_eager", bool, "", "Run each step from Python, replaying no recorded one.", ENGINES),
         Flag("speculative_config", Annotated[Any, BeforeValidator(_speculation)], "JSON",
              """Guess tokens from the context, with the same replies: '{"method": "ngram"}'.""",
@@ -217,11 +235,11 @@ GROUPS = {
              "Keep KV blocks on disk here, across restarts. A whole mesh starts a store node.", TIERED),
         Flag("kv_disk_bytes", Size, "BYTES",
              "The most that --kv-dir holds. Default: 64G, or half of the free space.", TIERED),
-        Flag("kv_store_memory_bytes", Size, "BYTES", "A store node's memory. Default: 1G.",
+        Flag("kv_store_memory_bytes", Size, "BYTES", "A store node's memory. Default: 1G, or half of all.",
              ("mesh", "kvstore")),
         Flag("kv_replicas", Positive, "N", "With --role kvstore: nodes that keep each block.", ("kvstore",)),
         Flag("kv_transport", Literal["grpc", "mooncake"], "",
-             "How blocks travel. Mooncake uses RDMA, and has no authentication.", (*WORKERS, "kvstore")),
+             "How blocks travel. Mooncake uses RDMA, and needs --insecure.", (*WORKERS, "kvstore")),
     ),
     "Ranks": (
         Flag("tensor_parallel_size", Positive, "N", "Ranks that share each layer.", ENGINES),
@@ -243,12 +261,15 @@ GROUPS = {
         Flag("port", Port, "PORT", "The REST port. 0 picks a free one.", GATEWAY),
         Flag("grpc_port", Port, "PORT", "The gRPC port. 0 picks a free one.", GATEWAY),
         Flag("api_key", Annotated[Text, AfterValidator(_key)], "KEY",
-             "Require this bearer key of clients. It is an admin key.", GATEWAY, secret=True),
+             "Require this admin key of clients. Default: none on loopback, else a generated one.",
+             GATEWAY, secret=True),
         Flag("api_keys_file", File, "FILE", "Tenants' keys and quotas. See `daybreak key`.", GATEWAY),
         Flag("launcher_key", Text, "KEY", "Internal: an admin key.", GATEWAY, secret=True, hidden=True),
         Flag("ssl_certfile", File, "FILE", "Serve both APIs over TLS, with this PEM certificate.", GATEWAY),
         Flag("ssl_keyfile", File, "FILE", "The key of --ssl-certfile.", GATEWAY),
         Flag("allowed_origins", Origins, "LIST", "Origins whose web pages may call REST (CORS).", GATEWAY),
+        Flag("allowed_hosts", HostNames, "LIST",
+             "Host names by which a port with no key may be called, besides localhost and IP addresses."),
         Flag("allowed_media_domains", MediaHosts, "LIST", "Hosts that images may be fetched from.", GATEWAY),
         Flag("max_queued_requests", Count, "N", "How many of a tenant's requests may wait.", GATEWAY),
         Flag("resume_timeout", Positive, "SECONDS", "How long a broken stream can be resumed.", GATEWAY),
@@ -263,15 +284,19 @@ GROUPS = {
         Flag("listen", Text, "HOST:PORT", "With --role: where peers call this service.", ONE_SERVICE),
         Flag("advertise", Text, "HOST:PORT",
              "With --role: the address that peers are told. Default: that of --listen.", ONE_SERVICE),
-        Flag("zone", Text, "NAME", "Where this host is. Other zones never call into `edge` or `edge-NAME`."),
+        Flag("zone", Text, "NAME",
+             "Where this host is. Calls between zones need TLS, and never enter `edge` or `edge-NAME`."),
         Flag("route", Route, "", "Who computes prompts. Default: split on one host, else auto.", GATEWAY),
         Flag("round_robin", bool, "", "Internal: workers take turns.", GATEWAY, hidden=True),
-        Flag("mesh_token", Text, "TOKEN", "The secret that all services share.", secret=True),
+        Flag("mesh_token", Text, "TOKEN",
+             "The secret that all services share. Default: one generated for this host.", secret=True),
         Flag("mesh_ca", File, "FILE", "Use mutual TLS between services, trusting this PEM authority."),
         Flag("mesh_certfile", File, "FILE", "This service's certificate, for the DNS name daybreak."),
         Flag("mesh_keyfile", File, "FILE", "The key of --mesh-certfile."),
         Flag("drain_timeout", Count, "SECONDS", "How long a service that drains may take to finish."),
-        Flag("insecure", bool, "", "With --role: listen beyond loopback with no token.", ONE_SERVICE),
+        Flag("insecure", bool, "",
+             "Trust the network: generate no API key or mesh token; allow Mooncake, and zones without TLS."),
+        Flag("mesh_name", Text, "NAME", "Internal: identifies this mesh's saved promotions.", hidden=True),
         Flag("deployment", Annotated[str, Field(pattern=r"^[A-Za-z0-9._-]{1,64}$")], "NAME",
              "Internal: meshes with different names can share one Redis.", hidden=True),
     ),

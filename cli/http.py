@@ -13,10 +13,16 @@ from urllib.parse import urlsplit
 import typer
 
 from mesh.errors import SetupError
+from mesh.generated_secrets import local_api_key
 
 DEFAULT_URL = "http://127.0.0.1:8000"
 UrlOption = Annotated[str, typer.Option(envvar="DAYBREAK_URL", help="The gateway's HTTP address.")]
-ApiKeyOption = Annotated[str | None, typer.Option(envvar="DAYBREAK_API_KEY", help="The server's key.")]
+ApiKeyOption = Annotated[
+    str | None,
+    typer.Option(
+        envvar="DAYBREAK_API_KEY", help="The server's key. Default: the one a local server generated."
+    ),
+]
 
 
 class RefusedError(SetupError):
@@ -47,6 +53,12 @@ def read_address(url: str, flag: str = "--url") -> Address:
             root = f"{parts.scheme}://{parts.netloc}{prefix}"
             return Address(parts.scheme == "https", host, parts.port or usual_port, prefix, root)
     raise SetupError(f"{flag} is {url!r}, but it must look like {DEFAULT_URL}.")
+
+
+def key_for(url: str, api_key: str | None, flag: str = "--url") -> str | None:
+    """Return the given key, or else the generated one if `url` is this user's own local server."""
+    address = read_address(url, flag)
+    return (api_key or "").strip() or local_api_key(address.host, address.port)
 
 
 def key_header(api_key: str | None, flag: str = "--api-key") -> dict[str, str]:
@@ -88,7 +100,7 @@ def call_gateway(
 ) -> Iterator[http.client.HTTPResponse]:
     """GET, or POST a JSON body. The key goes to no proxy, and follows no redirect."""
     address = read_address(url)
-    headers = {"Content-Type": "application/json", **(headers or {}), **key_header(api_key)}
+    headers = {"Content-Type": "application/json", **(headers or {}), **key_header(key_for(url, api_key))}
     connection: http.client.HTTPConnection
     if address.is_secure:
         context = ssl.create_default_context() if verify else ssl._create_unverified_context()

@@ -1,10 +1,13 @@
 """`daybreak key`: make an API key, and add its hash to a key file."""
 
+import contextlib
+import fcntl
 import json
 import os
 import secrets
 import shutil
 import tempfile
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Annotated
 
@@ -12,6 +15,7 @@ import typer
 
 from mesh.errors import SetupError
 from mesh.key_file import DEFAULT_TENANT, VERSION, hash_key, parse_key_file
+from mesh.private_files import make_private_folder, private_opener
 from mesh.text_file import read_text
 
 
@@ -21,13 +25,12 @@ def key(
     admin: Annotated[bool, typer.Option("--admin", help="Allow status, metrics and drain too.")] = False,
 ) -> None:
     """Print a new API key. The file gets only its hash, so it cannot be shown again."""
-    from filelock import FileLock  # Slow to import, and of no use to the other commands.
-
     secret = f"dbk-{secrets.token_urlsafe(32)}"
     entry = f'\n[[keys]]\nsha256 = "{hash_key(secret.encode())}"\ntenant = {json.dumps(tenant)}\n'
     path = file.expanduser().resolve()
     try:
-        with FileLock(path.with_name(f".{path.name}.lock")):
+        make_private_folder(path.parent)
+        with _locked(path.parent):
             text = read_text(path, "the key file").replace("\r\n", "\n").rstrip() if path.exists() else ""
             text = f"{text or f'version = {VERSION}'}\n{entry}" + "admin = true\n" * admin
             parse_key_file(text, file)
@@ -37,11 +40,25 @@ def key(
     print(secret)
 
 
+@contextlib.contextmanager
+def _locked(folder: Path) -> Iterator[None]:
+    """Lock the folder itself. A lock file that `sudo` left there would shut out the file's owner."""
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_EX)
+        yield
+    finally:
+        os.close(descriptor)
+
+
 def _replace(path: Path, text: str) -> None:
-    """A gateway may read the file at any moment, and must never see half of it."""
+    """Replace the file atomically, keeping its owner, mode and ACL so that gateways can still read it."""
     with tempfile.TemporaryDirectory(dir=path.parent) as folder:
         new = Path(folder) / path.name
-        new.write_text(text, encoding="utf-8")
-        if path.exists():
-            shutil.copymode(path, new)
+        with open(new, "w", encoding="utf-8", opener=private_opener) as file:
+            if path.exists():
+                status = path.stat()
+                os.fchown(file.fileno(), status.st_uid, status.st_gid)
+                shutil.copystat(path, new)
+            file.write(text)
         os.replace(new, path)

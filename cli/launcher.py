@@ -17,6 +17,7 @@ from cli.status import fetch_status
 from families.description import Model
 from mesh.addresses import WILDCARDS, join_address
 from mesh.errors import SetupError
+from mesh.generated_secrets import api_key_path, needs_generated_key
 from mesh.private_redis import PrivateRedis
 from mesh.settings import DEFAULT_REVISION, Role, Settings
 
@@ -28,6 +29,8 @@ LONGEST_RESTART_SECONDS = 30.0
 STABLE_SECONDS = 30.0
 # Workers that have joined a mesh end once its gateway has been away this long.
 ORPHAN_SECONDS = 30.0
+# The private Redis is restarted after it has left this many pings in a row unanswered.
+MAX_MISSED_PINGS = 5
 
 
 def launch(settings: Settings, model: Model) -> None:
@@ -39,11 +42,10 @@ def launch(settings: Settings, model: Model) -> None:
     roles += ["decode"] * settings.decode
     if settings.kv_dir:
         roles.append("kvstore")
-    if settings.api_keys_file and not settings.join:
+    if (settings.api_keys_file or needs_generated_key(settings)) and not settings.join:
         settings = replace(settings, launcher_key=secrets.token_hex())
     with contextlib.ExitStack() as stack:
         redis = None
-        # With the user's Redis, the token is the user's too, or services started later could not join.
         if settings.redis is None:
             redis = stack.enter_context(PrivateRedis())
             settings = replace(
@@ -118,6 +120,8 @@ class Launcher:
         stop = asyncio.Event()
         on_stop_signal(stop.set)
         jobs = [stop.wait(), self._watch(), *map(self._supervise, self._children)]
+        if self._redis:
+            jobs.append(self._supervise_redis(self._redis))
         tasks = [asyncio.create_task(job) for job in jobs]
         ended, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
         for task in tasks:
@@ -143,7 +147,7 @@ class Launcher:
             delay = min(delay * 2, LONGEST_RESTART_SECONDS)
 
     async def _watch(self) -> None:
-        """Say when the mesh is ready, and from then on keep the private Redis running."""
+        """Say when the mesh is ready. With --join, then raise SetupError once that mesh has ended."""
         while not self._is_ready(status := await asyncio.to_thread(self._status)):  # noqa: ASYNC110
             await asyncio.sleep(0.1)
         self._was_ready = True
@@ -151,14 +155,24 @@ class Launcher:
             self._announce_joined(status)
         else:
             self._announce()
+        while self._settings.join:
+            await asyncio.sleep(1)
+            await asyncio.to_thread(self._status)
+        await asyncio.Event().wait()
+
+    async def _supervise_redis(self, redis: PrivateRedis) -> None:
+        """Restart the private Redis whenever it dies or freezes."""
+        missed_pings = 0
         while True:
             await asyncio.sleep(1)
-            if self._settings.join:
-                await asyncio.to_thread(self._status)
-            if self._redis and not self._redis.running:
-                logger.warning("The private Redis ended. Restarting it.")
+            missed_pings = 0 if await asyncio.to_thread(redis.answers) else missed_pings + 1
+            if not redis.running or missed_pings >= MAX_MISSED_PINGS:
+                logger.warning(
+                    "The private Redis %s. Restarting it.", "is frozen" if redis.running else "ended"
+                )
+                missed_pings = 0
                 try:
-                    self._redis.start()
+                    redis.start()
                 except SetupError as error:  # The services go on without it.
                     logger.warning("%s", error)
 
@@ -200,10 +214,11 @@ class Launcher:
     def _announce(self) -> None:
         url = "" if self._url == "http://127.0.0.1:8000" else f" --url {self._url}"
         reach = " on every address of this host" if self._settings.host in WILDCARDS else ""
+        key = f"  The API key is in {api_key_path()}\n" if needs_generated_key(self._settings) else ""
         print(
             f"Daybreak is ready, serving {self._settings.served_model_name}{reach}\n"
             f"  REST  {self._url}/v1\n"
-            f"  gRPC  {self._grpc_address}\n"
+            f"  gRPC  {self._grpc_address}\n{key}"
             f"Try `daybreak chat{url}` or `daybreak status{url}`. Ctrl-C stops it.",
             flush=True,
         )

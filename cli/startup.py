@@ -8,23 +8,27 @@ from cli.launcher import launch
 from cli.output import print_error
 from cli.service import open_metrics_port, run_service
 from cli.status import fetch_status
+from engine.devices import resolve_device
 from engine.latent_file import check_latent_dir
 from engine.parallel.grid import check_hosts
 from engine.parallel.processes import serve_ranks
 from families.registry import open_model
-from families.resources import check_resources, memory_limit
+from families.resources import check_resources
 from families.source import fetch_weights
 from kvstore.mooncake import load_engine
 from mesh.addresses import check_port, listen_address, spare_port
 from mesh.errors import SetupError
+from mesh.generated_secrets import generated_api_key, needs_generated_key, with_mesh_token
+from mesh.host import memory_limit
 from mesh.invitation import accept_invitation
 from mesh.key_file import parse_key_file
 from mesh.logs import configure_logging
 from mesh.otel_variables import check_variables
-from mesh.redis_client import connect
+from mesh.redis_client import connect, plaintext_host
 from mesh.settings import Settings
 from mesh.text_file import read_text
 from mesh.tls import check_certificates
+from mesh.zones import check_edge_links
 
 
 def start(settings: Settings) -> None:
@@ -35,22 +39,27 @@ def start(settings: Settings) -> None:
     check_variables()
     _check_metrics_port(settings)
     port = open_metrics_port(settings.role, settings)
+    settings = resolve_device(settings)  # Probing an accelerator takes seconds, so /health comes first.
     if settings.role not in ("gateway", "vision", "kvstore"):
         check_hosts(settings)
         if settings.node_rank:
             check_resources(settings, model := open_model(settings))
             check_latent_dir(settings, model)
-            fetch_weights(settings.model)
+            fetch_weights(settings.model, model.commit)
             if port:
                 port.holds_ranks = True
-            serve_ranks(replace(settings, model=str(model.folder), role=settings.role or "decode"))
+            serve_ranks(
+                replace(settings, model=str(model.folder), revision=None, role=settings.role or "decode")
+            )
+    if not (settings.redis or settings.join):
+        # A private Redis has a new address at each start, so the REST port, as given, names the mesh.
+        settings = replace(settings, mesh_name=f"port {settings.port}")
     settings = _joining(settings, settings.join) if settings.join else _with_checked_ports(settings)
-    check_certificates(settings)
+    _check_access(settings)
     _check_store(settings)
-    if settings.api_keys_file and settings.role in (None, "gateway"):
-        parse_key_file(read_text(settings.api_keys_file, "--api-keys-file"), settings.api_keys_file)
     if settings.redis:
-        asyncio.run(_check_redis(settings.redis))
+        settings = with_mesh_token(settings)
+        asyncio.run(_check_redis(settings))
     if settings.role == "kvstore":
         run_service(settings.role, settings, print_error, port)
     model = open_model(settings)
@@ -62,9 +71,9 @@ def start(settings: Settings) -> None:
         check_latent_dir(settings, model)
     if settings.role != "gateway":
         check_resources(settings, model)
-        fetch_weights(settings.model)
+        fetch_weights(settings.model, model.commit)
     # Given the folder, no service asks the hub, and a restarted one cannot find a newer revision.
-    settings = replace(settings, model=str(model.folder), served_model_name=model.name)
+    settings = replace(settings, model=str(model.folder), revision=None, served_model_name=model.name)
     if settings.role is None:
         launch(settings, model)
     else:
@@ -74,6 +83,7 @@ def start(settings: Settings) -> None:
 def _prepare(settings: Settings) -> None:
     if settings.role in ("gateway", "kvstore"):
         raise SetupError(f"--prepare-only packs weights, and --role {settings.role} has none. Leave one out.")
+    settings = resolve_device(settings)
     check_resources(settings, model := open_model(settings))
     from engine.prepare import prepare_weights  # Imports torch.
 
@@ -92,6 +102,17 @@ def _check_new_model(url: str, api_key: str | None, name: str) -> None:
             f"{url} already serves {name}, as revision {' and '.join(revisions)}. Give --revision-name a new "
             "name for other weights or another scheme, or one that is in use to add workers to it."
         )
+
+
+def _check_access(settings: Settings) -> None:
+    """Check the certificates and keys now, since the services read them only after the weights arrive."""
+    check_certificates(settings)
+    check_edge_links(settings, plaintext_host(settings.redis or ""))
+    if settings.role in (None, "gateway") and not settings.join:
+        if settings.api_keys_file:
+            parse_key_file(read_text(settings.api_keys_file, "--api-keys-file"), settings.api_keys_file)
+        if needs_generated_key(settings):
+            generated_api_key()
 
 
 def _check_store(settings: Settings) -> None:
@@ -113,7 +134,7 @@ def _check_store(settings: Settings) -> None:
             "Lower --kv-offloading-size, which is in GiB for each worker, or --kv-store-memory-bytes."
         )
     if settings.kv_transport == "mooncake":
-        load_engine()
+        load_engine(settings)
 
 
 def _check_metrics_port(settings: Settings) -> None:
@@ -141,5 +162,6 @@ def _with_checked_ports(settings: Settings) -> Settings:
             return replace(settings, port=port, grpc_port=grpc_port)
 
 
-async def _check_redis(url: str) -> None:
-    await (await connect(url)).aclose()
+async def _check_redis(settings: Settings) -> None:
+    assert settings.redis is not None
+    await (await connect(settings.redis, settings.deployment)).aclose()

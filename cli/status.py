@@ -14,6 +14,7 @@ from cli.http import DEFAULT_URL, ApiKeyOption, UrlOption, call_gateway
 from mesh.errors import SetupError
 from mesh.settings import DEFAULT_REVISION
 
+CANNOT_SERVE_STATUS = 3
 STATE_STYLES = {"ready": "green", "unreachable": "red"}
 COUNTERS = {
     "running": "Run",
@@ -33,16 +34,39 @@ def status(
     api_key: ApiKeyOption = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON in place of a table.")] = False,
 ) -> None:
-    """Show the services of a running mesh, and their counters."""
+    """Show the services of a running mesh, and their counters.
+
+    The exit status is 0 if every model can be served, 3 if one cannot, and 1 on an error.
+    """
     reply = fetch_status(url, api_key)
     if as_json:
         print(json.dumps(reply, indent=2))
-        return
+    else:
+        _print_report(reply)
+    unserved = [model for model in reply.get("models", ()) if model.get("missing_roles")]
+    for model in unserved:
+        print(_why_unserved(model), file=sys.stderr if as_json else sys.stdout)
+    if unserved:
+        raise typer.Exit(CANNOT_SERVE_STATUS)
+
+
+def _why_unserved(model: dict[str, Any]) -> str:
+    others = [each["name"] for each in model["revisions"] if each["name"] != model["revision"]]
+    switch = f", or switch with `daybreak rollout {others[0]} --force`" if others else ""
+    return (
+        f"{model['name']} cannot be served: its stable revision, {model['revision']}, has no usable "
+        f"{' or '.join(model['missing_roles'])} worker. Start one{switch}."
+    )
+
+
+def _print_report(reply: dict[str, Any]) -> None:
     console = Console(width=None if sys.stdout.isatty() else 200)
     console.print(_table(reply["services"], console.width))
     for model in reply.get("models", ()):  # An older gateway lists none.
         if len(model["revisions"]) > 1:
             console.print(Text(f"{model['name']}: {', '.join(map(_revision_text, model['revisions']))}"))
+    if any(service.get("redis_away") for service in reply["services"] if service["role"] == "gateway"):
+        console.print("A gateway cannot reach Redis, so this list of services may be out of date.")
     for service in reply["services"]:
         if fallbacks := service.get("fallbacks"):
             console.print(
@@ -57,6 +81,8 @@ def fetch_status(url: str, api_key: str | None, timeout: float = 10, verify: boo
         reply = json.loads(body)
     except ValueError:
         reply = None
+    if response.status == 403 and b"host_not_allowed" in body:
+        raise SetupError(f"{url} does not answer to that host name. Add it to the server's --allowed-hosts.")
     if response.status == 403:
         raise SetupError(f"{url} wants an admin key. Give it with --api-key.")
     if not isinstance(reply, dict) or "services" not in reply:

@@ -16,6 +16,9 @@ x-service: &service
     DAYBREAK_REDIS: redis://:${REDIS_PASSWORD:?make one with openssl rand -hex 32}@redis:6379
     DAYBREAK_LISTEN: 0.0.0.0:7000
     DAYBREAK_METRICS_PORT: 9500
+    # The names by which a Prometheus on this network may scrape that port.
+    DAYBREAK_ALLOWED_HOSTS: gateway,vision,prefill,decode
+    DAYBREAK_REVISION:
     HF_TOKEN:
     HF_ENDPOINT:
     HF_HUB_OFFLINE:

@@ -60,6 +60,8 @@ class Catalog:
         self._tasks = asyncio.TaskGroup()
         # Set, and replaced, whenever what can be served may have changed.
         self.changed = asyncio.Event()
+        # Whether some model could be served at any time so far. Requests then wait for lost workers.
+        self.has_been_ready = False
 
     async def run(self) -> None:
         """Follow the member list until cancelled."""
@@ -154,6 +156,7 @@ class Catalog:
             states = dict.fromkeys(self.names(split.model), "idle") | {split.stable: "stable"}
             if split.phase != "steady":
                 states[split.other] = "canary" if split.phase == "trial" else "retiring"
+            stable = self.find(split.model, split.stable)
             shares = {"stable": 1 - split.share, "canary": split.share}
             return {
                 "name": split.model,
@@ -163,6 +166,7 @@ class Catalog:
                     for name, state in sorted(states.items())
                 ],
                 "last_rollout": split.outcome or None,
+                "missing_roles": stable.router.missing_roles() if stable else ["decode"],
             }
 
         return [describe(self.split(model)) for model in dict.fromkeys(model for model, _ in self._entries)]
@@ -274,5 +278,6 @@ class Catalog:
         return self._tasks.create_task(work)
 
     def _announce(self) -> None:
+        self.has_been_ready = self.has_been_ready or not self.missing_roles()
         self.changed.set()
         self.changed = asyncio.Event()

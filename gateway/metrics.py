@@ -88,6 +88,7 @@ class Metrics(_Group):
         self._refusals = self._counter("refusals", "Answers with a retry hint.", "model_name", "reason")
         for reason in REFUSAL_REASONS:
             self._refusals.labels(own_model, reason)
+        self.key_file_broken = self._gauge("api_keys_file_broken", "1 while --api-keys-file cannot be used.")
         self._revisions = WeakValueDictionary[tuple[str, str], RevisionMetrics]()
         self._unserved = deque[RevisionMetrics](maxlen=16)  # So that they last until a scrape.
 

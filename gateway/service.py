@@ -6,6 +6,7 @@ import logging
 import resource
 import socket
 from collections.abc import Iterator
+from dataclasses import replace
 
 import uvicorn
 
@@ -14,9 +15,18 @@ from families.registry import open_model
 from gateway.core import Gateway
 from gateway.generation import STALL_SECONDS
 from gateway.grpc_front import GrpcFront
+from gateway.promotions import Promotions
 from gateway.rest.app import create_app
+from gateway.rest.browser_guard import BrowserGuard
+from gateway.rest.http_protocol import HttpProtocol
 from mesh.addresses import check_port, is_loopback, join_address
 from mesh.departure import Departure
+from mesh.generated_secrets import (
+    api_key_path,
+    generated_api_key,
+    needs_generated_key,
+    offer_key_to_local_clients,
+)
 from mesh.node import join
 from mesh.rpc import bind
 from mesh.settings import Settings
@@ -36,20 +46,31 @@ async def serve(settings: Settings, departure: Departure | None = None) -> None:
             grpc_front.server, settings.host, settings.grpc_port, "--grpc-port", public_credentials(settings)
         )
         stack.push_async_callback(grpc_front.server.stop, GRACE_SECONDS)
-        if not (settings.api_key or settings.api_keys_file) and not is_loopback(settings.host):
-            logger.warning("Anyone who can reach %s may use this server. Set --api-key.", settings.host)
+        if needs_generated_key(settings):
+            settings = replace(settings, api_key=generated_api_key())
+            stack.enter_context(offer_key_to_local_clients(settings.host, settings.port))
+            logger.info(
+                "Other hosts can reach this server, so clients need the API key in %s", api_key_path()
+            )
+        elif not (settings.api_key or settings.api_keys_file or is_loopback(settings.host)):
+            logger.warning("With --insecure, anyone who can reach %s may use this server.", settings.host)
 
         node = await stack.enter_async_context(join(settings, "gateway", departure))
         model = await asyncio.to_thread(open_model, settings)
         gateway = await asyncio.to_thread(Gateway, settings, model, node)
         add_TrialsServicer_to_server(gateway.rollouts, node.server)
         node.metrics, node.can_serve = gateway.metrics.collect, lambda: not gateway.catalog.missing_roles()
+        node.waits_for_workers = lambda: gateway.catalog.has_been_ready
+        gateway.metrics.key_file_broken.set_function(gateway.keyring.is_file_broken)
+        promotions = Promotions(settings, node)
+        await promotions.restore()
         await grpc_front.start(gateway)
         http = _HttpServer(gateway, settings)
         serving = asyncio.create_task(http.serve([listener]))
         works = (
             gateway.catalog.run(),
             gateway.rollouts.run(),
+            promotions.run(),
             grpc_front.report_health(),
             node.run(gateway.shed),
         )
@@ -89,7 +110,9 @@ def _listen(host: str, port: int) -> socket.socket:
 class _HttpServer(uvicorn.Server):
     def __init__(self, gateway: Gateway, settings: Settings) -> None:
         config = uvicorn.Config(
-            create_app(gateway, settings),
+            BrowserGuard(create_app(gateway, settings), settings, has_keys=not gateway.keyring.is_open),
+            http=HttpProtocol,
+            interface="asgi3",
             ssl_certfile=settings.ssl_certfile,
             ssl_keyfile=settings.ssl_keyfile,
             ws="none",

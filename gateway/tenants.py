@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from mesh.errors import SetupError
-from mesh.key_file import DEFAULT_TENANT, VERSION, KeyFile, Terms, hash_key, parse_key_file
+from mesh.key_file import DEFAULT_TENANT, VERSION, KeyFile, Terms, hash_key, intact_keys, parse_key_file
 from mesh.settings import Settings
 from mesh.text_file import read_text
 
@@ -29,40 +29,59 @@ class Caller:
 
 
 class Keyring:
-    """The key file is looked at when a request comes, at most once a second."""
+    """Maps API keys to callers. It checks the key file on a request or a scrape, at most once a second."""
 
     def __init__(self, settings: Settings) -> None:
         self.is_open = not settings.api_key and not settings.api_keys_file
         self._path = settings.api_keys_file
         self._admin_keys = [key.encode() for key in (settings.api_key, settings.launcher_key) if key]
-        self._stamp: tuple[int, ...] = ()
         self._checked_at = time.monotonic()
-        self._adopt(self._read(self._path) if self._path else KeyFile(version=VERSION))
+        # What is wrong with the key file now, and the last version of it that was valid.
+        self._fault = ""
+        self._valid_file = KeyFile(version=VERSION)
+        self._stamp = _stamp(self._path) if self._path else ()
+        if self._path:
+            self._valid_file = _parse(read_text(self._path, "--api-keys-file"), self._path)
+        self._adopt(self._valid_file)
 
     def identify(self, authorization: bytes) -> Caller | None:
         if self.is_open:
             return self._operator
-        if self._path and time.monotonic() - self._checked_at > RELOAD_SECONDS:
-            self._reload(self._path)
+        self._reload()
         scheme, _, key = authorization.partition(b" ")
         # The look-up's time depends only on the digest, which tells nothing of any key.
         return self._callers.get(hash_key(key.strip())) if scheme.lower() == b"bearer" else None
 
-    def _read(self, path: Path) -> KeyFile:
-        self._stamp = _stamp(path)
-        file = parse_key_file(read_text(path, "--api-keys-file"), path)
-        for name in file.tenants.keys() - {DEFAULT_TENANT, *(key.tenant for key in file.keys)}:
-            logger.warning("In %s, no key belongs to the tenant %s. Check its spelling.", path, name)
-        return file
+    def is_file_broken(self) -> bool:
+        """Return whether the key file is missing, unreadable or invalid."""
+        self._reload()
+        return bool(self._fault)
 
-    def _reload(self, path: Path) -> None:
-        self._checked_at = time.monotonic()
-        if _stamp(path) != self._stamp:
-            try:
-                self._adopt(self._read(path))
-                logger.info("Read %s again.", path)
-            except SetupError as error:
-                logger.warning("%s Until then, the keys stay as they were.", error)
+    def _reload(self) -> None:
+        """Read the key file again if it has changed.
+
+        While the file is broken, a key works only if its entry is still there, unchanged. So a mistake
+        neither keeps a revoked key alive nor locks out the other tenants.
+        """
+        if not self._path or time.monotonic() - self._checked_at <= RELOAD_SECONDS:
+            return
+        self._checked_at, stamp, text = time.monotonic(), _stamp(self._path), ""
+        if stamp == self._stamp and not self._fault:
+            return
+        self._stamp = stamp
+        try:
+            text = read_text(self._path, "--api-keys-file")
+            self._valid_file = _parse(text, self._path)
+        except SetupError as error:
+            if str(error) != self._fault:
+                logger.error("%s Until then, only keys whose entries are still intact work.", error)
+            self._fault, intact = str(error), intact_keys(text)
+            kept = [key for key in self._valid_file.keys if key in intact]
+            self._adopt(self._valid_file.model_copy(update={"keys": kept}))
+        else:
+            self._fault = ""
+            self._adopt(self._valid_file)
+            logger.info("Read %s again.", self._path)
 
     def _adopt(self, file: KeyFile) -> None:
         usual = Terms.model_validate({} if self._path else {"resumable_bytes_per_minute": None})
@@ -74,6 +93,13 @@ class Keyring:
         self._callers = {key.sha256: Caller(tenant(key.tenant), key.admin) for key in file.keys}
         self._callers |= {hash_key(key): self._operator for key in self._admin_keys}
         self.has_several_tenants = any(key.tenant != DEFAULT_TENANT for key in file.keys)
+
+
+def _parse(text: str, path: Path) -> KeyFile:
+    file = parse_key_file(text, path)
+    for name in file.tenants.keys() - {DEFAULT_TENANT, *(key.tenant for key in file.keys)}:
+        logger.warning("In %s, no key belongs to the tenant %s. Check its spelling.", path, name)
+    return file
 
 
 def _stamp(path: Path) -> tuple[int, ...]:

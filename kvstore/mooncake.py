@@ -48,7 +48,13 @@ class _Buffer:
     memory: memoryview
 
 
-def load_engine() -> Any:
+def load_engine(settings: Settings) -> Any:
+    """Return Mooncake's engine class, if the operator has accepted its open ports and it is installed."""
+    if not settings.insecure:
+        raise SetupError(
+            "--kv-transport mooncake opens ports on every interface, with no authentication, and cannot be "
+            "confined to one address. Add --insecure on a network that you trust, or use --kv-transport grpc."
+        )
     try:
         from mooncake.engine import TransferEngine
     except ImportError as error:
@@ -62,7 +68,7 @@ def load_engine() -> Any:
 class MooncakeTransport(Transport):
     def __init__(self, settings: Settings, node: Node) -> None:
         self._node = node
-        self._engine = load_engine()()
+        self._engine = load_engine(settings)()
         host, _ = split_address(node.address, "--advertise")
         self._memory = mmap.mmap(-1, (SEND_BUFFERS + READERS) * MOST_PARCEL_BYTES)
         start = ctypes.addressof(ctypes.c_char.from_buffer(self._memory))

@@ -64,10 +64,10 @@ def spare_port(host: str, flag: str) -> int:
 def listen_address(settings: Settings) -> tuple[str, int]:
     """The host and port of --listen, once it is clear that they are safe and agree with --advertise."""
     host, port = split_address(settings.listen, "--listen")
-    if not is_loopback(host) and not (settings.mesh_token or settings.mesh_ca or settings.insecure):
+    if not is_loopback(host) and not (settings.mesh_token or settings.insecure):
         raise SetupError(
             f"--listen {settings.listen} can be reached from other hosts. Give every service the same "
-            "secret --mesh-token or a --mesh-ca, or pass --insecure on a network that you trust."
+            "secret --mesh-token, or pass --insecure on a network that you trust."
         )
     if settings.advertise:
         advertised, _ = split_address(settings.advertise, "--advertise")

@@ -1,5 +1,6 @@
 """The file of tenants and their hashed API keys. docs/reliability.md shows its format."""
 
+import contextlib
 import hashlib
 import re
 import tomllib
@@ -23,6 +24,8 @@ def _tenant_name(text: str) -> str:
 def _digest(text: str) -> str:
     if not re.fullmatch("[0-9a-fA-F]{64}", text.strip()):
         raise ValueError("It must be the key's SHA-256, as 64 hexadecimal digits, and not the key")
+    if text.strip().lower() == hash_key(b""):
+        raise ValueError("It is the SHA-256 of an empty key")
     return text.strip().lower()
 
 
@@ -58,6 +61,15 @@ class KeyFile(_Table):
 def hash_key(key: bytes) -> str:
     """Keys are long and random, so a slow or salted hash would add nothing."""
     return hashlib.sha256(key).hexdigest()
+
+
+def intact_keys(text: str) -> set[Key]:
+    """Return the keys whose own `[[keys]]` table is valid, from a file that has a mistake elsewhere."""
+    keys = set()
+    for table in re.split(r"(?m)^(?=[ \t]*\[)", text):
+        with contextlib.suppress(tomllib.TOMLDecodeError, ValidationError, KeyError, TypeError):
+            keys.update(map(Key.model_validate, tomllib.loads(table)["keys"]))
+    return keys
 
 
 def parse_key_file(text: str, path: Path) -> KeyFile:

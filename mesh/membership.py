@@ -11,19 +11,22 @@ from functools import cached_property
 from typing import Any, Literal
 
 from redis.asyncio import Redis
-from redis.exceptions import RedisError
+from redis.exceptions import RedisError, ResponseError
 
+from mesh.addresses import is_loopback
 from mesh.redis_client import key_prefix
 from mesh.rpc import PROTOCOL_VERSION
 from mesh.settings import DEFAULT_REVISION, Role, Settings
 from mesh.splits import Split, Splits
 from mesh.tasks import is_cancelling
-from mesh.zones import reaches
+from mesh.zones import TLS_REMEDY, may_leave_zone, reaches
 
 logger = logging.getLogger(__name__)
 
 HEARTBEAT_SECONDS = 1.0
 EXPIRY_SECONDS = 5.0
+# A record says when it was signed. One older than this many expiry periods is a replay.
+MAX_RECORD_AGE_PERIODS = 3
 
 State = Literal["starting", "ready", "draining"]
 
@@ -31,7 +34,7 @@ State = Literal["starting", "ready", "draining"]
 # hosts' clocks need not agree. A record that is new or changed is announced to all.
 _BEAT = """
 local records, deadlines = KEYS[1], KEYS[2]
-local id, record, lifetime, channel = ARGV[1], ARGV[2], ARGV[3], ARGV[4]
+local id, record, lifetime, channel, has_changed = ARGV[1], ARGV[2], ARGV[3], ARGV[4], ARGV[5] == '1'
 local clock = redis.call('TIME')
 local now = clock[1] * 1000 + math.floor(clock[2] / 1000)
 for _, expired in ipairs(redis.call('ZRANGEBYSCORE', deadlines, '-inf', now)) do
@@ -43,8 +46,8 @@ redis.call('HSET', records, id, record)
 redis.call('ZADD', deadlines, now + lifetime, id)
 redis.call('PEXPIRE', records, lifetime)
 redis.call('PEXPIRE', deadlines, lifetime)
-if before ~= record then redis.call('PUBLISH', channel, id) end
-return {before and 1 or 0, redis.call('HVALS', records)}
+if has_changed or not before then redis.call('PUBLISH', channel, id) end
+return {before and 1 or 0, redis.call('HVALS', records), now}
 """
 
 
@@ -98,9 +101,15 @@ class Membership:
         self._beat = redis.register_script(_BEAT)
         self._members: dict[str, Member] = {}
         self.splits = Splits()
-        self._strangers: set[bytes] = set()
+        self._may_leave_zone = may_leave_zone(settings)
+        # The reasons for ignoring records at the last heartbeat, so that each is logged once.
+        self._complaints: set[str] = set()
+        # What the last heartbeat published, and Redis's clock minus this host's monotonic one.
+        self._published: dict[str, Any] = {}
+        self._clock_offset: float | None = None
         self._trust_absence_from = 0.0
         self.redis_away = False
+        self.redis_error = ""  # Why Redis last counted as away.
         self._beating = asyncio.Lock()
         self._news = asyncio.Event()
         self._changed = asyncio.Event()
@@ -115,7 +124,13 @@ class Membership:
         ]
 
     def reaches(self, member: Member) -> bool:
-        return reaches(self.me.zone, member.zone)
+        return reaches(self.me.zone, member.zone) and not self.lacks_tls_to(member)
+
+    def lacks_tls_to(self, member: Member) -> bool:
+        """Return whether a call to `member` would cross the network to another zone unencrypted."""
+        if self._may_leave_zone or member.zone == self.me.zone or not reaches(self.me.zone, member.zone):
+            return False
+        return not is_loopback(member.site[1].strip("[]"))
 
     def find(self, name: str) -> Member | None:
         return self._members.get(name)
@@ -144,6 +159,7 @@ class Membership:
 
     def note_absence(self, error: Exception) -> None:
         """Redis counts as away until a heartbeat reaches it."""
+        self.redis_error = str(error).rstrip(".")
         if not self.redis_away:
             logger.warning("Redis is away (%s). Going on with the last known members.", error)
             self.redis_away = True
@@ -185,11 +201,15 @@ class Membership:
 
     async def _refresh(self) -> None:
         async with self._beating:
-            arguments = (self.me.id, self._sign(self.me), int(EXPIRY_SECONDS * 1000), self._channel)
             try:
-                was_listed, records = await self._beat((self._records, self._deadlines), arguments)
+                was_listed, records, now = await self._send_heartbeat()
             except RedisError as error:
                 self.note_absence(error)
+                if isinstance(error, ResponseError):
+                    # After a failover, open connections still lead to the old primary, which answers
+                    # READONLY. New ones resolve the host name again.
+                    with contextlib.suppress(RedisError):
+                        await self._redis.connection_pool.disconnect(inuse_connections=False)
                 self._update(self._members | {self.me.id: self.me})
                 return
             if self.redis_away:
@@ -198,12 +218,30 @@ class Membership:
                 # Redis may have forgotten others that are alive, and they need time to tell it.
                 self._trust_absence_from = time.monotonic() + EXPIRY_SECONDS
             self.redis_away = False
-            self._strangers &= set(records)
             changes = self.splits.changes
-            found = {member.id: member for record in records if (member := self._verify(record))}
+            found = self._read_records(records, now)
             if self.splits.changes != changes:
                 self._spread_splits()
             self._update(found if time.monotonic() >= self._trust_absence_from else self._members | found)
+
+    async def _send_heartbeat(self) -> tuple[bool, list[bytes], float]:
+        """Renew this member's record. Returns whether Redis still had it, all records, and Redis's time."""
+        if self._clock_offset is None or self.redis_away:
+            seconds, microseconds = await self._redis.time()
+            self._clock_offset = seconds + microseconds / 1e6 - time.monotonic()
+        splits = self.splits.records(None if self.me.role == "gateway" else self.me.model)
+        facts = {"protocol": PROTOCOL_VERSION, **asdict(self.me), "splits": splits}
+        record = self.signed(
+            json.dumps(facts | {"signed_at": time.monotonic() + self._clock_offset}).encode()
+        )
+        has_changed = int(facts != self._published)
+        arguments = (self.me.id, record, int(EXPIRY_SECONDS * 1000), self._channel, has_changed)
+        was_listed, records, milliseconds = await self._beat((self._records, self._deadlines), arguments)
+        now = milliseconds / 1000
+        # A late reply makes Redis's clock seem behind, so a new estimate lowers the old one only gradually.
+        self._clock_offset = max(now - time.monotonic(), self._clock_offset - HEARTBEAT_SECONDS)
+        self._published = facts
+        return bool(was_listed), records, now
 
     def _spread_splits(self) -> None:
         self._news.set()
@@ -221,28 +259,47 @@ class Membership:
     def _signature(self, body: bytes) -> bytes:
         return hmac.new(self._token, body, "sha256").hexdigest().encode()
 
-    def _sign(self, member: Member) -> bytes:
-        """Signed, so that writing to Redis is not enough to be sent prompts and the token."""
-        splits = self.splits.records(None if member.role == "gateway" else member.model)
-        body = json.dumps({"protocol": PROTOCOL_VERSION, **asdict(member), "splits": splits}).encode()
+    def signed(self, body: bytes) -> bytes:
+        """Return `body` with a signature by the mesh token, so that writing to Redis cannot forge it."""
         return self._signature(body) + b" " + body
 
-    def _verify(self, record: bytes) -> Member | None:
-        if record in self._strangers:
-            return None
+    def verified_body(self, record: bytes) -> bytes | None:
+        """Return the body of a record that `signed` made, or None if the signature is wrong."""
         signature, _, body = record.partition(b" ")
+        return body if hmac.compare_digest(signature, self._signature(body)) else None
+
+    def _read_records(self, records: list[bytes], now: float) -> dict[str, Member]:
+        """Return the genuine members by id, and log why any other record is ignored."""
+        members, complaints = {}, set()
+        for record in records:
+            member = self._read_record(record, now)
+            if isinstance(member, str):
+                complaints.add(member)
+                continue
+            members[member.id] = member
+            if self.lacks_tls_to(member):
+                complaints.add(f"{member.id!r} in zone {member.zone!r}: that link needs TLS. {TLS_REMEDY}")
+        for complaint in complaints - self._complaints:
+            logger.warning("Ignoring %s.", complaint)
+        self._complaints = complaints
+        return members
+
+    def _read_record(self, record: bytes, now: float) -> Member | str:
+        """Return the member that a record describes, or a text that says why the record is ignored."""
         try:
-            facts = json.loads(body)
-            name, protocol = f"{facts['id']!r} at {facts['address']!r}", facts.pop("protocol")
-            if protocol != PROTOCOL_VERSION:
-                reason = "it speaks another protocol version. Run one release of Daybreak everywhere"
-            elif not hmac.compare_digest(signature, self._signature(body)):
-                reason = "it has another mesh token. Give every service the same --mesh-token"
-            else:
-                self.splits.merge(facts.get("splits", ()))
-                return Member(**{key: facts[key] for key in Member.__dataclass_fields__ if key in facts})
-        except (ValueError, KeyError, TypeError):
-            name, reason = "a record in Redis", "it cannot be read"
-        self._strangers.add(record)
-        logger.warning("Ignoring %s: %s.", name, reason)
-        return None
+            facts = json.loads(record.partition(b" ")[2])
+            name = f"{facts['id']!r} at {facts['address']!r}"
+            if facts["protocol"] != PROTOCOL_VERSION:
+                return f"{name}: it speaks another protocol version. Run one release of Daybreak everywhere"
+            if self.verified_body(record) is None:
+                return (
+                    f"{name}: it has another mesh token. Give every service the same --mesh-token. Without "
+                    "one, all must run as one user on one host, or all have --insecure"
+                )
+            # Otherwise whoever can write to Redis could restore a dead worker's record and take its address.
+            if now - facts["signed_at"] > MAX_RECORD_AGE_PERIODS * EXPIRY_SECONDS:
+                return f"{name}: its record is a copy of an old one"
+            self.splits.merge(facts.get("splits", ()))
+            return Member(**{key: facts[key] for key in Member.__dataclass_fields__ if key in facts})
+        except (ValueError, KeyError, TypeError, RecursionError):
+            return "a record in Redis: it cannot be read"

@@ -39,6 +39,7 @@ from daybreak.v1.admin_pb2_grpc import AdminServicer, AdminStub, add_AdminServic
 from mesh.addresses import WILDCARDS, is_loopback, join_address, listen_address, split_address
 from mesh.departure import Departure
 from mesh.errors import SetupError
+from mesh.generated_secrets import with_mesh_token
 from mesh.links import MOST_BYTES, measure_link
 from mesh.membership import Member, Membership
 from mesh.metrics import peak_memory_bytes, series_of
@@ -47,11 +48,14 @@ from mesh.rpc import Channels, internal_server
 from mesh.settings import DEFAULT_REVISION, Role, Settings
 from mesh.tasks import discard, first_of
 from mesh.tracing import Tracing
+from mesh.zones import TLS_REMEDY
 
 logger = logging.getLogger(__name__)
 
 STATUS_TIMEOUT_SECONDS = 2.0
 REDIS_PATIENCE_SECONDS = 0.5
+# How long a service that has loaded waits for a Redis that went away meanwhile.
+REGISTER_TIMEOUT_SECONDS = 30.0
 DRAIN_TICK_SECONDS = 0.02
 # For calls that were on their way when a drain began, and for last messages on their way out.
 DRAIN_GRACE_SECONDS = 0.5
@@ -78,8 +82,11 @@ class Node(AdminServicer):
         # For a gateway to replace: the series that its status does not give, and whether it has workers.
         self.metrics: Callable[[], Iterable[Metric]] = tuple
         self.can_serve: Callable[[], bool] = lambda: True
+        # Whether a gateway that lacks workers holds requests until they return.
+        self.waits_for_workers: Callable[[], bool] = lambda: False
         self._departure, self._drain_timeout = departure, settings.drain_timeout
         self._is_launched = settings.role is None
+        self._is_registered = False
         departure.nodes.append(self)
         self._counters: Callable[[], StatusResponse] = StatusResponse
         self._heartbeat = asyncio.create_task(self.members.run())
@@ -119,7 +126,29 @@ class Node(AdminServicer):
                 snapshot_bytes=snapshot_bytes,
             )
         )
+        await self._wait_until_registered()
         logger.info("%s is ready; its peers call it at %s.", self.id, self.address)
+
+    async def _wait_until_registered(self) -> None:
+        """Wait until a heartbeat has reached Redis, since no peer knows of this service before that."""
+        deadline = time.monotonic() + REGISTER_TIMEOUT_SECONDS
+        while self.members.redis_away and not self.draining:
+            if time.monotonic() > deadline:
+                raise SetupError(
+                    f"{self.id} cannot join the mesh: Redis has failed for {REGISTER_TIMEOUT_SECONDS:.0f} s "
+                    f"({self.members.redis_error}). Restart Redis, and then this service."
+                )
+            await asyncio.sleep(0.1)
+        self._is_registered = True
+
+    def accepts_traffic(self) -> bool:
+        """Return whether a load balancer should send requests here.
+
+        A gateway whose workers restart stays in its load balancer, so that clients wait and are not refused.
+        """
+        if not self._is_registered or self.draining:
+            return False
+        return self.can_serve() or (self.waits_for_workers() and not self.members.redis_away)
 
     @property
     def draining(self) -> bool:
@@ -241,7 +270,8 @@ async def join(settings: Settings, role: Role, departure: Departure | None = Non
     if settings.redis is None:
         raise SetupError("--role needs --redis, the server through which the services find each other.")
     host, port = listen_address(settings)
-    async with await connect(settings.redis) as redis:
+    async with await connect(settings.redis, settings.deployment) as redis:
+        settings = with_mesh_token(settings)
         server, port = internal_server(settings, host, port)
         address = _advertised(settings, host, port)
         me = Member(f"{role}-{secrets.token_hex(4)}", role, os.getpid(), address, settings.zone)
@@ -250,6 +280,11 @@ async def join(settings: Settings, role: Role, departure: Departure | None = Non
         node = Node(settings, server, redis, me, departure or Departure())
         try:
             await node.members.announce(me)
+            if peer := next(filter(node.members.lacks_tls_to, node.members.all()), None):
+                raise SetupError(
+                    f"{peer.id} is in zone {peer.zone!r} and this service in {me.zone!r}, and links between "
+                    f"zones need TLS. {TLS_REMEDY}."
+                )
             yield node
         finally:
             await node._leave()

@@ -1,9 +1,11 @@
 """The Redis that `daybreak serve` starts for itself: loopback, a random password, and no files."""
 
+import contextlib
 import importlib.util
 import os
 import secrets
 import shutil
+import signal
 import socket
 import subprocess
 import time
@@ -95,7 +97,7 @@ class PrivateRedis:
             start_new_session=True,
         )
         deadline = time.monotonic() + START_SECONDS
-        while not self._answers():
+        while not self.answers():
             if process.poll() is not None or time.monotonic() > deadline:
                 raise SetupError(
                     f"The private Redis did not start ({self.stop() or 'it printed nothing'}). "
@@ -107,11 +109,15 @@ class PrivateRedis:
         """End the server, and return the last line that it printed."""
         if self._process is None:
             return ""
+        if self._process.returncode is None:  # A frozen group would not react to its closed input.
+            with contextlib.suppress(ProcessLookupError, PermissionError):
+                os.killpg(self._process.pid, signal.SIGKILL)
         output, _ = self._process.communicate()
         self._process = None
         return output.decode(errors="replace").strip().rpartition("\n")[2]
 
-    def _answers(self) -> bool:
+    def answers(self) -> bool:
+        """Return whether the server replies to a PING within a second."""
         try:
             with socket.create_connection(("127.0.0.1", self._port), timeout=1) as connection:
                 connection.sendall(b"PING\r\n")

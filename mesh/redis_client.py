@@ -1,6 +1,8 @@
 """The connection to Redis, and the names of a deployment's keys."""
 
+import contextlib
 import re
+import secrets
 from typing import Any
 from urllib.parse import unquote, urlsplit
 
@@ -9,7 +11,7 @@ from redis.asyncio.connection import parse_url
 from redis.asyncio.retry import Retry
 from redis.asyncio.sentinel import MasterNotFoundError, Sentinel, SentinelConnectionPool
 from redis.backoff import NoBackoff
-from redis.exceptions import AuthenticationError, ConnectionError, RedisError
+from redis.exceptions import AuthenticationError, ConnectionError, RedisError, ResponseError
 
 from mesh.errors import SetupError
 
@@ -17,6 +19,17 @@ TIMEOUT_SECONDS = 2.0
 SENTINEL_PORT = 26379
 OLDEST_REDIS = (6, 2)  # For SMISMEMBER.
 _TIMEOUTS = {"socket_timeout": TIMEOUT_SECONDS, "socket_connect_timeout": TIMEOUT_SECONDS}
+
+# Every command that services send, each with arguments for a trial on a scratch key.
+_TRIAL_COMMANDS = (
+    ("SET {} 0", "GET {}", "EXISTS {}", "EXPIRE {} 1", "PEXPIRE {} 1000", "PUBLISH {} 0"),
+    ("HSET {} a 0", "HSETNX {} a 0", "HGET {} a", "HVALS {}", "HDEL {} a"),
+    ("SADD {} a", "SISMEMBER {} a", "SMISMEMBER {} a", "SREM {} a"),
+    ("ZADD {} 0 a", "ZRANGEBYSCORE {} 0 0", "ZREM {} a"),
+    ("RPUSH {} a", "LINDEX {} 0", "LLEN {}", "LRANGE {} 0 0"),
+)
+# Its two keys are in different hash slots, as the heartbeat's are, which Redis Cluster refuses.
+_TRIAL_SCRIPT = "redis.call('TIME') return redis.call('UNLINK', KEYS[1], KEYS[2])"
 
 
 class _MasterPool(SentinelConnectionPool, BlockingConnectionPool):  # type: ignore[misc]
@@ -51,8 +64,19 @@ def first_host(url: str) -> str | None:
     return urlsplit("//" + urlsplit(url).netloc.rpartition("@")[2].partition(",")[0]).hostname
 
 
-async def connect(url: str) -> Redis:
-    """A client that has answered once. Later commands fail fast with RedisError while Redis is away."""
+def plaintext_host(url: str) -> str | None:
+    """Return the host that the URL reaches without TLS, or None for TLS or a Unix socket."""
+    with contextlib.suppress(ValueError):  # `connect` explains a malformed URL.
+        if urlsplit(url).scheme in ("redis", "redis+sentinel"):
+            return first_host(url)
+    return None
+
+
+async def connect(url: str, deployment: str = "default") -> Redis:
+    """Return a client for a Redis that has accepted every command that the mesh needs.
+
+    Later commands fail within seconds, with RedisError, while Redis is away.
+    """
     options: dict[str, Any] = {
         "max_connections": 64,
         "timeout": TIMEOUT_SECONDS,
@@ -64,6 +88,8 @@ async def connect(url: str) -> Redis:
         parts = urlsplit(url)
         if "@" in parts.path + parts.fragment and parts.scheme != "unix":
             raise ValueError("an unescaped character cut the password short")
+        if parts.password == "" and not parts.username:
+            raise SetupError("The password in --redis is empty. Give it, or leave out the `:@`.")
         if parts.scheme in ("redis+sentinel", "rediss+sentinel"):
             pool: BlockingConnectionPool = _master_pool(url, options)
         else:
@@ -78,14 +104,26 @@ async def connect(url: str) -> Redis:
     client = Redis.from_pool(pool)
     try:
         await client.ping()
-        version = await server_version(client)
-    except (RedisError, TypeError) as error:
+        if (version := await server_version(client)) and is_too_old(version):
+            raise SetupError(f"Redis {version} at {without_password(url)} is too old. Use 6.2 or later.")
+        await _try_commands(client, f"{key_prefix(deployment)}trial:{secrets.token_hex(8)}")
+    except (RedisError, TypeError, SetupError) as error:
         await client.aclose()
+        if isinstance(error, SetupError):
+            raise
         raise SetupError(_explain(without_password(url), error)) from None
-    if version and is_too_old(version):
-        await client.aclose()
-        raise SetupError(f"Redis {version} at {without_password(url)} is too old. Use 6.2 or later.")
     return client
+
+
+async def _try_commands(client: Redis, key: str) -> None:
+    """Run every command once. A replica, a Cluster node and a restricted user all answer PING."""
+    await client.register_script(_TRIAL_SCRIPT)([f"{key}:{{a}}", f"{key}:{{b}}"])
+    async with client.pipeline() as transaction:
+        for commands in _TRIAL_COMMANDS:
+            for command in commands:
+                transaction.execute_command(*command.format(key).split())
+            transaction.unlink(key)
+        await transaction.execute()
 
 
 async def server_version(client: Redis) -> str | None:
@@ -135,4 +173,20 @@ def _explain(shown: str, error: Exception) -> str:
         return f"Redis at {shown} has a certificate that is not trusted for it. Add ?ssl_ca_certs=FILE."
     if isinstance(error, AuthenticationError) or "NOAUTH" in str(error):
         return f"Redis at {shown} needs another password. Give it as redis://:PASSWORD@HOST:PORT."
+    if isinstance(error, ResponseError):
+        return f"Redis at {shown} {_explain_refusal(error)}."
     return f"Cannot reach Redis at {shown} ({str(error).rstrip('.')}). Start it, or correct --redis."
+
+
+def _explain_refusal(error: ResponseError) -> str:
+    """Name the cause by the error's text too, since Redis 6 wraps the errors of a script in its own."""
+    text = f"{type(error).__name__} {error}".lower()
+    if re.search("cluster|movederror", text):
+        return "is a node of Redis Cluster, which is not supported. Use a single primary, or Sentinel"
+    if re.search("readonly|masterdown", text):
+        return "is a read-only replica. Give --redis the primary's address, or a redis+sentinel:// URL"
+    if re.search("permission|noperm|acl|the user", text):
+        return (
+            f"denies this user a command ({error}). Grant it the ACL rules `~daybreak:* &* +@all -@dangerous`"
+        )
+    return f"refuses a command that Daybreak needs ({error}). Use a writable primary that runs Lua scripts"

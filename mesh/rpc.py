@@ -16,7 +16,7 @@ from mesh.tls import MESH_NAME, mesh_credentials
 from mesh.tracing import read_headers, write_headers
 
 # Raise it with any change to the internal protos that an older service would misread.
-PROTOCOL_VERSION = 4
+PROTOCOL_VERSION = 5
 MAX_MESSAGE_BYTES = 1 << 30
 UNUSED_CHANNEL_SECONDS = 30
 

@@ -88,6 +88,7 @@ class Settings:
     ssl_certfile: Path | None = None
     ssl_keyfile: Path | None = None
     allowed_origins: tuple[str, ...] = ()
+    allowed_hosts: tuple[str, ...] = ()
     allowed_media_domains: tuple[str, ...] = ()
     max_queued_requests: int = 256
     resume_timeout: int = 300
@@ -100,6 +101,7 @@ class Settings:
     decode: int = 1
     redis: str | None = field(default=None, repr=False)
     deployment: str = "default"  # Internal: meshes with different names can share one Redis.
+    mesh_name: str | None = None  # Internal: identifies a mesh with a private Redis across restarts.
     listen: str = "127.0.0.1:0"
     advertise: str | None = None
     zone: str = ""

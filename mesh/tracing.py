@@ -20,7 +20,7 @@ from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapProp
 from opentelemetry.util.types import Attributes
 
 from mesh.errors import SetupError
-from mesh.otel_variables import check_variables, compression, export_protocol, tidy_variables, tls_texts
+from mesh.otel_variables import check_variables, compression, export_protocol, tls_texts
 
 ERROR_TYPE = "error.type"
 # What W3C asks to be passed on. A client's longer one could overfill the headers of calls to workers.
@@ -40,7 +40,6 @@ class Tracing:
     def __init__(self, role: str, member: str, zone: str) -> None:
         facts = {"service.name": f"daybreak-{role}", "service.instance.id": member, "daybreak.role": role}
         facts |= {"daybreak.zone": zone} if zone else {}
-        tidy_variables()
         check_variables()
         try:
             exporter = _exporter()

@@ -15,6 +15,7 @@ from PIL import Image, ImageDraw
 
 import daybreak
 from cli.configuration import resolve
+from cli.http import key_for
 from cli.status import fetch_status
 from mesh.errors import SetupError
 
@@ -68,7 +69,7 @@ def main() -> int:
             held += line
             if ready := READY.search(held):
                 try:
-                    ask(ready[1], ready[2], api_key(sys.argv[1:]))
+                    ask(ready[1], ready[2], key_for(ready[1], api_key(sys.argv[1:])))
                 except (daybreak.DaybreakError, SetupError) as error:
                     print(f"\nThe sample request failed: {error}\n", file=sys.stderr)
             if ready or not held.startswith("Daybreak is ready"):

@@ -12,6 +12,14 @@ from tests.checkpoints import write_checkpoint
 signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
+@pytest.fixture(scope="session", autouse=True)
+def state_home(tmp_path_factory):
+    """Keeps generated secrets and saved promotions out of the user's own state folder."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("XDG_STATE_HOME", str(folder := tmp_path_factory.mktemp("state")))
+        yield folder
+
+
 @pytest.fixture
 def redis_server():
     """A real, empty Redis, which a test may stop and start again."""

@@ -28,6 +28,8 @@ MIB = 2**20
 def write_values(path: Path, cluster: Cluster, settings: Settings, hardware: Hardware) -> None:
     remarks = "# Predicted by `daybreak plan`, and not measured.\n"
     model: dict[str, Any] = {"source": settings.model}
+    if settings.revision:
+        model["revision"] = settings.revision
     if os.path.isdir(os.path.expanduser(settings.model)):
         folder = Path(os.path.abspath(os.path.expanduser(settings.model)))
         volume = {"hostPath": {"path": str(folder), "type": "Directory"}}

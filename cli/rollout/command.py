@@ -79,9 +79,16 @@ def rollout(
     else:
         _print_checks(report["model"], revision, checks)
         headline = f"{revision} is {'promoted' if is_promoted else 'rolled back'}."
-        print(headline, reason, f"Revision {report['stable']} serves {report['model']}.")
+        print(headline, reason, _describe_stable(report))
     if not is_promoted:
         raise typer.Exit(ROLLED_BACK_STATUS)
+
+
+def _describe_stable(report: dict[str, Any]) -> str:
+    stable, model = report["stable"], report["model"]
+    if report["revisions"].get(stable, {}).get("is_ready"):
+        return f"Revision {stable} serves {model}."
+    return f"{model} cannot be served: its stable revision, {stable}, lacks workers. See `daybreak status`."
 
 
 def _conclude(trial: Trial, link: Link) -> tuple[dict[str, Any], str]:

@@ -162,3 +162,15 @@ tests:
           - exp_labels: {severity: warning, namespace: a}
             exp_annotations:
               summary: Services cannot reach Redis. They go on, but nobody can join and no stream can be resumed.
+
+  - interval: 1m
+    input_series:
+      - {series: 'daybreak_api_keys_file_broken{namespace="a"}', values: 1x30}
+      - {series: 'daybreak_api_keys_file_broken{namespace="b"}', values: 0x19 1 0x10}
+    alert_rule_test:
+      - alertname: DaybreakKeyFileBroken
+        eval_time: 20m
+        exp_alerts:
+          - exp_labels: {severity: critical, namespace: a}
+            exp_annotations:
+              summary: A gateway cannot use its --api-keys-file, and refuses the keys that it cannot read there. See its log.

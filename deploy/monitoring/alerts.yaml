@@ -94,3 +94,10 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: Services cannot reach Redis. They go on, but nobody can join and no stream can be resumed.
+
+      - alert: DaybreakKeyFileBroken
+        expr: max by (namespace) (daybreak_api_keys_file_broken) == 1
+        for: 1m
+        labels: {severity: critical}
+        annotations:
+          summary: A gateway cannot use its --api-keys-file, and refuses the keys that it cannot read there. See its log.

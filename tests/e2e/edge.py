@@ -40,7 +40,8 @@ class Edge(Hosts):
 
     def add(self, zone, role, *flags):
         mesh = ("--redis", self._redis, "--mesh-token", "token", "--zone", zone, "--role", role)
-        self.servers.append(self.serve(zone, self._model, *mesh, *flags, echo=self._echo))
+        # The uplink is a virtual cable between namespaces, which needs no TLS.
+        self.servers.append(self.serve(zone, self._model, *mesh, "--insecure", *flags, echo=self._echo))
         return self.servers[-1]
 
     def is_whole(self, route):

@@ -107,7 +107,8 @@ class Mesh(Server):
     """The whole mesh on free ports. Entering it waits until it is ready."""
 
     def __init__(self, *arguments, api_key=None, **options):
-        super().__init__(*arguments, *FREE_PORTS, **options, DAYBREAK_API_KEY=api_key or "")
+        key = {"DAYBREAK_API_KEY": api_key} if api_key else {}
+        super().__init__(*arguments, *FREE_PORTS, **options, **key)
         self._headers = {"authorization": f"Bearer {api_key}"} if api_key else {}
 
     def __enter__(self):

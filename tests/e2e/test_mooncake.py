@@ -21,7 +21,7 @@ GRPC_PORT = 7000
 class Cluster:
     def __init__(self, hosts, model_flags):
         self.hosts, self._model_flags = hosts, model_flags
-        self._shared = ("--redis", hosts.start_redis("switch"), "--mesh-token", "token")
+        self._shared = ("--redis", hosts.start_redis("switch"), "--mesh-token", "token", "--insecure")
         self.servers = {}
         hosts.serve("gateway", model_flags[0], *self._shared, "--role", "gateway", "--route", "split")
         url = "http://127.0.0.1:8000"

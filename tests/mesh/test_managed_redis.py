@@ -1,12 +1,15 @@
-"""Redis as production runs it: behind TLS, and under Sentinel."""
+"""Redis as production runs it: behind TLS, under Sentinel, with ACLs, and as a replica."""
 
 import asyncio
 import contextlib
+import signal
 import subprocess
 
 import pytest
+import redis
 
-from mesh.addresses import check_port
+from mesh import node
+from mesh.addresses import check_port, spare_port
 from mesh.errors import SetupError
 from mesh.private_redis import find_server
 from mesh.redis_client import connect
@@ -20,7 +23,7 @@ def start_redis(tmp_path):
     """Takes lines of configuration, and gives the port and the process."""
 
     def start(*lines, tls=None, sentinel=False):
-        port = check_port("127.0.0.1", 0, "--redis")
+        port = spare_port("127.0.0.1", "--redis")
         ports = [f"port {port}"]
         if tls:
             files = {"ca-cert": tls.authority, "cert": tls.chain, "key": tls.key}
@@ -81,3 +84,58 @@ async def test_the_mesh_follows_sentinel_to_a_new_master(start_redis, tmp_path, 
         async with started(settings, "prefill"):
             await until(gateway, lambda: len(gateway.members.all()) == 3)
     assert "hunter" not in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("line", "cause"),
+    [
+        ("cluster-enabled yes", "Redis Cluster"),
+        ("replicaof 127.0.0.1 {primary}", "read-only replica"),
+        ("user default on nopass ~* &* +@all -@scripting", "denies this user.*ACL"),
+        ("user default on nopass ~other:* &* +@all", "denies this user.*ACL"),
+        ("user default on nopass ~* resetchannels +@all", "denies this user.*ACL"),
+        ("user default on nopass ~* &* +@all -rpush", "denies this user.*rpush"),
+        ("maxmemory 1", "refuses a command.*maxmemory"),
+    ],
+)
+async def test_a_redis_that_only_answers_ping_is_refused_with_the_cause(start_redis, line, cause):
+    port, _ = start_redis(line.format(primary=start_redis()[0]))
+    with pytest.raises(SetupError, match=f"(?i){cause}"):
+        async with started(Settings(redis=f"redis://127.0.0.1:{port}"), "decode"):
+            pass
+
+
+async def test_the_documented_acl_rules_are_enough(start_redis):
+    port, _ = start_redis("user mesh on >secret ~daybreak:* &* +@all -@dangerous")
+    settings = Settings(redis=f"redis://mesh:secret@127.0.0.1:{port}")
+    async with started(settings, "decode"), started(settings, "gateway") as gateway:
+        assert gateway.members.ready("decode")
+        assert not redis.Redis("127.0.0.1", port).keys("*trial*")
+
+
+async def test_services_reconnect_when_their_primary_becomes_a_replica(start_redis, tmp_path):
+    """A managed Redis moves its host name to the new primary. Here a link to a Unix socket moves."""
+    old, new = (start_redis(f"unixsocket {name}.sock")[0] for name in ("old", "new"))
+    (endpoint := tmp_path / "r").symlink_to(tmp_path / str(old) / "old.sock")
+    settings = Settings(redis=f"unix://{endpoint}")
+    async with started(settings, "gateway") as gateway:
+        endpoint.unlink()
+        endpoint.symlink_to(tmp_path / str(new) / "new.sock")
+        redis.Redis("127.0.0.1", old).execute_command("REPLICAOF", "127.0.0.1", new)
+        await until(gateway, lambda: gateway.members.redis_away)
+        async with started(settings, "decode"):
+            await until(gateway, lambda: gateway.members.ready("decode"))
+            assert not gateway.members.redis_away
+
+
+async def test_a_redis_that_freezes_while_a_service_loads_ends_its_start(start_redis, monkeypatch, caplog):
+    monkeypatch.setattr(node, "REGISTER_TIMEOUT_SECONDS", 0.1, raising=False)
+    caplog.set_level("INFO")
+    port, server = start_redis()
+    with pytest.raises(SetupError, match="cannot join the mesh: Redis has failed"):
+        async with node.join(
+            Settings(redis=f"redis://127.0.0.1:{port}?socket_timeout=0.5"), "decode"
+        ) as decode:
+            server.send_signal(signal.SIGSTOP)
+            await decode.start(model="m")
+    assert "is ready" not in caplog.text

@@ -1,4 +1,4 @@
-"""A standard variable is honoured, or refused by its name and without its value."""
+"""A standard variable is honoured, or ignored with a warning that gives its name and not its value."""
 
 import os
 import time
@@ -61,14 +61,15 @@ def test_what_turns_export_on(monkeypatch, variables, protocol):
         (f"{OTLP}TIMEOUT", "10s"),
         (f"{OTLP}COMPRESSION", "zstd"),
         ("OTEL_BSP_SCHEDULE_DELAY", "5s"),
+        ("OTEL_SPAN_EVENT_COUNT_LIMIT", "many"),
     ],
 )
-def test_a_value_that_cannot_be_honoured_is_refused(monkeypatch, name, value):
+def test_a_value_that_cannot_be_honoured_is_ignored_with_a_warning(monkeypatch, caplog, name, value):
     monkeypatch.setenv("OTEL_TRACES_SAMPLER", "traceidratio")
     monkeypatch.setenv(name, value)
-    with pytest.raises(SetupError, match=f"^{name} must be") as refusal:
-        Tracing("gateway", "gateway-1", "")
-    assert value not in str(refusal.value)
+    Tracing("gateway", "gateway-1", "").close()
+    assert name in caplog.messages[0] and value not in "".join(caplog.messages)
+    assert export_protocol() == (None if name == f"{OTLP}ENDPOINT" else "http/protobuf")
 
 
 def exported(monkeypatch, collector, variables):
@@ -105,10 +106,15 @@ def test_a_client_certificate_is_shown_over_grpc_and_needs_its_key(monkeypatch, 
         assert exported(monkeypatch, collector, files | {f"{OTLP}CLIENT_KEY": str(ours.key)}) == ["work"]
 
 
-def test_what_the_sdk_refuses_is_explained(monkeypatch):
-    monkeypatch.setenv("OTEL_BSP_MAX_QUEUE_SIZE", "1")
-    with pytest.raises(SetupError, match=r"OTEL_.*max_queue_size"):
-        Tracing("gateway", "gateway-1", "")
+def test_spans_are_exported_despite_values_that_are_ignored(monkeypatch):
+    monkeypatch.setenv("OTEL_BSP_MAX_EXPORT_BATCH_SIZE", "512")
+    variables = {
+        "OTEL_BSP_MAX_QUEUE_SIZE": "8",
+        "OTEL_PROPAGATORS": "tracecontext,b3",
+        "OTEL_TRACES_EXPORTER": "zipkin,otlp",
+    }
+    with Collector("grpc") as collector:
+        assert exported(monkeypatch, collector, variables) == ["work"]
 
 
 def test_the_refusal_comes_before_the_model_is_read(monkeypatch, tmp_path):

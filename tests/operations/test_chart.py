@@ -25,7 +25,7 @@ CUSTOM_KINDS = {
 DECIDED_BY_THE_CHART = {
     "MODEL", "--served-model-name", "--revision-name", "--role", "--prefill", "--decode", "--prepare-only",
     "--listen", "--advertise", "--port", "--grpc-port", "--metrics-port", "--node-rank", "--master-addr",
-    "--redis", "--mesh-token", "--mesh-ca", "--mesh-certfile", "--mesh-keyfile", "--insecure",
+    "--redis", "--mesh-token", "--mesh-ca", "--mesh-certfile", "--mesh-keyfile", "--revision",
     "--api-key", "--api-keys-file", "--ssl-certfile", "--ssl-keyfile", "--join",
 }  # fmt: skip
 CANARY = {
@@ -197,6 +197,19 @@ def test_layers_add_to_lists_and_replace_the_cache(kubectl):
     assert {"authority", "hccn"} <= volumes.keys()
 
 
+def test_a_hub_revision_is_pinned_for_its_own_source_only():
+    entries = [
+        {"name": "default"},
+        {"name": "newer", "model": {"revision": "def456"}},
+        {"name": "bucket", "model": {"source": "s3://b/v2"}},
+    ]
+    objects = render(values={"model": {"name": "chat", "revision": "abc123"}, "revisions": entries})
+    assert [
+        variables(container(objects, "Deployment", f"db-{name}")).get("DAYBREAK_REVISION")
+        for name in ("gateway", "prefill", "decode", "decode-newer", "decode-bucket")
+    ] == ["abc123", "abc123", "abc123", "def456", None]
+
+
 def test_a_store_node_is_not_given_a_file_of_the_models_volume():
     objects = render("ascend-cluster", {"options": {"chat-template": "/models/chat.jinja"}})
     assert "DAYBREAK_CHAT_TEMPLATE" in variables(container(objects, "Deployment", "db-gateway"))
@@ -277,6 +290,8 @@ def test_values_stay_text(kubectl):
         ({"pods": {"labels": {"app.kubernetes.io/name": "mine"}}}, "labels/app.kubernetes.io"),
         ({"model": {"source": "/models/x"}}, "model.volume"),
         ({"model": {"source": "s3://key:secret@bucket/x"}}, "secrets.model"),
+        ({"options": {"zone": "edge-shop"}}, "secrets.meshTls"),
+        ({"options": {"kv-transport": "mooncake"}}, "options.insecure"),
         ({"revisions": [{"name": "a"}, {"name": "a"}]}, "Two revisions"),
         ({"revisions": [{"name": 'a"}'}]}, "pattern"),
         ({"revisions": [{"name": "a" * 40}]}, "too long"),

@@ -3,6 +3,8 @@
 model:
   # A Hugging Face name, an object store's URL, or a folder under /models.
   source: HuggingFaceTB/SmolLM2-135M-Instruct
+  # A hub model's branch, tag or commit. Give a commit, so that every new pod gets the same weights.
+  revision: ""
   # The model's name in the API. Default: the source.
   name: ""
   # Any volume source, mounted read-only at /models. For example: {persistentVolumeClaim: {claimName: models}}
@@ -39,8 +41,8 @@ kvstore:
   # The spec of each node's PersistentVolumeClaim. Without one, blocks are kept only in memory.
   claim: {}
 
-# Each has vision, prefill and decode workers of its own, and may override `model.source`, `model.name`,
-# `options` and those roles. The first serves until `daybreak rollout` promotes another.
+# Each has vision, prefill and decode workers of its own, and may override `model.source`, `model.revision`,
+# `model.name`, `options` and those roles. The first serves until `daybreak rollout` promotes another.
 revisions:
   - name: default
 

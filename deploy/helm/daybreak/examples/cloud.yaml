@@ -1,5 +1,5 @@
 # The cloud's half of edge plus cloud: images and prompts on GPUs, for every site that installs edge.yaml.
-# The sites must reach these nodes' addresses, and the Redis, such as through a VPN.
+# The sites must reach these nodes' addresses, and the Redis, whose redis-url must be rediss://.
 
 model:
   source: HuggingFaceTB/SmolVLM-256M-Instruct

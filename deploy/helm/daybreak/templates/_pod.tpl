@@ -58,6 +58,7 @@ spec:
         httpGet: {path: /health, port: metrics}
         timeoutSeconds: 10
         failureThreshold: 12
+      # A gateway stays ready while its workers restart, so that its clients wait and are not refused.
       readinessProbe:
         httpGet: {path: /ready, port: metrics}
         periodSeconds: 2
@@ -177,9 +178,12 @@ spec:
 - name: DAYBREAK_REDIS
   {{- include "daybreak.secretKey" (list $root "redis-url") | nindent 2 }}
 {{- end }}
-{{- $variables := dict "XDG_CACHE_HOME" "/cache" }}
+{{- $variables := dict "XDG_CACHE_HOME" "/cache" "XDG_STATE_HOME" "/cache/state" }}
 {{- if ne $w.role "kvstore" }}
   {{- $variables = merge $variables (dict "DAYBREAK_MODEL" $w.model.source "DAYBREAK_SERVED_MODEL_NAME" $w.model.name) }}
+  {{- with $w.model.revision }}
+    {{- $_ := set $variables "DAYBREAK_REVISION" . }}
+  {{- end }}
 {{- end }}
 {{- /* A worker would start a thread for each of the node's cores, and the limit would throttle them all. */}}
 {{- with dig "limits" "cpu" "" $w.resources | toString }}

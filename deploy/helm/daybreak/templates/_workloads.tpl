@@ -67,12 +67,22 @@ Every workload, as a JSON list. Each is its role's values with all layers merged
   {{- end }}
 
   {{- $source := dig "model" "source" $values.model.source $revision }}
+  {{- /* A commit belongs to its source, so an entry with another source does not inherit it. */}}
+  {{- $ref := dig "model" "revision" (ternary $values.model.revision "" (eq $source $values.model.source)) $revision }}
+  {{- if not $options.insecure }}
+    {{- if and (regexMatch "^edge(-|$)" (dig "zone" "" $options | toString)) (not $values.secrets.meshTls) }}
+      {{- fail "An edge sends prompts to other zones. Set secrets.meshTls, or on a private network options.insecure." }}
+    {{- end }}
+    {{- if and (eq (get $options "kv-transport" | toString) "mooncake") (ne $role "gateway") }}
+      {{- fail "Mooncake's ports have no authentication. Set options.insecure, and keep the network policy on." }}
+    {{- end }}
+  {{- end }}
   {{- $number := get (dict "gateway" 0 "vision" 1 "kvstore" 2 "prefill" 3 "decode" 4) $role }}
   {{- $derived := dict
     "name" $name
     "role" $role
     "revision" $revision.name
-    "model" (dict "source" $source "name" (dig "model" "name" $values.model.name $revision | default $source))
+    "model" (dict "source" $source "revision" $ref "name" (dig "model" "name" $values.model.name $revision | default $source))
     "options" $options
     "ownOptions" (keys (dig "options" dict $w))
     "hosts" $sizes.nnodes

@@ -1,0 +1,165 @@
+"""Remembers which revision a rollout made stable, so that the promotion outlasts a restart of the mesh.
+
+While any member lives, the members' own records carry the stable revision (`mesh.splits`). For a restart of
+them all, each gateway keeps two copies: a signed one in Redis, for gateways that come back with a new
+disk, and a private file, for a Redis that comes back empty.
+"""
+
+import asyncio
+import contextlib
+import hashlib
+import logging
+from collections.abc import Iterable
+from dataclasses import replace
+from typing import Any, Literal, cast
+
+from pydantic import BaseModel, ValidationError
+from redis.exceptions import RedisError
+
+from mesh.node import Node
+from mesh.redis_client import without_password
+from mesh.settings import DEFAULT_REVISION, Settings
+from mesh.splits import Split
+from mesh.state import read_state, state_folder, write_state
+from mesh.tasks import is_cancelling
+
+logger = logging.getLogger(__name__)
+
+# How often the copy in Redis is written again, in case Redis has been emptied.
+REWRITE_SECONDS = 10.0
+
+
+class Promotion(BaseModel):
+    """The stable revision of one model, as a rollout left it."""
+
+    version: Literal[1] = 1
+    split: Split
+    # That of the stable revision's workers. Empty if the gateway had seen none of them.
+    fingerprint: str
+    # The gateway's --revision-name. An operator who changes that has chosen a stable revision anew.
+    gateway_revision: str
+
+
+class Promotions:
+    def __init__(self, settings: Settings, node: Node) -> None:
+        self._node, self._members = node, node.members
+        self._gateway_revision = settings.revision_name or DEFAULT_REVISION
+        self._has_own_workers = settings.role is None
+        name = settings.mesh_name or f"{without_password(settings.redis or '')} {settings.deployment}"
+        digest = hashlib.sha256(name.encode()).hexdigest()[:16]
+        self._path = state_folder() / "promotions" / f"{digest}.jsonl"
+        self._key = f"{node.key_prefix}promotions"
+        # Both by model: the latest promotions, and those of an earlier run that are not in force yet.
+        self._saved: dict[str, Promotion] = {}
+        self._pending: dict[str, Promotion] = {}
+
+    async def restore(self) -> None:
+        """Load the promotions of earlier runs. Call it before the gateway takes requests."""
+        lines: list[str | bytes] = []
+        with contextlib.suppress(OSError):
+            lines += read_state(self._path).splitlines()
+        with contextlib.suppress(RedisError):
+            records = await cast(Any, self._node.redis).hvals(self._key)
+            lines += filter(None, map(self._members.verified_body, records))
+        for promotion in sorted(_parse(lines), key=lambda each: each.split.changed_at):
+            self._saved[promotion.split.model] = promotion
+        self._pending = {
+            model: each
+            for model, each in self._saved.items()
+            if each.gateway_revision == self._gateway_revision
+        }
+        self._apply_pending()
+        for model, promotion in self._pending.items():
+            if (stable := promotion.split.stable) != self._gateway_revision:
+                logger.warning(
+                    "Revision %s of %s was promoted in an earlier run. It takes over when its workers join.",
+                    stable,
+                    model,
+                )
+
+    async def run(self) -> None:
+        """Apply pending promotions and save new ones, until cancelled."""
+        async with asyncio.TaskGroup() as tasks:
+            has_news = asyncio.Event()
+            tasks.create_task(self._keep_in_redis(has_news))
+            while True:
+                self._apply_pending()
+                if self._note_changes():
+                    self._write_file()
+                    has_news.set()
+                await self._members.changed()
+
+    def _apply_pending(self) -> None:
+        """Make the remembered revisions stable again.
+
+        A gateway with --role does so at once, since workers start in any order and the old weights must not
+        answer meanwhile. `daybreak serve MODEL` was told which weights to serve, and serves them until the
+        promoted ones join it. Other weights under the promoted name still need a trial.
+        """
+        for model, promotion in list(self._pending.items()):
+            saved, live = promotion.split, self._members.splits.of.get(model)
+            if (
+                live
+                and live.rollout
+                and (live.rollout == saved.rollout or live.changed_at > saved.changed_at)
+            ):
+                del self._pending[model]
+            elif not self._has_own_workers or self._fingerprint(saved) == promotion.fingerprint:
+                del self._pending[model]
+                self._members.propose(
+                    replace(saved, serial=max(saved.serial, live.serial + 1 if live else 0))
+                )
+                logger.info("Revision %s of %s is stable, as the last rollout left it.", saved.stable, model)
+
+    def _note_changes(self) -> bool:
+        """Update `_saved` from the mesh's splits, and return whether anything changed."""
+        before = dict(self._saved)
+        for model, split in self._members.splits.of.items():
+            known = before.get(model)
+            is_known = known is not None and known.split.stable == split.stable
+            if split.rollout and split.phase != "trial":
+                self._saved[model] = Promotion(
+                    split=replace(split, phase="steady", other="", share=0),
+                    fingerprint=self._fingerprint(split) or (known.fingerprint if known and is_known else ""),
+                    gateway_revision=self._gateway_revision,
+                )
+        return self._saved != before
+
+    def _fingerprint(self, split: Split) -> str | None:
+        """Return the fingerprint of the stable revision's decode workers, or None if none is ready."""
+        workers = (each for each in self._members.ready("decode") if each.serves(split.model, split.stable))
+        return next((worker.fingerprint for worker in workers), None)
+
+    def _write_file(self) -> None:
+        try:
+            write_state(self._path, "".join(f"{each.model_dump_json()}\n" for each in self._saved.values()))
+        except OSError as error:
+            logger.error(
+                "Cannot save the stable revisions in %s: %s. Set XDG_STATE_HOME to a writable folder.",
+                self._path,
+                error.strerror,
+            )
+
+    async def _keep_in_redis(self, has_news: asyncio.Event) -> None:
+        while not is_cancelling():
+            has_news.clear()
+            records = {
+                model: self._members.signed(each.model_dump_json().encode())
+                for model, each in self._saved.items()
+            }
+            if records:
+                with contextlib.suppress(RedisError):
+                    await cast(Any, self._node.redis).hset(self._key, mapping=records)
+            if not is_cancelling():
+                with contextlib.suppress(TimeoutError):
+                    await asyncio.wait_for(has_news.wait(), REWRITE_SECONDS if records else None)
+
+
+def _parse(lines: Iterable[str | bytes]) -> list[Promotion]:
+    promotions = []
+    for line in lines:
+        try:
+            promotions.append(Promotion.model_validate_json(line))
+        except ValidationError:
+            logger.warning("Ignoring a saved promotion that is damaged, or is from a newer release.")
+    return promotions

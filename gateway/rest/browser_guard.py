@@ -1,0 +1,51 @@
+"""Keeps web pages of other sites from using the REST port through a visitor's browser."""
+
+from starlette.requests import HTTPConnection
+from starlette.types import ASGIApp, Receive, Scope, Send
+
+from gateway.errors import quoted
+from gateway.rest.failures import Failure
+from mesh.allowed_hosts import HOST_REFUSAL, AllowedHosts
+from mesh.settings import Settings
+
+DEFAULT_PORTS = {"http": ":80", "https": ":443"}
+
+
+class BrowserGuard:
+    """ASGI middleware that answers 403 to a foreign `Origin` and, without API keys, to a foreign `Host`.
+
+    CORS headers are not enough. They only hide the response, and a form or a `text/plain` POST is sent
+    with no preflight request.
+    """
+
+    def __init__(self, app: ASGIApp, settings: Settings, *, has_keys: bool) -> None:
+        self._app = app
+        self._origins = settings.allowed_origins
+        # A page that rebinds its domain has no key, so a gateway with keys can go by any name.
+        self._hosts = None if has_keys else AllowedHosts(settings)
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        request = HTTPConnection(scope)
+        failure = self._refusal(request)
+        await (failure.response(request) if failure else self._app)(scope, receive, send)
+
+    def _refusal(self, request: HTTPConnection) -> Failure | None:
+        if self._hosts and not all(map(self._hosts.admits, request.headers.getlist("host"))):
+            return Failure(403, HOST_REFUSAL, code="host_not_allowed")
+        for origin in map(str.lower, request.headers.getlist("origin")):
+            if not ("*" in self._origins or origin in self._origins or _is_own_origin(origin, request)):
+                message = f"Pages of {quoted(origin)} may not call this server. Add it to --allowed-origins."
+                return Failure(403, message, code="origin_not_allowed")
+        return None
+
+
+def _is_own_origin(origin: str, request: HTTPConnection) -> bool:
+    # Only the browser can set this header, and it stays true behind a proxy that rewrites `Host`.
+    if request.headers.get("sec-fetch-site") == "same-origin":
+        return True
+    scheme, _, authority = origin.partition("://")
+    # A proxy may end TLS, so an https page can be the own page of an http port, but not the reverse.
+    if scheme not in ("https", request.scope["scheme"]):
+        return False
+    host, port = request.headers.get("host", "").lower(), DEFAULT_PORTS[scheme]
+    return bool(host) and authority.removesuffix(port) == host.removesuffix(port)

@@ -1,0 +1,118 @@
+"""uvicorn's httptools protocol, with limits on a request's headers and with `Upgrade` offers declined."""
+
+import asyncio
+
+import httptools
+from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
+
+# For the URL and the headers together. uvicorn sets no limit when it uses httptools.
+MAX_HEADER_BYTES = 64 * 1024
+HEADER_TIMEOUT_SECONDS = 75
+OVERSIZE_RESPONSE = (
+    b"HTTP/1.1 431 Request Header Fields Too Large\r\ncontent-type: text/plain\r\nconnection: close\r\n\r\n"
+    b"The URL and headers are over the limit of %d bytes.\n" % MAX_HEADER_BYTES
+)
+
+
+class HttpProtocol(HttpToolsProtocol):
+    """Serves one HTTP/1.1 connection.
+
+    Java's HttpClient and `curl --http2` offer `Upgrade: h2c` with an ordinary request. httptools takes the
+    bytes after such a request's headers for another protocol, and so drops the body. RFC 9110 lets a server
+    ignore the offer, so the request is parsed again without that header.
+    """
+
+    _header_bytes = 0
+    # Bytes received since the last complete head or piece of a body. The parser buffers an unfinished header.
+    _buffered_bytes = 0
+    # The request line and headers of a request that is about to be parsed again.
+    _replayed_head = b""
+    _header_timer: asyncio.TimerHandle | None = None
+
+    def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
+        super().connection_made(transport)
+        self._start_header_timer()
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self._stop_header_timer()
+        super().connection_lost(exc)
+
+    def data_received(self, data: bytes) -> None:
+        self._unset_keepalive_if_required()
+        self._buffered_bytes += len(data)
+        try:
+            while data:
+                data = self._parse(data)
+            self._check_header_size()
+        except httptools.HttpParserError:
+            if self._has_oversize_headers():
+                self.transport.write(OVERSIZE_RESPONSE)
+                self.transport.close()
+            else:
+                self.send_400_response("The request is not valid HTTP/1.1.")
+
+    def on_message_begin(self) -> None:
+        super().on_message_begin()
+        self._header_bytes = 0
+        self._start_header_timer()
+
+    def on_url(self, url: bytes) -> None:
+        self._count_header_bytes(len(url))
+        super().on_url(url)
+
+    def on_header(self, name: bytes, value: bytes) -> None:
+        self._count_header_bytes(len(name) + len(value) + len(b": \r\n"))
+        super().on_header(name, value)
+
+    def on_headers_complete(self) -> None:
+        self._stop_header_timer()
+        self._buffered_bytes = 0
+        if not (self.parser.should_upgrade() and any(name == b"upgrade" for name, _ in self.headers)):
+            super().on_headers_complete()
+            return
+        version = self.parser.get_http_version().encode()
+        lines = [b"%s %s HTTP/%s" % (self.parser.get_method(), self.url, version)]
+        lines += [b"%s: %s" % header for header in self.headers if header[0] != b"upgrade"]
+        self._replayed_head = b"\r\n".join(lines) + b"\r\n\r\n"
+
+    def on_body(self, body: bytes) -> None:
+        self._buffered_bytes = 0
+        super().on_body(body)
+
+    def on_message_complete(self) -> None:
+        if not self._replayed_head:
+            super().on_message_complete()
+
+    def _parse(self, data: bytes) -> bytes:
+        """Feed `data` to the parser, and return the bytes that must be fed again after an upgrade offer."""
+        try:
+            self.parser.feed_data(data)
+        except httptools.HttpParserUpgrade as upgrade:
+            head, self._replayed_head = self._replayed_head, b""
+            if head:  # Otherwise it is a CONNECT, which the application refuses.
+                # The old parser takes the request for finished, and after `Connection: close` reads no more.
+                self.parser = httptools.HttpRequestParser(self)
+                return head + data[upgrade.args[0] :]
+        return b""
+
+    def _count_header_bytes(self, size: int) -> None:
+        self._header_bytes += size
+        self._check_header_size()
+
+    def _has_oversize_headers(self) -> bool:
+        return max(self._header_bytes, self._buffered_bytes) > MAX_HEADER_BYTES
+
+    def _check_header_size(self) -> None:
+        if self._has_oversize_headers():
+            raise httptools.HttpParserError
+
+    def _start_header_timer(self) -> None:
+        """Close the connection unless a request's headers are complete in time."""
+        # A pipelined request waits for the response before it, which may be a long stream.
+        if not self._header_timer and (self.cycle is None or self.cycle.response_complete):
+            self._header_timer = self.loop.call_later(HEADER_TIMEOUT_SECONDS, self.transport.close)
+
+    def _stop_header_timer(self) -> None:
+        if self._header_timer:
+            self._header_timer.cancel()
+            self._header_timer = None

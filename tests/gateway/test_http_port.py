@@ -1,0 +1,103 @@
+"""The REST port as browsers and odd HTTP clients reach it."""
+
+import http.client
+import json
+import socket
+
+import pytest
+
+from tests.gateway.scripted import ScriptedMesh
+
+BODY = json.dumps({"prompt": "a"}).encode()
+ROUTES = [("POST", "/v1/completions"), ("POST", "/admin/rollout"), ("GET", "/admin/status"), ("GET", "/")]
+
+
+def status(mesh, **headers):
+    return mesh.http.post("/v1/completions", content=BODY, headers=headers).status_code
+
+
+@pytest.mark.parametrize(
+    "headers",
+    [
+        {"origin": "https://other.example", "content-type": "text/plain"},
+        {"origin": "null"},
+        {"origin": "http://127.0.0.1:1", "sec-fetch-site": "same-site"},
+        {"host": "other.example"},
+        {
+            "host": "other.example:8000",
+            "origin": "http://other.example:8000",
+            "sec-fetch-site": "same-origin",
+        },
+        {"host": "127.0.0.1.other.example"},
+        {"host": "localhost@other.example"},
+    ],
+    ids=str,
+)
+def test_a_foreign_page_gets_403_on_every_route(mesh, headers):
+    for method, path in ROUTES:
+        response = mesh.http.request(method, path, content=BODY, headers=headers)
+        assert response.status_code == 403 and "--allowed-" in response.json()["error"]["message"]
+    assert not mesh.script.calls
+
+
+def test_curl_and_the_servers_own_pages_are_served(mesh):
+    assert status(mesh) == status(mesh, origin=mesh.url) == 200
+    for host in ("localhost:9", "LOCALHOST.", "[::1]:8000", "10.1.2.3", "host.docker.internal:8000"):
+        assert status(mesh, host=host) == status(mesh, host=host, origin=f"http://{host}") == 200
+    # Behind a proxy that ends TLS and rewrites `Host`.
+    assert status(mesh, **{"origin": "https://chat.example", "sec-fetch-site": "same-origin"}) == 200
+
+
+def test_listed_names_and_origins_are_served(folder, shared_redis):
+    lists = {"allowed_hosts": ("chat.example", "*.lan"), "allowed_origins": ("https://app.example",)}
+    with ScriptedMesh(folder, shared_redis, **lists) as mesh:
+        mesh.add("decode")
+        assert status(mesh, host="chat.example", origin="https://chat.example") == 200
+        assert status(mesh, host="box.lan:8000", origin="https://app.example") == 200
+        assert status(mesh, host="plan") == status(mesh, origin="https://app.example:444") == 403
+
+
+def test_with_a_key_any_host_is_served_but_no_foreign_origin(folder, shared_redis):
+    with ScriptedMesh(folder, shared_redis, api_key="key") as mesh:
+        mesh.add("decode")
+        assert status(mesh, host="chat.example", origin="https://chat.example") == 200
+        assert status(mesh, host="chat.example", origin="https://other.example") == 403
+
+
+def exchange(connection, *pieces):
+    for piece in pieces:
+        connection.sendall(piece)
+    response = http.client.HTTPResponse(connection)
+    response.begin()
+    return response.status, response.read()
+
+
+@pytest.mark.parametrize("is_chunked", [False, True])
+def test_an_offer_of_http2_is_ignored(mesh, is_chunked):
+    head = (
+        b"POST /v1/completions HTTP/1.1\r\nHost: localhost\r\nConnection: Upgrade, HTTP2-Settings\r\n"
+        b"Upgrade: h2c\r\nHTTP2-Settings: AAMAAABk\r\n"
+    )
+    if is_chunked:
+        head, body = (
+            head + b"Transfer-Encoding: chunked\r\n\r\n",
+            b"%x\r\n%s\r\n0\r\n\r\n" % (len(BODY), BODY),
+        )
+    else:
+        head, body = head + b"Content-Length: %d\r\n\r\n" % len(BODY), BODY
+    with socket.create_connection(("127.0.0.1", mesh.settings.port), timeout=20) as connection:
+        for pieces in (
+            [head + body],
+            [head, body],
+            [head.replace(b": Upgrade,", b": close, Upgrade,") + body],
+        ):
+            code, reply = exchange(connection, *pieces)
+            assert code == 200 and json.loads(reply)["choices"][0]["text"] == "Hello there"
+
+
+@pytest.mark.parametrize("start", [b"GET /", b"GET / HTTP/1.1\r\nName: "])
+def test_headers_that_never_end_are_refused(mesh, start):
+    with socket.create_connection(("127.0.0.1", mesh.settings.port), timeout=10) as connection:
+        connection.sendall(start + b"a" * 140_000)
+        assert connection.recv(12) == b"HTTP/1.1 431"
+    assert status(mesh, name="a" * 60_000) == 200

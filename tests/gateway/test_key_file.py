@@ -1,0 +1,62 @@
+"""Revoking keys, and who can read the key file."""
+
+import os
+import stat
+
+import pytest
+
+from gateway import tenants
+from mesh.errors import SetupError
+from mesh.key_file import parse_key_file
+from tests.gateway.scripted import ScriptedMesh
+from tests.gateway.test_tenants import entry, make_key
+
+HEAD, ANN, BOB = "version = 1\n", entry("ann", "ann"), entry("bob", "bob")
+
+
+def test_a_key_that_is_not_in_the_file_stops_working(folder, shared_redis, tmp_path, monkeypatch):
+    def observe():
+        answers = {
+            key: mesh.http.get("/v1/models", headers={"authorization": f"Bearer {key}"}) for key in keys
+        }
+        return [key for key in keys if answers[key].status_code == 200]
+
+    monkeypatch.setattr(tenants, "RELOAD_SECONDS", 0)
+    keys, path = ["ann", "bob"], tmp_path / "keys.toml"
+    path.write_text(HEAD + ANN + BOB)
+    commented = "".join(f"# {line}\n" for line in ANN.splitlines())
+    with ScriptedMesh(folder, shared_redis, api_keys_file=path, api_key="operator") as mesh:
+        for spoil, working in [
+            (path.unlink, []),
+            (lambda: path.write_text(""), []),
+            (lambda: path.write_bytes(b"\xff\x00\xff"), []),
+            (lambda: path.write_text("version =\n" + BOB), ["bob"]),
+            (lambda: path.write_text(HEAD + commented + BOB + "\n[tenants.bob]\nshar = 1"), ["bob"]),
+            (lambda: path.write_text(HEAD + ANN.replace("sha256", "sha") + BOB), ["bob"]),
+        ]:
+            spoil()
+            assert observe() == working
+            assert mesh.metric("api_keys_file_broken") == 1
+            path.write_text(HEAD + ANN + BOB)
+            assert mesh.metric("api_keys_file_broken") == 0
+            assert observe() == keys
+
+
+def test_the_hash_of_an_empty_key_is_refused(tmp_path):
+    with pytest.raises(SetupError, match="empty key"):
+        parse_key_file(HEAD + entry("", "ann"), tmp_path)
+
+
+def test_a_new_key_file_is_private(tmp_path):
+    make_key(path := tmp_path / "new" / "keys.toml")
+    assert [stat.S_IMODE(each.stat().st_mode) for each in (path.parent, path)] == [0o700, 0o600]
+    assert list(path.parent.iterdir()) == [path]
+
+
+@pytest.mark.skipif(os.geteuid() != 0, reason="Needs root.")
+def test_root_leaves_a_key_file_with_its_owner(tmp_path):
+    make_key(path := tmp_path / "keys.toml")
+    os.chown(path, 1000, 1001)
+    path.chmod(0o640)
+    make_key(path)
+    assert (path.stat().st_uid, path.stat().st_gid, stat.S_IMODE(path.stat().st_mode)) == (1000, 1001, 0o640)

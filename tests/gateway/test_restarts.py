@@ -1,0 +1,100 @@
+"""What clients, probes and `daybreak status` see when workers or the whole mesh restart."""
+
+import json
+from concurrent.futures import ThreadPoolExecutor
+
+import httpx
+import pytest
+
+from mesh.addresses import spare_port
+from tests.e2e.processes import FREE_PORTS, Server, daybreak, eventually
+from tests.gateway.revisions import Steps, add, states
+from tests.gateway.scripted import NAME, ScriptedMesh, until
+
+
+@pytest.fixture
+def start(checkpoint, redis_url, monkeypatch, tmp_path):
+    monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path / "state"))
+    return lambda **settings: ScriptedMesh(checkpoint("llama"), redis_url, deployment="restarts", **settings)
+
+
+def promote_v2(mesh):
+    add(mesh, "old"), add(mesh, "new", revision="v2")
+    Steps(mesh)("force")
+
+
+@pytest.mark.parametrize("lost", ["redis", "disk"])
+def test_a_promotion_outlasts_a_restart_of_every_service(start, redis_server, monkeypatch, tmp_path, lost):
+    with start(role="gateway") as mesh:
+        promote_v2(mesh)
+        assert mesh.client.generate("a").text == "new"
+    if lost == "redis":
+        redis_server.start()
+    else:
+        monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path / "other"))
+    with start(role="gateway") as mesh:
+        add(mesh, "old")
+        assert mesh.http.post("/v1/completions", json={"prompt": "a"}).status_code == 503
+        add(mesh, "new", revision="v2")
+        assert mesh.client.generate("a").text == "new"
+        Steps(mesh, "default")("force")
+        assert mesh.client.generate("a").text == "old"
+    with start(role="gateway") as mesh:
+        add(mesh, "new", revision="v2"), add(mesh, "old")
+        assert mesh.client.generate("a").text == "old"
+
+
+@pytest.mark.parametrize(("weights", "answer"), [("new", "new"), ("untried", "old")])
+def test_a_mesh_on_one_host_serves_its_own_weights_until_the_promoted_ones_join(start, weights, answer):
+    with start() as mesh:
+        promote_v2(mesh)
+    with start() as mesh:
+        add(mesh, "old")
+        assert mesh.client.generate("a").text == "old"
+        add(mesh, weights, revision="v2")
+        assert mesh.client.generate("a").text == answer
+
+
+def test_a_new_revision_name_on_the_gateway_overrides_an_old_promotion(start):
+    with start(role="gateway") as mesh:
+        promote_v2(mesh)
+    with start(role="gateway", revision_name="v3") as mesh:
+        add(mesh, "newest", revision="v3")
+        assert mesh.client.generate("a").text == "newest"
+
+
+def test_status_fails_while_the_stable_revision_has_no_worker(start):
+    with start() as mesh:
+        old, _ = add(mesh, "old"), add(mesh, "new", revision="v2")
+        assert daybreak("status", "--url", mesh.url).returncode == 0
+        mesh.cancel(old.task)
+        until(lambda: old.node.id not in mesh.states())
+        table, machine = (daybreak("status", "--url", mesh.url, *flags) for flags in ((), ("--json",)))
+        assert (table.returncode, machine.returncode) == (3, 3)
+        assert "tiny cannot be served: its stable revision, default, has no usable decode" in table.stdout
+        assert json.loads(machine.stdout)["models"][0]["missing_roles"] == ["decode"]
+        assert states(mesh)["default"] == ("stable", 1)
+
+
+def test_a_gateway_stays_in_its_load_balancer_while_its_only_decode_worker_restarts(checkpoint, redis_url):
+    def probe():
+        return httpx.get(f"http://127.0.0.1:{port}/ready", trust_env=False).status_code
+
+    model, port = checkpoint("llama"), spare_port("127.0.0.1", "--metrics-port")
+    flags = ("--role", "gateway", "--redis", redis_url, "--served-model-name", NAME, "--metrics-port", port)
+    with (
+        Server(model, *flags, *FREE_PORTS) as gateway,
+        ScriptedMesh(model, redis_url, deployment="default") as workers,
+        ThreadPoolExecutor() as threads,
+    ):
+        address = gateway.wait_for(r"Serving REST at (\S+)")[1]
+        with httpx.Client(base_url=f"http://{address}", trust_env=False, timeout=60) as http:
+            assert probe() == 503
+            decode = workers.add("decode")
+            eventually(lambda: http.get("/ready").status_code == 200)
+            workers.cancel(decode.task)
+            eventually(lambda: http.get("/ready").status_code == 503)
+            assert probe() == 200
+            reply = threads.submit(http.post, "/v1/completions", json={"prompt": "a"})
+            workers.add("decode")
+            assert reply.result().json()["choices"][0]["text"] == "Hello there"

@@ -1,0 +1,86 @@
+"""Who becomes a member: the generated mesh token, replayed records, and links between zones."""
+
+import asyncio
+import hmac
+import stat
+from dataclasses import replace
+
+import pytest
+
+from mesh import membership
+from mesh.errors import SetupError
+from mesh.settings import Settings
+from tests.certificates import certify
+from tests.mesh.test_node import started, until
+
+# An address for documentation. It only stands in a record, and nothing calls it.
+REMOTE_ADDRESS = "192.0.2.1:7000"
+
+
+@pytest.fixture
+def settings(redis_url, monkeypatch, tmp_path):
+    monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path))
+    return Settings(redis=redis_url)
+
+
+async def record_of(node):
+    return await node.redis.hget(f"{node.key_prefix}members", node.id)
+
+
+async def sees(gateway, record):
+    """Write a record as anyone with access to Redis could, and return whether the gateway believes it."""
+    await gateway.redis.hset(f"{gateway.key_prefix}members", "planted", record)
+    await gateway.members.announce(gateway.members.me)
+    return bool(gateway.members.ready("decode"))
+
+
+async def test_services_on_one_host_share_a_private_token_that_redis_cannot_forge(settings, tmp_path):
+    async with started(settings, "gateway") as gateway:
+        async with started(settings, "decode") as decode:
+            await until(gateway, lambda: gateway.members.ready("decode"))
+            assert [entry["state"] for entry in await gateway.mesh_status()] == ["ready", "ready"]
+            body = (await record_of(decode)).partition(b" ")[2]
+        assert not await sees(gateway, hmac.new(b"", body, "sha256").hexdigest().encode() + b" " + body)
+    token = tmp_path / "daybreak" / "mesh-token"
+    assert [stat.S_IMODE(path.stat().st_mode) for path in (token.parent, token)] == [0o700, 0o600]
+
+
+@pytest.mark.parametrize(("text", "mode", "cause"), [("\n", 0o600, "is empty"), ("x", 0o644, "Other users")])
+async def test_an_empty_or_exposed_token_file_is_refused(settings, tmp_path, text, mode, cause):
+    (token := tmp_path / "daybreak" / "mesh-token").parent.mkdir()
+    token.write_text(text)
+    token.chmod(mode)
+    with pytest.raises(SetupError, match=cause):
+        async with started(settings, "decode"):
+            pass
+
+
+async def test_the_record_of_a_dead_worker_cannot_be_replayed(settings, monkeypatch):
+    monkeypatch.setattr(membership, "HEARTBEAT_SECONDS", 0.05)
+    monkeypatch.setattr(membership, "EXPIRY_SECONDS", 0.4)
+    async with started(settings, "gateway") as gateway:
+        async with started(settings, "decode") as decode:
+            record = await record_of(decode)
+        await asyncio.sleep(1.5)
+        assert not await sees(gateway, record)
+
+
+@pytest.mark.parametrize("protection", ["none", "tls", "insecure"])
+async def test_a_link_to_another_zone_needs_tls(settings, tmp_path, protection):
+    if protection == "tls":
+        files = certify(tmp_path / "tls")
+        settings = replace(
+            settings, mesh_ca=files.authority, mesh_certfile=files.chain, mesh_keyfile=files.key
+        )
+    settings = replace(settings, mesh_token="token", insecure=protection == "insecure")
+    async with (
+        started(replace(settings, zone="east"), "gateway") as gateway,
+        started(replace(settings, zone="west"), "decode") as decode,
+    ):
+        await decode.members.announce(replace(decode.members.me, address=REMOTE_ADDRESS))
+        await gateway.members.announce(gateway.members.me)
+        assert bool(gateway.members.ready("decode")) == (protection != "none")
+        if protection == "none":
+            with pytest.raises(SetupError, match="links between zones need TLS"):
+                async with started(replace(settings, zone="east"), "prefill"):
+                    pass
