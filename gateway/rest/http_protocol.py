@@ -43,13 +43,15 @@ class HttpProtocol(HttpToolsProtocol):
         try:
             while data:
                 data = self._parse(data)
-            self._check_header_size()
         except httptools.HttpParserError:
-            if self._has_oversize_headers():
-                self.transport.write(OVERSIZE_RESPONSE)
-                self.transport.close()
+            if self._header_bytes > MAX_HEADER_BYTES:
+                self._refuse_oversize_headers()
             else:
                 self.send_400_response("The request is not valid HTTP/1.1.")
+        else:
+            # Only now is it known how much of this read was not a body.
+            if self._buffered_bytes > MAX_HEADER_BYTES:
+                self._refuse_oversize_headers()
 
     def on_message_begin(self) -> None:
         super().on_message_begin()
@@ -97,14 +99,12 @@ class HttpProtocol(HttpToolsProtocol):
 
     def _count_header_bytes(self, size: int) -> None:
         self._header_bytes += size
-        self._check_header_size()
+        if self._header_bytes > MAX_HEADER_BYTES:
+            raise httptools.HttpParserError  # Stops the parser.
 
-    def _has_oversize_headers(self) -> bool:
-        return max(self._header_bytes, self._buffered_bytes) > MAX_HEADER_BYTES
-
-    def _check_header_size(self) -> None:
-        if self._has_oversize_headers():
-            raise httptools.HttpParserError
+    def _refuse_oversize_headers(self) -> None:
+        self.transport.write(OVERSIZE_RESPONSE)
+        self.transport.close()
 
     def _start_header_timer(self) -> None:
         """Close the connection unless a request's headers are complete in time."""

@@ -107,8 +107,12 @@ class Mesh(Server):
     """The whole mesh on free ports. Entering it waits until it is ready."""
 
     def __init__(self, *arguments, api_key=None, **options):
-        key = {"DAYBREAK_API_KEY": api_key} if api_key else {}
-        super().__init__(*arguments, *FREE_PORTS, **options, **key)
+        variables = {"DAYBREAK_API_KEY": api_key} if api_key else {}
+        # All of these have --port 0, so with one state folder each would inherit the last one's promotions.
+        self._state = tempfile.TemporaryDirectory(prefix="daybreak-state-")
+        if "--redis" not in arguments:
+            variables["XDG_STATE_HOME"] = self._state.name
+        super().__init__(*arguments, *FREE_PORTS, **variables | options)
         self._headers = {"authorization": f"Bearer {api_key}"} if api_key else {}
 
     def __enter__(self):
@@ -123,6 +127,7 @@ class Mesh(Server):
     def __exit__(self, *_):
         self.http.close()
         super().__exit__()
+        self._state.cleanup()
 
     def services(self, role=None):
         services = self.http.get("/admin/status").raise_for_status().json()["services"]

@@ -101,3 +101,11 @@ def test_headers_that_never_end_are_refused(mesh, start):
         connection.sendall(start + b"a" * 140_000)
         assert connection.recv(12) == b"HTTP/1.1 431"
     assert status(mesh, name="a" * 60_000) == 200
+
+
+@pytest.mark.parametrize("offer", [b"", b"Connection: Upgrade\r\nUpgrade: h2c\r\n"])
+def test_a_large_body_that_arrives_with_its_headers_is_not_taken_for_them(mesh, offer):
+    body = BODY + b" " * 900_000
+    head = b"POST /v1/completions HTTP/1.1\r\n%sContent-Length: %d\r\n\r\n" % (offer, len(body))
+    with socket.create_connection(("127.0.0.1", mesh.settings.port), timeout=20) as connection:
+        assert [exchange(connection, head + body)[0] for _ in range(5)] == [200] * 5

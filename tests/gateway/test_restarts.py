@@ -15,7 +15,9 @@ from tests.gateway.scripted import NAME, ScriptedMesh, until
 @pytest.fixture
 def start(checkpoint, redis_url, monkeypatch, tmp_path):
     monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path / "state"))
-    return lambda **settings: ScriptedMesh(checkpoint("llama"), redis_url, deployment="restarts", **settings)
+    return lambda **settings: ScriptedMesh(
+        checkpoint("llama"), redis_url, deployment="restarts", mesh_token="t", **settings
+    )
 
 
 def promote_v2(mesh):
