@@ -57,7 +57,7 @@ async def populate(node, settings, args, system, chats):
 
 
 async def measure(url, args):
-    settings = Settings(redis=url, route="auto")
+    settings = Settings(redis=url, route="auto", mesh_token="bench")
     membership.EXPIRY_SECONDS = 600  # Nothing renews the workers' records.
     system = random.choices(range(50_000), k=SYSTEM_TOKENS)
 

@@ -65,7 +65,7 @@ def hash_key(key: bytes) -> str:
 
 def intact_keys(text: str) -> set[Key]:
     """Return the keys whose own `[[keys]]` table is valid, from a file that has a mistake elsewhere."""
-    keys = set()
+    keys: set[Key] = set()
     for table in re.split(r"(?m)^(?=[ \t]*\[)", text):
         with contextlib.suppress(tomllib.TOMLDecodeError, ValidationError, KeyError, TypeError):
             keys.update(map(Key.model_validate, tomllib.loads(table)["keys"]))

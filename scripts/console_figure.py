@@ -48,8 +48,9 @@ def edge_and_cloud(port: int, grpc_port: int) -> Iterator[None]:
         ("cloud", "kvstore"),
     )
     with PrivateRedis() as redis, contextlib.ExitStack() as stack:
+        shared = ("--redis", redis.url, "--insecure")  # Both zones are on loopback, so they need no TLS.
         servers = [
-            stack.enter_context(Server("--redis", redis.url, "--zone", zone, "--role", *rest, echo=False))
+            stack.enter_context(Server(*shared, "--zone", zone, "--role", *rest, echo=False))
             for zone, *rest in services
         ]
         for server in servers:
