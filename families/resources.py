@@ -14,7 +14,7 @@ BYTES_PER_PARAMETER = {"w8a8": 1.0, "w4a16": 0.5, "w4a8": 0.5}
 
 
 def check_resources(settings: Settings, model: Model) -> None:
-    stored, to_download = weight_bytes(settings.model)
+    stored, to_download = weight_bytes(settings.model, model.commit)
     packed = _packed_bytes(settings, model, stored) // settings.nnodes
     # A vision service loads only the tower, and an accelerator's memory is known only to torch.
     runs_on_cpu = settings.device in ("auto", "cpu")
