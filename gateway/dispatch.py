@@ -326,8 +326,8 @@ class Dispatcher:
             priority=choice.priority,
         )
         self._inputs.fill(sequence, choice)
-        if choice.token_ids:
-            sequence.token_ids.extend(choice.token_ids)
+        sequence.token_ids.extend(choice.token_ids)
+        if not choice.lacks_prompt_logprobs:
             sequence.sampling.ClearField("prompt_logprobs")
         return sequence
 
