@@ -1,12 +1,13 @@
 """A quota is charged as replies grow."""
 
+import contextlib
 import time
-from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import redis
 
 from tests.gateway.scripted import ScriptedMesh, until
+from tests.gateway.test_preparation import abandoned
 from tests.gateway.test_tenants import ask, entry
 
 
@@ -21,18 +22,18 @@ def start(folder, redis_url, tmp_path):
 
 
 def test_replies_without_max_tokens_stop_growing_when_the_quota_is_spent(start):
-    with start(3000) as mesh, ThreadPoolExecutor() as pool:
+    body = {"prompt": "a", "ignore_eos": True}
+    with start(1500) as mesh, contextlib.ExitStack() as requests:
         mesh.add("decode")
-        mesh.script.token_seconds = 0.002
+        mesh.script.token_seconds = 0.001
         began = time.monotonic()
-        replies = [pool.submit(ask, mesh, "ann", ignore_eos=True, timeout=4) for _ in range(4)]
-        until(lambda: mesh.metric("generation_tokens_total") > 2500)
-        until(lambda: not mesh.open_calls())
-        assert ask(mesh, "ann", max_tokens=100).status_code == 429
-        assert ask(mesh, "bob").status_code == 200
-        assert [reply.result().status_code for reply in replies] == [408] * 4
-        refill = 3000 / 60 * (time.monotonic() - began)
-        assert mesh.metric("generation_tokens_total") < 3000 + refill + 4 * 256
+        for _ in range(4):
+            requests.enter_context(abandoned(mesh, "/v1/completions", body, "ann"))
+        until(lambda: mesh.metric("generation_tokens_total") > 1100 and not mesh.open_calls(), seconds=30)
+        refill = 1500 / 60 * (time.monotonic() - began)
+        assert mesh.metric("generation_tokens_total") < 1500 + refill + 4 * 256
+        assert mesh.metric("num_requests_in_flight") == 4
+        assert (ask(mesh, "ann", max_tokens=300).status_code, ask(mesh, "bob").status_code) == (429, 200)
 
 
 def test_a_throttled_reply_goes_on_with_the_same_tokens(start, redis_url):
