@@ -2,6 +2,7 @@
 
 import contextlib
 import math
+import traceback
 from collections.abc import AsyncIterator, Awaitable, Callable
 from dataclasses import replace
 from functools import partial
@@ -162,6 +163,8 @@ class _Inference:
                 )
                 yield visit
             except EXPECTED_ERRORS as error:
+                # gRPC keeps the abort, and through it this error, whose frames would keep the request.
+                traceback.clear_frames(error.__traceback__)
                 self._gateway.note_failure(error)
                 status = status_of(error).grpc
                 trailers = [(ERROR_CODE_KEY, error.code or status.name.lower())]
