@@ -109,3 +109,18 @@ def test_a_frozen_private_redis_is_replaced(start_mesh, checkpoint):
         mesh.wait_for("Redis is back", seconds=60)
         eventually(lambda: not psutil.pid_exists(frozen.pid))
         assert mesh.complete("Hi")["usage"]["completion_tokens"] == 8
+
+
+@pytest.mark.long
+def test_a_promotion_on_one_host_outlasts_a_restart(start_mesh, checkpoint, cache, tmp_path):
+    model = (checkpoint("llama"), "--prefill", 0)
+    for is_first_run in (True, False):
+        with (
+            start_mesh(*model, XDG_STATE_HOME=str(tmp_path)) as mesh,
+            Server(*model, *cache, "--revision-name", "v2", "--join", mesh.url) as joined,
+        ):
+            joined.wait_for("has joined")
+            if is_first_run:
+                assert daybreak("rollout", "v2", "--force", "--url", mesh.url).returncode == 0
+            response = mesh.http.post("/v1/completions", json={"prompt": "Hi", "max_tokens": 1})
+            assert response.headers["x-daybreak-revision"] == "v2"
