@@ -22,6 +22,8 @@ logger = logging.getLogger(__name__)
 
 # For a request with no deadline: long enough for a worker to be started again and map its weights.
 WORKER_WAIT_SECONDS = 60.0
+# A reply that has begun waits this long for a replacement that is still loading a large model.
+LOADING_WAIT_SECONDS = 600.0
 # For a revision that is not the stable one, which can take over: long enough for a probe or two.
 BRIEF_WAIT_SECONDS = 1.0
 PROBE_SECONDS = 0.2
@@ -113,12 +115,17 @@ class Router:
         if (chosen := choose()) is not None:
             return chosen
         seconds = None if has_deadline else WORKER_WAIT_SECONDS
+        now = asyncio.get_running_loop().time
+        began = now()
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(seconds if role in self._roles_seen else 0) as patience:
                 while (chosen := choose()) is None:
                     if not self.is_stable:
-                        soon = asyncio.get_running_loop().time() + BRIEF_WAIT_SECONDS
+                        soon = now() + BRIEF_WAIT_SECONDS
                         patience.reschedule(min(patience.when() or soon, soon))
+                    elif fingerprint and seconds and role in self._roles_seen:
+                        is_loading = any((m.role, m.state) == (role, "starting") for m in self._workers())
+                        patience.reschedule(began + (LOADING_WAIT_SECONDS if is_loading else seconds))
                     await self.changed.wait()
                 return chosen
         if fingerprint and self.usable(role) and not self.usable(role, fingerprint):

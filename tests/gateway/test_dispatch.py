@@ -1,5 +1,6 @@
 """Routing, failing workers and departing clients."""
 
+import asyncio
 import json
 import socket
 import subprocess
@@ -17,6 +18,7 @@ from daybreak.errors import ERROR_CODE_KEY
 from gateway import router
 from gateway.service import serve
 from mesh.errors import STEP_FAILED, SetupError
+from mesh.node import join
 from tests.gateway.conftest import image_part, png, user
 from tests.gateway.scripted import NAME, ScriptedMesh, until
 
@@ -172,6 +174,26 @@ def test_the_wait_for_a_worker_is_bounded(bare_mesh, monkeypatch):
     monkeypatch.setattr(router, "WORKER_WAIT_SECONDS", 0.2)
     bare_mesh.cancel(bare_mesh.add("decode").task)
     assert bare_mesh.http.post("/v1/completions", json={"prompt": "a"}).status_code == 503
+
+
+def test_a_begun_reply_outwaits_the_bound_while_a_replacement_loads(bare_mesh, monkeypatch):
+    async def load_for_ever():
+        async with join(bare_mesh.settings, "decode"):
+            await asyncio.Event().wait()
+
+    monkeypatch.setattr(router, "WORKER_WAIT_SECONDS", 0.1)
+    first = bare_mesh.add("decode")
+    bare_mesh.script.hangs["decode"] = 3
+    stream = bare_mesh.client.generate_stream("a")
+    assert [next(stream).text for _ in range(3)] == list("Hel")
+    loading = bare_mesh._start(load_for_ever())
+    until(lambda: "starting" in bare_mesh.states().values())
+    bare_mesh.script.hangs.clear()
+    bare_mesh.cancel(first.task)
+    time.sleep(0.5)
+    bare_mesh.add("decode")
+    assert "".join(delta.text for delta in stream) == "lo there"
+    bare_mesh.cancel(loading)
 
 
 def test_the_least_loaded_worker_is_picked(bare_mesh):
