@@ -24,7 +24,8 @@ from mesh.settings import DEFAULT_REVISION, Role, Settings
 logger = logging.getLogger(__name__)
 
 FIRST_RESTART_SECONDS = 0.1
-LONGEST_RESTART_SECONDS = 30.0
+# Well below the 60 s for which a request waits for a worker.
+LONGEST_RESTART_SECONDS = 5.0
 # A service that lived this long is restarted as if it had never died before.
 STABLE_SECONDS = 30.0
 # Workers that have joined a mesh end once its gateway has been away this long.
