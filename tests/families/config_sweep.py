@@ -29,6 +29,7 @@ ABSENT = "<absent>"
 EXACT = {"backend": "reference", "quantization": "none", "dtype": "float32"}
 IMAGE = TOKEN_ID["<image>"]
 NEW_TOKENS = 3
+TOLERANCE = 1e-4
 # How transformers runs a model, and what it returns. `--dtype` and `--quantization` choose Daybreak's types.
 NOT_THE_MODEL = re.compile(r"_.*|(torch_)?dtype|model_type|quantization_config|(attn|experts)_implementation")
 ROPE_TYPES = ["default", *transformers.modeling_rope_utils.ROPE_INIT_FUNCTIONS]
@@ -102,7 +103,9 @@ class Sweep:
         with recorded_reads() as self.reads:
             self.expected = self.run_transformers([])
         assert self.expected, "transformers cannot run the unchanged model"
-        assert self.agrees([], self.expected)
+        torch.testing.assert_close(
+            self.run_daybreak([], self.expected[0]), self.expected[1], atol=TOLERANCE, rtol=0
+        )
 
     def add_picture(self):
         self.picture = fromarray(np.random.default_rng(0).integers(0, 256, (5, 5, 3), np.uint8))
@@ -196,9 +199,6 @@ class Sweep:
             raise SetupError("The gateway would refuse this prompt.")
         return all_logits(runner, tokens, images=images, grids=grids)[-NEW_TOKENS:]
 
-    def agrees(self, changes, result):
-        return torch.allclose(self.run_daybreak(changes, result[0]), result[1], atol=2e-4, rtol=0)
-
     def faults(self, quick=False):
         """Returns the changes with which both give a result, and not the same one.
 
@@ -223,11 +223,13 @@ class Sweep:
 
     def differs(self, change):
         try:
-            self.run_daybreak([change], self.expected[0])  # Most change a shape, and are refused here.
+            ours = self.run_daybreak([change], self.expected[0])  # Most change a shape, and are refused here.
         except SetupError:
             return False
         result = self.run_transformers([change])
-        return result is not None and not self.agrees([change], result)
+        if result and result[0] != self.expected[0]:
+            ours = self.run_daybreak([change], result[0])
+        return result is not None and not torch.allclose(ours, result[1], atol=TOLERANCE, rtol=0)
 
     def transformers_parses(self, change):
         try:
@@ -239,7 +241,7 @@ class Sweep:
     def effective(self, changes):
         """Returns those that change transformers' result, by bisection."""
         result = self.run_transformers(changes)
-        if result and torch.allclose(result[1], self.expected[1], atol=1e-4, rtol=0):
+        if result and torch.allclose(result[1], self.expected[1], atol=TOLERANCE, rtol=0):
             return []
         if len(changes) == 1:
             return changes if result else []
@@ -252,5 +254,7 @@ def is_rope(path):
 
 
 def overlap(path, other):
-    """Whether one change could hide the other. All rope settings count as one."""
-    return path[: len(other)] == other[: len(path)] or (is_rope(path) and is_rope(other))
+    """Whether one change could hide the other. A rope setting hides those outside its own object."""
+    is_nested = path[: len(other)] == other[: len(path)]
+    are_siblings = path[:-1] == other[:-1] and is_rope(path[:-1]) and "type" not in path[-1] + other[-1]
+    return is_nested or (is_rope(path) and is_rope(other) and not are_siblings)
