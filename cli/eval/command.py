@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 from typer import Argument, Option
 
-from cli.http import DEFAULT_URL, ApiKeyOption, UrlOption
+from cli.http import DEFAULT_URL, ApiKeyOption, UrlOption, key_for
 from cli.output import JsonOption, check_plot
 from mesh.errors import SetupError
 from mesh.text_file import read_text
@@ -134,7 +134,7 @@ def tasks(
     from cli.eval.run import evaluate
     from cli.eval.tasks import Harness, find_program, run_tasks
 
-    harness = Harness(find_program(program), names, chat, tokenizer, api_key, arguments or ())
+    harness = Harness(find_program(program), names, chat, tokenizer, key_for(url, api_key), arguments or ())
     server, rest = Endpoint(url, api_key, model), (max_concurrency, min_accuracy)
     evaluate(server, lambda card: run_tasks(server, harness, card.get("max_model_len"), *rest), as_json)
 
