@@ -53,7 +53,9 @@ class RestCases:
     def __iter__(self) -> Iterator[Case]:
         for route, methods in self._document["paths"].items():
             if body := methods.get("post", {}).get("requestBody"):
-                yield from self._cases(route, "", "", body["content"]["application/json"]["schema"], _dumps)
+                yield from self._cases(
+                    route, "", "", body["content"]["application/json"]["schema"], compact_json
+                )
 
     def _cases(
         self, route: str, path: str, field: str, schema: Json, wrap: Callable[[Any], bytes]
@@ -217,5 +219,6 @@ def _share_of(fill: Callable[[int], Any], limit: int, share: float) -> Any:
     return fill(int(limit * share))
 
 
-def _dumps(value: Any) -> bytes:
-    return json.dumps(value, separators=(",", ":")).encode()
+def compact_json(value: Any) -> bytes:
+    """Encode a body as JavaScript does, with no spaces and no escapes for what is not ASCII."""
+    return json.dumps(value, separators=(",", ":"), ensure_ascii=False).encode()

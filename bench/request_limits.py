@@ -9,6 +9,7 @@ cases of `bench.limit_cases` one at a time. The exit status is 1 if any case mis
 import argparse
 import json
 import multiprocessing
+import re
 import resource
 import sys
 import time
@@ -20,7 +21,7 @@ from pathlib import Path
 import grpc
 import httpx
 
-from bench.limit_cases import Case, RestCases, grpc_cases
+from bench.limit_cases import Case, RestCases, compact_json, grpc_cases
 from gateway.limits import MAX_REQUEST_BYTES
 from tests.e2e.processes import SMOLLM, Mesh
 
@@ -81,19 +82,23 @@ class Meter:
         (self._proc / "clear_refs").write_text("5")  # Resets the peak.
         self._longest_gap.value = 0
         memory, seconds = self.memory("VmRSS"), time.clock_gettime(self._cpu_clock)
-        status = self._send(case.route, body)
+        status, text = self._send(case.route, body)
         seconds = time.clock_gettime(self._cpu_clock) - seconds
+        if status in REFUSALS and not re.search(rf"`[^`]*{case.field}|over 64 MiB|larger than max", text):
+            status += " for another reason"
         time.sleep(0.02 if seconds > 0.02 else 0)  # The stream's next token ends any gap.
         return Cost(case, status, len(body), seconds, self.memory("VmHWM") - memory, self._longest_gap.value)
 
-    def _send(self, route: str, body: bytes) -> str:
+    def _send(self, route: str, body: bytes) -> tuple[str, str]:
+        """Return the reply's status, and the start of its text."""
         if not route.startswith("/daybreak."):
-            return str(self._http.post(route, content=body).status_code)
+            response = self._http.post(route, content=body)
+            return str(response.status_code), response.text[:500]
         try:
             list(self._channel.unary_stream(route)(body))
         except grpc.RpcError as error:
-            return error.code().name
-        return "OK"
+            return error.code().name, error.details()
+        return "OK", ""
 
 
 def stream_for_ever(url: str, longest_gap: Synchronized) -> None:
@@ -117,19 +122,23 @@ def hard_cases() -> Iterator[Case]:
     """Yield the costliest bodies known for their size, which no walk of single fields makes."""
     room, message = MAX_REQUEST_BYTES - 1000, {"role": "user", "content": "a"}
     parts = message | {"content": [{"type": "text", "text": "a"}]}
+    function, empty_parts = {"name": "f", "arguments": json.dumps([{}] * 1_000_000)}, [{"text": ""}] * 4096
+    call = {"role": "assistant", "tool_calls": [{"function": function}]}
     bodies = {
         "500,000 messages": lambda: {"messages": [message] * 500_000},
         "30 million token ids": lambda: {"stop_token_ids": [1] * 30_000_000},
         "20 million lists in an unknown field": lambda: {"other": [[]] * 20_000_000},
         "64 MiB of letters": lambda: {"model": "a" * room},
         "64 MiB of line breaks": lambda: {"model": "\n" * (room // 2)},
-        "64 MiB of Chinese": lambda: {"model": "日" * (room // 6)},
-        "16 MiB of letters and one emoji": lambda: {"model": "a" * 2**24 + "🙂"},
+        "64 MiB of Chinese": lambda: {"model": "日" * (room // 3)},
+        "a million exponents": lambda: {"stop_token_ids": [1.2345678901234567e-300] * 1_000_000},
+        "a million objects in a call's arguments": lambda: {"messages": [call]},
+        "40 MiB of letters and one emoji": lambda: {"model": "a" * 40 * 2**20 + "🙂"},
+        "the last after 70,000 parts": lambda: {"messages": [message | {"content": empty_parts}] * 17 + [1]},
         "the last of 16,384 messages with parts": lambda: {"messages": [parts] * 16_383 + [1]},
     }
     for name, make in bodies.items():
-        encoded = lambda make=make: json.dumps(make(), separators=(",", ":")).encode()  # noqa: E731
-        yield Case("/v1/chat/completions", "", "", "hard", name, encoded)
+        yield Case("/v1/chat/completions", "", "", "hard", name, lambda make=make: compact_json(make()))
 
 
 def report_refusals(title: str, costs: list[Cost]) -> int:

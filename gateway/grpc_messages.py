@@ -5,6 +5,7 @@ from typing import Any, get_args
 from daybreak.v1 import inference_pb2 as pb
 from families.chat import Chat, ImagePart, Json, Message, ToolCall, ToolChoice
 from gateway.choice import Delta
+from gateway.embedded_json import read_embedded_json
 from gateway.errors import quoted
 from gateway.generation import Generation
 from gateway.image_urls import image_part
@@ -38,7 +39,8 @@ def read_request(request: pb.GenerateRequest, *, add_generation_prompt: bool = T
             raise RequestError(f"`{name}` belongs to a chat. Give `messages` with it.", param=name)
     if "output_format" in given:
         given["output_format"] = _read_format(request.output_format, reader)
-    return Request(prompts=prompts, **given)  # The other fields have the same names.
+    # The other fields have the same names.
+    return read_embedded_json(Request(prompts=prompts, **given), reader)
 
 
 def write_delta(delta: Delta, generation: Generation, usage: pb.Usage | None) -> pb.GenerateResponse:

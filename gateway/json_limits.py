@@ -17,13 +17,14 @@ MAX_DEPTH = 128
 # Python reads an integer in quadratic time.
 MAX_DIGITS = 512
 MAX_VALUES = MAX_TOKEN_IDS + 2**17
-# A number in a list counts as one value, and takes about 40 bytes. Other kinds add more, by their memory.
-STRING_WEIGHT, KEY_WEIGHT, CONTAINER_WEIGHT = 2, 3, 8
+# What each sign in an outline adds to the count of values. A number in a list counts once, by its comma, and
+# takes about 40 bytes. Strings, keys and containers add by their memory, and long numbers by their time.
+_WEIGHTS = {b",": 1, b'"': 2, b":": 3, b"[": 8, b"{": 8, b"0.": 4, b"0" * 16: 4}
 
 # A thread gives up the GIL between two slices, and a refusal reads no further than it must.
 _SLICE_BYTES = 2**17
 _NOT_PUNCTUATION = bytes(set(range(256)) - set(b'"[]{}:'))
-_DIGITS_TO_ZERO = bytes.maketrans(b"123456789", b"0" * 9)
+_PLAIN_NUMBERS = bytes.maketrans(b"123456789eE", b"000000000..")
 _DEPTH_STEPS = np.zeros(256, np.int8)
 _DEPTH_STEPS[list(b"[{")], _DEPTH_STEPS[list(b"]}")] = 1, -1
 
@@ -39,38 +40,42 @@ class JsonReader:
 
         Raises RequestError past a limit, and ValueError if `data` is not JSON.
         """
-        self._check(data, param)
-        # Unlike pydantic's parser, this one takes half a surrogate pair, which clients do send.
-        return json.loads(data.decode("utf-8-sig", "surrogatepass"))
-
-    def _check(self, data: bytes, param: str) -> None:
-        depth, punctuation, field = 0, 0, param
+        depth, field = 0, param
         for outline, strings in _outlines(data):
-            raise_if_cancelled()
             marks = np.frombuffer(outline.translate(None, _NOT_PUNCTUATION), np.uint8)
-            steps = _DEPTH_STEPS[marks]
-            depths = depth + steps.cumsum()
-            depth += int(steps.sum())
+            depths = depth + _DEPTH_STEPS[marks].cumsum()
+            depth = int(depths[-1]) if len(depths) else depth
             # The body's last key so far tells the client which field is at fault.
             if not param and len(colons := np.flatnonzero((marks == ord(":")) & (depths == 1))):
                 keys = strings[: np.count_nonzero(marks[: colons[-1]] == ord('"'))]
                 field = keys[-1][:40].decode(errors="replace") if keys else ""
-
-            # Each item or entry counts once, by its comma, and the other kinds add their weights.
-            weights = STRING_WEIGHT * len(strings) + KEY_WEIGHT * outline.count(b":")
-            weights += CONTAINER_WEIGHT * int(np.count_nonzero(steps > 0))
-            self._values += outline.count(b",") + weights
-            punctuation += len(marks)  # Only what is no JSON has more of it than values.
-            if max(self._values, punctuation) > MAX_VALUES:
-                raise invalid_field(field, f"A request may have {MAX_VALUES:,} JSON values. Send less")
+            self._add(outline, field)
             if depths.max(initial=0) > MAX_DEPTH:
                 raise invalid_field(param, f"It is nested more than {MAX_DEPTH} deep. Flatten it")
-            if b"0" * (MAX_DIGITS + 1) in outline.translate(_DIGITS_TO_ZERO):
+            if b"0" * (MAX_DIGITS + 1) in outline:
                 raise invalid_field(param, f"A number has more than {MAX_DIGITS} digits. Send it as a string")
+            if depth < 0:  # It is no JSON, and the parser will stop here too.
+                break
+        # Unlike pydantic's parser, this one takes half a surrogate pair, which clients do send.
+        return json.loads(data.decode("utf-8-sig", "surrogatepass"))
+
+    def count(self, data: bytes, param: str) -> None:
+        """Count the values of JSON that is parsed elsewhere. Raises RequestError past the budget."""
+        for outline, _ in _outlines(data):
+            self._add(outline, param)
+
+    def _add(self, outline: bytes, param: str) -> None:
+        raise_if_cancelled()
+        self._values += sum(weight * outline.count(sign) for sign, weight in _WEIGHTS.items())
+        if self._values > MAX_VALUES:
+            raise invalid_field(param, f"A request may have {MAX_VALUES:,} JSON values. Send less")
 
 
 def _outlines(data: bytes) -> Iterator[tuple[bytes, list[bytes]]]:
-    """Yield each slice of `data` with a single quote in the place of each string, and those strings."""
+    """Yield the outline of each slice of `data`, and the slice's strings.
+
+    In an outline each string is a single quote, each digit is a 0, and each exponent's letter is a point.
+    """
     carried = b""  # The opening quote of an unfinished string, and the backslash of an unfinished escape.
     for start in range(0, len(data), _SLICE_BYTES):
         piece = carried + data[start : start + _SLICE_BYTES]
@@ -81,4 +86,4 @@ def _outlines(data: bytes) -> Iterator[tuple[bytes, list[bytes]]]:
         if len(parts) % 2 == 0:
             unfinished = parts.pop()
             carried = b'"' + unfinished[:40].rstrip(b"\\") + b"\\" * unfinished.endswith(b"\\")
-        yield b'"'.join(parts[::2]), parts[1::2]
+        yield b'"'.join(parts[::2]).translate(_PLAIN_NUMBERS), parts[1::2]

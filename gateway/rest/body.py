@@ -22,6 +22,7 @@ from mesh.errors import RequestError
 Unbuilt = dict[str, tuple[object, ...]]
 
 MAX_KEYS = size_limit("", dict)
+MISTAKEN_TEXT_FIELDS = ("text", "content", "contents", "parts", "value", "message", "prompt", "output")
 
 
 class Body(BaseModel):
@@ -34,6 +35,10 @@ class Body(BaseModel):
     unbuilt: ClassVar[Unbuilt] = {}
     # What to do in place of one of those, where leaving it out is not enough.
     remedies: ClassVar[dict[str, str]] = {}
+    # Other APIs' names for this object's fields. One is refused unless it only repeats the field.
+    other_names: ClassVar[dict[str, str]] = {}
+    # The field with the object's text, and those that can stand in for it. See `lacks_text`.
+    text_fields: ClassVar[tuple[str, ...]] = ()
 
     @classmethod
     def __get_pydantic_core_schema__(cls, source: Any, handler: GetCoreSchemaHandler, /) -> CoreSchema:
@@ -42,12 +47,15 @@ class Body(BaseModel):
         return schema
 
     @classmethod
-    def missing_key(cls, values: dict[str, Any]) -> str | None:
-        """Return the name of a field that `values` should have, even if only as null, and lacks.
+    def lacks_text(cls, values: dict[str, Any]) -> bool:
+        """Return whether the object's text is missing, in which case the model would read nothing.
 
-        An object's text is such a field: if the text came under a wrong name, the model would read nothing.
+        An explicit null is an empty text, unless the real text has come under another name.
         """
-        return None
+        for name in cls.text_fields:
+            if values.get(name) not in (None, []):
+                return False
+        return cls.text_fields[0] not in values or any(map(values.get, MISTAKEN_TEXT_FIELDS))
 
     @model_validator(mode="before")
     @classmethod
@@ -56,18 +64,21 @@ class Body(BaseModel):
             raise ValueError("Input should be an object")
         if len(values) > MAX_KEYS:
             raise ValueError(over_limit(dict, MAX_KEYS))
-        given, unbuilt = {}, cls.unbuilt
+        given, unbuilt, other_names = {}, cls.unbuilt, cls.other_names
         for name, value in values.items():
             # Pydantic would trip over half a surrogate pair in an unknown name.
             if value is None or not name.isascii():
                 continue
             if name in unbuilt and value not in unbuilt[name]:
                 raise unsupported(name, cls.remedies.get(name, "Leave it out."))
+            if name in other_names and value and not _repeats(value, values.get(other_names[name])):
+                raise unsupported(name, f"Give `{other_names[name]}`.")
             # To JSON Schema, 2.0 is an integer, and data frames write them so.
             is_whole = type(value) is float and value.is_integer() and abs(value) < 2**53
             given[name] = int(value) if is_whole else value
-        if key := cls.missing_key(values):
-            raise PydanticCustomError("missing_key", "It is missing. Give it under that name", {"key": key})
+        if cls.text_fields and cls.lacks_text(values):
+            context = {"key": cls.text_fields[0]}
+            raise PydanticCustomError("missing_key", "It is missing. Give it under that name", context)
         return given
 
     @classmethod
@@ -86,6 +97,11 @@ class Body(BaseModel):
         path = (*first["loc"], first["ctx"]["key"]) if first["type"] == "missing_key" else first["loc"]
         param = "".join(f"[{step}]" if isinstance(step, int) else f".{step[:40]}" for step in path)
         raise invalid_field(param.removeprefix("."), first["msg"].removeprefix("Value error, ")[:400])
+
+
+def _repeats(value: object, original: object) -> bool:
+    """Return whether `value` says what `original` does, perhaps as an object where that is JSON text."""
+    return value == original or (isinstance(value, dict) and isinstance(original, str))
 
 
 def unsupported(name: str, remedy: str) -> RequestError:

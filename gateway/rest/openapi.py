@@ -85,6 +85,8 @@ class _AsBodiesAreRead(GenerateJsonSchema):
         result["maxProperties"] = MAX_KEYS
         for name, neutral in kind.unbuilt.items():
             properties[name] = {"enum": [*neutral, None], "description": "Not implemented."}
+        for name, field in kind.other_names.items():
+            properties[name] = {"description": f"Refused, unless it repeats `{field}`."}
         return result
 
     def field_title_should_be_set(self, schema: object) -> bool:

@@ -9,7 +9,9 @@ from typing import Annotated, Any, ClassVar, Literal
 from pydantic import BeforeValidator
 
 from families.chat import EFFORTS, Json, Message
+from gateway.embedded_json import read_embedded_json
 from gateway.errors import quoted
+from gateway.json_limits import JsonReader
 from gateway.request import MAX_TIMEOUT_SECONDS, Request, check_range
 from gateway.rest.body import Body, Unbuilt, documented_as
 from mesh.errors import RequestError
@@ -28,14 +30,12 @@ UNBUILT_IN_GENERATION: Unbuilt = {
     **dict.fromkeys(("top_n_sigma", "adaptive_target"), (0, -1)),
     **dict.fromkeys(("bad_words", "bad_words_ids", "suppress_tokens", "logits_processors"), ([],)),
     **dict.fromkeys(("allowed_token_ids", "custom_logit_processor", "repetition_detection"), ()),
-    **dict.fromkeys(("random_seed", "sampling_seed"), ()),
     "use_beam_search": (False,),
-    "do_sample": (True,),
     # Where a reply ends.
     **dict.fromkeys(("n_predict", "num_predict"), (-1,)),
-    **dict.fromkeys(("min_new_tokens", "n_indent"), (0,)),
+    **dict.fromkeys(("min_length", "n_indent"), (0,)),
     **dict.fromkeys(("include_stop_str_in_output", "no_stop_trim"), (False,)),
-    **dict.fromkeys(("max_new_tokens", "truncate_prompt_tokens"), ()),
+    **dict.fromkeys(("end_id", "truncate_prompt_tokens"), ()),
     "stop_regex": ([],),
     # What a reply shows.
     **dict.fromkeys(("skip_special_tokens", "spaces_between_special_tokens"), (True,)),
@@ -45,7 +45,7 @@ UNBUILT_IN_GENERATION: Unbuilt = {
     "separate_reasoning": (True,),
     "reasoning_format": ("auto", "deepseek", "parsed"),
     # Structured output and thinking.
-    **dict.fromkeys(("guided_whitespace_pattern", "structural_tag", "regex", "ebnf", "format", "think"), ()),
+    **dict.fromkeys(("guided_whitespace_pattern", "structural_tag", "regex", "ebnf", "format"), ()),
     **dict.fromkeys(THINKING_BUDGETS, (-1,)),
     "grammar_lazy": (False,),
     "enable_search": (False,),
@@ -53,23 +53,24 @@ UNBUILT_IN_GENERATION: Unbuilt = {
     **dict.fromkeys(("lora", "lora_path", "lora_request", "adapter_id"), ("", [])),
     # Objects that hold more options.
     **dict.fromkeys(("extra_body", "options", "sampling_params", "generation_config", "vllm_xargs"), ({},)),
+    "nvext": ({},),
 }
 REMEDIES = {
     **dict.fromkeys(("extra_body", "options", "sampling_params"), "Put its fields in the body itself."),
-    **dict.fromkeys(("n_predict", "num_predict", "max_new_tokens"), "Give `max_tokens`."),
-    **dict.fromkeys(("random_seed", "sampling_seed"), "Give `seed`."),
+    **dict.fromkeys(("n_predict", "num_predict"), "Give `max_tokens`."),
     **dict.fromkeys(
         ("lora", "lora_path", "lora_request", "adapter_id"), "Serve a model with the adapter merged in."
     ),
     "repeat_penalty": "Give `repetition_penalty`.",
-    "do_sample": "Give `temperature` 0 for a greedy reply.",
 }
 # What some of the four APIs take. The others refuse it, since to ignore it would give another reply.
 OF_OTHER_APIS: Unbuilt = {
     **dict.fromkeys(("prompt", "messages", "input", "instructions", "system"), ("", [])),
     **dict.fromkeys(("max_tokens", "max_completion_tokens", "max_output_tokens"), ()),
     **dict.fromkeys(("guided_json", "guided_regex", "guided_choice", "guided_grammar", "json_schema"), ()),
-    **dict.fromkeys(("reasoning_effort", "thinking_token_budget", "output_format", "enable_thinking"), ()),
+    **dict.fromkeys(
+        ("reasoning_effort", "thinking_token_budget", "output_format", "enable_thinking", "think"), ()
+    ),
     **dict.fromkeys(("structured_outputs", "output_config", "text", "reasoning", "thinking"), ({},)),
     **dict.fromkeys(("tools", "stop", "stop_sequences", "include"), ([],)),
     **dict.fromkeys(("resumable", "return_token_ids", "logprobs", "echo", "store"), (False,)),
@@ -94,10 +95,18 @@ class GenerationBody(Body):
     # Where this API's name for a field is not the core's, for errors.
     names: ClassVar[dict[str, str]] = {}
     clamps: ClassVar[bool] = False  # See Order.
+    other_names: ClassVar[dict[str, str]] = {
+        **dict.fromkeys(("random_seed", "sampling_seed"), "seed"),
+        "max_new_tokens": "max_tokens",
+        "min_new_tokens": "min_tokens",
+        "stop_words": "stop",
+        "chat_template_args": "chat_template_kwargs",
+    }
 
     model: str | None = None
     min_tokens: int = 0
     temperature: float | None = None
+    do_sample: bool = True
     top_p: float | None = None
     top_k: int | None = None
     min_p: float | None = None
@@ -140,10 +149,10 @@ class GenerationBody(Body):
                     f"`logit_bias` has the key {quoted(key)}. Give token ids.", param="logit_bias"
                 )
         check_range("timeout", self.timeout, 0.001, MAX_TIMEOUT_SECONDS)
-        return Request(
+        request = Request(
             model=self.model,
             min_tokens=self.min_tokens,
-            temperature=self.temperature,
+            temperature=self.temperature if self.do_sample else 0,
             top_p=self.top_p,
             top_k=self.top_k,
             min_p=self.min_p,
@@ -158,6 +167,7 @@ class GenerationBody(Body):
             cache_salt=self.cache_salt,
             **own,
         )
+        return read_embedded_json(request, JsonReader())
 
 
 def only_tools_of(*kinds: str | None) -> BeforeValidator:

@@ -21,6 +21,7 @@ def prompt_of(mesh, **body):
         (CHAT, {"messages": [*user("a"), {"role": "assistant", "value": "b"}]}, "messages[1].content"),
         (CHAT, {"messages": [{"role": "tool", "output": "b"}]}, "messages[0].content"),
         (CHAT, {"messages": user([{"type": "text", "content": "Why?"}])}, "messages[0].content[0].text"),
+        (CHAT, {"messages": [{"role": "user", "content": None, "text": "Why?"}]}, "messages[0].content"),
         ("/tokenize", {"messages": [{"role": "user"}]}, "messages[0].content"),
         (MESSAGES, {"messages": [{"role": "user", "text": "Why?"}]}, "messages[0].content"),
         (MESSAGES, {"messages": user("a"), "system": [{"type": "text", "content": "b"}]}, "system[0].text"),
@@ -53,7 +54,14 @@ def test_an_assistants_refusal_is_its_text(mesh):
 def test_enable_thinking_is_the_templates_switch(agent):
     switched = prompt_of(agent, messages=user("a"), chat_template_kwargs={"enable_thinking": False})
     assert prompt_of(agent, messages=user("a"), enable_thinking=False) == switched
+    assert prompt_of(agent, messages=user("a"), think=False) == switched
     assert prompt_of(agent, messages=user("a")) != switched
+
+
+def test_do_sample_false_is_greedy_and_a_repeated_field_is_no_fault(mesh):
+    prompt_of(mesh, messages=user("a"), do_sample=False, max_tokens=3, max_new_tokens=3)
+    sampling = mesh.script.last_sequence.sampling
+    assert (sampling.temperature, sampling.max_tokens) == (0, 3)
 
 
 @pytest.mark.parametrize("mark", ["partial", "prefix"])
@@ -72,7 +80,6 @@ def test_a_marked_last_message_is_continued(mesh, mark):
         ("lora", [{"id": 0, "scale": 1}], []),
         ("lora_path", "adapter", ""),
         ("max_new_tokens", 5, None),
-        ("do_sample", False, True),
         ("regex", "a+", None),
         ("thinking_budget", 10, -1),
         ("options", {"temperature": 0}, {}),
@@ -90,8 +97,8 @@ def test_another_servers_option_is_refused_unless_it_asks_for_nothing(mesh, name
     ("route", "body", "remedy"),
     [
         (CHAT, {"messages": [{"role": "user", "content": "a", "images": ["abc"]}]}, "`image_url`"),
-        (CHAT, {"tools": [{"function": {"name": "f", "input_schema": {}}}]}, "`parameters`"),
-        (MESSAGES, {"tools": [{"name": "f", "parameters": {}}]}, "`input_schema`"),
+        (CHAT, {"tools": [{"function": {"name": "f", "input_schema": {"type": "object"}}}]}, "`parameters`"),
+        (MESSAGES, {"tools": [{"name": "f", "parameters": {"type": "object"}}]}, "`input_schema`"),
         (MESSAGES, {"enable_thinking": False}, "`thinking`"),
     ],
 )

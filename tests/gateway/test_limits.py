@@ -31,6 +31,10 @@ def grpc_refusal(mesh, method, data):
     return caught.value.details()
 
 
+def call_with(arguments):
+    return {"role": "assistant", "tool_calls": [{"function": {"name": "f", "arguments": arguments}}]}
+
+
 def is_quick(case):
     return case.kind != "at limit" and case.size <= QUICK_SIZE and "full list" not in case.variant
 
@@ -69,6 +73,13 @@ def test_each_grpc_field_is_refused_by_name_when_oversize_or_wrongly_typed(mesh)
         ("/v1/completions", lambda: {"prompt": [1] * 5_000_000}, "prompt"),
         ("/v1/completions", lambda: {"prompt": ["a"] * 300_000}, "prompt"),
         ("/v1/completions", lambda: dict.fromkeys(map(str, range(100_000)), 1) | {"prompt": "a"}, None),
+        ("/v1/completions", lambda: {"prompt": "a", "other": [1e-300] * 300_000}, "other"),
+        ("/tokenize", lambda: {"messages": [call_with(json.dumps({"a": [{}] * 1_000_000}))]}, "messages"),
+        (
+            "/v1/completions",
+            lambda: {"prompt": "a", "guided_json": json.dumps([[]] * 200_000)},
+            "guided_json",
+        ),
         ("/detokenize", lambda: {"tokens": [None] * 1_000_000}, "tokens[0]"),
         ("/v1/messages", lambda: {"messages": [1] * 1_000_000}, "messages"),
         ("/v1/responses", lambda: {"input": [1] * 1_000_000}, "input"),
@@ -172,7 +183,8 @@ def weight(value):
 
 TRICKY = st.text('[]{}",:\\é', max_size=8)
 VALUES = st.recursive(
-    TRICKY | st.integers() | st.none(), lambda inner: st.lists(inner) | st.dictionaries(TRICKY, inner)
+    TRICKY | st.integers(-(10**14), 10**14) | st.none(),
+    lambda inner: st.lists(inner) | st.dictionaries(TRICKY, inner),
 )
 
 

@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Iterator, Sequence
-from typing import Annotated, Any, ClassVar, Literal
+from typing import Annotated, ClassVar, Literal
 
 from pydantic import Field
 
@@ -12,12 +12,10 @@ from gateway.rest.body import Body, Unbuilt, text_or_list
 
 
 class TextBlock(Body):
+    text_fields: ClassVar[tuple[str, ...]] = ("text",)
+
     type: Literal["text"]
     text: str = ""
-
-    @classmethod
-    def missing_key(cls, values: dict[str, Any]) -> str | None:
-        return None if "text" in values else "text"
 
     def to_part(self) -> str:
         return self.text
@@ -106,13 +104,10 @@ Block = Annotated[
 class Turn(Body):
     unbuilt: ClassVar[Unbuilt] = {"tool_calls": ([],)}
     remedies: ClassVar[dict[str, str]] = {"tool_calls": "Give each call as a `tool_use` block."}
+    text_fields: ClassVar[tuple[str, ...]] = ("content",)
 
     role: Literal["user", "assistant", "system"]
     content: Annotated[Sequence[str | Block], text_or_list(Block)] = ()
-
-    @classmethod
-    def missing_key(cls, values: dict[str, Any]) -> str | None:
-        return None if "content" in values else "content"
 
     def to_messages(self) -> Iterator[Message]:
         """Neighbouring texts and images are one message, and any other block is its own."""

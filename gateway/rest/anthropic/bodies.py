@@ -24,12 +24,8 @@ BILLING_NOTE = "x-anthropic-billing-header:"
 
 
 class CustomTool(Body):
-    unbuilt: ClassVar[Unbuilt] = {
-        "defer_loading": (False,),
-        "input_examples": ([],),
-        **dict.fromkeys(("parameters", "inputSchema"), ()),
-    }
-    remedies: ClassVar[dict[str, str]] = dict.fromkeys(("parameters", "inputSchema"), "Give `input_schema`.")
+    unbuilt: ClassVar[Unbuilt] = {"defer_loading": (False,), "input_examples": ([],)}
+    other_names: ClassVar[dict[str, str]] = dict.fromkeys(("parameters", "inputSchema"), "input_schema")
 
     type: Literal["custom"] = "custom"
     name: str

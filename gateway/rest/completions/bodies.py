@@ -4,6 +4,8 @@ from typing import Annotated, Any, ClassVar
 
 from pydantic import Field
 
+from gateway.embedded_json import read_embedded_json
+from gateway.json_limits import JsonReader
 from gateway.limits import MAX_CHOICES, check_size, invalid_field, over_limit
 from gateway.request import MAX_TOP_LOGPROBS, RANGES, PromptSource, Request, Text, TokenIds, check_range
 from gateway.rest.body import Body, Unbuilt, documented_as
@@ -54,7 +56,7 @@ class ChatBody(ChoicesBody, ChatFields):
         "verbosity": ("medium",),
     }
     remedies: ClassVar[dict[str, str]] = {
-        **dict.fromkeys(("reasoning", "thinking", "think"), "Give `reasoning_effort`."),
+        **dict.fromkeys(("reasoning", "thinking"), "Give `reasoning_effort`."),
         **dict.fromkeys(THINKING_BUDGETS, "Give `thinking_token_budget`."),
     }
     names: ClassVar[dict[str, str]] = {"max_reasoning_tokens": "thinking_token_budget"}
@@ -118,7 +120,8 @@ class TokenizeBody(ChatFields):
 
     def to_request(self) -> Request:
         output_format = self.response_format.to_format("response_format")
-        return Request(prompts=[self._source()], model=self.model, output_format=output_format)
+        request = Request(prompts=[self._source()], model=self.model, output_format=output_format)
+        return read_embedded_json(request, JsonReader())
 
     def _source(self) -> PromptSource:
         if self.prompt is not None and self.messages is None:

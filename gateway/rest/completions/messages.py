@@ -21,16 +21,17 @@ class ImageUrl(Body):
 
 
 class ContentPart(Body):
+    text_fields: ClassVar[tuple[str, ...]] = ("text", "refusal", "image_url")
+
     type: Annotated[str, documented_as(Literal["text", "refusal", "image_url"])] = "text"
     text: str = ""
     refusal: str = ""
     image_url: Annotated[ImageUrl | None, text_or_object(ImageUrl, "url")] = None
 
     @classmethod
-    def missing_key(cls, values: dict[str, Any]) -> str | None:
-        kind = values.get("type") or "text"
-        has_content = "text" in values or "refusal" in values or "image_url" in values
-        return kind if not has_content and kind in ("text", "refusal", "image_url") else None
+    def lacks_text(cls, values: dict[str, Any]) -> bool:
+        """Only a part of text can. `to_part` has a better message for any other type."""
+        return values.get("type") in (None, "text", "refusal") and super().lacks_text(values)
 
     def to_part(self) -> str | ImagePart:
         if self.image_url is not None:
@@ -44,8 +45,7 @@ class ContentPart(Body):
 
 
 class CalledFunction(Body):
-    unbuilt: ClassVar[Unbuilt] = dict.fromkeys(("parameters", "args", "input"), ({},))
-    remedies: ClassVar[dict[str, str]] = dict.fromkeys(unbuilt, "Give `arguments`.")
+    other_names: ClassVar[dict[str, str]] = dict.fromkeys(("parameters", "args", "input"), "arguments")
 
     name: str
     arguments: str = "{}"
@@ -66,6 +66,13 @@ class CalledTool(Body):
 class ChatMessage(Body):
     unbuilt: ClassVar[Unbuilt] = {"function_call": (), "audio": (), "tools": ([],), "images": ([],)}
     remedies: ClassVar[dict[str, str]] = {"images": "Put each in `content`, as an `image_url` part."}
+    text_fields: ClassVar[tuple[str, ...]] = (
+        "content",
+        "tool_calls",
+        "reasoning",
+        "reasoning_content",
+        "refusal",
+    )
 
     role: Annotated[str, documented_as(Literal[*ROLES])]
     content: Annotated[Sequence[str | ContentPart], text_or_list(ContentPart)] = ()
@@ -78,13 +85,6 @@ class ChatMessage(Body):
     # Moonshot's and DeepSeek's names for `continue_final_message`.
     partial: bool = False
     prefix: bool = False
-
-    @classmethod
-    def missing_key(cls, values: dict[str, Any]) -> str | None:
-        if "content" in values:
-            return None
-        others = ("tool_calls", "reasoning", "reasoning_content", "refusal")
-        return None if values.get("role") == "assistant" and any(map(values.get, others)) else "content"
 
     def to_message(self) -> Message:
         parts = tuple(part if isinstance(part, str) else part.to_part() for part in self.content)
@@ -100,8 +100,7 @@ class ChatMessage(Body):
 
 
 class Function(Body):
-    unbuilt: ClassVar[Unbuilt] = dict.fromkeys(("input_schema", "inputSchema"), ())
-    remedies: ClassVar[dict[str, str]] = dict.fromkeys(unbuilt, "Give `parameters`.")
+    other_names: ClassVar[dict[str, str]] = dict.fromkeys(("input_schema", "inputSchema"), "parameters")
 
     name: str
     description: str | None = None
@@ -148,6 +147,7 @@ class ChatFields(Body):
     parallel_tool_calls: bool = True
     reasoning_effort: Effort = None
     enable_thinking: bool | None = None
+    think: bool | None = None  # Ollama's name for the same.
     chat_template_kwargs: Json = {}
     add_generation_prompt: bool = True
     continue_final_message: bool = False
@@ -164,7 +164,7 @@ class ChatFields(Body):
             tool_choice=mode,
             allowed_tools=names,
             parallel_tool_calls=self.parallel_tool_calls and self.tool_choice.type != "function",
-            thinking=self.enable_thinking,
+            thinking=self.think if self.enable_thinking is None else self.enable_thinking,
             effort=self.reasoning_effort,
             template_kwargs=self.chat_template_kwargs,
         )

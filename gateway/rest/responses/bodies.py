@@ -26,13 +26,11 @@ STATELESS = "Responses are not kept: send the whole conversation as `input`, and
 
 
 class InputText(Body):
+    text_fields: ClassVar[tuple[str, ...]] = ("text", "refusal")
+
     type: Literal["input_text", "output_text", "text", "refusal", "reasoning_text", "summary_text"]
     text: str = ""
     refusal: str = ""
-
-    @classmethod
-    def missing_key(cls, values: dict[str, Any]) -> str | None:
-        return None if "text" in values or "refusal" in values else "text"
 
     def to_part(self) -> str:
         return self.text or self.refusal
@@ -61,14 +59,11 @@ def _parts(content: Content) -> tuple[str | ImagePart, ...]:
 class MessageItem(Body):
     unbuilt: ClassVar[Unbuilt] = {"partial": (False,), "prefix": (False,), "tool_calls": ([],)}
     remedies: ClassVar[dict[str, str]] = {"tool_calls": "Give each call as a `function_call` item."}
+    text_fields: ClassVar[tuple[str, ...]] = ("content",)
 
     type: Literal["message"] = "message"
     role: Literal["system", "developer", "user", "assistant"]
     content: Content = ()
-
-    @classmethod
-    def missing_key(cls, values: dict[str, Any]) -> str | None:
-        return None if "content" in values else "content"
 
     def to_message(self) -> Message:
         return Message(self.role, _parts(self.content))
@@ -96,13 +91,11 @@ class CallItem(Body):
 
 
 class CallOutputItem(Body):
+    text_fields: ClassVar[tuple[str, ...]] = ("output",)
+
     type: Literal["function_call_output"]
     call_id: str | None = None
     output: Content = ()
-
-    @classmethod
-    def missing_key(cls, values: dict[str, Any]) -> str | None:
-        return None if "output" in values else "output"
 
     def to_message(self) -> Message:
         return Message("tool", _parts(self.output), tool_call_id=self.call_id)
@@ -125,8 +118,8 @@ Item = Annotated[
 
 
 class FunctionTool(Body):
-    unbuilt: ClassVar[Unbuilt] = {"defer_loading": (False,), "input_schema": (), "inputSchema": ()}
-    remedies: ClassVar[dict[str, str]] = dict.fromkeys(("input_schema", "inputSchema"), "Give `parameters`.")
+    unbuilt: ClassVar[Unbuilt] = {"defer_loading": (False,)}
+    other_names: ClassVar[dict[str, str]] = dict.fromkeys(("input_schema", "inputSchema"), "parameters")
 
     type: Literal["function"]
     name: str
