@@ -46,7 +46,7 @@ from mesh.metrics import peak_memory_bytes, series_of
 from mesh.redis_client import connect, first_host, key_prefix
 from mesh.rpc import Channels, internal_server
 from mesh.settings import DEFAULT_REVISION, Role, Settings
-from mesh.tasks import discard, first_of
+from mesh.tasks import discard, first_of, is_cancelling
 from mesh.tracing import Tracing
 from mesh.zones import TLS_REMEDY
 
@@ -126,6 +126,8 @@ class Node(AdminServicer):
                 snapshot_bytes=snapshot_bytes,
             )
         )
+        if is_cancelling():  # The Redis client may have swallowed a stop that came during the start.
+            raise asyncio.CancelledError
         await self._wait_until_registered()
         logger.info("%s is ready; its peers call it at %s.", self.id, self.address)
 
