@@ -275,7 +275,9 @@ GROUPS = {
         Flag("resume_timeout", Positive, "SECONDS", "How long a broken stream can be resumed.", GATEWAY),
     ),
     "Mesh": (
-        Flag("prefill", Count, "N", "Prefill workers. With 0, decode does both jobs.", ("mesh",)),
+        Flag("prefill", Count, "N",
+             "Prefill workers. With 0, decode does both jobs. Default: 1, or 0 if --device auto picks "
+             "an accelerator.", ("mesh",)),
         Flag("decode", Positive, "N", "Decode workers.", ("mesh",)),
         Flag("redis", Text, "URL", "The Redis of the mesh. Default: a private one.", secret=True),
         Flag("join", Text, "URL", "Add only workers, to the whole mesh that serves at URL on this host.",

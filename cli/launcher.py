@@ -39,7 +39,7 @@ def launch(settings: Settings, model: Model) -> None:
     roles: list[Role] = [] if settings.join else ["gateway"]
     if model.architecture.image_token_id is not None:
         roles.append("vision")
-    roles += ["prefill"] * settings.prefill
+    roles += ["prefill"] * settings.prefill_workers
     roles += ["decode"] * settings.decode
     if settings.kv_dir:
         roles.append("kvstore")

@@ -18,8 +18,8 @@ PATIENCE_SECONDS = 2.0
 def competes_with_prefill(settings: Settings) -> bool:
     """Without a role, the launcher has started this worker beside the others."""
     cores = cpu_limit()
-    threads = (settings.threads or cores) * (settings.prefill + settings.decode)
-    return settings.role is None and settings.prefill > 0 and threads > cores
+    threads = (settings.threads or cores) * (settings.prefill_workers + settings.decode)
+    return settings.role is None and settings.prefill_workers > 0 and threads > cores
 
 
 class Pacer:

@@ -73,7 +73,7 @@ def plan_capacity(
     host_memory = host_memory or memory_limit()
     wanted_slots = SLOTS_PER_SEQUENCE * settings.max_num_seqs if slot_bytes else 0
     longest = pages_per_sequence * page_bytes + wanted_slots * slot_bytes
-    workers = 1 if settings.role else settings.prefill + settings.decode
+    workers = 1 if settings.role else settings.prefill_workers + settings.decode
     if not device:  # Ranks share a host's memory, but each has an accelerator of its own.
         workers *= len(Grid.of(settings).ranks_on(settings.node_rank))
     spare = max(0, host_memory - _fixed_bytes(settings, weight_bytes))
@@ -129,7 +129,7 @@ def _fixed_bytes(settings: Settings, weight_bytes: int) -> int:
     grid = Grid.of(settings)
     ranks = len(grid.ranks_on(settings.node_rank))
     distinct_ranks = ranks if grid.spreads_experts else min(ranks, grid.size // grid.replicas)
-    replicas = grid.replicas * (1 if settings.role else settings.prefill + settings.decode)
+    replicas = grid.replicas * (1 if settings.role else settings.prefill_workers + settings.decode)
     tiers = int((settings.kv_offloading_size or 0) * 2**30) * replicas
     if settings.kv_dir and not settings.role:
         tiers += store_memory_bytes(settings)

@@ -46,13 +46,20 @@ def resolve_device(settings: Settings) -> Settings:
         log.info("Probing --device %s", device)
         candidate = replace(settings, device=device)
         if (fault := _probe_in_child(candidate)) is None:
-            return candidate
-        warn_of_unused(device, fault)
+            return _without_default_split(candidate)
+        log.warning("--device auto leaves out %s, which failed its probe. %s", device, fault)
     return replace(settings, device="cpu")
 
 
-def warn_of_unused(device: Device, fault: object) -> None:
-    log.warning("--device auto leaves out %s, which failed its probe. %s", device, fault)
+def _without_default_split(settings: Settings) -> Settings:
+    """Start no prefill worker unless one was asked for.
+
+    The workers of one command all take the same accelerators, however many the host has. A split would
+    hold the weights twice there, and halve each worker's memory.
+    """
+    if settings.prefill is None and settings.role is None and settings.route != "split":
+        return replace(settings, prefill=0)
+    return settings
 
 
 def _probe_in_child(settings: Settings) -> str | None:

@@ -97,7 +97,7 @@ class Settings:
 
     role: Role | None = None
     join: str | None = None
-    prefill: int = 1
+    prefill: int | None = None
     decode: int = 1
     redis: str | None = field(default=None, repr=False)
     deployment: str = "default"  # Internal: meshes with different names can share one Redis.
@@ -114,3 +114,8 @@ class Settings:
 
     metrics_port: int | None = None
     log_format: LogFormat = "text"
+
+    @property
+    def prefill_workers(self) -> int:
+        """Return how many prefill workers a mesh on one host starts."""
+        return 1 if self.prefill is None else self.prefill

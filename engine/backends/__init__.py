@@ -1,12 +1,10 @@
 """The operators that models compute with, and the choice among their implementations."""
 
-from dataclasses import replace
-
 import torch
 
 from engine.backends.reference import Backend
 from engine.backends.triton.device import find_gpu, is_interpreted, open_triton
-from engine.devices import Device, accelerator_candidates, warn_of_unused
+from engine.devices import resolve_device
 from mesh.errors import SetupError
 from mesh.settings import BackendName, Settings
 
@@ -17,8 +15,7 @@ FASTEST: dict[str, BackendName] = {"auto": "cpu", "cpu": "cpu", "cuda": "triton"
 
 def open_backend(settings: Settings) -> Backend:
     """Open the back end of the settings' device. Only `auto` ever falls back to the CPU."""
-    if candidates := accelerator_candidates(settings):
-        settings = replace(settings, device=_first_working(settings, candidates))
+    settings = resolve_device(settings)
     name, device = settings.backend or FASTEST[settings.device], settings.device
     if name == "triton" and is_interpreted():
         if device not in ("auto", "cpu"):
@@ -44,17 +41,3 @@ def open_backend(settings: Settings) -> Backend:
     if name == "triton":
         return open_triton()
     return Backend(find_gpu() if device == "cuda" else torch.device("cpu"))
-
-
-def _first_working(settings: Settings, candidates: list[Device]) -> Device:
-    """Probe in this process, for a caller that has not been through `engine.devices.resolve_device`."""
-    from engine.backends.probe.device import probe_device
-
-    for device in candidates:
-        try:
-            probe_device(replace(settings, device=device))
-        except SetupError as error:
-            warn_of_unused(device, error)
-        else:
-            return device
-    return "cpu"

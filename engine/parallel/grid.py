@@ -92,7 +92,7 @@ def check_hosts(settings: Settings) -> None:
         raise SetupError(
             "With --nnodes, give every host the same --mesh-token, by which they know each other."
         )
-    elif not (settings.node_rank or settings.role or (settings.prefill, settings.decode) == (0, 1)):
+    elif not (settings.node_rank or settings.role or (settings.prefill_workers, settings.decode) == (0, 1)):
         raise SetupError(
             "--nnodes spreads one worker over the hosts, and this mesh has several. "
             "Add --prefill 0, or start each worker by itself with --role."

@@ -41,7 +41,8 @@ def claim_device(settings: Settings, ranks: range, rank: int) -> None:
     if runtime.device_count() < len(ranks):
         raise SetupError(
             f"This host is to hold {len(ranks)} ranks, and --device {device} shows "
-            f"{runtime.device_count()} devices. Lower the parallel sizes, or add hosts with --nnodes."
+            f"{runtime.device_count()} devices. Lower the parallel sizes, add hosts with --nnodes, or "
+            "run the ranks on the CPU with --device cpu."
         )
     runtime.set_device(rank - ranks.start)
 

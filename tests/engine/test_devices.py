@@ -8,6 +8,7 @@ import torch
 
 from engine.backends import open_backend
 from engine.devices import resolve_device
+from engine.parallel.rendezvous import claim_device
 from mesh.errors import SetupError
 from mesh.settings import Settings
 
@@ -115,3 +116,19 @@ def test_a_device_that_hangs_does_not_hang_the_start(gpu_driver, monkeypatch, ca
     monkeypatch.setattr("engine.devices.PROBE_COMMAND", ["sleep", "100"])
     monkeypatch.setattr("engine.devices.PROBE_TIMEOUT_SECONDS", 0.1)
     assert resolve_device(Settings()).device == "cpu" and "did not answer" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("probe", "settings", "workers"),
+    [("true", {}, 0), ("true", {"prefill": 1}, 1), ("true", {"route": "split"}, 1), ("false", {}, 1)],
+)
+def test_auto_splits_an_accelerator_only_if_asked(gpu_driver, monkeypatch, probe, settings, workers):
+    monkeypatch.setattr("engine.devices.PROBE_COMMAND", [probe])
+    assert resolve_device(Settings(**settings)).prefill_workers == workers
+
+
+def test_more_ranks_than_gpus_are_pointed_to_the_cpu(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
+    with pytest.raises(SetupError, match="--device cpu"):
+        claim_device(Settings(device="cuda", tensor_parallel_size=2), range(2), 0)
