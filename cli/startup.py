@@ -24,11 +24,11 @@ from mesh.invitation import accept_invitation
 from mesh.key_file import parse_key_file
 from mesh.logs import configure_logging
 from mesh.otel_variables import check_variables
-from mesh.redis_client import connect, plaintext_host
+from mesh.redis_client import connect
 from mesh.settings import Settings
 from mesh.text_file import read_text
 from mesh.tls import check_certificates
-from mesh.zones import check_edge_links
+from mesh.zones import check_zone_links
 
 
 def start(settings: Settings) -> None:
@@ -107,7 +107,7 @@ def _check_new_model(url: str, api_key: str | None, name: str) -> None:
 def _check_access(settings: Settings) -> None:
     """Check the certificates and keys now, since the services read them only after the weights arrive."""
     check_certificates(settings)
-    check_edge_links(settings, plaintext_host(settings.redis or ""))
+    check_zone_links(settings)
     if settings.role in (None, "gateway") and not settings.join:
         if settings.api_keys_file:
             parse_key_file(read_text(settings.api_keys_file, "--api-keys-file"), settings.api_keys_file)
@@ -124,7 +124,9 @@ def _check_store(settings: Settings) -> None:
         raise SetupError("--kv-store-memory-bytes is for a store node. Add --kv-dir, which starts one.")
     if settings.kv_disk_bytes and settings.kv_disk_bytes < 2**20:  # It would empty the folder.
         raise SetupError(f"--kv-disk-bytes is only {settings.kv_disk_bytes} bytes. Give a unit, such as 64G.")
-    workers = {None: settings.prefill + settings.decode, "prefill": 1, "decode": 1}.get(settings.role, 0)
+    workers = {None: settings.prefill_workers + settings.decode, "prefill": 1, "decode": 1}.get(
+        settings.role, 0
+    )
     memory = (settings.kv_offloading_size or 0) * 2**30 * workers * settings.data_parallel_size
     if settings.role in (None, "kvstore"):
         memory += settings.kv_store_memory_bytes or 0

@@ -13,6 +13,7 @@ from redis.asyncio.sentinel import MasterNotFoundError, Sentinel, SentinelConnec
 from redis.backoff import NoBackoff
 from redis.exceptions import AuthenticationError, ConnectionError, RedisError, ResponseError
 
+from mesh.addresses import is_loopback
 from mesh.errors import SetupError
 
 TIMEOUT_SECONDS = 2.0
@@ -20,7 +21,7 @@ SENTINEL_PORT = 26379
 OLDEST_REDIS = (6, 2)  # For SMISMEMBER.
 _TIMEOUTS = {"socket_timeout": TIMEOUT_SECONDS, "socket_connect_timeout": TIMEOUT_SECONDS}
 
-# Every command that services send, each with arguments for a trial on a scratch key.
+# Every command that services send, apart from SUBSCRIBE, each with arguments for a trial on a scratch key.
 _TRIAL_COMMANDS = (
     ("SET {} 0", "GET {}", "EXISTS {}", "EXPIRE {} 1", "PEXPIRE {} 1000", "PUBLISH {} 0"),
     ("HSET {} a 0", "HSETNX {} a 0", "HGET {} a", "HVALS {}", "HDEL {} a"),
@@ -64,12 +65,14 @@ def first_host(url: str) -> str | None:
     return urlsplit("//" + urlsplit(url).netloc.rpartition("@")[2].partition(",")[0]).hostname
 
 
-def plaintext_host(url: str) -> str | None:
-    """Return the host that the URL reaches without TLS, or None for TLS or a Unix socket."""
+def is_remote_plaintext(url: str) -> bool:
+    """Return whether connections by this URL may leave the host without TLS."""
     with contextlib.suppress(ValueError):  # `connect` explains a malformed URL.
-        if urlsplit(url).scheme in ("redis", "redis+sentinel"):
-            return first_host(url)
-    return None
+        scheme = urlsplit(url).scheme
+        if scheme == "redis":
+            return not is_loopback(first_host(url) or "localhost")
+        return scheme == "redis+sentinel"  # Even a local sentinel may name a master elsewhere.
+    return False
 
 
 async def connect(url: str, deployment: str = "default") -> Redis:
@@ -124,6 +127,9 @@ async def _try_commands(client: Redis, key: str) -> None:
                 transaction.execute_command(*command.format(key).split())
             transaction.unlink(key)
         await transaction.execute()
+    async with client.pubsub() as subscription:
+        await subscription.subscribe(key)
+        await subscription.get_message(timeout=TIMEOUT_SECONDS)  # A refusal arrives as the first message.
 
 
 async def server_version(client: Redis) -> str | None:

@@ -1,7 +1,7 @@
 """Which zones may call each other, and how. An edge makes outbound connections only."""
 
-from mesh.addresses import is_loopback
 from mesh.errors import SetupError
+from mesh.redis_client import is_remote_plaintext
 from mesh.settings import Settings
 
 EDGE = "edge"
@@ -24,16 +24,21 @@ def may_leave_zone(settings: Settings) -> bool:
     return bool(settings.mesh_ca) or settings.insecure
 
 
-def check_edge_links(settings: Settings, plaintext_redis_host: str | None) -> None:
-    """Refuse an edge service whose links to the cloud's services or to Redis would not be encrypted."""
-    if not is_edge(settings.zone) or settings.insecure:
+def check_zone_links(settings: Settings) -> None:
+    """Refuse a service in a named zone if its link to Redis, or an edge's to the cloud, lacks TLS.
+
+    Redis has no zone, and a private address may be in a peered network far away. So any Redis on another
+    host counts as being in another zone.
+    """
+    if not settings.zone or settings.insecure:
         return
-    if not may_leave_zone(settings):
+    if is_edge(settings.zone) and not may_leave_zone(settings):
         raise SetupError(
             f"--zone {settings.zone} sends prompts to other zones, which needs TLS. {TLS_REMEDY}."
         )
-    if plaintext_redis_host and not is_loopback(plaintext_redis_host):
+    if is_remote_plaintext(settings.redis or ""):
         raise SetupError(
             f"--zone {settings.zone} would send Redis's password and resumable streams without TLS. Give "
-            "--redis a rediss:// URL, or pass --insecure if the network to Redis is private."
+            "--redis a rediss:// or rediss+sentinel:// URL. Services on Redis's own network can leave --zone "
+            "out instead, and --insecure trusts every network."
         )

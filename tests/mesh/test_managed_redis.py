@@ -139,3 +139,9 @@ async def test_a_redis_that_freezes_while_a_service_loads_ends_its_start(start_r
             server.send_signal(signal.SIGSTOP)
             await decode.start(model="m")
     assert "is ready" not in caplog.text
+
+
+async def test_a_user_who_may_not_subscribe_is_refused_at_the_start(start_redis):
+    port, _ = start_redis("user default on nopass ~* &* +@all -subscribe")
+    with pytest.raises(SetupError, match=r"denies this user a command .*subscribe"):
+        await connect(f"redis://127.0.0.1:{port}")

@@ -10,6 +10,7 @@ import pytest
 from mesh import membership
 from mesh.errors import SetupError
 from mesh.settings import Settings
+from mesh.zones import check_zone_links
 from tests.certificates import certify
 from tests.mesh.test_node import started, until
 
@@ -84,3 +85,15 @@ async def test_a_link_to_another_zone_needs_tls(settings, tmp_path, protection):
             with pytest.raises(SetupError, match="links between zones need TLS"):
                 async with started(replace(settings, zone="east"), "prefill"):
                     pass
+
+
+@pytest.mark.parametrize("zone", ["eu", "edge-shop"])
+def test_a_named_zone_needs_tls_to_a_remote_redis(tmp_path, zone):
+    zoned = Settings(zone=zone, mesh_ca=tmp_path)  # The check connects to nothing.
+    for url in ("redis://:secret@redis.invalid", "redis+sentinel://127.0.0.1,redis.invalid/main"):
+        with pytest.raises(SetupError, match="rediss://"):
+            check_zone_links(replace(zoned, redis=url))
+        check_zone_links(replace(zoned, redis=url, zone=""))
+        check_zone_links(replace(zoned, redis=url, insecure=True))
+    for url in ("rediss://redis.invalid", "redis://127.0.0.1:6379", "unix:///redis.sock", None):
+        check_zone_links(replace(zoned, redis=url))

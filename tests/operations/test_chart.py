@@ -259,8 +259,11 @@ def test_values_stay_text(kubectl):
     values = {
         "model": {"source": text, "name": text},
         "options": {"hf-overrides": {"key": text}, "max-model-len": 10_000_000, "enforce-eager": True},
-        "decode": {"options": {"zone": text, "enforce-eager": False}, "env": {"NOTE": text}},
-        "pods": {"annotations": {"note": text}, "resources": {"limits": {"cpu": "2500m"}}},
+        "decode": {
+            "options": {"zone": text, "insecure": True, "enforce-eager": False},
+            "env": {"NOTE": text},
+        },
+        "pods": {"annotations": {"note": text}},
     }
     objects = render(values=values)
     assert dry_run(kubectl, objects).returncode == 0
@@ -268,7 +271,7 @@ def test_values_stay_text(kubectl):
     found = variables(decode)
     assert [found[name] for name in ("DAYBREAK_MODEL", "DAYBREAK_SERVED_MODEL_NAME", "NOTE")] == [text] * 3
     assert json.loads(found["DAYBREAK_HF_OVERRIDES"]) == {"key": text}
-    assert (found["DAYBREAK_MAX_MODEL_LEN"], found["DAYBREAK_THREADS"]) == ("10000000", "2")
+    assert found["DAYBREAK_MAX_MODEL_LEN"] == "10000000"
     assert expand(decode["args"][-1], {"DAYBREAK_MESH_TOKEN": "secret"}) == f"--zone={text}"
     assert "eager" not in json.dumps(decode).lower()
     assert variables(container(objects, "Deployment", "db-prefill"))["DAYBREAK_ENFORCE_EAGER"] == "true"
@@ -291,6 +294,7 @@ def test_values_stay_text(kubectl):
         ({"model": {"source": "/models/x"}}, "model.volume"),
         ({"model": {"source": "s3://key:secret@bucket/x"}}, "secrets.model"),
         ({"options": {"zone": "edge-shop"}}, "secrets.meshTls"),
+        ({"options": {"zone": "eu"}}, "needs TLS to Redis"),
         ({"options": {"kv-transport": "mooncake"}}, "options.insecure"),
         ({"revisions": [{"name": "a"}, {"name": "a"}]}, "Two revisions"),
         ({"revisions": [{"name": 'a"}'}]}, "pattern"),

@@ -185,11 +185,6 @@ spec:
     {{- $_ := set $variables "DAYBREAK_REVISION" . }}
   {{- end }}
 {{- end }}
-{{- /* A worker would start a thread for each of the node's cores, and the limit would throttle them all. */}}
-{{- with dig "limits" "cpu" "" $w.resources | toString }}
-  {{- $cores := ternary (divf (trimSuffix "m" .) 1000) (float64 .) (hasSuffix "m" .) }}
-  {{- $_ := set $variables "DAYBREAK_THREADS" (max 1 (divf $cores $w.ranks | floor)) }}
-{{- end }}
 {{- range $name, $value := $w.options }}
   {{- if not (has $name $w.ownOptions) }}
     {{- $_ := set $variables (printf "DAYBREAK_%s" (upper $name | replace "-" "_")) $value }}

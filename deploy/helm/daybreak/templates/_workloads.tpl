@@ -73,6 +73,9 @@ Every workload, as a JSON list. Each is its role's values with all layers merged
     {{- if and (regexMatch "^edge(-|$)" (dig "zone" "" $options | toString)) (not $values.secrets.meshTls) }}
       {{- fail "An edge sends prompts to other zones. Set secrets.meshTls, or on a private network options.insecure." }}
     {{- end }}
+    {{- if and $options.zone $values.redis.enabled }}
+      {{- fail "A named zone needs TLS to Redis, which the chart's own Redis lacks. Leave options.zone out, or set redis.enabled to false and give a rediss:// URL." }}
+    {{- end }}
     {{- if and (eq (get $options "kv-transport" | toString) "mooncake") (ne $role "gateway") }}
       {{- fail "Mooncake's ports have no authentication. Set options.insecure, and keep the network policy on." }}
     {{- end }}
