@@ -1,6 +1,7 @@
 """`daybreak status`: what every service of a mesh is doing."""
 
 import json
+import shlex
 import sys
 from typing import Annotated, Any
 
@@ -45,14 +46,23 @@ def status(
         _print_report(reply)
     unserved = [model for model in reply.get("models", ()) if model.get("missing_roles")]
     for model in unserved:
-        print(_why_unserved(model), file=sys.stderr if as_json else sys.stdout)
+        print(_why_unserved(model, reply["services"], url), file=sys.stderr if as_json else sys.stdout)
     if unserved:
         raise typer.Exit(CANNOT_SERVE_STATUS)
 
 
-def _why_unserved(model: dict[str, Any]) -> str:
+def _why_unserved(model: dict[str, Any], services: list[dict[str, Any]], url: str) -> str:
+    ready = {
+        (each.get("revision"), each["role"])
+        for each in services
+        if each.get("model") == model["name"] and each["state"] == "ready"
+    }
+    needed = {"decode", *model["missing_roles"]}
     others = [each["name"] for each in model["revisions"] if each["name"] != model["revision"]]
-    switch = f", or switch with `daybreak rollout {others[0]} --force`" if others else ""
+    switch = ""
+    if usable := [name for name in others if all((name, role) in ready for role in needed)]:
+        command = ["daybreak", "rollout", usable[0], "--force", "--model", model["name"], "--url", url]
+        switch = f", or switch with `{shlex.join(command)}`"
     return (
         f"{model['name']} cannot be served: its stable revision, {model['revision']}, has no usable "
         f"{' or '.join(model['missing_roles'])} worker. Start one{switch}."

@@ -36,17 +36,20 @@ class Promotion(BaseModel):
     split: Split
     # That of the stable revision's workers. Empty if the gateway had seen none of them.
     fingerprint: str
-    # The gateway's --revision-name. An operator who changes that has chosen a stable revision anew.
-    gateway_revision: str
+    # The gateway's --revision-name, if it had one. An operator who gives another has chosen anew.
+    gateway_revision: str | None
 
 
 class Promotions:
-    def __init__(self, settings: Settings, node: Node) -> None:
+    def __init__(self, settings: Settings, node: Node, own_model: str) -> None:
         self._node, self._members = node, node.members
-        self._gateway_revision = settings.revision_name or DEFAULT_REVISION
+        self._own_model, self._gateway_revision = own_model, settings.revision_name
         self._has_own_workers = settings.role is None
-        name = settings.mesh_name or f"{without_password(settings.redis or '')} {settings.deployment}"
-        digest = hashlib.sha256(name.encode()).hexdigest()[:16]
+        # A mesh with another token is another mesh, even at the same Redis. A private Redis gets a new URL
+        # and token at each start, so its mesh has a name instead.
+        shared = f"{without_password(settings.redis or '')} {settings.deployment}".encode()
+        name = settings.mesh_name.encode() if settings.mesh_name else self._members.signed(shared)
+        digest = hashlib.sha256(name).hexdigest()[:16]
         self._path = state_folder() / "promotions" / f"{digest}.jsonl"
         self._key = f"{node.key_prefix}promotions"
         # Both by model: the latest promotions, and those of an earlier run that are not in force yet.
@@ -63,19 +66,20 @@ class Promotions:
             lines += filter(None, map(self._members.verified_body, records))
         for promotion in sorted(_parse(lines), key=lambda each: each.split.changed_at):
             self._saved[promotion.split.model] = promotion
-        self._pending = {
-            model: each
-            for model, each in self._saved.items()
-            if each.gateway_revision == self._gateway_revision
-        }
+        own = self._saved.get(self._own_model)
+        if own and self._gateway_revision not in (None, own.gateway_revision):
+            await self._forget(self._own_model)
+        self._pending = dict(self._saved)
         self._apply_pending()
-        for model, promotion in self._pending.items():
-            if (stable := promotion.split.stable) != self._gateway_revision:
-                logger.warning(
-                    "Revision %s of %s was promoted in an earlier run. It takes over when its workers join.",
-                    stable,
-                    model,
-                )
+        own_revision = self._gateway_revision or DEFAULT_REVISION
+        if (own := self._pending.get(self._own_model)) and own.split.stable != own_revision:
+            logger.warning(
+                "Revision %s of %s was promoted in an earlier run, and takes over when its workers join. "
+                "To forget that, start once with another --revision-name%s.",
+                own.split.stable,
+                self._own_model,
+                "" if self._gateway_revision else f", such as `{DEFAULT_REVISION}`",
+            )
 
     async def run(self) -> None:
         """Apply pending promotions and save new ones, until cancelled."""
@@ -88,6 +92,13 @@ class Promotions:
                     self._write_file()
                     has_news.set()
                 await self._members.changed()
+
+    async def _forget(self, model: str) -> None:
+        """Delete both copies of a promotion, so that a later start does not bring it back."""
+        del self._saved[model]
+        self._write_file()
+        with contextlib.suppress(RedisError):
+            await cast(Any, self._node.redis).hdel(self._key, model)
 
     def _apply_pending(self) -> None:
         """Make the remembered revisions stable again.

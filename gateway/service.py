@@ -62,7 +62,7 @@ async def serve(settings: Settings, departure: Departure | None = None) -> None:
         node.metrics, node.can_serve = gateway.metrics.collect, lambda: not gateway.catalog.missing_roles()
         node.waits_for_workers = lambda: gateway.catalog.has_been_ready
         gateway.metrics.key_file_broken.set_function(gateway.keyring.is_file_broken)
-        promotions = Promotions(settings, node)
+        promotions = Promotions(settings, node, model.name)
         await promotions.restore()
         await grpc_front.start(gateway)
         http = _HttpServer(gateway, settings)

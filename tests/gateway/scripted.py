@@ -201,8 +201,8 @@ class ScriptedMesh:
     def __init__(self, folder, redis_url, **settings):
         port, grpc_port = (spare_port("127.0.0.1", "--port") for _ in range(2))
         self.settings = Settings(
-            model=str(folder), served_model_name=NAME, redis=redis_url, port=port, grpc_port=grpc_port,
-            **{"deployment": f"test{port}"} | settings,
+            model=str(folder), redis=redis_url, port=port, grpc_port=grpc_port,
+            **{"deployment": f"test{port}", "served_model_name": NAME} | settings,
         )  # fmt: skip
         self.script, self.workers, self.departure = Script(), [], Departure()
         self.url, self.address = f"http://127.0.0.1:{port}", f"127.0.0.1:{grpc_port}"

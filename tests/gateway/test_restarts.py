@@ -15,8 +15,8 @@ from tests.gateway.scripted import NAME, ScriptedMesh, until
 @pytest.fixture
 def start(checkpoint, redis_url, monkeypatch, tmp_path):
     monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path / "state"))
-    return lambda **settings: ScriptedMesh(
-        checkpoint("llama"), redis_url, deployment="restarts", mesh_token="t", **settings
+    return lambda mesh_token="t", **settings: ScriptedMesh(
+        checkpoint("llama"), redis_url, deployment="restarts", mesh_token=mesh_token, **settings
     )
 
 
@@ -57,12 +57,51 @@ def test_a_mesh_on_one_host_serves_its_own_weights_until_the_promoted_ones_join(
         assert mesh.client.generate("a").text == answer
 
 
-def test_a_new_revision_name_on_the_gateway_overrides_an_old_promotion(start):
+@pytest.mark.parametrize("name", ["v3", "default"])
+def test_a_new_revision_name_on_the_gateway_overrides_an_old_promotion(start, name):
     with start(role="gateway") as mesh:
         promote_v2(mesh)
-    with start(role="gateway", revision_name="v3") as mesh:
-        add(mesh, "newest", revision="v3")
-        assert mesh.client.generate("a").text == "newest"
+    for given in (name, None):
+        with start(role="gateway", revision_name=given) as mesh:
+            add(mesh, "chosen", revision=name)
+            assert mesh.client.generate("a").text == "chosen"
+
+
+def test_a_revision_name_that_the_gateway_always_had_keeps_a_promotion(start):
+    with start(role="gateway", revision_name="default") as mesh:  # As the Helm chart starts it.
+        promote_v2(mesh)
+    with start(role="gateway", revision_name="default") as mesh:
+        add(mesh, "old"), add(mesh, "new", revision="v2")
+        assert mesh.client.generate("a").text == "new"
+
+
+def test_a_mesh_with_another_token_inherits_no_promotion(start):
+    with start(role="gateway") as mesh:
+        promote_v2(mesh)
+    with start(role="gateway", mesh_token="other") as mesh:
+        add(mesh, "old")
+        assert mesh.client.generate("a").text == "old"
+
+
+def test_only_the_served_models_promotion_gets_a_warning(start, caplog):
+    with start() as mesh:
+        promote_v2(mesh)
+    for name, is_warned in (("unrelated", False), (NAME, True)):
+        with start(served_model_name=name):
+            assert ("promoted in an earlier run" in caplog.text) == is_warned
+
+
+def test_status_suggests_only_a_revision_that_has_workers(start):
+    with start(role="gateway") as mesh:
+        promote_v2(mesh)
+    with start(role="gateway") as mesh:
+        advice = daybreak("status", "--url", mesh.url).stdout
+        assert "cannot be served" in advice and "rollout" not in advice
+        add(mesh, "old")
+        command = daybreak("status", "--url", mesh.url).stdout.split("`")[1].split()
+        assert command == ["daybreak", "rollout", "default", "--force", "--model", NAME, "--url", mesh.url]
+        assert daybreak(*command[1:]).returncode == 0
+        assert mesh.client.generate("a").text == "old"
 
 
 def test_status_fails_while_the_stable_revision_has_no_worker(start):
