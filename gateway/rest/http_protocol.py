@@ -1,13 +1,20 @@
-"""uvicorn's httptools protocol, with limits on a request's headers and with `Upgrade` offers declined."""
+"""uvicorn's httptools protocol, with limits on how a request arrives and with `Upgrade` offers declined."""
 
 import asyncio
+from typing import Literal
 
 import httptools
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
 # For the URL and the headers together. uvicorn sets no limit when it uses httptools.
 MAX_HEADER_BYTES = 64 * 1024
+# Both are totals, so that a client cannot hold a connection by sending a byte now and then.
 HEADER_TIMEOUT_SECONDS = 75
+BODY_TIMEOUT_SECONDS = 300
+BODY_TIMEOUT_RESPONSE = (
+    b"HTTP/1.1 408 Request Timeout\r\ncontent-type: text/plain\r\nconnection: close\r\n\r\n"
+    b"The request's body did not arrive within %d s.\n" % BODY_TIMEOUT_SECONDS
+)
 OVERSIZE_RESPONSE = (
     b"HTTP/1.1 431 Request Header Fields Too Large\r\ncontent-type: text/plain\r\nconnection: close\r\n\r\n"
     b"The URL and headers are over the limit of %d bytes.\n" % MAX_HEADER_BYTES
@@ -27,14 +34,16 @@ class HttpProtocol(HttpToolsProtocol):
     _buffered_bytes = 0
     # The request line and headers of a request that is about to be parsed again.
     _replayed_head = b""
-    _header_timer: asyncio.TimerHandle | None = None
+    # What the client has to send before `_timer` fires.
+    _awaited: Literal["headers", "body"] | None = None
+    _timer: asyncio.TimerHandle | None = None
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
-        self._start_header_timer()
+        self._update_timer()
 
     def connection_lost(self, exc: Exception | None) -> None:
-        self._stop_header_timer()
+        self._stop_timer()
         super().connection_lost(exc)
 
     def data_received(self, data: bytes) -> None:
@@ -52,11 +61,11 @@ class HttpProtocol(HttpToolsProtocol):
             # Only now is it known how much of this read was not a body.
             if self._buffered_bytes > MAX_HEADER_BYTES:
                 self._refuse_oversize_headers()
+        self._update_timer()
 
     def on_message_begin(self) -> None:
         super().on_message_begin()
         self._header_bytes = 0
-        self._start_header_timer()
 
     def on_url(self, url: bytes) -> None:
         self._count_header_bytes(len(url))
@@ -67,7 +76,7 @@ class HttpProtocol(HttpToolsProtocol):
         super().on_header(name, value)
 
     def on_headers_complete(self) -> None:
-        self._stop_header_timer()
+        self._stop_timer()
         self._buffered_bytes = 0
         if not (self.parser.should_upgrade() and any(name == b"upgrade" for name, _ in self.headers)):
             super().on_headers_complete()
@@ -84,6 +93,10 @@ class HttpProtocol(HttpToolsProtocol):
     def on_message_complete(self) -> None:
         if not self._replayed_head:
             super().on_message_complete()
+
+    def on_response_complete(self) -> None:
+        super().on_response_complete()
+        self._update_timer()
 
     def _parse(self, data: bytes) -> bytes:
         """Feed `data` to the parser, and return the bytes that must be fed again after an upgrade offer."""
@@ -106,13 +119,32 @@ class HttpProtocol(HttpToolsProtocol):
         self.transport.write(OVERSIZE_RESPONSE)
         self.transport.close()
 
-    def _start_header_timer(self) -> None:
-        """Close the connection unless a request's headers are complete in time."""
-        # A pipelined request waits for the response before it, which may be a long stream.
-        if not self._header_timer and (self.cycle is None or self.cycle.response_complete):
-            self._header_timer = self.loop.call_later(HEADER_TIMEOUT_SECONDS, self.transport.close)
+    def _update_timer(self) -> None:
+        """Keep a timer running whenever the server waits for the client.
 
-    def _stop_header_timer(self) -> None:
-        if self._header_timer:
-            self._header_timer.cancel()
-            self._header_timer = None
+        uvicorn's keep-alive timer is not enough: any byte cancels it, even one that begins no request.
+        """
+        if self.transport.is_closing():
+            self._stop_timer()
+        elif self.cycle is None or self.cycle.response_complete:
+            self._start_timer("headers", HEADER_TIMEOUT_SECONDS)
+        # A pipelined request is not read until the response before it ends, which may be a long stream.
+        elif self.cycle.more_body and not self.pipeline:
+            self._start_timer("body", BODY_TIMEOUT_SECONDS)
+        else:
+            self._stop_timer()
+
+    def _start_timer(self, awaited: Literal["headers", "body"], seconds: float) -> None:
+        if self._awaited != awaited:
+            self._stop_timer()
+            self._awaited, self._timer = awaited, self.loop.call_later(seconds, self._time_out)
+
+    def _stop_timer(self) -> None:
+        if self._timer:
+            self._timer.cancel()
+        self._awaited = self._timer = None
+
+    def _time_out(self) -> None:
+        if self._awaited == "body" and not self.cycle.response_started:
+            self.transport.write(BODY_TIMEOUT_RESPONSE)
+        self.transport.close()

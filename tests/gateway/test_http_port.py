@@ -2,10 +2,12 @@
 
 import http.client
 import json
+import select
 import socket
 
 import pytest
 
+from gateway.rest import http_protocol
 from tests.gateway.scripted import ScriptedMesh
 
 BODY = json.dumps({"prompt": "a"}).encode()
@@ -109,3 +111,48 @@ def test_a_large_body_that_arrives_with_its_headers_is_not_taken_for_them(mesh, 
     head = b"POST /v1/completions HTTP/1.1\r\n%sContent-Length: %d\r\n\r\n" % (offer, len(body))
     with socket.create_connection(("127.0.0.1", mesh.settings.port), timeout=20) as connection:
         assert [exchange(connection, head + body)[0] for _ in range(5)] == [200] * 5
+
+
+@pytest.fixture
+def hurried(mesh, monkeypatch):
+    """A connection to a server whose timeouts are short."""
+    monkeypatch.setattr(http_protocol, "HEADER_TIMEOUT_SECONDS", 1)
+    monkeypatch.setattr(http_protocol, "BODY_TIMEOUT_SECONDS", 1)
+    with socket.create_connection(("127.0.0.1", mesh.settings.port), timeout=20) as connection:
+        yield connection
+
+
+@pytest.mark.parametrize(
+    ("is_reused", "start", "drip", "answer"),
+    [
+        (False, b"", b"", b""),
+        (False, b"GET / HTTP/1.1\r\nName: ", b"a", b""),
+        (True, b"GET / HTTP/1.1\r\nName: ", b"a", b""),
+        (True, b"\r\n", b"", b""),
+        (True, b"", b"\r\n", b""),
+        (False, b"POST /v1/completions HTTP/1.1\r\nContent-Length: 9999\r\n\r\n", b" ", b"HTTP/1.1 408"),
+    ],
+)
+def test_a_request_that_never_finishes_arriving_times_out(hurried, is_reused, start, drip, answer):
+    if is_reused:
+        assert exchange(hurried, b"GET /health HTTP/1.1\r\n\r\n")[0] == 200
+    hurried.sendall(start)
+    for _ in range(60):
+        if select.select([hurried], [], [], 0.3)[0]:
+            break
+        hurried.sendall(drip)
+    try:
+        received = hurried.recv(12, socket.MSG_DONTWAIT)
+    except ConnectionResetError:  # The last drip crossed the server's close.
+        received = b""
+    assert received == answer
+
+
+def test_a_slow_response_does_not_time_out_nor_does_the_request_behind_it(mesh, hurried):
+    mesh.script.hangs["decode"] = 0
+    body = json.dumps({"prompt": "a", "timeout": 2}).encode()
+    head = b"POST /v1/completions HTTP/1.1\r\nContent-Length: %d\r\n\r\n"
+    _, reply = exchange(hurried, head % len(body) + body + head % len(BODY))
+    assert json.loads(reply)["error"]["code"] == "deadline_exceeded"
+    mesh.script.hangs.clear()
+    assert exchange(hurried, BODY)[0] == 200
