@@ -52,13 +52,25 @@ def _locked(folder: Path) -> Iterator[None]:
 
 
 def _replace(path: Path, text: str) -> None:
-    """Replace the file atomically, keeping its owner, mode and ACL so that gateways can still read it."""
+    """Rewrite the file, keeping its owner, mode and ACL so that gateways can still read it."""
     with tempfile.TemporaryDirectory(dir=path.parent) as folder:
         new = Path(folder) / path.name
         with open(new, "w", encoding="utf-8", opener=private_opener) as file:
             if path.exists():
                 status = path.stat()
-                os.fchown(file.fileno(), status.st_uid, status.st_gid)
+                try:
+                    os.fchown(file.fileno(), status.st_uid, status.st_gid)
+                except OSError:  # Only root may give a file to another user, or to a group that it is not in.
+                    with contextlib.suppress(PermissionError):
+                        _overwrite(path, text)
+                        return
                 shutil.copystat(path, new)
             file.write(text)
         os.replace(new, path)
+
+
+def _overwrite(path: Path, text: str) -> None:
+    """Write over the file without emptying it first, since a gateway may read it at any moment."""
+    with open(path, "r+b") as file:
+        file.write(text.encode())
+        file.truncate()

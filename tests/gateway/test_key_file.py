@@ -2,12 +2,16 @@
 
 import os
 import stat
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
 
 import pytest
 
 from gateway import tenants
 from mesh.errors import SetupError
-from mesh.key_file import parse_key_file
+from mesh.key_file import hash_key, parse_key_file
 from tests.gateway.scripted import ScriptedMesh
 from tests.gateway.test_tenants import entry, make_key
 
@@ -60,3 +64,25 @@ def test_root_leaves_a_key_file_with_its_owner(tmp_path):
     path.chmod(0o640)
     make_key(path)
     assert (path.stat().st_uid, path.stat().st_gid, stat.S_IMODE(path.stat().st_mode)) == (1000, 1001, 0o640)
+
+
+# It imports as root, since another user may be unable to read this checkout.
+AS_USER_1000 = """
+import encodings.utf_8_sig, os, pathlib, sys
+from cli.key import key
+os.setgroups([1001]), os.setgid(1000), os.setuid(1000)
+key(pathlib.Path(sys.argv[1]))
+"""
+
+
+@pytest.mark.skipif(os.geteuid() != 0, reason="Needs root.")
+@pytest.mark.parametrize("access", [(1002, 1001, 0o660), (1000, 1003, 0o640)], ids=["owner", "group"])
+def test_a_user_adds_a_key_to_a_file_with_a_foreign_owner_or_group(access):
+    with tempfile.TemporaryDirectory() as folder:
+        os.chown(folder, 1000, 1000)
+        (path := Path(folder) / "keys.toml").write_text(HEAD + ANN)
+        os.chown(path, *access[:2])
+        path.chmod(access[2])
+        secret = subprocess.check_output([sys.executable, "-c", AS_USER_1000, path]).strip()
+        assert path.read_text().startswith(HEAD + ANN) and hash_key(secret) in path.read_text()
+        assert (path.stat().st_uid, path.stat().st_gid, stat.S_IMODE(path.stat().st_mode)) == access
