@@ -5,6 +5,7 @@ import json
 import httpx
 import pytest
 
+from mesh.generated_secrets import api_key_path
 from tests.e2e.hosts import Hosts, needs_namespaces
 from tests.e2e.processes import daybreak, eventually
 
@@ -13,7 +14,8 @@ pytestmark = [pytest.mark.long, needs_namespaces]
 
 def test_each_role_serves_from_its_own_host(checkpoint, cache):
     def services():
-        entries = json.loads(daybreak("status", "--json", "--url", url).stdout)["services"]
+        status = daybreak("status", "--json", "--url", url, "--api-key", key)
+        entries = json.loads(status.stdout)["services"]
         return {entry["role"]: entry for entry in entries if entry["state"] == "ready"}
 
     with Hosts("gateway", "prefill", "decode") as hosts, hosts.visit("switch"):
@@ -32,10 +34,15 @@ def test_each_role_serves_from_its_own_host(checkpoint, cache):
         }
         for role, own in flags.items():
             hosts.serve(role, *shared, "--role", role, *own).wait_for("is ready")
+        assert httpx.get(f"{url}/v1/models", trust_env=False).status_code == 401
+        key = api_key_path().read_text().strip()
         eventually(lambda: len(services()) == 3)
 
         body = {"prompt": "x" * 1000, "max_tokens": 8, "ignore_eos": True}
-        reply = httpx.post(f"{url}/v1/completions", json=body, timeout=60, trust_env=False).json()
+        headers = {"authorization": f"Bearer {key}"}
+        reply = httpx.post(
+            f"{url}/v1/completions", json=body, headers=headers, timeout=60, trust_env=False
+        ).json()
         assert reply["usage"]["completion_tokens"] == 8
         prefill, decode = (services()[role] for role in ("prefill", "decode"))
         assert (prefill["address"], decode["address"]) == ("10.77.0.3:7000", "10.77.0.4:7000")
