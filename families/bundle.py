@@ -11,20 +11,13 @@ from dataclasses import replace
 from pathlib import Path
 
 from families.description import Model
-from families.quantization import MODELOPT_FILE, MODELSLIM_FILE
 from families.reply_formats import CALL_FORMATS, THINKING_FORMATS
-from families.source import TEMPLATES_FOLDER, TIKTOKEN_FILE
+from families.source import SETTINGS_FILES
 from mesh.errors import SetupError
 from mesh.private_files import make_private_folder, private_opener
 from mesh.settings import Settings
 from mesh.text_file import read_text
 
-FILES = (
-    "config.json", "generation_config.json", "tokenizer.json", "tokenizer_config.json", TIKTOKEN_FILE,
-    "special_tokens_map.json", "chat_template.jinja", "chat_template.json", "preprocessor_config.json",
-    "processor_config.json", "added_tokens.json", f"{TEMPLATES_FOLDER}/default.jinja",
-    f"{TEMPLATES_FOLDER}/tool_use.jinja", MODELOPT_FILE, MODELSLIM_FILE,
-)  # fmt: skip
 # The worker's own settings for these travel as if they were files.
 PARSERS: dict[str, Collection[str]] = {"tool_call_parser": CALL_FORMATS, "reasoning_parser": THINKING_FORMATS}
 OPTIONS = ("chat_template", *PARSERS)
@@ -36,7 +29,9 @@ Bundle = dict[str, bytes]
 def read_bundle(settings: Settings, model: Model) -> Bundle:
     try:
         bundle = {
-            name: (model.folder / name).read_bytes() for name in FILES if (model.folder / name).is_file()
+            name: (model.folder / name).read_bytes()
+            for name in SETTINGS_FILES
+            if (model.folder / name).is_file()
         }
     except OSError as error:
         raise SetupError(f"Cannot read {error.filename}: {error.strerror}. Let this user read it.") from error
@@ -58,7 +53,7 @@ def bundle_digest(bundle: Bundle) -> str:
 def unpack_bundle(bundle: Bundle, folder: Path, settings: Settings) -> Settings:
     """Write it into an empty folder. The result is `settings`, for the model in there."""
     for name, data in bundle.items():
-        if name not in FILES + OPTIONS:
+        if name not in SETTINGS_FILES + OPTIONS:
             raise SetupError(f"The file {name!r} is unknown here. Run one release of Daybreak everywhere.")
         make_private_folder((folder / name).parent)
         with open(folder / name, "wb", opener=private_opener) as file:

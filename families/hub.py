@@ -3,6 +3,7 @@
 import contextlib
 import os
 import stat
+import time
 from collections.abc import Iterable, Iterator, Sequence
 from functools import partial
 from pathlib import Path
@@ -10,12 +11,15 @@ from pathlib import Path
 import huggingface_hub
 from huggingface_hub import constants, errors, utils
 
+from families import hub_download, remote_calls
+from families.hub_download import cache_entry, download_file
 from families.remote_calls import call_for_metadata, start_call
 from families.remote_errors import reason_of, without_credentials
 from mesh.errors import SetupError
 from mesh.private_files import FILE_MODE, FOLDER_MODE
 
 Listing = dict[str, int]  # File sizes, by path within the repository.
+MTIME_RESOLUTION_SECONDS = 2.0  # That of the coarsest file systems.
 
 
 class HubUnreachableError(SetupError):
@@ -57,7 +61,7 @@ def download_config(model: str, revision: str | None) -> Path:
     """
     with _explained(model, revision), _modes_kept(model), _no_progress_bars():
         _hide_if_private(model, revision)
-        folder = _download(model, "config.json", revision).parent
+        folder = _download_small(model, "config.json", revision).parent
         record = partial(huggingface_hub.snapshot_download, model, revision=folder.name)
         with contextlib.suppress(Exception):  # Without the record, the next start lists the files again.
             call_for_metadata(partial(record, allow_patterns="config.json"))
@@ -67,23 +71,26 @@ def download_config(model: str, revision: str | None) -> Path:
 def download_small(model: str, names: Sequence[str], commit: str) -> None:
     """Download files all at once, without progress bars. Call `download_config` first."""
     with _explained(model, commit), _modes_kept(model), _no_progress_bars():
-        for call in [start_call(partial(_download, model, name, commit)) for name in names]:
+        for call in [start_call(partial(_download_small, model, name, commit)) for name in names]:
             call.result()
 
 
 def download_large(model: str, names: Sequence[str], commit: str) -> None:
     """Download files one after another, with progress bars."""
     with _explained(model, commit), _modes_kept(model):
-        _hide_if_private(model, commit)
+        is_private = _hide_if_private(model, commit)
         for name in names:
-            _download(model, name, commit)
+            started = time.time()
+            path = download_file(model, name, commit, hub_download.WEIGHTS_STALL_SECONDS)
+            if is_private:  # The cache entry may be an open one that another program made.
+                _restrict([path], started)
 
 
 def read_header(model: str, name: str, commit: str) -> dict[str, tuple[str, tuple[int, ...]]]:
     """Return each tensor's type and shape, from ranged reads of a safetensors file."""
     read = partial(huggingface_hub.HfApi().parse_safetensors_file_metadata, model, name, revision=commit)
     with _explained(model, commit):
-        header = call_for_metadata(read, constants.HF_HUB_DOWNLOAD_TIMEOUT)
+        header = call_for_metadata(read)
     return {key: (tensor.dtype, tuple(tensor.shape)) for key, tensor in header.tensors.items()}
 
 
@@ -91,43 +98,44 @@ def _sizes(entries: Iterable[object]) -> Listing:
     return {entry.path: entry.size for entry in entries if isinstance(entry, huggingface_hub.RepoFile)}
 
 
-def _download(model: str, name: str, revision: str | None) -> Path:
-    # The library retries a stalled metadata request for over six minutes, so a dry run makes that request
-    # first, under our timeout. The transfer itself ends after six silences of HF_HUB_DOWNLOAD_TIMEOUT.
-    dry_run = partial(huggingface_hub.hf_hub_download, model, name, revision=revision, dry_run=True)
-    call_for_metadata(dry_run, constants.HF_HUB_ETAG_TIMEOUT)
-    return Path(huggingface_hub.hf_hub_download(model, name, revision=revision))
+def _download_small(model: str, name: str, revision: str | None) -> Path:
+    return download_file(model, name, revision, remote_calls.METADATA_TIMEOUT_SECONDS)
 
 
-def _cache_entry(model: str) -> Path:
-    return Path(constants.HF_HUB_CACHE) / "--".join(("models", *model.split("/")))
+def _hide_if_private(model: str, revision: str | None) -> bool:
+    """Return whether the model is private or gated, and if so create its cache entry owner-only.
 
-
-def _hide_if_private(model: str, revision: str | None) -> None:
-    """Make the model's cache entry owner-only, before any download, if the model is private or gated."""
+    An entry that exists keeps its mode, since other users may depend on it.
+    """
     info = call_for_metadata(partial(huggingface_hub.HfApi().model_info, model, revision=revision))
     # A mirror may not say. Then whatever is fetched with a token counts as private.
-    if info.gated or (huggingface_hub.get_token() if info.private is None else info.private):
-        _cache_entry(model).mkdir(FOLDER_MODE, parents=True, exist_ok=True)
-        _restrict(_cache_entry(model))
+    is_private = bool(info.gated or (huggingface_hub.get_token() if info.private is None else info.private))
+    if is_private:
+        cache_entry(model).mkdir(FOLDER_MODE, parents=True, exist_ok=True)
+    return is_private
 
 
 @contextlib.contextmanager
 def _modes_kept(model: str) -> Iterator[None]:
     """Restrict what the block adds to an owner-only cache entry. The library follows the umask."""
+    started = time.time()
     try:
         yield
     finally:
-        root = _cache_entry(model)
+        root = cache_entry(model)
         if root.is_dir() and stat.S_IMODE(root.stat().st_mode) == FOLDER_MODE:
-            _restrict(root)
+            _restrict(root.rglob("*"), started)
 
 
-def _restrict(root: Path) -> None:
-    """Make a cache entry owner-only. Links are followed, since a blob may lie in the cache's shared store."""
-    for path in (root, *root.rglob("*")):
+def _restrict(paths: Iterable[Path], since: float) -> None:
+    """Make the paths that were written after `since` owner-only.
+
+    Links are followed, since a blob may lie in the cache's shared store. An older blob there is not ours.
+    """
+    for path in paths:
         with contextlib.suppress(OSError):  # Another user's, read-only, or a finished partial download.
-            os.chmod(path, FOLDER_MODE if path.is_dir() else FILE_MODE)
+            if path.stat().st_mtime >= since - MTIME_RESOLUTION_SECONDS:
+                os.chmod(path, FOLDER_MODE if path.is_dir() else FILE_MODE)
 
 
 @contextlib.contextmanager

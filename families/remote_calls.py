@@ -32,6 +32,6 @@ def wait_for_call(future: Future[T], timeout: float) -> T:
     return future.result()
 
 
-def call_for_metadata(function: Callable[[], T], min_timeout: float = 0) -> T:
+def call_for_metadata(function: Callable[[], T]) -> T:
     """Return the result of a request with a small answer, or raise TimeoutError."""
-    return wait_for_call(start_call(function), max(METADATA_TIMEOUT_SECONDS, min_timeout))
+    return wait_for_call(start_call(function), METADATA_TIMEOUT_SECONDS)

@@ -14,7 +14,7 @@ from safetensors import SafetensorError, safe_open
 
 from families.config import read_json
 from families.hashes import check_hashes
-from families.quantization import MODELSLIM_FILE
+from families.quantization import MODELOPT_FILE, MODELSLIM_FILE
 from mesh.errors import SetupError
 from mesh.manifest import MANIFEST, listed_hashes
 
@@ -29,6 +29,13 @@ MODELSLIM_INDEX = "quant_model_weights.safetensors.index.json"
 TIKTOKEN_FILE = "tiktoken.model"
 TEMPLATES_FOLDER = "additional_chat_templates"
 ADAPTER_FILE = "adapter_config.json"
+# The files that Daybreak reads, apart from the weights, their index and their manifest.
+SETTINGS_FILES = (
+    "config.json", "generation_config.json", "tokenizer.json", "tokenizer_config.json", TIKTOKEN_FILE,
+    "special_tokens_map.json", "chat_template.jinja", "chat_template.json", "preprocessor_config.json",
+    "processor_config.json", "added_tokens.json", f"{TEMPLATES_FOLDER}/default.jinja",
+    f"{TEMPLATES_FOLDER}/tool_use.jinja", MODELOPT_FILE, MODELSLIM_FILE,
+)  # fmt: skip
 WEIGHT_SUFFIXES = (".safetensors", ".bin", ".pt", ".pth", ".gguf")
 _NAME_PART = r"\w(?:[\w.-]{0,94}\w)?"
 _HUB_NAME = re.compile(rf"(?!.*(?:--|\.\.|\.git$)){_NAME_PART}(?:/{_NAME_PART})?", re.ASCII)
@@ -154,7 +161,7 @@ def _hub_folder(model: str, revision: str | None) -> Path:
     except SetupError as error:
         if not cached:
             raise
-        if lacking := _missing_small_files(cached, recorded) if recorded else _doubtful_files(model, cached):
+        if lacking := _missing_settings(cached, recorded) if recorded else _doubtful_files(model, cached):
             raise SetupError(
                 f"The cached copy of {model} lacks {', '.join(lacking)}. {error} "
                 f"To serve the copy as it is, give its folder, {cached}."
@@ -176,17 +183,26 @@ def _missing_small_files(folder: Path, names: Collection[str]) -> list[str]:
     return [name for name in names if _is_small(name) and not (folder / name).exists()]
 
 
+def _missing_settings(snapshot: Path, listing: Collection[str]) -> list[str]:
+    """Return the commit's files that the snapshot lacks, and without which replies would differ."""
+    tokenizer_config = snapshot / "tokenizer_config.json"
+    read = set(SETTINGS_FILES)
+    if tokenizer_config.exists() and "added_tokens_decoder" in read_json(tokenizer_config):
+        read -= {"special_tokens_map.json", "added_tokens.json"}
+    if "vision_config" not in read_json(snapshot / "config.json"):
+        read.remove("preprocessor_config.json")
+    return _missing_small_files(snapshot, [name for name in listing if name in read])
+
+
 def _doubtful_files(model: str, snapshot: Path) -> list[str]:
-    """Return the usual files that a snapshot lacks, where no listing says which files its commit has."""
+    """Return the usual files that a snapshot lacks, where no listing says which files its commit has.
+
+    A chat template is not among them: a base model has none, and without one a chat request is refused.
+    """
     from families import hub
 
     vocabulary = TIKTOKEN_FILE if (snapshot / TIKTOKEN_FILE).exists() else "tokenizer.json"
-    tokenizer_config = snapshot / "tokenizer_config.json"
-    usual = [vocabulary, tokenizer_config.name, "generation_config.json"]
-    has_template = tokenizer_config.exists() and "chat_template" in read_json(tokenizer_config)
-    # Kimi's models, which have a tiktoken vocabulary, render chats without a template.
-    if not (has_template or (snapshot / "chat_template.json").exists() or vocabulary == TIKTOKEN_FILE):
-        usual.append("chat_template.jinja")
+    usual = [vocabulary, "tokenizer_config.json", "generation_config.json"]
     if "vision_config" in read_json(snapshot / "config.json"):
         usual.append(image_settings_file(snapshot).name)
     missing = _missing_small_files(snapshot, usual)
@@ -285,10 +301,15 @@ def missing_weights(model: str, revision: str | None = None) -> tuple[Path, dict
             sizes = hub.list_files(model, folder.name)
     elif missing:
         _check_format(model, _names_in(folder), weights=True)
-    stale = f"If {INDEX} is left over from other weights, delete it."
     if lost := [name for name in missing if name not in sizes]:
-        remedy = f" {stale}" if (folder / INDEX).exists() else ""
-        raise SetupError(f"{model} lacks {', '.join(lost)}. Fetch the whole model again.{remedy}")
+        remedy = "Fetch the whole model again."
+        if not stored and is_on_hub(model):
+            remedy = "The repository itself is incomplete: choose another commit with --revision."
+            if (folder / INDEX).exists():
+                remedy += f" If {INDEX} is stale, serve a folder from `hf download --local-dir` without it."
+        elif (folder / INDEX).exists():
+            remedy += f" If {INDEX} is left over from other weights, delete it."
+        raise SetupError(f"{model} lacks {', '.join(lost)}. {remedy}")
     has_single = SINGLE_FILE in sizes or (folder / SINGLE_FILE).exists()
     if has_single and SINGLE_FILE not in wanted and not (folder / MODELSLIM_FILE).exists():
         raise SetupError(

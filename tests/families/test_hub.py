@@ -117,6 +117,7 @@ def short_timeouts():
         patch.setattr(constants, "HF_HUB_ETAG_TIMEOUT", 1)
         patch.setattr(constants, "HF_HUB_DOWNLOAD_TIMEOUT", 0.3)
         patch.setattr("families.remote_calls.METADATA_TIMEOUT_SECONDS", 1.5)
+        patch.setattr("families.hub_download.WEIGHTS_STALL_SECONDS", 1.5)
         yield patch
 
 
@@ -198,6 +199,33 @@ def test_offline_a_whole_cache_starts_and_an_incomplete_one_is_refused(hub, monk
     assert fetch_weights(NAME) == [folder / "model.safetensors"]
 
 
+def test_offline_a_cache_may_lack_files_that_are_never_read(hub, monkeypatch):
+    hub.commits[NEW] |= {"trainer_state.json": b"{}", "vocab.json": b"{ }"}
+    unread = ["trainer_state.json", "vocab.json"]
+    folder = Path(
+        huggingface_hub.snapshot_download(NAME, endpoint=constants.ENDPOINT, ignore_patterns=unread)
+    )
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    template = (folder / "chat_template.jinja").rename(folder / "aside")
+    with pytest.raises(SetupError, match=r"lacks chat_template\.jinja\."):
+        locate(NAME)
+    template.rename(folder / "chat_template.jinja")
+    assert fetch_weights(NAME) == [folder / "model.safetensors"]
+
+
+def test_offline_a_base_model_needs_no_template(hub, monkeypatch):
+    del hub.commits[NEW]["chat_template.jinja"]
+    folder = cache_with_another_program(hub)
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    assert fetch_weights(NAME) == [folder / "model.safetensors"]
+
+
+def test_a_stale_index_on_the_hub_gets_a_remedy_that_a_user_can_apply(hub):
+    hub.commits[NEW]["model.safetensors.index.json"] = b'{"weight_map": {"a": "gone.safetensors"}}'
+    with pytest.raises(SetupError, match=r"lacks gone\.safetensors.*--revision.*--local-dir"):
+        fetch_weights(NAME)
+
+
 def test_a_model_that_has_no_template_or_generation_config_starts_from_the_cache(hub):
     del hub.commits[NEW]["generation_config.json"], hub.commits[NEW]["chat_template.jinja"]
     weights = fetch_weights(NAME)
@@ -221,7 +249,7 @@ def test_an_adapter_beside_the_weights_is_refused(hub, is_cached):
         ("listing", ""),
         ("HEAD", "tokenizer.json"),
         ("HEAD", "model.safetensors"),
-        pytest.param(("GET", "model.safetensors"), marks=pytest.mark.long),  # The library retries for 7 s.
+        pytest.param(("GET", "model.safetensors"), marks=pytest.mark.long),
     ],
     ids=" ".join,
 )
@@ -264,6 +292,14 @@ def test_only_a_public_model_is_left_readable_by_other_users(hub, access, modes)
     snapshot = fetch_weights(NAME)[0].parent
     assert modes_under(snapshot) | modes_under(snapshot.parents[1] / "blobs") == modes
     assert stat.S_IMODE(snapshot.parents[1].stat().st_mode) == max(modes)
+
+
+def test_what_another_program_cached_of_a_gated_model_keeps_its_modes(hub):
+    hub.access["gated"] = "manual"
+    entry = cache_with_another_program(hub, without=["model.safetensors"]).parents[1]
+    theirs = {path: path.stat().st_mode for path in (entry, *entry.rglob("*"))}
+    assert stat.S_IMODE(fetch_weights(NAME)[0].stat().st_mode) == 0o600
+    assert {path: path.stat().st_mode for path in theirs} == theirs
 
 
 def test_a_bundle_carries_every_tokenizer_file_into_private_files(hub, tmp_path):
