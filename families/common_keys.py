@@ -17,9 +17,9 @@ GENERATING_CLASSES = ("ForCausalLM", "ForConditionalGeneration", "LMHeadModel")
 Rule = Callable[[Config, str], None]
 
 
-def check_common_keys(config: Config, architecture: Architecture) -> None:
+def check_common_keys(config: Config, architecture: Architecture, max_model_len: int) -> None:
     """Check each shared key that the family has not read itself. Call this after `describe`."""
-    window = partial(_check_window, architecture.max_positions)
+    window = partial(_check_window, max_model_len)
     decoder: dict[str, Rule] = {
         "is_causal": _check_causal,
         "sliding_window": window,
@@ -57,13 +57,13 @@ def _check_causal(config: Config, key: str) -> None:
         raise config.refuse(key, "Daybreak serves only models whose attention is causal")
 
 
-def _check_window(max_positions: int, config: Config, key: str) -> None:
-    """A window that spans the whole context changes nothing."""
-    if key in config and (window := config.size(key)) < max_positions:
+def _check_window(max_model_len: int, config: Config, key: str) -> None:
+    """A window that spans the served context changes nothing."""
+    if key in config and (window := config.size(key)) < max_model_len:
         raise config.refuse(
             key,
-            "Daybreak attends to the whole context. To serve only contexts that fit the window, set "
-            f"`max_position_embeddings` to {window} with --hf-overrides",
+            "Daybreak attends to the whole context. To serve only contexts that fit the window, give "
+            f"--max-model-len {window}",
         )
 
 

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from families.config import read_json
+from families.config import merged, read_json
 from mesh.errors import SetupError
 
 GENERATION_FILE = "generation_config.json"
@@ -41,6 +41,15 @@ NEUTRAL_SAMPLING_VALUES: dict[str, tuple[object, ...]] = {
     "top_h": (),
     "typical_p": (1,),
 }
+REFUSED_KEYS = NEUTRAL_VALUES.keys() | NEUTRAL_SAMPLING_VALUES.keys()
+# Where a model's config keeps the --hf-overrides of those keys, so that they reach a gateway with the config.
+OVERRIDES_KEY = "daybreak_generation_overrides"
+
+
+def with_generation_overrides(config: dict[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:
+    """Return `config` with a record of the --hf-overrides that also apply to generation_config.json."""
+    given = {key: value for key, value in overrides.items() if key in REFUSED_KEYS}
+    return merged(config, {OVERRIDES_KEY: given}) if given else config
 
 
 def read_generation_keys(folder: Path, config: Mapping[str, Any]) -> dict[str, Any]:
@@ -57,13 +66,16 @@ def read_generation_keys(folder: Path, config: Mapping[str, Any]) -> dict[str, A
         for key, value in place.items()
         if value is not None
     }
+    overrides = config.get(OVERRIDES_KEY)
+    overrides = overrides if isinstance(overrides, dict) else {}
+    values |= overrides
     for key, neutral in (
         NEUTRAL_VALUES | (NEUTRAL_SAMPLING_VALUES if values.get("do_sample") else {})
     ).items():
-        if key in values and values[key] not in neutral:
+        if values.get(key) is not None and values[key] not in neutral:
             raise SetupError(
-                f"{file} has `{key}` = {json.dumps(values[key]):.80}, which changes transformers' replies, "
-                "but Daybreak does not implement it. To serve the model without it, remove the key in a "
-                f"copy of {folder}."
+                f"{'--hf-overrides' if key in overrides else file} has `{key}` = "
+                f"{json.dumps(values[key]):.80}, which changes transformers' replies, but Daybreak does not "
+                f"implement it. To serve without it, give --hf-overrides '{json.dumps({key: None})}'."
             )
     return values

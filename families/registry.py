@@ -23,7 +23,7 @@ from families import (
 from families.common_keys import check_common_keys
 from families.config import Config, dotted_keys, read_json
 from families.description import Architecture, Model
-from families.generation_keys import read_generation_keys
+from families.generation_keys import REFUSED_KEYS, read_generation_keys, with_generation_overrides
 from families.quantization import MODELSLIM_FILE, read_quantization
 from families.rope import apply_overrides
 from families.source import is_on_hub, locate
@@ -68,6 +68,7 @@ def open_model(settings: Settings) -> Model:
     """Read and check the model's config. No weights are downloaded."""
     folder = locate(settings.model, settings.revision)
     values = apply_overrides(read_json(folder / "config.json"), settings.hf_overrides)
+    values = with_generation_overrides(values, settings.hf_overrides)
     config = Config(values)
     family = config.get("model_type", str)
     if family not in FAMILIES:
@@ -82,10 +83,10 @@ def open_model(settings: Settings) -> Model:
             f"{MODELSLIM_FILE}. Leave it out, or choose a scheme such as w8a8."
         )
     architecture = FAMILIES[family].describe(config)
-    check_common_keys(config, architecture)
+    max_model_len = settings.max_model_len or architecture.max_positions
+    check_common_keys(config, architecture, min(max_model_len, architecture.max_positions))
     read_generation_keys(folder, values)  # A gateway reads them later. This refuses before any download.
     _check_overrides(settings, config)
-    max_model_len = settings.max_model_len or architecture.max_positions
     if max_model_len > architecture.max_positions:
         raise SetupError(
             f"--max-model-len is {max_model_len}, but {settings.model} has only "
@@ -98,7 +99,7 @@ def open_model(settings: Settings) -> Model:
 
 
 def _check_overrides(settings: Settings, config: Config) -> None:
-    known = config.asked | READ_ELSEWHERE
+    known = config.asked | READ_ELSEWHERE | REFUSED_KEYS
     for key in dotted_keys(settings.hf_overrides):
         if key not in known and "quantization_config." not in key:
             nested = [name for name in known if name.endswith(f".{key}")]

@@ -15,6 +15,7 @@ from families.places import AXES
 Frequencies = NDArray[np.float32]
 # The keys of `rope_parameters` that hold whatever the scaling is.
 UNSCALED_KEYS = ("rope_theta", "partial_rotary_factor", "mrope_section", "mrope_interleaved")
+DEFAULT_THETA = 10000.0
 
 
 @dataclass(frozen=True)
@@ -88,7 +89,19 @@ def apply_overrides(stored: Mapping[str, Any], overrides: Mapping[str, Any]) -> 
 def _settings(config: Config) -> Config:
     """Return the section of rope settings. As in transformers, `rope_scaling` hides `rope_parameters`."""
     scaling = config.section("rope_scaling")
-    return scaling if scaling.values or scaling.null_keys else config.section("rope_parameters")
+    if not (scaling.values or scaling.null_keys):
+        return config.section("rope_parameters")
+    hidden = config.values.get("rope_parameters")
+    for key in UNSCALED_KEYS if isinstance(hidden, dict) else ():
+        value = config.values["rope_parameters"].get(key)
+        is_default = value is None or (key, value) == ("rope_theta", DEFAULT_THETA)
+        if not (is_default or key in scaling.values or key in config.values):
+            raise config.section("rope_parameters").refuse(
+                key,
+                "`rope_scaling` hides all of `rope_parameters`, so the model would run without that value. "
+                f"Copy `{key}` into `rope_scaling`, in config.json or with --hf-overrides",
+            )
+    return scaling
 
 
 def _sections(config: Config) -> tuple[Config, ...]:
@@ -98,7 +111,7 @@ def _sections(config: Config) -> tuple[Config, ...]:
 
 def _theta(config: Config) -> float:
     thetas = [section.positive("rope_theta") for section in _sections(config) if "rope_theta" in section]
-    return thetas[0] if thetas else 10000.0
+    return thetas[0] if thetas else DEFAULT_THETA
 
 
 def _holder(config: Config, key: str) -> Config:

@@ -46,6 +46,8 @@ def open_bundle(bundle: Bundle, worker: Member, settings: Settings, node: Node, 
         limit = settings.max_model_len
         settings = replace(settings, served_model_name=worker.model, max_model_len=None)
         settings = unpack_bundle(bundle, Path(folder), settings)
-        model = open_model(settings)
-        model = replace(model, max_model_len=min(model.max_model_len, limit or model.max_model_len))
+        # A sliding window is checked against the context that the worker serves.
+        model = open_model(replace(settings, max_model_len=worker.max_model_len or None))
+        positions = model.architecture.max_positions
+        model = replace(model, max_model_len=min(positions, limit or positions))
         return Revision(settings, model, worker.revision, node, metrics)

@@ -2,12 +2,14 @@
 
 import json
 import shutil
+from dataclasses import replace
 
 import numpy as np
 import pytest
 import torch
 import transformers
 
+from families.bundle import read_bundle, unpack_bundle
 from families.generation import read_generation_defaults
 from families.images import image_layout
 from families.registry import FAMILIES, open_model
@@ -72,11 +74,28 @@ def test_every_family_refuses_attention_that_is_not_causal(checkpoint, edited, f
 @pytest.mark.parametrize("family", ["llama", "mistral"])
 def test_a_sliding_window_is_refused_unless_it_spans_the_context(edited, monkeypatch, family):
     monkeypatch.setitem(FAMILIES, "mistral", FAMILIES["llama"])
-    settings = edited("llama", {"model_type": family, "sliding_window": 64})
-    with pytest.raises(SetupError, match=r"`sliding_window` = 64.*`max_position_embeddings` to 64"):
+    yarn = {"rope_type": "yarn", **TRAINED}
+    settings = edited("llama", {"model_type": family, "sliding_window": 64, "rope_scaling": yarn})
+    for length in (None, 65):
+        with pytest.raises(SetupError, match=r"`sliding_window` = 64.*--max-model-len 64"):
+            open_model(replace(settings, max_model_len=length))
+    assert [open_model(replace(settings, max_model_len=n)).max_model_len for n in (32, 64)] == [32, 64]
+
+
+@pytest.mark.parametrize("file", ["config.json", "generation_config.json"])
+@pytest.mark.parametrize("neutral", [None, 1])
+def test_an_override_turns_a_generation_key_off_for_worker_and_gateway(edited, tmp_path, file, neutral):
+    settings = edited("llama", {"num_beams": 4}, file)
+    if file == "config.json":
+        (tmp_path / "model/generation_config.json").unlink()
+    with pytest.raises(SetupError, match=f"^{file} has .*--hf-overrides '{{.num_beams.: null}}'"):
         open_model(settings)
-    shortened = Settings(model=settings.model, hf_overrides={"max_position_embeddings": 64})
-    assert open_model(shortened).max_model_len == 64
+    with pytest.raises(SetupError, match=r"^--hf-overrides has `num_beams` = 2"):
+        open_model(replace(settings, hf_overrides={"num_beams": 2}))
+    settings = replace(settings, hf_overrides={"num_beams": neutral})
+    bundle = read_bundle(settings, open_model(settings))
+    model = open_model(unpack_bundle(bundle, tmp_path / "gateway", settings))
+    assert read_generation_defaults(model, load_tokenizer(model)).end_token_ids
 
 
 def test_qwens_window_counts_only_when_it_is_switched_on(edited):
