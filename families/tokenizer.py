@@ -12,7 +12,7 @@ import tokenizers
 from families.description import Model
 from families.tiktoken_vocabulary import TiktokenTokenizer, uses_tiktoken
 from families.tokenizer_config import TokenizerConfig
-from mesh.errors import SetupError
+from mesh.errors import RequestError, SetupError
 
 _BYTE_TOKEN = re.compile("<0x([0-9A-F]{2})>")
 _TAG = re.compile(r"<.+>|\[.+\]|\uff5c.+\uff5c")
@@ -82,7 +82,7 @@ class JsonTokenizer:
             raise SetupError(f"Cannot read {path} ({error}). Mend it or fetch the model again.") from error
         self._plain.encode_special_tokens = True
         config = TokenizerConfig(path.parent, model_config or {}, _decoder_steps(self._matching))
-        self.named_tokens = config.named_tokens
+        self.named_tokens, self._fill_token = config.named_tokens, config.fill_token
         for tokenizer in (self._matching, self._plain):
             config.apply(tokenizer)
             tokenizer.no_truncation()
@@ -138,11 +138,25 @@ class JsonTokenizer:
         }
 
     def encode(self, text: str, *, framed: bool = False) -> list[int]:
+        if self._fill_token and self._fill_token in text:
+            return self._encode_infill(text.split(self._fill_token), framed)
         # Only the batch calls release the GIL.
         token_ids: list[int] = self._matching.encode_batch_fast([text], add_special_tokens=framed)[0].ids
         if framed and token_ids[: 2 * len(self._opening)] == 2 * self._opening:
             del token_ids[: len(self._opening)]
         return token_ids
+
+    def _encode_infill(self, parts: Sequence[str], framed: bool) -> list[int]:
+        """Tokenize the text before and after CodeLlama's `<FILL_ME>`, in the order that the model expects."""
+        marks = [self.named_tokens.get(f"{name}_token", "") for name in ("prefix", "suffix", "middle")]
+        if len(parts) > 2 or not all(mark in self.controls for mark in marks):
+            raise RequestError(f"A prompt may hold one {self._fill_token}, if the model has infill tokens.")
+        prefix, suffix = parts
+        if not suffix:
+            return self.encode(prefix, framed=framed)
+        first, second, last = (self.controls[mark] for mark in marks)
+        opening = self._opening if framed else []
+        return [*opening, first, *self.encode(f" {prefix}"), second, *self.encode(suffix), last]
 
     def encode_pieces(self, pieces: Sequence[str]) -> list[int]:
         text = "".join(self._aliases[piece] if index % 2 else piece for index, piece in enumerate(pieces))

@@ -18,16 +18,28 @@ _STANDARD_NAMES = [f"{name}_token" for name in ("bos", "eos", "unk", "sep", "pad
 _TOKEN_FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
 
 _LLAMA_TOKENS = {"bos_token": "<s>", "eos_token": "</s>", "unk_token": "<unk>"}
+_INFILL_TOKENS = {
+    "prefix_token": f"{_SPACE}<PRE>",
+    "middle_token": f"{_SPACE}<MID>",
+    "suffix_token": f"{_SPACE}<SUF>",
+    "eot_token": f"{_SPACE}<EOT>",
+    "fill_token": "<FILL_ME>",
+}
+_GPT2_TOKENS = dict.fromkeys(("bos_token", "eos_token", "unk_token"), "<|endoftext|>")
 _QWEN_TOKENS = dict.fromkeys(("eos_token", "unk_token", "pad_token"), "<|endoftext|>")
 # By tokenizer class: the named tokens that it has unless the files say otherwise.
 _DEFAULT_TOKENS = {
     "Llama": _LLAMA_TOKENS,
-    "CodeLlama": _LLAMA_TOKENS,
+    "CodeLlama": _LLAMA_TOKENS | _INFILL_TOKENS,
+    "Cohere": {f"{name}_token": f"<{name.upper()}>" for name in ("unk", "pad", "cls", "sep")}
+    | {"bos_token": "<BOS_TOKEN>", "eos_token": "<|END_OF_TURN_TOKEN|>", "mask_token": "<MASK_TOKEN>"},
     "Gemma": {f"{name}_token": f"<{name}>" for name in ("bos", "eos", "unk", "pad", "mask")},
-    "GPT2": dict.fromkeys(("bos_token", "eos_token", "unk_token"), "<|endoftext|>"),
+    "GPT2": _GPT2_TOKENS,
+    "GPTNeoX": _GPT2_TOKENS | {"pad_token": "<|padding|>"},
     "Qwen2": _QWEN_TOKENS,
     "Qwen3_5": _QWEN_TOKENS,
 }
+_BYTE_LEVEL_CLASSES = ("Cohere", "GPT2", "GPTNeoX", "Qwen2", "Qwen3_5")
 # By tokenizer class: the characters that its splitting rule counts as letters.
 _QWEN_LETTERS = {"Qwen2": r"\p{L}", "Qwen3_5": r"\p{L}\p{M}"}
 # By model type: the class that is used whatever the files name. "" is tokenizer.json as it stands.
@@ -48,7 +60,14 @@ class TokenizerConfig:
         """`model_config` is config.json. `decoder_steps` names the steps of tokenizer.json's decoder."""
         self._folder = folder
         self._values = values = self._read("tokenizer_config.json")
-        self._class = _class_name(values, model_config, is_byte_level="ByteLevel" in decoder_steps)
+        is_byte_level = "ByteLevel" in decoder_steps
+        self._class = _class_name(values, model_config, is_byte_level=is_byte_level)
+        if self._class in _DEFAULT_TOKENS and is_byte_level != (self._class in _BYTE_LEVEL_CLASSES):
+            raise SetupError(
+                f"transformers reads {folder / 'tokenizer.json'} as a {self._class}Tokenizer, which garbles "
+                f"a vocabulary that is {'' if is_byte_level else 'not '}byte-level. Correct `tokenizer_class` "
+                "or `model_type`, or choose another model."
+            )
         # The two older files count only if `added_tokens_decoder` has not replaced them.
         self._is_legacy = "added_tokens_decoder" not in values
         legacy = self._read("special_tokens_map.json") if self._is_legacy else {}
@@ -61,6 +80,8 @@ class TokenizerConfig:
                 f"{folder} are malformed ({error!r}). Correct them, or fetch the model again."
             ) from error
         self.named_tokens: Mapping[str, str] = {name: token.content for name, token in self._named.items()}
+        # What marks the gap in a prompt for infilling.
+        self.fill_token = self.named_tokens.get("fill_token") if self._class == "CodeLlama" else None
 
     def apply(self, tokenizer: Tokenizer) -> None:
         """Change a tokenizer that was read from tokenizer.json into the one that AutoTokenizer builds."""
@@ -119,7 +140,15 @@ class TokenizerConfig:
             tokenizer.pre_tokenizer = pre_tokenizers.Sequence(
                 [pre_tokenizers.Split(Regex(words), behavior="isolated"), to_bytes]
             )
-        elif self._class in ("GPT2", "GPTNeoX"):
+        elif self._class in ("Cohere", "GPTNeoX"):
+            digits = [pre_tokenizers.Digits(individual_digits=True)] if self._class == "Cohere" else []
+            to_bytes = pre_tokenizers.ByteLevel(add_prefix_space=bool(prefix_space))
+            model.ignore_merges = False
+            tokenizer.normalizer, tokenizer.decoder = normalizers.NFC(), decoders.ByteLevel()
+            tokenizer.pre_tokenizer = pre_tokenizers.Sequence([*digits, to_bytes])
+            if self._class == "GPTNeoX":  # It adds no BOS or EOS, whatever the files say.
+                tokenizer.post_processor = None
+        elif self._class == "GPT2":
             # AutoTokenizer would also drop the file's other steps, such as SmolLM's splitting of digits.
             # They stay, because the model was trained with them.
             first = tokenizer.pre_tokenizer
@@ -171,6 +200,7 @@ def _special_tokens(
     """
     named = {**dict.fromkeys(_STANDARD_NAMES), **defaults, **values, **legacy}
     named = {name: value for name, value in named.items() if name.endswith("_token")}
+    named |= values.get("model_specific_special_tokens") or {}
     extra: list[Any] = []
     for place in (values, legacy):
         listed = place.get("extra_special_tokens")

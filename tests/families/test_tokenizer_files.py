@@ -11,7 +11,7 @@ from families.chat_template import load_chat_format
 from families.detokenizer import Detokenizer
 from families.registry import FAMILIES
 from families.tokenizer import load_tokenizer
-from mesh.errors import SetupError
+from mesh.errors import RequestError, SetupError
 from tests.checkpoints.common import write_json, write_tokenizer
 from tests.families.helpers import described
 
@@ -82,6 +82,7 @@ def check(folder, tokenizer, texts=TEXTS):
         ({"extra_special_tokens": {}, "additional_special_tokens": ["<new>"]}, {}),
         ({"extra_special_tokens": ["<new>"], "additional_special_tokens": ["<other>"]}, {}),
         ({"extra_special_tokens": {"boi_token": "<new>"}, "image_token": "<other>"}, {}),
+        ({"model_specific_special_tokens": {"image_token": "<new>"}}, {}),
         ({"eos_token": {"__type": "AddedToken", **NEW, "lstrip": True}}, {}),
         ({"eos_token": "<other>"}, {"special_tokens_map": {"eos_token": {"content": "<new>"}}}),
         (
@@ -132,6 +133,36 @@ def test_gpt2s_class_adds_a_space_if_told_to(tmp_path, in_sequence):
         steps = pre_tokenizers.Sequence([pre_tokenizers.ByteLevel(add_prefix_space=False)])
         edit(tmp_path, lambda tokenizer: setattr(tokenizer, "pre_tokenizer", steps))
     check(tmp_path, load(tmp_path, {"tokenizer_class": "GPT2Tokenizer", "add_prefix_space": True}), ["a"])
+
+
+@pytest.mark.parametrize("name", ["GPTNeoXTokenizer", "CohereTokenizer"])
+@pytest.mark.parametrize("settings", [{}, {"add_prefix_space": True, "add_bos_token": True}])
+def test_a_byte_level_class_decides_the_splitting_and_the_default_tokens(tmp_path, name, settings):
+    write_byte_level(tmp_path)
+    bos = processors.TemplateProcessing(single="<|bos|> $A", special_tokens=[("<|bos|>", 257)])
+    edit(tmp_path, lambda tokenizer: setattr(tokenizer, "post_processor", bos))
+    tokenizer = load(tmp_path, {"tokenizer_class": name} | settings)
+    oracle = check(tmp_path, tokenizer, [*TEXTS, "b\u0301 12 <PAD><|padding|><MASK_TOKEN>"])
+    assert tokenizer.named_tokens == oracle.special_tokens_map
+
+
+def test_codellama_fills_in_the_middle(tmp_path):
+    write_sentencepiece(tmp_path)
+    tokenizer = load(tmp_path, {"tokenizer_class": "CodeLlamaTokenizer"})
+    check(tmp_path, tokenizer, [*TEXTS, "▁<PRE> a▁<SUF>b▁<MID>▁<EOT>"])
+    for text in ("a <FILL_ME> b", " ab<FILL_ME>ab", "<FILL_ME>\nb", "a<FILL_ME>"):
+        # Infilling changes the oracle's normalizer for good, so each text gets a new one.
+        assert tokenizer.encode(text, framed=True) == AutoTokenizer.from_pretrained(tmp_path).encode(text), (
+            text
+        )
+    with pytest.raises(RequestError, match="one <FILL_ME>"):
+        tokenizer.encode("a<FILL_ME>b<FILL_ME>")
+
+
+def test_a_class_that_would_garble_the_vocabulary_is_refused(tmp_path):
+    write_sentencepiece(tmp_path)
+    with pytest.raises(SetupError, match=r"Qwen2Tokenizer.*not byte-level"):
+        load(tmp_path, {"tokenizer_class": "LlamaTokenizerFast"}, "qwen2")
 
 
 def edit(folder, change):
