@@ -6,10 +6,12 @@ from pathlib import Path
 from mesh.errors import SetupError
 
 MANIFEST, MANIFEST_VERSION = "daybreak-manifest.json", 1
+# Holds the hashes of files one folder down. Every reader of version 1 requires plain names in `sha256`.
+SUBFOLDERS_KEY = "subfolder_sha256"
 
 
 def listed_hashes(folder: Path) -> dict[str, str]:
-    """By file name. Empty if the folder has no manifest."""
+    """By path within the folder. Empty if the folder has no manifest."""
     path = folder / MANIFEST
     try:
         manifest = json.loads(path.read_bytes())
@@ -23,8 +25,12 @@ def listed_hashes(folder: Path) -> dict[str, str]:
         case {"version": int(version)} if version > MANIFEST_VERSION:
             raise SetupError(f"{path} is of version {version}, from a newer Daybreak. Upgrade this one.")
         case {"version": int(), "sha256": dict(hashes)} if hashes and all(map(_is_entry, hashes.items())):
-            # One that was made from a listing of the folder may name its own predecessor.
-            return {name: digest.lower() for name, digest in hashes.items() if name != MANIFEST}
+            nested = manifest.get(SUBFOLDERS_KEY, {})
+            if isinstance(nested, dict) and all(map(_is_nested_entry, nested.items())):
+                # One that was made from a listing of the folder may name its own predecessor.
+                return {
+                    name: digest.lower() for name, digest in (hashes | nested).items() if name != MANIFEST
+                }
     raise SetupError(
         f"{path} is damaged: it needs a `version`, and in `sha256` the hashes of files beside it. "
         "Fetch the model again."
@@ -34,3 +40,8 @@ def listed_hashes(folder: Path) -> dict[str, str]:
 def _is_entry(entry: tuple[str, object]) -> bool:
     name, digest = entry
     return name == Path(name).name and name.isprintable() and isinstance(digest, str)
+
+
+def _is_nested_entry(entry: tuple[str, object]) -> bool:
+    folder, _, name = entry[0].partition("/")
+    return folder.isidentifier() and _is_entry((name, entry[1]))

@@ -44,6 +44,20 @@ def restrict_to_owner(cache_dir: Path) -> None:
                 path.chmod(status.st_mode & stat.S_IRWXU)
 
 
+def _check_readable(pack: Path) -> None:
+    """Refuse a packed file that this user cannot reach, as when another user ran --prepare-only."""
+    for path in (*reversed(pack.parents), pack):
+        needed = os.R_OK if path == pack else os.X_OK
+        if os.path.exists(path) and not os.access(path, needed, effective_ids=True):
+            status, user = path.stat(), os.geteuid()
+            raise SetupError(
+                f"Cannot read the packed weights: {path} belongs to user {status.st_uid} with mode "
+                f"{stat.S_IMODE(status.st_mode):04o}, and this process runs as user {user}. Run "
+                f"--prepare-only as the user that serves, hand the cache over with `chown -R {user} "
+                f"{pack.parents[1]}`, or give another --cache-dir."
+            )
+
+
 class WeightCache:
     def __init__(self, cache_dir: Path) -> None:
         self._folder = cache_dir / WEIGHTS_FOLDER
@@ -52,6 +66,7 @@ class WeightCache:
     def get(self, recipe: str, make: Callable[[], Iterable[tuple[str, Tensor]]]) -> dict[str, Tensor]:
         """Map the tensors that `recipe` describes, making them first if there is no sound copy."""
         path = self._path(recipe)
+        _check_readable(path)
         with self._explained():
             if (tensors := map_pack(path)) is not None:
                 return tensors
@@ -90,6 +105,7 @@ class WeightCache:
         listed = listed_hashes(checkpoint.folder)
         hashes = [listed.get(path.name) for path in checkpoint.files]
         recipe = f"digest {DIGEST_VERSION} {hashes if all(hashes) else checkpoint.stamp()}"
+        _check_readable(self._path(recipe))
         if self._is_read_only() and not os.path.exists(self._path(recipe)):
             return compute()
         return self.get(recipe, make)["digest"].numpy().tobytes().hex()

@@ -17,7 +17,7 @@ from safetensors import SafetensorError
 from safetensors.torch import save_file
 from torch import Tensor
 
-from mesh.manifest import MANIFEST, MANIFEST_VERSION
+from mesh.manifest import MANIFEST, MANIFEST_VERSION, SUBFOLDERS_KEY
 from mesh.private_files import FILE_MODE, FOLDER_MODE
 from quant.schemes import QuantizedMatrix, WeightFormat
 
@@ -142,9 +142,13 @@ def write_folder(
                 shutil.copyfile(path, draft / name)
             _write_json(draft / "config.json", config)
             hashes = {path: _settle(path, draft) for path in sorted(draft.rglob("*")) if path.is_file()}
-            # Version 1 of the manifest cannot name files in subfolders.
             files = {path.name: digest for path, digest in hashes.items() if path.parent == draft}
-            _write_json(draft / MANIFEST, {"version": MANIFEST_VERSION, **facts, "sha256": files})
+            manifest = {"version": MANIFEST_VERSION, **facts, "sha256": files}
+            if nested := [path for path in hashes if path.parent != draft]:
+                manifest[SUBFOLDERS_KEY] = {
+                    path.relative_to(draft).as_posix(): hashes[path] for path in nested
+                }
+            _write_json(draft / MANIFEST, manifest)
             _settle(draft / MANIFEST, draft)
             draft.rename(out)
         finally:

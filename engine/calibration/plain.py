@@ -7,7 +7,7 @@ from torch import Tensor
 
 from engine.calibration.budget import name_of
 from engine.calibration.walk import FloatBackend, Tokens, Walk
-from engine.parameters import Matrix
+from engine.parameters import Array, Matrix
 from mesh.settings import Quantization
 from quant.compensation import round_plainly
 from quant.rounding import dequantize, rotate, round_activations
@@ -38,6 +38,21 @@ def logits_rounded_at_load(original: Walk, scheme: Quantization, sequences: Toke
     walk = Walk(original.model, RoundingBackend(lambda m: format_for(scheme, m.precision, m.inputs)))
     walk.load(original.sources)
     return _logits(walk, sequences, rows)
+
+
+def formats_at_load(walk: Walk, scheme: Quantization) -> dict[str, WeightFormat]:
+    """Return the formats that `daybreak serve --quantization` gives the tensors of the float checkpoint.
+
+    A head that is tied to the embeddings, or a matrix that is part of a tensor, cannot be stored rounded.
+    """
+    tables = {each.sources[0].name for each in walk.parameters if isinstance(each, Array) and each.is_table}
+    return {
+        source.name: format
+        for matrix in walk.matrices
+        if (format := format_for(scheme, matrix.precision, matrix.inputs))
+        and not any(source.rows or source.name in tables for source in matrix.sources)
+        for source in matrix.sources
+    }
 
 
 def logits_in_formats(

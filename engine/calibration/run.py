@@ -106,8 +106,14 @@ def quantize_model(settings: Settings, model: Model, recipe: Recipe, out: Path, 
         if budget.candidates:
             measure = partial(_measure, walk, budget, fitted, progress)
             budget.raise_worst(journal.remember("sensitivity", measure))
+        # Rounding as at load rotates, and leaves the embeddings in float, so an option may rule it out.
+        has_small_tables = any(name.endswith("embed_tokens.weight") for name in budget.formats)
+        may_round_as_at_load = recipe.rotates is not False and not has_small_tables
+        fallback = plain.formats_at_load(walk, recipe.scheme) if may_round_as_at_load else None
         try:
-            report = _calibrate(walk, recipe.scheme, budget.formats, fitted, held_out, journal, progress)
+            report, formats = _calibrate(
+                walk, recipe.scheme, budget.formats, fallback, fitted, held_out, journal, progress
+            )
         except (torch.linalg.LinAlgError, FloatingPointError) as error:  # type: ignore[attr-defined]
             raise SetupError(
                 f"The activations of {model.name} overflow on the calibration text. Check that it gives "
@@ -116,24 +122,36 @@ def quantize_model(settings: Settings, model: Model, recipe: Recipe, out: Path, 
 
         task = progress.add_task(f"Writing {out.name}", total=1)
         sources = {source.name: source for parameter in walk.parameters for source in parameter.sources}
-        misreading = _transformers_misreading(model, budget.formats)
-        config = _config(model, sources, budget.formats, 8 if recipe.scheme == "w8a8" else 4, misreading)
+        misreading = _transformers_misreading(model, formats)
+        config = _config(model, sources, formats, 8 if recipe.scheme == "w8a8" else 4, misreading)
         facts = {"source_tensors_sha256": digest, "quantization": recipe.scheme, "report": asdict(report)}
-        changed = journal.tensors() if report.is_calibrated else _uncalibrated_tensors(walk, budget.formats)
-        tensors = _all_tensors(walk, sources, budget.formats, changed)
-        is_private = not all(path.stat().st_mode & stat.S_IROTH for path in checkpoint.files)
+        changed = journal.tensors() if report.is_calibrated else _uncalibrated_tensors(walk, formats)
+        tensors = _all_tensors(walk, sources, formats, changed)
+        is_private = any(_is_private(path, model, out) for path in checkpoint.files)
         writer.write_folder(out, tensors, config, companions, facts, is_private)
         progress.advance(task)
     if misreading:
         log.info("transformers will refuse to load this checkpoint, because %s", misreading)
-    if report.divergence > report.plain_divergence:
+    if report.divergence > report.plain_divergence and not may_round_as_at_load:
         log.warning(
             "This checkpoint is less accurate than serving %s with --quantization %s. Quantize it again %s",
             model.name,
             recipe.scheme,
-            "with other --calibration text" if rotates else "with --rotate",
+            "with a larger --max-size" if has_small_tables else "without --no-rotate",
         )
     return report
+
+
+def _is_private(path: Path, model: Model, out: Path) -> bool:
+    """Return whether the mode of a weight file, or of a folder above it, keeps other users from reading it.
+
+    Folders that also hold `out` protect it too, so they do not count. Nor do those above a hub model's cache
+    entry: a closed home folder does not make a public model private.
+    """
+    outside = {*out.resolve().parents, *(model.folder.resolve().parents[2:] if model.commit else ())}
+    folders = {*(path.parent.resolve() / path.name).parents, *path.resolve().parents} - outside
+    is_reachable = all(folder.stat().st_mode & stat.S_IXOTH for folder in folders)
+    return not (is_reachable and path.stat().st_mode & stat.S_IROTH)
 
 
 def _transformers_misreading(model: Model, formats: Mapping[str, WeightFormat]) -> str | None:
@@ -183,11 +201,17 @@ def _calibrate(
     walk: Walk,
     scheme: Quantization,
     formats: dict[str, WeightFormat],
+    fallback: dict[str, WeightFormat] | None,
     fitted: Tokens,
     held_out: Tokens,
     journal: Journal,
     progress: Progress,
-) -> Report:
+) -> tuple[Report, dict[str, WeightFormat]]:
+    """Calibrate the weights, and return the report and the formats of the checkpoint to write.
+
+    If calibration loses to rounding at load, `formats` are tried uncalibrated. If that loses too, the result
+    is `fallback`, uncalibrated.
+    """
     ops, network, tokens = walk.ops, walk.network, [*fitted, *held_out, *held_out]
     assert isinstance(ops, CalibratingBackend)
     done, stream, errors = journal.resume(tokens)
@@ -238,12 +262,24 @@ def _calibrate(
         matrices=len(formats),
         eight_bit_matrices=sum(format.bits == 8 for format in formats.values()),
     )
-    if report.divergence > report.plain_divergence:
+
+    def uncalibrated(formats: Mapping[str, WeightFormat]) -> Report:
         logits = plain.logits_in_formats(walk, formats, held_out, scored)
-        if divergence(logits) < report.divergence:
-            report = replace(report, perplexity=perplexity(logits), divergence=divergence(logits))
-            return replace(report, worst_layers={}, is_calibrated=False)
-    return report
+        return replace(
+            report,
+            perplexity=perplexity(logits),
+            divergence=divergence(logits),
+            worst_layers={},
+            matrices=len(formats),
+            eight_bit_matrices=sum(format.bits == 8 for format in formats.values()),
+            is_calibrated=False,
+        )
+
+    if report.divergence > report.plain_divergence:
+        report = min(report, uncalibrated(formats), key=lambda each: each.divergence)
+    if report.divergence > report.plain_divergence and fallback:
+        return uncalibrated(fallback), fallback
+    return report, formats
 
 
 def _config(

@@ -1,5 +1,8 @@
+import os
 import struct
+import tempfile
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 import torch
@@ -32,6 +35,23 @@ def modes(folder):
 def test_packed_weights_are_private(tmp_path, open_umask):
     WeightCache(tmp_path / "new" / "cache").get("recipe", Maker())
     assert modes(tmp_path / "new") == {0o700, 0o600}
+
+
+def test_weights_that_another_user_packed_are_refused_with_the_remedy():
+    user = os.geteuid()
+    with tempfile.TemporaryDirectory() as name:
+        Path(name).chmod(0o755)
+        WeightCache(folder := Path(name) / "cache").get("recipe", Maker())
+        if user == 0:
+            os.seteuid(1000)
+        else:
+            folder.chmod(0)
+        try:
+            with pytest.raises(SetupError, match=rf"cache belongs to user {user}.*--prepare-only.*chown -R"):
+                WeightCache(folder).get("recipe", Maker())
+        finally:
+            os.seteuid(user)
+            folder.chmod(0o700)
 
 
 @pytest.mark.parametrize("is_default", [True, False])

@@ -19,6 +19,7 @@ from typer.testing import CliRunner
 from cli.main import app
 from engine.calibration import texts
 from engine.calibration.journal import Journal
+from engine.calibration.plain import round_uncalibrated
 from engine.calibration.run import Recipe, quantize_model
 from engine.calibration.walk import divergences
 from families.registry import FAMILIES, open_model
@@ -154,6 +155,32 @@ def test_a_calibration_that_does_harm_is_not_written(checkpoint, text, tmp_path,
     assert not report.is_calibrated and report.divergence <= report.plain_divergence
 
 
+@pytest.mark.parametrize(("family", "rotates"), [("llama", None), ("granitemoe", None), ("llama", False)])
+def test_if_nothing_beats_rounding_at_load_that_is_written(
+    checkpoint, text, tmp_path, monkeypatch, caplog, family, rotates
+):
+    """All matrices get 8 bits here, unrotated. Those are spoilt, with calibration and without."""
+
+    def spoilt(weight, format):
+        return round_uncalibrated(
+            weight.flip(0) if format.bits == 8 and not format.rotation else weight, format
+        )
+
+    def misfitted(weights, moments, format):
+        return round_compensated(weights.flip(1), moments, format)
+
+    monkeypatch.setattr("engine.calibration.plain.round_uncalibrated", spoilt)
+    monkeypatch.setattr("engine.calibration.backend.round_compensated", misfitted)
+    source, out = checkpoint(family), tmp_path / "out"
+    report = quantize(source, out, "w4a8", text, max_size=10**9, rotates=rotates)
+    if rotates is False:
+        assert report.divergence > report.plain_divergence and "without --no-rotate" in caplog.text
+    else:
+        assert not report.is_calibrated and "less accurate" not in caplog.text
+        assert report.divergence == pytest.approx(report.plain_divergence, rel=0.02)
+        assert divergence(source, out) < 1.1 * divergence(source, source, quantization="w4a8")
+
+
 def test_a_stored_head_and_further_templates_are_carried_over(checkpoint, text, tmp_path):
     source = shutil.copytree(checkpoint("llama"), tmp_path / "model")
     edit_json(source / "config.json", lambda config: config.update(tie_word_embeddings=True))
@@ -163,6 +190,9 @@ def test_a_stored_head_and_further_templates_are_carried_over(checkpoint, text, 
     assert divergence(checkpoint("llama"), out) < 0.002
     assert json.loads((out / "config.json").read_text())["tie_word_embeddings"] is False
     assert (out / name).read_text() == (source / name).read_text()
+    (out / name).write_text("changed")
+    with pytest.raises(SetupError, match=r"tool_use\.jinja is damaged"):
+        open_model(Settings(model=str(out)))
 
 
 def test_progress_is_private_and_so_is_the_result_of_private_weights(
@@ -183,6 +213,10 @@ def test_progress_is_private_and_so_is_the_result_of_private_weights(
         (source / "model.safetensors").chmod(mode)
         quantize(source, tmp_path / name, "w8a8", text, tokens=256)
         assert modes(tmp_path / name) == expected
+    (source / "model.safetensors").chmod(0o644)
+    (tmp_path / "closed").mkdir(0o700)
+    quantize(source.rename(tmp_path / "closed/model"), tmp_path / "hidden", "w8a8", text, tokens=256)
+    assert modes(tmp_path / "hidden") == {0o700, 0o600}
 
 
 def test_rotation_is_recorded_and_served(checkpoint, quantized):
