@@ -27,4 +27,4 @@ def inspect(
 
     inspection = inspect_model(settings)
     (print_json if as_json else print_inspection)(inspection)
-    raise typer.Exit(0 if inspection.servable else 1)
+    raise typer.Exit(1 if inspection.problems else 0)

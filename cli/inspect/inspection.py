@@ -39,7 +39,7 @@ TRACED_IMAGE = 256, 256
 class Inspection:
     model: str
     model_type: str | None
-    servable: bool = False
+    servable: bool | None = False  # None if the config is supported, but the folder has no weights.
     problems: list[str] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
     stored_tensors: int | None = None
@@ -80,7 +80,7 @@ def inspect_model(settings: Settings) -> Inspection:
     if headers is not None:
         _check_tensors(found, model, headers)
         _check_gateway_files(found, model)
-    found.servable = not found.problems
+    found.servable = None if headers is None and not found.problems else not found.problems
     return found
 
 

@@ -35,9 +35,9 @@ def print_inspection(found: Inspection) -> None:
     output = console()
     for remark in (*found.notes, *found.problems):
         output.print(remark)
-    if not found.servable:
+    if found.problems:
         output.print(Text("Daybreak cannot serve it.", "red"))
-    elif found.stored_tensors is None:
+    elif found.servable is None:
         output.print(Text("Daybreak supports this config. Serving it needs the weights too.", "green"))
     else:
         output.print(Text("Daybreak can serve it.", "green"))

@@ -240,3 +240,4 @@ def test_a_config_without_weights_is_not_said_to_be_servable(edited):
     assert (
         result.exit_code == 0 and "supports this config" in result.stdout and "can serve" not in result.stdout
     )
+    assert as_json("inspect", model)["servable"] is None
