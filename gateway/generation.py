@@ -1,10 +1,11 @@
 """One request being answered, as a stream of deltas that any front can forward."""
 
 import asyncio
+import contextlib
 import logging
 import secrets
 import time
-from collections.abc import Callable, Coroutine, Sequence
+from collections.abc import AsyncIterator, Callable, Coroutine, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Self
@@ -66,7 +67,8 @@ class Order:
 class Generation:
     """Iterating gives all the deltas since the last turn, so a slow reader costs fewer, larger writes.
 
-    While a worker is reading a prompt, an empty list comes every second: a time to report `progress`.
+    While a worker is reading a prompt or the request is throttled, an empty list comes every second, so
+    that the front can report `progress` and keep the connection alive.
     """
 
     def __init__(
@@ -103,6 +105,8 @@ class Generation:
         self._tasks: dict[int, asyncio.Task[None]] = {}
         # By choice, for those that wait for a seat: since when, and the span of that.
         self._queued: dict[int, tuple[float, Span]] = {}
+        # By the index of a prompt that one of its choices is scoring: what its other choices wait for.
+        self._scoring: dict[int, asyncio.Event] = {}
         self._renewal: asyncio.Task[None] | None = None
         self._last_delta_at = [order.arrival] * len(choices)
         self._first_token_at: float | None = None
@@ -167,11 +171,15 @@ class Generation:
             self._token_waiter = count, asyncio.Event()
             await self._token_waiter[1].wait()
 
-    async def throttle(self, seconds: float) -> None:
-        """Take the choices off the workers for a time. They keep their tokens, and then queue again."""
+    def throttle(self) -> None:
+        """Take the choices off the workers until `unthrottle`. They keep their tokens."""
         self._throttled = True
         self._halt()
-        await asyncio.sleep(seconds)
+        if not self._clock:
+            self._wind_clock()
+
+    def unthrottle(self) -> None:
+        """Queue the choices again."""
         self._throttled = False
         if not self._paused and not self._stopped:
             self.start()
@@ -233,7 +241,7 @@ class Generation:
                 raise self._error
             if self._paused:
                 self.start()
-            if self._progress_is_due and self._reading:
+            if self._progress_is_due and self._reports_progress:
                 self._progress_is_due = False
                 break
             self._news.clear()
@@ -294,11 +302,32 @@ class Generation:
     async def _complete(self, index: int) -> None:
         choice = self.choices[index]
         try:
-            await self._dispatcher.complete(choice, partial(self._report, choice))
+            async with self._scoring_once(index):
+                await self._dispatcher.complete(choice, partial(self._report, choice))
         except NoVisionError:
             self._admission.leave(self._tickets[index])
             await self._dispatcher.await_vision()
             self._join(index)
+
+    @contextlib.asynccontextmanager
+    async def _scoring_once(self, index: int) -> AsyncIterator[None]:
+        """Let one choice at a time ask workers for a prompt's log-probabilities, which all of them share.
+
+        The others wait for its first delta. If it is cancelled before that, one of them takes over.
+        """
+        number = index // self.request.n
+        while scored := self._scoring.get(number):
+            await scored.wait()
+        if self.choices[index].lacks_prompt_logprobs:
+            self._scoring[number] = asyncio.Event()
+        try:
+            yield
+        finally:
+            self._end_scoring(index)
+
+    def _end_scoring(self, index: int) -> None:
+        if scored := self._scoring.pop(index // self.request.n, None):
+            scored.set()
 
     def _yield(self, index: int) -> None:
         self._tasks.pop(index).cancel()
@@ -329,12 +358,16 @@ class Generation:
             await asyncio.sleep(RENEW_SECONDS)
             await journal.save()
 
+    @property
+    def _reports_progress(self) -> bool:
+        return bool(self._reading) or self._throttled
+
     def _wind_clock(self) -> None:
         self._clock = asyncio.get_running_loop().call_later(PROGRESS_SECONDS, self._tick)
 
     def _tick(self) -> None:
-        self._clock, self._progress_is_due = None, bool(self._reading)
-        if self._reading:
+        self._clock, self._progress_is_due = None, self._reports_progress
+        if self._progress_is_due:
             self._news.set()
             self._wind_clock()
 
@@ -364,6 +397,7 @@ class Generation:
             self._token_waiter[1].set()
 
     def _deliver(self, delta: Delta) -> None:
+        self._end_scoring(delta.index)
         self._reading.pop(delta.index, None)
         self._deltas.append(delta)
         self._backlog += len(delta.token_ids)

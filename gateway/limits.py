@@ -14,6 +14,8 @@ MAX_MESSAGES = 16_384
 MAX_TOOLS = 1024
 MAX_CHOICES = 256
 MAX_IMAGES = 64
+# Bounds a reply that repeats its prompts: `n` x the prompts' tokens x (`logprobs` + 1).
+MAX_ECHOED_ENTRIES = 2**23
 
 _DEFAULT_LIMITS: dict[type, int] = {str: 65_536, list: 4096, dict: 4096}
 _TEXTS = (

@@ -1,13 +1,14 @@
 """Refuses a prompt that is far too long before much of it is rendered or tokenized.
 
-Tokenizing costs hundreds of milliseconds a megabyte, and about 200 bytes a token. Every estimate here is a
-lower bound, so a prompt that fits is never refused. The exact length is checked after tokenizing.
+Tokenizing costs hundreds of milliseconds a megabyte, and about 200 bytes a token. Only lower bounds lead
+to a refusal here, so a prompt that fits is never refused. The exact length is checked after tokenizing.
 """
 
 import json
+import random
 import re
 import string
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -23,6 +24,10 @@ from mesh.errors import RequestError
 SLICE_SIZE = 32_768
 # A JSON escape such as \u4e2d is this many times as long as the character that a template may show for it.
 JSON_ESCAPE_LENGTH = 6
+# A prompt's length is estimated by tokenizing SAMPLE_SIZE characters out of about every SAMPLE_SPACING.
+SAMPLE_SIZE, SAMPLE_SPACING = 128, 8192
+# A prompt is tokenized whole unless its estimate is more than this many times the limit.
+ESTIMATE_MARGIN = 1.5
 
 _WORD_BYTES = (string.ascii_letters + string.digits).encode()
 _SEPARATOR_BYTES = (string.punctuation + " \n").encode()
@@ -32,22 +37,26 @@ _TOOL = {"type": "function", "function": {"name": "a", "description": "A.", "par
 
 
 class PromptCosts:
-    """What the parts of a prompt cost at least, as found in one model's vocabulary and chat format."""
+    """Tells how few tokens the parts of a prompt can take, in one model's vocabulary and chat format."""
 
     def __init__(self, tokenizer: Tokenizer, vocab_size: int, chat_format: ChatFormat | None) -> None:
         self.tokenizer, self._chat_format = tokenizer, chat_format
-        # A separator that follows a letter or digit inside no token always starts a new token there.
         tokens = list(map(tokenizer.token_bytes, range(vocab_size)))
+        # If no token has some separator after a letter or digit, a token must end wherever a text has that.
         vocabulary = b"\0".join(tokens)
         inside_tokens = b"".join(set(re.findall(rb"(?<=[A-Za-z0-9])[^A-Za-z0-9\0]", vocabulary)))
         separators = _SEPARATOR_BYTES.translate(None, inside_tokens)
+        # A translation table: "a" for letters and digits, " " for such separators, and "." for the rest.
         self._byte_classes = b"".join(
             b"a" if byte in _WORD_BYTES else b" " if byte in separators else b"." for byte in range(256)
         )
         self._most_per_token = _most_per_token(tokens)
-        self.tokens_per_message = {  # A model may have another template for chats with tools.
+        # By role, the fewest tokens that the template adds for a message, such as its role markers. A model
+        # may have another template for chats with tools, so both are measured.
+        self.tokens_per_message = {
             role: min(self._tokens_per_message(role, tools) for tools in ((), [_TOOL])) for role in ROLES
         }
+        # Whether a tool's whole schema reaches the prompt. Some templates show only a summary.
         self.shows_whole_tools = self._shows_whole_tools()
         # Templates drop earlier thinking, which ends with one of these.
         self.thinking_ends = {
@@ -60,7 +69,10 @@ class PromptCosts:
         return text.encode(errors="replace").translate(self._byte_classes).count(b"a ")
 
     def tokens_by_character(self, text: str) -> NDArray[np.float64]:
-        """Count, for each ASCII character, the tokens that its occurrences need. This bounds long runs."""
+        """Return, by byte, the fewest tokens that can hold all its occurrences in a text.
+
+        This catches a text without word ends, such as one letter repeated a million times.
+        """
         data = np.frombuffer(text.encode(errors="replace").lower(), np.uint8)
         return np.bincount(data, minlength=256) / self._most_per_token
 
@@ -74,7 +86,7 @@ class PromptCosts:
         return max(more - fewer, 0)
 
     def _shows_whole_tools(self) -> bool:
-        """Tell whether a tool's schema reaches the prompt in full. Some templates show only a summary."""
+        """Render a tool with a word deep inside its schema, and look for that word in the prompt."""
         try:
             return "probeword" in self.tokenizer.decode(self._encode([_QUESTION], [_TOOL]))
         except RequestError:
@@ -100,35 +112,34 @@ def _most_per_token(tokens: Sequence[bytes]) -> NDArray[np.float64]:
 
 @dataclass
 class LengthCheck:
-    """Adds up lower bounds for one prompt, and raises `context_length_exceeded` once they pass a limit."""
+    """Counts the fewest tokens that one prompt can have, and raises RequestError above `max_tokens`."""
 
     costs: PromptCosts
-    max_model_len: int
-    # Prompts of up to this many tokens may be tokenized. It is at least `max_model_len`.
     max_tokens: int
+    # The error's message, and the field that it blames.
+    reason: str
     param: str
-    _tokens: float = 0
-    _characters: float = 0
+    # Three separate lower bounds on the tokens so far. The last is by byte, as in `tokens_by_character`.
+    tokens: float = 0
+    _tokens_by_size: float = 0
     _tokens_by_character: NDArray[np.float64] = field(default_factory=lambda: np.zeros(256))
+    _estimated_tokens: float = 0
+    # Samples are taken at random places, so that no text can be made to look shorter than it is.
+    _next_sample: int = field(default_factory=lambda: random.randrange(SAMPLE_SPACING))
 
     def add_tokens(self, count: float) -> None:
-        self._tokens += count
-        if self._tokens > self.max_tokens:
-            raise self._refusal()
+        self.tokens += count
+        self._check(self.tokens)
 
     def add_text(self, text: str, weight: float = 1) -> None:
-        """Count a text by its characters and its words, without tokenizing it."""
-        self._characters += weight * len(text)
-        if self._characters > self.max_model_len * self.costs.tokenizer.longest_token:
-            raise self._refusal()
-        for start in range(0, len(text), SLICE_SIZE):
-            raise_if_cancelled()
-            piece = text[start : start + SLICE_SIZE]
+        """Count a text without tokenizing it. `weight` is the least part of it that reaches the prompt."""
+        self._tokens_by_size += weight * len(text) / self.costs.tokenizer.longest_token
+        self._check(self._tokens_by_size)
+        for piece in _slices(text):
             self.add_tokens(weight * self.costs.word_ends(piece))
-            if len(piece) == SLICE_SIZE:  # It would not pay for each of many short texts.
+            if len(piece) == SLICE_SIZE:  # It is too slow to do for each of many short texts.
                 self._tokens_by_character += weight * self.costs.tokens_by_character(piece)
-                if self._tokens_by_character.max() > self.max_tokens:
-                    raise self._refusal()
+                self._check(self._tokens_by_character.max())
 
     def add_chat(self, chat: Chat) -> None:
         """Count what every template shows of a chat, without rendering it. Templates may trim each text."""
@@ -151,31 +162,37 @@ class LengthCheck:
     def add_final_text(self, text: str) -> None:
         """Count a text that is about to be tokenized whole.
 
-        A long text is first tokenized in slices. That stops once the text is refused, or once it seems to
-        fit and even the densest possible rest would only double the limit.
+        If samples suggest that the prompt is far too long, the text is tokenized in slices until that is
+        certain. A prompt that fits pays only for the samples.
         """
-        before, tokenizer = self._tokens, self.costs.tokenizer
+        counted, tokenizer = self.tokens, self.costs.tokenizer
         self.add_text(text)
-        most_per_character = 1 if text.isascii() else 4  # At worst, each UTF-8 byte is a token.
-        counted, seen_per_character = before, float(most_per_character)
-        for start in range(0, len(text), SLICE_SIZE):
-            rest = len(text) - start
-            seems_to_fit = counted + rest * seen_per_character <= self.max_tokens
-            if seems_to_fit and counted + rest * most_per_character <= 2 * self.max_tokens:
-                break
-            raise_if_cancelled()
-            piece = well_formed(text[start : start + SLICE_SIZE])
-            # A cut may break one token into as many pieces as it has characters.
-            counted += max(len(tokenizer.encode(piece)) - tokenizer.longest_token, 0)
-            if counted > self.max_tokens:
-                raise self._refusal()
-            seen_per_character = (counted - before) / (start + len(piece))
-        self._tokens = max(self._tokens, counted)
+        if self._seems_too_long(text):
+            for piece in _slices(text):
+                # A cut may break one token into as many pieces as it has characters.
+                counted += max(len(tokenizer.encode(well_formed(piece))) - tokenizer.longest_token, 0)
+                self._check(counted)
+            self.tokens = max(self.tokens, counted)
 
-    def _refusal(self) -> RequestError:
-        return RequestError(
-            f"This model's maximum context length is {self.max_model_len} tokens, and the prompt is "
-            "longer. Shorten it.",
-            param=self.param,
-            code="context_length_exceeded",
-        )
+    def _seems_too_long(self, text: str) -> bool:
+        """Add a text to the estimate of the prompt's length, and tell whether that is far over the limit."""
+        while self._estimated_tokens <= ESTIMATE_MARGIN * self.max_tokens:
+            if self._next_sample >= len(text):
+                self._next_sample -= len(text)  # A chat format may give its prompt as many texts.
+                return False
+            raise_if_cancelled()
+            start = max(min(self._next_sample, len(text) - SAMPLE_SIZE), 0)
+            sample = well_formed(text[start : start + SAMPLE_SIZE])
+            self._estimated_tokens += SAMPLE_SPACING * len(self.costs.tokenizer.encode(sample)) / len(sample)
+            self._next_sample += random.randint(SAMPLE_SPACING // 2, SAMPLE_SPACING * 3 // 2)
+        return True
+
+    def _check(self, tokens: float) -> None:
+        if tokens > self.max_tokens:
+            raise RequestError(self.reason, param=self.param, code="context_length_exceeded")
+
+
+def _slices(text: str) -> Iterator[str]:
+    for start in range(0, len(text), SLICE_SIZE):
+        raise_if_cancelled()
+        yield text[start : start + SLICE_SIZE]

@@ -42,6 +42,8 @@ class Context:
     max_model_len: int
     # Takes a prompt's length, and raises RequestError if that leaves too little room for the reply.
     check: Callable[[int], object]
+    # Takes a lower bound on the tokens of all the request's prompts, and raises RequestError if too many.
+    check_total: Callable[[float], None]
 
 
 @dataclass(frozen=True)
@@ -111,27 +113,40 @@ class PromptBuilder:
     ) -> list[Prompt]:
         """Do the cheapest checks of all sources first, and then build the one most likely to be refused."""
         sources = [self._checked_chat(each) if isinstance(each, Chat) else each for each in sources]
+        lengths: list[float] = []  # Each is a lower bound until its prompt is built.
+        check_total = context.check_total if context else lambda _: None
         for source in sources:
-            length = self._length_check(source, context)
-            if isinstance(source, Chat):
-                length.add_chat(source)
-            elif isinstance(source, Text):
-                length.add_text(source.text)
-            elif context:
-                context.check(len(source.token_ids))
-            else:
-                length.add_tokens(len(source.token_ids))
-        longest_first = sorted(range(len(sources)), key=lambda index: -_size(sources[index]))
-        prompts = {index: self._build(sources[index], context, cache_salt) for index in longest_first}
+            lengths.append(self._fewest_prompt_tokens(source, context))
+            check_total(sum(lengths))
+        prompts: dict[int, Prompt] = {}
+        for index in sorted(range(len(sources)), key=lambda index: -_size(sources[index])):
+            prompts[index] = self._build(sources[index], context, cache_salt)
+            lengths[index] = len(prompts[index].token_ids)
+            check_total(sum(lengths))
         return [prompts[index] for index in range(len(sources))]
+
+    def _fewest_prompt_tokens(self, source: PromptSource, context: Context | None) -> float:
+        """Return a lower bound on a prompt's length without tokenizing it. Refuse it if that is too long."""
+        length = self._length_check(source, context)
+        if isinstance(source, Chat):
+            length.add_chat(source)
+        elif isinstance(source, Text):
+            length.add_text(source.text)
+        else:
+            if context:
+                context.check(len(source.token_ids))
+            length.add_tokens(len(source.token_ids))
+        return length.tokens
 
     def _length_check(self, source: PromptSource, context: Context | None) -> LengthCheck:
         param = "messages" if isinstance(source, Chat) else "prompt"
         if context:
             max_tokens = max(context.max_model_len, MAX_MEASURED_TOKENS)
-            return LengthCheck(self._costs, context.max_model_len, max_tokens, param)
-        max_model_len = self._model.max_model_len
-        return LengthCheck(self._costs, max_model_len, max(2 * max_model_len, MAX_COUNTED_TOKENS), param)
+            limit = f"This model's maximum context length is {context.max_model_len} tokens"
+        else:
+            max_tokens = max(2 * self._model.max_model_len, MAX_COUNTED_TOKENS)
+            limit = f"At most {max_tokens:,} tokens can be counted"
+        return LengthCheck(self._costs, max_tokens, f"{limit}, and the prompt is longer. Shorten it.", param)
 
     def _build(self, source: PromptSource, context: Context | None, cache_salt: bytes) -> Prompt:
         length = self._length_check(source, context)

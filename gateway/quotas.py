@@ -105,10 +105,18 @@ class Quotas:
         task.add_done_callback(self._settling.remove)
         return task
 
-    def overdrawn_seconds(self, tenant: Tenant) -> float:
-        """Return how long the token quota must refill to cover what was charged, as of the last charge."""
-        mirror = self._mirrors.get((tenant.name, "tokens"))
-        return max(mirror.debt - MINUTE, 0) if mirror else 0
+    def overdraft(self, tenant: Tenant) -> float:
+        """Return by how many tokens the tenant is over its quota, as far as this gateway knows."""
+        seconds = self._mirror(tenant, "tokens").debt - MINUTE
+        return max(seconds, 0) / MINUTE * (tenant.terms.tokens_per_minute or 0)
+
+    async def refresh(self, tenant: Tenant) -> None:
+        """Read the token quota from Redis, to learn of other gateways' charges and refunds."""
+        nothing = _Charge("tokens", tenant.terms.tokens_per_minute or 0, 0, self._mirror(tenant, "tokens"))
+        await self._charge(tenant, [nothing], must_fit=False)
+
+    def _mirror(self, tenant: Tenant, unit: str) -> _Mirror:
+        return self._mirrors.setdefault((tenant.name, unit), _Mirror())
 
     def _charges(self, tenant: Tenant, cost: Cost) -> list[_Charge]:
         quotas = (
@@ -117,9 +125,7 @@ class Quotas:
             ("resumable_bytes", tenant.terms.resumable_bytes_per_minute, cost.stored),
         )
         return [
-            _Charge(
-                unit, limit, MINUTE * count / limit, self._mirrors.setdefault((tenant.name, unit), _Mirror())
-            )
+            _Charge(unit, limit, MINUTE * count / limit, self._mirror(tenant, unit))
             for unit, limit, count in quotas
             if limit and count
         ]

@@ -1,13 +1,12 @@
 """What a request asks of the shape of its reply: how to read it, and what workers must enforce."""
 
-import json
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import NoReturn
 
 from daybreak.v1.sequence_pb2 import Sampling, ThinkingBudget
 from families.chat import Chat, ChatFormat
-from families.reply_grammar import MAX_GRAMMAR_BYTES, Part, ReplyGrammar
+from families.reply_grammar import Part, ReplyGrammar
 from families.reply_parser import Expected, Place
 from families.reply_scanner import Alphabet
 from families.spellings import well_formed
@@ -150,13 +149,7 @@ def _part(output: OutputFormat) -> Part:
     kind, value, param = output.kind, output.value, output.param
     if kind == "json_object":
         return Part("json_schema", {"type": "object"}, param)
-    if isinstance(value, str) and len(value) > MAX_GRAMMAR_BYTES:
-        _refuse(f"`{param}` has more than {MAX_GRAMMAR_BYTES:,} bytes. Shorten it.", param)
     if kind == "json_schema":
-        try:
-            value = json.loads(value) if isinstance(value, str) else value
-        except (ValueError, RecursionError) as error:
-            _refuse(f"`{param}` is not valid JSON ({error}). Give a JSON schema.", param)
         if not isinstance(value, dict | bool):
             _refuse(f"`{param}` has no schema. Give one, as a JSON object.", param)
         return Part(kind, {} if value is True else value, param)

@@ -9,7 +9,7 @@ from daybreak.v1.sequence_pb2 import Sampling
 from families.chat import Chat
 from families.generation import GenerationDefaults
 from gateway.errors import quoted
-from gateway.limits import MAX_CHOICES
+from gateway.limits import MAX_CHOICES, MAX_ECHOED_ENTRIES
 from mesh.errors import RequestError
 
 MAX_TOP_LOGPROBS = 20
@@ -55,7 +55,7 @@ PromptSource = Chat | Text | TokenIds
 class OutputFormat:
     """What the reply's text must be.
 
-    `value` is None for json_object, a schema or its text for json_schema, strings for choice, and
+    `value` is None for json_object, a schema (a dict or bool) for json_schema, strings for choice, and
     otherwise a text.
     """
 
@@ -88,6 +88,7 @@ class Request:
     ignore_eos: bool = False
     logprobs: int | None = None
     prompt_logprobs: int | None = None
+    echo: bool = False  # Whether each choice repeats its prompt. Only REST completions have it.
     priority: int = 0
     report_progress: bool = False
     resumable: bool = False
@@ -123,6 +124,19 @@ def check_request(request: Request, vocab_size: int) -> None:
             f"{len(request.prompts)} prompts with `n` = {request.n} make more than {MAX_CHOICES} choices. "
             "Split the request.",
             param="prompt",
+        )
+
+
+def check_echo_size(request: Request, prompt_tokens: float) -> None:
+    """Refuse a reply that would repeat too much, given that all prompts have at least `prompt_tokens`."""
+    if not request.echo and request.prompt_logprobs is None:
+        return
+    if request.n * prompt_tokens * ((request.prompt_logprobs or 0) + 1) > MAX_ECHOED_ENTRIES:
+        param, logprobs = ("echo", "logprobs") if request.echo else ("prompt_logprobs", "prompt_logprobs")
+        raise RequestError(
+            f"With `{param}`, `n` x the prompts' tokens x (`{logprobs}` + 1) may be at most "
+            f"{MAX_ECHOED_ENTRIES:,}. Lower `n` or `{logprobs}`, or split the request.",
+            param=param,
         )
 
 

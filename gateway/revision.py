@@ -28,7 +28,7 @@ from gateway.planner import Planner
 from gateway.prompts import Context, Prompt, PromptBuilder
 from gateway.quarantine import Quarantine
 from gateway.reply_plan import ReplyPlanner, told_of_format
-from gateway.request import RANGES, Request, check_range, fill_sampling, reply_limit
+from gateway.request import RANGES, Request, check_echo_size, check_range, fill_sampling, reply_limit
 from gateway.router import Router
 from kvstore.keys import salt_digest
 from mesh.errors import RequestError, SetupError
@@ -123,7 +123,8 @@ class Revision:
     ) -> list[Choice]:
         """Build `n` choices for each prompt. They share the prompt, and all choices share the constraints."""
         max_tokens = partial(reply_limit, request, max_model_len=max_model_len, clamps=clamps)
-        prompts = await self.render(request, visit, Context(max_model_len, max_tokens))
+        context = Context(max_model_len, max_tokens, partial(check_echo_size, request))
+        prompts = await self.render(request, visit, context)
         for prompt in prompts:
             if not prompt.token_ids:
                 raise RequestError("`prompt` is empty. Give at least 1 token.", param="prompt")

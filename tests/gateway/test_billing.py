@@ -1,11 +1,13 @@
 """A quota is charged as replies grow."""
 
 import contextlib
+import json
 import time
 
 import pytest
 import redis
 
+from gateway import generation
 from tests.gateway.scripted import ScriptedMesh, until
 from tests.gateway.test_preparation import abandoned
 from tests.gateway.test_tenants import ask, entry
@@ -48,3 +50,56 @@ def test_a_throttled_reply_goes_on_with_the_same_tokens(start, redis_url):
         mesh.script.token_seconds = 1e-6
         assert ask(mesh, "ann", **fields).json()["choices"] == expected
         assert len(mesh.script.calls) > 1
+
+
+def stream(mesh, prompt):
+    body = {"prompt": prompt, "ignore_eos": True, "stream": True}
+    return mesh.http.stream("POST", "/v1/completions", json=body, headers={"Authorization": "Bearer ann"})
+
+
+def test_a_reply_does_not_wait_for_the_overdraft_that_its_admission_allowed(start):
+    with start(2000) as mesh:  # The prompt's overdraft lasts a minute, and 296 tokens fit after it.
+        mesh.add("decode")
+        mesh.script.token_seconds = 1e-4
+        began = time.monotonic()
+        with stream(mesh, "a" * 3800) as response:
+            lines = (line for line in response.iter_lines() if time.monotonic() < began + 30 or pytest.fail())
+            assert "data: [DONE]" in lines
+        assert mesh.metric("generation_tokens_total") == 296
+        assert ask(mesh, "ann", max_tokens=1).status_code == 429
+
+
+def test_a_throttled_stream_is_kept_alive_and_goes_on_after_a_refund(start, redis_url, monkeypatch):
+    monkeypatch.setattr(generation, "PROGRESS_SECONDS", 0.02)
+    with start(100_000) as mesh, redis.from_url(redis_url) as store:
+        mesh.add("decode")
+        mesh.script.token_seconds = 0.002
+        with stream(mesh, "a" * 3600) as response:
+            [key] = store.keys("*quota:ann:tokens")
+            store.set(key, time.time() + 3600)  # As if other gateways had charged an hour's worth.
+            lines = response.iter_lines()
+            for _ in range(3):
+                assert any(line.startswith(": progress ") for line in lines)
+            assert mesh.metric("generation_tokens_total") < 496
+            store.set(key, time.time())
+            until(lambda: mesh.metric("generation_tokens_total") == 496)
+            assert "data: [DONE]" in lines
+
+
+def test_an_unfinished_resumable_stream_pays_only_for_what_it_generated(start, redis_url):
+    def owed():  # The quota refills by one token a second.
+        return float(store.get(key)) - time.time()
+
+    body = {"prompt": "a", "ignore_eos": True, "max_tokens": 50, "stream": True, "resumable": True}
+    headers = {"Authorization": "Bearer ann"}
+    with start(60) as mesh, redis.from_url(redis_url) as store:
+        mesh.add("decode")
+        mesh.script.hangs["decode"] = 3
+        with mesh.http.stream("POST", "/v1/completions", json=body, headers=headers) as response:
+            name = json.loads(next(response.iter_lines()).removeprefix("data: "))["id"]
+        [key] = store.keys("*quota:ann:tokens")
+        until(lambda: owed() <= 4)
+        mesh.script.hangs.clear()
+        assert mesh.http.get(f"/v1/streams/{name}", headers=headers).text.endswith("[DONE]\n\n")
+        until(lambda: owed() > 35)
+        assert owed() <= 53

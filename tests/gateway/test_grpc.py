@@ -26,7 +26,8 @@ def connect(mesh):
 def test_every_field_of_the_proto_is_known_to_the_core_and_the_client():
     options = set(GenerateRequest.DESCRIPTOR.fields_by_name) - {"prompt", "prompt_token_ids", "messages"}
     assert options == set(daybreak.Options.__annotations__)
-    assert options - {"add_special_tokens", *CHAT_FIELDS} == set(Request.__annotations__) - {"prompts"}
+    in_core = set(Request.__annotations__) - {"prompts", "echo"}  # Only REST completions echo.
+    assert options - {"add_special_tokens", *CHAT_FIELDS} == in_core
 
 
 def test_deltas(mesh):

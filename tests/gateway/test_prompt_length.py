@@ -12,7 +12,7 @@ from families.tokenizer import JsonTokenizer
 from mesh.settings import Settings
 from tests.e2e.processes import SMOLLM
 from tests.gateway.conftest import user
-from tests.gateway.scripted import ScriptedMesh
+from tests.gateway.scripted import NAME, ScriptedMesh
 
 CONTEXT = 32_768
 # Like Qwen3's, it shows tools as JSON, drops earlier thinking and trims each message.
@@ -74,8 +74,10 @@ OVERLONG = {
 }
 
 
-@pytest.mark.parametrize("case", OVERLONG)
-def test_little_of_an_overlong_prompt_is_tokenized(mesh, monkeypatch, case):
+@pytest.fixture
+def counts(monkeypatch):
+    """The number of tokens that each call of the tokenizer gives."""
+
     def counting(encode):
         def wrapper(self, text, **options):
             token_ids = encode(self, text, **options)
@@ -87,8 +89,20 @@ def test_little_of_an_overlong_prompt_is_tokenized(mesh, monkeypatch, case):
     counts = []
     for name in ("encode", "encode_plain"):
         monkeypatch.setattr(JsonTokenizer, name, counting(getattr(JsonTokenizer, name)))
+    return counts
+
+
+@pytest.mark.parametrize("case", OVERLONG)
+def test_little_of_an_overlong_prompt_is_tokenized(mesh, counts, case):
     assert post(mesh, **OVERLONG[case]())["error"]["code"] == "context_length_exceeded"
     assert sum(counts) <= (3 * CONTEXT if case in ("digits", "chinese") else 0)
+
+
+@pytest.mark.parametrize("text", ["some words " * 16_000 + "é", "汉字 " * 5000], ids=["english", "chinese"])
+def test_a_prompt_that_fits_is_tokenized_once(mesh, oracle, counts, text):
+    length = len(oracle.encode(text))
+    assert post(mesh, prompt=text)["usage"]["prompt_tokens"] == length
+    assert sum(counts) < 1.1 * length
 
 
 @pytest.mark.parametrize(
@@ -138,3 +152,15 @@ def test_what_the_template_drops_does_not_count(mesh, oracle, messages):
 def test_tokenize_counts_past_the_context(mesh, oracle):
     text = "some words " * 30_000
     assert mesh.http.post("/tokenize", json={"prompt": text}).json()["count"] == len(oracle.encode(text))
+
+
+def test_a_text_that_no_context_could_hold_is_counted(model_folder, shared_redis, oracle):
+    messages = user(text := "hello world " * 10_000)
+    in_chat = len(oracle.apply_chat_template(messages, add_generation_prompt=True, return_dict=False))
+    with ScriptedMesh(model_folder, shared_redis, hf_overrides={"max_position_embeddings": 1024}) as mesh:
+        mesh.add("decode")
+        assert mesh.http.post("/tokenize", json={"prompt": text}).json()["count"] == len(oracle.encode(text))
+        reply = mesh.http.post("/v1/messages/count_tokens", json={"model": NAME, "messages": messages})
+        assert reply.json() == {"input_tokens": in_chat}
+        error = mesh.http.post("/tokenize", json={"prompt": "a " * 2**21}).json()["error"]
+        assert error["message"].startswith("At most 1,048,576 tokens can be counted")

@@ -158,7 +158,8 @@ def test_a_resumed_stream_pays_no_quota_again(folder, shared_redis, path):
             assert ask(mesh, "bob", max_tokens=20).status_code == 429
             assert len(resume(mesh, name, [("authorization", "Bearer bob")])) > 1
             stream.close()
-        assert int(ask(mesh, "bob", max_tokens=39).headers["retry-after"]) <= 40
+        # The first connection's advance comes back once the gateway has seen it close.
+        until(lambda: int(ask(mesh, "bob", max_tokens=39).headers["retry-after"]) <= 40, seconds=5)
 
 
 def test_a_tenants_journals_have_a_quota(folder, shared_redis, path):

@@ -94,6 +94,7 @@ class CompletionBody(ChoicesBody):
             prompts=[self._source(prompt) for prompt in (self.prompt if several else [self.prompt])],
             logprobs=self.logprobs,
             prompt_logprobs=self.logprobs if self.echo else None,
+            echo=self.echo,
         )
 
     def _source(self, prompt: object) -> PromptSource:

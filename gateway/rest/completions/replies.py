@@ -1,7 +1,8 @@
 """Deltas in OpenAI's shapes: as chunks of a stream, or joined into one reply."""
 
 from abc import abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from itertools import chain
 from typing import TypeVar
 
 from daybreak.v1.inference_pb2 import TokenLogprobs, ToolCallDelta
@@ -12,7 +13,7 @@ from gateway.choice import Delta, joined
 from gateway.generation import Generation
 from gateway.request import Text
 from gateway.rest.completions.bodies import ChatBody, ChoicesBody, CompletionBody
-from gateway.rest.encoding import SLICE_ITEMS, encode, encode_long
+from gateway.rest.encoding import SLICE_ITEMS, EncodedList, encode, encode_long
 from gateway.rest.failures import Failure
 from gateway.rest.reply import ReplyFormat
 
@@ -31,6 +32,7 @@ class ChoicesReply(ReplyFormat[B]):
     def __init__(self, generation: Generation, body: B) -> None:
         super().__init__(generation, body)
         self._tokenizer = generation.revision.tokenizer
+        self._spellings: dict[int, str] = {}
         self._with_token_ids = body.return_token_ids
         self._with_logprobs = generation.request.logprobs is not None
         self._with_usage = body.stream_options.continuous_usage_stats
@@ -54,10 +56,10 @@ class ChoicesReply(ReplyFormat[B]):
             by_choice.setdefault(delta.index, []).append(delta)
         choices = [self._choice(joined(by_choice[index]), streamed=False) for index in sorted(by_choice)]
         reply = {**self._head, "object": self.reply_object, "choices": choices, "usage": self._usage()}
-        return encode_long(reply) if self.is_slow(deltas) else encode(reply)
+        return self._encoder(deltas)(reply)
 
     def events(self, deltas: Sequence[Delta]) -> str:
-        events, encoded = [], encode_long if self.is_slow(deltas) else encode
+        events, encoded = [], self._encoder(deltas)
         for delta in deltas:
             for choice in self._chunks(delta):
                 chunk = {**self._head, "choices": [choice]}
@@ -77,6 +79,9 @@ class ChoicesReply(ReplyFormat[B]):
 
     @abstractmethod
     def _content(self, delta: Delta, streamed: bool) -> Json: ...
+
+    def _encoder(self, deltas: Sequence[Delta]) -> Callable[[object], str]:
+        return encode
 
     def _chunks(self, delta: Delta) -> Iterator[Json]:
         """Yield the role, the content and the finish reason apart, and advance `_sent` before each.
@@ -136,11 +141,13 @@ class ChoicesReply(ReplyFormat[B]):
 
     def _spelling(self, token_id: int) -> str:
         """Parts of characters are escaped, so that different tokens look different."""
-        data = self._tokenizer.token_bytes(token_id)
-        try:
-            return data.decode() or f"token_id:{token_id}"
-        except UnicodeDecodeError:
-            return "bytes:" + "".join(f"\\x{byte:02x}" for byte in data)
+        if token_id not in self._spellings:
+            data = self._tokenizer.token_bytes(token_id)
+            try:
+                self._spellings[token_id] = data.decode() or f"token_id:{token_id}"
+            except UnicodeDecodeError:
+                self._spellings[token_id] = "bytes:" + "".join(f"\\x{byte:02x}" for byte in data)
+        return self._spellings[token_id]
 
 
 class ChatReply(ChoicesReply[ChatBody]):
@@ -183,16 +190,24 @@ class CompletionReply(ChoicesReply[CompletionBody]):
         super().__init__(generation, body)
         self._echo = body.echo
         self._cursors: dict[int, _Cursor] = {}
+        # By the index of a prompt, what all its choices echo: its text, and its columns of `logprobs`.
+        self._prompt_texts: dict[int, str] = {}
+        self._prompt_columns: dict[int, dict[str, EncodedList]] = {}
 
     def is_slow(self, deltas: Sequence[Delta]) -> bool:
-        """A choice's first delta echoes its prompt, which for a long one is seconds of work."""
-        choices = self._generation.choices
-        return self._echo and any(
-            delta.offset == 0 and len(choices[delta.index].prompt.token_ids) > SLICE_ITEMS for delta in deltas
-        )
+        """Echoing long prompts, or many, is seconds of work."""
+        choices, logprobs = self._generation.choices, self._generation.request.logprobs or 0
+        echoed = sum(len(choices[delta.index].prompt.token_ids) for delta in deltas if self._echoes(delta))
+        return echoed * (logprobs + 1) > SLICE_ITEMS
+
+    def _echoes(self, delta: Delta) -> bool:
+        return self._echo and delta.offset == 0
+
+    def _encoder(self, deltas: Sequence[Delta]) -> Callable[[object], str]:
+        return encode_long if any(map(self._echoes, deltas)) else encode
 
     def _has_content(self, delta: Delta) -> bool:
-        return (self._echo and delta.offset == 0) or super()._has_content(delta)
+        return self._echoes(delta) or super()._has_content(delta)
 
     def _no_content(self, message: Json) -> Json:
         if not self._with_logprobs:
@@ -201,37 +216,54 @@ class CompletionReply(ChoicesReply[CompletionBody]):
         return {"text": "", "logprobs": {column: [] for column in columns}}
 
     def _content(self, delta: Delta, streamed: bool) -> Json:
-        echoed_ids, echoed = self._echoed(delta.index) if self._echo and delta.offset == 0 else ((), "")
+        text = self._prompt_text(delta.index) + delta.text if self._echoes(delta) else delta.text
         if not self._with_logprobs:
-            return {"text": echoed + delta.text}
-
-        if delta.index not in self._cursors:  # A resumed stream begins in the middle of the text.
-            start = len(self._echoed(delta.index)[1]) if self._echo and delta.offset else len(echoed)
+            return {"text": text}
+        if delta.index not in self._cursors:
+            start = len(self._prompt_text(delta.index)) if self._echo else 0
             self._cursors[delta.index] = cursor = _Cursor(self._generation.revision.detokenizer(), start)
+            # A resumed stream begins in the middle of the reply.
             cursor.pass_over(self._generation.choices[delta.index].token_ids[: delta.offset])
-        in_prompt = _Cursor(Detokenizer(self._tokenizer), 0)
-        offsets = in_prompt.pass_over(echoed_ids)
-        # Counted from the end, since the tokens may begin with a BOS that the text lacks.
-        offsets = [max(offset + len(echoed) - in_prompt.offset, 0) for offset in offsets]
-        entries = [*delta.prompt_logprobs, *delta.logprobs]
-        unpredicted = [None] if echoed_ids else []  # Nothing comes before the first token.
-        logprobs = {
-            "tokens": [self._spelling(token_id) for token_id in (*echoed_ids, *delta.token_ids)],
-            "token_logprobs": [*unpredicted, *(_finite(entry.logprob) for entry in entries)],
-            "top_logprobs": [*unpredicted, *map(self._likeliest, entries)],
-            "text_offset": offsets + self._cursors[delta.index].pass_over(delta.token_ids),
-        }
-        return {"text": echoed + delta.text, "logprobs": logprobs}
+        offsets = self._cursors[delta.index].pass_over(delta.token_ids)
+        columns = self._columns(delta.token_ids, delta.logprobs, offsets)
+        if not self._echoes(delta):
+            return {"text": text, "logprobs": {name: list(items) for name, items in columns.items()}}
+        echoed = self._echoed_columns(delta)
+        return {"text": text, "logprobs": {name: echoed[name].extended(columns[name]) for name in columns}}
 
-    def _echoed(self, index: int) -> tuple[Sequence[int], str]:
+    def _columns(
+        self, token_ids: Sequence[int], entries: Sequence[TokenLogprobs], offsets: Iterable[int]
+    ) -> dict[str, Iterable[object]]:
+        """Return the columns of `logprobs`, lazily. A prompt's first token has no entry, and gets null."""
+        unpredicted = [None] * (len(token_ids) - len(entries))
+        return {
+            "tokens": map(self._spelling, token_ids),
+            "token_logprobs": chain(unpredicted, (_finite(entry.logprob) for entry in entries)),
+            "top_logprobs": chain(unpredicted, map(self._likeliest, entries)),
+            "text_offset": offsets,
+        }
+
+    def _echoed_columns(self, delta: Delta) -> dict[str, EncodedList]:
+        """Return the columns of the prompt that a choice's first delta echoes, encoded once for all `n`."""
+        number = delta.index // self._generation.request.n
+        if number not in self._prompt_columns:
+            token_ids = self._generation.choices[delta.index].prompt.token_ids
+            cursor = _Cursor(Detokenizer(self._tokenizer), 0)
+            offsets = cursor.pass_over(token_ids)
+            # Counted from the end, since the tokens may begin with a BOS that the text lacks.
+            shift = len(self._prompt_text(delta.index)) - cursor.offset
+            columns = self._columns(token_ids, delta.prompt_logprobs, (max(at + shift, 0) for at in offsets))
+            self._prompt_columns[number] = {name: EncodedList().extended(columns[name]) for name in columns}
+        return self._prompt_columns[number]
+
+    def _prompt_text(self, index: int) -> str:
+        """Return the text of the prompt that the choice `index` continues."""
         request = self._generation.request
-        source, token_ids = (
-            request.prompts[index // request.n],
-            self._generation.choices[index].prompt.token_ids,
-        )
-        return token_ids, well_formed(source.text) if isinstance(source, Text) else self._tokenizer.decode(
-            token_ids
-        )
+        if (number := index // request.n) not in self._prompt_texts:
+            source, token_ids = request.prompts[number], self._generation.choices[index].prompt.token_ids
+            text = well_formed(source.text) if isinstance(source, Text) else self._tokenizer.decode(token_ids)
+            self._prompt_texts[number] = text
+        return self._prompt_texts[number]
 
     def _likeliest(self, entry: TokenLogprobs) -> dict[str, float]:
         pairs = [*zip(entry.top_token_ids, entry.top_logprobs, strict=True), (entry.token_id, entry.logprob)]
