@@ -65,8 +65,8 @@ class TokenizerConfig:
         if self._class in _DEFAULT_TOKENS and is_byte_level != (self._class in _BYTE_LEVEL_CLASSES):
             raise SetupError(
                 f"transformers reads {folder / 'tokenizer.json'} as a {self._class}Tokenizer, which garbles "
-                f"a vocabulary that is {'' if is_byte_level else 'not '}byte-level. Correct `tokenizer_class` "
-                "or `model_type`, or choose another model."
+                f"a vocabulary that is {'' if is_byte_level else 'not '}byte-level. Correct "
+                "`tokenizer_class` or `model_type`, or choose another model."
             )
         # The two older files count only if `added_tokens_decoder` has not replaced them.
         self._is_legacy = "added_tokens_decoder" not in values
