@@ -1,6 +1,7 @@
 """A worker's hold on all its ranks: starting them, talking to them, and noticing when one is lost."""
 
 import contextlib
+import ipaddress
 import logging
 import queue
 import secrets
@@ -164,6 +165,12 @@ class World:
 def _listen(settings: Settings) -> socket.socket:
     host, port = settings.master_addr, settings.master_port if settings.nnodes > 1 else 0
     try:
+        address = ipaddress.ip_address(socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0][4][0])
+        if (address.is_global or address.is_unspecified) and not settings.insecure:
+            raise SetupError(
+                f"--master-addr {host} is not a private address, and the ranks' collectives cannot be "
+                "authenticated. Give the host's address on a private network, or --insecure behind a firewall."
+            )
         return socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
     except OSError as error:
         raise SetupError(

@@ -86,6 +86,12 @@ def test_an_unprotected_link_is_refused_before_the_model_is_read(tmp_path, redis
     assert done.returncode == 1 and remedy in done.stderr
 
 
+def test_ranks_do_not_meet_on_every_interface(checkpoint, redis_url):
+    ranks = ("--tensor-parallel-size", 2, "--nnodes", 2, "--master-addr", "0.0.0.0", "--mesh-token", "secret")
+    done = daybreak("serve", checkpoint("llama"), "--role", "decode", "--redis", redis_url, *ranks)
+    assert done.returncode == 1 and "is not a private address" in done.stderr
+
+
 def test_the_metrics_port_outlasts_idle_connections_and_refuses_rebinding(redis_url):
     port = spare_port("127.0.0.1", "--metrics-port")
     flags = ("--role", "kvstore", "--redis", redis_url, "--metrics-port", port)
