@@ -169,7 +169,7 @@ def _listen(settings: Settings) -> socket.socket:
         if (address.is_global or address.is_unspecified) and not settings.insecure:
             raise SetupError(
                 f"--master-addr {host} is not a private address, and the ranks' collectives cannot be "
-                "authenticated. Give the host's address on a private network, or --insecure behind a firewall."
+                "authenticated. Give an address on a private network, or --insecure behind a firewall."
             )
         return socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
     except OSError as error:
