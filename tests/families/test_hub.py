@@ -62,7 +62,7 @@ class Handler(BaseHTTPRequestHandler):
             self.send_header(*header)
         self.end_headers()
         if self.command == "GET":
-            self.wfile.write(body[:100] if stalls else body)
+            self.wfile.write(b"" if stalls else body)
         if stalls:
             self.server.released.wait()
 
