@@ -60,6 +60,7 @@ class Engine:
         self.decoded_tokens = 0
         self.guessed_tokens = 0
         self.confirmed_tokens = 0
+        self.isolated: Sequence | None = None  # It shares its steps with no other sequence.
         self._in_flight: deque[tuple[dict[Sequence, Chunk], Callable[[], list[ChunkResult]]]] = deque()
         self._speculation, self._token_budget = speculation, max_num_batched_tokens
         # One thread, so that a guide sees its reply grow in order. It starts with the first mask.
@@ -147,6 +148,8 @@ class Engine:
         outgrown = [s for s in self.scheduler.running if s.length > self.cache.capacity]
         updates = [self._end(sequence, finish_reason="length") for sequence in outgrown]
         shares = self.scheduler.schedule(self.runner.depth)
+        if self.isolated and self.isolated in shares:
+            shares = {self.isolated: shares[self.isolated]}
         chunks, spare = {}, self._token_budget - sum(shares.values())
         for sequence, tokens in shares.items():
             chunks[sequence] = sequence.in_flight = self._chunk(

@@ -3,16 +3,24 @@
 import contextlib
 import logging
 import re
-from collections.abc import Iterator
-from typing import Any
+import secrets
+from collections.abc import AsyncIterator, Callable, Iterator
+from functools import partial
+from typing import Any, cast
 
 import grpc
 
 from daybreak.errors import ERROR_CODE_KEY, SHUTTING_DOWN
+from daybreak.v1.decode_pb2 import DecodeRequest, DecodeResponse
+from daybreak.v1.decode_pb2_grpc import DecodeStub
+from daybreak.v1.prefill_pb2 import PrefillRequest, PrefillResponse
+from daybreak.v1.prefill_pb2_grpc import PrefillStub
+from daybreak.v1.sequence_pb2 import Sampling, Sequence
 from gateway.errors import DeadlineError, WorkerError
 from gateway.router import Router
 from mesh.errors import STEP_FAILED, RequestError
 from mesh.membership import Member
+from mesh.tasks import closing_responses
 
 logger = logging.getLogger(__name__)
 
@@ -89,6 +97,32 @@ def blaming(router: Router, worker: Member) -> Iterator[None]:
         if code == SHUTTING_DOWN or details.startswith("failed to connect"):
             raise TurnedAwayError(reason, worker) from error
         raise AttemptError(reason, worker) from error
+
+
+async def run_control(router: Router, worker: Member) -> None:
+    """Have the worker answer a harmless one-token prompt, and raise an AttemptError if it cannot."""
+    sampling = Sampling(max_tokens=2, top_p=1, repetition_penalty=1)  # The second token takes a decode step.
+    sequence = Sequence(
+        id=f"control.{secrets.token_hex(8)}", token_ids=[0], prompt_length=1, sampling=sampling
+    )
+    start: Callable[[], Call]
+    if worker.role == "prefill":
+        sequence.sampling.max_tokens = 1
+        start = partial(PrefillStub(router.channel(worker)).Prefill, PrefillRequest(sequence=sequence))
+    else:
+        start = partial(DecodeStub(router.channel(worker)).Decode, DecodeRequest(sequence=sequence))
+    call = start()
+    try:
+        with blaming(router, worker):
+            async with closing_responses(call) as responses:
+                async for response in cast(AsyncIterator[DecodeResponse | PrefillResponse], responses):
+                    if response.update.finish_reason:
+                        return
+                    if response.update.offered:
+                        break
+    finally:
+        call.cancel()
+    raise TurnedAwayError(f"{worker.id} did not finish a control request", worker)
 
 
 def deadline_error() -> DeadlineError:

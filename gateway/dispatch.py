@@ -4,7 +4,6 @@ import asyncio
 import contextlib
 import logging
 import secrets
-from collections import defaultdict
 from collections.abc import Callable
 from collections.abc import Sequence as Values
 from dataclasses import dataclass, replace
@@ -28,11 +27,12 @@ from gateway.attempts import (
 )
 from gateway.choice import Choice
 from gateway.costs import Plan, Task
-from gateway.errors import ServingError, UnavailableError, WorkerError
+from gateway.errors import DeadlineError, ServingError, UnavailableError, WorkerError
 from gateway.images import ImageHolds
 from gateway.metrics import RevisionMetrics
 from gateway.planner import Planner
-from gateway.quarantine import Quarantine, RetryState
+from gateway.quarantine import Quarantine
+from gateway.retry_state import Attempt, RetryState
 from gateway.router import Router
 from gateway.shared_inputs import SharedInputs
 from gateway.spans import ATTEMPT, REASON, ROUTE, WORKER, RequestTrace, place_of
@@ -101,7 +101,7 @@ class Dispatcher:
         self._trace = trace
         # Fixed by the first worker, so that other weights never continue a reply.
         self.fingerprint: str | None = None
-        self._records: dict[Choice, RetryState] = defaultdict(RetryState)
+        self._records: dict[Choice, RetryState] = {}
         # That of its first attempt.
         self.route = ""
         salt = choices[0].prompt.message.cache_salt
@@ -119,15 +119,16 @@ class Dispatcher:
 
         `report` is called with every update, whichever worker it comes from.
         """
-        record, metrics, trace = self._records[choice], self._shared.metrics, self._trace
-        quarantine = self._shared.quarantine
+        record = RetryState(self._tenant.name, choice.prompt)
+        if earlier := self._records.get(choice):  # A copy, since the quarantine may still be judging it.
+            record = replace(earlier, attempt=Attempt(), verdict=None)
+        self._records[choice] = record
+        quarantine, metrics, trace = self._shared.quarantine, self._shared.metrics, self._trace
         offer: _Offer | None = None
         try:
             while not choice.finish_reason:
-                if record.is_suspect:
-                    await self._await_isolation(choice, record)
                 taken, offer = offer, None
-                record.number += 1
+                record.number, record.attempt = record.number + 1, Attempt()
                 try:
                     with trace.during(trace.start("attempt", place_of(choice) | {ATTEMPT: record.number})):
                         offer = await self._attempt(choice, taken, report)
@@ -138,13 +139,17 @@ class Dispatcher:
                     self._held.pop(id(choice.prompt), None)
                     is_cause = await quarantine.note_failure(record, failure, len(choice.token_ids))
                     if is_cause or record.is_exhausted:
-                        raise self._give_up(choice, record, failure, is_cause) from failure
+                        raise self._give_up(record, failure, is_cause) from failure
                     logger.warning("Trying request %s again, because %s.", self._request_id, failure)
                     metrics.note_failover(failure.kind)
                     trace.note_turn("failover", choice, {REASON: failure.kind})
                 finally:
                     if taken:
                         taken.call.cancel()
+        except (asyncio.CancelledError, DeadlineError):
+            if not choice.finish_reason:
+                quarantine.note_cancellation(record, len(choice.token_ids))
+            raise
         finally:
             quarantine.release(record)
             if offer:
@@ -161,29 +166,11 @@ class Dispatcher:
             "vision", lambda: usable() or None, self.fingerprint, has_deadline=self._deadline is not None
         )
 
-    async def _await_isolation(self, choice: Choice, record: RetryState) -> None:
-        """Wait until it is this suspect's turn. The wait fails like any other if no worker comes back."""
-        router, quarantine, has_deadline = self._router, self._shared.quarantine, self._deadline is not None
-        usable = partial(router.usable, "decode", self.fingerprint)
-        while not quarantine.take_turn(record, has_images=bool(choice.prompt.images)):
-            if usable():
-                await router.changed.wait()
-            else:
-                await router.wait_for(
-                    "decode", lambda: usable() or None, self.fingerprint, has_deadline=has_deadline
-                )
-        quarantine.check(self._tenant.name, choice.prompt)  # A copy of it may have been banned meanwhile.
-
-    def _give_up(
-        self, choice: Choice, record: RetryState, failure: AttemptError, is_cause: bool
-    ) -> ServingError:
+    def _give_up(self, record: RetryState, failure: AttemptError, is_cause: bool) -> ServingError:
         message = f"The request failed {record.failures} times, last because {without_addresses(failure)}."
         if not is_cause:
             return UnavailableError(f"{message} Try again later.", "too_many_failures")
-        self._shared.quarantine.ban(self._tenant.name, choice.prompt)
-        logger.error(
-            "Request %s breaks workers even in isolation. Its prompt is set aside.", self._request_id
-        )
+        logger.error("Request %s failed, because its prompt breaks workers.", self._request_id)
         if isinstance(failure, StepError):
             return WorkerError(message)
         return UnavailableError(
@@ -194,7 +181,7 @@ class Dispatcher:
         """Returns when the reply is complete, or with the offer of a worker that drains."""
         router, trace, record = self._router, self._trace, self._records[choice]
         plan = await self._plan(choice, record, offer)
-        prefill, decode = plan.prefill, plan.decode
+        prefill, decode, record.attempt.workers = plan.prefill, plan.decode, _workers(plan)
         self.fingerprint, self.route = plan.computer.fingerprint, self.route or plan.route
         self._shared.metrics.routes.labels(plan.route).inc()
         get_current_span().set_attribute(ROUTE, plan.route)
@@ -286,6 +273,8 @@ class Dispatcher:
         quarantine = self._shared.quarantine
 
         def choose() -> Plan | None:
+            if record.number == 1:
+                quarantine.recall(record)
             if not offer:
                 route = self._routes.get(id(prompt)) if record.number == 1 else None
                 current = replace(
@@ -299,15 +288,35 @@ class Dispatcher:
             heir = router.least_busy(heirs, offer.heir)
             return Plan(None, heir) if heir else None
 
+        def choose_and_queue() -> Plan | None:
+            plan = choose()
+            # A suspect waits in the queue for a restart, but not beside workers that it cannot use.
+            if record.is_suspect and (plan or not router.usable("decode")):
+                quarantine.enqueue(record)
+            else:
+                quarantine.release(record)
+            return plan
+
         has_deadline = self._deadline is not None
         if prompt.images:  # This plan only tells in which zone to encode. It is stale once that is done.
+            quarantine.release(record)  # Encoding must not hold up others.
             likely = await router.wait_for("decode", choose, self.fingerprint, has_deadline=has_deadline)
             self.fingerprint = likely.computer.fingerprint
             await self.images.encode(prompt.images, likely.computer)
+        # A reply that has begun waits for as long as the isolated attempts take.
+        since = (
+            None
+            if has_deadline or record.number > 1 or choice.token_ids
+            else asyncio.get_running_loop().time()
+        )
         while True:  # A plan is stale, too, once its workers have had to be sent the shared inputs.
-            plan = await router.wait_for("decode", choose, self.fingerprint, has_deadline=has_deadline)
+            plan = await router.wait_for(
+                "decode", choose_and_queue, self.fingerprint, has_deadline=has_deadline
+            )
             if not quarantine.admit(record, plan):
-                await router.changed.wait()
+                await router.wait_while_reserved(since)
+            elif record.needs_control(plan.computer):
+                await quarantine.check_worker(record, plan.computer)
             elif not await self._inputs.send(choice, _workers(plan)):
                 break
         # The prompt's other choices will find it there, and so will this one if it loses its seat.
@@ -351,8 +360,9 @@ class Dispatcher:
                 if not choice.finish_reason:
                     report(update)
             withheld.clear()
-            if record.failures and record.has_progressed(len(choice.token_ids)):
-                self._shared.quarantine.note_progress(record)
+            if record.failures or record.suspicion.losses:
+                tokens, is_finished = len(choice.token_ids), bool(choice.finish_reason)
+                self._shared.quarantine.note_progress(record, tokens, is_finished=is_finished)
 
         with blaming(self._router, worker):
             async with closing_responses(call) as responses:
@@ -366,6 +376,7 @@ class Dispatcher:
                     if is_reading:
                         is_reading = not (update.token_ids or update.finish_reason)
                         note(update.load, not is_reading)
+                    record.note_update(update)
                     withheld.append(update)
                     if not record.must_withhold(update):
                         deliver()

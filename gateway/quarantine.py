@@ -7,33 +7,38 @@ A reply is deterministic, so a request that kills a worker does so again at abou
    no other new work meanwhile.
 3. A suspect that makes progress is cleared. Until then its tokens are withheld, so a client that
    receives tokens knows that no suspicion is left.
-4. A suspect is banned if the model raises during such an isolated attempt, or if the worker dies in
-   two of them. A death counts only if all other workers survive it: otherwise it was an outage.
+4. A suspect is banned if it fails in isolation on a worker that can serve a harmless control request.
+   A death counts only if all other workers survive it: otherwise it was an outage.
+
+The evidence is kept by tenant and prompt, so a client that gives up and sends again does not reset it.
 """
 
 import asyncio
 import contextlib
+import logging
 import time
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import replace
 
 from redis.exceptions import RedisError
 
-from daybreak.v1.sequence_pb2 import SequenceUpdate
-from gateway.attempts import AttemptError, StepError, TurnedAwayError
+from gateway.attempts import AttemptError, StepError, TurnedAwayError, run_control
 from gateway.costs import Plan
+from gateway.errors import ServingError
 from gateway.prompts import Prompt
-from gateway.router import Router
+from gateway.retry_state import PROGRESS_CHUNKS, PROGRESS_TOKENS, RetryState, Suspicion
+from gateway.router import PROBE_SECONDS, Router
 from mesh.errors import RequestError
 from mesh.membership import Member
 from mesh.node import Node
 
-LOSSES_BEFORE_ISOLATION = 2
-ISOLATED_DEATHS_BEFORE_BAN = 2
-# Recomputing a sequence yields one token without a decode step, so one token proves nothing.
-PROGRESS_TOKENS = 4
-MAX_FAILURES_WITHOUT_PROGRESS = 32
+logger = logging.getLogger(__name__)
+
 BAN_SECONDS = 600.0
+# Longer than it takes a hung worker to be ended and a large model to be loaded again.
+SUSPICION_SECONDS = 3600.0
+MAX_SUSPICIONS = 4096
+DRAIN_SECONDS = 5.0
 # Workers that one outage takes may die this far apart.
 OUTAGE_SECONDS = 0.5
 LOCK_POLL_SECONDS, LOCK_EXPIRY_MILLISECONDS = 0.2, 5000
@@ -47,36 +52,6 @@ return 1
 """
 
 
-@dataclass(eq=False)
-class RetryState:
-    """One choice's attempts. All counts but `number` start again when the reply makes progress."""
-
-    number: int = 0
-    failures: int = 0
-    losses: int = 0  # The failures in which a worker died or its model raised.
-    isolated_deaths: int = 0
-    tokens_at_failure: int = 0
-    shunned: set[str] = field(default_factory=set)  # Workers whose model raised under it.
-    turned_away_by: set[str] = field(default_factory=set)
-
-    @property
-    def is_suspect(self) -> bool:
-        return self.losses >= LOSSES_BEFORE_ISOLATION
-
-    @property
-    def is_exhausted(self) -> bool:
-        return self.failures >= MAX_FAILURES_WITHOUT_PROGRESS
-
-    def has_progressed(self, tokens: int) -> bool:
-        return tokens >= self.tokens_at_failure + PROGRESS_TOKENS
-
-    def must_withhold(self, update: SequenceUpdate) -> bool:
-        """Return whether the update has tokens of a suspect, and too few to clear it."""
-        if not self.is_suspect or not update.token_ids or update.finish_reason:
-            return False
-        return not self.has_progressed(update.offset + len(update.token_ids))
-
-
 class _IsolationLock:
     """Keeps gateways from isolating suspects at once, when one suspect could be blamed for another."""
 
@@ -84,24 +59,23 @@ class _IsolationLock:
         self._node, self._key, self._on_acquired = node, f"{node.key_prefix}isolation:{name}", on_acquired
         self._script = node.redis.register_script(_HOLD_LOCK)
         self._task: asyncio.Task[None] | None = None
-        self._is_wanted = self._is_held = False
+        self._is_wanted = self.is_held = False
 
-    def try_acquire(self) -> bool:
-        """Return whether the lock is held. If not, keep trying, and call `on_acquired` once it is."""
+    def request(self) -> None:
+        """Keep trying to take the lock, and call `on_acquired` once it is held."""
         self._is_wanted = True
         if self._task is None or self._task.done():
             self._task = asyncio.create_task(self._keep())
-        return self._is_held
 
     def release(self) -> None:
-        self._is_wanted = self._is_held = False
+        self._is_wanted = self.is_held = False
 
     async def _keep(self) -> None:
         while self._is_wanted:
             while self._is_wanted:
-                was_held = self._is_held
-                self._is_held = await self._hold(LOCK_EXPIRY_MILLISECONDS) and self._is_wanted
-                if self._is_held and not was_held:
+                was_held = self.is_held
+                self.is_held = await self._hold(LOCK_EXPIRY_MILLISECONDS) and self._is_wanted
+                if self.is_held and not was_held:
                     self._on_acquired()
                 await asyncio.sleep(LOCK_POLL_SECONDS)
             await self._hold(milliseconds=1)  # It may be wanted again by the time that this returns.
@@ -122,14 +96,12 @@ class Quarantine:
         self._lock = _IsolationLock(node, name, router.notify)
         self._suspects: list[RetryState] = []  # The first is being isolated, and the rest wait.
         self._reserved: Member | None = None  # The worker of the present isolated attempt.
-        self._wants_worker = False
         # The workers that were thought alive, and those known to be dead, when that attempt began.
         self._alive: set[Member] = set()
         self._dead: set[Member] = set()
         self._banned_until: dict[tuple[str, bytes], float] = {}
-
-    def ban(self, tenant: str, prompt: Prompt) -> None:
-        self._banned_until[tenant, prompt.digest()] = time.monotonic() + BAN_SECONDS
+        self._suspicions: dict[tuple[str, bytes], tuple[Suspicion, float]] = {}  # With expiry, oldest first.
+        self._verdicts: set[asyncio.Task[bool]] = set()  # The event loop holds tasks only weakly.
 
     def check(self, tenant: str, prompt: Prompt) -> None:
         """Raise a RequestError if this tenant's prompt is banned."""
@@ -143,71 +115,154 @@ class Quarantine:
                     code="request_set_aside",
                 )
 
-    def take_turn(self, suspect: RetryState, *, has_images: bool) -> bool:
-        """Queue the suspect, and return whether its isolated attempt may begin.
+    def recall(self, state: RetryState) -> None:
+        """Give a new choice the evidence that earlier requests left against its prompt."""
+        remembered = self._suspicions.get(state.key) if self._suspicions else None
+        state.suspicion = remembered[0] if remembered and remembered[1] > time.monotonic() else Suspicion()
+
+    def enqueue(self, suspect: RetryState) -> None:
+        """Put the suspect in the queue for isolation, unless it is there."""
+        if suspect not in self._suspects:
+            self._suspects.append(suspect)
+            self._lock.request()
+
+    def admit(self, state: RetryState, plan: Plan) -> bool:
+        """Return whether an attempt may start on the plan's workers. A suspect's attempt reserves them.
 
         If not, ask again after the router's next change.
         """
-        if suspect not in self._suspects:
-            self._suspects.append(suspect)
-        if suspect is not self._suspects[0] or not self._lock.try_acquire():
-            return False
-        self._wants_worker = not has_images  # Images are encoded first, which must not hold up others.
-        self._alive, self._dead = self._router.listed_workers()
-        return True
-
-    def admit(self, state: RetryState, plan: Plan) -> bool:
-        """Return whether an attempt may start on the plan's workers. A suspect's attempt reserves them."""
-        if not self._suspects:
-            return True
-        if state is self._suspects[0]:
-            self._reserved, self._wants_worker = plan.computer, False
+        if state.is_suspect:
+            self.check(state.tenant, state.prompt)  # A copy of it may have been banned meanwhile.
+            if state is not self._suspects[0] or not self._lock.is_held:
+                return False
+            self._reserved = plan.computer
+            self._alive, self._dead = self._router.listed_workers()
             self._router.notify()
             return True
-        if self._wants_worker and plan.decode:  # The suspect must get a restarted sole worker first.
+        if self._reserved:
+            return self._reserved not in (plan.prefill, plan.decode)
+        if self._lock.is_held and plan.decode:  # The suspect must get a restarted sole worker first.
             return len(self._router.usable("decode", plan.decode.fingerprint)) > 1
-        return self._reserved is None or self._reserved not in (plan.prefill, plan.decode)
+        return True
+
+    async def check_worker(self, state: RetryState, worker: Member) -> None:
+        """Prepare the attempt that can ban a suspect. Raise an AttemptError if the worker fails the control.
+
+        The worker's other requests get a moment to finish, so that the suspect runs alone if it can.
+        """
+        gauge = self._router.gauges.of[worker.id]
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(DRAIN_SECONDS):
+                while gauge.calls:  # noqa: ASYNC110
+                    await asyncio.sleep(PROBE_SECONDS)
+        await run_control(self._router, worker)
+        state.attempt.passed_control.add(worker)
 
     def reserved_for_others(self, state: RetryState) -> set[str]:
         """Return the ids of the workers that this choice's plan should avoid."""
         return {self._reserved.id} if self._reserved and state not in self._suspects else set()
 
-    def note_progress(self, state: RetryState) -> None:
-        state.failures = state.losses = state.isolated_deaths = 0
-        state.turned_away_by.clear()
-        self.release(state)
+    def note_progress(self, state: RetryState, tokens: int, *, is_finished: bool) -> None:
+        """Clear the choice if it has got past its last failure. Its reply has `tokens` tokens."""
+        has_progressed = is_finished or state.has_progressed(tokens)
+        if has_progressed:
+            state.failures = 0
+            state.turned_away_by.clear()
+        if state.suspicion.losses and (
+            has_progressed or state.attempt.chunks_past_failure >= PROGRESS_CHUNKS
+        ):
+            state.suspicion = replace(state.suspicion, losses=0, failed_in_isolation=False)
+            self._suspicions.pop(state.key, None)
+            self.release(state)
 
     def release(self, state: RetryState) -> None:
-        """Take the choice out of the queue of suspects, if it is there."""
-        if state in self._suspects:
+        """Take the choice out of the queue of suspects, as soon as its last attempt has been judged."""
+        if state.verdict and not state.verdict.done():
+            state.verdict.add_done_callback(lambda _: self.release(state))
+        elif state in self._suspects:
             if state is self._suspects[0]:
-                self._reserved, self._wants_worker = None, False
+                self._reserved = None
             self._suspects.remove(state)
             if not self._suspects:
                 self._lock.release()
             self._router.notify()
 
     async def note_failure(self, state: RetryState, failure: AttemptError, tokens: int) -> bool:
-        """Count a failed attempt, and return whether it proves that the choice breaks workers."""
-        state.tokens_at_failure, was_isolated = tokens, state.is_suspect
-        if was_isolated and self._reserved:
-            self._reserved, self._wants_worker = None, True
-            self._router.notify()
+        """Count a failed attempt, and return whether it got the prompt banned."""
+        state.attempt.workers = []  # A cancellation from here on has nothing to watch.
+        self._start_verdict(state, verdict := asyncio.create_task(self._judge(state, failure, tokens)))
+        return await asyncio.shield(verdict)
+
+    def note_cancellation(self, state: RetryState, tokens: int) -> None:
+        """Count a cancelled attempt as failed if its worker dies before it finishes another step.
+
+        This takes over `state`, and a suspect keeps its worker reserved until the outcome is known.
+        """
+
+        async def watch() -> bool:
+            workers = state.attempt.workers
+            deaths = await asyncio.gather(*map(self._router.dies_in_step, workers))
+            if not any(deaths):
+                if state.is_suspect and state.attempt.reply_tokens >= PROGRESS_TOKENS:
+                    # Its client may have left because tokens were withheld, and would do so again.
+                    self._suspicions.pop(state.key, None)
+                return False
+            lost = workers[deaths.index(True)]
+            return await self._judge(state, AttemptError(f"{lost.id} died", lost), tokens)
+
+        if state.attempt.workers:
+            self._start_verdict(state, asyncio.create_task(watch()))
+
+    def _start_verdict(self, state: RetryState, verdict: asyncio.Task[bool]) -> None:
+        state.verdict = verdict
+        self._verdicts.add(verdict)
+        verdict.add_done_callback(self._verdicts.discard)
+
+    async def _judge(self, state: RetryState, failure: AttemptError, tokens: int) -> bool:
+        state.note_failure_point(tokens)
+        is_cause = False
         if isinstance(failure, TurnedAwayError):
             # An outage leaves many dead workers listed for some seconds, and finding them out is free.
             state.failures += failure.worker.id in state.turned_away_by
             state.turned_away_by.add(failure.worker.id)
+        else:
+            state.failures += 1
+            if isinstance(failure, StepError):
+                state.shunned.add(failure.worker.id)
+                is_cause = await self._count_loss(state, failure.worker, has_raised=True)
+            elif failure.lost:
+                is_cause = await self._count_loss(state, failure.lost, has_raised=False)
+        if self._suspects and state is self._suspects[0]:
+            self._reserved = None
+            self._router.notify()
+        if is_cause:
+            logger.error("A prompt of tenant %s breaks workers in isolation, and is set aside.", state.tenant)
+            self._banned_until[state.key] = time.monotonic() + BAN_SECONDS
+            self._suspicions.pop(state.key, None)
+        return is_cause
+
+    async def _count_loss(self, state: RetryState, worker: Member, *, has_raised: bool) -> bool:
+        """Add a loss to the evidence, and return whether that proves the choice to be its cause."""
+        if state.needs_control(worker):  # The control failed, or had yet to run.
             return False
-        state.failures += 1
-        if isinstance(failure, StepError):
-            state.losses += 1
-            state.shunned.add(failure.worker.id)
-            return was_isolated
-        if failure.lost:
-            state.losses += 1
-            if was_isolated and await self._died_alone(failure.lost):
-                state.isolated_deaths += 1
-        return state.isolated_deaths >= ISOLATED_DEATHS_BEFORE_BAN
+        before = state.suspicion
+        is_isolated = state.is_suspect and (has_raised or await self._died_alone(worker))
+        state.suspicion = replace(
+            before, losses=before.losses + 1, failed_in_isolation=before.failed_in_isolation or is_isolated
+        )
+        self._remember(state)
+        if is_isolated and has_raised and not before.failed_in_isolation:
+            # This worker lives, so the control need not wait for another attempt.
+            with contextlib.suppress(AttemptError, ServingError, RequestError):
+                await run_control(self._router, worker)
+                return True
+        return is_isolated and before.failed_in_isolation
+
+    def _remember(self, state: RetryState) -> None:
+        self._suspicions.pop(state.key, None)
+        self._suspicions[state.key] = state.suspicion, time.monotonic() + SUSPICION_SECONDS
+        if len(self._suspicions) > MAX_SUSPICIONS:
+            del self._suspicions[next(iter(self._suspicions))]
 
     async def _died_alone(self, lost: Member) -> bool:
         if await self._router.answers(lost):  # Only the connection broke.

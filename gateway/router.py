@@ -8,7 +8,7 @@ from typing import TypeVar
 
 import grpc
 
-from daybreak.v1.admin_pb2 import StatusRequest
+from daybreak.v1.admin_pb2 import StatusRequest, StatusResponse
 from daybreak.v1.admin_pb2_grpc import AdminStub
 from gateway.errors import UnavailableError
 from gateway.gauges import Gauges
@@ -48,6 +48,7 @@ class Router:
         self.gauges, self.links = Gauges(), Links(node)
         self._usable: dict[tuple[Role, str], list[Member]] = {}
         self._probes: dict[str, asyncio.Task[None]] = {}
+        self._step_watches: dict[Member, asyncio.Task[bool]] = {}
         self._roles_seen: set[Role] = set()
         self._warned_of: set[str] = set()
 
@@ -59,8 +60,8 @@ class Router:
                 await self._node.members.changed()
         finally:
             self.links.close()
-            for probe in self._probes.values():
-                probe.cancel()
+            for task in (*self._probes.values(), *self._step_watches.values()):
+                task.cancel()
 
     @property
     def kv_is_full(self) -> bool:
@@ -136,6 +137,17 @@ class Router:
             )
         raise no_worker_error(self._node, role, self._model_name, self._revision)
 
+    async def wait_while_reserved(self, since: float | None) -> None:
+        """Wait for the next change. Raise if that is WORKER_WAIT_SECONDS after `since`, a loop time."""
+        try:
+            async with asyncio.timeout_at(None if since is None else since + WORKER_WAIT_SECONDS):
+                await self.changed.wait()
+        except TimeoutError:
+            raise UnavailableError(
+                "The workers are reserved for retrying requests that may have crashed one. Try again later.",
+                "no_worker",
+            ) from None
+
     def channel(self, member: Member) -> grpc.aio.Channel:
         return self._node.channels.get(member.address)
 
@@ -167,11 +179,36 @@ class Router:
 
     async def answers(self, member: Member) -> bool:
         """Whether it is there and takes requests."""
+        status = await self._status(member)
+        return status is not None and status.state == "ready"
+
+    async def dies_in_step(self, member: Member) -> bool:
+        """Wait until the worker finishes a step, is idle or dies, and return whether it died."""
+        if member not in self._step_watches:  # One watch serves a burst of cancelled requests.
+            self._step_watches[member] = watch = asyncio.create_task(self._watch_step(member))
+            watch.add_done_callback(lambda _: self._step_watches.pop(member))
+        return await asyncio.shield(self._step_watches[member])
+
+    async def _watch_step(self, member: Member) -> bool:
+        last = None
+        while status := await self._status(member):
+            if last and (
+                status.busy_seconds == last.busy_seconds
+                or (status.prefilled_tokens, status.decoded_tokens)
+                != (last.prefilled_tokens, last.decoded_tokens)
+            ):
+                return False
+            last = status
+            await asyncio.sleep(PROBE_SECONDS)
+        self.suspect(member)
+        return last is None or last.state == "ready"  # One that drains is meant to exit.
+
+    async def _status(self, member: Member) -> StatusResponse | None:
         try:
-            status = await AdminStub(self.channel(member)).Status(StatusRequest(), timeout=2)
+            status: StatusResponse = await AdminStub(self.channel(member)).Status(StatusRequest(), timeout=2)
         except grpc.aio.AioRpcError:
-            return False
-        return (status.id, status.state) == (member.id, "ready")
+            return None
+        return status if status.id == member.id else None
 
     async def _probe(self, member: Member) -> None:
         while self._node.members.find(member.id) == member and not await self.answers(member):  # noqa: ASYNC110

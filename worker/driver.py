@@ -11,8 +11,8 @@ from opentelemetry.trace import Span, get_current_span
 from daybreak.v1 import sequence_pb2
 from engine.cache import CacheListener
 from engine.engine import Engine
-from engine.sequence import Image, Sequence, Stage, Update
-from engine.step import Runner
+from engine.sequence import Image, Request, Sequence, Stage, Update
+from engine.step import Runner, SamplingParams
 from kvstore.frame import Kind
 from mesh.errors import RequestError
 from mesh.metrics import no_durations, observe
@@ -22,8 +22,8 @@ from worker.thread import ModelThread
 
 logger = logging.getLogger(__name__)
 
-# More than one bad request's attempts can explain. The device is then at fault, and the worker exits.
-MOST_FAILED_STEPS = 8
+# After this many failed steps in a row, a self-test tells whether the requests or the device are at fault.
+FAILED_STEPS_BEFORE_SELF_TEST = 3
 
 
 class Job:
@@ -81,9 +81,10 @@ class Driver:
         self._loop = asyncio.get_running_loop()
         self._thread = thread
         self._publish = publish
-        self._preemptions_seen = self._failed_steps = 0
+        self._preemptions_seen = 0
         self._meter = Meter()
-        # These two belong to the engine's thread.
+        # These belong to the engine's thread.
+        self._failed_steps = 0
         self._changes: list[tuple[Kind, bytes, bool]] = []
         self._step_queued = False
 
@@ -131,12 +132,30 @@ class Driver:
         changes, self._changes = self._changes, []
         if updates or changes:
             self._thread.tell(self._deliver, updates, changes)
+        if updates:
+            self._check_health(updates[-1])
         # `list` copies the event loop's dictionary without letting go of the GIL.
         stages = [sequence.stage for sequence in list(self.jobs)]
         if self.pacing and (pause := self.pacing(time.monotonic() - start, stages)):
             self._step_queued = True
             self._thread.tell(self._loop.call_later, pause, self._thread.post, self._step)
         self._queue_step()
+
+    def _check_health(self, last: Update) -> None:
+        """End the worker if steps keep failing, and a harmless prompt then fails in a step of its own."""
+        if not last.error or isinstance(last.error, RequestError):
+            self._failed_steps = 0
+            return
+        if last.sequence is self.engine.isolated:
+            logger.error("The model fails even on a one-token prompt, so this worker exits.")
+            self._thread.fail(last.error)
+            return
+        logger.error("A step failed, and with it the requests in its batch.", exc_info=last.error)
+        self._failed_steps += 1
+        is_testing = self.engine.isolated is not None and self.engine.isolated.stage is not Stage.DONE
+        if self._failed_steps >= FAILED_STEPS_BEFORE_SELF_TEST and not is_testing:
+            self.engine.isolated = self.engine.prepare(Request([0], SamplingParams(max_tokens=2)))
+            self.engine.add(self.engine.isolated)
 
     def _admitted(self, sequence: Sequence, missing_images: list[Image]) -> None:
         if job := self.jobs.get(sequence):
@@ -157,10 +176,3 @@ class Driver:
                 job.notify()
         for change in changes:
             self._publish(*change)
-        if updates and (error := updates[-1].error) and not isinstance(error, RequestError):
-            logger.error("A step failed, and with it the requests in its batch.", exc_info=error)
-            self._failed_steps += 1
-            if self._failed_steps >= MOST_FAILED_STEPS:
-                self._thread.fail(error)
-        elif updates:
-            self._failed_steps = 0

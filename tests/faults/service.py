@@ -3,6 +3,7 @@
     python -m tests.faults.service ROLE real|toy STEP_SECONDS FOLDER < settings
 
 The first service to reach a stage renames FOLDER/STAGE to FOLDER/tripped-PID, and waits until that is gone.
+A worker that starts while FOLDER/broken says "crash" or "raise" does that in every step.
 """
 
 import ctypes
@@ -81,7 +82,13 @@ def load_runner(role, is_toy, step_seconds, folder, settings):
         model, runner = load_model(settings)
     run, read_block = runner.run, runner.read_block
 
+    fault = (folder / "broken").read_text() if (folder / "broken").exists() else ""
+
     def watched_run(chunks):
+        if fault == "crash":
+            os._exit(1)
+        if fault == "raise":
+            raise RuntimeError("an illegal memory access")
         for chunk in chunks:
             head = chunk.tokens[: len(POISON)].tolist()
             if head == POISON or (head == LATE_POISON and chunk.start >= chunk.prompt_length + 10):

@@ -7,7 +7,7 @@ import random
 import pytest
 
 import daybreak
-from tests.faults.cluster import Cluster
+from tests.faults.cluster import Cluster, eventually
 from tests.faults.service import HANGING_POISON, LATE_POISON, POISON
 from tests.toy_runner import expected_reply
 
@@ -57,6 +57,31 @@ async def test_killing_all_workers_at_each_first_token_fails_no_request(
                 flowing.clear()
         await streams
         await asyncio.gather(*(check_stream(client, n, 5) for n in range(6)))
+        assert "set aside" not in cluster.log
+
+
+@pytest.mark.parametrize("rounds", [5, pytest.param(20, marks=pytest.mark.long)])
+async def test_killing_all_workers_bans_no_prompt_that_clients_abandon_and_resend(
+    checkpoint, tmp_path, rounds
+):
+    options = {"toy": True, "step_seconds": 0.02, "max_num_batched_tokens": 64}
+    async with (
+        Cluster(checkpoint("llama"), tmp_path, {"gateway": 1, "decode": 1}, **options) as cluster,
+        cluster.client() as client,
+    ):
+        for _ in range(rounds):
+            flowing = asyncio.Event()
+            streams = asyncio.gather(*(check_stream(client, n, 500, flowing.set) for n in range(6)))
+            streams.add_done_callback(lambda _, flowing=flowing: flowing.set())
+            await flowing.wait()
+            assert not streams.done(), streams.result()
+            streams.cancel()
+            await asyncio.gather(streams, return_exceptions=True)
+            [worker] = cluster.of("decode")
+            worker.process.kill()
+            worker.process.wait()
+            await cluster.restore()
+        await asyncio.gather(*(check_stream(client, n, 20) for n in range(6)))
         assert "set aside" not in cluster.log
 
 
@@ -116,3 +141,44 @@ async def test_a_request_is_not_blamed_for_another_gateways_poison(checkpoint, t
         with pytest.raises(daybreak.UnavailableError, match="set aside"):
             await client.generate(POISON, max_tokens=9)
         await innocent
+
+
+@pytest.mark.parametrize(
+    "poison",
+    [HANGING_POISON, *(pytest.param(poison, marks=pytest.mark.long) for poison in (POISON, LATE_POISON))],
+    ids=str,
+)
+async def test_a_request_is_banned_although_its_client_gives_up_first(checkpoint, tmp_path, poison):
+    roles = {"gateway": 1, "decode": 1}
+    async with (
+        Cluster(checkpoint("llama"), tmp_path, roles, toy=True, step_timeout=1) as cluster,
+        cluster.client() as client,
+    ):
+        for _ in range(4):
+            with pytest.raises((TimeoutError, daybreak.UnavailableError)):
+                await asyncio.wait_for(client.generate(poison, max_tokens=99, ignore_eos=True), 0.6)
+            await asyncio.to_thread(cluster.of("decode")[0].process.wait, 10)
+            await cluster.restore()
+            await asyncio.sleep(0.7)  # The gateway waits to see whether the death was part of an outage.
+        with pytest.raises(daybreak.InvalidRequestError, match="request_set_aside"):
+            await asyncio.wait_for(client.generate(poison, max_tokens=99), 10)
+        await check_stream(client, 0, 8)
+
+
+@pytest.mark.parametrize("fault", ["raise", pytest.param("crash", marks=pytest.mark.long)])
+async def test_a_request_outlasts_workers_that_fail_on_any_step(checkpoint, tmp_path, fault):
+    (tmp_path / "broken").write_text(fault)
+    async with (
+        Cluster(checkpoint("llama"), tmp_path, {"gateway": 1, "decode": 1}, toy=True) as cluster,
+        cluster.client() as client,
+        restarting(cluster),
+    ):
+        stream = asyncio.ensure_future(check_stream(client, 0, 8))
+
+        async def has_lost_enough_workers():
+            return stream.done() or cluster.log.count("is ready; its peers") > (3 if fault == "raise" else 6)
+
+        await eventually(has_lost_enough_workers)
+        (tmp_path / "broken").unlink()
+        await stream
+        assert "set aside" not in cluster.log

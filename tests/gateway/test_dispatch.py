@@ -1,6 +1,7 @@
 """Routing, failing workers and departing clients."""
 
 import asyncio
+import contextlib
 import json
 import socket
 import subprocess
@@ -15,6 +16,7 @@ from grpc import RpcError, StatusCode, insecure_channel
 
 import daybreak
 from daybreak.errors import ERROR_CODE_KEY
+from daybreak.v1.sequence_pb2 import SequenceUpdate
 from gateway import router
 from gateway.service import serve
 from mesh.errors import STEP_FAILED, SetupError
@@ -126,6 +128,56 @@ def test_a_failed_step_is_tried_on_another_worker_and_then_given_up(bare_mesh):
     script.faults["decode"] = [(0, StatusCode.INTERNAL)] * 3
     failed, again = (bare_mesh.http.post("/v1/completions", json={"prompt": "b"}) for _ in range(2))
     assert (failed.status_code, again.json()["error"]["code"]) == (500, "request_set_aside")
+
+
+def test_a_worker_that_fails_every_step_gets_no_prompt_banned(bare_mesh):
+    script = bare_mesh.script
+    bare_mesh.add("decode")
+    script.trailers, script.faults["decode"] = (
+        ((ERROR_CODE_KEY, STEP_FAILED),),
+        [(0, StatusCode.INTERNAL)] * 8,
+    )
+    assert bare_mesh.client.generate("a").text == "Hello there"
+
+
+@contextlib.contextmanager
+def hanging_suspect(mesh, prompt, updates):
+    """A request loses two workers, and its isolated attempt hangs after so many updates."""
+    mesh.script.faults["decode"], mesh.script.hangs["decode"] = [(0, StatusCode.UNAVAILABLE)] * 2, updates
+    with ThreadPoolExecutor() as pool, daybreak.Client(mesh.address) as client:
+        pool.submit(client.generate, prompt)
+        until(lambda: len(mesh.script.requests("decode")) == 3)
+        mesh.script.hangs.clear()
+        yield
+
+
+def test_a_suspect_that_no_worker_can_continue_holds_up_no_other_request(bare_mesh):
+    first = bare_mesh.add("decode")
+    with hanging_suspect(bare_mesh, "a", 1):
+        bare_mesh.cancel(first.task)
+        bare_mesh.add("decode", fingerprint=b"\x02")
+        assert bare_mesh.client.generate("b").text == "Hello there"
+
+
+def test_the_wait_for_a_reserved_worker_is_bounded(bare_mesh, monkeypatch):
+    bare_mesh.add("decode")
+    with hanging_suspect(bare_mesh, "a", 1):
+        monkeypatch.setattr(router, "WORKER_WAIT_SECONDS", 0.2)
+        response = bare_mesh.http.post("/v1/completions", json={"prompt": "b"})
+        assert (response.status_code, response.json()["error"]["code"]) == (503, "no_worker")
+
+
+def test_a_suspect_is_cleared_once_its_prompt_is_computed_past_the_failures(bare_mesh):
+    worker = bare_mesh.add("decode")
+    updates = worker.updates
+
+    def with_progress(sequence):
+        yield from (SequenceUpdate(computed_tokens=n) for n in range(100, sequence.prompt_length, 100))
+        yield from updates(sequence)
+
+    worker.updates = with_progress
+    with hanging_suspect(bare_mesh, "a" * 999, 8):
+        assert bare_mesh.client.generate("b").text == "Hello there"
 
 
 def test_a_request_that_waits_for_vision_leaves_its_seat_to_text(bare_mesh):

@@ -9,7 +9,7 @@ import worker.store
 from kvstore.transfer import Piece, pack
 from tests.toy_runner import expected_reply, expected_scores
 from tests.worker.conftest import Gate, every_layout, read, sequence, split, text
-from worker.driver import MOST_FAILED_STEPS
+from worker.driver import FAILED_STEPS_BEFORE_SELF_TEST
 
 
 @every_layout
@@ -252,11 +252,20 @@ async def test_a_worker_whose_every_step_fails_exits(mesh):
     decode = await mesh.start("decode")
     decode.runner.before_step = lambda _: 1 / 0
     mesh.services.remove(decode)
-    for _ in range(MOST_FAILED_STEPS):
+    for _ in range(FAILED_STEPS_BEFORE_SELF_TEST):
         with pytest.raises(grpc.aio.AioRpcError):
             await read(decode.decode(sequence([5, 7])))
     with pytest.raises(ZeroDivisionError):
         await asyncio.wait_for(decode.task, 20)
+
+
+async def test_a_request_whose_every_step_fails_does_not_end_the_worker(mesh):
+    decode = await mesh.start("decode")
+    decode.runner.before_step = lambda chunks: any(chunk.tokens[0] == 13 for chunk in chunks) and 1 / 0
+    for _ in range(12):
+        with pytest.raises(grpc.aio.AioRpcError, match="ZeroDivisionError"):
+            await read(decode.decode(sequence([13, 7])))
+    assert (await read(decode.decode(sequence([5, 7], 2)))).tokens == [19, 76]
 
 
 async def test_a_fault_outside_a_step_ends_the_service_instead_of_hanging_it(mesh):
