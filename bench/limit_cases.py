@@ -77,6 +77,9 @@ class RestCases:
         if not any("maxLength" in branch for branch in branches):
             yield case("wrong type", "a long string", lambda: "a" * LARGE_CHARACTERS, LARGE_CHARACTERS)
 
+        # An item is of the wrong type only if no kind of list that may stand here takes it.
+        if items := [branch["items"] for branch in branches if "items" in branch]:
+            yield from self._cases(route, f"{path}[]", field, {"anyOf": items}, lambda v: wrap([v]))
         for branch in branches:
             kind = branch.get("type")
             if kind in SIZE_KEYWORDS and not {"enum", "const"} & branch.keys():
@@ -85,10 +88,8 @@ class RestCases:
                 if (large := LARGE_CHARACTERS if kind == "string" else LARGE_ITEMS) > limit:
                     yield case("oversize", f"{kind} of {large:,}", partial(fill, large, flat=True), large)
                 yield case("at limit", kind, partial(_share_of, fill, limit), limit)
-            if kind == "array":
-                if self._branches(branch["items"]) != [{}]:
-                    yield case("wrong type", "the last of a full list", partial(self._spoilt, branch), limit)
-                yield from self._cases(route, f"{path}[]", field, branch["items"], lambda v: wrap([v]))
+            if kind == "array" and self._branches(branch["items"]) != [{}]:
+                yield case("wrong type", "the last of a full list", partial(self._spoilt, branch), limit)
             for name, inner in branch.get("properties", {}).items():
                 around = partial(lambda rest, key, v: wrap(rest | {key: v}), self._example(branch), name)
                 yield from self._cases(route, f"{path}.{name}".lstrip("."), name, inner, around)

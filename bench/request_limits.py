@@ -1,6 +1,6 @@
 """What the gateway spends on a request with one field oversize, wrongly typed or at its limit.
 
-    python -m bench.request_limits [--only TEXT]
+    python -m bench.request_limits [--only REGEX]
 
 It serves SmolLM2-135M, caps the gateway's memory, keeps a reply streaming from another process, and sends the
 cases of `bench.limit_cases` one at a time. The exit status is 1 if any case misses its bound. Linux only.
@@ -84,7 +84,7 @@ class Meter:
         memory, seconds = self.memory("VmRSS"), time.clock_gettime(self._cpu_clock)
         status, text = self._send(case.route, body)
         seconds = time.clock_gettime(self._cpu_clock) - seconds
-        if status in REFUSALS and not re.search(rf"`[^`]*{case.field}|over 64 MiB|larger than max", text):
+        if status in REFUSALS and not names_cause(case, text):
             status += " for another reason"
         time.sleep(0.02 if seconds > 0.02 else 0)  # The stream's next token ends any gap.
         return Cost(case, status, len(body), seconds, self.memory("VmHWM") - memory, self._longest_gap.value)
@@ -99,6 +99,12 @@ class Meter:
         except grpc.RpcError as error:
             return error.code().name, error.details()
         return "OK", ""
+
+
+def names_cause(case: Case, text: str) -> bool:
+    """Return whether a refusal names the case's field, or a limit of the whole request that it passes."""
+    subject = f"`[^`]*{case.field}" if case.field else "not valid"
+    return bool(re.search(f"{subject}|JSON values|maximum context length|over 64 MiB|larger than max", text))
 
 
 def stream_for_ever(url: str, longest_gap: Synchronized) -> None:
@@ -177,7 +183,7 @@ def report_growth(pairs: list[tuple[Cost, Cost]]) -> int:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--only", default="", help="Send only the cases whose description holds this text.")
+    parser.add_argument("--only", default="", help="Send only the cases whose description matches.")
     only, spawn = parser.parse_args().only, multiprocessing.get_context("spawn")
     longest_gap = spawn.Value("d", 0)
     flags = ("--prefill", 0, "--threads", 1, "--tool-call-parser", "hermes")
@@ -185,7 +191,7 @@ def main() -> None:
         stream = spawn.Process(target=stream_for_ever, args=(mesh.url, longest_gap), daemon=True)
         stream.start()
         cases = [*RestCases(mesh.http.get("/openapi.json").json()), *grpc_cases(), *hard_cases()]
-        cases = [case for case in cases if only in str(case)]
+        cases = [case for case in cases if re.search(only, str(case))]
         meter = Meter(mesh, longest_gap)
         before, misses = meter.memory("VmRSS"), 0
         for kind in ("oversize", "wrong type", "hard"):
