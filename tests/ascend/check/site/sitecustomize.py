@@ -2,7 +2,7 @@
 
 import sys
 
-if "npu" in sys.orig_argv:
+if "npu" in sys.orig_argv or "engine.devices" in sys.orig_argv:  # The second is the probe of `--device auto`.
     from tests.ascend.check import checked_npu
 
     npu = checked_npu()  # It lasts as long as this name does.
