@@ -10,14 +10,14 @@ from mesh.membership import Member
 LOSSES_BEFORE_ISOLATION = 2
 # Recomputing a sequence yields one token without a decode step, so one token proves nothing.
 PROGRESS_TOKENS = 4
-# The same for chunks of a prompt: a dying worker may not have reported its last few.
+# Prompt chunks that count as progress. A dying worker may not have reported its last few chunks.
 PROGRESS_CHUNKS = 4
 MAX_FAILURES_WITHOUT_PROGRESS = 32
 
 
 @dataclass(frozen=True)
 class Suspicion:
-    """The evidence against a prompt. It outlives a request whose client gives up."""
+    """Holds the evidence that a prompt breaks workers, which outlives a request whose client gives up."""
 
     losses: int = 0  # The failures in which a worker died or its model raised.
     failed_in_isolation: bool = False
@@ -28,7 +28,7 @@ class Suspicion:
 
 @dataclass
 class Attempt:
-    """What the present attempt has done so far."""
+    """Records how far the present attempt at a choice has got, and on which workers."""
 
     workers: list[Member] = field(default_factory=list)  # Those that are running the choice.
     passed_control: set[Member] = field(default_factory=set)
@@ -47,7 +47,7 @@ class RetryState:
     failures: int = 0
     suspicion: Suspicion = field(default_factory=Suspicion)
     attempt: Attempt = field(default_factory=Attempt)
-    shunned: set[str] = field(default_factory=set)  # Workers whose model raised under it.
+    shunned: set[str] = field(default_factory=set)  # Workers whose model raised on this choice.
     turned_away_by: set[str] = field(default_factory=set)
     # Finds out whether the last attempt broke its worker. It goes on if the request is cancelled.
     verdict: asyncio.Task[bool] | None = None

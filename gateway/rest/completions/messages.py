@@ -30,7 +30,7 @@ class ContentPart(Body):
 
     @classmethod
     def lacks_text(cls, values: dict[str, Any]) -> bool:
-        """Only a part of text can. `to_part` has a better message for any other type."""
+        """Return whether a text part lacks its text. `to_part` refuses parts of unknown types."""
         return values.get("type") in (None, "text", "refusal") and super().lacks_text(values)
 
     def to_part(self) -> str | ImagePart:
