@@ -299,6 +299,8 @@ GROUPS = {
         Flag("insecure", bool, "",
              "Trust the network: generate no API key or mesh token; allow Mooncake, and zones without TLS."),
         Flag("mesh_name", Text, "NAME", "Internal: identifies this mesh's saved promotions.", hidden=True),
+        Flag("promotions_config_map", Path, "DIR",
+             "Internal: where the Helm chart mounts the ConfigMap of promotions.", ("gateway",), hidden=True),
         Flag("deployment", Annotated[str, Field(pattern=r"^[A-Za-z0-9._-]{1,64}$")], "NAME",
              "Internal: meshes with different names can share one Redis.", hidden=True),
     ),

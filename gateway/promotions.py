@@ -2,20 +2,22 @@
 
 While any member lives, the members' own records carry the stable revision (`mesh.splits`). For a restart of
 them all, each gateway keeps two copies: a signed one in Redis, for gateways that come back with a new
-disk, and a private file, for a Redis that comes back empty.
+disk, and a private file, for a Redis that comes back empty. Under the Helm chart both can go at once, so
+a third copy is in a ConfigMap.
 """
 
 import asyncio
 import contextlib
 import hashlib
 import logging
-from collections.abc import Iterable
+from collections.abc import Awaitable, Callable, Iterable
 from dataclasses import replace
 from typing import Any, Literal, cast
 
 from pydantic import BaseModel, ValidationError
 from redis.exceptions import RedisError
 
+from gateway.config_map import ConfigMapEntry, ConfigMapError
 from mesh.node import Node
 from mesh.redis_client import without_password
 from mesh.settings import DEFAULT_REVISION, Settings
@@ -25,7 +27,7 @@ from mesh.tasks import is_cancelling
 
 logger = logging.getLogger(__name__)
 
-# How often the copy in Redis is written again, in case Redis has been emptied.
+# How often a copy is written again, in case its store has been emptied or the last write failed.
 REWRITE_SECONDS = 10.0
 
 
@@ -41,6 +43,8 @@ class Promotion(BaseModel):
 
 
 class Promotions:
+    """Saves each model's stable revision when a rollout changes it, and restores it at the next start."""
+
     def __init__(self, settings: Settings, node: Node, own_model: str) -> None:
         self._node, self._members = node, node.members
         self._own_model, self._gateway_revision = own_model, settings.revision_name
@@ -52,6 +56,10 @@ class Promotions:
         digest = hashlib.sha256(name).hexdigest()[:16]
         self._path = state_folder() / "promotions" / f"{digest}.jsonl"
         self._key = f"{node.key_prefix}promotions"
+        folder = settings.promotions_config_map
+        self._config_map = ConfigMapEntry(folder, "promotions.jsonl") if folder else None
+        # What this gateway knows the ConfigMap to hold, and why its last write failed.
+        self._config_map_text = self._config_map_error = ""
         # Both by model: the latest promotions, and those of an earlier run that are not in force yet.
         self._saved: dict[str, Promotion] = {}
         self._pending: dict[str, Promotion] = {}
@@ -64,6 +72,9 @@ class Promotions:
         with contextlib.suppress(RedisError):
             records = await cast(Any, self._node.redis).hvals(self._key)
             lines += filter(None, map(self._members.verified_body, records))
+        if self._config_map:
+            self._config_map_text = self._config_map.read()
+            lines += self._config_map_text.splitlines()
         for promotion in sorted(_parse(lines), key=lambda each: each.split.changed_at):
             self._saved[promotion.split.model] = promotion
         own = self._saved.get(self._own_model)
@@ -84,17 +95,20 @@ class Promotions:
     async def run(self) -> None:
         """Apply pending promotions and save new ones, until cancelled."""
         async with asyncio.TaskGroup() as tasks:
-            has_news = asyncio.Event()
-            tasks.create_task(self._keep_in_redis(has_news))
+            # A task for each store, so that one which is away does not hold up the other.
+            news = {write: asyncio.Event() for write in (self._write_redis, self._write_config_map)}
+            for write, has_news in news.items():
+                tasks.create_task(self._keep_written(write, has_news))
             while True:
                 self._apply_pending()
                 if self._note_changes():
                     self._write_file()
-                    has_news.set()
+                    for has_news in news.values():
+                        has_news.set()
                 await self._members.changed()
 
     async def _forget(self, model: str) -> None:
-        """Delete both copies of a promotion, so that a later start does not bring it back."""
+        """Delete a promotion, so that no later start brings it back. `run` then rewrites the ConfigMap."""
         del self._saved[model]
         self._write_file()
         with contextlib.suppress(RedisError):
@@ -141,9 +155,12 @@ class Promotions:
         workers = (each for each in self._members.ready("decode") if each.serves(split.model, split.stable))
         return next((worker.fingerprint for worker in workers), None)
 
+    def _as_lines(self) -> str:
+        return "".join(f"{each.model_dump_json()}\n" for _, each in sorted(self._saved.items()))
+
     def _write_file(self) -> None:
         try:
-            write_state(self._path, "".join(f"{each.model_dump_json()}\n" for each in self._saved.values()))
+            write_state(self._path, self._as_lines())
         except OSError as error:
             logger.error(
                 "Cannot save the stable revisions in %s: %s. Set XDG_STATE_HOME to a writable folder.",
@@ -151,19 +168,44 @@ class Promotions:
                 error.strerror,
             )
 
-    async def _keep_in_redis(self, has_news: asyncio.Event) -> None:
+    async def _write_redis(self) -> None:
+        records = {
+            model: self._members.signed(each.model_dump_json().encode())
+            for model, each in self._saved.items()
+        }
+        if records:
+            with contextlib.suppress(RedisError):
+                await cast(Any, self._node.redis).hset(self._key, mapping=records)
+
+    async def _write_config_map(self) -> None:
+        """Write the ConfigMap if it is out of date, or if a replacement of the object has emptied it."""
+        if self._config_map is None:
+            return
+        text = self._as_lines()
+        if text == self._config_map_text and (not text or self._config_map.read()):
+            return
+        try:
+            await self._config_map.write(text)
+        except ConfigMapError as error:
+            if str(error) != self._config_map_error:
+                logger.error(
+                    "Cannot save the stable revisions in the ConfigMap, and will keep trying: %s. Let "
+                    "gateways reach the Kubernetes API server, and keep the chart's RoleBinding.",
+                    error,
+                )
+            self._config_map_error = str(error)
+        else:
+            self._config_map_text, self._config_map_error = text, ""
+
+    async def _keep_written(self, write: Callable[[], Awaitable[None]], has_news: asyncio.Event) -> None:
+        """Call `write` now, at each change, and at intervals while there is something to save or delete."""
         while not is_cancelling():
             has_news.clear()
-            records = {
-                model: self._members.signed(each.model_dump_json().encode())
-                for model, each in self._saved.items()
-            }
-            if records:
-                with contextlib.suppress(RedisError):
-                    await cast(Any, self._node.redis).hset(self._key, mapping=records)
+            await write()
+            interval = REWRITE_SECONDS if self._saved or self._config_map_text else None
             if not is_cancelling():
                 with contextlib.suppress(TimeoutError):
-                    await asyncio.wait_for(has_news.wait(), REWRITE_SECONDS if records else None)
+                    await asyncio.wait_for(has_news.wait(), interval)
 
 
 def _parse(lines: Iterable[str | bytes]) -> list[Promotion]:

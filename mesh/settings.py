@@ -102,6 +102,7 @@ class Settings:
     redis: str | None = field(default=None, repr=False)
     deployment: str = "default"  # Internal: meshes with different names can share one Redis.
     mesh_name: str | None = None  # Internal: identifies a mesh with a private Redis across restarts.
+    promotions_config_map: Path | None = None  # Internal: see gateway.config_map.
     listen: str = "127.0.0.1:0"
     advertise: str | None = None
     zone: str = ""

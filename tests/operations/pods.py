@@ -8,6 +8,7 @@ are the rendered ones too, but that mount paths become folders, a Service's name
 import base64
 import contextlib
 import itertools
+import json
 import random
 import re
 import signal
@@ -17,7 +18,7 @@ import httpx
 
 from mesh.private_redis import find_server
 from tests.e2e.processes import Server, eventually
-from tests.operations.chart import pod_templates
+from tests.operations.chart import NAMESPACE, pod_templates
 from tests.operations.servers import accepts, running
 
 
@@ -69,10 +70,15 @@ class Pod(Server):
 
 
 class Cluster(contextlib.ExitStack):
-    """`secrets` holds each Secret's bytes by key, and `claims` each PersistentVolumeClaim's folder."""
+    """`secrets` holds each Secret's bytes by key, and `claims` each PersistentVolumeClaim's folder.
 
-    def __init__(self, folder, secrets=None, claims=None):
+    With `kubectl`, projected volumes are filled from its API server, and pods are given that server's
+    address. Without it they stay empty, so no pod has a token.
+    """
+
+    def __init__(self, folder, secrets=None, claims=None, kubectl=None):
         super().__init__()
+        self._kubectl = kubectl
         self.secrets, self._claims, self._folder = dict(secrets or {}), claims or {}, folder
         self.pods = {}  # By workload.
         self._workloads, self._names, self._addresses = {}, {}, loopback_addresses()
@@ -123,6 +129,9 @@ class Cluster(contextlib.ExitStack):
             mount["mountPath"]: self._volume(volumes.get(mount["name"], {}), f"{address}-{mount['name']}")
             for mount in container.get("volumeMounts", ())
         }
+        for mount in container.get("volumeMounts", ()):
+            if self._kubectl and (projected := volumes.get(mount["name"], {}).get("projected")):
+                variables |= self._project(projected, template["spec"], mounts[mount["mountPath"]])
 
         def local(text):
             text = re.sub(r"(?<=@)[\w-]+(?=:)", lambda name: self._names.get(name[0], name[0]), text)
@@ -145,6 +154,33 @@ class Cluster(contextlib.ExitStack):
             variables[entry["name"]] = value
         arguments = [local(expand(argument, variables)) for argument in container["args"]]
         return arguments, {name: local(value) for name, value in variables.items()}
+
+    def _project(self, volume, pod_spec, folder):
+        """Fill a projected volume, and return the variables by which a pod finds the API server."""
+
+        def ask(*arguments):
+            result = self._kubectl(*arguments, "--namespace", NAMESPACE)
+            assert result.returncode == 0, result.stderr
+            return result.stdout
+
+        (api,) = json.loads(ask("config", "view", "--flatten", "-o", "json"))["clusters"]
+        authority = base64.b64decode(api["cluster"]["certificate-authority-data"]).decode()
+        for source in volume["sources"]:
+            match source:
+                case {"configMap": {"name": "kube-root-ca.crt", "items": [{"key": "ca.crt", "path": path}]}}:
+                    files = {path: authority}
+                case {"configMap": {"name": name}}:
+                    files = json.loads(ask("get", "configmap", name, "-o", "json"))["data"]
+                case {"serviceAccountToken": {"path": path}}:
+                    files = {path: ask("create", "token", pod_spec["serviceAccountName"]).strip()}
+                case {"downwardAPI": {"items": [{"path": path, "fieldRef": field}]}}:
+                    files = {path: {"metadata.namespace": NAMESPACE}[field["fieldPath"]]}
+                case _:
+                    raise NotImplementedError(source)
+            for path, text in files.items():
+                (folder / path).write_text(text)
+        url = httpx.URL(api["cluster"]["server"])
+        return {"KUBERNETES_SERVICE_HOST": url.host, "KUBERNETES_SERVICE_PORT": str(url.port)}
 
     def _volume(self, volume, own_name):
         if claim := volume.get("persistentVolumeClaim"):

@@ -74,7 +74,7 @@ def kubernetes_api(folder):
         f"--advertise-address={HOST}", f"--secure-port={port}", "--endpoint-reconciler-type=none",
         f"--cert-dir={folder}", "--token-auth-file=tokens.csv", "--service-account-key-file=accounts.key",
         "--service-account-signing-key-file=accounts.key", "--service-account-issuer=test",
-        "--service-cluster-ip-range=10.0.0.0/24",
+        "--service-cluster-ip-range=10.0.0.0/24", "--authorization-mode=RBAC",
     ]  # fmt: skip
     ready = [find_program("kubectl"), "--kubeconfig", kubeconfig, "get", "--raw", "/readyz"]
     with (

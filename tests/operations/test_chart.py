@@ -1,8 +1,6 @@
 """What the chart renders, and what a real Kubernetes API makes of it."""
 
 import json
-import os
-import subprocess
 
 import pytest
 import yaml
@@ -11,17 +9,9 @@ from cli.flags import FLAGS
 from tests.e2e.processes import daybreak, eventually
 from tests.operations.chart import CHART, DEPLOY, EXAMPLES, HelmError, helm, pod_templates, render
 from tests.operations.pods import expand
-from tests.operations.servers import kubernetes_api
-from tests.programs import find_program
 
 pytestmark = pytest.mark.operations
 
-CUSTOM_KINDS = {
-    "LeaderWorkerSet": ("leaderworkerset.x-k8s.io", "v1"),
-    "ScaledObject": ("keda.sh", "v1alpha1"),
-    "PodMonitor": ("monitoring.coreos.com", "v1"),
-    "PrometheusRule": ("monitoring.coreos.com", "v1"),
-}
 DECIDED_BY_THE_CHART = {
     "MODEL", "--served-model-name", "--revision-name", "--role", "--prefill", "--decode", "--prepare-only",
     "--listen", "--advertise", "--port", "--grpc-port", "--metrics-port", "--node-rank", "--master-addr",
@@ -35,44 +25,6 @@ CANARY = {
         {"name": "v2", "model": {"source": "s3://b/v2"}, "prefill": {"replicas": 0}},
     ],
 }
-
-
-def stand_in(kind, group, version):
-    """A definition that takes any fields."""
-    schema = {"openAPIV3Schema": {"type": "object", "x-kubernetes-preserve-unknown-fields": True}}
-    return {
-        "apiVersion": "apiextensions.k8s.io/v1",
-        "kind": "CustomResourceDefinition",
-        "metadata": {"name": f"{kind.lower()}s.{group}"},
-        "spec": {
-            "group": group,
-            "scope": "Namespaced",
-            "names": {"kind": kind, "plural": f"{kind.lower()}s"},
-            "versions": [{"name": version, "served": True, "storage": True, "schema": schema}],
-        },
-    }
-
-
-@pytest.fixture(scope="module")
-def kubeconfig(tmp_path_factory):
-    with kubernetes_api(tmp_path_factory.mktemp("kubernetes")) as path:
-        yield path
-
-
-@pytest.fixture(scope="module")
-def kubectl(kubeconfig):
-    """CRD_FOLDER may name a folder with the projects' own definitions of the custom kinds."""
-
-    def run(*arguments, objects=()):
-        command = [find_program("kubectl"), "--kubeconfig", kubeconfig, "--cache-dir", kubeconfig.parent]
-        text = yaml.safe_dump_all(objects)
-        return subprocess.run([*command, *arguments], input=text, capture_output=True, text=True)
-
-    stand_ins = [stand_in(kind, *place) for kind, place in CUSTOM_KINDS.items()]
-    run("create", "-f", os.environ.get("CRD_FOLDER", "-"), objects=stand_ins).check_returncode()
-    eventually(lambda: run("get", ",".join(CUSTOM_KINDS)).returncode == 0)
-    run("create", "namespace", "serving").check_returncode()
-    return run
 
 
 def dry_run(kubectl, objects):
@@ -157,6 +109,31 @@ def test_adding_a_revision_keeps_the_secrets_and_restarts_nothing(kubectl, kubec
         "s3://b/v2",
         "granite",
     )
+
+
+def test_only_gateways_have_a_token_and_it_patches_only_their_config_map(kubectl, kubeconfig):
+    def may(account, *action):
+        user = f"system:serviceaccount:default:{account}"
+        return kubectl("auth", "can-i", *action, "--as", user).stdout.strip() == "yes"
+
+    helm("install", "--kubeconfig", kubeconfig, "roles")
+    eventually(lambda: may("roles-gateway", "patch", "configmap/roles-promotions"))
+    assert not may("default", "patch", "configmap/roles-promotions")
+    assert not may("roles-gateway", "patch", "configmap/other")
+    assert not may("roles-gateway", "get", "secret/roles")
+    for values, holders in (({}, ["db-gateway"]), ({"promotions": {"enabled": False}}, [])):
+        pods = {name: pod for (_, name), each in render(values=values).items() for pod in pod_templates(each)}
+        assert [name for name, pod in pods.items() if "serviceAccountToken" in json.dumps(pod)] == holders
+        assert not any(pod["spec"]["automountServiceAccountToken"] for pod in pods.values())
+
+
+def test_the_role_goes_to_a_given_service_account():
+    objects = render(values={"serviceAccountName": "bucket-reader"})
+    assert objects["RoleBinding", "db-promotions"]["subjects"][0]["name"] == "bucket-reader"
+    assert (
+        pod_templates(objects["Deployment", "db-gateway"])[0]["spec"]["serviceAccountName"] == "bucket-reader"
+    )
+    assert "ServiceAccount" not in {kind for kind, _ in objects}
 
 
 def test_an_upgrade_keeps_the_number_of_an_autoscaled_role(kubectl, kubeconfig):

@@ -11,7 +11,7 @@ import pytest
 from tests.certificates import certify
 from tests.e2e.processes import daybreak, eventually
 from tests.e2e.test_kimi import picture_question
-from tests.operations.chart import NAMESPACE, render
+from tests.operations.chart import NAMESPACE, helm, render
 from tests.operations.pods import Cluster
 from tests.operations.prometheus import Prometheus
 
@@ -205,20 +205,41 @@ def test_a_burst_calls_for_a_worker_which_takes_load_and_later_drains(one_server
         print(f"The query gave {load} against {threshold}. Of {len(replies)} streams, {moved} moved.")
 
 
-@pytest.mark.long
-def test_a_second_revision_serves_only_after_its_rollout(one_server):
-    values, cluster, http = one_server
-    second = {"name": "v2", "options": {"quantization": "w4a16"}, "prefill": {"replicas": 0}}
-    cluster.apply(render("one-server", values | {"revisions": [{"name": "default"}, second]}))
-    cluster.pods["db-decode-v2"][0].wait_until_ready()
-    eventually(lambda: ("v2", "ready") in [(each.get("revision"), each["state"]) for each in services(http)])
+def revision(http):
+    response = http.post("/v1/completions", json={"prompt": "Hello", "max_tokens": 1})
+    return response.raise_for_status().headers["x-daybreak-revision"]
 
-    def revision():
-        response = http.post("/v1/completions", json={"prompt": "Hello", "max_tokens": 1})
-        return response.raise_for_status().headers["x-daybreak-revision"]
 
-    assert revision() == "default"
-    key = cluster.secrets["db"]["api-key"].decode()
-    rollout = daybreak("rollout", "v2", "--force", "--url", http.base_url, "--api-key", key)
-    assert rollout.returncode == 0, rollout.stderr
-    assert revision() == "v2"
+def test_a_promotion_outlasts_an_upgrade_and_the_loss_of_every_pod(checkpoint, kubectl, kubeconfig, tmp_path):
+    folder = checkpoint("llama")
+    second = {"name": "v2", "options": {"quantization": "w4a16"}}
+    values = {"model": tiny(folder), "options": ON_CPU, "prefill": {"replicas": 0}}
+    with_second = values | {"revisions": [{"name": "default"}, second]}
+    release = "--kubeconfig", kubeconfig, "--namespace", NAMESPACE, "db"
+
+    def new_pods(name):
+        """Redis and every emptyDir start empty."""
+        (tmp_path / name).mkdir()
+        return Cluster(tmp_path / name, claims={"models": folder.parent}, kubectl=kubectl)
+
+    def connect(cluster):
+        key = cluster.secrets["db"]["api-key"].decode()
+        return client(cluster, "db", key), key
+
+    def saved():
+        return kubectl("get", "configmap", "db-promotions", "--namespace", NAMESPACE, "-o", "yaml").stdout
+
+    helm("install", *release, values=values)
+    with new_pods("first") as cluster:
+        cluster.apply(render(values=with_second))
+        http, key = connect(cluster)
+        eventually(lambda: [each["state"] for each in services(http)] == ["ready"] * 3)
+        assert revision(http) == "default"
+        rollout = daybreak("rollout", "v2", "--force", "--url", http.base_url, "--api-key", key)
+        assert rollout.returncode == 0, rollout.stderr
+        assert revision(http) == "v2"
+        eventually(lambda: '"stable":"v2"' in saved())
+    helm("upgrade", *release, values=with_second)
+    with new_pods("second") as cluster:
+        cluster.apply(render(values=with_second))
+        assert revision(connect(cluster)[0]) == "v2"

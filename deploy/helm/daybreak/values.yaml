@@ -46,6 +46,12 @@ kvstore:
 revisions:
   - name: default
 
+# Gateways save the promoted revision in a ConfigMap, so that it outlasts every pod. The chart makes a Role that
+# may patch only that ConfigMap, and a ServiceAccount for gateways unless `serviceAccountName` gives one.
+promotions:
+  # If false, give gateways a persistent `cache`, or use a Redis with persistence.
+  enabled: true
+
 # For the pods of every role. Also: nodeSelector, tolerations, affinity, topologySpreadConstraints,
 # priorityClassName, runtimeClassName, schedulerName, hostNetwork, labels, annotations, envFrom, volumes and
 # volumeMounts, each as Kubernetes has it.

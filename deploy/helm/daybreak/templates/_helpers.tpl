@@ -24,6 +24,11 @@ valueFrom:
     key: {{ index . 1 }}
 {{- end }}
 
+{{/* The gateways' ServiceAccount. Empty for the namespace's default one. */}}
+{{- define "daybreak.gatewayAccount" }}
+  {{- .Values.serviceAccountName | default (ternary (printf "%s-gateway" .Release.Name) "" .Values.promotions.enabled) }}
+{{- end }}
+
 {{/* A user's value as an argument or a variable, in which the kubelet would otherwise expand $(NAME). */}}
 {{- define "daybreak.text" }}
   {{- ternary . (toRawJson .) (kindIs "string" .) | replace "$" "$$" }}

@@ -17,7 +17,7 @@ metadata:
   annotations: {{ toJson $annotations }}
 spec:
   {{- include "daybreak.placement" . | nindent 2 }}
-  {{- with $root.Values.serviceAccountName }}
+  {{- with ternary (include "daybreak.gatewayAccount" $root) $root.Values.serviceAccountName (eq $w.role "gateway") }}
   serviceAccountName: {{ quote . }}
   {{- end }}
   {{- if $w.hostNetwork }}
@@ -104,6 +104,18 @@ spec:
 {{- if $w.claim }}
 - {name: kv, mountPath: /kv}
 {{- end }}
+{{- if and $values.promotions.enabled (eq $w.role "gateway") }}
+- name: promotions
+  mountPath: /promotions
+  readOnly: true
+  source:
+    projected:
+      sources:
+        - configMap: {name: {{ printf "%s-promotions" (index . 0).Release.Name | quote }}}
+        - serviceAccountToken: {path: token}
+        - configMap: {name: kube-root-ca.crt, items: [{key: ca.crt, path: ca.crt}]}
+        - downwardAPI: {items: [{path: namespace, fieldRef: {fieldPath: metadata.namespace}}]}
+{{- end }}
 {{- $secrets := dict "mesh-tls" $values.secrets.meshTls }}
 {{- if eq $w.role "gateway" }}
   {{- $secrets = merge $secrets (dict "api-tls" $values.secrets.apiTls "api-keys" $values.secrets.apiKeys) }}
@@ -133,6 +145,9 @@ spec:
 {{- end }}
 {{- if $w.claim }}
 - --kv-dir=/kv
+{{- end }}
+{{- if and (index . 0).Values.promotions.enabled (eq $w.role "gateway") }}
+- --promotions-config-map=/promotions
 {{- end }}
 {{- if $secrets.meshTls }}
 - --mesh-ca=/secrets/mesh-tls/ca.crt

@@ -1,0 +1,36 @@
+{{- if .Values.promotions.enabled }}
+{{- $name := printf "%s-promotions" .Release.Name }}
+# Gateways add the key promotions.jsonl. The chart does not own that key, so an upgrade leaves it alone.
+apiVersion: v1
+kind: ConfigMap
+metadata:
+  {{- include "daybreak.metadata" (list . $name) | nindent 2 }}
+data:
+  name: {{ quote $name }}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: Role
+metadata:
+  {{- include "daybreak.metadata" (list . $name) | nindent 2 }}
+rules:
+  - {apiGroups: [""], resources: [configmaps], resourceNames: [{{ quote $name }}], verbs: [patch]}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: RoleBinding
+metadata:
+  {{- include "daybreak.metadata" (list . $name) | nindent 2 }}
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: Role, name: {{ quote $name }}}
+subjects:
+  - kind: ServiceAccount
+    name: {{ include "daybreak.gatewayAccount" . | quote }}
+    namespace: {{ quote .Release.Namespace }}
+{{- if not .Values.serviceAccountName }}
+---
+# Not the namespace's default account, whose token any other pod may hold.
+apiVersion: v1
+kind: ServiceAccount
+metadata:
+  {{- include "daybreak.metadata" (list . (include "daybreak.gatewayAccount" .)) | nindent 2 }}
+automountServiceAccountToken: false
+{{- end }}
+{{- end }}
