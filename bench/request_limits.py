@@ -104,7 +104,11 @@ class Meter:
 def names_cause(case: Case, text: str) -> bool:
     """Return whether a refusal names the case's field, or a limit of the whole request that it passes."""
     subject = f"`[^`]*{case.field}" if case.field else "not valid"
-    return bool(re.search(f"{subject}|JSON values|maximum context length|over 64 MiB|larger than max", text))
+    return bool(
+        re.search(
+            f"{subject}|JSON values|tools in all|maximum context length|over 64 MiB|larger than max", text
+        )
+    )
 
 
 def stream_for_ever(url: str, longest_gap: Synchronized) -> None:
@@ -130,6 +134,7 @@ def hard_cases() -> Iterator[Case]:
     parts = message | {"content": [{"type": "text", "text": "a"}]}
     function, empty_parts = {"name": "f", "arguments": json.dumps([{}] * 1_000_000)}, [{"text": ""}] * 4096
     call = {"role": "assistant", "tool_calls": [{"function": function}]}
+    long_message, images = message | {"content": "a" * 16_000_000 + "🙂"}, [{"image_url": ""}] * 4096
     bodies = {
         "500,000 messages": lambda: {"messages": [message] * 500_000},
         "30 million token ids": lambda: {"stop_token_ids": [1] * 30_000_000},
@@ -140,6 +145,9 @@ def hard_cases() -> Iterator[Case]:
         "a million exponents": lambda: {"stop_token_ids": [1.2345678901234567e-300] * 1_000_000},
         "a million objects in a call's arguments": lambda: {"messages": [call]},
         "40 MiB of letters and one emoji": lambda: {"model": "a" * 40 * 2**20 + "🙂"},
+        "the last after 16 million letters and one emoji": lambda: {"messages": [long_message, 1]},
+        "the last after 64 MiB of such texts": lambda: {"messages": [long_message] * 4 + [1]},
+        "the last after 28,000 images": lambda: {"messages": [message | {"content": images}] * 7 + [1]},
         "the last after 70,000 parts": lambda: {"messages": [message | {"content": empty_parts}] * 17 + [1]},
         "the last of 16,384 messages with parts": lambda: {"messages": [parts] * 16_383 + [1]},
     }

@@ -13,12 +13,12 @@ def read_embedded_json(request: Request, reader: JsonReader) -> Request:
     for chat in (prompt for prompt in request.prompts if isinstance(prompt, Chat)):
         # Arguments are not refused for any other fault: a model wrote them, and clients replay history.
         for call in (call for message in chat.messages for call in message.tool_calls):
-            reader.count(call.arguments.encode(errors="replace"), "messages")
+            reader.count(call.arguments, "messages")
     output = request.output_format
     if output is None or output.kind != "json_schema" or not isinstance(output.value, str):
         return request
     try:
-        schema = reader.parse(output.value.encode(errors="surrogatepass"), output.param)
+        schema = reader.parse(output.value, output.param)
     except ValueError as error:
         reason = f"`{output.param}` is not valid JSON ({error}). Give a JSON schema."
         raise RequestError(reason, param=output.param) from None

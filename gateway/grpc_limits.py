@@ -11,7 +11,7 @@ from typing import TypeVar, cast
 from google.protobuf.descriptor import Descriptor, FieldDescriptor
 from google.protobuf.message import DecodeError, Message
 
-from gateway.limits import invalid_field, over_limit, size_limit
+from gateway.limits import UTF8_CONTINUATIONS, invalid_field, over_limit, size_limit
 
 # Fields at every depth together, since the limits of nested lists multiply. A packed list is one field.
 MAX_FIELDS = 100_000
@@ -29,8 +29,8 @@ _WIRE_TYPES = {
     FieldDescriptor.TYPE_SFIXED32: _FIXED32,
 }
 _FIXED_SIZES = {_FIXED64: 8, _FIXED32: 4}
-# Leaving these out of a packed list leaves one byte for each varint, and of UTF-8 one for each character.
-_VARINT_CONTINUATIONS, _UTF8_CONTINUATIONS = bytes(range(0x80, 0x100)), bytes(range(0x80, 0xC0))
+# Leaving these out of a packed list leaves one byte for each varint.
+_VARINT_CONTINUATIONS = bytes(range(0x80, 0x100))
 _SLICE_BYTES = 2**20
 
 
@@ -116,7 +116,7 @@ def _check_message(
                 inner = {} if field.collection else counts
                 fields_left = _check_message(field.message, data, start, at, fields_left, inner)
             elif size > field.max_length and not is_packed:
-                length = _count(data, start, at, _UTF8_CONTINUATIONS) if field.is_text else size
+                length = _count(data, start, at, UTF8_CONTINUATIONS) if field.is_text else size
                 if length > field.max_length:
                     raise _InvalidFieldError(over_limit(str, field.max_length))
         except _InvalidFieldError as error:

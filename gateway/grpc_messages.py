@@ -38,7 +38,7 @@ def read_request(request: pb.GenerateRequest, *, add_generation_prompt: bool = T
         if name in given and not request.messages:
             raise RequestError(f"`{name}` belongs to a chat. Give `messages` with it.", param=name)
     if "output_format" in given:
-        given["output_format"] = _read_format(request.output_format, reader)
+        given["output_format"] = _read_format(request.output_format)
     # The other fields have the same names.
     return read_embedded_json(Request(prompts=prompts, **given), reader)
 
@@ -114,13 +114,11 @@ def _read_tool(tool: pb.Tool, param: str, reader: JsonReader) -> Json:
     return {"type": "function", "function": function}
 
 
-def _read_format(message: pb.OutputFormat, reader: JsonReader) -> OutputFormat | None:
+def _read_format(message: pb.OutputFormat) -> OutputFormat | None:
     kind = message.WhichOneof("kind")
     if kind is None or (kind == "json_object" and not message.json_object):
         return None
     param, value = f"output_format.{kind}", getattr(message, kind)
-    if kind == "json_schema":
-        value = _read_object(value, param, reader)
     return OutputFormat(kind, list(value.texts) if kind == "choice" else value, param)
 
 
@@ -128,7 +126,7 @@ def _read_object(text: str, param: str, reader: JsonReader) -> Json | None:
     if not text:
         return None
     try:
-        if isinstance(value := reader.parse(text.encode(), param), dict):
+        if isinstance(value := reader.parse(text, param), dict):
             return value
         raise ValueError("it is another kind of value")
     except ValueError as error:

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from gateway.limits import MAX_TOKEN_IDS, invalid_field
+from gateway.limits import MAX_TEXT_LENGTH, MAX_TOKEN_IDS, UTF8_CONTINUATIONS, invalid_field, size_limit
 from mesh.cancellation import raise_if_cancelled
 
 MAX_DEPTH = 128
@@ -35,13 +35,23 @@ class JsonReader:
     def __init__(self) -> None:
         self._values = 0
 
-    def parse(self, data: bytes, param: str = "") -> Any:
-        """Return the value of the UTF-8 JSON in `data`, which is the field `param` or the whole body.
+    def parse(self, data: bytes | str, param: str = "") -> Any:
+        """Return the value of the JSON in `data`, which is the whole body in UTF-8, or the field `param`.
 
         Raises RequestError past a limit, and ValueError if `data` is not JSON.
         """
         depth, field = 0, param
-        for outline, strings in _outlines(data):
+        key, text_length = "", 0  # Of the string that the slices are in, while they are wholly inside one.
+        for piece, outline, strings in _outlines(data):
+            if strings:
+                key, text_length = strings[-1][:40].decode(errors="replace"), 0
+            # One emoji makes Python keep a text in four bytes a character, so a huge one is never decoded.
+            elif not outline and len(data) > (limit := max(size_limit(key, str), MAX_TEXT_LENGTH)):
+                text_length += _fewest_characters(piece)
+                if text_length > limit:
+                    raise invalid_field(
+                        field, f"The text after `{key}` has over {limit:,} characters. Send less"
+                    )
             marks = np.frombuffer(outline.translate(None, _NOT_PUNCTUATION), np.uint8)
             depths = depth + _DEPTH_STEPS[marks].cumsum()
             depth = int(depths[-1]) if len(depths) else depth
@@ -57,11 +67,11 @@ class JsonReader:
             if depth < 0:  # It is no JSON, and the parser will stop here too.
                 break
         # Unlike pydantic's parser, this one takes half a surrogate pair, which clients do send.
-        return json.loads(data.decode("utf-8-sig", "surrogatepass"))
+        return json.loads(data if isinstance(data, str) else data.decode("utf-8-sig", "surrogatepass"))
 
-    def count(self, data: bytes, param: str) -> None:
+    def count(self, data: str, param: str) -> None:
         """Count the values of JSON that is parsed elsewhere. Raises RequestError past the budget."""
-        for outline, _ in _outlines(data):
+        for _, outline, _ in _outlines(data):
             self._add(outline, param)
 
     def _add(self, outline: bytes, param: str) -> None:
@@ -71,14 +81,22 @@ class JsonReader:
             raise invalid_field(param, f"A request may have {MAX_VALUES:,} JSON values. Send less")
 
 
-def _outlines(data: bytes) -> Iterator[tuple[bytes, list[bytes]]]:
-    """Yield the outline of each slice of `data`, and the slice's strings.
+def _fewest_characters(piece: bytes) -> int:
+    """Return a lower bound on the characters that a slice from the middle of a JSON string stands for."""
+    # An escape takes up to six bytes, and the slice may begin inside one.
+    return max(0, len(piece.translate(None, UTF8_CONTINUATIONS)) - 6 * (piece.count(b"\\") + 1))
+
+
+def _outlines(data: bytes | str) -> Iterator[tuple[bytes, bytes, list[bytes]]]:
+    """Yield each slice of `data`, its outline, and the strings that end in it.
 
     In an outline each string is a single quote, each digit is a 0, and each exponent's letter is a point.
     """
     carried = b""  # The opening quote of an unfinished string, and the backslash of an unfinished escape.
     for start in range(0, len(data), _SLICE_BYTES):
-        piece = carried + data[start : start + _SLICE_BYTES]
+        own = data[start : start + _SLICE_BYTES]
+        own = own.encode(errors="replace") if isinstance(own, str) else own
+        piece = carried + own
         if b"\\" in piece:
             piece = piece.replace(b"\\\\", b"__").replace(b'\\"', b"__")
         parts = piece.split(b'"')  # Even parts lie outside strings, and odd parts inside.
@@ -86,4 +104,4 @@ def _outlines(data: bytes) -> Iterator[tuple[bytes, list[bytes]]]:
         if len(parts) % 2 == 0:
             unfinished = parts.pop()
             carried = b'"' + unfinished[:40].rstrip(b"\\") + b"\\" * unfinished.endswith(b"\\")
-        yield b'"'.join(parts[::2]).translate(_PLAIN_NUMBERS), parts[1::2]
+        yield own, b'"'.join(parts[::2]).translate(_PLAIN_NUMBERS), parts[1::2]

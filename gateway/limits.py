@@ -12,10 +12,14 @@ MAX_TEXT_LENGTH = 2**24
 MAX_TOKEN_IDS = 2**20
 MAX_MESSAGES = 16_384
 MAX_TOOLS = 1024
+# Messages, parts, calls, tools and the API's objects inside them, since the limits of nested lists multiply.
+MAX_OBJECTS = 2 * MAX_MESSAGES
 MAX_CHOICES = 256
 MAX_IMAGES = 64
 # Bounds a reply that repeats its prompts: `n` x the prompts' tokens x (`logprobs` + 1).
 MAX_ECHOED_ENTRIES = 2**23
+# Limits count characters. Leaving these bytes out of UTF-8 leaves one for each character.
+UTF8_CONTINUATIONS = bytes(range(0x80, 0xC0))
 
 _DEFAULT_LIMITS: dict[type, int] = {str: 65_536, list: 4096, dict: 4096}
 _TEXTS = (

@@ -1,5 +1,7 @@
 """The base class of every JSON body and of the objects in it, and how a body is parsed."""
 
+import itertools
+from collections.abc import Callable
 from typing import Any, ClassVar, Self
 
 from pydantic import (
@@ -9,12 +11,11 @@ from pydantic import (
     GetCoreSchemaHandler,
     GetPydanticSchema,
     ValidationError,
-    model_validator,
 )
 from pydantic_core import CoreSchema, PydanticCustomError, core_schema
 
 from gateway.json_limits import JsonReader
-from gateway.limits import MAX_TEXT_LENGTH, invalid_field, over_limit, size_limit
+from gateway.limits import MAX_OBJECTS, MAX_TEXT_LENGTH, invalid_field, over_limit, size_limit
 from gateway.rest.body_limits import bound_fields
 from mesh.errors import RequestError
 
@@ -22,6 +23,10 @@ from mesh.errors import RequestError
 Unbuilt = dict[str, tuple[object, ...]]
 
 MAX_KEYS = size_limit("", dict)
+# Pydantic puts a union's tag into an error's path. These are the tags of `text_or_list`.
+_TYPE_TAGS = (repr(str), repr(dict))
+_REWRITTEN_TYPES = frozenset((type(None), float))  # See `_normalized`.
+_ABSENT: tuple[object, ...] = (None, [])
 MISTAKEN_TEXT_FIELDS = ("text", "content", "contents", "parts", "value", "message", "prompt", "output")
 
 
@@ -43,7 +48,12 @@ class Body(BaseModel):
     @classmethod
     def __get_pydantic_core_schema__(cls, source: Any, handler: GetCoreSchemaHandler, /) -> CoreSchema:
         schema = handler(source)
-        bound_fields(handler.resolve_ref_schema(schema))
+        model: Any = handler.resolve_ref_schema(schema)
+        if model["type"] == "model" and model["schema"]["type"] == "model-fields":  # It is not screened yet.
+            bound_fields(model["schema"])
+            model["schema"] = core_schema.with_info_before_validator_function(
+                cls._screener(), model["schema"]
+            )
         return schema
 
     @classmethod
@@ -53,33 +63,46 @@ class Body(BaseModel):
         An explicit null is an empty text, unless the real text has come under another name.
         """
         for name in cls.text_fields:
-            if values.get(name) not in (None, []):
+            if values.get(name) not in _ABSENT:
                 return False
         return cls.text_fields[0] not in values or any(map(values.get, MISTAKEN_TEXT_FIELDS))
 
-    @model_validator(mode="before")
     @classmethod
-    def _screen(cls, values: Any) -> Any:
-        if type(values) is not dict:
-            raise ValueError("Input should be an object")
-        if len(values) > MAX_KEYS:
-            raise ValueError(over_limit(dict, MAX_KEYS))
-        given, unbuilt, other_names = {}, cls.unbuilt, cls.other_names
+    def _screener(cls) -> Callable[[Any, core_schema.ValidationInfo], Any]:
+        """Return the function that checks an object, and drops its nulls, before its fields are validated.
+
+        It runs for each message and part of a long chat, so its loops over the keys are left to C.
+        """
+        refusable = frozenset((*cls.unbuilt, *cls.other_names))
+        text_field = cls.text_fields[0] if cls.text_fields else None
+
+        def screen(values: Any, info: core_schema.ValidationInfo) -> Any:
+            # `parse` gives a counter as the context. The body itself is number 0.
+            if (objects := info.context) and next(objects) > MAX_OBJECTS:
+                raise ValueError(
+                    f"A request may have {MAX_OBJECTS:,} messages, parts, calls and tools in all. Send less"
+                )
+            if type(values) is not dict:
+                raise ValueError("Input should be an object")
+            if len(values) > MAX_KEYS:
+                raise ValueError(over_limit(dict, MAX_KEYS))
+            if not refusable.isdisjoint(values):
+                cls._refuse_unsupported(values)
+            if text_field and values.get(text_field) in _ABSENT and cls.lacks_text(values):
+                raise PydanticCustomError(
+                    "missing_key", "It is missing. Give it under that name", {"key": text_field}
+                )
+            return values if _REWRITTEN_TYPES.isdisjoint(map(type, values.values())) else _normalized(values)
+
+        return screen
+
+    @classmethod
+    def _refuse_unsupported(cls, values: dict[str, Any]) -> None:
         for name, value in values.items():
-            # Pydantic would trip over half a surrogate pair in an unknown name.
-            if value is None or not name.isascii():
-                continue
-            if name in unbuilt and value not in unbuilt[name]:
+            if name in cls.unbuilt and value is not None and value not in cls.unbuilt[name]:
                 raise unsupported(name, cls.remedies.get(name, "Leave it out."))
-            if name in other_names and value and not _repeats(value, values.get(other_names[name])):
-                raise unsupported(name, f"Give `{other_names[name]}`.")
-            # To JSON Schema, 2.0 is an integer, and data frames write them so.
-            is_whole = type(value) is float and value.is_integer() and abs(value) < 2**53
-            given[name] = int(value) if is_whole else value
-        if cls.text_fields and cls.lacks_text(values):
-            context = {"key": cls.text_fields[0]}
-            raise PydanticCustomError("missing_key", "It is missing. Give it under that name", context)
-        return given
+            if name in cls.other_names and value and not _repeats(value, values.get(cls.other_names[name])):
+                raise unsupported(name, f"Give `{cls.other_names[name]}`.")
 
     @classmethod
     def parse(cls, data: bytes) -> Self:
@@ -91,12 +114,22 @@ class Body(BaseModel):
                 f"The body is not valid JSON ({error}). Send one JSON object, in UTF-8."
             ) from None
         try:
-            return cls.model_validate(values)
+            return cls.model_validate(values, context=itertools.count())
         except ValidationError as error:
             first = error.errors(include_input=False, include_url=False)[0]
         path = (*first["loc"], first["ctx"]["key"]) if first["type"] == "missing_key" else first["loc"]
-        param = "".join(f"[{step}]" if isinstance(step, int) else f".{step[:40]}" for step in path)
+        steps = (step for step in path if step not in _TYPE_TAGS)
+        param = "".join(f"[{step}]" if isinstance(step, int) else f".{step[:40]}" for step in steps)
         raise invalid_field(param.removeprefix("."), first["msg"].removeprefix("Value error, ")[:400])
+
+
+def _normalized(values: dict[str, Any]) -> dict[str, Any]:
+    """Return `values` with no nulls, and with 2 for 2.0, which is an integer to JSON Schema."""
+    return {
+        name: int(value) if type(value) is float and value.is_integer() and abs(value) < 2**53 else value
+        for name, value in values.items()
+        if value is not None
+    }
 
 
 def _repeats(value: object, original: object) -> bool:
@@ -113,24 +146,25 @@ def unsupported(name: str, remedy: str) -> RequestError:
 def text_or_list(part: Any) -> GetPydanticSchema:
     """For a list whose items are strings or `part`s, where a lone string stands for a list of itself."""
 
-    def checked(text: str) -> str:
-        if len(text) > MAX_TEXT_LENGTH:
-            raise ValueError(over_limit(str, MAX_TEXT_LENGTH))
-        return text
-
-    # Unlike pydantic's unions, these keep the error of a wrong part, with no branch's name in its path.
-    def read_item(value: object, validate: core_schema.ValidatorFunctionWrapHandler) -> object:
-        return checked(value) if isinstance(value, str) else validate(value)
-
-    def read_list(value: object, validate: core_schema.ValidatorFunctionWrapHandler) -> object:
-        if not isinstance(value, str | list):
+    def as_list(value: object) -> object:
+        if isinstance(value, list):
+            return value
+        if not isinstance(value, str):
             raise ValueError("Input should be a string or a list of parts")
-        return [checked(value)] if isinstance(value, str) else validate(value)
+        if len(value) > MAX_TEXT_LENGTH:
+            raise ValueError(over_limit(str, MAX_TEXT_LENGTH))
+        return [value]
 
     def build(_: object, handler: GetCoreSchemaHandler) -> CoreSchema:
-        item = core_schema.no_info_wrap_validator_function(read_item, handler.generate_schema(part))
-        return core_schema.no_info_wrap_validator_function(
-            read_list,
+        # Unlike a plain union, this one reports only the error of the branch that the item's type selects.
+        item = core_schema.tagged_union_schema(
+            {str: core_schema.str_schema(max_length=MAX_TEXT_LENGTH), dict: handler.generate_schema(part)},
+            discriminator=type,
+            custom_error_type="part_type",
+            custom_error_message="Input should be a string or an object",
+        )
+        return core_schema.no_info_before_validator_function(
+            as_list,
             core_schema.list_schema(item),
             json_schema_input_schema=handler.generate_schema(str | list[str | part]),
         )

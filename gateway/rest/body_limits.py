@@ -15,14 +15,12 @@ _MAX_TAG_LENGTH = 256
 _BOUNDED = "daybreak_bounded"
 
 
-def bound_fields(model: Any) -> None:
-    """Limit each string, list and map among the fields of a model's core schema, which is changed in place.
+def bound_fields(fields_schema: Any) -> None:
+    """Limit each string, list and map in the core schema of a model's fields, which is changed in place.
 
     Lists and maps also stop at their first wrong item. An explicit `Field(max_length=)` wins over the table.
     """
-    while model["type"] != "model-fields":
-        model = model["schema"]
-    for name, field in model["fields"].items():
+    for name, field in fields_schema["fields"].items():
         field["schema"] = _bounded(field["schema"], field.get("validation_alias", name))
 
 
@@ -32,7 +30,9 @@ def _bounded(schema: Any, field: str) -> Any:
     schema = schema | {key: _bounded(schema[key], field) for key in _INNER_SCHEMAS if key in schema}
     if schema["type"] == "union":
         schema["choices"] = [_bounded(choice, field) for choice in schema["choices"]]
-    if schema["type"] == "tagged-union":
+    if schema["type"] == "tagged-union" and callable(schema["discriminator"]):
+        schema["choices"] = {tag: _bounded(choice, field) for tag, choice in schema["choices"].items()}
+    elif schema["type"] == "tagged-union":
         check_tag = partial(_check_tag, schema["discriminator"])
         return core_schema.no_info_before_validator_function(check_tag, schema, metadata={_BOUNDED: True})
     if (kind := _SIZED_KINDS.get(schema["type"])) is None:

@@ -138,6 +138,7 @@ class GenerationBody(Body):
         known = {**UNBUILT_IN_GENERATION, **OF_OTHER_APIS, **cls.unbuilt}
         cls.unbuilt = {name: neutral for name, neutral in known.items() if name not in cls.model_fields}
         cls.remedies = REMEDIES | cls.remedies
+        cls.model_rebuild(force=True)  # The validator was built from `unbuilt` as the class declared it.
 
     @abstractmethod
     def to_request(self) -> Request: ...

@@ -8,7 +8,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from bench.limit_cases import RestCases, grpc_cases
+from bench.limit_cases import RestCases, compact_json, grpc_cases
 from daybreak.v1.inference_pb2 import ChatMessage, ContentPart, GenerateRequest, TokenizeRequest, Tool
 from gateway import json_limits
 from gateway.grpc_limits import parse_message
@@ -95,6 +95,42 @@ def test_a_long_list_is_refused_within_the_bound_on_memory(mesh, route, make, pa
         tracemalloc.stop()
     assert (response.status_code, response.json()["error"]["param"]) == (400, param)
     assert peak < 50e6 + 4 * len(body)
+
+
+def test_a_huge_text_with_an_emoji_is_refused_before_it_is_decoded():
+    body = compact_json({"messages": user("a line of a log\n" * 2**21 + "🙂")})
+    tracemalloc.start()
+    try:
+        with pytest.raises(RequestError, match="`content` has over 16,777,216 characters"):
+            MessageBody.parse(body)
+        peak = tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+    assert peak < len(body)
+
+
+@quick
+@given(st.text('a"\\\né日🙂\ud83d', min_size=20, max_size=200), st.booleans(), st.integers(1, 40))
+def test_a_text_at_its_limit_is_never_refused_early(text, is_escaped, slice_bytes):
+    data = json.dumps({"a": text, "b": [text, text]}, ensure_ascii=is_escaped).encode(errors="surrogatepass")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(json_limits, "_SLICE_BYTES", slice_bytes)
+        patch.setattr(json_limits, "MAX_TEXT_LENGTH", len(text))
+        patch.setattr(json_limits, "size_limit", lambda *_: 0)
+        assert JsonReader().parse(data) == json.loads(data)
+
+
+def test_an_image_may_be_longer_than_a_text():
+    source = {"type": "base64", "data": "A" * 20 * 2**20}
+    body = compact_json({"messages": user(["🙂", {"type": "image", "source": source}])})
+    assert MessageBody.parse(body).messages[0].content[1].source.data == source["data"]
+
+
+def test_the_objects_of_nested_lists_share_a_limit():
+    messages = user([{"type": "text", "text": "a"}]) * 16_384
+    assert len(MessageBody.parse(compact_json({"messages": messages})).messages) == 16_384
+    with pytest.raises(RequestError, match="32,768 messages, parts, calls and tools in all"):
+        MessageBody.parse(compact_json({"messages": messages, "tools": [{"name": "f"}]}))
 
 
 def test_what_a_long_running_agent_sends_is_within_the_limits():

@@ -77,7 +77,7 @@ class ToolUseBlock(Body):
     type: Literal["tool_use"]
     id: str | None = None
     name: str
-    input: Json = {}
+    input: Json = Field(default_factory=dict)
 
     def to_message(self, role: str) -> Message:
         call = ToolCall(self.name, json.dumps(self.input, ensure_ascii=False), self.id)

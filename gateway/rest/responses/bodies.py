@@ -71,8 +71,8 @@ class MessageItem(Body):
 
 class ReasoningItem(Body):
     type: Literal["reasoning"]
-    content: list[InputText] = []
-    summary: list[InputText] = []
+    content: list[InputText] = Field(default_factory=list)
+    summary: list[InputText] = Field(default_factory=list)
 
     def to_message(self) -> Message:
         return Message("assistant", (), reasoning="".join(part.text for part in self.content or self.summary))
