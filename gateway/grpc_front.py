@@ -2,7 +2,6 @@
 
 import contextlib
 import math
-import traceback
 from collections.abc import AsyncIterator, Awaitable, Callable
 from dataclasses import replace
 from functools import partial
@@ -26,6 +25,7 @@ from gateway.request import Request, check_token_ids
 from gateway.spans import RequestTrace
 from gateway.tenants import KEY_REFUSAL, Caller
 from gateway.traffic import asked_revision
+from mesh.rpc import abort
 
 SERVICE_NAME = "daybreak.v1.Inference"
 SERVER_OPTIONS = (
@@ -79,7 +79,7 @@ class GrpcFront(grpc.aio.ServerInterceptor):
             return await continuation(handler_call_details)
 
         async def refuse(_: object, context: Context) -> None:
-            await context.abort(grpc.StatusCode.UNAUTHENTICATED, KEY_REFUSAL)
+            await abort(context, grpc.StatusCode.UNAUTHENTICATED, KEY_REFUSAL)
 
         return grpc.stream_stream_rpc_method_handler(refuse)
 
@@ -153,7 +153,7 @@ class _Inference:
         """
         caller = _identify(self._gateway, context.invocation_metadata())
         if caller is None:
-            await context.abort(grpc.StatusCode.UNAUTHENTICATED, KEY_REFUSAL)
+            await abort(context, grpc.StatusCode.UNAUTHENTICATED, KEY_REFUSAL)
         with contextlib.ExitStack() as stack:  # The visit lasts until the status too has been taken.
             try:
                 visit = stack.enter_context(self._gateway.lobby.visit(caller.tenant))
@@ -163,16 +163,14 @@ class _Inference:
                 )
                 yield visit
             except EXPECTED_ERRORS as error:
-                # gRPC keeps the abort, and through it this error, whose frames would keep the request.
-                traceback.clear_frames(error.__traceback__)
                 self._gateway.note_failure(error)
                 status = status_of(error).grpc
                 trailers = [(ERROR_CODE_KEY, error.code or status.name.lower())]
                 if isinstance(error, OverloadedError):
                     trailers.append((RETRY_KEY, str(math.ceil(error.retry_after * 1000))))
                 names_code = error.code and status == grpc.StatusCode.INVALID_ARGUMENT
-                await context.abort(
-                    status, f"{error} ({error.code})" if names_code else str(error), tuple(trailers)
+                await abort(
+                    context, status, f"{error} ({error.code})" if names_code else str(error), tuple(trailers)
                 )
 
     async def _answer(self, request: Request, order: Order, context: Context) -> None:

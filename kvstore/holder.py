@@ -12,6 +12,7 @@ from kvstore import wire
 from kvstore.frame import Frame, Label
 from kvstore.transfer import Parcel, pack
 from kvstore.transport import Transport
+from mesh.rpc import abort
 from mesh.tasks import discard
 
 Context = grpc.aio.ServicerContext[Any, Any]
@@ -52,7 +53,7 @@ class Holder:
         try:
             labels = [Label.named(name) for name in request.names]
         except ValueError as error:
-            await context.abort(grpc.StatusCode.INVALID_ARGUMENT, str(error))
+            await abort(context, grpc.StatusCode.INVALID_ARGUMENT, str(error))
         frames = until_gone(labels, self._read, not request.is_copy)
         await self._send(frames, all(map(self._is_in_memory, labels)), request.transport, context)
 

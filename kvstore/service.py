@@ -20,6 +20,7 @@ from kvstore.tiers import Tiers, store_memory_bytes
 from kvstore.transport import open_transport
 from mesh.departure import Departure
 from mesh.node import join
+from mesh.rpc import abort
 from mesh.settings import Settings
 from mesh.tasks import first_of
 
@@ -35,7 +36,7 @@ class Servicer(Holder):
         try:
             entries = [_checked(entry) for entry in request.entries]
         except ValueError as error:
-            await context.abort(grpc.StatusCode.INVALID_ARGUMENT, str(error))
+            await abort(context, grpc.StatusCode.INVALID_ARGUMENT, str(error))
         source = Source(request.source, partial(self._fetcher.read, request.source))
         self.keeping += 1
         try:

@@ -44,7 +44,7 @@ from mesh.links import MOST_BYTES, measure_link
 from mesh.membership import Member, Membership
 from mesh.metrics import peak_memory_bytes, series_of
 from mesh.redis_client import connect, first_host, key_prefix
-from mesh.rpc import Channels, internal_server
+from mesh.rpc import Channels, abort, internal_server
 from mesh.settings import DEFAULT_REVISION, Role, Settings
 from mesh.tasks import discard, first_of, is_cancelling
 from mesh.tracing import Tracing
@@ -195,7 +195,7 @@ class Node(AdminServicer):
         self, request: DrainRequest, context: grpc.aio.ServicerContext[Any, Any]
     ) -> DrainResponse:
         if request.id != self.id:
-            await context.abort(grpc.StatusCode.NOT_FOUND, f"{self.id} is now at its address")
+            await abort(context, grpc.StatusCode.NOT_FOUND, f"{self.id} is now at its address")
         self._departure.wanted.set()
         return DrainResponse()
 
@@ -204,11 +204,11 @@ class Node(AdminServicer):
     ) -> MeasureLinkResponse:
         member = self.members.find(request.id)
         if member is None or not self.members.reaches(member):
-            await context.abort(grpc.StatusCode.NOT_FOUND, "no such member is in reach")
+            await abort(context, grpc.StatusCode.NOT_FOUND, "no such member is in reach")
         try:
             link = await measure_link(self.channels.get(member.address))
         except grpc.aio.AioRpcError:
-            await context.abort(grpc.StatusCode.UNAVAILABLE, "that member does not answer")
+            await abort(context, grpc.StatusCode.UNAVAILABLE, "that member does not answer")
         return MeasureLinkResponse(round_trip=link.round_trip, bytes_a_second=link.bytes_a_second)
 
     async def Pad(self, request: PadRequest, context: object) -> PadResponse:

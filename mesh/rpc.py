@@ -4,7 +4,8 @@ import hashlib
 import hmac
 import time
 from collections.abc import Awaitable, Callable, Collection
-from typing import Any, cast
+from functools import partial
+from typing import Any, NoReturn, cast
 
 import grpc
 from opentelemetry.context import attach
@@ -76,6 +77,25 @@ def internal_server(settings: Settings, host: str, port: int) -> tuple[grpc.aio.
     server = grpc.aio.server(interceptors=[_Doorkeeper(credentials(settings))], options=SERVER_OPTIONS)
     tls = mesh_credentials(settings)
     return server, bind(server, host, port, "--listen", tls[0] if tls else None)
+
+
+async def abort(
+    context: grpc.aio.ServicerContext[Any, Any], code: grpc.StatusCode, details: str, trailers: Metadata = ()
+) -> NoReturn:
+    """End a call with an error, as `context.abort` does, and free its request when the call is over.
+
+    The context keeps the exception that `context.abort` raises, and that exception's frames keep the context
+    and the request. Without this, the cycle would hold megabytes until a collection.
+    """
+    try:
+        await context.abort(code, details, trailers)
+    except grpc.aio.AbortError as error:
+        context.add_done_callback(cast(Any, partial(_drop_frames, error)))
+        raise
+
+
+def _drop_frames(error: BaseException, _: object) -> None:
+    error.__traceback__ = error.__context__ = None
 
 
 class _Doorkeeper(grpc.aio.ServerInterceptor):

@@ -29,6 +29,7 @@ from mesh.errors import RequestError, SetupError
 from mesh.host import memory_limit
 from mesh.metrics import no_durations, observe
 from mesh.node import join
+from mesh.rpc import abort
 from mesh.settings import Settings
 from mesh.tracing import Tracing
 from vision_svc.batcher import Array, Batcher, Encoder
@@ -105,10 +106,10 @@ class Servicer(VisionServicer):
         self, request: pb.FetchEmbeddingsRequest, context: Context
     ) -> None:
         if not self._compatibility.allows(request.fingerprint, context.peer()):
-            await context.abort(grpc.StatusCode.FAILED_PRECONDITION, MISMATCH)
+            await abort(context, grpc.StatusCode.FAILED_PRECONDITION, MISMATCH)
         key = (request.tenant, request.digest, request.cache_salt)
         if key not in self._cache:
-            await context.abort(grpc.StatusCode.NOT_FOUND, "the vision service no longer has them")
+            await abort(context, grpc.StatusCode.NOT_FOUND, "the vision service no longer has them")
         with self._cache.hold(key) as embeddings:
             for rows in await _result(embeddings, context):
                 for start in range(0, len(rows), PIECE_BYTES):
@@ -157,10 +158,10 @@ async def _result(embeddings: asyncio.Future[Embeddings], context: Context) -> E
     try:
         return await embeddings
     except RequestError as error:
-        await context.abort(grpc.StatusCode.INVALID_ARGUMENT, str(error))
+        await abort(context, grpc.StatusCode.INVALID_ARGUMENT, str(error))
     except Exception as error:
         message = f"The vision tower failed with {error!r:.300}. See the vision service's log."
-        await context.abort(grpc.StatusCode.INTERNAL, message)
+        await abort(context, grpc.StatusCode.INTERNAL, message)
 
 
 def load_tower(settings: Settings) -> tuple[Model, ImageLayout, Encoder]:

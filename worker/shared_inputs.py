@@ -16,6 +16,7 @@ from families.description import Model
 from kvstore.holder import Context
 from mesh.cancellation import raise_if_cancelled, run_cancellable
 from mesh.errors import RequestError
+from mesh.rpc import abort
 from worker.guides import Guides
 from worker.messages import Constraints, Prompt, read_constraints, read_prompt, read_request
 
@@ -43,7 +44,7 @@ class SequenceReader(SharedInputsServicer):
             held = await run_cancellable(partial(self._read_input, request))
         except RequestError as error:
             code = ((ERROR_CODE_KEY, error.code),) if error.code else ()
-            await context.abort(grpc.StatusCode.INVALID_ARGUMENT, str(error), code)
+            await abort(context, grpc.StatusCode.INVALID_ARGUMENT, str(error), code)
         self._held[request.id] = held
         try:
             await context.write(HoldResponse())

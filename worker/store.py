@@ -22,6 +22,7 @@ from kvstore.tiers import Tiers
 from kvstore.transport import Transport
 from mesh.errors import RequestError
 from mesh.metrics import no_durations, observe
+from mesh.rpc import abort
 from worker.driver import Job
 from worker.peers import MISMATCH, PREEMPTED, Compatibility, block_label, tail_labels
 
@@ -110,7 +111,7 @@ class Store(Holder):
             if not preempted:
                 offer.lease.end()
         if preempted:  # The caller's pages may be the ones that the preemptor will need.
-            await context.abort(PREEMPTED, "the sequence waits again")
+            await abort(context, PREEMPTED, "the sequence waits again")
 
     async def _hand_over(self, offer: Offer, request: pb.PullRequest, context: Context) -> bool:
         """False if the sequence was preempted on the way."""
@@ -167,12 +168,14 @@ class Store(Holder):
         if not self._compatibility.allows(request.fingerprint, context.peer()):
             if offer:
                 offer.lease.end()
-            await context.abort(grpc.StatusCode.FAILED_PRECONDITION, MISMATCH)
+            await abort(context, grpc.StatusCode.FAILED_PRECONDITION, MISMATCH)
         if offer is None:
-            await context.abort(grpc.StatusCode.NOT_FOUND, "the sequence never came, or its lease has ended")
+            await abort(context, grpc.StatusCode.NOT_FOUND, "the sequence never came, or its lease has ended")
         return offer
 
     @staticmethod
     async def _check_live(offer: Offer, context: Context) -> None:
         if offer.withdrawn and not offer.gained.finish_reason:
-            await context.abort(grpc.StatusCode.NOT_FOUND, "the sequence was dropped, or its lease has ended")
+            await abort(
+                context, grpc.StatusCode.NOT_FOUND, "the sequence was dropped, or its lease has ended"
+            )

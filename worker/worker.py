@@ -28,6 +28,7 @@ from kvstore.transport import open_transport
 from mesh.errors import STEP_FAILED, RequestError
 from mesh.metrics import no_durations, observe
 from mesh.node import Node
+from mesh.rpc import abort
 from mesh.settings import Settings
 from worker.driver import Driver, Job
 from worker.embeddings import Embeddings, EmbeddingsLost
@@ -98,14 +99,14 @@ class Worker:
                         self.offloader.note_end(sequence)
                         span.set_attributes(_token_counts(job))
         except TimeoutError:
-            await context.abort(grpc.StatusCode.UNAVAILABLE, "it drains", ((ERROR_CODE_KEY, SHUTTING_DOWN),))
+            await abort(context, grpc.StatusCode.UNAVAILABLE, "it drains", ((ERROR_CODE_KEY, SHUTTING_DOWN),))
         except RequestError as error:
             code = ((ERROR_CODE_KEY, error.code),) if error.code else ()
-            await context.abort(grpc.StatusCode.INVALID_ARGUMENT, str(error), code)
+            await abort(context, grpc.StatusCode.INVALID_ARGUMENT, str(error), code)
         except (EmbeddingsLost, InputLost) as error:
-            await context.abort(grpc.StatusCode.ABORTED, str(error))
+            await abort(context, grpc.StatusCode.ABORTED, str(error))
         except StepFailed as error:
-            await context.abort(grpc.StatusCode.INTERNAL, str(error), ((ERROR_CODE_KEY, STEP_FAILED),))
+            await abort(context, grpc.StatusCode.INTERNAL, str(error), ((ERROR_CODE_KEY, STEP_FAILED),))
 
     async def run(self, job: Job, send: Send, source: str = "") -> sequence_pb2.SequenceUpdate | None:
         """Send the sequence's updates until its reply is complete. If it parks, return the last, unsent."""

@@ -116,11 +116,21 @@ class Body(BaseModel):
         try:
             return cls.model_validate(values, context=itertools.count())
         except ValidationError as error:
-            first = error.errors(include_input=False, include_url=False)[0]
-        path = (*first["loc"], first["ctx"]["key"]) if first["type"] == "missing_key" else first["loc"]
-        steps = (step for step in path if step not in _TYPE_TAGS)
-        param = "".join(f"[{step}]" if isinstance(step, int) else f".{step[:40]}" for step in steps)
-        raise invalid_field(param.removeprefix("."), first["msg"].removeprefix("Value error, ")[:400])
+            param, reason = _first_fault(error)
+        raise invalid_field(param, reason)
+
+
+def _first_fault(error: ValidationError) -> tuple[str, str]:
+    """Return the path of the first field that is wrong, and the reason.
+
+    The details hold a validator's exception, which refers to the frame of `Body.parse`. As a variable of that
+    frame they would form a cycle, and keep the whole body until a collection.
+    """
+    first = error.errors(include_input=False, include_url=False)[0]
+    path = (*first["loc"], first["ctx"]["key"]) if first["type"] == "missing_key" else first["loc"]
+    steps = (step for step in path if step not in _TYPE_TAGS)
+    param = "".join(f"[{step}]" if isinstance(step, int) else f".{step[:40]}" for step in steps)
+    return param.removeprefix("."), first["msg"].removeprefix("Value error, ")[:400]
 
 
 def _normalized(values: dict[str, Any]) -> dict[str, Any]:
