@@ -147,6 +147,35 @@ def test_the_table_of_models_has_each_family():
     assert sorted(re.findall(r"\w+", " ".join(cells))) == sorted(FAMILIES)
 
 
+# The `model_type` of each product name that the README may use. Similar names can differ in architecture.
+MODEL_TYPES = {
+    "Llama": "llama",
+    "Granite MoE": "granitemoe",
+    "SmolVLM": "idefics3",
+    "Qwen2": "qwen2",
+    "Qwen3": "qwen3",
+    "Qwen3.5": "qwen3_5",
+    "DeepSeek-V3": "deepseek_v3",
+    "DeepSeek-V3.2": "deepseek_v32",
+    "Kimi Linear": "kimi_linear",
+    "Kimi K3": "kimi_k3",
+    "Kimi K3.1": "kimi_k31",
+    "GLM-5.3": "glm_moe_dsa",
+    "GLM-5.3-Flash": "glm5_next",
+}
+
+
+def test_each_model_that_the_readme_names_is_served():
+    [listed] = re.findall(r"It serves (.*?), with ", " ".join((ROOT / "README.md").read_text().split()))
+    names = []
+    for name in re.split(r",? and |, ", listed):
+        if version := re.fullmatch(r"[A-Z]?([\d.]+)", name):  # As in "DeepSeek-V3 and V3.2".
+            name = names[-1].rstrip("0123456789.") + version[1]
+        names.append(name)
+    assert set(names) <= MODEL_TYPES.keys(), "Add each new name's model_type to MODEL_TYPES."
+    assert [name for name in names if MODEL_TYPES[name] not in FAMILIES] == []
+
+
 def test_a_plain_decoder_takes_under_100_lines():
     def lines_before(path):
         return (ROOT / path).read_text().count("\n") if (ROOT / path).exists() else 0

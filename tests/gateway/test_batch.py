@@ -226,6 +226,15 @@ def test_the_exit_status_says_how_many_records_failed(files, good, bad, status):
         assert (len(files.run()), files.status) == (2, status)
 
 
+def test_records_with_their_text_in_the_wrong_column_are_not_answered(mesh, files):
+    messages = [{"role": "user", "text": "Why?"}]
+    files.write(*(line(name, "/v1/chat/completions", messages=messages) for name in "ab"))
+    responses = [result["response"] for result in files.run()]
+    assert [response["status_code"] for response in responses] == [400, 400]
+    assert {response["body"]["error"]["param"] for response in responses} == {"messages[0].content"}
+    assert files.status == 1 and not mesh.script.calls
+
+
 def test_a_new_output_is_private_and_another_keeps_its_mode(files):
     files.write(line("a"))
     subprocess.run(files.command, umask=0o022, check=True)

@@ -7,6 +7,7 @@ import json
 import socket
 import threading
 import time
+import tracemalloc
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 
@@ -241,3 +242,24 @@ def test_a_grpc_reader_that_stalls_on_the_end_of_a_reply_is_ended(mesh, monkeypa
 def test_a_body_of_countless_arrays_is_refused_unparsed(mesh):
     response = mesh.http.post("/v1/completions", content=b'{"prompt": [' + b"[]," * 2**20 + b"not JSON")
     assert "1,179,648 JSON values" in response.json()["error"]["message"]
+
+
+@pytest.mark.parametrize(
+    ("field", "item", "count"),
+    [
+        ("prompt", b"1", 30_000_000),
+        ("stop_token_ids", b"1", 10_000_000),
+        ("stop_token_ids", b"null", 200_000),
+    ],
+)
+def test_refusing_a_huge_list_of_token_ids_takes_little_memory(mesh, field, item, count):
+    start = b"{" if field == "prompt" else b'{"prompt": "a", '
+    body = b'%s"%s": [%s%s]}' % (start, field.encode(), (item + b",") * (count - 1), item)
+    tracemalloc.start()  # The gateway runs in this process.
+    try:
+        response = mesh.http.post("/v1/completions", content=body)
+        peak = tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+    assert peak < 50e6 + 4 * len(body)
+    assert (response.status_code, response.json()["error"]["param"]) == (400, field)

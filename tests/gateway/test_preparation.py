@@ -143,9 +143,9 @@ def test_images_that_cannot_fit_are_refused_from_their_headers(mesh, monkeypatch
         return user([{"type": "text", "text": "a" * 4000}, *[image_part(flat_png(side))] * 8])
 
     expected, large, loads = count(chat(64)), chat(8192), []
-    monkeypatch.setattr(ImageFile.ImageFile, "load", loads.append)
+    monkeypatch.setattr(ImageFile.ImageFile, "load", lambda image: loads.append(image.size))
     error = mesh.http.post(CHAT, json={"messages": large}).json()["error"]
-    assert (error["code"], loads) == ("context_length_exceeded", [])
+    assert (loads, error["code"]) == ([], "context_length_exceeded")
     assert f"the prompt has {expected} " in error["message"]
 
 
