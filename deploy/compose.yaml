@@ -2,7 +2,7 @@
 name: daybreak
 
 x-image: &image
-  image: daybreak:0.1.0-cpu
+  image: daybreak:0.2.0-cpu
   restart: unless-stopped
 
 x-service: &service

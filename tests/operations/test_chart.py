@@ -206,7 +206,7 @@ def test_each_role_gets_its_own_kind_of_node():
         ("LeaderWorkerSet", "decode", "ascend", {"huawei.com/Ascend910": 8}, "dls-worker-node"),
     ):
         spec = pod_templates(objects[kind, f"db-{role}"])[-1]["spec"]
-        assert spec["containers"][0]["image"] == f"registry.example.com/ai/daybreak:0.1.0-{suffix}"
+        assert spec["containers"][0]["image"] == f"registry.example.com/ai/daybreak:0.2.0-{suffix}"
         assert spec["containers"][0]["resources"].get("limits") == limits
         assert (list(spec["nodeSelector"].values()), spec["imagePullSecrets"]) == (
             [node],
