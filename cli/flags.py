@@ -297,7 +297,8 @@ GROUPS = {
         Flag("mesh_keyfile", File, "FILE", "The key of --mesh-certfile."),
         Flag("drain_timeout", Count, "SECONDS", "How long a service that drains may take to finish."),
         Flag("insecure", bool, "",
-             "Trust the network: generate no API key or mesh token; allow Mooncake, and zones without TLS."),
+             "Trust the network: generate no API key or mesh token, and allow Mooncake, a public "
+             "--master-addr, and zones or public addresses without TLS."),
         Flag("mesh_name", Text, "NAME", "Internal: identifies this mesh's saved promotions.", hidden=True),
         Flag("promotions_config_map", Path, "DIR",
              "Internal: where the Helm chart mounts the ConfigMap of promotions.", ("gateway",), hidden=True),

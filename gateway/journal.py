@@ -3,6 +3,7 @@
 All else, the text included, is made again from those by whichever gateway resumes it. The journal is
 one list: the writer's epoch, a JournalHead, and JournalEntry messages. A resumption raises the epoch,
 which ends the writer before it. A random fraction in the epoch decides between two that resume at once.
+All but the epoch is encrypted.
 """
 
 import asyncio
@@ -14,6 +15,7 @@ import time
 from collections.abc import Iterator
 from typing import Any, cast
 
+from cryptography.exceptions import InvalidTag
 from google.protobuf.message import DecodeError
 from redis.exceptions import RedisError
 
@@ -21,13 +23,14 @@ from daybreak.v1.journal_pb2 import JournalEntry, JournalHead
 from daybreak.v1.sequence_pb2 import SequenceUpdate
 from gateway.choice import Delta
 from gateway.errors import NotFoundError, UnavailableError, quoted
+from gateway.journal_cipher import NONCE_BYTES, TAG_BYTES, JournalCipher
 from mesh.errors import RequestError
 from mesh.node import REDIS_PATIENCE_SECONDS, Node
 from mesh.tasks import discard
 
 logger = logging.getLogger(__name__)
 
-VERSION = 2
+VERSION = 3
 # A silent stream renews its journal this often, which also writes it again if Redis has lost it.
 RENEW_SECONDS = 2
 READ_SECONDS = 2.0
@@ -79,13 +82,16 @@ class Journals:
                 "or is another tenant's. Send the request again with its seed.",
                 code="stream_not_found",
             )
-        with contextlib.suppress(DecodeError, ValueError, IndexError):
-            if (head := JournalHead.FromString(items[1])).version == VERSION:
+        cipher = JournalCipher(self.node.mesh_token, key)
+        with contextlib.suppress(InvalidTag, DecodeError, ValueError):
+            first, *entries = (cipher.decrypt(position, item) for position, item in enumerate(items[1:]))
+            if (head := JournalHead.FromString(first)).version == VERSION:
                 logger.info("Resuming request %s.", request_id)
                 epoch = int(float(items[0])) + 1 + secrets.randbits(32) / 2**32
-                return Journal(self, request_id, key, head, epoch, items[2:])
+                return Journal(self, request_id, key, head, epoch, entries)
         raise RequestError(
-            "Another release of Daybreak kept this stream. Send the request again with its seed."
+            "This stream was kept by another release of Daybreak or under another mesh token, or is damaged. "
+            "Send the request again with its seed."
         )
 
     def _key(self, tenant: str, request_id: str) -> str:
@@ -107,6 +113,7 @@ class Journal:
         self.request_id = request_id
         self.head = head
         self._store, self._key, self._epoch, self._entries = store, key, epoch, entries
+        self._cipher = JournalCipher(store.node.mesh_token, key)
         self._written: int | None = None  # How many entries Redis has. None if it may not have the head.
         self._saving = asyncio.Lock()
         self._writing: asyncio.Task[None] | None = None
@@ -120,7 +127,8 @@ class Journal:
 
     @property
     def size(self) -> int:
-        return len(self.head.body) + sum(map(len, self._entries))
+        overhead = (NONCE_BYTES + TAG_BYTES) * len(self._entries)
+        return len(self.head.body) + sum(map(len, self._entries)) + overhead
 
     def entries(self) -> Iterator[JournalEntry]:
         return map(JournalEntry.FromString, self._entries)
@@ -169,7 +177,8 @@ class Journal:
             [self.head.SerializeToString(), *self._entries] if written is None else self._entries[written:]
         )
         known = 0 if written is None else written + 1
-        arguments: tuple[float | bytes, ...] = (self._epoch, known, self._store.lifetime, *items)
+        encrypted = (self._cipher.encrypt(position, item) for position, item in enumerate(items, known))
+        arguments: tuple[float | bytes, ...] = (self._epoch, known, self._store.lifetime, *encrypted)
         outcome = int(await self._store.append([self._key], arguments))
         self._written = count
         return outcome

@@ -35,6 +35,15 @@ def is_loopback(host: str) -> bool:
         return host == "localhost"
 
 
+def is_public(host: str) -> bool:
+    """Return whether `host` is, or resolves to, an address on the internet. An unknown name is not."""
+    try:
+        found = socket.getaddrinfo(host, None, type=socket.SOCK_STREAM)
+    except (OSError, UnicodeError):
+        return False
+    return any(ipaddress.ip_address(address[0]).is_global for *_, address in found)
+
+
 def check_port(host: str, port: int, flag: str) -> int:
     """Make sure that the port can be bound, and return it. Port 0 finds a free one."""
     try:

@@ -48,7 +48,7 @@ from mesh.rpc import Channels, abort, internal_server
 from mesh.settings import DEFAULT_REVISION, Role, Settings
 from mesh.tasks import discard, first_of, is_cancelling
 from mesh.tracing import Tracing
-from mesh.zones import TLS_REMEDY
+from mesh.zones import TLS_REMEDY, check_advertised_address
 
 logger = logging.getLogger(__name__)
 
@@ -78,6 +78,7 @@ class Node(AdminServicer):
         # Replies are bytes. While Redis is away, commands raise RedisError within seconds.
         self.redis = redis
         self.key_prefix = key_prefix(settings.deployment)
+        self.mesh_token = settings.mesh_token or ""
         self.members = Membership(redis, settings, me)
         # For a gateway to replace: the series that its status does not give, and whether it has workers.
         self.metrics: Callable[[], Iterable[Metric]] = tuple
@@ -276,6 +277,7 @@ async def join(settings: Settings, role: Role, departure: Departure | None = Non
         settings = with_mesh_token(settings)
         server, port = internal_server(settings, host, port)
         address = _advertised(settings, host, port)
+        await asyncio.to_thread(check_advertised_address, settings, address)
         me = Member(f"{role}-{secrets.token_hex(4)}", role, os.getpid(), address, settings.zone)
         revision = "" if role in ("gateway", "kvstore") else settings.revision_name or DEFAULT_REVISION
         me = replace(me, model=settings.served_model_name or "", revision=revision)

@@ -1,7 +1,8 @@
 """Which zones may call each other, and how. An edge makes outbound connections only."""
 
+from mesh.addresses import is_public, split_address
 from mesh.errors import SetupError
-from mesh.redis_client import is_remote_plaintext
+from mesh.redis_client import first_host, is_remote_plaintext
 from mesh.settings import Settings
 
 EDGE = "edge"
@@ -25,20 +26,36 @@ def may_leave_zone(settings: Settings) -> bool:
 
 
 def check_zone_links(settings: Settings) -> None:
-    """Refuse a service in a named zone if its link to Redis, or an edge's to the cloud, lacks TLS.
+    """Refuse a service if its link to a distant Redis, or an edge's to the cloud, lacks TLS.
 
-    Redis has no zone, and a private address may be in a peered network far away. So any Redis on another
-    host counts as being in another zone.
+    Redis has no zone, and a private address may be in a peered network far away. So for a service in a named
+    zone, any Redis on another host is distant. For other services, one at a public address is.
     """
-    if not settings.zone or settings.insecure:
+    if settings.insecure:
         return
+    redis = settings.redis or ""
+    if is_remote_plaintext(redis) and is_public(first_host(redis) or ""):
+        raise SetupError(
+            "--redis is at a public address, and its password would be sent without TLS. Give a rediss:// or "
+            "rediss+sentinel:// URL, or --insecure if the network is private."
+        )
     if is_edge(settings.zone) and not may_leave_zone(settings):
         raise SetupError(
             f"--zone {settings.zone} sends prompts to other zones, which needs TLS. {TLS_REMEDY}."
         )
-    if is_remote_plaintext(settings.redis or ""):
+    if settings.zone and is_remote_plaintext(redis):
         raise SetupError(
-            f"--zone {settings.zone} would send Redis's password and resumable streams without TLS. Give "
+            f"--zone {settings.zone} would send Redis's password without TLS. Give "
             "--redis a rediss:// or rediss+sentinel:// URL. Services on Redis's own network can leave --zone "
             "out instead, and --insecure trusts every network."
+        )
+
+
+def check_advertised_address(settings: Settings, address: str) -> None:
+    """Refuse a service that its peers would call at a public address without TLS, whatever its zone."""
+    if not may_leave_zone(settings) and is_public(split_address(address, "--advertise")[0]):
+        raise SetupError(
+            f"Peers would send prompts and the mesh token to the public address {address} without TLS. Give "
+            "every service --mesh-ca, --mesh-certfile and --mesh-keyfile, or give --advertise a private "
+            "address, or pass --insecure if the network is private."
         )

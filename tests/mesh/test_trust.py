@@ -10,7 +10,7 @@ import pytest
 from mesh import membership
 from mesh.errors import SetupError
 from mesh.settings import Settings
-from mesh.zones import check_zone_links
+from mesh.zones import check_advertised_address, check_zone_links
 from tests.certificates import certify
 from tests.mesh.test_node import started, until
 
@@ -90,10 +90,31 @@ async def test_a_link_to_another_zone_needs_tls(settings, tmp_path, protection):
 @pytest.mark.parametrize("zone", ["eu", "edge-shop"])
 def test_a_named_zone_needs_tls_to_a_remote_redis(tmp_path, zone):
     zoned = Settings(zone=zone, mesh_ca=tmp_path)  # The check connects to nothing.
-    for url in ("redis://:secret@redis.invalid", "redis+sentinel://127.0.0.1,redis.invalid/main"):
+    for url in ("redis://:secret@192.0.2.1", "redis+sentinel://127.0.0.1,192.0.2.1/main"):
         with pytest.raises(SetupError, match="rediss://"):
             check_zone_links(replace(zoned, redis=url))
         check_zone_links(replace(zoned, redis=url, zone=""))
         check_zone_links(replace(zoned, redis=url, insecure=True))
     for url in ("rediss://redis.invalid", "redis://127.0.0.1:6379", "unix:///redis.sock", None):
         check_zone_links(replace(zoned, redis=url))
+
+
+@pytest.mark.parametrize("host", ["11.1.2.3", "[2a00::1]"])
+def test_a_public_address_needs_tls_even_with_no_zone(tmp_path, host):
+    # Both checks only look at the address.
+    with pytest.raises(SetupError, match="rediss://"):
+        check_zone_links(Settings(redis=f"redis://{host}"))
+    check_zone_links(Settings(redis=f"rediss://{host}"))
+    check_zone_links(Settings(redis=f"redis://{host}", insecure=True))
+    with pytest.raises(SetupError, match="--mesh-ca"):
+        check_advertised_address(Settings(), f"{host}:7000")
+    check_advertised_address(Settings(mesh_ca=tmp_path), f"{host}:7000")
+    check_advertised_address(Settings(insecure=True), f"{host}:7000")
+    check_advertised_address(Settings(), "10.0.0.1:7000")
+
+
+async def test_a_service_does_not_join_at_a_public_address_without_tls(settings, monkeypatch):
+    monkeypatch.setattr("mesh.zones.is_public", lambda host: True)  # Loopback stands in for one.
+    with pytest.raises(SetupError, match="to the public address"):
+        async with started(settings, "decode"):
+            pass
