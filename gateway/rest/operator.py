@@ -1,5 +1,6 @@
 """The routes that need an admin key."""
 
+import asyncio
 from typing import Literal
 
 import grpc
@@ -20,6 +21,7 @@ from mesh.errors import RequestError
 from mesh.invitation import Invitations
 from mesh.metrics import CONTENT_TYPE, exposition
 from mesh.settings import Settings
+from mesh.socket_owner import is_own_user_or_root
 
 
 class DrainBody(Body):
@@ -37,10 +39,17 @@ class RolloutBody(Body):
 def operator_routes(gateway: Gateway, settings: Settings) -> APIRouter:
     routes, invitations = APIRouter(), Invitations(settings)
 
-    def check_may_change(request: Request) -> None:
-        if gateway.keyring.is_open and not (request.client and is_loopback(request.client.host)):
+    async def check_may_change(request: Request) -> None:
+        if not gateway.keyring.is_open:
+            return
+        client, server = request.scope["client"], request.scope["server"]
+        # Uvicorn takes the client's address from this header, in which a local user can write anything.
+        is_local = is_loopback(client[0]) and "x-forwarded-for" not in request.headers
+        if not (is_local and await asyncio.to_thread(is_own_user_or_root, client, server)):
             raise HTTPException(
-                403, "Without keys, only this host may change the mesh. Start the gateway with --api-key."
+                403,
+                "Without keys, only the gateway's own user, or root, may change the mesh, from this host. "
+                "Run the command as that user, or start the gateway with --api-key.",
             )
 
     @routes.get("/metrics")
@@ -57,7 +66,7 @@ def operator_routes(gateway: Gateway, settings: Settings) -> APIRouter:
     @routes.post("/admin/drain")
     async def drain(request: Request) -> Response:
         """Internal: `daybreak drain` is the public form."""
-        check_may_change(request)
+        await check_may_change(request)
         node, name = gateway.node, DrainBody.parse(await read_body(request, None)).id
         member = node.members.find(name)
         if member is None:
@@ -77,7 +86,7 @@ def operator_routes(gateway: Gateway, settings: Settings) -> APIRouter:
     @routes.post("/admin/rollout")
     async def rollout(request: Request) -> Response:
         """Internal: `daybreak rollout` is the public form."""
-        check_may_change(request)
+        await check_may_change(request)
         body, rollouts = RolloutBody.parse(await read_body(request, None)), gateway.rollouts
         if not body.model and len(names := gateway.catalog.model_names()) > 1:
             raise RequestError(f"Several models are served here. Give --model one of: {', '.join(names)}.")
@@ -93,7 +102,7 @@ def operator_routes(gateway: Gateway, settings: Settings) -> APIRouter:
     @routes.post("/admin/invitation")
     async def invitation(request: Request) -> Response:
         """Internal: `daybreak serve --join` is the public form."""
-        check_may_change(request)
+        await check_may_change(request)
         if settings.role:
             raise RequestError(
                 "That gateway was started with --role. Start workers with --role and --redis too."
