@@ -75,6 +75,9 @@ def _print_report(reply: dict[str, Any]) -> None:
     for model in reply.get("models", ()):  # An older gateway lists none.
         if len(model["revisions"]) > 1:
             console.print(Text(f"{model['name']}: {', '.join(map(_revision_text, model['revisions']))}"))
+        if workers := model.get("mismatched_workers"):
+            note = f"Not in use, as their weights, --quantization or --dtype differ: {', '.join(workers)}"
+            console.print(Text(note, "yellow"))
     if any(service.get("redis_away") for service in reply["services"] if service["role"] == "gateway"):
         console.print("A gateway cannot reach Redis, so this list of services may be out of date.")
     for service in reply["services"]:

@@ -39,14 +39,22 @@ def resolve_device(settings: Settings) -> Settings:
 
     A command calls this once, so that its checks, its workers and their restarts all use one device. The
     probe runs in a child process, which gives back the device's memory and may crash or hang harmlessly.
+
+    A worker that joins others, with --role or --nnodes, fails instead of falling back. On the CPU it would
+    get another default scheme, and a gateway uses only workers whose schemes agree.
     """
     if settings.device != "auto" or settings.backend or settings.role in ("gateway", "kvstore"):
         return settings
-    for device in accelerator_candidates(settings):
+    candidates = accelerator_candidates(settings)
+    for device in candidates:
         log.info("Probing --device %s", device)
         candidate = replace(settings, device=device)
         if (fault := _probe_in_child(candidate)) is None:
             return _without_default_split(candidate)
+        if (settings.role or settings.nnodes > 1) and device == candidates[-1]:
+            raise SetupError(
+                f"--device {device} failed its probe. {fault} To use the CPU, give --device cpu."
+            )
         log.warning("--device auto leaves out %s, which failed its probe. %s", device, fault)
     return replace(settings, device="cpu")
 

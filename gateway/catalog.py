@@ -167,6 +167,12 @@ class Catalog:
                 ],
                 "last_rollout": split.outcome or None,
                 "missing_roles": stable.router.missing_roles() if stable else ["decode"],
+                "mismatched_workers": sorted(
+                    worker
+                    for name in states
+                    if (revision := self.find(split.model, name))
+                    for worker in revision.router.mismatched
+                ),
             }
 
         return [describe(self.split(model)) for model in dict.fromkeys(model for model, _ in self._entries)]

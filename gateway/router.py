@@ -50,7 +50,8 @@ class Router:
         self._probes: dict[str, asyncio.Task[None]] = {}
         self._step_watches: dict[Member, asyncio.Task[bool]] = {}
         self._roles_seen: set[Role] = set()
-        self._warned_of: set[str] = set()
+        # The ids of ready workers that get no requests, since their fingerprint is another.
+        self.mismatched: set[str] = set()
 
     async def run(self) -> None:
         """Follow the member list until cancelled."""
@@ -251,9 +252,9 @@ class Router:
         self.fingerprint = max({self.fingerprint, *(member.fingerprint for member in ready)}, key=merit)
         strays = [member for member in ready if not self._agrees(member, self.fingerprint)]
         for member in strays:
-            if member.id not in self._warned_of:
+            if member.id not in self.mismatched:
                 self._warn_of(member)
-        self._warned_of = {member.id for member in strays}
+        self.mismatched = {member.id for member in strays}
         self._roles_seen |= {member.role for member in members if member not in strays}
         decoders = self.nearest([m for m in ready if m.role == "decode" and m not in strays])
         self.seats = sum(m.max_num_seqs or Settings.max_num_seqs for m in decoders) or self.seats

@@ -106,6 +106,14 @@ def test_auto_falls_back_to_the_cpu_and_says_why(gpu_driver, monkeypatch, caplog
     assert caplog.text.count("failed its probe. Cannot use --device cuda: torch") == 2
 
 
+@pytest.mark.parametrize("joining", [{"role": "decode"}, {"nnodes": 2}])
+def test_a_worker_that_joins_others_does_not_fall_back_to_the_cpu(gpu_driver, monkeypatch, joining):
+    monkeypatch.setattr("engine.devices.PROBE_COMMAND", ["false"])
+    with pytest.raises(SetupError, match=r"cuda failed its probe.*--device cpu"):
+        resolve_device(Settings(**joining))
+    assert resolve_device(Settings(device="cpu", **joining)).device == "cpu"
+
+
 def test_auto_probes_nothing_for_a_gateway_or_with_an_option_of_the_cpus(gpu_driver, monkeypatch, tmp_path):
     monkeypatch.setattr("engine.devices.PROBE_COMMAND", ["true"])
     cases = [{}, {"role": "gateway"}, {"latent_pool_dir": tmp_path}, {"instruction_set": "portable"}]

@@ -21,6 +21,7 @@ from gateway import router
 from gateway.service import serve
 from mesh.errors import STEP_FAILED, SetupError
 from mesh.node import join
+from tests.e2e import processes
 from tests.gateway.conftest import image_part, png, user
 from tests.gateway.scripted import NAME, ScriptedMesh, until
 
@@ -269,6 +270,10 @@ def test_workers_that_disagree_are_left_out_and_named(bare_mesh, caplog):
     assert [worker for worker, _ in bare_mesh.script.calls] == [decode]
     [warning] = [message for message in caplog.messages if message.startswith("Not using")]
     assert other_weights.node.id in warning and "fingerprint is ff" in warning
+    model = bare_mesh.http.get("/admin/status").json()["models"][0]
+    assert model["mismatched_workers"] == [other_weights.node.id]
+    table = processes.daybreak("status", "--url", bare_mesh.url).stdout
+    assert f"--dtype differ: {other_weights.node.id}" in table
 
 
 STAGES = {
