@@ -2,8 +2,10 @@
 
 import logging
 import re
+import stat
 from collections.abc import Collection
 from dataclasses import replace
+from pathlib import Path
 
 import torch
 
@@ -57,3 +59,20 @@ def _head_copies_embeddings(checkpoint: Checkpoint) -> bool:
         return False
     slices = (checkpoint.read(name).split(COMPARED_ROWS) for name in (*heads, *tables))
     return all(torch.equal(a.float(), b.float()) for a, b in zip(*slices, strict=True))
+
+
+def has_private_weights(model: Model, checkpoint: Checkpoint, out: Path) -> bool:
+    """Return whether other users cannot read the weights, so that `out`, made from them, must be private.
+
+    The modes of the files and of the folders above them decide. Folders that also hold `out` protect it too,
+    so they do not count. Nor do those above a hub model's cache entry: a closed home folder does not make a
+    public model private.
+    """
+    outside = {*out.resolve().parents, *(model.folder.resolve().parents[2:] if model.commit else ())}
+
+    def is_readable_by_others(path: Path) -> bool:
+        folders = {*(path.parent.resolve() / path.name).parents, *path.resolve().parents} - outside
+        is_reachable = all(folder.stat().st_mode & stat.S_IXOTH for folder in folders)
+        return is_reachable and bool(path.stat().st_mode & stat.S_IROTH)
+
+    return not all(map(is_readable_by_others, checkpoint.files))

@@ -18,6 +18,7 @@ from torch import Tensor
 from cli.verify.sample import Sample
 from families.description import Model
 from mesh.errors import SetupError
+from mesh.private_files import FILE_MODE
 
 VERSION = "1"
 LOGITS, IMAGE_EMBEDDINGS = "logits", "image_embeddings"
@@ -64,7 +65,7 @@ def check_replaceable(path: Path) -> None:
         raise SetupError(f"--save-golden {path} exists, and is no golden file. Choose another name.")
 
 
-def write_golden(golden: Golden, path: Path) -> None:
+def write_golden(golden: Golden, path: Path, is_private: bool) -> None:
     tensors = {name: x.clone(memory_format=torch.contiguous_format) for name, x in golden.points.items()}
     tensors["tokens"] = torch.tensor(golden.sample.tokens)
     if picture := golden.sample.picture:
@@ -73,7 +74,7 @@ def write_golden(golden: Golden, path: Path) -> None:
     metadata = {"daybreak_golden": VERSION, "source": golden.source, "sha256": json.dumps(golden.digests)}
     draft = path.with_name(f".{path.name}.{os.getpid()}")
     try:
-        draft.touch()
+        draft.touch(FILE_MODE if is_private else 0o666)
         mode = draft.stat().st_mode  # By the umask. safetensors would let only its owner read it.
         save_file(tensors, draft, metadata)
         draft.chmod(mode)

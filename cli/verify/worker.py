@@ -19,7 +19,7 @@ from cli.verify.weights import check_weights
 from engine.backends import Backend
 from engine.backends.probe import run_cases
 from engine.backends.probe.fitting import cases_for
-from engine.checkpoint import open_checkpoint
+from engine.checkpoint import has_private_weights, open_checkpoint
 from engine.models import build_network
 from engine.models.base import LanguageModel
 from engine.parameters import Scope
@@ -72,7 +72,8 @@ def verify_worker(
         golden = golden or replace(make_reference(settings, model, sources, options.tokens), digests=digests)
         _describe_reference(stage, report, golden)
         if options.save_golden:
-            write_golden(golden, options.save_golden)
+            is_private = has_private_weights(model, checkpoint, options.save_golden)
+            write_golden(golden, options.save_golden, is_private)
             stage.check("golden file", True, f"written to {options.save_golden}")
     if golden is None:
         return None

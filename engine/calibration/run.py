@@ -3,7 +3,6 @@
 import copy
 import logging
 import re
-import stat
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import asdict, dataclass, replace
 from functools import partial
@@ -21,7 +20,7 @@ from engine.calibration.budget import Budget, layer_of, name_of
 from engine.calibration.journal import Journal, open_journal
 from engine.calibration.links import sublayers
 from engine.calibration.walk import Stream, Tokens, Walk, divergences
-from engine.checkpoint import open_checkpoint
+from engine.checkpoint import has_private_weights, open_checkpoint
 from engine.layers.feed_forward import MixtureOfExperts
 from engine.parameters import Source
 from engine.sources import Sources
@@ -127,7 +126,7 @@ def quantize_model(settings: Settings, model: Model, recipe: Recipe, out: Path, 
         facts = {"source_tensors_sha256": digest, "quantization": recipe.scheme, "report": asdict(report)}
         changed = journal.tensors() if report.is_calibrated else _uncalibrated_tensors(walk, formats)
         tensors = _all_tensors(walk, sources, formats, changed)
-        is_private = any(_is_private(path, model, out) for path in checkpoint.files)
+        is_private = has_private_weights(model, checkpoint, out)
         writer.write_folder(out, tensors, config, companions, facts, is_private)
         progress.advance(task)
     if misreading:
@@ -140,18 +139,6 @@ def quantize_model(settings: Settings, model: Model, recipe: Recipe, out: Path, 
             "with a larger --max-size" if has_small_tables else "without --no-rotate",
         )
     return report
-
-
-def _is_private(path: Path, model: Model, out: Path) -> bool:
-    """Return whether the mode of a weight file, or of a folder above it, keeps other users from reading it.
-
-    Folders that also hold `out` protect it too, so they do not count. Nor do those above a hub model's cache
-    entry: a closed home folder does not make a public model private.
-    """
-    outside = {*out.resolve().parents, *(model.folder.resolve().parents[2:] if model.commit else ())}
-    folders = {*(path.parent.resolve() / path.name).parents, *path.resolve().parents} - outside
-    is_reachable = all(folder.stat().st_mode & stat.S_IXOTH for folder in folders)
-    return not (is_reachable and path.stat().st_mode & stat.S_IROTH)
 
 
 def _transformers_misreading(model: Model, formats: Mapping[str, WeightFormat]) -> str | None:

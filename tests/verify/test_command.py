@@ -199,9 +199,16 @@ def test_a_misnamed_point_is_not_passed_in_silence(run, saved, checkpoint, tmp_p
     assert "nothing here corresponds to misnamed " in run(checkpoint("llama"), "--golden", path).stdout
 
 
-def test_a_golden_file_is_as_readable_as_any_other(saved, tmp_path):
-    (tmp_path / "other").touch()
-    assert saved.stat().st_mode == (tmp_path / "other").stat().st_mode
+@pytest.mark.parametrize("is_private", [False, True])
+def test_a_golden_file_is_as_readable_as_any_other_unless_its_weights_are_private(
+    run, copy, tmp_path, is_private
+):
+    copy.chmod(0o755)
+    for path in copy.glob("*.safetensors"):
+        path.chmod(0o600 if is_private else 0o644)
+    (other := tmp_path / "other").touch(0o600 if is_private else 0o666)
+    assert run(copy, "--save-golden", saved := tmp_path / "golden", "--tokens", 60).exit_code == 0
+    assert saved.stat().st_mode == other.stat().st_mode
 
 
 def test_text_stays_text_in_the_page(run, saved, checkpoint, tmp_path):
