@@ -48,7 +48,9 @@ def quantize(
         ),
     ] = None,
     revision: Annotated[str | None, serve_option("revision")] = None,
-    threads: Annotated[str | None, serve_option("threads", "Default: one per core.")] = None,
+    threads: Annotated[
+        str | None, serve_option("threads", "Default: one per core, within the CPU quota.")
+    ] = None,
     cache_dir: Annotated[
         str | None, serve_option("cache_dir", "Where progress is kept. Default: ~/.cache/daybreak.")
     ] = None,
