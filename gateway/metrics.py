@@ -89,6 +89,9 @@ class Metrics(_Group):
         for reason in REFUSAL_REASONS:
             self._refusals.labels(own_model, reason)
         self.key_file_broken = self._gauge("api_keys_file_broken", "1 while --api-keys-file cannot be used.")
+        self.promotion_save_failing = self._gauge(
+            "promotion_save_failing", "1 while a copy of the stable revisions cannot be saved."
+        )
         self._revisions = WeakValueDictionary[tuple[str, str], RevisionMetrics]()
         self._unserved = deque[RevisionMetrics](maxlen=16)  # So that they last until a scrape.
 

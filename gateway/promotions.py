@@ -1,34 +1,36 @@
 """Remembers which revision a rollout made stable, so that the promotion outlasts a restart of the mesh.
 
 While any member lives, the members' own records carry the stable revision (`mesh.splits`). For a restart of
-them all, each gateway keeps two copies: a signed one in Redis, for gateways that come back with a new
-disk, and a private file, for a Redis that comes back empty. Under the Helm chart both can go at once, so
-a third copy is in a ConfigMap.
+them all, each gateway merges what it knows into every store (`gateway.promotion_stores`). A model's latest
+record wins. So a promotion is undone by a later record, never by a deletion, which a stale copy would undo.
 """
 
 import asyncio
 import contextlib
-import hashlib
 import logging
+import secrets
 from collections.abc import Awaitable, Callable, Iterable
 from dataclasses import replace
-from typing import Any, Literal, cast
+from functools import partial
+from typing import Literal
 
-from pydantic import BaseModel, ValidationError
-from redis.exceptions import RedisError
+from pydantic import BaseModel, TypeAdapter, ValidationError
 
-from gateway.config_map import ConfigMapEntry, ConfigMapError
+from gateway.config_map import ConfigMap
+from gateway.promotion_stores import ConfigMapStore, FileStore, RedisStore, Store, StoreError
 from mesh.node import Node
-from mesh.redis_client import without_password
 from mesh.settings import DEFAULT_REVISION, Settings
 from mesh.splits import Split
-from mesh.state import read_state, state_folder, write_state
 from mesh.tasks import is_cancelling
 
 logger = logging.getLogger(__name__)
 
-# How often a copy is written again, in case its store has been emptied or the last write failed.
+# How often each copy is checked, in case it is stale or its last write failed.
 REWRITE_SECONDS = 10.0
+MAX_PREDECESSORS = 16
+# The chart's key in the ConfigMap: the names of the revisions that it runs, in its order, by model.
+LISTED_KEY = "revisions.json"
+_LISTED = TypeAdapter(dict[str, list[str]])
 
 
 class Promotion(BaseModel):
@@ -38,8 +40,17 @@ class Promotion(BaseModel):
     split: Split
     # That of the stable revision's workers. Empty if the gateway had seen none of them.
     fingerprint: str
-    # The gateway's --revision-name, if it had one. An operator who gives another has chosen anew.
+    # The gateway's --revision-name, if it had one. Outside the chart, giving another one chooses anew.
     gateway_revision: str | None
+    # The revisions that were stable before it, the latest first.
+    predecessors: list[str] = []
+    is_forgotten: bool = False
+    # The time of the change, but after that of the record it replaced, whatever the hosts' clocks say.
+    saved_at: float = 0
+
+    def rank(self) -> tuple[bool, float]:
+        """Return the key by which a model's records are ordered. A rollout outranks a mesh's first choice."""
+        return bool(self.split.rollout), self.saved_at
 
 
 class Promotions:
@@ -49,38 +60,35 @@ class Promotions:
         self._node, self._members = node, node.members
         self._own_model, self._gateway_revision = own_model, settings.revision_name
         self._has_own_workers = settings.role is None
-        # A mesh with another token is another mesh, even at the same Redis. A private Redis gets a new URL
-        # and token at each start, so its mesh has a name instead.
-        shared = f"{without_password(settings.redis or '')} {settings.deployment}".encode()
-        name = settings.mesh_name.encode() if settings.mesh_name else self._members.signed(shared)
-        digest = hashlib.sha256(name).hexdigest()[:16]
-        self._path = state_folder() / "promotions" / f"{digest}.jsonl"
-        self._key = f"{node.key_prefix}promotions"
-        folder = settings.promotions_config_map
-        self._config_map = ConfigMapEntry(folder, "promotions.jsonl") if folder else None
-        # What this gateway knows the ConfigMap to hold, and why its last write failed.
-        self._config_map_text = self._config_map_error = ""
+        self._chart = ConfigMap(folder) if (folder := settings.promotions_config_map) else None
+        self._stores: list[Store] = [FileStore(settings), RedisStore(node)]
+        if self._chart and self._chart.has_token:
+            self._stores.append(ConfigMapStore(self._chart))
+        # Why each store that lacks the latest promotions could not be written.
+        self._errors: dict[Store, str] = {}
         # Both by model: the latest promotions, and those of an earlier run that are not in force yet.
         self._saved: dict[str, Promotion] = {}
         self._pending: dict[str, Promotion] = {}
 
+    def is_save_failing(self) -> bool:
+        """Return whether the last attempt to update some copy failed."""
+        return bool(self._errors)
+
     async def restore(self) -> None:
         """Load the promotions of earlier runs. Call it before the gateway takes requests."""
-        lines: list[str | bytes] = []
-        with contextlib.suppress(OSError):
-            lines += read_state(self._path).splitlines()
-        with contextlib.suppress(RedisError):
-            records = await cast(Any, self._node.redis).hvals(self._key)
-            lines += filter(None, map(self._members.verified_body, records))
-        if self._config_map:
-            self._config_map_text = self._config_map.read()
-            lines += self._config_map_text.splitlines()
-        for promotion in sorted(_parse(lines), key=lambda each: each.split.changed_at):
-            self._saved[promotion.split.model] = promotion
+        lines: list[str] = []
+        for store in self._stores:
+            with contextlib.suppress(StoreError):
+                lines += _lines(await store.read())
+        latest, unreadable = _latest(lines)
+        if unreadable:
+            logger.warning("Ignoring a saved promotion that is damaged, or is from a newer release.")
+        self._saved = {model: promotion for model, (promotion, _) in latest.items()}
         own = self._saved.get(self._own_model)
-        if own and self._gateway_revision not in (None, own.gateway_revision):
-            await self._forget(self._own_model)
-        self._pending = dict(self._saved)
+        # The chart passes its first entry's name, which says only whose files the gateway has.
+        if own and not self._chart and self._gateway_revision not in (None, own.gateway_revision):
+            self._save(own.model_copy(update={"is_forgotten": True}))
+        self._pending = {model: each for model, each in self._saved.items() if not each.is_forgotten}
         self._apply_pending()
         own_revision = self._gateway_revision or DEFAULT_REVISION
         if (own := self._pending.get(self._own_model)) and own.split.stable != own_revision:
@@ -95,24 +103,22 @@ class Promotions:
     async def run(self) -> None:
         """Apply pending promotions and save new ones, until cancelled."""
         async with asyncio.TaskGroup() as tasks:
-            # A task for each store, so that one which is away does not hold up the other.
-            news = {write: asyncio.Event() for write in (self._write_redis, self._write_config_map)}
-            for write, has_news in news.items():
-                tasks.create_task(self._keep_written(write, has_news))
+            # A task for each job, so that a store which is away does not hold up the others.
+            jobs: list[Callable[[], Awaitable[None]]] = [partial(self._update, each) for each in self._stores]
+            if self._chart:
+                jobs.append(partial(self._replace_unlisted, self._chart))
+            news = [asyncio.Event() for _ in jobs]
+            for job, has_news in zip(jobs, news, strict=True):
+                tasks.create_task(self._repeat(job, has_news))
+            before = None
             while True:
                 self._apply_pending()
-                if self._note_changes():
-                    self._write_file()
-                    for has_news in news.values():
+                self._note_changes()
+                if before != (now := (dict(self._saved), self._served(), self._has_joined())):
+                    before = now
+                    for has_news in news:
                         has_news.set()
                 await self._members.changed()
-
-    async def _forget(self, model: str) -> None:
-        """Delete a promotion, so that no later start brings it back. `run` then rewrites the ConfigMap."""
-        del self._saved[model]
-        self._write_file()
-        with contextlib.suppress(RedisError):
-            await cast(Any, self._node.redis).hdel(self._key, model)
 
     def _apply_pending(self) -> None:
         """Make the remembered revisions stable again.
@@ -123,10 +129,10 @@ class Promotions:
         """
         for model, promotion in list(self._pending.items()):
             saved, live = promotion.split, self._members.splits.of.get(model)
-            if (
-                live
-                and live.rollout
-                and (live.rollout == saved.rollout or live.changed_at > saved.changed_at)
+            if live and (
+                not saved.rollout
+                or live.rollout == saved.rollout
+                or (live.rollout and live.changed_at > saved.changed_at)
             ):
                 del self._pending[model]
             elif not self._has_own_workers or self._fingerprint(saved) == promotion.fingerprint:
@@ -134,85 +140,130 @@ class Promotions:
                 self._members.propose(
                     replace(saved, serial=max(saved.serial, live.serial + 1 if live else 0))
                 )
-                logger.info("Revision %s of %s is stable, as the last rollout left it.", saved.stable, model)
+                logger.info("Revision %s of %s is stable, as the last run left it.", saved.stable, model)
 
-    def _note_changes(self) -> bool:
-        """Update `_saved` from the mesh's splits, and return whether anything changed."""
-        before = dict(self._saved)
-        for model, split in self._members.splits.of.items():
-            known = before.get(model)
-            is_known = known is not None and known.split.stable == split.stable
-            if split.rollout and split.phase != "trial":
-                self._saved[model] = Promotion(
-                    split=replace(split, phase="steady", other="", share=0),
-                    fingerprint=self._fingerprint(split) or (known.fingerprint if known and is_known else ""),
-                    gateway_revision=self._gateway_revision,
+    async def _replace_unlisted(self, chart: ConfigMap) -> None:
+        """Move traffic off each stable revision that the chart no longer runs, as after `helm rollback`.
+
+        A revision stays while it has a ready decode worker: the mounted list may be late, and another release
+        may share the mesh. A model that the chart does not list at all has nothing to move to.
+        """
+        if not (self._has_joined() and (unserved := self._unserved())):
+            return
+        try:
+            listed = _LISTED.validate_json(await chart.read_latest(LISTED_KEY))
+        except ValidationError:
+            return
+        # The list may be older than a change that came during the read.
+        for split in unserved & self._unserved():
+            names = listed.get(split.model)
+            if names and split.stable not in names:
+                known = self._saved.get(split.model)
+                name = next(
+                    (each for each in (known.predecessors if known else ()) if each in names), names[0]
                 )
-        return self._saved != before
+                fresh = Split(split.model, name, rollout=secrets.token_hex(8), serial=split.serial)
+                self._members.propose(fresh.changed(outcome="rolled_back"))
+                logger.warning(
+                    "The chart no longer runs revision %s of %s, so %s is stable.",
+                    split.stable,
+                    split.model,
+                    name,
+                )
+
+    def _has_joined(self) -> bool:
+        """Return whether this gateway has read the member list."""
+        return self._members.find(self._node.id) is not None
+
+    def _served(self) -> set[tuple[str, str]]:
+        """Return the models and revisions that have a ready decode worker in any zone."""
+        return {
+            (m.model, m.revision) for m in self._members.all() if (m.role, m.state) == ("decode", "ready")
+        }
+
+    def _unserved(self) -> set[Split]:
+        """Return the splits whose stable revision has no ready decode worker."""
+        served = self._served()
+        return {each for each in self._members.splits.of.values() if (each.model, each.stable) not in served}
+
+    def _note_changes(self) -> None:
+        """Update `_saved` from the mesh's splits."""
+        for model, split in self._members.splits.of.items():
+            known = self._saved.get(model)
+            # The chart's first choice is saved too, or an entry put before it would serve after a restart.
+            is_first_choice = self._chart and not (known and known.split.rollout)
+            if split.phase == "trial" or not (split.rollout or is_first_choice):
+                continue
+            fingerprint, earlier = self._fingerprint(split), []
+            if known:
+                earlier = [name for name in (known.split.stable, *known.predecessors) if name != split.stable]
+                if known.split.stable == split.stable:
+                    fingerprint = fingerprint or known.fingerprint
+            self._save(
+                Promotion(
+                    split=replace(split, phase="steady", other="", share=0),
+                    fingerprint=fingerprint or "",
+                    gateway_revision=self._gateway_revision,
+                    predecessors=earlier[:MAX_PREDECESSORS],
+                    saved_at=known.saved_at if known else 0,
+                )
+            )
+
+    def _save(self, promotion: Promotion) -> None:
+        """Put a record in `_saved` if it differs, ranked after the one whose `saved_at` it carries."""
+        if promotion != self._saved.get(model := promotion.split.model):
+            saved_at = max(promotion.split.changed_at, promotion.saved_at + 0.001)
+            self._saved[model] = promotion.model_copy(update={"saved_at": saved_at})
 
     def _fingerprint(self, split: Split) -> str | None:
         """Return the fingerprint of the stable revision's decode workers, or None if none is ready."""
         workers = (each for each in self._members.ready("decode") if each.serves(split.model, split.stable))
         return next((worker.fingerprint for worker in workers), None)
 
-    def _as_lines(self) -> str:
-        return "".join(f"{each.model_dump_json()}\n" for _, each in sorted(self._saved.items()))
-
-    def _write_file(self) -> None:
+    async def _update(self, store: Store) -> None:
+        """Merge `_saved` into a store, keeping its later records and the lines that cannot be read."""
+        if not self._saved:
+            return
         try:
-            write_state(self._path, self._as_lines())
-        except OSError as error:
-            logger.error(
-                "Cannot save the stable revisions in %s: %s. Set XDG_STATE_HOME to a writable folder.",
-                self._path,
-                error.strerror,
+            stored = _lines(await store.read())
+            latest, unreadable = _latest(
+                [*stored, *(each.model_dump_json() for each in self._saved.values())]
             )
-
-    async def _write_redis(self) -> None:
-        records = {
-            model: self._members.signed(each.model_dump_json().encode())
-            for model, each in self._saved.items()
-        }
-        if records:
-            with contextlib.suppress(RedisError):
-                await cast(Any, self._node.redis).hset(self._key, mapping=records)
-
-    async def _write_config_map(self) -> None:
-        """Write the ConfigMap if it is out of date, or if a replacement of the object has emptied it."""
-        if self._config_map is None:
-            return
-        text = self._as_lines()
-        if text == self._config_map_text and (not text or self._config_map.read()):
-            return
-        try:
-            await self._config_map.write(text)
-        except ConfigMapError as error:
-            if str(error) != self._config_map_error:
-                logger.error(
-                    "Cannot save the stable revisions in the ConfigMap, and will keep trying: %s. Let "
-                    "gateways reach the Kubernetes API server, and keep the chart's RoleBinding.",
-                    error,
-                )
-            self._config_map_error = str(error)
+            merged = [line for _, line in latest.values()] + unreadable
+            if set(merged) != set(stored):
+                await store.write("".join(f"{line}\n" for line in merged))
+        except StoreError as error:
+            if str(error) != self._errors.get(store):
+                logger.error("Cannot save the stable revisions, and will keep trying, in %s", error)
+            self._errors[store] = str(error)
         else:
-            self._config_map_text, self._config_map_error = text, ""
+            self._errors.pop(store, None)
 
-    async def _keep_written(self, write: Callable[[], Awaitable[None]], has_news: asyncio.Event) -> None:
-        """Call `write` now, at each change, and at intervals while there is something to save or delete."""
+    async def _repeat(self, job: Callable[[], Awaitable[None]], has_news: asyncio.Event) -> None:
+        """Run `job` now, at each change, and at intervals once anything is saved."""
         while not is_cancelling():
             has_news.clear()
-            await write()
-            interval = REWRITE_SECONDS if self._saved or self._config_map_text else None
+            await job()
             if not is_cancelling():
                 with contextlib.suppress(TimeoutError):
-                    await asyncio.wait_for(has_news.wait(), interval)
+                    await asyncio.wait_for(has_news.wait(), REWRITE_SECONDS if self._saved else None)
 
 
-def _parse(lines: Iterable[str | bytes]) -> list[Promotion]:
-    promotions = []
+def _lines(text: str) -> list[str]:
+    """Split a text at newlines only. `splitlines` also splits at characters that JSON leaves unescaped."""
+    return [line for line in text.split("\n") if line]
+
+
+def _latest(lines: Iterable[str]) -> tuple[dict[str, tuple[Promotion, str]], list[str]]:
+    """Return each model's latest record with its line, and the lines that this release cannot read."""
+    latest: dict[str, tuple[Promotion, str]] = {}
+    unreadable = []
     for line in lines:
         try:
-            promotions.append(Promotion.model_validate_json(line))
+            promotion = Promotion.model_validate_json(line)
         except ValidationError:
-            logger.warning("Ignoring a saved promotion that is damaged, or is from a newer release.")
-    return promotions
+            unreadable.append(line)
+            continue
+        if (model := promotion.split.model) not in latest or promotion.rank() > latest[model][0].rank():
+            latest[model] = promotion, line
+    return latest, unreadable

@@ -63,6 +63,7 @@ async def serve(settings: Settings, departure: Departure | None = None) -> None:
         node.waits_for_workers = lambda: gateway.catalog.has_been_ready
         gateway.metrics.key_file_broken.set_function(gateway.keyring.is_file_broken)
         promotions = Promotions(settings, node, model.name)
+        gateway.metrics.promotion_save_failing.set_function(promotions.is_save_failing)
         await promotions.restore()
         await grpc_front.start(gateway)
         http = _HttpServer(gateway, settings)

@@ -174,3 +174,15 @@ tests:
           - exp_labels: {severity: critical, namespace: a}
             exp_annotations:
               summary: A gateway cannot use its --api-keys-file, and refuses the keys that it cannot read there. See its log.
+
+  - interval: 1m
+    input_series:
+      - {series: 'daybreak_promotion_save_failing{namespace="a"}', values: 1x30}
+      - {series: 'daybreak_promotion_save_failing{namespace="b"}', values: 0x17 1x3 0x10}
+    alert_rule_test:
+      - alertname: DaybreakPromotionNotSaved
+        eval_time: 20m
+        exp_alerts:
+          - exp_labels: {severity: warning, namespace: a}
+            exp_annotations:
+              summary: A gateway cannot save the stable revision, so a restart of the mesh may undo a promotion. See its log.

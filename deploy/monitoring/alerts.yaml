@@ -101,3 +101,10 @@ groups:
         labels: {severity: critical}
         annotations:
           summary: A gateway cannot use its --api-keys-file, and refuses the keys that it cannot read there. See its log.
+
+      - alert: DaybreakPromotionNotSaved
+        expr: max by (namespace) (daybreak_promotion_save_failing) == 1
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: A gateway cannot save the stable revision, so a restart of the mesh may undo a promotion. See its log.

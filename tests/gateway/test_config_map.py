@@ -1,4 +1,4 @@
-"""The copy of a promotion in a ConfigMap, when writes fail or the object is replaced.
+"""The copy of a promotion in a ConfigMap, when writes fail, the object goes stale or the chart changes.
 
 tests/operations checks the ordinary path against a real API server.
 """
@@ -7,25 +7,33 @@ import json
 import shutil
 import ssl
 import threading
+import time
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 
 from gateway import promotions
 from tests.certificates import certify
-from tests.gateway.revisions import Steps, add
-from tests.gateway.scripted import ScriptedMesh, until
+from tests.gateway.revisions import Steps, add, states
+from tests.gateway.scripted import NAME, ScriptedMesh, until
 
 
 class Patches(BaseHTTPRequestHandler):
-    """Answers with the server's `status`, and shows an accepted patch in its `volume` as a kubelet would."""
+    """Answers with the server's `status`, and shows an accepted patch in its `volume` as a kubelet would.
+
+    A read gives the server's `unmounted` keys, which the kubelet has not shown yet.
+    """
+
+    def do_GET(self):
+        self.send_response(self.server.status)
+        self.end_headers()
+        self.wfile.write(json.dumps({"data": self.server.unmounted}).encode())
 
     def do_PATCH(self):
         patch = json.loads(self.rfile.read(int(self.headers["content-length"])))
         if (status := self.server.status) == 200:
             for key, text in patch["data"].items():
-                (self.server.volume / "staged").write_text(text)
-                (self.server.volume / "staged").replace(self.server.volume / key)
+                mount(self.server, key, text)
         self.server.tokens.append(self.headers["authorization"])
         self.send_response(status)
         self.end_headers()
@@ -45,7 +53,7 @@ def api(tmp_path, monkeypatch):
     tls.load_cert_chain(certificate.chain, certificate.key)
     with ThreadingHTTPServer(("127.0.0.1", 0), Patches) as server:
         server.socket = tls.wrap_socket(server.socket, server_side=True)
-        server.volume, server.status, server.tokens = volume, 200, []
+        server.volume, server.status, server.tokens, server.unmounted = volume, 200, [], {}
         monkeypatch.setenv("KUBERNETES_SERVICE_HOST", "127.0.0.1")
         monkeypatch.setenv("KUBERNETES_SERVICE_PORT", str(server.server_port))
         monkeypatch.setattr(promotions, "REWRITE_SECONDS", 0.05)
@@ -56,7 +64,7 @@ def api(tmp_path, monkeypatch):
 
 @pytest.fixture
 def start(checkpoint, redis_url, api):
-    """Each mesh has another token, so it finds no promotion in Redis or in a file."""
+    """Each mesh has another deployment name, so it finds no promotion in Redis or in a file."""
     return lambda token, **settings: ScriptedMesh(
         checkpoint("llama"),
         redis_url,
@@ -65,6 +73,22 @@ def start(checkpoint, redis_url, api):
         promotions_config_map=api.volume,
         **settings,
     )
+
+
+def mount(api, key, text):
+    (staged := api.volume / f"staged-{threading.get_ident()}").write_text(text)
+    staged.replace(api.volume / key)
+
+
+def install(api, revisions):
+    mount(api, "revisions.json", json.dumps(revisions))
+
+
+def promote(mesh, name):
+    """Add a worker that answers with its revision's name, promote it, and return it."""
+    worker = add(mesh, name, revision=name)
+    Steps(mesh, name)("force")
+    return worker
 
 
 def saved(api):
@@ -85,10 +109,11 @@ def test_a_refused_write_is_logged_once_and_tried_again_with_the_new_token(start
         until(lambda: len(api.tokens) >= 3)
         assert mesh.client.generate("a").text == "new"
         assert caplog.text.count("gave 403 Forbidden") == 1
-        (api.volume / "token").write_text("second")
+        assert mesh.metric("promotion_save_failing") == 1
+        mount(api, "token", "second")
         until(lambda: api.tokens[-1] == "Bearer second")
         api.status = 200
-        until(lambda: saved(api) == ["v2"])
+        until(lambda: saved(api) == ["v2"] and mesh.metric("promotion_save_failing") == 0)
     with start("b") as mesh:
         add(mesh, "old"), add(mesh, "new", revision="v2")
         assert mesh.client.generate("a").text == "new"
@@ -102,11 +127,120 @@ def test_a_config_map_that_was_replaced_is_written_again(start, api):
         until(lambda: saved(api) == ["v2"])
 
 
-def test_a_gateway_for_another_revision_deletes_the_promotion(start, api):
+def test_a_stale_config_map_is_repaired(start, api):
+    with start("a") as mesh:
+        promote_v2(mesh)
+        until(lambda: saved(api) == ["v2"])
+        stale = (api.volume / "promotions.jsonl").read_text()
+        promote(mesh, "v3")
+        until(lambda: saved(api) == ["v3"])
+        mount(api, "promotions.jsonl", stale)
+        until(lambda: saved(api) == ["v3"])
+
+
+def test_a_gateway_that_missed_a_promotion_does_not_write_over_it(start, api):
+    with start("a") as behind:
+        promote_v2(behind)
+        until(lambda: saved(api) == ["v2"])
+        with start("b") as mesh:
+            promote(mesh, "v3")
+            until(lambda: saved(api) == ["v3"])
+        time.sleep(10 * promotions.REWRITE_SECONDS)
+        assert saved(api) == ["v3"]
+
+
+def test_a_promotion_replaces_one_from_a_clock_that_was_ahead(start, api):
+    with start("a") as mesh:
+        promote_v2(mesh)
+        until(lambda: saved(api) == ["v2"])
+    record = json.loads((api.volume / "promotions.jsonl").read_text())
+    record["saved_at"] = record["split"]["changed_at"] = time.time() + 3600
+    mount(api, "promotions.jsonl", json.dumps(record))
+    with start("b") as mesh:
+        promote(mesh, "v3")
+        until(lambda: saved(api) == ["v3"])
+
+
+def test_lines_that_cannot_be_read_are_kept(start, api):
+    newer = '{"version":2,"split":{"model":"tiny","stable":"v9"}}\n'
+    mount(api, "promotions.jsonl", newer)
+    with start("a") as mesh:
+        promote_v2(mesh)
+        until(lambda: saved(api) == ["v2", "v9"])
+    assert newer in (api.volume / "promotions.jsonl").read_text()
+
+
+def test_a_restart_after_a_rollback_serves_the_listed_revision_and_forgets_the_promotion(start, api):
     with start("a", revision_name="default") as mesh:
         promote_v2(mesh)
         until(lambda: saved(api) == ["v2"])
-    with start("b", revision_name="v3") as mesh:
-        add(mesh, "chosen", revision="v3")
-        assert mesh.client.generate("a").text == "chosen"
-        until(lambda: saved(api) == [])
+    install(api, {NAME: ["default"]})
+    with start("b", revision_name="default") as mesh:
+        add(mesh, "old")
+        until(lambda: mesh.http.get("/ready").status_code == 200)
+        assert mesh.client.generate("a").text == "old"
+        until(lambda: saved(api) == ["default"])
+    install(api, {NAME: ["default", "v2"]})
+    with start("c", revision_name="default") as mesh:
+        add(mesh, "untried", revision="v2"), add(mesh, "old")
+        assert mesh.client.generate("a").text == "old"
+
+
+@pytest.mark.parametrize("told_by", ["the API server", "the volume"])
+def test_a_running_mesh_goes_back_to_the_last_stable_revision_that_is_listed(start, api, told_by):
+    install(api, {NAME: ["a", "b", "c"]})
+    if told_by == "the volume":
+        (api.volume / "token").unlink()
+        api.status = 401
+    with start("a", revision_name="a") as mesh:
+        add(mesh, "a", revision="a"), promote(mesh, "b")
+        last = promote(mesh, "c")
+        if told_by == "the volume":
+            install(api, {NAME: ["a", "b"]})
+        else:
+            api.unmounted["revisions.json"] = json.dumps({NAME: ["a", "b"]})
+        mesh.cancel(last.task)
+        until(lambda: states(mesh)["b"] == ("stable", 1))
+        assert mesh.client.generate("a").text == "b"
+        assert mesh.metric("promotion_save_failing") == 0
+
+
+def test_a_promotion_that_is_ahead_of_the_mounted_list_stays(start, api):
+    install(api, {NAME: ["default"]})
+    api.unmounted["revisions.json"] = json.dumps({NAME: ["default", "v2"]})
+    with start("a", revision_name="default") as mesh:
+        add(mesh, "old")
+        mesh.cancel(promote(mesh, "v2").task)
+        time.sleep(10 * promotions.REWRITE_SECONDS)
+        add(mesh, "new", revision="v2")
+        api.status = 503
+        time.sleep(10 * promotions.REWRITE_SECONDS)
+        assert mesh.client.generate("a").text == "new"
+
+
+@pytest.mark.parametrize("stable", ["a", "c"])
+def test_another_first_entry_moves_no_traffic(start, api, stable):
+    install(api, {NAME: ["a", "c"]})
+    with start("a", revision_name="a") as mesh:
+        add(mesh, "a", revision="a")
+        if stable == "c":
+            promote(mesh, "c")
+        until(lambda: saved(api) == [stable])
+    install(api, {NAME: ["b", stable]})
+    with start("b", revision_name="b") as mesh:
+        add(mesh, "untried", revision="b"), add(mesh, stable, revision=stable)
+        assert mesh.client.generate("a").text == stable
+
+
+def test_a_second_model_can_come_back_under_a_new_revision_name(start, api):
+    with start("a") as mesh:
+        add(mesh, "o1", model="other", revision="o1"), add(mesh, "o2", model="other", revision="o2")
+        body = {"model": "other", "revision": "o2", "id": "0123456789abcdef", "step": "force"}
+        mesh.http.post("/admin/rollout", json=body).raise_for_status()
+        until(lambda: saved(api) == ["o2"])
+    install(api, {NAME: ["default"]})
+    with start("b") as mesh:
+        install(api, {NAME: ["default"], "other": ["o3"]})
+        add(mesh, "o3", model="other", revision="o3")
+        until(lambda: saved(api) == ["o3"])
+        assert mesh.client.generate("a", model="other").text == "o3"

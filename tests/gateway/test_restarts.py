@@ -6,6 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 import httpx
 import pytest
 
+from gateway import promotions
 from mesh.addresses import spare_port
 from tests.e2e.processes import FREE_PORTS, Server, daybreak, eventually
 from tests.gateway.revisions import Steps, add, states
@@ -68,19 +69,52 @@ def test_a_new_revision_name_on_the_gateway_overrides_an_old_promotion(start, na
 
 
 def test_a_revision_name_that_the_gateway_always_had_keeps_a_promotion(start):
-    with start(role="gateway", revision_name="default") as mesh:  # As the Helm chart starts it.
+    with start(role="gateway", revision_name="default") as mesh:
         promote_v2(mesh)
     with start(role="gateway", revision_name="default") as mesh:
         add(mesh, "old"), add(mesh, "new", revision="v2")
         assert mesh.client.generate("a").text == "new"
 
 
-def test_a_mesh_with_another_token_inherits_no_promotion(start):
+def test_a_promotion_outlasts_a_new_mesh_token(start):
     with start(role="gateway") as mesh:
         promote_v2(mesh)
     with start(role="gateway", mesh_token="other") as mesh:
+        add(mesh, "old"), add(mesh, "new", revision="v2")
+        assert mesh.client.generate("a").text == "new"
+
+
+def test_a_copy_in_redis_with_another_tokens_signature_is_ignored(start, monkeypatch, tmp_path):
+    with start(role="gateway") as mesh:
+        promote_v2(mesh)
+    monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path / "other"))
+    with start(role="gateway", mesh_token="other") as mesh:
         add(mesh, "old")
         assert mesh.client.generate("a").text == "old"
+
+
+def test_a_file_that_cannot_be_written_shows_in_a_gauge_until_it_is(start, monkeypatch, tmp_path):
+    monkeypatch.setattr(promotions, "REWRITE_SECONDS", 0.05)
+    with start(role="gateway") as mesh:
+        (tmp_path / "state/daybreak").mkdir(mode=0o700, parents=True, exist_ok=True)
+        (folder := tmp_path / "state/daybreak/promotions").touch()
+        promote_v2(mesh)
+        until(lambda: mesh.metric("promotion_save_failing") == 1)
+        folder.unlink()
+        until(lambda: mesh.metric("promotion_save_failing") == 0)
+        assert '"stable":"v2"' in next(folder.glob("*.jsonl")).read_text()
+
+
+def test_a_newer_releases_record_stays_in_the_file(start, tmp_path):
+    with start(role="gateway") as mesh:
+        promote_v2(mesh)
+    (path,) = (tmp_path / "state/daybreak/promotions").iterdir()
+    path.write_text(newer := path.read_text().replace('"version":1', '"version":2'))
+    with start(role="gateway") as mesh:
+        add(mesh, "third", revision="v3")
+        Steps(mesh, "v3")("force")
+        until(lambda: '"stable":"v3"' in path.read_text())
+    assert newer in path.read_text()
 
 
 def test_only_the_served_models_promotion_gets_a_warning(start, caplog):

@@ -120,11 +120,31 @@ def test_only_gateways_have_a_token_and_it_patches_only_their_config_map(kubectl
     eventually(lambda: may("roles-gateway", "patch", "configmap/roles-promotions"))
     assert not may("default", "patch", "configmap/roles-promotions")
     assert not may("roles-gateway", "patch", "configmap/other")
+    assert not may("roles-gateway", "get", "configmap/other")
     assert not may("roles-gateway", "get", "secret/roles")
     for values, holders in (({}, ["db-gateway"]), ({"promotions": {"enabled": False}}, [])):
         pods = {name: pod for (_, name), each in render(values=values).items() for pod in pod_templates(each)}
         assert [name for name, pod in pods.items() if "serviceAccountToken" in json.dumps(pod)] == holders
         assert not any(pod["spec"]["automountServiceAccountToken"] for pod in pods.values())
+
+
+def test_an_upgrade_may_reuse_the_values_of_0_1_0():
+    """`--reuse-values` takes the old chart's defaults in place of the new one's. A null removes a default."""
+    values = {"secrets": {"existing": "mesh"}}
+    added = {"promotions": None, "model": {"revision": None}}
+    assert render(values=values | added) == render(values=values)
+
+
+@pytest.mark.parametrize("may_write", [True, False])
+def test_gateways_are_told_the_revisions_of_each_model(may_write):
+    name = 'a "b" <é>'
+    entries = [{"name": "v2"}, {"name": "small", "model": {"name": name}}, {"name": "v1"}]
+    values = {"model": {"source": "a/b"}, "revisions": entries, "promotions": {"enabled": may_write}}
+    objects = render(values=values)
+    listed = json.loads(objects["ConfigMap", "db-promotions"]["data"]["revisions.json"])
+    assert listed == {"a/b": ["v2", "v1"], name: ["small"]}
+    assert "--promotions-config-map=/promotions" in container(objects, "Deployment", "db-gateway")["args"]
+    assert bool({"Role", "RoleBinding", "ServiceAccount"} & {kind for kind, _ in objects}) == may_write
 
 
 def test_the_role_goes_to_a_given_service_account():

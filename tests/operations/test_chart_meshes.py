@@ -2,6 +2,7 @@
 
 import json
 import math
+import subprocess
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -14,6 +15,7 @@ from tests.e2e.test_kimi import picture_question
 from tests.operations.chart import NAMESPACE, helm, render
 from tests.operations.pods import Cluster
 from tests.operations.prometheus import Prometheus
+from tests.programs import find_program
 
 pytestmark = pytest.mark.operations
 
@@ -210,7 +212,7 @@ def revision(http):
     return response.raise_for_status().headers["x-daybreak-revision"]
 
 
-def test_a_promotion_outlasts_an_upgrade_and_the_loss_of_every_pod(checkpoint, kubectl, kubeconfig, tmp_path):
+def test_a_promotion_outlasts_every_pod_until_helm_rolls_it_back(checkpoint, kubectl, kubeconfig, tmp_path):
     folder = checkpoint("llama")
     second = {"name": "v2", "options": {"quantization": "w4a16"}}
     values = {"model": tiny(folder), "options": ON_CPU, "prefill": {"replicas": 0}}
@@ -230,6 +232,7 @@ def test_a_promotion_outlasts_an_upgrade_and_the_loss_of_every_pod(checkpoint, k
         return kubectl("get", "configmap", "db-promotions", "--namespace", NAMESPACE, "-o", "yaml").stdout
 
     helm("install", *release, values=values)
+    helm("upgrade", *release, values=with_second)
     with new_pods("first") as cluster:
         cluster.apply(render(values=with_second))
         http, key = connect(cluster)
@@ -242,4 +245,10 @@ def test_a_promotion_outlasts_an_upgrade_and_the_loss_of_every_pod(checkpoint, k
     helm("upgrade", *release, values=with_second)
     with new_pods("second") as cluster:
         cluster.apply(render(values=with_second))
-        assert revision(connect(cluster)[0]) == "v2"
+        http, _ = connect(cluster)
+        assert revision(http) == "v2"
+        # No volume is updated here, so the gateway can learn of this only from the API server.
+        subprocess.run([find_program("helm"), "rollback", *release, "1"], check=True)
+        cluster.pods["db-decode-v2"][0].delete()
+        eventually(lambda: '"stable":"default"' in saved())
+        assert revision(http) == "default"

@@ -42,12 +42,13 @@ kvstore:
   claim: {}
 
 # Each has vision, prefill and decode workers of its own, and may override `model.source`, `model.revision`,
-# `model.name`, `options` and those roles. The first serves until `daybreak rollout` promotes another.
+# `model.name`, `options` and those roles. The first serves at installation, and stays until `daybreak rollout`
+# promotes another or its entry is removed.
 revisions:
   - name: default
 
 # Gateways save the promoted revision in a ConfigMap, so that it outlasts every pod. The chart makes a Role that
-# may patch only that ConfigMap, and a ServiceAccount for gateways unless `serviceAccountName` gives one.
+# may read and patch only that ConfigMap, and a ServiceAccount for gateways unless `serviceAccountName` gives one.
 promotions:
   # If false, give gateways a persistent `cache`, or use a Redis with persistence.
   enabled: true

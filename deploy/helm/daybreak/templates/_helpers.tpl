@@ -24,9 +24,14 @@ valueFrom:
     key: {{ index . 1 }}
 {{- end }}
 
+{{/* Empty if gateways may not write their ConfigMap. `--reuse-values` gives no default for a value that the last release lacked. */}}
+{{- define "daybreak.savesPromotions" }}
+  {{- if dig "enabled" true (.Values.promotions | default dict) }}true{{ end }}
+{{- end }}
+
 {{/* The gateways' ServiceAccount. Empty for the namespace's default one. */}}
 {{- define "daybreak.gatewayAccount" }}
-  {{- .Values.serviceAccountName | default (ternary (printf "%s-gateway" .Release.Name) "" .Values.promotions.enabled) }}
+  {{- .Values.serviceAccountName | default (and (include "daybreak.savesPromotions" .) (printf "%s-gateway" .Release.Name)) }}
 {{- end }}
 
 {{/* A user's value as an argument or a variable, in which the kubelet would otherwise expand $(NAME). */}}

@@ -104,7 +104,7 @@ spec:
 {{- if $w.claim }}
 - {name: kv, mountPath: /kv}
 {{- end }}
-{{- if and $values.promotions.enabled (eq $w.role "gateway") }}
+{{- if eq $w.role "gateway" }}
 - name: promotions
   mountPath: /promotions
   readOnly: true
@@ -112,9 +112,11 @@ spec:
     projected:
       sources:
         - configMap: {name: {{ printf "%s-promotions" (index . 0).Release.Name | quote }}}
+        {{- if include "daybreak.savesPromotions" (index . 0) }}
         - serviceAccountToken: {path: token}
         - configMap: {name: kube-root-ca.crt, items: [{key: ca.crt, path: ca.crt}]}
         - downwardAPI: {items: [{path: namespace, fieldRef: {fieldPath: metadata.namespace}}]}
+        {{- end }}
 {{- end }}
 {{- $secrets := dict "mesh-tls" $values.secrets.meshTls }}
 {{- if eq $w.role "gateway" }}
@@ -146,7 +148,7 @@ spec:
 {{- if $w.claim }}
 - --kv-dir=/kv
 {{- end }}
-{{- if and (index . 0).Values.promotions.enabled (eq $w.role "gateway") }}
+{{- if eq $w.role "gateway" }}
 - --promotions-config-map=/promotions
 {{- end }}
 {{- if $secrets.meshTls }}

@@ -68,7 +68,7 @@ Every workload, as a JSON list. Each is its role's values with all layers merged
 
   {{- $source := dig "model" "source" $values.model.source $revision }}
   {{- /* A commit belongs to its source, so an entry with another source does not inherit it. */}}
-  {{- $ref := dig "model" "revision" (ternary $values.model.revision "" (eq $source $values.model.source)) $revision }}
+  {{- $ref := dig "model" "revision" (ternary (dig "revision" "" $values.model) "" (eq $source $values.model.source)) $revision }}
   {{- if not $options.insecure }}
     {{- if and (regexMatch "^edge(-|$)" (dig "zone" "" $options | toString)) (not $values.secrets.meshTls) }}
       {{- fail "An edge sends prompts to other zones. Set secrets.meshTls, or on a private network options.insecure." }}
@@ -85,7 +85,7 @@ Every workload, as a JSON list. Each is its role's values with all layers merged
     "name" $name
     "role" $role
     "revision" $revision.name
-    "model" (dict "source" $source "revision" $ref "name" (dig "model" "name" $values.model.name $revision | default $source))
+    "model" (dict "source" $source "revision" $ref "name" (include "daybreak.modelName" (list $values $revision)))
     "options" $options
     "ownOptions" (keys (dig "options" dict $w))
     "hosts" $sizes.nnodes
@@ -98,6 +98,12 @@ Every workload, as a JSON list. Each is its role's values with all layers merged
     {{- $_ := set $w $key $value }}
   {{- end }}
   {{- toJson $w }}
+{{- end }}
+
+{{/* From the values and an entry of `revisions`: its model's name in the API. */}}
+{{- define "daybreak.modelName" }}
+  {{- $model := (index . 0).model }}
+  {{- dig "model" "name" $model.name (index . 1) | default (dig "model" "source" $model.source (index . 1)) }}
 {{- end }}
 
 {{/* The mistakes that the schema cannot see. */}}

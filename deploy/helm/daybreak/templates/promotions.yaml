@@ -1,5 +1,9 @@
-{{- if .Values.promotions.enabled }}
 {{- $name := printf "%s-promotions" .Release.Name }}
+{{- $listed := dict }}
+{{- range .Values.revisions }}
+  {{- $model := include "daybreak.modelName" (list $.Values .) }}
+  {{- $_ := set $listed $model (append (dig $model list $listed) .name) }}
+{{- end }}
 # Gateways add the key promotions.jsonl. The chart does not own that key, so an upgrade leaves it alone.
 apiVersion: v1
 kind: ConfigMap
@@ -7,13 +11,16 @@ metadata:
   {{- include "daybreak.metadata" (list . $name) | nindent 2 }}
 data:
   name: {{ quote $name }}
+  # It is here, and not among the gateways' arguments, so that adding a revision restarts nothing.
+  revisions.json: {{ toJson $listed | quote }}
+{{- if include "daybreak.savesPromotions" . }}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: Role
 metadata:
   {{- include "daybreak.metadata" (list . $name) | nindent 2 }}
 rules:
-  - {apiGroups: [""], resources: [configmaps], resourceNames: [{{ quote $name }}], verbs: [patch]}
+  - {apiGroups: [""], resources: [configmaps], resourceNames: [{{ quote $name }}], verbs: [get, patch]}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: RoleBinding

@@ -1,0 +1,94 @@
+"""The places where a gateway saves promotions. Each holds one text, with a JSON record on each line."""
+
+import hashlib
+from typing import Protocol, cast
+
+from redis.exceptions import RedisError
+
+from gateway.config_map import ConfigMap, ConfigMapError
+from mesh.node import Node
+from mesh.redis_client import without_password
+from mesh.settings import Settings
+from mesh.state import read_state, state_folder, write_state
+
+KEY = "promotions.jsonl"
+
+
+class StoreError(Exception):
+    """A store could not be read or written. The message says where, why, and what to do."""
+
+
+class Store(Protocol):
+    """One copy of the promotions. Both methods may raise StoreError."""
+
+    async def read(self) -> str:
+        """Return the text, or "" if there is none."""
+
+    async def write(self, text: str) -> None:
+        """Replace the text."""
+
+
+class FileStore:
+    """Keeps promotions in a private file, for a Redis that comes back empty."""
+
+    def __init__(self, settings: Settings) -> None:
+        # A private Redis gets a new URL at each start, so its mesh has a name instead.
+        name = settings.mesh_name or f"{without_password(settings.redis or '')} {settings.deployment}"
+        self._path = state_folder() / "promotions" / f"{hashlib.sha256(name.encode()).hexdigest()[:16]}.jsonl"
+
+    async def read(self) -> str:
+        try:
+            return read_state(self._path)
+        except OSError:
+            return ""
+
+    async def write(self, text: str) -> None:
+        try:
+            write_state(self._path, text)
+        except OSError as error:
+            raise StoreError(
+                f"{self._path}: {error.strerror}. Set XDG_STATE_HOME to a writable folder."
+            ) from error
+
+
+class RedisStore:
+    """Keeps promotions in Redis, signed with the mesh token, for gateways that come back with a new disk."""
+
+    def __init__(self, node: Node) -> None:
+        self._redis, self._members, self._key = node.redis, node.members, f"{node.key_prefix}{KEY}"
+
+    async def read(self) -> str:
+        try:
+            record = cast(bytes | None, await self._redis.get(self._key))
+        except RedisError as error:
+            raise _redis_error(error) from error
+        return (self._members.verified_body(record or b"") or b"").decode()
+
+    async def write(self, text: str) -> None:
+        try:
+            await self._redis.set(self._key, self._members.signed(text.encode()))
+        except RedisError as error:
+            raise _redis_error(error) from error
+
+
+class ConfigMapStore:
+    """Keeps promotions in the Helm chart's ConfigMap, since Redis and the gateways' disks can go at once."""
+
+    def __init__(self, config_map: ConfigMap) -> None:
+        self._config_map = config_map
+
+    async def read(self) -> str:
+        return self._config_map.read(KEY)
+
+    async def write(self, text: str) -> None:
+        try:
+            await self._config_map.write(KEY, text)
+        except ConfigMapError as error:
+            raise StoreError(
+                f"the ConfigMap: {error}. Let gateways reach the Kubernetes API server, and keep the "
+                "chart's RoleBinding."
+            ) from error
+
+
+def _redis_error(error: RedisError) -> StoreError:
+    return StoreError(f"Redis: {str(error).rstrip('.')}. Check that it is up and takes writes.")
