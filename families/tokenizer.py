@@ -4,6 +4,7 @@ import json
 import re
 import secrets
 from collections.abc import Collection, Mapping, Sequence
+from functools import cached_property
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -12,7 +13,16 @@ import tokenizers
 from families.description import Model
 from families.tiktoken_vocabulary import TiktokenTokenizer, uses_tiktoken
 from families.tokenizer_config import TokenizerConfig
+from mesh.cancellation import raise_if_cancelled
 from mesh.errors import RequestError, SetupError
+
+# A word ends at a letter or digit that one of these follows.
+_SEPARATORS = ' \n,"'
+_LETTER_OR_DIGIT = r"[^\W_]"
+WORD_END = re.compile(f"{_LETTER_OR_DIGIT}[{_SEPARATORS}]")
+# A long text is tokenized in chunks, each to the first word end after this many characters. A call into the
+# library cannot be cancelled, and takes about 0.5 s and 100 MB for each million characters.
+CHUNK_LENGTH = 2**16
 
 _BYTE_TOKEN = re.compile("<0x([0-9A-F]{2})>")
 _TAG = re.compile(r"<.+>|\[.+\]|\uff5c.+\uff5c")
@@ -116,6 +126,7 @@ class JsonTokenizer:
         }
         framed = self._matching.encode("a")
         self._opening: list[int] = framed.ids[: [*framed.special_tokens_mask, 0].index(0)]
+        self._closing: list[int] = framed.ids[len(framed) - [*framed.special_tokens_mask[::-1], 0].index(0) :]
         self._add_aliases(added)
 
     def _add_aliases(self, added: Mapping[int, tokenizers.AddedToken]) -> None:
@@ -140,11 +151,42 @@ class JsonTokenizer:
     def encode(self, text: str, *, framed: bool = False) -> list[int]:
         if self._fill_token and self._fill_token in text:
             return self._encode_infill(text.split(self._fill_token), framed)
-        # Only the batch calls release the GIL.
-        token_ids: list[int] = self._matching.encode_batch_fast([text], add_special_tokens=framed)[0].ids
+        token_ids = self._encode(self._matching, text, framed)
         if framed and token_ids[: 2 * len(self._opening)] == 2 * self._opening:
             del token_ids[: len(self._opening)]
         return token_ids
+
+    def _encode(self, tokenizer: tokenizers.Tokenizer, text: str, framed: bool = False) -> list[int]:
+        """Return the tokens of one call on the whole text. Cancelled work stops between chunks."""
+        if len(text) <= CHUNK_LENGTH or self._chunk_end is None:
+            return _encode_whole(tokenizer, text, framed)
+        token_ids: list[int] = []
+        start = 0
+        while start < len(text):
+            raise_if_cancelled()
+            found = self._chunk_end.search(text, start + CHUNK_LENGTH)
+            end = found.start() + 1 if found else len(text)
+            # A chunk is tokenized after the end of the one before, whose tokens are then dropped. So it gets
+            # no prefix space of its own, and an added token before it can still strip its spaces.
+            overlap = text[max(start - self.longest_token, 0) : start]
+            known, chunk_ids = (
+                _encode_whole(tokenizer, each) for each in (overlap, overlap + text[start:end])
+            )
+            if chunk_ids[: len(known)] != known:  # A normalizer has made a token span the cut.
+                return _encode_whole(tokenizer, text, framed)
+            token_ids += chunk_ids[len(known) :]
+            start = end
+        return [*self._opening, *token_ids, *self._closing] if framed else token_ids
+
+    @cached_property
+    def _chunk_end(self) -> re.Pattern[str] | None:
+        """Return a pattern for the word ends that no token spans, so that no BPE merge crosses them."""
+        if not isinstance(self._matching.model, tokenizers.models.BPE):
+            return None
+        tokens = b"\0".join(map(self.token_bytes, range(self._matching.get_vocab_size())))
+        spanned = {pair[1] for pair in WORD_END.findall(tokens.decode(errors="replace"))}
+        separators = "".join(each for each in _SEPARATORS if each not in spanned)
+        return re.compile(f"{_LETTER_OR_DIGIT}[{separators}]") if separators else None
 
     def _encode_infill(self, parts: Sequence[str], framed: bool) -> list[int]:
         """Tokenize the text before and after CodeLlama's `<FILL_ME>`, in the order that the model expects."""
@@ -163,7 +205,7 @@ class JsonTokenizer:
         return [self._marker_of_alias.get(token_id, token_id) for token_id in self.encode_plain(text)]
 
     def encode_plain(self, text: str) -> list[int]:
-        return list(self._plain.encode_batch_fast([text], add_special_tokens=False)[0].ids)
+        return self._encode(self._plain, text)
 
     def decode(self, token_ids: Sequence[int]) -> str:
         return str(self._matching.decode_batch([list(token_ids)], skip_special_tokens=False)[0])
@@ -182,6 +224,12 @@ class JsonTokenizer:
         if byte := _BYTE_TOKEN.fullmatch(token):
             return bytes.fromhex(byte[1])
         return token.replace("\u2581", " ").encode()
+
+
+def _encode_whole(tokenizer: tokenizers.Tokenizer, text: str, framed: bool = False) -> list[int]:
+    # Only the batch calls release the GIL.
+    token_ids: list[int] = tokenizer.encode_batch_fast([text], add_special_tokens=framed)[0].ids
+    return token_ids
 
 
 def _decoder_steps(tokenizer: tokenizers.Tokenizer) -> set[str]:
