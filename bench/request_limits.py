@@ -22,6 +22,7 @@ import grpc
 import httpx
 
 from bench.limit_cases import Case, RestCases, compact_json, grpc_cases
+from daybreak.v1.inference_pb2 import GenerateRequest
 from gateway.limits import MAX_REQUEST_BYTES
 from tests.e2e.processes import SMOLLM, Mesh
 
@@ -104,11 +105,8 @@ class Meter:
 def names_cause(case: Case, text: str) -> bool:
     """Return whether a refusal names the case's field, or a limit of the whole request that it passes."""
     subject = f"`[^`]*{case.field}" if case.field else "not valid"
-    return bool(
-        re.search(
-            f"{subject}|JSON values|tools in all|maximum context length|over 64 MiB|larger than max", text
-        )
-    )
+    whole = "JSON values|tools in all|maximum context length|no word ends|over 64 MiB|larger than max"
+    return bool(re.search(f"{subject}|{whole}", text))
 
 
 def stream_for_ever(url: str, longest_gap: Synchronized) -> None:
@@ -135,7 +133,10 @@ def hard_cases() -> Iterator[Case]:
     function, empty_parts = {"name": "f", "arguments": json.dumps([{}] * 1_000_000)}, [{"text": ""}] * 4096
     call = {"role": "assistant", "tool_calls": [{"function": function}]}
     long_message, images = message | {"content": "a" * 16_000_000 + "🙂"}, [{"image_url": ""}] * 4096
-    bodies = {
+    strings, spaces = message | {"content": [""] * 4096}, "a" + " " * 16_000_000 + "a"
+    functions = [{"type": "function", "name": f"f{i}", "description": "A."} for i in range(1000)]
+    namespace = {"type": "namespace", "name": "n", "tools": functions}
+    chats = {
         "500,000 messages": lambda: {"messages": [message] * 500_000},
         "30 million token ids": lambda: {"stop_token_ids": [1] * 30_000_000},
         "20 million lists in an unknown field": lambda: {"other": [[]] * 20_000_000},
@@ -150,9 +151,29 @@ def hard_cases() -> Iterator[Case]:
         "the last after 28,000 images": lambda: {"messages": [message | {"content": images}] * 7 + [1]},
         "the last after 70,000 parts": lambda: {"messages": [message | {"content": empty_parts}] * 17 + [1]},
         "the last of 16,384 messages with parts": lambda: {"messages": [parts] * 16_383 + [1]},
+        "the last after 368,640 parts that are strings": lambda: {"messages": [strings] * 90 + [1]},
     }
-    for name, make in bodies.items():
-        yield Case("/v1/chat/completions", "", "", "hard", name, lambda make=make: compact_json(make()))
+    responses = {
+        "a 1 MB description for 1,000 functions": lambda: {
+            "input": "a",
+            "tools": [namespace | {"description": "a " * 500_000}],
+        },
+        "25,000 functions in namespaces": lambda: {"input": "a", "tools": [namespace] * 25},
+    }
+    routes = {
+        "/v1/chat/completions": chats,
+        "/v1/responses": responses,
+        "/v1/completions": {"16 million spaces": lambda: {"prompt": spaces}},
+        "/tokenize": {"16 million spaces": lambda: {"prompt": spaces}},
+        "/v1/messages/count_tokens": {
+            "16 million spaces": lambda: {"messages": [message | {"content": spaces}]}
+        },
+    }
+    for route, bodies in routes.items():
+        for name, make in bodies.items():
+            yield Case(route, "", "", "hard", name, lambda make=make: compact_json(make()))
+    request = GenerateRequest(messages=[{"role": "user", "parts": [{"text": "a"}] * 4000}] * 10)
+    yield Case("/daybreak.v1.Inference/Generate", "", "", "hard", "40,000 parts", request.SerializeToString)
 
 
 def report_refusals(title: str, costs: list[Cost]) -> int:

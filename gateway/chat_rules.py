@@ -8,6 +8,7 @@ from typing import NoReturn
 from families.chat import EFFORTS, ROLES, Chat, Json
 from families.reply_formats import NAME_CHARACTERS
 from gateway.errors import quoted
+from gateway.limits import MAX_CALL_NAME_LENGTH
 from mesh.errors import RequestError
 
 _NAME = re.compile(NAME_CHARACTERS + "{1,128}")
@@ -28,6 +29,17 @@ def checked(chat: Chat) -> Chat:
         efforts = ", ".join(EFFORTS)
         _refuse(f"`reasoning_effort` is {quoted(chat.effort)}. Give one of {efforts}.", "reasoning_effort")
     kwargs = {key: value for key, value in chat.template_kwargs.items() if value is not None}
+    # transformers takes these two as arguments of its own. As variables they would change nothing.
+    if kwargs.pop("continue_final_message", chat.continue_final_message) != chat.continue_final_message:
+        _refuse(
+            "`chat_template_kwargs` cannot set `continue_final_message`. Give that in the request itself.",
+            "chat_template_kwargs",
+        )
+    if "chat_template" in kwargs:
+        _refuse(
+            "`chat_template_kwargs` cannot set `chat_template`. Serve the model with --chat-template.",
+            "chat_template_kwargs",
+        )
     switches = [kwargs.pop(key) for key in ("enable_thinking", "thinking") if key in kwargs]
     if not all(isinstance(switch, bool) for switch in switches):
         _refuse("In `chat_template_kwargs`, give true or false for thinking.", "chat_template_kwargs")
@@ -53,6 +65,12 @@ def _check_messages(chat: Chat) -> None:
                 f"`messages[{index}]` has `tool_calls` or `reasoning_content`, which only an "
                 "assistant's message can have. Correct its role."
             )
+        for call in message.tool_calls:
+            if len(call.name) > MAX_CALL_NAME_LENGTH:
+                _refuse(
+                    f"A call in `messages[{index}]` has too long a `name`. Give at most "
+                    f"{MAX_CALL_NAME_LENGTH:,} characters."
+                )
     last = chat.messages[-1]
     if chat.continue_final_message and (last.role != "assistant" or last.tool_calls):
         _refuse(
@@ -66,6 +84,8 @@ def _checked_tool(tool: Json, place: str) -> Json:
     if tool.get("type") not in (None, "function") or not isinstance(tool.get("function"), dict):
         _refuse(f'`{place}` is no function. Give {{"type": "function", "function": {{"name": ...}}}}.', place)
     function = {key: value for key, value in tool["function"].items() if value is not None}
+    # Some clients put these beside `function`, where the Responses API has them.
+    function |= {key: tool[key] for key in ("description", "strict") if key not in function and tool.get(key)}
     if not isinstance(name := function.get("name"), str) or not _NAME.fullmatch(name):
         _refuse(
             f"`{place}` has the name {quoted(name)}. Give 1 to 128 letters, digits, `_`, `-`, `.` or `/`.",

@@ -2,10 +2,15 @@
 
 from dataclasses import replace
 
-from families.chat import Chat
+from families.chat import Chat, Json
 from gateway.json_limits import JsonReader
 from gateway.request import Request
 from mesh.errors import RequestError
+
+# OpenAI's {"name", "schema"} and a tool's definition wrap a schema under one of these keys. None is a keyword
+# of JSON Schema, so a wrapper that is taken for the schema would allow any JSON.
+_WRAPPED_KEYS = frozenset(("schema", "json_schema", "parameters", "input_schema"))
+_WRAPPER_LABELS = frozenset(("name", "title", "description", "strict"))
 
 
 def read_embedded_json(request: Request, reader: JsonReader) -> Request:
@@ -15,13 +20,23 @@ def read_embedded_json(request: Request, reader: JsonReader) -> Request:
         for call in (call for message in chat.messages for call in message.tool_calls):
             reader.count(call.arguments, "messages")
     output = request.output_format
-    if output is None or output.kind != "json_schema" or not isinstance(output.value, str):
+    if output is None or output.kind != "json_schema":
         return request
-    try:
-        schema = reader.parse(output.value, output.param)
-    except ValueError as error:
-        reason = f"`{output.param}` is not valid JSON ({error}). Give a JSON schema."
-        raise RequestError(reason, param=output.param) from None
-    if not isinstance(schema, dict | bool):
-        raise RequestError(f"`{output.param}` has no schema. Give one, as a JSON object.", param=output.param)
-    return replace(request, output_format=replace(output, value=schema))
+    return replace(request, output_format=replace(output, value=_schema(output.value, output.param, reader)))
+
+
+def _schema(value: object, param: str, reader: JsonReader) -> Json | bool:
+    """Return the schema in `value`, which may be JSON as text, or a wrapper around the schema."""
+    if isinstance(value, str) and value:
+        try:
+            value = reader.parse(value, param)
+        except ValueError as error:
+            reason = f"`{param}` is not valid JSON ({error}). Give a JSON schema."
+            raise RequestError(reason, param=param) from None
+    while (
+        isinstance(value, dict) and len(keys := value.keys() - _WRAPPER_LABELS) == 1 and keys < _WRAPPED_KEYS
+    ):
+        value = value[keys.pop()]
+    if not isinstance(value, dict | bool):
+        raise RequestError(f"`{param}` has no schema. Give one, as a JSON object.", param=param)
+    return value

@@ -11,7 +11,7 @@ from typing import TypeVar, cast
 from google.protobuf.descriptor import Descriptor, FieldDescriptor
 from google.protobuf.message import DecodeError, Message
 
-from gateway.limits import UTF8_CONTINUATIONS, invalid_field, over_limit, size_limit
+from gateway.limits import UTF8_CONTINUATIONS, ObjectCounter, invalid_field, over_limit, size_limit
 
 # Fields at every depth together, since the limits of nested lists multiply. A packed list is one field.
 MAX_FIELDS = 100_000
@@ -47,6 +47,8 @@ class _Field:
     max_length: int
     is_text: bool
     message: Descriptor | None
+    # Whether it counts against the limit on objects. A request inside another does not.
+    is_object: bool
 
 
 class _InvalidFieldError(Exception):
@@ -59,7 +61,7 @@ class _InvalidFieldError(Exception):
 def parse_message(kind: type[M], data: bytes) -> M:
     """Return `data` as a message of this kind. Raises RequestError at the first field that is wrong."""
     try:
-        _check_message(cast(Descriptor, kind.DESCRIPTOR), data, 0, len(data), MAX_FIELDS, {})
+        _check_message(cast(Descriptor, kind.DESCRIPTOR), data, 0, len(data), MAX_FIELDS, {}, ObjectCounter())
         return kind.FromString(data)
     except _InvalidFieldError as error:
         path, reason = error.path.removeprefix("."), error.reason
@@ -69,7 +71,13 @@ def parse_message(kind: type[M], data: bytes) -> M:
 
 
 def _check_message(
-    descriptor: Descriptor, data: bytes, at: int, end: int, fields_left: int, counts: dict[_Field, int]
+    descriptor: Descriptor,
+    data: bytes,
+    at: int,
+    end: int,
+    fields_left: int,
+    counts: dict[_Field, int],
+    objects: ObjectCounter,
 ) -> int:
     """Check the message in `data[at:end]`, and return how many more fields the request may have.
 
@@ -111,14 +119,18 @@ def _check_message(
                 if counts[field] > field.max_items:
                     raise _InvalidFieldError(over_limit(field.collection, field.max_items))
                 index = count
+            if field.is_object:
+                objects.add()
             if field.message:
                 # The parser merges a singular message that comes twice, so its lists add up.
                 inner = {} if field.collection else counts
-                fields_left = _check_message(field.message, data, start, at, fields_left, inner)
+                fields_left = _check_message(field.message, data, start, at, fields_left, inner, objects)
             elif size > field.max_length and not is_packed:
                 length = _count(data, start, at, UTF8_CONTINUATIONS) if field.is_text else size
                 if length > field.max_length:
                     raise _InvalidFieldError(over_limit(str, field.max_length))
+        except ValueError as error:  # From `objects`.
+            raise _InvalidFieldError(str(error), f".{field.name}") from None
         except _InvalidFieldError as error:
             error.path = f".{field.name}{'' if index is None else f'[{index}]'}{error.path}"
             raise
@@ -146,6 +158,7 @@ def _fields_of(descriptor: Descriptor) -> dict[int, _Field]:
             size_limit(field.name, str),
             field.type == FieldDescriptor.TYPE_STRING,
             None if is_flat else message,
+            message is not None and not is_map and not message.name.endswith("Request"),
         )
     return fields
 

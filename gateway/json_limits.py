@@ -17,14 +17,17 @@ MAX_DEPTH = 128
 # Python reads an integer in quadratic time.
 MAX_DIGITS = 512
 MAX_VALUES = MAX_TOKEN_IDS + 2**17
+# Templates indent a tool's schema, so each item and each bracket costs a prompt its depth in spaces.
+MAX_SUMMED_DEPTH = 2**23
 # What each sign in an outline adds to the count of values. A number in a list counts once, by its comma, and
 # takes about 40 bytes. Strings, keys and containers add by their memory, and long numbers by their time.
 _WEIGHTS = {b",": 1, b'"': 2, b":": 3, b"[": 8, b"{": 8, b"0.": 4, b"0" * 16: 4}
 
 # A thread gives up the GIL between two slices, and a refusal reads no further than it must.
 _SLICE_BYTES = 2**17
-_NOT_PUNCTUATION = bytes(set(range(256)) - set(b'"[]{}:'))
+_NOT_PUNCTUATION = bytes(set(range(256)) - set(b'"[]{}:,'))
 _PLAIN_NUMBERS = bytes.maketrans(b"123456789eE", b"000000000..")
+_STARTS_LINE = np.isin(np.arange(256), list(b"[]{},"))
 _DEPTH_STEPS = np.zeros(256, np.int8)
 _DEPTH_STEPS[list(b"[{")], _DEPTH_STEPS[list(b"]}")] = 1, -1
 
@@ -33,7 +36,7 @@ class JsonReader:
     """Parses the JSON of one request. All the texts that it parses share one budget of values."""
 
     def __init__(self) -> None:
-        self._values = 0
+        self._values = self._summed_depth = 0
 
     def parse(self, data: bytes | str, param: str = "") -> Any:
         """Return the value of the JSON in `data`, which is the whole body in UTF-8, or the field `param`.
@@ -62,12 +65,22 @@ class JsonReader:
             self._add(outline, field)
             if depths.max(initial=0) > MAX_DEPTH:
                 raise invalid_field(param, f"It is nested more than {MAX_DEPTH} deep. Flatten it")
+            self._summed_depth += int(depths.dot(_STARTS_LINE.take(marks)))
+            if self._summed_depth > MAX_SUMMED_DEPTH:
+                raise invalid_field(
+                    field,
+                    f"The depths of a request's JSON values may add up to {MAX_SUMMED_DEPTH:,}. Flatten it",
+                )
             if b"0" * (MAX_DIGITS + 1) in outline:
                 raise invalid_field(param, f"A number has more than {MAX_DIGITS} digits. Send it as a string")
             if depth < 0:  # It is no JSON, and the parser will stop here too.
                 break
         # Unlike pydantic's parser, this one takes half a surrogate pair, which clients do send.
-        return json.loads(data if isinstance(data, str) else data.decode("utf-8-sig", "surrogatepass"))
+        return json.loads(
+            data.removeprefix("\ufeff")
+            if isinstance(data, str)
+            else data.decode("utf-8-sig", "surrogatepass")
+        )
 
     def count(self, data: str, param: str) -> None:
         """Count the values of JSON that is parsed elsewhere. Raises RequestError past the budget."""

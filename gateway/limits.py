@@ -14,10 +14,16 @@ MAX_MESSAGES = 16_384
 MAX_TOOLS = 1024
 # Messages, parts, calls, tools and the API's objects inside them, since the limits of nested lists multiply.
 MAX_OBJECTS = 2 * MAX_MESSAGES
+# A namespace's name and description, times its functions, each of which gets a copy of both.
+MAX_NAMESPACE_TEXT = 2**22
+# Chat formats repeat the name of an earlier call in each of its results.
+MAX_CALL_NAME_LENGTH = 1024
 MAX_CHOICES = 256
 MAX_IMAGES = 64
 # Bounds a reply that repeats its prompts: `n` x the prompts' tokens x (`logprobs` + 1).
 MAX_ECHOED_ENTRIES = 2**23
+# Bounds the same reply's text, since one token can be a hundred characters: `n` x the prompts' characters.
+MAX_ECHOED_LENGTH = 2**26
 # Limits count characters. Leaving these bytes out of UTF-8 leaves one for each character.
 UTF8_CONTINUATIONS = bytes(range(0x80, 0xC0))
 
@@ -49,6 +55,23 @@ _LIMITS: dict[type, dict[str, int]] = {
 _UNITS: dict[type, str] = {str: "characters", list: "items", dict: "keys"}
 
 
+class ObjectCounter:
+    """Counts the messages, parts, calls and tools of one request while it is read."""
+
+    __slots__ = ("_count",)
+
+    def __init__(self, start: int = 0) -> None:
+        self._count = start
+
+    def add(self, count: int = 1) -> None:
+        """Count more objects. Raises ValueError past MAX_OBJECTS."""
+        self._count += count
+        if self._count > MAX_OBJECTS:
+            raise ValueError(
+                f"A request may have {MAX_OBJECTS:,} messages, parts, calls and tools in all. Send less"
+            )
+
+
 def size_limit(field: str, kind: type) -> int:
     """Return the most characters, items or keys that a `str`, `list` or `dict` in this field may have."""
     return _LIMITS[kind].get(field, _DEFAULT_LIMITS[kind])
@@ -63,6 +86,16 @@ def invalid_field(param: str, reason: str) -> RequestError:
     """Return the error for the field at the path `param`, which is empty for the request as a whole."""
     subject = f"`{param}`" if param else "The body"
     return RequestError(f"{subject} is not valid. {reason}.", param=param or None)
+
+
+def check_echoed_length(length: int) -> None:
+    """Refuse a reply whose choices would repeat `length` characters of their prompts in all."""
+    if length > MAX_ECHOED_LENGTH:
+        raise RequestError(
+            f"With `echo`, `n` x the prompts' characters may be at most {MAX_ECHOED_LENGTH:,}. "
+            "Lower `n`, or split the request.",
+            param="echo",
+        )
 
 
 def check_size(field: str, value: object) -> None:

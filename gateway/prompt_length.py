@@ -1,7 +1,8 @@
 """Refuses a prompt that is far too long before much of it is rendered or tokenized.
 
 Tokenizing costs hundreds of milliseconds a megabyte, and about 200 bytes a token. Only lower bounds lead
-to a refusal here, so a prompt that fits is never refused. The exact length is checked after tokenizing.
+to a refusal here, so a prompt that fits is refused only for millions of characters without a word end, which
+cannot be tokenized in chunks. The exact length is checked after tokenizing.
 """
 
 import json
@@ -16,7 +17,7 @@ from numpy.typing import NDArray
 
 from families.chat import ROLES, Chat, ChatFormat, Json, Message
 from families.spellings import well_formed
-from families.tokenizer import Tokenizer
+from families.tokenizer import WORD_END, Tokenizer
 from mesh.cancellation import raise_if_cancelled
 from mesh.errors import RequestError
 
@@ -28,6 +29,9 @@ JSON_ESCAPE_LENGTH = 6
 SAMPLE_SIZE, SAMPLE_SPACING = 128, 8192
 # A prompt is tokenized whole unless its estimate is more than this many times the limit.
 ESTIMATE_MARGIN = 1.5
+# The characters that may pass without a word end: this many, or twice the tokens allowed if that is more.
+# Chinese has no word ends, and at most about two characters a token.
+MAX_RUN_LENGTH = 2**21
 
 _WORD_BYTES = (string.ascii_letters + string.digits).encode()
 _SEPARATOR_BYTES = (string.punctuation + " \n").encode()
@@ -135,6 +139,8 @@ class LengthCheck:
         """Count a text without tokenizing it. `weight` is the least part of it that reaches the prompt."""
         self._tokens_by_size += weight * len(text) / self.costs.tokenizer.longest_token
         self._check(self._tokens_by_size)
+        if weight == 1:
+            self._check_runs(text)
         for piece in _slices(text):
             self.add_tokens(weight * self.costs.word_ends(piece))
             if len(piece) == SLICE_SIZE:  # It is too slow to do for each of many short texts.
@@ -186,6 +192,21 @@ class LengthCheck:
             self._estimated_tokens += SAMPLE_SPACING * len(self.costs.tokenizer.encode(sample)) / len(sample)
             self._next_sample += random.randint(SAMPLE_SPACING // 2, SAMPLE_SPACING * 3 // 2)
         return True
+
+    def _check_runs(self, text: str) -> None:
+        """Refuse a text with too long a run without a word end, which would be tokenized in a single call."""
+        limit = max(MAX_RUN_LENGTH, 2 * self.max_tokens)
+        if len(text) <= limit:
+            return
+        run = 0
+        for piece in _slices(text):
+            run = 0 if WORD_END.search(piece) else run + len(piece)
+            if run > limit:
+                raise RequestError(
+                    f"The prompt has over {limit:,} characters in a row in which no word ends. Shorten it.",
+                    param=self.param,
+                    code="context_length_exceeded",
+                )
 
     def _check(self, tokens: float) -> None:
         if tokens > self.max_tokens:

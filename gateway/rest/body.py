@@ -1,6 +1,5 @@
 """The base class of every JSON body and of the objects in it, and how a body is parsed."""
 
-import itertools
 from collections.abc import Callable
 from typing import Any, ClassVar, Self
 
@@ -15,7 +14,7 @@ from pydantic import (
 from pydantic_core import CoreSchema, PydanticCustomError, core_schema
 
 from gateway.json_limits import JsonReader
-from gateway.limits import MAX_OBJECTS, MAX_TEXT_LENGTH, invalid_field, over_limit, size_limit
+from gateway.limits import MAX_MESSAGES, MAX_TEXT_LENGTH, ObjectCounter, invalid_field, over_limit, size_limit
 from gateway.rest.body_limits import bound_fields
 from mesh.errors import RequestError
 
@@ -23,11 +22,16 @@ from mesh.errors import RequestError
 Unbuilt = dict[str, tuple[object, ...]]
 
 MAX_KEYS = size_limit("", dict)
-# Pydantic puts a union's tag into an error's path. These are the tags of `text_or_list`.
+# `text_or_list` picks a branch by an item's Python type, and pydantic names that branch in an error's path:
+# ("content", 0, "<class 'dict'>", "text"). These steps are dropped, to give `content[0].text`.
 _TYPE_TAGS = (repr(str), repr(dict))
 _REWRITTEN_TYPES = frozenset((type(None), float))  # See `_normalized`.
 _ABSENT: tuple[object, ...] = (None, [])
-MISTAKEN_TEXT_FIELDS = ("text", "content", "contents", "parts", "value", "message", "prompt", "output")
+# Where other APIs and data sets keep the text of a message, a part or a tool's result.
+MISTAKEN_TEXT_FIELDS = frozenset((
+    "text", "content", "contents", "parts", "value", "message", "body", "prompt", "input", "question",
+    "query", "output", "result", "response", "answer", "completion",
+))  # fmt: skip
 
 
 class Body(BaseModel):
@@ -40,10 +44,13 @@ class Body(BaseModel):
     unbuilt: ClassVar[Unbuilt] = {}
     # What to do in place of one of those, where leaving it out is not enough.
     remedies: ClassVar[dict[str, str]] = {}
-    # Other APIs' names for this object's fields. One is refused unless it only repeats the field.
+    # Other APIs' names for this object's fields, or for inner ones such as `function.parameters`. One is
+    # refused unless it only repeats the field.
     other_names: ClassVar[dict[str, str]] = {}
     # The field with the object's text, and those that can stand in for it. See `lacks_text`.
     text_fields: ClassVar[tuple[str, ...]] = ()
+    # Whether the object is valid with none of those fields.
+    text_is_optional: ClassVar[bool] = False
 
     @classmethod
     def __get_pydantic_core_schema__(cls, source: Any, handler: GetCoreSchemaHandler, /) -> CoreSchema:
@@ -57,15 +64,22 @@ class Body(BaseModel):
         return schema
 
     @classmethod
-    def lacks_text(cls, values: dict[str, Any]) -> bool:
-        """Return whether the object's text is missing, in which case the model would read nothing.
+    def refused_options(cls) -> Unbuilt:
+        """Return the options that this object refuses, each with the values that ask for nothing."""
+        return cls.unbuilt
 
-        An explicit null is an empty text, unless the real text has come under another name.
+    @classmethod
+    def lacks_text(cls, values: dict[str, Any]) -> bool:
+        """Return whether an object whose text field is empty or absent is a mistake.
+
+        It is if the text has come under another name. Otherwise an explicit null or "" is an empty text.
         """
-        for name in cls.text_fields:
-            if values.get(name) not in _ABSENT:
-                return False
-        return cls.text_fields[0] not in values or any(map(values.get, MISTAKEN_TEXT_FIELDS))
+        for name, value in values.items():
+            if value and name in MISTAKEN_TEXT_FIELDS:
+                return True
+        if cls.text_is_optional or cls.text_fields[0] in values:
+            return False
+        return all(values.get(name) in _ABSENT for name in cls.text_fields)
 
     @classmethod
     def _screener(cls) -> Callable[[Any, core_schema.ValidationInfo], Any]:
@@ -73,22 +87,20 @@ class Body(BaseModel):
 
         It runs for each message and part of a long chat, so its loops over the keys are left to C.
         """
-        refusable = frozenset((*cls.unbuilt, *cls.other_names))
+        refused = cls.refused_options()
+        refusable = frozenset((*refused, *cls.other_names))
         text_field = cls.text_fields[0] if cls.text_fields else None
 
         def screen(values: Any, info: core_schema.ValidationInfo) -> Any:
-            # `parse` gives a counter as the context. The body itself is number 0.
-            if (objects := info.context) and next(objects) > MAX_OBJECTS:
-                raise ValueError(
-                    f"A request may have {MAX_OBJECTS:,} messages, parts, calls and tools in all. Send less"
-                )
+            if objects := info.context:  # `parse` gives an ObjectCounter.
+                objects.add()
             if type(values) is not dict:
                 raise ValueError("Input should be an object")
             if len(values) > MAX_KEYS:
                 raise ValueError(over_limit(dict, MAX_KEYS))
             if not refusable.isdisjoint(values):
-                cls._refuse_unsupported(values)
-            if text_field and values.get(text_field) in _ABSENT and cls.lacks_text(values):
+                cls._refuse_unsupported(values, refused)
+            if text_field and not values.get(text_field) and cls.lacks_text(values):
                 raise PydanticCustomError(
                     "missing_key", "It is missing. Give it under that name", {"key": text_field}
                 )
@@ -97,11 +109,11 @@ class Body(BaseModel):
         return screen
 
     @classmethod
-    def _refuse_unsupported(cls, values: dict[str, Any]) -> None:
+    def _refuse_unsupported(cls, values: dict[str, Any], refused: Unbuilt) -> None:
         for name, value in values.items():
-            if name in cls.unbuilt and value is not None and value not in cls.unbuilt[name]:
+            if name in refused and value is not None and value not in refused[name]:
                 raise unsupported(name, cls.remedies.get(name, "Leave it out."))
-            if name in cls.other_names and value and not _repeats(value, values.get(cls.other_names[name])):
+            if name in cls.other_names and value and not _repeats(value, values, cls.other_names[name]):
                 raise unsupported(name, f"Give `{cls.other_names[name]}`.")
 
     @classmethod
@@ -114,7 +126,7 @@ class Body(BaseModel):
                 f"The body is not valid JSON ({error}). Send one JSON object, in UTF-8."
             ) from None
         try:
-            return cls.model_validate(values, context=itertools.count())
+            return cls.model_validate(values, context=ObjectCounter(-1))  # The body itself does not count.
         except ValidationError as error:
             param, reason = _first_fault(error)
         raise invalid_field(param, reason)
@@ -142,9 +154,12 @@ def _normalized(values: dict[str, Any]) -> dict[str, Any]:
     }
 
 
-def _repeats(value: object, original: object) -> bool:
-    """Return whether `value` says what `original` does, perhaps as an object where that is JSON text."""
-    return value == original or (isinstance(value, dict) and isinstance(original, str))
+def _repeats(value: object, values: dict[str, Any], path: str) -> bool:
+    """Return whether `value` says what the field at `path` does. One of the two may be JSON as text."""
+    original: object = values
+    for name in path.split("."):
+        original = original.get(name) if isinstance(original, dict) else None
+    return value == original or (bool(original) and {type(value), type(original)} == {dict, str})
 
 
 def unsupported(name: str, remedy: str) -> RequestError:
@@ -156,8 +171,11 @@ def unsupported(name: str, remedy: str) -> RequestError:
 def text_or_list(part: Any) -> GetPydanticSchema:
     """For a list whose items are strings or `part`s, where a lone string stands for a list of itself."""
 
-    def as_list(value: object) -> object:
+    def as_list(value: object, info: core_schema.ValidationInfo) -> object:
         if isinstance(value, list):
+            # Objects count themselves. A longer list is over its own limit, which is checked next.
+            if (objects := info.context) and len(value) <= MAX_MESSAGES:
+                objects.add(list(map(type, value)).count(str))
             return value
         if not isinstance(value, str):
             raise ValueError("Input should be a string or a list of parts")
@@ -173,7 +191,7 @@ def text_or_list(part: Any) -> GetPydanticSchema:
             custom_error_type="part_type",
             custom_error_message="Input should be a string or an object",
         )
-        return core_schema.no_info_before_validator_function(
+        return core_schema.with_info_before_validator_function(
             as_list,
             core_schema.list_schema(item),
             json_schema_input_schema=handler.generate_schema(str | list[str | part]),

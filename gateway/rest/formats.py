@@ -5,9 +5,10 @@ from typing import Annotated, Any, ClassVar, Literal
 from pydantic import BeforeValidator, Field
 
 from families.chat import Json
+from families.spellings import well_formed
 from gateway.limits import over_limit, size_limit
 from gateway.request import OutputFormat
-from gateway.rest.body import Body, Unbuilt
+from gateway.rest.body import MAX_KEYS, Body, Unbuilt, unsupported
 from mesh.errors import RequestError
 
 
@@ -30,17 +31,37 @@ class NamedSchema(Body):
 class ResponseFormat(Body):
     """The type `json_schema` needs `json_schema`, or `schema` beside it."""
 
+    unbuilt: ClassVar[Unbuilt] = dict.fromkeys(("regex", "grammar", "choice", "structural_tag"), ("", []))
+    remedies: ClassVar[dict[str, str]] = dict.fromkeys(
+        ("regex", "grammar", "choice"),
+        "Give it in `structured_outputs` of a chat completion or a completion.",
+    )
+    other_names: ClassVar[dict[str, str]] = dict.fromkeys(("value", "json", "response_schema"), "schema")
+
     type: Literal["text", "json_object", "json_schema"]
     json_schema: NamedSchema | None = None
     value: Schema = Field(default=None, alias="schema")
 
     def to_format(self, param: str) -> OutputFormat | None:
         schema = self.json_schema.value if self.json_schema else self.value
+        if self.value not in (None, schema):
+            raise RequestError(f"`{param}` has both `json_schema` and `schema`. Give one.", param=param)
         if self.type == "text":
+            if schema:
+                raise RequestError(
+                    f"`{param}` has a schema, but the type text. Give the type json_schema.", param=param
+                )
             return None
         if schema is None and self.type == "json_schema":
             raise RequestError(f"`{param}` has the type json_schema, but no `schema`. Give one.", param=param)
         return OutputFormat("json_object" if schema is None else "json_schema", schema, param)
+
+
+class FormatHolder(Body):
+    """An object with a `format`, which refuses a schema that is given beside that field."""
+
+    unbuilt: ClassVar[Unbuilt] = dict.fromkeys(("schema", "json_schema", "response_format"), ({},))
+    remedies: ClassVar[dict[str, str]] = dict.fromkeys(unbuilt, "Give it in `format`.")
 
 
 class StructuredOutputs(Body):
@@ -56,11 +77,32 @@ class StructuredOutputs(Body):
     grammar: str | None = None
 
 
+# The last of them only choose vLLM's backend.
+_STRUCTURED_KEYS = frozenset((
+    *(field.alias or name for name, field in StructuredOutputs.model_fields.items()),
+    *StructuredOutputs.unbuilt, "backend", "_backend", "_backend_was_auto", "disable_fallback",
+))  # fmt: skip
+
+
+def _refuse_unknown_constraints(values: object) -> object:
+    """Refuse an unknown key of `structured_outputs`, since to ignore it would leave the reply free."""
+    if isinstance(values, dict) and len(values) <= MAX_KEYS:
+        for name, value in values.items():
+            if name not in _STRUCTURED_KEYS and value is not None and value is not False:
+                raise unsupported(
+                    f"structured_outputs.{well_formed(name[:40])}",
+                    "Give `json`, `json_object`, `regex`, `choice` or `grammar`.",
+                )
+    return values
+
+
 class FormatFields(Body):
     """At most one of them may ask for a format."""
 
     response_format: ResponseFormat = ResponseFormat(type="text")
-    structured_outputs: StructuredOutputs = StructuredOutputs()
+    structured_outputs: Annotated[StructuredOutputs, BeforeValidator(_refuse_unknown_constraints)] = (
+        StructuredOutputs()
+    )
     guided_json: Schema = None
     guided_regex: str | None = None
     guided_choice: list[str] | None = None

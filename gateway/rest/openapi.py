@@ -83,7 +83,7 @@ class _AsBodiesAreRead(GenerateJsonSchema):
             default = {"default": described["default"]} if "default" in described else {}
             properties[name] = {**({"anyOf": choices} if choices[1:] else choices[0]), **default}
         result["maxProperties"] = MAX_KEYS
-        for name, neutral in kind.unbuilt.items():
+        for name, neutral in kind.refused_options().items():
             properties[name] = {"enum": [*neutral, None], "description": "Not implemented."}
         for name, field in kind.other_names.items():
             properties[name] = {"description": f"Refused, unless it repeats `{field}`."}

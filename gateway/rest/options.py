@@ -19,14 +19,30 @@ from mesh.errors import RequestError
 MAX_SESSION_LENGTH = 1024
 _TOKEN_ID = re.compile("-?[0-9]{1,18}")
 UNBUILT_IN_CHATS: Unbuilt = {"documents": ([],), "chat_template": (), "mm_processor_kwargs": ({},)}
+# Where other APIs take media: beside a message's content, or beside the prompt.
+MEDIA_FIELDS: Unbuilt = dict.fromkeys(
+    (
+        "image", "images", "image_url", "image_urls", "image_data", "audio_data", "video", "videos",
+        "video_data", "multi_modal_data", "experimental_attachments",
+    ),
+    ("", [], {}),
+)  # fmt: skip
+# Other servers' names for a prompt, or for a part of one.
+PROMPT_FIELDS: Unbuilt = {
+    **MEDIA_FIELDS,
+    **dict.fromkeys(("system_prompt", "prompt_token_ids", "input_ids"), ("", [])),
+}
 THINKING_BUDGETS = ("thinking_budget", "thinking_budget_tokens", "reasoning_budget", "max_reasoning_tokens")
 # Fields that change a reply on vLLM, SGLang, llama.cpp, Ollama, transformers or a hosted API.
 UNBUILT_IN_GENERATION: Unbuilt = {
+    **PROMPT_FIELDS,
     # Search and sampling.
     **dict.fromkeys(("best_of", "num_beams", "num_return_sequences", "n_cmpl"), (1,)),
-    **dict.fromkeys(("length_penalty", "typical_p", "tfs_z", "repeat_penalty"), (1,)),
+    **dict.fromkeys(("length_penalty", "typical_p", "typ_p", "tfs_z", "repeat_penalty"), (1,)),
+    **dict.fromkeys(("encoder_repetition_penalty", "guidance_scale"), (1,)),
+    **dict.fromkeys(("sequence_bias", "begin_suppress_tokens", "force_words_ids"), ([], {})),
     **dict.fromkeys(("mirostat", "dynatemp_range", "dry_multiplier", "xtc_probability", "top_a"), (0,)),
-    **dict.fromkeys(("no_repeat_ngram_size", "epsilon_cutoff", "eta_cutoff"), (0,)),
+    **dict.fromkeys(("no_repeat_ngram_size", "epsilon_cutoff", "eta_cutoff", "penalty_alpha"), (0,)),
     **dict.fromkeys(("top_n_sigma", "adaptive_target"), (0, -1)),
     **dict.fromkeys(("bad_words", "bad_words_ids", "suppress_tokens", "logits_processors"), ([],)),
     **dict.fromkeys(("allowed_token_ids", "custom_logit_processor", "repetition_detection"), ()),
@@ -35,8 +51,8 @@ UNBUILT_IN_GENERATION: Unbuilt = {
     **dict.fromkeys(("n_predict", "num_predict"), (-1,)),
     **dict.fromkeys(("min_length", "n_indent"), (0,)),
     **dict.fromkeys(("include_stop_str_in_output", "no_stop_trim"), (False,)),
-    **dict.fromkeys(("end_id", "truncate_prompt_tokens"), ()),
-    "stop_regex": ([],),
+    **dict.fromkeys(("end_id", "forced_eos_token_id", "truncate_prompt_tokens"), ()),
+    **dict.fromkeys(("stop_regex", "eos_token_id"), ([],)),
     # What a reply shows.
     **dict.fromkeys(("skip_special_tokens", "spaces_between_special_tokens"), (True,)),
     **dict.fromkeys(("return_tokens_as_token_ids", "return_hidden_states"), (False,)),
@@ -46,6 +62,7 @@ UNBUILT_IN_GENERATION: Unbuilt = {
     "reasoning_format": ("auto", "deepseek", "parsed"),
     # Structured output and thinking.
     **dict.fromkeys(("guided_whitespace_pattern", "structural_tag", "regex", "ebnf", "format"), ()),
+    **dict.fromkeys(("guided_decoding", "response_schema"), ({},)),
     **dict.fromkeys(THINKING_BUDGETS, (-1,)),
     "grammar_lazy": (False,),
     "enable_search": (False,),
@@ -53,10 +70,15 @@ UNBUILT_IN_GENERATION: Unbuilt = {
     **dict.fromkeys(("lora", "lora_path", "lora_request", "adapter_id"), ("", [])),
     # Objects that hold more options.
     **dict.fromkeys(("extra_body", "options", "sampling_params", "generation_config", "vllm_xargs"), ({},)),
-    "nvext": ({},),
+    **dict.fromkeys(("nvext", "parameters", "custom_params"), ({},)),
 }
 REMEDIES = {
-    **dict.fromkeys(("extra_body", "options", "sampling_params"), "Put its fields in the body itself."),
+    **dict.fromkeys(
+        ("extra_body", "options", "sampling_params", "parameters"), "Put its fields in the body itself."
+    ),
+    **dict.fromkeys(MEDIA_FIELDS, "Give each image as a part of a message's `content`."),
+    **dict.fromkeys(("eos_token_id", "end_id"), "Give `stop_token_ids`."),
+    "sequence_bias": "Give `logit_bias`.",
     **dict.fromkeys(("n_predict", "num_predict"), "Give `max_tokens`."),
     **dict.fromkeys(
         ("lora", "lora_path", "lora_request", "adapter_id"), "Serve a model with the adapter merged in."
@@ -95,11 +117,12 @@ class GenerationBody(Body):
     # Where this API's name for a field is not the core's, for errors.
     names: ClassVar[dict[str, str]] = {}
     clamps: ClassVar[bool] = False  # See Order.
+    remedies: ClassVar[dict[str, str]] = REMEDIES
     other_names: ClassVar[dict[str, str]] = {
         **dict.fromkeys(("random_seed", "sampling_seed"), "seed"),
-        "max_new_tokens": "max_tokens",
+        **dict.fromkeys(("max_new_tokens", "max_length", "max_gen_len"), "max_tokens"),
         "min_new_tokens": "min_tokens",
-        "stop_words": "stop",
+        **dict.fromkeys(("stop_words", "stop_strings", "stopping_strings", "stop_sequence"), "stop"),
         "chat_template_args": "chat_template_kwargs",
     }
 
@@ -134,11 +157,10 @@ class GenerationBody(Body):
         return str(session)[:MAX_SESSION_LENGTH]
 
     @classmethod
-    def __pydantic_init_subclass__(cls, **options: Any) -> None:
+    def refused_options(cls) -> Unbuilt:
+        """Return this API's `unbuilt`, and the options of other servers and APIs that it has no field for."""
         known = {**UNBUILT_IN_GENERATION, **OF_OTHER_APIS, **cls.unbuilt}
-        cls.unbuilt = {name: neutral for name, neutral in known.items() if name not in cls.model_fields}
-        cls.remedies = REMEDIES | cls.remedies
-        cls.model_rebuild(force=True)  # The validator was built from `unbuilt` as the class declared it.
+        return {name: neutral for name, neutral in known.items() if name not in cls.model_fields}
 
     @abstractmethod
     def to_request(self) -> Request: ...

@@ -1,11 +1,18 @@
 """A field that would change a reply elsewhere is honoured or refused, and so is text under a wrong name."""
 
+import json
+
 import pytest
 
 import daybreak
-from tests.gateway.conftest import user
+from daybreak.v1.inference_pb2 import GenerateRequest, OutputFormat
+from gateway.grpc_messages import read_request
+from gateway.rest.completions.bodies import CompletionBody
+from mesh.errors import RequestError
+from tests.gateway.conftest import image_part, png, user
 
 CHAT, RESPONSES, MESSAGES = "/v1/chat/completions", "/v1/responses", "/v1/messages"
+SCHEMA = {"type": "object", "required": ["a"]}
 
 
 def prompt_of(mesh, **body):
@@ -22,6 +29,29 @@ def prompt_of(mesh, **body):
         (CHAT, {"messages": [{"role": "tool", "output": "b"}]}, "messages[0].content"),
         (CHAT, {"messages": user([{"type": "text", "content": "Why?"}])}, "messages[0].content[0].text"),
         (CHAT, {"messages": [{"role": "user", "content": None, "text": "Why?"}]}, "messages[0].content"),
+        (CHAT, {"messages": [{"role": "user", "content": "", "text": "Why?"}]}, "messages[0].content"),
+        (CHAT, {"messages": [{"role": "user", "refusal": "", "text": "Why?"}]}, "messages[0].content"),
+        (
+            CHAT,
+            {"messages": [{"role": "assistant", "reasoning_content": "", "text": "a"}]},
+            "messages[0].content",
+        ),
+        (CHAT, {"messages": [{"role": "assistant", "reasoning": "Hm.", "text": "a"}]}, "messages[0].content"),
+        (CHAT, {"messages": [{"role": "tool", "content": None, "result": "42"}]}, "messages[0].content"),
+        (CHAT, {"messages": user([{"text": "", "content": "Why?"}])}, "messages[0].content[0].text"),
+        (
+            MESSAGES,
+            {"messages": user([{"type": "tool_result", "output": "42"}])},
+            "messages[0].content[0].tool_result.content",
+        ),
+        (
+            MESSAGES,
+            {"messages": user([{"type": "thinking", "text": "Hm."}])},
+            "messages[0].content[0].thinking.thinking",
+        ),
+        (RESPONSES, {"input": [{"type": "reasoning", "text": "Hm."}]}, "input[0].reasoning.content"),
+        ("/tokenize", {"messages": user("a"), "system": "Be brief."}, "system"),
+        ("/tokenize", {"messages": user("a"), "images": ["abc"]}, "images"),
         ("/tokenize", {"messages": [{"role": "user"}]}, "messages[0].content"),
         (MESSAGES, {"messages": [{"role": "user", "text": "Why?"}]}, "messages[0].content"),
         (MESSAGES, {"messages": user("a"), "system": [{"type": "text", "content": "b"}]}, "system[0].text"),
@@ -84,6 +114,15 @@ def test_a_marked_last_message_is_continued(mesh, mark):
         ("thinking_budget", 10, -1),
         ("options", {"temperature": 0}, {}),
         ("extra_body", {"top_k": 1}, {}),
+        ("parameters", {"max_new_tokens": 2}, {}),
+        ("images", ["abc"], []),
+        ("image_data", "abc", ""),
+        ("max_length", 2, None),
+        ("stop_strings", ["a"], []),
+        ("eos_token_id", 3, []),
+        ("sequence_bias", [[[1], 2.0]], []),
+        ("typ_p", 0.2, 1.0),
+        ("guided_decoding", {"choice": ["a"]}, {}),
     ],
 )
 def test_another_servers_option_is_refused_unless_it_asks_for_nothing(mesh, name, value, neutral):
@@ -99,6 +138,22 @@ def test_another_servers_option_is_refused_unless_it_asks_for_nothing(mesh, name
         (CHAT, {"messages": [{"role": "user", "content": "a", "images": ["abc"]}]}, "`image_url`"),
         (CHAT, {"tools": [{"function": {"name": "f", "input_schema": {"type": "object"}}}]}, "`parameters`"),
         (MESSAGES, {"tools": [{"name": "f", "parameters": {"type": "object"}}]}, "`input_schema`"),
+        (CHAT, {"messages": [{"role": "user", "content": "a", "image": "abc"}]}, "`image_url`"),
+        (CHAT, {"messages": [{"role": "user", "content": "a", "image_url": "abc"}]}, "`content`"),
+        (MESSAGES, {"messages": [{"role": "user", "content": "a", "images": ["abc"]}]}, "`image` block"),
+        (CHAT, {"tools": [{"function": {"name": "f"}, "parameters": SCHEMA}]}, "`function.parameters`"),
+        (MESSAGES, {"messages": user([{"type": "tool_use", "name": "f", "args": {"a": 1}}])}, "`input`"),
+        (CHAT, {"chat_template_kwargs": {"continue_final_message": True}}, "in the request itself"),
+        (CHAT, {"structured_outputs": {"json_schema": SCHEMA}}, "Give `json`,"),
+        (CHAT, {"structured_outputs": {"choices": ["a"]}}, "`choice`"),
+        (CHAT, {"response_format": {"type": "text", "json_schema": {"schema": SCHEMA}}}, "type json_schema"),
+        (CHAT, {"response_format": {"type": "json_object", "value": SCHEMA}}, "`schema`"),
+        (MESSAGES, {"output_config": {"schema": SCHEMA}}, "`format`"),
+        (
+            MESSAGES,
+            {"output_format": {"type": "json_object"}, "output_config": {"format": {"type": "text"}}},
+            "Give one",
+        ),
         (MESSAGES, {"enable_thinking": False}, "`thinking`"),
     ],
 )
@@ -106,3 +161,70 @@ def test_another_apis_spelling_is_refused_with_this_ones(agent, route, body, rem
     response = agent.http.post(route, json={"messages": user("a")} | body)
     assert response.status_code == 400
     assert remedy in response.json()["error"]["message"]
+
+
+@pytest.mark.parametrize(
+    ("route", "body"),
+    [
+        (CHAT, {"messages": [*user(""), *user(None), {"role": "user", "content": "", "text": ""}]}),
+        (CHAT, {"messages": [{"role": "user", "content": "a", "parts": [{"text": "a"}], "files": [{}]}]}),
+        (CHAT, {"tools": [{"function": {"name": "f", "parameters": SCHEMA}, "parameters": SCHEMA}]}),
+        (CHAT, {"structured_outputs": {"disable_fallback": True, "_backend": "guidance", "choices": None}}),
+        (CHAT, {"chat_template_kwargs": {"continue_final_message": False}}),
+        (MESSAGES, {"messages": user([{"type": "tool_result", "tool_use_id": "1"}])}),
+        (
+            MESSAGES,
+            {
+                "messages": [
+                    {"role": "assistant", "content": [{"type": "redacted_thinking", "data": "a"}]},
+                    *user("a"),
+                ]
+            },
+        ),
+    ],
+)
+def test_a_field_that_loses_nothing_is_accepted(agent, route, body):
+    agent.http.post(route, json={"messages": user("a")} | body).raise_for_status()
+
+
+def test_text_beside_an_image_or_beside_empty_content_reaches_the_model(mesh):
+    image = image_part(png())
+    assert prompt_of(mesh, messages=user([image | {"text": "a"}])) == prompt_of(
+        mesh, messages=user(["a", image])
+    )
+    refusal, plain = ([{"role": "assistant", "content": "", key: "No."}] for key in ("refusal", "content"))
+    assert prompt_of(mesh, messages=refusal) == prompt_of(mesh, messages=plain)
+
+
+def test_a_description_beside_a_tools_function_is_the_functions(agent):
+    fields = {"description": "Tells the time."}
+    beside, inside = {"function": {"name": "f"}, **fields}, {"function": {"name": "f", **fields}}
+    assert prompt_of(agent, messages=user("a"), tools=[beside]) == prompt_of(
+        agent, messages=user("a"), tools=[inside]
+    )
+
+
+@pytest.mark.parametrize(
+    "given",
+    [
+        {"name": "a", "strict": True, "schema": SCHEMA},
+        {"json_schema": {"name": "a", "schema": SCHEMA}},
+        {"name": "a", "description": "A.", "parameters": SCHEMA},
+        json.dumps({"name": "a", "schema": SCHEMA}),
+        "\ufeff" + json.dumps(SCHEMA),
+    ],
+)
+def test_a_schema_is_taken_out_of_its_wrapper_or_its_text(given):
+    for fields in (
+        {"json_schema": given},
+        {"response_format": {"type": "json_schema", "json_schema": {"schema": given}}},
+    ):
+        request = CompletionBody.parse(json.dumps({"prompt": "a"} | fields).encode()).to_request()
+        assert request.output_format.value == SCHEMA
+    output = OutputFormat(json_schema=given if isinstance(given, str) else json.dumps(given))
+    assert read_request(GenerateRequest(prompt="a", output_format=output)).output_format.value == SCHEMA
+
+
+def test_an_empty_schema_text_is_refused_as_missing():
+    with pytest.raises(RequestError, match="has no schema"):
+        read_request(GenerateRequest(prompt="a", output_format=OutputFormat(json_schema="")))

@@ -9,12 +9,20 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from bench.limit_cases import RestCases, compact_json, grpc_cases
-from daybreak.v1.inference_pb2 import ChatMessage, ContentPart, GenerateRequest, TokenizeRequest, Tool
+from daybreak.v1.inference_pb2 import (
+    ChatMessage,
+    ContentPart,
+    GenerateRequest,
+    TokenizeRequest,
+    Tool,
+    ToolCall,
+)
 from gateway import json_limits
 from gateway.grpc_limits import parse_message
 from gateway.json_limits import JsonReader
 from gateway.rest.anthropic.bodies import MessageBody
 from gateway.rest.body import Body
+from gateway.rest.responses.bodies import ResponseBody
 from mesh.errors import RequestError
 from tests.gateway.conftest import user
 
@@ -33,6 +41,18 @@ def grpc_refusal(mesh, method, data):
 
 def call_with(arguments):
     return {"role": "assistant", "tool_calls": [{"function": {"name": "f", "arguments": arguments}}]}
+
+
+def namespace(name="n", size=1000, **fields):
+    functions = [{"type": "function", "name": f"f{i}", "description": "A."} for i in range(size)]
+    return {"type": "namespace", "name": name, "tools": functions, **fields}
+
+
+def deep_tool(depth, values):
+    schema = {"enum": [1] * values}
+    for _ in range(depth):
+        schema = {"items": schema}
+    return {"function": {"name": "f", "parameters": schema}}
 
 
 def is_quick(case):
@@ -83,6 +103,10 @@ def test_each_grpc_field_is_refused_by_name_when_oversize_or_wrongly_typed(mesh)
         ("/detokenize", lambda: {"tokens": [None] * 1_000_000}, "tokens[0]"),
         ("/v1/messages", lambda: {"messages": [1] * 1_000_000}, "messages"),
         ("/v1/responses", lambda: {"input": [1] * 1_000_000}, "input"),
+        ("/v1/responses", lambda: {"input": "a", "tools": [namespace(description="a " * 100_000)]}, "tools"),
+        ("/v1/responses", lambda: {"input": "a", "tools": [namespace("n" * 65_000)]}, "tools"),
+        ("/tokenize", lambda: {"messages": user("a"), "tools": [deep_tool(100, 100_000)]}, "tools"),
+        ("/v1/completions", lambda: {"prompt": "a" * 300_000, "echo": True, "n": 256}, "echo"),
     ],
 )
 def test_a_long_list_is_refused_within_the_bound_on_memory(mesh, route, make, param):
@@ -133,6 +157,35 @@ def test_the_objects_of_nested_lists_share_a_limit():
         MessageBody.parse(compact_json({"messages": messages, "tools": [{"name": "f"}]}))
 
 
+def test_parts_that_are_strings_count_as_objects():
+    messages = user(["a"]) * 16_384
+    assert len(MessageBody.parse(compact_json({"messages": messages})).messages) == 16_384
+    with pytest.raises(RequestError, match="32,768 messages, parts, calls and tools in all"):
+        MessageBody.parse(compact_json({"messages": messages, "system": ["a"]}))
+
+
+def test_grpc_takes_as_many_objects_as_rest():
+    request = GenerateRequest(messages=[ChatMessage(role="user", parts=[ContentPart(text="a")])] * 16_384)
+    assert parse_message(TokenizeRequest, TokenizeRequest(request=request).SerializeToString())
+    request.tools.add(name="f")
+    with pytest.raises(RequestError, match="32,768 messages, parts, calls and tools in all"):
+        parse_message(GenerateRequest, request.SerializeToString())
+
+
+def test_functions_in_namespaces_count_as_tools():
+    tools = [namespace(name, 512, description="How to use this server. " * 100) for name in "ab"]
+    (chat,) = ResponseBody.parse(compact_json({"input": "a", "tools": tools})).to_request().prompts
+    assert len(chat.tools) == 1024
+    with pytest.raises(RequestError, match=r"too many functions\. Give at most 1,024"):
+        ResponseBody.parse(compact_json({"input": "a", "tools": [*tools, {"type": "function", "name": "f"}]}))
+
+
+def test_an_earlier_calls_name_is_limited_since_its_results_may_repeat_it(mesh):
+    for length, status in ((1024, 200), (1025, 400)):
+        call = {"role": "assistant", "tool_calls": [{"function": {"name": "f" * length}}]}
+        assert mesh.http.post("/tokenize", json={"messages": [*user("a"), call]}).status_code == status
+
+
 def test_what_a_long_running_agent_sends_is_within_the_limits():
     properties = {f"field_{i}": {"type": "string", "description": "What it means."} for i in range(12)}
     schema = {"type": "object", "properties": properties, "required": list(properties)}
@@ -173,7 +226,19 @@ def test_a_limit_counts_characters_over_both_apis(mesh):
 @pytest.mark.parametrize(
     ("make", "reason"),
     [
-        (lambda: GenerateRequest(messages=[ChatMessage(parts=[ContentPart()] * 4000)] * 30), "fields in all"),
+        (
+            lambda: GenerateRequest(
+                messages=[
+                    ChatMessage(role="a", content="a", name="a", tool_calls=[ToolCall(id="a", name="a")])
+                ]
+                * 16_000
+            ),
+            "fields in all",
+        ),
+        (
+            lambda: GenerateRequest(messages=[ChatMessage(parts=[ContentPart(text="a")] * 4000)] * 10),
+            "32,768 messages, parts, calls and tools in all",
+        ),
         (
             lambda: GenerateRequest(
                 messages=[ChatMessage(role="user")],

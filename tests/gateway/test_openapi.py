@@ -49,7 +49,7 @@ def test_the_document_has_the_public_routes_and_says_how_bodies_are_read(mesh):
 @pytest.mark.parametrize("route", GENERATING)
 def test_any_optional_field_may_be_null(mesh, route):
     kind = openapi.OPERATIONS[route].body
-    nulls = dict.fromkeys([*kind.model_fields, *kind.unbuilt, "unknown \ud83d"])
+    nulls = dict.fromkeys([*kind.model_fields, *kind.refused_options(), "unknown \ud83d"])
     for fields in ({}, nulls):
         mesh.http.post(route, content=json.dumps(fields | GENERATING[route] | {"seed": 1})).raise_for_status()
     plain, with_nulls = (request.sequence for request in mesh.script.requests("decode"))

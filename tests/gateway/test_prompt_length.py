@@ -1,14 +1,17 @@
 """A prompt that cannot fit is refused with little work, and one that fits never is."""
 
+import asyncio
 import json
 import random
 import shutil
+import threading
 
 import pytest
 from transformers import AutoTokenizer
 
 from families.registry import open_model
 from families.tokenizer import JsonTokenizer
+from mesh.cancellation import run_cancellable
 from mesh.settings import Settings
 from tests.e2e.processes import SMOLLM
 from tests.gateway.conftest import user
@@ -164,3 +167,43 @@ def test_a_text_that_no_context_could_hold_is_counted(model_folder, shared_redis
         assert reply.json() == {"input_tokens": in_chat}
         error = mesh.http.post("/tokenize", json={"prompt": "a " * 2**21}).json()["error"]
         assert error["message"].startswith("At most 1,048,576 tokens can be counted")
+
+
+@pytest.mark.parametrize("route", ["/tokenize", "/v1/messages/count_tokens"])
+@pytest.mark.parametrize("filler", [" ", "-", "internationalization"])
+def test_a_huge_run_without_a_word_end_is_refused_before_it_is_tokenized(mesh, counts, route, filler):
+    text = "a" + filler * (2_200_000 // len(filler)) + "a"
+    body = {"prompt": text} if route == "/tokenize" else {"messages": user(text)}
+    assert "in which no word ends" in mesh.http.post(route, json=body).json()["error"]["message"]
+    assert counts == []
+
+
+def test_a_huge_text_without_ascii_has_word_ends(mesh):
+    text = ("é" + " " * 500) * 4400
+    assert mesh.http.post("/tokenize", json={"prompt": text}).status_code == 200
+
+
+@pytest.mark.parametrize("method", ["encode", "encode_plain"])
+def test_tokenizing_stops_when_it_is_cancelled(model_folder, method):
+    encode = getattr(JsonTokenizer(model_folder / "tokenizer.json"), method)
+    started, finished = threading.Event(), threading.Event()
+
+    def work():
+        started.set()
+        encode("internationalization " * 400_000)
+        finished.set()
+
+    async def cancel():
+        task = asyncio.create_task(run_cancellable(work))
+        await asyncio.to_thread(started.wait)
+        task.cancel()
+        await asyncio.wait([task])
+
+    asyncio.run(cancel())
+    assert not finished.is_set()
+
+
+def test_an_echo_of_long_tokens_is_limited_by_its_characters(mesh, oracle):
+    (spaces,) = oracle.encode(" " * 64)
+    reply = post(mesh, prompt=[spaces] * 5000, echo=True, n=256)
+    assert "`n` x the prompts' characters" in reply["error"]["message"]

@@ -9,6 +9,7 @@ from pydantic import Field
 from families.chat import ImagePart, Json, Message, ToolCall
 from gateway.image_urls import image_part
 from gateway.rest.body import Body, Unbuilt, text_or_list
+from gateway.rest.options import MEDIA_FIELDS
 
 
 class TextBlock(Body):
@@ -66,6 +67,9 @@ Shown = Annotated[TextBlock | ImageBlock | DocumentBlock, Field(discriminator="t
 class ThinkingBlock(Body):
     """Its signature is not checked. A redacted one has nothing that the model could read."""
 
+    text_fields: ClassVar[tuple[str, ...]] = ("thinking",)
+    text_is_optional: ClassVar[bool] = True
+
     type: Literal["thinking", "redacted_thinking"]
     thinking: str = ""
 
@@ -74,6 +78,8 @@ class ThinkingBlock(Body):
 
 
 class ToolUseBlock(Body):
+    other_names: ClassVar[dict[str, str]] = dict.fromkeys(("arguments", "args", "parameters"), "input")
+
     type: Literal["tool_use"]
     id: str | None = None
     name: str
@@ -85,6 +91,9 @@ class ToolUseBlock(Body):
 
 
 class ToolResultBlock(Body):
+    text_fields: ClassVar[tuple[str, ...]] = ("content",)
+    text_is_optional: ClassVar[bool] = True
+
     type: Literal["tool_result"]
     tool_use_id: str | None = None
     content: Annotated[Sequence[str | Shown], text_or_list(Shown)] = ()
@@ -102,8 +111,11 @@ Block = Annotated[
 
 
 class Turn(Body):
-    unbuilt: ClassVar[Unbuilt] = {"tool_calls": ([],)}
-    remedies: ClassVar[dict[str, str]] = {"tool_calls": "Give each call as a `tool_use` block."}
+    unbuilt: ClassVar[Unbuilt] = {**MEDIA_FIELDS, "tool_calls": ([],)}
+    remedies: ClassVar[dict[str, str]] = {
+        **dict.fromkeys(MEDIA_FIELDS, "Put each image in `content`, as an `image` block."),
+        "tool_calls": "Give each call as a `tool_use` block.",
+    }
     text_fields: ClassVar[tuple[str, ...]] = ("content",)
 
     role: Literal["user", "assistant", "system"]

@@ -7,8 +7,9 @@ from families.chat import Chat, Json, Message
 from gateway.request import Request
 from gateway.rest.anthropic.blocks import TextBlock, Turn
 from gateway.rest.body import Body, Unbuilt, text_or_list
-from gateway.rest.formats import ResponseFormat
+from gateway.rest.formats import FormatHolder, ResponseFormat
 from gateway.rest.options import (
+    REMEDIES,
     UNBUILT_IN_CHATS,
     Effort,
     GenerationBody,
@@ -48,7 +49,7 @@ class Thinking(Body):
     display: Literal["summarized", "omitted"] = "summarized"
 
 
-class OutputConfig(Body):
+class OutputConfig(FormatHolder):
     effort: Effort = None
     format: ResponseFormat | None = None
 
@@ -65,6 +66,7 @@ class MessageBody(GenerationBody):
         ),
     }
     remedies: ClassVar[dict[str, str]] = {
+        **REMEDIES,
         "response_format": "Give `output_config.format`.",
         "stop": "Give `stop_sequences`.",
         "enable_thinking": "Give `thinking`.",
@@ -90,6 +92,11 @@ class MessageBody(GenerationBody):
 
     def to_request(self) -> Request:
         asked = self.output_config.format or self.output_format
+        if self.output_format not in (None, asked):
+            raise RequestError(
+                "`output_config.format` and `output_format` both set the reply's format. Give one.",
+                param="output_format",
+            )
         param = "output_config.format" if self.output_config.format else "output_format"
         return self._request(
             prompts=[self._chat()],

@@ -6,12 +6,20 @@ from pydantic import Field
 
 from gateway.embedded_json import read_embedded_json
 from gateway.json_limits import JsonReader
-from gateway.limits import MAX_CHOICES, check_size, invalid_field, over_limit
+from gateway.limits import MAX_CHOICES, check_echoed_length, check_size, invalid_field, over_limit
 from gateway.request import MAX_TOP_LOGPROBS, RANGES, PromptSource, Request, Text, TokenIds, check_range
 from gateway.rest.body import Body, Unbuilt, documented_as
 from gateway.rest.completions.messages import ChatFields, ChatMessage
 from gateway.rest.formats import FormatFields, ResponseFormat
-from gateway.rest.options import THINKING_BUDGETS, UNBUILT_IN_CHATS, GenerationBody, Stops
+from gateway.rest.options import (
+    OF_OTHER_APIS,
+    PROMPT_FIELDS,
+    REMEDIES,
+    THINKING_BUDGETS,
+    UNBUILT_IN_CHATS,
+    GenerationBody,
+    Stops,
+)
 from mesh.errors import RequestError
 
 Prompts = Annotated[list[str | list[int]], Field(max_length=MAX_CHOICES)]
@@ -56,6 +64,7 @@ class ChatBody(ChoicesBody, ChatFields):
         "verbosity": ("medium",),
     }
     remedies: ClassVar[dict[str, str]] = {
+        **REMEDIES,
         **dict.fromkeys(("reasoning", "thinking"), "Give `reasoning_effort`."),
         **dict.fromkeys(THINKING_BUDGETS, "Give `thinking_token_budget`."),
     }
@@ -90,8 +99,11 @@ class CompletionBody(ChoicesBody):
         several = isinstance(self.prompt, list) and self.prompt and isinstance(self.prompt[0], str | list)
         if several and len(self.prompt) > MAX_CHOICES:
             raise invalid_field("prompt", over_limit(list, MAX_CHOICES))
+        prompts = [self._source(prompt) for prompt in (self.prompt if several else [self.prompt])]
+        if self.echo and self.n <= MAX_CHOICES:  # A larger `n` has an error of its own.
+            check_echoed_length(self.n * sum(len(each.text) for each in prompts if isinstance(each, Text)))
         return self._request(
-            prompts=[self._source(prompt) for prompt in (self.prompt if several else [self.prompt])],
+            prompts=prompts,
             logprobs=self.logprobs,
             prompt_logprobs=self.logprobs if self.echo else None,
             echo=self.echo,
@@ -111,7 +123,23 @@ class CompletionBody(ChoicesBody):
 class TokenizeBody(ChatFields):
     """It has exactly one of `prompt` and `messages`."""
 
-    unbuilt: ClassVar[Unbuilt] = {**UNBUILT_IN_CHATS, "functions": ([],), "return_token_strs": (False,)}
+    unbuilt: ClassVar[Unbuilt] = {
+        **UNBUILT_IN_CHATS,
+        **PROMPT_FIELDS,
+        **{
+            name: OF_OTHER_APIS[name] for name in ("system", "instructions", "input", "reasoning", "thinking")
+        },
+        "functions": ([],),
+        "suffix": ("",),
+        "return_token_strs": (False,),
+    }
+    remedies: ClassVar[dict[str, str]] = {
+        **ChatBody.remedies,
+        **dict.fromkeys(
+            ("system", "instructions"), "Give it as the first of `messages`, with the role system."
+        ),
+    }
+    other_names: ClassVar[dict[str, str]] = {"chat_template_args": "chat_template_kwargs"}
 
     model: str | None = None
     prompt: str | None = None

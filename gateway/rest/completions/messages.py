@@ -11,7 +11,7 @@ from gateway.errors import quoted
 from gateway.image_urls import image_part
 from gateway.limits import check_size
 from gateway.rest.body import Body, Unbuilt, documented_as, text_or_list, text_or_object, validated_as
-from gateway.rest.options import Detail, Effort, only_tools_of
+from gateway.rest.options import MEDIA_FIELDS, Detail, Effort, only_tools_of
 from mesh.errors import RequestError
 
 
@@ -21,7 +21,7 @@ class ImageUrl(Body):
 
 
 class ContentPart(Body):
-    text_fields: ClassVar[tuple[str, ...]] = ("text", "refusal", "image_url")
+    text_fields: ClassVar[tuple[str, ...]] = ("text", "refusal")
 
     type: Annotated[str, documented_as(Literal["text", "refusal", "image_url"])] = "text"
     text: str = ""
@@ -30,14 +30,18 @@ class ContentPart(Body):
 
     @classmethod
     def lacks_text(cls, values: dict[str, Any]) -> bool:
-        """Return whether a text part lacks its text. `to_part` refuses parts of unknown types."""
-        return values.get("type") in (None, "text", "refusal") and super().lacks_text(values)
+        """Return whether a text part lacks its text. `to_parts` refuses parts of unknown types."""
+        is_text = values.get("image_url") is None and values.get("type") in (None, "text", "refusal")
+        return is_text and super().lacks_text(values)
 
-    def to_part(self) -> str | ImagePart:
+    def to_parts(self) -> tuple[str | ImagePart, ...]:
+        """Return the part's text or its image, or both if it has both."""
+        text = self.text or self.refusal
         if self.image_url is not None:
-            return image_part(self.image_url.url, self.image_url.detail)
+            image = image_part(self.image_url.url, self.image_url.detail)
+            return (text, image) if text else (image,)
         if self.type in ("text", "refusal"):
-            return self.text or self.refusal
+            return (text,)
         raise RequestError(
             f"A content part of type {quoted(self.type)} cannot be read. Send `text` or `image_url`.",
             param="messages",
@@ -58,14 +62,18 @@ class CalledFunction(Body):
 
 
 class CalledTool(Body):
+    other_names: ClassVar[dict[str, str]] = dict.fromkeys(("arguments", "args"), "function.arguments")
+
     id: str | None = None
     type: Literal["function"] = "function"
     function: CalledFunction
 
 
 class ChatMessage(Body):
-    unbuilt: ClassVar[Unbuilt] = {"function_call": (), "audio": (), "tools": ([],), "images": ([],)}
-    remedies: ClassVar[dict[str, str]] = {"images": "Put each in `content`, as an `image_url` part."}
+    unbuilt: ClassVar[Unbuilt] = {**MEDIA_FIELDS, "function_call": (), "audio": (), "tools": ([],)}
+    remedies: ClassVar[dict[str, str]] = dict.fromkeys(
+        MEDIA_FIELDS, "Put each image in `content`, as an `image_url` part."
+    )
     text_fields: ClassVar[tuple[str, ...]] = (
         "content",
         "tool_calls",
@@ -87,11 +95,15 @@ class ChatMessage(Body):
     prefix: bool = False
 
     def to_message(self) -> Message:
-        parts = tuple(part if isinstance(part, str) else part.to_part() for part in self.content)
+        parts: list[str | ImagePart] = []
+        for part in self.content:
+            parts += (part,) if isinstance(part, str) else part.to_parts()
+        if self.refusal and self.refusal not in parts:
+            parts.append(self.refusal)
         calls = self.tool_calls or ()
         return Message(
             self.role,
-            parts or ((self.refusal,) if self.refusal else ()),
+            tuple(parts),
             self.name,
             self.tool_call_id,
             tuple(ToolCall(call.function.name, call.function.arguments, call.id) for call in calls),
@@ -109,6 +121,10 @@ class Function(Body):
 
 
 class Tool(Body):
+    other_names: ClassVar[dict[str, str]] = dict.fromkeys(
+        ("parameters", "input_schema", "inputSchema"), "function.parameters"
+    )
+
     type: Literal["function"] = "function"
     function: Function
 

@@ -1,6 +1,7 @@
 """Deltas in OpenAI's shapes: as chunks of a stream, or joined into one reply."""
 
 from abc import abstractmethod
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import chain
 from typing import TypeVar
@@ -11,7 +12,8 @@ from families.detokenizer import Detokenizer
 from families.spellings import well_formed
 from gateway.choice import Delta, joined
 from gateway.generation import Generation
-from gateway.request import Text
+from gateway.limits import MAX_ECHOED_LENGTH, check_echoed_length
+from gateway.request import Text, TokenIds
 from gateway.rest.completions.bodies import ChatBody, ChoicesBody, CompletionBody
 from gateway.rest.encoding import SLICE_ITEMS, EncodedList, encode, encode_long
 from gateway.rest.failures import Failure
@@ -193,6 +195,17 @@ class CompletionReply(ChoicesReply[CompletionBody]):
         # By the index of a prompt, what all its choices echo: its text, and its columns of `logprobs`.
         self._prompt_texts: dict[int, str] = {}
         self._prompt_columns: dict[int, dict[str, EncodedList]] = {}
+        if self._echo:
+            self._check_echoed_ids()
+
+    def _check_echoed_ids(self) -> None:
+        """Refuse prompts of token ids whose text is too long to repeat. Only the vocabulary can tell."""
+        request = self._generation.request
+        prompts = [each.token_ids for each in request.prompts if isinstance(each, TokenIds)]
+        if request.n * sum(map(len, prompts)) * self._tokenizer.longest_token > MAX_ECHOED_LENGTH:
+            counts = Counter(chain.from_iterable(prompts))
+            length = sum(count * len(self._spelling(token_id)) for token_id, count in counts.items())
+            check_echoed_length(request.n * length)
 
     def is_slow(self, deltas: Sequence[Delta]) -> bool:
         """Echoing long prompts, or many, is seconds of work."""

@@ -7,10 +7,13 @@ from pydantic import BeforeValidator, Field
 
 from families.chat import Chat, ImagePart, Json, Message, ToolCall, ToolChoice
 from gateway.image_urls import image_part
+from gateway.limits import MAX_NAMESPACE_TEXT, MAX_TOOLS, invalid_field
 from gateway.request import Request
 from gateway.rest.body import Body, Unbuilt, text_or_list, text_or_object, unsupported
-from gateway.rest.formats import ResponseFormat
+from gateway.rest.formats import FormatHolder, ResponseFormat
 from gateway.rest.options import (
+    MEDIA_FIELDS,
+    REMEDIES,
     UNBUILT_IN_CHATS,
     Detail,
     Effort,
@@ -57,8 +60,16 @@ def _parts(content: Content) -> tuple[str | ImagePart, ...]:
 
 
 class MessageItem(Body):
-    unbuilt: ClassVar[Unbuilt] = {"partial": (False,), "prefix": (False,), "tool_calls": ([],)}
-    remedies: ClassVar[dict[str, str]] = {"tool_calls": "Give each call as a `function_call` item."}
+    unbuilt: ClassVar[Unbuilt] = {
+        **MEDIA_FIELDS,
+        "partial": (False,),
+        "prefix": (False,),
+        "tool_calls": ([],),
+    }
+    remedies: ClassVar[dict[str, str]] = {
+        **dict.fromkeys(MEDIA_FIELDS, "Put each image in `content`, as an `input_image` part."),
+        "tool_calls": "Give each call as a `function_call` item.",
+    }
     text_fields: ClassVar[tuple[str, ...]] = ("content",)
 
     type: Literal["message"] = "message"
@@ -70,6 +81,9 @@ class MessageItem(Body):
 
 
 class ReasoningItem(Body):
+    text_fields: ClassVar[tuple[str, ...]] = ("content",)
+    text_is_optional: ClassVar[bool] = True
+
     type: Literal["reasoning"]
     content: list[InputText] = Field(default_factory=list)
     summary: list[InputText] = Field(default_factory=list)
@@ -79,6 +93,8 @@ class ReasoningItem(Body):
 
 
 class CallItem(Body):
+    other_names: ClassVar[dict[str, str]] = dict.fromkeys(("parameters", "args", "input"), "arguments")
+
     type: Literal["function_call"]
     call_id: str | None = None
     namespace: str | None = None
@@ -142,6 +158,17 @@ Tool = Annotated[
 ]
 
 
+def _check_function_count(tools: Any) -> Any:
+    """Refuse too many functions, counting those in namespaces, before any is validated."""
+    if isinstance(tools, list) and len(tools) <= MAX_TOOLS:
+        members = (tool.get("tools") for tool in tools if isinstance(tool, dict))
+        if sum(len(each) if isinstance(each, list) else 1 for each in members) > MAX_TOOLS:
+            raise ValueError(
+                f"It has too many functions. Give at most {MAX_TOOLS:,}, in all namespaces together"
+            )
+    return tools
+
+
 class ResponseToolChoice(Body):
     """The type `function` needs `name`, and `allowed_tools` needs `tools`."""
 
@@ -160,8 +187,8 @@ class ResponseToolChoice(Body):
         return "required", [self.name]
 
 
-class TextOptions(Body):
-    unbuilt: ClassVar[Unbuilt] = {"verbosity": ("medium",)}
+class TextOptions(FormatHolder):
+    unbuilt: ClassVar[Unbuilt] = {**FormatHolder.unbuilt, "verbosity": ("medium",)}
 
     format: ResponseFormat = ResponseFormat(type="text")
 
@@ -181,6 +208,7 @@ class ResponseBody(GenerationBody):
         "truncation": ("disabled",),
     }
     remedies: ClassVar[dict[str, str]] = {
+        **REMEDIES,
         **dict.fromkeys(("previous_response_id", "conversation", "background"), STATELESS),
         "messages": "Give `input`.",
         "max_tokens": "Give `max_output_tokens`.",
@@ -197,7 +225,7 @@ class ResponseBody(GenerationBody):
     instructions: str | None = None
     max_output_tokens: int | None = None
     stop: Stops = []
-    tools: list[Tool] = []
+    tools: Annotated[list[Tool], BeforeValidator(_check_function_count)] = []
     tool_choice: Annotated[ResponseToolChoice, text_or_object(ResponseToolChoice, "type", ToolChoice)] = (
         ResponseToolChoice(type="auto")
     )
@@ -238,6 +266,15 @@ class ResponseBody(GenerationBody):
         return {"name": called}
 
     def _functions(self) -> Iterator[Json]:
+        """Yield every function in the core's shape, with its namespace's name and description."""
+        namespaces = (tool for tool in self.tools if isinstance(tool, NamespaceTool))
+        copied = sum((len(each.name) + len(each.description)) * len(each.tools) for each in namespaces)
+        if copied > MAX_NAMESPACE_TEXT:
+            raise invalid_field(
+                "tools",
+                "A namespace's `name` and `description` are repeated for each of its functions, and all "
+                f"copies may have {MAX_NAMESPACE_TEXT:,} characters. Shorten them",
+            )
         for tool in self.tools:
             if isinstance(tool, FunctionTool):
                 yield function_tool(tool.name, tool.description, tool.parameters, tool.strict)
