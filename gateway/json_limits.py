@@ -27,7 +27,6 @@ _WEIGHTS = {b",": 1, b'"': 2, b":": 3, b"[": 8, b"{": 8, b"0.": 4, b"0" * 16: 4}
 _SLICE_BYTES = 2**17
 _NOT_PUNCTUATION = bytes(set(range(256)) - set(b'"[]{}:,'))
 _PLAIN_NUMBERS = bytes.maketrans(b"123456789eE", b"000000000..")
-_STARTS_LINE = np.isin(np.arange(256), list(b"[]{},"))
 _DEPTH_STEPS = np.zeros(256, np.int8)
 _DEPTH_STEPS[list(b"[{")], _DEPTH_STEPS[list(b"]}")] = 1, -1
 
@@ -55,8 +54,13 @@ class JsonReader:
                     raise invalid_field(
                         field, f"The text after `{key}` has over {limit:,} characters. Send less"
                     )
-            marks = np.frombuffer(outline.translate(None, _NOT_PUNCTUATION), np.uint8)
-            depths = depth + _DEPTH_STEPS[marks].cumsum()
+            punctuation = np.frombuffer(outline.translate(None, _NOT_PUNCTUATION), np.uint8)
+            # A list of token ids is nearly all commas, so they are handled as runs between the other marks.
+            places = np.flatnonzero(punctuation != ord(","))
+            marks, commas = punctuation[places], np.diff(places, prepend=-1, append=len(punctuation)) - 1
+            steps = _DEPTH_STEPS[marks]
+            depths = depth + steps.cumsum()
+            self._summed_depth += int(depth * commas[0] + depths.dot(commas[1:] + (steps != 0)))
             depth = int(depths[-1]) if len(depths) else depth
             # The body's last key so far tells the client which field is at fault.
             if not param and len(colons := np.flatnonzero((marks == ord(":")) & (depths == 1))):
@@ -65,7 +69,6 @@ class JsonReader:
             self._add(outline, field)
             if depths.max(initial=0) > MAX_DEPTH:
                 raise invalid_field(param, f"It is nested more than {MAX_DEPTH} deep. Flatten it")
-            self._summed_depth += int(depths.dot(_STARTS_LINE.take(marks)))
             if self._summed_depth > MAX_SUMMED_DEPTH:
                 raise invalid_field(
                     field,

@@ -302,6 +302,17 @@ def test_values_are_counted_outside_strings_wherever_a_slice_ends(value, slice_b
             JsonReader().parse(data)
 
 
+@pytest.mark.parametrize("slice_bytes", [1, 3, 100])
+def test_depths_are_added_up_wherever_a_slice_ends(monkeypatch, slice_bytes):
+    data = b'{"a,": [1, 2, [3, 4]], "b": 5}'  # Its brackets add 9, and its commas 8.
+    monkeypatch.setattr(json_limits, "_SLICE_BYTES", slice_bytes)
+    monkeypatch.setattr(json_limits, "MAX_SUMMED_DEPTH", 17)
+    assert JsonReader().parse(data) == json.loads(data)
+    monkeypatch.setattr(json_limits, "MAX_SUMMED_DEPTH", 16)
+    with pytest.raises(RequestError, match="depths"):
+        JsonReader().parse(data)
+
+
 @quick
 @given(st.integers(126, 130), TRICKY, st.sampled_from(["utf-8", "utf-8-sig"]))
 def test_nesting_is_measured_outside_strings(depth, text, encoding):
