@@ -21,6 +21,7 @@ from families.tool_schemas import (
     resolved,
     types_of,
 )
+from mesh.cancellation import raise_if_cancelled
 from mesh.errors import RequestError
 
 MAX_GRAMMAR_BYTES = 2**20
@@ -147,6 +148,9 @@ class ReplyGrammar:
     def _element(self, tags: Tags, key: str, schema: object, root: Json, param: str) -> str:
         if (strings := bare_strings(schema, root)) is None:
             return self._json_element(tags, key, schema, root, param)
+        # A long chain of references may end in one short rule. Every argument could walk it again.
+        if (with_targets := self._standing_alone(schema, root, param)) is not schema:
+            self._count(json.dumps(with_targets, ensure_ascii=False), param)
         options, end = [], self._exactly(tags.padding + tags.end + tags.after)
         for rules in strings:
             values = listed_values(rules)
@@ -199,7 +203,10 @@ class ReplyGrammar:
         return f" @part{len(self.parts) - 1}"
 
     def _standing_alone(self, schema: object, root: Json, param: str) -> object:
-        """With a copy of each part of the root that it can reach."""
+        """Return the schema with a copy of each part of the root that it can reach.
+
+        A schema with no references is returned as it is.
+        """
         numbers: dict[str, int] = {}
         targets = [schema]
 
@@ -220,7 +227,11 @@ class ReplyGrammar:
         return {"$ref": "#/$defs/0", "$defs": definitions} if numbers else schema
 
     def _count(self, text: str, param: str) -> None:
-        """As it grows, since each argument repeats what it refers to."""
+        """Add a text to the grammar's size, and refuse past the limit.
+
+        The size is checked as it grows, since each argument repeats what it refers to.
+        """
+        raise_if_cancelled()
         self._size += len(text)
         _check_size(self._size, param)
 

@@ -15,6 +15,7 @@ from families.description import Model
 from families.source import TIKTOKEN_FILE
 from families.spellings import any_of
 from families.tokenizer_config import TokenizerConfig
+from mesh.cancellation import raise_if_cancelled
 from mesh.errors import SetupError
 
 _LEAD = r"[^\r\n\p{L}\p{N}]?"
@@ -75,6 +76,7 @@ class TiktokenTokenizer:
     def encode_plain(self, text: str) -> list[int]:
         token_ids = []
         for piece in _cut(text) if len(text) > MAX_RUN else (text,):
+            raise_if_cancelled()
             token_ids += self._encoding.encode_ordinary(piece)
         return token_ids
 

@@ -164,6 +164,14 @@ def test_each_kind_of_format(kind, value, good, bad):
         ({"required": [1]}, "required"),
         ({"type": "array"}, "type"),
         ({"properties": {str(n): {"$ref": "#"} for n in range(1000)}}, "1,048,576 bytes"),
+        (
+            {
+                "properties": {str(n): {"$ref": "#/$defs/2000"} for n in range(100)},
+                "$defs": {"0": {"type": "string"}}
+                | {str(n + 1): {"$ref": f"#/$defs/{n}"} for n in range(2000)},
+            },
+            "1,048,576 bytes",
+        ),
     ],
 )
 def test_what_separate_elements_cannot_keep_is_refused(schema, named):

@@ -14,6 +14,7 @@ from families.detokenizer import Detokenizer
 from families.spellings import any_of
 from families.tokenizer import load_tokenizer
 from mesh.errors import SetupError
+from tests.cancellation import stops_when_cancelled
 from tests.families.helpers import KIMI_CONTROLS, RANKS, WORDS, kimi_model
 
 TEXTS = st.lists(st.sampled_from(WORDS + KIMI_CONTROLS) | st.text(st.characters(codec="utf-8"))).map("".join)
@@ -95,3 +96,7 @@ def test_another_makers_file_is_not_read_by_these_rules(tmp_path):
     (tmp_path / "tokenizer_config.json").write_text(json.dumps({"tokenizer_class": "Other"}))
     with pytest.raises(SetupError, match=r"tokenizer\.json"):
         load_tokenizer(model)
+
+
+def test_tokenizing_stops_when_it_is_cancelled(tokenizer):
+    assert stops_when_cancelled(lambda: tokenizer.encode_plain("internationalization " * 2_000_000))

@@ -1,18 +1,16 @@
 """A prompt that cannot fit is refused with little work, and one that fits never is."""
 
-import asyncio
 import json
 import random
 import shutil
-import threading
 
 import pytest
 from transformers import AutoTokenizer
 
 from families.registry import open_model
 from families.tokenizer import JsonTokenizer
-from mesh.cancellation import run_cancellable
 from mesh.settings import Settings
+from tests.cancellation import stops_when_cancelled
 from tests.e2e.processes import SMOLLM
 from tests.gateway.conftest import user
 from tests.gateway.scripted import NAME, ScriptedMesh
@@ -186,21 +184,7 @@ def test_a_huge_text_without_ascii_has_word_ends(mesh):
 @pytest.mark.parametrize("method", ["encode", "encode_plain"])
 def test_tokenizing_stops_when_it_is_cancelled(model_folder, method):
     encode = getattr(JsonTokenizer(model_folder / "tokenizer.json"), method)
-    started, finished = threading.Event(), threading.Event()
-
-    def work():
-        started.set()
-        encode("internationalization " * 400_000)
-        finished.set()
-
-    async def cancel():
-        task = asyncio.create_task(run_cancellable(work))
-        await asyncio.to_thread(started.wait)
-        task.cancel()
-        await asyncio.wait([task])
-
-    asyncio.run(cancel())
-    assert not finished.is_set()
+    assert stops_when_cancelled(lambda: encode("internationalization " * 400_000))
 
 
 def test_an_echo_of_long_tokens_is_limited_by_its_characters(mesh, oracle):
