@@ -14,6 +14,8 @@ import grpc
 from families.bundle import bundle_digest, read_bundle, without_options
 from families.description import Model
 from gateway.bundles import fetch_bundle, open_bundle
+from gateway.chart_revisions import ChartRevisions
+from gateway.config_map import ConfigMap
 from gateway.errors import NotFoundError, UnavailableError, quoted
 from gateway.metrics import Metrics
 from gateway.revision import Revision
@@ -51,6 +53,9 @@ class Catalog:
     def __init__(self, settings: Settings, model: Model, node: Node, metrics: Metrics) -> None:
         self._settings, self._node, self._metrics = settings, node, metrics
         self._own = own = Revision(settings, model, settings.revision_name or DEFAULT_REVISION, node, metrics)
+        self._chart = (
+            ChartRevisions(ConfigMap(folder)) if (folder := settings.promotions_config_map) else None
+        )
         bundle = read_bundle(settings, model)
         self._own_bundles = {bundle_digest(bundle), bundle_digest(without_options(bundle))}
         # By model and revision.
@@ -111,11 +116,13 @@ class Catalog:
         )
 
     def split(self, model: str) -> Split:
-        """Until the mesh has one, what this gateway would propose."""
+        """Return the model's split, or until the mesh has one, what this gateway would propose."""
         if split := self._node.members.splits.of.get(model):
             return split
         if model == self._own.model.name and self._settings.revision_name:
             return Split(model, self._settings.revision_name)
+        if self._chart and (listed := self._chart.mounted().get(model)):
+            return Split(model, listed[0])
         names = self.names(model)
         return Split(model, names[0] if names and DEFAULT_REVISION not in names else DEFAULT_REVISION)
 

@@ -36,12 +36,12 @@ class ConfigMap:
         except OSError:
             return ""
 
-    async def read_latest(self, key: str) -> str:
-        """Return the API server's value, or the mounted one if the API server does not give it."""
+    async def fetch(self, key: str) -> str:
+        """Return the API server's value, or "" if it does not give one."""
         try:
             return str((await self._request("GET")).json()["data"][key])
         except (ConfigMapError, ValueError, KeyError):
-            return self.read(key)
+            return ""
 
     async def write(self, key: str, text: str) -> None:
         """Set one value, and leave the other keys alone. Raises ConfigMapError."""

@@ -9,13 +9,15 @@ import asyncio
 import contextlib
 import logging
 import secrets
+import time
 from collections.abc import Awaitable, Callable, Iterable
 from dataclasses import replace
 from functools import partial
 from typing import Literal
 
-from pydantic import BaseModel, TypeAdapter, ValidationError
+from pydantic import BaseModel, ValidationError
 
+from gateway.chart_revisions import ChartRevisions
 from gateway.config_map import ConfigMap
 from gateway.promotion_stores import ConfigMapStore, FileStore, RedisStore, Store, StoreError
 from mesh.node import Node
@@ -28,9 +30,6 @@ logger = logging.getLogger(__name__)
 # How often each copy is checked, in case it is stale or its last write failed.
 REWRITE_SECONDS = 10.0
 MAX_PREDECESSORS = 16
-# The chart's key in the ConfigMap: the names of the revisions that it runs, in its order, by model.
-LISTED_KEY = "revisions.json"
-_LISTED = TypeAdapter(dict[str, list[str]])
 
 
 class Promotion(BaseModel):
@@ -86,8 +85,12 @@ class Promotions:
         self._saved = {model: promotion for model, (promotion, _) in latest.items()}
         own = self._saved.get(self._own_model)
         # The chart passes its first entry's name, which says only whose files the gateway has.
-        if own and not self._chart and self._gateway_revision not in (None, own.gateway_revision):
-            self._save(own.model_copy(update={"is_forgotten": True}))
+        is_overridden = own and not self._chart and self._gateway_revision not in (None, own.gateway_revision)
+        if own and is_overridden and not own.is_forgotten:
+            # It is dated now, so that it also outranks a later promotion in another host's file.
+            self._save(
+                own.model_copy(update={"is_forgotten": True, "saved_at": max(own.saved_at, time.time())})
+            )
         self._pending = {model: each for model, each in self._saved.items() if not each.is_forgotten}
         self._apply_pending()
         own_revision = self._gateway_revision or DEFAULT_REVISION
@@ -106,7 +109,7 @@ class Promotions:
             # A task for each job, so that a store which is away does not hold up the others.
             jobs: list[Callable[[], Awaitable[None]]] = [partial(self._update, each) for each in self._stores]
             if self._chart:
-                jobs.append(partial(self._replace_unlisted, self._chart))
+                jobs.append(partial(self._replace_unlisted, ChartRevisions(self._chart)))
             news = [asyncio.Event() for _ in jobs]
             for job, has_news in zip(jobs, news, strict=True):
                 tasks.create_task(self._repeat(job, has_news))
@@ -142,34 +145,30 @@ class Promotions:
                 )
                 logger.info("Revision %s of %s is stable, as the last run left it.", saved.stable, model)
 
-    async def _replace_unlisted(self, chart: ConfigMap) -> None:
+    async def _replace_unlisted(self, chart: ChartRevisions) -> None:
         """Move traffic off each stable revision that the chart no longer runs, as after `helm rollback`.
 
-        A revision stays while it has a ready decode worker: the mounted list may be late, and another release
-        may share the mesh. A model that the chart does not list at all has nothing to move to.
+        A revision stays while it has a ready decode worker, since another release may share the mesh.
         """
+        chart.note_listed()
         if not (self._has_joined() and (unserved := self._unserved())):
             return
-        try:
-            listed = _LISTED.validate_json(await chart.read_latest(LISTED_KEY))
-        except ValidationError:
-            return
+        replacements = await chart.replacements(unserved)
         # The list may be older than a change that came during the read.
-        for split in unserved & self._unserved():
-            names = listed.get(split.model)
-            if names and split.stable not in names:
-                known = self._saved.get(split.model)
-                name = next(
-                    (each for each in (known.predecessors if known else ()) if each in names), names[0]
-                )
-                fresh = Split(split.model, name, rollout=secrets.token_hex(8), serial=split.serial)
-                self._members.propose(fresh.changed(outcome="rolled_back"))
-                logger.warning(
-                    "The chart no longer runs revision %s of %s, so %s is stable.",
-                    split.stable,
-                    split.model,
-                    name,
-                )
+        removed = replacements.keys() & self._unserved()
+        for split in removed:
+            names, known = replacements[split], self._saved.get(split.model)
+            name = next((each for each in (known.predecessors if known else ()) if each in names), names[0])
+            fresh = Split(split.model, name, rollout=secrets.token_hex(8), serial=split.serial)
+            self._members.propose(fresh.changed(outcome="rolled_back"))
+            logger.warning(
+                "The chart no longer runs revision %s of %s, so %s is stable.",
+                split.stable,
+                split.model,
+                name,
+            )
+        if removed:  # Two gateways with different lists would otherwise undo each other in a tight loop.
+            await asyncio.sleep(REWRITE_SECONDS)
 
     def _has_joined(self) -> bool:
         """Return whether this gateway has read the member list."""
@@ -196,7 +195,9 @@ class Promotions:
                 continue
             fingerprint, earlier = self._fingerprint(split), []
             if known:
-                earlier = [name for name in (known.split.stable, *known.predecessors) if name != split.stable]
+                # A revision that the chart removed may come back with other weights, which need a new trial.
+                last = () if split.outcome == "rolled_back" else (known.split.stable,)
+                earlier = [name for name in (*last, *known.predecessors) if name != split.stable]
                 if known.split.stable == split.stable:
                     fingerprint = fingerprint or known.fingerprint
             self._save(

@@ -12,7 +12,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 
-from gateway import promotions
+from gateway import chart_revisions, promotions
 from tests.certificates import certify
 from tests.gateway.revisions import Steps, add, states
 from tests.gateway.scripted import NAME, ScriptedMesh, until
@@ -216,6 +216,63 @@ def test_a_promotion_that_is_ahead_of_the_mounted_list_stays(start, api):
         api.status = 503
         time.sleep(10 * promotions.REWRITE_SECONDS)
         assert mesh.client.generate("a").text == "new"
+
+
+def test_a_late_volume_undoes_no_promotion_when_the_api_server_is_away(start, api, monkeypatch):
+    install(api, {NAME: ["default"]})
+    api.status = 503
+    with start("a", revision_name="default") as mesh:
+        add(mesh, "old")
+        mesh.cancel(promote(mesh, "v2").task)
+        time.sleep(10 * promotions.REWRITE_SECONDS)
+        restarted = add(mesh, "new", revision="v2")
+        assert mesh.client.generate("a").text == "new"
+        # A volume that has had the time to show the revision, and does not, is right.
+        monkeypatch.setattr(chart_revisions, "MOUNT_DELAY_SECONDS", 0)
+        mesh.cancel(restarted.task)
+        until(lambda: states(mesh)["default"] == ("stable", 1))
+
+
+def test_gateways_with_different_lists_do_not_undo_each_other_in_a_loop(
+    checkpoint, redis_url, tmp_path, monkeypatch, caplog
+):
+    def gateway(name):
+        (volume := tmp_path / name).mkdir()
+        (volume / "revisions.json").write_text(json.dumps({NAME: [name]}))
+        settings = {"deployment": "two-lists", "mesh_token": "t", "promotions_config_map": volume}
+        return ScriptedMesh(checkpoint("llama"), redis_url, role="gateway", revision_name=name, **settings)
+
+    monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path / "state"))
+    monkeypatch.setattr(chart_revisions, "MOUNT_DELAY_SECONDS", 0)
+    with gateway("a") as first:
+        worker = add(first, "a", revision="a")
+        with gateway("b"):
+            first.cancel(worker.task)
+            until(lambda: "no longer runs" in caplog.text)
+            time.sleep(0.5)
+            assert caplog.text.count("no longer runs") <= 2
+
+
+def test_a_removed_revision_that_comes_back_needs_a_new_rollout(start, api):
+    install(api, {NAME: ["a", "c"]})
+    with start("a", revision_name="a") as mesh:
+        first, promoted = add(mesh, "a", revision="a"), promote(mesh, "c")
+        until(lambda: saved(api) == ["c"])
+        api.unmounted["revisions.json"] = json.dumps({NAME: ["a"]})
+        mesh.cancel(promoted.task)
+        until(lambda: saved(api) == ["a"])
+        api.unmounted["revisions.json"] = json.dumps({NAME: ["d", "c"]})
+        add(mesh, "d", revision="d"), add(mesh, "untried", revision="c")
+        mesh.cancel(first.task)
+        until(lambda: saved(api) != ["a"])
+        assert mesh.client.generate("a").text == "d"
+
+
+def test_a_second_models_first_entry_serves_whichever_worker_starts_first(start, api):
+    install(api, {NAME: ["default"], "other": ["z", "b"]})
+    with start("a", revision_name="default") as mesh:
+        add(mesh, "b", model="other", revision="b"), add(mesh, "z", model="other", revision="z")
+        assert mesh.client.generate("a", model="other").text == "z"
 
 
 @pytest.mark.parametrize("stable", ["a", "c"])

@@ -68,6 +68,31 @@ def test_a_new_revision_name_on_the_gateway_overrides_an_old_promotion(start, na
             assert mesh.client.generate("a").text == "chosen"
 
 
+def test_a_forgotten_promotion_is_not_undone_by_another_hosts_file(
+    start, redis_server, monkeypatch, tmp_path
+):
+    def start_on(host, **settings):
+        monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path / host))
+        return start(role="gateway", **settings)
+
+    def wait_for_file(host, text):
+        until(lambda: any(text in path.read_text() for path in (tmp_path / host).rglob("*.jsonl")))
+
+    with start_on("a") as mesh:
+        promote_v2(mesh)
+        wait_for_file("a", "v2")
+    with start_on("b") as mesh:
+        add(mesh, "three", revision="v3")
+        Steps(mesh, "v3")("force")
+        wait_for_file("b", "v3")
+    redis_server.start()
+    with start_on("a", revision_name="v4") as mesh:
+        add(mesh, "four", revision="v4"), add(mesh, "three", revision="v3")
+        with start_on("b") as other:
+            wait_for_file("b", '"is_forgotten":true')
+            assert other.client.generate("a").text == mesh.client.generate("a").text == "four"
+
+
 def test_a_revision_name_that_the_gateway_always_had_keeps_a_promotion(start):
     with start(role="gateway", revision_name="default") as mesh:
         promote_v2(mesh)

@@ -1,0 +1,60 @@
+"""Reads which revisions the Helm chart runs, from the list in its ConfigMap."""
+
+import time
+
+from pydantic import TypeAdapter, ValidationError
+
+from gateway.config_map import ConfigMap
+from mesh.splits import Split
+
+# The chart's key in the ConfigMap: the names of the revisions that it runs, in its order, by model.
+KEY = "revisions.json"
+# The kubelet normally updates a mounted ConfigMap within about a minute.
+MOUNT_DELAY_SECONDS = 120.0
+_REVISIONS = TypeAdapter(dict[str, list[str]])
+
+
+class ChartRevisions:
+    """Tells which stable revisions the chart has removed, without being misled by a volume that is late."""
+
+    def __init__(self, config_map: ConfigMap) -> None:
+        self._config_map = config_map
+        self._started_at = time.time()
+        # When each model's revision was last seen in the mounted list.
+        self._listed_at: dict[tuple[str, str], float] = {}
+
+    def mounted(self) -> dict[str, list[str]]:
+        """Return the revisions of each model, as the pod's volume lists them."""
+        return _parse(self._config_map.read(KEY))
+
+    def note_listed(self) -> None:
+        """Remember which revisions the volume lists now, so that their removal is recognized at once."""
+        for model, names in self.mounted().items():
+            self._listed_at |= {(model, name): time.time() for name in names}
+
+    async def replacements(self, splits: set[Split]) -> dict[Split, list[str]]:
+        """Return the listed revisions of the model, for each split whose stable revision has been removed.
+
+        A model that the chart does not list at all has nothing to move to, and is left out.
+        """
+        if text := await self._config_map.fetch(KEY):
+            listed = _parse(text)
+        else:
+            listed, splits = self.mounted(), set(filter(self._has_reached_volume, splits))
+        return {
+            each: names for each in splits if (names := listed.get(each.model)) and each.stable not in names
+        }
+
+    def _has_reached_volume(self, split: Split) -> bool:
+        """Return whether the upgrade that added the stable revision must have reached the volume by now."""
+        was_listed = (
+            self._listed_at.get((split.model, split.stable), 0) > split.changed_at - MOUNT_DELAY_SECONDS
+        )
+        return was_listed or split.changed_at < max(self._started_at, time.time() - MOUNT_DELAY_SECONDS)
+
+
+def _parse(text: str) -> dict[str, list[str]]:
+    try:
+        return _REVISIONS.validate_json(text)
+    except ValidationError:
+        return {}
