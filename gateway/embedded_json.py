@@ -9,8 +9,8 @@ from mesh.errors import RequestError
 
 # OpenAI's {"name", "schema"} and a tool's definition wrap a schema under one of these keys. None is a keyword
 # of JSON Schema, so a wrapper that is taken for the schema would allow any JSON.
-_WRAPPED_KEYS = frozenset(("schema", "json_schema", "parameters", "input_schema"))
-_WRAPPER_LABELS = frozenset(("name", "title", "description", "strict"))
+_WRAPPED_KEYS = frozenset(("schema", "json_schema", "function", "parameters", "input_schema", "inputSchema"))
+_WRAPPER_LABELS = frozenset(("name", "title", "description", "strict", "type", "$schema", "$id"))
 
 
 def read_embedded_json(request: Request, reader: JsonReader) -> Request:
@@ -27,15 +27,18 @@ def read_embedded_json(request: Request, reader: JsonReader) -> Request:
 
 def _schema(value: object, param: str, reader: JsonReader) -> Json | bool:
     """Return the schema in `value`, which may be JSON as text, or a wrapper around the schema."""
-    if isinstance(value, str) and value:
-        try:
-            value = reader.parse(value, param)
-        except ValueError as error:
-            reason = f"`{param}` is not valid JSON ({error}). Give a JSON schema."
-            raise RequestError(reason, param=param) from None
-    while (
-        isinstance(value, dict) and len(keys := value.keys() - _WRAPPER_LABELS) == 1 and keys < _WRAPPED_KEYS
-    ):
+    while True:
+        if isinstance(value, str) and value:
+            try:
+                value = reader.parse(value, param)
+            except ValueError as error:
+                reason = f"`{param}` is not valid JSON ({error}). Give a JSON schema."
+                raise RequestError(reason, param=param) from None
+        if not isinstance(value, dict):
+            break
+        keys = value.keys() - _WRAPPER_LABELS
+        if len(keys) != 1 or keys.isdisjoint(_WRAPPED_KEYS):
+            break
         value = value[keys.pop()]
     if not isinstance(value, dict | bool):
         raise RequestError(f"`{param}` has no schema. Give one, as a JSON object.", param=param)

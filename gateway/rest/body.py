@@ -74,9 +74,8 @@ class Body(BaseModel):
 
         It is if the text has come under another name. Otherwise an explicit null or "" is an empty text.
         """
-        for name, value in values.items():
-            if value and name in MISTAKEN_TEXT_FIELDS:
-                return True
+        if _mistaken_text_field(values):
+            return True
         if cls.text_is_optional or cls.text_fields[0] in values:
             return False
         return all(values.get(name) in _ABSENT for name in cls.text_fields)
@@ -101,8 +100,10 @@ class Body(BaseModel):
             if not refusable.isdisjoint(values):
                 cls._refuse_unsupported(values, refused)
             if text_field and not values.get(text_field) and cls.lacks_text(values):
+                other = _mistaken_text_field(values)
+                fault = f"The text is under `{other}`" if other else "It is missing"
                 raise PydanticCustomError(
-                    "missing_key", "It is missing. Give it under that name", {"key": text_field}
+                    "missing_key", "{fault}. Give it as `{key}`", {"fault": fault, "key": text_field}
                 )
             return values if _REWRITTEN_TYPES.isdisjoint(map(type, values.values())) else _normalized(values)
 
@@ -154,12 +155,29 @@ def _normalized(values: dict[str, Any]) -> dict[str, Any]:
     }
 
 
+def _mistaken_text_field(values: dict[str, Any]) -> str | None:
+    """Return the key under which another API would keep this object's text, if it holds anything."""
+    for name, value in values.items():
+        if value and name in MISTAKEN_TEXT_FIELDS:
+            # A part with only a type, such as the AI SDK's {"type": "step-start"}, holds nothing.
+            for part in filter(None, value) if isinstance(value, list) else (value,):
+                if not isinstance(part, dict) or any(part[key] for key in part if key != "type"):
+                    return name
+    return None
+
+
 def _repeats(value: object, values: dict[str, Any], path: str) -> bool:
-    """Return whether `value` says what the field at `path` does. One of the two may be JSON as text."""
+    """Return whether `value` says what the field at `path` does.
+
+    An object and JSON as text are not compared, since that text could be costly to parse. The field then
+    wins, unless it is empty.
+    """
     original: object = values
     for name in path.split("."):
         original = original.get(name) if isinstance(original, dict) else None
-    return value == original or (bool(original) and {type(value), type(original)} == {dict, str})
+    if {type(value), type(original)} == {dict, str}:
+        return original not in ("", "{}", {}) or value == "{}"
+    return original in (value, [value])
 
 
 def unsupported(name: str, remedy: str) -> RequestError:

@@ -2,7 +2,7 @@
 
 import re
 from abc import abstractmethod
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from itertools import groupby
 from typing import Annotated, Any, ClassVar, Literal
 
@@ -113,18 +113,24 @@ Effort = Annotated[str | None, documented_as(Literal[*EFFORTS])]
 Detail = Annotated[str, documented_as(Literal["auto", "high", "original", "low"])]
 
 
-class GenerationBody(Body):
-    # Where this API's name for a field is not the core's, for errors.
-    names: ClassVar[dict[str, str]] = {}
-    clamps: ClassVar[bool] = False  # See Order.
-    remedies: ClassVar[dict[str, str]] = REMEDIES
-    other_names: ClassVar[dict[str, str]] = {
+def other_names_of_options(names: Mapping[str, str]) -> dict[str, str]:
+    """Return other servers' names for options, each with this API's. `names` renames the core's fields."""
+    others = {
         **dict.fromkeys(("random_seed", "sampling_seed"), "seed"),
         **dict.fromkeys(("max_new_tokens", "max_length", "max_gen_len"), "max_tokens"),
         "min_new_tokens": "min_tokens",
         **dict.fromkeys(("stop_words", "stop_strings", "stopping_strings", "stop_sequence"), "stop"),
         "chat_template_args": "chat_template_kwargs",
     }
+    return {other: names.get(field, field) for other, field in others.items()}
+
+
+class GenerationBody(Body):
+    # Where this API's name for a field is not the core's, for errors.
+    names: ClassVar[dict[str, str]] = {}
+    clamps: ClassVar[bool] = False  # See Order.
+    remedies: ClassVar[dict[str, str]] = REMEDIES
+    other_names: ClassVar[dict[str, str]] = other_names_of_options(names)
 
     model: str | None = None
     min_tokens: int = 0

@@ -15,6 +15,10 @@ CHAT, RESPONSES, MESSAGES = "/v1/chat/completions", "/v1/responses", "/v1/messag
 SCHEMA = {"type": "object", "required": ["a"]}
 
 
+def calling(function, **fields):
+    return [*user("a"), {"role": "assistant", "tool_calls": [{"function": function}], **fields}, *user("a")]
+
+
 def prompt_of(mesh, **body):
     mesh.http.post(CHAT, json=body).raise_for_status()
     return list(mesh.script.last_sequence.token_ids)
@@ -155,6 +159,18 @@ def test_another_servers_option_is_refused_unless_it_asks_for_nothing(mesh, name
             "Give one",
         ),
         (MESSAGES, {"enable_thinking": False}, "`thinking`"),
+        (MESSAGES, {"stop_strings": ["a"]}, "`stop_sequences`"),
+        (RESPONSES, {"messages": None, "input": "a", "max_length": 2}, "`max_output_tokens`"),
+        (CHAT, {"messages": [{"role": "user", "content": "", "parts": [{"text": "a"}]}]}, "under `parts`"),
+        (CHAT, {"messages": calling({"name": "f", "arguments": "{}", "args": {"a": 1}})}, "`arguments`"),
+        (CHAT, {"messages": user([{"text": "a", "image": "abc"}])}, "`image_url` part"),
+        (MESSAGES, {"messages": user([{"type": "text", "text": "a", "image": "abc"}])}, "`image` block"),
+        (MESSAGES, {"messages": user([{"type": "tool_result", "images": ["abc"]}])}, "`image` block"),
+        (
+            RESPONSES,
+            {"messages": None, "input": user([{"type": "input_text", "text": "a", "image_url": "abc"}])},
+            "`input_image` part",
+        ),
     ],
 )
 def test_another_apis_spelling_is_refused_with_this_ones(agent, route, body, remedy):
@@ -171,6 +187,10 @@ def test_another_apis_spelling_is_refused_with_this_ones(agent, route, body, rem
         (CHAT, {"tools": [{"function": {"name": "f", "parameters": SCHEMA}, "parameters": SCHEMA}]}),
         (CHAT, {"structured_outputs": {"disable_fallback": True, "_backend": "guidance", "choices": None}}),
         (CHAT, {"chat_template_kwargs": {"continue_final_message": False}}),
+        (CHAT, {"messages": calling({"name": "f"}, content="", parts=[{"type": "step-start"}])}),
+        (CHAT, {"messages": [{"role": "user", "content": "", "parts": [{"type": "text", "text": ""}]}]}),
+        (CHAT, {"stop": ["x"], "stop_sequence": "x"}),
+        (MESSAGES, {"stop_sequences": ["x"], "stop_strings": ["x"]}),
         (MESSAGES, {"messages": user([{"type": "tool_result", "tool_use_id": "1"}])}),
         (
             MESSAGES,
@@ -210,6 +230,10 @@ def test_a_description_beside_a_tools_function_is_the_functions(agent):
         {"name": "a", "strict": True, "schema": SCHEMA},
         {"json_schema": {"name": "a", "schema": SCHEMA}},
         {"name": "a", "description": "A.", "parameters": SCHEMA},
+        {"name": "a", "inputSchema": SCHEMA},
+        {"type": "function", "function": {"name": "a", "parameters": SCHEMA}},
+        {"$schema": "https://json-schema.org/draft/2020-12/schema", "type": "object", "schema": SCHEMA},
+        {"name": "a", "schema": json.dumps(SCHEMA)},
         json.dumps({"name": "a", "schema": SCHEMA}),
         "\ufeff" + json.dumps(SCHEMA),
     ],

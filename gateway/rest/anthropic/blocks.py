@@ -11,8 +11,12 @@ from gateway.image_urls import image_part
 from gateway.rest.body import Body, Unbuilt, text_or_list
 from gateway.rest.options import MEDIA_FIELDS
 
+_MEDIA_REMEDIES = dict.fromkeys(MEDIA_FIELDS, "Put each image in `content`, as an `image` block.")
+
 
 class TextBlock(Body):
+    unbuilt: ClassVar[Unbuilt] = MEDIA_FIELDS
+    remedies: ClassVar[dict[str, str]] = _MEDIA_REMEDIES
     text_fields: ClassVar[tuple[str, ...]] = ("text",)
 
     type: Literal["text"]
@@ -91,6 +95,8 @@ class ToolUseBlock(Body):
 
 
 class ToolResultBlock(Body):
+    unbuilt: ClassVar[Unbuilt] = MEDIA_FIELDS
+    remedies: ClassVar[dict[str, str]] = _MEDIA_REMEDIES
     text_fields: ClassVar[tuple[str, ...]] = ("content",)
     text_is_optional: ClassVar[bool] = True
 
@@ -113,7 +119,7 @@ Block = Annotated[
 class Turn(Body):
     unbuilt: ClassVar[Unbuilt] = {**MEDIA_FIELDS, "tool_calls": ([],)}
     remedies: ClassVar[dict[str, str]] = {
-        **dict.fromkeys(MEDIA_FIELDS, "Put each image in `content`, as an `image` block."),
+        **_MEDIA_REMEDIES,
         "tool_calls": "Give each call as a `tool_use` block.",
     }
     text_fields: ClassVar[tuple[str, ...]] = ("content",)

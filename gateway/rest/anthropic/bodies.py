@@ -17,6 +17,7 @@ from gateway.rest.options import (
     function_tool,
     in_turns,
     only_tools_of,
+    other_names_of_options,
 )
 from mesh.errors import RequestError
 
@@ -78,6 +79,7 @@ class MessageBody(GenerationBody):
         "max_reasoning_tokens": "thinking.budget_tokens",
         "reasoning_effort": "output_config.effort",
     }
+    other_names: ClassVar[dict[str, str]] = other_names_of_options(names)
 
     messages: list[Turn]
     system: Annotated[Sequence[str | TextBlock], text_or_list(TextBlock)] = ()

@@ -21,6 +21,8 @@ class ImageUrl(Body):
 
 
 class ContentPart(Body):
+    unbuilt: ClassVar[Unbuilt] = {name: none for name, none in MEDIA_FIELDS.items() if name != "image_url"}
+    remedies: ClassVar[dict[str, str]] = dict.fromkeys(unbuilt, "Give each image as an `image_url` part.")
     text_fields: ClassVar[tuple[str, ...]] = ("text", "refusal")
 
     type: Annotated[str, documented_as(Literal["text", "refusal", "image_url"])] = "text"

@@ -22,13 +22,17 @@ from gateway.rest.options import (
     function_tool,
     in_turns,
     only_tools_of,
+    other_names_of_options,
 )
 from mesh.errors import RequestError
 
 STATELESS = "Responses are not kept: send the whole conversation as `input`, and set `store` to false."
+_MEDIA_REMEDIES = dict.fromkeys(MEDIA_FIELDS, "Give each image as an `input_image` part.")
 
 
 class InputText(Body):
+    unbuilt: ClassVar[Unbuilt] = MEDIA_FIELDS
+    remedies: ClassVar[dict[str, str]] = _MEDIA_REMEDIES
     text_fields: ClassVar[tuple[str, ...]] = ("text", "refusal")
 
     type: Literal["input_text", "output_text", "text", "refusal", "reasoning_text", "summary_text"]
@@ -67,7 +71,7 @@ class MessageItem(Body):
         "tool_calls": ([],),
     }
     remedies: ClassVar[dict[str, str]] = {
-        **dict.fromkeys(MEDIA_FIELDS, "Put each image in `content`, as an `input_image` part."),
+        **_MEDIA_REMEDIES,
         "tool_calls": "Give each call as a `function_call` item.",
     }
     text_fields: ClassVar[tuple[str, ...]] = ("content",)
@@ -107,6 +111,8 @@ class CallItem(Body):
 
 
 class CallOutputItem(Body):
+    unbuilt: ClassVar[Unbuilt] = MEDIA_FIELDS
+    remedies: ClassVar[dict[str, str]] = _MEDIA_REMEDIES
     text_fields: ClassVar[tuple[str, ...]] = ("output",)
 
     type: Literal["function_call_output"]
@@ -220,6 +226,7 @@ class ResponseBody(GenerationBody):
         "max_tokens": "max_output_tokens",
         "reasoning_effort": "reasoning.effort",
     }
+    other_names: ClassVar[dict[str, str]] = other_names_of_options(names)
 
     input: Annotated[Sequence[str | Item], text_or_list(Item)]
     instructions: str | None = None
