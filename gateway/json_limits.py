@@ -99,8 +99,10 @@ class JsonReader:
 
 def _fewest_characters(piece: bytes) -> int:
     """Return a lower bound on the characters that a slice from the middle of a JSON string stands for."""
-    # An escape takes up to six bytes, and the slice may begin inside one.
-    return max(0, len(piece.translate(None, UTF8_CONTINUATIONS)) - 6 * (piece.count(b"\\") + 1))
+    # `\n` is one character. `\uXXXX` counts as none, since it may be half of one.
+    # The slice may also begin inside an escape.
+    escaping = piece.count(b"\\") + 5 * piece.count(b"\\u") + 6
+    return max(0, len(piece.translate(None, UTF8_CONTINUATIONS)) - escaping)
 
 
 def _outlines(data: bytes | str) -> Iterator[tuple[bytes, bytes, list[bytes]]]:

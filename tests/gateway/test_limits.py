@@ -121,8 +121,9 @@ def test_a_long_list_is_refused_within_the_bound_on_memory(mesh, route, make, pa
     assert peak < 50e6 + 4 * len(body)
 
 
-def test_a_huge_text_with_an_emoji_is_refused_before_it_is_decoded():
-    body = compact_json({"messages": user("a line of a log\n" * 2**21 + "🙂")})
+@pytest.mark.parametrize("line", ["a line of a log\n", "\n" * 12])
+def test_a_huge_text_with_an_emoji_is_refused_before_it_is_decoded(line):
+    body = compact_json({"messages": user(line * 2**21 + "🙂")})
     tracemalloc.start()
     try:
         with pytest.raises(RequestError, match="`content` has over 16,777,216 characters"):
