@@ -28,3 +28,11 @@ def certify(folder, names="DNS:daybreak,IP:127.0.0.1"):
     ):
         subprocess.run([*NEW_KEY, *options.split()], cwd=folder, check=True, capture_output=True)
     return Certificate(folder / "ca.pem", folder / "own.pem", folder / "own.key")
+
+
+def serve_over_tls(server, context):
+    """Make a threading HTTP server speak TLS, with each handshake in its connection's own thread.
+
+    In the accepting thread, a client that connects and is then cancelled would block `shutdown` for ever.
+    """
+    server.socket = context.wrap_socket(server.socket, server_side=True, do_handshake_on_connect=False)

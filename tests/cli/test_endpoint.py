@@ -10,7 +10,7 @@ import pytest
 from cli.endpoint import Endpoint
 from cli.http import key_header, read_address
 from mesh.errors import SetupError
-from tests.certificates import certify
+from tests.certificates import certify, serve_over_tls
 
 
 @pytest.mark.parametrize(
@@ -60,7 +60,7 @@ async def test_a_private_authority_is_trusted_only_if_ssl_cert_file_names_it(tmp
             return await endpoint.find_model()
 
     with ThreadingHTTPServer(("127.0.0.1", 0), Models) as server:
-        server.socket = tls.wrap_socket(server.socket, server_side=True)
+        serve_over_tls(server, tls)
         threading.Thread(target=server.serve_forever, args=(0.01,)).start()
         try:
             assert await first_model(ours.authority) == {"id": "tiny"}

@@ -13,7 +13,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import pytest
 
 from gateway import chart_revisions, promotions
-from tests.certificates import certify
+from tests.certificates import certify, serve_over_tls
 from tests.gateway.revisions import Steps, add, states
 from tests.gateway.scripted import NAME, ScriptedMesh, until
 
@@ -52,7 +52,7 @@ def api(tmp_path, monkeypatch):
     tls = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
     tls.load_cert_chain(certificate.chain, certificate.key)
     with ThreadingHTTPServer(("127.0.0.1", 0), Patches) as server:
-        server.socket = tls.wrap_socket(server.socket, server_side=True)
+        serve_over_tls(server, tls)
         server.volume, server.status, server.tokens, server.unmounted = volume, 200, [], {}
         monkeypatch.setenv("KUBERNETES_SERVICE_HOST", "127.0.0.1")
         monkeypatch.setenv("KUBERNETES_SERVICE_PORT", str(server.server_port))

@@ -17,7 +17,7 @@ from cli.configuration import resolve
 from cli.service import decode_settings, encode_settings
 from gateway import image_urls
 from mesh.errors import SetupError
-from tests.certificates import certify
+from tests.certificates import certify, serve_over_tls
 from tests.gateway.conftest import image_part, png, user
 from tests.gateway.scripted import ScriptedMesh
 
@@ -47,7 +47,7 @@ def web_server(address, port=0, tls=None):
     with ThreadingHTTPServer((address, port), Handler) as server:
         server.seen, server.pages, server.port = [], {"/red": (200, {}, png())}, server.server_port
         if tls:
-            server.socket = tls.wrap_socket(server.socket, server_side=True)
+            serve_over_tls(server, tls)
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
         try:
             yield server
