@@ -56,6 +56,8 @@ class Catalog:
         self._chart = (
             ChartRevisions(ConfigMap(folder)) if (folder := settings.promotions_config_map) else None
         )
+        # By model, while it has no split: the read of a chart's list that has not reached the volume yet.
+        self._chart_reads: dict[str, asyncio.Task[dict[str, list[str]]]] = {}
         bundle = read_bundle(settings, model)
         self._own_bundles = {bundle_digest(bundle), bundle_digest(without_options(bundle))}
         # By model and revision.
@@ -122,6 +124,8 @@ class Catalog:
         if model == self._own.model.name and self._settings.revision_name:
             return Split(model, self._settings.revision_name)
         if self._chart and (listed := self._chart.mounted().get(model)):
+            return Split(model, listed[0])
+        if (read := self._chart_reads.get(model)) and read.done() and (listed := read.result().get(model)):
             return Split(model, listed[0])
         names = self.names(model)
         return Split(model, names[0] if names and DEFAULT_REVISION not in names else DEFAULT_REVISION)
@@ -205,7 +209,7 @@ class Catalog:
                 is_pending = True
                 if now >= entry.expires_at and not entry.opening:
                     del self._entries[key]
-        self._propose_splits()
+        is_pending |= self._propose_splits()
         is_pending |= self._route()
         self._announce()
         return is_pending
@@ -222,13 +226,24 @@ class Catalog:
         if untried and not entry.opening and (entry.fault or untried == offers):
             entry.opening = self._start(self._open(entry, untried))
 
-    def _propose_splits(self) -> None:
-        """The first revision to serve a model stays its stable one, whatever joins later."""
+    def _propose_splits(self) -> bool:
+        """Give each new model a stable revision, and return whether one waits for the chart's list.
+
+        The first revision to serve a model stays its stable one, whatever joins later.
+        """
         members = self._node.members
-        for model in {model for model, _ in self._entries} - members.splits.of.keys():
+        new = {model for model, _ in self._entries} - members.splits.of.keys()
+        if self._chart:
+            self._chart_reads = {
+                model: self._chart_reads.get(model) or self._tasks.create_task(self._chart.fetch())
+                for model in new - self._chart.mounted().keys() - {self._own.model.name}
+            }
+        waiting = {model for model, read in self._chart_reads.items() if not read.done()}
+        for model in new - waiting:
             split = self.split(model)
             if any(worker.serves(model, split.stable) for worker in members.ready("decode")):
                 members.propose(split.changed())
+        return bool(waiting)
 
     def _route(self) -> bool:
         """Whether a revision that has been dropped still has requests."""

@@ -22,24 +22,29 @@ class ChartRevisions:
         self._started_at = time.time()
         # When each model's revision was last seen in the mounted list.
         self._listed_at: dict[tuple[str, str], float] = {}
+        self._last_listed: set[tuple[str, str]] = set()
 
     def mounted(self) -> dict[str, list[str]]:
         """Return the revisions of each model, as the pod's volume lists them."""
         return _parse(self._config_map.read(KEY))
 
-    def note_listed(self) -> None:
-        """Remember which revisions the volume lists now, so that their removal is recognized at once."""
-        for model, names in self.mounted().items():
-            self._listed_at |= {(model, name): time.time() for name in names}
+    async def fetch(self) -> dict[str, list[str]]:
+        """Return the revisions of each model, as the API server lists them. Empty if it does not answer."""
+        return _parse(await self._config_map.fetch(KEY))
+
+    def newly_removed(self) -> set[tuple[str, str]]:
+        """Read the volume, and return the models and revisions that have left it since the last call."""
+        before = self._last_listed
+        self._last_listed = {(model, name) for model, names in self.mounted().items() for name in names}
+        self._listed_at |= dict.fromkeys(self._last_listed, time.time())
+        return before - self._last_listed
 
     async def replacements(self, splits: set[Split]) -> dict[Split, list[str]]:
         """Return the listed revisions of the model, for each split whose stable revision has been removed.
 
         A model that the chart does not list at all has nothing to move to, and is left out.
         """
-        if text := await self._config_map.fetch(KEY):
-            listed = _parse(text)
-        else:
+        if not (listed := await self.fetch()):
             listed, splits = self.mounted(), set(filter(self._has_reached_volume, splits))
         return {
             each: names for each in splits if (names := listed.get(each.model)) and each.stable not in names

@@ -13,7 +13,7 @@ import time
 from collections.abc import Awaitable, Callable, Iterable
 from dataclasses import replace
 from functools import partial
-from typing import Literal
+from typing import Literal, Self
 
 from pydantic import BaseModel, ValidationError
 
@@ -39,7 +39,8 @@ class Promotion(BaseModel):
     split: Split
     # That of the stable revision's workers. Empty if the gateway had seen none of them.
     fingerprint: str
-    # The gateway's --revision-name, if it had one. Outside the chart, giving another one chooses anew.
+    # The gateway's --revision-name, if it had one. Outside the chart, giving another one chooses anew:
+    # the record is then marked as forgotten, and has that other name here.
     gateway_revision: str | None
     # The revisions that were stable before it, the latest first.
     predecessors: list[str] = []
@@ -47,9 +48,12 @@ class Promotion(BaseModel):
     # The time of the change, but after that of the record it replaced, whatever the hosts' clocks say.
     saved_at: float = 0
 
-    def rank(self) -> tuple[bool, float]:
-        """Return the key by which a model's records are ordered. A rollout outranks a mesh's first choice."""
-        return bool(self.split.rollout), self.saved_at
+    def outranks(self, other: Self) -> bool:
+        """Return whether this record replaces another of its model. A rollout outranks a first choice."""
+        if self.is_forgotten != other.is_forgotten and self.gateway_revision == other.gateway_revision:
+            # The name was new only to a host that was away. The promotion was made under it, so it stands.
+            return other.is_forgotten
+        return (bool(self.split.rollout), self.saved_at) > (bool(other.split.rollout), other.saved_at)
 
 
 class Promotions:
@@ -68,6 +72,8 @@ class Promotions:
         # Both by model: the latest promotions, and those of an earlier run that are not in force yet.
         self._saved: dict[str, Promotion] = {}
         self._pending: dict[str, Promotion] = {}
+        # By model, when its traffic may next be moved off a revision that the chart does not list.
+        self._next_move_at: dict[str, float] = {}
 
     def is_save_failing(self) -> bool:
         """Return whether the last attempt to update some copy failed."""
@@ -88,9 +94,8 @@ class Promotions:
         is_overridden = own and not self._chart and self._gateway_revision not in (None, own.gateway_revision)
         if own and is_overridden and not own.is_forgotten:
             # It is dated now, so that it also outranks a later promotion in another host's file.
-            self._save(
-                own.model_copy(update={"is_forgotten": True, "saved_at": max(own.saved_at, time.time())})
-            )
+            changes = {"gateway_revision": self._gateway_revision, "saved_at": max(own.saved_at, time.time())}
+            self._save(own.model_copy(update={"is_forgotten": True, **changes}))
         self._pending = {model: each for model, each in self._saved.items() if not each.is_forgotten}
         self._apply_pending()
         own_revision = self._gateway_revision or DEFAULT_REVISION
@@ -150,13 +155,20 @@ class Promotions:
 
         A revision stays while it has a ready decode worker, since another release may share the mesh.
         """
-        chart.note_listed()
+        for model, name in chart.newly_removed():
+            # It may come back with other weights, which need a new trial.
+            if (known := self._saved.get(model)) and name in known.predecessors:
+                others = [each for each in known.predecessors if each != name]
+                self._save(known.model_copy(update={"predecessors": others}))
         if not (self._has_joined() and (unserved := self._unserved())):
             return
         replacements = await chart.replacements(unserved)
         # The list may be older than a change that came during the read.
-        removed = replacements.keys() & self._unserved()
-        for split in removed:
+        for split in replacements.keys() & self._unserved():
+            # Two gateways with different lists would otherwise undo each other in a tight loop.
+            if time.monotonic() < self._next_move_at.get(split.model, 0):
+                continue
+            self._next_move_at[split.model] = time.monotonic() + REWRITE_SECONDS
             names, known = replacements[split], self._saved.get(split.model)
             name = next((each for each in (known.predecessors if known else ()) if each in names), names[0])
             fresh = Split(split.model, name, rollout=secrets.token_hex(8), serial=split.serial)
@@ -167,8 +179,6 @@ class Promotions:
                 split.model,
                 name,
             )
-        if removed:  # Two gateways with different lists would otherwise undo each other in a tight loop.
-            await asyncio.sleep(REWRITE_SECONDS)
 
     def _has_joined(self) -> bool:
         """Return whether this gateway has read the member list."""
@@ -265,6 +275,6 @@ def _latest(lines: Iterable[str]) -> tuple[dict[str, tuple[Promotion, str]], lis
         except ValidationError:
             unreadable.append(line)
             continue
-        if (model := promotion.split.model) not in latest or promotion.rank() > latest[model][0].rank():
+        if (model := promotion.split.model) not in latest or promotion.outranks(latest[model][0]):
             latest[model] = promotion, line
     return latest, unreadable

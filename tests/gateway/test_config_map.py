@@ -268,10 +268,44 @@ def test_a_removed_revision_that_comes_back_needs_a_new_rollout(start, api):
         assert mesh.client.generate("a").text == "d"
 
 
-def test_a_second_models_first_entry_serves_whichever_worker_starts_first(start, api):
-    install(api, {NAME: ["default"], "other": ["z", "b"]})
+def test_a_removed_predecessor_that_comes_back_gets_no_traffic_from_a_rollback(start, api):
+    install(api, {NAME: ["a", "b", "c"]})
+    with start("a", revision_name="a") as mesh:
+        add(mesh, "a", revision="a")
+        removed, last = promote(mesh, "b"), promote(mesh, "c")
+        until(lambda: saved(api) == ["c"])
+        install(api, {NAME: ["a", "c"]})
+        mesh.cancel(removed.task)
+        until(lambda: '"b"' not in (api.volume / "promotions.jsonl").read_text())
+        install(api, {NAME: ["a", "b"]})
+        add(mesh, "untried", revision="b")
+        mesh.cancel(last.task)
+        until(lambda: saved(api) != ["c"])
+        assert mesh.client.generate("a").text == "a"
+
+
+def test_one_models_rollback_does_not_delay_anothers(start, api, monkeypatch):
+    monkeypatch.setattr(promotions, "REWRITE_SECONDS", 3600)
+    install(api, {NAME: ["b"], "other": ["b"]})
+    with start("a", revision_name="b") as mesh:
+        workers = {model: add(mesh, "b", model=model, revision="b") for model in (NAME, "other")}
+        until(lambda: saved(api) == ["b", "b"])
+        api.unmounted["revisions.json"] = json.dumps({NAME: ["a"], "other": ["a"]})
+        for count, (model, worker) in enumerate(workers.items(), 1):
+            add(mesh, "a", model=model, revision="a")
+            mesh.cancel(worker.task)
+            until(lambda count=count: saved(api).count("a") == count)
+            assert mesh.client.generate("a", model=model).text == "a"
+
+
+@pytest.mark.parametrize("told_by", ["the API server", "the volume"])
+def test_a_second_models_first_entry_serves_whichever_worker_starts_first(start, api, told_by):
+    listed = {NAME: ["default"], "other": ["z", "b"]}
+    install(api, listed if told_by == "the volume" else {NAME: ["default"]})
+    api.unmounted["revisions.json"] = json.dumps(listed)
     with start("a", revision_name="default") as mesh:
         add(mesh, "b", model="other", revision="b"), add(mesh, "z", model="other", revision="z")
+        until(lambda: saved(api))
         assert mesh.client.generate("a", model="other").text == "z"
 
 

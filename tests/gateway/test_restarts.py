@@ -5,6 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import httpx
 import pytest
+import redis
 
 from gateway import promotions
 from mesh.addresses import spare_port
@@ -24,6 +25,9 @@ def start(checkpoint, redis_url, monkeypatch, tmp_path):
 def promote_v2(mesh):
     add(mesh, "old"), add(mesh, "new", revision="v2")
     Steps(mesh)("force")
+    # The copies are written in the background, and these tests stop a gateway without draining it.
+    with redis.Redis.from_url(mesh.settings.redis) as client:
+        until(lambda: any(b'"stable":"v2"' in client.get(key) for key in client.keys("*promotions.jsonl")))
 
 
 @pytest.mark.parametrize("lost", ["redis", "disk"])
@@ -68,16 +72,25 @@ def test_a_new_revision_name_on_the_gateway_overrides_an_old_promotion(start, na
             assert mesh.client.generate("a").text == "chosen"
 
 
-def test_a_forgotten_promotion_is_not_undone_by_another_hosts_file(
-    start, redis_server, monkeypatch, tmp_path
-):
+@pytest.fixture
+def start_on(start, monkeypatch, tmp_path):
+    """Starts a gateway with the state folder of the named host."""
+
     def start_on(host, **settings):
         monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path / host))
         return start(role="gateway", **settings)
 
-    def wait_for_file(host, text):
-        until(lambda: any(text in path.read_text() for path in (tmp_path / host).rglob("*.jsonl")))
+    return start_on
 
+
+@pytest.fixture
+def wait_for_file(tmp_path):
+    return lambda host, text: until(
+        lambda: any(text in path.read_text() for path in (tmp_path / host).rglob("*.jsonl"))
+    )
+
+
+def test_a_forgotten_promotion_is_not_undone_by_another_hosts_file(start_on, wait_for_file, redis_server):
     with start_on("a") as mesh:
         promote_v2(mesh)
         wait_for_file("a", "v2")
@@ -90,6 +103,25 @@ def test_a_forgotten_promotion_is_not_undone_by_another_hosts_file(
         add(mesh, "four", revision="v4"), add(mesh, "three", revision="v3")
         with start_on("b") as other:
             wait_for_file("b", '"is_forgotten":true')
+            assert other.client.generate("a").text == mesh.client.generate("a").text == "four"
+
+
+def test_a_host_that_missed_a_new_revision_name_erases_no_promotion_made_under_it(
+    start_on, wait_for_file, redis_server
+):
+    with start_on("a") as mesh:
+        promote_v2(mesh)
+        wait_for_file("a", "v2")
+    with start_on("b", revision_name="v3") as mesh:
+        add(mesh, "three", revision="v3"), add(mesh, "four", revision="v4")
+        Steps(mesh, "v4")("force")
+        wait_for_file("b", '"stable":"v4"')
+    redis_server.start()
+    with start_on("a", revision_name="v3") as mesh:
+        add(mesh, "three", revision="v3"), add(mesh, "four", revision="v4")
+        wait_for_file("a", '"is_forgotten":true')
+        with start_on("b", revision_name="v3") as other:
+            wait_for_file("a", '"stable":"v4"')
             assert other.client.generate("a").text == mesh.client.generate("a").text == "four"
 
 
