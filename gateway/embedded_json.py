@@ -10,7 +10,8 @@ from mesh.errors import RequestError
 # OpenAI's {"name", "schema"} and a tool's definition wrap a schema under one of these keys. None is a keyword
 # of JSON Schema, so a wrapper that is taken for the schema would allow any JSON.
 _WRAPPED_KEYS = frozenset(("schema", "json_schema", "function", "parameters", "input_schema", "inputSchema"))
-_WRAPPER_LABELS = frozenset(("name", "title", "description", "strict", "type", "$schema", "$id"))
+_WRAPPER_LABELS = frozenset(("name", "title", "description", "strict", "$schema", "$id"))
+_WRAPPER_TYPES = (None, "json_schema", "json_object", "function", "custom", "object")
 
 
 def read_embedded_json(request: Request, reader: JsonReader) -> Request:
@@ -27,6 +28,7 @@ def read_embedded_json(request: Request, reader: JsonReader) -> Request:
 
 def _schema(value: object, param: str, reader: JsonReader) -> Json | bool:
     """Return the schema in `value`, which may be JSON as text, or a wrapper around the schema."""
+    was_wrapped = False
     while True:
         if isinstance(value, str) and value:
             try:
@@ -34,12 +36,31 @@ def _schema(value: object, param: str, reader: JsonReader) -> Json | bool:
             except ValueError as error:
                 reason = f"`{param}` is not valid JSON ({error}). Give a JSON schema."
                 raise RequestError(reason, param=param) from None
-        if not isinstance(value, dict):
+        if not (isinstance(value, dict) and (key := _wrapped_key(value, param))):
             break
-        keys = value.keys() - _WRAPPER_LABELS
-        if len(keys) != 1 or keys.isdisjoint(_WRAPPED_KEYS):
-            break
-        value = value[keys.pop()]
-    if not isinstance(value, dict | bool):
+        value, was_wrapped = value[key], True
+    is_empty_wrapper = (
+        was_wrapped and isinstance(value, dict) and "name" in value and value.keys() <= _WRAPPER_LABELS
+    )
+    if is_empty_wrapper or not isinstance(value, dict | bool):
         raise RequestError(f"`{param}` has no schema. Give one, as a JSON object.", param=param)
     return value
+
+
+def _wrapped_key(value: Json, param: str) -> str | None:
+    """Return the key under which `value` wraps a schema, or None if it is a schema itself.
+
+    Raises RequestError if it is partly both, since either reading would leave a part unenforced.
+    """
+    keys = value.keys() - _WRAPPER_LABELS
+    if value.get("type") in _WRAPPER_TYPES:
+        keys.discard("type")
+    if len(keys) == 1 and keys <= _WRAPPED_KEYS:
+        return keys.pop()
+    wrapped = [key for key in keys & _WRAPPED_KEYS if isinstance(value[key], dict)]
+    if wrapped and "properties" not in keys:
+        raise RequestError(
+            f"`{param}` has a schema under `{min(wrapped)}`, beside other keys. Give the schema alone.",
+            param=param,
+        )
+    return None

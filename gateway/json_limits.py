@@ -99,9 +99,9 @@ class JsonReader:
 
 def _fewest_characters(piece: bytes) -> int:
     """Return a lower bound on the characters that a slice from the middle of a JSON string stands for."""
-    # `\n` is one character. `\uXXXX` counts as none, since it may be half of one.
+    # `\n` and `\\` are one character each. `\uXXXX` counts as none, since it may be half of one.
     # The slice may also begin inside an escape.
-    escaping = piece.count(b"\\") + 5 * piece.count(b"\\u") + 6
+    escaping = piece.count(b"\\") - piece.count(b"\\\\") + 5 * piece.count(b"\\u") + 6
     return max(0, len(piece.translate(None, UTF8_CONTINUATIONS)) - escaping)
 
 

@@ -27,6 +27,7 @@ MAX_KEYS = size_limit("", dict)
 _TYPE_TAGS = (repr(str), repr(dict))
 _REWRITTEN_TYPES = frozenset((type(None), float))  # See `_normalized`.
 _ABSENT: tuple[object, ...] = (None, [])
+_EMPTY: tuple[object, ...] = (None, "", [], {})  # Not 0 or false, which a tool may return.
 # Where other APIs and data sets keep the text of a message, a part or a tool's result.
 MISTAKEN_TEXT_FIELDS = frozenset((
     "text", "content", "contents", "parts", "value", "message", "body", "prompt", "input", "question",
@@ -158,12 +159,18 @@ def _normalized(values: dict[str, Any]) -> dict[str, Any]:
 def _mistaken_text_field(values: dict[str, Any]) -> str | None:
     """Return the key under which another API would keep this object's text, if it holds anything."""
     for name, value in values.items():
-        if value and name in MISTAKEN_TEXT_FIELDS:
-            # A part with only a type, such as the AI SDK's {"type": "step-start"}, holds nothing.
-            for part in filter(None, value) if isinstance(value, list) else (value,):
-                if not isinstance(part, dict) or any(part[key] for key in part if key != "type"):
-                    return name
+        if name in MISTAKEN_TEXT_FIELDS and value not in _EMPTY:
+            are_parts = name == "parts" and isinstance(value, list)
+            if not (are_parts and all(map(_is_empty_part, value))):
+                return name
     return None
+
+
+def _is_empty_part(part: object) -> bool:
+    """Return whether a part holds nothing but a type, as the AI SDK's {"type": "step-start"} does."""
+    if isinstance(part, dict):
+        return all(value in _EMPTY for key, value in part.items() if key != "type")
+    return part in _EMPTY
 
 
 def _repeats(value: object, values: dict[str, Any], path: str) -> bool:

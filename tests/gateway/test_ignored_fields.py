@@ -161,6 +161,7 @@ def test_another_servers_option_is_refused_unless_it_asks_for_nothing(mesh, name
         (MESSAGES, {"enable_thinking": False}, "`thinking`"),
         (MESSAGES, {"stop_strings": ["a"]}, "`stop_sequences`"),
         (RESPONSES, {"messages": None, "input": "a", "max_length": 2}, "`max_output_tokens`"),
+        (RESPONSES, {"messages": None, "input": "a", "n_predict": 2}, "`max_output_tokens`"),
         (CHAT, {"messages": [{"role": "user", "content": "", "parts": [{"text": "a"}]}]}, "under `parts`"),
         (CHAT, {"messages": calling({"name": "f", "arguments": "{}", "args": {"a": 1}})}, "`arguments`"),
         (CHAT, {"messages": user([{"text": "a", "image": "abc"}])}, "`image_url` part"),
@@ -231,6 +232,7 @@ def test_a_description_beside_a_tools_function_is_the_functions(agent):
         {"json_schema": {"name": "a", "schema": SCHEMA}},
         {"name": "a", "description": "A.", "parameters": SCHEMA},
         {"name": "a", "inputSchema": SCHEMA},
+        {"type": None, "schema": SCHEMA},
         {"type": "function", "function": {"name": "a", "parameters": SCHEMA}},
         {"$schema": "https://json-schema.org/draft/2020-12/schema", "type": "object", "schema": SCHEMA},
         {"name": "a", "schema": json.dumps(SCHEMA)},
@@ -247,6 +249,51 @@ def test_a_schema_is_taken_out_of_its_wrapper_or_its_text(given):
         assert request.output_format.value == SCHEMA
     output = OutputFormat(json_schema=given if isinstance(given, str) else json.dumps(given))
     assert read_request(GenerateRequest(prompt="a", output_format=output)).output_format.value == SCHEMA
+
+
+@pytest.mark.parametrize(
+    ("given", "cause"),
+    [
+        ({"type": "function", "function": {"parameters": SCHEMA, "required": ["a"]}}, "under `parameters`"),
+        ({"name": "a", "inputSchema": SCHEMA, "annotations": {}}, "under `inputSchema`"),
+        ({"type": "array", "schema": SCHEMA}, "under `schema`"),
+        ({"type": "json_schema", "json_schema": {"name": "a"}}, "has no schema"),
+        ({"type": "function", "function": {"name": "a", "description": "A."}}, "has no schema"),
+    ],
+)
+def test_a_faulty_wrapper_is_refused_and_not_taken_for_a_schema(given, cause):
+    with pytest.raises(RequestError, match=cause):
+        CompletionBody.parse(json.dumps({"prompt": "a", "json_schema": given}).encode()).to_request()
+
+
+@pytest.mark.parametrize(
+    "schema",
+    [
+        {},
+        {"description": "Any value."},
+        {"type": "object", "properties": {"schema": SCHEMA, "name": {}}, "parameters": {"x": 1}},
+        {"type": "array", "items": SCHEMA, "schema": "draft-07"},
+    ],
+)
+def test_a_schema_that_only_resembles_a_wrapper_is_kept(schema):
+    for given in (schema, {"name": "a", "schema": schema}):
+        request = CompletionBody.parse(
+            json.dumps({"prompt": "a", "json_schema": given}).encode()
+        ).to_request()
+        assert request.output_format.value == schema
+
+
+@pytest.mark.parametrize(
+    "result", [0, False, [0], {"success": False}, {"type": "error"}, [{"type": "error"}]]
+)
+def test_a_misplaced_tool_result_is_refused_whatever_it_holds(agent, result):
+    for route, messages in (
+        (CHAT, [*user("a"), {"role": "tool", "tool_call_id": "1", "content": None, "result": result}]),
+        (MESSAGES, user([{"type": "tool_result", "tool_use_id": "1", "result": result}])),
+    ):
+        response = agent.http.post(route, json={"messages": messages, "max_tokens": 1})
+        assert response.status_code == 400
+        assert "under `result`" in response.text
 
 
 def test_an_empty_schema_text_is_refused_as_missing():

@@ -121,7 +121,7 @@ def test_a_long_list_is_refused_within_the_bound_on_memory(mesh, route, make, pa
     assert peak < 50e6 + 4 * len(body)
 
 
-@pytest.mark.parametrize("line", ["a line of a log\n", "\n" * 12])
+@pytest.mark.parametrize("line", ["a line of a log\n", "\n" * 12, "\\" * 12])
 def test_a_huge_text_with_an_emoji_is_refused_before_it_is_decoded(line):
     body = compact_json({"messages": user(line * 2**21 + "🙂")})
     tracemalloc.start()

@@ -217,7 +217,7 @@ class ResponseBody(GenerationBody):
         **REMEDIES,
         **dict.fromkeys(("previous_response_id", "conversation", "background"), STATELESS),
         "messages": "Give `input`.",
-        "max_tokens": "Give `max_output_tokens`.",
+        **dict.fromkeys(("max_tokens", "n_predict", "num_predict"), "Give `max_output_tokens`."),
         **dict.fromkeys(("reasoning_effort", "enable_thinking"), "Give `reasoning.effort`."),
         "response_format": "Give `text.format`.",
     }
