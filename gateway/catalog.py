@@ -56,7 +56,7 @@ class Catalog:
         self._chart = (
             ChartRevisions(ConfigMap(folder)) if (folder := settings.promotions_config_map) else None
         )
-        # By model, while it has no split: the read of a chart's list that has not reached the volume yet.
+        # For each new model that the mounted volume does not list yet: the API server's revision list.
         self._chart_reads: dict[str, asyncio.Task[dict[str, list[str]]]] = {}
         bundle = read_bundle(settings, model)
         self._own_bundles = {bundle_digest(bundle), bundle_digest(without_options(bundle))}
@@ -227,16 +227,19 @@ class Catalog:
             entry.opening = self._start(self._open(entry, untried))
 
     def _propose_splits(self) -> bool:
-        """Give each new model a stable revision, and return whether one waits for the chart's list.
+        """Give each new model a stable revision, and return whether any still waits for the API server.
 
         The first revision to serve a model stays its stable one, whatever joins later.
         """
         members = self._node.members
         new = {model for model, _ in self._entries} - members.splits.of.keys()
         if self._chart:
+            unlisted = new - {self._own.model.name}
+            if unlisted:  # This runs at each change of the members, and most add no model.
+                unlisted -= self._chart.mounted().keys()
             self._chart_reads = {
                 model: self._chart_reads.get(model) or self._tasks.create_task(self._chart.fetch())
-                for model in new - self._chart.mounted().keys() - {self._own.model.name}
+                for model in unlisted
             }
         waiting = {model for model, read in self._chart_reads.items() if not read.done()}
         for model in new - waiting:

@@ -33,7 +33,10 @@ class ChartRevisions:
         return _parse(await self._config_map.fetch(KEY))
 
     def newly_removed(self) -> set[tuple[str, str]]:
-        """Read the volume, and return the models and revisions that have left it since the last call."""
+        """Return each (model, revision) that has left the mounted list since the last call.
+
+        The call also records when each revision was last listed, which `replacements` depends on.
+        """
         before = self._last_listed
         self._last_listed = {(model, name) for model, names in self.mounted().items() for name in names}
         self._listed_at |= dict.fromkeys(self._last_listed, time.time())

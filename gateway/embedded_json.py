@@ -48,9 +48,10 @@ def _schema(value: object, param: str, reader: JsonReader) -> Json | bool:
 
 
 def _wrapped_key(value: Json, param: str) -> str | None:
-    """Return the key under which `value` wraps a schema, or None if it is a schema itself.
+    """Return the key under which `value` wraps a schema, or None if `value` is the schema.
 
-    Raises RequestError if it is partly both, since either reading would leave a part unenforced.
+    Raises RequestError if a wrapped schema has other keys beside it, since either the schema or those keys
+    would go unenforced. An object with `properties` is always taken as the schema.
     """
     keys = value.keys() - _WRAPPER_LABELS
     if value.get("type") in _WRAPPER_TYPES:

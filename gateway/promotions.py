@@ -39,8 +39,8 @@ class Promotion(BaseModel):
     split: Split
     # That of the stable revision's workers. Empty if the gateway had seen none of them.
     fingerprint: str
-    # The gateway's --revision-name, if it had one. Outside the chart, giving another one chooses anew:
-    # the record is then marked as forgotten, and has that other name here.
+    # The gateway's --revision-name, if it had one. Outside the chart, starting with a different
+    # --revision-name cancels the promotion: `is_forgotten` is set, and this field holds the new name.
     gateway_revision: str | None
     # The revisions that were stable before it, the latest first.
     predecessors: list[str] = []
@@ -49,9 +49,13 @@ class Promotion(BaseModel):
     saved_at: float = 0
 
     def outranks(self, other: Self) -> bool:
-        """Return whether this record replaces another of its model. A rollout outranks a first choice."""
+        """Return whether this record replaces `other`, which is about the same model.
+
+        A rollout's record beats that of the mesh's initial revision. Otherwise the later record wins.
+        """
         if self.is_forgotten != other.is_forgotten and self.gateway_revision == other.gateway_revision:
-            # The name was new only to a host that was away. The promotion was made under it, so it stands.
+            # A host that was down took this --revision-name for a new one, and cancelled its own old record.
+            # The other record's promotion was made with the same flag, so that promotion stands.
             return other.is_forgotten
         return (bool(self.split.rollout), self.saved_at) > (bool(other.split.rollout), other.saved_at)
 
@@ -72,7 +76,7 @@ class Promotions:
         # Both by model: the latest promotions, and those of an earlier run that are not in force yet.
         self._saved: dict[str, Promotion] = {}
         self._pending: dict[str, Promotion] = {}
-        # By model, when its traffic may next be moved off a revision that the chart does not list.
+        # For each model, the earliest monotonic time at which `_replace_unlisted` may move traffic again.
         self._next_move_at: dict[str, float] = {}
 
     def is_save_failing(self) -> bool:
@@ -155,11 +159,7 @@ class Promotions:
 
         A revision stays while it has a ready decode worker, since another release may share the mesh.
         """
-        for model, name in chart.newly_removed():
-            # It may come back with other weights, which need a new trial.
-            if (known := self._saved.get(model)) and name in known.predecessors:
-                others = [each for each in known.predecessors if each != name]
-                self._save(known.model_copy(update={"predecessors": others}))
+        self._drop_predecessors(chart.newly_removed())
         if not (self._has_joined() and (unserved := self._unserved())):
             return
         replacements = await chart.replacements(unserved)
@@ -179,6 +179,13 @@ class Promotions:
                 split.model,
                 name,
             )
+
+    def _drop_predecessors(self, removed: set[tuple[str, str]]) -> None:
+        """Stop using removed revisions as rollback targets, since a name may return with other weights."""
+        for model, name in removed:
+            if (known := self._saved.get(model)) and name in known.predecessors:
+                others = [each for each in known.predecessors if each != name]
+                self._save(known.model_copy(update={"predecessors": others}))
 
     def _has_joined(self) -> bool:
         """Return whether this gateway has read the member list."""

@@ -1,6 +1,7 @@
 """Certificates, made by the commands that docs/deployment.md gives."""
 
 import shutil
+import ssl
 import subprocess
 from pathlib import Path
 from typing import NamedTuple
@@ -30,9 +31,11 @@ def certify(folder, names="DNS:daybreak,IP:127.0.0.1"):
     return Certificate(folder / "ca.pem", folder / "own.pem", folder / "own.key")
 
 
-def serve_over_tls(server, context):
+def serve_over_tls(server, certificate):
     """Make a threading HTTP server speak TLS, with each handshake in its connection's own thread.
 
     In the accepting thread, a client that connects and is then cancelled would block `shutdown` for ever.
     """
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    context.load_cert_chain(certificate.chain, certificate.key)
     server.socket = context.wrap_socket(server.socket, server_side=True, do_handshake_on_connect=False)

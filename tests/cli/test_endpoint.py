@@ -1,6 +1,5 @@
 """The client behind `daybreak bench`, `eval` and `verify --url`."""
 
-import ssl
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
@@ -47,12 +46,7 @@ class Models(BaseHTTPRequestHandler):
 
 
 async def test_a_private_authority_is_trusted_only_if_ssl_cert_file_names_it(tmp_path, monkeypatch):
-    ours, theirs, tls = (
-        certify(tmp_path / "a"),
-        certify(tmp_path / "b"),
-        ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER),
-    )
-    tls.load_cert_chain(ours.chain, ours.key)
+    ours, theirs = certify(tmp_path / "a"), certify(tmp_path / "b")
 
     async def first_model(authority):
         monkeypatch.setenv("SSL_CERT_FILE", str(authority))
@@ -60,7 +54,7 @@ async def test_a_private_authority_is_trusted_only_if_ssl_cert_file_names_it(tmp
             return await endpoint.find_model()
 
     with ThreadingHTTPServer(("127.0.0.1", 0), Models) as server:
-        serve_over_tls(server, tls)
+        serve_over_tls(server, ours)
         threading.Thread(target=server.serve_forever, args=(0.01,)).start()
         try:
             assert await first_model(ours.authority) == {"id": "tiny"}

@@ -5,7 +5,6 @@ tests/operations checks the ordinary path against a real API server.
 
 import json
 import shutil
-import ssl
 import threading
 import time
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
@@ -49,10 +48,8 @@ def api(tmp_path, monkeypatch):
     shutil.copy(certificate.authority, volume / "ca.crt")
     for name in ("token", "namespace", "name"):
         (volume / name).write_text("first")
-    tls = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
-    tls.load_cert_chain(certificate.chain, certificate.key)
     with ThreadingHTTPServer(("127.0.0.1", 0), Patches) as server:
-        serve_over_tls(server, tls)
+        serve_over_tls(server, certificate)
         server.volume, server.status, server.tokens, server.unmounted = volume, 200, [], {}
         monkeypatch.setenv("KUBERNETES_SERVICE_HOST", "127.0.0.1")
         monkeypatch.setenv("KUBERNETES_SERVICE_PORT", str(server.server_port))
@@ -305,7 +302,8 @@ def test_a_second_models_first_entry_serves_whichever_worker_starts_first(start,
     api.unmounted["revisions.json"] = json.dumps(listed)
     with start("a", revision_name="default") as mesh:
         add(mesh, "b", model="other", revision="b"), add(mesh, "z", model="other", revision="z")
-        until(lambda: saved(api))
+        if told_by == "the API server":
+            until(lambda: saved(api))
         assert mesh.client.generate("a", model="other").text == "z"
 
 

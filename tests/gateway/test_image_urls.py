@@ -5,7 +5,6 @@ import contextlib
 import gzip
 import ipaddress
 import socket
-import ssl
 import threading
 import time
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
@@ -43,11 +42,11 @@ class Handler(BaseHTTPRequestHandler):
 
 
 @contextlib.contextmanager
-def web_server(address, port=0, tls=None):
+def web_server(address, port=0, certificate=None):
     with ThreadingHTTPServer((address, port), Handler) as server:
         server.seen, server.pages, server.port = [], {"/red": (200, {}, png())}, server.server_port
-        if tls:
-            serve_over_tls(server, tls)
+        if certificate:
+            serve_over_tls(server, certificate)
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
         try:
             yield server
@@ -209,10 +208,8 @@ def test_bytes_time_and_redirects_are_capped(fetching, site, monkeypatch):
 def test_a_certificate_is_checked_against_the_name(folder, shared_redis, tmp_path, monkeypatch):
     certificate = certify(tmp_path / "ours", "DNS:pictures.test")
     monkeypatch.setenv("SSL_CERT_FILE", str(certificate.authority))
-    tls = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
-    tls.load_cert_chain(certificate.chain, certificate.key)
     with (
-        web_server(LISTED, tls=tls) as site,
+        web_server(LISTED, certificate=certificate) as site,
         ScriptedMesh(folder, shared_redis, allowed_media_domains=ALLOWED) as mesh,
     ):
         mesh.add("vision"), mesh.add("decode")
