@@ -7,7 +7,7 @@ find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
 find_package(nanobind CONFIG REQUIRED)
 find_package(Threads REQUIRED)
 
-set(native engine/backends/cpu/native)
+set(native daybreak_engine/backends/cpu/native)
 # The portable build comes before the others: of an inline function that they share, the linker
 # keeps the first copy, which must run on any processor.
 nanobind_add_module(_native NOMINSIZE
@@ -29,9 +29,9 @@ elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64")
   set_source_files_properties(${native}/isa/neon.cpp PROPERTIES COMPILE_OPTIONS "-march=armv8.2-a+dotprod")
 endif()
 
-install(TARGETS _native LIBRARY DESTINATION engine/backends/cpu)
+install(TARGETS _native LIBRARY DESTINATION daybreak_engine/backends/cpu)
 
 # A module of its own, because a worker whose ranks hold the model imports no back end.
-nanobind_add_module(_watchdog engine/watchdog.cpp)
+nanobind_add_module(_watchdog daybreak_engine/watchdog.cpp)
 target_link_libraries(_watchdog PRIVATE Threads::Threads)
-install(TARGETS _watchdog LIBRARY DESTINATION engine)
+install(TARGETS _watchdog LIBRARY DESTINATION daybreak_engine)

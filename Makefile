@@ -13,13 +13,13 @@ test: install-dev
 	"$(BIN)/python" -m pytest --numprocesses 2 --dist loadfile $(ARGS)
 
 test-long: install-dev
-	"$(BIN)/python" -m pytest -m long --timeout 1800 --ignore tests/ascend $(ARGS)
-	"$(BIN)/python" -m pytest -m long --timeout 1800 tests/ascend $(ARGS)
+	"$(BIN)/python" -m pytest -m long --timeout 1800 --ignore tests/daybreak_engine/backends/ascend $(ARGS)
+	"$(BIN)/python" -m pytest -m long --timeout 1800 tests/daybreak_engine/backends/ascend $(ARGS)
 
 # Importing torch_npu changes torch for the whole process, so its tests get one of their own.
 test-accelerators: install-dev
-	"$(BIN)/python" -m pytest -m 'accelerator and not long' --timeout 900 --ignore tests/ascend $(ARGS)
-	"$(BIN)/python" -m pytest -m 'accelerator and not long' --timeout 900 tests/ascend $(ARGS)
+	"$(BIN)/python" -m pytest -m 'accelerator and not long' --timeout 900 --ignore tests/daybreak_engine/backends/ascend $(ARGS)
+	"$(BIN)/python" -m pytest -m 'accelerator and not long' --timeout 900 tests/daybreak_engine/backends/ascend $(ARGS)
 
 test-operations: install-dev
 	"$(BIN)/python" -m pytest -m 'operations and not long' tests/operations $(ARGS)
@@ -32,7 +32,7 @@ lint: install-dev
 	"$(BIN)/ruff" format --check
 	"$(BIN)/mypy"
 	"$(BIN)/lint-imports"
-	find engine tests bench \( -name '*.cpp' -o -name '*.h' \) -exec "$(BIN)/clang-format" --dry-run --Werror {} +
+	find daybreak_engine tests benchmarks \( -name '*.cpp' -o -name '*.h' \) -exec "$(BIN)/clang-format" --dry-run --Werror {} +
 	"$(BIN)/python" scripts/generate_stubs.py --check
 	@if command -v buf >/dev/null; then buf lint protos; else echo "buf is not on PATH: protos not linted."; fi
 

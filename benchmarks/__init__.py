@@ -1,3 +1,3 @@
 """Benchmarks, run from the repository root as `python -m bench.NAME`."""
 
-import cli  # noqa: F401 (as in a command, the package sets up the thread pools before torch loads)
+import daybreak_cli  # noqa: F401 (as in a command, the package sets up the thread pools before torch loads)

@@ -9,7 +9,7 @@ from typing import Any
 import httpx
 import psutil
 
-from tests.e2e.processes import Mesh
+from testkit.mesh.processes import Mesh
 
 
 @dataclass(frozen=True)

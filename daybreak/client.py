@@ -10,7 +10,6 @@ from typing import Any, Self, Unpack
 
 import grpc
 
-from daybreak.course import DEFAULT_ADDRESS, Course, Gateways
 from daybreak.errors import DaybreakError
 from daybreak.replies import Delta, Model, Reply, join_deltas
 from daybreak.requests import (
@@ -22,6 +21,7 @@ from daybreak.requests import (
     prompt_request,
     tokenize_request,
 )
+from daybreak.retries import DEFAULT_ADDRESS, Course, Gateways
 from daybreak.v1.inference_pb2 import GenerateRequest, ListModelsRequest
 from daybreak.v1.inference_pb2_grpc import InferenceStub
 

@@ -8,8 +8,8 @@ from typing import Any, Self
 
 import httpx
 
-from cli.http import key_for, key_header, read_address
-from mesh.errors import SetupError
+from daybreak_cli.http import key_for, key_header, read_address
+from daybreak_core.errors import SetupError
 
 SILENCE_SECONDS = 600
 

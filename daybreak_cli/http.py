@@ -1,4 +1,6 @@
-"""How client commands reach a server, and their blocking calls. Concurrent ones are in `cli.endpoint`."""
+"""How client commands reach a server, and their blocking calls. Concurrent ones are in
+`daybreak_cli.endpoint`.
+"""
 
 import contextlib
 import http.client
@@ -12,8 +14,8 @@ from urllib.parse import urlsplit
 
 import typer
 
-from mesh.errors import SetupError
-from mesh.generated_secrets import local_api_key
+from daybreak_core.errors import SetupError
+from daybreak_core.host.generated_secrets import local_api_key
 
 DEFAULT_URL = "http://127.0.0.1:8000"
 UrlOption = Annotated[str, typer.Option(envvar="DAYBREAK_URL", help="The gateway's HTTP address.")]

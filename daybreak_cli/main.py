@@ -6,22 +6,22 @@ from typing import Annotated
 
 import typer
 
-from cli.batch.command import batch
-from cli.bench.command import bench
-from cli.chat import chat
-from cli.doctor.command import doctor
-from cli.drain import drain
-from cli.eval.command import evaluations
-from cli.inspect.command import inspect
-from cli.key import key
-from cli.output import print_error
-from cli.plan.command import plan
-from cli.quantize import quantize
-from cli.rollout.command import rollout
-from cli.serve import serve
-from cli.status import status
-from cli.verify.command import verify
-from mesh.errors import SetupError
+from daybreak_cli.commands.batch import batch
+from daybreak_cli.commands.bench import bench
+from daybreak_cli.commands.chat import chat
+from daybreak_cli.commands.doctor import doctor
+from daybreak_cli.commands.drain import drain
+from daybreak_cli.commands.eval import evaluations
+from daybreak_cli.commands.inspect import inspect
+from daybreak_cli.commands.key import key
+from daybreak_cli.commands.plan import plan
+from daybreak_cli.commands.quantize import quantize
+from daybreak_cli.commands.rollout import rollout
+from daybreak_cli.commands.serve import serve
+from daybreak_cli.commands.status import status
+from daybreak_cli.commands.verify import verify
+from daybreak_cli.output import print_error
+from daybreak_core.errors import SetupError
 
 # Typer's own tracebacks print local variables, among them keys.
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)

@@ -5,9 +5,9 @@ from typing import Annotated, Any, get_args
 
 import typer
 
-from cli.configuration import resolve
-from cli.flags import FLAGS
-from mesh.settings import Settings
+from daybreak_cli.launcher.configuration import resolve
+from daybreak_cli.launcher.flags import FLAGS
+from daybreak_core.settings import Settings
 
 ModelArgument = Annotated[str, typer.Argument(metavar="MODEL", help="A Hugging Face name or a folder.")]
 

@@ -16,7 +16,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from mesh.errors import SetupError
+from daybreak_core.errors import SetupError
 
 # For a run that did only part of its job. 1 is a failure, and 2 a command line that cannot be parsed.
 EXIT_INCOMPLETE = 3

@@ -9,7 +9,7 @@ from typing import Annotated, Any, Final, Literal
 
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationError
 
-from mesh.errors import SetupError
+from daybreak_core.errors import SetupError
 
 VERSION: Final = 1
 DEFAULT_TENANT = "default"

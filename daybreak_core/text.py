@@ -3,7 +3,7 @@
 import codecs
 from pathlib import Path
 
-from mesh.errors import SetupError
+from daybreak_core.errors import SetupError
 
 
 def read_text(path: Path, flag: str, errors: str = "strict") -> str:

@@ -2,7 +2,7 @@
 
 import os
 
-from mesh.host import configure_thread_pools
+from daybreak_core.host.resources import configure_thread_pools
 
 configure_thread_pools()  # Rank processes start here, before torch loads.
 # An installed torch_npu would load with torch, and without CANN end the process before anyone could explain.

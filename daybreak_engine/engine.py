@@ -6,13 +6,21 @@ from collections.abc import Sequence as Values
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
 
-from engine.cache import SNAPSHOT_STRIDE, CacheListener, StateCache
-from engine.scheduler import Scheduler
-from engine.sequence import FinishReason, Request, Sequence, Stage, Tail, Update
-from engine.speculation import guess, next_allowance
-from engine.step import Chunk, ChunkResult, ImageEmbeddings, Logprobs, Masks, Runner, RunnerLost
-from mesh.errors import RequestError
-from mesh.settings import Speculation
+from daybreak_core.errors import RequestError
+from daybreak_core.settings import Speculation
+from daybreak_engine.runner.ngram_proposer import guess, next_allowance
+from daybreak_engine.scheduler.kv_cache_manager import SNAPSHOT_STRIDE, CacheListener, StateCache
+from daybreak_engine.scheduler.request import FinishReason, Request, Sequence, Stage, Tail, Update
+from daybreak_engine.scheduler.scheduler import Scheduler
+from daybreak_engine.scheduler.step import (
+    Chunk,
+    ChunkResult,
+    ImageEmbeddings,
+    Logprobs,
+    Masks,
+    Runner,
+    RunnerLost,
+)
 
 
 @dataclass

@@ -4,9 +4,9 @@ from dataclasses import dataclass
 
 import torch
 
-from families.description import Model
-from families.state import StateLayout
-from mesh.settings import Quantization, Settings
+from daybreak_core.architectures.description import Model
+from daybreak_core.architectures.state import StateLayout
+from daybreak_core.settings import Quantization, Settings
 
 # Raise it whenever rounding changes: cached weights and blocks from before are then left unused.
 VERSION = 1

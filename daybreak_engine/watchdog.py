@@ -9,8 +9,8 @@ import signal
 import threading
 from collections.abc import Callable
 
-from engine._watchdog import Countdown
-from mesh.settings import Settings
+from daybreak_core.settings import Settings
+from daybreak_engine._watchdog import Countdown
 
 # The cpu back end reports each small task that it finishes, so a step of any length shows progress.
 DEFAULT_CPU_TIMEOUT_SECONDS = 60

@@ -6,9 +6,9 @@ four replies as for sixteen, so while prompts queue up, small steps are cheap to
 
 from collections.abc import Sequence
 
-from engine.sequence import Stage
-from mesh.host import cpu_limit
-from mesh.settings import Settings
+from daybreak_core.host.resources import cpu_limit
+from daybreak_core.settings import Settings
+from daybreak_engine.scheduler.request import Stage
 
 LONGEST_PAUSE_SECONDS = 0.3
 # Pausing pays only if more replies join soon, which they do not behind long prompts.

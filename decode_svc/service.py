@@ -5,12 +5,12 @@ import grpc
 from daybreak.v1.decode_pb2 import DecodeRequest, DecodeResponse, PrefetchRequest, PrefetchResponse
 from daybreak.v1.decode_pb2_grpc import DecodeServicer, add_DecodeServicer_to_server
 from daybreak.v1.sequence_pb2 import SequenceUpdate
+from daybreak_core.mesh.shutdown import Departure
+from daybreak_core.settings import Settings
+from daybreak_engine.worker.serving import Load, load_model, serve_worker
+from daybreak_engine.worker.worker import Worker
 from decode_svc.pacing import Pacer, competes_with_prefill
 from kvstore.holder import Context
-from mesh.departure import Departure
-from mesh.settings import Settings
-from worker.serving import Load, load_model, serve_worker
-from worker.worker import Worker
 
 
 class Servicer(DecodeServicer):

@@ -9,29 +9,29 @@ from dataclasses import replace
 from functools import partial
 
 from daybreak.errors import SHUTTING_DOWN
-from families.chat import Chat
-from families.description import Model
-from gateway.attempts import deadline_error
-from gateway.billing import Bill
-from gateway.catalog import Catalog
-from gateway.choice import Choice
-from gateway.crowding import Crowding
+from daybreak_core.architectures.description import Model
+from daybreak_core.chat.messages import Chat
+from daybreak_core.errors import RequestError
+from daybreak_core.mesh.node import Node
+from daybreak_core.settings import Settings
+from gateway.admission.billing import Bill
+from gateway.admission.crowding import Crowding
+from gateway.admission.quotas import Quotas
+from gateway.admission.tenant_limiter import Lobby, Visit
+from gateway.admission.tenants import Keyring
 from gateway.errors import EXPECTED_ERRORS, DeadlineError, OverloadedError, UnavailableError
-from gateway.generation import Generation, Order
-from gateway.image_urls import ImageFetcher
-from gateway.journal import Journal, Journals
-from gateway.lobby import Lobby, Visit
-from gateway.metrics import Metrics
-from gateway.prompts import Prompt
-from gateway.quotas import Quotas
-from gateway.request import Request, check_request
-from gateway.revision import Revision
-from gateway.rollouts import Rollouts
-from gateway.tenants import Keyring
-from gateway.traffic import BLAMELESS, Traffic
-from mesh.errors import RequestError
-from mesh.node import Node
-from mesh.settings import Settings
+from gateway.observability.metrics import Metrics
+from gateway.requests.image_urls import ImageFetcher
+from gateway.requests.prompts import Prompt
+from gateway.requests.request import Request, check_request
+from gateway.revisions.catalog import Catalog
+from gateway.revisions.revision import Revision
+from gateway.revisions.rollouts import Rollouts
+from gateway.revisions.traffic import BLAMELESS, Traffic
+from gateway.routing.attempts import deadline_error
+from gateway.streaming.generation import Generation, Order
+from gateway.streaming.journal import Journal, Journals
+from gateway.streaming.output_processor import Choice
 
 # Open requests that a tenant may have besides its seats and its fullest queue.
 SPARE_VISITS = 64

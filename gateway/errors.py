@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from grpc import StatusCode
 
-from mesh.errors import RequestError
+from daybreak_core.errors import RequestError
 
 
 class NotFoundError(RequestError):

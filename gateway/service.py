@@ -11,26 +11,26 @@ from dataclasses import replace
 import uvicorn
 
 from daybreak.v1.revision_pb2_grpc import add_TrialsServicer_to_server
-from families.registry import open_model
-from gateway.core import Gateway
-from gateway.generation import STALL_SECONDS
-from gateway.grpc_front import GrpcFront
-from gateway.promotions import Promotions
-from gateway.rest.app import create_app
-from gateway.rest.browser_guard import BrowserGuard
-from gateway.rest.http_protocol import HttpProtocol
-from mesh.addresses import check_port, is_loopback, join_address
-from mesh.departure import Departure
-from mesh.generated_secrets import (
+from daybreak_core.architectures.registry import open_model
+from daybreak_core.host.generated_secrets import (
     api_key_path,
     generated_api_key,
     needs_generated_key,
     offer_key_to_local_clients,
 )
-from mesh.node import join
-from mesh.rpc import bind
-from mesh.settings import Settings
-from mesh.tls import public_credentials
+from daybreak_core.mesh.addresses import check_port, is_loopback, join_address
+from daybreak_core.mesh.node import join
+from daybreak_core.mesh.rpc import bind
+from daybreak_core.mesh.shutdown import Departure
+from daybreak_core.mesh.tls import public_credentials
+from daybreak_core.settings import Settings
+from gateway.api.grpc.server import GrpcFront
+from gateway.api.http.app import create_app
+from gateway.api.http.browser_guard import BrowserGuard
+from gateway.api.http.protocol import HttpProtocol
+from gateway.core import Gateway
+from gateway.revisions.promotions import Promotions
+from gateway.streaming.generation import STALL_SECONDS
 
 logger = logging.getLogger(__name__)
 

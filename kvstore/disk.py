@@ -15,10 +15,10 @@ from pathlib import Path
 
 from filelock import FileLock, Timeout
 
+from daybreak_core.errors import SetupError
+from daybreak_core.host.private_files import FILE_MODE, FOLDER_MODE, make_private_folder, private_opener
+from kvstore.eviction import Entry
 from kvstore.frame import HEADER_BYTES, Label
-from kvstore.ledger import Entry
-from mesh.errors import SetupError
-from mesh.private_files import FILE_MODE, FOLDER_MODE, make_private_folder, private_opener
 
 logger = logging.getLogger(__name__)
 

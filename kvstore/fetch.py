@@ -14,14 +14,14 @@ from functools import partial
 import grpc
 
 from daybreak.v1.kvstore_pb2 import FetchRequest
+from daybreak_core.mesh.membership import Member
+from daybreak_core.mesh.node import Node
+from daybreak_core.tasks import discard
 from kvstore import wire
 from kvstore.frame import Frame, FrameError, Label
 from kvstore.lookup import Lookup
 from kvstore.transfer import Unpacker
 from kvstore.transport import Transport
-from mesh.membership import Member
-from mesh.node import Node
-from mesh.tasks import discard
 
 logger = logging.getLogger(__name__)
 

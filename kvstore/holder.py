@@ -8,12 +8,12 @@ from typing import Any
 import grpc
 
 from daybreak.v1 import kvstore_pb2 as pb
+from daybreak_core.mesh.rpc import abort
+from daybreak_core.tasks import discard
 from kvstore import wire
 from kvstore.frame import Frame, Label
 from kvstore.transfer import Parcel, pack
 from kvstore.transport import Transport
-from mesh.rpc import abort
-from mesh.tasks import discard
 
 Context = grpc.aio.ServicerContext[Any, Any]
 # From any thread: a frame's payload, if it is held. The flag says that it serves a request, as a hit.

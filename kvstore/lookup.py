@@ -6,11 +6,11 @@ from dataclasses import dataclass, field
 
 from redis.exceptions import RedisError
 
+from daybreak_core.mesh.membership import Member
+from daybreak_core.mesh.node import Node
 from kvstore.frame import Kind
 from kvstore.index import set_name
 from kvstore.keys import KEY_BYTES
-from mesh.membership import Member
-from mesh.node import Node
 
 logger = logging.getLogger(__name__)
 

@@ -21,14 +21,14 @@ from typing import Any
 
 from daybreak.v1 import kvstore_pb2 as pb
 from daybreak.v1.kvstore_pb2_grpc import KvStoreStub
+from daybreak_core.errors import SetupError
+from daybreak_core.mesh.addresses import join_address, split_address
+from daybreak_core.mesh.node import Node
+from daybreak_core.settings import Settings
 from kvstore import wire
 from kvstore.frame import FrameError, Payload
 from kvstore.transfer import MOST_PARCEL_BYTES, Parcel
 from kvstore.transport import Transport, Write, inline, listing
-from mesh.addresses import join_address, split_address
-from mesh.errors import SetupError
-from mesh.node import Node
-from mesh.settings import Settings
 
 logger = logging.getLogger(__name__)
 

@@ -15,9 +15,9 @@ from xxhash import xxh3_64_intdigest
 
 from daybreak.v1 import kvstore_pb2 as pb
 from daybreak.v1.kvstore_pb2_grpc import KvStoreStub
-from kvstore.ledger import Entry
-from mesh.membership import Member
-from mesh.node import Node
+from daybreak_core.mesh.membership import Member
+from daybreak_core.mesh.node import Node
+from kvstore.eviction import Entry
 
 logger = logging.getLogger(__name__)
 

@@ -3,10 +3,10 @@
 import asyncio
 import logging
 
+from daybreak_core.mesh.membership import Member
+from daybreak_core.mesh.node import Node
 from kvstore.placement import Placement, Pool
 from kvstore.tiers import Tiers
-from mesh.membership import Member
-from mesh.node import Node
 
 logger = logging.getLogger(__name__)
 

@@ -10,19 +10,19 @@ import grpc
 
 from daybreak.v1 import kvstore_pb2 as pb
 from daybreak.v1.admin_pb2 import StatusResponse
+from daybreak_core.mesh.node import join
+from daybreak_core.mesh.rpc import abort
+from daybreak_core.mesh.shutdown import Departure
+from daybreak_core.settings import Settings
+from daybreak_core.tasks import first_of
+from kvstore.eviction import Entry
 from kvstore.fetch import Fetcher, Source
 from kvstore.frame import Label
 from kvstore.holder import Context, Holder
 from kvstore.index import BlockIndex
-from kvstore.ledger import Entry
 from kvstore.rebalance import Rebalancer
 from kvstore.tiers import Tiers, store_memory_bytes
 from kvstore.transport import open_transport
-from mesh.departure import Departure
-from mesh.node import join
-from mesh.rpc import abort
-from mesh.settings import Settings
-from mesh.tasks import first_of
 
 
 class Servicer(Holder):

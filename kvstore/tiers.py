@@ -20,12 +20,12 @@ from pathlib import Path
 from typing import Any
 
 from daybreak.v1.admin_pb2 import StatusResponse
+from daybreak_core.host.resources import memory_limit
+from daybreak_core.settings import Settings
 from kvstore.disk import Disk
+from kvstore.eviction import Entry, Ledger, room_for
 from kvstore.fetch import Frames, Source, gather
 from kvstore.frame import FrameError, Label
-from kvstore.ledger import Entry, Ledger, room_for
-from mesh.host import memory_limit
-from mesh.settings import Settings
 
 logger = logging.getLogger(__name__)
 

@@ -3,11 +3,11 @@
 from collections.abc import AsyncIterator, Awaitable, Callable
 
 from daybreak.v1.kvstore_pb2 import PullResponse
+from daybreak_core.mesh.node import Node
+from daybreak_core.settings import Settings
 from kvstore import wire
 from kvstore.frame import Payload
 from kvstore.transfer import Parcel, Piece
-from mesh.node import Node
-from mesh.settings import Settings
 
 # Takes a message as bytes, and how many bytes of payload it stands for.
 Write = Callable[[bytes, int], Awaitable[None]]

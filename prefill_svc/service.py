@@ -5,11 +5,11 @@ import grpc
 from daybreak.v1.prefill_pb2 import PrefillRequest, PrefillResponse
 from daybreak.v1.prefill_pb2_grpc import PrefillServicer, add_PrefillServicer_to_server
 from daybreak.v1.sequence_pb2 import SequenceUpdate
+from daybreak_core.mesh.shutdown import Departure
+from daybreak_core.settings import Settings
+from daybreak_engine.worker.serving import Load, load_model, serve_worker
+from daybreak_engine.worker.worker import Worker
 from kvstore.holder import Context
-from mesh.departure import Departure
-from mesh.settings import Settings
-from worker.serving import Load, load_model, serve_worker
-from worker.worker import Worker
 
 
 class Servicer(PrefillServicer):

@@ -12,10 +12,10 @@ import torch
 from filelock import FileLock
 from torch import Tensor
 
-from mesh.errors import SetupError
-from mesh.manifest import listed_hashes
-from mesh.private_files import FILE_MODE, make_private_folder
-from mesh.settings import default_cache_dir
+from daybreak_core.errors import SetupError
+from daybreak_core.host.private_files import FILE_MODE, make_private_folder
+from daybreak_core.hub.manifest import listed_hashes
+from daybreak_core.settings import default_cache_dir
 from quant.checkpoint import Checkpoint
 from quant.pack_file import map_pack, write_pack
 

@@ -12,7 +12,7 @@ import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
-from mesh.errors import SetupError
+from daybreak_core.errors import SetupError
 
 FLOAT_TYPES = {"F32": torch.float32, "BF16": torch.bfloat16, "F16": torch.float16}
 # Pages that were read pile up in a mapping, and a new one costs a parse of the header.

@@ -8,7 +8,7 @@ on the columns from k on, so going from the last to the first, each can cancel w
 import torch
 from torch import Tensor
 
-from quant.rounding import VALUES_IN_CACHE, int4_scales, nonzero
+from quant.rtn import VALUES_IN_CACHE, int4_scales, nonzero
 from quant.schemes import QuantizedMatrix, WeightFormat
 
 BLOCK = 32  # Columns whose effect on the others is applied in one product.

@@ -19,7 +19,7 @@ import torch
 import xxhash
 from torch import Tensor
 
-from mesh.private_files import FILE_MODE
+from daybreak_core.host.private_files import FILE_MODE
 
 VERSION = 1
 MAGIC = b"DAYBREAK"

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from mesh.settings import Quantization
+from daybreak_core.settings import Quantization
 
 GROUP = 32
 # Twice the value of each E2M1 code.

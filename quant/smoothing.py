@@ -7,8 +7,8 @@ and a router that reads it too makes exactly the choices that it did.
 import torch
 from torch import Tensor
 
-from quant.compensation import round_plainly
-from quant.rounding import dequantize, rotate, round_activations
+from quant.gptq import round_plainly
+from quant.rtn import dequantize, rotate, round_activations
 from quant.schemes import WeightFormat
 
 STRENGTHS = (0.0, 0.25, 0.5, 0.7)

@@ -17,8 +17,8 @@ from safetensors import SafetensorError
 from safetensors.torch import save_file
 from torch import Tensor
 
-from mesh.manifest import MANIFEST, MANIFEST_VERSION, SUBFOLDERS_KEY
-from mesh.private_files import FILE_MODE, FOLDER_MODE
+from daybreak_core.host.private_files import FILE_MODE, FOLDER_MODE
+from daybreak_core.hub.manifest import MANIFEST, MANIFEST_VERSION, SUBFOLDERS_KEY
 from quant.schemes import QuantizedMatrix, WeightFormat
 
 SHARD_BYTES = 2 << 30

@@ -23,12 +23,12 @@ from PIL import Image
 from playwright.sync_api import expect
 
 import daybreak
-from families.chat import Json
-from mesh.addresses import spare_port
-from mesh.private_redis import PrivateRedis
+from daybreak_cli.launcher.private_redis import PrivateRedis
+from daybreak_core.chat.messages import Json
+from daybreak_core.mesh.addresses import spare_port
 from scripts.demo import draw_picture
-from tests.e2e.processes import SMOLVLM, Server, eventually
-from tests.operations.browser import Console, chromium
+from testkit.browser import Console, chromium
+from testkit.mesh.processes import SMOLVLM, Server, eventually
 
 FIGURE = Path(__file__).parents[1] / "docs" / "figures" / "console.png"
 CLIENTS, TRAFFIC_SECONDS = 3, 65

@@ -14,10 +14,10 @@ import sys
 from PIL import Image, ImageDraw
 
 import daybreak
-from cli.configuration import resolve
-from cli.http import key_for
-from cli.status import fetch_status
-from mesh.errors import SetupError
+from daybreak_cli.commands.status import fetch_status
+from daybreak_cli.http import key_for
+from daybreak_cli.launcher.configuration import resolve
+from daybreak_core.errors import SetupError
 
 READY = re.compile(r"Daybreak is ready.*\n +REST +(\S+)\n +gRPC +(\S+)\n.*\n")
 
@@ -59,7 +59,7 @@ def ask(url: str, grpc_address: str, key: str | None) -> None:
 
 
 def main() -> int:
-    command = [sys.executable, "-P", "-m", "cli", "serve", *sys.argv[1:]]
+    command = [sys.executable, "-P", "-m", "daybreak_cli", "serve", *sys.argv[1:]]
     with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as server:
         assert server.stdout is not None
         for number in (signal.SIGINT, signal.SIGTERM):

@@ -76,7 +76,8 @@ def prefer_cpu_torch(python: Path) -> None:
 
 def compile_bytecode(python: Path, dev: bool) -> None:
     """Only of the modules in use: all of torch and transformers would double the wait."""
-    modules = "cli.main, cli.startup, gateway.service, decode_svc.service, engine.runner"
+    modules = "daybreak_cli.main, daybreak_cli.launcher.startup, gateway.service, decode_svc.service"
+    modules += ", daybreak_engine.runner.model_runner"
     if dev:
         modules += ", openai, pytest, transformers.modeling_utils, transformers.processing_utils"
     succeeds(python, "-c", f"import sys; sys.dont_write_bytecode = False; import {modules}")
@@ -84,7 +85,7 @@ def compile_bytecode(python: Path, dev: bool) -> None:
 
 def build_inputs() -> str:
     """A digest of all that an editable install does not follow by itself."""
-    native = [path for path in (ROOT / "engine").rglob("*") if path.suffix in (".cpp", ".h")]
+    native = [path for path in (ROOT / "daybreak_engine").rglob("*") if path.suffix in (".cpp", ".h")]
     digest = hashlib.sha256(bytes(ROOT))
     for path in sorted([ROOT / "pyproject.toml", ROOT / "CMakeLists.txt", *native]):
         digest.update(bytes(path) + b"\0" + path.read_bytes())

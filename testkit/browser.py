@@ -5,7 +5,7 @@ import re
 
 from playwright.sync_api import expect, sync_playwright
 
-from tests.programs import find_program
+from testkit.programs import find_program
 
 PATIENCE_MS = 60_000
 expect.set_options(timeout=PATIENCE_MS)

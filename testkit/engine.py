@@ -5,17 +5,17 @@ import pytest
 import torch
 from PIL.Image import fromarray
 
-from engine.engine import Engine
-from engine.runner import load_runner
-from engine.sequence import Image, Request
-from engine.step import Chunk, ImageEmbeddings, SamplingParams
-from engine.vision import load_encoder
-from families.images import image_layout
-from families.places import ImageGrid
-from families.registry import FAMILIES, open_model
+from daybreak_core.architectures.mrope import ImageGrid
+from daybreak_core.architectures.registry import FAMILIES, open_model
+from daybreak_core.images.base import image_layout
+from daybreak_core.settings import Settings
+from daybreak_engine.engine import Engine
+from daybreak_engine.runner.model_runner import load_runner
+from daybreak_engine.runner.vision_encoder import load_encoder
+from daybreak_engine.scheduler.request import Image, Request
+from daybreak_engine.scheduler.step import Chunk, ImageEmbeddings, SamplingParams
 from kvstore.keys import ImageSpan
-from mesh.settings import Settings
-from tests.checkpoints import QWEN35
+from testkit.checkpoints import QWEN35
 
 
 def families_and_schemes():

@@ -1,4 +1,4 @@
-from mesh.settings import Settings
+from daybreak_core.settings import Settings
 
 NAMES = {
     "tp": "tensor_parallel_size",

@@ -1,4 +1,6 @@
-"""Faults to plant in a loaded model, and whether `verify` locates them. bench/faults.py counts that."""
+"""Faults to plant in a loaded model, and whether `verify` locates them.
+benchmarks/quality/planted_faults.py counts that.
+"""
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager, contextmanager
@@ -6,14 +8,14 @@ from dataclasses import dataclass, replace
 from functools import partial
 from unittest.mock import patch
 
-from cli.verify.compare import Comparison
-from cli.verify.golden import layer_of
-from cli.verify.worker import declared_sources
-from engine.layers.basic import LayerNorm, RmsNorm
-from engine.parameters import Matrix, Parameter
-from engine.runner import ModelRunner
-from engine.weights import WeightLoader
-from families.source import fetch_weights
+from daybreak_cli.tools.verify.model.checks import declared_sources
+from daybreak_cli.tools.verify.model.compare import Comparison
+from daybreak_cli.tools.verify.model.golden import layer_of
+from daybreak_core.hub.source import fetch_weights
+from daybreak_engine.layers.basic import LayerNorm, RmsNorm
+from daybreak_engine.runner.model_runner import ModelRunner
+from daybreak_engine.weights.packing import WeightLoader
+from daybreak_engine.weights.parameters import Matrix, Parameter
 from quant.cache import WeightCache
 from quant.checkpoint import Checkpoint
 
@@ -45,7 +47,7 @@ def modules(value, kinds, seen=None):
     seen.add(id(value))
     if isinstance(value, kinds):
         yield value
-    if type(value).__module__.startswith(("engine.layers", "engine.models")):
+    if type(value).__module__.startswith(("daybreak_engine.layers", "daybreak_engine.models")):
         value = list(vars(value).values())
     for each in value if isinstance(value, list | tuple) else ():
         yield from modules(each, kinds, seen)

@@ -1,13 +1,13 @@
 """Golden values from another implementation, and the schemes that are held to them."""
 
-from cli.verify.golden import read_golden
-from cli.verify.worker import declared_sources, make_reference
-from families.registry import FAMILIES, open_model
-from families.source import fetch_weights
-from mesh.settings import Settings
+from daybreak_cli.tools.verify.model.checks import declared_sources, make_reference
+from daybreak_cli.tools.verify.model.golden import read_golden
+from daybreak_core.architectures.registry import FAMILIES, open_model
+from daybreak_core.hub.source import fetch_weights
+from daybreak_core.settings import Settings
 from quant.checkpoint import Checkpoint
-from tests.checkpoints import write_checkpoint
-from tests.golden.kimi import write_kimi_golden
+from testkit.checkpoints import write_checkpoint
+from testkit.golden.kimi import write_kimi_golden
 
 INDEPENDENT = [family for family in FAMILIES if family != "kimi_k3"]
 SCHEMES = {

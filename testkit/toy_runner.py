@@ -6,7 +6,7 @@ row. A slot holds s <- (3 s + x) mod 65521. The next token is (sum of the pages 
 
 import numpy as np
 
-from engine.step import ChunkResult, Logprobs, Usage
+from daybreak_engine.scheduler.step import ChunkResult, Logprobs, Usage
 from kvstore.keys import BLOCK_TOKENS
 
 VOCAB = 251

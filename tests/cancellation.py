@@ -3,7 +3,7 @@
 import asyncio
 import threading
 
-from mesh.cancellation import run_cancellable
+from daybreak_core.cancellation import run_cancellable
 
 
 def stops_when_cancelled(work):

@@ -1,12 +1,13 @@
 """Fixtures for every suite."""
 
+import os
 import signal
 from functools import cache
 
 import pytest
 
-from mesh.private_redis import PrivateRedis
-from tests.checkpoints import write_checkpoint
+from daybreak_cli.launcher.private_redis import PrivateRedis
+from testkit.checkpoints import write_checkpoint
 
 # A shell's background job ignores Ctrl-C, and so would every process that a test interrupts.
 signal.signal(signal.SIGINT, signal.default_int_handler)
@@ -39,3 +40,11 @@ def checkpoint(tmp_path_factory):
     return cache(
         lambda family, **options: write_checkpoint(family, root / "-".join([family, *options]), **options)
     )
+
+
+@pytest.fixture
+def open_umask():
+    """The usual umask, under which new files are readable by everyone."""
+    previous = os.umask(0o022)
+    yield
+    os.umask(previous)

@@ -3,7 +3,7 @@
 import hashlib
 import json
 
-from mesh.manifest import MANIFEST
+from daybreak_core.hub.manifest import MANIFEST
 
 
 def write_manifest(folder):

@@ -12,7 +12,7 @@ from typing import Protocol
 import numpy as np
 from numpy.typing import NDArray
 
-from worker.thread import ModelThread
+from daybreak_engine.worker.model_thread import ModelThread
 
 Array = NDArray[np.float32]
 
@@ -22,7 +22,7 @@ CPU_BATCH_PIXELS, DEVICE_BATCH_PIXELS = 2**19, 2**21
 
 
 class Encoder(Protocol):
-    """`engine.vision.VisionEncoder`, which cannot be imported without torch."""
+    """`daybreak_engine.runner.vision_encoder.VisionEncoder`, which cannot be imported without torch."""
 
     @property
     def fingerprint(self) -> bytes: ...

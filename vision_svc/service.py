@@ -16,27 +16,27 @@ from xxhash import xxh3_64_intdigest
 from daybreak.v1 import vision_pb2 as pb
 from daybreak.v1.admin_pb2 import StatusDetails, StatusResponse
 from daybreak.v1.vision_pb2_grpc import VisionServicer, add_VisionServicer_to_server
-from families.description import Model
-from families.images import ImageLayout, decode_image, image_layout, stored_size
-from families.registry import open_model
+from daybreak_core.architectures.description import Model
+from daybreak_core.architectures.registry import open_model
+from daybreak_core.cancellation import raise_if_cancelled, run_cancellable
+from daybreak_core.errors import RequestError, SetupError
+from daybreak_core.host.resources import memory_limit
+from daybreak_core.images.base import ImageLayout, decode_image, image_layout, stored_size
+from daybreak_core.mesh.node import join
+from daybreak_core.mesh.rpc import abort
+from daybreak_core.mesh.shutdown import Departure
+from daybreak_core.settings import Settings
+from daybreak_core.telemetry.metrics import no_durations, observe
+from daybreak_core.telemetry.tracing import Tracing
+from daybreak_engine.worker.kv_transfer.peers import MISMATCH, Compatibility
+from daybreak_engine.worker.model_thread import ModelThread
 from kvstore.holder import Context
 from kvstore.lease import Lease
 from kvstore.transfer import PIECE_BYTES
 from kvstore.transport import open_transport
-from mesh.cancellation import raise_if_cancelled, run_cancellable
-from mesh.departure import Departure
-from mesh.errors import RequestError, SetupError
-from mesh.host import memory_limit
-from mesh.metrics import no_durations, observe
-from mesh.node import join
-from mesh.rpc import abort
-from mesh.settings import Settings
-from mesh.tracing import Tracing
 from vision_svc.batcher import Array, Batcher, Encoder
 from vision_svc.cache import EmbeddingCache, Embeddings
 from vision_svc.stored import StoredEmbeddings
-from worker.peers import MISMATCH, Compatibility
-from worker.thread import ModelThread
 
 logger = logging.getLogger(__name__)
 
@@ -171,7 +171,7 @@ def load_tower(settings: Settings) -> tuple[Model, ImageLayout, Encoder]:
         raise SetupError(
             f"{settings.model} reads only text, so it needs no vision service. Leave this one out."
         )
-    from engine.vision import load_encoder  # Imports torch, which takes seconds.
+    from daybreak_engine.runner.vision_encoder import load_encoder  # Imports torch, which takes seconds.
 
     return model, layout, load_encoder(settings, model)
 

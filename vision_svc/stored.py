@@ -3,14 +3,14 @@
 import asyncio
 import contextlib
 
+from daybreak_core.mesh.node import Node
+from kvstore.eviction import Entry
 from kvstore.fetch import Fetcher, gather
 from kvstore.frame import Kind, Label
 from kvstore.holder import Holder
 from kvstore.keys import embeddings_key
-from kvstore.ledger import Entry
 from kvstore.placement import Pool
 from kvstore.transport import Transport
-from mesh.node import Node
 from vision_svc.cache import Embeddings, Key
 
 # As a power of two. A byte of them costs far more to compute than a byte of KV.

@@ -1,7 +1,7 @@
 """Each CPU kernel's speed, as a share of what this machine can do.
 
-    python -m bench.kernels [--only TEXT] [--save FILE] [--baseline FILE]
-    python -m bench.kernels [--only TEXT] --against INSTRUCTION_SET
+    python -m benchmarks.kernels.cpu [--only TEXT] [--save FILE] [--baseline FILE]
+    python -m benchmarks.kernels.cpu [--only TEXT] --against INSTRUCTION_SET
 
 A kernel and its limit are measured in turns, so that a change in the host's load moves both.
 With --baseline, the exit status is 1 if a share has fallen by more than --tolerance.
@@ -24,8 +24,8 @@ from pathlib import Path
 
 import torch
 
-from bench.kernel_cases import CASES, Case
-from engine.backends.cpu.backend import CpuBackend
+from benchmarks.kernels.cpu_cases import CASES, Case
+from daybreak_engine.backends.cpu.backend import CpuBackend
 
 TURNS, TURN_SECONDS = 11, 0.05
 

@@ -1,4 +1,4 @@
-"""What bench.kernels times. Matmuls and attention have the Granite MoE's shapes, and the rest Kimi's."""
+"""What `cpu` times. Matmuls and attention have the Granite MoE's shapes, and the rest Kimi's."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -7,14 +7,14 @@ from typing import Any
 
 import torch
 
-from engine.backends.cpu.backend import CpuBackend
-from engine.backends.reference import Index, PackedMatrices
-from engine.batch import Batch
-from engine.pools import StatePools
-from families.layers import SWIGLU, Routing
-from families.state import PagedState, SlotState, StateLayout
-from mesh.settings import Quantization
-from quant.rounding import quantize
+from daybreak_core.architectures.layers import SWIGLU, Routing
+from daybreak_core.architectures.state import PagedState, SlotState, StateLayout
+from daybreak_core.settings import Quantization
+from daybreak_engine.backends.cpu.backend import CpuBackend
+from daybreak_engine.backends.forward_batch import Batch
+from daybreak_engine.backends.reference import Index, PackedMatrices
+from daybreak_engine.kv_cache.pools import StatePools
+from quant.rtn import quantize
 from quant.schemes import Precision, format_for
 
 HIDDEN, EXPERT, EXPERTS, ACTIVE = 1024, 512, 32, 8

@@ -1,7 +1,7 @@
 """The triton back end on a GPU: its kernels against the card's limits, and a model against transformers.
 
-    python -m bench.gpu kernels [--only TEXT]
-    python -m bench.gpu model [MODEL] [--quantization none] [--tokens 2048] [--rounds 3]
+    python -m benchmarks.kernels.gpu kernels [--only TEXT]
+    python -m benchmarks.kernels.gpu model [MODEL] [--quantization none] [--tokens 2048] [--rounds 3]
 
 The limits are measured in the same run: memory by a large copy, and arithmetic by torch's bfloat16 matmul.
 With TRITON_INTERPRET=1 the sizes shrink and all runs on the CPU, which checks only this program.
@@ -19,17 +19,17 @@ from typing import Any, NamedTuple
 import torch
 import transformers
 
-from bench.families import NEW_TOKENS, timed_in_transformers
-from bench.servers import timed
-from engine.backends import Backend, open_backend
-from engine.backends.probe import cases
-from engine.backends.probe.inputs import Inputs
-from engine.backends.triton.device import is_interpreted
-from engine.numerics import Numerics
-from families.layers import SWIGLU
-from mesh.errors import SetupError
-from mesh.settings import Settings
-from tests.e2e.processes import GRANITE, Mesh
+from benchmarks.servers import timed
+from benchmarks.serving.families import NEW_TOKENS, timed_in_transformers
+from daybreak_core.architectures.layers import SWIGLU
+from daybreak_core.errors import SetupError
+from daybreak_core.settings import Settings
+from daybreak_engine.backends import Backend, open_backend
+from daybreak_engine.backends.probe import cases
+from daybreak_engine.backends.probe.inputs import Inputs
+from daybreak_engine.backends.triton.device import is_interpreted
+from daybreak_engine.numerics import Numerics
+from testkit.mesh.processes import GRANITE, Mesh
 
 SHRINK = 32 if is_interpreted() else 1
 HIDDEN, MLP, EXPERT, CONTEXT, PROMPT = (n // SHRINK for n in (4096, 14336, 1024, 8192, 512))

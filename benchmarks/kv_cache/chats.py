@@ -1,6 +1,6 @@
 """Hit rate and time to the first token in multi-turn chats, over workers that each hold a quarter of them.
 
-    python -m bench.chats [MODEL] [--chats 16] [--turns 5]
+    python -m benchmarks.kv_cache.chats [MODEL] [--chats 16] [--turns 5]
 
 A turn sends the whole history as tokens. Every chat takes one turn a round, in a shuffled order. A block is
 reusable if an earlier turn has computed it. Even without a store node, workers fetch from each other.
@@ -12,11 +12,11 @@ import statistics
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
 
-from bench.servers import timed
-from families.registry import open_model
+from benchmarks.servers import timed
+from daybreak_core.architectures.registry import open_model
+from daybreak_core.settings import Settings
 from kvstore.keys import BLOCK_TOKENS
-from mesh.settings import Settings
-from tests.e2e.processes import SMOLLM, Mesh
+from testkit.mesh.processes import SMOLLM, Mesh
 
 WORKERS, CLIENTS = 4, 2
 OPENING, QUESTION, REPLY = 384, 48, 16

@@ -1,6 +1,6 @@
 """A long context served from a file mapping: its tokens, and how much of the file a decode step reads.
 
-    python -m bench.latent_file FOLDER [--tokens 65536] [--kv-cache-dtype int8] [--top-k 64]
+    python -m benchmarks.kv_cache.latent_file FOLDER [--tokens 65536] [--kv-cache-dtype int8] [--top-k 64]
 
 The model is a four-layer random Kimi K3.1 with the real rows of 512 + 64. FOLDER must be on a disk.
 Before each cold step the file is dropped from memory, and after it mincore counts what has come back.
@@ -12,15 +12,15 @@ import tempfile
 import time
 from pathlib import Path
 
-from engine.engine import Engine
-from engine.runner import load_runner
-from engine.sequence import Request
-from engine.step import SamplingParams
-from families.registry import open_model
-from mesh.settings import Settings
-from tests.checkpoints import write_checkpoint
-from tests.engine.helpers import random_tokens
-from tests.engine.page_cache import MappedFile
+from daybreak_core.architectures.registry import open_model
+from daybreak_core.settings import Settings
+from daybreak_engine.engine import Engine
+from daybreak_engine.runner.model_runner import load_runner
+from daybreak_engine.scheduler.request import Request
+from daybreak_engine.scheduler.step import SamplingParams
+from testkit.checkpoints import write_checkpoint
+from testkit.engine import random_tokens
+from testkit.page_cache import MappedFile
 
 STEPS = 32  # Of each kind.
 

@@ -1,6 +1,6 @@
 """What killing one of three store nodes costs, and how much moves when a fourth joins. Two replicas.
 
-    python -m bench.replicas [--prompts 60]
+    python -m benchmarks.kv_cache.replicas [--prompts 60]
 
 The model is a tiny random one. Its one worker has room for only a few prompts, so every hit is the store's.
 """
@@ -12,9 +12,9 @@ import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 
-from mesh.private_redis import PrivateRedis
-from tests.checkpoints import write_checkpoint
-from tests.e2e.processes import Mesh, Server, eventually
+from daybreak_cli.launcher.private_redis import PrivateRedis
+from testkit.checkpoints import write_checkpoint
+from testkit.mesh.processes import Mesh, Server, eventually
 
 BLOCKS = 20  # Of a prompt.
 REPLICAS = 2

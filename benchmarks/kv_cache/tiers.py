@@ -1,6 +1,6 @@
 """Time to the first token of one long prompt: cold, and from each place that can hold it.
 
-    python -m bench.tiers [MODEL] [--tokens 8000]
+    python -m benchmarks.kv_cache.tiers [MODEL] [--tokens 8000]
 
 Two workers take turns. Each has answered a short prompt first, so no figure includes a first touch of the
 weights. Before the restart, the store's files are synced and put out of the kernel's page cache.
@@ -13,8 +13,8 @@ import signal
 import tempfile
 from pathlib import Path
 
-from bench.servers import Timing, timed
-from tests.e2e.processes import GRANITE, Mesh, eventually
+from benchmarks.servers import Timing, timed
+from testkit.mesh.processes import GRANITE, Mesh, eventually
 
 WORKERS = 2
 

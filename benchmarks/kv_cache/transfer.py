@@ -1,6 +1,6 @@
 """The rate at which blocks move between two processes, beside bare gRPC streaming in the same run.
 
-    python -m bench.transfer [--block-bytes 1572864] [--blocks 250] [--rounds 5]
+    python -m benchmarks.kv_cache.transfer [--block-bytes 1572864] [--blocks 250] [--rounds 5]
 
 Real workers with a toy model answer a prompt whose blocks another process holds. The time is the whole
 request's: look-up, copy out of the pages, checksums at both ends, and copy into the pages. The bare stream
@@ -20,16 +20,16 @@ from typing import Any
 import grpc
 
 import decode_svc.service
-from cli.heap import tune_malloc
 from daybreak.v1.decode_pb2 import DecodeRequest
 from daybreak.v1.decode_pb2_grpc import DecodeStub
-from mesh.node import join
-from mesh.private_redis import PrivateRedis
-from mesh.rpc import CHANNEL_OPTIONS, SERVER_OPTIONS
-from mesh.settings import Settings
-from tests.e2e.processes import Server
-from tests.toy_runner import ToyRunner
-from tests.worker.conftest import MODEL, Mesh, read, sequence, text
+from daybreak_cli.launcher.memory import tune_malloc
+from daybreak_cli.launcher.private_redis import PrivateRedis
+from daybreak_core.mesh.node import join
+from daybreak_core.mesh.rpc import CHANNEL_OPTIONS, SERVER_OPTIONS
+from daybreak_core.settings import Settings
+from testkit.mesh.in_process import MODEL, Mesh, read, sequence, text
+from testkit.mesh.processes import Server
+from testkit.toy_runner import ToyRunner
 
 PROMPTS = 2  # The receiver has room for one, so each pushes the other out.
 
@@ -120,7 +120,7 @@ def main() -> None:
         stack.enter_context(
             Server("--role", "kvstore", "--redis", url, "--kv-store-memory-bytes", memory, echo=False)
         )
-        command = [sys.executable, "-m", "bench.transfer", *sys.argv[1:], "--hold", url]
+        command = [sys.executable, "-m", "benchmarks.kv_cache.transfer", *sys.argv[1:], "--hold", url]
         holder = stack.enter_context(subprocess.Popen(command, stdout=subprocess.PIPE))
         stack.callback(holder.kill)
         assert holder.stdout

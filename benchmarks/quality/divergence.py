@@ -1,6 +1,7 @@
 """How far each scheme's next-token distributions are from the float model's.
 
-    python -m bench.quality MODEL TEXT_FILE [--schemes w8a8,w4a16,w4a8] [--windows 8] [--ranks 'tp2 ep']
+    python -m benchmarks.quality.divergence MODEL TEXT_FILE [--schemes w8a8,w4a16,w4a8] [--windows 8]
+        [--ranks 'tp2 ep']
                             [--kv-cache-dtypes auto,int8]
 
 The text is cut from its start into windows of 512 tokens, and the second half of each is scored.
@@ -25,17 +26,17 @@ import torch
 from pydantic import TypeAdapter
 from tokenizers import Tokenizer
 
-from cli.eval.perplexity import cut_windows, first_scored
-from engine.parallel.grid import Grid
-from engine.parallel.shard import Shard
-from engine.runner import ModelRunner, load_runner
-from engine.step import Chunk, SamplingParams
-from families.registry import open_model
+from daybreak_cli.tools.eval.perplexity import cut_windows, first_scored
+from daybreak_core.architectures.registry import open_model
+from daybreak_core.host.private_files import make_private_folder
+from daybreak_core.settings import Settings
+from daybreak_engine.distributed.parallel_config import Grid
+from daybreak_engine.distributed.shard import Shard
+from daybreak_engine.runner.model_runner import ModelRunner, load_runner
+from daybreak_engine.scheduler.step import Chunk, SamplingParams
 from kvstore.keys import BLOCK_TOKENS
-from mesh.private_files import make_private_folder
-from mesh.settings import Settings
 from quant.pack_file import map_pack, write_pack
-from tests.parallel.helpers import widths
+from testkit.parallel import widths
 
 WINDOW = 512
 FIRST_SCORED = first_scored(WINDOW) - 1  # The row that predicts it.
@@ -92,7 +93,12 @@ def logprobs_on_ranks(settings: Settings, windows: torch.Tensor) -> torch.Tensor
     with tempfile.TemporaryDirectory() as folder, socket.create_server(("127.0.0.1", 0)) as listener:
         Path(folder, "settings").write_bytes(TypeAdapter(Settings).dump_json(settings))
         np.save(f"{folder}/windows.npy", windows.numpy())
-        command = [sys.executable, "-c", "import sys, bench.quality as q; q.be_rank(*sys.argv[1:])", folder]
+        command = [
+            sys.executable,
+            "-c",
+            "import sys, benchmarks.quality.divergence as q; q.be_rank(*sys.argv[1:])",
+            folder,
+        ]
         ranks = [
             subprocess.Popen(
                 [*command, *map(str, (rank, listener.getsockname()[1], listener.fileno()))],

@@ -1,6 +1,7 @@
 """A model's accuracy on GSM8K, and how it differs from another run's on the same questions.
 
-    python -m bench.gsm8k MODEL QUESTIONS.jsonl ANSWERS.jsonl [--quantization none] [--against FLOAT.jsonl]
+    python -m benchmarks.quality.gsm8k MODEL QUESTIONS.jsonl ANSWERS.jsonl [--quantization none]
+        [--against FLOAT.jsonl]
 
 Greedy, as a chat after three worked examples. The last number of a reply is its answer. Replies are
 added to ANSWERS as they finish, so a run that was stopped goes on from there.
@@ -13,16 +14,16 @@ import re
 import statistics
 from pathlib import Path
 
-from engine.engine import Engine
-from engine.runner import load_runner
-from engine.sequence import Request
-from engine.step import SamplingParams
-from families.chat import Chat, Message
-from families.chat_template import load_chat_format
-from families.generation import read_generation_defaults
-from families.registry import open_model
-from families.tokenizer import load_tokenizer
-from mesh.settings import Settings
+from daybreak_core.architectures.generation import read_generation_defaults
+from daybreak_core.architectures.registry import open_model
+from daybreak_core.chat.messages import Chat, Message
+from daybreak_core.chat.template import load_chat_format
+from daybreak_core.settings import Settings
+from daybreak_core.tokenizer.tokenizer import load_tokenizer
+from daybreak_engine.engine import Engine
+from daybreak_engine.runner.model_runner import load_runner
+from daybreak_engine.scheduler.request import Request
+from daybreak_engine.scheduler.step import SamplingParams
 
 MOST_TOKENS, CONTEXT, AT_ONCE = 192, 768, 128
 # Written by a model for this file. They keep replies short.

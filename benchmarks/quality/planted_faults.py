@@ -1,6 +1,7 @@
 """How often `daybreak verify` locates a fault that is planted in one layer.
 
-    python -m bench.faults [FAMILY_OR_MODEL ...] [--schemes float32,w8a8,w4a8] [--places 3]
+    python -m benchmarks.quality.planted_faults [FAMILY_OR_MODEL ...] [--schemes float32,w8a8,w4a8]
+        [--places 3]
 
 A family stands for its tiny random checkpoint. Each kind of fault is planted at several places, one at a
 time. A model is first run with no fault, where any divergence is a false alarm.
@@ -12,12 +13,12 @@ import tempfile
 from collections import Counter
 from pathlib import Path
 
-from cli.verify.compare import Comparison
-from cli.verify.subject import Subject
-from families.registry import FAMILIES, open_model
-from mesh.settings import Settings
-from tests.verify.faults import KINDS
-from tests.verify.references import INDEPENDENT, SCHEMES, reference_of, tiny_reference
+from daybreak_cli.tools.verify.model.compare import Comparison
+from daybreak_cli.tools.verify.model.model_under_test import Subject
+from daybreak_core.architectures.registry import FAMILIES, open_model
+from daybreak_core.settings import Settings
+from testkit.planted_faults import KINDS
+from testkit.references import INDEPENDENT, SCHEMES, reference_of, tiny_reference
 
 
 def main() -> None:

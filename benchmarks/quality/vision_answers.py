@@ -1,6 +1,6 @@
 """Whether quantized versions of a vision model answer as the float one does.
 
-    python -m bench.vision_answers MODEL FOLDER... [--pictures 12]
+    python -m benchmarks.quality.vision_answers MODEL FOLDER... [--pictures 12]
 
 Each picture is one tile with a coloured shape and a digit. Replies are greedy, and compared as text.
 """
@@ -11,21 +11,21 @@ from dataclasses import replace
 import numpy as np
 from PIL import Image
 
-from cli.pictures import QUESTIONS, draw_shape, is_right
-from engine.engine import Engine
-from engine.runner import load_runner
-from engine.sequence import Image as EncodedImage
-from engine.sequence import Request
-from engine.step import SamplingParams
-from engine.vision import load_encoder
-from families.chat import Chat, ImagePart, Message
-from families.chat_template import load_chat_format
-from families.generation import read_generation_defaults
-from families.images import image_layout
-from families.registry import open_model
-from families.tokenizer import load_tokenizer
+from daybreak_cli.tools.sample_images import QUESTIONS, draw_shape, is_right
+from daybreak_core.architectures.generation import read_generation_defaults
+from daybreak_core.architectures.registry import open_model
+from daybreak_core.chat.messages import Chat, ImagePart, Message
+from daybreak_core.chat.template import load_chat_format
+from daybreak_core.images.base import image_layout
+from daybreak_core.settings import Settings
+from daybreak_core.tokenizer.tokenizer import load_tokenizer
+from daybreak_engine.engine import Engine
+from daybreak_engine.runner.model_runner import load_runner
+from daybreak_engine.runner.vision_encoder import load_encoder
+from daybreak_engine.scheduler.request import Image as EncodedImage
+from daybreak_engine.scheduler.request import Request
+from daybreak_engine.scheduler.step import SamplingParams
 from kvstore.keys import ImageSpan
-from mesh.settings import Settings
 
 
 def replies(settings: Settings, pictures: list[Image.Image]) -> list[str]:

@@ -13,7 +13,7 @@ from typing import Any
 from google.protobuf.descriptor import Descriptor, FieldDescriptor
 
 from daybreak.v1 import inference_pb2
-from gateway.limits import size_limit
+from gateway.requests.limits import size_limit
 
 Json = dict[str, Any]
 

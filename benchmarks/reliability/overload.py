@@ -1,6 +1,6 @@
 """Throughput, refusals and fairness when far more is asked than can be served. It fails if one is poor.
 
-python -m bench.overload [MODEL] [--seconds 15] [--seats 16]
+python -m benchmarks.reliability.overload [MODEL] [--seconds 15] [--seats 16]
 """
 
 import argparse
@@ -19,7 +19,7 @@ from pathlib import Path
 
 import numpy as np
 
-from tests.e2e.processes import SMOLLM, Mesh, daybreak
+from testkit.mesh.processes import SMOLLM, Mesh, daybreak
 
 CONNECTIONS, OVERLOAD = 1000, 10
 PROMPT_TOKENS, REPLY_TOKENS = 32, 64

@@ -1,6 +1,6 @@
 """How long streams pause when a service fails, with a spare of each. It fails if one is too long.
 
-python -m bench.pauses [MODEL] [--rounds 1] [--only decode ...]
+python -m benchmarks.reliability.pauses [MODEL] [--rounds 1] [--only decode ...]
 """
 
 import argparse
@@ -13,12 +13,12 @@ import tempfile
 import time
 from pathlib import Path
 
-from families.registry import open_model
-from families.source import fetch_weights
-from mesh.settings import Settings
-from tests.e2e.processes import SMOLVLM
-from tests.faults.cluster import KEY, OTHER_KEY, Cluster
-from tests.faults.traffic import picture, words
+from daybreak_core.architectures.registry import open_model
+from daybreak_core.hub.source import fetch_weights
+from daybreak_core.settings import Settings
+from testkit.mesh.cluster import KEY, OTHER_KEY, Cluster
+from testkit.mesh.processes import SMOLVLM
+from testkit.mesh.traffic import picture, words
 
 # Each kind of fault, and the longest pause that it may cause, in seconds.
 KINDS = {"kill": 1, "freeze": 5, "cut": 5, "drain": 0.5}

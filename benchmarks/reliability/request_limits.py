@@ -1,9 +1,10 @@
 """What the gateway spends on a request with one field oversize, wrongly typed or at its limit.
 
-    python -m bench.request_limits [--only REGEX]
+    python -m benchmarks.reliability.request_limits [--only REGEX]
 
 It serves SmolLM2-135M, caps the gateway's memory, keeps a reply streaming from another process, and sends the
-cases of `bench.limit_cases` one at a time. The exit status is 1 if any case misses its bound. Linux only.
+cases of `benchmarks.reliability.limit_cases` one at a time. The exit status is 1 if any case misses its
+bound. Linux only.
 """
 
 import argparse
@@ -21,10 +22,10 @@ from pathlib import Path
 import grpc
 import httpx
 
-from bench.limit_cases import Case, RestCases, compact_json, grpc_cases
+from benchmarks.reliability.limit_cases import Case, RestCases, compact_json, grpc_cases
 from daybreak.v1.inference_pb2 import GenerateRequest
-from gateway.limits import MAX_REQUEST_BYTES
-from tests.e2e.processes import SMOLLM, Mesh
+from gateway.requests.limits import MAX_REQUEST_BYTES
+from testkit.mesh.processes import SMOLLM, Mesh
 
 MB = 1e6
 MEMORY_CAP_BYTES = 2**30  # Beyond what the gateway has when the run begins.

@@ -1,6 +1,6 @@
 """Rolls out other schemes and damaged weights under steady load. It fails if any request does.
 
-python -m bench.rollout [--only CANARY ...]
+python -m benchmarks.reliability.rollout [--only CANARY ...]
 """
 
 import argparse
@@ -10,9 +10,9 @@ from pathlib import Path
 
 import torch
 
-from families.source import fetch_weights
-from tests.e2e.processes import SMOLLM, Mesh, Server, eventually
-from tests.e2e.rollouts import KEY, WORKERS, Load, damaged, roll_out, scrambled
+from daybreak_core.hub.source import fetch_weights
+from testkit.mesh.processes import SMOLLM, Mesh, Server, eventually
+from testkit.mesh.rollouts import KEY, WORKERS, Load, damaged, roll_out, scrambled
 
 TERMS = ("--stage-seconds", 10, "--min-requests", 10, "--shares", "25,50")
 SCHEMES = ("w4a16", "w4a8")

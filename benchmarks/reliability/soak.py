@@ -1,6 +1,6 @@
 """Mixed traffic with cancels, for any length of time. It fails if anything grows or stays held.
 
-python -m bench.soak [MODEL] [--minutes 20] [--rate 4]
+python -m benchmarks.reliability.soak [MODEL] [--minutes 20] [--rate 4]
 
 Without MODEL it serves a tiny random hybrid model that takes images.
 """
@@ -23,12 +23,12 @@ import httpx
 import redis
 
 import daybreak
-from bench.servers import processes
-from mesh.key_file import hash_key
-from mesh.private_redis import PrivateRedis
-from tests.checkpoints import write_checkpoint
-from tests.e2e.processes import Mesh
-from tests.faults.traffic import draw_request, picture
+from benchmarks.servers import processes
+from daybreak_cli.launcher.private_redis import PrivateRedis
+from daybreak_core.key_file import hash_key
+from testkit.checkpoints import write_checkpoint
+from testkit.mesh.processes import Mesh
+from testkit.mesh.traffic import draw_request, picture
 
 SAMPLES, RESUME_SECONDS = 60, 10
 KEYS = f"""version = 1

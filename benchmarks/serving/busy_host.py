@@ -1,6 +1,6 @@
 """How much one busy process on the host slows a first start, `daybreak quantize` and `daybreak verify`.
 
-    python -m bench.busy_host [start] [quantize] [verify] [--model MODEL]
+    python -m benchmarks.serving.busy_host [start] [quantize] [verify] [--model MODEL]
 
 Each command runs alone and then beside a process that spins, from an empty --cache-dir and with no
 thread-pool variable set. The exit status is 1 if a ratio is over 2.5.
@@ -18,12 +18,12 @@ from pathlib import Path
 
 import httpx
 
-from families.source import fetch_weights
-from mesh.addresses import spare_port
-from mesh.host import NO_SPINNING, THREAD_COUNT_VARIABLES
+from daybreak_core.host.resources import NO_SPINNING, THREAD_COUNT_VARIABLES
+from daybreak_core.hub.source import fetch_weights
+from daybreak_core.mesh.addresses import spare_port
 
 MAX_RATIO = 2.5
-DAYBREAK = [sys.executable, "-P", "-m", "cli"]
+DAYBREAK = [sys.executable, "-P", "-m", "daybreak_cli"]
 # Importing the project has set these here. The commands must set them for themselves.
 ENVIRONMENT = {k: v for k, v in os.environ.items() if k not in (*NO_SPINNING, *THREAD_COUNT_VARIABLES)}
 QUIET = {"env": ENVIRONMENT, "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}

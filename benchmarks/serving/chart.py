@@ -1,6 +1,6 @@
-"""A chart of bench.race's ratios.
+"""A chart of the race benchmark's ratios.
 
-python -m bench.chart OUT.png PEER:SCHEME=RACE.json ...
+python -m benchmarks.serving.chart OUT.png PEER:SCHEME=RACE.json ...
 """
 
 import argparse

@@ -1,6 +1,6 @@
 """The router's choice between an edge and a cloud, beside both forced choices. It needs root and iproute2.
 
-python -m bench.edge [MODEL] [--megabits 1000 20] [--rounds 3]
+python -m benchmarks.serving.edge [MODEL] [--megabits 1000 20] [--rounds 3]
 """
 
 import argparse
@@ -12,9 +12,9 @@ import time
 from collections import Counter, defaultdict
 from concurrent.futures import ThreadPoolExecutor
 
-from gateway.links import BETWEEN_ZONES
-from tests.e2e.edge import Edge
-from tests.e2e.processes import SMOLLM
+from gateway.routing.bandwidth import BETWEEN_ZONES
+from testkit.mesh.edge import Edge
+from testkit.mesh.processes import SMOLLM
 
 PROMPT_TOKENS, REPLY_TOKENS = 1000, 8
 BURST, ALLOWANCE = 4, 1.2

@@ -1,6 +1,6 @@
 """The hybrid families in w8a8 through the split mesh, in turns with transformers in float32.
 
-    python -m bench.families [FAMILY ...] [--tokens 2048] [--rounds 3]
+    python -m benchmarks.serving.families [FAMILY ...] [--tokens 2048] [--rounds 3]
 
 The checkpoints are random, of about 150 M parameters. Decode is 32 tokens after the prompt.
 """
@@ -14,9 +14,9 @@ import time
 import torch
 import transformers
 
-from bench.servers import Timing, timed
-from tests.checkpoints import write_checkpoint
-from tests.e2e.processes import Mesh
+from benchmarks.servers import Timing, timed
+from testkit.checkpoints import write_checkpoint
+from testkit.mesh.processes import Mesh
 
 NEW_TOKENS = 33
 

@@ -1,6 +1,6 @@
 """Prefill time, decode time and memory up to a million tokens, through the split mesh.
 
-    python -m bench.long_context [--longest 1000000] [--plot FILE]
+    python -m benchmarks.serving.long_context [--longest 1000000] [--plot FILE]
 
 The models are four-layer random Kimi checkpoints: K3.1 with its indexer, and K3 with dense attention.
 Each length gets a new mesh, a new prompt, and then a follow-up that extends prompt and reply.
@@ -15,9 +15,9 @@ from pathlib import Path
 
 from matplotlib.figure import Figure
 
-from bench.servers import processes, timed
-from tests.checkpoints import write_checkpoint
-from tests.e2e.processes import Mesh
+from benchmarks.servers import processes, timed
+from testkit.checkpoints import write_checkpoint
+from testkit.mesh.processes import Mesh
 
 LENGTHS = (1000, 4096, 16384, 65536, 262144, 1_000_000)
 MODELS = {"sparse (K3.1)": ("kimi_k31", LENGTHS[-1]), "dense (K3)": ("kimi_k3", 65536)}

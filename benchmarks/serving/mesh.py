@@ -1,6 +1,6 @@
 """What the split costs: speed against the same engine called directly, start-up time, memory and idling.
 
-python -m bench.mesh [MODEL] [--quantization w8a8] [--rounds 5]
+python -m benchmarks.serving.mesh [MODEL] [--quantization w8a8] [--rounds 5]
 """
 
 import argparse
@@ -11,14 +11,14 @@ import time
 
 import psutil
 
-from bench.servers import Timing, processes, timed
-from engine.engine import Engine
-from engine.runner import load_runner
-from engine.sequence import Request
-from engine.step import SamplingParams
-from families.registry import open_model
-from mesh.settings import Settings
-from tests.e2e.processes import GRANITE, Mesh
+from benchmarks.servers import Timing, processes, timed
+from daybreak_core.architectures.registry import open_model
+from daybreak_core.settings import Settings
+from daybreak_engine.engine import Engine
+from daybreak_engine.runner.model_runner import load_runner
+from daybreak_engine.scheduler.request import Request
+from daybreak_engine.scheduler.step import SamplingParams
+from testkit.mesh.processes import GRANITE, Mesh
 
 IDLE_SECONDS = 20
 # Prompt tokens, new tokens, and the seconds that count.

@@ -1,6 +1,6 @@
 """What traces, JSON logs and scrapes cost. Short requests to a small model show it most.
 
-python -m bench.monitoring [MODEL] [--rounds 10]
+python -m benchmarks.serving.monitoring [MODEL] [--rounds 10]
 """
 
 import argparse
@@ -12,9 +12,9 @@ import time
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 
-from bench.servers import timed
-from tests.e2e.processes import SMOLLM, Mesh
-from tests.operations.collector import Collector
+from benchmarks.servers import timed
+from testkit.collector import Collector
+from testkit.mesh.processes import SMOLLM, Mesh
 
 CLIENTS, REQUESTS, PROMPT_TOKENS, REPLY_TOKENS = 8, 16, 16, 16
 SCRAPES = 100

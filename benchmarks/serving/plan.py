@@ -1,6 +1,6 @@
 """What `daybreak plan` predicts for this machine, beside what `daybreak serve --prefill 0` then does.
 
-    python -m bench.plan [MODEL ...] [--quantization w8a8] [--rounds 3] [--image]
+    python -m benchmarks.serving.plan [MODEL ...] [--quantization w8a8] [--rounds 3] [--image]
 
 Speed is through REST: one client's for 512 tokens in and 64 out, and a full batch's for short prompts. A
 shared machine's speed drifts, so each round measures its profile anew, and the median error's round is shown,
@@ -22,14 +22,14 @@ from typing import NamedTuple
 import psutil
 from PIL import Image
 
-from bench.servers import Timing, timed
-from cli.plan.microbenchmark import measure
-from cli.plan.plan import make_plan
-from cli.plan.traffic import Traffic
-from cli.plan.workers import Planner
-from families.registry import open_model
-from mesh.settings import Settings
-from tests.e2e.processes import GRANITE, SMOLLM, SMOLVLM, Mesh, daybreak
+from benchmarks.servers import Timing, timed
+from daybreak_cli.tools.plan.microbenchmark import measure
+from daybreak_cli.tools.plan.plan import make_plan
+from daybreak_cli.tools.plan.traffic import Traffic
+from daybreak_cli.tools.plan.workers import Planner
+from daybreak_core.architectures.registry import open_model
+from daybreak_core.settings import Settings
+from testkit.mesh.processes import GRANITE, SMOLLM, SMOLVLM, Mesh, daybreak
 
 PROMPT, REPLY, SHORT_PROMPT, SHORT_REPLY, POOL = 512, 64, 4, 28, 128 << 20
 IMAGE_TRAFFIC = Traffic(input_len=64, output_len=1, images=1)  # The text is the chat and its markers.

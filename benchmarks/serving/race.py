@@ -1,6 +1,7 @@
 """Race two OpenAI-compatible servers on the same work, in turns, and print the ratios.
 
-    python -m bench.race OURS_URL PEER_URL TEXT_FILE [--only prefill,decode] [--rounds 3] [--json OUT]
+    python -m benchmarks.serving.race OURS_URL PEER_URL TEXT_FILE [--only prefill,decode] [--rounds 3]
+        [--json OUT]
 
 Both servers serve the same model and stay up; only one is given work at a time. Prompts are
 token ids of real text, never repeated, so neither side gains from a cache except in `followup`.

@@ -1,6 +1,6 @@
 """The gateway's time to hash a prompt, look it up and choose workers, in a large simulated mesh.
 
-python -m bench.routing [--workers 200] [--blocks 1000000] [--tokens 8000]
+python -m benchmarks.serving.routing [--workers 200] [--blocks 1000000] [--tokens 8000]
 
 Redis, the member list and the gateway's code are real. The workers are records and index entries.
 """
@@ -13,19 +13,19 @@ import time
 
 import numpy as np
 
-from gateway.costs import Task
-from gateway.planner import Planner
-from gateway.prompts import Prompt
-from gateway.router import Router
+from daybreak_cli.launcher.private_redis import PrivateRedis
+from daybreak_core.mesh import membership
+from daybreak_core.mesh.bandwidth_probe import Link
+from daybreak_core.mesh.membership import Member, Membership
+from daybreak_core.mesh.node import join
+from daybreak_core.settings import DEFAULT_REVISION, Settings
+from gateway.requests.prompts import Prompt
+from gateway.routing.costs import Task
+from gateway.routing.planner import Planner
+from gateway.routing.router import Router
 from kvstore.frame import Kind
 from kvstore.index import set_name
 from kvstore.keys import BLOCK_TOKENS, KeyChain
-from mesh import membership
-from mesh.links import Link
-from mesh.membership import Member, Membership
-from mesh.node import join
-from mesh.private_redis import PrivateRedis
-from mesh.settings import DEFAULT_REVISION, Settings
 
 FINGERPRINT, LIMIT_MS, ROUNDS = b"weights", 5, 300
 SYSTEM_TOKENS, STORE_NODES = 1024, 3

@@ -1,6 +1,6 @@
 """Decode speed with and without n-gram speculation, on tasks that do and do not quote their prompts.
 
-python -m bench.speculation TEXT_FILE [--model MODEL] [--rounds 3] [--only TASK]
+python -m benchmarks.serving.speculation TEXT_FILE [--model MODEL] [--rounds 3] [--only TASK]
 """
 
 import argparse
@@ -11,8 +11,8 @@ import statistics
 import textwrap
 from pathlib import Path
 
-from bench.servers import timed
-from tests.e2e.processes import GRANITE, Mesh
+from benchmarks.servers import timed
+from testkit.mesh.processes import GRANITE, Mesh
 
 TOPICS = (
     "a lighthouse keeper",

@@ -1,6 +1,6 @@
 """Replies under JSON schemas: their validity, their cost in speed, and whether one outlives its worker.
 
-python -m bench.structured [--model MODEL] [--replies 200] [--together 8]
+python -m benchmarks.serving.structured [--model MODEL] [--replies 200] [--together 8]
 """
 
 import argparse
@@ -16,8 +16,8 @@ import jsonschema
 
 import daybreak
 from daybreak.replies import join_deltas
-from tests.e2e.processes import GRANITE, Mesh
-from tests.schemas import SCHEMAS
+from testkit.mesh.processes import GRANITE, Mesh
+from testkit.schemas import SCHEMAS
 
 QUESTIONS = {
     "person": "Invent a person.",

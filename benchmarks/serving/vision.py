@@ -1,6 +1,6 @@
 """Time to the first token about one 512 x 512 picture: the mesh, transformers, and any other servers.
 
-    python -m bench.vision [PEER_URL ...] [--model MODEL] [--rounds 3]
+    python -m benchmarks.serving.vision [PEER_URL ...] [--model MODEL] [--rounds 3]
 
 Each round has a new picture, which the model's own preprocessing enlarges and cuts into tiles.
 """
@@ -15,9 +15,9 @@ import torch
 import transformers
 from PIL import Image
 
-from bench.servers import timed
-from cli.pictures import chat_about, draw_colours
-from tests.e2e.processes import SMOLVLM, Mesh
+from benchmarks.servers import timed
+from daybreak_cli.tools.sample_images import chat_about, draw_colours
+from testkit.mesh.processes import SMOLVLM, Mesh
 
 QUESTION = "Describe this picture."
 

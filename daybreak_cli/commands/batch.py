@@ -9,12 +9,12 @@ import typer
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeRemainingColumn
 
-from cli.batch.records import read_records
-from cli.batch.results import Results
-from cli.batch.sender import Sender
-from cli.http import DEFAULT_URL, ApiKeyOption, UrlOption, call_gateway
-from cli.output import EXIT_INCOMPLETE
-from mesh.errors import SetupError
+from daybreak_cli.http import DEFAULT_URL, ApiKeyOption, UrlOption, call_gateway
+from daybreak_cli.output import EXIT_INCOMPLETE
+from daybreak_cli.tools.batch.records import read_records
+from daybreak_cli.tools.batch.results import Results
+from daybreak_cli.tools.batch.sender import Sender
+from daybreak_core.errors import SetupError
 
 FAILURES_SHOWN = 5
 

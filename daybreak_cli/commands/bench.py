@@ -7,11 +7,11 @@ from typing import Annotated
 
 from typer import Option
 
-from cli.bench.workload import Workload
-from cli.http import DEFAULT_URL, ApiKeyOption, UrlOption
-from cli.output import check_plot, check_writable
-from mesh.errors import SetupError
-from mesh.text_file import read_text
+from daybreak_cli.http import DEFAULT_URL, ApiKeyOption, UrlOption
+from daybreak_cli.output import check_plot, check_writable
+from daybreak_cli.tools.bench.workload import Workload
+from daybreak_core.errors import SetupError
+from daybreak_core.text import read_text
 
 GOODPUT_KEYS = ("ttft", "tpot", "e2el")
 
@@ -63,8 +63,8 @@ def bench(
     )
     corpus, limits = _read_words(text) if text else None, dict(map(_read_limit, goodput or []))
 
-    from cli.bench.load import Server  # Slow to import, and of no use to the other commands.
-    from cli.bench.run import run_benchmark
+    from daybreak_cli.tools.bench.load import Server  # Slow to import, and of no use to the other commands.
+    from daybreak_cli.tools.bench.run import run_benchmark
 
     servers = [Server(url, api_key, model, ("--url", "--api-key"))]
     if against:

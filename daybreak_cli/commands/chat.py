@@ -12,9 +12,9 @@ from typing import Annotated, Any, TextIO
 
 import typer
 
-from cli.http import DEFAULT_URL, ApiKeyOption, UrlOption, call_gateway
-from cli.output import print_error
-from mesh.errors import SetupError
+from daybreak_cli.http import DEFAULT_URL, ApiKeyOption, UrlOption, call_gateway
+from daybreak_cli.output import print_error
+from daybreak_core.errors import SetupError
 
 Json = dict[str, Any]
 

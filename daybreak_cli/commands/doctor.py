@@ -6,13 +6,13 @@ from typing import Annotated
 
 import typer
 
-from cli.configuration import resolve
-from cli.doctor import software
-from cli.doctor.report import Report
-from cli.options import serve_option
-from engine.devices import accelerator_candidates
-from mesh.errors import SetupError
-from mesh.settings import Settings
+from daybreak_cli.launcher.configuration import resolve
+from daybreak_cli.options import serve_option
+from daybreak_cli.tools.doctor import software
+from daybreak_cli.tools.doctor.report import Report
+from daybreak_core.errors import SetupError
+from daybreak_core.settings import Settings
+from daybreak_engine.backends.auto_device import accelerator_candidates
 
 
 def doctor(
@@ -36,7 +36,7 @@ def doctor(
     """
     options = {name: value for name, value in context.params.items() if name != "config"}
     settings, report = resolve(options, config, os.environ), Report()
-    from cli.doctor import network  # Slow to import, and of no use to the other commands.
+    from daybreak_cli.tools.doctor import network  # Slow to import, and of no use to the other commands.
 
     report.heading("Host")
     software.check_host(report)
@@ -58,7 +58,7 @@ def _check_device(report: Report, settings: Settings) -> None:
     elif settings.device == "cuda" or settings.backend == "triton":
         software.check_cuda(report)
     try:
-        from cli.doctor.operators import check_operators
+        from daybreak_cli.tools.doctor.operators import check_operators
     except Exception as error:  # Torch imports torch_npu by itself, and that fails without CANN.
         report.check("torch", f"cannot be imported: {error.__cause__ or error}", "FAIL")
         return

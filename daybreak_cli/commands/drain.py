@@ -5,9 +5,9 @@ from typing import Annotated, Any
 
 import typer
 
-from cli.http import DEFAULT_URL, ApiKeyOption, UrlOption, post_json
-from cli.status import fetch_status
-from mesh.errors import SetupError
+from daybreak_cli.commands.status import fetch_status
+from daybreak_cli.http import DEFAULT_URL, ApiKeyOption, UrlOption, post_json
+from daybreak_core.errors import SetupError
 
 POLL_SECONDS = 0.2
 

@@ -7,10 +7,10 @@ from typing import Annotated
 import typer
 from typer import Argument, Option
 
-from cli.http import DEFAULT_URL, ApiKeyOption, UrlOption, key_for
-from cli.output import JsonOption, check_plot
-from mesh.errors import SetupError
-from mesh.text_file import read_text
+from daybreak_cli.http import DEFAULT_URL, ApiKeyOption, UrlOption, key_for
+from daybreak_cli.output import JsonOption, check_plot
+from daybreak_core.errors import SetupError
+from daybreak_core.text import read_text
 
 evaluations = typer.Typer(
     no_args_is_help=True,
@@ -45,9 +45,9 @@ def perplexity(
 ) -> None:
     """Perplexity on a text file."""
     text = re.sub("\r\n?", "\n", read_text(file, "the text"))  # Line ends would change the tokens.
-    from cli.endpoint import Endpoint
-    from cli.eval.perplexity import measure_perplexity
-    from cli.eval.run import evaluate
+    from daybreak_cli.endpoint import Endpoint
+    from daybreak_cli.tools.eval.perplexity import measure_perplexity
+    from daybreak_cli.tools.eval.run import evaluate
 
     server, sizes = Endpoint(url, api_key, model), (window, windows, max_concurrency)
     evaluate(server, lambda _: measure_perplexity(server, text, *sizes, max_perplexity), as_json)
@@ -75,9 +75,9 @@ def retrieval(
     sizes = [] if lengths is None else _numbers("--lengths", lengths, range(1, 2**24 + 1))
     places = _numbers("--depths", depths, range(101))
     check_plot(plot)
-    from cli.endpoint import Endpoint
-    from cli.eval.retrieval import Plan, measure_retrieval
-    from cli.eval.run import evaluate
+    from daybreak_cli.endpoint import Endpoint
+    from daybreak_cli.tools.eval.retrieval import Plan, measure_retrieval
+    from daybreak_cli.tools.eval.run import evaluate
 
     server, plan = Endpoint(url, api_key, model), Plan(sizes, places, samples, seed, chat, max_tokens)
     rest = max_concurrency, min_accuracy, plot
@@ -97,9 +97,9 @@ def images(
     as_json: JsonOption = False,
 ) -> None:
     """Questions about the colour, the shape and the digit in generated pictures."""
-    from cli.endpoint import Endpoint
-    from cli.eval.images import measure_images
-    from cli.eval.run import evaluate
+    from daybreak_cli.endpoint import Endpoint
+    from daybreak_cli.tools.eval.images import measure_images
+    from daybreak_cli.tools.eval.run import evaluate
 
     server, seeds = Endpoint(url, api_key, model), range(seed * pictures, (seed + 1) * pictures)
     evaluate(
@@ -130,9 +130,9 @@ def tasks(
         raise SetupError("--tokenizer has no use with --chat, where the server tokenizes. Leave one out.")
     if any(each.startswith(("--output", "-o")) for each in arguments or ()):
         raise SetupError("lm_eval's --output_path is taken for reading its results. Use --json.")
-    from cli.endpoint import Endpoint
-    from cli.eval.run import evaluate
-    from cli.eval.tasks import Harness, find_program, run_tasks
+    from daybreak_cli.endpoint import Endpoint
+    from daybreak_cli.tools.eval.run import evaluate
+    from daybreak_cli.tools.eval.tasks import Harness, find_program, run_tasks
 
     harness = Harness(find_program(program), names, chat, tokenizer, key_for(url, api_key), arguments or ())
     server, rest = Endpoint(url, api_key, model), (max_concurrency, min_accuracy)

@@ -4,8 +4,8 @@ from typing import Annotated
 
 import typer
 
-from cli.options import ModelArgument, serve_option, settings_of
-from cli.output import JsonOption, print_json
+from daybreak_cli.options import ModelArgument, serve_option, settings_of
+from daybreak_cli.output import JsonOption, print_json
 
 
 def inspect(
@@ -22,8 +22,10 @@ def inspect(
     No weights are read. The exit status is 1 if Daybreak cannot serve the model as it is.
     """
     settings = settings_of(context)
-    from cli.inspect.inspection import inspect_model  # Slow to import, and of no use to the other commands.
-    from cli.inspect.report import print_inspection
+    from daybreak_cli.tools.inspect.inspection import (
+        inspect_model,  # Slow to import, and of no use to the other commands.
+    )
+    from daybreak_cli.tools.inspect.report import print_inspection
 
     inspection = inspect_model(settings)
     (print_json if as_json else print_inspection)(inspection)

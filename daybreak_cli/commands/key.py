@@ -13,10 +13,10 @@ from typing import Annotated
 
 import typer
 
-from mesh.errors import SetupError
-from mesh.key_file import DEFAULT_TENANT, VERSION, hash_key, parse_key_file
-from mesh.private_files import make_private_folder, private_opener
-from mesh.text_file import read_text
+from daybreak_core.errors import SetupError
+from daybreak_core.host.private_files import make_private_folder, private_opener
+from daybreak_core.key_file import DEFAULT_TENANT, VERSION, hash_key, parse_key_file
+from daybreak_core.text import read_text
 
 
 def key(

@@ -8,13 +8,13 @@ from typing import Annotated, Any
 import typer
 from pydantic import Field
 
-from cli.configuration import Given, validated
-from cli.flags import Count, Flag, Size
-from cli.options import ModelArgument, serve_option, settings_of
-from cli.output import JsonOption, print_json
-from cli.plan.traffic import Target, Traffic
-from mesh.errors import SetupError
-from mesh.logs import configure_logging
+from daybreak_cli.launcher.configuration import Given, validated
+from daybreak_cli.launcher.flags import Count, Flag, Size
+from daybreak_cli.options import ModelArgument, serve_option, settings_of
+from daybreak_cli.output import JsonOption, print_json
+from daybreak_cli.tools.plan.traffic import Target, Traffic
+from daybreak_core.errors import SetupError
+from daybreak_core.telemetry.logs import configure_logging
 
 INPUT_LEN, OUTPUT_LEN, LONGEST_SIDE = 512, 128, 8192
 Amount = Annotated[float, Field(ge=1e-6, le=1e6, allow_inf_nan=False)]
@@ -91,9 +91,9 @@ def plan(
         given["image_size"] = _image_size(image_size)
 
     # Slow to import, and of no use to the other commands.
-    from cli.plan.hardware import LOCAL, load_hardware
-    from families.registry import open_model
-    from families.source import has_no_weights, missing_weights
+    from daybreak_cli.tools.plan.hardware import LOCAL, load_hardware
+    from daybreak_core.architectures.registry import open_model
+    from daybreak_core.hub.source import has_no_weights, missing_weights
 
     described = open_model(settings)
     if not has_no_weights(settings.model):
@@ -101,9 +101,9 @@ def plan(
     if image_size and described.architecture.image_token_id is None:
         raise SetupError(f"{model} takes no images. Leave out --image-size.")
     profile = load_hardware(hardware, settings, remeasure)
-    from cli.plan.plan import make_plan
-    from cli.plan.report import print_plan
-    from cli.plan.values import write_values
+    from daybreak_cli.tools.plan.plan import make_plan
+    from daybreak_cli.tools.plan.report import print_plan
+    from daybreak_cli.tools.plan.values import write_values
 
     room = described.max_model_len
     usual = Traffic(max(1, min(INPUT_LEN, room * 3 // 4)), max(1, min(OUTPUT_LEN, room // 4)))

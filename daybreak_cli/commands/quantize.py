@@ -7,14 +7,14 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from cli.configuration import Given, validated
-from cli.flags import File, Flag, Size
-from cli.options import ModelArgument, serve_option, settings_of
-from mesh.errors import SetupError
-from mesh.logs import configure_logging
+from daybreak_cli.launcher.configuration import Given, validated
+from daybreak_cli.launcher.flags import File, Flag, Size
+from daybreak_cli.options import ModelArgument, serve_option, settings_of
+from daybreak_core.errors import SetupError
+from daybreak_core.telemetry.logs import configure_logging
 
 if TYPE_CHECKING:
-    from engine.calibration.run import Report
+    from daybreak_engine.calibration.run import Report
 
 SCHEMES = ("w8a8", "w4a16", "w4a8")
 TOKEN_RANGE = range(256, (1 << 22) + 1)
@@ -69,12 +69,12 @@ def quantize(
     from rich.console import Console
     from rich.progress import Progress, TimeElapsedColumn
 
-    from families.registry import open_model
+    from daybreak_core.architectures.registry import open_model
 
     try:
         _check_out(folder, settings.cache_dir)
         described = open_model(settings)
-        from engine.calibration.run import Recipe, quantize_model
+        from daybreak_engine.calibration.run import Recipe, quantize_model
 
         columns = *Progress.get_default_columns(), TimeElapsedColumn()
         with Progress(*columns, console=Console(stderr=True), speed_estimate_period=3600) as progress:

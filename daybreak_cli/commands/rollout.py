@@ -8,13 +8,13 @@ from typing import Annotated, Any
 import typer
 from rich.text import Text
 
-from cli.http import DEFAULT_URL, ApiKeyOption, UrlOption
-from cli.output import Cell, JsonOption, print_json, print_table, seconds_text
-from cli.rollout.checks import FEWEST_TIMES, LATENCIES, Check
-from cli.rollout.link import Link
-from cli.rollout.prompts import read_prompts
-from cli.rollout.trial import RejectedError, Terms, Trial
-from mesh.errors import SetupError
+from daybreak_cli.http import DEFAULT_URL, ApiKeyOption, UrlOption
+from daybreak_cli.output import Cell, JsonOption, print_json, print_table, seconds_text
+from daybreak_cli.tools.rollout.admin_client import Link
+from daybreak_cli.tools.rollout.canary import RejectedError, Terms, Trial
+from daybreak_cli.tools.rollout.checks import FEWEST_TIMES, LATENCIES, Check
+from daybreak_cli.tools.rollout.prompts import read_prompts
+from daybreak_core.errors import SetupError
 
 ROLLED_BACK_STATUS = 3
 TRIAL_OPTIONS = ("shares", "stage_seconds", "min_requests", "prompts", "min_similarity", "max_slowdown")

@@ -7,10 +7,10 @@ from typing import Annotated, Any, get_args
 
 import typer
 
-from cli.configuration import resolve
-from cli.flags import GROUPS, Flag
-from mesh.logs import configure_logging
-from mesh.settings import Settings
+from daybreak_cli.launcher.configuration import resolve
+from daybreak_cli.launcher.flags import GROUPS, Flag
+from daybreak_core.settings import Settings
+from daybreak_core.telemetry.logs import configure_logging
 
 
 def serve(config: str | None, **options: Any) -> None:
@@ -22,7 +22,7 @@ def serve(config: str | None, **options: Any) -> None:
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     configure_logging("daybreak")
     settings = resolve(options, config, os.environ)
-    from cli.startup import start  # Slow to import, and of no use to the client commands.
+    from daybreak_cli.launcher.startup import start  # Slow to import, and of no use to the client commands.
 
     start(settings)
 

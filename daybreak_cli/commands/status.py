@@ -11,9 +11,9 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from cli.http import DEFAULT_URL, ApiKeyOption, UrlOption, call_gateway
-from mesh.errors import SetupError
-from mesh.settings import DEFAULT_REVISION
+from daybreak_cli.http import DEFAULT_URL, ApiKeyOption, UrlOption, call_gateway
+from daybreak_core.errors import SetupError
+from daybreak_core.settings import DEFAULT_REVISION
 
 CANNOT_SERVE_STATUS = 3
 STATE_STYLES = {"ready": "green", "unreachable": "red"}

@@ -8,13 +8,13 @@ from typing import Annotated
 import typer
 from typer import Option
 
-from cli.configuration import resolve
-from cli.flags import FLAGS, GROUPS
-from cli.http import ApiKeyOption
-from cli.options import serve_option
-from cli.output import JsonOption, check_writable, print_json
-from cli.verify.report import Report
-from mesh.errors import SetupError
+from daybreak_cli.http import ApiKeyOption
+from daybreak_cli.launcher.configuration import resolve
+from daybreak_cli.launcher.flags import FLAGS, GROUPS
+from daybreak_cli.options import serve_option
+from daybreak_cli.output import JsonOption, check_writable, print_json
+from daybreak_cli.tools.verify.report import Report
+from daybreak_core.errors import SetupError
 
 USUAL_REPORT = Path("daybreak-release.html")
 WITH_URL = ("model", "url", "api_key", "golden", "report", "as_json")
@@ -85,10 +85,10 @@ def verify(
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # It unwinds as Ctrl-C does.
     findings = Report(url or "", is_printed=not as_json)
     # These are slow to import, and of no use to the other commands.
-    from cli.verify.page import write_page
+    from daybreak_cli.tools.verify.page import write_page
 
     if url is not None:
-        from cli.verify.remote import verify_url
+        from daybreak_cli.tools.verify.mesh.remote import verify_url
 
         verify_url(findings, url, api_key, model, golden)
     else:
@@ -96,8 +96,8 @@ def verify(
         settings = resolve(options, config, os.environ)
         if model is None and settings.model == type(settings).model:
             raise SetupError("Give MODEL, or the --url of a live mesh.")
-        from cli.verify.local import verify_model
-        from cli.verify.worker import Options
+        from daybreak_cli.tools.verify.local import verify_model
+        from daybreak_cli.tools.verify.model.checks import Options
 
         verify_model(
             findings, settings, Options(golden, save_golden, tokens, max_perplexity, profile, release)

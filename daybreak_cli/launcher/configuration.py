@@ -11,10 +11,10 @@ from typing import Any
 
 from pydantic import TypeAdapter, ValidationError
 
-from cli.flags import FLAGS, GATEWAY, NOTICES, Flag
-from mesh.errors import SetupError
-from mesh.settings import Settings
-from mesh.text_file import read_text
+from daybreak_cli.launcher.flags import FLAGS, GATEWAY, NOTICES, Flag
+from daybreak_core.errors import SetupError
+from daybreak_core.settings import Settings
+from daybreak_core.text import read_text
 
 logger = logging.getLogger(__name__)
 

@@ -11,8 +11,8 @@ from typing import Annotated, Any, Literal, get_args
 
 from pydantic import AfterValidator, BeforeValidator, Field
 
-from families.reply_formats import CALL_FORMATS, THINKING_FORMATS
-from mesh.settings import (
+from daybreak_core.chat.parsers.formats import CALL_FORMATS, THINKING_FORMATS
+from daybreak_core.settings import (
     DEFAULT_MODEL,
     BackendName,
     InstructionSet,

@@ -12,9 +12,9 @@ import time
 from pathlib import Path
 from typing import Self
 
-from mesh.addresses import spare_port
-from mesh.errors import SetupError
-from mesh.redis_client import is_too_old
+from daybreak_core.errors import SetupError
+from daybreak_core.mesh.addresses import spare_port
+from daybreak_core.mesh.redis_client import is_too_old
 
 START_SECONDS = 10
 

@@ -1,4 +1,6 @@
-"""The process of one service, started by `--role` or, as `python -m cli.service`, by the launcher."""
+"""The process of one service, started by `--role` or, as `python -m daybreak_cli.launcher.service`, by the
+launcher.
+"""
 
 import asyncio
 import contextlib
@@ -16,15 +18,15 @@ from dataclasses import asdict, fields
 from pathlib import Path
 from typing import TYPE_CHECKING, NoReturn, get_args
 
-from cli.heap import settle_heap, trim_regularly, tune_malloc
-from mesh.departure import Departure
-from mesh.errors import SetupError
-from mesh.host import executor_threads
-from mesh.logs import configure_logging
-from mesh.settings import Settings, Speculation
+from daybreak_cli.launcher.memory import settle_heap, trim_regularly, tune_malloc
+from daybreak_core.errors import SetupError
+from daybreak_core.host.resources import executor_threads
+from daybreak_core.mesh.shutdown import Departure
+from daybreak_core.settings import Settings, Speculation
+from daybreak_core.telemetry.logs import configure_logging
 
 if TYPE_CHECKING:
-    from mesh.metrics_port import MetricsPort
+    from daybreak_core.telemetry.metrics_server import MetricsPort
 
 logger = logging.getLogger(__name__)
 
@@ -55,7 +57,9 @@ def open_metrics_port(role: str | None, settings: Settings) -> "MetricsPort | No
     """In a whole mesh, the gateway's process has it."""
     if not settings.metrics_port or not (settings.role or settings.node_rank or role == "gateway"):
         return None
-    from mesh.metrics_port import MetricsPort  # It imports gRPC, which must wait for `configure_logging`.
+    from daybreak_core.telemetry.metrics_server import (
+        MetricsPort,  # It imports gRPC, which must wait for `configure_logging`.
+    )
 
     return MetricsPort(settings)
 
@@ -80,7 +84,9 @@ async def _serve(
     role: str, settings: Settings, report: Callable[[str], object], port: "MetricsPort | None"
 ) -> int:
     service = importlib.import_module(f"{PACKAGES[role]}.service")
-    from mesh.grpc_batches import free_abandoned_batches  # gRPC is imported after logging is set up.
+    from daybreak_core.mesh.grpcio_patch import (
+        free_abandoned_batches,  # gRPC is imported after logging is set up.
+    )
 
     free_abandoned_batches()
     departure = Departure(on_ready=settle_heap)

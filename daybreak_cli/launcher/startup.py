@@ -3,32 +3,32 @@
 import asyncio
 from dataclasses import replace
 
-from cli.http import post_json
-from cli.launcher import launch
-from cli.output import print_error
-from cli.service import open_metrics_port, run_service
-from cli.status import fetch_status
-from engine.devices import resolve_device
-from engine.latent_file import check_latent_dir
-from engine.parallel.grid import check_hosts
-from engine.parallel.processes import serve_ranks
-from families.registry import open_model
-from families.resources import check_resources
-from families.source import fetch_weights
+from daybreak_cli.commands.status import fetch_status
+from daybreak_cli.http import post_json
+from daybreak_cli.launcher.service import open_metrics_port, run_service
+from daybreak_cli.launcher.supervisor import launch
+from daybreak_cli.output import print_error
+from daybreak_core.architectures.memory_estimate import check_resources
+from daybreak_core.architectures.registry import open_model
+from daybreak_core.errors import SetupError
+from daybreak_core.host.generated_secrets import generated_api_key, needs_generated_key, with_mesh_token
+from daybreak_core.host.resources import memory_limit
+from daybreak_core.hub.source import fetch_weights
+from daybreak_core.key_file import parse_key_file
+from daybreak_core.mesh.addresses import check_port, listen_address, spare_port
+from daybreak_core.mesh.join_file import accept_invitation
+from daybreak_core.mesh.redis_client import connect
+from daybreak_core.mesh.tls import check_certificates
+from daybreak_core.mesh.zones import check_zone_links
+from daybreak_core.settings import Settings
+from daybreak_core.telemetry.logs import configure_logging
+from daybreak_core.telemetry.otel_variables import check_variables
+from daybreak_core.text import read_text
+from daybreak_engine.backends.auto_device import resolve_device
+from daybreak_engine.distributed.parallel_config import check_hosts
+from daybreak_engine.distributed.processes import serve_ranks
+from daybreak_engine.kv_cache.latent_file import check_latent_dir
 from kvstore.mooncake import load_engine
-from mesh.addresses import check_port, listen_address, spare_port
-from mesh.errors import SetupError
-from mesh.generated_secrets import generated_api_key, needs_generated_key, with_mesh_token
-from mesh.host import memory_limit
-from mesh.invitation import accept_invitation
-from mesh.key_file import parse_key_file
-from mesh.logs import configure_logging
-from mesh.otel_variables import check_variables
-from mesh.redis_client import connect
-from mesh.settings import Settings
-from mesh.text_file import read_text
-from mesh.tls import check_certificates
-from mesh.zones import check_zone_links
 
 
 def start(settings: Settings) -> None:
@@ -85,7 +85,7 @@ def _prepare(settings: Settings) -> None:
         raise SetupError(f"--prepare-only packs weights, and --role {settings.role} has none. Leave one out.")
     settings = resolve_device(settings)
     check_resources(settings, model := open_model(settings))
-    from engine.prepare import prepare_weights  # Imports torch.
+    from daybreak_engine.weights.prepack import prepare_weights  # Imports torch.
 
     prepare_weights(settings, model)
 

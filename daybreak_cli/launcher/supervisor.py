@@ -12,14 +12,14 @@ import time
 from dataclasses import replace
 from typing import Any
 
-from cli.service import STOP_SECONDS, encode_settings, on_stop_signal
-from cli.status import fetch_status
-from families.description import Model
-from mesh.addresses import WILDCARDS, join_address
-from mesh.errors import SetupError
-from mesh.generated_secrets import api_key_path, needs_generated_key
-from mesh.private_redis import PrivateRedis
-from mesh.settings import DEFAULT_REVISION, Role, Settings
+from daybreak_cli.commands.status import fetch_status
+from daybreak_cli.launcher.private_redis import PrivateRedis
+from daybreak_cli.launcher.service import STOP_SECONDS, encode_settings, on_stop_signal
+from daybreak_core.architectures.description import Model
+from daybreak_core.errors import SetupError
+from daybreak_core.host.generated_secrets import api_key_path, needs_generated_key
+from daybreak_core.mesh.addresses import WILDCARDS, join_address
+from daybreak_core.settings import DEFAULT_REVISION, Role, Settings
 
 logger = logging.getLogger(__name__)
 
@@ -72,7 +72,7 @@ class Child:
         with os.fdopen(reading, "rb") as reasons:
             try:
                 process = await asyncio.create_subprocess_exec(
-                    *(sys.executable, "-P", "-m", "cli.service", self.role, str(writing)),
+                    *(sys.executable, "-P", "-m", "daybreak_cli.launcher.service", self.role, str(writing)),
                     stdin=asyncio.subprocess.PIPE,
                     pass_fds=[writing],
                     # Ctrl-C then reaches only the launcher, which cannot take it for a crash.

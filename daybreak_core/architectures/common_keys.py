@@ -1,15 +1,16 @@
 """Refuses the config keys that transformers applies to every model type and Daybreak does not implement.
 
 A family's `describe` reads the keys of its own config class. These are read by transformers' shared code for
-masks, caches and loading, so they take effect in any config.json. tests/families/test_config_keys.py finds
+masks, caches and loading, so they take effect in any config.json.
+tests/daybreak_core/architectures/test_config_keys.py finds
 the keys that transformers reads, and fails on one that neither place handles.
 """
 
 from collections.abc import Callable
 from functools import partial
 
-from families.config import Config
-from families.description import Architecture
+from daybreak_core.architectures.config import Config
+from daybreak_core.architectures.description import Architecture
 
 # How the names of transformers' classes that generate text end.
 GENERATING_CLASSES = ("ForCausalLM", "ForConditionalGeneration", "LMHeadModel")

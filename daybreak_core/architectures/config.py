@@ -5,7 +5,7 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
 
-from mesh.errors import SetupError
+from daybreak_core.errors import SetupError
 
 T = TypeVar("T", int, float, bool, str, list[Any])
 MOST_LAYERS = 4096  # Each is described one by one, which for a mistyped number would never end.

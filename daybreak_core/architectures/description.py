@@ -5,10 +5,10 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from families.layers import Tower
-from families.places import GridPlaces
-from families.quantization import is_stored_quantized
-from families.state import StateLayout
+from daybreak_core.architectures.layers import Tower
+from daybreak_core.architectures.mrope import GridPlaces
+from daybreak_core.architectures.quantization import is_stored_quantized
+from daybreak_core.architectures.state import StateLayout
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -3,11 +3,11 @@
 from dataclasses import dataclass
 from typing import Any
 
-from families.config import read_json
-from families.description import Model
-from families.generation_keys import read_generation_keys
-from families.tokenizer import Tokenizer
-from mesh.errors import SetupError
+from daybreak_core.architectures.config import read_json
+from daybreak_core.architectures.description import Model
+from daybreak_core.architectures.generation_keys import read_generation_keys
+from daybreak_core.errors import SetupError
+from daybreak_core.tokenizer.tokenizer import Tokenizer
 
 SAMPLING_KEYS = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")
 

@@ -5,8 +5,8 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from families.config import merged, read_json
-from mesh.errors import SetupError
+from daybreak_core.architectures.config import merged, read_json
+from daybreak_core.errors import SetupError
 
 GENERATION_FILE = "generation_config.json"
 # The values, besides null, at which each key does nothing in transformers' `generate`. Keys that limit a

@@ -5,9 +5,9 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Literal
 
-from families.config import Config
-from families.rope import Rope
-from families.state import PagedState, SlotState, State
+from daybreak_core.architectures.config import Config
+from daybreak_core.architectures.rope import Rope
+from daybreak_core.architectures.state import PagedState, SlotState, State
 
 Activation = Literal["silu", "sigmoid", "gelu", "gelu_tanh"]
 

@@ -3,11 +3,11 @@
 import os
 import shutil
 
-from families.description import Model
-from families.source import weight_bytes
-from mesh.errors import SetupError
-from mesh.host import memory_limit
-from mesh.settings import Settings
+from daybreak_core.architectures.description import Model
+from daybreak_core.errors import SetupError
+from daybreak_core.host.resources import memory_limit
+from daybreak_core.hub.source import weight_bytes
+from daybreak_core.settings import Settings
 
 # Lower bounds, so that only a model that cannot fit is refused.
 BYTES_PER_PARAMETER = {"w8a8": 1.0, "w4a16": 0.5, "w4a8": 0.5}

@@ -5,8 +5,8 @@ from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from families.config import Config, read_json
-from mesh.errors import SetupError
+from daybreak_core.architectures.config import Config, read_json
+from daybreak_core.errors import SetupError
 
 MODELSLIM_FILE = "quant_model_description.json"
 MODELOPT_FILE = "hf_quant_config.json"

@@ -5,40 +5,44 @@ import logging
 from collections.abc import Callable
 from typing import TYPE_CHECKING, NamedTuple
 
-from families import (
+from daybreak_core.architectures.common_keys import check_common_keys
+from daybreak_core.architectures.config import Config, dotted_keys, read_json
+from daybreak_core.architectures.description import Architecture, Model
+from daybreak_core.architectures.families import (
     deepseek,
     glm5_next,
-    glm5_next_images,
     granitemoe,
     idefics3,
-    idefics3_images,
-    kimi_images,
     kimi_k3,
     kimi_linear,
     llama,
     qwen,
     qwen3_5,
-    qwen_images,
 )
-from families.common_keys import check_common_keys
-from families.config import Config, dotted_keys, read_json
-from families.description import Architecture, Model
-from families.generation_keys import REFUSED_KEYS, read_generation_keys, with_generation_overrides
-from families.quantization import MODELSLIM_FILE, read_quantization
-from families.rope import apply_overrides
-from families.source import is_on_hub, locate
-from mesh.errors import SetupError
-from mesh.settings import Settings
+from daybreak_core.architectures.generation_keys import (
+    REFUSED_KEYS,
+    read_generation_keys,
+    with_generation_overrides,
+)
+from daybreak_core.architectures.quantization import MODELSLIM_FILE, read_quantization
+from daybreak_core.architectures.rope import apply_overrides
+from daybreak_core.errors import SetupError
+from daybreak_core.hub.source import is_on_hub, locate
+from daybreak_core.images import glm5_next as glm5_next_images
+from daybreak_core.images import idefics3 as idefics3_images
+from daybreak_core.images import kimi as kimi_images
+from daybreak_core.images import qwen as qwen_images
+from daybreak_core.settings import Settings
 
 if TYPE_CHECKING:
-    from families.images import ImageLayout
+    from daybreak_core.images.base import ImageLayout
 
 log = logging.getLogger(__name__)
 
 
 class Family(NamedTuple):
     describe: Callable[[Config], Architecture]
-    network: str  # A class under engine/models/. It is only named here, since it imports torch.
+    network: str  # A class under daybreak_engine/models/. It is only named here, since it imports torch.
     images: "Callable[[Model], ImageLayout] | None" = None
 
 

@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from families.config import Config, merged
-from families.places import AXES
+from daybreak_core.architectures.config import Config, merged
+from daybreak_core.architectures.mrope import AXES
 
 Frequencies = NDArray[np.float32]
 # The keys of `rope_parameters` that hold whatever the scaling is.
@@ -25,7 +25,9 @@ class Rope:
     magnitude: float = 1.0
     score_factor: float = 1.0
     positions: int = 0  # How many it stretches the model to.
-    axes: tuple[int, ...] = ()  # For each pair, the axis of `families.places` that it turns with.
+    axes: tuple[
+        int, ...
+    ] = ()  # For each pair, the axis of `daybreak_core.architectures.mrope` that it turns with.
 
 
 def plain_frequencies(theta: float, width: int) -> Frequencies:

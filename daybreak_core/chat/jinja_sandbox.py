@@ -12,7 +12,7 @@ import jinja2.nodes
 import jinja2.parser
 import jinja2.sandbox
 
-from mesh.errors import SetupError
+from daybreak_core.errors import SetupError
 
 # Breaks up a control token's spelling on its way through the template. No well-formed text has it.
 BREAK = "\ud800"

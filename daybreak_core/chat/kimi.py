@@ -10,13 +10,19 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from itertools import groupby
 
-from families.chat import Chat, EncodedChat, ImagePart, Message, TextCheck, ToolCall
-from families.description import Model
-from families.reply_formats import CALL_FORMATS, JSON_TYPES, THINKING_FORMATS, CallFormat, ThinkingFormat
-from families.spellings import well_formed
-from families.tokenizer import Tokenizer
-from mesh.cancellation import raise_if_cancelled
-from mesh.errors import RequestError
+from daybreak_core.architectures.description import Model
+from daybreak_core.cancellation import raise_if_cancelled
+from daybreak_core.chat.messages import Chat, EncodedChat, ImagePart, Message, TextCheck, ToolCall
+from daybreak_core.chat.parsers.formats import (
+    CALL_FORMATS,
+    JSON_TYPES,
+    THINKING_FORMATS,
+    CallFormat,
+    ThinkingFormat,
+)
+from daybreak_core.errors import RequestError
+from daybreak_core.tokenizer.special_tokens import well_formed
+from daybreak_core.tokenizer.tokenizer import Tokenizer
 
 FAMILIES = ("kimi_k3", "kimi_k31")
 MARKERS = OPEN, CLOSE, SEP, END = "<|open|>", "<|close|>", "<|sep|>", "<|end_of_msg|>"

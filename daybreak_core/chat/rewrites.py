@@ -5,9 +5,9 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from itertools import count, groupby
 
-from families.chat import ImagePart, Json, Message
-from families.reply_formats import ThinkingFormat, filled
-from families.spellings import any_of
+from daybreak_core.chat.messages import ImagePart, Json, Message
+from daybreak_core.chat.parsers.formats import ThinkingFormat, filled
+from daybreak_core.tokenizer.special_tokens import any_of
 
 _TOOLS = "You can call these tools:\n{tools}\n\nTo call one, write this and wait for its result:\n"
 

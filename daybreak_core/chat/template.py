@@ -7,17 +7,27 @@ from itertools import groupby, product
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from families import chat_rewrites, reply_detection
-from families.chat import Chat, ChatFormat, EncodedChat, ImagePart, Json, Message, TextCheck, ToolCall
-from families.chat_dialect import BREAK, compile_template, strftime_at
-from families.chat_files import find_templates
-from families.description import Model
-from families.kimi_chat import KimiFormat, uses_kimi_format
-from families.reply_formats import CALL_FORMATS, CallFormat, ThinkingFormat
-from families.spellings import any_of, well_formed
-from families.tokenizer import Tokenizer
-from mesh.cancellation import raise_if_cancelled
-from mesh.errors import RequestError, SetupError
+from daybreak_core.architectures.description import Model
+from daybreak_core.cancellation import raise_if_cancelled
+from daybreak_core.chat import rewrites as chat_rewrites
+from daybreak_core.chat.jinja_sandbox import BREAK, compile_template, strftime_at
+from daybreak_core.chat.kimi import KimiFormat, uses_kimi_format
+from daybreak_core.chat.messages import (
+    Chat,
+    ChatFormat,
+    EncodedChat,
+    ImagePart,
+    Json,
+    Message,
+    TextCheck,
+    ToolCall,
+)
+from daybreak_core.chat.parsers import detection as reply_detection
+from daybreak_core.chat.parsers.formats import CALL_FORMATS, CallFormat, ThinkingFormat
+from daybreak_core.chat.template_files import find_templates
+from daybreak_core.errors import RequestError, SetupError
+from daybreak_core.tokenizer.special_tokens import any_of, well_formed
+from daybreak_core.tokenizer.tokenizer import Tokenizer
 
 # Marks where a message that is to be continued ends.
 _CUT = "\ud801"

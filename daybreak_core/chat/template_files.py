@@ -4,10 +4,10 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-from families.description import Model
-from families.generation import read_optional
-from families.source import TEMPLATES_FOLDER
-from mesh.errors import SetupError
+from daybreak_core.architectures.description import Model
+from daybreak_core.architectures.generation import read_optional
+from daybreak_core.errors import SetupError
+from daybreak_core.hub.source import TEMPLATES_FOLDER
 
 _NAMES = ("default", "tool_use")
 

@@ -9,9 +9,9 @@ from pathlib import Path
 
 import psutil
 
-from mesh.addresses import WILDCARDS, is_loopback
-from mesh.settings import Settings
-from mesh.state import read_state, state_folder, stored_secret, write_state
+from daybreak_core.host.state_dir import read_state, state_folder, stored_secret, write_state
+from daybreak_core.mesh.addresses import WILDCARDS, is_loopback
+from daybreak_core.settings import Settings
 
 
 def with_mesh_token(settings: Settings) -> Settings:

@@ -7,8 +7,8 @@ import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
-from mesh.errors import SetupError
-from mesh.private_files import make_private_folder
+from daybreak_core.errors import SetupError
+from daybreak_core.host.private_files import make_private_folder
 
 
 def state_folder() -> Path:

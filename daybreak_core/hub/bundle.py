@@ -10,13 +10,13 @@ from collections.abc import Collection
 from dataclasses import replace
 from pathlib import Path
 
-from families.description import Model
-from families.reply_formats import CALL_FORMATS, THINKING_FORMATS
-from families.source import SETTINGS_FILES
-from mesh.errors import SetupError
-from mesh.private_files import make_private_folder, private_opener
-from mesh.settings import Settings
-from mesh.text_file import read_text
+from daybreak_core.architectures.description import Model
+from daybreak_core.chat.parsers.formats import CALL_FORMATS, THINKING_FORMATS
+from daybreak_core.errors import SetupError
+from daybreak_core.host.private_files import make_private_folder, private_opener
+from daybreak_core.hub.source import SETTINGS_FILES
+from daybreak_core.settings import Settings
+from daybreak_core.text import read_text
 
 # The worker's own settings for these travel as if they were files.
 PARSERS: dict[str, Collection[str]] = {"tool_call_parser": CALL_FORMATS, "reasoning_parser": THINKING_FORMATS}

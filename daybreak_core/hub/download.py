@@ -17,7 +17,7 @@ from huggingface_hub import constants
 from huggingface_hub.utils import _xet
 from huggingface_hub.utils.tqdm import tqdm
 
-from families.remote_calls import start_call
+from daybreak_core.hub.remote_calls import start_call
 
 # A little more than the library's own six tries of an HTTP transfer, after which it deletes its partial file.
 WEIGHTS_STALL_SECONDS = 70.0

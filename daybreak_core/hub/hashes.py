@@ -10,9 +10,9 @@ from pathlib import Path
 
 from filelock import FileLock
 
-from mesh.errors import SetupError
-from mesh.manifest import MANIFEST, listed_hashes
-from mesh.private_files import FILE_MODE, make_private_folder, private_opener
+from daybreak_core.errors import SetupError
+from daybreak_core.host.private_files import FILE_MODE, make_private_folder, private_opener
+from daybreak_core.hub.manifest import MANIFEST, listed_hashes
 
 log = logging.getLogger(__name__)
 

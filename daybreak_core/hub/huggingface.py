@@ -11,12 +11,13 @@ from pathlib import Path
 import huggingface_hub
 from huggingface_hub import constants, errors, utils
 
-from families import hub_download, remote_calls
-from families.hub_download import cache_entry, download_file
-from families.remote_calls import call_for_metadata, start_call
-from families.remote_errors import reason_of, without_credentials
-from mesh.errors import SetupError
-from mesh.private_files import FILE_MODE, FOLDER_MODE
+from daybreak_core.errors import SetupError
+from daybreak_core.host.private_files import FILE_MODE, FOLDER_MODE
+from daybreak_core.hub import download as hub_download
+from daybreak_core.hub import remote_calls
+from daybreak_core.hub.download import cache_entry, download_file
+from daybreak_core.hub.remote_calls import call_for_metadata, start_call
+from daybreak_core.hub.remote_errors import reason_of, without_credentials
 
 Listing = dict[str, int]  # File sizes, by path within the repository.
 MTIME_RESOLUTION_SECONDS = 2.0  # That of the coarsest file systems.

@@ -3,7 +3,7 @@
 import json
 from pathlib import Path
 
-from mesh.errors import SetupError
+from daybreak_core.errors import SetupError
 
 MANIFEST, MANIFEST_VERSION = "daybreak-manifest.json", 1
 # Holds the hashes of files one folder down. Every reader of version 1 requires plain names in `sha256`.

@@ -23,13 +23,13 @@ from typing import Any, NamedTuple
 import fsspec
 from filelock import FileLock
 
-from families.hashes import assets_folder, sha256_of
-from families.remote_calls import call_for_metadata, start_call, wait_for_call
-from families.remote_errors import reason_of
-from families.source import TEMPLATES_FOLDER
-from mesh.errors import SetupError
-from mesh.manifest import MANIFEST, listed_hashes
-from mesh.private_files import FILE_MODE, FOLDER_MODE, make_private_folder, private_opener
+from daybreak_core.errors import SetupError
+from daybreak_core.host.private_files import FILE_MODE, FOLDER_MODE, make_private_folder, private_opener
+from daybreak_core.hub.hashes import assets_folder, sha256_of
+from daybreak_core.hub.manifest import MANIFEST, listed_hashes
+from daybreak_core.hub.remote_calls import call_for_metadata, start_call, wait_for_call
+from daybreak_core.hub.remote_errors import reason_of
+from daybreak_core.hub.source import TEMPLATES_FOLDER
 
 log = logging.getLogger(__name__)
 

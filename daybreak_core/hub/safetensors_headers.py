@@ -6,8 +6,14 @@ from pathlib import Path
 
 from safetensors import safe_open
 
-from families.source import check_safetensors, has_no_weights, missing_weights, stored_model, weight_files
-from mesh.errors import SetupError
+from daybreak_core.errors import SetupError
+from daybreak_core.hub.source import (
+    check_safetensors,
+    has_no_weights,
+    missing_weights,
+    stored_model,
+    weight_files,
+)
 
 Header = tuple[str, tuple[int, ...]]  # The type as safetensors spells it, and the shape.
 CONCURRENT_FILES = 8
@@ -40,7 +46,7 @@ def read_headers(model: str, revision: str | None = None) -> dict[str, Header] |
 
 def _fetch_header(model: str, path: Path) -> dict[str, Header]:
     if not (stored := stored_model(model)):
-        from families import hub
+        from daybreak_core.hub import huggingface as hub
 
         return hub.read_header(model, path.name, path.parent.name)
     length = int.from_bytes(stored.read(path.name, 0, 8), "little")

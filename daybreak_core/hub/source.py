@@ -12,14 +12,14 @@ from typing import TYPE_CHECKING
 
 from safetensors import SafetensorError, safe_open
 
-from families.config import read_json
-from families.hashes import check_hashes
-from families.quantization import MODELOPT_FILE, MODELSLIM_FILE
-from mesh.errors import SetupError
-from mesh.manifest import MANIFEST, listed_hashes
+from daybreak_core.architectures.config import read_json
+from daybreak_core.architectures.quantization import MODELOPT_FILE, MODELSLIM_FILE
+from daybreak_core.errors import SetupError
+from daybreak_core.hub.hashes import check_hashes
+from daybreak_core.hub.manifest import MANIFEST, listed_hashes
 
 if TYPE_CHECKING:
-    from families.object_store import StoredModel
+    from daybreak_core.hub.object_store import StoredModel
 
 log = logging.getLogger(__name__)
 
@@ -89,7 +89,7 @@ def fetch_weights(model: str, revision: str | None = None) -> list[Path]:
         for path in files:
             stored.fetch(path.name)
     elif missing:
-        from families import hub
+        from daybreak_core.hub import huggingface as hub
 
         hub.download_large(model, list(missing), folder.name)
     for path in files:
@@ -137,14 +137,14 @@ def stored_model(model: str) -> "StoredModel | None":
         return None
     if url := re.match(r"https?://(?:huggingface\.co|hf\.co)/([^/]+/[^/?#]+)", model):
         raise SetupError(f"A model on the hub is given by its name, not its URL. Try {url[1]}.")
-    from families.object_store import open_stored
+    from daybreak_core.hub.object_store import open_stored
 
     return open_stored(model)
 
 
 def _hub_folder(model: str, revision: str | None) -> Path:
     """Return the revision's snapshot, with every small file that its commit has."""
-    from families import hub
+    from daybreak_core.hub import huggingface as hub
 
     cached = hub.cached_folder(model, revision)
     recorded = hub.cached_listing(model, cached.name) if cached else None
@@ -199,7 +199,7 @@ def _doubtful_files(model: str, snapshot: Path) -> list[str]:
 
     A chat template is not among them: a base model has none, and without one a chat request is refused.
     """
-    from families import hub
+    from daybreak_core.hub import huggingface as hub
 
     vocabulary = TIKTOKEN_FILE if (snapshot / TIKTOKEN_FILE).exists() else "tokenizer.json"
     usual = [vocabulary, "tokenizer_config.json", "generation_config.json"]
@@ -294,7 +294,7 @@ def missing_weights(model: str, revision: str | None = None) -> tuple[Path, dict
     if stored := stored_model(model):
         sizes = {name: entry.size for name, entry in stored.objects.items()}
     elif is_on_hub(model):
-        from families import hub
+        from daybreak_core.hub import huggingface as hub
 
         sizes = hub.cached_listing(model, folder.name) or {}
         if missing and not sizes:

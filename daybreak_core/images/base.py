@@ -9,11 +9,11 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image, ImageOps, UnidentifiedImageError
 
-from families.description import Model
-from families.registry import FAMILIES
-from families.tokenizer import Tokenizer
-from mesh.cancellation import raise_if_cancelled
-from mesh.errors import RequestError
+from daybreak_core.architectures.description import Model
+from daybreak_core.architectures.registry import FAMILIES
+from daybreak_core.cancellation import raise_if_cancelled
+from daybreak_core.errors import RequestError
+from daybreak_core.tokenizer.tokenizer import Tokenizer
 
 MAX_PIXELS = 8192 * 8192
 # Pillow knows more, but some of those start other programs.

@@ -4,9 +4,9 @@ import math
 from bisect import bisect_right
 from dataclasses import dataclass
 
-from families.description import Model
-from families.image_settings import ImageSettings
-from families.whole_images import LOW_DETAIL_SIDE, ResampledLayout, Size
+from daybreak_core.architectures.description import Model
+from daybreak_core.images.patch_grid import LOW_DETAIL_SIDE, ResampledLayout, Size
+from daybreak_core.images.processor_config import ImageSettings
 
 
 @dataclass(frozen=True, kw_only=True)

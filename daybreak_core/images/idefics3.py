@@ -6,13 +6,13 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 
-from families.config import read_json
-from families.description import Model
-from families.idefics3 import Idefics3
-from families.pixels import Levels, digest_of, on_white
-from families.source import image_settings_file
-from families.tokenizer import Tokenizer
-from mesh.errors import SetupError
+from daybreak_core.architectures.config import read_json
+from daybreak_core.architectures.description import Model
+from daybreak_core.architectures.families.idefics3 import Idefics3
+from daybreak_core.errors import SetupError
+from daybreak_core.hub.source import image_settings_file
+from daybreak_core.images.pixels import Levels, digest_of, on_white
+from daybreak_core.tokenizer.tokenizer import Tokenizer
 
 MAX_EDGE = 4096  # The published preprocessing never goes past this, whatever its settings.
 

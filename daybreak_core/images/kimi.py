@@ -6,9 +6,9 @@ from dataclasses import dataclass
 import numpy as np
 from PIL import Image
 
-from families.description import Model
-from families.image_settings import ImageSettings
-from families.whole_images import LOW_DETAIL_SIDE, Size, WholeLayout
+from daybreak_core.architectures.description import Model
+from daybreak_core.images.patch_grid import LOW_DETAIL_SIDE, Size, WholeLayout
+from daybreak_core.images.processor_config import ImageSettings
 
 PLAIN_BACKGROUNDS = {"black": 0, "gray": 128, "white": 255}
 

@@ -8,8 +8,8 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 
-from families.pixels import Levels, digest_of, on_white
-from families.tokenizer import Tokenizer
+from daybreak_core.images.pixels import Levels, digest_of, on_white
+from daybreak_core.tokenizer.tokenizer import Tokenizer
 
 Size = tuple[int, int]  # Width and height.
 

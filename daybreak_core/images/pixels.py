@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 
-from mesh.cancellation import raise_if_cancelled
+from daybreak_core.cancellation import raise_if_cancelled
 
 # An image is hashed in strips of about this size, so that it is never copied whole.
 DIGEST_STRIP_PIXELS = 2**20

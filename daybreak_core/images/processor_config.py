@@ -8,11 +8,11 @@ from typing import Any
 
 from PIL import Image
 
-from families.config import Config, read_json
-from families.description import Model
-from families.pixels import Levels
-from families.source import image_settings_file
-from mesh.errors import SetupError
+from daybreak_core.architectures.config import Config, read_json
+from daybreak_core.architectures.description import Model
+from daybreak_core.errors import SetupError
+from daybreak_core.hub.source import image_settings_file
+from daybreak_core.images.pixels import Levels
 
 CLIP_MEAN = [0.48145466, 0.4578275, 0.40821073]
 CLIP_DEVIATION = [0.26862954, 0.26130258, 0.27577711]

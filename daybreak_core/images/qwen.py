@@ -3,10 +3,10 @@
 import math
 from dataclasses import dataclass
 
-from families.description import Model
-from families.image_settings import ImageSettings
-from families.whole_images import LOW_DETAIL_SIDE, ResampledLayout, Size
-from mesh.errors import RequestError
+from daybreak_core.architectures.description import Model
+from daybreak_core.errors import RequestError
+from daybreak_core.images.patch_grid import LOW_DETAIL_SIDE, ResampledLayout, Size
+from daybreak_core.images.processor_config import ImageSettings
 
 # Its makers' limit. Beyond it, a side of one token would take the other past the largest area.
 MOST_ELONGATION = 200

@@ -6,8 +6,8 @@ import ipaddress
 import random
 import socket
 
-from mesh.errors import SetupError
-from mesh.settings import Settings
+from daybreak_core.errors import SetupError
+from daybreak_core.settings import Settings
 
 WILDCARDS = ("0.0.0.0", "::")
 # Below those that the system hands out, which any connection might take before the service binds it.

@@ -7,7 +7,7 @@ origin. Such a request still names the page's domain in `Host`.
 import ipaddress
 import re
 
-from mesh.settings import Settings
+from daybreak_core.settings import Settings
 
 LOCAL_NAMES = ("localhost", "host.docker.internal")
 HOST_REFUSAL = (

@@ -11,8 +11,8 @@ import tempfile
 from dataclasses import replace
 from typing import IO
 
-from mesh.errors import SetupError
-from mesh.settings import Settings
+from daybreak_core.errors import SetupError
+from daybreak_core.settings import Settings
 
 VERSION = 1
 FIELDS = ("redis", "mesh_token", "deployment")

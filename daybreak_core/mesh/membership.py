@@ -13,13 +13,13 @@ from typing import Any, Literal
 from redis.asyncio import Redis
 from redis.exceptions import RedisError, ResponseError
 
-from mesh.addresses import is_loopback
-from mesh.redis_client import key_prefix
-from mesh.rpc import PROTOCOL_VERSION
-from mesh.settings import DEFAULT_REVISION, Role, Settings
-from mesh.splits import Split, Splits
-from mesh.tasks import is_cancelling
-from mesh.zones import TLS_REMEDY, may_leave_zone, reaches
+from daybreak_core.mesh.addresses import is_loopback
+from daybreak_core.mesh.redis_client import key_prefix
+from daybreak_core.mesh.rpc import PROTOCOL_VERSION
+from daybreak_core.mesh.traffic_split import Split, Splits
+from daybreak_core.mesh.zones import TLS_REMEDY, may_leave_zone, reaches
+from daybreak_core.settings import DEFAULT_REVISION, Role, Settings
+from daybreak_core.tasks import is_cancelling
 
 logger = logging.getLogger(__name__)
 

@@ -36,19 +36,19 @@ from daybreak.v1.admin_pb2 import (
     StatusResponse,
 )
 from daybreak.v1.admin_pb2_grpc import AdminServicer, AdminStub, add_AdminServicer_to_server
-from mesh.addresses import WILDCARDS, is_loopback, join_address, listen_address, split_address
-from mesh.departure import Departure
-from mesh.errors import SetupError
-from mesh.generated_secrets import with_mesh_token
-from mesh.links import MOST_BYTES, measure_link
-from mesh.membership import Member, Membership
-from mesh.metrics import peak_memory_bytes, series_of
-from mesh.redis_client import connect, first_host, key_prefix
-from mesh.rpc import Channels, abort, internal_server
-from mesh.settings import DEFAULT_REVISION, Role, Settings
-from mesh.tasks import discard, first_of, is_cancelling
-from mesh.tracing import Tracing
-from mesh.zones import TLS_REMEDY, check_advertised_address
+from daybreak_core.errors import SetupError
+from daybreak_core.host.generated_secrets import with_mesh_token
+from daybreak_core.mesh.addresses import WILDCARDS, is_loopback, join_address, listen_address, split_address
+from daybreak_core.mesh.bandwidth_probe import MOST_BYTES, measure_link
+from daybreak_core.mesh.membership import Member, Membership
+from daybreak_core.mesh.redis_client import connect, first_host, key_prefix
+from daybreak_core.mesh.rpc import Channels, abort, internal_server
+from daybreak_core.mesh.shutdown import Departure
+from daybreak_core.mesh.zones import TLS_REMEDY, check_advertised_address
+from daybreak_core.settings import DEFAULT_REVISION, Role, Settings
+from daybreak_core.tasks import discard, first_of, is_cancelling
+from daybreak_core.telemetry.metrics import peak_memory_bytes, series_of
+from daybreak_core.telemetry.tracing import Tracing
 
 logger = logging.getLogger(__name__)
 

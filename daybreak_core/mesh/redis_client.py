@@ -13,8 +13,8 @@ from redis.asyncio.sentinel import MasterNotFoundError, Sentinel, SentinelConnec
 from redis.backoff import NoBackoff
 from redis.exceptions import AuthenticationError, ConnectionError, RedisError, ResponseError
 
-from mesh.addresses import is_loopback
-from mesh.errors import SetupError
+from daybreak_core.errors import SetupError
+from daybreak_core.mesh.addresses import is_loopback
 
 TIMEOUT_SECONDS = 2.0
 SENTINEL_PORT = 26379

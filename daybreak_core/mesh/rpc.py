@@ -10,11 +10,11 @@ from typing import Any, NoReturn, cast
 import grpc
 from opentelemetry.context import attach
 
-from mesh.addresses import check_port, join_address
-from mesh.errors import SetupError
-from mesh.settings import Settings
-from mesh.tls import MESH_NAME, mesh_credentials
-from mesh.tracing import read_headers, write_headers
+from daybreak_core.errors import SetupError
+from daybreak_core.mesh.addresses import check_port, join_address
+from daybreak_core.mesh.tls import MESH_NAME, mesh_credentials
+from daybreak_core.settings import Settings
+from daybreak_core.telemetry.tracing import read_headers, write_headers
 
 # Raise it with any change to the internal protos that an older service would misread.
 PROTOCOL_VERSION = 5

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from mesh.node import Node
+    from daybreak_core.mesh.node import Node
 
 
 @dataclass

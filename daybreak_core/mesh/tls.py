@@ -7,8 +7,8 @@ from pathlib import Path
 
 import grpc
 
-from mesh.errors import SetupError
-from mesh.settings import Settings
+from daybreak_core.errors import SetupError
+from daybreak_core.settings import Settings
 
 # Services come and go at any address, so their certificates are for this name instead.
 MESH_NAME = "daybreak"

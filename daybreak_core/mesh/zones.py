@@ -1,9 +1,9 @@
 """Which zones may call each other, and how. An edge makes outbound connections only."""
 
-from mesh.addresses import is_public, split_address
-from mesh.errors import SetupError
-from mesh.redis_client import first_host, is_remote_plaintext
-from mesh.settings import Settings
+from daybreak_core.errors import SetupError
+from daybreak_core.mesh.addresses import is_public, split_address
+from daybreak_core.mesh.redis_client import first_host, is_remote_plaintext
+from daybreak_core.settings import Settings
 
 EDGE = "edge"
 TLS_REMEDY = (

@@ -5,7 +5,7 @@ import logging
 import os
 from datetime import UTC, datetime
 
-from mesh.settings import LogFormat
+from daybreak_core.settings import LogFormat
 
 # It has a record for each request, which would crowd a terminal.
 REQUEST_LOG = "gateway.requests"

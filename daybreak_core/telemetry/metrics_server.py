@@ -16,11 +16,11 @@ from typing import Any, TypeVar
 
 from prometheus_client import Metric
 
-from mesh.addresses import check_port, is_loopback, join_address, split_address
-from mesh.allowed_hosts import HOST_REFUSAL, AllowedHosts
-from mesh.metrics import CONTENT_TYPE, exposition
-from mesh.node import Node
-from mesh.settings import Settings
+from daybreak_core.mesh.addresses import check_port, is_loopback, join_address, split_address
+from daybreak_core.mesh.allowed_hosts import HOST_REFUSAL, AllowedHosts
+from daybreak_core.mesh.node import Node
+from daybreak_core.settings import Settings
+from daybreak_core.telemetry.metrics import CONTENT_TYPE, exposition
 
 logger = logging.getLogger(__name__)
 

@@ -13,8 +13,8 @@ from collections.abc import Callable
 from pathlib import Path
 from urllib.parse import urlsplit
 
-from mesh.errors import SetupError
-from mesh.text_file import read_text
+from daybreak_core.errors import SetupError
+from daybreak_core.text import read_text
 
 logger = logging.getLogger(__name__)
 

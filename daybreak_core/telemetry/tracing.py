@@ -19,8 +19,8 @@ from opentelemetry.trace import Span, SpanKind, StatusCode
 from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
 from opentelemetry.util.types import Attributes
 
-from mesh.errors import SetupError
-from mesh.otel_variables import check_variables, compression, export_protocol, tls_texts
+from daybreak_core.errors import SetupError
+from daybreak_core.telemetry.otel_variables import check_variables, compression, export_protocol, tls_texts
 
 ERROR_TYPE = "error.type"
 # What W3C asks to be passed on. A client's longer one could overfill the headers of calls to workers.

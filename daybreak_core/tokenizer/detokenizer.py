@@ -3,7 +3,7 @@
 import codecs
 from collections.abc import Container
 
-from families.tokenizer import Tokenizer
+from daybreak_core.tokenizer.tokenizer import Tokenizer
 
 
 class Detokenizer:

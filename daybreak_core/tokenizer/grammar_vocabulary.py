@@ -6,10 +6,10 @@ from typing import TYPE_CHECKING
 
 import llguidance
 
-from mesh.errors import RequestError
+from daybreak_core.errors import RequestError
 
 if TYPE_CHECKING:  # The gateway's trial process starts faster without it.
-    from families.tokenizer import Tokenizer
+    from daybreak_core.tokenizer.tokenizer import Tokenizer
 
 # Verbose errors would quote the grammar and the reply.
 _LIMITS = llguidance.LLParserLimits(verbose_errors=False)

@@ -10,13 +10,13 @@ from pathlib import Path
 
 import tiktoken
 
-from families.config import read_json
-from families.description import Model
-from families.source import TIKTOKEN_FILE
-from families.spellings import any_of
-from families.tokenizer_config import TokenizerConfig
-from mesh.cancellation import raise_if_cancelled
-from mesh.errors import SetupError
+from daybreak_core.architectures.config import read_json
+from daybreak_core.architectures.description import Model
+from daybreak_core.cancellation import raise_if_cancelled
+from daybreak_core.errors import SetupError
+from daybreak_core.hub.source import TIKTOKEN_FILE
+from daybreak_core.tokenizer.special_tokens import any_of
+from daybreak_core.tokenizer.tokenizer_config import TokenizerConfig
 
 _LEAD = r"[^\r\n\p{L}\p{N}]?"
 _UPPER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}&&[^\p{Han}]]"

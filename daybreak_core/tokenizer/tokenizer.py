@@ -10,11 +10,11 @@ from typing import Any, Protocol
 
 import tokenizers
 
-from families.description import Model
-from families.tiktoken_vocabulary import TiktokenTokenizer, uses_tiktoken
-from families.tokenizer_config import TokenizerConfig
-from mesh.cancellation import raise_if_cancelled
-from mesh.errors import RequestError, SetupError
+from daybreak_core.architectures.description import Model
+from daybreak_core.cancellation import raise_if_cancelled
+from daybreak_core.errors import RequestError, SetupError
+from daybreak_core.tokenizer.tiktoken_vocabulary import TiktokenTokenizer, uses_tiktoken
+from daybreak_core.tokenizer.tokenizer_config import TokenizerConfig
 
 # A word ends at a letter or digit that one of these follows.
 _SEPARATORS = ' \n,"'

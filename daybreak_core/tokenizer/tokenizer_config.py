@@ -9,8 +9,8 @@ from typing import Any, NoReturn
 
 from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers
 
-from families.config import read_json
-from mesh.errors import SetupError
+from daybreak_core.architectures.config import read_json
+from daybreak_core.errors import SetupError
 
 _SPACE = "\u2581"
 # Tokens that the vocabulary lacks get their ids in this order.

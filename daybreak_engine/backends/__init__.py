@@ -2,11 +2,11 @@
 
 import torch
 
-from engine.backends.reference import Backend
-from engine.backends.triton.device import find_gpu, is_interpreted, open_triton
-from engine.devices import resolve_device
-from mesh.errors import SetupError
-from mesh.settings import BackendName, Settings
+from daybreak_core.errors import SetupError
+from daybreak_core.settings import BackendName, Settings
+from daybreak_engine.backends.auto_device import resolve_device
+from daybreak_engine.backends.reference import Backend
+from daybreak_engine.backends.triton.device import find_gpu, is_interpreted, open_triton
 
 __all__ = ["Backend", "open_backend"]
 
@@ -26,7 +26,7 @@ def open_backend(settings: Settings) -> Backend:
         raise SetupError(f"The {name} back end cannot run on --device {device}. Leave one of the two out.")
 
     if name == "cpu":
-        from engine.backends.cpu.backend import CpuBackend
+        from daybreak_engine.backends.cpu.backend import CpuBackend
 
         return CpuBackend(
             settings.threads or torch.get_num_threads(), settings.instruction_set, settings.latent_pool_dir
@@ -34,7 +34,7 @@ def open_backend(settings: Settings) -> Backend:
     if settings.instruction_set != "auto":
         raise SetupError("--instruction-set is for the cpu back end, which is not in use. Leave it out.")
     if name == "ascend" or device == "npu":
-        from engine.backends.ascend.backend import open_ascend
+        from daybreak_engine.backends.ascend.backend import open_ascend
 
         ascend = open_ascend(settings)
         return ascend if name == "ascend" else Backend(ascend.device)

@@ -6,9 +6,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from engine.backends.paging import gather, row_tiles
-from engine.batch import Batch, Pages
-from quant.rounding import rotate
+from daybreak_engine.backends.forward_batch import Batch, Pages
+from daybreak_engine.backends.paging import gather, row_tiles
+from quant.rtn import rotate
 
 
 def select(

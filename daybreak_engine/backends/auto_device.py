@@ -9,9 +9,9 @@ from typing import Literal
 
 from pydantic import TypeAdapter
 
-from mesh.errors import SetupError
-from mesh.logs import configure_logging
-from mesh.settings import Settings
+from daybreak_core.errors import SetupError
+from daybreak_core.settings import Settings
+from daybreak_core.telemetry.logs import configure_logging
 
 log = logging.getLogger(__name__)
 
@@ -22,7 +22,7 @@ DEVICE_FILES: dict[Device, tuple[str, ...]] = {
     "cuda": ("/dev/nvidiactl", "/dev/dxg", "/dev/nvhost-gpu"),
     "npu": ("/dev/davinci_manager",),
 }
-PROBE_COMMAND = (sys.executable, "-P", "-m", "engine.devices")
+PROBE_COMMAND = (sys.executable, "-P", "-m", "daybreak_engine.backends.auto_device")
 PROBE_TIMEOUT_SECONDS = 300
 
 
@@ -87,7 +87,7 @@ def _probe_in_child(settings: Settings) -> str | None:
 def main() -> None:
     settings = TypeAdapter(Settings).validate_json(sys.stdin.buffer.read())
     configure_logging("probe", settings.log_format)
-    from engine.backends.probe.device import probe_device  # Imports torch.
+    from daybreak_engine.backends.probe.device import probe_device  # Imports torch.
 
     try:
         probe_device(settings)

@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 from torch import Size, Tensor
 
-from families.state import SCALES
+from daybreak_core.architectures.state import SCALES
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,7 @@ from typing import Any, Self
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from engine.backends.reference import Backend
+from daybreak_engine.backends.reference import Backend
 
 log = logging.getLogger(__name__)
 

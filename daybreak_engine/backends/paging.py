@@ -6,7 +6,7 @@ from itertools import pairwise
 import torch
 from torch import Tensor
 
-from engine.batch import Batch, Extents, Int8Pages, Pages
+from daybreak_engine.backends.forward_batch import Batch, Extents, Int8Pages, Pages
 
 
 def extents(batch: Batch) -> Extents:

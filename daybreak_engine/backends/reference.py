@@ -13,17 +13,17 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from engine.accelerator import Accelerator
-from engine.backends import attention, delta_rule
-from engine.backends.paging import gather, scatter, sequences
-from engine.batch import Batch, Pages
-from engine.device_pools import DevicePools
-from engine.numerics import Numerics
-from engine.pools import Pools, StatePools
-from families.layers import Activation, Gating, Routing
-from families.state import StateLayout
+from daybreak_core.architectures.layers import Activation, Gating, Routing
+from daybreak_core.architectures.state import StateLayout
+from daybreak_engine.backends import attention, delta_rule
+from daybreak_engine.backends.accelerator import Accelerator
+from daybreak_engine.backends.forward_batch import Batch, Pages
+from daybreak_engine.backends.paging import gather, scatter, sequences
+from daybreak_engine.kv_cache.device_pools import DevicePools
+from daybreak_engine.kv_cache.pools import Pools, StatePools
+from daybreak_engine.numerics import Numerics
 from kvstore.keys import BLOCK_TOKENS
-from quant.rounding import dequantize, round_activations
+from quant.rtn import dequantize, round_activations
 from quant.schemes import COLUMN_ORDERS, STATIC_SCALES, ZERO_POINTS, QuantizedMatrix, WeightFormat
 
 log = logging.getLogger(__name__)

@@ -13,14 +13,14 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from engine.calibration.budget import layer_of, name_of
-from engine.calibration.links import find_links, is_linear_in_up
-from engine.calibration.walk import FloatBackend
-from engine.models.base import LanguageModel
-from engine.parameters import Matrix, Source
-from families.layers import Gating
-from quant.compensation import VALUES_AT_ONCE, damped, round_compensated, round_plainly, second_moments
-from quant.rounding import dequantize, rotate, round_activations
+from daybreak_core.architectures.layers import Gating
+from daybreak_engine.calibration.budget import layer_of, name_of
+from daybreak_engine.calibration.layerwise import FloatBackend
+from daybreak_engine.calibration.smoothing_pairs import find_links, is_linear_in_up
+from daybreak_engine.models.base import LanguageModel
+from daybreak_engine.weights.parameters import Matrix, Source
+from quant.gptq import VALUES_AT_ONCE, damped, round_compensated, round_plainly, second_moments
+from quant.rtn import dequantize, rotate, round_activations
 from quant.schemes import QuantizedMatrix, WeightFormat
 from quant.smoothing import smoothing_factors, spread
 from quant.writer import tensors_of

@@ -5,10 +5,10 @@ import re
 from collections.abc import Mapping
 from dataclasses import replace
 
-from engine.calibration.walk import Walk
-from engine.parameters import Array, Matrix
-from mesh.errors import SetupError
-from mesh.settings import Quantization
+from daybreak_core.errors import SetupError
+from daybreak_core.settings import Quantization
+from daybreak_engine.calibration.layerwise import Walk
+from daybreak_engine.weights.parameters import Array, Matrix
 from quant.schemes import GROUP, Precision, WeightFormat, format_for
 from quant.writer import listing_bytes, stored_bytes
 

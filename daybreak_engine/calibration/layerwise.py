@@ -8,16 +8,16 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from engine.backends import Backend
-from engine.batch import Batch
-from engine.inputs import StepInputs
-from engine.layers.context import Context, Residual
-from engine.models import build_network
-from engine.parameters import Array, Matrix, Scope
-from engine.sources import Sources
-from engine.step import Chunk, SamplingParams
-from families.description import Model
-from families.layers import Gating
+from daybreak_core.architectures.description import Model
+from daybreak_core.architectures.layers import Gating
+from daybreak_engine.backends import Backend
+from daybreak_engine.backends.forward_batch import Batch
+from daybreak_engine.layers.context import Context, Residual
+from daybreak_engine.models import build_network
+from daybreak_engine.runner.input_buffers import StepInputs
+from daybreak_engine.scheduler.step import Chunk, SamplingParams
+from daybreak_engine.weights.parameters import Array, Matrix, Scope
+from daybreak_engine.weights.sources import Sources
 
 Tokens = Sequence[Sequence[int]]
 

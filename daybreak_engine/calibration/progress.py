@@ -11,9 +11,9 @@ from typing import Any, TypeVar
 from filelock import FileLock, Timeout
 from torch import Tensor
 
-from engine.calibration.walk import Stream, Tokens
-from mesh.errors import SetupError
-from mesh.private_files import FILE_MODE, make_private_folder, private_opener
+from daybreak_core.errors import SetupError
+from daybreak_core.host.private_files import FILE_MODE, make_private_folder, private_opener
+from daybreak_engine.calibration.layerwise import Stream, Tokens
 from quant.cache import PROGRESS_FOLDER
 from quant.pack_file import map_pack, write_pack
 

@@ -5,12 +5,12 @@ from collections.abc import Callable, Mapping
 import torch
 from torch import Tensor
 
-from engine.calibration.budget import name_of
-from engine.calibration.walk import FloatBackend, Tokens, Walk
-from engine.parameters import Array, Matrix
-from mesh.settings import Quantization
-from quant.compensation import round_plainly
-from quant.rounding import dequantize, rotate, round_activations
+from daybreak_core.settings import Quantization
+from daybreak_engine.calibration.budget import name_of
+from daybreak_engine.calibration.layerwise import FloatBackend, Tokens, Walk
+from daybreak_engine.weights.parameters import Array, Matrix
+from quant.gptq import round_plainly
+from quant.rtn import dequantize, rotate, round_activations
 from quant.schemes import QuantizedMatrix, WeightFormat, format_for
 
 

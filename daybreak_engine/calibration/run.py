@@ -14,21 +14,22 @@ import torch.nn.functional as F
 from rich.progress import Progress
 from torch import Tensor
 
-from engine.calibration import plain, sensitivity, texts
-from engine.calibration.backend import CalibratingBackend, Rows
-from engine.calibration.budget import Budget, layer_of, name_of
-from engine.calibration.journal import Journal, open_journal
-from engine.calibration.links import sublayers
-from engine.calibration.walk import Stream, Tokens, Walk, divergences
-from engine.checkpoint import has_private_weights, open_checkpoint
-from engine.layers.feed_forward import MixtureOfExperts
-from engine.parameters import Source
-from engine.sources import Sources
-from families.chat import Json
-from families.description import Model
-from mesh.errors import SetupError
-from mesh.host import memory_limit
-from mesh.settings import Quantization, Settings
+from daybreak_core.architectures.description import Model
+from daybreak_core.chat.messages import Json
+from daybreak_core.errors import SetupError
+from daybreak_core.host.resources import memory_limit
+from daybreak_core.settings import Quantization, Settings
+from daybreak_engine.calibration import rtn as plain
+from daybreak_engine.calibration import sensitivity, texts
+from daybreak_engine.calibration.backend import CalibratingBackend, Rows
+from daybreak_engine.calibration.budget import Budget, layer_of, name_of
+from daybreak_engine.calibration.layerwise import Stream, Tokens, Walk, divergences
+from daybreak_engine.calibration.progress import Journal, open_journal
+from daybreak_engine.calibration.smoothing_pairs import sublayers
+from daybreak_engine.layers.feed_forward import MixtureOfExperts
+from daybreak_engine.weights.checkpoint import has_private_weights, open_checkpoint
+from daybreak_engine.weights.parameters import Source
+from daybreak_engine.weights.sources import Sources
 from quant import writer
 from quant.cache import WeightCache
 from quant.schemes import WeightFormat

@@ -9,11 +9,11 @@ from collections.abc import Callable, Mapping, Sequence
 import torch
 from torch import Tensor
 
-from engine.calibration.budget import layer_of, name_of
-from engine.calibration.walk import FloatBackend, Stream, Walk, divergences
-from engine.parameters import Matrix
-from quant.compensation import round_plainly
-from quant.rounding import dequantize
+from daybreak_engine.calibration.budget import layer_of, name_of
+from daybreak_engine.calibration.layerwise import FloatBackend, Stream, Walk, divergences
+from daybreak_engine.weights.parameters import Matrix
+from quant.gptq import round_plainly
+from quant.rtn import dequantize
 from quant.schemes import WeightFormat
 
 MOST_LOGITS = 1 << 26

@@ -5,13 +5,13 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from engine.calibration.budget import name_of
-from engine.layers.attention import Attention
-from engine.layers.basic import RmsNorm
-from engine.layers.feed_forward import GatedMlp, MixtureOfExperts
-from engine.models.base import LanguageModel
-from engine.parameters import Matrix
-from families.layers import Gating
+from daybreak_core.architectures.layers import Gating
+from daybreak_engine.calibration.budget import name_of
+from daybreak_engine.layers.attention import Attention
+from daybreak_engine.layers.basic import RmsNorm
+from daybreak_engine.layers.feed_forward import GatedMlp, MixtureOfExperts
+from daybreak_engine.models.base import LanguageModel
+from daybreak_engine.weights.parameters import Matrix
 
 
 class Link(NamedTuple):

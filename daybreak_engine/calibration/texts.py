@@ -8,18 +8,18 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from engine.engine import Engine
-from engine.runner import load_runner
-from engine.sequence import Request
-from engine.step import SamplingParams
-from families.chat import ROLES, Chat, Message, ToolCall
-from families.chat_template import load_chat_format
-from families.description import Model
-from families.generation import read_generation_defaults
-from families.tokenizer import Tokenizer, load_tokenizer
-from mesh.errors import RequestError, SetupError
-from mesh.settings import Settings
-from mesh.text_file import read_text
+from daybreak_core.architectures.description import Model
+from daybreak_core.architectures.generation import read_generation_defaults
+from daybreak_core.chat.messages import ROLES, Chat, Message, ToolCall
+from daybreak_core.chat.template import load_chat_format
+from daybreak_core.errors import RequestError, SetupError
+from daybreak_core.settings import Settings
+from daybreak_core.text import read_text
+from daybreak_core.tokenizer.tokenizer import Tokenizer, load_tokenizer
+from daybreak_engine.engine import Engine
+from daybreak_engine.runner.model_runner import load_runner
+from daybreak_engine.scheduler.request import Request
+from daybreak_engine.scheduler.step import SamplingParams
 
 log = logging.getLogger(__name__)
 

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from engine.parallel.group import Group
+from daybreak_engine.distributed.collectives import Group
 
 
 @dataclass(frozen=True)

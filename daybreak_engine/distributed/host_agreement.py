@@ -1,7 +1,7 @@
 """What all the hosts of one worker must agree on."""
 
-from engine.parallel.link import VERSION, Message
-from mesh.settings import Settings
+from daybreak_core.settings import Settings
+from daybreak_engine.distributed.rank_socket import VERSION, Message
 
 # Those that shape a step or a collective. The weights and their rounding are compared by fingerprint.
 _SHARED = (

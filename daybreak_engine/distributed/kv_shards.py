@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 
-from families.state import SCALES, PagedState, StateLayout
+from daybreak_core.architectures.state import SCALES, PagedState, StateLayout
 
 Spans = list[tuple[int, int]]  # (start, stop) in the stored bytes, which joined are the rank's own.
 SLOT_ITEM_BYTES = 4

@@ -6,8 +6,8 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from dataclasses import dataclass
 
-from engine.parallel.link import Message
-from engine.parallel.world import World
+from daybreak_engine.distributed.rank_socket import Message
+from daybreak_engine.distributed.world import World
 
 # How long a round waits for a busy replica that is still settling its last step.
 GATHER_SECONDS = 0.02

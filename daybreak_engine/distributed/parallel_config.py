@@ -4,8 +4,8 @@ from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from mesh.errors import SetupError
-from mesh.settings import Settings
+from daybreak_core.errors import SetupError
+from daybreak_core.settings import Settings
 
 
 class Seat(NamedTuple):

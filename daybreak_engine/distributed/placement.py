@@ -4,8 +4,8 @@ from dataclasses import dataclass, field
 from itertools import pairwise
 from typing import Literal
 
-from engine.parallel.exchange import ExpertExchange
-from engine.parallel.group import Group
+from daybreak_engine.distributed.collectives import Group
+from daybreak_engine.distributed.expert_exchange import ExpertExchange
 
 # Shares go to the tensor ranks, but KV heads only to those that hold the same tokens. Experts are either
 # spread whole, over replicas too, or each is sliced.

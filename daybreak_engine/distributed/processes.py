@@ -13,10 +13,10 @@ from typing import NoReturn
 
 from pydantic import TypeAdapter
 
-from engine.parallel.grid import Grid
-from mesh.errors import SetupError
-from mesh.host import compute_threads
-from mesh.settings import Settings
+from daybreak_core.errors import SetupError
+from daybreak_core.host.resources import compute_threads
+from daybreak_core.settings import Settings
+from daybreak_engine.distributed.parallel_config import Grid
 
 log = logging.getLogger(__name__)
 
@@ -32,7 +32,7 @@ class RankProcesses:
         self._processes: dict[int, subprocess.Popen[bytes]] = {}
         for rank in ranks:
             process = self._processes[rank] = subprocess.Popen(
-                [sys.executable, "-P", "-m", "engine.parallel.rank", str(rank)],
+                [sys.executable, "-P", "-m", "daybreak_engine.distributed.rank", str(rank)],
                 stdin=subprocess.PIPE,
                 start_new_session=True,
                 # Progress bars would draw over each other.

@@ -1,4 +1,4 @@
-"""One rank's process, `python -m engine.parallel.rank N`. It does what its worker says, in order.
+"""One rank's process, `python -m daybreak_engine.distributed.rank N`. It does what its worker says, in order.
 
 Any fault ends the process: after one, the ranks' collectives would no longer match.
 """
@@ -18,18 +18,24 @@ from typing import TYPE_CHECKING, NoReturn
 
 from pydantic import TypeAdapter
 
-from engine.parallel.grid import Grid
-from engine.parallel.link import SILENCE_SECONDS, SILENCE_WHILE_LOADING_SECONDS, Link, LinkError, Message
-from engine.parallel.terms import terms_of
-from engine.watchdog import Watchdog, kernel_progress, step_timeout
-from mesh.errors import SetupError
-from mesh.logs import configure_logging
-from mesh.settings import Settings
+from daybreak_core.errors import SetupError
+from daybreak_core.settings import Settings
+from daybreak_core.telemetry.logs import configure_logging
+from daybreak_engine.distributed.host_agreement import terms_of
+from daybreak_engine.distributed.parallel_config import Grid
+from daybreak_engine.distributed.rank_socket import (
+    SILENCE_SECONDS,
+    SILENCE_WHILE_LOADING_SECONDS,
+    Link,
+    LinkError,
+    Message,
+)
+from daybreak_engine.watchdog import Watchdog, kernel_progress, step_timeout
 
 if TYPE_CHECKING:
-    from engine.parallel.shard import Shard
+    from daybreak_engine.distributed.shard import Shard
 
-log = logging.getLogger("engine.parallel.rank")
+log = logging.getLogger("daybreak_engine.distributed.rank")
 
 WRITES = ("write_block", "write_slot", "copy_slot", "clear_slot")
 
@@ -51,7 +57,7 @@ class Rank:
         store_port = listener.getsockname()[1] if listener else None
         self._link.send({"rank": rank, "terms": terms_of(settings), "store_port": store_port})
         threading.Thread(target=_or_exit, args=[self._listen], daemon=True).start()
-        from engine.parallel.shard import Shard  # Imports torch, which takes seconds.
+        from daybreak_engine.distributed.shard import Shard  # Imports torch, which takes seconds.
 
         start = self._commands.get()
         self._shard = shard = Shard(settings, rank, self._link.local_host, start["store_port"], listener)
@@ -146,7 +152,7 @@ def main() -> None:
     threading.Thread(target=_stop_with_parent, daemon=True).start()
     configure_logging(f"rank {rank}", settings.log_format)
     if rank != Grid.of(settings).ranks_on(settings.node_rank).start:
-        logging.getLogger("engine").setLevel(logging.WARNING)
+        logging.getLogger("daybreak_engine").setLevel(logging.WARNING)
     link = _connect(settings, port, token)
     try:
         Rank(link).serve(settings, rank)

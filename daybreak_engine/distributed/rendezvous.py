@@ -12,12 +12,12 @@ import torch
 import torch.distributed as dist
 from torch._C._distributed_c10d import TCPStore
 
-from engine.parallel.exchange import ExpertExchange
-from engine.parallel.grid import Grid, Seat
-from engine.parallel.group import Group, Stopwatch
-from engine.parallel.placement import Division, Placement
-from mesh.errors import SetupError
-from mesh.settings import Settings
+from daybreak_core.errors import SetupError
+from daybreak_core.settings import Settings
+from daybreak_engine.distributed.collectives import Group, Stopwatch
+from daybreak_engine.distributed.expert_exchange import ExpertExchange
+from daybreak_engine.distributed.parallel_config import Grid, Seat
+from daybreak_engine.distributed.placement import Division, Placement
 
 LIBRARIES = {"cpu": "gloo", "cuda": "nccl", "npu": "hccl"}
 # The worker notices a dead or frozen rank. This is for a network that fails only the collectives.

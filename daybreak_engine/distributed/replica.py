@@ -1,4 +1,4 @@
-"""The ranks that hold one copy of the state, as one `engine.step.Runner`."""
+"""The ranks that hold one copy of the state, as one `daybreak_engine.scheduler.step.Runner`."""
 
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
@@ -7,13 +7,13 @@ from itertools import count
 
 import numpy as np
 
-from engine.parallel import steps
-from engine.parallel.link import Message, encode
-from engine.parallel.rounds import Rounds
-from engine.parallel.world import World
-from engine.step import Chunk, ChunkResult, Masks, RunnerLost, Usage
+from daybreak_core.settings import Settings
+from daybreak_engine.distributed import step_messages as steps
+from daybreak_engine.distributed.lockstep import Rounds
+from daybreak_engine.distributed.rank_socket import Message, encode
+from daybreak_engine.distributed.world import World
+from daybreak_engine.scheduler.step import Chunk, ChunkResult, Masks, RunnerLost, Usage
 from kvstore.keys import BLOCK_TOKENS
-from mesh.settings import Settings
 
 
 class ReplicaRunner:

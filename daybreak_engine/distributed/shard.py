@@ -7,20 +7,20 @@ from dataclasses import replace
 import numpy as np
 from numpy.typing import NDArray
 
-from engine.loading import load_model
-from engine.parallel import rendezvous
-from engine.parallel.grid import Grid
-from engine.parallel.group import Stopwatch
-from engine.parallel.link import Message
-from engine.parallel.placement import Placement
-from engine.parallel.steps import read_chunk, write_result
-from engine.parallel.widths import check_widths
-from engine.parameters import Scope
-from engine.pools import slot_bytes, token_bytes
-from engine.runner import ModelRunner
-from engine.step import Usage
-from families.registry import open_model
-from mesh.settings import Settings
+from daybreak_core.architectures.registry import open_model
+from daybreak_core.settings import Settings
+from daybreak_engine.distributed import rendezvous
+from daybreak_engine.distributed.collectives import Stopwatch
+from daybreak_engine.distributed.parallel_config import Grid
+from daybreak_engine.distributed.placement import Placement
+from daybreak_engine.distributed.rank_socket import Message
+from daybreak_engine.distributed.size_checks import check_widths
+from daybreak_engine.distributed.step_messages import read_chunk, write_result
+from daybreak_engine.kv_cache.pools import slot_bytes, token_bytes
+from daybreak_engine.runner.model_runner import ModelRunner
+from daybreak_engine.scheduler.step import Usage
+from daybreak_engine.weights.loader import load_model
+from daybreak_engine.weights.parameters import Scope
 
 log = logging.getLogger(__name__)
 

@@ -3,9 +3,9 @@
 from collections.abc import Collection
 from dataclasses import replace
 
-from engine.parallel.grid import Grid
-from engine.parallel.placement import Division
-from mesh.errors import SetupError
+from daybreak_core.errors import SetupError
+from daybreak_engine.distributed.parallel_config import Grid
+from daybreak_engine.distributed.placement import Division
 
 WIDEST = 256
 

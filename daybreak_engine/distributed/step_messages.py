@@ -6,9 +6,16 @@ from itertools import pairwise
 
 import numpy as np
 
-from engine.parallel.link import Message
-from engine.step import Chunk, ChunkResult, ImageEmbeddings, LogitBias, Logprobs, SamplingParams
-from families.places import ImageGrid
+from daybreak_core.architectures.mrope import ImageGrid
+from daybreak_engine.distributed.rank_socket import Message
+from daybreak_engine.scheduler.step import (
+    Chunk,
+    ChunkResult,
+    ImageEmbeddings,
+    LogitBias,
+    Logprobs,
+    SamplingParams,
+)
 
 SHORTEST_PIECE = 64
 

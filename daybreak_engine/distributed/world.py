@@ -12,8 +12,12 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from itertools import count
 
-from engine.parallel.grid import Grid
-from engine.parallel.link import (
+from daybreak_core.errors import SetupError
+from daybreak_core.settings import Settings
+from daybreak_engine.distributed.host_agreement import disagreement, terms_of
+from daybreak_engine.distributed.parallel_config import Grid
+from daybreak_engine.distributed.processes import RankProcesses
+from daybreak_engine.distributed.rank_socket import (
     PING_SECONDS,
     SILENCE_SECONDS,
     SILENCE_WHILE_LOADING_SECONDS,
@@ -21,11 +25,7 @@ from engine.parallel.link import (
     LinkError,
     Message,
 )
-from engine.parallel.processes import RankProcesses
-from engine.parallel.terms import disagreement, terms_of
-from engine.step import RunnerLost, Usage
-from mesh.errors import SetupError
-from mesh.settings import Settings
+from daybreak_engine.scheduler.step import RunnerLost, Usage
 
 log = logging.getLogger(__name__)
 

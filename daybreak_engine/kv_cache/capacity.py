@@ -3,15 +3,15 @@
 import logging
 from dataclasses import dataclass
 
-from engine.accelerator import DeviceMemory
-from engine.latent_file import free_bytes
-from engine.parallel.grid import Grid
-from engine.pools import token_values
-from families.state import StateLayout
+from daybreak_core.architectures.state import StateLayout
+from daybreak_core.errors import SetupError
+from daybreak_core.host.resources import has_memory_limit, memory_limit
+from daybreak_core.settings import Settings
+from daybreak_engine.backends.accelerator import DeviceMemory
+from daybreak_engine.distributed.parallel_config import Grid
+from daybreak_engine.kv_cache.latent_file import free_bytes
+from daybreak_engine.kv_cache.pools import token_values
 from kvstore.tiers import store_memory_bytes
-from mesh.errors import SetupError
-from mesh.host import has_memory_limit, memory_limit
-from mesh.settings import Settings
 
 log = logging.getLogger(__name__)
 

@@ -1,4 +1,5 @@
-"""Pages and slots as accelerators' kernels want them. `engine.pools` describes the stored bytes.
+"""Pages and slots as accelerators' kernels want them. `daybreak_engine.kv_cache.pools` describes the stored
+bytes.
 
 Each state is contiguous: [pages, tokens, heads, width] or [slots, ...]. States of one shape are stacked,
 so a block moves in a few copies however many layers there are.
@@ -16,9 +17,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from engine.accelerator import Accelerator
-from engine.pools import dtype_of, slot_bytes, state_bytes, token_bytes
-from families.state import PagedState, SlotState, StateLayout
+from daybreak_core.architectures.state import PagedState, SlotState, StateLayout
+from daybreak_engine.backends.accelerator import Accelerator
+from daybreak_engine.kv_cache.pools import dtype_of, slot_bytes, state_bytes, token_bytes
 from kvstore.keys import BLOCK_TOKENS
 
 State = TypeVar("State", PagedState, SlotState)

@@ -11,10 +11,10 @@ from typing import IO
 
 import psutil
 
-from families.description import Model
-from mesh.errors import SetupError
-from mesh.private_files import make_private_folder
-from mesh.settings import Settings
+from daybreak_core.architectures.description import Model
+from daybreak_core.errors import SetupError
+from daybreak_core.host.private_files import make_private_folder
+from daybreak_core.settings import Settings
 
 log = logging.getLogger(__name__)
 

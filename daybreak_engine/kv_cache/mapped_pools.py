@@ -13,9 +13,9 @@ from pathlib import Path
 
 import torch
 
-from engine.latent_file import reserve_file
-from engine.pools import StatePools, dtype_of, state_bytes, token_bytes
-from families.state import PagedState, StateLayout
+from daybreak_core.architectures.state import PagedState, StateLayout
+from daybreak_engine.kv_cache.latent_file import reserve_file
+from daybreak_engine.kv_cache.pools import StatePools, dtype_of, state_bytes, token_bytes
 from kvstore.keys import BLOCK_TOKENS
 
 ALIGNMENT = 16

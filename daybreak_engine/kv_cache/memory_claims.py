@@ -15,8 +15,8 @@ from typing import Self
 
 from filelock import FileLock
 
-from mesh.host import memory_scope
-from mesh.private_files import FILE_MODE, make_private_folder, private_opener
+from daybreak_core.host.private_files import FILE_MODE, make_private_folder, private_opener
+from daybreak_core.host.resources import memory_scope
 
 log = logging.getLogger(__name__)
 

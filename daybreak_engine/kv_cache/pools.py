@@ -13,12 +13,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from families.state import PagedState, StateLayout
+from daybreak_core.architectures.state import PagedState, StateLayout
 from kvstore.keys import BLOCK_TOKENS
 
 
 class Pools(Protocol):
-    """The methods are those of `engine.step.Runner`. Each has finished its work when it returns."""
+    """The methods are those of `daybreak_engine.scheduler.step.Runner`. Each has finished its work when it
+    returns.
+    """
 
     tensors: dict[str, Tensor]  # As `Batch.state`.
 

@@ -5,16 +5,16 @@ import math
 import torch
 from torch import Tensor
 
-from engine.batch import Batch, Int8Pages
-from engine.layers.basic import Linear, Projections, RmsNorm
-from engine.layers.context import Context
-from engine.layers.spread import SpreadAttention
-from engine.parallel.placement import Division, scaled
-from engine.parallel.shares import Cut
-from engine.parameters import Scope
-from families.layers import SIGMOID_GATE, GroupedAttention
-from families.places import AXES
-from families.rope import Rope
+from daybreak_core.architectures.layers import SIGMOID_GATE, GroupedAttention
+from daybreak_core.architectures.mrope import AXES
+from daybreak_core.architectures.rope import Rope
+from daybreak_engine.backends.forward_batch import Batch, Int8Pages
+from daybreak_engine.distributed.kv_shards import Cut
+from daybreak_engine.distributed.placement import Division, scaled
+from daybreak_engine.layers.basic import Linear, Projections, RmsNorm
+from daybreak_engine.layers.context import Context
+from daybreak_engine.layers.context_parallel import SpreadAttention
+from daybreak_engine.weights.parameters import Scope
 
 
 class Rotary:

@@ -5,10 +5,10 @@ from itertools import chain
 
 from torch import Tensor
 
-from engine.batch import Batch
-from engine.layers.context import Residual
-from engine.parallel.placement import Division
-from engine.parameters import Matrix, Scope, Source
+from daybreak_engine.backends.forward_batch import Batch
+from daybreak_engine.distributed.placement import Division
+from daybreak_engine.layers.context import Residual
+from daybreak_engine.weights.parameters import Matrix, Scope, Source
 from quant.schemes import Precision
 
 

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from engine.batch import Batch
+from daybreak_engine.backends.forward_batch import Batch
 
 # What one layer hands to the next, as [rows, width] each. Unless a family says otherwise, it is the
 # terms of a sum, which the next norm adds up on its way.

@@ -11,10 +11,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from engine.backends import Backend
-from engine.backends.reference import Index
-from engine.batch import Batch, Pages
-from engine.parallel.group import Group
+from daybreak_engine.backends import Backend
+from daybreak_engine.backends.forward_batch import Batch, Pages
+from daybreak_engine.backends.reference import Index
+from daybreak_engine.distributed.collectives import Group
 
 
 def split_batch(ops: Backend, ranks: Group, batch: Batch) -> tuple[Batch, Batch]:

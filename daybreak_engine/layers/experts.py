@@ -5,10 +5,10 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
-from engine.parallel.exchange import HeldExperts
-from engine.parallel.placement import Division
-from engine.parameters import Scope, Source
-from families.layers import Moe
+from daybreak_core.architectures.layers import Moe
+from daybreak_engine.distributed.expert_exchange import HeldExperts
+from daybreak_engine.distributed.placement import Division
+from daybreak_engine.weights.parameters import Scope, Source
 from quant.schemes import GROUP
 
 # From an expert's number to its gate, up and down matrices. A rank asks only for those that it holds.

@@ -4,12 +4,12 @@ from typing import Protocol
 
 from torch import Tensor
 
-from engine.expert_load import Choices
-from engine.layers.basic import Linear, Projections, RmsNorm
-from engine.layers.experts import Experts, ExpertSources
-from engine.parallel.placement import Division
-from engine.parameters import Matrix, Scope
-from families.layers import Activation, Mlp, Moe
+from daybreak_core.architectures.layers import Activation, Mlp, Moe
+from daybreak_engine.distributed.placement import Division
+from daybreak_engine.layers.basic import Linear, Projections, RmsNorm
+from daybreak_engine.layers.experts import Experts, ExpertSources
+from daybreak_engine.runner.expert_load import Choices
+from daybreak_engine.weights.parameters import Matrix, Scope
 from quant.schemes import GROUP, Precision
 
 # What a checkpoint calls an expert's gate, up and down matrices.

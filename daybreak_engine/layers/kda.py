@@ -2,12 +2,12 @@
 
 from torch import Tensor
 
-from engine.layers.basic import Linear, Projections, RmsNorm
-from engine.layers.context import Context
-from engine.parallel.placement import Division, scaled
-from engine.parallel.shares import Cut
-from engine.parameters import Scope, Source
-from families.layers import SIGMOID_GATE, Kda
+from daybreak_core.architectures.layers import SIGMOID_GATE, Kda
+from daybreak_engine.distributed.kv_shards import Cut
+from daybreak_engine.distributed.placement import Division, scaled
+from daybreak_engine.layers.basic import Linear, Projections, RmsNorm
+from daybreak_engine.layers.context import Context
+from daybreak_engine.weights.parameters import Scope, Source
 from quant.schemes import Precision
 
 

@@ -4,13 +4,13 @@ from dataclasses import replace
 
 from torch import Tensor
 
-from engine.backends.reference import Index
-from engine.layers.basic import LayerNorm, Linear, Projections, RmsNorm
-from engine.layers.context import Context
-from engine.layers.spread import SpreadAttention
-from engine.parallel.placement import Division, scaled
-from engine.parameters import Scope
-from families import layers
+from daybreak_core.architectures import layers
+from daybreak_engine.backends.reference import Index
+from daybreak_engine.distributed.placement import Division, scaled
+from daybreak_engine.layers.basic import LayerNorm, Linear, Projections, RmsNorm
+from daybreak_engine.layers.context import Context
+from daybreak_engine.layers.context_parallel import SpreadAttention
+from daybreak_engine.weights.parameters import Scope
 from quant.schemes import Precision
 
 

@@ -4,8 +4,8 @@ from collections.abc import Callable, Sequence
 
 from torch import Tensor
 
-from engine.parameters import Scope
-from families.glm5_next import HyperConnections
+from daybreak_core.architectures.families.glm5_next import HyperConnections
+from daybreak_engine.weights.parameters import Scope
 from quant.schemes import Precision
 
 

@@ -6,11 +6,11 @@ from dataclasses import dataclass
 import torch
 from torch import Size, Tensor
 
-from engine.backends.reference import Backend
-from engine.layers.basic import LayerNorm, Linear, RmsNorm
-from engine.layers.context import Residual
-from engine.parameters import Scope
-from families.rope import plain_frequencies
+from daybreak_core.architectures.rope import plain_frequencies
+from daybreak_engine.backends.reference import Backend
+from daybreak_engine.layers.basic import LayerNorm, Linear, RmsNorm
+from daybreak_engine.layers.context import Residual
+from daybreak_engine.weights.parameters import Scope
 from quant.schemes import Precision
 
 

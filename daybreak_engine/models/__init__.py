@@ -4,10 +4,10 @@ from collections.abc import Callable
 from pkgutil import resolve_name
 from typing import Any, cast
 
-from engine.models.base import LanguageModel
-from engine.parameters import Scope
-from families.description import Model
-from families.registry import FAMILIES
+from daybreak_core.architectures.description import Model
+from daybreak_core.architectures.registry import FAMILIES
+from daybreak_engine.models.base import LanguageModel
+from daybreak_engine.weights.parameters import Scope
 
 
 def network_class(family: str) -> Callable[[Scope, Any], LanguageModel]:

@@ -5,10 +5,10 @@ from collections.abc import Callable, Iterator, Sequence
 
 from torch import Tensor
 
-from engine.batch import Batch
-from engine.layers.attention import Rotary
-from engine.layers.basic import Embedding
-from engine.layers.context import Context, Residual
+from daybreak_engine.backends.forward_batch import Batch
+from daybreak_engine.layers.attention import Rotary
+from daybreak_engine.layers.basic import Embedding
+from daybreak_engine.layers.context import Context, Residual
 
 
 class LanguageModel(ABC):

@@ -6,16 +6,16 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from engine.batch import Batch
-from engine.layers.basic import LayerNorm, Linear, RmsNorm
-from engine.layers.context import Context, Residual
-from engine.layers.feed_forward import GatedMlp
-from engine.layers.patches import GridRotary, PatchEmbedding, TowerBlock
-from engine.layers.residuals import HyperConnection
-from engine.models.hybrid import Hybrid
-from engine.parameters import Scope
-from families import glm5_next
-from families.layers import Mlp
+from daybreak_core.architectures.families import glm5_next
+from daybreak_core.architectures.layers import Mlp
+from daybreak_engine.backends.forward_batch import Batch
+from daybreak_engine.layers.basic import LayerNorm, Linear, RmsNorm
+from daybreak_engine.layers.context import Context, Residual
+from daybreak_engine.layers.feed_forward import GatedMlp
+from daybreak_engine.layers.residuals import HyperConnection
+from daybreak_engine.layers.vision import GridRotary, PatchEmbedding, TowerBlock
+from daybreak_engine.models.hybrid import Hybrid
+from daybreak_engine.weights.parameters import Scope
 
 
 def _block(scope: Scope, spec: glm5_next.GlmVit) -> TowerBlock:

@@ -2,12 +2,12 @@
 
 from torch import Tensor
 
-from engine.batch import Batch
-from engine.layers.context import Residual
-from engine.layers.feed_forward import FeedForward, MixtureOfExperts
-from engine.models.llama import Llama
-from engine.parameters import Scope
-from families import granitemoe
+from daybreak_core.architectures.families import granitemoe
+from daybreak_engine.backends.forward_batch import Batch
+from daybreak_engine.layers.context import Residual
+from daybreak_engine.layers.feed_forward import FeedForward, MixtureOfExperts
+from daybreak_engine.models.llama import Llama
+from daybreak_engine.weights.parameters import Scope
 
 
 class GraniteMoe(Llama):

@@ -4,18 +4,18 @@ from functools import partial
 
 from torch import Tensor
 
-from engine.batch import Batch
-from engine.layers.attention import Attention, Rotary
-from engine.layers.basic import Embedding, Head, RmsNorm
-from engine.layers.context import Context, Residual
-from engine.layers.feed_forward import FeedForward, GatedMlp, MixtureOfExperts
-from engine.layers.gated_delta import GatedDeltaNet
-from engine.layers.kda import DeltaAttention
-from engine.layers.mla import LatentAttention
-from engine.models.base import LanguageModel
-from engine.parameters import Scope
-from families import hybrid
-from families.layers import GatedDelta, GroupedAttention, Kda, Mixer, Mla, Mlp, Moe
+from daybreak_core.architectures.families import hybrid
+from daybreak_core.architectures.layers import GatedDelta, GroupedAttention, Kda, Mixer, Mla, Mlp, Moe
+from daybreak_engine.backends.forward_batch import Batch
+from daybreak_engine.layers.attention import Attention, Rotary
+from daybreak_engine.layers.basic import Embedding, Head, RmsNorm
+from daybreak_engine.layers.context import Context, Residual
+from daybreak_engine.layers.feed_forward import FeedForward, GatedMlp, MixtureOfExperts
+from daybreak_engine.layers.gated_delta import GatedDeltaNet
+from daybreak_engine.layers.kda import DeltaAttention
+from daybreak_engine.layers.mla import LatentAttention
+from daybreak_engine.models.base import LanguageModel
+from daybreak_engine.weights.parameters import Scope
 
 
 def _attention(

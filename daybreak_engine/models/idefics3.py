@@ -4,12 +4,12 @@ from collections.abc import Iterator, Sequence
 
 from torch import Tensor
 
-from engine.layers.basic import LayerNorm, Linear, Projections
-from engine.layers.feed_forward import PlainMlp
-from engine.layers.patches import PatchEmbedding, TowerBlock, in_merge_order
-from engine.models.llama import Llama
-from engine.parameters import Scope
-from families import idefics3
+from daybreak_core.architectures.families import idefics3
+from daybreak_engine.layers.basic import LayerNorm, Linear, Projections
+from daybreak_engine.layers.feed_forward import PlainMlp
+from daybreak_engine.layers.vision import PatchEmbedding, TowerBlock, in_merge_order
+from daybreak_engine.models.llama import Llama
+from daybreak_engine.weights.parameters import Scope
 
 
 def _block(scope: Scope, spec: idefics3.Siglip) -> TowerBlock:

@@ -4,12 +4,12 @@ from collections.abc import Iterator, Sequence
 
 from torch import Tensor
 
-from engine.layers.basic import Linear, RmsNorm
-from engine.layers.feed_forward import PlainMlp
-from engine.layers.patches import GridRotary, PatchEmbedding, TowerBlock, learned_positions
-from engine.models.kimi_linear import KimiLinear
-from engine.parameters import Scope
-from families import kimi_k3
+from daybreak_core.architectures.families import kimi_k3
+from daybreak_engine.layers.basic import Linear, RmsNorm
+from daybreak_engine.layers.feed_forward import PlainMlp
+from daybreak_engine.layers.vision import GridRotary, PatchEmbedding, TowerBlock, learned_positions
+from daybreak_engine.models.kimi_linear import KimiLinear
+from daybreak_engine.weights.parameters import Scope
 
 
 def _block(scope: Scope, spec: kimi_k3.MoonVit) -> TowerBlock:

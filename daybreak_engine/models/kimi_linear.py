@@ -2,13 +2,13 @@
 
 from torch import Tensor
 
-from engine.layers.context import Context, Residual
-from engine.layers.feed_forward import FeedForward, MixtureOfExperts, separate_experts
-from engine.layers.residuals import AttentionResidual
-from engine.models.hybrid import Hybrid
-from engine.parameters import Scope
-from families import kimi_linear
-from families.layers import Moe
+from daybreak_core.architectures.families import kimi_linear
+from daybreak_core.architectures.layers import Moe
+from daybreak_engine.layers.context import Context, Residual
+from daybreak_engine.layers.feed_forward import FeedForward, MixtureOfExperts, separate_experts
+from daybreak_engine.layers.residuals import AttentionResidual
+from daybreak_engine.models.hybrid import Hybrid
+from daybreak_engine.weights.parameters import Scope
 
 
 class KimiLinear(Hybrid):

@@ -2,15 +2,15 @@
 
 from torch import Tensor
 
-from engine.batch import Batch
-from engine.layers.attention import Attention, Rotary
-from engine.layers.basic import Embedding, Head, RmsNorm
-from engine.layers.context import Context, Residual
-from engine.layers.feed_forward import FeedForward, GatedMlp
-from engine.models.base import LanguageModel
-from engine.parameters import Scope
-from families import llama
-from families.layers import Mlp
+from daybreak_core.architectures.families import llama
+from daybreak_core.architectures.layers import Mlp
+from daybreak_engine.backends.forward_batch import Batch
+from daybreak_engine.layers.attention import Attention, Rotary
+from daybreak_engine.layers.basic import Embedding, Head, RmsNorm
+from daybreak_engine.layers.context import Context, Residual
+from daybreak_engine.layers.feed_forward import FeedForward, GatedMlp
+from daybreak_engine.models.base import LanguageModel
+from daybreak_engine.weights.parameters import Scope
 
 
 class Layer:

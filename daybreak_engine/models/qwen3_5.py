@@ -4,13 +4,13 @@ from collections.abc import Iterator, Sequence
 
 from torch import Tensor
 
-from engine.layers.basic import LayerNorm, Linear
-from engine.layers.feed_forward import FeedForward, MixtureOfExperts, PlainMlp
-from engine.layers.patches import GridRotary, PatchEmbedding, TowerBlock, learned_positions
-from engine.models.hybrid import Hybrid
-from engine.parameters import Scope
-from families import qwen3_5
-from families.layers import Moe
+from daybreak_core.architectures.families import qwen3_5
+from daybreak_core.architectures.layers import Moe
+from daybreak_engine.layers.basic import LayerNorm, Linear
+from daybreak_engine.layers.feed_forward import FeedForward, MixtureOfExperts, PlainMlp
+from daybreak_engine.layers.vision import GridRotary, PatchEmbedding, TowerBlock, learned_positions
+from daybreak_engine.models.hybrid import Hybrid
+from daybreak_engine.weights.parameters import Scope
 
 MLP_NAMES = ("linear_fc1", "linear_fc2")
 

@@ -1,9 +1,9 @@
 """Qwen3 MoE. Dense Qwen2 and Qwen3 models run as Llama."""
 
-from engine.layers.feed_forward import FeedForward, MixtureOfExperts
-from engine.models.llama import Llama
-from engine.parameters import Scope
-from families import qwen
+from daybreak_core.architectures.families import qwen
+from daybreak_engine.layers.feed_forward import FeedForward, MixtureOfExperts
+from daybreak_engine.models.llama import Llama
+from daybreak_engine.weights.parameters import Scope
 
 
 class Qwen3Moe(Llama):

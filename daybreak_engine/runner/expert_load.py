@@ -12,7 +12,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from engine.backends import Backend
+from daybreak_engine.backends import Backend
 
 
 @dataclass

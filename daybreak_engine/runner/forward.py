@@ -3,12 +3,12 @@
 import torch
 from torch import Tensor
 
-from engine.backends import Backend
-from engine.batch import Batch
-from engine.layers.context import Context, Residual
-from engine.layers.spread import split_batch
-from engine.models.base import LanguageModel
-from engine.parallel.placement import Placement
+from daybreak_engine.backends import Backend
+from daybreak_engine.backends.forward_batch import Batch
+from daybreak_engine.distributed.placement import Placement
+from daybreak_engine.layers.context import Context, Residual
+from daybreak_engine.layers.context_parallel import split_batch
+from daybreak_engine.models.base import LanguageModel
 
 _MOST_PARTS = 256
 

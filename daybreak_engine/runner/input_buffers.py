@@ -7,9 +7,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from engine.batch import Batch, Extents, ImageRows
-from engine.step import Chunk
-from families.places import AXES, GridPlaces
+from daybreak_core.architectures.mrope import AXES, GridPlaces
+from daybreak_engine.backends.forward_batch import Batch, Extents, ImageRows
+from daybreak_engine.scheduler.step import Chunk
 
 _ALIGNMENT = 128  # In int32 values. Accelerators' kernels expect aligned arguments.
 

@@ -1,4 +1,6 @@
-"""Runs the scheduler's chunks through the model. See `engine.step.Runner` for the contract."""
+"""Runs the scheduler's chunks through the model. See `daybreak_engine.scheduler.step.Runner` for the
+contract.
+"""
 
 import math
 from collections.abc import Callable, Iterator, Sequence
@@ -9,22 +11,22 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from engine.capacity import addressable_pages, plan_capacity
-from engine.device_pools import DevicePools
-from engine.expert_load import ExpertLoad
-from engine.inputs import StepInputs
-from engine.loading import LoadedModel, load_model
-from engine.mapped_pools import mapped_token_bytes
-from engine.memory_claims import MemoryClaims
-from engine.parallel.stage import Stage
-from engine.pools import slot_bytes, token_bytes
-from engine.sampler import Logits, logprobs_of, sample
-from engine.step import Chunk, ChunkResult, SamplingParams, Usage
-from engine.trial import trial_steps
-from families.description import Model
+from daybreak_core.architectures.description import Model
+from daybreak_core.settings import Settings
+from daybreak_core.telemetry.metrics import peak_memory_bytes
+from daybreak_engine.kv_cache.capacity import addressable_pages, plan_capacity
+from daybreak_engine.kv_cache.device_pools import DevicePools
+from daybreak_engine.kv_cache.mapped_pools import mapped_token_bytes
+from daybreak_engine.kv_cache.memory_claims import MemoryClaims
+from daybreak_engine.kv_cache.pools import slot_bytes, token_bytes
+from daybreak_engine.runner.expert_load import ExpertLoad
+from daybreak_engine.runner.forward import Stage
+from daybreak_engine.runner.input_buffers import StepInputs
+from daybreak_engine.runner.profile_run import trial_steps
+from daybreak_engine.runner.sampler import Logits, logprobs_of, sample
+from daybreak_engine.scheduler.step import Chunk, ChunkResult, SamplingParams, Usage
+from daybreak_engine.weights.loader import LoadedModel, load_model
 from kvstore.keys import BLOCK_TOKENS
-from mesh.metrics import peak_memory_bytes
-from mesh.settings import Settings
 
 # Scoring a prompt needs every row's logits. They are made this many rows at a time.
 LOGIT_ROWS = 64

@@ -7,7 +7,7 @@ changes how many steps a reply takes, and nothing else.
 import numpy as np
 from numpy.typing import NDArray
 
-from mesh.settings import Speculation
+from daybreak_core.settings import Speculation
 
 Tokens = NDArray[np.int32]
 

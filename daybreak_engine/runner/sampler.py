@@ -6,8 +6,8 @@ import struct
 import numpy as np
 from numpy.typing import NDArray
 
-from engine.backends.cpu import _native
-from engine.step import LogitBias, Logprobs, SamplingParams
+from daybreak_engine.backends.cpu import _native
+from daybreak_engine.scheduler.step import LogitBias, Logprobs, SamplingParams
 
 Logits = NDArray[np.float32]
 Ids = NDArray[np.intp]

@@ -6,10 +6,10 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from engine.loading import LoadedModel, load_model
-from families.description import Model
-from mesh.errors import SetupError
-from mesh.settings import Settings
+from daybreak_core.architectures.description import Model
+from daybreak_core.errors import SetupError
+from daybreak_core.settings import Settings
+from daybreak_engine.weights.loader import LoadedModel, load_model
 
 
 class VisionEncoder:

@@ -5,9 +5,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from engine.pages import PagePool, SlotPool
-from engine.sequence import Sequence, Stage, Tail
-from engine.step import Runner
+from daybreak_engine.scheduler.page_pool import PagePool, SlotPool
+from daybreak_engine.scheduler.request import Sequence, Stage, Tail
+from daybreak_engine.scheduler.step import Runner
 from kvstore.frame import Kind
 from kvstore.keys import BLOCK_TOKENS
 

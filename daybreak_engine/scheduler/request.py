@@ -8,10 +8,10 @@ from typing import Literal
 import numpy as np
 from numpy.typing import NDArray
 
-from engine.guide import Guide
-from engine.speculation import FIRST_GUESSES
-from engine.step import Chunk, Logprobs, SamplingParams
-from families.places import ImageGrid
+from daybreak_core.architectures.mrope import ImageGrid
+from daybreak_engine.runner.ngram_proposer import FIRST_GUESSES
+from daybreak_engine.scheduler.step import Chunk, Logprobs, SamplingParams
+from daybreak_engine.scheduler.structured_output import Guide
 from kvstore.keys import BLOCK_TOKENS, ImageSpan, KeyChain
 
 FinishReason = Literal["stop", "length"]

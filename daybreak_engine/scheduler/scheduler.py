@@ -10,8 +10,8 @@ from collections.abc import Callable
 from itertools import count, groupby
 from operator import attrgetter
 
-from engine.cache import Match, StateCache
-from engine.sequence import Sequence, Stage
+from daybreak_engine.scheduler.kv_cache_manager import Match, StateCache
+from daybreak_engine.scheduler.request import Sequence, Stage
 from kvstore.keys import BLOCK_TOKENS
 
 # How many sequences that do not fit may be passed over in search of one that does.

@@ -9,8 +9,8 @@ from typing import Protocol
 import numpy as np
 from numpy.typing import NDArray
 
-from families.places import ImageGrid
-from mesh.errors import SetupError
+from daybreak_core.architectures.mrope import ImageGrid
+from daybreak_core.errors import SetupError
 
 # [positions, vocabulary / 8]: a bit for each token that may be drawn there, lowest first.
 Masks = NDArray[np.uint8]

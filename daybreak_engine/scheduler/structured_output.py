@@ -10,13 +10,13 @@ from typing import TYPE_CHECKING
 import numpy as np
 from numpy.typing import NDArray
 
-from engine.step import Masks
-from mesh.errors import RequestError
+from daybreak_core.errors import RequestError
+from daybreak_engine.scheduler.step import Masks
 
 if TYPE_CHECKING:
     from llguidance import LLMatcher
 
-    from families.grammar_vocabulary import GrammarVocabulary
+    from daybreak_core.tokenizer.grammar_vocabulary import GrammarVocabulary
 
 
 @dataclass(frozen=True)

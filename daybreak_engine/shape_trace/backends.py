@@ -11,13 +11,13 @@ from typing import Any, Literal
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from engine.accelerator import Accelerator
-from engine.backends import triton
-from engine.backends.ascend.backend import NATIVE, AscendBackend
-from engine.backends.cpu.backend import CpuBackend
-from engine.backends.reference import FUSIONS, Backend, PackedMatrices
-from engine.numerics import Numerics
-from mesh.settings import BackendName
+from daybreak_core.settings import BackendName
+from daybreak_engine.backends import triton
+from daybreak_engine.backends.accelerator import Accelerator
+from daybreak_engine.backends.ascend.backend import NATIVE, AscendBackend
+from daybreak_engine.backends.cpu.backend import CpuBackend
+from daybreak_engine.backends.reference import FUSIONS, Backend, PackedMatrices
+from daybreak_engine.numerics import Numerics
 from quant.schemes import ZERO_POINTS
 
 ASCEND_TENSOR_CODE = ("convolve", "delta_rule", "store_pooled")  # torch_npu has no kernel for them.

@@ -4,8 +4,8 @@ import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 
-from engine.parallel.placement import Division
-from engine.parameters import Matrix, P, Parameter, Part, Scope, Source
+from daybreak_engine.distributed.placement import Division
+from daybreak_engine.weights.parameters import Matrix, P, Parameter, Part, Scope, Source
 
 
 @dataclass(frozen=True)

@@ -4,13 +4,13 @@ import math
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from engine.backends.cpu.packing import PANEL
-from engine.numerics import Numerics
-from engine.parameters import Array, Matrix, Source
-from engine.survey.backends import Traits
-from engine.survey.declarations import Declared, joined_shape
-from engine.weights import plan_matrix
-from families.description import Model
+from daybreak_core.architectures.description import Model
+from daybreak_engine.backends.cpu.packing import PANEL
+from daybreak_engine.numerics import Numerics
+from daybreak_engine.shape_trace.backends import Traits
+from daybreak_engine.shape_trace.declarations import Declared, joined_shape
+from daybreak_engine.weights.packing import plan_matrix
+from daybreak_engine.weights.parameters import Array, Matrix, Source
 from quant.formats.stated import stated_bits, stated_format
 from quant.schemes import GROUP, Precision, WeightFormat
 

@@ -10,23 +10,23 @@ import numpy as np
 import torch
 from PIL import Image
 
-from engine.inputs import StepInputs
-from engine.layers.context import Context, Residual
-from engine.models import build_network
-from engine.parallel.placement import Placement
-from engine.parallel.shares import share_state
-from engine.parallel.stage import Stage
-from engine.parameters import Array
-from engine.pools import dtype_of, state_bytes
-from engine.step import Chunk, SamplingParams
-from engine.survey.declarations import SurveyScope, joined_shape
-from engine.survey.packing import Packing
-from engine.survey.tracer import TracedGroup, Tracer, zeros
-from engine.survey.work import States, Work
-from families.description import Model
-from families.images import image_layout
-from families.state import StateLayout
-from mesh.errors import SetupError
+from daybreak_core.architectures.description import Model
+from daybreak_core.architectures.state import StateLayout
+from daybreak_core.errors import SetupError
+from daybreak_core.images.base import image_layout
+from daybreak_engine.distributed.kv_shards import share_state
+from daybreak_engine.distributed.placement import Placement
+from daybreak_engine.kv_cache.pools import dtype_of, state_bytes
+from daybreak_engine.layers.context import Context, Residual
+from daybreak_engine.models import build_network
+from daybreak_engine.runner.forward import Stage
+from daybreak_engine.runner.input_buffers import StepInputs
+from daybreak_engine.scheduler.step import Chunk, SamplingParams
+from daybreak_engine.shape_trace.declarations import SurveyScope, joined_shape
+from daybreak_engine.shape_trace.packing import Packing
+from daybreak_engine.shape_trace.tracer import TracedGroup, Tracer, zeros
+from daybreak_engine.shape_trace.work import States, Work
+from daybreak_engine.weights.parameters import Array
 
 LONGEST_SIDE = 1 << 24  # A trace makes real rows.
 

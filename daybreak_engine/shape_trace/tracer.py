@@ -17,10 +17,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from engine.backends.reference import FUSIONS, OPERATORS, Backend, Index
-from engine.batch import Batch, Int8Pages
-from engine.parallel.group import Group
-from engine.survey.work import RULES, States, Work, work_of
+from daybreak_engine.backends.forward_batch import Batch, Int8Pages
+from daybreak_engine.backends.reference import FUSIONS, OPERATORS, Backend, Index
+from daybreak_engine.distributed.collectives import Group
+from daybreak_engine.shape_trace.work import RULES, States, Work, work_of
 
 
 def zeros(shape: Sequence[int], dtype: torch.dtype = torch.float32) -> Tensor:

@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from engine.backends.reference import Index
-from engine.batch import Int8Pages
-from engine.survey.packing import Weight
+from daybreak_engine.backends.forward_batch import Int8Pages
+from daybreak_engine.backends.reference import Index
+from daybreak_engine.shape_trace.packing import Weight
 
 # A recurrence decays its state, reads it twice and writes it.
 PRODUCTS_PER_STATE_VALUE = 4

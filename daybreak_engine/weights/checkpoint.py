@@ -9,9 +9,9 @@ from pathlib import Path
 
 import torch
 
-from families.description import Model
-from families.source import fetch_weights
-from mesh.settings import Settings
+from daybreak_core.architectures.description import Model
+from daybreak_core.hub.source import fetch_weights
+from daybreak_core.settings import Settings
 from quant.checkpoint import FLOAT_TYPES, Checkpoint
 
 log = logging.getLogger(__name__)

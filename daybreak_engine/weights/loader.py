@@ -8,23 +8,23 @@ from functools import partial
 
 import torch
 
-from engine.backends import Backend, open_backend
-from engine.backends.probe import check_operators
-from engine.capacity import check_memory_settings
-from engine.checkpoint import open_checkpoint
-from engine.expert_load import Choices
-from engine.latent_file import check_latent_dir
-from engine.models import build_network
-from engine.models.base import LanguageModel
-from engine.numerics import Numerics, choose_numerics
-from engine.parallel.placement import Placement
-from engine.parallel.shares import StateShare, share_state
-from engine.parameters import Parameter, Part, Scope
-from engine.pools import state_bytes
-from engine.sources import Sources
-from engine.weights import Plan, WeightLoader
-from families.description import Model
-from mesh.settings import DEFAULT_REVISION, Settings
+from daybreak_core.architectures.description import Model
+from daybreak_core.settings import DEFAULT_REVISION, Settings
+from daybreak_engine.backends import Backend, open_backend
+from daybreak_engine.backends.probe import check_operators
+from daybreak_engine.distributed.kv_shards import StateShare, share_state
+from daybreak_engine.distributed.placement import Placement
+from daybreak_engine.kv_cache.capacity import check_memory_settings
+from daybreak_engine.kv_cache.latent_file import check_latent_dir
+from daybreak_engine.kv_cache.pools import state_bytes
+from daybreak_engine.models import build_network
+from daybreak_engine.models.base import LanguageModel
+from daybreak_engine.numerics import Numerics, choose_numerics
+from daybreak_engine.runner.expert_load import Choices
+from daybreak_engine.weights.checkpoint import open_checkpoint
+from daybreak_engine.weights.packing import Plan, WeightLoader
+from daybreak_engine.weights.parameters import Parameter, Part, Scope
+from daybreak_engine.weights.sources import Sources
 from quant.cache import WeightCache
 
 log = logging.getLogger(__name__)

@@ -9,15 +9,15 @@ from rich.console import Console
 from rich.progress import track
 from torch import Tensor
 
-from engine.backends import Backend
-from engine.backends.reference import PackedMatrices
-from engine.numerics import Numerics
-from engine.parameters import Array, Matrix, Parameter, Source
-from engine.sources import FormatOf, Sources, some, stored_format
-from mesh.logs import logs_json
-from mesh.settings import Quantization
+from daybreak_core.settings import Quantization
+from daybreak_core.telemetry.logs import logs_json
+from daybreak_engine.backends import Backend
+from daybreak_engine.backends.reference import PackedMatrices
+from daybreak_engine.numerics import Numerics
+from daybreak_engine.weights.parameters import Array, Matrix, Parameter, Source
+from daybreak_engine.weights.sources import FormatOf, Sources, some, stored_format
 from quant.cache import WeightCache
-from quant.rounding import quantize
+from quant.rtn import quantize
 from quant.schemes import Precision, QuantizedMatrix, WeightFormat, format_for
 
 log = logging.getLogger(__name__)

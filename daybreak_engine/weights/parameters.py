@@ -1,4 +1,6 @@
-"""How a model names its weights. Building a model only declares them; `engine.weights` fills them in."""
+"""How a model names its weights. Building a model only declares them; `daybreak_engine.weights.packing`
+fills them in.
+"""
 
 import math
 from collections.abc import Sequence
@@ -8,10 +10,10 @@ from typing import Any, Literal, TypeVar
 
 from torch import Tensor
 
-from engine.backends import Backend
-from engine.expert_load import Choices
-from engine.parallel.placement import Division, Placement
-from engine.parallel.shares import Cut
+from daybreak_engine.backends import Backend
+from daybreak_engine.distributed.kv_shards import Cut
+from daybreak_engine.distributed.placement import Division, Placement
+from daybreak_engine.runner.expert_load import Choices
 from quant.schemes import Precision
 
 Part = Literal["text", "vision"]

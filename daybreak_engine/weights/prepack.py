@@ -3,16 +3,16 @@
 import logging
 from functools import partial
 
-from engine.loading import load_model
-from engine.parallel import rendezvous
-from engine.parallel.grid import Grid
-from engine.parallel.group import Stopwatch
-from engine.parallel.placement import Placement
-from engine.parallel.widths import check_widths
-from engine.parameters import Scope
-from engine.vision import load_encoder
-from families.description import Model
-from mesh.settings import Settings
+from daybreak_core.architectures.description import Model
+from daybreak_core.settings import Settings
+from daybreak_engine.distributed import rendezvous
+from daybreak_engine.distributed.collectives import Stopwatch
+from daybreak_engine.distributed.parallel_config import Grid
+from daybreak_engine.distributed.placement import Placement
+from daybreak_engine.distributed.size_checks import check_widths
+from daybreak_engine.runner.vision_encoder import load_encoder
+from daybreak_engine.weights.loader import load_model
+from daybreak_engine.weights.parameters import Scope
 
 log = logging.getLogger(__name__)
 

@@ -10,13 +10,13 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from engine.parameters import Array, Matrix, Parameter, Source
-from families.description import Model
-from mesh.errors import SetupError
+from daybreak_core.architectures.description import Model
+from daybreak_core.errors import SetupError
+from daybreak_engine.weights.parameters import Array, Matrix, Parameter, Source
 from quant.checkpoint import FLOAT_TYPES, Checkpoint
 from quant.formats import list_entries
 from quant.formats.contents import CONVERTED, Entry
-from quant.rounding import expand
+from quant.rtn import expand
 from quant.schemes import (
     GROUP,
     LONGEST_INT8_ROW,

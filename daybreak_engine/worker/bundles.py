@@ -4,8 +4,8 @@ from collections.abc import AsyncIterator
 
 from daybreak.v1.revision_pb2 import FetchBundleRequest, FetchBundleResponse
 from daybreak.v1.revision_pb2_grpc import BundlesServicer, add_BundlesServicer_to_server
-from families.bundle import Bundle, bundle_digest
-from mesh.node import Node
+from daybreak_core.hub.bundle import Bundle, bundle_digest
+from daybreak_core.mesh.node import Node
 
 PIECE_BYTES = 2**20
 

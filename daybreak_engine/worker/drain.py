@@ -13,13 +13,13 @@ import grpc
 
 from daybreak.v1.decode_pb2 import PrefetchRequest
 from daybreak.v1.decode_pb2_grpc import DecodeStub
-from engine.sequence import Stage
-from mesh.membership import Member
-from mesh.node import Node
-from mesh.tracing import inside
-from mesh.zones import reaches
-from worker.driver import Driver, Job
-from worker.messages import write_for_prefetch
+from daybreak_core.mesh.membership import Member
+from daybreak_core.mesh.node import Node
+from daybreak_core.mesh.zones import reaches
+from daybreak_core.telemetry.tracing import inside
+from daybreak_engine.scheduler.request import Stage
+from daybreak_engine.worker.engine_loop import Driver, Job
+from daybreak_engine.worker.messages import write_for_prefetch
 
 # Replies take turns, so that none pauses for the transfers of many others.
 CONCURRENT_MOVES = 8

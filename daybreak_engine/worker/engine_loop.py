@@ -9,16 +9,16 @@ from functools import partial
 from opentelemetry.trace import Span, get_current_span
 
 from daybreak.v1 import sequence_pb2
-from engine.cache import CacheListener
-from engine.engine import Engine
-from engine.sequence import Image, Request, Sequence, Stage, Update
-from engine.step import Runner, SamplingParams
+from daybreak_core.errors import RequestError
+from daybreak_core.settings import Settings
+from daybreak_core.telemetry.metrics import no_durations, observe
+from daybreak_engine.engine import Engine
+from daybreak_engine.scheduler.kv_cache_manager import CacheListener
+from daybreak_engine.scheduler.request import Image, Request, Sequence, Stage, Update
+from daybreak_engine.scheduler.step import Runner, SamplingParams
+from daybreak_engine.worker.model_thread import ModelThread
+from daybreak_engine.worker.prefill_rate import Meter
 from kvstore.frame import Kind
-from mesh.errors import RequestError
-from mesh.metrics import no_durations, observe
-from mesh.settings import Settings
-from worker.meter import Meter
-from worker.thread import ModelThread
 
 logger = logging.getLogger(__name__)
 

@@ -9,11 +9,11 @@ from numpy.typing import NDArray
 
 from daybreak.v1 import sequence_pb2
 from daybreak.v1.inference_pb2 import TokenLogprobs
-from engine.sequence import Image, Request, Update
-from engine.step import LogitBias, Logprobs, SamplingParams
-from families.description import Architecture
+from daybreak_core.architectures.description import Architecture
+from daybreak_core.errors import RequestError
+from daybreak_engine.scheduler.request import Image, Request, Update
+from daybreak_engine.scheduler.step import LogitBias, Logprobs, SamplingParams
 from kvstore.keys import ImageSpan, KeyChain
-from mesh.errors import RequestError
 
 
 @dataclass(frozen=True)

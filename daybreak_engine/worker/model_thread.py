@@ -8,8 +8,8 @@ import time
 from collections.abc import Callable
 from typing import Any, Self, TypeVar
 
-from engine.watchdog import Watchdog, kernel_progress, step_timeout
-from mesh.settings import Settings
+from daybreak_core.settings import Settings
+from daybreak_engine.watchdog import Watchdog, kernel_progress, step_timeout
 
 T = TypeVar("T")
 

@@ -10,22 +10,22 @@ from functools import partial
 
 import grpc
 
-from engine.parallel.grid import Grid
-from engine.parallel.replica import start_replicas
-from engine.step import Runner
-from families.bundle import read_bundle
-from families.description import Model
-from families.registry import open_model
+from daybreak_core.architectures.description import Model
+from daybreak_core.architectures.registry import open_model
+from daybreak_core.hub.bundle import read_bundle
+from daybreak_core.mesh.addresses import join_address, split_address
+from daybreak_core.mesh.node import Node, join
+from daybreak_core.mesh.shutdown import Departure
+from daybreak_core.settings import Role, Settings
+from daybreak_core.tasks import first_of
+from daybreak_engine.distributed.parallel_config import Grid
+from daybreak_engine.distributed.replica import start_replicas
+from daybreak_engine.scheduler.step import Runner
+from daybreak_engine.worker.bundles import offer_bundle
+from daybreak_engine.worker.drain import Drainer
+from daybreak_engine.worker.model_thread import ModelThread
+from daybreak_engine.worker.worker import Worker
 from kvstore.tiers import Tiers
-from mesh.addresses import join_address, split_address
-from mesh.departure import Departure
-from mesh.node import Node, join
-from mesh.settings import Role, Settings
-from mesh.tasks import first_of
-from worker.bundles import offer_bundle
-from worker.drain import Drainer
-from worker.thread import ModelThread
-from worker.worker import Worker
 
 logger = logging.getLogger(__name__)
 
@@ -35,7 +35,7 @@ AddServicer = Callable[[Worker, grpc.aio.Server], None]
 
 def load_model(settings: Settings) -> tuple[Model, Runner]:
     model = open_model(settings)
-    from engine.runner import load_runner  # Imports torch, which takes seconds.
+    from daybreak_engine.runner.model_runner import load_runner  # Imports torch, which takes seconds.
 
     return model, load_runner(settings, model)
 

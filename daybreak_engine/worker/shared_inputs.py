@@ -10,15 +10,15 @@ from daybreak.errors import ERROR_CODE_KEY
 from daybreak.v1 import sequence_pb2
 from daybreak.v1.shared_inputs_pb2 import HoldRequest, HoldResponse
 from daybreak.v1.shared_inputs_pb2_grpc import SharedInputsServicer, add_SharedInputsServicer_to_server
-from engine.engine import Engine
-from engine.sequence import Sequence
-from families.description import Model
+from daybreak_core.architectures.description import Model
+from daybreak_core.cancellation import raise_if_cancelled, run_cancellable
+from daybreak_core.errors import RequestError
+from daybreak_core.mesh.rpc import abort
+from daybreak_engine.engine import Engine
+from daybreak_engine.scheduler.request import Sequence
+from daybreak_engine.worker.messages import Constraints, Prompt, read_constraints, read_prompt, read_request
+from daybreak_engine.worker.structured_output import Guides
 from kvstore.holder import Context
-from mesh.cancellation import raise_if_cancelled, run_cancellable
-from mesh.errors import RequestError
-from mesh.rpc import abort
-from worker.guides import Guides
-from worker.messages import Constraints, Prompt, read_constraints, read_prompt, read_request
 
 # Longer prompts are read and hashed off the event loop.
 INLINE_TOKENS = 8192

@@ -5,13 +5,13 @@ import threading
 from llguidance import LLMatcher
 
 from daybreak.v1 import sequence_pb2
-from engine.guide import Guide, ThinkingBudget
-from families.description import Model
-from families.generation import read_generation_defaults
-from families.grammar_vocabulary import GrammarVocabulary, list_tokens
-from families.tokenizer import load_tokenizer
-from mesh.errors import RequestError
-from worker.messages import reply_token_ids
+from daybreak_core.architectures.description import Model
+from daybreak_core.architectures.generation import read_generation_defaults
+from daybreak_core.errors import RequestError
+from daybreak_core.tokenizer.grammar_vocabulary import GrammarVocabulary, list_tokens
+from daybreak_core.tokenizer.tokenizer import load_tokenizer
+from daybreak_engine.scheduler.structured_output import Guide, ThinkingBudget
+from daybreak_engine.worker.messages import reply_token_ids
 
 
 class Guides:

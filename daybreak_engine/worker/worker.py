@@ -14,10 +14,25 @@ from daybreak.errors import ERROR_CODE_KEY, SHUTTING_DOWN
 from daybreak.v1 import sequence_pb2
 from daybreak.v1.admin_pb2 import StatusDetails, StatusResponse
 from daybreak.v1.vision_pb2 import FetchEmbeddingsRequest
-from engine.parallel.grid import Grid
-from engine.sequence import Stage
-from engine.step import Runner
-from families.description import Model
+from daybreak_core.architectures.description import Model
+from daybreak_core.errors import STEP_FAILED, RequestError
+from daybreak_core.mesh.node import Node
+from daybreak_core.mesh.rpc import abort
+from daybreak_core.settings import Settings
+from daybreak_core.telemetry.metrics import no_durations, observe
+from daybreak_engine.distributed.parallel_config import Grid
+from daybreak_engine.scheduler.request import Stage
+from daybreak_engine.scheduler.step import Runner
+from daybreak_engine.worker.embeddings import Embeddings, EmbeddingsLost
+from daybreak_engine.worker.engine_loop import Driver, Job
+from daybreak_engine.worker.kv_transfer.offload import Offloader
+from daybreak_engine.worker.kv_transfer.peers import Compatibility
+from daybreak_engine.worker.kv_transfer.prefix_lookup import Prefixes
+from daybreak_engine.worker.kv_transfer.receiver import Loader
+from daybreak_engine.worker.kv_transfer.sender import Store
+from daybreak_engine.worker.messages import reply_token_ids, write_updates
+from daybreak_engine.worker.model_thread import ModelThread
+from daybreak_engine.worker.shared_inputs import InputLost, SequenceReader
 from kvstore.fetch import Fetcher
 from kvstore.frame import Kind, Label
 from kvstore.holder import Context
@@ -25,21 +40,6 @@ from kvstore.index import BlockIndex
 from kvstore.placement import Pool
 from kvstore.tiers import Tiers
 from kvstore.transport import open_transport
-from mesh.errors import STEP_FAILED, RequestError
-from mesh.metrics import no_durations, observe
-from mesh.node import Node
-from mesh.rpc import abort
-from mesh.settings import Settings
-from worker.driver import Driver, Job
-from worker.embeddings import Embeddings, EmbeddingsLost
-from worker.loader import Loader
-from worker.messages import reply_token_ids, write_updates
-from worker.offload import Offloader
-from worker.peers import Compatibility
-from worker.prefixes import Prefixes
-from worker.shared_inputs import InputLost, SequenceReader
-from worker.store import Store
-from worker.thread import ModelThread
 
 logger = logging.getLogger(__name__)
 

@@ -2,10 +2,10 @@
 
 import asyncio
 
-from gateway.choice import Choice
-from gateway.generation import Generation
-from gateway.quotas import MINUTE, Cost, Quotas
-from gateway.tenants import Tenant
+from gateway.admission.quotas import MINUTE, Cost, Quotas
+from gateway.admission.tenants import Tenant
+from gateway.streaming.generation import Generation
+from gateway.streaming.output_processor import Choice
 
 # What each choice pays in advance if the request has no `max_tokens`.
 LIKELY_REPLY_TOKENS = 256

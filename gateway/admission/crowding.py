@@ -2,9 +2,9 @@
 
 import asyncio
 
-from gateway.catalog import Catalog
+from gateway.admission.tenants import Tenant
 from gateway.errors import NotFoundError, OverloadedError
-from gateway.tenants import Tenant
+from gateway.revisions.catalog import Catalog
 
 # After this long, a refusal takes the ordinary path again, so that traces and logs have a sample.
 CROWDED_SECONDS = 1.0

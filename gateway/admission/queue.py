@@ -14,8 +14,8 @@ from dataclasses import dataclass, field
 from operator import attrgetter
 from typing import Protocol
 
+from gateway.admission.tenants import Tenant
 from gateway.errors import OverloadedError
-from gateway.tenants import Tenant
 
 # While any choice waits, the queue is looked at this often, besides whenever a seat is freed.
 REVIEW_SECONDS = 0.1

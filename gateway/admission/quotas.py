@@ -12,9 +12,9 @@ from dataclasses import dataclass
 
 from redis.exceptions import RedisError
 
+from daybreak_core.mesh.node import Node
+from gateway.admission.tenants import Tenant
 from gateway.errors import OverloadedError
-from gateway.tenants import Tenant
-from mesh.node import Node
 
 MINUTE = 60.0
 # Keeps rounding from refusing the last request of a burst.

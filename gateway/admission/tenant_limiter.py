@@ -12,10 +12,10 @@ from functools import partial
 from typing import TypeVar
 from weakref import WeakValueDictionary
 
+from daybreak_core.cancellation import run_cancellable
+from daybreak_core.host.resources import executor_threads
+from gateway.admission.tenants import Tenant
 from gateway.errors import OverloadedError
-from gateway.tenants import Tenant
-from mesh.cancellation import run_cancellable
-from mesh.host import executor_threads
 
 # Of one tenant's bodies, how many bytes may be here. Only a large one is refused for that.
 HELD_BYTES, LARGE_BYTES = 2**30, 2**16

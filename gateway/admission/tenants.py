@@ -5,10 +5,18 @@ import time
 from dataclasses import dataclass
 from pathlib import Path
 
-from mesh.errors import SetupError
-from mesh.key_file import DEFAULT_TENANT, VERSION, KeyFile, Terms, hash_key, intact_keys, parse_key_file
-from mesh.settings import Settings
-from mesh.text_file import read_text
+from daybreak_core.errors import SetupError
+from daybreak_core.key_file import (
+    DEFAULT_TENANT,
+    VERSION,
+    KeyFile,
+    Terms,
+    hash_key,
+    intact_keys,
+    parse_key_file,
+)
+from daybreak_core.settings import Settings
+from daybreak_core.text import read_text
 
 logger = logging.getLogger(__name__)
 

@@ -7,7 +7,7 @@ from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from families.chat import Json
+from daybreak_core.chat.messages import Json
 
 STEP_SECONDS = 5
 MOST_STEPS = 180

@@ -4,9 +4,9 @@ import asyncio
 import time
 
 from daybreak.v1.admin_pb2 import StatusResponse
-from families.chat import Json
-from mesh.membership import Member
-from mesh.node import Node
+from daybreak_core.chat.messages import Json
+from daybreak_core.mesh.membership import Member
+from daybreak_core.mesh.node import Node
 
 # A member that takes longer keeps its last reading, so that it does not hold up the picture.
 PATIENCE_SECONDS = 0.4

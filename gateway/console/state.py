@@ -5,13 +5,13 @@ import math
 import time
 from weakref import WeakKeyDictionary
 
-from families.chat import Json
+from daybreak_core.chat.messages import Json
+from gateway.api.http.encoding import encode
 from gateway.console.history import History
-from gateway.console.survey import Survey
+from gateway.console.members import Survey
 from gateway.console.timelines import Timelines
 from gateway.core import Gateway
-from gateway.metrics import RevisionMetrics
-from gateway.rest.encoding import encode
+from gateway.observability.metrics import RevisionMetrics
 
 # Pages that ask within this time share one answer.
 FRESH_SECONDS = 0.5

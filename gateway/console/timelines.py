@@ -11,9 +11,9 @@ from opentelemetry.context import Context
 from opentelemetry.sdk.trace import ReadableSpan, Span, SpanProcessor
 from opentelemetry.trace import SpanKind
 
-from families.chat import Json
-from gateway import spans
-from mesh.tracing import ERROR_TYPE
+from daybreak_core.chat.messages import Json
+from daybreak_core.telemetry.tracing import ERROR_TYPE
+from gateway.observability import spans
 
 # Of running requests, of those that have ended, and of those among them that failed or failed over.
 RECENT = 20

@@ -6,8 +6,16 @@ from weakref import WeakValueDictionary
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, Metric
 
+from daybreak_core.telemetry.metrics import (
+    PREEMPTIONS,
+    PREFIX,
+    QUEUE_TIME,
+    RUNNING,
+    SECONDS,
+    WAITING,
+    labelled,
+)
 from gateway.errors import OverloadedError, ServingError
-from mesh.metrics import PREEMPTIONS, PREFIX, QUEUE_TIME, RUNNING, SECONDS, WAITING, labelled
 
 # A series that begins at 0 shows its first increase. Failures of other codes begin when they come.
 FAILOVER_REASONS = ("worker_lost", "step_failed", "embeddings_lost", "turned_away", "revision_failed")

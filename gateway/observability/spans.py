@@ -28,16 +28,16 @@ from opentelemetry.trace import (
 from opentelemetry.util.types import Attributes
 
 from daybreak.v1.inference_pb2 import Usage
-from families.chat import Chat
-from gateway.attempts import AttemptError
-from gateway.choice import Choice
+from daybreak_core.chat.messages import Chat
+from daybreak_core.mesh.membership import Member
+from daybreak_core.telemetry.logs import REQUEST_LOG
+from daybreak_core.telemetry.otel_variables import continues_callers
+from daybreak_core.telemetry.tracing import inside, mark_failed, read_headers, write_headers
 from gateway.errors import EXPECTED_ERRORS, status_of
-from gateway.journal import Journal
-from gateway.request import Request
-from mesh.logs import REQUEST_LOG
-from mesh.membership import Member
-from mesh.otel_variables import continues_callers
-from mesh.tracing import inside, mark_failed, read_headers, write_headers
+from gateway.requests.request import Request
+from gateway.routing.attempts import AttemptError
+from gateway.streaming.journal import Journal
+from gateway.streaming.output_processor import Choice
 
 logger = logging.getLogger(REQUEST_LOG)
 

@@ -5,11 +5,11 @@ from collections import Counter
 from dataclasses import replace
 from typing import NoReturn
 
-from families.chat import EFFORTS, ROLES, Chat, Json
-from families.reply_formats import NAME_CHARACTERS
+from daybreak_core.chat.messages import EFFORTS, ROLES, Chat, Json
+from daybreak_core.chat.parsers.formats import NAME_CHARACTERS
+from daybreak_core.errors import RequestError
 from gateway.errors import quoted
-from gateway.limits import MAX_CALL_NAME_LENGTH
-from mesh.errors import RequestError
+from gateway.requests.limits import MAX_CALL_NAME_LENGTH
 
 _NAME = re.compile(NAME_CHARACTERS + "{1,128}")
 _FUNCTION_FIELDS = {

@@ -2,10 +2,10 @@
 
 from dataclasses import replace
 
-from families.chat import Chat, Json
-from gateway.json_limits import JsonReader
-from gateway.request import Request
-from mesh.errors import RequestError
+from daybreak_core.chat.messages import Chat, Json
+from daybreak_core.errors import RequestError
+from gateway.requests.json_limits import JsonReader
+from gateway.requests.request import Request
 
 # OpenAI's {"name", "schema"} and a tool's definition wrap a schema under one of these keys. None is a keyword
 # of JSON Schema, so a wrapper that is taken for the schema would allow any JSON.

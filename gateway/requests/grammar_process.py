@@ -1,4 +1,6 @@
-"""The process behind `gateway.grammars`. It reads a vocabulary, then answers each line of JSON with one."""
+"""The process behind `gateway.requests.grammars`. It reads a vocabulary, then answers each line of JSON
+with one.
+"""
 
 import json
 import re
@@ -14,8 +16,8 @@ from typing import Any
 import llguidance
 from llguidance.gbnf_to_lark import any_to_lark
 
-from families.grammar_vocabulary import GrammarVocabulary, Tokens
-from families.schema_dialects import UnenforceableError, normalize
+from daybreak_core.chat.parsers.schema_dialects import UnenforceableError, normalize
+from daybreak_core.tokenizer.grammar_vocabulary import GrammarVocabulary, Tokens
 
 # Between two pieces of JSON: one space, or one line break with its indentation.
 WHITESPACE = r"[ \t]|\r?\n[ \t]{0,32}"

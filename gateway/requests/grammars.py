@@ -13,11 +13,11 @@ from collections import OrderedDict
 from collections.abc import Callable
 from typing import Any
 
-from families.grammar_vocabulary import Tokens
-from families.reply_grammar import MAX_GRAMMAR_BYTES, ReplyGrammar
-from families.spellings import well_formed
+from daybreak_core.chat.parsers.grammar import MAX_GRAMMAR_BYTES, ReplyGrammar
+from daybreak_core.errors import RequestError
+from daybreak_core.tokenizer.grammar_vocabulary import Tokens
+from daybreak_core.tokenizer.special_tokens import well_formed
 from gateway.errors import UnavailableError
-from mesh.errors import RequestError
 
 COMPILE_SECONDS = 5.0
 START_SECONDS = 60.0
@@ -85,7 +85,7 @@ class Grammars:
         try:
             # In a session of its own, it hears no Ctrl-C. It ends when its input does.
             process = await asyncio.create_subprocess_exec(
-                sys.executable, "-P", "-m", "gateway.grammar_trial",
+                sys.executable, "-P", "-m", "gateway.requests.grammar_process",
                 stdin=PIPE, stdout=PIPE, limit=16 * MAX_GRAMMAR_BYTES, start_new_session=True,
             )  # fmt: skip
             await _exchange(process, vocabulary, START_SECONDS)

@@ -14,11 +14,11 @@ from functools import cached_property, partial
 
 import httpx
 
-from families.chat import Chat, ImagePart
+from daybreak_core.chat.messages import Chat, ImagePart
+from daybreak_core.errors import RequestError
+from gateway.admission.tenant_limiter import Visit
 from gateway.errors import quoted
-from gateway.limits import MAX_IMAGES, MAX_REQUEST_BYTES
-from gateway.lobby import Visit
-from mesh.errors import RequestError
+from gateway.requests.limits import MAX_IMAGES, MAX_REQUEST_BYTES
 
 # Both are for all the images of a request together.
 MAX_FETCHED_BYTES, FETCH_SECONDS = MAX_REQUEST_BYTES, 10.0

@@ -10,8 +10,14 @@ from typing import Any
 
 import numpy as np
 
-from gateway.limits import MAX_TEXT_LENGTH, MAX_TOKEN_IDS, UTF8_CONTINUATIONS, invalid_field, size_limit
-from mesh.cancellation import raise_if_cancelled
+from daybreak_core.cancellation import raise_if_cancelled
+from gateway.requests.limits import (
+    MAX_TEXT_LENGTH,
+    MAX_TOKEN_IDS,
+    UTF8_CONTINUATIONS,
+    invalid_field,
+    size_limit,
+)
 
 MAX_DEPTH = 128
 # Python reads an integer in quadratic time.

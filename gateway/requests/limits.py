@@ -1,11 +1,12 @@
 """The size limit of every string, list and map in a request, for REST and gRPC alike.
 
 Both fronts look limits up here by a field's name while they walk their own schemas, so a new field gets
-the default for its kind. `gateway.json_limits` bounds what has no schema, such as a tool's parameters.
+the default for its kind. `gateway.requests.json_limits` bounds what has no schema, such as a tool's
+parameters.
 """
 
-from families.reply_grammar import MAX_GRAMMAR_BYTES
-from mesh.errors import RequestError
+from daybreak_core.chat.parsers.grammar import MAX_GRAMMAR_BYTES
+from daybreak_core.errors import RequestError
 
 MAX_REQUEST_BYTES = 64 * 2**20
 MAX_TEXT_LENGTH = 2**24

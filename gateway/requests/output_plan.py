@@ -5,19 +5,19 @@ from dataclasses import dataclass, replace
 from typing import NoReturn
 
 from daybreak.v1.sequence_pb2 import Sampling, ThinkingBudget
-from families.chat import Chat, ChatFormat
-from families.reply_grammar import Part, ReplyGrammar
-from families.reply_parser import Expected, Place
-from families.reply_scanner import Alphabet
-from families.spellings import well_formed
-from families.tokenizer import Tokenizer
-from gateway.chat_rules import checked
-from gateway.grammars import Grammars, Question
-from gateway.lobby import Visit
-from gateway.prompts import Prompt
-from gateway.request import OutputFormat, PromptSource, Request
-from gateway.stops import StopTokenFinder, StopTokens
-from mesh.errors import RequestError
+from daybreak_core.chat.messages import Chat, ChatFormat
+from daybreak_core.chat.parsers.grammar import Part, ReplyGrammar
+from daybreak_core.chat.parsers.parser import Expected, Place
+from daybreak_core.chat.parsers.scanner import Alphabet
+from daybreak_core.errors import RequestError
+from daybreak_core.tokenizer.special_tokens import well_formed
+from daybreak_core.tokenizer.tokenizer import Tokenizer
+from gateway.admission.tenant_limiter import Visit
+from gateway.requests.chat_rules import checked
+from gateway.requests.grammars import Grammars, Question
+from gateway.requests.prompts import Prompt
+from gateway.requests.request import OutputFormat, PromptSource, Request
+from gateway.streaming.stops import StopTokenFinder, StopTokens
 
 # Enough of a prompt's end to hold a marker, even if it is spelt byte by byte.
 _LAST_TOKENS = 48

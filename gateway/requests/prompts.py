@@ -9,21 +9,21 @@ from typing import TypeVar
 
 from daybreak.v1 import sequence_pb2
 from daybreak.v1.inference_pb2 import TokenLogprobs
-from families.chat import Chat, EncodedChat, ImagePart
-from families.chat_template import load_chat_format
-from families.description import Model
-from families.images import decode_image, image_layout, stored_size
-from families.reply_formats import CALL_FORMATS, THINKING_FORMATS
-from families.spellings import well_formed
-from families.tokenizer import load_tokenizer
-from gateway.chat_rules import checked
+from daybreak_core.architectures.description import Model
+from daybreak_core.cancellation import raise_if_cancelled, run_cancellable
+from daybreak_core.chat.messages import Chat, EncodedChat, ImagePart
+from daybreak_core.chat.parsers.formats import CALL_FORMATS, THINKING_FORMATS
+from daybreak_core.chat.template import load_chat_format
+from daybreak_core.errors import RequestError
+from daybreak_core.images.base import decode_image, image_layout, stored_size
+from daybreak_core.tokenizer.special_tokens import well_formed
+from daybreak_core.tokenizer.tokenizer import load_tokenizer
+from gateway.admission.tenant_limiter import Visit
 from gateway.errors import quoted
-from gateway.limits import MAX_IMAGES
-from gateway.lobby import Visit
-from gateway.prompt_length import SLICE_SIZE, LengthCheck, PromptCosts
-from gateway.request import PromptSource, Text, TokenIds, check_token_ids
-from mesh.cancellation import raise_if_cancelled, run_cancellable
-from mesh.errors import RequestError
+from gateway.requests.chat_rules import checked
+from gateway.requests.limits import MAX_IMAGES
+from gateway.requests.prompt_length import SLICE_SIZE, LengthCheck, PromptCosts
+from gateway.requests.request import PromptSource, Text, TokenIds, check_token_ids
 
 # Up to this many characters take about a millisecond, which is not worth a thread.
 INLINE_SIZE = 4096

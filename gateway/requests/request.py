@@ -6,11 +6,11 @@ from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 from daybreak.v1.sequence_pb2 import Sampling
-from families.chat import Chat
-from families.generation import GenerationDefaults
+from daybreak_core.architectures.generation import GenerationDefaults
+from daybreak_core.chat.messages import Chat
+from daybreak_core.errors import RequestError
 from gateway.errors import quoted
-from gateway.limits import MAX_CHOICES, MAX_ECHOED_ENTRIES
-from mesh.errors import RequestError
+from gateway.requests.limits import MAX_CHOICES, MAX_ECHOED_ENTRIES
 
 MAX_TOP_LOGPROBS = 20
 MAX_TIMEOUT_SECONDS = 366 * 86_400

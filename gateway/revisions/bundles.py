@@ -8,14 +8,14 @@ from pathlib import Path
 
 from daybreak.v1.revision_pb2 import FetchBundleRequest
 from daybreak.v1.revision_pb2_grpc import BundlesStub
-from families.bundle import MAX_BYTES, Bundle, bundle_digest, unpack_bundle
-from families.registry import open_model
-from gateway.metrics import Metrics
-from gateway.revision import Revision
-from mesh.errors import SetupError
-from mesh.membership import Member
-from mesh.node import Node
-from mesh.settings import Settings
+from daybreak_core.architectures.registry import open_model
+from daybreak_core.errors import SetupError
+from daybreak_core.hub.bundle import MAX_BYTES, Bundle, bundle_digest, unpack_bundle
+from daybreak_core.mesh.membership import Member
+from daybreak_core.mesh.node import Node
+from daybreak_core.settings import Settings
+from gateway.observability.metrics import Metrics
+from gateway.revisions.revision import Revision
 
 # Enough for a large tokenizer over an edge's uplink.
 FETCH_SECONDS = 300

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from itertools import islice
 
 from daybreak.v1.revision_pb2 import Cohort, TallyResponse
-from gateway.conversations import Pin
+from gateway.revisions.conversations import Pin
 
 MOST_SAMPLES = 1000
 # A report is made twice a second, and an overload fails thousands of conversations in that time.

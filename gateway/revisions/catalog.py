@@ -11,20 +11,20 @@ from typing import Any
 
 import grpc
 
-from families.bundle import bundle_digest, read_bundle, without_options
-from families.description import Model
-from gateway.bundles import fetch_bundle, open_bundle
-from gateway.chart_revisions import ChartRevisions
-from gateway.config_map import ConfigMap
+from daybreak_core.architectures.description import Model
+from daybreak_core.errors import SetupError
+from daybreak_core.hub.bundle import bundle_digest, read_bundle, without_options
+from daybreak_core.mesh.membership import Member
+from daybreak_core.mesh.node import Node
+from daybreak_core.mesh.traffic_split import Split
+from daybreak_core.settings import DEFAULT_REVISION, Settings
 from gateway.errors import NotFoundError, UnavailableError, quoted
-from gateway.metrics import Metrics
-from gateway.revision import Revision
-from gateway.router import WORKER_WAIT_SECONDS, no_worker_error
-from mesh.errors import SetupError
-from mesh.membership import Member
-from mesh.node import Node
-from mesh.settings import DEFAULT_REVISION, Settings
-from mesh.splits import Split
+from gateway.observability.metrics import Metrics
+from gateway.revisions.bundles import fetch_bundle, open_bundle
+from gateway.revisions.chart_revisions import ChartRevisions
+from gateway.revisions.config_map import ConfigMap
+from gateway.revisions.revision import Revision
+from gateway.routing.router import WORKER_WAIT_SECONDS, no_worker_error
 
 logger = logging.getLogger(__name__)
 

@@ -4,8 +4,8 @@ import time
 
 from pydantic import TypeAdapter, ValidationError
 
-from gateway.config_map import ConfigMap
-from mesh.splits import Split
+from daybreak_core.mesh.traffic_split import Split
+from gateway.revisions.config_map import ConfigMap
 
 # The chart's key in the ConfigMap: the names of the revisions that it runs, in its order, by model.
 KEY = "revisions.json"

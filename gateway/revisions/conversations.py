@@ -10,9 +10,9 @@ from typing import Any, Self, cast
 
 from redis.exceptions import RedisError
 
-from families.chat import Chat, ImagePart
-from gateway.request import Request
-from mesh.node import Node
+from daybreak_core.chat.messages import Chat, ImagePart
+from daybreak_core.mesh.node import Node
+from gateway.requests.request import Request
 
 # Of a chat's first reply, so many last characters tell it from others that opened alike. It is the end
 # that clients send back unchanged, since thinking comes first.

@@ -5,11 +5,11 @@ from typing import Protocol, cast
 
 from redis.exceptions import RedisError
 
-from gateway.config_map import ConfigMap, ConfigMapError
-from mesh.node import Node
-from mesh.redis_client import without_password
-from mesh.settings import Settings
-from mesh.state import read_state, state_folder, write_state
+from daybreak_core.host.state_dir import read_state, state_folder, write_state
+from daybreak_core.mesh.node import Node
+from daybreak_core.mesh.redis_client import without_password
+from daybreak_core.settings import Settings
+from gateway.revisions.config_map import ConfigMap, ConfigMapError
 
 KEY = "promotions.jsonl"
 

@@ -1,7 +1,9 @@
 """Remembers which revision a rollout made stable, so that the promotion outlasts a restart of the mesh.
 
-While any member lives, the members' own records carry the stable revision (`mesh.splits`). For a restart of
-them all, each gateway merges what it knows into every store (`gateway.promotion_stores`). A model's latest
+While any member lives, the members' own records carry the stable revision
+(`daybreak_core.mesh.traffic_split`). For a restart of
+them all, each gateway merges what it knows into every store (`gateway.revisions.promotion_stores`). A
+model's latest
 record wins. So a promotion is undone by a later record, never by a deletion, which a stale copy would undo.
 """
 
@@ -17,13 +19,13 @@ from typing import Literal, Self
 
 from pydantic import BaseModel, ValidationError
 
-from gateway.chart_revisions import ChartRevisions
-from gateway.config_map import ConfigMap
-from gateway.promotion_stores import ConfigMapStore, FileStore, RedisStore, Store, StoreError
-from mesh.node import Node
-from mesh.settings import DEFAULT_REVISION, Settings
-from mesh.splits import Split
-from mesh.tasks import is_cancelling
+from daybreak_core.mesh.node import Node
+from daybreak_core.mesh.traffic_split import Split
+from daybreak_core.settings import DEFAULT_REVISION, Settings
+from daybreak_core.tasks import is_cancelling
+from gateway.revisions.chart_revisions import ChartRevisions
+from gateway.revisions.config_map import ConfigMap
+from gateway.revisions.promotion_stores import ConfigMapStore, FileStore, RedisStore, Store, StoreError
 
 logger = logging.getLogger(__name__)
 

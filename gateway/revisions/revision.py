@@ -11,29 +11,29 @@ from functools import cached_property, partial
 from PIL import Image
 
 from daybreak.v1.sequence_pb2 import Sampling
-from families.description import Model
-from families.detokenizer import Detokenizer
-from families.generation import GenerationDefaults, read_generation_defaults
-from families.grammar_vocabulary import list_tokens
-from families.images import image_layout
-from families.tokenizer import Tokenizer
-from gateway.admission import Admission
-from gateway.choice import Choice
-from gateway.constraints import FIELDS, Constraints
-from gateway.dispatch import Shared
-from gateway.grammars import Grammars
-from gateway.lobby import Visit
-from gateway.metrics import Metrics
-from gateway.planner import Planner
-from gateway.prompts import Context, Prompt, PromptBuilder
-from gateway.quarantine import Quarantine
-from gateway.reply_plan import ReplyPlanner, told_of_format
-from gateway.request import RANGES, Request, check_echo_size, check_range, fill_sampling, reply_limit
-from gateway.router import Router
+from daybreak_core.architectures.description import Model
+from daybreak_core.architectures.generation import GenerationDefaults, read_generation_defaults
+from daybreak_core.errors import RequestError, SetupError
+from daybreak_core.images.base import image_layout
+from daybreak_core.mesh.node import Node
+from daybreak_core.settings import Settings
+from daybreak_core.tokenizer.detokenizer import Detokenizer
+from daybreak_core.tokenizer.grammar_vocabulary import list_tokens
+from daybreak_core.tokenizer.tokenizer import Tokenizer
+from gateway.admission.queue import Admission
+from gateway.admission.tenant_limiter import Visit
+from gateway.observability.metrics import Metrics
+from gateway.requests.constraints import FIELDS, Constraints
+from gateway.requests.grammars import Grammars
+from gateway.requests.output_plan import ReplyPlanner, told_of_format
+from gateway.requests.prompts import Context, Prompt, PromptBuilder
+from gateway.requests.request import RANGES, Request, check_echo_size, check_range, fill_sampling, reply_limit
+from gateway.routing.dispatch import Shared
+from gateway.routing.planner import Planner
+from gateway.routing.quarantine import Quarantine
+from gateway.routing.router import Router
+from gateway.streaming.output_processor import Choice
 from kvstore.keys import salt_digest
-from mesh.errors import RequestError, SetupError
-from mesh.node import Node
-from mesh.settings import Settings
 
 
 def load_generation_defaults(model: Model, tokenizer: Tokenizer) -> GenerationDefaults:

@@ -15,15 +15,15 @@ from redis.exceptions import RedisError
 
 from daybreak.v1.revision_pb2 import TallyRequest, TallyResponse
 from daybreak.v1.revision_pb2_grpc import TrialsServicer, TrialsStub
-from gateway.catalog import Catalog
+from daybreak_core.errors import RequestError
+from daybreak_core.mesh.membership import Member
+from daybreak_core.mesh.node import Node
+from daybreak_core.mesh.traffic_split import Split
+from daybreak_core.tasks import is_cancelling
 from gateway.errors import NotFoundError, UnavailableError, quoted
-from gateway.revision import Revision
-from gateway.traffic import Traffic
-from mesh.errors import RequestError
-from mesh.membership import Member
-from mesh.node import Node
-from mesh.splits import Split
-from mesh.tasks import is_cancelling
+from gateway.revisions.catalog import Catalog
+from gateway.revisions.revision import Revision
+from gateway.revisions.traffic import Traffic
 
 logger = logging.getLogger(__name__)
 

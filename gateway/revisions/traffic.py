@@ -7,18 +7,18 @@ from collections.abc import Collection
 from dataclasses import dataclass, replace
 
 from daybreak.errors import SHUTTING_DOWN
-from gateway.catalog import Catalog
-from gateway.conversations import ENDING_LENGTH, Conversation, Pin, Pins
+from daybreak_core.errors import RequestError
+from daybreak_core.mesh.node import Node
+from daybreak_core.mesh.traffic_split import Split
+from gateway.admission.tenant_limiter import Visit
+from gateway.admission.tenants import Caller
 from gateway.errors import ForbiddenError, NotFoundError, ServingError, quoted
-from gateway.generation import Generation, Order
-from gateway.lobby import Visit
-from gateway.request import Request
-from gateway.revision import Revision
-from gateway.tally import Tally
-from gateway.tenants import Caller
-from mesh.errors import RequestError
-from mesh.node import Node
-from mesh.splits import Split
+from gateway.requests.request import Request
+from gateway.revisions.canary_stats import Tally
+from gateway.revisions.catalog import Catalog
+from gateway.revisions.conversations import ENDING_LENGTH, Conversation, Pin, Pins
+from gateway.revisions.revision import Revision
+from gateway.streaming.generation import Generation, Order
 
 # Failures that say nothing about a revision.
 BLAMELESS = (SHUTTING_DOWN, "rate_limit_exceeded", "slow_reader", "resumed_elsewhere")

@@ -16,11 +16,11 @@ from daybreak.v1.decode_pb2_grpc import DecodeStub
 from daybreak.v1.prefill_pb2 import PrefillRequest, PrefillResponse
 from daybreak.v1.prefill_pb2_grpc import PrefillStub
 from daybreak.v1.sequence_pb2 import Sampling, Sequence
+from daybreak_core.errors import STEP_FAILED, RequestError
+from daybreak_core.mesh.membership import Member
+from daybreak_core.tasks import closing_responses
 from gateway.errors import DeadlineError, WorkerError
-from gateway.router import Router
-from mesh.errors import STEP_FAILED, RequestError
-from mesh.membership import Member
-from mesh.tasks import closing_responses
+from gateway.routing.router import Router
 
 logger = logging.getLogger(__name__)
 

@@ -11,9 +11,9 @@ import grpc
 
 from daybreak.v1.admin_pb2 import MeasureLinkRequest
 from daybreak.v1.admin_pb2_grpc import AdminStub
-from mesh.links import TIMEOUT_SECONDS, Link
-from mesh.membership import Member
-from mesh.node import Node
+from daybreak_core.mesh.bandwidth_probe import TIMEOUT_SECONDS, Link
+from daybreak_core.mesh.membership import Member
+from daybreak_core.mesh.node import Node
 
 # What a link is taken for until it is measured, and for how many seconds a measurement holds.
 ON_ONE_HOST = Link(0.001, 1e9), 600.0

@@ -7,13 +7,13 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
-from gateway.gauges import Gauge
+from daybreak_core.mesh.bandwidth_probe import Link
+from daybreak_core.mesh.membership import Member
+from daybreak_core.mesh.zones import reaches
+from daybreak_core.settings import Route
+from gateway.routing.worker_load import Gauge
 from kvstore.keys import BLOCK_TOKENS
 from kvstore.lookup import Prefixes
-from mesh.links import Link
-from mesh.membership import Member
-from mesh.settings import Route
-from mesh.zones import reaches
 
 # Prompt tokens a second, while no worker has said.
 USUAL_RATE = 1000.0

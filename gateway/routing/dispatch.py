@@ -16,8 +16,17 @@ from daybreak.v1.decode_pb2_grpc import DecodeStub
 from daybreak.v1.prefill_pb2 import PrefillRequest
 from daybreak.v1.prefill_pb2_grpc import PrefillStub
 from daybreak.v1.sequence_pb2 import Load, Sequence, SequenceUpdate
-from gateway.admission import Admission
-from gateway.attempts import (
+from daybreak_core.mesh.membership import Member
+from daybreak_core.mesh.zones import reaches
+from daybreak_core.settings import Route
+from daybreak_core.tasks import closing_responses, discard
+from daybreak_core.telemetry.tracing import inside
+from gateway.admission.queue import Admission
+from gateway.admission.tenants import Tenant
+from gateway.errors import DeadlineError, ServingError, UnavailableError, WorkerError
+from gateway.observability.metrics import RevisionMetrics
+from gateway.observability.spans import ATTEMPT, REASON, ROUTE, WORKER, RequestTrace, place_of
+from gateway.routing.attempts import (
     AttemptError,
     Call,
     EmbeddingsLostError,
@@ -25,25 +34,16 @@ from gateway.attempts import (
     blaming,
     without_addresses,
 )
-from gateway.choice import Choice
-from gateway.costs import Plan, Task
-from gateway.errors import DeadlineError, ServingError, UnavailableError, WorkerError
-from gateway.images import ImageHolds
-from gateway.metrics import RevisionMetrics
-from gateway.planner import Planner
-from gateway.quarantine import Quarantine
-from gateway.retry_state import Attempt, RetryState
-from gateway.router import Router
-from gateway.shared_inputs import SharedInputs
-from gateway.spans import ATTEMPT, REASON, ROUTE, WORKER, RequestTrace, place_of
-from gateway.tenants import Tenant
+from gateway.routing.costs import Plan, Task
+from gateway.routing.images import ImageHolds
+from gateway.routing.planner import Planner
+from gateway.routing.quarantine import Quarantine
+from gateway.routing.retry_state import Attempt, RetryState
+from gateway.routing.router import Router
+from gateway.routing.shared_inputs import SharedInputs
+from gateway.streaming.output_processor import Choice
 from kvstore.keys import BLOCK_TOKENS
 from kvstore.lookup import Prefixes
-from mesh.membership import Member
-from mesh.settings import Route
-from mesh.tasks import closing_responses, discard
-from mesh.tracing import inside
-from mesh.zones import reaches
 
 logger = logging.getLogger(__name__)
 

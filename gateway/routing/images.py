@@ -7,12 +7,12 @@ from daybreak.v1.inference_pb2 import Image
 from daybreak.v1.sequence_pb2 import ImageSpan
 from daybreak.v1.vision_pb2 import EncodeRequest
 from daybreak.v1.vision_pb2_grpc import VisionStub
-from gateway.attempts import AttemptError, Call, blaming
-from gateway.prompts import PromptImage
-from gateway.router import Router
-from gateway.spans import RequestTrace
-from mesh.membership import Member
-from mesh.tasks import discard
+from daybreak_core.mesh.membership import Member
+from daybreak_core.tasks import discard
+from gateway.observability.spans import RequestTrace
+from gateway.requests.prompts import PromptImage
+from gateway.routing.attempts import AttemptError, Call, blaming
+from gateway.routing.router import Router
 
 
 class NoVisionError(Exception):

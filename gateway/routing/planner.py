@@ -6,14 +6,14 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from gateway.costs import Costs, Plan, Task
-from gateway.prompts import Prompt
-from gateway.router import Router
+from daybreak_core.mesh.membership import Member
+from daybreak_core.mesh.node import Node
+from daybreak_core.settings import Settings
+from gateway.requests.prompts import Prompt
+from gateway.routing.costs import Costs, Plan, Task
+from gateway.routing.router import Router
 from kvstore.keys import BLOCK_TOKENS, ImageSpan, KeyChain
 from kvstore.lookup import Lookup, Prefixes
-from mesh.membership import Member
-from mesh.node import Node
-from mesh.settings import Settings
 
 # Longer prompts are hashed off the event loop.
 INLINE_TOKENS = 8192

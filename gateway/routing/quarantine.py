@@ -22,15 +22,15 @@ from dataclasses import replace
 
 from redis.exceptions import RedisError
 
-from gateway.attempts import AttemptError, StepError, TurnedAwayError, run_control
-from gateway.costs import Plan
+from daybreak_core.errors import RequestError
+from daybreak_core.mesh.membership import Member
+from daybreak_core.mesh.node import Node
 from gateway.errors import ServingError
-from gateway.prompts import Prompt
-from gateway.retry_state import PROGRESS_CHUNKS, PROGRESS_TOKENS, RetryState, Suspicion
-from gateway.router import PROBE_SECONDS, Router
-from mesh.errors import RequestError
-from mesh.membership import Member
-from mesh.node import Node
+from gateway.requests.prompts import Prompt
+from gateway.routing.attempts import AttemptError, StepError, TurnedAwayError, run_control
+from gateway.routing.costs import Plan
+from gateway.routing.retry_state import PROGRESS_CHUNKS, PROGRESS_TOKENS, RetryState, Suspicion
+from gateway.routing.router import PROBE_SECONDS, Router
 
 logger = logging.getLogger(__name__)
 

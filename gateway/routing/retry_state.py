@@ -4,8 +4,8 @@ import asyncio
 from dataclasses import dataclass, field, replace
 
 from daybreak.v1.sequence_pb2 import SequenceUpdate
-from gateway.prompts import Prompt
-from mesh.membership import Member
+from daybreak_core.mesh.membership import Member
+from gateway.requests.prompts import Prompt
 
 LOSSES_BEFORE_ISOLATION = 2
 # Recomputing a sequence yields one token without a decode step, so one token proves nothing.

@@ -10,13 +10,13 @@ import grpc
 
 from daybreak.v1.admin_pb2 import StatusRequest, StatusResponse
 from daybreak.v1.admin_pb2_grpc import AdminStub
+from daybreak_core.mesh.membership import Member
+from daybreak_core.mesh.node import Node
+from daybreak_core.mesh.zones import is_edge, reaches
+from daybreak_core.settings import DEFAULT_REVISION, Role, Settings
 from gateway.errors import UnavailableError
-from gateway.gauges import Gauges
-from gateway.links import Links
-from mesh.membership import Member
-from mesh.node import Node
-from mesh.settings import DEFAULT_REVISION, Role, Settings
-from mesh.zones import is_edge, reaches
+from gateway.routing.bandwidth import Links
+from gateway.routing.worker_load import Gauges
 
 logger = logging.getLogger(__name__)
 

@@ -8,11 +8,11 @@ from dataclasses import dataclass
 from daybreak.v1 import sequence_pb2
 from daybreak.v1.shared_inputs_pb2 import HoldRequest
 from daybreak.v1.shared_inputs_pb2_grpc import SharedInputsStub
-from gateway.attempts import Call, blaming
-from gateway.choice import Choice
-from gateway.router import Router
-from mesh.membership import Member
-from mesh.tasks import discard
+from daybreak_core.mesh.membership import Member
+from daybreak_core.tasks import discard
+from gateway.routing.attempts import Call, blaming
+from gateway.routing.router import Router
+from gateway.streaming.output_processor import Choice
 
 # Smaller inputs travel with each choice, which saves a round trip.
 MIN_SHARED_TOKENS, MIN_SHARED_BYTES = 2048, 4096

@@ -8,7 +8,7 @@ from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass
 
 from daybreak.v1.sequence_pb2 import Load
-from mesh.membership import Member
+from daybreak_core.mesh.membership import Member
 
 # A worker that was slow once is not avoided for ever.
 RATE_LIFETIME_SECONDS = 300.0

@@ -14,18 +14,18 @@ from opentelemetry.trace import INVALID_SPAN, Span
 
 from daybreak.v1.inference_pb2 import Progress, Usage
 from daybreak.v1.sequence_pb2 import SequenceUpdate
-from gateway.admission import Ticket
-from gateway.choice import Choice, Delta
-from gateway.dispatch import Dispatcher
-from gateway.images import NoVisionError
-from gateway.journal import RENEW_SECONDS, Journal
-from gateway.lobby import Visit
-from gateway.positions import Position
-from gateway.request import Request
-from gateway.revision import Revision
-from gateway.spans import CHOICE, FIRST_CHUNK, REASON, RequestTrace
-from mesh.errors import RequestError
-from mesh.tracing import inside
+from daybreak_core.errors import RequestError
+from daybreak_core.telemetry.tracing import inside
+from gateway.admission.queue import Ticket
+from gateway.admission.tenant_limiter import Visit
+from gateway.observability.spans import CHOICE, FIRST_CHUNK, REASON, RequestTrace
+from gateway.requests.request import Request
+from gateway.revisions.revision import Revision
+from gateway.routing.dispatch import Dispatcher
+from gateway.routing.images import NoVisionError
+from gateway.streaming.journal import RENEW_SECONDS, Journal
+from gateway.streaming.output_processor import Choice, Delta
+from gateway.streaming.positions import Position
 
 logger = logging.getLogger(__name__)
 

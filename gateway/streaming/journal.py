@@ -21,12 +21,12 @@ from redis.exceptions import RedisError
 
 from daybreak.v1.journal_pb2 import JournalEntry, JournalHead
 from daybreak.v1.sequence_pb2 import SequenceUpdate
-from gateway.choice import Delta
+from daybreak_core.errors import RequestError
+from daybreak_core.mesh.node import REDIS_PATIENCE_SECONDS, Node
+from daybreak_core.tasks import discard
 from gateway.errors import NotFoundError, UnavailableError, quoted
-from gateway.journal_cipher import NONCE_BYTES, TAG_BYTES, JournalCipher
-from mesh.errors import RequestError
-from mesh.node import REDIS_PATIENCE_SECONDS, Node
-from mesh.tasks import discard
+from gateway.streaming.journal_cipher import NONCE_BYTES, TAG_BYTES, JournalCipher
+from gateway.streaming.output_processor import Delta
 
 logger = logging.getLogger(__name__)
 

@@ -7,12 +7,12 @@ from itertools import groupby
 
 from daybreak.v1.inference_pb2 import TokenLogprobs, ToolCallDelta
 from daybreak.v1.sequence_pb2 import Sampling, SequenceUpdate
-from families.detokenizer import Detokenizer
-from families.reply_parser import Expected, Piece, ReplyParser
-from gateway.constraints import Constraints
+from daybreak_core.chat.parsers.parser import Expected, Piece, ReplyParser
+from daybreak_core.tokenizer.detokenizer import Detokenizer
 from gateway.errors import WorkerError
-from gateway.prompts import Prompt
-from gateway.stops import StopMatcher, StopTokens
+from gateway.requests.constraints import Constraints
+from gateway.requests.prompts import Prompt
+from gateway.streaming.stops import StopMatcher, StopTokens
 
 
 @dataclass(slots=True)

@@ -6,9 +6,9 @@ from dataclasses import dataclass, field
 from typing import Self
 
 from daybreak.v1.sequence_pb2 import SequenceUpdate
-from gateway.choice import Choice, Delta
+from daybreak_core.errors import RequestError
 from gateway.errors import quoted
-from mesh.errors import RequestError
+from gateway.streaming.output_processor import Choice, Delta
 
 
 @dataclass

@@ -3,10 +3,10 @@
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 
-from families.reply_scanner import PLACEHOLDERS
-from families.spellings import any_of
-from families.tokenizer import Tokenizer
-from mesh.errors import RequestError
+from daybreak_core.chat.parsers.scanner import PLACEHOLDERS
+from daybreak_core.errors import RequestError
+from daybreak_core.tokenizer.special_tokens import any_of
+from daybreak_core.tokenizer.tokenizer import Tokenizer
 
 _WITHOUT_PLACEHOLDERS = dict.fromkeys(PLACEHOLDERS)
 

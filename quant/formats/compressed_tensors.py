@@ -7,11 +7,11 @@ from typing import Any
 
 import torch
 
-from mesh.errors import SetupError
+from daybreak_core.errors import SetupError
 from quant.checkpoint import FLOAT_TYPES
 from quant.formats import fp8, mxfp4
 from quant.formats.contents import INTEGER_TYPES, Contents, group_size, unpack
-from quant.rounding import rotate
+from quant.rtn import rotate
 from quant.schemes import QuantizedMatrix, WeightFormat
 
 Json = Mapping[str, Any]

@@ -9,7 +9,7 @@ import torch
 import xxhash
 from torch import Tensor
 
-from mesh.errors import SetupError
+from daybreak_core.errors import SetupError
 from quant.checkpoint import FLOAT_TYPES, Checkpoint, StoredTensor
 from quant.schemes import QuantizedMatrix, StaticScale, WeightFormat
 

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from quant.checkpoint import FLOAT_TYPES
 from quant.formats.contents import CONVERTED, Contents, Entry
-from quant.rounding import rotate
+from quant.rtn import rotate
 
 
 def list_matrices(contents: Contents, config: Mapping[str, Any]) -> None:

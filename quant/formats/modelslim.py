@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from mesh.errors import SetupError
+from daybreak_core.errors import SetupError
 from quant.checkpoint import FLOAT_TYPES
 from quant.formats.contents import CONVERTED, Contents, Entry, group_size, unpack
 from quant.schemes import QuantizedMatrix, WeightFormat

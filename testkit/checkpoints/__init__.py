@@ -6,8 +6,8 @@ No tensor is left at 0 or 1, so a skipped norm, bias, gate or clamp moves the lo
 from importlib import import_module
 from pathlib import Path
 
-from tests.checkpoints import decoders, kimi
-from tests.checkpoints.common import TOKEN_ID, VOCAB_SIZE
+from testkit.checkpoints import decoders, kimi
+from testkit.checkpoints.common import TOKEN_ID, VOCAB_SIZE
 
 __all__ = ["HYBRIDS", "QWEN35", "TOKEN_ID", "VOCAB_SIZE", "is_dense", "is_plain", "write_checkpoint"]
 

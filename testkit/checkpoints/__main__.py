@@ -2,11 +2,11 @@
 
 import argparse
 
-from families.registry import FAMILIES
-from tests.checkpoints import write_checkpoint
+from daybreak_core.architectures.registry import FAMILIES
+from testkit.checkpoints import write_checkpoint
 
 parser = argparse.ArgumentParser(
-    "python -m tests.checkpoints", description=__doc__, argument_default=argparse.SUPPRESS
+    "python -m testkit.checkpoints", description=__doc__, argument_default=argparse.SUPPRESS
 )
 parser.add_argument("family", choices=FAMILIES)
 parser.add_argument("folder")

@@ -5,7 +5,7 @@ import zlib
 import numpy as np
 from safetensors.numpy import save_file
 
-from tests.checkpoints.common import (
+from testkit.checkpoints.common import (
     NAMED_IDS,
     TOKEN_ID,
     VOCAB_SIZE,

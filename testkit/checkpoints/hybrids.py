@@ -8,7 +8,7 @@ import torch
 import transformers
 from safetensors.torch import save_file
 
-from tests.checkpoints.common import (
+from testkit.checkpoints.common import (
     MEDIA_IDS,
     MEDIA_TOKENS,
     MILLION,

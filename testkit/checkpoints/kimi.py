@@ -1,4 +1,4 @@
-"""Random Kimi K3 and K3.1 checkpoints. tests/golden holds independent results for seed 0.
+"""Random Kimi K3 and K3.1 checkpoints. testkit/golden holds independent results for seed 0.
 
 Each tensor depends on the seed and its name alone, bit for bit on any machine, so K3.1 is the K3 of
 the same seed plus indexers. Routed experts always lie on the MXFP4 grid, however they are stored.
@@ -12,7 +12,7 @@ from typing import NamedTuple
 import numpy as np
 from safetensors.numpy import save_file
 
-from tests.checkpoints.common import (
+from testkit.checkpoints.common import (
     MEDIA_IDS,
     MEDIA_TOKENS,
     MILLION,

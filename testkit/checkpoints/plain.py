@@ -4,8 +4,8 @@ import torch
 import transformers
 from safetensors.numpy import save_file
 
-from tests.checkpoints.common import write_tokenizer
-from tests.checkpoints.decoders import DECODER, HEAD, LAYERS, draw
+from testkit.checkpoints.common import write_tokenizer
+from testkit.checkpoints.decoders import DECODER, HEAD, LAYERS, draw
 
 
 def write(family, folder, seed, real_heads=False):

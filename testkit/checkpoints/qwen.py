@@ -4,8 +4,8 @@ import torch
 import transformers
 from safetensors.torch import save_file
 
-from tests.checkpoints.common import MEDIA_IDS, NAMED_IDS, VOCAB_SIZE, write_json, write_tokenizer
-from tests.checkpoints.hybrids import draw, hub_tensors
+from testkit.checkpoints.common import MEDIA_IDS, NAMED_IDS, VOCAB_SIZE, write_json, write_tokenizer
+from testkit.checkpoints.hybrids import draw, hub_tensors
 
 HIDDEN = 128
 ARCHITECTURES = {

@@ -3,7 +3,7 @@
 It writes a golden file for `daybreak verify` by the documented format alone. A test holds it to the
 results of llama.cpp and mlx-vlm beside this file.
 
-    python -m tests.golden.kimi CHECKPOINT OUT.safetensors
+    python -m testkit.golden.kimi CHECKPOINT OUT.safetensors
 """
 
 import hashlib
@@ -16,7 +16,7 @@ import torch
 import torch.nn.functional as F
 from safetensors.torch import load_file, save_file
 
-from tests.golden import golden_picture, read_golden
+from testkit.golden import golden_picture, read_golden
 
 VISION_EPS = torch.finfo(torch.float32).eps
 
@@ -186,7 +186,7 @@ def write_kimi_golden(folder, path):
     model = Kimi(folder)
     model(read_golden("kimi_k31")["prompt"][:100] + read_golden("vision")["prompt"], golden_picture())
     digests = {name: hashlib.sha256(x.numpy().tobytes()).hexdigest() for name, x in model.weights.items()}
-    metadata = {"daybreak_golden": "1", "source": "tests/golden/kimi.py", "sha256": json.dumps(digests)}
+    metadata = {"daybreak_golden": "1", "source": "testkit/golden/kimi.py", "sha256": json.dumps(digests)}
     save_file({name: x.contiguous().clone() for name, x in model.points.items()}, path, metadata)
     return path
 

@@ -12,13 +12,13 @@ import httpx
 import psutil
 
 import daybreak
-from cli.service import encode_settings
-from mesh.addresses import spare_port
-from mesh.key_file import hash_key
-from mesh.private_redis import PrivateRedis
-from mesh.settings import Settings
-from tests.faults.proxy import Link
-from tests.metrics import metric
+from daybreak_cli.launcher.private_redis import PrivateRedis
+from daybreak_cli.launcher.service import encode_settings
+from daybreak_core.key_file import hash_key
+from daybreak_core.mesh.addresses import spare_port
+from daybreak_core.settings import Settings
+from testkit.mesh.proxy import Link
+from testkit.metrics import metric
 
 ROOT = Path(__file__).parents[2]
 STAGES = ("encode", "prefill", "hand-over", "decode")
@@ -196,7 +196,7 @@ class Cluster:
 
     def _spawn(self, role, settings):
         with (self.folder / "log").open("ab") as log:
-            command = [sys.executable, "-m", "tests.faults.service", role, *self._arguments]
+            command = [sys.executable, "-m", "testkit.mesh.faulty_service", role, *self._arguments]
             process = subprocess.Popen(command, cwd=ROOT, stdin=subprocess.PIPE, stdout=log, stderr=log)
         process.stdin.write(encode_settings(settings))
         process.stdin.flush()

@@ -2,8 +2,8 @@
 
 import httpx
 
-from tests.e2e.hosts import Hosts
-from tests.e2e.processes import eventually
+from testkit.mesh.hosts import Hosts
+from testkit.mesh.processes import eventually
 
 PORTS = {"auto": 8000, "split": 8001, "local": 8002}
 DECODE_PORT = 7000

@@ -1,6 +1,6 @@
 """A real service whose model stops at a chosen stage of a request, so that a fault lands exactly there.
 
-    python -m tests.faults.service ROLE real|toy STEP_SECONDS FOLDER < settings
+    python -m testkit.mesh.faulty_service ROLE real|toy STEP_SECONDS FOLDER < settings
 
 The first service to reach a stage renames FOLDER/STAGE to FOLDER/tripped-PID, and waits until that is gone.
 A worker that starts while FOLDER/broken says "crash" or "raise" does that in every step.
@@ -17,13 +17,13 @@ from pathlib import Path
 
 import numpy as np
 
-from cli import service as process
-from families.images import image_layout
-from families.registry import open_model
-from mesh.logs import configure_logging
-from tests.toy_runner import ToyRunner
+from daybreak_cli.launcher import service as process
+from daybreak_core.architectures.registry import open_model
+from daybreak_core.images.base import image_layout
+from daybreak_core.telemetry.logs import configure_logging
+from daybreak_engine.worker.serving import load_model
+from testkit.toy_runner import ToyRunner
 from vision_svc import service as vision
-from worker.serving import load_model
 
 REPLY_TOKENS_BEFORE_A_FAULT = 20
 # A worker dies when it computes a prompt that begins with these.

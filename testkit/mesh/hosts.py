@@ -10,8 +10,8 @@ import tempfile
 
 import pytest
 
-from mesh.private_redis import find_server
-from tests.e2e.processes import COMMAND, Server
+from daybreak_cli.launcher.private_redis import find_server
+from testkit.mesh.processes import COMMAND, Server
 
 CLONE_NEWNET = 0x40000000
 needs_namespaces = pytest.mark.skipif(

@@ -4,12 +4,12 @@ import asyncio
 import io
 import itertools
 import threading
+from contextlib import asynccontextmanager
 from dataclasses import dataclass, field
 from hashlib import sha256
 from pathlib import Path
 
 import numpy as np
-import pytest
 from PIL import Image as Picture
 
 import decode_svc.service
@@ -26,13 +26,13 @@ from daybreak.v1.prefill_pb2_grpc import PrefillStub
 from daybreak.v1.sequence_pb2 import Sampling, Sequence
 from daybreak.v1.vision_pb2 import EncodeRequest
 from daybreak.v1.vision_pb2_grpc import VisionStub
-from families.description import Architecture, Model
-from families.state import StateLayout
+from daybreak_core.architectures.description import Architecture, Model
+from daybreak_core.architectures.state import StateLayout
+from daybreak_core.mesh.node import join
+from daybreak_core.settings import Settings
 from kvstore.frame import Kind
 from kvstore.keys import KeyChain
-from mesh.node import join
-from mesh.settings import Settings
-from tests.toy_runner import VOCAB, ToyRunner
+from testkit.toy_runner import VOCAB, ToyRunner
 
 PLACEHOLDER = VOCAB
 ARCHITECTURE = Architecture(
@@ -43,11 +43,6 @@ ARCHITECTURE = Architecture(
     image_token_id=PLACEHOLDER,
 )
 MODEL = Model("toy", Path(), "toy", {}, ARCHITECTURE, 1 << 21)
-every_layout = pytest.mark.parametrize(
-    "layout",
-    [{"page_tokens": page_tokens, "num_slots": slots} for slots in (0, 6) for page_tokens in (32, 128)],
-    ids=lambda layout: "{page_tokens}-{num_slots}".format(**layout),
-)
 _names = itertools.count()
 
 
@@ -249,9 +244,9 @@ class Mesh:
         await eventually(lambda: self.node.redis.sismember(name, kind.of(chain.keys[-1])))
 
 
-@pytest.fixture
-async def mesh(redis_url):
-    """After each test, whatever it did, no service may hold anything."""
+@asynccontextmanager
+async def open_mesh(redis_url):
+    """Yield an empty mesh. On exit, check that no service still holds anything, and stop them all."""
     async with join(Settings(redis=redis_url), "gateway") as node:
         mesh = Mesh(node, redis_url)
         yield mesh

@@ -13,7 +13,7 @@ from pathlib import Path
 import httpx
 import psutil
 
-COMMAND = (sys.executable, "-P", "-m", "cli")
+COMMAND = (sys.executable, "-P", "-m", "daybreak_cli")
 FREE_PORTS = ("--port", 0, "--grpc-port", 0)
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"

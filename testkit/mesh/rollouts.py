@@ -9,8 +9,7 @@ from collections import Counter
 
 from safetensors.torch import load_file, save_file
 
-from tests.e2e.processes import COMMAND, environment
-from tests.gateway.conftest import user
+from testkit.mesh.processes import COMMAND, environment
 
 KEY, NAME = "secret", "model"
 WORKERS = ("--served-model-name", NAME, "--prefill", 0, "--threads", 1, "--kv-cache-memory-bytes", "64M")
@@ -54,12 +53,16 @@ class Load:
 
     def _run(self):
         while not self._stop.wait(0.05):
-            messages, revisions = user(f"Tell me about the number {next(self._numbers)}."), []
+            question = f"Tell me about the number {next(self._numbers)}."
+            messages, revisions = [{"role": "user", "content": question}], []
             self.chats.append(revisions)
             try:
                 for _ in range(3):
                     text, revision = self._turn(messages)
-                    messages += [{"role": "assistant", "content": text}, *user("Go on.")]
+                    messages += [
+                        {"role": "assistant", "content": text},
+                        {"role": "user", "content": "Go on."},
+                    ]
                     revisions.append(revision)
             except Exception as error:
                 self.failures.append(error)

@@ -6,9 +6,9 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import httpx
 import pytest
 
-from cli.endpoint import Endpoint
-from cli.http import key_header, read_address
-from mesh.errors import SetupError
+from daybreak_cli.endpoint import Endpoint
+from daybreak_cli.http import key_header, read_address
+from daybreak_core.errors import SetupError
 from tests.certificates import certify, serve_over_tls
 
 

@@ -4,11 +4,11 @@ import base64
 import json
 import random
 
-from families.chat import Chat
-from families.description import Architecture, Model
-from families.state import StateLayout
-from gateway.rest.completions.messages import ChatMessage
-from tests.checkpoints.kimi import MEDIA
+from daybreak_core.architectures.description import Architecture, Model
+from daybreak_core.architectures.state import StateLayout
+from daybreak_core.chat.messages import Chat
+from gateway.api.openai.completions.messages import ChatMessage
+from testkit.checkpoints.kimi import MEDIA
 
 KIMI_CONTROLS = [
     "[BOS]", "[EOS]", "<|end_of_msg|>", "<|open|>", "<|close|>", "<|sep|>",

@@ -5,9 +5,9 @@ import logging
 import pytest
 import torch
 
-from engine.sequence import Request
-from engine.step import SamplingParams
-from tests.engine.helpers import all_logits, families_and_schemes, make_engine, make_runner, random_tokens
+from daybreak_engine.scheduler.request import Request
+from daybreak_engine.scheduler.step import SamplingParams
+from testkit.engine import all_logits, families_and_schemes, make_engine, make_runner, random_tokens
 
 SCHEMES = ["none", "w8a8", "w4a16", "w4a8"]
 SAMPLING = SamplingParams(48, temperature=1.0, top_p=0.95, seed=7, repetition_penalty=1.1, logprobs=3)

@@ -9,24 +9,24 @@ import torch
 from PIL import Image
 from safetensors.torch import load_file
 
-from cli.plan.footprint import footprint_of
-from engine.backends import Backend
-from engine.backends.cpu.backend import CpuBackend
-from engine.backends.reference import OPERATORS
-from engine.loading import load_model
-from engine.models import build_network
-from engine.numerics import choose_numerics
-from engine.parallel.group import Group
-from engine.parallel.placement import Placement
-from engine.parameters import Matrix, Scope
-from engine.runner import ModelRunner
-from engine.survey.backends import Traits, coverage, traits_of
-from engine.survey.packing import Packing
-from engine.survey.rank import RankSurvey
-from families.images import image_layout
-from families.registry import FAMILIES, open_model
-from mesh.settings import Settings
-from tests.engine.helpers import all_logits, embeddings_of
+from daybreak_cli.tools.plan.footprint import footprint_of
+from daybreak_core.architectures.registry import FAMILIES, open_model
+from daybreak_core.images.base import image_layout
+from daybreak_core.settings import Settings
+from daybreak_engine.backends import Backend
+from daybreak_engine.backends.cpu.backend import CpuBackend
+from daybreak_engine.backends.reference import OPERATORS
+from daybreak_engine.distributed.collectives import Group
+from daybreak_engine.distributed.placement import Placement
+from daybreak_engine.models import build_network
+from daybreak_engine.numerics import choose_numerics
+from daybreak_engine.runner.model_runner import ModelRunner
+from daybreak_engine.shape_trace.backends import Traits, coverage, traits_of
+from daybreak_engine.shape_trace.packing import Packing
+from daybreak_engine.shape_trace.rank import RankSurvey
+from daybreak_engine.weights.loader import load_model
+from daybreak_engine.weights.parameters import Matrix, Scope
+from testkit.engine import all_logits, embeddings_of
 from tests.quant.formats import convert
 from tests.quant.test_formats import FORMATS
 
@@ -158,7 +158,7 @@ def test_a_rows_activations_are_a_few_of_its_widths_whatever_was_traced_before(c
 
 
 def test_coverage_agrees_with_the_back_ends_own_reports():
-    from engine.backends.triton.backend import LEFT_TO_TORCH, TritonBackend
+    from daybreak_engine.backends.triton.backend import LEFT_TO_TORCH, TritonBackend
 
     assert traits_of("triton") == Traits.of(TritonBackend, LEFT_TO_TORCH)
     slow = [name for name in OPERATORS if coverage(traits_of("cpu"), None, name, []).slow]

@@ -1,8 +1,8 @@
 import pytest
 
+from daybreak_core.settings import Settings
+from daybreak_engine.scheduler.request import Stage
 from decode_svc.pacing import PATIENCE_SECONDS, Pacer, competes_with_prefill
-from engine.sequence import Stage
-from mesh.settings import Settings
 
 
 @pytest.mark.parametrize(

@@ -10,9 +10,9 @@ from urllib.parse import unquote, urlsplit
 import pytest
 import typer
 
-from cli.flags import GROUPS
-from cli.main import app
-from families.registry import FAMILIES
+from daybreak_cli.launcher.flags import GROUPS
+from daybreak_cli.main import app
+from daybreak_core.architectures.registry import FAMILIES
 from tests.docs.commands import ADD_A_MODEL, FOLLOWED, RULES, commands_of, files_written_by, rule_for
 from tests.docs.pages import PAGES, ROOT, SHELLS, anchors, blocks, inline, links, shell_commands
 
@@ -139,7 +139,7 @@ def test_each_command_of_the_readme_and_the_guides_is_run_or_has_a_reason():
 def test_a_guides_edits_fit_the_code(guide):
     files = files_written_by(guide, lambda path: (ROOT / path).read_text())
     assert all(compile(text, path, "exec") for path, text in files.items() if path.endswith(".py"))
-    assert "families/registry.py" in files
+    assert "daybreak_core/architectures/registry.py" in files
 
 
 def test_the_table_of_models_has_each_family():

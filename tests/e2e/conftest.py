@@ -1,6 +1,6 @@
 import pytest
 
-from tests.e2e.processes import Mesh
+from testkit.mesh.processes import Mesh
 
 
 @pytest.fixture(scope="session")

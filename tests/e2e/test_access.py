@@ -16,14 +16,14 @@ from grpc_reflection.v1alpha.proto_reflection_descriptor_database import ProtoRe
 
 import daybreak
 import daybreak.v1
-from gateway.rest.app import create_app
-from mesh.errors import SetupError
-from mesh.rpc import credentials
-from mesh.settings import Settings
-from mesh.tls import check_certificates
+from daybreak_core.errors import SetupError
+from daybreak_core.mesh.rpc import credentials
+from daybreak_core.mesh.tls import check_certificates
+from daybreak_core.settings import Settings
+from gateway.api.http.app import create_app
+from testkit.mesh import processes
+from testkit.mesh.processes import eventually
 from tests.certificates import certify
-from tests.e2e import processes
-from tests.e2e.processes import eventually
 from tests.gateway.conftest import png
 
 PROMPT = "My secret plan, which is long enough to fill several blocks. " * 3

@@ -9,8 +9,8 @@ from PIL import Image
 
 from daybreak.v1 import inference_pb2 as pb
 from daybreak.v1.inference_pb2_grpc import InferenceStub
-from families.registry import FAMILIES
-from tests.e2e.processes import GRANITE, SMOLLM, SMOLVLM
+from daybreak_core.architectures.registry import FAMILIES
+from testkit.mesh.processes import GRANITE, SMOLLM, SMOLVLM
 
 STEPS = 64
 # In the tiny models a byte is a token, which makes this several times their `index_topk`.

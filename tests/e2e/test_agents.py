@@ -8,8 +8,8 @@ import openai
 import pytest
 from pydantic import BaseModel
 
+from testkit.mesh.processes import GRANITE
 from tests.e2e.outside import programs_of, run, run_example, write_tasks
-from tests.e2e.processes import GRANITE
 
 pytestmark = pytest.mark.long
 

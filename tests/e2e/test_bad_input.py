@@ -12,8 +12,8 @@ from PIL import Image as Picture
 from safetensors.numpy import load_file, save_file
 
 from daybreak import Client, Image, InvalidRequestError
-from tests.checkpoints import VOCAB_SIZE, write_checkpoint
-from tests.e2e.processes import FREE_PORTS, daybreak, eventually
+from testkit.checkpoints import VOCAB_SIZE, write_checkpoint
+from testkit.mesh.processes import FREE_PORTS, daybreak, eventually
 from tests.gateway.conftest import image_part, png, user
 
 KEY = "test-key"

@@ -5,7 +5,7 @@ import json
 import pytest
 from PIL import Image
 
-from tests.e2e.processes import daybreak
+from testkit.mesh.processes import daybreak
 
 GUESSING = ("--speculative-config", '{"method": "ngram", "prompt_lookup_min": 1}')
 

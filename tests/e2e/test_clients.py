@@ -8,7 +8,7 @@ import openai
 import pytest
 
 from daybreak import Client
-from tests.e2e.processes import GRANITE, daybreak
+from testkit.mesh.processes import GRANITE, daybreak
 
 pytestmark = pytest.mark.long
 

@@ -6,9 +6,9 @@ from concurrent.futures import ThreadPoolExecutor
 import httpx
 import pytest
 
-from tests.e2e.edge import DECODE_PORT, Edge
-from tests.e2e.hosts import needs_namespaces
-from tests.e2e.processes import eventually
+from testkit.mesh.edge import DECODE_PORT, Edge
+from testkit.mesh.hosts import needs_namespaces
+from testkit.mesh.processes import eventually
 from tests.gateway.conftest import image_part, png, user
 
 pytestmark = [pytest.mark.long, needs_namespaces]

@@ -3,8 +3,13 @@
 import torch
 from huggingface_hub import constants
 
-from tests.engine.test_families import oracle
-from tests.families.test_hub import NAME, OLD, folders, hub  # noqa: F401
+from tests.daybreak_core.hub.test_huggingface import (
+    NAME,
+    OLD,
+    folders,  # noqa: F401
+    hub,  # noqa: F401
+)
+from tests.daybreak_engine.models.test_families import oracle
 
 
 def test_every_service_uses_the_pinned_commit(start_mesh, hub, folders, tmp_path):  # noqa: F811

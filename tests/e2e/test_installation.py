@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from scripts.install import make_environment, prefer_cpu_torch
-from tests.e2e.processes import daybreak
+from testkit.mesh.processes import daybreak
 
 pytestmark = pytest.mark.long
 

@@ -9,7 +9,7 @@ import shutil
 import numpy as np
 import pytest
 
-from tests.golden import golden_picture, read_golden
+from testkit.golden import golden_picture, read_golden
 
 EXACT = ("--quantization", "none", "--dtype", "float32")
 

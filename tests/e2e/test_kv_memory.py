@@ -3,10 +3,10 @@
 import psutil
 import pytest
 
-from engine.sequence import Request
-from engine.step import SamplingParams
-from tests.e2e.processes import FREE_PORTS, Mesh, daybreak, eventually
-from tests.engine.helpers import make_engine, make_runner, random_tokens
+from daybreak_engine.scheduler.request import Request
+from daybreak_engine.scheduler.step import SamplingParams
+from testkit.engine import make_engine, make_runner, random_tokens
+from testkit.mesh.processes import FREE_PORTS, Mesh, daybreak, eventually
 
 pytestmark = pytest.mark.long
 

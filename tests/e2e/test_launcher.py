@@ -10,7 +10,7 @@ import httpx
 import psutil
 import pytest
 
-from tests.e2e.processes import FREE_PORTS, SMOLLM, Server, alive, eventually
+from testkit.mesh.processes import FREE_PORTS, SMOLLM, Server, alive, eventually
 
 
 def assert_nothing_is_left(server, processes):

@@ -6,9 +6,9 @@ import socket
 import httpx
 from prometheus_client.parser import text_string_to_metric_families
 
-from mesh.addresses import spare_port
-from tests.e2e.processes import Server, daybreak, eventually
-from tests.metrics import metric
+from daybreak_core.mesh.addresses import spare_port
+from testkit.mesh.processes import Server, daybreak, eventually
+from testkit.metrics import metric
 
 # The series of each name that the REST port has always had, by their labels besides `model_name` and `le`.
 RELEASED = {

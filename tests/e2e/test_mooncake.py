@@ -6,8 +6,8 @@ import time
 import httpx
 import pytest
 
-from tests.e2e.hosts import Hosts, needs_namespaces
-from tests.e2e.processes import eventually
+from testkit.mesh.hosts import Hosts, needs_namespaces
+from testkit.mesh.processes import eventually
 
 pytestmark = [
     pytest.mark.long,

@@ -5,9 +5,9 @@ import json
 import httpx
 import pytest
 
-from mesh.generated_secrets import api_key_path
-from tests.e2e.hosts import Hosts, needs_namespaces
-from tests.e2e.processes import daybreak, eventually
+from daybreak_core.host.generated_secrets import api_key_path
+from testkit.mesh.hosts import Hosts, needs_namespaces
+from testkit.mesh.processes import daybreak, eventually
 
 pytestmark = [pytest.mark.long, needs_namespaces]
 

@@ -8,9 +8,9 @@ import subprocess
 
 import pytest
 
-from families.source import fetch_weights
-from tests.e2e.processes import COMMAND, SMOLLM, Server, daybreak, environment, eventually
-from tests.e2e.rollouts import KEY, NAME, WORKERS, Load, arguments, damaged, roll_out, scrambled
+from daybreak_core.hub.source import fetch_weights
+from testkit.mesh.processes import COMMAND, SMOLLM, Server, daybreak, environment, eventually
+from testkit.mesh.rollouts import KEY, NAME, WORKERS, Load, arguments, damaged, roll_out, scrambled
 from tests.gateway.conftest import image_part, png, user
 
 # A loaded machine makes any revision slow.

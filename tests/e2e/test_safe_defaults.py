@@ -11,10 +11,10 @@ import httpx
 import psutil
 import pytest
 
-from cli.configuration import resolve
-from mesh.addresses import spare_port
-from mesh.errors import SetupError
-from tests.e2e.processes import Server, daybreak, eventually
+from daybreak_cli.launcher.configuration import resolve
+from daybreak_core.errors import SetupError
+from daybreak_core.mesh.addresses import spare_port
+from testkit.mesh.processes import Server, daybreak, eventually
 from tests.e2e.test_launcher import redis_of
 from tests.e2e.test_metrics_port import get
 

@@ -12,8 +12,8 @@ import psutil
 import pytest
 from safetensors.numpy import load_file, save_file
 
-from tests.checkpoints import VOCAB_SIZE, write_checkpoint
-from tests.e2e.processes import eventually
+from testkit.checkpoints import VOCAB_SIZE, write_checkpoint
+from testkit.mesh.processes import eventually
 from tests.gateway.conftest import image_part, png, user
 
 WIDE_VOCAB = 128 * VOCAB_SIZE

@@ -6,8 +6,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from mesh.private_redis import PrivateRedis
-from tests.e2e.processes import Server, daybreak, eventually
+from daybreak_cli.launcher.private_redis import PrivateRedis
+from testkit.mesh.processes import Server, daybreak, eventually
 
 SAMPLED = {"max_tokens": 96, "temperature": 0.9, "top_p": 0.95, "presence_penalty": 0.3, "logprobs": 2}
 # The tiny model stores 512 bytes a token, so this holds 640 tokens: about three of the 17 requests.

@@ -5,8 +5,8 @@ import sys
 
 import pytest
 
-from bench import replicas, tiers
-from tests.e2e.processes import daybreak
+from benchmarks.kv_cache import replicas, tiers
+from testkit.mesh.processes import daybreak
 
 
 @pytest.mark.long

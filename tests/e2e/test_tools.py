@@ -6,9 +6,9 @@ import jsonschema
 import pytest
 
 import daybreak
-from bench.structured import survives_its_worker
-from tests.e2e.processes import GRANITE
-from tests.schemas import SCHEMAS
+from benchmarks.serving.structured import survives_its_worker
+from testkit.mesh.processes import GRANITE
+from testkit.schemas import SCHEMAS
 
 pytestmark = pytest.mark.long
 

@@ -7,9 +7,9 @@ import random
 
 import pytest
 
-from tests.faults.cluster import OTHER_KEY, STAGES, Cluster
-from tests.faults.traffic import WORDS, answer, draw_request
-from tests.toy_runner import expected_reply
+from testkit.mesh.cluster import OTHER_KEY, STAGES, Cluster
+from testkit.mesh.traffic import WORDS, answer, draw_request
+from testkit.toy_runner import expected_reply
 
 SEED = int(os.environ.get("FAULT_SEED", 0))
 SPARES = {"gateway": 2, "vision": 2, "prefill": 2, "decode": 2}

@@ -9,11 +9,11 @@ import time
 
 import pytest
 
-from tests.e2e.processes import Mesh
-from tests.faults.cluster import OTHER_KEY, Cluster
-from tests.faults.service import HOLD_THE_GIL
-from tests.faults.traffic import answer, draw_request
-from tests.parallel.helpers import flags
+from testkit.mesh.cluster import OTHER_KEY, Cluster
+from testkit.mesh.faulty_service import HOLD_THE_GIL
+from testkit.mesh.processes import Mesh
+from testkit.mesh.traffic import answer, draw_request
+from testkit.parallel import flags
 
 ROLES = {"gateway": 1, "vision": 2, "prefill": 1, "decode": 2}
 MESSAGE = "A step has made no progress"
@@ -53,9 +53,9 @@ async def test_the_default_timeout_ends_a_hang(checkpoint, tmp_path):
 # One command that outlasts the timeout while it computes, and one that does so while it is stopped.
 SLOW_STEPS = """
 import asyncio, time, torch
-from engine.backends import open_backend
-from mesh.settings import Settings
-from worker.thread import ModelThread
+from daybreak_engine.backends import open_backend
+from daybreak_core.settings import Settings
+from daybreak_engine.worker.model_thread import ModelThread
 
 settings = Settings(device="cpu", step_timeout=1)
 ops, x = open_backend(settings), torch.ones(64, 4096)
@@ -94,8 +94,8 @@ def test_a_slow_step_and_a_stopped_process_are_not_taken_for_hangs():
 # Rank 1 stays out of one step, so rank 0 waits in a collective. Both go on answering pings.
 HANG_A_RANK = """
 import os, sys, time
-if sys.orig_argv[-2:] == ["engine.parallel.rank", "1"]:
-    from engine.parallel.shard import Shard
+if sys.orig_argv[-2:] == ["daybreak_engine.distributed.rank", "1"]:
+    from daybreak_engine.distributed.shard import Shard
     def step(self, messages, step=Shard.step):
         if os.path.exists({trigger!r}):
             os.unlink({trigger!r})

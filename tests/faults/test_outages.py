@@ -7,9 +7,9 @@ import random
 import pytest
 
 import daybreak
-from tests.faults.cluster import Cluster, eventually
-from tests.faults.service import HANGING_POISON, LATE_POISON, POISON
-from tests.toy_runner import expected_reply
+from testkit.mesh.cluster import Cluster, eventually
+from testkit.mesh.faulty_service import HANGING_POISON, LATE_POISON, POISON
+from testkit.toy_runner import expected_reply
 
 
 async def check_stream(client, seed, count, on_token=lambda: None):

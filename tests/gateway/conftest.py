@@ -5,9 +5,9 @@ import json
 import pytest
 from PIL import Image
 
-from mesh.private_redis import PrivateRedis
-from tests.checkpoints import write_checkpoint
-from tests.checkpoints.common import CHAT_TEMPLATE
+from daybreak_cli.launcher.private_redis import PrivateRedis
+from testkit.checkpoints import write_checkpoint
+from testkit.checkpoints.common import CHAT_TEMPLATE
 from tests.gateway.scripted import Script, ScriptedMesh, until
 
 

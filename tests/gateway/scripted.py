@@ -19,16 +19,16 @@ from daybreak.v1.inference_pb2_grpc import InferenceStub
 from daybreak.v1.prefill_pb2 import PrefillResponse
 from daybreak.v1.sequence_pb2 import SequenceUpdate
 from daybreak.v1.vision_pb2 import EncodeResponse
-from families.bundle import read_bundle
-from families.registry import open_model
+from daybreak_core.architectures.registry import open_model
+from daybreak_core.hub.bundle import read_bundle
+from daybreak_core.mesh.addresses import spare_port
+from daybreak_core.mesh.node import join
+from daybreak_core.mesh.shutdown import Departure
+from daybreak_core.settings import Settings
+from daybreak_engine.worker.bundles import offer_bundle
 from gateway.service import serve
-from mesh.addresses import spare_port
-from mesh.departure import Departure
-from mesh.node import join
-from mesh.settings import Settings
-from tests.checkpoints import TOKEN_ID
-from tests.metrics import metric
-from worker.bundles import offer_bundle
+from testkit.checkpoints import TOKEN_ID
+from testkit.metrics import metric
 
 NAME = "tiny"
 EOS = TOKEN_ID["<|eos|>"]

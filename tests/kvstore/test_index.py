@@ -3,23 +3,23 @@ import random
 
 import pytest
 
+import daybreak_core.mesh.node
 import kvstore.index
 import kvstore.lookup
-import mesh.node
+from daybreak_core.mesh.membership import Member
+from daybreak_core.mesh.node import join
+from daybreak_core.settings import Settings
 from kvstore.frame import Kind
 from kvstore.index import BlockIndex
 from kvstore.lookup import Lookup, Prefixes
-from mesh.membership import Member
-from mesh.node import join
-from mesh.settings import Settings
-from tests.worker.conftest import eventually
+from testkit.mesh.in_process import eventually
 
 KEYS = [random.Random(n).randbytes(32) for n in range(32768)]
 
 
 @pytest.fixture
 async def node(redis_url, monkeypatch):
-    monkeypatch.setattr(mesh.node, "REDIS_PATIENCE_SECONDS", 5)
+    monkeypatch.setattr(daybreak_core.mesh.node, "REDIS_PATIENCE_SECONDS", 5)
     async with join(Settings(redis=redis_url), "gateway") as node:
         yield node
 

@@ -5,11 +5,11 @@ from collections import Counter
 
 import pytest
 
+from daybreak_core.mesh.membership import Member
+from kvstore.eviction import Entry, Ledger, room_for, worth_of_use
 from kvstore.fetch import Source, gather
 from kvstore.frame import FrameError, Kind, Label
-from kvstore.ledger import Entry, Ledger, room_for, worth_of_use
 from kvstore.placement import Placement
-from mesh.membership import Member
 
 SIZE = 4000
 

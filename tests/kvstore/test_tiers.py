@@ -12,13 +12,13 @@ import pytest
 
 import kvstore.disk
 import kvstore.tiers
+from daybreak_core.errors import SetupError
 from kvstore.disk import Disk
+from kvstore.eviction import Entry, room_for
 from kvstore.fetch import Source
 from kvstore.frame import Kind
-from kvstore.ledger import Entry, room_for
 from kvstore.tiers import Tiers
-from mesh.errors import SetupError
-from tests.worker.conftest import eventually
+from testkit.mesh.in_process import eventually
 
 SIZE = 4000
 ROOM = room_for(SIZE)

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import yaml
 
-from tests.programs import find_program
+from testkit.programs import find_program
 
 DEPLOY = Path(__file__).parents[2] / "deploy"
 CHART = DEPLOY / "helm" / "daybreak"

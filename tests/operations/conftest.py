@@ -6,9 +6,9 @@ import subprocess
 import pytest
 import yaml
 
-from tests.e2e.processes import eventually
+from testkit.mesh.processes import eventually
+from testkit.programs import find_program
 from tests.operations.servers import kubernetes_api
-from tests.programs import find_program
 
 CUSTOM_KINDS = {
     "LeaderWorkerSet": ("leaderworkerset.x-k8s.io", "v1"),

@@ -16,8 +16,8 @@ import subprocess
 
 import httpx
 
-from mesh.private_redis import find_server
-from tests.e2e.processes import Server, eventually
+from daybreak_cli.launcher.private_redis import find_server
+from testkit.mesh.processes import Server, eventually
 from tests.operations.chart import NAMESPACE, pod_templates
 from tests.operations.servers import accepts, running
 

@@ -6,9 +6,9 @@ import subprocess
 
 import httpx
 
-from mesh.addresses import spare_port
-from tests.e2e.processes import eventually
-from tests.programs import find_program
+from daybreak_core.mesh.addresses import spare_port
+from testkit.mesh.processes import eventually
+from testkit.programs import find_program
 
 
 class Prometheus:

@@ -10,9 +10,9 @@ from unittest import mock
 
 import s3fs
 
-from mesh.addresses import spare_port
-from tests.e2e.processes import eventually
-from tests.programs import find_program
+from daybreak_core.mesh.addresses import spare_port
+from testkit.mesh.processes import eventually
+from testkit.programs import find_program
 
 HOST = "127.0.0.1"
 

@@ -5,8 +5,8 @@ import json
 import pytest
 import yaml
 
-from cli.flags import FLAGS
-from tests.e2e.processes import daybreak, eventually
+from daybreak_cli.launcher.flags import FLAGS
+from testkit.mesh.processes import daybreak, eventually
 from tests.operations.chart import CHART, DEPLOY, EXAMPLES, HelmError, helm, pod_templates, render
 from tests.operations.pods import expand
 

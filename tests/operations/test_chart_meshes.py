@@ -9,13 +9,13 @@ from concurrent.futures import ThreadPoolExecutor
 import httpx
 import pytest
 
+from testkit.mesh.processes import daybreak, eventually
+from testkit.programs import find_program
 from tests.certificates import certify
-from tests.e2e.processes import daybreak, eventually
 from tests.e2e.test_kimi import picture_question
 from tests.operations.chart import NAMESPACE, helm, render
 from tests.operations.pods import Cluster
 from tests.operations.prometheus import Prometheus
-from tests.programs import find_program
 
 pytestmark = pytest.mark.operations
 

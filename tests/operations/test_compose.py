@@ -7,12 +7,12 @@ import subprocess
 import httpx
 import pytest
 
-from mesh.private_redis import find_server
-from tests.e2e.processes import Server, environment, eventually
+from daybreak_cli.launcher.private_redis import find_server
+from testkit.mesh.processes import Server, environment, eventually
+from testkit.programs import find_program
 from tests.operations.chart import DEPLOY
 from tests.operations.pods import loopback_addresses
 from tests.operations.servers import accepts, running
-from tests.programs import find_program
 
 pytestmark = pytest.mark.operations
 

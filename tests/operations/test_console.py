@@ -15,13 +15,13 @@ import pytest
 from PIL import Image
 from playwright.sync_api import expect
 
+from daybreak_cli.launcher.private_redis import PrivateRedis
+from daybreak_core.mesh.node import join
 from gateway.service import serve
-from mesh.node import join
-from mesh.private_redis import PrivateRedis
+from testkit.browser import Console, chromium
+from tests.gateway.admission.test_tenants import entry
 from tests.gateway.conftest import png
 from tests.gateway.scripted import EOS, Script, ScriptedMesh, until
-from tests.gateway.test_tenants import entry
-from tests.operations.browser import Console, chromium
 
 pytestmark = pytest.mark.operations
 

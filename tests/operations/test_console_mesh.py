@@ -7,9 +7,9 @@ import signal
 import pytest
 from playwright.sync_api import expect
 
-from tests.e2e.processes import Mesh, eventually
+from testkit.browser import Console, chromium
+from testkit.mesh.processes import Mesh, eventually
 from tests.gateway.conftest import image_part, png, user
-from tests.operations.browser import Console, chromium
 
 pytestmark = pytest.mark.operations
 

@@ -11,9 +11,9 @@ import zipfile
 
 import pytest
 
+from testkit.mesh.processes import environment, eventually
 from tests.docs.commands import ADD_A_MODEL, ADD_AN_OPERATOR, README, RULES, Action, rule_for
 from tests.docs.pages import ROOT, SHELLS, blocks, edited, shell_commands
-from tests.e2e.processes import environment, eventually
 
 pytestmark = pytest.mark.operations
 

@@ -11,12 +11,12 @@ import httpx
 import pytest
 import yaml
 
-from mesh.private_redis import PrivateRedis
-from tests.e2e.processes import Mesh, Server, eventually
+from daybreak_cli.launcher.private_redis import PrivateRedis
+from testkit.mesh.processes import Mesh, Server, eventually
+from testkit.programs import find_program
 from tests.gateway.conftest import image_part, png, user
 from tests.operations.prometheus import Prometheus
 from tests.operations.servers import HOST, spare_ports
-from tests.programs import find_program
 
 pytestmark = pytest.mark.operations
 

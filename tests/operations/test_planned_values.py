@@ -7,11 +7,11 @@ from pathlib import Path
 import pytest
 import yaml
 
-from cli.plan.hardware import PROFILES
+from daybreak_cli.tools.plan.hardware import PROFILES
+from tests.daybreak_cli.tools.plan.configs import write_kimi_k31
+from tests.daybreak_cli.tools.plan.helpers import as_json, run
 from tests.docs.pages import blocks, shell_commands
 from tests.operations.chart import pod_templates, render
-from tests.planning.configs import write_kimi_k31
-from tests.planning.helpers import as_json, run
 
 pytestmark = pytest.mark.operations
 
@@ -29,7 +29,7 @@ def containers_of(objects, role):
 
 
 def test_the_ascend_cluster_of_the_docs(tmp_path, monkeypatch):
-    (script,) = (code for _, code in blocks(PAGE) if "tests.planning.configs" in code)
+    (script,) = (code for _, code in blocks(PAGE) if "tests.daybreak_cli.tools.plan.configs" in code)
     (shown,) = (code for language, code in blocks(PAGE) if language == "text")
     writing, planning, _ = map(shlex.split, shell_commands(script))
     monkeypatch.chdir(tmp_path)
@@ -47,7 +47,7 @@ def test_the_ascend_cluster_of_the_docs(tmp_path, monkeypatch):
 
 
 def test_what_the_docs_say_of_its_variants(tmp_path, monkeypatch):
-    (script,) = (code for _, code in blocks(PAGE) if "tests.planning.configs" in code)
+    (script,) = (code for _, code in blocks(PAGE) if "tests.daybreak_cli.tools.plan.configs" in code)
     writing, planning, _ = map(shlex.split, shell_commands(script))
     monkeypatch.chdir(tmp_path)
     write_kimi_k31(Path(writing[-1]))

@@ -6,7 +6,7 @@ import shutil
 import pytest
 import redis
 
-from tests.e2e.processes import FREE_PORTS, Mesh, Server
+from testkit.mesh.processes import FREE_PORTS, Mesh, Server
 from tests.manifests import flipped, write_manifest
 from tests.operations.servers import s3_store
 

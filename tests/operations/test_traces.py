@@ -9,9 +9,9 @@ import httpx
 import pytest
 from opentelemetry.proto.trace.v1.trace_pb2 import Span, Status
 
-from tests.faults.cluster import KEY, Cluster, eventually
+from testkit.collector import PROTOCOLS, Collector, values
+from testkit.mesh.cluster import KEY, Cluster, eventually
 from tests.gateway.conftest import image_part, png, user
-from tests.operations.collector import PROTOCOLS, Collector, values
 
 pytestmark = pytest.mark.operations
 

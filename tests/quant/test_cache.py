@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from mesh.errors import SetupError
+from daybreak_core.errors import SetupError
 from quant.cache import WeightCache
 
 TENSORS = {"odd": torch.arange(5, dtype=torch.int8), "large": torch.arange(1_500_000).view(3, -1).bfloat16()}

@@ -8,15 +8,15 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from engine.backends import Backend
-from families.registry import open_model
-from mesh.errors import SetupError
-from mesh.settings import Settings
+from daybreak_core.architectures.registry import open_model
+from daybreak_core.errors import SetupError
+from daybreak_core.settings import Settings
+from daybreak_engine.backends import Backend
 from quant.formats.stated import stated_format
-from tests.engine.helpers import all_logits, make_runner, random_tokens
-from tests.engine.test_loading import edit_tensors
-from tests.parallel.helpers import settings_for
-from tests.parallel.test_shares import logits_of, on_ranks
+from testkit.engine import all_logits, make_runner, random_tokens
+from testkit.parallel import settings_for
+from tests.daybreak_engine.distributed.test_sharding import logits_of, on_ranks
+from tests.daybreak_engine.weights.test_loader import edit_tensors
 from tests.quant.formats import PROJECTIONS, awq, compressed_tensors, convert, edit_json, fp8, gptq, modelslim
 
 TOKENS = random_tokens(40)

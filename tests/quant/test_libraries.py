@@ -10,9 +10,9 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from tests.engine.helpers import all_logits, make_runner
+from testkit.engine import all_logits, make_runner
+from tests.daybreak_engine.calibration.test_quantize import prose, quantize
 from tests.quant.formats import convert, fp8
-from tests.quant.test_quantize import prose, quantize
 
 pytestmark = pytest.mark.long
 

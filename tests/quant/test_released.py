@@ -11,8 +11,8 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from mesh.errors import SetupError
-from tests.engine.helpers import all_logits, make_runner
+from daybreak_core.errors import SetupError
+from testkit.engine import all_logits, make_runner
 from tests.manifests import flipped
 
 RELEASED = Path(__file__).with_name("released_v1")

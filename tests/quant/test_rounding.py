@@ -5,7 +5,7 @@ import sys
 import pytest
 import torch
 
-from quant.rounding import dequantize, quantize, rotate, round_activations
+from quant.rtn import dequantize, quantize, rotate, round_activations
 from quant.schemes import Precision, WeightFormat, format_for
 
 
@@ -56,7 +56,7 @@ def test_zeros_stay_zeros(format):
 
 def test_codes_do_not_depend_on_the_hosts_math_library():
     script = (
-        "import hashlib, numpy, torch; from quant.rounding import quantize; from quant.schemes import *\n"
+        "import hashlib, numpy, torch; from quant.rtn import quantize; from quant.schemes import *\n"
         "weight = torch.from_numpy(numpy.random.default_rng(0).normal(size=(1024, 1024)).astype('f'))\n"
         "for scheme in ('w8a8', 'w4a8'):\n"
         "    matrix = quantize(weight, format_for(scheme, Precision.ANY, 1024))\n"

@@ -6,9 +6,9 @@ import pytest
 import torch
 import transformers
 
-from families.registry import FAMILIES
-from tests.engine.helpers import all_logits, make_runner
-from tests.quant.test_quantize import prose, quantize
+from daybreak_core.architectures.registry import FAMILIES
+from testkit.engine import all_logits, make_runner
+from tests.daybreak_engine.calibration.test_quantize import prose, quantize
 
 TOKENS = list(b"Rivers carry water, and what the water has worn away, to the sea.")
 LOADED, REFUSED = "loaded", "refused"

@@ -5,10 +5,10 @@ import asyncio
 import numpy as np
 import pytest
 
-from tests.engine.helpers import make_encoder
-from tests.worker.conftest import Gate, ToyTower, encode_request
+from daybreak_engine.worker.model_thread import ModelThread
+from testkit.engine import make_encoder
+from testkit.mesh.in_process import Gate, ToyTower, encode_request
 from vision_svc import batcher
-from worker.thread import ModelThread
 
 SHAPES = {
     "idefics3": [(64, 64)] * 3,

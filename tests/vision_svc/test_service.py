@@ -5,18 +5,18 @@ import pytest
 
 import vision_svc.service
 from daybreak.v1.sequence_pb2 import ImageSpan
-from tests.toy_runner import expected_reply
-from tests.worker.conftest import (
+from testkit.mesh.in_process import (
     PLACEHOLDER,
     Gate,
     encode_request,
     eventually,
-    every_layout,
     read,
     sequence,
     split,
     text,
 )
+from testkit.toy_runner import expected_reply
+from tests.daybreak_engine.worker.conftest import every_layout
 
 
 def prompt_with(token):

@@ -8,8 +8,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, cast
 
-from mesh.errors import SetupError
-from mesh.text_file import read_text
+from daybreak_core.errors import SetupError
+from daybreak_core.text import read_text
 
 Json = dict[str, Any]
 

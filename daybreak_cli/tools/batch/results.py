@@ -13,9 +13,9 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import BinaryIO
 
-from cli.batch.records import Json, Record
-from mesh.errors import SetupError
-from mesh.private_files import private_opener
+from daybreak_cli.tools.batch.records import Json, Record
+from daybreak_core.errors import SetupError
+from daybreak_core.host.private_files import private_opener
 
 ID_PREFIX = "batch_req_v1_"
 _LINE_START = f'{{"id": "{ID_PREFIX}'.encode()

@@ -7,9 +7,9 @@ import time
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from cli.batch.records import Json, Record
-from cli.http import call_gateway
-from mesh.errors import SetupError
+from daybreak_cli.http import call_gateway
+from daybreak_cli.tools.batch.records import Json, Record
+from daybreak_core.errors import SetupError
 
 # How long a gateway may be away or unable to serve. A full queue or a spent quota is waited for without end.
 PATIENCE_SECONDS = 60.0

@@ -6,9 +6,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from cli.bench.workload import Arrival, Workload
-from cli.endpoint import FAILURES, Endpoint, ServerError, reason_of
-from mesh.errors import SetupError
+from daybreak_cli.endpoint import FAILURES, Endpoint, ServerError, reason_of
+from daybreak_cli.tools.bench.workload import Arrival, Workload
+from daybreak_core.errors import SetupError
 
 FAILED_REASONS = ("abort", "error")  # vLLM and SGLang end a stream so, with status 200.
 

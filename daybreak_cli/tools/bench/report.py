@@ -13,7 +13,7 @@ from rich import box
 from rich.table import Table
 from rich.text import Text
 
-from cli.bench.load import Outcome, Round
+from daybreak_cli.tools.bench.load import Outcome, Round
 
 # By name in the JSON. A title that ends in "(ms)" is better when lower.
 TITLES = {

@@ -11,10 +11,10 @@ from pathlib import Path
 from rich.console import Console
 from rich.text import Text
 
-from cli.bench import report
-from cli.bench.load import Round, Server
-from cli.bench.workload import Arrival, Workload, plan_round
-from mesh.errors import SetupError
+from daybreak_cli.tools.bench import report
+from daybreak_cli.tools.bench.load import Round, Server
+from daybreak_cli.tools.bench.workload import Arrival, Workload, plan_round
+from daybreak_core.errors import SetupError
 
 JSON_VERSION = 1
 

@@ -3,12 +3,12 @@
 import asyncio
 import contextlib
 
-from cli.doctor.report import Report
-from mesh.addresses import check_port, join_address, listen_address
-from mesh.errors import SetupError
-from mesh.private_redis import PrivateRedis
-from mesh.redis_client import connect, server_version, without_password
-from mesh.settings import Settings
+from daybreak_cli.launcher.private_redis import PrivateRedis
+from daybreak_cli.tools.doctor.report import Report
+from daybreak_core.errors import SetupError
+from daybreak_core.mesh.addresses import check_port, join_address, listen_address
+from daybreak_core.mesh.redis_client import connect, server_version, without_password
+from daybreak_core.settings import Settings
 
 
 def check_redis(report: Report, url: str | None) -> None:

@@ -5,13 +5,13 @@ from typing import get_args
 
 import torch
 
-from cli.doctor.report import Report, Verdict
-from engine.backends import Backend, open_backend
-from engine.backends.probe.cases import CASES, Case
-from engine.backends.probe.compare import Result, run_case, shapes_of
-from engine.numerics import Numerics
-from mesh.errors import SetupError
-from mesh.settings import Quantization, Settings
+from daybreak_cli.tools.doctor.report import Report, Verdict
+from daybreak_core.errors import SetupError
+from daybreak_core.settings import Quantization, Settings
+from daybreak_engine.backends import Backend, open_backend
+from daybreak_engine.backends.probe.cases import CASES, Case
+from daybreak_engine.backends.probe.compare import Result, run_case, shapes_of
+from daybreak_engine.numerics import Numerics
 
 
 def check_operators(report: Report, settings: Settings) -> None:

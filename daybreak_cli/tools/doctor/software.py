@@ -8,8 +8,8 @@ import shutil
 import subprocess
 from pathlib import Path
 
-from cli.doctor.report import Report
-from mesh.host import cpu_limit, memory_limit
+from daybreak_cli.tools.doctor.report import Report
+from daybreak_core.host.resources import cpu_limit, memory_limit
 
 ASCEND_ROOT = Path("/usr/local/Ascend")
 

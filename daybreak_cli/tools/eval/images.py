@@ -3,9 +3,9 @@
 import statistics
 from dataclasses import dataclass
 
-from cli.endpoint import Endpoint
-from cli.eval.run import Result, all_empty, ask, below, for_each
-from cli.pictures import QUESTIONS, chat_about, draw_shape, is_right
+from daybreak_cli.endpoint import Endpoint
+from daybreak_cli.tools.eval.run import Result, all_empty, ask, below, for_each
+from daybreak_cli.tools.sample_images import QUESTIONS, chat_about, draw_shape, is_right
 
 
 @dataclass(frozen=True)

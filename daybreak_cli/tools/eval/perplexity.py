@@ -6,9 +6,9 @@ import statistics
 from collections.abc import Sequence
 from typing import TypeVar
 
-from cli.endpoint import Endpoint, ServerError
-from cli.eval.run import Result, for_each
-from mesh.errors import SetupError
+from daybreak_cli.endpoint import Endpoint, ServerError
+from daybreak_cli.tools.eval.run import Result, for_each
+from daybreak_core.errors import SetupError
 
 USUAL_CHARACTERS = 4  # Of a token.
 PIECE_CHARACTERS = 32_000

@@ -10,9 +10,9 @@ from pathlib import Path
 
 from rich.text import Text
 
-from cli.endpoint import Endpoint
-from cli.eval.run import Answer, Result, all_empty, ask, below, for_each
-from mesh.errors import SetupError
+from daybreak_cli.endpoint import Endpoint
+from daybreak_cli.tools.eval.run import Answer, Result, all_empty, ask, below, for_each
+from daybreak_core.errors import SetupError
 
 USUAL_LENGTHS = (512, 1024, 2048, 4096, 8192)
 # The filler's sentences have one of each.

@@ -11,9 +11,9 @@ import typer
 from rich.console import Console
 from rich.progress import Progress
 
-from cli.endpoint import Endpoint, Json
-from cli.output import Cell, console, print_json, print_table
-from mesh.errors import SetupError
+from daybreak_cli.endpoint import Endpoint, Json
+from daybreak_cli.output import Cell, console, print_json, print_table
+from daybreak_core.errors import SetupError
 
 JSON_VERSION = 1
 

@@ -11,9 +11,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from cli.endpoint import SILENCE_SECONDS, Endpoint, Json
-from cli.eval.run import Result, below
-from mesh.errors import SetupError
+from daybreak_cli.endpoint import SILENCE_SECONDS, Endpoint, Json
+from daybreak_cli.tools.eval.run import Result, below
+from daybreak_core.errors import SetupError
 
 ACCURACIES = ("acc", "acc_norm", "exact_match")
 

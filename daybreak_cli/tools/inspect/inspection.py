@@ -7,30 +7,37 @@ from typing import Any
 
 import torch
 
-from cli.inspect.nearest import Likeness, rank_families
-from cli.inspect.structure import LayerKind, Operator, Parameters, layer_kinds, operators_of, parameters_of
-from cli.inspect.tensors import TensorFault, declared_sources, entries_of, tensor_faults
-from cli.output import count_text
-from engine.backends import Backend
-from engine.checkpoint import has_tied_and_stored_head, with_untied_head
-from engine.models import build_network
-from engine.numerics import choose_numerics
-from engine.parameters import Scope
-from engine.sources import some
-from engine.survey.backends import traits_of
-from engine.survey.packing import Packing
-from engine.survey.rank import RankSurvey
-from families.config import Config, read_json
-from families.description import Model
-from families.headers import Header, read_headers
-from families.quantization import MODELOPT_FILE, read_quantization
-from families.registry import FAMILIES, open_model
-from families.rope import apply_overrides
-from families.source import AdapterError, locate
-from gateway.prompts import PromptBuilder
-from gateway.revision import load_generation_defaults
-from mesh.errors import SetupError
-from mesh.settings import Settings
+from daybreak_cli.output import count_text
+from daybreak_cli.tools.inspect.nearest import Likeness, rank_families
+from daybreak_cli.tools.inspect.structure import (
+    LayerKind,
+    Operator,
+    Parameters,
+    layer_kinds,
+    operators_of,
+    parameters_of,
+)
+from daybreak_cli.tools.inspect.tensors import TensorFault, declared_sources, entries_of, tensor_faults
+from daybreak_core.architectures.config import Config, read_json
+from daybreak_core.architectures.description import Model
+from daybreak_core.architectures.quantization import MODELOPT_FILE, read_quantization
+from daybreak_core.architectures.registry import FAMILIES, open_model
+from daybreak_core.architectures.rope import apply_overrides
+from daybreak_core.errors import SetupError
+from daybreak_core.hub.safetensors_headers import Header, read_headers
+from daybreak_core.hub.source import AdapterError, locate
+from daybreak_core.settings import Settings
+from daybreak_engine.backends import Backend
+from daybreak_engine.models import build_network
+from daybreak_engine.numerics import choose_numerics
+from daybreak_engine.shape_trace.backends import traits_of
+from daybreak_engine.shape_trace.packing import Packing
+from daybreak_engine.shape_trace.rank import RankSurvey
+from daybreak_engine.weights.checkpoint import has_tied_and_stored_head, with_untied_head
+from daybreak_engine.weights.parameters import Scope
+from daybreak_engine.weights.sources import some
+from gateway.requests.prompts import PromptBuilder
+from gateway.revisions.revision import load_generation_defaults
 
 TRACED_IMAGE = 256, 256
 

@@ -11,14 +11,20 @@ from typing import Any, cast
 
 import torch
 
-from cli.inspect.tensors import TensorFault, declared_sources, entries_of, patterns_of, tensor_faults
-from engine.backends import Backend
-from engine.models import network_class
-from engine.survey.declarations import SurveyScope
-from families.config import Config, T, dotted_keys
-from families.headers import Header
-from families.registry import FAMILIES
-from mesh.errors import SetupError
+from daybreak_cli.tools.inspect.tensors import (
+    TensorFault,
+    declared_sources,
+    entries_of,
+    patterns_of,
+    tensor_faults,
+)
+from daybreak_core.architectures.config import Config, T, dotted_keys
+from daybreak_core.architectures.registry import FAMILIES
+from daybreak_core.errors import SetupError
+from daybreak_core.hub.safetensors_headers import Header
+from daybreak_engine.backends import Backend
+from daybreak_engine.models import network_class
+from daybreak_engine.shape_trace.declarations import SurveyScope
 from quant.formats.experts import FUSED
 
 # Keys that say nothing of what a served model computes.

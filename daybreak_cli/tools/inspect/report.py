@@ -5,12 +5,12 @@ from itertools import groupby
 
 from rich.text import Text
 
-from cli.inspect.inspection import Inspection
-from cli.inspect.nearest import Likeness
-from cli.inspect.structure import BACKENDS, LayerKind
-from cli.inspect.tensors import TensorFault
-from cli.output import Cell, console, count_text, print_table
-from engine.survey.backends import Coverage
+from daybreak_cli.output import Cell, console, count_text, print_table
+from daybreak_cli.tools.inspect.inspection import Inspection
+from daybreak_cli.tools.inspect.nearest import Likeness
+from daybreak_cli.tools.inspect.structure import BACKENDS, LayerKind
+from daybreak_cli.tools.inspect.tensors import TensorFault
+from daybreak_engine.shape_trace.backends import Coverage
 
 MOST_ROWS = 40  # `--json` has them all.
 

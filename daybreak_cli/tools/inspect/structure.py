@@ -6,12 +6,12 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from engine.layers.basic import LayerNorm, RmsNorm
-from engine.parameters import Array
-from engine.survey.backends import Coverage, coverage, traits_of
-from engine.survey.declarations import Declared, count_parameters
-from engine.survey.rank import RankSurvey
-from mesh.settings import BackendName
+from daybreak_core.settings import BackendName
+from daybreak_engine.layers.basic import LayerNorm, RmsNorm
+from daybreak_engine.shape_trace.backends import Coverage, coverage, traits_of
+from daybreak_engine.shape_trace.declarations import Declared, count_parameters
+from daybreak_engine.shape_trace.rank import RankSurvey
+from daybreak_engine.weights.parameters import Array
 
 BACKENDS: tuple[BackendName, ...] = ("cpu", "ascend", "triton")
 

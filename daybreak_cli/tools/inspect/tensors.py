@@ -10,10 +10,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from engine.models.base import LanguageModel
-from engine.parameters import Scope, Source
-from engine.sources import faults_of
-from families.headers import Header
+from daybreak_core.hub.safetensors_headers import Header
+from daybreak_engine.models.base import LanguageModel
+from daybreak_engine.weights.parameters import Scope, Source
+from daybreak_engine.weights.sources import faults_of
 from quant.checkpoint import Checkpoint, StoredTensor
 from quant.formats import list_entries
 from quant.formats.contents import Entry

@@ -5,12 +5,12 @@ from bisect import bisect_left, bisect_right
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 
-from cli.output import seconds_text, size_text
-from cli.plan.request import Phase, Request
-from cli.plan.timing import Limit, Time
-from cli.plan.traffic import Target
-from cli.plan.workers import MOST_RANKS, Memory, Planner, Widths, Worker
-from mesh.settings import Settings
+from daybreak_cli.output import seconds_text, size_text
+from daybreak_cli.tools.plan.request import Phase, Request
+from daybreak_cli.tools.plan.timing import Limit, Time
+from daybreak_cli.tools.plan.traffic import Target
+from daybreak_cli.tools.plan.workers import MOST_RANKS, Memory, Planner, Widths, Worker
+from daybreak_core.settings import Settings
 
 BUSIEST = 0.8  # Queues grow steeply past this share of a node's time.
 MOST_SEQUENCES, MOST_PROMPTS_IN_A_STEP = 256, 32

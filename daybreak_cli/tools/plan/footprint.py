@@ -5,11 +5,11 @@ from collections import Counter
 from dataclasses import dataclass, replace
 from typing import get_args
 
-from engine.pools import dtype_of, slot_bytes, state_bytes, token_bytes, token_values
-from engine.survey.packing import Packing
-from engine.survey.rank import RankSurvey
-from families.state import StateLayout
-from mesh.settings import Quantization
+from daybreak_core.architectures.state import StateLayout
+from daybreak_core.settings import Quantization
+from daybreak_engine.kv_cache.pools import dtype_of, slot_bytes, state_bytes, token_bytes, token_values
+from daybreak_engine.shape_trace.packing import Packing
+from daybreak_engine.shape_trace.rank import RankSurvey
 
 
 @dataclass(frozen=True)

@@ -14,10 +14,10 @@ from typing import Annotated, Literal
 import psutil
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationError
 
-from mesh.errors import SetupError
-from mesh.host import cpu_limit, memory_limit
-from mesh.settings import Settings
-from mesh.text_file import read_text
+from daybreak_core.errors import SetupError
+from daybreak_core.host.resources import cpu_limit, memory_limit
+from daybreak_core.settings import Settings
+from daybreak_core.text import read_text
 
 log = logging.getLogger(__name__)
 
@@ -130,7 +130,7 @@ def _local(settings: Settings, remeasure: bool) -> Hardware:
 
 def _measure(threads: int | None) -> tuple[Hardware, float]:
     """In a process of its own, whose size is then that of a worker with no model."""
-    command = [sys.executable, "-P", "-m", "cli.plan.microbenchmark", str(threads or 0)]
+    command = [sys.executable, "-P", "-m", "daybreak_cli.tools.plan.microbenchmark", str(threads or 0)]
     psutil.cpu_percent()
     before = os.times()
     child = subprocess.run(command, capture_output=True, text=True)

@@ -1,6 +1,6 @@
 """This machine's profile, from the CPU back end's operators on shapes that belong to no model.
 
-python -m cli.plan.microbenchmark THREADS
+python -m daybreak_cli.tools.plan.microbenchmark THREADS
 """
 
 import asyncio
@@ -17,19 +17,19 @@ import numpy as np
 import psutil
 import torch
 
-from cli.heap import tune_malloc
-from cli.plan.hardware import Arithmetic, Hardware
-from engine.backends import Backend, open_backend
-from engine.backends.probe.inputs import Inputs
-from engine.backends.reference import PackedMatrices
-from engine.numerics import Numerics
-from engine.sampler import sample
-from engine.step import SamplingParams
-from families.layers import SWIGLU
-from families.state import PagedState
-from mesh.host import memory_limit
-from mesh.settings import Quantization, Settings
-from quant.rounding import quantize
+from daybreak_cli.launcher.memory import tune_malloc
+from daybreak_cli.tools.plan.hardware import Arithmetic, Hardware
+from daybreak_core.architectures.layers import SWIGLU
+from daybreak_core.architectures.state import PagedState
+from daybreak_core.host.resources import memory_limit
+from daybreak_core.settings import Quantization, Settings
+from daybreak_engine.backends import Backend, open_backend
+from daybreak_engine.backends.probe.inputs import Inputs
+from daybreak_engine.backends.reference import PackedMatrices
+from daybreak_engine.numerics import Numerics
+from daybreak_engine.runner.sampler import sample
+from daybreak_engine.scheduler.step import SamplingParams
+from quant.rtn import quantize
 from quant.schemes import Precision, format_for
 
 SIDE, ROWS, CONTEXT, HEADS, KV_HEADS, HEAD = 2048, 256, 1024, 16, 4, 128
@@ -54,7 +54,11 @@ class Trial(NamedTuple):
 
 def measure(threads: int | None) -> Hardware:
     tune_malloc()
-    for module in ("cli.service", "decode_svc.service", "engine.runner"):
+    for module in (
+        "daybreak_cli.launcher.service",
+        "decode_svc.service",
+        "daybreak_engine.runner.model_runner",
+    ):
         importlib.import_module(module)
     threads = threads or torch.get_num_threads()
     ops = open_backend(Settings(device="cpu", threads=threads))

@@ -4,15 +4,15 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
-from cli.plan.cluster import Cluster, OutOfReach, narrowest_worker, no_room, plan_cluster
-from cli.plan.footprint import Footprint, footprint_of
-from cli.plan.hardware import Hardware
-from cli.plan.request import Phase, Request
-from cli.plan.traffic import Target, Traffic
-from cli.plan.workers import Memory, Planner, Widths
-from engine.survey.backends import coverage
-from families.description import Model
-from mesh.settings import Settings
+from daybreak_cli.tools.plan.cluster import Cluster, OutOfReach, narrowest_worker, no_room, plan_cluster
+from daybreak_cli.tools.plan.footprint import Footprint, footprint_of
+from daybreak_cli.tools.plan.hardware import Hardware
+from daybreak_cli.tools.plan.request import Phase, Request
+from daybreak_cli.tools.plan.traffic import Target, Traffic
+from daybreak_cli.tools.plan.workers import Memory, Planner, Widths
+from daybreak_core.architectures.description import Model
+from daybreak_core.settings import Settings
+from daybreak_engine.shape_trace.backends import coverage
 
 
 @dataclass(frozen=True)
@@ -87,7 +87,7 @@ def _pool_notes(plan: Plan, hardware: Hardware) -> Iterator[str]:
         yield (
             f"The number of {' and '.join(moving)} nodes follows from the profile's transfer_gb_per_second: "
             f"each moves state through one process, at {hardware.transfer_gb_per_second:g} GB a second. "
-            "Measure that on your hosts with `python -m bench.transfer`."
+            "Measure that on your hosts with `python -m benchmarks.kv_cache.transfer`."
         )
 
 

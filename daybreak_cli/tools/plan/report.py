@@ -2,13 +2,13 @@
 
 from rich.text import Text
 
-from cli.output import Cell, console, print_table, seconds_text, size_text
-from cli.plan.cluster import Cluster, Pool
-from cli.plan.footprint import Footprint
-from cli.plan.plan import Plan
-from cli.plan.request import Phase
-from cli.plan.timing import Time
-from cli.plan.workers import Memory
+from daybreak_cli.output import Cell, console, print_table, seconds_text, size_text
+from daybreak_cli.tools.plan.cluster import Cluster, Pool
+from daybreak_cli.tools.plan.footprint import Footprint
+from daybreak_cli.tools.plan.plan import Plan
+from daybreak_cli.tools.plan.request import Phase
+from daybreak_cli.tools.plan.timing import Time
+from daybreak_cli.tools.plan.workers import Memory
 
 PHASES = {
     "vision": "Vision, an image",

@@ -2,15 +2,15 @@
 
 from dataclasses import dataclass
 
-from cli.plan.footprint import Footprint
-from cli.plan.timing import Limit, Spread, Step, Time
-from cli.plan.traffic import Traffic
-from cli.plan.workers import Planner, Worker
-from engine.cache import SNAPSHOT_STRIDE
+from daybreak_cli.tools.plan.footprint import Footprint
+from daybreak_cli.tools.plan.timing import Limit, Spread, Step, Time
+from daybreak_cli.tools.plan.traffic import Traffic
+from daybreak_cli.tools.plan.workers import Planner, Worker
+from daybreak_core.errors import RequestError, SetupError
+from daybreak_core.settings import Settings
+from daybreak_engine.scheduler.kv_cache_manager import SNAPSHOT_STRIDE
+from daybreak_engine.worker.kv_transfer.offload import next_save
 from kvstore.keys import BLOCK_TOKENS
-from mesh.errors import RequestError, SetupError
-from mesh.settings import Settings
-from worker.offload import next_save
 
 
 @dataclass(frozen=True)

@@ -4,8 +4,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
-from cli.plan.hardware import Hardware
-from engine.survey.work import Work
+from daybreak_cli.tools.plan.hardware import Hardware
+from daybreak_engine.shape_trace.work import Work
 
 Limit = Literal["compute", "memory", "link"]
 EXCHANGE_COLLECTIVES = 3  # Whose turn it is, the rows, and the results.

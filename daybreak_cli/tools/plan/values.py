@@ -7,11 +7,11 @@ from typing import Any
 
 import yaml
 
-from cli.flags import FLAGS
-from cli.plan.cluster import Cluster, Pool
-from cli.plan.hardware import Hardware
-from mesh.errors import SetupError
-from mesh.settings import Settings
+from daybreak_cli.launcher.flags import FLAGS
+from daybreak_cli.tools.plan.cluster import Cluster, Pool
+from daybreak_cli.tools.plan.hardware import Hardware
+from daybreak_core.errors import SetupError
+from daybreak_core.settings import Settings
 
 PASSED_ON = (
     "hf_overrides",

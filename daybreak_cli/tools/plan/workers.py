@@ -7,24 +7,24 @@ from dataclasses import astuple, dataclass, replace
 from functools import cache, cached_property
 from itertools import product
 
-from cli.plan.hardware import Hardware
-from cli.plan.timing import Spread, Step, Time, Timer
-from engine.accelerator import DeviceMemory
-from engine.backends import FASTEST
-from engine.capacity import most_pages, plan_capacity
-from engine.numerics import choose_numerics
-from engine.parallel.grid import Grid
-from engine.parallel.placement import Division
-from engine.parallel.widths import check_widths
-from engine.pools import slot_bytes, token_bytes
-from engine.survey.backends import traits_of
-from engine.survey.packing import Packing
-from engine.survey.rank import RankSurvey
-from engine.survey.work import Work
-from families.description import Model
-from families.state import StateLayout
-from mesh.errors import SetupError
-from mesh.settings import Settings
+from daybreak_cli.tools.plan.hardware import Hardware
+from daybreak_cli.tools.plan.timing import Spread, Step, Time, Timer
+from daybreak_core.architectures.description import Model
+from daybreak_core.architectures.state import StateLayout
+from daybreak_core.errors import SetupError
+from daybreak_core.settings import Settings
+from daybreak_engine.backends import FASTEST
+from daybreak_engine.backends.accelerator import DeviceMemory
+from daybreak_engine.distributed.parallel_config import Grid
+from daybreak_engine.distributed.placement import Division
+from daybreak_engine.distributed.size_checks import check_widths
+from daybreak_engine.kv_cache.capacity import most_pages, plan_capacity
+from daybreak_engine.kv_cache.pools import slot_bytes, token_bytes
+from daybreak_engine.numerics import choose_numerics
+from daybreak_engine.shape_trace.backends import traits_of
+from daybreak_engine.shape_trace.packing import Packing
+from daybreak_engine.shape_trace.rank import RankSurvey
+from daybreak_engine.shape_trace.work import Work
 
 STAGES = (1, 2, 3, 4, 6, 8, 12, 16)
 REPLICAS = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64)

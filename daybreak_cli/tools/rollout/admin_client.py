@@ -6,10 +6,10 @@ import time
 from collections.abc import Mapping
 from typing import Any
 
-from cli.http import RefusedError, post_json
-from cli.rollout.prompts import FixedPrompt
-from cli.rollout.statistics import Position
-from mesh.errors import SetupError
+from daybreak_cli.http import RefusedError, post_json
+from daybreak_cli.tools.rollout.prompts import FixedPrompt
+from daybreak_cli.tools.rollout.statistics import Position
+from daybreak_core.errors import SetupError
 
 PATIENCE_SECONDS = 60.0
 RETRY_SECONDS = 0.5

@@ -8,12 +8,18 @@ from concurrent.futures import Future
 from dataclasses import dataclass
 from typing import Any
 
-from cli.http import RefusedError
-from cli.rollout.checks import Check, Observations, check_answers, check_failures, check_latencies
-from cli.rollout.link import Link
-from cli.rollout.prompts import FixedPrompt, built_in
-from cli.rollout.statistics import similarity
-from mesh.errors import SetupError
+from daybreak_cli.http import RefusedError
+from daybreak_cli.tools.rollout.admin_client import Link
+from daybreak_cli.tools.rollout.checks import (
+    Check,
+    Observations,
+    check_answers,
+    check_failures,
+    check_latencies,
+)
+from daybreak_cli.tools.rollout.prompts import FixedPrompt, built_in
+from daybreak_cli.tools.rollout.statistics import similarity
+from daybreak_core.errors import SetupError
 
 POLL_SECONDS = 0.5
 # A stage whose result is unsure is made twice as long, until it has been judged this often.

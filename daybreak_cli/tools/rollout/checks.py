@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from statistics import fmean, median
 from typing import Any, Literal
 
-from cli.rollout.statistics import failures_p_value, slowdown_p_value
+from daybreak_cli.tools.rollout.statistics import failures_p_value, slowdown_p_value
 
 # The level for failures holds for the whole rollout. That for latency is for each of its dozen or so looks.
 FAILURE_LEVEL, LATENCY_LEVEL = 0.01, 0.001

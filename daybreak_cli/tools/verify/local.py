@@ -5,16 +5,17 @@ import platform
 from dataclasses import replace
 from datetime import UTC, datetime
 
-from cli.flags import GROUPS
-from cli.verify import release, worker
-from cli.verify.golden import check_replaceable, read_golden
-from cli.verify.report import Report
-from engine.devices import resolve_device
-from engine.parallel.grid import Grid
-from engine.parallel.widths import check_widths
-from families.registry import open_model
-from mesh.errors import SetupError
-from mesh.settings import Settings
+from daybreak_cli.launcher.flags import GROUPS
+from daybreak_cli.tools.verify.mesh import release
+from daybreak_cli.tools.verify.model import checks as worker
+from daybreak_cli.tools.verify.model.golden import check_replaceable, read_golden
+from daybreak_cli.tools.verify.report import Report
+from daybreak_core.architectures.registry import open_model
+from daybreak_core.errors import SetupError
+from daybreak_core.settings import Settings
+from daybreak_engine.backends.auto_device import resolve_device
+from daybreak_engine.distributed.parallel_config import Grid
+from daybreak_engine.distributed.size_checks import check_widths
 
 
 def verify_model(report: Report, given: Settings, options: worker.Options) -> None:

@@ -4,8 +4,8 @@ from pathlib import Path
 
 from jinja2 import Environment, StrictUndefined
 
-from cli.verify.report import Report
-from mesh.errors import SetupError
+from daybreak_cli.tools.verify.report import Report
+from daybreak_core.errors import SetupError
 
 
 def write_page(report: Report, path: Path) -> None:

@@ -9,8 +9,8 @@ from typing import Literal
 
 from rich.text import Text
 
-from cli.output import EXIT_INCOMPLETE, console, print_table
-from mesh.errors import SetupError
+from daybreak_cli.output import EXIT_INCOMPLETE, console, print_table
+from daybreak_core.errors import SetupError
 
 JSON_VERSION = 1
 STYLES = {"ok": "green", "note": "yellow", "skip": "yellow", "FAIL": "bold red"}

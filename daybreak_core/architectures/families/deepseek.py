@@ -2,11 +2,16 @@
 
 from dataclasses import replace
 
-from families.config import Config
-from families.hybrid import Hybrid, assemble
-from families.latent_config import SPARSE_LAYER_TYPES, read_feed_forwards, read_indexer, read_mla
-from families.layers import SWIGLU, Mla
-from families.rope import Rope, read_rope
+from daybreak_core.architectures.config import Config
+from daybreak_core.architectures.families.hybrid import Hybrid, assemble
+from daybreak_core.architectures.families.latent_config import (
+    SPARSE_LAYER_TYPES,
+    read_feed_forwards,
+    read_indexer,
+    read_mla,
+)
+from daybreak_core.architectures.layers import SWIGLU, Mla
+from daybreak_core.architectures.rope import Rope, read_rope
 
 
 def describe_v3(config: Config) -> Hybrid:

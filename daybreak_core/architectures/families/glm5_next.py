@@ -2,11 +2,17 @@
 
 from dataclasses import dataclass, replace
 
-from families.config import Config
-from families.hybrid import Hybrid, assemble
-from families.latent_config import SPARSE_LAYER_TYPES, read_feed_forwards, read_indexer, read_kda, read_mla
-from families.layers import Gating, Kda, Mla, Tower
-from families.rope import read_axial_theta
+from daybreak_core.architectures.config import Config
+from daybreak_core.architectures.families.hybrid import Hybrid, assemble
+from daybreak_core.architectures.families.latent_config import (
+    SPARSE_LAYER_TYPES,
+    read_feed_forwards,
+    read_indexer,
+    read_kda,
+    read_mla,
+)
+from daybreak_core.architectures.layers import Gating, Kda, Mla, Tower
+from daybreak_core.architectures.rope import read_axial_theta
 
 LAYER_TYPES = ("linear_attention", *SPARSE_LAYER_TYPES, "full_attention")
 

@@ -3,12 +3,12 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from families.config import Config
-from families.description import Architecture
-from families.layers import Mixer, Mlp, Moe
-from families.rope import Rope
-from families.state import PagedState, SlotState, StateLayout
-from mesh.errors import SetupError
+from daybreak_core.architectures.config import Config
+from daybreak_core.architectures.description import Architecture
+from daybreak_core.architectures.layers import Mixer, Mlp, Moe
+from daybreak_core.architectures.rope import Rope
+from daybreak_core.architectures.state import PagedState, SlotState, StateLayout
+from daybreak_core.errors import SetupError
 
 
 @dataclass(frozen=True)

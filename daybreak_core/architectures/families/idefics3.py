@@ -2,9 +2,9 @@
 
 from dataclasses import dataclass, replace
 
-from families import llama
-from families.config import Config
-from families.layers import Tower
+from daybreak_core.architectures.config import Config
+from daybreak_core.architectures.families import llama
+from daybreak_core.architectures.layers import Tower
 
 
 @dataclass(frozen=True, kw_only=True)

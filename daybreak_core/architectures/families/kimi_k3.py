@@ -2,9 +2,9 @@
 
 from dataclasses import dataclass, replace
 
-from families import kimi_linear
-from families.config import Config
-from families.layers import Tower
+from daybreak_core.architectures.config import Config
+from daybreak_core.architectures.families import kimi_linear
+from daybreak_core.architectures.layers import Tower
 
 IMPLEMENTED_TOWER = {
     "norm_type": "rmsnorm",

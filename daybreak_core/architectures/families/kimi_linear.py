@@ -2,10 +2,15 @@
 
 from dataclasses import dataclass, replace
 
-from families.config import Config
-from families.hybrid import Hybrid, assemble
-from families.latent_config import read_feed_forwards, read_indexer, read_kda, read_mla
-from families.layers import SWIGLU, Gating, Kda, Mla
+from daybreak_core.architectures.config import Config
+from daybreak_core.architectures.families.hybrid import Hybrid, assemble
+from daybreak_core.architectures.families.latent_config import (
+    read_feed_forwards,
+    read_indexer,
+    read_kda,
+    read_mla,
+)
+from daybreak_core.architectures.layers import SWIGLU, Gating, Kda, Mla
 
 
 @dataclass(frozen=True, kw_only=True)

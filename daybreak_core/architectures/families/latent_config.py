@@ -1,8 +1,8 @@
 """The config keys that the families with latent attention share: DeepSeek, Kimi and GLM."""
 
-from families.config import Config
-from families.layers import Gating, Indexer, Kda, Mla, Mlp, Moe, Routing
-from mesh.errors import SetupError
+from daybreak_core.architectures.config import Config
+from daybreak_core.architectures.layers import Gating, Indexer, Kda, Mla, Mlp, Moe, Routing
+from daybreak_core.errors import SetupError
 
 # Published configs and transformers have different names for a layer with an indexer.
 SPARSE_LAYER_TYPES = ("deepseek_sparse_attention", "indexed_attention")

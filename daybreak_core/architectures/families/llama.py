@@ -2,11 +2,11 @@
 
 from dataclasses import dataclass
 
-from families.config import Config
-from families.description import Architecture
-from families.layers import GroupedAttention
-from families.rope import Rope, read_rope
-from families.state import StateLayout
+from daybreak_core.architectures.config import Config
+from daybreak_core.architectures.description import Architecture
+from daybreak_core.architectures.layers import GroupedAttention
+from daybreak_core.architectures.rope import Rope, read_rope
+from daybreak_core.architectures.state import StateLayout
 
 
 @dataclass(frozen=True, kw_only=True)

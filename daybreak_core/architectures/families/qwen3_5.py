@@ -3,12 +3,19 @@
 import math
 from dataclasses import dataclass, replace
 
-from families import llama
-from families.config import Config
-from families.hybrid import Hybrid, assemble
-from families.layers import GatedDelta, GroupedAttention, Mlp, Moe, Tower, read_softmax_routing
-from families.places import GridPlaces
-from families.rope import read_axial_theta, read_grid_rope
+from daybreak_core.architectures.config import Config
+from daybreak_core.architectures.families import llama
+from daybreak_core.architectures.families.hybrid import Hybrid, assemble
+from daybreak_core.architectures.layers import (
+    GatedDelta,
+    GroupedAttention,
+    Mlp,
+    Moe,
+    Tower,
+    read_softmax_routing,
+)
+from daybreak_core.architectures.mrope import GridPlaces
+from daybreak_core.architectures.rope import read_axial_theta, read_grid_rope
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -7,12 +7,12 @@ turn would not parse the model's replies either, even if the two have some marke
 import re
 from collections.abc import Sequence
 
-from families.chat import Json, Message, ToolCall
-from families.detokenizer import Detokenizer
-from families.reply_formats import CALL_FORMATS, THINKING_FORMATS, CallFormat, ThinkingFormat
-from families.reply_parser import Expected, Piece, ReplyParser
-from families.reply_scanner import Alphabet
-from families.tokenizer import Tokenizer
+from daybreak_core.chat.messages import Json, Message, ToolCall
+from daybreak_core.chat.parsers.formats import CALL_FORMATS, THINKING_FORMATS, CallFormat, ThinkingFormat
+from daybreak_core.chat.parsers.parser import Expected, Piece, ReplyParser
+from daybreak_core.chat.parsers.scanner import Alphabet
+from daybreak_core.tokenizer.detokenizer import Detokenizer
+from daybreak_core.tokenizer.tokenizer import Tokenizer
 
 _THOUGHT, _ANSWER = "probe_thought", "probe_answer"
 _CALLS = (

@@ -9,11 +9,11 @@ import re
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Literal, NamedTuple, NoReturn
 
-from families.chat import Json
-from families.reply_formats import HOLE, KEY_CHARACTERS, CallFormat, Tags, filled
-from families.reply_parser import Expected
-from families.spellings import well_formed
-from families.tool_schemas import (
+from daybreak_core.cancellation import raise_if_cancelled
+from daybreak_core.chat.messages import Json
+from daybreak_core.chat.parsers.formats import HOLE, KEY_CHARACTERS, CallFormat, Tags, filled
+from daybreak_core.chat.parsers.parser import Expected
+from daybreak_core.chat.parsers.tool_schemas import (
     NULLABLE_KEYWORDS,
     alternatives,
     bare_strings,
@@ -21,8 +21,8 @@ from families.tool_schemas import (
     resolved,
     types_of,
 )
-from mesh.cancellation import raise_if_cancelled
-from mesh.errors import RequestError
+from daybreak_core.errors import RequestError
+from daybreak_core.tokenizer.special_tokens import well_formed
 
 MAX_GRAMMAR_BYTES = 2**20
 

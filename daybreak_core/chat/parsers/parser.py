@@ -9,12 +9,12 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple, NoReturn
 
-from families.chat import Json
-from families.detokenizer import Detokenizer
-from families.reply_formats import JSON_TYPES, CallFormat, Tags, ThinkingFormat
-from families.reply_scanner import SPACE, Alphabet, Scanner, Sink, Step
-from families.spellings import well_formed
-from families.tool_schemas import argument_schema, bare_strings, types_of
+from daybreak_core.chat.messages import Json
+from daybreak_core.chat.parsers.formats import JSON_TYPES, CallFormat, Tags, ThinkingFormat
+from daybreak_core.chat.parsers.scanner import SPACE, Alphabet, Scanner, Sink, Step
+from daybreak_core.chat.parsers.tool_schemas import argument_schema, bare_strings, types_of
+from daybreak_core.tokenizer.detokenizer import Detokenizer
+from daybreak_core.tokenizer.special_tokens import well_formed
 
 Kind = Literal["reasoning", "text", "call", "arguments"]
 # Where a prompt leaves the model, as to its thinking.

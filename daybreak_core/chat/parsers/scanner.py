@@ -9,8 +9,8 @@ import re
 from collections.abc import Callable, Generator, Mapping, Sequence
 from typing import TypeVar
 
-from families.reply_formats import HOLE, KEY_CHARACTERS, NAME_CHARACTERS
-from families.spellings import any_of
+from daybreak_core.chat.parsers.formats import HOLE, KEY_CHARACTERS, NAME_CHARACTERS
+from daybreak_core.tokenizer.special_tokens import any_of
 
 T = TypeVar("T")
 Step = Generator[None, None, T]

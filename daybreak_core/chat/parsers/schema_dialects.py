@@ -7,8 +7,8 @@ model would then be forbidden a valid value, or allowed an invalid one, with no 
 from typing import Any
 from urllib.parse import unquote
 
-from families.chat import Json
-from families.tool_schemas import NULLABLE_KEYWORDS, is_nullable, resolved
+from daybreak_core.chat.messages import Json
+from daybreak_core.chat.parsers.tool_schemas import NULLABLE_KEYWORDS, is_nullable, resolved
 
 FORMATS = ("date-time", "time", "date", "duration", "email", "hostname", "ipv4", "ipv6", "uuid", "uri")
 

@@ -8,8 +8,8 @@ from itertools import chain
 from typing import Any
 from urllib.parse import unquote
 
-from families.chat import Json
-from families.reply_formats import JSON_TYPES
+from daybreak_core.chat.messages import Json
+from daybreak_core.chat.parsers.formats import JSON_TYPES
 
 # OpenAPI 3.0 and Swagger 2 allow null with these. OpenAI's Node SDK writes the first for Zod 3.
 NULLABLE_KEYWORDS = ("nullable", "x-nullable")

@@ -7,9 +7,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from engine.backends.ascend.plan import PAGE_TOKENS, Plan
-from engine.backends.ascend.tensors import cast, causal_mask, filled, joined, npu
-from families.state import StateLayout
+from daybreak_core.architectures.state import StateLayout
+from daybreak_engine.backends.ascend.plan import PAGE_TOKENS, Plan
+from daybreak_engine.backends.ascend.tensors import cast, causal_mask, filled, joined, npu
 
 HALF_TYPES = (torch.bfloat16, torch.float16)
 LATENT_RANK, EXTRA_SIZE, INDEX_SIZE = 512, 64, 128

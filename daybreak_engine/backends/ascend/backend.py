@@ -10,22 +10,22 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from engine.accelerator import Accelerator
-from engine.backends import delta_rule
-from engine.backends.ascend import attention, recurrent, weights
-from engine.backends.ascend.device import open_device
-from engine.backends.ascend.graphs import Graphs
-from engine.backends.ascend.plan import PAGE_TOKENS, Plan
-from engine.backends.ascend.tensors import cast, filled, npu, write_rows
-from engine.backends.ascend.weights import Weight
-from engine.backends.graphs import GraphBackend
-from engine.backends.reference import Backend, PackedMatrices
-from engine.batch import Batch, Int8Pages, Pages
-from engine.device_pools import DevicePools
-from engine.numerics import Numerics
-from families.layers import SIGMOID_GATE, SWIGLU, Gating, Routing
-from families.state import StateLayout
-from mesh.settings import Settings
+from daybreak_core.architectures.layers import SIGMOID_GATE, SWIGLU, Gating, Routing
+from daybreak_core.architectures.state import StateLayout
+from daybreak_core.settings import Settings
+from daybreak_engine.backends import delta_rule
+from daybreak_engine.backends.accelerator import Accelerator
+from daybreak_engine.backends.ascend import attention, recurrent, weights
+from daybreak_engine.backends.ascend.device import open_device
+from daybreak_engine.backends.ascend.graphs import Graphs
+from daybreak_engine.backends.ascend.plan import PAGE_TOKENS, Plan
+from daybreak_engine.backends.ascend.tensors import cast, filled, npu, write_rows
+from daybreak_engine.backends.ascend.weights import Weight
+from daybreak_engine.backends.forward_batch import Batch, Int8Pages, Pages
+from daybreak_engine.backends.graphs import GraphBackend
+from daybreak_engine.backends.reference import Backend, PackedMatrices
+from daybreak_engine.kv_cache.device_pools import DevicePools
+from daybreak_engine.numerics import Numerics
 from quant.schemes import ZERO_POINTS, QuantizedMatrix
 
 # The reference's are a torch call or two each, which torch_npu sends to CANN's own kernels.

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from mesh.errors import SetupError
+from daybreak_core.errors import SetupError
 
 # What `get_soc_version` gives for the A2, the A3 and the 950. Other chips lack most of the operators.
 CHIPS = (*range(220, 230), *range(250, 270))

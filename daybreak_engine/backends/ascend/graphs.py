@@ -5,10 +5,10 @@ from typing import Any
 
 from torch.utils._python_dispatch import _get_current_dispatch_mode
 
-from engine.accelerator import Accelerator
-from engine.backends.ascend.plan import Plan
-from engine.backends.graphs import HostTraffic, Recorder
-from engine.backends.paging import extents
+from daybreak_engine.backends.accelerator import Accelerator
+from daybreak_engine.backends.ascend.plan import Plan
+from daybreak_engine.backends.graphs import HostTraffic, Recorder
+from daybreak_engine.backends.paging import extents
 
 # Runs a step, and gives its plan if any operator needed one.
 Step = Callable[[], Plan | None]

@@ -10,8 +10,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from engine.backends.paging import extents
-from engine.batch import Batch
+from daybreak_engine.backends.forward_batch import Batch
+from daybreak_engine.backends.paging import extents
 
 PAGE_TOKENS = 128  # The one size that every attention operator takes.
 MOST_RUNS = 4096

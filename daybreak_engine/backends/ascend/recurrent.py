@@ -10,8 +10,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from engine.backends.ascend.plan import Plan
-from engine.backends.ascend.tensors import joined, write_rows
+from daybreak_engine.backends.ascend.plan import Plan
+from daybreak_engine.backends.ascend.tensors import joined, write_rows
 
 CHUNK = 64
 
@@ -50,7 +50,9 @@ def pooled_keys(keys: Tensor, gates: Tensor, gate_bias: Tensor, open_pools: Tens
 
 
 def delta_rule(inputs: tuple[Tensor, ...], state: Tensor, plan: Plan) -> Tensor:
-    """`inputs` are those of `engine.backends.delta_rule.prepare`. Sequences of equal rows go together."""
+    """`inputs` are those of `daybreak_engine.backends.delta_rule.prepare`. Sequences of equal rows go
+    together.
+    """
     outputs, first, row = [], 0, 0
     for tokens, alike in groupby(stop - start for start, stop in pairwise(plan.extents.row_starts.tolist())):
         count = len(list(alike))

@@ -5,7 +5,7 @@ from functools import cache
 import torch
 from torch import Tensor
 
-from quant.rounding import rotate
+from quant.rtn import rotate
 
 # Importing torch_npu fills this namespace, and `torch_npu.npu_rms_norm` is `npu.npu_rms_norm`.
 npu = torch.ops.npu

@@ -11,8 +11,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from engine.backends.ascend.tensors import cast, filled, hadamard, hadamard_gain, joined, npu
-from engine.backends.reference import PackedMatrices
+from daybreak_engine.backends.ascend.tensors import cast, filled, hadamard, hadamard_gain, joined, npu
+from daybreak_engine.backends.reference import PackedMatrices
 from quant.schemes import FP4_LEVELS, QuantizedMatrix
 
 LONGEST_SIDE, MOST_MATRICES = 65535, 1024

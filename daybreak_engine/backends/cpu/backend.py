@@ -8,17 +8,17 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from engine.backends.cpu import _native, packing
-from engine.backends.cpu.arena import Arena
-from engine.backends.cpu.recording import Recording
-from engine.backends.reference import Backend, Index, PackedMatrices
-from engine.batch import Batch, Int8Pages, Pages
-from engine.mapped_pools import MappedPools, mapped_token_bytes
-from engine.pools import Pools
-from engine.watchdog import register_kernel_counter
-from families.layers import Activation, Gating, Routing
-from families.state import StateLayout
-from mesh.errors import SetupError
+from daybreak_core.architectures.layers import Activation, Gating, Routing
+from daybreak_core.architectures.state import StateLayout
+from daybreak_core.errors import SetupError
+from daybreak_engine.backends.cpu import _native, packing
+from daybreak_engine.backends.cpu.arena import Arena
+from daybreak_engine.backends.cpu.recording import Recording
+from daybreak_engine.backends.forward_batch import Batch, Int8Pages, Pages
+from daybreak_engine.backends.reference import Backend, Index, PackedMatrices
+from daybreak_engine.kv_cache.mapped_pools import MappedPools, mapped_token_bytes
+from daybreak_engine.kv_cache.pools import Pools
+from daybreak_engine.watchdog import register_kernel_counter
 from quant.schemes import QuantizedMatrix
 
 

@@ -16,9 +16,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from engine.backends.cpu import _native
-from engine.backends.reference import PackedMatrices
-from mesh.errors import SetupError
+from daybreak_core.errors import SetupError
+from daybreak_engine.backends.cpu import _native
+from daybreak_engine.backends.reference import PackedMatrices
 from quant.schemes import GROUP, QuantizedMatrix, WeightFormat
 
 PANEL = 16

@@ -9,8 +9,8 @@ from torch import Tensor
 from torch._ops import OpOverload
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
-from engine.backends.cpu import _native
-from engine.backends.cpu.arena import Arena, borrow
+from daybreak_engine.backends.cpu import _native
+from daybreak_engine.backends.cpu.arena import Arena, borrow
 
 log = logging.getLogger(__name__)
 

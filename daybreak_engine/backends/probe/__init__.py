@@ -5,14 +5,14 @@ import time
 from collections.abc import Iterator, Sequence
 from types import MethodType
 
-from engine.backends.probe.cases import CASES, Case
-from engine.backends.probe.compare import Result, Shape, run_case, shapes_of
-from engine.backends.probe.fitting import cases_for
-from engine.backends.reference import Backend
-from engine.numerics import Numerics
-from engine.parameters import Parameter, Part
-from families.description import Model
-from mesh.errors import SetupError
+from daybreak_core.architectures.description import Model
+from daybreak_core.errors import SetupError
+from daybreak_engine.backends.probe.cases import CASES, Case
+from daybreak_engine.backends.probe.compare import Result, Shape, run_case, shapes_of
+from daybreak_engine.backends.probe.fitting import cases_for
+from daybreak_engine.backends.reference import Backend
+from daybreak_engine.numerics import Numerics
+from daybreak_engine.weights.parameters import Parameter, Part
 
 log = logging.getLogger(__name__)
 

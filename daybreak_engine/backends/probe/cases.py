@@ -11,10 +11,10 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from engine.backends.probe.inputs import Inputs
-from engine.backends.reference import Index
-from families.layers import SIGMOID_GATE, SWIGLU, Activation, Gating, Routing
-from families.state import PagedState, SlotState
+from daybreak_core.architectures.layers import SIGMOID_GATE, SWIGLU, Activation, Gating, Routing
+from daybreak_core.architectures.state import PagedState, SlotState
+from daybreak_engine.backends.probe.inputs import Inputs
+from daybreak_engine.backends.reference import Index
 from kvstore.keys import BLOCK_TOKENS
 from quant.schemes import Precision
 

@@ -2,12 +2,12 @@
 
 import torch
 
-from engine.backends import open_backend
-from engine.backends.probe import switch_off_failures
-from engine.backends.probe.cases import CASES
-from engine.numerics import Numerics
-from mesh.errors import SetupError
-from mesh.settings import Settings
+from daybreak_core.errors import SetupError
+from daybreak_core.settings import Settings
+from daybreak_engine.backends import open_backend
+from daybreak_engine.backends.probe import switch_off_failures
+from daybreak_engine.backends.probe.cases import CASES
+from daybreak_engine.numerics import Numerics
 
 # Together they launch kernels on the device, and copy blocks to it and back.
 OPERATORS = ("add", "rms_norm", "pools")

@@ -3,15 +3,15 @@
 from collections.abc import Iterator, Sequence
 from functools import partial
 
-from engine.backends.probe import cases
-from engine.backends.probe.cases import CASES, Case
-from engine.backends.probe.compare import DECODE
-from engine.parameters import Matrix, Parameter, Part
-from families.description import Architecture, Model
-from families.hybrid import Hybrid
-from families.layers import GatedDelta, GroupedAttention, Indexer, Kda, Mla
-from families.llama import Llama
-from families.state import PagedState
+from daybreak_core.architectures.description import Architecture, Model
+from daybreak_core.architectures.families.hybrid import Hybrid
+from daybreak_core.architectures.families.llama import Llama
+from daybreak_core.architectures.layers import GatedDelta, GroupedAttention, Indexer, Kda, Mla
+from daybreak_core.architectures.state import PagedState
+from daybreak_engine.backends.probe import cases
+from daybreak_engine.backends.probe.cases import CASES, Case
+from daybreak_engine.backends.probe.compare import DECODE
+from daybreak_engine.weights.parameters import Matrix, Parameter, Part
 from quant.schemes import Precision
 
 NARROW = 64  # The other side of a matrix that is probed for its width or its length.

@@ -8,14 +8,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from engine.backends.reference import Backend, PackedMatrices
-from engine.batch import Batch
-from engine.inputs import StepInputs
-from engine.numerics import Numerics
-from engine.step import Chunk, SamplingParams
-from families.state import SCALES, PagedState, SlotState, StateLayout
+from daybreak_core.architectures.state import SCALES, PagedState, SlotState, StateLayout
+from daybreak_engine.backends.forward_batch import Batch
+from daybreak_engine.backends.reference import Backend, PackedMatrices
+from daybreak_engine.numerics import Numerics
+from daybreak_engine.runner.input_buffers import StepInputs
+from daybreak_engine.scheduler.step import Chunk, SamplingParams
 from quant.formats import mxfp4
-from quant.rounding import quantize
+from quant.rtn import quantize
 from quant.schemes import GROUP, Precision, QuantizedMatrix, WeightFormat, format_for
 
 

@@ -7,12 +7,15 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from engine.accelerator import Accelerator
-from engine.backends.graphs import GraphBackend
-from engine.backends.reference import PackedMatrices
-from engine.backends.triton import weights
-from engine.backends.triton.graphs import Graphs
-from engine.backends.triton.kernels import (
+from daybreak_core.architectures.layers import Gating, Routing
+from daybreak_core.architectures.state import StateLayout
+from daybreak_engine.backends.accelerator import Accelerator
+from daybreak_engine.backends.forward_batch import Batch, Pages
+from daybreak_engine.backends.graphs import GraphBackend
+from daybreak_engine.backends.reference import PackedMatrices
+from daybreak_engine.backends.triton import weights
+from daybreak_engine.backends.triton.graphs import Graphs
+from daybreak_engine.backends.triton.kernels import (
     activations,
     attention,
     delta_rule,
@@ -21,16 +24,13 @@ from engine.backends.triton.kernels import (
     select,
     state,
 )
-from engine.backends.triton.kernels import routing as router
-from engine.backends.triton.kernels.activations import Rounded, Rounding
-from engine.backends.triton.kernels.common import Card, as_rows
-from engine.backends.triton.weights import Weight
-from engine.batch import Batch, Pages
-from engine.device_pools import DevicePools
-from engine.numerics import Numerics
-from engine.pools import Pools
-from families.layers import Gating, Routing
-from families.state import StateLayout
+from daybreak_engine.backends.triton.kernels import routing as router
+from daybreak_engine.backends.triton.kernels.activations import Rounded, Rounding
+from daybreak_engine.backends.triton.kernels.common import Card, as_rows
+from daybreak_engine.backends.triton.weights import Weight
+from daybreak_engine.kv_cache.device_pools import DevicePools
+from daybreak_engine.kv_cache.pools import Pools
+from daybreak_engine.numerics import Numerics
 from quant.schemes import ZERO_POINTS, QuantizedMatrix
 
 # For these the reference is as good: a few of torch's kernels with no wait, once or twice in a step.

@@ -6,8 +6,8 @@ import warnings
 
 import torch
 
-from engine.backends.reference import Backend
-from mesh.errors import SetupError
+from daybreak_core.errors import SetupError
+from daybreak_engine.backends.reference import Backend
 
 OLDEST_CAPABILITY = (8, 0)  # The first with bfloat16 on its tensor cores.
 
@@ -52,8 +52,8 @@ def open_triton() -> Backend:
 
     import triton
 
-    from engine.backends.triton.backend import TritonBackend
-    from engine.backends.triton.kernels.common import H100, Card
+    from daybreak_engine.backends.triton.backend import TritonBackend
+    from daybreak_engine.backends.triton.kernels.common import H100, Card
 
     if device.type == "cpu":  # The interpreter runs programs in turn, so it gains nothing from many.
         return TritonBackend(device, Card(4, H100.shared_bytes))

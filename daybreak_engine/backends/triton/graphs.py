@@ -3,8 +3,8 @@
 from collections.abc import Callable
 from typing import Any
 
-from engine.accelerator import Accelerator
-from engine.backends.graphs import HostTraffic, Recorder
+from daybreak_engine.backends.accelerator import Accelerator
+from daybreak_engine.backends.graphs import HostTraffic, Recorder
 
 
 class Graphs(Recorder):

@@ -18,9 +18,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from engine.backends.reference import PackedMatrices
-from engine.backends.triton.kernels.activations import Rounding, padded_inputs
-from engine.backends.triton.kernels.common import cdiv
+from daybreak_engine.backends.reference import PackedMatrices
+from daybreak_engine.backends.triton.kernels.activations import Rounding, padded_inputs
+from daybreak_engine.backends.triton.kernels.common import cdiv
 from quant.schemes import GROUP, QuantizedMatrix
 
 # Where scales and activations peak. Float16 then has room for a scale times a code, and for small values.

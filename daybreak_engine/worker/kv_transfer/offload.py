@@ -8,12 +8,12 @@ from collections.abc import Sequence as Values
 from itertools import takewhile
 from weakref import WeakKeyDictionary
 
-from engine.engine import Engine
-from engine.sequence import Sequence
+from daybreak_engine.engine import Engine
+from daybreak_engine.scheduler.request import Sequence
+from kvstore.eviction import Entry, worth_of_use
 from kvstore.fetch import Frames, Source
 from kvstore.frame import Kind, Label
 from kvstore.keys import BLOCK_TOKENS
-from kvstore.ledger import Entry, worth_of_use
 from kvstore.placement import Pool
 from kvstore.tiers import Tiers
 

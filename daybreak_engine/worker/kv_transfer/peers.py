@@ -4,8 +4,8 @@ import logging
 
 import grpc
 
-from engine.sequence import Sequence
-from engine.step import Runner
+from daybreak_engine.scheduler.request import Sequence
+from daybreak_engine.scheduler.step import Runner
 from kvstore.frame import Kind, Label
 from kvstore.keys import BLOCK_TOKENS
 

@@ -9,15 +9,15 @@ from collections.abc import Sequence as Values
 from dataclasses import dataclass, field
 from functools import partial
 
-from engine.cache import Match
-from engine.engine import Engine
-from engine.sequence import Sequence, Stage
+from daybreak_core.mesh.membership import Member
+from daybreak_core.mesh.node import Node
+from daybreak_engine.engine import Engine
+from daybreak_engine.scheduler.kv_cache_manager import Match
+from daybreak_engine.scheduler.request import Sequence, Stage
+from daybreak_engine.worker.kv_transfer.peers import Compatibility, block_label, snapshot_label
 from kvstore.fetch import Fetcher, Frames, Source, gather
 from kvstore.frame import Kind, Label, Payload
 from kvstore.tiers import Tiers
-from mesh.membership import Member
-from mesh.node import Node
-from worker.peers import Compatibility, block_label, snapshot_label
 
 # For all the sequences that wait for pages together.
 READ_AHEAD_BYTES = 256 << 20

@@ -13,17 +13,17 @@ import grpc
 from daybreak.v1 import kvstore_pb2 as pb
 from daybreak.v1.kvstore_pb2_grpc import KvStoreStub
 from daybreak.v1.sequence_pb2 import SequenceUpdate
-from engine.sequence import Sequence, Stage, Tail
+from daybreak_core.mesh.node import Node
+from daybreak_core.telemetry.metrics import no_durations, observe
+from daybreak_core.telemetry.tracing import mark_failed
+from daybreak_engine.scheduler.request import Sequence, Stage, Tail
+from daybreak_engine.worker.engine_loop import Driver, Job
+from daybreak_engine.worker.kv_transfer.peers import PREEMPTED, block_label, tail_labels
+from daybreak_engine.worker.kv_transfer.prefix_lookup import Prefix, Prefixes
 from kvstore import wire
 from kvstore.fetch import FAULTS, Fetcher, describe
 from kvstore.frame import FrameError, Kind, Label, Payload
 from kvstore.transfer import Unpacker
-from mesh.metrics import no_durations, observe
-from mesh.node import Node
-from mesh.tracing import mark_failed
-from worker.driver import Driver, Job
-from worker.peers import PREEMPTED, block_label, tail_labels
-from worker.prefixes import Prefix, Prefixes
 
 logger = logging.getLogger(__name__)
 

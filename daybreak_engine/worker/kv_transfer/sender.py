@@ -12,19 +12,25 @@ import grpc
 
 from daybreak.v1 import kvstore_pb2 as pb
 from daybreak.v1.sequence_pb2 import SequenceUpdate
-from engine.engine import Engine
-from engine.sequence import Stage
+from daybreak_core.errors import RequestError
+from daybreak_core.mesh.rpc import abort
+from daybreak_core.telemetry.metrics import no_durations, observe
+from daybreak_engine.engine import Engine
+from daybreak_engine.scheduler.request import Stage
+from daybreak_engine.worker.engine_loop import Job
+from daybreak_engine.worker.kv_transfer.peers import (
+    MISMATCH,
+    PREEMPTED,
+    Compatibility,
+    block_label,
+    tail_labels,
+)
 from kvstore import wire
 from kvstore.frame import Frame, Label
 from kvstore.holder import Context, Holder, until_gone
 from kvstore.lease import Lease
 from kvstore.tiers import Tiers
 from kvstore.transport import Transport
-from mesh.errors import RequestError
-from mesh.metrics import no_durations, observe
-from mesh.rpc import abort
-from worker.driver import Job
-from worker.peers import MISMATCH, PREEMPTED, Compatibility, block_label, tail_labels
 
 LEASE_SECONDS = 60.0
 # The two calls of a hand-over start together, and may arrive this far apart.

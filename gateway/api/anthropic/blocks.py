@@ -6,10 +6,10 @@ from typing import Annotated, ClassVar, Literal
 
 from pydantic import Field
 
-from families.chat import ImagePart, Json, Message, ToolCall
-from gateway.image_urls import image_part
-from gateway.rest.body import Body, Unbuilt, text_or_list
-from gateway.rest.options import MEDIA_FIELDS
+from daybreak_core.chat.messages import ImagePart, Json, Message, ToolCall
+from gateway.api.http.body import Body, Unbuilt, text_or_list
+from gateway.api.http.options import MEDIA_FIELDS
+from gateway.requests.image_urls import image_part
 
 _MEDIA_REMEDIES = dict.fromkeys(MEDIA_FIELDS, "Put each image in `content`, as an `image` block.")
 

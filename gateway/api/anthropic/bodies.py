@@ -3,12 +3,11 @@
 from collections.abc import Sequence
 from typing import Annotated, ClassVar, Literal
 
-from families.chat import Chat, Json, Message
-from gateway.request import Request
-from gateway.rest.anthropic.blocks import TextBlock, Turn
-from gateway.rest.body import Body, Unbuilt, text_or_list
-from gateway.rest.formats import FormatHolder, ResponseFormat
-from gateway.rest.options import (
+from daybreak_core.chat.messages import Chat, Json, Message
+from daybreak_core.errors import RequestError
+from gateway.api.anthropic.blocks import TextBlock, Turn
+from gateway.api.http.body import Body, Unbuilt, text_or_list
+from gateway.api.http.options import (
     REMEDIES,
     UNBUILT_IN_CHATS,
     Effort,
@@ -19,7 +18,8 @@ from gateway.rest.options import (
     only_tools_of,
     other_names_of_options,
 )
-from mesh.errors import RequestError
+from gateway.api.openai.response_format import FormatHolder, ResponseFormat
+from gateway.requests.request import Request
 
 # Claude Code begins `system` with such a block. It differs in each request, so no prefix would ever hit.
 BILLING_NOTE = "x-anthropic-billing-header:"

@@ -6,11 +6,11 @@ from dataclasses import replace
 
 from pydantic_core import from_json
 
-from families.chat import Json
-from gateway.choice import Delta
-from gateway.rest.anthropic.bodies import MessageBody
-from gateway.rest.failures import Failure
-from gateway.rest.reply import Block, BlockReply
+from daybreak_core.chat.messages import Json
+from gateway.api.anthropic.bodies import MessageBody
+from gateway.api.http.errors import Failure
+from gateway.api.http.reply import Block, BlockReply
+from gateway.streaming.output_processor import Delta
 
 STOP_REASONS = {"stop": "end_turn", "length": "max_tokens", "tool_calls": "tool_use"}
 # By kind of block: the type of its deltas, and their field.

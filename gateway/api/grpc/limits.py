@@ -1,4 +1,5 @@
-"""Checks a serialized protobuf request against its descriptor and `gateway.limits`, and then parses it.
+"""Checks a serialized protobuf request against its descriptor and `gateway.requests.limits`, and then
+parses it.
 
 Protobuf's parser has no limits of its own: two bytes can become a message of a hundred, and it holds the
 GIL until it is done. It also takes a field of the wrong type for an unknown one, and ignores it.
@@ -11,7 +12,7 @@ from typing import TypeVar, cast
 from google.protobuf.descriptor import Descriptor, FieldDescriptor
 from google.protobuf.message import DecodeError, Message
 
-from gateway.limits import UTF8_CONTINUATIONS, ObjectCounter, invalid_field, over_limit, size_limit
+from gateway.requests.limits import UTF8_CONTINUATIONS, ObjectCounter, invalid_field, over_limit, size_limit
 
 # Fields at every depth together, since the limits of nested lists multiply. A packed list is one field.
 MAX_FIELDS = 100_000

@@ -3,15 +3,15 @@
 from typing import Any, get_args
 
 from daybreak.v1 import inference_pb2 as pb
-from families.chat import Chat, ImagePart, Json, Message, ToolCall, ToolChoice
-from gateway.choice import Delta
-from gateway.embedded_json import read_embedded_json
+from daybreak_core.chat.messages import Chat, ImagePart, Json, Message, ToolCall, ToolChoice
+from daybreak_core.errors import RequestError
 from gateway.errors import quoted
-from gateway.generation import Generation
-from gateway.image_urls import image_part
-from gateway.json_limits import JsonReader
-from gateway.request import OutputFormat, PromptSource, Request, Text, TokenIds
-from mesh.errors import RequestError
+from gateway.requests.embedded_json import read_embedded_json
+from gateway.requests.image_urls import image_part
+from gateway.requests.json_limits import JsonReader
+from gateway.requests.request import OutputFormat, PromptSource, Request, Text, TokenIds
+from gateway.streaming.generation import Generation
+from gateway.streaming.output_processor import Delta
 
 CHAT_FIELDS = (
     "tools", "tool_choice", "allowed_tools", "parallel_tool_calls", "reasoning_effort",

@@ -13,19 +13,19 @@ from grpc_reflection.v1alpha import reflection
 
 from daybreak.errors import ERROR_CODE_KEY, RETRY_KEY
 from daybreak.v1 import inference_pb2 as pb
+from daybreak_core.mesh.rpc import abort
+from gateway.admission.tenant_limiter import Visit
+from gateway.admission.tenants import KEY_REFUSAL, Caller
+from gateway.api.grpc.limits import parse_message
+from gateway.api.grpc.messages import read_request, write_delta
 from gateway.core import Gateway
 from gateway.errors import EXPECTED_ERRORS, NotFoundError, OverloadedError, status_of
-from gateway.generation import REVISION_HEADER, SESSION_HEADER, Order
-from gateway.grpc_limits import parse_message
-from gateway.grpc_messages import read_request, write_delta
-from gateway.limits import MAX_REQUEST_BYTES
-from gateway.lobby import Visit
-from gateway.positions import Position
-from gateway.request import Request, check_token_ids
-from gateway.spans import RequestTrace
-from gateway.tenants import KEY_REFUSAL, Caller
-from gateway.traffic import asked_revision
-from mesh.rpc import abort
+from gateway.observability.spans import RequestTrace
+from gateway.requests.limits import MAX_REQUEST_BYTES
+from gateway.requests.request import Request, check_token_ids
+from gateway.revisions.traffic import asked_revision
+from gateway.streaming.generation import REVISION_HEADER, SESSION_HEADER, Order
+from gateway.streaming.positions import Position
 
 SERVICE_NAME = "daybreak.v1.Inference"
 SERVER_OPTIONS = (

@@ -10,18 +10,18 @@ from starlette.exceptions import HTTPException
 
 from daybreak.v1.admin_pb2 import DrainRequest
 from daybreak.v1.admin_pb2_grpc import AdminStub
+from daybreak_core.errors import RequestError
+from daybreak_core.host.socket_owner import is_own_user_or_root
+from daybreak_core.mesh.addresses import is_loopback
+from daybreak_core.mesh.join_file import Invitations
+from daybreak_core.settings import Settings
+from daybreak_core.telemetry.metrics import CONTENT_TYPE, exposition
+from gateway.api.http.body import Body
+from gateway.api.http.encoding import json_response
+from gateway.api.http.metrics import as_released
+from gateway.api.http.reading import read_body
 from gateway.core import Gateway
 from gateway.errors import NotFoundError, UnavailableError, quoted
-from gateway.rest.body import Body
-from gateway.rest.encoding import json_response
-from gateway.rest.metrics import as_released
-from gateway.rest.reading import read_body
-from mesh.addresses import is_loopback
-from mesh.errors import RequestError
-from mesh.invitation import Invitations
-from mesh.metrics import CONTENT_TYPE, exposition
-from mesh.settings import Settings
-from mesh.socket_owner import is_own_user_or_root
 
 
 class DrainBody(Body):

@@ -11,36 +11,36 @@ from fastapi.routing import APIRoute
 from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
 
+from daybreak_core.settings import Settings
+from gateway.admission.tenant_limiter import Visit
+from gateway.admission.tenants import KEY_REFUSAL
+from gateway.api.anthropic.bodies import MessageBody
+from gateway.api.anthropic.replies import MessageReply
+from gateway.api.http.admin_routes import operator_routes
+from gateway.api.http.auth import identify
+from gateway.api.http.body import Body
+from gateway.api.http.encoding import encode, encode_long, json_response
+from gateway.api.http.errors import Failure
+from gateway.api.http.openapi import document
+from gateway.api.http.options import GenerationBody
+from gateway.api.http.reading import read_body
+from gateway.api.http.reply import ReplyFormat
+from gateway.api.http.shortcut import RefusalShortcut
+from gateway.api.http.wire import GenerationResponse, while_connected
+from gateway.api.openai.completions.bodies import ChatBody, CompletionBody, DetokenizeBody, TokenizeBody
+from gateway.api.openai.completions.replies import ChatReply, CompletionReply
+from gateway.api.openai.responses.bodies import STATELESS, ResponseBody
+from gateway.api.openai.responses.replies import ResponseReply
 from gateway.console import routes as console
 from gateway.core import Gateway
 from gateway.errors import EXPECTED_ERRORS, NotFoundError, UnavailableError, quoted
-from gateway.generation import REVISION_HEADER, ROUTE_HEADER, SESSION_HEADER, WORKERS_HEADER, Order
-from gateway.lobby import Visit
-from gateway.positions import Position
-from gateway.prompts import Prompt
-from gateway.request import check_token_ids
-from gateway.rest.anthropic.bodies import MessageBody
-from gateway.rest.anthropic.replies import MessageReply
-from gateway.rest.body import Body
-from gateway.rest.completions.bodies import ChatBody, CompletionBody, DetokenizeBody, TokenizeBody
-from gateway.rest.completions.replies import ChatReply, CompletionReply
-from gateway.rest.encoding import encode, encode_long, json_response
-from gateway.rest.failures import Failure
-from gateway.rest.keys import identify
-from gateway.rest.openapi import document
-from gateway.rest.operator import operator_routes
-from gateway.rest.options import GenerationBody
-from gateway.rest.reading import read_body
-from gateway.rest.reply import ReplyFormat
-from gateway.rest.responses.bodies import STATELESS, ResponseBody
-from gateway.rest.responses.replies import ResponseReply
-from gateway.rest.shortcut import RefusalShortcut
-from gateway.rest.wire import GenerationResponse, while_connected
-from gateway.revision import Revision
-from gateway.spans import RequestTrace
-from gateway.tenants import KEY_REFUSAL
-from gateway.traffic import asked_revision
-from mesh.settings import Settings
+from gateway.observability.spans import RequestTrace
+from gateway.requests.prompts import Prompt
+from gateway.requests.request import check_token_ids
+from gateway.revisions.revision import Revision
+from gateway.revisions.traffic import asked_revision
+from gateway.streaming.generation import REVISION_HEADER, ROUTE_HEADER, SESSION_HEADER, WORKERS_HEADER, Order
+from gateway.streaming.positions import Position
 
 # By the name under which a journal knows them: how a request is read, and how it is answered.
 FORMS: dict[str, tuple[type[GenerationBody], type[ReplyFormat[Any]]]] = {

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 
-from gateway.tenants import Caller, Keyring
+from gateway.admission.tenants import Caller, Keyring
 
 
 def identify(keyring: Keyring, headers: Mapping[str, str]) -> Caller | None:

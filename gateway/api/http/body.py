@@ -13,10 +13,17 @@ from pydantic import (
 )
 from pydantic_core import CoreSchema, PydanticCustomError, core_schema
 
-from gateway.json_limits import JsonReader
-from gateway.limits import MAX_MESSAGES, MAX_TEXT_LENGTH, ObjectCounter, invalid_field, over_limit, size_limit
-from gateway.rest.body_limits import bound_fields
-from mesh.errors import RequestError
+from daybreak_core.errors import RequestError
+from gateway.api.http.body_limits import bound_fields
+from gateway.requests.json_limits import JsonReader
+from gateway.requests.limits import (
+    MAX_MESSAGES,
+    MAX_TEXT_LENGTH,
+    ObjectCounter,
+    invalid_field,
+    over_limit,
+    size_limit,
+)
 
 # Options that other servers honour and Daybreak does not, with the values that ask for nothing.
 Unbuilt = dict[str, tuple[object, ...]]
@@ -36,7 +43,7 @@ MISTAKEN_TEXT_FIELDS = frozenset((
 
 
 class Body(BaseModel):
-    """A JSON object whose fields are bounded by `gateway.limits`.
+    """A JSON object whose fields are bounded by `gateway.requests.limits`.
 
     Null counts as absent, unknown fields are ignored, and `unbuilt` ones are refused.
     """

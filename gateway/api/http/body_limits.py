@@ -1,4 +1,6 @@
-"""Puts the limits of `gateway.limits` into a body's pydantic schema, and so into the OpenAPI document."""
+"""Puts the limits of `gateway.requests.limits` into a body's pydantic schema, and so into the OpenAPI
+document.
+"""
 
 from collections.abc import Sized
 from functools import partial
@@ -6,7 +8,7 @@ from typing import Any
 
 from pydantic_core import core_schema
 
-from gateway.limits import over_limit, size_limit
+from gateway.requests.limits import over_limit, size_limit
 
 _SIZED_KINDS: dict[str, type[Sized]] = {"str": str, "list": list, "dict": dict}
 # The keys under which a core schema holds other schemas. A nested model has bounded its own fields.

@@ -3,10 +3,10 @@
 from starlette.requests import HTTPConnection
 from starlette.types import ASGIApp, Receive, Scope, Send
 
+from daybreak_core.mesh.allowed_hosts import HOST_REFUSAL, AllowedHosts
+from daybreak_core.settings import Settings
+from gateway.api.http.errors import Failure
 from gateway.errors import quoted
-from gateway.rest.failures import Failure
-from mesh.allowed_hosts import HOST_REFUSAL, AllowedHosts
-from mesh.settings import Settings
 
 DEFAULT_PORTS = {"http": ":80", "https": ":443"}
 

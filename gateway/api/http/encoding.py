@@ -7,8 +7,8 @@ from itertools import islice
 
 from starlette.responses import Response
 
-from families.chat import Json
-from mesh.cancellation import raise_if_cancelled
+from daybreak_core.cancellation import raise_if_cancelled
+from daybreak_core.chat.messages import Json
 
 # Longer lists are encoded in slices, between which a thread can give up the GIL.
 SLICE_ITEMS = 4096

@@ -9,9 +9,9 @@ from starlette.exceptions import HTTPException
 from starlette.requests import HTTPConnection
 from starlette.responses import Response
 
-from families.chat import Json
+from daybreak_core.chat.messages import Json
+from gateway.api.http.encoding import json_response
 from gateway.errors import EXPECTED_ERRORS, OverloadedError, status_of
-from gateway.rest.encoding import json_response
 
 OPENAI_TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
 ANTHROPIC_TYPES = {

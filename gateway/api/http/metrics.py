@@ -4,8 +4,8 @@ from collections.abc import Iterable, Iterator
 
 from prometheus_client import Metric
 
-from mesh.metrics import PREFIX
-from mesh.settings import DEFAULT_REVISION
+from daybreak_core.settings import DEFAULT_REVISION
+from daybreak_core.telemetry.metrics import PREFIX
 
 # Programs count on these being the gateway's alone, and on their labels. A new name does not go here.
 _RELEASED = frozenset(

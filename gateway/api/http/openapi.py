@@ -7,13 +7,13 @@ from pydantic import BaseModel
 from pydantic.json_schema import GenerateJsonSchema, JsonSchemaValue, models_json_schema
 from pydantic_core import core_schema
 
-from families.chat import Json
-from gateway.request import MAX_TIMEOUT_SECONDS, RANGES
-from gateway.rest import shapes
-from gateway.rest.anthropic.bodies import MessageBody
-from gateway.rest.body import MAX_KEYS, Body
-from gateway.rest.completions.bodies import ChatBody, CompletionBody, DetokenizeBody, TokenizeBody
-from gateway.rest.responses.bodies import ResponseBody
+from daybreak_core.chat.messages import Json
+from gateway.api.anthropic.bodies import MessageBody
+from gateway.api.http.body import MAX_KEYS, Body
+from gateway.api.openai import schemas as shapes
+from gateway.api.openai.completions.bodies import ChatBody, CompletionBody, DetokenizeBody, TokenizeBody
+from gateway.api.openai.responses.bodies import ResponseBody
+from gateway.requests.request import MAX_TIMEOUT_SECONDS, RANGES
 
 EVENTS, TEXT = "text/event-stream", "text/plain"
 LIMITS = {

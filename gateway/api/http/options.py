@@ -8,13 +8,13 @@ from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import BeforeValidator
 
-from families.chat import EFFORTS, Json, Message
-from gateway.embedded_json import read_embedded_json
+from daybreak_core.chat.messages import EFFORTS, Json, Message
+from daybreak_core.errors import RequestError
+from gateway.api.http.body import Body, Unbuilt, documented_as
 from gateway.errors import quoted
-from gateway.json_limits import JsonReader
-from gateway.request import MAX_TIMEOUT_SECONDS, Request, check_range
-from gateway.rest.body import Body, Unbuilt, documented_as
-from mesh.errors import RequestError
+from gateway.requests.embedded_json import read_embedded_json
+from gateway.requests.json_limits import JsonReader
+from gateway.requests.request import MAX_TIMEOUT_SECONDS, Request, check_range
 
 MAX_SESSION_LENGTH = 1024
 _TOKEN_ID = re.compile("-?[0-9]{1,18}")

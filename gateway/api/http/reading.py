@@ -4,8 +4,8 @@ from fastapi import Request
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
-from gateway.limits import MAX_REQUEST_BYTES
-from gateway.lobby import Visit
+from gateway.admission.tenant_limiter import Visit
+from gateway.requests.limits import MAX_REQUEST_BYTES
 
 
 async def read_body(request: Request, visit: Visit | None) -> bytes:

@@ -5,12 +5,12 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Generic, Literal, TypeVar
 
-from families.chat import Json
-from gateway.choice import Delta
-from gateway.generation import Generation
-from gateway.rest.encoding import encode
-from gateway.rest.failures import Failure
-from gateway.rest.options import GenerationBody
+from daybreak_core.chat.messages import Json
+from gateway.api.http.encoding import encode
+from gateway.api.http.errors import Failure
+from gateway.api.http.options import GenerationBody
+from gateway.streaming.generation import Generation
+from gateway.streaming.output_processor import Delta
 
 B = TypeVar("B", bound=GenerationBody)
 

@@ -6,13 +6,13 @@ from pydantic import BaseModel, ConfigDict, ValidationError
 from starlette.requests import HTTPConnection
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from gateway.admission.tenant_limiter import LARGE_BYTES
+from gateway.admission.tenants import Tenant
+from gateway.api.http.auth import identify
+from gateway.api.http.errors import Failure
 from gateway.core import Gateway
 from gateway.errors import OverloadedError
-from gateway.generation import REVISION_HEADER, WORKERS_HEADER
-from gateway.lobby import LARGE_BYTES
-from gateway.rest.failures import Failure
-from gateway.rest.keys import identify
-from gateway.tenants import Tenant
+from gateway.streaming.generation import REVISION_HEADER, WORKERS_HEADER
 
 
 class _Claim(BaseModel):

@@ -11,14 +11,14 @@ from starlette.requests import HTTPConnection
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
+from gateway.api.http.encoding import encode
+from gateway.api.http.errors import Failure
+from gateway.api.http.options import GenerationBody
+from gateway.api.http.reply import ReplyFormat
 from gateway.core import Gateway
 from gateway.errors import EXPECTED_ERRORS
-from gateway.generation import Generation, Order
-from gateway.request import Request
-from gateway.rest.encoding import encode
-from gateway.rest.failures import Failure
-from gateway.rest.options import GenerationBody
-from gateway.rest.reply import ReplyFormat
+from gateway.requests.request import Request
+from gateway.streaming.generation import Generation, Order
 
 STREAM_HEADERS = [
     (b"content-type", b"text/event-stream; charset=utf-8"),

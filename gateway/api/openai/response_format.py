@@ -4,12 +4,12 @@ from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import BeforeValidator, Field
 
-from families.chat import Json
-from families.spellings import well_formed
-from gateway.limits import over_limit, size_limit
-from gateway.request import OutputFormat
-from gateway.rest.body import MAX_KEYS, Body, Unbuilt, unsupported
-from mesh.errors import RequestError
+from daybreak_core.chat.messages import Json
+from daybreak_core.errors import RequestError
+from daybreak_core.tokenizer.special_tokens import well_formed
+from gateway.api.http.body import MAX_KEYS, Body, Unbuilt, unsupported
+from gateway.requests.limits import over_limit, size_limit
+from gateway.requests.request import OutputFormat
 
 
 def _check_schema(value: object) -> object:

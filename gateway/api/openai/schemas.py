@@ -4,7 +4,7 @@ from typing import Literal
 
 from pydantic import BaseModel
 
-from families.chat import Json
+from daybreak_core.chat.messages import Json
 
 
 class Problem(BaseModel):

@@ -12,7 +12,7 @@ from tests.gateway.scripted import EOS
 
 
 def chat(*arguments, **options):
-    command = [sys.executable, "-m", "cli", "chat", *map(str, arguments)]
+    command = [sys.executable, "-m", "daybreak_cli", "chat", *map(str, arguments)]
     return subprocess.run(command, capture_output=True, text=True, timeout=60, **options)
 
 

@@ -6,11 +6,11 @@ from pathlib import Path
 
 import pytest
 
-from cli.configuration import resolve
-from cli.flags import FLAGS
-from cli.service import decode_settings, encode_settings
-from mesh.errors import SetupError
-from mesh.settings import Settings
+from daybreak_cli.launcher.configuration import resolve
+from daybreak_cli.launcher.flags import FLAGS
+from daybreak_cli.launcher.service import decode_settings, encode_settings
+from daybreak_core.errors import SetupError
+from daybreak_core.settings import Settings
 
 CONFIG = (
     'served-model-name = "modèle"\n\nmax_num_seqs = 3\nenforce-eager = true\n[hf-overrides]\nrope_theta = 5\n'
@@ -30,7 +30,7 @@ def config(tmp_path):
 def test_every_setting_has_a_flag_and_every_public_flag_is_documented():
     flagless = {field.name for field in fields(Settings)} - set(FLAGS)
     assert not flagless
-    page = (Path(__file__).parents[2] / "docs" / "configuration.md").read_text()
+    page = (Path(__file__).parents[3] / "docs" / "configuration.md").read_text()
     assert [
         flag.spelling for flag in FLAGS.values() if not flag.hidden and f"`{flag.spelling}" not in page
     ] == []

@@ -4,7 +4,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from cli.heap import Collector
+from daybreak_cli.launcher.memory import Collector
 
 
 class Cycle:

@@ -11,10 +11,10 @@ import grpc
 import pytest
 import typer
 
-from cli.batch import sender
-from cli.batch.command import batch
-from cli.batch.records import PRIORITY
-from mesh.errors import SetupError
+from daybreak_cli.commands.batch import batch
+from daybreak_cli.tools.batch import sender
+from daybreak_cli.tools.batch.records import PRIORITY
+from daybreak_core.errors import SetupError
 from tests.gateway.conftest import user
 from tests.gateway.scripted import ScriptedMesh, until
 
@@ -27,7 +27,17 @@ def line(name, url="/v1/completions", **body):
 class Files:
     def __init__(self, folder, url):
         self.requests, self.out, self.url = folder / "in.jsonl", folder / "out.jsonl", url
-        self.command = [sys.executable, "-m", "cli", "batch", self.requests, "--out", self.out, "--url", url]
+        self.command = [
+            sys.executable,
+            "-m",
+            "daybreak_cli",
+            "batch",
+            self.requests,
+            "--out",
+            self.out,
+            "--url",
+            url,
+        ]
 
     def write(self, *lines):
         self.requests.write_text("".join(f"{each}\n" for each in lines), "utf-8")

@@ -7,8 +7,8 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import pytest
 from typer.testing import CliRunner
 
-from cli.main import app
-from mesh.errors import SetupError
+from daybreak_cli.main import app
+from daybreak_core.errors import SetupError
 
 
 @pytest.mark.parametrize(

@@ -2,9 +2,9 @@ import random
 
 import pytest
 
-from cli.bench.load import Outcome, Round
-from cli.bench.report import advantages, summarize
-from cli.bench.workload import Workload, plan_round
+from daybreak_cli.tools.bench.load import Outcome, Round
+from daybreak_cli.tools.bench.report import advantages, summarize
+from daybreak_cli.tools.bench.workload import Workload, plan_round
 
 QUICK, SLOW = Outcome([0.1, 0.12, 0.14], 0.14, 10, 3), Outcome([0.5, 0.9], 0.9, 20, 5)
 

@@ -6,12 +6,12 @@ import pytest
 import torch
 from typer.testing import CliRunner
 
-from cli.doctor import software
-from cli.doctor.report import Report
-from cli.main import app
-from engine.backends.cpu.backend import CpuBackend
-from engine.backends.reference import FUSIONS, OPERATORS
-from tests.e2e.processes import FREE_PORTS, daybreak
+from daybreak_cli.main import app
+from daybreak_cli.tools.doctor import software
+from daybreak_cli.tools.doctor.report import Report
+from daybreak_engine.backends.cpu.backend import CpuBackend
+from daybreak_engine.backends.reference import FUSIONS, OPERATORS
+from testkit.mesh.processes import FREE_PORTS, daybreak
 
 
 def test_a_sound_host_passes_in_every_operator_and_scheme():
@@ -32,9 +32,11 @@ def doctor(*arguments, **variables):
 
 @pytest.fixture
 def one_operator(monkeypatch):
-    from cli.doctor.operators import CASES
+    from daybreak_cli.tools.doctor.operators import CASES
 
-    monkeypatch.setattr("cli.doctor.operators.CASES", [case for case in CASES if case.operator == "add"])
+    monkeypatch.setattr(
+        "daybreak_cli.tools.doctor.operators.CASES", [case for case in CASES if case.operator == "add"]
+    )
 
 
 def test_all_faults_are_reported_together_and_no_password(redis_url, one_operator, monkeypatch):

@@ -9,12 +9,12 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import pytest
 from typer.testing import CliRunner
 
-from cli.eval.run import below
-from cli.main import app
-from cli.pictures import draw_shape, is_right
-from mesh.errors import SetupError
+from daybreak_cli.main import app
+from daybreak_cli.tools.eval.run import below
+from daybreak_cli.tools.sample_images import draw_shape, is_right
+from daybreak_core.errors import SetupError
+from testkit.mesh.processes import SMOLLM, SMOLVLM, Mesh
 from tests.e2e.outside import programs_of, write_tasks
-from tests.e2e.processes import SMOLLM, SMOLVLM, Mesh
 
 MEMORY = 400  # Words.
 
@@ -130,7 +130,7 @@ def test_real_models(tmp_path):
     import torch
     import transformers
 
-    from cli.verify.sample import PASSAGE
+    from daybreak_cli.tools.verify.model.sample import PASSAGE
 
     (tmp_path / "text").write_text(PASSAGE)
     ids = torch.tensor(transformers.AutoTokenizer.from_pretrained(SMOLLM).encode(PASSAGE)[:128]).view(2, 64)

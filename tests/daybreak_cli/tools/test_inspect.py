@@ -5,14 +5,23 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from engine.models.llama import Llama
-from families.registry import FAMILIES
-from mesh.errors import SetupError
-from tests.engine.helpers import make_runner
-from tests.families.test_object_store import URL, files, store  # noqa: F401
-from tests.families.test_source import NAME, HubHandler, folder, hub  # noqa: F401
-from tests.planning.configs import write_kimi_k31
-from tests.planning.helpers import as_json, run
+from daybreak_core.architectures.registry import FAMILIES
+from daybreak_core.errors import SetupError
+from daybreak_engine.models.llama import Llama
+from testkit.engine import make_runner
+from tests.daybreak_cli.tools.plan.configs import write_kimi_k31
+from tests.daybreak_cli.tools.plan.helpers import as_json, run
+from tests.daybreak_core.hub.test_object_store import (
+    URL,
+    files,  # noqa: F401
+    store,  # noqa: F401
+)
+from tests.daybreak_core.hub.test_source import (
+    NAME,
+    HubHandler,
+    folder,  # noqa: F401
+    hub,  # noqa: F401
+)
 from tests.quant.formats import convert, edit_json
 from tests.quant.test_formats import FORMATS
 

@@ -9,14 +9,14 @@ import pytest
 from google.protobuf.json_format import MessageToDict
 from typer.testing import CliRunner
 
-from cli.main import app
-from cli.rollout.checks import Observations, check_failures, check_latencies
-from cli.rollout.prompts import read_prompts
-from cli.rollout.statistics import failures_p_value, similarity, slowdown_p_value
-from cli.rollout.trial import RejectedError, Terms, Trial
-from gateway.conversations import Pin
-from gateway.tally import Tally
-from mesh.errors import SetupError
+from daybreak_cli.main import app
+from daybreak_cli.tools.rollout.canary import RejectedError, Terms, Trial
+from daybreak_cli.tools.rollout.checks import Observations, check_failures, check_latencies
+from daybreak_cli.tools.rollout.prompts import read_prompts
+from daybreak_cli.tools.rollout.statistics import failures_p_value, similarity, slowdown_p_value
+from daybreak_core.errors import SetupError
+from gateway.revisions.canary_stats import Tally
+from gateway.revisions.conversations import Pin
 
 
 def ever_significant(rng, risk_ratio, failures, level):

@@ -15,15 +15,15 @@ import transformers
 from PIL.Image import fromarray
 from transformers.modeling_rope_utils import RopeParameters
 
-from engine.step import ImageEmbeddings
-from families.config import Config
-from families.images import image_layout
-from families.places import ImageGrid
-from families.registry import FAMILIES, open_model
-from mesh.errors import SetupError
-from mesh.settings import Settings
-from tests.checkpoints import TOKEN_ID
-from tests.engine.helpers import all_logits, embeddings_of, make_runner, random_tokens
+from daybreak_core.architectures.config import Config
+from daybreak_core.architectures.mrope import ImageGrid
+from daybreak_core.architectures.registry import FAMILIES, open_model
+from daybreak_core.errors import SetupError
+from daybreak_core.images.base import image_layout
+from daybreak_core.settings import Settings
+from daybreak_engine.scheduler.step import ImageEmbeddings
+from testkit.checkpoints import TOKEN_ID
+from testkit.engine import all_logits, embeddings_of, make_runner, random_tokens
 
 ABSENT = "<absent>"
 EXACT = {"backend": "reference", "quantization": "none", "dtype": "float32"}

@@ -9,15 +9,15 @@ import pytest
 import torch
 import transformers
 
-from families.bundle import read_bundle, unpack_bundle
-from families.generation import read_generation_defaults
-from families.images import image_layout
-from families.registry import FAMILIES, open_model
-from families.tokenizer import load_tokenizer
-from mesh.errors import SetupError
-from mesh.settings import Settings
-from tests.families.config_sweep import ABSENT, Sweep, changed, other_values
-from tests.golden import golden_picture
+from daybreak_core.architectures.generation import read_generation_defaults
+from daybreak_core.architectures.registry import FAMILIES, open_model
+from daybreak_core.errors import SetupError
+from daybreak_core.hub.bundle import read_bundle, unpack_bundle
+from daybreak_core.images.base import image_layout
+from daybreak_core.settings import Settings
+from daybreak_core.tokenizer.tokenizer import load_tokenizer
+from testkit.golden import golden_picture
+from tests.daybreak_core.architectures.config_sweep import ABSENT, Sweep, changed, other_values
 
 IN_TRANSFORMERS = [family for family in FAMILIES if family not in ("kimi_k3", "kimi_k31")]
 TRAINED = {"factor": 4.0, "original_max_position_embeddings": 64}

@@ -1,8 +1,8 @@
 import pytest
 
-from families.config import Config
-from families.rope import apply_overrides, read_rope
-from mesh.errors import SetupError
+from daybreak_core.architectures.config import Config
+from daybreak_core.architectures.rope import apply_overrides, read_rope
+from daybreak_core.errors import SetupError
 
 YARN = {"rope_type": "yarn", "factor": 4, "original_max_position_embeddings": 512}
 NEWER = {"rope_parameters": {"rope_type": "default", "rope_theta": 1e6}}

@@ -8,12 +8,12 @@ from pathlib import Path
 
 import pytest
 
-from gateway.prompts import PromptBuilder
-from mesh.errors import RequestError
-from tests.families.helpers import kimi_model, to_chat
+from daybreak_core.errors import RequestError
+from gateway.requests.prompts import PromptBuilder
+from tests.daybreak_core.helpers import kimi_model, to_chat
 from tests.gateway.conftest import image_part, png, user
 
-GOLDEN = json.loads(Path(__file__).with_name("kimi_golden.json").read_text(encoding="utf-8"))["chats"]
+GOLDEN = json.loads((Path(__file__).parents[1] / "kimi_golden.json").read_text(encoding="utf-8"))["chats"]
 
 
 @pytest.fixture

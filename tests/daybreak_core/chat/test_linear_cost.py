@@ -9,14 +9,14 @@ import tracemalloc
 import pytest
 
 from daybreak.v1.sequence_pb2 import Sampling, SequenceUpdate
-from families.chat import Chat, Message, ToolCall
-from families.chat_template import TemplateFormat, load_chat_format
-from families.detokenizer import Detokenizer
-from families.tokenizer import load_tokenizer
-from gateway.choice import Choice
-from gateway.prompts import Prompt
-from tests.families.helpers import kimi_model
-from tests.families.replies import END, Vocabulary, deltas_of, expecting, outcome
+from daybreak_core.chat.messages import Chat, Message, ToolCall
+from daybreak_core.chat.template import TemplateFormat, load_chat_format
+from daybreak_core.tokenizer.detokenizer import Detokenizer
+from daybreak_core.tokenizer.tokenizer import load_tokenizer
+from gateway.requests.prompts import Prompt
+from gateway.streaming.output_processor import Choice
+from tests.daybreak_core.chat.parsers.replies import END, Vocabulary, deltas_of, expecting, outcome
+from tests.daybreak_core.helpers import kimi_model
 
 SPACES = " " * 64
 FIND = '{"name": "find", "arguments": {}}'

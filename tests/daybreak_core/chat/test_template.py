@@ -8,15 +8,15 @@ import pytest
 import tokenizers
 from transformers import PreTrainedTokenizerFast
 
-from families.chat import Chat, Message
-from families.chat_template import TemplateFormat, load_chat_format
-from families.detokenizer import Detokenizer
-from families.generation import read_generation_defaults
-from families.registry import open_model
-from families.tokenizer import JsonTokenizer, load_tokenizer
-from mesh.errors import RequestError, SetupError
-from mesh.settings import Settings
-from tests.checkpoints import write_checkpoint
+from daybreak_core.architectures.generation import read_generation_defaults
+from daybreak_core.architectures.registry import open_model
+from daybreak_core.chat.messages import Chat, Message
+from daybreak_core.chat.template import TemplateFormat, load_chat_format
+from daybreak_core.errors import RequestError, SetupError
+from daybreak_core.settings import Settings
+from daybreak_core.tokenizer.detokenizer import Detokenizer
+from daybreak_core.tokenizer.tokenizer import JsonTokenizer, load_tokenizer
+from testkit.checkpoints import write_checkpoint
 
 END_TOKENS = {
     "HuggingFaceTB/SmolLM2-135M-Instruct": {2},

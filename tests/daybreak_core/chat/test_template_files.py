@@ -8,11 +8,11 @@ from datetime import UTC, datetime
 import pytest
 from transformers import AutoTokenizer, Idefics3Processor
 
-from families.chat_template import TemplateFormat, load_chat_format
-from families.tokenizer import load_tokenizer
-from mesh.errors import RequestError, SetupError
-from tests.checkpoints.common import write_json, write_tokenizer
-from tests.families.helpers import described, to_chat
+from daybreak_core.chat.template import TemplateFormat, load_chat_format
+from daybreak_core.errors import RequestError, SetupError
+from daybreak_core.tokenizer.tokenizer import load_tokenizer
+from testkit.checkpoints.common import write_json, write_tokenizer
+from tests.daybreak_core.helpers import described, to_chat
 
 QUESTION = [{"role": "user", "content": "Why?"}]
 TOOLS = [{"type": "function", "function": {"name": "f"}}]
@@ -127,9 +127,9 @@ def test_a_template_shows_the_time_of_its_request(folder):
 def test_the_hosts_time_zone_and_locale_do_not_change_a_prompt(folder):
     program = (
         "import pathlib, sys\n"
-        "from families.chat import Chat, Message\n"
-        "from families.chat_template import TemplateFormat\n"
-        "from families.tokenizer import JsonTokenizer\n"
+        "from daybreak_core.chat.messages import Chat, Message\n"
+        "from daybreak_core.chat.template import TemplateFormat\n"
+        "from daybreak_core.tokenizer.tokenizer import JsonTokenizer\n"
         "tokenizer = JsonTokenizer(pathlib.Path(sys.argv[1]))\n"
         "encoded = TemplateFormat(sys.argv[2], tokenizer, {}).encode(Chat([Message('user', ('.',))]))\n"
         "print(tokenizer.decode(encoded.token_ids), end='')"

@@ -7,13 +7,13 @@ import pytest
 import tokenizers
 from transformers.utils.chat_template_utils import render_jinja_template
 
-from families.chat import Chat, ImagePart, Message
-from families.chat_template import TemplateFormat
-from families.reply_formats import CALL_FORMATS
-from families.tokenizer import JsonTokenizer, load_tokenizer
-from mesh.errors import RequestError
-from tests.checkpoints.common import write_tokenizer
-from tests.families.helpers import kimi_model, to_chat
+from daybreak_core.chat.messages import Chat, ImagePart, Message
+from daybreak_core.chat.parsers.formats import CALL_FORMATS
+from daybreak_core.chat.template import TemplateFormat
+from daybreak_core.errors import RequestError
+from daybreak_core.tokenizer.tokenizer import JsonTokenizer, load_tokenizer
+from testkit.checkpoints.common import write_tokenizer
+from tests.daybreak_core.helpers import kimi_model, to_chat
 
 TOOLS = [{"type": "function", "function": {"name": "f", "description": "é🙂<|sep|>", "[EOS]": [1]}}]
 FULL = (

@@ -76,7 +76,7 @@ def run_python(program, **variables):
 
 @pytest.mark.parametrize("case", CASES)
 def test_the_tightest_limit_of_the_cgroup_and_its_ancestors_applies(case, tmp_path, monkeypatch):
-    from mesh import host
+    from daybreak_core.host import resources as host
 
     *tree, cpus, gibibytes = CASES[case]
     memory = psutil.virtual_memory()._replace(total=512 * GIB)
@@ -91,14 +91,14 @@ def test_a_cpu_quota_sizes_the_pools_of_torch_and_asyncio(tmp_path):
     program = f"""
 import pathlib, mesh.host
 mesh.host.PROC_SELF = pathlib.Path({str(proc)!r})
-import cli, torch
+import daybreak_cli, torch
 print(torch.get_num_threads(), mesh.host.executor_threads())
 """
     assert run_python(program).stdout == "1 5\n"
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="It reads the report of GNU OpenMP.")
-@pytest.mark.parametrize("entry_point", ["cli.main", "engine.parallel.rank"])
+@pytest.mark.parametrize("entry_point", ["daybreak_cli.main", "daybreak_engine.distributed.rank"])
 def test_torchs_idle_threads_do_not_spin_with_no_variable_set(entry_point):
     report = run_python(f"import {entry_point}, torch", OMP_DISPLAY_ENV="verbose").stderr
     assert "GOMP_SPINCOUNT = '0'" in report

@@ -22,7 +22,7 @@ STALL_SECONDS = 3
 DOWNLOAD = f"""
 import sys
 from families import hub, hub_download
-from mesh.errors import SetupError
+from daybreak_core.errors import SetupError
 hub_download.WEIGHTS_STALL_SECONDS = float(sys.argv[1])
 try:
     hub.download_large("owner/tiny", ["model.safetensors"], "{COMMIT}")

@@ -7,10 +7,10 @@ import shutil
 import pytest
 from huggingface_hub import constants
 
-from families import hashes
-from families.source import fetch_weights, locate
-from mesh.errors import SetupError
-from mesh.manifest import MANIFEST
+from daybreak_core.errors import SetupError
+from daybreak_core.hub import hashes
+from daybreak_core.hub.manifest import MANIFEST
+from daybreak_core.hub.source import fetch_weights, locate
 from tests.manifests import flipped, write_manifest
 
 

@@ -14,16 +14,16 @@ import huggingface_hub
 import pytest
 from huggingface_hub import constants
 
-from engine.runner import load_runner
-from families.bundle import read_bundle, unpack_bundle
-from families.registry import open_model
-from families.source import fetch_weights, locate
-from mesh.errors import SetupError
-from mesh.settings import Settings
-from tests.checkpoints import write_checkpoint
-from tests.engine.helpers import all_logits, make_runner
-from tests.families.test_source import etag
-from tests.planning.helpers import as_json
+from daybreak_core.architectures.registry import open_model
+from daybreak_core.errors import SetupError
+from daybreak_core.hub.bundle import read_bundle, unpack_bundle
+from daybreak_core.hub.source import fetch_weights, locate
+from daybreak_core.settings import Settings
+from daybreak_engine.runner.model_runner import load_runner
+from testkit.checkpoints import write_checkpoint
+from testkit.engine import all_logits, make_runner
+from tests.daybreak_cli.tools.plan.helpers import as_json
+from tests.daybreak_core.hub.test_source import etag
 
 NAME = "owner/tiny"
 OLD, NEW = "a" * 40, "b" * 40
@@ -116,8 +116,8 @@ def short_timeouts():
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(constants, "HF_HUB_ETAG_TIMEOUT", 1)
         patch.setattr(constants, "HF_HUB_DOWNLOAD_TIMEOUT", 0.3)
-        patch.setattr("families.remote_calls.METADATA_TIMEOUT_SECONDS", 1.5)
-        patch.setattr("families.hub_download.WEIGHTS_STALL_SECONDS", 1.5)
+        patch.setattr("daybreak_core.hub.remote_calls.METADATA_TIMEOUT_SECONDS", 1.5)
+        patch.setattr("daybreak_core.hub.download.WEIGHTS_STALL_SECONDS", 1.5)
         yield patch
 
 

@@ -12,10 +12,10 @@ import pytest
 from fsspec.implementations.memory import MemoryFileSystem
 from huggingface_hub import constants
 
-from families import object_store
-from families.source import fetch_weights, locate, weight_bytes
-from mesh.errors import SetupError
-from tests.checkpoints import write_checkpoint
+from daybreak_core.errors import SetupError
+from daybreak_core.hub import object_store
+from daybreak_core.hub.source import fetch_weights, locate, weight_bytes
+from testkit.checkpoints import write_checkpoint
 from tests.manifests import flipped, write_manifest
 
 URL = "s3://bucket/tiny"
@@ -220,7 +220,7 @@ def test_other_users_cannot_read_the_copy(tmp_path):
 
 def test_a_store_that_stalls_gives_an_error_or_the_copy_on_this_host(store, files, monkeypatch):
     monkeypatch.setattr(object_store, "READ_TIMEOUT_SECONDS", 1)
-    monkeypatch.setattr("families.remote_calls.METADATA_TIMEOUT_SECONDS", 1)
+    monkeypatch.setattr("daybreak_core.hub.remote_calls.METADATA_TIMEOUT_SECONDS", 1)
     released = threading.Event()
     try:
         store.before_read = lambda start: start == 3 * PIECE and released.wait(60)

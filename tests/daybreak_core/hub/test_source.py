@@ -15,13 +15,13 @@ from urllib.parse import urlsplit
 import pytest
 from huggingface_hub import constants
 
-from families import resources
-from families.registry import open_model
-from families.source import fetch_weights, locate, weight_bytes
-from mesh.errors import SetupError
-from mesh.manifest import MANIFEST
-from mesh.settings import Settings
-from tests.checkpoints import write_checkpoint
+from daybreak_core.architectures import memory_estimate as resources
+from daybreak_core.architectures.registry import open_model
+from daybreak_core.errors import SetupError
+from daybreak_core.hub.manifest import MANIFEST
+from daybreak_core.hub.source import fetch_weights, locate, weight_bytes
+from daybreak_core.settings import Settings
+from testkit.checkpoints import write_checkpoint
 from tests.manifests import flipped, write_manifest
 
 COMMIT, NEWER_COMMIT = "c0ffee".ljust(40, "0"), "decaf".ljust(40, "0")
@@ -192,7 +192,7 @@ def test_the_hubs_variables_are_honoured(hub, tmp_path):
             name: value for name, value in os.environ.items() if not name.startswith(("HF_", "HUGGING"))
         }
         own = {"HF_HOME": str(tmp_path / "home"), "HF_ENDPOINT": constants.ENDPOINT, "NO_PROXY": "127.0.0.1"}
-        code = f"from families.source import fetch_weights; print(*fetch_weights({NAME!r}))"
+        code = f"from daybreak_core.hub.source import fetch_weights; print(*fetch_weights({NAME!r}))"
         hub.requests.clear()
         return subprocess.run(
             [sys.executable, "-c", code], env=inherited | own | variables, capture_output=True, text=True

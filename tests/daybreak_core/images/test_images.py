@@ -11,13 +11,13 @@ from PIL import Image
 from transformers import AutoTokenizer, Idefics3Processor
 from transformers.models.idefics3.image_processing_pil_idefics3 import Idefics3ImageProcessorPil
 
-from families.chat import Chat, ImagePart, Message
-from families.images import FORMATS, decode_image, image_layout
-from families.pixels import on_white
-from families.registry import open_model
-from gateway.prompts import PromptBuilder
-from mesh.errors import RequestError
-from mesh.settings import DEFAULT_MODEL, Settings
+from daybreak_core.architectures.registry import open_model
+from daybreak_core.chat.messages import Chat, ImagePart, Message
+from daybreak_core.errors import RequestError
+from daybreak_core.images.base import FORMATS, decode_image, image_layout
+from daybreak_core.images.pixels import on_white
+from daybreak_core.settings import DEFAULT_MODEL, Settings
+from gateway.requests.prompts import PromptBuilder
 
 WHITE, RED, GREY = (255, 255, 255), (255, 0, 0), (128, 128, 128)
 

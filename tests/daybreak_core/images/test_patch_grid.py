@@ -12,12 +12,12 @@ from PIL import Image
 from transformers.models.glm5_next.image_processing_pil_glm5_next import Glm5NextImageProcessorPil
 from transformers.models.qwen2_vl.image_processing_pil_qwen2_vl import Qwen2VLImageProcessorPil
 
-from families.images import image_layout
-from mesh.errors import RequestError, SetupError
-from tests.checkpoints.qwen import IMAGE_SETTINGS
-from tests.families.helpers import described, kimi_model
+from daybreak_core.errors import RequestError, SetupError
+from daybreak_core.images.base import image_layout
+from testkit.checkpoints.qwen import IMAGE_SETTINGS
+from tests.daybreak_core.helpers import described, kimi_model
 
-GOLDEN = json.loads(Path(__file__).with_name("kimi_golden.json").read_text(encoding="utf-8"))["images"]
+GOLDEN = json.loads((Path(__file__).parents[1] / "kimi_golden.json").read_text(encoding="utf-8"))["images"]
 PUBLISHED_AREAS = {"shortest_edge": 65536, "longest_edge": 16777216}
 
 

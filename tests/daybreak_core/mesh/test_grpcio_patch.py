@@ -9,7 +9,7 @@ import grpc
 import pytest
 from grpc._cython import cygrpc
 
-from mesh.grpc_batches import free_abandoned_batches
+from daybreak_core.mesh.grpcio_patch import free_abandoned_batches
 
 MESSAGE, CALLS = bytes(1 << 20), 40
 

@@ -8,14 +8,14 @@ import subprocess
 import pytest
 import redis
 
-from mesh import node
-from mesh.addresses import check_port, spare_port
-from mesh.errors import SetupError
-from mesh.private_redis import find_server
-from mesh.redis_client import connect
-from mesh.settings import Settings
+from daybreak_cli.launcher.private_redis import find_server
+from daybreak_core.errors import SetupError
+from daybreak_core.mesh import node
+from daybreak_core.mesh.addresses import check_port, spare_port
+from daybreak_core.mesh.redis_client import connect
+from daybreak_core.settings import Settings
 from tests.certificates import certify
-from tests.mesh.test_node import started, until
+from tests.daybreak_core.mesh.test_node import started, until
 
 
 @pytest.fixture

@@ -11,10 +11,10 @@ from grpc_health.v1 import health_pb2, health_pb2_grpc
 
 from daybreak.v1.admin_pb2 import StatusRequest, StatusResponse
 from daybreak.v1.admin_pb2_grpc import AdminStub
-from mesh import membership, rpc
-from mesh.errors import SetupError
-from mesh.node import join
-from mesh.settings import Settings
+from daybreak_core.errors import SetupError
+from daybreak_core.mesh import membership, rpc
+from daybreak_core.mesh.node import join
+from daybreak_core.settings import Settings
 
 
 @pytest.fixture

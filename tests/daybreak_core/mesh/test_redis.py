@@ -6,9 +6,9 @@ from unittest.mock import AsyncMock
 import pytest
 from redis.asyncio import Redis
 
-from mesh.errors import SetupError
-from mesh.private_redis import PrivateRedis, find_server
-from mesh.redis_client import connect, server_version
+from daybreak_cli.launcher.private_redis import PrivateRedis, find_server
+from daybreak_core.errors import SetupError
+from daybreak_core.mesh.redis_client import connect, server_version
 
 
 @pytest.mark.parametrize(

@@ -7,12 +7,12 @@ from dataclasses import replace
 
 import pytest
 
-from mesh import membership
-from mesh.errors import SetupError
-from mesh.settings import Settings
-from mesh.zones import check_advertised_address, check_zone_links
+from daybreak_core.errors import SetupError
+from daybreak_core.mesh import membership
+from daybreak_core.mesh.zones import check_advertised_address, check_zone_links
+from daybreak_core.settings import Settings
 from tests.certificates import certify
-from tests.mesh.test_node import started, until
+from tests.daybreak_core.mesh.test_node import started, until
 
 # An address for documentation. It only stands in a record, and nothing calls it.
 REMOTE_ADDRESS = "192.0.2.1:7000"
@@ -114,7 +114,9 @@ def test_a_public_address_needs_tls_even_with_no_zone(tmp_path, host):
 
 
 async def test_a_service_does_not_join_at_a_public_address_without_tls(settings, monkeypatch):
-    monkeypatch.setattr("mesh.zones.is_public", lambda host: True)  # Loopback stands in for one.
+    monkeypatch.setattr(
+        "daybreak_core.mesh.zones.is_public", lambda host: True
+    )  # Loopback stands in for one.
     with pytest.raises(SetupError, match="to the public address"):
         async with started(settings, "decode"):
             pass

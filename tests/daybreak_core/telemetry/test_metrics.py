@@ -1,6 +1,6 @@
 from daybreak.v1.admin_pb2 import StatusResponse
-from mesh.metrics import exposition, series_of
-from tests.metrics import metric
+from daybreak_core.telemetry.metrics import exposition, series_of
+from testkit.metrics import metric
 
 
 def test_a_member_that_does_not_answer_is_not_ready():

@@ -5,13 +5,13 @@ import time
 
 import pytest
 
-from mesh.addresses import spare_port
-from mesh.errors import SetupError
-from mesh.otel_variables import check_variables, export_protocol
-from mesh.tracing import Tracing
+from daybreak_core.errors import SetupError
+from daybreak_core.mesh.addresses import spare_port
+from daybreak_core.telemetry.otel_variables import check_variables, export_protocol
+from daybreak_core.telemetry.tracing import Tracing
+from testkit.collector import PROTOCOLS, Collector
+from testkit.mesh.processes import daybreak
 from tests.certificates import certify
-from tests.e2e.processes import daybreak
-from tests.operations.collector import PROTOCOLS, Collector
 
 OTLP = "OTEL_EXPORTER_OTLP_"
 

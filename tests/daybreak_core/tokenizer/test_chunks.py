@@ -5,12 +5,12 @@ import random
 import pytest
 from tokenizers import Tokenizer, normalizers, processors
 
-from families import tokenizer as tokenizer_module
-from families.registry import open_model
-from families.tokenizer import JsonTokenizer, load_tokenizer
-from mesh.settings import Settings
-from tests.e2e.processes import SMOLLM
-from tests.families.test_tokenizer_files import NEW, load, write_byte_level, write_sentencepiece
+from daybreak_core.architectures.registry import open_model
+from daybreak_core.settings import Settings
+from daybreak_core.tokenizer import tokenizer as tokenizer_module
+from daybreak_core.tokenizer.tokenizer import JsonTokenizer, load_tokenizer
+from testkit.mesh.processes import SMOLLM
+from tests.daybreak_core.tokenizer.test_files import NEW, load, write_byte_level, write_sentencepiece
 
 PIECES = [
     "a", "b", "ab", "Hello", " ", " ", "  ", " " * 40, "\n", "\r\n", ",", '"', "'s", "12", "3", "é",

@@ -6,14 +6,14 @@ import pytest
 from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers, processors
 from transformers import AutoTokenizer
 
-from families.chat import Chat, Message
-from families.chat_template import load_chat_format
-from families.detokenizer import Detokenizer
-from families.registry import FAMILIES
-from families.tokenizer import load_tokenizer
-from mesh.errors import RequestError, SetupError
-from tests.checkpoints.common import write_json, write_tokenizer
-from tests.families.helpers import described
+from daybreak_core.architectures.registry import FAMILIES
+from daybreak_core.chat.messages import Chat, Message
+from daybreak_core.chat.template import load_chat_format
+from daybreak_core.errors import RequestError, SetupError
+from daybreak_core.tokenizer.detokenizer import Detokenizer
+from daybreak_core.tokenizer.tokenizer import load_tokenizer
+from testkit.checkpoints.common import write_json, write_tokenizer
+from tests.daybreak_core.helpers import described
 
 TEXTS = [
     "ab a", " ab  b", "a<s>b</s> a", "a <new> b<other>", "<unk><pad>a<mask>", "e\u0301a\u0301 12\n",

@@ -9,13 +9,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 from transformers.convert_slow_tokenizer import TikTokenConverter
 
-from families import tiktoken_vocabulary
-from families.detokenizer import Detokenizer
-from families.spellings import any_of
-from families.tokenizer import load_tokenizer
-from mesh.errors import SetupError
+from daybreak_core.errors import SetupError
+from daybreak_core.tokenizer import tiktoken_vocabulary
+from daybreak_core.tokenizer.detokenizer import Detokenizer
+from daybreak_core.tokenizer.special_tokens import any_of
+from daybreak_core.tokenizer.tokenizer import load_tokenizer
 from tests.cancellation import stops_when_cancelled
-from tests.families.helpers import KIMI_CONTROLS, RANKS, WORDS, kimi_model
+from tests.daybreak_core.helpers import KIMI_CONTROLS, RANKS, WORDS, kimi_model
 
 TEXTS = st.lists(st.sampled_from(WORDS + KIMI_CONTROLS) | st.text(st.characters(codec="utf-8"))).map("".join)
 

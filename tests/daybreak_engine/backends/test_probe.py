@@ -6,19 +6,19 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from engine import loading
-from engine.backends.cpu.backend import CpuBackend
-from engine.backends.probe import CASES, check_operators, run_cases, switch_off_failures
-from engine.backends.probe.fitting import cases_for
-from engine.backends.reference import FUSIONS, OPERATORS, Backend
-from engine.models import build_network
-from engine.numerics import Numerics
-from engine.parameters import Scope
-from engine.pools import StatePools
-from families.registry import FAMILIES, open_model
-from mesh.errors import SetupError
-from mesh.settings import Settings
-from tests.engine.helpers import all_logits, make_runner, random_tokens
+from daybreak_core.architectures.registry import FAMILIES, open_model
+from daybreak_core.errors import SetupError
+from daybreak_core.settings import Settings
+from daybreak_engine.backends.cpu.backend import CpuBackend
+from daybreak_engine.backends.probe import CASES, check_operators, run_cases, switch_off_failures
+from daybreak_engine.backends.probe.fitting import cases_for
+from daybreak_engine.backends.reference import FUSIONS, OPERATORS, Backend
+from daybreak_engine.kv_cache.pools import StatePools
+from daybreak_engine.models import build_network
+from daybreak_engine.numerics import Numerics
+from daybreak_engine.weights import loader as loading
+from daybreak_engine.weights.parameters import Scope
+from testkit.engine import all_logits, make_runner, random_tokens
 
 BFLOAT16 = Numerics("w8a8", None, torch.bfloat16)
 EXACT = Numerics("none", torch.float32, torch.float32)
@@ -145,7 +145,9 @@ def test_a_copy_that_is_lost_stops_the_start(monkeypatch, method):
 )
 def test_only_an_accelerator_is_probed_and_only_for_its_model(checkpoint, monkeypatch, family, part, mixers):
     probed, has_experts, ops = [], "experts" in mixers, CpuBackend(1)
-    monkeypatch.setattr("engine.backends.probe.switch_off_failures", lambda *args: probed.append(args[2]))
+    monkeypatch.setattr(
+        "daybreak_engine.backends.probe.switch_off_failures", lambda *args: probed.append(args[2])
+    )
     model = declared(checkpoint(family, **({"mxfp4": True} if has_experts else {})), part)
     for accelerator in (None, SimpleNamespace()):
         ops.accelerator = accelerator

@@ -16,23 +16,23 @@ from rich.progress import Progress
 from safetensors.torch import load_file
 from typer.testing import CliRunner
 
-from cli.main import app
-from engine.calibration import texts
-from engine.calibration.journal import Journal
-from engine.calibration.plain import round_uncalibrated
-from engine.calibration.run import Recipe, quantize_model
-from engine.calibration.walk import divergences
-from families.registry import FAMILIES, open_model
-from mesh.errors import SetupError
-from mesh.settings import Settings
+from daybreak_cli.main import app
+from daybreak_core.architectures.registry import FAMILIES, open_model
+from daybreak_core.errors import SetupError
+from daybreak_core.settings import Settings
+from daybreak_engine.calibration import texts
+from daybreak_engine.calibration.layerwise import divergences
+from daybreak_engine.calibration.progress import Journal
+from daybreak_engine.calibration.rtn import round_uncalibrated
+from daybreak_engine.calibration.run import Recipe, quantize_model
 from quant import writer
-from quant.compensation import damped, round_compensated, round_plainly, second_moments
-from quant.rounding import dequantize
+from quant.gptq import damped, round_compensated, round_plainly, second_moments
+from quant.rtn import dequantize
 from quant.schemes import WeightFormat
 from quant.smoothing import smoothing_factors
-from tests.checkpoints import TOKEN_ID
-from tests.engine.helpers import all_logits, make_runner
-from tests.engine.test_loading import edit_tensors
+from testkit.checkpoints import TOKEN_ID
+from testkit.engine import all_logits, make_runner
+from tests.daybreak_engine.weights.test_loader import edit_tensors
 from tests.quant.formats import convert, edit_json, fp8
 from tests.quant.test_cache import modes
 
@@ -149,7 +149,7 @@ def test_a_calibration_that_does_harm_is_not_written(checkpoint, text, tmp_path,
     def misfitted(weights, moments, format):
         return round_compensated(weights.flip(1), moments, format)
 
-    monkeypatch.setattr("engine.calibration.backend.round_compensated", misfitted)
+    monkeypatch.setattr("daybreak_engine.calibration.backend.round_compensated", misfitted)
     report = quantize(source := checkpoint("qwen3_moe"), tmp_path / "out", scheme, text)
     assert divergence(source, tmp_path / "out") < 1.5 * divergence(source, source, quantization=scheme)
     assert not report.is_calibrated and report.divergence <= report.plain_divergence
@@ -169,8 +169,8 @@ def test_if_nothing_beats_rounding_at_load_that_is_written(
     def misfitted(weights, moments, format):
         return round_compensated(weights.flip(1), moments, format)
 
-    monkeypatch.setattr("engine.calibration.plain.round_uncalibrated", spoilt)
-    monkeypatch.setattr("engine.calibration.backend.round_compensated", misfitted)
+    monkeypatch.setattr("daybreak_engine.calibration.rtn.round_uncalibrated", spoilt)
+    monkeypatch.setattr("daybreak_engine.calibration.backend.round_compensated", misfitted)
     source, out = checkpoint(family), tmp_path / "out"
     report = quantize(source, out, "w4a8", text, max_size=10**9, rotates=rotates)
     if rotates is False:
@@ -319,7 +319,7 @@ def test_an_interrupted_run_leaves_no_folder_and_goes_on_to_the_same_bytes(
 
 @pytest.mark.long
 def test_a_killed_command_goes_on(checkpoint, text, tmp_path):
-    line = [sys.executable, "-m", "cli", "quantize", checkpoint("kimi_k31"), "--quantization=w8a8"]
+    line = [sys.executable, "-m", "daybreak_cli", "quantize", checkpoint("kimi_k31"), "--quantization=w8a8"]
     line += ["--calibration", text, "--out", tmp_path / "out", "--cache-dir", tmp_path / "cache"]
     with subprocess.Popen(line, stderr=subprocess.PIPE, text=True) as process:
         next(entry for entry in process.stderr if "Calibrated layer 2" in entry)
@@ -351,7 +351,7 @@ def test_long_documents_are_used_whole_and_once_and_a_shortfall_is_reported(chec
 
 
 def test_more_tokens_than_fit_are_refused(checkpoint, text, tmp_path, monkeypatch):
-    monkeypatch.setattr("engine.calibration.run.memory_limit", lambda: 1 << 20)
+    monkeypatch.setattr("daybreak_engine.calibration.run.memory_limit", lambda: 1 << 20)
     with pytest.raises(SetupError, match="Lower --calibration-tokens"):
         quantize(checkpoint("llama"), tmp_path / "out", "w8a8", text)
 
@@ -383,7 +383,7 @@ def command(folder, tmp_path, *flags):
 
 
 def test_with_no_text_the_model_writes_its_own(checkpoint, tmp_path, monkeypatch):
-    monkeypatch.setattr("cli.quantize.configure_logging", lambda role: None)
+    monkeypatch.setattr("daybreak_cli.commands.quantize.configure_logging", lambda role: None)
     result = command(checkpoint("llama"), tmp_path, "--calibration-tokens=1K")
     assert result.exit_code == 0, result.exception
     assert re.search(
@@ -415,7 +415,7 @@ def test_with_no_text_the_model_writes_its_own(checkpoint, tmp_path, monkeypatch
     ],
 )
 def test_bad_input_is_refused_by_name(checkpoint, tmp_path, monkeypatch, flags, content, message):
-    monkeypatch.setattr("cli.quantize.configure_logging", lambda role: None)
+    monkeypatch.setattr("daybreak_cli.commands.quantize.configure_logging", lambda role: None)
     if content is not None:
         (tmp_path / "text").write_bytes(content)
         flags = ["--calibration", tmp_path / "text"]

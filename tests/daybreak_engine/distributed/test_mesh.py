@@ -10,11 +10,11 @@ import httpx
 import pytest
 from PIL import Image
 
-from mesh.addresses import check_port
-from tests.e2e.hosts import Hosts, needs_namespaces
-from tests.e2e.processes import COMMAND, Mesh, Server, alive, daybreak, eventually
-from tests.engine.helpers import random_tokens
-from tests.parallel.helpers import flags
+from daybreak_core.mesh.addresses import check_port
+from testkit.engine import random_tokens
+from testkit.mesh.hosts import Hosts, needs_namespaces
+from testkit.mesh.processes import COMMAND, Mesh, Server, alive, daybreak, eventually
+from testkit.parallel import flags
 
 pytestmark = pytest.mark.long
 
@@ -94,7 +94,7 @@ def test_one_worker_spans_two_hosts(kimi, expected, hosts):
                 )
             assert reply.json()["choices"] == [expected]
 
-            (own,) = [p for p in first.descendants() if "engine.parallel.rank" in p.cmdline()]
+            (own,) = [p for p in first.descendants() if "daybreak_engine.distributed.rank" in p.cmdline()]
             (other,) = second.descendants()
             own.send_signal(signal.SIGKILL)
             assert second.process.wait(5) == 1

@@ -5,11 +5,11 @@ import random
 import numpy as np
 import pytest
 
-from engine.engine import Engine, Reply
-from engine.sequence import Request
-from engine.step import SamplingParams
-from mesh.settings import Speculation
-from tests.toy_runner import VOCAB, ToyRunner, expected_reply
+from daybreak_core.settings import Speculation
+from daybreak_engine.engine import Engine, Reply
+from daybreak_engine.scheduler.request import Request
+from daybreak_engine.scheduler.step import SamplingParams
+from testkit.toy_runner import VOCAB, ToyRunner, expected_reply
 
 
 def pipeline(depth, speculation=None, **options):
@@ -55,7 +55,7 @@ def test_preemptions_and_cancels_in_flight_change_no_other_reply(seed):
 def test_a_drain_that_finds_guesses_in_flight_parks_with_one_token(right, monkeypatch):
     whole = [1, 2, *expected_reply([1, 2], 50, slots=6)]
     monkeypatch.setattr(
-        "engine.engine.guess", lambda tokens, _, most: np.array(whole[len(tokens) :][:most]) * right
+        "daybreak_engine.engine.guess", lambda tokens, _, most: np.array(whole[len(tokens) :][:most]) * right
     )
     engine = pipeline(2, Speculation(4, 1, 3), num_slots=6)
     engine.add(sequence := engine.prepare(Request([1, 2], SamplingParams(40))))

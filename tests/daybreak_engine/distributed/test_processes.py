@@ -10,16 +10,16 @@ import numpy as np
 import psutil
 import pytest
 
-from engine.engine import Engine
-from engine.parallel import world
-from engine.parallel.replica import start_replicas
-from engine.runner import load_runner
-from engine.sequence import Request
-from engine.step import RunnerLost, SamplingParams
-from families.registry import open_model
-from tests.e2e.processes import GRANITE, Mesh, alive, daybreak, eventually
-from tests.engine.helpers import pictured_request, random_tokens
-from tests.parallel.helpers import flags, settings_for
+from daybreak_core.architectures.registry import open_model
+from daybreak_engine.distributed import world
+from daybreak_engine.distributed.replica import start_replicas
+from daybreak_engine.engine import Engine
+from daybreak_engine.runner.model_runner import load_runner
+from daybreak_engine.scheduler.request import Request
+from daybreak_engine.scheduler.step import RunnerLost, SamplingParams
+from testkit.engine import pictured_request, random_tokens
+from testkit.mesh.processes import GRANITE, Mesh, alive, daybreak, eventually
+from testkit.parallel import flags, settings_for
 
 KINDS = ["tp2", "pp2", "tp2 ep", "dp2", "dp2 ep", "tp2 cp2"]
 FOUR_WAY = ["tp2 cp2 pp2", "tp2 dp2 ep"]
@@ -150,7 +150,11 @@ def test_granite_gives_one_workers_tokens(granite_replies, kinds):
 
 
 def ranks_under(process):
-    return [child for child in process.children(recursive=True) if "engine.parallel.rank" in child.cmdline()]
+    return [
+        child
+        for child in process.children(recursive=True)
+        if "daybreak_engine.distributed.rank" in child.cmdline()
+    ]
 
 
 @pytest.mark.long

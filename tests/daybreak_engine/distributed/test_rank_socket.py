@@ -7,8 +7,8 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 
-from engine.parallel import link
-from engine.parallel.link import Link, LinkError
+from daybreak_engine.distributed import rank_socket as link
+from daybreak_engine.distributed.rank_socket import Link, LinkError
 
 
 def connected(worker_token="token", rank_token="token"):

@@ -9,21 +9,21 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from engine.backends.reference import Backend
-from engine.loading import load_model
-from engine.models import build_network
-from engine.parallel.grid import Grid
-from engine.parallel.group import Stopwatch
-from engine.parallel.rendezvous import place
-from engine.parallel.widths import check_widths
-from engine.parameters import Scope
-from engine.runner import ModelRunner, load_runner
-from engine.step import Chunk, SamplingParams
-from families.registry import FAMILIES, open_model
-from mesh.errors import SetupError
-from tests.checkpoints import is_dense
-from tests.engine.helpers import random_tokens
-from tests.parallel.helpers import settings_for
+from daybreak_core.architectures.registry import FAMILIES, open_model
+from daybreak_core.errors import SetupError
+from daybreak_engine.backends.reference import Backend
+from daybreak_engine.distributed.collectives import Stopwatch
+from daybreak_engine.distributed.parallel_config import Grid
+from daybreak_engine.distributed.rendezvous import place
+from daybreak_engine.distributed.size_checks import check_widths
+from daybreak_engine.models import build_network
+from daybreak_engine.runner.model_runner import ModelRunner, load_runner
+from daybreak_engine.scheduler.step import Chunk, SamplingParams
+from daybreak_engine.weights.loader import load_model
+from daybreak_engine.weights.parameters import Scope
+from testkit.checkpoints import is_dense
+from testkit.engine import random_tokens
+from testkit.parallel import settings_for
 
 # A prompt in two chunks that end inside pages, then steps that are recorded and replayed.
 ENDS = [21, 150, *range(151, 165)]

@@ -6,9 +6,9 @@ import sys
 
 import pytest
 
-from engine.capacity import plan_capacity
-from mesh.errors import SetupError
-from mesh.settings import Settings
+from daybreak_core.errors import SetupError
+from daybreak_core.settings import Settings
+from daybreak_engine.kv_cache.capacity import plan_capacity
 
 MIB, GIB = 2**20, 2**30
 
@@ -18,8 +18,10 @@ def host(monkeypatch):
     """Sets the memory, and whether a cgroup is what limits it."""
 
     def set_memory(size, is_limited=False):
-        monkeypatch.setattr("engine.capacity.memory_limit", lambda: int(size))
-        monkeypatch.setattr("engine.capacity.has_memory_limit", lambda: is_limited, raising=False)
+        monkeypatch.setattr("daybreak_engine.kv_cache.capacity.memory_limit", lambda: int(size))
+        monkeypatch.setattr(
+            "daybreak_engine.kv_cache.capacity.has_memory_limit", lambda: is_limited, raising=False
+        )
 
     return set_memory
 
@@ -49,9 +51,9 @@ def test_pools_share_what_the_weights_and_tiers_leave(host, tmp_path):
 # Prints the bytes of a worker's pool in a cgroup of 8 MiB, and holds it until its input closes.
 WORKER = """
 import pathlib, sys, engine.capacity
-from engine.runner import load_runner
-from families.registry import open_model
-from mesh.settings import Settings
+from daybreak_engine.runner.model_runner import load_runner
+from daybreak_core.architectures.registry import open_model
+from daybreak_core.settings import Settings
 
 engine.capacity.memory_limit, engine.capacity.has_memory_limit = lambda: 8 << 20, lambda: True
 settings = Settings(model=sys.argv[1], role="decode", device="cpu", cache_dir=pathlib.Path(sys.argv[2]))

@@ -4,19 +4,19 @@ import numpy as np
 import pytest
 import torch
 
-from engine.backends.cpu import _native
-from engine.backends.cpu.backend import CpuBackend
-from engine.backends.probe import CASES, run_cases
-from engine.backends.reference import Backend
-from engine.batch import Batch
-from engine.numerics import Numerics
-from engine.pools import StatePools
-from engine.sequence import Request
-from engine.step import SamplingParams
-from families.registry import FAMILIES
-from families.state import PagedState, StateLayout
-from mesh.settings import Speculation
-from tests.engine.helpers import all_logits, make_engine, make_runner, random_tokens
+from daybreak_core.architectures.registry import FAMILIES
+from daybreak_core.architectures.state import PagedState, StateLayout
+from daybreak_core.settings import Speculation
+from daybreak_engine.backends.cpu import _native
+from daybreak_engine.backends.cpu.backend import CpuBackend
+from daybreak_engine.backends.forward_batch import Batch
+from daybreak_engine.backends.probe import CASES, run_cases
+from daybreak_engine.backends.reference import Backend
+from daybreak_engine.kv_cache.pools import StatePools
+from daybreak_engine.numerics import Numerics
+from daybreak_engine.scheduler.request import Request
+from daybreak_engine.scheduler.step import SamplingParams
+from testkit.engine import all_logits, make_engine, make_runner, random_tokens
 
 CPU, INT8 = torch.device("cpu"), {"kv_cache_dtype": "int8"}
 EXACT = {"quantization": "none", "dtype": "float32"}

@@ -10,16 +10,16 @@ import pytest
 import torch
 from safetensors.numpy import load_file, save_file
 
-from engine.capacity import plan_capacity
-from engine.mapped_pools import MappedPools
-from engine.pools import StatePools
-from engine.sequence import Request
-from engine.step import SamplingParams
-from families.state import PagedState, StateLayout
-from mesh.errors import SetupError
-from mesh.settings import Settings
-from tests.engine.helpers import all_logits, make_engine, make_runner, random_tokens
-from tests.engine.page_cache import MappedFile
+from daybreak_core.architectures.state import PagedState, StateLayout
+from daybreak_core.errors import SetupError
+from daybreak_core.settings import Settings
+from daybreak_engine.kv_cache.capacity import plan_capacity
+from daybreak_engine.kv_cache.mapped_pools import MappedPools
+from daybreak_engine.kv_cache.pools import StatePools
+from daybreak_engine.scheduler.request import Request
+from daybreak_engine.scheduler.step import SamplingParams
+from testkit.engine import all_logits, make_engine, make_runner, random_tokens
+from testkit.page_cache import MappedFile
 
 GIB, SMALL = 1 << 30, {"kv_cache_memory_bytes": 32 << 20}
 ONE_DENSE_LAYER = {"hf_overrides": {"text_config": {"dsa_config": {"dsa_layers": [4, 9]}}}}
@@ -101,12 +101,12 @@ def test_a_decode_step_reads_only_the_pages_of_its_selected_rows(checkpoint, tmp
 def test_only_what_stays_in_memory_is_bounded_by_it(monkeypatch, tmp_path):
     def pool_gib(disk_gib, longest_gib=100, **options):
         """A tenth of each page stays in memory."""
-        monkeypatch.setattr("engine.capacity.free_bytes", lambda _: disk_gib * GIB)
+        monkeypatch.setattr("daybreak_engine.kv_cache.capacity.free_bytes", lambda _: disk_gib * GIB)
         settings = Settings(role="decode", latent_pool_dir=tmp_path, **options)
         return plan_capacity(settings, None, 10 << 20, 0, longest_gib * 1024 // 10, 9 << 20).pages * 10 / 1024
 
-    monkeypatch.setattr("engine.capacity.memory_limit", lambda: 50 * GIB)
-    monkeypatch.setattr("engine.capacity.has_memory_limit", lambda: True)
+    monkeypatch.setattr("daybreak_engine.kv_cache.capacity.memory_limit", lambda: 50 * GIB)
+    monkeypatch.setattr("daybreak_engine.kv_cache.capacity.has_memory_limit", lambda: True)
     assert pool_gib(1000) == 100  # The longest context.
     assert pool_gib(1000, longest_gib=500) == 200  # 40% of the memory.
     assert pool_gib(90) == 50  # Half of the disk.

@@ -4,14 +4,14 @@ import numpy as np
 import pytest
 import torch
 
-from engine.accelerator import DeviceMemory
-from engine.capacity import check_memory_settings, plan_capacity
-from engine.device_pools import DevicePools
-from engine.pools import StatePools, slot_bytes, token_bytes
-from families.state import PagedState, SlotState, StateLayout
-from mesh.errors import SetupError
-from mesh.settings import Settings
-from tests.engine.helpers import make_runner
+from daybreak_core.architectures.state import PagedState, SlotState, StateLayout
+from daybreak_core.errors import SetupError
+from daybreak_core.settings import Settings
+from daybreak_engine.backends.accelerator import DeviceMemory
+from daybreak_engine.kv_cache.capacity import check_memory_settings, plan_capacity
+from daybreak_engine.kv_cache.device_pools import DevicePools
+from daybreak_engine.kv_cache.pools import StatePools, slot_bytes, token_bytes
+from testkit.engine import make_runner
 
 CPU, GIB = torch.device("cpu"), 1 << 30
 LAYOUT = StateLayout(

@@ -7,14 +7,14 @@ import transformers
 from transformers.models.glm5_next.image_processing_pil_glm5_next import Glm5NextImageProcessorPil
 from transformers.models.qwen2_vl.image_processing_pil_qwen2_vl import Qwen2VLImageProcessorPil
 
-from engine.step import ImageEmbeddings
-from families.images import image_layout
-from families.registry import FAMILIES, open_model
-from mesh.settings import Settings
-from tests.checkpoints import TOKEN_ID
-from tests.checkpoints.decoders import TILE
-from tests.engine.helpers import all_logits, embeddings_of, make_runner, pictured_prompt, random_tokens
-from tests.golden import golden_picture, read_golden, weights_digest
+from daybreak_core.architectures.registry import FAMILIES, open_model
+from daybreak_core.images.base import image_layout
+from daybreak_core.settings import Settings
+from daybreak_engine.scheduler.step import ImageEmbeddings
+from testkit.checkpoints import TOKEN_ID
+from testkit.checkpoints.decoders import TILE
+from testkit.engine import all_logits, embeddings_of, make_runner, pictured_prompt, random_tokens
+from testkit.golden import golden_picture, read_golden, weights_digest
 
 pytestmark = pytest.mark.parametrize("backend", ["cpu", "reference"])
 

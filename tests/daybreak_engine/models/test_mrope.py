@@ -11,11 +11,11 @@ import pytest
 import torch
 from transformers import Qwen3_5Model
 
-from engine.sequence import Request
-from engine.step import SamplingParams
-from families.places import GridPlaces, ImageGrid
-from tests.engine.helpers import make_engine, pictured_request, random_tokens
-from tests.engine.test_speculation import EAGER
+from daybreak_core.architectures.mrope import GridPlaces, ImageGrid
+from daybreak_engine.scheduler.request import Request
+from daybreak_engine.scheduler.step import SamplingParams
+from testkit.engine import make_engine, pictured_request, random_tokens
+from tests.daybreak_engine.runner.test_speculation import EAGER
 
 # A strong bias towards three tokens makes guesses right often, but not always.
 SAMPLING = SamplingParams(60, temperature=0.7, seed=3, logit_bias=dict.fromkeys([5, 6, 7], 20.0), logprobs=2)

@@ -5,9 +5,9 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
-from engine.sequence import Request
-from engine.step import SamplingParams
-from tests.engine.helpers import make_engine, random_tokens
+from daybreak_engine.scheduler.request import Request
+from daybreak_engine.scheduler.step import SamplingParams
+from testkit.engine import make_engine, random_tokens
 
 
 @pytest.mark.parametrize("options", [{}, {"enforce_eager": True}, {"backend": "reference"}])

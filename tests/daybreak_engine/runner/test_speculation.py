@@ -5,14 +5,14 @@ import random
 import numpy as np
 import pytest
 
-import engine.engine
-from engine.engine import Engine
-from engine.sequence import Request
-from engine.speculation import guess
-from engine.step import SamplingParams
-from mesh.settings import Speculation
-from tests.engine.helpers import make_engine, random_tokens
-from tests.toy_runner import VOCAB, ToyRunner, expected_reply
+import daybreak_engine.engine
+from daybreak_core.settings import Speculation
+from daybreak_engine.engine import Engine
+from daybreak_engine.runner.ngram_proposer import guess
+from daybreak_engine.scheduler.request import Request
+from daybreak_engine.scheduler.step import SamplingParams
+from testkit.engine import make_engine, random_tokens
+from testkit.toy_runner import VOCAB, ToyRunner, expected_reply
 
 EAGER = Speculation(7, 1, 3)
 
@@ -51,7 +51,7 @@ def test_any_guesses_under_any_pressure_give_the_undisturbed_tokens(seed, monkey
     prompts = [[n, *draw.choices(range(VOCAB), k=draw.randrange(90))] for n in range(5)]
     replies = [expected_reply(prompt, draw.randrange(1, 120), slots=slots) for prompt in prompts]
     wholes = [prompt + reply for prompt, reply in zip(prompts, replies, strict=True)]
-    monkeypatch.setattr(engine.engine, "guess", guess_from(wholes, draw.choice([0, 0.15]), draw))
+    monkeypatch.setattr(daybreak_engine.engine, "guess", guess_from(wholes, draw.choice([0, 0.15]), draw))
     runner = ToyRunner(page_tokens=page_tokens, num_slots=slots, pool_tokens=draw.choice([384, 4096]))
     budget, runner.depth = draw.choice([9, 64]), draw.choice([1, 1, 3])
     speculating = Engine(

@@ -3,13 +3,13 @@ import random
 import numpy as np
 import pytest
 
-from engine.engine import Engine, Reply
-from engine.scheduler import PATIENCE_STEPS
-from engine.sequence import Image, Request, Stage
-from engine.step import SamplingParams
+from daybreak_core.errors import RequestError
+from daybreak_engine.engine import Engine, Reply
+from daybreak_engine.scheduler.request import Image, Request, Stage
+from daybreak_engine.scheduler.scheduler import PATIENCE_STEPS
+from daybreak_engine.scheduler.step import SamplingParams
 from kvstore.keys import ImageSpan
-from mesh.errors import RequestError
-from tests.toy_runner import VOCAB, ToyRunner, expected_reply, expected_scores
+from testkit.toy_runner import VOCAB, ToyRunner, expected_reply, expected_scores
 
 every_layout = pytest.mark.parametrize(("page_tokens", "num_slots"), [(32, 0), (128, 0), (32, 8), (128, 8)])
 

@@ -7,23 +7,23 @@ from dataclasses import replace
 import jsonschema
 import pytest
 
-import engine.engine
+import daybreak_engine.engine
 from daybreak.v1 import sequence_pb2
-from engine.engine import Engine, Reply
-from engine.runner import load_runner
-from engine.sequence import Request
-from engine.step import SamplingParams
-from families.registry import open_model
-from families.tokenizer import load_tokenizer
-from mesh.errors import RequestError
-from mesh.settings import Speculation
-from tests.checkpoints import TOKEN_ID
-from tests.engine.helpers import random_tokens
-from tests.engine.test_speculation import guess_from
-from tests.parallel.helpers import settings_for
-from tests.parallel.test_processes import engine_on, replicas_of
-from tests.schemas import SCHEMAS
-from worker.guides import Guides
+from daybreak_core.architectures.registry import open_model
+from daybreak_core.errors import RequestError
+from daybreak_core.settings import Speculation
+from daybreak_core.tokenizer.tokenizer import load_tokenizer
+from daybreak_engine.engine import Engine, Reply
+from daybreak_engine.runner.model_runner import load_runner
+from daybreak_engine.scheduler.request import Request
+from daybreak_engine.scheduler.step import SamplingParams
+from daybreak_engine.worker.structured_output import Guides
+from testkit.checkpoints import TOKEN_ID
+from testkit.engine import random_tokens
+from testkit.parallel import settings_for
+from testkit.schemas import SCHEMAS
+from tests.daybreak_engine.distributed.test_processes import engine_on, replicas_of
+from tests.daybreak_engine.runner.test_speculation import guess_from
 
 EOS = TOKEN_ID["<|eos|>"]
 NAMES = ("order", "owner", "tree")
@@ -79,7 +79,7 @@ def test_another_worker_goes_on_from_the_tokens_alone(setting, undisturbed):
 def test_guesses_and_preemption_change_no_token(setting, undisturbed, monkeypatch):
     requests = setting.requests()
     wholes = [[*request.token_ids, *reply] for request, reply in zip(requests, undisturbed, strict=True)]
-    monkeypatch.setattr(engine.engine, "guess", guess_from(wholes, 0.2, random.Random(0)))
+    monkeypatch.setattr(daybreak_engine.engine, "guess", guess_from(wholes, 0.2, random.Random(0)))
     monkeypatch.setattr(setting.runner, "num_pages", 17)
     limits = {"max_model_len": 1024, "max_num_seqs": 64, "max_num_batched_tokens": 512}
     pressed = Engine(setting.runner, speculation=Speculation(7, 1, 3), **limits)

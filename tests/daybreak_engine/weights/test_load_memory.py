@@ -5,12 +5,12 @@ import sys
 
 import pytest
 
-from tests.checkpoints import write_checkpoint
+from testkit.checkpoints import write_checkpoint
 
 # Prints by how many bytes the process's peak rose above what it held before loading.
 LOAD = """
 import pathlib, re, sys
-from tests.engine.helpers import make_runner
+from testkit.engine import make_runner
 
 def memory(field):
     return int(re.search(field + r":\\s+(\\d+)", pathlib.Path("/proc/self/status").read_text())[1]) * 1024

@@ -8,11 +8,11 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from families.images import image_layout
-from families.registry import open_model
-from mesh.errors import SetupError
-from mesh.settings import Settings
-from tests.engine.helpers import all_logits, make_runner, random_tokens
+from daybreak_core.architectures.registry import open_model
+from daybreak_core.errors import SetupError
+from daybreak_core.images.base import image_layout
+from daybreak_core.settings import Settings
+from testkit.engine import all_logits, make_runner, random_tokens
 
 NORM = "model.norm.weight"
 

@@ -5,11 +5,11 @@ import shutil
 
 import pytest
 
-from engine.loading import load_model
-from engine.prepare import prepare_weights
-from families.registry import open_model
-from mesh.errors import SetupError
-from mesh.settings import Settings
+from daybreak_core.architectures.registry import open_model
+from daybreak_core.errors import SetupError
+from daybreak_core.settings import Settings
+from daybreak_engine.weights.loader import load_model
+from daybreak_engine.weights.prepack import prepare_weights
 from quant.checkpoint import Checkpoint
 from tests.manifests import flipped, write_manifest
 

@@ -6,10 +6,10 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from mesh.errors import SetupError
-from tests.engine.helpers import all_logits, make_runner, random_tokens
-from tests.engine.test_families import EXACT, assert_within_1e4, oracle
-from tests.planning.helpers import as_json
+from daybreak_core.errors import SetupError
+from testkit.engine import all_logits, make_runner, random_tokens
+from tests.daybreak_cli.tools.plan.helpers import as_json
+from tests.daybreak_engine.models.test_families import EXACT, assert_within_1e4, oracle
 
 
 def store_head(folder, make_head, name="lm_head.weight"):

@@ -4,8 +4,9 @@ import time
 import grpc
 import pytest
 
-from tests.toy_runner import expected_reply
-from tests.worker.conftest import every_layout, read, sequence, text
+from testkit.mesh.in_process import read, sequence, text
+from testkit.toy_runner import expected_reply
+from tests.daybreak_engine.worker.conftest import every_layout
 
 
 @every_layout

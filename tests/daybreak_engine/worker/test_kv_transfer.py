@@ -4,12 +4,13 @@ import random
 import grpc
 import pytest
 
+import daybreak_engine.worker.kv_transfer.sender
 import kvstore.holder
-import worker.store
+from daybreak_engine.worker.engine_loop import FAILED_STEPS_BEFORE_SELF_TEST
 from kvstore.transfer import Piece, pack
-from tests.toy_runner import expected_reply, expected_scores
-from tests.worker.conftest import Gate, every_layout, read, sequence, split, text
-from worker.driver import FAILED_STEPS_BEFORE_SELF_TEST
+from testkit.mesh.in_process import Gate, read, sequence, split, text
+from testkit.toy_runner import expected_reply, expected_scores
+from tests.daybreak_engine.worker.conftest import every_layout
 
 
 @every_layout
@@ -143,7 +144,7 @@ async def test_prefill_dies_half_way(mesh):
 
 
 async def test_a_lease_ends_by_itself_and_a_late_decode_uses_the_cache(mesh, monkeypatch):
-    monkeypatch.setattr(worker.store, "LEASE_SECONDS", 0.05)
+    monkeypatch.setattr(daybreak_engine.worker.kv_transfer.sender, "LEASE_SECONDS", 0.05)
     prefill, decode = await mesh.pair()
     message = sequence(text(100))
     await read(prefill.prefill(message))
@@ -154,7 +155,7 @@ async def test_a_lease_ends_by_itself_and_a_late_decode_uses_the_cache(mesh, mon
 
 
 async def test_an_offer_that_never_comes(mesh, monkeypatch):
-    monkeypatch.setattr(worker.store, "ARRIVAL_SECONDS", 0.05)
+    monkeypatch.setattr(daybreak_engine.worker.kv_transfer.sender, "ARRIVAL_SECONDS", 0.05)
     prefill, decode = await mesh.pair()
     assert (await read(decode.decode(sequence([5, 7], 2), prefill))).tokens == [19, 76]
 

@@ -4,8 +4,9 @@ import pytest
 import kvstore.index
 from kvstore.frame import Kind
 from kvstore.keys import KeyChain
-from tests.toy_runner import expected_reply
-from tests.worker.conftest import Gate, every_layout, read, sequence, split, text
+from testkit.mesh.in_process import Gate, read, sequence, split, text
+from testkit.toy_runner import expected_reply
+from tests.daybreak_engine.worker.conftest import every_layout
 
 
 def last_kind(layout):

@@ -3,15 +3,15 @@
 import numpy as np
 import pytest
 
-from engine.engine import Engine
-from engine.sequence import Request
-from engine.step import SamplingParams
-from families.registry import open_model
+from daybreak_core.architectures.registry import open_model
+from daybreak_core.settings import Settings
+from daybreak_engine.engine import Engine
+from daybreak_engine.scheduler.request import Request
+from daybreak_engine.scheduler.step import SamplingParams
+from daybreak_engine.worker.serving import load_model
 from kvstore.frame import Kind
-from mesh.settings import Settings
-from tests.engine.helpers import families_and_schemes
-from tests.worker.conftest import read, sequence, split, text
-from worker.serving import load_model
+from testkit.engine import families_and_schemes
+from testkit.mesh.in_process import read, sequence, split, text
 
 PROMPT = text(150)
 SAMPLING = {"temperature": 1, "top_p": 1, "repetition_penalty": 1, "seed": 5, "logprobs": 0}

@@ -9,8 +9,9 @@ import pytest
 from daybreak.v1.sequence_pb2 import Sampling, Sequence
 from daybreak.v1.shared_inputs_pb2 import HoldRequest
 from daybreak.v1.shared_inputs_pb2_grpc import SharedInputsStub
-from tests.toy_runner import expected_reply
-from tests.worker.conftest import eventually, every_layout, read, sequence, split, text
+from testkit.mesh.in_process import eventually, read, sequence, split, text
+from testkit.toy_runner import expected_reply
+from tests.daybreak_engine.worker.conftest import every_layout
 
 PROMPT = text(3000)
 

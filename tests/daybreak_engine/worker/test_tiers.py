@@ -12,9 +12,10 @@ import kvstore.rebalance
 from kvstore.frame import Kind
 from kvstore.placement import Placement
 from kvstore.tiers import Tiers
-from tests.toy_runner import expected_reply
-from tests.worker.conftest import Gate, eventually, every_layout, read, sequence, split, text
-from tests.worker.test_vision import ask, encode, prompt_with
+from testkit.mesh.in_process import Gate, eventually, read, sequence, split, text
+from testkit.toy_runner import expected_reply
+from tests.daybreak_engine.worker.conftest import every_layout
+from tests.vision_svc.test_service import ask, encode, prompt_with
 
 
 @pytest.fixture(autouse=True)
@@ -166,7 +167,7 @@ async def test_each_node_is_called_once_however_long_the_prompt(mesh, monkeypatc
         calls[holder] += 1
         return send(holder, *arguments)
 
-    monkeypatch.setattr("worker.prefixes.READ_AHEAD_AFTER_SECONDS", 60)
+    monkeypatch.setattr("daybreak_engine.worker.kv_transfer.prefix_lookup.READ_AHEAD_AFTER_SECONDS", 60)
     worker = await mesh.start("decode", pool_tokens=1 << 15)
     monkeypatch.setattr(kvstore.holder.Holder, "_send", count)
     assert await answer(worker, text(20_001)) == 20_000

@@ -7,10 +7,10 @@ import time
 import pytest
 import redis
 
-from gateway import generation
+from gateway.streaming import generation
+from tests.gateway.admission.test_tenants import ask, entry
+from tests.gateway.requests.test_preparation import abandoned
 from tests.gateway.scripted import ScriptedMesh, until
-from tests.gateway.test_preparation import abandoned
-from tests.gateway.test_tenants import ask, entry
 
 
 @pytest.fixture

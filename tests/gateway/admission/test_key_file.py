@@ -9,11 +9,11 @@ from pathlib import Path
 
 import pytest
 
-from gateway import tenants
-from mesh.errors import SetupError
-from mesh.key_file import hash_key, parse_key_file
+from daybreak_core.errors import SetupError
+from daybreak_core.key_file import hash_key, parse_key_file
+from gateway.admission import tenants
+from tests.gateway.admission.test_tenants import entry, make_key
 from tests.gateway.scripted import ScriptedMesh
-from tests.gateway.test_tenants import entry, make_key
 
 HEAD, ANN, BOB = "version = 1\n", entry("ann", "ann"), entry("bob", "bob")
 
@@ -69,7 +69,7 @@ def test_root_leaves_a_key_file_with_its_owner(tmp_path):
 # It imports as root, since another user may be unable to read this checkout.
 AS_USER_1000 = """
 import encodings.utf_8_sig, os, pathlib, sys
-from cli.key import key
+from daybreak_cli.commands.key import key
 os.setgroups([1001]), os.setgid(1000), os.setuid(1000)
 key(pathlib.Path(sys.argv[1]))
 """

@@ -7,7 +7,7 @@ import sys
 
 import pytest
 
-from mesh.socket_owner import is_own_user_or_root
+from daybreak_core.host.socket_owner import is_own_user_or_root
 
 NOBODY = 65534
 # It imports first, since the other user may be unable to read this Python's library.

@@ -20,10 +20,12 @@ import pytest
 import daybreak
 from daybreak.v1.inference_pb2 import GenerateRequest
 from daybreak.v1.inference_pb2_grpc import InferenceStub
-from gateway import generation, lobby, router
-from gateway.choice import Choice
-from gateway.tenants import Tenant
-from mesh.key_file import Terms
+from daybreak_core.key_file import Terms
+from gateway.admission import tenant_limiter as lobby
+from gateway.admission.tenants import Tenant
+from gateway.routing import router
+from gateway.streaming import generation
+from gateway.streaming.output_processor import Choice
 from tests.gateway.conftest import image_part, png, user
 from tests.gateway.scripted import NAME, ScriptedMesh, until
 
@@ -96,7 +98,7 @@ def test_a_reader_that_stalls_gives_up_its_seat(bare_mesh, monkeypatch, comes_ba
     monkeypatch.setattr(generation, "STALL_SECONDS", 60 if comes_back else 0.1)
     bare_mesh.add("decode", max_num_seqs=1)
     # Each chunk is so large that the connection's buffers are soon full.
-    monkeypatch.setattr("gateway.rest.completions.replies.CompletionReply.chunk_object", "x" * 50_000)
+    monkeypatch.setattr("gateway.api.openai.completions.replies.CompletionReply.chunk_object", "x" * 50_000)
     options = {"prompt": "a", "stream": True, "max_tokens": 600, "ignore_eos": True, "return_token_ids": True}
     body = json.dumps(options)
     with socket.socket() as connection:
@@ -165,7 +167,7 @@ def test_unfinished_uploads_are_bounded(mesh, monkeypatch):
     def status(padding):
         return mesh.http.post("/tokenize", content='{"prompt": "a"}' + " " * padding).status_code
 
-    monkeypatch.setattr("gateway.lobby.HELD_BYTES", 300_000)
+    monkeypatch.setattr("gateway.admission.tenant_limiter.HELD_BYTES", 300_000)
     with contextlib.ExitStack() as stack:
         until(lambda: begin_upload(mesh, stack, 250_000) and status(100_000) == 429)
         assert status(0) == 200
@@ -211,7 +213,9 @@ def test_a_short_reply_that_is_never_read_is_dropped(folder, shared_redis, monke
         return [entry for entry in found if entry.raddr == connection.getsockname()]
 
     monkeypatch.setattr("gateway.service.STALL_SECONDS", 0.5)
-    monkeypatch.setattr("gateway.rest.completions.replies.CompletionReply.chunk_object", "x" * 1_000_000)
+    monkeypatch.setattr(
+        "gateway.api.openai.completions.replies.CompletionReply.chunk_object", "x" * 1_000_000
+    )
     body = json.dumps({"prompt": "a" * 200, "stream": stream, "n": 40, "echo": True, "logprobs": 20})
     with ScriptedMesh(folder, shared_redis) as mesh, socket.socket() as connection:
         mesh.add("decode")

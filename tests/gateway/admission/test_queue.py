@@ -5,10 +5,10 @@ from collections import Counter
 
 import pytest
 
-from gateway.admission import FAIRNESS_SECONDS, PATIENCE_SECONDS, Admission, Ticket
+from daybreak_core.key_file import Terms
+from gateway.admission.queue import FAIRNESS_SECONDS, PATIENCE_SECONDS, Admission, Ticket
+from gateway.admission.tenants import Tenant
 from gateway.errors import OverloadedError
-from gateway.tenants import Tenant
-from mesh.key_file import Terms
 
 ANN, BOB, CAT = (Tenant(name, Terms(share=share)) for name, share in (("ann", 1), ("bob", 1), ("cat", 2)))
 

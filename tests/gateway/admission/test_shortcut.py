@@ -10,11 +10,11 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 import daybreak
-from gateway import crowding
-from gateway.rest.body import Body
+from gateway.admission import crowding
+from gateway.api.http.body import Body
+from tests.gateway.admission.test_tenants import ask, entry
 from tests.gateway.conftest import user
 from tests.gateway.scripted import NAME, ScriptedMesh, until
-from tests.gateway.test_tenants import ask, entry
 
 ORIGIN = "http://a.test"
 BODIES = {

@@ -8,11 +8,11 @@ import typer
 from typer.testing import CliRunner
 
 import daybreak
-from cli.key import key
-from gateway import tenants
-from gateway.tenants import Keyring
-from mesh.errors import SetupError
-from mesh.settings import Settings
+from daybreak_cli.commands.key import key
+from daybreak_core.errors import SetupError
+from daybreak_core.settings import Settings
+from gateway.admission import tenants
+from gateway.admission.tenants import Keyring
 from tests.gateway.scripted import ScriptedMesh, resume, until
 
 FILE = """version = 1

@@ -6,7 +6,7 @@ import pytest
 from anthropic.types import ErrorResponse, Message, RawMessageStreamEvent
 from pydantic import BaseModel, TypeAdapter
 
-from gateway.rest import shapes
+from gateway.api.openai import schemas as shapes
 from tests.gateway.agents import (
     CONVERSATION,
     EVERYTHING,

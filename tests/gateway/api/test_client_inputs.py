@@ -6,7 +6,7 @@ import pytest
 import daybreak
 from daybreak.v1.inference_pb2 import ChatMessage, ContentPart, GenerateRequest
 from daybreak.v1.inference_pb2_grpc import InferenceStub
-from tests.checkpoints import TOKEN_ID
+from testkit.checkpoints import TOKEN_ID
 from tests.gateway.agents import PICTURE
 from tests.gateway.conftest import events, png, user
 from tests.gateway.scripted import EOS

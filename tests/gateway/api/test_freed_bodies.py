@@ -7,7 +7,7 @@ import tracemalloc
 import grpc
 import pytest
 
-from bench.limit_cases import compact_json
+from benchmarks.reliability.limit_cases import compact_json
 from daybreak.v1.inference_pb2 import ChatMessage, GenerateRequest, OutputFormat, TokenizeRequest, Tool
 from tests.gateway.conftest import image_part, user
 from tests.gateway.scripted import until

@@ -10,9 +10,9 @@ from grpc_reflection.v1alpha.proto_reflection_descriptor_database import ProtoRe
 
 import daybreak
 from daybreak.v1.inference_pb2 import GenerateRequest
-from gateway.grpc_messages import CHAT_FIELDS
-from gateway.request import Request
-from tests.checkpoints import VOCAB_SIZE
+from gateway.api.grpc.messages import CHAT_FIELDS
+from gateway.requests.request import Request
+from testkit.checkpoints import VOCAB_SIZE
 from tests.gateway.conftest import image_part, png, user
 from tests.gateway.scripted import CACHED_TOKENS, EOS, ScriptedMesh, until
 

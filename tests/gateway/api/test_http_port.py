@@ -7,7 +7,7 @@ import socket
 
 import pytest
 
-from gateway.rest import http_protocol
+from gateway.api.http import protocol as http_protocol
 from tests.gateway.scripted import ScriptedMesh
 
 BODY = json.dumps({"prompt": "a"}).encode()

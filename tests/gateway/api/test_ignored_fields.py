@@ -6,9 +6,9 @@ import pytest
 
 import daybreak
 from daybreak.v1.inference_pb2 import GenerateRequest, OutputFormat
-from gateway.grpc_messages import read_request
-from gateway.rest.completions.bodies import CompletionBody
-from mesh.errors import RequestError
+from daybreak_core.errors import RequestError
+from gateway.api.grpc.messages import read_request
+from gateway.api.openai.completions.bodies import CompletionBody
 from tests.gateway.conftest import image_part, png, user
 
 CHAT, RESPONSES, MESSAGES = "/v1/chat/completions", "/v1/responses", "/v1/messages"

@@ -5,7 +5,7 @@ import re
 
 import pytest
 
-from gateway.rest import openapi
+from gateway.api.http import openapi
 from tests.gateway.conftest import user
 from tests.gateway.scripted import NAME, ScriptedMesh
 

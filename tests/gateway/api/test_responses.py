@@ -6,7 +6,7 @@ import pytest
 from openai.types.responses import Response, ResponseStreamEvent
 from pydantic import BaseModel, TypeAdapter
 
-from gateway.rest import shapes
+from gateway.api.openai import schemas as shapes
 from tests.gateway.agents import (
     CLOCK,
     CONVERSATION,

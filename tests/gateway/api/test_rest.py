@@ -6,7 +6,7 @@ import openai
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
-from tests.checkpoints import TOKEN_ID, VOCAB_SIZE
+from testkit.checkpoints import TOKEN_ID, VOCAB_SIZE
 from tests.gateway.conftest import events, image_part, png, user
 from tests.gateway.scripted import CACHED_TOKENS, EOS, NAME, ScriptedMesh
 

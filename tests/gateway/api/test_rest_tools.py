@@ -6,7 +6,7 @@ import pytest
 from openai.types.chat import ChatCompletion
 from pydantic import BaseModel
 
-from gateway.rest import shapes
+from gateway.api.openai import schemas as shapes
 from tests.gateway.agents import EVERYTHING, PARIS, SCHEMA, TOOLS, say, work_of, work_of_chat
 from tests.gateway.conftest import events, user
 from tests.gateway.scripted import NAME

@@ -4,7 +4,7 @@ import pytest
 
 from tests.gateway.agents import EVERYTHING, TOOLS, say
 from tests.gateway.conftest import events, user
-from tests.gateway.test_resume import read_events
+from tests.gateway.streaming.test_resume import read_events
 
 CHAT = ("chat/completions", {"messages": user("Hi")})
 COMPLETION = ("completions", {"prompt": "Hi"})

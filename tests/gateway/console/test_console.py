@@ -16,9 +16,9 @@ import daybreak
 from daybreak.v1.admin_pb2 import StatusResponse
 from gateway.console import history, state, timelines
 from gateway.console.history import History
+from tests.gateway.admission.test_tenants import entry
 from tests.gateway.conftest import image_part, png, user
 from tests.gateway.scripted import ScriptedMesh, until
-from tests.gateway.test_tenants import entry
 
 FILES = {file.name: file.read_text() for file in (resources.files("gateway.console") / "static").iterdir()}
 

@@ -12,7 +12,7 @@ from opentelemetry.trace import SpanKind, StatusCode
 
 from daybreak.v1.inference_pb2 import GenerateRequest
 from daybreak.v1.inference_pb2_grpc import InferenceStub
-from mesh import logs
+from daybreak_core.telemetry import logs
 from tests.gateway.conftest import image_part, png, user
 from tests.gateway.scripted import Script, ScriptedMesh, until
 

@@ -4,7 +4,7 @@ import grpc
 import pytest
 
 import daybreak
-from gateway.rest.completions.replies import CompletionReply
+from gateway.api.openai.completions.replies import CompletionReply
 from tests.gateway.conftest import events
 from tests.gateway.scripted import ScriptedMesh
 

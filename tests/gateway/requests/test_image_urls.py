@@ -12,10 +12,10 @@ from urllib.parse import quote_from_bytes
 
 import pytest
 
-from cli.configuration import resolve
-from cli.service import decode_settings, encode_settings
-from gateway import image_urls
-from mesh.errors import SetupError
+from daybreak_cli.launcher.configuration import resolve
+from daybreak_cli.launcher.service import decode_settings, encode_settings
+from daybreak_core.errors import SetupError
+from gateway.requests import image_urls
 from tests.certificates import certify, serve_over_tls
 from tests.gateway.conftest import image_part, png, user
 from tests.gateway.scripted import ScriptedMesh

@@ -8,7 +8,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from bench.limit_cases import RestCases, compact_json, grpc_cases
+from benchmarks.reliability.limit_cases import RestCases, compact_json, grpc_cases
 from daybreak.v1.inference_pb2 import (
     ChatMessage,
     ContentPart,
@@ -17,13 +17,13 @@ from daybreak.v1.inference_pb2 import (
     Tool,
     ToolCall,
 )
-from gateway import json_limits
-from gateway.grpc_limits import parse_message
-from gateway.json_limits import JsonReader
-from gateway.rest.anthropic.bodies import MessageBody
-from gateway.rest.body import Body
-from gateway.rest.responses.bodies import ResponseBody
-from mesh.errors import RequestError
+from daybreak_core.errors import RequestError
+from gateway.api.anthropic.bodies import MessageBody
+from gateway.api.grpc.limits import parse_message
+from gateway.api.http.body import Body
+from gateway.api.openai.responses.bodies import ResponseBody
+from gateway.requests import json_limits
+from gateway.requests.json_limits import JsonReader
 from tests.gateway.conftest import user
 
 # The benchmark sends the larger cases too.

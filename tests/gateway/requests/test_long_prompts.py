@@ -9,7 +9,7 @@ import sys
 import pytest
 
 import daybreak
-from gateway import generation
+from gateway.streaming import generation
 from tests.gateway.conftest import user
 from tests.gateway.scripted import NAME, ScriptedMesh
 
@@ -69,7 +69,7 @@ def test_a_quick_prefill_reports_nothing(mesh):
 def test_the_chat_command_shows_progress_on_a_terminal(slow_mesh):
     screen, terminal = pty.openpty()
     with os.fdopen(screen, "rb", buffering=0) as shown, os.fdopen(terminal, "wb") as stderr:
-        command = [sys.executable, "-m", "cli", "chat", "Hi", "--url", slow_mesh.url]
+        command = [sys.executable, "-m", "daybreak_cli", "chat", "Hi", "--url", slow_mesh.url]
         result = subprocess.run(command, stdout=subprocess.PIPE, stderr=stderr, timeout=60)
         stderr.write(b".")  # So that the read cannot block.
         stderr.flush()

@@ -13,12 +13,12 @@ import pytest
 from PIL import Image, ImageFile
 
 import daybreak
-import gateway.grammars
-import gateway.prompts
-from gateway.lobby import THREADS
+import gateway.requests.grammars
+import gateway.requests.prompts
+from gateway.admission.tenant_limiter import THREADS
+from tests.gateway.admission.test_tenants import entry
 from tests.gateway.conftest import image_part, png, user
 from tests.gateway.scripted import ScriptedMesh, until
-from tests.gateway.test_tenants import entry
 
 CHAT = "/v1/chat/completions"
 
@@ -39,8 +39,8 @@ class Decoder:
 
     def __init__(self, monkeypatch):
         self.started, self.finished, self.release = 0, 0, threading.Event()
-        self._decode = gateway.prompts.decode_image
-        monkeypatch.setattr(gateway.prompts, "decode_image", self)
+        self._decode = gateway.requests.prompts.decode_image
+        monkeypatch.setattr(gateway.requests.prompts, "decode_image", self)
 
     def __call__(self, data):
         self.started += 1
@@ -107,7 +107,7 @@ def test_the_deadline_covers_compiling_a_grammar(mesh, monkeypatch):
     async def never(*_):
         await asyncio.sleep(10)
 
-    monkeypatch.setattr(gateway.grammars.Grammars, "compile", never)
+    monkeypatch.setattr(gateway.requests.grammars.Grammars, "compile", never)
     body = {"messages": user("Hi"), "guided_regex": "a", "timeout": 0.2}
     assert mesh.http.post(CHAT, json=body, timeout=5).status_code == 408
 

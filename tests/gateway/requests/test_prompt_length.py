@@ -7,11 +7,11 @@ import shutil
 import pytest
 from transformers import AutoTokenizer
 
-from families.registry import open_model
-from families.tokenizer import JsonTokenizer
-from mesh.settings import Settings
+from daybreak_core.architectures.registry import open_model
+from daybreak_core.settings import Settings
+from daybreak_core.tokenizer.tokenizer import JsonTokenizer
+from testkit.mesh.processes import SMOLLM
 from tests.cancellation import stops_when_cancelled
-from tests.e2e.processes import SMOLLM
 from tests.gateway.conftest import user
 from tests.gateway.scripted import NAME, ScriptedMesh
 

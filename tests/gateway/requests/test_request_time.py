@@ -4,10 +4,10 @@ from datetime import UTC, datetime
 
 import redis
 
-from tests.checkpoints.common import CHAT_TEMPLATE
+from testkit.checkpoints.common import CHAT_TEMPLATE
 from tests.gateway.conftest import user
 from tests.gateway.scripted import ScriptedMesh, until
-from tests.gateway.test_resume import STREAM, joined, read_events
+from tests.gateway.streaming.test_resume import STREAM, joined, read_events
 
 
 def test_a_stream_is_resumed_after_the_date_in_its_prompt_has_passed(folder, shared_redis, tmp_path):

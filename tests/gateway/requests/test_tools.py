@@ -7,13 +7,13 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 import daybreak
-import gateway.grammars
-from gateway.lobby import THREADS
-from tests.checkpoints.common import CHAT_TEMPLATE
+import gateway.requests.grammars
+from gateway.admission.tenant_limiter import THREADS
+from testkit.checkpoints.common import CHAT_TEMPLATE
+from testkit.schemas import SCHEMAS
+from tests.daybreak_cli.commands.test_chat import chat
 from tests.gateway.conftest import image_part, png, user
 from tests.gateway.scripted import EOS, NAME, Script, ScriptedMesh, resume, until
-from tests.gateway.test_chat_command import chat
-from tests.schemas import SCHEMAS
 
 FIND = {"name": "find", "description": "Finds.", "parameters": SCHEMAS["person"]}
 TOOLS = [{"type": "function", "function": function} for function in (FIND, {"name": "now"})]
@@ -179,7 +179,7 @@ def test_refusals_name_the_cause_and_reach_no_worker(mesh, options, named):
 
 
 def test_a_slow_schema_is_refused_in_time(mesh, monkeypatch):
-    monkeypatch.setattr(gateway.grammars, "COMPILE_SECONDS", 0.3)
+    monkeypatch.setattr(gateway.requests.grammars, "COMPILE_SECONDS", 0.3)
     with pytest.raises(daybreak.InvalidRequestError, match="seconds to compile"):
         mesh.client.chat("Hi", output_format={"json_schema": SLOW})
     monkeypatch.undo()
@@ -195,7 +195,7 @@ def test_grammars_that_are_being_compiled_hold_nobody_up(mesh, monkeypatch):
             await asyncio.sleep(0.01)
         return ""
 
-    monkeypatch.setattr(gateway.grammars.Grammars, "compile", stuck)
+    monkeypatch.setattr(gateway.requests.grammars.Grammars, "compile", stuck)
     with ThreadPoolExecutor(THREADS) as threads:
         for _ in range(THREADS):
             threads.submit(mesh.client.generate, "Hi", output_format={"regex": "a"}, max_tokens=1)

@@ -11,9 +11,9 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 
-from gateway import chart_revisions, promotions
+from gateway.revisions import chart_revisions, promotions
 from tests.certificates import certify, serve_over_tls
-from tests.gateway.revisions import Steps, add, states
+from tests.gateway.revisions.helpers import Steps, add, states
 from tests.gateway.scripted import NAME, ScriptedMesh, until
 
 

@@ -7,17 +7,17 @@ from dataclasses import replace
 import pytest
 
 import daybreak
-from cli.chat import chat
-from families.bundle import unpack_bundle
-from gateway import bundles, catalog
-from mesh.errors import SetupError
-from mesh.settings import Settings
-from tests.checkpoints.common import CHAT_TEMPLATE
+from daybreak_cli.commands.chat import chat
+from daybreak_core.errors import SetupError
+from daybreak_core.hub.bundle import unpack_bundle
+from daybreak_core.settings import Settings
+from gateway.revisions import bundles, catalog
+from testkit.checkpoints.common import CHAT_TEMPLATE
+from tests.daybreak_cli.tools.test_batch import Files, line
 from tests.gateway import scripted
 from tests.gateway.conftest import user
-from tests.gateway.revisions import Steps, add, variant
+from tests.gateway.revisions.helpers import Steps, add, variant
 from tests.gateway.scripted import NAME, ScriptedMesh, resume, until
-from tests.gateway.test_batch import Files, line
 
 OTHER = "other/model"
 ROUTES = {

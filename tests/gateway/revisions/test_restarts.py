@@ -7,10 +7,10 @@ import httpx
 import pytest
 import redis
 
-from gateway import promotions
-from mesh.addresses import spare_port
-from tests.e2e.processes import FREE_PORTS, Server, daybreak, eventually
-from tests.gateway.revisions import Steps, add, states
+from daybreak_core.mesh.addresses import spare_port
+from gateway.revisions import promotions
+from testkit.mesh.processes import FREE_PORTS, Server, daybreak, eventually
+from tests.gateway.revisions.helpers import Steps, add, states
 from tests.gateway.scripted import NAME, ScriptedMesh, until
 
 

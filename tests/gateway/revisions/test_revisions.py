@@ -11,15 +11,16 @@ import grpc
 import pytest
 import redis
 
-from cli.status import status
 from daybreak.errors import ERROR_CODE_KEY
-from gateway import catalog, rollouts, router
-from gateway.conversations import Pins
-from gateway.revision import Revision
-from mesh.errors import STEP_FAILED
-from tests.checkpoints.common import CHAT_TEMPLATE
+from daybreak_cli.commands.status import status
+from daybreak_core.errors import STEP_FAILED
+from gateway.revisions import catalog, rollouts
+from gateway.revisions.conversations import Pins
+from gateway.revisions.revision import Revision
+from gateway.routing import router
+from testkit.checkpoints.common import CHAT_TEMPLATE
 from tests.gateway.conftest import events, user
-from tests.gateway.revisions import Steps, add, knows, states, variant
+from tests.gateway.revisions.helpers import Steps, add, knows, states, variant
 from tests.gateway.scripted import NAME, ScriptedMesh, resume, until
 
 TEXTS = {"default": "the old one", "v2": "a newer one"}

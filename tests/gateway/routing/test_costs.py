@@ -9,13 +9,13 @@ from collections import Counter
 import pytest
 
 from daybreak.v1.sequence_pb2 import Load
-from gateway.costs import Costs, Task
-from gateway.gauges import Gauges
-from gateway.links import Links
+from daybreak_core.mesh.bandwidth_probe import Link
+from daybreak_core.mesh.membership import Member
+from daybreak_core.mesh.zones import reaches
+from gateway.routing.bandwidth import Links
+from gateway.routing.costs import Costs, Task
+from gateway.routing.worker_load import Gauges
 from kvstore.lookup import Prefixes
-from mesh.links import Link
-from mesh.membership import Member
-from mesh.zones import reaches
 
 FAST, SLOW = Link(0.001, 1e9), Link(0.02, 1e6)
 

@@ -17,11 +17,11 @@ from grpc import RpcError, StatusCode, insecure_channel
 import daybreak
 from daybreak.errors import ERROR_CODE_KEY
 from daybreak.v1.sequence_pb2 import SequenceUpdate
-from gateway import router
+from daybreak_core.errors import STEP_FAILED, SetupError
+from daybreak_core.mesh.node import join
+from gateway.routing import router
 from gateway.service import serve
-from mesh.errors import STEP_FAILED, SetupError
-from mesh.node import join
-from tests.e2e import processes
+from testkit.mesh import processes
 from tests.gateway.conftest import image_part, png, user
 from tests.gateway.scripted import NAME, ScriptedMesh, until
 

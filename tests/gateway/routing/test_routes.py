@@ -12,8 +12,8 @@ from daybreak.v1.inference_pb2_grpc import InferenceStub
 from kvstore.frame import Kind
 from kvstore.index import set_name
 from kvstore.keys import KeyChain
+from tests.gateway.admission.test_tenants import KEYS
 from tests.gateway.scripted import ScriptedMesh, until
-from tests.gateway.test_tenants import KEYS
 
 
 def route_of(mesh, prompt="a", session=""):

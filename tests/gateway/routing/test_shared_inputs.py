@@ -9,7 +9,7 @@ from kvstore.frame import Kind
 from kvstore.index import set_name
 from kvstore.keys import KeyChain, embeddings_key, salt_digest
 from tests.gateway.scripted import until
-from tests.gateway.test_resume import STREAM, joined, read_events
+from tests.gateway.streaming.test_resume import STREAM, joined, read_events
 
 LONG = "x" * 3000
 

@@ -3,7 +3,7 @@
 import pytest
 import redis
 
-from tests.gateway.test_resume import STREAM, read_events
+from tests.gateway.streaming.test_resume import STREAM, read_events
 
 
 @pytest.fixture

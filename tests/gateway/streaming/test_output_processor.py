@@ -6,9 +6,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from daybreak.v1.sequence_pb2 import Sampling, SequenceUpdate
-from families.detokenizer import Detokenizer
-from gateway.choice import Choice
-from gateway.prompts import Prompt
+from daybreak_core.tokenizer.detokenizer import Detokenizer
+from gateway.requests.prompts import Prompt
+from gateway.streaming.output_processor import Choice
 
 LETTERS = "ab é日🙂"
 

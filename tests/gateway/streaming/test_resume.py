@@ -9,10 +9,10 @@ import redis
 
 import daybreak
 from daybreak.replies import join_deltas
+from daybreak_core.mesh.node import join
+from daybreak_core.settings import Settings
 from gateway.errors import UnavailableError
-from gateway.journal import Journals
-from mesh.node import join
-from mesh.settings import Settings
+from gateway.streaming.journal import Journals
 from tests.gateway.conftest import image_part, png, user
 from tests.gateway.scripted import EOS, ScriptedMesh, resume, until
 

@@ -5,8 +5,8 @@ import json
 import pytest
 from transformers import AutoTokenizer
 
-from tests.checkpoints import TOKEN_ID, write_checkpoint
-from tests.families.test_tokenizer_files import write_sentencepiece
+from testkit.checkpoints import TOKEN_ID, write_checkpoint
+from tests.daybreak_core.tokenizer.test_files import write_sentencepiece
 from tests.gateway.agents import WEATHER, say
 from tests.gateway.conftest import events, user
 from tests.gateway.scripted import EOS, ScriptedMesh

@@ -5,9 +5,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from cli.bench.workload import COMMON_WORDS
-from cli.endpoint import Endpoint, Json
-from cli.pictures import chat_about, draw_colours
+from daybreak_cli.endpoint import Endpoint, Json
+from daybreak_cli.tools.bench.workload import COMMON_WORDS
+from daybreak_cli.tools.sample_images import chat_about, draw_colours
 
 WORKERS_HEADER = "x-daybreak-workers"
 COMPLETIONS = "/v1/completions"

@@ -7,13 +7,13 @@ import statistics
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
-from cli.endpoint import Json
-from cli.verify.mesh import ROLES, Mesh, Reply
-from cli.verify.report import Stage, Table
-from mesh.errors import SetupError
+from daybreak_cli.endpoint import Json
+from daybreak_cli.tools.verify.mesh.admin_client import ROLES, Mesh, Reply
+from daybreak_cli.tools.verify.report import Stage, Table
+from daybreak_core.errors import SetupError
 
 if TYPE_CHECKING:  # It needs torch.
-    from cli.verify.golden import Golden
+    from daybreak_cli.tools.verify.model.golden import Golden
 
 # Within a block, over several, and over several pages of any back end.
 PROMPT_LENGTHS = (5, 70, 300)

@@ -11,11 +11,11 @@ from collections.abc import Iterator
 
 import psutil
 
-from cli.service import STOP_SECONDS, decode_settings, encode_settings
-from cli.startup import start
-from mesh.errors import SetupError
-from mesh.logs import configure_logging
-from mesh.settings import Settings
+from daybreak_cli.launcher.service import STOP_SECONDS, decode_settings, encode_settings
+from daybreak_cli.launcher.startup import start
+from daybreak_core.errors import SetupError
+from daybreak_core.settings import Settings
+from daybreak_core.telemetry.logs import configure_logging
 
 LOG_LINES = 3
 

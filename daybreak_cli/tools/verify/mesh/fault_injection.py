@@ -8,11 +8,11 @@ import signal
 import time
 from collections.abc import Awaitable, Callable
 
-from cli.endpoint import Json
-from cli.verify.live import Judge
-from cli.verify.mesh import COMPLETIONS, Mesh, Reply, pinned
-from cli.verify.report import Stage
-from mesh.errors import SetupError
+from daybreak_cli.endpoint import Json
+from daybreak_cli.tools.verify.mesh.admin_client import COMPLETIONS, Mesh, Reply, pinned
+from daybreak_cli.tools.verify.mesh.checks import Judge
+from daybreak_cli.tools.verify.report import Stage
+from daybreak_core.errors import SetupError
 
 PROMPT_TOKENS, TRIAL_TOKENS = 70, 16
 # A reply is made about this long, so that the fault comes before its end.

@@ -10,21 +10,21 @@ from typing import TypeVar
 
 import torch
 
-from cli.bench.load import Server
-from cli.bench.report import TITLES, summarize
-from cli.bench.workload import Workload, plan_round
-from cli.verify.child import serving
-from cli.verify.drill import run_drill
-from cli.verify.live import check_against, check_mesh
-from cli.verify.mesh import Mesh, Reply
-from cli.verify.report import Report, Stage, Table
-from cli.verify.worker import Standard, declare
-from engine.parallel.grid import Grid
-from engine.parallel.widths import check_widths
-from families.description import Model
-from mesh.addresses import spare_port
-from mesh.errors import SetupError
-from mesh.settings import Settings
+from daybreak_cli.tools.bench.load import Server
+from daybreak_cli.tools.bench.report import TITLES, summarize
+from daybreak_cli.tools.bench.workload import Workload, plan_round
+from daybreak_cli.tools.verify.mesh.admin_client import Mesh, Reply
+from daybreak_cli.tools.verify.mesh.checks import check_against, check_mesh
+from daybreak_cli.tools.verify.mesh.child import serving
+from daybreak_cli.tools.verify.mesh.fault_injection import run_drill
+from daybreak_cli.tools.verify.model.checks import Standard, declare
+from daybreak_cli.tools.verify.report import Report, Stage, Table
+from daybreak_core.architectures.description import Model
+from daybreak_core.errors import SetupError
+from daybreak_core.mesh.addresses import spare_port
+from daybreak_core.settings import Settings
+from daybreak_engine.distributed.parallel_config import Grid
+from daybreak_engine.distributed.size_checks import check_widths
 
 STAGES = SINGLE, PARALLEL, SPLIT, LOAD, DRILL = (
     "Single worker",

@@ -4,18 +4,18 @@ import asyncio
 import secrets
 from pathlib import Path
 
-from cli.verify.live import check_against, check_mesh
-from cli.verify.mesh import ROLES, Mesh
-from cli.verify.report import Report
-from mesh.errors import SetupError
+from daybreak_cli.tools.verify.mesh.admin_client import ROLES, Mesh
+from daybreak_cli.tools.verify.mesh.checks import check_against, check_mesh
+from daybreak_cli.tools.verify.report import Report
+from daybreak_core.errors import SetupError
 
 
 def verify_url(report: Report, url: str, api_key: str | None, model: str | None, path: Path | None) -> None:
     """`path` is a golden file's."""
     golden = None
     if path:  # Only this needs torch.
-        from cli.verify.golden import read_golden
-        from cli.verify.tolerances import LOGIT_TOLERANCES
+        from daybreak_cli.tools.verify.model.golden import read_golden
+        from daybreak_cli.tools.verify.model.tolerances import LOGIT_TOLERANCES
 
         golden = read_golden(path)
 

@@ -7,25 +7,25 @@ from pathlib import Path
 
 import torch
 
-from cli.verify.compare import Comparison
-from cli.verify.golden import Golden, layer_of, write_golden
-from cli.verify.logits import PASSAGE_TOKENS, check_logits, check_perplexity
-from cli.verify.profile import profile
-from cli.verify.recorder import OWN_SOURCE, record_own
-from cli.verify.report import Report, Stage, Table
-from cli.verify.sample import make_sample
-from cli.verify.subject import Subject
-from cli.verify.weights import check_weights
-from engine.backends import Backend
-from engine.backends.probe import run_cases
-from engine.backends.probe.fitting import cases_for
-from engine.checkpoint import has_private_weights, open_checkpoint
-from engine.models import build_network
-from engine.models.base import LanguageModel
-from engine.parameters import Scope
-from engine.sources import Sources, some
-from families.description import Model
-from mesh.settings import Settings
+from daybreak_cli.tools.verify.model.compare import Comparison
+from daybreak_cli.tools.verify.model.golden import Golden, layer_of, write_golden
+from daybreak_cli.tools.verify.model.logits import PASSAGE_TOKENS, check_logits, check_perplexity
+from daybreak_cli.tools.verify.model.model_under_test import Subject
+from daybreak_cli.tools.verify.model.profile import profile
+from daybreak_cli.tools.verify.model.sample import make_sample
+from daybreak_cli.tools.verify.model.torch_reference import OWN_SOURCE, record_own
+from daybreak_cli.tools.verify.model.weights import check_weights
+from daybreak_cli.tools.verify.report import Report, Stage, Table
+from daybreak_core.architectures.description import Model
+from daybreak_core.settings import Settings
+from daybreak_engine.backends import Backend
+from daybreak_engine.backends.probe import run_cases
+from daybreak_engine.backends.probe.fitting import cases_for
+from daybreak_engine.models import build_network
+from daybreak_engine.models.base import LanguageModel
+from daybreak_engine.weights.checkpoint import has_private_weights, open_checkpoint
+from daybreak_engine.weights.parameters import Scope
+from daybreak_engine.weights.sources import Sources, some
 from quant.checkpoint import Checkpoint
 
 USUAL_TOKENS = 128
@@ -111,7 +111,7 @@ def make_reference(settings: Settings, model: Model, sources: Sources, tokens: i
     if settings.threads:
         torch.set_num_threads(settings.threads)
     if importlib.util.find_spec("transformers"):
-        from cli.verify import oracle
+        from daybreak_cli.tools.verify.model import transformers_reference as oracle
 
         if oracle.is_implemented(model):
             return oracle.ask_transformers(model, sources, sample)

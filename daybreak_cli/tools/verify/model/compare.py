@@ -10,14 +10,14 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
-from cli.verify.golden import Golden, layer_of
-from cli.verify.report import Divergence
-from cli.verify.tap import TOWER, Point, Routed, Tap, Trail
-from cli.verify.ties import routing_margin, selection_margins
-from cli.verify.tolerances import MEANINGLESS
-from engine.backends.probe.compare import FLOAT32_TOLERANCE, HALF_TOLERANCE
-from engine.backends.reference import Index
-from engine.batch import Batch
+from daybreak_cli.tools.verify.model.golden import Golden, layer_of
+from daybreak_cli.tools.verify.model.hooks import TOWER, Point, Routed, Tap, Trail
+from daybreak_cli.tools.verify.model.ties import routing_margin, selection_margins
+from daybreak_cli.tools.verify.model.tolerances import MEANINGLESS
+from daybreak_cli.tools.verify.report import Divergence
+from daybreak_engine.backends.forward_batch import Batch
+from daybreak_engine.backends.probe.compare import FLOAT32_TOLERANCE, HALF_TOLERANCE
+from daybreak_engine.backends.reference import Index
 
 
 @dataclass

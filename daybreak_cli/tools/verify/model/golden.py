@@ -15,10 +15,10 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
-from cli.verify.sample import Sample
-from families.description import Model
-from mesh.errors import SetupError
-from mesh.private_files import FILE_MODE
+from daybreak_cli.tools.verify.model.sample import Sample
+from daybreak_core.architectures.description import Model
+from daybreak_core.errors import SetupError
+from daybreak_core.host.private_files import FILE_MODE
 
 VERSION = "1"
 LOGITS, IMAGE_EMBEDDINGS = "logits", "image_embeddings"

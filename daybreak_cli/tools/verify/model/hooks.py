@@ -16,13 +16,13 @@ import torch
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
-from cli.verify.golden import layer_of
-from cli.verify.tolerances import EXPERTS_FACTOR, Tolerances
-from engine.backends.reference import FUSIONS, OPERATORS, Backend, Index
-from engine.batch import Batch
-from engine.loading import LoadedModel
-from engine.parameters import Matrix, Parameter
-from families.layers import Routing
+from daybreak_cli.tools.verify.model.golden import layer_of
+from daybreak_cli.tools.verify.model.tolerances import EXPERTS_FACTOR, Tolerances
+from daybreak_core.architectures.layers import Routing
+from daybreak_engine.backends.forward_batch import Batch
+from daybreak_engine.backends.reference import FUSIONS, OPERATORS, Backend, Index
+from daybreak_engine.weights.loader import LoadedModel
+from daybreak_engine.weights.parameters import Matrix, Parameter
 
 TOWER = "the tower"  # The phase in which a picture is encoded.
 NORMS = ("rms_norm", "layer_norm")

@@ -5,13 +5,13 @@ import math
 import torch
 from torch import Tensor
 
-from cli.verify.compare import Comparison
-from cli.verify.golden import Golden
-from cli.verify.report import Stage
-from cli.verify.sample import text_sample
-from cli.verify.subject import DECODE, DECODE_STEPS, PREFILL, Subject
-from cli.verify.tolerances import LOGIT_TOLERANCES, fewest_bits
-from engine.calibration.walk import divergences
+from daybreak_cli.tools.verify.model.compare import Comparison
+from daybreak_cli.tools.verify.model.golden import Golden
+from daybreak_cli.tools.verify.model.model_under_test import DECODE, DECODE_STEPS, PREFILL, Subject
+from daybreak_cli.tools.verify.model.sample import text_sample
+from daybreak_cli.tools.verify.model.tolerances import LOGIT_TOLERANCES, fewest_bits
+from daybreak_cli.tools.verify.report import Stage
+from daybreak_engine.calibration.layerwise import divergences
 
 PASSAGE_TOKENS = 128
 USUAL_PERPLEXITY_LIMIT = 50.0

@@ -8,20 +8,20 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from cli.verify.golden import IMAGE_EMBEDDINGS, LOGITS
-from cli.verify.sample import Sample
-from cli.verify.tap import TOWER, Point, Tap
-from engine.loading import LoadedModel, load_model
-from engine.parameters import Part
-from engine.runner import ModelRunner
-from engine.step import Chunk, ImageEmbeddings, SamplingParams
-from engine.vision import VisionEncoder
-from families.description import Model
-from families.images import image_layout
-from families.places import ImageGrid
+from daybreak_cli.tools.verify.model.golden import IMAGE_EMBEDDINGS, LOGITS
+from daybreak_cli.tools.verify.model.hooks import TOWER, Point, Tap
+from daybreak_cli.tools.verify.model.sample import Sample
+from daybreak_core.architectures.description import Model
+from daybreak_core.architectures.mrope import ImageGrid
+from daybreak_core.errors import SetupError
+from daybreak_core.images.base import image_layout
+from daybreak_core.settings import Settings
+from daybreak_engine.runner.model_runner import ModelRunner
+from daybreak_engine.runner.vision_encoder import VisionEncoder
+from daybreak_engine.scheduler.step import Chunk, ImageEmbeddings, SamplingParams
+from daybreak_engine.weights.loader import LoadedModel, load_model
+from daybreak_engine.weights.parameters import Part
 from kvstore.keys import BLOCK_TOKENS
-from mesh.errors import SetupError
-from mesh.settings import Settings
 
 # Chunks then end inside pages and pools, and the runner makes all of a chunk's logits at once.
 CHUNK_TOKENS = 45

@@ -5,10 +5,10 @@ import time
 from collections import Counter, defaultdict
 from typing import Any
 
-from cli.verify.report import Stage, Table
-from cli.verify.sample import Sample
-from cli.verify.subject import DECODE, DECODE_STEPS, PREFILL, Subject
-from cli.verify.tap import TOWER, Arguments, Operator, Tap, module_of
+from daybreak_cli.tools.verify.model.hooks import TOWER, Arguments, Operator, Tap, module_of
+from daybreak_cli.tools.verify.model.model_under_test import DECODE, DECODE_STEPS, PREFILL, Subject
+from daybreak_cli.tools.verify.model.sample import Sample
+from daybreak_cli.tools.verify.report import Stage, Table
 
 PASSES = 3
 

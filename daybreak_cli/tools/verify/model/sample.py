@@ -4,10 +4,10 @@ from dataclasses import dataclass, field
 
 from PIL import Image
 
-from cli.pictures import draw_colours
-from families.description import Model
-from families.images import image_layout
-from families.tokenizer import load_tokenizer
+from daybreak_cli.tools.sample_images import draw_colours
+from daybreak_core.architectures.description import Model
+from daybreak_core.images.base import image_layout
+from daybreak_core.tokenizer.tokenizer import load_tokenizer
 
 # Written by a model for this file, in words that any trained model finds easy.
 PASSAGE = (

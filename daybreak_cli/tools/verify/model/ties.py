@@ -5,10 +5,10 @@ import math
 import torch
 from torch import Tensor
 
-from cli.verify.tap import Routed
-from engine.backends import attention
-from engine.backends.reference import Backend, Index
-from engine.batch import Batch
+from daybreak_cli.tools.verify.model.hooks import Routed
+from daybreak_engine.backends import attention
+from daybreak_engine.backends.forward_batch import Batch
+from daybreak_engine.backends.reference import Backend, Index
 
 NUDGES = [10 ** (power / 4) for power in range(-32, 1)]
 

@@ -8,14 +8,14 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from cli.verify.golden import Golden
-from cli.verify.sample import Sample
-from cli.verify.subject import Subject
-from cli.verify.tap import Point, Routed, Tap, Trail
-from engine.backends.reference import Index
-from engine.batch import Batch
-from families.description import Model
-from mesh.settings import Settings
+from daybreak_cli.tools.verify.model.golden import Golden
+from daybreak_cli.tools.verify.model.hooks import Point, Routed, Tap, Trail
+from daybreak_cli.tools.verify.model.model_under_test import Subject
+from daybreak_cli.tools.verify.model.sample import Sample
+from daybreak_core.architectures.description import Model
+from daybreak_core.settings import Settings
+from daybreak_engine.backends.forward_batch import Batch
+from daybreak_engine.backends.reference import Index
 
 OWN_SOURCE = "Daybreak's reference back end, in float32"
 

@@ -14,13 +14,13 @@ import torch
 import transformers
 from torch import Tensor, nn
 
-from cli.verify.golden import IMAGE_EMBEDDINGS, LOGITS, Golden, layer_of
-from cli.verify.sample import Sample
-from engine.sources import Sources, some
-from families.description import Model
-from mesh.errors import SetupError
+from daybreak_cli.tools.verify.model.golden import IMAGE_EMBEDDINGS, LOGITS, Golden, layer_of
+from daybreak_cli.tools.verify.model.sample import Sample
+from daybreak_core.architectures.description import Model
+from daybreak_core.errors import SetupError
+from daybreak_engine.weights.sources import Sources, some
 from quant.formats.contents import Entry
-from quant.rounding import expand
+from quant.rtn import expand
 from quant.schemes import QuantizedMatrix
 
 # These could name code to fetch, or a quantizer. So could any key that starts with an underscore.

@@ -11,11 +11,11 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from cli.verify.golden import layer_of
-from cli.verify.report import Stage
-from engine.sources import some
-from families.hashes import sha256_of
-from mesh.manifest import MANIFEST, listed_hashes
+from daybreak_cli.tools.verify.model.golden import layer_of
+from daybreak_cli.tools.verify.report import Stage
+from daybreak_core.hub.hashes import sha256_of
+from daybreak_core.hub.manifest import MANIFEST, listed_hashes
+from daybreak_engine.weights.sources import some
 from quant.checkpoint import FLOAT_TYPES, Checkpoint
 
 LARGEST = torch.finfo(torch.float16).max  # Training leaves nothing near it, and stray bytes do.

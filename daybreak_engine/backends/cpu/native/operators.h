@@ -1,5 +1,5 @@
 // The operators as plain records of their arguments, so that a step can be kept and run again.
-// They borrow all memory. What each computes is defined by engine/backends/reference.py.
+// They borrow all memory. What each computes is defined by daybreak_engine/backends/reference.py.
 #pragma once
 
 #include <algorithm>

@@ -8,8 +8,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from engine.backends.triton.kernels.common import as_rows, cdiv, empty, kernel, narrow, row_tile
-from families.layers import Gating
+from daybreak_core.architectures.layers import Gating
+from daybreak_engine.backends.triton.kernels.common import as_rows, cdiv, empty, kernel, narrow, row_tile
 
 # Inputs are padded with zeros to a multiple of this, so that a matmul's loop needs no mask.
 INPUT_BLOCK = 128
@@ -46,7 +46,7 @@ def _allocate(x: Tensor, vectors: int, rounding: Rounding) -> Rounded:
 
 @triton.jit
 def _hadamard(x, LEVELS: tl.constexpr):
-    """`quant.rounding.rotate` as butterflies. Written as sums, they become shuffles within a warp."""
+    """`quant.rtn.rotate` as butterflies. Written as sums, they become shuffles within a warp."""
     ROWS: tl.constexpr = x.shape[0]
     COLUMNS: tl.constexpr = x.shape[1]
     second = tl.arange(0, 2)[None, :, None] == 1

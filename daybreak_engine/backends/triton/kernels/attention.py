@@ -11,7 +11,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from engine.backends.triton.kernels.common import (
+from daybreak_engine.backends.forward_batch import Batch, Int8Pages, Pages
+from daybreak_engine.backends.triton.kernels.common import (
     TILE_VALUES,
     Card,
     as_pages,
@@ -27,7 +28,6 @@ from engine.backends.triton.kernels.common import (
     power_of_two,
     with_scales,
 )
-from engine.batch import Batch, Int8Pages, Pages
 
 LEAST_SPLIT = tl.constexpr(128)  # Keys. It is a multiple of every tile's.
 MOST_SPLITS = 64

@@ -8,7 +8,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from engine.batch import Batch, Int8Pages
+from daybreak_engine.backends.forward_batch import Batch, Int8Pages
 
 INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
 TILE_VALUES = 2048  # What a program of a row-wise kernel takes, unless one row is longer.

@@ -1,6 +1,6 @@
 """The gated delta rule: one kernel for a single token, and two for chunks of tokens.
 
-The algebra is that of `engine.backends.delta_rule`. All that a chunk needs but the state is computed
+The algebra is that of `daybreak_engine.backends.delta_rule`. All that a chunk needs but the state is computed
 for every chunk at once, which leaves five small products for each in turn. The state stays in float32.
 """
 
@@ -11,7 +11,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from engine.backends.triton.kernels.common import (
+from daybreak_engine.backends.forward_batch import Batch
+from daybreak_engine.backends.triton.kernels.common import (
     Rows,
     as_rows,
     as_step,
@@ -23,7 +24,6 @@ from engine.backends.triton.kernels.common import (
     locate,
     power_of_two,
 )
-from engine.batch import Batch
 
 CHUNK = tl.constexpr(16)
 

@@ -11,9 +11,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from engine.backends.triton.kernels.activations import INPUT_BLOCK, Rounded
-from engine.backends.triton.kernels.common import Card, cdiv, dot, empty, kernel, power_of_two
-from engine.backends.triton.weights import Weight
+from daybreak_engine.backends.triton.kernels.activations import INPUT_BLOCK, Rounded
+from daybreak_engine.backends.triton.kernels.common import Card, cdiv, dot, empty, kernel, power_of_two
+from daybreak_engine.backends.triton.weights import Weight
 from quant import schemes
 
 GROUP = tl.constexpr(schemes.GROUP)

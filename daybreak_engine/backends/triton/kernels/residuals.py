@@ -5,7 +5,14 @@ from collections.abc import Sequence
 import triton.language as tl
 from torch import Tensor
 
-from engine.backends.triton.kernels.common import as_rows, cdiv, empty, kernel, power_of_two, row_tile
+from daybreak_engine.backends.triton.kernels.common import (
+    as_rows,
+    cdiv,
+    empty,
+    kernel,
+    power_of_two,
+    row_tile,
+)
 
 
 @kernel

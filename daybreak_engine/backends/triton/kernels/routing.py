@@ -4,9 +4,16 @@ import torch
 import triton.language as tl
 from torch import Tensor
 
-from engine.backends.triton.kernels.common import as_rows, cdiv, empty, kernel, power_of_two, row_tile
-from engine.backends.triton.kernels.matmul import Groups
-from families.layers import Routing
+from daybreak_core.architectures.layers import Routing
+from daybreak_engine.backends.triton.kernels.common import (
+    as_rows,
+    cdiv,
+    empty,
+    kernel,
+    power_of_two,
+    row_tile,
+)
+from daybreak_engine.backends.triton.kernels.matmul import Groups
 
 NEVER = tl.constexpr(-float("inf"))
 

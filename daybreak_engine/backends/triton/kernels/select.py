@@ -4,8 +4,9 @@ import torch
 import triton.language as tl
 from torch import Tensor
 
-from engine.backends.triton.kernels.attention import load_entries, load_queries
-from engine.backends.triton.kernels.common import (
+from daybreak_engine.backends.forward_batch import Batch
+from daybreak_engine.backends.triton.kernels.attention import load_entries, load_queries
+from daybreak_engine.backends.triton.kernels.common import (
     Card,
     as_pages,
     as_rows,
@@ -17,7 +18,6 @@ from engine.backends.triton.kernels.common import (
     locate,
     power_of_two,
 )
-from engine.batch import Batch
 
 # A graph must allow for the longest context, so rows are scored a few at a time.
 MOST_SCORES = 1 << 26

@@ -8,7 +8,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from engine.backends.triton.kernels.common import (
+from daybreak_engine.backends.forward_batch import Batch, Int8Pages, Pages
+from daybreak_engine.backends.triton.kernels.common import (
     as_pages,
     as_rows,
     as_step,
@@ -22,7 +23,6 @@ from engine.backends.triton.kernels.common import (
     row_tile,
     with_scales,
 )
-from engine.batch import Batch, Int8Pages, Pages
 from kvstore.keys import BLOCK_TOKENS
 
 TILE_TOKENS = 16

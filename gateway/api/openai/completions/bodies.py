@@ -4,14 +4,9 @@ from typing import Annotated, Any, ClassVar
 
 from pydantic import Field
 
-from gateway.embedded_json import read_embedded_json
-from gateway.json_limits import JsonReader
-from gateway.limits import MAX_CHOICES, check_echoed_length, check_size, invalid_field, over_limit
-from gateway.request import MAX_TOP_LOGPROBS, RANGES, PromptSource, Request, Text, TokenIds, check_range
-from gateway.rest.body import Body, Unbuilt, documented_as
-from gateway.rest.completions.messages import ChatFields, ChatMessage
-from gateway.rest.formats import FormatFields, ResponseFormat
-from gateway.rest.options import (
+from daybreak_core.errors import RequestError
+from gateway.api.http.body import Body, Unbuilt, documented_as
+from gateway.api.http.options import (
     OF_OTHER_APIS,
     PROMPT_FIELDS,
     REMEDIES,
@@ -20,7 +15,20 @@ from gateway.rest.options import (
     GenerationBody,
     Stops,
 )
-from mesh.errors import RequestError
+from gateway.api.openai.completions.messages import ChatFields, ChatMessage
+from gateway.api.openai.response_format import FormatFields, ResponseFormat
+from gateway.requests.embedded_json import read_embedded_json
+from gateway.requests.json_limits import JsonReader
+from gateway.requests.limits import MAX_CHOICES, check_echoed_length, check_size, invalid_field, over_limit
+from gateway.requests.request import (
+    MAX_TOP_LOGPROBS,
+    RANGES,
+    PromptSource,
+    Request,
+    Text,
+    TokenIds,
+    check_range,
+)
 
 Prompts = Annotated[list[str | list[int]], Field(max_length=MAX_CHOICES)]
 

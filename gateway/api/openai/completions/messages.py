@@ -6,13 +6,13 @@ from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import field_validator
 
-from families.chat import ROLES, Chat, ImagePart, Json, Message, ToolCall, ToolChoice
+from daybreak_core.chat.messages import ROLES, Chat, ImagePart, Json, Message, ToolCall, ToolChoice
+from daybreak_core.errors import RequestError
+from gateway.api.http.body import Body, Unbuilt, documented_as, text_or_list, text_or_object, validated_as
+from gateway.api.http.options import MEDIA_FIELDS, Detail, Effort, only_tools_of
 from gateway.errors import quoted
-from gateway.image_urls import image_part
-from gateway.limits import check_size
-from gateway.rest.body import Body, Unbuilt, documented_as, text_or_list, text_or_object, validated_as
-from gateway.rest.options import MEDIA_FIELDS, Detail, Effort, only_tools_of
-from mesh.errors import RequestError
+from gateway.requests.image_urls import image_part
+from gateway.requests.limits import check_size
 
 
 class ImageUrl(Body):

@@ -7,17 +7,17 @@ from itertools import chain
 from typing import TypeVar
 
 from daybreak.v1.inference_pb2 import TokenLogprobs, ToolCallDelta
-from families.chat import Json
-from families.detokenizer import Detokenizer
-from families.spellings import well_formed
-from gateway.choice import Delta, joined
-from gateway.generation import Generation
-from gateway.limits import MAX_ECHOED_LENGTH, check_echoed_length
-from gateway.request import Text, TokenIds
-from gateway.rest.completions.bodies import ChatBody, ChoicesBody, CompletionBody
-from gateway.rest.encoding import SLICE_ITEMS, EncodedList, encode, encode_long
-from gateway.rest.failures import Failure
-from gateway.rest.reply import ReplyFormat
+from daybreak_core.chat.messages import Json
+from daybreak_core.tokenizer.detokenizer import Detokenizer
+from daybreak_core.tokenizer.special_tokens import well_formed
+from gateway.api.http.encoding import SLICE_ITEMS, EncodedList, encode, encode_long
+from gateway.api.http.errors import Failure
+from gateway.api.http.reply import ReplyFormat
+from gateway.api.openai.completions.bodies import ChatBody, ChoicesBody, CompletionBody
+from gateway.requests.limits import MAX_ECHOED_LENGTH, check_echoed_length
+from gateway.requests.request import Text, TokenIds
+from gateway.streaming.generation import Generation
+from gateway.streaming.output_processor import Delta, joined
 
 B = TypeVar("B", bound=ChoicesBody)
 

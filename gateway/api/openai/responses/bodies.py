@@ -5,13 +5,10 @@ from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import BeforeValidator, Field
 
-from families.chat import Chat, ImagePart, Json, Message, ToolCall, ToolChoice
-from gateway.image_urls import image_part
-from gateway.limits import MAX_NAMESPACE_TEXT, MAX_TOOLS, invalid_field
-from gateway.request import Request
-from gateway.rest.body import Body, Unbuilt, text_or_list, text_or_object, unsupported
-from gateway.rest.formats import FormatHolder, ResponseFormat
-from gateway.rest.options import (
+from daybreak_core.chat.messages import Chat, ImagePart, Json, Message, ToolCall, ToolChoice
+from daybreak_core.errors import RequestError
+from gateway.api.http.body import Body, Unbuilt, text_or_list, text_or_object, unsupported
+from gateway.api.http.options import (
     MEDIA_FIELDS,
     REMEDIES,
     UNBUILT_IN_CHATS,
@@ -24,7 +21,10 @@ from gateway.rest.options import (
     only_tools_of,
     other_names_of_options,
 )
-from mesh.errors import RequestError
+from gateway.api.openai.response_format import FormatHolder, ResponseFormat
+from gateway.requests.image_urls import image_part
+from gateway.requests.limits import MAX_NAMESPACE_TEXT, MAX_TOOLS, invalid_field
+from gateway.requests.request import Request
 
 STATELESS = "Responses are not kept: send the whole conversation as `input`, and set `store` to false."
 _MEDIA_REMEDIES = dict.fromkeys(MEDIA_FIELDS, "Give each image as an `input_image` part.")

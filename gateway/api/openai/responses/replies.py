@@ -3,11 +3,11 @@
 import itertools
 from collections.abc import Iterable, Iterator
 
-from families.chat import Json
-from gateway.generation import Generation
-from gateway.rest.failures import Failure
-from gateway.rest.reply import Block, BlockReply
-from gateway.rest.responses.bodies import ResponseBody
+from daybreak_core.chat.messages import Json
+from gateway.api.http.errors import Failure
+from gateway.api.http.reply import Block, BlockReply
+from gateway.api.openai.responses.bodies import ResponseBody
+from gateway.streaming.generation import Generation
 
 ID_PREFIXES = {"reasoning": "rs", "text": "msg", "call": "fc"}
 EVENTS = {

@@ -1,14 +1,14 @@
 """Kimi K3.1 at its published sizes, as a config with no weights.
 
-python -m tests.planning.configs FOLDER
+python -m tests.daybreak_cli.tools.plan.configs FOLDER
 """
 
 import sys
 from pathlib import Path
 
-from families.config import merged
-from tests.checkpoints import kimi
-from tests.checkpoints.common import write_json
+from daybreak_core.architectures.config import merged
+from testkit.checkpoints import kimi
+from testkit.checkpoints.common import write_json
 
 # What Kimi K3's config says is left in float. Its files leave more.
 IGNORED = (

@@ -3,12 +3,14 @@ from unittest import mock
 
 from typer.testing import CliRunner
 
-from cli.main import app
+from daybreak_cli.main import app
 
 
 def run(*arguments):
     """In this process, which has imported torch already. A SetupError comes through."""
-    with mock.patch("cli.plan.command.configure_logging"):  # Its handler would outlive the runner's stream.
+    with mock.patch(
+        "daybreak_cli.commands.plan.configure_logging"
+    ):  # Its handler would outlive the runner's stream.
         return CliRunner().invoke(app, list(map(str, arguments)), catch_exceptions=False)
 
 

@@ -4,21 +4,21 @@ import re
 import pytest
 import yaml
 
-from cli.configuration import resolve
-from cli.plan import hardware
-from cli.plan.cluster import BUSIEST, waiting_seconds
-from cli.plan.footprint import footprint_of
-from cli.plan.hardware import PROFILES, Hardware, load_hardware, profile_names
-from cli.plan.request import Request
-from cli.plan.timing import Step
-from cli.plan.traffic import Traffic
-from cli.plan.workers import Planner
-from engine.parallel.grid import Grid, check_hosts
-from families.registry import open_model
-from mesh.errors import SetupError
-from mesh.settings import Settings
-from tests.planning.configs import write_kimi_k31
-from tests.planning.helpers import as_json, run
+from daybreak_cli.launcher.configuration import resolve
+from daybreak_cli.tools.plan import hardware
+from daybreak_cli.tools.plan.cluster import BUSIEST, waiting_seconds
+from daybreak_cli.tools.plan.footprint import footprint_of
+from daybreak_cli.tools.plan.hardware import PROFILES, Hardware, load_hardware, profile_names
+from daybreak_cli.tools.plan.request import Request
+from daybreak_cli.tools.plan.timing import Step
+from daybreak_cli.tools.plan.traffic import Traffic
+from daybreak_cli.tools.plan.workers import Planner
+from daybreak_core.architectures.registry import open_model
+from daybreak_core.errors import SetupError
+from daybreak_core.settings import Settings
+from daybreak_engine.distributed.parallel_config import Grid, check_hosts
+from tests.daybreak_cli.tools.plan.configs import write_kimi_k31
+from tests.daybreak_cli.tools.plan.helpers import as_json, run
 
 MIB, GIB = 2**20, 2**30
 # Llama 3 70B.

@@ -3,12 +3,12 @@ from functools import cache
 
 import pytest
 
-from cli.verify.report import Report
-from cli.verify.subject import Subject
-from cli.verify.worker import Options, verify_worker
-from families.registry import open_model
-from mesh.settings import Settings
-from tests.verify.references import SCHEMES, tiny_reference
+from daybreak_cli.tools.verify.model.checks import Options, verify_worker
+from daybreak_cli.tools.verify.model.model_under_test import Subject
+from daybreak_cli.tools.verify.report import Report
+from daybreak_core.architectures.registry import open_model
+from daybreak_core.settings import Settings
+from testkit.references import SCHEMES, tiny_reference
 
 
 def settings_for(folder, scheme="w8a8", **options):

@@ -12,16 +12,16 @@ from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 from typer.testing import CliRunner
 
-from cli.main import app
-from cli.verify.report import Stage
-from cli.verify.weights import check_weights
-from families.registry import FAMILIES
-from families.source import weight_files
-from mesh.errors import SetupError
+from daybreak_cli.main import app
+from daybreak_cli.tools.verify.model.weights import check_weights
+from daybreak_cli.tools.verify.report import Stage
+from daybreak_core.architectures.registry import FAMILIES
+from daybreak_core.errors import SetupError
+from daybreak_core.hub.source import weight_files
 from quant.checkpoint import Checkpoint
+from tests.daybreak_cli.tools.verify.conftest import findings, verify
 from tests.manifests import write_manifest
 from tests.quant import formats
-from tests.verify.conftest import findings, verify
 
 UP = "model.layers.1.mlp.up_proj.weight"
 
@@ -154,7 +154,9 @@ def test_a_file_that_is_cut_short_and_a_high_perplexity_fail(run, saved, copy):
 
 
 def test_a_family_that_transformers_lacks_is_held_to_its_own_code(run, checkpoint, tmp_path, monkeypatch):
-    monkeypatch.setattr("cli.verify.oracle.is_implemented", lambda model: False)
+    monkeypatch.setattr(
+        "daybreak_cli.tools.verify.model.transformers_reference.is_implemented", lambda model: False
+    )
     for flag in ("--save-golden", "--golden"):
         result = run(checkpoint("llama"), flag, tmp_path / "own")
         assert result.exit_code == 3 and "INCOMPLETE at reference (equations)" in result.stdout

@@ -10,17 +10,17 @@ import pytest
 import torch
 from safetensors.torch import save_file
 
-from cli.verify.compare import Comparison
-from cli.verify.golden import Golden
-from cli.verify.sample import Sample
-from engine.backends.cpu.backend import CpuBackend
-from engine.backends.cpu.recording import Recording
-from engine.layers.basic import RmsNorm
-from tests.golden import golden_picture, read_golden
-from tests.golden.kimi import Kimi
-from tests.verify.conftest import findings, subject_for, verify, with_points
-from tests.verify.faults import KINDS, modules
-from tests.verify.references import INDEPENDENT, SCHEMES
+from daybreak_cli.tools.verify.model.compare import Comparison
+from daybreak_cli.tools.verify.model.golden import Golden
+from daybreak_cli.tools.verify.model.sample import Sample
+from daybreak_engine.backends.cpu.backend import CpuBackend
+from daybreak_engine.backends.cpu.recording import Recording
+from daybreak_engine.layers.basic import RmsNorm
+from testkit.golden import golden_picture, read_golden
+from testkit.golden.kimi import Kimi
+from testkit.planted_faults import KINDS, modules
+from testkit.references import INDEPENDENT, SCHEMES
+from tests.daybreak_cli.tools.verify.conftest import findings, subject_for, verify, with_points
 
 
 def cases(quick, *axes):

@@ -5,14 +5,14 @@ from collections import Counter
 
 import pytest
 
-from cli.pictures import draw_colours
-from cli.verify.drill import _without_decode
-from cli.verify.live import Judge, check_mesh
-from cli.verify.mesh import WORKERS_HEADER, Mesh, Reply
-from cli.verify.report import Stage
-from families.images import image_layout
-from families.registry import FAMILIES, open_model
-from mesh.settings import Settings
+from daybreak_cli.tools.sample_images import draw_colours
+from daybreak_cli.tools.verify.mesh.admin_client import WORKERS_HEADER, Mesh, Reply
+from daybreak_cli.tools.verify.mesh.checks import Judge, check_mesh
+from daybreak_cli.tools.verify.mesh.fault_injection import _without_decode
+from daybreak_cli.tools.verify.report import Stage
+from daybreak_core.architectures.registry import FAMILIES, open_model
+from daybreak_core.images.base import image_layout
+from daybreak_core.settings import Settings
 
 WORKERS = ("prefill-a", "prefill-b", "decode-a", "decode-b", "vision-a", "vision-b")
 COUNTERS = ("prefilled_tokens", "decoded_tokens", "busy_seconds")

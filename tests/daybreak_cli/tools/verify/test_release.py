@@ -10,11 +10,11 @@ import sys
 import psutil
 import pytest
 
-from families.source import locate
-from tests.e2e.processes import COMMAND, GRANITE, Mesh, alive, environment, eventually
-from tests.faults.cluster import KEY, Cluster
-from tests.golden.kimi import write_kimi_golden
-from tests.verify.test_command import rewrite
+from daybreak_core.hub.source import locate
+from testkit.golden.kimi import write_kimi_golden
+from testkit.mesh.cluster import KEY, Cluster
+from testkit.mesh.processes import COMMAND, GRANITE, Mesh, alive, environment, eventually
+from tests.daybreak_cli.tools.verify.test_command import rewrite
 
 pytestmark = [pytest.mark.long, pytest.mark.timeout(1800)]
 

@@ -5,12 +5,12 @@ import re
 from itertools import pairwise
 
 from daybreak.v1.sequence_pb2 import Sampling, SequenceUpdate
-from families.detokenizer import Detokenizer
-from families.reply_formats import CALL_FORMATS, THINKING_FORMATS
-from families.reply_parser import Expected
-from families.reply_scanner import Alphabet
-from gateway.choice import Choice, joined
-from gateway.prompts import Prompt
+from daybreak_core.chat.parsers.formats import CALL_FORMATS, THINKING_FORMATS
+from daybreak_core.chat.parsers.parser import Expected
+from daybreak_core.chat.parsers.scanner import Alphabet
+from daybreak_core.tokenizer.detokenizer import Detokenizer
+from gateway.requests.prompts import Prompt
+from gateway.streaming.output_processor import Choice, joined
 
 
 def wide(text):

@@ -2,10 +2,10 @@
 
 import pytest
 
-from families.chat_template import TemplateFormat
-from families.reply_formats import CALL_FORMATS, THINKING_FORMATS, ThinkingFormat
-from families.tokenizer import JsonTokenizer
-from tests.checkpoints.common import write_tokenizer
+from daybreak_core.chat.parsers.formats import CALL_FORMATS, THINKING_FORMATS, ThinkingFormat
+from daybreak_core.chat.template import TemplateFormat
+from daybreak_core.tokenizer.tokenizer import JsonTokenizer
+from testkit.checkpoints.common import write_tokenizer
 
 JSON_CALL = '{"name": "{{ call.name }}", "arguments": {{ call.arguments | tojson }}}'
 

@@ -8,15 +8,15 @@ import jsonschema
 import numpy as np
 import pytest
 
-from engine.guide import Guide, ThinkingBudget
-from families.grammar_vocabulary import GrammarVocabulary, list_tokens
-from families.reply_grammar import Part, ReplyGrammar
-from families.tokenizer import load_tokenizer
-from gateway.grammar_trial import Trial
-from mesh.errors import RequestError
-from tests.families.helpers import RANKS, kimi_model
-from tests.families.replies import END, WRITTEN, Vocabulary, deltas_of, expecting, outcome
-from tests.schemas import SCHEMAS
+from daybreak_core.chat.parsers.grammar import Part, ReplyGrammar
+from daybreak_core.errors import RequestError
+from daybreak_core.tokenizer.grammar_vocabulary import GrammarVocabulary, list_tokens
+from daybreak_core.tokenizer.tokenizer import load_tokenizer
+from daybreak_engine.scheduler.structured_output import Guide, ThinkingBudget
+from gateway.requests.grammar_process import Trial
+from testkit.schemas import SCHEMAS
+from tests.daybreak_core.chat.parsers.replies import END, WRITTEN, Vocabulary, deltas_of, expecting, outcome
+from tests.daybreak_core.helpers import RANKS, kimi_model
 
 STRINGS = {
     "type": "object",

@@ -7,9 +7,17 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from families.reply_formats import CALL_FORMATS
-from tests.families.replies import CALLS, MARKERS, WRITTEN, Vocabulary, deltas_of, expecting, outcome
-from tests.gateway.test_choice import cut_before_first_stop
+from daybreak_core.chat.parsers.formats import CALL_FORMATS
+from tests.daybreak_core.chat.parsers.replies import (
+    CALLS,
+    MARKERS,
+    WRITTEN,
+    Vocabulary,
+    deltas_of,
+    expecting,
+    outcome,
+)
+from tests.gateway.streaming.test_output_processor import cut_before_first_stop
 
 seeded = settings(max_examples=150, derandomize=True, deadline=None, database=None)
 LETTERS = 'ab é日🙂\n"\\{}<>'

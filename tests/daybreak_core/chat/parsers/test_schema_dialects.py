@@ -5,9 +5,9 @@ import json
 
 import pytest
 
-from families.reply_grammar import Part
-from tests.families.replies import WRITTEN, deltas_of, expecting, outcome
-from tests.families.test_reply_grammar import accepts, compiled, framed, vocabularies
+from daybreak_core.chat.parsers.grammar import Part
+from tests.daybreak_core.chat.parsers.replies import WRITTEN, deltas_of, expecting, outcome
+from tests.daybreak_core.chat.parsers.test_grammar import accepts, compiled, framed, vocabularies
 
 TEXT = {"type": "string"}
 NULLABLE = {"nullable": True}

@@ -1,6 +1,6 @@
 import pytest
 
-from tests.ascend.check import checked_npu
+from tests.daybreak_engine.backends.ascend.check import checked_npu
 
 
 @pytest.fixture
@@ -12,7 +12,7 @@ def npu():
 @pytest.fixture
 def no_probe(monkeypatch):
     """The probe has its own test. Here it would take time, and add its calls to the model's."""
-    monkeypatch.setattr("engine.loading.check_operators", lambda *_: None)
+    monkeypatch.setattr("daybreak_engine.weights.loader.check_operators", lambda *_: None)
 
 
 @pytest.fixture

@@ -5,10 +5,10 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from engine.backends.ascend.plan import PAGE_TOKENS
-from engine.step import Chunk, SamplingParams
-from tests.ascend.check.wheel import unpacked
-from tests.engine.helpers import make_runner, random_tokens
+from daybreak_engine.backends.ascend.plan import PAGE_TOKENS
+from daybreak_engine.scheduler.step import Chunk, SamplingParams
+from testkit.engine import make_runner, random_tokens
+from tests.daybreak_engine.backends.ascend.check.wheel import unpacked
 
 LIMITS = {"max_num_batched_tokens": 64, "max_model_len": 512, "max_num_seqs": 8}
 # Each step's rows by sequence. The first crosses a page in decode, and goes far past the fixtures' top-k.

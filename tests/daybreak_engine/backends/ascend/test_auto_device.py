@@ -4,9 +4,9 @@ import os
 
 import pytest
 
-from engine.backends import open_backend
-from mesh.settings import Settings
-from tests.ascend.helpers import with_checked_npu
+from daybreak_core.settings import Settings
+from daybreak_engine.backends import open_backend
+from tests.daybreak_engine.backends.ascend.helpers import with_checked_npu
 
 pytestmark = pytest.mark.accelerator
 

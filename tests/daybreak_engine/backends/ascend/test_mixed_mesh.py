@@ -7,12 +7,12 @@ import httpx
 import numpy as np
 import pytest
 
-from engine.engine import Engine
-from engine.sequence import Request
-from engine.step import SamplingParams
-from tests.ascend.helpers import LIMITS, with_checked_npu
-from tests.e2e.processes import Server, eventually
-from tests.engine.helpers import make_runner, random_tokens
+from daybreak_engine.engine import Engine
+from daybreak_engine.scheduler.request import Request
+from daybreak_engine.scheduler.step import SamplingParams
+from testkit.engine import make_runner, random_tokens
+from testkit.mesh.processes import Server, eventually
+from tests.daybreak_engine.backends.ascend.helpers import LIMITS, with_checked_npu
 
 pytestmark = pytest.mark.accelerator
 

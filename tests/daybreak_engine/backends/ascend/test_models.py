@@ -4,14 +4,22 @@ import numpy as np
 import pytest
 import torch
 
-from engine.backends.probe.compare import HALF_TOLERANCE, INT8_TOLERANCE
-from families.images import image_layout
-from families.registry import FAMILIES, open_model
-from mesh.settings import Settings
-from tests.ascend.helpers import DECODE, LIMITS, PREFILL, Sequences, errors, runner_on, worst_median
-from tests.checkpoints import is_dense, is_plain
-from tests.engine.helpers import all_logits, embeddings_of, make_runner, pictured_prompt
-from tests.golden import golden_picture
+from daybreak_core.architectures.registry import FAMILIES, open_model
+from daybreak_core.images.base import image_layout
+from daybreak_core.settings import Settings
+from daybreak_engine.backends.probe.compare import HALF_TOLERANCE, INT8_TOLERANCE
+from testkit.checkpoints import is_dense, is_plain
+from testkit.engine import all_logits, embeddings_of, make_runner, pictured_prompt
+from testkit.golden import golden_picture
+from tests.daybreak_engine.backends.ascend.helpers import (
+    DECODE,
+    LIMITS,
+    PREFILL,
+    Sequences,
+    errors,
+    runner_on,
+    worst_median,
+)
 from tests.quant.formats import convert
 from tests.quant.test_formats import FORMATS
 

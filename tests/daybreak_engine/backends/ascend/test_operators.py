@@ -7,21 +7,21 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from cli.doctor.operators import check_operators
-from cli.doctor.report import Report
-from engine.backends import delta_rule, open_backend
-from engine.backends.ascend import recurrent, weights
-from engine.backends.probe import cases, run_cases, switch_off_failures
-from engine.backends.probe.cases import CASES, Case
-from engine.backends.probe.compare import shapes_of
-from engine.backends.probe.inputs import Inputs
-from engine.numerics import Numerics
-from families.layers import SWIGLU, Gating, Routing
-from mesh.settings import Settings
+from daybreak_cli.tools.doctor.operators import check_operators
+from daybreak_cli.tools.doctor.report import Report
+from daybreak_core.architectures.layers import SWIGLU, Gating, Routing
+from daybreak_core.settings import Settings
+from daybreak_engine.backends import delta_rule, open_backend
+from daybreak_engine.backends.ascend import recurrent, weights
+from daybreak_engine.backends.probe import cases, run_cases, switch_off_failures
+from daybreak_engine.backends.probe.cases import CASES, Case
+from daybreak_engine.backends.probe.compare import shapes_of
+from daybreak_engine.backends.probe.inputs import Inputs
+from daybreak_engine.numerics import Numerics
 from quant.schemes import Precision
-from tests.ascend.check import checked_npu
-from tests.ascend.helpers import with_checked_npu
-from tests.e2e.processes import COMMAND, daybreak
+from testkit.mesh.processes import COMMAND, daybreak
+from tests.daybreak_engine.backends.ascend.check import checked_npu
+from tests.daybreak_engine.backends.ascend.helpers import with_checked_npu
 
 pytestmark = pytest.mark.accelerator
 
@@ -219,7 +219,9 @@ def test_a_skipped_choice_takes_nothing_from_another_row(npu):
 @pytest.mark.parametrize("refuses", [False, True])
 def test_the_doctor_says_in_each_row_when_graphs_do_not_work(npu, monkeypatch, capsys, refuses):
     npu.refuses_captures = refuses
-    monkeypatch.setattr("cli.doctor.operators.CASES", [case for case in CASES if case.operator == "record"])
+    monkeypatch.setattr(
+        "daybreak_cli.tools.doctor.operators.CASES", [case for case in CASES if case.operator == "record"]
+    )
     check_operators(Report(), Settings(device="npu"))
     rows = [row for row in capsys.readouterr().out.splitlines() if row.startswith("  record")]
     assert [("record (a capture failed" in row, row.endswith("ok")) for row in rows] == [

@@ -9,19 +9,26 @@ import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode
 
-from engine.backends.ascend import device
-from engine.backends.ascend.backend import AscendBackend
-from engine.backends.probe import switch_off
-from engine.engine import Engine
-from engine.parallel.stage import Stage
-from engine.sequence import Request
-from engine.step import SamplingParams
-from mesh.errors import SetupError
-from tests.ascend.check.runtime import MIB, Graph
-from tests.ascend.check.wheel import import_torch_npu, unpacked
-from tests.ascend.helpers import DECODE, LIMITS, PREFILL, Sequences, errors, runner_on
-from tests.e2e.processes import environment
-from tests.engine.helpers import random_tokens
+from daybreak_core.errors import SetupError
+from daybreak_engine.backends.ascend import device
+from daybreak_engine.backends.ascend.backend import AscendBackend
+from daybreak_engine.backends.probe import switch_off
+from daybreak_engine.engine import Engine
+from daybreak_engine.runner.forward import Stage
+from daybreak_engine.scheduler.request import Request
+from daybreak_engine.scheduler.step import SamplingParams
+from testkit.engine import random_tokens
+from testkit.mesh.processes import environment
+from tests.daybreak_engine.backends.ascend.check.runtime import MIB, Graph
+from tests.daybreak_engine.backends.ascend.check.wheel import import_torch_npu, unpacked
+from tests.daybreak_engine.backends.ascend.helpers import (
+    DECODE,
+    LIMITS,
+    PREFILL,
+    Sequences,
+    errors,
+    runner_on,
+)
 
 pytestmark = [pytest.mark.accelerator, pytest.mark.usefixtures("no_probe")]
 
@@ -57,7 +64,9 @@ def test_batch_sizes_share_graphs_and_their_padding_harms_no_one(npu, llama):
 
 
 def test_without_graphs_steps_of_equal_lengths_keep_to_their_own_pages(npu, llama, monkeypatch):
-    monkeypatch.setattr("engine.loading.check_operators", lambda ops, *_: switch_off(ops, "record"))
+    monkeypatch.setattr(
+        "daybreak_engine.weights.loader.check_operators", lambda ops, *_: switch_off(ops, "record")
+    )
     steps = [(5, 5), (1, 0), (0, 1), (1, 1)]
     runners = [runner_on(device, llama, quantization="none") for device in ("npu", "reference")]
     assert errors(*(Sequences(runner, 2).run(steps) for runner in runners)).max() < 0.02
@@ -191,7 +200,7 @@ def test_the_command_names_what_is_missing(llama, tmp_path, redis_url, is_instal
         variables["PYTHONPATH"] = f"{unpacked()}:{variables.get('PYTHONPATH', '')}".rstrip(":")
         remedy = "Install the CPU build" if torch.version.cuda else "libhccl.so"
     flags = ["--role", "decode", "--redis", redis_url, "--device", "npu", "--cache-dir", tmp_path]
-    command = [sys.executable, "-P", "-m", "cli", "serve", llama, *flags]
+    command = [sys.executable, "-P", "-m", "daybreak_cli", "serve", llama, *flags]
     result = subprocess.run(command, env=variables, capture_output=True, text=True, timeout=120)
     assert result.returncode and "Traceback" not in result.stderr
     assert "Cannot use --device npu" in result.stderr and remedy in " ".join(result.stderr.split())

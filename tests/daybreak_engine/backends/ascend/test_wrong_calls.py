@@ -5,7 +5,7 @@
 import pytest
 import torch
 
-from tests.ascend.check.stand_in import OutsideLimits
+from tests.daybreak_engine.backends.ascend.check.stand_in import OutsideLimits
 
 pytestmark = pytest.mark.accelerator
 

@@ -4,13 +4,13 @@ import numpy as np
 import pytest
 import torch
 
-from engine.backends import delta_rule
-from engine.backends.cpu import _native
-from engine.backends.cpu.backend import CpuBackend
-from engine.backends.reference import Backend, Index
-from engine.batch import Batch
-from engine.pools import StatePools
-from families.state import PagedState, SlotState, StateLayout
+from daybreak_core.architectures.state import PagedState, SlotState, StateLayout
+from daybreak_engine.backends import delta_rule
+from daybreak_engine.backends.cpu import _native
+from daybreak_engine.backends.cpu.backend import CpuBackend
+from daybreak_engine.backends.forward_batch import Batch
+from daybreak_engine.backends.reference import Backend, Index
+from daybreak_engine.kv_cache.pools import StatePools
 
 REFERENCE = Backend(torch.device("cpu"))
 PAGES = 160  # For each of two sequences.

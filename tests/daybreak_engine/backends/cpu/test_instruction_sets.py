@@ -8,9 +8,9 @@ from pathlib import Path
 
 import pytest
 
-import engine
+import daybreak_engine
 
-NATIVE = Path(engine.__file__).parent / "backends/cpu/native"
+NATIVE = Path(daybreak_engine.__file__).parent / "backends/cpu/native"
 DRIVER = Path(__file__).with_name("instruction_sets.cpp")
 SIMDE = ["-DDAYBREAK_EMULATED", "-mavx2", "-mfma", "-mf16c"]
 

@@ -7,15 +7,15 @@ import numpy as np
 import pytest
 import torch
 
-from engine.backends.cpu import _native
-from engine.backends.cpu.backend import CpuBackend
-from engine.backends.reference import Backend, PackedMatrices
-from engine.batch import Batch
-from engine.pools import StatePools
-from families.layers import SIGMOID_GATE, SWIGLU, Gating, Routing
-from families.state import PagedState, StateLayout
+from daybreak_core.architectures.layers import SIGMOID_GATE, SWIGLU, Gating, Routing
+from daybreak_core.architectures.state import PagedState, StateLayout
+from daybreak_engine.backends.cpu import _native
+from daybreak_engine.backends.cpu.backend import CpuBackend
+from daybreak_engine.backends.forward_batch import Batch
+from daybreak_engine.backends.reference import Backend, PackedMatrices
+from daybreak_engine.kv_cache.pools import StatePools
 from quant.formats import mxfp4
-from quant.rounding import quantize
+from quant.rtn import quantize
 from quant.schemes import QuantizedMatrix, StaticScale, WeightFormat
 
 REFERENCE = Backend(torch.device("cpu"))

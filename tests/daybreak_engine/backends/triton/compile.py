@@ -1,6 +1,6 @@
 """Compiles the kernels of the probe's cases for a GPU that need not be there, and prints a JSON line each.
 
-    python -m tests.triton_backend.compile CAPABILITY SHARED_KIB quick|all
+    python -m tests.daybreak_engine.backends.triton.compile CAPABILITY SHARED_KIB quick|all
 
 It takes Triton's own launch path up to the binary, so the variants are those that a GPU would get.
 """
@@ -17,14 +17,14 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.runtime.jit import JITFunction
 
-from engine.backends.probe import CASES, cases, shapes_of
-from engine.backends.probe.cases import Case
-from engine.backends.probe.inputs import Inputs
-from engine.backends.triton.backend import TritonBackend
-from engine.backends.triton.kernels.common import Card
-from families.layers import Routing
+from daybreak_core.architectures.layers import Routing
+from daybreak_engine.backends.probe import CASES, cases, shapes_of
+from daybreak_engine.backends.probe.cases import Case
+from daybreak_engine.backends.probe.inputs import Inputs
+from daybreak_engine.backends.triton.backend import TritonBackend
+from daybreak_engine.backends.triton.kernels.common import Card
 from quant.schemes import Precision
-from tests.triton_backend.helpers import numerics_of
+from tests.daybreak_engine.backends.triton.helpers import numerics_of
 
 # The largest sizes of published models, and the tiles that the probe's two shapes miss.
 LARGE = [

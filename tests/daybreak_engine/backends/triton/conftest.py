@@ -2,7 +2,7 @@ import sys
 
 import pytest
 
-from tests.triton_backend.helpers import HAS_GPU
+from tests.daybreak_engine.backends.triton.helpers import HAS_GPU
 
 
 @pytest.fixture(scope="package", autouse=True)
@@ -11,7 +11,7 @@ def interpreter():
     with pytest.MonkeyPatch.context() as patch:
         if not HAS_GPU:
             patch.setenv("TRITON_INTERPRET", "1")
-            if "engine.backends.triton.backend" not in sys.modules:
+            if "daybreak_engine.backends.triton.backend" not in sys.modules:
                 for name in list(sys.modules):
                     if name.partition(".")[0] == "triton" and not name.startswith("triton._C"):
                         del sys.modules[name]

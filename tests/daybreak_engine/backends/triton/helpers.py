@@ -2,7 +2,7 @@ from dataclasses import replace
 
 import torch
 
-from engine.numerics import Numerics
+from daybreak_engine.numerics import Numerics
 
 HAS_GPU = torch.cuda.is_available()
 DEVICE = torch.device("cuda" if HAS_GPU else "cpu")
@@ -20,9 +20,9 @@ def numerics_of(name):
 
 def make_backend(numerics, processors=None, accelerator=None):
     """Fewer processors mean fewer splits. With 0 there are none."""
-    from engine.backends.triton.backend import TritonBackend
-    from engine.backends.triton.device import open_triton
-    from engine.backends.triton.kernels.common import Card
+    from daybreak_engine.backends.triton.backend import TritonBackend
+    from daybreak_engine.backends.triton.device import open_triton
+    from daybreak_engine.backends.triton.kernels.common import Card
 
     ops = open_triton()
     if processors is not None:

@@ -11,7 +11,7 @@ import pytest
 
 pytestmark = pytest.mark.accelerator
 
-ROOT = Path(__file__).parents[2]
+ROOT = Path(__file__).parents[4]
 
 
 @pytest.mark.parametrize(
@@ -23,11 +23,18 @@ ROOT = Path(__file__).parents[2]
     ],
 )
 def test_the_kernels_compile(capability, shared_kib, extent, tmp_path):
-    command = [sys.executable, "-m", "tests.triton_backend.compile", str(capability), str(shared_kib), extent]
+    command = [
+        sys.executable,
+        "-m",
+        "tests.daybreak_engine.backends.triton.compile",
+        str(capability),
+        str(shared_kib),
+        extent,
+    ]
     variables = os.environ | {"TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(tmp_path)}
     binaries = list(map(json.loads, subprocess.check_output(command, env=variables, cwd=ROOT).splitlines()))
 
-    sources = "".join(file.read_text() for file in ROOT.glob("engine/backends/triton/kernels/*.py"))
+    sources = "".join(file.read_text() for file in ROOT.glob("daybreak_engine/backends/triton/kernels/*.py"))
     assert {binary["kernel"] for binary in binaries} == set(re.findall(r"@kernel\ndef (\w+)", sources))
     # Latent attention in float32 needs a larger card. Elsewhere the probe switches it off.
     allowed = (

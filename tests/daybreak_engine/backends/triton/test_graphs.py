@@ -6,15 +6,15 @@ import numpy as np
 import pytest
 import torch
 
-from engine import loading
-from engine.accelerator import Accelerator
-from engine.backends.probe import switch_off
-from engine.runner import ModelRunner
-from engine.step import Chunk, SamplingParams
-from families.registry import FAMILIES
-from tests.engine.helpers import make_runner, random_tokens
-from tests.triton_backend import cuda_stand_in
-from tests.triton_backend.helpers import DEVICE, HAS_GPU, make_backend, numerics_of
+from daybreak_core.architectures.registry import FAMILIES
+from daybreak_engine.backends.accelerator import Accelerator
+from daybreak_engine.backends.probe import switch_off
+from daybreak_engine.runner.model_runner import ModelRunner
+from daybreak_engine.scheduler.step import Chunk, SamplingParams
+from daybreak_engine.weights import loader as loading
+from testkit.engine import make_runner, random_tokens
+from tests.daybreak_engine.backends.triton import cuda_stand_in
+from tests.daybreak_engine.backends.triton.helpers import DEVICE, HAS_GPU, make_backend, numerics_of
 
 pytestmark = pytest.mark.accelerator
 

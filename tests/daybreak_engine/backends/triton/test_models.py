@@ -3,12 +3,12 @@
 import numpy as np
 import pytest
 
-from families.registry import FAMILIES
-from tests.e2e.processes import Mesh
-from tests.engine.helpers import all_logits, embeddings_of, make_runner, random_tokens
+from daybreak_core.architectures.registry import FAMILIES
+from testkit.engine import all_logits, embeddings_of, make_runner, random_tokens
+from testkit.mesh.processes import Mesh
+from tests.daybreak_engine.backends.triton.helpers import ON_TRITON
 from tests.quant.formats import convert
 from tests.quant.test_formats import FORMATS
-from tests.triton_backend.helpers import ON_TRITON
 
 pytestmark = pytest.mark.accelerator
 

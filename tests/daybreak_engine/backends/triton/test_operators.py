@@ -6,15 +6,15 @@ from functools import partial
 import pytest
 import torch
 
-from engine.backends.probe import CASES, cases, run_cases
-from engine.backends.probe.cases import Case
-from engine.backends.probe.compare import Shape, run_case
-from engine.backends.probe.inputs import Inputs
-from engine.backends.reference import Backend
-from families.layers import SWIGLU, Gating, Routing
-from families.state import PagedState, SlotState
+from daybreak_core.architectures.layers import SWIGLU, Gating, Routing
+from daybreak_core.architectures.state import PagedState, SlotState
+from daybreak_engine.backends.probe import CASES, cases, run_cases
+from daybreak_engine.backends.probe.cases import Case
+from daybreak_engine.backends.probe.compare import Shape, run_case
+from daybreak_engine.backends.probe.inputs import Inputs
+from daybreak_engine.backends.reference import Backend
 from quant.schemes import Precision
-from tests.triton_backend.helpers import DEVICE, make_backend, numerics_of
+from tests.daybreak_engine.backends.triton.helpers import DEVICE, make_backend, numerics_of
 
 pytestmark = pytest.mark.accelerator
 
@@ -216,7 +216,7 @@ def test_stored_values_stay_within_float16():
 
 def test_selection_over_a_long_context_full_of_ties(monkeypatch):
     """The order counts here, and the rows are scored in two turns."""
-    monkeypatch.setattr("engine.backends.triton.kernels.select.MOST_SCORES", 5000)
+    monkeypatch.setattr("daybreak_engine.backends.triton.kernels.select.MOST_SCORES", 5000)
     numerics, results = numerics_of("bfloat16"), []
     for ops in (Backend(torch.device("cpu")), make_backend(numerics)):
         make = Inputs(ops, numerics, [range(2098, 2101)], 3)

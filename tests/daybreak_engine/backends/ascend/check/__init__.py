@@ -9,11 +9,15 @@ from unittest.mock import patch
 
 import torch
 
-from engine.backends.ascend import backend, device
-from tests.ascend.check import attention, products, rows  # noqa: F401  They define the stand-ins.
-from tests.ascend.check.runtime import Runtime
-from tests.ascend.check.stand_in import register
-from tests.ascend.check.wheel import import_torch_npu
+from daybreak_engine.backends.ascend import backend, device
+from tests.daybreak_engine.backends.ascend.check import (
+    attention,  # noqa: F401  They define the stand-ins.
+    products,  # noqa: F401  They define the stand-ins.
+    rows,  # noqa: F401  They define the stand-ins.
+)
+from tests.daybreak_engine.backends.ascend.check.runtime import Runtime
+from tests.daybreak_engine.backends.ascend.check.stand_in import register
+from tests.daybreak_engine.backends.ascend.check.wheel import import_torch_npu
 
 
 @contextmanager

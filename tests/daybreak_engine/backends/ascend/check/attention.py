@@ -5,7 +5,7 @@ from itertools import pairwise
 
 import torch
 
-from tests.ascend.check.stand_in import HALF, require, stand_in
+from tests.daybreak_engine.backends.ascend.check.stand_in import HALF, require, stand_in
 
 POWERS_OF_TWO = (1, 2, 4, 8, 16, 32, 64, 128)
 RANKS = {"BSH": 3, "BSND": 4, "TND": 3, "TND_NTD": 3, "BNSD_NBSD": 4}

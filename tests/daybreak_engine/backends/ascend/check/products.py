@@ -8,7 +8,7 @@ import math
 
 import torch
 
-from tests.ascend.check.stand_in import DTYPES, FLOAT, HALF, require, stand_in
+from tests.daybreak_engine.backends.ascend.check.stand_in import DTYPES, FLOAT, HALF, require, stand_in
 
 
 @stand_in

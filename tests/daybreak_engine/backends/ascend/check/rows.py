@@ -4,7 +4,7 @@ import math
 
 import torch
 
-from tests.ascend.check.stand_in import FLOAT, HALF, require, stand_in
+from tests.daybreak_engine.backends.ascend.check.stand_in import FLOAT, HALF, require, stand_in
 
 
 @stand_in

@@ -13,7 +13,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from tests.ascend.check.stand_in import calls, require
+from tests.daybreak_engine.backends.ascend.check.stand_in import calls, require
 
 MIB = 1 << 20
 aten = torch.ops.aten

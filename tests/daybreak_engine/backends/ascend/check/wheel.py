@@ -17,7 +17,7 @@ from unittest.mock import patch
 import torch
 from filelock import FileLock
 
-from mesh.settings import default_cache_dir
+from daybreak_core.settings import default_cache_dir
 
 VERSION = 1  # Raise it when the placeholders change, since the folder is kept.
 CANN = ("ascendcl", "hccl", "acl_op_compiler", "ge_runner", "graph", "acl_tdt_channel", "atb")

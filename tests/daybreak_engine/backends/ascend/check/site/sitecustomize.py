@@ -2,8 +2,10 @@
 
 import sys
 
-if "npu" in sys.orig_argv or "engine.devices" in sys.orig_argv:  # The second is the probe of `--device auto`.
-    from tests.ascend.check import checked_npu
+if (
+    "npu" in sys.orig_argv or "daybreak_engine.backends.auto_device" in sys.orig_argv
+):  # The second is the probe of `--device auto`.
+    from tests.daybreak_engine.backends.ascend.check import checked_npu
 
     npu = checked_npu()  # It lasts as long as this name does.
     npu.__enter__()

@@ -1,0 +1,3 @@
+from tests.daybreak_engine.worker.conftest import mesh
+
+__all__ = ["mesh"]
