@@ -1,21 +1,34 @@
-"""Text files as people save them: UTF-8 with or without a byte-order mark, or UTF-16 with one."""
+"""Turns users' files and input into text that is safe to encode as UTF-8."""
 
-import codecs
+import re
 from pathlib import Path
+
+import webencodings
 
 from daybreak_core.errors import SetupError
 
+_SURROGATE = re.compile("[\ud800-\udfff]")
+
+
+def decode_text(data: bytes, errors: str = "strict") -> str:
+    """Decode bytes as the WHATWG Encoding standard does: UTF-8, or UTF-16 after a byte-order mark."""
+    text: str = webencodings.decode(data, webencodings.UTF8, errors)[0]
+    return text
+
 
 def read_text(path: Path, flag: str, errors: str = "strict") -> str:
-    """`flag` spells the option that named the file."""
+    """Read a user's text file, or raise a SetupError. `flag` is what the error calls the file."""
     try:
-        data = path.read_bytes()
-        is_utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-        text = data.decode("utf-16" if is_utf16 else "utf-8-sig", errors)
-        if "\0" in text[:64]:  # UTF-16 without its mark, or UTF-32.
+        text = decode_text(path.read_bytes(), errors)
+        if "\0" in text[:64]:  # NUL is valid UTF-8, so the decoder accepts some files that are not text.
             raise UnicodeError
         return text
     except OSError as error:
         raise SetupError(f"Cannot read {flag} {path}: {error.strerror}. Check the path.") from error
     except UnicodeError as error:
         raise SetupError(f"{flag} {path} is not UTF-8, or UTF-16 with a BOM. Save it as UTF-8.") from error
+
+
+def well_formed(text: str) -> str:
+    """Replace each lone surrogate with U+FFFD. JSON can carry lone surrogates, and UTF-8 cannot."""
+    return text if text.isascii() else _SURROGATE.sub("\ufffd", text)

@@ -22,7 +22,7 @@ DEVICE_FILES: dict[Device, tuple[str, ...]] = {
     "cuda": ("/dev/nvidiactl", "/dev/dxg", "/dev/nvhost-gpu"),
     "npu": ("/dev/davinci_manager",),
 }
-PROBE_COMMAND = (sys.executable, "-P", "-m", "daybreak_engine.backends.auto_device")
+PROBE_COMMAND = (sys.executable, "-P", "-m", "daybreak_engine.auto_device")
 PROBE_TIMEOUT_SECONDS = 300
 
 

@@ -8,12 +8,13 @@ from PIL.Image import fromarray
 from daybreak_core.architectures.mrope import ImageGrid
 from daybreak_core.architectures.registry import FAMILIES, open_model
 from daybreak_core.images.base import image_layout
+from daybreak_core.sampling_params import SamplingParams
 from daybreak_core.settings import Settings
 from daybreak_engine.engine import Engine
 from daybreak_engine.runner.model_runner import load_runner
 from daybreak_engine.runner.vision_encoder import load_encoder
 from daybreak_engine.scheduler.request import Image, Request
-from daybreak_engine.scheduler.step import Chunk, ImageEmbeddings, SamplingParams
+from daybreak_engine.scheduler.step import Chunk, ImageEmbeddings
 from kvstore.keys import ImageSpan
 from testkit.checkpoints import QWEN35
 

@@ -13,11 +13,11 @@ import time
 from pathlib import Path
 
 from daybreak_core.architectures.registry import open_model
+from daybreak_core.sampling_params import SamplingParams
 from daybreak_core.settings import Settings
 from daybreak_engine.engine import Engine
 from daybreak_engine.runner.model_runner import load_runner
 from daybreak_engine.scheduler.request import Request
-from daybreak_engine.scheduler.step import SamplingParams
 from testkit.checkpoints import write_checkpoint
 from testkit.engine import random_tokens
 from testkit.page_cache import MappedFile

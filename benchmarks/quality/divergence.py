@@ -29,11 +29,12 @@ from tokenizers import Tokenizer
 from daybreak_cli.tools.eval.perplexity import cut_windows, first_scored
 from daybreak_core.architectures.registry import open_model
 from daybreak_core.host.private_files import make_private_folder
+from daybreak_core.sampling_params import SamplingParams
 from daybreak_core.settings import Settings
 from daybreak_engine.distributed.parallel_config import Grid
 from daybreak_engine.distributed.shard import Shard
 from daybreak_engine.runner.model_runner import ModelRunner, load_runner
-from daybreak_engine.scheduler.step import Chunk, SamplingParams
+from daybreak_engine.scheduler.step import Chunk
 from kvstore.keys import BLOCK_TOKENS
 from quant.pack_file import map_pack, write_pack
 from testkit.parallel import widths

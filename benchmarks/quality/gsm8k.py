@@ -18,12 +18,12 @@ from daybreak_core.architectures.generation import read_generation_defaults
 from daybreak_core.architectures.registry import open_model
 from daybreak_core.chat.messages import Chat, Message
 from daybreak_core.chat.template import load_chat_format
+from daybreak_core.sampling_params import SamplingParams
 from daybreak_core.settings import Settings
 from daybreak_core.tokenizer.tokenizer import load_tokenizer
 from daybreak_engine.engine import Engine
 from daybreak_engine.runner.model_runner import load_runner
 from daybreak_engine.scheduler.request import Request
-from daybreak_engine.scheduler.step import SamplingParams
 
 MOST_TOKENS, CONTEXT, AT_ONCE = 192, 768, 128
 # Written by a model for this file. They keep replies short.

@@ -17,6 +17,7 @@ from daybreak_core.architectures.registry import open_model
 from daybreak_core.chat.messages import Chat, ImagePart, Message
 from daybreak_core.chat.template import load_chat_format
 from daybreak_core.images.base import image_layout
+from daybreak_core.sampling_params import SamplingParams
 from daybreak_core.settings import Settings
 from daybreak_core.tokenizer.tokenizer import load_tokenizer
 from daybreak_engine.engine import Engine
@@ -24,7 +25,6 @@ from daybreak_engine.runner.model_runner import load_runner
 from daybreak_engine.runner.vision_encoder import load_encoder
 from daybreak_engine.scheduler.request import Image as EncodedImage
 from daybreak_engine.scheduler.request import Request
-from daybreak_engine.scheduler.step import SamplingParams
 from kvstore.keys import ImageSpan
 
 

@@ -13,11 +13,11 @@ import psutil
 
 from benchmarks.servers import Timing, processes, timed
 from daybreak_core.architectures.registry import open_model
+from daybreak_core.sampling_params import SamplingParams
 from daybreak_core.settings import Settings
 from daybreak_engine.engine import Engine
 from daybreak_engine.runner.model_runner import load_runner
 from daybreak_engine.scheduler.request import Request
-from daybreak_engine.scheduler.step import SamplingParams
 from testkit.mesh.processes import GRANITE, Mesh
 
 IDLE_SECONDS = 20

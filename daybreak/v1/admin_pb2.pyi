@@ -569,7 +569,7 @@ Global___StatusDetails: _TypeAlias = StatusDetails  # noqa: Y015
 
 @_typing.final
 class Durations(_message.Message):
-    """A histogram, with the buckets of mesh/metrics.py and a last one that has no bound."""
+    """A histogram, with the buckets of daybreak_core/telemetry/metrics.py and a last one that has no bound."""
 
     DESCRIPTOR: _descriptor.Descriptor
 

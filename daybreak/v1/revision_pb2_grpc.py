@@ -47,7 +47,7 @@ class BundlesServicer:
     """
 
     def FetchBundle(self, request, context):
-        """The model's files other than its weights. See families/bundle.py.
+        """The model's files other than its weights. See daybreak_core/hub/bundle.py.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

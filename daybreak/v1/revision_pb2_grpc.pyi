@@ -34,7 +34,7 @@ class BundlesStub:
     @_typing.overload
     def __new__(cls, channel: _aio.Channel) -> BundlesAsyncStub: ...
     FetchBundle: _grpc.UnaryStreamMultiCallable[_revision_pb2.FetchBundleRequest, _revision_pb2.FetchBundleResponse]
-    """The model's files other than its weights. See families/bundle.py."""
+    """The model's files other than its weights. See daybreak_core/hub/bundle.py."""
 
 @_typing.type_check_only
 class BundlesAsyncStub(BundlesStub):
@@ -42,7 +42,7 @@ class BundlesAsyncStub(BundlesStub):
 
     def __init__(self, channel: _aio.Channel) -> None: ...
     FetchBundle: _aio.UnaryStreamMultiCallable[_revision_pb2.FetchBundleRequest, _revision_pb2.FetchBundleResponse]  # type: ignore[assignment]
-    """The model's files other than its weights. See families/bundle.py."""
+    """The model's files other than its weights. See daybreak_core/hub/bundle.py."""
 
 class BundlesServicer(metaclass=_abc_1.ABCMeta):
     """On decode workers."""
@@ -53,7 +53,7 @@ class BundlesServicer(metaclass=_abc_1.ABCMeta):
         request: _revision_pb2.FetchBundleRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_abc.Iterator[_revision_pb2.FetchBundleResponse], _abc.AsyncIterator[_revision_pb2.FetchBundleResponse]]:
-        """The model's files other than its weights. See families/bundle.py."""
+        """The model's files other than its weights. See daybreak_core/hub/bundle.py."""
 
 def add_BundlesServicer_to_server(servicer: BundlesServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...
 

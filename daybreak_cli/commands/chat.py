@@ -15,6 +15,7 @@ import typer
 from daybreak_cli.http import DEFAULT_URL, ApiKeyOption, UrlOption, call_gateway
 from daybreak_cli.output import print_error
 from daybreak_core.errors import SetupError
+from daybreak_core.text import decode_text
 
 Json = dict[str, Any]
 
@@ -40,7 +41,7 @@ def chat(
         _converse(url, api_key, model, images)
         return
     if prompt is None:
-        prompt = sys.stdin.buffer.read().decode("utf-8-sig", "replace").strip()
+        prompt = decode_text(sys.stdin.buffer.read(), "replace").strip()
     if not prompt and not images:
         raise SetupError("The prompt is empty. Give it as an argument or through a pipe.")
     _answer(url, api_key, model, [_user_message(prompt, images)])

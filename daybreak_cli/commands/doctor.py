@@ -12,7 +12,7 @@ from daybreak_cli.tools.doctor import software
 from daybreak_cli.tools.doctor.report import Report
 from daybreak_core.errors import SetupError
 from daybreak_core.settings import Settings
-from daybreak_engine.backends.auto_device import accelerator_candidates
+from daybreak_engine.auto_device import accelerator_candidates
 
 
 def doctor(

@@ -24,7 +24,7 @@ from daybreak_core.settings import Settings
 from daybreak_core.telemetry.logs import configure_logging
 from daybreak_core.telemetry.otel_variables import check_variables
 from daybreak_core.text import read_text
-from daybreak_engine.backends.auto_device import resolve_device
+from daybreak_engine.auto_device import resolve_device
 from daybreak_engine.distributed.parallel_config import check_hosts
 from daybreak_engine.distributed.processes import serve_ranks
 from daybreak_engine.kv_cache.latent_file import check_latent_dir

@@ -21,7 +21,7 @@ from daybreak_core.chat.parsers.formats import (
     ThinkingFormat,
 )
 from daybreak_core.errors import RequestError
-from daybreak_core.tokenizer.special_tokens import well_formed
+from daybreak_core.text import well_formed
 from daybreak_core.tokenizer.tokenizer import Tokenizer
 
 FAMILIES = ("kimi_k3", "kimi_k31")

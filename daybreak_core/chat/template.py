@@ -26,7 +26,8 @@ from daybreak_core.chat.parsers import detection as reply_detection
 from daybreak_core.chat.parsers.formats import CALL_FORMATS, CallFormat, ThinkingFormat
 from daybreak_core.chat.template_files import find_templates
 from daybreak_core.errors import RequestError, SetupError
-from daybreak_core.tokenizer.special_tokens import any_of, well_formed
+from daybreak_core.text import well_formed
+from daybreak_core.tokenizer.special_tokens import any_of
 from daybreak_core.tokenizer.tokenizer import Tokenizer
 
 # Marks where a message that is to be continued ends.

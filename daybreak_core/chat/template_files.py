@@ -8,6 +8,7 @@ from daybreak_core.architectures.description import Model
 from daybreak_core.architectures.generation import read_optional
 from daybreak_core.errors import SetupError
 from daybreak_core.hub.source import TEMPLATES_FOLDER
+from daybreak_core.text import read_text
 
 _NAMES = ("default", "tool_use")
 
@@ -22,7 +23,7 @@ class Templates(NamedTuple):
 def find_templates(model: Model, override: Path | None = None) -> Templates:
     """Return the model's templates, or only `override`, which is the file of --chat-template."""
     if override:
-        return Templates(_read(override))
+        return Templates(read_text(override, "the chat template"))
     found: dict[str, str] = {}
     others: set[str] = set()
     for templates in _places(model):
@@ -47,7 +48,7 @@ def _places(model: Model) -> Iterator[dict[str, str]]:
         yield from (_in_json(model, name) for name in processor_files)
     paths = [("default", model.folder / "chat_template.jinja")]
     paths += [(name, model.folder / TEMPLATES_FOLDER / f"{name}.jinja") for name in _NAMES]
-    yield {name: _read(path) for name, path in paths if path.exists()}
+    yield {name: read_text(path, "the chat template") for name, path in paths if path.exists()}
     yield _in_json(model, "tokenizer_config.json")
     if not has_processor:
         yield from (_in_json(model, name) for name in processor_files)
@@ -65,10 +66,3 @@ def _in_json(model: Model, file_name: str) -> dict[str, str]:
             "with `name` and `template`. Correct it, or give --chat-template."
         )
     return value
-
-
-def _read(path: Path) -> str:
-    try:
-        return path.read_text(encoding="utf-8-sig")
-    except (OSError, UnicodeError) as error:
-        raise SetupError(f"Cannot read the chat template {path} ({error}). Give a UTF-8 file.") from error

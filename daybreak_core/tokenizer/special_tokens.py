@@ -3,13 +3,6 @@
 import re
 from collections.abc import Collection, Iterable
 
-_SURROGATE = re.compile("[\ud800-\udfff]")
-
-
-def well_formed(text: str) -> str:
-    """The text with U+FFFD for each half of a surrogate pair, which JSON can carry and UTF-8 cannot."""
-    return text if text.isascii() else _SURROGATE.sub("\ufffd", text)
-
 
 def any_of(spellings: Iterable[str]) -> re.Pattern[str]:
     """Finds the longest of them, as group 1. A tree, as a flat choice would try hundreds at every `<`."""

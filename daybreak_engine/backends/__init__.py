@@ -4,7 +4,7 @@ import torch
 
 from daybreak_core.errors import SetupError
 from daybreak_core.settings import BackendName, Settings
-from daybreak_engine.backends.auto_device import resolve_device
+from daybreak_engine.auto_device import resolve_device
 from daybreak_engine.backends.reference import Backend
 from daybreak_engine.backends.triton.device import find_gpu, is_interpreted, open_triton
 

@@ -10,12 +10,13 @@ from torch import Tensor
 
 from daybreak_core.architectures.description import Model
 from daybreak_core.architectures.layers import Gating
+from daybreak_core.sampling_params import SamplingParams
 from daybreak_engine.backends import Backend
 from daybreak_engine.backends.forward_batch import Batch
 from daybreak_engine.layers.context import Context, Residual
 from daybreak_engine.models import build_network
 from daybreak_engine.runner.input_buffers import StepInputs
-from daybreak_engine.scheduler.step import Chunk, SamplingParams
+from daybreak_engine.scheduler.step import Chunk
 from daybreak_engine.weights.parameters import Array, Matrix, Scope
 from daybreak_engine.weights.sources import Sources
 

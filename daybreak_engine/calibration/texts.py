@@ -13,13 +13,13 @@ from daybreak_core.architectures.generation import read_generation_defaults
 from daybreak_core.chat.messages import ROLES, Chat, Message, ToolCall
 from daybreak_core.chat.template import load_chat_format
 from daybreak_core.errors import RequestError, SetupError
+from daybreak_core.sampling_params import SamplingParams
 from daybreak_core.settings import Settings
-from daybreak_core.text import read_text
+from daybreak_core.text import read_text, well_formed
 from daybreak_core.tokenizer.tokenizer import Tokenizer, load_tokenizer
 from daybreak_engine.engine import Engine
 from daybreak_engine.runner.model_runner import load_runner
 from daybreak_engine.scheduler.request import Request
-from daybreak_engine.scheduler.step import SamplingParams
 
 log = logging.getLogger(__name__)
 
@@ -122,7 +122,7 @@ def _records(model: Model, tokenizer: Tokenizer, text: str, path: Path, window: 
 
 def _parse(line: str) -> str | Chat:
     def plain(text: str) -> str:
-        return text.encode(errors="replace").decode()  # Half a surrogate pair would stop the tokenizer.
+        return well_formed(text)
 
     record = json.loads(line)
     if "messages" not in record:

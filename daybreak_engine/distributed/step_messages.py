@@ -7,15 +7,9 @@ from itertools import pairwise
 import numpy as np
 
 from daybreak_core.architectures.mrope import ImageGrid
+from daybreak_core.sampling_params import LogitBias, SamplingParams
 from daybreak_engine.distributed.rank_socket import Message
-from daybreak_engine.scheduler.step import (
-    Chunk,
-    ChunkResult,
-    ImageEmbeddings,
-    LogitBias,
-    Logprobs,
-    SamplingParams,
-)
+from daybreak_engine.scheduler.step import Chunk, ChunkResult, ImageEmbeddings, Logprobs
 
 SHORTEST_PIECE = 64
 

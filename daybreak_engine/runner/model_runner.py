@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from daybreak_core.architectures.description import Model
+from daybreak_core.sampling_params import SamplingParams
 from daybreak_core.settings import Settings
 from daybreak_core.telemetry.metrics import peak_memory_bytes
 from daybreak_engine.kv_cache.capacity import addressable_pages, plan_capacity
@@ -24,7 +25,7 @@ from daybreak_engine.runner.forward import Stage
 from daybreak_engine.runner.input_buffers import StepInputs
 from daybreak_engine.runner.profile_run import trial_steps
 from daybreak_engine.runner.sampler import Logits, logprobs_of, sample
-from daybreak_engine.scheduler.step import Chunk, ChunkResult, SamplingParams, Usage
+from daybreak_engine.scheduler.step import Chunk, ChunkResult, Usage
 from daybreak_engine.weights.loader import LoadedModel, load_model
 from kvstore.keys import BLOCK_TOKENS
 

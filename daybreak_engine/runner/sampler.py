@@ -6,8 +6,9 @@ import struct
 import numpy as np
 from numpy.typing import NDArray
 
+from daybreak_core.sampling_params import LogitBias, SamplingParams
 from daybreak_engine.backends.cpu import _native
-from daybreak_engine.scheduler.step import LogitBias, Logprobs, SamplingParams
+from daybreak_engine.scheduler.step import Logprobs
 
 Logits = NDArray[np.float32]
 Ids = NDArray[np.intp]

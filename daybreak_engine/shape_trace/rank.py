@@ -14,6 +14,7 @@ from daybreak_core.architectures.description import Model
 from daybreak_core.architectures.state import StateLayout
 from daybreak_core.errors import SetupError
 from daybreak_core.images.base import image_layout
+from daybreak_core.sampling_params import SamplingParams
 from daybreak_engine.distributed.kv_shards import share_state
 from daybreak_engine.distributed.placement import Placement
 from daybreak_engine.kv_cache.pools import dtype_of, state_bytes
@@ -21,7 +22,7 @@ from daybreak_engine.layers.context import Context, Residual
 from daybreak_engine.models import build_network
 from daybreak_engine.runner.forward import Stage
 from daybreak_engine.runner.input_buffers import StepInputs
-from daybreak_engine.scheduler.step import Chunk, SamplingParams
+from daybreak_engine.scheduler.step import Chunk
 from daybreak_engine.shape_trace.declarations import SurveyScope, joined_shape
 from daybreak_engine.shape_trace.packing import Packing
 from daybreak_engine.shape_trace.tracer import TracedGroup, Tracer, zeros

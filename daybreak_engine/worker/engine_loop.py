@@ -10,12 +10,13 @@ from opentelemetry.trace import Span, get_current_span
 
 from daybreak.v1 import sequence_pb2
 from daybreak_core.errors import RequestError
+from daybreak_core.sampling_params import SamplingParams
 from daybreak_core.settings import Settings
 from daybreak_core.telemetry.metrics import no_durations, observe
 from daybreak_engine.engine import Engine
 from daybreak_engine.scheduler.kv_cache_manager import CacheListener
 from daybreak_engine.scheduler.request import Image, Request, Sequence, Stage, Update
-from daybreak_engine.scheduler.step import Runner, SamplingParams
+from daybreak_engine.scheduler.step import Runner
 from daybreak_engine.worker.model_thread import ModelThread
 from daybreak_engine.worker.prefill_rate import Meter
 from kvstore.frame import Kind

@@ -11,8 +11,9 @@ from daybreak.v1 import sequence_pb2
 from daybreak.v1.inference_pb2 import TokenLogprobs
 from daybreak_core.architectures.description import Architecture
 from daybreak_core.errors import RequestError
+from daybreak_core.sampling_params import LogitBias, SamplingParams
 from daybreak_engine.scheduler.request import Image, Request, Update
-from daybreak_engine.scheduler.step import LogitBias, Logprobs, SamplingParams
+from daybreak_engine.scheduler.step import Logprobs
 from kvstore.keys import ImageSpan, KeyChain
 
 

@@ -15,8 +15,8 @@ from typing import Any
 
 from daybreak_core.chat.parsers.grammar import MAX_GRAMMAR_BYTES, ReplyGrammar
 from daybreak_core.errors import RequestError
+from daybreak_core.text import well_formed
 from daybreak_core.tokenizer.grammar_vocabulary import Tokens
-from daybreak_core.tokenizer.special_tokens import well_formed
 from gateway.errors import UnavailableError
 
 COMPILE_SECONDS = 5.0

@@ -10,7 +10,7 @@ from daybreak_core.chat.parsers.grammar import Part, ReplyGrammar
 from daybreak_core.chat.parsers.parser import Expected, Place
 from daybreak_core.chat.parsers.scanner import Alphabet
 from daybreak_core.errors import RequestError
-from daybreak_core.tokenizer.special_tokens import well_formed
+from daybreak_core.text import well_formed
 from daybreak_core.tokenizer.tokenizer import Tokenizer
 from gateway.admission.tenant_limiter import Visit
 from gateway.requests.chat_rules import checked

@@ -18,7 +18,7 @@ from numpy.typing import NDArray
 from daybreak_core.cancellation import raise_if_cancelled
 from daybreak_core.chat.messages import ROLES, Chat, ChatFormat, Json, Message
 from daybreak_core.errors import RequestError
-from daybreak_core.tokenizer.special_tokens import well_formed
+from daybreak_core.text import well_formed
 from daybreak_core.tokenizer.tokenizer import WORD_END, Tokenizer
 
 # A thread gives up the GIL, or sees a cancellation, only between calls into C. Each gets at most this much.

@@ -16,7 +16,7 @@ from daybreak_core.chat.parsers.formats import CALL_FORMATS, THINKING_FORMATS
 from daybreak_core.chat.template import load_chat_format
 from daybreak_core.errors import RequestError
 from daybreak_core.images.base import decode_image, image_layout, stored_size
-from daybreak_core.tokenizer.special_tokens import well_formed
+from daybreak_core.text import well_formed
 from daybreak_core.tokenizer.tokenizer import load_tokenizer
 from gateway.admission.tenant_limiter import Visit
 from gateway.errors import quoted

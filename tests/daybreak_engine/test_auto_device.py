@@ -8,8 +8,8 @@ import torch
 
 from daybreak_core.errors import SetupError
 from daybreak_core.settings import Settings
+from daybreak_engine.auto_device import resolve_device
 from daybreak_engine.backends import open_backend
-from daybreak_engine.backends.auto_device import resolve_device
 from daybreak_engine.distributed.rendezvous import claim_device
 
 
@@ -74,14 +74,14 @@ def test_a_back_end_of_another_device(backend, device):
 
 @pytest.fixture
 def gpu_driver(monkeypatch, tmp_path):
-    monkeypatch.setattr("daybreak_engine.backends.auto_device.DEVICE_FILES", {"cuda": [tmp_path]})
+    monkeypatch.setattr("daybreak_engine.auto_device.DEVICE_FILES", {"cuda": [tmp_path]})
 
 
 # The probe's child, with the reference operators on the CPU standing in for a GPU's back end.
 STAND_IN = """
-import os, time, torch, engine.backends, engine.devices
-engine.backends.open_triton = lambda: {}
-engine.devices.main()
+import os, time, torch, daybreak_engine.backends, daybreak_engine.auto_device
+daybreak_engine.backends.open_triton = lambda: {}
+daybreak_engine.auto_device.main()
 """
 
 
@@ -96,7 +96,7 @@ def test_a_command_picks_the_accelerator_if_its_probe_passes(
     gpu_driver, monkeypatch, caplog, opening, device, warning
 ):
     monkeypatch.setattr(
-        "daybreak_engine.backends.auto_device.PROBE_COMMAND", [sys.executable, "-c", STAND_IN.format(opening)]
+        "daybreak_engine.auto_device.PROBE_COMMAND", [sys.executable, "-c", STAND_IN.format(opening)]
     )
     assert resolve_device(Settings()).device == device
     assert warning in caplog.text and bool(warning) == bool(caplog.text)
@@ -110,21 +110,21 @@ def test_auto_falls_back_to_the_cpu_and_says_why(gpu_driver, monkeypatch, caplog
 
 @pytest.mark.parametrize("joining", [{"role": "decode"}, {"nnodes": 2}])
 def test_a_worker_that_joins_others_does_not_fall_back_to_the_cpu(gpu_driver, monkeypatch, joining):
-    monkeypatch.setattr("daybreak_engine.backends.auto_device.PROBE_COMMAND", ["false"])
+    monkeypatch.setattr("daybreak_engine.auto_device.PROBE_COMMAND", ["false"])
     with pytest.raises(SetupError, match=r"cuda failed its probe.*--device cpu"):
         resolve_device(Settings(**joining))
     assert resolve_device(Settings(device="cpu", **joining)).device == "cpu"
 
 
 def test_auto_probes_nothing_for_a_gateway_or_with_an_option_of_the_cpus(gpu_driver, monkeypatch, tmp_path):
-    monkeypatch.setattr("daybreak_engine.backends.auto_device.PROBE_COMMAND", ["true"])
+    monkeypatch.setattr("daybreak_engine.auto_device.PROBE_COMMAND", ["true"])
     cases = [{}, {"role": "gateway"}, {"latent_pool_dir": tmp_path}, {"instruction_set": "portable"}]
     assert [resolve_device(Settings(**case)).device for case in cases] == ["cuda", "auto", "cpu", "cpu"]
 
 
 def test_a_device_that_hangs_does_not_hang_the_start(gpu_driver, monkeypatch, caplog):
-    monkeypatch.setattr("daybreak_engine.backends.auto_device.PROBE_COMMAND", ["sleep", "100"])
-    monkeypatch.setattr("daybreak_engine.backends.auto_device.PROBE_TIMEOUT_SECONDS", 0.1)
+    monkeypatch.setattr("daybreak_engine.auto_device.PROBE_COMMAND", ["sleep", "100"])
+    monkeypatch.setattr("daybreak_engine.auto_device.PROBE_TIMEOUT_SECONDS", 0.1)
     assert resolve_device(Settings()).device == "cpu" and "did not answer" in caplog.text
 
 
@@ -133,7 +133,7 @@ def test_a_device_that_hangs_does_not_hang_the_start(gpu_driver, monkeypatch, ca
     [("true", {}, 0), ("true", {"prefill": 1}, 1), ("true", {"route": "split"}, 1), ("false", {}, 1)],
 )
 def test_auto_splits_an_accelerator_only_if_asked(gpu_driver, monkeypatch, probe, settings, workers):
-    monkeypatch.setattr("daybreak_engine.backends.auto_device.PROBE_COMMAND", [probe])
+    monkeypatch.setattr("daybreak_engine.auto_device.PROBE_COMMAND", [probe])
     assert resolve_device(Settings(**settings)).prefill_workers == workers
 
 

@@ -5,8 +5,8 @@ import logging
 import pytest
 import torch
 
+from daybreak_core.sampling_params import SamplingParams
 from daybreak_engine.scheduler.request import Request
-from daybreak_engine.scheduler.step import SamplingParams
 from testkit.engine import all_logits, families_and_schemes, make_engine, make_runner, random_tokens
 
 SCHEMES = ["none", "w8a8", "w4a16", "w4a8"]

@@ -24,7 +24,7 @@ RULES = {
     r"make install-dev": Action.COMPILE,
     r"pytest -m long .+": Action.RUN_IF_LONG,
     r"pytest .+": Action.RUN,
-    r"python -m tests\.checkpoints .+": Action.RUN,
+    r"python -m testkit\.checkpoints .+": Action.RUN,
     r"[A-Z_]+=\S+": Action.ASSIGN,
     r"daybreak verify .*--release.*": Action.RUN_IF_LONG,
     r"daybreak (inspect|plan|verify) .+": Action.RUN,

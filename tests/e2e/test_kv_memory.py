@@ -3,8 +3,8 @@
 import psutil
 import pytest
 
+from daybreak_core.sampling_params import SamplingParams
 from daybreak_engine.scheduler.request import Request
-from daybreak_engine.scheduler.step import SamplingParams
 from testkit.engine import make_engine, make_runner, random_tokens
 from testkit.mesh.processes import FREE_PORTS, Mesh, daybreak, eventually
 

@@ -36,7 +36,7 @@ def test_a_killed_node_loses_no_hit_and_a_new_one_takes_its_share(checkpoint, ca
 
 
 def test_a_store_node_imports_no_torch():
-    check = "import sys, cli.startup, kvstore.service; sys.exit('torch' in sys.modules)"
+    check = "import sys, daybreak_cli.launcher.startup, kvstore.service; sys.exit('torch' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", check]).returncode == 0
 
 

@@ -13,7 +13,7 @@ from daybreak_cli.tools.verify.report import Report
 from daybreak_core.architectures.registry import open_model
 from daybreak_core.errors import SetupError
 from daybreak_core.settings import Settings
-from daybreak_engine.backends.auto_device import resolve_device
+from daybreak_engine.auto_device import resolve_device
 from daybreak_engine.distributed.parallel_config import Grid
 from daybreak_engine.distributed.size_checks import check_widths
 

@@ -22,7 +22,7 @@ from daybreak_core.chat.parsers.tool_schemas import (
     types_of,
 )
 from daybreak_core.errors import RequestError
-from daybreak_core.tokenizer.special_tokens import well_formed
+from daybreak_core.text import well_formed
 
 MAX_GRAMMAR_BYTES = 2**20
 

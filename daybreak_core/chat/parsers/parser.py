@@ -13,8 +13,8 @@ from daybreak_core.chat.messages import Json
 from daybreak_core.chat.parsers.formats import JSON_TYPES, CallFormat, Tags, ThinkingFormat
 from daybreak_core.chat.parsers.scanner import SPACE, Alphabet, Scanner, Sink, Step
 from daybreak_core.chat.parsers.tool_schemas import argument_schema, bare_strings, types_of
+from daybreak_core.text import well_formed
 from daybreak_core.tokenizer.detokenizer import Detokenizer
-from daybreak_core.tokenizer.special_tokens import well_formed
 
 Kind = Literal["reasoning", "text", "call", "arguments"]
 # Where a prompt leaves the model, as to its thinking.

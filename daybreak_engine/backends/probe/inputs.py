@@ -9,11 +9,12 @@ import torch
 from torch import Tensor
 
 from daybreak_core.architectures.state import SCALES, PagedState, SlotState, StateLayout
+from daybreak_core.sampling_params import SamplingParams
 from daybreak_engine.backends.forward_batch import Batch
 from daybreak_engine.backends.reference import Backend, PackedMatrices
 from daybreak_engine.numerics import Numerics
 from daybreak_engine.runner.input_buffers import StepInputs
-from daybreak_engine.scheduler.step import Chunk, SamplingParams
+from daybreak_engine.scheduler.step import Chunk
 from quant.formats import mxfp4
 from quant.rtn import quantize
 from quant.schemes import GROUP, Precision, QuantizedMatrix, WeightFormat, format_for

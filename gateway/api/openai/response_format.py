@@ -6,7 +6,7 @@ from pydantic import BeforeValidator, Field
 
 from daybreak_core.chat.messages import Json
 from daybreak_core.errors import RequestError
-from daybreak_core.tokenizer.special_tokens import well_formed
+from daybreak_core.text import well_formed
 from gateway.api.http.body import MAX_KEYS, Body, Unbuilt, unsupported
 from gateway.requests.limits import over_limit, size_limit
 from gateway.requests.request import OutputFormat

@@ -89,10 +89,10 @@ def test_the_tightest_limit_of_the_cgroup_and_its_ancestors_applies(case, tmp_pa
 def test_a_cpu_quota_sizes_the_pools_of_torch_and_asyncio(tmp_path):
     proc = write_tree(tmp_path, "0::/job", V2, {"all/job/cpu.max": "100000 100000"})
     program = f"""
-import pathlib, mesh.host
-mesh.host.PROC_SELF = pathlib.Path({str(proc)!r})
+import pathlib, daybreak_core.host.resources
+daybreak_core.host.resources.PROC_SELF = pathlib.Path({str(proc)!r})
 import daybreak_cli, torch
-print(torch.get_num_threads(), mesh.host.executor_threads())
+print(torch.get_num_threads(), daybreak_core.host.resources.executor_threads())
 """
     assert run_python(program).stdout == "1 5\n"
 
@@ -105,5 +105,5 @@ def test_torchs_idle_threads_do_not_spin_with_no_variable_set(entry_point):
 
 
 def test_a_users_own_wait_policy_is_kept():
-    program = "import cli, os; print(os.environ['OMP_WAIT_POLICY'])"
+    program = "import daybreak_cli, os; print(os.environ['OMP_WAIT_POLICY'])"
     assert run_python(program, OMP_WAIT_POLICY="ACTIVE").stdout == "ACTIVE\n"

@@ -21,7 +21,7 @@ XORB_BYTES = b"".join(2 * (b"\0" + len(chunk).to_bytes(3, "little")) + chunk for
 STALL_SECONDS = 3
 DOWNLOAD = f"""
 import sys
-from families import hub, hub_download
+from daybreak_core.hub import download as hub_download, huggingface as hub
 from daybreak_core.errors import SetupError
 hub_download.WEIGHTS_STALL_SECONDS = float(sys.argv[1])
 try:

@@ -5,10 +5,10 @@ import random
 import numpy as np
 import pytest
 
+from daybreak_core.sampling_params import SamplingParams
 from daybreak_core.settings import Speculation
 from daybreak_engine.engine import Engine, Reply
 from daybreak_engine.scheduler.request import Request
-from daybreak_engine.scheduler.step import SamplingParams
 from testkit.toy_runner import VOCAB, ToyRunner, expected_reply
 
 

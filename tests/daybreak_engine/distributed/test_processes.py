@@ -11,12 +11,13 @@ import psutil
 import pytest
 
 from daybreak_core.architectures.registry import open_model
+from daybreak_core.sampling_params import SamplingParams
 from daybreak_engine.distributed import world
 from daybreak_engine.distributed.replica import start_replicas
 from daybreak_engine.engine import Engine
 from daybreak_engine.runner.model_runner import load_runner
 from daybreak_engine.scheduler.request import Request
-from daybreak_engine.scheduler.step import RunnerLost, SamplingParams
+from daybreak_engine.scheduler.step import RunnerLost
 from testkit.engine import pictured_request, random_tokens
 from testkit.mesh.processes import GRANITE, Mesh, alive, daybreak, eventually
 from testkit.parallel import flags, settings_for

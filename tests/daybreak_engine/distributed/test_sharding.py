@@ -11,6 +11,7 @@ import torch.distributed as dist
 
 from daybreak_core.architectures.registry import FAMILIES, open_model
 from daybreak_core.errors import SetupError
+from daybreak_core.sampling_params import SamplingParams
 from daybreak_engine.backends.reference import Backend
 from daybreak_engine.distributed.collectives import Stopwatch
 from daybreak_engine.distributed.parallel_config import Grid
@@ -18,7 +19,7 @@ from daybreak_engine.distributed.rendezvous import place
 from daybreak_engine.distributed.size_checks import check_widths
 from daybreak_engine.models import build_network
 from daybreak_engine.runner.model_runner import ModelRunner, load_runner
-from daybreak_engine.scheduler.step import Chunk, SamplingParams
+from daybreak_engine.scheduler.step import Chunk
 from daybreak_engine.weights.loader import load_model
 from daybreak_engine.weights.parameters import Scope
 from testkit.checkpoints import is_dense

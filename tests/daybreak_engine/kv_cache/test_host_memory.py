@@ -50,12 +50,13 @@ def test_pools_share_what_the_weights_and_tiers_leave(host, tmp_path):
 
 # Prints the bytes of a worker's pool in a cgroup of 8 MiB, and holds it until its input closes.
 WORKER = """
-import pathlib, sys, engine.capacity
+import pathlib, sys
+from daybreak_engine.kv_cache import capacity
 from daybreak_engine.runner.model_runner import load_runner
 from daybreak_core.architectures.registry import open_model
 from daybreak_core.settings import Settings
 
-engine.capacity.memory_limit, engine.capacity.has_memory_limit = lambda: 8 << 20, lambda: True
+capacity.memory_limit, capacity.has_memory_limit = lambda: 8 << 20, lambda: True
 settings = Settings(model=sys.argv[1], role="decode", device="cpu", cache_dir=pathlib.Path(sys.argv[2]))
 runner = load_runner(settings, open_model(settings))
 print(runner.num_pages * runner.block_bytes, flush=True)

@@ -6,6 +6,7 @@ import torch
 
 from daybreak_core.architectures.registry import FAMILIES
 from daybreak_core.architectures.state import PagedState, StateLayout
+from daybreak_core.sampling_params import SamplingParams
 from daybreak_core.settings import Speculation
 from daybreak_engine.backends.cpu import _native
 from daybreak_engine.backends.cpu.backend import CpuBackend
@@ -15,7 +16,6 @@ from daybreak_engine.backends.reference import Backend
 from daybreak_engine.kv_cache.pools import StatePools
 from daybreak_engine.numerics import Numerics
 from daybreak_engine.scheduler.request import Request
-from daybreak_engine.scheduler.step import SamplingParams
 from testkit.engine import all_logits, make_engine, make_runner, random_tokens
 
 CPU, INT8 = torch.device("cpu"), {"kv_cache_dtype": "int8"}

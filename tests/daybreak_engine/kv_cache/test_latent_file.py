@@ -12,12 +12,12 @@ from safetensors.numpy import load_file, save_file
 
 from daybreak_core.architectures.state import PagedState, StateLayout
 from daybreak_core.errors import SetupError
+from daybreak_core.sampling_params import SamplingParams
 from daybreak_core.settings import Settings
 from daybreak_engine.kv_cache.capacity import plan_capacity
 from daybreak_engine.kv_cache.mapped_pools import MappedPools
 from daybreak_engine.kv_cache.pools import StatePools
 from daybreak_engine.scheduler.request import Request
-from daybreak_engine.scheduler.step import SamplingParams
 from testkit.engine import all_logits, make_engine, make_runner, random_tokens
 from testkit.page_cache import MappedFile
 

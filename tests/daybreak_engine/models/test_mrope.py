@@ -12,8 +12,8 @@ import torch
 from transformers import Qwen3_5Model
 
 from daybreak_core.architectures.mrope import GridPlaces, ImageGrid
+from daybreak_core.sampling_params import SamplingParams
 from daybreak_engine.scheduler.request import Request
-from daybreak_engine.scheduler.step import SamplingParams
 from testkit.engine import make_engine, pictured_request, random_tokens
 from tests.daybreak_engine.runner.test_speculation import EAGER
 

@@ -3,8 +3,8 @@ import pytest
 import torch
 from transformers.generation import logits_process as hf
 
+from daybreak_core.sampling_params import SamplingParams
 from daybreak_engine.runner.sampler import logprobs_of, sample, uniform
-from daybreak_engine.scheduler.step import SamplingParams
 
 LOGITS = np.random.default_rng(0).normal(0, 2, 40).astype(np.float32)
 TOKENS = np.argsort(-LOGITS)[[0, 1, 1, 30]].astype(np.int32)

@@ -6,11 +6,11 @@ import numpy as np
 import pytest
 
 import daybreak_engine.engine
+from daybreak_core.sampling_params import SamplingParams
 from daybreak_core.settings import Speculation
 from daybreak_engine.engine import Engine
 from daybreak_engine.runner.ngram_proposer import guess
 from daybreak_engine.scheduler.request import Request
-from daybreak_engine.scheduler.step import SamplingParams
 from testkit.engine import make_engine, random_tokens
 from testkit.toy_runner import VOCAB, ToyRunner, expected_reply
 

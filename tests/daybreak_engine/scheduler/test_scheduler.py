@@ -4,10 +4,10 @@ import numpy as np
 import pytest
 
 from daybreak_core.errors import RequestError
+from daybreak_core.sampling_params import SamplingParams
 from daybreak_engine.engine import Engine, Reply
 from daybreak_engine.scheduler.request import Image, Request, Stage
 from daybreak_engine.scheduler.scheduler import PATIENCE_STEPS
-from daybreak_engine.scheduler.step import SamplingParams
 from kvstore.keys import ImageSpan
 from testkit.toy_runner import VOCAB, ToyRunner, expected_reply, expected_scores
 

@@ -11,12 +11,12 @@ import daybreak_engine.engine
 from daybreak.v1 import sequence_pb2
 from daybreak_core.architectures.registry import open_model
 from daybreak_core.errors import RequestError
+from daybreak_core.sampling_params import SamplingParams
 from daybreak_core.settings import Speculation
 from daybreak_core.tokenizer.tokenizer import load_tokenizer
 from daybreak_engine.engine import Engine, Reply
 from daybreak_engine.runner.model_runner import load_runner
 from daybreak_engine.scheduler.request import Request
-from daybreak_engine.scheduler.step import SamplingParams
 from daybreak_engine.worker.structured_output import Guides
 from testkit.checkpoints import TOKEN_ID
 from testkit.engine import random_tokens

@@ -4,10 +4,10 @@ import numpy as np
 import pytest
 
 from daybreak_core.architectures.registry import open_model
+from daybreak_core.sampling_params import SamplingParams
 from daybreak_core.settings import Settings
 from daybreak_engine.engine import Engine
 from daybreak_engine.scheduler.request import Request
-from daybreak_engine.scheduler.step import SamplingParams
 from daybreak_engine.worker.serving import load_model
 from kvstore.frame import Kind
 from testkit.engine import families_and_schemes

@@ -15,10 +15,11 @@ from daybreak_core.architectures.description import Model
 from daybreak_core.architectures.mrope import ImageGrid
 from daybreak_core.errors import SetupError
 from daybreak_core.images.base import image_layout
+from daybreak_core.sampling_params import SamplingParams
 from daybreak_core.settings import Settings
 from daybreak_engine.runner.model_runner import ModelRunner
 from daybreak_engine.runner.vision_encoder import VisionEncoder
-from daybreak_engine.scheduler.step import Chunk, ImageEmbeddings, SamplingParams
+from daybreak_engine.scheduler.step import Chunk, ImageEmbeddings
 from daybreak_engine.weights.loader import LoadedModel, load_model
 from daybreak_engine.weights.parameters import Part
 from kvstore.keys import BLOCK_TOKENS

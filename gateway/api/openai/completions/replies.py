@@ -8,8 +8,8 @@ from typing import TypeVar
 
 from daybreak.v1.inference_pb2 import TokenLogprobs, ToolCallDelta
 from daybreak_core.chat.messages import Json
+from daybreak_core.text import well_formed
 from daybreak_core.tokenizer.detokenizer import Detokenizer
-from daybreak_core.tokenizer.special_tokens import well_formed
 from gateway.api.http.encoding import SLICE_ITEMS, EncodedList, encode, encode_long
 from gateway.api.http.errors import Failure
 from gateway.api.http.reply import ReplyFormat

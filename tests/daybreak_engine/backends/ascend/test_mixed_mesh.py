@@ -7,9 +7,9 @@ import httpx
 import numpy as np
 import pytest
 
+from daybreak_core.sampling_params import SamplingParams
 from daybreak_engine.engine import Engine
 from daybreak_engine.scheduler.request import Request
-from daybreak_engine.scheduler.step import SamplingParams
 from testkit.engine import make_runner, random_tokens
 from testkit.mesh.processes import Server, eventually
 from tests.daybreak_engine.backends.ascend.helpers import LIMITS, with_checked_npu

@@ -10,13 +10,13 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode
 
 from daybreak_core.errors import SetupError
+from daybreak_core.sampling_params import SamplingParams
 from daybreak_engine.backends.ascend import device
 from daybreak_engine.backends.ascend.backend import AscendBackend
 from daybreak_engine.backends.probe import switch_off
 from daybreak_engine.engine import Engine
 from daybreak_engine.runner.forward import Stage
 from daybreak_engine.scheduler.request import Request
-from daybreak_engine.scheduler.step import SamplingParams
 from testkit.engine import random_tokens
 from testkit.mesh.processes import environment
 from tests.daybreak_engine.backends.ascend.check.runtime import MIB, Graph

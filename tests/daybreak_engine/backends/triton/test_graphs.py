@@ -7,10 +7,11 @@ import pytest
 import torch
 
 from daybreak_core.architectures.registry import FAMILIES
+from daybreak_core.sampling_params import SamplingParams
 from daybreak_engine.backends.accelerator import Accelerator
 from daybreak_engine.backends.probe import switch_off
 from daybreak_engine.runner.model_runner import ModelRunner
-from daybreak_engine.scheduler.step import Chunk, SamplingParams
+from daybreak_engine.scheduler.step import Chunk
 from daybreak_engine.weights import loader as loading
 from testkit.engine import make_runner, random_tokens
 from tests.daybreak_engine.backends.triton import cuda_stand_in
