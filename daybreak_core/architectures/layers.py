@@ -51,6 +51,7 @@ def read_softmax_routing(config: Config, experts: int, active: int | None = None
 class Mlp:
     size: int
     gating: Gating = SWIGLU
+    bias: bool = False
 
 
 @dataclass(frozen=True)

@@ -48,22 +48,22 @@ class Family(NamedTuple):
 
 # By `model_type` in config.json. Nothing else lists the families.
 FAMILIES = {
-    "deepseek_v3": Family(deepseek.describe_v3, "hybrid.Hybrid"),
-    "deepseek_v32": Family(deepseek.describe_v32, "hybrid.Hybrid"),
-    "glm5_next": Family(glm5_next.describe, "glm5_next.Glm5Next", glm5_next_images.read_layout),
-    "granitemoe": Family(granitemoe.describe, "granitemoe.GraniteMoe"),
-    "idefics3": Family(idefics3.describe, "idefics3.Idefics3", idefics3_images.read_layout),
-    "kimi_k3": Family(kimi_k3.describe, "kimi_k3.KimiK3", kimi_images.read_layout),
-    "kimi_k31": Family(kimi_k3.describe, "kimi_k3.KimiK3", kimi_images.read_layout),
-    "kimi_linear": Family(kimi_linear.describe, "kimi_linear.KimiLinear"),
-    "llama": Family(llama.describe, "llama.Llama"),
-    "qwen2": Family(qwen.describe_qwen2, "llama.Llama"),
-    "qwen3": Family(qwen.describe_qwen3, "llama.Llama"),
-    "qwen3_5": Family(qwen3_5.describe, "qwen3_5.Qwen35", qwen_images.read_layout),
-    "qwen3_5_moe": Family(qwen3_5.describe, "qwen3_5.Qwen35", qwen_images.read_layout),
-    "qwen3_5_moe_text": Family(qwen3_5.describe_text, "qwen3_5.Qwen35"),
-    "qwen3_5_text": Family(qwen3_5.describe_text, "qwen3_5.Qwen35"),
-    "qwen3_moe": Family(qwen.describe_qwen3_moe, "qwen3_moe.Qwen3Moe"),
+    "deepseek_v3": Family(deepseek.describe_v3, "decoder.DecoderModel"),
+    "deepseek_v32": Family(deepseek.describe_v32, "decoder.DecoderModel"),
+    "glm5_next": Family(glm5_next.describe, "glm5_next.Glm5NextModel", glm5_next_images.read_layout),
+    "granitemoe": Family(granitemoe.describe, "granitemoe.GraniteMoeModel"),
+    "idefics3": Family(idefics3.describe, "idefics3.Idefics3Model", idefics3_images.read_layout),
+    "kimi_k3": Family(kimi_k3.describe, "kimi_k3.KimiK3Model", kimi_images.read_layout),
+    "kimi_k31": Family(kimi_k3.describe, "kimi_k3.KimiK3Model", kimi_images.read_layout),
+    "kimi_linear": Family(kimi_linear.describe, "kimi_linear.KimiLinearModel"),
+    "llama": Family(llama.describe, "decoder.DecoderModel"),
+    "qwen2": Family(qwen.describe_qwen2, "decoder.DecoderModel"),
+    "qwen3": Family(qwen.describe_qwen3, "decoder.DecoderModel"),
+    "qwen3_5": Family(qwen3_5.describe, "qwen3_5.Qwen35Model", qwen_images.read_layout),
+    "qwen3_5_moe": Family(qwen3_5.describe, "qwen3_5.Qwen35Model", qwen_images.read_layout),
+    "qwen3_5_moe_text": Family(qwen3_5.describe_text, "qwen3_5.Qwen35Model"),
+    "qwen3_5_text": Family(qwen3_5.describe_text, "qwen3_5.Qwen35Model"),
+    "qwen3_moe": Family(qwen.describe_qwen3_moe, "decoder.DecoderModel"),
 }
 READ_ELSEWHERE = {"dtype", "torch_dtype", "eos_token_id", "text_config.eos_token_id"}
 

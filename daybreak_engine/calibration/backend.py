@@ -17,7 +17,7 @@ from daybreak_core.architectures.layers import Gating
 from daybreak_engine.calibration.budget import layer_of, name_of
 from daybreak_engine.calibration.layerwise import FloatBackend
 from daybreak_engine.calibration.smoothing_pairs import find_links, is_linear_in_up
-from daybreak_engine.models.base import LanguageModel
+from daybreak_engine.models.decoder import DecoderModel
 from daybreak_engine.weights.parameters import Matrix, Source
 from quant.gptq import VALUES_AT_ONCE, damped, round_compensated, round_plainly, second_moments
 from quant.rtn import dequantize, rotate, round_activations
@@ -51,7 +51,7 @@ class Rows(NamedTuple):
 class CalibratingBackend(FloatBackend):
     def begin(
         self,
-        network: LanguageModel,
+        network: DecoderModel,
         formats: Mapping[str, WeightFormat],
         rows: Rows,
         keep: Callable[[Mapping[str, Tensor]], None],

@@ -13,7 +13,7 @@ from daybreak_core.architectures.layers import Gating
 from daybreak_core.sampling_params import SamplingParams
 from daybreak_engine.backends import Backend
 from daybreak_engine.backends.forward_batch import Batch
-from daybreak_engine.layers.context import Context, Residual
+from daybreak_engine.layers.context import Residual
 from daybreak_engine.models import build_network
 from daybreak_engine.runner.input_buffers import StepInputs
 from daybreak_engine.scheduler.step import Chunk
@@ -84,9 +84,12 @@ class Walk:
         return Stream(tokens, self.network.embed(self._batch(tokens, None)))
 
     def layer(self, number: int, stream: Stream) -> Stream:
-        batch, rotary = self._batch(stream.tokens, number), self.network.rotary
-        context = Context(batch, rotary(batch) if rotary else None, stream.selection)
-        residual = self.network.layer(number, stream.residual, context)
+        layer, context = (
+            self.network.layers[number],
+            self.network.make_context(self._batch(stream.tokens, number)),
+        )
+        context.selection = stream.selection
+        residual = layer.forward_mlp(layer.forward_attention(stream.residual, context))
         return Stream(stream.tokens, residual, context.selection)
 
     def _batch(self, sequences: Tokens, layer: int | None) -> Batch:

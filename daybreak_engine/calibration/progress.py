@@ -17,7 +17,7 @@ from daybreak_engine.calibration.layerwise import Stream, Tokens
 from quant.cache import PROGRESS_FOLDER
 from quant.pack_file import map_pack, write_pack
 
-VERSION = 1  # Raise it when the method or these files change.
+VERSION = 2  # Raise it when the method or these files change.
 PART_BYTES = 256 << 20
 T = TypeVar("T")
 

@@ -71,4 +71,4 @@ def _logits(walk: Walk, sequences: Tokens, rows: Tensor) -> Tensor:
     stream = walk.start(sequences)
     for number in range(walk.network.depth):
         stream = walk.layer(number, stream)
-    return walk.network.logits(walk.network.finish(stream.residual)[rows])
+    return walk.network.compute_logits(walk.network.final_norm(stream.residual)[rows])

@@ -226,7 +226,7 @@ def _calibrate(
         progress.advance(task)
         if not progress.console.is_terminal:
             log.info("Calibrated layer %d of %d", number + 1, network.depth)
-    logits, exact_logits = network.logits(network.finish(stream.residual)).chunk(2)
+    logits, exact_logits = network.compute_logits(network.final_norm(stream.residual)).chunk(2)
     ops.end_layer()
     if not (logits.isfinite().all() and exact_logits.isfinite().all()):
         raise FloatingPointError

@@ -55,12 +55,10 @@ def measure(
         )
         advance()
 
-    hidden, results = walk.network.finish(stream.residual), {}
-    ops.copies = [""]
-    exact, step = walk.network.logits(hidden[:rows]), max(1, MOST_LOGITS // (rows * vocab_size))
+    hidden, results = walk.network.final_norm(stream.residual), {}
+    exact, step = walk.network.compute_logits(hidden[:rows]), max(1, MOST_LOGITS // (rows * vocab_size))
     for first in range(1, len(copies), step):
-        ops.copies = copies[first : first + step]
-        logits = walk.network.logits(hidden[first * rows : (first + step) * rows])
-        for name, own in zip(ops.copies, logits.split(rows), strict=True):
+        logits = walk.network.compute_logits(hidden[first * rows : (first + step) * rows])
+        for name, own in zip(copies[first : first + step], logits.split(rows), strict=True):
             results[name] = float(divergences(exact, own).mean())
     return results

@@ -10,7 +10,7 @@ from daybreak_engine.calibration.budget import name_of
 from daybreak_engine.layers.attention import Attention
 from daybreak_engine.layers.basic import RmsNorm
 from daybreak_engine.layers.feed_forward import GatedMlp, MixtureOfExperts
-from daybreak_engine.models.base import LanguageModel
+from daybreak_engine.models.decoder import DecoderModel
 from daybreak_engine.weights.parameters import Matrix
 
 
@@ -25,11 +25,11 @@ def is_linear_in_up(gating: Gating) -> bool:
     return gating.activation != "situ" and gating.up_limit == torch.inf
 
 
-def sublayers(network: LanguageModel) -> list[object]:
+def sublayers(network: DecoderModel) -> list[object]:
     return [part for layer in network.layers for part in vars(layer).values()]
 
 
-def find_links(network: LanguageModel) -> tuple[list[RmsNorm], dict[str, Link]]:
+def find_links(network: DecoderModel) -> tuple[list[RmsNorm], dict[str, Link]]:
     """The norms whose results meet nothing but matrices, and the links by their readers' names."""
     norms, links = [], {}
     for part in sublayers(network):

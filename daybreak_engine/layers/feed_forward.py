@@ -23,13 +23,13 @@ class FeedForward(Protocol):
 
 
 class GatedMlp:
-    def __init__(self, scope: Scope, hidden: int, spec: Mlp, bias: bool = False) -> None:
+    def __init__(self, scope: Scope, hidden: int, spec: Mlp) -> None:
         self.scope, self.gating, names = scope, spec.gating, ("gate_proj", "up_proj")
         held = scope.share(Division(spec.size, "channels of a feed-forward layer", units=(GROUP, 1)))
         self.gate_up = Projections(
-            scope, hidden, dict.fromkeys(names, spec.size), bias, dict.fromkeys(names, held)
+            scope, hidden, dict.fromkeys(names, spec.size), spec.bias, dict.fromkeys(names, held)
         )
-        self.down = Linear(scope / "down_proj", spec.size, hidden, bias, columns=held)
+        self.down = Linear(scope / "down_proj", spec.size, hidden, spec.bias, columns=held)
         self.reader = self.gate_up.weight
 
     def term(self, x: Tensor) -> Tensor:

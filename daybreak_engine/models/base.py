@@ -1,36 +1,44 @@
-"""What the runner asks of a model: `embed`, `layer` for each number, `finish`, and `logits`."""
+"""Defines the interface through which the weight loader and the model runner use a model."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
 
 from torch import Tensor
 
 from daybreak_engine.backends.forward_batch import Batch
-from daybreak_engine.layers.attention import Rotary
-from daybreak_engine.layers.basic import Embedding
-from daybreak_engine.layers.context import Context, Residual
+from daybreak_engine.layers.context import Residual
+
+
+class IntermediateTensors(NamedTuple):
+    """Holds the activations that one pipeline stage sends to the next."""
+
+    residual: Residual
+    selection: Tensor | None  # The positions that the latest sparse attention indexer chose, if any.
 
 
 class LanguageModel(ABC):
-    depth: int
-    embedding: Embedding
-    layers: Sequence[object]
-    rotary: Rotary | None
-    # From pictures, each [3, height, width], to all their embeddings. Each None before is a chance to stop.
+    """Runs one rank's share of a language model, and gives access to its vision encoder if it has one."""
+
+    depth: int  # The number of decoder layers, over all pipeline stages.
+    # A generator function from images, each [3, height, width], to the embeddings of all of them. It yields
+    # None after each encoder layer, so that the caller can stop early, and yields the embeddings last.
     tower: Callable[[Sequence[Tensor]], Iterator[Tensor | None]] | None = None
-    # A pattern for the tensors that a checkpoint may hold besides the declared ones. transformers must
-    # ignore them too. A head is left over only if it is a copy of tied embeddings: see `open_checkpoint`.
+    # A regular expression for the tensors that a checkpoint may hold besides the declared ones. transformers
+    # must ignore them too. `lm_head` is left over only if it copies tied embeddings: see `open_checkpoint`.
     unused_tensors = r"(language_model\.)?lm_head\.weight|.*rotary_emb\.inv_freq"
 
     @abstractmethod
-    def embed(self, batch: Batch) -> Residual: ...
+    def forward(
+        self, batch: Batch, intermediate: IntermediateTensors | None = None, output_rows: Tensor | None = None
+    ) -> Tensor | IntermediateTensors:
+        """Run this pipeline stage's layers on the batch, and update the KV cache and the recurrent state.
+
+        `intermediate` is the previous stage's result, or None on the first stage. The last stage returns the
+        final hidden states of the rows in `output_rows` (int32 indices; None means all rows). Any other
+        stage returns the input for the next one.
+        """
 
     @abstractmethod
-    def layer(self, number: int, residual: Residual, context: Context) -> Residual: ...
-
-    @abstractmethod
-    def finish(self, residual: Residual) -> Tensor:
-        """A row for each position, from which `logits` can go on."""
-
-    @abstractmethod
-    def logits(self, hidden: Tensor) -> Tensor: ...
+    def compute_logits(self, hidden: Tensor) -> Tensor:
+        """Return the [rows, vocabulary size] logits for final hidden states from `forward`."""

@@ -1,92 +1,134 @@
-"""Decoders whose layers differ in kind. With plain residuals, this is DeepSeek-V3 and V3.2."""
+"""Implements the decoder-only transformer that every family uses.
+
+Llama, Qwen2, Qwen3 and DeepSeek run on `DecoderModel` as it is. Other families subclass it to add a vision
+encoder, to name their experts' weights, or to replace the layer's residual connections.
+"""
 
 from functools import partial
 
 from torch import Tensor
 
-from daybreak_core.architectures.families import hybrid
+from daybreak_core.architectures.decoder import DecoderSpec
 from daybreak_core.architectures.layers import GatedDelta, GroupedAttention, Kda, Mixer, Mla, Mlp, Moe
 from daybreak_engine.backends.forward_batch import Batch
 from daybreak_engine.layers.attention import Attention, Rotary
 from daybreak_engine.layers.basic import Embedding, Head, RmsNorm
 from daybreak_engine.layers.context import Context, Residual
+from daybreak_engine.layers.context_parallel import split_batch
 from daybreak_engine.layers.feed_forward import FeedForward, GatedMlp, MixtureOfExperts
 from daybreak_engine.layers.gated_delta import GatedDeltaNet
 from daybreak_engine.layers.kda import DeltaAttention
 from daybreak_engine.layers.mla import LatentAttention
-from daybreak_engine.models.base import LanguageModel
+from daybreak_engine.models.base import IntermediateTensors, LanguageModel
 from daybreak_engine.weights.parameters import Scope
 
 
-def _attention(
-    scope: Scope, hidden: int, spec: Mixer, number: int
+def build_attention(
+    scope: Scope, hidden: int, spec: Mixer, index: int
 ) -> Attention | DeltaAttention | GatedDeltaNet | LatentAttention:
+    """Build the attention sublayer of the kind that `spec` describes, for decoder layer number `index`."""
     match spec:
         case GroupedAttention():
-            return Attention(scope / "self_attn", hidden, spec, number)
+            return Attention(scope / "self_attn", hidden, spec, index)
         case GatedDelta():
-            return GatedDeltaNet(scope / "linear_attn", hidden, spec, number)
+            return GatedDeltaNet(scope / "linear_attn", hidden, spec, index)
         case Kda():
-            return DeltaAttention(scope / "self_attn", hidden, spec, number)
+            return DeltaAttention(scope / "self_attn", hidden, spec, index)
         case Mla():
-            return LatentAttention(scope / "self_attn", hidden, spec, number)
+            return LatentAttention(scope / "self_attn", hidden, spec, index)
 
 
-class Layer:
-    """Two sublayers, each behind its norm. The model decides how their results are added up."""
+class DecoderLayer:
+    """Implements a pre-norm decoder layer: attention and then an MLP, each with a residual connection.
 
-    def __init__(self, scope: Scope, spec: hybrid.Hybrid, number: int, mlp: FeedForward) -> None:
+    Each half returns the residual and its own output without adding them, so that the next norm can do the
+    addition in the same kernel.
+    """
+
+    def __init__(self, scope: Scope, spec: DecoderSpec, index: int, mlp: FeedForward) -> None:
         norm = partial(RmsNorm, size=spec.hidden_size, eps=spec.norm_eps, offset=spec.norm_offset)
-        self.scope = scope
-        self.attention = _attention(scope, spec.hidden_size, spec.blocks[number].mixer, number)
+        self.ops, self.residual_scale = scope.ops, spec.residual_scale
+        self.attention = build_attention(scope, spec.hidden_size, spec.layer_specs[index].attention, index)
         self.attention_norm = norm(scope / "input_layernorm", reader=self.attention.reader)
         self.mlp = mlp
         self.mlp_norm = norm(scope / "post_attention_layernorm", reader=mlp.reader)
 
-    def attend(self, x: Tensor, context: Context) -> Tensor:
-        return self.attention(self.attention_norm(x), context)
+    def forward_attention(self, residual: Residual, context: Context) -> Residual:
+        """Run the first half of the layer: the input norm and attention, which updates the layer's cache."""
+        x, normed = self.attention_norm.of_sum(residual, self.residual_scale)
+        return [x, self.attention(normed, context)]
 
-    def feed_forward(self, x: Tensor) -> Tensor:
-        return self.mlp(self.mlp_norm(x))
+    def forward_mlp(self, residual: Residual) -> Residual:
+        """Run the second half of the layer: the post-attention norm and the MLP. Rows are independent."""
+        x, normed = self.mlp_norm.of_sum(residual, self.residual_scale)
+        return [x, self.mlp(normed)]
 
 
-class Hybrid(LanguageModel):
-    layers: list[Layer]
+class DecoderModel(LanguageModel):
+    """Implements a causal language model: embeddings, decoder layers, a final norm and the LM head.
 
-    def __init__(self, root: Scope, spec: hybrid.Hybrid, prefix: str = "model") -> None:
-        self.ops, self.hidden, self.depth = root.ops, spec.hidden_size, len(spec.blocks)
-        scope = root / prefix
-        self.embedding = Embedding(scope / "embed_tokens", spec.vocab_size, self.hidden)
+    `prefix` is the start of the decoder's tensor names in the checkpoint.
+    """
+
+    def __init__(self, root: Scope, spec: DecoderSpec, prefix: str = "model") -> None:
+        self.ops, self.placement, self.spec, self.depth = root.ops, root.placement, spec, spec.layers
+        scope, hidden = root / prefix, spec.hidden_size
+        self.embedding = Embedding(scope / "embed_tokens", spec.vocab_size, hidden)
         self.rotary = Rotary(scope, spec.rope) if spec.rope else None
-        self.layers = []
-        for number, block in enumerate(spec.blocks):
-            place, kind = scope.layer(number), block.feed_forward
-            mlp = (
-                GatedMlp(place / "mlp", self.hidden, kind)
-                if isinstance(kind, Mlp)
-                else self.experts(place, kind)
-            )
-            self.layers.append(Layer(place, spec, number, mlp))
-        self.norm = RmsNorm(scope / "norm", self.hidden, spec.norm_eps, offset=spec.norm_offset)
+        self.layers = [self.build_layer(scope.layer(index), index) for index in range(spec.layers)]
         head = scope / "embed_tokens" if spec.tied_embeddings else root / "lm_head"
-        self.head = Head(head, self.hidden, spec.vocab_size)
-        # The layer after the last predicts further tokens, for speculation.
-        self.unused_tensors += rf"|.*model\.layers\.{len(spec.blocks)}\..*"
+        self.head = Head(head, hidden, spec.vocab_size)
+        self.norm = RmsNorm(scope / "norm", hidden, spec.norm_eps, self.head.weight, spec.norm_offset)
+        if spec.has_mtp_layer:
+            self.unused_tensors += rf"|.*model\.layers\.{spec.layers}\..*"
 
-    def experts(self, layer: Scope, spec: Moe) -> FeedForward:
-        return MixtureOfExperts(layer / "mlp", self.hidden, spec)
+    def build_layer(self, scope: Scope, index: int) -> DecoderLayer:
+        """Build one decoder layer. A family overrides this to use its own subclass of `DecoderLayer`."""
+        return DecoderLayer(scope, self.spec, index, self.build_mlp(scope, index))
+
+    def build_mlp(self, scope: Scope, index: int) -> FeedForward:
+        """Build the dense MLP or the mixture of experts of the layer whose scope is `scope`."""
+        mlp = self.spec.layer_specs[index].mlp
+        if isinstance(mlp, Mlp):
+            return GatedMlp(scope / "mlp", self.spec.hidden_size, mlp)
+        return self.build_moe(scope, mlp)
+
+    def build_moe(self, scope: Scope, moe: Moe) -> FeedForward:
+        """Build a layer's mixture of experts. A family overrides this if it names the tensors differently."""
+        return MixtureOfExperts(scope / "mlp", self.spec.hidden_size, moe)
+
+    def forward(
+        self, batch: Batch, intermediate: IntermediateTensors | None = None, output_rows: Tensor | None = None
+    ) -> Tensor | IntermediateTensors:
+        context = self.make_context(batch)
+        residual, context.selection = intermediate or (self.embed(batch), None)
+        for index in self.placement.layers or range(self.depth):
+            residual = self.layers[index].forward_attention(residual, context)
+            if index == self.depth - 1 and output_rows is not None:
+                # No cached state depends on the last MLP, so it runs only on the rows that need logits.
+                if not len(output_rows):
+                    return residual[0][:0, : self.spec.hidden_size]
+                residual = [self.ops.take_rows(part, output_rows) for part in residual]
+            residual = self.layers[index].forward_mlp(residual)
+        if not self.placement.is_last:
+            return IntermediateTensors(residual, context.selection)
+        return self.final_norm(residual)
+
+    def compute_logits(self, hidden: Tensor) -> Tensor:
+        return self.head(hidden)
+
+    def make_context(self, batch: Batch) -> Context:
+        """Compute what all layers need for this batch, such as the rotary cosines and sines."""
+        context = Context(batch, self.rotary(batch) if self.rotary else None)
+        if self.placement.context.size > 1:
+            context.batch, context.held = split_batch(self.ops, self.placement.context, batch)
+        return context
 
     def embed(self, batch: Batch) -> Residual:
+        """Return the first layer's input: the embeddings of the batch's tokens and images."""
         return [self.embedding(batch)]
 
-    def layer(self, number: int, residual: Residual, context: Context) -> Residual:
-        layer = self.layers[number]
-        x, normed = layer.attention_norm.of_sum(residual)
-        x, normed = layer.mlp_norm.of_sum([x, layer.attention(normed, context)])
-        return [x, layer.mlp(normed)]
-
-    def finish(self, residual: Residual) -> Tensor:
-        return self.ops.add(residual[0], residual[1])
-
-    def logits(self, hidden: Tensor) -> Tensor:
-        return self.head(self.norm(hidden))
+    def final_norm(self, residual: Residual) -> Tensor:
+        """Return the final hidden states, by summing the last layer's residual and normalizing the sum."""
+        _, hidden = self.norm.of_sum(residual, self.spec.residual_scale)
+        return hidden

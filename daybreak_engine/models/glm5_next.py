@@ -1,7 +1,6 @@
 """GLM-5.3-Flash."""
 
 from collections.abc import Iterator, Sequence
-from functools import partial
 
 import torch
 from torch import Tensor
@@ -11,17 +10,17 @@ from daybreak_core.architectures.layers import Mlp
 from daybreak_engine.backends.forward_batch import Batch
 from daybreak_engine.layers.basic import LayerNorm, Linear, RmsNorm
 from daybreak_engine.layers.context import Context, Residual
-from daybreak_engine.layers.feed_forward import GatedMlp
+from daybreak_engine.layers.feed_forward import FeedForward, GatedMlp
 from daybreak_engine.layers.residuals import HyperConnection
 from daybreak_engine.layers.vision import GridRotary, PatchEmbedding, TowerBlock
-from daybreak_engine.models.hybrid import Hybrid
+from daybreak_engine.models.decoder import DecoderLayer, DecoderModel
 from daybreak_engine.weights.parameters import Scope
 
 
 def _block(scope: Scope, spec: glm5_next.GlmVit) -> TowerBlock:
     hidden, size, eps = spec.hidden_size, spec.head_size, spec.norm_eps
     qkv = Linear(scope / "attn.qkv", hidden, 3 * hidden, spec.bias)
-    mlp = GatedMlp(scope / "mlp", hidden, Mlp(spec.mlp_size, spec.gating), spec.bias)
+    mlp = GatedMlp(scope / "mlp", hidden, Mlp(spec.mlp_size, spec.gating, spec.bias))
     return TowerBlock(
         ops=scope.ops,
         head_size=size,
@@ -59,26 +58,49 @@ class Tower:
         )
 
 
-class Glm5Next(Hybrid):
+class HyperConnectionLayer(DecoderLayer):
+    """Implements a decoder layer whose residual connections are hyper-connections.
+
+    The residual is one tensor of [rows, streams * hidden size], with the residual streams side by side.
+    """
+
+    def __init__(self, scope: Scope, spec: glm5_next.Glm5Next, index: int, mlp: FeedForward) -> None:
+        super().__init__(scope, spec, index, mlp)
+        sizes = spec.hidden_size, spec.connections, spec.norm_eps
+        self.attention_connection = HyperConnection(scope, "hc_attn", *sizes)
+        self.mlp_connection = HyperConnection(scope, "hc_ffn", *sizes)
+
+    def forward_attention(self, residual: Residual, context: Context) -> Residual:
+        (streams,) = residual
+        return [self.attention_connection(streams, lambda x: self.attention(self.attention_norm(x), context))]
+
+    def forward_mlp(self, residual: Residual) -> Residual:
+        (streams,) = residual
+        return [self.mlp_connection(streams, lambda x: self.mlp(self.mlp_norm(x)))]
+
+
+class Glm5NextModel(DecoderModel):
+    """Extends the decoder with several residual streams and a vision encoder.
+
+    Every stream starts as a copy of the embeddings, and the final norm is applied to the streams' mean.
+    """
+
+    spec: glm5_next.Glm5Next
+
     def __init__(self, root: Scope, spec: glm5_next.Glm5Next) -> None:
         super().__init__(root, spec, prefix="model.language_model")
-        self.streams, sizes = spec.connections.streams, (spec.hidden_size, spec.connections, spec.norm_eps)
-        self.connections = [
-            [HyperConnection(layer.scope, name, *sizes) for name in ("hc_attn", "hc_ffn")]
-            for layer in self.layers
-        ]
-        self.ones = torch.ones(1, self.streams, device=self.ops.device)
-        self.mean = self.ones / self.streams
+        self.num_streams = spec.connections.streams
+        self.ones = torch.ones(1, self.num_streams, device=self.ops.device)
+        self.mean_weights = self.ones / self.num_streams
         self.tower = Tower((root / "model.visual").for_vision(), spec.tower, spec.hidden_size)
+
+    def build_layer(self, scope: Scope, index: int) -> DecoderLayer:
+        return HyperConnectionLayer(scope, self.spec, index, self.build_mlp(scope, index))
 
     def embed(self, batch: Batch) -> Residual:
         return [self.ops.combine([self.embedding(batch)], self.ones.expand(len(batch.tokens), -1))]
 
-    def layer(self, number: int, residual: Residual, context: Context) -> Residual:
-        layer, (around_attention, around_mlp) = self.layers[number], self.connections[number]
-        x = around_attention(residual[0], partial(layer.attend, context=context))
-        return [around_mlp(x, layer.feed_forward)]
-
-    def finish(self, residual: Residual) -> Tensor:
+    def final_norm(self, residual: Residual) -> Tensor:
         (x,) = residual
-        return self.ops.combine(x.chunk(self.streams, dim=1), self.mean.expand(len(x), -1))
+        mean = self.ops.combine(x.chunk(self.num_streams, dim=1), self.mean_weights.expand(len(x), -1))
+        return super().final_norm([mean])

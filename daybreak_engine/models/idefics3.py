@@ -8,7 +8,7 @@ from daybreak_core.architectures.families import idefics3
 from daybreak_engine.layers.basic import LayerNorm, Linear, Projections
 from daybreak_engine.layers.feed_forward import PlainMlp
 from daybreak_engine.layers.vision import PatchEmbedding, TowerBlock, in_merge_order
-from daybreak_engine.models.llama import Llama
+from daybreak_engine.models.decoder import DecoderModel
 from daybreak_engine.weights.parameters import Scope
 
 
@@ -51,7 +51,7 @@ class Tower:
         yield self.connector(squares.reshape(len(x) // self.merge**2, -1))
 
 
-class Idefics3(Llama):
+class Idefics3Model(DecoderModel):
     def __init__(self, root: Scope, spec: idefics3.Idefics3) -> None:
         super().__init__(root, spec, prefix="model.text_model")
         self.tower = Tower((root / "model").for_vision(), spec)

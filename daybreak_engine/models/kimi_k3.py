@@ -8,7 +8,7 @@ from daybreak_core.architectures.families import kimi_k3
 from daybreak_engine.layers.basic import Linear, RmsNorm
 from daybreak_engine.layers.feed_forward import PlainMlp
 from daybreak_engine.layers.vision import GridRotary, PatchEmbedding, TowerBlock, learned_positions
-from daybreak_engine.models.kimi_linear import KimiLinear
+from daybreak_engine.models.kimi_linear import KimiLinearModel
 from daybreak_engine.weights.parameters import Scope
 
 
@@ -54,7 +54,7 @@ class Tower:
         yield self.output_norm(self.projector(x.view(-1, self.merged_size)))
 
 
-class KimiK3(KimiLinear):
+class KimiK3Model(KimiLinearModel):
     def __init__(self, root: Scope, spec: kimi_k3.KimiK3) -> None:
         super().__init__(root / "language_model", spec)
         self.tower = Tower(root.for_vision(), spec.tower, spec.hidden_size)

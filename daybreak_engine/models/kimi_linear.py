@@ -1,4 +1,4 @@
-"""Kimi Linear, and with attention residuals the text model of Kimi K3."""
+"""Implements Kimi Linear. With attention residuals, it is also the text model of Kimi K3."""
 
 from torch import Tensor
 
@@ -7,40 +7,55 @@ from daybreak_core.architectures.layers import Moe
 from daybreak_engine.layers.context import Context, Residual
 from daybreak_engine.layers.feed_forward import FeedForward, MixtureOfExperts, separate_experts
 from daybreak_engine.layers.residuals import AttentionResidual
-from daybreak_engine.models.hybrid import Hybrid
+from daybreak_engine.models.decoder import DecoderLayer, DecoderModel
 from daybreak_engine.weights.parameters import Scope
 
 
-class KimiLinear(Hybrid):
+class AttentionResidualLayer(DecoderLayer):
+    """Implements a decoder layer whose sublayers read a learned mix of the outputs of earlier layers.
+
+    The layers form groups of `residual_block`. The residual lists the embedding, then the summed sublayer
+    outputs of each finished group, and last the running sum of the current group.
+    """
+
+    def __init__(self, scope: Scope, spec: kimi_linear.KimiLinear, index: int, mlp: FeedForward) -> None:
+        super().__init__(scope, spec, index, mlp)
+        assert spec.residual_block
+        self.starts_group = index % spec.residual_block == 0
+        self.attention_mix = AttentionResidual(scope, "self_attention", spec.hidden_size, spec.norm_eps)
+        self.mlp_mix = AttentionResidual(scope, "mlp", spec.hidden_size, spec.norm_eps)
+
+    def forward_attention(self, residual: Residual, context: Context) -> Residual:
+        output = self.attention(self.attention_norm(self.attention_mix(residual)), context)
+        return [*residual, output] if self.starts_group else self._add_to_running_sum(residual, output)
+
+    def forward_mlp(self, residual: Residual) -> Residual:
+        return self._add_to_running_sum(residual, self.mlp(self.mlp_norm(self.mlp_mix(residual))))
+
+    def _add_to_running_sum(self, residual: Residual, output: Tensor) -> Residual:
+        return [*residual[:-1], self.ops.add(residual[-1], output)]
+
+
+class KimiLinearModel(DecoderModel):
+    """Extends the decoder with Kimi's names for the experts and, if configured, attention residuals."""
+
+    spec: kimi_linear.KimiLinear
+
     def __init__(self, root: Scope, spec: kimi_linear.KimiLinear) -> None:
         super().__init__(root, spec)
-        self.block = spec.residual_block
-        if self.block:
-            sizes = spec.hidden_size, spec.norm_eps
-            self.mixes = [
-                [AttentionResidual(layer.scope, name, *sizes) for name in ("self_attention", "mlp")]
-                for layer in self.layers
-            ]
-            self.last_mix = AttentionResidual(root / "model", "output_attn", *sizes)
+        if spec.residual_block:
+            self.output_mix = AttentionResidual(
+                root / "model", "output_attn", spec.hidden_size, spec.norm_eps
+            )
 
-    def experts(self, layer: Scope, spec: Moe) -> FeedForward:
-        scope = layer / "block_sparse_moe"
-        return MixtureOfExperts(
-            scope, self.hidden, spec, separate_experts(scope, self.hidden, spec, ("w1", "w3", "w2"))
-        )
+    def build_layer(self, scope: Scope, index: int) -> DecoderLayer:
+        if self.spec.residual_block:
+            return AttentionResidualLayer(scope, self.spec, index, self.build_mlp(scope, index))
+        return super().build_layer(scope, index)
 
-    def layer(self, number: int, residual: Residual, context: Context) -> Residual:
-        if not self.block:
-            return super().layer(number, residual, context)
-        # The embedding, the sum of each finished block of layers, and last the running sum.
-        sums, layer, (attention_mix, mlp_mix) = list(residual), self.layers[number], self.mixes[number]
-        attended = layer.attend(attention_mix(sums), context)
-        if number % self.block == 0:
-            sums.append(attended)
-        else:
-            sums[-1] = self.ops.add(sums[-1], attended)
-        sums[-1] = self.ops.add(sums[-1], layer.feed_forward(mlp_mix(sums)))
-        return sums
+    def build_moe(self, scope: Scope, moe: Moe) -> FeedForward:
+        scope, hidden = scope / "block_sparse_moe", self.spec.hidden_size
+        return MixtureOfExperts(scope, hidden, moe, separate_experts(scope, hidden, moe, ("w1", "w3", "w2")))
 
-    def finish(self, residual: Residual) -> Tensor:
-        return self.last_mix(residual) if self.block else super().finish(residual)
+    def final_norm(self, residual: Residual) -> Tensor:
+        return super().final_norm([self.output_mix(residual)] if self.spec.residual_block else residual)

@@ -9,7 +9,7 @@ from daybreak_core.architectures.layers import Moe
 from daybreak_engine.layers.basic import LayerNorm, Linear
 from daybreak_engine.layers.feed_forward import FeedForward, MixtureOfExperts, PlainMlp
 from daybreak_engine.layers.vision import GridRotary, PatchEmbedding, TowerBlock, learned_positions
-from daybreak_engine.models.hybrid import Hybrid
+from daybreak_engine.models.decoder import DecoderModel
 from daybreak_engine.weights.parameters import Scope
 
 MLP_NAMES = ("linear_fc1", "linear_fc2")
@@ -53,7 +53,7 @@ class Tower:
         yield self.merger(x.view(-1, self.merged_size))
 
 
-class Qwen35(Hybrid):
+class Qwen35Model(DecoderModel):
     def __init__(self, root: Scope, spec: qwen3_5.Qwen35) -> None:
         super().__init__(root, spec, spec.prefix)
         self.unused_tensors += r"|mtp\..*"
@@ -62,5 +62,5 @@ class Qwen35(Hybrid):
         else:
             self.unused_tensors += r"|model\.visual\..*"
 
-    def experts(self, layer: Scope, spec: Moe) -> FeedForward:
-        return MixtureOfExperts(layer / "mlp", self.hidden, spec, shared="shared_expert")
+    def build_moe(self, scope: Scope, moe: Moe) -> FeedForward:
+        return MixtureOfExperts(scope / "mlp", self.spec.hidden_size, moe, shared="shared_expert")

@@ -1,4 +1,6 @@
-"""A forward pass over the layers that a rank holds: all of them, or one stage of a pipeline."""
+"""Runs a model's forward pass on one rank, and moves activations between pipeline stages."""
+
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
@@ -6,58 +8,66 @@ from torch import Tensor
 from daybreak_engine.backends import Backend
 from daybreak_engine.backends.forward_batch import Batch
 from daybreak_engine.distributed.placement import Placement
-from daybreak_engine.layers.context import Context, Residual
-from daybreak_engine.layers.context_parallel import split_batch
-from daybreak_engine.models.base import LanguageModel
+from daybreak_engine.models.base import IntermediateTensors, LanguageModel
 
-_MOST_PARTS = 256
+_MAX_TENSORS = 256  # In one message between stages.
 
 
 class Stage:
+    """Wraps a model's `forward` with the receive and the send of pipeline parallelism.
+
+    Without pipeline parallelism the only stage is both the first and the last, and nothing is sent.
+    """
+
     def __init__(self, network: LanguageModel, ops: Backend, placement: Placement) -> None:
         self._network, self._ops, self._placement = network, ops, placement
-        self.logits, self.is_last = network.logits, placement.is_last
-        # Those of the selection and the residual's parts. They never change, so they are sent once.
-        self._widths_in: list[int] = []
+        self.logits, self.is_last = network.compute_logits, placement.is_last
+        # The widths of the tensors in a message. They never change, so they are sent only before the first.
+        self._received_widths: list[int] = []
         self._has_sent_widths = False
 
-    def forward(self, batch: Batch) -> Tensor:
-        """Update the batch's state. The last stage gives the rows from which `logits` can go on."""
-        network, placement = self._network, self._placement
-        context = Context(batch, network.rotary(batch) if network.rotary else None)
-        if placement.context.size > 1:
-            context.batch, context.held = split_batch(self._ops, placement.context, batch)
-        residual = network.embed(batch) if placement.is_first else self._receive(len(batch.tokens), context)
-        for number in placement.layers or range(network.depth):
-            residual = network.layer(number, residual, context)
-        return network.finish(residual) if self.is_last else self._send(residual, context)
+    def forward(self, batch: Batch, output_rows: Sequence[int] | None = None) -> Tensor:
+        """Run this stage's layers on the batch. On the last stage, return the final hidden states.
 
-    def _send(self, residual: Residual, context: Context) -> Tensor:
-        stages, selection = self._placement.stages, context.selection
+        `output_rows` lists, in ascending order, the rows whose hidden states are needed. None means all rows.
+        Any other stage sends its activations to the next one, and returns a meaningless tensor.
+        """
+        num_rows, indices = len(batch.tokens), None
+        if self.is_last and output_rows is not None and len(output_rows) < num_rows:
+            indices = torch.tensor(output_rows, dtype=torch.int32, device=self._ops.device)
+        received = None if self._placement.is_first else self._receive(num_rows)
+        output = self._network.forward(batch, received, indices)
+        return self._send(output) if isinstance(output, IntermediateTensors) else output
+
+    def _send(self, intermediate: IntermediateTensors) -> Tensor:
+        """Send the top-k indices and the residual to the next stage, side by side in one float32 matrix."""
+        stages, (residual, selection) = self._placement.stages, intermediate
         parts = [residual[0][:, :0] if selection is None else selection, *residual]
 
         def send(*parts: Tensor) -> Tensor:
             if not self._has_sent_widths:
-                widths = [part.shape[1] for part in parts] + [-1] * (_MOST_PARTS - len(parts))
+                widths = [part.shape[1] for part in parts] + [-1] * (_MAX_TENSORS - len(parts))
                 stages.send(parts[0].new_tensor(widths, dtype=torch.int32), stages.index + 1)
                 self._has_sent_widths = True
-            message = torch.cat([part.float() for part in parts], dim=1)  # Exact for any position.
+            message = torch.cat([part.float() for part in parts], dim=1)  # float32 holds positions exactly.
             stages.send(message, stages.index + 1)
             return message[:, :1]
 
         return self._ops.in_torch(send, *parts)
 
-    def _receive(self, rows: int, context: Context) -> Residual:
+    def _receive(self, num_rows: int) -> IntermediateTensors:
         stages, device = self._placement.stages, self._ops.device
 
         def receive() -> Tensor:
-            if not self._widths_in:
-                widths = torch.empty(_MOST_PARTS, dtype=torch.int32, device=device)
-                self._widths_in = [n for n in stages.receive(widths, stages.index - 1).tolist() if n >= 0]
-            return stages.receive(torch.empty(rows, sum(self._widths_in), device=device), stages.index - 1)
+            if not self._received_widths:
+                widths = torch.empty(_MAX_TENSORS, dtype=torch.int32, device=device)
+                stages.receive(widths, stages.index - 1)
+                self._received_widths = [width for width in widths.tolist() if width >= 0]
+            message = torch.empty(num_rows, sum(self._received_widths), device=device)
+            return stages.receive(message, stages.index - 1)
 
         message = self._ops.in_torch(receive)
-        selection, *residual = message.split_with_sizes(self._widths_in, dim=1)
-        if selection.shape[1]:
-            context.selection = self._ops.in_torch(Tensor.int, selection)
-        return residual
+        selection, *residual = message.split_with_sizes(self._received_widths, dim=1)
+        return IntermediateTensors(
+            residual, self._ops.in_torch(Tensor.int, selection) if selection.shape[1] else None
+        )

@@ -20,6 +20,7 @@ from daybreak_engine.distributed.placement import Placement
 from daybreak_engine.kv_cache.pools import dtype_of, state_bytes
 from daybreak_engine.layers.context import Context, Residual
 from daybreak_engine.models import build_network
+from daybreak_engine.models.decoder import DecoderLayer
 from daybreak_engine.runner.forward import Stage
 from daybreak_engine.runner.input_buffers import StepInputs
 from daybreak_engine.scheduler.step import Chunk
@@ -34,8 +35,8 @@ LONGEST_SIDE = 1 << 24  # A trace makes real rows.
 
 @dataclass(frozen=True)
 class TextTrace:
-    layers: list[Counter[Work]]  # With the embedding in the first, and what follows the layers in the last.
-    logits: Counter[Work]  # For each row that a token is drawn from.
+    layers: list[Counter[Work]]  # The first includes the embedding, and the last excludes its MLP.
+    logits: Counter[Work]  # The last MLP, the final norm and the LM head, for each row that is sampled.
     handed_bytes: list[int]  # What each layer gives the next.
     peak_bytes: int  # Of a row's activations.
 
@@ -87,22 +88,39 @@ class RankSurvey:
         self._bind()
         tracer, network = self.tracer, copy.copy(self.network)
         layers: list[Counter[Work]] = [Counter() for _ in range(network.depth)]
-        handed, tracer.peak_bytes = [], 0
+        logits: Counter[Work] = Counter()
+        handed: list[int] = []
 
-        def layer(number: int, residual: Residual, context: Context) -> Residual:
-            tracer.work = layers[number]
-            residual = self.network.layer(number, residual, context)
-            parts = residual if context.selection is None else [*residual, context.selection]
-            handed.append(sum(part.nbytes for part in parts))
-            return residual
+        def traced(number: int, layer: DecoderLayer) -> DecoderLayer:
+            """Return a copy of the layer that counts its work apart and measures its output."""
+            indices_bytes = 0
 
-        tracer.work, network.layer = layers[0], layer  # type: ignore[method-assign]
+            def forward_attention(residual: Residual, context: Context) -> Residual:
+                nonlocal indices_bytes
+                tracer.work = layers[number]
+                residual = layer.forward_attention(residual, context)
+                indices_bytes = 0 if context.selection is None else context.selection.nbytes
+                return residual
+
+            def forward_mlp(residual: Residual) -> Residual:
+                if number == network.depth - 1:  # The last MLP runs only on the rows that need logits.
+                    tracer.work = logits
+                residual = layer.forward_mlp(residual)
+                handed.append(indices_bytes + sum(part.nbytes for part in residual))
+                return residual
+
+            wrapper = copy.copy(layer)
+            vars(wrapper).update(forward_attention=forward_attention, forward_mlp=forward_mlp)
+            return wrapper
+
+        network.layers = [traced(number, layer) for number, layer in enumerate(network.layers)]
+        tracer.work, tracer.peak_bytes = layers[0], 0
         inputs, first = StepInputs(1, 1, 1, self._pools(), tracer.device, True), np.zeros(1, np.int32)
         inputs.fill([Chunk(first, 0, 0, 1, first, 0, SamplingParams(0), sample=False)])
         hidden = Stage(network, tracer, self._placement).forward(inputs.batch(1, 1))
-        tracer.work, peak = Counter(), tracer.peak_bytes
-        network.logits(hidden)
-        return TextTrace(layers, tracer.work, handed, peak)
+        peak = tracer.peak_bytes
+        network.compute_logits(hidden)
+        return TextTrace(layers, logits, handed, peak)
 
     def image(self, size: tuple[int, int]) -> ImageTrace:
         """The tower runs on the smallest form of the image, which is quick."""

@@ -99,11 +99,11 @@ def test_a_trace_has_the_calls_of_a_real_step(checkpoint, family, monkeypatch):
 def test_work_follows_the_textbook_formulas(checkpoint):
     survey = survey_of(Settings(model=str(checkpoint("granitemoe"))))
     spec = survey.model.architecture
-    attention, hidden = spec.attention, spec.hidden_size
+    attention, moe, hidden = spec.layer_specs[0].attention, spec.layer_specs[0].mlp, spec.hidden_size
     width, kv_width = attention.heads * attention.head_size, attention.kv_heads * attention.head_size
     work = list(survey.text.layers[0].elements())
     assert sum(each.products * (each.chosen or 1) for each in work) == hidden * (
-        2 * width + 2 * kv_width + spec.moe.experts + 3 * spec.moe.routing.active * spec.moe.size
+        2 * width + 2 * kv_width + moe.experts + 3 * moe.routing.active * moe.size
     )
     assert sum(each.key_products for each in work) == 2 * width
     assert sum(each.key_bytes for each in work) == 2 * kv_width * 2

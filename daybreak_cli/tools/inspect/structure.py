@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from daybreak_core.settings import BackendName
-from daybreak_engine.layers.basic import LayerNorm, RmsNorm
+from daybreak_engine.models.decoder import DecoderLayer
 from daybreak_engine.shape_trace.backends import Coverage, coverage, traits_of
 from daybreak_engine.shape_trace.declarations import Declared, count_parameters
 from daybreak_engine.shape_trace.rank import RankSurvey
@@ -93,11 +93,9 @@ def _chosen_experts(survey: RankSurvey) -> int:
     return max(work.chosen for work in sum(survey.text.layers, Counter(survey.text.logits)))
 
 
-def _sublayers(layer: object) -> Iterator[Sublayer]:
-    """What a layer calls, but for its norms."""
-    for part in vars(layer).values():
-        if callable(part) and not isinstance(part, RmsNorm | LayerNorm):
-            yield Sublayer(type(part).__name__, dict(_sizes(getattr(part, "spec", None))))
+def _sublayers(layer: DecoderLayer) -> Iterator[Sublayer]:
+    for part in (layer.attention, layer.mlp):
+        yield Sublayer(type(part).__name__, dict(_sizes(getattr(part, "spec", None))))
 
 
 def _sizes(spec: Any, prefix: str = "") -> Iterator[tuple[str, int]]:

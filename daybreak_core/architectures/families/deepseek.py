@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from daybreak_core.architectures.config import Config
-from daybreak_core.architectures.families.hybrid import Hybrid, assemble
+from daybreak_core.architectures.decoder import DecoderSpec, describe_decoder
 from daybreak_core.architectures.families.latent_config import (
     SPARSE_LAYER_TYPES,
     read_feed_forwards,
@@ -14,11 +14,11 @@ from daybreak_core.architectures.layers import SWIGLU, Mla
 from daybreak_core.architectures.rope import Rope, read_rope
 
 
-def describe_v3(config: Config) -> Hybrid:
+def describe_v3(config: Config) -> DecoderSpec:
     return _describe(config, *_read_attention(config))
 
 
-def describe_v32(config: Config) -> Hybrid:
+def describe_v32(config: Config) -> DecoderSpec:
     config.expect("index_topk_freq", 1)
     config.expect("index_topk_pattern")
     config.expect("indexer_rope_interleave", False)
@@ -39,8 +39,8 @@ def _read_attention(config: Config) -> tuple[Mla, Rope]:
     return replace(mla, scale=mla.scale * rope.score_factor, rotate_neighbours=neighbours), rope
 
 
-def _describe(config: Config, mla: Mla, rope: Rope) -> Hybrid:
+def _describe(config: Config, mla: Mla, rope: Rope) -> DecoderSpec:
     config.expect("hidden_act", "silu")
     eps = config.get("rms_norm_eps", float, 1e-6)
     feed_forwards = read_feed_forwards(config, SWIGLU, eps)
-    return assemble(config, [mla] * len(feed_forwards), feed_forwards, eps, rope)
+    return describe_decoder(config, [mla] * len(feed_forwards), feed_forwards, eps, rope)

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, replace
 
 from daybreak_core.architectures.config import Config
-from daybreak_core.architectures.families.hybrid import Hybrid, assemble
+from daybreak_core.architectures.decoder import DecoderSpec, describe_decoder
 from daybreak_core.architectures.families.latent_config import (
     SPARSE_LAYER_TYPES,
     read_feed_forwards,
@@ -35,7 +35,7 @@ class GlmVit(Tower):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Glm5Next(Hybrid):
+class Glm5Next(DecoderSpec):
     connections: HyperConnections
     tower: GlmVit
 
@@ -46,7 +46,7 @@ def describe(config: Config) -> Glm5Next:
     text.expect("hc_mult", *range(1, 9))
     eps = text.get("rms_norm_eps", float, 1e-5)
     base = replace(
-        assemble(text, _read_mixers(text, eps), read_feed_forwards(text, _gating(text), eps), eps),
+        describe_decoder(text, _read_mixers(text, eps), read_feed_forwards(text, _gating(text), eps), eps),
         image_token_id=config.get("image_token_id", int),
         tied_embeddings=config.get("tie_word_embeddings", bool, False),
     )

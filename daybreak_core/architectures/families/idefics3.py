@@ -3,6 +3,7 @@
 from dataclasses import dataclass, replace
 
 from daybreak_core.architectures.config import Config
+from daybreak_core.architectures.decoder import DecoderSpec
 from daybreak_core.architectures.families import llama
 from daybreak_core.architectures.layers import Tower
 
@@ -13,7 +14,7 @@ class Siglip(Tower):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Idefics3(llama.Llama):
+class Idefics3(DecoderSpec):
     tower: Siglip
     # A square of this many patches a side becomes one token.
     merge_size: int

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, replace
 
 from daybreak_core.architectures.config import Config
-from daybreak_core.architectures.families.hybrid import Hybrid, assemble
+from daybreak_core.architectures.decoder import DecoderSpec, describe_decoder
 from daybreak_core.architectures.families.latent_config import (
     read_feed_forwards,
     read_indexer,
@@ -14,7 +14,7 @@ from daybreak_core.architectures.layers import SWIGLU, Gating, Kda, Mla
 
 
 @dataclass(frozen=True, kw_only=True)
-class KimiLinear(Hybrid):
+class KimiLinear(DecoderSpec):
     # With attention residuals, the running sum is banked once in this many layers.
     residual_block: int | None
 
@@ -22,7 +22,9 @@ class KimiLinear(Hybrid):
 def describe(config: Config) -> KimiLinear:
     config.expect("mla_use_nope", True)
     eps = config.get("rms_norm_eps", float, 1e-5)
-    base = assemble(config, _read_mixers(config, eps), read_feed_forwards(config, _gating(config), eps), eps)
+    base = describe_decoder(
+        config, _read_mixers(config, eps), read_feed_forwards(config, _gating(config), eps), eps
+    )
     block = config.size("attn_res_block_size") if "attn_res_block_size" in config else None
     return KimiLinear(**vars(base), residual_block=block)
 

@@ -4,8 +4,8 @@ import math
 from dataclasses import dataclass, replace
 
 from daybreak_core.architectures.config import Config
+from daybreak_core.architectures.decoder import DecoderSpec, describe_decoder
 from daybreak_core.architectures.families import llama
-from daybreak_core.architectures.families.hybrid import Hybrid, assemble
 from daybreak_core.architectures.layers import (
     GatedDelta,
     GroupedAttention,
@@ -27,7 +27,7 @@ class QwenVit(Tower):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Qwen35(Hybrid):
+class Qwen35(DecoderSpec):
     prefix: str  # Of the text model's tensors.
     tower: QwenVit | None = None
 
@@ -55,7 +55,7 @@ def describe_text(config: Config) -> Qwen35:
         is_full = [(layer + 1) % config.size("full_attention_interval", 4) == 0 for layer in range(layers)]
     attention, delta = _read_attention(config, eps), _read_delta(config, eps)
     mixers = [attention if full else delta for full in is_full]
-    base = assemble(config, mixers, [_read_feed_forward(config)] * layers, eps, attention.rope)
+    base = describe_decoder(config, mixers, [_read_feed_forward(config)] * layers, eps, attention.rope)
     return Qwen35(**vars(replace(base, norm_offset=1.0)), prefix="model")
 
 

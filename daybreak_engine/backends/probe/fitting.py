@@ -3,9 +3,8 @@
 from collections.abc import Iterator, Sequence
 from functools import partial
 
+from daybreak_core.architectures.decoder import DecoderSpec
 from daybreak_core.architectures.description import Architecture, Model
-from daybreak_core.architectures.families.hybrid import Hybrid
-from daybreak_core.architectures.families.llama import Llama
 from daybreak_core.architectures.layers import GatedDelta, GroupedAttention, Indexer, Kda, Mla
 from daybreak_core.architectures.state import PagedState
 from daybreak_engine.backends.probe import cases
@@ -51,10 +50,8 @@ def _tower(architecture: Architecture) -> Iterator[Case]:
 
 
 def _mixers(architecture: Architecture) -> Iterator[Case]:
-    if isinstance(architecture, Llama):
-        yield from _grouped(architecture.attention)
-    elif isinstance(architecture, Hybrid):
-        for mixer in dict.fromkeys(block.mixer for block in architecture.blocks):
+    if isinstance(architecture, DecoderSpec):
+        for mixer in dict.fromkeys(layer.attention for layer in architecture.layer_specs):
             match mixer:
                 case GroupedAttention():
                     yield from _grouped(mixer)

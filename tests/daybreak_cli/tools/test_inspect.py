@@ -7,7 +7,7 @@ from safetensors.torch import load_file, save_file
 
 from daybreak_core.architectures.registry import FAMILIES
 from daybreak_core.errors import SetupError
-from daybreak_engine.models.llama import Llama
+from daybreak_engine.models.decoder import DecoderModel
 from testkit.engine import make_runner
 from tests.daybreak_cli.tools.plan.configs import write_kimi_k31
 from tests.daybreak_cli.tools.plan.helpers import as_json, run
@@ -82,8 +82,10 @@ def test_ascends_limits_follow_shapes_and_flags(checkpoint):
 
 
 def test_an_operator_that_nobody_has_is_missing(checkpoint, monkeypatch):
-    logits = Llama.logits
-    monkeypatch.setattr(Llama, "logits", lambda self, x: self.ops.soft_cap(logits(self, x), 30.0))
+    logits = DecoderModel.compute_logits
+    monkeypatch.setattr(
+        DecoderModel, "compute_logits", lambda self, x: self.ops.soft_cap(logits(self, x), 30.0)
+    )
     found = as_json("inspect", checkpoint("llama"), status=1)
     assert coverage_of(found, "cpu")["soft_cap"]["kind"] == "missing" and "soft_cap" in found["problems"][0]
 

@@ -171,7 +171,7 @@ def test_a_sound_back_end_passes_at_each_models_sizes(checkpoint, family):
 @pytest.mark.parametrize("is_the_models", [False, True])
 def test_only_a_refusal_of_the_models_own_head_size_counts(checkpoint, is_the_models):
     model = declared(checkpoint("llama"))
-    size = model[0].architecture.attention.head_size
+    size = model[0].architecture.layer_specs[0].attention.head_size
 
     def refuse(sound, queries, keys, *rest):
         return (crash if (keys.shape[3] == size) == is_the_models else sound)(queries, keys, *rest)

@@ -89,10 +89,10 @@ def test_only_widths_that_divide_the_model_are_tried(checkpoint):
     settings = Settings(model=str(checkpoint("granitemoe")))
     planner = Planner(settings, model := open_model(settings), load_hardware("ascend-a3", settings))
     grids = [worker.grid for worker in planner.workers(64)]
-    heads, layers = model.architecture.attention.heads, model.architecture.layers
+    heads, layers = model.architecture.layer_specs[0].attention.heads, model.architecture.layers
     assert {grid.tensor for grid in grids} == {n for n in (1, 2, 4, 8, 16) if heads % n == 0}
     assert max(grid.stages for grid in grids) <= layers and any(grid.exchanges for grid in grids)
-    experts = model.architecture.moe.experts
+    experts = model.architecture.layer_specs[0].mlp.experts
     assert all(grid.tensor * grid.replicas <= experts for grid in grids if grid.spreads_experts)
     assert all(16 % grid.size == 0 or grid.size % 16 == 0 for grid in grids)
     whole = next(planner.workers(1))
