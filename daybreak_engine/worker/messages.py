@@ -1,7 +1,7 @@
 """Between the internal protos and the engine's records."""
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 
 import numpy as np
 from llguidance import LLMatcher
@@ -15,6 +15,11 @@ from daybreak_core.sampling_params import LogitBias, SamplingParams
 from daybreak_engine.scheduler.request import Image, Request, Update
 from daybreak_engine.scheduler.step import Logprobs
 from kvstore.keys import ImageSpan, KeyChain
+
+# The scalar fields of `SamplingParams`, which `Sampling` has under the same names. The two collections come
+# from the constraints. An optional field that is unset keeps its default of None.
+_PLAIN_FIELDS = tuple(each.name for each in fields(SamplingParams) if each.type in (int, float, bool))
+_OPTIONAL_FIELDS = tuple(each.name for each in fields(SamplingParams) if each.default is None)
 
 
 @dataclass(frozen=True)
@@ -118,22 +123,10 @@ def _read_image(span: sequence_pb2.ImageSpan, prompt: NDArray[np.int32], placeho
 
 
 def _read_sampling(message: sequence_pb2.Sampling, constraints: Constraints) -> SamplingParams:
+    values = {name: getattr(message, name) for name in _PLAIN_FIELDS}
+    values |= {name: getattr(message, name) for name in _OPTIONAL_FIELDS if message.HasField(name)}
     return SamplingParams(
-        max_tokens=message.max_tokens,
-        min_tokens=message.min_tokens,
-        temperature=message.temperature,
-        top_p=message.top_p,
-        top_k=message.top_k,
-        min_p=message.min_p,
-        presence_penalty=message.presence_penalty,
-        frequency_penalty=message.frequency_penalty,
-        repetition_penalty=message.repetition_penalty,
-        logit_bias=constraints.logit_bias,
-        seed=message.seed,
-        choice=message.choice,
-        stop_token_ids=constraints.stop_token_ids,
-        logprobs=message.logprobs if message.HasField("logprobs") else None,
-        prompt_logprobs=message.prompt_logprobs if message.HasField("prompt_logprobs") else None,
+        **values, logit_bias=constraints.logit_bias, stop_token_ids=constraints.stop_token_ids
     )
 
 

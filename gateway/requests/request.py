@@ -3,36 +3,27 @@
 import secrets
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, Literal
+from typing import Any, Literal, TypeVar
 
 from daybreak.v1.sequence_pb2 import Sampling
 from daybreak_core.architectures.generation import GenerationDefaults
 from daybreak_core.chat.messages import Chat
 from daybreak_core.errors import RequestError
+from daybreak_core.sampling_params import INT32_MAX, PARAMETERS
 from gateway.errors import quoted
 from gateway.requests.limits import MAX_CHOICES, MAX_ECHOED_ENTRIES
 
-MAX_TOP_LOGPROBS = 20
 MAX_TIMEOUT_SECONDS = 366 * 86_400
-INT32_MAX = 2**31 - 1
 
+# The inclusive minimum and maximum of each numeric field of a request.
 RANGES: dict[str, tuple[float, float]] = {
-    "max_tokens": (0, INT32_MAX),
-    "min_tokens": (0, INT32_MAX),
+    **{name: each.valid_range for name, each in PARAMETERS.items() if each.valid_range},
     "max_reasoning_tokens": (0, INT32_MAX),
-    "temperature": (0, 100),
-    "top_p": (0, 1),
-    "top_k": (-1, INT32_MAX),
-    "min_p": (0, 1),
-    "presence_penalty": (-2, 2),
-    "frequency_penalty": (-2, 2),
-    "repetition_penalty": (0.01, 100),
-    "seed": (-(2**63), 2**63 - 1),
     "n": (1, MAX_CHOICES),
-    "logprobs": (0, MAX_TOP_LOGPROBS),
-    "prompt_logprobs": (0, MAX_TOP_LOGPROBS),
     "priority": (-INT32_MAX, INT32_MAX),
 }
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -65,21 +56,29 @@ class OutputFormat:
     param: str = "response_format"
 
 
+def _with_sampling_fields(cls: type[T]) -> type[T]:
+    """Add a field that defaults to None for each sampling parameter that the class does not list itself."""
+    for name, parameter in PARAMETERS.items():
+        if name not in cls.__annotations__:
+            cls.__annotations__[name] = parameter.type | None
+            setattr(cls, name, None)
+    return cls
+
+
 @dataclass(frozen=True, kw_only=True)
+@_with_sampling_fields
 class Request:
-    """GenerateRequest in inference.proto says what each field means. There are `n` choices a prompt."""
+    """Holds a parsed request, in the form that every REST and gRPC API converts to.
+
+    The fields have the names and meanings of `GenerateRequest` in inference.proto. Each prompt gets `n`
+    choices. Every parameter in `daybreak_core.sampling_params` is a field, but only those that the gateway
+    itself acts on are listed here, for the type checker.
+    """
 
     prompts: Sequence[PromptSource]
     model: str | None = None
     max_tokens: int | None = None
     min_tokens: int = 0
-    temperature: float | None = None
-    top_p: float | None = None
-    top_k: int | None = None
-    min_p: float | None = None
-    presence_penalty: float = 0
-    frequency_penalty: float = 0
-    repetition_penalty: float | None = None
     logit_bias: Mapping[int, float] = field(default_factory=dict)
     seed: int | None = None
     n: int = 1
@@ -114,11 +113,11 @@ def check_token_ids(name: str, token_ids: Collection[int], vocab_size: int) -> N
 def check_request(request: Request, vocab_size: int) -> None:
     """All that can be checked before the prompts are tokenized."""
     for name, (low, high) in RANGES.items():
-        check_range(name, getattr(request, name), low, high)
+        value = getattr(request, name)
+        for number in value.values() if isinstance(value, Mapping) else (value,):
+            check_range(name, number, low, high)
     check_token_ids("stop_token_ids", request.stop_token_ids, vocab_size)
     check_token_ids("logit_bias", request.logit_bias, vocab_size)
-    for bias in request.logit_bias.values():
-        check_range("logit_bias", bias, -100, 100)
     if len(request.prompts) * request.n > MAX_CHOICES:
         raise RequestError(
             f"{len(request.prompts)} prompts with `n` = {request.n} make more than {MAX_CHOICES} choices. "
@@ -162,28 +161,17 @@ def reply_limit(request: Request, prompt_length: int, max_model_len: int, clamps
 
 def fill_sampling(request: Request, defaults: GenerationDefaults) -> Sampling:
     """The settings that all choices share. Each adds its own `choice` and `max_tokens`."""
-
-    def setting(name: str, neutral: float) -> float:
-        given: float | None = getattr(request, name)
-        return defaults.sampling.get(name, neutral) if given is None else given
-
-    top_p, top_k = setting("top_p", 1), max(int(setting("top_k", 0)), 0)
-    if top_p == 0:  # The smallest set of tokens that there is.
-        top_p, top_k = 1, 1
-    ends = frozenset() if request.ignore_eos else defaults.end_token_ids
-    return Sampling(
-        min_tokens=request.min_tokens,
-        temperature=setting("temperature", 1),
-        top_p=top_p,
-        top_k=top_k,
-        min_p=setting("min_p", 0),
-        presence_penalty=request.presence_penalty,
-        frequency_penalty=request.frequency_penalty,
-        repetition_penalty=setting("repetition_penalty", 1),
-        logit_bias=request.logit_bias,
+    values: dict[str, Any] = {}
+    for name, parameter in PARAMETERS.items():
+        given = getattr(request, name)
+        values[name] = defaults.sampling.get(name, parameter.request_default) if given is None else given
+    del values["max_tokens"]
+    values["top_k"] = max(values["top_k"], 0)
+    if values["top_p"] == 0:  # The smallest possible set is the most likely token alone.
+        values |= {"top_p": 1, "top_k": 1}
+    if values["seed"] is None:
         # 53 bits survive a JSON parser that reads every number as a double.
-        seed=secrets.randbits(53) if request.seed is None else request.seed,
-        stop_token_ids=sorted(ends.union(request.stop_token_ids)),
-        logprobs=request.logprobs,
-        prompt_logprobs=request.prompt_logprobs,
-    )
+        values["seed"] = secrets.randbits(53)
+    eos_token_ids = frozenset() if request.ignore_eos else defaults.end_token_ids
+    values["stop_token_ids"] = sorted(eos_token_ids.union(request.stop_token_ids))
+    return Sampling(**values)

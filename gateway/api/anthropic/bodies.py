@@ -12,6 +12,7 @@ from gateway.api.http.options import (
     UNBUILT_IN_CHATS,
     Effort,
     GenerationBody,
+    MaxTokens,
     Stops,
     function_tool,
     in_turns,
@@ -83,7 +84,7 @@ class MessageBody(GenerationBody):
 
     messages: list[Turn]
     system: Annotated[Sequence[str | TextBlock], text_or_list(TextBlock)] = ()
-    max_tokens: int | None = None
+    max_tokens: MaxTokens = None
     stop_sequences: Stops = []
     tools: list[Annotated[CustomTool, only_tools_of("custom", None)]] = []
     tool_choice: MessageToolChoice = MessageToolChoice(type="auto")

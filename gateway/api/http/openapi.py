@@ -72,7 +72,8 @@ class _AsBodiesAreRead(GenerateJsonSchema):
             return result
         properties = result["properties"]
         for name, described in properties.items():
-            choices = described.pop("anyOf", None) or [{k: v for k, v in described.items() if k != "default"}]
+            notes = {key: described.pop(key) for key in ("default", "description") if key in described}
+            choices = described.pop("anyOf", None) or [described]
             for choice in choices:
                 if name in LIMITS and choice.get("type") in ("integer", "number"):
                     choice["minimum"], choice["maximum"] = LIMITS[name]
@@ -80,8 +81,7 @@ class _AsBodiesAreRead(GenerateJsonSchema):
                     choice["minItems"] = 1
             if name not in result.get("required", ()) and {"type": "null"} not in choices:
                 choices.append({"type": "null"})
-            default = {"default": described["default"]} if "default" in described else {}
-            properties[name] = {**({"anyOf": choices} if choices[1:] else choices[0]), **default}
+            properties[name] = {**({"anyOf": choices} if choices[1:] else choices[0]), **notes}
         result["maxProperties"] = MAX_KEYS
         for name, neutral in kind.refused_options().items():
             properties[name] = {"enum": [*neutral, None], "description": "Not implemented."}

@@ -4,12 +4,13 @@ import re
 from abc import abstractmethod
 from collections.abc import Iterable, Mapping
 from itertools import groupby
-from typing import Annotated, Any, ClassVar, Literal
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal
 
-from pydantic import BeforeValidator
+from pydantic import BeforeValidator, Field, create_model
 
 from daybreak_core.chat.messages import EFFORTS, Json, Message
 from daybreak_core.errors import RequestError
+from daybreak_core.sampling_params import PARAMETERS
 from gateway.api.http.body import Body, Unbuilt, documented_as
 from gateway.errors import quoted
 from gateway.requests.embedded_json import read_embedded_json
@@ -125,7 +126,38 @@ def other_names_of_options(names: Mapping[str, str]) -> dict[str, str]:
     return {other: names.get(field, field) for other, field in others.items()}
 
 
-class GenerationBody(Body):
+def described_as(parameter: str) -> Any:
+    """Return an annotation that gives a field the description of the named sampling parameter."""
+    return Field(description=PARAMETERS[parameter].description)
+
+
+MaxTokens = Annotated[int | None, described_as("max_tokens")]
+# The sampling parameters that are a plain JSON value of the same name in every API. The bodies declare the
+# others: each API names the first three in its own way, and JSON has no integer keys or sets.
+_COMMON_PARAMETERS = tuple(
+    name
+    for name in PARAMETERS
+    if name not in ("max_tokens", "logprobs", "prompt_logprobs", "logit_bias", "stop_token_ids")
+)
+
+
+def _sampling_field(name: str) -> Any:
+    """Return the annotation and default of a sampling parameter's field, as `create_model` takes them."""
+    parameter = PARAMETERS[name]
+    default = None if parameter.model_sets_default else parameter.request_default
+    kind = parameter.type | None if default is None else parameter.type
+    return Annotated[kind, described_as(name)], default
+
+
+if TYPE_CHECKING:  # A type checker cannot follow a base class that is created at run time.
+    SamplingFields = Body
+else:
+    SamplingFields = create_model(
+        "SamplingFields", __base__=Body, **{name: _sampling_field(name) for name in _COMMON_PARAMETERS}
+    )
+
+
+class GenerationBody(SamplingFields):
     # Where this API's name for a field is not the core's, for errors.
     names: ClassVar[dict[str, str]] = {}
     clamps: ClassVar[bool] = False  # See Order.
@@ -133,18 +165,9 @@ class GenerationBody(Body):
     other_names: ClassVar[dict[str, str]] = other_names_of_options(names)
 
     model: str | None = None
-    min_tokens: int = 0
-    temperature: float | None = None
     do_sample: bool = True
-    top_p: float | None = None
-    top_k: int | None = None
-    min_p: float | None = None
-    presence_penalty: float = 0
-    frequency_penalty: float = 0
-    repetition_penalty: float | None = None
-    logit_bias: dict[str, float] = {}
-    seed: int | None = None
-    stop_token_ids: list[int] = []
+    logit_bias: Annotated[dict[str, float], described_as("logit_bias")] = {}
+    stop_token_ids: Annotated[list[int], described_as("stop_token_ids")] = []
     ignore_eos: bool = False
     priority: int = 0
     stream: bool = False
@@ -168,6 +191,10 @@ class GenerationBody(Body):
         known = {**UNBUILT_IN_GENERATION, **OF_OTHER_APIS, **cls.unbuilt}
         return {name: neutral for name, neutral in known.items() if name not in cls.model_fields}
 
+    def sampling_values(self) -> dict[str, Any]:
+        """Return the values of the fields that come from `SamplingFields`, by name."""
+        return {name: getattr(self, name) for name in _COMMON_PARAMETERS}
+
     @abstractmethod
     def to_request(self) -> Request: ...
 
@@ -178,18 +205,13 @@ class GenerationBody(Body):
                     f"`logit_bias` has the key {quoted(key)}. Give token ids.", param="logit_bias"
                 )
         check_range("timeout", self.timeout, 0.001, MAX_TIMEOUT_SECONDS)
+        sampling = self.sampling_values()
+        if not self.do_sample:
+            sampling["temperature"] = 0
         request = Request(
             model=self.model,
-            min_tokens=self.min_tokens,
-            temperature=self.temperature if self.do_sample else 0,
-            top_p=self.top_p,
-            top_k=self.top_k,
-            min_p=self.min_p,
-            presence_penalty=self.presence_penalty,
-            frequency_penalty=self.frequency_penalty,
-            repetition_penalty=self.repetition_penalty,
+            **sampling,
             logit_bias={int(key): bias for key, bias in self.logit_bias.items()},
-            seed=self.seed,
             stop_token_ids=self.stop_token_ids,
             ignore_eos=self.ignore_eos,
             priority=self.priority,

@@ -13,7 +13,9 @@ from gateway.api.http.options import (
     THINKING_BUDGETS,
     UNBUILT_IN_CHATS,
     GenerationBody,
+    MaxTokens,
     Stops,
+    described_as,
 )
 from gateway.api.openai.completions.messages import ChatFields, ChatMessage
 from gateway.api.openai.response_format import FormatFields, ResponseFormat
@@ -21,7 +23,6 @@ from gateway.requests.embedded_json import read_embedded_json
 from gateway.requests.json_limits import JsonReader
 from gateway.requests.limits import MAX_CHOICES, check_echoed_length, check_size, invalid_field, over_limit
 from gateway.requests.request import (
-    MAX_TOP_LOGPROBS,
     RANGES,
     PromptSource,
     Request,
@@ -39,8 +40,8 @@ class StreamOptions(Body):
 
 
 class ChoicesBody(GenerationBody, FormatFields):
-    max_tokens: int | None = None
-    max_completion_tokens: int | None = None
+    max_tokens: MaxTokens = None
+    max_completion_tokens: MaxTokens = None
     n: int = 1
     stop: Stops = []
     stream_options: StreamOptions = StreamOptions()
@@ -85,7 +86,7 @@ class ChatBody(ChoicesBody, ChatFields):
     include_reasoning: bool = True
 
     def to_request(self) -> Request:
-        check_range("top_logprobs", self.top_logprobs, 0, MAX_TOP_LOGPROBS)
+        check_range("top_logprobs", self.top_logprobs, *RANGES["logprobs"])
         if self.top_logprobs and not self.logprobs:
             raise RequestError("`top_logprobs` needs `logprobs`. Set that to true.", param="top_logprobs")
         return self._request(
@@ -99,7 +100,7 @@ class CompletionBody(ChoicesBody):
     unbuilt: ClassVar[Unbuilt] = {"suffix": ("",), "prompt_embeds": ()}
 
     prompt: Annotated[Any, documented_as(str | list[int] | Prompts)]
-    logprobs: int | None = None
+    logprobs: Annotated[int | None, described_as("logprobs")] = None
     echo: bool = False
     add_special_tokens: bool = True
 

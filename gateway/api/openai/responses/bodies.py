@@ -15,6 +15,7 @@ from gateway.api.http.options import (
     Detail,
     Effort,
     GenerationBody,
+    MaxTokens,
     Stops,
     function_tool,
     in_turns,
@@ -230,7 +231,7 @@ class ResponseBody(GenerationBody):
 
     input: Annotated[Sequence[str | Item], text_or_list(Item)]
     instructions: str | None = None
-    max_output_tokens: int | None = None
+    max_output_tokens: MaxTokens = None
     stop: Stops = []
     tools: Annotated[list[Tool], BeforeValidator(_check_function_count)] = []
     tool_choice: Annotated[ResponseToolChoice, text_or_object(ResponseToolChoice, "type", ToolChoice)] = (

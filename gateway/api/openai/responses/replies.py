@@ -46,6 +46,7 @@ class ResponseReply(BlockReply[ResponseBody]):
 
     def _reply(self) -> Json:
         body, generation, choice = self._body, self._generation, self._body.tool_choice
+        sampling = body.sampling_values()
         is_cut = self._last is not None and self._last.finish_reason == "length"
         return {
             "id": f"resp_{generation.id}",
@@ -62,8 +63,8 @@ class ResponseReply(BlockReply[ResponseBody]):
             "instructions": body.instructions,
             "max_output_tokens": body.max_output_tokens,
             "metadata": body.metadata,
-            "temperature": body.temperature,
-            "top_p": body.top_p,
+            "temperature": sampling["temperature"],
+            "top_p": sampling["top_p"],
             "tools": [tool.model_dump() for tool in body.tools],
             "tool_choice": choice.type if choice.rule()[1] is None else choice.model_dump(exclude_unset=True),
             "parallel_tool_calls": body.parallel_tool_calls,
