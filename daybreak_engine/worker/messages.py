@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, fields
+from typing import Any
 
 import numpy as np
 from llguidance import LLMatcher
@@ -19,7 +20,9 @@ from kvstore.keys import ImageSpan, KeyChain
 # The scalar fields of `SamplingParams`, which `Sampling` has under the same names. The two collections come
 # from the constraints. An optional field that is unset keeps its default of None.
 _PLAIN_FIELDS = tuple(each.name for each in fields(SamplingParams) if each.type in (int, float, bool))
-_OPTIONAL_FIELDS = tuple(each.name for each in fields(SamplingParams) if each.default is None)
+_OPTIONAL_FIELDS: tuple[Any, ...] = tuple(
+    each.name for each in fields(SamplingParams) if each.default is None
+)
 
 
 @dataclass(frozen=True)

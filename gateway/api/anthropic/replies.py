@@ -7,14 +7,19 @@ from dataclasses import replace
 from pydantic_core import from_json
 
 from daybreak_core.chat.messages import Json
+from gateway.api.anthropic import schemas
 from gateway.api.anthropic.bodies import MessageBody
 from gateway.api.http.errors import Failure
-from gateway.api.http.reply import Block, BlockReply
+from gateway.api.http.reply import BlockReply, OutputBlock
 from gateway.streaming.output_processor import Delta
 
-STOP_REASONS = {"stop": "end_turn", "length": "max_tokens", "tool_calls": "tool_use"}
+STOP_REASONS: dict[str, schemas.StopReason] = {
+    "stop": "end_turn",
+    "length": "max_tokens",
+    "tool_calls": "tool_use",
+}
 # By kind of block: the type of its deltas, and their field.
-DELTAS = {
+DELTA_TYPES = {
     "reasoning": ("thinking_delta", "thinking"),
     "text": ("text_delta", "text"),
     "call": ("input_json_delta", "partial_json"),
@@ -25,37 +30,38 @@ SIGNATURE = "unsigned"
 
 class MessageReply(BlockReply[MessageBody]):
     def opening(self) -> str:
-        message = self._reply()
-        message["usage"] |= {"output_tokens": 0, "output_tokens_details": None}
-        return self._framed([{"type": "message_start", "message": message}])
+        usage = {**self._usage(), "output_tokens": 0, "output_tokens_details": None}
+        message = {**self._head(), "content": [], "stop_reason": None, "stop_sequence": None, "usage": usage}
+        return self._encode_events([{"type": "message_start", "message": message}])
 
     def closing(self) -> str:
         end = {"type": "message_delta", "delta": self._stop(), "usage": self._usage()}
-        return self._framed([end, {"type": "message_stop"}])
+        return self._encode_events([end, {"type": "message_stop"}])
 
     def failure(self, failure: Failure) -> str:
-        return self._framed([failure.for_anthropic()])
+        return self._encode_events([failure.for_anthropic()])
 
-    def _absorb(self, deltas: Sequence[Delta]) -> Iterator[Json]:
+    def _consume(self, deltas: Sequence[Delta]) -> Iterator[Json]:
         if self._body.thinking.display == "omitted":
             deltas = [replace(delta, reasoning="") for delta in deltas]
-        return super()._absorb(deltas)
+        return super()._consume(deltas)
 
-    def _reply(self) -> Json:
+    def _reply(self) -> schemas.AnthropicMessage:
+        content = [_content(block) for block in self._blocks]
+        return {**self._head(), "content": content, **self._stop(), "usage": self._usage()}
+
+    def _head(self) -> schemas.MessageFields:
         return {
             "id": f"msg_{self._generation.id}",
             "type": "message",
             "role": "assistant",
             "model": self._generation.revision.model.name,
             "seed": self._generation.seed,
-            "content": [_content(block) for block in self._blocks],
-            **self._stop(),
-            "usage": self._usage(),
         }
 
-    def _stop(self) -> Json:
-        if not (last := self._last):
-            return {"stop_reason": None, "stop_sequence": None}
+    def _stop(self) -> schemas.StopFields:
+        last = self._final_delta
+        assert last is not None
         reason = STOP_REASONS[str(last.finish_reason)]
         if reason == "end_turn" and last.stop_string:
             return {"stop_reason": "stop_sequence", "stop_sequence": last.stop_string}
@@ -63,8 +69,7 @@ class MessageReply(BlockReply[MessageBody]):
             reason = "model_context_window_exceeded"
         return {"stop_reason": reason, "stop_sequence": None}
 
-    def _usage(self) -> Json:
-        """In this API, the three counts of input add up to the prompt."""
+    def _usage(self) -> schemas.MessageUsage:
         usage = self._generation.usage()
         return {
             "input_tokens": usage.prompt_tokens - usage.cached_tokens,
@@ -74,21 +79,21 @@ class MessageReply(BlockReply[MessageBody]):
             "output_tokens_details": {"thinking_tokens": usage.reasoning_tokens},
         }
 
-    def _begun(self, block: Block) -> Iterator[Json]:
+    def _start_events(self, block: OutputBlock) -> Iterator[Json]:
         yield {"type": "content_block_start", "index": block.index, "content_block": _content(block)}
 
-    def _grown(self, block: Block, piece: str) -> Json:
-        kind, name = DELTAS[block.kind]
+    def _delta_event(self, block: OutputBlock, piece: str) -> Json:
+        kind, name = DELTA_TYPES[block.kind]
         return {"type": "content_block_delta", "index": block.index, "delta": {"type": kind, name: piece}}
 
-    def _ended(self, block: Block) -> Iterator[Json]:
+    def _stop_events(self, block: OutputBlock) -> Iterator[Json]:
         if block.kind == "reasoning":
             signature = {"type": "signature_delta", "signature": SIGNATURE}
             yield {"type": "content_block_delta", "index": block.index, "delta": signature}
         yield {"type": "content_block_stop", "index": block.index}
 
 
-def _content(block: Block) -> Json:
+def _content(block: OutputBlock) -> schemas.OutputContent:
     if block.kind == "text":
         return {"type": "text", "text": block.text}
     if block.kind == "reasoning":
@@ -96,7 +101,7 @@ def _content(block: Block) -> Json:
     return {"type": "tool_use", "id": block.call_id, "name": block.name, "input": _input(block)}
 
 
-def _input(call: Block) -> Json:
+def _input(call: OutputBlock) -> Json:
     """It must be an object. Of a call that was cut, it is what Anthropic's client makes of the stream."""
     with contextlib.suppress(ValueError):
         value = from_json(call.text or "{}", allow_partial=not call.is_complete, allow_inf_nan=False)

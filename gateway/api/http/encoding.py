@@ -8,7 +8,6 @@ from itertools import islice
 from starlette.responses import Response
 
 from daybreak_core.cancellation import raise_if_cancelled
-from daybreak_core.chat.messages import Json
 
 # Longer lists are encoded in slices, between which a thread can give up the GIL.
 SLICE_ITEMS = 4096
@@ -62,5 +61,7 @@ def _separated(opening: str, items: Iterable[Iterable[str]], closing: str) -> It
     yield closing
 
 
-def json_response(body: Json, status: int = 200, headers: Mapping[str, str] | None = None) -> Response:
+def json_response(
+    body: Mapping[str, object], status: int = 200, headers: Mapping[str, str] | None = None
+) -> Response:
     return Response(encode(body), status, headers, "application/json")

@@ -1,7 +1,7 @@
 """What an API says of a generation: one reply, or the events of a stream."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Generic, Literal, TypeVar
 
@@ -43,7 +43,7 @@ class ReplyFormat(ABC, Generic[B]):
 
 
 @dataclass
-class Block:
+class OutputBlock:
     index: int
     kind: Literal["reasoning", "text", "call"]
     # Of a call, whose pieces are those of its arguments.
@@ -62,62 +62,62 @@ class BlockReply(ReplyFormat[B]):
 
     def __init__(self, generation: Generation, body: B) -> None:
         super().__init__(generation, body)
-        self._blocks: list[Block] = []
-        self._last: Delta | None = None  # Once the choice has ended.
+        self._blocks: list[OutputBlock] = []
+        self._final_delta: Delta | None = None  # Once the choice has ended.
 
     @abstractmethod
-    def _reply(self) -> Json:
+    def _reply(self) -> Mapping[str, object]:
         """All that has come so far."""
 
     @abstractmethod
-    def _begun(self, block: Block) -> Iterable[Json]: ...
+    def _start_events(self, block: OutputBlock) -> Iterable[Json]: ...
 
     @abstractmethod
-    def _grown(self, block: Block, piece: str) -> Json: ...
+    def _delta_event(self, block: OutputBlock, piece: str) -> Json: ...
 
     @abstractmethod
-    def _ended(self, block: Block) -> Iterable[Json]: ...
+    def _stop_events(self, block: OutputBlock) -> Iterable[Json]: ...
 
     def whole(self, deltas: Sequence[Delta]) -> str:
-        for _ in self._absorb(deltas):
+        for _ in self._consume(deltas):
             pass
         return encode(self._reply())
 
     def events(self, deltas: Sequence[Delta]) -> str:
-        return self._framed(self._absorb(deltas))
+        return self._encode_events(self._consume(deltas))
 
-    def _framed(self, events: Iterable[Json]) -> str:
+    def _encode_events(self, events: Iterable[Json]) -> str:
         return "".join([f"event: {event['type']}\ndata: {encode(event)}\n\n" for event in events])
 
-    def _absorb(self, deltas: Sequence[Delta]) -> Iterator[Json]:
+    def _consume(self, deltas: Sequence[Delta]) -> Iterator[Json]:
         for delta in deltas:
             if delta.reasoning:
-                yield from self._add("reasoning", delta.reasoning)
+                yield from self._append("reasoning", delta.reasoning)
             # Text lies between the call that goes on and those that begin.
             for call in delta.tool_calls:
                 if not call.id:
-                    yield from self._add("call", call.arguments)
+                    yield from self._append("call", call.arguments)
             if delta.text:
-                yield from self._add("text", delta.text)
+                yield from self._append("text", delta.text)
             for call in delta.tool_calls:
                 if call.id:
-                    yield from self._add("call", call.arguments, call.id, call.name)
+                    yield from self._append("call", call.arguments, call.id, call.name)
             if delta.finish_reason:
-                self._last = delta
-                yield from self._end(is_complete=delta.finish_reason != "length")
+                self._final_delta = delta
+                yield from self._close_block(is_complete=delta.finish_reason != "length")
 
-    def _add(
+    def _append(
         self, kind: Literal["reasoning", "text", "call"], piece: str, call_id: str = "", name: str = ""
     ) -> Iterator[Json]:
         if call_id or not self._blocks or self._blocks[-1].kind != kind:
-            yield from self._end(is_complete=True)
-            self._blocks.append(Block(len(self._blocks), kind, call_id, name))
-            yield from self._begun(self._blocks[-1])
+            yield from self._close_block(is_complete=True)
+            self._blocks.append(OutputBlock(len(self._blocks), kind, call_id, name))
+            yield from self._start_events(self._blocks[-1])
         if piece:
             self._blocks[-1].pieces.append(piece)
-            yield self._grown(self._blocks[-1], piece)
+            yield self._delta_event(self._blocks[-1], piece)
 
-    def _end(self, is_complete: bool) -> Iterator[Json]:
+    def _close_block(self, is_complete: bool) -> Iterator[Json]:
         if self._blocks:
             self._blocks[-1].is_complete = is_complete
-            yield from self._ended(self._blocks[-1])
+            yield from self._stop_events(self._blocks[-1])

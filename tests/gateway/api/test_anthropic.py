@@ -6,7 +6,7 @@ import pytest
 from anthropic.types import ErrorResponse, Message, RawMessageStreamEvent
 from pydantic import BaseModel, TypeAdapter
 
-from gateway.api.openai import schemas as shapes
+from gateway.api.anthropic.schemas import AnthropicMessage
 from tests.gateway.agents import (
     CONVERSATION,
     EVERYTHING,
@@ -43,7 +43,7 @@ def gist(message):
 
 def streamed_and_not(mesh, **fields):
     body = mesh.http.post(ROUTE, json=ASK | fields).json()
-    shapes.Message.model_validate(body, extra="forbid")
+    TypeAdapter(AnthropicMessage).validate_python(body, extra="forbid")
     with client(mesh).messages.stream(**ASK | fields) as stream:
         assert gist(stream.get_final_message()) == gist(Message.model_validate(body))
     return gist(Message.model_validate(body))

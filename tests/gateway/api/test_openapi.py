@@ -4,9 +4,12 @@ import json
 import re
 
 import pytest
+from pydantic import TypeAdapter
 
+from daybreak_core.sampling_params import PARAMETERS
 from gateway.api.http import openapi
-from tests.gateway.conftest import user
+from gateway.api.openai.completions.schemas import StreamChunk, UsageChunk
+from tests.gateway.conftest import events, user
 from tests.gateway.scripted import NAME, ScriptedMesh
 
 GENERATING = {
@@ -27,7 +30,15 @@ def test_every_reply_has_exactly_the_documented_fields(mesh):
         if operation.reply:
             method = "POST" if operation.body else "GET"
             response = mesh.http.request(method, path.format(name=NAME), json=BODIES.get(path))
-            operation.reply.model_validate(response.json(), strict=True, extra="forbid")
+            TypeAdapter(operation.reply).validate_python(response.json(), strict=True, extra="forbid")
+
+
+@pytest.mark.parametrize("route", ["/v1/chat/completions", "/v1/completions"])
+def test_every_chunk_has_exactly_the_declared_fields(mesh, route):
+    options = {"stream": True, "stream_options": {"include_usage": True}}
+    *chunks, last = events(mesh.http.post(route, json=GENERATING[route] | options))
+    assert TypeAdapter(list[StreamChunk]).validate_python(chunks, strict=True, extra="forbid")
+    TypeAdapter(UsageChunk).validate_python(last, strict=True, extra="forbid")
 
 
 def test_the_document_has_the_public_routes_and_says_how_bodies_are_read(mesh):
@@ -41,6 +52,11 @@ def test_the_document_has_the_public_routes_and_says_how_bodies_are_read(mesh):
         "default": 1,
     }
     assert [choice["type"] for choice in chat["stop"]["anyOf"]] == ["string", "array", "null"]
+    assert chat["top_p"] == {
+        "anyOf": [{"type": "number", "minimum": 0, "maximum": 1}, {"type": "null"}],
+        "default": None,
+        "description": PARAMETERS["top_p"].description,
+    }
     assert chat["best_of"]["enum"] == [1, None]
     operations = {path: operation for path, each in document["paths"].items() for operation in each.values()}
     assert {path for path in operations if "security" not in operations[path]} == {"/health", "/ready"}

@@ -6,7 +6,7 @@ import pytest
 from openai.types.responses import Response, ResponseStreamEvent
 from pydantic import BaseModel, TypeAdapter
 
-from gateway.api.openai import schemas as shapes
+from gateway.api.openai.responses.schemas import ResponseObject
 from tests.gateway.agents import (
     CLOCK,
     CONVERSATION,
@@ -44,7 +44,7 @@ def without_ids(items):
 def test_a_whole_response(agent):
     say(agent, EVERYTHING)
     body = agent.http.post(ROUTE, json=ASK | {"store": True, "metadata": {"a": "b"}}).json()
-    shapes.Response.model_validate(body, extra="forbid")
+    TypeAdapter(ResponseObject).validate_python(body, extra="forbid")
     response = Response.model_validate(body)
     thought, _, *calls = response.output
     assert (response.status, response.output_text, thought.content[0].text) == (

@@ -4,9 +4,9 @@ from itertools import accumulate
 
 import pytest
 from openai.types.chat import ChatCompletion
-from pydantic import BaseModel
+from pydantic import BaseModel, TypeAdapter
 
-from gateway.api.openai import schemas as shapes
+from gateway.api.openai.completions import schemas
 from tests.gateway.agents import EVERYTHING, PARIS, SCHEMA, TOOLS, say, work_of, work_of_chat
 from tests.gateway.conftest import events, user
 from tests.gateway.scripted import NAME
@@ -18,7 +18,7 @@ ASK = {"model": NAME, "messages": user("Hi"), "tools": TOOLS}
 def test_a_stream_and_a_whole_reply_have_the_same_reasoning_text_and_calls(agent):
     say(agent, EVERYTHING)
     whole = agent.http.post(CHAT, json=ASK).json()
-    shapes.ChatCompletion.model_validate(whole, extra="forbid")
+    TypeAdapter(schemas.ChatCompletion).validate_python(whole, extra="forbid")
     with agent.openai.chat.completions.stream(**ASK) as stream:
         streamed = stream.until_done().current_completion_snapshot
     for reply in (ChatCompletion.model_validate(whole), streamed):

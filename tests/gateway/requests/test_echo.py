@@ -15,8 +15,10 @@ def complete(mesh, **body):
 
 @pytest.mark.parametrize("stream", [False, True])
 def test_choices_share_the_work_of_echoing_their_prompt(mesh, monkeypatch, stream):
-    scored, likeliest = [], CompletionReply._likeliest
-    monkeypatch.setattr(CompletionReply, "_likeliest", lambda *call: scored.append(1) or likeliest(*call))
+    encoded, top_logprobs = [], CompletionReply._top_logprobs
+    monkeypatch.setattr(
+        CompletionReply, "_top_logprobs", lambda *call: encoded.append(1) or top_logprobs(*call)
+    )
     prompts = ["abc" * 50, "xy" * 20]
     response = complete(mesh, prompt=prompts, logprobs=1, n=4, max_tokens=1, stream=stream)
     chunks = events(response) if stream else [response.json()]
@@ -31,11 +33,11 @@ def test_choices_share_the_work_of_echoing_their_prompt(mesh, monkeypatch, strea
             "top_logprobs": [None, *({"A": -ord("A") / 8, token: -ord(token) / 8} for token in text[1:])],
             "text_offset": list(range(len(text))),
         }
-    assert len(scored) == 149 + 39 + 8
+    assert len(encoded) == 149 + 39 + 8
     assert sum(call.sequence.sampling.HasField("prompt_logprobs") for _, call in mesh.script.calls) == 2
 
 
-def test_the_choice_that_scores_a_prompt_fails_over(mesh):
+def test_the_choice_that_computes_prompt_logprobs_fails_over(mesh):
     body = {"prompt": "abc", "logprobs": 1, "n": 3, "max_tokens": 4}
     expected = complete(mesh, **body).json()["choices"]
     mesh.script.faults["prefill"] = [(0, grpc.StatusCode.ABORTED)]

@@ -266,13 +266,6 @@ class ResponseBody(GenerationBody):
             output_format=self.text.format.to_format("text.format"),
         )
 
-    def named(self, called: str) -> Json:
-        """The fields that name a function which the model has called."""
-        for tool in self.tools:
-            if isinstance(tool, NamespaceTool) and called.startswith(f"{tool.name}."):
-                return {"namespace": tool.name, "name": called.removeprefix(f"{tool.name}.")}
-        return {"name": called}
-
     def _functions(self) -> Iterator[Json]:
         """Yield every function in the core's shape, with its namespace's name and description."""
         namespaces = (tool for tool in self.tools if isinstance(tool, NamespaceTool))

@@ -5,12 +5,13 @@ from collections.abc import Iterable, Iterator
 
 from daybreak_core.chat.messages import Json
 from gateway.api.http.errors import Failure
-from gateway.api.http.reply import Block, BlockReply
-from gateway.api.openai.responses.bodies import ResponseBody
+from gateway.api.http.reply import BlockReply, OutputBlock
+from gateway.api.openai.responses import schemas
+from gateway.api.openai.responses.bodies import NamespaceTool, ResponseBody
 from gateway.streaming.generation import Generation
 
 ID_PREFIXES = {"reasoning": "rs", "text": "msg", "call": "fc"}
-EVENTS = {
+EVENT_PREFIXES = {
     "reasoning": "response.reasoning_text",
     "text": "response.output_text",
     "call": "response.function_call_arguments",
@@ -20,45 +21,56 @@ EVENTS = {
 class ResponseReply(BlockReply[ResponseBody]):
     def __init__(self, generation: Generation, body: ResponseBody) -> None:
         super().__init__(generation, body)
-        self._numbers = itertools.count()
+        self._sequence_numbers = itertools.count()
 
     def opening(self) -> str:
-        response = self._reply()
-        return self._framed(
+        response = self._response_so_far()
+        return self._encode_events(
             {"type": f"response.{s}", "response": response} for s in ("created", "in_progress")
         )
 
     def closing(self) -> str:
-        response = self._reply()
-        return self._framed([{"type": f"response.{response['status']}", "response": response}])
+        response = self._response_so_far()
+        return self._encode_events([{"type": f"response.{response['status']}", "response": response}])
 
     def failure(self, failure: Failure) -> str:
         """Some clients heed only the first event, and only its inner `error`; some only the second."""
         error = failure.for_openai()["error"]
         code = {400: "invalid_prompt", 429: "rate_limit_exceeded"}.get(failure.status, "server_error")
-        response = self._reply() | {"status": "failed", "error": {"code": code, "message": failure.message}}
-        return self._framed(
+        response = self._response_so_far() | {
+            "status": "failed",
+            "error": {"code": code, "message": failure.message},
+        }
+        return self._encode_events(
             [{**error, "type": "error", "error": error}, {"type": "response.failed", "response": response}]
         )
 
-    def _framed(self, events: Iterable[Json]) -> str:
-        return super()._framed({**event, "sequence_number": next(self._numbers)} for event in events)
+    def _encode_events(self, events: Iterable[Json]) -> str:
+        return super()._encode_events(
+            {**event, "sequence_number": next(self._sequence_numbers)} for event in events
+        )
 
-    def _reply(self) -> Json:
+    def _response_so_far(self) -> Json:
+        """Return the response object for an event. Until the choice ends, it is in progress with no usage."""
+        if self._final_delta is None:
+            return {**self._reply(), "status": "in_progress", "usage": None}
+        return {**self._reply()}
+
+    def _reply(self) -> schemas.ResponseObject:
         body, generation, choice = self._body, self._generation, self._body.tool_choice
         sampling = body.sampling_values()
-        is_cut = self._last is not None and self._last.finish_reason == "length"
+        is_truncated = self._final_delta is not None and self._final_delta.finish_reason == "length"
         return {
             "id": f"resp_{generation.id}",
             "object": "response",
             "created_at": generation.created,
             "model": self._generation.revision.model.name,
             "seed": generation.seed,
-            "status": "in_progress" if self._last is None else "incomplete" if is_cut else "completed",
+            "status": "incomplete" if is_truncated else "completed",
             "error": None,
-            "incomplete_details": {"reason": "max_output_tokens"} if is_cut else None,
+            "incomplete_details": {"reason": "max_output_tokens"} if is_truncated else None,
             "output": [self._item(block) for block in self._blocks],
-            "usage": self._usage() if self._last else None,
+            "usage": self._usage(),
             "store": False,
             "instructions": body.instructions,
             "max_output_tokens": body.max_output_tokens,
@@ -70,7 +82,7 @@ class ResponseReply(BlockReply[ResponseBody]):
             "parallel_tool_calls": body.parallel_tool_calls,
         }
 
-    def _usage(self) -> Json:
+    def _usage(self) -> schemas.ResponseUsage:
         usage = self._generation.usage()
         return {
             "input_tokens": usage.prompt_tokens,
@@ -80,48 +92,75 @@ class ResponseReply(BlockReply[ResponseBody]):
             "total_tokens": usage.prompt_tokens + usage.completion_tokens,
         }
 
-    def _item(self, block: Block) -> Json:
-        item = {"id": self._id(block), "status": "completed" if block.is_complete else "incomplete"}
+    def _item(self, block: OutputBlock) -> schemas.OutputItem:
+        item: schemas.ItemFields = {
+            "id": self._id(block),
+            "status": "completed" if block.is_complete else "incomplete",
+        }
         if block.kind == "call":
-            call = {"call_id": block.call_id, **self._body.named(block.name), "arguments": block.text}
-            return {**item, "type": "function_call", **call}
-        content = [_part(block)] if block.pieces else []
+            return schemas.OutputCall(
+                {
+                    **item,
+                    "type": "function_call",
+                    "call_id": block.call_id,
+                    **self._function_name(block.name),
+                    "arguments": block.text,
+                }
+            )
         if block.kind == "text":
-            return {**item, "type": "message", "role": "assistant", "content": content}
-        return {**item, "type": "reasoning", "summary": [], "content": content}
+            texts = [_output_text(block)] if block.pieces else []
+            return schemas.OutputMessage({**item, "type": "message", "role": "assistant", "content": texts})
+        reasoning = [_reasoning_text(block)] if block.pieces else []
+        return schemas.OutputReasoning({**item, "type": "reasoning", "summary": [], "content": reasoning})
 
-    def _id(self, block: Block) -> str:
+    def _function_name(self, called: str) -> schemas.FunctionName:
+        """Split the name that the model called into the request's namespace, if any, and function name."""
+        for tool in self._body.tools:
+            if isinstance(tool, NamespaceTool) and called.startswith(f"{tool.name}."):
+                return {"namespace": tool.name, "name": called.removeprefix(f"{tool.name}.")}
+        return {"name": called}
+
+    def _id(self, block: OutputBlock) -> str:
         return f"{ID_PREFIXES[block.kind]}_{self._generation.id}{block.index}"
 
-    def _about(self, block: Block, kind: str, **fields: object) -> Json:
+    def _item_event(self, block: OutputBlock, kind: str, **fields: object) -> Json:
         event = {"type": kind, "item_id": self._id(block), "output_index": block.index, **fields}
         if block.kind != "call":
             event["content_index"] = 0
-        if kind.startswith(EVENTS["text"]):
+        if kind.startswith(EVENT_PREFIXES["text"]):
             event["logprobs"] = []
         return event
 
-    def _begun(self, block: Block) -> Iterator[Json]:
-        item = self._item(block) | {"status": "in_progress"}
+    def _start_events(self, block: OutputBlock) -> Iterator[Json]:
+        item = {**self._item(block), "status": "in_progress"}
         yield {"type": "response.output_item.added", "output_index": block.index, "item": item}
         if block.kind != "call":
-            yield self._about(block, "response.content_part.added", part=_part(block))
+            yield self._item_event(block, "response.content_part.added", part=_part(block))
 
-    def _grown(self, block: Block, piece: str) -> Json:
-        return self._about(block, f"{EVENTS[block.kind]}.delta", delta=piece)
+    def _delta_event(self, block: OutputBlock, piece: str) -> Json:
+        return self._item_event(block, f"{EVENT_PREFIXES[block.kind]}.delta", delta=piece)
 
-    def _ended(self, block: Block) -> Iterator[Json]:
+    def _stop_events(self, block: OutputBlock) -> Iterator[Json]:
         if block.kind == "call":
-            yield self._about(
-                block, f"{EVENTS['call']}.done", arguments=block.text, **self._body.named(block.name)
+            yield self._item_event(
+                block,
+                f"{EVENT_PREFIXES['call']}.done",
+                arguments=block.text,
+                **self._function_name(block.name),
             )
         else:
-            yield self._about(block, f"{EVENTS[block.kind]}.done", text=block.text)
-            yield self._about(block, "response.content_part.done", part=_part(block))
+            yield self._item_event(block, f"{EVENT_PREFIXES[block.kind]}.done", text=block.text)
+            yield self._item_event(block, "response.content_part.done", part=_part(block))
         yield {"type": "response.output_item.done", "output_index": block.index, "item": self._item(block)}
 
 
-def _part(block: Block) -> Json:
-    if block.kind == "reasoning":
-        return {"type": "reasoning_text", "text": block.text}
+def _part(block: OutputBlock) -> schemas.OutputText | schemas.ReasoningText:
+    return _reasoning_text(block) if block.kind == "reasoning" else _output_text(block)
+
+
+def _reasoning_text(block: OutputBlock) -> schemas.ReasoningText:
+    return {"type": "reasoning_text", "text": block.text}
+
+
+def _output_text(block: OutputBlock) -> schemas.OutputText:
     return {"type": "output_text", "text": block.text, "annotations": [], "logprobs": []}
