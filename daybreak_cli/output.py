@@ -1,4 +1,7 @@
-"""How commands print: faults, tables and JSON. Their text is never read as markup."""
+"""Prints the commands' errors, tables and JSON, and checks the paths that they will write to.
+
+Text is never parsed as Rich markup, since it may come from a server or a file.
+"""
 
 import dataclasses
 import importlib.util
@@ -8,7 +11,7 @@ import os
 import sys
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path, PurePath
-from typing import Annotated, Any
+from typing import Any
 
 import typer
 from rich import box
@@ -18,12 +21,11 @@ from rich.text import Text
 
 from daybreak_core.errors import SetupError
 
-# For a run that did only part of its job. 1 is a failure, and 2 a command line that cannot be parsed.
+# The exit status of a run that did only part of its job. 1 is a failure, and 2 a bad command line.
 EXIT_INCOMPLETE = 3
 PLOT_SUFFIXES = (".png", ".svg", ".pdf")
-JsonOption = Annotated[bool, typer.Option("--json", help="Print JSON in place of tables.")]
 
-# A number is set to the right, with thousands apart. None is a dash.
+# A table cell. Numbers are right-aligned with thousands separators, and None is shown as a dash.
 Cell = str | Text | int | float | None
 
 
@@ -32,12 +34,12 @@ def print_error(message: str) -> None:
 
 
 def print_json(value: object) -> None:
-    """Dataclasses become objects, and what JSON has no number for becomes null."""
+    """Print `value` as indented JSON. Dataclasses become objects, and NaN and infinity become null."""
     print(json.dumps(_plain(value), indent=2))
 
 
 def check_writable(flag: str, path: Path | None) -> None:
-    """Before a run, which may be long."""
+    """Raise a SetupError if the file at `path` cannot be written, so that a long run is not wasted."""
     if path and (
         os.path.isdir(path) or not os.access(path if os.path.exists(path) else path.parent, os.W_OK)
     ):
@@ -45,6 +47,7 @@ def check_writable(flag: str, path: Path | None) -> None:
 
 
 def check_plot(path: Path | None) -> None:
+    """Raise a SetupError unless `--plot` names a writable image file and matplotlib is installed."""
     check_writable("--plot", path)
     if path and path.suffix.lower() not in PLOT_SUFFIXES:
         raise SetupError(f"--plot is {path}. Give a name that ends in {', '.join(PLOT_SUFFIXES)}.")
@@ -53,12 +56,16 @@ def check_plot(path: Path | None) -> None:
 
 
 def console() -> Console:
-    """A pipe gets whole lines."""
+    """Return a Rich console for standard output, with markup off and wide enough not to wrap in a pipe."""
     return Console(width=None if sys.stdout.isatty() else 200, markup=False, highlight=False, emoji=False)
 
 
 def print_table(title: str, columns: Sequence[str], rows: Iterable[Sequence[Cell]]) -> None:
-    """A column whose name starts with ">" is set to the right. Without any names there is no header."""
+    """Print a table under a bold title.
+
+    A column is right-aligned if it holds numbers or its name starts with ">". If all names are empty, there
+    is no header row.
+    """
     cells, has_names = list(rows), any(name.removeprefix(">") for name in columns)
     table = Table(
         box=box.SIMPLE_HEAD, show_header=has_names, pad_edge=False, show_edge=False, padding=(0, 1, 0, 0)
@@ -73,18 +80,20 @@ def print_table(title: str, columns: Sequence[str], rows: Iterable[Sequence[Cell
 
 
 def size_text(count: float) -> str:
-    """Bytes, in binary units."""
+    """Format a number of bytes in binary units, such as "1.50 GiB"."""
     power = min(int(math.log2(max(count, 1))) // 10, 5)
     size = count / 1024**power
     return f"{size:,.{1 + (size < 10)}f} {'KMGTP'[power - 1]}iB" if power else f"{count:.0f} B"
 
 
 def count_text(count: int) -> str:
+    """Format a count with a k, M, B or T suffix, such as "1.7 B"."""
     power = min((len(str(count)) - 1) // 3, 4)
     return f"{count / 1000**power:.4g} {'kMBT'[power - 1]}" if power else str(count)
 
 
 def seconds_text(seconds: float) -> str:
+    """Format a duration in seconds, milliseconds or microseconds, whichever suits its size."""
     if seconds >= 1:
         return f"{seconds:,.1f} s"
     return f"{seconds * 1e3:.1f} ms" if seconds >= 1e-3 else f"{seconds * 1e6:.0f} us"
@@ -99,6 +108,7 @@ def _text(cell: Cell) -> Text:
 
 
 def _plain(value: Any) -> Any:
+    """Convert `value` recursively to the types that `json.dumps` accepts."""
     if dataclasses.is_dataclass(value):
         return {field.name: _plain(getattr(value, field.name)) for field in dataclasses.fields(value)}
     if isinstance(value, Mapping):

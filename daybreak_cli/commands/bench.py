@@ -1,4 +1,4 @@
-"""`daybreak bench` and its options."""
+"""Declares `daybreak bench`."""
 
 import math
 import secrets
@@ -7,11 +7,10 @@ from typing import Annotated
 
 from typer import Option
 
-from daybreak_cli.http import DEFAULT_URL, ApiKeyOption, UrlOption
+from daybreak_cli.commands.shared_options import DEFAULT_URL, ApiKeyOption, UrlOption
 from daybreak_cli.output import check_plot, check_writable
-from daybreak_cli.tools.bench.workload import Workload
+from daybreak_cli.tools.bench.workload import BenchWorkload, read_corpus
 from daybreak_core.errors import SetupError
-from daybreak_core.text import read_text
 
 GOODPUT_KEYS = ("ttft", "tpot", "e2el")
 
@@ -23,8 +22,10 @@ def bench(
     against: Annotated[
         str | None, Option(help="A second server, which gets the same requests in turns.")
     ] = None,
-    against_api_key: Annotated[str | None, Option(envvar="DAYBREAK_AGAINST_API_KEY", help="Its key.")] = None,
-    against_model: Annotated[str | None, Option(help="Its model.")] = None,
+    against_api_key: Annotated[
+        str | None, Option(envvar="DAYBREAK_AGAINST_API_KEY", help="The second server's API key.")
+    ] = None,
+    against_model: Annotated[str | None, Option(help="The second server's model.")] = None,
     num_prompts: Annotated[int, Option(min=1, help="Requests in a round.")] = 16,
     input_len: Annotated[int, Option(min=1, help="Words in a prompt, each about a token.")] = 128,
     prefix_len: Annotated[
@@ -35,9 +36,9 @@ def bench(
         int | None, Option(min=1, help="The most requests in flight. Default: all.")
     ] = None,
     request_rate: Annotated[
-        float | None, Option(help="Poisson arrivals a second. Default: all at once.")
+        float | None, Option(help="Poisson arrivals per second. Default: all at once.")
     ] = None,
-    rounds: Annotated[int, Option(min=1, help="Each has new prompts.")] = 1,
+    rounds: Annotated[int, Option(min=1, help="The number of rounds, each with new prompts.")] = 1,
     text: Annotated[
         Path | None, Option(help="Take prompts from this text. Default: random common words.")
     ] = None,
@@ -48,7 +49,7 @@ def bench(
         list[str] | None, Option(metavar="KEY:MS", help="A limit on ttft, tpot or e2el. May be repeated.")
     ] = None,
     json_path: Annotated[Path | None, Option("--json", help="Write the figures to this file.")] = None,
-    plot: Annotated[Path | None, Option(help="Draw them in this .png, .svg or .pdf file.")] = None,
+    plot: Annotated[Path | None, Option(help="Plot the figures in this .png, .svg or .pdf file.")] = None,
 ) -> None:
     """Measure an OpenAI-compatible server, alone or in turns against a second one."""
     if request_rate is not None and not request_rate > 0:
@@ -58,32 +59,27 @@ def bench(
     check_writable("--json", json_path)
     check_plot(plot)
     rate = None if request_rate == math.inf else request_rate
-    workload = Workload(
+    workload = BenchWorkload(
         num_prompts, input_len, prefix_len, output_len, max_concurrency or num_prompts, rate, chat, ignore_eos
     )
-    corpus, limits = _read_words(text) if text else None, dict(map(_read_limit, goodput or []))
+    corpus, limits = read_corpus(text) if text else None, dict(map(_parse_goodput, goodput or []))
 
-    from daybreak_cli.tools.bench.load import Server  # Slow to import, and of no use to the other commands.
+    from daybreak_cli.tools.bench.load import BenchClient
     from daybreak_cli.tools.bench.run import run_benchmark
 
-    servers = [Server(url, api_key, model, ("--url", "--api-key"))]
+    servers = [BenchClient(url, api_key, model, ("--url", "--api-key"))]
     if against:
-        servers.append(Server(against, against_api_key, against_model, ("--against", "--against-api-key")))
+        servers.append(
+            BenchClient(against, against_api_key, against_model, ("--against", "--against-api-key"))
+        )
     seed = secrets.randbits(32) if seed is None else seed
     run_benchmark(servers, workload, corpus, rounds, seed, limits, json_path, plot)
 
 
-def _read_limit(text: str) -> tuple[str, float]:
+def _parse_goodput(text: str) -> tuple[str, float]:
     key, _, number = text.partition(":")
     if key not in GOODPUT_KEYS or not number.replace(".", "", 1).isdecimal():
         raise SetupError(
             f"--goodput is {text!r}. Give one of {', '.join(GOODPUT_KEYS)} and milliseconds, as in ttft:500."
         )
     return key, float(number)
-
-
-def _read_words(path: Path) -> list[str]:
-    words = read_text(path, "--text").split()
-    if not words:
-        raise SetupError(f"--text {path} has no words. Give another file, or leave it out.")
-    return words

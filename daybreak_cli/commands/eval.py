@@ -1,4 +1,4 @@
-"""`daybreak eval` and its options. Each evaluation is imported when it runs, to keep other commands quick."""
+"""Declares `daybreak eval` and its four subcommands."""
 
 import re
 from pathlib import Path
@@ -7,8 +7,8 @@ from typing import Annotated
 import typer
 from typer import Argument, Option
 
-from daybreak_cli.http import DEFAULT_URL, ApiKeyOption, UrlOption, key_for
-from daybreak_cli.output import JsonOption, check_plot
+from daybreak_cli.commands.shared_options import DEFAULT_URL, ApiKeyOption, JsonOption, UrlOption
+from daybreak_cli.output import check_plot
 from daybreak_core.errors import SetupError
 from daybreak_core.text import read_text
 
@@ -18,7 +18,7 @@ evaluations = typer.Typer(
 )
 
 
-def _share(value: float | None) -> float | None:
+def _check_fraction(value: float | None) -> float | None:
     if value is not None and not 0 <= value <= 1:
         raise typer.BadParameter("it must be from 0 to 1.")
     return value
@@ -26,9 +26,13 @@ def _share(value: float | None) -> float | None:
 
 ModelOption = Annotated[str | None, Option(help="Default: the first that the server lists.")]
 ConcurrencyOption = Annotated[int, Option(min=1, help="The most requests in flight.")]
-AccuracyOption = Annotated[float | None, Option(callback=_share, help="Fail below this share, from 0 to 1.")]
-ReplyOption = Annotated[int, Option(min=1, help="Of a reply. Raise it for a model that thinks first.")]
-SeedOption = Annotated[int, Option(min=0, help="Another gives other questions.")]
+AccuracyOption = Annotated[
+    float | None, Option(callback=_check_fraction, help="Fail below this share, from 0 to 1.")
+]
+ReplyOption = Annotated[
+    int, Option(min=1, help="The most tokens in a reply. Raise it for a reasoning model.")
+]
+SeedOption = Annotated[int, Option(min=0, help="Another seed gives other questions.")]
 
 
 @evaluations.command()
@@ -43,14 +47,16 @@ def perplexity(
     max_concurrency: ConcurrencyOption = 4,
     as_json: JsonOption = False,
 ) -> None:
-    """Perplexity on a text file."""
-    text = re.sub("\r\n?", "\n", read_text(file, "the text"))  # Line ends would change the tokens.
-    from daybreak_cli.endpoint import Endpoint
+    """Measure perplexity on a text file."""
+    text = re.sub("\r\n?", "\n", read_text(file, "the text"))  # Line endings must not change tokens.
+    from daybreak_cli.http import HttpClient
     from daybreak_cli.tools.eval.perplexity import measure_perplexity
     from daybreak_cli.tools.eval.run import evaluate
 
-    server, sizes = Endpoint(url, api_key, model), (window, windows, max_concurrency)
-    evaluate(server, lambda _: measure_perplexity(server, text, *sizes, max_perplexity), as_json)
+    client, sizes = HttpClient(url, api_key, model), (window, windows, max_concurrency)
+    raise typer.Exit(
+        evaluate(client, lambda _: measure_perplexity(client, text, *sizes, max_perplexity), as_json)
+    )
 
 
 @evaluations.command()
@@ -71,17 +77,24 @@ def retrieval(
     max_concurrency: ConcurrencyOption = 4,
     as_json: JsonOption = False,
 ) -> None:
-    """Whether a code in a long text is found, by the text's length and the code's depth."""
-    sizes = [] if lengths is None else _numbers("--lengths", lengths, range(1, 2**24 + 1))
-    places = _numbers("--depths", depths, range(101))
+    """Measure how often a code in a long text is found, by the text's length and the code's depth."""
+    sizes = [] if lengths is None else _parse_numbers("--lengths", lengths, range(1, 2**24 + 1))
+    percents = _parse_numbers("--depths", depths, range(101))
     check_plot(plot)
-    from daybreak_cli.endpoint import Endpoint
-    from daybreak_cli.tools.eval.retrieval import Plan, measure_retrieval
+    from daybreak_cli.http import HttpClient
+    from daybreak_cli.tools.eval.retrieval import RetrievalConfig, measure_retrieval
     from daybreak_cli.tools.eval.run import evaluate
 
-    server, plan = Endpoint(url, api_key, model), Plan(sizes, places, samples, seed, chat, max_tokens)
+    client, config = (
+        HttpClient(url, api_key, model),
+        RetrievalConfig(sizes, percents, samples, seed, chat, max_tokens),
+    )
     rest = max_concurrency, min_accuracy, plot
-    evaluate(server, lambda card: measure_retrieval(server, plan, card.get("max_model_len"), *rest), as_json)
+    raise typer.Exit(
+        evaluate(
+            client, lambda card: measure_retrieval(client, config, card.get("max_model_len"), *rest), as_json
+        )
+    )
 
 
 @evaluations.command()
@@ -89,21 +102,25 @@ def images(
     url: UrlOption = DEFAULT_URL,
     api_key: ApiKeyOption = None,
     model: ModelOption = None,
-    pictures: Annotated[int, Option(min=1, help="Each gets three questions.")] = 12,
+    pictures: Annotated[int, Option(min=1, help="The number of images. Each gets three questions.")] = 12,
     max_tokens: ReplyOption = 32,
     seed: SeedOption = 0,
     min_accuracy: AccuracyOption = None,
     max_concurrency: ConcurrencyOption = 4,
     as_json: JsonOption = False,
 ) -> None:
-    """Questions about the colour, the shape and the digit in generated pictures."""
-    from daybreak_cli.endpoint import Endpoint
+    """Ask about the colour, the shape and the digit in generated images."""
+    from daybreak_cli.http import HttpClient
     from daybreak_cli.tools.eval.images import measure_images
     from daybreak_cli.tools.eval.run import evaluate
 
-    server, seeds = Endpoint(url, api_key, model), range(seed * pictures, (seed + 1) * pictures)
-    evaluate(
-        server, lambda _: measure_images(server, seeds, max_tokens, max_concurrency, min_accuracy), as_json
+    client, seeds = HttpClient(url, api_key, model), range(seed * pictures, (seed + 1) * pictures)
+    raise typer.Exit(
+        evaluate(
+            client,
+            lambda _: measure_images(client, seeds, max_tokens, max_concurrency, min_accuracy),
+            as_json,
+        )
     )
 
 
@@ -125,21 +142,26 @@ def tasks(
     max_concurrency: ConcurrencyOption = 4,
     as_json: JsonOption = False,
 ) -> None:
-    """Tasks of lm-eval, which must be installed."""
+    """Run tasks of lm-eval, which must be installed."""
     if chat and tokenizer:
         raise SetupError("--tokenizer has no use with --chat, where the server tokenizes. Leave one out.")
     if any(each.startswith(("--output", "-o")) for each in arguments or ()):
         raise SetupError("lm_eval's --output_path is taken for reading its results. Use --json.")
-    from daybreak_cli.endpoint import Endpoint
+    from daybreak_cli.http import HttpClient, key_for
     from daybreak_cli.tools.eval.run import evaluate
-    from daybreak_cli.tools.eval.tasks import Harness, find_program, run_tasks
+    from daybreak_cli.tools.eval.tasks import HarnessConfig, find_program, run_tasks
 
-    harness = Harness(find_program(program), names, chat, tokenizer, key_for(url, api_key), arguments or ())
-    server, rest = Endpoint(url, api_key, model), (max_concurrency, min_accuracy)
-    evaluate(server, lambda card: run_tasks(server, harness, card.get("max_model_len"), *rest), as_json)
+    harness = HarnessConfig(
+        find_program(program), names, chat, tokenizer, key_for(url, api_key), arguments or ()
+    )
+    client, rest = HttpClient(url, api_key, model), (max_concurrency, min_accuracy)
+    raise typer.Exit(
+        evaluate(client, lambda card: run_tasks(client, harness, card.get("max_model_len"), *rest), as_json)
+    )
 
 
-def _numbers(flag: str, text: str, allowed: range) -> list[int]:
+def _parse_numbers(flag: str, text: str, allowed: range) -> list[int]:
+    """Parse a comma-separated list of whole numbers within `allowed`, sorted and without duplicates."""
     words = text.replace(",", " ").split()
     if not words or not all(word.isdecimal() and len(word) < 10 and int(word) in allowed for word in words):
         raise SetupError(

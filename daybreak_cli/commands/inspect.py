@@ -4,8 +4,9 @@ from typing import Annotated
 
 import typer
 
+from daybreak_cli.commands.shared_options import JsonOption
 from daybreak_cli.options import ModelArgument, serve_option, settings_of
-from daybreak_cli.output import JsonOption, print_json
+from daybreak_cli.output import print_json
 
 
 def inspect(

@@ -1,76 +1,18 @@
-"""`daybreak key`: make an API key, and add its hash to a key file."""
+"""Declares `daybreak key`."""
 
-import contextlib
-import fcntl
-import json
-import os
-import secrets
-import shutil
-import tempfile
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from daybreak_core.errors import SetupError
-from daybreak_core.host.private_files import make_private_folder, private_opener
-from daybreak_core.key_file import DEFAULT_TENANT, VERSION, hash_key, parse_key_file
-from daybreak_core.text import read_text
+from daybreak_cli.tools.key import add_key
+from daybreak_core.key_file import DEFAULT_TENANT
 
 
 def key(
-    file: Annotated[Path, typer.Argument(help="The gateway's --api-keys-file. It is made if need be.")],
-    tenant: Annotated[str, typer.Option(help="Whose key it is.")] = DEFAULT_TENANT,
+    file: Annotated[Path, typer.Argument(help="The gateway's --api-keys-file. It is created if missing.")],
+    tenant: Annotated[str, typer.Option(help="The tenant that the key belongs to.")] = DEFAULT_TENANT,
     admin: Annotated[bool, typer.Option("--admin", help="Allow status, metrics and drain too.")] = False,
 ) -> None:
     """Print a new API key. The file gets only its hash, so it cannot be shown again."""
-    secret = f"dbk-{secrets.token_urlsafe(32)}"
-    entry = f'\n[[keys]]\nsha256 = "{hash_key(secret.encode())}"\ntenant = {json.dumps(tenant)}\n'
-    path = file.expanduser().resolve()
-    try:
-        make_private_folder(path.parent)
-        with _locked(path.parent):
-            text = read_text(path, "the key file").replace("\r\n", "\n").rstrip() if path.exists() else ""
-            text = f"{text or f'version = {VERSION}'}\n{entry}" + "admin = true\n" * admin
-            parse_key_file(text, file)
-            _replace(path, text)
-    except OSError as error:
-        raise SetupError(f"Cannot write {file}: {error.strerror}. Choose another place.") from error
-    print(secret)
-
-
-@contextlib.contextmanager
-def _locked(folder: Path) -> Iterator[None]:
-    """Lock the folder itself. A lock file that `sudo` left there would shut out the file's owner."""
-    descriptor = os.open(folder, os.O_RDONLY)
-    try:
-        fcntl.flock(descriptor, fcntl.LOCK_EX)
-        yield
-    finally:
-        os.close(descriptor)
-
-
-def _replace(path: Path, text: str) -> None:
-    """Rewrite the file, keeping its owner, mode and ACL so that gateways can still read it."""
-    with tempfile.TemporaryDirectory(dir=path.parent) as folder:
-        new = Path(folder) / path.name
-        with open(new, "w", encoding="utf-8", opener=private_opener) as file:
-            if path.exists():
-                status = path.stat()
-                try:
-                    os.fchown(file.fileno(), status.st_uid, status.st_gid)
-                except OSError:  # Only root may give a file to another user, or to a group that it is not in.
-                    with contextlib.suppress(PermissionError):
-                        _overwrite(path, text)
-                        return
-                shutil.copystat(path, new)
-            file.write(text)
-        os.replace(new, path)
-
-
-def _overwrite(path: Path, text: str) -> None:
-    """Write over the file without emptying it first, since a gateway may read it at any moment."""
-    with open(path, "r+b") as file:
-        file.write(text.encode())
-        file.truncate()
+    print(add_key(file, tenant, admin=admin))

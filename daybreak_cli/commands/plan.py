@@ -8,10 +8,11 @@ from typing import Annotated, Any
 import typer
 from pydantic import Field
 
+from daybreak_cli.commands.shared_options import JsonOption
 from daybreak_cli.launcher.configuration import Given, validated
 from daybreak_cli.launcher.flags import Count, Flag, Size
 from daybreak_cli.options import ModelArgument, serve_option, settings_of
-from daybreak_cli.output import JsonOption, print_json
+from daybreak_cli.output import print_json
 from daybreak_cli.tools.plan.traffic import Target, Traffic
 from daybreak_core.errors import SetupError
 from daybreak_core.telemetry.logs import configure_logging

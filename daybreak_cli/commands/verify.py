@@ -8,11 +8,11 @@ from typing import Annotated
 import typer
 from typer import Option
 
-from daybreak_cli.http import ApiKeyOption
+from daybreak_cli.commands.shared_options import ApiKeyOption, JsonOption
 from daybreak_cli.launcher.configuration import resolve
 from daybreak_cli.launcher.flags import FLAGS, GROUPS
 from daybreak_cli.options import serve_option
-from daybreak_cli.output import JsonOption, check_writable, print_json
+from daybreak_cli.output import check_writable, print_json
 from daybreak_cli.tools.verify.report import Report
 from daybreak_core.errors import SetupError
 

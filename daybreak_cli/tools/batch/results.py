@@ -1,7 +1,7 @@
-"""The output file, which is also all that a later run needs in order to continue.
+"""Keeps a batch's output file, which is also the only state that a later run needs to continue.
 
-A result is appended as it comes, and its `id` holds the format's version and its request's digest. Any
-other change replaces the whole file at once, so a kill can at worst cut the last line short.
+Each result is appended as it arrives, and its `id` holds the format's version and its request's digest. Any
+other change replaces the whole file atomically, so a kill can at worst truncate the last line.
 """
 
 import contextlib
@@ -13,7 +13,8 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import BinaryIO
 
-from daybreak_cli.tools.batch.records import Json, Record
+from daybreak_cli.http import Json
+from daybreak_cli.tools.batch.records import BatchRecord
 from daybreak_core.errors import SetupError
 from daybreak_core.host.private_files import private_opener
 
@@ -23,25 +24,32 @@ _LINE_START = f'{{"id": "{ID_PREFIX}'.encode()
 _PADDING = b"\0 \r\n"
 
 
-class Results:
-    def __init__(self, path: Path, records: Sequence[Record]) -> None:
-        """Keeps the file's answers. Its failures are dropped, so that they are tried again."""
+class ResultFile:
+    """Holds the locked output file, and knows which records have a result in it."""
+
+    def __init__(self, path: Path, records: Sequence[BatchRecord]) -> None:
+        """Open the file and keep its successful results. Failed ones are dropped, to be tried again."""
         self._path, self._records = path.resolve(), records
         if path.exists() and not path.is_file():
             raise SetupError(f"--out {path} is not a plain file. Name one, so that the batch can continue.")
-        with self._reporting():
-            self._file = self._locked(self._path)
-            self._offsets = dict(self._answers())  # By digest.
-            self.put_in_order()
+        with self._explain_os_errors():
+            self._file = self._open_locked(self._path)
+            try:
+                self._offsets = dict(self._scan_successes())  # File offsets by record digest.
+                self.rewrite_in_order()
+            except BaseException:
+                self.close()  # Releases the lock.
+                raise
 
-    def __contains__(self, record: Record) -> bool:
+    def __contains__(self, record: BatchRecord) -> bool:
         return record.digest in self._offsets
 
     def close(self) -> None:
-        with contextlib.suppress(OSError):  # Each write was flushed, and has reported its own failure.
+        with contextlib.suppress(OSError):  # Each write was flushed, so any failure was reported then.
             self._file.close()
 
-    def add(self, record: Record, response: Json | None, error: Json | None) -> None:
+    def add(self, record: BatchRecord, response: Json | None, error: Json | None) -> None:
+        """Append a record's result and flush it."""
         result = {
             "id": ID_PREFIX + record.digest,
             "custom_id": record.custom_id,
@@ -49,29 +57,33 @@ class Results:
             "response": response,
             "error": error,
         }
-        with self._reporting():
+        with self._explain_os_errors():
             self._offsets[record.digest] = _append(self._file, result)
 
-    def put_in_order(self) -> None:
-        """Leave only the known results, in the input's order and with its line numbers."""
-        spare = self._path.with_name(f".{self._path.name}.new")
-        with self._reporting():
-            file = self._locked(spare)
+    def rewrite_in_order(self) -> None:
+        """Replace the file with the known results, in the input's order and with its line numbers."""
+        temporary = self._path.with_name(f".{self._path.name}.new")
+        with self._explain_os_errors():
+            file = self._open_locked(temporary)
             try:
                 file.truncate(0)
-                shutil.copymode(self._path, spare)
+                shutil.copymode(self._path, temporary)
                 for record in filter(self.__contains__, self._records):
                     self._file.seek(self._offsets[record.digest])
                     result = json.loads(self._file.readline().strip(_PADDING)) | {"line": record.line}
                     self._offsets[record.digest] = _append(file, result)
                 os.fsync(file.fileno())
-                spare.replace(self._path)
+                temporary.replace(self._path)
             finally:
-                spare.unlink(missing_ok=True)
+                temporary.unlink(missing_ok=True)
             self._file.close()
             self._file = file
 
-    def _answers(self) -> Iterator[tuple[str, int]]:
+    def _scan_successes(self) -> Iterator[tuple[str, int]]:
+        """Yield the digest and file offset of each successful result.
+
+        A truncated last line is skipped. A line that this batch cannot have written raises a SetupError.
+        """
         wanted, offset = {record.digest for record in self._records}, 0
         self._file.seek(0)
         for number, line in enumerate(self._file, 1):
@@ -82,31 +94,32 @@ class Results:
             except (ValueError, LookupError, TypeError):
                 is_cut = not line.endswith(b"\n") and _LINE_START.startswith(text[: len(_LINE_START)])
                 if text and not is_cut:
-                    raise self._foreign(number, "is not a batch's result") from None
+                    raise self._foreign_line_error(number, "is not a batch's result") from None
             else:
                 digest = name.removeprefix(ID_PREFIX)
                 if digest == name:
-                    raise self._foreign(number, "was written by another program or release")
+                    raise self._foreign_line_error(number, "was written by another program or release")
                 if not failed and digest not in wanted:
-                    raise self._foreign(number, "answers a request that the input does not have")
+                    raise self._foreign_line_error(number, "answers a request that the input does not have")
                 if not failed:
                     yield digest, offset
             offset += len(line)
 
-    def _foreign(self, number: int, reason: str) -> SetupError:
+    def _foreign_line_error(self, number: int, reason: str) -> SetupError:
         return SetupError(f"Line {number} of {self._path} {reason}. Give another --out, or delete that line.")
 
-    def _locked(self, path: Path) -> BinaryIO:
+    def _open_locked(self, path: Path) -> BinaryIO:
+        """Open `path` for appending with an exclusive lock, or raise if another batch holds the lock."""
         file = open(path, "a+b", opener=private_opener)  # noqa: SIM115 (the caller closes it)
         with contextlib.suppress(BlockingIOError):
             fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            if os.path.samestat(os.fstat(file.fileno()), path.stat()):  # Or another run has replaced it.
+            if os.path.samestat(os.fstat(file.fileno()), path.stat()):  # Else another run replaced it.
                 return file
         file.close()
         raise SetupError(f"Another batch is writing {self._path}. Wait for it, or give another --out.")
 
     @contextlib.contextmanager
-    def _reporting(self) -> Iterator[None]:
+    def _explain_os_errors(self) -> Iterator[None]:
         try:
             yield
         except OSError as error:
@@ -116,7 +129,7 @@ class Results:
 
 
 def _append(file: BinaryIO, result: Json) -> int:
-    """Returns where its line begins."""
+    """Append one result as a line, and return the offset at which the line begins."""
     offset = file.seek(0, os.SEEK_END)
     file.write(json.dumps(result).encode() + b"\n")
     file.flush()

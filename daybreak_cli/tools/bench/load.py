@@ -1,4 +1,4 @@
-"""Sending a round of streamed requests, and timing what comes back."""
+"""Sends a round of streamed requests, and times each chunk that comes back."""
 
 import asyncio
 import time
@@ -6,60 +6,68 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from daybreak_cli.endpoint import FAILURES, Endpoint, ServerError, reason_of
-from daybreak_cli.tools.bench.workload import Arrival, Workload
+from daybreak_cli.http import CALL_ERRORS, HttpClient, ServerError, reason_of
+from daybreak_cli.tools.bench.workload import Arrival, BenchWorkload
 from daybreak_core.errors import SetupError
 
-FAILED_REASONS = ("abort", "error")  # vLLM and SGLang end a stream so, with status 200.
+FAILED_REASONS = ("abort", "error")  # How vLLM and SGLang end a failed stream, with status 200.
 
 
 @dataclass
-class Outcome:
-    """Times are in seconds from when the request was sent."""
+class RequestTiming:
+    """Holds one request's token counts and chunk times, in seconds from when it was sent, or its error."""
 
     chunk_times: list[float] = field(default_factory=list)
-    seconds: float = 0.0  # Until the reply's end, which may come after its last text.
+    seconds: float = 0.0  # When the reply ended, which may be after its last text.
     prompt_tokens: int = 0
     output_tokens: int = 0
     error: str | None = None
 
 
 @dataclass(frozen=True)
-class Round:
+class RoundTiming:
+    """Holds the duration of one round, and the timing of each of its requests."""
+
     seconds: float
-    outcomes: Sequence[Outcome]
+    outcomes: Sequence[RequestTiming]
 
 
-class Server(Endpoint):
-    async def warm_up(self, workload: Workload) -> None:
-        """Find the model, and make sure that a request works at all."""
+class BenchClient(HttpClient):
+    """Sends a benchmark's requests to one server."""
+
+    async def warm_up(self, workload: BenchWorkload) -> None:
+        """Find the model and send one short request, so that an unusable server fails before any timing."""
         try:
             if self.model is None:
                 await self.find_model()
-            await self._stream("Hello", min(workload.output_len, 4), workload, Outcome())
-        except FAILURES as error:
+            await self._stream("Hello", min(workload.output_len, 4), workload, RequestTiming())
+        except CALL_ERRORS as error:
             raise SetupError(
                 f"{self.url} does not serve the benchmark's requests: {reason_of(error)}. "
                 f"Check {', '.join(self.flags)} and --model, or try --chat or --no-ignore-eos."
             ) from error
 
-    async def run(self, arrivals: Sequence[Arrival], workload: Workload) -> Round:
-        seats, start = asyncio.Semaphore(workload.max_concurrency), time.perf_counter()
+    async def run(self, arrivals: Sequence[Arrival], workload: BenchWorkload) -> RoundTiming:
+        """Send each request at its arrival time, within the concurrency limit, and time the round."""
+        slots, start = asyncio.Semaphore(workload.max_concurrency), time.perf_counter()
 
-        async def request(arrival: Arrival) -> Outcome:
+        async def request(arrival: Arrival) -> RequestTiming:
             await asyncio.sleep(arrival.seconds)
-            outcome = Outcome()
-            async with seats:
+            outcome = RequestTiming()
+            async with slots:
                 try:
                     await self._stream(arrival.prompt, workload.output_len, workload, outcome)
-                except FAILURES as error:
+                except CALL_ERRORS as error:
                     outcome.error = reason_of(error)
             return outcome
 
         outcomes = await asyncio.gather(*map(request, arrivals))
-        return Round(time.perf_counter() - start, outcomes)
+        return RoundTiming(time.perf_counter() - start, outcomes)
 
-    async def _stream(self, prompt: str, output_len: int, workload: Workload, outcome: Outcome) -> None:
+    async def _stream(
+        self, prompt: str, output_len: int, workload: BenchWorkload, outcome: RequestTiming
+    ) -> None:
+        """Stream one completion, and fill in `outcome` with its chunk times and token counts."""
         body: dict[str, Any] = (
             {"messages": [{"role": "user", "content": prompt}]} if workload.chat else {"prompt": prompt}
         )
@@ -86,7 +94,8 @@ class Server(Endpoint):
         outcome.output_tokens = outcome.output_tokens or len(outcome.chunk_times)
         if not outcome.output_tokens:
             raise ServerError("the reply has no tokens")
-        outcome.chunk_times = outcome.chunk_times or [outcome.seconds]  # Control tokens have no text.
+        # A reply of only special tokens has no text, so its end counts as its first token.
+        outcome.chunk_times = outcome.chunk_times or [outcome.seconds]
 
 
 def _has_text(choice: dict[str, Any]) -> bool:

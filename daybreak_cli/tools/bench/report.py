@@ -1,4 +1,4 @@
-"""From timed requests to figures, and from figures to a table and a plot."""
+"""Computes latency and throughput figures from timed requests, and shows them as a table or a plot."""
 
 import math
 import statistics
@@ -13,51 +13,56 @@ from rich import box
 from rich.table import Table
 from rich.text import Text
 
-from daybreak_cli.tools.bench.load import Outcome, Round
+from daybreak_cli.tools.bench.load import RequestTiming, RoundTiming
 
-# By name in the JSON. A title that ends in "(ms)" is better when lower.
+# Each figure's title, by its name in the JSON. Lower is better for times, and higher for the others.
 TITLES = {
     "ttft_median_ms": "Time to first token, median (ms)",
     "ttft_p99_ms": "Time to first token, p99 (ms)",
-    "gap_median_ms": "Token gap, median (ms)",
-    "gap_p99_ms": "Token gap, p99 (ms)",
-    "output_tokens_per_second": "Output tokens a second",
-    "total_tokens_per_second": "All tokens a second",
-    "requests_per_second": "Requests a second",
-    "goodput": "Goodput (requests a second)",
+    "gap_median_ms": "Inter-token latency, median (ms)",
+    "gap_p99_ms": "Inter-token latency, p99 (ms)",
+    "output_tokens_per_second": "Output tokens per second",
+    "total_tokens_per_second": "All tokens per second",
+    "requests_per_second": "Requests per second",
+    "goodput": "Goodput (requests per second)",
 }
 
 Figures = dict[str, float | None]
 
 
 @dataclass(frozen=True)
-class Result:
+class BenchResult:
+    """Holds one server's totals and figures, as they appear in the JSON report."""
+
     url: str
     model: str | None
     completed: int
     errors: Mapping[str, int]
     prompt_tokens: int
     output_tokens: int
-    figures: Figures  # Of all rounds together.
+    figures: Figures  # Over all rounds together.
     rounds: Sequence[Figures]
 
 
-def summarize(url: str, model: str | None, rounds: Sequence[Round], limits: Mapping[str, float]) -> Result:
+def summarize(
+    url: str, model: str | None, rounds: Sequence[RoundTiming], limits: Mapping[str, float]
+) -> BenchResult:
+    """Compute one server's figures. `limits` are the goodput limits, in milliseconds by name."""
     outcomes = [outcome for each in rounds for outcome in each.outcomes]
     done = [outcome for outcome in outcomes if outcome.error is None]
-    return Result(
+    return BenchResult(
         url,
         model,
         completed=len(done),
         errors=dict(Counter(outcome.error for outcome in outcomes if outcome.error)),
         prompt_tokens=sum(outcome.prompt_tokens for outcome in done),
         output_tokens=sum(outcome.output_tokens for outcome in done),
-        figures=_figures(Round(sum(each.seconds for each in rounds), outcomes), limits),
+        figures=_figures(RoundTiming(sum(each.seconds for each in rounds), outcomes), limits),
         rounds=[_figures(each, limits) for each in rounds],
     )
 
 
-def _figures(timed: Round, limits: Mapping[str, float]) -> Figures:
+def _figures(timed: RoundTiming, limits: Mapping[str, float]) -> Figures:
     done = [outcome for outcome in timed.outcomes if outcome.error is None]
     waits = {
         "ttft": [outcome.chunk_times[0] for outcome in done],
@@ -72,19 +77,23 @@ def _figures(timed: Round, limits: Mapping[str, float]) -> Figures:
         "output_tokens_per_second": sum(outcome.output_tokens for outcome in done),
         "total_tokens_per_second": sum(outcome.prompt_tokens + outcome.output_tokens for outcome in done),
         "requests_per_second": len(done),
-        "goodput": sum(_meets(outcome, limits) for outcome in done),
+        "goodput": sum(_meets_limits(outcome, limits) for outcome in done),
     }
     return figures | {name: count / timed.seconds for name, count in counts.items()}
 
 
-def _meets(outcome: Outcome, limits: Mapping[str, float]) -> bool:
+def _meets_limits(outcome: RequestTiming, limits: Mapping[str, float]) -> bool:
     first, last = outcome.chunk_times[0], outcome.seconds
     seconds = {"ttft": first, "tpot": (last - first) / max(outcome.output_tokens - 1, 1), "e2el": last}
     return all(1000 * seconds[name] <= limit for name, limit in limits.items())
 
 
-def advantages(first: Result, second: Result) -> Figures:
-    """Above 1 where the first is better. Each is the median over rounds, which ran side by side in time."""
+def advantages(first: BenchResult, second: BenchResult) -> Figures:
+    """Return, for each figure, how many times better the first server is than the second.
+
+    A value above 1 favours the first. Each is the median of the per-round ratios, since the two servers ran a
+    round one right after the other. It is None if no finite ratio exists.
+    """
 
     def advantage(name: str) -> float | None:
         pairs = [(ours[name], theirs[name]) for ours, theirs in zip(first.rounds, second.rounds, strict=True)]
@@ -97,7 +106,8 @@ def advantages(first: Result, second: Result) -> Figures:
     return {name: advantage(name) for name in TITLES}
 
 
-def table(results: Sequence[Result]) -> Table:
+def table(results: Sequence[BenchResult]) -> Table:
+    """Return a table with a column for each server, and an advantage column if there are two."""
     columns = [(result.url, result.figures) for result in results]
     if len(results) == 2:
         columns.append(("Advantage", advantages(*results)))
@@ -113,13 +123,14 @@ def table(results: Sequence[Result]) -> Table:
     return shown
 
 
-def plot(results: Sequence[Result], path: Path) -> None:
+def plot(results: Sequence[BenchResult], path: Path) -> None:
+    """Save a bar chart of each figure to `path`."""
     from matplotlib.figure import Figure  # An optional dependency.
 
     figure = Figure(figsize=(13, 5.5), layout="constrained")
     for axes, (name, title) in zip(figure.subplots(2, 4).flat, TITLES.items(), strict=True):
-        for place, result in enumerate(results):
-            axes.bar_label(axes.bar(place, result.figures[name] or 0, label=result.url), fmt="{:,.1f}")
+        for index, result in enumerate(results):
+            axes.bar_label(axes.bar(index, result.figures[name] or 0, label=result.url), fmt="{:,.1f}")
         axes.set(title=title, xticks=[], ymargin=0.15)
     legend = figure.legend(*figure.axes[0].get_legend_handles_labels(), loc="outside lower center", ncols=2)
     for text in legend.get_texts():

@@ -1,4 +1,4 @@
-"""Rounds in turns against one server or two, and their report."""
+"""Runs a benchmark's rounds against one server or two, and writes the report."""
 
 import asyncio
 import contextlib
@@ -12,16 +12,16 @@ from rich.console import Console
 from rich.text import Text
 
 from daybreak_cli.tools.bench import report
-from daybreak_cli.tools.bench.load import Round, Server
-from daybreak_cli.tools.bench.workload import Arrival, Workload, plan_round
+from daybreak_cli.tools.bench.load import BenchClient, RoundTiming
+from daybreak_cli.tools.bench.workload import Arrival, BenchWorkload, generate_round
 from daybreak_core.errors import SetupError
 
 JSON_VERSION = 1
 
 
 def run_benchmark(
-    servers: Sequence[Server],
-    workload: Workload,
+    servers: Sequence[BenchClient],
+    workload: BenchWorkload,
     corpus: Sequence[str] | None,
     rounds: int,
     seed: int,
@@ -29,9 +29,14 @@ def run_benchmark(
     json_path: Path | None,
     plot_path: Path | None,
 ) -> None:
-    draw = random.Random(seed)
+    """Run the rounds, print the table, and write the JSON and plot files if they were asked for.
+
+    `corpus` holds the words to take prompts from, and `limits` the goodput limits in milliseconds. If any
+    request failed, a SetupError is raised after the report.
+    """
+    rng = random.Random(seed)
     timed = asyncio.run(
-        _take_turns(servers, workload, [plan_round(workload, corpus, draw) for _ in range(rounds)])
+        _run_rounds(servers, workload, [generate_round(workload, corpus, rng) for _ in range(rounds)])
     )
     results = [report.summarize(s.url, s.model, own, limits) for s, own in zip(servers, timed, strict=True)]
     Console().print(report.table(results))
@@ -52,17 +57,17 @@ def run_benchmark(
         raise SetupError(f"Requests failed, and are left out of the figures: {'; '.join(failures)}.")
 
 
-async def _take_turns(
-    servers: Sequence[Server], workload: Workload, plans: Sequence[Sequence[Arrival]]
-) -> list[list[Round]]:
-    """Only one server has work at a time, and both get the same requests."""
-    timed: list[list[Round]] = [[] for _ in servers]
+async def _run_rounds(
+    servers: Sequence[BenchClient], workload: BenchWorkload, rounds_to_send: Sequence[Sequence[Arrival]]
+) -> list[list[RoundTiming]]:
+    """Send each round to each server in turn, so that only one is loaded at a time. Return the timings."""
+    timed: list[list[RoundTiming]] = [[] for _ in servers]
     async with contextlib.AsyncExitStack() as stack:
         for server in servers:
             await stack.enter_async_context(server)
             await server.warm_up(workload)
-        for number, arrivals in enumerate(plans, 1):
+        for number, arrivals in enumerate(rounds_to_send, 1):
             for server, rounds in zip(servers, timed, strict=True):
-                Console(stderr=True).print(Text(f"Round {number} of {len(plans)}: {server.url}"))
+                Console(stderr=True).print(Text(f"Round {number} of {len(rounds_to_send)}: {server.url}"))
                 rounds.append(await server.run(arrivals, workload))
     return timed

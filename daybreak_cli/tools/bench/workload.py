@@ -1,11 +1,15 @@
-"""The requests of one round, and when each is sent."""
+"""Generates the prompts of a benchmark round, and the time at which each is sent."""
 
 import random
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import accumulate
+from pathlib import Path
 
-# Each is one token in the usual vocabularies, so lengths hold without knowing the server's.
+from daybreak_core.errors import SetupError
+from daybreak_core.text import read_text
+
+# Each word is one token in common vocabularies, so prompt lengths are right without the server's tokenizer.
 COMMON_WORDS = (  # noqa: SIM905
     "the of and to in is that it was for on are as with they at be this from have or by one had not but "
     "what all were when we there can an your which their said if do will each about how up out them then "
@@ -13,12 +17,14 @@ COMMON_WORDS = (  # noqa: SIM905
     "been its who now people my made over did down only way find use may water long little very after "
     "words called just where most know"
 ).split()
-# A prompt that starts with this many random words is nobody's prefix.
+# Each passage of a corpus starts with this many random words, so that it misses the prefix cache.
 SALT_WORDS = 4
 
 
 @dataclass(frozen=True)
-class Workload:
+class BenchWorkload:
+    """Describes the requests of one round. Prompt lengths are in words, and `output_len` is in tokens."""
+
     num_prompts: int
     input_len: int
     prefix_len: int
@@ -31,18 +37,35 @@ class Workload:
 
 @dataclass(frozen=True)
 class Arrival:
+    """Holds one prompt and the time at which to send it."""
+
     prompt: str
     seconds: float  # From the start of the round.
 
 
-def plan_round(workload: Workload, corpus: Sequence[str] | None, draw: random.Random) -> list[Arrival]:
+def generate_round(
+    workload: BenchWorkload, corpus: Sequence[str] | None, rng: random.Random
+) -> list[Arrival]:
+    """Return one round's prompts, which share a new prefix, with Poisson arrival times if a rate is set.
+
+    The words come from `corpus`, or are random common words if it is None.
+    """
+
     def words(count: int) -> list[str]:
         if corpus is None:
-            return draw.choices(COMMON_WORDS, k=count)
-        start = draw.randrange(len(corpus))
+            return rng.choices(COMMON_WORDS, k=count)
+        start = rng.randrange(len(corpus))
         passage = [corpus[(start + offset) % len(corpus)] for offset in range(count)]
-        return (draw.choices(COMMON_WORDS, k=SALT_WORDS) + passage)[:count]
+        return (rng.choices(COMMON_WORDS, k=SALT_WORDS) + passage)[:count]
 
     prefix, rate = words(workload.prefix_len), workload.request_rate
-    gaps = [draw.expovariate(rate) if rate else 0.0 for _ in range(workload.num_prompts - 1)]
+    gaps = [rng.expovariate(rate) if rate else 0.0 for _ in range(workload.num_prompts - 1)]
     return [Arrival(" ".join(prefix + words(workload.input_len)), at) for at in accumulate(gaps, initial=0.0)]
+
+
+def read_corpus(path: Path) -> list[str]:
+    """Return the words of the `--text` file."""
+    words = read_text(path, "--text").split()
+    if not words:
+        raise SetupError(f"--text {path} has no words. Give another file, or leave it out.")
+    return words

@@ -1,16 +1,24 @@
-"""Questions about generated pictures, whose answers are known."""
+"""Measures a vision model's accuracy on questions about generated images, whose answers are known."""
 
 import statistics
 from dataclasses import dataclass
 
-from daybreak_cli.endpoint import Endpoint
-from daybreak_cli.tools.eval.run import Result, all_empty, ask, below, for_each
+from daybreak_cli.http import HttpClient
+from daybreak_cli.tools.eval.run import (
+    EvalResult,
+    accuracy_shortfall,
+    ask,
+    empty_shortfall,
+    map_with_progress,
+)
 from daybreak_cli.tools.sample_images import QUESTIONS, chat_about, draw_shape, is_right
 
 
 @dataclass(frozen=True)
-class Outcome:
-    picture: int
+class ImageAnswer:
+    """Holds the model's reply to one question about one image, and the correct answer."""
+
+    picture: int  # The image's seed. The name is a key of the JSON report.
     question: str
     truth: str
     reply: str
@@ -18,18 +26,22 @@ class Outcome:
 
 
 async def measure_images(
-    server: Endpoint, seeds: range, max_tokens: int, at_once: int, least: float | None
-) -> Result:
-    async def show(seed: int) -> list[Outcome]:
-        picture, truths = draw_shape(seed)
+    client: HttpClient, seeds: range, max_tokens: int, max_concurrency: int, min_accuracy: float | None
+) -> EvalResult:
+    """Generate an image for each seed, ask the three questions about it, and score the replies."""
+
+    async def show(seed: int) -> list[ImageAnswer]:
+        image, truths = draw_shape(seed)
         outcomes = []
         for question, truth in zip(QUESTIONS, truths, strict=True):
-            reply = (await ask(server, chat_about(picture, question), max_tokens)).text
-            outcomes.append(Outcome(seed, question, truth, reply, is_right(reply, truth)))
+            reply = (await ask(client, chat_about(image, question), max_tokens)).text
+            outcomes.append(ImageAnswer(seed, question, truth, reply, is_right(reply, truth)))
         return outcomes
 
-    with server.explained("answer about a picture", "It needs a model that takes images"):
-        outcomes = [outcome for each in await for_each(seeds, show, at_once) for outcome in each]
+    with client.explain_errors("answer about an image", "It needs a model that takes images"):
+        outcomes = [
+            outcome for each in await map_with_progress(seeds, show, max_concurrency) for outcome in each
+        ]
     shares = {q: statistics.fmean(o.is_right for o in outcomes if o.question == q) for q in QUESTIONS}
     accuracy = statistics.fmean(shares.values())
     rows = []
@@ -38,10 +50,10 @@ async def measure_images(
         rows.append(
             (question, f"{share:.0%}", f"{wrong.reply.strip()[:40]!r} for {wrong.truth}" if wrong else "")
         )
-    return Result(
+    return EvalResult(
         f"{accuracy:.0%} of {len(outcomes)} answers are right",
         ("Question", ">Right", "A wrong answer"),
         rows,
         {"accuracy": accuracy, "by_question": shares, "answers": outcomes},
-        all_empty(outcome.reply for outcome in outcomes) or below(accuracy, least),
+        empty_shortfall(outcome.reply for outcome in outcomes) or accuracy_shortfall(accuracy, min_accuracy),
     )

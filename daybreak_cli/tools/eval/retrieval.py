@@ -1,4 +1,4 @@
-"""Long-context retrieval: a code is hidden at some depth of a long text, and then asked for."""
+"""Measures long-context retrieval (needle in a haystack): a code is hidden in a text and asked for."""
 
 import random
 import re
@@ -10,12 +10,19 @@ from pathlib import Path
 
 from rich.text import Text
 
-from daybreak_cli.endpoint import Endpoint
-from daybreak_cli.tools.eval.run import Answer, Result, all_empty, ask, below, for_each
+from daybreak_cli.http import HttpClient
+from daybreak_cli.tools.eval.run import (
+    Completion,
+    EvalResult,
+    accuracy_shortfall,
+    ask,
+    empty_shortfall,
+    map_with_progress,
+)
 from daybreak_core.errors import SetupError
 
-USUAL_LENGTHS = (512, 1024, 2048, 4096, 8192)
-# The filler's sentences have one of each.
+DEFAULT_LENGTHS = (512, 1024, 2048, 4096, 8192)
+# A filler sentence takes one phrase from each row.
 PARTS = (
     ("The baker", "A sailor", "The teacher", "An old friend", "The gardener", "A traveller"),
     ("walked past", "painted", "talked about", "looked for", "remembered", "waited beside"),
@@ -23,15 +30,17 @@ PARTS = (
     ("at dawn.", "in the rain.", "after lunch.", "all winter.", "on the way home.", "before dark."),
 )
 PLACES = ("library", "harbour", "museum", "station", "bakery", "theatre")
-TRIAL_SENTENCES = 8
+PROBE_SENTENCES = 8
 # Sentences differ in length, so a prompt is aimed a little short of its limit.
 FILL = 0.97
 
 
 @dataclass(frozen=True)
-class Plan:
-    lengths: Sequence[int]  # Of a prompt and its reply. Empty for the usual ones that fit.
-    depths: Sequence[int]  # In percent.
+class RetrievalConfig:
+    """Holds the lengths and depths to test, and how to build and send the `samples` prompts for each."""
+
+    lengths: Sequence[int]  # Prompt plus reply, in tokens. Empty means the default lengths that fit.
+    depths: Sequence[int]  # Where the code is, in percent of the text.
     samples: int
     seed: int
     is_chat: bool
@@ -39,35 +48,49 @@ class Plan:
 
 
 @dataclass(frozen=True)
-class Square:
+class RetrievalCell:
+    """Holds the accuracy, and the mean prompt length, at one length and depth of the heat map."""
+
     length: int
     depth: int
     prompt_tokens: int
     accuracy: float
 
 
-def make_prompt(sentences: int, depth: int, draw: random.Random) -> tuple[str, str]:
-    """With the code that it hides."""
-    code, place = str(draw.randrange(100_000, 1_000_000)), draw.choice(PLACES)
-    filler = [" ".join(map(draw.choice, PARTS)) for _ in range(sentences)]
+def make_prompt(sentences: int, depth: int, rng: random.Random) -> tuple[str, str]:
+    """Return a prompt that hides a code at `depth` percent of its filler sentences, and that code."""
+    code, place = str(rng.randrange(100_000, 1_000_000)), rng.choice(PLACES)
+    filler = [" ".join(map(rng.choice, PARTS)) for _ in range(sentences)]
     filler.insert(round(sentences * depth / 100), f"The secret code of the {place} is {code}.")
     question = f"Question: What is the secret code of the {place}?\nAnswer: The secret code of the {place} is"
     return f"{' '.join(filler)}\n\n{question}", code
 
 
 async def measure_retrieval(
-    server: Endpoint, plan: Plan, context: int | None, at_once: int, least: float | None, plot: Path | None
-) -> Result:
-    """`context` is the model's, if the server tells it."""
-    lengths = plan.lengths or [n for n in USUAL_LENGTHS if n <= (context or n)] or [context or 0]
-    if context and max(lengths) > context:
-        raise SetupError(f"--lengths has {max(lengths)}, but the model's context is {context}. Lower it.")
+    client: HttpClient,
+    config: RetrievalConfig,
+    max_model_len: int | None,
+    max_concurrency: int,
+    min_accuracy: float | None,
+    plot: Path | None,
+) -> EvalResult:
+    """Measure how often the code is found at each length and depth, and plot that if `plot` is given.
+
+    `max_model_len` is None if the server does not report it.
+    """
+    lengths = (
+        config.lengths or [n for n in DEFAULT_LENGTHS if n <= (max_model_len or n)] or [max_model_len or 0]
+    )
+    if max_model_len and max(lengths) > max_model_len:
+        raise SetupError(
+            f"--lengths has {max(lengths)}, but the model's context is {max_model_len}. Lower it."
+        )
 
     replies: list[str] = []
 
-    async def send(prompt: str, max_tokens: int) -> Answer:
+    async def send(prompt: str, max_tokens: int) -> Completion:
         return await ask(
-            server, [{"role": "user", "content": prompt}] if plan.is_chat else prompt, max_tokens
+            client, [{"role": "user", "content": prompt}] if config.is_chat else prompt, max_tokens
         )
 
     async def size_of(sentences: int) -> int:
@@ -75,40 +98,42 @@ async def measure_retrieval(
 
     async def attempt(case: tuple[int, int, int]) -> tuple[int, bool]:
         length, depth, _ = case
-        draw, room = random.Random(f"{plan.seed} {case}"), length - plan.max_tokens - frame
-        prompt, code = make_prompt(int(FILL * room / per_sentence), depth, draw)
-        answer = await send(prompt, plan.max_tokens)
+        rng, room = random.Random(f"{config.seed} {case}"), length - config.max_tokens - overhead
+        prompt, code = make_prompt(int(FILL * room / per_sentence), depth, rng)
+        answer = await send(prompt, config.max_tokens)
         replies.append(answer.text)
         return answer.prompt_tokens, code in re.findall(r"\d+", answer.text.replace(",", ""))
 
-    with server.explained("answer", "Lower --lengths, or for a model with no chat template add --no-chat"):
-        # Only its own counts are true of every server's tokenizer and template.
-        frame = await size_of(0)
-        if min(lengths) < (shortest := 2 * frame + plan.max_tokens):
+    with client.explain_errors(
+        "answer", "Lower --lengths, or for a model with no chat template add --no-chat"
+    ):
+        # Tokenizers and chat templates differ, so prompts are sized by the server's own token counts.
+        overhead = await size_of(0)
+        if min(lengths) < (shortest := 2 * overhead + config.max_tokens):
             raise SetupError(
                 f"A length of {min(lengths)} leaves no room for a text. Give {shortest} or more."
             )
-        per_sentence = max((await size_of(TRIAL_SENTENCES) - frame) / TRIAL_SENTENCES, 1)
+        per_sentence = max((await size_of(PROBE_SENTENCES) - overhead) / PROBE_SENTENCES, 1)
         sentences = max(int(min(max(lengths), 2048) / 2 / per_sentence), 1)
-        per_sentence = max((await size_of(sentences) - frame) / sentences, 1)
-        cases = list(product(lengths, plan.depths, range(plan.samples)))
-        outcomes = dict(zip(cases, await for_each(cases, attempt, at_once), strict=True))
-    squares = {}
-    for length, depth in product(lengths, plan.depths):
-        sizes, found = zip(*(outcomes[length, depth, n] for n in range(plan.samples)), strict=True)
-        squares[length, depth] = Square(
+        per_sentence = max((await size_of(sentences) - overhead) / sentences, 1)
+        cases = list(product(lengths, config.depths, range(config.samples)))
+        outcomes = dict(zip(cases, await map_with_progress(cases, attempt, max_concurrency), strict=True))
+    cells = {}
+    for length, depth in product(lengths, config.depths):
+        sizes, found = zip(*(outcomes[length, depth, n] for n in range(config.samples)), strict=True)
+        cells[length, depth] = RetrievalCell(
             length, depth, round(statistics.fmean(sizes)), statistics.fmean(found)
         )
-    grid = [[squares[length, depth].accuracy for length in lengths] for depth in plan.depths]
-    accuracy = statistics.fmean(square.accuracy for square in squares.values())
+    grid = [[cells[length, depth].accuracy for length in lengths] for depth in config.depths]
+    accuracy = statistics.fmean(cell.accuracy for cell in cells.values())
     if plot:
-        _plot(plot, str(server.model), lengths, plan.depths, grid)
-    return Result(
+        _plot(plot, str(client.model), lengths, config.depths, grid)
+    return EvalResult(
         f"{accuracy:.0%} of {len(cases)} codes found, by depth and length in tokens",
         (">Depth", *(f">{length:,}" for length in lengths)),
-        [(f"{depth}%", *map(_shaded, row)) for depth, row in zip(plan.depths, grid, strict=True)],
-        {"accuracy": accuracy, "samples": plan.samples, "seed": plan.seed, "cells": list(squares.values())},
-        all_empty(replies) or below(accuracy, least),
+        [(f"{depth}%", *map(_shaded, row)) for depth, row in zip(config.depths, grid, strict=True)],
+        {"accuracy": accuracy, "samples": config.samples, "seed": config.seed, "cells": list(cells.values())},
+        empty_shortfall(replies) or accuracy_shortfall(accuracy, min_accuracy),
     )
 
 
@@ -117,7 +142,7 @@ def _shaded(accuracy: float) -> Text:
 
 
 def _colour(accuracy: float) -> str:
-    """From orange to blue, which every reader can tell apart."""
+    """Return the hex colour for an accuracy, from orange to blue, which suits colour-blind readers too."""
     channels = (round(low + accuracy * (high - low)) for low, high in ((240, 150), (120, 200), (40, 250)))
     return f"#{bytes(channels).hex()}"
 
@@ -134,8 +159,8 @@ def _plot(
     axes = figure.subplots()
     colours = LinearSegmentedColormap.from_list("found", [_colour(0), _colour(1)])
     edges = ([place - 0.5 for place in range(len(axis) + 1)] for axis in (lengths, depths))
-    cells = axes.pcolormesh(*edges, grid, cmap=colours, vmin=0, vmax=1, edgecolors="white")
-    figure.colorbar(cells, label="Codes found", format=PercentFormatter(1))
+    heat_map = axes.pcolormesh(*edges, grid, cmap=colours, vmin=0, vmax=1, edgecolors="white")
+    figure.colorbar(heat_map, label="Codes found", format=PercentFormatter(1))
     axes.invert_yaxis()
     for row, column in product(range(len(depths)), range(len(lengths))):
         axes.text(column, row, f"{grid[row][column]:.0%}", ha="center", va="center")

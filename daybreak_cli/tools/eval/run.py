@@ -1,4 +1,4 @@
-"""What the evaluations share: sending their requests, and giving their result."""
+"""Holds what the evaluations share: sending requests, checking limits, and printing the result."""
 
 import asyncio
 import math
@@ -7,11 +7,10 @@ from dataclasses import dataclass
 from http import HTTPStatus
 from typing import TypeVar
 
-import typer
 from rich.console import Console
 from rich.progress import Progress
 
-from daybreak_cli.endpoint import Endpoint, Json
+from daybreak_cli.http import HttpClient, Json, map_concurrently
 from daybreak_cli.output import Cell, console, print_json, print_table
 from daybreak_core.errors import SetupError
 
@@ -22,89 +21,92 @@ R = TypeVar("R")
 
 
 @dataclass(frozen=True)
-class Result:
+class EvalResult:
+    """Holds an evaluation's result, both as a table and as the `figures` that `--json` prints."""
+
     title: str
     columns: Sequence[str]
     rows: Sequence[Sequence[Cell]]
     figures: Json
-    shortfall: str | None = None  # Set if it misses a limit that was given, or nothing was measured.
+    shortfall: str | None = None  # Why it failed: a limit was missed, or nothing was measured.
 
 
 @dataclass(frozen=True)
-class Answer:
+class Completion:
+    """Holds a reply's text, and the prompt's length as the server counted it."""
+
     text: str
     prompt_tokens: int
 
 
-def evaluate(server: Endpoint, measure: Callable[[Json], Awaitable[Result]], as_json: bool) -> None:
-    """`measure` gets the model's entry in the server's list."""
+def evaluate(client: HttpClient, measure: Callable[[Json], Awaitable[EvalResult]], as_json: bool) -> int:
+    """Run an evaluation, print its result, and return the command's exit status.
 
-    async def run() -> Result:
-        async with server:
-            with server.explained("list its models"):
-                card = await server.find_model()
+    `measure` is called with the model's entry in `/v1/models`, which is empty if the server does not list it.
+    """
+
+    async def run() -> EvalResult:
+        async with client:
+            with client.explain_errors("list its models"):
+                card = await client.find_model()
             try:
                 return await measure(card)
             except SetupError as error:  # Some servers answer to names that they do not list.
                 if card or getattr(error.__cause__, "status", None) != HTTPStatus.NOT_FOUND:
                     raise
-                message = f"{server.url} does not serve {server.model}. Correct --model, or leave it out."
+                message = f"{client.url} does not serve {client.model}. Correct --model, or leave it out."
                 raise SetupError(message) from error
 
     result = asyncio.run(run())
     if as_json:
-        head = {"version": JSON_VERSION, "url": server.url, "model": server.model}
+        head = {"version": JSON_VERSION, "url": client.url, "model": client.model}
         print_json(head | {"passed": not result.shortfall} | result.figures)
     else:
-        print_table(f"{server.model}: {result.title}", result.columns, result.rows)
+        print_table(f"{client.model}: {result.title}", result.columns, result.rows)
         if result.shortfall:
             console().print(f"FAILED: {result.shortfall}.", style="bold red")
-    raise typer.Exit(1 if result.shortfall else 0)
+    return 1 if result.shortfall else 0
 
 
-async def for_each(items: Sequence[T], work: Callable[[T], Awaitable[R]], at_once: int) -> list[R]:
-    """The first failure ends the others."""
-    seats, terminal = asyncio.Semaphore(at_once), Console(stderr=True)
+async def map_with_progress(
+    items: Sequence[T], work: Callable[[T], Awaitable[R]], max_concurrency: int
+) -> list[R]:
+    """Run `map_concurrently` over `items`, with a progress bar on a terminal."""
+    terminal = Console(stderr=True)
     with Progress(console=terminal, transient=True, disable=not terminal.is_terminal) as progress:
         bar = progress.add_task("Requests", total=len(items))
 
-        async def one(item: T) -> R:
-            async with seats:
-                result = await work(item)
+        async def work_and_advance(item: T) -> R:
+            result = await work(item)
             progress.advance(bar)
             return result
 
-        try:
-            async with asyncio.TaskGroup() as group:
-                tasks = [group.create_task(one(item)) for item in items]
-        except ExceptionGroup as failures:
-            raise failures.exceptions[0] from None
-    return [task.result() for task in tasks]
+        return await map_concurrently(work_and_advance, items, max_concurrency)
 
 
-async def ask(server: Endpoint, prompt: str | list[dict[str, object]], max_tokens: int) -> Answer:
-    """Greedily, to complete a text or to answer a chat."""
-    body = {"model": server.model, "max_tokens": max_tokens, "temperature": 0}
+async def ask(client: HttpClient, prompt: str | list[dict[str, object]], max_tokens: int) -> Completion:
+    """Return the greedy reply to `prompt`, which is either a text to complete or a chat's messages."""
+    body = {"model": client.model, "max_tokens": max_tokens, "temperature": 0}
     if isinstance(prompt, str):
-        reply = await server.call("/v1/completions", body | {"prompt": prompt})
+        reply = await client.call("/v1/completions", body | {"prompt": prompt})
         text = reply["choices"][0]["text"]
     else:
-        reply = await server.call("/v1/chat/completions", body | {"messages": prompt})
+        reply = await client.call("/v1/chat/completions", body | {"messages": prompt})
         text = reply["choices"][0]["message"].get("content")
-    return Answer(str(text or ""), int(reply["usage"]["prompt_tokens"]))
+    return Completion(str(text or ""), int(reply["usage"]["prompt_tokens"]))
 
 
-def all_empty(replies: Iterable[str]) -> str | None:
+def empty_shortfall(replies: Iterable[str]) -> str | None:
     """Return a failure message if no reply has any text, as when reasoning uses up every token."""
     if any(reply.strip() for reply in replies):
         return None
-    return "every reply is empty, so nothing was measured. For a model that thinks first, raise --max-tokens"
+    return "every reply is empty, so nothing was measured. For a model that reasons first, raise --max-tokens"
 
 
-def below(accuracy: float, least: float | None, what: str = "the accuracy") -> str | None:
-    """Return why `accuracy` does not pass, or None if it does."""
+def accuracy_shortfall(accuracy: float, min_accuracy: float | None, what: str = "the accuracy") -> str | None:
+    """Return a failure message if `accuracy` is not finite or is below `min_accuracy`, else None."""
     if not math.isfinite(accuracy):
         return f"{what} is {accuracy}, so nothing was measured"
-    if not least or accuracy >= least:
+    if not min_accuracy or accuracy >= min_accuracy:
         return None
-    return f"{what} is {accuracy:.3f}, below --min-accuracy {least:g}"
+    return f"{what} is {accuracy:.3f}, below --min-accuracy {min_accuracy:g}"

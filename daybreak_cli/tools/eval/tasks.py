@@ -1,4 +1,4 @@
-"""Tasks of lm-eval, which runs as a program of its own: it pins libraries that Daybreak does not."""
+"""Runs lm-eval's tasks in a separate process, because lm-eval pins libraries that Daybreak does not."""
 
 import asyncio
 import contextlib
@@ -11,25 +11,29 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from daybreak_cli.endpoint import SILENCE_SECONDS, Endpoint, Json
-from daybreak_cli.tools.eval.run import Result, below
+from daybreak_cli.http import READ_TIMEOUT_SECONDS, HttpClient, Json
+from daybreak_cli.tools.eval.run import EvalResult, accuracy_shortfall
 from daybreak_core.errors import SetupError
 
 ACCURACIES = ("acc", "acc_norm", "exact_match")
 
 
 @dataclass(frozen=True)
-class Harness:
+class HarnessConfig:
+    """Holds the path of the `lm_eval` program and the settings to run it with."""
+
     program: str
     tasks: str
     is_chat: bool
     tokenizer: str | None
     api_key: str | None
-    arguments: Sequence[str]  # Passed on as they are.
+    arguments: Sequence[str]  # Passed to lm_eval unchanged.
 
 
 @dataclass(frozen=True)
-class Score:
+class TaskScore:
+    """Holds one metric of one task, as lm-eval reports it."""
+
     task: str
     metric: str
     filter: str
@@ -38,7 +42,7 @@ class Score:
 
 
 def find_program(given: str | None) -> str:
-    """Beside this interpreter too, for an environment that is not activated."""
+    """Return the path of `lm_eval`, or of the program given, from beside this interpreter or from PATH."""
     folders = os.pathsep.join([str(Path(sys.executable).parent), os.environ.get("PATH", "")])
     if program := shutil.which(os.path.expanduser(given or "lm_eval"), path=folders):
         return program
@@ -49,20 +53,25 @@ def find_program(given: str | None) -> str:
 
 
 async def run_tasks(
-    server: Endpoint, harness: Harness, context: int | None, at_once: int, least: float | None
-) -> Result:
+    client: HttpClient,
+    harness: HarnessConfig,
+    max_model_len: int | None,
+    max_concurrency: int,
+    min_accuracy: float | None,
+) -> EvalResult:
+    """Run lm-eval against the server, and check each accuracy that it reports against `min_accuracy`."""
     kind, route = ("local-chat-completions", "chat/") if harness.is_chat else ("local-completions", "")
-    model: Json = {"model": server.model, "base_url": f"{server.root}/v1/{route}completions"}
-    model |= {"num_concurrent": at_once, "timeout": SILENCE_SECONDS} | (
-        {"max_length": context} if context else {}
+    model: Json = {"model": client.model, "base_url": f"{client.base_url}/v1/{route}completions"}
+    model |= {"num_concurrent": max_concurrency, "timeout": READ_TIMEOUT_SECONDS} | (
+        {"max_length": max_model_len} if max_model_len else {}
     )
     if not harness.is_chat:
-        model |= {"tokenizer_backend": "huggingface", "tokenizer": harness.tokenizer or server.model}
+        model |= {"tokenizer_backend": "huggingface", "tokenizer": harness.tokenizer or client.model}
     with tempfile.TemporaryDirectory(prefix="daybreak-eval-") as folder:
         command = [harness.program, "run", "--model", kind, "--model_args", json.dumps(model)]
         command += [f"--tasks={harness.tasks}", *["--apply_chat_template"] * harness.is_chat]
         command += [*harness.arguments, "--output_path", folder]
-        # The key stays off the command line, and one that is meant for OpenAI stays away from this server.
+        # The key stays off the command line. The variable is always set, so no real OpenAI key is sent.
         environment = os.environ | {"OPENAI_API_KEY": (harness.api_key or "none").strip()}
         status = await _run(command, environment)
         if status or not (scores := _read_scores(Path(folder))):
@@ -71,11 +80,16 @@ async def run_tasks(
                 "no tokenizer's, give --tokenizer."
             )
     judged = [score for score in scores if score.metric in ACCURACIES]
-    shortfalls = [below(score.value, least, f"{score.metric} of {score.task}") for score in judged]
-    shortfalls += [below(score.value, None, f"{score.metric} of {score.task}") for score in scores]  # NaN.
-    if least and not judged:
+    shortfalls = [
+        accuracy_shortfall(score.value, min_accuracy, f"{score.metric} of {score.task}") for score in judged
+    ]
+    # A score of any metric fails if it is not finite.
+    shortfalls += [
+        accuracy_shortfall(score.value, None, f"{score.metric} of {score.task}") for score in scores
+    ]
+    if min_accuracy and not judged:
         shortfalls = [f"--min-accuracy is given, but no task has any of {', '.join(ACCURACIES)}"]
-    return Result(
+    return EvalResult(
         "tasks of lm-eval",
         ("Task", "Metric", "Filter", "Value", ">Standard error"),
         [tuple(vars(score).values()) for score in scores],
@@ -85,7 +99,7 @@ async def run_tasks(
 
 
 async def _run(command: Sequence[str], environment: dict[str, str]) -> int:
-    """What it prints goes to the standard error, which leaves the output to the results."""
+    """Run a program and return its exit status. Its output goes to standard error, to keep ours clean."""
     try:
         process = await asyncio.create_subprocess_exec(*command, env=environment, stdout=sys.__stderr__)
     except OSError as error:
@@ -97,8 +111,8 @@ async def _run(command: Sequence[str], environment: dict[str, str]) -> int:
             process.kill()
 
 
-def _read_scores(folder: Path) -> list[Score]:
-    """A figure's key is METRIC,FILTER."""
+def _read_scores(folder: Path) -> list[TaskScore]:
+    """Read the scores from lm-eval's results file in `folder`, whose keys have the form METRIC,FILTER."""
     scores, path = [], next(folder.rglob("results*.json"), None)
     results = json.loads(path.read_bytes())["results"] if path else {}
     for task, figures in results.items():
@@ -107,6 +121,6 @@ def _read_scores(folder: Path) -> list[Score]:
             if filter and not metric.endswith("_stderr") and isinstance(value, int | float):
                 error = figures.get(f"{metric}_stderr,{filter}")
                 scores.append(
-                    Score(task, metric, filter, float(value), error if isinstance(error, float) else None)
+                    TaskScore(task, metric, filter, float(value), error if isinstance(error, float) else None)
                 )
     return scores

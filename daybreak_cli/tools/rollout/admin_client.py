@@ -1,86 +1,94 @@
-"""The command's calls to the gateway. After the first, they outlast a restart of the gateway or Redis."""
+"""Makes a rollout's calls to the gateway: the steps of `/admin/rollout`, and requests to the model."""
 
 import contextlib
 import secrets
 import time
 from collections.abc import Mapping
-from typing import Any
 
-from daybreak_cli.http import RefusedError, post_json
+from daybreak_cli.http import HttpClient, Json, ServerError, with_retries
 from daybreak_cli.tools.rollout.prompts import FixedPrompt
-from daybreak_cli.tools.rollout.statistics import Position
-from daybreak_core.errors import SetupError
+from daybreak_cli.tools.rollout.statistics import TokenLogprobs
 
-PATIENCE_SECONDS = 60.0
-RETRY_SECONDS = 0.5
-# The first step may wait for the revision's workers.
-BEGIN_SECONDS, STEP_SECONDS, ANSWER_SECONDS = 90, 8, 120
-ANSWER_TOKENS, TRAFFIC_TOKENS, LIKELIEST = 32, 16, 20
-PASSING_CODES = ("overloaded", "rate_limit_exceeded", "shutting_down", "redis_away")
-OWN_FIELDS = ("max_completion_tokens", "stream_options", "stream", "n", "echo", "resumable", "top_logprobs")
+# The first step has the longest timeout, because the gateway may wait for the revision's workers.
+BEGIN_TIMEOUT_SECONDS, STEP_TIMEOUT_SECONDS, ANSWER_TIMEOUT_SECONDS = 90, 8, 120
+ANSWER_TOKENS, TRAFFIC_TOKENS, TOP_LOGPROBS = 32, 16, 20
+# These fields of an operator's prompt are dropped, because they would change the shape of the reply.
+DROPPED_FIELDS = (
+    "max_completion_tokens", "stream_options", "stream", "n", "echo", "resumable", "top_logprobs",
+)  # fmt: skip
 
 
-class Link:
-    def __init__(self, url: str, api_key: str | None, model: str | None, revision: str) -> None:
-        self._url, self._api_key = url, api_key
-        self._subject = {"model": model, "revision": revision, "id": secrets.token_hex(8)}
-        # When the gateway last could not be reached.
-        self.away_at = 0.0
+class RolloutClient:
+    """Calls the gateway for one rollout of one revision.
 
-    def begin(self, *, force: bool) -> dict[str, Any]:
-        step = {**self._subject, "step": "force" if force else "begin"}
-        report = self._post("/admin/rollout", step, BEGIN_SECONDS)
-        self._subject["model"] = report["model"]
+    `step` and `answer` are retried, so they outlast a restart of the gateway or of Redis.
+    """
+
+    def __init__(self, http: HttpClient, revision: str) -> None:
+        self._http = http
+        self._identity = {"model": http.model, "revision": revision, "id": secrets.token_hex(8)}
+        # The monotonic time of the latest retry, when the gateway was last unavailable.
+        self.last_outage_at = 0.0
+
+    async def begin(self, *, force: bool) -> Json:
+        """Begin the rollout, or with `force` promote the revision at once. Return the gateway's report."""
+        body = {**self._identity, "step": "force" if force else "begin"}
+        report = await self._http.call("/admin/rollout", body, read_timeout=BEGIN_TIMEOUT_SECONDS)
+        self._identity["model"] = report["model"]
         return report
 
-    def step(self, step: str, share: float = 0) -> dict[str, Any]:
-        return self._insist("/admin/rollout", {**self._subject, "step": step, "share": share}, STEP_SECONDS)
+    async def step(self, step: str, share: float = 0) -> Json:
+        """Send the step "hold", "promote" or "roll_back", and return the gateway's report.
 
-    def give_up(self) -> None:
-        """Roll back if the gateway answers at once. Otherwise the lease ends by itself."""
-        with contextlib.suppress(SetupError):
-            self._post("/admin/rollout", {**self._subject, "step": "roll_back"}, STEP_SECONDS)
+        "hold" renews the rollout's lease, and gives the canary `share` of the new conversations.
+        """
+        body = {**self._identity, "step": step, "share": share}
+        return await self._call_with_retries("/admin/rollout", body, STEP_TIMEOUT_SECONDS)
 
-    def answer(self, prompt: FixedPrompt, revision: str) -> list[Position]:
-        """That revision's greedy answer."""
-        scores = {"logprobs": True, "top_logprobs": LIKELIEST} if prompt.is_chat else {"logprobs": LIKELIEST}
+    async def give_up(self) -> None:
+        """Try once to roll back. If that fails, the gateways withdraw the canary when the lease expires."""
+        with contextlib.suppress(ServerError):
+            body = {**self._identity, "step": "roll_back"}
+            await self._http.call("/admin/rollout", body, read_timeout=STEP_TIMEOUT_SECONDS)
+
+    async def answer(self, prompt: FixedPrompt, revision: str) -> list[TokenLogprobs]:
+        """Return the greedy answer of `revision` to the prompt: each token, with the top logprobs there."""
         path, body = self._request(prompt, ANSWER_TOKENS)
-        reply = self._insist(path, body | scores, ANSWER_SECONDS + 10, {"x-daybreak-revision": revision})
+        body |= (
+            {"logprobs": True, "top_logprobs": TOP_LOGPROBS} if prompt.is_chat else {"logprobs": TOP_LOGPROBS}
+        )
+        headers = {"x-daybreak-revision": revision}
+        reply = await self._call_with_retries(path, body, ANSWER_TIMEOUT_SECONDS + 10, headers)
         logprobs = reply["choices"][0]["logprobs"]
         if not prompt.is_chat:
             return list(zip(logprobs["tokens"], logprobs["top_logprobs"], strict=True))
         return [
-            (place["token"], {each["token"]: each["logprob"] for each in place["top_logprobs"]})
-            for place in logprobs["content"]
+            (entry["token"], {each["token"]: each["logprob"] for each in entry["top_logprobs"]})
+            for entry in logprobs["content"]
         ]
 
-    def converse(self, prompt: FixedPrompt) -> None:
-        """One new conversation, which draws its revision as a client's would."""
+    async def send_conversation(self, prompt: FixedPrompt) -> None:
+        """Send the prompt as a new conversation, which the traffic split assigns like any client's."""
         session = {"x-session-id": f"rollout-{secrets.token_hex(8)}"}
-        self._post(*self._request(prompt, TRAFFIC_TOKENS), ANSWER_SECONDS + 10, session)
+        await self._http.call(*self._request(prompt, TRAFFIC_TOKENS), session, ANSWER_TIMEOUT_SECONDS + 10)
 
-    def _request(self, prompt: FixedPrompt, tokens: int) -> tuple[str, dict[str, Any]]:
-        body = {name: value for name, value in prompt.body.items() if name not in OWN_FIELDS}
-        body |= {"model": self._subject["model"], "temperature": 0, "max_tokens": tokens}
-        return "/v1/chat/completions" if prompt.is_chat else "/v1/completions", body | {
-            "timeout": ANSWER_SECONDS
-        }
+    def _request(self, prompt: FixedPrompt, max_tokens: int) -> tuple[str, Json]:
+        """Return the path and the body of a greedy request for the prompt."""
+        body = {name: value for name, value in prompt.body.items() if name not in DROPPED_FIELDS}
+        body |= {"model": self._identity["model"], "temperature": 0, "max_tokens": max_tokens}
+        body |= {"timeout": ANSWER_TIMEOUT_SECONDS}
+        return "/v1/chat/completions" if prompt.is_chat else "/v1/completions", body
 
-    def _insist(
-        self, path: str, body: Mapping[str, Any], seconds: float, headers: Mapping[str, str] | None = None
-    ) -> dict[str, Any]:
-        deadline = time.monotonic() + PATIENCE_SECONDS
-        while True:
-            try:
-                return self._post(path, body, seconds, headers)
-            except SetupError as error:
-                is_final = isinstance(error, RefusedError) and error.code not in PASSING_CODES
-                if is_final or time.monotonic() > deadline:
-                    raise
-            self.away_at = time.monotonic()
-            time.sleep(RETRY_SECONDS)
+    async def _call_with_retries(
+        self, path: str, body: Json, read_timeout: float, headers: Mapping[str, str] | None = None
+    ) -> Json:
+        is_retry = False
 
-    def _post(
-        self, path: str, body: Mapping[str, Any], seconds: float, headers: Mapping[str, str] | None = None
-    ) -> dict[str, Any]:
-        return post_json(self._url, self._api_key, path, body, seconds, headers)
+        async def call() -> Json:
+            nonlocal is_retry
+            if is_retry:
+                self.last_outage_at = time.monotonic()
+            is_retry = True
+            return await self._http.call(path, body, headers, read_timeout)
+
+        return await with_retries(call)

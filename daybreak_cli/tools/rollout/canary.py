@@ -1,177 +1,201 @@
-"""The course of a trial: the fixed prompts first, then each share of the traffic in turn."""
+"""Runs a rollout's canary phase: first the fixed prompts, then each share of the traffic in turn."""
 
+import asyncio
 import itertools
-import threading
 import time
 from collections.abc import Callable, Mapping, Sequence
-from concurrent.futures import Future
 from dataclasses import dataclass
 from typing import Any
 
-from daybreak_cli.http import RefusedError
-from daybreak_cli.tools.rollout.admin_client import Link
+from daybreak_cli.http import ApiError
+from daybreak_cli.tools.rollout.admin_client import RolloutClient
 from daybreak_cli.tools.rollout.checks import (
-    Check,
-    Observations,
+    CanaryCheck,
+    ObservedStats,
     check_answers,
     check_failures,
     check_latencies,
 )
-from daybreak_cli.tools.rollout.prompts import FixedPrompt, built_in
+from daybreak_cli.tools.rollout.prompts import FixedPrompt, built_in_prompts
 from daybreak_cli.tools.rollout.statistics import similarity
 from daybreak_core.errors import SetupError
 
 POLL_SECONDS = 0.5
-# A stage whose result is unsure is made twice as long, until it has been judged this often.
-LOOKS = 3
-# A gateway that has just started needs a moment to learn the canary.
+# How often a stage is judged at most. After each "unsure" verdict its length is doubled.
+MAX_LOOKS = 3
+# How long the canary may be unready. A gateway that has just started needs a moment to discover it.
 UNREADY_SECONDS = 10.0
 STALL_SECONDS = 300.0
-SENDERS = 2
+NUM_EXTRA_SENDERS = 2
 
 
 @dataclass(frozen=True)
-class Terms:
+class RolloutConfig:
+    """Holds a rollout's stages and limits. Each of `shares` is the canary's traffic share in one stage."""
+
     shares: Sequence[float]
     stage_seconds: float
     min_requests: int
     min_similarity: float
     max_slowdown: float
-    # Empty for the built-in ones.
+    # Empty means the built-in prompts.
     prompts: Sequence[FixedPrompt]
 
 
-class RejectedError(Exception):
-    """The canary is to be rolled back, for this reason."""
+class CanaryRejectedError(Exception):
+    """Signals that the canary must be rolled back. The message gives the reason."""
 
 
-class Trial:
-    """`run` renews the lease as it waits, so all slow calls are made on other threads."""
+class CanaryPhase:
+    """Compares a canary revision with the stable one on answers, failures and latency.
+
+    The gateways withdraw a canary whose lease is not renewed, so `run` polls them throughout, and slow
+    requests run in other tasks. `begun` is the gateway's report on the rollout's first step.
+    """
 
     def __init__(
-        self, link: Link, terms: Terms, canary: str, begun: Mapping[str, Any], say: Callable[[str], None]
+        self,
+        client: RolloutClient,
+        config: RolloutConfig,
+        canary: str,
+        begun: Mapping[str, Any],
+        log: Callable[[str], None],
     ) -> None:
-        self._link, self._terms, self._say = link, terms, say
+        self._client, self._config, self._log = client, config, log
         self._stable, self._canary = begun["stable"], canary
         facts = begun["revisions"][self._stable]
-        self._prompts = terms.prompts or built_in(chats=facts["chats"], sees=facts["sees"])
+        self._prompts = config.prompts or built_in_prompts(chats=facts["chats"], sees=facts["sees"])
         self._fingerprint = begun["revisions"][canary]["fingerprint"]
-        self._observations = Observations(self._stable, canary)
+        self._stats = ObservedStats(self._stable, canary)
         self._ready_at = time.monotonic()
-        self._is_behind, self._is_over = threading.Event(), False
-        # By name and share. A later look replaces an earlier one.
-        self.checks: dict[tuple[str, float], Check] = {}
+        # Set while clients send too few requests for the stage to end on time.
+        self._is_behind = asyncio.Event()
+        # The latest result of each check, by the check's name and the stage's share.
+        self.checks: dict[tuple[str, float], CanaryCheck] = {}
 
-    def run(self) -> None:
-        """Returns if the canary has passed."""
+    async def run(self) -> None:
+        """Return if the canary passes every check, and raise `CanaryRejectedError` if it does not."""
+        await self._compare_answers()
+        senders = [asyncio.create_task(self._send_extra_traffic(first)) for first in range(NUM_EXTRA_SENDERS)]
         try:
-            self._compare_answers()
-            for first in range(SENDERS):
-                threading.Thread(target=self._top_up, args=(first,), daemon=True).start()
-            for stage in range(len(self._terms.shares)):
-                self._run_stage(self._terms.shares[: stage + 1])
+            for stage in range(len(self._config.shares)):
+                await self._run_stage(self._config.shares[: stage + 1])
         finally:
-            self._is_over = True
-            self._is_behind.set()
+            await _cancel(*senders)
 
-    def _compare_answers(self) -> None:
-        self._say(
+    async def _compare_answers(self) -> None:
+        """Check that both revisions give similar answers to the fixed prompts, before any live traffic."""
+        self._log(
             f"Comparing the answers of {self._canary} and {self._stable} to {len(self._prompts)} prompts."
         )
-        scores: Future[list[float]] = Future()
 
-        def compare() -> None:
-            try:
-                scores.set_result([self._compare(prompt) for prompt in self._prompts])
-            except Exception as error:
-                scores.set_exception(error)
+        async def compare_all() -> list[float]:
+            return [await self._compare(prompt) for prompt in self._prompts]
 
-        thread = threading.Thread(target=compare, daemon=True)
-        thread.start()
-        while thread.is_alive():
-            self._hold(0)
-            thread.join(POLL_SECONDS)
-        # Apart, or a few images with a damaged vision tower would be lost among the texts.
+        scores = asyncio.create_task(compare_all())
+        try:
+            while not scores.done():
+                await self._renew_lease(0)
+                await asyncio.wait([scores], timeout=POLL_SECONDS)
+        finally:
+            await _cancel(scores)
+        # Image prompts are judged separately, or the many texts would hide a damaged vision encoder.
         groups: dict[str, list[float]] = {}
         for prompt, score in zip(self._prompts, scores.result(), strict=True):
             groups.setdefault("answers on images" if prompt.has_image else "answers", []).append(score)
-        self._judge([check_answers(name, each, self._terms.min_similarity) for name, each in groups.items()])
+        self._record_checks(
+            [check_answers(name, each, self._config.min_similarity) for name, each in groups.items()]
+        )
 
-    def _compare(self, prompt: FixedPrompt) -> float:
+    async def _compare(self, prompt: FixedPrompt) -> float:
+        """Return the similarity of the two revisions' greedy answers to one prompt."""
         try:
-            expected = self._link.answer(prompt, self._stable)
-        except RefusedError as error:
+            expected = await self._client.answer(prompt, self._stable)
+        except ApiError as error:
             raise SetupError(f"The stable revision did not answer {prompt.name}: {error}") from error
         try:
-            return similarity(expected, self._link.answer(prompt, self._canary))
-        except RefusedError as error:
-            raise RejectedError(f"It did not answer {prompt.name}: {error}") from error
+            return similarity(expected, await self._client.answer(prompt, self._canary))
+        except ApiError as error:
+            raise CanaryRejectedError(f"It did not answer {prompt.name}: {error}") from error
 
-    def _run_stage(self, shares: Sequence[float]) -> None:
-        """That of the last of `shares`."""
-        terms, share, start = self._terms, shares[-1], time.monotonic()
-        self._say(f"Sending {100 * share:g}% of new conversations to {self._canary}.")
-        for look in range(LOOKS):
-            self._observe(shares, start, terms.stage_seconds * 2**look, terms.min_requests * 2**look)
-            checks = [check_failures(self._observations, shares)]
-            checks += check_latencies(self._observations, share, terms.max_slowdown)
-            self._judge(checks)
+    async def _run_stage(self, shares: Sequence[float]) -> None:
+        """Run the stage for the last of `shares`. The earlier stages count too in the failure check."""
+        config, share, start = self._config, shares[-1], time.monotonic()
+        self._log(f"Sending {100 * share:g}% of new conversations to {self._canary}.")
+        for look in range(MAX_LOOKS):
+            await self._observe(shares, start, config.stage_seconds * 2**look, config.min_requests * 2**look)
+            checks = [check_failures(self._stats, shares)]
+            checks += check_latencies(self._stats, share, config.max_slowdown)
+            self._record_checks(checks)
             if not (doubts := " and ".join(check.name for check in checks if check.verdict == "unsure")):
                 return
-            if look + 1 < LOOKS:
-                self._say(f"It looks worse on {doubts}, which may be chance. Watching longer.")
-        raise RejectedError(f"It still looked worse on {doubts} when the stage had been lengthened twice.")
+            if look + 1 < MAX_LOOKS:
+                self._log(f"It looks worse on {doubts}, which may be chance. Watching longer.")
+        raise CanaryRejectedError(
+            f"It still looked worse on {doubts} when the stage had been lengthened twice."
+        )
 
-    def _observe(self, shares: Sequence[float], start: float, seconds: float, wanted: int) -> None:
-        """Until the time is up and each revision has had enough conversations. Failures end it early."""
+    async def _observe(self, shares: Sequence[float], start: float, seconds: float, min_count: int) -> None:
+        """Poll until `seconds` have passed since `start` and each revision has had `min_count` conversations.
+
+        A significant excess of failures rejects the canary at once.
+        """
         count, counted_at = 0, time.monotonic()
         while True:
-            is_ready, now = self._hold(shares[-1]), time.monotonic()
-            self._judge([check_failures(self._observations, shares)])
-            before, count = count, min(each.conversations for each in self._observations.cohorts(shares[-1]))
-            if count >= wanted and now - start >= seconds and is_ready:
+            is_ready, now = await self._renew_lease(shares[-1]), time.monotonic()
+            self._record_checks([check_failures(self._stats, shares)])
+            before, count = count, min(each.conversations for each in self._stats.cohorts(shares[-1]))
+            if count >= min_count and now - start >= seconds and is_ready:
                 return
-            if count > before or count >= wanted:
+            if count > before or count >= min_count:
                 counted_at = now
             elif now - counted_at > STALL_SECONDS:
-                raise RejectedError(f"One of the revisions finished no request for {STALL_SECONDS:.0f} s.")
-            is_behind = count < wanted and count * seconds <= wanted * (now - start)
+                raise CanaryRejectedError(
+                    f"One of the revisions finished no request for {STALL_SECONDS:.0f} s."
+                )
+            is_behind = count < min_count and count * seconds <= min_count * (now - start)
             (self._is_behind.set if is_behind else self._is_behind.clear)()
-            time.sleep(POLL_SECONDS)
+            await asyncio.sleep(POLL_SECONDS)
 
-    def _top_up(self, first: int) -> None:
-        """While clients send too few requests for a verdict in time, add some. The gateways count them."""
-        openings = [prompt for prompt in self._prompts if prompt.is_opening] or built_in(
+    async def _send_extra_traffic(self, first: int) -> None:
+        """Send the fixed prompts, from index `first`, as conversations while client traffic is too low."""
+        first_turns = [prompt for prompt in self._prompts if prompt.is_first_turn] or built_in_prompts(
             chats=False, sees=False
         )
-        for prompt in itertools.islice(itertools.cycle(openings), first, None):
-            self._is_behind.wait()
-            if self._is_over:
-                return
+        for prompt in itertools.islice(itertools.cycle(first_turns), first, None):
+            await self._is_behind.wait()
             try:
-                self._link.converse(prompt)
+                await self._client.send_conversation(prompt)
             except SetupError:
-                time.sleep(POLL_SECONDS)
+                await asyncio.sleep(POLL_SECONDS)
 
-    def _hold(self, share: float) -> bool:
-        """Whether the canary can serve just now."""
-        report = self._link.step("hold", share)
+    async def _renew_lease(self, share: float) -> bool:
+        """Renew the lease at `share`, collect the stats, and return whether the canary is ready."""
+        report = await self._client.step("hold", share)
         if report["outcome"]:
-            raise RejectedError(
+            raise CanaryRejectedError(
                 "The gateways withdrew it, having heard nothing from this command for too long."
             )
-        self._observations.update(report["tallies"])
+        self._stats.update(report["tallies"])
         facts = report["revisions"].get(self._canary)
         if facts and facts["is_ready"]:
             if facts["fingerprint"] != self._fingerprint:
-                raise RejectedError("Its workers were replaced by ones with other weights or settings.")
+                raise CanaryRejectedError("Its workers were replaced by ones with other weights or settings.")
             self._ready_at = time.monotonic()
             return True
-        if time.monotonic() - max(self._ready_at, self._link.away_at) > UNREADY_SECONDS:
-            raise RejectedError("Its workers are gone, or do not answer.")
+        if time.monotonic() - max(self._ready_at, self._client.last_outage_at) > UNREADY_SECONDS:
+            raise CanaryRejectedError("Its workers are gone, or do not answer.")
         return False
 
-    def _judge(self, checks: Sequence[Check]) -> None:
+    def _record_checks(self, checks: Sequence[CanaryCheck]) -> None:
+        """Store the checks' results, and reject the canary if any of them failed."""
         self.checks |= {(check.name, check.share): check for check in checks}
         if failed := [check.name for check in checks if check.verdict == "fail"]:
-            raise RejectedError(f"It did not pass on {' and '.join(failed)}.")
+            raise CanaryRejectedError(f"It did not pass on {' and '.join(failed)}.")
+
+
+async def _cancel(*tasks: asyncio.Task[Any]) -> None:
+    """Cancel the tasks that are still running, and wait for them to end."""
+    for task in tasks:
+        task.cancel()
+    await asyncio.gather(*tasks, return_exceptions=True)

@@ -1,4 +1,4 @@
-"""From what was observed to a verdict on each thing that is compared."""
+"""Turns the gateways' canary stats into a verdict on answers, failures and each latency."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -7,19 +7,22 @@ from typing import Any, Literal
 
 from daybreak_cli.tools.rollout.statistics import failures_p_value, slowdown_p_value
 
-# The level for failures holds for the whole rollout. That for latency is for each of its dozen or so looks.
+# Significance levels. The one for failures holds over the whole rollout, and the one for latency holds for
+# each of the dozen or so times that latency is tested.
 FAILURE_LEVEL, LATENCY_LEVEL = 0.01, 0.001
-# How much larger a part of the canary's conversations may have failed.
+# How far the canary's failure rate may exceed the stable revision's.
 FAILURE_MARGIN = 0.01
-FEWEST_TIMES = 5
+MIN_LATENCY_SAMPLES = 5
 LATENCIES = {"first_token": "time to first token", "token_gap": "time per token"}
 
-# "unsure": it looks worse than allowed, but chance could explain that.
+# "unsure" means that the canary is beyond the limit, but not significantly so.
 Verdict = Literal["pass", "unsure", "fail"]
 
 
 @dataclass(frozen=True)
-class Check:
+class CanaryCheck:
+    """Holds one comparison of the canary with the stable revision, which is one row of the report."""
+
     name: str
     share: float
     stable: float | None
@@ -32,10 +35,12 @@ class Check:
 
 
 @dataclass
-class Cohort:
+class CohortStats:
+    """Holds the counts and latencies of the conversations that began on one revision in one stage."""
+
     conversations: int = 0
     failed: set[str] = field(default_factory=set)
-    more_failed: int = 0
+    more_failed: int = 0  # Failed conversations beyond those whose ids a gateway reports.
     times: dict[str, list[float]] = field(default_factory=lambda: {kind: [] for kind in LATENCIES})
 
     @property
@@ -44,24 +49,27 @@ class Cohort:
 
     @property
     def size(self) -> int:
-        """A conversation may have begun at a gateway that never reported it."""
+        """Return the number of conversations, which is at least the number that failed.
+
+        The two can disagree when a conversation began at a gateway that never reported it.
+        """
         return max(self.conversations, self.failures)
 
 
-class Observations:
-    """What every gateway has last said, also those that have gone since."""
+class ObservedStats:
+    """Keeps the latest canary stats from every gateway, including gateways that have since exited."""
 
     def __init__(self, stable: str, canary: str) -> None:
         self._names = stable, canary
-        self._tallies: dict[str, list[Mapping[str, Any]]] = {}
+        self._by_gateway: dict[str, list[Mapping[str, Any]]] = {}
 
-    def update(self, tallies: Mapping[str, list[Mapping[str, Any]]]) -> None:
-        self._tallies |= tallies
+    def update(self, by_gateway: Mapping[str, list[Mapping[str, Any]]]) -> None:
+        self._by_gateway |= by_gateway
 
-    def cohorts(self, share: float) -> tuple[Cohort, Cohort]:
-        """The stable revision's and the canary's, of the conversations that began at that share."""
-        found = {name: Cohort() for name in self._names}
-        for part in (part for parts in self._tallies.values() for part in parts if part["share"] == share):
+    def cohorts(self, share: float) -> tuple[CohortStats, CohortStats]:
+        """Return the stable revision's and the canary's stats for conversations that began at `share`."""
+        found = {name: CohortStats() for name in self._names}
+        for part in (part for parts in self._by_gateway.values() for part in parts if part["share"] == share):
             if cohort := found.get(part["revision"]):
                 cohort.conversations += int(part["conversations"])
                 cohort.failed.update(part["failed"])
@@ -71,36 +79,55 @@ class Observations:
         return found[self._names[0]], found[self._names[1]]
 
 
-def check_answers(name: str, similarities: Sequence[float], least: float) -> Check:
-    """The prompts are fixed and the answers greedy, so the mean is exact and no estimate."""
+def check_answers(name: str, similarities: Sequence[float], min_similarity: float) -> CanaryCheck:
+    """Check that the mean similarity of the answers is at least `min_similarity`.
+
+    The prompts are fixed and the answers greedy, so the mean is exact and needs no significance test.
+    """
     mean, count = fmean(similarities), len(similarities)
-    return Check(name, 0, None, mean, least, count, count, None, "pass" if mean >= least else "fail")
+    return CanaryCheck(
+        name, 0, None, mean, min_similarity, count, count, None, "pass" if mean >= min_similarity else "fail"
+    )
 
 
-def check_failures(observations: Observations, shares: Sequence[float]) -> Check:
-    """Over all the stages so far. Each is compared within itself, as their shares and their loads differ."""
-    stages = [(share, *observations.cohorts(share)) for share in shares]
+def check_failures(stats: ObservedStats, shares: Sequence[float]) -> CanaryCheck:
+    """Compare the two revisions' failure rates over the stages in `shares`.
+
+    The test is stratified by stage, since stages differ in share and in load.
+    """
+    stages = [(share, *stats.cohorts(share)) for share in shares]
     p_value = failures_p_value((share, new.failures, old.failures) for share, old, new in stages)
     stable_count, canary_count = sum(old.size for _, old, _ in stages), sum(new.size for *_, new in stages)
     canary = sum(new.failures for *_, new in stages) / max(canary_count, 1)
-    # The stable revision's rate, had its conversations been spread over the stages as the canary's were.
+    # The stable revision's failure rate, with each stage weighted by the canary's conversations in it.
     stable = sum(new.size * old.failures / max(old.size, 1) for _, old, new in stages) / max(canary_count, 1)
     limit = stable + FAILURE_MARGIN
-    # One that has answered nobody has shown nothing, however the stable one fares.
+    # A canary whose conversations all failed never passes, even if the stable revision's all failed too.
     verdict = _verdict(canary <= limit and canary < 1, p_value < FAILURE_LEVEL)
-    return Check("failures", shares[-1], stable, canary, limit, stable_count, canary_count, p_value, verdict)
+    return CanaryCheck(
+        "failures", shares[-1], stable, canary, limit, stable_count, canary_count, p_value, verdict
+    )
 
 
-def check_latencies(observations: Observations, share: float, allowed: float) -> list[Check]:
-    """Replies of a single token have no time per token, so that check may be absent."""
-    checks, cohorts = [], observations.cohorts(share)
+def check_latencies(stats: ObservedStats, share: float, max_slowdown: float) -> list[CanaryCheck]:
+    """Compare the two revisions' median time to first token and time per token in one stage.
+
+    A check with too few samples is left out. A reply of one token, for example, has no time per token.
+    """
+    checks, cohorts = [], stats.cohorts(share)
     for kind, name in LATENCIES.items():
         stable, canary = (cohort.times[kind] for cohort in cohorts)
-        if min(len(stable), len(canary)) >= FEWEST_TIMES:
-            usual, found, p_value = median(stable), median(canary), slowdown_p_value(stable, canary, allowed)
-            verdict = _verdict(found <= allowed * usual, p_value < LATENCY_LEVEL)
+        if min(len(stable), len(canary)) >= MIN_LATENCY_SAMPLES:
+            usual, found, p_value = (
+                median(stable),
+                median(canary),
+                slowdown_p_value(stable, canary, max_slowdown),
+            )
+            verdict = _verdict(found <= max_slowdown * usual, p_value < LATENCY_LEVEL)
             counts = len(stable), len(canary)
-            checks.append(Check(name, share, usual, found, allowed * usual, *counts, p_value, verdict))
+            checks.append(
+                CanaryCheck(name, share, usual, found, max_slowdown * usual, *counts, p_value, verdict)
+            )
     return checks
 
 

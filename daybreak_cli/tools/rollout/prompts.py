@@ -1,4 +1,4 @@
-"""The fixed prompts that both revisions answer: built-in ones, or the operator's."""
+"""Provides the fixed prompts that both revisions answer: built-in ones, or those of `--prompts`."""
 
 import base64
 import io
@@ -38,8 +38,8 @@ QUESTIONS = (
     "open until eight. Tickets cost twelve euros, and children under six enter free. The cafe on the second "
     "floor closes an hour before the museum does. When does the museum close on Fridays?",
 )
-# Each is a shape, its colour, the background and the question.
-PICTURES = (
+# Each image prompt is a shape, its colour, the background colour and a question.
+IMAGES = (
     ("ellipse", "red", "white", "What colour is the circle?"),
     ("rectangle", "blue", "yellow", "Describe this image."),
     ("ellipse", "white", "black", "What is in this picture?"),
@@ -49,9 +49,11 @@ PICTURES = (
 
 @dataclass(frozen=True)
 class FixedPrompt:
-    # For messages.
+    """Holds one request that is sent to both the stable revision and the canary."""
+
+    # What error messages call the prompt.
     name: str
-    # That of a chat completion, or of a completion.
+    # The JSON body of a chat completion or a completion request.
     body: dict[str, Any]
 
     @property
@@ -59,8 +61,8 @@ class FixedPrompt:
         return "messages" in self.body
 
     @property
-    def is_opening(self) -> bool:
-        """Whether a gateway would take it for a new conversation."""
+    def is_first_turn(self) -> bool:
+        """Return whether the prompt has no assistant turn, so that a gateway counts a new conversation."""
         return all(message.get("role") != "assistant" for message in self.body.get("messages", ()))
 
     @property
@@ -68,10 +70,11 @@ class FixedPrompt:
         return '"image_url"' in json.dumps(self.body.get("messages"))
 
 
-def built_in(*, chats: bool, sees: bool) -> list[FixedPrompt]:
+def built_in_prompts(*, chats: bool, sees: bool) -> list[FixedPrompt]:
+    """Return the built-in prompts, as chats if the model `chats`, and with images if it also `sees`."""
     contents: list[Any] = [*QUESTIONS]
     if chats and sees:
-        contents += [[_picture(*look), {"type": "text", "text": text}] for *look, text in PICTURES]
+        contents += [[_image_part(*look), {"type": "text", "text": text}] for *look, text in IMAGES]
     return [
         FixedPrompt(f"built-in prompt {number}", _chat(content) if chats else {"prompt": content})
         for number, content in enumerate(contents, 1)
@@ -79,7 +82,7 @@ def built_in(*, chats: bool, sees: bool) -> list[FixedPrompt]:
 
 
 def read_prompts(path: Path) -> list[FixedPrompt]:
-    """Each line is a user's message, or a request's JSON body."""
+    """Read a file in which each line is either a user's message or a request's JSON body."""
     prompts = []
     for number, line in enumerate(read_text(path, "--prompts").split("\n"), 1):
         name = f"line {number} of {path}"
@@ -104,8 +107,8 @@ def _chat(content: object) -> dict[str, Any]:
     return {"messages": [{"role": "user", "content": content}]}
 
 
-def _picture(shape: str, colour: str, background: str) -> dict[str, Any]:
-    from PIL import Image, ImageDraw  # Slow to import, and of no use to the other commands.
+def _image_part(shape: str, colour: str, background: str) -> dict[str, Any]:
+    from PIL import Image, ImageDraw  # Slow to import, and needed only for a vision model.
 
     image, file = Image.new("RGB", (256, 256), background), io.BytesIO()
     getattr(ImageDraw.Draw(image), shape)((56, 56, 200, 200), fill=colour)

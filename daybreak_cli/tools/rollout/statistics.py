@@ -1,23 +1,24 @@
-"""The tests by which a canary is compared with the stable revision."""
+"""Implements the statistical tests that compare a canary with the stable revision."""
 
 import math
 from bisect import bisect_left, bisect_right
 from collections.abc import Iterable, Mapping, Sequence
 from statistics import NormalDist
 
-# How many times as often a faulty canary might fail.
+# The alternative hypotheses: how many times as often a faulty canary might fail.
 RISK_RATIOS = (1.5, 3, 10, 100, 10_000)
 
-# A token, and the log-probabilities of the likeliest tokens in its place.
-Position = tuple[str, Mapping[str, float]]
+# A generated token, and the top log-probabilities at its position.
+TokenLogprobs = tuple[str, Mapping[str, float]]
 
 
 def failures_p_value(cohorts: Iterable[tuple[float, int, int]]) -> float:
-    """Each cohort is the canary's share, its failed conversations, and the stable revision's.
+    """Return an always-valid p-value for the hypothesis that the canary fails no more often than stable.
 
-    If the canary fails no more often, a failure is the canary's with at most the probability of its share.
-    The mean likelihood ratio of the alternatives is then a supermartingale, so by Ville's inequality the
-    result may be looked at after every failure, and still falls below any level at most that often.
+    Each cohort is (the canary's traffic share, its failures, the stable revision's failures). Under the
+    hypothesis, a failure is the canary's with probability at most its share. The mean likelihood ratio over
+    `RISK_RATIOS` is then a supermartingale, so by Ville's inequality the p-value may be checked after every
+    failure without raising the false-alarm rate.
     """
     logs = [0.0] * len(RISK_RATIOS)
     for share, canary, stable in cohorts:
@@ -28,21 +29,23 @@ def failures_p_value(cohorts: Iterable[tuple[float, int, int]]) -> float:
     return math.exp(-max(evidence, 0))
 
 
-def slowdown_p_value(stable: Sequence[float], canary: Sequence[float], allowed: float) -> float:
-    """A one-sided Mann-Whitney test of the canary's times against `allowed` times the stable ones.
+def slowdown_p_value(stable: Sequence[float], canary: Sequence[float], max_slowdown: float) -> float:
+    """Return the p-value for the canary's times being at most `max_slowdown` times the stable ones.
 
-    It uses the normal approximation. Ties are not corrected for, which only makes it more cautious.
+    This is a one-sided Mann-Whitney test with the normal approximation. Ties are not corrected for, which
+    only makes it more conservative.
     """
-    bounds, pairs = sorted(allowed * time for time in stable), len(stable) * len(canary)
+    bounds, pairs = sorted(max_slowdown * time for time in stable), len(stable) * len(canary)
     slower = sum(bisect_left(bounds, time) + bisect_right(bounds, time) for time in canary) / 2
-    spread = math.sqrt(pairs * (len(stable) + len(canary) + 1) / 12)
-    return NormalDist().cdf((pairs / 2 + 0.5 - slower) / spread)
+    deviation = math.sqrt(pairs * (len(stable) + len(canary) + 1) / 12)
+    return NormalDist().cdf((pairs / 2 + 0.5 - slower) / deviation)
 
 
-def similarity(stable: Sequence[Position], canary: Sequence[Position]) -> float:
-    """Of two greedy answers: the mean overlap of their distributions, up to the first token that differs.
+def similarity(stable: Sequence[TokenLogprobs], canary: Sequence[TokenLogprobs]) -> float:
+    """Return how alike two greedy answers are, from 0 to 1: the mean overlap of their distributions.
 
-    As far as that, both revisions have read the same tokens. Beyond it, nothing could be compared.
+    Positions count up to and including the first token that differs. After it the two revisions have
+    different contexts, so their distributions cannot be compared.
     """
     overlaps = []
     for (token, likeliest), (other_token, other_likeliest) in zip(stable, canary, strict=False):

@@ -1,4 +1,4 @@
-"""`daybreak chat`, as a process."""
+"""Tests `daybreak chat` as a process, against a real gateway with scripted workers."""
 
 import os
 import pty

@@ -1,4 +1,4 @@
-"""`daybreak batch`, against a real gateway."""
+"""Tests `daybreak batch` against a real gateway with scripted workers."""
 
 import json
 import os
@@ -11,8 +11,8 @@ import grpc
 import pytest
 import typer
 
+from daybreak_cli import http
 from daybreak_cli.commands.batch import batch
-from daybreak_cli.tools.batch import sender
 from daybreak_cli.tools.batch.records import PRIORITY
 from daybreak_core.errors import SetupError
 from tests.gateway.conftest import user
@@ -66,7 +66,7 @@ def answers(names):
     return [(name, f"{name}é\u2028He") for name in names]
 
 
-def test_results_have_openais_shape_and_requests_give_way(mesh, files):
+def test_results_have_openais_shape_and_requests_have_low_priority(mesh, files):
     files.write(line("a", "/v1/chat/completions", messages=user("Hi")), line("b", prompt="x", priority=3))
     first, second = files.run()
     assert (first["custom_id"], first["line"], first["error"], second["line"]) == ("a", 1, None, 2)
@@ -210,18 +210,18 @@ def test_a_full_queue_is_waited_for(folder, shared_redis, tmp_path):
 
 
 def test_an_outage_is_waited_out_for_a_time_and_then_costs_no_line(mesh, files, monkeypatch):
-    def flaky(*arguments):
-        if next(outages, False):
-            raise SetupError("Cannot reach Daybreak")
-        return call_gateway(*arguments)
+    async def flaky(client, path, *arguments, **options):
+        if path == "/v1/completions" and next(outages, False):
+            raise http.ServerError("Cannot reach Daybreak")
+        return await call(client, path, *arguments, **options)
 
-    call_gateway = sender.call_gateway
-    monkeypatch.setattr(sender, "call_gateway", flaky)
-    monkeypatch.setattr(sender, "RETRY_SECONDS", 0.01)
+    call = http.HttpClient.call
+    monkeypatch.setattr(http.HttpClient, "call", flaky)
+    monkeypatch.setattr(http, "RETRY_INTERVAL_SECONDS", 0.01)
     files.write(line("a"))
     outages = iter([True] * 3)
     files.run()
-    monkeypatch.setattr(sender, "PATIENCE_SECONDS", 0)
+    monkeypatch.setattr(http, "MAX_OUTAGE_SECONDS", 0)
     files.write(line("a"), line("b"))
     outages = iter([True] * 3)
     with pytest.raises(SetupError, match="Cannot reach"):

@@ -1,4 +1,4 @@
-"""`daybreak bench` against a server whose streams end with status 200 and no reply."""
+"""Tests `daybreak bench` against a server whose streams end with status 200 but hold no reply."""
 
 import json
 import threading

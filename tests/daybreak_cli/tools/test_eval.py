@@ -1,4 +1,4 @@
-"""`daybreak eval`, against a server whose abilities are known, and against real models."""
+"""Tests `daybreak eval` against a fake server with known abilities, and against real models."""
 
 import json
 import math
@@ -10,7 +10,7 @@ import pytest
 from typer.testing import CliRunner
 
 from daybreak_cli.main import app
-from daybreak_cli.tools.eval.run import below
+from daybreak_cli.tools.eval.run import accuracy_shortfall
 from daybreak_cli.tools.sample_images import draw_shape, is_right
 from daybreak_core.errors import SetupError
 from testkit.mesh.processes import SMOLLM, SMOLVLM, Mesh
@@ -20,7 +20,10 @@ MEMORY = 400  # Words.
 
 
 class Forgetful(BaseHTTPRequestHandler):
-    """A word is a token, and its probability falls with its position. It sees every picture as red."""
+    """Fakes a model that recalls only the last `MEMORY` words and calls every image red.
+
+    Each word is one token, whose probability is 1 over its position.
+    """
 
     def do_GET(self):
         self.answer(200, {"data": [{"id": "[bold]$x^$", "max_model_len": 1024}]})
@@ -97,7 +100,7 @@ def test_the_heat_map_is_printed_and_drawn(url, tmp_path):
     assert "[bold]$x^$" in result.stdout and "[bold]$x^$" in (tmp_path / "map.svg").read_text()
 
 
-def test_pictures_are_scored_by_their_facts(url):
+def test_images_are_scored_by_their_facts(url):
     reds = sum(draw_shape(seed)[1][0] == "red" for seed in range(12))
     assert reds and list(figures(url, "images")["by_question"].values()) == [reds / 12, 0, 0]
     assert is_right("The digit is Seven.", "7") and is_right("A red circle, not a square.", "circle")
@@ -169,7 +172,7 @@ def test_empty_replies_fail_with_no_limit_given(url, kind):
 def test_log_probabilities_that_are_no_numbers_fail_with_no_limit_given(url, text):
     with pytest.raises(SetupError, match="NaN"):
         run(f"{url}/mute", "perplexity", text, "--windows", 1)
-    assert "nothing was measured" in below(math.nan, None)
+    assert "nothing was measured" in accuracy_shortfall(math.nan, None)
 
 
 def test_a_text_scores_the_same_however_it_was_saved(url, text):
@@ -181,4 +184,8 @@ def test_a_text_scores_the_same_however_it_was_saved(url, text):
 
 
 def test_an_accuracy_that_is_no_number_meets_no_limit():
-    assert below(float("nan"), 0.5) and not below(0.5, 0.5) and not below(0.0, None)
+    assert (
+        accuracy_shortfall(float("nan"), 0.5)
+        and not accuracy_shortfall(0.5, 0.5)
+        and not accuracy_shortfall(0.0, None)
+    )

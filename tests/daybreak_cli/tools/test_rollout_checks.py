@@ -1,5 +1,6 @@
-"""The tests of `daybreak rollout` keep their levels, and find what they are for."""
+"""Checks that the statistical tests of `daybreak rollout` keep their significance levels and have power."""
 
+import asyncio
 import contextlib
 import itertools
 import math
@@ -10,8 +11,8 @@ from google.protobuf.json_format import MessageToDict
 from typer.testing import CliRunner
 
 from daybreak_cli.main import app
-from daybreak_cli.tools.rollout.canary import RejectedError, Terms, Trial
-from daybreak_cli.tools.rollout.checks import Observations, check_failures, check_latencies
+from daybreak_cli.tools.rollout.canary import CanaryPhase, CanaryRejectedError, RolloutConfig
+from daybreak_cli.tools.rollout.checks import ObservedStats, check_failures, check_latencies
 from daybreak_cli.tools.rollout.prompts import read_prompts
 from daybreak_cli.tools.rollout.statistics import failures_p_value, similarity, slowdown_p_value
 from daybreak_core.errors import SetupError
@@ -20,7 +21,10 @@ from gateway.revisions.conversations import Pin
 
 
 def ever_significant(rng, risk_ratio, failures, level):
-    """It is looked at after every failure, at a share of 10% and then of 50%."""
+    """Return whether the p-value ever falls below `level`, when it is checked after every failure.
+
+    The first half of the failures come at a share of 10%, and the rest at 50%.
+    """
     cohorts = [[0.1, 0, 0], [0.5, 0, 0]]
     for number in range(failures):
         share, *_ = cohort = cohorts[2 * number // failures]
@@ -47,7 +51,7 @@ def test_the_latency_test_agrees_with_counting_every_permutation():
     assert slowdown_p_value(stable, canary, 2) == pytest.approx(exact, abs=0.01)
 
 
-def tallies_of(stable, canary, share=0.1):
+def canary_stats_of(stable, canary, share=0.1):
     def cohort(revision, conversations, failed, seconds):
         times = [seconds * (1 + number / conversations) for number in range(conversations)]
         names = list(map(str, range(failed)))
@@ -68,10 +72,10 @@ def tallies_of(stable, canary, share=0.1):
     ],
 )
 def test_verdicts(stable, canary, verdicts):
-    observations = Observations("old", "new")
-    for gateway, tally in tallies_of(stable, canary).items():  # The first has gone before the second reports.
-        observations.update({gateway: tally})
-    checks = [check_failures(observations, [0.1]), *check_latencies(observations, 0.1, 1.5)]
+    stats = ObservedStats("old", "new")
+    for gateway, report in canary_stats_of(stable, canary).items():  # The gateways report one at a time.
+        stats.update({gateway: report})
+    checks = [check_failures(stats, [0.1]), *check_latencies(stats, 0.1, 1.5)]
     assert [check.verdict for check in checks] == verdicts
 
 
@@ -83,39 +87,39 @@ def test_verdicts(stable, canary, verdicts):
     ],
 )
 def test_an_outage_of_both_in_one_stage_neither_hides_failures_nor_is_blamed(first, second, verdict):
-    observations = Observations("old", "new")
+    stats = ObservedStats("old", "new")
     for share, (stable, canary) in ((0.1, first), (0.5, second)):
-        tallies = tallies_of((*stable, 1), (*canary, 1), share)
-        observations.update({f"{gateway} {share}": tally for gateway, tally in tallies.items()})
-    assert check_failures(observations, [0.1, 0.5]).verdict == verdict
+        reports = canary_stats_of((*stable, 1), (*canary, 1), share)
+        stats.update({f"{gateway} {share}": report for gateway, report in reports.items()})
+    assert check_failures(stats, [0.1, 0.5]).verdict == verdict
 
 
 def test_a_flood_of_failures_is_counted_in_a_small_report():
-    tally, observations = Tally(), Observations("old", "new")
+    tally, stats = Tally(), ObservedStats("old", "new")
     for number in [*range(50_000), 0, 49_999]:
         tally.note_failure(Pin("new", 0.1), number.to_bytes(16))
     assert tally.report().ByteSize() < 50_000
-    observations.update(MessageToDict(tally.report(), True, preserving_proto_field_name=True))
-    assert observations.cohorts(0.1)[1].failures == 50_000
+    stats.update(MessageToDict(tally.report(), True, preserving_proto_field_name=True))
+    assert stats.cohorts(0.1)[1].failures == 50_000
 
 
-class StandInLink:
-    """Its revisions answer alike, and each look at the gateways finds the next of some observations."""
+class FakeRolloutClient:
+    """Fakes a gateway whose revisions answer alike, and that reports the next of `looks` at each poll."""
 
-    away_at = 0
+    last_outage_at = 0
 
     def __init__(self, looks):
         self._looks = iter(looks)
 
-    def answer(self, prompt, revision):
+    async def answer(self, prompt, revision):
         return [("a", {"a": 0})]
 
-    def converse(self, prompt):
-        pass
+    async def send_conversation(self, prompt):
+        await asyncio.sleep(0.01)
 
-    def step(self, step, share):
+    async def step(self, step, share):
         facts = {"is_ready": True, "fingerprint": "", "chats": True, "sees": False}
-        tallies = tallies_of(*next(self._looks)) if share else {}
+        tallies = canary_stats_of(*next(self._looks)) if share else {}
         return {"stable": "old", "outcome": "", "revisions": {"old": facts, "new": facts}, "tallies": tallies}
 
 
@@ -128,20 +132,22 @@ class StandInLink:
         ([(4, 4, 1)], "did not pass on failures"),
     ],
 )
-def test_a_stage_goes_on_until_it_is_sure_and_ends_early_on_failures(canary, reason):
-    link = StandInLink([((9 * look[0], 0, 1), look) for look in canary])
-    trial = Trial(link, Terms([0.1], 0, 30, 0.6, 1.5, ()), "new", link.step("begin", 0), print)
-    with pytest.raises(RejectedError, match=reason) if reason else contextlib.nullcontext():
-        trial.run()
-    assert trial.checks["failures", 0.1].canary_samples == canary[-1][0]
+async def test_a_stage_goes_on_until_it_is_sure_and_ends_early_on_failures(canary, reason):
+    client = FakeRolloutClient([((9 * look[0], 0, 1), look) for look in canary])
+    phase = CanaryPhase(
+        client, RolloutConfig([0.1], 0, 30, 0.6, 1.5, ()), "new", await client.step("begin", 0), print
+    )
+    with pytest.raises(CanaryRejectedError, match=reason) if reason else contextlib.nullcontext():
+        await phase.run()
+    assert phase.checks["failures", 0.1].canary_samples == canary[-1][0]
 
 
 def test_similarity_ends_at_the_first_token_that_differs():
-    def place(token, **probabilities):
+    def position(token, **probabilities):
         return token, {name: math.log(value) for name, value in probabilities.items()}
 
-    same, unrelated = place("a", a=0.4, b=0.1), place("z", z=1)
-    one, other = [same, place("a", a=0.6, b=0.4), same], [same, place("b", b=0.7, a=0.3), unrelated]
+    same, unrelated = position("a", a=0.4, b=0.1), position("z", z=1)
+    one, other = [same, position("a", a=0.6, b=0.4), same], [same, position("b", b=0.7, a=0.3), unrelated]
     assert similarity(one, other) == pytest.approx((1 + 0.7) / 2)
     assert (similarity(one, one), similarity(one, [unrelated]), similarity(one, [])) == (1, 0, 0)
     assert similarity(one, [("a", {"a": -9999})]) == 0

@@ -1,11 +1,11 @@
-"""A live mesh, as its admin sees it: its workers, and replies from those that one names."""
+"""Calls a live mesh with an admin key, to list its workers and get replies from chosen ones."""
 
 import random
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from daybreak_cli.endpoint import Endpoint, Json
+from daybreak_cli.http import HttpClient, Json
 from daybreak_cli.tools.bench.workload import COMMON_WORDS
 from daybreak_cli.tools.sample_images import chat_about, draw_colours
 
@@ -16,40 +16,52 @@ GREEDY = {"temperature": 0, "repetition_penalty": 1}
 
 
 @dataclass(frozen=True)
-class Reply:
+class ScoredReply:
+    """Holds a reply's tokens and log-probabilities, which are the only fields that `==` compares."""
+
     tokens: list[int]
     logprobs: list[float]
-    # How far the likeliest token of each position leads the next.
-    leads: list[float] = field(compare=False)
+    # At each position, the log-probability of the likeliest token minus that of the runner-up.
+    margins: list[float] = field(compare=False)
     cached_tokens: int = field(compare=False)
 
 
-class Mesh(Endpoint):
-    only: Sequence[str] = ()  # If set, the ids of the workers that get its requests: those of one revision.
+class MeshClient(HttpClient):
+    """Sends `verify`'s requests to a gateway. Choosing the workers of a request needs an admin key."""
+
+    # If set, requests go only to these workers, which are those of one revision.
+    worker_ids: Sequence[str] = ()
 
     async def services(self, *roles: str, ready: bool = True) -> list[Json]:
-        """The model's workers that are ready, or else those that are not."""
+        """Return the status of the model's ready workers in these roles, or with `ready=False` the others."""
         return [
             each
             for each in (await self.call("/admin/status"))["services"]
             if each["role"] in roles
             and (each["state"] == "ready", each.get("model")) == (ready, self.model)
-            and each["id"] in (self.only or [each["id"]])
+            and each["id"] in (self.worker_ids or [each["id"]])
         ]
 
     async def counters(self, name: str) -> dict[str, float]:
+        """Return one status counter of each ready worker, by worker id."""
         return {each["id"]: each.get(name, 0) for each in await self.services(*ROLES)}
 
-    async def new_prompt(self, draw: random.Random, length: int) -> list[int]:
-        text = " ".join(draw.choices(COMMON_WORDS, k=length))
+    async def new_prompt(self, rng: random.Random, length: int) -> list[int]:
+        """Return the token ids of a prompt of random words, cut to `length` tokens."""
+        text = " ".join(rng.choices(COMMON_WORDS, k=length))
         tokens: list[int] = (await self.call("/tokenize", {"model": self.model, "prompt": text}))["tokens"]
         return tokens[:length]
 
     def completion(self, prompt: Sequence[int], max_tokens: int, **fields: Any) -> Json:
+        """Return the body of a greedy completion request that asks for token ids and log-probabilities."""
         return self._body(max_tokens, prompt=list(prompt), logprobs=2, **fields)
 
-    def picture_chat(self, seed: int, max_tokens: int, mode: str = "RGB") -> Json:
-        """In "RGBA" a tower gets the same pixels, and no cache knows them for the same."""
+    def image_chat(self, seed: int, max_tokens: int, mode: str = "RGB") -> Json:
+        """Return the body of a greedy chat request about the image generated from `seed`.
+
+        With `mode` "RGBA" the vision encoder gets the same pixels, but the image's hash differs, so no cache
+        is hit.
+        """
         messages = chat_about(draw_colours(seed).convert(mode), "What is this?")
         return self._body(max_tokens, messages=messages, logprobs=True, top_logprobs=2)
 
@@ -57,13 +69,17 @@ class Mesh(Endpoint):
         whole = {"model": self.model, "max_tokens": max_tokens, "ignore_eos": True, "return_token_ids": True}
         return whole | GREEDY | fields
 
-    async def ask(self, body: Json, *workers: str, afresh: bool = False) -> Reply:
-        """`afresh` asks for a text prompt's log-probabilities too, so that no cached block is used."""
+    async def ask(self, body: Json, *workers: str, bypass_cache: bool = False) -> ScoredReply:
+        """Send the request to the named workers, or to any if none is named, and return the reply.
+
+        `bypass_cache` also asks for a completion's prompt logprobs, which rules out the prefix cache. It has
+        no effect on a chat.
+        """
         is_chat = "messages" in body
         reply = await self.call(
             "/v1/chat/completions" if is_chat else COMPLETIONS,
-            body | ({"echo": True} if afresh and not is_chat else {}),
-            pinned(*workers or self.only),
+            body | ({"echo": True} if bypass_cache and not is_chat else {}),
+            worker_header(*workers or self.worker_ids),
         )
         choice, cached = reply["choices"][0], reply["usage"]["prompt_tokens_details"]["cached_tokens"]
         tokens, scores = choice["token_ids"], choice["logprobs"]
@@ -73,14 +89,17 @@ class Mesh(Endpoint):
         else:
             logprobs = scores["token_logprobs"][-len(tokens) :]
             tops = [sorted(top.values(), reverse=True) for top in scores["top_logprobs"][-len(tokens) :]]
-        # Two tokens that are spelt alike show as one, and their lead is unknown.
-        return Reply(tokens, logprobs, [top[0] - top[:2][-1] for top in tops], cached)
+        # Two tokens with the same text appear as one entry, and their margin is then taken as 0.
+        return ScoredReply(tokens, logprobs, [top[0] - top[:2][-1] for top in tops], cached)
 
-    async def score(self, tokens: Sequence[int]) -> list[float]:
-        """The log-probability of each token after the first."""
-        reply = await self.call(COMPLETIONS, self.completion(tokens, 0, echo=True), pinned(*self.only))
+    async def prompt_logprobs(self, tokens: Sequence[int]) -> list[float]:
+        """Return the log-probability of each token after the first, with `tokens` sent as a prompt."""
+        reply = await self.call(
+            COMPLETIONS, self.completion(tokens, 0, echo=True), worker_header(*self.worker_ids)
+        )
         return list(reply["choices"][0]["logprobs"]["token_logprobs"][1:])
 
 
-def pinned(*workers: str) -> dict[str, str]:
+def worker_header(*workers: str) -> dict[str, str]:
+    """Return the header that restricts a request to these workers, or no header if none is given."""
     return {WORKERS_HEADER: " ".join(workers)} if workers else {}

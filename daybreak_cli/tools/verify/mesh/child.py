@@ -1,4 +1,4 @@
-"""A whole mesh as a child process, which ends when its parent does, however that ends."""
+"""Runs a whole mesh as a child process that exits when its parent does, even if the parent is killed."""
 
 import contextlib
 import os
@@ -22,11 +22,11 @@ LOG_LINES = 3
 
 @contextlib.contextmanager
 def serving(settings: Settings) -> Iterator[None]:
-    """Entering waits until it is ready."""
+    """Start a mesh, wait until it is ready, and stop all of its processes when the block ends."""
     command = sys.executable, "-P", "-m", __name__
     with (
         tempfile.TemporaryFile() as log,
-        # In a session of its own, so that Ctrl-C stops it only through this process, and in order.
+        # A new session keeps Ctrl-C from reaching the child, so that this process stops it in order.
         subprocess.Popen(
             command,
             bufsize=0,
@@ -45,17 +45,19 @@ def serving(settings: Settings) -> Iterator[None]:
                 raise SetupError(f"The mesh did not start. Its log ends: {' / '.join(last)}")
             yield
         finally:
-            family = psutil.Process(child.pid).children(recursive=True)
+            descendants = psutil.Process(child.pid).children(recursive=True)
             child.stdin.close()
             with contextlib.suppress(subprocess.TimeoutExpired):
                 child.wait(3 * STOP_SECONDS)
             child.kill()
-            for process in family:
+            for process in descendants:
                 with contextlib.suppress(psutil.NoSuchProcess):
                     process.kill()
 
 
 def _main() -> None:
+    """Serve with the settings read from standard input, until the parent closes that pipe."""
+
     def stop_with_parent() -> None:
         os.read(0, 1)
         os.kill(os.getpid(), signal.SIGTERM)

@@ -1,4 +1,4 @@
-"""The gate's stages on real processes: one worker, several ranks, the split mesh, load and faults."""
+"""Runs the `--release` stages on real processes: one worker, several ranks, a split mesh, load, faults."""
 
 import asyncio
 import contextlib
@@ -10,13 +10,13 @@ from typing import TypeVar
 
 import torch
 
-from daybreak_cli.tools.bench.load import Server
+from daybreak_cli.tools.bench.load import BenchClient
 from daybreak_cli.tools.bench.report import TITLES, summarize
-from daybreak_cli.tools.bench.workload import Workload, plan_round
-from daybreak_cli.tools.verify.mesh.admin_client import Mesh, Reply
-from daybreak_cli.tools.verify.mesh.checks import check_against, check_mesh
+from daybreak_cli.tools.bench.workload import BenchWorkload, generate_round
+from daybreak_cli.tools.verify.mesh.admin_client import MeshClient, ScoredReply
+from daybreak_cli.tools.verify.mesh.checks import check_against_golden, check_mesh
 from daybreak_cli.tools.verify.mesh.child import serving
-from daybreak_cli.tools.verify.mesh.fault_injection import run_drill
+from daybreak_cli.tools.verify.mesh.fault_injection import inject_faults
 from daybreak_cli.tools.verify.model.checks import Standard, declare
 from daybreak_cli.tools.verify.report import Report, Stage, Table
 from daybreak_core.architectures.description import Model
@@ -26,35 +26,39 @@ from daybreak_core.settings import Settings
 from daybreak_engine.distributed.parallel_config import Grid
 from daybreak_engine.distributed.size_checks import check_widths
 
-STAGES = SINGLE, PARALLEL, SPLIT, LOAD, DRILL = (
+STAGES = SINGLE, PARALLEL, SPLIT, LOAD, FAULTS = (
     "Single worker",
     "Parallel",
     "Split mesh",
     "Load",
-    "Fault drill",
+    "Fault injection",
 )
-REQUESTS, AT_ONCE, LONGEST_PART = 24, 12, 32
+NUM_REQUESTS, MAX_CONCURRENCY, MAX_PART_LENGTH = 24, 12, 32
 
 T = TypeVar("T")
 
 
 class Gate:
+    """Runs the release stages, each on a mesh that it starts. `settings` must describe a single rank."""
+
     def __init__(self, report: Report, settings: Settings, model: Model, standard: Standard) -> None:
-        """`settings` are for one rank."""
         self._report, self._model, self._standard = report, model, standard
         self._settings = replace(settings, prefill=0, api_key=secrets.token_hex())
         self._url = ""
 
     def run(self, ranks: Settings) -> None:
-        """A stage that fails is the last. `ranks` has the parallel widths, if any were asked for."""
+        """Run the stages in order, and stop after one that fails.
+
+        `ranks` holds the settings with the parallel sizes that the user asked for, if any.
+        """
         report, alone = self._report, []
         with report.stage(SINGLE) as stage, self._serving(self._settings):
             alone = self._check(stage)
         if report.failed:
             return
         with report.stage(PARALLEL) as stage:
-            if widths := self._widths(stage, ranks):
-                with self._serving(widths):
+            if parallel := self._parallel_settings(stage, ranks):
+                with self._serving(parallel):
                     self._check(stage)
         if report.failed:
             return
@@ -66,8 +70,8 @@ class Gate:
                 with report.stage(LOAD) as stage:
                     asyncio.run(self._load(stage))
             if not report.failed:
-                with report.stage(DRILL) as stage:
-                    self._ask(lambda mesh: run_drill(stage, mesh))
+                with report.stage(FAULTS) as stage:
+                    self._with_client(lambda mesh: inject_faults(stage, mesh))
 
     @contextlib.contextmanager
     def _serving(self, settings: Settings) -> Iterator[None]:
@@ -76,21 +80,25 @@ class Gate:
         with serving(replace(settings, port=port, grpc_port=0, api_key=self._settings.api_key)):
             yield
 
-    def _ask(self, work: Callable[[Mesh], Awaitable[T]]) -> T:
+    def _with_client(self, work: Callable[[MeshClient], Awaitable[T]]) -> T:
         async def run() -> T:
-            async with Mesh(self._url, self._settings.api_key, None) as mesh:
-                with mesh.explained("answer", "Run `daybreak serve` with the same flags to see its log"):
+            async with MeshClient(self._url, self._settings.api_key, None) as mesh:
+                with mesh.explain_errors("answer", "Run `daybreak serve` with the same flags to see its log"):
                     return await work(mesh)
 
         return asyncio.run(run())
 
-    def _check(self, stage: Stage, alone: Sequence[Reply] = ()) -> list[Reply]:
+    def _check(self, stage: Stage, alone: Sequence[ScoredReply] = ()) -> list[ScoredReply]:
+        """Check the running mesh against the reference and itself, and return its cold-cache replies."""
         golden, limit = self._standard.golden, self._standard.logit_limit
-        self._ask(lambda mesh: check_against(stage, mesh, golden, limit))
-        return self._ask(lambda mesh: check_mesh(stage, mesh, 0, alone, is_gate=True))
+        self._with_client(lambda mesh: check_against_golden(stage, mesh, golden, limit))
+        return self._with_client(lambda mesh: check_mesh(stage, mesh, 0, alone, is_release=True))
 
-    def _widths(self, stage: Stage, asked: Settings) -> Settings | None:
-        """By default two ranks, of the first kind that divides the model."""
+    def _parallel_settings(self, stage: Stage, asked: Settings) -> Settings | None:
+        """Return the settings for the parallel stage, or None if this host has too few accelerators.
+
+        The default is two ranks: tensor parallel if the model divides that way, and else pipeline parallel.
+        """
         if Grid.of(asked).size == 1:
             if asked.device in ("cuda", "npu") and torch.accelerator.device_count() < 2:
                 stage.skip("several ranks", "this host has one accelerator")
@@ -108,19 +116,23 @@ class Gate:
             "data": grid.replicas,
             "context": grid.context,
         }
-        words = [f"{kind} {width}" for kind, width in kinds.items() if width > 1]
+        words = [f"{kind} {size}" for kind, size in kinds.items() if size > 1]
         self._report.facts["parallel"] = ", ".join(words + ["experts"] * grid.spreads_experts)
         return replace(asked, prefill=0)
 
     async def _load(self, stage: Stage) -> None:
-        part = max(1, min(LONGEST_PART, self._model.max_model_len // 16))  # A word may be several tokens.
-        workload = Workload(REQUESTS, part, part, part, AT_ONCE, None, chat=False, ignore_eos=True)
-        async with Server(self._url, self._settings.api_key, None) as server:
+        """Send concurrent requests, check that all of them finish, and report the speed."""
+        part = max(1, min(MAX_PART_LENGTH, self._model.max_model_len // 16))  # A word may be several tokens.
+        workload = BenchWorkload(
+            NUM_REQUESTS, part, part, part, MAX_CONCURRENCY, None, chat=False, ignore_eos=True
+        )
+        async with BenchClient(self._url, self._settings.api_key, None) as server:
             await server.warm_up(workload)
-            timed = await server.run(plan_round(workload, None, random.Random(0)), workload)
+            timed = await server.run(generate_round(workload, None, random.Random(0)), workload)
         result = summarize(server.url, server.model, [timed], {})
         errors = "".join(f"; {count} failed with {reason}" for reason, count in result.errors.items())
-        finding = f"{result.completed} of {REQUESTS}, {AT_ONCE} at once, gave {result.output_tokens} tokens"
-        stage.check("requests", result.output_tokens == REQUESTS * part, finding + errors)
+        finding = f"{result.completed} of {NUM_REQUESTS}, {MAX_CONCURRENCY} at once, "
+        finding += f"gave {result.output_tokens} tokens"
+        stage.check("requests", result.output_tokens == NUM_REQUESTS * part, finding + errors)
         rows = [(title, result.figures[name]) for name, title in TITLES.items() if name != "goodput"]
         stage.tables.append(Table("Speed, which is not judged", ("Figure", "Value"), rows))

@@ -1,27 +1,27 @@
-"""`daybreak verify --url`."""
+"""Implements `daybreak verify --url`, which checks a live mesh."""
 
 import asyncio
 import secrets
 from pathlib import Path
 
-from daybreak_cli.tools.verify.mesh.admin_client import ROLES, Mesh
-from daybreak_cli.tools.verify.mesh.checks import check_against, check_mesh
+from daybreak_cli.tools.verify.mesh.admin_client import ROLES, MeshClient
+from daybreak_cli.tools.verify.mesh.checks import check_against_golden, check_mesh
 from daybreak_cli.tools.verify.report import Report
 from daybreak_core.errors import SetupError
 
 
 def verify_url(report: Report, url: str, api_key: str | None, model: str | None, path: Path | None) -> None:
-    """`path` is a golden file's."""
+    """Check each revision of a live mesh against itself, and against the golden file at `path` if given."""
     golden = None
-    if path:  # Only this needs torch.
+    if path:  # Only a golden file needs torch.
         from daybreak_cli.tools.verify.model.golden import read_golden
         from daybreak_cli.tools.verify.model.tolerances import LOGIT_TOLERANCES
 
         golden = read_golden(path)
 
     async def run() -> None:
-        async with Mesh(url, api_key, model) as mesh:
-            with mesh.explained(
+        async with MeshClient(url, api_key, model) as mesh:
+            with mesh.explain_errors(
                 "show its workers", "Give --url a Daybreak gateway, and --api-key an admin key"
             ):
                 card, workers = await mesh.find_model(), await mesh.services(*ROLES)
@@ -31,13 +31,13 @@ def verify_url(report: Report, url: str, api_key: str | None, model: str | None,
                 )
             report.facts |= {"model": card["id"], "workers": ", ".join(worker["id"] for worker in workers)}
             revisions = sorted({worker["revision"] for worker in workers})
-            for revision in revisions or [None]:  # Their replies differ, as they should.
+            for revision in revisions or [None]:  # Revisions may differ, so each is checked by itself.
                 if revisions[1:]:
-                    mesh.only = [worker["id"] for worker in workers if worker["revision"] == revision]
+                    mesh.worker_ids = [worker["id"] for worker in workers if worker["revision"] == revision]
                 name = f"Revision {revision}" if revisions[1:] else "Live mesh"
-                with report.stage(name) as stage, mesh.explained("answer", "See the gateway's log"):
-                    if golden:  # The mesh's scheme is not known here.
-                        await check_against(stage, mesh, golden, max(LOGIT_TOLERANCES.values()))
+                with report.stage(name) as stage, mesh.explain_errors("answer", "See the gateway's log"):
+                    if golden:  # The mesh's scheme is unknown here, so the widest tolerance applies.
+                        await check_against_golden(stage, mesh, golden, max(LOGIT_TOLERANCES.values()))
                     await check_mesh(stage, mesh, secrets.randbits(32))
 
     asyncio.run(run())

@@ -1,4 +1,4 @@
-"""Each way in which a mesh can give another reply is reported by name. test_release has real meshes."""
+"""Checks that `verify` names each way in which a mesh's replies can differ, using a fake mesh."""
 
 import asyncio
 from collections import Counter
@@ -6,8 +6,8 @@ from collections import Counter
 import pytest
 
 from daybreak_cli.tools.sample_images import draw_colours
-from daybreak_cli.tools.verify.mesh.admin_client import WORKERS_HEADER, Mesh, Reply
-from daybreak_cli.tools.verify.mesh.checks import Judge, check_mesh
+from daybreak_cli.tools.verify.mesh.admin_client import WORKERS_HEADER, MeshClient, ScoredReply
+from daybreak_cli.tools.verify.mesh.checks import ReplyComparer, check_mesh
 from daybreak_cli.tools.verify.mesh.fault_injection import _without_decode
 from daybreak_cli.tools.verify.report import Stage
 from daybreak_core.architectures.registry import FAMILIES, open_model
@@ -18,8 +18,8 @@ WORKERS = ("prefill-a", "prefill-b", "decode-a", "decode-b", "vision-a", "vision
 COUNTERS = ("prefilled_tokens", "decoded_tokens", "busy_seconds")
 
 
-class FaultyMesh(Mesh):
-    """A token follows from the one before it, but for the fault."""
+class FaultyMeshClient(MeshClient):
+    """Fakes a mesh whose tokens count up from the prompt's last, and are off by one where `fault` applies."""
 
     def __init__(self, fault):
         super().__init__("http://127.0.0.1", None, "model")
@@ -49,7 +49,7 @@ class FaultyMesh(Mesh):
         faults = {
             "warm": is_warm and self.open == 1,
             "batched": self.open > 1,
-            "tower": "vision-b" in route,
+            "encoder": "vision-b" in route,
             "pair": route == [*WORKERS[1:3]],
         }
         self.seen.add(tuple(tokens))
@@ -70,7 +70,7 @@ class FaultyMesh(Mesh):
         ("warm", ["warm"]),
         ("batched", ["batched"]),
         ("pair", ["prefill-b > decode-a"]),
-        ("tower", ["vision-b against vision-a"]),
+        ("encoder", ["vision-b against vision-a"]),
         ("vision-b unused", ["vision-b against vision-a"]),
         ("remote", ["some workers"]),
         ("draining", ["some workers"]),
@@ -78,18 +78,18 @@ class FaultyMesh(Mesh):
     ],
 )
 async def test_a_fault_is_named(fault, failures):
-    async with FaultyMesh(fault) as mesh:
+    async with FaultyMeshClient(fault) as mesh:
         await check_mesh(stage := Stage("mesh"), mesh, seed=0)
     assert [check.name for check in stage.checks if check.verdict != "ok"] == failures
 
 
 @pytest.mark.parametrize("family", FAMILIES)
-def test_an_opaque_twin_of_a_picture_has_its_pixels_and_another_digest(checkpoint, family):
+def test_an_opaque_twin_of_an_image_has_its_pixels_and_another_digest(checkpoint, family):
     if not (layout := image_layout(open_model(Settings(str(checkpoint(family)))))):
         pytest.skip("It reads only text.")
-    picture, twin = draw_colours(3), draw_colours(3).convert("RGBA")
-    assert (layout.pixels(picture, "low") == layout.pixels(twin, "low")).all()
-    assert layout.digest(picture, "low") != layout.digest(twin, "low")
+    image, twin = draw_colours(3), draw_colours(3).convert("RGBA")
+    assert (layout.pixels(image, "low") == layout.pixels(twin, "low")).all()
+    assert layout.digest(image, "low") != layout.digest(twin, "low")
 
 
 @pytest.mark.parametrize(("length", "is_judged"), [(2, False), (3, True)])
@@ -97,7 +97,7 @@ async def test_a_reply_that_a_fault_cuts_short_is_not_taken_for_one_that_ended_f
     async def events(*_):
         yield {"choices": [{"token_ids": [1, 2], "logprobs": {"token_logprobs": [-1, -1]}}]}
 
-    async with FaultyMesh(None) as mesh:
+    async with FaultyMeshClient(None) as mesh:
         mesh.events = events
         reply = await _without_decode(mesh, {}, lambda *_: asyncio.sleep(0), length)
     assert (reply is not None) == is_judged
@@ -115,6 +115,11 @@ async def test_a_reply_that_a_fault_cuts_short_is_not_taken_for_one_that_ended_f
     ],
 )
 def test_only_accelerators_may_round_differently(tokens, logprobs, on_cpu, on_gpu):
-    expected, reply = Reply([1, 2, 3], [-1, -1, -1], [3, 0.01, 3], 0), Reply(tokens, logprobs, [], 0)
+    expected, reply = (
+        ScoredReply([1, 2, 3], [-1, -1, -1], [3, 0.01, 3], 0),
+        ScoredReply(tokens, logprobs, [], 0),
+    )
     for backend, is_sound in (("cpu", on_cpu), ("triton", on_gpu)):
-        assert (Judge([{"backend": backend, "address": "host:1"}]).fault(reply, expected) is None) == is_sound
+        assert (
+            ReplyComparer([{"backend": backend, "address": "host:1"}]).difference(reply, expected) is None
+        ) == is_sound

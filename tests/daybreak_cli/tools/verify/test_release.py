@@ -1,4 +1,4 @@
-"""The gate and `--url`, as processes."""
+"""Tests `daybreak verify --release` and `--url` as real processes."""
 
 import asyncio
 import json
@@ -18,7 +18,7 @@ from tests.daybreak_cli.tools.verify.test_command import rewrite
 
 pytestmark = [pytest.mark.long, pytest.mark.timeout(1800)]
 
-GATE = ["Single worker", "Parallel", "Split mesh", "Load", "Fault drill"]
+GATE = ["Single worker", "Parallel", "Split mesh", "Load", "Fault injection"]
 
 
 def verify(*words, cwd):
@@ -49,7 +49,7 @@ def test_kimi_passes_and_a_damaged_copy_fails(checkpoint, tmp_path):
 
 
 def test_granite_passes_and_a_damaged_copy_fails(tmp_path):
-    """No checksum or golden file tells of the damage, and transformers agrees with it."""
+    """Only perplexity can reveal this damage: there is no golden file, and transformers loads it too."""
     assert_whole_gate_passed(verify(GRANITE, "--release", cwd=tmp_path), tmp_path)
 
     copy = shutil.copytree(locate(GRANITE), tmp_path / "copy")
