@@ -1,7 +1,10 @@
-"""The Python client of a Daybreak server.
+"""Provides the Python client of a Daybreak server, which needs only grpcio and protobuf.
 
-with daybreak.Client() as client:
-    print(client.chat("Why is the sky blue?", max_tokens=100).text)
+    with daybreak.Client() as client:
+        print(client.chat("Why is the sky blue?", max_tokens=100).text)
+
+`client` has `Client` and `AsyncClient`. `requests` defines their inputs, `replies` their results and `errors`
+their exceptions. `retries` handles failover between gateways, and `v1` has the generated stubs.
 """
 
 from daybreak.client import AsyncClient, Client

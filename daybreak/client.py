@@ -1,4 +1,4 @@
-"""The blocking client and its asyncio twin."""
+"""Implements the blocking client and the asyncio client."""
 
 import asyncio
 import os
@@ -21,23 +21,25 @@ from daybreak.requests import (
     prompt_request,
     tokenize_request,
 )
-from daybreak.retries import DEFAULT_ADDRESS, Course, Gateways
+from daybreak.retries import DEFAULT_ADDRESS, GatewayList, RetryState
 from daybreak.v1.inference_pb2 import GenerateRequest, ListModelsRequest
 from daybreak.v1.inference_pb2_grpc import InferenceStub
 
-Trust = bool | str | os.PathLike[str]
+TlsSetting = bool | str | os.PathLike[str]
 
 
-def _connect(library: ModuleType, addresses: Sequence[str], tls: Trust) -> list[Any]:
-    # A lone address may be a proxy, which drops clients that ping often. Several are gateways.
-    ping_ms, answer_ms = (1_000, 2_500) if len(addresses) > 1 else (30_000, 20_000)
+def _connect(library: ModuleType, addresses: Sequence[str], tls: TlsSetting) -> list[Any]:
+    """Open a channel to each address with `library`, which is `grpc` or `grpc.aio`."""
+    # A single address may be a proxy, which drops clients that ping often. Several addresses are gateways,
+    # which are pinged often so that failover is quick.
+    ping_ms, ping_timeout_ms = (1_000, 2_500) if len(addresses) > 1 else (30_000, 20_000)
     options = (
         ("grpc.max_receive_message_length", -1),  # A long prompt's log-probabilities come in one message.
         ("grpc.enable_http_proxy", 0),
         ("grpc.keepalive_time_ms", ping_ms),
-        ("grpc.keepalive_timeout_ms", answer_ms),
-        ("grpc.http2.ping_timeout_ms", answer_ms),
-        ("grpc.min_reconnect_backoff_ms", answer_ms),  # How long one attempt to connect may take.
+        ("grpc.keepalive_timeout_ms", ping_timeout_ms),
+        ("grpc.http2.ping_timeout_ms", ping_timeout_ms),
+        ("grpc.min_reconnect_backoff_ms", ping_timeout_ms),  # How long one attempt to connect may take.
         ("grpc.http2.max_pings_without_data", 0),
         ("grpc.max_reconnect_backoff_ms", 2_000),
     )
@@ -48,10 +50,11 @@ def _connect(library: ModuleType, addresses: Sequence[str], tls: Trust) -> list[
 
 
 class Client:
-    """A connection to a gateway's gRPC port, which threads may share.
+    """Calls a Daybreak server over gRPC, and blocks until each result arrives. Threads may share a client.
 
-    Given several addresses, it uses one until that fails. `timeout` is per request. `tls` is True for a
-    certificate from a public authority, or the PEM file of the authority to trust.
+    `address` is the HOST:PORT of a gateway's gRPC port. Given several, the client uses one until it fails and
+    then moves to the next. `timeout` is in seconds, for each whole request. `tls` is True to trust public
+    certificate authorities, or the path of the PEM file of the authority to trust.
     """
 
     def __init__(
@@ -60,37 +63,47 @@ class Client:
         *,
         api_key: str | None = None,
         timeout: float | None = None,
-        tls: Trust = False,
+        tls: TlsSetting = False,
     ) -> None:
-        self._gateways = Gateways(address, api_key, timeout)
+        self._gateways = GatewayList(address, api_key, timeout)
         self._channels = _connect(grpc, self._gateways.addresses, tls)
         self._stubs = [InferenceStub(channel) for channel in self._channels]
         self._closed = False
 
     def generate(self, prompt: str | Sequence[int], **options: Unpack[Options]) -> Reply:
-        """Continue a text or token ids, with no chat template."""
+        """Generate a continuation of a text or a list of token ids, with no chat template."""
         return join_deltas(list(self.generate_stream(prompt, **options)))
 
     def generate_stream(
         self, prompt: str | Sequence[int], **options: Unpack[Options]
     ) -> Generator[Delta, None, None]:
-        """Closing or dropping the stream stops the server's work."""
+        """Stream the continuation of a text or a list of token ids, as deltas.
+
+        Closing or dropping the generator cancels the request on the server.
+        """
         return self._stream(prompt_request(prompt, options))
 
     def chat(
         self, messages: str | Sequence[Message], *, images: Sequence[Image] = (), **options: Unpack[Options]
     ) -> Reply:
-        """Answer a chat, or one user message. `images` go at the start of the last message."""
+        """Generate the assistant's next message in a chat.
+
+        A string stands for one user message. `images` are put at the start of the last message.
+        """
         return join_deltas(list(self.chat_stream(messages, images=images, **options)))
 
     def chat_stream(
         self, messages: str | Sequence[Message], *, images: Sequence[Image] = (), **options: Unpack[Options]
     ) -> Generator[Delta, None, None]:
-        """Closing or dropping the stream stops the server's work."""
+        """Stream the assistant's next message in a chat, as deltas. The arguments are those of `chat`.
+
+        Closing or dropping the generator cancels the request on the server.
+        """
         return self._stream(chat_request(messages, images, options))
 
     def models(self) -> list[Model]:
-        response = self._ask("ListModels", ListModelsRequest())
+        """Return the models that the server serves."""
+        response = self._call_unary("ListModels", ListModelsRequest())
         return [Model(model.name, model.max_model_len) for model in response.models]
 
     def tokenize(
@@ -100,15 +113,20 @@ class Client:
         add_generation_prompt: bool = True,
         **options: Unpack[Options],
     ) -> list[int]:
-        """The tokens that `generate` would give the model for a text, or `chat` for messages."""
-        response = self._ask("Tokenize", tokenize_request(prompt, add_generation_prompt, options))
+        """Return the prompt's token ids, as `generate` would build them for a text or `chat` for messages.
+
+        With `add_generation_prompt=False`, a chat does not end with the start of the assistant's turn.
+        """
+        response = self._call_unary("Tokenize", tokenize_request(prompt, add_generation_prompt, options))
         return list(response.token_ids)
 
     def detokenize(self, token_ids: Sequence[int], *, model: str = "") -> str:
-        response = self._ask("Detokenize", detokenize_request(token_ids, model))
+        """Return the text of a list of token ids, including special tokens."""
+        response = self._call_unary("Detokenize", detokenize_request(token_ids, model))
         return str(response.text)
 
     def close(self) -> None:
+        """Close the connections. Streams that are still being read raise `DaybreakError`."""
         self._closed = True
         for channel in self._channels:
             channel.close()
@@ -119,32 +137,35 @@ class Client:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _ask(self, method: str, request: object) -> Any:
-        course = Course(self._gateways, request, method)
+    def _call_unary(self, method: str, request: object) -> Any:
+        state = RetryState(self._gateways, request, method)
         while True:
             try:
-                return course.call(self._stubs)
+                return state.call(self._stubs)
             except grpc.RpcError as error:
-                time.sleep(course.pause_after(error))
+                time.sleep(state.retry_delay(error))
 
     def _stream(self, request: GenerateRequest) -> Generator[Delta, None, None]:
-        course = Course(self._gateways, request)
-        while not course.complete:
-            call = course.call(self._stubs)
+        state = RetryState(self._gateways, request)
+        while not state.complete:
+            call = state.call(self._stubs)
             try:
-                yield from map(course.read, call)
+                yield from map(state.read, call)
                 return
             except grpc.RpcError as error:
                 if self._closed:
                     raise DaybreakError("The client was closed.") from None
-                if not course.complete:
-                    time.sleep(course.pause_after(error))
+                if not state.complete:
+                    time.sleep(state.retry_delay(error))
             finally:
                 call.cancel()
 
 
 class AsyncClient:
-    """`Client` for asyncio. Make it inside the event loop that will use it."""
+    """Calls a Daybreak server from asyncio, with the same arguments and methods as `Client`.
+
+    Create the client inside the event loop that will use it.
+    """
 
     def __init__(
         self,
@@ -152,32 +173,37 @@ class AsyncClient:
         *,
         api_key: str | None = None,
         timeout: float | None = None,
-        tls: Trust = False,
+        tls: TlsSetting = False,
     ) -> None:
-        self._gateways = Gateways(address, api_key, timeout)
+        self._gateways = GatewayList(address, api_key, timeout)
         self._channels = _connect(grpc.aio, self._gateways.addresses, tls)
         self._stubs = [InferenceStub(channel) for channel in self._channels]
 
     async def generate(self, prompt: str | Sequence[int], **options: Unpack[Options]) -> Reply:
+        """Generate a continuation of a text or a list of token ids, with no chat template."""
         return join_deltas([delta async for delta in self.generate_stream(prompt, **options)])
 
     def generate_stream(
         self, prompt: str | Sequence[int], **options: Unpack[Options]
     ) -> AsyncGenerator[Delta, None]:
+        """Stream the continuation of a text or token ids. Closing the stream cancels the request."""
         return self._stream(prompt_request(prompt, options))
 
     async def chat(
         self, messages: str | Sequence[Message], *, images: Sequence[Image] = (), **options: Unpack[Options]
     ) -> Reply:
+        """Generate the assistant's next message in a chat. See `Client.chat`."""
         return join_deltas([delta async for delta in self.chat_stream(messages, images=images, **options)])
 
     def chat_stream(
         self, messages: str | Sequence[Message], *, images: Sequence[Image] = (), **options: Unpack[Options]
     ) -> AsyncGenerator[Delta, None]:
+        """Stream the assistant's next message in a chat. Closing the stream cancels the request."""
         return self._stream(chat_request(messages, images, options))
 
     async def models(self) -> list[Model]:
-        response = await self._ask("ListModels", ListModelsRequest())
+        """Return the models that the server serves."""
+        response = await self._call_unary("ListModels", ListModelsRequest())
         return [Model(model.name, model.max_model_len) for model in response.models]
 
     async def tokenize(
@@ -187,11 +213,15 @@ class AsyncClient:
         add_generation_prompt: bool = True,
         **options: Unpack[Options],
     ) -> list[int]:
-        response = await self._ask("Tokenize", tokenize_request(prompt, add_generation_prompt, options))
+        """Return the token ids of a text or a chat. See `Client.tokenize`."""
+        response = await self._call_unary(
+            "Tokenize", tokenize_request(prompt, add_generation_prompt, options)
+        )
         return list(response.token_ids)
 
     async def detokenize(self, token_ids: Sequence[int], *, model: str = "") -> str:
-        response = await self._ask("Detokenize", detokenize_request(token_ids, model))
+        """Return the text of a list of token ids, including special tokens."""
+        response = await self._call_unary("Detokenize", detokenize_request(token_ids, model))
         return str(response.text)
 
     async def close(self) -> None:
@@ -204,24 +234,24 @@ class AsyncClient:
     async def __aexit__(self, *_: object) -> None:
         await self.close()
 
-    async def _ask(self, method: str, request: object) -> Any:
-        course = Course(self._gateways, request, method)
+    async def _call_unary(self, method: str, request: object) -> Any:
+        state = RetryState(self._gateways, request, method)
         while True:
             try:
-                return await course.call(self._stubs)
+                return await state.call(self._stubs)
             except grpc.RpcError as error:
-                await asyncio.sleep(course.pause_after(error))
+                await asyncio.sleep(state.retry_delay(error))
 
     async def _stream(self, request: GenerateRequest) -> AsyncGenerator[Delta, None]:
-        course = Course(self._gateways, request)
-        while not course.complete:
-            call = course.call(self._stubs)
+        state = RetryState(self._gateways, request)
+        while not state.complete:
+            call = state.call(self._stubs)
             try:
                 async for response in call:
-                    yield course.read(response)
+                    yield state.read(response)
                 return
             except grpc.RpcError as error:
-                if not course.complete:
-                    await asyncio.sleep(course.pause_after(error))
+                if not state.complete:
+                    await asyncio.sleep(state.retry_delay(error))
             finally:
                 call.cancel()

@@ -1,26 +1,27 @@
-"""What the client raises."""
+"""Defines the exceptions that the client raises."""
 
-# The trailing metadata of a refusal. Without a code, UNAVAILABLE means that the connection failed.
+# The keys of a failed call's trailing metadata. UNAVAILABLE with no error code means that the connection
+# failed.
 ERROR_CODE_KEY = "daybreak-error-code"
 RETRY_KEY = "grpc-retry-pushback-ms"
-# The code of a service that is leaving. Another can take the request.
+# The error code of a service that is shutting down. The request can be sent to another.
 SHUTTING_DOWN = "shutting_down"
 
 
 class DaybreakError(Exception):
-    """Any failed request."""
+    """Raised when a request fails. All of the client's other errors derive from this class."""
 
 
 class InvalidRequestError(DaybreakError):
-    """The request is at fault. Sending it again will not help."""
+    """Raised when the request is invalid, or names something that does not exist. Retrying will not help."""
 
 
 class AuthenticationError(DaybreakError):
-    """The API key is missing or wrong."""
+    """Raised when the API key is missing or wrong."""
 
 
 class OverloadedError(DaybreakError):
-    """The queue is full or a quota is spent. Send the request again after `retry_after` seconds."""
+    """Raised when the server's queue is full or a quota is used up. Retry after `retry_after` seconds."""
 
     def __init__(self, message: str | None, retry_after: float = 1) -> None:
         super().__init__(message)
@@ -28,8 +29,8 @@ class OverloadedError(DaybreakError):
 
 
 class UnavailableError(DaybreakError):
-    """The server cannot be reached, or cannot serve now. The request may be sent again."""
+    """Raised when the server cannot be reached or cannot serve at the moment. The request may be retried."""
 
 
 class DeadlineError(DaybreakError):
-    """The reply was not complete within the client's `timeout`."""
+    """Raised when the reply is not complete within the client's `timeout`."""

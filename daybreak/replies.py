@@ -1,4 +1,4 @@
-"""What the client gives back."""
+"""Defines the results that the client returns, and builds them from gRPC responses."""
 
 from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass, field, replace
@@ -9,14 +9,22 @@ from daybreak.v1 import inference_pb2 as pb
 
 @dataclass(frozen=True)
 class TokenLogprobs:
+    """Holds one token's log-probability, and those of the most likely tokens at its position."""
+
     token_id: int
     logprob: float
-    # By token id, likeliest first.
+    # Log-probabilities by token id, most likely first.
     top: dict[int, float]
 
 
 @dataclass(frozen=True)
 class Usage:
+    """Counts the tokens of a whole request.
+
+    `completion_tokens` is summed over the choices and includes `reasoning_tokens`. `cached_tokens` is the
+    number of prompt tokens that were found in the prefix cache.
+    """
+
     prompt_tokens: int
     completion_tokens: int
     cached_tokens: int
@@ -25,13 +33,15 @@ class Usage:
 
 @dataclass(frozen=True)
 class Model:
+    """Describes a served model. `max_model_len` is its context length, for prompt and reply together."""
+
     name: str
     max_model_len: int
 
 
 @dataclass(frozen=True)
 class Progress:
-    """How many of the prompt's tokens the model has read."""
+    """Reports how many of the prompt's tokens have been prefilled so far."""
 
     computed_tokens: int
     prompt_tokens: int
@@ -39,23 +49,25 @@ class Progress:
 
 @dataclass(frozen=True)
 class Choice:
+    """Holds one of a request's `n` outputs."""
+
     index: int
     text: str
     token_ids: list[int]
     logprobs: list[TokenLogprobs]
-    # For each prompt token after the first.
+    # One entry for each prompt token after the first, if `prompt_logprobs` was requested.
     prompt_logprobs: list[TokenLogprobs]
     # "stop", "length" or "tool_calls". In a stream, only a choice's last delta has it.
     finish_reason: str | None
     _: KW_ONLY
     reasoning: str = ""
     tool_calls: list[ToolCall] = field(default_factory=list)
-    # The one of `stop` that ended it.
+    # The stop string that ended the choice, if one did.
     stop_string: str | None = None
 
     @property
     def message(self) -> Message:
-        """The assistant's turn, to add to the chat."""
+        """Return this choice as an assistant message, to append to the chat for the next turn."""
         return Message(
             role="assistant", content=self.text, reasoning=self.reasoning, tool_calls=self.tool_calls
         )
@@ -63,21 +75,24 @@ class Choice:
 
 @dataclass(frozen=True)
 class Delta(Choice):
-    """What one choice gained. `offset` of its tokens came before, and only the last delta has `usage`."""
+    """Holds the text, tokens and tool-call pieces that one streamed response adds to a choice.
+
+    `offset` is the number of the choice's tokens that came before. Only a stream's last delta has `usage`.
+    """
 
     offset: int
     request_id: str
     seed: int
     usage: Usage | None
-    # Only with `report_progress`, in deltas that have no text or tokens.
+    # Set only with `report_progress`, in deltas that have no text or tokens.
     progress: Progress | None = None
-    # The model's revision that made it.
+    # The revision of the model that generated this delta.
     revision: str = ""
 
 
 @dataclass(frozen=True)
 class Reply:
-    """Its properties are those of the first choice."""
+    """Holds the complete result of a request. Properties such as `text` are shortcuts to the first choice."""
 
     choices: list[Choice]
     request_id: str
@@ -111,6 +126,7 @@ class Reply:
 
 
 def read_delta(response: pb.GenerateResponse) -> Delta:
+    """Convert one response of a `Generate` or `Resume` stream to a `Delta`."""
     counts = response.usage
     usage = Usage(
         counts.prompt_tokens, counts.completion_tokens, counts.cached_tokens, counts.reasoning_tokens
@@ -136,6 +152,7 @@ def read_delta(response: pb.GenerateResponse) -> Delta:
 
 
 def join_deltas(deltas: Sequence[Delta]) -> Reply:
+    """Combine all the deltas of a finished stream into one `Reply`."""
     by_choice: dict[int, list[Delta]] = {}
     for delta in deltas:
         if delta.progress is None:
@@ -160,6 +177,7 @@ def join_deltas(deltas: Sequence[Delta]) -> Reply:
 
 
 def _join_calls(pieces: Sequence[ToolCall]) -> list[ToolCall]:
+    """Combine the streamed pieces of a choice's tool calls into one complete call for each index."""
     return [
         replace(first, arguments="".join(piece.arguments for piece in pieces if piece.index == first.index))
         for first in pieces

@@ -1,4 +1,4 @@
-"""What a caller gives the client, and the request that it becomes."""
+"""Defines the inputs that the client accepts, and converts them to gRPC requests."""
 
 import json
 import os
@@ -16,7 +16,11 @@ Json = Mapping[str, Any]
 
 @dataclass(frozen=True)
 class Image:
-    """The path of an image file, its bytes, or its URL. `detail` "low" makes it small."""
+    """Represents an image in a chat.
+
+    `source` is a file's path, a file's bytes, or an HTTP or data URL. With `detail="low"` the image is scaled
+    down, so that it takes fewer tokens.
+    """
 
     source: str | os.PathLike[str] | bytes = field(repr=False)
     detail: Literal["auto", "high", "low"] = "auto"
@@ -24,29 +28,34 @@ class Image:
 
 @dataclass(frozen=True)
 class ToolCall:
-    """In a delta it is a piece of the call at `index`, and only the first piece has `id` and `name`."""
+    """Describes a tool call that the model made.
+
+    In a `Delta`, it is only the next piece of the call at `index`. The first piece alone has `id` and `name`.
+    """
 
     id: str
     name: str
-    # A JSON object.
+    # A JSON object, as text.
     arguments: str
     index: int = 0
 
 
 class Message(TypedDict):
+    """Represents one message of a chat. `role` is "system", "developer", "user", "assistant" or "tool"."""
+
     role: str
     content: NotRequired[str | Sequence[str | Image] | None]
     name: NotRequired[str]
-    # Of a tool's result: the call that it answers.
+    # In a tool message, the id of the call that it answers.
     tool_call_id: NotRequired[str]
-    # Of an assistant's turn. A call may also be in OpenAI's shape.
+    # The rest belong to assistant messages. A call may also be a dict in OpenAI's format.
     tool_calls: NotRequired[Sequence[ToolCall | Json]]
     reasoning: NotRequired[str]
     reasoning_content: NotRequired[str]
 
 
 class OutputFormat(TypedDict, total=False):
-    """Give one of these."""
+    """Asks for structured output. Give exactly one of the keys."""
 
     json_object: bool
     json_schema: Json
@@ -56,7 +65,11 @@ class OutputFormat(TypedDict, total=False):
 
 
 class Options(TypedDict, total=False):
-    """The fields of GenerateRequest. Unset sampling fields come from the model."""
+    """Lists the keyword arguments that the client's generation and tokenization methods accept.
+
+    They are the fields of `GenerateRequest`, which inference.proto documents. A sampling parameter that is
+    left out gets the model's default.
+    """
 
     model: str
     max_tokens: int | None
@@ -82,7 +95,7 @@ class Options(TypedDict, total=False):
     cache_salt: str
     output_format: OutputFormat | None
     add_special_tokens: bool
-    # Each has `name`, and may have `description`, `parameters` and `strict`. OpenAI's shape works too.
+    # Each tool has `name`, and may have `description`, `parameters` and `strict`. OpenAI's format works too.
     tools: Sequence[Json]
     tool_choice: Literal["auto", "none", "required"]
     allowed_tools: Sequence[str]
@@ -94,6 +107,7 @@ class Options(TypedDict, total=False):
 
 
 def prompt_request(prompt: str | Sequence[int], options: Options) -> pb.GenerateRequest:
+    """Build the request that continues a text or a list of token ids."""
     if isinstance(prompt, str):
         return _request(options, prompt=_text(prompt))
     return _request(options, prompt_token_ids=prompt)
@@ -102,6 +116,7 @@ def prompt_request(prompt: str | Sequence[int], options: Options) -> pb.Generate
 def chat_request(
     messages: str | Sequence[Message], images: Sequence[Image], options: Options
 ) -> pb.GenerateRequest:
+    """Build the request for a chat. A string is one user message, and `images` start the last message."""
     turns = [Message(role="user", content=messages)] if isinstance(messages, str) else list(messages)
     if not turns:
         raise InvalidRequestError("`messages` is empty. Give at least one message.")
@@ -115,6 +130,7 @@ def chat_request(
 def tokenize_request(
     prompt: str | Sequence[Message], add_generation_prompt: bool, options: Options
 ) -> pb.TokenizeRequest:
+    """Build the request that tokenizes a text or a chat."""
     request = (
         prompt_request(prompt, options) if isinstance(prompt, str) else chat_request(prompt, (), options)
     )
@@ -133,7 +149,8 @@ def _request(options: Options, **prompt: Any) -> pb.GenerateRequest:
     if unknown := fields.keys() - Options.__annotations__.keys():
         raise TypeError(f"There is no option `{min(unknown)}`. See daybreak.Options.")
     request = pb.GenerateRequest()
-    for name, value in (fields | prompt).items():  # One by one, since protobuf's errors name no field.
+    # Fields are set one at a time, because protobuf's errors do not name the field.
+    for name, value in (fields | prompt).items():
         try:
             converted = _CONVERTERS[name](value) if name in _CONVERTERS and value is not None else value
             request.MergeFrom(pb.GenerateRequest(**{name: converted}))
@@ -204,7 +221,7 @@ def _part(part: str | Image) -> pb.ContentPart:
 
 
 def _text(text: str) -> str:
-    """With U+FFFD for half a surrogate pair, which protobuf cannot carry."""
+    """Replace each lone surrogate with U+FFFD, since a protobuf string must be valid UTF-8."""
     return text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
 
 

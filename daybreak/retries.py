@@ -1,6 +1,6 @@
-"""One request's way through gateways: which call to make next, and whether to make another.
+"""Decides when a client's request is retried or resumed, and on which gateway.
 
-It does no I/O, so the blocking client and its asyncio twin share it.
+This module never waits or reads from the network, so the blocking client and the asyncio client share it.
 """
 
 import re
@@ -25,8 +25,10 @@ from daybreak.replies import Delta, read_delta
 from daybreak.v1.inference_pb2 import GenerateRequest, GenerateResponse, ResumeRequest
 
 DEFAULT_ADDRESS = "127.0.0.1:50051"
-# Without a `timeout`, how long a broken stream looks for a gateway, and how often.
-RESUME_SECONDS, ROUND_SECONDS = 60.0, 0.2
+# How long a resumable request keeps retrying, if the client has no `timeout`.
+RESUME_SECONDS = 60.0
+# The delay after every address has been tried once.
+ROUND_DELAY_SECONDS = 0.2
 
 _ERRORS: dict[grpc.StatusCode, type[DaybreakError]] = {
     grpc.StatusCode.INVALID_ARGUMENT: InvalidRequestError,
@@ -34,11 +36,14 @@ _ERRORS: dict[grpc.StatusCode, type[DaybreakError]] = {
     grpc.StatusCode.UNAUTHENTICATED: AuthenticationError,
     grpc.StatusCode.DEADLINE_EXCEEDED: DeadlineError,
 }
-# How a connection breaks: by itself, as a server stops, or as a proxy resets the stream.
-_BROKEN = (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.CANCELLED, grpc.StatusCode.INTERNAL)
+# The statuses of a broken connection: a network failure, a server that stops, or a proxy that resets the
+# stream.
+_CONNECTION_CODES = (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.CANCELLED, grpc.StatusCode.INTERNAL)
 
 
-class Gateways:
+class GatewayList:
+    """Holds a client's gateway addresses, the one in use, and the API key and timeout for every call."""
+
     def __init__(self, address: str | Sequence[str], api_key: str | None, timeout: float | None) -> None:
         self.addresses = [address] if isinstance(address, str) else list(address)
         if not self.addresses:
@@ -51,70 +56,82 @@ class Gateways:
             raise ValueError("`api_key` must be ASCII on one line.")
         self.metadata = (("authorization", f"Bearer {key}"),) if key else ()
         self.timeout = timeout
-        self.preferred = 0  # Requests stay with one gateway until it fails.
+        self.preferred = 0  # The index of the gateway that new requests use, until that gateway fails.
 
 
-class Course:
-    def __init__(self, gateways: Gateways, request: Any, method: str = "Generate") -> None:
+class RetryState:
+    """Tracks one request across its attempts: the gateway to call, the failures, and the output received.
+
+    The client makes a `call`, passes each streamed response to `read`, and after an error waits for
+    `retry_delay` and calls again. `complete` becomes true with the stream's last response.
+    """
+
+    def __init__(self, gateways: GatewayList, request: Any, method: str = "Generate") -> None:
         self.complete = False
         self._gateways, self._request, self._method = gateways, request, method
         self._resumable = isinstance(request, GenerateRequest) and request.resumable
         self._current = gateways.preferred
         self._deadline = None if gateways.timeout is None else time.monotonic() + gateways.timeout
-        self._resumption: ResumeRequest | None = None
-        self._failures = 0
+        self._resume_request: ResumeRequest | None = None
+        self._num_failures = 0
         self._failing_since = 0.0
 
     def call(self, stubs: Sequence[Any]) -> Any:
+        """Start the next attempt on the current gateway: the request itself, or `Resume` after output."""
         timeout = None if self._deadline is None else self._deadline - time.monotonic()
         stub = stubs[self._current]
         method, request = (
-            (stub.Resume, self._resumption)
-            if self._resumption
+            (stub.Resume, self._resume_request)
+            if self._resume_request
             else (getattr(stub, self._method), self._request)
         )
         return method(request, timeout=timeout, metadata=self._gateways.metadata)
 
     def read(self, response: GenerateResponse) -> Delta:
+        """Convert a response to a `Delta`, and record the position from which the stream would resume."""
         delta = read_delta(response)
-        if self._resumption is None:
-            self._resumption = ResumeRequest(
+        if self._resume_request is None:
+            self._resume_request = ResumeRequest(
                 request_id=delta.request_id, offsets=[0] * max(self._request.n, 1)
             )
         if delta.progress is None:
-            self._resumption.offsets[delta.index] = delta.offset + len(delta.token_ids)
+            self._resume_request.offsets[delta.index] = delta.offset + len(delta.token_ids)
         if delta.finish_reason:
-            self._resumption.finished.append(delta.index)
-        self._failures, self.complete = 0, delta.usage is not None
+            self._resume_request.finished.append(delta.index)
+        self._num_failures, self.complete = 0, delta.usage is not None
         return delta
 
-    def pause_after(self, error: grpc.RpcError) -> float:
-        """The seconds until the next call. If there is to be none, this raises what the user should see."""
+    def retry_delay(self, error: grpc.RpcError) -> float:
+        """Record a failed attempt, and return the seconds to wait before the next one.
+
+        Moves on to the next gateway if this one is gone. Raises a `DaybreakError` if there is to be no retry.
+        """
         trailers: dict[str, Any] = dict(iter(error.trailing_metadata() or ()))  # type: ignore[arg-type]
-        failure, code = self._explain(error, trailers), trailers.get(ERROR_CODE_KEY)
-        gateway_is_gone = code == SHUTTING_DOWN or (code is None and error.code() in _BROKEN)
-        begun, now = self._resumption is not None, time.monotonic()
-        if not self._failures:
+        failure, code = self._to_client_error(error, trailers), trailers.get(ERROR_CODE_KEY)
+        gateway_is_gone = code == SHUTTING_DOWN or (code is None and error.code() in _CONNECTION_CODES)
+        has_started, now = self._resume_request is not None, time.monotonic()
+        if not self._num_failures:
             self._failing_since = now
-        self._failures += 1
+        self._num_failures += 1
         count = len(self._gateways.addresses)
         if gateway_is_gone:
             self._current = self._gateways.preferred = (self._current + 1) % count
-        pause = ROUND_SECONDS if self._failures % count == 0 else 0
+        delay = ROUND_DELAY_SECONDS if self._num_failures % count == 0 else 0
         if isinstance(failure, OverloadedError):
-            pause = failure.retry_after
+            delay = failure.retry_after
 
-        if not self._resumable:  # Until something has come, another gateway can take the request as it is.
-            may_go_on = gateway_is_gone and not begun and self._failures < count
+        # A request that is not resumable can be sent to another gateway only before its first response.
+        if not self._resumable:
+            can_retry = gateway_is_gone and not has_started and self._num_failures < count
         else:
-            passing = code == "redis_away" or (begun and isinstance(failure, OverloadedError))
+            is_transient = code == "redis_away" or (has_started and isinstance(failure, OverloadedError))
             limit = self._deadline or self._failing_since + RESUME_SECONDS
-            may_go_on = (gateway_is_gone or passing) and now + pause < limit
-        if not may_go_on:
+            can_retry = (gateway_is_gone or is_transient) and now + delay < limit
+        if not can_retry:
             raise failure from None
-        return pause
+        return delay
 
-    def _explain(self, error: grpc.RpcError, trailers: dict[str, Any]) -> DaybreakError:
+    def _to_client_error(self, error: grpc.RpcError, trailers: dict[str, Any]) -> DaybreakError:
         if error.code() == grpc.StatusCode.UNAVAILABLE:
             address = self._gateways.addresses[self._current]
             return UnavailableError(f"Daybreak's gRPC port at {address} is not available: {error.details()}")

@@ -1,4 +1,4 @@
-"""A streamed answer, then a typed one.
+"""Streams an answer, then asks for a second one as JSON that matches a schema.
 
 python examples/chat.py [ADDRESS]
 """

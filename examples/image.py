@@ -1,4 +1,4 @@
-"""A question about a picture, for a model that sees.
+"""Asks a vision-language model a question about an image file.
 
 python examples/image.py FILE [ADDRESS]
 """
@@ -10,5 +10,5 @@ import daybreak
 path, *address = sys.argv[1:]
 
 with daybreak.Client(*address) as client:
-    picture = daybreak.Image(path, detail="low")
-    print(client.chat("What colour is this?", images=[picture], max_tokens=32, temperature=0).text)
+    image = daybreak.Image(path, detail="low")
+    print(client.chat("What colour is this?", images=[image], max_tokens=32, temperature=0).text)

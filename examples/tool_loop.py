@@ -1,4 +1,4 @@
-"""The model calls tools until it can answer.
+"""Runs a tool-calling loop: executes the model's calls and sends back the results until it answers.
 
 python examples/tool_loop.py [ADDRESS]
 """
@@ -17,7 +17,7 @@ WEATHER = {
         "required": ["city"],
         "additionalProperties": False,
     },
-    "strict": True,  # So the arguments always fit the schema.
+    "strict": True,  # Constrains the arguments to match the schema.
 }
 
 

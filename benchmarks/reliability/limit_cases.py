@@ -1,7 +1,7 @@
-"""Makes requests with one field oversize, wrongly typed or at its limit, from the APIs' own schemas.
+"""Generates requests in which one field is oversize, wrongly typed or at its limit.
 
-REST's cases come from the OpenAPI document, and gRPC's from the descriptors of inference.proto, so a new
-field has its cases without anyone adding them.
+The REST cases come from the OpenAPI document, and the gRPC cases from the descriptors of inference.proto, so
+a new field is covered automatically.
 """
 
 import json
@@ -17,16 +17,18 @@ from gateway.requests.limits import size_limit
 
 Json = dict[str, Any]
 
-# How large a value is that goes far beyond its limit, or has the wrong type.
+# The size of the values that are far over their limit, or that are large and of the wrong type.
 LARGE_CHARACTERS, LARGE_ITEMS = 8 * 2**20, 1_000_000
 SIZE_KEYWORDS = {"string": "maxLength", "array": "maxItems", "object": "maxProperties"}
 SMALL_VALUES = {"string": "a", "number": 0.5, "boolean": True, "array": [0.5], "object": {"a": 0.5}}
-# Fields that an object needs although they may be null, and fields that keep a served request short.
+# Fields that an object needs even though they are nullable, and fields that keep an accepted request short.
 WANTED_FIELDS = {"content": "a", "output": "a", "max_tokens": 1, "max_output_tokens": 1}
 
 
 @dataclass(frozen=True)
 class Case:
+    """Describes one test request, in which a single field is oversize, wrongly typed or at its limit."""
+
     # A REST path, or a gRPC method's full name.
     route: str
     # The path of the field, such as `messages[].content`, and its own name.
@@ -35,9 +37,9 @@ class Case:
     # "oversize", "wrong type" or "at limit", and which variant of that it is.
     kind: str
     variant: str
-    # Makes the body. An "at limit" case takes the share of the limit to fill.
+    # Builds the request's body. In an "at limit" case, its argument is the fraction of the limit to fill.
     make: Callable[..., bytes]
-    # The characters or items in the field.
+    # The number of characters or items in the field.
     size: int = 0
 
     def __str__(self) -> str:
@@ -45,7 +47,7 @@ class Case:
 
 
 class RestCases:
-    """Walks the request bodies of an OpenAPI document."""
+    """Yields the cases of every field of every request body in an OpenAPI document."""
 
     def __init__(self, document: Json) -> None:
         self._document = document
@@ -60,10 +62,10 @@ class RestCases:
     def _cases(
         self, route: str, path: str, field: str, schema: Json, wrap: Callable[[Any], bytes]
     ) -> Iterator[Case]:
-        """Yield the cases of one value and of all within it. `wrap` builds a whole body around the value."""
+        """Yield the cases of one value and of those nested in it. `wrap` builds a body around a value."""
 
         def case(kind: str, variant: str, value: Callable[..., Any], size: int = 0) -> Case:
-            return Case(route, path, field, kind, variant, lambda *share: wrap(value(*share)), size)
+            return Case(route, path, field, kind, variant, lambda *fraction: wrap(value(*fraction)), size)
 
         branches = self._branches(schema)
         if any(not {"type", "enum"} & branch.keys() for branch in branches):
@@ -87,14 +89,20 @@ class RestCases:
                 yield case("oversize", f"{kind} of one more", partial(fill, limit + 1), limit + 1)
                 if (large := LARGE_CHARACTERS if kind == "string" else LARGE_ITEMS) > limit:
                     yield case("oversize", f"{kind} of {large:,}", partial(fill, large, flat=True), large)
-                yield case("at limit", kind, partial(_share_of, fill, limit), limit)
+                yield case("at limit", kind, partial(_fill_fraction, fill, limit), limit)
             if kind == "array" and self._branches(branch["items"]) != [{}]:
-                yield case("wrong type", "the last of a full list", partial(self._spoilt, branch), limit)
+                yield case(
+                    "wrong type",
+                    "the last of a full list",
+                    partial(self._with_wrong_last_item, branch),
+                    limit,
+                )
             for name, inner in branch.get("properties", {}).items():
                 around = partial(lambda rest, key, v: wrap(rest | {key: v}), self._example(branch), name)
                 yield from self._cases(route, f"{path}.{name}".lstrip("."), name, inner, around)
 
     def _branches(self, schema: Json) -> list[Json]:
+        """Return the alternatives that a schema allows, with references and nested unions expanded."""
         if "$ref" in schema:
             return self._branches(self._document["components"]["schemas"][schema["$ref"].rpartition("/")[2]])
         choices = schema.get("anyOf") or schema.get("oneOf")
@@ -123,7 +131,10 @@ class RestCases:
         return example | {name: self._example(branch["properties"][name]) for name in names}
 
     def _filled(self, branch: Json, size: int, flat: bool = False) -> Any:
-        """Return a value of this size. A `flat` list holds numbers, so that a million fit in a request."""
+        """Return a string, list or object with `size` characters, items or keys.
+
+        A `flat` list holds only numbers, so that a million items fit in a request.
+        """
         if branch["type"] == "string":
             return "a " * (size // 2) + "a" * (size % 2)
         if branch["type"] == "array":
@@ -131,7 +142,7 @@ class RestCases:
         example = self._example(branch)
         return example | dict.fromkeys(map(str, range(size - len(example))), 1)
 
-    def _spoilt(self, branch: Json) -> list[Any]:
+    def _with_wrong_last_item(self, branch: Json) -> list[Any]:
         return [*self._filled(branch, branch["maxItems"] - 1), 0.5]
 
 
@@ -153,13 +164,13 @@ def _field_cases(
     route: str, path: str, field: FieldDescriptor, wrap: Callable[[bytes], bytes]
 ) -> Iterator[Case]:
     def case(kind: str, variant: str, encoded: Callable[..., bytes], size: int = 0) -> Case:
-        return Case(route, path, field.name, kind, variant, lambda *share: wrap(encoded(*share)), size)
+        return Case(route, path, field.name, kind, variant, lambda *fraction: wrap(encoded(*fraction)), size)
 
     def sized(name: str, limit: int, large: int, fill: Callable[[int], bytes]) -> Iterator[Case]:
         yield case("oversize", f"{name} of one more", partial(fill, limit + 1), limit + 1)
         if large > limit:
             yield case("oversize", f"{name} of {large:,}", partial(fill, large), large)
-        yield case("at limit", name, partial(_share_of, fill, limit), limit)
+        yield case("at limit", name, partial(_fill_fraction, fill, limit), limit)
 
     number, message = field.number, field.message_type
     is_map = bool(message and message.GetOptions().map_entry)
@@ -195,7 +206,7 @@ def _with_context(wrap: Callable[[bytes], bytes], field: FieldDescriptor, encode
 
 
 def _context(descriptor: Descriptor, field: str) -> bytes:
-    """Return the other fields that a message needs for its `field` to be read and served."""
+    """Return the serialized sibling fields that make a message valid, so that only `field` is at fault."""
     message = getattr(inference_pb2, descriptor.name)()
     if descriptor.name == "GenerateRequest":
         message.max_tokens = 1
@@ -216,10 +227,10 @@ def _varint(value: int) -> bytes:
     return bytes([value]) if value < 0x80 else bytes([value & 0x7F | 0x80]) + _varint(value >> 7)
 
 
-def _share_of(fill: Callable[[int], Any], limit: int, share: float) -> Any:
-    return fill(int(limit * share))
+def _fill_fraction(fill: Callable[[int], Any], limit: int, fraction: float) -> Any:
+    return fill(int(limit * fraction))
 
 
 def compact_json(value: Any) -> bytes:
-    """Encode a body as JavaScript does, with no spaces and no escapes for what is not ASCII."""
+    """Encode a body as JavaScript does: with no spaces, and with non-ASCII characters unescaped."""
     return json.dumps(value, separators=(",", ":"), ensure_ascii=False).encode()

@@ -1,10 +1,10 @@
-"""What the gateway spends on a request with one field oversize, wrongly typed or at its limit.
+"""Measures the gateway's CPU time, memory and stalls for requests that are oversize or wrongly typed.
 
     python -m benchmarks.reliability.request_limits [--only REGEX]
 
-It serves SmolLM2-135M, caps the gateway's memory, keeps a reply streaming from another process, and sends the
-cases of `benchmarks.reliability.limit_cases` one at a time. The exit status is 1 if any case misses its
-bound. Linux only.
+The benchmark serves SmolLM2-135M, caps the gateway's memory, keeps a reply streaming to another process, and
+sends the cases of `benchmarks.reliability.limit_cases` one at a time, including those at a field's limit. The
+exit status is 1 if any case exceeds its bound. Linux only.
 """
 
 import argparse
@@ -28,17 +28,19 @@ from gateway.requests.limits import MAX_REQUEST_BYTES
 from testkit.mesh.processes import SMOLLM, Mesh
 
 MB = 1e6
-MEMORY_CAP_BYTES = 2**30  # Beyond what the gateway has when the run begins.
+MEMORY_CAP_BYTES = 2**30  # In addition to the gateway's memory at the start of the run.
 MAX_GAP_SECONDS = 0.3
-# At its limit, a field may cost four times what a quarter of it does, with this much more for noise.
+# A field at its limit may cost four times as much as at a quarter of it, plus these allowances for noise.
 LINEAR_SLACK, NOISE_SECONDS, NOISE_BYTES = 1.5, 0.05, 20 * MB
-# The gateway normally keeps freed memory for a while, which would hide the next request's peak.
-PROMPT_FREEING = {"MALLOC_MMAP_THRESHOLD_": "131072", "MALLOC_TRIM_THRESHOLD_": "131072"}
-REFUSALS = ("400", "413", "INVALID_ARGUMENT", "RESOURCE_EXHAUSTED")
+# Makes malloc return freed memory at once. Memory that it kept would hide the next request's peak.
+FREE_MEMORY_AT_ONCE = {"MALLOC_MMAP_THRESHOLD_": "131072", "MALLOC_TRIM_THRESHOLD_": "131072"}
+REJECTION_STATUSES = ("400", "413", "INVALID_ARGUMENT", "RESOURCE_EXHAUSTED")
 
 
 @dataclass(frozen=True)
-class Cost:
+class CaseCost:
+    """Records what one case cost the gateway. `gap` is the longest stall of another stream, in seconds."""
+
     case: Case
     status: str
     body_bytes: int
@@ -48,12 +50,12 @@ class Cost:
 
     @property
     def cpu_share(self) -> float:
-        """The share of the bound on a refusal's CPU time: 0.1 s, and 10 ms for each megabyte."""
+        """Return the CPU time as a fraction of a rejection's bound: 0.1 s, plus 10 ms per megabyte."""
         return self.seconds / (0.1 + 0.01 * self.body_bytes / MB)
 
     @property
     def memory_share(self) -> float:
-        """The share of the bound on a refusal's memory: 50 MB, and four times the body."""
+        """Return the peak memory as a fraction of a rejection's bound: 50 MB, plus four times the body."""
         return self.memory_bytes / (50 * MB + 4 * self.body_bytes)
 
     def __str__(self) -> str:
@@ -64,11 +66,11 @@ class Cost:
         )
 
 
-class Meter:
-    """Sends requests to a mesh, and reads what each costs the gateway's process."""
+class CostMeter:
+    """Sends requests to a mesh, and measures the gateway process's CPU time and peak memory for each."""
 
-    def __init__(self, mesh: Mesh, longest_gap: Synchronized) -> None:
-        self._http, self._longest_gap = mesh.http, longest_gap
+    def __init__(self, mesh: Mesh, max_gap: Synchronized) -> None:
+        self._http, self._max_gap = mesh.http, max_gap
         self._channel = grpc.insecure_channel(mesh.grpc_address, [("grpc.enable_http_proxy", 0)])
         pid = mesh.services("gateway")[0]["pid"]
         self._proc = Path(f"/proc/{pid}")
@@ -77,19 +79,20 @@ class Meter:
         resource.prlimit(pid, resource.RLIMIT_DATA, (cap, cap))
 
     def memory(self, name: str) -> int:
+        """Return a memory figure of the gateway's /proc status file, such as VmRSS, in bytes."""
         lines = (self._proc / "status").read_text().splitlines()
         return 1024 * next(int(line.split()[1]) for line in lines if line.startswith(name))
 
-    def measure(self, case: Case, body: bytes) -> Cost:
+    def measure(self, case: Case, body: bytes) -> CaseCost:
         (self._proc / "clear_refs").write_text("5")  # Resets the peak.
-        self._longest_gap.value = 0
+        self._max_gap.value = 0
         memory, seconds = self.memory("VmRSS"), time.clock_gettime(self._cpu_clock)
         status, text = self._send(case.route, body)
         seconds = time.clock_gettime(self._cpu_clock) - seconds
-        if status in REFUSALS and not names_cause(case, text):
+        if status in REJECTION_STATUSES and not names_cause(case, text):
             status += " for another reason"
-        time.sleep(0.02 if seconds > 0.02 else 0)  # The stream's next token ends any gap.
-        return Cost(case, status, len(body), seconds, self.memory("VmHWM") - memory, self._longest_gap.value)
+        time.sleep(0.02 if seconds > 0.02 else 0)  # Let the stream's next token end any gap.
+        return CaseCost(case, status, len(body), seconds, self.memory("VmHWM") - memory, self._max_gap.value)
 
     def _send(self, route: str, body: bytes) -> tuple[str, str]:
         """Return the reply's status, and the start of its text."""
@@ -104,14 +107,14 @@ class Meter:
 
 
 def names_cause(case: Case, text: str) -> bool:
-    """Return whether a refusal names the case's field, or a limit of the whole request that it passes."""
+    """Return whether an error's text names the case's field, or a limit on the request as a whole."""
     subject = f"`[^`]*{case.field}" if case.field else "not valid"
     whole = "JSON values|tools in all|maximum context length|no word ends|over 64 MiB|larger than max"
     return bool(re.search(f"{subject}|{whole}", text))
 
 
-def stream_for_ever(url: str, longest_gap: Synchronized) -> None:
-    """Keep a reply streaming, and raise `longest_gap` to each gap between two of its events."""
+def stream_forever(url: str, max_gap: Synchronized) -> None:
+    """Keep a reply streaming, and record in `max_gap` the longest time between two of its events."""
     body = {
         "prompt": "Once",
         "stream": True,
@@ -124,11 +127,11 @@ def stream_for_ever(url: str, longest_gap: Synchronized) -> None:
             last = None
             for _ in reply.raise_for_status().iter_raw():
                 now = time.monotonic()
-                longest_gap.value, last = max(longest_gap.value, now - (last or now)), now
+                max_gap.value, last = max(max_gap.value, now - (last or now)), now
 
 
 def hard_cases() -> Iterator[Case]:
-    """Yield the costliest bodies known for their size, which no walk of single fields makes."""
+    """Yield the costliest known bodies for their size, which varying a single field does not produce."""
     room, message = MAX_REQUEST_BYTES - 1000, {"role": "user", "content": "a"}
     parts = message | {"content": [{"type": "text", "text": "a"}]}
     function, empty_parts = {"name": "f", "arguments": json.dumps([{}] * 1_000_000)}, [{"text": ""}] * 4096
@@ -177,12 +180,12 @@ def hard_cases() -> Iterator[Case]:
     yield Case("/daybreak.v1.Inference/Generate", "", "", "hard", "40,000 parts", request.SerializeToString)
 
 
-def report_refusals(title: str, costs: list[Cost]) -> int:
-    """Print the worst cases and every miss, and return the number of misses."""
+def report_rejections(title: str, costs: list[CaseCost]) -> int:
+    """Print the costliest cases and each miss (accepted, or over a bound), and return the misses' count."""
     missed = [
         cost
         for cost in costs
-        if cost.status not in REFUSALS
+        if cost.status not in REJECTION_STATUSES
         or max(cost.cpu_share, cost.memory_share, cost.gap / MAX_GAP_SECONDS) > 1
     ]
     print(f"\n{title}: {len(costs):,} requests, {len(missed)} beyond a bound")
@@ -193,7 +196,7 @@ def report_refusals(title: str, costs: list[Cost]) -> int:
     return len(missed)
 
 
-def report_growth(pairs: list[tuple[Cost, Cost]]) -> int:
+def report_growth(pairs: list[tuple[CaseCost, CaseCost]]) -> int:
     """Print the costliest fields at their limits, and return how many grow faster than linearly or fail."""
     missed = [
         (quarter, full)
@@ -215,18 +218,18 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", default="", help="Send only the cases whose description matches.")
     only, spawn = parser.parse_args().only, multiprocessing.get_context("spawn")
-    longest_gap = spawn.Value("d", 0)
+    max_gap = spawn.Value("d", 0)
     flags = ("--prefill", 0, "--threads", 1, "--tool-call-parser", "hermes")
-    with Mesh(SMOLLM, *flags, echo=False, **PROMPT_FREEING) as mesh:
-        stream = spawn.Process(target=stream_for_ever, args=(mesh.url, longest_gap), daemon=True)
+    with Mesh(SMOLLM, *flags, echo=False, **FREE_MEMORY_AT_ONCE) as mesh:
+        stream = spawn.Process(target=stream_forever, args=(mesh.url, max_gap), daemon=True)
         stream.start()
         cases = [*RestCases(mesh.http.get("/openapi.json").json()), *grpc_cases(), *hard_cases()]
         cases = [case for case in cases if re.search(only, str(case))]
-        meter = Meter(mesh, longest_gap)
+        meter = CostMeter(mesh, max_gap)
         before, misses = meter.memory("VmRSS"), 0
         for kind in ("oversize", "wrong type", "hard"):
             costs = [meter.measure(case, case.make()) for case in cases if case.kind == kind]
-            misses += report_refusals(kind.capitalize(), costs)
+            misses += report_rejections(kind.capitalize(), costs)
         # Some room is left for the rest of the body, where a field may take a whole request.
         pairs = [
             (meter.measure(case, case.make(0.2497)), meter.measure(case, case.make(0.999)))

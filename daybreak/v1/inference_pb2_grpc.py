@@ -26,7 +26,7 @@ if _version_not_supported:
 
 
 class InferenceStub:
-    """Text generation. When the server has an API key, send it as `authorization: Bearer KEY`.
+    """Generates and tokenizes text. If the server has an API key, send it as `authorization: Bearer KEY`.
     """
 
     def __init__(self, channel):
@@ -63,11 +63,12 @@ class InferenceStub:
 
 
 class InferenceServicer:
-    """Text generation. When the server has an API key, send it as `authorization: Bearer KEY`.
+    """Generates and tokenizes text. If the server has an API key, send it as `authorization: Bearer KEY`.
     """
 
     def Generate(self, request, context):
-        """Streams a reply as deltas. Cancelling the call stops the work and frees what it held.
+        """Generates a reply and streams it as deltas. Cancelling the call stops generation and frees its
+        resources.
         buf:lint:ignore RPC_REQUEST_RESPONSE_UNIQUE
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
@@ -75,8 +76,8 @@ class InferenceServicer:
         raise NotImplementedError('Method not implemented!')
 
     def Resume(self, request, context):
-        """Continues a `resumable` stream, on any gateway of the mesh. NOT_FOUND if it has expired, or is
-        another tenant's.
+        """Continues an interrupted `resumable` stream, on any gateway of the mesh. Fails with NOT_FOUND if the
+        stream has expired or belongs to another tenant.
         buf:lint:ignore RPC_REQUEST_RESPONSE_UNIQUE
         buf:lint:ignore RPC_RESPONSE_STANDARD_NAME
         """
@@ -85,21 +86,21 @@ class InferenceServicer:
         raise NotImplementedError('Method not implemented!')
 
     def ListModels(self, request, context):
-        """The models that are served.
+        """Lists the models that are served.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
     def Tokenize(self, request, context):
-        """The tokens that the model would read.
+        """Returns the token ids of a prompt or a chat, as Generate would give them to the model.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
     def Detokenize(self, request, context):
-        """The text of tokens, with control tokens spelt out.
+        """Returns the text of a list of token ids, including special tokens.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -142,7 +143,7 @@ def add_InferenceServicer_to_server(servicer, server):
 
  # This class is part of an EXPERIMENTAL API.
 class Inference:
-    """Text generation. When the server has an API key, send it as `authorization: Bearer KEY`.
+    """Generates and tokenizes text. If the server has an API key, send it as `authorization: Bearer KEY`.
     """
 
     @staticmethod

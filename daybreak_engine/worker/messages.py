@@ -1,4 +1,4 @@
-"""Between the internal protos and the engine's records."""
+"""Converts the messages of sequence.proto to the engine's requests, and the engine's updates to messages."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, fields
@@ -27,7 +27,7 @@ _OPTIONAL_FIELDS: tuple[Any, ...] = tuple(
 
 @dataclass(frozen=True)
 class Prompt:
-    """A prompt that several choices share, with its block keys."""
+    """Holds the tokens and KV block hashes of a prompt that several choices share."""
 
     tokens: NDArray[np.int32]
     keys: KeyChain
@@ -35,15 +35,17 @@ class Prompt:
 
 @dataclass(frozen=True)
 class Constraints:
-    """The sampling settings that can be large. Several choices may share them."""
+    """Holds the sampling settings that can be large, in the engine's form. Several choices may share them."""
 
     logit_bias: LogitBias
     stop_token_ids: frozenset[int]
-    # The compiled grammar of shared constraints. Each choice's guide copies it.
+    # The compiled grammar, if the constraints are shared and have one. Each choice gets a copy of the
+    # matcher.
     matcher: LLMatcher | None = None
 
 
 def read_prompt(message: sequence_pb2.Sequence, architecture: Architecture, fingerprint: bytes) -> Prompt:
+    """Validate a shared prompt's tokens, and compute its block hashes under the model's `fingerprint`."""
     tokens = _read_token_ids(message.token_ids, architecture)
     spans = (ImageSpan(span.digest, span.offset, span.length) for span in message.images)
     keys = KeyChain(fingerprint, message.tenant, spans, message.cache_salt)
@@ -52,6 +54,7 @@ def read_prompt(message: sequence_pb2.Sequence, architecture: Architecture, fing
 
 
 def read_constraints(message: sequence_pb2.Sampling, architecture: Architecture) -> Constraints:
+    """Validate and convert a message's logit bias and stop token ids. The grammar is compiled elsewhere."""
     logit_bias = LogitBias.of(message.logit_bias)
     _check_token_ids(logit_bias.token_ids, architecture)
     return Constraints(logit_bias, frozenset(_read_token_ids(message.stop_token_ids, architecture).tolist()))
@@ -65,7 +68,11 @@ def read_request(
     *,
     park: bool,
 ) -> Request:
-    """Convert a message for the engine. `shared_prompt` is the prompt that the message names, if any."""
+    """Convert a `Sequence` message to an engine request. Raises RequestError if it is invalid.
+
+    `shared_prompt` is the prompt that the message refers to by id, if any. With `hold_for_transfer`, the
+    engine keeps the request's KV cache after prefill, for a decode worker to fetch.
+    """
     tokens = _read_token_ids(message.token_ids, architecture)
     if shared_prompt:
         tokens = np.concatenate([shared_prompt.tokens, tokens]) if len(tokens) else shared_prompt.tokens
@@ -87,12 +94,15 @@ def read_request(
 
 
 def reply_token_ids(message: sequence_pb2.Sequence) -> Sequence[int]:
-    """Return the reply tokens that earlier attempts generated."""
+    """Return the output tokens in a message, which earlier attempts at the same choice generated."""
     return message.token_ids[0 if message.shared_prompt else message.prompt_length :]
 
 
 def write_for_prefetch(message: sequence_pb2.Sequence, tokens: NDArray[np.int32]) -> sequence_pb2.Sequence:
-    """Describe a running sequence to a worker that will only fetch its blocks, and holds no shared input."""
+    """Return the message that lets another worker prefetch a running sequence's KV blocks.
+
+    The message has all of the sequence's `tokens`, since that worker does not hold the shared prompt.
+    """
     return sequence_pb2.Sequence(
         id=message.id,
         tenant=message.tenant,
@@ -112,12 +122,13 @@ def _read_token_ids(token_ids: Sequence[int], architecture: Architecture) -> NDA
 
 
 def _check_token_ids(token_ids: NDArray[np.int32], architecture: Architecture) -> None:
-    """Check again what the gateway has checked, because kernels use these ids as indices."""
+    """Reject token ids outside the vocabulary, as the gateway does, because kernels use them as indices."""
     if len(token_ids) and (token_ids.min() < 0 or token_ids.max() >= architecture.vocab_size):
         raise RequestError(f"Token ids must be from 0 to {architecture.vocab_size - 1}.")
 
 
 def _read_image(span: sequence_pb2.ImageSpan, prompt: NDArray[np.int32], placeholder: int | None) -> Image:
+    """Convert an image's span, and find the positions of the prompt's placeholder tokens within it."""
     start, end = span.offset, span.offset + span.length
     positions = start + np.flatnonzero(prompt[start:end] == placeholder)
     if not 0 <= start < end <= len(prompt) or not len(positions):
@@ -134,7 +145,7 @@ def _read_sampling(message: sequence_pb2.Sampling, constraints: Constraints) -> 
 
 
 def write_updates(updates: list[Update]) -> sequence_pb2.SequenceUpdate:
-    """One message for consecutive updates of a sequence, so that a slow reader gets fewer."""
+    """Merge consecutive updates of one sequence into one message, so a slow reader gets fewer messages."""
     first, last = updates[0], updates[-1]
     message = sequence_pb2.SequenceUpdate(
         offset=first.offset, finish_reason=last.finish_reason or "", computed_tokens=last.computed

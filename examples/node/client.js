@@ -1,4 +1,4 @@
-// A streamed answer over gRPC, through code generated from inference.proto.
+// Streams an answer over gRPC, through code generated from inference.proto.
 //
 //     npm install && npm run generate && node client.js [ADDRESS]
 

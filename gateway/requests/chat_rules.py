@@ -1,4 +1,4 @@
-"""The rules that a chat must meet, whichever front it came by and whichever model reads it."""
+"""Validates and normalizes a chat, by rules that hold for every API and every model."""
 
 import re
 from collections import Counter
@@ -20,34 +20,38 @@ _FUNCTION_FIELDS = {
 
 
 def checked(chat: Chat) -> Chat:
-    """The chat with no nulls in its tools, and with one answer to whether the model thinks."""
+    """Validate a chat's messages, tools and template options, and return a normalized copy.
+
+    The copy has no nulls in its tools, and the several switches for reasoning are merged into one field.
+    Raises RequestError for an invalid chat.
+    """
     _check_messages(chat)
     tools = [_checked_tool(tool, f"tools[{index}]") for index, tool in enumerate(chat.tools)]
     _check_choice(chat, [tool["function"]["name"] for tool in tools])
 
     if chat.effort not in (None, *EFFORTS):
         efforts = ", ".join(EFFORTS)
-        _refuse(f"`reasoning_effort` is {quoted(chat.effort)}. Give one of {efforts}.", "reasoning_effort")
+        _reject(f"`reasoning_effort` is {quoted(chat.effort)}. Give one of {efforts}.", "reasoning_effort")
     kwargs = {key: value for key, value in chat.template_kwargs.items() if value is not None}
-    # transformers takes these two as arguments of its own. As variables they would change nothing.
+    # transformers takes the next two as its own arguments. As template variables they would have no effect.
     if kwargs.pop("continue_final_message", chat.continue_final_message) != chat.continue_final_message:
-        _refuse(
+        _reject(
             "`chat_template_kwargs` cannot set `continue_final_message`. Give that in the request itself.",
             "chat_template_kwargs",
         )
     if "chat_template" in kwargs:
-        _refuse(
+        _reject(
             "`chat_template_kwargs` cannot set `chat_template`. Serve the model with --chat-template.",
             "chat_template_kwargs",
         )
     switches = [kwargs.pop(key) for key in ("enable_thinking", "thinking") if key in kwargs]
     if not all(isinstance(switch, bool) for switch in switches):
-        _refuse("In `chat_template_kwargs`, give true or false for thinking.", "chat_template_kwargs")
-    wishes = (*switches, chat.thinking, chat.effort and chat.effort != "none")
+        _reject("In `chat_template_kwargs`, give true or false for thinking.", "chat_template_kwargs")
+    settings = (*switches, chat.thinking, chat.effort and chat.effort != "none")
     return replace(
         chat,
         tools=tools,
-        thinking=next((bool(wish) for wish in wishes if wish is not None), None),
+        thinking=next((bool(each) for each in settings if each is not None), None),
         effort=None if chat.effort == "none" else chat.effort,
         template_kwargs=kwargs,
         add_generation_prompt=chat.add_generation_prompt and not chat.continue_final_message,
@@ -56,57 +60,59 @@ def checked(chat: Chat) -> Chat:
 
 def _check_messages(chat: Chat) -> None:
     if not chat.messages:
-        _refuse("`messages` is empty. Give at least one message.")
+        _reject("`messages` is empty. Give at least one message.")
     for index, message in enumerate(chat.messages):
         if message.role not in ROLES:
-            _refuse(f"`messages[{index}].role` is {quoted(message.role)}. Give one of {', '.join(ROLES)}.")
+            _reject(f"`messages[{index}].role` is {quoted(message.role)}. Give one of {', '.join(ROLES)}.")
         if message.role != "assistant" and (message.tool_calls or message.reasoning):
-            _refuse(
+            _reject(
                 f"`messages[{index}]` has `tool_calls` or `reasoning_content`, which only an "
                 "assistant's message can have. Correct its role."
             )
         for call in message.tool_calls:
             if len(call.name) > MAX_CALL_NAME_LENGTH:
-                _refuse(
+                _reject(
                     f"A call in `messages[{index}]` has too long a `name`. Give at most "
                     f"{MAX_CALL_NAME_LENGTH:,} characters."
                 )
     last = chat.messages[-1]
     if chat.continue_final_message and (last.role != "assistant" or last.tool_calls):
-        _refuse(
+        _reject(
             "Only an assistant's text can be continued. End the chat with one, or leave out "
             "`continue_final_message`.",
             "continue_final_message",
         )
 
 
-def _checked_tool(tool: Json, place: str) -> Json:
+def _checked_tool(tool: Json, param: str) -> Json:
+    """Validate a tool definition, and return it without nulls. `param` is its path, for errors."""
     if tool.get("type") not in (None, "function") or not isinstance(tool.get("function"), dict):
-        _refuse(f'`{place}` is no function. Give {{"type": "function", "function": {{"name": ...}}}}.', place)
+        _reject(f'`{param}` is no function. Give {{"type": "function", "function": {{"name": ...}}}}.', param)
     function = {key: value for key, value in tool["function"].items() if value is not None}
-    # Some clients put these beside `function`, where the Responses API has them.
+    # Some clients put these keys next to `function`, where the Responses API has them.
     function |= {key: tool[key] for key in ("description", "strict") if key not in function and tool.get(key)}
     if not isinstance(name := function.get("name"), str) or not _NAME.fullmatch(name):
-        _refuse(
-            f"`{place}` has the name {quoted(name)}. Give 1 to 128 letters, digits, `_`, `-`, `.` or `/`.",
-            f"{place}.function.name",
+        _reject(
+            f"`{param}` has the name {quoted(name)}. Give 1 to 128 letters, digits, `_`, `-`, `.` or `/`.",
+            f"{param}.function.name",
         )
     for key, (kind, wanted) in _FUNCTION_FIELDS.items():
         if key in function and not isinstance(function[key], kind):
-            _refuse(f"The `{key}` of `{place}` is not valid. Give {wanted}.", f"{place}.function.{key}")
+            _reject(f"The `{key}` of `{param}` is not valid. Give {wanted}.", f"{param}.function.{key}")
     return {"type": "function", "function": function}
 
 
 def _check_choice(chat: Chat, names: list[str]) -> None:
+    """Check that the tools' `names` are unique, and that `tool_choice` can be met with them."""
     if len(known := set(names)) < len(names):
         twice = next(name for name, count in Counter(names).items() if count > 1)
-        _refuse(f"Two of `tools` have the name {quoted(twice)}. Rename one.", "tools")
+        _reject(f"Two of `tools` have the name {quoted(twice)}. Rename one.", "tools")
     for name in chat.allowed_tools or ():
         if name not in known:
-            _refuse(f"`tool_choice` names {quoted(name)}, which is not in `tools`. Add it.", "tool_choice")
+            _reject(f"`tool_choice` names {quoted(name)}, which is not in `tools`. Add it.", "tool_choice")
     if chat.tool_choice == "required" and not (names if chat.allowed_tools is None else chat.allowed_tools):
-        _refuse("`tool_choice` requires a call, but there is no tool to call. Give `tools`.", "tool_choice")
+        _reject("`tool_choice` requires a call, but there is no tool to call. Give `tools`.", "tool_choice")
 
 
-def _refuse(reason: str, param: str = "messages") -> NoReturn:
+def _reject(reason: str, param: str = "messages") -> NoReturn:
     raise RequestError(reason, param=param)

@@ -1,4 +1,4 @@
-"""The sampling settings that can be large, which all choices of a request share instead of copying."""
+"""Holds the sampling settings that can be large, so that all choices of a request share one copy."""
 
 from typing import Final
 
@@ -8,10 +8,10 @@ FIELDS: Final = ("logit_bias", "stop_token_ids", "grammar")
 
 
 class Constraints:
-    """A request's logit bias, stop tokens and grammar. A choice's own `sampling` leaves these out."""
+    """Holds a request's logit bias, stop token ids and grammar, which each choice's `Sampling` leaves out."""
 
     def __init__(self, settings: Sampling) -> None:
-        """Copy those three fields of `settings`."""
+        """Copy the logit bias, stop token ids and grammar from `settings`."""
         self.stop_token_ids = frozenset(settings.stop_token_ids)
         self.message = Sampling(**{name: getattr(settings, name) for name in FIELDS})
         self.has_grammar, self.size = bool(settings.grammar), self.message.ByteSize()

@@ -1,4 +1,7 @@
-"""Bounds the JSON that a request carries inside strings, which the check of its body sees only as text."""
+"""Parses and bounds the JSON that a request carries inside strings: output schemas and call arguments.
+
+The check of the request's body sees these only as text.
+"""
 
 from dataclasses import replace
 
@@ -7,17 +10,21 @@ from daybreak_core.errors import RequestError
 from gateway.requests.json_limits import JsonReader
 from gateway.requests.request import Request
 
-# OpenAI's {"name", "schema"} and a tool's definition wrap a schema under one of these keys. None is a keyword
-# of JSON Schema, so a wrapper that is taken for the schema would allow any JSON.
+# OpenAI's {"name", "schema"} object and a tool definition wrap a schema under one of these keys. None of them
+# is a JSON Schema keyword, so a wrapper that was mistaken for the schema would allow any JSON.
 _WRAPPED_KEYS = frozenset(("schema", "json_schema", "function", "parameters", "input_schema", "inputSchema"))
 _WRAPPER_LABELS = frozenset(("name", "title", "description", "strict", "$schema", "$id"))
 _WRAPPER_TYPES = (None, "json_schema", "json_object", "function", "custom", "object")
 
 
 def read_embedded_json(request: Request, reader: JsonReader) -> Request:
-    """Return the request with its output schema parsed, after counting the values of its calls' arguments."""
+    """Return the request with its output schema parsed and unwrapped.
+
+    The arguments of earlier tool calls are also counted against the limit of `reader`.
+    """
     for chat in (prompt for prompt in request.prompts if isinstance(prompt, Chat)):
-        # Arguments are not refused for any other fault: a model wrote them, and clients replay history.
+        # Arguments are only counted, not validated: a model wrote them, and clients send them back as they
+        # were.
         for call in (call for message in chat.messages for call in message.tool_calls):
             reader.count(call.arguments, "messages")
     output = request.output_format
@@ -27,7 +34,7 @@ def read_embedded_json(request: Request, reader: JsonReader) -> Request:
 
 
 def _schema(value: object, param: str, reader: JsonReader) -> Json | bool:
-    """Return the schema in `value`, which may be JSON as text, or a wrapper around the schema."""
+    """Return the JSON schema in `value`, which is the schema, its JSON text, or a wrapper around either."""
     was_wrapped = False
     while True:
         if isinstance(value, str) and value:

@@ -1,7 +1,8 @@
-"""Parses a client's JSON, after checking that the parser's result will be small enough.
+"""Parses a client's JSON, after checking that the parsed result will be small enough.
 
-Three bytes of JSON can become a 64-byte Python object, and the parser holds the GIL until it is done. So
-the values are counted first, with searches of the bytes.
+Three bytes of JSON can become a 64-byte Python object, and the parser holds the GIL until it is done. So the
+values are first counted by searching the raw bytes, one slice at a time. The count works on each slice's
+outline: its punctuation and numbers, without the contents of its strings (see `_outlines`).
 """
 
 import json
@@ -20,16 +21,18 @@ from gateway.requests.limits import (
 )
 
 MAX_DEPTH = 128
-# Python reads an integer in quadratic time.
+# The limit on a number's digits, because Python parses an integer in quadratic time.
 MAX_DIGITS = 512
 MAX_VALUES = MAX_TOKEN_IDS + 2**17
-# Templates indent a tool's schema, so each item and each bracket costs a prompt its depth in spaces.
+# The limit on the sum of the nesting depths of all items and brackets. Chat templates indent a tool's schema,
+# so each of them adds as many spaces to the prompt as it is deep.
 MAX_SUMMED_DEPTH = 2**23
-# What each sign in an outline adds to the count of values. A number in a list counts once, by its comma, and
-# takes about 40 bytes. Strings, keys and containers add by their memory, and long numbers by their time.
+# How much each pattern in an outline counts towards MAX_VALUES. The unit is a number in a list, which is
+# counted by its comma and takes about 40 bytes. Strings, keys and containers are weighted by the memory that
+# they take, and floats and long numbers by their parsing time.
 _WEIGHTS = {b",": 1, b'"': 2, b":": 3, b"[": 8, b"{": 8, b"0.": 4, b"0" * 16: 4}
 
-# A thread gives up the GIL between two slices, and a refusal reads no further than it must.
+# Other threads can take the GIL between two slices, and a rejected body is read only up to the bad slice.
 _SLICE_BYTES = 2**17
 _NOT_PUNCTUATION = bytes(set(range(256)) - set(b'"[]{}:,'))
 _PLAIN_NUMBERS = bytes.maketrans(b"123456789eE", b"000000000..")
@@ -38,37 +41,41 @@ _DEPTH_STEPS[list(b"[{")], _DEPTH_STEPS[list(b"]}")] = 1, -1
 
 
 class JsonReader:
-    """Parses the JSON of one request. All the texts that it parses share one budget of values."""
+    """Parses the JSON texts of one request, which together may have at most MAX_VALUES values."""
 
     def __init__(self) -> None:
         self._values = self._summed_depth = 0
 
     def parse(self, data: bytes | str, param: str = "") -> Any:
-        """Return the value of the JSON in `data`, which is the whole body in UTF-8, or the field `param`.
+        """Check `data` against the limits, and return its parsed JSON value.
 
-        Raises RequestError past a limit, and ValueError if `data` is not JSON.
+        `data` is the text of the field `param`, or the whole body in UTF-8 if `param` is empty. Raises
+        RequestError if a limit is exceeded, and ValueError if `data` is not JSON.
         """
         depth, field = 0, param
-        key, text_length = "", 0  # Of the string that the slices are in, while they are wholly inside one.
+        # The key and the length so far of a string that is long enough to span whole slices.
+        key, text_length = "", 0
         for piece, outline, strings in _outlines(data):
             if strings:
                 key, text_length = strings[-1][:40].decode(errors="replace"), 0
-            # One emoji makes Python keep a text in four bytes a character, so a huge one is never decoded.
+            # One emoji makes Python store a text in four bytes per character, so a huge text is rejected
+            # before it is decoded.
             elif not outline and len(data) > (limit := max(size_limit(key, str), MAX_TEXT_LENGTH)):
-                text_length += _fewest_characters(piece)
+                text_length += _min_characters(piece)
                 if text_length > limit:
                     raise invalid_field(
                         field, f"The text after `{key}` has over {limit:,} characters. Send less"
                     )
             punctuation = np.frombuffer(outline.translate(None, _NOT_PUNCTUATION), np.uint8)
             # A list of token ids is nearly all commas, so they are handled as runs between the other marks.
-            places = np.flatnonzero(punctuation != ord(","))
-            marks, commas = punctuation[places], np.diff(places, prepend=-1, append=len(punctuation)) - 1
+            positions = np.flatnonzero(punctuation != ord(","))
+            marks = punctuation[positions]
+            commas = np.diff(positions, prepend=-1, append=len(punctuation)) - 1
             steps = _DEPTH_STEPS[marks]
             depths = depth + steps.cumsum()
             self._summed_depth += int(depth * commas[0] + depths.dot(commas[1:] + (steps != 0)))
             depth = int(depths[-1]) if len(depths) else depth
-            # The body's last key so far tells the client which field is at fault.
+            # Errors name the most recent top-level key of the body as the field at fault.
             if not param and len(colons := np.flatnonzero((marks == ord(":")) & (depths == 1))):
                 keys = strings[: np.count_nonzero(marks[: colons[-1]] == ord('"'))]
                 field = keys[-1][:40].decode(errors="replace") if keys else ""
@@ -82,9 +89,9 @@ class JsonReader:
                 )
             if b"0" * (MAX_DIGITS + 1) in outline:
                 raise invalid_field(param, f"A number has more than {MAX_DIGITS} digits. Send it as a string")
-            if depth < 0:  # It is no JSON, and the parser will stop here too.
+            if depth < 0:  # The text is not JSON, and the parser will fail at this point too.
                 break
-        # Unlike pydantic's parser, this one takes half a surrogate pair, which clients do send.
+        # Unlike pydantic's parser, the standard one accepts lone surrogates, which clients do send.
         return json.loads(
             data.removeprefix("\ufeff")
             if isinstance(data, str)
@@ -92,7 +99,7 @@ class JsonReader:
         )
 
     def count(self, data: str, param: str) -> None:
-        """Count the values of JSON that is parsed elsewhere. Raises RequestError past the budget."""
+        """Count the values of JSON text that is parsed elsewhere. Raises RequestError past MAX_VALUES."""
         for _, outline, _ in _outlines(data):
             self._add(outline, param)
 
@@ -103,8 +110,8 @@ class JsonReader:
             raise invalid_field(param, f"A request may have {MAX_VALUES:,} JSON values. Send less")
 
 
-def _fewest_characters(piece: bytes) -> int:
-    """Return a lower bound on the characters that a slice from the middle of a JSON string stands for."""
+def _min_characters(piece: bytes) -> int:
+    """Return a lower bound on the number of characters that a slice from inside a JSON string decodes to."""
     # `\n` and `\\` are one character each. `\uXXXX` counts as none, since it may be half of one.
     # The slice may also begin inside an escape.
     escaping = piece.count(b"\\") - piece.count(b"\\\\") + 5 * piece.count(b"\\u") + 6
@@ -112,9 +119,10 @@ def _fewest_characters(piece: bytes) -> int:
 
 
 def _outlines(data: bytes | str) -> Iterator[tuple[bytes, bytes, list[bytes]]]:
-    """Yield each slice of `data`, its outline, and the strings that end in it.
+    """Yield each slice of `data`, with the slice's outline and the strings that end in the slice.
 
-    In an outline each string is a single quote, each digit is a 0, and each exponent's letter is a point.
+    The outline is the slice with each string reduced to one quotation mark, each digit replaced by 0, and
+    each exponent's letter replaced by a point.
     """
     carried = b""  # The opening quote of an unfinished string, and the backslash of an unfinished escape.
     for start in range(0, len(data), _SLICE_BYTES):

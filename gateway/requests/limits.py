@@ -1,7 +1,7 @@
-"""The size limit of every string, list and map in a request, for REST and gRPC alike.
+"""Defines the size limit of every string, list and map in a request, for both REST and gRPC.
 
-Both fronts look limits up here by a field's name while they walk their own schemas, so a new field gets
-the default for its kind. `gateway.requests.json_limits` bounds what has no schema, such as a tool's
+Each API looks a limit up by the field's name while it walks its own schema, so a new field gets the default
+limit for its type. `gateway.requests.json_limits` bounds JSON that has no schema, such as a tool's
 parameters.
 """
 
@@ -13,19 +13,21 @@ MAX_TEXT_LENGTH = 2**24
 MAX_TOKEN_IDS = 2**20
 MAX_MESSAGES = 16_384
 MAX_TOOLS = 1024
-# Messages, parts, calls, tools and the API's objects inside them, since the limits of nested lists multiply.
+# The limit on all messages, parts, calls, tools and the objects nested in them together. It is needed because
+# the limits of nested lists multiply.
 MAX_OBJECTS = 2 * MAX_MESSAGES
-# A namespace's name and description, times its functions, each of which gets a copy of both.
+# The limit on the characters of a tool namespace's name and description, times its number of functions, since
+# each function gets a copy of both.
 MAX_NAMESPACE_TEXT = 2**22
-# Chat formats repeat the name of an earlier call in each of its results.
+# The limit on the name of an earlier tool call, which chat templates repeat in each of the call's results.
 MAX_CALL_NAME_LENGTH = 1024
 MAX_CHOICES = 256
 MAX_IMAGES = 64
-# Bounds a reply that repeats its prompts: `n` x the prompts' tokens x (`logprobs` + 1).
+# The limit on `n` x the prompts' tokens x (`logprobs` + 1), for a reply that echoes its prompts.
 MAX_ECHOED_ENTRIES = 2**23
-# Bounds the same reply's text, since one token can be a hundred characters: `n` x the prompts' characters.
+# The limit on `n` x the prompts' characters for such a reply, since one token can be a hundred characters.
 MAX_ECHOED_LENGTH = 2**26
-# Limits count characters. Leaving these bytes out of UTF-8 leaves one for each character.
+# Limits count characters. Deleting these bytes from UTF-8 leaves one byte for each character.
 UTF8_CONTINUATIONS = bytes(range(0x80, 0xC0))
 
 _DEFAULT_LIMITS: dict[type, int] = {str: 65_536, list: 4096, dict: 4096}
@@ -57,7 +59,7 @@ _UNITS: dict[type, str] = {str: "characters", list: "items", dict: "keys"}
 
 
 class ObjectCounter:
-    """Counts the messages, parts, calls and tools of one request while it is read."""
+    """Counts the messages, parts, calls and tools of one request during parsing, to enforce MAX_OBJECTS."""
 
     __slots__ = ("_count",)
 
@@ -65,7 +67,7 @@ class ObjectCounter:
         self._count = start
 
     def add(self, count: int = 1) -> None:
-        """Count more objects. Raises ValueError past MAX_OBJECTS."""
+        """Add `count` objects to the total. Raises ValueError if the total exceeds MAX_OBJECTS."""
         self._count += count
         if self._count > MAX_OBJECTS:
             raise ValueError(
@@ -74,12 +76,12 @@ class ObjectCounter:
 
 
 def size_limit(field: str, kind: type) -> int:
-    """Return the most characters, items or keys that a `str`, `list` or `dict` in this field may have."""
+    """Return the maximum characters, items or keys of a `str`, `list` or `dict` in the field of this name."""
     return _LIMITS[kind].get(field, _DEFAULT_LIMITS[kind])
 
 
 def over_limit(kind: type, limit: int) -> str:
-    """Return the reason why a value of this kind is refused, with its remedy."""
+    """Return the error text for a `str`, `list` or `dict` that is longer than `limit`."""
     return f"It has too many {_UNITS[kind]}. Give at most {limit:,}"
 
 
@@ -90,7 +92,7 @@ def invalid_field(param: str, reason: str) -> RequestError:
 
 
 def check_echoed_length(length: int) -> None:
-    """Refuse a reply whose choices would repeat `length` characters of their prompts in all."""
+    """Reject a request whose choices would together echo `length` characters, if that is over the limit."""
     if length > MAX_ECHOED_LENGTH:
         raise RequestError(
             f"With `echo`, `n` x the prompts' characters may be at most {MAX_ECHOED_LENGTH:,}. "
@@ -100,6 +102,6 @@ def check_echoed_length(length: int) -> None:
 
 
 def check_size(field: str, value: object) -> None:
-    """Refuse a string, list or map that is too large for `field`, where no schema gives the value's type."""
+    """Reject a string, list or map that is over the limit of `field`. Use it where no type is fixed."""
     if isinstance(value, str | list | dict) and len(value) > (limit := size_limit(field, type(value))):
         raise invalid_field(field, over_limit(type(value), limit))

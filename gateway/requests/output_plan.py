@@ -1,4 +1,4 @@
-"""What a request asks of the shape of its reply: how to read it, and what workers must enforce."""
+"""Decides how a request's output is parsed and constrained: reasoning, tool calls, grammar and stops."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -19,36 +19,46 @@ from gateway.requests.prompts import Prompt
 from gateway.requests.request import OutputFormat, PromptSource, Request
 from gateway.streaming.stops import StopTokenFinder, StopTokens
 
-# Enough of a prompt's end to hold a marker, even if it is spelt byte by byte.
-_LAST_TOKENS = 48
+# How many of a prompt's last tokens are searched for a reasoning marker. This is enough for a marker that is
+# tokenized byte by byte.
+_PROMPT_TAIL_TOKENS = 48
 
 
 @dataclass(frozen=True)
 class ReplyPlan:
-    # None if all of the reply is text.
+    """Describes how the gateway parses a request's output, and what the workers must enforce on it."""
+
+    # The set-up of the reasoning and tool-call parser. None if the whole output is plain text.
     expected: Expected | None
-    # Only `grammar` and `thinking_budget` are set.
+    # The workers' settings. Only the grammar and the reasoning budget are set.
     sampling: Sampling
-    # The request's stop strings and `stop_token_ids`, as far as the gateway applies them.
+    # The stop strings and stop tokens that the gateway applies.
     stops: Sequence[str]
     stop_tokens: StopTokens
-    # The request's `stop_token_ids`, if workers may apply them. Workers cannot tell text from a tool call.
+    # The stop tokens that the workers apply. Empty with a grammar, since workers cannot tell text from a
+    # call.
     worker_stop_token_ids: Sequence[int]
-    # Whether the reply starts a new text, so that a SentencePiece token's leading space is no part of it.
+    # Whether to drop the leading space of the first SentencePiece token, because the reply starts a new text.
     strips_space: bool
 
 
 class ReplyPlanner:
+    """Builds the `OutputPlan` of each request to one model, from its tool-call and reasoning formats."""
+
     def __init__(self, tokenizer: Tokenizer, chat_format: ChatFormat | None, grammars: Grammars) -> None:
         self._tokenizer, self._grammars = tokenizer, grammars
-        self._calls = chat_format.calls if chat_format else None
-        self._thinking = chat_format.thinking if chat_format else None
-        self._alphabet = Alphabet(tokenizer.markers, repr((self._calls, self._thinking)))
+        self._call_format = chat_format.calls if chat_format else None
+        self._reasoning = chat_format.thinking if chat_format else None
+        self._alphabet = Alphabet(tokenizer.markers, repr((self._call_format, self._reasoning)))
         markers = {text: tokenizer.markers[text] for text in self._alphabet.spellings.values()}
         self._stop_finder = StopTokenFinder(tokenizer, markers)
 
     async def plan(self, request: Request, source: PromptSource, prompt: Prompt, visit: Visit) -> ReplyPlan:
-        """`source` has been made into `prompt`, so it is sound."""
+        """Return the output plan of a request, compiling its grammar if it needs one.
+
+        `prompt` is the rendered form of `source`, which has therefore been validated. Raises RequestError if
+        the request's options conflict, or if its grammar does not compile.
+        """
         output = request.output_format
         is_exact = output is not None and not output.kind.startswith("json")
         expected = Expected(self._alphabet, text_is_shaped=output is not None, keeps_space=is_exact)
@@ -57,31 +67,31 @@ class ReplyPlanner:
         if isinstance(source, Chat):
             chat = checked(source)
             if output and chat.continue_final_message:
-                _refuse(
+                _reject(
                     f"`{output.param}` shapes a whole reply, and the chat has begun one. Leave one out.",
                     output.param,
                 )
-            expected = replace(expected, thinking=self._thinking, place=self._place(chat, prompt))
-            # A template with no switch leaves the model free to think, so it is stopped at once.
+            expected = replace(expected, thinking=self._reasoning, place=self._reasoning_state(chat, prompt))
+            # Some templates cannot turn reasoning off, so a budget of 0 ends it as soon as it starts.
             budget = 0 if chat.thinking is False else request.max_reasoning_tokens
-            sampling = Sampling(thinking_budget=self._budget(budget, expected))
+            sampling = Sampling(thinking_budget=self._reasoning_budget(budget, expected))
             if chat.tools and chat.tool_choice != "none":
                 expected, params = self._with_tools(expected, chat)
                 must_call, limits_names = chat.tool_choice == "required", bool(chat.allowed_tools)
         if output or expected.enforced or limits_names:
             for name in ("ignore_eos", "min_tokens"):
                 if getattr(request, name):
-                    _refuse(f"A schema or grammar decides where this reply ends. Leave `{name}` out.", name)
+                    _reject(f"A schema or grammar decides where this reply ends. Leave `{name}` out.", name)
 
             def write() -> Question:
-                text = _part(output) if output else None
+                text = _grammar_part(output) if output else None
                 return Question(ReplyGrammar(expected, text, must_call=must_call, params=params))
 
             sampling.grammar = await self._grammars.compile(await visit.run(write), visit.compilations)
         is_plain = not expected.calls and not (
             expected.thinking and (expected.place != "after" or expected.thinking.after_answer)
         )
-        # A stop would leave enforced output invalid, or keep the model from ever reaching it.
+        # Stops are ignored for enforced output: one could leave it invalid, or end the reply before it.
         has_free_text = not (output or must_call)
         stops = [well_formed(stop) for stop in request.stop] if has_free_text else []
         stop_token_ids = request.stop_token_ids if has_free_text else ()
@@ -98,18 +108,20 @@ class ReplyPlanner:
             strips_space=starts_text and not output and self._tokenizer.strips_first_space,
         )
 
-    def _place(self, chat: Chat, prompt: Prompt) -> Place:
-        if not self._thinking:
+    def _reasoning_state(self, chat: Chat, prompt: Prompt) -> Place:
+        """Return whether the prompt ends before, inside or after the model's reasoning section."""
+        if not self._reasoning:
             return "after"
-        end = self._tokenizer.decode(prompt.token_ids[-_LAST_TOKENS:]).rstrip()
-        if end.endswith(self._thinking.start):
+        end = self._tokenizer.decode(prompt.token_ids[-_PROMPT_TAIL_TOKENS:]).rstrip()
+        if end.endswith(self._reasoning.start):
             return "inside"
-        if chat.continue_final_message or end.endswith(self._thinking.ends):
+        if chat.continue_final_message or end.endswith(self._reasoning.ends):
             return "after"
-        return "inside" if self._thinking.is_implicit else "before"
+        return "inside" if self._reasoning.is_implicit else "before"
 
     def _with_tools(self, expected: Expected, chat: Chat) -> tuple[Expected, dict[str, str]]:
-        if self._calls is None:
+        """Return `expected` with the chat's callable tools, and the path of each tool's schema, by name."""
+        if self._call_format is None:
             raise RequestError(
                 "Daybreak does not know how this model writes tool calls. Leave `tools` out, or name its "
                 "format with --tool-call-parser.",
@@ -124,10 +136,11 @@ class ReplyPlanner:
                 params[name] = f"tools[{index}].function.parameters"
                 if chat.tool_choice == "required" or function.get("strict"):
                     enforced.add(name)
-        calls, one_call = self._calls if tools else None, not chat.parallel_tool_calls
+        calls, one_call = self._call_format if tools else None, not chat.parallel_tool_calls
         return replace(expected, calls=calls, tools=tools, enforced=enforced, one_call=one_call), params
 
-    def _budget(self, tokens: int | None, expected: Expected) -> ThinkingBudget | None:
+    def _reasoning_budget(self, tokens: int | None, expected: Expected) -> ThinkingBudget | None:
+        """Return the message that limits reasoning to `tokens`, or None if there is nothing to limit."""
         if tokens is None or not expected.thinking or expected.place == "after":
             return None
         return ThinkingBudget(
@@ -138,30 +151,34 @@ class ReplyPlanner:
 
 
 def told_of_format(source: PromptSource, output: OutputFormat | None) -> PromptSource:
-    """Some chat formats tell the model that JSON is wanted."""
+    """Return a chat with the requested JSON format attached, for chat templates that show it to the model.
+
+    Any other prompt, or a chat that asks for no JSON, is returned unchanged.
+    """
     if not isinstance(source, Chat) or output is None or not output.kind.startswith("json"):
         return source
-    schema = _part(output).value
+    schema = _grammar_part(output).value
     return replace(source, response_format="json_object" if output.kind == "json_object" else schema)
 
 
-def _part(output: OutputFormat) -> Part:
+def _grammar_part(output: OutputFormat) -> Part:
+    """Validate an output format, and return it as the part of the grammar for the reply's text."""
     kind, value, param = output.kind, output.value, output.param
     if kind == "json_object":
         return Part("json_schema", {"type": "object"}, param)
     if kind == "json_schema":
         if not isinstance(value, dict | bool):
-            _refuse(f"`{param}` has no schema. Give one, as a JSON object.", param)
+            _reject(f"`{param}` has no schema. Give one, as a JSON object.", param)
         return Part(kind, {} if value is True else value, param)
     if kind == "choice":
         if not (isinstance(value, list) and value and all(isinstance(text, str) for text in value)):
-            _refuse(f"`{param}` is not valid. Give a list of at least one string.", param)
+            _reject(f"`{param}` is not valid. Give a list of at least one string.", param)
     elif not (isinstance(value, str) and value.strip()):
-        _refuse(f"`{param}` is empty. Give a {kind}, or leave it out.", param)
-    elif kind == "regex" and (len(value) - len(value.rstrip("\\"))) % 2:  # The library would drop it.
-        _refuse(f"`{param}` ends in half an escape. Double the backslash, or leave it out.", param)
+        _reject(f"`{param}` is empty. Give a {kind}, or leave it out.", param)
+    elif kind == "regex" and (len(value) - len(value.rstrip("\\"))) % 2:  # llguidance would drop it.
+        _reject(f"`{param}` ends in half an escape. Double the backslash, or leave it out.", param)
     return Part(kind, value, param)
 
 
-def _refuse(reason: str, param: str) -> NoReturn:
+def _reject(reason: str, param: str) -> NoReturn:
     raise RequestError(reason, param=param)

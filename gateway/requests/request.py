@@ -1,4 +1,4 @@
-"""A request as both fronts hand it to the core, and the rules that it must meet."""
+"""Defines the parsed request that every API produces, checks its values, and fills in its defaults."""
 
 import secrets
 from collections.abc import Collection, Mapping, Sequence
@@ -28,14 +28,18 @@ T = TypeVar("T")
 
 @dataclass(frozen=True)
 class Text:
+    """Holds a prompt that is raw text, which is tokenized without a chat template."""
+
     text: str
     framed: bool = True
 
 
 @dataclass(frozen=True)
 class TokenIds:
+    """Holds a prompt that the client has already tokenized."""
+
     token_ids: Sequence[int]
-    # What the client called them.
+    # The name of the client's field, for errors.
     param: str = "prompt"
 
 
@@ -44,15 +48,15 @@ PromptSource = Chat | Text | TokenIds
 
 @dataclass(frozen=True)
 class OutputFormat:
-    """What the reply's text must be.
+    """Describes the structured output that a request asks for.
 
-    `value` is None for json_object, a schema (a dict or bool) for json_schema, strings for choice, and
-    otherwise a text.
+    `value` is None for `json_object`, a schema (a dict or bool) for `json_schema`, a list of strings for
+    `choice`, and the source text for `regex` and `grammar`.
     """
 
     kind: Literal["json_object", "json_schema", "regex", "choice", "grammar"]
     value: Any = None
-    # What the client called it.
+    # The name of the client's field, for errors.
     param: str = "response_format"
 
 
@@ -97,11 +101,13 @@ class Request:
 
 
 def check_range(name: str, value: float | None, low: float, high: float) -> None:
+    """Raise RequestError for the field `name` unless its value is None or from `low` to `high` inclusive."""
     if value is not None and not low <= value <= high:  # NaN fails too.
         raise RequestError(f"`{name}` is {quoted(value)}. Give a value from {low} to {high}.", param=name)
 
 
 def check_token_ids(name: str, token_ids: Collection[int], vocab_size: int) -> None:
+    """Raise RequestError for the field `name` if any token id is outside the vocabulary."""
     for extreme in (min(token_ids, default=0), max(token_ids, default=0)):
         if not 0 <= extreme < vocab_size:
             raise RequestError(
@@ -111,7 +117,7 @@ def check_token_ids(name: str, token_ids: Collection[int], vocab_size: int) -> N
 
 
 def check_request(request: Request, vocab_size: int) -> None:
-    """All that can be checked before the prompts are tokenized."""
+    """Check a request's numeric ranges, token ids and number of choices, none of which need tokenizing."""
     for name, (low, high) in RANGES.items():
         value = getattr(request, name)
         for number in value.values() if isinstance(value, Mapping) else (value,):
@@ -127,7 +133,10 @@ def check_request(request: Request, vocab_size: int) -> None:
 
 
 def check_echo_size(request: Request, prompt_tokens: float) -> None:
-    """Refuse a reply that would repeat too much, given that all prompts have at least `prompt_tokens`."""
+    """Reject a request whose echoed prompts or prompt logprobs would make too large a reply.
+
+    `prompt_tokens` is a lower bound on the number of tokens in all of its prompts together.
+    """
     if not request.echo and request.prompt_logprobs is None:
         return
     if request.n * prompt_tokens * ((request.prompt_logprobs or 0) + 1) > MAX_ECHOED_ENTRIES:
@@ -140,7 +149,11 @@ def check_echo_size(request: Request, prompt_tokens: float) -> None:
 
 
 def reply_limit(request: Request, prompt_length: int, max_model_len: int, clamps: bool) -> int:
-    """How many tokens the reply may have."""
+    """Return the maximum number of tokens to generate after a prompt of `prompt_length` tokens.
+
+    This is the request's `max_tokens`, or else the rest of the context. Raises RequestError if the prompt and
+    the reply do not fit, unless `clamp_max_tokens` allows lowering `max_tokens` to make them fit.
+    """
     room = max_model_len - prompt_length
     if clamps and (request.max_tokens or 0) > room:
         request = replace(request, max_tokens=None)
@@ -160,7 +173,11 @@ def reply_limit(request: Request, prompt_length: int, max_model_len: int, clamps
 
 
 def fill_sampling(request: Request, defaults: GenerationDefaults) -> Sampling:
-    """The settings that all choices share. Each adds its own `choice` and `max_tokens`."""
+    """Return the `Sampling` message that all choices of a request share, with every default filled in.
+
+    A parameter that the request leaves out comes from the model's `defaults`, or else from its declaration.
+    The caller sets `choice` and `max_tokens` for each choice.
+    """
     values: dict[str, Any] = {}
     for name, parameter in PARAMETERS.items():
         given = getattr(request, name)

@@ -1,4 +1,7 @@
-"""Requests generated from the OpenAPI document, against a whole mesh that fetches no URL."""
+"""Fuzzes a real mesh with requests that Schemathesis generates from the OpenAPI document.
+
+The mesh allows no image hosts, so it fetches no generated URL.
+"""
 
 import os
 
@@ -12,7 +15,7 @@ CHECKS = (
     "not_a_server_error,status_code_conformance,content_type_conformance,response_schema_conformance,"
     "unsupported_method"
 )
-# A random `model` would end most requests early, and with no limit the rest would take minutes.
+# A random `model` would make most requests fail early, and with no token limit the rest would take minutes.
 HOOKS = """
 import schemathesis
 

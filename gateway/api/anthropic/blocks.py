@@ -1,4 +1,4 @@
-"""The messages of a request, and their blocks of content."""
+"""Parses the messages of a Messages API request, and converts their content blocks to chat messages."""
 
 import json
 from collections.abc import Iterator, Sequence
@@ -7,15 +7,17 @@ from typing import Annotated, ClassVar, Literal
 from pydantic import Field
 
 from daybreak_core.chat.messages import ImagePart, Json, Message, ToolCall
-from gateway.api.http.body import Body, Unbuilt, text_or_list
-from gateway.api.http.options import MEDIA_FIELDS
+from gateway.api.http.body import Body, UnsupportedOptions, text_or_list
+from gateway.api.http.unsupported import MEDIA_FIELDS
 from gateway.requests.image_urls import image_part
 
 _MEDIA_REMEDIES = dict.fromkeys(MEDIA_FIELDS, "Put each image in `content`, as an `image` block.")
 
 
 class TextBlock(Body):
-    unbuilt: ClassVar[Unbuilt] = MEDIA_FIELDS
+    """Holds a block of text."""
+
+    unsupported: ClassVar[UnsupportedOptions] = MEDIA_FIELDS
     remedies: ClassVar[dict[str, str]] = _MEDIA_REMEDIES
     text_fields: ClassVar[tuple[str, ...]] = ("text",)
 
@@ -27,6 +29,8 @@ class TextBlock(Body):
 
 
 class Base64Source(Body):
+    """Gives an image as its file's bytes in base64. The format is read from the bytes."""
+
     type: Literal["base64"]
     data: str
 
@@ -36,11 +40,15 @@ class Base64Source(Body):
 
 
 class UrlSource(Body):
+    """Gives an image by its URL."""
+
     type: Literal["url"]
     url: str
 
 
 class ImageBlock(Body):
+    """Holds an image."""
+
     type: Literal["image"]
     source: Base64Source | UrlSource = Field(discriminator="type")
 
@@ -49,12 +57,14 @@ class ImageBlock(Body):
 
 
 class TextSource(Body):
+    """Gives a document's content as plain text."""
+
     type: Literal["text"]
     data: str
 
 
 class DocumentBlock(Body):
-    """Of plain text."""
+    """Holds a plain-text document. The model sees its title, context and text as paragraphs."""
 
     type: Literal["document"]
     source: TextSource
@@ -65,11 +75,14 @@ class DocumentBlock(Body):
         return "\n\n".join(filter(None, (self.title, self.context, self.source.data)))
 
 
-Shown = Annotated[TextBlock | ImageBlock | DocumentBlock, Field(discriminator="type")]
+PartBlock = Annotated[TextBlock | ImageBlock | DocumentBlock, Field(discriminator="type")]
 
 
 class ThinkingBlock(Body):
-    """Its signature is not checked. A redacted one has nothing that the model could read."""
+    """Holds the model's reasoning from an earlier reply.
+
+    The signature is not verified. A `redacted_thinking` block has no readable text, so it adds nothing.
+    """
 
     text_fields: ClassVar[tuple[str, ...]] = ("thinking",)
     text_is_optional: ClassVar[bool] = True
@@ -82,6 +95,8 @@ class ThinkingBlock(Body):
 
 
 class ToolUseBlock(Body):
+    """Describes a tool call that the model made in an earlier reply."""
+
     other_names: ClassVar[dict[str, str]] = dict.fromkeys(("arguments", "args", "parameters"), "input")
 
     type: Literal["tool_use"]
@@ -95,29 +110,33 @@ class ToolUseBlock(Body):
 
 
 class ToolResultBlock(Body):
-    unbuilt: ClassVar[Unbuilt] = MEDIA_FIELDS
+    """Holds the result of the tool call `tool_use_id`. `is_error` puts "Error: " in front of it."""
+
+    unsupported: ClassVar[UnsupportedOptions] = MEDIA_FIELDS
     remedies: ClassVar[dict[str, str]] = _MEDIA_REMEDIES
     text_fields: ClassVar[tuple[str, ...]] = ("content",)
     text_is_optional: ClassVar[bool] = True
 
     type: Literal["tool_result"]
     tool_use_id: str | None = None
-    content: Annotated[Sequence[str | Shown], text_or_list(Shown)] = ()
+    content: Annotated[Sequence[str | PartBlock], text_or_list(PartBlock)] = ()
     is_error: bool = False
 
     def to_message(self, role: str) -> Message:
-        parts = _on_lines([each if isinstance(each, str) else each.to_part() for each in self.content])
+        parts = _separate_texts([each if isinstance(each, str) else each.to_part() for each in self.content])
         return Message("tool", ("Error: ", *parts) if self.is_error else parts, tool_call_id=self.tool_use_id)
 
 
-Block = Annotated[
+ContentBlock = Annotated[
     TextBlock | ImageBlock | DocumentBlock | ThinkingBlock | ToolUseBlock | ToolResultBlock,
     Field(discriminator="type"),
 ]
 
 
-class Turn(Body):
-    unbuilt: ClassVar[Unbuilt] = {**MEDIA_FIELDS, "tool_calls": ([],)}
+class InputMessage(Body):
+    """Holds one message of the conversation, whose content is a string or a list of blocks."""
+
+    unsupported: ClassVar[UnsupportedOptions] = {**MEDIA_FIELDS, "tool_calls": ([],)}
     remedies: ClassVar[dict[str, str]] = {
         **_MEDIA_REMEDIES,
         "tool_calls": "Give each call as a `tool_use` block.",
@@ -125,25 +144,25 @@ class Turn(Body):
     text_fields: ClassVar[tuple[str, ...]] = ("content",)
 
     role: Literal["user", "assistant", "system"]
-    content: Annotated[Sequence[str | Block], text_or_list(Block)] = ()
+    content: Annotated[Sequence[str | ContentBlock], text_or_list(ContentBlock)] = ()
 
     def to_messages(self) -> Iterator[Message]:
-        """Neighbouring texts and images are one message, and any other block is its own."""
+        """Yield chat messages: one for each run of texts, images and documents, and one per other block."""
         parts: list[str | ImagePart] = []
         for block in self.content:
             if isinstance(block, str | TextBlock | ImageBlock | DocumentBlock):
                 parts.append(block if isinstance(block, str) else block.to_part())
                 continue
             if parts:
-                yield Message(self.role, _on_lines(parts))
+                yield Message(self.role, _separate_texts(parts))
                 parts = []
             yield block.to_message(self.role)
         if parts or not self.content:
-            yield Message(self.role, _on_lines(parts))
+            yield Message(self.role, _separate_texts(parts))
 
 
-def _on_lines(parts: list[str | ImagePart]) -> tuple[str | ImagePart, ...]:
-    """In this API a block is a unit, so neighbouring texts must not run together."""
+def _separate_texts(parts: list[str | ImagePart]) -> tuple[str | ImagePart, ...]:
+    """Put a line break between consecutive texts, since this API treats each block as a separate unit."""
     return tuple(
         f"\n{part}" if isinstance(before, str) and isinstance(part, str) else part
         for before, part in zip([None, *parts], parts, strict=False)

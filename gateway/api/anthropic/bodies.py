@@ -1,33 +1,34 @@
-"""A request's body, and its translation for the core."""
+"""Parses the request body of the Messages API, and converts it to a chat request."""
 
 from collections.abc import Sequence
 from typing import Annotated, ClassVar, Literal
 
 from daybreak_core.chat.messages import Chat, Json, Message
 from daybreak_core.errors import RequestError
-from gateway.api.anthropic.blocks import TextBlock, Turn
-from gateway.api.http.body import Body, Unbuilt, text_or_list
+from gateway.api.anthropic.blocks import InputMessage, TextBlock
+from gateway.api.http.body import Body, UnsupportedOptions, text_or_list
 from gateway.api.http.options import (
-    REMEDIES,
-    UNBUILT_IN_CHATS,
     Effort,
     GenerationBody,
     MaxTokens,
     Stops,
     function_tool,
-    in_turns,
-    only_tools_of,
-    other_names_of_options,
+    merge_assistant_messages,
+    only_tool_types,
 )
+from gateway.api.http.unsupported import REMEDIES, UNSUPPORTED_IN_CHATS, other_names_of_options
 from gateway.api.openai.response_format import FormatHolder, ResponseFormat
 from gateway.requests.request import Request
 
-# Claude Code begins `system` with such a block. It differs in each request, so no prefix would ever hit.
-BILLING_NOTE = "x-anthropic-billing-header:"
+# Claude Code begins `system` with a block that has this prefix. The block differs in each request and would
+# defeat prefix caching, so it is dropped.
+BILLING_HEADER = "x-anthropic-billing-header:"
 
 
 class CustomTool(Body):
-    unbuilt: ClassVar[Unbuilt] = {"defer_loading": (False,), "input_examples": ([],)}
+    """Defines a tool that the model may call. `input_schema` is the JSON schema of its arguments."""
+
+    unsupported: ClassVar[UnsupportedOptions] = {"defer_loading": (False,), "input_examples": ([],)}
     other_names: ClassVar[dict[str, str]] = dict.fromkeys(("parameters", "inputSchema"), "input_schema")
 
     type: Literal["custom"] = "custom"
@@ -38,7 +39,7 @@ class CustomTool(Body):
 
 
 class MessageToolChoice(Body):
-    """The type `tool` needs `name`."""
+    """Says whether the model may or must call tools. The type `tool` forces the one in `name`."""
 
     type: Literal["auto", "none", "any", "tool"]
     name: str | None = None
@@ -46,19 +47,25 @@ class MessageToolChoice(Body):
 
 
 class Thinking(Body):
+    """Turns reasoning on or off, limits its tokens, and says whether the reply shows it."""
+
     type: Literal["enabled", "disabled", "adaptive"]
     budget_tokens: int | None = None
     display: Literal["summarized", "omitted"] = "summarized"
 
 
 class OutputConfig(FormatHolder):
+    """Sets the reasoning effort, and the format for structured output."""
+
     effort: Effort = None
     format: ResponseFormat | None = None
 
 
 class MessageBody(GenerationBody):
-    unbuilt: ClassVar[Unbuilt] = {
-        **UNBUILT_IN_CHATS,
+    """Asks for the assistant's next message. If the last message is the assistant's, it is continued."""
+
+    unsupported: ClassVar[UnsupportedOptions] = {
+        **UNSUPPORTED_IN_CHATS,
         **dict.fromkeys(("container", "compaction", "thread"), ()),
         "mcp_servers": ([],),
         "context_management": (
@@ -82,15 +89,15 @@ class MessageBody(GenerationBody):
     }
     other_names: ClassVar[dict[str, str]] = other_names_of_options(names)
 
-    messages: list[Turn]
+    messages: list[InputMessage]
     system: Annotated[Sequence[str | TextBlock], text_or_list(TextBlock)] = ()
     max_tokens: MaxTokens = None
     stop_sequences: Stops = []
-    tools: list[Annotated[CustomTool, only_tools_of("custom", None)]] = []
+    tools: list[Annotated[CustomTool, only_tool_types("custom", None)]] = []
     tool_choice: MessageToolChoice = MessageToolChoice(type="auto")
     thinking: Thinking = Thinking(type="adaptive")
     output_config: OutputConfig = OutputConfig()
-    output_format: ResponseFormat | None = None  # The earlier place of `output_config.format`.
+    output_format: ResponseFormat | None = None  # Anthropic's older name for `output_config.format`.
     chat_template_kwargs: Json = {}
 
     def to_request(self) -> Request:
@@ -101,7 +108,7 @@ class MessageBody(GenerationBody):
                 param="output_format",
             )
         param = "output_config.format" if self.output_config.format else "output_format"
-        return self._request(
+        return self._build_request(
             prompts=[self._chat()],
             max_tokens=self.max_tokens,
             stop=self.stop_sequences,
@@ -116,8 +123,8 @@ class MessageBody(GenerationBody):
                 "`tool_choice` has a `name` exactly if its type is tool. Correct it.", param="tool_choice"
             )
         texts = (block if isinstance(block, str) else block.text for block in self.system)
-        system = "\n\n".join(text for text in texts if not _is_billing_note(text))
-        turns = in_turns(message for turn in self.messages for message in turn.to_messages())
+        system = "\n\n".join(text for text in texts if not _is_billing_header(text))
+        turns = merge_assistant_messages(message for turn in self.messages for message in turn.to_messages())
         if turns and turns[-1].tool_calls:
             raise RequestError("`messages` ends with a `tool_use`. Add its `tool_result`.", param="messages")
         return Chat(
@@ -133,5 +140,5 @@ class MessageBody(GenerationBody):
         )
 
 
-def _is_billing_note(text: str) -> bool:
-    return text.startswith(BILLING_NOTE) and "\n" not in text.rstrip()
+def _is_billing_header(text: str) -> bool:
+    return text.startswith(BILLING_HEADER) and "\n" not in text.rstrip()

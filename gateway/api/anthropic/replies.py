@@ -1,4 +1,4 @@
-"""A choice as a message's blocks of content, and the events that build them."""
+"""Encodes a generation's deltas as a Messages API message, or as the stream of events that builds one."""
 
 import contextlib
 from collections.abc import Iterator, Sequence
@@ -18,17 +18,19 @@ STOP_REASONS: dict[str, schemas.StopReason] = {
     "length": "max_tokens",
     "tool_calls": "tool_use",
 }
-# By kind of block: the type of its deltas, and their field.
+# For each kind of block, the `type` of its delta events and the field that holds their text.
 DELTA_TYPES = {
     "reasoning": ("thinking_delta", "thinking"),
     "text": ("text_delta", "text"),
     "call": ("input_json_delta", "partial_json"),
 }
-# Nothing checks it, but clients send back only thinking that has one.
+# The signature of every thinking block. It is never verified, but clients send back only signed blocks.
 SIGNATURE = "unsigned"
 
 
 class MessageReply(BlockReply[MessageBody]):
+    """Encodes the reply of /v1/messages."""
+
     def opening(self) -> str:
         usage = {**self._usage(), "output_tokens": 0, "output_tokens_details": None}
         message = {**self._head(), "content": [], "stop_reason": None, "stop_sequence": None, "usage": usage}
@@ -60,6 +62,7 @@ class MessageReply(BlockReply[MessageBody]):
         }
 
     def _stop(self) -> schemas.StopFields:
+        """Return the stop reason and stop sequence of the choice, which must have finished."""
         last = self._final_delta
         assert last is not None
         reason = STOP_REASONS[str(last.finish_reason)]
@@ -102,7 +105,11 @@ def _content(block: OutputBlock) -> schemas.OutputContent:
 
 
 def _input(call: OutputBlock) -> Json:
-    """It must be an object. Of a call that was cut, it is what Anthropic's client makes of the stream."""
+    """Return a tool call's arguments as an object, which this API requires.
+
+    A truncated call is parsed as partial JSON, as Anthropic's client does with a stream. Arguments that are
+    not an object are returned as text under the key `INVALID_JSON`.
+    """
     with contextlib.suppress(ValueError):
         value = from_json(call.text or "{}", allow_partial=not call.is_complete, allow_inf_nan=False)
         if isinstance(value, dict):

@@ -1,8 +1,8 @@
-"""Checks a serialized protobuf request against its descriptor and `gateway.requests.limits`, and then
-parses it.
+"""Parses a serialized protobuf request, after checking its field types and sizes on the raw bytes.
 
-Protobuf's parser has no limits of its own: two bytes can become a message of a hundred, and it holds the
-GIL until it is done. It also takes a field of the wrong type for an unknown one, and ignores it.
+The limits are those of `gateway.requests.limits`. Protobuf's parser has none of its own: two bytes of input
+can become a message of a hundred bytes, and the parser holds the GIL until it is done. It also treats a field
+of the wrong type as unknown, and silently ignores it.
 """
 
 from dataclasses import dataclass
@@ -14,7 +14,8 @@ from google.protobuf.message import DecodeError, Message
 
 from gateway.requests.limits import UTF8_CONTINUATIONS, ObjectCounter, invalid_field, over_limit, size_limit
 
-# Fields at every depth together, since the limits of nested lists multiply. A packed list is one field.
+# The limit on fields at all depths together, since the limits of nested lists multiply. A packed list counts
+# as one field.
 MAX_FIELDS = 100_000
 
 M = TypeVar("M", bound=Message)
@@ -30,37 +31,37 @@ _WIRE_TYPES = {
     FieldDescriptor.TYPE_SFIXED32: _FIXED32,
 }
 _FIXED_SIZES = {_FIXED64: 8, _FIXED32: 4}
-# Leaving these out of a packed list leaves one byte for each varint.
+# Deleting these bytes from a packed list leaves one byte for each varint.
 _VARINT_CONTINUATIONS = bytes(range(0x80, 0x100))
 _SLICE_BYTES = 2**20
 
 
 @dataclass(frozen=True, slots=True, eq=False)
 class _Field:
-    """What the check needs of a field's descriptor, whose attributes are slow to read."""
+    """Caches a field's wire type and limits, because a descriptor's attributes are slow to read."""
 
     name: str
     wire_type: int
-    # `list` or `dict` for a repeated field, and its limit.
+    # `list` or `dict` for a repeated field, or else None. `max_items` limits its length.
     collection: type | None
     max_items: int
-    # For a string, which counts characters, or for bytes.
+    # The limit on a string's characters (if `is_text`) or on a bytes field's bytes.
     max_length: int
     is_text: bool
     message: Descriptor | None
-    # Whether it counts against the limit on objects. A request inside another does not.
+    # Whether the field counts towards MAX_OBJECTS. A request that is nested in another does not.
     is_object: bool
 
 
 class _InvalidFieldError(Exception):
-    """Carries a reason out of the nested messages, each of which adds its step to `path`."""
+    """Reports an invalid field. Each enclosing message prepends its own field's name to `path`."""
 
     def __init__(self, reason: str, path: str = "") -> None:
         self.reason, self.path = reason, path
 
 
 def parse_message(kind: type[M], data: bytes) -> M:
-    """Return `data` as a message of this kind. Raises RequestError at the first field that is wrong."""
+    """Parse `data` as a message of the class `kind`. Raises RequestError for the first invalid field."""
     try:
         _check_message(cast(Descriptor, kind.DESCRIPTOR), data, 0, len(data), MAX_FIELDS, {}, ObjectCounter())
         return kind.FromString(data)
@@ -82,7 +83,7 @@ def _check_message(
 ) -> int:
     """Check the message in `data[at:end]`, and return how many more fields the request may have.
 
-    `counts` has the items so far of each repeated field.
+    `counts` holds the number of items seen so far in each repeated field, and is updated.
     """
     fields = _fields_of(descriptor)
     while at < end:
@@ -100,7 +101,7 @@ def _check_message(
         elif wire_type == _VARINT:
             size = _read_varint(data, at)[1] - at
         else:
-            size = _FIXED_SIZES.get(wire_type, end)  # Any other wire type is no proto3.
+            size = _FIXED_SIZES.get(wire_type, end)  # Other wire types are not proto3, and fail below.
         start, at = at, at + size
         if at > end:
             raise DecodeError
@@ -130,7 +131,7 @@ def _check_message(
                 length = _count(data, start, at, UTF8_CONTINUATIONS) if field.is_text else size
                 if length > field.max_length:
                     raise _InvalidFieldError(over_limit(str, field.max_length))
-        except ValueError as error:  # From `objects`.
+        except ValueError as error:  # Raised by `objects.add`.
             raise _InvalidFieldError(str(error), f".{field.name}") from None
         except _InvalidFieldError as error:
             error.path = f".{field.name}{'' if index is None else f'[{index}]'}{error.path}"
@@ -140,12 +141,13 @@ def _check_message(
 
 @cache
 def _fields_of(descriptor: Descriptor) -> dict[int, _Field]:
+    """Return the wire type and limits of each field of a message type, by field number."""
     fields = {}
     for field in descriptor.fields:
         message = field.message_type
         is_map = message is not None and message.GetOptions().map_entry
         collection = (dict if is_map else list) if field.is_repeated else None
-        # An entry of numbers costs the parser nothing more than its place in the map.
+        # A map entry that has only numbers costs the parser no more than its slot, so it is not inspected.
         is_flat = (
             message
             and is_map
@@ -176,6 +178,7 @@ def _read_varint(data: bytes, at: int) -> tuple[int, int]:
 
 
 def _count_packed(field: _Field, data: bytes, start: int, end: int) -> int:
+    """Return the number of items in the packed list in `data[start:end]`."""
     if field.wire_type == _VARINT:
         return _count(data, start, end, _VARINT_CONTINUATIONS)
     return (end - start) // _FIXED_SIZES[field.wire_type]

@@ -1,4 +1,4 @@
-"""Between the messages of inference.proto and the core's records."""
+"""Converts inference.proto's requests to the gateway's, and the gateway's deltas to its responses."""
 
 from typing import Any, get_args
 
@@ -20,6 +20,7 @@ CHAT_FIELDS = (
 
 
 def read_request(request: pb.GenerateRequest, *, add_generation_prompt: bool = True) -> Request:
+    """Convert a `GenerateRequest` to the gateway's request. Raises RequestError if it is invalid."""
     given: dict[str, Any] = {field.name: value for field, value in request.ListFields()}
     reader = JsonReader()
     prompts: list[PromptSource] = []
@@ -39,11 +40,12 @@ def read_request(request: pb.GenerateRequest, *, add_generation_prompt: bool = T
             raise RequestError(f"`{name}` belongs to a chat. Give `messages` with it.", param=name)
     if "output_format" in given:
         given["output_format"] = _read_format(request.output_format)
-    # The other fields have the same names.
+    # The remaining fields, including all sampling parameters, have the same names in both classes.
     return read_embedded_json(Request(prompts=prompts, **given), reader)
 
 
 def write_delta(delta: Delta, generation: Generation, usage: pb.Usage | None) -> pb.GenerateResponse:
+    """Convert a delta to a `GenerateResponse`. `usage` is given only for the stream's last response."""
     return pb.GenerateResponse(
         request_id=generation.id,
         index=delta.index,
@@ -123,6 +125,7 @@ def _read_format(message: pb.OutputFormat) -> OutputFormat | None:
 
 
 def _read_object(text: str, param: str, reader: JsonReader) -> Json | None:
+    """Parse the field `param`, which holds a JSON object as text. Return None if the text is empty."""
     if not text:
         return None
     try:

@@ -1,6 +1,11 @@
-"""The base class of every JSON body and of the objects in it, and how a body is parsed."""
+"""Defines `Body`, the pydantic base class of every JSON request body and of the objects inside one.
 
-from collections.abc import Callable
+`Body` adds the size limits of `gateway.requests.limits` to each field's pydantic schema, from which they also
+reach the OpenAPI document. The functions at the end are annotations for fields that accept several forms.
+"""
+
+from collections.abc import Callable, Sized
+from functools import partial
 from typing import Any, ClassVar, Self
 
 from pydantic import (
@@ -14,7 +19,6 @@ from pydantic import (
 from pydantic_core import CoreSchema, PydanticCustomError, core_schema
 
 from daybreak_core.errors import RequestError
-from gateway.api.http.body_limits import bound_fields
 from gateway.requests.json_limits import JsonReader
 from gateway.requests.limits import (
     MAX_MESSAGES,
@@ -25,8 +29,9 @@ from gateway.requests.limits import (
     size_limit,
 )
 
-# Options that other servers honour and Daybreak does not, with the values that ask for nothing.
-Unbuilt = dict[str, tuple[object, ...]]
+# Maps the name of each option that other servers honour, and Daybreak does not, to its neutral values. A
+# neutral value would change nothing on those servers, so it is accepted. Any other value is an error.
+UnsupportedOptions = dict[str, tuple[object, ...]]
 
 MAX_KEYS = size_limit("", dict)
 # `text_or_list` picks a branch by an item's Python type, and pydantic names that branch in an error's path:
@@ -35,52 +40,108 @@ _TYPE_TAGS = (repr(str), repr(dict))
 _REWRITTEN_TYPES = frozenset((type(None), float))  # See `_normalized`.
 _ABSENT: tuple[object, ...] = (None, [])
 _EMPTY: tuple[object, ...] = (None, "", [], {})  # Not 0 or false, which a tool may return.
-# Where other APIs and data sets keep the text of a message, a part or a tool's result.
+# The keys under which other APIs and data sets keep the text of a message, a part or a tool's result.
 MISTAKEN_TEXT_FIELDS = frozenset((
     "text", "content", "contents", "parts", "value", "message", "body", "prompt", "input", "question",
     "query", "output", "result", "response", "answer", "completion",
 ))  # fmt: skip
+_SIZED_KINDS: dict[str, type[Sized]] = {"str": str, "list": list, "dict": dict}
+# The keys under which a pydantic core schema holds other schemas.
+_INNER_SCHEMAS = ("schema", "items_schema", "values_schema", "json_schema_input_schema")
+_MAX_TAG_LENGTH = 256
+_BOUNDED = "daybreak_bounded"
+
+
+def _bound_fields(fields_schema: Any) -> None:
+    """Add a size limit to each string, list and map in the core schema of a model's fields, in place.
+
+    Validation of a list or map also stops at its first invalid item. An explicit `Field(max_length=)`
+    overrides the limit in `gateway.requests.limits`.
+    """
+    for name, field in fields_schema["fields"].items():
+        field["schema"] = _bounded(field["schema"], field.get("validation_alias", name))
+
+
+def _bounded(schema: Any, field: str) -> Any:
+    """Return a copy of a core schema with size checks at every depth. Nested models add their own."""
+    if schema["type"] == "model" or _BOUNDED in schema.get("metadata", ()):
+        return schema
+    schema = schema | {key: _bounded(schema[key], field) for key in _INNER_SCHEMAS if key in schema}
+    if schema["type"] == "union":
+        schema["choices"] = [_bounded(choice, field) for choice in schema["choices"]]
+    if schema["type"] == "tagged-union" and callable(schema["discriminator"]):
+        schema["choices"] = {tag: _bounded(choice, field) for tag, choice in schema["choices"].items()}
+    elif schema["type"] == "tagged-union":
+        check_tag = partial(_check_tag, schema["discriminator"])
+        return core_schema.no_info_before_validator_function(check_tag, schema, metadata={_BOUNDED: True})
+    if (kind := _SIZED_KINDS.get(schema["type"])) is None:
+        return schema
+    limit = schema.pop("max_length", None) or size_limit(field, kind)
+
+    # Pydantic's own `max_length` rejects a lone surrogate, and validates a list's items before its length.
+    def check_size(value: Any) -> Any:
+        if isinstance(value, kind) and len(value) > limit:
+            raise ValueError(over_limit(kind, limit))
+        return value
+
+    return core_schema.no_info_before_validator_function(
+        check_size,
+        schema if kind is str else schema | {"fail_fast": True},
+        json_schema_input_schema=schema | {"max_length": limit},
+        metadata={_BOUNDED: True},
+    )
+
+
+def _check_tag(name: str, value: Any) -> Any:
+    """Reject a union's discriminator unless it is a short string, since pydantic copies it into its error."""
+    tag = value.get(name, "") if isinstance(value, dict) else ""
+    if not isinstance(tag, str) or len(tag) > _MAX_TAG_LENGTH:
+        raise ValueError(f"Its `{name}` should be the name of a type")
+    return value
 
 
 class Body(BaseModel):
-    """A JSON object whose fields are bounded by `gateway.requests.limits`.
+    """Parses and validates one JSON object of a request.
 
-    Null counts as absent, unknown fields are ignored, and `unbuilt` ones are refused.
+    Every field has a size limit from `gateway.requests.limits`. Null counts as absent, unknown fields are
+    ignored, and the fields in `unsupported` are rejected. Subclasses configure this with the class variables.
     """
 
     model_config = ConfigDict(strict=True)
-    unbuilt: ClassVar[Unbuilt] = {}
-    # What to do in place of one of those, where leaving it out is not enough.
+    unsupported: ClassVar[UnsupportedOptions] = {}
+    # The advice in the error for an unsupported option, by name. The default advice is to leave it out.
     remedies: ClassVar[dict[str, str]] = {}
-    # Other APIs' names for this object's fields, or for inner ones such as `function.parameters`. One is
-    # refused unless it only repeats the field.
+    # Maps other APIs' names for a field to its path in this object, such as `function.parameters`. A value
+    # under such a name is rejected, unless it only repeats the field's value.
     other_names: ClassVar[dict[str, str]] = {}
-    # The field with the object's text, and those that can stand in for it. See `lacks_text`.
+    # The field that holds the object's text, followed by the fields that make it optional. See `lacks_text`.
     text_fields: ClassVar[tuple[str, ...]] = ()
-    # Whether the object is valid with none of those fields.
+    # Whether the object is valid with none of `text_fields`.
     text_is_optional: ClassVar[bool] = False
 
     @classmethod
     def __get_pydantic_core_schema__(cls, source: Any, handler: GetCoreSchemaHandler, /) -> CoreSchema:
+        """Return the model's pydantic schema, with size limits on its fields and `_prevalidator` in front."""
         schema = handler(source)
         model: Any = handler.resolve_ref_schema(schema)
-        if model["type"] == "model" and model["schema"]["type"] == "model-fields":  # It is not screened yet.
-            bound_fields(model["schema"])
+        if model["type"] == "model" and model["schema"]["type"] == "model-fields":  # Not wrapped yet.
+            _bound_fields(model["schema"])
             model["schema"] = core_schema.with_info_before_validator_function(
-                cls._screener(), model["schema"]
+                cls._prevalidator(), model["schema"]
             )
         return schema
 
     @classmethod
-    def refused_options(cls) -> Unbuilt:
-        """Return the options that this object refuses, each with the values that ask for nothing."""
-        return cls.unbuilt
+    def unsupported_options(cls) -> UnsupportedOptions:
+        """Return the options that this object rejects, each with the neutral values that it accepts."""
+        return cls.unsupported
 
     @classmethod
     def lacks_text(cls, values: dict[str, Any]) -> bool:
-        """Return whether an object whose text field is empty or absent is a mistake.
+        """Return whether to reject an object whose text field is empty or absent.
 
-        It is if the text has come under another name. Otherwise an explicit null or "" is an empty text.
+        The object is rejected if its text came under another API's key. Otherwise an explicit null or "" is
+        an empty text, and an absent one is valid if the text is optional or another of `text_fields` is set.
         """
         if _mistaken_text_field(values):
             return True
@@ -89,24 +150,24 @@ class Body(BaseModel):
         return all(values.get(name) in _ABSENT for name in cls.text_fields)
 
     @classmethod
-    def _screener(cls) -> Callable[[Any, core_schema.ValidationInfo], Any]:
-        """Return the function that checks an object, and drops its nulls, before its fields are validated.
+    def _prevalidator(cls) -> Callable[[Any, core_schema.ValidationInfo], Any]:
+        """Return the function that checks a raw object and drops its nulls before pydantic validates it.
 
-        It runs for each message and part of a long chat, so its loops over the keys are left to C.
+        The function runs for each message and part of a long chat, so it loops over the keys only in C.
         """
-        refused = cls.refused_options()
-        refusable = frozenset((*refused, *cls.other_names))
+        unsupported = cls.unsupported_options()
+        suspect_keys = frozenset((*unsupported, *cls.other_names))
         text_field = cls.text_fields[0] if cls.text_fields else None
 
-        def screen(values: Any, info: core_schema.ValidationInfo) -> Any:
-            if objects := info.context:  # `parse` gives an ObjectCounter.
+        def prevalidate(values: Any, info: core_schema.ValidationInfo) -> Any:
+            if objects := info.context:  # `parse` passes an ObjectCounter as the context.
                 objects.add()
             if type(values) is not dict:
                 raise ValueError("Input should be an object")
             if len(values) > MAX_KEYS:
                 raise ValueError(over_limit(dict, MAX_KEYS))
-            if not refusable.isdisjoint(values):
-                cls._refuse_unsupported(values, refused)
+            if not suspect_keys.isdisjoint(values):
+                cls._reject_unsupported(values, unsupported)
             if text_field and not values.get(text_field) and cls.lacks_text(values):
                 other = _mistaken_text_field(values)
                 fault = f"The text is under `{other}`" if other else "It is missing"
@@ -115,19 +176,19 @@ class Body(BaseModel):
                 )
             return values if _REWRITTEN_TYPES.isdisjoint(map(type, values.values())) else _normalized(values)
 
-        return screen
+        return prevalidate
 
     @classmethod
-    def _refuse_unsupported(cls, values: dict[str, Any], refused: Unbuilt) -> None:
+    def _reject_unsupported(cls, values: dict[str, Any], unsupported: UnsupportedOptions) -> None:
         for name, value in values.items():
-            if name in refused and value is not None and value not in refused[name]:
-                raise unsupported(name, cls.remedies.get(name, "Leave it out."))
+            if name in unsupported and value is not None and value not in unsupported[name]:
+                raise unsupported_error(name, cls.remedies.get(name, "Leave it out."))
             if name in cls.other_names and value and not _repeats(value, values, cls.other_names[name]):
-                raise unsupported(name, f"Give `{cls.other_names[name]}`.")
+                raise unsupported_error(name, f"Give `{cls.other_names[name]}`.")
 
     @classmethod
     def parse(cls, data: bytes) -> Self:
-        """Read a request's body. Raises RequestError at the first field that is wrong."""
+        """Parse and validate a request's JSON body. Raises RequestError for the first invalid field."""
         try:
             values = JsonReader().parse(data)
         except ValueError as error:
@@ -137,15 +198,16 @@ class Body(BaseModel):
         try:
             return cls.model_validate(values, context=ObjectCounter(-1))  # The body itself does not count.
         except ValidationError as error:
-            param, reason = _first_fault(error)
+            param, reason = _first_error(error)
         raise invalid_field(param, reason)
 
 
-def _first_fault(error: ValidationError) -> tuple[str, str]:
-    """Return the path of the first field that is wrong, and the reason.
+def _first_error(error: ValidationError) -> tuple[str, str]:
+    """Return the path of the first invalid field, and the reason why it is invalid.
 
-    The details hold a validator's exception, which refers to the frame of `Body.parse`. As a variable of that
-    frame they would form a cycle, and keep the whole body until a collection.
+    This is a separate function because the error's details hold a validator's exception, which refers to the
+    frame of `Body.parse`. As a variable of that frame, the details would form a reference cycle and keep the
+    whole body in memory until the next garbage collection.
     """
     first = error.errors(include_input=False, include_url=False)[0]
     path = (*first["loc"], first["ctx"]["key"]) if first["type"] == "missing_key" else first["loc"]
@@ -155,7 +217,7 @@ def _first_fault(error: ValidationError) -> tuple[str, str]:
 
 
 def _normalized(values: dict[str, Any]) -> dict[str, Any]:
-    """Return `values` with no nulls, and with 2 for 2.0, which is an integer to JSON Schema."""
+    """Return `values` without its nulls, and with 2.0 turned into 2, which is how JSON Schema reads it."""
     return {
         name: int(value) if type(value) is float and value.is_integer() and abs(value) < 2**53 else value
         for name, value in values.items()
@@ -164,7 +226,7 @@ def _normalized(values: dict[str, Any]) -> dict[str, Any]:
 
 
 def _mistaken_text_field(values: dict[str, Any]) -> str | None:
-    """Return the key under which another API would keep this object's text, if it holds anything."""
+    """Return the first non-empty key of `values` under which another API would keep the text, or None."""
     for name, value in values.items():
         if name in MISTAKEN_TEXT_FIELDS and value not in _EMPTY:
             are_parts = name == "parts" and isinstance(value, list)
@@ -181,10 +243,10 @@ def _is_empty_part(part: object) -> bool:
 
 
 def _repeats(value: object, values: dict[str, Any], path: str) -> bool:
-    """Return whether `value` says what the field at `path` does.
+    """Return whether `value` only repeats the field of `values` at the dotted `path`.
 
-    An object and JSON as text are not compared, since that text could be costly to parse. The field then
-    wins, unless it is empty.
+    An object is not compared with JSON text, since the text could be costly to parse. In that case `value`
+    counts as a repeat, unless the field is empty and `value` is not.
     """
     original: object = values
     for name in path.split("."):
@@ -194,18 +256,20 @@ def _repeats(value: object, values: dict[str, Any], path: str) -> bool:
     return original in (value, [value])
 
 
-def unsupported(name: str, remedy: str) -> RequestError:
+def unsupported_error(name: str, remedy: str) -> RequestError:
+    """Return the error for the unsupported option `name`. `remedy` tells the client what to do instead."""
     return RequestError(
         f"Daybreak does not implement `{name}` here. {remedy}", param=name, code="unsupported_parameter"
     )
 
 
 def text_or_list(part: Any) -> GetPydanticSchema:
-    """For a list whose items are strings or `part`s, where a lone string stands for a list of itself."""
+    """Return an annotation for a list of strings and `part` objects. A bare string becomes a list of one."""
 
     def as_list(value: object, info: core_schema.ValidationInfo) -> object:
         if isinstance(value, list):
-            # Objects count themselves. A longer list is over its own limit, which is checked next.
+            # Only strings are counted here, since each object counts itself. A list longer than MAX_MESSAGES
+            # fails its own size check next.
             if (objects := info.context) and len(value) <= MAX_MESSAGES:
                 objects.add(list(map(type, value)).count(str))
             return value
@@ -233,19 +297,25 @@ def text_or_list(part: Any) -> GetPydanticSchema:
 
 
 def text_or_object(kind: Any, key: str, text: Any = str) -> BeforeValidator:
-    """For a `kind` of object, where a string stands for the one that has it as its `key`."""
+    """Return an annotation for a `kind` object that may also be a string, which is read as `{key: string}`.
+
+    `text` is the string's type in the OpenAPI document.
+    """
     return BeforeValidator(
         lambda value: {key: value} if isinstance(value, str) else value, json_schema_input_type=text | kind
     )
 
 
 def documented_as(kind: Any) -> BeforeValidator:
-    """For a value that the core checks: what the OpenAPI document says of it."""
+    """Return an annotation that shows a field as `kind` in the OpenAPI document, without validating it.
+
+    Use it for a value that is checked later, by code that all APIs share.
+    """
     return BeforeValidator(lambda value: value, json_schema_input_type=kind)
 
 
 def validated_as(kind: Any) -> GetPydanticSchema:
-    """For a value that must be a valid `kind`, but is kept as it came, with its keys in their order."""
+    """Return an annotation that validates a value as `kind`, but keeps the original with its key order."""
 
     def keep(value: object, validate: core_schema.ValidatorFunctionWrapHandler) -> object:
         validate(value)

@@ -1,4 +1,4 @@
-"""JSON as it goes on the wire."""
+"""Encodes replies as JSON, including very long ones that must not hold the GIL for long."""
 
 import json
 from collections.abc import Iterable, Iterator, Mapping
@@ -12,19 +12,22 @@ from daybreak_core.cancellation import raise_if_cancelled
 # Longer lists are encoded in slices, between which a thread can give up the GIL.
 SLICE_ITEMS = 4096
 
-# ASCII only: some clients take U+2028 or U+0085 for the end of an event's line.
+# The output is ASCII only, because some clients treat U+2028 or U+0085 as the end of an event's line.
 encode = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
 
 
 @dataclass(frozen=True)
 class EncodedList:
-    """A list whose items are already JSON, so that many lists can share them. `encode_long` writes it."""
+    """Holds a list whose items are already encoded as JSON, so that several lists can share that work.
 
-    # Each is up to SLICE_ITEMS items with commas between them.
+    Only `encode_long` can write one.
+    """
+
+    # Each slice is the JSON of up to SLICE_ITEMS items, separated by commas and without brackets.
     slices: tuple[str, ...] = ()
 
     def extended(self, items: Iterable[object]) -> "EncodedList":
-        """Return a new list that has `items` after these."""
+        """Return a new list with this list's items followed by `items`, which are encoded here."""
         slices, rest = list(self.slices), iter(items)
         while batch := list(islice(rest, SLICE_ITEMS)):
             raise_if_cancelled()
@@ -33,7 +36,10 @@ class EncodedList:
 
 
 def encode_long(value: object) -> str:
-    """Return the same JSON as `encode`, in short steps, so that a thread can do it beside the event loop."""
+    """Return the same JSON as `encode`, in short steps between which other threads can take the GIL.
+
+    A worker thread can therefore encode a long reply without stalling the event loop, and can be cancelled.
+    """
     return "".join(_pieces(value))
 
 
@@ -53,6 +59,7 @@ def _pieces(value: object) -> Iterator[str]:
 
 
 def _separated(opening: str, items: Iterable[Iterable[str]], closing: str) -> Iterator[str]:
+    """Yield the pieces of each item, with commas between the items and the two brackets around them."""
     yield opening
     for index, item in enumerate(items):
         if index:

@@ -1,4 +1,8 @@
-"""The OpenAPI document. Routes read their own bodies, so FastAPI knows only their paths and summaries."""
+"""Builds the OpenAPI document from the routes, the request bodies and the reply types.
+
+The routes parse their own bodies and encode their own replies, so FastAPI knows only their paths, parameters
+and docstrings. `OPERATIONS` supplies the rest.
+"""
 
 from dataclasses import dataclass
 from typing import Any, Literal
@@ -55,10 +59,12 @@ class Health(TypedDict):
 
 @dataclass(frozen=True)
 class Operation:
+    """Describes one public route: its request body, its JSON reply and its error statuses."""
+
     body: type[Body] | None
     reply: type | None
     errors: tuple[int, ...]
-    # The media type of a reply that is not JSON.
+    # The media type of the route's reply that is not JSON, such as its stream.
     media_type: str | None = None
 
 
@@ -80,7 +86,7 @@ OPERATIONS = {
 
 
 class _BodySchemaGenerator(GenerateJsonSchema):
-    """Adds what `Body` and the core do beyond the fields' types."""
+    """Generates JSON schemas that also show a `Body`'s ranges, nullable fields and unsupported options."""
 
     def model_schema(self, schema: core_schema.ModelSchema) -> JsonSchemaValue:
         result, kind = super().model_schema(schema), schema["cls"]
@@ -99,7 +105,7 @@ class _BodySchemaGenerator(GenerateJsonSchema):
                 choices.append({"type": "null"})
             properties[name] = {**({"anyOf": choices} if choices[1:] else choices[0]), **notes}
         result["maxProperties"] = MAX_KEYS
-        for name, neutral in kind.refused_options().items():
+        for name, neutral in kind.unsupported_options().items():
             properties[name] = {"enum": [*neutral, None], "description": "Not implemented."}
         for name, field in kind.other_names.items():
             properties[name] = {"description": f"Refused, unless it repeats `{field}`."}
@@ -110,6 +116,7 @@ class _BodySchemaGenerator(GenerateJsonSchema):
 
 
 def document(app: FastAPI) -> Json:
+    """Return the OpenAPI document of the app's public routes. Admin and console routes are left out."""
     kinds: list[Any] = [ErrorReply, AnthropicErrorReply]
     kinds += [kind for each in OPERATIONS.values() for kind in (each.body, each.reply) if kind]
     _, schemas = TypeAdapter.json_schemas(
@@ -131,6 +138,7 @@ def document(app: FastAPI) -> Json:
 
 
 def _describe_operation(path: str, from_fastapi: Json) -> Json:
+    """Add the request body, responses and security schemes to FastAPI's description of a route."""
     operation = OPERATIONS[path]
     error = AnthropicErrorReply if path.startswith("/v1/messages") else ErrorReply
     content = _json_content(operation.reply) if operation.reply else {}

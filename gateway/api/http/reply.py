@@ -1,4 +1,4 @@
-"""What an API says of a generation: one reply, or the events of a stream."""
+"""Defines the base classes that encode a generation's deltas as one REST API's reply or event stream."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -16,37 +16,48 @@ B = TypeVar("B", bound=GenerationBody)
 
 
 class ReplyFormat(ABC, Generic[B]):
-    """Its methods give encoded text. A stream is `opening`, any `events`, and `closing` or `failure`."""
+    """Encodes one generation in the format of one REST API. The methods return text that is ready to send.
+
+    A reply that is not streamed is one call to `whole`. A stream is `opening`, then any number of calls to
+    `events`, then `closing` or `failure`.
+    """
 
     def __init__(self, generation: Generation, body: B) -> None:
         self._generation = generation
         self._body = body
 
     def is_slow(self, deltas: Sequence[Delta]) -> bool:
-        """Whether they are too much work for the event loop."""
+        """Return whether encoding `deltas` takes so long that it must run in a thread, off the event loop."""
         return False
 
     @abstractmethod
-    def whole(self, deltas: Sequence[Delta]) -> str: ...
+    def whole(self, deltas: Sequence[Delta]) -> str:
+        """Return the JSON body of a reply that is not streamed, given all of the generation's deltas."""
 
     def opening(self) -> str:
+        """Return the server-sent events that begin a stream, if the API has any."""
         return ""
 
     @abstractmethod
-    def events(self, deltas: Sequence[Delta]) -> str: ...
+    def events(self, deltas: Sequence[Delta]) -> str:
+        """Return the server-sent events for the next deltas of a stream."""
 
     @abstractmethod
-    def closing(self) -> str: ...
+    def closing(self) -> str:
+        """Return the server-sent events that end a stream that succeeded."""
 
     @abstractmethod
-    def failure(self, failure: Failure) -> str: ...
+    def failure(self, failure: Failure) -> str:
+        """Return the server-sent events that end a stream with an error."""
 
 
 @dataclass
 class OutputBlock:
+    """Accumulates one content block of a reply: a run of reasoning, a run of text, or one tool call."""
+
     index: int
     kind: Literal["reasoning", "text", "call"]
-    # Of a call, whose pieces are those of its arguments.
+    # `call_id` and `name` are set only for a tool call, whose `pieces` make up its arguments.
     call_id: str = ""
     name: str = ""
     pieces: list[str] = field(default_factory=list)
@@ -58,25 +69,31 @@ class OutputBlock:
 
 
 class BlockReply(ReplyFormat[B]):
-    """One choice as a list of blocks, each of which begins, grows and ends before the next."""
+    """Encodes a single choice as a list of content blocks, as the Messages and Responses APIs do.
+
+    In a stream, each block has start events, delta events and stop events, and stops before the next starts.
+    """
 
     def __init__(self, generation: Generation, body: B) -> None:
         super().__init__(generation, body)
         self._blocks: list[OutputBlock] = []
-        self._final_delta: Delta | None = None  # Once the choice has ended.
+        self._final_delta: Delta | None = None  # The delta with the finish reason, once it has come.
 
     @abstractmethod
     def _reply(self) -> Mapping[str, object]:
-        """All that has come so far."""
+        """Return the API's reply object, with the blocks that have been consumed so far."""
 
     @abstractmethod
-    def _start_events(self, block: OutputBlock) -> Iterable[Json]: ...
+    def _start_events(self, block: OutputBlock) -> Iterable[Json]:
+        """Return the events that announce a new block, which is still empty."""
 
     @abstractmethod
-    def _delta_event(self, block: OutputBlock, piece: str) -> Json: ...
+    def _delta_event(self, block: OutputBlock, piece: str) -> Json:
+        """Return the event that appends `piece` to a block."""
 
     @abstractmethod
-    def _stop_events(self, block: OutputBlock) -> Iterable[Json]: ...
+    def _stop_events(self, block: OutputBlock) -> Iterable[Json]:
+        """Return the events that end a block."""
 
     def whole(self, deltas: Sequence[Delta]) -> str:
         for _ in self._consume(deltas):
@@ -90,10 +107,11 @@ class BlockReply(ReplyFormat[B]):
         return "".join([f"event: {event['type']}\ndata: {encode(event)}\n\n" for event in events])
 
     def _consume(self, deltas: Sequence[Delta]) -> Iterator[Json]:
+        """Add the deltas to the blocks, and yield the events that describe each change."""
         for delta in deltas:
             if delta.reasoning:
                 yield from self._append("reasoning", delta.reasoning)
-            # Text lies between the call that goes on and those that begin.
+            # Within a delta, the rest of an open call comes first, then the text, then any new calls.
             for call in delta.tool_calls:
                 if not call.id:
                     yield from self._append("call", call.arguments)
@@ -109,6 +127,7 @@ class BlockReply(ReplyFormat[B]):
     def _append(
         self, kind: Literal["reasoning", "text", "call"], piece: str, call_id: str = "", name: str = ""
     ) -> Iterator[Json]:
+        """Append `piece` to the last block, and yield the events. A new kind or call starts a new block."""
         if call_id or not self._blocks or self._blocks[-1].kind != kind:
             yield from self._close_block(is_complete=True)
             self._blocks.append(OutputBlock(len(self._blocks), kind, call_id, name))
@@ -118,6 +137,7 @@ class BlockReply(ReplyFormat[B]):
             yield self._delta_event(self._blocks[-1], piece)
 
     def _close_block(self, is_complete: bool) -> Iterator[Json]:
+        """Yield the stop events of the last block. `is_complete` is false if the token limit cut it off."""
         if self._blocks:
             self._blocks[-1].is_complete = is_complete
             yield from self._stop_events(self._blocks[-1])

@@ -1,4 +1,4 @@
-"""The names under which OpenAI, vLLM and llama.cpp ask for structured output."""
+"""Parses the fields with which clients of OpenAI, vLLM and llama.cpp ask for structured output."""
 
 from typing import Annotated, Any, ClassVar, Literal
 
@@ -7,7 +7,7 @@ from pydantic import BeforeValidator, Field
 from daybreak_core.chat.messages import Json
 from daybreak_core.errors import RequestError
 from daybreak_core.text import well_formed
-from gateway.api.http.body import MAX_KEYS, Body, Unbuilt, unsupported
+from gateway.api.http.body import MAX_KEYS, Body, UnsupportedOptions, unsupported_error
 from gateway.requests.limits import over_limit, size_limit
 from gateway.requests.request import OutputFormat
 
@@ -20,18 +20,25 @@ def _check_schema(value: object) -> object:
     return value
 
 
-# A JSON schema, or its text. A pydantic union would report one error for each of the three types.
+# A JSON schema, as a value or as text. A pydantic union would report one error for each of the three types.
 Schema = Annotated[Any, BeforeValidator(_check_schema, json_schema_input_type=Json | bool | str)]
 
 
 class NamedSchema(Body):
+    """Wraps a JSON schema, as `response_format.json_schema` does. Its `name` and `strict` are ignored."""
+
     value: Schema = Field(alias="schema")
 
 
 class ResponseFormat(Body):
-    """The type `json_schema` needs `json_schema`, or `schema` beside it."""
+    """Asks for plain text, any JSON object, or JSON that matches a schema.
 
-    unbuilt: ClassVar[Unbuilt] = dict.fromkeys(("regex", "grammar", "choice", "structural_tag"), ("", []))
+    The type `json_schema` needs a schema, in either `json_schema.schema` or `schema`.
+    """
+
+    unsupported: ClassVar[UnsupportedOptions] = dict.fromkeys(
+        ("regex", "grammar", "choice", "structural_tag"), ("", [])
+    )
     remedies: ClassVar[dict[str, str]] = dict.fromkeys(
         ("regex", "grammar", "choice"),
         "Give it in `structured_outputs` of a chat completion or a completion.",
@@ -43,6 +50,7 @@ class ResponseFormat(Body):
     value: Schema = Field(default=None, alias="schema")
 
     def to_format(self, param: str) -> OutputFormat | None:
+        """Return the requested output format, or None for plain text. `param` is this field's path."""
         schema = self.json_schema.value if self.json_schema else self.value
         if self.value not in (None, schema):
             raise RequestError(f"`{param}` has both `json_schema` and `schema`. Give one.", param=param)
@@ -58,14 +66,18 @@ class ResponseFormat(Body):
 
 
 class FormatHolder(Body):
-    """An object with a `format`, which refuses a schema that is given beside that field."""
+    """Serves as the base of objects with a `format` field, and rejects a schema given next to that field."""
 
-    unbuilt: ClassVar[Unbuilt] = dict.fromkeys(("schema", "json_schema", "response_format"), ({},))
-    remedies: ClassVar[dict[str, str]] = dict.fromkeys(unbuilt, "Give it in `format`.")
+    unsupported: ClassVar[UnsupportedOptions] = dict.fromkeys(
+        ("schema", "json_schema", "response_format"), ({},)
+    )
+    remedies: ClassVar[dict[str, str]] = dict.fromkeys(unsupported, "Give it in `format`.")
 
 
 class StructuredOutputs(Body):
-    unbuilt: ClassVar[Unbuilt] = {
+    """Constrains the output to a schema, any JSON object, a regex, a list of texts or a grammar."""
+
+    unsupported: ClassVar[UnsupportedOptions] = {
         **dict.fromkeys(("structural_tag", "whitespace_pattern"), ()),
         **dict.fromkeys(("disable_any_whitespace", "disable_additional_properties"), (False,)),
     }
@@ -77,19 +89,19 @@ class StructuredOutputs(Body):
     grammar: str | None = None
 
 
-# The last of them only choose vLLM's backend.
+# The keys that `structured_outputs` may have. The last four only choose vLLM's backend, and are ignored.
 _STRUCTURED_KEYS = frozenset((
     *(field.alias or name for name, field in StructuredOutputs.model_fields.items()),
-    *StructuredOutputs.unbuilt, "backend", "_backend", "_backend_was_auto", "disable_fallback",
+    *StructuredOutputs.unsupported, "backend", "_backend", "_backend_was_auto", "disable_fallback",
 ))  # fmt: skip
 
 
-def _refuse_unknown_constraints(values: object) -> object:
-    """Refuse an unknown key of `structured_outputs`, since to ignore it would leave the reply free."""
+def _reject_unknown_constraints(values: object) -> object:
+    """Reject an unknown key of `structured_outputs`, since ignoring it would drop a constraint."""
     if isinstance(values, dict) and len(values) <= MAX_KEYS:
         for name, value in values.items():
             if name not in _STRUCTURED_KEYS and value is not None and value is not False:
-                raise unsupported(
+                raise unsupported_error(
                     f"structured_outputs.{well_formed(name[:40])}",
                     "Give `json`, `json_object`, `regex`, `choice` or `grammar`.",
                 )
@@ -97,10 +109,10 @@ def _refuse_unknown_constraints(values: object) -> object:
 
 
 class FormatFields(Body):
-    """At most one of them may ask for a format."""
+    """Holds every field that can ask for structured output. A request may use at most one of them."""
 
     response_format: ResponseFormat = ResponseFormat(type="text")
-    structured_outputs: Annotated[StructuredOutputs, BeforeValidator(_refuse_unknown_constraints)] = (
+    structured_outputs: Annotated[StructuredOutputs, BeforeValidator(_reject_unknown_constraints)] = (
         StructuredOutputs()
     )
     guided_json: Schema = None
@@ -111,6 +123,7 @@ class FormatFields(Body):
     grammar: str = ""
 
     def _output_format(self) -> OutputFormat | None:
+        """Return the one output format that the fields ask for, or None. Raises RequestError for several."""
         own = self.structured_outputs
         candidates = (
             OutputFormat("json_schema", own.json_schema, "structured_outputs.json"),

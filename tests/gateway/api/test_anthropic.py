@@ -1,4 +1,4 @@
-"""/v1/messages, held to the types and the stream accumulator of Anthropic's client."""
+"""Tests /v1/messages against the types and the stream accumulator of Anthropic's client."""
 
 import anthropic
 import grpc
@@ -49,7 +49,7 @@ def streamed_and_not(mesh, **fields):
     return gist(Message.model_validate(body))
 
 
-def test_thinking_text_and_calls(agent):
+def test_reasoning_text_and_calls(agent):
     say(agent, EVERYTHING)
     blocks, reason, _, usage = streamed_and_not(agent)
     assert blocks == [["Hmm é.", "unsigned"], ["One moment."], ["weather", {"city": "Paris"}], ["clock", {}]]
@@ -87,7 +87,7 @@ def test_reasons_to_stop(agent, fields, expected):
     assert streamed_and_not(agent, **fields)[:3] == expected
 
 
-def test_a_call_that_is_cut_or_broken_still_has_an_object(agent):
+def test_a_call_that_is_truncated_or_broken_still_has_an_object(agent):
     say(agent, EVERYTHING)
     blocks, reason, *_ = streamed_and_not(agent, max_tokens=EVERYTHING.index("ris"))
     assert (blocks[-1], reason) == (["weather", {}], "max_tokens")
@@ -95,7 +95,7 @@ def test_a_call_that_is_cut_or_broken_still_has_an_object(agent):
     assert client(agent).messages.create(**ASK).content[2].input == {"INVALID_JSON": "{city: 1}"}
 
 
-def test_a_typed_reply(agent):
+def test_a_structured_reply(agent):
     class Place(BaseModel):
         city: str
 
@@ -103,7 +103,7 @@ def test_a_typed_reply(agent):
     assert client(agent).messages.parse(**ASK, output_format=Place).parsed_output == Place(city="Paris")
 
 
-def test_a_conversation_asks_what_it_asks_as_a_chat(agent):
+def test_a_conversation_gives_workers_the_same_work_as_a_chat(agent):
     inline = {"type": "image", "source": {"type": "base64", "data": PICTURE.partition(",")[2]}}
     linked = {"type": "image", "source": {"type": "url", "url": PICTURE}}
     system = [
@@ -158,7 +158,7 @@ def test_a_conversation_asks_what_it_asks_as_a_chat(agent):
         ),
     ],
 )
-def test_options_ask_what_they_ask_in_a_chat(agent, own, in_a_chat):
+def test_options_give_workers_the_same_work_as_in_a_chat(agent, own, in_a_chat):
     assert work_of(agent, ROUTE, **ASK | own) == work_of_chat(agent, **ASK | {"tools": TOOLS} | in_a_chat)
 
 

@@ -1,4 +1,4 @@
-"""Inputs that have broken other servers, over gRPC. test_rest.py has them over REST."""
+"""Sends inputs that have broken other servers over gRPC. test_rest.py sends them over REST."""
 
 import grpc
 import pytest

@@ -1,4 +1,7 @@
-"""The examples, and the requests that the pages show. tests/e2e runs the former with real models."""
+"""Runs the example programs, and the requests in the docs, against scripted workers.
+
+tests/e2e runs the example programs with real models.
+"""
 
 import json
 import shutil

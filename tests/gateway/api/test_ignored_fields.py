@@ -1,4 +1,4 @@
-"""A field that would change a reply elsewhere is honoured or refused, and so is text under a wrong name."""
+"""Tests that no field is silently ignored: other servers' options and misplaced text work or are errors."""
 
 import json
 
@@ -92,7 +92,7 @@ def test_enable_thinking_is_the_templates_switch(agent):
     assert prompt_of(agent, messages=user("a")) != switched
 
 
-def test_do_sample_false_is_greedy_and_a_repeated_field_is_no_fault(mesh):
+def test_do_sample_false_is_greedy_and_a_repeated_field_is_accepted(mesh):
     prompt_of(mesh, messages=user("a"), do_sample=False, max_tokens=3, max_new_tokens=3)
     sampling = mesh.script.last_sequence.sampling
     assert (sampling.temperature, sampling.max_tokens) == (0, 3)
@@ -129,7 +129,7 @@ def test_a_marked_last_message_is_continued(mesh, mark):
         ("guided_decoding", {"choice": ["a"]}, {}),
     ],
 )
-def test_another_servers_option_is_refused_unless_it_asks_for_nothing(mesh, name, value, neutral):
+def test_another_servers_option_is_refused_unless_its_value_is_neutral(mesh, name, value, neutral):
     for route, body in ((CHAT, {"messages": user("a")}), ("/v1/completions", {"prompt": "a"})):
         assert mesh.http.post(route, json=body | {name: neutral}).status_code == 200
         error = mesh.http.post(route, json=body | {name: value}).json()["error"]
@@ -174,7 +174,7 @@ def test_another_servers_option_is_refused_unless_it_asks_for_nothing(mesh, name
         ),
     ],
 )
-def test_another_apis_spelling_is_refused_with_this_ones(agent, route, body, remedy):
+def test_another_apis_field_name_is_refused_with_this_apis_name(agent, route, body, remedy):
     response = agent.http.post(route, json={"messages": user("a")} | body)
     assert response.status_code == 400
     assert remedy in response.json()["error"]["message"]

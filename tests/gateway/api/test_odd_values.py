@@ -1,4 +1,4 @@
-"""Each value of a rich, valid request of each API, replaced in turn by values that it should not have."""
+"""Replaces each value of a valid request with invalid ones, and checks that no API fails with a 5xx."""
 
 import json
 
@@ -85,6 +85,6 @@ def test_no_odd_value_fails_the_server(agent, route):
     body = SHARED | BODIES[route]
     agent.http.post(route, json=body).raise_for_status()
     texts = map(json.dumps, variants(body))
-    closing = {"connection": "close"}  # As the server would after a failure.
+    closing = {"connection": "close"}  # The server would close the connection after a failure.
     statuses = {text: agent.http.post(route, content=text, headers=closing).status_code for text in texts}
     assert [text for text, status in statuses.items() if status not in (200, 400, 404)] == []

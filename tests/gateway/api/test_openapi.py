@@ -1,4 +1,4 @@
-"""What REST says of itself: the OpenAPI document, CORS, and the headers of routing."""
+"""Tests the OpenAPI document against the real replies, and tests CORS and the routing headers."""
 
 import json
 import re
@@ -65,7 +65,7 @@ def test_the_document_has_the_public_routes_and_says_how_bodies_are_read(mesh):
 @pytest.mark.parametrize("route", GENERATING)
 def test_any_optional_field_may_be_null(mesh, route):
     kind = openapi.OPERATIONS[route].body
-    nulls = dict.fromkeys([*kind.model_fields, *kind.refused_options(), "unknown \ud83d"])
+    nulls = dict.fromkeys([*kind.model_fields, *kind.unsupported_options(), "unknown \ud83d"])
     for fields in ({}, nulls):
         mesh.http.post(route, content=json.dumps(fields | GENERATING[route] | {"seed": 1})).raise_for_status()
     plain, with_nulls = (request.sequence for request in mesh.script.requests("decode"))
@@ -75,7 +75,7 @@ def test_any_optional_field_may_be_null(mesh, route):
 @pytest.mark.parametrize("route", GENERATING)
 def test_another_apis_option_is_refused_and_never_ignored(mesh, route):
     known = {name for other in GENERATING for name in openapi.OPERATIONS[other].body.model_fields}
-    # Every stream of the other two APIs has its usage anyway.
+    # `stream_options` is exempt, because the Responses and Messages APIs always stream their usage.
     for name in known - {*openapi.OPERATIONS[route].body.model_fields, "stream_options"}:
         error = mesh.http.post(route, json=GENERATING[route] | {name: "value"}).json()["error"]
         assert (error["param"], error["code"]) == (name, "unsupported_parameter")

@@ -1,4 +1,4 @@
-"""/v1/responses, held to the types and the stream accumulator of OpenAI's client."""
+"""Tests /v1/responses against the types and the stream accumulator of OpenAI's client."""
 
 import grpc
 import openai
@@ -105,7 +105,7 @@ def test_functions_in_a_namespace(agent):
     assert agent.client.detokenize(agent.script.last_sequence.token_ids).count('"sky.weather"') == 2
 
 
-def test_a_typed_response(agent):
+def test_a_structured_response(agent):
     class Place(BaseModel):
         city: str
 
@@ -114,15 +114,15 @@ def test_a_typed_response(agent):
         assert stream.get_final_response().output_parsed == Place(city="Paris")
 
 
-def test_a_conversation_asks_what_it_asks_as_a_chat(agent):
-    picture = {"type": "input_image", "image_url": PICTURE}
+def test_a_conversation_gives_workers_the_same_work_as_a_chat(agent):
+    image = {"type": "input_image", "image_url": PICTURE}
     items = [
-        {"role": "user", "type": None, "content": [picture, {"type": "input_text", "text": "Here?"}]},
+        {"role": "user", "type": None, "content": [image, {"type": "input_text", "text": "Here?"}]},
         {"type": "reasoning", "id": "rs", "summary": [{"type": "summary_text", "text": "Hmm."}]},
         {"type": "message", "role": "assistant", "content": [{"type": "output_text", "text": "One moment."}]},
         {"type": "function_call", "call_id": "a", "name": "weather", "arguments": PARIS},
         {"type": "function_call", "call_id": "b", "name": "clock", "arguments": "{}", "status": None},
-        {"type": "function_call_output", "call_id": "a", "output": ["Rain", picture]},
+        {"type": "function_call_output", "call_id": "a", "output": ["Rain", image]},
         {"type": "function_call_output", "call_id": "b", "output": "Error: stopped"},
         {"role": "user", "content": "So?"},
     ]
@@ -160,14 +160,14 @@ def test_a_conversation_asks_what_it_asks_as_a_chat(agent):
         ),
     ],
 )
-def test_options_ask_what_they_ask_in_a_chat(agent, own, in_a_chat):
+def test_options_give_workers_the_same_work_as_in_a_chat(agent, own, in_a_chat):
     assert work_of(agent, ROUTE, **ASK, **own) == work_of_chat(
         agent, messages=user("Hi"), tools=TOOLS, **in_a_chat
     )
     Response.model_validate(agent.http.post(ROUTE, json=ASK | own).json())
 
 
-def test_a_response_that_is_cut(agent):
+def test_a_response_that_is_truncated(agent):
     say(agent, EVERYTHING)
     last = checked_events(agent, max_output_tokens=EVERYTHING.index("ris"))[-1]
     response = last["response"]
@@ -204,6 +204,6 @@ def test_a_failure_in_a_stream(agent):
         ({"max_output_tokens": -1}, "max_output_tokens", "`max_output_tokens` is -1"),
     ],
 )
-def test_refusals_name_this_apis_fields(agent, fields, param, hint):
+def test_errors_name_this_apis_fields(agent, fields, param, hint):
     error = agent.http.post(ROUTE, json=ASK | fields).json()["error"]
     assert (error["param"], hint in error["message"], agent.script.calls) == (param, True, []), error

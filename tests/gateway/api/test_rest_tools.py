@@ -1,4 +1,4 @@
-"""Tools, reasoning and structured output in chat completions, as OpenAI's client sees them."""
+"""Tests tool calls, reasoning and structured output in chat completions, through OpenAI's client."""
 
 from itertools import accumulate
 
@@ -37,7 +37,7 @@ def test_a_reply_of_calls_alone_has_no_content_and_reasoning_can_be_left_out(age
     assert (message["content"], set(message)) == (None, {"role", "content", "tool_calls"})
 
 
-def test_a_typed_reply(agent):
+def test_a_structured_reply(agent):
     class Place(BaseModel):
         city: str
 
@@ -64,7 +64,7 @@ def test_a_typed_reply(agent):
         ({"thinking_token_budget": 3}, {"max_reasoning_tokens": 3}),
     ],
 )
-def test_each_option_asks_what_it_asks_over_grpc(agent, over_rest, over_grpc):
+def test_each_option_gives_workers_the_same_work_as_over_grpc(agent, over_rest, over_grpc):
     work = work_of_chat(agent, **ASK, **over_rest)
     assert work != work_of_chat(agent, **ASK)
     agent.client.chat("Hi", tools=TOOLS, seed=1, **over_grpc)
@@ -72,7 +72,7 @@ def test_each_option_asks_what_it_asks_over_grpc(agent, over_rest, over_grpc):
 
 
 @pytest.mark.parametrize(
-    ("meant", "spellings"),
+    ("meant", "variants"),
     [
         (
             {"json_schema": SCHEMA},
@@ -96,13 +96,13 @@ def test_each_option_asks_what_it_asks_over_grpc(agent, over_rest, over_grpc):
         ),
     ],
 )
-def test_every_spelling_of_a_format(mesh, meant, spellings):
+def test_every_way_to_request_a_format(mesh, meant, variants):
     mesh.client.generate("a", output_format=meant, seed=1)
     completing = mesh.script.last_sequence.sampling
     mesh.client.chat("a", output_format=meant, seed=1)
     chatting = mesh.script.last_sequence.sampling
     assert completing != work_of(mesh, "/v1/completions", prompt="a")[2]
-    for fields in spellings:
+    for fields in variants:
         assert work_of(mesh, "/v1/completions", prompt="a", **fields)[2] == completing
         assert work_of_chat(mesh, messages=user("a"), **fields)[2] == chatting
 

@@ -1,4 +1,4 @@
-"""A stream's role, text and finish reason come in chunks of their own, as OpenAI sends them."""
+"""Tests that a stream sends the role, the text and the finish reason in separate chunks, as OpenAI does."""
 
 import pytest
 

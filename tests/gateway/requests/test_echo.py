@@ -1,4 +1,4 @@
-"""Replies that repeat their prompts: the work is shared among choices, and its size is limited."""
+"""Tests `echo`: the choices of a prompt share the work of encoding it, and the reply's size is limited."""
 
 import grpc
 import pytest

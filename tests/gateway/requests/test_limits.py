@@ -1,4 +1,4 @@
-"""Every string, list and map of every API has a limit, and a request past one is refused cheaply."""
+"""Tests that each string, list and map of each API has a limit, and that exceeding one fails cheaply."""
 
 import json
 import tracemalloc
@@ -26,7 +26,7 @@ from gateway.requests import json_limits
 from gateway.requests.json_limits import JsonReader
 from tests.gateway.conftest import user
 
-# The benchmark sends the larger cases too.
+# The largest case that these tests send. The request_limits benchmark sends the larger ones too.
 QUICK_SIZE = 5000
 quick = settings(max_examples=150, derandomize=True, deadline=None, database=None)
 
@@ -60,8 +60,8 @@ def is_quick(case):
 
 
 def test_each_rest_field_is_refused_by_name_when_oversize_or_wrongly_typed(mesh):
-    cases = list(RestCases(mesh.http.get("/openapi.json").json()))  # It fails on a field with no limit.
-    # count_tokens has the body of /v1/messages, and an option that is not implemented is one kind of case.
+    cases = list(RestCases(mesh.http.get("/openapi.json").json()))  # Fails if a field has no limit.
+    # Drop duplicates: count_tokens has the body of /v1/messages, and each field needs one case of each kind.
     cases = {
         (case.route.removesuffix("/count_tokens"), case.path, case.kind): case
         for case in cases
@@ -276,7 +276,7 @@ def test_damaged_protobuf_is_parsed_as_protobuf_does_or_refused(place, damage):
 
 
 def weight(value):
-    """The documented count of JSON values, from the parsed value."""
+    """Return how much a parsed JSON value counts towards MAX_VALUES, by the documented rule."""
     if isinstance(value, list | dict):
         items = [*map(weight, value)] if isinstance(value, list) else [5 + weight(v) for v in value.values()]
         return 8 + sum(items) + max(len(items) - 1, 0)
@@ -335,5 +335,5 @@ def test_nesting_is_measured_outside_strings(depth, text, encoding):
         ('{"prompt": "a"}'.encode("utf-16"), "in UTF-8"),
     ],
 )
-def test_a_body_that_cannot_be_read_is_told_why(mesh, data, reason):
+def test_a_body_that_cannot_be_read_gets_the_reason(mesh, data, reason):
     assert reason in mesh.http.post("/v1/completions", content=data).json()["error"]["message"]

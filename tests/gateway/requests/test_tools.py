@@ -1,4 +1,4 @@
-"""Tools, thinking and output formats through a gateway, over gRPC and REST alike."""
+"""Tests tool calls, reasoning and structured output through a gateway, over both gRPC and REST."""
 
 import asyncio
 import threading
@@ -90,13 +90,13 @@ def test_a_resumed_stream_has_the_same_deltas_and_ids(mesh):
     assert sum(bool(call.id) for response in whole for call in response.tool_calls) == 2
 
 
-def test_one_call_ends_the_work(mesh):
+def test_generation_stops_after_one_call_if_parallel_calls_are_off(mesh):
     mesh.script.hangs = {"decode": len(REPLY) - 5}
     reply = mesh.client.chat("Hi", tools=TOOLS, parallel_tool_calls=False)
     assert (calls_of(reply), reply.finish_reason) == (CALLS[:1], "tool_calls")
 
 
-def test_no_calls_without_tools_and_no_thinking_outside_a_chat(mesh):
+def test_no_calls_without_tools_and_no_reasoning_outside_a_chat(mesh):
     reply = mesh.client.chat("Hi", tools=TOOLS, tool_choice="none", stop="now")
     assert (reply.tool_calls, reply.choices[0].stop_string) == ([], "now")
     assert mesh.script.last_sequence.token_ids == mesh.client.tokenize(user("Hi"))
@@ -113,7 +113,7 @@ def test_no_calls_without_tools_and_no_thinking_outside_a_chat(mesh):
         ({"reasoning_effort": "none", "chat_template_kwargs": {"stubborn": True}}, "<|assistant|>", 0),
     ],
 )
-def test_thinking_is_turned_off_by_the_template_or_else_by_the_worker(mesh, options, end, budget):
+def test_reasoning_is_turned_off_by_the_template_or_else_by_the_worker(mesh, options, end, budget):
     mesh.client.chat("Hi", max_tokens=1, **options)
     sequence = mesh.script.last_sequence
     assert mesh.client.detokenize(sequence.token_ids).endswith(end)
@@ -172,7 +172,7 @@ def schema(**properties):
         ({"continue_final_message": True}, "continue_final_message"),
     ],
 )
-def test_refusals_name_the_cause_and_reach_no_worker(mesh, options, named):
+def test_errors_name_the_cause_and_reach_no_worker(mesh, options, named):
     with pytest.raises(daybreak.InvalidRequestError) as caught:
         mesh.client.chat("Hi", **options)
     assert named in str(caught.value) and not mesh.script.calls
@@ -186,7 +186,7 @@ def test_a_slow_schema_is_refused_in_time(mesh, monkeypatch):
     assert mesh.client.generate("Hi", output_format={"regex": "after"}).text == REPLY
 
 
-def test_grammars_that_are_being_compiled_hold_nobody_up(mesh, monkeypatch):
+def test_grammars_that_are_being_compiled_do_not_block_other_requests(mesh, monkeypatch):
     waiting, release = [], threading.Event()
 
     async def stuck(_, question, tenant_limit):
@@ -225,7 +225,7 @@ async def test_the_asyncio_client_has_them_too(mesh):
         assert calls_of(await client.chat("Hi", tools=TOOLS)) == CALLS
 
 
-def test_the_chat_command_keeps_thinking_out_of_a_pipe(mesh):
+def test_the_chat_command_keeps_reasoning_out_of_a_pipe(mesh):
     mesh.script.tokens = [*b"<think>Hm.</think>Yes.", EOS]
     result = chat("Hi", "--url", mesh.url)
     assert (result.stdout, result.stderr) == ("Yes.\n", "Hm.\n\n")

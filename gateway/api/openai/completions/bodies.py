@@ -1,21 +1,18 @@
-"""The bodies of requests, and their translation for the core."""
+"""Parses the request bodies of chat completions, completions, /tokenize and /detokenize."""
 
 from typing import Annotated, Any, ClassVar
 
 from pydantic import Field
 
 from daybreak_core.errors import RequestError
-from gateway.api.http.body import Body, Unbuilt, documented_as
-from gateway.api.http.options import (
-    OF_OTHER_APIS,
+from gateway.api.http.body import Body, UnsupportedOptions, documented_as
+from gateway.api.http.options import GenerationBody, MaxTokens, Stops, described_as
+from gateway.api.http.unsupported import (
+    OPTIONS_OF_OTHER_APIS,
     PROMPT_FIELDS,
+    REASONING_BUDGETS,
     REMEDIES,
-    THINKING_BUDGETS,
-    UNBUILT_IN_CHATS,
-    GenerationBody,
-    MaxTokens,
-    Stops,
-    described_as,
+    UNSUPPORTED_IN_CHATS,
 )
 from gateway.api.openai.completions.messages import ChatFields, ChatMessage
 from gateway.api.openai.response_format import FormatFields, ResponseFormat
@@ -35,11 +32,15 @@ Prompts = Annotated[list[str | list[int]], Field(max_length=MAX_CHOICES)]
 
 
 class StreamOptions(Body):
+    """Asks for token usage in a stream: in a final chunk, or in every chunk with `continuous_usage_stats`."""
+
     include_usage: bool = False
     continuous_usage_stats: bool = False
 
 
 class ChoicesBody(GenerationBody, FormatFields):
+    """Holds the options that chat completions and completions share."""
+
     max_tokens: MaxTokens = None
     max_completion_tokens: MaxTokens = None
     n: int = 1
@@ -48,24 +49,26 @@ class ChoicesBody(GenerationBody, FormatFields):
     return_token_ids: bool = False
     resumable: bool = False
 
-    def _request(self, **own: Any) -> Request:
+    def _build_request(self, **api_fields: Any) -> Request:
         if self.resumable and not self.stream:
             raise RequestError("`resumable` needs `stream`. Set that to true.", param="resumable")
         check_range("max_completion_tokens", self.max_completion_tokens, *RANGES["max_tokens"])
         limits = [limit for limit in (self.max_tokens, self.max_completion_tokens) if limit is not None]
-        return super()._request(
+        return super()._build_request(
             max_tokens=min(limits, default=None),
             n=self.n,
             stop=self.stop,
             resumable=self.resumable,
             output_format=self._output_format(),
-            **own,
+            **api_fields,
         )
 
 
 class ChatBody(ChoicesBody, ChatFields):
-    unbuilt: ClassVar[Unbuilt] = {
-        **UNBUILT_IN_CHATS,
+    """Asks for the assistant's next message in a chat."""
+
+    unsupported: ClassVar[UnsupportedOptions] = {
+        **UNSUPPORTED_IN_CHATS,
         **dict.fromkeys(("audio", "prediction", "web_search_options", "moderation"), ()),
         "functions": ([],),
         "function_call": ("none", "auto"),
@@ -75,7 +78,7 @@ class ChatBody(ChoicesBody, ChatFields):
     remedies: ClassVar[dict[str, str]] = {
         **REMEDIES,
         **dict.fromkeys(("reasoning", "thinking"), "Give `reasoning_effort`."),
-        **dict.fromkeys(THINKING_BUDGETS, "Give `thinking_token_budget`."),
+        **dict.fromkeys(REASONING_BUDGETS, "Give `thinking_token_budget`."),
     }
     names: ClassVar[dict[str, str]] = {"max_reasoning_tokens": "thinking_token_budget"}
 
@@ -89,7 +92,7 @@ class ChatBody(ChoicesBody, ChatFields):
         check_range("top_logprobs", self.top_logprobs, *RANGES["logprobs"])
         if self.top_logprobs and not self.logprobs:
             raise RequestError("`top_logprobs` needs `logprobs`. Set that to true.", param="top_logprobs")
-        return self._request(
+        return self._build_request(
             prompts=[self._chat(self.messages)],
             logprobs=self.top_logprobs if self.logprobs else None,
             max_reasoning_tokens=self.thinking_token_budget,
@@ -97,7 +100,9 @@ class ChatBody(ChoicesBody, ChatFields):
 
 
 class CompletionBody(ChoicesBody):
-    unbuilt: ClassVar[Unbuilt] = {"suffix": ("",), "prompt_embeds": ()}
+    """Asks for the continuation of one or more prompts, each of which is a text or a list of token ids."""
+
+    unsupported: ClassVar[UnsupportedOptions] = {"suffix": ("",), "prompt_embeds": ()}
 
     prompt: Annotated[Any, documented_as(str | list[int] | Prompts)]
     logprobs: Annotated[int | None, described_as("logprobs")] = None
@@ -109,9 +114,9 @@ class CompletionBody(ChoicesBody):
         if several and len(self.prompt) > MAX_CHOICES:
             raise invalid_field("prompt", over_limit(list, MAX_CHOICES))
         prompts = [self._source(prompt) for prompt in (self.prompt if several else [self.prompt])]
-        if self.echo and self.n <= MAX_CHOICES:  # A larger `n` has an error of its own.
+        if self.echo and self.n <= MAX_CHOICES:  # A larger `n` fails its own range check later.
             check_echoed_length(self.n * sum(len(each.text) for each in prompts if isinstance(each, Text)))
-        return self._request(
+        return self._build_request(
             prompts=prompts,
             logprobs=self.logprobs,
             prompt_logprobs=self.logprobs if self.echo else None,
@@ -130,13 +135,14 @@ class CompletionBody(ChoicesBody):
 
 
 class TokenizeBody(ChatFields):
-    """It has exactly one of `prompt` and `messages`."""
+    """Asks for the token ids of a text or a chat. Give exactly one of `prompt` and `messages`."""
 
-    unbuilt: ClassVar[Unbuilt] = {
-        **UNBUILT_IN_CHATS,
+    unsupported: ClassVar[UnsupportedOptions] = {
+        **UNSUPPORTED_IN_CHATS,
         **PROMPT_FIELDS,
         **{
-            name: OF_OTHER_APIS[name] for name in ("system", "instructions", "input", "reasoning", "thinking")
+            name: OPTIONS_OF_OTHER_APIS[name]
+            for name in ("system", "instructions", "input", "reasoning", "thinking")
         },
         "functions": ([],),
         "suffix": ("",),
@@ -157,6 +163,7 @@ class TokenizeBody(ChatFields):
     response_format: ResponseFormat = ResponseFormat(type="text")
 
     def to_request(self) -> Request:
+        """Return a request whose only prompt is the text or chat to tokenize."""
         output_format = self.response_format.to_format("response_format")
         request = Request(prompts=[self._source()], model=self.model, output_format=output_format)
         return read_embedded_json(request, JsonReader())
@@ -177,5 +184,7 @@ class TokenizeBody(ChatFields):
 
 
 class DetokenizeBody(Body):
+    """Asks for the text of a list of token ids."""
+
     model: str | None = None
     tokens: list[int]

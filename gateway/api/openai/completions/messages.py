@@ -1,4 +1,4 @@
-"""A chat as chat completions and /tokenize take it."""
+"""Parses the messages, tools and template options of a chat, for chat completions and /tokenize."""
 
 import json
 from collections.abc import Sequence
@@ -8,21 +8,35 @@ from pydantic import field_validator
 
 from daybreak_core.chat.messages import ROLES, Chat, ImagePart, Json, Message, ToolCall, ToolChoice
 from daybreak_core.errors import RequestError
-from gateway.api.http.body import Body, Unbuilt, documented_as, text_or_list, text_or_object, validated_as
-from gateway.api.http.options import MEDIA_FIELDS, Detail, Effort, only_tools_of
+from gateway.api.http.body import (
+    Body,
+    UnsupportedOptions,
+    documented_as,
+    text_or_list,
+    text_or_object,
+    validated_as,
+)
+from gateway.api.http.options import Detail, Effort, only_tool_types
+from gateway.api.http.unsupported import MEDIA_FIELDS
 from gateway.errors import quoted
 from gateway.requests.image_urls import image_part
 from gateway.requests.limits import check_size
 
 
 class ImageUrl(Body):
+    """Gives an image as a data URL or an HTTP URL."""
+
     url: str
     detail: Detail = "auto"
 
 
 class ContentPart(Body):
-    unbuilt: ClassVar[Unbuilt] = {name: none for name, none in MEDIA_FIELDS.items() if name != "image_url"}
-    remedies: ClassVar[dict[str, str]] = dict.fromkeys(unbuilt, "Give each image as an `image_url` part.")
+    """Holds one part of a message's content: a text or an image."""
+
+    unsupported: ClassVar[UnsupportedOptions] = {
+        name: none for name, none in MEDIA_FIELDS.items() if name != "image_url"
+    }
+    remedies: ClassVar[dict[str, str]] = dict.fromkeys(unsupported, "Give each image as an `image_url` part.")
     text_fields: ClassVar[tuple[str, ...]] = ("text", "refusal")
 
     type: Annotated[str, documented_as(Literal["text", "refusal", "image_url"])] = "text"
@@ -32,7 +46,7 @@ class ContentPart(Body):
 
     @classmethod
     def lacks_text(cls, values: dict[str, Any]) -> bool:
-        """Return whether a text part lacks its text. `to_parts` refuses parts of unknown types."""
+        """Return whether a text part lacks its text. Parts of unknown types are rejected by `to_parts`."""
         is_text = values.get("image_url") is None and values.get("type") in (None, "text", "refusal")
         return is_text and super().lacks_text(values)
 
@@ -51,6 +65,8 @@ class ContentPart(Body):
 
 
 class CalledFunction(Body):
+    """Names the function of an earlier tool call, with its arguments as JSON text or as an object."""
+
     other_names: ClassVar[dict[str, str]] = dict.fromkeys(("parameters", "args", "input"), "arguments")
 
     name: str
@@ -58,12 +74,14 @@ class CalledFunction(Body):
 
     @field_validator("arguments", mode="before", json_schema_input_type=str | Json)
     @classmethod
-    def _bare_object(cls, value: object) -> object:
+    def _object_as_text(cls, value: object) -> object:
         check_size("arguments", value)
         return json.dumps(value, ensure_ascii=False) if isinstance(value, dict) else value
 
 
 class CalledTool(Body):
+    """Describes a tool call that the assistant made earlier in the chat."""
+
     other_names: ClassVar[dict[str, str]] = dict.fromkeys(("arguments", "args"), "function.arguments")
 
     id: str | None = None
@@ -72,7 +90,14 @@ class CalledTool(Body):
 
 
 class ChatMessage(Body):
-    unbuilt: ClassVar[Unbuilt] = {**MEDIA_FIELDS, "function_call": (), "audio": (), "tools": ([],)}
+    """Holds one message of a chat."""
+
+    unsupported: ClassVar[UnsupportedOptions] = {
+        **MEDIA_FIELDS,
+        "function_call": (),
+        "audio": (),
+        "tools": ([],),
+    }
     remedies: ClassVar[dict[str, str]] = dict.fromkeys(
         MEDIA_FIELDS, "Put each image in `content`, as an `image_url` part."
     )
@@ -114,6 +139,8 @@ class ChatMessage(Body):
 
 
 class Function(Body):
+    """Defines a function that the model may call. `parameters` is the JSON schema of its arguments."""
+
     other_names: ClassVar[dict[str, str]] = dict.fromkeys(("input_schema", "inputSchema"), "parameters")
 
     name: str
@@ -123,6 +150,8 @@ class Function(Body):
 
 
 class Tool(Body):
+    """Defines a tool that the model may call. Only functions are supported."""
+
     other_names: ClassVar[dict[str, str]] = dict.fromkeys(
         ("parameters", "input_schema", "inputSchema"), "function.parameters"
     )
@@ -132,18 +161,24 @@ class Tool(Body):
 
 
 class AllowedTools(Body):
+    """Limits the model to some of the request's tools. With the mode `required`, it must call one."""
+
     mode: Literal["auto", "required"] = "auto"
     tools: list[Tool]
 
 
 class ChatToolChoice(Body):
-    """The types `function` and `allowed_tools` need the field of that name."""
+    """Says whether the model may or must call tools, and which.
+
+    The type `function` needs the field `function`, and the type `allowed_tools` needs `allowed_tools`.
+    """
 
     type: Literal["auto", "none", "required", "function", "allowed_tools"] = "function"
     function: Function | None = None
     allowed_tools: AllowedTools | None = None
 
-    def rule(self) -> tuple[ToolChoice, list[str] | None]:
+    def mode_and_names(self) -> tuple[ToolChoice, list[str] | None]:
+        """Return the mode (auto, none or required) and the names of the allowed tools, or None for all."""
         match self.type, self.function, self.allowed_tools:
             case "auto" | "none" | "required" as mode, _, _:
                 return mode, None
@@ -155,24 +190,24 @@ class ChatToolChoice(Body):
 
 
 class ChatFields(Body):
-    """All that shapes a chat's prompt, but for its messages."""
+    """Holds the fields other than `messages` that affect how a chat is rendered into a prompt."""
 
-    # As they came, since the order of their keys reaches the model.
-    tools: list[Annotated[Json, validated_as(Tool), only_tools_of("function", None)]] = []
+    # The tools stay as raw JSON, because the order of their keys shows in the prompt.
+    tools: list[Annotated[Json, validated_as(Tool), only_tool_types("function", None)]] = []
     tool_choice: Annotated[ChatToolChoice, text_or_object(ChatToolChoice, "type", ToolChoice)] = (
         ChatToolChoice(type="auto")
     )
     parallel_tool_calls: bool = True
     reasoning_effort: Effort = None
     enable_thinking: bool | None = None
-    think: bool | None = None  # Ollama's name for the same.
+    think: bool | None = None  # Ollama's name for `enable_thinking`.
     chat_template_kwargs: Json = {}
     add_generation_prompt: bool = True
     continue_final_message: bool = False
 
     def _chat(self, messages: list[ChatMessage]) -> Chat:
-        mode, names = self.tool_choice.rule()
-        # Clients leave the mark on earlier messages, which were complete by the time the next one came.
+        mode, names = self.tool_choice.mode_and_names()
+        # Only the last message's flag counts. Clients leave it set on earlier messages, which are complete.
         is_continued = bool(messages) and (messages[-1].partial or messages[-1].prefix)
         return Chat(
             [message.to_message() for message in messages],

@@ -1,4 +1,4 @@
-"""A request's body, and its translation for the core."""
+"""Parses the request body of the Responses API, and converts its input items and tools to a chat."""
 
 from collections.abc import Iterator, Sequence
 from typing import Annotated, Any, ClassVar, Literal
@@ -7,21 +7,18 @@ from pydantic import BeforeValidator, Field
 
 from daybreak_core.chat.messages import Chat, ImagePart, Json, Message, ToolCall, ToolChoice
 from daybreak_core.errors import RequestError
-from gateway.api.http.body import Body, Unbuilt, text_or_list, text_or_object, unsupported
+from gateway.api.http.body import Body, UnsupportedOptions, text_or_list, text_or_object, unsupported_error
 from gateway.api.http.options import (
-    MEDIA_FIELDS,
-    REMEDIES,
-    UNBUILT_IN_CHATS,
     Detail,
     Effort,
     GenerationBody,
     MaxTokens,
     Stops,
     function_tool,
-    in_turns,
-    only_tools_of,
-    other_names_of_options,
+    merge_assistant_messages,
+    only_tool_types,
 )
+from gateway.api.http.unsupported import MEDIA_FIELDS, REMEDIES, UNSUPPORTED_IN_CHATS, other_names_of_options
 from gateway.api.openai.response_format import FormatHolder, ResponseFormat
 from gateway.requests.image_urls import image_part
 from gateway.requests.limits import MAX_NAMESPACE_TEXT, MAX_TOOLS, invalid_field
@@ -32,7 +29,9 @@ _MEDIA_REMEDIES = dict.fromkeys(MEDIA_FIELDS, "Give each image as an `input_imag
 
 
 class InputText(Body):
-    unbuilt: ClassVar[Unbuilt] = MEDIA_FIELDS
+    """Holds a text part of an input item."""
+
+    unsupported: ClassVar[UnsupportedOptions] = MEDIA_FIELDS
     remedies: ClassVar[dict[str, str]] = _MEDIA_REMEDIES
     text_fields: ClassVar[tuple[str, ...]] = ("text", "refusal")
 
@@ -45,7 +44,9 @@ class InputText(Body):
 
 
 class InputImage(Body):
-    unbuilt: ClassVar[Unbuilt] = {"file_id": ()}
+    """Holds an image part of an input item, as a data URL or an HTTP URL."""
+
+    unsupported: ClassVar[UnsupportedOptions] = {"file_id": ()}
     remedies: ClassVar[dict[str, str]] = {"file_id": "Give `image_url`."}
 
     type: Literal["input_image"]
@@ -65,7 +66,9 @@ def _parts(content: Content) -> tuple[str | ImagePart, ...]:
 
 
 class MessageItem(Body):
-    unbuilt: ClassVar[Unbuilt] = {
+    """Holds one message of the conversation."""
+
+    unsupported: ClassVar[UnsupportedOptions] = {
         **MEDIA_FIELDS,
         "partial": (False,),
         "prefix": (False,),
@@ -86,6 +89,8 @@ class MessageItem(Body):
 
 
 class ReasoningItem(Body):
+    """Holds the model's reasoning from an earlier response. `summary` is used if `content` is empty."""
+
     text_fields: ClassVar[tuple[str, ...]] = ("content",)
     text_is_optional: ClassVar[bool] = True
 
@@ -98,6 +103,8 @@ class ReasoningItem(Body):
 
 
 class CallItem(Body):
+    """Describes a function call that the model made in an earlier response."""
+
     other_names: ClassVar[dict[str, str]] = dict.fromkeys(("parameters", "args", "input"), "arguments")
 
     type: Literal["function_call"]
@@ -112,7 +119,9 @@ class CallItem(Body):
 
 
 class CallOutputItem(Body):
-    unbuilt: ClassVar[Unbuilt] = MEDIA_FIELDS
+    """Holds the result of the function call `call_id`."""
+
+    unsupported: ClassVar[UnsupportedOptions] = MEDIA_FIELDS
     remedies: ClassVar[dict[str, str]] = _MEDIA_REMEDIES
     text_fields: ClassVar[tuple[str, ...]] = ("output",)
 
@@ -125,11 +134,12 @@ class CallOutputItem(Body):
 
 
 def _with_type(item: Any) -> Any:
+    """Fill in an input item's missing `type`, and reject references to stored items."""
     if not isinstance(item, dict):
         return item
     kind = item.get("type") or ("item_reference" if "id" in item and "role" not in item else "message")
     if kind == "item_reference":
-        raise unsupported(kind, STATELESS)
+        raise unsupported_error(kind, STATELESS)
     return {**item, "type": kind}
 
 
@@ -141,7 +151,9 @@ Item = Annotated[
 
 
 class FunctionTool(Body):
-    unbuilt: ClassVar[Unbuilt] = {"defer_loading": (False,)}
+    """Defines a function that the model may call. `parameters` is the JSON schema of its arguments."""
+
+    unsupported: ClassVar[UnsupportedOptions] = {"defer_loading": (False,)}
     other_names: ClassVar[dict[str, str]] = dict.fromkeys(("input_schema", "inputSchema"), "parameters")
 
     type: Literal["function"]
@@ -152,7 +164,7 @@ class FunctionTool(Body):
 
 
 class NamespaceTool(Body):
-    """The model knows each of its functions as NAMESPACE.NAME."""
+    """Groups functions under a name. The model sees each function as NAMESPACE.NAME."""
 
     type: Literal["namespace"]
     name: str
@@ -161,12 +173,12 @@ class NamespaceTool(Body):
 
 
 Tool = Annotated[
-    FunctionTool | NamespaceTool, Field(discriminator="type"), only_tools_of("function", "namespace")
+    FunctionTool | NamespaceTool, Field(discriminator="type"), only_tool_types("function", "namespace")
 ]
 
 
 def _check_function_count(tools: Any) -> Any:
-    """Refuse too many functions, counting those in namespaces, before any is validated."""
+    """Reject a list of tools with too many functions, counting those in namespaces, before validating any."""
     if isinstance(tools, list) and len(tools) <= MAX_TOOLS:
         members = (tool.get("tools") for tool in tools if isinstance(tool, dict))
         if sum(len(each) if isinstance(each, list) else 1 for each in members) > MAX_TOOLS:
@@ -177,14 +189,18 @@ def _check_function_count(tools: Any) -> Any:
 
 
 class ResponseToolChoice(Body):
-    """The type `function` needs `name`, and `allowed_tools` needs `tools`."""
+    """Says whether the model may or must call tools, and which.
+
+    The type `function` needs `name`, and the type `allowed_tools` needs `tools`.
+    """
 
     type: Literal["auto", "none", "required", "function", "allowed_tools"]
     name: str | None = None
     mode: Literal["auto", "required"] = "auto"
     tools: list[FunctionTool] = []
 
-    def rule(self) -> tuple[ToolChoice, list[str] | None]:
+    def mode_and_names(self) -> tuple[ToolChoice, list[str] | None]:
+        """Return the mode (auto, none or required) and the names of the allowed tools, or None for all."""
         if self.type == "allowed_tools":
             return self.mode, [tool.name for tool in self.tools]
         if self.type != "function":
@@ -195,20 +211,24 @@ class ResponseToolChoice(Body):
 
 
 class TextOptions(FormatHolder):
-    unbuilt: ClassVar[Unbuilt] = {**FormatHolder.unbuilt, "verbosity": ("medium",)}
+    """Sets the format of the response's text, for structured output."""
+
+    unsupported: ClassVar[UnsupportedOptions] = {**FormatHolder.unsupported, "verbosity": ("medium",)}
 
     format: ResponseFormat = ResponseFormat(type="text")
 
 
 class ReasoningOptions(Body):
+    """Sets how much the model reasons before it answers."""
+
     effort: Effort = None
 
 
 class ResponseBody(GenerationBody):
-    """`store` is accepted, and nothing is stored."""
+    """Asks for a response to a conversation. `store` is accepted, but nothing is stored."""
 
-    unbuilt: ClassVar[Unbuilt] = {
-        **UNBUILT_IN_CHATS,
+    unsupported: ClassVar[UnsupportedOptions] = {
+        **UNSUPPORTED_IN_CHATS,
         **dict.fromkeys(("previous_response_id", "conversation", "moderation"), ()),
         "background": (False,),
         "context_management": ([],),
@@ -246,12 +266,14 @@ class ResponseBody(GenerationBody):
 
     def to_request(self) -> Request:
         if "message.output_text.logprobs" in self.include:
-            raise unsupported("message.output_text.logprobs", "Ask /v1/chat/completions for `logprobs`.")
+            raise unsupported_error(
+                "message.output_text.logprobs", "Ask /v1/chat/completions for `logprobs`."
+            )
         instructions = [Message("system", (self.instructions,))] if self.instructions else []
-        mode, names = self.tool_choice.rule()
+        mode, names = self.tool_choice.mode_and_names()
         messages = (Message("user", (i,)) if isinstance(i, str) else i.to_message() for i in self.input)
         chat = Chat(
-            instructions + in_turns(messages),
+            instructions + merge_assistant_messages(messages),
             tools=list(self._functions()),
             tool_choice=mode,
             allowed_tools=names,
@@ -259,7 +281,7 @@ class ResponseBody(GenerationBody):
             effort=self.reasoning.effort,
             template_kwargs=self.chat_template_kwargs,
         )
-        return self._request(
+        return self._build_request(
             prompts=[chat],
             max_tokens=self.max_output_tokens,
             stop=self.stop,
@@ -267,7 +289,7 @@ class ResponseBody(GenerationBody):
         )
 
     def _functions(self) -> Iterator[Json]:
-        """Yield every function in the core's shape, with its namespace's name and description."""
+        """Yield each function as a chat completions tool, with its namespace's name and description."""
         namespaces = (tool for tool in self.tools if isinstance(tool, NamespaceTool))
         copied = sum((len(each.name) + len(each.description)) * len(each.tools) for each in namespaces)
         if copied > MAX_NAMESPACE_TEXT:

@@ -1,4 +1,4 @@
-"""A choice as a response's output items, and the events that build them."""
+"""Encodes a generation's deltas as a Responses API object, or as the stream of events that builds one."""
 
 import itertools
 from collections.abc import Iterable, Iterator
@@ -19,6 +19,8 @@ EVENT_PREFIXES = {
 
 
 class ResponseReply(BlockReply[ResponseBody]):
+    """Encodes the reply of /v1/responses. Each content block becomes one output item."""
+
     def __init__(self, generation: Generation, body: ResponseBody) -> None:
         super().__init__(generation, body)
         self._sequence_numbers = itertools.count()
@@ -34,7 +36,10 @@ class ResponseReply(BlockReply[ResponseBody]):
         return self._encode_events([{"type": f"response.{response['status']}", "response": response}])
 
     def failure(self, failure: Failure) -> str:
-        """Some clients heed only the first event, and only its inner `error`; some only the second."""
+        """Return an `error` event followed by a `response.failed` event.
+
+        Some clients read only the first event, and only its nested `error`. Others read only the second.
+        """
         error = failure.for_openai()["error"]
         code = {400: "invalid_prompt", 429: "rate_limit_exceeded"}.get(failure.status, "server_error")
         response = self._response_so_far() | {
@@ -78,7 +83,9 @@ class ResponseReply(BlockReply[ResponseBody]):
             "temperature": sampling["temperature"],
             "top_p": sampling["top_p"],
             "tools": [tool.model_dump() for tool in body.tools],
-            "tool_choice": choice.type if choice.rule()[1] is None else choice.model_dump(exclude_unset=True),
+            "tool_choice": choice.type
+            if choice.mode_and_names()[1] is None
+            else choice.model_dump(exclude_unset=True),
             "parallel_tool_calls": body.parallel_tool_calls,
         }
 
@@ -124,6 +131,7 @@ class ResponseReply(BlockReply[ResponseBody]):
         return f"{ID_PREFIXES[block.kind]}_{self._generation.id}{block.index}"
 
     def _item_event(self, block: OutputBlock, kind: str, **fields: object) -> Json:
+        """Return an event of the type `kind` about a block's output item, with the given extra fields."""
         event = {"type": kind, "item_id": self._id(block), "output_index": block.index, **fields}
         if block.kind != "call":
             event["content_index"] = 0
