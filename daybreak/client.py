@@ -21,7 +21,7 @@ from daybreak.requests import (
     prompt_request,
     tokenize_request,
 )
-from daybreak.retries import DEFAULT_ADDRESS, GatewayList, RetryState
+from daybreak.retries import DEFAULT_ADDRESS, ClientRetryState, GatewayList
 from daybreak.v1.inference_pb2 import GenerateRequest, ListModelsRequest
 from daybreak.v1.inference_pb2_grpc import InferenceStub
 
@@ -138,7 +138,7 @@ class Client:
         self.close()
 
     def _call_unary(self, method: str, request: object) -> Any:
-        state = RetryState(self._gateways, request, method)
+        state = ClientRetryState(self._gateways, request, method)
         while True:
             try:
                 return state.call(self._stubs)
@@ -146,7 +146,7 @@ class Client:
                 time.sleep(state.retry_delay(error))
 
     def _stream(self, request: GenerateRequest) -> Generator[Delta, None, None]:
-        state = RetryState(self._gateways, request)
+        state = ClientRetryState(self._gateways, request)
         while not state.complete:
             call = state.call(self._stubs)
             try:
@@ -235,7 +235,7 @@ class AsyncClient:
         await self.close()
 
     async def _call_unary(self, method: str, request: object) -> Any:
-        state = RetryState(self._gateways, request, method)
+        state = ClientRetryState(self._gateways, request, method)
         while True:
             try:
                 return await state.call(self._stubs)
@@ -243,7 +243,7 @@ class AsyncClient:
                 await asyncio.sleep(state.retry_delay(error))
 
     async def _stream(self, request: GenerateRequest) -> AsyncGenerator[Delta, None]:
-        state = RetryState(self._gateways, request)
+        state = ClientRetryState(self._gateways, request)
         while not state.complete:
             call = state.call(self._stubs)
             try:

@@ -59,7 +59,7 @@ class GatewayList:
         self.preferred = 0  # The index of the gateway that new requests use, until that gateway fails.
 
 
-class RetryState:
+class ClientRetryState:
     """Tracks one request across its attempts: the gateway to call, the failures, and the output received.
 
     The client makes a `call`, passes each streamed response to `read`, and after an error waits for
