@@ -1,7 +1,7 @@
-"""Flags of `daybreak serve`, for the commands that take some of them."""
+"""Turns the flags of `daybreak serve` into Typer options, for `serve` and the commands that share some."""
 
 import os
-from typing import Annotated, Any, get_args
+from typing import Annotated, Any
 
 import typer
 
@@ -12,17 +12,28 @@ from daybreak_core.settings import Settings
 ModelArgument = Annotated[str, typer.Argument(metavar="MODEL", help="A Hugging Face name or a folder.")]
 
 
-def serve_option(name: str, help: str | None = None) -> Any:
-    """Typer only collects the text, and `resolve` checks it."""
+def serve_option(name: str, help: str | None = None, panel: str | None = None) -> Any:
+    """Return the Typer option for the settings field `name`, optionally with other help text.
+
+    Typer only collects the text. `resolve` validates it, as it does variables and the config file.
+    """
     flag = FLAGS[name]
-    choices = "" if flag.metavar else f"{', '.join(get_args(flag.kind))}. "
+    choices = f" Choices: {', '.join(flag.choices)}." if flag.choices and not flag.metavar else ""
     return typer.Option(
-        flag.spelling, metavar=flag.metavar or "NAME", help=choices + (help or flag.help), hidden=flag.hidden
+        flag.spelling,
+        metavar=None if flag.kind is bool else flag.metavar or "NAME",
+        help=(help or flag.help) + choices,
+        hidden=flag.hidden,
+        show_default=False,
+        rich_help_panel=panel,
     )
 
 
 def settings_of(context: typer.Context) -> Settings:
-    """From those of the command's parameters that are flags of `serve`, or else from their variables."""
+    """Return the settings that the running command's parameters give.
+
+    Only parameters that are flags of `serve` count. One that is left out falls back to its variable.
+    """
     options = {name: value for name, value in context.params.items() if name in FLAGS}
     variables = [FLAGS[name].variable for name in options]
     return resolve(options, None, {name: os.environ.get(name, "") for name in variables})

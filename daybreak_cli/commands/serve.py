@@ -1,15 +1,16 @@
-"""`daybreak serve` and its options."""
+"""Defines `daybreak serve`, which has one option for each field of `Settings`."""
 
 import inspect
 import os
 import signal
-from typing import Annotated, Any, get_args
+from collections.abc import Iterator
+from typing import Annotated, Any
 
 import typer
 
 from daybreak_cli.launcher.configuration import resolve
-from daybreak_cli.launcher.flags import GROUPS, Flag
-from daybreak_core.settings import Settings
+from daybreak_cli.launcher.flags import GROUPS
+from daybreak_cli.options import serve_option
 from daybreak_core.telemetry.logs import configure_logging
 
 
@@ -18,44 +19,32 @@ def serve(config: str | None, **options: Any) -> None:
 
     Each option is also DAYBREAK_<OPTION> in the environment, and a key of the --config file.
     """
-    # Until the event loop takes over, SIGTERM unwinds as Ctrl-C does, so a download cleans up.
+    # Until the event loop takes over, SIGTERM raises KeyboardInterrupt, so that a download cleans up.
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     configure_logging("daybreak")
     settings = resolve(options, config, os.environ)
-    from daybreak_cli.launcher.startup import start  # Slow to import, and of no use to the client commands.
+    from daybreak_cli.launcher.startup import start  # Slow to import, and the other commands do not need it.
 
     start(settings)
 
 
-def _parameter(flag: Flag, group: str) -> inspect.Parameter:
-    """Typer only collects the text. `resolve` checks it, as it does the environment's and the file's."""
-    default = getattr(Settings, flag.name, None)
-    text = f"{flag.help} Default: {default}." if default and "Default" not in flag.help else flag.help
-    if flag.name == "model":
-        return _keyword("model", str, typer.Argument(metavar="MODEL", help=text, show_default=False))
-    if not flag.metavar and flag.kind is not bool:
-        text = f"{', '.join(get_args(flag.kind))}. {text}"
-    option = typer.Option(
-        flag.spelling,
-        metavar=None if flag.kind is bool else flag.metavar or "NAME",
-        help=text,
-        hidden=flag.hidden,
-        show_default=False,
-        rich_help_panel=group,
-    )
-    return _keyword(flag.name, bool if flag.kind is bool else str, option)
+def _annotations() -> Iterator[tuple[str, Any]]:
+    """Yield the name and the Typer annotation of each parameter of `serve`."""
+    yield "config", Annotated[str | None, typer.Option(metavar="FILE", help="A TOML file of these options.")]
+    for title, flags in GROUPS.items():
+        for flag in flags:
+            if flag.name == "model":
+                option = typer.Argument(metavar="MODEL", help=flag.help, show_default=False)
+            else:
+                option = serve_option(flag.name, panel=title)
+            yield flag.name, Annotated[(bool if flag.kind is bool else str) | None, option]
 
 
-def _keyword(name: str, kind: Any, info: Any) -> inspect.Parameter:
-    annotation = Annotated[kind | None, info]
-    return inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=annotation)
-
-
-# Typer reads a command's options from its signature.
+# A function's signature is Typer's only public way to declare options, so `serve` is given the full one.
+serve.__annotations__ = dict(_annotations())
 serve.__signature__ = inspect.Signature(  # type: ignore[attr-defined]
     [
-        _keyword("config", str, typer.Option(metavar="FILE", help="A TOML file of these options.")),
-        *(_parameter(flag, group) for group, flags in GROUPS.items() for flag in flags),
+        inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=annotation)
+        for name, annotation in serve.__annotations__.items()
     ]
 )
-serve.__annotations__ = {name: p.annotation for name, p in inspect.signature(serve).parameters.items()}

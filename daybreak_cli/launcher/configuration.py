@@ -1,19 +1,23 @@
-"""From the command line, the environment and a config file, in that order of strength, to Settings."""
+"""Builds `Settings` from the command line, the environment and a config file, in that order of precedence.
+
+Each value keeps its origin, so that an error can name the flag, variable or key that the user has to change.
+"""
 
 import difflib
 import logging
 import os
 import tomllib
 from collections.abc import Mapping
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from pydantic import TypeAdapter, ValidationError
 
-from daybreak_cli.launcher.flags import FLAGS, GATEWAY, NOTICES, Flag
+from daybreak_cli.launcher.flags import FLAGS, Flag
 from daybreak_core.errors import SetupError
 from daybreak_core.settings import Settings
+from daybreak_core.settings.fields import GATEWAY
 from daybreak_core.text import read_text
 
 logger = logging.getLogger(__name__)
@@ -21,47 +25,57 @@ logger = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class Given:
+    """Holds a value that the user gave, before validation, with where it came from."""
+
     value: Any
-    # As the user wrote it, for messages.
+    # The flag, variable or key as the user wrote it, for messages.
     origin: str
-    # What a relative path is relative to.
+    # The folder from which a relative path starts.
     folder: Path = Path()
 
 
 def resolve(options: Mapping[str, Any], config: str | None, environment: Mapping[str, str]) -> Settings:
-    """`options` holds the command line's values by flag name, with None for those not given."""
+    """Merge and validate the user's settings, and check that the chosen role uses them.
+
+    `options` holds the command line's values by field name, with None for those not given. `config` is the
+    value of --config. Raises SetupError for a bad value or combination.
+    """
     if config == "":
         raise SetupError("--config is empty. Give it a file, or leave it out.")
     config = config or environment.get("DAYBREAK_CONFIG")
-    typed = {name: Given(value, FLAGS[name].spelling) for name, value in options.items() if value is not None}
+    command_line = {
+        name: Given(value, FLAGS[name].spelling) for name, value in options.items() if value is not None
+    }
     given = (_read_file(Path(os.path.expanduser(config))) if config else {}) | _read_environment(environment)
-    given |= typed
+    given |= command_line
     values = {name: validated(FLAGS[name], entry) for name, entry in given.items()}
 
     role = values.get("role")
     if role and "redis" not in values and not values.get("prepare_only"):
         raise SetupError("--role needs --redis, the server through which the services find each other.")
     if "join" in values:
-        _check_joining(given, typed)
+        _check_joining(given, command_line)
     for name in values:
-        if name in NOTICES and values[name]:
-            logger.warning(NOTICES[name])
+        if FLAGS[name].ignored_because and values[name]:
+            logger.warning("%s has no effect: %s.", FLAGS[name].spelling, FLAGS[name].ignored_because)
         elif (role or "mesh") in FLAGS[name].used_by or values[name] is False:
             continue
         elif role is None:
             raise SetupError(f"{given[name].origin} is for one service. Add --role, or leave it out.")
-        elif name in typed:  # A file or an environment is often shared by all the roles.
+        elif name in command_line:  # A file or an environment is often shared by all the roles.
             logger.warning("%s has no effect with --role %s.", FLAGS[name].spelling, role)
-    return Settings(**{field.name: values[field.name] for field in fields(Settings) if field.name in values})
+    return Settings(**values)
 
 
-def _check_joining(given: Mapping[str, Given], typed: Mapping[str, Given]) -> None:
+def _check_joining(given: Mapping[str, Given], command_line: Mapping[str, Given]) -> None:
+    """Refuse the flags that conflict with --join, and warn of those that it ignores."""
     for name, entry in given.items():
         if name in ("role", "redis", "mesh_token"):
             raise SetupError(
                 f"--join starts workers with that mesh's own settings. Leave {entry.origin} out."
             )
-        if name in typed and name != "api_key" and (FLAGS[name].used_by == GATEWAY or name == "metrics_port"):
+        needs_gateway = FLAGS[name].used_by == GATEWAY or name == "metrics_port"
+        if needs_gateway and name in command_line and name != "api_key":
             logger.warning("%s has no effect with --join, which starts no gateway.", entry.origin)
 
 
@@ -100,6 +114,10 @@ def _read_file(path: Path) -> dict[str, Given]:
 
 
 def validated(flag: Flag, given: Given) -> Any:
+    """Return the value parsed as the flag's type, with a path made absolute.
+
+    Raises SetupError, whose message names the value's origin and never quotes a secret.
+    """
     value = given.value
     subject = f"{given.origin} is {'not valid' if flag.secret else repr(value)}"
     if isinstance(value, str):

@@ -14,15 +14,16 @@ import threading
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import asdict, fields
-from pathlib import Path
-from typing import TYPE_CHECKING, NoReturn, get_args
+from dataclasses import asdict
+from typing import TYPE_CHECKING, NoReturn, get_type_hints
+
+from pydantic import TypeAdapter
 
 from daybreak_cli.launcher.memory import settle_heap, trim_regularly, tune_malloc
 from daybreak_core.errors import SetupError
 from daybreak_core.host.resources import executor_threads
 from daybreak_core.mesh.shutdown import Departure
-from daybreak_core.settings import Settings, Speculation
+from daybreak_core.settings import Settings
 from daybreak_core.telemetry.logs import configure_logging
 
 if TYPE_CHECKING:
@@ -132,13 +133,13 @@ def encode_settings(settings: Settings) -> bytes:
 
 
 def decode_settings(line: bytes) -> Settings:
-    values = json.loads(line)
-    names = [field.name for field in fields(Settings) if Path in (field.type, *get_args(field.type))]
-    paths = {name: Path(values[name]) for name in names if values[name]}
-    if speculation := values["speculative_config"]:
-        values["speculative_config"] = Speculation(**speculation)
-    tuples = {name: tuple(value) for name, value in values.items() if isinstance(value, list)}
-    return Settings(**values | paths | tuples)
+    """Rebuild the settings that `encode_settings` wrote.
+
+    Only the plain types are restored. The launcher has run the validators, and has filled in values, such as
+    an empty mesh token, that a user may not give.
+    """
+    plain_types, values = get_type_hints(Settings), json.loads(line)
+    return Settings(**{name: TypeAdapter(plain_types[name]).validate_python(values[name]) for name in values})
 
 
 def _stop_with_launcher() -> None:

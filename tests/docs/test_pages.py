@@ -1,29 +1,28 @@
-"""What can be checked of every page without running it. tests/operations/test_guides.py runs some."""
+"""Checks every docs page without running its commands. tests/operations/test_guides.py runs some."""
 
 import ast
 import re
 import shlex
-from itertools import chain
-from typing import Literal, get_args, get_origin
 from urllib.parse import unquote, urlsplit
 
 import pytest
 import typer
 
-from daybreak_cli.launcher.flags import GROUPS
+from daybreak_cli.launcher.flags import FLAGS
 from daybreak_cli.main import app
 from daybreak_core.architectures.registry import FAMILIES
 from tests.docs.commands import ADD_A_MODEL, FOLLOWED, RULES, commands_of, files_written_by, rule_for
 from tests.docs.pages import PAGES, ROOT, SHELLS, anchors, blocks, inline, links, shell_commands
 
 COMMAND = typer.main.get_command(app)
-CHOICES = {
-    flag.spelling: get_args(flag.kind) for flag in chain(*GROUPS.values()) if get_origin(flag.kind) is Literal
-}
+CHOICES = {flag.spelling: flag.choices for flag in FLAGS.values() if flag.choices}
 
 
-def is_taken(option, name, value):
-    """Capitals and variables stand for any value. Only choices and bounded numbers are judged."""
+def accepts_value(option, name, value):
+    """Return whether an option accepts a value. Only choices and bounded numbers are checked.
+
+    A placeholder in capitals, or a shell variable, always passes.
+    """
     if not re.fullmatch(r"-?[a-z0-9_.]+", value) or value == "...":
         return True
     if option.metavar == "NAME" and name in CHOICES:
@@ -37,7 +36,10 @@ def is_taken(option, name, value):
 
 
 def fault_in(words):
-    """What the real command would refuse in the words after `daybreak`. Parts may be left out."""
+    """Return why the real command would refuse the words after `daybreak`, or None if it would not.
+
+    Required arguments may be left out.
+    """
     command, positionals, words = COMMAND, 0, iter(words)
     for word in words:
         options = {name: each for each in command.params for name in (*each.opts, *each.secondary_opts)}
@@ -49,7 +51,7 @@ def fault_in(words):
                 return f"`{command.name}` has no option {name}"
             if not options[name].is_flag:
                 value = value if has_value else next(words, "")
-                if not all(is_taken(options[name], name, each) for each in value.split("|")):
+                if not all(accepts_value(options[name], name, each) for each in value.split("|")):
                     return f"{name} does not take {value}"
         elif subcommands := getattr(command, "commands", None):
             if word not in (*subcommands, "--help"):
@@ -62,7 +64,7 @@ def fault_in(words):
 
 
 def daybreak_lines(line):
-    """The words after each `daybreak` that is a command, less those that stand for unknown options."""
+    """Return the arguments of each `daybreak` command in a shell line, without placeholders like OPTIONS."""
     lexer = shlex.shlex(line, posix=True, punctuation_chars="&;<>()")
     lexer.whitespace_split, commands = True, [[]]
     for word in lexer:

@@ -1,4 +1,4 @@
-"""What the chart renders, and what a real Kubernetes API makes of it."""
+"""Checks what the chart renders, and that a real Kubernetes API server accepts it."""
 
 import json
 
@@ -28,7 +28,10 @@ CANARY = {
 
 
 def dry_run(kubectl, objects):
-    """A group's pods are also checked by themselves, as a custom kind's definition checks less."""
+    """Have the API server validate the objects without creating them, and return kubectl's result.
+
+    A LeaderWorkerSet's pod templates are also sent by themselves, since its custom definition checks less.
+    """
     pods = [
         {
             "apiVersion": "v1",
@@ -122,9 +125,9 @@ def test_only_gateways_have_a_token_and_it_patches_only_their_config_map(kubectl
     assert not may("roles-gateway", "patch", "configmap/other")
     assert not may("roles-gateway", "get", "configmap/other")
     assert not may("roles-gateway", "get", "secret/roles")
-    for values, holders in (({}, ["db-gateway"]), ({"promotions": {"enabled": False}}, [])):
+    for values, with_token in (({}, ["db-gateway"]), ({"promotions": {"enabled": False}}, [])):
         pods = {name: pod for (_, name), each in render(values=values).items() for pod in pod_templates(each)}
-        assert [name for name, pod in pods.items() if "serviceAccountToken" in json.dumps(pod)] == holders
+        assert [name for name, pod in pods.items() if "serviceAccountToken" in json.dumps(pod)] == with_token
         assert not any(pod["spec"]["automountServiceAccountToken"] for pod in pods.values())
 
 
@@ -282,6 +285,10 @@ def test_values_stay_text(kubectl):
         ({"decode": {"replica": 2}}, "replica"),
         ({"options": {"max-num-seq": 2}}, "max-num-seq"),
         ({"options": {"api-key": "secret"}}, "api-key"),
+        ({"options": {"quantization": "awq"}}, "quantization"),
+        ({"options": {"max-num-seqs": 0}}, "max-num-seqs"),
+        ({"options": {"nnodes": "two"}}, "nnodes"),
+        ({"options": {"device": ""}}, "device"),
         ({"decode": {"options": {"nnodes": 2}}}, "does not divide"),
         ({"decode": {"autoscaling": {"maxReplicas": 2, "queue": 1}}}, "prometheusUrl"),
         ({"vision": {"autoscaling": {"maxReplicas": 2, "queue": 1}}}, "0 replicas"),
@@ -306,5 +313,5 @@ def test_a_mistake_stops_the_installation(values, message):
 
 def test_each_flag_is_an_option_unless_the_chart_decides_it():
     schema = json.loads((CHART / "values.schema.json").read_text())
-    options = {f"--{name}" for name in schema["definitions"]["options"]["propertyNames"]["enum"]}
+    options = {f"--{name}" for name in schema["definitions"]["flags"]["properties"]}
     assert options == {flag.spelling for flag in FLAGS.values() if not flag.hidden} - DECIDED_BY_THE_CHART

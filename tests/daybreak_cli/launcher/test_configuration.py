@@ -1,16 +1,19 @@
-"""Flags, the environment and the config file."""
+"""Tests how flags, the environment and the config file become `Settings`."""
 
 import re
 from dataclasses import fields
 from pathlib import Path
 
 import pytest
+from typer.testing import CliRunner
 
 from daybreak_cli.launcher.configuration import resolve
 from daybreak_cli.launcher.flags import FLAGS
 from daybreak_cli.launcher.service import decode_settings, encode_settings
+from daybreak_cli.main import app
 from daybreak_core.errors import SetupError
-from daybreak_core.settings import Settings
+from daybreak_core.settings import Settings, Speculation
+from scripts.generate_settings import generated_files
 
 CONFIG = (
     'served-model-name = "modèle"\n\nmax_num_seqs = 3\nenforce-eager = true\n[hf-overrides]\nrope_theta = 5\n'
@@ -28,12 +31,34 @@ def config(tmp_path):
 
 
 def test_every_setting_has_a_flag_and_every_public_flag_is_documented():
-    flagless = {field.name for field in fields(Settings)} - set(FLAGS)
-    assert not flagless
+    assert {field.name for field in fields(Settings)} == set(FLAGS)
     page = (Path(__file__).parents[3] / "docs" / "configuration.md").read_text()
     assert [
         flag.spelling for flag in FLAGS.values() if not flag.hidden and f"`{flag.spelling}" not in page
     ] == []
+
+
+def test_the_reference_tables_and_the_helm_schema_are_up_to_date():
+    assert not [path for path, text in generated_files().items() if path.read_text() != text], (
+        "Run `make settings`."
+    )
+
+
+def test_the_help_has_every_public_flag_and_no_markdown():
+    text = CliRunner().invoke(app, ["serve", "--help"], env={"COLUMNS": "300"}).output
+    shown = set(re.findall(r"^\W+?(--[a-z-]+) ", text, re.MULTILINE)) - {"--config", "--help"}
+    assert shown | {"MODEL"} == {flag.spelling for flag in FLAGS.values() if not flag.hidden}
+    assert ".md" not in text and "`" not in text
+
+
+def test_settings_built_in_code_ignore_the_environment(monkeypatch):
+    monkeypatch.setenv("DAYBREAK_PORT", "1")
+    assert Settings("owner/name") == Settings(model="owner/name", port=8000)
+
+
+def test_secrets_stay_out_of_the_repr():
+    names = ("api_key", "launcher_key", "redis", "mesh_token")
+    assert "hunter2" not in repr(Settings(**dict.fromkeys(names, "hunter2")))
 
 
 def test_flags_beat_the_environment_which_beats_the_file(config):
@@ -129,7 +154,14 @@ def test_flags_with_no_effect_get_a_notice(caplog):
     ]
 
 
-def test_settings_reach_a_child_unchanged():
-    settings = Settings(chat_template=Path("/a\nb"), hf_overrides={"x": {"y": [1.5]}}, mesh_token="é", port=1)
+@pytest.mark.parametrize(
+    "settings",
+    [
+        Settings(chat_template=Path("/a\nb"), hf_overrides={"x": {"y": [1.5]}}, mesh_token="é", port=1),
+        Settings(speculative_config=Speculation(4, 1, 3), allowed_hosts=("a", "b"), mesh_token=""),
+        Settings(model="/not-utf-8-\udcff", cache_dir=Path("/not-utf-8-\udcff")),
+    ],
+)
+def test_settings_reach_a_child_unchanged(settings):
     [line] = encode_settings(settings).splitlines()
     assert decode_settings(line) == settings
