@@ -1,4 +1,4 @@
-# A container for each role, on the CPU. docs/deployment.md has the commands.
+# Runs a container for each role, on the CPU. docs/deployment.md has the commands.
 name: daybreak
 
 x-image: &image
@@ -27,13 +27,13 @@ x-service: &service
     AWS_ACCESS_KEY_ID:
     AWS_SECRET_ACCESS_KEY:
     AWS_SESSION_TOKEN:
-  # One download, and one copy of the packed weights in memory.
+  # With a shared cache, the model is downloaded once and the packed weights are in memory once.
   volumes: [cache:/cache]
   healthcheck:
     test: [CMD, python3, -c, "import urllib.request as r; r.urlopen('http://127.0.0.1:9500/ready')"]
     interval: 5s
     start_period: 30m
-  # The drain, and the 10 s in which a service then ends itself.
+  # This covers the drain, and the 10 s in which a service then exits.
   stop_grace_period: 35s
 
 services:

@@ -1,4 +1,4 @@
-"""The Helm chart, as helm renders it."""
+"""Runs helm on the chart, and parses the objects that it renders."""
 
 import json
 import subprocess
@@ -19,7 +19,7 @@ class HelmError(Exception):
 
 
 def helm(*arguments, example=None, values=None):
-    """`values` go over those of the example."""
+    """Run a helm command on the chart, and return its output. `values` override those of `example`."""
     files = ["--values", CHART / "examples" / f"{example}.yaml"] if example else []
     command = [find_program("helm"), *arguments, CHART, *files, "--values", "-"]
     result = subprocess.run(
@@ -31,13 +31,13 @@ def helm(*arguments, example=None, values=None):
 
 
 def render(example=None, values=None, release="db"):
-    """The objects, by kind and name."""
+    """Render the chart, and return its Kubernetes objects by (kind, name)."""
     text = helm("template", "--namespace", NAMESPACE, release, example=example, values=values)
     return {(each["kind"], each["metadata"]["name"]): each for each in yaml.safe_load_all(text) if each}
 
 
 def pod_templates(workload):
-    """One for each pod of a replica. Empty for an object that makes no pods."""
+    """Return the template of each pod in one replica of a workload, or [] if the object makes no pods."""
     spec = workload.get("spec", {})
     if group := spec.get("leaderWorkerTemplate"):
         return [group["leaderTemplate"], *[group["workerTemplate"]] * (group["size"] - 1)]

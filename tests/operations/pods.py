@@ -1,8 +1,8 @@
-"""Runs a chart's pods as local processes, doing the parts of the kubelet, the DNS and LeaderWorkerSet.
+"""Runs a chart's pods as local processes, standing in for the kubelet, the DNS and LeaderWorkerSet.
 
 Each pod has a loopback address of its own, so its ports are the rendered ones. Its arguments and variables
-are the rendered ones too, but that mount paths become folders, a Service's name the address of its pod, and
-0.0.0.0 the pod's own address.
+are the rendered ones too, except that a mount path becomes a local folder, a Service's name becomes its pod's
+address, and 0.0.0.0 becomes the pod's own address.
 """
 
 import base64
@@ -23,19 +23,21 @@ from tests.operations.servers import accepts, running
 
 
 def expand(text, variables):
-    """As the kubelet does: $(NAME) is an earlier variable, and $$ is $."""
+    """Expand variables in `text` as the kubelet does: $(NAME) is an earlier variable, and $$ is $."""
     return re.sub(
         r"\$\$|\$\((\w+)\)", lambda found: variables.get(found[1], found[0]) if found[1] else "$", text
     )
 
 
 def loopback_addresses():
-    """In a random range, as another run may be using the same ports."""
+    """Return loopback addresses from a random range, since another run may use the same ports."""
     network = f"127.{random.SystemRandom().randrange(1, 255)}.{random.SystemRandom().randrange(256)}"
     return (f"{network}.{host}" for host in itertools.count(1))
 
 
 class Pod(Server):
+    """Runs one pod's container as a `daybreak serve` process, with the pod's probes and preStop hook."""
+
     def __init__(self, template, address, arguments, variables):
         assert arguments[0] == "serve"
         super().__init__(*arguments[1:], **variables)
@@ -43,7 +45,7 @@ class Pod(Server):
         (self._container,) = template["spec"]["containers"]
 
     def __exit__(self, *_):
-        self.process.send_signal(signal.SIGINT)  # Nothing is left to drain for.
+        self.process.send_signal(signal.SIGINT)  # SIGINT skips the drain, which no client needs.
         super().__exit__()
 
     def endpoint(self, name):
@@ -70,7 +72,9 @@ class Pod(Server):
 
 
 class Cluster(contextlib.ExitStack):
-    """`secrets` holds each Secret's bytes by key, and `claims` each PersistentVolumeClaim's folder.
+    """Runs rendered workloads as local processes, and stops them on exit.
+
+    `secrets` holds each Secret's bytes by key, and `claims` each PersistentVolumeClaim's folder.
 
     With `kubectl`, projected volumes are filled from its API server, and pods are given that server's
     address. Without it they stay empty, so no pod has a token.
@@ -123,6 +127,7 @@ class Cluster(contextlib.ExitStack):
         self.enter_context(running(command, self._folder / f"{address}.log", lambda: accepts(address, port)))
 
     def _resolve(self, template, address, variables):
+        """Create a pod's volumes, and return its arguments and variables with local paths and addresses."""
         (container,) = template["spec"]["containers"]
         volumes = {volume["name"]: volume for volume in template["spec"].get("volumes", ())}
         mounts = {

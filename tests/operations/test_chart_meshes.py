@@ -1,4 +1,4 @@
-"""Each example's pods, run as local processes: on the CPU, with a tiny model, and fewer of them."""
+"""Runs each example's pods as local processes: on the CPU, with a tiny model, and with fewer replicas."""
 
 import json
 import math
@@ -29,7 +29,7 @@ def tiny(folder):
 
 @pytest.fixture
 def own_secrets(redis_url, tmp_path):
-    """Those that the examples with a Redis of their own name."""
+    """Return the Secrets that the examples with an external Redis refer to."""
     files = zip(("ca.crt", "tls.crt", "tls.key"), certify(tmp_path / "authority"), strict=True)
     return {
         "daybreak-mesh": {"mesh-token": b"token", "api-key": b"key\n", "redis-url": redis_url.encode()},
@@ -61,14 +61,14 @@ def stream(http, length, on_first=lambda: None):
     return tokens
 
 
-def ask_about_a_picture(http):
+def ask_about_an_image(http):
     response = http.post("/v1/chat/completions", json={"messages": picture_question(), "max_tokens": 4})
     assert response.status_code == 200, response.text
     assert response.headers["x-daybreak-route"] == "split"
 
 
 def watch(cluster, folder):
-    """A Prometheus that labels series as the chart's PodMonitor asks."""
+    """Return a Prometheus that scrapes the pods, and labels series as the chart's PodMonitor does."""
     targets = [
         {
             "targets": [pod.endpoint("metrics")],
@@ -81,7 +81,7 @@ def watch(cluster, folder):
 
 
 def measure(prometheus, trigger):
-    """KEDA takes one number, or no series, which is -1 here."""
+    """Return the single number that a KEDA trigger's query gives, or -1 if it gives no series."""
     [(_, value)] = prometheus.query(trigger["metadata"]["query"]) or [({}, -1)]
     assert math.isfinite(value)
     return value
@@ -91,10 +91,10 @@ def test_the_cluster_example_with_a_worker_on_two_hosts(checkpoint, own_secrets,
     folder = checkpoint("kimi_k31")
     key = daybreak("key", tmp_path / "keys.toml", "--admin").stdout.strip()
     own_secrets["daybreak-keys"] = {"keys.toml": (tmp_path / "keys.toml").read_bytes()}
-    widths = "--tensor-parallel-size=2", "--enable-expert-parallel"
+    parallelism = "--tensor-parallel-size=2", "--enable-expert-parallel"
     packed = tmp_path / "node" / "daybreak"
     daybreak(
-        "serve", folder, "--prepare-only", "--role=decode", "--cache-dir", packed, *widths
+        "serve", folder, "--prepare-only", "--role=decode", "--cache-dir", packed, *parallelism
     ).check_returncode()
 
     alone = dict.fromkeys(("nnodes", "tensor-parallel-size", "pipeline-parallel-size"), 1)
@@ -131,7 +131,7 @@ def test_the_cluster_example_with_a_worker_on_two_hosts(checkpoint, own_secrets,
         eventually(lambda: len(prometheus.query("daybreak_ready == 1")) == 5)
         eventually(lambda: prometheus.query("rate(daybreak_request_queue_time_seconds_count[2m]) == 0"))
         assert all(measure(prometheus, trigger) <= 0 for trigger in triggers)
-        ask_about_a_picture(http)
+        ask_about_an_image(http)
         expected = stream(http, 60)
         eventually(lambda: all(measure(prometheus, trigger) >= 0 for trigger in triggers))
 
@@ -150,13 +150,13 @@ def test_the_edge_and_cloud_examples_form_one_mesh(checkpoint, own_secrets, tmp_
         assert cluster.pods.keys() == {"cloud-vision", "cloud-prefill", "shop-gateway", "shop-decode"}
         http = client(cluster, "shop", "key")
         eventually(lambda: [each["state"] for each in services(http)] == ["ready"] * 4)
-        ask_about_a_picture(http)
+        ask_about_an_image(http)
         assert services(http)[-1]["kv_bytes_received"] > 0
 
 
 @pytest.fixture(scope="module")
 def one_server(checkpoint, tmp_path_factory):
-    """Its values, the running cluster, and a client."""
+    """Run the one-server example, and yield its values, the cluster and an HTTP client."""
     folder = checkpoint("llama")
     values = {
         "model": tiny(folder),
@@ -189,7 +189,7 @@ def test_a_burst_calls_for_a_worker_which_takes_load_and_later_drains(one_server
         eventually(lambda: measure(prometheus, trigger) == 0)
         try:
             replies = threads.map(keep_asking, range(clients))
-            # The worker has only two seats, so what exceeds the threshold waits at the gateway.
+            # The worker runs only two requests at once, so the rest wait at the gateway.
             load = eventually(lambda: (value := measure(prometheus, trigger)) > threshold and value)
             (added,) = cluster.add_replica("db-decode")
             added.wait_until_ready()
@@ -220,7 +220,7 @@ def test_a_promotion_outlasts_every_pod_until_helm_rolls_it_back(checkpoint, kub
     release = "--kubeconfig", kubeconfig, "--namespace", NAMESPACE, "db"
 
     def new_pods(name):
-        """Redis and every emptyDir start empty."""
+        """Return a fresh cluster, in which Redis and every emptyDir start empty."""
         (tmp_path / name).mkdir()
         return Cluster(tmp_path / name, claims={"models": folder.parent}, kubectl=kubectl)
 

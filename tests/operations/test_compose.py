@@ -1,4 +1,4 @@
-"""The Compose file, as Compose reads it, and its containers' commands as local processes."""
+"""Has Compose read the Compose file, and runs its containers' commands as local processes."""
 
 import contextlib
 import json

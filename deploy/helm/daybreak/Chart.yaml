@@ -1,6 +1,6 @@
 apiVersion: v2
 name: daybreak
-description: A split inference server for quantized models, with one workload for each role
+description: An LLM inference server with disaggregated prefill and decode, with one workload for each role
 type: application
 version: 0.2.0
 appVersion: "0.2.0"

@@ -1,4 +1,4 @@
-# docs/kubernetes.md explains these, and examples/ has whole installations.
+# docs/kubernetes.md explains these values, and examples/ has complete installations.
 
 model:
   # A Hugging Face name, an object store's URL, or a folder under /models.
@@ -14,12 +14,12 @@ model:
 options:
   drain-timeout: 120
 
-# A role takes its own `options` over those above, and any key of `pods`. With 0 replicas it is left out.
+# A role may override `options` and any key of `pods`. A role with 0 replicas is not deployed.
 #
 # A worker's options also shape its pods. `device` picks an entry of `devices`, the parallel sizes give the
 # number of devices, and `nnodes` above 1 makes each replica a group of that many pods, in a LeaderWorkerSet.
 #
-# `autoscaling` needs KEDA and `monitoring.prometheusUrl`. `replicas` is then the least number.
+# `autoscaling` needs KEDA and `monitoring.prometheusUrl`. `replicas` is then the minimum.
 #   autoscaling:
 #     maxReplicas: 8
 #     queue: 48       # Requests for each replica, running or waiting.
@@ -29,7 +29,7 @@ gateway:
   replicas: 1
   options:
     host: 0.0.0.0
-# A model that takes images needs one.
+# A model that takes images needs at least one vision replica.
 vision:
   replicas: 0
 prefill:
@@ -41,9 +41,9 @@ kvstore:
   # The spec of each node's PersistentVolumeClaim. Without one, blocks are kept only in memory.
   claim: {}
 
-# Each has vision, prefill and decode workers of its own, and may override `model.source`, `model.revision`,
-# `model.name`, `options` and those roles. The first serves at installation, and stays until `daybreak rollout`
-# promotes another or its entry is removed.
+# Each revision has its own vision, prefill and decode workers, and may override `model.source`, `model.revision`,
+# `model.name`, `options` and those roles. The first revision gets the traffic at installation, and keeps it until
+# `daybreak rollout` promotes another or its entry is removed.
 revisions:
   - name: default
 
@@ -53,9 +53,9 @@ promotions:
   # If false, give gateways a persistent `cache`, or use a Redis with persistence.
   enabled: true
 
-# For the pods of every role. Also: nodeSelector, tolerations, affinity, topologySpreadConstraints,
+# Settings for the pods of every role. Other keys: nodeSelector, tolerations, affinity, topologySpreadConstraints,
 # priorityClassName, runtimeClassName, schedulerName, hostNetwork, labels, annotations, envFrom, volumes and
-# volumeMounts, each as Kubernetes has it.
+# volumeMounts, each with its Kubernetes meaning.
 pods:
   resources: {}
   # For example: {HF_ENDPOINT: https://mirror.example.com}
@@ -79,7 +79,8 @@ pods:
     readOnlyRootFilesystem: true
     capabilities: {drop: [ALL]}
 
-# By a worker's `device`: the device plugin's resource, and keys of `pods`. Other roles count as `cpu`.
+# Settings for each value of a worker's `device` option: the image's suffix, the device plugin's resource, and any
+# key of `pods`. Gateways and store nodes count as `cpu`.
 devices:
   cpu:
     imageSuffix: -cpu
@@ -92,7 +93,7 @@ devices:
     imageSuffix: -ascend
     resource: huawei.com/Ascend910
     securityContext:
-      # The Ascend runtime mounts the driver into the root.
+      # The Ascend runtime mounts the driver into the root file system.
       readOnlyRootFilesystem: false
 
 # A pod runs REPOSITORY:TAG with its device's suffix. No image is published: build and push them.
@@ -106,26 +107,26 @@ image:
 
 # Names of Secrets that you make. No secret is ever a value of this chart.
 secrets:
-  # With mesh-token, api-key, and redis-password or redis-url. Default: one is generated, and kept on upgrades.
+  # Holds mesh-token, api-key, and redis-password or redis-url. Default: a generated Secret, kept on upgrades.
   existing: ""
-  # Its keys become variables of the pods that read the model: HF_TOKEN, AWS_ACCESS_KEY_ID and so on.
+  # Holds variables for the pods that read the model: HF_TOKEN, AWS_ACCESS_KEY_ID and so on.
   model: ""
-  # With keys.toml, from `daybreak key`.
+  # Holds keys.toml, from `daybreak key`.
   apiKeys: ""
-  # With tls.crt and tls.key, for both APIs.
+  # Holds tls.crt and tls.key, for both APIs.
   apiTls: ""
-  # With ca.crt, tls.crt and tls.key, for mutual TLS between services.
+  # Holds ca.crt, tls.crt and tls.key, for mutual TLS between services.
   meshTls: ""
 
 # An existing ServiceAccount, such as one that may read the model's bucket.
 serviceAccountName: ""
 
-# The gateway's: REST on port 8000, and gRPC on 50051.
+# The gateways' Service, with REST on port 8000, and gRPC on 50051.
 service:
   type: ClusterIP
   annotations: {}
 
-# One Redis without persistence, from the CPU image. Also: nodeSelector, tolerations, affinity, priorityClassName.
+# One Redis without persistence, from the CPU image. Other keys: nodeSelector, tolerations, affinity, priorityClassName.
 redis:
   # If false, `secrets.existing` must have redis-url.
   enabled: true
@@ -143,12 +144,12 @@ networkPolicy:
   peers: []
 
 monitoring:
-  # Where KEDA asks.
+  # The Prometheus server that KEDA queries for autoscaling.
   prometheusUrl: ""
   # These two need the Prometheus Operator. Without a PodMonitor, pods have prometheus.io/ annotations.
   podMonitor: false
   alerts: false
-  # A ConfigMap, labelled for Grafana's sidecar.
+  # Installs the dashboard as a ConfigMap, labelled for Grafana's sidecar.
   dashboard: false
-  # For all three, such as the label by which your Prometheus selects them.
+  # Labels for those three objects, such as the one by which your Prometheus selects them.
   labels: {}

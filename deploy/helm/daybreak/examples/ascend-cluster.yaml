@@ -1,5 +1,5 @@
-# A large MoE that takes images, on an air-gapped cluster of Atlas A2 nodes with eight NPUs each. The widths are
-# an example: `daybreak plan` works them out for your model.
+# A large MoE that takes images, on an air-gapped cluster of Atlas A2 nodes with eight NPUs each. The parallel
+# sizes are an example: `daybreak plan` works them out for your model.
 # It needs the Ascend device plugin and runtime, LeaderWorkerSet, KEDA and the Prometheus Operator.
 
 model:
@@ -33,9 +33,9 @@ devices:
     nodeSelector: {example.com/pool: general}
   npu:
     nodeSelector: {workerselector: dls-worker-node}
-    # A whole group of spare nodes is rare.
+    # A whole group of spare nodes is rare, so an update stops a replica before it starts the new one.
     rollingUpdate: {maxSurge: 0, maxUnavailable: 1}
-    # Make it on each node with `install -d -o 1000 -g 1000 /var/cache/daybreak`.
+    # Create this folder on each node with `install -d -o 1000 -g 1000 /var/cache/daybreak`.
     cache:
       hostPath: {path: /var/cache/daybreak, type: Directory}
     # The addresses of the NPUs' own network ports.
@@ -74,7 +74,7 @@ decode:
     enable-expert-parallel: true
   autoscaling:
     maxReplicas: 6
-    # Three quarters of a group's seats, which are 8 replicas of 64.
+    # Three quarters of what a group can run: 8 data-parallel replicas with 64 sequences each.
     queue: 384
     behavior:
       # A group takes long to load, so it is kept through a lull.

@@ -1,10 +1,10 @@
-# The cloud's half of edge plus cloud: images and prompts on GPUs, for every site that installs edge.yaml.
+# The cloud half of an edge-and-cloud mesh: vision and prefill on GPUs, for every site that installs edge.yaml.
 # The sites must reach these nodes' addresses, and the Redis, whose redis-url must be rediss://.
 
 model:
   source: HuggingFaceTB/SmolVLM-256M-Instruct
 
-# An edge decodes on other devices, so nothing that rounds is left to a device's default.
+# An edge decodes on other devices, so the numerics are set here and not left to each device's default.
 options:
   zone: cloud
   device: cuda
@@ -18,7 +18,7 @@ secrets:
 redis:
   enabled: false
 
-# A worker then advertises its node's address. A node holds at most one pod of each role.
+# With hostNetwork, a worker advertises its node's address. A node holds at most one pod of each role.
 pods:
   hostNetwork: true
   rollingUpdate: {maxSurge: 0, maxUnavailable: 1}

@@ -1,11 +1,11 @@
-# One site's half of edge plus cloud: a gateway and a CPU decode worker, which only call outwards.
+# One site of an edge-and-cloud mesh: a gateway and a CPU decode worker, which only call outwards.
 # The model, the numerics and both Secrets are those of cloud.yaml.
 
 model:
   source: HuggingFaceTB/SmolVLM-256M-Instruct
 
 options:
-  # Give each site its own.
+  # Give each site its own zone.
   zone: edge-shop
   quantization: w8a8
   dtype: float16
@@ -18,7 +18,7 @@ redis:
   enabled: false
 
 pods:
-  # Make it with `install -d -o 1000 -g 1000 /var/cache/daybreak`.
+  # Create this folder with `install -d -o 1000 -g 1000 /var/cache/daybreak`.
   cache:
     hostPath: {path: /var/cache/daybreak, type: Directory}
 

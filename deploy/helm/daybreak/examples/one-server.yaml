@@ -1,4 +1,4 @@
-# One server with two NVIDIA GPUs: one computes prompts and the other decodes. It needs only the device plugin.
+# One server with two NVIDIA GPUs: one for prefill and one for decode. It needs only the device plugin.
 
 model:
   source: ibm-granite/granite-3.1-1b-a400m-instruct
@@ -8,7 +8,7 @@ options:
   quantization: w8a8
 
 pods:
-  # Make it with `install -d -o 1000 -g 1000 /var/cache/daybreak`. Weights are then fetched and packed once.
+  # Create this folder with `install -d -o 1000 -g 1000 /var/cache/daybreak`. Weights are then fetched and packed once.
   cache:
     hostPath: {path: /var/cache/daybreak, type: Directory}
 

@@ -3,7 +3,7 @@ app.kubernetes.io/name: daybreak
 app.kubernetes.io/instance: {{ quote .Release.Name }}
 {{- end }}
 
-{{/* From the root, the object's name, and any more labels. */}}
+{{/* Renders an object's metadata. Takes the root, the object's name, and any dicts of further labels. */}}
 {{- define "daybreak.metadata" -}}
 {{- $root := index . 0 -}}
 name: {{ index . 1 | quote }}
@@ -16,6 +16,7 @@ labels:
   {{- end }}
 {{- end }}
 
+{{/* Renders a variable's reference to the release's Secret. Takes the root and the key. */}}
 {{- define "daybreak.secretKey" -}}
 {{- $root := index . 0 -}}
 valueFrom:
@@ -24,22 +25,24 @@ valueFrom:
     key: {{ index . 1 }}
 {{- end }}
 
-{{/* Empty if gateways may not write their ConfigMap. `--reuse-values` gives no default for a value that the last release lacked. */}}
+{{/* Gives "true" if gateways may write their ConfigMap, and otherwise nothing. `promotions` may be missing, since
+`--reuse-values` gives no default for a value that the installed chart lacked. */}}
 {{- define "daybreak.savesPromotions" }}
   {{- if dig "enabled" true (.Values.promotions | default dict) }}true{{ end }}
 {{- end }}
 
-{{/* The gateways' ServiceAccount. Empty for the namespace's default one. */}}
+{{/* Gives the name of the gateways' ServiceAccount, or nothing for the namespace's default one. */}}
 {{- define "daybreak.gatewayAccount" }}
   {{- .Values.serviceAccountName | default (and (include "daybreak.savesPromotions" .) (printf "%s-gateway" .Release.Name)) }}
 {{- end }}
 
-{{/* A user's value as an argument or a variable, in which the kubelet would otherwise expand $(NAME). */}}
+{{/* Gives a user's value as text for an argument or a variable, escaped so that the kubelet does not expand $(NAME). */}}
 {{- define "daybreak.text" }}
   {{- ternary . (toRawJson .) (kindIs "string" .) | replace "$" "$$" }}
 {{- end }}
 
-{{/* From a list of pod settings, as JSON. Later ones win, but lists add up, and a volume has one source. */}}
+{{/* Merges a list of pod settings, and gives JSON. Later ones win, but tolerations, envFrom, volumes and volumeMounts
+are concatenated, and `cache` is replaced whole, since a volume has one source. */}}
 {{- define "daybreak.layered" }}
   {{- $all := dict }}
   {{- range . }}
@@ -55,7 +58,7 @@ valueFrom:
   {{- toJson $all }}
 {{- end }}
 
-{{/* From the root and a workload: the fields of a pod's spec that say where and as whom it runs. */}}
+{{/* Renders the fields of a pod's spec that say where and as whom it runs. Takes the root and a workload. */}}
 {{- define "daybreak.placement" -}}
 {{- $values := (index . 0).Values -}}
 {{- $w := index . 1 -}}
@@ -73,7 +76,7 @@ imagePullSecrets:
 {{- end }}
 {{- end }}
 
-{{/* From the root and a workload. */}}
+{{/* Renders a container's image and pull policy. Takes the root and a workload. */}}
 {{- define "daybreak.image" -}}
 {{- $root := index . 0 -}}
 {{- $image := $root.Values.image -}}

@@ -1,4 +1,5 @@
-{{/* Each of these takes the root and a workload. A pod's template also takes whether it leads its replica. */}}
+{{/* These render a pod's template and its parts. Each takes the root, a workload, and whether the pod is its
+replica's leader. */}}
 
 {{- define "daybreak.pod" -}}
 {{- $root := index . 0 -}}
@@ -24,7 +25,7 @@ spec:
   hostNetwork: true
   dnsPolicy: ClusterFirstWithHostNet
   {{- end }}
-  # The gateway's pause, the drain, and the 10 s in which a service then ends itself.
+  # This covers the gateway's preStop sleep, the drain, and the 10 s in which a service then exits.
   terminationGracePeriodSeconds: {{ add 5 (dig "drain-timeout" 25 $w.options) 10 }}
   containers:
     - name: {{ $w.role }}
@@ -49,7 +50,7 @@ spec:
         preStop:
           exec: {command: [sleep, "5"]}
         {{- end }}
-      # /health answers while weights are fetched and packed, so these need not know how long that takes.
+      # /health answers while weights are fetched and packed, so the probes need not allow for that time.
       startupProbe:
         httpGet: {path: /health, port: metrics}
         periodSeconds: 2
@@ -83,7 +84,7 @@ spec:
     {{- with $w.volumes }}{{ toYaml . | nindent 4 }}{{ end }}
 {{- end }}
 
-{{/* Volume mounts, each with its volume's source unless a claim template provides it. */}}
+{{/* Lists the volume mounts, each with its volume's source unless a claim template provides the volume. */}}
 {{- define "daybreak.mounts" -}}
 {{- $values := (index . 0).Values -}}
 {{- $w := index . 1 -}}
@@ -95,7 +96,7 @@ spec:
 {{- end }}
 {{- if and $values.model.volume (ne $w.role "kvstore") }}
 {{- $volume := deepCopy $values.model.volume }}
-{{- /* A claim that is only mounted read-only still has every file given to fsGroup by the kubelet. */}}
+{{- /* Unless the claim itself is read-only, the kubelet changes the group of every file to fsGroup. */}}
 {{- with $volume.persistentVolumeClaim }}
   {{- $_ := set . "readOnly" (dig "readOnly" true .) }}
 {{- end }}
@@ -129,7 +130,7 @@ spec:
 {{- end }}
 {{- end }}
 
-{{/* A role's own options are arguments, so that one which the role does not use gets a notice. */}}
+{{/* Renders the arguments. A role's own options go here, so that one which it does not use logs a notice. */}}
 {{- define "daybreak.args" -}}
 {{- $secrets := (index . 0).Values.secrets -}}
 {{- $w := index . 1 -}}
@@ -142,7 +143,7 @@ spec:
 {{- end }}
 {{- if gt (int $w.hosts) 1 }}
 - --node-rank=$(LWS_WORKER_INDEX)
-{{- /* The leader binds this address, before its name may resolve. */}}
+{{- /* The leader binds this address, and its DNS name may not resolve yet, so it uses its IP address. */}}
 - --master-addr=$({{ ternary "POD_IP" "LWS_LEADER_ADDRESS" (index . 2) }})
 {{- end }}
 {{- if $w.claim }}
@@ -174,6 +175,7 @@ spec:
 {{- end }}
 {{- end }}
 
+{{/* Renders the variables: secrets, the model, and the options that roles share. */}}
 {{- define "daybreak.env" -}}
 {{- $root := index . 0 -}}
 {{- $w := index . 1 -}}

@@ -1,5 +1,5 @@
 {{/*
-Every workload, as a JSON list. Each is its role's values with all layers merged, and what follows from them:
+Gives every workload, as a JSON list. A workload is one role's merged values, with these derived keys added:
 
   name, role, revision, model     the gateway and the store go with the first revision
   options, ownOptions             all its options, and the names of those that the role itself sets
@@ -27,6 +27,7 @@ Every workload, as a JSON list. Each is its role's values with all layers merged
   {{- toJson $all }}
 {{- end }}
 
+{{/* Gives one workload as JSON. Takes the root, an entry of `revisions`, and a role. */}}
 {{- define "daybreak.workload" }}
   {{- $root := index . 0 }}
   {{- $revision := index . 1 }}
@@ -40,7 +41,7 @@ Every workload, as a JSON list. Each is its role's values with all layers merged
       {{- $_ := set $options $name $value }}
     {{- end }}
   {{- end }}
-  {{- /* It has no /models, and every role refuses a file that is not there. */}}
+  {{- /* A store node has no /models mount, and every role refuses a path to a missing file. */}}
   {{- if eq $role "kvstore" }}
     {{- $_ := unset $options "chat-template" }}
   {{- end }}
@@ -100,13 +101,13 @@ Every workload, as a JSON list. Each is its role's values with all layers merged
   {{- toJson $w }}
 {{- end }}
 
-{{/* From the values and an entry of `revisions`: its model's name in the API. */}}
+{{/* Gives a revision's model name in the API. Takes the values and an entry of `revisions`. */}}
 {{- define "daybreak.modelName" }}
   {{- $model := (index . 0).model }}
   {{- dig "model" "name" $model.name (index . 1) | default (dig "model" "source" $model.source (index . 1)) }}
 {{- end }}
 
-{{/* The mistakes that the schema cannot see. */}}
+{{/* Fails on the mistakes in the values that the schema cannot express. */}}
 {{- define "daybreak.check" }}
   {{- if not (or .Values.redis.enabled .Values.secrets.existing) }}
     {{- fail "redis.enabled is false, so secrets.existing must name a Secret that has redis-url." }}
@@ -130,7 +131,8 @@ Every workload, as a JSON list. Each is its role's values with all layers merged
   {{- end }}
 {{- end }}
 
-{{/* From the root and every workload. A pod on the host's network calls from its node's address, with no labels. */}}
+{{/* Fails if the network policy would block a hostNetwork pod, whose calls come from its node's address and match
+no pod selector. Takes the root and the list of workloads. */}}
 {{- define "daybreak.checkHostNetwork" }}
   {{- $values := (index . 0).Values }}
   {{- $onHost := list }}
@@ -147,7 +149,7 @@ Every workload, as a JSON list. Each is its role's values with all layers merged
   {{- end }}
 {{- end }}
 
-{{/* From a workload. A store node keeps its disk, and with it its share of the blocks. */}}
+{{/* Gives a workload's apiVersion and kind. Store nodes are a StatefulSet, so that each keeps its disk and blocks. */}}
 {{- define "daybreak.kind" }}
   {{- if gt (int .hosts) 1 -}}
     {apiVersion: leaderworkerset.x-k8s.io/v1, kind: LeaderWorkerSet}

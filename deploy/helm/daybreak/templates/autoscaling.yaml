@@ -22,14 +22,14 @@ spec:
   {{- end }}
   triggers:
     {{- with .queue }}
-    # Running requests count too, or a role that had just enough replicas would seem to need none.
+    # Running requests count too, or a role with just enough replicas would have an empty queue and scale down.
     - name: queue
       type: prometheus
       metricType: AverageValue
       metadata:
         serverAddress: {{ toJson $prometheus }}
         threshold: {{ toJson . | quote }}
-        # While no series is scraped, the count stays as it is.
+        # While no series is scraped, the replica count stays as it is.
         ignoreNullValues: "false"
         query: >-
           sum(daybreak_num_requests_running{ {{- $own -}} })
@@ -37,7 +37,7 @@ spec:
           {{- if not (has $w.role (list "gateway" "kvstore")) }}
           + sum(daybreak_num_requests_waiting{ {{- $own -}} })
           {{- end }}
-          {{- /* Gateways send decode only what it has seats for, so its queue is theirs. */}}
+          {{- /* Gateways send decode only as many requests as it can run, so its backlog is in their queues. */}}
           {{- if eq $w.role "decode" }}
           + (sum(daybreak_num_requests_waiting{ {{- $atGateway -}} }) or vector(0))
           {{- end }}

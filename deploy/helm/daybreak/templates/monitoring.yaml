@@ -10,7 +10,7 @@ spec:
     matchLabels:
       {{- include "daybreak.releaseSelector" . | nindent 6 }}
   jobLabel: app.kubernetes.io/name
-  # As daybreak_workload, by which the scaling queries pick their series.
+  # This becomes the label daybreak_workload, by which the autoscaling queries select their series.
   podTargetLabels: [daybreak/workload]
   podMetricsEndpoints:
     - {port: metrics, interval: 10s}

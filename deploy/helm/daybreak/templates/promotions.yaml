@@ -11,7 +11,7 @@ metadata:
   {{- include "daybreak.metadata" (list . $name) | nindent 2 }}
 data:
   name: {{ quote $name }}
-  # It is here, and not among the gateways' arguments, so that adding a revision restarts nothing.
+  # This list is here, and not among the gateways' arguments, so that adding a revision restarts nothing.
   revisions.json: {{ toJson $listed | quote }}
 {{- if include "daybreak.savesPromotions" . }}
 ---
@@ -33,7 +33,7 @@ subjects:
     namespace: {{ quote .Release.Namespace }}
 {{- if not .Values.serviceAccountName }}
 ---
-# Not the namespace's default account, whose token any other pod may hold.
+# Gateways get an account of their own, since any other pod may hold the default account's token.
 apiVersion: v1
 kind: ServiceAccount
 metadata:

@@ -7,7 +7,7 @@ metadata:
   {{- include "daybreak.metadata" (list . $name) | nindent 2 }}
 spec:
   replicas: 1
-  # Two at once would split the mesh, which outlasts a short absence.
+  # Two Redis pods at once would split the mesh, whereas it tolerates a short outage.
   strategy: {type: Recreate}
   selector:
     matchLabels: {daybreak/workload: {{ $name }}}

@@ -9,7 +9,7 @@ spec:
   {{- if not $w.autoscaling }}
   replicas: {{ int $w.replicas }}
   {{- else if $.Release.IsUpgrade }}
-  {{- /* But until that has set the count, it is helm's field, and leaving it out would reset it to 1. */}}
+  {{- /* But helm owns `replicas` until the autoscaler first sets it, and omitting it then would reset it to 1. */}}
   {{- $live := lookup $kind.apiVersion $kind.kind $.Release.Namespace $w.name }}
   {{- range dig "metadata" "managedFields" list $live }}
   {{- if and (eq .manager "helm") (eq .operation "Apply") (hasKey (dig "fieldsV1" "f:spec" dict .) "f:replicas") }}
