@@ -1,4 +1,4 @@
-"""The `daybreak` command."""
+"""Registers the subcommands of `daybreak`, and provides its entry point."""
 
 import importlib.metadata
 import sys
@@ -23,7 +23,7 @@ from daybreak_cli.commands.verify import verify
 from daybreak_cli.output import print_error
 from daybreak_core.errors import SetupError
 
-# Typer's own tracebacks print local variables, among them keys.
+# Typer's own tracebacks print local variables, which may hold API keys.
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 for command in (
     serve,
@@ -57,10 +57,11 @@ def _options(
         bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Print the version.")
     ] = False,
 ) -> None:
-    """Serve quantized models through a mesh of vision, prefill and decode services."""
+    """Serve LLMs with disaggregated vision, prefill and decode services."""
 
 
 def main() -> None:
+    """Run the command line. A SetupError is printed without a traceback, and gives exit status 1."""
     try:
         app(prog_name="daybreak")
     except SetupError as error:

@@ -14,7 +14,7 @@ _cancelled: contextvars.ContextVar[threading.Event | None] = contextvars.Context
 
 
 class _WorkCancelled(BaseException):
-    """Unwinds cancelled work. It is no `Exception`, so that handlers for bad input let it pass."""
+    """Unwinds cancelled work. It is not an `Exception`, so handlers for bad input do not catch it."""
 
 
 def raise_if_cancelled() -> None:

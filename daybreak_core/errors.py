@@ -1,15 +1,19 @@
-"""Failures that a user can mend. Their text names the cause and the remedy, and needs no traceback."""
+"""Defines the errors that a user can fix. Each message names the cause and the remedy."""
 
-# The code of a call whose batch the model failed on. Any request in it, or the device, may be the cause.
+# The error code of a request that was in a batch whose forward pass failed. The cause may be any request in
+# that batch, or the device.
 STEP_FAILED = "step_failed"
 
 
 class SetupError(Exception):
-    """The service cannot start: a flag, the model, a port or Redis is at fault."""
+    """Reports that a command or a service cannot start, because of a flag, the model, a port or Redis."""
 
 
 class RequestError(Exception):
-    """One request is at fault. It becomes a 400 or INVALID_ARGUMENT."""
+    """Reports an invalid request, and becomes HTTP 400 or gRPC INVALID_ARGUMENT.
+
+    `param` names the field at fault, and `code` is a machine-readable reason, as in OpenAI's error objects.
+    """
 
     def __init__(self, message: str, *, param: str | None = None, code: str | None = None) -> None:
         super().__init__(message)

@@ -1,4 +1,7 @@
-"""The file of tenants and their hashed API keys. docs/reliability.md shows its format."""
+"""Parses --api-keys-file, the TOML file of tenants and hashed API keys.
+
+docs/reliability.md describes the format.
+"""
 
 import contextlib
 import hashlib
@@ -37,29 +40,33 @@ class _Table(BaseModel):
 
 
 class Key(_Table):
+    """Holds one `[[keys]]` table: an API key's hash, its tenant, and whether it is an admin key."""
+
     sha256: Annotated[str, AfterValidator(_digest)]
     tenant: TenantName = DEFAULT_TENANT
     admin: bool = False
 
 
 class Terms(_Table):
-    """What a tenant may use. A quota that is unset has no limit."""
+    """Holds a tenant's weight in fair queueing (`share`) and its quotas. A quota of None is unlimited."""
 
     share: float = Field(1, ge=0.001, le=1_000_000)
     requests_per_minute: int | None = Field(None, ge=1)
     tokens_per_minute: int | None = Field(None, ge=1)
-    # It has a default, since one tenant's journals could otherwise fill the Redis of all.
+    # This quota has a default, since one tenant's stream journals could otherwise fill the shared Redis.
     resumable_bytes_per_minute: int | None = Field(64 * 2**20, ge=1)
 
 
 class KeyFile(_Table):
+    """Holds the validated contents of a key file."""
+
     version: Literal[1]
     keys: list[Key] = []
     tenants: dict[TenantName, Terms] = {}
 
 
 def hash_key(key: bytes) -> str:
-    """Keys are long and random, so a slow or salted hash would add nothing."""
+    """Return an API key's SHA-256 in hexadecimal. Keys are long and random, so they need no slow hash."""
     return hashlib.sha256(key).hexdigest()
 
 
@@ -73,7 +80,10 @@ def intact_keys(text: str) -> set[Key]:
 
 
 def parse_key_file(text: str, path: Path) -> KeyFile:
-    """No message quotes a value, which might be a key in the wrong place."""
+    """Parse and validate the text of a key file. `path` is only used in messages.
+
+    Raises SetupError. No message quotes a value, because that might be an API key in the wrong place.
+    """
     try:
         table: dict[str, Any] = tomllib.loads(text)
     except tomllib.TOMLDecodeError as error:

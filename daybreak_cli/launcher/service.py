@@ -1,5 +1,7 @@
-"""The process of one service, started by `--role` or, as `python -m daybreak_cli.launcher.service`, by the
-launcher.
+"""Runs one service as the whole of a process, and turns signals into a drain or a stop.
+
+With --role, `daybreak serve` calls `run_service` itself. Otherwise the launcher runs this module in a child
+process for each service.
 """
 
 import asyncio
@@ -19,7 +21,7 @@ from typing import TYPE_CHECKING, NoReturn, get_type_hints
 
 from pydantic import TypeAdapter
 
-from daybreak_cli.launcher.memory import settle_heap, trim_regularly, tune_malloc
+from daybreak_cli.launcher.memory import freeze_heap, trim_regularly, tune_malloc
 from daybreak_core.errors import SetupError
 from daybreak_core.host.resources import executor_threads
 from daybreak_core.mesh.shutdown import Departure
@@ -31,6 +33,7 @@ if TYPE_CHECKING:
 
 logger = logging.getLogger(__name__)
 
+# The package whose `service.serve` runs each role.
 PACKAGES = {
     "gateway": "gateway",
     "vision": "vision_svc",
@@ -38,8 +41,9 @@ PACKAGES = {
     "decode": "decode_svc",
     "kvstore": "kvstore",
 }
+# How long a cancelled service may take to clean up before SIGALRM ends its process.
 STOP_SECONDS = 5
-# How long a service that has stopped waits for the collector to take its last spans.
+# How long a service that has stopped waits for the OpenTelemetry collector to take its last spans.
 FLUSH_SECONDS = 1
 
 
@@ -47,20 +51,23 @@ _launcher_has_ended = threading.Event()
 
 
 def on_stop_signal(callback: Callable[[], object], on_sigterm: Callable[[], object] | None = None) -> None:
+    """Call `callback` on SIGINT and SIGHUP, and on SIGTERM too unless `on_sigterm` is given."""
     loop = asyncio.get_running_loop()
     loop.add_signal_handler(signal.SIGINT, callback)
     loop.add_signal_handler(signal.SIGTERM, on_sigterm or callback)
-    if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # As nohup leaves it.
+    if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # Under nohup, SIGHUP stays ignored.
         loop.add_signal_handler(signal.SIGHUP, callback)
 
 
 def open_metrics_port(role: str | None, settings: Settings) -> "MetricsPort | None":
-    """In a whole mesh, the gateway's process has it."""
+    """Start the server for --metrics-port, or return None if this process is not the one to have it.
+
+    When the launcher runs the whole mesh, only the gateway's process has the port.
+    """
     if not settings.metrics_port or not (settings.role or settings.node_rank or role == "gateway"):
         return None
-    from daybreak_core.telemetry.metrics_server import (
-        MetricsPort,  # It imports gRPC, which must wait for `configure_logging`.
-    )
+    # This imports gRPC, which must wait for `configure_logging`.
+    from daybreak_core.telemetry.metrics_server import MetricsPort
 
     return MetricsPort(settings)
 
@@ -68,7 +75,11 @@ def open_metrics_port(role: str | None, settings: Settings) -> "MetricsPort | No
 def run_service(
     role: str, settings: Settings, report: Callable[[str], object], port: "MetricsPort | None" = None
 ) -> NoReturn:
-    """Serve until a signal or a drain, then end the process. `report` gets the text of a SetupError."""
+    """Serve `role` until it is stopped or drained, and then exit the process.
+
+    If the service raises SetupError, `report` is called with the message. `port` is the metrics server, if
+    the caller has already started it.
+    """
     tune_malloc()
     trim_regularly()
     loop = asyncio.new_event_loop()
@@ -84,15 +95,15 @@ def run_service(
 async def _serve(
     role: str, settings: Settings, report: Callable[[str], object], port: "MetricsPort | None"
 ) -> int:
+    """Run the service with signal handlers in place, and return the process's exit status."""
     service = importlib.import_module(f"{PACKAGES[role]}.service")
-    from daybreak_core.mesh.grpcio_patch import (
-        free_abandoned_batches,  # gRPC is imported after logging is set up.
-    )
+    # This imports gRPC, which must wait for `configure_logging`.
+    from daybreak_core.mesh.grpcio_patch import free_abandoned_batches
 
-    free_abandoned_batches()
-    departure = Departure(on_ready=settle_heap)
+    departure = Departure(on_ready=freeze_heap)
 
     async def serve() -> None:
+        free_abandoned_batches()
         if opened := port or open_metrics_port(role, settings):
             opened.watch(departure.nodes)
         await service.serve(settings, departure=departure)
@@ -102,14 +113,14 @@ async def _serve(
     def stop() -> None:
         if not task.cancelling():
             task.cancel()
-            signal.alarm(STOP_SECONDS)  # Unhandled, so it ends even a process that is stuck.
+            signal.alarm(STOP_SECONDS)  # SIGALRM has no handler, so it ends even a stuck process.
 
     def drain() -> None:
-        """A second SIGTERM stops it at once, and so does the end of the whole mesh."""
-        if not departure.possible or departure.wanted.is_set() or _launcher_has_ended.is_set():
+        """Handle SIGTERM by draining. Stop at once if starting, if draining, or if the launcher has ended."""
+        if not departure.can_drain or departure.drain_requested.is_set() or _launcher_has_ended.is_set():
             stop()
         elif not task.cancelling():
-            departure.wanted.set()
+            departure.drain_requested.set()
             signal.alarm(settings.drain_timeout + 2 * STOP_SECONDS)
 
     on_stop_signal(stop, drain)
@@ -128,7 +139,7 @@ async def _serve(
 
 
 def encode_settings(settings: Settings) -> bytes:
-    """One line for a child's standard input, which unlike its command line is private."""
+    """Return the settings as a line of JSON for a child's standard input, which other users cannot read."""
     return json.dumps(asdict(settings), default=os.fspath).encode() + b"\n"
 
 
@@ -143,7 +154,7 @@ def decode_settings(line: bytes) -> Settings:
 
 
 def _stop_with_launcher() -> None:
-    """The launcher holds the other end of standard input, which closes however the launcher ends."""
+    """Wait until standard input closes, which happens however the launcher ends, and stop this process."""
     os.read(0, 1)
     _launcher_has_ended.set()
     signal.alarm(STOP_SECONDS)
@@ -151,7 +162,10 @@ def _stop_with_launcher() -> None:
 
 
 def _child_main() -> None:
-    """The arguments are the role, which shows in `ps`, and a pipe for the reason why it cannot start."""
+    """Run a service for the launcher, with the settings that arrive on standard input.
+
+    The arguments are the role, so that it shows in `ps`, and the descriptor of a pipe for a start-up error.
+    """
     role, pipe = sys.argv[1], int(sys.argv[2])
     os.set_inheritable(pipe, False)
     if line := sys.stdin.buffer.readline():

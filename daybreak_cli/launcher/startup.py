@@ -1,4 +1,7 @@
-"""The checks that come before anything slow, quickest first, and then the mesh or one service."""
+"""Checks the settings of `daybreak serve`, fetches the model, and starts the whole mesh or one service.
+
+The quickest checks come first, so that a mistake is reported before a long download.
+"""
 
 import asyncio
 from dataclasses import replace
@@ -16,7 +19,8 @@ from daybreak_core.host.resources import memory_limit
 from daybreak_core.hub.source import fetch_weights
 from daybreak_core.key_file import parse_key_file
 from daybreak_core.mesh.addresses import check_port, listen_address, spare_port
-from daybreak_core.mesh.join_file import accept_invitation
+from daybreak_core.mesh.grpcio_patch import check_grpcio_version
+from daybreak_core.mesh.join_file import read_join_file
 from daybreak_core.mesh.redis_client import connect
 from daybreak_core.mesh.tls import check_certificates
 from daybreak_core.mesh.zones import check_zone_links
@@ -32,11 +36,13 @@ from kvstore.mooncake import load_engine
 
 
 def start(settings: Settings) -> None:
+    """Run `daybreak serve` with these settings until it is stopped. Raises SetupError if it cannot start."""
     configure_logging(settings.role or "daybreak", settings.log_format)
     if settings.prepare_only:
         _prepare(settings)
         return
     check_variables()
+    check_grpcio_version()
     _check_metrics_port(settings)
     port = open_metrics_port(settings.role, settings)
     settings = resolve_device(settings)  # Probing an accelerator takes seconds, so /health comes first.
@@ -52,7 +58,7 @@ def start(settings: Settings) -> None:
                 replace(settings, model=str(model.folder), revision=None, role=settings.role or "decode")
             )
     if not (settings.redis or settings.join):
-        # A private Redis has a new address at each start, so the REST port, as given, names the mesh.
+        # A private Redis has a new address at each start, so the given REST port identifies the mesh instead.
         settings = replace(settings, mesh_name=f"port {settings.port}")
     settings = _joining(settings, settings.join) if settings.join else _with_checked_ports(settings)
     _check_access(settings)
@@ -72,7 +78,7 @@ def start(settings: Settings) -> None:
     if settings.role != "gateway":
         check_resources(settings, model)
         fetch_weights(settings.model, model.commit)
-    # Given the folder, no service asks the hub, and a restarted one cannot find a newer revision.
+    # Services get the local folder, so none asks the hub, and a restarted one cannot find a newer commit.
     settings = replace(settings, model=str(model.folder), revision=None, served_model_name=model.name)
     if settings.role is None:
         launch(settings, model)
@@ -81,6 +87,7 @@ def start(settings: Settings) -> None:
 
 
 def _prepare(settings: Settings) -> None:
+    """Fetch, check and pack the weights, for --prepare-only."""
     if settings.role in ("gateway", "kvstore"):
         raise SetupError(f"--prepare-only packs weights, and --role {settings.role} has none. Leave one out.")
     settings = resolve_device(settings)
@@ -91,11 +98,15 @@ def _prepare(settings: Settings) -> None:
 
 
 def _joining(settings: Settings, url: str) -> Settings:
-    return accept_invitation(post_json(url, settings.api_key, "/admin/invitation", {}, 10)["path"], settings)
+    """Return the settings with the Redis URL, mesh token and deployment of the local mesh at `url`."""
+    return read_join_file(post_json(url, settings.api_key, "/admin/invitation", {}, 10)["path"], settings)
 
 
 def _check_new_model(url: str, api_key: str | None, name: str) -> None:
-    """Other weights under a name that is in use could take its traffic with no trial."""
+    """Refuse to join without --revision-name if the mesh already serves a model of this name.
+
+    Different weights could otherwise take that model's traffic with no canary phase.
+    """
     services = fetch_status(url, api_key)["services"]
     if revisions := sorted({each["revision"] for each in services if each.get("model") == name}):
         raise SetupError(
@@ -116,6 +127,7 @@ def _check_access(settings: Settings) -> None:
 
 
 def _check_store(settings: Settings) -> None:
+    """Check that the KV store's flags agree, that its tiers fit in memory, and that Mooncake loads."""
     if settings.role == "gateway":
         return
     if settings.kv_disk_bytes and not settings.kv_dir and settings.role != "vision":
@@ -147,7 +159,10 @@ def _check_metrics_port(settings: Settings) -> None:
 
 
 def _with_checked_ports(settings: Settings) -> Settings:
-    """Port 0 becomes a number here, so that a restarted gateway comes back at the same address."""
+    """Check that the ports can be bound, and return settings in which an API port of 0 is a free port.
+
+    The port is chosen here so that a restarted gateway comes back at the same address.
+    """
     if settings.role:
         check_port(*listen_address(settings), "--listen")
     if settings.role not in (None, "gateway"):

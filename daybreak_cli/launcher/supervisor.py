@@ -1,4 +1,4 @@
-"""The whole mesh on one host: a process per service, restarted when it dies."""
+"""Runs the whole mesh on one host, with a process for each service, and restarts any that dies."""
 
 import asyncio
 import contextlib
@@ -23,19 +23,20 @@ from daybreak_core.settings import DEFAULT_REVISION, Role, Settings
 
 logger = logging.getLogger(__name__)
 
+# The delay before a restart doubles with each one.
 FIRST_RESTART_SECONDS = 0.1
-# Well below the 60 s for which a request waits for a worker.
-LONGEST_RESTART_SECONDS = 5.0
-# A service that lived this long is restarted as if it had never died before.
+# This is well below the 60 s for which a request waits for a worker.
+MAX_RESTART_SECONDS = 5.0
+# The restart delay is reset for a service that has run this long.
 STABLE_SECONDS = 30.0
-# Workers that have joined a mesh end once its gateway has been away this long.
+# Workers started with --join exit once the gateway has been unreachable for this long.
 ORPHAN_SECONDS = 30.0
 # The private Redis is restarted after it has left this many pings in a row unanswered.
 MAX_MISSED_PINGS = 5
 
 
 def launch(settings: Settings, model: Model) -> None:
-    """Serve a model whose files are all there, until a signal comes."""
+    """Start the services for a model that is already downloaded, and supervise them until a stop signal."""
     roles: list[Role] = [] if settings.join else ["gateway"]
     if model.architecture.image_token_id is not None:
         roles.append("vision")
@@ -55,19 +56,19 @@ def launch(settings: Settings, model: Model) -> None:
         asyncio.run(Launcher(settings, roles, redis).run())
 
 
-class Child:
-    """One service, through all its restarts."""
+class ServiceProcess:
+    """Runs one service as a child process. The same object is used for each restart."""
 
     def __init__(self, settings: Settings, role: Role) -> None:
         self.role = role
         self.pid: int | None = None
-        # Its last run ended with a drain or a stop, and not with a fault.
-        self.has_left = False
-        # Its `role` stays unset, which tells a worker that it shares this host with the others.
+        # Whether the last run ended with a drain or a stop, and not with a failure.
+        self.exited_cleanly = False
+        # `settings.role` stays None, which tells a worker that it shares this host with other services.
         self._settings = settings
 
     async def run_once(self) -> str:
-        """Run the process, and say why it ended. Cancelling this stops the process."""
+        """Run the process until it exits, and return a sentence that says why. Cancellation stops it."""
         reading, writing = os.pipe()
         with os.fdopen(reading, "rb") as reasons:
             try:
@@ -75,7 +76,7 @@ class Child:
                     *(sys.executable, "-P", "-m", "daybreak_cli.launcher.service", self.role, str(writing)),
                     stdin=asyncio.subprocess.PIPE,
                     pass_fds=[writing],
-                    # Ctrl-C then reaches only the launcher, which cannot take it for a crash.
+                    # Ctrl-C then reaches only the launcher, so a child's exit is not mistaken for a crash.
                     start_new_session=True,
                 )
             finally:
@@ -92,7 +93,7 @@ class Child:
                 except TimeoutError:
                     process.kill()
                     await process.wait()
-            self.has_left = code == 0
+            self.exited_cleanly = code == 0
             return reasons.read().decode(errors="replace") or self._describe_exit(code)
 
     def _describe_exit(self, code: int) -> str:
@@ -106,9 +107,11 @@ class Child:
 
 
 class Launcher:
+    """Supervises the service processes and the private Redis, and announces when the mesh is ready."""
+
     def __init__(self, settings: Settings, roles: list[Role], redis: PrivateRedis | None) -> None:
         self._settings = settings
-        self._children = [Child(settings, role) for role in roles]
+        self._children = [ServiceProcess(settings, role) for role in roles]
         self._redis = redis
         self._was_ready = False
         self._answered_at = time.monotonic()
@@ -118,6 +121,7 @@ class Launcher:
         self._grpc_address = join_address(host, settings.grpc_port)
 
     async def run(self) -> None:
+        """Run until a stop signal. Raises SetupError if a service exits before the mesh is first ready."""
         stop = asyncio.Event()
         on_stop_signal(stop.set)
         jobs = [stop.wait(), self._watch(), *map(self._supervise, self._children)]
@@ -131,24 +135,25 @@ class Launcher:
         if not stop.is_set():
             ended.pop().result()
 
-    async def _supervise(self, child: Child) -> None:
+    async def _supervise(self, child: ServiceProcess) -> None:
+        """Restart a service whenever it exits, with backoff, unless its revision has been replaced."""
         delay = FIRST_RESTART_SECONDS
         while True:
             started = time.monotonic()
             reason = await child.run_once()
             if not self._was_ready:
                 raise SetupError(reason)
-            if child.has_left and await asyncio.to_thread(self._is_replaced, child):
+            if child.exited_cleanly and await asyncio.to_thread(self._is_replaced, child):
                 logger.info("%s Its revision is no longer in use, so it is not restarted.", reason)
                 await asyncio.Event().wait()
             if time.monotonic() - started > STABLE_SECONDS:
                 delay = FIRST_RESTART_SECONDS
             logger.warning("%s Restarting %s in %.1f s.", reason, child.role, delay)
             await asyncio.sleep(delay)
-            delay = min(delay * 2, LONGEST_RESTART_SECONDS)
+            delay = min(delay * 2, MAX_RESTART_SECONDS)
 
     async def _watch(self) -> None:
-        """Say when the mesh is ready. With --join, then raise SetupError once that mesh has ended."""
+        """Announce when the mesh is ready. With --join, go on to raise SetupError when that mesh ends."""
         while not self._is_ready(status := await asyncio.to_thread(self._status)):  # noqa: ASYNC110
             await asyncio.sleep(0.1)
         self._was_ready = True
@@ -178,10 +183,10 @@ class Launcher:
                     logger.warning("%s", error)
 
     def _status(self) -> dict[str, Any]:
-        """Empty while the gateway does not answer."""
+        """Return the gateway's status report, or one with no services while the gateway does not answer."""
         settings = self._settings
         try:
-            # Its own child's certificate is for the name that clients use.
+            # Only a joined mesh's certificate is verified. That of our own gateway names a public host.
             status = fetch_status(
                 self._url, settings.launcher_key or settings.api_key, 3, bool(settings.join)
             )
@@ -195,20 +200,21 @@ class Launcher:
         return status
 
     def _revision_state(self, status: dict[str, Any]) -> str | None:
-        """What part the children's revision has in its model's traffic."""
+        """Return the rollout state of these workers' revision, or None if the model is not listed."""
         model, name = self._settings.served_model_name, self._settings.revision_name or DEFAULT_REVISION
         for revisions in (each["revisions"] for each in status["models"] if each["name"] == model):
             return next((str(each["state"]) for each in revisions if each["name"] == name), "idle")
         return None
 
-    def _is_replaced(self, child: Child) -> bool:
+    def _is_replaced(self, child: ServiceProcess) -> bool:
+        """Return whether `child` is a worker whose revision gets no new conversations."""
         is_worker = child.role not in ("gateway", "kvstore")
         return is_worker and self._revision_state(self._status()) in ("idle", "retiring")
 
     def _is_ready(self, status: dict[str, Any]) -> bool:
-        """Asked of the gateway, since a worker is of use only once the gateway can reach it."""
+        """Return whether the gateway lists every child as ready, which shows that it can reach them."""
         ready = {service["pid"] for service in status["services"] if service["state"] == "ready"}
-        # A worker's replicas share its process.
+        # A worker's data-parallel replicas share its process, and all of them must be ready.
         ready -= {service["pid"] for service in status["services"] if service["state"] == "starting"}
         return all(child.pid in ready for child in self._children)
 

@@ -1,4 +1,4 @@
-"""The mesh token and the API key that Daybreak generates when the operator gives none."""
+"""Generates and stores a mesh token and an API key, for when the operator gives none."""
 
 import contextlib
 import json
@@ -26,7 +26,7 @@ def with_mesh_token(settings: Settings) -> Settings:
 
 
 def needs_generated_key(settings: Settings) -> bool:
-    """Return whether the gateway would otherwise be open to other hosts with no API key."""
+    """Return whether to generate an API key: the APIs are beyond loopback, with no key or --insecure."""
     has_keys = settings.api_key or settings.api_keys_file
     return not (has_keys or settings.insecure or is_loopback(settings.host))
 
@@ -36,12 +36,16 @@ def api_key_path() -> Path:
 
 
 def generated_api_key() -> str:
+    """Return this user's stored API key, generating it on first use."""
     return stored_secret(api_key_path(), "--api-key", prefix="dbk-")
 
 
 @contextlib.contextmanager
 def offer_key_to_local_clients(host: str, port: int) -> Iterator[None]:
-    """Record that this process listens on `host` and `port` and accepts the generated API key."""
+    """Record, while the context is open, that this process accepts the generated API key at this address.
+
+    `local_api_key` reads the record, so that this user's client commands need no --api-key.
+    """
     path = _listener_path(port)
     with contextlib.suppress(OSError):  # On a read-only folder, clients need --api-key.
         write_state(path, json.dumps({"pid": os.getpid(), "host": host}))
@@ -55,7 +59,7 @@ def offer_key_to_local_clients(host: str, port: int) -> Iterator[None]:
 def local_api_key(host: str, port: int) -> str | None:
     """Return the generated API key if this user's own gateway is what listens at `host` and `port`.
 
-    The check of the listening process keeps the key from a tunnel or another server that took the port.
+    The listening process is checked so that the key is not sent to a tunnel or another server on that port.
     """
     with contextlib.suppress(OSError, ValueError, KeyError, psutil.Error):
         gateway = json.loads(read_state(_listener_path(port)))

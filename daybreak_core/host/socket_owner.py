@@ -37,6 +37,6 @@ def _read_address(text: str) -> Address:
 
 
 def _unmapped(host: str | bytes, port: int) -> Address:
-    """Return the address in its IPv4 form, if it is one of those on an IPv6 socket."""
+    """Return `(host, port)`, with an IPv4-mapped IPv6 host converted to plain IPv4."""
     address = ipaddress.ip_address(host)
     return str(getattr(address, "ipv4_mapped", None) or address), port

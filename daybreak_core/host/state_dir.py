@@ -1,4 +1,4 @@
-"""The private folder in which Daybreak keeps generated secrets and promoted revisions across restarts."""
+"""Reads and writes the private folder that keeps generated secrets and promoted revisions across restarts."""
 
 import contextlib
 import os
@@ -12,7 +12,7 @@ from daybreak_core.host.private_files import make_private_folder
 
 
 def state_folder() -> Path:
-    """Return the folder's path. It is apart from --cache-dir, which users share, copy and delete."""
+    """Return the state folder's path. It is separate from --cache-dir, which users share, copy and delete."""
     return Path(os.environ.get("XDG_STATE_HOME") or os.path.expanduser("~/.local/state")) / "daybreak"
 
 
@@ -31,7 +31,10 @@ def write_state(path: Path, text: str) -> None:
 
 
 def stored_secret(path: Path, flag: str, prefix: str = "") -> str:
-    """Return the secret in `path`, generating it on first use. `flag` is the option that it stands in for."""
+    """Return the secret in `path`, generating one that starts with `prefix` on first use.
+
+    `flag` is the option by which a user could give the secret instead, and is named in errors.
+    """
     try:
         if not path.exists():
             # A link never replaces a file, so services that start together agree on the first one's secret.
@@ -41,7 +44,7 @@ def stored_secret(path: Path, flag: str, prefix: str = "") -> str:
             ):
                 os.link(staged, path)
         secret, mode = read_state(path).strip(), path.stat().st_mode
-        # Kubernetes adds group access to every file of a volume, so only access for all is refused.
+        # Kubernetes adds group access to every file of a volume, so only world access is refused.
         if mode & 0o006:
             raise SetupError(f"Other users have access to {path}. Delete it, and a new secret is generated.")
     except OSError as error:

@@ -1,4 +1,4 @@
-"""Hosts and ports: parsing them, and finding out early that one cannot be used."""
+"""Parses and classifies network addresses, and checks early that a port can be bound."""
 
 import contextlib
 import errno
@@ -10,11 +10,12 @@ from daybreak_core.errors import SetupError
 from daybreak_core.settings import Settings
 
 WILDCARDS = ("0.0.0.0", "::")
-# Below those that the system hands out, which any connection might take before the service binds it.
+# These are below the ephemeral ports, which an outgoing connection might take before the service binds one.
 SPARE_PORTS = range(10_000, 32_768)
 
 
 def split_address(address: str, flag: str) -> tuple[str, int]:
+    """Split HOST:PORT, removing an IPv6 host's brackets. Raises a SetupError that names `flag`."""
     host, _, port = address.rpartition(":")
     bracketed = host.startswith("[") and host.endswith("]")
     if not host or (":" in host and not bracketed) or not port.isdecimal() or int(port) > 65535:
@@ -25,6 +26,7 @@ def split_address(address: str, flag: str) -> tuple[str, int]:
 
 
 def join_address(host: str, port: int) -> str:
+    """Return HOST:PORT, with an IPv6 host in brackets."""
     return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
 
 
@@ -45,7 +47,7 @@ def is_public(host: str) -> bool:
 
 
 def check_port(host: str, port: int, flag: str) -> int:
-    """Make sure that the port can be bound, and return it. Port 0 finds a free one."""
+    """Return the port if it can be bound, or a free one for 0. Raises a SetupError that names `flag`."""
     try:
         family, _, _, _, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
         with socket.create_server(address, family=family) as probe:
@@ -63,7 +65,7 @@ def check_port(host: str, port: int, flag: str) -> int:
 
 
 def spare_port(host: str, flag: str) -> int:
-    """A free one, for a service that will bind it later, and again after each restart."""
+    """Return a free port that is likely to stay free, for a service that binds it later and on restarts."""
     for port in random.SystemRandom().sample(SPARE_PORTS, 20):
         with contextlib.suppress(SetupError):
             return check_port(host, port, flag)
@@ -71,7 +73,10 @@ def spare_port(host: str, flag: str) -> int:
 
 
 def listen_address(settings: Settings) -> tuple[str, int]:
-    """The host and port of --listen, once it is clear that they are safe and agree with --advertise."""
+    """Return the host and port of --listen.
+
+    Raises SetupError if other hosts could reach them with no mesh token, or if they contradict --advertise.
+    """
     host, port = split_address(settings.listen, "--listen")
     if not is_loopback(host) and not (settings.mesh_token or settings.insecure):
         raise SetupError(

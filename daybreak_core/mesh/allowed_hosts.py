@@ -1,4 +1,4 @@
-"""The `Host` header check that protects an HTTP port without authentication from DNS rebinding.
+"""Checks the `Host` header, to protect an HTTP port that has no authentication from DNS rebinding.
 
 A web page can point its own domain at this host, and the browser then treats the port as the page's own
 origin. Such a request still names the page's domain in `Host`.
@@ -19,7 +19,11 @@ _HOST_HEADER = re.compile(r"(?:\[(?P<ipv6>[0-9a-f:.]+)\]|(?P<name>[a-z0-9._-]+))
 
 
 class AllowedHosts:
-    """The names by which clients may call this service. Those that it was told to bind count as listed."""
+    """Holds the host names by which clients may call this service.
+
+    These are the local names, those in --allowed-hosts, and the hosts of --host, --listen and --advertise.
+    Any IP address is allowed as well.
+    """
 
     def __init__(self, settings: Settings) -> None:
         addresses = (address.rpartition(":")[0] for address in (settings.listen, settings.advertise or ""))
@@ -28,8 +32,8 @@ class AllowedHosts:
         self._suffixes = tuple(name.removeprefix("*") for name in self._names if name.startswith("*"))
 
     def admits(self, header: str | None) -> bool:
-        """Return whether a request with this `Host` header may be served. Browsers always send one."""
-        if not header:
+        """Return whether a request with this `Host` header may be served."""
+        if not header:  # Browsers always send one.
             return True
         if not (match := _HOST_HEADER.fullmatch(header.lower())):
             return False

@@ -1,4 +1,4 @@
-"""Timing the link from a peer, without filling it for long."""
+"""Measures the latency and bandwidth of the network link from a peer, without saturating it for long."""
 
 import time
 from dataclasses import dataclass
@@ -8,24 +8,29 @@ import grpc
 from daybreak.v1.admin_pb2 import PadRequest
 from daybreak.v1.admin_pb2_grpc import AdminStub
 
-FIRST_BYTES, MOST_BYTES = 8 << 10, 8 << 20
-# Each answer is four times the last, until one takes this long, and four round trips for TCP to speed up.
+FIRST_PROBE_BYTES, MAX_PROBE_BYTES = 8 << 10, 8 << 20
+# Each probe is four times as large as the last, until one takes this long plus four round trips, which allow
+# for TCP's slow start.
 ENOUGH_SECONDS = 0.05
 TIMEOUT_SECONDS = 5.0
 
 
 @dataclass(frozen=True, slots=True)
 class Link:
+    """Holds the estimated round-trip time, in seconds, and the bandwidth of a network link."""
+
     round_trip: float
     bytes_a_second: float
-    # Between zones, where all share it: when the transfers that were sent its way will be over.
+    # For a link between zones, which all transfers share: the monotonic time when those under way will end.
     free_at: float = 0
 
     def seconds_for(self, size: float) -> float:
+        """Return how long it takes to fetch `size` bytes over this link when it is idle."""
         return self.round_trip + size / self.bytes_a_second
 
 
 async def measure_link(channel: grpc.aio.Channel) -> Link:
+    """Estimate the link from the peer on `channel`, by timing downloads of growing size."""
     stub = AdminStub(channel)
 
     async def fetch(size: int) -> float:
@@ -34,9 +39,9 @@ async def measure_link(channel: grpc.aio.Channel) -> Link:
         return time.perf_counter() - start
 
     round_trip = min([await fetch(0) for _ in range(3)])  # The first may have to connect.
-    size = FIRST_BYTES
-    while (seconds := await fetch(size)) < ENOUGH_SECONDS + 4 * round_trip and size < MOST_BYTES:
+    size = FIRST_PROBE_BYTES
+    while (seconds := await fetch(size)) < ENOUGH_SECONDS + 4 * round_trip and size < MAX_PROBE_BYTES:
         size *= 4
-    # A busy host makes a link seem slow, and never fast.
+    # The faster of two tries counts, since a busy host can only make a link seem slower.
     seconds = min(seconds, await fetch(size))
     return Link(round_trip, size / max(seconds - round_trip, seconds / 2))

@@ -1,4 +1,4 @@
-"""How `daybreak serve --join` learns the Redis and the token of a whole mesh on its host.
+"""Passes the Redis URL and mesh token of a running mesh to `daybreak serve --join` on the same host.
 
 The secrets never cross the API, which may have no key. The gateway writes them to a file that only its
 own user can read, and gives out the file's path.
@@ -20,13 +20,15 @@ LIFETIME_SECONDS = 10
 
 
 class Invitations:
+    """Writes the mesh's secrets to a short-lived private file, on the gateway's side of --join."""
+
     def __init__(self, settings: Settings) -> None:
         self._text = json.dumps({"version": VERSION} | {name: getattr(settings, name) for name in FIELDS})
         self._file: IO[str] | None = None
         self._timer: asyncio.TimerHandle | None = None
 
     def write(self) -> str:
-        """The path of a file that is there for some seconds."""
+        """Return the path of the join file, which is deleted `LIFETIME_SECONDS` after the last call."""
         if self._timer:
             self._timer.cancel()
         if not self._file or self._file.closed:
@@ -37,7 +39,8 @@ class Invitations:
         return self._file.name
 
 
-def accept_invitation(path: str, settings: Settings) -> Settings:
+def read_join_file(path: str, settings: Settings) -> Settings:
+    """Return `settings` with the values from the join file at `path`, which this user must own."""
     try:
         with open(path) as file:
             values = json.load(file) if os.fstat(file.fileno()).st_uid == os.getuid() else {}

@@ -1,4 +1,4 @@
-"""Who is in the mesh. Each service renews a signed record in Redis and reads everyone else's."""
+"""Implements service discovery: each service renews a signed record in Redis, and reads all the others."""
 
 import asyncio
 import contextlib
@@ -16,7 +16,7 @@ from redis.exceptions import RedisError, ResponseError
 from daybreak_core.mesh.addresses import is_loopback
 from daybreak_core.mesh.redis_client import key_prefix
 from daybreak_core.mesh.rpc import PROTOCOL_VERSION
-from daybreak_core.mesh.traffic_split import Split, Splits
+from daybreak_core.mesh.traffic_split import Split, TrafficSplits
 from daybreak_core.mesh.zones import TLS_REMEDY, may_leave_zone, reaches
 from daybreak_core.settings import DEFAULT_REVISION, Role, Settings
 from daybreak_core.tasks import is_cancelling
@@ -25,14 +25,14 @@ logger = logging.getLogger(__name__)
 
 HEARTBEAT_SECONDS = 1.0
 EXPIRY_SECONDS = 5.0
-# A record says when it was signed. One older than this many expiry periods is a replay.
+# A record says when it was signed. One older than this many expiry periods is ignored as a replay.
 MAX_RECORD_AGE_PERIODS = 3
 
 State = Literal["starting", "ready", "draining"]
 
-# Renews one record, drops the expired ones and lists the rest. Only Redis's clock is read, so the
-# hosts' clocks need not agree. A record that is new or changed is announced to all.
-_BEAT = """
+# This script renews one record, drops the expired ones and returns the rest. It reads only Redis's clock, so
+# the hosts' clocks need not agree. A new or changed record is announced on the pub/sub channel.
+_HEARTBEAT_SCRIPT = """
 local records, deadlines = KEYS[1], KEYS[2]
 local id, record, lifetime, channel, has_changed = ARGV[1], ARGV[2], ARGV[3], ARGV[4], ARGV[5] == '1'
 local clock = redis.call('TIME')
@@ -53,7 +53,10 @@ return {before and 1 or 0, redis.call('HVALS', records), now}
 
 @dataclass(frozen=True)
 class Member:
-    """What a service says about itself. The facts after `revision` are set once it is ready."""
+    """Holds the record that one service publishes about itself in Redis.
+
+    The fields after `revision` are filled in by the time that the service is ready.
+    """
 
     id: str
     role: Role
@@ -62,34 +65,37 @@ class Member:
     zone: str = ""
     state: State = "starting"
     model: str = ""
-    # Empty for a gateway or a store node, which serve all.
+    # Empty for a gateway or a store node, since they serve every revision.
     revision: str = DEFAULT_REVISION
-    # In hexadecimal. Only workers with equal fingerprints may exchange state.
+    # The fingerprint of the weights and numerics, in hexadecimal. Only workers with equal ones exchange KV.
     fingerprint: str = ""
     max_model_len: int = 0
     max_num_seqs: int = 0
     device: str = ""
     backend: str = ""
+    # The sizes of one KV block, and of one checkpoint of recurrent state, which is 0 for a model with none.
     block_bytes: int = 0
     snapshot_bytes: int = 0
-    # Of a decode worker: the digest of the tokenizer and template that it can give a gateway.
+    # For a decode worker, the digest of the tokenizer and chat template that it can send to a gateway.
     bundle: str = ""
+    # For a store node, the name that is hashed to decide which keys it owns, and the copies of each block.
+    placement: str = ""
+    replicas: int = 0
 
     @cached_property
     def site(self) -> tuple[str, str]:
-        """Its zone and its host."""
+        """Return the service's zone and host, which together identify its machine."""
         return self.zone, self.address.rpartition(":")[0]
-
-    # Of a store node: what its share of the keys is hashed from, and how many nodes are to keep each.
-    placement: str = ""
-    replicas: int = 0
 
     def serves(self, model: str, revision: str) -> bool:
         return self.revision == revision and self.model == model
 
 
 class Membership:
-    """The live members, this one included. While Redis is away, they are the last known ones."""
+    """Publishes this service's record, `me`, and tracks the mesh's live members, including this one.
+
+    While Redis is unreachable, the last known members are kept.
+    """
 
     def __init__(self, redis: Redis, settings: Settings, me: Member) -> None:
         self.me = me
@@ -98,32 +104,34 @@ class Membership:
         prefix = key_prefix(settings.deployment)
         self._records, self._deadlines = f"{prefix}members", f"{prefix}members:deadlines"
         self._channel = f"{prefix}members:changes"
-        self._beat = redis.register_script(_BEAT)
+        self._heartbeat_script = redis.register_script(_HEARTBEAT_SCRIPT)
         self._members: dict[str, Member] = {}
-        self.splits = Splits()
+        self.splits = TrafficSplits()
         self._may_leave_zone = may_leave_zone(settings)
         # The reasons for ignoring records at the last heartbeat, so that each is logged once.
-        self._complaints: set[str] = set()
+        self._ignore_reasons: set[str] = set()
         # What the last heartbeat published, and Redis's clock minus this host's monotonic one.
         self._published: dict[str, Any] = {}
         self._clock_offset: float | None = None
+        # Until this monotonic time, a member that is missing from Redis is still kept.
         self._trust_absence_from = 0.0
         self.redis_away = False
-        self.redis_error = ""  # Why Redis last counted as away.
-        self._beating = asyncio.Lock()
-        self._news = asyncio.Event()
+        self.redis_error = ""  # The error with which Redis last failed.
+        self._refresh_lock = asyncio.Lock()
+        self._refresh_needed = asyncio.Event()
         self._changed = asyncio.Event()
 
     def all(self) -> list[Member]:
         return list(self._members.values())
 
     def ready(self, role: Role) -> list[Member]:
-        """Only those that this service may call."""
+        """Return the members of `role` that are ready and that this service may call."""
         return [
             m for m in self._members.values() if m.role == role and m.state == "ready" and self.reaches(m)
         ]
 
     def reaches(self, member: Member) -> bool:
+        """Return whether this service may call `member`, given their zones and the TLS settings."""
         return reaches(self.me.zone, member.zone) and not self.lacks_tls_to(member)
 
     def lacks_tls_to(self, member: Member) -> bool:
@@ -133,51 +141,57 @@ class Membership:
         return not is_loopback(member.site[1].strip("[]"))
 
     def find(self, name: str) -> Member | None:
+        """Return the live member whose id is `name`, if there is one."""
         return self._members.get(name)
 
     async def changed(self) -> None:
-        """Wait until a member joins, leaves or changes, a split changes, or Redis goes away."""
+        """Wait until a member joins, leaves or changes, a traffic split changes, or Redis goes down."""
         await self._changed.wait()
 
     async def announce(self, me: Member) -> None:
+        """Replace this service's record, try to publish it at once, and refresh the member list."""
         self.me = me
         await self._refresh()
 
     def announce_soon(self, me: Member) -> None:
-        """For news that cannot wait for a Redis that is away."""
+        """Replace this service's record and have the heartbeat task publish it, without waiting for Redis."""
         self.me = me
-        self._news.set()
+        self._refresh_needed.set()
 
     def describe(self, **facts: Any) -> None:
-        """Add to the record that the next announcement carries."""
+        """Set fields of this service's record, which the next heartbeat publishes."""
         self.me = replace(self.me, **facts)
 
     def propose(self, split: Split) -> None:
-        """It holds here at once, and elsewhere once announced, unless a rival supersedes it."""
-        self.splits.adopt(split)
-        self._spread_splits()
+        """Adopt a traffic split at once, and publish it to the other members.
 
-    def note_absence(self, error: Exception) -> None:
-        """Redis counts as away until a heartbeat reaches it."""
+        A concurrent change from another gateway may still supersede it.
+        """
+        self.splits.adopt(split)
+        self._publish_splits()
+
+    def record_redis_failure(self, error: Exception) -> None:
+        """Mark Redis as unreachable (`redis_away`) until a heartbeat next succeeds."""
         self.redis_error = str(error).rstrip(".")
         if not self.redis_away:
             logger.warning("Redis is away (%s). Going on with the last known members.", error)
             self.redis_away = True
-            self._announce_change()
+            self._wake_waiters()
 
     async def run(self) -> None:
-        """Keep the record alive and the list fresh, until cancelled."""
+        """Send heartbeats, which renew this service's record and refresh the member list, until cancelled."""
         async with asyncio.TaskGroup() as tasks:
             tasks.create_task(self._listen())
             while not is_cancelling():
                 with contextlib.suppress(TimeoutError):
                     async with asyncio.timeout(HEARTBEAT_SECONDS):
-                        await self._news.wait()
-                self._news.clear()
+                        await self._refresh_needed.wait()
+                self._refresh_needed.clear()
                 await self._refresh()
             raise asyncio.CancelledError
 
     async def leave(self) -> None:
+        """Remove this service's record from Redis, and notify the other members."""
         if self.redis_away:
             return
         with contextlib.suppress(RedisError):  # The record then expires.
@@ -188,23 +202,24 @@ class Membership:
                 await pipeline.execute()
 
     async def _listen(self) -> None:
-        """Hear of changes at once. Whatever is missed here, the next heartbeat finds."""
+        """Trigger a refresh whenever a member publishes a change. The next heartbeat finds any missed one."""
         while not is_cancelling():
             with contextlib.suppress(RedisError):
                 async with self._redis.pubsub() as subscription:
                     await subscription.subscribe(self._channel)
                     while not is_cancelling():
                         if await subscription.get_message(timeout=60):
-                            self._news.set()
+                            self._refresh_needed.set()
             if not is_cancelling():
                 await asyncio.sleep(HEARTBEAT_SECONDS)
 
     async def _refresh(self) -> None:
-        async with self._beating:
+        """Send one heartbeat, and update the members and the traffic splits from its reply."""
+        async with self._refresh_lock:
             try:
                 was_listed, records, now = await self._send_heartbeat()
             except RedisError as error:
-                self.note_absence(error)
+                self.record_redis_failure(error)
                 if isinstance(error, ResponseError):
                     # After a failover, open connections still lead to the old primary, which answers
                     # READONLY. New ones resolve the host name again.
@@ -215,17 +230,17 @@ class Membership:
             if self.redis_away:
                 logger.info("Redis is back.")
             if self.redis_away or (not was_listed and self._members):
-                # Redis may have forgotten others that are alive, and they need time to tell it.
+                # Redis may have lost the records of live members, which need time to write them again.
                 self._trust_absence_from = time.monotonic() + EXPIRY_SECONDS
             self.redis_away = False
             changes = self.splits.changes
             found = self._read_records(records, now)
             if self.splits.changes != changes:
-                self._spread_splits()
+                self._publish_splits()
             self._update(found if time.monotonic() >= self._trust_absence_from else self._members | found)
 
     async def _send_heartbeat(self) -> tuple[bool, list[bytes], float]:
-        """Renew this member's record. Returns whether Redis still had it, all records, and Redis's time."""
+        """Renew this member's record. Return whether Redis still had it, all records, and Redis's time."""
         if self._clock_offset is None or self.redis_away:
             seconds, microseconds = await self._redis.time()
             self._clock_offset = seconds + microseconds / 1e6 - time.monotonic()
@@ -236,23 +251,25 @@ class Membership:
         )
         has_changed = int(facts != self._published)
         arguments = (self.me.id, record, int(EXPIRY_SECONDS * 1000), self._channel, has_changed)
-        was_listed, records, milliseconds = await self._beat((self._records, self._deadlines), arguments)
+        was_listed, records, milliseconds = await self._heartbeat_script(
+            (self._records, self._deadlines), arguments
+        )
         now = milliseconds / 1000
         # A late reply makes Redis's clock seem behind, so a new estimate lowers the old one only gradually.
         self._clock_offset = max(now - time.monotonic(), self._clock_offset - HEARTBEAT_SECONDS)
         self._published = facts
         return bool(was_listed), records, now
 
-    def _spread_splits(self) -> None:
-        self._news.set()
-        self._announce_change()
+    def _publish_splits(self) -> None:
+        self._refresh_needed.set()
+        self._wake_waiters()
 
     def _update(self, members: dict[str, Member]) -> None:
         if members != self._members:
             self._members = dict(sorted(members.items()))
-            self._announce_change()
+            self._wake_waiters()
 
-    def _announce_change(self) -> None:
+    def _wake_waiters(self) -> None:
         self._changed.set()
         self._changed = asyncio.Event()
 
@@ -270,18 +287,18 @@ class Membership:
 
     def _read_records(self, records: list[bytes], now: float) -> dict[str, Member]:
         """Return the genuine members by id, and log why any other record is ignored."""
-        members, complaints = {}, set()
+        members, reasons = {}, set()
         for record in records:
             member = self._read_record(record, now)
             if isinstance(member, str):
-                complaints.add(member)
+                reasons.add(member)
                 continue
             members[member.id] = member
             if self.lacks_tls_to(member):
-                complaints.add(f"{member.id!r} in zone {member.zone!r}: that link needs TLS. {TLS_REMEDY}")
-        for complaint in complaints - self._complaints:
-            logger.warning("Ignoring %s.", complaint)
-        self._complaints = complaints
+                reasons.add(f"{member.id!r} in zone {member.zone!r}: that link needs TLS. {TLS_REMEDY}")
+        for reason in reasons - self._ignore_reasons:
+            logger.warning("Ignoring %s.", reason)
+        self._ignore_reasons = reasons
         return members
 
     def _read_record(self, record: bytes, now: float) -> Member | str:

@@ -1,10 +1,12 @@
-"""A service's place in the mesh.
+"""Makes a service a member of the mesh: registers it, serves its admin RPCs, and drains it.
 
-async with join(settings, "decode") as node:
-    ...  # Load the model. Others see this service as "starting".
-    add_DecodeServicer_to_server(servicer, node.server)
-    await node.start(model=name, fingerprint=fingerprint, max_model_len=length, counters=counters)
-    await node.run()
+Every service follows this pattern:
+
+    async with join(settings, "decode") as node:
+        ...  # Load the model. Others see this service as "starting".
+        add_DecodeServicer_to_server(servicer, node.server)
+        await node.start(model=name, fingerprint=fingerprint, max_model_len=length, counters=counters)
+        await node.run()
 """
 
 import asyncio
@@ -39,7 +41,7 @@ from daybreak.v1.admin_pb2_grpc import AdminServicer, AdminStub, add_AdminServic
 from daybreak_core.errors import SetupError
 from daybreak_core.host.generated_secrets import with_mesh_token
 from daybreak_core.mesh.addresses import WILDCARDS, is_loopback, join_address, listen_address, split_address
-from daybreak_core.mesh.bandwidth_probe import MOST_BYTES, measure_link
+from daybreak_core.mesh.bandwidth_probe import MAX_PROBE_BYTES, measure_link
 from daybreak_core.mesh.membership import Member, Membership
 from daybreak_core.mesh.redis_client import connect, first_host, key_prefix
 from daybreak_core.mesh.rpc import Channels, abort, internal_server
@@ -53,18 +55,22 @@ from daybreak_core.telemetry.tracing import Tracing
 logger = logging.getLogger(__name__)
 
 STATUS_TIMEOUT_SECONDS = 2.0
+# How long a request waits for a Redis command before it goes on without Redis.
 REDIS_PATIENCE_SECONDS = 0.5
-# How long a service that has loaded waits for a Redis that went away meanwhile.
+# How long a service that has finished loading waits for a Redis that went down in the meantime.
 REGISTER_TIMEOUT_SECONDS = 30.0
 DRAIN_TICK_SECONDS = 0.02
-# For calls that were on their way when a drain began, and for last messages on their way out.
+# The time allowed for calls that were already sent when a drain began, and for the last replies to go out.
 DRAIN_GRACE_SECONDS = 0.5
 
 T = TypeVar("T")
 
 
 class Node(AdminServicer):
-    """The internal server, the channels to peers, Redis and the member list of one service."""
+    """Holds one service's connections to the mesh: its gRPC server, channels to peers, Redis and member list.
+
+    It also implements the Admin gRPC service, through which peers ask for its status or drain it.
+    """
 
     def __init__(
         self, settings: Settings, server: grpc.aio.Server, redis: Redis, me: Member, departure: Departure
@@ -75,12 +81,13 @@ class Node(AdminServicer):
         self.server = server
         self.tracing = Tracing(me.role, me.id, me.zone)
         self.channels = Channels(settings)
-        # Replies are bytes. While Redis is away, commands raise RedisError within seconds.
+        # Replies are bytes. While Redis is down, commands raise RedisError within seconds.
         self.redis = redis
         self.key_prefix = key_prefix(settings.deployment)
         self.mesh_token = settings.mesh_token or ""
         self.members = Membership(redis, settings, me)
-        # For a gateway to replace: the series that its status does not give, and whether it has workers.
+        # A gateway replaces these hooks. They return its metrics beyond those in its status, and whether it
+        # has the workers that it needs to serve.
         self.metrics: Callable[[], Iterable[Metric]] = tuple
         self.can_serve: Callable[[], bool] = lambda: True
         # Whether a gateway that lacks workers holds requests until they return.
@@ -106,13 +113,17 @@ class Node(AdminServicer):
         snapshot_bytes: int = 0,
         counters: Callable[[], StatusResponse] = StatusResponse,
     ) -> None:
-        """Serve what was added to `server`, and become "ready". `counters` runs on the event loop."""
+        """Start the gRPC server, and publish this service as "ready" with the given `Member` fields.
+
+        Add the service's own servicers to `server` first. `counters` is called on the event loop for each
+        status report, and returns the fields that the service fills in itself.
+        """
         self._counters = counters
         add_AdminServicer_to_server(self, self.server)
         health_pb2_grpc.add_HealthServicer_to_server(health.aio.HealthServicer(), self.server)
         await self.server.start()
         self._departure.on_ready()
-        self._departure.possible = True
+        self._departure.can_drain = True
         await self.members.announce(
             replace(
                 self.members.me,
@@ -127,7 +138,7 @@ class Node(AdminServicer):
                 snapshot_bytes=snapshot_bytes,
             )
         )
-        if is_cancelling():  # The Redis client may have swallowed a stop that came during the start.
+        if is_cancelling():  # The Redis client may have swallowed a cancellation during the start.
             raise asyncio.CancelledError
         await self._wait_until_registered()
         logger.info("%s is ready; its peers call it at %s.", self.id, self.address)
@@ -155,20 +166,25 @@ class Node(AdminServicer):
 
     @property
     def draining(self) -> bool:
-        return self._departure.wanted.is_set()
+        return self._departure.drain_requested.is_set()
 
-    async def run(self, shed: Callable[[], bool] = lambda: True) -> None:
-        """Serve until drained or cancelled. A fault that stops the heartbeat is raised here.
+    async def run(self, drain_step: Callable[[], bool] = lambda: True) -> None:
+        """Wait until the service has drained. An exception that ends the heartbeat task is raised here.
 
-        In a drain, `shed` is called again and again to send work away, until it says that none is left.
+        During a drain, `drain_step` is called repeatedly to move work to other services. It returns True once
+        no work is left.
         """
-        await first_of(asyncio.shield(self._heartbeat), self._drained(shed))
+        await first_of(asyncio.shield(self._heartbeat), self._drained(drain_step))
 
     async def ask_redis(self, command: Callable[[], Awaitable[T]], extra_seconds: float = 0) -> T:
-        """For a request that can go on without Redis: RedisError comes soon, or at once if it is away."""
+        """Run a Redis command with a short timeout, for a request that can go on without its result.
+
+        Raises RedisError if the command fails or times out, and at once if Redis is known to be down.
+        `extra_seconds` lengthens the timeout.
+        """
         if self.members.redis_away:
             raise RedisError("Redis is away")
-        # A task of its own, since the client may swallow a cancellation or drop its connection over one.
+        # The command gets its own task, since cancelling the client may fail or drop its connection.
         task = asyncio.ensure_future(command())
         task.add_done_callback(discard)
         await asyncio.wait([task], timeout=REDIS_PATIENCE_SECONDS + extra_seconds)
@@ -177,16 +193,17 @@ class Node(AdminServicer):
                 raise RedisError("it is slow to answer")
             return task.result()
         except RedisError as error:
-            self.members.note_absence(error)
+            self.members.record_redis_failure(error)
             raise
 
-    async def _drained(self, shed: Callable[[], bool]) -> None:
-        await self._departure.wanted.wait()
+    async def _drained(self, drain_step: Callable[[], bool]) -> None:
+        """Wait for a request to drain, and then until the work is gone or --drain-timeout has passed."""
+        await self._departure.drain_requested.wait()
         logger.info("%s is draining.", self.id)
         self.members.announce_soon(replace(self.members.me, state="draining"))
         clock = asyncio.get_running_loop().time
         start = clock()
-        while not shed() or clock() - start < DRAIN_GRACE_SECONDS:
+        while not drain_step() or clock() - start < DRAIN_GRACE_SECONDS:
             if clock() - start > max(self._drain_timeout, DRAIN_GRACE_SECONDS):
                 logger.warning("Leaving with work unfinished, since --drain-timeout has passed.")
                 return
@@ -195,14 +212,16 @@ class Node(AdminServicer):
     async def Drain(
         self, request: DrainRequest, context: grpc.aio.ServicerContext[Any, Any]
     ) -> DrainResponse:
+        """Start draining, unless the request is meant for an earlier service at this address."""
         if request.id != self.id:
             await abort(context, grpc.StatusCode.NOT_FOUND, f"{self.id} is now at its address")
-        self._departure.wanted.set()
+        self._departure.drain_requested.set()
         return DrainResponse()
 
     async def MeasureLink(
         self, request: MeasureLinkRequest, context: grpc.aio.ServicerContext[Any, Any]
     ) -> MeasureLinkResponse:
+        """Measure the latency and bandwidth of downloads from another member to this service."""
         member = self.members.find(request.id)
         if member is None or not self.members.reaches(member):
             await abort(context, grpc.StatusCode.NOT_FOUND, "no such member is in reach")
@@ -213,13 +232,15 @@ class Node(AdminServicer):
         return MeasureLinkResponse(round_trip=link.round_trip, bytes_a_second=link.bytes_a_second)
 
     async def Pad(self, request: PadRequest, context: object) -> PadResponse:
-        size = min(request.size, MOST_BYTES)
+        """Return random bytes of the requested size, for a peer's bandwidth probe."""
+        size = min(request.size, MAX_PROBE_BYTES)
         return PadResponse(data=(os.urandom(2**16) * (size // 2**16 + 1))[:size])
 
     async def Status(self, request: StatusRequest, context: object) -> StatusResponse:
         return self.status()
 
     def status(self) -> StatusResponse:
+        """Return this service's current state, resource use and counters."""
         status = _published_status(self.members.me)
         status.can_serve = status.state == "ready" and not self.draining and self.can_serve()
         status.redis_away = self.members.redis_away
@@ -229,7 +250,10 @@ class Node(AdminServicer):
         return status
 
     async def series(self) -> list[Metric]:
-        """The gateway of a whole mesh also speaks for its host's other services, which have no port."""
+        """Return this service's Prometheus metrics.
+
+        A gateway that the launcher started adds those of its host's other services, which have no port.
+        """
         families, me = list(series_of(self.status(), self.metrics())), self.members.me
         if self._is_launched and me.role == "gateway":
             others = (each for each in self.members.all() if each.site == me.site and each.role != me.role)
@@ -238,11 +262,12 @@ class Node(AdminServicer):
         return families
 
     async def mesh_status(self) -> list[dict[str, Any]]:
-        """Every member's entry of `daybreak status --json`, in the order of a request's way."""
+        """Return every member's entry for `daybreak status --json`, by role, from gateway to store."""
         members = sorted(self.members.all(), key=lambda member: get_args(Role).index(member.role))
         return [_as_json(status) for status in await asyncio.gather(*map(self.status_of, members))]
 
     async def status_of(self, member: Member) -> StatusResponse:
+        """Ask a member for its status. If it cannot be asked, return what its record in Redis says."""
         status = _published_status(member)
         if member.state != "starting" and self.members.reaches(member):
             try:
@@ -269,7 +294,10 @@ class Node(AdminServicer):
 
 @contextlib.asynccontextmanager
 async def join(settings: Settings, role: Role, departure: Departure | None = None) -> AsyncIterator[Node]:
-    """Join as "starting", and leave at the end. Enter it before any slow loading: it checks the flags."""
+    """Join the mesh in the state "starting", yield the service's `Node`, and leave the mesh on exit.
+
+    Enter this before any slow loading, because it raises SetupError for bad addresses or an unusable Redis.
+    """
     if settings.redis is None:
         raise SetupError("--role needs --redis, the server through which the services find each other.")
     host, port = listen_address(settings)
@@ -295,6 +323,7 @@ async def join(settings: Settings, role: Role, departure: Departure | None = Non
 
 
 def _advertised(settings: Settings, host: str, port: int) -> str:
+    """Return the address at which peers should call a service that is bound to `host` and `port`."""
     if settings.advertise:
         host, advertised_port = split_address(settings.advertise, "--advertise")
         return join_address(host, advertised_port or port)
@@ -316,6 +345,7 @@ def _advertised(settings: Settings, host: str, port: int) -> str:
 
 
 def _published_status(member: Member) -> StatusResponse:
+    """Return the part of a member's status that its record in Redis holds."""
     return StatusResponse(
         id=member.id,
         role=member.role,
@@ -330,7 +360,10 @@ def _published_status(member: Member) -> StatusResponse:
 
 
 def _as_json(status: StatusResponse) -> dict[str, Any]:
-    """Not protobuf's own JSON, which writes 64-bit counters as strings."""
+    """Return a status as a dict for JSON, without its internal fields.
+
+    Protobuf's own JSON mapping is not used, because it writes 64-bit counters as strings.
+    """
     status.ClearField("kv_bytes_from")
     status.ClearField("details")
     return {field.name: list(value) if field.is_repeated else value for field, value in status.ListFields()}

@@ -1,4 +1,4 @@
-"""The connection to Redis, and the names of a deployment's keys."""
+"""Connects to Redis, checks that it supports all that the mesh needs, and explains any failure."""
 
 import contextlib
 import re
@@ -18,19 +18,19 @@ from daybreak_core.mesh.addresses import is_loopback
 
 TIMEOUT_SECONDS = 2.0
 SENTINEL_PORT = 26379
-OLDEST_REDIS = (6, 2)  # For SMISMEMBER.
+MIN_REDIS_VERSION = (6, 2)  # For SMISMEMBER.
 _TIMEOUTS = {"socket_timeout": TIMEOUT_SECONDS, "socket_connect_timeout": TIMEOUT_SECONDS}
 
-# Every command that services send, apart from SUBSCRIBE, each with arguments for a trial on a scratch key.
-_TRIAL_COMMANDS = (
+# Every command that services send, apart from SUBSCRIBE, with arguments for a probe on a scratch key.
+_PROBE_COMMANDS = (
     ("SET {} 0", "GET {}", "EXISTS {}", "EXPIRE {} 1", "PEXPIRE {} 1000", "PUBLISH {} 0"),
     ("HSET {} a 0", "HSETNX {} a 0", "HGET {} a", "HVALS {}", "HDEL {} a"),
     ("SADD {} a", "SISMEMBER {} a", "SMISMEMBER {} a", "SREM {} a"),
     ("ZADD {} 0 a", "ZRANGEBYSCORE {} 0 0", "ZREM {} a"),
     ("RPUSH {} a", "LINDEX {} 0", "LLEN {}", "LRANGE {} 0 0"),
 )
-# Its two keys are in different hash slots, as the heartbeat's are, which Redis Cluster refuses.
-_TRIAL_SCRIPT = "redis.call('TIME') return redis.call('UNLINK', KEYS[1], KEYS[2])"
+# This script's two keys are in different hash slots, as the heartbeat's are, so Redis Cluster refuses it.
+_PROBE_SCRIPT = "redis.call('TIME') return redis.call('UNLINK', KEYS[1], KEYS[2])"
 
 
 class _MasterPool(SentinelConnectionPool, BlockingConnectionPool):  # type: ignore[misc]
@@ -49,19 +49,20 @@ class _MasterPool(SentinelConnectionPool, BlockingConnectionPool):  # type: igno
 
 
 def key_prefix(deployment: str) -> str:
-    """Begins every key. The number is the version of what is stored under it."""
+    """Return the prefix of all of a deployment's Redis keys. Its number is the stored formats' version."""
     return f"daybreak:1:{deployment}:"
 
 
 def without_password(url: str) -> str:
-    """The URL as it may be shown. A password can be before the host or in the query."""
+    """Return a Redis URL that is safe to show: without its login or query, which can hold a password."""
     scheme, _, rest = url.partition("://")
-    if "@" in rest.partition("?")[2]:  # Either of the two holds a stray character, so show neither.
+    if "@" in rest.partition("?")[2]:  # An unescaped ? or @ makes the split ambiguous, so show nothing.
         return f"{scheme}://..."
     return f"{scheme}://{rest.rpartition('@')[2].partition('?')[0]}"
 
 
 def first_host(url: str) -> str | None:
+    """Return the host of a Redis URL, or the first one if it lists several sentinels."""
     return urlsplit("//" + urlsplit(url).netloc.rpartition("@")[2].partition(",")[0]).hostname
 
 
@@ -109,7 +110,7 @@ async def connect(url: str, deployment: str = "default") -> Redis:
         await client.ping()
         if (version := await server_version(client)) and is_too_old(version):
             raise SetupError(f"Redis {version} at {without_password(url)} is too old. Use 6.2 or later.")
-        await _try_commands(client, f"{key_prefix(deployment)}trial:{secrets.token_hex(8)}")
+        await _try_commands(client, f"{key_prefix(deployment)}probe:{secrets.token_hex(8)}")
     except (RedisError, TypeError, SetupError) as error:
         await client.aclose()
         if isinstance(error, SetupError):
@@ -119,20 +120,24 @@ async def connect(url: str, deployment: str = "default") -> Redis:
 
 
 async def _try_commands(client: Redis, key: str) -> None:
-    """Run every command once. A replica, a Cluster node and a restricted user all answer PING."""
-    await client.register_script(_TRIAL_SCRIPT)([f"{key}:{{a}}", f"{key}:{{b}}"])
+    """Run every command that the mesh needs once, on the scratch key `key`.
+
+    PING is not enough, since a replica, a Cluster node and a restricted user all answer it.
+    """
+    await client.register_script(_PROBE_SCRIPT)([f"{key}:{{a}}", f"{key}:{{b}}"])
     async with client.pipeline() as transaction:
-        for commands in _TRIAL_COMMANDS:
+        for commands in _PROBE_COMMANDS:
             for command in commands:
                 transaction.execute_command(*command.format(key).split())
             transaction.unlink(key)
         await transaction.execute()
     async with client.pubsub() as subscription:
         await subscription.subscribe(key)
-        await subscription.get_message(timeout=TIMEOUT_SECONDS)  # A refusal arrives as the first message.
+        await subscription.get_message(timeout=TIMEOUT_SECONDS)  # An ACL error arrives as the first message.
 
 
 async def server_version(client: Redis) -> str | None:
+    """Return the server's version, or None if it does not disclose it."""
     try:
         return str((await client.info("server"))["redis_version"])
     except (RedisError, KeyError):  # A managed server may forbid INFO.
@@ -140,12 +145,16 @@ async def server_version(client: Redis) -> str | None:
 
 
 def is_too_old(version: str) -> bool:
+    """Return whether a Redis version is below the minimum. Text that is not a version passes."""
     numbers = re.match(r"(\d+)\.(\d+)", version)
-    return numbers is not None and (int(numbers[1]), int(numbers[2])) < OLDEST_REDIS
+    return numbers is not None and (int(numbers[1]), int(numbers[2])) < MIN_REDIS_VERSION
 
 
 def _master_pool(url: str, options: dict[str, Any]) -> _MasterPool:
-    """The URL's password is the master's. The sentinels' is `sentinel_password` in the query."""
+    """Return a connection pool for the master that a `redis+sentinel://` URL names.
+
+    The URL's password is the master's. The sentinels' password is `sentinel_password` in the query.
+    """
     parts = urlsplit(url)
     login, at, hosts = parts.netloc.rpartition("@")
     if not (path := re.fullmatch("/([^/]+)(?:/([0-9]*))?", parts.path)):
@@ -160,7 +169,7 @@ def _master_pool(url: str, options: dict[str, Any]) -> _MasterPool:
         **{name: value for name, value in given.items() if name.startswith("ssl_")},
         **_TIMEOUTS,
         "ssl": tls,
-        "retry": Retry(NoBackoff(), 0),  # The next sentinel is the better bet.
+        "retry": Retry(NoBackoff(), 0),  # Asking the next sentinel is better than retrying.
     }
     sentinels = [(str(address.hostname), address.port or SENTINEL_PORT) for address in addresses]
     manager = Sentinel(sentinels, sentinel_kwargs=for_sentinels)
@@ -168,6 +177,7 @@ def _master_pool(url: str, options: dict[str, Any]) -> _MasterPool:
 
 
 def _explain(shown: str, error: Exception) -> str:
+    """Return the cause and the remedy of a failure to connect. `shown` is the URL without its password."""
     if isinstance(error, TypeError):
         return f"The query of --redis ({shown}) has an option that the Redis client lacks. Remove it."
     if isinstance(error, MasterNotFoundError):
@@ -180,12 +190,15 @@ def _explain(shown: str, error: Exception) -> str:
     if isinstance(error, AuthenticationError) or "NOAUTH" in str(error):
         return f"Redis at {shown} needs another password. Give it as redis://:PASSWORD@HOST:PORT."
     if isinstance(error, ResponseError):
-        return f"Redis at {shown} {_explain_refusal(error)}."
+        return f"Redis at {shown} {_explain_response_error(error)}."
     return f"Cannot reach Redis at {shown} ({str(error).rstrip('.')}). Start it, or correct --redis."
 
 
-def _explain_refusal(error: ResponseError) -> str:
-    """Name the cause by the error's text too, since Redis 6 wraps the errors of a script in its own."""
+def _explain_response_error(error: ResponseError) -> str:
+    """Return the cause and the remedy of an error reply, as the end of a sentence about the server.
+
+    The error's text is searched as well as its type, since Redis 6 wraps a script's errors in a generic one.
+    """
     text = f"{type(error).__name__} {error}".lower()
     if re.search("cluster|movederror", text):
         return "is a node of Redis Cluster, which is not supported. Use a single primary, or Sentinel"

@@ -1,4 +1,4 @@
-"""gRPC between services: servers that admit only their own mesh, and channels that prove membership."""
+"""Creates the gRPC servers and channels between services, which authenticate with the mesh token."""
 
 import hashlib
 import hmac
@@ -16,7 +16,7 @@ from daybreak_core.mesh.tls import MESH_NAME, mesh_credentials
 from daybreak_core.settings import Settings
 from daybreak_core.telemetry.tracing import read_headers, write_headers
 
-# Raise it with any change to the internal protos that an older service would misread.
+# Services of different versions refuse each other. Raise this for any incompatible change to internal protos.
 PROTOCOL_VERSION = 5
 MAX_MESSAGE_BYTES = 1 << 30
 UNUSED_CHANNEL_SECONDS = 30
@@ -24,7 +24,7 @@ UNUSED_CHANNEL_SECONDS = 30
 _BOTH_ENDS = (
     ("grpc.max_send_message_length", MAX_MESSAGE_BYTES),
     ("grpc.max_receive_message_length", MAX_MESSAGE_BYTES),
-    ("grpc.http2.max_pings_without_data", 0),  # They must go on through a long silent prefill.
+    ("grpc.http2.max_pings_without_data", 0),  # Pings must continue through a long silent prefill.
 )
 SERVER_OPTIONS = (
     *_BOTH_ENDS,
@@ -38,7 +38,7 @@ SERVER_OPTIONS = (
 CHANNEL_OPTIONS = (
     *_BOTH_ENDS,
     # While a call is open, pings find a peer that is frozen or cut off. gRPC's own threads answer
-    # them, so a peer that is only busy is not taken for one.
+    # them, so a peer that is only busy is not mistaken for a dead one.
     ("grpc.keepalive_time_ms", 1_000),
     ("grpc.keepalive_timeout_ms", 2_500),
     ("grpc.http2.ping_timeout_ms", 2_500),
@@ -54,7 +54,10 @@ Metadata = tuple[tuple[str, str | bytes], ...]
 
 
 def credentials(settings: Settings) -> Metadata:
-    """What every internal call carries. The digest gives any token one length and a legal spelling."""
+    """Return the metadata of every internal call: the mesh token, the protocol version and the deployment.
+
+    The token is sent as its SHA-256, which has a fixed length and is legal metadata whatever the token is.
+    """
     return (
         ("daybreak-token-bin", hashlib.sha256((settings.mesh_token or "").encode()).digest()),
         ("daybreak-protocol", str(PROTOCOL_VERSION)),
@@ -63,7 +66,7 @@ def credentials(settings: Settings) -> Metadata:
 
 
 def bind(server: grpc.aio.Server, host: str, port: int, flag: str, tls: grpc.ServerCredentials | None) -> int:
-    """Add a port to a server and return it, or explain why it cannot be had."""
+    """Make `server` listen on an address, and return the bound port. Raises a SetupError naming `flag`."""
     check_port(host, port, flag)
     address = join_address(host, port)
     try:
@@ -73,8 +76,8 @@ def bind(server: grpc.aio.Server, host: str, port: int, flag: str, tls: grpc.Ser
 
 
 def internal_server(settings: Settings, host: str, port: int) -> tuple[grpc.aio.Server, int]:
-    """The server, and the port that it has bound."""
-    server = grpc.aio.server(interceptors=[_Doorkeeper(credentials(settings))], options=SERVER_OPTIONS)
+    """Return an unstarted gRPC server that accepts only calls from this mesh, and the port it has bound."""
+    server = grpc.aio.server(interceptors=[_AuthInterceptor(credentials(settings))], options=SERVER_OPTIONS)
     tls = mesh_credentials(settings)
     return server, bind(server, host, port, "--listen", tls[0] if tls else None)
 
@@ -98,8 +101,8 @@ def _drop_frames(error: BaseException, _: object) -> None:
     error.__traceback__ = error.__context__ = None
 
 
-class _Doorkeeper(grpc.aio.ServerInterceptor):
-    """Guards every method but the health check, so a new one cannot be left open."""
+class _AuthInterceptor(grpc.aio.ServerInterceptor):
+    """Checks the mesh credentials on every method but the health check, so no new method is left open."""
 
     def __init__(self, expected: Metadata) -> None:
         self._expected = dict(expected)
@@ -111,18 +114,19 @@ class _Doorkeeper(grpc.aio.ServerInterceptor):
     ) -> Any:
         is_health = handler_call_details.method.startswith("/grpc.health.v1.Health/")
         given = dict(handler_call_details.invocation_metadata or ())
-        refusal = None if is_health else self._refusal(given)
-        if refusal is None:
-            if "traceparent" in given:  # The handler inherits it, and it ends with the call's task.
+        rejection = None if is_health else self._rejection(given)
+        if rejection is None:
+            if "traceparent" in given:  # The handler inherits this trace context, which ends with its task.
                 attach(read_headers(given))
             return await continuation(handler_call_details)
 
-        async def refuse(_: object, context: grpc.aio.ServicerContext[Any, Any]) -> None:
-            await context.abort(*refusal)
+        async def reject(_: object, context: grpc.aio.ServicerContext[Any, Any]) -> None:
+            await context.abort(*rejection)
 
-        return grpc.stream_stream_rpc_method_handler(refuse)
+        return grpc.stream_stream_rpc_method_handler(reject)
 
-    def _refusal(self, given: dict[str, Any]) -> tuple[grpc.StatusCode, str] | None:
+    def _rejection(self, given: dict[str, Any]) -> tuple[grpc.StatusCode, str] | None:
+        """Return the status and message with which to reject a call's metadata, or None if it is valid."""
         token = cast(bytes, self._expected["daybreak-token-bin"])
         if not hmac.compare_digest(given.get("daybreak-token-bin", b""), token):
             return grpc.StatusCode.UNAUTHENTICATED, "Wrong mesh token. Give every service one --mesh-token."
@@ -137,7 +141,10 @@ class _Doorkeeper(grpc.aio.ServerInterceptor):
 
 
 class _SignedChannel:
-    """Adds the credentials and the trace to each call. An interceptor would cost time for each message."""
+    """Wraps a gRPC channel, and adds the mesh credentials and the trace context to each call's metadata.
+
+    A client interceptor would do the same, but costs time for each message.
+    """
 
     def __init__(self, address: str, metadata: Metadata, tls: grpc.ChannelCredentials | None) -> None:
         target = f"dns:///{address}"  # With a scheme, a host that is named `unix` is still a host.
@@ -162,7 +169,10 @@ class _SignedChannel:
 
 
 class Channels:
-    """One connection to each peer. Ask again for each request: those to departed peers are closed."""
+    """Caches one authenticated gRPC channel for each peer address.
+
+    Call `get` for each request and do not keep the result, since channels to departed peers are closed.
+    """
 
     def __init__(self, settings: Settings) -> None:
         self._metadata = credentials(settings)
@@ -170,14 +180,14 @@ class Channels:
         self._open: dict[str, _SignedChannel] = {}
 
     def get(self, address: str) -> grpc.aio.Channel:
-        """For a stub, as in `DecodeStub(channels.get(address))`. Its calls need no `metadata`."""
+        """Return the channel to `address`, as in `DecodeStub(channels.get(address))`. It adds credentials."""
         if address not in self._open:
             self._open[address] = _SignedChannel(address, self._metadata, self._tls)
         self._open[address].last_used = time.monotonic()
         return cast(grpc.aio.Channel, self._open[address])
 
     async def prune(self, keep: Collection[str]) -> None:
-        """Close the channels to other addresses, unless a call may still be using them."""
+        """Close the channels whose addresses are not in `keep`, unless a call may still be using them."""
         dead = (grpc.ChannelConnectivity.IDLE, grpc.ChannelConnectivity.TRANSIENT_FAILURE)
         for address, signed in list(self._open.items()):
             unused = time.monotonic() - signed.last_used > UNUSED_CHANNEL_SECONDS

@@ -1,20 +1,22 @@
-"""The link between a process's signals and its service's drain."""
+"""Connects a process's stop signals to the graceful drain of its service."""
 
 import asyncio
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
-
-if TYPE_CHECKING:
-    from daybreak_core.mesh.node import Node
+from typing import Any
 
 
 @dataclass
 class Departure:
-    """How the command asks its service to drain. One that is still starting cannot, and is cancelled."""
+    """Carries the request to drain from a process's signal handlers, or an admin's call, to its service.
 
+    A service that is still starting cannot drain, so the process cancels it instead.
+    """
+
+    # Called each time that a node of this process has loaded and starts to serve.
     on_ready: Callable[[], None] = lambda: None
-    possible: bool = False
-    wanted: asyncio.Event = field(default_factory=asyncio.Event)
-    # Those that have joined: one, or one for each replica.
-    nodes: list["Node"] = field(default_factory=list)
+    can_drain: bool = False
+    drain_requested: asyncio.Event = field(default_factory=asyncio.Event)
+    # The `Node` objects that have joined the mesh: one, or one for each data-parallel replica. They are
+    # untyped because the `node` module imports this one.
+    nodes: list[Any] = field(default_factory=list)

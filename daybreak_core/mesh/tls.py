@@ -1,4 +1,4 @@
-"""Certificates for the gateway's ports and for the mesh, checked before anything listens."""
+"""Checks and loads the TLS certificates of the public APIs and of mutual TLS between services."""
 
 import contextlib
 import ssl
@@ -15,16 +15,20 @@ MESH_NAME = "daybreak"
 
 
 def check_certificates(settings: Settings) -> None:
-    """gRPC would accept bad files and then fail every handshake without saying why."""
+    """Raise SetupError unless the given certificate and key files are complete and usable.
+
+    gRPC would accept bad files, and then fail every handshake without saying why.
+    """
     if _given(settings, "ssl_certfile", "ssl_keyfile"):
         with _explaining("--ssl-certfile and --ssl-keyfile"):
             _context(ssl.PROTOCOL_TLS_SERVER, settings.ssl_certfile, settings.ssl_keyfile)
     if _given(settings, "mesh_ca", "mesh_certfile", "mesh_keyfile"):
         with _explaining("--mesh-ca, --mesh-certfile and --mesh-keyfile"):
-            _greet_self(settings)
+            _try_handshake(settings)
 
 
 def public_credentials(settings: Settings) -> grpc.ServerCredentials | None:
+    """Return the TLS credentials of the public gRPC API, or None if it has no certificate."""
     if not (settings.ssl_certfile and settings.ssl_keyfile):
         return None
     return grpc.ssl_server_credentials(
@@ -33,7 +37,10 @@ def public_credentials(settings: Settings) -> grpc.ServerCredentials | None:
 
 
 def mesh_credentials(settings: Settings) -> tuple[grpc.ServerCredentials, grpc.ChannelCredentials] | None:
-    """Each end shows its certificate, and accepts only one that the mesh's authority has signed."""
+    """Return the server's and the client's credentials for mutual TLS, or None if it is not configured.
+
+    Each end presents its certificate, and accepts only one that --mesh-ca has signed.
+    """
     if not (settings.mesh_ca and settings.mesh_certfile and settings.mesh_keyfile):
         return None
     authority, key, chain = map(
@@ -46,6 +53,7 @@ def mesh_credentials(settings: Settings) -> tuple[grpc.ServerCredentials, grpc.C
 
 
 def _given(settings: Settings, *names: str) -> bool:
+    """Return whether all the named settings are set. Raises SetupError if only some are."""
     flags = {"--" + name.replace("_", "-"): getattr(settings, name) for name in names}
     missing = [flag for flag, value in flags.items() if value is None]
     if 0 < len(missing) < len(flags):
@@ -55,6 +63,7 @@ def _given(settings: Settings, *names: str) -> bool:
 
 @contextlib.contextmanager
 def _explaining(flags: str) -> Iterator[None]:
+    """Turn an error in loading or verifying certificates into a SetupError that names the flags."""
     try:
         yield
     except ssl.SSLCertVerificationError as error:
@@ -76,8 +85,8 @@ def _context(side: "ssl._SSLMethod", chain: Path | None, key: Path | None) -> ss
     return context
 
 
-def _greet_self(settings: Settings) -> None:
-    """A handshake in memory, between two services that have these files."""
+def _try_handshake(settings: Settings) -> None:
+    """Run a mutual TLS handshake in memory, with this service's mesh certificate at both ends."""
     server, client = (
         _context(side, settings.mesh_certfile, settings.mesh_keyfile)
         for side in (ssl.PROTOCOL_TLS_SERVER, ssl.PROTOCOL_TLS_CLIENT)
@@ -85,10 +94,10 @@ def _greet_self(settings: Settings) -> None:
     for context in (server, client):
         context.verify_mode = ssl.CERT_REQUIRED
         context.load_verify_locations(settings.mesh_ca)
-    there, back = ssl.MemoryBIO(), ssl.MemoryBIO()
+    to_server, to_client = ssl.MemoryBIO(), ssl.MemoryBIO()
     ends = (
-        client.wrap_bio(back, there, server_hostname=MESH_NAME),
-        server.wrap_bio(there, back, server_side=True),
+        client.wrap_bio(to_client, to_server, server_hostname=MESH_NAME),
+        server.wrap_bio(to_server, to_client, server_side=True),
     )
     for end in ends * 3:
         with contextlib.suppress(ssl.SSLWantReadError):

@@ -1,8 +1,8 @@
-"""Which revision of each model gets its traffic.
+"""Records how each model's traffic is divided between its revisions, and spreads that through the mesh.
 
-A split has no key of its own in Redis. Each gateway, and each worker of the model, repeats the newest
-one that it has seen in its signed record. So a split lasts as long as any of them does, whatever
-happens to Redis, and nobody without the mesh token can write one.
+A traffic split has no Redis key of its own. Each gateway, and each worker of the model, repeats the newest
+split that it has seen in its signed membership record. So a split survives as long as any of those services
+does, whatever happens to Redis, and nobody without the mesh token can write one.
 """
 
 import time
@@ -12,30 +12,39 @@ from typing import Any, Literal, Self
 
 VERSION = 1
 
-# In a "trial", `other` is the canary. While "retiring", it is the old revision, with its conversations.
+# In "steady", `stable` gets all the traffic. In the canary phase, `other` is the canary. In "retiring",
+# `other` is the previous stable revision, which still serves the conversations that it has.
 Phase = Literal["steady", "trial", "retiring"]
 Outcome = Literal["", "promoted", "rolled_back", "abandoned"]
 
 
 @dataclass(frozen=True)
 class Split:
+    """Describes how one model's traffic is divided between its stable revision and at most one other."""
+
     model: str
     stable: str
     phase: Phase = "steady"
     other: str = ""
-    # Of the new conversations, how many go to the canary.
+    # The fraction of new conversations that go to the canary.
     share: float = 0
     # The last rollout's id, and how it ended.
     rollout: str = ""
     outcome: Outcome = ""
+    # The number of changes so far, and the wall-clock time of the last one.
     serial: int = 0
     changed_at: float = 0
 
     def changed(self, **changes: Any) -> Self:
+        """Return a copy with `changes` applied and the next serial number, which supersedes this split."""
         return replace(self, **changes, serial=self.serial + 1, changed_at=time.time())
 
     def supersedes(self, other: Self) -> bool:
-        """Of two changes to one split, the earlier wins. Clocks that disagree only pick another winner."""
+        """Return whether this split replaces `other`, a split of the same model.
+
+        The higher serial number wins. Of two concurrent changes with the same number, the earlier wins. Clock
+        skew can change the winner, but all services still agree on it.
+        """
         return (self.serial, -self.changed_at, self.rollout) > (
             other.serial,
             -other.changed_at,
@@ -43,21 +52,25 @@ class Split:
         )
 
 
-class Splits:
+class TrafficSplits:
+    """Holds the newest traffic split that this service has seen for each model."""
+
     def __init__(self) -> None:
-        self.of: dict[str, Split] = {}
-        self.changes = 0
+        self.of: dict[str, Split] = {}  # By model name.
+        self.changes = 0  # How many splits have been adopted.
 
     def adopt(self, split: Split) -> None:
+        """Keep `split` if it is the first for its model or supersedes the current one."""
         if split.model not in self.of or split.supersedes(self.of[split.model]):
             self.of[split.model] = split
             self.changes += 1
 
     def merge(self, records: Iterable[Mapping[str, Any]]) -> None:
+        """Adopt any newer splits among those in another member's record."""
         for record in records:
             if record["version"] == VERSION:
                 self.adopt(Split(**{name: record[name] for name in Split.__dataclass_fields__}))
 
     def records(self, model: str | None) -> list[dict[str, Any]]:
-        """That of one model, or those of all."""
+        """Return the split of `model`, or all splits for None, as dicts for a membership record."""
         return [{"version": VERSION, **asdict(s)} for s in self.of.values() if model in (None, s.model)]

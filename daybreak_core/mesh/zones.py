@@ -1,4 +1,7 @@
-"""Which zones may call each other, and how. An edge makes outbound connections only."""
+"""Decides which zones may call each other, and checks that links between zones use TLS.
+
+An edge zone, named `edge` or `edge-NAME`, calls other zones but is never called by them.
+"""
 
 from daybreak_core.errors import SetupError
 from daybreak_core.mesh.addresses import is_public, split_address
@@ -17,6 +20,7 @@ def is_edge(zone: str) -> bool:
 
 
 def reaches(caller_zone: str, zone: str) -> bool:
+    """Return whether a service in `caller_zone` may call one in `zone`."""
     return caller_zone == zone or not is_edge(zone)
 
 
@@ -26,10 +30,10 @@ def may_leave_zone(settings: Settings) -> bool:
 
 
 def check_zone_links(settings: Settings) -> None:
-    """Refuse a service if its link to a distant Redis, or an edge's to the cloud, lacks TLS.
+    """Raise SetupError if the link to a distant Redis, or from an edge to other zones, would lack TLS.
 
     Redis has no zone, and a private address may be in a peered network far away. So for a service in a named
-    zone, any Redis on another host is distant. For other services, one at a public address is.
+    zone, any Redis on another host is distant. For other services, only one at a public address is.
     """
     if settings.insecure:
         return
@@ -52,7 +56,7 @@ def check_zone_links(settings: Settings) -> None:
 
 
 def check_advertised_address(settings: Settings, address: str) -> None:
-    """Refuse a service that its peers would call at a public address without TLS, whatever its zone."""
+    """Raise SetupError if peers would call this service at a public address without TLS, in any zone."""
     if not may_leave_zone(settings) and is_public(split_address(address, "--advertise")[0]):
         raise SetupError(
             f"Peers would send prompts and the mesh token to the public address {address} without TLS. Give "

@@ -17,19 +17,20 @@ ROOT = Path(__file__).parents[2]
 
 
 def wheel(folder):
+    """Build the wheel into `folder`, check that it holds every tracked file, and return its path."""
     subprocess.run([sys.executable, "-m", "pip", "wheel", "-q", "--no-deps", "-w", folder, ROOT], check=True)
     [built] = folder.glob("daybreak-*.whl")
     packages = tomllib.loads((ROOT / "pyproject.toml").read_text())["tool"]["scikit-build"]["wheel"][
         "packages"
     ]
     listing = ["git", "-C", ROOT, "ls-files", *packages, ":!*.cpp", ":!*.h"]
-    with zipfile.ZipFile(built) as archive:  # Pages, scripts and hardware profiles too.
+    with zipfile.ZipFile(built) as archive:  # This covers web pages, scripts and hardware profiles too.
         assert set(subprocess.check_output(listing, text=True).split()) <= set(archive.namelist())
     return built
 
 
 def git_url(_):
-    """This installs what is committed, not the working tree."""
+    """Return the repository's URL, from which pip installs what is committed and not the working tree."""
     return f"git+{ROOT.as_uri()}"
 
 

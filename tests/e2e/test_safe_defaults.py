@@ -1,4 +1,4 @@
-"""What `daybreak serve` does about secrets and open ports when it is given no options for them."""
+"""Tests how `daybreak serve` protects secrets and open ports when it is given no options for them."""
 
 import contextlib
 import http.server

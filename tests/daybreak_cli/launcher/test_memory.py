@@ -1,79 +1,61 @@
-import gc
-import weakref
-from types import SimpleNamespace
+"""A service process gives memory back. Each test runs in a child, since the tuning is process-wide."""
+
+import platform
+import subprocess
+import sys
 
 import pytest
 
-from daybreak_cli.launcher.memory import Collector
+# It prints the MiB that stay resident after a burst of small buffers has been freed.
+BURST = """
+import sys, time, psutil
+from daybreak_cli.launcher import memory
 
+def resident():
+    return (psutil.Process().memory_info().rss - before) >> 20
+
+memory.TRIM_SECONDS = 0.01
+memory.tune_malloc()
+before = psutil.Process().memory_info().rss
+buffers = [b"x" * (64 << 10) for _ in range(1600)]
+del buffers
+if sys.argv[1] == "trim":
+    memory.trim_regularly()
+    deadline = time.monotonic() + 10
+    while resident() >= 20 and time.monotonic() < deadline:
+        time.sleep(0.01)
+print(resident())
+"""
+
+# It prints whether a cycle that has reached the oldest generation is freed while the process stays busy.
+OLD_CYCLE = """
+import gc, weakref
+from daybreak_cli.launcher.memory import freeze_heap
 
 class Cycle:
     def __init__(self):
         self.itself = self
 
-
-def open_requests(count):
-    return [Cycle() for _ in range(count)]
-
-
-def leave_a_cycle():
-    return weakref.ref(Cycle())
-
-
-@pytest.fixture
-def cpu():
-    """Each look finds that the process has run for `step` seconds more."""
-    return SimpleNamespace(step=0, used=0)
+freeze_heap()
+cycle = Cycle()
+reference = weakref.ref(cycle)
+gc.collect(1)
+del cycle
+for _ in range(20):
+    requests = [Cycle() for _ in range(100_000)]
+print(gc.get_freeze_count() > 0, reference() is None)
+"""
 
 
-@pytest.fixture
-def collector(cpu):
-    def cpu_seconds():
-        cpu.used += cpu.step
-        return cpu.used
-
-    gc.collect()
-    gc.disable()
-    yield Collector(cpu_seconds)
-    gc.enable()
+def output_of(program, *arguments):
+    return subprocess.check_output([sys.executable, "-c", program, *arguments], text=True)
 
 
-def test_a_steady_load_is_not_collected_until_its_cycles_pile_up(collector):
-    load = [[] for _ in range(100_000)]
-    collector.collect_if_due()
-    cycle = leave_a_cycle()
-    for _ in range(5):
-        load[:] = [[] for _ in load]
-        collector.collect_if_due()
-    assert cycle()
-    open_requests(60_000)
-    collector.collect_if_due()
-    assert not cycle()
+@pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="Only glibc is tuned.")
+def test_trimming_returns_what_a_burst_has_freed():
+    assert int(output_of(BURST, "keep")) > 80
+    assert int(output_of(BURST, "trim")) < 20
 
 
-def test_what_a_burst_left_is_collected_when_it_has_passed(collector):
-    load = [[] for _ in range(100_000)]
-    collector.collect_if_due()
-    cycle = leave_a_cycle()
-    load.clear()
-    collector.collect_if_due()
-    assert not cycle()
-
-
-@pytest.mark.parametrize("ending", ["lull", "burst passes", "cycles pile up"])
-def test_a_burst_is_not_collected_while_it_is_served(collector, cpu, ending):
-    cpu.step, cycle, load = 1, leave_a_cycle(), []
-    for arrivals in (40_000, 40_000, 40_000, 40_000, 10_000, 0):
-        load += [[] for _ in range(arrivals)]
-        collector.collect_if_due()
-    assert cycle()
-    if ending == "lull":
-        cpu.step = 0
-    elif ending == "burst passes":
-        load.clear()
-    else:
-        for _ in range(9):
-            open_requests(10_000)
-            collector.collect_if_due()
-    collector.collect_if_due()
-    assert not cycle()
+def test_old_cycles_are_still_collected_after_the_heap_is_frozen():
+    assert output_of(OLD_CYCLE) == "True True\n"

@@ -67,7 +67,7 @@ def write_tree(root, groups, mounts, files):
 
 
 def run_python(program, **variables):
-    """The child gets none of the variables that the product has set in this process."""
+    """Run `program` in a child that lacks the thread-pool variables which Daybreak set in this process."""
     prefixes = ("OMP_", "OPENBLAS_", "RAYON_")
     environment = {name: value for name, value in os.environ.items() if not name.startswith(prefixes)}
     command = [sys.executable, "-c", program]

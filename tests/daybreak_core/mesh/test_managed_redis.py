@@ -1,4 +1,4 @@
-"""Redis as production runs it: behind TLS, under Sentinel, with ACLs, and as a replica."""
+"""Tests the mesh with Redis as production runs it: with TLS, Sentinel or ACLs, and as a replica."""
 
 import asyncio
 import contextlib
@@ -20,7 +20,7 @@ from tests.daybreak_core.mesh.test_node import started, until
 
 @pytest.fixture
 def start_redis(tmp_path):
-    """Takes lines of configuration, and gives the port and the process."""
+    """Return a function that starts Redis with given configuration lines, and gives its port and process."""
 
     def start(*lines, tls=None, sentinel=False):
         port = spare_port("127.0.0.1", "--redis")
@@ -110,7 +110,7 @@ async def test_the_documented_acl_rules_are_enough(start_redis):
     settings = Settings(redis=f"redis://mesh:secret@127.0.0.1:{port}")
     async with started(settings, "decode"), started(settings, "gateway") as gateway:
         assert gateway.members.ready("decode")
-        assert not redis.Redis("127.0.0.1", port).keys("*trial*")
+        assert not redis.Redis("127.0.0.1", port).keys("*probe*")
 
 
 async def test_services_reconnect_when_their_primary_becomes_a_replica(start_redis, tmp_path):

@@ -1,4 +1,4 @@
-"""Nodes on a real Redis, calling each other over real sockets."""
+"""Tests nodes that find each other through a real Redis, and call each other over real sockets."""
 
 import asyncio
 import contextlib
@@ -119,9 +119,9 @@ async def test_status_has_numbers_and_keeps_zeros(settings):
 async def test_a_caller_from_outside_gets_only_health(settings, change, code):
     metadata = [item for item in (dict(rpc.credentials(settings)) | change).items() if item[1]]
     async with started(settings, "decode") as node, grpc.aio.insecure_channel(node.address) as channel:
-        with pytest.raises(grpc.aio.AioRpcError) as refusal:
+        with pytest.raises(grpc.aio.AioRpcError) as rejection:
             await AdminStub(channel).Status(StatusRequest(), metadata=metadata)
-        assert refusal.value.code() == code
+        assert rejection.value.code() == code
         reply = await health_pb2_grpc.HealthStub(channel).Check(health_pb2.HealthCheckRequest())
         assert reply.status == reply.SERVING
 
@@ -150,7 +150,7 @@ async def test_a_silent_call_outlasts_many_pings(settings):
     assert await echo_after(settings, 40, b"late") == [b"late"]
 
 
-async def test_only_channels_to_dead_strangers_are_closed(settings, monkeypatch):
+async def test_only_channels_to_departed_members_are_closed(settings, monkeypatch):
     monkeypatch.setattr(rpc, "UNUSED_CHANNEL_SECONDS", 0)
     async with started(settings, "gateway") as gateway:
         async with started(settings, "decode") as decode:

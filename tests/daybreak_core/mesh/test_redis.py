@@ -1,4 +1,4 @@
-"""Connecting to Redis, and the private server."""
+"""Tests the errors of connecting to Redis, and the private Redis server."""
 
 import socket
 from unittest.mock import AsyncMock

@@ -1,4 +1,4 @@
-"""Who becomes a member: the generated mesh token, replayed records, and links between zones."""
+"""Tests who may become a member: the generated mesh token, replayed records, and links between zones."""
 
 import asyncio
 import hmac
@@ -14,7 +14,7 @@ from daybreak_core.settings import Settings
 from tests.certificates import certify
 from tests.daybreak_core.mesh.test_node import started, until
 
-# An address for documentation. It only stands in a record, and nothing calls it.
+# This address is reserved for documentation. It only appears in a record, and nothing calls it.
 REMOTE_ADDRESS = "192.0.2.1:7000"
 
 
@@ -114,9 +114,8 @@ def test_a_public_address_needs_tls_even_with_no_zone(tmp_path, host):
 
 
 async def test_a_service_does_not_join_at_a_public_address_without_tls(settings, monkeypatch):
-    monkeypatch.setattr(
-        "daybreak_core.mesh.zones.is_public", lambda host: True
-    )  # Loopback stands in for one.
+    # Loopback stands in for a public address.
+    monkeypatch.setattr("daybreak_core.mesh.zones.is_public", lambda host: True)
     with pytest.raises(SetupError, match="to the public address"):
         async with started(settings, "decode"):
             pass
