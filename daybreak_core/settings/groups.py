@@ -65,8 +65,8 @@ class ModelSettings:
         WITH_MODEL, metavar="REF", default_text="`main`")
     # "ascend" is vLLM's word for a ModelSlim checkpoint, which runs as stored.
     quantization: Literal[Quantization, "ascend"] | None = flag(
-        None, "The [quantization scheme](quantization.md) for float weights. `ascend` means a ModelSlim checkpoint.",
-        WORKERS, default_text="`w8a8` on CPU, else `none`")
+        None, "The [quantization scheme](quantization.md) for float weights. `ascend` means a ModelSlim "
+        "checkpoint.", WORKERS, default_text="`w8a8` on CPU, else `none`")
     dtype: Literal["auto", "float32", "bfloat16", "float16"] = flag(
         "auto", "The type of unquantized weights.", WORKERS)
     max_model_len: Size | None = flag(
