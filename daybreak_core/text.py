@@ -1,4 +1,4 @@
-"""Turns users' files and input into text that is safe to encode as UTF-8."""
+"""Decodes text files, in this one place for the whole project, and makes input safe to encode as UTF-8."""
 
 import re
 from pathlib import Path

@@ -1,4 +1,4 @@
-"""The Jinja dialect that published chat templates are written in, in a sandbox."""
+"""Compiles chat templates in a Jinja sandbox that has the extensions that transformers provides."""
 
 import json
 import re
@@ -14,7 +14,8 @@ import jinja2.sandbox
 
 from daybreak_core.errors import SetupError
 
-# Breaks up a control token's spelling on its way through the template. No well-formed text has it.
+# Inserted into a special-token string in a client's text, so that the string is not recognized as that token
+# after rendering. It is a lone surrogate, which no well-formed text contains.
 BREAK = "\ud800"
 
 
@@ -41,7 +42,7 @@ def strftime_at(timestamp: int) -> Callable[[str], str]:
     """
 
     def strftime_now(format: str) -> str:
-        # For `%s`, the C library would take the time as a local one.
+        # The C library would compute `%s` as if the time were local, so it is substituted here.
         pattern = re.sub("%[%s]", lambda found: str(timestamp) if found[0] == "%s" else "%%", format)
         return datetime.fromtimestamp(timestamp, UTC).strftime(pattern)
 
@@ -49,7 +50,7 @@ def strftime_at(timestamp: int) -> Callable[[str], str]:
 
 
 class _GenerationBlock(jinja2.ext.Extension):
-    """`{% generation %}` marks the assistant's words for training. Here it only shows its body."""
+    """Implements `{% generation %}`, which marks assistant tokens for training, by rendering its body."""
 
     tags = {"generation"}  # noqa: RUF012
 
@@ -70,6 +71,6 @@ def _to_json(
     sort_keys: bool = False,
 ) -> str:
     text = json.dumps(value, ensure_ascii=False, indent=indent, separators=separators, sort_keys=sort_keys)
-    if ensure_ascii:  # The library would escape the breaks too, and they would reach the model.
+    if ensure_ascii:  # json.dumps would also escape BREAK, and the escape sequence would reach the model.
         return re.sub(f"[^\0-~{BREAK}]+", lambda match: json.dumps(match[0])[1:-1], text)
     return text

@@ -1,7 +1,7 @@
-"""The chat format of Kimi K3 and K3.1, which ship no template.
+"""Implements the chat format of Kimi K3 and K3.1, which ship no chat template.
 
 A chat is a tree of elements, each `<|open|>tag key="value"<|sep|>` body `<|close|>tag<|sep|>`. Only the
-markers are control tokens. Every other piece is tokenized by itself, as it was in training.
+markers are special tokens. Every other piece is tokenized separately, as it was in training.
 """
 
 import contextlib
@@ -17,8 +17,8 @@ from daybreak_core.chat.parsers.formats import (
     CALL_FORMATS,
     JSON_TYPES,
     THINKING_FORMATS,
-    CallFormat,
-    ThinkingFormat,
+    ReasoningFormat,
+    ToolCallFormat,
 )
 from daybreak_core.errors import RequestError
 from daybreak_core.text import well_formed
@@ -27,10 +27,10 @@ from daybreak_core.tokenizer.tokenizer import Tokenizer
 FAMILIES = ("kimi_k3", "kimi_k31")
 MARKERS = OPEN, CLOSE, SEP, END = "<|open|>", "<|close|>", "<|sep|>", "<|end_of_msg|>"
 MEDIA_MARKERS = ("<|media_begin|>", "<|media_content|>", "<|media_end|>")
-# The model knows three.
+# Maps the API's reasoning efforts to the three that the model knows.
 EFFORTS = {"minimal": "low", "low": "low", "medium": "high", "high": "high", "xhigh": "max", "max": "max"}
 
-# The model was trained on these words, including the `medium` that it does not take.
+# The model was trained on these exact prompts, including the mention of `medium`, which it does not accept.
 _TOOLS = "# Tools\nHere are the available tools, described in JSONSchema.\n\n```json\n{}\n```"
 _EFFORT = (
     "`thinking_effort` guides on how much to think in your thinking channel (not including the response "
@@ -53,8 +53,10 @@ def uses_kimi_format(model: Model, tokenizer: Tokenizer) -> bool:
 
 
 class KimiFormat:
-    calls: CallFormat | None = CALL_FORMATS["kimi_k3"]
-    thinking: ThinkingFormat | None = THINKING_FORMATS["kimi_k3"]
+    """Implements `ChatFormat` for Kimi K3 and K3.1 by writing token ids directly, without a template."""
+
+    calls: ToolCallFormat | None = CALL_FORMATS["kimi_k3"]
+    thinking: ReasoningFormat | None = THINKING_FORMATS["kimi_k3"]
 
     def __init__(self, tokenizer: Tokenizer, image_token_id: int | None) -> None:
         self._tokenizer = tokenizer
@@ -62,38 +64,42 @@ class KimiFormat:
 
     def encode(self, chat: Chat, check_text: TextCheck | None = None) -> EncodedChat:
         out = _Writer(self._tokenizer, self._image_token_id, check_text)
-        thinking = chat.thinking is not False
+        with_reasoning = chat.thinking is not False
         if chat.tools:
-            out.notice("tool-declare", _TOOLS.format(_canonical(chat.tools)))
-        if thinking:
+            out.system_message("tool-declare", _TOOLS.format(_canonical(chat.tools)))
+        if with_reasoning:
             effort = str(chat.template_kwargs.get("thinking_effort", chat.effort or "max"))
             if effort not in EFFORTS:
                 raise RequestError(
                     f"This model's efforts are {', '.join(EFFORTS)}. Give one of them as `reasoning_effort`.",
                     param="reasoning_effort",
                 )
-            out.notice("thinking-effort", _EFFORT.format(EFFORTS[effort]))
+            out.system_message("thinking-effort", _EFFORT.format(EFFORTS[effort]))
 
         for message, attributes in _turns(chat.messages[: -1 if chat.continue_final_message else None]):
             with out.message(**attributes):
                 if message.role == "assistant":
-                    _write_answer(out, message, thinking)
+                    _write_answer(out, message, with_reasoning)
                 else:
                     out.parts(message.parts)
 
-        if demand := _TOOL_CHOICES.get(chat.tool_choice):
-            out.notice("tool-choice", _INVOKED.format("tool_choice", chat.tool_choice) + demand)
+        if instruction := _TOOL_CHOICES.get(chat.tool_choice):
+            out.system_message("tool-choice", _INVOKED.format("tool_choice", chat.tool_choice) + instruction)
         if chat.response_format == "json_object":
-            out.notice("response-format", _INVOKED.format("response_format", "json_object") + _RAW_JSON)
+            out.system_message(
+                "response-format", _INVOKED.format("response_format", "json_object") + _RAW_JSON
+            )
         elif chat.response_format is not None:
-            demand = _RAW_JSON + _SCHEMA.format(_canonical(chat.response_format))
-            out.notice("response-format", _INVOKED.format("response_format", "json_schema") + demand)
+            instruction = _RAW_JSON + _SCHEMA.format(_canonical(chat.response_format))
+            out.system_message(
+                "response-format", _INVOKED.format("response_format", "json_schema") + instruction
+            )
         if chat.continue_final_message:
             out.tag(OPEN, "message", role="assistant")
-            _begin_answer(out, chat.messages[-1], thinking)
+            _begin_answer(out, chat.messages[-1], with_reasoning)
         elif chat.add_generation_prompt:
             out.tag(OPEN, "message", role="assistant")
-            out.tag(OPEN, "think" if thinking else "response")
+            out.tag(OPEN, "think" if with_reasoning else "response")
         return EncodedChat(out.token_ids, out.images)
 
     def frame_image(self, token_ids: list[int], size: tuple[int, int]) -> list[int]:
@@ -108,6 +114,8 @@ class KimiFormat:
 
 
 class _Writer:
+    """Collects a prompt's token ids and images as its elements are written."""
+
     def __init__(
         self, tokenizer: Tokenizer, image_token_id: int | None, check_text: TextCheck | None
     ) -> None:
@@ -116,7 +124,7 @@ class _Writer:
         self.images: list[ImagePart] = []
         self._tokenizer = tokenizer
         self._image_token_id = image_token_id
-        self._tags: dict[object, list[int]] = {}  # A long chat repeats a few of them.
+        self._tags: dict[object, list[int]] = {}  # Token ids by tag, since a long chat repeats a few tags.
 
     def text(self, text: str) -> None:
         raise_if_cancelled()
@@ -158,21 +166,23 @@ class _Writer:
             yield
         self.token_ids.append(self._tokenizer.controls[END])
 
-    def notice(self, kind: str, text: str) -> None:
+    def system_message(self, kind: str, text: str) -> None:
+        """Write a system message of the given `type`."""
         with self.message(role="system", type=kind):
             self.text(text)
 
 
-def _begin_answer(out: _Writer, message: Message, thinking: bool) -> None:
-    if thinking:
+def _begin_answer(out: _Writer, message: Message, with_reasoning: bool) -> None:
+    """Write an assistant message's reasoning and text, and leave its `response` element open."""
+    if with_reasoning:
         with out.element("think"):
             out.text(message.reasoning if message.reasoning.strip() else "")
     out.tag(OPEN, "response")
     out.parts(message.parts)
 
 
-def _write_answer(out: _Writer, message: Message, thinking: bool) -> None:
-    _begin_answer(out, message, thinking)
+def _write_answer(out: _Writer, message: Message, with_reasoning: bool) -> None:
+    _begin_answer(out, message, with_reasoning)
     out.tag(CLOSE, "response")
     if message.tool_calls:
         with out.element("tools"):
@@ -193,12 +203,15 @@ def _write_arguments(out: _Writer, call: ToolCall) -> None:
 
 
 def _turns(messages: Sequence[Message]) -> Iterator[tuple[Message, dict[str, str]]]:
-    """The messages with their attributes. The model knows a result by its tool and its place, not an id."""
+    """Yield each message with the attributes of its `message` element.
+
+    The model identifies a tool result by the tool's name and the call's position, not by a call id.
+    """
     calls: Sequence[ToolCall] = ()
-    places: dict[str | None, int] = {}  # By id, each call's first place in `calls`.
+    call_indexes: dict[str | None, int] = {}  # The first index in `calls` of each call id.
     answered = 0
     for are_results, run in groupby(messages, lambda message: message.role == "tool"):
-        for message in _in_call_order(list(run), calls, places) if are_results else run:
+        for message in _in_call_order(list(run), calls, call_indexes) if are_results else run:
             attributes = {"role": "system" if message.role == "developer" else message.role}
             if are_results:
                 if message.name is None and answered >= len(calls):
@@ -214,18 +227,23 @@ def _turns(messages: Sequence[Message]) -> Iterator[tuple[Message, dict[str, str
                 attributes["name"] = message.name
             if message.role == "assistant":
                 calls, answered = message.tool_calls, 0
-                places = {call.id: i for i, call in reversed(list(enumerate(calls))) if call.id is not None}
+                call_indexes = {
+                    call.id: i for i, call in reversed(list(enumerate(calls))) if call.id is not None
+                }
             yield message, attributes
 
 
 def _in_call_order(
-    results: list[Message], calls: Sequence[ToolCall], places: Mapping[str | None, int]
+    results: list[Message], calls: Sequence[ToolCall], call_indexes: Mapping[str | None, int]
 ) -> list[Message]:
-    """Sorted and named after their calls, if every one has a call. Otherwise they stay as they came."""
-    if not all(result.tool_call_id in places for result in results):
+    """Return tool results in the order of the calls that they answer, each named after its call's tool.
+
+    If any result matches no call, the results are returned unchanged.
+    """
+    if not all(result.tool_call_id in call_indexes for result in results):
         return results
-    ordered = sorted(results, key=lambda result: places[result.tool_call_id])
-    return [replace(result, name=calls[places[result.tool_call_id]].name) for result in ordered]
+    ordered = sorted(results, key=lambda result: call_indexes[result.tool_call_id])
+    return [replace(result, name=calls[call_indexes[result.tool_call_id]].name) for result in ordered]
 
 
 def _canonical(value: object) -> str:

@@ -1,4 +1,4 @@
-"""A chat, and the formats that turn one into tokens."""
+"""Defines a chat, independent of any API, and the interface that turns a chat into prompt tokens."""
 
 import json
 import time
@@ -6,33 +6,39 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import KW_ONLY, dataclass, field
 from typing import Any, Literal, Protocol
 
-from daybreak_core.chat.parsers.formats import CallFormat, ThinkingFormat
+from daybreak_core.chat.parsers.formats import ReasoningFormat, ToolCallFormat
 
 ROLES = ("system", "developer", "user", "assistant", "tool")
 EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")
 
 Json = dict[str, Any]
-# Called with each text before it is tokenized. It raises if the prompt is too long, or no longer wanted.
+# A callback that receives each text before it is tokenized. It raises an error if the prompt is too long or
+# the request was cancelled.
 TextCheck = Callable[[str], object]
 ToolChoice = Literal["auto", "none", "required"]
 
 
 @dataclass(frozen=True)
 class ImagePart:
+    """Holds one image of a message, as the bytes of an image file."""
+
     data: bytes = field(repr=False)
     detail: str = "auto"
-    # Where the gateway fetches `data`, which is empty until then.
+    # For an image given by URL. `data` is empty until the gateway has fetched it.
     url: str = ""
 
 
 @dataclass(frozen=True)
 class ToolCall:
+    """Holds one tool call that an assistant message makes."""
+
     name: str
-    # Meant to be a JSON object. Models also write broken ones, which clients then send back.
+    # Should be a JSON object, but models also write invalid JSON, which clients then send back.
     arguments: str
     id: str | None = None
 
     def parsed_arguments(self) -> Json | None:
+        """Return the arguments as a dict, or None if they are not a JSON object. Blank arguments give {}."""
         try:
             value = json.loads(self.arguments) if self.arguments.strip() else {}
         except (ValueError, RecursionError):
@@ -42,16 +48,19 @@ class ToolCall:
 
 @dataclass(frozen=True)
 class Message:
+    """Holds one message of a chat. `parts` is its content: texts and images, in order."""
+
     role: str
     parts: tuple[str | ImagePart, ...]
     name: str | None = None
-    # Of a tool's result: the call that it answers.
+    # In a tool message: the id of the call that it answers.
     tool_call_id: str | None = None
-    # Of an assistant's turn.
+    # These two are set only in an assistant message.
     tool_calls: tuple[ToolCall, ...] = ()
     reasoning: str = ""
 
     def texts(self) -> Iterator[str]:
+        """Yield the message's texts: its content, its tool calls, its reasoning and its name."""
         yield from (part for part in self.parts if isinstance(part, str))
         yield from (text for call in self.tool_calls for text in (call.name, call.arguments))
         yield from (self.reasoning, self.name or "")
@@ -59,22 +68,24 @@ class Message:
 
 @dataclass(frozen=True)
 class Chat:
+    """Holds a chat request's messages and tools, with the options that control how they are rendered."""
+
     messages: Sequence[Message]
     add_generation_prompt: bool = True
     _: KW_ONLY
-    # The last message is the assistant's, and the reply goes on from its text.
+    # If set, the last message is the assistant's, and the model continues its text.
     continue_final_message: bool = False
-    # In OpenAI's shape.
+    # Tool definitions, in the format of OpenAI's Chat Completions API.
     tools: Sequence[Json] = ()
     tool_choice: ToolChoice = "auto"
-    # The names that may be called. None allows every tool.
+    # The names of the tools that may be called. None allows every tool.
     allowed_tools: Sequence[str] | None = None
     parallel_tool_calls: bool = True
-    # None leaves it to `effort`, and then to the model.
+    # None leaves the decision to `reasoning_effort`, and then to the model's default.
     thinking: bool | None = None
     effort: str | None = None
     template_kwargs: Json = field(default_factory=dict)
-    # A JSON schema, or "json_object" for any object. A format may tell the model of it.
+    # A JSON schema, or "json_object" for any object. A chat format may describe it in the prompt.
     response_format: Json | Literal["json_object"] | None = None
     # When the request was first received, in Unix seconds. A template's `strftime_now` shows it, in UTC.
     created: int = field(default_factory=lambda: int(time.time()), compare=False)
@@ -85,19 +96,30 @@ class Chat:
 
 @dataclass(frozen=True)
 class EncodedChat:
-    # With one image token for each image.
+    """Holds the prompt that a chat format made from a chat."""
+
+    # Each image is still a single placeholder token here.
     token_ids: list[int]
-    # In the order of those tokens, since a format may move messages.
+    # The images in the order of their placeholders, since a chat format may reorder messages.
     images: list[ImagePart]
 
 
 class ChatFormat(Protocol):
-    # How the model's replies mark these, if that is known.
-    calls: CallFormat | None
-    thinking: ThinkingFormat | None
+    """Renders chats into one model's prompt tokens, and says how that model marks up its output."""
+
+    # How the model marks tool calls and reasoning in its output. None if unknown.
+    calls: ToolCallFormat | None
+    thinking: ReasoningFormat | None
 
     def encode(self, chat: Chat, check_text: TextCheck | None = None) -> EncodedChat:
-        """Control tokens come from the format alone: their spellings in a chat stay plain text."""
+        """Render and tokenize a chat.
+
+        Only the format itself produces special tokens: a special-token string in a message is tokenized as
+        plain text.
+        """
 
     def frame_image(self, token_ids: list[int], size: tuple[int, int]) -> list[int]:
-        """An image's tokens, with whatever the format says of an image of this width and height."""
+        """Return an image's tokens with any tokens that the format puts around them.
+
+        `size` is the image's width and height, which some formats write into the prompt.
+        """

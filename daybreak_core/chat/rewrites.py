@@ -1,4 +1,4 @@
-"""Other ways to say what a chat template has no place for."""
+"""Rewrites a chat's messages to express what the model's chat template does not support."""
 
 import json
 from collections.abc import Iterator, Sequence
@@ -6,21 +6,22 @@ from dataclasses import replace
 from itertools import count, groupby
 
 from daybreak_core.chat.messages import ImagePart, Json, Message
-from daybreak_core.chat.parsers.formats import ThinkingFormat, filled
+from daybreak_core.chat.parsers.formats import ReasoningFormat, fill_fields
 from daybreak_core.tokenizer.special_tokens import any_of
 
 _TOOLS = "You can call these tools:\n{tools}\n\nTo call one, write this and wait for its result:\n"
 
 
 def with_tools_described(messages: Sequence[Message], tools: Sequence[Json], example: str) -> list[Message]:
-    """After the system text that the chat begins with."""
+    """Insert a system message that lists the tools and shows an example call, after any leading ones."""
     lines = "\n".join(json.dumps(tool["function"], ensure_ascii=False) for tool in tools)
-    place = next((i for i, m in enumerate(messages) if m.role not in ("system", "developer")), len(messages))
+    index = next((i for i, m in enumerate(messages) if m.role not in ("system", "developer")), len(messages))
     notice = Message("system", (_TOOLS.format(tools=lines), Markup(example)))
-    return [*messages[:place], notice, *messages[place:]]
+    return [*messages[:index], notice, *messages[index:]]
 
 
-def with_results_as_questions(messages: Sequence[Message]) -> Iterator[Message]:
+def with_results_as_user_messages(messages: Sequence[Message]) -> Iterator[Message]:
+    """Turn each run of tool results into one user message, with `<tool_response>` tags around each."""
     for are_results, run in _runs(messages):
         if are_results:
             start, end = Markup("<tool_response>\n"), Markup("\n</tool_response>")
@@ -31,6 +32,7 @@ def with_results_as_questions(messages: Sequence[Message]) -> Iterator[Message]:
 
 
 def with_images_after_results(messages: Sequence[Message]) -> Iterator[Message]:
+    """Move the images of each run of tool results into a user message that follows the run."""
     for are_results, run in _runs(messages):
         images = tuple(p for m in run for p in m.parts if isinstance(p, ImagePart)) if are_results else ()
         if images:
@@ -41,19 +43,22 @@ def with_images_after_results(messages: Sequence[Message]) -> Iterator[Message]:
 
 
 def with_call_ids(messages: Sequence[Message], pattern: str) -> Iterator[Message]:
-    """The ids that the model itself would have written."""
+    """Replace the ids of tool calls and results with ids in the model's own `pattern`."""
     numbers, ids = count(), dict[str | None, str]()
     for message in messages:
         calls = []
         for call in message.tool_calls:
-            ids[call.id] = filled(pattern, name=call.name, index=str(next(numbers)))
+            ids[call.id] = fill_fields(pattern, name=call.name, index=str(next(numbers)))
             calls.append(replace(call, id=ids[call.id]))
         answered = ids.get(message.tool_call_id, message.tool_call_id) if message.role == "tool" else None
         yield replace(message, tool_calls=tuple(calls), tool_call_id=answered)
 
 
-def with_thinking_marked(messages: Sequence[Message], form: ThinkingFormat) -> Iterator[Message]:
-    """Some clients keep thinking in the assistant's text, where templates look for its markers."""
+def with_reasoning_marked(messages: Sequence[Message], form: ReasoningFormat) -> Iterator[Message]:
+    """Turn the reasoning markers in assistant messages into `Markup`, so that they are not escaped.
+
+    Some clients keep earlier reasoning in the assistant's text, where templates look for those markers.
+    """
     marker = any_of([form.start, *form.ends])
 
     def marked(part: str | ImagePart) -> list[str | ImagePart]:
@@ -67,7 +72,7 @@ def with_thinking_marked(messages: Sequence[Message], form: ThinkingFormat) -> I
 
 
 class Markup(str):
-    """Text of ours, in which a control token's spelling stands for that token."""
+    """Marks text that the server wrote, in which special-token strings are tokenized as special tokens."""
 
 
 def _runs(messages: Sequence[Message]) -> Iterator[tuple[bool, list[Message]]]:

@@ -7,14 +7,14 @@ from typing import NamedTuple
 from daybreak_core.architectures.description import Model
 from daybreak_core.architectures.generation import read_optional
 from daybreak_core.errors import SetupError
-from daybreak_core.hub.source import TEMPLATES_FOLDER
+from daybreak_core.hub.file_names import TEMPLATES_FOLDER
 from daybreak_core.text import read_text
 
 _NAMES = ("default", "tool_use")
 
 
 class Templates(NamedTuple):
-    """The sources of the two templates that transformers chooses between by itself."""
+    """Holds the sources of the `default` and `tool_use` templates, which transformers chooses between."""
 
     default: str | None
     tool_use: str | None = None
@@ -26,7 +26,7 @@ def find_templates(model: Model, override: Path | None = None) -> Templates:
         return Templates(read_text(override, "the chat template"))
     found: dict[str, str] = {}
     others: set[str] = set()
-    for templates in _places(model):
+    for templates in _template_sources(model):
         found = {name: templates[name] for name in _NAMES if name in templates} | found
         others.update(templates)
         if "default" in found:
@@ -39,8 +39,8 @@ def find_templates(model: Model, override: Path | None = None) -> Templates:
     return Templates(found.get("default"), found.get("tool_use"))
 
 
-def _places(model: Model) -> Iterator[dict[str, str]]:
-    """Yield the templates of each place that may hold some, by name, the preferred place first."""
+def _template_sources(model: Model) -> Iterator[dict[str, str]]:
+    """Yield the chat templates, by name, from each of the model's files that may hold some, best first."""
     processor_files = ("processor_config.json", "chat_template.json")
     # transformers renders a vision model's chats with its processor, and only that reads these two files.
     has_processor = model.architecture.image_token_id is not None

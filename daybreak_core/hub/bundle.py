@@ -1,7 +1,7 @@
-"""All that a gateway must know of a model, as bytes by name, so that a worker can tell it.
+"""Packs a model's config, tokenizer and template files, so that a worker can send them to a gateway.
 
-The names are a fixed list of data files. So a bundle chooses no path and holds no code, apart from a chat
-template, which runs in Jinja's sandbox.
+A bundle maps names to bytes, and the names come from a fixed list of data files. So a bundle cannot choose a
+path, and holds no code apart from a chat template, which runs in Jinja's sandbox.
 """
 
 import hashlib
@@ -14,11 +14,11 @@ from daybreak_core.architectures.description import Model
 from daybreak_core.chat.parsers.formats import CALL_FORMATS, THINKING_FORMATS
 from daybreak_core.errors import SetupError
 from daybreak_core.host.private_files import make_private_folder, private_opener
-from daybreak_core.hub.source import SETTINGS_FILES
+from daybreak_core.hub.file_names import SETTINGS_FILES
 from daybreak_core.settings import Settings
 from daybreak_core.text import read_text
 
-# The worker's own settings for these travel as if they were files.
+# The worker's values of these options are sent in the bundle, as if they were files.
 PARSERS: dict[str, Collection[str]] = {"tool_call_parser": CALL_FORMATS, "reasoning_parser": THINKING_FORMATS}
 OPTIONS = ("chat_template", *PARSERS)
 MAX_BYTES = 256 * 2**20
@@ -27,6 +27,7 @@ Bundle = dict[str, bytes]
 
 
 def read_bundle(settings: Settings, model: Model) -> Bundle:
+    """Return the bundle of a worker's model, including the worker's template and parser options."""
     try:
         bundle = {
             name: (model.folder / name).read_bytes()
@@ -35,13 +36,14 @@ def read_bundle(settings: Settings, model: Model) -> Bundle:
         }
     except OSError as error:
         raise SetupError(f"Cannot read {error.filename}: {error.strerror}. Let this user read it.") from error
-    bundle["config.json"] = json.dumps(model.config, sort_keys=True).encode()  # With --hf-overrides.
+    bundle["config.json"] = json.dumps(model.config, sort_keys=True).encode()  # This includes --hf-overrides.
     if settings.chat_template:
         bundle["chat_template"] = read_text(settings.chat_template, "--chat-template").encode()
     return bundle | {name: value.encode() for name in PARSERS if (value := getattr(settings, name))}
 
 
 def without_options(bundle: Bundle) -> Bundle:
+    """Return only the model's own files, without the worker's template and parser options."""
     return {name: data for name, data in bundle.items() if name not in OPTIONS}
 
 
@@ -51,7 +53,7 @@ def bundle_digest(bundle: Bundle) -> str:
 
 
 def unpack_bundle(bundle: Bundle, folder: Path, settings: Settings) -> Settings:
-    """Write it into an empty folder. The result is `settings`, for the model in there."""
+    """Write a bundle into an empty folder, and return `settings` changed to load the model from there."""
     for name, data in bundle.items():
         if name not in SETTINGS_FILES + OPTIONS:
             raise SetupError(f"The file {name!r} is unknown here. Run one release of Daybreak everywhere.")

@@ -29,7 +29,7 @@ CLEANUP_SECONDS = 2.0
 
 @dataclass
 class _Progress:
-    """What the download's thread has reported."""
+    """Counts the bytes and restarts that the download's thread reports, and can abort that thread."""
 
     received: float = 0
     restarts: int = 0
@@ -39,7 +39,7 @@ class _Progress:
         if self.is_abandoned:
             raise TimeoutError("the download was abandoned")
         self.received += max(count, 0)
-        self.restarts += count < 0  # The library takes back the bytes that it discards.
+        self.restarts += count < 0  # The library reports a negative count when it discards bytes.
         if self.restarts > MAX_RESTARTS:
             raise ConnectionError("the connection keeps breaking, and the server cannot resume a download")
 
@@ -50,11 +50,14 @@ def cache_entry(model: str) -> Path:
 
 
 def download_file(model: str, name: str, revision: str | None, stall_seconds: float) -> Path:
-    """Return the file's path in the cache. Raise TimeoutError after `stall_seconds` with no new byte."""
+    """Download one file and return its path in the cache.
+
+    Raises TimeoutError after `stall_seconds` without a new byte.
+    """
     progress = _Progress()
 
     class ReportingBar(tqdm):
-        """The library updates its bars even when they are hidden. Xet has one for the bytes received."""
+        """Reports progress to `progress`. The library updates hidden bars too, and Xet has one for bytes."""
 
         def update(self, n: float | None = 1) -> None:
             progress.record(n or 0)
@@ -87,7 +90,7 @@ def download_file(model: str, name: str, revision: str | None, stall_seconds: fl
 def _partial_files(model: str) -> dict[Path, int]:
     """Return the modification time of each unfinished download of the model, by any process."""
     times = {}
-    with contextlib.suppress(OSError):  # One may finish meanwhile.
+    with contextlib.suppress(OSError):  # A download may finish during the loop.
         for path in (cache_entry(model) / "blobs").glob("*.incomplete"):
             times[path] = path.stat().st_mtime_ns
     return times

@@ -16,19 +16,22 @@ from daybreak_core.hub.manifest import MANIFEST, listed_hashes
 
 log = logging.getLogger(__name__)
 
-REMEMBERED_FROM_BYTES = 64 << 20
+MIN_CACHED_BYTES = 64 << 20
 READERS = 4
 
 
 def assets_folder() -> Path:
-    """Beside the hub's downloads, so that --cache-dir, which holds what is computed, may be read-only."""
+    """Return the folder for remembered hashes and for copies of object-store models.
+
+    It lies beside the hub's downloads, so that --cache-dir, which holds computed files, may be read-only.
+    """
     from huggingface_hub import constants
 
     return Path(constants.HF_ASSETS_CACHE) / "daybreak"
 
 
 def check_hashes(folder: Path, names: Iterable[str]) -> None:
-    """Refuse the first of these files that is not as the folder's manifest says, if it has one."""
+    """Raise a SetupError if any of the named files differs from the folder's manifest, if there is one."""
     if not (hashes := listed_hashes(folder)):
         return
 
@@ -53,31 +56,37 @@ def check_hashes(folder: Path, names: Iterable[str]) -> None:
 
 
 def sha256_of(path: Path) -> str:
+    """Return a file's SHA-256 in hex. A large file is hashed once for as long as it is unchanged."""
     status = path.stat()
-    if status.st_size < REMEMBERED_FROM_BYTES:
-        return _read(path)
+    if status.st_size < MIN_CACHED_BYTES:
+        return _hash_file(path)
     path = path.resolve()
-    return _recall(path, f"{path} {status.st_size} {status.st_mtime_ns} {status.st_ctime_ns} {status.st_ino}")
+    return _cached_sha256(
+        path, f"{path} {status.st_size} {status.st_mtime_ns} {status.st_ctime_ns} {status.st_ino}"
+    )
 
 
 @cache
-def _recall(path: Path, stamp: str) -> str:
-    """A host's processes share one reading, unless they have nowhere to note it."""
-    note = assets_folder() / "hashes-1" / hashlib.sha256(stamp.encode(errors="replace")).hexdigest()[:32]
+def _cached_sha256(path: Path, stamp: str) -> str:
+    """Return a file's SHA-256, cached on disk under `stamp` so that a host's processes hash it only once.
+
+    If the cache is not writable, each process hashes the file.
+    """
+    entry = assets_folder() / "hashes-1" / hashlib.sha256(stamp.encode(errors="replace")).hexdigest()[:32]
     with contextlib.ExitStack() as stack:
         with contextlib.suppress(OSError):
-            make_private_folder(note.parent)
-            stack.enter_context(FileLock(note.with_suffix(".lock"), mode=FILE_MODE))
+            make_private_folder(entry.parent)
+            stack.enter_context(FileLock(entry.with_suffix(".lock"), mode=FILE_MODE))
         with contextlib.suppress(OSError):
-            if len(noted := note.read_bytes()) == hashlib.sha256().digest_size:
-                return noted.hex()
+            if len(cached := entry.read_bytes()) == hashlib.sha256().digest_size:
+                return cached.hex()
         log.info("Checking the SHA-256 of %s", path)
-        digest = _read(path)
-        with contextlib.suppress(OSError), open(note, "wb", opener=private_opener) as file:
+        digest = _hash_file(path)
+        with contextlib.suppress(OSError), open(entry, "wb", opener=private_opener) as file:
             file.write(bytes.fromhex(digest))
         return digest
 
 
-def _read(path: Path) -> str:
+def _hash_file(path: Path) -> str:
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()

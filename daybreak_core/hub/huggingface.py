@@ -13,22 +13,23 @@ from huggingface_hub import constants, errors, utils
 
 from daybreak_core.errors import SetupError
 from daybreak_core.host.private_files import FILE_MODE, FOLDER_MODE
-from daybreak_core.hub import download as hub_download
-from daybreak_core.hub import remote_calls
+from daybreak_core.hub import download, remote_calls
 from daybreak_core.hub.download import cache_entry, download_file
-from daybreak_core.hub.remote_calls import call_for_metadata, start_call
-from daybreak_core.hub.remote_errors import reason_of, without_credentials
+from daybreak_core.hub.remote_calls import call_for_metadata, reason_of, start_call, without_credentials
 
 Listing = dict[str, int]  # File sizes, by path within the repository.
-MTIME_RESOLUTION_SECONDS = 2.0  # That of the coarsest file systems.
+MTIME_RESOLUTION_SECONDS = 2.0  # The resolution of the coarsest file systems.
 
 
 class HubUnreachableError(SetupError):
-    """The hub did not say whether the model exists."""
+    """Reports that the hub could not be asked, so it is unknown whether the model exists."""
 
 
 def cached_folder(model: str, revision: str | None) -> Path | None:
-    """Return the cached snapshot of a revision, if it has a config. It may lack other files."""
+    """Return the folder of a revision's cached snapshot, or None if its config.json is not cached.
+
+    The folder may lack other files.
+    """
     config = huggingface_hub.try_to_load_from_cache(model, "config.json", revision=revision)
     return Path(config).parent if isinstance(config, str) else None
 
@@ -49,7 +50,7 @@ def is_known_absent(model: str, name: str, commit: str) -> bool:
 def list_files(model: str, revision: str | None) -> Listing:
     """Ask the hub for a revision's files."""
     api = huggingface_hub.HfApi()
-    with _explained(model, revision):
+    with _translate_errors(model, revision):
         # This call has no retries, so a host without a network fails at once.
         call_for_metadata(partial(api.model_info, model, revision=revision))
         return call_for_metadata(lambda: _sizes(api.list_repo_tree(model, revision=revision, recursive=True)))
@@ -58,9 +59,9 @@ def list_files(model: str, revision: str | None) -> Listing:
 def download_config(model: str, revision: str | None) -> Path:
     """Download config.json, record its commit's listing in the cache, and return the snapshot's folder.
 
-    A mirror may describe a newer commit than it holds, so the commit that counts is the config's.
+    A mirror may describe a newer commit than it holds, so the commit that config.json came from is used.
     """
-    with _explained(model, revision), _modes_kept(model), _no_progress_bars():
+    with _translate_errors(model, revision), _keep_private(model), _no_progress_bars():
         _hide_if_private(model, revision)
         folder = _download_small(model, "config.json", revision).parent
         record = partial(huggingface_hub.snapshot_download, model, revision=folder.name)
@@ -70,27 +71,27 @@ def download_config(model: str, revision: str | None) -> Path:
 
 
 def download_small(model: str, names: Sequence[str], commit: str) -> None:
-    """Download files all at once, without progress bars. Call `download_config` first."""
-    with _explained(model, commit), _modes_kept(model), _no_progress_bars():
+    """Download small files concurrently, without progress bars. Call `download_config` first."""
+    with _translate_errors(model, commit), _keep_private(model), _no_progress_bars():
         for call in [start_call(partial(_download_small, model, name, commit)) for name in names]:
             call.result()
 
 
 def download_large(model: str, names: Sequence[str], commit: str) -> None:
     """Download files one after another, with progress bars."""
-    with _explained(model, commit), _modes_kept(model):
+    with _translate_errors(model, commit), _keep_private(model):
         is_private = _hide_if_private(model, commit)
         for name in names:
             started = time.time()
-            path = download_file(model, name, commit, hub_download.WEIGHTS_STALL_SECONDS)
-            if is_private:  # The cache entry may be an open one that another program made.
+            path = download_file(model, name, commit, download.WEIGHTS_STALL_SECONDS)
+            if is_private:  # Another program may have created the cache entry world-readable.
                 _restrict([path], started)
 
 
 def read_header(model: str, name: str, commit: str) -> dict[str, tuple[str, tuple[int, ...]]]:
     """Return each tensor's type and shape, from ranged reads of a safetensors file."""
     read = partial(huggingface_hub.HfApi().parse_safetensors_file_metadata, model, name, revision=commit)
-    with _explained(model, commit):
+    with _translate_errors(model, commit):
         header = call_for_metadata(read)
     return {key: (tensor.dtype, tuple(tensor.shape)) for key, tensor in header.tensors.items()}
 
@@ -109,7 +110,7 @@ def _hide_if_private(model: str, revision: str | None) -> bool:
     An entry that exists keeps its mode, since other users may depend on it.
     """
     info = call_for_metadata(partial(huggingface_hub.HfApi().model_info, model, revision=revision))
-    # A mirror may not say. Then whatever is fetched with a token counts as private.
+    # A mirror may not report `private`. Anything that is fetched with a token then counts as private.
     is_private = bool(info.gated or (huggingface_hub.get_token() if info.private is None else info.private))
     if is_private:
         cache_entry(model).mkdir(FOLDER_MODE, parents=True, exist_ok=True)
@@ -117,8 +118,11 @@ def _hide_if_private(model: str, revision: str | None) -> bool:
 
 
 @contextlib.contextmanager
-def _modes_kept(model: str) -> Iterator[None]:
-    """Restrict what the block adds to an owner-only cache entry. The library follows the umask."""
+def _keep_private(model: str) -> Iterator[None]:
+    """Make the files that the `with` block adds to an owner-only cache entry owner-only too.
+
+    The library creates them according to the umask.
+    """
     started = time.time()
     try:
         yield
@@ -129,12 +133,13 @@ def _modes_kept(model: str) -> Iterator[None]:
 
 
 def _restrict(paths: Iterable[Path], since: float) -> None:
-    """Make the paths that were written after `since` owner-only.
+    """Make those of `paths` that were written after the time `since` owner-only.
 
-    Links are followed, since a blob may lie in the cache's shared store. An older blob there is not ours.
+    Links are followed, since a blob may lie in the cache's shared store. An older blob there was written by
+    someone else, and keeps its mode.
     """
     for path in paths:
-        with contextlib.suppress(OSError):  # Another user's, read-only, or a finished partial download.
+        with contextlib.suppress(OSError):  # The file is another user's, read-only, or gone.
             if path.stat().st_mtime >= since - MTIME_RESOLUTION_SECONDS:
                 os.chmod(path, FOLDER_MODE if path.is_dir() else FILE_MODE)
 
@@ -149,7 +154,8 @@ def _no_progress_bars() -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def _explained(model: str, revision: str | None) -> Iterator[None]:
+def _translate_errors(model: str, revision: str | None) -> Iterator[None]:
+    """Turn the hub library's errors into SetupErrors that name a remedy."""
     endpoint = without_credentials(constants.ENDPOINT)
     try:
         yield

@@ -6,12 +6,13 @@ from pathlib import Path
 from daybreak_core.errors import SetupError
 
 MANIFEST, MANIFEST_VERSION = "daybreak-manifest.json", 1
-# Holds the hashes of files one folder down. Every reader of version 1 requires plain names in `sha256`.
+# Holds the hashes of files one folder down, because version 1 of the format allows only plain names in
+# `sha256`.
 SUBFOLDERS_KEY = "subfolder_sha256"
 
 
 def listed_hashes(folder: Path) -> dict[str, str]:
-    """By path within the folder. Empty if the folder has no manifest."""
+    """Return the manifest's SHA-256 of each file by relative path, or {} if the folder has no manifest."""
     path = folder / MANIFEST
     try:
         manifest = json.loads(path.read_bytes())
@@ -27,7 +28,8 @@ def listed_hashes(folder: Path) -> dict[str, str]:
         case {"version": int(), "sha256": dict(hashes)} if hashes and all(map(_is_entry, hashes.items())):
             nested = manifest.get(SUBFOLDERS_KEY, {})
             if isinstance(nested, dict) and all(map(_is_nested_entry, nested.items())):
-                # One that was made from a listing of the folder may name its own predecessor.
+                # A manifest that was made from a listing of the folder may list the manifest that it
+                # replaced.
                 return {
                     name: digest.lower() for name, digest in (hashes | nested).items() if name != MANIFEST
                 }

@@ -1,8 +1,8 @@
-"""A model under an object store's URL, and this host's copy of it.
+"""Downloads a model from an object store, such as S3, and maintains this host's copy of it.
 
-    ROOT/listing.json     the store's last answer, for a start while it is away
-    ROOT/blobs/KEY        one version of one object; KEY.partial while it arrives
-    ROOT/KEY/NAME         a link to a blob, made once that is whole and checked
+    ROOT/listing.json     the store's last listing, for starting while the store is unreachable
+    ROOT/blobs/KEY        one version of one object; named KEY.partial during its download
+    ROOT/KEY/NAME         a link to a blob, created once the blob is complete and verified
 
 A changed object gets a new blob and a new folder of links, so files never change under a running service.
 """
@@ -25,46 +25,51 @@ from filelock import FileLock
 
 from daybreak_core.errors import SetupError
 from daybreak_core.host.private_files import FILE_MODE, FOLDER_MODE, make_private_folder, private_opener
+from daybreak_core.hub.file_names import TEMPLATES_FOLDER
 from daybreak_core.hub.hashes import assets_folder, sha256_of
 from daybreak_core.hub.manifest import MANIFEST, listed_hashes
-from daybreak_core.hub.remote_calls import call_for_metadata, start_call, wait_for_call
-from daybreak_core.hub.remote_errors import reason_of
-from daybreak_core.hub.source import TEMPLATES_FOLDER
+from daybreak_core.hub.remote_calls import call_for_metadata, reason_of, start_call, wait_for_call
 
 log = logging.getLogger(__name__)
 
 PACKAGES = {"s3": "s3fs", "gs": "gcsfs", "az": "adlfs", "oss": "ossfs"}
-# What each of those calls an object's version, the most exact first.
+# The keys under which those packages report an object's version, the most exact first.
 VERSION_KEYS = ("generation", "ETag", "etag", "LastModified", "last_modified", "created")
-PIECE_BYTES = 16 << 20
-MIN_PIECE_BYTES = 256 << 10
-PIECES_IN_FLIGHT = 8
-PIECE_SECONDS = 5  # How long a piece should take on a slow link.
+MAX_CHUNK_BYTES = 16 << 20
+MIN_CHUNK_BYTES = 256 << 10
+CHUNKS_IN_FLIGHT = 8
+CHUNK_SECONDS = 5  # The target duration of one ranged read on a slow link.
 READ_TIMEOUT_SECONDS = 45.0
 
 
 class StoreUnreachableError(SetupError):
-    """The store did not say whether the model exists."""
+    """Reports that the store could not be asked, so it is unknown whether the model exists."""
 
 
 class StoredObject(NamedTuple):
+    """Identifies one version of an object in the store."""
+
     size: int
     version: str
 
 
 class StoredModel:
-    """The objects as they were when it was opened."""
+    """Represents a model in an object store, with the object versions that were listed when it was opened.
+
+    `objects` is that listing, and `folder` is the local folder into which `fetch` puts files.
+    """
 
     def __init__(self, url: str) -> None:
         self.url = url
         self._store = _connect(url)
         self._root = assets_folder() / "objects-1" / _key(url)
-        with contextlib.suppress(OSError):  # A copy that exists already may have the umask's modes.
+        with contextlib.suppress(OSError):  # An existing copy may have been created with a wider mode.
             self._root.chmod(FOLDER_MODE)
-        self.objects = self._list_or_recall()
+        self.objects = self._list_or_use_saved()
         self.folder = self._root / _key(sorted(self.objects.items()))
 
     def missing_bytes(self, name: str) -> int:
+        """Return how many bytes of an object are still to be downloaded."""
         blob = self._blob(name)
         for path in (blob.with_suffix(".partial"), blob):
             with contextlib.suppress(OSError):
@@ -72,26 +77,30 @@ class StoredModel:
         return self.objects[name].size
 
     def fetch(self, name: str) -> None:
-        """Make it appear in `folder`. It is checked against the manifest, if that was fetched before."""
+        """Make an object available in `folder`, downloading it if necessary.
+
+        The file is verified against the manifest, if the manifest has been fetched already.
+        """
         blob, link = self._blob(name), self.folder / name
         wanted = listed_hashes(self.folder).get(name)
 
-        def is_sound() -> bool:
+        def is_valid() -> bool:
             is_whole = blob.stat().st_size == self.objects[name].size
             return is_whole and (wanted is None or sha256_of(blob) == wanted)
 
-        with self._disk_explained():
-            if link.exists() and is_sound():
+        with self._translate_disk_errors():
+            if link.exists() and is_valid():
                 return
             for folder in (link.parent, blob.parent):
                 make_private_folder(folder)
             with FileLock(blob.with_suffix(".lock"), mode=FILE_MODE):
-                # What an earlier run left may have been damaged here, so only a fresh copy blames the store.
+                # An earlier run's file may have been damaged locally, so download afresh before blaming the
+                # store.
                 has_leftovers = blob.exists() or blob.with_suffix(".partial").exists()
                 for _ in range(1 + has_leftovers):
                     if not blob.exists():
                         self._download(name, blob)
-                    if is_sound():
+                    if is_valid():
                         with contextlib.suppress(FileExistsError):
                             link.symlink_to(os.path.relpath(blob, link.parent))
                         return
@@ -101,7 +110,8 @@ class StoredModel:
         )
 
     def read(self, name: str, start: int, end: int) -> bytes:
-        with self._store_explained(f"{self.url}/{name}"):
+        """Return a range of an object's bytes, straight from the store."""
+        with self._translate_store_errors(f"{self.url}/{name}"):
             return wait_for_call(self._start_read(name, start, end), READ_TIMEOUT_SECONDS)
 
     def _start_read(self, name: str, start: int, end: int) -> Future[bytes]:
@@ -113,12 +123,12 @@ class StoredModel:
     def _download(self, name: str, blob: Path) -> None:
         partial, size = blob.with_suffix(".partial"), self.objects[name].size
         with open(partial, "ab", opener=private_opener) as file:
-            if size > PIECE_BYTES:
+            if size > MAX_CHUNK_BYTES:
                 log.info(
                     "Downloading %s/%s: %d of %d MB are here", self.url, name, file.tell() / 1e6, size / 1e6
                 )
-            for piece in self._pieces(name, file.tell()):
-                file.write(piece)
+            for chunk in self._chunks(name, file.tell()):
+                file.write(chunk)
             file.flush()
             os.fsync(file.fileno())
         if self._list().get(name) != self.objects[name]:
@@ -126,25 +136,27 @@ class StoredModel:
             raise SetupError(f"{self.url}/{name} changed while it was read. Start again once it is uploaded.")
         partial.replace(blob)
 
-    def _pieces(self, name: str, start: int) -> Iterator[bytes]:
+    def _chunks(self, name: str, start: int) -> Iterator[bytes]:
         """Yield an object's bytes from `start` on, in order, so that a file's length says where to resume.
 
-        Several pieces are read at once, as one connection is slow. Their size follows the link's speed, so
-        that only a stall reaches the timeout.
+        Several chunks are read at once, because one connection is slow. The chunk size follows the link's
+        speed, so that only a stall reaches the timeout.
         """
-        size, piece_bytes = self.objects[name].size, MIN_PIECE_BYTES
+        size, chunk_bytes = self.objects[name].size, MIN_CHUNK_BYTES
         window: deque[tuple[float, Future[bytes]]] = deque()
         while window or start < size:
-            while start < size and len(window) < PIECES_IN_FLIGHT:
-                end = min(start + min(piece_bytes, PIECE_BYTES), size)
+            while start < size and len(window) < CHUNKS_IN_FLIGHT:
+                end = min(start + min(chunk_bytes, MAX_CHUNK_BYTES), size)
                 window.append((time.monotonic(), self._start_read(name, start, end)))
                 start = end
             began, call = window.popleft()
-            with self._store_explained(f"{self.url}/{name}"):
-                piece = wait_for_call(call, READ_TIMEOUT_SECONDS)
-            speed = len(piece) / max(time.monotonic() - began, 1e-3)
-            piece_bytes = max(MIN_PIECE_BYTES, min(2 * piece_bytes, int(speed * PIECE_SECONDS), PIECE_BYTES))
-            yield piece
+            with self._translate_store_errors(f"{self.url}/{name}"):
+                chunk = wait_for_call(call, READ_TIMEOUT_SECONDS)
+            speed = len(chunk) / max(time.monotonic() - began, 1e-3)
+            chunk_bytes = max(
+                MIN_CHUNK_BYTES, min(2 * chunk_bytes, int(speed * CHUNK_SECONDS), MAX_CHUNK_BYTES)
+            )
+            yield chunk
 
     def _list(self) -> dict[str, StoredObject]:
         """List the objects beside config.json and those in the templates' folder, by relative path."""
@@ -153,7 +165,7 @@ class StoredModel:
             entries = call_for_metadata(lambda: self._store.ls(url, detail=True))
             return {entry["name"].rstrip("/").rpartition("/")[2]: entry for entry in entries}
 
-        with self._store_explained(self.url):
+        with self._translate_store_errors(self.url):
             entries = entries_in(self.url)
             if TEMPLATES_FOLDER in entries:
                 templates = entries_in(f"{self.url}/{TEMPLATES_FOLDER}")
@@ -166,18 +178,21 @@ class StoredModel:
             if entry["type"] == "file"
         }
 
-    def _list_or_recall(self) -> dict[str, StoredObject]:
+    def _list_or_use_saved(self) -> dict[str, StoredObject]:
+        """List the store's objects and save the listing, or use the saved one if the store is unreachable."""
         path = self._root / "listing.json"
         try:
             objects = self._list()
         except StoreUnreachableError as error:
             try:
-                objects = {name: StoredObject(*entry) for name, entry in json.loads(path.read_text()).items()}
+                objects = {
+                    name: StoredObject(*entry) for name, entry in json.loads(path.read_bytes()).items()
+                }
             except (OSError, ValueError):
                 raise error from None
             log.warning("%s Going on with the copy on this host.", error)
             return objects
-        with contextlib.suppress(OSError):  # If the disk matters, a download will say so.
+        with contextlib.suppress(OSError):  # If the disk is unwritable, a later download reports that.
             make_private_folder(self._root)
             with FileLock(path.with_suffix(".lock"), mode=FILE_MODE):
                 with open(path.with_suffix(".partial"), "w", opener=private_opener) as file:
@@ -186,7 +201,7 @@ class StoredModel:
         return objects
 
     @contextlib.contextmanager
-    def _store_explained(self, url: str) -> Iterator[None]:
+    def _translate_store_errors(self, url: str) -> Iterator[None]:
         try:
             yield
         except FileNotFoundError as error:
@@ -204,7 +219,7 @@ class StoredModel:
             ) from error
 
     @contextlib.contextmanager
-    def _disk_explained(self) -> Iterator[None]:
+    def _translate_disk_errors(self) -> Iterator[None]:
         try:
             yield
         except OSError as error:
@@ -216,14 +231,18 @@ class StoredModel:
 
 @cache
 def open_stored(url: str) -> StoredModel:
-    """Listed once in a process, so that its config and its weights belong together."""
+    """Return the model at an object store's URL.
+
+    Each URL is listed once per process, so that the config and the weights belong to the same version.
+    """
     return StoredModel(url.rstrip("/"))
 
 
 def _connect(url: str) -> fsspec.AbstractFileSystem:
     scheme, _, place = url.partition("://")
     login = place.rpartition("@")[0]
-    # Before the @, Azure's URLs have the container, and others may have a folder.
+    # Text before an @ is normally a login, but it is the container in Azure's URLs, and may be part of a
+    # path.
     if "?" in place or ":" in login or (login and "/" not in login and scheme != "az"):
         raise SetupError(
             "MODEL is logged, so its URL takes no password, user or query. Put them in the environment."

@@ -1,5 +1,10 @@
-"""Runs calls to the hub or an object store with a timeout, whatever their clients' own retries are."""
+"""Runs calls to the hub or an object store with a timeout, and removes credentials from their errors.
 
+The timeout holds however long the clients' own retries would take.
+"""
+
+import os
+import re
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future, wait
@@ -9,10 +14,15 @@ T = TypeVar("T")
 
 # For a request whose answer is small: a listing, or a file's metadata.
 METADATA_TIMEOUT_SECONDS = 20.0
+_SECRET_VARIABLE = re.compile("SECRET|TOKEN|PASSWORD|_KEY")
+_MIN_SECRET_LENGTH = 8  # A shorter value is an ordinary setting, and could be part of any word.
 
 
 def start_call(function: Callable[[], T]) -> Future[T]:
-    """Run `function` on a daemon thread. A pool's threads would delay the exit while a call stalls."""
+    """Run `function` on a daemon thread, and return its future.
+
+    A thread pool would delay the process's exit while a call is stalled.
+    """
     future: Future[T] = Future()
 
     def run() -> None:
@@ -26,12 +36,29 @@ def start_call(function: Callable[[], T]) -> Future[T]:
 
 
 def wait_for_call(future: Future[T], timeout: float) -> T:
-    """Return the call's result, or raise TimeoutError and leave the call behind."""
+    """Return a call's result, or raise TimeoutError and leave the call running."""
     if not wait([future], timeout).done:
         raise TimeoutError(f"timed out after {timeout:g} s")
     return future.result()
 
 
 def call_for_metadata(function: Callable[[], T]) -> T:
-    """Return the result of a request with a small answer, or raise TimeoutError."""
+    """Run a call that has a small response, and return its result or raise TimeoutError."""
     return wait_for_call(start_call(function), METADATA_TIMEOUT_SECONDS)
+
+
+def without_credentials(text: str) -> str:
+    """Remove secret environment values, and the logins and queries of URLs, from an error's text.
+
+    Clients quote the URL that they requested, with its login and signature, or an invalid header.
+    """
+    for name, value in os.environ.items():
+        if _SECRET_VARIABLE.search(name) and len(secret := value.strip()) >= _MIN_SECRET_LENGTH:
+            text = text.replace(secret, f"${name}")
+    text = re.sub(r"(?<=://)\S*@|[^\s:/]*:(?!//)\S*@", "", text)  # A mistyped endpoint may lack its scheme.
+    return re.sub(r"""(://[^\s?]*)\?[^\s"']*""", r"\1", text)
+
+
+def reason_of(error: Exception) -> str:
+    """Return the first line of an error's message without credentials, or the error's type if it has none."""
+    return without_credentials(str(error)).strip().partition("\n")[0] or type(error).__name__

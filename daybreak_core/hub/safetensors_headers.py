@@ -1,4 +1,4 @@
-"""The types and shapes of a model's tensors. Of a file that is not here, only the header is fetched."""
+"""Reads the dtypes and shapes of a model's tensors, without downloading the weights."""
 
 import json
 from concurrent.futures import ThreadPoolExecutor
@@ -15,13 +15,13 @@ from daybreak_core.hub.source import (
     weight_files,
 )
 
-Header = tuple[str, tuple[int, ...]]  # The type as safetensors spells it, and the shape.
+Header = tuple[str, tuple[int, ...]]  # The dtype, as safetensors names it, and the shape.
 CONCURRENT_FILES = 8
-LONGEST_HEADER = 100_000_000  # As safetensors has it.
+MAX_HEADER_BYTES = 100_000_000  # The same limit as in the safetensors library.
 
 
 def read_headers(model: str, revision: str | None = None) -> dict[str, Header] | None:
-    """Return each tensor's header by name, or None for a folder that holds no weights."""
+    """Return each tensor's dtype and shape by name, or None for a folder that holds no weights."""
     if has_no_weights(model):
         return None
     folder, missing = missing_weights(model, revision)
@@ -46,12 +46,12 @@ def read_headers(model: str, revision: str | None = None) -> dict[str, Header] |
 
 def _fetch_header(model: str, path: Path) -> dict[str, Header]:
     if not (stored := stored_model(model)):
-        from daybreak_core.hub import huggingface as hub
+        from daybreak_core.hub import huggingface
 
-        return hub.read_header(model, path.name, path.parent.name)
+        return huggingface.read_header(model, path.name, path.parent.name)
     length = int.from_bytes(stored.read(path.name, 0, 8), "little")
     try:
-        tensors = json.loads(stored.read(path.name, 8, 8 + length) if length <= LONGEST_HEADER else b"")
+        tensors = json.loads(stored.read(path.name, 8, 8 + length) if length <= MAX_HEADER_BYTES else b"")
         tensors.pop("__metadata__", None)
         return {name: (entry["dtype"], tuple(entry["shape"])) for name, entry in tensors.items()}
     except (AttributeError, KeyError, TypeError, ValueError):

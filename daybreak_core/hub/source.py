@@ -1,6 +1,7 @@
-"""Where a model's files are: a folder, which is only read, or a copy from the hub or an object store.
+"""Resolves a model's name to local files: a folder, or a copy from the hub or an object store.
 
-Their libraries are slow to import, so each is imported only for a model that is there.
+A user's folder is only read. The hub's and the stores' libraries are slow to import, so each is imported only
+when a model needs it.
 """
 
 import logging
@@ -13,8 +14,19 @@ from typing import TYPE_CHECKING
 from safetensors import SafetensorError, safe_open
 
 from daybreak_core.architectures.config import read_json
-from daybreak_core.architectures.quantization import MODELOPT_FILE, MODELSLIM_FILE
+from daybreak_core.architectures.quantization import MODELSLIM_FILE
 from daybreak_core.errors import SetupError
+from daybreak_core.hub.file_names import (
+    ADAPTER_FILE,
+    INDEX,
+    MODELSLIM_INDEX,
+    SETTINGS_FILES,
+    SINGLE_FILE,
+    TIKTOKEN_FILE,
+    WEIGHT_SUFFIXES,
+    image_settings_file,
+    is_metadata_file,
+)
 from daybreak_core.hub.hashes import check_hashes
 from daybreak_core.hub.manifest import MANIFEST, listed_hashes
 
@@ -23,46 +35,33 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 
-INDEX = "model.safetensors.index.json"
-SINGLE_FILE = "model.safetensors"
-MODELSLIM_INDEX = "quant_model_weights.safetensors.index.json"
-TIKTOKEN_FILE = "tiktoken.model"
-TEMPLATES_FOLDER = "additional_chat_templates"
-ADAPTER_FILE = "adapter_config.json"
-# The files that Daybreak reads, apart from the weights, their index and their manifest.
-SETTINGS_FILES = (
-    "config.json", "generation_config.json", "tokenizer.json", "tokenizer_config.json", TIKTOKEN_FILE,
-    "special_tokens_map.json", "chat_template.jinja", "chat_template.json", "preprocessor_config.json",
-    "processor_config.json", "added_tokens.json", f"{TEMPLATES_FOLDER}/default.jinja",
-    f"{TEMPLATES_FOLDER}/tool_use.jinja", MODELOPT_FILE, MODELSLIM_FILE,
-)  # fmt: skip
-WEIGHT_SUFFIXES = (".safetensors", ".bin", ".pt", ".pth", ".gguf")
 _NAME_PART = r"\w(?:[\w.-]{0,94}\w)?"
 _HUB_NAME = re.compile(rf"(?!.*(?:--|\.\.|\.git$)){_NAME_PART}(?:/{_NAME_PART})?", re.ASCII)
 _GIT_REF = re.compile(r"(?!/|.*\.\.)[^\x00-\x20\x7f~^:?*\[\\]{1,200}")
-# Snapshots that this process has accepted with no listing, so that it waits for a stalled hub only once.
+# Cached snapshots that were accepted without the hub's listing. A process waits for a stalled hub only once.
 _started_without_hub: set[Path] = set()
 
 
 class AdapterError(SetupError):
-    """The model's weights come with an adapter, which Daybreak cannot apply."""
+    """Reports that a model's weights come with a PEFT adapter, which Daybreak cannot apply."""
 
 
 def locate(model: str, revision: str | None = None) -> Path:
-    """Return the folder with the model's config and tokenizer, which are downloaded if need be, and checked.
+    """Return the model's local folder, after downloading and verifying its config and tokenizer files.
 
-    `revision` is a hub model's branch, tag or commit. Its folder is named after the commit.
+    The weights are left to `fetch_weights`. `revision` is a hub model's branch, tag or commit, and such a
+    model's folder is named after the commit.
     """
     if revision is not None:
         _check_revision(model, revision)
     if stored := stored_model(model):
         folder = stored.folder
         _check_format(model, stored.objects, weights=True)
-        for name in sorted(filter(_is_small, stored.objects), key=lambda name: name != MANIFEST):
+        for name in sorted(filter(is_metadata_file, stored.objects), key=lambda name: name != MANIFEST):
             stored.fetch(name)
     else:
         folder = _local_folder(model) or _hub_folder(model, revision)
-    check_hashes(folder, filter(_is_small, listed_hashes(folder)))
+    check_hashes(folder, filter(is_metadata_file, listed_hashes(folder)))
     return folder
 
 
@@ -72,7 +71,7 @@ def is_on_hub(model: str) -> bool:
 
 
 def weight_bytes(model: str, revision: str | None = None) -> tuple[int, int]:
-    """Return the size of the weights, and how much of it is still to be downloaded."""
+    """Return the total size of the weight files in bytes, and how many of those bytes are not downloaded."""
     folder, missing = missing_weights(model, revision)
     present = sum(path.stat().st_size for path in weight_files(folder) if path.name not in missing)
     stored = stored_model(model)
@@ -82,16 +81,16 @@ def weight_bytes(model: str, revision: str | None = None) -> tuple[int, int]:
 
 
 def fetch_weights(model: str, revision: str | None = None) -> list[Path]:
-    """Return the safetensors files in the folder from `locate`, downloaded if need be, and checked."""
+    """Return the paths of the model's safetensors files, after downloading and verifying them."""
     folder, missing = missing_weights(model, revision)
     files = weight_files(folder)
     if stored := stored_model(model):
         for path in files:
             stored.fetch(path.name)
     elif missing:
-        from daybreak_core.hub import huggingface as hub
+        from daybreak_core.hub import huggingface
 
-        hub.download_large(model, list(missing), folder.name)
+        huggingface.download_large(model, list(missing), folder.name)
     for path in files:
         check_safetensors(path)
     check_hashes(folder, [path.name for path in files])
@@ -102,21 +101,6 @@ def has_no_weights(model: str) -> bool:
     """Return whether `model` is a folder with no weights in any format. `inspect` and `plan` take those."""
     folder = None if "://" in model else _local_folder(model)
     return folder is not None and not any(name.endswith(WEIGHT_SUFFIXES) for name in _names_in(folder))
-
-
-def image_settings_file(folder: Path) -> Path:
-    """Newer checkpoints keep these settings under the key `image_processor`, older ones by themselves."""
-    path = folder / "processor_config.json"
-    is_there = path.exists() and read_json(path).get("image_processor") is not None
-    return path if is_there else folder / "preprocessor_config.json"
-
-
-def _is_small(name: str) -> bool:
-    """Return whether the file describes the model. All services read these, and only workers the weights."""
-    folder, _, base = name.rpartition("/")
-    if folder:  # Other folders hold other formats, such as ONNX.
-        return folder == TEMPLATES_FOLDER and base.endswith(".jinja")
-    return name.endswith((".json", ".jinja")) or name == TIKTOKEN_FILE
 
 
 def _check_revision(model: str, revision: str) -> None:
@@ -132,7 +116,7 @@ def _check_revision(model: str, revision: str) -> None:
 
 
 def stored_model(model: str) -> "StoredModel | None":
-    """None unless `model` is a URL."""
+    """Return the object-store model at the URL `model`, or None if `model` is not a URL."""
     if "://" not in model:
         return None
     if url := re.match(r"https?://(?:huggingface\.co|hf\.co)/([^/]+/[^/?#]+)", model):
@@ -143,25 +127,29 @@ def stored_model(model: str) -> "StoredModel | None":
 
 
 def _hub_folder(model: str, revision: str | None) -> Path:
-    """Return the revision's snapshot, with every small file that its commit has."""
-    from daybreak_core.hub import huggingface as hub
+    """Return the folder of a hub revision's snapshot, after downloading every file but the weights."""
+    from daybreak_core.hub import huggingface
 
-    cached = hub.cached_folder(model, revision)
-    recorded = hub.cached_listing(model, cached.name) if cached else None
+    cached = huggingface.cached_folder(model, revision)
+    recorded = huggingface.cached_listing(model, cached.name) if cached else None
     if cached and recorded:
         _check_format(model, recorded, weights=True)
-        if not _missing_small_files(cached, recorded):
+        if not _missing_metadata_files(cached, recorded):
             return cached
     if cached and cached in _started_without_hub:
         return cached
     if cached and all(path.exists() for path in weight_files(cached)):
         revision = cached.name  # Complete this commit, rather than change the weights.
     try:
-        listing = hub.list_files(model, revision)
+        listing = huggingface.list_files(model, revision)
     except SetupError as error:
         if not cached:
             raise
-        if lacking := _missing_settings(cached, recorded) if recorded else _doubtful_files(model, cached):
+        if (
+            lacking := _missing_settings(cached, recorded)
+            if recorded
+            else _missing_usual_files(model, cached)
+        ):
             raise SetupError(
                 f"The cached copy of {model} lacks {', '.join(lacking)}. {error} "
                 f"To serve the copy as it is, give its folder, {cached}."
@@ -171,46 +159,46 @@ def _hub_folder(model: str, revision: str | None) -> Path:
         _started_without_hub.add(cached)
         return cached
     _check_format(model, listing, weights=True)
-    folder = hub.download_config(model, revision)
-    listing = hub.cached_listing(model, folder.name) or listing
+    folder = huggingface.download_config(model, revision)
+    listing = huggingface.cached_listing(model, folder.name) or listing
     _check_format(model, listing, weights=True)  # The branch may have moved since it was listed.
-    if missing := _missing_small_files(folder, listing):
-        hub.download_small(model, missing, folder.name)
+    if missing := _missing_metadata_files(folder, listing):
+        huggingface.download_small(model, missing, folder.name)
     return folder
 
 
-def _missing_small_files(folder: Path, names: Collection[str]) -> list[str]:
-    return [name for name in names if _is_small(name) and not (folder / name).exists()]
+def _missing_metadata_files(folder: Path, names: Collection[str]) -> list[str]:
+    return [name for name in names if is_metadata_file(name) and not (folder / name).exists()]
 
 
 def _missing_settings(snapshot: Path, listing: Collection[str]) -> list[str]:
-    """Return the commit's files that the snapshot lacks, and without which replies would differ."""
+    """Return the listed files that the snapshot lacks and that would change the model's output."""
     tokenizer_config = snapshot / "tokenizer_config.json"
     read = set(SETTINGS_FILES)
     if tokenizer_config.exists() and "added_tokens_decoder" in read_json(tokenizer_config):
         read -= {"special_tokens_map.json", "added_tokens.json"}
     if "vision_config" not in read_json(snapshot / "config.json"):
         read.remove("preprocessor_config.json")
-    return _missing_small_files(snapshot, [name for name in listing if name in read])
+    return _missing_metadata_files(snapshot, [name for name in listing if name in read])
 
 
-def _doubtful_files(model: str, snapshot: Path) -> list[str]:
-    """Return the usual files that a snapshot lacks, where no listing says which files its commit has.
+def _missing_usual_files(model: str, snapshot: Path) -> list[str]:
+    """Return the usual config and tokenizer files that a snapshot lacks, for when the hub gives no listing.
 
-    A chat template is not among them: a base model has none, and without one a chat request is refused.
+    A chat template is not counted: a base model has none, and without one a chat request is refused.
     """
-    from daybreak_core.hub import huggingface as hub
+    from daybreak_core.hub import huggingface
 
     vocabulary = TIKTOKEN_FILE if (snapshot / TIKTOKEN_FILE).exists() else "tokenizer.json"
     usual = [vocabulary, "tokenizer_config.json", "generation_config.json"]
     if "vision_config" in read_json(snapshot / "config.json"):
         usual.append(image_settings_file(snapshot).name)
-    missing = _missing_small_files(snapshot, usual)
-    return [name for name in missing if not hub.is_known_absent(model, name, snapshot.name)]
+    missing = _missing_metadata_files(snapshot, usual)
+    return [name for name in missing if not huggingface.is_known_absent(model, name, snapshot.name)]
 
 
 def _local_folder(model: str) -> Path | None:
-    """None for a hub name."""
+    """Return the folder that `model` names, or None if it is a hub name. Anything else is a SetupError."""
     path = Path(os.path.expanduser(model))
     if os.path.isdir(path):
         _check_format(model, _names_in(path), weights=False)
@@ -235,6 +223,10 @@ def _names_in(folder: Path) -> list[str]:
 
 
 def _check_format(model: str, names: Collection[str], *, weights: bool) -> None:
+    """Raise a SetupError unless the file names are those of a model that Daybreak can load.
+
+    With `weights`, the names must include a safetensors file.
+    """
     has_safetensors = any(name.endswith(".safetensors") and "/" not in name for name in names)
     if not has_safetensors and any(name.lower().endswith(".gguf") for name in names):
         raise _gguf_error(model)
@@ -266,9 +258,12 @@ def _gguf_error(model: str) -> SetupError:
 
 
 def weight_files(folder: Path) -> list[Path]:
-    """The files of one checkpoint, present or not. Other safetensors beside them are duplicates."""
+    """Return the paths of the checkpoint's weight files, whether or not they have been downloaded.
+
+    Any other safetensors files in the folder are duplicates, and are ignored.
+    """
     index, single = folder / INDEX, folder / SINGLE_FILE
-    if (folder / MODELSLIM_FILE).exists():  # Its older versions put the scheme in the names.
+    if (folder / MODELSLIM_FILE).exists():  # Older versions of ModelSlim put the scheme in file names.
         index = min(folder.glob("quant_model_weight*.index.json"), default=folder / MODELSLIM_INDEX)
         single = min(
             folder.glob("quant_model_weight*.safetensors"), default=index.with_suffix("").with_suffix("")
@@ -294,11 +289,11 @@ def missing_weights(model: str, revision: str | None = None) -> tuple[Path, dict
     if stored := stored_model(model):
         sizes = {name: entry.size for name, entry in stored.objects.items()}
     elif is_on_hub(model):
-        from daybreak_core.hub import huggingface as hub
+        from daybreak_core.hub import huggingface
 
-        sizes = hub.cached_listing(model, folder.name) or {}
+        sizes = huggingface.cached_listing(model, folder.name) or {}
         if missing and not sizes:
-            sizes = hub.list_files(model, folder.name)
+            sizes = huggingface.list_files(model, folder.name)
     elif missing:
         _check_format(model, _names_in(folder), weights=True)
     if lost := [name for name in missing if name not in sizes]:
@@ -320,6 +315,7 @@ def missing_weights(model: str, revision: str | None = None) -> tuple[Path, dict
 
 
 def check_safetensors(path: Path) -> None:
+    """Raise a SetupError if a safetensors file is unreadable, truncated or only a Git LFS pointer."""
     try:
         with path.open("rb") as file:
             if file.read(19) == b"version https://git":

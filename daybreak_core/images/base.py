@@ -1,4 +1,4 @@
-"""From the bytes of an image file to what a viewer would show, and how a family lays that out."""
+"""Decodes image files, and defines the interface of a family's image processor."""
 
 import contextlib
 import io
@@ -16,40 +16,46 @@ from daybreak_core.errors import RequestError
 from daybreak_core.tokenizer.tokenizer import Tokenizer
 
 MAX_PIXELS = 8192 * 8192
-# Pillow knows more, but some of those start other programs.
+# Pillow supports more formats, but some of those start external programs.
 FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP", "TIFF")
 
 
 class ImageLayout(Protocol):
-    """How one family turns a decoded image into pixels and tokens. `detail` "low" is the smallest."""
+    """Turns a decoded image into the pixel values and the prompt tokens that one model family expects.
+
+    `detail` is the request's option of that name, in which "low" selects the smallest size.
+    """
 
     def digest(self, image: Image.Image, detail: str) -> bytes:
-        """SHA-256 of the image and of every setting that its pixels depend on."""
+        """Return the SHA-256 of the image and of every setting that its pixel values depend on."""
 
     def grid(self, size: tuple[int, int], detail: str) -> tuple[int, ...]:
-        """How an image of this width and height is cut up."""
+        """Return the rows and columns of patches or tiles for an image of this width and height."""
 
     def pixels(self, image: Image.Image, detail: str) -> NDArray[np.float32]:
-        """The vision tower's input, in the order of the prompt's placeholders."""
+        """Return the vision encoder's input, in the order of the prompt's placeholder tokens."""
 
     def tokens(self, grid: tuple[int, ...], tokenizer: Tokenizer) -> list[int]:
-        """What replaces the one placeholder which the chat format writes for an image."""
+        """Return the tokens that replace the single placeholder that a chat format writes for an image."""
 
 
 def image_layout(model: Model) -> ImageLayout | None:
-    """None for a text model."""
+    """Return the model's image processor, or None for a text-only model."""
     read = None if model.architecture.image_token_id is None else FAMILIES[model.family].images
     return read(model) if read else None
 
 
 def stored_size(data: bytes) -> tuple[int, int]:
-    """Read an image's width and height from its header. Turning it upright may swap them."""
+    """Read an image's width and height from its header. Applying the EXIF orientation may swap them."""
     with _opened(data) as image:
         return image.size
 
 
 def decode_image(data: bytes) -> Image.Image:
-    """Decode the first frame, upright, in 8 bits: RGB, or RGBA for a family to put a background behind."""
+    """Decode an image's first frame to 8-bit RGB or RGBA, with its EXIF orientation applied.
+
+    Transparency is kept, because each family has its own background.
+    """
     with _opened(data) as image:
         image.load()
         raise_if_cancelled()
@@ -69,7 +75,7 @@ class _CancellableFile(io.BytesIO):
 
 @contextlib.contextmanager
 def _opened(data: bytes) -> Iterator[Image.Image]:
-    """Read an image's header. Any fault of the file, here or inside the block, becomes a RequestError."""
+    """Open an image and read its header. Any error here or in the `with` block becomes a RequestError."""
     try:
         image = Image.open(_CancellableFile(data), formats=FORMATS)
         if image.width * image.height > MAX_PIXELS:
@@ -86,13 +92,13 @@ def _opened(data: bytes) -> Iterator[Image.Image]:
 def _upright(image: Image.Image) -> Image.Image:
     try:
         ImageOps.exif_transpose(image, in_place=True)
-    except (SyntaxError, ValueError, TypeError):  # A viewer shows an image whose EXIF block is broken.
+    except (SyntaxError, ValueError, TypeError):  # Ignore a broken EXIF block, as image viewers do.
         return image
     return image
 
 
 def _eight_bits(image: Image.Image) -> Image.Image:
-    """Scale deep grey images, which Pillow's own conversion would clip."""
+    """Scale a 16-bit, 32-bit or float greyscale image to 8 bits. Pillow's own conversion would clip it."""
     if image.mode[0] not in "IF":
         return image
     values = np.asarray(image)

@@ -1,4 +1,4 @@
-"""Idefics3's images: a grid of square tiles, then the whole picture as one more."""
+"""Implements the image processor of Idefics3 and SmolVLM."""
 
 from dataclasses import dataclass
 
@@ -10,27 +10,29 @@ from daybreak_core.architectures.config import read_json
 from daybreak_core.architectures.description import Model
 from daybreak_core.architectures.families.idefics3 import Idefics3
 from daybreak_core.errors import SetupError
-from daybreak_core.hub.source import image_settings_file
-from daybreak_core.images.pixels import Levels, digest_of, on_white
+from daybreak_core.hub.file_names import image_settings_file
+from daybreak_core.images.pixels import Normalization, image_digest, on_white
 from daybreak_core.tokenizer.tokenizer import Tokenizer
 
 MAX_EDGE = 4096  # The published preprocessing never goes past this, whatever its settings.
 
 
 @dataclass(frozen=True)
-class TileLayout:
+class Idefics3ImageProcessor:
+    """Splits an image into a grid of square tiles, and appends the whole image as one more tile."""
+
     tile_size: int
     tokens_per_tile: int
     longest_edge: int
     split: bool
     resample: Image.Resampling
-    levels: Levels
+    normalization: Normalization
 
     def digest(self, image: Image.Image, detail: str) -> bytes:
-        return digest_of(image, (self, self.grid(image.size, detail)))
+        return image_digest(image, (self, self.grid(image.size, detail)))
 
     def grid(self, size: tuple[int, int], detail: str) -> tuple[int, ...]:
-        """Rows and columns of tiles. (0, 0) is the whole picture alone."""
+        """Return the rows and columns of tiles, or (0, 0) if only the whole image is used."""
         if detail == "low" or not self.split:
             return 0, 0
         width, height = self._scaled(size)
@@ -44,7 +46,10 @@ class TileLayout:
         return (rows, columns) if rows * columns > 1 else (0, 0)
 
     def pixels(self, image: Image.Image, detail: str) -> NDArray[np.float32]:
-        """[tiles, 3, tile_size, tile_size]. Each resize rounds to 8 bits, as in training."""
+        """Return [tiles, 3, tile_size, tile_size] pixel values.
+
+        Each resize rounds to 8 bits, as in training.
+        """
         rows, columns = self.grid(image.size, detail)
         side = self.tile_size
         image = on_white(image).resize(self._scaled(image.size), self.resample)
@@ -56,7 +61,7 @@ class TileLayout:
             for column in range(columns)
         ]
         tiles.append(image.resize((side, side), self.resample))
-        return np.stack([self.levels.normalise(tile) for tile in tiles])
+        return np.stack([self.normalization.normalize(tile) for tile in tiles])
 
     def tokens(self, grid: tuple[int, ...], tokenizer: Tokenizer) -> list[int]:
         rows, columns = grid
@@ -72,7 +77,7 @@ class TileLayout:
         return -(-length // self.tile_size)
 
     def _scaled(self, size: tuple[int, int]) -> tuple[int, int]:
-        """The size with the longer side at `longest_edge` and the shorter one even."""
+        """Return `size` scaled so that the longer side is `longest_edge`, with the shorter one made even."""
         width, height = size
         ratio = width / height
         if width >= height:
@@ -82,7 +87,7 @@ class TileLayout:
         return max(short + short % 2, 1), self.longest_edge
 
 
-def read_layout(model: Model) -> TileLayout:
+def read_layout(model: Model) -> Idefics3ImageProcessor:
     architecture = model.architecture
     assert isinstance(architecture, Idefics3)
     tile_size = architecture.tower.tile_size
@@ -94,20 +99,20 @@ def read_layout(model: Model) -> TileLayout:
             if not values.get(step, True):
                 raise ValueError(f"`{step}` must be true")
         if values["max_image_size"]["longest_edge"] != tile_size:
-            raise ValueError(f"`max_image_size` must be the vision tower's {tile_size}")
+            raise ValueError(f"`max_image_size` must be the vision encoder's {tile_size}")
         longest_edge = int(values["size"]["longest_edge"])
         if not 0 < longest_edge <= MAX_EDGE:
             raise ValueError(f"`size` must be from 1 to {MAX_EDGE}")
-        return TileLayout(
+        return Idefics3ImageProcessor(
             tile_size=tile_size,
             tokens_per_tile=architecture.tokens_per_tile,
             longest_edge=longest_edge,
             split=bool(values.get("do_image_splitting", True)),
             resample=Image.Resampling(values.get("resample", Image.Resampling.LANCZOS)),
-            levels=Levels(
+            normalization=Normalization(
                 scale=float(values.get("rescale_factor", 1 / 255)),
                 mean=tuple(np.broadcast_to(values.get("image_mean", 0.5), 3).astype(float).tolist()),
-                deviation=tuple(np.broadcast_to(values.get("image_std", 0.5), 3).astype(float).tolist()),
+                std=tuple(np.broadcast_to(values.get("image_std", 0.5), 3).astype(float).tolist()),
             ),
         )
     except KeyError as error:

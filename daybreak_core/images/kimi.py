@@ -1,4 +1,4 @@
-"""The images of Kimi K3 and K3.1: only ever scaled down, with a chessboard behind transparency."""
+"""Implements the image processor of Kimi K3 and K3.1."""
 
 import math
 from dataclasses import dataclass
@@ -7,7 +7,7 @@ import numpy as np
 from PIL import Image
 
 from daybreak_core.architectures.description import Model
-from daybreak_core.images.patch_grid import LOW_DETAIL_SIDE, Size, WholeLayout
+from daybreak_core.images.patch_grid import LOW_DETAIL_SIDE, PatchImageProcessor, Size
 from daybreak_core.images.processor_config import ImageSettings
 
 PLAIN_BACKGROUNDS = {"black": 0, "gray": 128, "white": 255}
@@ -15,11 +15,14 @@ PLAIN_BACKGROUNDS = {"black": 0, "gray": 128, "white": 255}
 
 @dataclass(frozen=True)
 class Background:
+    """Describes the grey chessboard that is drawn behind the transparent parts of an image."""
+
     square_size: int
-    # Of the top left square, then of its neighbours.
+    # The grey level of the top left square, then that of its neighbours.
     greys: tuple[int, int]
 
     def behind(self, image: Image.Image) -> Image.Image:
+        """Return an RGBA image composited over this background, as RGB."""
         rows, columns = (np.arange(side) // self.square_size % 2 == 1 for side in (image.height, image.width))
         board = np.where(rows[:, None] ^ columns, np.uint8(self.greys[1]), np.uint8(self.greys[0]))
         alpha = np.asarray(image.getchannel("A"), np.float32) / np.float32(255)
@@ -30,15 +33,17 @@ class Background:
 
 
 @dataclass(frozen=True, kw_only=True)
-class KimiLayout(WholeLayout):
+class KimiImageProcessor(PatchImageProcessor):
+    """Scales an image down, never up, to the limits on patches, and fills in its transparent parts."""
+
     max_patches: int
-    max_patches_a_side: int
-    # With none, the alpha channel is dropped.
+    max_patches_per_side: int
+    # If None, the alpha channel is dropped.
     background: Background | None
     fill_after_resize: bool
 
     def fit(self, size: Size, detail: str) -> tuple[Size, Size]:
-        longest = self.max_patches_a_side * self.patch_size
+        longest = self.max_patches_per_side * self.patch_size
         if detail == "low":
             longest = min(longest, LOW_DETAIL_SIDE * self.token_side)
         patches = math.prod(max(1, side // self.patch_size) for side in size)
@@ -46,7 +51,7 @@ class KimiLayout(WholeLayout):
         width, height = (min(max(1, int(side * scale)), longest) for side in size)
         return (width, height), self.padded(width, height)
 
-    def draw(self, image: Image.Image, size: Size) -> Image.Image:
+    def resize_to_rgb(self, image: Image.Image, size: Size) -> Image.Image:
         if self.fill_after_resize:
             return self._opaque(image.resize(size, Image.Resampling.BICUBIC))
         return self._opaque(image).resize(size, Image.Resampling.BICUBIC)
@@ -57,7 +62,7 @@ class KimiLayout(WholeLayout):
         return image.convert("RGB")
 
 
-def read_layout(model: Model) -> KimiLayout:
+def read_layout(model: Model) -> KimiImageProcessor:
     assert model.architecture.image_token_id is not None
     settings = ImageSettings.of(model)
     if "media_proc_cfg" not in settings:
@@ -65,13 +70,13 @@ def read_layout(model: Model) -> KimiLayout:
     settings = settings.section("media_proc_cfg")
     settings.expect("fixed_output_tokens")
     settings.expect("transparent_bg_fill_stage", "before_resize", "after_resize")
-    return KimiLayout(
+    return KimiImageProcessor(
         placeholder=model.architecture.image_token_id,
         patch_size=settings.side("patch_size", 14, model, "patch_size"),
         merge_size=settings.side("merge_kernel_size", 2, model, "merge_kernel_size"),
-        levels=settings.levels(1 / 255, [0.5] * 3, [0.5] * 3),
+        normalization=settings.normalization(1 / 255, [0.5] * 3, [0.5] * 3),
         max_patches=settings.size("in_patch_limit", 65536),
-        max_patches_a_side=settings.size("patch_limit_on_one_side", 512),
+        max_patches_per_side=settings.size("patch_limit_on_one_side", 512),
         background=_read_background(settings),
         fill_after_resize=settings.get("transparent_bg_fill_stage", str, "before_resize") == "after_resize",
     )

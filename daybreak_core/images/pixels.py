@@ -1,4 +1,4 @@
-"""The steps that all image layouts share."""
+"""Provides the steps that all image processors share: normalization, hashing and compositing."""
 
 import hashlib
 from dataclasses import dataclass
@@ -14,25 +14,25 @@ DIGEST_STRIP_PIXELS = 2**20
 
 
 @dataclass(frozen=True)
-class Levels:
-    """From 8 bits to what a tower was trained on, for each channel."""
+class Normalization:
+    """Rescales 8-bit pixels, and normalizes them by a vision encoder's `image_mean` and `image_std`."""
 
     scale: float
     mean: tuple[float, ...]
-    deviation: tuple[float, ...]
+    std: tuple[float, ...]
 
-    def normalise(self, image: Image.Image) -> NDArray[np.float32]:
-        """[3, height, width] from RGB."""
+    def normalize(self, image: Image.Image) -> NDArray[np.float32]:
+        """Return the normalized [3, height, width] pixel values of an RGB image."""
         levels = (np.arange(256) * self.scale).astype(np.float32)
         pixels = np.empty((3, image.height, image.width), np.float32)
-        for channel, (mean, deviation) in enumerate(zip(self.mean, self.deviation, strict=True)):
-            normalised = (levels - np.float32(mean)) / np.float32(deviation)
-            pixels[channel] = normalised[np.asarray(image.getchannel(channel))]
+        for channel, (mean, std) in enumerate(zip(self.mean, self.std, strict=True)):
+            normalized = (levels - np.float32(mean)) / np.float32(std)
+            pixels[channel] = normalized[np.asarray(image.getchannel(channel))]
         return pixels
 
 
-def digest_of(image: Image.Image, settings: object) -> bytes:
-    """The `repr` of `settings` must be the same in every process."""
+def image_digest(image: Image.Image, settings: object) -> bytes:
+    """Return the SHA-256 of an image's pixels and `repr(settings)`, which must be equal in all processes."""
     digest = hashlib.sha256(repr((settings, image.mode, image.size)).encode())
     rows = max(DIGEST_STRIP_PIXELS // image.width, 1)
     for top in range(0, image.height, rows):
@@ -42,6 +42,7 @@ def digest_of(image: Image.Image, settings: object) -> bytes:
 
 
 def on_white(image: Image.Image) -> Image.Image:
+    """Composite an RGBA image over white. Any other image is returned unchanged."""
     if image.mode != "RGBA":
         return image
     return Image.alpha_composite(Image.new("RGBA", image.size, "white"), image).convert("RGB")

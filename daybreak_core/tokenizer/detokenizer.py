@@ -1,4 +1,4 @@
-"""Text from tokens that arrive one by one."""
+"""Decodes generated tokens into text incrementally."""
 
 import codecs
 from collections.abc import Container
@@ -7,17 +7,23 @@ from daybreak_core.tokenizer.tokenizer import Tokenizer
 
 
 class Detokenizer:
-    """Gives whole characters only, at a constant cost for each token."""
+    """Turns a stream of token ids into text, at a constant cost per token.
+
+    Only whole characters are returned. The bytes of an incomplete one are held until a later token ends it.
+    """
 
     def __init__(self, tokenizer: Tokenizer, hidden: Container[int] = (), strips_space: bool = False) -> None:
-        """`strips_space` drops one space from the start of the text, as SentencePiece decoders do."""
+        """Create a detokenizer that leaves the tokens in `skipped_token_ids` out of the text.
+
+        `strips_space` drops one space from the start of the text, as SentencePiece decoders do.
+        """
         self._strips_space = strips_space
         self._tokenizer = tokenizer
         self._hidden = hidden
         self._utf8 = codecs.getincrementaldecoder("utf-8")(errors="replace")
 
     def add(self, token_id: int) -> str:
-        """The characters that this token completes."""
+        """Consume one token, and return the characters that it completes."""
         if token_id in self._hidden:
             return ""
         data = self._tokenizer.token_bytes(token_id)
@@ -26,6 +32,6 @@ class Detokenizer:
         return self._utf8.decode(data)
 
     def finish(self) -> str:
-        """U+FFFD if the tokens ended inside a character."""
+        """Flush the held bytes: return U+FFFD if the tokens ended inside a character, or else ""."""
         self._strips_space = False
         return self._utf8.decode(b"", final=True)

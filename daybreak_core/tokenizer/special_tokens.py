@@ -1,18 +1,21 @@
-"""Care of text on its way to a tokenizer."""
+"""Finds special-token strings in text."""
 
 import re
 from collections.abc import Collection, Iterable
 
 
-def any_of(spellings: Iterable[str]) -> re.Pattern[str]:
-    """Finds the longest of them, as group 1. A tree, as a flat choice would try hundreds at every `<`."""
-    return re.compile(f"({_tree(set(spellings)) or '(?!)'})")
+def any_of(strings: Iterable[str]) -> re.Pattern[str]:
+    """Compile a pattern that matches any of the strings as group 1, preferring the longest.
+
+    The pattern is a trie, because a flat alternation would try hundreds of strings at every `<`.
+    """
+    return re.compile(f"({_trie(set(strings)) or '(?!)'})")
 
 
-def _tree(spellings: Collection[str]) -> str:
+def _trie(strings: Collection[str]) -> str:
     rests: dict[str, list[str]] = {}
-    for spelling in spellings:
-        rests.setdefault(spelling[:1], []).append(spelling[1:])
-    # The empty branch sorts last, so it is taken only if no longer spelling matches.
-    branches = [first and re.escape(first) + _tree(rests[first]) for first in sorted(rests, reverse=True)]
+    for string in strings:
+        rests.setdefault(string[:1], []).append(string[1:])
+    # The empty branch sorts last, so it is taken only if no longer string matches.
+    branches = [first and re.escape(first) + _trie(rests[first]) for first in sorted(rests, reverse=True)]
     return f"(?:{'|'.join(branches)})" if len(branches) > 1 else "".join(branches)

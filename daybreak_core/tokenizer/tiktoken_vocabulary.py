@@ -1,6 +1,8 @@
-"""Moonshot's vocabularies: ranks in tiktoken.model, and control tokens in tokenizer_config.json.
+"""Implements the tokenizer of Moonshot's Kimi models.
 
-The splitting rules are in no data file, but in Python that ships with the model and is never run.
+The BPE ranks are in tiktoken.model, and the special tokens in tokenizer_config.json. The pre-tokenization
+pattern is in no data file, only in Python code that ships with the model and is never run, so it is stated
+here.
 """
 
 import base64
@@ -14,7 +16,7 @@ from daybreak_core.architectures.config import read_json
 from daybreak_core.architectures.description import Model
 from daybreak_core.cancellation import raise_if_cancelled
 from daybreak_core.errors import SetupError
-from daybreak_core.hub.source import TIKTOKEN_FILE
+from daybreak_core.hub.file_names import TIKTOKEN_FILE
 from daybreak_core.tokenizer.special_tokens import any_of
 from daybreak_core.tokenizer.tokenizer_config import TokenizerConfig
 
@@ -26,16 +28,19 @@ WORDS = (
     rf"[\p{{Han}}]+|{_LEAD}{_UPPER}*{_LOWER}+{_CLITIC}|{_LEAD}{_UPPER}+{_LOWER}*{_CLITIC}"
     r"|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
 )
-# This many ids follow the ranks. Those that the config does not name are reserved.
-CONTROL_IDS = 256
-# The published tokenizer cuts text, and runs with or without spaces, at these lengths. That also
-# bounds the cost of a word, and the depth of the pattern's backtracking.
+# This many special-token ids follow the ranks. Those that the config does not name are reserved.
+NUM_SPECIAL_IDS = 256
+# The published tokenizer cuts a text after MAX_TEXT characters, and a run of whitespace or of non-whitespace
+# after MAX_RUN. That also bounds the cost of a word, and the depth of the pattern's backtracking.
 MAX_TEXT, MAX_RUN = 400_000, 25_000
 _LONG_RUN = re.compile(rf"(?<!\S)\S{{{MAX_RUN + 1},}}|(?<!\s)\s{{{MAX_RUN + 1},}}")
 
 
 def uses_tiktoken(model: Model) -> bool:
-    """Other makers use the same file with other splitting rules, so the file alone does not tell."""
+    """Return whether the model has Kimi's tiktoken tokenizer.
+
+    The presence of tiktoken.model is not enough, since other models use that file with other patterns.
+    """
     if not (model.folder / TIKTOKEN_FILE).exists():
         return False
     if model.family.startswith("kimi"):
@@ -45,24 +50,24 @@ def uses_tiktoken(model: Model) -> bool:
 
 
 class TiktokenTokenizer:
-    """Safe to use from several threads."""
+    """Implements `Tokenizer` for a Kimi model's tiktoken.model. Safe to use from several threads."""
 
     strips_first_space = False
 
     def __init__(self, folder: Path) -> None:
         ranks = _read_ranks(folder / TIKTOKEN_FILE)
-        spellings, shown = _read_controls(folder / "tokenizer_config.json", len(ranks))
-        self.controls = self.markers = {spelling: token_id for token_id, spelling in spellings.items()}
+        strings, shown = _read_special_tokens(folder / "tokenizer_config.json", len(ranks))
+        self.controls = self.markers = {string: token_id for token_id, string in strings.items()}
         self.named_tokens = TokenizerConfig(folder, {}, ()).named_tokens
-        self.hidden = frozenset(spellings.keys() - shown)
+        self.hidden = frozenset(strings.keys() - shown)
         self._bytes = {rank: data for data, rank in ranks.items()}
-        self._bytes |= {token_id: spelling.encode() for token_id, spelling in spellings.items()}
+        self._bytes |= {token_id: string.encode() for token_id, string in strings.items()}
         self.longest_token = max(map(len, self._bytes.values()))
-        self._control = any_of(self.controls)
+        self._special_pattern = any_of(self.controls)
         self._encoding = tiktoken.Encoding("kimi", pat_str=WORDS, mergeable_ranks=ranks, special_tokens={})
 
     def encode(self, text: str, *, framed: bool = False) -> list[int]:
-        return self.encode_pieces(self._control.split(text))
+        return self.encode_pieces(self._special_pattern.split(text))
 
     def encode_pieces(self, pieces: Sequence[str]) -> list[int]:
         token_ids = []
@@ -88,6 +93,7 @@ class TiktokenTokenizer:
 
 
 def _cut(text: str) -> Iterator[str]:
+    """Split a text where the published tokenizer does, by MAX_TEXT and MAX_RUN."""
     for offset in range(0, len(text), MAX_TEXT):
         piece, start = text[offset : offset + MAX_TEXT], 0
         for run in _LONG_RUN.finditer(piece):
@@ -98,7 +104,7 @@ def _cut(text: str) -> Iterator[str]:
 
 
 def _read_ranks(path: Path) -> dict[bytes, int]:
-    """Checked here, since the library panics on a vocabulary that it cannot use."""
+    """Read and validate tiktoken.model's ranks. The library would panic on an invalid vocabulary."""
     try:
         content = path.read_bytes()
     except OSError as error:
@@ -117,23 +123,26 @@ def _read_ranks(path: Path) -> dict[bytes, int]:
     return ranks
 
 
-def _read_controls(path: Path, first_id: int) -> tuple[dict[int, str], set[int]]:
-    """Spellings by id, and the ids that are not `special`: the markers that give a reply its structure."""
-    spellings = {i: f"<|reserved_token_{i}|>" for i in range(first_id, first_id + CONTROL_IDS)}
+def _read_special_tokens(path: Path, first_id: int) -> tuple[dict[int, str], set[int]]:
+    """Return the special tokens' strings by id, and the ids of those that stay visible in output.
+
+    The visible ones are those that the config marks as not `special`: the markers that structure an output.
+    """
+    strings = {i: f"<|reserved_token_{i}|>" for i in range(first_id, first_id + NUM_SPECIAL_IDS)}
     shown = set()
     try:
         for key, token in read_json(path).get("added_tokens_decoder", {}).items():
-            if int(key) not in spellings:
+            if int(key) not in strings:
                 raise ValueError(
-                    f"id {key} is not among the {CONTROL_IDS} after the {first_id} of {TIKTOKEN_FILE}"
+                    f"id {key} is not among the {NUM_SPECIAL_IDS} after the {first_id} of {TIKTOKEN_FILE}"
                 )
             if not isinstance(token.get("content"), str) or not token["content"]:
                 raise ValueError(f"id {key} has no `content`")
-            spellings[int(key)] = token["content"]
+            strings[int(key)] = token["content"]
             if token.get("special") is False:
                 shown.add(int(key))
     except (AttributeError, ValueError) as error:
         raise SetupError(
             f"`added_tokens_decoder` in {path} cannot be used: {error}. Fetch both files again."
         ) from error
-    return spellings, shown
+    return strings, shown

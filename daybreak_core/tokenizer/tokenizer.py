@@ -1,4 +1,4 @@
-"""Text to token ids and back, behind an interface that any byte-level vocabulary can fill."""
+"""Defines the `Tokenizer` interface, and implements it for Hugging Face tokenizer.json files."""
 
 import json
 import re
@@ -16,63 +16,69 @@ from daybreak_core.errors import RequestError, SetupError
 from daybreak_core.tokenizer.tiktoken_vocabulary import TiktokenTokenizer, uses_tiktoken
 from daybreak_core.tokenizer.tokenizer_config import TokenizerConfig
 
-# A word ends at a letter or digit that one of these follows.
+# A word ends at a letter or digit that is followed by one of these characters.
 _SEPARATORS = ' \n,"'
 _LETTER_OR_DIGIT = r"[^\W_]"
 WORD_END = re.compile(f"{_LETTER_OR_DIGIT}[{_SEPARATORS}]")
-# A long text is tokenized in chunks, each to the first word end after this many characters. A call into the
-# library cannot be cancelled, and takes about 0.5 s and 100 MB for each million characters.
+# A long text is tokenized in chunks, each of which ends at the first word end after this many characters. A
+# call into the library cannot be cancelled, and takes about 0.5 s and 100 MB per million characters.
 CHUNK_LENGTH = 2**16
 
 _BYTE_TOKEN = re.compile("<0x([0-9A-F]{2})>")
 _TAG = re.compile(r"<.+>|\[.+\]|\uff5c.+\uff5c")
-# A byte-level vocabulary spells visible bytes as themselves, and the rest as U+0100 onwards.
+# A byte-level vocabulary writes visible bytes as themselves, and the rest as U+0100 onwards.
 _VISIBLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
 _BYTE_OF = {0x100 + rank: byte for rank, byte in enumerate(sorted(set(range(256)) - set(_VISIBLE)))}
 
 
 class Tokenizer(Protocol):
+    """Converts between text and token ids, for any vocabulary whose tokens stand for bytes."""
+
     @property
     def controls(self) -> Mapping[str, int]:
-        """The ids of the control tokens, by spelling."""
+        """The ids of the special tokens, by their strings."""
 
     @property
     def markers(self) -> Mapping[str, int]:
-        """The control tokens, and those added to mark parts of a reply, such as `<think>`."""
+        """The ids of the special tokens and of other added tags, such as `<think>`, by their strings."""
 
     @property
     def hidden(self) -> Collection[int]:
-        """The control tokens that a reply's text leaves out."""
+        """The ids of the special tokens that are left out of output text."""
 
     @property
     def longest_token(self) -> int:
-        """No token stands for more characters than this."""
+        """An upper bound on the number of characters that one token stands for."""
 
     @property
     def named_tokens(self) -> Mapping[str, str]:
-        """The spellings of `bos_token`, `eos_token` and the like, by those names."""
+        """The strings of `bos_token`, `eos_token` and the like, by those names."""
 
     @property
     def strips_first_space(self) -> bool:
-        """Whether the space that begins a text's first token is no part of the text, as in SentencePiece."""
+        """Whether decoding drops a leading space from the first token, as SentencePiece does."""
 
     def encode(self, text: str, *, framed: bool = False) -> list[int]:
-        """Tokenize text, in which a control token's spelling becomes that token.
+        """Tokenize text, turning each special-token string in it into that token.
 
-        `framed` adds the model's BOS, if it uses one and the text does not already begin with it.
+        `add_special_tokens` adds what the model puts around a text, usually a BOS token. The BOS is not added
+        if the text already begins with it.
         """
 
     def encode_pieces(self, pieces: Sequence[str]) -> list[int]:
-        """Tokenize one text, given as plain text (even indexes) and markers' spellings (odd indexes)."""
+        """Tokenize a text that alternates plain pieces (even indexes) and markers' strings (odd indexes).
+
+        A special-token string within a plain piece is tokenized as ordinary text.
+        """
 
     def encode_plain(self, text: str) -> list[int]:
-        """Never gives a control token, or another marker."""
+        """Tokenize text without ever producing a special token or another marker."""
 
     def decode(self, token_ids: Sequence[int]) -> str:
-        """The inverse of `encode`."""
+        """Return the text of these tokens, including the strings of special tokens."""
 
     def token_bytes(self, token_id: int) -> bytes:
-        """What the token adds to a text. Empty for the ids that only pad the vocabulary."""
+        """Return the bytes that a token adds to the text, or b"" for an id that only pads the vocabulary."""
 
 
 def load_tokenizer(model: Model) -> Tokenizer:
@@ -82,11 +88,11 @@ def load_tokenizer(model: Model) -> Tokenizer:
 
 
 class JsonTokenizer:
-    """A tokenizer.json, with the settings in the files beside it. Safe to use from several threads."""
+    """Implements `Tokenizer` for a tokenizer.json and its config files. Safe to use from several threads."""
 
     def __init__(self, path: Path, model_config: Mapping[str, Any] | None = None) -> None:
         try:
-            # Whether control tokens are matched is a setting of the object, so there are two.
+            # Matching special-token strings is a setting of the library's object, so one of each is kept.
             self._matching, self._plain = (tokenizers.Tokenizer.from_file(str(path)) for _ in range(2))
         except Exception as error:  # The library raises nothing narrower.
             raise SetupError(f"Cannot read {path} ({error}). Mend it or fetch the model again.") from error
@@ -97,15 +103,15 @@ class JsonTokenizer:
             config.apply(tokenizer)
             tokenizer.no_truncation()
             tokenizer.no_padding()
-            # Each thread would keep up to 80 MB of prompts' words, to save a tenth of the time.
+            # Disable the word cache. Each thread's would hold up to 80 MB, to save a tenth of the time.
             if resize_cache := getattr(tokenizer.model, "_resize_cache", None):
                 resize_cache(0)
         added = self._matching.get_added_tokens_decoder()
         self.controls = {token.content: token_id for token_id, token in added.items() if token.special}
-        # Qwen and DeepSeek do not call all their markers special.
+        # Qwen and DeepSeek do not flag all their markers as special.
         tags = {token.content: token_id for token_id, token in added.items() if _TAG.fullmatch(token.content)}
         self.markers = self.controls | tags
-        if others := [spelling for spelling in tags if spelling not in self.controls]:
+        if others := [string for string in tags if string not in self.controls]:
             self._plain.add_special_tokens(others)
         self.hidden = frozenset(self.controls.values())
         self.longest_token = max(map(len, self._matching.get_vocab()))
@@ -118,25 +124,26 @@ class JsonTokenizer:
                 "SentencePiece vocabularies. Choose another model."
             )
         self.strips_first_space = self._matching.decoder.decode(["\u2581a"]) == "a"
-        # A SentencePiece vocabulary spells spaces as U+2581 in its added tokens too, such as Gemma's runs.
+        # Other added tokens are decoded like ordinary ones: SentencePiece writes their spaces as U+2581 too,
+        # as in Gemma's runs of spaces.
         self._bytes = {
             token_id: token.content.encode()
             for token_id, token in added.items()
             if self._byte_level or token.content in self.markers
         }
-        framed = self._matching.encode("a")
-        self._opening: list[int] = framed.ids[: [*framed.special_tokens_mask, 0].index(0)]
-        self._closing: list[int] = framed.ids[len(framed) - [*framed.special_tokens_mask[::-1], 0].index(0) :]
+        probe = self._matching.encode("a")
+        self._prefix_ids: list[int] = probe.ids[: [*probe.special_tokens_mask, 0].index(0)]
+        self._suffix_ids: list[int] = probe.ids[len(probe) - [*probe.special_tokens_mask[::-1], 0].index(0) :]
         self._add_aliases(added)
 
     def _add_aliases(self, added: Mapping[int, tokenizers.AddedToken]) -> None:
-        """Give each marker a secret second spelling, which the plain tokenizer does match.
+        """Give each marker a random alias, which the plain tokenizer does match, for `encode_pieces`.
 
-        Tokenizing the text between markers piece by piece would lose what the markers do to their
+        Tokenizing the text between markers piece by piece would lose the markers' effects on their
         neighbours: they strip spaces, and they decide where SentencePiece adds one.
         """
         secret = secrets.token_hex(16)
-        self._aliases = {spelling: f"<{secret}{token_id}>" for spelling, token_id in self.markers.items()}
+        self._aliases = {string: f"<{secret}{token_id}>" for string, token_id in self.markers.items()}
         flags = ("single_word", "lstrip", "rstrip", "normalized")
         self._plain.add_tokens(
             [
@@ -152,35 +159,37 @@ class JsonTokenizer:
         if self._fill_token and self._fill_token in text:
             return self._encode_infill(text.split(self._fill_token), framed)
         token_ids = self._encode(self._matching, text, framed)
-        if framed and token_ids[: 2 * len(self._opening)] == 2 * self._opening:
-            del token_ids[: len(self._opening)]
+        if framed and token_ids[: 2 * len(self._prefix_ids)] == 2 * self._prefix_ids:
+            del token_ids[: len(self._prefix_ids)]
         return token_ids
 
-    def _encode(self, tokenizer: tokenizers.Tokenizer, text: str, framed: bool = False) -> list[int]:
-        """Return the tokens of one call on the whole text. Cancelled work stops between chunks."""
+    def _encode(
+        self, tokenizer: tokenizers.Tokenizer, text: str, add_special_tokens: bool = False
+    ) -> list[int]:
+        """Tokenize a text in chunks, with the same result as one call, so that a cancellation can stop it."""
         if len(text) <= CHUNK_LENGTH or self._chunk_end is None:
-            return _encode_whole(tokenizer, text, framed)
+            return _encode_whole(tokenizer, text, add_special_tokens)
         token_ids: list[int] = []
         start = 0
         while start < len(text):
             raise_if_cancelled()
             found = self._chunk_end.search(text, start + CHUNK_LENGTH)
             end = found.start() + 1 if found else len(text)
-            # A chunk is tokenized after the end of the one before, whose tokens are then dropped. So it gets
-            # no prefix space of its own, and an added token before it can still strip its spaces.
+            # Each chunk is tokenized after the end of the previous one, whose tokens are then dropped. So the
+            # chunk gets no prefix space of its own, and an added token before it can still strip its spaces.
             overlap = text[max(start - self.longest_token, 0) : start]
             known, chunk_ids = (
                 _encode_whole(tokenizer, each) for each in (overlap, overlap + text[start:end])
             )
             if chunk_ids[: len(known)] != known:  # A normalizer has made a token span the cut.
-                return _encode_whole(tokenizer, text, framed)
+                return _encode_whole(tokenizer, text, add_special_tokens)
             token_ids += chunk_ids[len(known) :]
             start = end
-        return [*self._opening, *token_ids, *self._closing] if framed else token_ids
+        return [*self._prefix_ids, *token_ids, *self._suffix_ids] if add_special_tokens else token_ids
 
     @cached_property
     def _chunk_end(self) -> re.Pattern[str] | None:
-        """Return a pattern for the word ends that no token spans, so that no BPE merge crosses them."""
+        """A pattern for the word ends that no BPE merge crosses, or None if text cannot be split safely."""
         if not isinstance(self._matching.model, tokenizers.models.BPE):
             return None
         tokens = b"\0".join(map(self.token_bytes, range(self._matching.get_vocab_size())))
@@ -188,17 +197,17 @@ class JsonTokenizer:
         separators = "".join(each for each in _SEPARATORS if each not in spanned)
         return re.compile(f"{_LETTER_OR_DIGIT}[{separators}]") if separators else None
 
-    def _encode_infill(self, parts: Sequence[str], framed: bool) -> list[int]:
+    def _encode_infill(self, parts: Sequence[str], add_special_tokens: bool) -> list[int]:
         """Tokenize the text before and after CodeLlama's `<FILL_ME>`, in the order that the model expects."""
         marks = [self.named_tokens.get(f"{name}_token", "") for name in ("prefix", "suffix", "middle")]
         if len(parts) > 2 or not all(mark in self.controls for mark in marks):
             raise RequestError(f"A prompt may hold one {self._fill_token}, if the model has infill tokens.")
         prefix, suffix = parts
         if not suffix:
-            return self.encode(prefix, framed=framed)
+            return self.encode(prefix, framed=add_special_tokens)
         first, second, last = (self.controls[mark] for mark in marks)
-        opening = self._opening if framed else []
-        return [*opening, first, *self.encode(f" {prefix}"), second, *self.encode(suffix), last]
+        prefix_ids = self._prefix_ids if add_special_tokens else []
+        return [*prefix_ids, first, *self.encode(f" {prefix}"), second, *self.encode(suffix), last]
 
     def encode_pieces(self, pieces: Sequence[str]) -> list[int]:
         text = "".join(self._aliases[piece] if index % 2 else piece for index, piece in enumerate(pieces))
@@ -212,10 +221,11 @@ class JsonTokenizer:
 
     def token_bytes(self, token_id: int) -> bytes:
         if token_id not in self._bytes:
-            self._bytes[token_id] = self._spelt(self._matching.id_to_token(token_id) or "")
+            self._bytes[token_id] = self._bytes_of(self._matching.id_to_token(token_id) or "")
         return self._bytes[token_id]
 
-    def _spelt(self, token: str) -> bytes:
+    def _bytes_of(self, token: str) -> bytes:
+        """Return the bytes that a token's string in the vocabulary stands for."""
         if self._byte_level:
             try:
                 return token.translate(_BYTE_OF).encode("latin-1")
@@ -226,9 +236,9 @@ class JsonTokenizer:
         return token.replace("\u2581", " ").encode()
 
 
-def _encode_whole(tokenizer: tokenizers.Tokenizer, text: str, framed: bool = False) -> list[int]:
+def _encode_whole(tokenizer: tokenizers.Tokenizer, text: str, add_special_tokens: bool = False) -> list[int]:
     # Only the batch calls release the GIL.
-    token_ids: list[int] = tokenizer.encode_batch_fast([text], add_special_tokens=framed)[0].ids
+    token_ids: list[int] = tokenizer.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids
     return token_ids
 
 

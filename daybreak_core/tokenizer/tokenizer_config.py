@@ -13,7 +13,7 @@ from daybreak_core.architectures.config import read_json
 from daybreak_core.errors import SetupError
 
 _SPACE = "\u2581"
-# Tokens that the vocabulary lacks get their ids in this order.
+# Named tokens that the vocabulary lacks are given new ids in this order.
 _STANDARD_NAMES = [f"{name}_token" for name in ("bos", "eos", "unk", "sep", "pad", "cls", "mask")]
 _TOKEN_FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
 
@@ -27,7 +27,7 @@ _INFILL_TOKENS = {
 }
 _GPT2_TOKENS = dict.fromkeys(("bos_token", "eos_token", "unk_token"), "<|endoftext|>")
 _QWEN_TOKENS = dict.fromkeys(("eos_token", "unk_token", "pad_token"), "<|endoftext|>")
-# By tokenizer class: the named tokens that it has unless the files say otherwise.
+# The named tokens that each tokenizer class has, unless the files say otherwise.
 _DEFAULT_TOKENS = {
     "Llama": _LLAMA_TOKENS,
     "CodeLlama": _LLAMA_TOKENS | _INFILL_TOKENS,
@@ -40,24 +40,28 @@ _DEFAULT_TOKENS = {
     "Qwen3_5": _QWEN_TOKENS,
 }
 _BYTE_LEVEL_CLASSES = ("Cohere", "GPT2", "GPTNeoX", "Qwen2", "Qwen3_5")
-# By tokenizer class: the characters that its splitting rule counts as letters.
+# The characters that each Qwen class's pre-tokenization pattern counts as letters.
 _QWEN_LETTERS = {"Qwen2": r"\p{L}", "Qwen3_5": r"\p{L}\p{M}"}
-# By model type: the class that is used whatever the files name. "" is tokenizer.json as it stands.
+# The tokenizer class that each model type uses, whatever the files name. "" leaves tokenizer.json unchanged.
 _FORCED_CLASSES = {
     "granitemoe": "",
     "kimi_linear": "",
     "qwen2": "Qwen2",
     **dict.fromkeys(("qwen3_5", "qwen3_5_moe", "qwen3_5_moe_text"), "Qwen3_5"),
 }
-# By model type: the class that is used if the files name none.
+# The tokenizer class that each model type uses if the files name none.
 _FALLBACK_CLASSES = {"qwen3": "Qwen2", "qwen3_moe": "Qwen2", "qwen3_5_text": "Qwen3_5"}
 
 
 class TokenizerConfig:
-    """What the files beside a vocabulary say about it."""
+    """Reads the config files beside a tokenizer.json, and applies them as transformers does."""
 
     def __init__(self, folder: Path, model_config: Mapping[str, Any], decoder_steps: Collection[str]) -> None:
-        """`model_config` is config.json. `decoder_steps` names the steps of tokenizer.json's decoder."""
+        """Read the files in `folder`.
+
+        `model_config` is the content of config.json. `decoder_steps` names the steps of tokenizer.json's
+        decoder.
+        """
         self._folder = folder
         self._values = values = self._read("tokenizer_config.json")
         is_byte_level = "ByteLevel" in decoder_steps
@@ -68,7 +72,7 @@ class TokenizerConfig:
                 f"a vocabulary that is {'' if is_byte_level else 'not '}byte-level. Correct "
                 "`tokenizer_class` or `model_type`, or choose another model."
             )
-        # The two older files count only if `added_tokens_decoder` has not replaced them.
+        # special_tokens_map.json and added_tokens.json count only if there is no `added_tokens_decoder`.
         self._is_legacy = "added_tokens_decoder" not in values
         legacy = self._read("special_tokens_map.json") if self._is_legacy else {}
         try:
@@ -80,7 +84,7 @@ class TokenizerConfig:
                 f"{folder} are malformed ({error!r}). Correct them, or fetch the model again."
             ) from error
         self.named_tokens: Mapping[str, str] = {name: token.content for name, token in self._named.items()}
-        # What marks the gap in a prompt for infilling.
+        # The string that marks the gap in a fill-in-the-middle prompt.
         self.fill_token = self.named_tokens.get("fill_token") if self._class == "CodeLlama" else None
 
     def apply(self, tokenizer: Tokenizer) -> None:
@@ -117,7 +121,7 @@ class TokenizerConfig:
         prefix_space, model = self._values.get("add_prefix_space"), tokenizer.model
         if not isinstance(model, models.BPE):
             return
-        model.dropout = None  # It makes tokenizing random, for training.
+        model.dropout = None  # BPE dropout makes tokenizing random, and is meant for training.
         if self._class in ("Llama", "CodeLlama"):
             is_legacy = self._class == "Llama" and self._values.get("legacy")
             scheme = "never" if prefix_space is False else "always" if is_legacy else "first"
@@ -146,7 +150,7 @@ class TokenizerConfig:
             model.ignore_merges = False
             tokenizer.normalizer, tokenizer.decoder = normalizers.NFC(), decoders.ByteLevel()
             tokenizer.pre_tokenizer = pre_tokenizers.Sequence([*digits, to_bytes])
-            if self._class == "GPTNeoX":  # It adds no BOS or EOS, whatever the files say.
+            if self._class == "GPTNeoX":  # This class adds no BOS or EOS, whatever the files say.
                 tokenizer.post_processor = None
         elif self._class == "GPT2":
             # AutoTokenizer would also drop the file's other steps, such as SmolLM's splitting of digits.
@@ -194,7 +198,7 @@ def _class_name(values: Mapping[str, Any], model_config: Mapping[str, Any], *, i
 def _special_tokens(
     values: Mapping[str, Any], legacy: Mapping[str, Any], defaults: Mapping[str, str]
 ) -> tuple[dict[str, AddedToken], list[AddedToken]]:
-    """Return the special tokens that have a name, and those that have none.
+    """Return the special tokens that have a name, such as `bos_token`, and the extra ones that have none.
 
     `values` is tokenizer_config.json, and `legacy` is special_tokens_map.json.
     """

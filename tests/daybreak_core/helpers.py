@@ -1,4 +1,4 @@
-"""Folders with a model's text and image settings, and no weights."""
+"""Writes model folders that have tokenizer and image settings, but no weights."""
 
 import base64
 import json
@@ -35,7 +35,7 @@ def described(folder, family, image_token_id=None, **config):
 
 
 def write_tiktoken(folder):
-    """Bytes are their own ids. The other tokens join neighbours in random text, across words too."""
+    """Write a tiktoken vocabulary of all bytes, and merges from random text that also span words."""
     draw, tokens = random.Random(0), [bytes([byte]) for byte in range(256)]
     while len(tokens) < RANKS:
         text = "".join(draw.choices(WORDS, k=2)).encode()
@@ -63,5 +63,5 @@ def kimi_model(folder, **image_settings):
 
 
 def to_chat(messages, **options):
-    """From OpenAI's shapes, as the gateway reads them."""
+    """Build a `Chat` from messages in OpenAI's format, as the gateway does."""
     return Chat([ChatMessage.model_validate(message).to_message() for message in messages], **options)

@@ -1,8 +1,9 @@
-"""How models mark tool calls and thinking in a reply.
+"""Describes the markup with which each model writes tool calls and reasoning.
 
-One description serves the parser, the grammar of a forced call, and the writing of earlier calls. Its
-strings are spellings: where the vocabulary has a marker as a token, only that token counts. The names
-are vLLM's.
+One description serves the parser, the grammar of a forced tool call, and the rendering of earlier calls.
+Markup is given as strings, in which `{name}`, `{index}`, `{key}` and `{type}` are fields. Where the
+vocabulary has a token for a marker, only that token counts as the marker. The formats have the names of
+vLLM's `--tool-call-parser` and `--reasoning-parser`.
 """
 
 import json
@@ -10,8 +11,8 @@ import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
-HOLE = re.compile(r"\{(name|index|key|type)\}")
-# What a tool's name and an argument's key are made of.
+FIELD = re.compile(r"\{(name|index|key|type)\}")
+# The characters that are allowed in a tool's name, and in an argument's key.
 NAME_CHARACTERS, KEY_CHARACTERS = r"[\w./-]", '[^"<>\n\ud800-\udfff]'
 JSON_TYPES = {
     str: "string", bool: "boolean", int: "number", float: "number", dict: "object", list: "array",
@@ -20,47 +21,54 @@ JSON_TYPES = {
 
 
 @dataclass(frozen=True)
-class Tags:
-    """Arguments as one element each, in which a string stands bare and any other value is JSON."""
+class ArgumentTags:
+    """Describes tool-call arguments that are written as one XML-like element each.
+
+    Within an element, a string is written without quotes and any other value as JSON.
+    """
 
     start: str
     end: str
-    # On both sides of a value, and after its element.
+    # `padding` is written on both sides of a value, and `after` follows the element.
     padding: str = ""
     after: str = ""
-    # What `{type}` says, by JSON type. Without it, only the tool's schema tells "1" from 1.
+    # The text of the `{type}` field for each JSON type. Without it, only the tool's schema tells "1" from 1.
     types: Mapping[str, str] = field(default_factory=dict)
     # The start and end of an element that holds all the arguments as JSON.
     whole: tuple[str, str] | None = None
 
 
 @dataclass(frozen=True)
-class CallFormat:
-    """Calls are: a trigger, `opening`, each call's `head`, arguments and `tail`, and `closing`."""
+class ToolCallFormat:
+    """Describes the markup of a model's tool calls.
 
-    # Found in what a template of this format writes or holds.
-    sign: str
+    The model writes one of `triggers`, then `opening`, then the calls separated by `between`, then `closing`.
+    Each call is `head`, its arguments, and `tail`.
+    """
+
+    # A string that identifies this format in a chat template's source or output.
+    signature: str
     triggers: tuple[str, ...]
     head: str
     tail: str
     opening: str = ""
     between: str = ""
     closing: str = ""
-    # Without these, the arguments are one JSON object.
-    tags: Tags | None = None
-    # The ids that the model knows earlier calls by.
+    # None if the arguments are written as one JSON object.
+    tags: ArgumentTags | None = None
+    # The pattern of the ids that the model expects earlier calls to have, if it expects one.
     call_id: str | None = None
-    ends_thinking: bool = False
+    ends_reasoning: bool = False
 
     @property
     def is_json(self) -> bool:
-        """Whether a whole call is a JSON object, whose members a model may write in any order."""
+        """Whether a whole call is one JSON object, whose members a model may write in any order."""
         return '"name"' in self.head
 
     def write(self, calls: Sequence[tuple[str, str, Mapping[str, object]]]) -> str:
-        """From each call's name, the text of its arguments, and their values."""
+        """Return calls as the model would write them. Each is (name, arguments as JSON, parsed arguments)."""
         written = (
-            filled(self.head, name=name, index=str(index))
+            fill_fields(self.head, name=name, index=str(index))
             + (_elements(self.tags, values) if self.tags else text)
             + self.tail
             for index, (name, text, values) in enumerate(calls)
@@ -69,49 +77,53 @@ class CallFormat:
 
 
 @dataclass(frozen=True)
-class ThinkingFormat:
+class ReasoningFormat:
+    """Describes the markers around a model's reasoning."""
+
     start: str
-    # The first is the proper one.
+    # Any of these ends the reasoning. Grammars and the reasoning budget write the first.
     ends: tuple[str, ...]
-    # Whether the model may think without writing `start`.
+    # Whether the model may begin to reason without writing `start`.
     is_implicit: bool = False
-    # What closes the answer, before any calls, and the whole turn.
+    # The markup that closes the answer's text, before any tool calls, and the markup that closes the turn.
     after_answer: str = ""
     after_turn: str = ""
 
 
-def filled(phrase: str, **holes: str) -> str:
-    return HOLE.sub(lambda hole: holes.get(hole[1], hole[0]), phrase)
+def fill_fields(markup: str, **fields: str) -> str:
+    """Substitute the given `{field}`s in markup, and leave the other fields in place."""
+    return FIELD.sub(lambda match: fields.get(match[1], match[0]), markup)
 
 
-def _elements(tags: Tags, values: Mapping[str, object]) -> str:
+def _elements(tags: ArgumentTags, values: Mapping[str, object]) -> str:
     text = ""
     for key, value in values.items():
-        start = filled(tags.start, key=key, type=tags.types.get(JSON_TYPES[type(value)], ""))
+        start = fill_fields(tags.start, key=key, type=tags.types.get(JSON_TYPES[type(value)], ""))
         body = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
         text += start + tags.padding + body + tags.padding + tags.end + tags.after
     return text
 
 
-def _deepseek(spelling: str) -> str:
-    return spelling.replace("|", "\uff5c").replace("~", "\u2581")
+def _deepseek(markup: str) -> str:
+    """Replace `|` and `~` with the look-alike characters that DeepSeek's special tokens contain."""
+    return markup.replace("|", "\uff5c").replace("~", "\u2581")
 
 
 _JSON_HEAD = '{"name": "{name}", "arguments": '
 _KINDS = dict.fromkeys(JSON_TYPES.values())
-_DEEPSEEK = CallFormat(
-    sign=_deepseek("<|tool~calls~begin|>"),
+_DEEPSEEK = ToolCallFormat(
+    signature=_deepseek("<|tool~calls~begin|>"),
     triggers=(_deepseek("<|tool~calls~begin|>"),),
     head=_deepseek("<|tool~call~begin|>{name}<|tool~sep|>"),
     tail=_deepseek("<|tool~call~end|>"),
     closing=_deepseek("<|tool~calls~end|>"),
 )
 
-# A template is of the first format whose sign it has, and which parses the calls that it renders.
+# Order matters: detection takes the first format whose signature the template has and that parses its calls.
 CALL_FORMATS = {
-    "granite": CallFormat(
-        sign="<|tool_call|>",
-        # Granite 3.1 is told to write the token, and spells one of the others.
+    "granite": ToolCallFormat(
+        signature="<|tool_call|>",
+        # Granite 3.1 is told to write the special token, but writes one of the other two as text.
         triggers=("<|tool_call|>", "<tool_call>", "<function_call>"),
         opening="[",
         head=_JSON_HEAD,
@@ -119,32 +131,32 @@ CALL_FORMATS = {
         between=", ",
         closing="]",
     ),
-    "glm45": CallFormat(
-        sign="</arg_key>\n<arg_value>",
+    "glm45": ToolCallFormat(
+        signature="</arg_key>\n<arg_value>",
         triggers=("<tool_call>",),
         head="{name}\n",
-        tags=Tags("<arg_key>{key}</arg_key>\n<arg_value>", "</arg_value>", after="\n"),
+        tags=ArgumentTags("<arg_key>{key}</arg_key>\n<arg_value>", "</arg_value>", after="\n"),
         tail="</tool_call>",
         between="\n<tool_call>",
     ),
-    "glm47": CallFormat(
-        sign="<arg_key>",
+    "glm47": ToolCallFormat(
+        signature="<arg_key>",
         triggers=("<tool_call>",),
         head="{name}",
-        tags=Tags("<arg_key>{key}</arg_key><arg_value>", "</arg_value>"),
+        tags=ArgumentTags("<arg_key>{key}</arg_key><arg_value>", "</arg_value>"),
         tail="</tool_call>",
         between="<tool_call>",
     ),
-    "qwen3_coder": CallFormat(
-        sign="<parameter=",
+    "qwen3_coder": ToolCallFormat(
+        signature="<parameter=",
         triggers=("<tool_call>",),
         head="\n<function={name}>\n",
-        tags=Tags("<parameter={key}>", "</parameter>", padding="\n", after="\n"),
+        tags=ArgumentTags("<parameter={key}>", "</parameter>", padding="\n", after="\n"),
         tail="</function>\n</tool_call>",
         between="\n<tool_call>",
     ),
-    "hermes": CallFormat(
-        sign="<tool_call>",
+    "hermes": ToolCallFormat(
+        signature="<tool_call>",
         triggers=("<tool_call>",),
         head="\n" + _JSON_HEAD,
         tail="}\n</tool_call>",
@@ -152,18 +164,18 @@ CALL_FORMATS = {
     ),
     "deepseek_v3": replace(
         _DEEPSEEK,
-        sign=_deepseek("function<|tool~sep|>"),
+        signature=_deepseek("function<|tool~sep|>"),
         head=_deepseek("<|tool~call~begin|>function<|tool~sep|>{name}\n```json\n"),
         tail="\n```" + _DEEPSEEK.tail,
         between="\n",
     ),
     "deepseek_v31": _DEEPSEEK,
-    "deepseek_v32": CallFormat(
-        sign=_deepseek("|DSML|function_calls"),
+    "deepseek_v32": ToolCallFormat(
+        signature=_deepseek("|DSML|function_calls"),
         triggers=(_deepseek("<|DSML|function_calls>"),),
         opening="\n",
         head=_deepseek('<|DSML|invoke name="{name}">\n'),
-        tags=Tags(
+        tags=ArgumentTags(
             _deepseek('<|DSML|parameter name="{key}" string="{type}">'),
             _deepseek("</|DSML|parameter>"),
             after="\n",
@@ -172,20 +184,20 @@ CALL_FORMATS = {
         tail=_deepseek("</|DSML|invoke>\n"),
         closing=_deepseek("</|DSML|function_calls>"),
     ),
-    "kimi_k2": CallFormat(
-        sign="<|tool_calls_section_begin|>",
+    "kimi_k2": ToolCallFormat(
+        signature="<|tool_calls_section_begin|>",
         triggers=("<|tool_calls_section_begin|>",),
         head="<|tool_call_begin|>functions.{name}:{index}<|tool_call_argument_begin|>",
         tail="<|tool_call_end|>",
         closing="<|tool_calls_section_end|>",
         call_id="functions.{name}:{index}",
-        ends_thinking=True,
+        ends_reasoning=True,
     ),
-    "kimi_k3": CallFormat(
-        sign="<|open|>call",
+    "kimi_k3": ToolCallFormat(
+        signature="<|open|>call",
         triggers=("<|open|>tools<|sep|>",),
         head='<|open|>call tool="{name}" index="{index}"<|sep|>',
-        tags=Tags(
+        tags=ArgumentTags(
             '<|open|>argument key="{key}" type="{type}"<|sep|>',
             "<|close|>argument<|sep|>",
             types={kind: kind for kind in _KINDS},
@@ -193,17 +205,17 @@ CALL_FORMATS = {
         ),
         tail="<|close|>call<|sep|>",
         closing="<|close|>tools<|sep|>",
-        ends_thinking=True,
+        ends_reasoning=True,
     ),
 }
 CALL_FORMATS["qwen3_xml"] = CALL_FORMATS["qwen3_coder"]
 
-_THINK = ThinkingFormat("<think>", ("</think>",))
+_THINK = ReasoningFormat("<think>", ("</think>",))
 _K3_CLOSE, _K3_ANSWER = "<|close|>think<|sep|>", "<|open|>response<|sep|>"
 THINKING_FORMATS = {
     **dict.fromkeys(("qwen3", "glm45", "glm47", "deepseek_v3", "kimi_k2"), _THINK),
     "deepseek_r1": replace(_THINK, is_implicit=True),
-    "kimi_k3": ThinkingFormat(
+    "kimi_k3": ReasoningFormat(
         "<|open|>think<|sep|>",
         (_K3_CLOSE + _K3_ANSWER, _K3_CLOSE, _K3_ANSWER),
         after_answer="<|close|>response<|sep|>",

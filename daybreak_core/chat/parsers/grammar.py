@@ -1,7 +1,7 @@
-"""The Lark grammar of a whole reply: its thinking, then its text or its tool calls.
+"""Builds the Lark grammar of a whole output: the reasoning, then structured text or tool calls.
 
-What a client wrote stays in parts of its own, so that it cannot reach into the rest, and so that a
-fault can be laid at its field.
+Each schema, regex or grammar from the client stays a separate sub-grammar. It therefore cannot alter the
+surrounding rules, and an error in it can be attributed to the request field that it came from.
 """
 
 import json
@@ -11,15 +11,21 @@ from typing import Any, Literal, NamedTuple, NoReturn
 
 from daybreak_core.cancellation import raise_if_cancelled
 from daybreak_core.chat.messages import Json
-from daybreak_core.chat.parsers.formats import HOLE, KEY_CHARACTERS, CallFormat, Tags, filled
+from daybreak_core.chat.parsers.formats import (
+    FIELD,
+    KEY_CHARACTERS,
+    ArgumentTags,
+    ToolCallFormat,
+    fill_fields,
+)
 from daybreak_core.chat.parsers.parser import Expected
 from daybreak_core.chat.parsers.tool_schemas import (
     NULLABLE_KEYWORDS,
     alternatives,
-    bare_strings,
     listed_values,
     resolved,
     types_of,
+    unquoted_strings,
 )
 from daybreak_core.errors import RequestError
 from daybreak_core.text import well_formed
@@ -30,7 +36,7 @@ _REFERENCE = re.compile(r'"\$ref": ("#(?:[^"\\]|\\.)*")')
 _ANY_TEXT = "/(?s:.*)/"
 _GAP = r"/[ \n]{1,4}/?"
 _SPECIAL = re.compile("([\ud800-\udfff]|\\{index\\}|\\{key\\})")
-# Rules about the whole of an object, which a list of separate elements cannot keep.
+# Keywords that constrain an object as a whole. They cannot be enforced on one element per argument.
 _WHOLE_OBJECT_KEYWORDS = {
     "anyOf", "oneOf", "allOf", "not", "if", "$ref", "enum", "const", "minProperties", "maxProperties",
     "patternProperties", "propertyNames", "dependencies", "dependentRequired", "dependentSchemas",
@@ -39,80 +45,96 @@ _WHOLE_OBJECT_KEYWORDS = {
 
 
 class Part(NamedTuple):
+    """Holds one structured-output constraint from a client. `param` is the request field that errors name."""
+
     kind: Literal["json_schema", "regex", "choice", "grammar"]
     value: Any
     param: str
 
 
 class ReplyGrammar:
-    """`lark` calls part N `@partN`."""
+    """Builds the grammar that constrains one output.
+
+    `lark` is the top-level grammar. It refers to the sub-grammar `parts[N]` as `@partN`.
+    """
 
     def __init__(
-        self, expected: Expected, text: Part | None, *, must_call: bool, params: Mapping[str, str]
+        self, config: Expected, text: Part | None, *, must_call: bool, params: Mapping[str, str]
     ) -> None:
-        """`params` names each tool's schema as the client knows it."""
-        self._expected, self._alphabet, self._params = expected, expected.alphabet, params
+        """Build the grammar.
+
+        `text` constrains the answer's text, if given. `must_call` forces a tool call. `params` maps each
+        tool's name to the request field that holds its schema, for error messages.
+        """
+        self._config, self._marker_map, self._params = config, config.alphabet, params
         self._rules: list[str] = []
         self._size = 0
         self.parts: list[Part] = []
 
-        thinking, form = expected.thinking, expected.calls
-        after_answer, after_turn = (thinking.after_answer, thinking.after_turn) if thinking else ("", "")
+        reasoning, form = config.thinking, config.calls
+        after_answer, after_turn = (reasoning.after_answer, reasoning.after_turn) if reasoning else ("", "")
         options = []
         if not must_call:
-            options.append(self._part(text) + self._exactly(after_answer) if text else self._to(after_answer))
+            options.append(
+                self._part(text) + self._markup(after_answer) if text else self._text_until(after_answer)
+            )
         if form:
-            trigger = _either(map(self._exactly, form.triggers))
+            trigger = _either(map(self._markup, form.triggers))
             if text or must_call:
-                before = (self._exactly(after_answer) or _GAP) + trigger
+                before = (self._markup(after_answer) or _GAP) + trigger
             else:
-                before = options[0] + trigger if after_answer else _either(map(self._to, form.triggers))
+                before = (
+                    options[0] + trigger if after_answer else _either(map(self._text_until, form.triggers))
+                )
             options.append(before + self._calls(form))
         start = (
-            self._thinking(is_json=text is not None and text.kind == "json_schema")
+            self._reasoning(is_json=text is not None and text.kind == "json_schema")
             + _either(options)
-            + self._exactly(after_turn)
+            + self._markup(after_turn)
         )
         self.lark = well_formed("\n".join([f"start: {start}", *self._rules]))
 
-    def _thinking(self, *, is_json: bool) -> str:
-        form, place = self._expected.thinking, self._expected.place
+    def _reasoning(self, *, is_json: bool) -> str:
+        form, place = self._config.thinking, self._config.place
         if not form or place == "after":
             return ""
-        start, rest = self._exactly(form.start), self._to(form.ends[0]) + (_GAP if is_json else "")
+        start, rest = self._markup(form.start), self._text_until(form.ends[0]) + (_GAP if is_json else "")
         if place == "before":
             return f"({_GAP}{start}{rest})?"
         return f"({start})?{rest}" if form.is_implicit else rest
 
-    def _calls(self, form: CallFormat) -> str:
+    def _calls(self, form: ToolCallFormat) -> str:
         call = self._rule(
             _either(
-                self._exactly(filled(form.head, name=name)) + self._arguments(name, form.tags)
-                for name in self._expected.tools
+                self._markup(fill_fields(form.head, name=name)) + self._arguments(name, form.tags)
+                for name in self._config.tools
             )
-            + self._exactly(form.tail)
+            + self._markup(form.tail)
         )
-        more = "" if self._expected.one_call else f" ({self._exactly(form.between)}{call})*"
-        return self._exactly(form.opening) + call + more + self._exactly(form.closing)
+        more = "" if self._config.one_call else f" ({self._markup(form.between)}{call})*"
+        return self._markup(form.opening) + call + more + self._markup(form.closing)
 
-    def _arguments(self, name: str, tags: Tags | None) -> str:
+    def _arguments(self, name: str, tags: ArgumentTags | None) -> str:
         param = self._params[name]
-        if name in self._expected.enforced:
-            schema = _closed(self._expected.tools[name], param)
+        if name in self._config.enforced:
+            schema = _closed_schema(self._config.tools[name], param)
             if tags:
                 return self._elements(tags, schema, param)
             return self._part(Part("json_schema", schema, param))
         if tags is None:
             return self._part(Part("json_schema", {"type": "object"}, param))
-        return f" ({self._start(tags, '{key}', tags.types)}{self._to_end(tags)})*"
+        return f" ({self._start(tags, '{key}', tags.types)}{self._value_until_end(tags)})*"
 
-    def _elements(self, tags: Tags, root: Json, param: str) -> str:
+    def _elements(self, tags: ArgumentTags, root: Json, param: str) -> str:
+        """Return the rule for a tool's arguments as one element each, constrained by the schema `root`."""
+
         def refuse(reason: str) -> NoReturn:
             raise RequestError(f"`{param}` cannot be enforced: {reason}.", param=param)
 
         # An object's own `type` would hide the `$ref` beside it.
         options = alternatives({key: value for key, value in root.items() if key != "type"}, root)
-        options = [rules for rules in options if rules != {"type": "null"}]  # Arguments are never null.
+        # The arguments object is never null.
+        options = [rules for rules in options if rules != {"type": "null"}]
         rules: Json = options[0] if len(options) == 1 else {"anyOf": options}
         if keywords := sorted(_WHOLE_OBJECT_KEYWORDS & rules.keys()):
             refuse(f"this model writes arguments one by one. Move `{keywords[0]}` into a property")
@@ -121,7 +143,7 @@ class ReplyGrammar:
             refuse("`properties` is not an object. Make it one")
         if not isinstance(required, list) or not all(isinstance(key, str) for key in required):
             refuse("`required` is not a list of names. Make it one")
-        # In draft 3, a property says for itself that it is required.
+        # In JSON Schema draft 3, `required` is a flag on the property itself.
         required = {
             **dict.fromkeys(required),
             **{
@@ -133,7 +155,7 @@ class ReplyGrammar:
         others = rules.get("additionalProperties", True)
         elements = ""
         for key in dict.fromkeys([*properties, *required]):
-            if not re.fullmatch(KEY_CHARACTERS + "+", key) or HOLE.search(key):
+            if not re.fullmatch(KEY_CHARACTERS + "+", key) or FIELD.search(key):
                 refuse(f"this model cannot write the name {key[:80]!r} in `properties`. Rename it")
             if key in properties or not isinstance(others, dict):
                 element = self._element(tags, key, properties.get(key, others), root, param)
@@ -145,13 +167,14 @@ class ReplyGrammar:
             return f" ({self._json_element(tags, '{key}', others, root, param)})*"
         return elements
 
-    def _element(self, tags: Tags, key: str, schema: object, root: Json, param: str) -> str:
-        if (strings := bare_strings(schema, root)) is None:
+    def _element(self, tags: ArgumentTags, key: str, schema: object, root: Json, param: str) -> str:
+        """Return the rule for one argument's element. A simple string is unquoted, and the rest is JSON."""
+        if (strings := unquoted_strings(schema, root)) is None:
             return self._json_element(tags, key, schema, root, param)
-        # A long chain of references may end in one short rule. Every argument could walk it again.
-        if (with_targets := self._standing_alone(schema, root, param)) is not schema:
+        # Count the references too: every argument could walk the same long chain that ends in one short rule.
+        if (with_targets := self._self_contained(schema, root, param)) is not schema:
             self._count(json.dumps(with_targets, ensure_ascii=False), param)
-        options, end = [], self._exactly(tags.padding + tags.end + tags.after)
+        options, end = [], self._markup(tags.padding + tags.end + tags.after)
         for rules in strings:
             values = listed_values(rules)
             if values is None:
@@ -159,37 +182,45 @@ class ReplyGrammar:
                 values = [None] if "null" in types else []
                 if "string" in types:
                     lengths = f"/(?s:.{{{rules.get('minLength', 0)},{rules.get('maxLength', '')}}})/"
-                    options.append(self._start(tags, key, ["string"]) + self._to_end(tags, lengths))
+                    options.append(self._start(tags, key, ["string"]) + self._value_until_end(tags, lengths))
             for value in values:
                 kind, text = ("null", "null") if value is None else ("string", value)
                 options.append(self._start(tags, key, [kind]) + _literal(text) + end)
         return _either(options)
 
-    def _json_element(self, tags: Tags, key: str, schema: object, root: Json, param: str) -> str:
-        value = self._part(Part("json_schema", self._standing_alone(schema, root, param), param))
+    def _json_element(self, tags: ArgumentTags, key: str, schema: object, root: Json, param: str) -> str:
+        value = self._part(Part("json_schema", self._self_contained(schema, root, param), param))
         start = self._start(tags, key, sorted(types_of(schema, root)))
-        return start + value + self._exactly(tags.padding + tags.end + tags.after)
+        return start + value + self._markup(tags.padding + tags.end + tags.after)
 
-    def _start(self, tags: Tags, key: str, types: Iterable[str]) -> str:
+    def _start(self, tags: ArgumentTags, key: str, types: Iterable[str]) -> str:
         words = dict.fromkeys(tags.types.get(kind, "") for kind in types) or [""]
-        return _either(self._exactly(filled(tags.start, key=key, type=word) + tags.padding) for word in words)
+        return _either(
+            self._markup(fill_fields(tags.start, key=key, type=word) + tags.padding) for word in words
+        )
 
-    def _to_end(self, tags: Tags, text: str = _ANY_TEXT) -> str:
-        return self._to(tags.padding + tags.end, text) + self._exactly(tags.after)
+    def _value_until_end(self, tags: ArgumentTags, text: str = _ANY_TEXT) -> str:
+        return self._text_until(tags.padding + tags.end, text) + self._markup(tags.after)
 
-    def _to(self, spelling: str, text: str = _ANY_TEXT) -> str:
-        """Free text, up to and with a phrase. The lexer never goes back, so they share a lexeme."""
-        lead, *rest = _SPECIAL.split(self._alphabet.encode(spelling))
+    def _text_until(self, markup: str, text: str = _ANY_TEXT) -> str:
+        """Return a rule for text that matches `text`, followed by `markup`.
+
+        llguidance's lexer never backtracks, so the text and the markup's leading literal are one lexeme.
+        """
+        lead, *rest = _SPECIAL.split(self._marker_map.encode(markup))
         if lead and not rest:
             return self._rule(text + _literal(lead), lazy=True)
         return self._rule(text + _literal(lead), lexeme=True) + self._symbols(rest)
 
-    def _exactly(self, spelling: str) -> str:
-        return self._symbols(_SPECIAL.split(self._alphabet.encode(well_formed(spelling))))
+    def _markup(self, markup: str) -> str:
+        """Return a rule that matches exactly this markup, with each marker as its token."""
+        return self._symbols(_SPECIAL.split(self._marker_map.encode(well_formed(markup))))
 
     def _symbols(self, pieces: Sequence[str]) -> str:
-        holes = {"{index}": " /[0-9]{1,4}/", "{key}": " /[A-Za-z_][A-Za-z0-9_.-]{0,63}/"}
-        known = holes | {marker: f" <[{token_id}]>" for marker, token_id in self._alphabet.token_ids.items()}
+        fields = {"{index}": " /[0-9]{1,4}/", "{key}": " /[A-Za-z_][A-Za-z0-9_.-]{0,63}/"}
+        known = fields | {
+            marker: f" <[{token_id}]>" for marker, token_id in self._marker_map.token_ids.items()
+        }
         return "".join(known.get(piece) or _literal(piece) for piece in pieces)
 
     def _rule(self, body: str, *, lexeme: bool = False, lazy: bool = False) -> str:
@@ -198,12 +229,13 @@ class ReplyGrammar:
         return f" {name}"
 
     def _part(self, part: Part) -> str:
+        """Register a sub-grammar, and return the Lark reference to it."""
         self._count(json.dumps(part.value, ensure_ascii=False), part.param)
         self.parts.append(part)
         return f" @part{len(self.parts) - 1}"
 
-    def _standing_alone(self, schema: object, root: Json, param: str) -> object:
-        """Return the schema with a copy of each part of the root that it can reach.
+    def _self_contained(self, schema: object, root: Json, param: str) -> object:
+        """Return a self-contained form of `schema`, with a copy of each part of `root` that it refers to.
 
         A schema with no references is returned as it is.
         """
@@ -219,7 +251,7 @@ class ReplyGrammar:
             return f'"$ref": "#/$defs/{numbers[reference[1]]}"'
 
         definitions, size = {}, 0
-        for number, target in enumerate(targets):  # The list grows meanwhile.
+        for number, target in enumerate(targets):  # `renamed` appends to the list during the loop.
             own = {k: v for k, v in target.items() if k != "$id"} if isinstance(target, dict) else target
             text = _REFERENCE.sub(renamed, json.dumps(own))
             _check_size(size := size + len(text), param)
@@ -227,9 +259,9 @@ class ReplyGrammar:
         return {"$ref": "#/$defs/0", "$defs": definitions} if numbers else schema
 
     def _count(self, text: str, param: str) -> None:
-        """Add a text to the grammar's size, and refuse past the limit.
+        """Add the length of `text` to the grammar's size, and raise a RequestError past the limit.
 
-        The size is checked as it grows, since each argument repeats what it refers to.
+        The size is checked as it grows, because each argument repeats the definitions that it refers to.
         """
         raise_if_cancelled()
         self._size += len(text)
@@ -252,8 +284,12 @@ def _either(options: Iterable[str]) -> str:
     return f" ({' |'.join(options)})"
 
 
-def _closed(parameters: Json, param: str) -> Json:
-    """An object, with no arguments but those that are declared, unless the schema speaks of others."""
+def _closed_schema(parameters: Json, param: str) -> Json:
+    """Return a tool's schema as an object schema that forbids undeclared arguments.
+
+    Undeclared arguments stay allowed if the schema allows them itself, requires one, or has a keyword that
+    constrains the whole object.
+    """
     if parameters.get("type", "object") != "object":
         raise RequestError(f"The `type` of `{param}` is not object. Make it that.", param=param)
     parameters = {key: value for key, value in parameters.items() if key not in NULLABLE_KEYWORDS}

@@ -1,7 +1,7 @@
-"""Reading a reply that is still arriving, as if it were all there.
+"""Lets a parser read streaming output as if all of it had arrived.
 
-Each method is a generator that yields when it needs more text. None decides on anything but the
-characters themselves, so the result cannot depend on how they were cut into tokens.
+Each reading method is a generator that yields when it needs more text. Decisions depend only on the
+characters, so the result does not depend on how the text was split into tokens.
 """
 
 import json
@@ -9,22 +9,23 @@ import re
 from collections.abc import Callable, Generator, Mapping, Sequence
 from typing import TypeVar
 
-from daybreak_core.chat.parsers.formats import HOLE, KEY_CHARACTERS, NAME_CHARACTERS
+from daybreak_core.chat.parsers.formats import FIELD, KEY_CHARACTERS, NAME_CHARACTERS
 from daybreak_core.tokenizer.special_tokens import any_of
 
 T = TypeVar("T")
-Step = Generator[None, None, T]
+# The type of a generator that yields while it waits for text, and then returns a T.
+Suspendable = Generator[None, None, T]
 Sink = Callable[[str], object]
-# A character stands for itself, and a pair is a hole's name with the pattern that fills it.
-Phrase = Sequence[str | tuple[str, re.Pattern[str]]]
+# Compiled markup. A string item is a literal character, and a pair is a field's name with its pattern.
+CompiledMarkup = Sequence[str | tuple[str, re.Pattern[str]]]
 
-# Code points that no text and no Alphabet has. A caller may pass them through a parser, as text.
+# Code points that appear in no text and no MarkerMap. A caller may pass them through a parser as text.
 PLACEHOLDERS = range(0xDC00, 0xE000)
 SPACE = re.compile(r"\s*")
 _MARKER = re.compile("[\ud800-\udbff]")
-# Models differ in the whitespace that they write between tags.
+# Matches where whitespace is optional in markup, since models differ in what they write between tags.
 _GAP = re.compile(r"\s+|(?<=>)(?=<)|(?<=[\ud800-\udfff])|(?=[\ud800-\udfff])")
-_HOLES = {
+_FIELD_PATTERNS = {
     "name": re.compile(NAME_CHARACTERS + "*"),
     "key": re.compile(KEY_CHARACTERS + "*"),
     "index": re.compile(r"\d*"),
@@ -36,55 +37,65 @@ _BETWEEN_STRINGS = re.compile('[^"{}[\\]<`\ud800-\udfff]*')
 
 
 class Alphabet:
-    """Gives each marker token a character that no text has: half of a surrogate pair."""
+    """Maps each marker token, such as `<tool_call>`, to one private character, and back.
 
-    def __init__(self, markers: Mapping[str, int], spellings: str) -> None:
-        """Only the markers that occur in `spellings` are told from text."""
-        used = [spelling for spelling in markers if spelling in spellings]
-        self.spellings = {chr(0xD800 + number): spelling for number, spelling in enumerate(used)}
-        self.characters = {markers[spelling]: character for character, spelling in self.spellings.items()}
+    The characters are lone surrogates, which no decoded text contains. So the parser can work on strings and
+    still tell a marker token from ordinary tokens that spell the same text.
+    """
+
+    def __init__(self, markers: Mapping[str, int], markup: str) -> None:
+        """Map those of the tokenizer's `markers` whose strings occur in `markup`."""
+        used = [text for text in markers if text in markup]
+        self.spellings = {chr(0xD800 + number): text for number, text in enumerate(used)}
+        self.characters = {markers[text]: character for character, text in self.spellings.items()}
         self.token_ids = {character: token_id for token_id, character in self.characters.items()}
         self._markers, self._marker = markers, any_of(used)
-        self._phrases: dict[str, Phrase] = {}
+        self._compiled: dict[str, CompiledMarkup] = {}
 
-    def encode(self, spelling: str) -> str:
-        return self._marker.sub(lambda marker: self.characters[self._markers[marker[0]]], spelling)
+    def encode(self, markup: str) -> str:
+        """Replace each marker's string with its private character."""
+        return self._marker.sub(lambda marker: self.characters[self._markers[marker[0]]], markup)
 
-    def spell(self, text: str) -> str:
+    def decode(self, text: str) -> str:
+        """Replace each private character with its marker's string."""
         return _MARKER.sub(lambda marker: self.spellings[marker[0]], text)
 
-    def phrase(self, spelling: str) -> Phrase:
-        """Whitespace is optional inside it, exact at its start, and no part of its end."""
-        if spelling not in self._phrases:
-            text = self.encode(spelling)
+    def compile(self, markup: str) -> CompiledMarkup:
+        """Compile markup for matching.
+
+        Leading whitespace must match exactly, inner whitespace is optional, and trailing whitespace is
+        ignored.
+        """
+        if markup not in self._compiled:
+            text = self.encode(markup)
             items: list[str | tuple[str, re.Pattern[str]]] = []
             for word in filter(None, _GAP.split(text)):
                 items += [("", SPACE)] if items else text[: len(text) - len(text.lstrip())]
-                for number, piece in enumerate(HOLE.split(word)):
-                    items += [(piece, _HOLES[piece])] if number % 2 else piece
-            self._phrases[spelling] = items
-        return self._phrases[spelling]
+                for number, piece in enumerate(FIELD.split(word)):
+                    items += [(piece, _FIELD_PATTERNS[piece])] if number % 2 else piece
+            self._compiled[markup] = items
+        return self._compiled[markup]
 
 
 class Scanner:
-    """A cursor over the reply. The text that it has passed is kept until `take`, so that it can rewind.
+    """Implements a cursor over streaming output, which can rewind over the text since the last `take`.
 
-    No step copies the text that is kept, so a long wait for the end of a phrase costs linear time.
+    No step copies that retained text, so a long wait for the end of some markup costs linear time.
     """
 
-    def __init__(self, alphabet: Alphabet) -> None:
-        self._alphabet = alphabet
-        # The cursor is at `_text[_at]`. What it has passed is `_earlier`, followed by `_text[_start:_at]`.
+    def __init__(self, marker_map: Alphabet) -> None:
+        self._marker_map = marker_map
+        # The cursor is at `_text[_at]`. The retained text is `_earlier`, followed by `_text[_start:_at]`.
         self._text, self._start, self._at = "", 0, 0
         self._earlier: list[str] = []
         self._earlier_length = 0
         self.taken_length = 0
         self.ended = False
-        self.was_cut = False  # It ended at a limit, and not where the model chose.
+        self.truncated = False  # Set if a length limit, not the model, ended the output.
 
     @property
     def position(self) -> int:
-        """The number of characters passed since the last `take`."""
+        """The number of characters consumed since the last `take`."""
         return self._earlier_length + self._at - self._start
 
     def feed(self, text: str) -> None:
@@ -95,11 +106,11 @@ class Scanner:
         self._text, self._start, self._at = self._text[self._at :] + text, 0, 0
 
     def advance(self) -> None:
-        """Pass the character that `peek` returned."""
+        """Consume the character that `peek` returned."""
         self._at += 1
 
     def rewind(self, position: int = 0) -> None:
-        """Go back to a `position` that was read since the last `take`."""
+        """Move the cursor back to an earlier value of `position`, by default to the last `take`."""
         if position < self._earlier_length:
             pieces = [self._text[self._start :]]
             while position < self._earlier_length:
@@ -109,7 +120,7 @@ class Scanner:
         self._at = self._start + position - self._earlier_length
 
     def take(self) -> str:
-        """Return the text that has been passed, and forget it."""
+        """Return the text consumed since the last `take`. The cursor can no longer rewind over it."""
         taken = self._text[self._start : self._at]
         if self._earlier:
             taken, self._earlier, self._earlier_length = "".join(self._earlier) + taken, [], 0
@@ -121,14 +132,14 @@ class Scanner:
         self._at = len(self._text)
         self.take()
 
-    def peek(self) -> Step[str]:
-        """Return the next character, or an empty string at the end."""
+    def peek(self) -> Suspendable[str]:
+        """Return the next character without consuming it, or an empty string at the end of the output."""
         while self._at == len(self._text) and not self.ended:
             yield
         return self._text[self._at : self._at + 1]
 
-    def span(self, run: re.Pattern[str], sink: Sink | None = None) -> Step[str]:
-        """Pass a run of like characters. Returns the one after it."""
+    def span(self, run: re.Pattern[str], sink: Sink | None = None) -> Suspendable[str]:
+        """Consume the characters that `run` matches, pass them to `sink`, and return the next one."""
         while (yield from self.peek()):
             found = run.match(self._text, self._at)
             assert found is not None
@@ -139,46 +150,56 @@ class Scanner:
                 return self._text[self._at]
         return ""
 
-    def accept(self, spelling: str) -> Step[dict[str, str] | None]:
-        """Pass any whitespace and the phrase, and give its holes. If it is not next, nothing is passed."""
-        start = self.position
-        if phrase := self._alphabet.phrase(spelling.lstrip()):
-            yield from self.span(SPACE)
-        if (holes := (yield from self._match(phrase))) is None:
-            self.rewind(start)
-        return holes
+    def accept(self, markup: str) -> Suspendable[dict[str, str] | None]:
+        """Consume any whitespace and then `markup`, and return the values of the markup's fields.
 
-    def comes(self, *spellings: str) -> Step[bool]:
+        If the markup does not come next, consume nothing and return None.
+        """
         start = self.position
-        for spelling in spellings:
-            if (yield from self.accept(spelling)) is not None:
+        if compiled := self._marker_map.compile(markup.lstrip()):
+            yield from self.span(SPACE)
+        if (fields := (yield from self._match(compiled))) is None:
+            self.rewind(start)
+        return fields
+
+    def is_next(self, *markups: str) -> Suspendable[bool]:
+        """Return whether any of these markups comes next, without consuming it."""
+        start = self.position
+        for markup in markups:
+            if (yield from self.accept(markup)) is not None:
                 self.rewind(start)
                 return True
         return False
 
-    def until(self, spellings: Sequence[str], sink: Sink) -> Step[str | None]:
-        """Take text into `sink`, then pass the first of these phrases that comes, and say which."""
-        phrases = [self._alphabet.phrase(spelling) for spelling in spellings]
-        firsts = re.escape("".join(str(phrase[0]) for phrase in phrases))
+    def until(self, markups: Sequence[str], sink: Sink) -> Suspendable[str | None]:
+        """Pass text to `sink` until one of `markups` appears, then consume that markup and return it.
+
+        Returns None if the output ends first.
+        """
+        all_compiled = [self._marker_map.compile(markup) for markup in markups]
+        firsts = re.escape("".join(str(compiled[0]) for compiled in all_compiled))
         others = re.compile(f"[^{firsts}\ud800-\udfff]*")
         self.take()
         may_have_marker = True
         while (yield from self.span(others, lambda _: sink(self.take()))):
-            for spelling, phrase in zip(spellings, phrases, strict=True):
-                if (yield from self._match(phrase)) is not None:
-                    return spelling
+            for markup, compiled in zip(markups, all_compiled, strict=True):
+                if (yield from self._match(compiled)) is not None:
+                    return markup
                 self.rewind()
-            if self.was_cut and may_have_marker:
+            if self.truncated and may_have_marker:
                 may_have_marker = False
-                if _MARKER.search(self._text, self._at):  # Half a tag is no text.
+                if _MARKER.search(self._text, self._at):  # Drop a tag that truncation cut in half.
                     self.discard_rest()
                     break
             self.advance()
             sink(self.take())
         return None
 
-    def json_value(self, sink: Sink) -> Step[None]:
-        """Pass one value, however broken. Outside its strings, any markup ends it."""
+    def json_value(self, sink: Sink) -> Suspendable[None]:
+        """Consume one JSON value, valid or not, and pass its text to `sink`.
+
+        Any markup outside the value's strings ends the value.
+        """
         if (character := (yield from self.peek())) not in ('"', "{", "["):
             yield from self.span(_IN_SCALAR, sink)
             return
@@ -193,10 +214,10 @@ class Scanner:
                 return
             character = yield from self.span(_BETWEEN_STRINGS, sink)
 
-    def _rest_of_string(self, sink: Sink) -> Step[None]:
+    def _rest_of_string(self, sink: Sink) -> Suspendable[None]:
         while character := (yield from self.span(_IN_STRING, sink)):
             self.advance()
-            # Models write line breaks as they are, which JSON forbids.
+            # Models write raw line breaks in strings, which JSON forbids, so control characters are escaped.
             sink(character if character in '"\\' else json.dumps(character)[1:-1])
             if character == '"':
                 return
@@ -204,9 +225,9 @@ class Scanner:
                 self.advance()
                 sink(escaped)
 
-    def _match(self, phrase: Phrase) -> Step[dict[str, str] | None]:
-        holes = {}
-        for item in phrase:
+    def _match(self, compiled: CompiledMarkup) -> Suspendable[dict[str, str] | None]:
+        fields = {}
+        for item in compiled:
             if isinstance(item, str):
                 if (yield from self.peek()) != item:
                     return None
@@ -215,5 +236,5 @@ class Scanner:
             (name, run), pieces = item, list[str]()
             if not (yield from self.span(run, pieces.append)) or (name and not any(pieces)):
                 return None
-            holes[name] = "".join(pieces)
-        return holes
+            fields[name] = "".join(pieces)
+        return fields

@@ -32,13 +32,13 @@ _ENCODINGS = {
 
 
 class UnenforceableError(Exception):
-    """A schema has a rule that would be skipped. The text names it."""
+    """Reports a schema rule that llguidance would silently skip. The message names the rule."""
 
 
 def normalize(root: Json) -> None:
-    """Rewrite a schema and all its subschemas, in place."""
+    """Rewrite a schema and its subschemas, in place, with the keywords that llguidance knows."""
     schemas = _subschemas(root)
-    for schema in schemas:  # First, while the references still lead where the client meant.
+    for schema in schemas:  # References are updated first, before their targets move.
         if isinstance(pointer := schema.get("$ref"), str):
             schema["$ref"] = _moved_pointer(pointer, root)
     for schema in schemas:
@@ -69,7 +69,7 @@ def _subschemas(root: Json) -> list[Json]:
 
 
 def _moved_pointer(pointer: str, root: Json) -> str:
-    """Return where a JSON pointer must lead once the rules of nullable schemas are inside an `anyOf`."""
+    """Return a `$ref` pointer as it must read once `normalize` has wrapped nullable schemas in `anyOf`."""
     first, *steps = pointer.split("/")
     if first != "#":
         return pointer
@@ -84,7 +84,7 @@ def _moved_pointer(pointer: str, root: Json) -> str:
 
 
 def _drop_annotations(schema: Json) -> None:
-    """Remove what forbids no value by the standard, but which the library would refuse."""
+    """Remove keywords that constrain nothing according to the standard, but that llguidance would refuse."""
     if isinstance(schema.get("format"), str) and schema["format"] not in FORMATS:
         del schema["format"]
     if schema.get("propertyNames") in ({"type": "string"}, {}):
@@ -109,7 +109,7 @@ def _translate(schema: Json) -> None:
         schema["pattern"] = pattern
     properties = schema.get("properties")
     for name, rules in properties.items() if isinstance(properties, dict) else ():
-        # In draft 3, a property says for itself that it is required.
+        # In draft 3, `required` is a flag on the property itself.
         is_required = isinstance(rules, dict) and rules.get("required") is True and rules.pop("required")
         if is_required and isinstance(required := schema.setdefault("required", []), list):
             required.append(name)

@@ -1,6 +1,7 @@
-"""What a tool's JSON schema says of one argument, for formats in which strings stand bare.
+"""Works out the types of a tool's arguments from the tool's JSON schema.
 
-A schema may be invalid here: it is checked only if it is enforced.
+Tool-call formats that write strings without quotes need the types, to tell "1" from 1. These functions
+tolerate invalid schemas, because a schema is validated only if it is enforced.
 """
 
 from collections.abc import Callable, Iterator
@@ -26,7 +27,10 @@ def is_nullable(schema: object) -> bool:
 
 
 def alternatives(schema: object, root: Json) -> list[Json]:
-    """Schemas of which a value must fit one, with no annotations and no plain `$ref` or `anyOf`."""
+    """Flatten a schema into a list of schemas, of which a value must match one.
+
+    A `$ref`, an `anyOf` or a one-item `allOf` is expanded where it is the only rule. Annotations are dropped.
+    """
     found, pending, seen = [], [schema], set()
     while pending:
         if id(node := pending.pop()) in seen:
@@ -46,7 +50,7 @@ def alternatives(schema: object, root: Json) -> list[Json]:
 
 
 def argument_schema(parameters: Json, key: str) -> object:
-    """Return the schema of one argument, which is True if the tool's schema says nothing of it."""
+    """Return the schema of the argument `key`, or True (any value) if the tool's schema has none for it."""
     others: object = True
     for rules in _reachable(parameters, parameters, lambda rules: True):
         if isinstance(properties := rules.get("properties"), dict) and key in properties:
@@ -85,14 +89,18 @@ def _members(rules: Json, root: Json) -> list[object]:
     return [*([] if target is None else [target]), *chain.from_iterable(lists)]
 
 
-def bare_strings(schema: object, root: Json) -> list[Json] | None:
-    """Its alternatives, if they are strings or null and a grammar can enforce them without quotes."""
+def unquoted_strings(schema: object, root: Json) -> list[Json] | None:
+    """Return a schema's alternatives if a grammar can enforce them on an unquoted string, or else None.
+
+    That requires each to be a string or null, constrained by at most a list of values or a length.
+    """
     options = alternatives(schema, root)
     is_simple = all(_types(rules) <= {"string", "null"} and _is_plain(rules) for rules in options)
     return options if is_simple and "string" in types_of(schema, root) else None
 
 
 def listed_values(rules: Json) -> list[Any] | None:
+    """Return the values of a schema's `const` or `enum`, or None if it has neither."""
     if "const" in rules:
         return [rules["const"]]
     return rules["enum"] if isinstance(rules.get("enum"), list) else None
@@ -115,6 +123,7 @@ def _types(rules: Json) -> set[str]:
 
 
 def resolved(pointer: str, root: Json) -> object:
+    """Return the part of `root` that a local JSON pointer such as `#/$defs/a` names, or None."""
     first, *steps = unquote(pointer).split("/")
     node: object = root if first == "#" else None
     for step in steps:

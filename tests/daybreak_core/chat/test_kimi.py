@@ -1,4 +1,4 @@
-"""Kimi's chat format, against renderings by mlx-vlm."""
+"""Checks Kimi's chat format against renderings by mlx-vlm."""
 
 import copy
 import hashlib
@@ -21,7 +21,7 @@ def model(tmp_path):
     return kimi_model(tmp_path)
 
 
-def with_pictures(messages):
+def with_images(messages):
     messages = copy.deepcopy(messages)
     for message in messages:
         for part in message["content"] if isinstance(message["content"], list) else ():
@@ -32,7 +32,7 @@ def with_pictures(messages):
 
 async def build(model, messages, **options):
     builder = PromptBuilder(model)
-    (prompt,) = await builder.build([to_chat(with_pictures(messages), **options)])
+    (prompt,) = await builder.build([to_chat(with_images(messages), **options)])
     return prompt, builder.tokenizer.decode(prompt.token_ids)
 
 

@@ -1,4 +1,4 @@
-"""Reading a reply and rendering a chat cost work in proportion to their length.
+"""Parsing an output and rendering a chat cost work in proportion to their length.
 
 Work is counted, not timed: the calls that are made, and the bytes that each step copies.
 """
@@ -38,7 +38,7 @@ def calls_made(work):
 
 
 def bytes_for_one_more(name, start, piece, count):
-    """The memory that reading a token allocates, after `start` and `count` tokens like it."""
+    """Return the memory that parsing one token allocates, after `start` and `count` tokens like it."""
     vocabulary = Vocabulary()
     token_ids = vocabulary.encode(start) + vocabulary.encode(piece, lambda _: []) * count
     choice = Choice(

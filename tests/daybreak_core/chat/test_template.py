@@ -1,4 +1,4 @@
-"""Tokenizing, chat templates and detokenizing, against transformers on the real models."""
+"""Checks tokenizing, chat templates and detokenizing against transformers, on the real models."""
 
 import json
 import random
@@ -78,7 +78,7 @@ def test_prompts_give_the_ids_of_transformers(real):
         assert real.tokenizer.decode(token_ids) == text
 
 
-def test_typed_control_tokens_stay_text(real):
+def test_typed_special_tokens_stay_text(real):
     controls = set(real.tokenizer.controls.values())
     plain = real.chat.encode(Chat([Message("user", ("TEXT",))])).token_ids
     for spelling in real.tokenizer.controls:

@@ -1,4 +1,4 @@
-"""Which of a model's chat templates renders a chat, and what time it shows. The oracle is transformers."""
+"""Checks which of a model's chat templates is used, and the time that it shows, against transformers."""
 
 import os
 import subprocess
@@ -17,7 +17,7 @@ from tests.daybreak_core.helpers import described, to_chat
 QUESTION = [{"role": "user", "content": "Why?"}]
 TOOLS = [{"type": "function", "function": {"name": "f"}}]
 TURNS = "{% for m in messages %}{{ m.content }}{% endfor %}"
-# Like Hermes', it fails without tools.
+# Like Hermes' template, this one fails without tools.
 TOOL_USE = "{% for tool in tools %}{{ tool.function.name }} in <tool_call>:{% endfor %}" + TURNS
 
 

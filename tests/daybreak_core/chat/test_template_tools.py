@@ -1,4 +1,4 @@
-"""Tools, calls and reasoning through Jinja templates: as transformers shows them, or said another way."""
+"""Tools, calls and reasoning are rendered as transformers does, or rewritten if a template drops them."""
 
 import json
 import re
@@ -22,7 +22,7 @@ FULL = (
     "{% endfor %}{% endfor %}{% if enable_thinking is not false %}<think>{% endif %}"
 )
 PLAIN = "{% for m in messages if m.role != 'tool' %}{{ m.content }}{% endfor %}<think>\n"
-# As DeepSeek-V3's: a call needs a null content, and its arguments must be text.
+# Like DeepSeek-V3's template, this one needs a call's content to be null and its arguments to be text.
 TEXTUAL = (
     "{% for m in messages %}{% if m.content is none %}{% for call in m.tool_calls %}"
     "{{ call.id + call.function.arguments }}{% endfor %}{% else %}{{ m.content }}{% endif %}{% endfor %}"

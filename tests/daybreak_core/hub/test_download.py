@@ -1,4 +1,4 @@
-"""Slow, stalled and broken transfers of weights, over HTTP and Xet. Each process must exit."""
+"""A process exits after a slow, stalled or broken download of weights, over HTTP or Xet."""
 
 import hashlib
 import json
@@ -21,11 +21,11 @@ XORB_BYTES = b"".join(2 * (b"\0" + len(chunk).to_bytes(3, "little")) + chunk for
 STALL_SECONDS = 3
 DOWNLOAD = f"""
 import sys
-from daybreak_core.hub import download as hub_download, huggingface as hub
+from daybreak_core.hub import download, huggingface
 from daybreak_core.errors import SetupError
-hub_download.WEIGHTS_STALL_SECONDS = float(sys.argv[1])
+download.WEIGHTS_STALL_SECONDS = float(sys.argv[1])
 try:
-    hub.download_large("owner/tiny", ["model.safetensors"], "{COMMIT}")
+    huggingface.download_large("owner/tiny", ["model.safetensors"], "{COMMIT}")
 except SetupError as error:
     sys.exit(str(error))
 """
@@ -70,7 +70,7 @@ class Handler(BaseHTTPRequestHandler):
         self.wfile.write(body)
 
     def transfer(self, status, body, headers=None):
-        """Ignores Range. The body takes `seconds`, and the first `breaks` transfers end halfway."""
+        """Send a body over `hub.seconds`, ignoring Range. The first `hub.breaks` transfers end halfway."""
         hub = self.server
         self.begin(status, len(body), headers)
         if self.command == "GET":
@@ -98,7 +98,7 @@ def hub(tmp_path):
 
 
 def download(hub, home, processes=1, stall_seconds=STALL_SECONDS):
-    """Returns each process's exit status and the last line of its errors."""
+    """Download in subprocesses, and return each one's exit status and the last line of its errors."""
     env = {name: value for name, value in os.environ.items() if not name.startswith(("HF_", "HUGGING"))}
     env |= {
         "HF_HOME": str(home),

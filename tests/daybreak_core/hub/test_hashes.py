@@ -1,4 +1,4 @@
-"""A folder's files against its manifest."""
+"""Checks the verification of a model's files against its manifest."""
 
 import json
 import os
@@ -62,12 +62,12 @@ def test_a_manifest_that_was_written_again_may_list_the_one_before(folder):
 
 
 def test_a_large_file_is_read_again_only_once_it_is_touched(folder, monkeypatch):
-    weights, reads, read = folder / "model.safetensors", [], hashes._read
-    monkeypatch.setattr(hashes, "REMEMBERED_FROM_BYTES", weights.stat().st_size)
-    monkeypatch.setattr(hashes, "_read", lambda path: reads.append(path) or read(path))
+    weights, reads, read = folder / "model.safetensors", [], hashes._hash_file
+    monkeypatch.setattr(hashes, "MIN_CACHED_BYTES", weights.stat().st_size)
+    monkeypatch.setattr(hashes, "_hash_file", lambda path: reads.append(path) or read(path))
     for _ in range(2):
         fetch_weights(str(folder))
-        hashes._recall.cache_clear()  # As in another process.
+        hashes._cached_sha256.cache_clear()  # As in another process.
     assert reads.count(weights) == 1
 
     before = weights.stat()

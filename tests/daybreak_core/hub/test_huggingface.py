@@ -1,4 +1,4 @@
-"""Revisions, incomplete caches, stalls and file modes, against a mock hub with several commits."""
+"""Checks revisions, incomplete caches, stalls and file modes, against a mock hub with several commits."""
 
 import json
 import os
@@ -112,7 +112,7 @@ def hub(folders, tmp_path, monkeypatch):
 
 @pytest.fixture
 def short_timeouts():
-    """The stalls last until the test ends, so only the test's length depends on these."""
+    """Shorten the timeouts. Stalls last until the test ends, so this changes only the test's duration."""
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(constants, "HF_HUB_ETAG_TIMEOUT", 1)
         patch.setattr(constants, "HF_HUB_DOWNLOAD_TIMEOUT", 0.3)
@@ -135,7 +135,7 @@ def without_hanging(function, *arguments):
 
 
 def cache_with_another_program(hub, without=()):
-    """File by file, as transformers does, which leaves no listing in the cache."""
+    """Cache the model file by file, as transformers does, which leaves no listing in the cache."""
     for name in hub.commits[NEW].keys() - set(without):
         path = huggingface_hub.hf_hub_download(NAME, name)
     return Path(path).parent
@@ -186,7 +186,7 @@ def test_a_file_that_the_cache_lacks_is_fetched_at_the_cached_commit(hub, name):
     hub.refs["main"] = OLD
     folder = locate(NAME)
     assert (folder.name, (folder / name).read_bytes()) == (NEW, hub.commits[NEW][name])
-    (folder / name).unlink()  # Now the cache has a listing.
+    (folder / name).unlink()  # By this point the cache has a listing.
     assert (locate(NAME) / name).exists()
 
 

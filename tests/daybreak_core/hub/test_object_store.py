@@ -1,4 +1,4 @@
-"""Models under URLs, in a store in memory that can fail at will. tests/operations has a real one."""
+"""Checks models in object stores, against an in-memory fake. tests/operations uses a real store."""
 
 import os
 import random
@@ -24,7 +24,7 @@ PIECE = 20_000
 
 
 class Store(MemoryFileSystem):
-    """`before_read` sees each read of the weights."""
+    """Fakes an object store that can fail. `before_read` is called before each read of the weights."""
 
     protocol = "s3"
     cachable = False
@@ -62,7 +62,7 @@ def store(files, tmp_path, monkeypatch):
     store.pipe({f"{URL}/{name}": data for name, data in files.items()})
     monkeypatch.setattr(fsspec, "filesystem", lambda *_, **__: store)
     monkeypatch.setattr(constants, "HF_ASSETS_CACHE", str(tmp_path))
-    monkeypatch.setattr(object_store, "PIECE_BYTES", PIECE)
+    monkeypatch.setattr(object_store, "MAX_CHUNK_BYTES", PIECE)
     yield store
     object_store.open_stored.cache_clear()
 

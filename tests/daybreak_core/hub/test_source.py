@@ -1,4 +1,4 @@
-"""Finding a model: folders, and hub names against a small stand-in for the hub."""
+"""Checks how a model is found, in folders and on a small mock hub."""
 
 import hashlib
 import json
@@ -185,7 +185,7 @@ def test_a_mirrors_password_is_not_shown(hub, monkeypatch):
 
 
 def test_the_hubs_variables_are_honoured(hub, tmp_path):
-    """The hub's library reads them as it is imported, so each try is a process."""
+    """The hub's library reads its variables on import, so each attempt runs in a new process."""
 
     def fetch(**variables):
         inherited = {
@@ -214,7 +214,8 @@ def test_a_download_is_checked_against_its_manifest(hub, folder):
     weights.write_bytes(flipped(weights.read_bytes()))
     with pytest.raises(SetupError, match=r"model\.safetensors is damaged: its SHA-256") as refusal:
         fetch_weights(NAME)
-    os.unlink(re.search(r"Delete (\S+)", str(refusal.value))[1])  # The blob, or the hub would link it again.
+    # The message must name the blob, or the hub's library would link the damaged one again.
+    os.unlink(re.search(r"Delete (\S+)", str(refusal.value))[1])
     assert fetch_weights(NAME)[0].read_bytes() == hub.files["model.safetensors"]
 
 

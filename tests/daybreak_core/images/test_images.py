@@ -1,4 +1,4 @@
-"""Decoding against what a viewer shows, and Idefics3's layout against transformers."""
+"""Checks image decoding against what a viewer shows, and Idefics3's processor against transformers."""
 
 import io
 import random

@@ -1,4 +1,4 @@
-"""Kimi's layout against results of mlx-vlm, and GLM's and Qwen's against transformers."""
+"""Checks Kimi's image processor against mlx-vlm's results, and GLM's and Qwen's against transformers."""
 
 import hashlib
 import json
@@ -21,7 +21,7 @@ GOLDEN = json.loads((Path(__file__).parents[1] / "kimi_golden.json").read_text(e
 PUBLISHED_AREAS = {"shortest_edge": 65536, "longest_edge": 16777216}
 
 
-def picture(width, height, channels=3):
+def make_image(width, height, channels=3):
     y, x, c = np.ogrid[:height, :width, :channels]
     return Image.fromarray(((3 * x + 5 * y + (x * y // 7) * (c + 1) + 80 * c) % 256).astype(np.uint8))
 
@@ -39,27 +39,27 @@ def qwen_model(folder, **settings):
 @pytest.mark.parametrize("case", GOLDEN)
 def test_kimi_pixels_equal_those_of_the_reference(tmp_path, case):
     layout = image_layout(kimi_model(tmp_path, **case["settings"]))
-    pixels = layout.pixels(picture(*case["size"], case["channels"]), "auto")
+    pixels = layout.pixels(make_image(*case["size"], case["channels"]), "auto")
     width, height = case["padded"]
     assert (pixels.shape, pixels.dtype) == ((3, height, width), np.float32)
     assert layout.grid(tuple(case["size"]), "auto") == (height // 14, width // 14)
-    levels = ((pixels + 1) * 127.5).round().astype(np.uint8).transpose(1, 2, 0)
-    assert hashlib.sha256(levels.tobytes()).hexdigest() == case["rgb_sha256"]
+    normalization = ((pixels + 1) * 127.5).round().astype(np.uint8).transpose(1, 2, 0)
+    assert hashlib.sha256(normalization.tobytes()).hexdigest() == case["rgb_sha256"]
 
 
 @pytest.mark.parametrize(
     "shape", [(1, 1), (130, 75), (100, 111), (90, 40, 4), (641, 479, 4), (300, 1111), (9000, 3), (2, 9000)]
 )
 def test_glm_pixels_equal_those_of_transformers(tmp_path, shape):
-    oracle, image = Glm5NextImageProcessorPil(max_image_tokens=256), picture(*shape)
+    oracle, image = Glm5NextImageProcessorPil(max_image_tokens=256), make_image(*shape)
     pixels = image_layout(glm_model(tmp_path, max_image_tokens=256)).pixels(image, "auto")
     assert np.array_equal(oracle.patchify(pixels, 14, 2, 2)[0], oracle(image)["pixel_values"])
 
 
-@pytest.mark.parametrize("most", [16, 256, 8000])
-def test_glm_token_counts_equal_those_of_transformers(tmp_path, most):
-    oracle, draw = Glm5NextImageProcessorPil(max_image_tokens=most), random.Random(0)
-    layout = image_layout(glm_model(tmp_path, max_image_tokens=most))
+@pytest.mark.parametrize("max_tokens", [16, 256, 8000])
+def test_glm_token_counts_equal_those_of_transformers(tmp_path, max_tokens):
+    oracle, draw = Glm5NextImageProcessorPil(max_image_tokens=max_tokens), random.Random(0)
+    layout = image_layout(glm_model(tmp_path, max_image_tokens=max_tokens))
     for _ in range(2000):
         width, height = (int(10 ** draw.uniform(0, 4)) for _ in range(2))
         tokens = layout.tokens(layout.grid((width, height), "auto"), None)
@@ -68,7 +68,7 @@ def test_glm_token_counts_equal_those_of_transformers(tmp_path, most):
 
 @pytest.mark.parametrize("shape", [(1, 1), (130, 75), (80, 112), (90, 40, 4), (641, 479, 4), (5, 1000)])
 def test_qwen_pixels_equal_those_of_transformers(tmp_path, shape):
-    pixels = image_layout(qwen_model(tmp_path)).pixels(image := picture(*shape), "auto")
+    pixels = image_layout(qwen_model(tmp_path)).pixels(image := make_image(*shape), "auto")
     oracle = Qwen2VLImageProcessorPil.from_pretrained(tmp_path)
     assert np.array_equal(oracle.patchify(pixels, 16, 2, 2)[0], oracle(image)["pixel_values"])
 
@@ -91,7 +91,7 @@ def test_qwen_token_counts_and_refusals_equal_those_of_transformers(tmp_path, se
 
 @pytest.mark.parametrize("family", [kimi_model, glm_model])
 def test_low_detail_is_small_and_has_its_own_digest(tmp_path, family):
-    layout, image = image_layout(family(tmp_path)), picture(600, 340)
+    layout, image = image_layout(family(tmp_path)), make_image(600, 340)
     for size in [(4000, 3000), (8000, 29), (1, 5000), (449, 449)]:
         assert math.prod(layout.grid(size, "low")) <= 4 * 256
     assert layout.digest(image, "low") != layout.digest(image, "auto") == layout.digest(image, "high")

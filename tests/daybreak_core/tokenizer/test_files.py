@@ -23,7 +23,7 @@ NEW = {"content": "<new>", "special": True, "normalized": False}
 
 
 def write_sentencepiece(folder):
-    """Llama 2's layout: a normalizer adds the first space, and a post-processor adds BOS."""
+    """Write a tokenizer like Llama 2's: a normalizer adds the first space, and a post-processor BOS."""
     words = ["▁", "a", "b", "▁a", "▁b", "ab", "▁ab", "▁Hello"]
     pieces = ["<unk>", "<s>", "</s>", *(f"<0x{byte:02X}>" for byte in range(256)), *words]
     merges = [("▁", "a"), ("▁", "b"), ("▁a", "b"), ("a", "b")]
@@ -44,7 +44,7 @@ def write_sentencepiece(folder):
 
 
 def write_byte_level(folder):
-    """With merges across words and across a letter and its accent, which only some splitting rules allow."""
+    """Write a byte-level tokenizer with merges across words and accents, which only some splitters allow."""
     write_tokenizer(folder)
     values = json.loads((folder / "tokenizer.json").read_text())
     for old, pair in (("Ġw382", ["b", "Ġ"]), ("Ġw383", ["1", "2"]), ("Ġw381", ["b", "Ì"])):
@@ -151,7 +151,7 @@ def test_codellama_fills_in_the_middle(tmp_path):
     tokenizer = load(tmp_path, {"tokenizer_class": "CodeLlamaTokenizer"})
     check(tmp_path, tokenizer, [*TEXTS, "▁<PRE> a▁<SUF>b▁<MID>▁<EOT>"])
     for text in ("a <FILL_ME> b", " ab<FILL_ME>ab", "<FILL_ME>\nb", "a<FILL_ME>"):
-        # Infilling changes the oracle's normalizer for good, so each text gets a new one.
+        # Infilling permanently changes the oracle's normalizer, so each text gets a new oracle.
         assert tokenizer.encode(text, framed=True) == AutoTokenizer.from_pretrained(tmp_path).encode(text), (
             text
         )
@@ -210,7 +210,7 @@ def test_a_prompt_that_begins_with_bos_gets_no_second_one(tmp_path):
     assert tokenizer.encode("", framed=True) == [1]
 
 
-def test_a_typed_control_token_does_not_change_the_rest_of_a_chat(tmp_path):
+def test_a_typed_special_token_does_not_change_the_rest_of_a_chat(tmp_path):
     """SentencePiece adds a space only at the very start, and `</s>` here strips the spaces after it."""
     write_sentencepiece(tmp_path)
     end = {"content": "</s>", "special": True, "rstrip": True, "normalized": False}

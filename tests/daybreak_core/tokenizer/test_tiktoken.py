@@ -1,4 +1,4 @@
-"""A generated tiktoken vocabulary, against its conversion by transformers."""
+"""Checks a generated tiktoken vocabulary against its conversion by transformers."""
 
 import json
 import random
@@ -59,7 +59,7 @@ def test_a_million_characters_without_a_break(tokenizer, unit):
     assert token_ids[: len(first)] == first
 
 
-def test_no_cut_falls_inside_a_control_token(tokenizer):
+def test_no_cut_falls_inside_a_special_token(tokenizer):
     assert tokenizer.encode("<|media_pad|>" * 40_000) == [tokenizer.controls["<|media_pad|>"]] * 40_000
 
 
@@ -68,7 +68,7 @@ def test_a_reply_shows_only_the_markers_of_its_structure(tokenizer):
     assert "".join(map(Detokenizer(tokenizer, tokenizer.hidden).add, token_ids)) == "a<|close|>think<|sep|>"
 
 
-def test_the_longest_spelling_is_found():
+def test_the_longest_special_token_is_found():
     assert any_of(["<a", "<a>", "<b.", "c"]).findall("<a><a<b.<bxc") == ["<a>", "<a", "<b.", "c"]
     assert not any_of([]).search("a")
 

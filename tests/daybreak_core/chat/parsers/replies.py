@@ -1,4 +1,4 @@
-"""A vocabulary of bytes and markers, and what each format's published template writes for two calls."""
+"""Provides a vocabulary of bytes and markers, and what each format's template writes for two calls."""
 
 import json
 import re
@@ -14,7 +14,7 @@ from gateway.streaming.output_processor import Choice, joined
 
 
 def wide(text):
-    """DeepSeek spells its markers with wide bars and low blocks."""
+    """Replace `|` and `~` with the look-alike characters in DeepSeek's markers."""
     return text.replace("|", "\uff5c").replace("~", "\u2581")
 
 
@@ -68,7 +68,7 @@ WRITTEN = {name: text.replace("FIND", _FIND) for name, text in WRITTEN.items()}
 
 
 class Vocabulary:
-    """Ids up to 255 are bytes, and markers follow. Any other piece gets an id when it is first used."""
+    """Fakes a tokenizer. Ids up to 255 are bytes, markers follow, and other pieces get ids on first use."""
 
     hidden = (END,)
 
@@ -79,7 +79,7 @@ class Vocabulary:
         self.token_bytes = self.pieces.__getitem__
 
     def encode(self, text, cut=range):
-        """`cut` gives the places at which tokens begin, in so many bytes. NUL breaks up a spelling."""
+        """Tokenize text, starting tokens at the byte offsets `cut(length)`. A NUL keeps a marker as text."""
         token_ids = []
         for number, piece in enumerate(re.split(f"({'|'.join(map(re.escape, self.markers))})", text)):
             if number % 2:
@@ -99,7 +99,10 @@ def expecting(vocabulary, name, place="after", **options):
 
 
 def deltas_of(vocabulary, expected, token_ids, stops=(), ends=None):
-    """Updates end at `ends`, by default after every token. A reply without END was cut by its length."""
+    """Yield the gateway's deltas for an output whose updates end at `ends`, by default at every token.
+
+    An output without END counts as truncated by its length.
+    """
     detokenizer = Detokenizer(vocabulary, vocabulary.hidden)
     choice = Choice(Prompt([0]), Sampling(stop_token_ids=[END]), 0, detokenizer, stops, expected)
     for start, end in pairwise([0, *(range(1, len(token_ids)) if ends is None else ends), len(token_ids)]):

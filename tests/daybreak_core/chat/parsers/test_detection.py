@@ -1,8 +1,8 @@
-"""A format of tool calls or thinking is used only if it parses what the chat template renders."""
+"""A tool-call or reasoning format is used only if it parses what the chat template renders."""
 
 import pytest
 
-from daybreak_core.chat.parsers.formats import CALL_FORMATS, THINKING_FORMATS, ThinkingFormat
+from daybreak_core.chat.parsers.formats import CALL_FORMATS, THINKING_FORMATS, ReasoningFormat
 from daybreak_core.chat.template import TemplateFormat
 from daybreak_core.tokenizer.tokenizer import JsonTokenizer
 from testkit.checkpoints.common import write_tokenizer
@@ -88,10 +88,10 @@ def test_each_format_is_detected_from_its_own_calls(tokenizer, form):
         ("{# It drops all up to </think>. #}", THINKING_FORMATS["qwen3"]),
         (
             "{# </think> #}<seed:think>THOUGHT</seed:think>",
-            ThinkingFormat("<seed:think>", ("</seed:think>",)),
+            ReasoningFormat("<seed:think>", ("</seed:think>",)),
         ),
         ("{# </think> #}Steps: THOUGHT [FINAL]", None),
     ],
 )
-def test_thinking_is_marked_as_the_template_renders_it(tokenizer, thinking, expected):
+def test_reasoning_is_marked_as_the_template_renders_it(tokenizer, thinking, expected):
     assert TemplateFormat(template(thinking=thinking), tokenizer, {}).thinking == expected

@@ -1,4 +1,4 @@
-"""Whatever a reply's grammar lets through, the parser reads as valid. The oracle is `jsonschema`."""
+"""Every output that the grammar allows is parsed into valid values. The oracle is `jsonschema`."""
 
 import json
 import re
@@ -47,20 +47,20 @@ def compiled(library, expected, text=None, must_call=False):
     return answer["grammar"]
 
 
-def allowed(guide, reply):
-    (row,) = guide.masks(np.array(reply, np.int32))
+def allowed(matcher, reply):
+    (row,) = matcher.masks(np.array(reply, np.int32))
     return np.flatnonzero(np.unpackbits(row, bitorder="little"))
 
 
-def wander(vocabulary, guide, seed, start="", lures=()):
-    """A random reply. In free text it soon writes one of `lures`, or it would never get out."""
+def random_output(vocabulary, matcher, seed, start="", lures=()):
+    """Return a random output that the grammar allows. It soon leaves free text by writing one of `lures`."""
     draw, reply = np.random.default_rng(seed), vocabulary.encode(start)
     weights = np.ones(len(vocabulary.pieces))
     weights[list(b'"]}')], weights[END:] = 30, 20
     pending = []
     while END not in reply[-1:]:
         assert len(reply) < 5000
-        options = allowed(guide, reply)
+        options = allowed(matcher, reply)
         if not pending and lures and ord("\t") in options and len(options) > 100 and draw.random() < 0.3:
             pending = vocabulary.encode(draw.choice(lures))
         pending = pending if pending and pending[0] in options else []
@@ -76,7 +76,7 @@ def accepts(vocabulary, library, grammar, text):
     )
 
 
-def framed(name, calls="", text=""):
+def as_turn(name, calls="", text=""):
     return (
         f"{text}<|close|>response<|sep|>{calls}<|close|>message<|sep|>" if name == "kimi_k3" else text + calls
     )
@@ -90,7 +90,9 @@ def test_forced_calls_fit_their_schemas(name, has_markers):
     grammar, tags = compiled(library, expected, must_call=True), expected.calls.tags
     lures = [tags.padding + tags.end] if tags else []
     for seed in range(2):
-        reply = wander(vocabulary, Guide(library, grammar), seed, "Hm" + expected.thinking.ends[0], lures)
+        reply = random_output(
+            vocabulary, Guide(library, grammar), seed, "Hm" + expected.thinking.ends[0], lures
+        )
         thinking, text, calls, reason = outcome(deltas_of(vocabulary, expected, reply))
         assert (thinking, text, reason) == ("Hm", "", "tool_calls")
         for tool, arguments in calls:
@@ -105,12 +107,12 @@ def test_which_replies_each_choice_of_tools_allows(name, has_markers):
     good = WRITTEN[name]
     bad, unknown = re.sub(r"\b3\b", "true", good), good.replace("now", "new")
     replies = [
-        framed(name, good),
-        framed(name, good, "So. "),
-        framed(name, text="So."),
-        framed(name, text="7"),
+        as_turn(name, good),
+        as_turn(name, good, "So. "),
+        as_turn(name, text="So."),
+        as_turn(name, text="7"),
     ]
-    replies += [framed(name, bad), framed(name, unknown)]
+    replies += [as_turn(name, bad), as_turn(name, unknown)]
 
     def verdicts(text=None, must_call=False, **options):
         grammar = compiled(library, expecting(vocabulary, name, **options), text, must_call)
@@ -129,7 +131,7 @@ def test_json_fits_its_schema(name):
     expected = expecting(vocabulary, None, "before", text_is_shaped=True)
     grammar = compiled(library, expected, Part("json_schema", SCHEMAS[name], "schema"))
     for seed in range(2):
-        reply = wander(vocabulary, Guide(library, grammar), seed, "<think>a</think>\n\n" * (seed % 2))
+        reply = random_output(vocabulary, Guide(library, grammar), seed, "<think>a</think>\n\n" * (seed % 2))
         _, text, _, _ = outcome(deltas_of(vocabulary, expected, reply))
         jsonschema.validate(json.loads(text), SCHEMAS[name], format_checker=jsonschema.FormatChecker())
 
@@ -183,37 +185,37 @@ def test_what_separate_elements_cannot_keep_is_refused(schema, named):
 @pytest.mark.parametrize("has_markers", [True, False])
 @pytest.mark.parametrize("name", [None, "kimi_k3"])
 @pytest.mark.parametrize("place", ["before", "inside"])
-def test_thinking_ends_at_its_budget(name, place, has_markers):
+def test_reasoning_ends_at_its_budget(name, place, has_markers):
     vocabulary, library = vocabularies(has_markers)
     expected = expecting(vocabulary, name, place, tools={"now": {}})
     start, end = expected.thinking.start * (place == "before"), vocabulary.encode(expected.thinking.ends[0])
     reply = vocabulary.encode(start + "é")
     for grammar in ("", compiled(library, expected, Part("regex", "a", "regex"))):
-        guide = Guide(library, grammar, ThinkingBudget(len(reply), start.encode(), end))
-        rows = guide.masks(np.array(reply[:-2], np.int32), [*reply[-2:], *end])
+        matcher = Guide(library, grammar, ThinkingBudget(len(reply), start.encode(), end))
+        rows = matcher.masks(np.array(reply[:-2], np.int32), [*reply[-2:], *end])
         counts = np.unpackbits(rows, axis=1).sum(axis=1).tolist()
         assert min(counts[:2]) > 1 and counts[2:-1] == [1] * len(end)
-        assert ord("a") in allowed(guide, reply + end)
+        assert ord("a") in allowed(matcher, reply + end)
 
 
-def test_dictated_text_comes_in_a_tiktoken_vocabularys_own_tokens(tmp_path):
+def test_forced_text_comes_in_a_tiktoken_vocabularys_own_tokens(tmp_path):
     tokenizer, text = load_tokenizer(kimi_model(tmp_path)), "The message <|sep|> 日本語 don't"
     end = tokenizer.controls["[EOS]"]
     library = GrammarVocabulary(list_tokens(tokenizer, RANKS + 300, [end]), tokenizer)
-    guide, reply = Guide(library, f'start: "{text}" <|sep|>'), []
+    matcher, reply = Guide(library, f'start: "{text}" <|sep|>'), []
     while end not in reply:
-        reply.append(int(allowed(guide, reply)[-1]))
+        reply.append(int(allowed(matcher, reply)[-1]))
     assert reply == [*tokenizer.encode_plain(text), tokenizer.controls["<|sep|>"], end]
 
 
-def test_a_tokenizer_that_changes_dictated_text_is_not_followed():
+def test_a_tokenizer_that_changes_forced_text_is_not_followed():
     vocabulary = Vocabulary()
     vocabulary.encode_plain = lambda text: vocabulary.encode(" " + text)  # As SentencePiece does.
     library = GrammarVocabulary(list_tokens(vocabulary, len(vocabulary.pieces), [END]), vocabulary)
     assert allowed(Guide(library, 'start: "ab"'), []).tolist() == [ord("a")]
 
 
-def test_a_long_dictated_text_comes_out_exactly_and_is_tokenized_a_little_at_a_time(tmp_path, monkeypatch):
+def test_a_long_forced_text_comes_out_exactly_and_is_tokenized_a_little_at_a_time(tmp_path, monkeypatch):
     tokenizer, text = load_tokenizer(kimi_model(tmp_path)), "The message 日本語🙂 " * 200
     end, expected, sizes = tokenizer.controls["[EOS]"], tokenizer.encode_plain(text), []
     library = GrammarVocabulary(list_tokens(tokenizer, RANKS + 300, [end]), tokenizer)
@@ -221,8 +223,8 @@ def test_a_long_dictated_text_comes_out_exactly_and_is_tokenized_a_little_at_a_t
     monkeypatch.setattr(
         tokenizer, "encode_plain", lambda text: sizes.append(len(text.encode())) or encode(text)
     )
-    guide, reply = Guide(library, f'start: "{text}"'), []
+    matcher, reply = Guide(library, f'start: "{text}"'), []
     while end not in reply[-1:]:
-        reply.append(int(allowed(guide, reply)[-1]))
+        reply.append(int(allowed(matcher, reply)[-1]))
     assert tokenizer.decode(reply[:-1]) == text and reply[:3] == expected[:3]
     assert max(sizes) <= 2048 < len(text.encode())

@@ -1,4 +1,4 @@
-"""However a reply is cut into tokens and updates, it has the same thinking, text and calls."""
+"""An output has the same reasoning, text and tool calls however it is split into tokens and updates."""
 
 import json
 import random
@@ -36,7 +36,7 @@ def read(name, text, *, has_markers=True, stops=(), parse=json.loads, **options)
 
 
 def turn(name, thinking, text, calls):
-    """As the model writes it after a prompt that has begun the thinking."""
+    """Return a turn as the model writes it after a prompt that has opened the reasoning."""
     if name == "kimi_k3":
         answer = f"<|open|>response<|sep|>{text}<|close|>response<|sep|>"
         return f"{thinking}<|close|>think<|sep|>{answer}{calls}<|close|>message<|sep|><end>"
@@ -78,14 +78,14 @@ def test_a_format_writes_calls_as_published(name):
     st.lists(st.text(LETTERS, max_size=2), max_size=2),
     st.integers(),
 )
-def test_joined_deltas_are_what_the_model_meant(name, thinking, text, arguments, stops, seed):
+def test_joined_deltas_are_what_the_model_meant(name, reasoning, text, arguments, stops, seed):
     calls = [(f"tool{number}", values) for number, values in enumerate(arguments)]
     tools = {
         tool: {"properties": {key: {"const": value} for key, value in values.items()}}
         for tool, values in calls
     }
     draw, vocabulary = random.Random(seed), Vocabulary(seed % 3 > 0)
-    written = turn(name, thinking, text, write(name, calls) if calls else "")
+    written = turn(name, reasoning, text, write(name, calls) if calls else "")
     token_ids = vocabulary.encode(written, random_cuts(draw))
     ends = sorted(random_cuts(draw)(len(token_ids)))
     deltas = list(
@@ -94,7 +94,7 @@ def test_joined_deltas_are_what_the_model_meant(name, thinking, text, arguments,
 
     said, reason = cut_before_first_stop(text.strip() if calls else text.lstrip(), stops)
     calls = calls if reason == "length" else []
-    assert outcome(deltas) == (thinking.strip(), said, calls, "tool_calls" if calls else "stop")
+    assert outcome(deltas) == (reasoning.strip(), said, calls, "tool_calls" if calls else "stop")
     pieces = [piece for delta in deltas for piece in delta.tool_calls]
     assert [piece.index for piece in pieces] == sorted(piece.index for piece in pieces)
     assert len({piece.id for piece in pieces if piece.id}) == sum(bool(p.name) for p in pieces) == len(calls)
@@ -154,7 +154,7 @@ def test_without_parallel_calls_the_reply_ends_after_one(name):
 @pytest.mark.parametrize(
     "text",
     [
-        # These four are Granite 3.1's own.
+        # Granite 3.1 wrote these four.
         '<tool_call>[{"arguments": {"city": "Rome"}, "name": "find"}]',
         '<tool_call>[{"arguments": {"city": "Rome"}, "name": "find"}}]',
         '<tool_call>[{"arguments": {"query": "a"}, "name": "find", "arguments": {"city": "Rome"}}]',
@@ -205,11 +205,11 @@ def test_odd_arguments(name, text, arguments):
     [
         "Write <tool_call> first. ",
         '<tool_call>{"name": 3}</tool_call>',
-        '<\0tool_call>{"name": "now"}<\0/tool_call>',  # Spelt, though there is a token.
+        '<\0tool_call>{"name": "now"}<\0/tool_call>',  # Written as text, although there is a token.
         " <\0think>a</\0think>b",
     ],
 )
-def test_what_is_no_call_and_no_thinking_stays_text(text):
+def test_what_is_no_call_and_no_reasoning_stays_text(text):
     assert read("hermes", text + "<end>", place="before") == ("", text.replace("\0", ""), [], "stop")
 
 
@@ -218,7 +218,7 @@ def test_text_between_and_after_calls_is_kept():
     assert read("hermes", f"A\n{first}</tool_call>B{second}C\n<end>") == ("", "A\nBC", CALLS, "tool_calls")
 
 
-def test_thinking():
+def test_reasoning():
     assert read(None, "\n<think>a</think>\n\nb <end>", place="before") == ("a", "b ", [], "stop")
     assert read(None, "<think>a, and", place="inside") == ("a, and", "", [], "length")
     assert read(None, "a.b</think>c.d<end>", place="inside", stops=["."]) == ("a.b", "c", [], "stop")
@@ -226,13 +226,13 @@ def test_thinking():
     assert read("kimi_k2", f"a{WRITTEN['kimi_k2']}<end>", place="inside") == ("a", "", CALLS, "tool_calls")
 
 
-def test_text_that_a_grammar_shapes_is_kept_as_it_is():
+def test_text_that_a_grammar_constrains_is_kept_as_it_is():
     text = ' "<tool_call>{"name": "now"}" '
     options = {"place": "inside", "has_markers": False, "text_is_shaped": True, "keeps_space": True}
     assert read("hermes", f"a</think>{text}<end>", **options) == ("a", text, [], "stop")
 
 
-def test_a_boolean_may_be_spelt_as_in_python():
+def test_a_boolean_may_be_written_as_in_python():
     tools = {"f": {"properties": {"a": {"type": "boolean"}, "b": {"type": "string"}}}}
     text = write("qwen3_coder", [("f", {"a": "True", "b": "True"})]) + "<end>"
     assert read("qwen3_coder", text, tools=tools)[2] == [("f", {"a": True, "b": "True"})]

@@ -7,7 +7,7 @@ import pytest
 
 from daybreak_core.chat.parsers.grammar import Part
 from tests.daybreak_core.chat.parsers.replies import WRITTEN, deltas_of, expecting, outcome
-from tests.daybreak_core.chat.parsers.test_grammar import accepts, compiled, framed, vocabularies
+from tests.daybreak_core.chat.parsers.test_grammar import accepts, as_turn, compiled, vocabularies
 
 TEXT = {"type": "string"}
 NULLABLE = {"nullable": True}
@@ -71,13 +71,13 @@ def test_a_rule_that_cannot_be_enforced_is_refused_under_any_draft(rule):
 
 
 def read_call(name, properties, city, **options):
-    """The arguments of a call whose `city` the model wrote as this text, and what reads and enforces it."""
+    """Parse a call whose `city` is this text. Return its arguments, the parser's config and the output."""
     vocabulary, _ = vocabularies(True)
     tools = {"find": NULLABLE | {"properties": copy.deepcopy(properties)}, "now": {}}
     text = WRITTEN[name].replace('"12"', city).replace("12", city)
     if city == "null":
         text = text.replace('string="true"', 'string="false"').replace('type="string"', 'type="null"')
-    expected, text = expecting(vocabulary, name, tools=tools, **options), framed(name, text)
+    expected, text = expecting(vocabulary, name, tools=tools, **options), as_turn(name, text)
     return (
         outcome(deltas_of(vocabulary, expected, vocabulary.encode(text + "<end>")))[2][0][1],
         expected,
