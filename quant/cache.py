@@ -1,4 +1,4 @@
-"""The cache folder: packed weights and checkpoint digests, each made once however many workers ask."""
+"""Caches packed weights and checkpoint digests on disk, so that a host's workers compute each only once."""
 
 import hashlib
 import logging
@@ -26,19 +26,19 @@ WEIGHTS_FOLDER, PROGRESS_FOLDER = "weights", "quantize"  # Within --cache-dir.
 
 
 def restrict_to_owner(cache_dir: Path) -> None:
-    """Remove other users' access to the packed weights and calibration progress that `cache_dir` holds.
+    """Remove other users' access to the packed weights and calibration progress in `cache_dir`.
 
-    Earlier releases created them with the umask. A folder that was given as --cache-dir keeps its own mode,
-    since it may hold other things.
+    An existing cache may have been created with the umask's modes. A folder that was given as --cache-dir
+    keeps its own mode, since it may hold other things.
     """
     paths = []
     with suppress(RuntimeError):  # A user with no home folder has no default.
         paths += [cache_dir] if cache_dir == default_cache_dir() else []
     for folder in (cache_dir / WEIGHTS_FOLDER, cache_dir / PROGRESS_FOLDER):
-        with suppress(OSError):  # Another user's folder, or progress that a finished run is deleting.
+        with suppress(OSError):  # The folder is another user's, or a finished run is deleting its progress.
             paths += [folder, *(path for path in folder.rglob("*") if not path.is_symlink())]
     for path in paths:
-        with suppress(OSError):  # Missing, on a read-only mount, or another user's.
+        with suppress(OSError):  # The path is missing, on a read-only mount, or another user's.
             status = path.stat()
             if status.st_uid == os.geteuid() and status.st_mode & (stat.S_IRWXG | stat.S_IRWXO):
                 path.chmod(status.st_mode & stat.S_IRWXU)
@@ -59,15 +59,21 @@ def _check_readable(pack: Path) -> None:
 
 
 class WeightCache:
+    """Stores sets of tensors as pack files in --cache-dir, and memory-maps them for every worker."""
+
     def __init__(self, cache_dir: Path) -> None:
         self._folder = cache_dir / WEIGHTS_FOLDER
         restrict_to_owner(cache_dir)
 
     def get(self, recipe: str, make: Callable[[], Iterable[tuple[str, Tensor]]]) -> dict[str, Tensor]:
-        """Map the tensors that `recipe` describes, making them first if there is no sound copy."""
+        """Return the cached tensors for the key `recipe`, memory-mapped.
+
+        If there is no valid copy, call `make` and store its tensors first. A file lock lets only one process
+        do so.
+        """
         path = self._path(recipe)
         _check_readable(path)
-        with self._explained():
+        with self._translate_errors():
             if (tensors := map_pack(path)) is not None:
                 return tensors
             if self._is_read_only():
@@ -78,7 +84,7 @@ class WeightCache:
                 )
             make_private_folder(self._folder)
             with FileLock(path.with_suffix(".lock"), mode=FILE_MODE):
-                # Another worker may have held the lock to make it.
+                # Another worker may have written the file while this one waited for the lock.
                 if (tensors := map_pack(path)) is not None:
                     return tensors
                 if path.exists():
@@ -89,10 +95,10 @@ class WeightCache:
             return tensors
 
     def content_digest(self, checkpoint: Checkpoint) -> str:
-        """Remembered, since it takes reading every file.
+        """Return the checkpoint's content digest, cached because computing it reads every file.
 
-        Files that were checked against a manifest are known by their hashes, so the memory holds on any
-        host. Others are known for as long as they stay untouched.
+        If a manifest lists the files, their hashes are the cache key, so the entry is valid on any host.
+        Otherwise the entry is valid for as long as the files are unchanged.
         """
 
         def compute() -> str:
@@ -117,7 +123,7 @@ class WeightCache:
         return os.path.isdir(self._folder) and not os.access(self._folder, os.W_OK)
 
     @contextmanager
-    def _explained(self) -> Iterator[None]:
+    def _translate_errors(self) -> Iterator[None]:
         try:
             yield
         except OSError as error:

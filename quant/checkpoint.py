@@ -1,4 +1,4 @@
-"""A folder of safetensors files, sharded or not, read one tensor at a time."""
+"""Reads a safetensors checkpoint, sharded or not, one tensor at a time."""
 
 import hashlib
 import json
@@ -15,14 +15,17 @@ from torch import Tensor
 from daybreak_core.errors import SetupError
 
 FLOAT_TYPES = {"F32": torch.float32, "BF16": torch.bfloat16, "F16": torch.float16}
-# Pages that were read pile up in a mapping, and a new one costs a parse of the header.
+# A file is mapped again after this many bytes are read. Pages that were read stay resident in a mapping, but
+# each new mapping costs a parse of the header.
 REMAP_BYTES = 32 << 20
 
 
 @dataclass(frozen=True)
 class StoredTensor:
+    """Says which file of a checkpoint holds a tensor, and the tensor's dtype and shape."""
+
     file: Path
-    dtype: str  # As safetensors spells it.
+    dtype: str  # As safetensors names it.
     shape: tuple[int, ...]
 
 
@@ -31,7 +34,7 @@ def _open(path: Path) -> safe_open:
 
 
 @contextmanager
-def _explained(path: Path) -> Iterator[None]:
+def _translate_errors(path: Path) -> Iterator[None]:
     try:
         yield
     except FileNotFoundError as error:
@@ -41,13 +44,15 @@ def _explained(path: Path) -> Iterator[None]:
 
 
 class Checkpoint:
+    """Indexes the tensors of a checkpoint's safetensors files, and reads them on demand."""
+
     def __init__(self, files: Sequence[Path]) -> None:
         self.files, self.folder = files, files[0].parent
         self._mapped: safe_open | None = None
         self._mapped_path, self._bytes_read = files[0], 0
         self.tensors: dict[str, StoredTensor] = {}
         for path in self.files:
-            with _explained(path), _open(path) as file:
+            with _translate_errors(path), _open(path) as file:
                 for name in file.keys():  # noqa: SIM118 (it is no dict)
                     if name in self.tensors:
                         raise SetupError(
@@ -57,9 +62,9 @@ class Checkpoint:
                     self.tensors[name] = StoredTensor(path, view.get_dtype(), tuple(view.get_shape()))
 
     def read(self, name: str, index: int | None = None) -> Tensor:
-        """The tensor, or one entry of its first dimension."""
+        """Read a tensor, or only the slice at `index` along its first dimension."""
         path = self.tensors[name].file
-        with _explained(path):
+        with _translate_errors(path):
             if self._mapped is None or self._mapped_path != path or self._bytes_read > REMAP_BYTES:
                 self._mapped, self._mapped_path, self._bytes_read = _open(path), path, 0
             file = self._mapped
@@ -68,13 +73,13 @@ class Checkpoint:
         return tensor
 
     def stamp(self) -> str:
-        """Changes whenever a file does, and costs no reading."""
+        """Return a hash that changes when any file does. It is computed from file metadata alone."""
         stats = [(str(path.resolve()), os.stat(path)) for path in self.files]
         facts = [(path, s.st_size, s.st_mtime_ns, s.st_ctime_ns, s.st_ino) for path, s in stats]
         return hashlib.sha256(json.dumps(facts).encode()).hexdigest()
 
     def content_digest(self) -> str:
-        """SHA-256 of the tensors in name order, so the same whatever the path or the sharding."""
+        """Return the SHA-256 of all tensors in name order, whatever the path or the sharding."""
         digest = hashlib.sha256()
         for name, stored in sorted(self.tensors.items()):
             digest.update(json.dumps([name, stored.dtype, stored.shape]).encode())

@@ -1,8 +1,9 @@
-"""Rounding that makes up for each column's error in the columns that are still to be rounded.
+"""Implements GPTQ, which compensates for each column's quantization error in the remaining columns.
 
-This is GPTQ (Frantar et al., 2022) in the form that needs one Cholesky factor and no inverse. With
-H = L L' the inputs' second moments, the error E of the weights costs |E L|^2. Column k of E L depends only
-on the columns from k on, so going from the last to the first, each can cancel what the later ones left.
+This is the algorithm of Frantar et al. (2022), in a form that needs one Cholesky factor and no inverse. With
+H = L L' the Hessian (the inputs' second moments), an error E in the weights costs |E L|^2. Column k of E L
+depends only on the columns from k on. So when columns are quantized from last to first, each can cancel the
+error that the later ones left.
 """
 
 import torch
@@ -11,30 +12,37 @@ from torch import Tensor
 from quant.rtn import VALUES_IN_CACHE, int4_scales, nonzero
 from quant.schemes import QuantizedMatrix, WeightFormat
 
-BLOCK = 32  # Columns whose effect on the others is applied in one product.
+BLOCK = 32  # The number of columns whose errors are propagated in one matrix product.
 VALUES_AT_ONCE = 1 << 24
 DAMPING = 0.01
 STRIP = 256
 
 
 def second_moments(x: Tensor) -> Tensor:
-    """x' x, of which only half is computed."""
+    """Return the Hessian x' x of inputs of [tokens, features]. Only the lower half is computed."""
     lower = x.new_zeros(x.shape[1], x.shape[1])
     for first in range(0, x.shape[1], STRIP):
         lower[first:, first : first + STRIP] = x[:, first:].T @ x[:, first : first + STRIP]
     return lower.tril_() + lower.tril(-1).T
 
 
-def damped(moments: Tensor, rows: float) -> Tensor:
-    """In place. The fewer rows they come from, the less the inputs' correlations are trusted."""
-    diagonal = moments.diagonal()
+def damped(hessian: Tensor, rows: float) -> Tensor:
+    """Add damping to a Hessian's diagonal, in place, and return it.
+
+    `rows` is the number of tokens that it was computed from. The fewer they are, the stronger the damping,
+    since the correlations are less reliable.
+    """
+    diagonal = hessian.diagonal()
     floor = DAMPING * diagonal.median() + 1e-8 * diagonal.max() + 1e-20
     diagonal.mul_(1 + DAMPING + min(1, len(diagonal) / rows) / 8).add_(floor)
-    return moments
+    return hessian
 
 
 def scales_for(weight: Tensor, format: WeightFormat, importance: Tensor) -> Tensor:
-    """Exact in bfloat16. A 4-bit group is clipped where that lowers its error, weighted by column."""
+    """Return a matrix's quantization scales, which are exactly representable in bfloat16.
+
+    A 4-bit group is clipped where that lowers its squared error, weighted by each column's `importance`.
+    """
     if format.bits == 8:
         return (weight.abs().amax(1, keepdim=True) * (1.004 / 127)).bfloat16().float()
     by_group = (importance / importance.max()).view(-1, format.group)
@@ -43,19 +51,21 @@ def scales_for(weight: Tensor, format: WeightFormat, importance: Tensor) -> Tens
 
 
 def round_plainly(weight: Tensor, format: WeightFormat, importance: Tensor) -> QuantizedMatrix:
+    """Quantize a matrix by round-to-nearest, with scales that favour the columns of high `importance`."""
     scales = scales_for(weight, format, importance)
     codes = (weight.unflatten(1, (-1, format.group)) / nonzero(scales)[..., None]).round_()
     return QuantizedMatrix(format, codes.clamp_(*_limits(format)).flatten(1).to(torch.int8), scales)
 
 
-def round_compensated(weights: Tensor, moments: Tensor, format: WeightFormat) -> list[QuantizedMatrix]:
-    """From [matrices, outputs, inputs] and [matrices, inputs, inputs]. The strongest inputs go first.
+def round_compensated(weights: Tensor, hessians: Tensor, format: WeightFormat) -> list[QuantizedMatrix]:
+    """Quantize a batch of matrices with GPTQ, taking the inputs with the largest activations first.
 
-    Scales are fixed beforehand, so the result needs no record of the order.
+    `weights` is [matrices, outputs, inputs] and `hessians` [matrices, inputs, inputs]. The
+    scales are fixed beforehand, so the result needs no `g_idx`.
     """
     count, outputs, inputs = weights.shape
-    order = moments.diagonal(dim1=1, dim2=2).argsort(stable=True)
-    factors = torch.linalg.cholesky(torch.stack([h[o][:, o] for h, o in zip(moments, order, strict=True)]))
+    order = hessians.diagonal(dim1=1, dim2=2).argsort(stable=True)
+    factors = torch.linalg.cholesky(torch.stack([h[o][:, o] for h, o in zip(hessians, order, strict=True)]))
     pivots = factors.diagonal(dim1=1, dim2=2).clone()
     feedback = factors.div_(pivots[:, None]).mT.contiguous()  # Row k weights the errors of later columns.
     costs = torch.empty_like(pivots).scatter_(1, order, pivots.square())
@@ -66,12 +76,16 @@ def round_compensated(weights: Tensor, moments: Tensor, format: WeightFormat) ->
     for rows in (slice(first, first + step) for first in range(0, outputs, step)):
         columns = weights[:, rows].mT.contiguous()[each, order]
         steps = scales[:, rows].mT.contiguous()[each, order // format.group]
-        codes[:, rows] = _sweep(columns, steps, feedback, format)[each, order.argsort()].mT
+        codes[:, rows] = _quantize_columns(columns, steps, feedback, format)[each, order.argsort()].mT
     return [QuantizedMatrix(format, *pair) for pair in zip(codes, scales, strict=True)]
 
 
-def _sweep(columns: Tensor, steps: Tensor, feedback: Tensor, format: WeightFormat) -> Tensor:
-    """All but the last are [matrices, inputs, outputs]. `columns` become their errors."""
+def _quantize_columns(columns: Tensor, steps: Tensor, feedback: Tensor, format: WeightFormat) -> Tensor:
+    """Quantize columns from last to first with error feedback, and return their codes.
+
+    `columns`, their scales `steps` and the result are [matrices, inputs, outputs]. `feedback` is [matrices,
+    inputs, inputs]. `columns` is overwritten with the quantization errors.
+    """
     codes, (low, high) = torch.empty(columns.shape, dtype=torch.int8), _limits(format)
     for end in range(columns.shape[1], 0, -BLOCK):
         block = slice(end - BLOCK, end)

@@ -1,4 +1,4 @@
-"""The file that holds packed weights: written once as a stream, then mapped by every worker.
+"""Implements the file format of packed weights: written once as a stream, then mapped by every worker.
 
 Layout: the tensors, each on a 64-byte boundary; a JSON index of [dtype, shape, offset] by name;
 and a footer with the index's length, the XXH3 of all before it, the version and the magic.
@@ -25,14 +25,14 @@ VERSION = 1
 MAGIC = b"DAYBREAK"
 FOOTER = struct.Struct("<QQI8s")
 ALIGNMENT = 64
-# Whole huge pages at a time let the kernel cache the file in them, which spares the TLB.
+# Writing whole huge pages lets the kernel cache the file in huge pages, which reduces TLB misses.
 WRITE_BYTES = 2 << 20
 
 
 def write_pack(path: Path, tensors: Iterable[tuple[str, Tensor]]) -> None:
-    """Either the whole file appears or none. The caller makes sure that there is one writer."""
+    """Write tensors to a pack file, atomically. The caller must ensure that there is only one writer."""
     checksum, index, size = xxhash.xxh3_64(), {}, 0
-    with _whole_file(path) as file:
+    with _atomic_write(path) as file:
         pending = bytearray()
         for name, tensor in tensors:
             index[name] = [str(tensor.dtype).removeprefix("torch."), list(tensor.shape), size]
@@ -43,22 +43,25 @@ def write_pack(path: Path, tensors: Iterable[tuple[str, Tensor]]) -> None:
                     checksum.update(ready := pending[:WRITE_BYTES])
                     file.write(ready)
                     del pending[:WRITE_BYTES]
-            del tensor  # Before the next one is made.
+            del tensor  # Free this tensor before the iterator makes the next.
         listing = json.dumps(index).encode()
         checksum.update(pending + listing)
         file.write(pending + listing + FOOTER.pack(len(listing), checksum.intdigest(), VERSION, MAGIC))
 
 
 def _pieces(tensor: Tensor) -> Iterator[memoryview | bytes]:
-    """Its bytes, then its padding."""
+    """Yield a tensor's bytes in chunks, followed by its alignment padding."""
     data = tensor.contiguous().view(-1).view(torch.uint8).numpy().data
     yield from (data[start : start + WRITE_BYTES] for start in range(0, len(data), WRITE_BYTES))
     yield bytes(-len(data) % ALIGNMENT)
 
 
 @contextlib.contextmanager
-def _whole_file(path: Path) -> Iterator[BinaryIO]:
-    """Where the system allows, the file has no name until it is whole, so a killed writer leaves nothing."""
+def _atomic_write(path: Path) -> Iterator[BinaryIO]:
+    """Open a file for writing that appears at `path` only when the `with` block succeeds.
+
+    Where the system has O_TMPFILE, the file has no name until then, so a killed writer leaves nothing behind.
+    """
     partial = path.with_suffix(".partial")
     try:
         try:
@@ -79,7 +82,7 @@ def _whole_file(path: Path) -> Iterator[BinaryIO]:
 
 
 def map_pack(path: Path) -> dict[str, Tensor] | None:
-    """Read-only tensors over the file, or None if it is missing, damaged or of another version."""
+    """Memory-map a pack file's tensors, read-only. Return None if it is missing, damaged or outdated."""
     try:
         with path.open("rb") as file:
             mapping = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
@@ -95,7 +98,7 @@ def map_pack(path: Path) -> dict[str, Tensor] | None:
         index = json.loads(bytes(body[-listing_bytes:]))
     except ValueError:
         return None
-    with warnings.catch_warnings(action="ignore"):  # That torch cannot mark a tensor read-only.
+    with warnings.catch_warnings(action="ignore"):  # torch warns that it cannot mark a tensor read-only.
         return {
             name: torch.frombuffer(body, dtype=getattr(torch, dtype), count=math.prod(shape), offset=at).view(
                 shape

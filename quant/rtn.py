@@ -1,4 +1,4 @@
-"""Rounding without calibration data."""
+"""Implements round-to-nearest (RTN) quantization, which needs no calibration data, and its inverse."""
 
 from collections.abc import Iterator
 from functools import cache
@@ -9,8 +9,9 @@ from torch import Tensor
 
 from quant.schemes import FP4_LEVELS, QuantizedMatrix, WeightFormat
 
-# Where a group's largest value may land, in steps. Past 8 it is clipped, for finer steps elsewhere.
-INT4_REACHES = (7.0, 7.4, 7.7, 8.0, 8.3, 8.7)
+# Candidate codes for a group's largest magnitude. Past 8 that value is clipped, to give the others finer
+# steps.
+INT4_PEAK_CODES = (7.0, 7.4, 7.7, 8.0, 8.3, 8.7)
 VALUES_IN_CACHE = 1 << 17
 
 
@@ -23,9 +24,10 @@ def _hadamard(size: int) -> Tensor:
 
 
 def rotate(x: Tensor, block: int) -> Tensor:
-    """Multiply each block of the last dimension by the orthonormal Hadamard matrix, its own inverse.
+    """Multiply each block of the last dimension by the orthonormal Hadamard matrix, which is its own inverse.
 
-    Hosts that share KV blocks must round weights alike. In float64, a BLAS's order of sums does not show.
+    A `block` of 0 leaves `x` unchanged. Hosts that share KV blocks must quantize weights identically, so the
+    product is taken in float64, where a BLAS library's order of summation does not show in the result.
     """
     if not block:
         return x
@@ -34,19 +36,20 @@ def rotate(x: Tensor, block: int) -> Tensor:
 
 
 def quantize(weight: Tensor, format: WeightFormat) -> QuantizedMatrix:
+    """Rotate a float matrix as `format` says, and quantize it by round-to-nearest."""
     outputs, inputs = weight.shape
     codes = torch.empty(outputs, inputs, dtype=torch.int8)
     scales = torch.empty(outputs, inputs // format.group)
-    round_groups = _round_int4 if format.bits == 4 else _round_int8
-    for rows in _runs(outputs, inputs):
+    quantize_groups = _quantize_int4 if format.bits == 4 else _quantize_int8
+    for rows in _row_slices(outputs, inputs):
         values = rotate(weight[rows].float(), format.rotation)
-        row_codes, row_scales = round_groups(values.unflatten(1, (-1, format.group)))
+        row_codes, row_scales = quantize_groups(values.unflatten(1, (-1, format.group)))
         codes[rows], scales[rows] = row_codes.flatten(1), row_scales.flatten(1)
     return QuantizedMatrix(format, codes, scales)
 
 
 def dequantize(matrix: QuantizedMatrix) -> Tensor:
-    """The values that the codes stand for, in the inputs' order and still rotated."""
+    """Return a quantized matrix's float values, with its columns in input order but still rotated."""
     codes, group, inputs = matrix.codes, matrix.format.group, matrix.codes.shape[1]
     levels = codes.new_tensor(FP4_LEVELS)[codes.int()] if matrix.format.fp4 else codes
     if lacking := -inputs % group:
@@ -59,20 +62,21 @@ def dequantize(matrix: QuantizedMatrix) -> Tensor:
 
 
 def expand(matrix: QuantizedMatrix, dtype: torch.dtype) -> Tensor:
-    """The float matrix that does the same to plain inputs."""
+    """Return the float equivalent of a quantized matrix: dequantized, with its rotation undone."""
     values = torch.empty(matrix.codes.shape, dtype=dtype)
-    for rows in _runs(*values.shape):
+    for rows in _row_slices(*values.shape):
         values[rows] = rotate(dequantize(matrix.rows(rows)), matrix.format.rotation)
     return values
 
 
-def _runs(outputs: int, inputs: int) -> Iterator[slice]:
+def _row_slices(outputs: int, inputs: int) -> Iterator[slice]:
+    """Yield slices of a matrix's rows that are small enough to stay in the CPU's cache."""
     step = max(1, VALUES_IN_CACHE // inputs)
     return (slice(first, first + step) for first in range(0, outputs, step))
 
 
 def round_activations(x: Tensor, format: WeightFormat) -> Tensor:
-    """The rotated and rounded values that a matrix of this format is multiplied by."""
+    """Return activations rotated, quantized and dequantized, as a matrix of this format would see them."""
     x = rotate(x, format.rotation)
     if static := format.static:
         return (x / static.step).round().clamp(-128 - static.zero, 127 - static.zero) * static.step
@@ -82,39 +86,40 @@ def round_activations(x: Tensor, format: WeightFormat) -> Tensor:
 
 
 def nonzero(x: Tensor) -> Tensor:
+    """Replace values that are almost zero with 1, so that they are safe to divide by."""
     return torch.where(x.abs() < 1e-30, 1.0, x)
 
 
-def _round_int8(groups: Tensor) -> tuple[Tensor, Tensor]:
+def _quantize_int8(groups: Tensor) -> tuple[Tensor, Tensor]:
     scales = groups.abs().amax(-1, keepdim=True) / 127
     return (groups / nonzero(scales)).round_(), scales
 
 
-def _round_int4(groups: Tensor) -> tuple[Tensor, Tensor]:
+def _quantize_int4(groups: Tensor) -> tuple[Tensor, Tensor]:
     scales = int4_scales(groups)[..., None]
     return (groups / nonzero(scales)).round_().clamp_(-8, 7), scales
 
 
 def int4_scales(groups: Tensor, importance: Tensor | None = None) -> Tensor:
-    """Try a few step sizes, refit each by least squares, and keep the one with the least error.
+    """Return the 4-bit scale of each group that gives the least squared error among a few candidates.
 
-    Codes run from -8 to 7, so the scale takes the sign that puts the largest value on the long side.
-    `importance` weights each column's squared error.
+    Each candidate is refitted by least squares. Codes run from -8 to 7, so the scale takes the sign that maps
+    the largest magnitude to the negative side. `importance` weights each column's squared error.
     """
     low, high = groups.amin(-1), groups.amax(-1)
     peak = torch.where(high > -low, high, low)
     unit = groups / nonzero(-peak)[..., None]
     best_fit, best_step = torch.zeros_like(peak), torch.zeros_like(peak)
-    for reach in INT4_REACHES:
-        codes = (unit * reach).round_().clamp_(-8, 7)
-        if importance is None:  # Every host must get the same sums.
+    for peak_code in INT4_PEAK_CODES:
+        codes = (unit * peak_code).round_().clamp_(-8, 7)
+        if importance is None:  # Sum in float64, so that every host gets the same scales.
             overlap = (codes * unit).sum(-1, dtype=torch.float64).float()
             step = overlap / codes.square_().sum(-1).clamp_min_(1)
         else:
             weighted = codes * importance
             overlap = (weighted * unit).sum(-1)
             step = overlap / weighted.mul_(codes).sum(-1).clamp_min_(1e-30)
-        fit = overlap * step  # What the squared error falls by.
+        fit = overlap * step  # How much this candidate lowers the squared error.
         best_step = torch.where(fit > best_fit, step, best_step)
         best_fit = torch.maximum(fit, best_fit)
     return (-peak * best_step).bfloat16().float()

@@ -1,4 +1,4 @@
-"""What each scheme computes, tensor by tensor."""
+"""Defines quantized weight formats, and chooses each matrix's format under a scheme such as w4a16."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -15,20 +15,23 @@ GROUP = 32
 FP4_LEVELS = (0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12)
 # Past this many inputs, a row of 8-bit products could overflow its 32-bit sum.
 LONGEST_INT8_ROW = 131072
-ROTATIONS = (32, 64, 128)  # The blocks that kernels implement.
+ROTATIONS = (32, 64, 128)  # The Hadamard block sizes that the kernels implement.
 ZERO_POINTS, STATIC_SCALES, COLUMN_ORDERS = "zero points", "static activation scales", "reordered columns"
 
 
 class Precision(Enum):
-    """How much rounding a matrix tolerates."""
+    """Says how aggressively a matrix may be quantized."""
 
     ANY = "any"
-    HIGH = "high"  # Never under 8 bits: output heads and vision towers.
-    FLOAT = "float"  # Routers and gates, where a small error changes a choice.
+    HIGH = "high"  # Never under 8 bits: output heads and vision encoders.
+    FLOAT = "float"  # Not quantized: routers and gates, where a small error changes a choice.
 
 
 class StaticScale(NamedTuple):
-    """An 8-bit activation stands for (code - zero) * step, whatever else is in its row."""
+    """Holds a calibrated activation scale, by which an 8-bit code stands for (code - zero) * step.
+
+    Unlike a dynamic per-token scale, it does not depend on the other values in the row.
+    """
 
     step: float
     zero: int = 0
@@ -36,40 +39,49 @@ class StaticScale(NamedTuple):
 
 @dataclass(frozen=True)
 class WeightFormat:
-    """A weight is (code - zero point) * scale. By default, activations have one scale per token."""
+    """Describes how one matrix and its input activations are quantized.
+
+    A weight's value is (code - zero point) * scale. Activations have one dynamic scale per token, unless
+    `static` is set.
+    """
 
     bits: int
-    group: int  # Inputs that share a scale.
+    group: int  # The number of inputs that share a scale.
     activation_bits: int
     # Weights and activations are both multiplied by Hadamard matrices of this size. 0 for none.
     rotation: int = 0
     fp4: bool = False  # The codes are not integers, but index FP4_LEVELS.
     zero_points: bool = False
-    fine_scales: bool = False  # Those of 4-bit groups have more digits than bfloat16.
+    fine_scales: bool = False  # Set if the scales of 4-bit groups need more precision than bfloat16.
     static: StaticScale | None = None
-    order: int = 0  # If the columns are not in the inputs' order, a digest of theirs.
+    order: int = 0  # A hash of the column order if the columns are permuted (GPTQ's act-order), or else 0.
 
     @property
     def extras(self) -> set[str]:
-        """What it has that not every back end implements."""
+        """The names of this format's optional features, which not every backend implements."""
         present = {ZERO_POINTS: self.zero_points, STATIC_SCALES: self.static, COLUMN_ORDERS: self.order}
         return {name for name, value in present.items() if value}
 
 
 @dataclass(frozen=True)
 class QuantizedMatrix:
+    """Holds a quantized matrix in the unpacked form that all checkpoint formats and backends share."""
+
     format: WeightFormat
     codes: Tensor  # int8 [outputs, inputs]
     scales: Tensor  # float32 [outputs, groups]. In a checkpoint, the last group may be short.
     zeros: Tensor | None = None  # int8, like the scales
-    order: Tensor | None = None  # int32 [inputs]: the input that each column meets
+    order: Tensor | None = None  # int32 [inputs]: the index of the input that each column multiplies
 
     def rows(self, rows: slice) -> "QuantizedMatrix":
         zeros = None if self.zeros is None else self.zeros[rows]
         return replace(self, codes=self.codes[rows], scales=self.scales[rows], zeros=zeros)
 
     def regrouped(self, format: WeightFormat, columns: range) -> "QuantizedMatrix":
-        """Some columns, with the same values. Each group of `format` must lie within one of this matrix."""
+        """Return a range of columns, with the same values, in a format that may have smaller groups.
+
+        Each group of `format` must lie within one group of this matrix.
+        """
         groups = torch.arange(columns.start, columns.stop, format.group) // self.format.group
         codes = self.codes[:, columns.start : columns.stop]
         zeros = None if self.zeros is None else self.zeros[:, groups]
@@ -77,7 +89,7 @@ class QuantizedMatrix:
 
 
 def stacked(parts: Sequence[QuantizedMatrix]) -> QuantizedMatrix:
-    """Matrices of one format, joined output by output."""
+    """Concatenate matrices of one format along their output dimension."""
     zeros = [part.zeros for part in parts if part.zeros is not None]
     return replace(
         parts[0],
@@ -88,7 +100,10 @@ def stacked(parts: Sequence[QuantizedMatrix]) -> QuantizedMatrix:
 
 
 def format_for(scheme: Quantization, precision: Precision, inputs: int) -> WeightFormat | None:
-    """None keeps the matrix in float, as it does for a width that is no multiple of the group."""
+    """Return the format that `scheme` gives a matrix with this many inputs, or None to keep it in float.
+
+    A matrix whose number of inputs is not a multiple of the group size also stays in float.
+    """
     if scheme == "none" or precision is Precision.FLOAT or inputs % GROUP:
         return None
     activation_bits = 16 if scheme == "w4a16" else 8

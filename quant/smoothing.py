@@ -1,7 +1,7 @@
-"""Moving a strong input channel's size into its weights, as SmoothQuant and AWQ do.
+"""Implements SmoothQuant and AWQ-style scaling, which moves activation outliers into the weights.
 
-Factors are powers of two. So the layer that makes the channel can take their inverses with no rounding,
-and a router that reads it too makes exactly the choices that it did.
+The factors are powers of two. So the layer that produces a channel can absorb their inverses without
+rounding, and a router that reads the same channel makes exactly the same choices as before.
 """
 
 import torch
@@ -12,26 +12,30 @@ from quant.rtn import dequantize, rotate, round_activations
 from quant.schemes import WeightFormat
 
 STRENGTHS = (0.0, 0.25, 0.5, 0.7)
-MOST_DOUBLINGS = 5
-TRIAL_TOKENS, TRIAL_OUTPUTS = 192, 64
+MAX_LOG2_FACTOR = 5
+SAMPLE_TOKENS, SAMPLE_OUTPUTS = 192, 64
 
 
-def spread(x: Tensor, most: int) -> Tensor:
-    """At most so many of its rows, from all over it."""
-    return x[torch.linspace(0, len(x) - 1, most).long()] if len(x) > most else x
+def spread(x: Tensor, max_rows: int) -> Tensor:
+    """Return at most `max_rows` rows of `x`, evenly spaced."""
+    return x[torch.linspace(0, len(x) - 1, max_rows).long()] if len(x) > max_rows else x
 
 
 def smoothing_factors(
     x: Tensor, weight: Tensor, format: WeightFormat, owners: Tensor | None = None
 ) -> Tensor:
-    """For `x / factors` to meet `weight * factors`. Columns with the same owner get the same factor."""
+    """Return per-channel factors for which `x / factors` and `weight * factors` quantize with least error.
+
+    A few migration strengths are tried on a sample. `owners` gives each column an index, and columns with the
+    same index get the same factor.
+    """
     energies = [torch.linalg.vector_norm(each, dim=0).square() for each in (x, weight)]
     if owners is not None:
         energies = [torch.zeros_like(each).index_add_(0, owners, each)[owners] for each in energies]
     inputs, columns = (each.clamp_min(1e-30).log2() / 2 for each in energies)
     imbalance = inputs - columns
     imbalance -= imbalance.median()
-    x, weight = spread(x, TRIAL_TOKENS), spread(weight, TRIAL_OUTPUTS)
+    x, weight = spread(x, SAMPLE_TOKENS), spread(weight, SAMPLE_OUTPUTS)
     exact = x @ weight.T
 
     def error(factors: Tensor) -> float:
@@ -41,5 +45,7 @@ def smoothing_factors(
         )
         return float((smooth @ dequantize(rounded).T - exact).square().sum())
 
-    powers = ((strength * imbalance).round().clamp(-MOST_DOUBLINGS, MOST_DOUBLINGS) for strength in STRENGTHS)
+    powers = (
+        (strength * imbalance).round().clamp(-MAX_LOG2_FACTOR, MAX_LOG2_FACTOR) for strength in STRENGTHS
+    )
     return min(map(torch.exp2, powers), key=error)

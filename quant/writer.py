@@ -1,4 +1,4 @@
-"""Writing compressed-tensors: a matrix's tensors, the config that describes them, and the whole folder."""
+"""Writes checkpoints in the compressed-tensors format: the tensors, their config and the whole folder."""
 
 import hashlib
 import json
@@ -33,6 +33,7 @@ def _is_packed(format: WeightFormat) -> bool:
 
 
 def tensors_of(name: str, matrix: QuantizedMatrix) -> dict[str, Tensor]:
+    """Return the compressed-tensors tensors, by name, that store the quantized matrix `name`."""
     codes, scales = matrix.codes.contiguous(), {f"{name}_scale": matrix.scales.bfloat16().contiguous()}
     if not _is_packed(matrix.format):
         return {name: codes, **scales}
@@ -45,20 +46,23 @@ def tensors_of(name: str, matrix: QuantizedMatrix) -> dict[str, Tensor]:
 
 
 def stored_bytes(name: str, outputs: int, inputs: int, format: WeightFormat) -> int:
-    """With its share of the headers and the index, at most."""
+    """Return an upper bound on a quantized matrix's bytes on disk, including its header and index entries."""
     return outputs * (inputs * format.bits // 8 + inputs // format.group * 2) + 3 * listing_bytes(name)
 
 
 def listing_bytes(name: str) -> int:
+    """Return an upper bound on the bytes that one tensor adds to the safetensors header and the index."""
     return 2 * len(name) + 170
 
 
 def describe(
     formats: Mapping[str, WeightFormat], floats: Iterable[str], usual_bits: int, misreading: str | None
 ) -> dict[str, Any]:
-    """Return the `quantization_config`, from the format of each quantized matrix and the others' names.
+    """Return a checkpoint's `quantization_config`.
 
-    `misreading` says why transformers would compute a wrong model, and makes it refuse the checkpoint.
+    `formats` has the format of each quantized matrix, and `floats` the names of the other matrices.
+    `misreading`, if given, says why transformers would compute a wrong model, and makes it refuse the
+    checkpoint.
     """
     kinds: defaultdict[tuple[bool, int, int], list[str]] = defaultdict(list)
     rotations: defaultdict[int, list[str]] = defaultdict(list)
@@ -124,35 +128,38 @@ def write_folder(
     facts: Mapping[str, Any],
     is_private: bool,
 ) -> None:
-    """Write a checkpoint to `out`, which appears whole or not at all.
+    """Write a checkpoint to the folder `out`, which appears complete or not at all.
 
-    `companions` are files to copy, by their paths within `out`. If `out` exists, it keeps its mode. Otherwise
-    it follows the umask, unless `is_private`. What a killed writer left beside it goes with the next try.
+    `companions` are files to copy, by their paths within `out`, and `facts` go into the manifest. If `out`
+    exists, it keeps its mode. Otherwise it follows the umask, unless `is_private`. A partial folder that a
+    killed writer left is removed.
     """
-    draft, lock = (out.with_name(f".{out.name}.{suffix}") for suffix in ("partial", "lock"))
+    partial, lock = (out.with_name(f".{out.name}.{suffix}") for suffix in ("partial", "lock"))
     with FileLock(lock, mode=FILE_MODE):
-        shutil.rmtree(draft, ignore_errors=True)
-        draft.mkdir(FOLDER_MODE if is_private else 0o777)
+        shutil.rmtree(partial, ignore_errors=True)
+        partial.mkdir(FOLDER_MODE if is_private else 0o777)
         try:
             if out.exists():
-                shutil.copymode(out, draft)
-            _write_shards(draft, tensors)
+                shutil.copymode(out, partial)
+            _write_shards(partial, tensors)
             for name, path in companions.items():
-                (draft / name).parent.mkdir(stat.S_IMODE(draft.stat().st_mode), exist_ok=True)
-                shutil.copyfile(path, draft / name)
-            _write_json(draft / "config.json", config)
-            hashes = {path: _settle(path, draft) for path in sorted(draft.rglob("*")) if path.is_file()}
-            files = {path.name: digest for path, digest in hashes.items() if path.parent == draft}
+                (partial / name).parent.mkdir(stat.S_IMODE(partial.stat().st_mode), exist_ok=True)
+                shutil.copyfile(path, partial / name)
+            _write_json(partial / "config.json", config)
+            hashes = {
+                path: _sync_and_hash(path, partial) for path in sorted(partial.rglob("*")) if path.is_file()
+            }
+            files = {path.name: digest for path, digest in hashes.items() if path.parent == partial}
             manifest = {"version": MANIFEST_VERSION, **facts, "sha256": files}
-            if nested := [path for path in hashes if path.parent != draft]:
+            if nested := [path for path in hashes if path.parent != partial]:
                 manifest[SUBFOLDERS_KEY] = {
-                    path.relative_to(draft).as_posix(): hashes[path] for path in nested
+                    path.relative_to(partial).as_posix(): hashes[path] for path in nested
                 }
-            _write_json(draft / MANIFEST, manifest)
-            _settle(draft / MANIFEST, draft)
-            draft.rename(out)
+            _write_json(partial / MANIFEST, manifest)
+            _sync_and_hash(partial / MANIFEST, partial)
+            partial.rename(out)
         finally:
-            shutil.rmtree(draft, ignore_errors=True)
+            shutil.rmtree(partial, ignore_errors=True)
             lock.unlink(missing_ok=True)
 
 
@@ -181,13 +188,13 @@ def _write_shards(folder: Path, tensors: Iterable[tuple[str, Tensor]]) -> None:
     if len(contents) == 1:
         (folder / "0").rename(folder / "model.safetensors")
         return
-    places: dict[str, str] = {}
+    weight_map: dict[str, str] = {}
     for number, names in enumerate(contents):
         file = f"model-{number + 1:05}-of-{len(contents):05}.safetensors"
         (folder / str(number)).rename(folder / file)
-        places |= dict.fromkeys(names, file)
+        weight_map |= dict.fromkeys(names, file)
     _write_json(
-        folder / "model.safetensors.index.json", {"metadata": {"total_size": total}, "weight_map": places}
+        folder / "model.safetensors.index.json", {"metadata": {"total_size": total}, "weight_map": weight_map}
     )
 
 
@@ -195,8 +202,8 @@ def _write_json(path: Path, value: Mapping[str, Any]) -> None:
     path.write_text(json.dumps(value, indent=2) + "\n")
 
 
-def _settle(path: Path, folder: Path) -> str:
-    """Put it on the disk, as readable as its folder, and give its digest."""
+def _sync_and_hash(path: Path, folder: Path) -> str:
+    """Give a file its folder's permissions, flush it to disk, and return its SHA-256."""
     path.chmod(folder.stat().st_mode & 0o666)
     with path.open("rb") as file:
         os.fsync(file.fileno())

@@ -1,11 +1,16 @@
-"""Checkpoint formats. Each is a reader into `QuantizedMatrix`, for a config that `families` has checked."""
+"""Reads quantized checkpoints from other tools, and converts their matrices to `QuantizedMatrix`.
+
+Each format has a module, whose `list_matrices` replaces the format's raw tensors in a `contents` listing with
+entries that convert on demand. `daybreak_core.architectures.quantization` has validated the config by then.
+`experts` splits fused expert tensors, and `stated` predicts formats from the config alone.
+"""
 
 from collections.abc import Collection, Mapping
 from typing import Any
 
 from quant.checkpoint import Checkpoint
 from quant.formats import awq, compressed_tensors, experts, fp8, gptq, modelslim
-from quant.formats.contents import Contents, Entry
+from quant.formats.contents import CheckpointListing, Entry
 
 READERS = {
     "ascend": modelslim.list_matrices,
@@ -19,8 +24,13 @@ READERS = {
 def list_entries(
     checkpoint: Checkpoint, quantization: Mapping[str, Any], wanted: Collection[str], activation_bits: int
 ) -> dict[str, Entry]:
-    contents = Contents(checkpoint, wanted, activation_bits)
+    """List a checkpoint's weights under the names and shapes that the unquantized model would have.
+
+    `quantization` is the checkpoint's quantization config, and `wanted` the names that the model loads.
+    `activation_bits` applies to formats that quantize only weights.
+    """
+    contents = CheckpointListing(checkpoint, wanted, activation_bits)
     if quantization:
         READERS[quantization["quant_method"]](contents, quantization)
-    experts.list_one_by_one(contents)
+    experts.split_fused_experts(contents)
     return contents.entries

@@ -1,5 +1,7 @@
-"""AWQ in its GEMM layout. `qweight` is int32 [inputs, outputs / 8], `qzeros` [groups, outputs / 8] and
-`scales` [groups, outputs]. A word has its four even outputs in its low nibbles, and then the odd ones.
+"""Reads AWQ checkpoints in the GEMM layout.
+
+`qweight` is int32 [inputs, outputs / 8], `qzeros` [groups, outputs / 8] and `scales` [groups, outputs]. Each
+int32 holds its four even outputs in its low nibbles, followed by the four odd ones.
 """
 
 from collections.abc import Mapping
@@ -8,16 +10,16 @@ from typing import Any
 from torch import Tensor
 
 from quant.checkpoint import FLOAT_TYPES
-from quant.formats.contents import Contents, group_size, unpack
+from quant.formats.contents import CheckpointListing, group_size, unpack
 from quant.schemes import QuantizedMatrix, WeightFormat
 
 
-def list_matrices(contents: Contents, config: Mapping[str, Any]) -> None:
+def list_matrices(contents: CheckpointListing, config: Mapping[str, Any]) -> None:
     for module in contents.modules_with("qweight"):
         _list_matrix(contents, module, config)
 
 
-def _list_matrix(contents: Contents, module: str, config: Mapping[str, Any]) -> None:
+def _list_matrix(contents: CheckpointListing, module: str, config: Mapping[str, Any]) -> None:
     inputs, words = contents.claim(f"{module}.qweight", ["I32"]).shape
     group = group_size(config.get("group_size"), inputs)
     groups = -(-inputs // group)

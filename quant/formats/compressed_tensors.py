@@ -1,4 +1,4 @@
-"""Reading compressed-tensors. Its config gives schemes and rotations by module name, pattern or class."""
+"""Reads compressed-tensors checkpoints, whose config targets modules by name, pattern or class."""
 
 import re
 from collections.abc import Iterator, Mapping, Sequence
@@ -10,14 +10,14 @@ import torch
 from daybreak_core.errors import SetupError
 from quant.checkpoint import FLOAT_TYPES
 from quant.formats import fp8, mxfp4
-from quant.formats.contents import INTEGER_TYPES, Contents, group_size, unpack
+from quant.formats.contents import INTEGER_TYPES, CheckpointListing, group_size, unpack
 from quant.rtn import rotate
 from quant.schemes import QuantizedMatrix, WeightFormat
 
 Json = Mapping[str, Any]
 
 
-def list_matrices(contents: Contents, config: Json) -> None:
+def list_matrices(contents: CheckpointListing, config: Json) -> None:
     schemes = [scheme for scheme in config["config_groups"].values() if scheme.get("weights")]
     rotations, quantized = list(_online_rotations(config)), contents.modules_with("weight_scale")
     for name, block in {(name, block) for name, block, _ in rotations}:
@@ -33,9 +33,9 @@ def list_matrices(contents: Contents, config: Json) -> None:
             )
     for module in quantized:
         if is_named(module, config.get("ignore") or ()):
-            raise contents.fault(module, "is quantized, but `ignore` says that it is in float")
+            raise contents.error(module, "is quantized, but `ignore` says that it is in float")
         if (scheme := scheme_of(module, schemes)) is None:
-            raise contents.fault(module, "is quantized, but none of the `config_groups` names it")
+            raise contents.error(module, "is quantized, but none of the `config_groups` names it")
         weights, rotation = scheme["weights"], _rotation(module, rotations)
         if weights.get("type", "int") == "int":
             _list_integers(contents, module, scheme, rotation)
@@ -44,19 +44,19 @@ def list_matrices(contents: Contents, config: Json) -> None:
         else:
             fp8.list_matrix(contents, module, "weight_scale", weights.get("block_structure"), rotation)
         if rotation and (inputs := contents.entries[f"{module}.weight"].shape[1]) % rotation:
-            raise contents.fault(module, f"has {inputs} inputs, which blocks of {rotation} cannot rotate")
+            raise contents.error(module, f"has {inputs} inputs, which blocks of {rotation} cannot rotate")
 
 
-def _check_hadamard(contents: Contents, name: str, block: int) -> None:
-    """Claim a stored rotation, which must be the matrix that the kernels compute without reading it."""
+def _check_hadamard(contents: CheckpointListing, name: str, block: int) -> None:
+    """Claim a stored rotation matrix, and check that it is the Hadamard matrix that the kernels apply."""
     contents.claim(name, (*FLOAT_TYPES, "F64"), (block, block))
     stored = contents.checkpoint.read(name).float()
     if not torch.allclose(stored / stored[0].norm(), rotate(torch.eye(block), block), rtol=0.01):
-        raise contents.fault(name, "is not the Hadamard matrix that `transform_config` describes")
+        raise contents.error(name, "is not the Hadamard matrix that `transform_config` describes")
 
 
 def _check_rotation_targets(transform: str, targets: Sequence[str], modules: Sequence[str]) -> None:
-    """Refuse a rotation that names no stored matrix: the weights that it meant would be left rotated."""
+    """Refuse a rotation that targets no stored matrix, since the intended weights would be left rotated."""
     names = {target for target in targets if not target.startswith("re:")}
     unknown = names.difference(modules, ("Linear", "Embedding"))
     if unknown or (targets and not names and not any(is_named(module, targets) for module in modules)):
@@ -67,6 +67,7 @@ def _check_rotation_targets(transform: str, targets: Sequence[str], modules: Seq
 
 
 def is_named(module: str, targets: Sequence[str]) -> bool:
+    """Return whether any target, an exact name or a `re:` pattern, matches the module."""
     return any(re.match(each[3:], module) if each.startswith("re:") else each == module for each in targets)
 
 
@@ -75,7 +76,7 @@ def _class_of(module: str) -> str:
 
 
 def scheme_of(module: str, schemes: Sequence[Json]) -> Json | None:
-    """Return the scheme that applies to `module`. A lone scheme holds even if names have changed.
+    """Return the scheme that applies to `module`, or None. A sole scheme applies whatever its targets.
 
     As in compressed-tensors, a name wins over a pattern, and a pattern over a class. Among patterns the
     first in alphabetical order wins, and of two schemes with the same target, the later one.
@@ -90,11 +91,15 @@ def scheme_of(module: str, schemes: Sequence[Json]) -> Json | None:
 
 
 def rotation_of(module: str, config: Json) -> int:
+    """Return the block size of the Hadamard rotation of a module's inputs, or 0 if there is none."""
     return _rotation(module, list(_online_rotations(config)))
 
 
 def _online_rotations(config: Json) -> Iterator[tuple[str, int, Json]]:
-    """Transforms at other locations are in the weights already."""
+    """Yield (name, block size, `apply` entry) for each rotation that is applied to inputs at run time.
+
+    Transforms at other locations are already folded into the weights.
+    """
     for name, transform in ((config.get("transform_config") or {}).get("config_groups") or {}).items():
         for place in transform.get("apply") or ():
             if place["location"] == "input":
@@ -115,7 +120,7 @@ def _rotation(module: str, rotations: Sequence[tuple[str, int, Json]]) -> int:
     return sum(blocks)
 
 
-def _list_integers(contents: Contents, module: str, scheme: Json, rotation: int) -> None:
+def _list_integers(contents: CheckpointListing, module: str, scheme: Json, rotation: int) -> None:
     weights, activations, read_tensor = (
         scheme["weights"],
         scheme.get("input_activations"),
@@ -142,24 +147,24 @@ def _list_integers(contents: Contents, module: str, scheme: Json, rotation: int)
         stored = contents.claim(zeros, INTEGER_TYPES, scales.shape, (-(-outputs * bits // 32), grid[1]))
         are_zeros_packed = stored.shape != scales.shape
     if f"{module}.weight_g_idx" in contents.entries:
-        format = contents.with_order(format, f"{module}.weight_g_idx", inputs)
+        format = contents.claim_group_index(format, f"{module}.weight_g_idx", inputs)
     if activations and not activations.get("dynamic"):
         zero = f"{module}.input_zero_point" if activations.get("symmetric") is False else None
         format = replace(format, static=contents.static_scale(f"{module}.input_scale", zero))
     for part in ("weight_zero_point", "input_zero_point"):  # Some writers store zeros for a symmetric scheme.
         if (unused := f"{module}.{part}") in contents.entries and read_tensor(unused).any():
-            raise contents.fault(unused, "has zero points, although its scheme stores none")
+            raise contents.error(unused, "has zero points, although its scheme stores none")
     contents.discard(module, "weight_shape", "weight_zero_point", "input_zero_point")
 
     def read() -> QuantizedMatrix:
         codes, points = unpack(read_tensor(name), bits) if is_packed else read_tensor(name), None
         if bits == 4 and not is_packed and (codes.min() < -8 or codes.max() > 7):
-            raise contents.fault(name, "has codes of more than 4 bits")
+            raise contents.error(name, "has codes of more than 4 bits")
         if are_zeros_packed:
             points = unpack(read_tensor(zeros).T, bits).T[:outputs]
         elif format.zero_points:
             points = read_tensor(zeros).to(torch.int8).reshape(-1, grid[1]).expand(grid)
         steps = contents.scales(f"{module}.weight_scale").reshape(-1, grid[1]).expand(grid)
-        return contents.in_order(QuantizedMatrix(format, codes, steps, points), f"{module}.weight_g_idx")
+        return contents.sort_by_group(QuantizedMatrix(format, codes, steps, points), f"{module}.weight_g_idx")
 
     contents.add(module, (outputs, inputs), format, read)

@@ -1,4 +1,4 @@
-"""What a checkpoint holds, under the names and shapes that its float original would have."""
+"""Lists a checkpoint's weights under the names and shapes that the unquantized model would have."""
 
 import math
 from collections.abc import Callable, Collection
@@ -13,26 +13,34 @@ from daybreak_core.errors import SetupError
 from quant.checkpoint import FLOAT_TYPES, Checkpoint, StoredTensor
 from quant.schemes import QuantizedMatrix, StaticScale, WeightFormat
 
-CONVERTED = "converted"  # The type of an entry that is computed from several tensors.
+CONVERTED = "converted"  # The dtype of an entry that is computed from several stored tensors.
 INTEGER_TYPES = ("I8", "I32", "I64")
 
 
 @dataclass(frozen=True)
 class Entry:
+    """Describes one weight of a checkpoint, and holds the function that reads it."""
+
     shape: tuple[int, ...]
-    dtype: str  # As safetensors spells it, or CONVERTED.
+    dtype: str  # As safetensors names it, or CONVERTED.
     read: Callable[[], Tensor | QuantizedMatrix]
     format: WeightFormat | None = None  # Set if `read` gives a quantized matrix.
 
 
-class Contents:
-    """At first the stored tensors. A format's reader claims some, and lists the matrices that they make.
+class CheckpointListing:
+    """Holds the listing of a checkpoint's weights while a format's reader converts it.
 
-    Until an entry is read, only headers and a few small tensors are.
+    `entries` starts as the stored tensors. The reader claims the raw tensors of each quantized matrix, and
+    adds one entry for the matrix in their place. Only headers and a few small tensors are read until an
+    entry's `read` is called.
     """
 
     def __init__(self, checkpoint: Checkpoint, wanted: Collection[str], activation_bits: int) -> None:
-        """`activation_bits` is for formats that leave activations open."""
+        """List the stored tensors.
+
+        `wanted` has the names that the model loads. `activation_bits` applies to formats that quantize only
+        weights.
+        """
         self.checkpoint, self.wanted, self.activation_bits = checkpoint, wanted, activation_bits
         self.entries = {
             name: Entry(stored.shape, stored.dtype, partial(checkpoint.read, name))
@@ -40,17 +48,21 @@ class Contents:
         }
 
     def modules_with(self, part: str) -> list[str]:
+        """Return the modules that have an entry named `<module>.<part>`."""
         return [name.removesuffix(f".{part}") for name in self.entries if name.endswith(f".{part}")]
 
     def claim(self, name: str, dtypes: Collection[str], *shapes: tuple[int, ...]) -> StoredTensor:
-        """Take a tensor off the list. It must have one of the shapes, or with none given be a matrix."""
+        """Remove a raw tensor from the listing, check its dtype and shape, and return its description.
+
+        The tensor must have one of `shapes`. If none is given, it must be a matrix.
+        """
         if self.entries.pop(name, None) is None:
-            raise self.fault(name, "is missing")
+            raise self.error(name, "is missing")
         stored = self.checkpoint.tensors[name]
         if stored.dtype not in dtypes:
-            raise self.fault(name, f"is {stored.dtype}, not {' or '.join(dtypes)}")
+            raise self.error(name, f"is {stored.dtype}, not {' or '.join(dtypes)}")
         if not (stored.shape in shapes if shapes else len(stored.shape) == 2 and all(stored.shape)):
-            raise self.fault(
+            raise self.error(
                 name, f"is {list(stored.shape)}, not {list(shapes[0]) if shapes else 'a matrix'}"
             )
         return stored
@@ -60,51 +72,54 @@ class Contents:
             self.entries.pop(f"{module}.{part}", None)
 
     def number(self, name: str) -> float:
+        """Claim a one-element tensor, and return its value."""
         self.claim(name, (*FLOAT_TYPES, *INTEGER_TYPES), (1,), (), (1, 1))
         if not math.isfinite(value := self.checkpoint.read(name).item()):
-            raise self.fault(name, "holds NaN or infinity")
+            raise self.error(name, "holds NaN or infinity")
         return value
 
     def static_scale(self, scale: str, zero_point: str | None) -> StaticScale:
+        """Claim the named tensors of a static activation scale, and return their values."""
         static = StaticScale(self.number(scale), round(self.number(zero_point)) if zero_point else 0)
         if static.step <= 0 or not -128 <= static.zero <= 127:
-            raise self.fault(
+            raise self.error(
                 scale, f"is {static.step} with the zero point {static.zero}, which fit no 8-bit code"
             )
         return static
 
     def scales(self, name: str) -> Tensor:
         if not (scales := self.checkpoint.read(name).float()).isfinite().all():
-            raise self.fault(name, "holds NaN or infinity")
+            raise self.error(name, "holds NaN or infinity")
         return scales
 
     def add(
         self, module: str, shape: tuple[int, ...], format: WeightFormat, read: Callable[[], QuantizedMatrix]
     ) -> None:
+        """List a module's quantized matrix as `<module>.weight`."""
         self.entries[f"{module}.weight"] = Entry(shape, CONVERTED, read, format)
-        # Some writers give every layer a bias.
+        # Some tools give every layer a bias. Drop one that is all zeros, if the model has no use for it.
         bias = self.entries.get(name := f"{module}.bias")
         if bias and name not in self.wanted and not self.checkpoint.read(name).any():
             del self.entries[name]
 
-    def with_order(self, format: WeightFormat, name: str, inputs: int) -> WeightFormat:
-        """Claim the tensor that gives each input's group."""
+    def claim_group_index(self, format: WeightFormat, name: str, inputs: int) -> WeightFormat:
+        """Claim a `g_idx` tensor, and return `format` with the activation order that the tensor describes."""
         self.claim(name, INTEGER_TYPES, (inputs,))
         groups, plain = self.checkpoint.read(name).long(), torch.arange(inputs) // format.group
         if groups.equal(plain):
             return format
         if not groups.sort().values.equal(plain):
-            raise self.fault(name, f"does not make groups of {format.group}")
+            raise self.error(name, f"does not make groups of {format.group}")
         return replace(format, order=xxhash.xxh3_64_intdigest(groups.numpy().tobytes()))
 
-    def in_order(self, matrix: QuantizedMatrix, name: str) -> QuantizedMatrix:
-        """Bring each group's columns together."""
+    def sort_by_group(self, matrix: QuantizedMatrix, name: str) -> QuantizedMatrix:
+        """Reorder a matrix's columns by the `g_idx` tensor `name`, so that each group is contiguous."""
         if not matrix.format.order:
             return matrix
         order = self.checkpoint.read(name).argsort(stable=True)
         return replace(matrix, codes=matrix.codes[:, order], order=order.int())
 
-    def fault(self, name: str, what: str) -> SetupError:
+    def error(self, name: str, what: str) -> SetupError:
         return SetupError(
             f"{name} in {self.checkpoint.folder} {what}. Fetch the model again, and check that its "
             "description of the quantization and any --hf-overrides belong to these weights."
@@ -112,7 +127,10 @@ class Contents:
 
 
 def unpack(words: Tensor, bits: int) -> Tensor:
-    """From rows of integers that hold codes plus half their range, lowest first, to int8 codes."""
+    """Unpack rows of packed integers into signed int8 codes.
+
+    Each code is stored with half its range added, and the first code is in the lowest bits.
+    """
     octets = words.contiguous().view(torch.uint8)
     if bits == 8:
         return (octets ^ 0x80).view(torch.int8)
@@ -120,5 +138,5 @@ def unpack(words: Tensor, bits: int) -> Tensor:
 
 
 def group_size(stated: int | None, inputs: int) -> int:
-    """Formats have several ways to say that a whole row is one group."""
+    """Return the effective group size. None, a value below 1, or one past the row's length means the row."""
     return stated if stated and 0 < stated < inputs else inputs

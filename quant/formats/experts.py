@@ -1,19 +1,19 @@
-"""Experts that share one tensor, and other spellings of a model's names."""
+"""Splits fused expert tensors into one entry per expert, and resolves alternative names of weights."""
 
 import re
 from functools import partial
 
 from torch import Tensor
 
-from quant.formats.contents import Contents, Entry
+from quant.formats.contents import CheckpointListing, Entry
 
-# Each holds [experts, outputs, inputs], with these matrices one over the other.
+# Patterns of tensors of [experts, outputs, inputs], with the matrices that each stacks along `outputs`.
 FUSED = {
     r"(.*\.)(?:experts\.gate_up_proj|input_linear\.weight)": ("gate_proj", "up_proj"),
     r"(.*\.)(?:experts\.down_proj|output_linear\.weight)": ("down_proj",),
 }
-# How a model names it, and how a checkpoint may.
-SPELLINGS = {
+# Maps part of a name that a model asks for to what a checkpoint may have in its place.
+ALTERNATIVE_NAMES = {
     ".w1.": ".gate_proj.",
     ".w3.": ".up_proj.",
     ".w2.": ".down_proj.",
@@ -22,7 +22,8 @@ SPELLINGS = {
 }
 
 
-def list_one_by_one(contents: Contents) -> None:
+def split_fused_experts(contents: CheckpointListing) -> None:
+    """Replace fused expert tensors with an entry per matrix, and rename entries to the wanted names."""
     entries = contents.entries
 
     def read(name: str, expert: int, first: int, rows: int) -> Tensor:
@@ -36,11 +37,11 @@ def list_one_by_one(contents: Contents) -> None:
                 for expert in range(experts):
                     for place, part in enumerate(parts):
                         if (own := f"{match[1]}experts.{expert}.{part}.weight") in entries:
-                            raise contents.fault(own, f"is stored a second time, in {name}")
+                            raise contents.error(own, f"is stored a second time, in {name}")
                         reader = partial(read, name, expert, place * rows, rows)
                         entries[own] = Entry((rows, inputs), entry.dtype, reader)
 
     for name in [name for name in contents.wanted if name not in entries]:
-        for ours, theirs in SPELLINGS.items():
+        for ours, theirs in ALTERNATIVE_NAMES.items():
             if ours in name and (other := name.replace(ours, theirs)) in entries:
                 entries[name] = entries.pop(other)

@@ -1,4 +1,7 @@
-"""FP8 weights, with a scale for each block, output or matrix. No kernel takes them, so they read as float."""
+"""Reads FP8 checkpoints, which have a scale per block, per output or per matrix.
+
+No kernel takes FP8 weights, so they are dequantized to float as they are read.
+"""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -6,19 +9,19 @@ from typing import Any
 from torch import Tensor
 
 from quant.checkpoint import FLOAT_TYPES
-from quant.formats.contents import CONVERTED, Contents, Entry
+from quant.formats.contents import CONVERTED, CheckpointListing, Entry
 from quant.rtn import rotate
 
 
-def list_matrices(contents: Contents, config: Mapping[str, Any]) -> None:
-    # Despite its name, the first is a factor too.
+def list_matrices(contents: CheckpointListing, config: Mapping[str, Any]) -> None:
+    # Despite its name, `weight_scale_inv` is multiplied with the weights too.
     for part in ("weight_scale_inv", "weight_scale"):
         for module in contents.modules_with(part):
             list_matrix(contents, module, part, config.get("weight_block_size"))
 
 
 def list_matrix(
-    contents: Contents, module: str, part: str, block: Sequence[int] | None, rotation: int = 0
+    contents: CheckpointListing, module: str, part: str, block: Sequence[int] | None, rotation: int = 0
 ) -> None:
     outputs, inputs = contents.claim(name := f"{module}.weight", ["F8_E4M3", "F8_E5M2"]).shape
     height, width = block or (1, inputs)

@@ -1,21 +1,24 @@
-"""GPTQ. `qweight` is int32 [inputs * bits / 32, outputs], `qzeros` [groups, outputs * bits / 32], `scales`
-[groups, outputs], and `g_idx` has each input's group. Codes and zero points are unsigned, lowest first.
+"""Reads GPTQ checkpoints.
+
+`qweight` is int32 [inputs * bits / 32, outputs], `qzeros` [groups, outputs * bits / 32] and `scales` [groups,
+outputs]. `g_idx` gives each input's group. Codes and zero points are unsigned, and are packed from the lowest
+bits up.
 """
 
 from collections.abc import Mapping
 from typing import Any
 
 from quant.checkpoint import FLOAT_TYPES
-from quant.formats.contents import Contents, group_size, unpack
+from quant.formats.contents import CheckpointListing, group_size, unpack
 from quant.schemes import QuantizedMatrix, WeightFormat
 
 
-def list_matrices(contents: Contents, config: Mapping[str, Any]) -> None:
+def list_matrices(contents: CheckpointListing, config: Mapping[str, Any]) -> None:
     for module in contents.modules_with("qweight"):
         _list_matrix(contents, module, config)
 
 
-def _list_matrix(contents: Contents, module: str, config: Mapping[str, Any]) -> None:
+def _list_matrix(contents: CheckpointListing, module: str, config: Mapping[str, Any]) -> None:
     bits, read_tensor = config["bits"], contents.checkpoint.read
     words, outputs = contents.claim(f"{module}.qweight", ["I32"]).shape
     inputs = words * 32 // bits
@@ -28,17 +31,17 @@ def _list_matrix(contents: Contents, module: str, config: Mapping[str, Any]) -> 
         bits, group, contents.activation_bits, zero_points=not is_symmetric, fine_scales=is_fine
     )
     if f"{module}.g_idx" in contents.entries:
-        format = contents.with_order(format, f"{module}.g_idx", inputs)
-    # The first version of the format stores every zero point less one.
+        format = contents.claim_group_index(format, f"{module}.g_idx", inputs)
+    # Version 1 of the format stores every zero point minus one.
     is_first = (config.get("checkpoint_format") or config.get("format")) != "gptq_v2"
     ones = is_first * (0x11111111 if bits == 4 else 0x01010101)
 
     def read() -> QuantizedMatrix:
         zeros = unpack(read_tensor(f"{module}.qzeros") + ones, bits).T
         if is_symmetric and zeros.any():
-            raise contents.fault(f"{module}.qzeros", "has zero points, although `sym` is true")
+            raise contents.error(f"{module}.qzeros", "has zero points, although `sym` is true")
         codes, scales = unpack(read_tensor(f"{module}.qweight").T, bits), contents.scales(f"{module}.scales")
         matrix = QuantizedMatrix(format, codes, scales.T, None if is_symmetric else zeros)
-        return contents.in_order(matrix, f"{module}.g_idx")
+        return contents.sort_by_group(matrix, f"{module}.g_idx")
 
     contents.add(module, (outputs, inputs), format, read)

@@ -1,6 +1,7 @@
-"""Ascend ModelSlim. Its description gives each tensor's kind, and `weight` is int8 in all of them.
+"""Reads Ascend ModelSlim checkpoints.
 
-A QuaRot export has its rotations in the weights already.
+Their description file gives each tensor's kind of quantization, and `weight` is int8 in every kind. A QuaRot
+export has its rotations folded into the weights.
 """
 
 import re
@@ -12,14 +13,15 @@ from torch import Tensor
 
 from daybreak_core.errors import SetupError
 from quant.checkpoint import FLOAT_TYPES
-from quant.formats.contents import CONVERTED, Contents, Entry, group_size, unpack
+from quant.formats.contents import CONVERTED, CheckpointListing, Entry, group_size, unpack
 from quant.schemes import QuantizedMatrix, WeightFormat
 
-# One undoes QuaRot for a draft model. The others turn an indexer's queries and keys alike.
+# `rot.weight` undoes QuaRot for a draft model. The others rotate an indexer's queries and keys alike, which
+# leaves its scores unchanged.
 UNUSED = r"rot\.weight|.*\.indexer\.[qk]_rot"
 
 
-def list_matrices(contents: Contents, description: Mapping[str, Any]) -> None:
+def list_matrices(contents: CheckpointListing, description: Mapping[str, Any]) -> None:
     for name in [name for name in contents.entries if re.fullmatch(UNUSED, name)]:
         del contents.entries[name]
     for name in [name for name in contents.entries if name.endswith("norm.bias")]:
@@ -38,8 +40,12 @@ def list_matrices(contents: Contents, description: Mapping[str, Any]) -> None:
             _list_dynamic(contents, module, kind, description.get("group_size"))
 
 
-def _list_dynamic(contents: Contents, module: str, kind: str, stated_group: int | None) -> None:
-    """W8A8_MIX also has static scales, meant for decode alone. A token must not depend on who computed it."""
+def _list_dynamic(contents: CheckpointListing, module: str, kind: str, stated_group: int | None) -> None:
+    """List a matrix whose activations are quantized per token, or not at all.
+
+    W8A8_MIX also has static scales that are meant for decode alone. They are discarded, because a token's
+    result must not depend on whether prefill or decode computed it.
+    """
     bits, read_tensor = 4 if kind == "W4A8_DYNAMIC" else 8, contents.checkpoint.read
     rows, inputs = contents.claim(f"{module}.weight", ["I8"]).shape
     outputs, group = rows * 8 // bits, group_size(stated_group, inputs)
@@ -62,15 +68,18 @@ def _list_dynamic(contents: Contents, module: str, kind: str, stated_group: int 
         offsets = contents.scales(offset).view(outputs, -1)
         zeros = offsets.clamp(-(1 << bits - 1), (1 << bits - 1) - 1).to(torch.int8)
         if not zeros.float().equal(offsets):
-            raise contents.fault(offset, f"has offsets that are no {bits}-bit integers")
+            raise contents.error(offset, f"has offsets that are no {bits}-bit integers")
         scales = contents.scales(f"{module}.weight_scale").view(outputs, -1)
         return QuantizedMatrix(format, codes, scales, zeros if format.zero_points else None)
 
     contents.add(module, (outputs, inputs), format, read)
 
 
-def _list_static(contents: Contents, module: str) -> None:
-    """The result is (codes . input codes + quant_bias) * deq_scale."""
+def _list_static(contents: CheckpointListing, module: str) -> None:
+    """List a W8A8 matrix with a static activation scale.
+
+    ModelSlim defines its output as (weight codes . input codes + quant_bias) * deq_scale.
+    """
     read_tensor, bias = contents.checkpoint.read, f"{module}.bias"
     outputs, inputs = contents.claim(f"{module}.weight", ["I8"]).shape
     is_bits = contents.claim(f"{module}.deq_scale", ["F32", "I64"], (outputs,)).dtype == "I64"
@@ -83,7 +92,7 @@ def _list_static(contents: Contents, module: str) -> None:
         stored = read_tensor(f"{module}.deq_scale")
         scales = stored.int().view(torch.float32) if is_bits else stored
         if not scales.isfinite().all():
-            raise contents.fault(f"{module}.deq_scale", "holds NaN or infinity")
+            raise contents.error(f"{module}.deq_scale", "holds NaN or infinity")
         return scales
 
     def bias_steps() -> Tensor:
@@ -95,7 +104,7 @@ def _list_static(contents: Contents, module: str) -> None:
             bias not in contents.wanted
             and (bias_steps() * products()).abs().max() > 8 * products().abs().max()
         ):
-            raise contents.fault(f"{module}.quant_bias", "holds a bias, which this family's layer lacks")
+            raise contents.error(f"{module}.quant_bias", "holds a bias, which this family's layer lacks")
         return QuantizedMatrix(format, read_tensor(f"{module}.weight"), products()[:, None] / static.step)
 
     contents.add(module, (outputs, inputs), format, read)

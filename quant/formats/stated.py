@@ -1,7 +1,7 @@
-"""A matrix's format as a checkpoint's config states it, for planning before there are tensors to look at.
+"""Predicts a matrix's weight format from a checkpoint's config, for planning without the tensors.
 
-What only the tensors tell is taken to be the usual: float16 scales for GPTQ and AWQ, and no zero points
-in ModelSlim.
+Properties that only the tensors reveal are assumed to have their usual values: float16 scales for GPTQ and
+AWQ, and no zero points in ModelSlim.
 """
 
 import re
@@ -20,7 +20,11 @@ FLOAT_BESIDE_MXFP4 = re.compile(r"(block_sparse_moe\.gate|routed_expert_(down|up
 def stated_format(
     config: Json, module: str, inputs: int, activation_bits: int, in_layers: bool
 ) -> WeightFormat | None:
-    """None for float, and for FP8, which is converted. `in_layers` excludes heads, routers and towers."""
+    """Return the format that the quantization config gives a module's matrix, or None for float.
+
+    FP8 also gives None, since it is converted to float. `in_layers` is false for output heads, routers and
+    vision encoders, which GPTQ and AWQ leave unquantized.
+    """
     method = config.get("quant_method")
     if method == "compressed-tensors":
         return _compressed_tensors(config, module, inputs, activation_bits)
@@ -41,7 +45,10 @@ def stated_format(
 
 
 def stated_bits(config: Json, module: str, inputs: int, in_layers: bool) -> float | None:
-    """What a value takes in the files, with its share of a scale and a zero point. None for plain float."""
+    """Return the bits per weight that a matrix takes on disk, or None if it is stored as plain float.
+
+    The figure includes each weight's share of its group's scale and zero point.
+    """
     method = config.get("quant_method")
     scheme = _scheme_of(config, module) if method == "compressed-tensors" else None
     if format := stated_format(config, module, inputs, 16, in_layers):
@@ -89,6 +96,6 @@ def _is_left_out(config: Json, module: str) -> bool:
         try:
             if re.match(re.sub("^[-+]:", "", pattern), module):
                 return bool(pattern.startswith("-:"))
-        except re.error:  # Loading goes by the tensors, so it serves such a checkpoint.
+        except re.error:  # Loading relies on the tensors, so a checkpoint with a bad pattern is served.
             continue
     return any(name in module for name in config.get("modules_to_not_convert") or ())

@@ -1,6 +1,6 @@
-"""Writers of other people's formats, in numpy and from the formats' descriptions.
+"""Writes other tools' quantized formats in numpy, following the formats' descriptions.
 
-Each turns a float checkpoint into a quantized one, and into its twin: a float checkpoint with the values
+Each writer turns a float checkpoint into a quantized one and its twin: a float checkpoint with the values
 that the quantized one stands for. test_libraries.py has the formats' own libraries write such files.
 """
 
@@ -16,7 +16,7 @@ PROJECTIONS = r".*\.layers\.\d+\..*(_proj|_proj_with_mqa|\.w[123])\.weight"
 
 
 def words(codes, bits):
-    """Unsigned codes along the last axis, lowest first in each int32."""
+    """Pack unsigned codes into int32 along the last axis, the first in the lowest bits."""
     parts = codes.astype(np.uint32).reshape(*codes.shape[:-1], -1, 32 // bits)
     return (parts << np.arange(0, 32, bits, dtype=np.uint32)).sum(-1, dtype=np.uint32).view(np.int32)
 
@@ -26,7 +26,7 @@ def hadamard(size):
 
 
 def rounded(weight, bits, group, symmetric=True, dtype=torch.float16, groups=None):
-    """Signed codes and zero points, scales, and the values that they stand for."""
+    """Quantize a matrix. Return its signed codes, zero points, scales and dequantized values."""
     groups = np.arange(weight.shape[1]) // (group or weight.shape[1]) if groups is None else groups
     top = 2 ** (bits - 1)
     parts = [weight[:, groups == n] for n in range(groups.max() + 1)]
@@ -47,13 +47,13 @@ def rounded(weight, bits, group, symmetric=True, dtype=torch.float16, groups=Non
 
 
 def scattered_groups(name, inputs, group):
-    """Matrices that share an input get the same order, as they do from calibration."""
+    """Return a random `g_idx`. Matrices that share an input get the same one, as in real calibration."""
     seed = sum(re.sub(r"\b([qkv]|gate|up)_proj", "", name).encode())
     return np.random.default_rng(seed).permutation(inputs) // group
 
 
 def compressed_tensors(bits=4, group=64, symmetric=True, activations=None, rotation=0, dtype=torch.bfloat16):
-    """`activations` is None, "dynamic", or a static scale and zero point."""
+    """Return a writer and its config. `activations` is None, "dynamic", or a static (scale, zero point)."""
 
     def write(name, weight):
         turn = (
@@ -165,7 +165,7 @@ def modelslim(kind, static=(0.05, -9), as_bits=False):
 
 
 def convert(source, root, format, matrices=PROJECTIONS):
-    """Gives the quantized folder and its twin."""
+    """Quantize a checkpoint, and return the quantized folder and its float twin."""
     write, config = format
     folder, twin = (shutil.copytree(source, root / name) for name in ("quantized", "twin"))
     floats, stored, kinds = load_file(source / "model.safetensors"), {}, {}

@@ -1,9 +1,10 @@
-"""Runs in an environment of its own, with the libraries that define the formats. It imports no Daybreak.
+"""Writes and reads checkpoints with the libraries that define their formats.
 
     libraries.py JOBS.json
 
-A job is [function, source folder, result folder, options]. Each leaves `logits.safetensors` in its result
-folder: the library's own float32 reading of the quantized model.
+It runs in an environment of its own, and imports nothing from Daybreak. A job is [function, source folder,
+result folder, options]. Each leaves `logits.safetensors` in its result folder: the library's own float32
+logits for the quantized model.
 """
 
 import importlib.machinery
@@ -47,7 +48,10 @@ def replace_weights(source, out, model, config):
 
 
 def without_init(package):
-    """These packages no longer import beside transformers, but their packing code needs only torch."""
+    """Register a package without running its `__init__`.
+
+    These packages fail to import beside this transformers, but their packing code needs only torch.
+    """
     module = sys.modules[package] = types.ModuleType(package)
     root, *rest = package.split(".")
     module.__path__ = [
@@ -56,7 +60,10 @@ def without_init(package):
 
 
 def read(source, out):
-    """transformers leaves a `transform_config` aside, so compressed-tensors applies its online part."""
+    """Load a quantized checkpoint with transformers, and save its logits.
+
+    transformers ignores a `transform_config`, so compressed-tensors applies the run-time rotations.
+    """
     values = json.loads((source / "config.json").read_text())
     config = values["quantization_config"]
     if config.get("config_groups", {}).get("group_0", {}).pop("not_loadable_by_transformers", None):
@@ -71,7 +78,7 @@ def read(source, out):
         config.get("format") == "int-quantized"
         and "num_experts_per_tok" in (source / "config.json").read_text()
     ):
-        # transformers reads quantized experts only if they are packed. This changes it for good.
+        # transformers reads quantized experts only if they are packed. This patches it for the whole process.
         with load_quantizable_moe():
             model = transformers.AutoModelForCausalLM.from_pretrained(source, dtype=torch.float32)
     else:
@@ -167,7 +174,7 @@ def autoawq(source, out):
 
 
 def modelslim(source, out, kind):
-    """Its own quantized layers and its own saver."""
+    """Write a checkpoint with ModelSlim's own quantized layers and saver."""
     from msmodelslim import ir
     from msmodelslim.core.quant_service.modelslim_v1.save.ascendv1 import AscendV1Config, AscendV1Saver
     from msmodelslim.ir.qal import QDType, QParam, QStorage

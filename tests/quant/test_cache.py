@@ -55,7 +55,7 @@ def test_weights_that_another_user_packed_are_refused_with_the_remedy():
 
 
 @pytest.mark.parametrize("is_default", [True, False])
-def test_a_cache_that_an_earlier_release_left_open_is_closed_and_used(tmp_path, monkeypatch, is_default):
+def test_a_cache_that_was_left_open_is_closed_and_used(tmp_path, monkeypatch, is_default):
     if is_default:
         monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     WeightCache(folder := tmp_path / "daybreak").get("recipe", make := Maker())

@@ -1,4 +1,4 @@
-"""Quantized checkpoints run as stored, or say why not, or are refused by name."""
+"""A quantized checkpoint runs as stored, or logs why it is converted, or is refused with the cause."""
 
 import re
 import shutil
@@ -74,13 +74,13 @@ def assert_twins(folder, twin, **options):
 
 @pytest.mark.parametrize("backend", ["cpu", "reference"])
 @pytest.mark.parametrize("name", WEIGHT_ONLY)
-def test_weights_run_as_stored_with_no_second_rounding(pair, name, backend, caplog):
+def test_weights_run_as_stored_with_no_second_quantization(pair, name, backend, caplog):
     assert_twins(*pair(name), backend=backend)
     assert "as stored." not in caplog.text
 
 
 @pytest.mark.parametrize("name", EIGHT_BIT_INPUTS)
-def test_activations_are_rounded_as_the_checkpoint_says(pair, name, caplog):
+def test_activations_are_quantized_as_the_checkpoint_says(pair, name, caplog):
     folder, twin = pair(name)
     cpu, exact = logits(folder), logits(twin, quantization="none")
     assert 1e-3 < (cpu - exact).norm() / exact.norm() < 0.08
@@ -118,7 +118,7 @@ def test_what_no_kernel_takes_is_expanded_and_announced(pair, name, family, caus
     )
 
 
-def test_a_back_end_says_what_it_does_in_place_of_an_extra(pair, monkeypatch, caplog):
+def test_a_backend_says_what_it_does_in_place_of_an_extra(pair, monkeypatch, caplog):
     monkeypatch.setattr(Backend, "format_extras", ())
     assert_twins(*pair("AWQ"))
     assert torch.equal(logits(pair("W8A8, shifted")[0]), logits(pair("W8A8")[0]))

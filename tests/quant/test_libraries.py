@@ -1,4 +1,4 @@
-"""Checkpoints that each format's own library wrote, and Daybreak's own as transformers reads them."""
+"""Daybreak reads what each format's own library writes, and transformers reads what Daybreak writes."""
 
 import json
 import subprocess
@@ -26,8 +26,8 @@ INT8 = {"num_bits": 8, "strategy": "channel"}
 DYNAMIC = {"num_bits": 8, "strategy": "token", "dynamic": True}
 STATIC = {"num_bits": 8, "strategy": "tensor", "dynamic": False, "symmetric": False}
 FP8 = {"num_bits": 8, "type": "float", "strategy": "block", "block_structure": [32, 32]}
-# How far two readings may differ, as the median error over the logits' deviation.
-# 8-bit activations never round quite alike, and transformers expands experts in their scales' 16-bit type.
+# Tolerances between two implementations, as the median error divided by the logits' standard deviation. 8-bit
+# activations never round quite alike, and transformers dequantizes experts in their scales' 16-bit type.
 EXACT, BFLOAT16, ROUNDED = 2e-5, 0.003, 0.025
 
 # Name: the family, the function of libraries.py, its options, and the tolerance.
@@ -68,7 +68,7 @@ OURS = {
 
 @pytest.fixture(scope="module")
 def python(pytestconfig):
-    """It sees this environment's torch, but has the older transformers that llm-compressor needs."""
+    """Return the Python of an environment with this torch and the older transformers of llm-compressor."""
     folder = pytestconfig.cache.mkdir("quantization-libraries")
     python, stamp = folder / "bin" / "python", folder / "installed"
     if not stamp.exists() or stamp.read_text() != repr(PACKAGES):
@@ -95,7 +95,8 @@ def folders(checkpoint, python, tmp_path_factory):
         quantize(checkpoint(family), folders[name], scheme, text, **options)
     folders["block FP8"], _ = convert(checkpoint("llama"), root, fp8((32, 32)))
     jobs += [["read", folders[name], folders[name], {}] for name in (*OURS, "block FP8")]
-    jobs.sort(key=lambda job: job[2] in (folders["MoE W8A8"], folders["our MoE w8a8"]))  # See `read` there.
+    # `read` patches transformers for these.
+    jobs.sort(key=lambda job: job[2] in (folders["MoE W8A8"], folders["our MoE w8a8"]))
     (root / "jobs").write_text(json.dumps(jobs, default=str))
     subprocess.run([python, "-I", Path(__file__).with_name("libraries.py"), root / "jobs"], check=True)
     return folders

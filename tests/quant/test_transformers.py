@@ -16,11 +16,11 @@ LOADED, REFUSED = "loaded", "refused"
 
 @pytest.fixture
 def outcome(checkpoint, tmp_path):
-    """Gives a function that quantizes a family and says what transformers does with it, in both its modes."""
+    """Return a function that quantizes a family and reports how transformers loads it, in both modes."""
 
     def load(folder, dequantize):
-        has_tower = "vision_config" in json.loads((folder / "config.json").read_text())
-        kind = transformers.AutoModelForImageTextToText if has_tower else transformers.AutoModelForCausalLM
+        has_vision = "vision_config" in json.loads((folder / "config.json").read_text())
+        kind = transformers.AutoModelForImageTextToText if has_vision else transformers.AutoModelForCausalLM
         options = {"quantization_config": transformers.CompressedTensorsConfig(dequantize=True)}
         try:
             network = kind.from_pretrained(folder, dtype=torch.float32, **options if dequantize else {})
