@@ -1,4 +1,4 @@
-"""Timing one request to a running server, and the memory of a mesh."""
+"""Times requests to a running server, and lists a mesh's processes."""
 
 import json
 import time
@@ -14,20 +14,23 @@ from testkit.mesh.processes import Mesh
 
 @dataclass(frozen=True)
 class Timing:
+    """Holds one request's output, with the seconds to its first token and to its end."""
+
     first_token: float
     total: float
     tokens: int
     text: str
-    token_ids: Sequence[int] = ()  # If the request asked for them.
-    logprobs: Sequence[float] = ()  # Likewise, of a completion.
+    token_ids: Sequence[int] = ()  # Empty unless the request asked for them.
+    logprobs: Sequence[float] = ()  # Empty unless a completion request asked for them.
 
     @property
     def decode_rate(self) -> float:
+        """The output tokens per second, after the first token."""
         return (self.tokens - 1) / (self.total - self.first_token)
 
 
 def timed(http: httpx.Client, **body: Any) -> Timing:
-    """A greedy, streamed chat or completion."""
+    """Send a greedy, streamed request and time it. It is a chat if `body` has `messages`."""
     body |= {"temperature": 0, "stream": True, "stream_options": {"include_usage": True}}
     route = "/v1/chat/completions" if "messages" in body else "/v1/completions"
     start, first, tokens, text = time.perf_counter(), None, 0, ""
@@ -47,5 +50,5 @@ def timed(http: httpx.Client, **body: Any) -> Timing:
 
 
 def processes(mesh: Mesh) -> list[psutil.Process]:
-    """The launcher, its services and its Redis."""
+    """Return the processes of a mesh: the launcher, its services and its Redis."""
     return [psutil.Process(mesh.process.pid), *mesh.descendants()]

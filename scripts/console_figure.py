@@ -1,6 +1,6 @@
-"""Remakes docs/figures/console.png, from a real mesh in two zones that has just lost a worker.
+"""Regenerates docs/figures/console.png, from a real mesh in two zones that has just lost a worker.
 
-python -m scripts.console_figure
+    python -m scripts.console_figure
 
 It needs Chromium, and uses the Inter typeface if that is installed.
 """
@@ -26,7 +26,7 @@ import daybreak
 from daybreak_cli.launcher.private_redis import PrivateRedis
 from daybreak_core.chat.messages import Json
 from daybreak_core.mesh.addresses import spare_port
-from scripts.demo import draw_picture
+from scripts.demo import draw_image
 from testkit.browser import Console, chromium
 from testkit.mesh.processes import SMOLVLM, Server, eventually
 
@@ -72,9 +72,7 @@ def send_traffic(address: str, seed: int, enough: threading.Event) -> None:
 
 
 def chat(console: Console) -> None:
-    console("#files").set_input_files(
-        {"name": "house.png", "mimeType": "image/png", "buffer": draw_picture()}
-    )
+    console("#files").set_input_files({"name": "house.png", "mimeType": "image/png", "buffer": draw_image()})
     console.page.get_by_label("Low detail").check()
     for question in ("What is in this picture?", "What is the weather like?", "What colour is the grass?"):
         console.chat(question)
@@ -95,7 +93,11 @@ def lose_a_worker(url: str, console: Console) -> None:
 
 
 def with_palette(shot: Image.Image) -> Image.Image:
-    """The commonest colours stay exact. The others weigh the root of their area, to favour small marks."""
+    """Reduce a screenshot to 256 colours.
+
+    The commonest colours stay exact. The others are clustered with weights of the square root of their area,
+    which favours small marks.
+    """
     pixels = np.asarray(shot).reshape(-1, 3)
     colours, places, areas = np.unique(pixels, axis=0, return_inverse=True, return_counts=True)
     weights = np.sqrt(areas).astype(int)

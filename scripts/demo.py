@@ -1,4 +1,4 @@
-"""`make run`: start the mesh, stream one answer through all its services, and keep serving.
+"""Implements `make run`: starts the mesh, streams one reply through its services, and keeps serving.
 
 The arguments are those of `daybreak serve`.
 """
@@ -22,9 +22,9 @@ from daybreak_core.errors import SetupError
 READY = re.compile(r"Daybreak is ready.*\n +REST +(\S+)\n +gRPC +(\S+)\n.*\n")
 
 
-def draw_picture() -> bytes:
-    picture = Image.new("RGB", (512, 512), "skyblue")
-    draw = ImageDraw.Draw(picture)
+def draw_image() -> bytes:
+    image = Image.new("RGB", (512, 512), "skyblue")
+    draw = ImageDraw.Draw(image)
     draw.circle((420, 90), 55, "gold")
     draw.rectangle((0, 380, 512, 512), "forestgreen")
     draw.rectangle((110, 250, 330, 420), "firebrick")
@@ -32,12 +32,12 @@ def draw_picture() -> bytes:
     draw.rectangle((195, 330, 245, 420), "saddlebrown")
     for left in (130, 265):
         draw.rectangle((left, 280, left + 45, 325), "white", "black", 3)
-    picture.save(file := io.BytesIO(), "PNG")
+    image.save(file := io.BytesIO(), "PNG")
     return file.getvalue()
 
 
 def api_key(arguments: list[str]) -> str | None:
-    """The key that the server was given, by whichever way."""
+    """Return the server's API key, whether it came from a flag, a config file or the environment."""
     parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
     for flag in ("--api-key", "--config"):
         parser.add_argument(flag)
@@ -48,7 +48,7 @@ def api_key(arguments: list[str]) -> str | None:
 def ask(url: str, grpc_address: str, key: str | None) -> None:
     if any(service["role"] == "vision" for service in fetch_status(url, key)["services"]):
         print("\nThe picture: a red house on green grass, under a blue sky with the sun.")
-        question, images = "Describe this picture in one sentence.", [daybreak.Image(draw_picture(), "low")]
+        question, images = "Describe this picture in one sentence.", [daybreak.Image(draw_image(), "low")]
     else:
         question, images = "In one sentence, why is the sky red at daybreak?", []
     print(f"\n> {question}\n", flush=True)

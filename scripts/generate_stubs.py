@@ -1,4 +1,4 @@
-"""Write the typed Python stubs of protos/, or with --check fail if they are stale."""
+"""Generates the typed Python stubs of protos/. With --check, it fails if they are stale."""
 
 import os
 import subprocess

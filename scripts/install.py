@@ -1,8 +1,8 @@
-"""Make a virtual environment with Daybreak in it, editable. Used by the Makefile.
+"""Creates a virtual environment with an editable install of Daybreak, for the Makefile.
 
     python3 scripts/install.py VENV [--dev]
 
-It uses only the standard library, and syntax that an old Python can read, so that it can say what is wrong.
+It uses only the standard library and old syntax, so that it can run on an old Python and say what is wrong.
 """
 
 import hashlib
@@ -14,7 +14,7 @@ import sys
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
-OLDEST_PYTHON = (3, 11)
+MIN_PYTHON = (3, 11)
 # The newest release that pyproject.toml admits.
 CPU_TORCH = "torch==2.13.0+cpu"
 CPU_TORCH_INDEX = "https://download.pytorch.org/whl/cpu"
@@ -33,7 +33,7 @@ def make_environment(venv: Path) -> Path:
     python = venv / "bin" / "python"
     if succeeds(python, "-m", "pip", "--version"):
         return python
-    if sys.version_info < OLDEST_PYTHON:
+    if sys.version_info < MIN_PYTHON:
         sys.exit(
             f"Daybreak needs Python 3.11 or later, and {sys.executable} is {sys.version.split()[0]}. "
             "Name a newer one, as in `make run PYTHON=python3.12`."
@@ -61,7 +61,10 @@ def check_compiler(python: Path) -> None:
 
 
 def prefer_cpu_torch(python: Path) -> None:
-    """Linux's default build of torch brings gigabytes of CUDA libraries, of no use without a GPU."""
+    """Install torch's CPU build on a Linux host without an NVIDIA GPU.
+
+    The default build brings gigabytes of CUDA libraries.
+    """
     has_gpu = os.path.exists("/dev/nvidiactl") or (
         shutil.which("nvidia-smi") and succeeds("nvidia-smi", "-L")
     )
@@ -75,7 +78,7 @@ def prefer_cpu_torch(python: Path) -> None:
 
 
 def compile_bytecode(python: Path, dev: bool) -> None:
-    """Only of the modules in use: all of torch and transformers would double the wait."""
+    """Compile the modules that Daybreak imports. All of torch and transformers would double the wait."""
     modules = "daybreak_cli.main, daybreak_cli.launcher.startup, gateway.service, decode_svc.service"
     modules += ", daybreak_engine.runner.model_runner"
     if dev:
@@ -84,7 +87,7 @@ def compile_bytecode(python: Path, dev: bool) -> None:
 
 
 def build_inputs() -> str:
-    """A digest of all that an editable install does not follow by itself."""
+    """Return a digest of the files whose changes need a reinstall: the build's config and the C++ code."""
     native = [path for path in (ROOT / "daybreak_engine").rglob("*") if path.suffix in (".cpp", ".h")]
     digest = hashlib.sha256(bytes(ROOT))
     for path in sorted([ROOT / "pyproject.toml", ROOT / "CMakeLists.txt", *native]):

@@ -1,4 +1,4 @@
-"""A console in headless Chromium, watched for errors and for requests that leave the gateway."""
+"""Drives the web console in headless Chromium."""
 
 import contextlib
 import re
@@ -7,8 +7,8 @@ from playwright.sync_api import expect, sync_playwright
 
 from testkit.programs import find_program
 
-PATIENCE_MS = 60_000
-expect.set_options(timeout=PATIENCE_MS)
+TIMEOUT_MS = 60_000
+expect.set_options(timeout=TIMEOUT_MS)
 
 
 @contextlib.contextmanager
@@ -18,12 +18,16 @@ def chromium():
 
 
 class Console:
-    """Leaving it fails on any error in the browser's log, but for the failed loads that `excuse` matches."""
+    """Opens the console's page, as a context manager that checks the session when it exits.
+
+    The check fails on any request to another server, and on any message in the browser's log except the
+    failed loads that the regular expression `excuse` matches.
+    """
 
     def __init__(self, browser, url, excuse=None, **options):
         self._url, self._excuse = url, excuse
         self.page = browser.new_page(**{"viewport": {"width": 1440, "height": 900}} | options)
-        self.page.set_default_timeout(PATIENCE_MS)
+        self.page.set_default_timeout(TIMEOUT_MS)
         self.requests, self.errors = [], []
         self.page.on("request", lambda request: self.requests.append(request))
         self.page.on("pageerror", lambda error: self.errors.append(error.stack))
@@ -54,7 +58,7 @@ class Console:
         self("#prompt").press("Enter")
 
     def chat(self, text):
-        """Returns the answer, once it is whole."""
+        """Send a message, wait for the whole answer, and return the answer's element."""
         answer = self(".answer").nth(self(".answer").count())
         self.send(text)
         expect(answer).to_be_visible()

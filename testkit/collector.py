@@ -1,4 +1,4 @@
-"""An OTLP receiver on loopback, over gRPC or HTTP. Its messages and its service are OpenTelemetry's own."""
+"""Implements an OTLP trace receiver on loopback, over gRPC or HTTP, with OpenTelemetry's own protos."""
 
 import contextlib
 import gzip
@@ -16,6 +16,8 @@ PROTOCOLS = ("http/protobuf", "grpc")
 
 
 def values(attributes):
+    """Return OTLP attributes as a dict of Python values."""
+
     def plain(value):
         kind = value.WhichOneof("value")
         return list(map(plain, value.array_value.values)) if kind == "array_value" else getattr(value, kind)
@@ -25,6 +27,8 @@ def values(attributes):
 
 @dataclass
 class Received:
+    """Holds one exported span, with the attributes of the resource that sent it."""
+
     message: Span
     resource: dict
 
@@ -35,8 +39,10 @@ class Received:
 
 
 class Collector(contextlib.ExitStack):
+    """Records the spans that it receives. Once it is entered, `variables` point a service at it."""
+
     def __init__(self, protocol, *, is_stuck=False, certificate=None):
-        """One that is stuck takes each export, and never answers. A certificate makes gRPC's TLS mutual."""
+        """With `is_stuck`, exports are recorded but never answered. `certificate` enables gRPC mutual TLS."""
         super().__init__()
         self.exports, self.headers, self._certificate = [], [], certificate
         self._protocol, self._may_answer = protocol, threading.Event()

@@ -1,4 +1,4 @@
-"""What the kernel holds in memory of a file that this process maps."""
+"""Inspects and evicts the page cache of a file that this process maps."""
 
 import ctypes
 import mmap
@@ -12,8 +12,10 @@ LIBC = ctypes.CDLL(None, use_errno=True)
 
 
 class MappedFile:
+    """Represents a memory-mapped file of this process, which may have no name on disk."""
+
     def __init__(self, folder):
-        """The only one in `folder`."""
+        """Find the only file in `folder` that this process maps."""
         areas = psutil.Process().memory_maps(grouped=False)
         (area,) = (area for area in areas if area.path.startswith(f"{folder}/"))
         self._start, end = (int(address, 16) for address in area.addr.split("-"))

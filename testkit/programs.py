@@ -1,4 +1,4 @@
-"""The outside programs that tests/operations runs. `.ci/run` installs them all."""
+"""Finds the external programs that operations tests run. `.ci/run` installs them all."""
 
 import os
 import shutil
@@ -19,7 +19,7 @@ CONDA_FORGE = {
 
 
 def find_program(name):
-    """Its path. Without it the test fails, since a skip would pass for a check that was made."""
+    """Return a program's path. If it is missing, fail the test, since a skip would look like a pass."""
     if path := shutil.which(name) or shutil.which(name, path=TOOLS / "bin"):
         return os.path.abspath(path)
     if name in DEBIAN:

@@ -1,9 +1,15 @@
-"""Hit rate and time to the first token in multi-turn chats, over workers that each hold a quarter of them.
+"""Measures the prefix-cache hit rate and the time to first token in multi-turn chats.
 
     python -m benchmarks.kv_cache.chats [MODEL] [--chats 16] [--turns 5]
 
-A turn sends the whole history as tokens. Every chat takes one turn a round, in a shuffled order. A block is
-reusable if an earlier turn has computed it. Even without a store node, workers fetch from each other.
+Two clients talk to four decode workers, each of which has pages for a quarter of the chats. A chat opens with
+384 random tokens, and each turn adds 48 and gets 16 back. A turn sends the whole history as token ids. In
+each round, every chat takes one turn, in a shuffled order.
+
+The setups are round-robin routing, routing by cost, and routing by cost with a store node whose memory holds
+all the chats. Workers fetch blocks from each other in all three, and the replies must be identical. The hit
+rate is the share of reusable blocks, which are those that an earlier turn computed. The times leave out each
+chat's first turn.
 """
 
 import argparse
@@ -23,7 +29,7 @@ OPENING, QUESTION, REPLY = 384, 48, 16
 
 
 def run(mesh: Mesh, chats: int, turns: int) -> tuple[float, list[float], list[list[int]]]:
-    """The hit rate, the waits for a first token after each chat's first turn, and the histories."""
+    """Run the chats. Return the hit rate, the first-token times of later turns, and the histories."""
     rng = random.Random(0)
     histories = [rng.choices(range(10, 250), k=OPENING) for _ in range(chats)]
     reusable, waits = 0, []
@@ -36,7 +42,7 @@ def run(mesh: Mesh, chats: int, turns: int) -> tuple[float, list[float], list[li
     with ThreadPoolExecutor(CLIENTS) as clients:
         for turn in range(turns):
             for history in histories:
-                reusable += (len(history) - 1) // BLOCK_TOKENS if turn else 0  # The last token has no state.
+                reusable += (len(history) - 1) // BLOCK_TOKENS if turn else 0  # The last token has no KV.
                 history += rng.choices(range(10, 250), k=QUESTION)
             seconds = list(clients.map(speak, rng.sample(histories, chats)))
             waits += seconds if turn else []

@@ -1,9 +1,13 @@
-"""A long context served from a file mapping: its tokens, and how much of the file a decode step reads.
+"""Measures how much of a file-backed KV pool (--latent-pool-dir) one decode step reads.
 
     python -m benchmarks.kv_cache.latent_file FOLDER [--tokens 65536] [--kv-cache-dtype int8] [--top-k 64]
 
-The model is a four-layer random Kimi K3.1 with the real rows of 512 + 64. FOLDER must be on a disk.
-Before each cold step the file is dropped from memory, and after it mincore counts what has come back.
+The model is a four-layer random Kimi K3.1 with the real latent width of 512 + 64. Its one sparse-attention
+layer selects --top-k tokens. The same request is served from memory and from a file in FOLDER, which must be
+on a disk, and the tokens and log-probabilities must be identical.
+
+Times are medians over 32 decode steps. Before each of 32 more steps the file is dropped from the page cache,
+and afterwards mincore counts the bytes that the step read back.
 """
 
 import argparse
@@ -22,11 +26,11 @@ from testkit.checkpoints import write_checkpoint
 from testkit.engine import random_tokens
 from testkit.page_cache import MappedFile
 
-STEPS = 32  # Of each kind.
+STEPS = 32  # The number of warm steps, and of cold ones.
 
 
 def serve(settings: Settings, length: int) -> list[object]:
-    """The reply's tokens with their log-probabilities."""
+    """Serve one request, print its timings, and return its tokens' log-probabilities."""
     runner = load_runner(settings, open_model(settings))
     engine = Engine(runner, max_model_len=length + 96, max_num_seqs=1, max_num_batched_tokens=512)
     sampling = SamplingParams(2 * STEPS + 2, temperature=1.0, logprobs=0)
@@ -40,7 +44,7 @@ def serve(settings: Settings, length: int) -> list[object]:
         return time.perf_counter() - start
 
     prefill = 0.0
-    while len(reply) < 2:  # The first decode step is recorded, so it is slow.
+    while len(reply) < 2:  # Graph capture makes the first decode step slow, so it counts as prefill.
         prefill += step()
     warm = statistics.median(step() for _ in range(STEPS))
     place = "file" if settings.latent_pool_dir else "memory"
@@ -57,10 +61,11 @@ def serve(settings: Settings, length: int) -> list[object]:
         seconds.append(step())
         touched.append(file.resident_bytes())
     context = file.size * length / (runner.num_pages * runner.page_tokens)
-    cold, most = statistics.median(seconds), max(touched)
+    cold, max_read = statistics.median(seconds), max(touched)
     print(
-        f"cold    decode {cold * 1e3:.2f} ms, reading at most {most / 1e3:.0f} kB: {most / context:.2%} of "
-        f"the context's {context / 1e6:.1f} MB, in a file of {file.size / 1e6:.0f} MB"
+        f"cold    decode {cold * 1e3:.2f} ms, reading at most {max_read / 1e3:.0f} kB: "
+        f"{max_read / context:.2%} of the context's {context / 1e6:.1f} MB, "
+        f"in a file of {file.size / 1e6:.0f} MB"
     )
     return reply
 

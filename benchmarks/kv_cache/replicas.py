@@ -1,8 +1,11 @@
-"""What killing one of three store nodes costs, and how much moves when a fourth joins. Two replicas.
+"""Measures the cache hits left after a store node dies, and the data that moves when a node joins.
 
     python -m benchmarks.kv_cache.replicas [--prompts 60]
 
-The model is a tiny random one. Its one worker has room for only a few prompts, so every hit is the store's.
+Three store nodes keep two replicas of prompts of 20 blocks each. One node is killed and the prompts are sent
+again at once. It is then restarted, and a fourth node joins: that node should take a quarter of the copies,
+and nothing should move between the other three. The model is a tiny random one. Its only worker has room for
+just a few prompts, so every hit comes from the store.
 """
 
 import argparse
@@ -16,15 +19,15 @@ from daybreak_cli.launcher.private_redis import PrivateRedis
 from testkit.checkpoints import write_checkpoint
 from testkit.mesh.processes import Mesh, Server, eventually
 
-BLOCKS = 20  # Of a prompt.
+BLOCKS = 20  # Per prompt.
 REPLICAS = 2
 
 
 @dataclass(frozen=True)
 class Result:
     blocks: int
-    moved_share: float  # Of all copies, when the fourth node joins.
-    moved_between_old: int  # Bytes.
+    moved_share: float  # The share of all copies that moved to the fourth node.
+    moved_between_old: int  # The bytes that the other three nodes received meanwhile.
     hits_after_kill: int
 
 

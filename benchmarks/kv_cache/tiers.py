@@ -1,9 +1,14 @@
-"""Time to the first token of one long prompt: cold, and from each place that can hold it.
+"""Measures the time to first token of one long prompt, cold and from each tier of the KV cache.
 
     python -m benchmarks.kv_cache.tiers [MODEL] [--tokens 8000]
 
-Two workers take turns. Each has answered a short prompt first, so no figure includes a first touch of the
-weights. Before the restart, the store's files are synced and put out of the kernel's page cache.
+Two workers take turns, and each tier is timed once: another worker's pages, the worker's own pages, a store
+node's memory after the workers were replaced, and disk after everything was restarted. Counters confirm where
+the blocks came from, and all tokens and log-probabilities must be identical.
+
+Each worker answers a short prompt first, so no figure includes paging in the weights. Before the restart, the
+store's files are synced and dropped from the kernel's page cache, though the host of a virtual disk may still
+cache them.
 """
 
 import argparse
@@ -25,7 +30,7 @@ def warm_up(mesh: Mesh) -> None:
 
 
 def ask(mesh: Mesh, prompt: list[int], counter: str) -> Timing:
-    """`counter` has to show that all the prompt's blocks came from where they were meant to."""
+    """Time one request, and check by the status counter `counter` that its blocks had the right source."""
     before = mesh.total(counter)
     timing = timed(
         mesh.http, prompt=prompt, max_tokens=16, ignore_eos=True, return_token_ids=True, logprobs=0
@@ -50,6 +55,7 @@ def replace_workers(mesh: Mesh) -> None:
 
 
 def uncache(folder: Path) -> None:
+    """Drop the store's files from the kernel's page cache."""
     for path in folder.glob("*/??/*"):
         with path.open("rb") as file:
             os.fsync(file.fileno())
@@ -82,7 +88,7 @@ def main() -> None:
     parser.add_argument("model", nargs="?", default=GRANITE)
     parser.add_argument("--tokens", type=int, default=8000)
     arguments = parser.parse_args()
-    with tempfile.TemporaryDirectory(dir=".") as folder:  # The usual place may be memory.
+    with tempfile.TemporaryDirectory(dir=".") as folder:  # The default temporary folder may be in memory.
         timings = measure(arguments.model, arguments.tokens, Path(folder).resolve())
     cold = timings["Cold"]
     print("| Source | First token (s) | Times sooner |\n|---|---|---|")

@@ -1,10 +1,12 @@
-"""The rate at which blocks move between two processes, beside bare gRPC streaming in the same run.
+"""Measures the bandwidth of KV transfer between two processes, against bare gRPC streaming.
 
     python -m benchmarks.kv_cache.transfer [--block-bytes 1572864] [--blocks 250] [--rounds 5]
 
-Real workers with a toy model answer a prompt whose blocks another process holds. The time is the whole
-request's: look-up, copy out of the pages, checksums at both ends, and copy into the pages. The bare stream
-sends one ready-made message of a block's size again and again, with no protobuf, and drops it.
+A real worker with a toy model answers a prompt whose blocks are in another worker's pages, or in a store
+node's memory. The time is that of the whole request: the look-up, the copy out of the pages, checksums at
+both ends, and the copy into the pages. In each round, the baseline streams one ready-made message of a
+block's size as many times, without protobuf, and discards it. Figures are medians over the rounds, after one
+warm-up round. Use the result as `transfer_gb_per_second` in a hardware profile for `daybreak plan`.
 """
 
 import argparse
@@ -31,7 +33,7 @@ from testkit.mesh.in_process import MODEL, Mesh, read, sequence, text
 from testkit.mesh.processes import Server
 from testkit.toy_runner import ToyRunner
 
-PROMPTS = 2  # The receiver has room for one, so each pushes the other out.
+PROMPTS = 2  # The receiver has room for one prompt, so each evicts the other.
 
 
 def runner_options(arguments: argparse.Namespace, prompts: int) -> dict[str, int]:
@@ -39,7 +41,7 @@ def runner_options(arguments: argparse.Namespace, prompts: int) -> dict[str, int
 
 
 async def hold(arguments: argparse.Namespace) -> None:
-    """The other process: a worker, and the bare server."""
+    """Run the sending process: a worker that holds the blocks, and the bare gRPC server."""
     message = bytes(range(256)) * (arguments.block_bytes // 256)
 
     async def stream(_: bytes, context: Any) -> None:
@@ -58,7 +60,7 @@ async def hold(arguments: argparse.Namespace) -> None:
 async def measure(
     arguments: argparse.Namespace, url: str, bare_port: int
 ) -> AsyncIterator[tuple[str, float, float]]:
-    """Each source's rate and its share of the bare one, as medians over rounds."""
+    """Yield each source's name, its bytes per second, and that rate as a share of bare gRPC's."""
     prompts = [text(32 * arguments.blocks + 1, seed) for seed in range(PROMPTS)]
     async with (
         join(Settings(redis=url), "gateway") as node,

@@ -1,0 +1,1 @@
+"""Measures the accuracy that quantization costs, and how well `daybreak verify` locates faults."""

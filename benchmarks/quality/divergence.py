@@ -1,13 +1,16 @@
-"""How far each scheme's next-token distributions are from the float model's.
+"""Measures each quantization scheme's perplexity, and its KL divergence from the float model.
 
     python -m benchmarks.quality.divergence MODEL TEXT_FILE [--schemes w8a8,w4a16,w4a8] [--windows 8]
-        [--ranks 'tp2 ep']
-                            [--kv-cache-dtypes auto,int8]
+        [--kv-cache-dtypes auto,int8] [--ranks 'tp2 ep']
 
-The text is cut from its start into windows of 512 tokens, and the second half of each is scored.
-The float model is transformers in float32. Daybreak runs as served: quantized head, rounded KV.
-A scheme rounds MODEL plainly. In its place may stand a folder that is a quantized MODEL.
-With --ranks, each rank is a process, and also reports its memory. The kinds are tp, pp, dp, cp and ep.
+The text is cut from its start into windows of 512 tokens, and the second half of each is scored. The
+published figures use WikiText-2's test text. The divergence is the mean KL, in nats, from the next-token
+distribution of transformers in float32. Daybreak runs as it serves, with a quantized output head and a 16-bit
+or int8 KV cache.
+
+A scheme's name quantizes MODEL by round-to-nearest. In its place, --schemes may list a folder that holds a
+quantized MODEL. With --ranks, each rank is a process, and also reports its weights' size and its KV bytes per
+token. The kinds of parallelism are tp, pp, dp, cp and ep.
 """
 
 import argparse
@@ -31,6 +34,7 @@ from daybreak_core.architectures.registry import open_model
 from daybreak_core.host.private_files import make_private_folder
 from daybreak_core.sampling_params import SamplingParams
 from daybreak_core.settings import Settings
+from daybreak_core.text import read_text
 from daybreak_engine.distributed.parallel_config import Grid
 from daybreak_engine.distributed.shard import Shard
 from daybreak_engine.runner.model_runner import ModelRunner, load_runner
@@ -40,11 +44,11 @@ from quant.pack_file import map_pack, write_pack
 from testkit.parallel import widths
 
 WINDOW = 512
-FIRST_SCORED = first_scored(WINDOW) - 1  # The row that predicts it.
+FIRST_SCORED = first_scored(WINDOW) - 1  # The row of logits that predicts the first scored token.
 
 
 def float_logprobs(model: str, windows: torch.Tensor) -> torch.Tensor:
-    from transformers import AutoModelForCausalLM  # Ranks would pay for it too.
+    from transformers import AutoModelForCausalLM  # Imported here, so that rank processes skip it.
 
     network = AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32)
     with torch.inference_mode():
@@ -72,7 +76,7 @@ def served_logprobs(runner: ModelRunner, windows: torch.Tensor) -> torch.Tensor:
 
 
 def be_rank(folder: str, rank: str, port: str, descriptor: str) -> None:
-    """The first replica scores the windows, and any other only serves its experts."""
+    """Run one rank. The first replica scores the windows, and any other only serves its experts."""
     settings = TypeAdapter(Settings).validate_json(Path(folder, "settings").read_bytes())
     listener = socket.socket(fileno=int(descriptor)) if rank == "0" else None
     shard, grid = Shard(settings, int(rank), "127.0.0.1", int(port), listener), Grid.of(settings)
@@ -121,7 +125,7 @@ def main() -> None:
     parser.add_argument("--ranks", action="append", help="may be repeated; empty for a single worker")
     parser.add_argument("--float-cache", type=Path, help="a folder to keep the float model's results in")
     args = parser.parse_args()
-    text = args.text.read_text()[: 16 * WINDOW * args.windows]
+    text = read_text(args.text, "the text")[: 16 * WINDOW * args.windows]
     ids = (
         Tokenizer.from_file(str(open_model(Settings(model=args.model)).folder / "tokenizer.json"))
         .encode(text, add_special_tokens=False)

@@ -1,10 +1,12 @@
-"""A model's accuracy on GSM8K, and how it differs from another run's on the same questions.
+"""Measures a model's accuracy on GSM8K, and its difference from another run on the same questions.
 
     python -m benchmarks.quality.gsm8k MODEL QUESTIONS.jsonl ANSWERS.jsonl [--quantization none]
         [--against FLOAT.jsonl]
 
-Greedy, as a chat after three worked examples. The last number of a reply is its answer. Replies are
-added to ANSWERS as they finish, so a run that was stopped goes on from there.
+Each question is asked as a chat after three worked examples, and is answered greedily in at most 192 tokens.
+The last number of a reply is its answer. The published figures use the first 300 test questions. --against
+compares two runs question by question, and both results have a 95% confidence interval. Replies are appended
+to ANSWERS as they finish, so a run that was stopped resumes from there.
 """
 
 import argparse
@@ -20,12 +22,13 @@ from daybreak_core.chat.messages import Chat, Message
 from daybreak_core.chat.template import load_chat_format
 from daybreak_core.sampling_params import SamplingParams
 from daybreak_core.settings import Settings
+from daybreak_core.text import read_text
 from daybreak_core.tokenizer.tokenizer import load_tokenizer
 from daybreak_engine.engine import Engine
 from daybreak_engine.runner.model_runner import load_runner
 from daybreak_engine.scheduler.request import Request
 
-MOST_TOKENS, CONTEXT, AT_ONCE = 192, 768, 128
+MAX_TOKENS, CONTEXT, MAX_NUM_SEQS = 192, 768, 128
 # Written by a model for this file. They keep replies short.
 EXAMPLES = {
     "A shelf holds 14 jars. Mia takes 5 and then puts back 2. How many jars are on the shelf?": (
@@ -48,7 +51,7 @@ def last_number(text: str) -> float | None:
 
 
 def read_replies(path: Path) -> dict:
-    """By the question's number. "run" says what they are replies of."""
+    """Return the replies by question number. The key "run" identifies the model, scheme and questions."""
     return dict(map(json.loads, path.read_text().splitlines()))
 
 
@@ -57,10 +60,13 @@ def answer(settings: Settings, questions: dict[int, str], path: Path) -> None:
     tokenizer = load_tokenizer(model)
     chat_format = load_chat_format(model, tokenizer)
     sampling = SamplingParams(
-        MOST_TOKENS, stop_token_ids=read_generation_defaults(model, tokenizer).end_token_ids
+        MAX_TOKENS, stop_token_ids=read_generation_defaults(model, tokenizer).end_token_ids
     )
     engine = Engine(
-        load_runner(settings, model), max_model_len=CONTEXT, max_num_seqs=AT_ONCE, max_num_batched_tokens=512
+        load_runner(settings, model),
+        max_model_len=CONTEXT,
+        max_num_seqs=MAX_NUM_SEQS,
+        max_num_batched_tokens=512,
     )
     shots = [
         Message(role, (text,))
@@ -91,7 +97,7 @@ def main() -> None:
     parser.add_argument("--threads", type=int)
     parser.add_argument("--against", type=Path)
     args = parser.parse_args()
-    problems = list(map(json.loads, args.questions.read_text().splitlines()))
+    problems = list(map(json.loads, read_text(args.questions, "the questions").splitlines()))
     run = [args.model, args.quantization, hashlib.sha256(args.questions.read_bytes()).hexdigest()]
     if not args.answers.exists():
         args.answers.write_text(json.dumps(["run", run]) + "\n")
@@ -103,7 +109,7 @@ def main() -> None:
             quantization=args.quantization,
             threads=args.threads,
             max_model_len=CONTEXT,
-            max_num_seqs=AT_ONCE,
+            max_num_seqs=MAX_NUM_SEQS,
         )
         answer(settings, left, args.answers)
 

@@ -1,10 +1,11 @@
-"""How often `daybreak verify` locates a fault that is planted in one layer.
+"""Measures how often `daybreak verify` locates a fault that is planted in one layer.
 
     python -m benchmarks.quality.planted_faults [FAMILY_OR_MODEL ...] [--schemes float32,w8a8,w4a8]
         [--places 3]
 
-A family stands for its tiny random checkpoint. Each kind of fault is planted at several places, one at a
-time. A model is first run with no fault, where any divergence is a false alarm.
+A family's name stands for its tiny random checkpoint. Each kind of fault is planted at --places random
+places, one at a time. A fault counts as located if only its layer is named, and its operator is named first,
+with at most one other. Each model is first run without a fault, where any divergence is a false alarm.
 """
 
 import argparse
@@ -36,12 +37,14 @@ def main() -> None:
             for scheme in args.schemes.split(","):
                 settings = Settings(str(model), cache_dir=Path(root), threads=1, **SCHEMES[scheme])
                 subject = Subject(settings, open_model(settings), len(golden.sample.tokens))
-                subject.run(golden.sample, sound := Comparison(golden))
-                alarms += len(sound.divergences)
-                print(name, scheme, *(f"\n  false alarm: {each}" for each in sound.divergences), flush=True)
+                subject.run(golden.sample, baseline := Comparison(golden))
+                alarms += len(baseline.divergences)
+                print(
+                    name, scheme, *(f"\n  false alarm: {each}" for each in baseline.divergences), flush=True
+                )
                 for kind, places in KINDS.items():
-                    faults, draw = list(places(subject, Path(root))), random.Random(f"{name} {scheme}")
-                    for fault in draw.sample(faults, min(args.places, len(faults))):
+                    faults, rng = list(places(subject, Path(root))), random.Random(f"{name} {scheme}")
+                    for fault in rng.sample(faults, min(args.places, len(faults))):
                         divergences = fault.divergences(subject, golden)
                         planted[kind] += 1
                         located[kind] += (is_located := fault.is_located_by(divergences))

@@ -1,8 +1,10 @@
-"""Whether quantized versions of a vision model answer as the float one does.
+"""Checks whether quantized versions of a vision model give the same answers as the float model.
 
     python -m benchmarks.quality.vision_answers MODEL FOLDER... [--pictures 12]
 
-Each picture is one tile with a coloured shape and a digit. Replies are greedy, and compared as text.
+Each FOLDER holds a quantized MODEL. Each generated image is one tile with a coloured shape and a digit, and
+three questions are asked about it. Replies are greedy. They are checked against the truth, and compared with
+the float model's as text.
 """
 
 import argparse
@@ -28,23 +30,23 @@ from daybreak_engine.scheduler.request import Request
 from kvstore.keys import ImageSpan
 
 
-def replies(settings: Settings, pictures: list[Image.Image]) -> list[str]:
+def replies(settings: Settings, images: list[Image.Image]) -> list[str]:
     model = open_model(settings := replace(settings, max_model_len=512))
-    tokenizer, layout, encoder = load_tokenizer(model), image_layout(model), load_encoder(settings, model)
+    tokenizer, processor, encoder = load_tokenizer(model), image_layout(model), load_encoder(settings, model)
     chat_format, placeholder = load_chat_format(model, tokenizer), model.architecture.image_token_id
     sampling = SamplingParams(12, stop_token_ids=read_generation_defaults(model, tokenizer).end_token_ids)
     requests = []
-    for picture in pictures:
-        pixels, grid = layout.pixels(picture, "low"), layout.grid(picture.size, "low")
+    for image in images:
+        pixels, grid = processor.pixels(image, "low"), processor.grid(image.size, "low")
         *_, rows = encoder.encode(pixels.reshape(-1, *pixels.shape[-3:]))
-        span = chat_format.frame_image(layout.tokens(grid, tokenizer), picture.size)
+        span = chat_format.frame_image(processor.tokens(grid, tokenizer), image.size)
         for question in QUESTIONS:
             ids = chat_format.encode(Chat([Message("user", (ImagePart(b""), question))])).token_ids
             place = ids.index(placeholder)
             ids[place : place + 1] = span
-            where = ImageSpan(digest=layout.digest(picture, "low"), offset=place, length=len(span))
-            image = EncodedImage(where, np.flatnonzero(np.array(ids) == placeholder), np.concatenate(rows))
-            requests.append(Request(ids, sampling, images=[image]))
+            where = ImageSpan(digest=processor.digest(image, "low"), offset=place, length=len(span))
+            encoded = EncodedImage(where, np.flatnonzero(np.array(ids) == placeholder), np.concatenate(rows))
+            requests.append(Request(ids, sampling, images=[encoded]))
     engine = Engine(
         load_runner(settings, model), max_model_len=512, max_num_seqs=64, max_num_batched_tokens=512
     )
@@ -57,11 +59,11 @@ def main() -> None:
     parser.add_argument("folders", nargs="+")
     parser.add_argument("--pictures", type=int, default=12)
     args = parser.parse_args()
-    pictures, facts = zip(*map(draw_shape, range(args.pictures)), strict=True)
+    images, facts = zip(*map(draw_shape, range(args.pictures)), strict=True)
     truths = [fact for each in facts for fact in each]
-    exact = replies(Settings(model=args.model, quantization="none"), list(pictures))
+    exact = replies(Settings(model=args.model, quantization="none"), list(images))
     for name in (args.model, *args.folders):
-        texts = exact if name == args.model else replies(Settings(model=name), list(pictures))
+        texts = exact if name == args.model else replies(Settings(model=name), list(images))
         right = sum(is_right(text, truth) for truth, text in zip(truths, texts, strict=True))
         different = [pair for pair in zip(exact, texts, strict=True) if pair[0] != pair[1]]
         print(f"{name}: of {len(texts)} replies, {right} are right and {len(different)} differ from float")

@@ -1,6 +1,14 @@
-"""Throughput, refusals and fairness when far more is asked than can be served. It fails if one is poor.
+"""Measures throughput, rejection latency and fairness under far more load than can be served.
 
-python -m benchmarks.reliability.overload [MODEL] [--seconds 15] [--seats 16]
+    python -m benchmarks.reliability.overload [MODEL] [--seconds 15] [--max-num-seqs 16]
+
+Each request has 32 prompt tokens and 64 new ones, and this process makes the load on the server's own host.
+The peak is the better throughput of --max-num-seqs clients and of twice as many. Three overloads follow:
+1,000 clients that start within 2 s and obey the retry hint; Poisson arrivals at ten times the peak rate and
+priority -100, on 1,000 connections; and those arrivals beside a second tenant with --max-num-seqs clients.
+
+Each load is measured after a warm-up of 4 s. The run fails if throughput falls below 85% of the peak, if a
+rejection takes over 100 ms, or if the second tenant gets under 80% of an even share.
 """
 
 import argparse
@@ -24,17 +32,18 @@ from testkit.mesh.processes import SMOLLM, Mesh, daybreak
 CONNECTIONS, OVERLOAD = 1000, 10
 PROMPT_TOKENS, REPLY_TOKENS = 32, 64
 WARM_UP_SECONDS = 4
-# Of the peak throughput, of the milliseconds that any refusal takes, and of a tenant's even share.
-LEAST_THROUGHPUT, SLOWEST_REFUSAL, LEAST_SHARE = 0.85, 100, 0.8
+# The limits: a share of the peak throughput, milliseconds for any rejection, and a part of a tenant's even
+# share.
+MIN_THROUGHPUT, MAX_REJECTION_MS, MIN_SHARE = 0.85, 100, 0.8
 
 
-class Load:
-    """Speaks HTTP by hand, since a client library would take more of the cores than the gateway does."""
+class LoadGenerator:
+    """Generates load over raw HTTP, since a client library would take more CPU than the gateway does."""
 
     def __init__(self, mesh, keys):
         self._mesh, self._keys = mesh, keys
         self._port = int(mesh.url.rpartition(":")[2])
-        self.served, self.refusals = Counter(), []
+        self.served, self.rejections = Counter(), []
         self.misses = []
 
     @contextlib.asynccontextmanager
@@ -44,7 +53,7 @@ class Load:
             yield reader, writer
 
     async def ask(self, connection, tenant, priority=0):
-        """The seconds to wait, if it was refused."""
+        """Send one request. Return the retry hint in seconds if it was rejected, or else 0."""
         reader, writer = connection
         prompt = random.choices(range(1000), k=PROMPT_TOKENS)
         body = json.dumps(
@@ -56,14 +65,14 @@ class Load:
         reply = (await reader.readuntil(b"\r\n\r\n")).decode()
         await reader.readexactly(int(re.search(r"content-length: (\d+)", reply)[1]))
         if reply.startswith("HTTP/1.1 429"):
-            self.refusals.append(time.perf_counter() - start)
+            self.rejections.append(time.perf_counter() - start)
             return int(re.search(r"retry-after-ms: (\d+)", reply)[1]) / 1000
         assert reply.startswith("HTTP/1.1 200"), reply
         self.served[tenant] += 1
         return 0
 
     async def clients(self, count, tenant):
-        """Each asks again when it is answered, or when a refusal's hint has passed."""
+        """Run closed-loop clients, each of which sends again after a reply or after the retry hint."""
 
         async def client():
             await asyncio.sleep(random.uniform(0, WARM_UP_SECONDS / 2))
@@ -75,7 +84,7 @@ class Load:
         await asyncio.gather(*(client() for _ in range(count)))
 
     async def flood(self, rate, tenant):
-        """Poisson arrivals over many open connections, which heed no hint and claim to be urgent."""
+        """Send high-priority requests as Poisson arrivals over many connections, ignoring retry hints."""
 
         async def ask(connection):
             await self.ask(connection, tenant, priority=-100)
@@ -91,13 +100,13 @@ class Load:
                     tasks.create_task(ask(idle.popleft()))
 
     async def measure(self, name, seconds, *loads, peak=None):
-        """Reply tokens a second."""
+        """Run the loads together, print their figures, and return the output tokens per second."""
         gc.collect()
         gc.disable()  # This process's own pauses would count as the gateway's.
         running = asyncio.gather(*loads)
         await asyncio.sleep(WARM_UP_SECONDS)
         self.served.clear()
-        self.refusals.clear()
+        self.rejections.clear()
         before, start = await self._tokens(), time.perf_counter()
         await asyncio.sleep(seconds)
         rate = (await self._tokens() - before) / (time.perf_counter() - start)
@@ -106,14 +115,15 @@ class Load:
         with contextlib.suppress(asyncio.CancelledError):
             await running
         line = f"{name:42}{rate:5.0f} tokens/s" + (f" ({rate / peak:.0%})" if peak else "")
-        if self.refusals:
-            median, p99, worst = 1000 * np.percentile(self.refusals, [50, 99, 100])
+        if self.rejections:
+            median, p99, worst = 1000 * np.percentile(self.rejections, [50, 99, 100])
             line += (
-                f"; {len(self.refusals)} refusals: median {median:.1f}, p99 {p99:.0f}, worst {worst:.0f} ms"
+                f"; {len(self.rejections)} rejections: "
+                f"median {median:.1f}, p99 {p99:.0f}, worst {worst:.0f} ms"
             )
-            if worst > SLOWEST_REFUSAL:
-                self.misses.append(f"refusals with {name}")
-        if peak and rate < LEAST_THROUGHPUT * peak:
+            if worst > MAX_REJECTION_MS:
+                self.misses.append(f"rejections with {name}")
+        if peak and rate < MIN_THROUGHPUT * peak:
             self.misses.append(f"throughput with {name}")
         print(line + (f"; served {dict(self.served)}" if len(self.served) > 1 else ""), flush=True)
         await asyncio.to_thread(self._mesh.wait_until_idle)
@@ -124,22 +134,23 @@ class Load:
         return float(re.search(r"\ndaybreak_generation_tokens_total\S* (\S+)", text)[1])
 
 
-async def run(load, seats, seconds):
+async def run(load, max_num_seqs, seconds):
     rates = [
-        await load.measure(f"{n} clients", seconds, load.clients(n, "polite")) for n in (seats, 2 * seats)
+        await load.measure(f"{n} clients", seconds, load.clients(n, "polite"))
+        for n in (max_num_seqs, 2 * max_num_seqs)
     ]
     peak = max(rates)
     rate = OVERLOAD * peak / REPLY_TOKENS
     for name, loads in {
         f"{CONNECTIONS} clients": lambda: [load.clients(CONNECTIONS, "polite")],
         f"{rate:.0f} requests/s on {CONNECTIONS} connections": lambda: [load.flood(rate, "flood")],
-        f"the same, beside a tenant of {seats} clients": lambda: [
+        f"the same, beside a tenant of {max_num_seqs} clients": lambda: [
             load.flood(rate, "flood"),
-            load.clients(seats, "polite"),
+            load.clients(max_num_seqs, "polite"),
         ],
     }.items():
         await load.measure(name, seconds, *loads(), peak=peak)
-    if load.served["polite"] < LEAST_SHARE * load.served.total() / 2:
+    if load.served["polite"] < MIN_SHARE * load.served.total() / 2:
         load.misses.append("the other tenant's share")
     if load.misses:
         sys.exit(f"Outside the limits: {'; '.join(load.misses)}.")
@@ -149,7 +160,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("model", nargs="?", default=SMOLLM)
     parser.add_argument("--seconds", type=float, default=15)
-    parser.add_argument("--seats", type=int, default=16)
+    parser.add_argument("--max-num-seqs", type=int, default=16)
     args = parser.parse_args()
     resource.setrlimit(
         resource.RLIMIT_NOFILE, (4 * CONNECTIONS, resource.getrlimit(resource.RLIMIT_NOFILE)[1])
@@ -157,9 +168,9 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
         file = Path(folder) / "keys.toml"
         keys = {name: daybreak("key", file, "--tenant", name).stdout.strip() for name in ("polite", "flood")}
-        flags = ("--api-keys-file", file, "--max-num-seqs", args.seats)
+        flags = ("--api-keys-file", file, "--max-num-seqs", args.max_num_seqs)
         with Mesh(args.model, *flags, api_key="operator", echo=False) as mesh:
-            asyncio.run(run(Load(mesh, keys), args.seats, args.seconds))
+            asyncio.run(run(LoadGenerator(mesh, keys), args.max_num_seqs, args.seconds))
 
 
 if __name__ == "__main__":

@@ -1,6 +1,12 @@
-"""How long streams pause when a service fails, with a spare of each. It fails if one is too long.
+"""Measures how long streams pause when a service is killed, frozen, cut off or drained.
 
-python -m benchmarks.reliability.pauses [MODEL] [--rounds 1] [--only decode ...]
+    python -m benchmarks.reliability.pauses [MODEL] [--rounds 1] [--only decode ...]
+
+The mesh has two of each service, and prompts have 160 words. Each request runs undisturbed and then with a
+fault, and must give the same tokens. For decode, the gateway and Redis, the pause is the longest gap between
+two tokens in four streams. For prefill and vision, it is how much later the first token came.
+
+The run fails if a pause exceeds 1 s after a kill, 5 s after a freeze or a cut, or 0.5 s during a drain.
 """
 
 import argparse
@@ -22,7 +28,7 @@ from testkit.mesh.traffic import picture, words
 
 # Each kind of fault, and the longest pause that it may cause, in seconds.
 KINDS = {"kill": 1, "freeze": 5, "cut": 5, "drain": 0.5}
-# Each role is struck while it works.
+# The stage of a request during which each role's fault is injected.
 STAGES = {
     "decode": "decode",
     "gateway": "decode",
@@ -34,7 +40,7 @@ STREAMS, PROMPT_WORDS, REPLY_TOKENS = 4, 160, 64
 
 
 async def arrivals(client, request):
-    """The reply's tokens, and the seconds at which they came."""
+    """Stream a chat, and return its token ids and the time in seconds at which each delta arrived."""
     start, tokens, times = time.perf_counter(), [], []
     async for delta in client.chat_stream(**request):
         tokens += delta.token_ids
@@ -47,7 +53,11 @@ def longest_gap(times):
 
 
 async def measure(cluster, rng, target, kind):
-    """In a reply, the longest gap between two tokens. Before it, how much later the first one came."""
+    """Inject one fault, and return the pause that it caused and the undisturbed figure, in seconds.
+
+    During decode, the figure is the longest gap between two tokens. Before decode, it is the time to first
+    token, and the pause is its increase.
+    """
     stage = STAGES[target]
     request = {
         "messages": words(rng, PROMPT_WORDS),
@@ -57,19 +67,19 @@ async def measure(cluster, rng, target, kind):
         "temperature": 1,
         "resumable": target in ("gateway", "redis"),
     }
-    # They share a prompt, so that no reply is slowed by another's.
+    # The streams share a prompt, so that none is slowed by another's prefill.
     requests = [request | {"seed": seed} for seed in range(STREAMS if stage == "decode" else 1)]
     async with cluster.client(OTHER_KEY) as client:
-        calm = await asyncio.gather(*(arrivals(client, request) for request in requests))
+        undisturbed = await asyncio.gather(*(arrivals(client, request) for request in requests))
     cluster.arm(stage)
     async with cluster.client(KEY) as client:
         streams = asyncio.gather(*(arrivals(client, request) for request in requests))
         async with cluster.fault(target, kind):
-            struck = await streams
-    assert [tokens for tokens, _ in struck] == [tokens for tokens, _ in calm]
+            faulted = await streams
+    assert [tokens for tokens, _ in faulted] == [tokens for tokens, _ in undisturbed]
     if stage == "decode":
-        return tuple(max(longest_gap(times) for _, times in run) for run in (struck, calm))
-    return struck[0][1][0] - calm[0][1][0], calm[0][1][0]
+        return tuple(max(longest_gap(times) for _, times in run) for run in (faulted, undisturbed))
+    return faulted[0][1][0] - undisturbed[0][1][0], undisturbed[0][1][0]
 
 
 async def run(args):

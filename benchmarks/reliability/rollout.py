@@ -1,6 +1,11 @@
-"""Rolls out other schemes and damaged weights under steady load. It fails if any request does.
+"""Rolls out other quantization schemes and damaged weights under load, and reports each outcome.
 
-python -m benchmarks.reliability.rollout [--only CANARY ...]
+    python -m benchmarks.reliability.rollout [--only CANARY ...]
+
+The stable revision is SmolLM2-135M-Instruct in w8a8. Each canary is rolled out with the default limits, in
+stages of 25% and 50% that last at least 10 s and 10 requests. Meanwhile two clients stream chats of three
+turns without a break. The canaries are w4a16, w4a8, the rows of one matrix out of order, the same in every
+matrix of one layer, and noise on every layer's matrices. The run fails if any request does.
 """
 
 import argparse
@@ -20,7 +25,7 @@ MATRIX = "layers.20.mlp.down_proj"
 
 
 def noisy(name: str, values: torch.Tensor) -> torch.Tensor:
-    """By half of each matrix's own spread."""
+    """Add noise to a layer's matrix, with half of the matrix's own standard deviation."""
     noise = torch.randn(values.shape, generator=torch.Generator().manual_seed(0)).to(values.dtype)
     return values + noise * values.std() / 2 if "layers." in name and values.ndim == 2 else values
 

@@ -1,8 +1,14 @@
-"""Mixed traffic with cancels, for any length of time. It fails if anything grows or stays held.
+"""Runs mixed traffic for a long time, and fails if a resource leaks.
 
-python -m benchmarks.reliability.soak [MODEL] [--minutes 20] [--rate 4]
+    python -m benchmarks.reliability.soak [MODEL] [--minutes 20] [--rate 4]
 
-Without MODEL it serves a tiny random hybrid model that takes images.
+Requests arrive at random, and include cancellations, resumed streams, missed deadlines and invalid ones.
+Without MODEL, the server runs a tiny random hybrid model that takes images.
+
+The mesh's private memory, its file descriptors, and Redis's keys and memory are sampled 60 times. Caches fill
+in the first third of the run, so the last third's median is compared with the middle third's: memory may grow
+by 2%, descriptors by 8, and Redis by a quarter. The run also fails on a failed request, a restart, a
+traceback, or a KV block or stream that is still held at the end.
 """
 
 import argparse
@@ -39,25 +45,22 @@ tenant = "metered"
 requests_per_minute = 60
 tokens_per_minute = 30000
 """
-# By how much the last third's median may exceed the middle third's, as a factor and then a constant.
-# Caches fill in the first third.
-ALLOWANCES = {"memory MB": (1.02, 0), "descriptors": (1, 8), "Redis keys": (1.25, 4), "Redis MB": (1.25, 0)}
+# How far the last third's median may exceed the middle third's, as a factor and then an added constant.
+MAX_GROWTH = {"memory MB": (1.02, 0), "descriptors": (1, 8), "Redis keys": (1.25, 4), "Redis MB": (1.25, 0)}
 
 
-class Traffic:
-    """Each public method is one way to use the server."""
+class SoakTraffic:
+    """Sends the soak test's requests. `one` picks one of the other public methods at random."""
 
-    def __init__(self, http, client, sees):
+    def __init__(self, http, client, takes_images):
         self._http, self._client = http, client
         self._rng = random.Random(0)
-        self._pictures = [picture(self._rng, "low") for _ in range(32 * sees)]
+        self._images = [picture(self._rng, "low") for _ in range(32 * takes_images)]
         self.outcomes = Counter()
 
     async def one(self, number):
         request = draw_request(self._rng, number)
-        request["images"] = (
-            self._rng.sample(self._pictures, 1) if request["images"] and self._pictures else []
-        )
+        request["images"] = self._rng.sample(self._images, 1) if request["images"] and self._images else []
         way = self._rng.choice((self.whole, self.cancelled, self.rest, self.resumed, self.late, self.invalid))
         try:
             await way(request)
@@ -119,7 +122,7 @@ def sample(members, store):
     memory = sum(process.memory_info().rss - process.memory_info().shared for process in members)
     descriptors = sum(process.num_fds() for process in members)
     figures = (memory / 1e6, descriptors, store.dbsize(), store.info("memory")["used_memory"] / 1e6)
-    return dict(zip(ALLOWANCES, figures, strict=True))
+    return dict(zip(MAX_GROWTH, figures, strict=True))
 
 
 async def soak(mesh, store, seconds, rate):
@@ -130,7 +133,7 @@ async def soak(mesh, store, seconds, rate):
         daybreak.AsyncClient(mesh.grpc_address, api_key="operator", timeout=300) as client,
         asyncio.TaskGroup() as tasks,
     ):
-        traffic, start = Traffic(http, client, bool(mesh.services("vision"))), time.monotonic()
+        traffic, start = SoakTraffic(http, client, bool(mesh.services("vision"))), time.monotonic()
         numbers = itertools.count()
         while len(samples) < SAMPLES:
             tasks.create_task(traffic.one(next(numbers)))
@@ -148,9 +151,9 @@ async def soak(mesh, store, seconds, rate):
 
 
 def verdicts(mesh, store, samples, outcomes, pids):
-    """Lines for the report, each with whether it is as it should be."""
+    """Yield each line of the report, with whether that check passed."""
     yield f"requests: {dict(outcomes)}", not outcomes["failed"]
-    for name, (factor, constant) in ALLOWANCES.items():
+    for name, (factor, constant) in MAX_GROWTH.items():
         thirds = samples[SAMPLES // 3 : 2 * SAMPLES // 3], samples[2 * SAMPLES // 3 :]
         middle, last = (statistics.median(entry[name] for entry in third) for third in thirds)
         yield (

@@ -1,9 +1,10 @@
-"""How much one busy process on the host slows a first start, `daybreak quantize` and `daybreak verify`.
+"""Measures how much one busy process on the host slows a first start, `quantize` and `verify`.
 
     python -m benchmarks.serving.busy_host [start] [quantize] [verify] [--model MODEL]
 
-Each command runs alone and then beside a process that spins, from an empty --cache-dir and with no
-thread-pool variable set. The exit status is 1 if a ratio is over 2.5.
+Each command runs once alone and once beside a process that keeps a core busy, so a ratio near 1 is within the
+noise. It starts from an empty --cache-dir, with no thread-pool variable set. `start` is timed up to the
+server's first reply. The exit status is 1 if a ratio is over 2.5.
 """
 
 import argparse
@@ -24,7 +25,8 @@ from daybreak_core.mesh.addresses import spare_port
 
 MAX_RATIO = 2.5
 DAYBREAK = [sys.executable, "-P", "-m", "daybreak_cli"]
-# Importing the project has set these here. The commands must set them for themselves.
+# Importing Daybreak has set the thread-pool variables in this process. The commands must set them on their
+# own.
 ENVIRONMENT = {k: v for k, v in os.environ.items() if k not in (*NO_SPINNING, *THREAD_COUNT_VARIABLES)}
 QUIET = {"env": ENVIRONMENT, "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
 
@@ -92,7 +94,7 @@ def main() -> None:
     if unknown := set(options.parts) - set(PARTS):
         parser.error(f"There is no part named {min(unknown)}.")
     for path in fetch_weights(options.model):
-        with path.open("rb") as file:  # So that the first run does not pay for the disk.
+        with path.open("rb") as file:  # Warm the page cache, so that the first run is not slower.
             while file.read(1 << 24):
                 pass
     print("| Command | Alone | Beside a busy process | Ratio |\n|---|---|---|---|", flush=True)

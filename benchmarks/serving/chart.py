@@ -1,4 +1,4 @@
-"""A chart of the race benchmark's ratios.
+"""Draws a bar chart of the speed ratios that `benchmarks.serving.race --json` saved.
 
 python -m benchmarks.serving.chart OUT.png PEER:SCHEME=RACE.json ...
 """
@@ -21,7 +21,7 @@ def main() -> None:
         label, path = race.split("=", 1)
         peer, scheme = label.split(":")
         peers[peer][scheme] = {
-            name: each["ratio"] for name, each in json.loads(Path(path).read_text()).items()
+            name: each["ratio"] for name, each in json.loads(Path(path).read_bytes()).items()
         }
 
     figure = Figure(figsize=(6 * len(peers), 3.6), layout="constrained")

@@ -1,6 +1,14 @@
-"""The router's choice between an edge and a cloud, beside both forced choices. It needs root and iproute2.
+"""Compares the router's choice between edge and cloud prefill with each forced choice.
 
-python -m benchmarks.serving.edge [MODEL] [--megabits 1000 20] [--rounds 3]
+    python -m benchmarks.serving.edge [MODEL] [--megabits 1000 20] [--rounds 3]
+
+It needs root and iproute2. The two zones are network namespaces, joined by a rate-limited link with no added
+delay. The edge has a one-thread decode worker, and the cloud a prefill worker. Each request has 1,000 prompt
+tokens and 8 new ones.
+
+At each link speed, the routes `split`, `local` and `auto` are timed: the median of --rounds single requests,
+and the time until four concurrent ones have ended. The link is then cut and restored, and no request may
+fail. The run also fails if `auto` takes over 1.2 times as long as the better forced route.
 """
 
 import argparse
@@ -17,11 +25,14 @@ from testkit.mesh.edge import Edge
 from testkit.mesh.processes import SMOLLM
 
 PROMPT_TOKENS, REPLY_TOKENS = 1000, 8
-BURST, ALLOWANCE = 4, 1.2
+BURST, MAX_SLOWDOWN = 4, 1.2
 
 
 def ask(http, tokens=PROMPT_TOKENS):
-    """The route, and the seconds to the reply's end. The first token alone would hide a slow hand-over."""
+    """Send one request, and return its route and its total seconds.
+
+    The time to first token would hide a slow KV transfer.
+    """
     body = {"prompt": random.choices(range(1000), k=tokens), "max_tokens": REPLY_TOKENS, "ignore_eos": True}
     start = time.perf_counter()
     response = http.post("/v1/completions", json=body).raise_for_status()
@@ -29,15 +40,16 @@ def ask(http, tokens=PROMPT_TOKENS):
 
 
 def burst(http):
-    """The seconds until all have ended."""
+    """Send BURST requests at once, and return the seconds until all have ended."""
     with ThreadPoolExecutor(BURST) as pool:
         return max(seconds for _, seconds in pool.map(ask, [http] * BURST))
 
 
 def compare(edge, megabits, rounds):
-    """Whether the router came near enough to the better choice."""
+    """Time each route at one link speed, and return whether `auto` came close enough to the best."""
     edge.limit("edge", megabits)
-    time.sleep(BETWEEN_ZONES[1])  # The last measurement lapses. A request uses it, and brings on the next.
+    # Let the last bandwidth measurement expire. The next request still uses it, and triggers a new one.
+    time.sleep(BETWEEN_ZONES[1])
     print(
         f"{megabits} Mbit/s. The first request after the change:",
         "{} {:.2f} s".format(*ask(edge.gateways["auto"])),
@@ -52,11 +64,11 @@ def compare(edge, megabits, rounds):
     rows[f"{BURST} at once"] = tuple(burst(edge.gateways[name]) for name in ("auto", "split", "local"))
     for name, (auto, split, local) in rows.items():
         print(f"  {name}: split {split:.2f} s, local {local:.2f} s, auto {auto:.2f} s")
-    return all(auto <= ALLOWANCE * min(forced) for auto, *forced in rows.values())
+    return all(auto <= MAX_SLOWDOWN * min(forced) for auto, *forced in rows.values())
 
 
 def survive_a_cut(edge, megabits):
-    """A failed request raises."""
+    """Cut the link and restore it, and print the latencies. A failed request raises an error."""
     auto = edge.gateways["auto"]
     edge.limit("edge", megabits)
     while ask(auto)[0] != "split":
@@ -78,12 +90,12 @@ def main() -> None:
     args = parser.parse_args()
     with Edge(args.model, echo=False) as edge:
         edge.start()
-        for http in edge.gateways.values():  # Maps the weights.
+        for http in edge.gateways.values():  # Page in the weights.
             ask(http)
         verdicts = [compare(edge, megabits, args.rounds) for megabits in args.megabits]
         survive_a_cut(edge, max(args.megabits))
     if not all(verdicts):
-        sys.exit(f"The router took more than {ALLOWANCE} times as long as the better choice.")
+        sys.exit(f"The router took more than {MAX_SLOWDOWN} times as long as the better choice.")
 
 
 if __name__ == "__main__":

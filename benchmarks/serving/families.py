@@ -1,8 +1,10 @@
-"""The hybrid families in w8a8 through the split mesh, in turns with transformers in float32.
+"""Compares the hybrid families' prefill and decode speed with that of transformers.
 
     python -m benchmarks.serving.families [FAMILY ...] [--tokens 2048] [--rounds 3]
 
-The checkpoints are random, of about 150 M parameters. Decode is 32 tokens after the prompt.
+The checkpoints are random, with about 150 M parameters. Daybreak runs in w8a8 with disaggregated prefill and
+decode, and transformers in float32 on its plain torch paths. The two take turns on the same random prompts,
+after one warm-up. Decode is timed over 32 tokens after the prompt, and figures are medians over the rounds.
 """
 
 import argparse
@@ -25,12 +27,12 @@ NEW_TOKENS = 33
 def timed_in_transformers(network: transformers.PreTrainedModel, prompt: list[int]) -> Timing:
     start, times = time.perf_counter(), []
 
-    def note_time(_: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
+    def record_time(_: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
         times.append(time.perf_counter() - start)
         return scores
 
     network.generate(
-        torch.tensor([prompt]), max_new_tokens=NEW_TOKENS, do_sample=False, logits_processor=[note_time]
+        torch.tensor([prompt]), max_new_tokens=NEW_TOKENS, do_sample=False, logits_processor=[record_time]
     )
     return Timing(times[0], times[-1], len(times), "")
 

@@ -1,9 +1,12 @@
-"""Prefill time, decode time and memory up to a million tokens, through the split mesh.
+"""Measures prefill time, decode time and memory at context lengths of up to a million tokens.
 
     python -m benchmarks.serving.long_context [--longest 1000000] [--plot FILE]
 
-The models are four-layer random Kimi checkpoints: K3.1 with its indexer, and K3 with dense attention.
-Each length gets a new mesh, a new prompt, and then a follow-up that extends prompt and reply.
+The models are four-layer random Kimi checkpoints in w8a8: K3.1 with a narrow sparse-attention indexer, and K3
+with dense attention up to 65,536 tokens. Each length gets a new mesh, with disaggregated prefill and decode,
+and a new prompt. Decode is timed over 64 tokens. A follow-up request then extends the prompt and the reply by
+256 tokens and asks for 32, and must hit the prefix cache. Memory is the peak resident size of the largest
+process.
 """
 
 import argparse
@@ -30,7 +33,7 @@ class Point:
     decode_ms: float
     follow_up_seconds: float
     kv_mb: float
-    peak_mb: float  # Resident, in the largest process.
+    peak_mb: float  # The peak resident size of the largest process.
 
 
 def peak_bytes(pid: int) -> int:

@@ -1,6 +1,11 @@
-"""What the split costs: speed against the same engine called directly, start-up time, memory and idling.
+"""Measures the overhead of disaggregated serving: speed, start-up time, memory and idle CPU.
 
-python -m benchmarks.serving.mesh [MODEL] [--quantization w8a8] [--rounds 5]
+    python -m benchmarks.serving.mesh [MODEL] [--quantization w8a8] [--rounds 5]
+
+One client's requests go in turns through the mesh and to the same engine in this process. Speed is the median
+ratio for prefill (512 tokens in), for decode (32 in, 128 out) and for both (512 in, 64 out). Start-up is
+timed with a warm weight cache. Memory is the proportional set size of all the mesh's processes after one
+request, and idle CPU is measured over 20 s.
 """
 
 import argparse
@@ -21,7 +26,7 @@ from daybreak_engine.scheduler.request import Request
 from testkit.mesh.processes import GRANITE, Mesh
 
 IDLE_SECONDS = 20
-# Prompt tokens, new tokens, and the seconds that count.
+# For each workload: its prompt tokens, its new tokens, and the part of its timing that is compared.
 WORK = {
     "prefill": (512, 1, lambda timing: timing.total),
     "decode": (32, 128, lambda timing: timing.total - timing.first_token),
@@ -38,7 +43,10 @@ def timed_directly(engine: Engine, prompt: list[int], count: int) -> Timing:
 
 
 def report_footprint(mesh: Mesh, block_bytes: int) -> None:
-    """Before this process maps the weights, which would take a share of them."""
+    """Print the mesh's memory and its idle CPU use.
+
+    Call this before this process maps the weights, or part of their size would be attributed to it.
+    """
     timed(mesh.http, prompt=random.choices(range(1000), k=512), max_tokens=32, ignore_eos=True)
     members = processes(mesh)
     total = sum(process.memory_full_info().pss for process in members)
@@ -48,7 +56,7 @@ def report_footprint(mesh: Mesh, block_bytes: int) -> None:
         for area in process.memory_maps()
         if area.path.endswith(".pack")
     }
-    # The prompt's 16 blocks are on prefill, and with the reply's one on decode.
+    # The prefill worker holds the prompt's 16 blocks, and the decode worker those and one for the reply.
     weights, kv = sum(packs.values()), (16 + 17) * block_bytes
     parts = {"weights": weights, "KV": kv, "the rest": total - weights - kv}
     print("memory  ", " + ".join(f"{name} {size / 1e6:.0f} MB" for name, size in parts.items()))

@@ -1,6 +1,14 @@
-"""What traces, JSON logs and scrapes cost. Short requests to a small model show it most.
+"""Measures the overhead of tracing, JSON logs and metric scrapes.
 
-python -m benchmarks.serving.monitoring [MODEL] [--rounds 10]
+    python -m benchmarks.serving.monitoring [MODEL] [--rounds 10]
+
+Three meshes get each round in a random order: one without spans (OTEL_SDK_DISABLED), one with the defaults,
+and one that exports every trace, logs JSON and is scraped every second. Counters cannot be turned off, so all
+three include them. A round is 16 requests from 8 clients, each with 16 prompt and 16 new tokens, since short
+requests to a small model show the overhead most.
+
+Figures are medians over the rounds. Throughput may vary more between rounds than between setups, so the
+gateway's CPU time per request is the better guide. The CPU time of a scrape is the mean of 100.
 """
 
 import argparse
@@ -21,7 +29,7 @@ SCRAPES = 100
 
 
 def run_round(mesh: Mesh) -> tuple[float, float]:
-    """Reply tokens a second, and the gateway's CPU seconds for each request."""
+    """Run one round, and return its output tokens per second and the gateway's CPU seconds per request."""
 
     def ask(_: int) -> int:
         prompt = random.choices(range(256), k=PROMPT_TOKENS)
@@ -35,7 +43,7 @@ def run_round(mesh: Mesh) -> tuple[float, float]:
 
 @contextlib.contextmanager
 def scraping(mesh: Mesh) -> Iterator[None]:
-    """Once a second, which is 15 times as often as is usual."""
+    """Scrape /metrics once a second during the block, which is 15 times as often as is usual."""
     done = threading.Event()
 
     def scrape() -> None:

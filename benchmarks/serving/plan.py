@@ -1,11 +1,13 @@
-"""What `daybreak plan` predicts for this machine, beside what `daybreak serve --prefill 0` then does.
+"""Compares the predictions of `daybreak plan` for this machine with `daybreak serve --prefill 0`.
 
     python -m benchmarks.serving.plan [MODEL ...] [--quantization w8a8] [--rounds 3] [--image]
 
-Speed is through REST: one client's for 512 tokens in and 64 out, and a full batch's for short prompts. A
-shared machine's speed drifts, so each round measures its profile anew, and the median error's round is shown,
-with the least and the greatest error. The worker's memory is its resident size after those, with its KV pool
-filled and its weights from the cache. The exit status is 1 if a median is too far off.
+Speed is measured through REST: for one client with 512 tokens in and 64 out, and for a full batch of short
+prompts. A shared machine's speed drifts, so each round measures a new hardware profile. The round with the
+median error is shown, with the range of all rounds' errors. An image's time to first token is measured once.
+
+The worker's memory is its resident size after those rounds, with a full KV pool of 128 MiB and its weights
+from the cache. The exit status is 1 if a speed is off by over 30%, or a size by over 5%.
 """
 
 import argparse
@@ -32,7 +34,7 @@ from daybreak_core.settings import Settings
 from testkit.mesh.processes import GRANITE, SMOLLM, SMOLVLM, Mesh, daybreak
 
 PROMPT, REPLY, SHORT_PROMPT, SHORT_REPLY, POOL = 512, 64, 4, 28, 128 << 20
-IMAGE_TRAFFIC = Traffic(input_len=64, output_len=1, images=1)  # The text is the chat and its markers.
+IMAGE_TRAFFIC = Traffic(input_len=64, output_len=1, images=1)  # The 64 text tokens are the chat's markup.
 MEMORY_TOLERANCE, SPEED_TOLERANCE = 0.05, 0.3
 
 
@@ -41,7 +43,7 @@ class Row(NamedTuple):
     predicted: float
     measured: float
     tolerance: float = SPEED_TOLERANCE
-    span: str = ""  # Of all rounds' errors.
+    span: str = ""  # The range of all rounds' errors.
 
     @property
     def error(self) -> float:
@@ -56,7 +58,7 @@ def ask(mesh: Mesh, tokens: int, reply: int) -> Timing:
 
 def compare(settings: Settings, rounds: int, with_image: bool) -> Iterator[Row]:
     flags = settings.model, "--quantization", settings.quantization, "--kv-cache-memory-bytes", POOL
-    # A plan does not count the memory that packing takes.
+    # Pack the weights first, since a plan does not count the memory that packing takes.
     daybreak("serve", *flags, "--prepare-only").check_returncode()
     (result := daybreak("plan", *flags, "--json")).check_returncode()
     predicted = json.loads(result.stdout)
@@ -72,8 +74,8 @@ def compare(settings: Settings, rounds: int, with_image: bool) -> Iterator[Row]:
         yield size("weights", memory["weights"], mapped_weights(worker))
         yield size("whole worker", memory["total"], worker.memory_info().rss)
         for service in mesh.services("vision"):
-            tower = mapped_weights(psutil.Process(service["pid"]))
-            yield size("tower's weights", weights[settings.quantization]["vision"], tower)
+            encoder_bytes = mapped_weights(psutil.Process(service["pid"]))
+            yield size("vision encoder's weights", weights[settings.quantization]["vision"], encoder_bytes)
             if with_image:
                 yield first_token_of_image(mesh, settings)
 
@@ -89,16 +91,16 @@ def mapped_weights(process: psutil.Process) -> int:
 def speeds(mesh: Mesh, settings: Settings) -> Iterator[Row]:
     model, hardware, batch = open_model(settings), measure(None), Settings.max_num_seqs
     timing = ask(mesh, PROMPT, REPLY)
-    # The prompts fit one chunk, so nearly every later step has all the replies.
+    # All the prompts fit in one step, so nearly every later step decodes the full batch.
     with ThreadPoolExecutor(batch) as clients:
         together = list(clients.map(lambda _: ask(mesh, SHORT_PROMPT, SHORT_REPLY), range(batch)))
 
     phases = make_plan(settings, model, hardware, Traffic(PROMPT, REPLY)).alone.phases
-    yield Row("prefill, tokens a second", phases["prefill"].tokens_per_second, PROMPT / timing.first_token)
-    yield Row("decode, tokens a second", phases["decode"].tokens_per_second, timing.decode_rate)
+    yield Row("prefill, tokens per second", phases["prefill"].tokens_per_second, PROMPT / timing.first_token)
+    yield Row("decode, tokens per second", phases["decode"].tokens_per_second, timing.decode_rate)
     step = next(Planner(settings, model, hardware).workers(1)).decode(batch, SHORT_PROMPT + SHORT_REPLY / 2)
     rate = batch * statistics.median(each.decode_rate for each in together)
-    yield Row(f"decode of {batch} at once, tokens a second", batch / step.seconds, rate)
+    yield Row(f"decode of {batch} at once, tokens per second", batch / step.seconds, rate)
 
 
 def first_token_of_image(mesh: Mesh, settings: Settings) -> Row:

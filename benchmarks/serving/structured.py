@@ -1,6 +1,13 @@
-"""Replies under JSON schemas: their validity, their cost in speed, and whether one outlives its worker.
+"""Measures the validity and the speed cost of structured output under JSON schemas.
 
-python -m benchmarks.serving.structured [--model MODEL] [--replies 200] [--together 8]
+    python -m benchmarks.serving.structured [--model MODEL] [--replies 200] [--together 8]
+
+Replies of up to 128 tokens are sampled at temperature 1, --together at a time, under eight schemas. Those
+that finish are checked with `jsonschema`. After each group, unconstrained replies with the same prompts and
+lengths are timed. Both times include prefill, and the first includes compiling the grammars.
+
+The run also times a mesh's first request with a grammar, and checks that a structured reply is unchanged when
+its decode worker is killed half-way.
 """
 
 import argparse
@@ -33,7 +40,7 @@ MAX_TOKENS = 128
 
 
 def question(name: str) -> list[daybreak.Message]:
-    """Shorter than a block, so that no run gains from the prefix cache."""
+    """Return a schema's chat. It is shorter than a block, so that no run gains from the prefix cache."""
     return [{"role": "system", "content": "Answer in JSON."}, {"role": "user", "content": QUESTIONS[name]}]
 
 
@@ -46,7 +53,7 @@ def is_valid(text: str, name: str) -> bool:
 
 
 def compare(client: daybreak.Client, replies: int, together: int) -> None:
-    """Each group of guided replies is followed by free ones with the same prompts and lengths."""
+    """Time each group of structured replies, then free ones with the same prompts and lengths."""
     seconds, outcomes, tokens = Counter[str](), Counter[str](), 0
 
     def run(kind: str, group: list[tuple[str, dict[str, Any]]]) -> list[daybreak.Reply]:
@@ -63,22 +70,25 @@ def compare(client: daybreak.Client, replies: int, together: int) -> None:
             options = [
                 each | {"seed": s, "max_tokens": MAX_TOKENS} for each, s in zip(formats, seeds, strict=True)
             ]
-            guided = run("guided", list(zip(names, options, strict=True)))
-            options = [{"seed": r.seed, "max_tokens": len(r.token_ids), "ignore_eos": True} for r in guided]
+            structured = run("structured", list(zip(names, options, strict=True)))
+            options = [
+                {"seed": r.seed, "max_tokens": len(r.token_ids), "ignore_eos": True} for r in structured
+            ]
             run("free", list(zip(names, options, strict=True)))
-            for name, reply in zip(names, guided, strict=True):
+            for name, reply in zip(names, structured, strict=True):
                 tokens += len(reply.token_ids)
                 is_cut = reply.finish_reason == "length"
                 outcomes["cut" if is_cut else "valid" if is_valid(reply.text, name) else "INVALID"] += 1
-    guided_rate, free_rate = tokens / seconds["guided"], tokens / seconds["free"]
+    structured_rate, free_rate = tokens / seconds["structured"], tokens / seconds["free"]
     print(
-        f"{together} at a time: {dict(outcomes)}; {tokens} tokens at {guided_rate:.1f}/s guided and "
-        f"{free_rate:.1f}/s free, a cost of {1 - guided_rate / free_rate:.1%}",
+        f"{together} at a time: {dict(outcomes)}; {tokens} tokens at {structured_rate:.1f}/s structured and "
+        f"{free_rate:.1f}/s free, a cost of {1 - structured_rate / free_rate:.1%}",
         flush=True,
     )
 
 
 def survives_its_worker(mesh: Mesh, client: daybreak.Client) -> bool:
+    """Kill the decode worker during a structured reply, and return whether the tokens are unchanged."""
     schema = {"type": "array", "items": {"type": "string", "maxLength": 20}, "minItems": 20, "maxItems": 20}
     options: Any = {"output_format": {"json_schema": schema}, "temperature": 1, "seed": 0}
     expected, deltas = client.chat(question("colours"), **options), []
@@ -101,7 +111,9 @@ def main() -> None:
     with Mesh(args.model, echo=False) as mesh, daybreak.Client(mesh.grpc_address) as client:
         start = time.perf_counter()
         client.chat(question("colours"), max_tokens=4, output_format={"regex": "[a-z ]+"})
-        print(f"The first guided request, which loads the vocabulary: {time.perf_counter() - start:.1f} s")
+        print(
+            f"The first structured request, which loads the vocabulary: {time.perf_counter() - start:.1f} s"
+        )
         client.chat(question("colours"), n=args.together, max_tokens=8)
         compare(client, args.replies, args.together)
         print(f"Unchanged when its decode worker is killed half-way: {survives_its_worker(mesh, client)}")

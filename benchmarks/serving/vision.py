@@ -1,8 +1,10 @@
-"""Time to the first token about one 512 x 512 picture: the mesh, transformers, and any other servers.
+"""Compares the time to first token for one 512 x 512 image with transformers and other servers.
 
     python -m benchmarks.serving.vision [PEER_URL ...] [--model MODEL] [--rounds 3]
 
-Each round has a new picture, which the model's own preprocessing enlarges and cuts into tiles.
+Daybreak runs in its default w8a8, transformers in float32, and each peer is an OpenAI-compatible server. Each
+round has a new image, which the model's image processor enlarges and cuts into tiles. Figures are medians
+over the rounds.
 """
 
 import argparse
@@ -22,8 +24,8 @@ from testkit.mesh.processes import SMOLVLM, Mesh
 QUESTION = "Describe this picture."
 
 
-def ask_server(http: httpx.Client, picture: Image.Image) -> float:
-    return timed(http, messages=chat_about(picture, QUESTION, "auto"), max_tokens=1).total
+def ask_server(http: httpx.Client, image: Image.Image) -> float:
+    return timed(http, messages=chat_about(image, QUESTION, "auto"), max_tokens=1).total
 
 
 def main() -> None:
@@ -39,9 +41,9 @@ def main() -> None:
         add_generation_prompt=True,
     )
 
-    def ask_transformers(picture: Image.Image) -> float:
+    def ask_transformers(image: Image.Image) -> float:
         start = time.perf_counter()
-        network.generate(**processor(text=text, images=[picture], return_tensors="pt"), max_new_tokens=1)
+        network.generate(**processor(text=text, images=[image], return_tensors="pt"), max_new_tokens=1)
         return time.perf_counter() - start
 
     with Mesh(args.model, echo=False) as mesh:
@@ -51,8 +53,8 @@ def main() -> None:
         }
         rounds = []
         for _ in range(args.rounds):
-            picture = draw_colours(time.time_ns(), (512, 512))  # A peer may have cached an earlier run's.
-            rounds.append({name: ask(picture) for name, ask in runners.items()})
+            image = draw_colours(time.time_ns(), (512, 512))  # New, so that no peer has it cached.
+            rounds.append({name: ask(image) for name, ask in runners.items()})
     for name in runners:
         seconds = statistics.median(each[name] for each in rounds)
         share = statistics.median(each["daybreak"] / each[name] for each in rounds)

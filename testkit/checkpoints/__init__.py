@@ -1,6 +1,8 @@
-"""Small random checkpoints in the published formats.
+"""Writes small random checkpoints in the published formats.
 
-No tensor is left at 0 or 1, so a skipped norm, bias, gate or clamp moves the logits.
+No tensor is left at 0 or 1, so a skipped norm, bias, gate or clamp changes the logits. `write_checkpoint`
+picks the family's writer: `decoders`, `hybrids`, `kimi`, `qwen`, or else `plain`. `common` holds their
+tokenizer.
 """
 
 from importlib import import_module
@@ -17,7 +19,7 @@ WRITERS = {"decoders": decoders.FAMILIES, "kimi": kimi.ARCHITECTURES, "hybrids":
 
 
 def is_plain(family):
-    """Whether it has no writer of its own, as a dense decoder needs none."""
+    """Return whether the family has no writer of its own, and is written as a generic dense decoder."""
     return not any(family in families for families in WRITERS.values())
 
 
@@ -26,9 +28,10 @@ def is_dense(family):
 
 
 def write_checkpoint(family, folder, seed=0, **options):
+    """Write a family's random checkpoint and return its folder. `options` go to the family's writer."""
     folder = Path(folder)
     folder.mkdir(parents=True, exist_ok=True)
     name = next((name for name, families in WRITERS.items() if family in families), "plain")
-    # Only now, since most import transformers, which takes seconds.
+    # Imported on demand, since most writers import transformers, which takes seconds.
     import_module(f"{__name__}.{name}").write(family, folder, seed, **options)
     return folder

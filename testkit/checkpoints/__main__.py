@@ -1,4 +1,4 @@
-"""Write a random checkpoint, as the benchmarks need one."""
+"""Writes a random checkpoint of a family to a folder."""
 
 import argparse
 

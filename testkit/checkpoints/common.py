@@ -1,4 +1,4 @@
-"""What all the writers share. One byte of text is one token."""
+"""Provides the helpers that checkpoint writers share, and a tokenizer with one token per byte."""
 
 import json
 
@@ -10,16 +10,17 @@ SPECIALS = [
     "<image>", "<fake_token_around_image>", "<global-img>", "<end_of_utterance>",
     *(f"<row_{row}_col_{column}>" for row in range(1, 7) for column in range(1, 7)),
 ]  # fmt: skip
-TOKEN_ID = {spelling: 256 + index for index, spelling in enumerate(SPECIALS)}
+TOKEN_ID = {token: 256 + index for index, token in enumerate(SPECIALS)}
 NAMED_TOKENS = {f"{name}_token": f"<|{name}|>" for name in ("pad", "bos", "eos")}
-NAMED_IDS = {f"{key}_id": TOKEN_ID[spelling] for key, spelling in NAMED_TOKENS.items()}
+NAMED_IDS = {f"{key}_id": TOKEN_ID[token] for key, token in NAMED_TOKENS.items()}
 CHAT_TEMPLATE = (
     "<|bos|>{% for m in messages %}<|{{ m.role }}|>"
     "{% if m.content is string %}{{ m.content }}{% else %}{% for part in m.content %}"
     "{% if part.type == 'text' %}{{ part.text }}{% else %}<image>{% endif %}{% endfor %}{% endif %}"
     "<|eos|>{% endfor %}{% if add_generation_prompt %}<|assistant|>{% endif %}"
 )
-# The hybrid families frame an image instead of tiling it. Its placeholder keeps the same id.
+# The hybrid families put start and end tokens around an image, and use no tiles. The placeholder keeps its
+# id.
 MEDIA_TOKENS = {
     "image": "<|image|>", "image_start": "<|begin_of_image|>", "image_end": "<|end_of_image|>",
     "video": "<|video|>", "video_start": "<|begin_of_video|>", "video_end": "<|end_of_video|>",
@@ -41,13 +42,16 @@ def write_json(path, value):
 
 
 def write_tokenizer(folder, media_tokens=()):
-    """`media_tokens` begin with an image's placeholder, and the tokens before and after it."""
+    """Write the tokenizer, the chat template and the generation config.
+
+    The first three `media_tokens` are an image's placeholder and the tokens before and after it.
+    """
     specials, template = SPECIALS, CHAT_TEMPLATE
     if media_tokens:
         image, start, end, *_ = media_tokens
         specials = [*SPECIALS[: SPECIALS.index("<image>")], *media_tokens]
         template = template.replace("<image>", start + image + end)
-    # Ids 0-255 are the bytes, in the printable spelling that byte-level BPE gives them.
+    # Ids 0-255 are the bytes, as the printable characters that byte-level BPE uses for them.
     alphabet = set(pre_tokenizers.ByteLevel.alphabet())
     stand_ins = iter(sorted(c for c in alphabet if ord(c) > 255))
     pieces = [chr(b) if chr(b) in alphabet else next(stand_ins) for b in range(256)] + specials

@@ -1,4 +1,4 @@
-"""Random checkpoints of Llama and its near relatives."""
+"""Writes random checkpoints of Llama and closely related families."""
 
 import zlib
 
@@ -16,7 +16,7 @@ from testkit.checkpoints.common import (
 )
 
 HIDDEN, MLP, HEADS, KV_HEADS, HEAD, LAYERS, EXPERTS = 128, 192, 4, 2, 32, 2, 8
-TOWER, TOWER_MLP, TILE, PATCH, MERGE = 96, 160, 64, 8, 4
+VISION, VISION_MLP, TILE, PATCH, MERGE = 96, 160, 64, 8, 4
 DECODER = dict(
     vocab_size=VOCAB_SIZE, hidden_size=HIDDEN, intermediate_size=MLP, num_hidden_layers=LAYERS,
     num_attention_heads=HEADS, num_key_value_heads=KV_HEADS, hidden_act="silu", rms_norm_eps=1e-5,
@@ -94,7 +94,7 @@ def granitemoe():
 
 def idefics3():
     vision = {
-        "hidden_size": TOWER, "intermediate_size": TOWER_MLP, "num_hidden_layers": 2,
+        "hidden_size": VISION, "intermediate_size": VISION_MLP, "num_hidden_layers": 2,
         "num_attention_heads": 4,
         "image_size": TILE, "patch_size": PATCH, "hidden_act": "gelu_pytorch_tanh", "layer_norm_eps": 1e-6,
     }  # fmt: skip
@@ -104,23 +104,25 @@ def idefics3():
         "image_token_id": TOKEN_ID["<image>"], "text_config": DECODER | {"model_type": "llama"},
         "vision_config": vision, "pad_token_id": TOKEN_ID["<|pad|>"],
     }  # fmt: skip
-    block = weights(layer_norm1=(TOWER,), layer_norm2=(TOWER,))
-    block |= under("self_attn", {f"{part}_proj.weight": (TOWER, TOWER) for part in ("q", "k", "v", "out")})
-    block |= under("mlp", weights(fc1=(TOWER_MLP, TOWER), fc2=(TOWER, TOWER_MLP)))
-    tower = (
-        weights(post_layernorm=(TOWER,)) | under("encoder.layers.0", block) | under("encoder.layers.1", block)
+    block = weights(layer_norm1=(VISION,), layer_norm2=(VISION,))
+    block |= under("self_attn", {f"{part}_proj.weight": (VISION, VISION) for part in ("q", "k", "v", "out")})
+    block |= under("mlp", weights(fc1=(VISION_MLP, VISION), fc2=(VISION, VISION_MLP)))
+    encoder = (
+        weights(post_layernorm=(VISION,))
+        | under("encoder.layers.0", block)
+        | under("encoder.layers.1", block)
     )
-    tower = with_biases(tower | {"embeddings.patch_embedding.weight": (TOWER, 3, PATCH, PATCH)})
-    tower["embeddings.position_embedding.weight"] = ((TILE // PATCH) ** 2, TOWER)
-    shapes = under("text_model", decoder_shapes(DENSE)) | under("vision_model", tower)
-    shapes["connector.modality_projection.proj.weight"] = (HIDDEN, TOWER * MERGE**2)
+    encoder = with_biases(encoder | {"embeddings.patch_embedding.weight": (VISION, 3, PATCH, PATCH)})
+    encoder["embeddings.position_embedding.weight"] = ((TILE // PATCH) ** 2, VISION)
+    shapes = under("text_model", decoder_shapes(DENSE)) | under("vision_model", encoder)
+    shapes["connector.modality_projection.proj.weight"] = (HIDDEN, VISION * MERGE**2)
     return config, under("model", shapes) | HEAD_SHAPE
 
 
 FAMILIES = {make.__name__: make for make in (llama, granitemoe, idefics3, qwen2, qwen3, qwen3_moe)}
 
 
-def draw(name, shape, seed):
+def random_weight(name, shape, seed):
     random = np.random.default_rng([seed, zlib.crc32(name.encode())])
     if name.endswith("bias"):
         return random.normal(0, 0.1, shape)
@@ -145,7 +147,7 @@ def write_image_settings(folder):
 
 
 def with_real_heads(family, config, shapes):
-    """As many channels in a head as the published models have. The hidden size stays."""
+    """Return the config and the shapes with the published head size. The hidden size is unchanged."""
     size = 64 if family in ("granitemoe", "idefics3") else 128
     text = config.get("text_config", config)
     config = config | (
@@ -161,8 +163,9 @@ def with_real_heads(family, config, shapes):
 def write(family, folder, seed, real_heads=False):
     config, shapes = with_real_heads(family, *FAMILIES[family]()) if real_heads else FAMILIES[family]()
     write_json(folder / "config.json", config | {"model_type": family, "dtype": "float32"})
-    tensors = {name: draw(name, shape, seed).astype(np.float32) for name, shape in shapes.items()}
-    if family == "qwen2":  # Its table is its head too, and must give logits of a usual size.
+    tensors = {name: random_weight(name, shape, seed).astype(np.float32) for name, shape in shapes.items()}
+    # Its embedding table is also its output head, so it is scaled to give logits of a usual size.
+    if family == "qwen2":
         tensors["model.embed_tokens.weight"] /= 4
     save_file(tensors, folder / "model.safetensors", metadata={"format": "pt"})
     write_tokenizer(folder)

@@ -1,4 +1,4 @@
-"""Random checkpoints of the hybrid families that transformers implements, under their published names."""
+"""Writes random checkpoints of transformers' hybrid families, with the published tensor names."""
 
 import re
 import zlib
@@ -61,7 +61,7 @@ def make_config(family: str, s: Size):
             "moe_renormalize": True, "moe_router_activation_func": "sigmoid", "routed_scaling_factor": 2.446,
             "linear_attn_config": kda | {"kda_layers": [1, 2, 3, 5, 6, 7], "full_attn_layers": [4, 8]},
         }  # fmt: skip
-    # A key scores exactly 0 when ReLU silences every indexer head: 32 heads keep such ties away.
+    # A key scores exactly 0 when ReLU zeroes every indexer head. With 32 heads, such ties do not occur.
     text |= {
         "max_position_embeddings": MILLION, "index_n_heads": 32, "index_head_dim": 128,
         "index_topk": s.index_topk, "n_routed_experts": 16, "num_experts_per_tok": 4, "n_shared_experts": 1,
@@ -76,7 +76,7 @@ def make_config(family: str, s: Size):
             "num_hidden_layers": 4 if s.hidden < 1024 else 8, "n_group": 4, "topk_group": 2,
             "rms_norm_eps": 1e-6, "rope_theta": 10000.0, "rope_scaling": yarn,
         }  # fmt: skip
-    # transformers can share a selection only with the very next layer, hence the adjacent 7 and 8.
+    # transformers can share a top-k selection only with the very next layer, hence the adjacent 7 and 8.
     layers, sparse = range(9), [3, 7, 8]  # These lists count from 0.
     linear = [i for i in layers if i not in sparse]
     lists = {"kda_layers": linear, "full_attn_layers": sparse}
@@ -121,13 +121,13 @@ def hub_tensors(family: str, name: str, shape: torch.Size):
         yield name, tuple(shape)
 
 
-def draw(name: str, shape: tuple[int, ...], seed: int) -> torch.Tensor:
-    """Draw one tensor from its name and the seed alone, so that both dtypes hold the same model."""
+def random_weight(name: str, shape: tuple[int, ...], seed: int) -> torch.Tensor:
+    """Return a random tensor that depends only on its name and the seed, so all dtypes hold one model."""
     rng = torch.Generator().manual_seed(zlib.crc32(f"{seed}/{name}".encode()))
     x = torch.empty(shape, dtype=torch.float32)
     if name.endswith("A_log"):
         return x.uniform_(-0.7, 0.7, generator=rng)
-    if name.endswith("dt_bias"):  # Channel memories from under one token to many hundreds.
+    if name.endswith("dt_bias"):  # Gives decay times from under one token to many hundreds.
         return x.uniform_(-7.0, 1.0, generator=rng)
     if name.endswith("bias"):
         return x.normal_(0.0, 0.1, generator=rng)
@@ -149,7 +149,7 @@ def write(family, out, seed, size="tiny", dtype="float32", real_heads=False):
     with torch.device("meta"):
         model = getattr(transformers, ARCHITECTURES[family])(transformers.AutoConfig.from_pretrained(out))
     tensors = {
-        name: draw(name, shape, seed).to(
+        name: random_weight(name, shape, seed).to(
             torch.float32 if ALWAYS_FLOAT32.search(name) else getattr(torch, dtype)
         )
         for fused_name, fused in model.state_dict().items()

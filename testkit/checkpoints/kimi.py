@@ -1,4 +1,4 @@
-"""Random Kimi K3 and K3.1 checkpoints. testkit/golden holds independent results for seed 0.
+"""Writes random Kimi K3 and K3.1 checkpoints. testkit/golden holds independent results for seed 0.
 
 Each tensor depends on the seed and its name alone, bit for bit on any machine, so K3.1 is the K3 of
 the same seed plus indexers. Routed experts always lie on the MXFP4 grid, however they are stored.
@@ -43,7 +43,8 @@ INDEX_TOPK = 64
 VIT_LAYERS, VIT, VIT_QKV, VIT_MLP, PATCH, GRID, MERGE = 3, 128, 256, 320, 14, 8, 2
 # Some implementations fix the latent, q/k and index-key norms at 1e-6, others use rms_norm_eps.
 EPS = 1e-6
-# No key sets the vision norms' eps, and opinions reach 2^-7. A residual this large drowns it.
+# No config key sets the vision norms' eps, and implementations use up to 2^-7. A residual this large makes
+# the choice irrelevant.
 VIT_SCALE = 128.0
 E2M1 = np.array([sign * x for sign in (1, -1) for x in (0, 0.5, 1, 1.5, 2, 3, 4, 6)], np.float32)
 MEDIA = {
@@ -182,17 +183,17 @@ def text_shapes(indexed, form):
 def vision_shapes():
     block = weights(norm0=(VIT,), wqkv=(3 * VIT_QKV, VIT), wo=(VIT, VIT_QKV), norm1=(VIT,))
     block |= under("mlp", weights(fc0=(VIT_MLP, VIT), fc1=(VIT, VIT_MLP)))
-    tower = under("patch_embed", weights(proj=(VIT, 3, PATCH, PATCH), pos_emb=(GRID, GRID, VIT)))
-    tower |= under("encoder", weights(final_layernorm=(VIT,)))
+    encoder = under("patch_embed", weights(proj=(VIT, 3, PATCH, PATCH), pos_emb=(GRID, GRID, VIT)))
+    encoder |= under("encoder", weights(final_layernorm=(VIT,)))
     for n in range(VIT_LAYERS):
-        tower |= under(f"encoder.blocks.{n}", block)
+        encoder |= under(f"encoder.blocks.{n}", block)
     merged = MERGE * MERGE * VIT
     projector = {"proj.0.weight": (merged, merged), "proj.2.weight": (HIDDEN, merged)}
-    return under("vision_tower", tower) | under("mm_projector", projector | weights(post_norm=(HIDDEN,)))
+    return under("vision_tower", encoder) | under("mm_projector", projector | weights(post_norm=(HIDDEN,)))
 
 
 def uniform(name, shape, seed, low, high):
-    """Unlike normal draws, these use only operations that IEEE 754 rounds one way everywhere."""
+    """Return uniform random values. Unlike normal ones, they are bit-identical on every machine."""
     rng = np.random.Generator(np.random.PCG64([seed, zlib.crc32(name.encode())]))
     return low + (high - low) * rng.random(shape)
 
@@ -200,7 +201,7 @@ def uniform(name, shape, seed, low, high):
 def bounds(name, shape):
     if name.endswith("A_log"):
         return -0.7, 0.7
-    if name.endswith("dt_bias"):  # Channel memories from under one token to many hundreds.
+    if name.endswith("dt_bias"):  # Gives decay times from under one token to many hundreds.
         return -7.0, 1.0
     if name.endswith("bias"):
         return -0.2, 0.2
@@ -209,7 +210,8 @@ def bounds(name, shape):
     gain = 1.0
     if name.endswith("lm_head.weight"):
         gain = 2.5
-    elif "_res_proj" in name:  # A sharper mix can pick a faint block, whose noise the next norm magnifies.
+    elif "_res_proj" in name:
+        # A sharper softmax could pick a small residual, whose rounding noise the next norm would magnify.
         gain = 0.3
     elif re.search(r"patch_embed|\.(wo|fc1)\.", name):
         gain = VIT_SCALE
@@ -221,8 +223,8 @@ def bounds(name, shape):
     return -limit, limit
 
 
-def draw(name, shape, seed, mxfp4):
-    """Return what the file holds for one weight."""
+def random_weight(name, shape, seed, mxfp4):
+    """Return the stored tensors of one random weight, by name."""
     if ".experts." not in name:
         return {name: uniform(name, shape, seed, *bounds(name, shape)).astype(np.float32)}
     codes = uniform(name, shape, seed, 0, 16).astype(np.uint8)
@@ -237,7 +239,9 @@ def write(family, out, seed, mxfp4=False, long=False, real_heads=False):
     if real_heads:
         form = form._replace(head_dim=128, kv_rank=512)
     shapes = text_shapes(family == "kimi_k31", form) | vision_shapes()
-    tensors = {key: x for name, shape in shapes.items() for key, x in draw(name, shape, seed, mxfp4).items()}
+    tensors = {
+        key: x for name, shape in shapes.items() for key, x in random_weight(name, shape, seed, mxfp4).items()
+    }
     save_file(tensors, out / "model.safetensors", metadata={"format": "pt"})
     write_json(out / "config.json", make_config(family, mxfp4, form))
     write_json(out / "preprocessor_config.json", {"media_proc_cfg": MEDIA})

@@ -1,11 +1,11 @@
-"""Random checkpoints of Qwen3.5. Between them, the four have each layout and each spelling that is found."""
+"""Writes random Qwen3.5 checkpoints. The four types cover every published tensor layout and naming."""
 
 import torch
 import transformers
 from safetensors.torch import save_file
 
 from testkit.checkpoints.common import MEDIA_IDS, NAMED_IDS, VOCAB_SIZE, write_json, write_tokenizer
-from testkit.checkpoints.hybrids import draw, hub_tensors
+from testkit.checkpoints.hybrids import hub_tensors, random_weight
 
 HIDDEN = 128
 ARCHITECTURES = {
@@ -23,7 +23,7 @@ IMAGE_SETTINGS = {
 
 
 def make_config(family, real_heads):
-    # With so low a theta, even the slowest pair shows which axis it turns with.
+    # With so low a theta, even the slowest rotary pair reveals which M-RoPE axis it uses.
     rope = {
         "rope_type": "default", "rope_theta": 500.0, "partial_rotary_factor": 0.25, "mrope_interleaved": True,
         "mrope_section": [11, 11, 10] if real_heads else [4, 2, 2],
@@ -64,18 +64,20 @@ def make_config(family, real_heads):
 
 
 def stored(family, name, shape, seed):
-    """The tensors behind one of transformers' own."""
-    if family == "qwen3_5_moe_text":  # As it is saved after being loaded from a model with a tower.
+    """Return the random stored tensors, by name, for one of transformers' in-memory parameters."""
+    # These are the names that it gets when it is saved from a model with a vision encoder.
+    if family == "qwen3_5_moe_text":
         name = name.replace("model.", "model.language_model.")
     if ".experts." in name:
-        parts = {part: draw(part, size, seed) for part, size in hub_tensors(family, name, shape)}
+        parts = {part: random_weight(part, size, seed) for part, size in hub_tensors(family, name, shape)}
         return {name: torch.cat(list(parts.values())).view(shape)} if family == "qwen3_5_moe" else parts
-    x = draw(name, tuple(shape), seed)
+    x = random_weight(name, tuple(shape), seed)
     if family == "qwen3_5" and name.endswith("model.norm.weight"):
-        x[::2] *= -1  # Or its tied head would give nearly all the probability to the token that it has read.
+        x[::2] *= -1  # Otherwise the tied head would give nearly all the probability to the input token.
     if name.endswith("norm.weight") and "linear_attn" not in name and "visual" not in name:
         return {name: x - 1}
-    if family == "qwen3_5" and "embed_tokens" in name:  # It is the head too, and must give usual logits.
+    # The table is also the output head, so it is scaled to give logits of a usual size.
+    if family == "qwen3_5" and "embed_tokens" in name:
         return {name: x / 4}
     return {name: x * (0.3 if "out_proj" in name else 10 if "pos_embed" in name else 1)}
 
@@ -85,7 +87,7 @@ def write(family, folder, seed, real_heads=False):
     write_json(folder / "config.json", header | make_config(family, real_heads))
     with torch.device("meta"):
         model = getattr(transformers, ARCHITECTURES[family])(transformers.AutoConfig.from_pretrained(folder))
-    tensors = {"mtp.fc.weight": draw("mtp.fc.weight", (HIDDEN, 2 * HIDDEN), seed)}
+    tensors = {"mtp.fc.weight": random_weight("mtp.fc.weight", (HIDDEN, 2 * HIDDEN), seed)}
     for name, tensor in model.named_parameters():  # This leaves a tied head out.
         tensors |= stored(family, name, tensor.shape, seed)
     save_file(tensors, folder / "model.safetensors", metadata={"format": "pt"})

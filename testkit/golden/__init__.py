@@ -1,4 +1,7 @@
-"""Results of independent implementations on the random Kimi checkpoints. Each file names its source."""
+"""Holds the results of independent implementations on the random Kimi checkpoints.
+
+Each JSON file names its source. `kimi` is a reference implementation that is checked against them.
+"""
 
 import hashlib
 import json

@@ -1,9 +1,9 @@
-"""Kimi K3.1 in plain torch, with none of the engine's code, as a model's maker might write it.
-
-It writes a golden file for `daybreak verify` by the documented format alone. A test holds it to the
-results of llama.cpp and mlx-vlm beside this file.
+"""Implements Kimi K3.1 in plain torch, independently of the engine, as a model's authors might.
 
     python -m testkit.golden.kimi CHECKPOINT OUT.safetensors
+
+It writes a golden file for `daybreak verify`, following only the documented format. A test checks it against
+the results of llama.cpp and mlx-vlm that lie beside this file.
 """
 
 import hashlib
@@ -22,6 +22,8 @@ VISION_EPS = torch.finfo(torch.float32).eps
 
 
 class Kimi:
+    """Runs Kimi K3.1's forward pass, and records every module's input and output in `points`."""
+
     def __init__(self, folder):
         self.weights, self.points = load_file(folder / "model.safetensors"), {}
         config = json.loads((folder / "config.json").read_text())
@@ -51,16 +53,16 @@ class Kimi:
     def moe(self, name, layer, x):
         p = self.linear(f"{name}.gate", x).sigmoid()
         biased = p + self.weights[f"{name}.gate.e_score_correction_bias"]
-        chosen = biased.topk(self.text["num_experts_per_token"]).indices
-        shares = F.normalize(p.gather(1, chosen), p=1) * self.text["routed_scaling_factor"]
+        topk_ids = biased.topk(self.text["num_experts_per_token"]).indices
+        topk_weights = F.normalize(p.gather(1, topk_ids), p=1) * self.text["routed_scaling_factor"]
         narrow = self.linear(f"{name}.routed_expert_down_proj", x)
         total = torch.zeros_like(narrow)
         for expert in range(p.shape[1]):
             gate, down, up = (self.weights[f"{name}.experts.{expert}.w{n}.weight"].T for n in (1, 2, 3))
-            share = (shares * (chosen == expert)).sum(1, keepdim=True)
-            total += share * (self.situ(narrow @ gate, narrow @ up) @ down)
+            expert_weight = (topk_weights * (topk_ids == expert)).sum(1, keepdim=True)
+            total += expert_weight * (self.situ(narrow @ gate, narrow @ up) @ down)
         self.keep(point := f"layers.{layer}.experts", narrow, total)
-        self.points |= {f"{point}.chosen": chosen, f"{point}.shares": shares}
+        self.points |= {f"{point}.chosen": topk_ids, f"{point}.shares": topk_weights}
         wide = self.linear(f"{name}.routed_expert_up_proj", self.norm(f"{name}.routed_expert_norm", total))
         return wide + self.mlp(f"{name}.shared_experts", x)
 
@@ -69,8 +71,8 @@ class Kimi:
         heads, size = settings["num_heads"], settings["head_dim"]
 
         def convolved(part):
-            y, taps = self.linear(f"{name}.{part}_proj", x), self.weights[f"{name}.{part}_conv1d.weight"]
-            y = F.conv1d(F.pad(y.T, (taps.shape[2] - 1, 0)), taps, groups=len(taps)).T
+            y, kernel = self.linear(f"{name}.{part}_proj", x), self.weights[f"{name}.{part}_conv1d.weight"]
+            y = F.conv1d(F.pad(y.T, (kernel.shape[2] - 1, 0)), kernel, groups=len(kernel)).T
             return F.silu(y).unflatten(1, (heads, size))
 
         q, k, v = map(convolved, "qkv")
@@ -123,17 +125,17 @@ class Kimi:
         normed = F.rms_norm(parts, parts.shape[2:], self.weights[f"{name}_res_norm.weight"], self.eps)
         return ((normed @ self.weights[f"{name}_res_proj.weight"].T).softmax(1) * parts).sum(1)
 
-    def tower(self, picture):
-        """Its rows are the patches in reading order. The picture is too small to be scaled."""
+    def encode_image(self, image):
+        """Return an image's embeddings, with patches in reading order. The image must need no scaling."""
         patch, heads = self.vision["patch_size"], self.vision["vt_num_attention_heads"]
-        pixels = torch.tensor(np.array(picture)).permute(2, 0, 1) / 255
-        pixels = F.pad(pixels, (0, -picture.width % (2 * patch), 0, -picture.height % (2 * patch))) * 2 - 1
+        pixels = torch.tensor(np.array(image)).permute(2, 0, 1) / 255
+        pixels = F.pad(pixels, (0, -image.width % (2 * patch), 0, -image.height % (2 * patch))) * 2 - 1
         grid = F.conv2d(pixels, self.weights["vision_tower.patch_embed.proj.weight"], stride=patch)
         table = self.weights["vision_tower.patch_embed.pos_emb.weight"].permute(2, 0, 1)
         x = (grid + F.interpolate(table[None], grid.shape[1:], mode="bilinear")[0]).flatten(1).T
         (rows, columns), pairs = grid.shape[1:], self.vision["qkv_hidden_size"] // heads // 4
-        places = torch.cartesian_prod(torch.arange(rows), torch.arange(columns)).flip(1)
-        angles = (places[:, None] * 10000 ** (-torch.arange(pairs)[:, None] / pairs)).flatten(1)
+        positions = torch.cartesian_prod(torch.arange(rows), torch.arange(columns)).flip(1)
+        angles = (positions[:, None] * 10000 ** (-torch.arange(pairs)[:, None] / pairs)).flatten(1)
         turns = torch.polar(torch.ones(()), angles)[:, None]
         for number in range(self.vision["vt_num_hidden_layers"]):
             name = f"vision_tower.encoder.blocks.{number}"
@@ -151,13 +153,13 @@ class Kimi:
         x = self.linear("mm_projector.proj.2", F.gelu(self.linear("mm_projector.proj.0", merged)))
         return self.norm("mm_projector.post_norm", x, self.vision["projector_ln_eps"])
 
-    def __call__(self, tokens, picture=None):
+    def __call__(self, tokens, image=None):
         root, tokens = "language_model.model", torch.tensor(tokens)
         bank, running = [], self.weights[f"{root}.embed_tokens.weight"][tokens]
-        if picture:
-            places = (tokens == self.placeholder).nonzero()[:, 0]
-            running[places] = self.points["image_embeddings"] = self.tower(picture)
-            self.points |= {"image": torch.tensor(np.array(picture)), "image_positions": places}
+        if image:
+            positions = (tokens == self.placeholder).nonzero()[:, 0]
+            running[positions] = self.points["image_embeddings"] = self.encode_image(image)
+            self.points |= {"image": torch.tensor(np.array(image)), "image_positions": positions}
         for layer in range(self.text["num_hidden_layers"]):
             name = f"{root}.layers.{layer}"
             x = self.norm(f"{name}.input_layernorm", self.mix(f"{name}.self_attention", [*bank, running]))

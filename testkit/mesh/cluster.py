@@ -1,4 +1,4 @@
-"""A mesh of real processes, any of which can be killed, frozen, cut off or drained."""
+"""Runs a mesh of real processes, any of which can be killed, frozen, cut off or drained."""
 
 import asyncio
 import contextlib
@@ -17,16 +17,17 @@ from daybreak_cli.launcher.service import encode_settings
 from daybreak_core.key_file import hash_key
 from daybreak_core.mesh.addresses import spare_port
 from daybreak_core.settings import Settings
-from testkit.mesh.proxy import Link
+from testkit.mesh.proxy import TcpProxy
 from testkit.metrics import metric
 
 ROOT = Path(__file__).parents[2]
 STAGES = ("encode", "prefill", "hand-over", "decode")
-# The first is the admin's. The second is another tenant's, which shares no cached state with it.
+# KEY is the admin's. OTHER_KEY belongs to another tenant, so the two share no cached state.
 KEY, OTHER_KEY = "first-key", "second-key"
 
 
 async def eventually(check, seconds=90):
+    """Await `check` until it returns a true value, and return that value."""
     async with asyncio.timeout(seconds):
         while not (value := await check()):  # noqa: ASYNC110
             await asyncio.sleep(0.05)
@@ -35,22 +36,26 @@ async def eventually(check, seconds=90):
 
 @dataclass(eq=False)
 class Service:
+    """Holds one service's process, and the proxies that its connections pass through."""
+
     role: str
     settings: Settings
     process: subprocess.Popen
-    to_redis: Link
-    # Its peers call it through the first, and a gateway's clients through the second.
-    inbound: list[Link]
+    to_redis: TcpProxy
+    # Peers call the service through the first proxy, and a gateway's clients through the second.
+    inbound: list[TcpProxy]
 
     def end(self):
         self.process.kill()
         self.process.wait()
         self.process.stdin.close()
-        for link in (self.to_redis, *self.inbound):
-            link.close()
+        for proxy in (self.to_redis, *self.inbound):
+            proxy.close()
 
 
 class Cluster:
+    """Runs a Redis and `roles[role]` services of each role, and injects faults into them."""
+
     def __init__(self, model, folder, roles, *, toy=False, step_seconds=0.004, **settings):
         self.folder, self._roles = folder, roles
         self._arguments = ("toy" if toy else "real", str(step_seconds), str(folder))
@@ -86,7 +91,7 @@ class Cluster:
         return [service for service in self.services if service.role == role]
 
     def client(self, key=KEY, first=0):
-        """It begins with the gateway numbered `first`."""
+        """Return a client for the gateways from index `first` on, which it tries in order."""
         addresses = [f"127.0.0.1:{gateway.inbound[1].port}" for gateway in self.of("gateway")[first:]]
         return daybreak.AsyncClient(addresses, api_key=key, timeout=120)
 
@@ -109,7 +114,7 @@ class Cluster:
             self.services += [await self._start(role) for _ in range(count - len(self.of(role)))]
 
     async def restore(self):
-        """Wait until every gateway reaches every service."""
+        """Replace dead services, and wait until every gateway sees every service as ready."""
         await self.replace_the_dead()
 
         async def is_whole():
@@ -129,22 +134,23 @@ class Cluster:
         await eventually(is_idle, 30)
 
     def arm(self, stage, how=""):
+        """Make the next service that reaches `stage` of a request stop there, so that `fault` can hit it."""
         (self.folder / stage).write_text(how)
 
     @contextlib.asynccontextmanager
     async def fault(self, target, kind):
-        """Strike once a request has reached the armed stage. Leaving the block repairs the mesh."""
+        """Inject a fault once a request has reached the armed stage, and repair the mesh on exit."""
         async with asyncio.timeout(60):
             while not (tripped := next(self.folder.glob("tripped-*"), None)):  # noqa: ASYNC110
                 await asyncio.sleep(0.005)
         if target == "redis":
-            process, links = self._redis_process(), [service.to_redis for service in self.services]
+            process, proxies = self._redis_process(), [service.to_redis for service in self.services]
         else:
             victim = await self._victim(target, int(tripped.name.rpartition("-")[2]))
-            process, links = psutil.Process(victim.process.pid), [victim.to_redis, *victim.inbound]
+            process, proxies = psutil.Process(victim.process.pid), [victim.to_redis, *victim.inbound]
         if kind == "cut":
-            for link in links:
-                link.cut()
+            for proxy in proxies:
+                proxy.cut()
         else:
             process.send_signal(
                 {"kill": signal.SIGKILL, "freeze": signal.SIGSTOP, "drain": signal.SIGTERM}[kind]
@@ -153,8 +159,8 @@ class Cluster:
         try:
             yield
         finally:
-            for link in links:
-                link.mend()
+            for proxy in proxies:
+                proxy.mend()
             if kind == "freeze":
                 process.resume()
         if target == "redis":
@@ -167,7 +173,10 @@ class Cluster:
         await self.restore()
 
     async def _victim(self, role, pid):
-        """The one that has reached the stage, or else the busiest. A client's gateway is the first."""
+        """Return the service of `role` that reached the armed stage, or else the busiest one.
+
+        For gateways, return the first, which is the one that clients use.
+        """
         if role == "gateway":
             return self.of(role)[0]
         load = {
@@ -181,8 +190,8 @@ class Cluster:
     async def _start(self, role):
         login, _, redis_port = self.redis.url.rpartition(":")
         port, http_port, grpc_port = (spare_port("127.0.0.1", "--port") for _ in range(3))
-        to_redis = await Link(int(redis_port)).open()
-        inbound = [await Link(target).open() for target in (port, grpc_port)]
+        to_redis = await TcpProxy(int(redis_port)).open()
+        inbound = [await TcpProxy(target).open() for target in (port, grpc_port)]
         settings = replace(
             self._settings,
             role=role,

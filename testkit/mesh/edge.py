@@ -1,4 +1,4 @@
-"""An edge behind an uplink, and a cloud that has Redis. The edge has a gateway for each route."""
+"""Runs a mesh in two network namespaces: an edge behind an uplink, and a cloud that has Redis."""
 
 import httpx
 
@@ -10,7 +10,10 @@ DECODE_PORT = 7000
 
 
 class Edge(Hosts):
-    """The thread that enters it is at the edge."""
+    """Runs an edge-and-cloud mesh, with one gateway at the edge for each --route.
+
+    `start` moves the calling thread into the edge's namespace.
+    """
 
     def __init__(self, model, *worker_flags, cloud_roles=("prefill",), echo=True):
         super().__init__("edge", "cloud")
@@ -27,7 +30,7 @@ class Edge(Hosts):
         self.enter_context(self.visit("edge"))
         for role in self._cloud_roles:
             self.add("cloud", role, "--listen", "0.0.0.0:0", *self._worker_flags)
-        # With one thread, it computes about half as fast as the cloud.
+        # With one thread, the edge's worker computes about half as fast as the cloud's.
         self.add("edge", "decode", "--listen", f"0.0.0.0:{DECODE_PORT}", "--threads", 1, *self._worker_flags)
         self.gateways = {}
         for route, port in PORTS.items():

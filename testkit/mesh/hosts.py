@@ -1,4 +1,4 @@
-"""Hosts made of network namespaces, which share only a switch. It needs root and iproute2."""
+"""Simulates hosts with network namespaces that share only a switch. It needs root and iproute2."""
 
 import contextlib
 import ctypes
@@ -20,7 +20,7 @@ needs_namespaces = pytest.mark.skipif(
 
 
 class Hosts(contextlib.ExitStack):
-    """The switch is a host too. Whatever is started through this ends with it."""
+    """Creates the named hosts and one called "switch". On exit, it ends all that was started on them."""
 
     def __init__(self, *names):
         super().__init__()
@@ -44,7 +44,7 @@ class Hosts(contextlib.ExitStack):
         return self
 
     def inside(self, name):
-        """The prefix that runs a command on a host."""
+        """Return the command prefix that runs a command on a host."""
         return ("ip", "netns", "exec", self._spaces[name])
 
     def run(self, name, command):
@@ -54,7 +54,7 @@ class Hosts(contextlib.ExitStack):
         return self.enter_context(Server(*arguments, command=(*self.inside(name), *COMMAND), **options))
 
     def start_redis(self, name):
-        """Its URL."""
+        """Start a Redis on a host, and return its URL."""
         options = ("--bind", self.address[name], "--requirepass", "password", "--save", "")
         folder = self.enter_context(tempfile.TemporaryDirectory())
         command = [*self.inside(name), find_server(), *options]
@@ -65,7 +65,7 @@ class Hosts(contextlib.ExitStack):
 
     @contextlib.contextmanager
     def visit(self, name):
-        """The sockets that this thread opens meanwhile, and the threads that it starts, are on that host."""
+        """Move this thread to a host during the block, with the sockets and threads that it then creates."""
 
         def enter(file):
             assert ctypes.CDLL(None).setns(file.fileno(), CLONE_NEWNET) == 0
@@ -78,13 +78,13 @@ class Hosts(contextlib.ExitStack):
                 enter(home)
 
     def limit(self, name, megabits):
-        """The host's link, in both directions."""
+        """Limit the bandwidth of a host's link, in both directions."""
         shape = f"root tbf rate {megabits}mbit burst {max(megabits, 32)}kb latency 50ms"
         self.run("switch", f"tc qdisc replace dev to-{name} {shape}")
         self.run(name, f"tc qdisc replace dev eth0 {shape}")
 
     def cut(self, name):
-        """Its packets vanish, and nothing tells either end."""
+        """Disconnect a host silently: its packets are dropped, and neither end is told."""
         self.run("switch", f"ip link set to-{name} nomaster")
 
     def mend(self, name):

@@ -21,17 +21,18 @@ GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
 
 
 def environment(**extra):
+    """Return this process's environment without Daybreak's variables, and with `extra`."""
     return {name: value for name, value in os.environ.items() if not name.startswith("DAYBREAK_")} | extra
 
 
 def daybreak(*arguments, command=COMMAND, **options):
-    """Run a command that ends by itself."""
+    """Run a `daybreak` command that exits by itself, and return the completed process."""
     line = [*map(str, (*command, *arguments))]
     return subprocess.run(line, env=environment(), capture_output=True, text=True, timeout=120, **options)
 
 
 def eventually(check, seconds=30):
-    """Return the first true value of `check`."""
+    """Call `check` until it returns a true value, and return that value."""
     deadline = time.monotonic() + seconds
     while not (value := check()):
         assert time.monotonic() < deadline, f"Still {value!r} after {seconds} s."
@@ -49,7 +50,7 @@ def alive(processes):
 
 
 class Server:
-    """One `daybreak serve`, in a folder of its own that is also its TMPDIR."""
+    """Runs one `daybreak serve`, in a working folder of its own that is also its TMPDIR."""
 
     def __init__(self, *arguments, command=COMMAND, echo=True, **variables):
         self._echo = echo
@@ -57,8 +58,8 @@ class Server:
         self._log = Path(self._root.name) / "log"
         self.folder = Path(self._root.name) / "work"
         self.folder.mkdir()
-        # The package names are common words, and a user's own files must not shadow them.
-        (self.folder / "engine.py").write_text("raise SystemExit('The working folder is on the path.')")
+        # Some package names are common words, and a user's own files must not shadow them.
+        (self.folder / "gateway.py").write_text("raise SystemExit('The working folder is on the path.')")
         with self._log.open("wb") as log:
             self.process = subprocess.Popen(
                 [*map(str, (*command, "serve", *arguments))],
@@ -104,11 +105,11 @@ class Server:
 
 
 class Mesh(Server):
-    """The whole mesh on free ports. Entering it waits until it is ready."""
+    """Runs a whole mesh on free ports. Entering the context waits until the mesh is ready."""
 
     def __init__(self, *arguments, api_key=None, **options):
         variables = {"DAYBREAK_API_KEY": api_key} if api_key else {}
-        # All of these have --port 0, so with one state folder each would inherit the last one's promotions.
+        # Every mesh has --port 0, so with a shared state folder each would inherit earlier promotions.
         self._state = tempfile.TemporaryDirectory(prefix="daybreak-state-")
         if "--redis" not in arguments:
             variables["XDG_STATE_HOME"] = self._state.name
@@ -134,6 +135,7 @@ class Mesh(Server):
         return [service for service in services if role in (None, service["role"])]
 
     def total(self, counter, role=None):
+        """Return the sum of a status counter over all services, or over those of one role."""
         return sum(service.get(counter, 0) for service in self.services(role))
 
     def wait_until_idle(self):

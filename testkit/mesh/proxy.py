@@ -1,16 +1,16 @@
-"""A link that can be cut as a network's is: nothing passes, and nobody is told."""
+"""Implements a TCP proxy that can simulate a network partition."""
 
 import asyncio
 import contextlib
 
 
-class Link:
-    """Forwards a loopback port to another."""
+class TcpProxy:
+    """Forwards a loopback port to another. While it is cut, no data passes and neither end is told."""
 
     def __init__(self, target):
         self._target = target
-        self._whole = asyncio.Event()
-        self._whole.set()
+        self._connected = asyncio.Event()
+        self._connected.set()
         self._connections = set()
 
     async def open(self):
@@ -19,10 +19,10 @@ class Link:
         return self
 
     def cut(self):
-        self._whole.clear()
+        self._connected.clear()
 
     def mend(self):
-        self._whole.set()
+        self._connected.set()
 
     def close(self):
         self._server.close()
@@ -32,7 +32,7 @@ class Link:
     async def _connect(self, reader, writer):
         self._connections.add(task := asyncio.current_task())
         with contextlib.suppress(OSError, asyncio.CancelledError), contextlib.closing(writer):
-            await self._whole.wait()
+            await self._connected.wait()
             far_reader, far_writer = await asyncio.open_connection("127.0.0.1", self._target)
             with contextlib.closing(far_writer):
                 await asyncio.gather(self._pump(reader, far_writer), self._pump(far_reader, writer))
@@ -41,8 +41,8 @@ class Link:
     async def _pump(self, reader, writer):
         with contextlib.suppress(OSError):
             while data := await reader.read(1 << 20):
-                await self._whole.wait()
+                await self._connected.wait()
                 writer.write(data)
                 await writer.drain()
-        await self._whole.wait()
+        await self._connected.wait()
         writer.close()

@@ -1,4 +1,4 @@
-"""Damaged weights, a steady load, and the rollout command, for tests and the benchmark."""
+"""Provides damaged weights, a steady load and the rollout command, for tests and the benchmark."""
 
 import itertools
 import json
@@ -16,7 +16,7 @@ WORKERS = ("--served-model-name", NAME, "--prefill", 0, "--threads", 1, "--kv-ca
 
 
 def damaged(folder, target, change):
-    """A copy in which `change` has been given each tensor's name and values."""
+    """Copy a checkpoint to `target`, with each tensor replaced by `change(name, values)`."""
     shutil.copytree(folder, target)
     tensors = load_file(target / "model.safetensors")
     save_file({name: change(name, values) for name, values in tensors.items()}, target / "model.safetensors")
@@ -24,12 +24,12 @@ def damaged(folder, target, change):
 
 
 def scrambled(part):
-    """The rows of those matrices are out of order, as after a faulty conversion."""
+    """Return a `change` that shifts the rows of matrices whose names contain `part`, like a bad export."""
     return lambda name, values: values.roll(1, 0) if part in name and values.ndim == 2 else values
 
 
 class Load:
-    """Chats of three streamed turns, one after another on each thread."""
+    """Streams chats of three turns without a break, and records the revision that served each turn."""
 
     def __init__(self, mesh, clients=2):
         self._mesh, self._numbers, self._stop = mesh, itertools.count(), threading.Event()
@@ -49,6 +49,7 @@ class Load:
 
     @property
     def turns(self):
+        """The number of turns that each revision has served."""
         return Counter(revision for chat in list(self.chats) for revision in chat)
 
     def _run(self):

@@ -1,4 +1,4 @@
-"""Seeded requests of every kind, and what must be the same in any two answers to one."""
+"""Generates seeded requests of every kind, and collects the parts of a reply that must be reproducible."""
 
 import io
 
@@ -7,7 +7,7 @@ from PIL import Image
 import daybreak
 
 WORDS = ("dawn", "river", "stone", "über", "日本", "cloud", "field", "lamp", "42", "north")
-# No reply is long enough to complete it, so every fault finds its grammar half-way.
+# No reply is long enough to complete this schema, so every fault hits a grammar that is part-way through.
 SCHEMA = {"type": "array", "minItems": 50, "items": {"enum": [*WORDS, 7, {"a": [None]}]}}
 
 
@@ -22,7 +22,7 @@ def picture(rng, detail="auto"):
 
 
 def draw_request(rng, number, schemas=True):
-    """Arguments of `chat`. Neighbouring numbers differ in kind, so any few cover them all."""
+    """Return random arguments for `chat`. Consecutive numbers differ in kind, so a few cover all kinds."""
     request = {
         "messages": words(rng, rng.randint(20, 50)),
         "images": [picture(rng)] if number % 3 == 0 else [],
@@ -45,7 +45,7 @@ def draw_request(rng, number, schemas=True):
 
 
 async def answer(client, request):
-    """Each choice's text, tokens and log-probabilities, and the counts. No delta may skip or repeat."""
+    """Stream a chat, and return its choices and token counts. Assert that no delta skips or repeats."""
     deltas, lengths = [], [0] * request["n"]
     async for delta in client.chat_stream(**request):
         assert delta.offset == lengths[delta.index]
