@@ -55,7 +55,7 @@ class Part(NamedTuple):
 class ReplyGrammar:
     """Builds the grammar that constrains one output.
 
-    `lark` is the top-level grammar. It refers to the sub-grammar `parts[N]` as `@partN`.
+    `lark` is the top-level grammar. It refers to `constraints[N]` as `@partN`.
     """
 
     def __init__(
