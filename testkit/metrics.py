@@ -1,10 +1,10 @@
-"""Reading what a service gives Prometheus."""
+"""Reads values from the text that a service exposes to Prometheus."""
 
 from prometheus_client.parser import text_string_to_metric_families
 
 
 def metric(text, name, **labels):
-    """The sum of the series of that name, without its prefix, that have those labels. There must be one."""
+    """Return the sum of the series `daybreak_<name>` that have these labels. Fail if there is none."""
     values = [
         sample.value
         for family in text_string_to_metric_families(text)

@@ -1,4 +1,4 @@
-"""One log format for every process. A record that is about a request carries its trace's id."""
+"""Configures logging, as text or JSON, for every process. A record about a request has its trace id."""
 
 import json
 import logging
@@ -7,18 +7,23 @@ from datetime import UTC, datetime
 
 from daybreak_core.settings import LogFormat
 
-# It has a record for each request, which would crowd a terminal.
+# This logger has a record for each request. That would crowd a terminal, so only the JSON format shows them.
 REQUEST_LOG = "gateway.requests"
 CHATTY_LIBRARIES = ("asyncio", "filelock", "grpc", "httpcore", "httpx", "httpx2", "PIL", "redis")
-# They warn of each retry of an export, and quote each malformed header of a client's.
-CHATTIER_LIBRARIES = ("opentelemetry.exporter", "opentelemetry.trace.span")
+# These show only errors. They warn on each retry of an export, and quote each malformed trace header.
+CHATTIER_LIBRARIES = (
+    "opentelemetry.exporter.otlp.proto.grpc.exporter",
+    "opentelemetry.exporter.otlp.proto.http.trace_exporter",
+    "opentelemetry.trace.span",
+)
 
 
 def configure_logging(role: str, form: LogFormat = "text") -> None:
+    """Send this process's log to standard error, labelled with `role`. Call it before importing gRPC."""
     # gRPC's core reads this when it is imported. Otherwise it prints a line whenever a peer stops.
     os.environ.setdefault("GRPC_VERBOSITY", "ERROR")
     handler = logging.StreamHandler()
-    handler.setFormatter(_Json(role) if form == "json" else _Text(role))
+    handler.setFormatter(_JsonFormatter(role) if form == "json" else _TextFormatter(role))
     logging.basicConfig(level=logging.INFO, handlers=[handler], force=True)
     logging.captureWarnings(form == "json")
     logging.getLogger(REQUEST_LOG).setLevel(logging.INFO if form == "json" else logging.WARNING)
@@ -29,11 +34,11 @@ def configure_logging(role: str, form: LogFormat = "text") -> None:
 
 
 def logs_json() -> bool:
-    """Whether a program reads standard error, which then has no place for a progress bar."""
-    return any(isinstance(handler.formatter, _Json) for handler in logging.getLogger().handlers)
+    """Return whether the log is JSON, in which case standard error must not get a progress bar."""
+    return any(isinstance(handler.formatter, _JsonFormatter) for handler in logging.getLogger().handlers)
 
 
-class _Text(logging.Formatter):
+class _TextFormatter(logging.Formatter):
     def __init__(self, role: str) -> None:
         super().__init__(f"%(asctime)s %(levelname)-7s {role}[{os.getpid()}] %(message)s", "%H:%M:%S")
 
@@ -42,7 +47,7 @@ class _Text(logging.Formatter):
         return f"{line} trace_id={ids['trace_id']}" if ids else line
 
 
-class _Json(logging.Formatter):
+class _JsonFormatter(logging.Formatter):
     def __init__(self, role: str) -> None:
         super().__init__()
         self._role = role
@@ -65,7 +70,8 @@ class _Json(logging.Formatter):
 
 
 def _current_ids() -> dict[str, str]:
-    from opentelemetry import trace  # Slow to import, and of no use to the client commands.
+    """Return the ids of the current trace and span, or an empty dict outside a span."""
+    from opentelemetry import trace  # Slow to import, and most commands never log.
 
     span = trace.get_current_span().get_span_context()
     return {"trace_id": f"{span.trace_id:032x}", "span_id": f"{span.span_id:016x}"} if span.is_valid else {}

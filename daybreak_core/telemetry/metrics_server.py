@@ -1,6 +1,6 @@
-"""`--metrics-port`: plain HTTP with no authentication, for Prometheus and for probes.
+"""Serves `--metrics-port`: `/metrics`, `/health` and `/ready`, over plain HTTP with no authentication.
 
-It has threads of its own, so it answers from the start, while weights are downloaded and loaded.
+The server has its own threads, so it answers from the start, while the weights are downloaded and loaded.
 """
 
 import asyncio
@@ -10,21 +10,20 @@ import socket
 import threading
 from collections.abc import Callable, Coroutine
 from http import HTTPStatus
-from http.server import BaseHTTPRequestHandler
 from socketserver import ThreadingTCPServer
 from typing import Any, TypeVar
 
-from prometheus_client import Metric
+from prometheus_client import Metric, MetricsHandler
 
 from daybreak_core.mesh.addresses import check_port, is_loopback, join_address, split_address
 from daybreak_core.mesh.allowed_hosts import HOST_REFUSAL, AllowedHosts
 from daybreak_core.mesh.node import Node
 from daybreak_core.settings import Settings
-from daybreak_core.telemetry.metrics import CONTENT_TYPE, exposition
+from daybreak_core.telemetry.metrics import registry_of
 
 logger = logging.getLogger(__name__)
 
-# For a client's request, and for the event loop's answer.
+# The longest wait for a client to send its request, and for the service's event loop to answer.
 TIMEOUT_SECONDS = 10.0
 MAX_CONNECTIONS = 128
 
@@ -32,6 +31,8 @@ T = TypeVar("T")
 
 
 class MetricsPort(ThreadingTCPServer):
+    """Serves the metrics port on daemon threads, from construction until the process exits."""
+
     allow_reuse_address = daemon_threads = True
     request_queue_size = socket.SOMAXCONN
 
@@ -41,38 +42,37 @@ class MetricsPort(ThreadingTCPServer):
         port = check_port(host, settings.metrics_port, "--metrics-port")
         self.address_family, _, _, _, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
         super().__init__(address, _Handler)  # type: ignore[arg-type]
-        # Of a host that only holds ranks, and so has no member to ask.
+        # Set on a host that only runs ranks of a remote worker. It has no member to ask, and counts as ready.
         self.holds_ranks = False
         self._nodes: list[Node] = []
         self._loop: asyncio.AbstractEventLoop | None = None
-        self._hosts = AllowedHosts(settings)
+        self.allowed_hosts = AllowedHosts(settings)
         # The open connections, oldest first, each with whether its request has arrived.
         self._connections: dict[socket.socket, bool] = {}
         self._connections_lock = threading.Lock()
-        threading.Thread(target=self._accept, name="metrics", daemon=True).start()
+        threading.Thread(target=self.serve_forever, name="metrics", daemon=True).start()
         if not is_loopback(host):
             logger.info("Anyone who can reach %s may read the metrics.", join_address(host, port))
 
     def watch(self, nodes: list[Node]) -> None:
-        """Call it on the event loop. The list may grow."""
+        """Report on these nodes from now on. Call it on their event loop. The list may grow later."""
         self._nodes, self._loop = nodes, asyncio.get_running_loop()
 
-    def answer(self, path: str, host: str | None) -> tuple[HTTPStatus, bytes]:
-        try:
-            if path == "/metrics":
-                if not self._hosts.admits(host):
-                    return HTTPStatus.FORBIDDEN, f"{HOST_REFUSAL}\n".encode()
-                return HTTPStatus.OK, exposition(self._ask(self._series) or ())
-            if path == "/health":
-                self._ask(self._accepts_traffic)
-                return HTTPStatus.OK, b"alive\n"
-            if path == "/ready":
-                if self.holds_ranks or self._ask(self._accepts_traffic):
-                    return HTTPStatus.OK, b"ready\n"
-                return HTTPStatus.SERVICE_UNAVAILABLE, b"starting or draining\n"
-        except TimeoutError:
-            return HTTPStatus.SERVICE_UNAVAILABLE, b"the service is stuck\n"
-        return HTTPStatus.NOT_FOUND, b"The routes are /metrics, /health and /ready.\n"
+    def is_ready(self) -> bool:
+        """Return whether every node accepts traffic. Raise TimeoutError if the event loop is stuck."""
+
+        async def accepts_traffic() -> bool:
+            return all(node.accepts_traffic() for node in self._nodes)
+
+        return bool(self._run_on_loop(accepts_traffic)) or self.holds_ranks
+
+    def collect(self) -> list[Metric]:
+        """Return every node's metric families. Raise TimeoutError if the event loop is stuck."""
+
+        async def series() -> list[Metric]:
+            return [family for node in self._nodes for family in await node.series()]
+
+        return self._run_on_loop(series) or []
 
     def verify_request(self, request: Any, client_address: Any) -> bool:
         """Admit every connection. At the limit, close the oldest idle one, so that probes always get in."""
@@ -81,12 +81,12 @@ class MetricsPort(ThreadingTCPServer):
                 oldest = min(self._connections, key=self._connections.__getitem__)
                 del self._connections[oldest]
                 with contextlib.suppress(OSError):
-                    oldest.shutdown(socket.SHUT_RDWR)  # Its thread wakes and ends.
+                    oldest.shutdown(socket.SHUT_RDWR)  # This wakes the connection's thread, which ends.
             self._connections[request] = False
         return True
 
-    def note_request(self, connection: socket.socket) -> None:
-        """Mark a connection as no longer idle."""
+    def on_request(self, connection: socket.socket) -> None:
+        """Record that a connection's request has arrived, so that idle connections are closed before it."""
         with self._connections_lock:
             if connection in self._connections:
                 self._connections[connection] = True
@@ -99,37 +99,45 @@ class MetricsPort(ThreadingTCPServer):
             with self._connections_lock:
                 self._connections.pop(request, None)
 
-    def _accept(self) -> None:
-        """`serve_forever` would wake twice a second."""
-        while True:
-            self.handle_request()
-
-    def _ask(self, question: Callable[[], Coroutine[None, None, T]]) -> T | None:
-        """None until the service has joined the mesh."""
+    def _run_on_loop(self, function: Callable[[], Coroutine[None, None, T]]) -> T | None:
+        """Run `function` on the service's event loop and return its result, or None if no node exists yet."""
         if not (self._nodes and self._loop):
             return None
-        return asyncio.run_coroutine_threadsafe(question(), self._loop).result(TIMEOUT_SECONDS)
-
-    async def _accepts_traffic(self) -> bool:
-        return all(node.accepts_traffic() for node in self._nodes)
-
-    async def _series(self) -> list[Metric]:
-        return [family for node in self._nodes for family in await node.series()]
+        return asyncio.run_coroutine_threadsafe(function(), self._loop).result(TIMEOUT_SECONDS)
 
 
-class _Handler(BaseHTTPRequestHandler):
+class _Handler(MetricsHandler):
+    """Adds the probes' routes and the Host check to prometheus_client's handler for `/metrics`."""
+
     server: MetricsPort
     timeout = TIMEOUT_SECONDS
     server_version, sys_version = "daybreak", ""
 
     def do_GET(self) -> None:
-        self.server.note_request(self.connection)
-        status, body = self.server.answer(self.path.partition("?")[0], self.headers["host"])
+        self.server.on_request(self.connection)
+        path = self.path.partition("?")[0]
+        try:
+            if path == "/metrics" and not self.server.allowed_hosts.admits(self.headers["host"]):
+                self._reply(HTTPStatus.FORBIDDEN, HOST_REFUSAL)
+            elif path == "/metrics":
+                self.registry = registry_of(self.server.collect())
+                super().do_GET()
+            elif path == "/health":
+                self.server.is_ready()  # Any answer shows that the event loop is running.
+                self._reply(HTTPStatus.OK, "alive")
+            elif path == "/ready" and self.server.is_ready():
+                self._reply(HTTPStatus.OK, "ready")
+            elif path == "/ready":
+                self._reply(HTTPStatus.SERVICE_UNAVAILABLE, "starting or draining")
+            else:
+                self._reply(HTTPStatus.NOT_FOUND, "The routes are /metrics, /health and /ready.")
+        except TimeoutError:
+            self._reply(HTTPStatus.SERVICE_UNAVAILABLE, "the service is stuck")
+
+    def _reply(self, status: HTTPStatus, text: str) -> None:
+        body = f"{text}\n".encode()
         self.send_response(status)
-        self.send_header("content-type", CONTENT_TYPE)
+        self.send_header("content-type", "text/plain; charset=utf-8")
         self.send_header("content-length", str(len(body)))
         self.end_headers()
         self.wfile.write(body)
-
-    def log_message(self, format: str, *args: Any) -> None:
-        """Probes would fill the log."""

@@ -1,9 +1,11 @@
-"""OpenTelemetry for one service: its tracer, its exporter, and how a trace crosses a call.
+"""Sets up OpenTelemetry for one service, and propagates a trace across calls between services.
 
-No span holds a prompt, a reply, a key or an error's message, which may quote any of them.
+No span may hold a prompt, a reply, an API key, or an error's message, which could quote any of them.
 """
 
 import contextlib
+import logging
+import os
 import threading
 import time
 from collections.abc import Iterator, Mapping
@@ -13,18 +15,25 @@ import grpc
 from opentelemetry import context, trace
 from opentelemetry.context import Context
 from opentelemetry.sdk.resources import OTELResourceDetector, Resource
-from opentelemetry.sdk.trace import SpanProcessor, TracerProvider, sampling
+from opentelemetry.sdk.trace import SpanLimits, SpanProcessor, TracerProvider, sampling
 from opentelemetry.sdk.trace.export import BatchSpanProcessor, SpanExporter
 from opentelemetry.trace import Span, SpanKind, StatusCode
 from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
 from opentelemetry.util.types import Attributes
 
-from daybreak_core.errors import SetupError
-from daybreak_core.telemetry.otel_variables import check_variables, compression, export_protocol, tls_texts
+from daybreak_core.telemetry.otel_variables import (
+    check_variables,
+    export_protocol,
+    otlp_setting,
+    read_tls_files,
+    redact,
+)
+
+logger = logging.getLogger(__name__)
 
 ERROR_TYPE = "error.type"
-# What W3C asks to be passed on. A client's longer one could overfill the headers of calls to workers.
-MOST_STATE_CHARACTERS = 512
+# The length that W3C asks to be propagated. A longer `tracestate` could overflow a worker call's metadata.
+MAX_TRACESTATE_LENGTH = 512
 
 _COMPRESSIONS = {
     "none": grpc.Compression.NoCompression,
@@ -35,38 +44,43 @@ _W3C = TraceContextTextMapPropagator()
 
 
 class Tracing:
-    """Not the global provider, since a process may be several members."""
+    """Owns one service's tracer provider and span exporter.
+
+    It does not use the global provider, since one process may run several members of the mesh.
+    """
 
     def __init__(self, role: str, member: str, zone: str) -> None:
-        facts = {"service.name": f"daybreak-{role}", "service.instance.id": member, "daybreak.role": role}
-        facts |= {"daybreak.zone": zone} if zone else {}
+        attributes = {
+            "service.name": f"daybreak-{role}",
+            "service.instance.id": member,
+            "daybreak.role": role,
+        }
+        attributes |= {"daybreak.zone": zone} if zone else {}
         check_variables()
-        try:
-            exporter = _exporter()
-            self._provider = TracerProvider(
-                _sampler(role, is_exported=exporter is not None),
-                Resource.create(facts).merge(OTELResourceDetector().detect()),
-                shutdown_on_exit=False,
-            )
-            if exporter:  # Its queue is bounded, and a thread of its own empties it.
-                self.add_processor(BatchSpanProcessor(exporter))
-        except (ValueError, OSError) as error:
-            cause = str(error).rstrip(".")
-            raise SetupError(f"An OTEL_* variable is not valid: {cause}. Correct or unset it.") from error
+        processor = _export_processor()
+        _drop_malformed_limits()
+        self._provider = TracerProvider(
+            _sampler(role, is_exported=processor is not None),
+            Resource.create(attributes).merge(OTELResourceDetector().detect()),
+            shutdown_on_exit=False,
+        )
+        if processor:
+            self.add_processor(processor)
         self.tracer = self._provider.get_tracer("daybreak")
         self._flush = threading.Thread(target=self._provider.shutdown, name="flush", daemon=True)
 
     def add_processor(self, processor: SpanProcessor) -> None:
-        """In a gateway it hears of every span, whether that is exported or not."""
+        """Add a span processor. In a gateway it receives every span, even those that are not exported."""
         self._provider.add_span_processor(processor)
 
     @contextlib.contextmanager
     def span(
         self, name: str, attributes: Attributes = None, kind: SpanKind = SpanKind.INTERNAL
     ) -> Iterator[Span]:
-        """For a worker. It does not become the current span.
+        """Open a worker's span for the block, and mark it as failed if the block raises.
 
-        So every span's parent is the gateway's, and a worker that is killed leaves no orphans.
+        The span does not become the current one. So every worker span's parent is a span of the gateway, and
+        a killed worker leaves no orphan spans.
         """
         span = self.tracer.start_span(name, kind=kind, attributes=attributes)
         try:
@@ -78,29 +92,31 @@ class Tracing:
             span.end()
 
     def close(self) -> None:
-        """Starts to send what is left, and does not wait."""
+        """Start exporting the remaining spans on another thread, without waiting for it."""
         self._flush.start()
 
     def await_closed(self, deadline: float) -> None:
+        """Block until the export that `close` started has ended, or until the monotonic time `deadline`."""
         if self._flush.is_alive():
             self._flush.join(deadline - time.monotonic())
 
 
 def mark_failed(span: Span, kind: str) -> None:
+    """Set the span's status to error, with `kind` as its `error.type`."""
     if span.is_recording():
         span.set_attribute(ERROR_TYPE, kind)
         span.set_status(StatusCode.ERROR)
 
 
 def read_headers(headers: Mapping[str, Any]) -> Context:
-    """The caller's place in its trace. A header that is malformed counts as absent."""
+    """Return the caller's trace context from W3C trace headers. A malformed header counts as absent."""
     parent, state = headers.get("traceparent", ""), headers.get("tracestate", "")
-    carrier = {"traceparent": parent, "tracestate": state if len(state) <= MOST_STATE_CHARACTERS else ""}
+    carrier = {"traceparent": parent, "tracestate": state if len(state) <= MAX_TRACESTATE_LENGTH else ""}
     return _W3C.extract(carrier, Context())
 
 
 def write_headers() -> dict[str, str]:
-    """Those that make a call part of the current span. None outside a request."""
+    """Return the W3C headers that make a call a child of the current span. Outside a span, none."""
     headers: dict[str, str] = {}
     _W3C.inject(headers)
     return headers
@@ -108,7 +124,7 @@ def write_headers() -> dict[str, str]:
 
 @contextlib.contextmanager
 def inside(span: Span) -> Iterator[None]:
-    """Calls, tasks and log records that begin in the block belong to the span."""
+    """Make `span` current, so that calls, tasks and log records that begin in the block belong to it."""
     token = context.attach(trace.set_span_in_context(span))
     try:
         yield
@@ -116,16 +132,39 @@ def inside(span: Span) -> Iterator[None]:
         context.detach(token)
 
 
-def _exporter() -> SpanExporter | None:
-    """The exporters read the other variables themselves."""
+def _drop_malformed_limits() -> None:
+    """Unset the OTEL_*_LIMIT variables if the SDK rejects one, which would else stop the service."""
+    try:
+        SpanLimits()
+    except ValueError as error:
+        logger.warning("Ignoring every OTEL_*_LIMIT, since one is not valid: %s", redact(str(error)))
+        for name in [name for name in os.environ if name.startswith("OTEL_") and name.endswith("_LIMIT")]:
+            del os.environ[name]
+
+
+def _export_processor() -> SpanProcessor | None:
+    """Return the processor that exports spans, or None if export is off or the SDK rejects a variable.
+
+    The processor has a bounded queue and its own thread, so a slow collector never holds up a request.
+    """
     if not (protocol := export_protocol()):
         return None
+    try:
+        return BatchSpanProcessor(_exporter(protocol))
+    except Exception as error:  # The SDK raises several types. Serving matters more than tracing.
+        logger.error("No spans are exported, since an OTEL_* variable is not valid: %s", redact(str(error)))
+        return None
+
+
+def _exporter(protocol: str) -> SpanExporter:
     if protocol == "grpc":
         from opentelemetry.exporter.otlp.proto.grpc import trace_exporter as over_grpc
 
-        # By itself it knows only gzip, and ignores a client's certificate in some combinations.
+        # These two are passed in because this exporter knows no compression but gzip, and ignores the
+        # client's certificate unless the CA's is set at the same level.
         return over_grpc.OTLPSpanExporter(
-            credentials=grpc.ssl_channel_credentials(*tls_texts()), compression=_COMPRESSIONS[compression()]
+            credentials=grpc.ssl_channel_credentials(*read_tls_files()),
+            compression=_COMPRESSIONS.get(otlp_setting("COMPRESSION").lower()),
         )
     from opentelemetry.exporter.otlp.proto.http import trace_exporter as over_http
 
@@ -133,14 +172,17 @@ def _exporter() -> SpanExporter | None:
 
 
 def _sampler(role: str, *, is_exported: bool) -> sampling.Sampler:
-    """The gateway decides for the whole trace, by OTEL_TRACES_SAMPLER, which only a provider can read."""
+    """Return the sampler for a role. The gateway decides for the whole trace, and workers follow it.
+
+    The SDK has no public way to read OTEL_TRACES_SAMPLER, so a throwaway provider reads it.
+    """
     if role != "gateway":
         return sampling.DEFAULT_OFF if is_exported else sampling.ALWAYS_OFF
     return _RecordAll(TracerProvider(shutdown_on_exit=False).sampler if is_exported else sampling.ALWAYS_OFF)
 
 
 class _RecordAll(sampling.Sampler):
-    """What is not exported is still recorded, for the console."""
+    """Wraps a sampler so that spans that it drops are still recorded for the console, but not exported."""
 
     def __init__(self, exported: sampling.Sampler) -> None:
         self._exported = exported

@@ -1,82 +1,78 @@
-"""What the gateway counts of its requests. After the prefix, a name means what it means in vLLM."""
+"""Declares the gateway's Prometheus metrics about requests.
+
+They are exposed together with those from the gateway's status (see `daybreak_core.telemetry.metrics`). A
+metric that vLLM also has means the same here, apart from its prefix.
+"""
 
 from collections import deque
 from collections.abc import Callable, Iterator
+from functools import partial
 from weakref import WeakValueDictionary
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, Metric
 
 from daybreak_core.telemetry.metrics import (
+    BUCKETS,
     PREEMPTIONS,
     PREFIX,
     QUEUE_TIME,
     RUNNING,
-    SECONDS,
     WAITING,
-    labelled,
+    with_labels,
 )
 from gateway.errors import OverloadedError, ServingError
 
-# A series that begins at 0 shows its first increase. Failures of other codes begin when they come.
+# These label values are exposed at 0 from the start, so that `rate()` sees their first increase. A failure
+# with another code gets its series when it first happens.
+FINISH_REASONS = ("stop", "length", "tool_calls")
+ROUTES = ("split", "local")
 FAILOVER_REASONS = ("worker_lost", "step_failed", "embeddings_lost", "turned_away", "revision_failed")
 FAILURE_REASONS = ("internal", "no_worker", "too_many_failures", "deadline_exceeded")
-REFUSAL_REASONS = ("overloaded", "rate_limit_exceeded")
+REJECTION_REASONS = ("overloaded", "rate_limit_exceeded")
 
 
-class _Group:
+class RevisionMetrics:
+    """Holds the metrics of the requests to one revision of one model.
+
+    They have a registry of their own, so that their series disappear when the revision does.
+    """
+
     def __init__(self) -> None:
         self.registry = CollectorRegistry()
+        counter = partial(Counter, namespace=PREFIX, registry=self.registry)
+        gauge = partial(Gauge, namespace=PREFIX, registry=self.registry)
+        histogram = partial(Histogram, namespace=PREFIX, registry=self.registry, buckets=BUCKETS)
 
-    def _counter(self, name: str, meaning: str, *labels: str) -> Counter:
-        return Counter(name, meaning, labels, PREFIX, registry=self.registry)
-
-    def _counters(self, name: str, meaning: str, label: str, *values: str) -> Counter:
-        counter = self._counter(name, meaning, label)
-        for value in values:
-            counter.labels(value)
-        return counter
-
-    def _gauge(self, name: str, meaning: str) -> Gauge:
-        return Gauge(name, meaning, (), PREFIX, registry=self.registry)
-
-    def _seconds(self, name: str, meaning: str) -> Histogram:
-        return Histogram(name, meaning, (), PREFIX, registry=self.registry, buckets=SECONDS)
-
-
-class RevisionMetrics(_Group):
-    """Of the requests to one revision of one model."""
-
-    def __init__(self) -> None:
-        super().__init__()
-        counter, counters, seconds = self._counter, self._counters, self._seconds
-        self.first_token = seconds("time_to_first_token_seconds", "From arrival to a choice's first token.")
-        self.token_gap = seconds("inter_token_latency_seconds", "Between a choice's deltas.")
-        self.latency = seconds("e2e_request_latency_seconds", "From arrival to a choice's end.")
-        self.queue_time = seconds(*QUEUE_TIME)
-        self.prompt_tokens = counter("prompt_tokens", "Prompt tokens of requests.")
-        self.cached_tokens = counter("prefix_cache_hits", "Prompt tokens found cached.")
-        self.generated_tokens = counter("generation_tokens", "Tokens of replies.")
-        self.finished = counters(
-            "request_success",
-            "Choices that were completed.",
-            "finished_reason",
-            "stop",
-            "length",
-            "tool_calls",
+        self.first_token = histogram(
+            "time_to_first_token_seconds", "Time from arrival to a choice's first token."
         )
-        self.routes = counters("routes", "Attempts, by who computed the prompt.", "route", "split", "local")
-        self.migrations = counter("migrations", "Replies moved off a worker that drains.")
+        self.token_gap = histogram("inter_token_latency_seconds", "Time between a choice's deltas.")
+        self.latency = histogram("e2e_request_latency_seconds", "Time from arrival to a choice's end.")
+        self.queue_time = histogram(*QUEUE_TIME)
+        self.prompt_tokens = counter("prompt_tokens", "Prompt tokens of requests.")
+        self.cached_tokens = counter("prefix_cache_hits", "Prompt tokens found in the prefix cache.")
+        self.generated_tokens = counter("generation_tokens", "Generated tokens.")
+        self.finished = counter("request_success", "Choices that were completed.", ["finished_reason"])
+        self.routes = counter("routes", "Attempts, by whether a prefill worker ran the prompt.", ["route"])
+        self.migrations = counter("migrations", "Replies moved off a draining worker.")
         self.resumptions = counter("resumptions", "Streams that were resumed here.")
         self.preemptions = counter(*PREEMPTIONS)
-        self._failures = counters(
-            "request_failure", "Sound requests that failed.", "reason", *FAILURE_REASONS
-        )
-        self._failovers = counters("failovers", "Attempts made again.", "reason", *FAILOVER_REASONS)
+        self._failures = counter("request_failure", "Valid requests that failed.", ["reason"])
+        self._failovers = counter("failovers", "Attempts that were retried.", ["reason"])
         self._retries = counter("retries", "Failovers, whatever their reason.")
-        self._open = self._gauge(*RUNNING), self._gauge("num_requests_in_flight", "Requests being answered.")
-        self._waiting = self._gauge(*WAITING)
+        self._open = gauge(*RUNNING), gauge("num_requests_in_flight", "Requests being answered.")
+        self._waiting = gauge(*WAITING)
+        for metric, label_values in (
+            (self.finished, FINISH_REASONS),
+            (self.routes, ROUTES),
+            (self._failures, FAILURE_REASONS),
+            (self._failovers, FAILOVER_REASONS),
+        ):
+            for value in label_values:
+                metric.labels(value)
 
     def watch(self, *, open_requests: Callable[[], int], waiting: Callable[[], int]) -> None:
+        """Set the functions that each scrape calls for the numbers of open and of waiting requests."""
         for gauge in self._open:
             gauge.set_function(open_requests)
         self._waiting.set_function(waiting)
@@ -86,37 +82,47 @@ class RevisionMetrics(_Group):
         self._retries.inc()
 
     def note_failure(self, error: Exception) -> None:
+        """Count a failed request by its error code, or as "internal" if the error has none."""
         self._failures.labels((isinstance(error, ServingError) and error.code) or "internal").inc()
 
 
-class Metrics(_Group):
+class Metrics:
+    """Holds a gateway's own metrics and those of each revision, and collects them all for a scrape."""
+
     def __init__(self, own_model: str) -> None:
-        super().__init__()
-        self._own_model = own_model
-        self._refusals = self._counter("refusals", "Answers with a retry hint.", "model_name", "reason")
-        for reason in REFUSAL_REASONS:
-            self._refusals.labels(own_model, reason)
-        self.key_file_broken = self._gauge("api_keys_file_broken", "1 while --api-keys-file cannot be used.")
-        self.promotion_save_failing = self._gauge(
+        self._own_model, self._registry = own_model, CollectorRegistry()
+        counter = partial(Counter, namespace=PREFIX, registry=self._registry)
+        gauge = partial(Gauge, namespace=PREFIX, registry=self._registry)
+
+        self._rejections = counter(
+            "refusals", "Requests rejected with a retry hint.", ["model_name", "reason"]
+        )
+        for reason in REJECTION_REASONS:
+            self._rejections.labels(own_model, reason)
+        self.key_file_broken = gauge("api_keys_file_broken", "1 while --api-keys-file cannot be used.")
+        self.promotion_save_failing = gauge(
             "promotion_save_failing", "1 while a copy of the stable revisions cannot be saved."
         )
         self._revisions = WeakValueDictionary[tuple[str, str], RevisionMetrics]()
-        self._unserved = deque[RevisionMetrics](maxlen=16)  # So that they last until a scrape.
+        # Keeps the metrics of revisions that could not be opened alive, so that a scrape sees them.
+        self._unserved = deque[RevisionMetrics](maxlen=16)
 
     def of(self, model_name: str, revision: str) -> RevisionMetrics:
-        """Its series last as long as anything holds it."""
+        """Return a revision's metrics, creating them if needed. They are exposed while referenced."""
         return self._revisions.setdefault((model_name, revision), RevisionMetrics())
 
     def note_refusal(self, error: OverloadedError) -> None:
-        """One that comes before the request is read counts for the gateway's own model."""
-        self._refusals.labels(error.model_name or self._own_model, error.code).inc()
+        """Count a rejected request, under the gateway's own model if the request's model is not known yet."""
+        self._rejections.labels(error.model_name or self._own_model, error.code).inc()
 
     def note_unserved(self, model_name: str, revision: str, error: ServingError) -> None:
-        """A request has failed since its revision could not be opened."""
+        """Count a request that failed because its revision could not be opened."""
         self._unserved.append(metrics := self.of(model_name, revision))
         metrics.note_failure(error)
 
     def collect(self) -> Iterator[Metric]:
-        yield from self.registry.collect()
+        yield from self._registry.collect()
         for (model_name, revision), metrics in list(self._revisions.items()):
-            yield from labelled(metrics.registry.collect(), {"model_name": model_name, "revision": revision})
+            yield from with_labels(
+                metrics.registry.collect(), {"model_name": model_name, "revision": revision}
+            )

@@ -1,4 +1,4 @@
-"""A standard variable is honoured, or ignored with a warning that gives its name and not its value."""
+"""Checks that a standard OTEL_* variable is honoured, or else reported by name and without its value."""
 
 import os
 import time
@@ -51,25 +51,29 @@ def test_what_turns_export_on(monkeypatch, variables, protocol):
     [
         ("OTEL_TRACES_EXPORTER", "zipkin"),
         ("OTEL_PROPAGATORS", "tracecontext,b3"),
-        ("OTEL_TRACES_SAMPLER", "sometimes"),
+        ("OTEL_TRACES_SAMPLER", "Sometimes"),
         ("OTEL_TRACES_SAMPLER_ARG", "10"),
         ("OTEL_TRACES_SAMPLER_ARG", "nan"),
         (f"{OTLP}PROTOCOL", "http/json"),
-        (f"{OTLP}ENDPOINT", "127.0.0.1:4319"),
-        (f"{OTLP}TRACES_ENDPOINT", "http://127.0.0.1:port"),
         (f"{OTLP}HEADERS", "Authorization: Bearer key"),
+        (f"{OTLP}TRACES_HEADERS", "a=b,Authorization: Bearer key"),
         (f"{OTLP}TIMEOUT", "10s"),
         (f"{OTLP}COMPRESSION", "zstd"),
         ("OTEL_BSP_SCHEDULE_DELAY", "5s"),
+        ("OTEL_BSP_MAX_QUEUE_SIZE", "-7"),
         ("OTEL_SPAN_EVENT_COUNT_LIMIT", "many"),
     ],
 )
-def test_a_value_that_cannot_be_honoured_is_ignored_with_a_warning(monkeypatch, caplog, name, value):
+@pytest.mark.parametrize("protocol", PROTOCOLS)
+def test_a_malformed_value_is_reported_by_name_and_never_quoted(monkeypatch, caplog, protocol, name, value):
     monkeypatch.setenv("OTEL_TRACES_SAMPLER", "traceidratio")
+    monkeypatch.setenv("OTEL_TRACES_SAMPLER_ARG", "0.5")
+    monkeypatch.setenv(f"{OTLP}PROTOCOL", protocol)
     monkeypatch.setenv(name, value)
     Tracing("gateway", "gateway-1", "").close()
-    assert name in caplog.messages[0] and value not in "".join(caplog.messages)
-    assert export_protocol() == (None if name == f"{OTLP}ENDPOINT" else "http/protobuf")
+    report = "\n".join(caplog.messages)
+    assert name.removeprefix("OTEL_").removeprefix("BSP_").lower() in report.lower()
+    assert value.rpartition(",")[2].lower() not in report.lower()
 
 
 def exported(monkeypatch, collector, variables):
@@ -107,9 +111,9 @@ def test_a_client_certificate_is_shown_over_grpc_and_needs_its_key(monkeypatch, 
 
 
 def test_spans_are_exported_despite_values_that_are_ignored(monkeypatch):
-    monkeypatch.setenv("OTEL_BSP_MAX_EXPORT_BATCH_SIZE", "512")
     variables = {
-        "OTEL_BSP_MAX_QUEUE_SIZE": "8",
+        "OTEL_BSP_MAX_QUEUE_SIZE": "many",
+        "OTEL_SPAN_EVENT_COUNT_LIMIT": "many",
         "OTEL_PROPAGATORS": "tracecontext,b3",
         "OTEL_TRACES_EXPORTER": "zipkin,otlp",
     }
@@ -117,7 +121,16 @@ def test_spans_are_exported_despite_values_that_are_ignored(monkeypatch):
         assert exported(monkeypatch, collector, variables) == ["work"]
 
 
-def test_the_refusal_comes_before_the_model_is_read(monkeypatch, tmp_path):
+@pytest.mark.parametrize(
+    "variables", [{f"{OTLP}HEADERS": "authorization=sword%0Afish"}, {f"{OTLP}ENDPOINT": "swordfish"}]
+)
+def test_a_value_that_fails_only_at_export_is_logged_and_not_quoted(monkeypatch, caplog, variables):
+    with Collector("http/protobuf") as collector:
+        assert exported(monkeypatch, collector, variables | {f"{OTLP}TIMEOUT": "1"}) == []
+    assert "ERROR" in caplog.text and "sword" not in caplog.text
+
+
+def test_an_unreadable_certificate_stops_the_start_before_the_model_is_read(monkeypatch, tmp_path):
     monkeypatch.setenv(f"{OTLP}CERTIFICATE", str(tmp_path / "missing.pem"))
     done = daybreak("serve", tmp_path)
     assert done.returncode == 1 and f"{OTLP}CERTIFICATE" in done.stderr and "Traceback" not in done.stderr
