@@ -1,1 +1,5 @@
-"""The console: a page at `/`, and the state that it draws."""
+"""Implements the web console: a page at `/`, and the state at `/admin/console` that the page shows.
+
+`routes` serves both, with the page's files from `static/`. `state` gathers the data from `members` (each
+service's counters), `timelines` (recent requests) and `history` (the charts).
+"""

@@ -1,4 +1,4 @@
-"""The charts' figures: the last quarter of an hour, in steps of a few seconds."""
+"""Keeps the data of the console's charts: the last 15 minutes, in intervals of a few seconds."""
 
 import bisect
 import itertools
@@ -9,15 +9,17 @@ from dataclasses import dataclass, field
 
 from daybreak_core.chat.messages import Json
 
-STEP_SECONDS = 5
-MOST_STEPS = 180
-MINUTE_STEPS = 60 // STEP_SECONDS
-# Of each latency, for each step. With more requests than that, percentiles come from an even sample.
+INTERVAL_SECONDS = 5
+MAX_INTERVALS = 180
+INTERVALS_PER_MINUTE = 60 // INTERVAL_SECONDS
+# The values kept of each latency in an interval. With more requests, percentiles come from a uniform sample.
 SAMPLE_SIZE = 100
 
 
 @dataclass
-class _Sample:
+class _Reservoir:
+    """Keeps a uniform random sample of at most `SAMPLE_SIZE` of the values that it is given."""
+
     values: list[float] = field(default_factory=list)
     seen: int = 0
 
@@ -27,74 +29,88 @@ class _Sample:
         self.seen += 1
         if len(self.values) < SAMPLE_SIZE:
             self.values.append(value)
-        elif (place := random.randrange(self.seen)) < SAMPLE_SIZE:
-            self.values[place] = value
+        elif (index := random.randrange(self.seen)) < SAMPLE_SIZE:
+            self.values[index] = value
 
 
 @dataclass
-class _Step:
+class _Interval:
+    """Holds the latencies and token counts of one interval, which is one point of each chart."""
+
     number: int
-    first_token: _Sample = field(default_factory=_Sample)
-    per_token: _Sample = field(default_factory=_Sample)
+    first_token: _Reservoir = field(default_factory=_Reservoir)
+    per_token: _Reservoir = field(default_factory=_Reservoir)
     prompt_tokens: int = 0
     cached_tokens: int = 0
     reply_tokens: float = 0
-    figures: Json | None = None  # Kept once the step is over.
+    figures: Json | None = None  # Cached once the interval is over.
 
 
-class History:
-    """Times are seconds on a monotonic clock. It has no timer, so it does nothing in an idle gateway."""
+class ChartHistory:
+    """Accumulates latencies and token counts by interval, for the console's charts.
+
+    Times are seconds on a monotonic clock. There is no timer, so it costs nothing in an idle gateway.
+    """
 
     def __init__(self, now: float) -> None:
-        self._steps = deque([_Step(int(now // STEP_SECONDS))], MOST_STEPS)
+        self._intervals = deque([_Interval(int(now // INTERVAL_SECONDS))], MAX_INTERVALS)
         self._begun_at = now
 
-    def note_request(
+    def record_request(
         self, now: float, first_token: float | None, per_token: float | None, prompt: int, cached: int
     ) -> None:
-        step = self._step(now)
-        step.first_token.add(first_token)
-        step.per_token.add(per_token)
-        step.prompt_tokens += prompt
-        step.cached_tokens += cached
+        """Record a finished request's latencies in seconds, and its numbers of prompt and cached tokens."""
+        interval = self._interval(now)
+        interval.first_token.add(first_token)
+        interval.per_token.add(per_token)
+        interval.prompt_tokens += prompt
+        interval.cached_tokens += cached
 
-    def note_tokens(self, now: float, count: float) -> None:
-        self._step(now).reply_tokens += count
+    def record_tokens(self, now: float, count: float) -> None:
+        """Add `count` generated tokens to the current interval."""
+        self._interval(now).reply_tokens += count
 
     def describe(self, now: float) -> Json:
-        """The points are the steps that are over. They begin with the first traffic, or a minute ago."""
-        self._step(now)
-        *over, current = self._steps
-        for step in over:
-            step.figures = step.figures or _figures([step], STEP_SECONDS)
+        """Return a chart point for each finished interval, and the figures of the last minute.
+
+        The points begin with the first traffic or a minute ago, whichever is earlier.
+        """
+        self._interval(now)
+        *over, current = self._intervals
+        for interval in over:
+            interval.figures = interval.figures or _figures([interval], INTERVAL_SECONDS)
         quiet = len(list(itertools.takewhile(lambda s: not (s.reply_tokens or s.prompt_tokens), over)))
-        points = [step.figures for step in over[min(quiet, max(len(over) - MINUTE_STEPS - 1, 0)) :]]
-        minute = [*over[-MINUTE_STEPS:], current]
-        seconds = now - max(minute[0].number * STEP_SECONDS, self._begun_at)
+        points = [
+            interval.figures for interval in over[min(quiet, max(len(over) - INTERVALS_PER_MINUTE - 1, 0)) :]
+        ]
+        minute = [*over[-INTERVALS_PER_MINUTE:], current]
+        seconds = now - max(minute[0].number * INTERVAL_SECONDS, self._begun_at)
         return {
-            "step": STEP_SECONDS,
-            "points": [{}] * (MINUTE_STEPS + 1 - len(points)) + points,
+            "step": INTERVAL_SECONDS,
+            "points": [{}] * (INTERVALS_PER_MINUTE + 1 - len(points)) + points,
             "minute": _figures(minute, max(seconds, 1)),
         }
 
-    def _step(self, now: float) -> _Step:
-        number = int(now // STEP_SECONDS)
-        first_new = max(self._steps[-1].number + 1, number - MOST_STEPS + 1)
-        self._steps.extend(map(_Step, range(first_new, number + 1)))
-        return self._steps[-1]
+    def _interval(self, now: float) -> _Interval:
+        """Return the interval that contains `now`, after appending any that are missing up to it."""
+        number = int(now // INTERVAL_SECONDS)
+        first_new = max(self._intervals[-1].number + 1, number - MAX_INTERVALS + 1)
+        self._intervals.extend(map(_Interval, range(first_new, number + 1)))
+        return self._intervals[-1]
 
 
-def _figures(steps: Sequence[_Step], seconds: float) -> Json:
-    figures = {"tokens_a_second": sum(step.reply_tokens for step in steps) / seconds}
-    if prompt_tokens := sum(step.prompt_tokens for step in steps):
-        figures["hit_rate"] = sum(step.cached_tokens for step in steps) / prompt_tokens
-    figures |= _percentiles("first_token", [step.first_token for step in steps])
-    figures |= _percentiles("per_token", [step.per_token for step in steps])
+def _figures(intervals: Sequence[_Interval], seconds: float) -> Json:
+    """Return throughput, prefix cache hit rate and latency percentiles over intervals that span `seconds`."""
+    figures = {"tokens_per_second": sum(interval.reply_tokens for interval in intervals) / seconds}
+    if prompt_tokens := sum(interval.prompt_tokens for interval in intervals):
+        figures["hit_rate"] = sum(interval.cached_tokens for interval in intervals) / prompt_tokens
+    figures |= _percentiles("first_token", [interval.first_token for interval in intervals])
+    figures |= _percentiles("per_token", [interval.per_token for interval in intervals])
     return {name: round(value, 5) for name, value in figures.items()}
 
 
-def _percentiles(name: str, samples: Sequence[_Sample]) -> dict[str, float]:
-    """By nearest rank. A value stands for as many requests as its step had for each one that it kept."""
+def _percentiles(name: str, samples: Sequence[_Reservoir]) -> dict[str, float]:
+    """Return the nearest-rank p50 and p95. Each sampled value is weighted by the requests it stands for."""
     weighted = sorted((value, s.seen / len(s.values)) for s in samples for value in s.values)
     if not weighted:
         return {}

@@ -1,4 +1,4 @@
-"""Each member of the mesh, with its counters."""
+"""Fetches the status of each member of the mesh for the console."""
 
 import asyncio
 import time
@@ -8,8 +8,9 @@ from daybreak_core.chat.messages import Json
 from daybreak_core.mesh.membership import Member
 from daybreak_core.mesh.node import Node
 
-# A member that takes longer keeps its last reading, so that it does not hold up the picture.
-PATIENCE_SECONDS = 0.4
+# A member that takes longer to answer is shown with its previous status, so that it does not delay the page.
+STATUS_WAIT_SECONDS = 0.4
+# The fields of a member's Redis record that the console shows.
 FACTS = (
     "id",
     "role",
@@ -25,8 +26,8 @@ FACTS = (
 )
 
 
-class Survey:
-    """Asks only when it is asked, and has at most one call open to each member."""
+class MemberPoller:
+    """Polls the members' status on demand, with at most one call in flight to each member."""
 
     def __init__(self, node: Node) -> None:
         self._node = node
@@ -34,11 +35,12 @@ class Survey:
         self._readings: dict[str, Json] = {}
 
     async def services(self) -> list[Json]:
+        """Return each member's record, together with the latest counters that it has reported."""
         members = self._node.members
         fresh = {m.id: asyncio.create_task(self._read(m)) for m in members.all() if m.id not in self._calls}
         self._calls |= fresh
         if fresh:
-            await asyncio.wait(fresh.values(), timeout=PATIENCE_SECONDS)
+            await asyncio.wait(fresh.values(), timeout=STATUS_WAIT_SECONDS)
         self._readings = {name: reading for name, reading in self._readings.items() if members.find(name)}
         return [
             {name: getattr(member, name) for name in FACTS}

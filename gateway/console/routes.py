@@ -1,4 +1,4 @@
-"""The console's files, which anyone may fetch, and its data, which the app keeps for admins."""
+"""Defines the console's routes: its static files, which need no key, and its data, which is for admins."""
 
 import hashlib
 from importlib.resources import files
@@ -10,7 +10,7 @@ from starlette.exceptions import HTTPException
 from gateway.console.state import ConsoleState
 from gateway.core import Gateway
 
-# Not `mimetypes`, whose answers depend on the host: a browser refuses a module of the wrong type.
+# Not from `mimetypes`, whose answers depend on the host: browsers reject a script of the wrong type.
 MEDIA_TYPES = {".html": "text/html", ".css": "text/css", ".js": "text/javascript", ".svg": "image/svg+xml"}
 POLICY = (
     "default-src 'none'",
@@ -21,7 +21,7 @@ POLICY = (
     "base-uri 'none'",
     "form-action 'none'",
     "frame-ancestors 'none'",
-    # With no policy allowed, the browser refuses every way of turning a string into markup.
+    # With no Trusted Types policy allowed, the browser blocks every way of turning a string into markup.
     "require-trusted-types-for 'script'",
     "trusted-types 'none'",
 )
@@ -29,11 +29,12 @@ HEADERS = {
     "content-security-policy": "; ".join(POLICY),
     "x-content-type-options": "nosniff",
     "referrer-policy": "no-referrer",
-    "cache-control": "no-cache",  # So that an upgrade never mixes old modules with new ones.
+    "cache-control": "no-cache",  # Revalidation keeps an upgrade from mixing old and new scripts.
 }
 
 
 def page_routes() -> APIRouter:
+    """Return the routes that serve the page and its files, with ETags and a strict content security policy."""
     routes = APIRouter()
     folder = files(__package__) / "static"
     contents = {f.name: f.read_bytes() for f in folder.iterdir() if PurePath(f.name).suffix in MEDIA_TYPES}
@@ -51,7 +52,7 @@ def page_routes() -> APIRouter:
 
     @routes.get("/console/{name}")
     async def console_file(name: str, request: Request) -> Response:
-        if name not in contents or name == "index.html":  # Its links are relative to `/`.
+        if name not in contents or name == "index.html":  # The page's links only work from `/`.
             raise HTTPException(404)
         return file_response(name, request)
 
@@ -59,6 +60,7 @@ def page_routes() -> APIRouter:
 
 
 def data_routes(gateway: Gateway) -> APIRouter:
+    """Return the route for `/admin/console`. The caller must restrict it to admin keys."""
     routes, state = APIRouter(), ConsoleState(gateway)
 
     @routes.get("/admin/console")

@@ -1,4 +1,7 @@
-"""Recent requests, as the gateway's spans tell them. Only counts, times, names and error codes are copied."""
+"""Builds a timeline of each recent request from the gateway's spans.
+
+Only counts, times, names and error codes are copied from a span.
+"""
 
 import itertools
 import time
@@ -15,9 +18,10 @@ from daybreak_core.chat.messages import Json
 from daybreak_core.telemetry.tracing import ERROR_TYPE
 from gateway.observability import spans
 
-# Of running requests, of those that have ended, and of those among them that failed or failed over.
-RECENT = 20
-MOST_STEPS = 40
+# How many requests are listed of each kind: running, ended, and ended with a failure or a failover.
+MAX_RECENT = 20
+MAX_STEPS = 40
+# The root span's attributes that a timeline copies, by their names in the timeline.
 FACTS = {
     "request_id": spans.REQUEST_ID,
     "tenant": spans.TENANT,
@@ -33,38 +37,46 @@ FACTS = {
 
 
 @dataclass
-class _Open:
+class _OpenRequest:
+    """Holds a running request's root span, and the child spans that its timeline shows as steps."""
+
     number: int
     root: Span
     steps: list[Span] = field(default_factory=list)
     steps_left_out: int = 0
 
 
-class Timelines(SpanProcessor):
-    """It runs on the event loop, and tells `on_begin` and `on_finish` of each request."""
+class RequestTimelines(SpanProcessor):
+    """Receives the gateway's spans, and keeps the timelines of running and recently ended requests.
+
+    It runs on the event loop. It calls `on_begin` when a request starts, and `on_finish` with the timeline
+    when one ends.
+    """
 
     def __init__(self, on_begin: Callable[[], None], on_finish: Callable[[Json], None]) -> None:
         self._on_begin, self._on_finish = on_begin, on_finish
         self._numbers = itertools.count()
-        # By span id: the open requests, and the request of each open span. Two may share a trace id.
-        self._open: dict[int, _Open] = {}
-        self._owners: dict[int, _Open] = {}
-        self._ended = deque[Json](maxlen=RECENT)
-        self._troubled = deque[Json](maxlen=RECENT)
+        # The open requests by root span id, and the request of each open span by that span's id. Trace ids
+        # would not do, since two requests may share one.
+        self._open: dict[int, _OpenRequest] = {}
+        self._owners: dict[int, _OpenRequest] = {}
+        self._ended = deque[Json](maxlen=MAX_RECENT)
+        self._troubled = deque[Json](maxlen=MAX_RECENT)
 
     @property
     def running(self) -> int:
+        """Return the number of requests that have not ended."""
         return len(self._open)
 
     def on_start(self, span: Span, parent_context: Context | None = None) -> None:
         if span.kind is SpanKind.SERVER:
-            self._open[_id(span)] = self._owners[_id(span)] = _Open(next(self._numbers), span)
+            self._open[_id(span)] = self._owners[_id(span)] = _OpenRequest(next(self._numbers), span)
             self._on_begin()
         elif span.parent and (request := self._owners.get(span.parent.span_id)):
             self._owners[_id(span)] = request
-            if span.name == "attempt":  # Its calls stand for it.
+            if span.name == "attempt":  # An attempt is shown through its worker calls.
                 return
-            if len(request.steps) < MOST_STEPS:
+            if len(request.steps) < MAX_STEPS:
                 request.steps.append(span)
             else:
                 request.steps_left_out += 1
@@ -79,8 +91,8 @@ class Timelines(SpanProcessor):
             self._on_finish(timeline)
 
     def describe(self) -> list[Json]:
-        """The newest first."""
-        running = map(_timeline, itertools.islice(reversed(self._open.values()), RECENT))
+        """Return the timelines of running and recent requests, newest first."""
+        running = map(_timeline, itertools.islice(reversed(self._open.values()), MAX_RECENT))
         by_number = {timeline["id"]: timeline for timeline in (*running, *self._ended, *self._troubled)}
         return [by_number[number] for number in sorted(by_number, reverse=True)]
 
@@ -89,7 +101,7 @@ def _id(span: ReadableSpan) -> int:
     return int(span.context.span_id)
 
 
-def _timeline(request: _Open) -> Json:
+def _timeline(request: _OpenRequest) -> Json:
     root, now = request.root, time.time_ns()
     attributes: Any = root.attributes
     begun = root.start_time or now
@@ -114,10 +126,11 @@ def _timeline(request: _Open) -> Json:
 
 
 def _step(span: Span, origin: int, now: int) -> Json:
+    """Return one step of a timeline, with its start in seconds after `origin`. Arguments are nanoseconds."""
     attributes: Any = span.attributes
     start, end = span.start_time or now, span.end_time or now
     kind = attributes.get(spans.ROLE, span.name)
-    # A decode call opens with its prefill, and until its first token it mostly waits for that.
+    # A decode call starts together with the prefill call, so the time to its first token counts as waiting.
     at_work = start
     if kind == "decode":
         at_work = next((event.timestamp for event in span.events if event.name == "first_token"), end)
@@ -132,5 +145,5 @@ def _step(span: Span, origin: int, now: int) -> Json:
 
 
 def _seconds(start: int, end: int) -> float:
-    """Spans are timed by the wall clock, which may be set back."""
+    """Return the seconds between two nanosecond times, or 0 if the wall clock was set back between them."""
     return round(max(end - start, 0) / 1e9, 4)

@@ -1,4 +1,4 @@
-"""`daybreak bench` against real meshes, one of which guesses tokens."""
+"""Tests `daybreak bench` against real meshes, one of which uses speculative decoding."""
 
 import json
 
@@ -7,7 +7,7 @@ from PIL import Image
 
 from testkit.mesh.processes import daybreak
 
-GUESSING = ("--speculative-config", '{"method": "ngram", "prompt_lookup_min": 1}')
+SPECULATIVE = ("--speculative-config", '{"method": "ngram", "prompt_lookup_min": 1}')
 
 
 @pytest.fixture(scope="module")
@@ -17,13 +17,13 @@ def plain(start_mesh, checkpoint):
 
 
 @pytest.fixture(scope="module")
-def guessing(start_mesh, checkpoint):
-    with start_mesh(checkpoint("llama"), *GUESSING) as mesh:
+def speculative(start_mesh, checkpoint):
+    with start_mesh(checkpoint("llama"), *SPECULATIVE) as mesh:
         yield mesh
 
 
-def test_two_servers_in_turns(plain, guessing, tmp_path):
-    servers = ("--url", f"{plain.url}/v1", "--api-key", "secret", "--against", guessing.url)
+def test_two_servers_in_turns(plain, speculative, tmp_path):
+    servers = ("--url", f"{plain.url}/v1", "--api-key", "secret", "--against", speculative.url)
     work = (
         "--num-prompts",
         3,
@@ -47,10 +47,10 @@ def test_two_servers_in_turns(plain, guessing, tmp_path):
     assert Image.open(tmp_path / "out.png").width > 1000
 
 
-def test_a_guessing_mesh_gives_the_same_reply(plain, guessing):
+def test_a_mesh_with_speculative_decoding_gives_the_same_reply(plain, speculative):
     fields = {"max_tokens": 80, "seed": 1, "logprobs": 1, "logit_bias": {"65": 30, "66": 30}}
-    assert guessing.complete("ABAB", **fields)["choices"] == plain.complete("ABAB", **fields)["choices"]
-    assert 0 < guessing.total("confirmed_tokens") < guessing.total("guessed_tokens")
+    assert speculative.complete("ABAB", **fields)["choices"] == plain.complete("ABAB", **fields)["choices"]
+    assert 0 < speculative.total("confirmed_tokens") < speculative.total("guessed_tokens")
 
 
 @pytest.mark.parametrize(

@@ -1,4 +1,4 @@
-"""Rollouts on real processes under steady load, in which no request may fail."""
+"""Tests rollouts on real processes under steady load, during which no request may fail."""
 
 import contextlib
 import json
@@ -13,13 +13,13 @@ from testkit.mesh.processes import COMMAND, SMOLLM, Server, daybreak, environmen
 from testkit.mesh.rollouts import KEY, NAME, WORKERS, Load, arguments, damaged, roll_out, scrambled
 from tests.gateway.conftest import image_part, png, user
 
-# A loaded machine makes any revision slow.
+# The slowdown limit is out of reach, since a loaded test machine can make any revision look slow.
 QUICK = ("--stage-seconds", 0.5, "--min-requests", 5, "--shares", "30,60", "--max-slowdown", 1000)
 
 
 @contextlib.contextmanager
 def serving(start_mesh, cache, folder, revisions):
-    """A whole mesh, and a `serve --join` for each other revision, which is a folder and flags."""
+    """Run a whole mesh, and a `serve --join` for each of `revisions`, which maps names to arguments."""
     with contextlib.ExitStack() as stack:
         mesh = stack.enter_context(start_mesh(folder, *WORKERS, api_key=KEY))
         joining = (*WORKERS, *cache, "--join", mesh.url, "--api-key", KEY)
@@ -34,7 +34,7 @@ def serving(start_mesh, cache, folder, revisions):
 
 @contextlib.contextmanager
 def under_way(mesh, revision, *options):
-    """A rollout whose first stage lasts until something ends it."""
+    """Start a rollout, and yield its process once it is in a first stage that lasts until interrupted."""
     options = ("--shares", 50, "--stage-seconds", 600, "--json", *options)
     line = map(str, (*COMMAND, *arguments(mesh, revision, *options)))
     with subprocess.Popen([*line], env=environment(), stdout=subprocess.PIPE) as process:
@@ -125,10 +125,10 @@ def test_canaries_that_crash_or_give_nan_and_commands_that_are_killed(
 
 
 @pytest.mark.long
-def test_revisions_share_no_blocks_or_embeddings_and_a_damaged_tower_is_found(
+def test_revisions_share_no_blocks_or_embeddings_and_a_damaged_encoder_is_found(
     start_mesh, cache, checkpoint, tmp_path
 ):
-    """The twin has the very same weights, and a store node offers every block and embedding to all."""
+    """The twin revision has identical weights, and a store node offers every block and embedding to all."""
     folder = checkpoint("idefics3")
     blind = damaged(folder, tmp_path / "blind", scrambled("connector"))
     revisions = {"twin": (folder, "--kv-dir", tmp_path / "kv"), "blind": (blind,)}
@@ -149,7 +149,7 @@ def test_revisions_share_no_blocks_or_embeddings_and_a_damaged_tower_is_found(
         assert ask("twin") == (answer, 0)
         assert mesh.total("kv_hits_memory", "kvstore") + mesh.total("kv_hits_disk", "kvstore") == 0
 
-        # Random weights take little notice of an image, so the default would let this through.
+        # Random weights take little notice of an image, so the default limit would let this through.
         status, report = roll_out(mesh, "blind", *QUICK, "--min-similarity", 0.9)
         verdicts = {check["name"]: check["verdict"] for check in report["checks"]}
         assert (status, verdicts) == (3, {"answers": "pass", "answers on images": "fail"})

@@ -1,4 +1,4 @@
-"""The console in front of a real gateway, whose workers recite a script."""
+"""Drives the console in a browser, against a real gateway with scripted workers."""
 
 import asyncio
 import contextlib
@@ -27,8 +27,8 @@ pytestmark = pytest.mark.operations
 
 MARKUP = '<img src=x onerror="document.title=1"><script>document.title=1</script><b>&amp;</b> [a](//x)'
 LOST = "ERR_CONNECTION|ERR_EMPTY|ERR_INCOMPLETE"
-# What a paste or a drop of a file gives a page.
-HAND_OVER = """(target, [kind, name, type, bytes]) => {
+# A script that dispatches the event of a file being pasted or dropped.
+DISPATCH_FILE = """(target, [kind, name, type, bytes]) => {
     const transfer = new DataTransfer();
     transfer.items.add(new File([new Uint8Array(bytes)], name, { type }));
     const options = { bubbles: true, cancelable: true, clipboardData: transfer, dataTransfer: transfer };
@@ -68,8 +68,8 @@ def test_images_are_picked_pasted_and_dropped(browser, mesh):
             console.page.get_by_label("Attach an image").click()
         chooser.value.set_files({"name": "red.png", "mimeType": "image/png", "buffer": png("red")})
         for kind, target, colour in (("paste", "#prompt", "blue"), ("drop", "#mesh", "green")):
-            console(target).evaluate(HAND_OVER, [kind, f"{colour}.png", "image/png", [*png(colour)]])
-        console("#chat").evaluate(HAND_OVER, ["drop", "notes.txt", "text/plain", [1]])
+            console(target).evaluate(DISPATCH_FILE, [kind, f"{colour}.png", "image/png", [*png(colour)]])
+        console("#chat").evaluate(DISPATCH_FILE, ["drop", "notes.txt", "text/plain", [1]])
         expect(console("#chat-error")).to_contain_text("notes.txt is not an image")
         expect(console("#attachments img")).to_have_count(3)
         console.page.get_by_label("Remove blue.png").click()
@@ -103,7 +103,7 @@ def test_markup_stays_text(browser, new_mesh):
         expect(console("#inspector")).to_contain_text(MARKUP)
         assert console("body :is(script, img[src=x]), main a, #turns b").count() == 0
         assert console.page.title().endswith("Daybreak")
-        # Nor could a later mistake make markup of a string.
+        # Trusted Types would stop even a future bug from turning a string into markup.
         with pytest.raises(Exception, match="TrustedHTML"):
             console.page.evaluate("document.body.innerHTML = '<b>'")
         console.errors = [error for error in console.errors if "TrustedHTML" not in error]
@@ -134,7 +134,7 @@ def test_a_reply_streams_and_can_be_stopped(browser, mesh):
         until(lambda: not mesh.open_calls())
 
 
-def test_a_refused_message_goes_back_to_the_box(browser, mesh):
+def test_a_rejected_message_goes_back_to_the_box(browser, mesh):
     with Console(browser, mesh.url, excuse="400") as console:
         console("#files").set_input_files({"name": "cut.png", "mimeType": "image/png", "buffer": png()[:20]})
         expect(console("#attachments img")).to_have_count(1)
@@ -221,14 +221,14 @@ def test_a_key_that_cannot_be_sent_is_asked_for_again(browser, new_mesh):
             console.page.reload()
         console.unlock("root")
         expect(console("#forget-key")).to_be_visible()
-        # As "Forget key" does to a page that the Back button then restores.
+        # This is what a page that the Back button restores sees after "Forget key".
         console.page.evaluate("sessionStorage.clear()")
         expect(console("#gate")).to_be_visible()
 
 
 @contextlib.contextmanager
 def proxy_to(gateways):
-    """Serves each gateway under its name. Gives its address, and each (name, key) that it has passed on."""
+    """Run a proxy that serves each gateway under its name. Yield its URL and each (name, key) it forwards."""
 
     class Handler(BaseHTTPRequestHandler):
         def do_GET(self):
@@ -374,7 +374,7 @@ def overlap(a, b):
     return all(a[low] < b[high] and b[low] < a[high] for low, high in (("left", "right"), ("top", "bottom")))
 
 
-def test_the_keyboard_reaches_the_picture_the_pause_and_the_theme(browser, mesh):
+def test_the_keyboard_reaches_the_diagram_the_pause_and_the_theme(browser, mesh):
     def is_dark():
         return max(Image.open(io.BytesIO(console.page.screenshot())).getpixel((5, 800))[:3]) < 128
 

@@ -1,4 +1,4 @@
-"""The console in front of real worker processes."""
+"""Drives the console in a browser, against real worker processes."""
 
 import os
 import re
@@ -29,11 +29,11 @@ def browser():
         yield browser
 
 
-def test_a_chat_with_an_image_moves_kv_in_the_picture(browser, mesh):
+def test_a_chat_with_an_image_moves_kv_in_the_diagram(browser, mesh):
     def greedily(route):
         route.continue_(post_data=route.request.post_data_json | greedy)
 
-    greedy = {"temperature": 0, "max_tokens": 24}  # So that the API's reply is the oracle for the page's.
+    greedy = {"temperature": 0, "max_tokens": 24}  # The page's reply must then equal the API's.
     with Console(browser, mesh.url) as console:
         console.page.route("**/v1/chat/completions", greedily)
         expect(console(".dial[data-state=ready]")).to_have_count(5)
@@ -67,7 +67,7 @@ def test_kv_flow_moves_unless_motion_is_unwanted(browser, mesh, motion):
 
 def test_links_that_come_and_go_are_freed(browser, mesh):
     def nodes():
-        console("#health").screenshot()  # A frame, in which the browser lets go of what has ended.
+        console("#health").screenshot()  # Rendering a frame lets the browser free removed elements.
         browser_tools.send("HeapProfiler.collectGarbage")
         return browser_tools.send("Memory.getDOMCounters")["nodes"]
 
@@ -90,5 +90,5 @@ def test_a_killed_worker_disappears(browser, mesh):
         expect(console.dial(victim["id"])).to_have_count(0)
         expect(console(f'.flow[data-id*="{victim["id"]}"]')).to_have_count(0)
         expect(console.dial(survivor["id"])).to_be_visible()
-        # The launcher starts another.
+        # The launcher starts a replacement.
         expect(console(".dial[data-role=decode][data-state=ready]")).to_have_count(2)

@@ -1,4 +1,4 @@
-"""Every role's metrics in a real Prometheus, and the rules, the dashboard and the page that name them."""
+"""Checks every role's metrics in a real Prometheus, against the alert rules, dashboard and docs."""
 
 import contextlib
 import json
@@ -52,7 +52,7 @@ def ask(http, colour="red", **fields):
 
 @pytest.fixture(scope="module")
 def watched(checkpoint, tmp_path_factory):
-    """A service of each role, of a model with a tower and experts, scraped before and after two chats."""
+    """Run one service of each role for a vision MoE model, with Prometheus scraping, and send two chats."""
     folder = tmp_path_factory.mktemp("watched")
     rest, grpc, *others = spare_ports(2 + len(ROLES))
     ports = dict(zip(ROLES, others, strict=True))

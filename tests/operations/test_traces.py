@@ -1,4 +1,4 @@
-"""Traces and logs of real processes, as an OTLP receiver and a log shipper get them."""
+"""Checks the traces and logs of real processes, as an OTLP collector and a log shipper receive them."""
 
 import asyncio
 import json
@@ -42,7 +42,7 @@ async def until(check):
 
 
 async def stop(cluster):
-    """Each service's exit status after a drain. One that hangs is ended by its own alarm."""
+    """Drain every service and return their exit statuses. A service that hangs is ended by its own alarm."""
     for service in cluster.services:
         service.process.terminate()
     return [await asyncio.to_thread(service.process.wait, 60) for service in cluster.services]
@@ -70,7 +70,7 @@ async def test_an_image_request_is_one_trace_with_its_failover(checkpoint, tmp_p
             victim.end()
             cluster.services.remove(victim)
             reply = (await asking).raise_for_status().json()
-            refused = await chat(cluster, model=SECRET)
+            rejected = await chat(cluster, model=SECRET)
             assert await stop(cluster) == [0] * 4
 
     spans = {span.id: span for span in collector.spans(TRACE)}
@@ -94,22 +94,22 @@ async def test_an_image_request_is_one_trace_with_its_failover(checkpoint, tmp_p
     (event,) = root.message.events
     assert (event.name, values(event.attributes)["daybreak.reason"]) == ("failover", "worker_lost")
     calls = [span for span in spans.values() if span.name == "call decode"]
-    lost, heir = sorted(calls, key=lambda span: span.message.start_time_unix_nano)
+    lost, replacement = sorted(calls, key=lambda span: span.message.start_time_unix_nano)
     assert (lost.message.status.code, lost.attributes["error.type"]) == (
         Status.STATUS_CODE_ERROR,
         "worker_lost",
     )
-    assert 0 < spans[heir.parent].attributes["daybreak.offset"] < 60
+    assert 0 < spans[replacement.parent].attributes["daybreak.offset"] < 60
     (decode,) = (span for span in spans.values() if span.name == "decode")
     assert (decode.parent, decode.resource["service.instance.id"]) == (
-        heir.id,
-        heir.attributes["daybreak.worker"],
+        replacement.id,
+        replacement.attributes["daybreak.worker"],
     )
-    assert lost.attributes["daybreak.worker"] != heir.attributes["daybreak.worker"]
+    assert lost.attributes["daybreak.worker"] != replacement.attributes["daybreak.worker"]
 
-    # The only other span of a root's kind is the refusal's, so no worker began a trace of its own.
+    # The only other root span is the rejected request's, so no worker began a trace of its own.
     (other,) = (span for span in collector.spans() if not span.parent)
-    assert (refused.status_code, other.attributes["error.type"]) == (404, "model_not_found")
+    assert (rejected.status_code, other.attributes["error.type"]) == (404, "model_not_found")
     assert {span.trace for span in collector.spans()} == {TRACE, other.trace}
     assert {span.resource["deployment.environment.name"] for span in collector.spans()} == {"test"}
     assert {headers["authorization"] for headers in collector.headers} == {f"Bearer {COLLECTOR_KEY}"}
@@ -144,7 +144,7 @@ async def test_the_gateway_samples_for_all_and_a_drain_sends_what_is_left(checkp
 @pytest.mark.parametrize("protocol", PROTOCOLS)
 @pytest.mark.parametrize("fault", ["stuck", "dead"])
 async def test_a_faulty_collector_holds_up_no_request_and_no_drain(checkpoint, tmp_path, protocol, fault):
-    """An export may take an hour here, so whatever waited for one would never end."""
+    """The export timeout is an hour here, so anything that waited for an export would hang."""
     variables = {
         "OTEL_EXPORTER_OTLP_TIMEOUT": "3600",
         "OTEL_BSP_MAX_QUEUE_SIZE": "8",

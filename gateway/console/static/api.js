@@ -1,18 +1,18 @@
-// Calls to the gateway. The key travels in a header, and is kept only as long as the tab.
+// Calls the gateway. The API key is sent in a header, and is stored only until the tab closes.
 
 import { memory } from "./memory.js";
 
-const PATIENCE_MS = 6000;
-const MOST_KEY_CHARACTERS = 4096;
+const TIMEOUT_MS = 6000;
+const MAX_KEY_LENGTH = 4096;
 
-// Storage is shared by a whole host, and a proxy may put several gateways under its paths.
+// The storage name includes the path, since a proxy may serve several gateways from one host.
 export const apiKey = memory("sessionStorage", `daybreak.key ${location.pathname}`);
 
-/** A header that fails this would be refused before the gateway could say that the key is wrong. */
-export const couldBeKey = (text) => text.length <= MOST_KEY_CHARACTERS && !/\p{Cc}/u.test(text);
+/** Return whether the text fits in a header. If not, a call would fail before the key is checked. */
+export const couldBeKey = (text) => text.length <= MAX_KEY_LENGTH && !/\p{Cc}/u.test(text);
 
-/** The gateway answered with an error. Any other exception means that it did not answer. */
-export class Refusal extends Error {
+/** Reports that the gateway answered with an error. Any other exception means that it did not answer. */
+export class ApiError extends Error {
   constructor(status, body) {
     super(body?.error?.message ?? `The gateway answered with HTTP ${status}. Try again.`);
     this.status = status;
@@ -20,19 +20,19 @@ export class Refusal extends Error {
 }
 
 async function call(path, { headers = {}, ...options }) {
-  // A header is a string of bytes, and the gateway compares a key's UTF-8.
+  // A header holds bytes, so the key is encoded as UTF-8, which is what the gateway compares.
   const key = String.fromCharCode(...new TextEncoder().encode(apiKey.get()));
   if (key) headers.authorization = `Bearer ${key}`;
   const response = await fetch(path, { cache: "no-store", headers, ...options });
-  if (!response.ok) throw new Refusal(response.status, await response.json().catch(() => null));
+  if (!response.ok) throw new ApiError(response.status, await response.json().catch(() => null));
   return response;
 }
 
 export async function get(path) {
-  return (await call(path, { signal: AbortSignal.timeout(PATIENCE_MS) })).json();
+  return (await call(path, { signal: AbortSignal.timeout(TIMEOUT_MS) })).json();
 }
 
-/** Yields a chat completion's chunks, and `{progress}` while a long prompt is being read. */
+/** Yield a chat completion's chunks, and `{progress}` while a long prompt is being prefilled. */
 export async function* streamChat(request, session, signal) {
   const response = await call("v1/chat/completions", {
     method: "POST",
@@ -45,7 +45,7 @@ export async function* streamChat(request, session, signal) {
     if (line.startsWith(": progress ")) yield { progress: JSON.parse(line.slice(": progress ".length)) };
     if (!line.startsWith("data: ")) continue;
     const chunk = JSON.parse(line.slice("data: ".length));
-    if (chunk.error) throw new Refusal(response.status, chunk);
+    if (chunk.error) throw new ApiError(response.status, chunk);
     yield chunk;
   }
   throw new Error("The stream ended early.");

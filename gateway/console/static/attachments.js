@@ -1,8 +1,8 @@
-// The images that will go with the next message: picked, pasted or dropped.
+// Manages the images attached to the next message, which can be picked, pasted or dropped.
 
 import { byId, html, set, setText } from "./dom.js";
 
-const MOST_BYTES = 20 * 2 ** 20;
+const MAX_BYTES = 20 * 2 ** 20;
 
 const list = byId("attachments");
 let images = []; // Each is {name, url}, with the file in a data: URL.
@@ -38,8 +38,8 @@ async function attach(files) {
     try {
       if (!file.type.startsWith("image/"))
         throw new Error("is not an image. Attach a PNG, JPEG or WebP file.");
-      if (file.size > MOST_BYTES)
-        throw new Error(`is over ${MOST_BYTES / 2 ** 20} MiB. Attach a smaller image.`);
+      if (file.size > MAX_BYTES)
+        throw new Error(`is over ${MAX_BYTES / 2 ** 20} MiB. Attach a smaller image.`);
       const url = await dataUrl(file);
       putImages([...images, { name: file.name, url }]);
     } catch (error) {
@@ -64,17 +64,17 @@ const showDropTarget = (isShown) => set(byId("chat"), { "data-dropping": isShown
 byId("attach").addEventListener("click", () => byId("files").click());
 byId("files").addEventListener("change", ({ target }) => {
   attach(target.files);
-  target.value = ""; // So that the same file can be picked again.
+  target.value = ""; // This lets the same file be picked again.
 });
 
 byId("chat").addEventListener("paste", (event) => {
-  // Office programs put a picture of copied text beside the text, and the text is what is meant.
+  // Office programs copy text together with an image of it. The user means to paste the text.
   if (!hasFiles(event.clipboardData) || event.clipboardData.types.includes("text/rtf")) return;
   event.preventDefault();
   attach(event.clipboardData.files);
 });
 
-// The whole page takes a drop. A near miss would otherwise open the file, and lose the chat.
+// The whole page accepts a drop. Otherwise a near miss would open the file and lose the chat.
 document.addEventListener("dragover", (event) => {
   if (!hasFiles(event.dataTransfer)) return;
   event.preventDefault();

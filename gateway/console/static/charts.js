@@ -1,4 +1,4 @@
-// This gateway's recent latency, hit rate and throughput. A chart's headline is its last minute.
+// Charts this gateway's recent latency, cache hit rate and throughput. Each headline covers the last minute.
 
 import { byId, html, set, setText, svg, sync } from "./dom.js";
 import { ago, count, duration, percent } from "./format.js";
@@ -15,7 +15,7 @@ const CHARTS = [
     top: 1,
     unit: "of prompt tokens",
   },
-  { id: "Throughput", role: "gateway", lines: ["tokens_a_second"], write: count, unit: "tok/s" },
+  { id: "Throughput", role: "gateway", lines: ["tokens_per_second"], write: count, unit: "tok/s" },
 ];
 // A line is broken where this many points in a row have no request.
 const GAP_POINTS = 4;
@@ -52,7 +52,7 @@ function createChart({ id, role, lines, write, top, unit }) {
     html("div", { class: "axis" }, start, html("small", {}, "now")),
   );
   let history = null;
-  let back = null; // How many points before the last the reader is pointing at.
+  let back = null; // The point under the pointer, counted back from the last one.
 
   function draw() {
     const { points, step } = history;
@@ -69,7 +69,7 @@ function createChart({ id, role, lines, write, top, unit }) {
       set(path, { d: runs[index].map((run) => `M${run.join("L")}h0`).join("") }),
     );
     set(area, { d: runs[0].map((run) => `M${run[0][0]},1L${run.join("L")}V1z`).join("") });
-    // A point with no neighbour makes no line, so each stretch ends in a dot.
+    // Each segment ends in a dot, since a segment of one point would draw no line.
     set(marks, { d: runs[0].map((run) => `M${run.at(-1)}h0`).join("") });
     setText(ceiling, highest ? write(highest) : "");
     setText(start, ago(last * step));
@@ -104,7 +104,7 @@ function createChart({ id, role, lines, write, top, unit }) {
   return { element, update };
 }
 
-/** The stretches of a line, each a list of [x, y] in the unit square. */
+/** Return the unbroken segments of a line, each a list of [x, y] in the unit square. */
 function runsOf(values, highest) {
   const runs = [];
   let previous = -Infinity;

@@ -1,22 +1,22 @@
-// The chat box: an ordinary client of /v1/chat/completions. The conversation lives only in this page.
+// Implements the chat box, an ordinary client of /v1/chat/completions. The conversation lives only in this page.
 
-import { Refusal, streamChat } from "./api.js";
+import { ApiError, streamChat } from "./api.js";
 import { restoreImages, takeImages } from "./attachments.js";
 import { byId, html, setText, sync } from "./dom.js";
 import { markOwn } from "./timelines.js";
 import { Answer, question } from "./turns.js";
 
 const [prompt, picker, turns] = ["prompt", "model", "turns"].map(byId);
-// Its session keeps a conversation with the workers that have its KV, and on one revision.
+// The session id keeps a conversation on one revision, and on the workers that have its KV cache.
 const newConversation = () => ({
   session: crypto.getRandomValues(new Uint32Array(4)).join("-"),
   messages: [],
 });
 let conversation = newConversation();
-let stopper = null; // While a reply is coming.
+let stopper = null; // Aborts the reply that is streaming, if there is one.
 
 export function showModels(names) {
-  // A model that leaves stays chosen, so that a conversation never goes to another unasked.
+  // A model that leaves the mesh stays selected, so that a conversation never switches models by itself.
   const chosen = picker.value;
   const offered = new Set(turns.childElementCount ? [...names, chosen] : names);
   sync(
@@ -58,10 +58,10 @@ async function send() {
     const isStopped = stopper.signal.aborted;
     answer.end(isStopped ? "stopped" : "cut short");
     const reason =
-      error instanceof Refusal ? error.message : "The connection to the gateway was lost. Try again.";
+      error instanceof ApiError ? error.message : "The connection to the gateway was lost. Try again.";
     if (!isStopped) setText(byId("chat-error"), reason);
     if (answer.isEmpty && asked.isConnected) {
-      // Nothing came of it, so the message goes back to where it can be changed and sent again.
+      // No reply arrived, so the message returns to the input box, to be edited and sent again.
       asked.remove();
       answer.element.remove();
       prompt.value = [text, prompt.value].filter(Boolean).join("\n");
@@ -81,7 +81,7 @@ function contentOf(text, images) {
   return text ? [...parts, { type: "text", text }] : parts;
 }
 
-/** Keeps the end in view across a change, unless the reader has scrolled away from it. */
+/** Apply a change and keep the end of the chat in view, unless the reader has scrolled away. */
 function following(change) {
   const wasAtEnd = turns.scrollHeight - turns.scrollTop - turns.clientHeight < 60;
   change();

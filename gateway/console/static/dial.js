@@ -1,4 +1,5 @@
-// One service in the picture. The outer ring is its seats, or else its time at work. The inner is its KV pages.
+// Draws one service in the diagram as a dial. The outer ring shows its running requests out of max_num_seqs,
+// or else its share of busy time. The inner ring shows its KV cache usage.
 
 import { html, set, setText, svg } from "./dom.js";
 import { bytes, count, joined, percent, sum } from "./format.js";
@@ -68,7 +69,7 @@ function activityOf(service) {
   if (!service.in_reach) return "out of reach";
   if (role === "gateway") return service.isHere ? "this one" : "";
   if (role === "kvstore") return bytes(sum([counters.kv_memory_bytes, counters.kv_disk_bytes]));
-  // A decode worker may compute prompts too, which are far more tokens than its replies.
+  // Decoded tokens come first, since a decode worker's prefill tokens would dwarf them.
   const rate = rates.decoded_tokens || rates.prefilled_tokens;
   return rate ? `${count(rate)} tok/s` : counters.running ? "busy" : "idle";
 }

@@ -1,4 +1,4 @@
-// Building and updating elements. A string given here always becomes a text node, never markup.
+// Builds and updates elements. A string given here always becomes a text node, never markup.
 
 export const byId = (id) => document.getElementById(id);
 
@@ -16,7 +16,7 @@ function filled(element, attributes, children) {
   return element;
 }
 
-/** A name that begins with `--` is a CSS variable. Null removes an attribute. */
+/** Set attributes on an element. A name that begins with `--` is a CSS variable, and null removes one. */
 export function set(element, attributes) {
   for (const [name, value] of Object.entries(attributes)) {
     if (name.startsWith("--")) element.style.setProperty(name, value);
@@ -25,7 +25,7 @@ export function set(element, attributes) {
   }
 }
 
-/** Unchanged text is left alone, so that a selection survives and a live region stays quiet. */
+/** Set an element's text only if it changed, so that a selection survives and a live region stays quiet. */
 export function setText(element, text) {
   if (element.textContent !== text) element.textContent = text;
 }
@@ -33,8 +33,8 @@ export function setText(element, text) {
 const views = new WeakMap();
 
 /**
- * Make `parent`'s children match `items`, by each one's `id`. `create(item)` gives `{element, update}`,
- * and `dispose` if it has something to end. Elements that remain are kept, with their focus and animations.
+ * Make `parent`'s children match `items`, by each one's `id`. `create(item)` returns `{element, update}`,
+ * and `dispose` if it needs clean-up. Elements that remain are kept, with their focus and animations.
  */
 export function sync(parent, items, create) {
   const old = views.get(parent) ?? new Map();

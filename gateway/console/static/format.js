@@ -1,4 +1,4 @@
-// Numbers as people read them. Each gives "" for a figure that is missing.
+// Formats numbers for display. Each function returns "" for a missing value.
 
 const compact = new Intl.NumberFormat("en", { notation: "compact", maximumSignificantDigits: 3 });
 const short = new Intl.NumberFormat("en", { maximumSignificantDigits: 3 });

@@ -1,19 +1,20 @@
-// The shape of a link between two spots, each {x, y, halfWidth, halfHeight, isRound, column} in pixels.
+// Computes the SVG path of a link between two spots. A spot is a dial (one service) or a cell (the services of
+// one role in one zone), given as {x, y, halfWidth, halfHeight, isRound, column} in pixels.
 
 const CLEARANCE = 5;
-// From a link to the middle of its label.
+// The distance from a link to the middle of its label.
 const LIFT = 15;
-// In dials' widths, and in the order in which they are tried.
+// How far an arc may bend, in dial widths, in the order in which the values are tried.
 const BOWS = [1.55, 2.1, 2.6, 3.1, -2.1, -2.6, -3.1, 3.6];
 
-/** The path, where its label goes, and its arrow's transform. `field` is {dials, cells, size}. */
+/** Return a link's path, label position and arrow transform. `field` is {dials, cells, size}. */
 export function curve(from, to, field) {
   const columns = Math.abs(to.column - from.column);
   if (from.isRound || !columns) return arc(from, to, field, columns === 1);
   return (columns === 1 ? bridge : detour)(from, to, field);
 }
 
-/** From one cell's side to the next one's, within the gap between their columns. */
+/** Return a link between cells in adjacent columns, which stays within the gap between the columns. */
 function bridge(from, to, { size }) {
   const way = Math.sign(to.x - from.x);
   // Each direction keeps to its left, and a link to another zone starts and ends towards that zone.
@@ -31,7 +32,7 @@ function bridge(from, to, { size }) {
   };
 }
 
-/** Past the cells of other roles, in the target's zone: above them, or below them on the way back. */
+/** Return a link that skips columns. It passes above their cells in the target's zone, or below going left. */
 function detour(from, to, { cells }) {
   const way = Math.sign(to.x - from.x);
   const edge = (cell) => cell.y - way * (cell.halfHeight + CLEARANCE);
@@ -64,7 +65,7 @@ function rounded(points) {
   return `M${points[0].x} ${points[0].y}${corners.join("")}L${points.at(-1).x} ${points.at(-1).y}`;
 }
 
-/** Neighbours bow a little, which parts the two directions. Others go round the dials between them. */
+/** Return an arc: slight between neighbours, to separate the two directions, and else around other dials. */
 function arc(from, to, { size, dials }, areNeighbours) {
   const length = Math.hypot(to.x - from.x, to.y - from.y);
   const slight = Math.min(length / 8, size / 2.5);
@@ -78,7 +79,7 @@ function arc(from, to, { size, dials }, areNeighbours) {
   return labelled(clear ?? arcs[0], size, dials);
 }
 
-/** The label goes as near the middle as it can without covering a dial or its captions. */
+/** Return the link with its label as near the middle as possible without covering a dial or a caption. */
 function labelled({ places, ...link }, size, dials) {
   const isFree = ({ x, y }) =>
     dials.every(
@@ -87,7 +88,7 @@ function labelled({ places, ...link }, size, dials) {
   return { ...link, labelAt: places.find(isFree) ?? places[0] };
 }
 
-/** A parabola from rim to rim, pulled `bow` pixels to its left. */
+/** Return a parabola from one spot's edge to the other's, pulled `bow` pixels to its left. */
 function bowed(from, to, bow) {
   const [dx, dy] = [to.x - from.x, to.y - from.y];
   const length = Math.hypot(dx, dy) || 1;
@@ -110,7 +111,7 @@ const between = (a, b, t = 0.5) => ({ x: a.x + (b.x - a.x) * t, y: a.y + (b.y - 
 const tipAt = (end, before) =>
   `translate(${end.x} ${end.y}) rotate(${(Math.atan2(end.y - before.y, end.x - before.x) * 180) / Math.PI})`;
 
-/** Where a line from the spot's centre towards `aim` leaves it. */
+/** Return the point at which a line from the spot's centre towards `aim` leaves the spot. */
 function rim(spot, aim) {
   const [dx, dy] = [aim.x - spot.x, aim.y - spot.y];
   const [across, down] = [dx / (spot.halfWidth + CLEARANCE), dy / (spot.halfHeight + CLEARANCE)];

@@ -1,4 +1,4 @@
-// The one-word state of the mesh in the page's header, and the notice that explains a bad one.
+// Shows the one-word state of the mesh in the page's header, and the notice that explains a bad one.
 
 import { byId, set, setText } from "./dom.js";
 

@@ -1,4 +1,4 @@
-// The facts and counters of the service that is selected in the picture.
+// Shows the details and counters of the service that is selected in the diagram.
 
 import { byId, html, syncFacts } from "./dom.js";
 import { bytes, count, joined, percent } from "./format.js";
@@ -9,7 +9,7 @@ export function showInspector(service) {
   byId("inspector").hidden = !service;
   if (!service) return;
   const { counters } = service;
-  const seats = service.max_num_seqs ? ` of ${service.max_num_seqs}` : "";
+  const limit = service.max_num_seqs ? ` of ${service.max_num_seqs}` : "";
   syncFacts(list, [
     ["Service", service.id],
     ["State", service.state],
@@ -21,7 +21,7 @@ export function showInspector(service) {
       "Runs on",
       joined(...new Set([service.device, service.backend]), counters.ranks && `${counters.ranks} ranks`),
     ],
-    ["Running", counters.running != null && counters.running + seats],
+    ["Running", counters.running != null && counters.running + limit],
     ["Waiting", count(counters.waiting)],
     ["KV in use", percent(counters.kv_cache_usage)],
     ["Device busy", service.rates.busy_seconds != null && percent(Math.min(service.rates.busy_seconds, 1))],

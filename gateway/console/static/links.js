@@ -1,12 +1,12 @@
-// The lines of the picture: KV as its receiver counts it, and this gateway's open calls.
+// Draws the diagram's links: KV transfer rates as each receiver counts them, and this gateway's open calls.
 
 import { byId, set, setText, svg, sync } from "./dom.js";
 import { bytes } from "./format.js";
 import { curve } from "./geometry.js";
 
-// More would hide the dials, and keep the browser busy.
-const MOST_LINKS = 40;
-const MOST_LABELS = 8;
+// More links or labels would hide the dials, and keep the browser busy.
+const MAX_LINKS = 40;
+const MAX_LABELS = 8;
 const DOT_GAP = "0.875rem";
 
 const stillness = matchMedia("(prefers-reduced-motion: reduce)");
@@ -14,7 +14,7 @@ const [callLayer, flowLayer] = [svg("g"), svg("g")];
 byId("links").append(callLayer, flowLayer);
 let scene = null;
 
-/** If `isBundled`, links join whole cells. A `selected` service shows only its own, one by one. */
+/** Draw the links. With `isBundled` they join whole cells. With `selected`, only that service's are drawn. */
 export function showLinks(next) {
   scene = next;
   const { gateway, services, selected, isBundled } = scene;
@@ -31,9 +31,9 @@ export function showLinks(next) {
       const id = `${from.id} > ${to.id}`;
       links.set(id, { id, from, to, field, amount: amount + (links.get(id)?.amount ?? 0) });
     }
-    // In a crowd, a link that is at rest is only noise.
+    // In a large mesh, idle links are left out.
     const wanted = [...links.values()].filter((link) => link.amount || !isBundled || selected);
-    const largest = wanted.sort((a, b) => b.amount - a.amount).slice(0, MOST_LINKS);
+    const largest = wanted.sort((a, b) => b.amount - a.amount).slice(0, MAX_LINKS);
     return largest.map((link, rank) => ({ ...link, rank })).sort((a, b) => a.id.localeCompare(b.id));
   }
 
@@ -45,7 +45,7 @@ export function showLinks(next) {
   sync(flowLayer, linksOf(flows), createFlow);
 }
 
-/** Each dial's spot, which has that of its cell. */
+/** Return each dial's position and size by service id, with those of its cell under `cell`. */
 function measure() {
   const frame = byId("links").getBoundingClientRect();
   const spotOf = (element, id, role, isRound) => {
@@ -96,7 +96,7 @@ function createFlow({ id, from }) {
     arrow,
     label,
   );
-  // Its speed can change without a jump, which a CSS animation's cannot.
+  // A script animation is used because its speed can change without a jump, unlike a CSS animation's.
   const motion = dots.animate(
     { strokeDashoffset: [DOT_GAP, "0rem"] },
     { duration: 1000, iterations: Infinity },
@@ -104,23 +104,23 @@ function createFlow({ id, from }) {
 
   function update({ from, to, field, amount, rank }) {
     const { d, labelAt, tip } = curve(from, to, field);
-    // 0 at 1 kB/s, and 1 at 10 GB/s.
+    // The weight is 0 at 1 kB/s, and 1 at 10 GB/s.
     const weight = Math.min(Math.max((Math.log10(amount) - 3) / 7, 0), 1);
     set(element, { "--weight": weight, "data-busy": amount ? "" : null });
     set(ribbon, { d });
     set(dots, { d });
     set(arrow, { transform: tip });
     set(label, labelAt);
-    setText(label, amount && rank < MOST_LABELS ? `${bytes(amount)}/s` : "");
+    setText(label, amount && rank < MAX_LABELS ? `${bytes(amount)}/s` : "");
     motion.playbackRate = 1 + 4 * weight;
     if (amount && !stillness.matches && !("stale" in document.body.dataset)) motion.play();
     else motion.pause();
   }
-  // The browser would keep an endless animation, and its element, for as long as the page is open.
+  // Unless it is cancelled, the browser keeps an endless animation and its element until the page closes.
   return { element, update, dispose: () => motion.cancel() };
 }
 
 const redraw = () => scene && showLinks(scene);
-new ResizeObserver(redraw).observe(byId("picture"));
+new ResizeObserver(redraw).observe(byId("diagram"));
 new MutationObserver(redraw).observe(document.body, { attributeFilter: ["data-stale"] });
 stillness.addEventListener("change", redraw);

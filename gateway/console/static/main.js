@@ -1,6 +1,6 @@
-// Asks the gateway for its state while the page is seen, and hands that to each part of the page.
+// Polls the gateway's state while the page is visible, and passes it to each part of the page.
 
-import { apiKey, couldBeKey, get, Refusal } from "./api.js";
+import { apiKey, couldBeKey, get, ApiError } from "./api.js";
 import { showCharts } from "./charts.js";
 import { showModels } from "./chat.js";
 import { byId, set, setText } from "./dom.js";
@@ -9,13 +9,13 @@ import { showMesh } from "./mesh.js";
 import { showRollouts } from "./rollouts.js";
 import "./theme.js";
 import { showTimelines } from "./timelines.js";
-import { noteVersions } from "./versions.js";
+import { updateVersions } from "./versions.js";
 
 const ADMIN_MS = 1000;
 const TENANT_MS = 10_000;
 const RETRY_MS = 2000;
 
-// "unknown", "locked", "tenant" or "admin". The stylesheets show what goes with each.
+// The access level is "unknown", "locked", "tenant" or "admin". The stylesheets pick what each one sees.
 const page = document.body.dataset;
 let isPaused = false;
 let timer = 0;
@@ -28,7 +28,7 @@ async function refresh() {
   const outcome = await ask().catch((error) => ({ error }));
   if (turn !== latestTurn) return; // The key has changed meanwhile, or the page was paused.
   const { error, state, models } = outcome;
-  const isLocked = error instanceof Refusal && error.status === 401;
+  const isLocked = error instanceof ApiError && error.status === 401;
   byId("forget-key").hidden = !apiKey.get() || isLocked;
   if (isLocked) return lock();
   timer = setTimeout(refresh, error ? RETRY_MS : state ? ADMIN_MS : TENANT_MS);
@@ -39,7 +39,7 @@ async function refresh() {
   showModels(models);
   showHealth(state ? healthOf(state) : { tone: "good", label: "Chat only" });
   if (!state) return;
-  noteVersions(state);
+  updateVersions(state);
   showMesh(state);
   showRollouts(state.models);
   showCharts(state.history);
@@ -59,7 +59,7 @@ async function ask() {
 }
 
 function enter(access) {
-  // A key that has lost its rights leaves nothing of the mesh or the chat in the page.
+  // When a key loses its rights, nothing of the mesh or the chat may stay in the page.
   if (["admin", "tenant"].includes(page.access) && access !== page.access) return location.reload();
   if (page.access === "locked" && access === "tenant") queueMicrotask(() => byId("prompt").focus());
   page.access = access;

@@ -1,4 +1,4 @@
-/** One string in a browser's storage. Where the browser refuses storage, it lasts until a reload. */
+/** Keep one string in browser storage. If the browser blocks storage, the string lasts until a reload. */
 export function memory(storage, name) {
   const attempt = (use) => {
     try {

@@ -1,4 +1,4 @@
-// The mesh as a picture: a band for each zone, a column for each role, and a dial for each service.
+// Draws the mesh as a diagram: a band for each zone, a column for each role, and a dial for each service.
 
 import { createDial } from "./dial.js";
 import { byId, html, set, setText, sync } from "./dom.js";
@@ -29,7 +29,7 @@ export function showMesh(state) {
   const here = services.find((service) => service.id === gateway.id);
   if (here)
     Object.assign(here, {
-      max_num_seqs: gateway.seats,
+      max_num_seqs: gateway.max_num_seqs,
       counters: { running: gateway.running, waiting: gateway.waiting },
     });
   draw();
@@ -68,7 +68,7 @@ function draw() {
   const rows = sum(zones.map(({ cells }) => Math.max(...cells.map((cell) => cell.places.length))));
   // A roomy cell is one dial wide. Any other is a little wider than it is tall.
   const widths = fullest.map((size) => (isRoomy ? 1 : Math.ceil(Math.sqrt(1.5 * size - 0.5))));
-  set(byId("picture"), {
+  set(byId("diagram"), {
     "--columns": widths.map((width) => `minmax(0, ${width + 0.4}fr)`).join(" "),
     "--across": sum(widths),
     "--rows": rows,
@@ -88,7 +88,7 @@ function draw() {
   showLinks({ gateway, services, roles, selected, isBundled: !isRoomy });
 }
 
-/** This gateway's zone comes first. */
+/** Return the zones' names in order, with this gateway's zone first. */
 function zoneNames(places) {
   return [...new Set([gateway.zone, ...places.map((place) => place.zone).sort()])];
 }

@@ -4,7 +4,7 @@ const WINDOW_SECONDS = 5;
 
 let readings = new Map();
 
-/** Each service with `rates` (by counter) and `inflows` (KV bytes a second, by sender). */
+/** Return the services with `rates` (by counter) and `inflows` (KV bytes per second, by sender) added. */
 export function withRates(services) {
   readings = new Map(services.map((service) => [service.id, recent(service)]));
   return services.map((service) => {

@@ -1,4 +1,4 @@
-// Where each model's traffic goes, if there is any choice. It is also the key to the versions' letters.
+// Shows each model's traffic split when there are several versions, and is the legend for their letters.
 
 import { byId, html, set, setText, sync } from "./dom.js";
 import { joined, percent } from "./format.js";
@@ -22,7 +22,7 @@ function createRollout({ name }) {
     const { revisions, last_rollout: outcome } = model;
     set(element, { "data-plain": hasRollout(model) ? null : "" });
     const has = (state) => revisions.some((revision) => revision.state === state);
-    const label = has("canary") ? "canary on trial" : has("retiring") ? "rollout ending" : "steady";
+    const label = has("canary") ? "canary running" : has("retiring") ? "rollout ending" : "steady";
     setText(phase, label);
     set(phase, { "data-tone": label === "steady" ? "good" : "warn" });
     sync(

@@ -1,4 +1,4 @@
-// Light or dark: the system's choice, until the button overrides it.
+// Sets the light or dark theme. It follows the system's setting until the button overrides that.
 
 import { byId, set } from "./dom.js";
 import { memory } from "./memory.js";

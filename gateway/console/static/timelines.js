@@ -1,10 +1,10 @@
-// Recent requests, each a bar of its steps on a shared scale, which opens into a lane for each step.
+// Lists recent requests. Each is a bar of its steps on a shared time scale, and expands to one lane per step.
 
 import { byId, html, set, setText, sync, syncFacts } from "./dom.js";
 import { ago, count, duration, joined, percent, plural } from "./format.js";
 import { createLetter, versionOf } from "./versions.js";
 
-const MOST_ROWS = 20;
+const MAX_ROWS = 20;
 const TONES = { running: "live", done: "good", failed: "bad", cancelled: "idle" };
 
 const list = byId("timelines");
@@ -13,7 +13,7 @@ const own = new Set();
 let latest = [];
 let shown = [];
 
-/** Marks the request of a reply in this page's chat. */
+/** Mark the request with this completion id as sent from this page's chat. */
 export function markOwn(completionId) {
   own.add(completionId.split("-").pop());
 }
@@ -23,7 +23,7 @@ export function showTimelines(requests) {
   const onlyTrouble = filter.getAttribute("aria-pressed") === "true";
   // Rows must not move under someone who is reading one.
   const isHeld = Boolean(list.querySelector("[open], :focus-visible"));
-  const wanted = requests.filter((request) => !onlyTrouble || isTroubled(request)).slice(0, MOST_ROWS);
+  const wanted = requests.filter((request) => !onlyTrouble || isTroubled(request)).slice(0, MAX_ROWS);
   shown = isHeld ? shown.map((row) => requests.find((request) => request.id === row.id) ?? row) : wanted;
   sync(list, shown, createRow);
   fitScale();
@@ -38,7 +38,7 @@ export function showTimelines(requests) {
   setText(byId("requests-summary"), isHeld ? "held while you read" : "through this gateway, newest first");
 }
 
-/** The longest request in view fills its track. */
+/** Set the time scale so that the longest request in view fills its track. */
 function fitScale() {
   const frame = list.getBoundingClientRect();
   const inView = shown.filter((_, index) => {
@@ -107,7 +107,7 @@ function remarkOn({ request_id: id, outcome, failovers }) {
   return own.has(id) ? ["your chat", "live"] : ["", null];
 }
 
-/** It is only a thread while its step waits for another. */
+/** Create the bar of one step. The part in which the step waits for another is drawn as a thin line. */
 function createBar() {
   const element = html("i", { class: "bar" });
   function update({ kind, start, seconds, wait, error }) {

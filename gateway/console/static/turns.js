@@ -1,30 +1,30 @@
-// The turns of the chat, as plain text.
+// Renders the chat's messages as plain text.
 
 import { html, set, setText } from "./dom.js";
 import { count, duration, joined, percent, plural } from "./format.js";
 
 export function question(text, images) {
-  const pictures = images.map(({ name, url }) => html("img", { src: url, alt: name }));
+  const thumbnails = images.map(({ name, url }) => html("img", { src: url, alt: name }));
   return html(
     "article",
     { class: "question", "aria-label": "You" },
-    ...pictures,
+    ...thumbnails,
     text && html("p", { dir: "auto" }, text),
   );
 }
 
-/** A reply as it streams, and then its figures as this browser saw them. */
+/** Shows a reply as it streams, and then its timings as this browser measured them. */
 export class Answer {
   #body = html("p", { dir: "auto" });
-  #thoughts = html("p", { dir: "auto" });
-  #reasoning = html("details", { hidden: "" }, html("summary", {}, "Reasoning"), this.#thoughts);
+  #reasoningText = html("p", { dir: "auto" });
+  #reasoning = html("details", { hidden: "" }, html("summary", {}, "Reasoning"), this.#reasoningText);
   #footer = html("footer");
   #sentAt = performance.now();
   #firstAt = null;
   #usage = null;
   #finish = null;
 
-  // Being busy keeps a screen reader from reading each token.
+  // aria-busy keeps a screen reader from reading each token.
   element = html(
     "article",
     { class: "answer", "aria-label": "Model", "aria-busy": true },
@@ -47,7 +47,7 @@ export class Answer {
       this.#finish = finish;
       if (delta.reasoning) {
         this.#reasoning.hidden = false;
-        this.#thoughts.append(delta.reasoning);
+        this.#reasoningText.append(delta.reasoning);
       }
       if (delta.content) {
         this.#body.append(this.text.trim() ? delta.content : delta.content.trimStart());

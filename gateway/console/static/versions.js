@@ -1,19 +1,19 @@
-// A version is one revision of one model. Where the mesh has several, each gets a letter, which fits anywhere.
+// A version is one revision of one model. If the mesh has several, each is labelled with a letter.
 
 import { html, set, setText } from "./dom.js";
 import { joined } from "./format.js";
 
 const keyOf = (model, revision) => JSON.stringify([model, revision]);
 
-// Each is {model, revision, number, isStable}. It keeps its number for as long as it is in the mesh.
+// Each version is {model, revision, number, isStable}, and keeps its number while it is in the mesh.
 let versions = new Map();
 
-export function noteVersions({ models, services }) {
+export function updateVersions({ models, services }) {
   const present = [
     ...models.flatMap(({ name, revisions }) =>
       revisions.map((each) => ({ model: name, revision: each.name })),
     ),
-    ...services.filter(({ model, revision }) => model && revision), // Those out of reach are not in `models`.
+    ...services.filter(({ model, revision }) => model && revision), // `models` omits unreachable ones.
   ];
   const keys = new Set(present.map(({ model, revision }) => keyOf(model, revision)));
   versions = new Map([...versions].filter(([key]) => keys.has(key)));
@@ -34,7 +34,7 @@ function firstFreeNumber() {
 
 export const hasSeveralVersions = () => versions.size > 1;
 
-/** Its `letter` and `name` are empty where they would tell nothing. */
+/** Return a service's version. `letter` and `name` are empty when there is nothing to tell it apart from. */
 export function versionOf({ model, revision }) {
   const version = versions.get(keyOf(model, revision));
   if (!version) return { number: -1, letter: "", name: "", isStable: true };

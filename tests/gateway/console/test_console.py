@@ -1,4 +1,4 @@
-"""What the gateway keeps and serves for its console. tests/operations has the page itself."""
+"""Tests the files and the state that the gateway serves for its console. Operations tests drive the page."""
 
 import gc
 import json
@@ -15,7 +15,7 @@ import pytest
 import daybreak
 from daybreak.v1.admin_pb2 import StatusResponse
 from gateway.console import history, state, timelines
-from gateway.console.history import History
+from gateway.console.history import ChartHistory
 from tests.gateway.admission.test_tenants import entry
 from tests.gateway.conftest import image_part, png, user
 from tests.gateway.scripted import ScriptedMesh, until
@@ -25,7 +25,7 @@ FILES = {file.name: file.read_text() for file in (resources.files("gateway.conso
 
 @pytest.fixture
 def always_fresh(monkeypatch):
-    monkeypatch.setattr(state, "FRESH_SECONDS", 0)
+    monkeypatch.setattr(state, "CACHE_SECONDS", 0)
 
 
 def look(mesh):
@@ -35,7 +35,9 @@ def look(mesh):
 def test_the_page_has_every_file_that_it_names_and_no_other(mesh):
     named = {name for text in FILES.values() for name in re.findall(r"[\"/](\w+\.(?:js|css|svg))\"", text)}
     assert named == FILES.keys() - {"index.html"}
-    assert set(re.findall(r"\w+://[^/]+", "".join(FILES.values()))) == {"http://www.w3.org"}  # A namespace.
+    assert set(re.findall(r"\w+://[^/]+", "".join(FILES.values()))) == {
+        "http://www.w3.org"
+    }  # SVG's namespace.
     for path in ("/", *(f"/console/{name}" for name in named)):
         response = mesh.http.get(path)
         policy = response.headers["content-security-policy"]
@@ -75,18 +77,18 @@ def test_what_is_kept_is_bounded_and_trouble_outlasts_the_rest(bare_mesh, always
     with pytest.raises(daybreak.DaybreakError):
         bare_mesh.client.generate("Doomed")
     bare_mesh.script.faults = {}
-    for _ in range(timelines.RECENT + 1):
+    for _ in range(timelines.MAX_RECENT + 1):
         bare_mesh.client.generate("a", max_tokens=1)
-    bare_mesh.client.generate("a", n=2 * timelines.MOST_STEPS, max_tokens=1)
+    bare_mesh.client.generate("a", n=2 * timelines.MAX_STEPS, max_tokens=1)
     until(lambda: look(bare_mesh)["requests"][0]["outcome"] == "done")
     requests = look(bare_mesh)["requests"]
-    assert [request["outcome"] for request in requests] == ["done"] * timelines.RECENT + ["failed"]
-    assert len(requests[0]["steps"]) == timelines.MOST_STEPS <= requests[0]["steps_left_out"]
+    assert [request["outcome"] for request in requests] == ["done"] * timelines.MAX_RECENT + ["failed"]
+    assert len(requests[0]["steps"]) == timelines.MAX_STEPS <= requests[0]["steps_left_out"]
 
 
 def test_a_request_is_let_go_however_it_ends(bare_mesh):
     def held():
-        return sum(type(each) is timelines._Open for each in gc.get_objects())
+        return sum(type(each) is timelines._OpenRequest for each in gc.get_objects())
 
     gc.collect()
     before = held()
@@ -104,7 +106,7 @@ def test_a_resumed_stream_is_listed_and_not_charted_again(bare_mesh, always_fres
     def latest_when(outcome):
         until(lambda: look(bare_mesh)["requests"][0]["outcome"] == outcome)
         minute = look(bare_mesh)["history"]["minute"]
-        return {name: value for name, value in minute.items() if name != "tokens_a_second"}
+        return {name: value for name, value in minute.items() if name != "tokens_per_second"}
 
     bare_mesh.add("decode")
     bare_mesh.script.hangs = {"decode": 5}
@@ -138,30 +140,30 @@ def test_workers_are_asked_only_for_watchers_and_once_for_many(bare_mesh):
     began = time.monotonic()
     with ThreadPoolExecutor(8) as pool:
         list(pool.map(look, [bare_mesh] * 24))
-    assert 1 <= len(asked) <= 1 + (time.monotonic() - began) / state.FRESH_SECONDS
+    assert 1 <= len(asked) <= 1 + (time.monotonic() - began) / state.CACHE_SECONDS
     until(lambda: look(bare_mesh)["services"][0].get("counters", {}).get("running") == 7)
-    until(lambda: look(bare_mesh)["history"]["minute"]["tokens_a_second"] > 0)
+    until(lambda: look(bare_mesh)["history"]["minute"]["tokens_per_second"] > 0)
 
 
 @pytest.mark.parametrize("count", [1, 7, 90, 20_000])
 def test_the_last_minute_agrees_with_numpy(count):
     random.seed(count)
-    past, values = History(0), np.random.default_rng(count).uniform(1, 2, count)
-    past.note_request(1, 99, 99, 1000, 0)  # Too old.
-    for index, value in enumerate(values):  # The steps have unequal shares, of unlike requests.
-        past.note_request(150 if index else 140, value, None, 10, 4)
-    past.note_tokens(150, 620)
+    past, values = ChartHistory(0), np.random.default_rng(count).uniform(1, 2, count)
+    past.record_request(1, 99, 99, 1000, 0)  # Too old.
+    for index, value in enumerate(values):  # The two intervals get unequal numbers of requests.
+        past.record_request(150 if index else 140, value, None, 10, 4)
+    past.record_tokens(150, 620)
     minute = past.describe(152)["minute"]
     expected = np.percentile(values, (50, 95), method="inverted_cdf")
     tolerance = 1e-5 if count <= history.SAMPLE_SIZE else 0.15
     assert [minute["first_token_p50"], minute["first_token_p95"]] == pytest.approx(expected, abs=tolerance)
-    assert (minute["hit_rate"], minute["tokens_a_second"], "per_token_p50" in minute) == (0.4, 10, False)
+    assert (minute["hit_rate"], minute["tokens_per_second"], "per_token_p50" in minute) == (0.4, 10, False)
 
 
 def test_the_charts_span_from_a_minute_to_a_quarter_of_an_hour():
-    past = History(0)
+    past = ChartHistory(0)
     assert len(past.describe(1)["points"]) == len(past.describe(500)["points"]) == 13
     for now in range(500, 5000):
-        past.note_tokens(now, 3)
-    assert past.describe(5000)["points"] == [{"tokens_a_second": 3}] * (history.MOST_STEPS - 1)
-    assert past.describe(1e9)["points"] == [{"tokens_a_second": 0}] * 13
+        past.record_tokens(now, 3)
+    assert past.describe(5000)["points"] == [{"tokens_per_second": 3}] * (history.MAX_INTERVALS - 1)
+    assert past.describe(1e9)["points"] == [{"tokens_per_second": 0}] * 13
