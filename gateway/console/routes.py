@@ -34,7 +34,7 @@ HEADERS = {
 
 
 def page_routes() -> APIRouter:
-    """Return the routes that serve the page and its files, with ETags and a strict content security policy."""
+    """Return the routes that serve the page and its files, with ETags and a content security policy."""
     routes = APIRouter()
     folder = files(__package__) / "static"
     contents = {f.name: f.read_bytes() for f in folder.iterdir() if PurePath(f.name).suffix in MEDIA_TYPES}
