@@ -10,7 +10,7 @@ from daybreak_core.settings import Settings
 from daybreak_engine.worker.serving import Load, load_model, serve_worker
 from daybreak_engine.worker.worker import Worker
 from decode_svc.pacing import Pacer, competes_with_prefill
-from kvstore.holder import Context
+from kvstore.servicer import Context
 
 
 class Servicer(DecodeServicer):

@@ -18,7 +18,7 @@ from daybreak_core.tasks import first_of
 from kvstore.eviction import Entry
 from kvstore.fetch import Fetcher, Source
 from kvstore.frame import Label
-from kvstore.holder import Context, Holder
+from kvstore.servicer import Context, Holder
 from kvstore.index import BlockIndex
 from kvstore.rebalance import Rebalancer
 from kvstore.tiers import Tiers, store_memory_bytes

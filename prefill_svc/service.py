@@ -9,7 +9,7 @@ from daybreak_core.mesh.shutdown import Departure
 from daybreak_core.settings import Settings
 from daybreak_engine.worker.serving import Load, load_model, serve_worker
 from daybreak_engine.worker.worker import Worker
-from kvstore.holder import Context
+from kvstore.servicer import Context
 
 
 class Servicer(PrefillServicer):

@@ -30,7 +30,7 @@ from daybreak_core.telemetry.metrics import no_durations, observe
 from daybreak_core.telemetry.tracing import Tracing
 from daybreak_engine.worker.kv_transfer.peers import MISMATCH, Compatibility
 from daybreak_engine.worker.model_thread import ModelThread
-from kvstore.holder import Context
+from kvstore.servicer import Context
 from kvstore.lease import Lease
 from kvstore.transfer import PIECE_BYTES
 from kvstore.transport import open_transport

@@ -7,7 +7,7 @@ from daybreak_core.mesh.node import Node
 from kvstore.eviction import Entry
 from kvstore.fetch import Fetcher, gather
 from kvstore.frame import Kind, Label
-from kvstore.holder import Holder
+from kvstore.servicer import Holder
 from kvstore.keys import embeddings_key
 from kvstore.placement import Pool
 from kvstore.transport import Transport

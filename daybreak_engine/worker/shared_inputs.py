@@ -18,7 +18,7 @@ from daybreak_engine.engine import Engine
 from daybreak_engine.scheduler.request import Sequence
 from daybreak_engine.worker.messages import Constraints, Prompt, read_constraints, read_prompt, read_request
 from daybreak_engine.worker.structured_output import Guides
-from kvstore.holder import Context
+from kvstore.servicer import Context
 
 # Longer prompts are read and hashed off the event loop.
 INLINE_TOKENS = 8192

@@ -35,7 +35,7 @@ from daybreak_engine.worker.model_thread import ModelThread
 from daybreak_engine.worker.shared_inputs import InputLost, SequenceReader
 from kvstore.fetch import Fetcher
 from kvstore.frame import Kind, Label
-from kvstore.holder import Context
+from kvstore.servicer import Context
 from kvstore.index import BlockIndex
 from kvstore.placement import Pool
 from kvstore.tiers import Tiers

@@ -27,7 +27,7 @@ from daybreak_engine.worker.kv_transfer.peers import (
 )
 from kvstore import wire
 from kvstore.frame import Frame, Label
-from kvstore.holder import Context, Holder, until_gone
+from kvstore.servicer import Context, Holder, until_gone
 from kvstore.lease import Lease
 from kvstore.tiers import Tiers
 from kvstore.transport import Transport

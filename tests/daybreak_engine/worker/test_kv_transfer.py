@@ -5,7 +5,7 @@ import grpc
 import pytest
 
 import daybreak_engine.worker.kv_transfer.sender
-import kvstore.holder
+import kvstore.servicer
 from daybreak_engine.worker.engine_loop import FAILED_STEPS_BEFORE_SELF_TEST
 from kvstore.transfer import Piece, pack
 from testkit.mesh.in_process import Gate, read, sequence, split, text
@@ -118,7 +118,7 @@ async def test_damage_costs_a_recompute_and_no_lasting_blame(mesh, layout, piece
 
     prefill, decode = await mesh.pair(**layout)
     with monkeypatch.context() as patch:
-        patch.setattr(kvstore.holder, "pack", damage)
+        patch.setattr(kvstore.servicer, "pack", damage)
         reply = await split(prefill, decode, sequence(text(150)))
     assert (reply.tokens, reply.cached_tokens) == (expected_reply(text(150), 4, slots=layout["num_slots"]), 0)
     assert "The rest is computed here" in caplog.text

@@ -6,7 +6,7 @@ from collections import Counter
 
 import pytest
 
-import kvstore.holder
+import kvstore.servicer
 import kvstore.index
 import kvstore.rebalance
 from kvstore.frame import Kind
@@ -117,16 +117,16 @@ async def test_a_node_that_dies_in_a_fetch_loses_no_hit_and_its_share_is_copied_
     nodes = [await mesh.store() for _ in range(3)]
     await fill(mesh, nodes, text(2000), num_slots=slots)
     worker = await mesh.start("decode", num_slots=slots)
-    fetch = kvstore.holder.Holder._send
+    fetch = kvstore.servicer.Holder._send
 
     async def die_first(*arguments):
-        monkeypatch.setattr(kvstore.holder.Holder, "_send", fetch)
+        monkeypatch.setattr(kvstore.servicer.Holder, "_send", fetch)
         [victim] = [node for node in nodes if node.id == arguments[0]._fetcher._node.id]
         nodes.remove(victim)
         victim.task.cancel()
         await asyncio.Future()
 
-    monkeypatch.setattr(kvstore.holder.Holder, "_send", die_first)
+    monkeypatch.setattr(kvstore.servicer.Holder, "_send", die_first)
     assert await answer(worker, text(2000)) == 1984
     assert len(nodes) == 2
     await settled(mesh, nodes, 62 + bool(slots))
@@ -161,7 +161,7 @@ async def test_what_a_new_node_has_no_room_for_stays_where_it_is(mesh, tmp_path,
 async def test_each_node_is_called_once_however_long_the_prompt(mesh, monkeypatch):
     nodes, calls = [await mesh.store() for _ in range(3)], Counter()
     await fill(mesh, nodes, text(20_001), pool_tokens=1 << 15, budget=4096)
-    send = kvstore.holder.Holder._send
+    send = kvstore.servicer.Holder._send
 
     def count(holder, *arguments):
         calls[holder] += 1
@@ -169,7 +169,7 @@ async def test_each_node_is_called_once_however_long_the_prompt(mesh, monkeypatc
 
     monkeypatch.setattr("daybreak_engine.worker.kv_transfer.prefix_lookup.READ_AHEAD_AFTER_SECONDS", 60)
     worker = await mesh.start("decode", pool_tokens=1 << 15)
-    monkeypatch.setattr(kvstore.holder.Holder, "_send", count)
+    monkeypatch.setattr(kvstore.servicer.Holder, "_send", count)
     assert await answer(worker, text(20_001)) == 20_000
     hits = [(await node.status()).kv_hits_memory for node in nodes]
     assert sum(hits) == 625 and min(hits) > 150
