@@ -16,12 +16,14 @@ import grpc
 from daybreak.v1.kvstore_pb2 import FetchRequest
 from daybreak_core.mesh.membership import Member
 from daybreak_core.mesh.node import Node
+from daybreak_core.settings import Settings
 from daybreak_core.tasks import discard
 from kvstore import wire
 from kvstore.frame import Frame, FrameError, Label
 from kvstore.lookup import Lookup
-from kvstore.transfer import Unpacker
+from kvstore.mooncake import MooncakeTransport
 from kvstore.transport import Transport
+from kvstore.wire import Unpacker
 
 logger = logging.getLogger(__name__)
 
@@ -164,3 +166,7 @@ class Fetcher:
                     yield label, payload
         finally:
             call.cancel()
+
+
+def open_transport(settings: Settings, node: Node) -> Transport:
+    return Transport() if settings.kv_transport == "grpc" else MooncakeTransport(settings, node)

@@ -27,8 +27,8 @@ from daybreak_core.mesh.node import Node
 from daybreak_core.settings import Settings
 from kvstore import wire
 from kvstore.frame import FrameError, Payload
-from kvstore.transfer import MOST_PARCEL_BYTES, Parcel
 from kvstore.transport import Transport, Write, inline, listing
+from kvstore.wire import MOST_PARCEL_BYTES, Parcel
 
 logger = logging.getLogger(__name__)
 

@@ -16,13 +16,12 @@ from daybreak_core.mesh.shutdown import Departure
 from daybreak_core.settings import Settings
 from daybreak_core.tasks import first_of
 from kvstore.eviction import Entry
-from kvstore.fetch import Fetcher, Source
+from kvstore.fetch import Fetcher, Source, open_transport
 from kvstore.frame import Label
-from kvstore.servicer import Context, Holder
 from kvstore.index import BlockIndex
 from kvstore.rebalance import Rebalancer
+from kvstore.servicer import Context, Holder
 from kvstore.tiers import Tiers, store_memory_bytes
-from kvstore.transport import open_transport
 
 
 class Servicer(Holder):

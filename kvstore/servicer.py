@@ -12,8 +12,8 @@ from daybreak_core.mesh.rpc import abort
 from daybreak_core.tasks import discard
 from kvstore import wire
 from kvstore.frame import Frame, Label
-from kvstore.transfer import Parcel, pack
 from kvstore.transport import Transport
+from kvstore.wire import Parcel, pack
 
 Context = grpc.aio.ServicerContext[Any, Any]
 # From any thread: a frame's payload, if it is held. The flag says that it serves a request, as a hit.
@@ -25,6 +25,29 @@ def until_gone(labels: Iterable[Label], read: Read, is_hit: bool) -> Iterator[Fr
         if (payload := read(label, is_hit)) is None:
             return
         yield label, payload
+
+
+class Lease:
+    """Whoever holds the memory awaits `wait`, and then lets go. The clock starts at the first `renew`."""
+
+    def __init__(self, seconds: float) -> None:
+        self._seconds = seconds
+        self._timer: asyncio.TimerHandle | None = None
+        self._ended = asyncio.Event()
+
+    def renew(self) -> None:
+        if self._timer:
+            self._timer.cancel()
+        if not self._ended.is_set():
+            self._timer = asyncio.get_running_loop().call_later(self._seconds, self.end)
+
+    def end(self) -> None:
+        if self._timer:
+            self._timer.cancel()
+        self._ended.set()
+
+    async def wait(self) -> None:
+        await self._ended.wait()
 
 
 class Holder:

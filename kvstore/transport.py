@@ -3,11 +3,9 @@
 from collections.abc import AsyncIterator, Awaitable, Callable
 
 from daybreak.v1.kvstore_pb2 import PullResponse
-from daybreak_core.mesh.node import Node
-from daybreak_core.settings import Settings
 from kvstore import wire
 from kvstore.frame import Payload
-from kvstore.transfer import Parcel, Piece
+from kvstore.wire import Parcel, Piece
 
 # Takes a message as bytes, and how many bytes of payload it stands for.
 Write = Callable[[bytes, int], Awaitable[None]]
@@ -47,11 +45,3 @@ def listing(parcel: Parcel) -> tuple[PullResponse, int]:
 def inline(parcel: Parcel) -> tuple[bytes, int]:
     message, size = listing(parcel)
     return wire.encode(message, [piece.data for piece in parcel]), size
-
-
-def open_transport(settings: Settings, node: Node) -> Transport:
-    if settings.kv_transport == "grpc":
-        return Transport()
-    from kvstore.mooncake import MooncakeTransport  # It builds on this module.
-
-    return MooncakeTransport(settings, node)

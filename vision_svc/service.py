@@ -30,10 +30,9 @@ from daybreak_core.telemetry.metrics import no_durations, observe
 from daybreak_core.telemetry.tracing import Tracing
 from daybreak_engine.worker.kv_transfer.peers import MISMATCH, Compatibility
 from daybreak_engine.worker.model_thread import ModelThread
-from kvstore.servicer import Context
-from kvstore.lease import Lease
-from kvstore.transfer import PIECE_BYTES
-from kvstore.transport import open_transport
+from kvstore.fetch import open_transport
+from kvstore.servicer import Context, Lease
+from kvstore.wire import PIECE_BYTES
 from vision_svc.batcher import Array, Batcher, Encoder
 from vision_svc.cache import EmbeddingCache, Embeddings
 from vision_svc.stored import StoredEmbeddings

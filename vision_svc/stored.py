@@ -7,9 +7,9 @@ from daybreak_core.mesh.node import Node
 from kvstore.eviction import Entry
 from kvstore.fetch import Fetcher, gather
 from kvstore.frame import Kind, Label
-from kvstore.servicer import Holder
 from kvstore.keys import embeddings_key
 from kvstore.placement import Pool
+from kvstore.servicer import Holder
 from kvstore.transport import Transport
 from vision_svc.cache import Embeddings, Key
 

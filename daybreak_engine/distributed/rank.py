@@ -21,7 +21,6 @@ from pydantic import TypeAdapter
 from daybreak_core.errors import SetupError
 from daybreak_core.settings import Settings
 from daybreak_core.telemetry.logs import configure_logging
-from daybreak_engine.distributed.host_agreement import terms_of
 from daybreak_engine.distributed.parallel_config import Grid
 from daybreak_engine.distributed.rank_socket import (
     SILENCE_SECONDS,
@@ -29,6 +28,7 @@ from daybreak_engine.distributed.rank_socket import (
     Link,
     LinkError,
     Message,
+    terms_of,
 )
 from daybreak_engine.watchdog import Watchdog, kernel_progress, step_timeout
 

@@ -11,14 +11,34 @@ from typing import Any
 
 import numpy as np
 
+from daybreak_core.settings import Settings
+
 Message = dict[str, Any]
 LinkError = (OSError, EOFError, AuthenticationError)
 
 # Raise it when a rank of an older version would misread a message or a collective.
-VERSION = 4
+VERSION = 5
 PING_SECONDS = 1.0
 SILENCE_SECONDS = 10.0  # After this, the other side counts as frozen or cut off.
 SILENCE_WHILE_LOADING_SECONDS = 120.0  # A library that starts may hold a rank's interpreter.
+
+# The settings that shape a step or a collective, on which all hosts of a worker must agree.
+# Weights and quantization are compared separately, by fingerprint.
+_SHARED_SETTINGS = (
+    "tensor_parallel_size",
+    "pipeline_parallel_size",
+    "data_parallel_size",
+    "decode_context_parallel_size",
+    "enable_expert_parallel",
+    "nnodes",
+    "device",
+    "backend",
+    "kv_cache_dtype",
+    "max_model_len",
+    "max_num_seqs",
+    "max_num_batched_tokens",
+    "enforce_eager",
+)
 
 
 class Link:
@@ -88,3 +108,15 @@ def decode(data: bytes) -> Message:
 
     message: Message = json.loads(data[:start], object_hook=fetch)
     return message
+
+
+def terms_of(settings: Settings) -> Message:
+    flags = {"--" + name.replace("_", "-"): getattr(settings, name) for name in _SHARED_SETTINGS}
+    return {"the protocol version": VERSION} | flags
+
+
+def disagreement(own: Message, other: Message) -> str | None:
+    for name, value in own.items():
+        if other.get(name) != value:
+            return f"{name} is {other.get(name)} there, and {value} on the first host"
+    return None

@@ -22,22 +22,22 @@ def check_widths(grid: Grid, divisions: Collection[Division], layers: int) -> No
         )
     if (misfit := _misfit(grid, divisions)) is None:
         return
-    flag, name = "--tensor-parallel-size", "tensor"
     if _misfit(replace(grid, replicas=1), divisions) is None:
-        flag, name = "--data-parallel-size", "replicas"
+        flag = f"--data-parallel-size {grid.replicas}"
+        candidates = {size: replace(grid, replicas=size) for size in range(1, WIDEST + 1)}
+    else:
+        flag = f"--tensor-parallel-size {grid.tensor}"
+        candidates = {size: replace(grid, tensor=size) for size in range(1, WIDEST + 1)}
     widths = [
-        str(width)
-        for width in range(1, WIDEST + 1)
-        if (other := replace(grid, **{name: width})).tensor % grid.context == 0  # type: ignore[arg-type]
-        and _misfit(other, divisions) is None
+        str(size)
+        for size, other in candidates.items()
+        if other.tensor % grid.context == 0 and _misfit(other, divisions) is None
     ]
     remedy = "No width works with the other parallel flags; lower those."
     if widths:
         runs_on = len(widths) > 8 and widths[-1] == str(len(widths))
         remedy = f"The widths that work are {f'1 to {widths[-1]}' if runs_on else ', '.join(widths)}."
-    raise SetupError(
-        f"{flag} {getattr(grid, name)} cannot share out the model's {misfit.count} {misfit.what}. {remedy}"
-    )
+    raise SetupError(f"{flag} cannot share out the model's {misfit.count} {misfit.what}. {remedy}")
 
 
 def _misfit(grid: Grid, divisions: Collection[Division]) -> Division | None:

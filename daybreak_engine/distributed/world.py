@@ -14,7 +14,6 @@ from itertools import count
 
 from daybreak_core.errors import SetupError
 from daybreak_core.settings import Settings
-from daybreak_engine.distributed.host_agreement import disagreement, terms_of
 from daybreak_engine.distributed.parallel_config import Grid
 from daybreak_engine.distributed.processes import RankProcesses
 from daybreak_engine.distributed.rank_socket import (
@@ -24,6 +23,8 @@ from daybreak_engine.distributed.rank_socket import (
     Link,
     LinkError,
     Message,
+    disagreement,
+    terms_of,
 )
 from daybreak_engine.scheduler.step import RunnerLost, Usage
 

@@ -13,7 +13,6 @@ Tokens = NDArray[np.int32]
 
 # Bounds the cost of a look-up, which every step pays.
 LOOKBACK = 1 << 16
-FIRST_GUESSES = 2
 
 
 def guess(tokens: Tokens, settings: Speculation, most: int) -> Tokens:

@@ -7,7 +7,6 @@ import torch
 from numpy.typing import NDArray
 
 from daybreak_core.architectures.description import Model
-from daybreak_core.errors import SetupError
 from daybreak_core.settings import Settings
 from daybreak_engine.weights.loader import LoadedModel, load_model
 
@@ -41,6 +40,4 @@ class VisionEncoder:
 
 
 def load_encoder(settings: Settings, model: Model) -> VisionEncoder:
-    if model.architecture.image_token_id is None:
-        raise SetupError(f"{model.name} takes no images, so it needs no vision service.")
     return VisionEncoder(load_model(settings, model, "vision"))

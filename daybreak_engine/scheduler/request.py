@@ -10,12 +10,13 @@ from numpy.typing import NDArray
 
 from daybreak_core.architectures.mrope import ImageGrid
 from daybreak_core.sampling_params import SamplingParams
-from daybreak_engine.runner.ngram_proposer import FIRST_GUESSES
 from daybreak_engine.scheduler.step import Chunk, Logprobs
 from daybreak_engine.scheduler.structured_output import Guide
 from kvstore.keys import BLOCK_TOKENS, ImageSpan, KeyChain
 
 FinishReason = Literal["stop", "length"]
+
+FIRST_GUESSES = 2
 
 
 @dataclass(eq=False)

@@ -9,6 +9,7 @@ from functools import partial
 import torch
 
 from daybreak_core.architectures.description import Model
+from daybreak_core.errors import SetupError
 from daybreak_core.settings import DEFAULT_REVISION, Settings
 from daybreak_engine.backends import Backend, open_backend
 from daybreak_engine.backends.probe import check_operators
@@ -49,6 +50,8 @@ class LoadedModel:
 
 def load_model(settings: Settings, model: Model, part: Part, place: Place | None = None) -> LoadedModel:
     """Only the weights of `part` are loaded, and with `place` only one rank's share of them."""
+    if part == "vision" and model.architecture.image_token_id is None:
+        raise SetupError(f"{model.name} takes no images, so it needs no vision service.")
     if settings.threads:
         torch.set_num_threads(settings.threads)
     if part == "text":

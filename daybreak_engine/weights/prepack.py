@@ -10,7 +10,6 @@ from daybreak_engine.distributed.collectives import Stopwatch
 from daybreak_engine.distributed.parallel_config import Grid
 from daybreak_engine.distributed.placement import Placement
 from daybreak_engine.distributed.size_checks import check_widths
-from daybreak_engine.runner.vision_encoder import load_encoder
 from daybreak_engine.weights.loader import load_model
 from daybreak_engine.weights.parameters import Scope
 
@@ -20,7 +19,7 @@ log = logging.getLogger(__name__)
 def prepare_weights(settings: Settings, model: Model) -> None:
     """Ranks are loaded one after another and never compute, so one host and one device do for them all."""
     if settings.role == "vision" or (settings.role is None and model.architecture.image_token_id is not None):
-        load_encoder(settings, model)
+        load_model(settings, model, "vision")
     if settings.role != "vision":
         grid = Grid.of(settings)
         for rank in range(grid.size):

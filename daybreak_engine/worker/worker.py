@@ -33,13 +33,12 @@ from daybreak_engine.worker.kv_transfer.sender import Store
 from daybreak_engine.worker.messages import reply_token_ids, write_updates
 from daybreak_engine.worker.model_thread import ModelThread
 from daybreak_engine.worker.shared_inputs import InputLost, SequenceReader
-from kvstore.fetch import Fetcher
+from kvstore.fetch import Fetcher, open_transport
 from kvstore.frame import Kind, Label
-from kvstore.servicer import Context
 from kvstore.index import BlockIndex
 from kvstore.placement import Pool
+from kvstore.servicer import Context
 from kvstore.tiers import Tiers
-from kvstore.transport import open_transport
 
 logger = logging.getLogger(__name__)
 

@@ -6,12 +6,12 @@ import numpy as np
 import pytest
 from xxhash import xxh3_64_intdigest
 
-import kvstore.transfer
+import kvstore.wire
 from daybreak.v1.kvstore_pb2 import FetchResponse, PullResponse
 from kvstore import wire
 from kvstore.frame import FrameError, Kind, Label
 from kvstore.keys import ImageSpan, KeyChain, embeddings_key
-from kvstore.transfer import Piece, Unpacker, pack
+from kvstore.wire import Piece, Unpacker, pack
 
 TOKENS = np.arange(100, dtype=np.int32)
 
@@ -67,7 +67,7 @@ def test_every_flipped_bit_is_caught():
 @pytest.mark.parametrize("seed", range(30))
 def test_frames_survive_any_cutting_and_a_lost_piece_lets_nothing_wrong_through(seed, monkeypatch):
     rng = random.Random(seed)
-    monkeypatch.setattr(kvstore.transfer, "PIECE_BYTES", rng.randint(1, 40))
+    monkeypatch.setattr(kvstore.wire, "PIECE_BYTES", rng.randint(1, 40))
     sizes = [rng.choice([0, 1, 40, rng.randrange(200)]) for _ in range(6)]
     frames = [(Label(Kind.BLOCK, rng.randbytes(32), size), rng.randbytes(size)) for size in sizes]
     pieces = [piece for parcel in pack(frames) for piece in parcel]

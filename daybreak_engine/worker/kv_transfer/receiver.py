@@ -23,7 +23,7 @@ from daybreak_engine.worker.kv_transfer.prefix_lookup import Prefix, Prefixes
 from kvstore import wire
 from kvstore.fetch import FAULTS, Fetcher, describe
 from kvstore.frame import FrameError, Kind, Label, Payload
-from kvstore.transfer import Unpacker
+from kvstore.wire import Unpacker
 
 logger = logging.getLogger(__name__)
 

@@ -27,8 +27,7 @@ from daybreak_engine.worker.kv_transfer.peers import (
 )
 from kvstore import wire
 from kvstore.frame import Frame, Label
-from kvstore.servicer import Context, Holder, until_gone
-from kvstore.lease import Lease
+from kvstore.servicer import Context, Holder, Lease, until_gone
 from kvstore.tiers import Tiers
 from kvstore.transport import Transport
 

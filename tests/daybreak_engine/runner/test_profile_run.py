@@ -1,6 +1,6 @@
 import random
 
-from daybreak_engine.runner.profile_run import trial_steps
+from daybreak_engine.runner.model_runner import trial_steps
 
 
 def test_the_trial_has_the_largest_steps_and_each_is_one_that_could_be_scheduled():

@@ -7,7 +7,7 @@ import pytest
 import daybreak_engine.worker.kv_transfer.sender
 import kvstore.servicer
 from daybreak_engine.worker.engine_loop import FAILED_STEPS_BEFORE_SELF_TEST
-from kvstore.transfer import Piece, pack
+from kvstore.wire import Piece, pack
 from testkit.mesh.in_process import Gate, read, sequence, split, text
 from testkit.toy_runner import expected_reply, expected_scores
 from tests.daybreak_engine.worker.conftest import every_layout

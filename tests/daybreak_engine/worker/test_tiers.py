@@ -6,9 +6,9 @@ from collections import Counter
 
 import pytest
 
-import kvstore.servicer
 import kvstore.index
 import kvstore.rebalance
+import kvstore.servicer
 from kvstore.frame import Kind
 from kvstore.placement import Placement
 from kvstore.tiers import Tiers
