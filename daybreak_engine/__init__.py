@@ -1,9 +1,23 @@
-"""Internal: scheduler, pages, runner and models. No network."""
+"""The inference engine, which runs a model for the prefill, decode and vision services.
+
+A request passes down through these parts:
+
+- `worker/` puts an engine on the mesh: gRPC calls, the engine thread and KV transfer.
+- `engine.py` is the step loop: schedule, run the model, update the requests.
+- `scheduler/` decides which requests run and which KV cache pages they use. It imports no torch.
+- `runner/` turns a scheduled batch into tensors, runs the forward pass and samples.
+- `models/` and `layers/` define forward passes, in terms of operators that `backends/` implements.
+
+Beside them, `kv_cache/` allocates the KV cache's memory, `weights/` loads checkpoints, and `distributed/`
+runs one model on several ranks. `calibration/` and `shape_trace/` serve `daybreak quantize` and `daybreak
+plan`.
+"""
 
 import os
 
 from daybreak_core.host.resources import configure_thread_pools
 
-configure_thread_pools()  # Rank processes start here, before torch loads.
-# An installed torch_npu would load with torch, and without CANN end the process before anyone could explain.
+configure_thread_pools()  # This must precede the import of torch, in rank processes too.
+# Torch would import an installed torch_npu by itself. Without CANN, that ends the process before Daybreak can
+# report the cause.
 os.environ.setdefault("TORCH_DEVICE_BACKEND_AUTOLOAD", "0")

@@ -17,7 +17,8 @@ log = logging.getLogger(__name__)
 
 Device = Literal["cpu", "cuda", "npu"]
 
-# A driver makes these files. /dev/dxg is WSL's, and /dev/nvhost-gpu a Jetson's.
+# The files whose presence shows that a device's driver is loaded. /dev/dxg is the GPU under WSL, and
+# /dev/nvhost-gpu the GPU of a Jetson.
 DEVICE_FILES: dict[Device, tuple[str, ...]] = {
     "cuda": ("/dev/nvidiactl", "/dev/dxg", "/dev/nvhost-gpu"),
     "npu": ("/dev/davinci_manager",),
@@ -27,7 +28,11 @@ PROBE_TIMEOUT_SECONDS = 300
 
 
 def accelerator_candidates(settings: Settings) -> list[Device]:
-    """Return the accelerators that `--device auto` should try. An option of the CPU's rules them out."""
+    """Return the accelerators that `--device auto` should probe: those whose driver is present.
+
+    The list is empty if the settings choose a device or backend, or have an option that only the CPU
+    supports.
+    """
     wants_cpu = settings.latent_pool_dir or settings.instruction_set != "auto"
     if settings.device != "auto" or settings.backend or wants_cpu:
         return []
@@ -60,10 +65,10 @@ def resolve_device(settings: Settings) -> Settings:
 
 
 def _without_default_split(settings: Settings) -> Settings:
-    """Start no prefill worker unless one was asked for.
+    """Turn off disaggregated prefill on an accelerator, unless the user asked for it.
 
-    The workers of one command all take the same accelerators, however many the host has. A split would
-    hold the weights twice there, and halve each worker's memory.
+    The workers of one command all use the same accelerators, however many the host has. A separate prefill
+    worker would load the weights twice there, and halve each worker's memory.
     """
     if settings.prefill is None and settings.role is None and settings.route != "split":
         return replace(settings, prefill=0)
@@ -85,6 +90,7 @@ def _probe_in_child(settings: Settings) -> str | None:
 
 
 def main() -> None:
+    """Probe a device, as the child process. Read the settings from stdin, and print any failure to stdout."""
     settings = TypeAdapter(Settings).validate_json(sys.stdin.buffer.read())
     configure_logging("probe", settings.log_format)
     from daybreak_engine.backends.probe.device import probe_device  # Imports torch.

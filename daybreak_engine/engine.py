@@ -1,37 +1,62 @@
-"""The step loop: schedule, run, settle. It is synchronous and belongs to one thread."""
+"""Implements the engine's step loop, which does continuous batching.
+
+Each `EngineCore.step` has three stages:
+
+1. Schedule. `Scheduler.schedule` admits and preempts requests, and divides a token budget among the running
+   ones. Prefill chunks and decode tokens share one batch. Any budget that is left goes to draft tokens. Each
+   request's part of the batch becomes a `ScheduledRequest`.
+2. Run. `Runner.start` runs the forward pass and samples. Meanwhile a helper thread computes the grammar
+   bitmasks of requests with structured output.
+3. Update. `_update_from_output` appends the sampled tokens, rolls back rejected draft tokens, advances
+   `num_computed_tokens`, adds full blocks to the prefix cache, and checks the stop conditions.
+
+With pipeline parallelism, up to `Runner.depth` steps are in flight, and stage 3 handles the oldest.
+
+The engine is synchronous and knows neither torch nor the network. One thread owns it: in a worker, the engine
+thread that `worker.engine_loop` drives. Offline tools call `EngineCore.generate` instead.
+"""
 
 from collections import deque
-from collections.abc import Callable, Iterable
-from collections.abc import Sequence as Values
+from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
 
 from daybreak_core.errors import RequestError
 from daybreak_core.settings import Speculation
-from daybreak_engine.runner.ngram_proposer import guess, next_allowance
-from daybreak_engine.scheduler.kv_cache_manager import SNAPSHOT_STRIDE, CacheListener, StateCache
-from daybreak_engine.scheduler.request import FinishReason, Request, Sequence, Stage, Tail, Update
+from daybreak_engine.runner.ngram_proposer import next_draft_length, propose_drafts
+from daybreak_engine.scheduler.kv_cache_manager import SNAPSHOT_STRIDE, CacheListener, KVCacheManager
+from daybreak_engine.scheduler.request import (
+    FinishReason,
+    KVTail,
+    Request,
+    RequestState,
+    RequestStatus,
+    Update,
+)
 from daybreak_engine.scheduler.scheduler import Scheduler
 from daybreak_engine.scheduler.step import (
     Chunk,
-    ChunkResult,
+    GrammarBitmask,
     ImageEmbeddings,
     Logprobs,
-    Masks,
     Runner,
     RunnerLost,
+    RunnerOutput,
 )
 
 
 @dataclass
-class Reply:
+class RequestOutput:
+    """Accumulates the whole output of one request, as `EngineCore.generate` returns it."""
+
     token_ids: list[int] = field(default_factory=list)
     logprobs: list[Logprobs] = field(default_factory=list)
-    prompt_logprobs: list[Logprobs] = field(default_factory=list)  # From position 1.
+    prompt_logprobs: list[Logprobs] = field(default_factory=list)  # The first entry is for prompt position 1.
     finish_reason: FinishReason | None = None
     cached_tokens: int = 0
 
     def extend(self, update: Update) -> None:
+        """Append one step's output, or raise the step's error."""
         if update.error:
             raise update.error
         self.token_ids += update.token_ids
@@ -42,10 +67,14 @@ class Reply:
 
 
 class Engine:
-    """Runs sequences on a runner that was built for the same limits.
+    """Runs requests step by step on a model runner, and owns their scheduler and KV cache manager.
 
-    `on_admit` hears of a sequence as soon as it has its pages, before the step that follows. By
-    then it is either LOADING, or RUNNING and perhaps held up by `missing_images`.
+    The runner must have been built with the same `max_*` limits. Both callbacks run on the engine's thread:
+
+    - `on_admit(request)` is called as soon as a request has its pages, before the step that follows. The
+      request is then LOADING_KV, or RUNNING but perhaps blocked by `missing_images`.
+    - `on_cache_change(kind, key, present)` is called when a block or a state checkpoint enters or leaves the
+      prefix cache.
     """
 
     def __init__(
@@ -57,225 +86,291 @@ class Engine:
         max_num_batched_tokens: int,
         snapshot_stride: int = SNAPSHOT_STRIDE,
         speculation: Speculation | None = None,
-        on_admit: Callable[[Sequence], None] = lambda sequence: None,
+        on_admit: Callable[[RequestState], None] = lambda request: None,
         on_cache_change: CacheListener = lambda kind, key, present: None,
     ) -> None:
         self.runner = runner
         self.max_model_len = max_model_len
-        self.cache = StateCache(runner, snapshot_stride, on_cache_change)
-        self.scheduler = Scheduler(self.cache, max_num_seqs, max_num_batched_tokens, on_admit)
+        self.kv_cache_manager = KVCacheManager(runner, snapshot_stride, on_cache_change)
+        self.scheduler = Scheduler(self.kv_cache_manager, max_num_seqs, max_num_batched_tokens, on_admit)
         self.prefilled_tokens = 0
         self.decoded_tokens = 0
         self.guessed_tokens = 0
         self.confirmed_tokens = 0
-        self.isolated: Sequence | None = None  # It shares its steps with no other sequence.
-        self._in_flight: deque[tuple[dict[Sequence, Chunk], Callable[[], list[ChunkResult]]]] = deque()
+        # The worker's self-test request, which runs alone in its steps.
+        self.isolated: RequestState | None = None
+        self._in_flight: deque[tuple[dict[RequestState, Chunk], Callable[[], list[RunnerOutput]]]] = deque()
         self._speculation, self._token_budget = speculation, max_num_batched_tokens
-        # One thread, so that a guide sees its reply grow in order. It starts with the first mask.
-        self._masker = ThreadPoolExecutor(1, "masks")
+        # A single thread, so that each grammar matcher sees its request's tokens in order. The executor
+        # starts it when the first bitmask is needed.
+        self._grammar_thread = ThreadPoolExecutor(1, "grammar")
 
-    def generate(self, requests: Iterable[Request]) -> list[Reply]:
-        """Run the requests together to their ends, on an engine that has no others."""
-        replies = {self.prepare(request): Reply() for request in requests}
+    def generate(self, requests: Iterable[Request]) -> list[RequestOutput]:
+        """Run the requests to completion in one batch, and return their outputs in order.
+
+        The engine must have no other requests.
+        """
+        outputs = {self.prepare(core_request): RequestOutput() for core_request in requests}
         try:
-            for sequence in replies:
-                self.add(sequence)
+            for request in outputs:
+                self.add(request)
             while self.has_work:
                 for update in self.step():
-                    replies[update.sequence].extend(update)
-            if any(sequence.stage is not Stage.DONE for sequence in replies):
-                raise ValueError("A request cannot finish: it is parked, or an image has no rows.")
+                    outputs[update.sequence].extend(update)
+            if any(request.status is not RequestStatus.FINISHED for request in outputs):
+                raise ValueError(
+                    "A request cannot finish: it is held for a KV transfer, or an image has no embeddings."
+                )
         finally:
-            for sequence in replies:
-                self.abort(sequence)
-        return list(replies.values())
+            for request in outputs:
+                self.abort(request)
+        return list(outputs.values())
 
-    def prepare(self, request: Request) -> Sequence:
-        """Check and hash a request. Any thread may call this."""
-        length = len(request.token_ids)
+    def prepare(self, core_request: Request) -> RequestState:
+        """Validate a request's length and hash its blocks, and return a `Request` that is ready for `add`.
+
+        Any thread may call this.
+        """
+        length = len(core_request.token_ids)
         if not length:
             raise RequestError("The prompt is empty. Give it at least one token.", param="prompt")
-        for limit, holder, flag in (
+        for limit, what, flag in (
             (self.max_model_len, "context", "--max-model-len"),
-            (self.cache.capacity, "KV cache", "--kv-cache-memory-bytes"),
+            (self.kv_cache_manager.capacity, "KV cache", "--kv-cache-memory-bytes"),
         ):
             if length > limit:
                 raise RequestError(
-                    f"The prompt has {length} tokens, but this worker's {holder} holds only {limit}. "
+                    f"The prompt has {length} tokens, but this worker's {what} holds only {limit}. "
                     f"Shorten it or raise {flag}.",
                     param="prompt",
                     code="context_length_exceeded",
                 )
-        return Sequence(request, self.runner.fingerprint)
+        return RequestState(core_request, self.runner.fingerprint)
 
-    def add(self, sequence: Sequence, *, load: bool = False) -> None:
-        """With `load`, it is given pages and waits for `load_block`s, then `take_over` or `end_load`."""
-        sequence.load = load
-        self.scheduler.add(sequence)
+    def add(self, request: RequestState, *, load_kv: bool = False) -> None:
+        """Put a prepared request in the scheduler's waiting queue.
 
-    def abort(self, sequence: Sequence) -> None:
-        """Release whatever it holds, at any stage. Its finished blocks stay cached."""
-        if sequence.stage is not Stage.DONE:
-            self.scheduler.move(sequence, Stage.DONE)
+        With `load_kv`, the request does not run when it is admitted. It keeps its pages in status LOADING_KV
+        while the caller fills them with `load_block`, until `finish_transfer`, `end_load` or `unload`.
+        """
+        request.loads_kv = load_kv
+        self.scheduler.add(request)
 
-    # State that arrives for a sequence that is no longer loading is dropped: its pages are another's.
+    def abort(self, request: RequestState) -> None:
+        """Finish a request in any status, and free its pages. Its full blocks stay in the prefix cache."""
+        if request.status is not RequestStatus.FINISHED:
+            self.scheduler.set_status(request, RequestStatus.FINISHED)
 
-    def load_block(self, sequence: Sequence, data: bytes | memoryview) -> None:
-        if sequence.stage is Stage.LOADING:
-            self.cache.write_block(sequence, data)
-            self.scheduler.note_progress(sequence)
+    # The next five methods do nothing unless the request is still LOADING_KV. State may arrive after an
+    # abort, when the request's pages belong to another request.
 
-    def load_snapshot(self, sequence: Sequence, key: bytes, data: bytes | memoryview) -> None:
-        if sequence.stage is Stage.LOADING:
-            self.cache.write_snapshot(sequence, key, data)
+    def load_block(self, request: RequestState, data: bytes | memoryview) -> None:
+        """Write a received KV block into the request's pages, as its next full block."""
+        if request.status is RequestStatus.LOADING_KV:
+            self.kv_cache_manager.write_block(request, data)
+            self.scheduler.on_progress(request)
 
-    def take_over(self, sequence: Sequence, tail: Tail, token: int) -> None:
-        """All full blocks are loaded. Go on from `token`, which the other engine drew."""
-        if sequence.stage is Stage.LOADING:
-            self.cache.write_tail(sequence, tail)
-            sequence.unscored = range(0)
-            sequence.append(token)
-            self.scheduler.move(sequence, Stage.RUNNING)
+    def load_snapshot(self, request: RequestState, key: bytes, data: bytes | memoryview) -> None:
+        """Cache a received checkpoint of the recurrent state that follows the block `key`."""
+        if request.status is RequestStatus.LOADING_KV:
+            self.kv_cache_manager.write_snapshot(request, key, data)
 
-    def unload(self, sequence: Sequence) -> None:
-        """Give its pages back, until it is added again. What arrived stays cached."""
-        if sequence.stage is Stage.LOADING:
-            self.scheduler.move(sequence, Stage.NEW)
+    def finish_transfer(self, request: RequestState, tail: KVTail, token: int) -> None:
+        """Complete a KV transfer, and start decoding from `token`, which the sending engine sampled.
 
-    def end_load(self, sequence: Sequence) -> None:
-        """Whatever arrived is in the cache, so the sequence starts as any other, from its longest hit."""
-        if sequence.stage is Stage.LOADING:
-            self.scheduler.move(sequence, Stage.WAITING)
+        All full blocks must have been loaded. `tail` holds the rest of the state.
+        """
+        if request.status is RequestStatus.LOADING_KV:
+            self.kv_cache_manager.write_tail(request, tail)
+            request.pending_prompt_logprobs = range(0)
+            request.append(token)
+            self.scheduler.set_status(request, RequestStatus.RUNNING)
+
+    def unload(self, request: RequestState) -> None:
+        """Free a loading request's pages and set it back to NEW, so that it can be added again.
+
+        The blocks that it received stay in the prefix cache.
+        """
+        if request.status is RequestStatus.LOADING_KV:
+            self.scheduler.set_status(request, RequestStatus.NEW)
+
+    def end_load(self, request: RequestState) -> None:
+        """End a request's KV load, and put it back in the waiting queue.
+
+        The blocks that it received are in the prefix cache, so it will start from its longest prefix hit like
+        any other request.
+        """
+        if request.status is RequestStatus.LOADING_KV:
+            self.scheduler.set_status(request, RequestStatus.WAITING)
 
     @property
     def has_work(self) -> bool:
+        """Whether calling `step` would make progress."""
         return self.scheduler.has_work or bool(self._in_flight)
 
     def step(self) -> list[Update]:
-        """Start a step, and settle the oldest unless a pipeline has room for more."""
-        outgrown = [s for s in self.scheduler.running if s.length > self.cache.capacity]
-        updates = [self._end(sequence, finish_reason="length") for sequence in outgrown]
-        shares = self.scheduler.schedule(self.runner.depth)
-        if self.isolated and self.isolated in shares:
-            shares = {self.isolated: shares[self.isolated]}
-        chunks, spare = {}, self._token_budget - sum(shares.values())
-        for sequence, tokens in shares.items():
-            chunks[sequence] = sequence.in_flight = self._chunk(
-                sequence, tokens, self._guess(sequence, spare)
-            )
-            spare -= chunks[sequence].guesses
+        """Run one iteration of the engine, and return an output for each request that advanced or ended.
+
+        This schedules and starts a batch, then waits for the oldest batch in flight. It returns without
+        waiting if it started a batch and the pipeline has room for another. An exception from the runner
+        fails only the requests of that batch, except for `RunnerLost`, which is raised.
+        """
+        too_long = [r for r in self.scheduler.running if r.num_tokens > self.kv_cache_manager.capacity]
+        updates = [self._finish(request, finish_reason="length") for request in too_long]
+        batch = self._schedule()
         try:
-            if chunks:
-                self._in_flight.append((chunks, self.runner.start(list(chunks.values()))))
-            if not self._in_flight or (chunks and len(self._in_flight) < self.runner.depth):
+            if batch:
+                self._in_flight.append((batch, self.runner.start(list(batch.values()))))
+            if not self._in_flight or (batch and len(self._in_flight) < self.runner.depth):
                 return updates
-            chunks, wait = self._in_flight.popleft()
-            results = wait()
+            batch, wait = self._in_flight.popleft()
+            outputs = wait()
         except RunnerLost:
             raise
         except Exception as error:
-            return updates + [
-                self._end(s, error=error) for s, chunk in chunks.items() if s.in_flight is chunk
-            ]
-        settled = zip(chunks.items(), results, strict=True)
-        return updates + [
-            self._settle(s, chunk, result) for (s, chunk), result in settled if s.in_flight is chunk
-        ]
+            failed = [request for request, scheduled in batch.items() if request.in_flight is scheduled]
+            return updates + [self._finish(request, error=error) for request in failed]
+        for (request, scheduled), output in zip(batch.items(), outputs, strict=True):
+            if request.in_flight is scheduled:  # Otherwise it was preempted or aborted during the step.
+                updates.append(self._update_from_output(request, scheduled, output))
+        return updates
 
-    def _guess(self, sequence: Sequence, budget: int) -> Values[int]:
-        is_decoding = sequence.computed == sequence.length - 1 and sequence.reply_length and not sequence.park
+    def _schedule(self) -> dict[RequestState, Chunk]:
+        """Build the next batch. Draft tokens get only the budget that the scheduler leaves unused."""
+        num_scheduled_tokens = self.scheduler.schedule(self.runner.depth)
+        if self.isolated and self.isolated in num_scheduled_tokens:
+            num_scheduled_tokens = {self.isolated: num_scheduled_tokens[self.isolated]}
+        batch, spare_budget = {}, self._token_budget - sum(num_scheduled_tokens.values())
+        for request, num_tokens in num_scheduled_tokens.items():
+            draft_tokens = self._propose_drafts(request, spare_budget)
+            spare_budget -= len(draft_tokens)
+            batch[request] = request.in_flight = self._scheduled_request(request, num_tokens, draft_tokens)
+        return batch
+
+    def _propose_drafts(self, request: RequestState, budget: int) -> Sequence[int]:
+        """Return at most `budget` draft tokens for a decoding request, and reserve KV space for them."""
+        is_decoding = (
+            request.num_computed_tokens == request.num_tokens - 1
+            and request.num_output_tokens
+            and not request.hold_for_transfer
+        )
         if not self._speculation or not is_decoding:
             return ()
-        most = min(
-            sequence.guess_allowance,
+        max_drafts = min(
+            request.draft_length,
             self._speculation.num_speculative_tokens,
             budget,
-            self._room(sequence) - 1,
+            self._remaining_tokens(request) - 1,
         )
-        guesses: list[int] = guess(sequence.tokens, self._speculation, most).tolist() if most > 0 else []
-        return guesses[: self.cache.make_room_for_guesses(sequence, len(guesses))]
+        draft_tokens: list[int] = []
+        if max_drafts > 0:
+            draft_tokens = propose_drafts(request.tokens, self._speculation, max_drafts).tolist()
+        return draft_tokens[: self.kv_cache_manager.allocate_for_drafts(request, len(draft_tokens))]
 
-    def _chunk(self, sequence: Sequence, tokens: int, guesses: Values[int]) -> Chunk:
-        start, end = sequence.computed, sequence.computed + tokens + len(guesses)
-        sample = end >= sequence.length and self._room(sequence) > 0
+    def _scheduled_request(
+        self, request: RequestState, num_tokens: int, draft_tokens: Sequence[int]
+    ) -> Chunk:
+        """Describe to the runner the request's next `num_tokens` tokens, followed by its draft tokens."""
+        start, end = request.num_computed_tokens, request.num_computed_tokens + num_tokens + len(draft_tokens)
+        sample = end >= request.num_tokens and self._remaining_tokens(request) > 0
         return Chunk(
-            tokens=sequence.followed_by(guesses) if guesses else sequence.tokens,
-            prompt_length=sequence.prompt_length,
+            tokens=request.tokens_followed_by(draft_tokens) if draft_tokens else request.tokens,
+            prompt_length=request.prompt_length,
             start=start,
             end=end,
-            pages=sequence.pages,
-            slot=sequence.slot,
-            sampling=sequence.sampling,
+            pages=request.pages,
+            slot=request.slot,
+            sampling=request.sampling,
             sample=sample,
-            guesses=len(guesses),
-            masks=self._masks(sequence, guesses) if sample else None,
-            score=bool(sequence.unscored) and end > sequence.unscored.start,
+            guesses=len(draft_tokens),
+            grammar_bitmask=self._start_grammar_bitmask(request, draft_tokens) if sample else None,
+            score=bool(request.pending_prompt_logprobs) and end > request.pending_prompt_logprobs.start,
             images=[
                 ImageEmbeddings(image.positions, image.rows)
-                for image in sequence.images
+                for image in request.images
                 if image.rows is not None and image.positions[-1] >= start and image.positions[0] < end
             ],
-            grids=sequence.grids,
+            grids=request.grids,
         )
 
-    def _masks(self, sequence: Sequence, guesses: Values[int]) -> Future[Masks] | None:
-        if sequence.guide is None:
-            return None
-        return self._masker.submit(sequence.guide.masks, sequence.tokens[sequence.prompt_length :], guesses)
+    def _start_grammar_bitmask(
+        self, request: RequestState, draft_tokens: Sequence[int]
+    ) -> Future[GrammarBitmask] | None:
+        """Start computing the request's grammar bitmask, in parallel with the forward pass.
 
-    def _settle(self, sequence: Sequence, chunk: Chunk, result: ChunkResult) -> Update:
-        if chunk.sample and not result.tokens:
-            fault = chunk.masks and chunk.masks.exception()
+        Return None if the request has no structured output.
+        """
+        if request.grammar_matcher is None:
+            return None
+        return self._grammar_thread.submit(
+            request.grammar_matcher.masks, request.tokens[request.prompt_length :], draft_tokens
+        )
+
+    def _update_from_output(self, request: RequestState, scheduled: Chunk, output: RunnerOutput) -> Update:
+        """Apply the runner's output for one request to its state, and return what to report to the caller."""
+        if scheduled.sample and not output.tokens:
+            fault = scheduled.grammar_bitmask and scheduled.grammar_bitmask.exception()
             error = RuntimeError(fault) if fault else FloatingPointError("its logits are not finite")
-            return self._end(sequence, error=(sequence.guide and sequence.guide.error) or error)
-        update, sequence.in_flight = Update(sequence, sequence.reply_length, chunk.end), None
-        self.prefilled_tokens += max(0, min(chunk.end, sequence.prompt_length) - chunk.start)
-        if chunk.score:  # After a preemption, the chunk may begin with positions already reported.
-            update.prompt_logprobs = result.prompt_logprobs[sequence.unscored.start - chunk.start :]
-            update.prompt_logprobs_offset = sequence.unscored.start + 1
-            sequence.unscored = sequence.unscored[len(update.prompt_logprobs) :]
-        if chunk.end >= sequence.length:
-            self._extend(sequence, result, update)
-        if self._speculation and chunk.guesses:
-            right = len(result.tokens) - 1
-            self.guessed_tokens += chunk.guesses
-            self.confirmed_tokens += right
-            sequence.guess_allowance = next_allowance(
-                sequence.guess_allowance, chunk.guesses, right, self._speculation
+            grammar_error = request.grammar_matcher and request.grammar_matcher.error
+            return self._finish(request, error=grammar_error or error)
+        update, request.in_flight = Update(request, request.num_output_tokens, scheduled.end), None
+        self.prefilled_tokens += max(0, min(scheduled.end, request.prompt_length) - scheduled.start)
+        if scheduled.score:
+            # After a preemption, the chunk may begin with positions that were already reported.
+            pending = request.pending_prompt_logprobs
+            update.prompt_logprobs = output.prompt_logprobs[pending.start - scheduled.start :]
+            update.prompt_logprobs_offset = pending.start + 1
+            request.pending_prompt_logprobs = pending[len(update.prompt_logprobs) :]
+        if scheduled.end >= request.num_tokens:
+            self._append_output_tokens(request, output, update)
+        if self._speculation and scheduled.guesses:
+            num_accepted = len(output.tokens) - 1
+            self.guessed_tokens += scheduled.guesses
+            self.confirmed_tokens += num_accepted
+            request.draft_length = next_draft_length(
+                request.draft_length, scheduled.guesses, num_accepted, self._speculation
             )
-            update.computed = self.cache.settle_guesses(sequence, sequence.length - 1, chunk.end)
-        if update.computed > sequence.computed:
-            self.cache.advance(sequence, update.computed)
-            self.scheduler.note_progress(sequence)
+            update.computed = self.kv_cache_manager.roll_back_rejected_drafts(
+                request, request.num_tokens - 1, scheduled.end
+            )
+        if update.computed > request.num_computed_tokens:
+            self.kv_cache_manager.mark_computed(request, update.computed)
+            self.scheduler.on_progress(request)
         if update.finish_reason:
-            self.abort(sequence)
-        elif sequence.park and update.token_ids and not chunk.guesses:  # A drain may find them in flight.
-            update.parked = True
-            self.scheduler.move(sequence, Stage.PARKED)
+            self.abort(request)
+        elif request.hold_for_transfer and update.token_ids and not scheduled.guesses:
+            # A transfer carries exactly one token. So if a drain asked for the hold while draft tokens
+            # were in flight, the request runs one more step first.
+            update.held_for_transfer = True
+            self.scheduler.set_status(request, RequestStatus.HELD_FOR_TRANSFER)
         return update
 
-    def _extend(self, sequence: Sequence, result: ChunkResult, update: Update) -> None:
-        """Append the drawn tokens, as far as the reply goes."""
-        sampling = sequence.sampling
-        for token in result.tokens:
-            self.decoded_tokens += not sequence.park  # The engine that takes over does the decoding.
-            sequence.append(token)
+    def _append_output_tokens(self, request: RequestState, output: RunnerOutput, update: Update) -> None:
+        """Append the sampled tokens up to the first stop token, and set any finish reason."""
+        sampling = request.sampling
+        for token in output.tokens:
+            # The token of a KV transfer is sampled as part of prefill, and does not count as decoded.
+            self.decoded_tokens += not request.hold_for_transfer
+            request.append(token)
             update.token_ids.append(token)
-            if token in sampling.stop_token_ids and sequence.reply_length > sampling.min_tokens:
+            if token in sampling.stop_token_ids and request.num_output_tokens > sampling.min_tokens:
                 update.finish_reason = "stop"
                 break
-        update.logprobs += result.logprobs[: len(update.token_ids)]
-        if not update.finish_reason and self._room(sequence) <= 0:
+        update.logprobs += output.logprobs[: len(update.token_ids)]
+        if not update.finish_reason and self._remaining_tokens(request) <= 0:
             update.finish_reason = "length"
 
-    def _room(self, sequence: Sequence) -> int:
-        """How many more tokens its reply may have."""
-        return min(sequence.sampling.max_tokens - sequence.reply_length, self.max_model_len - sequence.length)
+    def _remaining_tokens(self, request: RequestState) -> int:
+        """Return how many more tokens the request may generate, under `max_tokens` and `max_model_len`."""
+        return min(
+            request.sampling.max_tokens - request.num_output_tokens, self.max_model_len - request.num_tokens
+        )
 
-    def _end(
-        self, sequence: Sequence, finish_reason: FinishReason | None = None, error: Exception | None = None
+    def _finish(
+        self, request: RequestState, finish_reason: FinishReason | None = None, error: Exception | None = None
     ) -> Update:
-        update = Update(sequence, sequence.reply_length, sequence.computed)
+        """End a request without new tokens, and return the output that reports why."""
+        update = Update(request, request.num_output_tokens, request.num_computed_tokens)
         update.finish_reason, update.error = finish_reason, error
-        self.abort(sequence)
+        self.abort(request)
         return update

@@ -1,5 +1,5 @@
-// A countdown that ends the process unless Python keeps restarting it. See watchdog.py.
-// It runs on a native thread, so it works while another thread holds the GIL for ever.
+// A countdown that exits the process unless Python keeps restarting it. See watchdog.py. It runs on a
+// native thread, so it works even while another thread never releases the GIL.
 #include <nanobind/nanobind.h>
 #include <nanobind/stl/string.h>
 #include <unistd.h>
@@ -30,7 +30,8 @@ constexpr int kExitStatus = 70;  // EX_SOFTWARE
 class Countdown {
  public:
   Countdown(double seconds, const std::string& message, int stack_dump_signal) {
-    // It counts short sleeps and reads no clock, so any time spent stopped or suspended is one tick.
+    // The thread counts short sleeps instead of reading a clock. A process that was stopped or
+    // suspended, for however long, therefore loses only one tick.
     std::thread([state = state_, seconds, message, stack_dump_signal] {
       while (!state->cancelled) {
         if (state->ticks++ > seconds * kTicksPerSecond) end_process(message, stack_dump_signal);

@@ -1,7 +1,7 @@
-"""Ends a worker's process when a step stops making progress, so that its streams fail over.
+"""Exits a worker's process when a step stops making progress, so that its requests fail over.
 
-A hung step cannot be interrupted, and gRPC's own threads go on answering pings meanwhile. Exiting is
-the only way to tell the gateways, and to have the launcher or Kubernetes start a replacement.
+A hung step cannot be interrupted, and gRPC's own threads go on answering pings meanwhile. Exiting is the only
+way to tell the gateways, and to have the launcher or Kubernetes start a replacement.
 """
 
 import faulthandler
@@ -12,9 +12,9 @@ from collections.abc import Callable
 from daybreak_core.settings import Settings
 from daybreak_engine._watchdog import Countdown
 
-# The cpu back end reports each small task that it finishes, so a step of any length shows progress.
+# The cpu backend counts each small task that it finishes, so a step of any length shows progress.
 DEFAULT_CPU_TIMEOUT_SECONDS = 60
-# Other back ends show progress only when a step ends, and the first step of a shape may compile kernels.
+# Other backends show progress only when a step ends, and the first step of a shape may compile kernels.
 DEFAULT_TIMEOUT_SECONDS = 300
 POLL_SECONDS = 0.2
 
@@ -22,7 +22,10 @@ _kernel_counters: set[Callable[[], int]] = set()
 
 
 def register_kernel_counter(counter: Callable[[], int]) -> None:
-    """Add a back end's counter, which must grow while its kernels compute, to `kernel_progress`."""
+    """Add a backend's counter to `kernel_progress`.
+
+    The counter must grow while the backend's kernels compute.
+    """
     _kernel_counters.add(counter)
 
 
@@ -39,10 +42,11 @@ def step_timeout(settings: Settings, device: str) -> int:
 
 
 class Watchdog:
-    """Polls `progress` from a thread, and ends the process once its value has been the same for `seconds`.
+    """Polls `progress` from a thread, and exits the process once its value has not changed for `seconds`.
 
-    `progress` returns None while there is nothing to compute. If some thread never releases the GIL,
-    the polling stops too, and the process ends likewise. Every thread's stack is printed first.
+    `progress` returns None while there is nothing to compute, which never counts as a hang. The countdown
+    runs on a native thread, so the process also exits if some thread holds the GIL for that long. Every
+    thread's stack is printed first.
     """
 
     def __init__(self, seconds: int, progress: Callable[[], object]) -> None:

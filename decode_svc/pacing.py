@@ -1,41 +1,51 @@
-"""How a decode worker shares its cores with a prefill worker on the same host.
+"""Pauses a CPU decode worker between steps, to give its cores to a prefill worker on the same host.
 
-The system splits the cores evenly between the two. But a step reads nearly the same weights for
-four replies as for sixteen, so while prompts queue up, small steps are cheap to put off.
+The operating system divides the cores evenly between the two. But a decode step reads nearly the same weights
+for four requests as for sixteen, so while prompts queue up, it costs little to delay small steps.
 """
 
 from collections.abc import Sequence
 
 from daybreak_core.host.resources import cpu_limit
 from daybreak_core.settings import Settings
-from daybreak_engine.scheduler.request import Stage
+from daybreak_engine.scheduler.request import RequestStatus
 
-LONGEST_PAUSE_SECONDS = 0.3
-# Pausing pays only if more replies join soon, which they do not behind long prompts.
-PATIENCE_SECONDS = 2.0
+MAX_PAUSE_SECONDS = 0.3
+# The most total pause until another request starts decoding. Pausing pays only if more requests join the
+# batch soon, which they do not behind long prompts.
+PAUSE_BUDGET_SECONDS = 2.0
 
 
 def competes_with_prefill(settings: Settings) -> bool:
-    """Without a role, the launcher has started this worker beside the others."""
+    """Return whether this host's prefill and decode workers together have more threads than cores.
+
+    Only without --role is it known that the launcher started both on this host.
+    """
     cores = cpu_limit()
     threads = (settings.threads or cores) * (settings.prefill_workers + settings.decode)
     return settings.role is None and settings.prefill_workers > 0 and threads > cores
 
 
 class Pacer:
+    """Chooses how long a decode worker pauses after each step."""
+
     def __init__(self) -> None:
         self._running = 0
-        self._patience = PATIENCE_SECONDS
+        self._budget = PAUSE_BUDGET_SECONDS
 
-    def pause_after(self, step_seconds: float, stages: Sequence[Stage]) -> float:
-        """One prompt, however long, delays nobody."""
-        queued = stages.count(Stage.NEW) + stages.count(Stage.LOADING) - 1
-        running = stages.count(Stage.RUNNING)
+    def pause_after(self, step_seconds: float, statuses: Sequence[RequestStatus]) -> float:
+        """Return the seconds to pause after a step, given its duration and all requests' statuses.
+
+        The pause grows with the prompts that wait for prefill per running request. A single prompt, however
+        long, causes no pause.
+        """
+        queued = statuses.count(RequestStatus.NEW) + statuses.count(RequestStatus.LOADING_KV) - 1
+        running = statuses.count(RequestStatus.RUNNING)
         if running > self._running:
-            self._patience = PATIENCE_SECONDS
+            self._budget = PAUSE_BUDGET_SECONDS
         self._running = running
         if queued <= 0 or not running:
             return 0.0
-        pause = min(LONGEST_PAUSE_SECONDS, self._patience, 2 * step_seconds * queued / running)
-        self._patience -= pause
+        pause = min(MAX_PAUSE_SECONDS, self._budget, 2 * step_seconds * queued / running)
+        self._budget -= pause
         return pause

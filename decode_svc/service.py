@@ -1,4 +1,4 @@
-"""The decode service: takes a sequence over, or computes it from nothing, and streams its reply."""
+"""Runs a decode worker, which pulls or computes a request's KV, and streams its output tokens."""
 
 import grpc
 
@@ -7,38 +7,48 @@ from daybreak.v1.decode_pb2_grpc import DecodeServicer, add_DecodeServicer_to_se
 from daybreak.v1.sequence_pb2 import SequenceUpdate
 from daybreak_core.mesh.shutdown import Departure
 from daybreak_core.settings import Settings
-from daybreak_engine.worker.serving import Load, load_model, serve_worker
+from daybreak_engine.worker.serving import ModelLoader, load_model, serve_worker
 from daybreak_engine.worker.worker import Worker
 from decode_svc.pacing import Pacer, competes_with_prefill
-from kvstore.servicer import Context
+from kvstore.servicer import RpcContext
 
 
-class Servicer(DecodeServicer):
+class DecodeService(DecodeServicer):
+    """Implements the Decode gRPC service on one worker."""
+
     def __init__(self, worker: Worker) -> None:
         self._worker = worker
 
-    async def Decode(self, request: DecodeRequest, context: Context) -> None:  # type: ignore[override]
+    async def Decode(self, request: DecodeRequest, context: RpcContext) -> None:  # type: ignore[override]
+        """Stream a request's output tokens until it finishes, or a drain migrates it to another worker."""
+
         async def send(update: SequenceUpdate) -> None:
             await context.write(DecodeResponse(update=update))
 
-        async with self._worker.accept("decode", request.sequence, context) as job:
-            if last := await self._worker.run(job, send, request.source):
-                # A drain has parked it. The last token travels with the state, and its heir reports it.
-                with self._worker.store.offer(request.sequence.id, job) as offer:
-                    offer.record(last)
-                    await send(SequenceUpdate(offered=True, heir=job.heir))
-                    await offer.lease.wait()
+        async with self._worker.accept("decode", request.sequence, context) as handle:
+            if last := await self._worker.run(handle, send, request.source):
+                # A drain is migrating the request. Its last token travels with the KV, and the migration
+                # target reports it.
+                with self._worker.kv_sender.hold_for_transfer(request.sequence.id, handle) as transfer:
+                    transfer.record(last)
+                    await send(SequenceUpdate(offered=True, heir=handle.migration_target))
+                    await transfer.lease.wait()
 
-    async def Prefetch(self, request: PrefetchRequest, context: Context) -> PrefetchResponse:
-        async with self._worker.accept("prefetch", request.sequence, context) as job:
-            await self._worker.loader.prefetch(job, request.source)
+    async def Prefetch(self, request: PrefetchRequest, context: RpcContext) -> PrefetchResponse:
+        """Cache a request's full blocks from a draining worker, ahead of the request's migration here."""
+        async with self._worker.accept("prefetch", request.sequence, context) as handle:
+            await self._worker.kv_receiver.prefetch(handle, request.source)
         return PrefetchResponse()
 
 
-async def serve(settings: Settings, load: Load = load_model, departure: Departure | None = None) -> None:
+async def serve(
+    settings: Settings, load: ModelLoader = load_model, departure: Departure | None = None
+) -> None:
+    """Run a decode worker until it has drained or is cancelled."""
+
     def add_servicer(worker: Worker, server: grpc.aio.Server) -> None:
         if worker.device == "cpu" and competes_with_prefill(settings):
-            worker.driver.pacing = Pacer().pause_after
-        add_DecodeServicer_to_server(Servicer(worker), server)
+            worker.engine_loop.pacing = Pacer().pause_after
+        add_DecodeServicer_to_server(DecodeService(worker), server)
 
     await serve_worker(settings, "decode", load, add_servicer, departure)

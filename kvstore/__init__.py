@@ -1,1 +1,15 @@
-"""Internal: block keys, the Redis index, tiers, transfer and the store node. Bytes only, no torch."""
+"""Names, moves and stores KV cache blocks across the mesh. It handles only bytes, and imports no torch.
+
+A prefix that any worker or store node holds is a cache hit for all the others. Blocks move peer to peer, and
+Redis only says where they are. Cached state is never the only copy of anything, so every failure costs only a
+recompute. All formats here are internal, and change under a new version number.
+
+- Formats: `keys` hashes blocks, `frame` wraps them with a checksum, and `wire` cuts frames into messages.
+- Finding blocks: each service publishes what it has through `index`, and `lookup` queries that.
+- Moving blocks: `fetch` is the client and `servicer` the server, over a `transport` such as `mooncake`.
+- Keeping blocks: `tiers` holds them in memory and on `disk`, under the policy in `eviction`.
+- Store nodes: `service` runs one, `placement` chooses a block's nodes, and `rebalance` moves blocks when
+  nodes come or go.
+
+The KV transfer from prefill to decode is in `daybreak_engine.worker.kv_transfer`.
+"""

@@ -1,7 +1,11 @@
-"""The cold tier's folder: one file for each frame. Every method blocks.
+"""Stores frames in a folder, one file for each. Every method blocks.
 
-A file appears under its name only when it is whole. Nothing is synced, since a file that a power cut has
-torn fails its checksum and costs only a recompute. So there is no journal, and the folder is its own index.
+A file is `daybreak-kv-VERSION/XX/NAME-DEPTH`, where NAME is the frame's name in hex, XX the first byte of its
+key, and DEPTH its place in its prefix. The modification time records its last use.
+
+A file appears under its name only when it is complete. Nothing is synced, because a file that a power cut has
+torn fails its checksum and costs only a recompute. So there is no write-ahead log, and the folder is its own
+index.
 """
 
 import contextlib
@@ -18,20 +22,25 @@ from filelock import FileLock, Timeout
 from daybreak_core.errors import SetupError
 from daybreak_core.host.private_files import FILE_MODE, FOLDER_MODE, make_private_folder, private_opener
 from kvstore.eviction import Entry
-from kvstore.frame import HEADER_BYTES, Label
+from kvstore.frame import HEADER_BYTES, FrameHeader
 
 logger = logging.getLogger(__name__)
 
 # Raise it with any change to the folder's layout, or to the frame's.
 VERSION = 1
-# The owner before may still be on its way out.
+# How long to wait for the folder's lock, because its previous owner may still be exiting.
 LOCK_SECONDS = 5.0
 _FILE_NAME = re.compile(r"(0[1-3][0-9a-f]{64})-(0|[1-9][0-9]{0,8})")
 
 
-class Disk:
+class DiskTier:
+    """Reads and writes the frame files in one folder, which it locks against other processes."""
+
     def __init__(self, folder: Path) -> None:
-        """Takes the folder for this process. It touches nothing there that it did not make."""
+        """Lock `folder` for this process, and delete frames of other format versions.
+
+        Files that Daybreak did not create are left alone.
+        """
         self.folder = folder
         self._root = folder / f"daybreak-kv-{VERSION}"
         self._lock = FileLock(folder / "daybreak-kv.lock", mode=FILE_MODE, thread_local=False)
@@ -43,7 +52,8 @@ class Disk:
                     logger.warning("Removing %s, which is in the format of another release.", other)
                     shutil.rmtree(other, ignore_errors=True)
             make_private_folder(self._root)
-            self._root.chmod(FOLDER_MODE)  # Blocks give away their prompts, and a copy may have opened it.
+            # Blocks reveal their prompts, and copying the folder may have loosened its mode.
+            self._root.chmod(FOLDER_MODE)
         except Timeout:
             raise SetupError(f"Another service is using {folder}. Give each its own --kv-dir.") from None
         except OSError as error:
@@ -56,13 +66,13 @@ class Disk:
         self._lock.release()
 
     def identity(self) -> str:
-        """A name that stays with the folder, so that a restarted node has the same share of the keys."""
+        """Return a random id that is saved in the folder, so a restarted store node owns the same keys."""
         file = self._root / "identity"
         with contextlib.suppress(OSError):
             if re.fullmatch(b"[0-9a-f]{16}", kept := file.read_bytes()):
                 return kept.decode()
         fresh = secrets.token_hex(8)
-        # If this fails, its blocks are rebalanced after each start.
+        # If the id cannot be saved, the node's blocks are rebalanced after each start.
         with contextlib.suppress(OSError), open(file, "w", opener=private_opener) as written:
             written.write(fresh)
         return fresh
@@ -71,7 +81,10 @@ class Disk:
         return shutil.disk_usage(self._root).free
 
     def scan(self) -> list[tuple[int, Entry]]:
-        """Each entry and when it was last used, without opening a file. Leftovers are removed."""
+        """Return each stored entry with the time of its last use in nanoseconds, without opening any file.
+
+        Unfinished and unrecognized files among the frames are deleted.
+        """
         found: dict[bytes, tuple[int, Entry]] = {}
         for path in self._root.glob("??/*"):
             with contextlib.suppress(OSError):
@@ -85,13 +98,14 @@ class Disk:
         return list(found.values())
 
     def write(self, entry: Entry, payload: bytes, time_ns: int) -> None:
+        """Write a frame's file atomically, with `time_ns` as its last use."""
         path = self._path(entry.name, entry.depth)
         unfinished = path + ".part"
         try:
             if not os.path.isdir(parent := os.path.dirname(path)):
                 make_private_folder(Path(parent))
             with open(unfinished, "wb", opener=private_opener) as file:
-                file.write(entry.label.seal(payload))
+                file.write(entry.header.encode(payload))
                 file.write(payload)
             os.utime(unfinished, ns=(time_ns, time_ns))
             os.replace(unfinished, path)
@@ -101,13 +115,14 @@ class Disk:
             raise
 
     def read(self, name: bytes, depth: int) -> bytes:
-        """Raises OSError or FrameError unless the file is intact."""
+        """Return a frame's payload. Raise OSError or FrameError if its file is missing or damaged."""
         with open(self._path(name, depth), "rb", buffering=0) as file:
-            header, payload = file.read(HEADER_BYTES), file.readall()
-        Label.named(name).check(header, payload)
+            raw_header, payload = file.read(HEADER_BYTES), file.readall()
+        FrameHeader.named(name).check(raw_header, payload)
         return payload
 
     def touch(self, files: Iterable[tuple[bytes, int]], time_ns: int) -> None:
+        """Record `time_ns` as the last use of these frames, each given by its name and depth."""
         for name, depth in files:
             with contextlib.suppress(OSError):
                 os.utime(self._path(name, depth), ns=(time_ns, time_ns))

@@ -1,8 +1,12 @@
-"""What one tier keeps within its budget, and what goes first. Only numbers, no data.
+"""Decides which frames a tier keeps within its byte budget.
 
-Each use adds its worth to an entry's value, and values halve as new bytes come in. A use always covers
-a chain from its start, so no block is ever worth less than those after it. Among equals the deepest goes
-first. A chain therefore loses its tail before its head, even where each node holds only some of it.
+It tracks only sizes and scores, and holds no data.
+
+The policy is frequency with decay. Each use adds its weight to an entry's value, and all values halve as new
+bytes come in. The entry with the lowest value is evicted first, and among equals the deepest in its prefix.
+
+A use always covers a prefix from its first block, so no block has a lower value than those after it. A prefix
+therefore loses its end before its start, even where each store node holds only some of its blocks.
 """
 
 import heapq
@@ -10,100 +14,117 @@ import math
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from kvstore.frame import Label
+from kvstore.frame import FrameHeader
 
-# So many halvings pass while new entries fill the tier once.
+# Values halve this many times while new entries fill the tier once.
 HALVINGS_PER_BUDGET = 4
-# A file system's block. It also bounds the number of entries, and so the index.
+# Sizes are rounded up to a file system's block. That also bounds the number of entries, and so the index.
 _GRAIN = 4096
 # At about this length, attention doubles what a token costs to compute.
 _DOUBLE_COST_TOKENS = 8192
-_MOST_PRIORITY_DOUBLINGS = 2
+_MAX_PRIORITY_DOUBLINGS = 2
 
 
 @dataclass(frozen=True, slots=True)
 class Entry:
+    """Describes a frame for a tier's eviction policy: its name, payload size, depth and weight."""
+
     name: bytes
     size: int
-    depth: int  # How many blocks come before it in its chain.
-    worth: float  # As a power of two, so 0 is one ordinary use.
+    depth: int  # How many blocks come before it in its prefix.
+    weight: float  # The base-2 logarithm of what a use adds to its value, so 0 is one ordinary use.
 
     @property
-    def label(self) -> Label:
-        return Label.named(self.name, self.size)
+    def header(self) -> FrameHeader:
+        return FrameHeader.named(self.name, self.size)
 
 
-def worth_of_use(tokens: int, priority: int, useful_share: float = 1) -> float:
-    """What recomputing a chain would cost for each byte, of which `useful_share` grow with its tokens."""
-    urgency = max(-_MOST_PRIORITY_DOUBLINGS, min(_MOST_PRIORITY_DOUBLINGS, -priority))
+def weight_of_use(tokens: int, priority: int, useful_share: float = 1) -> float:
+    """Return the `Entry.weight` for one use of a prefix: the log2 of its cost to recompute, per stored byte.
+
+    A longer prefix and a more urgent request weigh more. `useful_share` is the fraction of the stored bytes
+    that are KV blocks, as opposed to a checkpoint of recurrent state.
+    """
+    urgency = max(-_MAX_PRIORITY_DOUBLINGS, min(_MAX_PRIORITY_DOUBLINGS, -priority))
     return math.log2((1 + tokens / _DOUBLE_COST_TOKENS) * useful_share) + urgency
 
 
-def room_for(size: int) -> int:
+def charged_bytes(size: int) -> int:
+    """Return the bytes that a payload of this size counts against a tier's budget."""
     return (size // _GRAIN + 1) * _GRAIN
 
 
 @dataclass(slots=True)
-class _Account:
+class _Stats:
     size: int
     depth: int
-    score: float  # The value's logarithm plus the clock, so that it changes only when it is used.
+    score: float  # The log2 of the entry's value, plus the clock. In this form decay leaves it unchanged.
 
 
-class Ledger:
+class EvictionPolicy:
+    """Tracks the entries of one tier, and chooses which to admit and evict to stay within `budget` bytes."""
+
     def __init__(self, budget: int) -> None:
         self.budget = budget
         self.used = 0
-        self._clock = 0.0  # Halvings so far.
-        self._accounts: dict[bytes, _Account] = {}
-        # A score here may be out of date, and is then corrected when it comes to the top.
+        self._clock = 0.0  # How many times values have halved so far.
+        self._stats: dict[bytes, _Stats] = {}
+        # A min-heap by score. A stale score is corrected when it reaches the top.
         self._heap: list[tuple[float, int, bytes]] = []
 
     def __contains__(self, name: bytes) -> bool:
-        return name in self._accounts
+        return name in self._stats
 
     def entry(self, name: bytes) -> Entry:
-        account = self._accounts[name]
-        return Entry(name, account.size, account.depth, account.score - self._clock)
+        """Return a tracked entry, with the log2 of its current value as its weight."""
+        stats = self._stats[name]
+        return Entry(name, stats.size, stats.depth, stats.score - self._clock)
 
-    def offer(self, entries: Iterable[Entry], *, is_copy: bool = False) -> tuple[list[Entry], list[bytes]]:
-        """The new entries that get room, and the old ones that lose it. A copy counts as no use."""
+    def admit(self, entries: Iterable[Entry], *, is_copy: bool = False) -> tuple[list[Entry], list[bytes]]:
+        """Record a use of `entries`.
+
+        Return the new entries that were admitted, and the names of old ones evicted.
+
+        With `is_copy`, the entries are being rebalanced: those already here gain no value, and no value
+        decays.
+        """
         if not self.budget:
             return [], []
         new: dict[bytes, Entry] = {}
         for entry in entries:
-            score = self._clock + entry.worth
-            if (account := self._accounts.get(entry.name)) is None:
+            score = self._clock + entry.weight
+            if (stats := self._stats.get(entry.name)) is None:
                 new[entry.name] = entry
-                self._accounts[entry.name] = _Account(entry.size, entry.depth, score)
+                self._stats[entry.name] = _Stats(entry.size, entry.depth, score)
                 heapq.heappush(self._heap, (score, -entry.depth, entry.name))
-                self.used += room_for(entry.size)
+                self.used += charged_bytes(entry.size)
             elif not is_copy:
-                low, high = sorted((account.score, score))
-                account.score = high + math.log2(1 + 2 ** (low - high))
+                low, high = sorted((stats.score, score))
+                stats.score = high + math.log2(1 + 2 ** (low - high))
         if not is_copy:
-            arrived = sum(room_for(entry.size) for entry in new.values())
+            arrived = sum(charged_bytes(entry.size) for entry in new.values())
             self._clock += HALVINGS_PER_BUDGET * min(1, arrived / self.budget)
         evicted = [name for name in self.trim() if not new.pop(name, None)]
         return list(new.values()), evicted
 
     def trim(self) -> list[bytes]:
-        """Evict until the budget is met."""
+        """Evict entries until the budget is met, and return their names."""
         evicted = []
         while self.used > self.budget:
             score, _, name = heapq.heappop(self._heap)
-            if (account := self._accounts.get(name)) is None:
+            if (stats := self._stats.get(name)) is None:
                 continue
-            if account.score != score:
-                heapq.heappush(self._heap, (account.score, -account.depth, name))
+            if stats.score != score:
+                heapq.heappush(self._heap, (stats.score, -stats.depth, name))
             else:
                 self.forget(name)
                 evicted.append(name)
         return evicted
 
     def forget(self, name: bytes) -> None:
-        if account := self._accounts.pop(name, None):
-            self.used -= room_for(account.size)
-        if len(self._heap) > 2 * len(self._accounts) + 1024:
-            self._heap = [(kept.score, -kept.depth, name) for name, kept in self._accounts.items()]
+        """Stop tracking an entry, if it is tracked, and free its bytes."""
+        if stats := self._stats.pop(name, None):
+            self.used -= charged_bytes(stats.size)
+        if len(self._heap) > 2 * len(self._stats) + 1024:
+            self._heap = [(kept.score, -kept.depth, name) for name, kept in self._stats.items()]
             heapq.heapify(self._heap)

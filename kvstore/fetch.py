@@ -1,6 +1,7 @@
-"""The receiving end of a fetch: a run of frames from several holders at once, in order.
+"""Fetches a run of frames from several sources at once, and yields them in order.
 
-Nothing here raises for a holder's fault. The frames just end early, and the rest is computed.
+A source's failure never raises here. Another source is asked, and if there is none, the frames end early and
+the caller recomputes the rest.
 """
 
 import asyncio
@@ -19,67 +20,75 @@ from daybreak_core.mesh.node import Node
 from daybreak_core.settings import Settings
 from daybreak_core.tasks import discard
 from kvstore import wire
-from kvstore.frame import Frame, FrameError, Label
+from kvstore.frame import Frame, FrameError, FrameHeader
 from kvstore.lookup import Lookup
 from kvstore.mooncake import MooncakeTransport
 from kvstore.transport import Transport
-from kvstore.wire import Unpacker
+from kvstore.wire import FrameAssembler
 
 logger = logging.getLogger(__name__)
 
-# A fetch reads only what is ready, so a silence this long means that computing is the better bet.
+# A fetch reads only frames that already exist, so after this long a silence, recomputing is the better bet.
+# The channel's keepalive notices a frozen or unreachable peer sooner, within 3.5 s.
 SILENCE_SECONDS = 10.0
-# How far one holder may run ahead of the frame that is due.
+# How many bytes one source may read ahead of the frame that is due next.
 AHEAD_BYTES = 16 << 20
-FAULTS = (grpc.aio.AioRpcError, FrameError, TimeoutError)
+TRANSFER_ERRORS = (grpc.aio.AioRpcError, FrameError, TimeoutError)
 
 Frames = AsyncGenerator[Frame, None]
-# The frames in the order given, up to the first that is gone. It may raise one of FAULTS.
-Reader = Callable[[Sequence[Label]], Frames]
+# Yields the requested frames in order, up to the first miss. It may raise one of TRANSFER_ERRORS.
+Reader = Callable[[Sequence[FrameHeader]], Frames]
 
 
 @dataclass(frozen=True, eq=False)
-class Source:
+class KVSource:
+    """Represents one place from which frames can be read, such as a peer or a local tier.
+
+    `name` is for logs.
+    """
+
     name: str
     read: Reader
-    distance: int = 0  # The nearest is preferred, and equals share the work.
-    on_use: Callable[[], None] = lambda: None  # For each frame that is passed on.
+    distance: int = 0  # The source with the lowest distance is preferred, and equals share the work.
+    on_use: Callable[[], None] = lambda: None  # Called for each of its frames that is delivered.
 
 
 def describe(fault: Exception) -> str:
-    return (fault.details() if isinstance(fault, grpc.aio.AioRpcError) else str(fault)) or "it fell silent"
+    """Return the reason for a failed transfer, for the log."""
+    return (fault.details() if isinstance(fault, grpc.aio.AioRpcError) else str(fault)) or "it timed out"
 
 
-async def gather(labels: Sequence[Label], sources: Sequence[Sequence[Source]]) -> Frames:
-    """The frames in order, up to the first that none of its sources can give.
+async def gather_frames(headers: Sequence[FrameHeader], sources: Sequence[Sequence[KVSource]]) -> Frames:
+    """Yield the frames for `headers` in order, stopping at the first that none of its sources can give.
 
-    Each source is called once, for all of its share. Only when one fails are the rest shared out anew.
+    `sources[i]` lists the sources that should have frame i. All chosen sources are read concurrently, each in
+    one call for its whole share. Only when one fails or lacks a frame are the remaining frames divided again.
     """
     done = 0
-    failed: set[Source] = set()
-    lacked: dict[Source, int] = {}  # The last position at which each one's frames ended.
+    failed: set[KVSource] = set()
+    lacked: dict[KVSource, int] = {}  # For each source that had a miss, the position of its latest one.
     while True:
-        shares: dict[Source, list[Label]] = defaultdict(list)
-        turns: list[Source] = []
-        for position in range(done, len(labels)):
+        shares: dict[KVSource, list[FrameHeader]] = defaultdict(list)
+        turns: list[KVSource] = []
+        for position in range(done, len(headers)):
             able = [s for s in sources[position] if s not in failed and lacked.get(s) != position]
             if not able:
                 break
             turns.append(min(able, key=lambda s: (s in lacked, s.distance, len(shares.get(s, ())))))
-            shares[turns[-1]].append(labels[position])
+            shares[turns[-1]].append(headers[position])
         if not turns:
             return
-        lanes = {source: _Lane(source, share) for source, share in shares.items()}
+        readers = {source: _ReadAhead(source, share) for source, share in shares.items()}
         try:
             for source in turns:
-                arrival = await lanes[source].queue.get()
+                arrival = await readers[source].queue.get()
                 if arrival is None:
                     lacked[source] = done
                     break
                 if isinstance(arrival, Exception):
-                    if not isinstance(arrival, FAULTS):
+                    if not isinstance(arrival, TRANSFER_ERRORS):
                         raise arrival
-                    message = "A fetch from %s failed: %s. What no other holder has is computed."
+                    message = "A fetch from %s failed: %s. Blocks that no other source has are recomputed."
                     logger.warning(message, source.name, describe(arrival))
                     failed.add(source)
                     break
@@ -87,20 +96,23 @@ async def gather(labels: Sequence[Label], sources: Sequence[Sequence[Source]]) -
                 source.on_use()
                 yield arrival
         finally:
-            for lane in lanes.values():
-                discard(lane.task)
+            for reader in readers.values():
+                discard(reader.task)
 
 
-class _Lane:
-    """Reads one source's share ahead. The queue gets its frames, and then None or what went wrong."""
+class _ReadAhead:
+    """Reads one source's share of the frames into a bounded queue.
 
-    def __init__(self, source: Source, share: list[Label]) -> None:
+    After the frames, the queue gets None or the exception that ended the read.
+    """
+
+    def __init__(self, source: KVSource, share: list[FrameHeader]) -> None:
         self.queue: asyncio.Queue[Frame | Exception | None] = asyncio.Queue(
             AHEAD_BYTES // (share[0].size or AHEAD_BYTES) + 1
         )
         self.task = asyncio.create_task(self._run(source, share))
 
-    async def _run(self, source: Source, share: list[Label]) -> None:
+    async def _run(self, source: KVSource, share: list[FrameHeader]) -> None:
         end = None
         try:
             async with contextlib.aclosing(source.read(share)) as frames:
@@ -112,28 +124,32 @@ class _Lane:
 
 
 class Fetcher:
-    """One service's reads from its peers."""
+    """Fetches frames from other members of the mesh, and counts the bytes and hits for one service."""
 
     def __init__(self, node: Node, transport: Transport) -> None:
         self.bytes_received = 0
         self.bytes_from: dict[str, int] = {}  # By the sender's address.
-        self.hits = Counter[str]()  # Frames that came for a request, by the holder's role.
+        self.hits = Counter[str]()  # Frames fetched for requests, by the role of their source.
         self.lookup = Lookup(node)
         self.transport = transport
         self._node = node
 
     def count(self, address: str, size: int) -> None:
-        if address not in self.bytes_from:  # A new sender is the time to forget those that have left.
+        """Add `size` to the bytes received from `address`."""
+        if address not in self.bytes_from:  # When a new sender appears, forget those that have left the mesh.
             listed = {member.address for member in self._node.members.all()}
             self.bytes_from = {a: total for a, total in self.bytes_from.items() if a in listed} | {address: 0}
         self.bytes_from[address] += size
         self.bytes_received += size
 
-    async def locate(self, labels: Sequence[Label], members: Sequence[Member]) -> list[list[Source]]:
-        """For each label, those of `members` that the index names. One's own zone is nearest."""
+    async def locate(self, headers: Sequence[FrameHeader], members: Sequence[Member]) -> list[list[KVSource]]:
+        """Return, for each header, a source for every one of `members` that the index says has the frame.
+
+        Members in this service's zone are nearest, and within a zone workers come before store nodes.
+        """
         zone = self._node.members.me.zone
         sources = {
-            member.id: Source(
+            member.id: KVSource(
                 member.id,
                 partial(self.read, member.address, is_copy=False),
                 # A worker's blocks are in memory, and a store node's may be on disk.
@@ -142,17 +158,20 @@ class Fetcher:
             )
             for member in members
         }
-        holders = await self.lookup.holders([label.name for label in labels], members)
+        holders = await self.lookup.holders([header.name for header in headers], members)
         return [[sources[member.id] for member in found] for found in holders]
 
-    async def read(self, address: str, labels: Sequence[Label], is_copy: bool = True) -> Frames:
-        """A `Reader`. The holder counts a copy as no hit."""
+    async def read(self, address: str, headers: Sequence[FrameHeader], is_copy: bool = True) -> Frames:
+        """Yield the frames for `headers` from the peer at `address`, up to its first miss.
+
+        With `is_copy`, the peer does not count them as cache hits.
+        """
         request = FetchRequest(
-            names=[label.name for label in labels],
-            transport=self.transport.asked_of(address),
+            names=[header.name for header in headers],
+            transport=self.transport.preferred_for(address),
             is_copy=is_copy,
         )
-        unpacker = Unpacker(labels)
+        assembler = FrameAssembler(headers)
         call = wire.call(self._node.channels.get(address), request)
         messages = aiter(call)
         try:
@@ -160,13 +179,14 @@ class Fetcher:
                 async with asyncio.timeout(SILENCE_SECONDS):
                     if (message := await anext(messages, None)) is None:
                         return
-                    parcel = await self.transport.receive(address, *wire.decode(message))
-                for label, payload in unpacker.feed(parcel):
+                    chunk = await self.transport.receive(address, *wire.decode(message))
+                for header, payload in assembler.feed(chunk):
                     self.count(address, len(payload))
-                    yield label, payload
+                    yield header, payload
         finally:
             call.cancel()
 
 
 def open_transport(settings: Settings, node: Node) -> Transport:
+    """Return the transport that --kv-transport selects."""
     return Transport() if settings.kv_transport == "grpc" else MooncakeTransport(settings, node)

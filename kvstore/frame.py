@@ -1,4 +1,16 @@
-"""The frame in which state travels and lies on disk: a fixed header, then the runner's bytes."""
+"""Defines the frame: the checksummed unit in which cached state is sent, and stored on disk.
+
+A frame is a 56-byte little-endian header, followed by the payload:
+
+    4   "DBKV"
+    2   version
+    2   kind: 1 for a block, 2 for a state checkpoint (snapshot), 3 for embeddings
+    32  key
+    8   payload size
+    8   XXH3-64 of the fields above and the payload
+
+`daybreak_engine.kv_cache.pools` defines the payloads of blocks and state checkpoints.
+"""
 
 import struct
 from dataclasses import dataclass
@@ -11,37 +23,46 @@ from kvstore.keys import KEY_BYTES
 VERSION = 1
 _MAGIC = b"DBKV"
 _FIELDS = struct.Struct("<4sHH32sQ")  # Magic, version, kind, key, payload bytes.
-_CHECKSUM = struct.Struct("<Q")  # Of the fields and the payload.
+_CHECKSUM = struct.Struct("<Q")  # Covers the fields and the payload.
 HEADER_BYTES = _FIELDS.size + _CHECKSUM.size
 
 Payload = bytes | memoryview
 
 
 class Kind(IntEnum):
-    BLOCK = 1  # Paged state: a full block, or the partial one of a hand-over.
-    SNAPSHOT = 2  # One slot.
-    EMBEDDINGS = 3  # One image's.
+    """Tells what a frame's payload is."""
+
+    BLOCK = 1  # A full KV block, or the partial block that ends a KV transfer.
+    SNAPSHOT = 2  # The recurrent state of one request: a state checkpoint.
+    EMBEDDINGS = 3  # The embeddings of one image.
 
     def of(self, key: bytes) -> bytes:
-        """The name under which indexes and tiers know it."""
+        """Return the name by which the index and tiers know a frame: this kind's byte, then `key`."""
         return bytes([self]) + key
 
 
 class FrameError(Exception):
-    """What arrived is damaged, or is not what was asked for. It counts as a miss."""
+    """Signals that a frame is damaged, or is not the one that was asked for.
+
+    Callers treat it as a cache miss.
+    """
 
 
 @dataclass(frozen=True)
-class Label:
-    """What a frame holds. A reader knows this beforehand, and trusts no header."""
+class FrameHeader:
+    """Identifies a frame by its kind, key and payload size, and encodes and checks its header bytes.
+
+    A receiver works these out from its own request, and accepts no frame whose header differs.
+    """
 
     kind: Kind
     key: bytes
-    size: int | None = None  # None if any size will do, as for an image that has not been decoded.
+    # None accepts any size, as for the embeddings of an image that has not been decoded.
+    size: int | None = None
 
     @classmethod
-    def named(cls, name: bytes, size: int | None = None) -> "Label":
-        """ValueError if `name` is none."""
+    def named(cls, name: bytes, size: int | None = None) -> "FrameHeader":
+        """Return the header for a frame's name. Raise ValueError if `name` is not a kind's byte and a key."""
         if len(name) != 1 + KEY_BYTES:
             raise ValueError("a name is a kind and a key")
         return cls(Kind(name[0]), name[1:], size)
@@ -50,23 +71,28 @@ class Label:
     def name(self) -> bytes:
         return self.kind.of(self.key)
 
-    def seal(self, payload: Payload) -> bytes:
-        """The header that goes before `payload`. The two are kept apart to spare a copy."""
+    def encode(self, payload: Payload) -> bytes:
+        """Return the header bytes, with their checksum, that go before `payload`.
+
+        The two are not joined, to spare a copy.
+        """
         fields = _FIELDS.pack(_MAGIC, VERSION, self.kind, self.key, len(payload))
         checksum = xxh3_64(fields)
         checksum.update(payload)
         return fields + _CHECKSUM.pack(checksum.intdigest())
 
-    def payload_size(self, header: bytes) -> int:
-        if len(header) == HEADER_BYTES:
-            *fields, size = _FIELDS.unpack_from(header)
+    def payload_size(self, raw_header: bytes) -> int:
+        """Return the payload size in received header bytes. Raise FrameError if they are not this frame's."""
+        if len(raw_header) == HEADER_BYTES:
+            *fields, size = _FIELDS.unpack_from(raw_header)
             if fields == [_MAGIC, VERSION, self.kind, self.key] and self.size in (None, size):
                 return int(size)
         raise FrameError(f"a frame is not the expected {self.kind.name.lower()} of version {VERSION}")
 
-    def check(self, header: bytes, payload: Payload) -> None:
-        if self.payload_size(header) != len(payload) or header != self.seal(payload):
+    def check(self, raw_header: bytes, payload: Payload) -> None:
+        """Raise FrameError unless the received header bytes and payload are this frame, intact."""
+        if self.payload_size(raw_header) != len(payload) or raw_header != self.encode(payload):
             raise FrameError(f"a {self.kind.name.lower()} does not match its checksum")
 
 
-Frame = tuple[Label, Payload]
+Frame = tuple[FrameHeader, Payload]

@@ -1,7 +1,13 @@
-"""Who has which block. Redis keeps one set for each holder, and it is only ever a hint.
+"""Maintains the Redis index from KV block hashes to the services that hold them.
 
-A set per holder, not an entry per block, means that one command keeps all of a holder's entries
-alive, that a dead holder's entries are never read, and that a lost set is noticed and rebuilt.
+The index is only ever a hint.
+
+Each worker and store node has one Redis set, `daybreak:1:DEPLOYMENT:blocks:MEMBER`. It lists the frame names
+(a kind's byte and a key) in all of that member's tiers, so their budgets bound its size. The member writes
+changes in the background, and renews the set's 30-second lifetime at least every 5 seconds.
+
+With a set per member, instead of an entry per block, one command keeps all of a member's entries alive, a
+dead member's entries are never read, and a lost set is noticed and rebuilt.
 """
 
 import asyncio
@@ -16,32 +22,36 @@ logger = logging.getLogger(__name__)
 
 LIFETIME_SECONDS = 30
 REFRESH_SECONDS = 5.0
-# Blocks that arrive in a stream are published together.
+# The pause between writes, so that blocks that arrive in a stream are published together.
 PAUSE_SECONDS = 0.01
 _BATCH = 4096
-# In every set. Having to add it shows that Redis has lost the set.
+# A marker that is in every set. If adding it succeeds, Redis has lost the set, which is then written again.
 _MARKER = b"whole"
 
 
-def set_name(key_prefix: str, holder: str) -> str:
-    """Its members are `Label.name`s."""
-    return f"{key_prefix}blocks:{holder}"
+def set_name(key_prefix: str, member_id: str) -> str:
+    """Return the Redis key of the set that lists a member's frames, by `FrameHeader.name`."""
+    return f"{key_prefix}blocks:{member_id}"
 
 
 class BlockIndex:
-    """Publishes what one holder has."""
+    """Publishes the names of one member's cached frames to Redis.
+
+    `contents` returns all the names, for when the set has to be rebuilt.
+    """
 
     def __init__(
-        self, redis: Redis, key_prefix: str, holder: str, contents: Callable[[], Iterable[bytes]]
+        self, redis: Redis, key_prefix: str, member_id: str, contents: Callable[[], Iterable[bytes]]
     ) -> None:
         self._redis = redis
-        self._set = set_name(key_prefix, holder)
+        self._set = set_name(key_prefix, member_id)
         self._contents = contents
         self._changes: dict[bytes, bool] = {}
         self._wake = asyncio.Event()
-        self._in_step = False
+        self._is_synced = False
 
-    def note(self, name: bytes, present: bool) -> None:
+    def record(self, name: bytes, present: bool) -> None:
+        """Queue a change for publishing: the member has gained or lost the frame `name`."""
         self._changes[name] = present
         self._wake.set()
 
@@ -62,16 +72,20 @@ class BlockIndex:
         self._wake.clear()
         changes, self._changes = self._changes, {}
         try:
-            if not (self._in_step and await self._write(changes)):
+            if not (self._is_synced and await self._write(changes)):
                 await self._redis.unlink(self._set)
                 await self._write(dict.fromkeys(self._contents(), True))
-            self._in_step = True
+            self._is_synced = True
         except RedisError as error:
             logger.debug("The index could not be written: %r", error)
-            self._in_step = False
+            self._is_synced = False
 
     async def _write(self, changes: dict[bytes, bool]) -> bool:
-        """Whether the set was still there. Each batch is small, so that Redis keeps answering others."""
+        """Apply changes to the set and renew its lifetime.
+
+        Return False if Redis had lost the set. The changes go in small batches, so that Redis keeps answering
+        other clients.
+        """
         entries = list(changes.items())
         intact = True
         for start in range(0, max(len(entries), 1), _BATCH):

@@ -1,4 +1,18 @@
-"""Block keys: a SHA-256 chain, so that one key names a block and everything that came before it."""
+"""Computes the keys of KV blocks as a SHA-256 chain, so that one key names a block and its whole prefix.
+
+Integers are little-endian, and `sized(x)` is the length of `x` in 32 bits, followed by `x`:
+
+    root   = SHA-256("daybreak block key 1" | sized(fingerprint) | sized(tenant) | salt)
+    key[i] = SHA-256(key[i - 1] or root | sized(the block's tokens as int32) | images)
+    images = for each image that starts in the block: sized(digest) | offset u32 | length u32
+    salt   = sized(SHA-256(the request's cache_salt)), or nothing if it has none
+
+A checkpoint of recurrent state has the key of the block after which it was taken. The key of a KV transfer's
+tail is made like a block's, from the tokens of the partial block, which may be none. An image's embeddings
+have the key:
+
+    SHA-256("daybreak embeddings key 1" | sized(fingerprint) | sized(tenant) | sized(digest) | salt)
+"""
 
 import copy
 import struct
@@ -18,7 +32,10 @@ _EMBEDDINGS_DOMAIN = b"daybreak embeddings key 1"
 
 @dataclass(frozen=True)
 class ImageSpan:
-    """The tokens that stand for one image. They are alike for all images, so keys need the digest."""
+    """Locates the tokens that stand for one image in a prompt.
+
+    Those tokens are the same for all images, so block keys include the image's digest.
+    """
 
     digest: bytes
     offset: int
@@ -40,18 +57,22 @@ def salt_digest(cache_salt: str) -> bytes:
 
 
 def embeddings_key(fingerprint: bytes, tenant: str, digest: bytes, cache_salt: bytes = b"") -> bytes:
+    """Return the key under which store nodes keep the embeddings of the image with this digest."""
     return _root_key(_EMBEDDINGS_DOMAIN, fingerprint, tenant.encode(), digest, cache_salt=cache_salt)
 
 
 class KeyChain:
-    """The keys of one sequence's full blocks. `keys` only grows, so any thread may read it."""
+    """Computes and holds the keys of one token sequence's full blocks.
+
+    `keys` only grows, so any thread may read it.
+    """
 
     def __init__(
         self, fingerprint: bytes, tenant: str, images: Iterable[ImageSpan] = (), cache_salt: bytes = b""
     ) -> None:
         self.keys: list[bytes] = []
         self._root = _root_key(_DOMAIN, fingerprint, tenant.encode(), cache_salt=cache_salt)
-        # An image enters the key of the block in which it starts. The chain carries it on.
+        # An image is hashed into the block in which it starts. Later keys inherit it through the chain.
         self._images: dict[int, bytes] = {}
         for image in images:
             block = image.offset // BLOCK_TOKENS
@@ -59,7 +80,7 @@ class KeyChain:
             self._images[block] = self._images.get(block, b"") + record
 
     def extend(self, tokens: NDArray[np.int32]) -> None:
-        """Hash the full blocks that `tokens`, the whole sequence, has gained."""
+        """Append the keys of the full blocks that have none yet. `tokens` is the whole sequence so far."""
         for block in range(len(self.keys), len(tokens) // BLOCK_TOKENS):
             self.keys.append(self._hash(block, tokens))
 
@@ -70,10 +91,14 @@ class KeyChain:
         return forked
 
     def tail_key(self, tokens: NDArray[np.int32]) -> bytes:
-        """Names the state after exactly `tokens`. It never equals a full block's key."""
+        """Return the key of the state after exactly `tokens`, for a transfer's tail.
+
+        It never equals a full block's key.
+        """
         return self._hash(len(tokens) // BLOCK_TOKENS, tokens)
 
     def shared_blocks(self, other: "KeyChain") -> int:
+        """Return the length, in blocks, of the prefix that the two chains have in common."""
         blocks = range(min(len(self.keys), len(other.keys)))
         return bisect_left(blocks, True, key=lambda block: self.keys[block] != other.keys[block])
 

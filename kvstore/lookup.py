@@ -1,4 +1,8 @@
-"""Reads the index: who holds how much of a prompt. While Redis is away, all is a miss."""
+"""Queries the Redis index for which members hold how much of a prompt.
+
+Workers use it to fetch prefixes, and gateways to route requests. While Redis is unreachable, every look-up is
+a miss, after one wait of at most 0.5 s.
+"""
 
 import logging
 from collections.abc import Sequence
@@ -14,13 +18,13 @@ from kvstore.keys import KEY_BYTES
 
 logger = logging.getLogger(__name__)
 
-# After this many probes, and one for each key, a worker counts only if it beats all before it, and
-# its snapshots are sought only near the end of its blocks.
+# Bounds the script's time in Redis. After this many set probes, plus one for each key, a worker is reported
+# only if it beats all before it, and its state checkpoints are sought only near the end of its blocks.
 EXACT_PROBES = 1000
 _BATCH = 4096
 
-# Holders evict a chain from its end, so bisection finds how much of it each one has. A hole makes
-# the answer too long, which the fetch then finds out. Store nodes share a chain out, and count as one.
+# Members evict a prefix from its end, so bisection finds how much of it each one has. A hole makes the answer
+# too long, which the fetch then discovers. Store nodes divide a prefix among them, and so count as one.
 _PREFIXES = f"""
 local chain, needs_snapshot, workers = ARGV[1], ARGV[2] == '1', tonumber(ARGV[3])
 local size, probes = {KEY_BYTES}, tonumber(ARGV[4])
@@ -88,11 +92,14 @@ return answers
 
 @dataclass(frozen=True)
 class Prefixes:
-    """How many of the keys are held, from the first. With snapshots, as far as the last that has one."""
+    """Reports how many leading blocks of a prompt each worker holds, and the store nodes together.
 
-    # By id, without those that hold nothing. Among very many holders the lesser may be left out.
+    For a recurrent model, a length counts only as far as the last block with a state checkpoint.
+    """
+
+    # By worker id, omitting workers with no hit. Among very many workers, shorter hits may be omitted too.
     workers: dict[str, int] = field(default_factory=dict)
-    stored: int = 0  # By the store nodes together.
+    stored: int = 0  # The length that the store nodes hold together.
 
     @property
     def longest(self) -> int:
@@ -100,7 +107,7 @@ class Prefixes:
 
 
 class Lookup:
-    """Each method is one round trip, however many keys it is given."""
+    """Reads the block index in Redis. Each method takes one round trip, however many keys it is given."""
 
     def __init__(self, node: Node) -> None:
         self._node = node
@@ -109,12 +116,16 @@ class Lookup:
     async def prefixes(
         self, keys: Sequence[bytes], members: Sequence[Member], *, with_snapshot: bool
     ) -> Prefixes:
-        """`keys` are consecutive ones of a chain. `members` are workers and store nodes, in any order."""
+        """Return how many of `keys`, counted from the first, each of `members` holds.
+
+        `keys` are consecutive keys of one chain. `members` are workers and store nodes, in any order. With
+        `with_snapshot`, a hit must end at a checkpoint of the recurrent state.
+        """
         if not keys or not members:
             return Prefixes()
         workers = [member.id for member in members if member.role != "kvstore"]
         stores = [member.id for member in members if member.role == "kvstore"]
-        sets = [set_name(self._node.key_prefix, holder) for holder in workers + stores]
+        sets = [set_name(self._node.key_prefix, member_id) for member_id in workers + stores]
         arguments = (b"".join(keys), int(with_snapshot), len(workers), EXACT_PROBES + len(keys))
         try:
             *held, stored = await self._node.ask_redis(lambda: self._script(sets, arguments))
@@ -124,7 +135,7 @@ class Lookup:
         return Prefixes({worker: n for worker, n in zip(workers, held, strict=True) if n}, stored)
 
     async def holders(self, names: Sequence[bytes], members: Sequence[Member]) -> list[list[Member]]:
-        """For each `Label.name`, those of `members` that have it, in their order."""
+        """Return, for each frame name, those of `members` that hold the frame, in their given order."""
         found: list[list[Member]] = [[] for _ in names]
         asked = [(member, start) for member in members for start in range(0, len(names), _BATCH)]
 

@@ -1,8 +1,8 @@
-"""Parcels through Mooncake's transfer engine, which uses RDMA or Ascend links where it finds them.
+"""Moves transfer chunks through Mooncake's transfer engine, over RDMA or Ascend links if it finds any.
 
-The sender puts a parcel in a registered buffer, and its gRPC message says where. The receiver reads it
-with the engine and then releases it. Pools are never registered, so the engine can reach only what is
-in transit, and whatever it brings is checked as any frame is.
+The sender copies a chunk into a registered buffer, and its gRPC message says where that is. The receiver
+reads the buffer with the engine, and then calls `Release`. The KV cache itself is never registered, so the
+engine can reach only data in transit. What it delivers is checksummed like any other frame.
 """
 
 import asyncio
@@ -27,8 +27,8 @@ from daybreak_core.mesh.node import Node
 from daybreak_core.settings import Settings
 from kvstore import wire
 from kvstore.frame import FrameError, Payload
-from kvstore.transport import Transport, Write, inline, listing
-from kvstore.wire import MOST_PARCEL_BYTES, Parcel
+from kvstore.transport import Transport, Write, describe_chunk, encode_inline
+from kvstore.wire import MAX_CHUNK_BYTES, TransferChunk
 
 logger = logging.getLogger(__name__)
 
@@ -36,9 +36,9 @@ NAME = "mooncake"
 SEND_BUFFERS = 32
 BUFFERS_PER_STREAM = 4
 READERS = 4
-# After a read has failed, that peer is asked for plain messages for this long.
+# After a read from a peer has failed, that peer is asked for plain gRPC for this long.
 FALLBACK_SECONDS = 60.0
-# The engine itself waits far longer for a peer whose ports a firewall hides.
+# The timeout of one read. Mooncake itself waits far longer for a peer whose ports a firewall hides.
 READ_SECONDS = 5.0
 
 
@@ -66,13 +66,15 @@ def load_engine(settings: Settings) -> Any:
 
 
 class MooncakeTransport(Transport):
+    """Sends and receives chunks through Mooncake's registered buffers, with gRPC as the fallback."""
+
     def __init__(self, settings: Settings, node: Node) -> None:
         self._node = node
         self._engine = load_engine(settings)()
         host, _ = split_address(node.address, "--advertise")
-        self._memory = mmap.mmap(-1, (SEND_BUFFERS + READERS) * MOST_PARCEL_BYTES)
+        self._memory = mmap.mmap(-1, (SEND_BUFFERS + READERS) * MAX_CHUNK_BYTES)
         start = ctypes.addressof(ctypes.c_char.from_buffer(self._memory))
-        protocol = "ascend" if settings.device == "npu" else "rdma"  # With no such card, it takes TCP.
+        protocol = "ascend" if settings.device == "npu" else "rdma"  # Without such a card, Mooncake uses TCP.
         if self._engine.initialize(host, "P2PHANDSHAKE", protocol, "") or self._engine.register_memory(
             start, len(self._memory)
         ):
@@ -85,57 +87,62 @@ class MooncakeTransport(Transport):
             "this host can read and change KV blocks in transit."
         )
         buffers = [
-            _Buffer(start + offset, memoryview(self._memory)[offset : offset + MOST_PARCEL_BYTES])
-            for offset in range(0, len(self._memory), MOST_PARCEL_BYTES)
+            _Buffer(start + offset, memoryview(self._memory)[offset : offset + MAX_CHUNK_BYTES])
+            for offset in range(0, len(self._memory), MAX_CHUNK_BYTES)
         ]
         self._free = deque(buffers[:SEND_BUFFERS])
-        self._landings: queue.SimpleQueue[_Buffer] = queue.SimpleQueue()
+        self._receive_buffers: queue.SimpleQueue[_Buffer] = queue.SimpleQueue()
         for buffer in buffers[SEND_BUFFERS:]:
-            self._landings.put(buffer)
+            self._receive_buffers.put(buffer)
         self._readers = ThreadPoolExecutor(READERS, "mooncake")
         self._tickets = itertools.count(1)
         self._unread: dict[int, tuple[_Buffer, asyncio.Event]] = {}
-        self._plain_until: dict[str, float] = {}
+        self._grpc_until: dict[str, float] = {}
 
-    def asked_of(self, address: str) -> str:
+    def preferred_for(self, address: str) -> str:
         now = time.monotonic()
-        self._plain_until = {peer: until for peer, until in self._plain_until.items() if until > now}
-        return "" if address in self._plain_until else NAME
+        self._grpc_until = {peer: until for peer, until in self._grpc_until.items() if until > now}
+        return "" if address in self._grpc_until else NAME
 
-    async def send(self, parcels: AsyncIterator[Parcel], write: Write, asked: str) -> None:
+    async def send(self, chunks: AsyncIterator[TransferChunk], write: Write, asked: str) -> None:
         if asked != NAME:
-            return await super().send(parcels, write, asked)
+            return await super().send(chunks, write, asked)
         tickets: deque[int] = deque()
         try:
-            async for parcel in parcels:
+            async for chunk in chunks:
                 await self._wait_for_reads(tickets, BUFFERS_PER_STREAM - 1)
-                if not self._free:  # Waiting for another stream's reader could be for ever.
-                    await write(*inline(parcel))
+                # Send inline, because another stream's receiver may never free its buffers.
+                if not self._free:
+                    await write(*encode_inline(chunk))
                     continue
                 buffer = self._free.popleft()
                 tickets.append(ticket := next(self._tickets))
                 self._unread[ticket] = buffer, asyncio.Event()
-                _fill(buffer, parcel)
-                message, size = listing(parcel)
-                message.place.CopyFrom(pb.Place(segment=self._segment, address=buffer.address, ticket=ticket))
+                _fill(buffer, chunk)
+                message, size = describe_chunk(chunk)
+                message.remote_buffer.CopyFrom(
+                    pb.RemoteBuffer(segment=self._segment, address=buffer.address, ticket=ticket)
+                )
                 await write(wire.encode(message), size)
             await self._wait_for_reads(tickets, 0)
         finally:
             for ticket in tickets:
                 self.release(ticket)
 
-    async def receive(self, address: str, message: pb.PullResponse, data: Payload) -> Parcel:
-        if message.HasField("place"):
+    async def receive(self, address: str, message: pb.PullResponse, data: Payload) -> TransferChunk:
+        if message.HasField("remote_buffer"):
             size, loop = sum(piece.size for piece in message.pieces), asyncio.get_running_loop()
             read = None
             with contextlib.suppress(TimeoutError):
                 async with asyncio.timeout(READ_SECONDS):
-                    read = await loop.run_in_executor(self._readers, self._read, message.place, size)
+                    read = await loop.run_in_executor(self._readers, self._read, message.remote_buffer, size)
             if read is None:
-                self._plain_until[address] = time.monotonic() + FALLBACK_SECONDS
-                raise FrameError(f"Mooncake cannot read from {message.place.segment}, so gRPC takes over")
+                self._grpc_until[address] = time.monotonic() + FALLBACK_SECONDS
+                raise FrameError(
+                    f"Mooncake cannot read from {message.remote_buffer.segment}, so gRPC takes over"
+                )
             stub = KvStoreStub(self._node.channels.get(address))
-            await stub.Release(pb.ReleaseRequest(ticket=message.place.ticket))
+            await stub.Release(pb.ReleaseRequest(ticket=message.remote_buffer.ticket))
             data = read
         return await super().receive(address, message, data)
 
@@ -146,25 +153,29 @@ class MooncakeTransport(Transport):
             is_read.set()
 
     async def _wait_for_reads(self, tickets: deque[int], left: int) -> None:
+        """Wait until the receiver has released all but the last `left` of these buffers."""
         while len(tickets) > left:
             if unread := self._unread.get(tickets[0]):
                 await unread[1].wait()
             tickets.popleft()
 
-    def _read(self, place: pb.Place, size: int) -> bytes | None:
-        landing = self._landings.get()
+    def _read(self, remote_buffer: pb.RemoteBuffer, size: int) -> bytes | None:
+        """Return `size` bytes from a peer's buffer, or None if the read fails. This blocks."""
+        buffer = self._receive_buffers.get()
         try:
-            if size > len(landing.memory):
+            if size > len(buffer.memory):
                 return None
-            if size and self._engine.transfer_sync_read(place.segment, landing.address, place.address, size):
+            if size and self._engine.transfer_sync_read(
+                remote_buffer.segment, buffer.address, remote_buffer.address, size
+            ):
                 return None
-            return bytes(landing.memory[:size])
+            return bytes(buffer.memory[:size])
         finally:
-            self._landings.put(landing)
+            self._receive_buffers.put(buffer)
 
 
-def _fill(buffer: _Buffer, parcel: Parcel) -> None:
+def _fill(buffer: _Buffer, chunk: TransferChunk) -> None:
     offset = 0
-    for piece in parcel:
+    for piece in chunk:
         buffer.memory[offset : offset + len(piece.data)] = piece.data
         offset += len(piece.data)

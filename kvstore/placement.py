@@ -1,6 +1,11 @@
-"""Which store nodes keep an entry, and asking them to. Each zone's nodes form a pool of their own.
+"""Chooses the store nodes that own each frame, and asks them to keep it.
 
-Only writers need the placement. Readers ask the index, so they find an entry wherever it is.
+Each zone's nodes form a separate pool.
+
+To save a prefix, a service sends each owner one `Keep` call with the names of that owner's share. The node
+then fetches the frames that it lacks and has room for. Rebalancing is the same call between nodes.
+
+Only writers need the placement. Readers ask the index, so they find a frame wherever it is.
 """
 
 import asyncio
@@ -21,25 +26,31 @@ from kvstore.eviction import Entry
 
 logger = logging.getLogger(__name__)
 
-# More than this are hashed off the event loop.
+# Longer lists of entries are hashed off the event loop.
 _INLINE_ENTRIES = 512
-# A node that answers pings may still be stuck. One that is slower than this is passed over for a while.
-KEEP_SECONDS, KEEP_BYTES_A_SECOND = 30.0, 5e6
-PASS_OVER_SECONDS = 30.0
+# A node that answers pings may still be stuck. A `Keep` call gets this long, plus time for its bytes at this
+# rate. A node that exceeds that is excluded for EXCLUSION_SECONDS.
+KEEP_SECONDS, KEEP_BYTES_PER_SECOND = 30.0, 5e6
+EXCLUSION_SECONDS = 30.0
 
 
-class Placement:
-    """Rendezvous hashing: a node that comes or goes changes only the entries that it owns."""
+class RendezvousHash:
+    """Maps frame names to the store nodes that own them.
+
+    When a node joins or leaves, only the frames that it owns change owners.
+    """
 
     def __init__(self, nodes: Sequence[Member]) -> None:
         self._seeds = [(node, xxh3_64_intdigest(node.placement.encode())) for node in nodes]
         self._replicas = max((node.replicas for node in nodes), default=0)
 
     def owners(self, name: bytes) -> list[Member]:
+        """Return the nodes that should each hold a replica of the frame `name`."""
         best = heapq.nlargest(self._replicas, self._seeds, key=lambda pair: xxh3_64_intdigest(name, pair[1]))
         return [node for node, _ in best]
 
     def shares(self, entries: Sequence[Entry]) -> dict[Member, list[Entry]]:
+        """Group entries by the nodes that own them, keeping their order."""
         shares = defaultdict(list)
         for entry in entries:
             for owner in self.owners(entry.name):
@@ -47,8 +58,8 @@ class Placement:
         return shares
 
 
-class Pool:
-    """The store nodes of this service's zone. They fetch from it what they are asked to keep."""
+class StorePool:
+    """Saves frames to the store nodes of this service's zone, which fetch them from this service."""
 
     def __init__(self, node: Node) -> None:
         self._node = node
@@ -56,37 +67,42 @@ class Pool:
         self._slow_until: dict[str, float] = {}
 
     def nodes(self) -> list[Member]:
+        """Return the ready store nodes in this service's zone."""
         members = self._node.members
         return [member for member in members.ready("kvstore") if member.zone == members.me.zone]
 
     async def keep(self, entries: Sequence[Entry]) -> None:
-        """Tell their owners of a use."""
-        share_out = Placement(self.nodes()).shares
+        """Report a use of the entries to their owners, and wait while those fetch the ones that they lack."""
+        share_out = RendezvousHash(self.nodes()).shares
         is_long = len(entries) > _INLINE_ENTRIES
         shares = await asyncio.to_thread(share_out, entries) if is_long else share_out(entries)
-        await asyncio.gather(*(self.offer(owner, share) for owner, share in shares.items()))
+        await asyncio.gather(*(self.send_keep(owner, share) for owner, share in shares.items()))
 
-    async def offer(
+    async def send_keep(
         self, owner: Member, entries: Sequence[Entry], *, is_copy: bool = False
     ) -> pb.KeepResponse:
-        now, refusal = time.monotonic(), pb.KeepResponse(lacking=[entry.name for entry in entries])
+        """Ask one store node to keep `entries`.
+
+        If the node fails or is excluded, return a response in which it lacks them all.
+        """
+        now, rejection = time.monotonic(), pb.KeepResponse(lacking=[entry.name for entry in entries])
         self._slow_until = {node: until for node, until in self._slow_until.items() if until > now}
         if owner.id in self._slow_until:
-            return refusal
-        seconds = KEEP_SECONDS + sum(entry.size for entry in entries) / KEEP_BYTES_A_SECOND
+            return rejection
+        seconds = KEEP_SECONDS + sum(entry.size for entry in entries) / KEEP_BYTES_PER_SECOND
         request = pb.KeepRequest(source=self._node.address, is_copy=is_copy)
         for entry in entries:
-            request.entries.add(name=entry.name, size=entry.size, depth=entry.depth, worth=entry.worth)
+            request.entries.add(name=entry.name, size=entry.size, depth=entry.depth, weight=entry.weight)
         try:
             response: pb.KeepResponse = await KvStoreStub(self._node.channels.get(owner.address)).Keep(
                 request, timeout=seconds
             )
         except grpc.aio.AioRpcError as error:
             if error.code() == grpc.StatusCode.DEADLINE_EXCEEDED:
-                self._slow_until[owner.id] = time.monotonic() + PASS_OVER_SECONDS
+                self._slow_until[owner.id] = time.monotonic() + EXCLUSION_SECONDS
             if owner.id not in self._unreachable:
                 logger.warning("%s takes no blocks: %s. Its share goes unsaved.", owner.id, error.details())
             self._unreachable = {node.id for node in self.nodes()} & self._unreachable | {owner.id}
-            return refusal
+            return rejection
         self._unreachable.discard(owner.id)
         return response

@@ -1,37 +1,39 @@
-"""Moves a store node's entries to their owners, whenever the pool's nodes have changed."""
+"""Moves a store node's frames to their new owners whenever store nodes join or leave its zone."""
 
 import asyncio
 import logging
 
 from daybreak_core.mesh.membership import Member
 from daybreak_core.mesh.node import Node
-from kvstore.placement import Placement, Pool
+from kvstore.placement import RendezvousHash, StorePool
 from kvstore.tiers import Tiers
 
 logger = logging.getLogger(__name__)
 
-# Nodes that start or restart together then cause one move, or none.
+# The delay before rebalancing, so that nodes that start or restart together cause one move, or none.
 SETTLE_SECONDS = 3.0
 _BATCH = 256
 
 
 class Rebalancer:
-    """Offers each entry to its other owners, who fetch it only if they lack it.
+    """Asks the other owners of each of this node's frames to keep it. They fetch it only if they lack it.
 
-    An entry that this node no longer owns is dropped once all its owners have it. A node that
-    drains drops nothing, since it may come back with the same folder.
+    A frame that this node no longer owns is dropped once all its owners have it. A draining node drops
+    nothing, because it may come back with the same folder.
     """
 
     def __init__(self, node: Node, tiers: Tiers) -> None:
         self._node = node
         self._tiers = tiers
-        self._pool = Pool(node)
+        self._pool = StorePool(node)
         self._balanced_for: list[Member] | None = None
 
     def is_balanced(self) -> bool:
+        """Return whether rebalancing has finished for the current set of store nodes."""
         return self._balanced_for == self._owners()
 
     async def run(self) -> None:
+        """Rebalance after each change of the store nodes, until cancelled."""
         while True:
             if self.is_balanced():
                 await self._node.members.changed()
@@ -48,12 +50,13 @@ class Rebalancer:
         return [node for node in self._pool.nodes() if node.id != self._node.id or not self._node.draining]
 
     async def _balance(self, owners: list[Member]) -> bool:
-        me, placement = self._node.id, Placement(owners)
+        """Make one pass over all frames. Return False if a copy failed or the nodes changed meanwhile."""
+        me, placement = self._node.id, RendezvousHash(owners)
         if owners != self._owners():
             return False
         if all(owner.id == me for owner in owners):
             return True
-        names = await self._by_worth()
+        names = await self._names_by_value()
         complete, dropped = True, 0
         for start in range(0, len(names), _BATCH):
             if owners != self._owners():
@@ -64,7 +67,9 @@ class Rebalancer:
             shares = placement.shares(batch)
             keep = {entry.name for owner in shares if owner.id == me for entry in shares[owner]}
             others = [owner for owner in shares if owner.id != me]
-            answers = await asyncio.gather(*(self._pool.offer(o, shares[o], is_copy=True) for o in others))
+            answers = await asyncio.gather(
+                *(self._pool.send_keep(o, shares[o], is_copy=True) for o in others)
+            )
             complete &= all(answer.complete for answer in answers)
             keep.update(*(answer.lacking for answer in answers))
             if owners == self._owners() and not self._node.draining:
@@ -76,13 +81,13 @@ class Rebalancer:
             )
         return complete
 
-    async def _by_worth(self) -> list[bytes]:
-        """The best first, in case a drain runs out of time."""
+    async def _names_by_value(self) -> list[bytes]:
+        """Return the names of this node's frames, most valuable first, in case a drain runs out of time."""
         ranked = []
         for number, name in enumerate(self._tiers.names(), 1):
             if self._tiers.has(name):
                 entry = self._tiers.entry(name)
-                ranked.append((-entry.worth, entry.depth, name))
+                ranked.append((-entry.weight, entry.depth, name))
             if number % (16 * _BATCH) == 0:
                 await asyncio.sleep(0)
         return [name for *_, name in sorted(ranked)]

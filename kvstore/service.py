@@ -1,4 +1,7 @@
-"""The store node: memory and a disk that a zone's workers share. It needs no model."""
+"""Runs a store node: a memory tier and a disk tier of KV cache that a zone's workers share.
+
+It loads no model.
+"""
 
 import contextlib
 import math
@@ -16,27 +19,30 @@ from daybreak_core.mesh.shutdown import Departure
 from daybreak_core.settings import Settings
 from daybreak_core.tasks import first_of
 from kvstore.eviction import Entry
-from kvstore.fetch import Fetcher, Source, open_transport
-from kvstore.frame import Label
+from kvstore.fetch import Fetcher, KVSource, open_transport
+from kvstore.frame import FrameHeader
 from kvstore.index import BlockIndex
 from kvstore.rebalance import Rebalancer
-from kvstore.servicer import Context, Holder
+from kvstore.servicer import KVSourceServicer, RpcContext
 from kvstore.tiers import Tiers, store_memory_bytes
 
 
-class Servicer(Holder):
+class StoreServicer(KVSourceServicer):
+    """Implements a store node's KvStore service, which adds `Keep` to the common `Fetch`."""
+
     def __init__(self, tiers: Tiers, fetcher: Fetcher) -> None:
         super().__init__(fetcher.transport, tiers.read, tiers.is_in_memory)
         self.keeping = 0
         self._tiers = tiers
         self._fetcher = fetcher
 
-    async def Keep(self, request: pb.KeepRequest, context: Context) -> pb.KeepResponse:
+    async def Keep(self, request: pb.KeepRequest, context: RpcContext) -> pb.KeepResponse:
+        """Record a use of the entries, and fetch from the caller the new ones that the tiers admit."""
         try:
             entries = [_checked(entry) for entry in request.entries]
         except ValueError as error:
             await abort(context, grpc.StatusCode.INVALID_ARGUMENT, str(error))
-        source = Source(request.source, partial(self._fetcher.read, request.source))
+        source = KVSource(request.source, partial(self._fetcher.read, request.source))
         self.keeping += 1
         try:
             response = pb.KeepResponse(
@@ -46,7 +52,7 @@ class Servicer(Holder):
             self.keeping -= 1
         if request.is_copy:
             response.lacking.extend(
-                entry.name for entry in entries if not self._tiers.has_at_bottom(entry.name)
+                entry.name for entry in entries if not self._tiers.has_in_lowest_tier(entry.name)
             )
         return response
 
@@ -59,20 +65,21 @@ class Servicer(Holder):
 
 
 def _checked(entry: pb.Entry) -> Entry:
-    if not math.isfinite(entry.worth):
-        raise ValueError("an entry's worth must be finite")
-    return Entry(Label.named(entry.name).name, entry.size, entry.depth, entry.worth)
+    if not math.isfinite(entry.weight):
+        raise ValueError("an entry's weight must be finite")
+    return Entry(FrameHeader.named(entry.name).name, entry.size, entry.depth, entry.weight)
 
 
 async def serve(settings: Settings, departure: Departure | None = None) -> None:
+    """Run a store node until it has drained or is cancelled."""
     memory = store_memory_bytes(settings)
-    # The folder is given up last, when no call can write in it any more.
+    # The tiers close last, so that the folder stays locked until no call can write in it.
     async with contextlib.AsyncExitStack() as last, join(settings, "kvstore", departure) as node:
         tiers = await last.enter_async_context(Tiers.open(memory, settings.kv_dir, settings.kv_disk_bytes))
         index = BlockIndex(node.redis, node.key_prefix, node.id, tiers.names)
-        tiers.listener = index.note
+        tiers.listener = index.record
         await index.publish()  # So that the first request after a restart finds what the disk holds.
-        servicer = Servicer(tiers, Fetcher(node, open_transport(settings, node)))
+        servicer = StoreServicer(tiers, Fetcher(node, open_transport(settings, node)))
         servicer.add_to(node.server)
         placement = tiers.disk.identity() if tiers.disk else secrets.token_hex(8)
         await node.members.announce(

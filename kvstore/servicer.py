@@ -1,4 +1,7 @@
-"""The sending end of a fetch, for any service that holds frames: a worker, a store node, or vision."""
+"""Serves frames to peers, for any service that holds some: a worker, a store node or a vision service.
+
+It also has the lease, under which a service holds memory until a peer has fetched it.
+"""
 
 import asyncio
 import contextlib
@@ -11,24 +14,30 @@ from daybreak.v1 import kvstore_pb2 as pb
 from daybreak_core.mesh.rpc import abort
 from daybreak_core.tasks import discard
 from kvstore import wire
-from kvstore.frame import Frame, Label
+from kvstore.frame import Frame, FrameHeader
 from kvstore.transport import Transport
-from kvstore.wire import Parcel, pack
+from kvstore.wire import TransferChunk, pack
 
-Context = grpc.aio.ServicerContext[Any, Any]
-# From any thread: a frame's payload, if it is held. The flag says that it serves a request, as a hit.
-Read = Callable[[Label, bool], bytes | None]
+RpcContext = grpc.aio.ServicerContext[Any, Any]
+# Returns a frame's payload, or None on a miss. Any thread may call it. The flag says whether to count the
+# read as a cache hit.
+Read = Callable[[FrameHeader, bool], bytes | None]
 
 
-def until_gone(labels: Iterable[Label], read: Read, is_hit: bool) -> Iterator[Frame]:
-    for label in labels:
-        if (payload := read(label, is_hit)) is None:
+def read_until_miss(headers: Iterable[FrameHeader], read: Read, is_hit: bool) -> Iterator[Frame]:
+    """Yield the frames for `headers` in order, stopping at the first that `read` does not have."""
+    for header in headers:
+        if (payload := read(header, is_hit)) is None:
             return
-        yield label, payload
+        yield header, payload
 
 
 class Lease:
-    """Whoever holds the memory awaits `wait`, and then lets go. The clock starts at the first `renew`."""
+    """Limits how long memory is held for a peer, so that the peer's death never strands it.
+
+    The owner of the memory awaits `wait`, and then frees it. The lease ends on `end`, or `seconds` after the
+    latest `renew`. It has no deadline until the first `renew`.
+    """
 
     def __init__(self, seconds: float) -> None:
         self._seconds = seconds
@@ -50,17 +59,24 @@ class Lease:
         await self._ended.wait()
 
 
-class Holder:
-    """The KvStore service. Workers and store nodes add the calls that are their own."""
+class KVSourceServicer:
+    """Implements the KvStore service's `Fetch` and `Release`.
 
-    def __init__(self, transport: Transport, read: Read, is_in_memory: Callable[[Label], bool]) -> None:
+    Workers and store nodes subclass it to add their own calls.
+    """
+
+    def __init__(self, transport: Transport, read: Read, is_in_memory: Callable[[FrameHeader], bool]) -> None:
         self.bytes_sent = 0
         self._transport = transport
         self._read = read
         self._is_in_memory = is_in_memory
 
     def add_to(self, server: grpc.aio.Server) -> None:
-        """In place of the generated function, since streams write their messages as `wire` encodes them."""
+        """Register the KvStore methods that this object has on `server`.
+
+        This replaces the generated function, because the streaming methods write bytes that `wire` has
+        already encoded.
+        """
         handlers: dict[str, grpc.RpcMethodHandler[Any, Any]] = {}
         for method in pb.DESCRIPTOR.services_by_name["KvStore"].methods:
             if serve := getattr(self, method.name, None):
@@ -72,15 +88,15 @@ class Holder:
                     handlers[method.name] = grpc.unary_unary_rpc_method_handler(serve, parse, write)
         server.add_generic_rpc_handlers([grpc.method_handlers_generic_handler(wire.SERVICE, handlers)])
 
-    async def Fetch(self, request: pb.FetchRequest, context: Context) -> None:
+    async def Fetch(self, request: pb.FetchRequest, context: RpcContext) -> None:
         try:
-            labels = [Label.named(name) for name in request.names]
+            headers = [FrameHeader.named(name) for name in request.names]
         except ValueError as error:
             await abort(context, grpc.StatusCode.INVALID_ARGUMENT, str(error))
-        frames = until_gone(labels, self._read, not request.is_copy)
-        await self._send(frames, all(map(self._is_in_memory, labels)), request.transport, context)
+        frames = read_until_miss(headers, self._read, not request.is_copy)
+        await self._send(frames, all(map(self._is_in_memory, headers)), request.transport, context)
 
-    async def Release(self, request: pb.ReleaseRequest, context: Context) -> pb.ReleaseResponse:
+    async def Release(self, request: pb.ReleaseRequest, context: RpcContext) -> pb.ReleaseResponse:
         self._transport.release(request.ticket)
         return pb.ReleaseResponse()
 
@@ -89,29 +105,38 @@ class Holder:
         frames: Iterator[Frame],
         are_in_memory: bool,
         asked: str,
-        context: Context,
+        context: RpcContext,
         on_progress: Callable[[], None] = lambda: None,
     ) -> None:
+        """Stream frames to the caller, over the transport named `asked` if possible.
+
+        `on_progress` is called after each message.
+        """
+
         async def write(message: bytes, size: int) -> None:
             await context.write(message)
             self.bytes_sent += size
             on_progress()
 
-        async with contextlib.aclosing(_parcels(frames, are_in_memory)) as parcels:
-            await self._transport.send(parcels, write, asked)
+        async with contextlib.aclosing(_read_chunks(frames, are_in_memory)) as chunks:
+            await self._transport.send(chunks, write, asked)
 
 
-async def _parcels(frames: Iterator[Frame], are_in_memory: bool) -> AsyncGenerator[Parcel, None]:
-    """A disk or a device is read by a thread, one parcel ahead. For memory, that costs more than the copy."""
-    parcels = pack(frames)
+async def _read_chunks(frames: Iterator[Frame], are_in_memory: bool) -> AsyncGenerator[TransferChunk, None]:
+    """Yield the frames packed into transfer chunks.
+
+    Frames on a disk or a device are read by a thread, one chunk ahead. Frames in memory are read on the event
+    loop, because a thread would cost more than the copy.
+    """
+    chunks = pack(frames)
     if are_in_memory:
-        for parcel in parcels:
-            yield parcel
+        for chunk in chunks:
+            yield chunk
         return
-    coming = asyncio.create_task(asyncio.to_thread(next, parcels, None))
+    coming = asyncio.create_task(asyncio.to_thread(next, chunks, None))
     try:
         while ready := await coming:
-            coming = asyncio.create_task(asyncio.to_thread(next, parcels, None))
+            coming = asyncio.create_task(asyncio.to_thread(next, chunks, None))
             yield ready
     finally:
         discard(coming)

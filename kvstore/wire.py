@@ -1,7 +1,11 @@
-"""The messages of Fetch and Pull as bytes, with their data kept out of the protobuf library.
+"""Packs frames into transfer chunks, and encodes those as the messages of `Fetch` and `Pull`.
 
-It would copy the data three times on the way out and twice on the way in, which halves the rate. So that
-one field is written and read here. The bytes are still a valid message of either type.
+A chunk is one message of about a megabyte. Small frames share a chunk, and large ones are cut into pieces of
+at most 2 MiB.
+
+A message's data is kept out of the protobuf library, which would copy it three times on the way out and twice
+on the way in, and so halve the rate. That one field is written and read here. The bytes are still a valid
+`FetchResponse` or `PullResponse`.
 """
 
 from collections.abc import Iterable, Iterator, Sequence
@@ -10,70 +14,77 @@ from typing import NamedTuple
 import grpc
 
 from daybreak.v1 import kvstore_pb2 as pb
-from kvstore.frame import Frame, FrameError, Label, Payload
+from kvstore.frame import Frame, FrameError, FrameHeader, Payload
 
 PIECE_BYTES = 2 << 20
-_FULL_PARCEL_BYTES = 1 << 20
-MOST_PARCEL_BYTES = _FULL_PARCEL_BYTES + PIECE_BYTES
+_TARGET_CHUNK_BYTES = 1 << 20
+MAX_CHUNK_BYTES = _TARGET_CHUNK_BYTES + PIECE_BYTES
 
 SERVICE = pb.DESCRIPTOR.services_by_name["KvStore"].full_name
-_DATA_TAG = pb.PullResponse.DATA_FIELD_NUMBER << 3 | 2  # A field that has a length.
+_DATA_TAG = pb.PullResponse.DATA_FIELD_NUMBER << 3 | 2  # Protobuf's tag for a length-delimited field.
 
 
 class Piece(NamedTuple):
-    header: bytes  # Only in a frame's first piece.
+    """Holds all or part of one frame's payload, inside a transfer chunk."""
+
+    header: bytes  # The encoded frame header in a frame's first piece, and empty in the others.
     data: Payload
 
 
-Parcel = list[Piece]
+TransferChunk = list[Piece]
 
 
-def pack(frames: Iterable[Frame]) -> Iterator[Parcel]:
-    """`frames` is read no further ahead than one parcel."""
-    parcel, size = Parcel(), 0
-    for label, payload in frames:
-        header = label.seal(payload)
+def pack(frames: Iterable[Frame]) -> Iterator[TransferChunk]:
+    """Yield the frames as transfer chunks, reading `frames` no further ahead than one chunk."""
+    chunk, size = TransferChunk(), 0
+    for header, payload in frames:
+        raw_header = header.encode(payload)
         for start in range(0, max(len(payload), 1), PIECE_BYTES):
-            parcel.append(Piece(b"" if start else header, memoryview(payload)[start : start + PIECE_BYTES]))
-            size += len(parcel[-1].data)
-            if size >= _FULL_PARCEL_BYTES:
-                yield parcel
-                parcel, size = [], 0
-    if parcel:
-        yield parcel
+            chunk.append(
+                Piece(b"" if start else raw_header, memoryview(payload)[start : start + PIECE_BYTES])
+            )
+            size += len(chunk[-1].data)
+            if size >= _TARGET_CHUNK_BYTES:
+                yield chunk
+                chunk, size = [], 0
+    if chunk:
+        yield chunk
 
 
-class Unpacker:
-    """Puts the expected frames together again, and lets only intact ones through."""
+class FrameAssembler:
+    """Reassembles received pieces into the expected frames, and checks each frame's header and checksum."""
 
-    def __init__(self, expected: Iterable[Label]) -> None:
+    def __init__(self, expected: Iterable[FrameHeader]) -> None:
         self._expected = iter(expected)
-        self._label = next(self._expected, None)
-        self._pieces: Parcel = []
+        self._header = next(self._expected, None)
+        self._pieces: TransferChunk = []
         self._missing = 0
 
     @property
     def complete(self) -> bool:
-        return self._label is None
+        """Whether every expected frame has arrived."""
+        return self._header is None
 
     def feed(self, pieces: Iterable[Piece]) -> Iterator[Frame]:
+        """Yield the frames that these pieces complete. Raise FrameError at a damaged or unexpected one."""
         for piece in pieces:
-            label = self._label
-            if label is None:
+            header = self._header
+            if header is None:
                 raise FrameError("more frames arrived than were asked for")
             if not self._pieces:
-                self._missing = label.payload_size(piece.header)
+                self._missing = header.payload_size(piece.header)
             self._pieces.append(piece)
             self._missing -= len(piece.data)
             if self._missing <= 0:
                 parts = [part.data for part in self._pieces]
                 payload = parts[0] if len(parts) == 1 else b"".join(parts)
-                label.check(self._pieces[0].header, payload)
-                self._label, self._pieces = next(self._expected, None), []
-                yield label, payload
+                header.check(self._pieces[0].header, payload)
+                self._header, self._pieces = next(self._expected, None), []
+                yield header, payload
 
 
 def encode(message: pb.PullResponse, data: Sequence[Payload] = ()) -> bytes:
+    """Serialize `message`, with the concatenation of `data` as its `data` field, which goes first."""
     start, length = bytearray([_DATA_TAG]), sum(map(len, data))
     while length > 0x7F:
         start.append(length & 0x7F | 0x80)
@@ -83,7 +94,7 @@ def encode(message: pb.PullResponse, data: Sequence[Payload] = ()) -> bytes:
 
 
 def decode(wire: bytes) -> tuple[pb.PullResponse, memoryview]:
-    """Of what `encode` made."""
+    """Parse what `encode` made. Return the message without its data, and a view of the data."""
     start, length = 1, 0
     for shift, byte in enumerate(wire[1:6]):
         start, length = start + 1, length | (byte & 0x7F) << 7 * shift
@@ -95,6 +106,7 @@ def decode(wire: bytes) -> tuple[pb.PullResponse, memoryview]:
 def call(
     channel: grpc.aio.Channel, request: pb.FetchRequest | pb.PullRequest
 ) -> "grpc.aio.UnaryStreamCall[bytes, bytes]":
+    """Start a `Fetch` or `Pull` call, by the request's type, whose responses are raw bytes for `decode`."""
     method = "Fetch" if isinstance(request, pb.FetchRequest) else "Pull"
     start: grpc.aio.UnaryStreamMultiCallable[bytes, bytes] = channel.unary_stream(f"/{SERVICE}/{method}")
     return start(request.SerializeToString())

@@ -1,1 +1,1 @@
-"""Internal: the service that computes prompts."""
+"""The prefill service of disaggregated serving: a gRPC front end to a `daybreak_engine.worker`."""

@@ -1,4 +1,4 @@
-"""The prefill service: computes a prompt, draws one token, and offers the state to a decode worker."""
+"""Runs a prefill worker, which computes a prompt, samples one token, and holds the KV for a decode worker."""
 
 import grpc
 
@@ -7,30 +7,39 @@ from daybreak.v1.prefill_pb2_grpc import PrefillServicer, add_PrefillServicer_to
 from daybreak.v1.sequence_pb2 import SequenceUpdate
 from daybreak_core.mesh.shutdown import Departure
 from daybreak_core.settings import Settings
-from daybreak_engine.worker.serving import Load, load_model, serve_worker
+from daybreak_engine.worker.serving import ModelLoader, load_model, serve_worker
 from daybreak_engine.worker.worker import Worker
-from kvstore.servicer import Context
+from kvstore.servicer import RpcContext
 
 
-class Servicer(PrefillServicer):
+class PrefillService(PrefillServicer):
+    """Implements the Prefill gRPC service on one worker."""
+
     def __init__(self, worker: Worker) -> None:
         self._worker = worker
 
-    async def Prefill(self, request: PrefillRequest, context: Context) -> None:  # type: ignore[override]
-        async with self._worker.accept("prefill", request.sequence, context, park=True) as job:
-            with self._worker.store.offer(request.sequence.id, job) as offer:
+    async def Prefill(self, request: PrefillRequest, context: RpcContext) -> None:  # type: ignore[override]
+        """Stream a prompt's progress and first token, then hold its KV until pulled or timed out."""
+        async with self._worker.accept(
+            "prefill", request.sequence, context, hold_for_transfer=True
+        ) as handle:
+            with self._worker.kv_sender.hold_for_transfer(request.sequence.id, handle) as transfer:
 
                 async def send(update: SequenceUpdate) -> None:
-                    offer.record(update)
+                    transfer.record(update)
                     await context.write(PrefillResponse(update=update))
 
-                if first_token := await self._worker.run(job, send):
+                if first_token := await self._worker.run(handle, send):
                     await send(first_token)
-                    await offer.lease.wait()
+                    await transfer.lease.wait()
 
 
-async def serve(settings: Settings, load: Load = load_model, departure: Departure | None = None) -> None:
+async def serve(
+    settings: Settings, load: ModelLoader = load_model, departure: Departure | None = None
+) -> None:
+    """Run a prefill worker until it has drained or is cancelled."""
+
     def add_servicer(worker: Worker, server: grpc.aio.Server) -> None:
-        add_PrefillServicer_to_server(Servicer(worker), server)
+        add_PrefillServicer_to_server(PrefillService(worker), server)
 
     await serve_worker(settings, "prefill", load, add_servicer, departure)

@@ -1,3 +1,5 @@
+"""Builds runners, engines and prompts on test checkpoints, for tests that call the engine directly."""
+
 import itertools
 
 import numpy as np
@@ -20,10 +22,14 @@ from testkit.checkpoints import QWEN35
 
 
 def families_and_schemes():
-    """The quick tests take nearly every family in one scheme, and two families in all."""
+    """Yield a test parameter for each model family and quantization scheme.
+
+    Most are marked long: the quick tests cover nearly every family in one scheme, and two families in all.
+    """
     for family, scheme in itertools.product(FAMILIES, ("none", "w8a8", "w4a16", "w4a8")):
         is_quick = scheme == "w8a8" or family in ("granitemoe", "kimi_k31")
-        is_quick &= family not in QWEN35 or family == "qwen3_5_moe"  # It has every layer of the other three.
+        # It has every kind of layer in the other Qwen 3.5 families.
+        is_quick &= family not in QWEN35 or family == "qwen3_5_moe"
         yield pytest.param(family, scheme, marks=() if is_quick else pytest.mark.long)
 
 
@@ -41,12 +47,13 @@ def make_encoder(folder, **options):
 
 
 def embeddings_of(folder, pixels, **options):
-    """Of one image, from one pass."""
+    """Return one image's embeddings, with all its tiles encoded in one batch."""
     *_, pieces = make_encoder(folder, **options).encode(pixels.reshape(-1, *pixels.shape[-3:]))
     return np.concatenate(pieces)
 
 
 def make_engine(folder, max_num_batched_tokens=512, pages=None, **options):
+    """Return an engine on the checkpoint in `folder`. `pages` shrinks its KV cache, to force preemptions."""
     runner = make_runner(folder, max_num_batched_tokens=max_num_batched_tokens, max_model_len=4096, **options)
     runner.num_pages = pages or runner.num_pages
     return Engine(
@@ -59,7 +66,10 @@ def make_engine(folder, max_num_batched_tokens=512, pages=None, **options):
 
 
 def all_logits(runner, tokens, chunk_size=512, images=(), first=0, grids=()):
-    """A row for each position from `first` on. The pages are used in descending order."""
+    """Run `tokens` from position `first` on in chunks, and return the logits of each of those positions.
+
+    The pages are used in descending order, so that code that ignores the page table fails.
+    """
     tokens, rows = np.array(tokens, np.int32), []
     pages = np.arange(-(-len(tokens) // runner.page_tokens), dtype=np.int32)[::-1]
     slot = 1 if runner.num_slots else None
@@ -78,7 +88,10 @@ def random_tokens(count, seed=0):
 
 
 def pictured_prompt(folder, **options):
-    """Text around a wide image and a tall one: the tokens, the embeddings, the grids and the pictures."""
+    """Build a prompt of text around a wide image and a tall one.
+
+    Return its tokens, and the images' embeddings, grids and PIL images.
+    """
     layout, random = image_layout(_described(folder)[1]), np.random.default_rng(0)
     tokens, images, grids, pictures = random_tokens(21), [], [], []
     for size in [(230, 100), (70, 150)]:
@@ -92,6 +105,7 @@ def pictured_prompt(folder, **options):
 
 
 def pictured_request(folder, sampling, **options):
+    """Return an engine request for `pictured_prompt`, with its embeddings filled in."""
     tokens, embedded, grids, _ = pictured_prompt(folder, **options)
     images = [
         Image(ImageSpan(bytes([first]), first, len(each.rows)), each.positions, each.rows, grid)

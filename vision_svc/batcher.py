@@ -1,6 +1,6 @@
-"""Gathers the pictures of all requests into passes of the vision tower.
+"""Batches the image tiles of all requests into forward passes of the vision encoder.
 
-A picture is what the tower attends within: a tile, or an image that its family keeps whole.
+A tile is the unit within which the encoder attends. An image that its family does not cut up is one tile.
 """
 
 import asyncio
@@ -16,13 +16,13 @@ from daybreak_engine.worker.model_thread import ModelThread
 
 Array = NDArray[np.float32]
 
-# Two and eight tiles of 512 x 512. A pass ends for all its pictures at once, so a larger one delays the
-# first, and on a CPU one such tile already keeps the cores busy.
+# The pixels in one batch: two tiles of 512 x 512 on a CPU, and eight on an accelerator. All tiles of a batch
+# finish together, so a larger batch delays the first. On a CPU, one such tile already keeps the cores busy.
 CPU_BATCH_PIXELS, DEVICE_BATCH_PIXELS = 2**19, 2**21
 
 
 class Encoder(Protocol):
-    """`daybreak_engine.runner.vision_encoder.VisionEncoder`, which cannot be imported without torch."""
+    """Declares the interface of the engine's `VisionEncoder`, which cannot be imported without torch."""
 
     @property
     def fingerprint(self) -> bytes: ...
@@ -34,26 +34,33 @@ class Encoder(Protocol):
     def fallbacks(self) -> Sequence[str]: ...
     @property
     def peak_device_bytes(self) -> int | None: ...
-    def encode(self, pictures: Sequence[Array]) -> Iterator[list[Array] | None]: ...
+    def encode(self, tiles: Sequence[Array]) -> Iterator[list[Array] | None]: ...
 
 
 @dataclass(eq=False)
-class _Job:
-    picture: Array
+class _QueuedTile:
+    tile: Array
     turn: int
-    rows: asyncio.Future[bytes]  # Cancelled if nobody wants them any more.
+    rows: asyncio.Future[bytes]  # The tile's embeddings. Cancelled if nobody wants them any more.
 
 
 class Batcher:
-    """Pictures too large to share a pass have a lane of their own. The lanes take turns layer by layer."""
+    """Encodes images on the model thread, in batches that requests share.
+
+    Tiles too large to share a batch go to a separate lane. The two lanes alternate layer by layer, so a huge
+    image does not block the others.
+    """
 
     def __init__(self, thread: ModelThread, encoder: Encoder) -> None:
         self._shared, self._oversized = _Lane(thread, encoder), _Lane(thread, encoder)
 
     async def encode(self, pixels: Array) -> list[bytes]:
-        """Little-endian float32 rows for each picture of an image, from [..., 3, height, width]."""
-        pictures = list(pixels.reshape(-1, *pixels.shape[-3:]))
-        futures = (self._oversized if _area(pixels) > self._shared.budget else self._shared).add(pictures)
+        """Return the embeddings of each tile of an image, as little-endian float32 rows.
+
+        `pixels` is [..., 3, height, width].
+        """
+        tiles = list(pixels.reshape(-1, *pixels.shape[-3:]))
+        futures = (self._oversized if _area(pixels) > self._shared.budget else self._shared).add(tiles)
         try:
             return await asyncio.gather(*futures)
         finally:
@@ -62,52 +69,62 @@ class Batcher:
 
 
 class _Lane:
-    """Images take turns picture by picture, so one of many tiles does not hold up one of few."""
+    """Queues tiles and encodes them one batch at a time.
+
+    Images are served round-robin by tile, so an image of many tiles does not hold up one of few.
+    """
 
     def __init__(self, thread: ModelThread, encoder: Encoder) -> None:
         self._thread = thread
         self._encoder = encoder
         self.budget = CPU_BATCH_PIXELS if encoder.device == "cpu" else DEVICE_BATCH_PIXELS
-        self._waiting: list[_Job] = []
+        self._waiting: list[_QueuedTile] = []
         self._turn = 0
         self._task: asyncio.Task[None] | None = None
 
-    def add(self, pictures: Sequence[Array]) -> list[asyncio.Future[bytes]]:
-        jobs = [_Job(picture, turn, asyncio.Future()) for turn, picture in enumerate(pictures, self._turn)]
-        self._waiting += jobs
+    def add(self, tiles: Sequence[Array]) -> list[asyncio.Future[bytes]]:
+        """Queue one image's tiles, and return a future for each tile's embeddings."""
+        queued_tiles = [
+            _QueuedTile(tile, turn, asyncio.Future()) for turn, tile in enumerate(tiles, self._turn)
+        ]
+        self._waiting += queued_tiles
         if not self._task or self._task.done():
             self._task = asyncio.create_task(self._work())
-        return [job.rows for job in jobs]
+        return [queued.rows for queued in queued_tiles]
 
     async def _work(self) -> None:
         while batch := self._take():
             await self._run(batch)
 
-    def _take(self) -> list[_Job]:
-        waiting = sorted((job for job in self._waiting if not job.rows.done()), key=lambda job: job.turn)
-        totals = np.cumsum([_area(job.picture) for job in waiting])
+    def _take(self) -> list[_QueuedTile]:
+        """Remove and return the next tiles that fit the pixel budget, and at least one if any is waiting."""
+        waiting = sorted(
+            (queued for queued in self._waiting if not queued.rows.done()), key=lambda queued: queued.turn
+        )
+        totals = np.cumsum([_area(queued.tile) for queued in waiting])
         count = max(int(np.count_nonzero(totals <= self.budget)), 1)
         batch, self._waiting = waiting[:count], waiting[count:]
         self._turn = batch[-1].turn if batch else 0
         return batch
 
-    async def _run(self, batch: Sequence[_Job]) -> None:
+    async def _run(self, batch: Sequence[_QueuedTile]) -> None:
+        """Encode a batch one layer at a time, and stop early if all its tiles have been cancelled."""
         try:
-            steps = await self._thread.call(partial(self._encoder.encode, [job.picture for job in batch]))
+            steps = await self._thread.call(partial(self._encoder.encode, [queued.tile for queued in batch]))
             results = None
             while results is None:
-                if all(job.rows.done() for job in batch):
+                if all(queued.rows.done() for queued in batch):
                     return
                 results = await self._thread.call(partial(next, steps))
-            for job, rows in zip(batch, results, strict=True):
-                if not job.rows.done():
-                    job.rows.set_result(rows.astype("<f4", copy=False).tobytes())
+            for queued, rows in zip(batch, results, strict=True):
+                if not queued.rows.done():
+                    queued.rows.set_result(rows.astype("<f4", copy=False).tobytes())
         except Exception as error:
-            for job in batch:
-                if len(batch) > 1:  # Only the picture at fault may fail.
-                    await self._run([job])
-                elif not job.rows.done():
-                    job.rows.set_exception(error)
+            for queued in batch:
+                if len(batch) > 1:  # Retry each tile alone, so that only the one at fault fails.
+                    await self._run([queued])
+                elif not queued.rows.done():
+                    queued.rows.set_exception(error)
 
 
 def _area(pixels: Array) -> int:

@@ -1,4 +1,4 @@
-"""The cache of image embeddings: encoded once, held while needed, and kept while there is room."""
+"""Caches image embeddings in memory, so that each image is encoded once."""
 
 import asyncio
 import contextlib
@@ -18,18 +18,24 @@ class _Entry:
 
 
 class EmbeddingCache:
-    """Held entries are never evicted, so they alone can exceed the budget, and only while held."""
+    """Keeps embeddings, finished or in progress, in an LRU cache of `budget_bytes`.
+
+    Entries that a caller holds are never evicted, so only they can exceed the budget.
+    """
 
     def __init__(self, budget_bytes: int) -> None:
         self._budget = budget_bytes
         self._size = 0
-        self._entries: OrderedDict[Key, _Entry] = OrderedDict()  # The oldest first.
+        self._entries: OrderedDict[Key, _Entry] = OrderedDict()  # In LRU order.
 
     def __contains__(self, key: Key) -> bool:
         return key in self._entries
 
     def begin(self, key: Key, encode: Callable[[], Coroutine[None, None, Embeddings]]) -> None:
-        """Start encoding. The caller holds the entry at once."""
+        """Add an entry for `key`, and start `encode()` to fill it.
+
+        The caller must `hold` the entry before it awaits anything.
+        """
 
         async def run() -> Embeddings:
             embeddings = await encode()
@@ -42,7 +48,10 @@ class EmbeddingCache:
 
     @contextlib.contextmanager
     def hold(self, key: Key) -> Iterator[asyncio.Future[Embeddings]]:
-        """When the last holder leaves, encoding that is unfinished stops, and a failure is forgotten."""
+        """Protect an entry from eviction during the context, and yield the future of its embeddings.
+
+        When the last holder leaves, an unfinished encoding is cancelled and a failed one is forgotten.
+        """
         entry = self._entries[key]
         entry.holders += 1
         try:

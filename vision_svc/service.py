@@ -1,4 +1,10 @@
-"""The vision service: turns each image into embeddings once, and gives them to workers."""
+"""Runs the vision service, which encodes each image once and streams its embeddings to workers.
+
+The gateway calls `Encode` and keeps the call open, which holds the embeddings for at most LEASE_SECONDS.
+Workers call `FetchEmbeddings` meanwhile. Afterwards the embeddings stay cached by tenant, salt and digest,
+within CACHE_BYTES or an eighth of the memory limit, whichever is less. The store nodes are asked before an
+image is encoded.
+"""
 
 import asyncio
 import contextlib
@@ -28,10 +34,10 @@ from daybreak_core.mesh.shutdown import Departure
 from daybreak_core.settings import Settings
 from daybreak_core.telemetry.metrics import no_durations, observe
 from daybreak_core.telemetry.tracing import Tracing
-from daybreak_engine.worker.kv_transfer.peers import MISMATCH, Compatibility
+from daybreak_engine.worker.kv_transfer.peers import FINGERPRINT_MISMATCH, FingerprintCheck
 from daybreak_engine.worker.model_thread import ModelThread
 from kvstore.fetch import open_transport
-from kvstore.servicer import Context, Lease
+from kvstore.servicer import Lease, RpcContext
 from kvstore.wire import PIECE_BYTES
 from vision_svc.batcher import Array, Batcher, Encoder
 from vision_svc.cache import EmbeddingCache, Embeddings
@@ -41,13 +47,15 @@ logger = logging.getLogger(__name__)
 
 CACHE_BYTES = 512 << 20
 LEASE_SECONDS = 600.0
-# So many images at once have their pixels in memory, and can share a pass.
+# This many images at once have their pixels in memory, and can share a batch.
 CONCURRENT_IMAGES = 8
 # Larger images are decoded one at a time, since each can take a gigabyte until it has been scaled down.
 LARGE_IMAGE_PIXELS = 2**24
 
 
-class Servicer(VisionServicer):
+class VisionService(VisionServicer):
+    """Implements the Vision gRPC service on one vision encoder."""
+
     def __init__(
         self,
         thread: ModelThread,
@@ -61,16 +69,19 @@ class Servicer(VisionServicer):
         self._batcher = Batcher(thread, encoder)
         self._layout = layout
         self._encoder = encoder
-        self._compatibility = Compatibility(encoder.fingerprint)
+        self._fingerprint_check = FingerprintCheck(encoder.fingerprint)
         self._cache = EmbeddingCache(min(CACHE_BYTES, memory_limit() // 8))
-        self._turns = asyncio.Semaphore(CONCURRENT_IMAGES)
-        # A tenant's further images wait here, so that another tenant's image is next in line for a turn.
-        self._tenant_turns = WeakValueDictionary[str, asyncio.Semaphore]()
+        self._image_slots = asyncio.Semaphore(CONCURRENT_IMAGES)
+        # A tenant's further images wait here, so that they do not queue ahead of another tenant's image.
+        self._tenant_slots = WeakValueDictionary[str, asyncio.Semaphore]()
         self._decoding_large = asyncio.Lock()
         self._unfinished = 0
 
     def is_idle(self) -> bool:
-        """Embeddings do not move in a drain. A worker that still needs them has them encoded again."""
+        """Return whether no image is being encoded or saved, so that a drain may end.
+
+        Embeddings are not migrated: if a worker still needs them, the image is encoded again.
+        """
         return not self._unfinished and not self._stored.is_saving
 
     def counters(self) -> StatusResponse:
@@ -85,7 +96,8 @@ class Servicer(VisionServicer):
             details=StatusDetails(queue_time=self._queue_time),
         )
 
-    async def Encode(self, request: pb.EncodeRequest, context: Context) -> None:  # type: ignore[override]
+    async def Encode(self, request: pb.EncodeRequest, context: RpcContext) -> None:  # type: ignore[override]
+        """Encode an image unless cached, answer once, and hold its embeddings for the caller's lease."""
         key = (request.tenant, request.digest, request.cache_salt)
         cached = key in self._cache
         if not cached:
@@ -102,10 +114,11 @@ class Servicer(VisionServicer):
                 lease.end()
 
     async def FetchEmbeddings(  # type: ignore[override]
-        self, request: pb.FetchEmbeddingsRequest, context: Context
+        self, request: pb.FetchEmbeddingsRequest, context: RpcContext
     ) -> None:
-        if not self._compatibility.allows(request.fingerprint, context.peer()):
-            await abort(context, grpc.StatusCode.FAILED_PRECONDITION, MISMATCH)
+        """Stream an image's cached embeddings to a worker, in checksummed pieces."""
+        if not self._fingerprint_check.allows(request.fingerprint, context.peer()):
+            await abort(context, grpc.StatusCode.FAILED_PRECONDITION, FINGERPRINT_MISMATCH)
         key = (request.tenant, request.digest, request.cache_salt)
         if key not in self._cache:
             await abort(context, grpc.StatusCode.NOT_FOUND, "the vision service no longer has them")
@@ -118,13 +131,14 @@ class Servicer(VisionServicer):
                     )
 
     async def _encode(self, request: pb.EncodeRequest) -> Embeddings:
+        """Return an image's embeddings from the store nodes, or else by running the encoder."""
         if stored := await self._stored.load((request.tenant, request.digest, request.cache_salt)):
             return stored
         self._unfinished += 1
         start = time.monotonic()
         try:
-            own_turns = self._tenant_turns.setdefault(request.tenant, asyncio.Semaphore(CONCURRENT_IMAGES))
-            async with own_turns, self._turns:
+            tenant_slots = self._tenant_slots.setdefault(request.tenant, asyncio.Semaphore(CONCURRENT_IMAGES))
+            async with tenant_slots, self._image_slots:
                 observe(self._queue_time, time.monotonic() - start)
                 return await self._batcher.encode(await self._decode(request))
         except RequestError:
@@ -136,6 +150,7 @@ class Servicer(VisionServicer):
             self._unfinished -= 1
 
     async def _decode(self, request: pb.EncodeRequest) -> Array:
+        """Decode and preprocess an image off the event loop, and return its tiles' pixels."""
         is_large = (
             math.prod(await run_cancellable(lambda: stored_size(request.image.data))) > LARGE_IMAGE_PIXELS
         )
@@ -153,17 +168,19 @@ class Servicer(VisionServicer):
         return self._layout.pixels(image, detail)
 
 
-async def _result(embeddings: asyncio.Future[Embeddings], context: Context) -> Embeddings:
+async def _result(embeddings: asyncio.Future[Embeddings], context: RpcContext) -> Embeddings:
+    """Await the embeddings, and abort the call with a fitting status if encoding failed."""
     try:
         return await embeddings
     except RequestError as error:
         await abort(context, grpc.StatusCode.INVALID_ARGUMENT, str(error))
     except Exception as error:
-        message = f"The vision tower failed with {error!r:.300}. See the vision service's log."
+        message = f"The vision encoder failed with {error!r:.300}. See the vision service's log."
         await abort(context, grpc.StatusCode.INTERNAL, message)
 
 
-def load_tower(settings: Settings) -> tuple[Model, ImageLayout, Encoder]:
+def load_vision_model(settings: Settings) -> tuple[Model, ImageLayout, Encoder]:
+    """Open the model, and return it with its image layout and its loaded vision encoder."""
     model = open_model(settings)
     layout = image_layout(model)
     if layout is None:
@@ -177,15 +194,16 @@ def load_tower(settings: Settings) -> tuple[Model, ImageLayout, Encoder]:
 
 async def serve(
     settings: Settings,
-    load: Callable[[Settings], tuple[Model, ImageLayout, Encoder]] = load_tower,
+    load: Callable[[Settings], tuple[Model, ImageLayout, Encoder]] = load_vision_model,
     departure: Departure | None = None,
 ) -> None:
+    """Run a vision service until it has drained or is cancelled."""
     async with ModelThread("vision") as thread, join(settings, "vision", departure) as node:
         model, layout, encoder = await thread.call(partial(load, settings))
         thread.start_watchdog(settings, encoder.device)
         stored = StoredEmbeddings(node, open_transport(settings, node), encoder.fingerprint)
         stored.add_to(node.server)
-        servicer = Servicer(thread, layout, encoder, stored, node.tracing)
+        servicer = VisionService(thread, layout, encoder, stored, node.tracing)
         add_VisionServicer_to_server(servicer, node.server)
         await node.start(
             model=model.name,

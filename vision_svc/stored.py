@@ -1,28 +1,31 @@
-"""Embeddings in the store nodes, where they outlast a vision service and serve all the others."""
+"""Keeps image embeddings in the store nodes, where they outlast a vision service and serve the others."""
 
 import asyncio
 import contextlib
 
 from daybreak_core.mesh.node import Node
 from kvstore.eviction import Entry
-from kvstore.fetch import Fetcher, gather
-from kvstore.frame import Kind, Label
+from kvstore.fetch import Fetcher, gather_frames
+from kvstore.frame import FrameHeader, Kind
 from kvstore.keys import embeddings_key
-from kvstore.placement import Pool
-from kvstore.servicer import Holder
+from kvstore.placement import StorePool
+from kvstore.servicer import KVSourceServicer
 from kvstore.transport import Transport
 from vision_svc.cache import Embeddings, Key
 
-# As a power of two. A byte of them costs far more to compute than a byte of KV.
-WORTH = 4.0
+# The eviction weight of one use, as a base-2 logarithm. A byte of embeddings costs far more to compute than a
+# byte of KV.
+USE_WEIGHT = 4.0
 
 
-class StoredEmbeddings(Holder):
+class StoredEmbeddings(KVSourceServicer):
+    """Loads embeddings from the store nodes, and saves them there by serving the nodes' `Fetch` calls."""
+
     def __init__(self, node: Node, transport: Transport, fingerprint: bytes) -> None:
-        super().__init__(transport, self._read_outgoing, is_in_memory=lambda label: True)
+        super().__init__(transport, self._read_outgoing, is_in_memory=lambda header: True)
         self.fetcher = Fetcher(node, transport)
         self._node = node
-        self._pool = Pool(node)
+        self._pool = StorePool(node)
         self._fingerprint = fingerprint
         self._outgoing: dict[bytes, tuple[Embeddings, asyncio.Task[None]]] = {}
 
@@ -31,24 +34,30 @@ class StoredEmbeddings(Holder):
         return bool(self._outgoing)
 
     async def load(self, key: Key) -> Embeddings | None:
-        labels = [self._label(key)]
-        sources = await self.fetcher.locate(labels, self._node.members.ready("kvstore"))
-        async with contextlib.aclosing(gather(labels, sources)) as frames:
+        """Return an image's embeddings from a store node, or None on a miss."""
+        headers = [self._header(key)]
+        sources = await self.fetcher.locate(headers, self._node.members.ready("kvstore"))
+        async with contextlib.aclosing(gather_frames(headers, sources)) as frames:
             async for _, payload in frames:
                 return [bytes(payload)]
         return None
 
     def save(self, key: Key, embeddings: Embeddings) -> None:
-        """Counts a use, in the background. Only an owner that lacks them fetches them."""
-        name = self._label(key).name
+        """Report a use of the embeddings to their store nodes, in the background.
+
+        A node fetches them only if it lacks them.
+        """
+        name = self._header(key).name
         if name not in self._outgoing and self._pool.nodes():
-            task = asyncio.create_task(self._pool.keep([Entry(name, sum(map(len, embeddings)), 0, WORTH)]))
+            task = asyncio.create_task(
+                self._pool.keep([Entry(name, sum(map(len, embeddings)), 0, USE_WEIGHT)])
+            )
             self._outgoing[name] = embeddings, task
             task.add_done_callback(lambda _: self._outgoing.pop(name))
 
-    def _label(self, key: Key) -> Label:
-        return Label(Kind.EMBEDDINGS, embeddings_key(self._fingerprint, *key))
+    def _header(self, key: Key) -> FrameHeader:
+        return FrameHeader(Kind.EMBEDDINGS, embeddings_key(self._fingerprint, *key))
 
-    def _read_outgoing(self, label: Label, is_hit: bool) -> bytes | None:
-        outgoing = self._outgoing.get(label.name)
+    def _read_outgoing(self, header: FrameHeader, is_hit: bool) -> bytes | None:
+        outgoing = self._outgoing.get(header.name)
         return b"".join(outgoing[0]) if outgoing else None

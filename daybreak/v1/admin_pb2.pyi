@@ -20,7 +20,7 @@ DESCRIPTOR: _descriptor.FileDescriptor
 
 @_typing.final
 class MeasureLinkRequest(_message.Message):
-    """Names the sender."""
+    """Names the member that sends on the link to be measured."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -41,7 +41,7 @@ Global___MeasureLinkRequest: _TypeAlias = MeasureLinkRequest  # noqa: Y015
 
 @_typing.final
 class MeasureLinkResponse(_message.Message):
-    """What the link gave just now, beside its other traffic."""
+    """The link's latency and bandwidth as just measured, alongside its other traffic."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -66,7 +66,7 @@ Global___MeasureLinkResponse: _TypeAlias = MeasureLinkResponse  # noqa: Y015
 
 @_typing.final
 class PadRequest(_message.Message):
-    """Asks for bytes."""
+    """Asks for `size` bytes of padding."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -87,7 +87,7 @@ Global___PadRequest: _TypeAlias = PadRequest  # noqa: Y015
 
 @_typing.final
 class PadResponse(_message.Message):
-    """Bytes that no link can compress."""
+    """Padding that cannot be compressed."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -114,7 +114,7 @@ class DrainRequest(_message.Message):
 
     ID_FIELD_NUMBER: _builtins.int
     id: _builtins.str
-    """NOT_FOUND if another service has taken this one's address."""
+    """The member to drain. The call fails with NOT_FOUND if another service has taken its address."""
     def __init__(
         self,
         *,
@@ -246,56 +246,56 @@ class StatusResponse(_message.Message):
     kv_bytes_sent: _builtins.int
     kv_bytes_received: _builtins.int
     kv_blocks_held: _builtins.int
-    """By requests or leases, so 0 when idle."""
+    """KV blocks that requests or leases hold, so 0 when idle."""
     cached_tokens: _builtins.int
     """Prompt positions found in the prefix cache, here or on another worker."""
     preemptions: _builtins.int
     guessed_tokens: _builtins.int
-    """Tokens that speculation guessed, and how many of them were right."""
+    """Draft tokens that speculative decoding proposed, and how many of them were accepted."""
     confirmed_tokens: _builtins.int
     ranks: _builtins.int
-    """Of a worker that is several ranks: how many, and how long one has waited for others, on average."""
+    """For a worker with several ranks: their number, and their mean time spent waiting in collectives."""
     communication_seconds: _builtins.float
     model: _builtins.str
-    """What a vision, prefill or decode service serves."""
+    """The model and revision that a vision, prefill or decode service serves."""
     revision: _builtins.str
     kv_hits_pages: _builtins.int
     """Frames found for requests: in a worker's own pages, and fetched from other workers or store nodes."""
     kv_hits_peers: _builtins.int
     kv_hits_store: _builtins.int
     kv_hits_memory: _builtins.int
-    """Frames that this service's lower tiers gave for requests, its own or another's."""
+    """Frames that this service's memory and disk tiers served, for its own requests or another service's."""
     kv_hits_disk: _builtins.int
     kv_memory_bytes: _builtins.int
-    """What those tiers hold."""
+    """The bytes and frames that those tiers hold."""
     kv_disk_bytes: _builtins.int
     kv_entries: _builtins.int
     kv_saves_pending: _builtins.int
-    """Sequences whose state is still to be copied to lower tiers or store nodes."""
+    """Requests whose blocks are still to be copied to lower tiers or store nodes."""
     kv_cache_usage: _builtins.float
     """The share of the KV pool that requests and leases hold."""
     can_serve: _builtins.bool
-    """Whether it is ready, does not drain and, if it is a gateway, has workers."""
+    """Whether the service is ready and not draining and, if it is a gateway, has workers."""
     redis_away: _builtins.bool
     cpu_seconds: _builtins.float
-    """Of its own process."""
+    """The CPU time and memory of the service's own process."""
     memory_bytes: _builtins.int
     peak_memory_bytes: _builtins.int
-    """The most that any one of its processes has had resident, and has reserved on a GPU or an NPU."""
+    """The peak resident memory of any one of its processes, and the peak reserved on a GPU or an NPU."""
     peak_device_bytes: _builtins.int
     busy_seconds: _builtins.float
-    """How long it has been running its model."""
+    """The total time that the service has spent running its model."""
     @_builtins.property
     def kv_bytes_from(self) -> _containers.ScalarMap[_builtins.str, _builtins.int]:
-        """The same, by the address of each sender that is still a member. `daybreak status` leaves it out."""
+        """Bytes received, by the address of each sender that is still a member. `daybreak status` omits it."""
 
     @_builtins.property
     def fallbacks(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
-        """Operators that the back end leaves to the reference."""
+        """Operators that the backend leaves to the reference backend."""
 
     @_builtins.property
     def details(self) -> Global___StatusDetails:
-        """`daybreak status` leaves them out."""
+        """For metrics only. `daybreak status` omits it."""
 
     def __init__(
         self,
@@ -488,7 +488,7 @@ Global___StatusResponse: _TypeAlias = StatusResponse  # noqa: Y015
 
 @_typing.final
 class StatusDetails(_message.Message):
-    """Counters that are too many for a person to read."""
+    """Histograms and per-expert counters, which are too many for `daybreak status` to show."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -541,11 +541,11 @@ class StatusDetails(_message.Message):
     def queue_time(self) -> Global___Durations: ...
     @_builtins.property
     def transfer_wait(self) -> _containers.MessageMap[_builtins.str, Global___Durations]:
-        """By what was moved: "hand_over", "prefix" or "embeddings"."""
+        """How long requests waited for data, by kind: "hand_over" (a KV transfer), "prefix" or "embeddings"."""
 
     @_builtins.property
     def expert_tokens(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
-        """Tokens routed to each expert's number, in all layers together."""
+        """Tokens routed to each expert index, summed over all layers."""
 
     @_builtins.property
     def expert_imbalance(self) -> _containers.ScalarMap[_builtins.int, _builtins.float]:

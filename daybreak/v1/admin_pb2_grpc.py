@@ -26,7 +26,7 @@ if _version_not_supported:
 
 
 class AdminStub:
-    """What every service does for its operator.
+    """Lets operators and gateways inspect and drain a service. Every service implements it.
     """
 
     def __init__(self, channel):
@@ -58,11 +58,11 @@ class AdminStub:
 
 
 class AdminServicer:
-    """What every service does for its operator.
+    """Lets operators and gateways inspect and drain a service. Every service implements it.
     """
 
     def Status(self, request, context):
-        """The service's counters at this moment.
+        """Returns the service's current counters.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -76,7 +76,7 @@ class AdminServicer:
         raise NotImplementedError('Method not implemented!')
 
     def MeasureLink(self, request, context):
-        """Times the link from another member to this one, with calls of Pad.
+        """Measures the network link from another member to this one, with calls of Pad.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -121,7 +121,7 @@ def add_AdminServicer_to_server(servicer, server):
 
  # This class is part of an EXPERIMENTAL API.
 class Admin:
-    """What every service does for its operator.
+    """Lets operators and gateways inspect and drain a service. Every service implements it.
     """
 
     @staticmethod

@@ -27,37 +27,37 @@ GRPC_GENERATED_VERSION: str
 GRPC_VERSION: str
 
 class AdminStub:
-    """What every service does for its operator."""
+    """Lets operators and gateways inspect and drain a service. Every service implements it."""
 
     @_typing.overload
     def __new__(cls, channel: _grpc.Channel) -> _Self: ...
     @_typing.overload
     def __new__(cls, channel: _aio.Channel) -> AdminAsyncStub: ...
     Status: _grpc.UnaryUnaryMultiCallable[_admin_pb2.StatusRequest, _admin_pb2.StatusResponse]
-    """The service's counters at this moment."""
+    """Returns the service's current counters."""
     Drain: _grpc.UnaryUnaryMultiCallable[_admin_pb2.DrainRequest, _admin_pb2.DrainResponse]
     """Starts a drain: the service sends its work elsewhere, then exits."""
     MeasureLink: _grpc.UnaryUnaryMultiCallable[_admin_pb2.MeasureLinkRequest, _admin_pb2.MeasureLinkResponse]
-    """Times the link from another member to this one, with calls of Pad."""
+    """Measures the network link from another member to this one, with calls of Pad."""
     Pad: _grpc.UnaryUnaryMultiCallable[_admin_pb2.PadRequest, _admin_pb2.PadResponse]
     """Answers with as many bytes as asked for, up to a limit."""
 
 @_typing.type_check_only
 class AdminAsyncStub(AdminStub):
-    """What every service does for its operator."""
+    """Lets operators and gateways inspect and drain a service. Every service implements it."""
 
     def __init__(self, channel: _aio.Channel) -> None: ...
     Status: _aio.UnaryUnaryMultiCallable[_admin_pb2.StatusRequest, _admin_pb2.StatusResponse]  # type: ignore[assignment]
-    """The service's counters at this moment."""
+    """Returns the service's current counters."""
     Drain: _aio.UnaryUnaryMultiCallable[_admin_pb2.DrainRequest, _admin_pb2.DrainResponse]  # type: ignore[assignment]
     """Starts a drain: the service sends its work elsewhere, then exits."""
     MeasureLink: _aio.UnaryUnaryMultiCallable[_admin_pb2.MeasureLinkRequest, _admin_pb2.MeasureLinkResponse]  # type: ignore[assignment]
-    """Times the link from another member to this one, with calls of Pad."""
+    """Measures the network link from another member to this one, with calls of Pad."""
     Pad: _aio.UnaryUnaryMultiCallable[_admin_pb2.PadRequest, _admin_pb2.PadResponse]  # type: ignore[assignment]
     """Answers with as many bytes as asked for, up to a limit."""
 
 class AdminServicer(metaclass=_abc_1.ABCMeta):
-    """What every service does for its operator."""
+    """Lets operators and gateways inspect and drain a service. Every service implements it."""
 
     @_abc_1.abstractmethod
     def Status(
@@ -65,7 +65,7 @@ class AdminServicer(metaclass=_abc_1.ABCMeta):
         request: _admin_pb2.StatusRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_admin_pb2.StatusResponse, _abc.Awaitable[_admin_pb2.StatusResponse]]:
-        """The service's counters at this moment."""
+        """Returns the service's current counters."""
 
     @_abc_1.abstractmethod
     def Drain(
@@ -81,7 +81,7 @@ class AdminServicer(metaclass=_abc_1.ABCMeta):
         request: _admin_pb2.MeasureLinkRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_admin_pb2.MeasureLinkResponse, _abc.Awaitable[_admin_pb2.MeasureLinkResponse]]:
-        """Times the link from another member to this one, with calls of Pad."""
+        """Measures the network link from another member to this one, with calls of Pad."""
 
     @_abc_1.abstractmethod
     def Pad(

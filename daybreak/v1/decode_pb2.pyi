@@ -45,7 +45,7 @@ Global___PrefetchRequest: _TypeAlias = PrefetchRequest  # noqa: Y015
 
 @_typing.final
 class PrefetchResponse(_message.Message):
-    """What could be had is cached."""
+    """Every block that could be fetched is now cached."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -69,7 +69,9 @@ class DecodeRequest(_message.Message):
     SEQUENCE_FIELD_NUMBER: _builtins.int
     SOURCE_FIELD_NUMBER: _builtins.int
     source: _builtins.str
-    """The address of the worker that has the same sequence. Empty: compute the prompt here."""
+    """The address of the worker from which to pull the sequence's KV. If empty, the prompt is computed
+    here.
+    """
     @_builtins.property
     def sequence(self) -> _sequence_pb2.Sequence: ...
     def __init__(
@@ -88,7 +90,7 @@ Global___DecodeRequest: _TypeAlias = DecodeRequest  # noqa: Y015
 
 @_typing.final
 class DecodeResponse(_message.Message):
-    """New tokens, the first one included."""
+    """New output tokens. The token that the KV source sampled is reported here too."""
 
     DESCRIPTOR: _descriptor.Descriptor
 

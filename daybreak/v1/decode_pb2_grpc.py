@@ -26,7 +26,7 @@ if _version_not_supported:
 
 
 class DecodeStub:
-    """Generates replies.
+    """Generates output tokens.
     """
 
     def __init__(self, channel):
@@ -48,19 +48,19 @@ class DecodeStub:
 
 
 class DecodeServicer:
-    """Generates replies.
+    """Generates output tokens.
     """
 
     def Decode(self, request, context):
-        """Pulls the sequence's state from `source`, computes whatever did not arrive, and streams
-        tokens to the end of the reply. Cancelling the call releases the state.
+        """Pulls the sequence's KV from `source`, computes whatever did not arrive, and streams tokens to the
+        end of the output. Cancelling the call frees the KV.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
     def Prefetch(self, request, context):
-        """Caches the sequence's finished blocks from `source`, which drains, ahead of its Decode call.
+        """Caches the sequence's full blocks from the draining worker `source`, ahead of its Decode call.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -88,7 +88,7 @@ def add_DecodeServicer_to_server(servicer, server):
 
  # This class is part of an EXPERIMENTAL API.
 class Decode:
-    """Generates replies.
+    """Generates output tokens.
     """
 
     @staticmethod

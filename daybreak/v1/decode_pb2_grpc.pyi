@@ -27,33 +27,33 @@ GRPC_GENERATED_VERSION: str
 GRPC_VERSION: str
 
 class DecodeStub:
-    """Generates replies."""
+    """Generates output tokens."""
 
     @_typing.overload
     def __new__(cls, channel: _grpc.Channel) -> _Self: ...
     @_typing.overload
     def __new__(cls, channel: _aio.Channel) -> DecodeAsyncStub: ...
     Decode: _grpc.UnaryStreamMultiCallable[_decode_pb2.DecodeRequest, _decode_pb2.DecodeResponse]
-    """Pulls the sequence's state from `source`, computes whatever did not arrive, and streams
-    tokens to the end of the reply. Cancelling the call releases the state.
+    """Pulls the sequence's KV from `source`, computes whatever did not arrive, and streams tokens to the
+    end of the output. Cancelling the call frees the KV.
     """
     Prefetch: _grpc.UnaryUnaryMultiCallable[_decode_pb2.PrefetchRequest, _decode_pb2.PrefetchResponse]
-    """Caches the sequence's finished blocks from `source`, which drains, ahead of its Decode call."""
+    """Caches the sequence's full blocks from the draining worker `source`, ahead of its Decode call."""
 
 @_typing.type_check_only
 class DecodeAsyncStub(DecodeStub):
-    """Generates replies."""
+    """Generates output tokens."""
 
     def __init__(self, channel: _aio.Channel) -> None: ...
     Decode: _aio.UnaryStreamMultiCallable[_decode_pb2.DecodeRequest, _decode_pb2.DecodeResponse]  # type: ignore[assignment]
-    """Pulls the sequence's state from `source`, computes whatever did not arrive, and streams
-    tokens to the end of the reply. Cancelling the call releases the state.
+    """Pulls the sequence's KV from `source`, computes whatever did not arrive, and streams tokens to the
+    end of the output. Cancelling the call frees the KV.
     """
     Prefetch: _aio.UnaryUnaryMultiCallable[_decode_pb2.PrefetchRequest, _decode_pb2.PrefetchResponse]  # type: ignore[assignment]
-    """Caches the sequence's finished blocks from `source`, which drains, ahead of its Decode call."""
+    """Caches the sequence's full blocks from the draining worker `source`, ahead of its Decode call."""
 
 class DecodeServicer(metaclass=_abc_1.ABCMeta):
-    """Generates replies."""
+    """Generates output tokens."""
 
     @_abc_1.abstractmethod
     def Decode(
@@ -61,8 +61,8 @@ class DecodeServicer(metaclass=_abc_1.ABCMeta):
         request: _decode_pb2.DecodeRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_abc.Iterator[_decode_pb2.DecodeResponse], _abc.AsyncIterator[_decode_pb2.DecodeResponse]]:
-        """Pulls the sequence's state from `source`, computes whatever did not arrive, and streams
-        tokens to the end of the reply. Cancelling the call releases the state.
+        """Pulls the sequence's KV from `source`, computes whatever did not arrive, and streams tokens to the
+        end of the output. Cancelling the call frees the KV.
         """
 
     @_abc_1.abstractmethod
@@ -71,6 +71,6 @@ class DecodeServicer(metaclass=_abc_1.ABCMeta):
         request: _decode_pb2.PrefetchRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_decode_pb2.PrefetchResponse, _abc.Awaitable[_decode_pb2.PrefetchResponse]]:
-        """Caches the sequence's finished blocks from `source`, which drains, ahead of its Decode call."""
+        """Caches the sequence's full blocks from the draining worker `source`, ahead of its Decode call."""
 
 def add_DecodeServicer_to_server(servicer: DecodeServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...

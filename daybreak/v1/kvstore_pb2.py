@@ -25,7 +25,7 @@ _sym_db = _symbol_database.Default()
 from daybreak.v1 import sequence_pb2 as daybreak_dot_v1_dot_sequence__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x19\x64\x61ybreak/v1/kvstore.proto\x12\x0b\x64\x61ybreak.v1\x1a\x1a\x64\x61ybreak/v1/sequence.proto\"4\n\x11\x41waitOfferRequest\x12\n\n\x02id\x18\x01 \x01(\t\x12\x13\n\x0b\x66ingerprint\x18\x02 \x01(\x0c\"\x14\n\x12\x41waitOfferResponse\"W\n\x0bPullRequest\x12\n\n\x02id\x18\x01 \x01(\t\x12\x13\n\x0b\x66ingerprint\x18\x02 \x01(\x0c\x12\x14\n\x0cknown_blocks\x18\x03 \x01(\x05\x12\x11\n\ttransport\x18\x04 \x01(\t\"\x90\x01\n\x0cPullResponse\x12\"\n\x06pieces\x18\x01 \x03(\x0b\x32\x12.daybreak.v1.Piece\x12+\n\x06update\x18\x02 \x01(\x0b\x32\x1b.daybreak.v1.SequenceUpdate\x12!\n\x05place\x18\x03 \x01(\x0b\x32\x12.daybreak.v1.Place\x12\x0c\n\x04\x64\x61ta\x18\x04 \x01(\x0c\"A\n\x0c\x46\x65tchRequest\x12\r\n\x05names\x18\x01 \x03(\x0c\x12\x11\n\ttransport\x18\x02 \x01(\t\x12\x0f\n\x07is_copy\x18\x03 \x01(\x08\"d\n\rFetchResponse\x12\"\n\x06pieces\x18\x01 \x03(\x0b\x32\x12.daybreak.v1.Piece\x12!\n\x05place\x18\x03 \x01(\x0b\x32\x12.daybreak.v1.Place\x12\x0c\n\x04\x64\x61ta\x18\x04 \x01(\x0c\"%\n\x05Piece\x12\x0e\n\x06header\x18\x01 \x01(\x0c\x12\x0c\n\x04size\x18\x02 \x01(\r\"9\n\x05Place\x12\x0f\n\x07segment\x18\x01 \x01(\t\x12\x0f\n\x07\x61\x64\x64ress\x18\x02 \x01(\x04\x12\x0e\n\x06ticket\x18\x03 \x01(\x04\" \n\x0eReleaseRequest\x12\x0e\n\x06ticket\x18\x01 \x01(\x04\"\x11\n\x0fReleaseResponse\"S\n\x0bKeepRequest\x12#\n\x07\x65ntries\x18\x01 \x03(\x0b\x32\x12.daybreak.v1.Entry\x12\x0e\n\x06source\x18\x02 \x01(\t\x12\x0f\n\x07is_copy\x18\x03 \x01(\x08\"A\n\x05\x45ntry\x12\x0c\n\x04name\x18\x01 \x01(\x0c\x12\x0c\n\x04size\x18\x02 \x01(\x04\x12\r\n\x05\x64\x65pth\x18\x03 \x01(\r\x12\r\n\x05worth\x18\x04 \x01(\x01\"1\n\x0cKeepResponse\x12\x10\n\x08\x63omplete\x18\x01 \x01(\x08\x12\x0f\n\x07lacking\x18\x02 \x03(\x0c\x32\xdc\x02\n\x07KvStore\x12M\n\nAwaitOffer\x12\x1e.daybreak.v1.AwaitOfferRequest\x1a\x1f.daybreak.v1.AwaitOfferResponse\x12=\n\x04Pull\x12\x18.daybreak.v1.PullRequest\x1a\x19.daybreak.v1.PullResponse0\x01\x12@\n\x05\x46\x65tch\x12\x19.daybreak.v1.FetchRequest\x1a\x1a.daybreak.v1.FetchResponse0\x01\x12\x44\n\x07Release\x12\x1b.daybreak.v1.ReleaseRequest\x1a\x1c.daybreak.v1.ReleaseResponse\x12;\n\x04Keep\x12\x18.daybreak.v1.KeepRequest\x1a\x19.daybreak.v1.KeepResponseB\x18Z\x16\x64\x61ybreak/v1;daybreakv1b\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x19\x64\x61ybreak/v1/kvstore.proto\x12\x0b\x64\x61ybreak.v1\x1a\x1a\x64\x61ybreak/v1/sequence.proto\"7\n\x14\x41waitTransferRequest\x12\n\n\x02id\x18\x01 \x01(\t\x12\x13\n\x0b\x66ingerprint\x18\x02 \x01(\x0c\"\x17\n\x15\x41waitTransferResponse\"W\n\x0bPullRequest\x12\n\n\x02id\x18\x01 \x01(\t\x12\x13\n\x0b\x66ingerprint\x18\x02 \x01(\x0c\x12\x14\n\x0cknown_blocks\x18\x03 \x01(\x05\x12\x11\n\ttransport\x18\x04 \x01(\t\"\x9f\x01\n\x0cPullResponse\x12\"\n\x06pieces\x18\x01 \x03(\x0b\x32\x12.daybreak.v1.Piece\x12+\n\x06update\x18\x02 \x01(\x0b\x32\x1b.daybreak.v1.SequenceUpdate\x12\x30\n\rremote_buffer\x18\x03 \x01(\x0b\x32\x19.daybreak.v1.RemoteBuffer\x12\x0c\n\x04\x64\x61ta\x18\x04 \x01(\x0c\"A\n\x0c\x46\x65tchRequest\x12\r\n\x05names\x18\x01 \x03(\x0c\x12\x11\n\ttransport\x18\x02 \x01(\t\x12\x0f\n\x07is_copy\x18\x03 \x01(\x08\"s\n\rFetchResponse\x12\"\n\x06pieces\x18\x01 \x03(\x0b\x32\x12.daybreak.v1.Piece\x12\x30\n\rremote_buffer\x18\x03 \x01(\x0b\x32\x19.daybreak.v1.RemoteBuffer\x12\x0c\n\x04\x64\x61ta\x18\x04 \x01(\x0c\"%\n\x05Piece\x12\x0e\n\x06header\x18\x01 \x01(\x0c\x12\x0c\n\x04size\x18\x02 \x01(\r\"@\n\x0cRemoteBuffer\x12\x0f\n\x07segment\x18\x01 \x01(\t\x12\x0f\n\x07\x61\x64\x64ress\x18\x02 \x01(\x04\x12\x0e\n\x06ticket\x18\x03 \x01(\x04\" \n\x0eReleaseRequest\x12\x0e\n\x06ticket\x18\x01 \x01(\x04\"\x11\n\x0fReleaseResponse\"S\n\x0bKeepRequest\x12#\n\x07\x65ntries\x18\x01 \x03(\x0b\x32\x12.daybreak.v1.Entry\x12\x0e\n\x06source\x18\x02 \x01(\t\x12\x0f\n\x07is_copy\x18\x03 \x01(\x08\"B\n\x05\x45ntry\x12\x0c\n\x04name\x18\x01 \x01(\x0c\x12\x0c\n\x04size\x18\x02 \x01(\x04\x12\r\n\x05\x64\x65pth\x18\x03 \x01(\r\x12\x0e\n\x06weight\x18\x04 \x01(\x01\"1\n\x0cKeepResponse\x12\x10\n\x08\x63omplete\x18\x01 \x01(\x08\x12\x0f\n\x07lacking\x18\x02 \x03(\x0c\x32\xe5\x02\n\x07KvStore\x12V\n\rAwaitTransfer\x12!.daybreak.v1.AwaitTransferRequest\x1a\".daybreak.v1.AwaitTransferResponse\x12=\n\x04Pull\x12\x18.daybreak.v1.PullRequest\x1a\x19.daybreak.v1.PullResponse0\x01\x12@\n\x05\x46\x65tch\x12\x19.daybreak.v1.FetchRequest\x1a\x1a.daybreak.v1.FetchResponse0\x01\x12\x44\n\x07Release\x12\x1b.daybreak.v1.ReleaseRequest\x1a\x1c.daybreak.v1.ReleaseResponse\x12;\n\x04Keep\x12\x18.daybreak.v1.KeepRequest\x1a\x19.daybreak.v1.KeepResponseB\x18Z\x16\x64\x61ybreak/v1;daybreakv1b\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -33,32 +33,32 @@ _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'daybreak.v1.kvstore_pb2', _
 if not _descriptor._USE_C_DESCRIPTORS:
   _globals['DESCRIPTOR']._loaded_options = None
   _globals['DESCRIPTOR']._serialized_options = b'Z\026daybreak/v1;daybreakv1'
-  _globals['_AWAITOFFERREQUEST']._serialized_start=70
-  _globals['_AWAITOFFERREQUEST']._serialized_end=122
-  _globals['_AWAITOFFERRESPONSE']._serialized_start=124
-  _globals['_AWAITOFFERRESPONSE']._serialized_end=144
-  _globals['_PULLREQUEST']._serialized_start=146
-  _globals['_PULLREQUEST']._serialized_end=233
-  _globals['_PULLRESPONSE']._serialized_start=236
-  _globals['_PULLRESPONSE']._serialized_end=380
-  _globals['_FETCHREQUEST']._serialized_start=382
-  _globals['_FETCHREQUEST']._serialized_end=447
-  _globals['_FETCHRESPONSE']._serialized_start=449
-  _globals['_FETCHRESPONSE']._serialized_end=549
-  _globals['_PIECE']._serialized_start=551
-  _globals['_PIECE']._serialized_end=588
-  _globals['_PLACE']._serialized_start=590
-  _globals['_PLACE']._serialized_end=647
-  _globals['_RELEASEREQUEST']._serialized_start=649
-  _globals['_RELEASEREQUEST']._serialized_end=681
-  _globals['_RELEASERESPONSE']._serialized_start=683
-  _globals['_RELEASERESPONSE']._serialized_end=700
-  _globals['_KEEPREQUEST']._serialized_start=702
-  _globals['_KEEPREQUEST']._serialized_end=785
-  _globals['_ENTRY']._serialized_start=787
-  _globals['_ENTRY']._serialized_end=852
-  _globals['_KEEPRESPONSE']._serialized_start=854
-  _globals['_KEEPRESPONSE']._serialized_end=903
-  _globals['_KVSTORE']._serialized_start=906
-  _globals['_KVSTORE']._serialized_end=1254
+  _globals['_AWAITTRANSFERREQUEST']._serialized_start=70
+  _globals['_AWAITTRANSFERREQUEST']._serialized_end=125
+  _globals['_AWAITTRANSFERRESPONSE']._serialized_start=127
+  _globals['_AWAITTRANSFERRESPONSE']._serialized_end=150
+  _globals['_PULLREQUEST']._serialized_start=152
+  _globals['_PULLREQUEST']._serialized_end=239
+  _globals['_PULLRESPONSE']._serialized_start=242
+  _globals['_PULLRESPONSE']._serialized_end=401
+  _globals['_FETCHREQUEST']._serialized_start=403
+  _globals['_FETCHREQUEST']._serialized_end=468
+  _globals['_FETCHRESPONSE']._serialized_start=470
+  _globals['_FETCHRESPONSE']._serialized_end=585
+  _globals['_PIECE']._serialized_start=587
+  _globals['_PIECE']._serialized_end=624
+  _globals['_REMOTEBUFFER']._serialized_start=626
+  _globals['_REMOTEBUFFER']._serialized_end=690
+  _globals['_RELEASEREQUEST']._serialized_start=692
+  _globals['_RELEASEREQUEST']._serialized_end=724
+  _globals['_RELEASERESPONSE']._serialized_start=726
+  _globals['_RELEASERESPONSE']._serialized_end=743
+  _globals['_KEEPREQUEST']._serialized_start=745
+  _globals['_KEEPREQUEST']._serialized_end=828
+  _globals['_ENTRY']._serialized_start=830
+  _globals['_ENTRY']._serialized_end=896
+  _globals['_KEEPRESPONSE']._serialized_start=898
+  _globals['_KEEPRESPONSE']._serialized_end=947
+  _globals['_KVSTORE']._serialized_start=950
+  _globals['_KVSTORE']._serialized_end=1307
 # @@protoc_insertion_point(module_scope)

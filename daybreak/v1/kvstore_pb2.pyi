@@ -20,15 +20,15 @@ else:
 DESCRIPTOR: _descriptor.FileDescriptor
 
 @_typing.final
-class AwaitOfferRequest(_message.Message):
-    """Names a hand-over."""
+class AwaitTransferRequest(_message.Message):
+    """Names a KV transfer."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
     ID_FIELD_NUMBER: _builtins.int
     FINGERPRINT_FIELD_NUMBER: _builtins.int
     id: _builtins.str
-    """See Sequence."""
+    """The transfer's `Sequence.id`."""
     fingerprint: _builtins.bytes
     def __init__(
         self,
@@ -42,10 +42,10 @@ class AwaitOfferRequest(_message.Message):
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
-Global___AwaitOfferRequest: _TypeAlias = AwaitOfferRequest  # noqa: Y015
+Global___AwaitTransferRequest: _TypeAlias = AwaitTransferRequest  # noqa: Y015
 
 @_typing.final
-class AwaitOfferResponse(_message.Message):
+class AwaitTransferResponse(_message.Message):
     """The sequence can be pulled."""
 
     DESCRIPTOR: _descriptor.Descriptor
@@ -59,7 +59,7 @@ class AwaitOfferResponse(_message.Message):
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
-Global___AwaitOfferResponse: _TypeAlias = AwaitOfferResponse  # noqa: Y015
+Global___AwaitTransferResponse: _TypeAlias = AwaitTransferResponse  # noqa: Y015
 
 @_typing.final
 class PullRequest(_message.Message):
@@ -101,30 +101,30 @@ class PullResponse(_message.Message):
 
     PIECES_FIELD_NUMBER: _builtins.int
     UPDATE_FIELD_NUMBER: _builtins.int
-    PLACE_FIELD_NUMBER: _builtins.int
+    REMOTE_BUFFER_FIELD_NUMBER: _builtins.int
     DATA_FIELD_NUMBER: _builtins.int
     data: _builtins.bytes
     @_builtins.property
     def pieces(self) -> _containers.RepeatedCompositeFieldContainer[Global___Piece]: ...
     @_builtins.property
     def update(self) -> _sequence_pb2.SequenceUpdate:
-        """Only in the last message: all that the sequence gained here. If that completes the reply, the
-        state before it may be incomplete.
+        """Only in the last message: all of the sequence's updates on the sender, merged. If they finish the
+        output, the KV that was sent before may be incomplete.
         """
 
     @_builtins.property
-    def place(self) -> Global___Place: ...
+    def remote_buffer(self) -> Global___RemoteBuffer: ...
     def __init__(
         self,
         *,
         pieces: _abc.Iterable[Global___Piece] | None = ...,
         update: _sequence_pb2.SequenceUpdate | None = ...,
-        place: Global___Place | None = ...,
+        remote_buffer: Global___RemoteBuffer | None = ...,
         data: _builtins.bytes = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["place", b"place", "update", b"update"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["remote_buffer", b"remote_buffer", "update", b"update"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["data", b"data", "pieces", b"pieces", "place", b"place", "update", b"update"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["data", b"data", "pieces", b"pieces", "remote_buffer", b"remote_buffer", "update", b"update"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -140,12 +140,12 @@ class FetchRequest(_message.Message):
     TRANSPORT_FIELD_NUMBER: _builtins.int
     IS_COPY_FIELD_NUMBER: _builtins.int
     transport: _builtins.str
-    """A transport through which the caller can read too. The holder may use it, or not."""
+    """The name of a transport that the caller supports besides gRPC. The sender may ignore it."""
     is_copy: _builtins.bool
-    """No request waits for them, so they count as no hits."""
+    """No request is waiting for the frames, so the sender does not count them as cache hits."""
     @_builtins.property
     def names(self) -> _containers.RepeatedScalarFieldContainer[_builtins.bytes]:
-        """Each is a kind's byte and a key. The keys cover the fingerprint and the tenant."""
+        """Each name is a frame kind's byte and a key. The keys cover the fingerprint and the tenant."""
 
     def __init__(
         self,
@@ -164,29 +164,31 @@ Global___FetchRequest: _TypeAlias = FetchRequest  # noqa: Y015
 
 @_typing.final
 class FetchResponse(_message.Message):
-    """The next of those frames."""
+    """The next chunk of the requested frames."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
     PIECES_FIELD_NUMBER: _builtins.int
-    PLACE_FIELD_NUMBER: _builtins.int
+    REMOTE_BUFFER_FIELD_NUMBER: _builtins.int
     DATA_FIELD_NUMBER: _builtins.int
     data: _builtins.bytes
-    """The pieces' data, end to end, unless it is at `place`. It is always the first field on the wire."""
+    """The pieces' data, concatenated, unless it is in `remote_buffer`. Always the first field on the
+    wire.
+    """
     @_builtins.property
     def pieces(self) -> _containers.RepeatedCompositeFieldContainer[Global___Piece]: ...
     @_builtins.property
-    def place(self) -> Global___Place: ...
+    def remote_buffer(self) -> Global___RemoteBuffer: ...
     def __init__(
         self,
         *,
         pieces: _abc.Iterable[Global___Piece] | None = ...,
-        place: Global___Place | None = ...,
+        remote_buffer: Global___RemoteBuffer | None = ...,
         data: _builtins.bytes = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["place", b"place"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["remote_buffer", b"remote_buffer"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["data", b"data", "pieces", b"pieces", "place", b"place"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["data", b"data", "pieces", b"pieces", "remote_buffer", b"remote_buffer"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -194,14 +196,14 @@ Global___FetchResponse: _TypeAlias = FetchResponse  # noqa: Y015
 
 @_typing.final
 class Piece(_message.Message):
-    """A frame, or a run of its payload. See docs/kv-store.md."""
+    """A whole frame, or a part of its payload. See kvstore/frame.py and kvstore/wire.py."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
     HEADER_FIELD_NUMBER: _builtins.int
     SIZE_FIELD_NUMBER: _builtins.int
     header: _builtins.bytes
-    """Only in a frame's first piece."""
+    """The frame header, in a frame's first piece only."""
     size: _builtins.int
     def __init__(
         self,
@@ -218,8 +220,8 @@ class Piece(_message.Message):
 Global___Piece: _TypeAlias = Piece  # noqa: Y015
 
 @_typing.final
-class Place(_message.Message):
-    """Where the data of a message's pieces lies, for a transport that reads the holder's memory."""
+class RemoteBuffer(_message.Message):
+    """Locates the data of a message's pieces, for a transport that reads the sender's memory directly."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -242,11 +244,11 @@ class Place(_message.Message):
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
-Global___Place: _TypeAlias = Place  # noqa: Y015
+Global___RemoteBuffer: _TypeAlias = RemoteBuffer  # noqa: Y015
 
 @_typing.final
 class ReleaseRequest(_message.Message):
-    """Frees a Place."""
+    """Names the RemoteBuffer to free."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -267,7 +269,7 @@ Global___ReleaseRequest: _TypeAlias = ReleaseRequest  # noqa: Y015
 
 @_typing.final
 class ReleaseResponse(_message.Message):
-    """The Place may be used again."""
+    """The buffer may be used again."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -284,7 +286,7 @@ Global___ReleaseResponse: _TypeAlias = ReleaseResponse  # noqa: Y015
 
 @_typing.final
 class KeepRequest(_message.Message):
-    """Offers frames to a store node."""
+    """Asks a store node to keep frames."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -292,12 +294,12 @@ class KeepRequest(_message.Message):
     SOURCE_FIELD_NUMBER: _builtins.int
     IS_COPY_FIELD_NUMBER: _builtins.int
     source: _builtins.str
-    """The address that has them."""
+    """The address of the service from which to fetch them."""
     is_copy: _builtins.bool
-    """They come from another store node, and this is no new use of them."""
+    """The frames are being rebalanced from another store node, which does not count as a use."""
     @_builtins.property
     def entries(self) -> _containers.RepeatedCompositeFieldContainer[Global___Entry]:
-        """In the order in which to fetch them."""
+        """The frames, in the order in which to fetch them."""
 
     def __init__(
         self,
@@ -323,26 +325,26 @@ class Entry(_message.Message):
     NAME_FIELD_NUMBER: _builtins.int
     SIZE_FIELD_NUMBER: _builtins.int
     DEPTH_FIELD_NUMBER: _builtins.int
-    WORTH_FIELD_NUMBER: _builtins.int
+    WEIGHT_FIELD_NUMBER: _builtins.int
     name: _builtins.bytes
     """See FetchRequest."""
     size: _builtins.int
-    """Of the payload."""
+    """The payload's size in bytes."""
     depth: _builtins.int
-    """How many blocks come before it in its chain."""
-    worth: _builtins.float
-    """What this use adds to its value, as a power of two."""
+    """How many blocks come before it in its prefix."""
+    weight: _builtins.float
+    """The base-2 logarithm of what this use adds to the frame's value. See kvstore/eviction.py."""
     def __init__(
         self,
         *,
         name: _builtins.bytes = ...,
         size: _builtins.int = ...,
         depth: _builtins.int = ...,
-        worth: _builtins.float = ...,
+        weight: _builtins.float = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["depth", b"depth", "name", b"name", "size", b"size", "worth", b"worth"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["depth", b"depth", "name", b"name", "size", b"size", "weight", b"weight"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -357,10 +359,10 @@ class KeepResponse(_message.Message):
     COMPLETE_FIELD_NUMBER: _builtins.int
     LACKING_FIELD_NUMBER: _builtins.int
     complete: _builtins.bool
-    """All that it wanted arrived."""
+    """Whether every frame that the node admitted has arrived."""
     @_builtins.property
     def lacking(self) -> _containers.RepeatedScalarFieldContainer[_builtins.bytes]:
-        """For a copy: the names that its lowest tier still lacks, which the caller should not drop."""
+        """With `is_copy`: the names that the node's lowest tier still lacks, which the caller must not drop."""
 
     def __init__(
         self,

@@ -26,8 +26,8 @@ if _version_not_supported:
 
 
 class KvStoreStub:
-    """Gives a service's cached state to its peers. A caller treats every failure as a miss. Only workers
-    hand over, and one whose fingerprint differs from the caller's answers FAILED_PRECONDITION.
+    """Serves a service's cached state to its peers. A caller treats every failure as a cache miss. Only
+    workers implement AwaitTransfer and Pull, which fail with FAILED_PRECONDITION if fingerprints differ.
     """
 
     def __init__(self, channel):
@@ -36,10 +36,10 @@ class KvStoreStub:
         Args:
             channel: A grpc.Channel.
         """
-        self.AwaitOffer = channel.unary_unary(
-                '/daybreak.v1.KvStore/AwaitOffer',
-                request_serializer=daybreak_dot_v1_dot_kvstore__pb2.AwaitOfferRequest.SerializeToString,
-                response_deserializer=daybreak_dot_v1_dot_kvstore__pb2.AwaitOfferResponse.FromString,
+        self.AwaitTransfer = channel.unary_unary(
+                '/daybreak.v1.KvStore/AwaitTransfer',
+                request_serializer=daybreak_dot_v1_dot_kvstore__pb2.AwaitTransferRequest.SerializeToString,
+                response_deserializer=daybreak_dot_v1_dot_kvstore__pb2.AwaitTransferResponse.FromString,
                 _registered_method=True)
         self.Pull = channel.unary_stream(
                 '/daybreak.v1.KvStore/Pull',
@@ -64,11 +64,11 @@ class KvStoreStub:
 
 
 class KvStoreServicer:
-    """Gives a service's cached state to its peers. A caller treats every failure as a miss. Only workers
-    hand over, and one whose fingerprint differs from the caller's answers FAILED_PRECONDITION.
+    """Serves a service's cached state to its peers. A caller treats every failure as a cache miss. Only
+    workers implement AwaitTransfer and Pull, which fail with FAILED_PRECONDITION if fingerprints differ.
     """
 
-    def AwaitOffer(self, request, context):
+    def AwaitTransfer(self, request, context):
         """Answers once the sequence is running here. Only then does the caller reserve pages for it, so
         that two full workers cannot wait for each other. NOT_FOUND if it does not arrive soon.
         """
@@ -77,29 +77,30 @@ class KvStoreServicer:
         raise NotImplementedError('Method not implemented!')
 
     def Pull(self, request, context):
-        """The hand-over: full blocks as they are finished, then the partial block and the slot where
-        they exist, then `update`. However the call ends, the sequence's lease ends with it.
+        """Streams a KV transfer: full blocks as they are computed, then the partial block and the recurrent
+        state, then `update`. The sequence's lease ends with the call, unless the sequence was preempted
+        (RESOURCE_EXHAUSTED).
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
     def Fetch(self, request, context):
-        """Cached frames in the order asked for. Ends early at the first that is gone.
+        """Streams cached frames in the order asked for, and ends early at the first miss.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
     def Release(self, request, context):
-        """The caller has read the payloads at a Place.
+        """Frees a RemoteBuffer that the caller has read.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
     def Keep(self, request, context):
-        """Of a store node: it fetches the entries that it lacks and finds worth their room, then answers.
+        """Has a store node fetch the entries that it lacks and admits. Answers when it has finished.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -108,10 +109,10 @@ class KvStoreServicer:
 
 def add_KvStoreServicer_to_server(servicer, server):
     rpc_method_handlers = {
-            'AwaitOffer': grpc.unary_unary_rpc_method_handler(
-                    servicer.AwaitOffer,
-                    request_deserializer=daybreak_dot_v1_dot_kvstore__pb2.AwaitOfferRequest.FromString,
-                    response_serializer=daybreak_dot_v1_dot_kvstore__pb2.AwaitOfferResponse.SerializeToString,
+            'AwaitTransfer': grpc.unary_unary_rpc_method_handler(
+                    servicer.AwaitTransfer,
+                    request_deserializer=daybreak_dot_v1_dot_kvstore__pb2.AwaitTransferRequest.FromString,
+                    response_serializer=daybreak_dot_v1_dot_kvstore__pb2.AwaitTransferResponse.SerializeToString,
             ),
             'Pull': grpc.unary_stream_rpc_method_handler(
                     servicer.Pull,
@@ -142,12 +143,12 @@ def add_KvStoreServicer_to_server(servicer, server):
 
  # This class is part of an EXPERIMENTAL API.
 class KvStore:
-    """Gives a service's cached state to its peers. A caller treats every failure as a miss. Only workers
-    hand over, and one whose fingerprint differs from the caller's answers FAILED_PRECONDITION.
+    """Serves a service's cached state to its peers. A caller treats every failure as a cache miss. Only
+    workers implement AwaitTransfer and Pull, which fail with FAILED_PRECONDITION if fingerprints differ.
     """
 
     @staticmethod
-    def AwaitOffer(request,
+    def AwaitTransfer(request,
             target,
             options=(),
             channel_credentials=None,
@@ -160,9 +161,9 @@ class KvStore:
         return grpc.experimental.unary_unary(
             request,
             target,
-            '/daybreak.v1.KvStore/AwaitOffer',
-            daybreak_dot_v1_dot_kvstore__pb2.AwaitOfferRequest.SerializeToString,
-            daybreak_dot_v1_dot_kvstore__pb2.AwaitOfferResponse.FromString,
+            '/daybreak.v1.KvStore/AwaitTransfer',
+            daybreak_dot_v1_dot_kvstore__pb2.AwaitTransferRequest.SerializeToString,
+            daybreak_dot_v1_dot_kvstore__pb2.AwaitTransferResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -27,62 +27,64 @@ GRPC_GENERATED_VERSION: str
 GRPC_VERSION: str
 
 class KvStoreStub:
-    """Gives a service's cached state to its peers. A caller treats every failure as a miss. Only workers
-    hand over, and one whose fingerprint differs from the caller's answers FAILED_PRECONDITION.
+    """Serves a service's cached state to its peers. A caller treats every failure as a cache miss. Only
+    workers implement AwaitTransfer and Pull, which fail with FAILED_PRECONDITION if fingerprints differ.
     """
 
     @_typing.overload
     def __new__(cls, channel: _grpc.Channel) -> _Self: ...
     @_typing.overload
     def __new__(cls, channel: _aio.Channel) -> KvStoreAsyncStub: ...
-    AwaitOffer: _grpc.UnaryUnaryMultiCallable[_kvstore_pb2.AwaitOfferRequest, _kvstore_pb2.AwaitOfferResponse]
+    AwaitTransfer: _grpc.UnaryUnaryMultiCallable[_kvstore_pb2.AwaitTransferRequest, _kvstore_pb2.AwaitTransferResponse]
     """Answers once the sequence is running here. Only then does the caller reserve pages for it, so
     that two full workers cannot wait for each other. NOT_FOUND if it does not arrive soon.
     """
     Pull: _grpc.UnaryStreamMultiCallable[_kvstore_pb2.PullRequest, _kvstore_pb2.PullResponse]
-    """The hand-over: full blocks as they are finished, then the partial block and the slot where
-    they exist, then `update`. However the call ends, the sequence's lease ends with it.
+    """Streams a KV transfer: full blocks as they are computed, then the partial block and the recurrent
+    state, then `update`. The sequence's lease ends with the call, unless the sequence was preempted
+    (RESOURCE_EXHAUSTED).
     """
     Fetch: _grpc.UnaryStreamMultiCallable[_kvstore_pb2.FetchRequest, _kvstore_pb2.FetchResponse]
-    """Cached frames in the order asked for. Ends early at the first that is gone."""
+    """Streams cached frames in the order asked for, and ends early at the first miss."""
     Release: _grpc.UnaryUnaryMultiCallable[_kvstore_pb2.ReleaseRequest, _kvstore_pb2.ReleaseResponse]
-    """The caller has read the payloads at a Place."""
+    """Frees a RemoteBuffer that the caller has read."""
     Keep: _grpc.UnaryUnaryMultiCallable[_kvstore_pb2.KeepRequest, _kvstore_pb2.KeepResponse]
-    """Of a store node: it fetches the entries that it lacks and finds worth their room, then answers."""
+    """Has a store node fetch the entries that it lacks and admits. Answers when it has finished."""
 
 @_typing.type_check_only
 class KvStoreAsyncStub(KvStoreStub):
-    """Gives a service's cached state to its peers. A caller treats every failure as a miss. Only workers
-    hand over, and one whose fingerprint differs from the caller's answers FAILED_PRECONDITION.
+    """Serves a service's cached state to its peers. A caller treats every failure as a cache miss. Only
+    workers implement AwaitTransfer and Pull, which fail with FAILED_PRECONDITION if fingerprints differ.
     """
 
     def __init__(self, channel: _aio.Channel) -> None: ...
-    AwaitOffer: _aio.UnaryUnaryMultiCallable[_kvstore_pb2.AwaitOfferRequest, _kvstore_pb2.AwaitOfferResponse]  # type: ignore[assignment]
+    AwaitTransfer: _aio.UnaryUnaryMultiCallable[_kvstore_pb2.AwaitTransferRequest, _kvstore_pb2.AwaitTransferResponse]  # type: ignore[assignment]
     """Answers once the sequence is running here. Only then does the caller reserve pages for it, so
     that two full workers cannot wait for each other. NOT_FOUND if it does not arrive soon.
     """
     Pull: _aio.UnaryStreamMultiCallable[_kvstore_pb2.PullRequest, _kvstore_pb2.PullResponse]  # type: ignore[assignment]
-    """The hand-over: full blocks as they are finished, then the partial block and the slot where
-    they exist, then `update`. However the call ends, the sequence's lease ends with it.
+    """Streams a KV transfer: full blocks as they are computed, then the partial block and the recurrent
+    state, then `update`. The sequence's lease ends with the call, unless the sequence was preempted
+    (RESOURCE_EXHAUSTED).
     """
     Fetch: _aio.UnaryStreamMultiCallable[_kvstore_pb2.FetchRequest, _kvstore_pb2.FetchResponse]  # type: ignore[assignment]
-    """Cached frames in the order asked for. Ends early at the first that is gone."""
+    """Streams cached frames in the order asked for, and ends early at the first miss."""
     Release: _aio.UnaryUnaryMultiCallable[_kvstore_pb2.ReleaseRequest, _kvstore_pb2.ReleaseResponse]  # type: ignore[assignment]
-    """The caller has read the payloads at a Place."""
+    """Frees a RemoteBuffer that the caller has read."""
     Keep: _aio.UnaryUnaryMultiCallable[_kvstore_pb2.KeepRequest, _kvstore_pb2.KeepResponse]  # type: ignore[assignment]
-    """Of a store node: it fetches the entries that it lacks and finds worth their room, then answers."""
+    """Has a store node fetch the entries that it lacks and admits. Answers when it has finished."""
 
 class KvStoreServicer(metaclass=_abc_1.ABCMeta):
-    """Gives a service's cached state to its peers. A caller treats every failure as a miss. Only workers
-    hand over, and one whose fingerprint differs from the caller's answers FAILED_PRECONDITION.
+    """Serves a service's cached state to its peers. A caller treats every failure as a cache miss. Only
+    workers implement AwaitTransfer and Pull, which fail with FAILED_PRECONDITION if fingerprints differ.
     """
 
     @_abc_1.abstractmethod
-    def AwaitOffer(
+    def AwaitTransfer(
         self,
-        request: _kvstore_pb2.AwaitOfferRequest,
+        request: _kvstore_pb2.AwaitTransferRequest,
         context: _ServicerContext,
-    ) -> _typing.Union[_kvstore_pb2.AwaitOfferResponse, _abc.Awaitable[_kvstore_pb2.AwaitOfferResponse]]:
+    ) -> _typing.Union[_kvstore_pb2.AwaitTransferResponse, _abc.Awaitable[_kvstore_pb2.AwaitTransferResponse]]:
         """Answers once the sequence is running here. Only then does the caller reserve pages for it, so
         that two full workers cannot wait for each other. NOT_FOUND if it does not arrive soon.
         """
@@ -93,8 +95,9 @@ class KvStoreServicer(metaclass=_abc_1.ABCMeta):
         request: _kvstore_pb2.PullRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_abc.Iterator[_kvstore_pb2.PullResponse], _abc.AsyncIterator[_kvstore_pb2.PullResponse]]:
-        """The hand-over: full blocks as they are finished, then the partial block and the slot where
-        they exist, then `update`. However the call ends, the sequence's lease ends with it.
+        """Streams a KV transfer: full blocks as they are computed, then the partial block and the recurrent
+        state, then `update`. The sequence's lease ends with the call, unless the sequence was preempted
+        (RESOURCE_EXHAUSTED).
         """
 
     @_abc_1.abstractmethod
@@ -103,7 +106,7 @@ class KvStoreServicer(metaclass=_abc_1.ABCMeta):
         request: _kvstore_pb2.FetchRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_abc.Iterator[_kvstore_pb2.FetchResponse], _abc.AsyncIterator[_kvstore_pb2.FetchResponse]]:
-        """Cached frames in the order asked for. Ends early at the first that is gone."""
+        """Streams cached frames in the order asked for, and ends early at the first miss."""
 
     @_abc_1.abstractmethod
     def Release(
@@ -111,7 +114,7 @@ class KvStoreServicer(metaclass=_abc_1.ABCMeta):
         request: _kvstore_pb2.ReleaseRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_kvstore_pb2.ReleaseResponse, _abc.Awaitable[_kvstore_pb2.ReleaseResponse]]:
-        """The caller has read the payloads at a Place."""
+        """Frees a RemoteBuffer that the caller has read."""
 
     @_abc_1.abstractmethod
     def Keep(
@@ -119,6 +122,6 @@ class KvStoreServicer(metaclass=_abc_1.ABCMeta):
         request: _kvstore_pb2.KeepRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_kvstore_pb2.KeepResponse, _abc.Awaitable[_kvstore_pb2.KeepResponse]]:
-        """Of a store node: it fetches the entries that it lacks and finds worth their room, then answers."""
+        """Has a store node fetch the entries that it lacks and admits. Answers when it has finished."""
 
 def add_KvStoreServicer_to_server(servicer: KvStoreServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...

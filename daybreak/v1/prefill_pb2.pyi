@@ -41,7 +41,7 @@ Global___PrefillRequest: _TypeAlias = PrefillRequest  # noqa: Y015
 
 @_typing.final
 class PrefillResponse(_message.Message):
-    """Progress, then the first token."""
+    """Progress through the prompt, and finally the first token."""
 
     DESCRIPTOR: _descriptor.Descriptor
 

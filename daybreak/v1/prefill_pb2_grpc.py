@@ -47,9 +47,9 @@ class PrefillServicer:
     """
 
     def Prefill(self, request, context):
-        """Computes the sequence's tokens and samples one more. Unless that ends the reply, the state is
-        offered to KvStore.Pull, and the stream stays open until it is pulled or its lease ends.
-        Cancelling the call releases the state.
+        """Computes the sequence's tokens and samples one more. Unless that ends the output, the KV is held
+        for KvStore.Pull, and the stream stays open until it is pulled or its lease ends. Cancelling the
+        call frees the KV.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

@@ -34,9 +34,9 @@ class PrefillStub:
     @_typing.overload
     def __new__(cls, channel: _aio.Channel) -> PrefillAsyncStub: ...
     Prefill: _grpc.UnaryStreamMultiCallable[_prefill_pb2.PrefillRequest, _prefill_pb2.PrefillResponse]
-    """Computes the sequence's tokens and samples one more. Unless that ends the reply, the state is
-    offered to KvStore.Pull, and the stream stays open until it is pulled or its lease ends.
-    Cancelling the call releases the state.
+    """Computes the sequence's tokens and samples one more. Unless that ends the output, the KV is held
+    for KvStore.Pull, and the stream stays open until it is pulled or its lease ends. Cancelling the
+    call frees the KV.
     """
 
 @_typing.type_check_only
@@ -45,9 +45,9 @@ class PrefillAsyncStub(PrefillStub):
 
     def __init__(self, channel: _aio.Channel) -> None: ...
     Prefill: _aio.UnaryStreamMultiCallable[_prefill_pb2.PrefillRequest, _prefill_pb2.PrefillResponse]  # type: ignore[assignment]
-    """Computes the sequence's tokens and samples one more. Unless that ends the reply, the state is
-    offered to KvStore.Pull, and the stream stays open until it is pulled or its lease ends.
-    Cancelling the call releases the state.
+    """Computes the sequence's tokens and samples one more. Unless that ends the output, the KV is held
+    for KvStore.Pull, and the stream stays open until it is pulled or its lease ends. Cancelling the
+    call frees the KV.
     """
 
 class PrefillServicer(metaclass=_abc_1.ABCMeta):
@@ -59,9 +59,9 @@ class PrefillServicer(metaclass=_abc_1.ABCMeta):
         request: _prefill_pb2.PrefillRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_abc.Iterator[_prefill_pb2.PrefillResponse], _abc.AsyncIterator[_prefill_pb2.PrefillResponse]]:
-        """Computes the sequence's tokens and samples one more. Unless that ends the reply, the state is
-        offered to KvStore.Pull, and the stream stays open until it is pulled or its lease ends.
-        Cancelling the call releases the state.
+        """Computes the sequence's tokens and samples one more. Unless that ends the output, the KV is held
+        for KvStore.Pull, and the stream stays open until it is pulled or its lease ends. Cancelling the
+        call frees the KV.
         """
 
 def add_PrefillServicer_to_server(servicer: PrefillServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...

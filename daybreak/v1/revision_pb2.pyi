@@ -20,7 +20,7 @@ DESCRIPTOR: _descriptor.FileDescriptor
 
 @_typing.final
 class FetchBundleRequest(_message.Message):
-    """A worker has one bundle."""
+    """Asks for the worker's bundle. It has only one."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -82,7 +82,7 @@ Global___TallyRequest: _TypeAlias = TallyRequest  # noqa: Y015
 
 @_typing.final
 class TallyResponse(_message.Message):
-    """All since the rollout, or this gateway, began."""
+    """The canary stats since the rollout began, or since this gateway started if that was later."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -104,7 +104,7 @@ Global___TallyResponse: _TypeAlias = TallyResponse  # noqa: Y015
 
 @_typing.final
 class Cohort(_message.Message):
-    """The conversations that drew one revision while the canary had one share."""
+    """The conversations that were assigned to one revision while the canary had one share of the traffic."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -118,16 +118,16 @@ class Cohort(_message.Message):
     revision: _builtins.str
     share: _builtins.float
     conversations: _builtins.int
-    """Those whose first request has ended."""
+    """The number of conversations whose first request has ended."""
     more_failed: _builtins.int
-    """How many more there are, once that list is full."""
+    """The number of further failed conversations, once that list is full."""
     @_builtins.property
     def failed(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
-        """A name for each that had a request fail, or had one taken over by the stable revision."""
+        """An id for each conversation in which a request failed, or fell back to the stable revision."""
 
     @_builtins.property
     def first_token(self) -> _containers.RepeatedScalarFieldContainer[_builtins.float]:
-        """Seconds, from a uniform sample of the first requests."""
+        """Time to first token and inter-token latency in seconds, from a uniform sample of first requests."""
 
     @_builtins.property
     def token_gap(self) -> _containers.RepeatedScalarFieldContainer[_builtins.float]: ...

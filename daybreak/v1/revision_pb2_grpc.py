@@ -26,7 +26,7 @@ if _version_not_supported:
 
 
 class BundlesStub:
-    """On decode workers.
+    """Gives gateways a model's bundle. Decode workers implement it.
     """
 
     def __init__(self, channel):
@@ -43,11 +43,11 @@ class BundlesStub:
 
 
 class BundlesServicer:
-    """On decode workers.
+    """Gives gateways a model's bundle. Decode workers implement it.
     """
 
     def FetchBundle(self, request, context):
-        """The model's files other than its weights. See daybreak_core/hub/bundle.py.
+        """Streams the model's files other than its weights. See daybreak_core/hub/bundle.py.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -70,7 +70,7 @@ def add_BundlesServicer_to_server(servicer, server):
 
  # This class is part of an EXPERIMENTAL API.
 class Bundles:
-    """On decode workers.
+    """Gives gateways a model's bundle. Decode workers implement it.
     """
 
     @staticmethod
@@ -102,7 +102,7 @@ class Bundles:
 
 
 class TrialsStub:
-    """On gateways.
+    """Reports canary stats during a rollout. Gateways implement it.
     """
 
     def __init__(self, channel):
@@ -119,11 +119,11 @@ class TrialsStub:
 
 
 class TrialsServicer:
-    """On gateways.
+    """Reports canary stats during a rollout. Gateways implement it.
     """
 
     def Tally(self, request, context):
-        """How the conversations that this gateway has placed in a rollout have fared.
+        """Returns the outcomes of the conversations that this gateway has assigned in a rollout.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -146,7 +146,7 @@ def add_TrialsServicer_to_server(servicer, server):
 
  # This class is part of an EXPERIMENTAL API.
 class Trials:
-    """On gateways.
+    """Reports canary stats during a rollout. Gateways implement it.
     """
 
     @staticmethod

@@ -27,25 +27,25 @@ GRPC_GENERATED_VERSION: str
 GRPC_VERSION: str
 
 class BundlesStub:
-    """On decode workers."""
+    """Gives gateways a model's bundle. Decode workers implement it."""
 
     @_typing.overload
     def __new__(cls, channel: _grpc.Channel) -> _Self: ...
     @_typing.overload
     def __new__(cls, channel: _aio.Channel) -> BundlesAsyncStub: ...
     FetchBundle: _grpc.UnaryStreamMultiCallable[_revision_pb2.FetchBundleRequest, _revision_pb2.FetchBundleResponse]
-    """The model's files other than its weights. See daybreak_core/hub/bundle.py."""
+    """Streams the model's files other than its weights. See daybreak_core/hub/bundle.py."""
 
 @_typing.type_check_only
 class BundlesAsyncStub(BundlesStub):
-    """On decode workers."""
+    """Gives gateways a model's bundle. Decode workers implement it."""
 
     def __init__(self, channel: _aio.Channel) -> None: ...
     FetchBundle: _aio.UnaryStreamMultiCallable[_revision_pb2.FetchBundleRequest, _revision_pb2.FetchBundleResponse]  # type: ignore[assignment]
-    """The model's files other than its weights. See daybreak_core/hub/bundle.py."""
+    """Streams the model's files other than its weights. See daybreak_core/hub/bundle.py."""
 
 class BundlesServicer(metaclass=_abc_1.ABCMeta):
-    """On decode workers."""
+    """Gives gateways a model's bundle. Decode workers implement it."""
 
     @_abc_1.abstractmethod
     def FetchBundle(
@@ -53,30 +53,30 @@ class BundlesServicer(metaclass=_abc_1.ABCMeta):
         request: _revision_pb2.FetchBundleRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_abc.Iterator[_revision_pb2.FetchBundleResponse], _abc.AsyncIterator[_revision_pb2.FetchBundleResponse]]:
-        """The model's files other than its weights. See daybreak_core/hub/bundle.py."""
+        """Streams the model's files other than its weights. See daybreak_core/hub/bundle.py."""
 
 def add_BundlesServicer_to_server(servicer: BundlesServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...
 
 class TrialsStub:
-    """On gateways."""
+    """Reports canary stats during a rollout. Gateways implement it."""
 
     @_typing.overload
     def __new__(cls, channel: _grpc.Channel) -> _Self: ...
     @_typing.overload
     def __new__(cls, channel: _aio.Channel) -> TrialsAsyncStub: ...
     Tally: _grpc.UnaryUnaryMultiCallable[_revision_pb2.TallyRequest, _revision_pb2.TallyResponse]
-    """How the conversations that this gateway has placed in a rollout have fared."""
+    """Returns the outcomes of the conversations that this gateway has assigned in a rollout."""
 
 @_typing.type_check_only
 class TrialsAsyncStub(TrialsStub):
-    """On gateways."""
+    """Reports canary stats during a rollout. Gateways implement it."""
 
     def __init__(self, channel: _aio.Channel) -> None: ...
     Tally: _aio.UnaryUnaryMultiCallable[_revision_pb2.TallyRequest, _revision_pb2.TallyResponse]  # type: ignore[assignment]
-    """How the conversations that this gateway has placed in a rollout have fared."""
+    """Returns the outcomes of the conversations that this gateway has assigned in a rollout."""
 
 class TrialsServicer(metaclass=_abc_1.ABCMeta):
-    """On gateways."""
+    """Reports canary stats during a rollout. Gateways implement it."""
 
     @_abc_1.abstractmethod
     def Tally(
@@ -84,6 +84,6 @@ class TrialsServicer(metaclass=_abc_1.ABCMeta):
         request: _revision_pb2.TallyRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_revision_pb2.TallyResponse, _abc.Awaitable[_revision_pb2.TallyResponse]]:
-        """How the conversations that this gateway has placed in a rollout have fared."""
+        """Returns the outcomes of the conversations that this gateway has assigned in a rollout."""
 
 def add_TrialsServicer_to_server(servicer: TrialsServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...

@@ -21,7 +21,9 @@ DESCRIPTOR: _descriptor.FileDescriptor
 
 @_typing.final
 class Sequence(_message.Message):
-    """One choice of one request: all that a worker needs to compute it from nothing."""
+    """One choice of one API request, with all that a worker needs to compute it from scratch. A worker
+    turns it into one engine request.
+    """
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -38,22 +40,22 @@ class Sequence(_message.Message):
     SHARED_PROMPT_FIELD_NUMBER: _builtins.int
     SHARED_CONSTRAINTS_FIELD_NUMBER: _builtins.int
     id: _builtins.str
-    """The hand-over id. It names one attempt at one choice, and no worker gets it twice."""
+    """Identifies one attempt at one choice, and its KV transfer. No worker gets the same id twice."""
     tenant: _builtins.str
     prompt_length: _builtins.int
     priority: _builtins.int
-    """Lower goes first."""
+    """A lower value is scheduled first."""
     share: _builtins.float
-    """The tenant's weight, where tenants wait for one worker. 0 means 1."""
+    """The tenant's weight in the worker's fair scheduling. 0 means 1."""
     cache_salt: _builtins.bytes
     """SHA-256 of the request's `cache_salt`, or empty. With the tenant, it is part of every cache key."""
     shared_prompt: _builtins.str
-    """The id of a prompt that the worker holds (see SharedInputs). `token_ids` then has only the reply."""
+    """The id of a prompt that the worker holds (see SharedInputs). `token_ids` then has only the output."""
     shared_constraints: _builtins.str
     """The id of held constraints, which stand for `logit_bias`, `stop_token_ids` and `grammar` in `sampling`."""
     @_builtins.property
     def token_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
-        """The prompt, then the reply tokens that earlier attempts gave."""
+        """The prompt, then the output tokens that earlier attempts generated."""
 
     @_builtins.property
     def images(self) -> _containers.RepeatedCompositeFieldContainer[Global___ImageSpan]: ...
@@ -127,7 +129,7 @@ Global___ImageSpan: _TypeAlias = ImageSpan  # noqa: Y015
 
 @_typing.final
 class Sampling(_message.Message):
-    """Validated settings with every default filled in. See GenerateRequest for their meaning."""
+    """Validated sampling parameters, with every default filled in. See GenerateRequest for their meaning."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -182,12 +184,12 @@ class Sampling(_message.Message):
     logprobs: _builtins.int
     prompt_logprobs: _builtins.int
     grammar: _builtins.str
-    """In llguidance's JSON form, for the whole reply. Empty allows anything."""
+    """The grammar of the whole output, in llguidance's JSON form. Empty allows anything."""
     @_builtins.property
     def logit_bias(self) -> _containers.ScalarMap[_builtins.int, _builtins.float]: ...
     @_builtins.property
     def stop_token_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
-        """With the end-of-text tokens, unless the request ignores them."""
+        """Includes the model's end-of-text tokens, unless the request ignores them."""
 
     @_builtins.property
     def thinking_budget(self) -> Global___ThinkingBudget: ...
@@ -229,7 +231,7 @@ Global___Sampling: _TypeAlias = Sampling  # noqa: Y015
 
 @_typing.final
 class ThinkingBudget(_message.Message):
-    """Ends a reply's thinking for it."""
+    """Forces an output's reasoning to end after a number of tokens."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -237,9 +239,9 @@ class ThinkingBudget(_message.Message):
     START_FIELD_NUMBER: _builtins.int
     END_TOKEN_IDS_FIELD_NUMBER: _builtins.int
     tokens: _builtins.int
-    """How many tokens the reply may have before that."""
+    """How many tokens the output may have before `end_token_ids` are forced."""
     start: _builtins.bytes
-    """How a reply that thinks begins. Empty if the prompt has begun the thinking."""
+    """The text with which an output opens its reasoning. Empty if the prompt has opened it."""
     @_builtins.property
     def end_token_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
     def __init__(
@@ -259,7 +261,7 @@ Global___ThinkingBudget: _TypeAlias = ThinkingBudget  # noqa: Y015
 
 @_typing.final
 class SequenceUpdate(_message.Message):
-    """What a sequence gained on a worker. With no tokens, it reports progress through the prompt."""
+    """A sequence's new output on a worker. With no tokens, it reports progress through the prompt."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -276,33 +278,33 @@ class SequenceUpdate(_message.Message):
     HEIR_FIELD_NUMBER: _builtins.int
     LOAD_FIELD_NUMBER: _builtins.int
     offset: _builtins.int
-    """How many reply tokens came before `token_ids`. Two workers may report the same token."""
+    """How many output tokens came before `token_ids`. Two workers may report the same token."""
     prompt_logprobs_offset: _builtins.int
     finish_reason: _builtins.str
-    """"stop" or "length" once the reply is complete. A stop token is the last of `token_ids`."""
+    """"stop" or "length" once the output is complete. A stop token is the last of `token_ids`."""
     cached_tokens: _builtins.int
-    """Prompt tokens found in the prefix cache. Set with the reply's first token, or its end."""
+    """Prompt tokens found in the prefix cache. Set with the output's first token, or its end."""
     computed_tokens: _builtins.int
-    """How many tokens have state on this worker."""
+    """How many of the sequence's tokens have their KV on this worker."""
     kv_is_full: _builtins.bool
     """This worker's KV pool is above its watermark."""
     offered: _builtins.bool
-    """The last update from a decode worker that drains. It offers the sequence under the same id, with
-    the tokens reported so far, for as long as the call stays open.
+    """Set in the last update from a draining decode worker. While the call stays open, the worker holds
+    the sequence's KV for transfer under the same id, with the tokens reported so far.
     """
     heir: _builtins.str
-    """With `offered`: the id of the worker that has prefetched the sequence, if one has."""
+    """With `held_for_transfer`: the id of the worker that has prefetched the sequence, if one has."""
     @_builtins.property
     def token_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
     @_builtins.property
     def logprobs(self) -> _containers.RepeatedCompositeFieldContainer[_inference_pb2.TokenLogprobs]: ...
     @_builtins.property
     def prompt_logprobs(self) -> _containers.RepeatedCompositeFieldContainer[_inference_pb2.TokenLogprobs]:
-        """For the prompt's tokens from position `prompt_logprobs_offset` (at least 1) on."""
+        """The logprobs of the prompt's tokens from position `prompt_logprobs_offset` (at least 1) on."""
 
     @_builtins.property
     def load(self) -> Global___Load:
-        """Until the call's first token, and with it."""
+        """The worker's load. Set in each update up to and including the call's first token."""
 
     def __init__(
         self,
@@ -332,16 +334,16 @@ Global___SequenceUpdate: _TypeAlias = SequenceUpdate  # noqa: Y015
 
 @_typing.final
 class Load(_message.Message):
-    """What a gateway needs to estimate a worker's time to first token."""
+    """A worker's load, from which a gateway estimates its time to first token."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
     PROMPT_TOKENS_A_SECOND_FIELD_NUMBER: _builtins.int
     QUEUED_TOKENS_FIELD_NUMBER: _builtins.int
     prompt_tokens_a_second: _builtins.float
-    """As measured on recent prompts. 0 before the first."""
+    """The prefill rate on recent prompts, or 0 if there were none."""
     queued_tokens: _builtins.int
-    """Prompt positions that it has yet to compute, for all callers."""
+    """Prompt tokens that the worker has yet to compute, for all gateways."""
     def __init__(
         self,
         *,

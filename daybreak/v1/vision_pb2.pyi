@@ -84,7 +84,7 @@ class FetchEmbeddingsRequest(_message.Message):
     tenant: _builtins.str
     digest: _builtins.bytes
     fingerprint: _builtins.bytes
-    """The caller's. A service with other weights refuses."""
+    """The caller's model fingerprint. If the service's differs, the call fails with FAILED_PRECONDITION."""
     cache_salt: _builtins.bytes
     def __init__(
         self,

@@ -1,4 +1,4 @@
-"""The collectives that layers use, on torch.distributed."""
+"""Wraps the collectives that layers use: all-reduce, all-gather, all-to-all, send and receive."""
 
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -14,6 +14,8 @@ from torch import Tensor
 
 @dataclass
 class Stopwatch:
+    """Accumulates the seconds spent inside its `running` context."""
+
     seconds: float = 0.0
 
     @contextmanager
@@ -27,7 +29,11 @@ class Stopwatch:
 
 @dataclass(frozen=True)
 class Group:
-    """Some ranks, of which this is number `index`. One rank alone needs no handle, and no collective."""
+    """Runs collectives among a group of `size` ranks, in which this rank is number `rank_in_group`.
+
+    The default is a group of one, which has no process group, so callers must skip its collectives. Time
+    spent waiting is added to `waiting`.
+    """
 
     size: int = 1
     index: int = 0
@@ -35,21 +41,26 @@ class Group:
     waiting: Stopwatch = field(default_factory=Stopwatch)
 
     def gather(self, x: Tensor) -> Tensor:
-        """[ranks, ...]: every rank's `x`."""
+        """Return every rank's `x`, stacked along a new first dimension."""
         out = x.new_empty(self.size, *x.shape)
         with self.waiting.running():
             dist.all_gather(list(out), x.contiguous(), self.handle)
         return out
 
     def join(self, x: Tensor, widths: Sequence[int]) -> Tensor:
-        """Every rank's columns, side by side."""
+        """Return every rank's `x` concatenated along the columns.
+
+        `widths` has each rank's number of columns.
+        """
         parts = self.gather(F.pad(x, (0, max(widths) - x.shape[1])))
         return torch.cat([part[:, :width] for part, width in zip(parts, widths, strict=True)], dim=1)
 
     def sum(self, *xs: Tensor) -> Tensor:
-        """The sum over the ranks of each of `xs`, side by side, in one collective."""
+        """Concatenate `xs` along the columns, and return the result's sum over all ranks."""
         x = torch.cat(xs, dim=1)
-        # A ring adds in an order that depends on a value's place in the batch. Two terms have but one.
+        # A ring all-reduce adds in an order that depends on a value's place in the batch, which would break
+        # batch invariance. So the CPU gathers, and adds in rank order. With two ranks the order cannot
+        # matter.
         if x.is_cpu and self.size > 2:
             return reduce(torch.add, self.gather(x).unbind())
         with self.waiting.running():
@@ -57,11 +68,14 @@ class Group:
         return x
 
     def swap(self, x: Tensor) -> Tensor:
-        """Entry r of the first dimension goes to rank r, and entry r of the result comes from it."""
+        """Send `x[r]` to rank r, and return a tensor whose entry r came from rank r."""
         return self.start_swap(x, [1] * self.size, [1] * self.size)()
 
     def start_swap(self, x: Tensor, sent: list[int], received: list[int]) -> Callable[[], Tensor]:
-        """The same with runs of any length. It goes on beside other work, until its result is asked for."""
+        """Start an asynchronous all-to-all, and return a function that waits for its result.
+
+        `sent[r]` rows of `x` go to rank r, and `received[r]` rows come from it.
+        """
         out = x.new_empty(sum(received), *x.shape[1:])
         work = dist.all_to_all_single(out, x.contiguous(), received, sent, self.handle, async_op=True)
 

@@ -1,7 +1,9 @@
-"""Taking rows to the replicas that hold their experts, and the results back.
+"""Dispatches tokens to the data-parallel replicas that hold their experts, and combines the results.
 
-Replicas run different steps, or none. So each exchange begins by saying which layer each wants. The
-lowest goes first, and a replica that wants another, or has finished, serves it with no rows of its own.
+Replicas run different steps, or none, so they may not be at the same MoE layer. Each exchange therefore
+starts with an all-to-all in which every replica announces its layer. The lowest layer goes first. A replica
+that is at another layer, or has finished its step, computes its experts for that layer without sending tokens
+of its own.
 """
 
 from collections.abc import Callable
@@ -15,30 +17,42 @@ from daybreak_engine.distributed.collectives import Group
 
 @dataclass(frozen=True)
 class HeldExperts:
-    compute: Callable[[Tensor, Tensor, Tensor], Tensor]  # From rows, shares and the model's expert ids.
+    """Describes the experts of one MoE layer that this rank holds, and how to run them.
+
+    `width` is the size of a token's hidden state, and `active` the number of experts per token.
+    """
+
+    # Takes hidden states, top-k weights and global top-k expert ids.
+    compute: Callable[[Tensor, Tensor, Tensor], Tensor]
     width: int
     active: int
-    by_replica: list[range]  # The experts of this rank's counterpart in each replica.
+    by_replica: list[range]  # For each replica, the experts that this rank's counterpart there holds.
 
 
 class ExpertExchange:
+    """Runs MoE layers whose experts are divided among data-parallel replicas, using all-to-all."""
+
     def __init__(self, replicas: Group, device: torch.device) -> None:
         self._replicas, self._device = replicas, device
         self._layers: list[HeldExperts] = []
 
     def add(self, layer: HeldExperts) -> int:
+        """Register an MoE layer, and return its number for `start`."""
         self._layers.append(layer)
         return len(self._layers) - 1
 
-    def start(self, number: int, x: Tensor, shares: Tensor, chosen: Tensor) -> Callable[[], Tensor]:
-        """A row travels once to a replica, however many of its experts are there."""
+    def start(self, number: int, x: Tensor, topk_weights: Tensor, topk_ids: Tensor) -> Callable[[], Tensor]:
+        """Start dispatching layer `number`'s tokens `x`, and return a function that combines the results.
+
+        A token is sent once to a replica, however many of its experts are there.
+        """
         rows = [
-            ((chosen >= held.start) & (chosen < held.stop)).any(1).nonzero()[:, 0]
+            ((topk_ids >= held.start) & (topk_ids < held.stop)).any(1).nonzero()[:, 0]
             for held in self._layers[number].by_replica
         ]
         sent = [len(each) for each in rows]
         received = self._await_turn(number, sent)
-        message = torch.cat([x, shares, chosen.float()], dim=1)[torch.cat(rows)]
+        message = torch.cat([x, topk_weights, topk_ids.float()], dim=1)[torch.cat(rows)]
         arrival = self._replicas.start_swap(message, sent, received)
 
         def finish() -> Tensor:
@@ -51,17 +65,20 @@ class ExpertExchange:
         return finish
 
     def assist(self) -> None:
-        """Serve the other replicas until all have finished their steps."""
+        """Compute this rank's experts for the other replicas, until all of them have finished their steps."""
         self._await_turn(len(self._layers), [0] * self._replicas.size)
 
     def _await_turn(self, number: int, sent: list[int]) -> list[int]:
-        """How many rows will come from each replica."""
+        """Serve other replicas' earlier layers until layer `number` is due.
+
+        Return how many tokens each replica will send for it.
+        """
         nothing = [0] * self._replicas.size
         while True:
             own = torch.tensor([[number, count] for count in sent], dtype=torch.int32, device=self._device)
-            wishes = self._replicas.swap(own).tolist()
-            turn = min(wanted for wanted, _ in wishes)
-            received = [count if wanted == turn else 0 for wanted, count in wishes]
+            announced = self._replicas.swap(own).tolist()
+            turn = min(wanted for wanted, _ in announced)
+            received = [count if wanted == turn else 0 for wanted, count in announced]
             if turn == number:
                 return received
             layer = self._layers[turn]
@@ -69,7 +86,8 @@ class ExpertExchange:
             self._serve(turn, self._replicas.start_swap(empty, nothing, received)(), nothing, received)
 
     def _serve(self, number: int, message: Tensor, sent: list[int], received: list[int]) -> Tensor:
+        """Run the local experts on received tokens, and return the results for this rank's own tokens."""
         layer = self._layers[number]
-        x, shares, chosen = message.split([layer.width, layer.active, layer.active], dim=1)
-        results = layer.compute(x, shares.contiguous(), chosen.int()) if len(x) else x
+        x, topk_weights, topk_ids = message.split([layer.width, layer.active, layer.active], dim=1)
+        results = layer.compute(x, topk_weights.contiguous(), topk_ids.int()) if len(x) else x
         return self._replicas.start_swap(results, received, sent)()

@@ -1,4 +1,7 @@
-"""A rank's share of the state, and where it lies in the stored bytes, which know nothing of ranks."""
+"""Works out which part of the KV cache a rank holds, and where that part lies in the stored format.
+
+The stored format always describes the whole model, so workers of different parallel sizes can exchange state.
+"""
 
 import math
 from collections.abc import Callable, Mapping
@@ -6,15 +9,17 @@ from dataclasses import dataclass, replace
 
 from daybreak_core.architectures.state import SCALES, PagedState, StateLayout
 
-Spans = list[tuple[int, int]]  # (start, stop) in the stored bytes, which joined are the rank's own.
+# Byte ranges (start, stop) of the stored format. Concatenated, they are one rank's shard.
+Spans = list[tuple[int, int]]
 SLOT_ITEM_BYTES = 4
 
 
 @dataclass(frozen=True)
 class Cut:
-    """A state's heads, and those that a rank holds.
+    """Describes how a state is sharded by heads: it has `heads` in all, and this rank holds those in `held`.
 
-    Along `axis`, a slot state may go through the heads several times. `runs` has those runs' relative widths.
+    Along `axis`, a recurrent state may consist of several sections that each cover all the heads, such as a
+    convolution's queries, keys and values. `runs` has the sections' relative widths.
     """
 
     heads: int
@@ -24,9 +29,11 @@ class Cut:
 
 
 @dataclass(frozen=True)
-class StateShare:
+class StateShard:
+    """Holds the layout of one rank's KV and recurrent state, and its byte ranges in the stored format."""
+
     layout: StateLayout
-    block_spans: Spans  # For one token. Multiply by a block's tokens.
+    block_spans: Spans  # In bytes per token. Multiply by the number of tokens in the block.
     slot_spans: Spans
 
 
@@ -35,7 +42,13 @@ def share_state(
     layers: range | None,
     cuts: Mapping[str, Cut],
     token_bytes: Callable[[PagedState], int],
-) -> StateShare:
+) -> StateShard:
+    """Return the shard of the model's state that a rank holds.
+
+    `layers` are the rank's pipeline stage, or None for all. `cuts` has the states that are sharded by heads,
+    by name. Any other state of those layers is held whole.
+    """
+
     def cut_of(name: str) -> Cut | None:
         is_held = layers is None or int(name.partition(".")[0]) in layers
         return cuts.get(name.removesuffix(SCALES), Cut(1, range(1))) if is_held else None
@@ -56,9 +69,9 @@ def share_state(
             slots.append(replace(slot, shape=tuple(shape)))
             slot_spans += _spans(offset, size, math.prod(shape[: cut.axis]), cut)
         offset += size
-    # A stage of recurrent layers alone still counts in pages.
+    # A pipeline stage with only recurrent layers gets a dummy paged state, because sizes are in pages.
     layout = StateLayout(tuple(paged) or (PagedState("unused", 1, 2),), tuple(slots))
-    return StateShare(layout, block_spans, slot_spans)
+    return StateShard(layout, block_spans, slot_spans)
 
 
 def _spans(offset: int, size: int, repeats: int, cut: Cut) -> Spans:

@@ -1,4 +1,4 @@
-"""How a worker's ranks are numbered, and the checks of its widths that need no model."""
+"""Holds a worker's parallel sizes, numbers its ranks, and checks that the sizes are consistent."""
 
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass
@@ -8,7 +8,9 @@ from daybreak_core.errors import SetupError
 from daybreak_core.settings import Settings
 
 
-class Seat(NamedTuple):
+class RankCoordinates(NamedTuple):
+    """Locates a rank by its data-parallel replica, its pipeline stage and its tensor-parallel index."""
+
     replica: int
     stage: int
     tensor: int
@@ -16,7 +18,12 @@ class Seat(NamedTuple):
 
 @dataclass(frozen=True)
 class Grid:
-    """Tensor ranks are neighbours, as they talk the most. Then come stages, and then replicas."""
+    """Holds a worker's parallel sizes, and maps rank numbers to coordinates and hosts.
+
+    Tensor-parallel ranks have consecutive numbers, because they communicate the most. Pipeline stages come
+    next, and then data-parallel replicas. Decode context parallelism adds no ranks: it divides the
+    tensor-parallel ones into groups.
+    """
 
     replicas: int
     stages: int
@@ -27,7 +34,8 @@ class Grid:
 
     @classmethod
     def of(cls, settings: Settings) -> "Grid":
-        grid = cls(
+        """Return the settings' parallel config, or raise SetupError if its sizes are inconsistent."""
+        config = cls(
             settings.data_parallel_size,
             settings.pipeline_parallel_size,
             settings.tensor_parallel_size,
@@ -35,28 +43,31 @@ class Grid:
             settings.enable_expert_parallel,
             settings.nnodes,
         )
-        grid._check(settings)
-        return grid
+        config._check(settings)
+        return config
 
     @property
     def size(self) -> int:
+        """The total number of ranks."""
         return self.replicas * self.stages * self.tensor
 
     @property
     def exchanges(self) -> bool:
-        """Whether replicas need each other's experts."""
+        """Whether experts are divided among data-parallel replicas, which must then exchange tokens."""
         return self.spreads_experts and self.replicas > 1
 
-    def seat(self, rank: int) -> Seat:
-        return Seat(*divmod(rank // self.tensor, self.stages), rank % self.tensor)
+    def seat(self, rank: int) -> RankCoordinates:
+        return RankCoordinates(*divmod(rank // self.tensor, self.stages), rank % self.tensor)
 
     def ranks_on(self, node: int) -> range:
+        """Return the ranks that run on the host with this --node-rank."""
         return range(node * self.size // self.nodes, (node + 1) * self.size // self.nodes)
 
-    def groups(self, alike: Callable[[Seat], Hashable]) -> list[list[int]]:
+    def groups(self, key: Callable[[RankCoordinates], Hashable]) -> list[list[int]]:
+        """Partition the ranks into groups whose coordinates have the same `key`."""
         groups: dict[Hashable, list[int]] = {}
         for rank in range(self.size):
-            groups.setdefault(alike(self.seat(rank)), []).append(rank)
+            groups.setdefault(key(self.seat(rank)), []).append(rank)
         return list(groups.values())
 
     def _check(self, settings: Settings) -> None:
@@ -83,6 +94,7 @@ class Grid:
 
 
 def check_hosts(settings: Settings) -> None:
+    """Raise SetupError if the flags for running one worker on several hosts are incomplete or misplaced."""
     if Grid.of(settings).nodes == 1:
         if (settings.master_addr, settings.master_port) != (Settings.master_addr, Settings.master_port):
             raise SetupError(

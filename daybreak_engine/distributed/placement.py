@@ -1,4 +1,4 @@
-"""Which share of a model a rank holds, and what a model asks of the parallel widths."""
+"""Describes which shard of a model a rank holds, and the rules by which a model's dimensions are sharded."""
 
 from dataclasses import dataclass, field
 from itertools import pairwise
@@ -7,37 +7,48 @@ from typing import Literal
 from daybreak_engine.distributed.collectives import Group
 from daybreak_engine.distributed.expert_exchange import ExpertExchange
 
-# Shares go to the tensor ranks, but KV heads only to those that hold the same tokens. Experts are either
-# spread whole, over replicas too, or each is sliced.
+# The ranks among which a dimension is sharded. "tensor" is the tensor-parallel ranks. "kv" is the same with
+# each decode context parallel group counted once, because its ranks hold the same KV heads for different
+# tokens. With expert parallelism, whole "experts" are divided among the tensor-parallel ranks of all
+# replicas. Without it, each expert is cut into "expert slices" among the tensor-parallel ranks.
 Among = Literal["tensor", "kv", "experts", "expert slices"]
 
 
 @dataclass(frozen=True)
 class Placement:
-    """By default, the whole model."""
+    """Holds one rank's process groups and its range of layers.
+
+    The default is one rank with the whole model.
+    """
 
     tensor: Group = field(default_factory=Group)
-    context: Group = field(default_factory=Group)  # Neighbouring tensor ranks, which take turns with pages.
+    # The decode context parallel group: neighbouring tensor-parallel ranks that each hold a part of every
+    # page.
+    context: Group = field(default_factory=Group)
     stages: Group = field(default_factory=Group)
-    layers: range | None = None  # This stage's. None for all.
-    spreads_experts: bool = False  # Ranks hold whole experts, and not a slice of each.
-    replicas: Group = field(default_factory=Group)  # Those that the experts are spread over.
+    layers: range | None = None  # This pipeline stage's layers. None means all of them.
+    spreads_experts: bool = False  # Expert parallelism: ranks hold whole experts, and not a slice of each.
+    # This rank and its counterparts in the replicas among which experts are divided.
+    replicas: Group = field(default_factory=Group)
     exchange: ExpertExchange | None = None
 
     @property
     def is_first(self) -> bool:
+        """Whether this rank is in the first pipeline stage."""
         return self.stages.index == 0
 
     @property
     def is_last(self) -> bool:
+        """Whether this rank is in the last pipeline stage."""
         return self.stages.index == self.stages.size - 1
 
     @property
     def samples(self) -> bool:
+        """Whether this is the one rank of its replica that samples tokens."""
         return self.is_last and self.tensor.index == 0
 
     def place(self, among: Among) -> tuple[int, int]:
-        """This rank's number, and how many there are."""
+        """Return this rank's shard index and the number of shards, for a dimension sharded `among`."""
         index, size = self.tensor.index, self.tensor.size
         if among == "kv":
             return index // self.context.size, size // self.context.size
@@ -49,21 +60,27 @@ class Placement:
 
 @dataclass(frozen=True)
 class Division:
-    """Something that is shared out, and the rule for it."""
+    """Describes a dimension of a model that is sharded among ranks, such as its attention heads.
+
+    `count` is the dimension's size, and `what` names it in error messages.
+    """
 
     count: int
     what: str
     among: Among = "tensor"
-    # If set, shares are multiples of the first of these that leaves no rank empty, and may be unequal.
+    # If set, shards may be unequal. They are multiples of the first of these units that leaves no rank empty.
+    # Otherwise the dimension must divide evenly.
     units: tuple[int, ...] = ()
 
     def allows(self, ranks: int) -> bool:
+        """Return whether the dimension can be sharded among this many ranks."""
         if ranks == 1 or self.units:
             return ranks == 1 or self._unit(ranks) is not None
         return self.count % ranks == 0 or (self.among == "kv" and ranks % self.count == 0)
 
     def shares(self, ranks: int) -> list[range]:
-        if ranks > self.count:  # Several ranks hold each KV head.
+        """Return the range of the dimension that each of this many ranks holds."""
+        if ranks > self.count:  # Each KV head is replicated on several ranks.
             return [range(first := rank * self.count // ranks, first + 1) for rank in range(ranks)]
         unit = self._unit(ranks) or 1
         bounds = [self.count // unit * rank // ranks * unit for rank in range(ranks)]
@@ -74,5 +91,5 @@ class Division:
 
 
 def scaled(share: range, size: int) -> range:
-    """From a share of heads to the share of their channels."""
+    """Convert a range of heads to the range of their channels, given `size` channels per head."""
     return range(share.start * size, share.stop * size)

@@ -1,4 +1,4 @@
-"""The processes of a worker's ranks on one host."""
+"""Starts and stops the processes of a worker's ranks on one host."""
 
 import json
 import logging
@@ -20,11 +20,14 @@ from daybreak_engine.distributed.parallel_config import Grid
 
 log = logging.getLogger(__name__)
 
-DRAIN_MARGIN_SECONDS = 5  # The first host may hear its own signal later.
+DRAIN_MARGIN_SECONDS = 5  # The first host may receive its own SIGTERM later than this one.
 
 
 class RankProcesses:
-    """Each ends when its standard input closes, however this process ends."""
+    """Starts a process for each of this host's ranks.
+
+    A rank exits when its standard input closes, so none outlives this process, however that ends.
+    """
 
     def __init__(self, settings: Settings, port: int, token: str) -> None:
         ranks = Grid.of(settings).ranks_on(settings.node_rank)
@@ -45,11 +48,14 @@ class RankProcesses:
             process.stdin.flush()
 
     def ended(self) -> int | None:
-        """The first rank whose process has ended."""
+        """Return the first rank whose process has exited, or None if all are running."""
         return next((rank for rank, process in self._processes.items() if process.poll() is not None), None)
 
     def stop(self) -> None:
-        """Ranks keep nothing that needs saving, and a frozen one would hear no other signal."""
+        """Kill all the ranks, and wait for them.
+
+        They have nothing to save, and a frozen one would ignore any other signal.
+        """
         for process in self._processes.values():
             process.kill()
         for process in self._processes.values():
@@ -57,9 +63,10 @@ class RankProcesses:
 
 
 def serve_ranks(settings: Settings) -> NoReturn:
-    """What a host other than the first does: hold some ranks, until one ends.
+    """Run this host's ranks until one exits. This is all that a host with --node-rank above 0 does.
 
-    A supervisor signals all of a worker's hosts at once, and the first needs these ranks to drain.
+    A supervisor sends SIGTERM to all of a worker's hosts at once, but the first host needs these ranks while
+    it drains. So the first SIGTERM only starts the drain timeout.
     """
     deadline = math.inf
 

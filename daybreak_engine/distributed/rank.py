@@ -1,6 +1,8 @@
-"""One rank's process, `python -m daybreak_engine.distributed.rank N`. It does what its worker says, in order.
+"""Runs one rank's process, which executes its worker's commands.
 
-Any fault ends the process: after one, the ranks' collectives would no longer match.
+It starts as `python -m daybreak_engine.distributed.rank N`.
+
+Any error exits the process, because afterwards the ranks' collectives would no longer match.
 """
 
 import json
@@ -25,10 +27,10 @@ from daybreak_engine.distributed.parallel_config import Grid
 from daybreak_engine.distributed.rank_socket import (
     SILENCE_SECONDS,
     SILENCE_WHILE_LOADING_SECONDS,
-    Link,
-    LinkError,
     Message,
-    terms_of,
+    RankSocket,
+    RankSocketError,
+    handshake_settings,
 )
 from daybreak_engine.watchdog import Watchdog, kernel_progress, step_timeout
 
@@ -41,29 +43,37 @@ WRITES = ("write_block", "write_slot", "copy_slot", "clear_slot")
 
 
 class Rank:
-    def __init__(self, link: Link) -> None:
-        self._link = link
+    """Executes the worker's commands on one shard of the model.
+
+    The main thread runs steps and KV writes in the order of their arrival. A listener thread receives all
+    messages, and a reader thread serves KV reads.
+    """
+
+    def __init__(self, connection: RankSocket) -> None:
+        self._socket = connection
         self._shard: Shard | None = None
         self._commands: queue.SimpleQueue[Message] = queue.SimpleQueue()
         self._reader = ThreadPoolExecutor(1)
         self._last_write = threading.Event()
         self._last_write.set()
-        self._masks: dict[int, Future[object]] = {}
-        self._mask_numbers = count()
+        self._bitmasks: dict[int, Future[object]] = {}
+        self._bitmask_numbers = count()
 
     def serve(self, settings: Settings, rank: int) -> None:
-        family = socket.AF_INET6 if ":" in self._link.local_host else socket.AF_INET
+        """Greet the worker, load this rank's shard, and execute commands until the process exits."""
+        family = socket.AF_INET6 if ":" in self._socket.local_host else socket.AF_INET
         listener = socket.create_server((settings.master_addr, 0), family=family) if rank == 0 else None
         store_port = listener.getsockname()[1] if listener else None
-        self._link.send({"rank": rank, "terms": terms_of(settings), "store_port": store_port})
+        self._socket.send({"rank": rank, "settings": handshake_settings(settings), "store_port": store_port})
         threading.Thread(target=_or_exit, args=[self._listen], daemon=True).start()
         from daybreak_engine.distributed.shard import Shard  # Imports torch, which takes seconds.
 
         start = self._commands.get()
-        self._shard = shard = Shard(settings, rank, self._link.local_host, start["store_port"], listener)
-        # The worker times the steps. This only ends a rank whose GIL is stuck, which cannot see it go.
+        self._shard = shard = Shard(settings, rank, self._socket.local_host, start["store_port"], listener)
+        # The worker's own watchdog times the steps. This one only ends a rank whose GIL is stuck, because
+        # such a rank would not notice its worker exit.
         Watchdog(step_timeout(settings, shard.runner.device), lambda: None)
-        self._reply(start, shard.facts())
+        self._reply(start, shard.info())
         while True:
             command = self._commands.get()
             if command["do"] in WRITES:
@@ -71,14 +81,17 @@ class Rank:
                 command["done"].set()
                 continue
             if command["do"] == "step":
-                self._reply(command, {"results": shard.step(command["chunks"])})
+                self._reply(command, {"results": shard.step(command["requests"])})
             shard.assist()
 
     def _listen(self) -> None:
-        """Reads, masks and pings do not wait for steps. A read does wait for earlier writes."""
-        patience = None  # The worker says nothing until every host has come.
-        while message := self._link.receive(patience):
-            patience = SILENCE_SECONDS if self._shard else SILENCE_WHILE_LOADING_SECONDS
+        """Receive the worker's messages, and queue steps and writes for the main thread.
+
+        Pings, grammar bitmasks and reads do not wait for steps, but a read does wait for earlier writes.
+        """
+        timeout = None  # The worker sends nothing until every host has connected.
+        while message := self._socket.receive(timeout):
+            timeout = SILENCE_SECONDS if self._shard else SILENCE_WHILE_LOADING_SECONDS
             if message["do"] == "ping":
                 report = {"usage": self._shard.usage(), "progress": kernel_progress()} if self._shard else {}
                 self._reply(message, report)
@@ -86,12 +99,12 @@ class Rank:
                 _exit(message["reason"])
             elif message["do"].startswith("read"):
                 self._reader.submit(_or_exit, self._read, message, self._last_write)
-            elif message["do"] == "masks":
-                self._masks.pop(message["number"]).set_result(message["rows"])
+            elif message["do"] == "grammar_bitmask":
+                self._bitmasks.pop(message["number"]).set_result(message["rows"])
             else:
-                for chunk in message.get("chunks", ()):
-                    if chunk["masks"]:
-                        chunk["masks"] = self._masks[next(self._mask_numbers)] = Future()
+                for scheduled in message.get("requests", ()):
+                    if scheduled["grammar_bitmask"]:
+                        scheduled["grammar_bitmask"] = self._bitmasks[next(self._bitmask_numbers)] = Future()
                 if message["do"] in WRITES:
                     self._last_write = message["done"] = threading.Event()
                 self._commands.put(message)
@@ -104,7 +117,9 @@ class Rank:
 
     def _reply(self, command: Message, reply: Message) -> None:
         if "id" in command:
-            self._link.send(reply | {"id": command["id"], "waited": self._shard.waited if self._shard else 0})
+            self._socket.send(
+                reply | {"id": command["id"], "waited": self._shard.waited if self._shard else 0}
+            )
 
 
 def _exit(reason: str | None) -> NoReturn:
@@ -114,17 +129,18 @@ def _exit(reason: str | None) -> NoReturn:
 
 
 def _or_exit(function: Callable[..., None], *arguments: object) -> None:
+    """Call `function`, and exit the process if it raises."""
     try:
         function(*arguments)
-    except LinkError:
-        _exit(None)  # The worker has gone, and says why itself.
+    except RankSocketError:
+        _exit(None)  # The worker has closed the connection, and logs the reason itself.
     except BaseException:
         log.exception("The rank failed.")
         _exit(None)
 
 
-def _connect(settings: Settings, port: int, token: str) -> Link:
-    """Hosts may start in any order."""
+def _connect(settings: Settings, port: int, token: str) -> RankSocket:
+    """Connect to the worker, retrying until it listens, because hosts may start in any order."""
     said = False
     while True:
         try:
@@ -136,8 +152,8 @@ def _connect(settings: Settings, port: int, token: str) -> Link:
             time.sleep(0.5)
             continue
         try:
-            return Link(connected, token, is_worker=False)
-        except LinkError:
+            return RankSocket(connected, token, is_worker=False)
+        except RankSocketError:
             _exit(f"{settings.master_addr}:{port} refused this rank. Give every host the same --mesh-token.")
 
 
@@ -153,14 +169,16 @@ def main() -> None:
     configure_logging(f"rank {rank}", settings.log_format)
     if rank != Grid.of(settings).ranks_on(settings.node_rank).start:
         logging.getLogger("daybreak_engine").setLevel(logging.WARNING)
-    link = _connect(settings, port, token)
+    connection = _connect(settings, port, token)
     try:
-        Rank(link).serve(settings, rank)
+        Rank(connection).serve(settings, rank)
     except SetupError as error:
-        link.send({"failure": str(error)})
+        connection.send({"failure": str(error)})
         _exit(str(error) if settings.node_rank else None)
     except RuntimeError:
-        time.sleep(2)  # If a peer's death broke a collective, the worker ends this process meanwhile.
+        # If another rank's death broke a collective, the worker kills this process meanwhile, which spares
+        # the log a misleading traceback.
+        time.sleep(2)
         raise
 
 

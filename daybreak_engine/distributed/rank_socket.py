@@ -1,4 +1,7 @@
-"""The connection between a worker and one of its ranks. A message is JSON that may hold arrays."""
+"""Implements the connection between a worker and one of its ranks, and its handshake.
+
+A message is a line of JSON, followed by the raw bytes of any numpy arrays in it.
+"""
 
 import hashlib
 import json
@@ -14,13 +17,13 @@ import numpy as np
 from daybreak_core.settings import Settings
 
 Message = dict[str, Any]
-LinkError = (OSError, EOFError, AuthenticationError)
+RankSocketError = (OSError, EOFError, AuthenticationError)
 
 # Raise it when a rank of an older version would misread a message or a collective.
 VERSION = 5
 PING_SECONDS = 1.0
-SILENCE_SECONDS = 10.0  # After this, the other side counts as frozen or cut off.
-SILENCE_WHILE_LOADING_SECONDS = 120.0  # A library that starts may hold a rank's interpreter.
+SILENCE_SECONDS = 10.0  # After this long without a message, the other side counts as frozen or cut off.
+SILENCE_WHILE_LOADING_SECONDS = 120.0  # Importing or initializing a library may hold a rank's GIL for long.
 
 # The settings that shape a step or a collective, on which all hosts of a worker must agree.
 # Weights and quantization are compared separately, by fingerprint.
@@ -41,8 +44,11 @@ _SHARED_SETTINGS = (
 )
 
 
-class Link:
-    """Any thread may send, and one may receive. Only bytes are exchanged, never pickles."""
+class RankSocket:
+    """Sends and receives messages on a TCP connection, after both ends have proved that they know `token`.
+
+    Any thread may send, and one may receive. Nothing is ever pickled.
+    """
 
     def __init__(self, connected: socket.socket, token: str, *, is_worker: bool) -> None:
         connected.settimeout(None)
@@ -68,24 +74,25 @@ class Link:
             self._connection.send_bytes(data)
 
     def receive(self, seconds: float | None = None) -> Message | None:
-        """None if nothing comes in time."""
+        """Return the next message, or None if none arrives within `seconds`."""
         return decode(self._connection.recv_bytes()) if self._connection.poll(seconds) else None
 
-    def has_news(self) -> bool:
-        """Whether a message has come, or the other side has gone."""
+    def is_readable(self) -> bool:
+        """Return whether a message has arrived or the other side has disconnected, without blocking."""
         return self._connection.poll()
 
     def close(self) -> None:
-        """Wakes the threads that are sending or receiving."""
+        """Shut the connection down, which wakes any threads that are sending or receiving."""
         try:
             self._socket.shutdown(socket.SHUT_RDWR)
         except OSError:
-            return  # The other side was first.
+            return  # The other side has already closed it.
 
 
 def encode(message: Message) -> bytes:
+    """Serialize a message as JSON, followed by its arrays, each aligned to 8 bytes."""
     arrays: list[bytes] = []
-    offsets: dict[int, int] = {}  # By identity, so an array that many chunks share is sent once.
+    offsets: dict[int, int] = {}  # Keyed by identity, so an array that many requests share is sent once.
 
     def set_aside(array: np.ndarray[Any, Any]) -> Message:
         if id(array) not in offsets:
@@ -98,6 +105,7 @@ def encode(message: Message) -> bytes:
 
 
 def decode(data: bytes) -> Message:
+    """Parse what `encode` made. The arrays are read-only views of `data`."""
     start = data.index(b"\n") + 1
 
     def fetch(value: Message) -> Any:
@@ -110,12 +118,14 @@ def decode(data: bytes) -> Message:
     return message
 
 
-def terms_of(settings: Settings) -> Message:
+def handshake_settings(settings: Settings) -> Message:
+    """Return the protocol version and flags on which all hosts must agree, keyed by their names in errors."""
     flags = {"--" + name.replace("_", "-"): getattr(settings, name) for name in _SHARED_SETTINGS}
     return {"the protocol version": VERSION} | flags
 
 
-def disagreement(own: Message, other: Message) -> str | None:
+def describe_mismatch(own: Message, other: Message) -> str | None:
+    """Describe the first difference between two hosts' `handshake_settings`, or return None if they agree."""
     for name, value in own.items():
         if other.get(name) != value:
             return f"{name} is {other.get(name)} there, and {value} on the first host"

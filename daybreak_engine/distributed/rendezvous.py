@@ -1,4 +1,4 @@
-"""From a rank's number to its torch.distributed groups and its place in the model."""
+"""Joins a rank to torch.distributed, and builds its process groups and its `Placement`."""
 
 import os
 import socket
@@ -16,19 +16,24 @@ from daybreak_core.errors import SetupError
 from daybreak_core.settings import Settings
 from daybreak_engine.distributed.collectives import Group, Stopwatch
 from daybreak_engine.distributed.expert_exchange import ExpertExchange
-from daybreak_engine.distributed.parallel_config import Grid, Seat
+from daybreak_engine.distributed.parallel_config import Grid, RankCoordinates
 from daybreak_engine.distributed.placement import Division, Placement
 
 LIBRARIES = {"cpu": "gloo", "cuda": "nccl", "npu": "hccl"}
-# The worker notices a dead or frozen rank. This is for a network that fails only the collectives.
-PATIENCE = timedelta(minutes=10)
-LOADING_PATIENCE = timedelta(days=7)
+# The worker notices a dead or frozen rank much sooner. This timeout is for a network fault that affects only
+# the collectives.
+COLLECTIVE_TIMEOUT = timedelta(minutes=10)
+LOADING_TIMEOUT = timedelta(days=7)
 
 NewGroup = Callable[[list[int]], dist.ProcessGroup | None]
 
 
 def claim_device(settings: Settings, ranks: range, rank: int) -> None:
-    """A host's ranks take its visible devices in order. A back end explains a missing package or device."""
+    """Select this rank's accelerator.
+
+    A host's `ranks` take its visible devices in order. If the device or its package is missing, do nothing:
+    opening the backend reports that.
+    """
     device = {"triton": "cuda", "ascend": "npu"}.get(settings.backend or "", settings.device)
     if device == "npu":
         try:
@@ -48,7 +53,10 @@ def claim_device(settings: Settings, ranks: range, rank: int) -> None:
 
 
 def use_interface_of(host: str) -> None:
-    """Left alone, the libraries go by the host's name, which often leads to another network or to none."""
+    """Make gloo, NCCL and HCCL use the network interface that has the address `host`.
+
+    By default they go by the host name, which often leads to another network or to none.
+    """
     for name, addresses in psutil.net_if_addrs().items():
         if any(address.address.partition("%")[0] == host for address in addresses):
             for library in LIBRARIES.values():
@@ -56,42 +64,64 @@ def use_interface_of(host: str) -> None:
 
 
 def open_store(host: str, port: int, size: int, listener: socket.socket | None) -> TCPStore:
-    """Rank 0 serves it on its `listener`. Torch's own would be open on every address."""
+    """Connect to the rendezvous store, or serve it on `listener` if this is rank 0.
+
+    A socket that torch opened by itself would listen on every address.
+    """
     descriptor = listener.detach() if listener else None
     return TCPStore(
-        host, port, size, listener is not None, PATIENCE, wait_for_workers=False, master_listen_fd=descriptor
+        host,
+        port,
+        size,
+        listener is not None,
+        COLLECTIVE_TIMEOUT,
+        wait_for_workers=False,
+        master_listen_fd=descriptor,
     )
 
 
-def join(grid: Grid, rank: int, store: TCPStore, device: torch.device) -> NewGroup:
+def join(config: Grid, rank: int, store: TCPStore, device: torch.device) -> NewGroup:
+    """Initialize the default process group, and return a function that creates subgroups."""
     dist.init_process_group(
-        LIBRARIES[device.type], store=store, rank=rank, world_size=grid.size, timeout=PATIENCE
+        LIBRARIES[device.type], store=store, rank=rank, world_size=config.size, timeout=COLLECTIVE_TIMEOUT
     )
-    return partial(dist.new_group, timeout=PATIENCE)
+    return partial(dist.new_group, timeout=COLLECTIVE_TIMEOUT)
 
 
-def await_loading(store: TCPStore, grid: Grid, rank: int) -> None:
-    """Another host may pack its weights for hours, which no collective would wait for."""
+def await_loading(store: TCPStore, config: Grid, rank: int) -> None:
+    """Wait until every rank has loaded its weights.
+
+    Another host may need hours to pack them, which would time out a collective.
+    """
     store.set(f"loaded/{rank}", "")
-    store.wait([f"loaded/{other}" for other in range(grid.size)], LOADING_PATIENCE)
+    store.wait([f"loaded/{other}" for other in range(config.size)], LOADING_TIMEOUT)
 
 
 def place(
-    grid: Grid, rank: int, new_group: NewGroup, device: torch.device, depth: int, waiting: Stopwatch
+    config: Grid, rank: int, new_group: NewGroup, device: torch.device, depth: int, waiting: Stopwatch
 ) -> Placement:
-    def group(alike: Callable[[Seat], Hashable]) -> Group:
-        """Every rank must make every group, in the same order."""
+    """Create a rank's process groups, and return its placement in a model of `depth` layers."""
+
+    def group(key: Callable[[RankCoordinates], Hashable]) -> Group:
+        """Create a group for each value of `key`, and return this rank's.
+
+        Every rank must create every group, in the same order.
+        """
         own = Group()
-        for ranks in grid.groups(alike):
+        for ranks in config.groups(key):
             handle = new_group(ranks) if len(ranks) > 1 else None
             if rank in ranks:
                 own = Group(len(ranks), ranks.index(rank), handle, waiting)
         return own
 
-    tensor = group(lambda seat: (seat.replica, seat.stage))
-    context = group(lambda seat: (seat.replica, seat.stage, seat.tensor // grid.context))
-    stages = group(lambda seat: (seat.replica, seat.tensor))
-    replicas = group(lambda seat: (seat.stage, seat.tensor)) if grid.exchanges else Group()
-    layers = Division(depth, "layers", units=(1,)).shares(grid.stages)[stages.index]
-    exchange = ExpertExchange(replicas, device) if grid.exchanges else None
-    return Placement(tensor, context, stages, layers, grid.spreads_experts, replicas, exchange)
+    tensor = group(lambda coordinates: (coordinates.replica, coordinates.stage))
+    context = group(
+        lambda coordinates: (coordinates.replica, coordinates.stage, coordinates.tensor // config.context)
+    )
+    stages = group(lambda coordinates: (coordinates.replica, coordinates.tensor))
+    replicas = (
+        group(lambda coordinates: (coordinates.stage, coordinates.tensor)) if config.exchanges else Group()
+    )
+    layers = Division(depth, "layers", units=(1,)).shares(config.stages)[stages.index]
+    exchange = ExpertExchange(replicas, device) if config.exchanges else None
+    return Placement(tensor, context, stages, layers, config.spreads_experts, replicas, exchange)

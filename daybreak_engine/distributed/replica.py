@@ -1,4 +1,4 @@
-"""The ranks that hold one copy of the state, as one `daybreak_engine.scheduler.step.Runner`."""
+"""Presents the ranks of one data-parallel replica to the engine as a single `Runner`."""
 
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
@@ -9,33 +9,37 @@ import numpy as np
 
 from daybreak_core.settings import Settings
 from daybreak_engine.distributed import step_messages as steps
-from daybreak_engine.distributed.lockstep import Rounds
+from daybreak_engine.distributed.lockstep import Lockstep
 from daybreak_engine.distributed.rank_socket import Message, encode
 from daybreak_engine.distributed.world import World
-from daybreak_engine.scheduler.step import Chunk, ChunkResult, Masks, RunnerLost, Usage
+from daybreak_engine.scheduler.step import Chunk, GrammarBitmask, RunnerLost, RunnerOutput, RunnerUsage
 from kvstore.keys import BLOCK_TOKENS
 
 
 class ReplicaRunner:
-    """Each rank obeys in order, so writes need no answer, and a freed page may be reused at once."""
+    """Implements `Runner` in the worker process, by forwarding each call to the ranks of one replica.
 
-    def __init__(self, world: World, replica: int, rounds: Rounds | None) -> None:
-        self.world, self._replica, self._rounds, grid = world, replica, rounds, world.grid
-        self._ranks = grid.groups(lambda seat: seat.replica)[replica]
-        self._sampler = self._ranks[-grid.tensor]
-        self._mask_numbers = count()
-        facts = [world.facts[rank] for rank in self._ranks]
-        first = facts[0]
+    A block is assembled from the ranks' shards when read, and split among them when written. Each rank
+    executes commands in order, so a write needs no answer, and a freed page may be reused at once.
+    """
+
+    def __init__(self, world: World, replica: int, lockstep: Lockstep | None) -> None:
+        self.world, self._replica, self._lockstep, config = world, replica, lockstep, world.config
+        self._ranks = config.groups(lambda coordinates: coordinates.replica)[replica]
+        self._sampler = self._ranks[-config.tensor]
+        self._bitmask_numbers = count()
+        info = [world.info[rank] for rank in self._ranks]
+        first = info[0]
         self.fingerprint = bytes.fromhex(first["fingerprint"])
         self.device: str = first["device"].partition(":")[0]
         self.backend: str = first["backend"]
-        self.fallbacks: Sequence[str] = list(dict.fromkeys(name for f in facts for name in f["fallbacks"]))
+        self.fallbacks: Sequence[str] = list(dict.fromkeys(name for f in info for name in f["fallbacks"]))
         self.page_tokens: int = first["page_tokens"]
-        self.num_pages: int = min(f["num_pages"] for f in facts)
-        self.num_slots: int = min((f["num_slots"] for f in facts if f["slot_spans"]), default=0)
+        self.num_pages: int = min(f["num_pages"] for f in info)
+        self.num_slots: int = min((f["num_slots"] for f in info if f["slot_spans"]), default=0)
         self.block_bytes: int = BLOCK_TOKENS * first["token_bytes"]
         self.snapshot_bytes: int = first["slot_bytes"]
-        self.ranks, self.depth = len(self._ranks), grid.stages
+        self.ranks, self.depth = len(self._ranks), config.stages
 
     @property
     def communication_seconds(self) -> float:
@@ -43,63 +47,85 @@ class ReplicaRunner:
 
     def progress(self) -> int:
         """Return a number that grows while any rank that this replica's step may wait for computes."""
-        ranks = range(self.world.grid.size) if self._rounds else self._ranks
+        ranks = range(self.world.config.size) if self._lockstep else self._ranks
         return sum(self.world.progress[rank] for rank in ranks)
 
-    def usage(self) -> Usage:
+    def usage(self) -> RunnerUsage:
         ranks = [self.world.usage[rank] for rank in self._ranks]
         stages = [usage for usage in ranks if len(usage.layers)] or ranks[:1]
-        return Usage(
+        return RunnerUsage(
             max(usage.memory_bytes for usage in ranks),
             max(usage.device_bytes or 0 for usage in ranks) or None,
             np.concatenate([stage.layers for stage in stages]),
             np.concatenate([stage.expert_tokens for stage in stages]),
         )
 
-    def start(self, chunks: Sequence[Chunk]) -> Callable[[], list[ChunkResult]]:
-        pieces = [steps.cut(chunk, self.depth) for chunk in chunks]
-        futures = []
-        for turn in range(max(map(len, pieces))):
-            send = partial(self._send_step, [each[turn] for each in pieces if turn < len(each)])
-            futures.append(self._rounds.enter(self._replica, send) if self._rounds else send())
+    def start(self, scheduled_requests: Sequence[Chunk]) -> Callable[[], list[RunnerOutput]]:
+        """Send a step to the ranks, and return a function that waits for its outputs.
 
-        def results() -> list[ChunkResult]:
+        In a pipeline, long prefill chunks are split into microbatches, so that the stages overlap.
+        """
+        microbatches = [
+            steps.split_into_microbatches(scheduled, self.depth) for scheduled in scheduled_requests
+        ]
+        futures = []
+        for turn in range(max(map(len, microbatches))):
+            send = partial(self._send_step, [each[turn] for each in microbatches if turn < len(each)])
+            futures.append(self._lockstep.enter(self._replica, send) if self._lockstep else send())
+
+        def results() -> list[RunnerOutput]:
             turns = [map(steps.read_result, future.result()["results"]) for future in futures]
-            return [steps.joined([next(turn) for turn in turns[: len(each)]]) for each in pieces]
+            return [
+                steps.merge_microbatches([next(turn) for turn in turns[: len(each)]]) for each in microbatches
+            ]
 
         return results
 
-    def _send_step(self, chunks: Sequence[Chunk]) -> Future[Message]:
+    def _send_step(self, scheduled_requests: Sequence[Chunk]) -> Future[Message]:
+        """Send one microbatch to every rank, and return the future of the sampling rank's reply.
+
+        Only the first pipeline stage gets image embeddings, and only the sampling rank gets what sampling
+        needs.
+        """
+
         def message(embeds: bool, samples: bool) -> Message:
             return {
                 "do": "step",
-                "chunks": [steps.write_chunk(c, embeds=embeds, samples=samples) for c in chunks],
+                "requests": [
+                    steps.write_scheduled_request(c, embeds=embeds, samples=samples)
+                    for c in scheduled_requests
+                ],
             }
 
-        tensor = self.world.grid.tensor
+        tensor = self.world.config.tensor
         for embeds, ranks in ((True, self._ranks[:tensor]), (False, self._ranks[tensor:])):
             if others := [rank for rank in ranks if rank != self._sampler]:
                 data = encode(message(embeds, False))
                 for rank in others:
                     self.world.tell(rank, data)
         results = self.world.ask(self._sampler, message(self.depth == 1, True))
-        for chunk in chunks:
-            if chunk.masks:
-                chunk.masks.add_done_callback(partial(self._send_masks, next(self._mask_numbers)))
+        for scheduled in scheduled_requests:
+            if scheduled.grammar_bitmask:
+                scheduled.grammar_bitmask.add_done_callback(
+                    partial(self._send_bitmask, next(self._bitmask_numbers))
+                )
         return results
 
-    def _send_masks(self, number: int, masks: Future[Masks]) -> None:
-        """The rank numbers its chunks with masks in the same order. It must not be left waiting."""
-        rows = np.empty((0, 0), np.uint8) if masks.exception() else masks.result()
-        self.world.tell(self._sampler, {"do": "masks", "number": number, "rows": rows})
+    def _send_bitmask(self, number: int, grammar_bitmask: Future[GrammarBitmask]) -> None:
+        """Send a finished grammar bitmask to the sampling rank, which numbers bitmasks in the same order.
+
+        If computing it failed, send no rows, so that the rank does not wait for ever.
+        """
+        rows = np.empty((0, 0), np.uint8) if grammar_bitmask.exception() else grammar_bitmask.result()
+        self.world.tell(self._sampler, {"do": "grammar_bitmask", "number": number, "rows": rows})
 
     def read_block(self, page: int, block: int, tokens: int) -> bytes:
-        ranks, block = self._holders(block)
+        ranks, block = self._ranks_holding(block)
         size = self.block_bytes // BLOCK_TOKENS
         return self._read(ranks, "block", [page, block, tokens], size, tokens)
 
     def write_block(self, page: int, block: int, data: bytes | memoryview) -> None:
-        ranks, block = self._holders(block)
+        ranks, block = self._ranks_holding(block)
         self._write(ranks, "block", [page, block], data, len(data) * BLOCK_TOKENS // self.block_bytes)
 
     def read_slot(self, slot: int) -> bytes:
@@ -116,20 +142,23 @@ class ReplicaRunner:
 
     def _tell_slots(self, method: str, *arguments: int) -> None:
         for rank in self._ranks:
-            if self.world.facts[rank]["slot_spans"]:
+            if self.world.info[rank]["slot_spans"]:
                 self.world.tell(rank, {"do": method, "arguments": arguments})
 
-    def _holders(self, block: int) -> tuple[list[int], int]:
-        """The ranks that hold one block of a page, and its number in their own page."""
-        width = self.world.grid.context
+    def _ranks_holding(self, block: int) -> tuple[list[int], int]:
+        """Return the ranks that hold a page's `block`-th block, and its index in their part of the page."""
+        width = self.world.config.context
         turn, block = divmod(block, self.page_tokens // width // BLOCK_TOKENS)
         return self._ranks[turn::width], block
 
     def _read(self, ranks: list[int], kind: str, arguments: list[int], size: int, scale: int) -> bytes:
-        """What several ranks hold is read from the first."""
+        """Assemble a stored block or slot of `size * scale` bytes from the ranks' shards.
+
+        A part that is replicated on several ranks is read from the first.
+        """
         stored, asked, covered = bytearray(size * scale), [], set[int]()
         for rank in ranks:
-            spans = self.world.facts[rank][f"{kind}_spans"]
+            spans = self.world.info[rank][f"{kind}_spans"]
             if starts := {start for start, _ in spans} - covered:
                 covered |= starts
                 asked.append((spans, self.world.ask(rank, {"do": f"read_{kind}", "arguments": arguments})))
@@ -143,14 +172,22 @@ class ReplicaRunner:
     def _write(
         self, ranks: list[int], kind: str, arguments: list[int], data: bytes | memoryview, scale: int
     ) -> None:
+        """Send each rank its shard of a stored block or slot.
+
+        `scale` is the block's tokens, or 1 for a slot.
+        """
         stored = np.frombuffer(data, np.uint8)
         for rank in ranks:
-            if spans := self.world.facts[rank][f"{kind}_spans"]:
+            if spans := self.world.info[rank][f"{kind}_spans"]:
                 own = np.concatenate([stored[start * scale : stop * scale] for start, stop in spans])
                 self.world.tell(rank, {"do": f"write_{kind}", "arguments": [*arguments, own]})
 
 
 def start_replicas(settings: Settings, on_lost: Callable[[RunnerLost], object]) -> list[ReplicaRunner]:
+    """Start all of a worker's ranks, wait until they have loaded, and return a runner for each replica.
+
+    `on_lost` is called from another thread if a rank later dies.
+    """
     world = World(settings, on_lost)
-    rounds = Rounds(world) if world.grid.exchanges else None
-    return [ReplicaRunner(world, replica, rounds) for replica in range(world.grid.replicas)]
+    lockstep = Lockstep(world) if world.config.exchanges else None
+    return [ReplicaRunner(world, replica, lockstep) for replica in range(world.config.replicas)]

@@ -1,4 +1,4 @@
-"""A rank's share of the model and its state."""
+"""Loads and runs one rank's shard of the model, inside the rank's process."""
 
 import logging
 import socket
@@ -15,10 +15,10 @@ from daybreak_engine.distributed.parallel_config import Grid
 from daybreak_engine.distributed.placement import Placement
 from daybreak_engine.distributed.rank_socket import Message
 from daybreak_engine.distributed.size_checks import check_widths
-from daybreak_engine.distributed.step_messages import read_chunk, write_result
+from daybreak_engine.distributed.step_messages import read_scheduled_request, write_result
 from daybreak_engine.kv_cache.pools import slot_bytes, token_bytes
 from daybreak_engine.runner.model_runner import ModelRunner
-from daybreak_engine.scheduler.step import Usage
+from daybreak_engine.scheduler.step import RunnerUsage
 from daybreak_engine.weights.loader import load_model
 from daybreak_engine.weights.parameters import Scope
 
@@ -26,44 +26,56 @@ log = logging.getLogger(__name__)
 
 
 class Shard:
+    """Holds one rank's model runner, with its shard of the weights and of the KV cache.
+
+    Construction joins the other ranks, and blocks until all have loaded their weights.
+    """
+
     def __init__(
         self, settings: Settings, rank: int, host: str, store_port: int, listener: socket.socket | None
     ) -> None:
-        grid, self._waiting = Grid.of(settings), Stopwatch()
+        config, self._waiting = Grid.of(settings), Stopwatch()
 
         def place(whole: Scope, depth: int) -> Placement:
-            check_widths(grid, whole.divisions, depth)
+            check_widths(config, whole.divisions, depth)
             rendezvous.use_interface_of(host)
-            if grid.nodes > 1:
+            if config.nodes > 1:
                 log.info(
                     "Meeting the other ranks at %s:%d, and then on other free ports",
                     settings.master_addr,
                     store_port,
                 )
-            store = self._store = rendezvous.open_store(settings.master_addr, store_port, grid.size, listener)
-            new_group = rendezvous.join(grid, rank, store, whole.ops.device)
-            return rendezvous.place(grid, rank, new_group, whole.ops.device, depth, self._waiting)
+            store = self._store = rendezvous.open_store(
+                settings.master_addr, store_port, config.size, listener
+            )
+            new_group = rendezvous.join(config, rank, store, whole.ops.device)
+            return rendezvous.place(config, rank, new_group, whole.ops.device, depth, self._waiting)
 
-        rendezvous.claim_device(settings, grid.ranks_on(settings.node_rank), rank)
+        rendezvous.claim_device(settings, config.ranks_on(settings.node_rank), rank)
         self._model = open_model(settings)
         self._loaded = load_model(settings, self._model, "text", place)
-        rendezvous.await_loading(self._store, grid, rank)
-        # How many rows an exchange brings is known only when it runs.
-        eager = settings.enforce_eager or grid.exchanges
+        rendezvous.await_loading(self._store, config, rank)
+        # An expert exchange learns its token counts only as it runs, so its steps cannot be captured.
+        eager = settings.enforce_eager or config.exchanges
         self.runner = ModelRunner(self._loaded, replace(settings, enforce_eager=eager), self._model)
 
     @property
     def waited(self) -> float:
+        """The total seconds that this rank has waited in collectives."""
         return self._waiting.seconds
 
     def usage(self) -> Message:
-        """The tensor ranks of a stage route alike, so the first speaks for them."""
+        """Return this rank's `RunnerUsage` as a message.
+
+        The tensor-parallel ranks of a stage route tokens alike, so only the first reports expert counts.
+        """
         usage = self.runner.usage()
         if self._loaded.placement.tensor.index:
-            usage = Usage(usage.memory_bytes, usage.device_bytes)
+            usage = RunnerUsage(usage.memory_bytes, usage.device_bytes)
         return vars(usage)
 
-    def facts(self) -> Message:
+    def info(self) -> Message:
+        """Return this rank's device, fingerprint, and KV cache sizes and layout, for the worker."""
         runner, state = self.runner, self._loaded.state
         whole = self._loaded.numerics.stored(self._model.architecture.state)
         names = ("device", "backend", "fallbacks", "page_tokens", "num_pages", "num_slots")
@@ -76,16 +88,23 @@ class Shard:
         }
 
     def step(self, messages: list[Message]) -> list[Message]:
-        chunks = list(map(read_chunk, messages))
+        """Run a step from its encoded requests.
+
+        Return the encoded outputs on the sampling rank, and none on others.
+        """
+        scheduled_requests = list(map(read_scheduled_request, messages))
         if self._loaded.placement.samples:
-            return list(map(write_result, self.runner.run(chunks)))
-        for _ in self.runner.logits(chunks):  # The sampler needs this rank's share of each row.
+            return list(map(write_result, self.runner.run(scheduled_requests)))
+        # Computing logits is a collective, so this rank must take part.
+        for _ in self.runner.logits(scheduled_requests):
             pass
         return []
 
     def assist(self) -> None:
+        """Compute this rank's experts for other replicas until their steps end, if replicas share experts."""
         if exchange := self._loaded.placement.exchange:
             exchange.assist()
 
     def read(self, method: str, arguments: list[int]) -> NDArray[np.uint8]:
+        """Call the runner's `read_block` or `read_slot`, and return the bytes as an array."""
         return np.frombuffer(getattr(self.runner, method)(*arguments), np.uint8)

@@ -1,4 +1,4 @@
-"""Refusing widths that do not divide a model."""
+"""Rejects parallel sizes that cannot shard a model, and tells the user which sizes can."""
 
 from collections.abc import Collection
 from dataclasses import replace
@@ -7,44 +7,46 @@ from daybreak_core.errors import SetupError
 from daybreak_engine.distributed.parallel_config import Grid
 from daybreak_engine.distributed.placement import Division
 
-WIDEST = 256
+MAX_PARALLEL_SIZE = 256
 
 
-def check_widths(grid: Grid, divisions: Collection[Division], layers: int) -> None:
-    if grid.stages > layers:
+def check_widths(config: Grid, divisions: Collection[Division], layers: int) -> None:
+    """Raise SetupError unless the parallel sizes can shard a model's dimensions and its layers."""
+    if config.stages > layers:
         raise SetupError(
-            f"--pipeline-parallel-size is {grid.stages}, but the model has {layers} layers. "
+            f"--pipeline-parallel-size is {config.stages}, but the model has {layers} layers. "
             f"The widths that work are 1 to {layers}."
         )
-    if grid.spreads_experts and not any(division.among == "experts" for division in divisions):
+    if config.spreads_experts and not any(division.among == "experts" for division in divisions):
         raise SetupError(
             "--enable-expert-parallel is for models with experts, and this has none. Leave it out."
         )
-    if (misfit := _misfit(grid, divisions)) is None:
+    if (unshardable := _first_unshardable(config, divisions)) is None:
         return
-    if _misfit(replace(grid, replicas=1), divisions) is None:
-        flag = f"--data-parallel-size {grid.replicas}"
-        candidates = {size: replace(grid, replicas=size) for size in range(1, WIDEST + 1)}
+    if _first_unshardable(replace(config, replicas=1), divisions) is None:
+        flag = f"--data-parallel-size {config.replicas}"
+        candidates = {size: replace(config, replicas=size) for size in range(1, MAX_PARALLEL_SIZE + 1)}
     else:
-        flag = f"--tensor-parallel-size {grid.tensor}"
-        candidates = {size: replace(grid, tensor=size) for size in range(1, WIDEST + 1)}
-    widths = [
+        flag = f"--tensor-parallel-size {config.tensor}"
+        candidates = {size: replace(config, tensor=size) for size in range(1, MAX_PARALLEL_SIZE + 1)}
+    sizes = [
         str(size)
         for size, other in candidates.items()
-        if other.tensor % grid.context == 0 and _misfit(other, divisions) is None
+        if other.tensor % config.context == 0 and _first_unshardable(other, divisions) is None
     ]
     remedy = "No width works with the other parallel flags; lower those."
-    if widths:
-        runs_on = len(widths) > 8 and widths[-1] == str(len(widths))
-        remedy = f"The widths that work are {f'1 to {widths[-1]}' if runs_on else ', '.join(widths)}."
-    raise SetupError(f"{flag} cannot share out the model's {misfit.count} {misfit.what}. {remedy}")
+    if sizes:
+        runs_on = len(sizes) > 8 and sizes[-1] == str(len(sizes))
+        remedy = f"The widths that work are {f'1 to {sizes[-1]}' if runs_on else ', '.join(sizes)}."
+    raise SetupError(f"{flag} cannot share out the model's {unshardable.count} {unshardable.what}. {remedy}")
 
 
-def _misfit(grid: Grid, divisions: Collection[Division]) -> Division | None:
+def _first_unshardable(config: Grid, divisions: Collection[Division]) -> Division | None:
+    """Return the first dimension that the parallel sizes cannot shard, or None if they can shard all."""
     ranks = {
-        "tensor": grid.tensor,
-        "kv": grid.tensor // grid.context,
-        "experts": grid.tensor * grid.replicas if grid.spreads_experts else 1,
-        "expert slices": 1 if grid.spreads_experts else grid.tensor,
+        "tensor": config.tensor,
+        "kv": config.tensor // config.context,
+        "experts": config.tensor * config.replicas if config.spreads_experts else 1,
+        "expert slices": 1 if config.spreads_experts else config.tensor,
     }
     return next((division for division in divisions if not division.allows(ranks[division.among])), None)

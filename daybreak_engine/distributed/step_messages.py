@@ -1,4 +1,4 @@
-"""A step's chunks and results, as they travel between a worker and its ranks."""
+"""Encodes a step's scheduled requests and outputs as messages between a worker and its ranks."""
 
 from collections.abc import Sequence
 from dataclasses import astuple, replace
@@ -9,52 +9,69 @@ import numpy as np
 from daybreak_core.architectures.mrope import ImageGrid
 from daybreak_core.sampling_params import LogitBias, SamplingParams
 from daybreak_engine.distributed.rank_socket import Message
-from daybreak_engine.scheduler.step import Chunk, ChunkResult, ImageEmbeddings, Logprobs
+from daybreak_engine.scheduler.step import Chunk, ImageEmbeddings, Logprobs, RunnerOutput
 
-SHORTEST_PIECE = 64
-
-
-def cut(chunk: Chunk, stages: int) -> list[Chunk]:
-    """A long chunk in pieces that follow each other down a pipeline."""
-    rows = chunk.end - chunk.start
-    count = max(1, min(stages, rows // SHORTEST_PIECE))
-    bounds = [chunk.start + rows * piece // count for piece in range(count + 1)]
-    *earlier, last = (replace(chunk, start=start, end=end) for start, end in pairwise(bounds))
-    return [*(replace(piece, sample=False, masks=None) for piece in earlier), last]
+MIN_MICROBATCH_TOKENS = 64
 
 
-def joined(pieces: Sequence[ChunkResult]) -> ChunkResult:
-    return replace(pieces[-1], prompt_logprobs=[entry for piece in pieces for entry in piece.prompt_logprobs])
+def split_into_microbatches(scheduled: Chunk, stages: int) -> list[Chunk]:
+    """Split a long prefill chunk into at most `stages` parts, which follow each other down the pipeline.
+
+    Only the last part samples.
+    """
+    rows = scheduled.end - scheduled.start
+    count = max(1, min(stages, rows // MIN_MICROBATCH_TOKENS))
+    bounds = [scheduled.start + rows * microbatch // count for microbatch in range(count + 1)]
+    *earlier, last = (replace(scheduled, start=start, end=end) for start, end in pairwise(bounds))
+    return [*(replace(microbatch, sample=False, grammar_bitmask=None) for microbatch in earlier), last]
 
 
-def write_chunk(chunk: Chunk, *, embeds: bool, samples: bool) -> Message:
-    """Only what the rank will read, so that a step's message does not grow with the context."""
-    params, first = chunk.sampling, chunk.start
-    if samples and chunk.sample and (params.presence_penalty or params.frequency_penalty):
-        first = min(first, chunk.prompt_length)
-    if samples and chunk.sample and params.repetition_penalty != 1:
+def merge_microbatches(microbatches: Sequence[RunnerOutput]) -> RunnerOutput:
+    """Merge the outputs of one request's microbatches into the output of its whole chunk."""
+    return replace(
+        microbatches[-1],
+        prompt_logprobs=[entry for microbatch in microbatches for entry in microbatch.prompt_logprobs],
+    )
+
+
+def write_scheduled_request(scheduled: Chunk, *, embeds: bool, samples: bool) -> Message:
+    """Encode a scheduled request for one rank, leaving out the tokens and settings that it will not read.
+
+    `embeds` says that the rank is in the first pipeline stage, and `samples` that it is the sampling rank.
+    """
+    params, first = scheduled.sampling, scheduled.start
+    if samples and scheduled.sample and (params.presence_penalty or params.frequency_penalty):
+        first = min(first, scheduled.prompt_length)
+    if samples and scheduled.sample and params.repetition_penalty != 1:
         first = 0
     images = []
-    for image in chunk.images:  # Every stage learns of them, so that all record the same steps.
-        inside = slice(*np.searchsorted(image.positions, [chunk.start, chunk.end]))
+    for image in scheduled.images:  # Every stage is told of the images, so that all capture the same steps.
+        inside = slice(*np.searchsorted(image.positions, [scheduled.start, scheduled.end]))
         images.append([image.positions[inside], image.rows[inside, : None if embeds else 0]])
-    # Only a rank that samples reads these. It masks stop tokens only until the reply has `min_tokens`.
-    bias = LogitBias.of(params.logit_bias) if samples and chunk.sample and params.logit_bias else None
-    masks_stops = samples and chunk.sample and chunk.start - chunk.prompt_length < params.min_tokens
+    # Only the sampling rank reads these. It bans stop tokens only until the output has `min_tokens`.
+    bias = LogitBias.of(params.logit_bias) if samples and scheduled.sample and params.logit_bias else None
+    bans_stop_tokens = (
+        samples and scheduled.sample and scheduled.start - scheduled.prompt_length < params.min_tokens
+    )
     sampling = {
         "logit_bias": bias and [bias.token_ids, bias.biases],
-        "stop_token_ids": list(params.stop_token_ids) if masks_stops else [],
+        "stop_token_ids": list(params.stop_token_ids) if bans_stop_tokens else [],
     }
-    return vars(chunk) | {
-        "tokens": [first, chunk.tokens[first : chunk.end + 1]],
+    return vars(scheduled) | {
+        "tokens": [first, scheduled.tokens[first : scheduled.end + 1]],
         "sampling": vars(params) | sampling,
         "images": images,
-        "masks": samples and chunk.masks is not None,  # They follow in a message of their own.
+        "grammar_bitmask": samples
+        and scheduled.grammar_bitmask is not None,  # The bitmask follows in a message of its own.
     }
 
 
-def read_chunk(message: Message) -> Chunk:
-    """The rank has put a future in the place of masks that are to come."""
+def read_scheduled_request(message: Message) -> Chunk:
+    """Decode what `write_scheduled_request` made.
+
+    Tokens that were left out read as 0. If a grammar bitmask is to follow, the rank's listener has already
+    put its future in the message.
+    """
     (first, known), params = message["tokens"], message["sampling"]
     tokens = np.zeros(first + len(known), np.int32)
     tokens[first:] = known
@@ -64,12 +81,12 @@ def read_chunk(message: Message) -> Chunk:
     }
     images = [ImageEmbeddings(*image) for image in message["images"]]
     message |= {"tokens": tokens, "sampling": SamplingParams(**params), "images": images}
-    message["grids"] = [ImageGrid(*grid) for grid in message["grids"]]
-    message["masks"] = message["masks"] or None
+    message["grids"] = [ImageGrid(*config) for config in message["grids"]]
+    message["grammar_bitmask"] = message["grammar_bitmask"] or None
     return Chunk(**message)
 
 
-def write_result(result: ChunkResult) -> Message:
+def write_result(result: RunnerOutput) -> Message:
     return {
         "tokens": list(result.tokens),
         "logprobs": list(map(astuple, result.logprobs)),
@@ -77,9 +94,9 @@ def write_result(result: ChunkResult) -> Message:
     }
 
 
-def read_result(message: Message) -> ChunkResult:
+def read_result(message: Message) -> RunnerOutput:
     logprobs = (
         [Logprobs(token, value, tuple(ids), tuple(values)) for token, value, ids, values in message[name]]
         for name in ("logprobs", "prompt_logprobs")
     )
-    return ChunkResult(message["tokens"], *logprobs)
+    return RunnerOutput(message["tokens"], *logprobs)

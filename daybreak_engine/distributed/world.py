@@ -1,4 +1,4 @@
-"""A worker's hold on all its ranks: starting them, talking to them, and noticing when one is lost."""
+"""Manages a worker's ranks from the worker process: starts them, commands them, and detects losses."""
 
 import contextlib
 import ipaddress
@@ -20,56 +20,71 @@ from daybreak_engine.distributed.rank_socket import (
     PING_SECONDS,
     SILENCE_SECONDS,
     SILENCE_WHILE_LOADING_SECONDS,
-    Link,
-    LinkError,
     Message,
-    disagreement,
-    terms_of,
+    RankSocket,
+    RankSocketError,
+    describe_mismatch,
+    handshake_settings,
 )
-from daybreak_engine.scheduler.step import RunnerLost, Usage
+from daybreak_engine.scheduler.step import RunnerLost, RunnerUsage
 
 log = logging.getLogger(__name__)
 
 
 class World:
+    """Holds the connections to all of a worker's ranks, on every host.
+
+    Construction blocks until every rank has connected and loaded its shard. Each rank is then pinged every
+    second. If one exits or falls silent, all are stopped and `on_lost` is called.
+    """
+
     def __init__(self, settings: Settings, on_lost: Callable[[RunnerLost], object]) -> None:
-        self.grid = Grid.of(settings)
-        self.waited = [0.0] * self.grid.size  # Seconds in collectives, by rank.
-        self.usage = [Usage()] * self.grid.size  # By rank, as of its last ping.
-        self.progress = [0] * self.grid.size  # Likewise, each rank's `kernel_progress`.
+        self.config = Grid.of(settings)
+        self.waited = [0.0] * self.config.size  # Seconds in collectives, by rank.
+        self.usage = [RunnerUsage()] * self.config.size  # By rank, as of its last ping.
+        self.progress = [0] * self.config.size  # Each rank's `kernel_progress`, as of its last ping.
         self._on_lost = on_lost
-        self._links: dict[int, Link] = {}
+        self._sockets: dict[int, RankSocket] = {}
         self._ids, self._lock = count(), threading.Lock()
         self._asked: dict[int, Future[Message]] = {}
         self._lost: RunnerLost | None = None
-        self.facts: list[Message] = []
+        self.info: list[Message] = []
 
-        token = secrets.token_hex() if self.grid.nodes == 1 else settings.mesh_token or ""
+        token = secrets.token_hex() if self.config.nodes == 1 else settings.mesh_token or ""
         with _listen(settings) as listener:
             self._processes = RankProcesses(settings, listener.getsockname()[1], token)
             try:
-                store_port = self._admit(listener, token, terms_of(settings))
+                store_port = self._admit(listener, token, handshake_settings(settings))
             except SetupError as error:
                 self.close(str(error))
                 raise
-        for rank in self._links:
+        for rank in self._sockets:
             threading.Thread(target=self._listen_to, args=[rank], daemon=True).start()
-        starts = [self.ask(rank, {"do": "start", "store_port": store_port}) for rank in range(self.grid.size)]
-        self.facts = [start.result() for start in starts]
-        for rank, facts in enumerate(self.facts):
-            if facts["fingerprint"] != self.facts[0]["fingerprint"]:
+        starts = [
+            self.ask(rank, {"do": "start", "store_port": store_port}) for rank in range(self.config.size)
+        ]
+        self.info = [start.result() for start in starts]
+        for rank, info in enumerate(self.info):
+            if info["fingerprint"] != self.info[0]["fingerprint"]:
                 self.close(
-                    reason := f"Rank {rank} has other weights or rounding than rank 0. "
+                    reason := f"Rank {rank} has other weights or quantization than rank 0. "
                     "Give every host the same MODEL, --quantization, --dtype and --hf-overrides."
                 )
                 raise SetupError(reason)
 
     def tell(self, rank: int, message: Message | bytes) -> None:
-        """A loss shows in whatever is asked next, and through `on_lost`."""
-        with contextlib.suppress(*LinkError):
-            self._links[rank].send(message)
+        """Send a command that has no reply to a rank.
+
+        A lost connection raises nothing here: the next `ask` and `on_lost` report it.
+        """
+        with contextlib.suppress(*RankSocketError):
+            self._sockets[rank].send(message)
 
     def ask(self, rank: int, message: Message) -> Future[Message]:
+        """Send a command to a rank, and return the future of its reply.
+
+        Raise RunnerLost if any rank is lost.
+        """
         future: Future[Message] = Future()
         with self._lock:
             if self._lost:
@@ -79,70 +94,79 @@ class World:
         return future
 
     def close(self, reason: str = "The worker has stopped.") -> RunnerLost | None:
-        """End every rank, and fail all that was asked. None if that had been done."""
+        """Stop every rank, and fail all pending replies.
+
+        Return the error that they got, or None if the world was already closed.
+        """
         with self._lock:
             if self._lost:
                 return None
             self._lost, asked, self._asked = RunnerLost(reason), self._asked, {}
         self._processes.stop()
-        for link in self._links.values():
-            link.close()
+        for connection in self._sockets.values():
+            connection.close()
         for future in asked.values():
             future.set_exception(self._lost)
         return self._lost
 
-    def _admit(self, listener: socket.socket, token: str, terms: Message) -> int:
-        """Wait for every rank's greeting. Returns the port of their rendezvous."""
-        greetings: queue.SimpleQueue[tuple[Link, Message]] = queue.SimpleQueue()
+    def _admit(self, listener: socket.socket, token: str, shared_settings: Message) -> int:
+        """Accept connections until every rank has joined with matching settings.
 
-        def greet(connected: socket.socket) -> None:
+        Return the rendezvous store's port.
+        """
+        hellos: queue.SimpleQueue[tuple[RankSocket, Message]] = queue.SimpleQueue()
+
+        def handshake(connected: socket.socket) -> None:
             try:
-                link = Link(connected, token, is_worker=True)
-                if greeting := link.receive(SILENCE_SECONDS):
-                    greetings.put((link, greeting))
-            except LinkError:
-                log.warning("Turned away a connection to --master-port that lacks the --mesh-token.")
+                connection = RankSocket(connected, token, is_worker=True)
+                if hello := connection.receive(SILENCE_SECONDS):
+                    hellos.put((connection, hello))
+            except RankSocketError:
+                log.warning("Rejected a connection to --master-port that lacks the --mesh-token.")
 
-        if self.grid.nodes > 1:
-            log.info("Waiting for %d more hosts at %s:%d", self.grid.nodes - 1, *listener.getsockname()[:2])
+        if self.config.nodes > 1:
+            log.info("Waiting for %d more hosts at %s:%d", self.config.nodes - 1, *listener.getsockname()[:2])
         listener.settimeout(0.05)
         store_port = 0
-        while len(self._links) < self.grid.size:
+        while len(self._sockets) < self.config.size:
             if (ended := self._processes.ended()) is not None:
                 raise SetupError(f"Rank {ended} ended before it could start. See the log above.")
             with contextlib.suppress(TimeoutError):
-                threading.Thread(target=greet, args=[listener.accept()[0]], daemon=True).start()
-            # A rank says nothing more until all are here, so news can only be of its end.
-            self._links = {rank: link for rank, link in self._links.items() if not link.has_news()}
-            while not greetings.empty():
-                link, greeting = greetings.get()
-                rank, fault = greeting["rank"], disagreement(terms, greeting["terms"])
-                if fault or rank in self._links:
+                threading.Thread(target=handshake, args=[listener.accept()[0]], daemon=True).start()
+            # A rank sends nothing more until all have joined, so a readable socket means that it has exited.
+            self._sockets = {
+                rank: connection for rank, connection in self._sockets.items() if not connection.is_readable()
+            }
+            while not hellos.empty():
+                connection, hello = hellos.get()
+                rank, fault = hello["rank"], describe_mismatch(shared_settings, hello["settings"])
+                if fault or rank in self._sockets:
                     reason = f"Rank {rank} cannot join: {fault or 'another host has its --node-rank'}."
                     log.warning("%s", reason)
-                    with contextlib.suppress(*LinkError):
-                        link.send({"do": "stop", "reason": reason})
+                    with contextlib.suppress(*RankSocketError):
+                        connection.send({"do": "stop", "reason": reason})
                 else:
-                    self._links[rank], store_port = link, greeting["store_port"] or store_port
+                    self._sockets[rank], store_port = connection, hello["store_port"] or store_port
         return store_port
 
     def _listen_to(self, rank: int) -> None:
-        link, heard = self._links[rank], time.monotonic()
+        """Receive one rank's replies, and close the world when the rank fails or falls silent."""
+        connection, heard = self._sockets[rank], time.monotonic()
         reason = f"Rank {rank} has not answered for {SILENCE_SECONDS:.0f} seconds."
         # A ping can be stuck behind a long message to a frozen rank, so it has a thread of its own.
         threading.Thread(target=self._ping, args=[rank], daemon=True).start()
         try:
             while time.monotonic() - heard < (
-                SILENCE_SECONDS if self.facts else SILENCE_WHILE_LOADING_SECONDS
+                SILENCE_SECONDS if self.info else SILENCE_WHILE_LOADING_SECONDS
             ):
-                if (message := link.receive(PING_SECONDS)) is None:
+                if (message := connection.receive(PING_SECONDS)) is None:
                     continue
                 if "failure" in message:
                     reason = message["failure"]
                     break
                 heard, self.waited[rank] = time.monotonic(), message["waited"]
                 if "usage" in message:
-                    self.usage[rank] = Usage(**message["usage"])
+                    self.usage[rank] = RunnerUsage(**message["usage"])
                     self.progress[rank] = message["progress"]
                 with self._lock:
                     future = self._asked.pop(message["id"], None)
@@ -150,11 +174,11 @@ class World:
                     future.set_result(message)
         except BlockingIOError:
             pass  # The silence came in the middle of a message.
-        except LinkError:
+        except RankSocketError:
             reason = (
                 f"Rank {rank} has ended. If nobody killed it, its host ran out of memory, or see its log."
             )
-        if (lost := self.close(reason)) and self.facts:
+        if (lost := self.close(reason)) and self.info:
             self._on_lost(lost)
 
     def _ping(self, rank: int) -> None:
@@ -164,6 +188,7 @@ class World:
 
 
 def _listen(settings: Settings) -> socket.socket:
+    """Open the socket to which ranks connect. A public address is rejected without --insecure."""
     host, port = settings.master_addr, settings.master_port if settings.nnodes > 1 else 0
     try:
         address = ipaddress.ip_address(socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0][4][0])

@@ -1,4 +1,15 @@
-"""How many pages and slots a worker keeps."""
+"""Chooses the size of a worker's KV cache, in pages and state slots.
+
+Unless `--kv-cache-memory-bytes` sets it, the size is:
+
+- On the CPU, 4 GiB, or more if one request of `--max-model-len` needs it, within the worker's share of the
+  host's memory.
+- On an accelerator, `--gpu-memory-utilization` of the device's memory, less the weights and the memory that
+  the profile run reserves for steps. The workers of one command divide that share evenly. If other programs
+  use the device, the cache shrinks to leave 5% of it free.
+
+Neither default exceeds four times what `--max-num-seqs` requests of full length need.
+"""
 
 import logging
 from dataclasses import dataclass
@@ -15,30 +26,36 @@ from kvstore.tiers import store_memory_bytes
 
 log = logging.getLogger(__name__)
 
-# Of the memory that the weights and tiers leave, the share for the pools of one command's workers,
+# The fraction that the KV caches of one command's workers take, of the memory that weights and tiers leave.
 MEMORY_SHARE = 0.4
-# and the most for all pools on the host. The rest is for the processes themselves and their steps.
+# The most of that memory for all KV caches on the host. The rest is for the processes and their steps.
 MAX_HOST_SHARE = 0.8
-# Others' pools may never fill, so their claims shrink a pool but do not keep its worker from starting.
+# The least fraction that a worker gets. Other workers' caches may never fill, so their claims shrink this one
+# but do not keep its worker from starting.
 MIN_POOL_SHARE = 1 / 64
-# A `--role` worker with no memory limit of its own expects another beside it: prefill beside decode.
+# A `--role` worker with no memory limit of its own assumes one more worker on its host, as with prefill
+# beside decode.
 ROLE_WORKERS_PER_HOST = 2
-DISK_SHARE = 0.5  # The share of a disk's free space that their latent files take at most, by default.
-# Beyond this, a pool grows by default only to hold one sequence of the longest length.
+DISK_SHARE = 0.5  # The most of a disk's free space that the workers' latent files take by default.
+# By default, a CPU's cache grows beyond this size only to hold one request of the longest length.
 USUAL_BYTES = 4 << 30
 DEFAULT_UTILIZATION = 0.9
-# The share of an accelerator that is left free whatever else runs on it, unless the user asks for more.
+# The fraction of an accelerator's memory that is left free, whatever else runs on it, unless
+# --gpu-memory-utilization asks for more.
 MARGIN = 0.05
-SLOTS_PER_SEQUENCE = 3  # Its live state and two snapshots.
+SLOTS_PER_SEQUENCE = 3  # A request's own recurrent state, and two state checkpoints.
 
 
 @dataclass(frozen=True)
 class Capacity:
+    """Holds the size of a KV cache: its pages, and its slots for recurrent state."""
+
     pages: int
     slots: int
 
 
 def check_memory_settings(settings: Settings, has_accelerator: bool) -> None:
+    """Raise SetupError if --gpu-memory-utilization is given where it would have no effect."""
     if settings.gpu_memory_utilization is None:
         return
     if not has_accelerator:
@@ -64,10 +81,12 @@ def plan_capacity(
     weight_bytes: int = 0,
     claimed_by_others: int = 0,
 ) -> Capacity:
-    """`device` is None on the CPU. Of a page's bytes, `file_bytes` lie in the latent file.
+    """Return how many pages and state slots one rank should allocate, or raise SetupError if none fit.
 
-    `weight_bytes` are this rank's. `claimed_by_others` is what the workers that started earlier on this
-    host may grow to. `host_memory` is for planning, on behalf of a host that has only this worker.
+    `device` is the accelerator's memory after the profile run, and None on the CPU. `file_bytes` is the part
+    of `page_bytes` that lies in the latent file. `weight_bytes` are this rank's weights. `claimed_by_others`
+    is the memory to which the workers that started earlier on this host may grow. `host_memory` replaces this
+    host's memory when planning for another host, which has only this worker.
     """
     expects_neighbours = bool(settings.role) and host_memory is None and not has_memory_limit()
     host_memory = host_memory or memory_limit()
@@ -85,17 +104,17 @@ def plan_capacity(
     disk = int(free_bytes(folder) * DISK_SHARE / workers) if folder and file_bytes else 0
     if budget is None:
         if device:
-            budget = _device_budget(settings, device, workers, least=page_bytes + 2 * slot_bytes)
+            budget = _device_budget(settings, device, workers, min_bytes=page_bytes + 2 * slot_bytes)
         else:
             budget = min(max(USUAL_BYTES, longest), memory + disk)
-        # A small model would otherwise get millions of pages, each with its record.
+        # A small model would otherwise get millions of pages, each with its own bookkeeping.
         budget = min(budget, 4 * settings.max_num_seqs * longest)
     elif device and budget > device.free - device.step:
         raise SetupError(
             f"--kv-cache-memory-bytes asks for {budget} bytes, and the device has "
             f"{max(device.free - device.step, 0)} left for the pool. Lower it."
         )
-    # Spare slots give way to the longest context, but always get an eighth.
+    # Slots get what one request of the longest length leaves, but between an eighth and half of the budget.
     for_slots = min(budget // 2, max(budget // 8, budget - pages_per_sequence * page_bytes))
     if file_bytes:
         for_slots = min(for_slots, memory // 2)
@@ -126,10 +145,10 @@ def plan_capacity(
 
 def _fixed_bytes(settings: Settings, weight_bytes: int) -> int:
     """Return what this command's weights and memory tiers take. Workers map one copy of the weights."""
-    grid = Grid.of(settings)
-    ranks = len(grid.ranks_on(settings.node_rank))
-    distinct_ranks = ranks if grid.spreads_experts else min(ranks, grid.size // grid.replicas)
-    replicas = grid.replicas * (1 if settings.role else settings.prefill_workers + settings.decode)
+    config = Grid.of(settings)
+    ranks = len(config.ranks_on(settings.node_rank))
+    distinct_ranks = ranks if config.spreads_experts else min(ranks, config.size // config.replicas)
+    replicas = config.replicas * (1 if settings.role else settings.prefill_workers + settings.decode)
     tiers = int((settings.kv_offloading_size or 0) * 2**30) * replicas
     if settings.kv_dir and not settings.role:
         tiers += store_memory_bytes(settings)
@@ -137,28 +156,38 @@ def _fixed_bytes(settings: Settings, weight_bytes: int) -> int:
 
 
 def most_pages(layout: StateLayout, page_tokens: int, largest_state: int | None) -> int | None:
+    """Return the most pages that a backend can address, or None if it has no limit.
+
+    `largest_state` is the most values that its kernels can index in one state's tensor.
+    """
     if largest_state is None or not layout.paged:
         return None
-    return largest_state // (page_tokens * max(map(token_values, layout.paged))) - 1  # One may be spare.
+    # The runner may add a spare page.
+    return largest_state // (page_tokens * max(map(token_values, layout.paged))) - 1
 
 
 def addressable_pages(pages: int, layout: StateLayout, page_tokens: int, largest_state: int | None) -> int:
-    if (most := most_pages(layout, page_tokens, largest_state)) is None:
+    """Return `pages`, lowered with a warning if the backend cannot address that many."""
+    if (max_pages := most_pages(layout, page_tokens, largest_state)) is None:
         return pages
-    if pages > most:
+    if pages > max_pages:
         log.warning(
-            "The KV pool is cut to %d tokens, the most that this back end can address", most * page_tokens
+            "The KV pool is cut to %d tokens, the most that this backend can address", max_pages * page_tokens
         )
-    return min(pages, most)
+    return min(pages, max_pages)
 
 
-def _device_budget(settings: Settings, device: DeviceMemory, workers: int, least: int) -> int:
-    """Workers that start together each keep to a part of the share, so their order does not matter."""
+def _device_budget(settings: Settings, device: DeviceMemory, workers: int, min_bytes: int) -> int:
+    """Return the bytes of an accelerator's memory that the KV cache may take.
+
+    Workers that start together each keep to an equal part of --gpu-memory-utilization, so their order does
+    not matter.
+    """
     share = settings.gpu_memory_utilization or DEFAULT_UTILIZATION
     allowed = int(device.total * share / workers) - device.held
     free = device.free - int(device.total * min(MARGIN, 1 - share))
     budget = min(allowed, free) - device.step
-    if budget >= least:
+    if budget >= min_bytes:
         return budget
     total, held, step, left = (
         f"{n / 2**30:.1f}" for n in (device.total, device.held, device.step, device.free)

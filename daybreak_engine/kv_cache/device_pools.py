@@ -1,8 +1,8 @@
-"""Pages and slots as accelerators' kernels want them. `daybreak_engine.kv_cache.pools` describes the stored
-bytes.
+"""Lays out the KV cache as accelerators' kernels expect it, and converts it to and from the stored format.
 
-Each state is contiguous: [pages, tokens, heads, width] or [slots, ...]. States of one shape are stacked,
-so a block moves in a few copies however many layers there are.
+Each state is contiguous: [pages, tokens, heads, width] or [slots, ...]. States of one shape are stacked in
+one tensor, so a block moves in a few copies however many layers there are. The copies run on a second stream.
+`kv_cache.pools` describes the stored format.
 """
 
 import math
@@ -27,8 +27,10 @@ State = TypeVar("State", PagedState, SlotState)
 
 @dataclass(frozen=True)
 class _Stack(Generic[State]):
+    """Holds all the states of one shape and type in one tensor."""
+
     states: list[State]
-    # Where each state starts in the stored bytes. For a block, multiply by its tokens.
+    # Each state's byte offset in the stored format. For paged states it is per token of the block.
     offsets: list[int]
     memory: Tensor  # [states, pages or slots, ...]
 
@@ -40,6 +42,7 @@ class _Stack(Generic[State]):
 def _stacks(
     states: Sequence[State], size: Callable[[State], int], allocate: Callable[[State, int], Tensor]
 ) -> list[_Stack[State]]:
+    """Group the states that differ only in name, and allocate one tensor for each group."""
     offsets = list(accumulate(map(size, states), initial=0))
     alike: defaultdict[Hashable, list[int]] = defaultdict(list)
     for number, state in enumerate(states):
@@ -53,7 +56,9 @@ def _stacks(
 
 
 class DevicePools:
-    extra_page_bytes = 0  # What the back end keeps for each page besides the states.
+    """Holds the KV pages and state slots of an accelerator. It implements `Pools`."""
+
+    extra_page_bytes = 0  # The bytes that the backend keeps for each page besides the declared states.
 
     def __init__(
         self,
@@ -88,7 +93,8 @@ class DevicePools:
             self.tensors.update(zip(paged.names, paged.memory.transpose(2, 3), strict=True))
         for slotted in self._slots:
             self.tensors.update(zip(slotted.names, slotted.memory, strict=True))
-        if accelerator:  # The zeros must not land on a block that the second stream has written.
+        # Finish zeroing now, or it could overwrite a block that the copy stream writes later.
+        if accelerator:
             accelerator.synchronize()
 
     def read_block(self, page: int, block: int, tokens: int) -> bytes:
@@ -114,7 +120,7 @@ class DevicePools:
                 stack.memory[:, slot].zero_()
 
     def _block(self, page: int, block: int, tokens: int) -> list[tuple[list[int], Tensor]]:
-        """For each stack: its states' places in the stored bytes, and a view of them in stored order."""
+        """Return each stack's offsets in a stored block, and a view of its states in stored order."""
         parts = []
         for stack in self._paged:
             state = stack.states[0]

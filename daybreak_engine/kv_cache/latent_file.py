@@ -1,4 +1,8 @@
-"""The file behind `--latent-pool-dir`: who may have one, and making it so that no write to it can fail."""
+"""Validates `--latent-pool-dir`, and creates the file that holds sparse attention's latents there.
+
+The file is memory-mapped, and a failed write to a mapping kills the process with SIGBUS. So all of its space
+is reserved at start-up.
+"""
 
 import logging
 import os
@@ -18,7 +22,7 @@ from daybreak_core.settings import Settings
 
 log = logging.getLogger(__name__)
 
-# A mapping reports a failed write as SIGBUS. These may need new space to overwrite what was reserved.
+# File systems on which overwriting reserved space may need new space, and so may still fail.
 UNRESERVED = (
     "btrfs",
     "zfs",
@@ -37,12 +41,13 @@ IN_MEMORY = ("tmpfs", "ramfs")
 
 
 def check_latent_dir(settings: Settings, model: Model) -> None:
+    """Raise SetupError if --latent-pool-dir is set, but the backend, model or file system cannot use it."""
     folder = settings.latent_pool_dir
     if folder is None:
         return
     if settings.device not in ("auto", "cpu") or settings.backend not in (None, "cpu"):
-        other = f"the {settings.backend} back end" if settings.backend else f"--device {settings.device}"
-        raise SetupError(f"--latent-pool-dir is for the cpu back end, not for {other}. Leave it out.")
+        other = f"the {settings.backend} backend" if settings.backend else f"--device {settings.device}"
+        raise SetupError(f"--latent-pool-dir is for the cpu backend, not for {other}. Leave it out.")
     if not any(state.is_selected for state in model.architecture.state.paged):
         raise SetupError(
             f"--latent-pool-dir is for models with sparse attention, and {model.name} ({model.family}) "
@@ -66,8 +71,12 @@ def free_bytes(folder: Path) -> int:
 
 
 def reserve_file(folder: Path, size: int) -> IO[bytes]:
-    """It has no name, so it goes with its process, however that ends."""
-    if size > (free := free_bytes(folder)):  # Trying would fill the disk for a moment.
+    """Create a file in `folder` with `size` bytes allocated.
+
+    The file has no name, so it disappears with the process, however that ends.
+    """
+    # Check first, because a failing allocation would fill the disk for a moment.
+    if size > (free := free_bytes(folder)):
         raise SetupError(
             f"The latent pool needs {size} bytes in --latent-pool-dir {folder}, which has {free} free. "
             "Make room, or lower --kv-cache-memory-bytes."
@@ -82,7 +91,10 @@ def reserve_file(folder: Path, size: int) -> IO[bytes]:
 
 
 def _file_system(folder: Path) -> str:
-    """Of mounts at one place, the last hides the others."""
+    """Return the type of the file system that holds `folder`.
+
+    Of several mounts at one path, the last counts.
+    """
     kinds = {Path(mount.mountpoint): mount.fstype for mount in psutil.disk_partitions(all=True)}
     folder = folder.resolve()
     return next((kinds[path] for path in (folder, *folder.parents) if path in kinds), "")
@@ -90,6 +102,7 @@ def _file_system(folder: Path) -> str:
 
 @contextmanager
 def _explained(folder: Path) -> Iterator[None]:
+    """Turn an OSError into a SetupError that says what to do about the folder."""
     try:
         yield
     except OSError as error:

@@ -1,7 +1,10 @@
-"""Pools whose selected states lie in a file mapping. All that a step reads whole stays in memory.
+"""Keeps the latents of sparse attention in a memory-mapped file, for `--latent-pool-dir`.
 
-The file is [pages, layers, tokens, row]. A row is a layer's latent and then its extra key, so that a
-selected token costs one read. Stored blocks are the same bytes as ever.
+A step reads only the tokens that the indexer selects from those states (`is_selected`), so they need not be
+resident. States that a step reads in full stay in memory.
+
+The file is [pages, layers, tokens, row]. A row is a layer's latent followed by its extra key, so that a
+selected token costs one read. Blocks keep the usual stored format.
 """
 
 import mmap
@@ -19,10 +22,11 @@ from daybreak_engine.kv_cache.pools import StatePools, dtype_of, state_bytes, to
 from kvstore.keys import BLOCK_TOKENS
 
 ALIGNMENT = 16
-READ_AHEAD_BYTES = 128 << 10  # Linux may cut a longer request short.
+READ_AHEAD_BYTES = 128 << 10  # The size of one read-ahead request. Linux may truncate a longer one.
 
 
 def _rows(layout: StateLayout) -> list[list[PagedState]]:
+    """Return the states in the file, grouped by layer. Each group makes up one row."""
     selected = (state for state in layout.paged if state.is_selected)
     return [list(row) for _, row in groupby(selected, lambda state: state.name.partition(".")[0])]
 
@@ -33,10 +37,13 @@ def _padded_bytes(state: PagedState, kv_dtype: torch.dtype) -> int:
 
 
 def mapped_token_bytes(layout: StateLayout, kv_dtype: torch.dtype) -> int:
+    """Return the bytes per token that lie in the latent file, padding included."""
     return sum(_padded_bytes(state, kv_dtype) for state in layout.paged if state.is_selected)
 
 
 class MappedPools(StatePools):
+    """Holds a CPU's KV cache, with the latents of sparse attention in a file in `folder`."""
+
     def __init__(self, layout: StateLayout, dtype: torch.dtype, pages: int, slots: int, folder: Path) -> None:
         resident = replace(layout, paged=tuple(state for state in layout.paged if not state.is_selected))
         super().__init__(resident, dtype, pages, slots, torch.device("cpu"))
@@ -48,7 +55,7 @@ class MappedPools(StatePools):
         self._file = reserve_file(folder, pages * self._page_bytes)
         weakref.finalize(self, self._file.close)
         mapping = mmap.mmap(self._file.fileno(), 0)
-        mapping.madvise(mmap.MADV_RANDOM)  # Or each fault would bring in dozens of other rows.
+        mapping.madvise(mmap.MADV_RANDOM)  # Otherwise each page fault would read dozens of other rows.
         memory = torch.frombuffer(mapping, dtype=torch.uint8).view(pages, -1)
 
         mapped = {}
@@ -64,7 +71,7 @@ class MappedPools(StatePools):
         return self._read_states(page, tokens)
 
     def write_block(self, page: int, block: int, data: bytes | memoryview) -> None:
-        self._read_ahead(page)  # A write faults the old contents in first.
+        self._read_ahead(page)  # Writing to a mapping first reads the old contents.
         self._write_states(page, data)
 
     def _read_ahead(self, page: int) -> None:

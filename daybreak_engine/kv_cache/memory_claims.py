@@ -22,18 +22,22 @@ log = logging.getLogger(__name__)
 
 LOCK_TIMEOUT_SECONDS = 10
 
-# A process serves with one pool. A tool that loads models in turn replaces its claim each time.
+# Holds this process's one claim. A tool that loads models in turn replaces the claim each time.
 _own_claim = contextlib.ExitStack()
 
 
 class MemoryClaims:
-    """One worker's view of the claims. Workers enter this context one at a time, to read and then claim.
+    """Reads the memory claims of the host's other workers, and records this worker's own.
 
-    If the folder cannot be used, the worker sees no claims and leaves none.
+    It is a context manager that holds a host-wide lock, so that workers read and then claim one at a time. If
+    the folder cannot be used, the worker sees no claims and leaves none.
     """
 
     def __init__(self, cache_dir: Path, weights_id: str) -> None:
-        """Workers with the same `weights_id` map the same files, which are in memory once."""
+        """Prepare to claim in `cache_dir`.
+
+        Workers with the same `weights_id` map the same weight files, which therefore count once.
+        """
         self._folder, self._scope, self._weights_id = cache_dir / "memory", memory_scope(), weights_id
         self._lock = FileLock(self._folder / "lock", LOCK_TIMEOUT_SECONDS, FILE_MODE)
         self.claimed_by_others = 0
@@ -60,6 +64,7 @@ class MemoryClaims:
             fcntl.flock(file, fcntl.LOCK_EX)
 
     def _read_claims(self) -> int:
+        """Return the bytes that other live workers have claimed, and delete the claims of dead ones."""
         pools, weights = 0, {}
         for path in self._folder.glob("*_*_*_*_*"):
             scope, weights_id, weight_bytes, pool_bytes, _ = path.name.split("_", 4)
@@ -70,7 +75,7 @@ class MemoryClaims:
                     if scope == self._scope:
                         pools += int(pool_bytes)
                         weights[weights_id] = int(weight_bytes)
-                else:  # Its worker has ended.
+                else:  # Nobody holds the lock, so the claim's worker has exited.
                     path.unlink()
         weights.pop(self._weights_id, None)
         return pools + sum(weights.values())

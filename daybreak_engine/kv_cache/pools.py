@@ -1,8 +1,13 @@
-"""The memory behind pages and slots, and its translation to and from stored bytes.
+"""Defines the stored format of KV blocks and recurrent state, and the CPU's KV cache, which uses it directly.
 
-A stored block holds the paged states in their declared order, each as [heads, width, tokens] if it
-is a key and [heads, tokens, width] if not. A pooled state has an entry for each finished pool, then
-zeros up to its share of a partial block. A snapshot holds the slot states in their declared order.
+The stored format is what KV transfers and the KV store carry. It depends on neither the backend, the page
+size nor the parallel sizes, so an NPU's prefill can feed a CPU's decode.
+
+- A block holds the paged states in their declared order, in the KV dtype. Keys are [heads, width, tokens],
+  and other states [heads, tokens, width]. An int8 state is followed by its float32 scales. A state that pools
+  several tokens into one entry has an entry for each complete group, then zeros up to its share of a partial
+  block.
+- A snapshot (a state checkpoint) holds the recurrent states of one slot in their declared order, in float32.
 """
 
 import math
@@ -18,11 +23,13 @@ from kvstore.keys import BLOCK_TOKENS
 
 
 class Pools(Protocol):
-    """The methods are those of `daybreak_engine.scheduler.step.Runner`. Each has finished its work when it
-    returns.
+    """Holds the memory of a KV cache: its pages, and its slots for recurrent state.
+
+    `scheduler.step.Runner` documents the methods. Each has finished its copy when it returns.
     """
 
-    tensors: dict[str, Tensor]  # As `Batch.state`.
+    # Each state's tensor by name, as the forward batch's `state` gives them to layers.
+    tensors: dict[str, Tensor]
 
     def read_block(self, page: int, block: int, tokens: int) -> bytes: ...
     def write_block(self, page: int, block: int, data: bytes | memoryview) -> None: ...
@@ -33,23 +40,27 @@ class Pools(Protocol):
 
 
 def token_values(state: PagedState) -> int:
+    """Return how many values a paged state stores per token."""
     return state.heads * state.width // state.pool
 
 
 def dtype_of(state: PagedState, kv_dtype: torch.dtype) -> torch.dtype:
+    """Return the dtype in which a paged state is stored: its own if it declares one, or else the KV dtype."""
     return getattr(torch, state.dtype) if state.dtype else kv_dtype
 
 
 def state_bytes(state: PagedState, kv_dtype: torch.dtype) -> int:
-    """For one token."""
+    """Return the bytes that one paged state takes per token."""
     return token_values(state) * dtype_of(state, kv_dtype).itemsize
 
 
 def token_bytes(layout: StateLayout, kv_dtype: torch.dtype) -> int:
+    """Return the bytes of KV cache that one token takes, over all layers."""
     return sum(state_bytes(state, kv_dtype) for state in layout.paged)
 
 
 def slot_bytes(layout: StateLayout) -> int:
+    """Return the bytes of one request's recurrent state, over all layers."""
     return sum(math.prod(state.shape) for state in layout.slots) * torch.float32.itemsize
 
 
@@ -62,7 +73,10 @@ def _zeros(rows: int, row_bytes: int, device: torch.device) -> Tensor:
 
 
 class StatePools:
-    """A page is laid out as one stored block, and a slot as a snapshot, so one copy moves either."""
+    """Holds a KV cache whose pages and slots are laid out in the stored format.
+
+    A page is one block, so one copy moves a block or a slot.
+    """
 
     def __init__(
         self, layout: StateLayout, dtype: torch.dtype, pages: int, slots: int, device: torch.device
@@ -109,18 +123,21 @@ class StatePools:
 
     def _read_states(self, page: int, tokens: int) -> bytes:
         stored = self._pages.new_zeros(tokens * self._token_bytes)
-        for part, held in self._places(page, stored):
+        for part, held in self._state_views(page, stored):
             part.copy_(held)
         return _to_bytes(stored)
 
     def _write_states(self, page: int, data: bytes | memoryview) -> None:
         stored = self._pages.new_empty(len(data))
         _from_bytes(stored, data)
-        for part, held in self._places(page, stored):
+        for part, held in self._state_views(page, stored):
             held.copy_(part)
 
-    def _places(self, page: int, stored: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
-        """Each state in a stored block and in the page. As bytes, since a partial block aligns nothing."""
+    def _state_views(self, page: int, stored: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
+        """Yield, for each state, matching views of it in the stored block and in the page.
+
+        The views are of bytes, because the states of a partial block are not aligned.
+        """
         tokens, states = len(stored) // self._token_bytes, self._layout.paged
         parts = stored.split([tokens * state_bytes(state, self._dtype) for state in states])
         for state, part in zip(states, parts, strict=True):
@@ -131,7 +148,7 @@ class StatePools:
 
 
 def _by_entry(state: PagedState, blocks: Tensor) -> Tensor:
-    """From one state's part of some stored blocks to [blocks, heads, entries, width]."""
+    """Return a view of one state's part of some stored blocks as [blocks, heads, entries, width]."""
     entries = BLOCK_TOKENS // state.pool
     if state.is_key:
         return torch.unflatten(blocks, 1, (state.heads, state.width, entries)).mT

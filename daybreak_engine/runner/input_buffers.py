@@ -1,4 +1,4 @@
-"""The fixed buffers that describe a step to the model."""
+"""Packs a step's scheduled requests into the tensors that the forward pass reads."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -15,6 +15,13 @@ _ALIGNMENT = 128  # In int32 values. Accelerators' kernels expect aligned argume
 
 
 class StepInputs:
+    """Holds a step's token ids, positions, page table and state slots in buffers that are allocated once.
+
+    Their addresses never change, so a captured graph can be replayed on new inputs. All are parts of one
+    int32 buffer, which is filled on the host and reaches the device in one copy. A row is one token of the
+    batch.
+    """
+
     def __init__(
         self,
         max_rows: int,
@@ -32,7 +39,8 @@ class StepInputs:
             "places": (max_rows if places else 0, AXES),
             "row_starts": (max_sequences + 1,),
             "slots": (max_sequences,),
-            "page_table": (max_sequences, max_pages),  # Last, so that one copy can stop at the rows in use.
+            # The page table is last, so that the copy to the device can stop after the rows in use.
+            "page_table": (max_sequences, max_pages),
         }
         sizes = [math.prod(shape) + -math.prod(shape) % _ALIGNMENT for shape in shapes.values()]
         self._table_start = sum(sizes[:-1])
@@ -48,28 +56,34 @@ class StepInputs:
         self._lengths = np.zeros(max_sequences, np.int32)
         self._fills = 0
 
-    def fill(self, chunks: Sequence[Chunk]) -> None:
+    def fill(self, scheduled_requests: Sequence[Chunk]) -> None:
+        """Write the inputs of a step into the buffers, and copy them to the device."""
         self._fills += 1
         host, row = self._host, 0
         max_pages = host["page_table"].shape[1]
-        for sequence, chunk in enumerate(chunks):
-            rows = slice(row, row + chunk.end - chunk.start)
-            host["tokens"][rows] = chunk.tokens[chunk.start : chunk.end]
-            host["positions"][rows] = np.arange(chunk.start, chunk.end)
+        for index, scheduled in enumerate(scheduled_requests):
+            rows = slice(row, row + scheduled.end - scheduled.start)
+            host["tokens"][rows] = scheduled.tokens[scheduled.start : scheduled.end]
+            host["positions"][rows] = np.arange(scheduled.start, scheduled.end)
             if self._places:
-                assert len(chunk.grids) >= len(chunk.images), "An image's rotary positions need its grid"
-                host["places"][rows] = self._places(chunk.start, chunk.end, chunk.grids)
-            host["row_starts"][sequence + 1] = row = rows.stop
-            pages = chunk.pages[:max_pages]
-            host["page_table"][sequence, : len(pages)] = pages
-            host["slots"][sequence] = chunk.slot or 0
-            self._lengths[sequence] = chunk.end
+                assert len(scheduled.grids) >= len(scheduled.images), (
+                    "An image's rotary positions need its grid"
+                )
+                host["places"][rows] = self._places(scheduled.start, scheduled.end, scheduled.grids)
+            host["row_starts"][index + 1] = row = rows.stop
+            pages = scheduled.pages[:max_pages]
+            host["page_table"][index, : len(pages)] = pages
+            host["slots"][index] = scheduled.slot or 0
+            self._lengths[index] = scheduled.end
         if self._buffer is not self._staged:
-            used = self._table_start + len(chunks) * max_pages
+            used = self._table_start + len(scheduled_requests) * max_pages
             self._buffer[:used].copy_(self._staged[:used])
 
     def batch(self, rows: int, sequences: int, images: ImageRows | None = None) -> Batch:
-        """Views of the buffers, which show whatever was filled in last."""
+        """Return a forward batch of this many tokens and requests.
+
+        Its tensors are views of the buffers, so they always show the latest `fill`.
+        """
         tensors = self._tensors
         return Batch(
             tokens=tensors["tokens"][:rows],
@@ -84,15 +98,16 @@ class StepInputs:
             step_number=lambda: self._fills,
         )
 
-    def image_rows(self, chunks: Sequence[Chunk]) -> ImageRows | None:
+    def image_rows(self, scheduled_requests: Sequence[Chunk]) -> ImageRows | None:
+        """Return the batch rows that are image placeholders, with their embeddings, or None."""
         rows, embeddings, first_row = [], [], 0
-        for chunk in chunks:
-            for image in chunk.images:
-                inside = slice(*np.searchsorted(image.positions, [chunk.start, chunk.end]))
+        for scheduled in scheduled_requests:
+            for image in scheduled.images:
+                inside = slice(*np.searchsorted(image.positions, [scheduled.start, scheduled.end]))
                 if inside.stop > inside.start:
-                    rows.append(image.positions[inside] - chunk.start + first_row)
+                    rows.append(image.positions[inside] - scheduled.start + first_row)
                     embeddings.append(image.rows[inside])
-            first_row += chunk.end - chunk.start
+            first_row += scheduled.end - scheduled.start
         if not rows:
             return None
         return ImageRows(

@@ -1,5 +1,9 @@
-"""Runs the scheduler's chunks through the model. See `daybreak_engine.scheduler.step.Runner` for the
-contract.
+"""Runs one step of a model on one device: prepare the inputs, run the forward pass, and sample.
+
+A step in which every token needs logits, such as a decode step, is captured as a graph the first time that
+its shape occurs, and replayed afterwards. Steps with prefill chunks or images run eagerly.
+
+`scheduler.step.Runner` documents the interface.
 """
 
 import math
@@ -24,32 +28,44 @@ from daybreak_engine.runner.expert_load import ExpertLoad
 from daybreak_engine.runner.forward import Stage
 from daybreak_engine.runner.input_buffers import StepInputs
 from daybreak_engine.runner.sampler import Logits, logprobs_of, sample
-from daybreak_engine.scheduler.step import Chunk, ChunkResult, Usage
+from daybreak_engine.scheduler.step import Chunk, RunnerOutput, RunnerUsage
 from daybreak_engine.weights.loader import LoadedModel, load_model
 from kvstore.keys import BLOCK_TOKENS
 
-# Scoring a prompt needs every row's logits. They are made this many rows at a time.
+# Prompt logprobs need the logits of every position. They are computed this many rows at a time.
 LOGIT_ROWS = 64
-# Steps with guesses come in many shapes, and Python's share shrinks as they grow.
-MOST_RECORDED_GUESSERS = 4
-GROUP_STEP = 8
+# A step with draft tokens is captured only up to this many requests. Such steps come in many shapes, and
+# Python's overhead matters less as they grow.
+MAX_CAPTURED_DRAFT_REQUESTS = 4
+PADDING_MULTIPLE = 8
 
 
 class ModelRunner:
+    """Owns a loaded model and its KV cache on one device, and executes scheduled batches on them.
+
+    Construction sizes and allocates the KV cache. On an accelerator, a profile run first measures the memory
+    that steps need. On the CPU, the size depends on what the host's other workers have claimed.
+    """
+
     ranks, depth, communication_seconds = 1, 1, 0.0
 
     def __init__(self, loaded: LoadedModel, settings: Settings, model: Model) -> None:
         self._network = Stage(loaded.network, loaded.ops, loaded.placement)
-        self._ops, self._eager, turns = loaded.ops, settings.enforce_eager, loaded.placement.context.size
+        self._ops, self._eager, context_ranks = (
+            loaded.ops,
+            settings.enforce_eager,
+            loaded.placement.context.size,
+        )
         ops, layout, dtype = loaded.ops, loaded.state.layout, loaded.numerics.kv_dtype
         self._samples = loaded.placement.samples
         self.fingerprint = loaded.fingerprint
         self.device, self.backend = str(ops.device), ops.name
-        self.page_tokens = ops.page_tokens * turns  # Each of that many ranks holds a part.
+        # With decode context parallelism, each rank of the group holds a part of every page.
+        self.page_tokens = ops.page_tokens * context_ranks
         self.block_bytes, self.snapshot_bytes = BLOCK_TOKENS * token_bytes(layout, dtype), slot_bytes(layout)
         longest = -(-model.max_model_len // self.page_tokens)
         max_rows, sequences = settings.max_num_batched_tokens, settings.max_num_seqs
-        self._largest_group = min(max_rows, sequences)
+        self._max_padded_size = min(max_rows, sequences)
         self._logits = torch.empty(
             max(sequences, LOGIT_ROWS), model.architecture.vocab_size, device=ops.device
         )
@@ -58,17 +74,17 @@ class ModelRunner:
 
         def allocate(pages: int, slots: int) -> None:
             self.num_pages, self.num_slots = pages, slots
-            # A last page and slot, for the padding and other ranks' tokens to be written to.
-            spare = int(ops.pads_steps or turns > 1)
+            # One extra page and slot absorb the writes of padding, and of tokens whose KV other ranks hold.
+            spare = int(ops.pads_steps or context_ranks > 1)
             self._pools = ops.pools(layout, dtype, pages + spare, slots + spare)
             state, is_host, places = self._pools.tensors, ops.accelerator is None, model.architecture.places
             self._inputs = StepInputs(max_rows, sequences, longest, state, ops.device, is_host, places)
 
         memory, page_bytes = None, ops.page_tokens * token_bytes(layout, dtype)
         if ops.accelerator:
-            steps = trial_steps(max_rows, sequences, model.max_model_len, self.page_tokens)
+            steps = profile_run_steps(max_rows, sequences, model.max_model_len, self.page_tokens)
             allocate(-(-max(spans[-1].stop for spans in steps) // self.page_tokens), 1)
-            memory = ops.accelerator.measure(lambda: self._try_steps(steps))
+            memory = ops.accelerator.measure(lambda: self._profile_run(steps))
             if isinstance(self._pools, DevicePools):
                 page_bytes += self._pools.extra_page_bytes
         in_file = ops.page_tokens * mapped_token_bytes(layout, dtype) if settings.latent_pool_dir else 0
@@ -90,67 +106,90 @@ class ModelRunner:
     def fallbacks(self) -> Sequence[str]:
         return self._ops.fallbacks
 
-    def usage(self) -> Usage:
+    def usage(self) -> RunnerUsage:
         device_bytes = self._ops.accelerator.peak_bytes if self._ops.accelerator else None
-        return Usage(peak_memory_bytes(), device_bytes, self._experts.layers, self._experts.tokens)
+        return RunnerUsage(peak_memory_bytes(), device_bytes, self._experts.layers, self._experts.tokens)
 
-    def start(self, chunks: Sequence[Chunk]) -> Callable[[], list[ChunkResult]]:
-        return self.run(chunks).copy
+    def start(self, scheduled_requests: Sequence[Chunk]) -> Callable[[], list[RunnerOutput]]:
+        """Run the step to completion, and return a function that returns its outputs."""
+        return self.run(scheduled_requests).copy
 
-    def run(self, chunks: Sequence[Chunk]) -> list[ChunkResult]:
-        logits = self.logits(chunks)
-        return [_settle(chunk, logits) for chunk in chunks]
+    def run(self, scheduled_requests: Sequence[Chunk]) -> list[RunnerOutput]:
+        """Run the forward pass, and return each request's sampled tokens and logprobs."""
+        logits = self.logits(scheduled_requests)
+        return [_sample_request(scheduled, logits) for scheduled in scheduled_requests]
 
-    def logits(self, chunks: Sequence[Chunk]) -> Iterator[Logits]:
-        """Compute the step. Gives a row for each position to score or sample from, valid until the next."""
-        rows, images = sum(chunk.end - chunk.start for chunk in chunks), self._inputs.image_rows(chunks)
-        wanted = _rows_to_predict(chunks)
-        drawn = sum(chunk.guesses + 1 for chunk in chunks if chunk.sample)
-        is_common = rows == len(chunks) or (len(chunks) <= MOST_RECORDED_GUESSERS and rows <= LOGIT_ROWS)
-        if rows == drawn == len(wanted) and is_common and images is None and not self._eager:
-            padding = self._padding(rows) if self._ops.pads_steps and rows == len(chunks) else []
-            self._inputs.fill([*chunks, *padding])
-            logits = self._fetch(self._decode(rows + len(padding), len(chunks) + len(padding))[:rows])
+    def logits(self, scheduled_requests: Sequence[Chunk]) -> Iterator[Logits]:
+        """Run the forward pass, and return an iterator over rows of logits on the host.
+
+        There is one row for each position that is sampled or needs a prompt logprob, in batch order. A row is
+        valid only until the next is taken.
+        """
+        rows, images = (
+            sum(scheduled.end - scheduled.start for scheduled in scheduled_requests),
+            self._inputs.image_rows(scheduled_requests),
+        )
+        wanted = _rows_needing_logits(scheduled_requests)
+        num_sampled = sum(scheduled.guesses + 1 for scheduled in scheduled_requests if scheduled.sample)
+        is_capturable = rows == len(scheduled_requests) or (
+            len(scheduled_requests) <= MAX_CAPTURED_DRAFT_REQUESTS and rows <= LOGIT_ROWS
+        )
+        if rows == num_sampled == len(wanted) and is_capturable and images is None and not self._eager:
+            padding = self._padding(rows) if self._ops.pads_steps and rows == len(scheduled_requests) else []
+            self._inputs.fill([*scheduled_requests, *padding])
+            logits = self._copy_to_host(
+                self._run_captured(rows + len(padding), len(scheduled_requests) + len(padding))[:rows]
+            )
             self._experts.count_gathered(rows)
             return logits
-        self._inputs.fill(chunks)
-        hidden = self._network.forward(self._inputs.batch(rows, len(chunks), images))
+        self._inputs.fill(scheduled_requests)
+        hidden = self._network.forward(self._inputs.batch(rows, len(scheduled_requests), images))
         self._experts.count_pass()
-        if self._ops.accelerator:  # Once the step returns, other threads may copy its blocks.
+        # Finish all KV writes: once the step returns, other threads may copy its blocks.
+        if self._ops.accelerator:
             self._ops.accelerator.synchronize()
-        return self._predict(hidden, wanted)
+        return self._compute_logits(hidden, wanted)
 
-    def _try_steps(self, steps: Sequence[Sequence[range]]) -> None:
-        """They show what memory steps need, and what falls back."""
+    def _profile_run(self, steps: Sequence[Sequence[range]]) -> None:
+        """Run the steps of `profile_run_steps` on dummy tokens.
+
+        This reveals their peak memory, and which operators fall back to the reference backend.
+        """
         size, pages = self.page_tokens, np.arange(self.num_pages, dtype=np.int32)
         tokens = np.arange(len(pages) * size, dtype=np.int32) % self._logits.shape[1]
         for spans in steps:
-            chunks = []
+            scheduled_requests = []
             for span in spans:
                 page, start = divmod(span.start, size)
                 positions = range(start, start + len(span))
-                chunks.append(_idle_chunk(tokens[page * size :], positions, pages[page:], 0))
-            self._inputs.fill(chunks)
+                scheduled_requests.append(_dummy_request(tokens[page * size :], positions, pages[page:], 0))
+            self._inputs.fill(scheduled_requests)
             rows = sum(map(len, spans))
             hidden = self._network.forward(self._inputs.batch(rows, len(spans)))
             if rows > len(spans):
-                list(self._predict(hidden, list(range(min(rows, LOGIT_ROWS)))))
-            elif self._network.is_last:  # A decode step makes all its logits at once.
+                list(self._compute_logits(hidden, list(range(min(rows, LOGIT_ROWS)))))
+            elif self._network.is_last:  # A decode step computes all its logits at once.
                 self._network.logits(hidden)
         self._experts.clear()
 
     def _padding(self, sequences: int) -> list[Chunk]:
-        """One-token chunks that fill a decode step up to 1, 2, 4 or a multiple of 8 sequences.
+        """Return dummy one-token requests that pad a decode step to 1, 2, 4 or a multiple of 8 requests.
 
-        Each has a position of its own in the spare page, since kernels may require distinct targets.
+        Padding limits the number of graphs to capture. Each dummy writes to its own position in the spare
+        page, because kernels may require distinct targets.
         """
-        group = sequences + -sequences % (GROUP_STEP if sequences > 4 else 1 << (sequences - 1).bit_length())
-        tokens, page = np.zeros(GROUP_STEP, np.int32), np.array([self.num_pages], np.int32)
-        count = min(group, self._largest_group) - sequences
-        return [_idle_chunk(tokens, range(n, n + 1), page, self.num_slots) for n in range(count)]
+        padded = sequences + -sequences % (
+            PADDING_MULTIPLE if sequences > 4 else 1 << (sequences - 1).bit_length()
+        )
+        tokens, page = np.zeros(PADDING_MULTIPLE, np.int32), np.array([self.num_pages], np.int32)
+        count = min(padded, self._max_padded_size) - sequences
+        return [_dummy_request(tokens, range(n, n + 1), page, self.num_slots) for n in range(count)]
 
-    def _decode(self, rows: int, sequences: int) -> Tensor:
-        """A step that draws from every row. It is recorded the first time that it has this shape."""
+    def _run_captured(self, rows: int, sequences: int) -> Tensor:
+        """Run a step in which every row is sampled, and return its logits.
+
+        The first step of each shape is captured as a graph, and later ones replay it.
+        """
         out = self._logits[:rows]
         if replay := self._decode_steps.get((rows, sequences)):
             replay()
@@ -166,17 +205,21 @@ class ModelRunner:
             self._decode_steps[rows, sequences] = self._ops.record(step)
         return out
 
-    def _predict(self, hidden: Tensor, rows: list[int]) -> Iterator[Logits]:
+    def _compute_logits(self, hidden: Tensor, rows: list[int]) -> Iterator[Logits]:
+        """Yield the logits of the given rows of `hidden`, computing LOGIT_ROWS of them at a time."""
         for first in range(0, len(rows) if self._network.is_last else 0, LOGIT_ROWS):
             indices = torch.tensor(
                 rows[first : first + LOGIT_ROWS], dtype=torch.int32, device=self._ops.device
             )
             logits = self._network.logits(self._ops.take_rows(hidden, indices))
             self._experts.count_pass()  # A model may leave its last feed-forward until here.
-            yield from self._fetch(logits)
+            yield from self._copy_to_host(logits)
 
-    def _fetch(self, logits: Tensor) -> Iterator[Logits]:
-        """Wait for the device. Of several ranks, only the one that samples gets the rows."""
+    def _copy_to_host(self, logits: Tensor) -> Iterator[Logits]:
+        """Wait for the device, and return the rows of `logits` on the host.
+
+        A rank that does not sample gets no rows.
+        """
         if not self._samples and self._ops.accelerator:
             self._ops.accelerator.synchronize()
         return iter(logits.cpu().numpy() if self._samples else ())
@@ -200,63 +243,84 @@ class ModelRunner:
         self._pools.clear_slot(slot)
 
 
-def _idle_chunk(tokens: NDArray[np.int32], positions: range, pages: NDArray[np.int32], slot: int) -> Chunk:
+def _dummy_request(tokens: NDArray[np.int32], positions: range, pages: NDArray[np.int32], slot: int) -> Chunk:
     return Chunk(tokens, 0, positions.start, positions.stop, pages, slot, SamplingParams(0), sample=False)
 
 
-def _scored_positions(chunk: Chunk) -> range:
-    """The positions whose next token is a prompt token to report on."""
-    return range(chunk.start, min(chunk.end, chunk.prompt_length - 1) if chunk.score else 0)
+def _prompt_logprob_positions(scheduled: Chunk) -> range:
+    """Return the scheduled positions that predict a prompt token whose logprob was asked for."""
+    return range(scheduled.start, min(scheduled.end, scheduled.prompt_length - 1) if scheduled.score else 0)
 
 
-def _rows_to_predict(chunks: Sequence[Chunk]) -> list[int]:
+def _rows_needing_logits(scheduled_requests: Sequence[Chunk]) -> list[int]:
+    """Return the indices of the batch's rows that need logits, for prompt logprobs or for sampling."""
     rows: list[int] = []
     first = 0
-    for chunk in chunks:
-        rows += range(first, first + len(_scored_positions(chunk)))
-        first += chunk.end - chunk.start
-        if chunk.sample:
-            rows += range(first - 1 - chunk.guesses, first)
+    for scheduled in scheduled_requests:
+        rows += range(first, first + len(_prompt_logprob_positions(scheduled)))
+        first += scheduled.end - scheduled.start
+        if scheduled.sample:
+            rows += range(first - 1 - scheduled.guesses, first)
     return rows
 
 
-def _settle(chunk: Chunk, logits: Iterator[Logits]) -> ChunkResult:
-    """Take this chunk's rows from `logits`."""
-    params, scored = chunk.sampling, _scored_positions(chunk)
+def _sample_request(scheduled: Chunk, logits: Iterator[Logits]) -> RunnerOutput:
+    """Consume one request's rows from `logits`, and return its prompt logprobs and sampled tokens.
+
+    A draft token is accepted if it equals the token sampled at its position. After the first rejection, the
+    request's remaining rows are skipped.
+    """
+    params, prompt_positions = scheduled.sampling, _prompt_logprob_positions(scheduled)
     prompt_logprobs = [
-        logprobs_of(row, int(chunk.tokens[position + 1]), params.prompt_logprobs or 0)
-        for position, row in zip(scored, islice(logits, len(scored)), strict=True)
+        logprobs_of(row, int(scheduled.tokens[position + 1]), params.prompt_logprobs or 0)
+        for position, row in zip(prompt_positions, islice(logits, len(prompt_positions)), strict=True)
     ]
-    if not chunk.sample:
-        return ChunkResult(prompt_logprobs=prompt_logprobs)
+    if not scheduled.sample:
+        return RunnerOutput(prompt_logprobs=prompt_logprobs)
     tokens: list[int] = []
     logprobs = []
-    masks = list(chunk.masks.result()) if chunk.masks else [None] * (chunk.guesses + 1)
-    for position in range(chunk.end - chunk.guesses, chunk.end + 1):
+    grammar_bitmask = (
+        list(scheduled.grammar_bitmask.result())
+        if scheduled.grammar_bitmask
+        else [None] * (scheduled.guesses + 1)
+    )
+    for position in range(scheduled.end - scheduled.guesses, scheduled.end + 1):
         row = next(logits)
-        is_reached = masks and tokens == chunk.tokens[chunk.end - chunk.guesses : position].tolist()
-        if is_reached and math.isfinite(row.max()):  # Without a token, the engine fails this sequence.
-            tokens.append(sample(row, chunk.tokens[:position], chunk.prompt_length, params, masks.pop(0)))
+        is_reached = (
+            grammar_bitmask
+            and tokens == scheduled.tokens[scheduled.end - scheduled.guesses : position].tolist()
+        )
+        if is_reached and math.isfinite(row.max()):  # If no token is sampled, the engine fails this request.
+            tokens.append(
+                sample(
+                    row, scheduled.tokens[:position], scheduled.prompt_length, params, grammar_bitmask.pop(0)
+                )
+            )
             if params.logprobs is not None:
                 logprobs.append(logprobs_of(row, tokens[-1], params.logprobs))
-    return ChunkResult(tokens, logprobs, prompt_logprobs)
+    return RunnerOutput(tokens, logprobs, prompt_logprobs)
 
 
 def load_runner(settings: Settings, model: Model) -> ModelRunner:
+    """Load the language model's weights, and return a runner with its KV cache allocated."""
     return ModelRunner(load_model(settings, model, "text"), settings, model)
 
 
-def trial_steps(max_rows: int, max_sequences: int, longest: int, page_tokens: int) -> list[list[range]]:
-    """The longest chunk, the most rows over the most sequences, the widest decode step, and the smallest.
+def profile_run_steps(max_rows: int, max_sequences: int, longest: int, page_tokens: int) -> list[list[range]]:
+    """Return the steps of the profile run, which measures peak memory before the KV cache is sized.
 
-    A sequence's range is its rows' places among the pool's tokens, and its context starts with their
-    first page. Sequences share pages, as a page for each could take more memory than the step itself.
+    They are the longest prefill chunk, the most tokens over the most requests, the widest decode step, and
+    the smallest step. None has earlier context. They follow from the settings alone, so all ranks agree.
+
+    A step has one range for each request: the places of its tokens in the KV cache, counted in tokens. A
+    request's context starts with the page of its first token. Requests share pages, because a page for each
+    could take more memory than the step itself. `longest` is the model's context length.
     """
     sequences = min(max_sequences, max_rows)
     rows = min(max_rows, sequences * longest)
-    spread = [(rows + number) // sequences for number in range(sequences)]
+    evenly_split = [(rows + number) // sequences for number in range(sequences)]
     steps = []
-    for counts in dict.fromkeys(map(tuple, ([min(max_rows, longest)], spread, [1] * sequences, [1]))):
+    for counts in dict.fromkeys(map(tuple, ([min(max_rows, longest)], evenly_split, [1] * sequences, [1]))):
         spans, start = [], 0
         for count in counts:
             if start % page_tokens + count > longest:

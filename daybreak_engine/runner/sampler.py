@@ -1,4 +1,8 @@
-"""From one row of logits to a token. Rows are never mixed, and the draw comes from a counter."""
+"""Samples a token from one row of logits, on the host.
+
+Each row is sampled alone, and its random number is a hash of the seed, the choice and the position. A token
+therefore depends neither on the rest of the batch nor on which worker samples it.
+"""
 
 import hashlib
 import struct
@@ -13,12 +17,12 @@ from daybreak_engine.scheduler.step import Logprobs
 Logits = NDArray[np.float32]
 Ids = NDArray[np.intp]
 
-# What each byte of a mask adds to its eight scores.
+# For each value of a grammar bitmask's byte, the bias (0 or -inf) of its eight tokens.
 _MASK_BIAS = np.where(np.arange(256)[:, None] >> np.arange(8) & 1, 0, -np.inf).astype(np.float32)
 
 
 def uniform(seed: int, choice: int, position: int) -> float:
-    """A number in [0, 1) that depends on its arguments alone."""
+    """Return the random number in [0, 1) for sampling at this position. It depends on the arguments alone."""
     digest = hashlib.blake2b(struct.pack("<QQQ", seed % 2**64, choice, position), digest_size=8).digest()
     return (int.from_bytes(digest, "little") >> 11) / 2**53
 
@@ -30,8 +34,11 @@ def sample(
     params: SamplingParams,
     mask: NDArray[np.uint8] | None = None,
 ) -> int:
-    """The token that follows `tokens`, of those that have a bit in `mask`."""
-    scores = _adjusted(logits, tokens, prompt_length, params)
+    """Sample the token that follows `tokens`, applying the penalties, temperature and filters of `params`.
+
+    If there is a grammar bitmask row, `mask`, only tokens whose bit is set can be chosen.
+    """
+    scores = _apply_penalties(logits, tokens, prompt_length, params)
     if mask is not None:
         scores = scores + _MASK_BIAS.take(mask, axis=0).ravel()[: len(scores)]
     if params.temperature == 0:
@@ -41,17 +48,19 @@ def sample(
 
 
 def logprobs_of(logits: Logits, token: int, alternatives: int) -> Logprobs:
+    """Return the log-probabilities of `token` and of the `alternatives` likeliest tokens, from raw logits."""
     shifted = logits - logits.max()
     shifted -= np.log(np.exp(shifted).sum())
-    best = _best(shifted, alternatives)
+    best = _top_indices(shifted, alternatives)
     return Logprobs(token, float(shifted[token]), tuple(best.tolist()), tuple(shifted[best].tolist()))
 
 
-def _adjusted(
+def _apply_penalties(
     logits: Logits, tokens: NDArray[np.int32], prompt_length: int, params: SamplingParams
 ) -> Logits:
-    reply = tokens[prompt_length:]
-    too_short = len(reply) < params.min_tokens
+    """Return the logits after the logit bias, the penalties, and the `min_tokens` ban on stop tokens."""
+    output = tokens[prompt_length:]
+    too_short = len(output) < params.min_tokens
     counts_matter = params.presence_penalty or params.frequency_penalty
     if not (params.logit_bias or params.repetition_penalty != 1 or counts_matter or too_short):
         return logits
@@ -63,15 +72,15 @@ def _adjusted(
         with np.errstate(over="ignore"):
             scores[tokens] = np.where(seen > 0, seen / penalty, seen * penalty).clip(-1e30, 1e30)
     if counts_matter:
-        ids, counts = np.unique(reply, return_counts=True)
+        ids, counts = np.unique(output, return_counts=True)
         scores[ids] -= params.presence_penalty + params.frequency_penalty * counts
     if too_short and len(params.stop_token_ids) < len(scores):
         scores[list(params.stop_token_ids)] = -np.inf
     return scores.astype(np.float32)
 
 
-def _best(values: NDArray[np.floating], count: int) -> Ids:
-    """The indices of the highest values, highest first. Ties go to the lower index."""
+def _top_indices(values: NDArray[np.floating], count: int) -> Ids:
+    """Return the indices of the `count` highest values, highest first. Ties go to the lower index."""
     count = min(count, len(values))
     if count == 0:
         return np.empty(0, np.intp)

@@ -1,4 +1,4 @@
-"""A model's vision tower, by itself."""
+"""Runs a model's vision encoder without its language model, for the vision service."""
 
 from collections.abc import Iterator, Sequence
 
@@ -12,11 +12,11 @@ from daybreak_engine.weights.loader import LoadedModel, load_model
 
 
 class VisionEncoder:
-    """Not for use by two threads at once."""
+    """Turns preprocessed image tiles into embeddings. Only one thread may use it at a time."""
 
     def __init__(self, loaded: LoadedModel) -> None:
         assert loaded.network.tower is not None
-        self._tower, self._ops = loaded.network.tower, loaded.ops
+        self._encoder, self._ops = loaded.network.tower, loaded.ops
         self.fingerprint = loaded.fingerprint
         self.device, self.backend, self.fallbacks = (
             str(loaded.ops.device),
@@ -28,10 +28,14 @@ class VisionEncoder:
     def peak_device_bytes(self) -> int | None:
         return self._ops.accelerator.peak_bytes if self._ops.accelerator else None
 
-    def encode(self, pictures: Sequence[NDArray[np.float32]]) -> Iterator[list[NDArray[np.float32]] | None]:
-        """One pass, which ends with each picture's [tokens, hidden size]. Each None is a chance to stop."""
-        ends = np.cumsum([picture.size for picture in pictures])  # Tokens are in proportion to pixels.
-        for rows in self._tower([torch.from_numpy(picture).to(self._ops.device) for picture in pictures]):
+    def encode(self, tiles: Sequence[NDArray[np.float32]]) -> Iterator[list[NDArray[np.float32]] | None]:
+        """Encode a batch of tiles in one forward pass, as a generator that can be paused or abandoned.
+
+        It yields None between layers. Its last item is a list with each tile's embeddings, as [tokens, hidden
+        size]. An image that its family does not cut up is one tile.
+        """
+        ends = np.cumsum([tile.size for tile in tiles])  # A tile's tokens are proportional to its pixels.
+        for rows in self._encoder([torch.from_numpy(tile).to(self._ops.device) for tile in tiles]):
             yield (
                 None
                 if rows is None
@@ -40,4 +44,5 @@ class VisionEncoder:
 
 
 def load_encoder(settings: Settings, model: Model) -> VisionEncoder:
+    """Load only the vision encoder's weights. Raise SetupError if the model takes no images."""
     return VisionEncoder(load_model(settings, model, "vision"))

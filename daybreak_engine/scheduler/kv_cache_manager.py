@@ -1,4 +1,26 @@
-"""Gives sequences their pages and slots, starting each from the longest prefix that is cached."""
+"""Allocates KV cache pages and state slots to requests, and implements prefix caching.
+
+A block is 32 tokens of KV, the unit of hashing and transfer. A page is the backend's unit of allocation: one
+block on the CPU, and four on an Ascend NPU. A full block enters the prefix cache as soon as it is computed,
+whether it belongs to a prompt or an output, and stays until its page is reused. Requests share only full
+pages. Where a hit ends inside a page, those blocks are copied.
+
+A hit stops short of the last token, whose logits are needed. A request for prompt logprobs takes no hit.
+
+In a model with recurrent layers, each running request also has a state slot, which holds its recurrent state.
+That state cannot be rewound, so a hit ends at the deepest cached block that also has a state checkpoint: a
+copy of a slot, taken on a block boundary. Identifiers call it a `snapshot`. Prefill chunks are cut so that
+checkpoints can be taken at these places:
+
+- The last block boundary before the prompt's end, for the same prompt again.
+- The output's latest boundary, replacing the one before, for the next turn of a chat.
+- Where a prompt diverges from cached blocks, or from a request that waits for it, for a shared system prompt.
+- Every SNAPSHOT_STRIDE tokens, for a long prompt that changes in the middle.
+
+Running requests and checkpoints share one pool of slots. A request that needs a slot evicts the least
+recently used checkpoint, and those of the stride go first. A checkpoint is skipped if every slot is in use by
+a request.
+"""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -6,12 +28,13 @@ from dataclasses import dataclass
 import numpy as np
 
 from daybreak_engine.scheduler.page_pool import PagePool, SlotPool
-from daybreak_engine.scheduler.request import Sequence, Stage, Tail
+from daybreak_engine.scheduler.request import KVTail, RequestState, RequestStatus
 from daybreak_engine.scheduler.step import Runner
 from kvstore.frame import Kind
 from kvstore.keys import BLOCK_TOKENS
 
-# Above this share of its pages, a worker asks for no new sequences, so that its replies can grow.
+# When requests hold more than this fraction of the pages, the worker tells gateways that it is full. The rest
+# is left for running outputs to grow into.
 WATERMARK = 0.9
 SNAPSHOT_STRIDE = 256 * BLOCK_TOKENS
 
@@ -19,14 +42,22 @@ CacheListener = Callable[[Kind, bytes, bool], None]
 
 
 @dataclass(frozen=True)
-class Match:
-    blocks: int  # Where the sequence can start.
-    known_blocks: int  # Further than `blocks` if the pages go on where no snapshot does.
-    pages: list[int]  # They cover `blocks`. The last may have other blocks too.
+class PrefixMatch:
+    """Describes a request's longest hit in the prefix cache."""
+
+    blocks: int  # The length of the usable hit, from which the request can start.
+    # The cached blocks. More than `blocks` if no state checkpoint follows the last of them.
+    known_blocks: int
+    pages: list[int]  # The pages that hold the first `blocks` blocks. The last may hold later blocks too.
 
 
-class StateCache:
-    """The runner's pools. `match`, `has`, `names` and the `read` methods may be called from any thread."""
+class KVCacheManager:
+    """Tracks which requests use which of the runner's pages and state slots, and what is cached in them.
+
+    It belongs to the engine's thread, but any thread may call `match`, `has`, `names` and the `read*`
+    methods. `listener(kind, key, present)` is called whenever a block or state checkpoint enters or leaves
+    the cache. `capacity` is the size of the KV cache in tokens.
+    """
 
     def __init__(self, runner: Runner, snapshot_stride: int, listener: CacheListener) -> None:
         self._runner = runner
@@ -38,165 +69,200 @@ class StateCache:
 
     @property
     def blocks_held(self) -> int:
+        """The size, in blocks, of the pages that requests hold."""
         return self.pages.held * self._page_blocks
 
     @property
     def is_full(self) -> bool:
+        """Whether requests hold more than WATERMARK of the pages."""
         return self.pages.held > WATERMARK * self.pages.size
 
     def has(self, kind: Kind, key: bytes) -> bool:
+        """Return whether the block or state checkpoint with this key is cached."""
         return self.slots.has(key) if kind is Kind.SNAPSHOT else self.pages.find(key) is not None
 
     def names(self) -> set[bytes]:
+        """Return the frame names (kind and key) of all cached blocks and state checkpoints, for the index."""
         return {*map(Kind.BLOCK.of, self.pages.keys()), *map(Kind.SNAPSHOT.of, self.slots.keys())}
 
-    def match(self, sequence: Sequence) -> Match:
-        keys = sequence.chain.keys
-        limit = len(keys) if sequence.load else sequence.reusable_blocks
+    def match(self, request: RequestState) -> PrefixMatch:
+        """Find the request's longest prefix in the cache, without allocating anything.
+
+        A request that will load its KV may use every full block, and needs no state checkpoint.
+        """
+        keys = request.key_chain.keys
+        limit = len(keys) if request.loads_kv else request.max_hit_blocks
         pages: list[int] = []
         known = 0
         while known < limit and (page := self.pages.find(keys[known])) is not None:
             pages[known // self._page_blocks :] = [page]
             known += 1
         blocks = known
-        if self.slots.size and not sequence.load:  # Recurrent state cannot be rewound.
+        if self.slots.size and not request.loads_kv:  # Recurrent state cannot be rewound.
             while blocks and not self.slots.has(keys[blocks - 1]):
                 blocks -= 1
-        return Match(blocks, known, pages[: -(-blocks // self._page_blocks)])
+        return PrefixMatch(blocks, known, pages[: -(-blocks // self._page_blocks)])
 
-    def pages_needed(self, sequence: Sequence, match: Match) -> int:
-        """By how much `attach` would lower `pages.available`."""
+    def num_pages_needed(self, request: RequestState, match: PrefixMatch) -> int:
+        """Return by how many pages `allocate` would lower `pages.available`."""
         shared = match.pages[: match.blocks // self._page_blocks]
-        return self._pages_for(sequence.length) - sum(map(self.pages.is_held, shared))
+        return self._pages_for(request.num_tokens) - sum(map(self.pages.is_held, shared))
 
-    def attach(self, sequence: Sequence, match: Match) -> None:
-        """Reserve room for all its tokens, and start it at the end of the match."""
-        full_pages, loose_blocks = divmod(match.blocks, self._page_blocks)
+    def allocate(self, request: RequestState, match: PrefixMatch) -> None:
+        """Give a request pages for all its tokens and a state slot, reusing the prefix that `match` found.
+
+        Its `num_computed_tokens` starts at the end of the hit, or at 0 if it will load its KV.
+        """
+        full_pages, partial_page_blocks = divmod(match.blocks, self._page_blocks)
         pages = match.pages[:full_pages]
         for page in pages:
             self.pages.hold(page)
-        # Only full pages are shared. Loose blocks are read first, as their page may be the next to go.
-        loose = [self._runner.read_block(match.pages[-1], i, BLOCK_TOKENS) for i in range(loose_blocks)]
-        pages += [self.pages.allocate() for _ in range(self._pages_for(sequence.length) - full_pages)]
-        sequence.pages = np.array(pages, dtype=np.int32)
-        sequence.blocks = full_pages * self._page_blocks
-        for data in loose:
-            self.write_block(sequence, data)
-        sequence.computed = 0 if sequence.load else match.blocks * BLOCK_TOKENS
+        # Only full pages are shared. The hit's remaining blocks are copied out before any allocation, which
+        # might evict their page.
+        copied_blocks = [
+            self._runner.read_block(match.pages[-1], i, BLOCK_TOKENS) for i in range(partial_page_blocks)
+        ]
+        pages += [self.pages.allocate() for _ in range(self._pages_for(request.num_tokens) - full_pages)]
+        request.pages = np.array(pages, dtype=np.int32)
+        request.num_full_blocks = full_pages * self._page_blocks
+        for data in copied_blocks:
+            self.write_block(request, data)
+        request.num_computed_tokens = 0 if request.loads_kv else match.blocks * BLOCK_TOKENS
         if self.slots.size:
-            self._attach_slot(sequence)
+            self._allocate_slot(request)
             if match.known_blocks > match.blocks:
-                sequence.branches.add(match.known_blocks * BLOCK_TOKENS)
+                request.branch_points.add(match.known_blocks * BLOCK_TOKENS)
 
-    def _attach_slot(self, sequence: Sequence) -> None:
-        if not sequence.computed:
-            sequence.slot = self.slots.allocate()
-            self._runner.clear_slot(sequence.slot)
+    def _allocate_slot(self, request: RequestState) -> None:
+        """Give a request a state slot, holding zeros or the state checkpoint at the end of its hit."""
+        if not request.num_computed_tokens:
+            request.slot = self.slots.allocate()
+            self._runner.clear_slot(request.slot)
             return
-        snapshot = self.slots.use(sequence.chain.keys[sequence.blocks - 1])
-        sequence.slot = self.slots.allocate()
-        if sequence.slot != snapshot:  # The last slot to be had is the snapshot itself.
-            self._runner.copy_slot(snapshot, sequence.slot)
+        snapshot = self.slots.use(request.key_chain.keys[request.num_full_blocks - 1])
+        request.slot = self.slots.allocate()
+        if request.slot != snapshot:  # They are equal if the allocation evicted this very checkpoint.
+            self._runner.copy_slot(snapshot, request.slot)
 
-    def is_short(self, sequence: Sequence) -> bool:
-        return len(sequence.pages) * self._runner.page_tokens < sequence.length
+    def needs_page(self, request: RequestState) -> bool:
+        """Return whether the request has more tokens than its pages can hold."""
+        return len(request.pages) * self._runner.page_tokens < request.num_tokens
 
-    def grow(self, sequence: Sequence) -> None:
-        sequence.pages = np.append(sequence.pages, np.int32(self.pages.allocate()))
+    def append_page(self, request: RequestState) -> None:
+        request.pages = np.append(request.pages, np.int32(self.pages.allocate()))
 
-    def detach(self, sequence: Sequence) -> None:
-        # Last page first, so that a chain's end is evicted before its start.
-        for page in sequence.pages[::-1].tolist():
+    def free(self, request: RequestState) -> None:
+        """Release a request's pages and state slots, and reset its progress. Its full blocks stay cached."""
+        # Release the last page first, so that the end of a prefix is evicted before its start.
+        for page in request.pages[::-1].tolist():
             self.pages.release(page)
-        for slot in (sequence.slot, sequence.slot_before_guesses):
+        for slot in (request.slot, request.slot_before_drafts):
             if slot is not None:
                 self.slots.release(slot)
-        sequence.pages, sequence.slot, sequence.slot_before_guesses = sequence.pages[:0], None, None
-        sequence.computed = sequence.blocks = 0
+        request.pages, request.slot, request.slot_before_drafts = request.pages[:0], None, None
+        request.num_computed_tokens = request.num_full_blocks = 0
 
-    def chunk_limit(self, sequence: Sequence) -> int:
-        """Where its next chunk must end at the latest: a snapshot can be taken only between chunks."""
+    def max_chunk_end(self, request: RequestState) -> int:
+        """Return the furthest position at which the request's next chunk may end.
+
+        In a recurrent model that is the next place for a state checkpoint, because one can be taken only
+        between chunks.
+        """
         if not self.slots.size:
-            return sequence.length
-        stride_end = (sequence.computed // self._stride + 1) * self._stride
-        stops = (sequence.length, stride_end, self._prompt_boundary(sequence), *sequence.branches)
-        return min(stop for stop in stops if stop > sequence.computed)
+            return request.num_tokens
+        stride_end = (request.num_computed_tokens // self._stride + 1) * self._stride
+        stops = (request.num_tokens, stride_end, self._prompt_boundary(request), *request.branch_points)
+        return min(stop for stop in stops if stop > request.num_computed_tokens)
 
-    def make_room_for_guesses(self, sequence: Sequence, wanted: int) -> int:
-        """Returns how many it may make. If any, `settle_guesses` must follow the step."""
-        if self.slots.size:  # They stop at the block's end, where a snapshot may be due.
-            wanted = min(wanted, -sequence.length % BLOCK_TOKENS) if self.slots.available else 0
-        # A page that is taken for a guess must not cost anyone a preemption.
+    def allocate_for_drafts(self, request: RequestState, wanted: int) -> int:
+        """Reserve room for up to `wanted` draft tokens, and return how many fit.
+
+        If any do, the caller must call `roll_back_rejected_drafts` after the step.
+        """
+        if self.slots.size:  # Drafts stop at the block's end, where a state checkpoint may be due.
+            wanted = min(wanted, -request.num_tokens % BLOCK_TOKENS) if self.slots.available else 0
+        # Take a page for drafts only while most pages are free, so that it never causes a preemption.
         if (
-            len(sequence.pages) < self._pages_for(sequence.length + wanted)
+            len(request.pages) < self._pages_for(request.num_tokens + wanted)
             and self.pages.available > self.pages.held
         ):
-            self.grow(sequence)
-        wanted = min(wanted, len(sequence.pages) * self._runner.page_tokens - sequence.length)
-        if wanted and sequence.slot is not None:
-            sequence.slot_before_guesses = self.slots.allocate()
-            self._runner.copy_slot(sequence.slot, sequence.slot_before_guesses)
+            self.append_page(request)
+        wanted = min(wanted, len(request.pages) * self._runner.page_tokens - request.num_tokens)
+        if wanted and request.slot is not None:
+            request.slot_before_drafts = self.slots.allocate()
+            self._runner.copy_slot(request.slot, request.slot_before_drafts)
         return wanted
 
-    def settle_guesses(self, sequence: Sequence, kept: int, end: int) -> int:
-        """Of the step's `end` tokens, `kept` belong to the sequence. Returns how many have state.
+    def roll_back_rejected_drafts(self, request: RequestState, kept: int, end: int) -> int:
+        """Discard the state of rejected draft tokens, and return the request's new `num_computed_tokens`.
 
-        Recurrent state cannot be rewound part of the way. It goes back to where the step began, and
-        the next step computes the right guesses again.
+        The step computed up to position `end`, and the first `kept` tokens are valid. Recurrent state cannot
+        be rewound part of the way. After a rejection it goes back to the step's start, and the next step
+        recomputes the accepted tokens.
         """
-        if sequence.slot is None or sequence.slot_before_guesses is None:
+        if request.slot is None or request.slot_before_drafts is None:
             return kept
-        spare, sequence.slot_before_guesses = sequence.slot_before_guesses, None
+        spare, request.slot_before_drafts = request.slot_before_drafts, None
         if kept < end:
-            sequence.slot, spare, kept = spare, sequence.slot, sequence.computed
+            request.slot, spare, kept = spare, request.slot, request.num_computed_tokens
         self.slots.release(spare)
         return kept
 
-    def advance(self, sequence: Sequence, computed: int) -> None:
-        """Move the counter, and offer what is finished to later sequences."""
-        sequence.computed = computed
-        while sequence.blocks < computed // BLOCK_TOKENS:
-            self._record_block(sequence)
-        if sequence.slot is None or computed % BLOCK_TOKENS:
+    def mark_computed(self, request: RequestState, num_computed_tokens: int) -> None:
+        """Set the request's `num_computed_tokens`, and add its new full blocks to the prefix cache.
+
+        Also take a checkpoint of its recurrent state, if one is due at this position.
+        """
+        request.num_computed_tokens = num_computed_tokens
+        while request.num_full_blocks < num_computed_tokens // BLOCK_TOKENS:
+            self._record_block(request)
+        if request.slot is None or num_computed_tokens % BLOCK_TOKENS:
             return
-        key = sequence.chain.keys[sequence.blocks - 1]
+        key = request.key_chain.keys[request.num_full_blocks - 1]
         if self.slots.has(key):
             return
-        is_landmark = computed in (self._prompt_boundary(sequence), *sequence.branches)
-        if is_reply := computed >= sequence.prompt_length:
-            # Any boundary may be the reply's last, so the latest is kept.
-            if sequence.reply_snapshot is not None:
-                self.slots.drop(sequence.reply_snapshot)
-            sequence.reply_snapshot = key
-        elif computed % self._stride and not is_landmark:
+        is_reuse_point = num_computed_tokens in (self._prompt_boundary(request), *request.branch_points)
+        if is_output := num_computed_tokens >= request.prompt_length:
+            # Any boundary may turn out to be the output's last, so keep the latest.
+            if request.output_snapshot is not None:
+                self.slots.drop(request.output_snapshot)
+            request.output_snapshot = key
+        elif num_computed_tokens % self._stride and not is_reuse_point:
             return
         if self.slots.available:
             slot = self.slots.allocate()
-            self._runner.copy_slot(sequence.slot, slot)
-            # One long prompt's strides would otherwise push out everyone's snapshots.
-            self.slots.record(slot, key, goes_first=not (is_reply or is_landmark))
+            self._runner.copy_slot(request.slot, slot)
+            # Stride checkpoints are evicted first, or one long prompt would push out all the others.
+            self.slots.record(slot, key, goes_first=not (is_output or is_reuse_point))
 
-    def write_block(self, sequence: Sequence, data: bytes | memoryview) -> None:
-        self._runner.write_block(*self._next_block(sequence), data)
-        self._record_block(sequence)
+    def write_block(self, request: RequestState, data: bytes | memoryview) -> None:
+        """Write `data` into the request's pages as its next full block, and add it to the prefix cache."""
+        self._runner.write_block(*self._next_block(request), data)
+        self._record_block(request)
 
-    def write_snapshot(self, sequence: Sequence, key: bytes, data: bytes | memoryview) -> None:
-        """A loading sequence gives up its slot, which is the only one that it can count on."""
-        assert sequence.slot is not None
+    def write_snapshot(self, request: RequestState, key: bytes, data: bytes | memoryview) -> None:
+        """Cache a received state checkpoint under `key`.
+
+        It is stored in the loading request's own state slot, which the request gives up, because no other
+        slot is sure to be free.
+        """
+        assert request.slot is not None
         if not self.slots.has(key):
-            self._runner.write_slot(sequence.slot, data)
-            self.slots.record(sequence.slot, key)
-            sequence.slot = None
+            self._runner.write_slot(request.slot, data)
+            self.slots.record(request.slot, key)
+            request.slot = None
 
-    def write_tail(self, sequence: Sequence, tail: Tail) -> None:
-        assert sequence.blocks == sequence.length // BLOCK_TOKENS
+    def write_tail(self, request: RequestState, tail: KVTail) -> None:
+        """Write the partial block and recurrent state of a KV transfer, and mark all tokens computed."""
+        assert request.num_full_blocks == request.num_tokens // BLOCK_TOKENS
         if tail.partial_block:
-            self._runner.write_block(*self._next_block(sequence), tail.partial_block)
-        if sequence.slot is not None:
-            self._runner.write_slot(sequence.slot, tail.slot)
-        self.advance(sequence, sequence.length)
+            self._runner.write_block(*self._next_block(request), tail.partial_block)
+        if request.slot is not None:
+            self._runner.write_slot(request.slot, tail.slot)
+        self.mark_computed(request, request.num_tokens)
 
     def read(self, kind: Kind, key: bytes) -> bytes | None:
+        """Return a copy of a cached block or state checkpoint, or None on a miss."""
         return self.read_snapshot(key) if kind is Kind.SNAPSHOT else self.read_block(key)
 
     def read_block(self, key: bytes) -> bytes | None:
@@ -205,21 +271,25 @@ class StateCache:
     def read_snapshot(self, key: bytes) -> bytes | None:
         return self.slots.read(key, self._runner.read_slot)
 
-    def read_tail(self, sequence: Sequence) -> Tail | None:
-        """None unless the sequence stays parked throughout. Its stage changes before it lets go."""
-        pages, slot, computed = sequence.pages, sequence.slot, sequence.computed
-        if sequence.stage is not Stage.PARKED:
+    def read_tail(self, request: RequestState) -> KVTail | None:
+        """Return a copy of the partial block and recurrent state of a request that is held for transfer.
+
+        Return None unless the request is HELD_FOR_TRANSFER both before and after the copy. No lock is needed,
+        because a request's status changes before its pages are freed.
+        """
+        pages, slot, num_computed_tokens = request.pages, request.slot, request.num_computed_tokens
+        if request.status is not RequestStatus.HELD_FOR_TRANSFER:
             return None
-        page, within = divmod(computed, self._runner.page_tokens)
+        page, within = divmod(num_computed_tokens, self._runner.page_tokens)
         block, tokens = divmod(within, BLOCK_TOKENS)
-        tail = Tail(
+        tail = KVTail(
             self._runner.read_block(int(pages[page]), block, tokens) if tokens else b"",
             b"" if slot is None else self._runner.read_slot(slot),
         )
-        return tail if sequence.stage is Stage.PARKED else None
+        return tail if request.status is RequestStatus.HELD_FOR_TRANSFER else None
 
-    def audit(self) -> None:
-        """With no sequence left, every page and slot must be available."""
+    def check_no_leaks(self) -> None:
+        """Raise RuntimeError unless every page and slot is available. Call it when no request is left."""
         lost_pages = self.pages.size - self.pages.available
         lost_slots = self.slots.size - self.slots.available
         if lost_pages or lost_slots or self.pages.held:
@@ -228,16 +298,17 @@ class StateCache:
     def _pages_for(self, tokens: int) -> int:
         return -(-tokens // self._runner.page_tokens)
 
-    def _next_block(self, sequence: Sequence) -> tuple[int, int]:
-        page, block = divmod(sequence.blocks, self._page_blocks)
-        return int(sequence.pages[page]), block
+    def _next_block(self, request: RequestState) -> tuple[int, int]:
+        """Return the page of the request's first unfilled block, and the block's index in that page."""
+        page, block = divmod(request.num_full_blocks, self._page_blocks)
+        return int(request.pages[page]), block
 
-    def _record_block(self, sequence: Sequence) -> None:
-        page, _ = self._next_block(sequence)
-        self.pages.record(page, sequence.chain.keys[sequence.blocks])
-        sequence.blocks += 1
+    def _record_block(self, request: RequestState) -> None:
+        page, _ = self._next_block(request)
+        self.pages.record(page, request.key_chain.keys[request.num_full_blocks])
+        request.num_full_blocks += 1
 
     @staticmethod
-    def _prompt_boundary(sequence: Sequence) -> int:
-        """The furthest that the same prompt could hit."""
-        return (sequence.prompt_length - 1) // BLOCK_TOKENS * BLOCK_TOKENS
+    def _prompt_boundary(request: RequestState) -> int:
+        """Return the length in tokens of the longest hit that a repeat of this prompt could have."""
+        return (request.prompt_length - 1) // BLOCK_TOKENS * BLOCK_TOKENS

@@ -1,18 +1,22 @@
-"""Who holds which page and slot, and what the idle ones still contain. No tensors, only numbers."""
+"""Keeps the free lists, reference counts and cache keys of KV pages and state slots.
+
+Pages and slots are only numbers here. Their memory belongs to the runner.
+"""
 
 from collections import OrderedDict
 from collections.abc import Callable
 from dataclasses import dataclass
 
-# Told of each key that a pool gains (True) or loses (False).
+# Called with each key that a pool gains (True) or loses (False).
 Listener = Callable[[bytes, bool], None]
 
 
 class PagePool:
-    """Counted pages. One that nobody holds keeps its blocks until the space is needed.
+    """Allocates reference-counted KV pages, and maps block keys to the pages that hold them.
 
-    A page lists the keys of its finished blocks in order. Keys are chained, so a page that has a
-    block also has the right blocks before it.
+    A page that no request holds keeps its blocks cached until its space is needed. Each page lists the keys
+    of its full blocks in order. Keys are chained, so a page that has a block also has the right blocks before
+    it.
     """
 
     def __init__(self, size: int, listener: Listener) -> None:
@@ -20,23 +24,27 @@ class PagePool:
         self._listener = listener
         self._holds: dict[int, int] = {}
         self._empty: list[int] = []
-        self._untouched = 0  # Pages from here on were never used, and cost no memory yet.
-        self._idle: OrderedDict[int, None] = OrderedDict()  # Cached and unheld, the oldest first.
+        self._untouched = 0  # Pages from this number on have never been used, and cost no memory yet.
+        # Cached pages that no request holds, in LRU order.
+        self._idle: OrderedDict[int, None] = OrderedDict()
         self._keys: dict[int, list[bytes]] = {}
         self._pages: dict[bytes, tuple[int, ...]] = {}
 
     @property
     def held(self) -> int:
+        """The number of pages that requests hold."""
         return len(self._holds)
 
     @property
     def available(self) -> int:
+        """The number of pages that can be allocated, including cached ones that would be evicted."""
         return len(self._empty) + self.size - self._untouched + len(self._idle)
 
     def is_held(self, page: int) -> bool:
         return page in self._holds
 
     def find(self, key: bytes) -> int | None:
+        """Return a page that holds the block with this key, or None."""
         pages = self._pages.get(key)
         return pages[0] if pages else None
 
@@ -44,6 +52,11 @@ class PagePool:
         return list(self._pages)
 
     def allocate(self) -> int:
+        """Return a page with one reference and no cached blocks.
+
+        It comes from the freed pages that cache nothing, else from untouched memory, else by evicting the
+        least recently used cached page.
+        """
         if self._empty:
             page = self._empty.pop()
         elif self._untouched < self.size:
@@ -56,10 +69,12 @@ class PagePool:
         return page
 
     def hold(self, page: int) -> None:
+        """Add a reference to a page, which protects it from eviction."""
         self._idle.pop(page, None)
         self._holds[page] = self._holds.get(page, 0) + 1
 
     def release(self, page: int) -> None:
+        """Drop a reference to a page. With the last one, the page becomes evictable or free."""
         self._holds[page] -= 1
         if self._holds[page]:
             return
@@ -68,14 +83,15 @@ class PagePool:
         if keys and len(self._pages[keys[-1]]) == 1:
             self._idle[page] = None
             return
-        # It has nothing, or nothing that another page lacks. That page counts as used in its place.
+        # The page caches nothing, or only duplicates of another page's blocks. Free it, and count that other
+        # page as recently used instead.
         self._forget(page)
         self._empty.append(page)
         if keys and (twin := self._pages[keys[-1]][0]) in self._idle:
             self._idle.move_to_end(twin)
 
     def record(self, page: int, key: bytes) -> None:
-        """The page's next block is finished."""
+        """Register `key` as the page's next full block."""
         self._keys.setdefault(page, []).append(key)
         others = self._pages.get(key, ())
         self._pages[key] = (*others, page)
@@ -83,10 +99,11 @@ class PagePool:
             self._listener(key, True)
 
     def read(self, key: bytes, copy: Callable[[int, int], bytes]) -> bytes | None:
-        """`copy(page, block)` of the key's block, from any thread.
+        """Return `copy(page, block_index)` for the block with this key, or None on a miss.
 
-        It takes no hold, which would mean waiting for the engine's step. A page loses its list of
-        keys before it is reused, so a copy is good if the same list is still there afterwards.
+        Any thread may call this. It takes no reference to the page, which would mean waiting for the engine's
+        step. A page loses its list of keys before it is reused, so the copy is valid if the same list is
+        still there afterwards.
         """
         while (page := self.find(key)) is not None:
             keys = self._keys.get(page)
@@ -97,6 +114,7 @@ class PagePool:
         return None
 
     def _forget(self, page: int) -> None:
+        """Remove a page's blocks from the cache."""
         for key in self._keys.get(page, ()):
             if others := tuple(other for other in self._pages[key] if other != page):
                 self._pages[key] = others
@@ -108,20 +126,26 @@ class PagePool:
 
 @dataclass(frozen=True, eq=False)
 class _Snapshot:
+    """Names the slot of a state checkpoint. Its identity lets `SlotPool.read` detect an eviction."""
+
     slot: int
 
 
 class SlotPool:
-    """Slots for live sequences. Those that are left over keep snapshots, and give way when needed."""
+    """Allocates the slots that hold requests' recurrent state.
+
+    Slots that no request uses cache state checkpoints, which are evicted when a slot is needed.
+    """
 
     def __init__(self, size: int, listener: Listener) -> None:
         self.size = size
         self._listener = listener
         self._empty = list(reversed(range(size)))
-        self._snapshots: OrderedDict[bytes, _Snapshot] = OrderedDict()  # The oldest first.
+        self._snapshots: OrderedDict[bytes, _Snapshot] = OrderedDict()  # In eviction order.
 
     @property
     def available(self) -> int:
+        """The number of slots that can be allocated, including those of evictable state checkpoints."""
         return len(self._empty) + len(self._snapshots)
 
     def has(self, key: bytes) -> bool:
@@ -131,7 +155,7 @@ class SlotPool:
         return list(self._snapshots)
 
     def use(self, key: bytes) -> int:
-        """The snapshot's slot. It becomes the last to give way."""
+        """Return the slot of the state checkpoint with this key, and mark it most recently used."""
         self._snapshots.move_to_end(key)
         return self._snapshots[key].slot
 
@@ -144,18 +168,25 @@ class SlotPool:
         self._empty.append(slot)
 
     def record(self, slot: int, key: bytes, goes_first: bool = False) -> None:
-        """An allocated slot becomes the snapshot of the state after the key's block."""
+        """Turn an allocated slot into the cached state checkpoint that follows the block `key`.
+
+        With `goes_first`, it is the next to be evicted.
+        """
         self._snapshots[key] = _Snapshot(slot)
         self._snapshots.move_to_end(key, last=not goes_first)
         self._listener(key, True)
 
     def drop(self, key: bytes) -> None:
+        """Evict the state checkpoint with this key, if it is cached."""
         if snapshot := self._snapshots.pop(key, None):
             self._empty.append(snapshot.slot)
             self._listener(key, False)
 
     def read(self, key: bytes, copy: Callable[[int], bytes]) -> bytes | None:
-        """`copy(slot)` of the key's snapshot, from any thread. See `PagePool.read`."""
+        """Return `copy(slot)` for the state checkpoint with this key, or None on a miss.
+
+        Any thread may call this. A copy is discarded if the checkpoint was evicted meanwhile.
+        """
         snapshot = self._snapshots.get(key)
         if snapshot is None:
             return None

@@ -1,6 +1,10 @@
-"""A request, and all that one engine knows about its progress."""
+"""Defines a request as the engine sees it: its inputs, its status and progress, and its output per step.
 
-from collections.abc import Sequence as Values
+An engine request generates one output. An API request with several choices becomes one engine request for
+each choice. Between services, it travels as a `Sequence` message.
+"""
+
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from enum import Enum, auto
 from typing import Literal
@@ -16,142 +20,187 @@ from kvstore.keys import BLOCK_TOKENS, ImageSpan, KeyChain
 
 FinishReason = Literal["stop", "length"]
 
-FIRST_GUESSES = 2
+INITIAL_DRAFT_LENGTH = 2
 
 
 @dataclass(eq=False)
 class Image:
+    """Holds one image of a prompt: where its placeholder tokens are, and its embeddings once fetched."""
+
     span: ImageSpan
-    positions: NDArray[np.int64]  # Of its placeholders, ascending, from the start of the sequence.
-    rows: NDArray[np.float32] | None = None  # Needed only if a placeholder has to be computed.
-    grid: tuple[int, ...] = ()  # As the family's image layout counts it. The digest determines it.
+    positions: NDArray[np.int64]  # The ascending positions of its placeholder tokens in the prompt.
+    # The embeddings, one row per placeholder. They are needed only if a placeholder has to be computed.
+    rows: NDArray[np.float32] | None = None
+    # The rows and columns of tiles or patches, as the family's image layout counts them. The digest
+    # determines the grid, so block keys need not cover it.
+    grid: tuple[int, ...] = ()
 
 
 @dataclass(frozen=True)
 class Request:
-    token_ids: Values[int] | NDArray[np.int32]  # The prompt, then any reply tokens drawn elsewhere.
+    """Holds the immutable inputs of a request, from which `EngineCore.prepare` builds a `Request`."""
+
+    # The prompt, then any output tokens that another worker has already generated.
+    token_ids: Sequence[int] | NDArray[np.int32]
     sampling: SamplingParams
-    prompt_length: int | None = None  # None: all the tokens.
-    images: Values[Image] = ()
+    prompt_length: int | None = None  # None means that all of `token_ids` are the prompt.
+    images: Sequence[Image] = ()
     tenant: str = ""
-    share: float = 1  # The tenant's weight.
-    priority: int = 0  # Lower goes first.
-    park: bool = False  # Stop after one token and keep the state, for another engine to take over.
+    share: float = 1  # The tenant's weight in the scheduler's fair ordering.
+    priority: int = 0  # A lower value is scheduled first.
+    park: bool = False  # Stop after sampling one token and keep the KV cache, for transfer to another engine.
     guide: Guide | None = None
     cache_salt: bytes = b""
     # The prompt's block keys, if they were computed once for all the choices that share the prompt.
     prompt_keys: KeyChain | None = None
 
 
-class Stage(Enum):
+class RequestStatus(Enum):
+    """Tells which scheduler queue a request is in, and whether it holds KV cache pages."""
+
     NEW = auto()
-    WAITING = auto()  # Holds nothing.
-    LOADING = auto()  # Holds pages and a slot, which are being filled from elsewhere.
+    WAITING = auto()  # Queued for admission, or preempted. Holds no pages.
+    LOADING_KV = auto()  # Holds pages and a state slot, which a KV transfer or a fetch is filling.
     RUNNING = auto()
-    PARKED = auto()  # Holds its state, which no longer changes.
-    DONE = auto()
+    HELD_FOR_TRANSFER = auto()  # Holds its pages, unchanged, until another worker has pulled them.
+    FINISHED = auto()
 
 
-class Sequence:
-    """Tokens and one counter: the first `computed` tokens have state in `pages` and `slot`.
+class RequestState:
+    """Tracks one request inside the engine: its tokens, its KV cache pages and its progress.
 
-    A prefix hit, a chunk, a hand-over and a preemption all just move that counter. Only the engine's
-    thread changes a sequence once it has been added.
+    Progress is one counter. The first `num_computed_tokens` tokens have their KV in `pages` and, in a model
+    with recurrent layers, their recurrent state in `slot`. A prefix cache hit, a prefill chunk, a KV transfer
+    and a preemption all just move that counter.
+
+    Once a request has been added, only the engine's thread may change it.
     """
 
-    def __init__(self, request: Request, fingerprint: bytes) -> None:
-        # Choices may share this array. It has no spare room, so the first new token moves to a copy.
-        self._buffer = np.asarray(request.token_ids, dtype=np.int32)
-        self.length = len(self._buffer)
-        self.prompt_length = self.length if request.prompt_length is None else request.prompt_length
-        self.sampling = request.sampling
-        self.guide = request.guide
-        self.images = request.images
-        self.grids = [ImageGrid(int(image.positions[0]), image.grid) for image in request.images]
-        self.tenant, self.share = request.tenant, request.share
-        self.priority = request.priority  # The scheduler raises it if the sequence starves.
-        self.park = request.park
-        if request.prompt_keys:
-            self.chain = request.prompt_keys.fork()
+    def __init__(self, core_request: Request, fingerprint: bytes) -> None:
+        # The choices of an API request may share this array. It has no spare room, so appending the first
+        # token makes a private copy.
+        self._buffer = np.asarray(core_request.token_ids, dtype=np.int32)
+        self.num_tokens = len(self._buffer)
+        self.prompt_length = (
+            self.num_tokens if core_request.prompt_length is None else core_request.prompt_length
+        )
+        self.sampling = core_request.sampling
+        self.grammar_matcher = core_request.guide
+        self.images = core_request.images
+        self.grids = [ImageGrid(int(image.positions[0]), image.grid) for image in core_request.images]
+        self.tenant, self.tenant_weight = core_request.tenant, core_request.share
+        self.priority = core_request.priority  # The scheduler makes it more urgent if the request starves.
+        self.hold_for_transfer = core_request.park
+        if core_request.prompt_keys:
+            self.key_chain = core_request.prompt_keys.fork()
         else:
-            spans = (image.span for image in request.images)
-            self.chain = KeyChain(fingerprint, request.tenant, spans, request.cache_salt)
-        self.chain.extend(self.tokens)
+            spans = (image.span for image in core_request.images)
+            self.key_chain = KeyChain(fingerprint, core_request.tenant, spans, core_request.cache_salt)
+        self.key_chain.extend(self.tokens)
 
-        self.stage = Stage.NEW
-        self.arrival = 0
-        self.last_step = 0  # The scheduler's count of steps when it last computed, or came.
-        self.load = False  # Its next admission leads to LOADING.
-        self.computed = 0
-        self.blocks = 0  # Full blocks in its pages. They run ahead of `computed` while it loads.
+        self.status = RequestStatus.NEW
+        self.arrival_index = 0
+        self.last_scheduled_step = 0  # The scheduler's step count when the request last ran, or arrived.
+        self.loads_kv = False  # Whether its next admission leads to LOADING_KV instead of RUNNING.
+        self.num_computed_tokens = 0
+        # The full blocks in `pages`. During a KV load, they run ahead of `num_computed_tokens`.
+        self.num_full_blocks = 0
         self.pages: NDArray[np.int32] = np.empty(0, dtype=np.int32)
         self.slot: int | None = None
-        self.branches: set[int] = set()  # Block boundaries at which other sequences part from it.
-        self.reply_snapshot: bytes | None = None  # Replaced at each boundary that the reply passes.
-        # Prompt positions whose prediction is still to be reported.
-        self.unscored = range(0 if self.sampling.prompt_logprobs is None else self.prompt_length - 1)
-        self.cached_tokens: int | None = None  # Fixed when it first runs.
-        self.in_flight: Chunk | None = None  # Its result counts only if the sequence keeps its stage.
-        self.guess_allowance = FIRST_GUESSES
-        self.slot_before_guesses: int | None = None  # Held for one step.
+        # Token positions, on block boundaries, where the prefix that other requests share with this one ends.
+        self.branch_points: set[int] = set()
+        # The key of the state checkpoint at the output's latest block boundary, which replaces the one
+        # before.
+        self.output_snapshot: bytes | None = None
+        # The positions whose prompt logprobs are still to be reported. Position p predicts token p + 1.
+        self.pending_prompt_logprobs = range(
+            0 if self.sampling.prompt_logprobs is None else self.prompt_length - 1
+        )
+        # The prompt tokens that hit the prefix cache, set when the request first runs.
+        self.cached_tokens: int | None = None
+        # The request's part of a step that has not finished. A change of status clears it, which discards the
+        # result.
+        self.in_flight: Chunk | None = None
+        self.draft_length = INITIAL_DRAFT_LENGTH
+        # A copy of the recurrent state, kept for one step in case draft tokens are rejected.
+        self.slot_before_drafts: int | None = None
 
     @property
     def tokens(self) -> NDArray[np.int32]:
-        return self._buffer[: self.length]
+        return self._buffer[: self.num_tokens]
 
     @property
-    def rank(self) -> tuple[int, int]:
-        return self.priority, self.arrival
+    def sort_key(self) -> tuple[int, int]:
+        """The request's place in the scheduler's queues: by priority, then first come, first served."""
+        return self.priority, self.arrival_index
 
     @property
-    def reply_length(self) -> int:
-        return self.length - self.prompt_length
+    def num_output_tokens(self) -> int:
+        return self.num_tokens - self.prompt_length
 
     @property
-    def reusable_blocks(self) -> int:
-        """The longest useful hit. The last token is computed for its logits, and so is any to be scored."""
-        return (self.unscored.start if self.unscored else self.length - 1) // BLOCK_TOKENS
+    def max_hit_blocks(self) -> int:
+        """The most blocks that the request may take from the prefix cache.
+
+        The last token must be computed for its logits, and so must every position whose prompt logprobs are
+        pending.
+        """
+        pending = self.pending_prompt_logprobs
+        return (pending.start if pending else self.num_tokens - 1) // BLOCK_TOKENS
 
     def missing_images(self) -> list[Image]:
-        """Those without which it cannot go on. While it loads, nobody knows which they will be."""
-        if self.stage is not Stage.RUNNING:
-            return []
-        return [i for i in self.images if i.rows is None and i.positions[-1] >= self.computed]
+        """Return the images whose embeddings must be fetched before the request can be scheduled.
 
-    def followed_by(self, tokens: Values[int] | NDArray[np.int32]) -> NDArray[np.int32]:
-        """A view of its tokens and these, which do not become part of it."""
-        end = self.length + len(tokens)
+        Images that lie wholly within the computed tokens are not needed. Until the request is RUNNING, the
+        length of its prefix hit is unknown, so the list is empty.
+        """
+        if self.status is not RequestStatus.RUNNING:
+            return []
+        return [i for i in self.images if i.rows is None and i.positions[-1] >= self.num_computed_tokens]
+
+    def tokens_followed_by(self, tokens: Sequence[int] | NDArray[np.int32]) -> NDArray[np.int32]:
+        """Return a view of the request's tokens followed by `tokens`, without appending them.
+
+        The next call overwrites the view's end.
+        """
+        end = self.num_tokens + len(tokens)
         if end > len(self._buffer):
             self._buffer = np.concatenate([self.tokens, np.empty(end // 4 + 256, np.int32)])
-        self._buffer[self.length : end] = tokens
+        self._buffer[self.num_tokens : end] = tokens
         return self._buffer[:end]
 
     def append(self, token: int) -> None:
-        self.followed_by([token])
-        self.length += 1
-        if self.length % BLOCK_TOKENS == 0:
-            self.chain.extend(self.tokens)
+        """Append an output token, and hash the last block if the token fills it."""
+        self.tokens_followed_by([token])
+        self.num_tokens += 1
+        if self.num_tokens % BLOCK_TOKENS == 0:
+            self.key_chain.extend(self.tokens)
 
 
 @dataclass(slots=True)
 class Update:
-    """What a sequence gained in one step."""
+    """Reports what one step produced for one request: new tokens, logprobs, and whether it ended."""
 
-    sequence: Sequence
-    offset: int  # Reply tokens before `token_ids`.
+    sequence: RequestState
+    offset: int  # How many output tokens came before `token_ids`.
     computed: int
     token_ids: list[int] = field(default_factory=list)
     logprobs: list[Logprobs] = field(default_factory=list)
-    prompt_logprobs: Values[Logprobs] = ()
+    prompt_logprobs: Sequence[Logprobs] = ()
     prompt_logprobs_offset: int = 0
     finish_reason: FinishReason | None = None
-    parked: bool = False  # Its one token is the last from this engine.
-    error: Exception | None = None  # The step failed, and the sequence is gone.
+    # The request is now HELD_FOR_TRANSFER, and its one token is the last from this engine.
+    held_for_transfer: bool = False
+    error: Exception | None = None  # The step failed, and the request has been aborted.
 
 
 @dataclass(frozen=True)
-class Tail:
-    """The state that full blocks leave out. Either part is empty if there is none."""
+class KVTail:
+    """Holds the part of a request's state that its full blocks leave out, for the end of a KV transfer.
+
+    `partial_block` is the KV of the tokens after the last full block, and `slot` is the recurrent state.
+    Either is empty if there is none. A tail is never cached or indexed.
+    """
 
     partial_block: bytes | memoryview
     slot: bytes | memoryview

@@ -1,7 +1,19 @@
-"""Decides who holds state and who computes. It knows neither tensors nor the network.
+"""Decides which requests hold KV cache pages, and how many tokens each computes in the next step.
 
-One rule covers prompts, replies and recomputation: each running sequence's `computed` chases its
-`length`, and a step shares out a budget of tokens.
+There is no separate prefill or decode phase. Each running request's `num_computed_tokens` chases its
+`num_tokens`, and each step divides a token budget among the requests that are behind. That one rule gives
+continuous batching, chunked prefill, prefix caching, and recomputation after preemption.
+
+`Scheduler.schedule` does, in order:
+
+1. Give a page to each running request that has outgrown its pages. If none is free, preempt the last running
+   request by priority and arrival. It later resumes from whatever is still cached.
+2. Admit waiting requests by priority, and within a priority by their tenants' weights. A request is admitted
+   with pages for all its tokens, and may preempt less urgent ones. It waits if another request is already
+   computing or loading blocks that it needs, so `n` choices compute their prompt once.
+3. Divide the token budget: one token for each decoding request, and the rest for prefill chunks.
+
+The scheduler knows neither tensors nor the network.
 """
 
 from bisect import insort
@@ -10,201 +22,245 @@ from collections.abc import Callable
 from itertools import count, groupby
 from operator import attrgetter
 
-from daybreak_engine.scheduler.kv_cache_manager import Match, StateCache
-from daybreak_engine.scheduler.request import Sequence, Stage
+from daybreak_engine.scheduler.kv_cache_manager import KVCacheManager, PrefixMatch
+from daybreak_engine.scheduler.request import RequestState, RequestStatus
 from kvstore.keys import BLOCK_TOKENS
 
-# How many sequences that do not fit may be passed over in search of one that does.
-_MAX_PASSED = 16
-# Once in this many steps, the oldest sequence that has had none of them is made as urgent as any.
-PATIENCE_STEPS = 256
-_RANK = attrgetter("rank")
+# How many waiting requests that do not fit may be skipped in search of one that does.
+_MAX_SKIPPED = 16
+# Once in this many steps, the oldest request that ran in none of them gets the best priority present.
+AGING_STEPS = 256
+_SORT_KEY = attrgetter("sort_key")
 
 
 class Scheduler:
+    """Keeps a queue of requests for each status, and chooses the requests and token counts of each step."""
+
     def __init__(
-        self, cache: StateCache, max_num_seqs: int, token_budget: int, on_admit: Callable[[Sequence], None]
+        self,
+        kv_cache_manager: KVCacheManager,
+        max_num_seqs: int,
+        token_budget: int,
+        on_admit: Callable[[RequestState], None],
     ) -> None:
-        self._cache = cache
+        self._kv_cache = kv_cache_manager
         self._max_num_seqs = max_num_seqs
         self._token_budget = token_budget
         self._on_admit = on_admit
-        self._arrivals = count()
+        self._arrival_indices = count()
         self._steps = 0
-        # Each is in order of rank.
-        self.waiting: list[Sequence] = []
-        self.loading: list[Sequence] = []
-        self.running: list[Sequence] = []
-        self.parked: list[Sequence] = []
+        # Each queue is sorted by `Request.sort_key`.
+        self.waiting: list[RequestState] = []
+        self.loading: list[RequestState] = []
+        self.running: list[RequestState] = []
+        self.held_for_transfer: list[RequestState] = []
         self._queues = {
-            Stage.WAITING: self.waiting,
-            Stage.LOADING: self.loading,
-            Stage.RUNNING: self.running,
-            Stage.PARKED: self.parked,
+            RequestStatus.WAITING: self.waiting,
+            RequestStatus.LOADING_KV: self.loading,
+            RequestStatus.RUNNING: self.running,
+            RequestStatus.HELD_FOR_TRANSFER: self.held_for_transfer,
         }
-        # Matching is linear in the prompt, so admission is tried after a change, not at every step.
+        # Prefix matching is linear in the prompt's length, so admission is retried only after something has
+        # changed, and not at every step.
         self._changed = False
         self.preemptions = 0
         self.cached_tokens = 0
 
     @property
     def has_work(self) -> bool:
-        return (self._changed and bool(self.waiting)) or any(not s.missing_images() for s in self.running)
+        """Whether any request can run, or an admission is worth retrying."""
+        return (self._changed and bool(self.waiting)) or any(not r.missing_images() for r in self.running)
 
-    def add(self, sequence: Sequence) -> None:
-        sequence.arrival, sequence.last_step = next(self._arrivals), self._steps
-        self.move(sequence, Stage.WAITING)
+    def add(self, request: RequestState) -> None:
+        request.arrival_index, request.last_scheduled_step = next(self._arrival_indices), self._steps
+        self.set_status(request, RequestStatus.WAITING)
 
-    def move(self, sequence: Sequence, stage: Stage) -> None:
-        if sequence.stage in self._queues:
-            self._queues[sequence.stage].remove(sequence)
-        sequence.stage, sequence.in_flight = stage, None
-        if stage in self._queues:
-            insort(self._queues[stage], sequence, key=_RANK)
-        if stage in (Stage.NEW, Stage.WAITING, Stage.DONE):
-            self._cache.detach(sequence)
+    def set_status(self, request: RequestState, status: RequestStatus) -> None:
+        """Move a request to the queue of `status`, and free its pages unless that status holds pages.
+
+        The result of any step that it has in flight will be discarded.
+        """
+        if request.status in self._queues:
+            self._queues[request.status].remove(request)
+        request.status, request.in_flight = status, None
+        if status in self._queues:
+            insort(self._queues[status], request, key=_SORT_KEY)
+        if status in (RequestStatus.NEW, RequestStatus.WAITING, RequestStatus.FINISHED):
+            self._kv_cache.free(request)
         if not any(self._queues.values()):
-            self._cache.audit()
+            self._kv_cache.check_no_leaks()
         self._changed = True
 
-    def note_progress(self, sequence: Sequence) -> None:
-        """Once it passes a branch, those who wait for the shared blocks can start."""
-        if passed := {branch for branch in sequence.branches if branch <= sequence.blocks * BLOCK_TOKENS}:
-            sequence.branches -= passed
+    def on_progress(self, request: RequestState) -> None:
+        """Retry admission if the request has just cached a prefix that waiting requests share with it."""
+        num_cached_tokens = request.num_full_blocks * BLOCK_TOKENS
+        if passed := {point for point in request.branch_points if point <= num_cached_tokens}:
+            request.branch_points -= passed
             self._changed = True
 
-    def schedule(self, depth: int = 1) -> dict[Sequence, int]:
-        """The next step: how many tokens each sequence computes. `depth` steps share the sequences."""
+    def schedule(self, depth: int = 1) -> dict[RequestState, int]:
+        """Admit and preempt requests, and return how many tokens each request computes in the next step.
+
+        `depth` is the number of steps that a pipeline keeps in flight. Each step takes at most that fraction
+        of the running requests, so that every pipeline stage has work.
+        """
         self._steps += 1
-        if self._steps % PATIENCE_STEPS == 0:
-            self._relieve_starvation()
-        self._grow()
+        if self._steps % AGING_STEPS == 0:
+            self._age_starved_request()
+        self._allocate_for_running()
         if self._changed:
             self._changed = False
-            self._admit()
-        able = [s for s in self.running if not s.missing_images()]
-        return self._share_budget([s for s in able if not s.in_flight][: -(-len(able) // depth)])
+            self._admit_waiting()
+        runnable = [r for r in self.running if not r.missing_images()]
+        max_batch_size = -(-len(runnable) // depth)
+        return self._assign_token_budget([r for r in runnable if not r.in_flight][:max_batch_size])
 
-    def _relieve_starvation(self) -> None:
+    def _age_starved_request(self) -> None:
+        """Give the best priority present to the oldest request that has not run for AGING_STEPS steps."""
         present = self.waiting + self.running
-        best = min((s.priority for s in present), default=0)
-        starved = [s for s in present if s.priority > best and self._steps - s.last_step >= PATIENCE_STEPS]
+        best = min((r.priority for r in present), default=0)
+        starved = [
+            r for r in present if r.priority > best and self._steps - r.last_scheduled_step >= AGING_STEPS
+        ]
         if starved:
-            oldest = min(starved, key=attrgetter("arrival"))
+            oldest = min(starved, key=attrgetter("arrival_index"))
             oldest.priority = best
-            self._queues[oldest.stage].sort(key=_RANK)
+            self._queues[oldest.status].sort(key=_SORT_KEY)
             self._changed = True
 
-    def _grow(self) -> None:
-        for sequence in [s for s in self.running if self._cache.is_short(s)]:
-            while sequence.stage is Stage.RUNNING and self._cache.is_short(sequence):
-                if self._cache.pages.available:
-                    self._cache.grow(sequence)
+    def _allocate_for_running(self) -> None:
+        """Give running requests pages for their newest tokens, and preempt requests if none is free."""
+        for request in [r for r in self.running if self._kv_cache.needs_page(r)]:
+            while request.status is RequestStatus.RUNNING and self._kv_cache.needs_page(request):
+                if self._kv_cache.pages.available:
+                    self._kv_cache.append_page(request)
                 else:
                     self._preempt_last()
 
     def _preempt_last(self) -> None:
         self.preemptions += 1
-        self.move(self.running[-1], Stage.WAITING)
+        self.set_status(self.running[-1], RequestStatus.WAITING)
 
-    def _admit(self) -> None:
-        passed = 0
-        for sequence in self._in_fair_order():
-            if not self._has_seat() and not self._outranked_by(sequence):
+    def _admit_waiting(self) -> None:
+        """Admit the waiting requests that fit, in fair order, preempting less urgent ones if that helps."""
+        skipped = 0
+        for request in self._in_fair_order():
+            if not self._has_running_slot() and not self._preemptible_by(request):
                 return
-            match = self._cache.match(sequence)
-            if self._follows(sequence, match):
+            match = self._kv_cache.match(request)
+            if self._waits_for_shared_prefix(request, match):
                 continue
-            while not self._fits(sequence, match) and self._gains_by_preempting(sequence, match):
+            while not self._fits(request, match) and self._preemption_would_help(request, match):
                 self._preempt_last()
-                match = self._cache.match(sequence)
-            if self._fits(sequence, match):
-                self._start(sequence, match)
+                match = self._kv_cache.match(request)
+            if self._fits(request, match):
+                self._start(request, match)
                 continue
-            # Others may pass it only while it would not fit even without those that came after it.
-            later = [s for s in self.running + self.loading if s.rank > sequence.rank]
-            passed += 1
-            if passed > _MAX_PASSED or self._shortfall(sequence, match) <= sum(len(s.pages) for s in later):
+            # Later requests may overtake this one only while it would not fit even with the pages of those
+            # that already have. Otherwise small requests could starve a large one.
+            later = [r for r in self.running + self.loading if r.sort_key > request.sort_key]
+            later_pages = sum(len(r.pages) for r in later)
+            skipped += 1
+            if skipped > _MAX_SKIPPED or self._missing_pages(request, match) <= later_pages:
                 return
 
-    def _in_fair_order(self) -> list[Sequence]:
-        """Among equal priorities, each seat is for the tenant that would then have least for its share."""
-        if len({s.tenant for s in self.waiting}) < 2:
+    def _in_fair_order(self) -> list[RequestState]:
+        """Return the waiting requests in admission order.
+
+        Within a priority, the next request is from the tenant with the fewest running requests for its
+        weight.
+        """
+        if len({r.tenant for r in self.waiting}) < 2:
             return list(self.waiting)
-        seats = Counter(s.tenant for s in self.running + self.loading)
-        turns = {}
-        for sequence in self.waiting:
-            turns[sequence] = sequence.priority, seats[sequence.tenant] / sequence.share
-            seats[sequence.tenant] += 1
-        return sorted(self.waiting, key=turns.__getitem__)
+        num_running = Counter(r.tenant for r in self.running + self.loading)
+        order = {}
+        for request in self.waiting:
+            order[request] = request.priority, num_running[request.tenant] / request.tenant_weight
+            num_running[request.tenant] += 1
+        return sorted(self.waiting, key=order.__getitem__)
 
-    def _start(self, sequence: Sequence, match: Match) -> None:
-        self._cache.attach(sequence, match)
-        self.move(sequence, Stage.LOADING if sequence.load else Stage.RUNNING)
-        if not sequence.load and sequence.cached_tokens is None:
-            sequence.cached_tokens = min(sequence.computed, sequence.prompt_length)
-            self.cached_tokens += sequence.cached_tokens
-        sequence.load = False
-        self._on_admit(sequence)
+    def _start(self, request: RequestState, match: PrefixMatch) -> None:
+        self._kv_cache.allocate(request, match)
+        self.set_status(request, RequestStatus.LOADING_KV if request.loads_kv else RequestStatus.RUNNING)
+        if not request.loads_kv and request.cached_tokens is None:
+            request.cached_tokens = min(request.num_computed_tokens, request.prompt_length)
+            self.cached_tokens += request.cached_tokens
+        request.loads_kv = False
+        self._on_admit(request)
 
-    def _follows(self, sequence: Sequence, match: Match) -> bool:
-        """Whether it should wait, because another sequence is about to produce blocks that it needs."""
-        limit = len(sequence.chain.keys) if sequence.load else sequence.reusable_blocks
+    def _waits_for_shared_prefix(self, request: RequestState, match: PrefixMatch) -> bool:
+        """Return whether another request is still computing or loading blocks that this one needs.
+
+        If so, record the end of their shared prefix as a branch point of the other request.
+        """
+        limit = len(request.key_chain.keys) if request.loads_kv else request.max_hit_blocks
         if match.blocks == limit:
             return False
         for leader in self.running + self.loading:
-            shared = min(limit, sequence.chain.shared_blocks(leader.chain))
-            if leader.priority <= sequence.priority and shared > max(match.blocks, leader.blocks):
-                leader.branches.add(shared * BLOCK_TOKENS)
+            shared = min(limit, request.key_chain.shared_blocks(leader.key_chain))
+            if leader.priority <= request.priority and shared > max(match.blocks, leader.num_full_blocks):
+                leader.branch_points.add(shared * BLOCK_TOKENS)
                 return True
         return False
 
-    def _has_seat(self) -> bool:
-        slots = self._cache.slots
+    def _has_running_slot(self) -> bool:
+        """Return whether `max_num_seqs`, and the state slots of a recurrent model, allow one more request."""
+        slots = self._kv_cache.slots
         has_slot = slots.available > 0 or not slots.size
         return has_slot and len(self.running) + len(self.loading) < self._max_num_seqs
 
-    def _shortfall(self, sequence: Sequence, match: Match) -> int:
-        # A spare page for each reply ahead of it keeps a newcomer from being preempted at once.
-        spare = sum(not s.park and s.rank < sequence.rank for s in self.running)
-        return self._cache.pages_needed(sequence, match) + spare - self._cache.pages.available
+    def _missing_pages(self, request: RequestState, match: PrefixMatch) -> int:
+        """Return how many more free pages admitting the request would need.
 
-    def _fits(self, sequence: Sequence, match: Match) -> bool:
-        return self._has_seat() and self._shortfall(sequence, match) <= 0
+        Zero or less means that it fits.
+        """
+        # Leave a spare page for each running request ahead of this one, so that their growth does not preempt
+        # it at once.
+        spare = sum(not r.hold_for_transfer and r.sort_key < request.sort_key for r in self.running)
+        return self._kv_cache.num_pages_needed(request, match) + spare - self._kv_cache.pages.available
 
-    def _outranked_by(self, sequence: Sequence) -> list[Sequence]:
-        return [s for s in self.running if s.priority > sequence.priority]
+    def _fits(self, request: RequestState, match: PrefixMatch) -> bool:
+        return self._has_running_slot() and self._missing_pages(request, match) <= 0
 
-    def _gains_by_preempting(self, sequence: Sequence, match: Match) -> bool:
-        victims = self._outranked_by(sequence)
-        return bool(victims) and self._shortfall(sequence, match) <= sum(len(s.pages) for s in victims)
+    def _preemptible_by(self, request: RequestState) -> list[RequestState]:
+        """Return the running requests that are less urgent than this one."""
+        return [r for r in self.running if r.priority > request.priority]
 
-    def _share_budget(self, ready: list[Sequence]) -> dict[Sequence, int]:
-        """Replies first. Then half to the oldest prompt and the rest to the shortest, so none starves."""
-        shares: dict[Sequence, int] = {}
+    def _preemption_would_help(self, request: RequestState, match: PrefixMatch) -> bool:
+        victims = self._preemptible_by(request)
+        return bool(victims) and self._missing_pages(request, match) <= sum(len(r.pages) for r in victims)
+
+    def _assign_token_budget(self, ready: list[RequestState]) -> dict[RequestState, int]:
+        """Divide one step's token budget among the requests, and return each one's token count.
+
+        Decoding requests come first. Then, within each priority, half of what is left goes to the oldest
+        prompt and the rest to the shortest ones, so that neither long nor short prompts starve.
+        """
+        num_scheduled_tokens: dict[RequestState, int] = {}
         budget = self._token_budget
 
-        def give(sequence: Sequence, most: int) -> None:
+        def assign(request: RequestState, max_tokens: int) -> None:
             nonlocal budget
-            share = shares.get(sequence, 0)
-            if extra := min(most, budget, self._cache.chunk_limit(sequence) - sequence.computed - share):
-                shares[sequence] = share + extra
-                sequence.last_step = self._steps
+            assigned = num_scheduled_tokens.get(request, 0)
+            remaining = self._kv_cache.max_chunk_end(request) - request.num_computed_tokens - assigned
+            if extra := min(max_tokens, budget, remaining):
+                num_scheduled_tokens[request] = assigned + extra
+                request.last_scheduled_step = self._steps
                 budget -= extra
 
-        def distance(sequence: Sequence) -> int:
-            # A short request may be waiting at a branch of a long one.
-            return min(sequence.branches, default=sequence.length) - sequence.computed
+        def distance(request: RequestState) -> int:
+            # A short request may be waiting for a long one to reach a branch point, so count only that far.
+            return min(request.branch_points, default=request.num_tokens) - request.num_computed_tokens
 
         prompts = []
-        for sequence in ready:
-            if sequence.length - sequence.computed == 1:
-                give(sequence, 1)
+        for request in ready:
+            if request.num_tokens - request.num_computed_tokens == 1:
+                assign(request, 1)
             else:
-                prompts.append(sequence)
+                prompts.append(request)
         for _, group in groupby(prompts, key=attrgetter("priority")):
             equals = list(group)
-            give(equals[0], (budget + 1) // 2)
-            for sequence in sorted(equals, key=distance):
-                give(sequence, budget)
-        return shares
+            assign(equals[0], (budget + 1) // 2)
+            for request in sorted(equals, key=distance):
+                assign(request, budget)
+        return num_scheduled_tokens

@@ -1,4 +1,4 @@
-"""The boundary between scheduling, which has no tensors, and the runner, which has no policy."""
+"""Defines the interface between the scheduler, which has no tensors, and the model runner."""
 
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
@@ -12,13 +12,16 @@ from daybreak_core.architectures.mrope import ImageGrid
 from daybreak_core.errors import SetupError
 from daybreak_core.sampling_params import SamplingParams
 
-# [positions, vocabulary / 8]: a bit for each token that may be drawn there, lowest first.
-Masks = NDArray[np.uint8]
+# [positions, vocabulary / 8]: a bit for each token that the grammar allows at a position, lowest bit first.
+GrammarBitmask = NDArray[np.uint8]
 
 
 @dataclass(frozen=True)
 class Logprobs:
-    """The model's own distribution at one position."""
+    """Holds the log-probabilities of one token and of the likeliest tokens at its position.
+
+    They come from the raw logits, before temperature, penalties or a grammar.
+    """
 
     token_id: int
     logprob: float
@@ -28,98 +31,128 @@ class Logprobs:
 
 @dataclass(frozen=True)
 class ImageEmbeddings:
-    positions: NDArray[np.int64]  # Ascending, from the start of the sequence.
+    """Holds the embeddings that replace one image's placeholder tokens."""
+
+    positions: NDArray[np.int64]  # The placeholders' ascending positions in the prompt.
     rows: NDArray[np.float32]  # [len(positions), hidden size]
 
 
 @dataclass(frozen=True)
 class Chunk:
-    """One sequence's share of a step: compute positions `start` to `end`, which is excluded."""
+    """Describes one request's part of a step: compute the token positions in `range(start, end)`.
 
-    tokens: NDArray[np.int32]  # The whole sequence so far, then the guesses.
+    That range is a prefill chunk, or one decode token followed by any draft tokens.
+    """
+
+    tokens: NDArray[np.int32]  # All of the request's tokens so far, then the draft tokens.
     prompt_length: int
     start: int
     end: int
-    pages: NDArray[np.int32]  # Covers at least `end` tokens.
-    slot: int | None  # Holds the state after `start` tokens. None if the model has no slots.
+    pages: NDArray[np.int32]  # The request's page table, which covers at least `end` tokens.
+    # The slot with the recurrent state after `start` tokens. None if the model has no such state.
+    slot: int | None
     sampling: SamplingParams
-    sample: bool  # Draw the token at position `end`.
-    score: bool = False  # Report the log-probability of each prompt token that these positions predict.
+    sample: bool  # Whether to sample the token at position `end`.
+    score: bool = False  # Whether to return the logprob of each prompt token that these positions predict.
     images: Sequence[ImageEmbeddings] = ()
-    grids: Sequence[ImageGrid] = ()  # Of all the sequence's images, since rotary positions may follow them.
-    # The last this many tokens are guesses. Draw their positions too, and stop after a wrong one.
+    # The grids of all the request's images, on which M-RoPE positions depend.
+    grids: Sequence[ImageGrid] = ()
+    # How many of the last tokens are drafts. The runner samples at their positions too, and stops at the
+    # first draft that differs from its sample.
     guesses: int = 0
-    # Computed while the step runs. Drawing stops where the rows end.
-    masks: Future[Masks] | None = None
+    # One row for each position to sample, computed while the forward pass runs. Sampling stops where the rows
+    # end.
+    grammar_bitmask: Future[GrammarBitmask] | None = None
 
 
 @dataclass(frozen=True)
-class ChunkResult:
-    tokens: Sequence[int] = ()  # The guesses that were right, and one token more.
+class RunnerOutput:
+    """Holds the tokens and logprobs that the runner produced for one `ScheduledRequest`."""
+
+    # The accepted draft tokens, then one more token. Empty if sampling was not asked for, or failed.
+    tokens: Sequence[int] = ()
     logprobs: Sequence[Logprobs] = ()
-    prompt_logprobs: Sequence[Logprobs] = ()  # From position `start + 1`.
+    prompt_logprobs: Sequence[Logprobs] = ()  # The first entry is for position `start + 1`.
 
 
 @dataclass(frozen=True)
-class Usage:
-    """What a runner has used so far. Memory is the peak of its largest process, and on one device."""
+class RunnerUsage:
+    """Reports a runner's peak memory, and the tokens routed to each expert so far.
+
+    With several ranks, the memory figures are those of the largest process and the fullest device.
+    """
 
     memory_bytes: int = 0
     device_bytes: int | None = None
-    layers: NDArray[np.int64] = field(default_factory=lambda: np.zeros(0, np.int64))  # Those with experts.
-    expert_tokens: NDArray[np.int64] = field(default_factory=lambda: np.zeros((0, 0), np.int64))  # By layer.
+    # The indices of the MoE layers.
+    layers: NDArray[np.int64] = field(default_factory=lambda: np.zeros(0, np.int64))
+    # [MoE layers, experts]
+    expert_tokens: NDArray[np.int64] = field(default_factory=lambda: np.zeros((0, 0), np.int64))
 
 
 class RunnerLost(SetupError):
-    """A part of the runner is gone, so its worker cannot go on. Any other error fails just one step."""
+    """Signals that a rank of the runner has died, so the worker must exit.
+
+    Any other error from a runner fails just one step.
+    """
 
 
 class Runner(Protocol):
-    """A model and its state pools on one device. Only the engine thread calls it.
+    """Executes steps of a model and owns its KV cache memory.
 
-    A stored block is `kvstore.keys.BLOCK_TOKENS` tokens of every paged state, and a snapshot is one
-    slot's content. Both are the same bytes on every back end.
+    `ModelRunner` implements this on one device, and `ReplicaRunner` on several ranks.
 
-    `read_block` and `read_slot` are the exception: any thread may call them, also during `run`, so
-    that a transfer never waits for a step. They return a finished copy and use no shared scratch
-    space. If the state was being overwritten meanwhile, the caller notices and discards the copy.
+    State is read and written in a stored format that is the same on every backend (see `kv_cache.pools`). A
+    block is `BLOCK_TOKENS` tokens of every paged state, and a snapshot is the recurrent state in one slot.
+
+    Only the engine thread calls a runner, except for `usage`, `read_block` and `read_slot`. Any thread may
+    call those, even during a step, so that a KV transfer never waits for one. The reads return a finished
+    copy and use no shared scratch space. If the state was being overwritten meanwhile, the caller notices and
+    discards the copy.
     """
 
-    fingerprint: bytes  # Runners that agree on it may exchange blocks and snapshots.
+    fingerprint: bytes  # Runners with equal fingerprints may exchange blocks and snapshots.
     device: str
     backend: str
-    page_tokens: int  # A multiple of the stored block's tokens.
+    page_tokens: int  # A multiple of BLOCK_TOKENS.
     num_pages: int
-    num_slots: int  # 0 if the model has no per-sequence state. Otherwise more than one.
+    # The number of state slots: 0 if the model has no recurrent state, and otherwise at least 2.
+    num_slots: int
     block_bytes: int
     snapshot_bytes: int
 
     @property
-    def fallbacks(self) -> Sequence[str]: ...
+    def fallbacks(self) -> Sequence[str]:
+        """The names of the operators that fall back to the reference backend."""
 
     ranks: int
-    depth: int  # How many steps may be in flight.
+    depth: int  # How many steps may be in flight: the number of pipeline stages.
 
     @property
     def communication_seconds(self) -> float:
-        """How long a rank has waited for others, on average."""
+        """The total seconds spent waiting in collectives, averaged over the ranks."""
 
-    def usage(self) -> Usage:
-        """Any thread may call it. Of several ranks, it may be a second old."""
+    def usage(self) -> RunnerUsage:
+        """Return the memory and expert statistics. With several ranks, they may be a second old."""
 
-    def start(self, chunks: Sequence[Chunk]) -> Callable[[], list[ChunkResult]]:
-        """At most `max_num_seqs` chunks, of `max_num_batched_tokens` tokens together.
+    def start(self, scheduled_requests: Sequence[Chunk]) -> Callable[[], list[RunnerOutput]]:
+        """Start a step, and return a function that waits for it and returns one output for each request.
 
-        Calling the result waits for the step. Steps and writes take effect in the order of their calls.
+        A step has at most `max_num_seqs` requests and `max_num_batched_tokens` tokens. Steps and writes take
+        effect in the order of their calls.
         """
 
     def read_block(self, page: int, block: int, tokens: int) -> bytes:
-        """The first `tokens` tokens of the page's `block`-th stored block; the size is in proportion."""
+        """Return the first `tokens` tokens of a page's `block`-th block, in the stored format.
+
+        The result's size is proportional to `tokens`.
+        """
 
     def write_block(self, page: int, block: int, data: bytes | memoryview) -> None:
-        """The inverse of `read_block`."""
+        """Write a full or partial block, as `read_block` returned it, into a page's `block`-th block."""
 
-    def read_slot(self, slot: int) -> bytes: ...
+    def read_slot(self, slot: int) -> bytes:
+        """Return the recurrent state in a slot, in the stored format."""
 
     def write_slot(self, slot: int, data: bytes | memoryview) -> None: ...
 

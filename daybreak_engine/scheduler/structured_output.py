@@ -1,9 +1,10 @@
-"""Which tokens a reply may have next, by its grammar and its budget for thinking.
+"""Computes grammar bitmasks, which restrict a request's next token by its grammar and its reasoning budget.
 
-A guide knows nothing but the reply's tokens, so any worker can build one at any point of a reply.
+A matcher's state depends only on the output tokens so far. Any worker can therefore rebuild it in the middle
+of an output, after a KV transfer or a failover.
 """
 
-from collections.abc import Sequence as Values
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
@@ -11,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from daybreak_core.errors import RequestError
-from daybreak_engine.scheduler.step import Masks
+from daybreak_engine.scheduler.step import GrammarBitmask
 
 if TYPE_CHECKING:
     from llguidance import LLMatcher
@@ -21,37 +22,49 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class ThinkingBudget:
-    """ThinkingBudget in sequence.proto says what each field means."""
+    """Limits a request's reasoning: after `tokens` output tokens, `end_token_ids` are forced.
+
+    `start` is the text with which an output opens its reasoning. It is empty if the prompt has opened it.
+    """
 
     tokens: int
     start: bytes
-    end_token_ids: Values[int]
+    end_token_ids: Sequence[int]
 
 
 class Guide:
-    """Made on any thread but the engine's. From then on, only the engine's mask thread calls it."""
+    """Tells which tokens a request may sample next, under its grammar and its reasoning budget.
+
+    Construction may compile a grammar, so do it off the engine's thread. Afterwards the engine's grammar
+    thread advances the matcher.
+    """
 
     def __init__(
         self,
         vocabulary: "GrammarVocabulary",
         grammar: "str | LLMatcher",
         budget: ThinkingBudget | None = None,
-        reply: Values[int] = (),
+        output: Sequence[int] = (),
     ) -> None:
-        """`grammar` is a text to compile, or a compiled matcher, which is copied and left as it is."""
+        """Build a matcher that has consumed `output`, or raise RequestError if the grammar rejects it.
+
+        `grammar` is either text to compile, where empty text allows anything, or a compiled matcher, which is
+        copied and left unchanged.
+        """
         self._vocabulary, self._budget = vocabulary, budget
         if isinstance(grammar, str):
             self._matcher = vocabulary.matcher(grammar) if grammar else None
         else:
             self._matcher = grammar.deep_copy()
-        self._followed = 0
-        self._blank = 0  # How many tokens of whitespace come before the thinking's start, if it has one.
-        self._follow(np.array(reply, np.int32))
+        self._num_consumed = 0
+        self._num_leading_blanks = 0  # Whitespace tokens that precede any opening of the reasoning.
+        self._consume(np.array(output, np.int32))
         if error := self.error:
             raise error
 
     @property
     def error(self) -> RequestError | None:
+        """The error for the client if the grammar has reached a dead end or a limit, or else None."""
         if not (self._matcher and self._matcher.is_error()):
             return None
         reason = self._matcher.get_error().splitlines()[0]
@@ -60,34 +73,45 @@ class Guide:
             code="grammar_failed",
         )
 
-    def masks(self, reply: NDArray[np.int32], guesses: Values[int] = ()) -> Masks:
-        """A row for the token after `reply`, and after each allowed guess. No rows after an error."""
-        self._follow(reply)
-        if self._budget and len(reply) >= self._budget.tokens and self._is_thinking(reply) is False:
+    def masks(self, output: NDArray[np.int32], draft_tokens: Sequence[int] = ()) -> GrammarBitmask:
+        """Return the bitmask rows for the token after `output`, and for the token after each draft token.
+
+        The rows end at the first draft token that the grammar forbids. If the matcher has failed, there are
+        no rows.
+        """
+        self._consume(output)
+        if self._budget and len(output) >= self._budget.tokens and self._is_reasoning(output) is False:
             self._budget = None
         matcher, rows = self._matcher, []
-        for count in range(len(guesses) + 1):
+        for count in range(len(draft_tokens) + 1):
             row = self._allowed(matcher)
             if matcher and matcher.is_error():
                 break
-            if self._budget and len(reply) + count >= self._budget.tokens:
-                row = self._closing(row, np.append(reply, np.array(guesses[:count], np.int32)))
+            if self._budget and len(output) + count >= self._budget.tokens:
+                row = self._force_reasoning_end(
+                    row, np.append(output, np.array(draft_tokens[:count], np.int32))
+                )
             rows.append(row)
-            if count == len(guesses) or not _allows(row, guesses[count]):
+            if count == len(draft_tokens) or not _allows(row, draft_tokens[count]):
                 break
             if matcher:
-                matcher = matcher if count else matcher.deep_copy()  # Not every grammar can roll back.
-                matcher.consume_token(guesses[count])
+                # Drafts advance a copy, because not every grammar can roll back.
+                matcher = matcher if count else matcher.deep_copy()
+                matcher.consume_token(draft_tokens[count])
         return np.array(rows, np.uint8)
 
-    def _follow(self, reply: NDArray[np.int32]) -> None:
+    def _consume(self, output: NDArray[np.int32]) -> None:
+        """Advance the matcher over the output tokens that it has not seen yet."""
         if self._budget and self._budget.start:
-            while self._blank < len(reply) and not self._vocabulary.tokens[reply[self._blank]].strip():
-                self._blank += 1
+            while (
+                self._num_leading_blanks < len(output)
+                and not self._vocabulary.tokens[output[self._num_leading_blanks]].strip()
+            ):
+                self._num_leading_blanks += 1
         if self._matcher:
-            for token in reply[self._followed :].tolist():
+            for token in output[self._num_consumed :].tolist():
                 self._matcher.consume_token(token)
-        self._followed = len(reply)
+        self._num_consumed = len(output)
 
     def _allowed(self, matcher: "LLMatcher | None") -> NDArray[np.uint8]:
         width = -(-self._vocabulary.size // 8)
@@ -95,23 +119,26 @@ class Guide:
             return np.full(width, 0xFF, np.uint8)
         return np.frombuffer(matcher.compute_bitmask(), np.uint8, width)
 
-    def _closing(self, row: NDArray[np.uint8], reply: NDArray[np.int32]) -> NDArray[np.uint8]:
-        """Only the next token of the phrase that ends the thinking, as soon as the grammar allows it."""
+    def _force_reasoning_end(self, row: NDArray[np.uint8], output: NDArray[np.int32]) -> NDArray[np.uint8]:
+        """Narrow a bitmask row to the next token of the phrase that ends the reasoning.
+
+        The row is unchanged if the output is not reasoning, or the grammar does not allow that token yet.
+        """
         assert self._budget is not None
         end = list(self._budget.end_token_ids)
-        done = max(n for n in range(len(end)) if reply[len(reply) - n :].tolist() == end[:n])
-        if not self._is_thinking(reply) or not _allows(row, end[done]):
+        done = max(n for n in range(len(end)) if output[len(output) - n :].tolist() == end[:n])
+        if not self._is_reasoning(output) or not _allows(row, end[done]):
             return row
         only = np.zeros_like(row)
         only[end[done] // 8] = 1 << end[done] % 8
         return only
 
-    def _is_thinking(self, reply: NDArray[np.int32]) -> bool | None:
-        """None while it may yet begin to."""
+    def _is_reasoning(self, output: NDArray[np.int32]) -> bool | None:
+        """Return whether the output is inside its reasoning, or None if it is too short to tell."""
         assert self._budget is not None
-        spell = self._vocabulary.tokens.__getitem__
-        said = reply[self._blank :].tolist()
-        text, end = (b"".join(map(spell, ids)) for ids in (said, self._budget.end_token_ids))
+        token_bytes = self._vocabulary.tokens.__getitem__
+        token_ids = output[self._num_leading_blanks :].tolist()
+        text, end = (b"".join(map(token_bytes, ids)) for ids in (token_ids, self._budget.end_token_ids))
         if text.lstrip().startswith(self._budget.start):
             return end not in text
         return None if self._budget.start.startswith(text.lstrip()) else False

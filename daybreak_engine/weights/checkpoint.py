@@ -1,4 +1,4 @@
-"""Opens a model's weights, and settles what only the stored tensors can say about the model."""
+"""Opens a model's checkpoint, and resolves what only the stored tensors can tell, such as a tied head."""
 
 import logging
 import re
@@ -19,7 +19,7 @@ log = logging.getLogger(__name__)
 HEAD_TENSOR = re.compile(r"(language_model\.)?lm_head\..*")
 # A multi-token prediction layer has a table of its own, under `layers`.
 EMBEDDING_TABLE = re.compile(r"(?!.*\.layers\.|mtp\.).*embed_tokens\.weight")
-COMPARED_ROWS = 4096  # At a time, to bound the float32 copies.
+COMPARED_ROWS = 4096  # Rows compared at a time, which bounds the size of the float32 copies.
 
 
 def open_checkpoint(settings: Settings, model: Model) -> tuple[Model, Checkpoint]:
@@ -37,6 +37,7 @@ def open_checkpoint(settings: Settings, model: Model) -> tuple[Model, Checkpoint
 
 
 def has_tied_and_stored_head(model: Model, tensor_names: Collection[str]) -> bool:
+    """Return whether the config ties the output head to the embeddings, yet the checkpoint stores one."""
     return model.architecture.tied_embeddings and any(map(HEAD_TENSOR.fullmatch, tensor_names))
 
 
@@ -50,6 +51,7 @@ def with_untied_head(model: Model) -> Model:
 
 
 def _head_copies_embeddings(checkpoint: Checkpoint) -> bool:
+    """Return whether the stored output head has exactly the values of the embedding table."""
     stored = checkpoint.tensors
     heads, tables = (list(filter(kind.fullmatch, stored)) for kind in (HEAD_TENSOR, EMBEDDING_TABLE))
     if len(heads) != 1 or len(tables) != 1:  # A quantized head has several tensors.

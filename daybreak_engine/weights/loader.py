@@ -1,4 +1,4 @@
-"""From the settings to a model that is ready to compute."""
+"""Builds a model on its backend and loads its weights."""
 
 import hashlib
 import logging
@@ -13,7 +13,7 @@ from daybreak_core.errors import SetupError
 from daybreak_core.settings import DEFAULT_REVISION, Settings
 from daybreak_engine.backends import Backend, open_backend
 from daybreak_engine.backends.probe import check_operators
-from daybreak_engine.distributed.kv_shards import StateShare, share_state
+from daybreak_engine.distributed.kv_shards import StateShard, share_state
 from daybreak_engine.distributed.placement import Placement
 from daybreak_engine.kv_cache.capacity import check_memory_settings
 from daybreak_engine.kv_cache.latent_file import check_latent_dir
@@ -30,26 +30,35 @@ from quant.cache import WeightCache
 
 log = logging.getLogger(__name__)
 
-# From the whole model's declarations and its number of layers, to a rank's place in it.
+# Given the unsharded model's declarations and its number of layers, returns this rank's placement.
 Place = Callable[[Scope, int], Placement]
 
 
 @dataclass(frozen=True)
 class LoadedModel:
+    """Holds a model whose weights are loaded on a backend, or one rank's shard of it.
+
+    `fingerprint` is a digest of all that decides the values in the KV cache: the weights, architecture,
+    quantization scheme, dtypes, numerics version and revision. It leaves out the backend, the page size and
+    the parallel sizes. Services exchange KV only if their fingerprints are equal.
+    """
+
     network: LanguageModel
     ops: Backend
     numerics: Numerics
-    # Covers all that decides the state's values, and nothing of where or how they are computed.
     fingerprint: bytes
     placement: Placement
-    state: StateShare
+    state: StateShard
     weights: Sequence[tuple[Parameter, Plan]]
     choices: Sequence[Choices]
     weight_bytes: int  # This rank's packed weights.
 
 
 def load_model(settings: Settings, model: Model, part: Part, place: Place | None = None) -> LoadedModel:
-    """Only the weights of `part` are loaded, and with `place` only one rank's share of them."""
+    """Open the backend, check its operators, and load the weights of the model's text or vision `part`.
+
+    With `place`, load only this rank's shard of them.
+    """
     if part == "vision" and model.architecture.image_token_id is None:
         raise SetupError(f"{model.name} takes no images, so it needs no vision service.")
     if settings.threads:
@@ -81,7 +90,7 @@ def load_model(settings: Settings, model: Model, part: Part, place: Place | None
     log.info("Quantization is %s, on %s%s", scheme, ops, fallbacks)
     identity = repr((loader.digest, model.family, model.architecture, numerics))
     if settings.revision_name not in (None, DEFAULT_REVISION):
-        identity += f" {settings.revision_name}"  # A revision on trial must not feed another's cache.
+        identity += f" {settings.revision_name}"  # A canary revision must not feed another revision's cache.
     whole, sizes = numerics.stored(model.architecture.state), partial(state_bytes, kv_dtype=numerics.kv_dtype)
     state = share_state(whole, scope.placement.layers, scope.cuts, sizes)
     fingerprint = hashlib.sha256(identity.encode()).digest()

@@ -1,4 +1,4 @@
-"""From a checkpoint to the values of a model's declared parameters, by way of the weight cache."""
+"""Quantizes a model's parameters and packs them into a backend's layout, through the on-disk weight cache."""
 
 import logging
 from collections import defaultdict
@@ -24,13 +24,24 @@ log = logging.getLogger(__name__)
 
 
 class Plan(NamedTuple):
+    """Says in which format a parameter will be packed.
+
+    A `format` of None means float. `as_stored` means that the checkpoint's quantized values are used without
+    requantizing.
+    """
+
     format: WeightFormat | None = None
     as_stored: bool = False
-    change: tuple[str, str] | None = None  # What is done to stored quantized weights, and why.
+    # If stored quantized weights cannot run as they are: what is done instead, and why.
+    change: tuple[str, str] | None = None
 
 
 def plan_matrix(matrix: Matrix, format_of: FormatOf, scheme: Quantization, extras: Collection[str]) -> Plan:
-    """Weights that were rounded once are never rounded again to the scheme."""
+    """Choose the format of a matrix, for a backend that supports the format features `extras`.
+
+    Float weights are quantized to `scheme`. Weights that the checkpoint stores quantized are never quantized
+    again.
+    """
     if not any(map(format_of, matrix.sources)):
         return Plan(format_for(scheme, matrix.precision, matrix.inputs))
     format, change = stored_format(matrix, format_of, extras)
@@ -38,14 +49,19 @@ def plan_matrix(matrix: Matrix, format_of: FormatOf, scheme: Quantization, extra
 
 
 class WeightLoader:
+    """Gives parameters their values on a backend, from the weight cache or else by packing the checkpoint."""
+
     def __init__(self, sources: Sources, cache: WeightCache, ops: Backend, numerics: Numerics) -> None:
         self._sources, self._cache, self._ops, self._numerics = sources, cache, ops, numerics
-        # The same tensors mean something else under another description.
+        # The same tensors have other values under another quantization config, so the digest covers both.
         self.digest = cache.content_digest(sources.checkpoint) + sources.description_digest
-        self.packed_bytes = 0  # Of all that has been loaded.
+        self.packed_bytes = 0  # The total size of the parameters loaded so far.
 
     def load(self, parameters: Sequence[Parameter], label: str) -> list[Plan]:
-        """Gives what was done with each parameter."""
+        """Set each parameter's `value`, and return the plan by which each was packed.
+
+        `label` names the weights in the progress bar.
+        """
         ops, numerics = self._ops, self._numerics
         rules = self._sources.format, numerics.scheme, ops.format_extras
         plans = [plan_matrix(each, *rules) if isinstance(each, Matrix) else Plan() for each in parameters]
@@ -72,7 +88,10 @@ class WeightLoader:
     def _pack(
         self, parameters: Sequence[Parameter], plans: Sequence[Plan], label: str
     ) -> Iterator[tuple[str, Tensor]]:
-        """One packed parameter is in memory at a time, and one of its experts unpacked."""
+        """Yield the packed tensors of all parameters, named for the weight cache.
+
+        To bound memory, only one packed parameter and one unpacked expert are held at a time.
+        """
         scheme = self._numerics.scheme
         task = f"Packing {label}" if scheme == "none" else f"Quantizing {label} to {scheme}"
         if is_quiet := logs_json():
@@ -88,6 +107,7 @@ class WeightLoader:
                 yield f"{number}/{name}", packed.pop(name)
 
     def _pack_all(self, matrix: Matrix, plan: Plan) -> dict[str, Tensor]:
+        """Pack each expert of a matrix, and stack the results. A dense matrix counts as one expert."""
         stacks = {}
         for number, sources in enumerate(matrix.experts):
             for name, tensor in self._ops.pack(self._matrix(matrix, sources, plan), matrix.gated).items():
@@ -107,9 +127,10 @@ class WeightLoader:
 
 
 def _announce_changes(parameters: Sequence[Parameter], plans: Sequence[Plan]) -> None:
+    """Log one warning for each reason why stored quantized weights do not run as stored."""
     names: defaultdict[tuple[str, str], dict[str, None]] = defaultdict(dict)
     for parameter, plan in zip(parameters, plans, strict=True):
         if plan.change:
             names[plan.change] |= dict.fromkeys(source.name for source in parameter.sources)
-    for (action, cause), those in names.items():
-        log.warning("%s do not run as stored. They %s, because %s", some(those, 2), action, cause)
+    for (action, cause), affected in names.items():
+        log.warning("%s do not run as stored. They %s, because %s", some(affected, 2), action, cause)

@@ -1,4 +1,4 @@
-"""Packing weights ahead of a start, as each process of a worker would."""
+"""Fills the weight cache ahead of a start, for `--prepare-only`."""
 
 import logging
 from functools import partial
@@ -17,16 +17,19 @@ log = logging.getLogger(__name__)
 
 
 def prepare_weights(settings: Settings, model: Model) -> None:
-    """Ranks are loaded one after another and never compute, so one host and one device do for them all."""
+    """Pack the weights that each process of this worker would load, into the weight cache.
+
+    The ranks' shards are loaded one after another and never run, so one host and one device suffice for all.
+    """
     if settings.role == "vision" or (settings.role is None and model.architecture.image_token_id is not None):
         load_model(settings, model, "vision")
     if settings.role != "vision":
-        grid = Grid.of(settings)
-        for rank in range(grid.size):
-            load_model(settings, model, "text", partial(_place, grid, rank) if grid.size > 1 else None)
+        config = Grid.of(settings)
+        for rank in range(config.size):
+            load_model(settings, model, "text", partial(_place, config, rank) if config.size > 1 else None)
     log.info("The packed weights of %s are in %s.", model.name, settings.cache_dir)
 
 
-def _place(grid: Grid, rank: int, whole: Scope, depth: int) -> Placement:
-    check_widths(grid, whole.divisions, depth)
-    return rendezvous.place(grid, rank, lambda _: None, whole.ops.device, depth, Stopwatch())
+def _place(config: Grid, rank: int, whole: Scope, depth: int) -> Placement:
+    check_widths(config, whole.divisions, depth)
+    return rendezvous.place(config, rank, lambda _: None, whole.ops.device, depth, Stopwatch())

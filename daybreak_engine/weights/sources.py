@@ -1,4 +1,4 @@
-"""The values behind a model's declared sources, in whatever format the checkpoint has them."""
+"""Reads the tensors that a model declares from a checkpoint, in whatever format they are stored."""
 
 import hashlib
 import json
@@ -30,10 +30,12 @@ from quant.schemes import (
 
 EXPANDED, DYNAMIC = "are expanded to float", "get a scale for each token"
 
-FormatOf = Callable[[Source], WeightFormat | None]  # As stored. None is float.
+FormatOf = Callable[[Source], WeightFormat | None]  # Returns a tensor's stored format, or None for float.
 
 
 class Sources:
+    """Reads declared tensors, or slices of them, from a checkpoint as float or quantized values."""
+
     def __init__(
         self,
         checkpoint: Checkpoint,
@@ -42,7 +44,10 @@ class Sources:
         extras: str,
         activation_bits: int = 16,
     ) -> None:
-        """The checkpoint must hold exactly what is declared, plus names that match `extras`."""
+        """Raise SetupError unless the checkpoint has exactly the tensors that `parameters` declare.
+
+        Other tensors are allowed if their names match the regular expression `extras`.
+        """
         wanted = {source.name: source for parameter in parameters for source in parameter.sources}
         self.checkpoint = checkpoint
         self.entries = list_entries(checkpoint, model.quantization, wanted, activation_bits)
@@ -60,14 +65,15 @@ class Sources:
             )
 
     def dtype(self, source: Source) -> torch.dtype:
-        """As stored, or the model's own for what is converted."""
+        """Return a tensor's stored float dtype, or the model's dtype if it is stored quantized."""
         return FLOAT_TYPES.get(self.entries[source.name].dtype, self._usual_dtype)
 
     def format(self, source: Source) -> WeightFormat | None:
+        """Return the quantized format in which a tensor is stored, or None if it is float."""
         return self.entries[source.name].format
 
     def quantized(self, sources: Sequence[Source], format: WeightFormat) -> QuantizedMatrix:
-        """In the format that `stored_format` gave."""
+        """Stack stored quantized tensors into one matrix, in the `format` from `stored_format`."""
         parts = []
         for source in sources:
             part = self._rows(source)
@@ -76,16 +82,21 @@ class Sources:
         return stacked(parts)
 
     def matrix(self, sources: Sequence[Source], dtype: torch.dtype | None = None) -> Tensor:
-        """With no `dtype`, nothing is rounded."""
+        """Stack tensors into one float matrix. Without `dtype`, the values keep their full precision."""
         return _joined([self.floats(source, dtype).reshape(source.matrix_shape) for source in sources])
 
     def array(self, array: Array, table_dtype: torch.dtype | None) -> Tensor:
+        """Return the value of a parameter that backends do not pack, such as a norm's weights.
+
+        An embedding table is in `table_dtype`, or as stored if that is None. Anything else is float32.
+        """
         dtype = (table_dtype or self.dtype(array.sources[0])) if array.is_table else torch.float32
         value = _joined([self.floats(source, dtype) for source in array.sources])
         value = value + array.offset if array.offset else value
         return value.flatten(1).T if array.transposed else value
 
     def floats(self, source: Source, dtype: torch.dtype | None = None) -> Tensor:
+        """Return one declared slice of a tensor as floats. Raise SetupError if it holds NaN or infinity."""
         values = self._rows(source)
         if isinstance(values, QuantizedMatrix):
             values = expand(values, dtype or torch.float32)
@@ -98,7 +109,11 @@ class Sources:
         return (values.T if source.transposed else values).to(dtype or values.dtype)
 
     def _rows(self, source: Source) -> Tensor | QuantizedMatrix:
-        """The heads of one tensor are read in turn, so it is kept until the next."""
+        """Return the declared rows of a tensor.
+
+        A tensor of which only some rows are wanted is kept until the next call, because its heads are read
+        one after another.
+        """
         values = self._last[1] if self._last and self._last[0] == source.name else None
         self._last = None
         if values is None:
@@ -112,7 +127,10 @@ class Sources:
 
 
 def faults_of(stored: Mapping[str, Entry], wanted: Mapping[str, Source], extras: str) -> dict[str, list[str]]:
-    """Each way in which a checkpoint is not what a model declares, with the tensors at fault."""
+    """Compare a checkpoint's tensors with those that a model declares.
+
+    Return a description of each kind of mismatch, with the tensors that have it.
+    """
     both = [name for name in wanted if name in stored]
     faults = {
         "lacks": [name for name in wanted if name not in stored],
@@ -136,9 +154,10 @@ def faults_of(stored: Mapping[str, Entry], wanted: Mapping[str, Source], extras:
 def stored_format(
     matrix: Matrix, format_of: FormatOf, extras: Collection[str]
 ) -> tuple[WeightFormat | None, tuple[str, str] | None]:
-    """The format in which a back end with these `extras` runs a quantized matrix with no new rounding.
+    """Choose the format in which a matrix that is stored quantized can run without being quantized again.
 
-    Also what is done in place of running it as stored, and why.
+    `extras` are the format features that the backend supports. Return the format, or None if the matrix must
+    be expanded to float. If it cannot run exactly as stored, also return what is done instead and why.
     """
     formats = set()
     for source in matrix.sources:
@@ -166,7 +185,7 @@ def stored_format(
 
 
 def _obstacle(stored: WeightFormat, source: Source) -> str | None:
-    """What keeps every kernel from taking this part of a matrix."""
+    """Return why no kernel can run this slice of a quantized tensor as stored, or None if one can."""
     width, unit = source.shape[1], max(GROUP, stored.rotation)
     columns = source.columns or range(width)
     if source.transposed:
@@ -189,6 +208,7 @@ def _fits(shape: tuple[int, ...], source: Source) -> bool:
 
 
 def some(names: Collection[str], most: int = 4) -> str:
+    """Join the first few names with commas for a message, and say how many more there are."""
     rest = f" and {len(names) - most} more" if len(names) > most else ""
     return ", ".join(list(names)[:most]) + rest
 

@@ -1,4 +1,4 @@
-"""Tells gateways the model's tokenizer and template, so that they need no copy of its folder."""
+"""Serves the model's bundle (config, tokenizer and chat template), so gateways need no model folder."""
 
 from collections.abc import AsyncIterator
 
@@ -11,7 +11,11 @@ PIECE_BYTES = 2**20
 
 
 def offer_bundle(node: Node, bundle: Bundle) -> None:
-    """Before the node starts. The bundle stays in memory, since its folder may get a newer revision."""
+    """Serve `bundle` on the node's gRPC server, and announce its digest to the mesh.
+
+    Call this before the node starts. The bundle is kept in memory, because its folder may get a newer
+    revision.
+    """
     add_BundlesServicer_to_server(_Servicer(bundle), node.server)
     node.members.describe(bundle=bundle_digest(bundle))
 

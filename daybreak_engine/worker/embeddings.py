@@ -1,4 +1,4 @@
-"""Brings an image's embeddings from the vision service that holds them."""
+"""Fetches an image's embeddings from the vision service that encoded it."""
 
 import asyncio
 from weakref import WeakValueDictionary
@@ -13,23 +13,27 @@ from daybreak.v1.vision_pb2_grpc import VisionStub
 
 
 class EmbeddingsLost(Exception):
-    """A worker cannot encode an image, so the gateway has to start another attempt."""
+    """Signals that an image's embeddings are gone or damaged.
+
+    A worker cannot encode images, so it answers ABORTED, and the gateway has the image encoded again.
+    """
 
     def __init__(self, reason: str | None) -> None:
         super().__init__(f"An image's embeddings could not be fetched: {reason}. Encode it again.")
 
 
-class Embeddings:
-    """Fetches an image's embeddings once for all the sequences that use them at the same time."""
+class EmbeddingsFetcher:
+    """Fetches image embeddings, and keeps one copy for all the requests that are using an image."""
 
     def __init__(self) -> None:
-        # By tenant, salt and digest. An entry lasts as long as a sequence refers to it.
+        # Keyed by tenant, cache salt and digest. An entry lasts as long as a request refers to it.
         self._rows = WeakValueDictionary[tuple[str, bytes, bytes], NDArray[np.float32]]()
         self._locks = WeakValueDictionary[tuple[str, bytes, bytes], asyncio.Lock]()
 
     async def fetch(
         self, channel: grpc.aio.Channel, request: FetchEmbeddingsRequest, shape: tuple[int, int]
     ) -> NDArray[np.float32]:
+        """Return an image's embeddings as [placeholders, hidden size], or raise EmbeddingsLost."""
         key = request.tenant, request.cache_salt, request.digest
         async with self._locks.setdefault(key, asyncio.Lock()):
             rows = self._rows.get(key)

@@ -1,4 +1,16 @@
-"""Keeps an engine stepping on its thread, and brings what it produces to the event loop."""
+"""Drives the engine's step loop on the engine thread, and connects it to the asyncio event loop.
+
+The event loop (the main thread) serves gRPC, and has one coroutine and one `RequestHandle` for each request.
+The engine thread, a `ModelThread`, runs commands from a queue, and is the only thread that changes the
+engine. They share no lock:
+
+- Towards the engine, `EngineLoop.submit` queues a command, such as adding or aborting a request or writing a
+  received block.
+- A step is a command too, which queues itself again while there is work. Other commands therefore run between
+  steps, and an idle engine sleeps.
+- After each step, one callback on the event loop hands the outputs to their handles, wakes their coroutines,
+  and publishes the prefix cache's changes to the index.
+"""
 
 import asyncio
 import logging
@@ -15,10 +27,10 @@ from daybreak_core.settings import Settings
 from daybreak_core.telemetry.metrics import no_durations, observe
 from daybreak_engine.engine import Engine
 from daybreak_engine.scheduler.kv_cache_manager import CacheListener
-from daybreak_engine.scheduler.request import Image, Request, Sequence, Stage, Update
+from daybreak_engine.scheduler.request import Image, Request, RequestState, RequestStatus, Update
 from daybreak_engine.scheduler.step import Runner
 from daybreak_engine.worker.model_thread import ModelThread
-from daybreak_engine.worker.prefill_rate import Meter
+from daybreak_engine.worker.prefill_rate import PrefillRateMeter
 from kvstore.frame import Kind
 
 logger = logging.getLogger(__name__)
@@ -27,23 +39,28 @@ logger = logging.getLogger(__name__)
 FAILED_STEPS_BEFORE_SELF_TEST = 3
 
 
-class Job:
-    """The event loop's side of one sequence. It may read the sequence, but never changes it."""
+class RequestHandle:
+    """Represents one request on the event loop, where its coroutine waits for the engine's outputs.
+
+    Code on the event loop may read `request`, but changes it only through `EngineLoop.submit`.
+    """
 
     def __init__(
-        self, sequence: Sequence, message: sequence_pb2.Sequence, span: Span, turn_away: Callable[[], None]
+        self, request: RequestState, message: sequence_pb2.Sequence, span: Span, reject: Callable[[], None]
     ) -> None:
-        self.sequence = sequence
+        self.request = request
         self.message = message
-        self.span, self.caller = span, get_current_span()  # The worker's own, and the gateway's.
-        self.queued_at: float | None = time.monotonic()  # None once it has had its pages.
-        self.turn_away = turn_away  # Ends its call, so that the gateway takes it elsewhere.
-        self.heir = ""  # In a drain, the worker that has fetched its blocks.
-        self.updates: list[Update] = []  # Not yet sent.
+        # The worker's span for the request, and the gateway's.
+        self.span, self.caller = span, get_current_span()
+        self.queued_at: float | None = time.monotonic()  # None once the scheduler has admitted the request.
+        self.reject = reject  # Ends the request's RPC, so that the gateway retries it elsewhere.
+        self.migration_target = ""  # In a drain, the id of the worker that has prefetched its blocks.
+        self.updates: list[Update] = []  # The engine's outputs that have not been sent yet.
         self.missing_images: list[Image] = []
         self._waiters: list[asyncio.Future[None]] = []
 
     async def until(self, condition: Callable[[], object]) -> None:
+        """Wait until `condition()` is true. It is checked again after each `notify`."""
         while not condition():
             self._waiters.append(asyncio.get_running_loop().create_future())
             await self._waiters[-1]
@@ -55,8 +72,12 @@ class Job:
                 waiter.set_result(None)
 
 
-class Driver:
-    """A step is a command that queues itself again, so other commands run between steps."""
+class EngineLoop:
+    """Owns an engine, keeps it stepping on its thread, and delivers its outputs to the request handles.
+
+    Call its public methods from the event loop. `publish` is called there with each change to the prefix
+    cache.
+    """
 
     def __init__(
         self,
@@ -72,41 +93,47 @@ class Driver:
             max_num_seqs=settings.max_num_seqs,
             max_num_batched_tokens=settings.max_num_batched_tokens,
             speculation=settings.speculative_config,
-            on_admit=lambda sequence: thread.tell(self._admitted, sequence, sequence.missing_images()),
+            on_admit=lambda request: thread.call_on_loop(self._admitted, request, request.missing_images()),
             on_cache_change=lambda *change: self._changes.append(change),
         )
-        self.jobs: dict[Sequence, Job] = {}
-        # From a step's seconds and the stages of all jobs, to how long the next step waits.
-        self.pacing: Callable[[float, list[Stage]], float] | None = None
+        self.handles: dict[RequestState, RequestHandle] = {}
+        # Given the last step's seconds and the statuses of all requests, returns the seconds to pause before
+        # the next step.
+        self.pacing: Callable[[float, list[RequestStatus]], float] | None = None
         self.queue_time = no_durations()
         self._loop = asyncio.get_running_loop()
         self._thread = thread
         self._publish = publish
         self._preemptions_seen = 0
-        self._meter = Meter()
-        # These belong to the engine's thread.
+        self._meter = PrefillRateMeter()
+        # Only the engine thread uses these.
         self._failed_steps = 0
         self._changes: list[tuple[Kind, bytes, bool]] = []
         self._step_queued = False
 
-    def open(self, job: Job) -> None:
-        self.jobs[job.sequence] = job
+    def open(self, handle: RequestHandle) -> None:
+        """Register a handle to receive its request's outputs. This does not add the request to the engine."""
+        self.handles[handle.request] = handle
 
-    def close(self, job: Job) -> None:
-        del self.jobs[job.sequence]
-        self.submit(partial(self.engine.abort, job.sequence))
+    def close(self, handle: RequestHandle) -> None:
+        """Unregister a handle, and abort its request if that has not finished."""
+        del self.handles[handle.request]
+        self.submit(partial(self.engine.abort, handle.request))
 
     def load(self) -> sequence_pb2.Load:
+        """Return the prefill rate and queued prompt tokens, from which gateways estimate the TTFT."""
         computing = (
-            s for s in self.jobs if s.stage is Stage.RUNNING or (s.stage is Stage.WAITING and not s.load)
+            r
+            for r in self.handles
+            if r.status is RequestStatus.RUNNING or (r.status is RequestStatus.WAITING and not r.loads_kv)
         )
         return sequence_pb2.Load(
-            prompt_tokens_a_second=self._meter.prompt_tokens_a_second,
-            queued_tokens=sum(max(s.length - 1 - s.computed, 0) for s in computing),
+            prompt_tokens_a_second=self._meter.tokens_per_second,
+            queued_tokens=sum(max(r.num_tokens - 1 - r.num_computed_tokens, 0) for r in computing),
         )
 
     def submit(self, command: Callable[[], object]) -> None:
-        """Change the engine between two steps."""
+        """Queue a command that changes the engine. It runs on the engine thread, between two steps."""
 
         def run() -> None:
             command()
@@ -119,31 +146,36 @@ class Driver:
         await self._thread.call(lambda: None)
 
     def _queue_step(self) -> None:
-        # A load ends with a step, which publishes all its blocks at once.
-        has_news = self._changes and not self.engine.scheduler.loading
-        if not self._step_queued and (has_news or self.engine.has_work):
+        """Queue a step if one is needed and none is queued. Runs on the engine thread."""
+        # Cache changes are published by a step. Those of a KV load wait for its end, and go out together.
+        has_update = self._changes and not self.engine.scheduler.loading
+        if not self._step_queued and (has_update or self.engine.has_work):
             self._step_queued = True
             self._thread.post(self._step)
 
     def _step(self) -> None:
+        """Run one step on the engine thread, send its outputs to the event loop, and queue the next."""
         self._step_queued = False
         start, prefilled = time.monotonic(), self.engine.prefilled_tokens
         updates = self.engine.step()
-        self._meter.note_step(self.engine.prefilled_tokens - prefilled, time.monotonic() - start)
+        self._meter.record_step(self.engine.prefilled_tokens - prefilled, time.monotonic() - start)
         changes, self._changes = self._changes, []
         if updates or changes:
-            self._thread.tell(self._deliver, updates, changes)
+            self._thread.call_on_loop(self._deliver, updates, changes)
         if updates:
             self._check_health(updates[-1])
-        # `list` copies the event loop's dictionary without letting go of the GIL.
-        stages = [sequence.stage for sequence in list(self.jobs)]
-        if self.pacing and (pause := self.pacing(time.monotonic() - start, stages)):
+        # The event loop may change this dictionary, but `list` copies it without releasing the GIL.
+        statuses = [request.status for request in list(self.handles)]
+        if self.pacing and (pause := self.pacing(time.monotonic() - start, statuses)):
             self._step_queued = True
-            self._thread.tell(self._loop.call_later, pause, self._thread.post, self._step)
+            self._thread.call_on_loop(self._loop.call_later, pause, self._thread.post, self._step)
         self._queue_step()
 
     def _check_health(self, last: Update) -> None:
-        """End the worker if steps keep failing, and a harmless prompt then fails in a step of its own."""
+        """Start a self-test after several failed steps in a row, and end the worker if the test fails too.
+
+        The test is a one-token prompt that runs alone in its steps.
+        """
         if not last.error or isinstance(last.error, RequestError):
             self._failed_steps = 0
             return
@@ -153,27 +185,31 @@ class Driver:
             return
         logger.error("A step failed, and with it the requests in its batch.", exc_info=last.error)
         self._failed_steps += 1
-        is_testing = self.engine.isolated is not None and self.engine.isolated.stage is not Stage.DONE
+        is_testing = (
+            self.engine.isolated is not None and self.engine.isolated.status is not RequestStatus.FINISHED
+        )
         if self._failed_steps >= FAILED_STEPS_BEFORE_SELF_TEST and not is_testing:
             self.engine.isolated = self.engine.prepare(Request([0], SamplingParams(max_tokens=2)))
             self.engine.add(self.engine.isolated)
 
-    def _admitted(self, sequence: Sequence, missing_images: list[Image]) -> None:
-        if job := self.jobs.get(sequence):
-            job.span.add_event("scheduled")
-            if job.queued_at is not None:
-                observe(self.queue_time, time.monotonic() - job.queued_at)
-            job.missing_images, job.queued_at = missing_images, None
-            job.notify()
+    def _admitted(self, request: RequestState, missing_images: list[Image]) -> None:
+        """Wake the coroutine of a request that the scheduler has admitted. Runs on the event loop."""
+        if handle := self.handles.get(request):
+            handle.span.add_event("scheduled")
+            if handle.queued_at is not None:
+                observe(self.queue_time, time.monotonic() - handle.queued_at)
+            handle.missing_images, handle.queued_at = missing_images, None
+            handle.notify()
         if self._preemptions_seen != (preemptions := self.engine.scheduler.preemptions):
             self._preemptions_seen = preemptions
-            for job in self.jobs.values():  # One of them may be in the middle of a hand-over.
-                job.notify()
+            for handle in self.handles.values():  # A preempted request may be in the middle of a KV transfer.
+                handle.notify()
 
     def _deliver(self, updates: list[Update], changes: list[tuple[Kind, bytes, bool]]) -> None:
+        """Hand a step's outputs to their handles, and publish its cache changes. Runs on the event loop."""
         for update in updates:
-            if job := self.jobs.get(update.sequence):
-                job.updates.append(update)
-                job.notify()
+            if handle := self.handles.get(update.sequence):
+                handle.updates.append(update)
+                handle.notify()
         for change in changes:
             self._publish(*change)

@@ -1,4 +1,4 @@
-"""The thread that owns a model, as the event loop sees it."""
+"""Provides the thread that owns a model, and lets the asyncio event loop run commands on it."""
 
 import asyncio
 import contextlib
@@ -17,16 +17,18 @@ STOP_SECONDS = 2.0
 
 
 class ModelThread:
-    """Runs commands in order, and sleeps when there are none.
+    """Runs queued commands in order on one thread, which sleeps while the queue is empty.
 
-    Unlike an executor's thread, it does not keep the process alive while a model is still loading.
+    It is a daemon thread. Unlike an executor's, it does not keep the process alive while a model is still
+    loading.
     """
 
     def __init__(self, name: str) -> None:
         self._loop = asyncio.get_running_loop()
         self._commands: queue.SimpleQueue[Callable[[], object]] = queue.SimpleQueue()
         self._stopping = False
-        # The seconds of finished commands, and when the current one began. One value, so it changes at once.
+        # The total seconds of finished commands, and the start time of the current one. They are one tuple,
+        # so that other threads see both change at once.
         self._busy: tuple[float, float | None] = 0, None
         self._fault: asyncio.Future[None] = self._loop.create_future()
         self._watchdog: Watchdog | None = None
@@ -59,37 +61,42 @@ class ModelThread:
 
     @property
     def busy_seconds(self) -> float:
-        """How long it has run commands, the loading of its model among them."""
+        """The total seconds that the thread has spent running commands, including loading the model."""
         seconds, since = self._busy
         return seconds if since is None else seconds + time.monotonic() - since
 
     def post(self, command: Callable[[], object]) -> None:
-        """From any thread. If the command raises, the model's state is unknown, and `watch` raises too."""
+        """Queue a command, from any thread, without waiting for it.
+
+        If the command raises, the model's state is unknown, so the thread ends and `watch` raises the
+        exception.
+        """
         self._commands.put(command)
 
     async def call(self, function: Callable[[], T]) -> T:
-        """Its result or exception, once all earlier commands have run."""
+        """Run `function` on the thread after all earlier commands, and return or raise its outcome."""
         future: asyncio.Future[T] = self._loop.create_future()
 
         def command() -> None:
             try:
-                self.tell(_settle, future, function(), None)
+                self.call_on_loop(_resolve, future, function(), None)
             except Exception as error:
-                self.tell(_settle, future, None, error)
+                self.call_on_loop(_resolve, future, None, error)
 
         self.post(command)
         return await future
 
-    def tell(self, callback: Callable[..., object], *args: object) -> None:
-        """Have the event loop run `callback`."""
+    def call_on_loop(self, callback: Callable[..., object], *args: object) -> None:
+        """Schedule `callback(*args)` on the event loop, from any thread."""
         with contextlib.suppress(RuntimeError):  # The loop has closed.
             self._loop.call_soon_threadsafe(callback, *args)
 
     def fail(self, error: BaseException) -> None:
-        """From any thread: make `watch` raise."""
-        self.tell(_settle, self._fault, None, error)
+        """Make `watch` raise `error`, which ends the service. Any thread may call this."""
+        self.call_on_loop(_resolve, self._fault, None, error)
 
     async def watch(self) -> None:
+        """Wait until the thread has a fatal error, and raise it."""
         await self._fault
 
     def _run(self) -> None:
@@ -98,13 +105,14 @@ class ModelThread:
                 command = self._commands.get()
                 self._busy = self._busy[0], time.monotonic()
                 command()
-                del command  # It may hold a block, and the next may be long in coming.
+                # The command may refer to a large KV block, and the next one may be long in coming.
+                del command
                 self._busy = self.busy_seconds, None
         except BaseException as error:
             self.fail(error)
 
 
-def _settle(future: asyncio.Future[Any], result: object, error: BaseException | None) -> None:
+def _resolve(future: asyncio.Future[Any], result: object, error: BaseException | None) -> None:
     if future.done():
         return
     if error is None:

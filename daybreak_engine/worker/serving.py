@@ -1,10 +1,12 @@
-"""The life of a worker process: load the model, join the mesh, and serve. Each replica is a member."""
+"""Runs a prefill or decode process from start to end: load the model, join the mesh, serve, and drain.
+
+Each data-parallel replica has its own engine thread, `Worker` and port, and is a separate member of the mesh.
+"""
 
 import asyncio
 import contextlib
 import logging
-from collections.abc import Callable
-from collections.abc import Sequence as Values
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 
@@ -29,11 +31,12 @@ from kvstore.tiers import Tiers
 
 logger = logging.getLogger(__name__)
 
-Load = Callable[[Settings], tuple[Model, Runner]]
+ModelLoader = Callable[[Settings], tuple[Model, Runner]]
 AddServicer = Callable[[Worker, grpc.aio.Server], None]
 
 
 def load_model(settings: Settings) -> tuple[Model, Runner]:
+    """Open the model, and load it into a runner on one device."""
     model = open_model(settings)
     from daybreak_engine.runner.model_runner import load_runner  # Imports torch, which takes seconds.
 
@@ -41,22 +44,26 @@ def load_model(settings: Settings) -> tuple[Model, Runner]:
 
 
 async def serve_worker(
-    settings: Settings, role: Role, load: Load, add_servicer: AddServicer, departure: Departure | None
+    settings: Settings, role: Role, load: ModelLoader, add_servicer: AddServicer, departure: Departure | None
 ) -> None:
-    """Run until drained or cancelled. A fault of the engine is raised, so that the process is replaced."""
-    grid, departure = Grid.of(settings), departure or Departure()
+    """Run a worker process until it has drained or is cancelled.
+
+    `load` builds the runner of a worker with one rank, and `add_servicer` adds the role's gRPC service to
+    each replica. A fatal error of the engine is raised, so that the process exits and is replaced.
+    """
+    config, departure = Grid.of(settings), departure or Departure()
     async with contextlib.AsyncExitStack() as stack:
-        threads = [await stack.enter_async_context(ModelThread("engine")) for _ in range(grid.replicas)]
+        threads = [await stack.enter_async_context(ModelThread("engine")) for _ in range(config.replicas)]
         nodes = [
             await stack.enter_async_context(join(_with_own_ports(settings, replica), role, departure))
-            for replica in range(grid.replicas)
+            for replica in range(config.replicas)
         ]
         tiers = [
             await stack.enter_async_context(_open_tiers(settings, replica))
-            for replica in range(grid.replicas)
+            for replica in range(config.replicas)
         ]
-        runners: Values[Runner]
-        if grid.size == 1:
+        runners: Sequence[Runner]
+        if config.size == 1:
             model, runner = await threads[0].call(partial(load, settings))
             runners = [runner]
             threads[0].start_watchdog(settings, runner.device)
@@ -80,16 +87,20 @@ async def serve_worker(
         )
 
 
-async def _until_drained(nodes: Values[Node], workers: Values[Worker]) -> None:
+async def _until_drained(nodes: Sequence[Node], workers: Sequence[Worker]) -> None:
     async def run(node: Node, worker: Worker) -> None:
-        drainer = Drainer(node, worker.driver)
-        await node.run(lambda: drainer.shed() and not worker.offloader.unfinished)
+        drainer = Drainer(node, worker.engine_loop)
+        await node.run(lambda: drainer.migrate_requests() and not worker.offloader.unfinished)
 
     await asyncio.gather(*map(run, nodes, workers))
 
 
 def _open_tiers(settings: Settings, replica: int) -> contextlib.AbstractAsyncContextManager[Tiers]:
-    """Each replica has its own. In a whole mesh, the folder is the store node's."""
+    """Open one replica's own memory and disk tiers.
+
+    Without --role, --kv-dir belongs to the store node that the same command starts, so the worker has no disk
+    tier.
+    """
     folder = settings.kv_dir if settings.role else None
     if folder and settings.data_parallel_size > 1:
         folder /= f"replica-{replica}"
@@ -97,7 +108,7 @@ def _open_tiers(settings: Settings, replica: int) -> contextlib.AbstractAsyncCon
 
 
 def _with_own_ports(settings: Settings, replica: int) -> Settings:
-    """Replicas take consecutive ports."""
+    """Return the settings with the listening and advertised ports raised by the replica's index."""
 
     def shifted(address: str, flag: str) -> str:
         host, port = split_address(address, flag)
@@ -110,12 +121,13 @@ def _with_own_ports(settings: Settings, replica: int) -> Settings:
 async def _start(
     settings: Settings, node: Node, model: Model, worker: Worker, add_servicer: AddServicer
 ) -> None:
-    runner = worker.driver.engine.runner
-    capacity = worker.driver.engine.cache.capacity
+    """Register a worker's gRPC services, and announce it to the mesh as ready."""
+    runner = worker.engine_loop.engine.runner
+    capacity = worker.engine_loop.engine.kv_cache_manager.capacity
     if capacity < model.max_model_len:
         message = "The KV pool limits the context to %d of %d tokens. See --kv-cache-memory-bytes."
         logger.warning(message, capacity, model.max_model_len)
-    worker.store.add_to(node.server)
+    worker.kv_sender.add_to(node.server)
     worker.reader.add_to(node.server)
     add_servicer(worker, node.server)
     if node.members.me.role == "decode":

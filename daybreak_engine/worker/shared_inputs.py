@@ -1,4 +1,12 @@
-"""Turns a gateway's messages into engine sequences, with one copy of what a request's choices share."""
+"""Turns a gateway's `Sequence` messages into engine requests, keeping one copy of inputs that choices share.
+
+When several choices of an API request have the same long prompt, grammar, or large `logit_bias` and
+`stop_token_ids`, the gateway sends that input to each worker once, in a `Hold` call, and the choices name it
+by id. The worker hashes the prompt and compiles the grammar once. A choice gets its own copy of the token
+ids, 4 bytes each, with its first output token.
+
+A shared input lasts until its `Hold` call is cancelled and no request uses it.
+"""
 
 import asyncio
 from dataclasses import replace
@@ -15,31 +23,35 @@ from daybreak_core.cancellation import raise_if_cancelled, run_cancellable
 from daybreak_core.errors import RequestError
 from daybreak_core.mesh.rpc import abort
 from daybreak_engine.engine import Engine
-from daybreak_engine.scheduler.request import Sequence
+from daybreak_engine.scheduler.request import RequestState
 from daybreak_engine.worker.messages import Constraints, Prompt, read_constraints, read_prompt, read_request
-from daybreak_engine.worker.structured_output import Guides
-from kvstore.servicer import Context
+from daybreak_engine.worker.structured_output import GrammarMatcherFactory
+from kvstore.servicer import RpcContext
 
 # Longer prompts are read and hashed off the event loop.
 INLINE_TOKENS = 8192
 
 
 class InputLost(Exception):
-    """A sequence names an input that this worker does not hold. The gateway sends it again."""
+    """Signals that a request names a shared input that this worker does not hold.
+
+    The worker answers ABORTED, and the gateway sends the input again.
+    """
 
 
-class SequenceReader(SharedInputsServicer):
-    """Reads sequences, and serves the calls that hold their shared inputs."""
+class RequestReader(SharedInputsServicer):
+    """Builds engine requests from `Sequence` messages, and implements the SharedInputs service."""
 
     def __init__(self, model: Model, engine: Engine) -> None:
         self._architecture, self._engine = model.architecture, engine
-        self._guides = Guides(model)
+        self._matchers = GrammarMatcherFactory(model)
         self._held: dict[str, Prompt | Constraints] = {}
 
     def add_to(self, server: grpc.aio.Server) -> None:
         add_SharedInputsServicer_to_server(self, server)
 
-    async def Hold(self, request: HoldRequest, context: Context) -> None:  # type: ignore[override]
+    async def Hold(self, request: HoldRequest, context: RpcContext) -> None:  # type: ignore[override]
+        """Parse a shared prompt or constraints, and keep that under its id until the call is cancelled."""
         try:
             held = await run_cancellable(partial(self._read_input, request))
         except RequestError as error:
@@ -54,8 +66,12 @@ class SequenceReader(SharedInputsServicer):
             if self._held.get(request.id) is held:
                 del self._held[request.id]
 
-    async def read(self, message: sequence_pb2.Sequence, *, park: bool) -> Sequence:
-        """Check a message and make its sequence. With `park`, the sequence stops after one token."""
+    async def read(self, message: sequence_pb2.Sequence, *, hold_for_transfer: bool) -> RequestState:
+        """Validate a message, and return its prepared engine request.
+
+        With `hold_for_transfer`, the request stops after one token and keeps its KV cache for another worker
+        to pull.
+        """
         prompt, constraints = (
             self._held.get(message.shared_prompt),
             self._held.get(message.shared_constraints),
@@ -65,17 +81,17 @@ class SequenceReader(SharedInputsServicer):
         assert not isinstance(prompt, Constraints) and not isinstance(constraints, Prompt)
         sampling = message.sampling
         has_grammar = bool(constraints.matcher if constraints else sampling.grammar)
-        needs_guide = has_grammar or sampling.HasField("thinking_budget")
+        needs_matcher = has_grammar or sampling.HasField("thinking_budget")
 
-        def prepare() -> Sequence:
+        def prepare() -> RequestState:
             own = constraints or read_constraints(sampling, self._architecture)
-            request = read_request(message, self._architecture, prompt, own, park=park)
+            core_request = read_request(message, self._architecture, prompt, own, park=hold_for_transfer)
             raise_if_cancelled()
-            guide = self._guides.build(message, own.matcher) if needs_guide else None
-            return self._engine.prepare(replace(request, guide=guide))
+            matcher = self._matchers.build(message, own.matcher) if needs_matcher else None
+            return self._engine.prepare(replace(core_request, guide=matcher))
 
         size = len(message.token_ids) + len(sampling.logit_bias) + len(sampling.stop_token_ids)
-        return await run_cancellable(prepare) if needs_guide or size > INLINE_TOKENS else prepare()
+        return await run_cancellable(prepare) if needs_matcher or size > INLINE_TOKENS else prepare()
 
     def _read_input(self, request: HoldRequest) -> Prompt | Constraints:
         if request.HasField("prompt"):
@@ -84,4 +100,4 @@ class SequenceReader(SharedInputsServicer):
             read_constraints(request.constraints, self._architecture),
             request.constraints.grammar,
         )
-        return replace(constraints, matcher=self._guides.compile(grammar)) if grammar else constraints
+        return replace(constraints, matcher=self._matchers.compile(grammar)) if grammar else constraints

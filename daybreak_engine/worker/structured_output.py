@@ -1,4 +1,4 @@
-"""Builds the guide of each sequence that has a grammar or a budget for thinking."""
+"""Builds a grammar matcher for each request that has a grammar or a reasoning budget."""
 
 import threading
 
@@ -14,24 +14,33 @@ from daybreak_engine.scheduler.structured_output import Guide, ThinkingBudget
 from daybreak_engine.worker.messages import reply_token_ids
 
 
-class Guides:
-    """A worker reads the tokenizer only when the first such sequence comes."""
+class GrammarMatcherFactory:
+    """Compiles grammars and builds matchers for one model.
+
+    It loads the tokenizer on first use, so a worker that serves no structured output never reads it.
+    """
 
     def __init__(self, model: Model) -> None:
         self._model, self._loading = model, threading.Lock()
         self._vocabulary: GrammarVocabulary | None = None
 
     def compile(self, grammar: str) -> LLMatcher:
-        """Compile a grammar once for several guides. Call it from a thread that may block."""
+        """Compile a grammar once, for several matchers to copy.
+
+        This blocks, so call it off the event loop.
+        """
         return self._loaded().matcher(grammar)
 
     def build(self, message: sequence_pb2.Sequence, compiled: LLMatcher | None = None) -> Guide:
-        """Build a sequence's guide. This may compile its grammar, so call it from a thread that may block."""
+        """Build a request's matcher, advanced past any output tokens in `message`.
+
+        Without `compiled`, this compiles the grammar, so call it off the event loop.
+        """
         vocabulary, sampling, budget = self._loaded(), message.sampling, None
         if sampling.HasField("thinking_budget"):
             given = sampling.thinking_budget
             if not given.end_token_ids or not all(0 <= i < vocabulary.size for i in given.end_token_ids):
-                raise RequestError("The model has no tokens with which to end its thinking.")
+                raise RequestError("The model has no tokens with which to end its reasoning.")
             budget = ThinkingBudget(given.tokens, given.start, list(given.end_token_ids))
         return Guide(vocabulary, compiled or sampling.grammar, budget, reply_token_ids(message))
 

@@ -1,4 +1,18 @@
-"""An engine on the mesh. Prefill and decode are both this, behind different servicers."""
+"""Serves requests on one engine.
+
+Prefill and decode workers are both a `Worker`, behind different gRPC services.
+
+A request is one coroutine on the event loop, from the start of its RPC to the end:
+
+1. `Worker.accept` builds the engine request and its `RequestHandle`, and frees both however the RPC ends.
+2. `Worker.run` has `KVReceiver.start` load any KV that the prefill worker, peers or lower tiers have, and add
+   the request to the engine.
+3. `Worker.run` then waits for the outputs that `EngineLoop` delivers after each step, and streams them to the
+   gateway. Outputs that pile up behind a slow reader are merged into one message. It fetches an image's
+   embeddings only if the engine has to compute one of the image's positions.
+
+The engine steps on its own thread (see `engine_loop`), and KV moves as `kv_transfer` describes.
+"""
 
 import asyncio
 import contextlib
@@ -21,23 +35,23 @@ from daybreak_core.mesh.rpc import abort
 from daybreak_core.settings import Settings
 from daybreak_core.telemetry.metrics import no_durations, observe
 from daybreak_engine.distributed.parallel_config import Grid
-from daybreak_engine.scheduler.request import Stage
+from daybreak_engine.scheduler.request import RequestStatus
 from daybreak_engine.scheduler.step import Runner
-from daybreak_engine.worker.embeddings import Embeddings, EmbeddingsLost
-from daybreak_engine.worker.engine_loop import Driver, Job
+from daybreak_engine.worker.embeddings import EmbeddingsFetcher, EmbeddingsLost
+from daybreak_engine.worker.engine_loop import EngineLoop, RequestHandle
 from daybreak_engine.worker.kv_transfer.offload import Offloader
-from daybreak_engine.worker.kv_transfer.peers import Compatibility
-from daybreak_engine.worker.kv_transfer.prefix_lookup import Prefixes
-from daybreak_engine.worker.kv_transfer.receiver import Loader
-from daybreak_engine.worker.kv_transfer.sender import Store
+from daybreak_engine.worker.kv_transfer.peers import FingerprintCheck
+from daybreak_engine.worker.kv_transfer.prefix_lookup import PrefixFetcher
+from daybreak_engine.worker.kv_transfer.receiver import KVReceiver
+from daybreak_engine.worker.kv_transfer.sender import KVSender
 from daybreak_engine.worker.messages import reply_token_ids, write_updates
 from daybreak_engine.worker.model_thread import ModelThread
-from daybreak_engine.worker.shared_inputs import InputLost, SequenceReader
+from daybreak_engine.worker.shared_inputs import InputLost, RequestReader
 from kvstore.fetch import Fetcher, open_transport
-from kvstore.frame import Kind, Label
+from kvstore.frame import FrameHeader, Kind
 from kvstore.index import BlockIndex
-from kvstore.placement import Pool
-from kvstore.servicer import Context
+from kvstore.placement import StorePool
+from kvstore.servicer import RpcContext
 from kvstore.tiers import Tiers
 
 logger = logging.getLogger(__name__)
@@ -46,10 +60,12 @@ Send = Callable[[sequence_pb2.SequenceUpdate], Awaitable[None]]
 
 
 class StepFailed(Exception):
-    """The runner raised while this sequence was in its batch."""
+    """Signals that a step failed while this request was in its batch."""
 
 
 class Worker:
+    """Connects one engine to the mesh: it runs requests, moves KV in and out, and reports counters."""
+
     def __init__(
         self, settings: Settings, node: Node, thread: ModelThread, model: Model, runner: Runner, tiers: Tiers
     ) -> None:
@@ -57,46 +73,68 @@ class Worker:
         self._embeddings_wait = no_durations()
         self.device = runner.device
         self._architecture = model.architecture
-        self._embeddings = Embeddings()
-        self.driver = Driver(thread, runner, settings, model.max_model_len, self._note_pools)
-        self._engine = engine = self.driver.engine
-        self.reader = SequenceReader(model, engine)
-        self._tiers, tiers.listener = tiers, self._note_tiers
+        self._embeddings = EmbeddingsFetcher()
+        self.engine_loop = EngineLoop(thread, runner, settings, model.max_model_len, self._on_pool_change)
+        self._engine = engine = self.engine_loop.engine
+        self.reader = RequestReader(model, engine)
+        self._tiers, tiers.listener = tiers, self._on_tier_change
         self.index = BlockIndex(
-            node.redis, node.key_prefix, node.id, lambda: engine.cache.names() | tiers.names()
+            node.redis, node.key_prefix, node.id, lambda: engine.kv_cache_manager.names() | tiers.names()
         )
-        compatibility = Compatibility(runner.fingerprint)
+        fingerprint_check = FingerprintCheck(runner.fingerprint)
         self._fetcher = Fetcher(node, open_transport(settings, node))
-        self._prefixes = Prefixes(node, engine, tiers, self._fetcher, compatibility)
+        self._prefix_fetcher = PrefixFetcher(node, engine, tiers, self._fetcher, fingerprint_check)
         in_memory = runner.device == "cpu" and Grid.of(settings).size == 1 and not settings.latent_pool_dir
-        self.store = Store(engine, tiers, self._fetcher.transport, compatibility, in_memory)
-        self.loader = Loader(node, self.driver, self._fetcher, self._prefixes)
-        self.offloader = Offloader(engine, tiers, Pool(node))
+        self.kv_sender = KVSender(engine, tiers, self._fetcher.transport, fingerprint_check, in_memory)
+        self.kv_receiver = KVReceiver(node, self.engine_loop, self._fetcher, self._prefix_fetcher)
+        self.offloader = Offloader(engine, tiers, StorePool(node))
 
-    def _note_pools(self, kind: Kind, key: bytes, present: bool) -> None:
-        self.index.note(name := kind.of(key), present or self._tiers.has(name))
+    def _on_pool_change(self, kind: Kind, key: bytes, present: bool) -> None:
+        """Update the index when the KV cache gains or loses a frame.
 
-    def _note_tiers(self, name: bytes, present: bool) -> None:
-        label = Label.named(name)
-        self.index.note(name, present or self._engine.cache.has(label.kind, label.key))
+        It stays listed if a lower tier has it.
+        """
+        self.index.record(name := kind.of(key), present or self._tiers.has(name))
+
+    def _on_tier_change(self, name: bytes, present: bool) -> None:
+        """Update the index when the lower tiers gain or lose a frame.
+
+        It stays listed if the KV cache has it.
+        """
+        header = FrameHeader.named(name)
+        self.index.record(name, present or self._engine.kv_cache_manager.has(header.kind, header.key))
 
     @contextlib.asynccontextmanager
     async def accept(
-        self, name: str, message: sequence_pb2.Sequence, context: Context, *, park: bool = False
-    ) -> AsyncIterator[Job]:
-        """The life of one call. However it ends, the sequence lets go, and a failure gets its status."""
+        self,
+        name: str,
+        message: sequence_pb2.Sequence,
+        context: RpcContext,
+        *,
+        hold_for_transfer: bool = False,
+    ) -> AsyncIterator[RequestHandle]:
+        """Build the engine request for an RPC, and yield its handle for the duration of the call.
+
+        On exit, the request is aborted if unfinished, and its blocks are queued for offloading. Known
+        failures become gRPC status codes. `name` names the trace span.
+        """
         try:
             with self._node.tracing.span(name, kind=SpanKind.SERVER) as span:
-                sequence = await self.reader.read(message, park=park)
-                async with asyncio.timeout(None) as stay:
-                    job = Job(sequence, message, span, lambda: None if stay.expired() else stay.reschedule(0))
-                    self.driver.open(job)
+                request = await self.reader.read(message, hold_for_transfer=hold_for_transfer)
+                async with asyncio.timeout(None) as rejection:
+                    handle = RequestHandle(
+                        request,
+                        message,
+                        span,
+                        lambda: None if rejection.expired() else rejection.reschedule(0),
+                    )
+                    self.engine_loop.open(handle)
                     try:
-                        yield job
+                        yield handle
                     finally:
-                        self.driver.close(job)
-                        self.offloader.note_end(sequence)
-                        span.set_attributes(_token_counts(job))
+                        self.engine_loop.close(handle)
+                        self.offloader.on_finish(request)
+                        span.set_attributes(_token_counts(handle))
         except TimeoutError:
             await abort(context, grpc.StatusCode.UNAVAILABLE, "it drains", ((ERROR_CODE_KEY, SHUTTING_DOWN),))
         except RequestError as error:
@@ -107,27 +145,34 @@ class Worker:
         except StepFailed as error:
             await abort(context, grpc.StatusCode.INTERNAL, str(error), ((ERROR_CODE_KEY, STEP_FAILED),))
 
-    async def run(self, job: Job, send: Send, source: str = "") -> sequence_pb2.SequenceUpdate | None:
-        """Send the sequence's updates until its reply is complete. If it parks, return the last, unsent."""
+    async def run(
+        self, handle: RequestHandle, send: Send, source: str = ""
+    ) -> sequence_pb2.SequenceUpdate | None:
+        """Add a request to the engine, and pass its updates to `send` until it finishes.
 
-        has_drawn = False
+        `source` is the address of a worker from which to pull the request's KV, if there is one. Return None
+        when the output is complete. If the request is held for transfer instead, return its last update
+        without sending it.
+        """
+
+        has_token = False
 
         async def report(update: sequence_pb2.SequenceUpdate) -> None:
-            nonlocal has_drawn
-            if not has_drawn:
-                update.load.CopyFrom(self.driver.load())
-                has_drawn = bool(update.token_ids)
-            update.kv_is_full = self._engine.cache.is_full
+            nonlocal has_token
+            if not has_token:
+                update.load.CopyFrom(self.engine_loop.load())
+                has_token = bool(update.token_ids)
+            update.kv_is_full = self._engine.kv_cache_manager.is_full
             await send(update)
 
-        if gained := await self.loader.start(job, source):
-            await report(gained)
-            if gained.finish_reason:
+        if progress := await self.kv_receiver.start(handle, source):
+            await report(progress)
+            if progress.finish_reason:
                 return None
         while True:
-            await job.until(lambda: job.updates or job.missing_images)
-            if updates := job.updates:
-                job.updates = []
+            await handle.until(lambda: handle.updates or handle.missing_images)
+            if updates := handle.updates:
+                handle.updates = []
                 last = updates[-1]
                 if isinstance(last.error, RequestError):
                     raise last.error
@@ -135,24 +180,25 @@ class Worker:
                     raise StepFailed(
                         f"The model failed on {self._node.id} with {last.error!r:.300}. See its log."
                     )
-                if earlier := updates[:-1] if last.parked else updates:
+                if earlier := updates[:-1] if last.held_for_transfer else updates:
                     await report(write_updates(earlier))
                 if last.token_ids:
-                    self.offloader.note_progress(job.sequence)
-                if last.parked:
+                    self.offloader.on_progress(handle.request)
+                if last.held_for_transfer:
                     update = write_updates([last])
-                    update.load.CopyFrom(self.driver.load())
+                    update.load.CopyFrom(self.engine_loop.load())
                     return update
                 if last.finish_reason:
                     return None
-            if job.missing_images:
-                await self._supply_images(job)
+            if handle.missing_images:
+                await self._supply_images(handle)
 
-    async def _supply_images(self, job: Job) -> None:
-        message, images, job.missing_images = job.message, job.missing_images, []
+    async def _supply_images(self, handle: RequestHandle) -> None:
+        """Fetch the embeddings that the request is blocked on, and give them to the engine."""
+        message, images, handle.missing_images = handle.message, handle.missing_images, []
         sources = {span.offset: span.source for span in message.images}
         for image in images:
-            request = FetchEmbeddingsRequest(
+            rpc_request = FetchEmbeddingsRequest(
                 tenant=message.tenant,
                 cache_salt=message.cache_salt,
                 digest=image.span.digest,
@@ -161,38 +207,39 @@ class Worker:
             channel = self._node.channels.get(sources[image.span.offset])
             shape, start = (len(image.positions), self._architecture.hidden_size), time.monotonic()
             with self._node.tracing.span("fetch embeddings", {"daybreak.bytes": 4 * shape[0] * shape[1]}):
-                rows = await self._embeddings.fetch(channel, request, shape)
+                rows = await self._embeddings.fetch(channel, rpc_request, shape)
             observe(self._embeddings_wait, time.monotonic() - start)
-            self.driver.submit(partial(setattr, image, "rows", rows))
+            self.engine_loop.submit(partial(setattr, image, "rows", rows))
 
     def counters(self) -> StatusResponse:
+        """Return the worker's current counters, for `daybreak status` and the metrics."""
         engine, runner = self._engine, self._engine.runner
-        stages = [sequence.stage for sequence in self.driver.jobs]
+        statuses = [request.status for request in self.engine_loop.handles]
         usage = runner.usage()
         waits = {
-            "hand_over": self.store.hand_over_wait,
-            "prefix": self.loader.prefix_wait,
+            "hand_over": self.kv_sender.transfer_wait,
+            "prefix": self.kv_receiver.prefix_wait,
             "embeddings": self._embeddings_wait,
         }
         status = StatusResponse(
-            running=stages.count(Stage.RUNNING) + stages.count(Stage.LOADING),
-            waiting=stages.count(Stage.WAITING) + stages.count(Stage.NEW),
+            running=statuses.count(RequestStatus.RUNNING) + statuses.count(RequestStatus.LOADING_KV),
+            waiting=statuses.count(RequestStatus.WAITING) + statuses.count(RequestStatus.NEW),
             prefilled_tokens=engine.prefilled_tokens,
             decoded_tokens=engine.decoded_tokens,
-            kv_bytes_sent=self.store.bytes_sent,
+            kv_bytes_sent=self.kv_sender.bytes_sent,
             kv_bytes_received=self._fetcher.bytes_received,
             kv_bytes_from=self._fetcher.bytes_from,
-            kv_hits_pages=self._prefixes.page_hits,
+            kv_hits_pages=self._prefix_fetcher.page_hits,
             kv_hits_peers=self._fetcher.hits["prefill"] + self._fetcher.hits["decode"],
             kv_hits_store=self._fetcher.hits["kvstore"],
             kv_saves_pending=self.offloader.unfinished,
-            kv_blocks_held=engine.cache.blocks_held,
-            kv_cache_usage=engine.cache.pages.held / engine.cache.pages.size,
+            kv_blocks_held=engine.kv_cache_manager.blocks_held,
+            kv_cache_usage=engine.kv_cache_manager.pages.held / engine.kv_cache_manager.pages.size,
             busy_seconds=self._thread.busy_seconds,
             peak_memory_bytes=usage.memory_bytes,
             peak_device_bytes=usage.device_bytes,
             details=StatusDetails(
-                queue_time=self.driver.queue_time,
+                queue_time=self.engine_loop.queue_time,
                 transfer_wait=waits,
                 expert_tokens=usage.expert_tokens.sum(axis=0).tolist(),
                 expert_imbalance={
@@ -213,10 +260,11 @@ class Worker:
         return status
 
 
-def _token_counts(job: Job) -> dict[str, int]:
-    given = job.message.prompt_length + len(reply_token_ids(job.message))
+def _token_counts(handle: RequestHandle) -> dict[str, int]:
+    """Return a request's token counts as attributes for its trace span."""
+    given = handle.message.prompt_length + len(reply_token_ids(handle.message))
     return {
         "daybreak.given_tokens": given,
-        "daybreak.cached_tokens": job.sequence.cached_tokens or 0,
-        "daybreak.gained_tokens": job.sequence.length - given,
+        "daybreak.cached_tokens": handle.request.cached_tokens or 0,
+        "daybreak.gained_tokens": handle.request.num_tokens - given,
     }

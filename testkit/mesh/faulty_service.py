@@ -1,9 +1,9 @@
-"""A real service whose model stops at a chosen stage of a request, so that a fault lands exactly there.
+"""Runs a real service whose model pauses at a chosen stage, so that a test can inject a fault there.
 
     python -m testkit.mesh.faulty_service ROLE real|toy STEP_SECONDS FOLDER < settings
 
-The first service to reach a stage renames FOLDER/STAGE to FOLDER/tripped-PID, and waits until that is gone.
-A worker that starts while FOLDER/broken says "crash" or "raise" does that in every step.
+The first service to reach a stage renames FOLDER/STAGE to FOLDER/tripped-PID, and waits until that is gone. A
+worker that starts while FOLDER/broken says "crash" or "raise" does that in every step.
 """
 
 import ctypes
@@ -28,13 +28,14 @@ from vision_svc import service as vision
 REPLY_TOKENS_BEFORE_A_FAULT = 20
 # A worker dies when it computes a prompt that begins with these.
 POISON = [1, 3, 3, 7]
-# It dies in each decode step from the reply's tenth token on, though it can recompute them. It hangs.
+# With LATE_POISON, a worker dies in each decode step from the tenth output token on, though it can recompute
+# those tokens as a prefill. With HANGING_POISON, it hangs.
 LATE_POISON, HANGING_POISON = [1, 3, 3, 6], [1, 3, 3, 5]
 HOLD_THE_GIL = "hold the GIL"
 
 
 class ToyEncoder:
-    """Each row of a tile begins with the tile's brightness."""
+    """Stands in for a vision encoder. A tile's embeddings are filled with its brightness."""
 
     fingerprint, device, backend, fallbacks, peak_device_bytes = b"toy", "cpu", "toy", (), None
 
@@ -46,6 +47,7 @@ class ToyEncoder:
 
 
 def pass_stage(folder, stage):
+    """Pause here if the test has armed `stage`, until the test removes this process's `tripped` file."""
     tripped = folder / f"tripped-{os.getpid()}"
     try:
         how = (folder / stage).read_text()
@@ -58,13 +60,13 @@ def pass_stage(folder, stage):
         time.sleep(0.001)
 
 
-def load_tower(is_toy, folder, settings):
+def load_vision_model(is_toy, folder, settings):
     if is_toy:
         model = open_model(settings)
         layout = image_layout(model)
         encoder = ToyEncoder((layout.tokens_per_tile, model.architecture.hidden_size))
     else:
-        model, layout, encoder = vision.load_tower(settings)
+        model, layout, encoder = vision.load_vision_model(settings)
     encode = encoder.encode
 
     def watched_encode(pixels):
@@ -123,7 +125,7 @@ def main():
     configure_logging(role, settings.log_format)
     package = importlib.import_module(f"{process.PACKAGES[role]}.service")
     if role == "vision":
-        package.serve = partial(package.serve, load=partial(load_tower, is_toy, folder))
+        package.serve = partial(package.serve, load=partial(load_vision_model, is_toy, folder))
     elif role != "gateway":
         package.serve = partial(package.serve, load=partial(load_runner, role, is_toy, step_seconds, folder))
     process.run_service(role, settings, print)

@@ -1,4 +1,4 @@
-"""Real services, gRPC and Redis in this process, around runners whose answers are known."""
+"""Runs real services, gRPC and Redis in the test's process, around toy models with known outputs."""
 
 import asyncio
 import io
@@ -10,7 +10,7 @@ from hashlib import sha256
 from pathlib import Path
 
 import numpy as np
-from PIL import Image as Picture
+from PIL import Image as PilImage
 
 import decode_svc.service
 import kvstore.service
@@ -47,10 +47,12 @@ _names = itertools.count()
 
 
 def text(length, seed=0):
+    """Return a reproducible list of random tokens."""
     return np.random.default_rng(seed).integers(VOCAB, size=length).tolist()
 
 
 def sequence(prompt, count=4, *, tenant="t", images=(), priority=0, **sampling):
+    """Return a `Sequence` message with a fresh id, which asks for `count` tokens."""
     return Sequence(
         id=f"s{next(_names)}",
         tenant=tenant,
@@ -63,13 +65,17 @@ def sequence(prompt, count=4, *, tenant="t", images=(), priority=0, **sampling):
 
 
 async def eventually(condition):
+    """Wait up to 10 seconds for the coroutine function `condition` to return true."""
     async with asyncio.timeout(10):
         while not await condition():  # noqa: ASYNC110
             await asyncio.sleep(0.005)
 
 
 class Gate:
-    """Holds a model's thread at a chosen call, as a long computation would."""
+    """Blocks a model's thread, as a long computation would.
+
+    It lets `at` calls pass, and blocks later ones until `open`.
+    """
 
     def __init__(self, at=0):
         self.calls, self._at = 0, at
@@ -88,8 +94,11 @@ class Gate:
         self._open.set()
 
 
-class ToyTower:
-    """Layout and encoder at once: a picture's rows are its tiles, and each pixel's red is a token."""
+class ToyVisionModel:
+    """Acts as both image layout and vision encoder.
+
+    Each pixel row is a tile, and each pixel's red value is a token's embedding.
+    """
 
     fingerprint, device, backend, fallbacks, peak_device_bytes = b"toy", "cpu", "toy", (), None
 
@@ -113,16 +122,18 @@ class ToyTower:
 
 
 def encode_request(red, tenant="t"):
-    """A picture of 4 tiles, each of 10 tokens."""
-    picture, file = Picture.new("RGB", (10, 4), (red, 0, 0)), io.BytesIO()
-    picture.save(file, "PNG")
+    """Return a request to encode an image of one colour, which has 4 tiles of 10 tokens each."""
+    image, file = PilImage.new("RGB", (10, 4), (red, 0, 0)), io.BytesIO()
+    image.save(file, "PNG")
     return EncodeRequest(
-        tenant=tenant, digest=ToyTower().digest(picture, ""), image=Image(data=file.getvalue())
+        tenant=tenant, digest=ToyVisionModel().digest(image, ""), image=Image(data=file.getvalue())
     )
 
 
 @dataclass
 class Service:
+    """Lets a test call and inspect one service that runs in this process."""
+
     id: str
     address: str
     fingerprint: bytes
@@ -141,6 +152,8 @@ class Service:
         return await AdminStub(self.channel).Status(StatusRequest())
 
     async def shows(self, **counters):
+        """Wait until the service's status has these values."""
+
         async def check():
             status = await self.status()
             return all(getattr(status, name) == value for name, value in counters.items())
@@ -169,14 +182,17 @@ class Service:
 
 @dataclass
 class Reply:
+    """Accumulates the updates of one Prefill or Decode stream."""
+
     tokens: list = field(default_factory=list)
     logprobs: list = field(default_factory=list)
-    scores: list = field(default_factory=list)
+    prompt_logprobs: list = field(default_factory=list)
     finish_reason: str = ""
     cached_tokens: int | None = None
 
 
 async def read(call):
+    """Read a Prefill or Decode stream to its end, checking its offsets, and return the whole reply."""
     reply = Reply()
     async for response in call:
         update = response.update
@@ -184,8 +200,8 @@ async def read(call):
         reply.tokens += update.token_ids
         reply.logprobs += [entry.logprob for entry in update.logprobs]
         if update.prompt_logprobs:
-            assert update.prompt_logprobs_offset == len(reply.scores) + 1
-        reply.scores += [entry.logprob for entry in update.prompt_logprobs]
+            assert update.prompt_logprobs_offset == len(reply.prompt_logprobs) + 1
+        reply.prompt_logprobs += [entry.logprob for entry in update.prompt_logprobs]
         reply.finish_reason = update.finish_reason
         if update.HasField("cached_tokens"):
             reply.cached_tokens = update.cached_tokens
@@ -193,31 +209,39 @@ async def read(call):
 
 
 async def split(prefill, decode, message):
-    """Decode's reply, with both calls made as the gateway makes them."""
+    """Run a request on a prefill and a decode worker, as the gateway would, and return decode's reply."""
     first, whole = await asyncio.gather(read(prefill.prefill(message)), read(decode.decode(message, prefill)))
     assert first.tokens == whole.tokens[:1]
     return whole
 
 
 class Mesh:
+    """Starts services in this process, on one Redis."""
+
     def __init__(self, node, redis_url):
         self.node, self._redis_url = node, redis_url
         self.services = []
 
     async def start(self, role, *, seqs=8, budget=64, flags=(), **runner):
+        """Start a prefill, decode or vision service on a toy model.
+
+        `runner` has the options of `ToyRunner`.
+        """
         settings = Settings(
             redis=self._redis_url, max_num_seqs=seqs, max_num_batched_tokens=budget, **dict(flags)
         )
-        model = ToyTower() if role == "vision" else ToyRunner(**runner)
+        model = ToyVisionModel() if role == "vision" else ToyRunner(**runner)
         loaded = (MODEL, model, model) if role == "vision" else (MODEL, model)
         service = await self.launch(role, settings, lambda _: loaded)
         service.runner = model
         return service
 
     async def store(self, **flags):
+        """Start a store node."""
         return await self.launch("kvstore", Settings(redis=self._redis_url, role="kvstore", **flags))
 
     async def launch(self, role, settings, *load):
+        """Start a service with these settings and an optional model loader, and wait until it is ready."""
         package = {"prefill": prefill_svc, "decode": decode_svc, "vision": vision_svc, "kvstore": kvstore}[
             role
         ]
@@ -234,6 +258,7 @@ class Mesh:
         return self.services[-1]
 
     async def pair(self, **options):
+        """Start a prefill worker and a decode worker with the same options."""
         return await self.start("prefill", **options), await self.start("decode", **options)
 
     async def published(self, service, tokens, kind=Kind.BLOCK):

@@ -1,4 +1,4 @@
-"""A device that cannot be had is refused with its cause, and only `auto` falls back to the CPU."""
+"""An unavailable device is rejected with the cause, and only `auto` falls back to the CPU."""
 
 import sys
 import warnings
@@ -15,7 +15,7 @@ from daybreak_engine.distributed.rendezvous import claim_device
 
 @pytest.fixture(autouse=True)
 def cuda_build(monkeypatch):
-    """A CUDA build of torch on a host with no GPU, whatever this one is."""
+    """Simulate a CUDA build of torch on a host with no GPU."""
     for name in ("TRITON_INTERPRET", "CUDA_VISIBLE_DEVICES"):
         monkeypatch.delenv(name, raising=False)
     monkeypatch.setattr(torch.version, "cuda", "13.0")
@@ -68,7 +68,7 @@ def test_the_interpreter_does_not_pass_for_a_gpu(monkeypatch):
 
 
 @pytest.mark.parametrize(("backend", "device"), [("cpu", "cuda"), ("triton", "cpu"), ("ascend", "cuda")])
-def test_a_back_end_of_another_device(backend, device):
+def test_a_backend_of_another_device(backend, device):
     assert f"{backend} back end cannot run on --device {device}" in refusal(backend=backend, device=device)
 
 
@@ -77,7 +77,7 @@ def gpu_driver(monkeypatch, tmp_path):
     monkeypatch.setattr("daybreak_engine.auto_device.DEVICE_FILES", {"cuda": [tmp_path]})
 
 
-# The probe's child, with the reference operators on the CPU standing in for a GPU's back end.
+# The probe's child process, with the reference backend on the CPU standing in for a GPU's backend.
 STAND_IN = """
 import os, time, torch, daybreak_engine.backends, daybreak_engine.auto_device
 daybreak_engine.backends.open_triton = lambda: {}

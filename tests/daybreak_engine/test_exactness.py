@@ -1,4 +1,4 @@
-"""Whole models give the same bits however they are run."""
+"""Tests batch invariance: the same bits under any batching, chunking, thread count or preemption."""
 
 import logging
 
@@ -25,7 +25,7 @@ def test_a_reply_is_the_same_bits_however_it_is_computed(checkpoint, family, sch
     first = engine(threads=2, max_num_batched_tokens=1000)
     with caplog.at_level(logging.WARNING):
         (cold,), (warm,) = first.generate([request]), first.generate([request])
-    assert not caplog.records  # So the steps were replayed.
+    assert not caplog.records  # No warning means that graph capture worked, so the steps were replayed.
     assert (cold.cached_tokens, warm.cached_tokens) == (0, 128)
     cramped = engine(pages=7)
     replies = [
@@ -42,20 +42,20 @@ def test_a_reply_is_the_same_bits_however_it_is_computed(checkpoint, family, sch
 
 @pytest.mark.parametrize("scheme", SCHEMES)
 @pytest.mark.parametrize("family", ["llama", "kimi_k31"])
-def test_the_back_ends_agree_in_every_scheme(checkpoint, family, scheme):
+def test_the_backends_agree_in_every_scheme(checkpoint, family, scheme):
     tokens = random_tokens(60)
     cpu, reference = (
         all_logits(make_runner(checkpoint(family), quantization=scheme, backend=backend), tokens)
         for backend in ("cpu", "reference")
     )
-    # One activation that rounds the other way is soon as large as the rounding itself.
+    # One activation that rounds the other way soon causes as much error as quantization itself.
     assert (cpu - reference).abs().median() < (0.01 if family == "llama" else 0.05) * reference.std()
 
 
 @pytest.mark.parametrize("backends", [("cpu", "reference"), ("reference", "cpu")], ids="-".join)
 @pytest.mark.parametrize("family", ["llama", "kimi_k31", "glm5_next"])
-def test_stored_state_carries_a_sequence_to_another_back_end(checkpoint, family, backends):
-    """The cut lies inside a block and inside a pool of index keys."""
+def test_stored_state_carries_a_sequence_to_another_backend(checkpoint, family, backends):
+    """The transfer happens inside a block, and inside a group of pooled indexer keys."""
     tokens, cut = random_tokens(128), 114
     source, target = (
         make_runner(checkpoint(family), backend=name, quantization="none", dtype="float32")

@@ -1,8 +1,8 @@
 import pytest
 
 from daybreak_core.settings import Settings
-from daybreak_engine.scheduler.request import Stage
-from decode_svc.pacing import PATIENCE_SECONDS, Pacer, competes_with_prefill
+from daybreak_engine.scheduler.request import RequestStatus
+from decode_svc.pacing import PAUSE_BUDGET_SECONDS, Pacer, competes_with_prefill
 
 
 @pytest.mark.parametrize(
@@ -10,14 +10,18 @@ from decode_svc.pacing import PATIENCE_SECONDS, Pacer, competes_with_prefill
     [(0.05, 1, 0, 0), (0.05, 1, 1, 0), (0.05, 0, 9, 0), (0.05, 10, 3, 0.02), (0.05, 1, 99, 0.3)],
 )
 def test_replies_give_way_only_to_a_queue_of_prompts_and_never_for_long(step, running, prompts, pause):
-    stages = [Stage.RUNNING] * running + [Stage.NEW] * prompts + [Stage.WAITING, Stage.DONE]
-    assert Pacer().pause_after(step, stages) == pytest.approx(pause)
+    statuses = (
+        [RequestStatus.RUNNING] * running
+        + [RequestStatus.NEW] * prompts
+        + [RequestStatus.WAITING, RequestStatus.FINISHED]
+    )
+    assert Pacer().pause_after(step, statuses) == pytest.approx(pause)
 
 
 def test_long_prompts_cost_a_reply_a_bounded_delay():
-    pacer, stages = Pacer(), [Stage.RUNNING, *[Stage.LOADING] * 5]
-    assert sum(pacer.pause_after(0.05, stages) for _ in range(1000)) == pytest.approx(PATIENCE_SECONDS)
-    assert pacer.pause_after(0.05, [Stage.RUNNING, *stages]) > 0
+    pacer, statuses = Pacer(), [RequestStatus.RUNNING, *[RequestStatus.LOADING_KV] * 5]
+    assert sum(pacer.pause_after(0.05, statuses) for _ in range(1000)) == pytest.approx(PAUSE_BUDGET_SECONDS)
+    assert pacer.pause_after(0.05, [RequestStatus.RUNNING, *statuses]) > 0
 
 
 def test_only_workers_that_share_cores_give_way(monkeypatch):

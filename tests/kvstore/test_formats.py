@@ -9,9 +9,9 @@ from xxhash import xxh3_64_intdigest
 import kvstore.wire
 from daybreak.v1.kvstore_pb2 import FetchResponse, PullResponse
 from kvstore import wire
-from kvstore.frame import FrameError, Kind, Label
+from kvstore.frame import FrameError, FrameHeader, Kind
 from kvstore.keys import ImageSpan, KeyChain, embeddings_key
-from kvstore.wire import Piece, Unpacker, pack
+from kvstore.wire import FrameAssembler, Piece, pack
 
 TOKENS = np.arange(100, dtype=np.int32)
 
@@ -52,16 +52,16 @@ def test_a_tail_key_names_one_length():
 def test_the_header_is_as_documented():
     fields = b"DBKV" + b"\1\0" + b"\2\0" + b"k" * 32 + b"\3\0\0\0\0\0\0\0"
     checksum = xxh3_64_intdigest(fields + b"abc").to_bytes(8, "little")
-    assert Label(Kind.SNAPSHOT, b"k" * 32, 3).seal(b"abc") == fields + checksum
+    assert FrameHeader(Kind.SNAPSHOT, b"k" * 32, 3).encode(b"abc") == fields + checksum
 
 
 def test_every_flipped_bit_is_caught():
-    label = Label(Kind.BLOCK, b"k" * 32, 8)
-    frame = label.seal(b"12345678") + b"12345678"
+    header = FrameHeader(Kind.BLOCK, b"k" * 32, 8)
+    frame = header.encode(b"12345678") + b"12345678"
     for bit in range(len(frame) * 8):
         damaged = (int.from_bytes(frame) ^ 1 << bit).to_bytes(len(frame))
         with pytest.raises(FrameError):
-            list(Unpacker([label]).feed([Piece(header=damaged[:-8], data=damaged[-8:])]))
+            list(FrameAssembler([header]).feed([Piece(header=damaged[:-8], data=damaged[-8:])]))
 
 
 @pytest.mark.parametrize("seed", range(30))
@@ -69,18 +69,18 @@ def test_frames_survive_any_cutting_and_a_lost_piece_lets_nothing_wrong_through(
     rng = random.Random(seed)
     monkeypatch.setattr(kvstore.wire, "PIECE_BYTES", rng.randint(1, 40))
     sizes = [rng.choice([0, 1, 40, rng.randrange(200)]) for _ in range(6)]
-    frames = [(Label(Kind.BLOCK, rng.randbytes(32), size), rng.randbytes(size)) for size in sizes]
-    pieces = [piece for parcel in pack(frames) for piece in parcel]
-    unpacker = Unpacker(label for label, _ in frames)
-    assert list(unpacker.feed(pieces)) == frames
-    assert unpacker.complete
+    frames = [(FrameHeader(Kind.BLOCK, rng.randbytes(32), size), rng.randbytes(size)) for size in sizes]
+    pieces = [piece for chunk in pack(frames) for piece in chunk]
+    assembler = FrameAssembler(header for header, _ in frames)
+    assert list(assembler.feed(pieces)) == frames
+    assert assembler.complete
 
     del pieces[rng.randrange(len(pieces))]
-    unpacker, received = Unpacker(label for label, _ in frames), []
+    assembler, received = FrameAssembler(header for header, _ in frames), []
     with contextlib.suppress(FrameError):
-        received.extend(unpacker.feed(pieces))
+        received.extend(assembler.feed(pieces))
     assert received == frames[: len(received)]
-    assert not unpacker.complete
+    assert not assembler.complete
 
 
 @pytest.mark.parametrize("size", [0, 1, 127, 128, 1 << 14, (1 << 21) + 5])

@@ -29,11 +29,11 @@ async def publish(node, monkeypatch):
     monkeypatch.setattr(kvstore.index, "REFRESH_SECONDS", 0.05)
     tasks = []
 
-    async def publish(holder, blocks, snapshots=()):
+    async def publish(member_id, blocks, snapshots=()):
         contents = [Kind.BLOCK.of(key) for key in blocks] + [Kind.SNAPSHOT.of(KEYS[n - 1]) for n in snapshots]
-        index = BlockIndex(node.redis, node.key_prefix, holder, lambda: contents)
+        index = BlockIndex(node.redis, node.key_prefix, member_id, lambda: contents)
         tasks.append(asyncio.create_task(index.run()))
-        await listed(node, holder, len(contents))
+        await listed(node, member_id, len(contents))
         return index
 
     yield publish
@@ -42,9 +42,9 @@ async def publish(node, monkeypatch):
     await asyncio.wait(tasks)
 
 
-async def listed(node, holder, entries):
+async def listed(node, member_id, entries):
     async def check():
-        return await node.redis.scard(f"{node.key_prefix}blocks:{holder}") == entries + 1
+        return await node.redis.scard(f"{node.key_prefix}blocks:{member_id}") == entries + 1
 
     await eventually(check)
 
@@ -95,7 +95,7 @@ async def test_answers_are_exact_and_the_best_is_among_them(publish, node, probe
 
 async def test_changes_are_published_and_the_set_expires(publish, node):
     index = await publish("a", KEYS[:5])
-    index.note(Kind.BLOCK.of(KEYS[4]), False)
+    index.record(Kind.BLOCK.of(KEYS[4]), False)
     await listed(node, "a", 4)
     assert await find(node, KEYS, "a") == Prefixes({"a": 4})
     assert 0 < await node.redis.ttl(f"{node.key_prefix}blocks:a") <= kvstore.index.LIFETIME_SECONDS

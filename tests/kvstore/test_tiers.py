@@ -13,37 +13,37 @@ import pytest
 import kvstore.disk
 import kvstore.tiers
 from daybreak_core.errors import SetupError
-from kvstore.disk import Disk
-from kvstore.eviction import Entry, room_for
-from kvstore.fetch import Source
+from kvstore.disk import DiskTier
+from kvstore.eviction import Entry, charged_bytes
+from kvstore.fetch import KVSource
 from kvstore.frame import Kind
 from kvstore.tiers import Tiers
 from testkit.mesh.in_process import eventually
 
 SIZE = 4000
-ROOM = room_for(SIZE)
+ROOM = charged_bytes(SIZE)
 
 
 def chain(name, blocks, size=SIZE):
     return [Entry(Kind.BLOCK.of(sha256(f"{name} {n}".encode()).digest()), size, n, 0) for n in range(blocks)]
 
 
-def payload(label):
-    return random.Random(label.key).randbytes(label.size)
+def payload(header):
+    return random.Random(header.key).randbytes(header.size)
 
 
-async def read_all(labels):
-    for label in labels:
-        yield label, payload(label)
+async def read_all(headers):
+    for header in headers:
+        yield header, payload(header)
 
 
-SOURCE = Source("test", read_all)
+SOURCE = KVSource("test", read_all)
 
 
 def readable(tiers, entries):
-    """Which of them it gives, none of which may be wrong."""
-    found = [tiers.read(entry.label, True) for entry in entries]
-    assert all(data in (None, payload(entry.label)) for entry, data in zip(entries, found, strict=True))
+    """Return whether each entry can be read from the tiers, and check that none has a wrong payload."""
+    found = [tiers.read(entry.header, True) for entry in entries]
+    assert all(data in (None, payload(entry.header)) for entry, data in zip(entries, found, strict=True))
     return [data is not None for data in found]
 
 
@@ -63,7 +63,7 @@ async def test_each_tier_keeps_its_budget_and_a_use_brings_blocks_back_to_memory
         assert (status.kv_hits_memory, status.kv_hits_disk, status.kv_entries) == (4, 6, 10)
         assert (status.kv_memory_bytes, status.kv_disk_bytes) == (4 * ROOM, 10 * ROOM)
 
-        assert await tiers.keep(chain("b", 4), Source("nobody", None))
+        assert await tiers.keep(chain("b", 4), KVSource("nobody", None))
         assert all(readable(tiers, chain("b", 4))) and tiers.counters().kv_hits_memory == 8
         assert index == tiers.names()
     assert len(files(tmp_path)) == 10
@@ -129,14 +129,14 @@ async def test_a_restart_on_a_full_disk_keeps_every_file_and_grows_once_there_is
 ):
     async with Tiers.open(0, tmp_path, None) as tiers:
         await tiers.keep(chain("a", 10), SOURCE)
-    monkeypatch.setattr(Disk, "free_bytes", lambda _: 0)
+    monkeypatch.setattr(DiskTier, "free_bytes", lambda _: 0)
     monkeypatch.setattr(kvstore.tiers, "FREE_SPACE_POLL_SECONDS", 0.01, raising=False)
     async with Tiers.open(0, tmp_path, None) as tiers:
         assert all(readable(tiers, chain("a", 10))) and "--kv-disk-bytes" not in caplog.text
-        monkeypatch.setattr(Disk, "free_bytes", lambda _: 100 * ROOM)
+        monkeypatch.setattr(DiskTier, "free_bytes", lambda _: 100 * ROOM)
 
         async def has_grown():
-            return tiers._cold.budget == (10 + 100) // 2 * ROOM
+            return tiers._disk_policy.budget == (10 + 100) // 2 * ROOM
 
         await eventually(has_grown)
         await tiers.keep(chain("b", 10), SOURCE)
@@ -157,7 +157,7 @@ async def test_only_its_owner_can_read_the_disk_tier(tmp_path):
 
 @pytest.mark.parametrize("call", ["read", "write"])
 async def test_a_disk_that_hangs_is_left_alone_until_it_answers(tmp_path, monkeypatch, caplog, call):
-    answers, original, calls = threading.Event(), getattr(Disk, call), []
+    answers, original, calls = threading.Event(), getattr(DiskTier, call), []
 
     def hang(*arguments):
         calls.append(call)
@@ -167,8 +167,8 @@ async def test_a_disk_that_hangs_is_left_alone_until_it_answers(tmp_path, monkey
     async with Tiers.open(2 * ROOM, tmp_path, None) as tiers:
         await tiers.keep(chain("a", 4), SOURCE)
         with monkeypatch.context() as patch:
-            patch.setattr(Disk, call, hang)
-            patch.setattr(kvstore.tiers, "DISK_PATIENCE_SECONDS", 0.2)
+            patch.setattr(DiskTier, call, hang)
+            patch.setattr(kvstore.tiers, "DISK_TIMEOUT_SECONDS", 0.2)
             if call == "write":
                 assert await tiers.keep(chain("b", 2), SOURCE)
             assert not any(readable(tiers, chain("a", 4)[2:]))
@@ -178,18 +178,18 @@ async def test_a_disk_that_hangs_is_left_alone_until_it_answers(tmp_path, monkey
         await eventually(lambda: asyncio.to_thread(lambda: all(readable(tiers, chain("a", 4)))))
 
 
-async def test_a_second_bringer_finishes_what_the_first_could_not(tmp_path):
+async def test_a_second_fetch_finishes_what_the_first_could_not(tmp_path):
     asked = []
 
-    async def half(labels):
-        yield labels[0], payload(labels[0])
+    async def half(headers):
+        yield headers[0], payload(headers[0])
 
-    def rest(labels):
-        asked.extend(labels)
-        return read_all(labels)
+    def rest(headers):
+        asked.extend(headers)
+        return read_all(headers)
 
     async with Tiers.open(1 << 20, tmp_path, None) as tiers:
-        keeps = [tiers.keep(chain("a", 3), Source("test", read)) for read in (half, rest)]
+        keeps = [tiers.keep(chain("a", 3), KVSource("test", read)) for read in (half, rest)]
         assert await asyncio.gather(*keeps) == [False, True]
         assert all(readable(tiers, chain("a", 3))) and len(asked) == 2
 
@@ -198,15 +198,15 @@ def test_a_folder_has_one_owner_and_other_versions_are_dropped(tmp_path, monkeyp
     monkeypatch.setattr(kvstore.disk, "LOCK_SECONDS", 0)
     (tmp_path / "daybreak-kv-0" / "00").mkdir(parents=True)
     (tmp_path / "notes").mkdir()
-    owner = Disk(tmp_path)
+    owner = DiskTier(tmp_path)
     with pytest.raises(SetupError, match="Give each its own --kv-dir"):
-        Disk(tmp_path)
+        DiskTier(tmp_path)
     assert {path.name for path in tmp_path.iterdir()} == {"daybreak-kv-1", "daybreak-kv.lock", "notes"}
     owner.close()
-    Disk(tmp_path).close()
+    DiskTier(tmp_path).close()
     with pytest.raises(SetupError, match="Choose another --kv-dir"):
         (tmp_path / "file").touch()
-        Disk(tmp_path / "file" / "kv")
+        DiskTier(tmp_path / "file" / "kv")
 
 
 WRITER = """

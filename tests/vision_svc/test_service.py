@@ -20,7 +20,10 @@ from tests.daybreak_engine.worker.conftest import every_layout
 
 
 def prompt_with(token):
-    """The image's 40 tokens straddle a chunk and a block, with one of the format's own between them."""
+    """Return a prompt whose image has 40 of `token`.
+
+    They straddle a prefill chunk and a block, with a separator token in the middle.
+    """
     return text(50) + [token] * 20 + [3] + [token] * 20 + text(30, 1)
 
 
@@ -59,7 +62,7 @@ async def test_decode_needs_the_image_again_after_preemption(mesh, vision_lives)
         await vision.stop()
     urgent = decode.decode(sequence(text(250, 2), 2))
     await decode.shows(waiting=1)
-    await asyncio.sleep(0.05)  # Its look-up.
+    await asyncio.sleep(0.05)  # Lets its prefix look-up finish.
     gate.open()
     await read(urgent)
     if vision_lives:
@@ -116,7 +119,7 @@ async def test_the_budget_spares_what_is_held_until_its_lease_ends(mesh, monkeyp
     held.cancel()
 
 
-async def test_a_bad_image_or_a_failing_tower_harms_no_other(mesh):
+async def test_a_bad_image_or_a_failing_vision_encoder_harms_no_other(mesh):
     vision = await mesh.start("vision")
     junk, mislabelled = encode_request(7), encode_request(7)
     junk.image.data, mislabelled.image.data = b"junk", encode_request(9).image.data

@@ -1,65 +1,78 @@
-"""Copies finished state from a worker's pools to its own tiers and to the store nodes, in the background.
+"""Copies full blocks and state checkpoints from the KV cache to the lower tiers and store nodes.
 
-It reads beside the engine's thread and holds no page. What is evicted before its turn goes unsaved.
+It works in the background, reads outside the engine thread, and holds no pages. A block that is evicted
+before its turn is simply not saved.
 """
 
 import asyncio
-from collections.abc import Sequence as Values
+from collections.abc import Sequence
 from itertools import takewhile
 from weakref import WeakKeyDictionary
 
 from daybreak_engine.engine import Engine
-from daybreak_engine.scheduler.request import Sequence
-from kvstore.eviction import Entry, worth_of_use
-from kvstore.fetch import Frames, Source
-from kvstore.frame import Kind, Label
+from daybreak_engine.scheduler.request import RequestState
+from kvstore.eviction import Entry, weight_of_use
+from kvstore.fetch import Frames, KVSource
+from kvstore.frame import FrameHeader, Kind
 from kvstore.keys import BLOCK_TOKENS
-from kvstore.placement import Pool
+from kvstore.placement import StorePool
 from kvstore.tiers import Tiers
 
-CONCURRENT_SEQUENCES = 4
-MOST_WAITING = 1024
+MAX_CONCURRENT_SAVES = 4
+MAX_WAITING = 1024
 GROWTH_BLOCKS = 16
 
 
 def next_save(blocks: int) -> int:
-    """A reply is saved again when its sequence has grown by GROWTH_BLOCKS, and by an eighth."""
+    """Return the length in blocks at which a running request, last saved at `blocks`, is saved again.
+
+    It must grow by both GROWTH_BLOCKS and an eighth.
+    """
     return blocks + max(GROWTH_BLOCKS, blocks // 8)
 
 
 class Offloader:
-    def __init__(self, engine: Engine, tiers: Tiers, pool: Pool) -> None:
-        self._cache, self._runner = engine.cache, engine.runner
+    """Saves requests' KV blocks to this worker's lower tiers and to the store nodes, from a queue."""
+
+    def __init__(self, engine: Engine, tiers: Tiers, pool: StorePool) -> None:
+        self._kv_cache, self._runner = engine.kv_cache_manager, engine.runner
         self._tiers = tiers
         self._pool = pool
-        self._waiting: dict[Sequence, None] = {}
+        self._waiting: dict[RequestState, None] = {}
         self._wake = asyncio.Event()
-        self._noted_at: WeakKeyDictionary[Sequence, int] = WeakKeyDictionary()
+        self._enqueued_blocks: WeakKeyDictionary[RequestState, int] = WeakKeyDictionary()
         self._saving = 0
 
     @property
     def unfinished(self) -> int:
+        """The number of requests that are queued or being saved."""
         return self._saving + len(self._waiting)
 
-    def note_progress(self, sequence: Sequence) -> None:
-        """Its pages are safe only while it runs: a full worker reuses them as soon as it ends."""
-        noted = self._noted_at.get(sequence, 0)
-        if not noted or sequence.blocks >= next_save(noted):
-            self._note(sequence, sequence.blocks)
+    def on_progress(self, request: RequestState) -> None:
+        """Queue a running request for saving, the first time and whenever it has grown enough.
 
-    def note_end(self, sequence: Sequence) -> None:
-        self._note(sequence, len(sequence.chain.keys))
+        Saving only at the end could be too late, because a full worker reuses a request's pages as soon as it
+        finishes.
+        """
+        enqueued = self._enqueued_blocks.get(request, 0)
+        if not enqueued or request.num_full_blocks >= next_save(enqueued):
+            self._enqueue(request, request.num_full_blocks)
+
+    def on_finish(self, request: RequestState) -> None:
+        """Queue a request that has ended, if it has blocks that were not saved yet."""
+        self._enqueue(request, len(request.key_chain.keys))
 
     async def run(self) -> None:
+        """Save queued requests until cancelled."""
         async with asyncio.TaskGroup() as tasks:
-            for _ in range(CONCURRENT_SEQUENCES):
+            for _ in range(MAX_CONCURRENT_SAVES):
                 tasks.create_task(self._work())
 
-    def _note(self, sequence: Sequence, blocks: int) -> None:
-        if blocks > self._noted_at.get(sequence, 0) and (self._tiers.exist or self._pool.nodes()):
-            self._noted_at[sequence] = blocks
-            self._waiting[sequence] = None
-            if len(self._waiting) > MOST_WAITING:
+    def _enqueue(self, request: RequestState, blocks: int) -> None:
+        if blocks > self._enqueued_blocks.get(request, 0) and (self._tiers.exist or self._pool.nodes()):
+            self._enqueued_blocks[request] = blocks
+            self._waiting[request] = None
+            if len(self._waiting) > MAX_WAITING:
                 del self._waiting[next(iter(self._waiting))]
             self._wake.set()
 
@@ -68,38 +81,41 @@ class Offloader:
             while not self._waiting:
                 self._wake.clear()
                 await self._wake.wait()
-            del self._waiting[sequence := next(iter(self._waiting))]
+            del self._waiting[request := next(iter(self._waiting))]
             self._saving += 1
-            entries = self._entries(sequence)
+            entries = self._entries(request)
             saves = [self._pool.keep(entries)]
             if self._tiers.exist:
                 saves.append(self._keep_here(entries))
             await asyncio.gather(*saves)
             self._saving -= 1
 
-    def _entries(self, sequence: Sequence) -> list[Entry]:
-        """The chain from its start, then its snapshots. Those of a chain count against its worth."""
+    def _entries(self, request: RequestState) -> list[Entry]:
+        """Return an entry for each of the request's cached blocks, in order, then each state checkpoint.
+
+        A checkpoint adds bytes but saves no more compute, so its size lowers the weight of all the entries.
+        """
 
         def is_here(key: bytes) -> bool:
-            return self._cache.has(Kind.BLOCK, key) or self._tiers.has(Kind.BLOCK.of(key))
+            return self._kv_cache.has(Kind.BLOCK, key) or self._tiers.has(Kind.BLOCK.of(key))
 
-        keys = list(takewhile(is_here, sequence.chain.keys))
+        keys = list(takewhile(is_here, request.key_chain.keys))
         if not keys:
             return []
         block, snapshot = self._runner.block_bytes, self._runner.snapshot_bytes
         paged = max(1, len(keys) * block)
-        worth = worth_of_use(len(keys) * BLOCK_TOKENS, sequence.priority, paged / (paged + snapshot))
-        return [Entry(Kind.BLOCK.of(key), block, depth, worth) for depth, key in enumerate(keys)] + [
-            Entry(Kind.SNAPSHOT.of(key), snapshot, depth, worth)
+        weight = weight_of_use(len(keys) * BLOCK_TOKENS, request.priority, paged / (paged + snapshot))
+        return [Entry(Kind.BLOCK.of(key), block, depth, weight) for depth, key in enumerate(keys)] + [
+            Entry(Kind.SNAPSHOT.of(key), snapshot, depth, weight)
             for depth, key in enumerate(keys, 1)
-            if self._cache.has(Kind.SNAPSHOT, key)
+            if self._kv_cache.has(Kind.SNAPSHOT, key)
         ]
 
     async def _keep_here(self, entries: list[Entry]) -> None:
-        await self._tiers.keep(entries, Source("the pools", self._read_pools))
+        await self._tiers.keep(entries, KVSource("the pools", self._read_pools))
 
-    async def _read_pools(self, labels: Values[Label]) -> Frames:
-        for label in labels:
-            if (payload := await asyncio.to_thread(self._cache.read, label.kind, label.key)) is None:
+    async def _read_pools(self, headers: Sequence[FrameHeader]) -> Frames:
+        for header in headers:
+            if (payload := await asyncio.to_thread(self._kv_cache.read, header.kind, header.key)) is None:
                 return
-            yield label, payload
+            yield header, payload

@@ -1,50 +1,62 @@
-"""What both ends of a transfer agree on: who may exchange state, and which frames make it up."""
+"""Defines what both ends of a KV transfer agree on: who may exchange state, and which frames carry it.
+
+Services exchange state only if their fingerprints are equal (see `weights.loader.LoadedModel`).
+"""
 
 import logging
 
 import grpc
 
-from daybreak_engine.scheduler.request import Sequence
+from daybreak_engine.scheduler.request import RequestState
 from daybreak_engine.scheduler.step import Runner
-from kvstore.frame import Kind, Label
+from kvstore.frame import FrameHeader, Kind
 from kvstore.keys import BLOCK_TOKENS
 
 logger = logging.getLogger(__name__)
 
-# How a pull ends when the sender has had to put the sequence back in its queue.
+# The status with which `Pull` ends when the sender has preempted the request.
 PREEMPTED = grpc.StatusCode.RESOURCE_EXHAUSTED
 
-MISMATCH = (
+FINGERPRINT_MISMATCH = (
     "their fingerprints differ, so they have other weights, quantization, dtypes or numerics. "
     "Start them with the same model, --quantization, --dtype, --kv-cache-dtype and release"
 )
 
 
-class Compatibility:
-    """Compares fingerprints, and tells the operator once about each one that differs."""
+class FingerprintCheck:
+    """Compares peers' model fingerprints with this service's, and logs each different one once."""
 
     def __init__(self, fingerprint: bytes) -> None:
         self._ours = fingerprint
         self._reported: set[bytes] = set()
 
     def allows(self, fingerprint: bytes, peer: str) -> bool:
+        """Return whether state may be exchanged with a peer that has this fingerprint.
+
+        `peer` names it in the log.
+        """
         if fingerprint != self._ours and fingerprint not in self._reported:
             self._reported.add(fingerprint)
             message = "This service (%.12s) shares no state with %s (%.12s): %s."
-            logger.warning(message, self._ours.hex(), peer, fingerprint.hex(), MISMATCH)
+            logger.warning(message, self._ours.hex(), peer, fingerprint.hex(), FINGERPRINT_MISMATCH)
         return fingerprint == self._ours
 
 
-def block_label(runner: Runner, key: bytes) -> Label:
-    return Label(Kind.BLOCK, key, runner.block_bytes)
+def block_header(runner: Runner, key: bytes) -> FrameHeader:
+    """Return the expected header of the full KV block with this key."""
+    return FrameHeader(Kind.BLOCK, key, runner.block_bytes)
 
 
-def snapshot_label(runner: Runner, key: bytes) -> Label:
-    return Label(Kind.SNAPSHOT, key, runner.snapshot_bytes)
+def snapshot_header(runner: Runner, key: bytes) -> FrameHeader:
+    """Return the expected header of the state checkpoint that follows the block with this key."""
+    return FrameHeader(Kind.SNAPSHOT, key, runner.snapshot_bytes)
 
 
-def tail_labels(runner: Runner, sequence: Sequence, length: int) -> tuple[Label, Label]:
-    """The partial block and the slot after `length` tokens. Both always travel, if need be empty."""
-    key = sequence.chain.tail_key(sequence.tokens[:length])
+def tail_headers(runner: Runner, request: RequestState, length: int) -> tuple[FrameHeader, FrameHeader]:
+    """Return the headers of the two frames that end a KV transfer of `length` tokens.
+
+    They are the partial block and the recurrent state. Both are always sent, even if empty.
+    """
+    key = request.key_chain.tail_key(request.tokens[:length])
     partial_bytes = runner.block_bytes * (length % BLOCK_TOKENS) // BLOCK_TOKENS
-    return Label(Kind.BLOCK, key, partial_bytes), Label(Kind.SNAPSHOT, key, runner.snapshot_bytes)
+    return FrameHeader(Kind.BLOCK, key, partial_bytes), FrameHeader(Kind.SNAPSHOT, key, runner.snapshot_bytes)

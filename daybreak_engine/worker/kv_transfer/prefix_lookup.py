@@ -1,54 +1,76 @@
-"""Finds the longest prefix of a sequence beyond the worker's pools, and brings its frames."""
+"""Finds a request's longest cached prefix outside this worker's KV cache, and fetches its frames.
+
+The prefix may be in the worker's own tiers, in other workers, or in store nodes. A remote hit costs three
+round trips, whatever the prompt's length:
+
+1. One Redis script finds how long a prefix each compatible worker has, and the store nodes together.
+2. If any has more than this worker, one Redis pipeline asks which frames the two best workers and the store
+   nodes have.
+3. One `Fetch` goes to each source that is needed, all at once.
+
+A request that waits for pages reads ahead into host memory. The last two steps are then repeated for what is
+left.
+"""
 
 import asyncio
 import contextlib
 import random
 from collections import Counter
-from collections.abc import Collection, Iterator
-from collections.abc import Sequence as Values
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 
 from daybreak_core.mesh.membership import Member
 from daybreak_core.mesh.node import Node
 from daybreak_engine.engine import Engine
-from daybreak_engine.scheduler.kv_cache_manager import Match
-from daybreak_engine.scheduler.request import Sequence, Stage
-from daybreak_engine.worker.kv_transfer.peers import Compatibility, block_label, snapshot_label
-from kvstore.fetch import Fetcher, Frames, Source, gather
-from kvstore.frame import Kind, Label, Payload
+from daybreak_engine.scheduler.kv_cache_manager import PrefixMatch
+from daybreak_engine.scheduler.request import RequestState, RequestStatus
+from daybreak_engine.worker.kv_transfer.peers import FingerprintCheck, block_header, snapshot_header
+from kvstore.fetch import Fetcher, Frames, KVSource, gather_frames
+from kvstore.frame import FrameHeader, Kind, Payload
 from kvstore.tiers import Tiers
 
-# For all the sequences that wait for pages together.
+# The most bytes read ahead for all the requests that are waiting for pages.
 READ_AHEAD_BYTES = 256 << 20
-# Most sequences have their pages sooner, and need no second call.
+# Most requests get their pages sooner than this, and so need no second fetch.
 READ_AHEAD_AFTER_SECONDS = 0.02
 _PEERS_ASKED = 2
 
 
 @dataclass(frozen=True)
-class Prefix:
+class ExternalPrefix:
+    """Describes a prefix that can be fetched: its length in blocks, and where to ask for it."""
+
     blocks: int
-    members: Values[Member] = ()  # The index says which of them has which frame.
-    address: str = ""  # A worker that is known to have it all.
-    early: dict[Label, Payload] = field(default_factory=dict)  # What came while the sequence waited.
+    members: Sequence[Member] = ()  # Candidate sources. The index says which of them has which frame.
+    address: str = ""  # The address of a worker that is known to have the whole prefix, if any.
+    # The frames that were read ahead while the request waited for pages.
+    early: dict[FrameHeader, Payload] = field(default_factory=dict)
 
 
-class Prefixes:
+class PrefixFetcher:
+    """Looks up and fetches prefixes from this worker's lower tiers, other workers and store nodes."""
+
     def __init__(
-        self, node: Node, engine: Engine, tiers: Tiers, fetcher: Fetcher, compatibility: Compatibility
+        self, node: Node, engine: Engine, tiers: Tiers, fetcher: Fetcher, fingerprint_check: FingerprintCheck
     ) -> None:
         self.page_hits = 0
         self._node = node
-        self._engine, self._cache, self._runner = engine, engine.cache, engine.runner
+        self._engine, self._kv_cache, self._runner = engine, engine.kv_cache_manager, engine.runner
         self._tiers = tiers
         self._fetcher = fetcher
-        self._compatibility = compatibility
+        self._fingerprint_check = fingerprint_check
         self._room_ahead = READ_AHEAD_BYTES
-        self._loads = Counter[bytes]()  # By the key of their last block.
+        self._loads = Counter[bytes]()  # The loads in progress, counted by the key of their last block.
 
-    async def find(self, sequence: Sequence, avoid: Collection[str], most: int) -> Prefix | None:
-        """Of at most so many blocks. None if the pools have as much as anyone."""
+    async def find(
+        self, request: RequestState, avoid: Collection[str], max_blocks: int
+    ) -> ExternalPrefix | None:
+        """Return the request's longest fetchable prefix up to `max_blocks`, or None if no load is needed.
+
+        No load is needed if the KV cache already has as much as any source, unless that part may be evicted
+        while the request queues. Members whose address is in `avoid` are not considered.
+        """
         ready, me = self._node.members.ready, self._node.members.me
         stores = [member for member in ready("kvstore") if member.address not in avoid]
         peers = [
@@ -57,49 +79,55 @@ class Prefixes:
             if member.id != self._node.id
             and member.address not in avoid
             and member.serves(me.model, me.revision)
-            and self._compatibility.allows(bytes.fromhex(member.fingerprint), member.id)
+            and self._fingerprint_check.allows(bytes.fromhex(member.fingerprint), member.id)
         ]
-        random.shuffle(peers)  # Spreads the load among equal holders.
-        match = self._cache.match(sequence)
+        random.shuffle(peers)  # Spreads the load among peers with equally long prefixes.
+        match = self._kv_cache.match(request)
         pooled = match.blocks
-        if sequence.stage is not Stage.LOADING:
+        if request.status is not RequestStatus.LOADING_KV:
             self.page_hits += pooled
-        here = self._held_here(sequence, pooled, most)
+        here = self._held_here(request, pooled, max_blocks)
         held = await self._fetcher.lookup.prefixes(
-            sequence.chain.keys[here:most],
+            request.key_chain.keys[here:max_blocks],
             peers + stores,
             with_snapshot=self._runner.num_slots > 0,
         )
-        # Behind a queue, the pools may lose their part before its turn. A lower tier would still have it.
-        may_be_evicted = pooled and (stores or self._tiers.exist) and self._would_wait(sequence, match)
+        # While the request queues, the KV cache may evict its hit. A lower tier would still have it.
+        may_be_evicted = pooled and (stores or self._tiers.exist) and self._would_wait(request, match)
         if here + held.longest == pooled and not may_be_evicted:
             return None
         best = sorted((peer for peer in peers if peer.id in held.workers), key=lambda m: -held.workers[m.id])
-        return Prefix(here + held.longest, best[:_PEERS_ASKED] + stores)
+        return ExternalPrefix(here + held.longest, best[:_PEERS_ASKED] + stores)
 
-    def frames(self, sequence: Sequence, prefix: Prefix) -> Frames:
-        """What a sequence that has its pages still lacks, as far as it can be had."""
-        return self._gather(self._labels(sequence, sequence.blocks, prefix), prefix)
+    def frames(self, request: RequestState, prefix: ExternalPrefix) -> Frames:
+        """Fetch the frames of `prefix` that an admitted request lacks, in order, up to the first miss."""
+        return self._gather(self._headers(request, request.num_full_blocks, prefix), prefix)
 
     @contextlib.contextmanager
-    def reading_ahead(self, sequence: Sequence, prefix: Prefix) -> Iterator[asyncio.Task[None]]:
-        """Around a load. The task fills `prefix.early`, and is to be cancelled once the pages are there."""
-        last_key, taken = sequence.chain.keys[prefix.blocks - 1], 0
-        is_first = not self._loads[last_key]  # Others, such as a request's further choices, share its pages.
+    def reading_ahead(self, request: RequestState, prefix: ExternalPrefix) -> Iterator[asyncio.Task[None]]:
+        """Read a prefix's frames into `prefix.early` while the request waits for pages.
+
+        Wrap the whole load in this context, and cancel the task that it yields once the request has its
+        pages. On exit, the frames are dropped.
+        """
+        last_key, taken = request.key_chain.keys[prefix.blocks - 1], 0
+        # Only the first load of a prefix reads ahead. Later ones, such as other choices, will share its
+        # pages.
+        is_first = not self._loads[last_key]
 
         async def read() -> None:
             nonlocal taken
             await asyncio.sleep(READ_AHEAD_AFTER_SECONDS)
-            labels = []
-            for label in self._labels(sequence, self._cache.match(sequence).known_blocks, prefix):
-                if (size := label.size or 0) > self._room_ahead or not is_first:
+            headers = []
+            for header in self._headers(request, self._kv_cache.match(request).known_blocks, prefix):
+                if (size := header.size or 0) > self._room_ahead or not is_first:
                     break
                 self._room_ahead -= size
                 taken += size
-                labels.append(label)
-            async with contextlib.aclosing(self._gather(labels, prefix)) as frames:
-                async for label, payload in frames:
-                    prefix.early[label] = payload
+                headers.append(header)
+            async with contextlib.aclosing(self._gather(headers, prefix)) as frames:
+                async for header, payload in frames:
+                    prefix.early[header] = payload
 
         self._loads[last_key] += 1
         task = asyncio.create_task(read())
@@ -111,48 +139,55 @@ class Prefixes:
             self._room_ahead += taken
             self._loads -= Counter([last_key])
 
-    def _would_wait(self, sequence: Sequence, match: Match) -> bool:
+    def _would_wait(self, request: RequestState, match: PrefixMatch) -> bool:
+        """Return whether the scheduler is likely to queue the request instead of admitting it at once."""
         scheduler = self._engine.scheduler
         return (
             bool(scheduler.waiting)
             or len(scheduler.running) + len(scheduler.loading) >= self._node.members.me.max_num_seqs
-            or self._cache.pages_needed(sequence, match) > self._cache.pages.available
+            or self._kv_cache.num_pages_needed(request, match) > self._kv_cache.pages.available
         )
 
-    def _held_here(self, sequence: Sequence, pooled: int, most: int) -> int:
-        """How far the pools and the worker's own tiers go together."""
-        keys, blocks = sequence.chain.keys, pooled
+    def _held_here(self, request: RequestState, pooled: int, max_blocks: int) -> int:
+        """Return the length in blocks of the usable prefix in the KV cache and this worker's tiers together.
+
+        `pooled` is the length of the hit in the KV cache alone.
+        """
+        keys, blocks = request.key_chain.keys, pooled
 
         def has(kind: Kind, key: bytes) -> bool:
-            return self._tiers.has(kind.of(key)) or self._cache.has(kind, key)
+            return self._tiers.has(kind.of(key)) or self._kv_cache.has(kind, key)
 
-        while self._tiers.exist and blocks < most and has(Kind.BLOCK, keys[blocks]):
+        while self._tiers.exist and blocks < max_blocks and has(Kind.BLOCK, keys[blocks]):
             blocks += 1
         while self._runner.num_slots and blocks > pooled and not has(Kind.SNAPSHOT, keys[blocks - 1]):
             blocks -= 1
         return blocks
 
-    def _labels(self, sequence: Sequence, start: int, prefix: Prefix) -> list[Label]:
-        keys = sequence.chain.keys
-        labels = [block_label(self._runner, key) for key in keys[start : prefix.blocks]]
-        if self._runner.num_slots and not self._cache.has(Kind.SNAPSHOT, keys[prefix.blocks - 1]):
-            labels.append(snapshot_label(self._runner, keys[prefix.blocks - 1]))
-        return labels
+    def _headers(self, request: RequestState, start: int, prefix: ExternalPrefix) -> list[FrameHeader]:
+        """Return the headers of the prefix's blocks from `start` on, then of any state checkpoint."""
+        keys = request.key_chain.keys
+        headers = [block_header(self._runner, key) for key in keys[start : prefix.blocks]]
+        if self._runner.num_slots and not self._kv_cache.has(Kind.SNAPSHOT, keys[prefix.blocks - 1]):
+            headers.append(snapshot_header(self._runner, keys[prefix.blocks - 1]))
+        return headers
 
-    async def _gather(self, labels: list[Label], prefix: Prefix) -> Frames:
-        async def read_early(labels: Values[Label]) -> Frames:
-            for label in labels:
-                yield label, prefix.early[label]
+    async def _gather(self, headers: list[FrameHeader], prefix: ExternalPrefix) -> Frames:
+        """Fetch each frame from its nearest source: read-ahead memory, local tiers, or other members."""
+
+        async def read_early(headers: Sequence[FrameHeader]) -> Frames:
+            for header in headers:
+                yield header, prefix.early[header]
 
         early, own = (
-            Source("memory", read_early, distance=-1),
-            Source("this worker's tiers", self._tiers.stream),
+            KVSource("memory", read_early, distance=-1),
+            KVSource("this worker's tiers", self._tiers.stream),
         )
-        named = Source(prefix.address, partial(self._fetcher.read, prefix.address), distance=1)
-        sources = await self._fetcher.locate(labels, prefix.members)
-        for label, found in zip(labels, sources, strict=True):
-            has_it = {early: label in prefix.early, own: self._tiers.has(label.name), named: prefix.address}
+        named = KVSource(prefix.address, partial(self._fetcher.read, prefix.address), distance=1)
+        sources = await self._fetcher.locate(headers, prefix.members)
+        for header, found in zip(headers, sources, strict=True):
+            has_it = {early: header in prefix.early, own: self._tiers.has(header.name), named: prefix.address}
             found += [source for source in has_it if has_it[source]]
-        async with contextlib.aclosing(gather(labels, sources)) as frames:
+        async with contextlib.aclosing(gather_frames(headers, sources)) as frames:
             async for frame in frames:
                 yield frame

@@ -1,6 +1,8 @@
-"""The receiving end: starts a sequence from as much state as the tiers and other services can give it.
+"""Implements the receiving end of KV transfer: load a request's KV from elsewhere, then start the request.
 
-Nothing here fails a request. Whatever does not arrive intact is computed.
+Nothing here fails a request. If a frame is damaged, or the sender dies or drops the request, the blocks that
+arrived intact are kept and a warning is logged. The index is then asked for more, and the rest is recomputed.
+The sender is not avoided for later requests.
 """
 
 import contextlib
@@ -16,158 +18,186 @@ from daybreak.v1.sequence_pb2 import SequenceUpdate
 from daybreak_core.mesh.node import Node
 from daybreak_core.telemetry.metrics import no_durations, observe
 from daybreak_core.telemetry.tracing import mark_failed
-from daybreak_engine.scheduler.request import Sequence, Stage, Tail
-from daybreak_engine.worker.engine_loop import Driver, Job
-from daybreak_engine.worker.kv_transfer.peers import PREEMPTED, block_label, tail_labels
-from daybreak_engine.worker.kv_transfer.prefix_lookup import Prefix, Prefixes
+from daybreak_engine.scheduler.request import KVTail, RequestState, RequestStatus
+from daybreak_engine.worker.engine_loop import EngineLoop, RequestHandle
+from daybreak_engine.worker.kv_transfer.peers import PREEMPTED, block_header, tail_headers
+from daybreak_engine.worker.kv_transfer.prefix_lookup import ExternalPrefix, PrefixFetcher
 from kvstore import wire
-from kvstore.fetch import FAULTS, Fetcher, describe
-from kvstore.frame import FrameError, Kind, Label, Payload
-from kvstore.wire import Unpacker
+from kvstore.fetch import TRANSFER_ERRORS, Fetcher, describe
+from kvstore.frame import FrameError, FrameHeader, Kind, Payload
+from kvstore.wire import FrameAssembler
 
 logger = logging.getLogger(__name__)
 
-# How much may wait for the engine's thread before the stream is left unread.
+# The most received bytes that may wait for the engine thread. Beyond that, reading the stream pauses.
 WINDOW_BYTES = 64 << 20
 
 
-class Loader:
-    def __init__(self, node: Node, driver: Driver, fetcher: Fetcher, prefixes: Prefixes) -> None:
+class KVReceiver:
+    """Fills requests' pages with KV from a prefill worker, or with a prefix that is cached elsewhere."""
+
+    def __init__(
+        self, node: Node, engine_loop: EngineLoop, fetcher: Fetcher, prefix_fetcher: PrefixFetcher
+    ) -> None:
         self.prefix_wait = no_durations()
         self._node = node
-        self._driver = driver
-        self._engine = driver.engine
-        self._runner = driver.engine.runner
+        self._engine_loop = engine_loop
+        self._engine = engine_loop.engine
+        self._runner = engine_loop.engine.runner
         self._fetcher = fetcher
-        self._prefixes = prefixes
+        self._prefix_fetcher = prefix_fetcher
         self._unflushed = 0
 
-    async def start(self, job: Job, source: str) -> SequenceUpdate | None:
-        """Add the sequence to the engine. After a hand-over, return what it gained at `source`."""
-        sequence, name, avoid = job.sequence, job.message.id, list(job.message.avoid)
-        while source and await self._await_offer(name, source):
-            sequence.cached_tokens = 0  # What a broken hand-over leaves in the cache is no prefix hit.
-            await self._reserve(job)
+    async def start(self, handle: RequestHandle, source: str) -> SequenceUpdate | None:
+        """Load as much of a request's KV as can be had, and add the request to the engine.
+
+        If `source` is a worker's address, pull the KV from there, and on success return that worker's update,
+        with the token that it sampled. Otherwise, or if the transfer fails, fetch the longest cached prefix
+        and return None.
+        """
+        request, name, avoid = handle.request, handle.message.id, list(handle.message.avoid)
+        while source and await self._await_transfer(name, source):
+            request.cached_tokens = 0  # Blocks left by a failed transfer do not count as a prefix cache hit.
+            await self._reserve(handle)
             with self._node.tracing.span("transfer", {"daybreak.source": source}) as span:
-                span.set_attribute("daybreak.blocks", len(sequence.chain.keys) - sequence.blocks)
-                if gained := await self._pull(sequence, name, source):
-                    return gained
+                span.set_attribute("daybreak.blocks", len(request.key_chain.keys) - request.num_full_blocks)
+                if progress := await self._pull(request, name, source):
+                    return progress
                 mark_failed(span, "incomplete")
-            if sequence.stage is Stage.LOADING:
+            if request.status is RequestStatus.LOADING_KV:
                 break
-        if source and self._is_away(source):
-            avoid.append(source)  # Asking it again would cost another wait.
-        if prefix := await self._prefixes.find(sequence, avoid, sequence.reusable_blocks):
-            has_snapshot = await self._load(job, prefix)
+        if source and self._is_unreachable(source):
+            avoid.append(source)  # Asking it again would cost another timeout.
+        if prefix := await self._prefix_fetcher.find(request, avoid, request.max_hit_blocks):
+            has_snapshot = await self._load(handle, prefix)
             if self._runner.num_slots and not has_snapshot:
-                await self._fall_back(job, prefix, avoid)
-        begin = self._engine.end_load if sequence.stage is Stage.LOADING else self._engine.add
-        self._driver.submit(partial(begin, sequence))
+                await self._fall_back(handle, prefix, avoid)
+        begin = self._engine.end_load if request.status is RequestStatus.LOADING_KV else self._engine.add
+        self._engine_loop.submit(partial(begin, request))
         return None
 
-    async def prefetch(self, job: Job, source: str) -> None:
-        """Load the sequence's full blocks, which stay cached once the job is closed."""
-        if blocks := len(job.sequence.chain.keys):
-            await self._load(job, Prefix(blocks, address=source))
+    async def prefetch(self, handle: RequestHandle, source: str) -> None:
+        """Copy a request's full blocks from the worker at `source` into the prefix cache."""
+        if blocks := len(handle.request.key_chain.keys):
+            await self._load(handle, ExternalPrefix(blocks, address=source))
 
-    async def _load(self, job: Job, prefix: Prefix) -> bool:
-        """Whether the prefix's snapshot is now there, or on its way to the engine."""
-        sequence, kind = job.sequence, Kind.BLOCK
-        with self._prefixes.reading_ahead(sequence, prefix) as reading:
-            if sequence.stage is not Stage.LOADING:
-                await self._reserve(job)
+    async def _load(self, handle: RequestHandle, prefix: ExternalPrefix) -> bool:
+        """Reserve the request's pages and fetch `prefix` into them.
+
+        Return whether the prefix's state checkpoint is now cached, or queued for the engine.
+        """
+        request, kind = handle.request, Kind.BLOCK
+        with self._prefix_fetcher.reading_ahead(request, prefix) as reading:
+            if request.status is not RequestStatus.LOADING_KV:
+                await self._reserve(handle)
             reading.cancel()
             start = time.monotonic()
             with self._node.tracing.span(
-                "fetch prefix", {"daybreak.blocks": prefix.blocks - sequence.blocks}
+                "fetch prefix", {"daybreak.blocks": prefix.blocks - request.num_full_blocks}
             ):
-                async with contextlib.aclosing(self._prefixes.frames(sequence, prefix)) as frames:
-                    async for label, payload in frames:
-                        await self._store(sequence, label, payload)
-                        kind = label.kind
+                async with contextlib.aclosing(self._prefix_fetcher.frames(request, prefix)) as frames:
+                    async for header, payload in frames:
+                        await self._write_frame(request, header, payload)
+                        kind = header.kind
             observe(self.prefix_wait, time.monotonic() - start)
-        return kind is Kind.SNAPSHOT or self._engine.cache.has(
-            Kind.SNAPSHOT, sequence.chain.keys[prefix.blocks - 1]
+        return kind is Kind.SNAPSHOT or self._engine.kv_cache_manager.has(
+            Kind.SNAPSHOT, request.key_chain.keys[prefix.blocks - 1]
         )
 
-    async def _fall_back(self, job: Job, prefix: Prefix, avoid: list[str]) -> None:
-        """Without their snapshot, the blocks that arrived are of use only as far as an earlier one."""
-        sequence = job.sequence
-        await self._driver.flush()
-        avoid = avoid + [member.address for member in prefix.members if self._is_away(member.address)]
-        if earlier := await self._prefixes.find(sequence, avoid, min(sequence.blocks, prefix.blocks - 1)):
-            await self._load(job, earlier)
+    async def _fall_back(self, handle: RequestHandle, prefix: ExternalPrefix, avoid: list[str]) -> None:
+        """Load an earlier state checkpoint, because the one at the end of `prefix` did not arrive.
 
-    def _is_away(self, address: str) -> bool:
+        In a recurrent model, the blocks that did arrive are useful only as far as a checkpoint.
+        """
+        request = handle.request
+        await self._engine_loop.flush()
+        avoid = avoid + [member.address for member in prefix.members if self._is_unreachable(member.address)]
+        if earlier := await self._prefix_fetcher.find(
+            request, avoid, min(request.num_full_blocks, prefix.blocks - 1)
+        ):
+            await self._load(handle, earlier)
+
+    def _is_unreachable(self, address: str) -> bool:
         return self._node.channels.get(address).get_state() != grpc.ChannelConnectivity.READY
 
-    async def _reserve(self, job: Job) -> None:
-        job.queued_at = time.monotonic()  # Until now it has waited for other workers.
-        self._driver.submit(partial(self._engine.add, job.sequence, load=True))
-        await job.until(lambda: job.sequence.stage is Stage.LOADING)
+    async def _reserve(self, handle: RequestHandle) -> None:
+        """Add the request to the engine for a KV load, and wait until it has its pages."""
+        # Queue time starts here. Until now the request waited for other workers.
+        handle.queued_at = time.monotonic()
+        self._engine_loop.submit(partial(self._engine.add, handle.request, load_kv=True))
+        await handle.until(lambda: handle.request.status is RequestStatus.LOADING_KV)
 
-    async def _await_offer(self, name: str, source: str) -> bool:
-        request = pb.AwaitOfferRequest(id=name, fingerprint=self._runner.fingerprint)
+    async def _await_transfer(self, name: str, source: str) -> bool:
+        """Wait until `source` has admitted the request with id `name`.
+
+        Return False if it cannot be pulled.
+        """
+        rpc_request = pb.AwaitTransferRequest(id=name, fingerprint=self._runner.fingerprint)
         try:
-            await KvStoreStub(self._node.channels.get(source)).AwaitOffer(request)
+            await KvStoreStub(self._node.channels.get(source)).AwaitTransfer(rpc_request)
         except grpc.aio.AioRpcError as error:
             _report(source, error)
             return False
         return True
 
-    async def _pull(self, sequence: Sequence, name: str, source: str) -> SequenceUpdate | None:
-        known = sequence.blocks
-        tail_parts = tail_labels(self._runner, sequence, sequence.length)
-        unpacker = Unpacker(
-            [*(block_label(self._runner, k) for k in sequence.chain.keys[known:]), *tail_parts]
+    async def _pull(self, request: RequestState, name: str, source: str) -> SequenceUpdate | None:
+        """Stream the request's KV from `source` into its pages, and let the engine start decoding.
+
+        Return the sender's update, or None if the transfer failed or the sender preempted the request.
+        """
+        known = request.num_full_blocks
+        tail_parts = tail_headers(self._runner, request, request.num_tokens)
+        assembler = FrameAssembler(
+            [*(block_header(self._runner, k) for k in request.key_chain.keys[known:]), *tail_parts]
         )
         tail: list[Payload] = []
-        gained = SequenceUpdate()
+        progress = SequenceUpdate()
         transport = self._fetcher.transport
-        request = pb.PullRequest(
+        rpc_request = pb.PullRequest(
             id=name,
             fingerprint=self._runner.fingerprint,
             known_blocks=known,
-            transport=transport.asked_of(source),
+            transport=transport.preferred_for(source),
         )
-        call = wire.call(self._node.channels.get(source), request)
+        call = wire.call(self._node.channels.get(source), rpc_request)
         try:
             async for encoded in call:
                 message, data = wire.decode(encoded)
-                for label, payload in unpacker.feed(await transport.receive(source, message, data)):
+                for header, payload in assembler.feed(await transport.receive(source, message, data)):
                     self._fetcher.count(source, len(payload))
-                    if label in tail_parts:
+                    if header in tail_parts:
                         tail.append(payload)
                     else:
-                        await self._store(sequence, label, payload)
-                gained = message.update
-            if not gained.finish_reason:
-                if not unpacker.complete or len(gained.token_ids) != 1:
+                        await self._write_frame(request, header, payload)
+                progress = message.update
+            if not progress.finish_reason:
+                if not assembler.complete or len(progress.token_ids) != 1:
                     raise FrameError("the stream ended early")
-                self._driver.submit(
-                    partial(self._engine.take_over, sequence, Tail(*tail), gained.token_ids[0])
+                self._engine_loop.submit(
+                    partial(self._engine.finish_transfer, request, KVTail(*tail), progress.token_ids[0])
                 )
-            return gained
-        except FAULTS as error:
+            return progress
+        except TRANSFER_ERRORS as error:
             if isinstance(error, grpc.aio.AioRpcError) and error.code() == PREEMPTED:
-                self._driver.submit(partial(self._engine.unload, sequence))
+                self._engine_loop.submit(partial(self._engine.unload, request))
             else:
                 _report(source, error)
         finally:
             call.cancel()
-        await self._driver.flush()  # So that `sequence.blocks` counts all that did arrive.
+        await self._engine_loop.flush()  # So that `num_full_blocks` counts every block that did arrive.
         return None
 
-    async def _store(self, sequence: Sequence, label: Label, payload: Payload) -> None:
-        if label.kind is Kind.BLOCK:
-            self._driver.submit(partial(self._engine.load_block, sequence, payload))
+    async def _write_frame(self, request: RequestState, header: FrameHeader, payload: Payload) -> None:
+        """Queue a received frame for the engine thread to write, and wait if too many bytes are queued."""
+        if header.kind is Kind.BLOCK:
+            self._engine_loop.submit(partial(self._engine.load_block, request, payload))
         else:
-            self._driver.submit(partial(self._engine.load_snapshot, sequence, label.key, payload))
+            self._engine_loop.submit(partial(self._engine.load_snapshot, request, header.key, payload))
         self._unflushed += len(payload)
         if self._unflushed > WINDOW_BYTES:
-            await self._driver.flush()
+            await self._engine_loop.flush()
             self._unflushed = 0
 
 
 def _report(address: str, fault: Exception) -> None:
-    logger.warning("A hand-over from %s failed: %s. The rest is computed here.", address, describe(fault))
+    logger.warning("A KV transfer from %s failed: %s. The rest is computed here.", address, describe(fault))

@@ -1,6 +1,10 @@
-"""The sending end: gives cached blocks and offered sequences to peers.
+"""Implements the sending end of KV transfer: serve requests' KV and cached blocks to other services.
 
-It reads beside the engine's thread, so a transfer never waits for a step.
+A prefilled request's pages and slot are held under a lease. It ends when `Pull` ends in any way other than a
+preemption, when the request's own RPC is cancelled, or LEASE_SECONDS after the first token or the last
+message pulled. The blocks stay cached afterwards, so a late decode worker can still fetch them as a prefix.
+
+Blocks are read outside the engine thread, so a transfer never waits for a step.
 """
 
 import asyncio
@@ -16,171 +20,208 @@ from daybreak_core.errors import RequestError
 from daybreak_core.mesh.rpc import abort
 from daybreak_core.telemetry.metrics import no_durations, observe
 from daybreak_engine.engine import Engine
-from daybreak_engine.scheduler.request import Stage
-from daybreak_engine.worker.engine_loop import Job
+from daybreak_engine.scheduler.request import RequestStatus
+from daybreak_engine.worker.engine_loop import RequestHandle
 from daybreak_engine.worker.kv_transfer.peers import (
-    MISMATCH,
+    FINGERPRINT_MISMATCH,
     PREEMPTED,
-    Compatibility,
-    block_label,
-    tail_labels,
+    FingerprintCheck,
+    block_header,
+    tail_headers,
 )
 from kvstore import wire
-from kvstore.frame import Frame, Label
-from kvstore.servicer import Context, Holder, Lease, until_gone
+from kvstore.frame import Frame, FrameHeader
+from kvstore.servicer import KVSourceServicer, Lease, RpcContext, read_until_miss
 from kvstore.tiers import Tiers
 from kvstore.transport import Transport
 
 LEASE_SECONDS = 60.0
-# The two calls of a hand-over start together, and may arrive this far apart.
-ARRIVAL_SECONDS = 5.0
+# How long `AwaitTransfer` waits for its `Prefill` call, which the gateway started at the same time. After
+# that, decode computes the prompt itself.
+ARRIVAL_TIMEOUT_SECONDS = 5.0
 
 
-class Offer:
-    """A sequence that another worker is expected to take over."""
+class PendingTransfer:
+    """Tracks a request whose KV another worker is expected to pull."""
 
-    def __init__(self, job: Job) -> None:
+    def __init__(self, handle: RequestHandle) -> None:
         self.lease = Lease(LEASE_SECONDS)
-        self.job = job
-        self.gained = SequenceUpdate()  # All its updates so far, as one.
+        self.handle = handle
+        self.progress = SequenceUpdate()  # All the request's updates so far, merged into one.
         self.updated_at = 0.0
         self.withdrawn = False
 
     @property
-    def drawn(self) -> bool:
-        return bool(self.gained.token_ids or self.gained.finish_reason)
+    def has_token(self) -> bool:
+        """Whether the request has sampled its token or finished, so that its KV will not change any more."""
+        return bool(self.progress.token_ids or self.progress.finish_reason)
 
     def record(self, update: SequenceUpdate) -> None:
-        scores_offset = self.gained.prompt_logprobs_offset or update.prompt_logprobs_offset
-        self.gained.MergeFrom(update)
-        self.gained.prompt_logprobs_offset = scores_offset
+        """Merge an update into `progress`, and wake the transfer. The lease starts with the sampled token."""
+        logprobs_offset = self.progress.prompt_logprobs_offset or update.prompt_logprobs_offset
+        self.progress.MergeFrom(update)
+        self.progress.prompt_logprobs_offset = logprobs_offset
         self.updated_at = time.monotonic()
-        if self.drawn:
+        if self.has_token:
             self.lease.renew()
-        self.job.notify()
+        self.handle.notify()
 
 
-class Store(Holder):
+class KVSender(KVSourceServicer):
+    """Implements a worker's KvStore service: KV transfers, and fetches from its KV cache and lower tiers.
+
+    `pools_are_memory` says that the KV cache is in this process's host memory, so the event loop can copy
+    from it without a thread.
+    """
+
     def __init__(
         self,
         engine: Engine,
         tiers: Tiers,
         transport: Transport,
-        compatibility: Compatibility,
+        fingerprint_check: FingerprintCheck,
         pools_are_memory: bool,
     ) -> None:
         super().__init__(transport, self._read_any_tier, self._has_in_memory)
-        # From when the token is drawn and the taker has pages, until all is sent. The rest overlaps work.
-        self.hand_over_wait = no_durations()
+        # Measures from when the token is sampled and the receiver has pages, until all is sent. The earlier
+        # part of a transfer overlaps with prefill.
+        self.transfer_wait = no_durations()
         self._pools_are_memory = pools_are_memory
         self._tiers = tiers
-        self._cache = engine.cache
+        self._kv_cache = engine.kv_cache_manager
         self._runner = engine.runner
-        self._compatibility = compatibility
-        self._offers: dict[str, Offer] = {}
+        self._fingerprint_check = fingerprint_check
+        self._transfers: dict[str, PendingTransfer] = {}
         self._arrival = asyncio.Event()
 
     @contextlib.contextmanager
-    def offer(self, name: str, job: Job) -> Iterator[Offer]:
-        if name in self._offers:
-            raise RequestError(f"The hand-over id {name!r} is in use. Give each attempt its own.")
-        self._offers[name] = offer = Offer(job)
+    def hold_for_transfer(self, name: str, handle: RequestHandle) -> Iterator[PendingTransfer]:
+        """Let peers pull the request's KV under the id `name`, for as long as the context lasts."""
+        if name in self._transfers:
+            raise RequestError(f"The KV transfer id {name!r} is in use. Give each attempt its own.")
+        self._transfers[name] = transfer = PendingTransfer(handle)
         self._arrival.set()
         self._arrival = asyncio.Event()
         try:
-            yield offer
+            yield transfer
         finally:
-            offer.lease.end()
-            offer.withdrawn = True
-            job.notify()
-            # A peer that comes late learns what became of it, instead of waiting for it to arrive.
-            asyncio.get_running_loop().call_later(ARRIVAL_SECONDS, self._offers.pop, name)
+            transfer.lease.end()
+            transfer.withdrawn = True
+            handle.notify()
+            # Keep the entry for a while, so that a late peer learns the outcome instead of waiting for it.
+            asyncio.get_running_loop().call_later(ARRIVAL_TIMEOUT_SECONDS, self._transfers.pop, name)
 
-    async def AwaitOffer(self, request: pb.AwaitOfferRequest, context: Context) -> pb.AwaitOfferResponse:
+    async def AwaitTransfer(
+        self, message: pb.AwaitTransferRequest, context: RpcContext
+    ) -> pb.AwaitTransferResponse:
+        """Answer once the request has been admitted here, so that the caller may reserve pages and pull."""
         with contextlib.suppress(TimeoutError):
-            async with asyncio.timeout(ARRIVAL_SECONDS):
-                while request.id not in self._offers:
+            async with asyncio.timeout(ARRIVAL_TIMEOUT_SECONDS):
+                while message.id not in self._transfers:
                     await self._arrival.wait()
-        offer = await self._find(request, context)
-        sequence = offer.job.sequence
-        await offer.job.until(lambda: sequence.stage is Stage.RUNNING or offer.drawn or offer.withdrawn)
-        await self._check_live(offer, context)
-        return pb.AwaitOfferResponse()
+        transfer = await self._find(message, context)
+        request = transfer.handle.request
+        await transfer.handle.until(
+            lambda: request.status is RequestStatus.RUNNING or transfer.has_token or transfer.withdrawn
+        )
+        await self._check_live(transfer, context)
+        return pb.AwaitTransferResponse()
 
-    async def Pull(self, request: pb.PullRequest, context: Context) -> None:
-        offer = await self._find(request, context)
+    async def Pull(self, message: pb.PullRequest, context: RpcContext) -> None:
+        """Stream a request's KV to the caller, then end the lease, unless the request was preempted."""
+        transfer = await self._find(message, context)
         preempted = False
         try:
-            preempted = not await self._hand_over(offer, request, context)
+            preempted = not await self._stream_state(transfer, message, context)
         finally:
             if not preempted:
-                offer.lease.end()
-        if preempted:  # The caller's pages may be the ones that the preemptor will need.
-            await abort(context, PREEMPTED, "the sequence waits again")
+                transfer.lease.end()
+        # The caller must free its pages, because the request that preempted this one may need them.
+        if preempted:
+            await abort(context, PREEMPTED, "the request was preempted")
 
-    async def _hand_over(self, offer: Offer, request: pb.PullRequest, context: Context) -> bool:
-        """False if the sequence was preempted on the way."""
-        sequence, sent, start = offer.job.sequence, max(request.known_blocks, 0), time.monotonic()
+    async def _stream_state(
+        self, transfer: PendingTransfer, message: pb.PullRequest, context: RpcContext
+    ) -> bool:
+        """Send full blocks as they are computed, then the tail and the merged update.
+
+        Return False if the request was preempted before the end.
+        """
+        request, sent, start = transfer.handle.request, max(message.known_blocks, 0), time.monotonic()
 
         def renew() -> None:
-            if offer.drawn:
-                offer.lease.renew()
+            if transfer.has_token:
+                transfer.lease.renew()
 
-        def has_news() -> bool:
-            return sequence.blocks > sent or sequence.stage is Stage.WAITING or offer.drawn or offer.withdrawn
+        def has_update() -> bool:
+            return (
+                request.num_full_blocks > sent
+                or request.status is RequestStatus.WAITING
+                or transfer.has_token
+                or transfer.withdrawn
+            )
 
         while True:
-            await offer.job.until(has_news)
-            if offer.gained.finish_reason:
+            await transfer.handle.until(has_update)
+            if transfer.progress.finish_reason:
                 break
-            await self._check_live(offer, context)
-            if sequence.stage is Stage.WAITING:
+            await self._check_live(transfer, context)
+            if request.status is RequestStatus.WAITING:
                 return False
-            is_last = offer.drawn
-            labels = [block_label(self._runner, key) for key in sequence.chain.keys[sent : sequence.blocks]]
-            sent += len(labels)
-            # If a block is gone, the next frame is not the one that the caller expects.
-            frames = self._cached(labels, offer if is_last else None)
-            await self._send(frames, self._pools_are_memory, request.transport, context, renew)
+            is_last = transfer.has_token
+            headers = [
+                block_header(self._runner, key)
+                for key in request.key_chain.keys[sent : request.num_full_blocks]
+            ]
+            sent += len(headers)
+            # If a block has been evicted, the caller notices, because the next frame is not the expected one.
+            frames = self._cached(headers, transfer if is_last else None)
+            await self._send(frames, self._pools_are_memory, message.transport, context, renew)
             if is_last:
                 break
-        await context.write(wire.encode(pb.PullResponse(update=offer.gained)))
-        observe(self.hand_over_wait, time.monotonic() - max(start, offer.updated_at))
+        await context.write(wire.encode(pb.PullResponse(update=transfer.progress)))
+        observe(self.transfer_wait, time.monotonic() - max(start, transfer.updated_at))
         return True
 
-    def _has_in_memory(self, label: Label) -> bool:
+    def _has_in_memory(self, header: FrameHeader) -> bool:
         return (
             self._pools_are_memory
-            if self._cache.has(label.kind, label.key)
-            else self._tiers.is_in_memory(label)
+            if self._kv_cache.has(header.kind, header.key)
+            else self._tiers.is_in_memory(header)
         )
 
-    def _read_any_tier(self, label: Label, is_hit: bool) -> bytes | None:
-        payload = self._cache.read(label.kind, label.key)
-        return self._tiers.read(label, is_hit) if payload is None else payload
+    def _read_any_tier(self, header: FrameHeader, is_hit: bool) -> bytes | None:
+        payload = self._kv_cache.read(header.kind, header.key)
+        return self._tiers.read(header, is_hit) if payload is None else payload
 
-    def _cached(self, labels: Iterable[Label], tail_of: Offer | None) -> Iterator[Frame]:
-        yield from until_gone(labels, self._read_any_tier, is_hit=False)
-        if tail_of and (tail := self._cache.read_tail(tail_of.job.sequence)):
-            partial_block, slot = tail_labels(
-                self._runner, tail_of.job.sequence, tail_of.gained.computed_tokens
+    def _cached(self, headers: Iterable[FrameHeader], tail_of: PendingTransfer | None) -> Iterator[Frame]:
+        """Yield the cached frames for `headers` up to the first miss, then the tail of `tail_of` if given."""
+        yield from read_until_miss(headers, self._read_any_tier, is_hit=False)
+        if tail_of and (tail := self._kv_cache.read_tail(tail_of.handle.request)):
+            partial_block, slot = tail_headers(
+                self._runner, tail_of.handle.request, tail_of.progress.computed_tokens
             )
             yield partial_block, bytes(tail.partial_block)
             yield slot, bytes(tail.slot)
 
-    async def _find(self, request: pb.AwaitOfferRequest | pb.PullRequest, context: Context) -> Offer:
-        offer = self._offers.get(request.id)
-        if not self._compatibility.allows(request.fingerprint, context.peer()):
-            if offer:
-                offer.lease.end()
-            await abort(context, grpc.StatusCode.FAILED_PRECONDITION, MISMATCH)
-        if offer is None:
-            await abort(context, grpc.StatusCode.NOT_FOUND, "the sequence never came, or its lease has ended")
-        return offer
+    async def _find(
+        self, message: pb.AwaitTransferRequest | pb.PullRequest, context: RpcContext
+    ) -> PendingTransfer:
+        """Return the pending transfer that a call names.
+
+        Abort the call if there is none, or fingerprints differ.
+        """
+        transfer = self._transfers.get(message.id)
+        if not self._fingerprint_check.allows(message.fingerprint, context.peer()):
+            if transfer:
+                transfer.lease.end()
+            await abort(context, grpc.StatusCode.FAILED_PRECONDITION, FINGERPRINT_MISMATCH)
+        if transfer is None:
+            await abort(context, grpc.StatusCode.NOT_FOUND, "the request never came, or its lease has ended")
+        return transfer
 
     @staticmethod
-    async def _check_live(offer: Offer, context: Context) -> None:
-        if offer.withdrawn and not offer.gained.finish_reason:
-            await abort(
-                context, grpc.StatusCode.NOT_FOUND, "the sequence was dropped, or its lease has ended"
-            )
+    async def _check_live(transfer: PendingTransfer, context: RpcContext) -> None:
+        """Abort the call if the request's state was released before its output was complete."""
+        if transfer.withdrawn and not transfer.progress.finish_reason:
+            await abort(context, grpc.StatusCode.NOT_FOUND, "the request was dropped, or its lease has ended")

@@ -1,4 +1,4 @@
-"""Workers of different widths in one mesh, and one worker on two hosts."""
+"""Tests workers of different parallel sizes in one mesh, and one worker on two hosts."""
 
 import base64
 import contextlib
@@ -37,7 +37,9 @@ def expected(kimi):
 @pytest.mark.parametrize(
     ("prefill", "decode"), [("tp2 cp2", ""), ("", "tp2 cp2"), ("pp2", ""), ("", "pp2"), ("tp2 ep", "dp2 ep")]
 )
-def test_a_prefill_worker_feeds_a_decode_worker_of_another_width(kimi, expected, redis_url, prefill, decode):
+def test_a_prefill_worker_feeds_a_decode_worker_of_another_parallel_size(
+    kimi, expected, redis_url, prefill, decode
+):
     port = check_port("127.0.0.1", 0, "--port")
     roles = {
         "prefill": flags(prefill),
@@ -102,14 +104,14 @@ def test_one_worker_spans_two_hosts(kimi, expected, hosts):
             assert "Traceback" not in first.output + second.output
 
 
-def test_a_pipeline_takes_images_and_guesses(checkpoint, tmp_path):
+def test_a_pipeline_takes_images_and_drafts(checkpoint, tmp_path):
     Image.effect_noise((200, 200), 50).convert("RGB").save(file := io.BytesIO(), "PNG")
     image = {"url": "data:image/png;base64," + base64.b64encode(file.getvalue()).decode()}
     content = [{"type": "text", "text": "a b c " * 40}, {"type": "image_url", "image_url": image}]
     body = {"messages": [{"role": "user", "content": content}], "ignore_eos": True, "return_token_ids": True}
-    guessing = ("--speculative-config", '{"method": "ngram", "prompt_lookup_min": 1}')
+    speculating = ("--speculative-config", '{"method": "ngram", "prompt_lookup_min": 1}')
     replies = []
-    for own in ((), (*flags("pp2"), *guessing)):
+    for own in ((), (*flags("pp2"), *speculating)):
         with Mesh(checkpoint("idefics3"), "--cache-dir", tmp_path, *EXACT, "--prefill", 0, *own) as mesh:
             replies.append(mesh.http.post("/v1/chat/completions", json=body | GREEDY).json()["choices"])
             assert bool(mesh.total("guessed_tokens")) == bool(own)

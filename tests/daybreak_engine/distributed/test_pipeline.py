@@ -1,4 +1,4 @@
-"""Several steps in flight, on a runner whose arithmetic can be done by hand."""
+"""Tests the engine with several steps in flight, as in pipeline parallelism, on the toy runner."""
 
 import random
 
@@ -7,7 +7,7 @@ import pytest
 
 from daybreak_core.sampling_params import SamplingParams
 from daybreak_core.settings import Speculation
-from daybreak_engine.engine import Engine, Reply
+from daybreak_engine.engine import Engine, RequestOutput
 from daybreak_engine.scheduler.request import Request
 from testkit.toy_runner import VOCAB, ToyRunner, expected_reply
 
@@ -35,7 +35,7 @@ def test_preemptions_and_cancels_in_flight_change_no_other_reply(seed):
     engine = pipeline(draw.choice([2, 4]), num_slots=slots, pool_tokens=320)
     prompts = [[1] * 40 + draw.choices(range(VOCAB), k=draw.randrange(1, 60)) for _ in range(12)]
     requests = [Request(prompt, SamplingParams(70), priority=draw.randrange(3)) for prompt in prompts]
-    replies = {engine.prepare(request): Reply() for request in requests}
+    replies = {engine.prepare(each): RequestOutput() for each in requests}
     coming, cancelled = list(replies), set()
     while coming or engine.has_work:
         if coming and draw.random() < 0.1:
@@ -52,16 +52,17 @@ def test_preemptions_and_cancels_in_flight_change_no_other_reply(seed):
 
 
 @pytest.mark.parametrize("right", [True, False])
-def test_a_drain_that_finds_guesses_in_flight_parks_with_one_token(right, monkeypatch):
+def test_a_drain_that_finds_drafts_in_flight_transfers_one_token(right, monkeypatch):
     whole = [1, 2, *expected_reply([1, 2], 50, slots=6)]
     monkeypatch.setattr(
-        "daybreak_engine.engine.guess", lambda tokens, _, most: np.array(whole[len(tokens) :][:most]) * right
+        "daybreak_engine.engine.propose_drafts",
+        lambda tokens, _, most: np.array(whole[len(tokens) :][:most]) * right,
     )
     engine = pipeline(2, Speculation(4, 1, 3), num_slots=6)
     engine.add(sequence := engine.prepare(Request([1, 2], SamplingParams(40))))
     while not (sequence.in_flight and sequence.in_flight.guesses):
         engine.step()
-    sequence.park = True
-    (last,) = (update for _ in range(9) for update in engine.step() if update.parked)
-    assert (len(last.token_ids), sequence.computed) == (1, sequence.length - 1)
-    assert sequence.tokens.tolist() == whole[: sequence.length]
+    sequence.hold_for_transfer = True
+    (last,) = (update for _ in range(9) for update in engine.step() if update.held_for_transfer)
+    assert (len(last.token_ids), sequence.num_computed_tokens) == (1, sequence.num_tokens - 1)
+    assert sequence.tokens.tolist() == whole[: sequence.num_tokens]

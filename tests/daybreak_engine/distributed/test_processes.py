@@ -1,4 +1,4 @@
-"""Workers whose ranks are real processes."""
+"""Tests workers whose ranks are real processes."""
 
 import signal
 from concurrent.futures import ThreadPoolExecutor
@@ -41,7 +41,10 @@ def engine_on(runner):
 
 
 def requests(tokens):
-    """The first stops short of position 194, where two of Granite's experts tie within float32's rounding."""
+    """Return three requests.
+
+    The first ends before position 194, where two of Granite's experts tie within float32's rounding.
+    """
     return [
         Request(random_tokens(190), SamplingParams(tokens, prompt_logprobs=0, logprobs=2)),
         Request(random_tokens(75, seed=1), SamplingParams(tokens, **PENALTIES)),
@@ -50,7 +53,7 @@ def requests(tokens):
 
 
 def check_replies(replicas, expected, tokens):
-    """Each replica has other requests at the same time, and then one works while the others are idle."""
+    """Check the replicas' outputs, first with different requests on each, then with all but one idle."""
     engines, work = [engine_on(replica) for replica in replicas], requests(tokens)
     with ThreadPoolExecutor() as threads:
         replies = list(threads.map(lambda n: engines[n].generate(work[n:]), range(len(engines))))
@@ -73,25 +76,25 @@ def test_kimi_gives_one_workers_tokens_and_stored_state(checkpoint, kinds):
     with replicas_of(settings_for(checkpoint("kimi_k31"), kinds)) as replicas:
         assert replicas[0].fingerprint == alone.runner.fingerprint
         shared = check_replies(replicas, expected, 40)
-        keys = alone.prepare(requests(40)[0]).chain.keys
-        pairs = [[engine.cache.read_block(key) for engine in (alone, shared)] for key in keys]
-        pairs.append([engine.cache.read_snapshot(keys[-1]) for engine in (alone, shared)])
+        keys = alone.prepare(requests(40)[0]).key_chain.keys
+        pairs = [[engine.kv_cache_manager.read_block(key) for engine in (alone, shared)] for key in keys]
+        pairs.append([engine.kv_cache_manager.read_snapshot(keys[-1]) for engine in (alone, shared)])
         for pair in pairs:
             np.testing.assert_allclose(*(np.frombuffer(data, np.float32) for data in pair), atol=1e-4)
         assert (replicas[0].communication_seconds > 0) == (kinds != "dp2")
 
 
 @pytest.mark.long
-def test_ranks_place_qwens_images_and_store_one_workers_snapshot(checkpoint):
-    """Its convolution's state has runs of unequal widths, of which each rank holds a share."""
+def test_ranks_compute_qwens_mrope_positions_and_store_one_workers_snapshot(checkpoint):
+    """Qwen's convolution state has sections of unequal widths, and each rank holds a shard of each."""
     folder = checkpoint("qwen3_5_moe")
     request, settings = pictured_request(folder, SamplingParams(20, logprobs=0)), settings_for(folder)
     with replicas_of(settings_for(folder, "tp2 pp2 ep")) as (ranks,):
         engines = engine_on(load_runner(settings, open_model(settings))), engine_on(ranks)
         scores = [[entry.logprob for entry in each.generate([request])[0].logprobs] for each in engines]
         np.testing.assert_allclose(*scores, atol=1e-4)
-        key = engines[0].prepare(request).chain.keys[-1]
-        snapshots = (np.frombuffer(each.cache.read_snapshot(key), np.float32) for each in engines)
+        key = engines[0].prepare(request).key_chain.keys[-1]
+        snapshots = (np.frombuffer(each.kv_cache_manager.read_snapshot(key), np.float32) for each in engines)
         np.testing.assert_allclose(*snapshots, atol=1e-4)
 
 
@@ -109,8 +112,8 @@ def test_the_stages_expert_counts_are_joined_and_not_multiplied(checkpoint):
 
 @pytest.mark.long
 @pytest.mark.parametrize("kinds", ["tp2 pp2", "tp4 cp2"])
-def test_int8_blocks_move_between_widths_with_their_scales(checkpoint, kinds):
-    """The first layer's keys and values follow no sum over ranks, so they are the same bytes."""
+def test_int8_blocks_move_between_parallel_sizes_with_their_scales(checkpoint, kinds):
+    """No all-reduce precedes the first layer's KV, so its bytes are equal at any parallel size."""
     folder, request = checkpoint("granitemoe", real_heads=True), requests(4)[1]
     settings = settings_for(folder, kv_cache_dtype="int8")
     model = open_model(settings)
@@ -120,8 +123,8 @@ def test_int8_blocks_move_between_widths_with_their_scales(checkpoint, kinds):
         engines, layer = (alone, engine_on(ranks)), ranks.block_bytes // model.architecture.layers
         for engine in engines:
             engine.generate([request])
-        for key in alone.prepare(request).chain.keys:
-            own, shared = (engine.cache.read_block(key) for engine in engines)
+        for key in alone.prepare(request).key_chain.keys:
+            own, shared = (engine.kv_cache_manager.read_block(key) for engine in engines)
             assert own[:layer] == shared[:layer]
         for tokens in (32, 13):
             ranks.write_block(5, 0, data := alone.runner.read_block(0, 0, tokens))

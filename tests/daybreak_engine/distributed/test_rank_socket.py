@@ -1,4 +1,4 @@
-"""The connection between a worker and a rank."""
+"""Tests the connection between a worker and a rank."""
 
 import socket
 import struct
@@ -8,14 +8,14 @@ import numpy as np
 import pytest
 
 from daybreak_engine.distributed import rank_socket as link
-from daybreak_engine.distributed.rank_socket import Link, LinkError
+from daybreak_engine.distributed.rank_socket import RankSocket, RankSocketError
 
 
 def connected(worker_token="token", rank_token="token"):
     with socket.create_server(("127.0.0.1", 0)) as listener, ThreadPoolExecutor() as threads:
         rank_side = socket.create_connection(listener.getsockname())
-        rank = threads.submit(Link, rank_side, rank_token, is_worker=False)
-        return Link(listener.accept()[0], worker_token, is_worker=True), rank.result(), rank_side
+        rank = threads.submit(RankSocket, rank_side, rank_token, is_worker=False)
+        return RankSocket(listener.accept()[0], worker_token, is_worker=True), rank.result(), rank_side
 
 
 def test_a_message_carries_arrays_of_any_shape():
@@ -29,7 +29,7 @@ def test_a_message_carries_arrays_of_any_shape():
 
 
 def test_another_token_is_refused():
-    with pytest.raises(LinkError):
+    with pytest.raises(RankSocketError):
         connected(rank_token="other")
 
 

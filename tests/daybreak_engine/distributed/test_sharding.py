@@ -1,4 +1,4 @@
-"""Every family's layers, shared out over gloo. Ranks are threads here, so torch starts once."""
+"""Tests every family's layers sharded over gloo. Ranks are threads here, so torch is imported only once."""
 
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
@@ -26,7 +26,8 @@ from testkit.checkpoints import is_dense
 from testkit.engine import random_tokens
 from testkit.parallel import settings_for
 
-# A prompt in two chunks that end inside pages, then steps that are recorded and replayed.
+# The ends of the steps: two prefill chunks that end inside pages, then decode steps that are captured and
+# replayed.
 ENDS = [21, 150, *range(151, 165)]
 
 
@@ -40,8 +41,8 @@ def logits_of(runner, ends=ENDS, seed=0):
 
 
 def on_ranks(settings, work):
-    """The results of `work(runner, replica)` on the rank of each replica that samples."""
-    grid, store, model = Grid.of(settings), dist.HashStore(), open_model(settings)
+    """Run `work(runner, replica)` on every rank, and return the result of each replica's sampling rank."""
+    config, store, model = Grid.of(settings), dist.HashStore(), open_model(settings)
 
     def run(rank):
         made = []
@@ -50,28 +51,30 @@ def on_ranks(settings, work):
             made.append(ranks)
             if rank not in ranks:
                 return None
-            own, seat = dist.PrefixStore(str(len(made)), store), (ranks.index(rank), len(ranks))
-            group, gloo = dist.ProcessGroup(own, *seat), dist.ProcessGroup.BackendType.GLOO
+            own, coordinates = dist.PrefixStore(str(len(made)), store), (ranks.index(rank), len(ranks))
+            group, gloo = dist.ProcessGroup(own, *coordinates), dist.ProcessGroup.BackendType.GLOO
             group._set_default_backend(gloo)
             group._register_backend(
-                torch.device("cpu"), gloo, dist.ProcessGroupGloo(own, *seat, timedelta(seconds=30))
+                torch.device("cpu"), gloo, dist.ProcessGroupGloo(own, *coordinates, timedelta(seconds=30))
             )
             return group
 
         def placed(whole, depth):
-            check_widths(grid, whole.divisions, depth)
-            return place(grid, rank, new_group, whole.ops.device, depth, Stopwatch())
+            check_widths(config, whole.divisions, depth)
+            return place(config, rank, new_group, whole.ops.device, depth, Stopwatch())
 
         loaded = load_model(settings, model, "text", placed)
-        runner = ModelRunner(loaded, replace(settings, enforce_eager=grid.exchanges), model)
-        result = work(runner, grid.seat(rank).replica)
+        runner = ModelRunner(loaded, replace(settings, enforce_eager=config.exchanges), model)
+        result = work(runner, config.seat(rank).replica)
         if loaded.placement.exchange:
             loaded.placement.exchange.assist()
         return result
 
-    with ThreadPoolExecutor(grid.size) as threads:
-        results = list(threads.map(run, range(grid.size)))
-    return [results[ranks[-grid.tensor]] for ranks in grid.groups(lambda seat: seat.replica)]
+    with ThreadPoolExecutor(config.size) as threads:
+        results = list(threads.map(run, range(config.size)))
+    return [
+        results[ranks[-config.tensor]] for ranks in config.groups(lambda coordinates: coordinates.replica)
+    ]
 
 
 def alone(folder, **options):
@@ -95,7 +98,7 @@ def loopback(monkeypatch):
 
 @pytest.mark.parametrize(("family", "kinds"), list(cases()))
 def test_ranks_give_one_workers_logits(checkpoint, family, kinds, caplog):
-    """Replicas have other tokens and fewer steps than each other."""
+    """Each replica gets different tokens and a different number of steps."""
     folder = checkpoint(family, **({"mxfp4": True} if family == "kimi_k31" else {}))
 
     def work(runner, replica):
@@ -119,7 +122,10 @@ def test_ranks_give_one_workers_logits(checkpoint, family, kinds, caplog):
     ],
 )
 def test_ranks_share_int8_pages_and_map_their_own_latents(checkpoint, tmp_path, family, kinds):
-    """Ranks sum in another order, so a code may round the other way. That is less than int8 itself costs."""
+    """Ranks add in another order, so an int8 value may round the other way.
+
+    That error is less than int8's own.
+    """
     folder = checkpoint(family, **({"real_heads": True} if family == "granitemoe" else {}))
     options = {"kv_cache_dtype": "int8", "kv_cache_memory_bytes": 1 << 25}
     mapped = {} if family == "granitemoe" else {"latent_pool_dir": tmp_path}
@@ -129,7 +135,7 @@ def test_ranks_share_int8_pages_and_map_their_own_latents(checkpoint, tmp_path, 
 
 
 @pytest.mark.parametrize("family", ["granitemoe", "glm5_next"])
-def test_the_reference_spreads_a_context_too(checkpoint, family):
+def test_the_reference_supports_decode_context_parallelism(checkpoint, family):
     settings = settings_for(checkpoint(family), "tp2 cp2", backend="reference")
     (rows,) = on_ranks(settings, lambda runner, _: logits_of(runner))
     torch.testing.assert_close(rows, logits_of(alone(checkpoint(family))), atol=2e-4, rtol=0)
@@ -147,7 +153,7 @@ def test_ranks_that_share_a_context_hold_it_in_their_share_of_the_memory(checkpo
 
 @pytest.mark.parametrize("scheme", ["w8a8", "w4a16", "w4a8"])
 @pytest.mark.parametrize("kinds", ["tp4 cp2", "tp2 dp2 ep"])
-def test_at_one_width_the_bits_depend_on_neither_chunks_nor_replica(checkpoint, kinds, scheme):
+def test_at_one_parallel_size_the_bits_depend_on_neither_chunks_nor_replica(checkpoint, kinds, scheme):
     settings = settings_for(checkpoint("kimi_k3"), kinds, quantization=scheme)
 
     def work(runner, _):
@@ -174,7 +180,9 @@ def test_at_one_width_the_bits_depend_on_neither_chunks_nor_replica(checkpoint, 
         ("granitemoe", "ep", "no ranks to spread"),
     ],
 )
-def test_a_width_that_does_not_divide_is_refused_with_those_that_do(checkpoint, family, kinds, message):
+def test_a_parallel_size_that_does_not_divide_is_refused_with_those_that_do(
+    checkpoint, family, kinds, message
+):
     settings = settings_for(checkpoint(family), kinds)
     model, whole = open_model(settings), Scope(Backend(torch.device("cpu")))
     depth = build_network(whole, model).depth

@@ -15,7 +15,7 @@ MIB, GIB = 2**20, 2**30
 
 @pytest.fixture
 def host(monkeypatch):
-    """Sets the memory, and whether a cgroup is what limits it."""
+    """Return a function that sets the host's memory, and whether a cgroup limits it."""
 
     def set_memory(size, is_limited=False):
         monkeypatch.setattr("daybreak_engine.kv_cache.capacity.memory_limit", lambda: int(size))

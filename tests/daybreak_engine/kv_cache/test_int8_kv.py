@@ -29,7 +29,8 @@ EVERY_FAMILY = [pytest.param(name, marks=() if name in QUICK else pytest.mark.lo
 def test_a_value_is_within_half_a_step_of_its_own_token_and_head(instruction_set, is_key):
     torch.manual_seed(0)
     x = torch.randn(32, 3, 42) * 10.0 ** torch.randint(-20, 20, (32, 3, 1))
-    x[0], x[1] = 0, torch.arange(42) + 86.5 - 0.5 * (torch.arange(42) == 41)  # Nothing, and ties.
+    # A row of zeros, and rounding ties.
+    x[0], x[1] = 0, torch.arange(42) + 86.5 - 0.5 * (torch.arange(42) == 41)
     layout, rows = StateLayout((PagedState("x", 3, 42, is_key),)).in_int8(), torch.arange(33).int()
     stored = []
     for ops in (CpuBackend(2, instruction_set), Backend(CPU)):
@@ -62,7 +63,7 @@ def test_logits_stay_close_to_those_of_a_float_cache(checkpoint, family):
 
 
 def test_one_large_channel_of_the_keys_leaves_the_others_their_codes(checkpoint, monkeypatch):
-    """Scores stay as they were, since the queries' channel is emptied."""
+    """The outlier does not change the attention scores, because the same channel of the queries is zeroed."""
     rotate, tokens = CpuBackend.rotate, random_tokens(100)
     exact = make_runner(checkpoint("llama", real_heads=True), **EXACT)
     rounded = make_runner(checkpoint("llama", real_heads=True), **EXACT, **INT8)
@@ -88,19 +89,19 @@ def test_a_reply_is_the_same_bits_however_it_is_computed(checkpoint, family, cap
     def engine(**options):
         return make_engine(checkpoint(family, real_heads=True), **INT8, **options)
 
-    first, guessing = engine(threads=2), engine(threads=1, speculative_config=Speculation(4, 1, 1))
+    first, speculating = engine(threads=2), engine(threads=1, speculative_config=Speculation(4, 1, 1))
     (cold,), (warm,) = first.generate([request]), first.generate([request])
     replies = [
         warm,
         engine(max_num_batched_tokens=7, threads=1).generate([*others, request])[-1],
-        guessing.generate([request])[0],
+        speculating.generate([request])[0],
     ]
-    assert warm.cached_tokens == 128 and guessing.guessed_tokens and "eagerly" not in caplog.text
+    assert warm.cached_tokens == 128 and speculating.guessed_tokens and "eagerly" not in caplog.text
     assert [reply.logprobs for reply in replies] == [cold.logprobs] * len(replies)
 
 
 @pytest.mark.parametrize("family", EVERY_FAMILY)
-def test_a_partial_block_is_handed_over_bit_for_bit(checkpoint, family):
+def test_a_partial_block_is_transferred_bit_for_bit(checkpoint, family):
     tokens, cut = random_tokens(64), 51
     source, target = (make_runner(checkpoint(family, real_heads=True), **INT8) for _ in range(2))
     expected = all_logits(source, tokens)[cut:]

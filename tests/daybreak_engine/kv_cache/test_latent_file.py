@@ -1,4 +1,4 @@
-"""Latents in a file mapping: the same replies, few reads, and nothing left behind."""
+"""Tests --latent-pool-dir: outputs are unchanged, steps read little, and no file is left behind."""
 
 import errno
 import mmap
@@ -120,7 +120,7 @@ def test_only_what_stays_in_memory_is_bounded_by_it(monkeypatch, tmp_path):
     [
         ("kimi_k3", {}, "is for models with sparse attention"),
         ("llama", {}, "is for models with sparse attention"),
-        ("kimi_k31", {"backend": "reference"}, "not for the reference back end"),
+        ("kimi_k31", {"backend": "reference"}, "not for the reference backend"),
         ("kimi_k31", {"device": "cuda"}, "not for --device cuda"),
         ("kimi_k31", {"device": "npu"}, "not for --device npu"),
     ],

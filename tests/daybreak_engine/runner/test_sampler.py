@@ -27,7 +27,7 @@ def frequencies(draws=3000, logits=LOGITS, prompt_length=4, **settings):
         ({"temperature": 1.0, "repetition_penalty": 1.8}, [hf.RepetitionPenaltyLogitsProcessor(1.8)]),
     ],
 )
-def test_draws_follow_the_distribution_that_transformers_gives(settings, processors):
+def test_samples_follow_the_distribution_that_transformers_gives(settings, processors):
     scores = hf.LogitsProcessorList(processors)(torch.tensor(TOKENS[None]).long(), torch.tensor(LOGITS[None]))
     expected, actual = scores.softmax(-1)[0].numpy(), frequencies(**settings)
     assert not actual[expected == 0].any()
@@ -35,7 +35,7 @@ def test_draws_follow_the_distribution_that_transformers_gives(settings, process
 
 
 @pytest.mark.parametrize("seed", range(40))
-def test_each_draw_is_the_one_that_a_full_sort_gives(seed):
+def test_each_sample_is_the_one_that_a_full_sort_gives(seed):
     random = np.random.default_rng(seed)
     logits = random.normal(0, random.choice([0.1, 3, 30]), 2001).round(1).astype(np.float32)  # With ties.
     top_k, top_p, min_p = (

@@ -1,4 +1,4 @@
-"""Guessing changes how many steps a reply takes, and nothing else."""
+"""Speculative decoding changes how many steps an output takes, and nothing else."""
 
 import random
 
@@ -9,7 +9,7 @@ import daybreak_engine.engine
 from daybreak_core.sampling_params import SamplingParams
 from daybreak_core.settings import Speculation
 from daybreak_engine.engine import Engine
-from daybreak_engine.runner.ngram_proposer import guess
+from daybreak_engine.runner.ngram_proposer import propose_drafts
 from daybreak_engine.scheduler.request import Request
 from testkit.engine import make_engine, random_tokens
 from testkit.toy_runner import VOCAB, ToyRunner, expected_reply
@@ -28,30 +28,32 @@ EAGER = Speculation(7, 1, 3)
         ("a", (1, 1), ""),
     ],
 )
-def test_a_guess_is_what_followed_the_best_match(tokens, bounds, expected):
-    guessed = guess(np.array(list(tokens.encode()), np.int32), Speculation(4, *bounds), 4)
-    assert bytes(guessed.tolist()).decode() == expected
+def test_a_draft_is_what_followed_the_best_match(tokens, bounds, expected):
+    drafted = propose_drafts(np.array(list(tokens.encode()), np.int32), Speculation(4, *bounds), 4)
+    assert bytes(drafted.tolist()).decode() == expected
 
 
-def guess_from(replies, wrong_share, draw):
-    """A guesser that knows the answers, and spoils some of them."""
+def drafts_from(replies, wrong_share, draw):
+    """Return a draft proposer that knows the right tokens, and corrupts about `wrong_share` of them."""
 
-    def guesser(tokens, settings, most):
+    def proposer(tokens, settings, max_drafts):
         whole = next(reply for reply in replies if reply[: len(tokens)] == tokens.tolist())
-        known = (whole[len(tokens) :] + [0] * most)[:most]
+        known = (whole[len(tokens) :] + [0] * max_drafts)[:max_drafts]
         return np.array([(token + (draw.random() < wrong_share)) % VOCAB for token in known], np.int32)
 
-    return guesser
+    return proposer
 
 
 @pytest.mark.parametrize("seed", range(30))
-def test_any_guesses_under_any_pressure_give_the_undisturbed_tokens(seed, monkeypatch):
+def test_any_drafts_under_any_pressure_give_the_undisturbed_tokens(seed, monkeypatch):
     draw = random.Random(seed)
     slots, page_tokens = draw.choice([0, 3, 12]), draw.choice([32, 128])
     prompts = [[n, *draw.choices(range(VOCAB), k=draw.randrange(90))] for n in range(5)]
     replies = [expected_reply(prompt, draw.randrange(1, 120), slots=slots) for prompt in prompts]
     wholes = [prompt + reply for prompt, reply in zip(prompts, replies, strict=True)]
-    monkeypatch.setattr(daybreak_engine.engine, "guess", guess_from(wholes, draw.choice([0, 0.15]), draw))
+    monkeypatch.setattr(
+        daybreak_engine.engine, "propose_drafts", drafts_from(wholes, draw.choice([0, 0.15]), draw)
+    )
     runner = ToyRunner(page_tokens=page_tokens, num_slots=slots, pool_tokens=draw.choice([384, 4096]))
     budget, runner.depth = draw.choice([9, 64]), draw.choice([1, 1, 3])
     speculating = Engine(
@@ -73,7 +75,7 @@ def test_any_guesses_under_any_pressure_give_the_undisturbed_tokens(seed, monkey
 
 @pytest.mark.parametrize("family", ["granitemoe", "kimi_k31", "glm5_next"])
 def test_real_models_give_the_same_bits_in_fewer_steps(checkpoint, family):
-    """A strong bias towards three tokens makes guesses right often, but not always."""
+    """A strong bias towards three tokens gets drafts accepted often, but not always."""
     bias = dict.fromkeys([5, 6, 7], 20.0)
     sampling = SamplingParams(120, temperature=0.7, seed=3, presence_penalty=0.2, logit_bias=bias, logprobs=2)
     requests = [Request(random_tokens(70 + n, seed=n), sampling) for n in range(2)]

@@ -5,11 +5,11 @@ import pytest
 
 from daybreak_core.errors import RequestError
 from daybreak_core.sampling_params import SamplingParams
-from daybreak_engine.engine import Engine, Reply
-from daybreak_engine.scheduler.request import Image, Request, Stage
-from daybreak_engine.scheduler.scheduler import PATIENCE_STEPS
+from daybreak_engine.engine import Engine, RequestOutput
+from daybreak_engine.scheduler.request import Image, Request, RequestStatus
+from daybreak_engine.scheduler.scheduler import AGING_STEPS
 from kvstore.keys import ImageSpan
-from testkit.toy_runner import VOCAB, ToyRunner, expected_reply, expected_scores
+from testkit.toy_runner import VOCAB, ToyRunner, expected_prompt_logprobs, expected_reply
 
 every_layout = pytest.mark.parametrize(("page_tokens", "num_slots"), [(32, 0), (128, 0), (32, 8), (128, 8)])
 
@@ -105,7 +105,7 @@ def test_long_prompts_do_not_starve_a_short_one():
     short = start(engine, ask(text(40, 2), 2))  # Shares a block with the second.
     for _ in range(3):
         engine.step()
-    assert short.stage is Stage.DONE
+    assert short.status is RequestStatus.FINISHED
 
 
 def test_short_prompts_do_not_starve_a_long_one():
@@ -115,7 +115,7 @@ def test_short_prompts_do_not_starve_a_long_one():
     for seed in range(60):
         start(engine, ask(text(30, seed + 2), 3))
         engine.step()
-    assert long.stage is Stage.DONE
+    assert long.status is RequestStatus.FINISHED
 
 
 def test_an_urgent_request_preempts():
@@ -124,7 +124,11 @@ def test_an_urgent_request_preempts():
     engine.step()
     urgent = start(engine, ask(text(40, 1), 50))
     engine.step()
-    assert (patient.stage, urgent.stage, engine.scheduler.preemptions) == (Stage.WAITING, Stage.RUNNING, 1)
+    assert (patient.status, urgent.status, engine.scheduler.preemptions) == (
+        RequestStatus.WAITING,
+        RequestStatus.RUNNING,
+        1,
+    )
 
 
 def test_limits():
@@ -142,11 +146,11 @@ def test_a_stop_token_ends_the_reply():
     assert (reply.token_ids, reply.finish_reason) == ([19, 76], "stop")
 
 
-def test_scoring_skips_the_cache_and_needs_no_reply():
+def test_prompt_logprobs_skip_the_cache_and_need_no_reply():
     engine = make_engine()
     engine.generate([ask(text(150))])
     [reply] = engine.generate([Request(text(150), SamplingParams(0, prompt_logprobs=0))])
-    assert [entry.logprob for entry in reply.prompt_logprobs] == expected_scores(text(150))
+    assert [entry.logprob for entry in reply.prompt_logprobs] == expected_prompt_logprobs(text(150))
     assert (reply.token_ids, reply.finish_reason, reply.cached_tokens) == ([], "length", 0)
 
 
@@ -160,7 +164,7 @@ def test_used_pages_are_preferred_to_untouched_ones():
 def test_state_that_arrives_late_is_dropped():
     engine = make_engine(pool_tokens=64)
     gone = engine.prepare(ask(text(64)))
-    engine.add(gone, load=True)
+    engine.add(gone, load_kv=True)
     engine.step()
     engine.abort(gone)
     start(engine, ask(text(40, 1)))
@@ -173,9 +177,9 @@ def test_state_that_arrives_late_is_dropped():
 def test_a_block_that_is_evicted_while_being_read_is_a_miss():
     engine = make_engine(pool_tokens=64)
     engine.generate([ask(text(40))])
-    key = engine.prepare(ask(text(40))).chain.keys[0]
-    assert engine.cache.read_block(key) == (np.arange(1, 33) * text(40)[:32]).tobytes()
-    assert engine.cache.pages.read(key, lambda *_: engine.generate([ask(text(60, 1))])) is None
+    key = engine.prepare(ask(text(40))).key_chain.keys[0]
+    assert engine.kv_cache_manager.read_block(key) == (np.arange(1, 33) * text(40)[:32]).tobytes()
+    assert engine.kv_cache_manager.pages.read(key, lambda *_: engine.generate([ask(text(60, 1))])) is None
 
 
 def test_a_million_tokens():
@@ -206,7 +210,10 @@ def test_any_mix_gives_the_undisturbed_tokens_and_leaks_nothing(seed):
             prompt = rng.choice(history)[: rng.randint(1, 260)] + text(rng.choice([0, 1, 30]), arrivals)
             score = rng.choice([None, None, 0])
             sampling = SamplingParams(rng.randint(0, 90), seed=rng.randrange(2), prompt_logprobs=score)
-            live[start(engine, Request(prompt, sampling, priority=rng.randrange(3)))] = prompt, Reply()
+            live[start(engine, Request(prompt, sampling, priority=rng.randrange(3)))] = (
+                prompt,
+                RequestOutput(),
+            )
         assert engine.has_work
         for update in engine.step():
             prompt, reply = live[update.sequence]
@@ -218,29 +225,29 @@ def test_any_mix_gives_the_undisturbed_tokens_and_leaks_nothing(seed):
                 assert reply.token_ids == expected_reply(
                     prompt, asked.max_tokens, slots=slots, seed=asked.seed
                 )
-                scores = [] if asked.prompt_logprobs is None else expected_scores(prompt)
+                scores = [] if asked.prompt_logprobs is None else expected_prompt_logprobs(prompt)
                 assert [entry.logprob for entry in reply.prompt_logprobs] == scores
                 history.append(prompt + reply.token_ids)
         if live and rng.random() < 0.01:
             engine.abort(victim := rng.choice(list(live)))
             del live[victim]
     assert all(len(s) <= seqs and sum(b - a for a, b in s) <= budget for s in engine.runner.steps)
-    assert (engine.cache.blocks_held, engine.cache.slots.available) == (0, slots)
+    assert (engine.kv_cache_manager.blocks_held, engine.kv_cache_manager.slots.available) == (0, slots)
 
 
-@pytest.mark.parametrize("seqs", [1, 8], ids=["for a seat", "for tokens"])
+@pytest.mark.parametrize("seqs", [1, 8], ids=["for a running slot", "for tokens"])
 def test_urgent_prompts_starve_nobody(seqs):
     engine = make_engine(seqs=seqs, budget=16)
     patient = start(engine, ask(text(100), 1, priority=5))
-    for step in range(3 * PATIENCE_STEPS):
+    for step in range(3 * AGING_STEPS):
         if len(engine.scheduler.waiting) < 3:
             start(engine, ask(text(30, step + 1), 1))
         engine.step()
-        assert step >= PATIENCE_STEPS - 1 or not patient.computed
-    assert patient.stage is Stage.DONE
+        assert step >= AGING_STEPS - 1 or not patient.num_computed_tokens
+    assert patient.status is RequestStatus.FINISHED
 
 
-def test_tenants_that_wait_for_one_worker_are_seated_by_their_shares():
+def test_tenants_that_wait_for_one_worker_are_admitted_by_their_weights():
     engine = make_engine(seqs=6)
     for seed, (tenant, share) in enumerate([("flood", 1)] * 20 + [("other", 2)] * 5):
         start(engine, ask(text(10, seed), 50, tenant=tenant, share=share))

@@ -1,4 +1,4 @@
-"""A guided reply is the same whoever draws it: after a hand-over, with guesses, and on several ranks."""
+"""Structured output is the same after a change of worker, with draft tokens, and on several ranks."""
 
 import json
 import random
@@ -14,16 +14,16 @@ from daybreak_core.errors import RequestError
 from daybreak_core.sampling_params import SamplingParams
 from daybreak_core.settings import Speculation
 from daybreak_core.tokenizer.tokenizer import load_tokenizer
-from daybreak_engine.engine import Engine, Reply
+from daybreak_engine.engine import Engine, RequestOutput
 from daybreak_engine.runner.model_runner import load_runner
 from daybreak_engine.scheduler.request import Request
-from daybreak_engine.worker.structured_output import Guides
+from daybreak_engine.worker.structured_output import GrammarMatcherFactory
 from testkit.checkpoints import TOKEN_ID
 from testkit.engine import random_tokens
 from testkit.parallel import settings_for
 from testkit.schemas import SCHEMAS
 from tests.daybreak_engine.distributed.test_processes import engine_on, replicas_of
-from tests.daybreak_engine.runner.test_speculation import guess_from
+from tests.daybreak_engine.runner.test_speculation import drafts_from
 
 EOS = TOKEN_ID["<|eos|>"]
 NAMES = ("order", "owner", "tree")
@@ -34,7 +34,7 @@ class Setting:
     def __init__(self, folder):
         self.folder, settings = folder, settings_for(folder)
         model = open_model(settings)
-        self.runner, self.guides = load_runner(settings, model), Guides(model)
+        self.runner, self.matchers = load_runner(settings, model), GrammarMatcherFactory(model)
         self.tokenizer = load_tokenizer(model)
 
     def request(self, grammar, seed, reply=()):
@@ -43,7 +43,7 @@ class Setting:
             token_ids=[*prompt, *reply], prompt_length=150, sampling=sequence_pb2.Sampling(grammar=grammar)
         )
         sampling = SamplingParams(600, temperature=1, top_p=0.9, seed=seed, stop_token_ids=frozenset([EOS]))
-        return Request(message.token_ids, sampling, 150, guide=self.guides.build(message))
+        return Request(message.token_ids, sampling, 150, guide=self.matchers.build(message))
 
     def requests(self, replies=((), (), ())):
         grammars = (json.dumps({"grammars": [{"json_schema": SCHEMAS[name] | COMPACT}]}) for name in NAMES)
@@ -76,10 +76,10 @@ def test_another_worker_goes_on_from_the_tokens_alone(setting, undisturbed):
     assert [half + rest for half, rest in zip(halves, rests, strict=True)] == undisturbed
 
 
-def test_guesses_and_preemption_change_no_token(setting, undisturbed, monkeypatch):
+def test_drafts_and_preemption_change_no_token(setting, undisturbed, monkeypatch):
     requests = setting.requests()
     wholes = [[*request.token_ids, *reply] for request, reply in zip(requests, undisturbed, strict=True)]
-    monkeypatch.setattr(daybreak_engine.engine, "guess", guess_from(wholes, 0.2, random.Random(0)))
+    monkeypatch.setattr(daybreak_engine.engine, "propose_drafts", drafts_from(wholes, 0.2, random.Random(0)))
     monkeypatch.setattr(setting.runner, "num_pages", 17)
     limits = {"max_model_len": 1024, "max_num_seqs": 64, "max_num_batched_tokens": 512}
     pressed = Engine(setting.runner, speculation=Speculation(7, 1, 3), **limits)
@@ -91,7 +91,7 @@ def test_a_grammar_that_fails_half_way_ends_only_its_own_reply(setting, undistur
     running = engine_on(setting.runner)
     dead_end = setting.request('start: "ab" loop\nloop: "c" again\nagain: again "d"', 9)
     failing, sound = (running.prepare(request) for request in (dead_end, setting.requests()[0]))
-    reply, errors = Reply(), []
+    reply, errors = RequestOutput(), []
     for sequence in (failing, sound):
         running.add(sequence)
     while running.has_work:
@@ -101,7 +101,7 @@ def test_a_grammar_that_fails_half_way_ends_only_its_own_reply(setting, undistur
             elif update.error or update.finish_reason:
                 errors.append(update.error)
     assert [error.code for error in errors] == ["grammar_failed"]
-    assert reply.token_ids == undisturbed[0] and running.cache.blocks_held == 0
+    assert reply.token_ids == undisturbed[0] and running.kv_cache_manager.blocks_held == 0
 
 
 def test_a_reply_that_does_not_fit_its_grammar_is_refused(setting):

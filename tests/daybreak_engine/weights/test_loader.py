@@ -1,4 +1,4 @@
-"""Checkpoints as people have them, sound or not, and what identifies them."""
+"""Tests loading sound and faulty checkpoints, and what a model's fingerprint depends on."""
 
 import json
 import platform
@@ -144,7 +144,7 @@ def test_a_familys_unimplemented_values_are_refused_by_name(checkpoint, family, 
         make_runner(checkpoint(family), hf_overrides=overrides)
 
 
-def test_the_layer_for_further_tokens_is_left_alone(checkpoint, tmp_path):
+def test_the_multi_token_prediction_layer_is_ignored(checkpoint, tmp_path):
     folder = shutil.copytree(checkpoint("deepseek_v3"), tmp_path / "model")
     edit_tensors(folder, lambda tensors: tensors.update({"model.layers.4.enorm.weight": torch.ones(128)}))
     tokens = random_tokens(5)
@@ -153,7 +153,7 @@ def test_the_layer_for_further_tokens_is_left_alone(checkpoint, tmp_path):
     )
 
 
-def test_qwen_without_its_tower_gives_the_same_text(checkpoint):
+def test_qwen_without_its_vision_encoder_gives_the_same_text(checkpoint):
     folder, overrides, tokens = checkpoint("qwen3_5_moe"), {"language_model_only": True}, random_tokens(40)
     assert image_layout(open_model(Settings(model=str(folder), hf_overrides=overrides))) is None
     runners = make_runner(folder), make_runner(folder, hf_overrides=overrides)

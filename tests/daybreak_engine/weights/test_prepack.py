@@ -1,4 +1,4 @@
-"""Weights that were packed ahead, on another host, and are served from a read-only folder."""
+"""Tests serving weights that were packed ahead on another host, from a read-only folder."""
 
 import os
 import shutil

@@ -1,4 +1,4 @@
-"""A checkpoint that ties its embeddings and stores an output head too."""
+"""Tests checkpoints that tie their embeddings but also store an output head."""
 
 import shutil
 

@@ -9,7 +9,7 @@ import kvstore.servicer
 from daybreak_engine.worker.engine_loop import FAILED_STEPS_BEFORE_SELF_TEST
 from kvstore.wire import Piece, pack
 from testkit.mesh.in_process import Gate, read, sequence, split, text
-from testkit.toy_runner import expected_reply, expected_scores
+from testkit.toy_runner import expected_prompt_logprobs, expected_reply
 from tests.daybreak_engine.worker.conftest import every_layout
 
 
@@ -60,8 +60,8 @@ async def test_blocks_and_the_tail_do_not_wait_for_prefills_next_step(mesh):
     await running
 
     message = sequence(text(50, 1))
-    parked = prefill.prefill(message)
-    while not (await parked.read()).update.token_ids:
+    held = prefill.prefill(message)
+    while not (await held.read()).update.token_ids:
         pass
     prefill.runner.before_step = gate = Gate()
     other = prefill.prefill(sequence(text(50, 2), 1))
@@ -89,11 +89,11 @@ async def test_a_reply_that_ends_on_prefill(mesh):
     assert not decode.runner.steps
 
 
-async def test_prompt_logprobs_skip_every_cache_and_travel_with_the_hand_over(mesh):
+async def test_prompt_logprobs_skip_every_cache_and_travel_with_the_kv_transfer(mesh):
     prefill, decode = await mesh.pair()
     await split(prefill, decode, sequence(text(200)))
     reply = await split(prefill, decode, sequence(text(200), prompt_logprobs=0))
-    assert (reply.scores, reply.cached_tokens) == (expected_scores(text(200)), 0)
+    assert (reply.prompt_logprobs, reply.cached_tokens) == (expected_prompt_logprobs(text(200)), 0)
 
 
 async def test_a_reply_is_continued_from_its_tokens(mesh):
@@ -109,12 +109,14 @@ async def test_a_reply_is_continued_from_its_tokens(mesh):
 
 @every_layout
 @pytest.mark.parametrize("piece", [0, -2, -1])
-async def test_damage_costs_a_recompute_and_no_lasting_blame(mesh, layout, piece, monkeypatch, caplog):
+async def test_damage_costs_a_recompute_and_does_not_exclude_the_sender(
+    mesh, layout, piece, monkeypatch, caplog
+):
     def damage(frames):
-        for parcel in pack(frames):
-            header, data = parcel[piece % len(parcel)]
-            parcel[piece % len(parcel)] = Piece(header, bytes(byte ^ 1 for byte in data) or b"?")
-            yield parcel
+        for chunk in pack(frames):
+            raw_header, data = chunk[piece % len(chunk)]
+            chunk[piece % len(chunk)] = Piece(raw_header, bytes(byte ^ 1 for byte in data) or b"?")
+            yield chunk
 
     prefill, decode = await mesh.pair(**layout)
     with monkeypatch.context() as patch:
@@ -154,8 +156,8 @@ async def test_a_lease_ends_by_itself_and_a_late_decode_uses_the_cache(mesh, mon
     assert (await decode.status()).prefilled_tokens == 4
 
 
-async def test_an_offer_that_never_comes(mesh, monkeypatch):
-    monkeypatch.setattr(daybreak_engine.worker.kv_transfer.sender, "ARRIVAL_SECONDS", 0.05)
+async def test_a_transfer_that_never_comes(mesh, monkeypatch):
+    monkeypatch.setattr(daybreak_engine.worker.kv_transfer.sender, "ARRIVAL_TIMEOUT_SECONDS", 0.05)
     prefill, decode = await mesh.pair()
     assert (await read(decode.decode(sequence([5, 7], 2), prefill))).tokens == [19, 76]
 
@@ -170,7 +172,7 @@ async def test_other_weights_exchange_nothing_and_say_why(mesh, caplog):
     assert "fingerprints differ" in caplog.text
 
 
-async def test_the_client_leaves_while_queued_in_transfer_parked_and_decoding(mesh):
+async def test_the_client_leaves_while_queued_in_transfer_held_and_decoding(mesh):
     prefill, decode = await mesh.pair(seqs=1, pool_tokens=1 << 20)
     prefill.runner.before_step = gate = Gate(at=1)
     moving, queued = sequence(text(300)), sequence(text(300, 1))
@@ -204,7 +206,7 @@ async def test_full_workers_that_see_requests_in_opposite_orders_do_not_wait_for
     assert (await decode.status()).prefilled_tokens == 0
 
 
-async def test_an_urgent_prompt_that_preempts_a_hand_over_finds_room_on_decode_too(mesh):
+async def test_an_urgent_prompt_that_preempts_a_kv_transfer_finds_room_on_decode_too(mesh):
     prefill, decode = await mesh.pair(pool_tokens=320, budget=32)
     prefill.runner.before_step = gate = Gate(at=2)
     usual = asyncio.create_task(split(prefill, decode, sequence(text(200))))
@@ -220,7 +222,7 @@ async def test_an_urgent_prompt_that_preempts_a_hand_over_finds_room_on_decode_t
     assert ((await prefill.status()).preemptions, (await decode.status()).prefilled_tokens) == (1, 0)
 
 
-async def test_refusals_name_the_cause(mesh):
+async def test_rejections_name_the_cause(mesh):
     decode = await mesh.start("decode", pool_tokens=128)
     for prompt, cause in [
         (text(129), "only 128.*--kv-cache-memory-bytes"),

@@ -61,7 +61,7 @@ async def test_the_index_names_blocks_that_are_gone(mesh, layout):
     assert reply.cached_tokens == 64
 
 
-async def test_a_dead_holder_is_not_asked(mesh, caplog):
+async def test_a_dead_source_is_not_asked(mesh, caplog):
     first = await mesh.start("prefill")
     await read(first.prefill(sequence(text(100), 1)))
     await mesh.published(first, text(100))
@@ -71,7 +71,7 @@ async def test_a_dead_holder_is_not_asked(mesh, caplog):
     assert "failed" not in caplog.text
 
 
-async def test_the_hand_over_works_without_redis_and_the_index_returns(mesh, redis_server, monkeypatch):
+async def test_the_kv_transfer_works_without_redis_and_the_index_returns(mesh, redis_server, monkeypatch):
     monkeypatch.setattr(kvstore.index, "REFRESH_SECONDS", 0.05)
     prefill, decode = await mesh.pair()
     redis_server.stop()
@@ -84,7 +84,7 @@ async def test_the_hand_over_works_without_redis_and_the_index_returns(mesh, red
 
 
 @pytest.mark.long
-async def test_a_million_tokens_are_handed_over_and_fetched(mesh):
+async def test_a_million_tokens_are_transferred_and_fetched(mesh):
     sizes = {"pool_tokens": 1 << 20, "budget": 4096}
     prefill, decode = await mesh.pair(**sizes)
     prompt = text((1 << 20) - 2)

@@ -1,4 +1,4 @@
-"""The services with their own loader, against the same engine called directly."""
+"""Compares the prefill and decode services on real model code with the same engine called directly."""
 
 import numpy as np
 import pytest
@@ -36,7 +36,7 @@ def direct_reply(settings):
 
 
 @pytest.mark.parametrize(("family", "scheme"), list(families_and_schemes()))
-async def test_hand_over_and_fetch_keep_every_bit(mesh, redis_url, checkpoint, family, scheme):
+async def test_kv_transfer_and_fetch_keep_every_bit(mesh, redis_url, checkpoint, family, scheme):
     settings = settings_for(checkpoint(family), redis_url, scheme)
     expected = direct_reply(settings)
     prefill, decode, late = [await mesh.launch(role, settings) for role in ("prefill", "decode", "decode")]
@@ -50,7 +50,7 @@ async def test_hand_over_and_fetch_keep_every_bit(mesh, redis_url, checkpoint, f
 
 
 @pytest.mark.parametrize("family", ["kimi_k31", "kimi_linear", "glm5_next"])
-async def test_dropping_the_recurrent_state_from_the_hand_over_is_noticed(
+async def test_dropping_the_recurrent_state_from_the_kv_transfer_is_noticed(
     mesh, redis_url, checkpoint, family
 ):
     def forgetful(settings):

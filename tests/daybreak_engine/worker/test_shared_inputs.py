@@ -1,4 +1,4 @@
-"""A prompt and constraints that a worker holds once for several sequences."""
+"""Tests prompts and constraints that a worker holds once for several requests."""
 
 import asyncio
 import time
@@ -24,6 +24,7 @@ async def hold(worker, name="prompt", **shared):
 
 
 def naming(count):
+    """Return a message that names the shared prompt instead of carrying its tokens."""
     message = sequence(PROMPT, count)
     message.ClearField("token_ids")
     message.shared_prompt, message.cache_salt = "prompt", b"salt"
@@ -46,18 +47,18 @@ async def test_a_shared_prompt_has_the_tokens_and_keys_of_one_that_is_sent_whole
 
 
 async def test_a_reply_with_a_shared_prompt_moves_in_a_drain(mesh):
-    old, heir = [await mesh.start("decode", budget=4096) for _ in range(2)]
+    old, target = [await mesh.start("decode", budget=4096) for _ in range(2)]
     old.runner.before_step = lambda _: time.sleep(0.01)
-    holds, message = [await hold(worker) for worker in (old, heir)], naming(300)
+    holds, message = [await hold(worker) for worker in (old, target)], naming(300)
     call = old.decode(message)
     tokens = list((await call.read()).update.token_ids)
     await old.drain()
     while not (update := (await call.read()).update).offered:
         tokens += update.token_ids
-    assert (await heir.status()).kv_bytes_received >= 8 * 2976
+    assert (await target.status()).kv_bytes_received >= 8 * 2976
     message.token_ids.extend(tokens)
-    tokens += [token async for response in heir.decode(message, old) for token in response.update.token_ids]
-    assert (tokens, (await heir.status()).prefilled_tokens) == (expected_reply(PROMPT, 300, slots=False), 0)
+    tokens += [token async for response in target.decode(message, old) for token in response.update.token_ids]
+    assert (tokens, (await target.status()).prefilled_tokens) == (expected_reply(PROMPT, 300, slots=False), 0)
     await asyncio.wait_for(old.task, 5)
     holds[1].cancel()
 

@@ -1,4 +1,4 @@
-"""A worker's own tiers, and store nodes, under real requests."""
+"""Tests a worker's own tiers, and store nodes, under real requests."""
 
 import asyncio
 import random
@@ -10,7 +10,7 @@ import kvstore.index
 import kvstore.rebalance
 import kvstore.servicer
 from kvstore.frame import Kind
-from kvstore.placement import Placement
+from kvstore.placement import RendezvousHash
 from kvstore.tiers import Tiers
 from testkit.mesh.in_process import Gate, eventually, read, sequence, split, text
 from testkit.toy_runner import expected_reply
@@ -25,7 +25,7 @@ def hurry(monkeypatch):
 
 
 async def answer(worker, prompt, **fields):
-    """How many tokens were cached. The reply has to be right, and is then saved."""
+    """Run a prompt, check its output, wait until its blocks are saved, and return its cached tokens."""
     reply = await read(worker.decode(sequence(prompt, **fields)))
     assert reply.tokens == expected_reply(prompt, 4, slots=worker.runner.num_slots)
     await worker.shows(running=0, kv_saves_pending=0)
@@ -38,7 +38,7 @@ async def holdings(mesh, node):
 
 
 async def settled(mesh, nodes, entries):
-    """Wait until the index shows so many entries, each with exactly its owners."""
+    """Wait until the index has `entries` frames, each held by exactly its owners."""
 
     async def check():
         members = mesh.node.members.ready("kvstore")
@@ -48,7 +48,7 @@ async def settled(mesh, nodes, entries):
             {member.id for member in members} == set(held)
             and len(names) == entries
             and all(
-                {owner.id for owner in Placement(members).owners(name)}
+                {owner.id for owner in RendezvousHash(members).owners(name)}
                 == {n for n in held if name in held[n]}
                 for name in names
             )
@@ -117,16 +117,16 @@ async def test_a_node_that_dies_in_a_fetch_loses_no_hit_and_its_share_is_copied_
     nodes = [await mesh.store() for _ in range(3)]
     await fill(mesh, nodes, text(2000), num_slots=slots)
     worker = await mesh.start("decode", num_slots=slots)
-    fetch = kvstore.servicer.Holder._send
+    fetch = kvstore.servicer.KVSourceServicer._send
 
     async def die_first(*arguments):
-        monkeypatch.setattr(kvstore.servicer.Holder, "_send", fetch)
+        monkeypatch.setattr(kvstore.servicer.KVSourceServicer, "_send", fetch)
         [victim] = [node for node in nodes if node.id == arguments[0]._fetcher._node.id]
         nodes.remove(victim)
         victim.task.cancel()
         await asyncio.Future()
 
-    monkeypatch.setattr(kvstore.servicer.Holder, "_send", die_first)
+    monkeypatch.setattr(kvstore.servicer.KVSourceServicer, "_send", die_first)
     assert await answer(worker, text(2000)) == 1984
     assert len(nodes) == 2
     await settled(mesh, nodes, 62 + bool(slots))
@@ -161,7 +161,7 @@ async def test_what_a_new_node_has_no_room_for_stays_where_it_is(mesh, tmp_path,
 async def test_each_node_is_called_once_however_long_the_prompt(mesh, monkeypatch):
     nodes, calls = [await mesh.store() for _ in range(3)], Counter()
     await fill(mesh, nodes, text(20_001), pool_tokens=1 << 15, budget=4096)
-    send = kvstore.servicer.Holder._send
+    send = kvstore.servicer.KVSourceServicer._send
 
     def count(holder, *arguments):
         calls[holder] += 1
@@ -169,14 +169,14 @@ async def test_each_node_is_called_once_however_long_the_prompt(mesh, monkeypatc
 
     monkeypatch.setattr("daybreak_engine.worker.kv_transfer.prefix_lookup.READ_AHEAD_AFTER_SECONDS", 60)
     worker = await mesh.start("decode", pool_tokens=1 << 15)
-    monkeypatch.setattr(kvstore.servicer.Holder, "_send", count)
+    monkeypatch.setattr(kvstore.servicer.KVSourceServicer, "_send", count)
     assert await answer(worker, text(20_001)) == 20_000
     hits = [(await node.status()).kv_hits_memory for node in nodes]
     assert sum(hits) == 625 and min(hits) > 150
     assert len(calls) == 3 and max(calls.values()) <= 2  # A late rebalancing may call too.
 
 
-async def test_blocks_arrive_once_while_their_requests_wait_for_a_seat(mesh):
+async def test_blocks_arrive_once_while_their_requests_wait_for_a_running_slot(mesh):
     node = await mesh.store()
     await fill(mesh, [node], text(300))
     worker = await mesh.start("decode", seqs=1)
@@ -219,7 +219,9 @@ async def test_a_node_that_is_stuck_holds_up_no_other(mesh, monkeypatch, caplog)
     keep = Tiers.keep
 
     async def never(tiers, *arguments, **options):
-        return await (keep(tiers, *arguments, **options) if tiers._warm.budget > 1 else asyncio.Future())
+        return await (
+            keep(tiers, *arguments, **options) if tiers._memory_policy.budget > 1 else asyncio.Future()
+        )
 
     monkeypatch.setattr(Tiers, "keep", never)
     monkeypatch.setattr("kvstore.placement.KEEP_SECONDS", 2)
