@@ -4,9 +4,9 @@ Unless `--kv-cache-memory-bytes` sets it, the size is:
 
 - On the CPU, 4 GiB, or more if one request of `--max-model-len` needs it, within the worker's share of the
   host's memory.
-- On an accelerator, `--gpu-memory-utilization` of the device's memory, less the weights and the memory that
-  the profile run reserves for steps. The workers of one command divide that share evenly. If other programs
-  use the device, the cache shrinks to leave 5% of it free.
+- On an accelerator, `--gpu-memory-utilization` of the device's memory, less the weights and twice what the
+  profile run needed (graphs keep their memory apart from eager steps'). The workers of one command divide
+  that share evenly. If other programs use the device, the cache shrinks to leave 5% of it free.
 
 Neither default exceeds four times what `--max-num-seqs` requests of full length need.
 """
