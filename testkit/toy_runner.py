@@ -6,7 +6,7 @@ state slot holds s <- (3 s + x) mod 65521. The next token is (sum of the pages +
 
 import numpy as np
 
-from daybreak_engine.scheduler.step import Logprobs, RunnerOutput, RunnerUsage
+from daybreak_engine.scheduler.step import Chunk, Logprobs, RunnerOutput, RunnerUsage
 from kvstore.keys import BLOCK_TOKENS
 
 VOCAB = 251
@@ -67,7 +67,7 @@ class ToyRunner:
         self.steps.append([(scheduled.start, scheduled.end) for scheduled in scheduled_requests])
         return [self._run(scheduled) for scheduled in scheduled_requests]
 
-    def _run(self, scheduled):
+    def _run(self, scheduled: Chunk):
         assert 0 <= scheduled.start < scheduled.end <= len(scheduled.tokens)
         positions = np.arange(scheduled.start, scheduled.end)
         inputs = scheduled.tokens[scheduled.start : scheduled.end].astype(np.int64)
