@@ -1,6 +1,6 @@
 """Parses --api-keys-file, the TOML file of tenants and hashed API keys.
 
-docs/reliability.md describes the format.
+docs/deployment.md describes the format.
 """
 
 import contextlib
@@ -102,7 +102,7 @@ def parse_key_file(text: str, path: Path) -> KeyFile:
             .removeprefix("Value error, ")
             .replace("Extra inputs are not permitted", "It is unknown")
         )
-        raise SetupError(f"In {path}, `{place}` is not valid. {reason}. See docs/reliability.md.") from None
+        raise SetupError(f"In {path}, `{place}` is not valid. {reason}. See docs/deployment.md.") from None
     numbers: dict[str, int] = {}
     for number, key in enumerate(file.keys, 1):
         if (earlier := numbers.setdefault(key.sha256, number)) != number:

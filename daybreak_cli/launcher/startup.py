@@ -6,8 +6,7 @@ The quickest checks come first, so that a mistake is reported before a long down
 import asyncio
 from dataclasses import replace
 
-from daybreak_cli.commands.status import fetch_status
-from daybreak_cli.http import post_json
+from daybreak_cli.http import fetch_status, post_json
 from daybreak_cli.launcher.service import open_metrics_port, run_service
 from daybreak_cli.launcher.supervisor import launch
 from daybreak_cli.output import print_error

@@ -12,7 +12,7 @@ import time
 from dataclasses import replace
 from typing import Any
 
-from daybreak_cli.commands.status import fetch_status
+from daybreak_cli.http import fetch_status
 from daybreak_cli.launcher.private_redis import PrivateRedis
 from daybreak_cli.launcher.service import STOP_SECONDS, encode_settings, on_stop_signal
 from daybreak_core.architectures.description import Model
@@ -186,7 +186,7 @@ class Launcher:
         """Return the gateway's status report, or one with no services while the gateway does not answer."""
         settings = self._settings
         try:
-            # Only a joined mesh's certificate is verified. That of our own gateway names a public host.
+            # Our own gateway's certificate is for the name that clients use, so it is not verified.
             status = fetch_status(
                 self._url, settings.launcher_key or settings.api_key, 3, bool(settings.join)
             )

@@ -58,10 +58,10 @@ class ModelSettings:
     """Selects the model, the precision of its weights, and how chats are rendered and parsed."""
 
     model: Text = flag(
-        DEFAULT_MODEL, "A Hugging Face name, folder or [object store URL](weights.md#object-stores).",
+        DEFAULT_MODEL, "A Hugging Face name, folder or [object store URL](models.md#object-stores).",
         WITH_MODEL, metavar="MODEL")
     revision: Text | None = flag(
-        None, "A [hub model](weights.md)'s branch, tag or commit.",
+        None, "A [hub model](models.md#the-hub)'s branch, tag or commit.",
         WITH_MODEL, metavar="REF", default_text="`main`")
     # "ascend" is vLLM's word for a ModelSlim checkpoint, which runs as stored.
     quantization: Literal[Quantization, "ascend"] | None = flag(
@@ -104,7 +104,7 @@ class EngineSettings:
         default_cache_dir, "Where packed weights are kept.",
         WORKERS, metavar="DIR", default_text="`$XDG_CACHE_HOME/daybreak`, else `~/.cache/daybreak`")
     prepare_only: bool = flag(
-        False, "Fetch, check and [pack](weights.md#packing-ahead) a worker's weights, then exit.")
+        False, "Fetch, check and [pack](models.md#packing-ahead) a worker's weights, then exit.")
     max_num_seqs: Positive = flag(64, "Maximum sequences per batch.", ENGINES, metavar="N")
     max_num_batched_tokens: Size = flag(
         512, "Maximum tokens per step. Longer prompts use chunked prefill.", ENGINES, metavar="N")
@@ -115,12 +115,12 @@ class EngineSettings:
         None, "The share of accelerator memory for weights and KV.",
         ENGINES, metavar="SHARE", default_text="`0.9`")
     kv_cache_dtype: Literal["auto", "int8"] = flag(
-        "auto", "[`int8`](kv-memory.md#int8) holds almost twice the tokens.", WORKERS)
+        "auto", "[`int8`](kv-cache.md#int8) holds almost twice the tokens.", WORKERS)
     latent_pool_dir: Folder | None = flag(
-        None, "Map sparse attention's latents from a [file here](kv-memory.md#contexts-larger-than-memory). "
+        None, "Map sparse attention's latents from a [file here](kv-cache.md#contexts-larger-than-memory). "
         "CPU only.", ENGINES, metavar="DIR")
     step_timeout: Positive | None = flag(
-        None, "[End a worker](reliability.md) whose step stalls this long.",
+        None, "[End a worker](reliability.md#hung-steps) whose step stalls this long.",
         WORKERS, metavar="SECONDS", default_text="`60` on CPU, else `300`")
     enforce_eager: bool = flag(False, "Disable graph capture and replay.", ENGINES)
     speculative_config: SpeculativeConfig | None = flag(
@@ -138,7 +138,7 @@ class KvStoreSettings:
     """Configures KV transfer, and the tiers behind a worker's KV pool: host memory, disk and store nodes."""
 
     kv_offloading_size: Gibibytes | None = flag(
-        None, "[Host memory](kv-tiers.md) behind each worker's KV pool.", ENGINES, metavar="GIB")
+        None, "[Host memory](kv-cache.md#tiers) behind each worker's KV pool.", ENGINES, metavar="GIB")
     kv_dir: Folder | None = flag(
         None, "Keep KV blocks here across restarts. Without `--role`, starts a store node.",
         _KV_TIER_ROLES, metavar="DIR")
@@ -150,7 +150,7 @@ class KvStoreSettings:
         (*LAUNCHER, "kvstore"), metavar="BYTES", default_text="`1G`, or half the memory")
     kv_replicas: Positive = flag(2, "Store nodes per zone that keep each block.", ("kvstore",), metavar="N")
     kv_transport: Literal["grpc", "mooncake"] = flag(
-        "grpc", "[Mooncake](kv-tiers.md#mooncake) uses RDMA, unauthenticated, so needs `--insecure`.",
+        "grpc", "[Mooncake](kv-cache.md#mooncake) uses RDMA, unauthenticated, so needs `--insecure`.",
         (*WORKERS, "kvstore"))
 
 
@@ -182,7 +182,7 @@ class GatewaySettings:
         None, "An admin bearer key, of tenant `default`.", GATEWAY,
         metavar="KEY", default_text="none on loopback, else [generated](deployment.md#api-keys)", secret=True)
     api_keys_file: File | None = flag(
-        None, "[Tenants](reliability.md#tenants)' hashed keys, shares and quotas.",
+        None, "[Tenants](deployment.md#tenants)' hashed keys, shares and quotas.",
         GATEWAY, metavar="FILE", guards_access=True)
     launcher_key: Text | None = flag(
         None, "Internal: the admin key with which the launcher asks for the mesh's status.",
@@ -199,7 +199,7 @@ class GatewaySettings:
         (), "More host names for [keyless API and metrics ports](deployment.md#browsers): `NAME`, "
         "`*.DOMAIN` or `*`.", metavar="LIST")
     allowed_media_domains: MediaHosts = flag(
-        (), "Hosts allowed in [image URLs](images.md#urls).", GATEWAY, metavar="LIST")
+        (), "Hosts allowed in [image URLs](api.md#images).", GATEWAY, metavar="LIST")
     max_queued_requests: Count = flag(
         256, "Maximum [queued requests](reliability.md#overload) per tenant and gateway.",
         GATEWAY, metavar="N")
@@ -217,7 +217,7 @@ class MeshSettings:
         LAUNCHER, metavar="N", default_text="`1`; `0` if `--device auto` picks an accelerator")
     decode: Positive = flag(1, "Decode workers.", LAUNCHER, metavar="N")
     join: Text | None = flag(
-        None, "Add only workers, to [this host's mesh](rollouts.md#on-one-host) at `URL`.",
+        None, "Add only workers, to [this host's mesh](rollouts.md) at `URL`.",
         LAUNCHER, metavar="URL")
     redis: Text | None = flag(
         None, "The mesh's Redis.", metavar="URL", default_text="a private server", secret=True)
