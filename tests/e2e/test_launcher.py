@@ -16,7 +16,7 @@ from testkit.mesh.processes import FREE_PORTS, SMOLLM, Server, alive, eventually
 def assert_nothing_is_left(server, processes):
     server.process.wait(15)
     eventually(lambda: not alive(processes), seconds=10)
-    assert [path.name for path in server.folder.iterdir()] == ["engine.py"]
+    assert [path.name for path in server.folder.iterdir()] == ["gateway.py"]
     assert "Traceback" not in server.output
 
 
