@@ -1,4 +1,4 @@
-"""`daybreak inspect` and its options."""
+"""Declares `daybreak inspect`."""
 
 from typing import Annotated
 
@@ -23,9 +23,7 @@ def inspect(
     No weights are read. The exit status is 1 if Daybreak cannot serve the model as it is.
     """
     settings = settings_of(context)
-    from daybreak_cli.tools.inspect.inspection import (
-        inspect_model,  # Slow to import, and of no use to the other commands.
-    )
+    from daybreak_cli.tools.inspect.inspection import inspect_model
     from daybreak_cli.tools.inspect.report import print_inspection
 
     inspection = inspect_model(settings)

@@ -1,7 +1,6 @@
-"""`daybreak plan` and its options."""
+"""Declares `daybreak plan`."""
 
 import re
-from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -13,13 +12,14 @@ from daybreak_cli.launcher.configuration import Given, validated
 from daybreak_cli.launcher.flags import Count, Flag, Size
 from daybreak_cli.options import ModelArgument, serve_option, settings_of
 from daybreak_cli.output import print_json
-from daybreak_cli.tools.plan.traffic import Target, Traffic
+from daybreak_cli.tools.plan.traffic import Target
 from daybreak_core.errors import SetupError
 from daybreak_core.telemetry.logs import configure_logging
 
-INPUT_LEN, OUTPUT_LEN, LONGEST_SIDE = 512, 128, 8192
+INPUT_LEN, OUTPUT_LEN, MAX_IMAGE_SIDE = 512, 128, 8192
 Amount = Annotated[float, Field(ge=1e-6, le=1e6, allow_inf_nan=False)]
-KINDS = {
+# The type that validates each numeric option.
+OPTION_TYPES = {
     "request_rate": Amount,
     "input_len": Size,
     "output_len": Size,
@@ -49,17 +49,21 @@ def plan(
     remeasure: Annotated[
         bool, typer.Option("--remeasure", help="Measure this machine again.", rich_help_panel="Hardware")
     ] = False,
-    request_rate: Annotated[Text, _option("Traffic", "N", "Requests a second.")] = None,
+    request_rate: Annotated[Text, _option("Traffic", "N", "Requests per second.")] = None,
     input_len: Annotated[
         Text, _option("Traffic", "N", f"New tokens in a prompt. Default: {INPUT_LEN}.")
     ] = None,
     output_len: Annotated[Text, _option("Traffic", "N", f"Tokens in a reply. Default: {OUTPUT_LEN}.")] = None,
-    prefix_len: Annotated[Text, _option("Traffic", "N", "Further tokens, which store nodes have.")] = None,
+    prefix_len: Annotated[
+        Text, _option("Traffic", "N", "Further prompt tokens, which store nodes have cached.")
+    ] = None,
     cache_seconds: Annotated[
-        Text, _option("Traffic", "N", "How long store nodes keep them. Default: 600.")
+        Text, _option("Traffic", "N", "How long store nodes keep those tokens. Default: 600.")
     ] = None,
     images: Annotated[Text, _option("Traffic", "N", "Images in a request. Default: 0.")] = None,
-    image_size: Annotated[Text, _option("Traffic", "WxH", "Their pixels. Default: 1024x1024.")] = None,
+    image_size: Annotated[
+        Text, _option("Traffic", "WxH", "Each image's size in pixels. Default: 1024x1024.")
+    ] = None,
     ttft: Annotated[Text, _option("Target", "MS", "The mean time to the first token.")] = None,
     tpot: Annotated[Text, _option("Target", "MS", "The mean time for each further token.")] = None,
     max_devices: Annotated[Text, _option("Target", "N", "The most devices in all.")] = None,
@@ -82,54 +86,42 @@ def plan(
     No weights are read. The exit status is 1 if the target is out of reach.
     """
     configure_logging("plan")
-    settings, given = settings_of(context), _checked(context.params)
+    settings, given = settings_of(context), _parse_numbers(context.params)
     wants_cluster = helm_values or given.keys() & {"request_rate", "ttft", "tpot", "max_devices"}
     limits = [given.pop(name) / 1000 if name in given else None for name in ("ttft", "tpot")]
     target = Target(limits[0], limits[1], given.pop("max_devices", None))
     if "cache_seconds" in given and "prefix_len" not in given:
         raise SetupError("--cache-seconds is for the tokens of --prefix-len. Add that, or leave it out.")
     if image_size is not None:
-        given["image_size"] = _image_size(image_size)
+        given["image_size"] = _parse_image_size(image_size)
 
-    # Slow to import, and of no use to the other commands.
-    from daybreak_cli.tools.plan.hardware import LOCAL, load_hardware
-    from daybreak_core.architectures.registry import open_model
-    from daybreak_core.hub.source import has_no_weights, missing_weights
+    from daybreak_cli.tools.plan.run import run_plan
 
-    described = open_model(settings)
-    if not has_no_weights(settings.model):
-        missing_weights(settings.model, described.commit)  # Refuses a stale index, or other formats.
-    if image_size and described.architecture.image_token_id is None:
-        raise SetupError(f"{model} takes no images. Leave out --image-size.")
-    profile = load_hardware(hardware, settings, remeasure)
-    from daybreak_cli.tools.plan.plan import make_plan
-    from daybreak_cli.tools.plan.report import print_plan
-    from daybreak_cli.tools.plan.values import write_values
-
-    room = described.max_model_len
-    usual = Traffic(max(1, min(INPUT_LEN, room * 3 // 4)), max(1, min(OUTPUT_LEN, room // 4)))
-    result = make_plan(
-        settings, described, profile, replace(usual, **given), target if wants_cluster else None
+    result = run_plan(
+        settings,
+        hardware,
+        (INPUT_LEN, OUTPUT_LEN),
+        given,
+        target if wants_cluster else None,
+        remeasure=remeasure,
+        helm_values=helm_values,
     )
-    if hardware == LOCAL:
-        measured = profile.sources.get("rates", "")
-        result.notes.append(f"This machine's speed: {measured} If it has changed, add --remeasure.")
-    if helm_values and result.cluster:
-        write_values(helm_values, result.cluster, settings, profile)
-        result.notes.append(f"The Helm values are in {helm_values}.")
+    from daybreak_cli.tools.plan.report import print_plan
+
     (print_json if as_json else print_plan)(result)
     raise typer.Exit(1 if result.problems else 0)
 
 
-def _checked(texts: dict[str, Any]) -> dict[str, Any]:
-    flags = [Flag(name, kind, "N", "") for name, kind in KINDS.items() if texts[name] is not None]
+def _parse_numbers(texts: dict[str, Any]) -> dict[str, Any]:
+    """Validate the numeric options that were given, and return their values by name."""
+    flags = [Flag(name, kind, "N", "") for name, kind in OPTION_TYPES.items() if texts[name] is not None]
     return {flag.name: validated(flag, Given(texts[flag.name], flag.spelling)) for flag in flags}
 
 
-def _image_size(text: str) -> tuple[int, int]:
+def _parse_image_size(text: str) -> tuple[int, int]:
     match = re.fullmatch(r"([1-9][0-9]{0,3})x([1-9][0-9]{0,3})", text)
-    if not match or max(map(int, match.groups())) > LONGEST_SIDE:
+    if not match or max(map(int, match.groups())) > MAX_IMAGE_SIDE:
         raise SetupError(
-            f"--image-size is {text!r}. Give a width and a height up to {LONGEST_SIDE}, as in 800x600."
+            f"--image-size is {text!r}. Give a width and a height up to {MAX_IMAGE_SIDE}, as in 800x600."
         )
     return int(match[1]), int(match[2])

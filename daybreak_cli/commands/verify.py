@@ -1,7 +1,7 @@
-"""`daybreak verify` and its options."""
+"""Declares `daybreak verify`."""
 
 import os
-import signal
+from functools import partial
 from pathlib import Path
 from typing import Annotated
 
@@ -12,12 +12,12 @@ from daybreak_cli.commands.shared_options import ApiKeyOption, JsonOption
 from daybreak_cli.launcher.configuration import resolve
 from daybreak_cli.launcher.flags import FLAGS, GROUPS
 from daybreak_cli.options import serve_option
-from daybreak_cli.output import check_writable, print_json
-from daybreak_cli.tools.verify.report import Report
+from daybreak_cli.output import check_writable
 from daybreak_core.errors import SetupError
 
-USUAL_REPORT = Path("daybreak-release.html")
-WITH_URL = ("model", "url", "api_key", "golden", "report", "as_json")
+DEFAULT_REPORT = Path("daybreak-release.html")
+# The only options that may be combined with --url.
+URL_OPTIONS = ("model", "url", "api_key", "golden", "report", "as_json")
 
 
 def verify(
@@ -33,16 +33,16 @@ def verify(
     ] = None,
     tokens: Annotated[int | None, Option(min=32, help="The length of the sample. Default: 128.")] = None,
     max_perplexity: Annotated[
-        float | None, Option(help="The most that a plain English passage may have. Default: 50.")
+        float | None, Option(help="The highest perplexity allowed on a plain English passage. Default: 50.")
     ] = None,
     profile: Annotated[bool, Option("--profile", help="Also give the time of each module.")] = False,
     release: Annotated[
-        bool, Option("--release", help="Go on to several ranks, the split mesh, load and a fault drill.")
+        bool, Option("--release", help="Go on to several ranks, the split mesh, load and fault injection.")
     ] = False,
     url: Annotated[str | None, Option(help="Check this live mesh instead. It needs an admin key.")] = None,
     api_key: ApiKeyOption = None,
     report: Annotated[
-        Path | None, Option(metavar="FILE", help=f"Write an HTML report. With --release: {USUAL_REPORT}.")
+        Path | None, Option(metavar="FILE", help=f"Write an HTML report. With --release: {DEFAULT_REPORT}.")
     ] = None,
     as_json: JsonOption = False,
     revision: Annotated[str | None, serve_option("revision")] = None,
@@ -67,62 +67,55 @@ def verify(
 ) -> None:
     """Check a model against a reference: its weights, operators, each layer, and logits.
 
-    --max-model-len and the parallel widths are for --release.
+    --max-model-len and the parallel sizes are for --release.
 
     The exit status is 1 if a check fails, and 3 if a required check could not be made.
     """
     given = {
         name: value for name, value in context.params.items() if value is not None and value is not False
     }
-    _refuse_misfits(given)
+    _reject_conflicting_options(given)
     if max_perplexity is not None and not max_perplexity >= 1:
         raise SetupError(f"--max-perplexity is {max_perplexity}. Give a number from 1 up.")
-    report = report or (USUAL_REPORT if release else None)
+    report = report or (DEFAULT_REPORT if release else None)
     check_writable("--report", report)
     if report and (report.suffix.lower() != ".html" or report in (golden, save_golden)):
         raise SetupError(f"--report is {report}, which it would replace. Give a .html file of its own.")
     check_writable("--save-golden", save_golden)
-    signal.signal(signal.SIGTERM, signal.default_int_handler)  # It unwinds as Ctrl-C does.
-    findings = Report(url or "", is_printed=not as_json)
-    # These are slow to import, and of no use to the other commands.
-    from daybreak_cli.tools.verify.page import write_page
+    from daybreak_cli.tools.verify.run import run_verify
 
     if url is not None:
         from daybreak_cli.tools.verify.mesh.remote import verify_url
 
-        verify_url(findings, url, api_key, model, golden)
-    else:
-        options = {name: value for name, value in given.items() if name in FLAGS and name != "api_key"}
-        settings = resolve(options, config, os.environ)
-        if model is None and settings.model == type(settings).model:
-            raise SetupError("Give MODEL, or the --url of a live mesh.")
-        from daybreak_cli.tools.verify.local import verify_model
-        from daybreak_cli.tools.verify.model.checks import Options
+        check = partial(verify_url, url=url, api_key=api_key, model=model, path=golden)
+        raise typer.Exit(run_verify(check, url, report, as_json=as_json))
 
-        verify_model(
-            findings, settings, Options(golden, save_golden, tokens, max_perplexity, profile, release)
-        )
-    if as_json:
-        print_json(findings.as_json())
-    else:
-        findings.conclude()
-    if report:
-        write_page(findings, report)
-        typer.echo(f"The report is in {report}.", err=True)
-    raise typer.Exit(findings.exit_status)
+    flags = {name: value for name, value in given.items() if name in FLAGS and name != "api_key"}
+    settings = resolve(flags, config, os.environ)
+    if model is None and settings.model == type(settings).model:
+        raise SetupError("Give MODEL, or the --url of a live mesh.")
+    from daybreak_cli.tools.verify.local import verify_model
+    from daybreak_cli.tools.verify.model.checks import Options
+
+    options = Options(golden, save_golden, tokens, max_perplexity, profile, release)
+    raise typer.Exit(
+        run_verify(lambda each: verify_model(each, settings, options), "", report, as_json=as_json)
+    )
 
 
-def _refuse_misfits(given: dict[str, object]) -> None:
+def _reject_conflicting_options(given: dict[str, object]) -> None:
+    """Raise a SetupError if one of the `given` options would have no effect with the others."""
+
     def refuse(names: list[str], reason: str) -> None:
         if names := [name for name in names if name in given]:
             raise SetupError(f"--{names[0].replace('_', '-')} {reason}.")
 
     if "url" in given:
-        refuse([name for name in given if name not in WITH_URL], "does not apply to --url. Leave one out")
+        refuse([name for name in given if name not in URL_OPTIONS], "does not apply to --url. Leave one out")
     elif given.get("api_key") != os.environ.get("DAYBREAK_API_KEY"):
         refuse(["api_key"], "is for a live mesh. Add --url, or leave it out")
     if "golden" in given:
         refuse(["save_golden", "tokens"], "is for a new reference, and --golden gives one. Leave one out")
     if "release" not in given:
         served = ["max_model_len", *(flag.name for flag in GROUPS["Ranks"])]
-        refuse(served, "is for the gate. Add --release, or leave it out")
+        refuse(served, "is for the release checks. Add --release, or leave it out")
