@@ -13,7 +13,7 @@ from torch import Tensor
 
 
 @dataclass
-class Stopwatch:
+class WaitTimer:
     """Accumulates the seconds spent inside its `running` context."""
 
     seconds: float = 0.0
@@ -38,7 +38,7 @@ class Group:
     size: int = 1
     index: int = 0
     handle: dist.ProcessGroup | None = None
-    waiting: Stopwatch = field(default_factory=Stopwatch)
+    waiting: WaitTimer = field(default_factory=WaitTimer)
 
     def gather(self, x: Tensor) -> Tensor:
         """Return every rank's `x`, stacked along a new first dimension."""

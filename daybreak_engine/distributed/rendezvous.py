@@ -14,7 +14,7 @@ from torch._C._distributed_c10d import TCPStore
 
 from daybreak_core.errors import SetupError
 from daybreak_core.settings import Settings
-from daybreak_engine.distributed.collectives import Group, Stopwatch
+from daybreak_engine.distributed.collectives import Group, WaitTimer
 from daybreak_engine.distributed.expert_exchange import ExpertExchange
 from daybreak_engine.distributed.parallel_config import Grid, RankCoordinates
 from daybreak_engine.distributed.placement import Division, Placement
@@ -98,7 +98,7 @@ def await_loading(store: TCPStore, config: Grid, rank: int) -> None:
 
 
 def place(
-    config: Grid, rank: int, new_group: NewGroup, device: torch.device, depth: int, waiting: Stopwatch
+    config: Grid, rank: int, new_group: NewGroup, device: torch.device, depth: int, waiting: WaitTimer
 ) -> Placement:
     """Create a rank's process groups, and return its placement in a model of `depth` layers."""
 

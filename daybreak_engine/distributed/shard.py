@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from daybreak_core.architectures.registry import open_model
 from daybreak_core.settings import Settings
 from daybreak_engine.distributed import rendezvous
-from daybreak_engine.distributed.collectives import Stopwatch
+from daybreak_engine.distributed.collectives import WaitTimer
 from daybreak_engine.distributed.parallel_config import Grid
 from daybreak_engine.distributed.placement import Placement
 from daybreak_engine.distributed.rank_socket import Message
@@ -34,7 +34,7 @@ class Shard:
     def __init__(
         self, settings: Settings, rank: int, host: str, store_port: int, listener: socket.socket | None
     ) -> None:
-        config, self._waiting = Grid.of(settings), Stopwatch()
+        config, self._waiting = Grid.of(settings), WaitTimer()
 
         def place(whole: Scope, depth: int) -> Placement:
             check_widths(config, whole.divisions, depth)

@@ -47,7 +47,7 @@ SLOTS_PER_SEQUENCE = 3  # A request's own recurrent state, and two state checkpo
 
 
 @dataclass(frozen=True)
-class Capacity:
+class KVCacheSize:
     """Holds the size of a KV cache: its pages, and its slots for recurrent state."""
 
     pages: int
@@ -80,7 +80,7 @@ def plan_capacity(
     *,
     weight_bytes: int = 0,
     claimed_by_others: int = 0,
-) -> Capacity:
+) -> KVCacheSize:
     """Return how many pages and state slots one rank should allocate, or raise SetupError if none fit.
 
     `device` is the accelerator's memory after the profile run, and None on the CPU. `file_bytes` is the part
@@ -140,7 +140,7 @@ def plan_capacity(
             f"{' besides the latent file' if file_bytes else ''}, and there are {host_memory} of memory. "
             "Lower it."
         )
-    return Capacity(pages, slots)
+    return KVCacheSize(pages, slots)
 
 
 def _fixed_bytes(settings: Settings, weight_bytes: int) -> int:

@@ -6,7 +6,7 @@ from functools import partial
 from daybreak_core.architectures.description import Model
 from daybreak_core.settings import Settings
 from daybreak_engine.distributed import rendezvous
-from daybreak_engine.distributed.collectives import Stopwatch
+from daybreak_engine.distributed.collectives import WaitTimer
 from daybreak_engine.distributed.parallel_config import Grid
 from daybreak_engine.distributed.placement import Placement
 from daybreak_engine.distributed.size_checks import check_widths
@@ -32,4 +32,4 @@ def prepare_weights(settings: Settings, model: Model) -> None:
 
 def _place(config: Grid, rank: int, whole: Scope, depth: int) -> Placement:
     check_widths(config, whole.divisions, depth)
-    return rendezvous.place(config, rank, lambda _: None, whole.ops.device, depth, Stopwatch())
+    return rendezvous.place(config, rank, lambda _: None, whole.ops.device, depth, WaitTimer())

@@ -13,7 +13,7 @@ from daybreak_core.architectures.registry import FAMILIES, open_model
 from daybreak_core.errors import SetupError
 from daybreak_core.sampling_params import SamplingParams
 from daybreak_engine.backends.reference import Backend
-from daybreak_engine.distributed.collectives import Stopwatch
+from daybreak_engine.distributed.collectives import WaitTimer
 from daybreak_engine.distributed.parallel_config import Grid
 from daybreak_engine.distributed.rendezvous import place
 from daybreak_engine.distributed.size_checks import check_widths
@@ -61,7 +61,7 @@ def on_ranks(settings, work):
 
         def placed(whole, depth):
             check_widths(config, whole.divisions, depth)
-            return place(config, rank, new_group, whole.ops.device, depth, Stopwatch())
+            return place(config, rank, new_group, whole.ops.device, depth, WaitTimer())
 
         loaded = load_model(settings, model, "text", placed)
         runner = ModelRunner(loaded, replace(settings, enforce_eager=config.exchanges), model)
