@@ -105,7 +105,7 @@ def pictured_prompt(folder, **options):
 
 
 def pictured_request(folder, sampling, **options):
-    """Return an engine request for `pictured_prompt`, with its embeddings filled in."""
+    """Return an engine request for `prompt_with_images`, with its embeddings filled in."""
     tokens, embedded, grids, _ = pictured_prompt(folder, **options)
     images = [
         Image(ImageSpan(bytes([first]), first, len(each.rows)), each.positions, each.rows, grid)
