@@ -15,7 +15,6 @@ from daybreak_core.errors import RequestError
 from daybreak_core.mesh.node import Node
 from daybreak_core.settings import Settings
 from gateway.admission.billing import Bill
-from gateway.admission.crowding import Crowding
 from gateway.admission.quotas import Quotas
 from gateway.admission.tenant_limiter import Lobby, Visit
 from gateway.admission.tenants import Keyring
@@ -51,7 +50,6 @@ class Gateway:
         self.lobby = Lobby(
             lambda: sum(each.router.seats + queued for each in catalog.revisions()) + SPARE_VISITS
         )
-        self.crowding = Crowding(catalog)
         self._fetcher = ImageFetcher(settings.allowed_media_domains)
         self._quotas = Quotas(node)
         self._running: set[Generation] = set()
@@ -128,7 +126,6 @@ class Gateway:
         except EXPECTED_ERRORS as error:  # A canary may have a shorter context, or a full queue.
             if isinstance(error, OverloadedError):
                 error.model_name = revision.model.name
-                self.crowding.note_refusal(order.visit.tenant)
             if not (draw and (understudy := self._understudy(order, revision, error))):
                 raise
             generation = await self._prepare(request, order, understudy, patience, stack)

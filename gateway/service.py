@@ -84,7 +84,7 @@ async def serve(settings: Settings, departure: Departure | None = None) -> None:
             ended.pop().result()
         finally:
             gateway.stop()
-            http.stopping.set()
+            http.should_exit = True
             for watcher in watchers:
                 watcher.cancel()
             await asyncio.wait([serving, *watchers])
@@ -128,11 +128,6 @@ class _HttpServer(uvicorn.Server):
             timeout_graceful_shutdown=GRACE_SECONDS,
         )
         super().__init__(config)
-        self.stopping = asyncio.Event()
-
-    async def main_loop(self) -> None:
-        """uvicorn's own wakes ten times a second, to poll a flag and to renew the Date header."""
-        await self.stopping.wait()
 
     @contextlib.contextmanager
     def capture_signals(self) -> Iterator[None]:

@@ -18,7 +18,6 @@ from daybreak_core.settings import Settings
 from daybreak_core.telemetry.metrics import CONTENT_TYPE, exposition
 from gateway.api.http.body import Body
 from gateway.api.http.encoding import json_response
-from gateway.api.http.metrics import as_released
 from gateway.api.http.reading import read_body
 from gateway.core import Gateway
 from gateway.errors import NotFoundError, UnavailableError, quoted
@@ -54,7 +53,7 @@ def operator_routes(gateway: Gateway, settings: Settings) -> APIRouter:
 
     @routes.get("/metrics")
     async def metrics() -> Response:
-        return Response(exposition(as_released(await gateway.node.series())), media_type=CONTENT_TYPE)
+        return Response(exposition(await gateway.node.series()), media_type=CONTENT_TYPE)
 
     @routes.get("/admin/status")
     async def status() -> Response:

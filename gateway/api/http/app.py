@@ -7,7 +7,6 @@ from functools import cache, partial
 from typing import Annotated, Any, TypeVar
 
 from fastapi import APIRouter, Depends, FastAPI, Header, Request, Response
-from fastapi.routing import APIRoute
 from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
 
@@ -25,7 +24,6 @@ from gateway.api.http.openapi import document
 from gateway.api.http.options import GenerationBody
 from gateway.api.http.reading import read_body
 from gateway.api.http.reply import ReplyFormat
-from gateway.api.http.shortcut import RefusalShortcut
 from gateway.api.http.wire import GenerationResponse, while_connected
 from gateway.api.openai.completions.bodies import ChatBody, CompletionBody, DetokenizeBody, TokenizeBody
 from gateway.api.openai.completions.replies import ChatReply, CompletionReply
@@ -86,7 +84,7 @@ def create_app(gateway: Gateway, settings: Settings) -> FastAPI:
         return _error_response(request, error)
 
     app.include_router(_probe_routes(gateway))
-    app.include_router(inference := _inference_routes(gateway), dependencies=[Depends(visit)])
+    app.include_router(_inference_routes(gateway), dependencies=[Depends(visit)])
     app.include_router(_token_routes(gateway), dependencies=[Depends(visit)])
     app.include_router(_description_routes(gateway, app), dependencies=[Depends(visit)])
     app.include_router(operator_routes(gateway, settings), dependencies=[Depends(check_admin_key)])
@@ -94,8 +92,6 @@ def create_app(gateway: Gateway, settings: Settings) -> FastAPI:
     app.include_router(console.data_routes(gateway), dependencies=[Depends(check_admin_key)])
     for kind in (*EXPECTED_ERRORS, HTTPException, Exception):
         app.add_exception_handler(kind, answer_error)
-    paths = {route.path for route in inference.routes if isinstance(route, APIRoute)}
-    app.add_middleware(RefusalShortcut, gateway=gateway, paths=paths)
     if settings.allowed_origins:
         app.add_middleware(
             CORSMiddleware,
