@@ -14,7 +14,7 @@ from daybreak_core.chat.messages import Chat
 from daybreak_core.errors import RequestError
 from daybreak_core.mesh.node import Node
 from daybreak_core.settings import Settings
-from gateway.admission.billing import Bill
+from gateway.admission.metering import Bill
 from gateway.admission.quotas import Quotas
 from gateway.admission.tenant_limiter import Lobby, Visit
 from gateway.admission.tenants import Keyring

@@ -24,7 +24,7 @@ from gateway.api.http.openapi import document
 from gateway.api.http.options import GenerationBody
 from gateway.api.http.reading import read_body
 from gateway.api.http.reply import ReplyFormat
-from gateway.api.http.wire import GenerationResponse, while_connected
+from gateway.api.http.responding import GenerationResponse, while_connected
 from gateway.api.openai.completions.bodies import ChatBody, CompletionBody, DetokenizeBody, TokenizeBody
 from gateway.api.openai.completions.replies import ChatReply, CompletionReply
 from gateway.api.openai.responses.bodies import STATELESS, ResponseBody
