@@ -1,210 +1,178 @@
-"""What the REST and gRPC fronts share: everything but the wire format."""
+"""Implements a request's path through the gateway, which the REST and gRPC APIs share.
+
+An API authenticates and parses a request, builds its `RequestContext`, calls `Gateway.generate`, and
+encodes the deltas of the `Generation` that it gets back. Everything between those steps starts here.
+"""
 
 import asyncio
 import contextlib
-import hashlib
-import time
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import Coroutine
 from dataclasses import replace
 from functools import partial
 
 from daybreak.errors import SHUTTING_DOWN
 from daybreak_core.architectures.description import Model
 from daybreak_core.chat.messages import Chat
-from daybreak_core.errors import RequestError
 from daybreak_core.mesh.node import Node
 from daybreak_core.settings import Settings
-from gateway.admission.metering import Bill
-from gateway.admission.quotas import Quotas
-from gateway.admission.tenant_limiter import Lobby, Visit
+from daybreak_core.telemetry.tracing import inside
+from gateway.admission.controller import Admission
 from gateway.admission.tenants import Keyring
-from gateway.errors import EXPECTED_ERRORS, DeadlineError, OverloadedError, UnavailableError
+from gateway.context import RequestContext
+from gateway.errors import OverloadedError, UnavailableError
 from gateway.observability.metrics import Metrics
 from gateway.requests.image_urls import ImageFetcher
+from gateway.requests.input_processor import length_limits
 from gateway.requests.prompts import Prompt
 from gateway.requests.request import Request, check_request
 from gateway.revisions.catalog import Catalog
 from gateway.revisions.revision import Revision
 from gateway.revisions.rollouts import Rollouts
-from gateway.revisions.traffic import BLAMELESS, Traffic
-from gateway.routing.attempts import deadline_error
-from gateway.streaming.generation import Generation, Order
-from gateway.streaming.journal import Journal, Journals
+from gateway.revisions.traffic import Traffic
+from gateway.runner import RequestRunner
+from gateway.streaming.generation import Generation
+from gateway.streaming.journal import Journals
 from gateway.streaming.output_processor import Choice
-
-# Open requests that a tenant may have besides its seats and its fullest queue.
-SPARE_VISITS = 64
 
 
 class Gateway:
+    """Serves parsed requests, whatever their wire format, and owns the state that they share."""
+
     def __init__(self, settings: Settings, model: Model, node: Node) -> None:
-        """`model` is its own MODEL. It learns the others from their workers."""
+        """Create a gateway whose default model is `model`. It learns other models from their workers."""
         self.node = node
         self.keyring = Keyring(settings)
         self.journals = Journals(node, settings.resume_timeout)
         self.metrics = Metrics(model.name)
-        self.catalog = catalog = Catalog(settings, model, node, self.metrics)
-        self.traffic = Traffic(node, catalog)
-        self.rollouts = Rollouts(node, catalog, self.traffic)
-        queued = 2 * settings.max_queued_requests
-        self.lobby = Lobby(
-            lambda: sum(each.router.seats + queued for each in catalog.revisions()) + SPARE_VISITS
-        )
+        self.catalog = Catalog(settings, model, node, self.metrics)
+        self.admission = Admission(settings, node, self.catalog)
+        self._traffic = Traffic(node, self.catalog)
+        self.rollouts = Rollouts(node, self.catalog, self._traffic)
         self._fetcher = ImageFetcher(settings.allowed_media_domains)
-        self._quotas = Quotas(node)
         self._running: set[Generation] = set()
 
-    def check_staying(self) -> None:
-        if self.node.draining:
-            raise _shutting_down()
+    async def generate(self, context: RequestContext) -> Generation:
+        """Admit and prepare a request, start generating in the background, and return its output stream.
 
-    def note_failure(self, error: Exception) -> None:
-        """A front calls it for each error that it answers with."""
+        Call this inside `with context:`. The work goes on until the reply is complete or the context closes.
+        """
+        request, trace = context.request, context.trace
+        recording = trace.recording(self.node.tracing.tracer, request, context.tenant.name, context.journal)
+        context.cleanup.enter_context(recording)
+        with inside(trace.root):
+            self.check_not_draining()
+            async with context.until_deadline():
+                if self._traffic.applies_to(context):
+                    generation = await self._traffic.prepare(context, partial(self._prepare, context))
+                else:
+                    generation = await self._prepare(context, await self.catalog.stable(request.model))
+            self._running.add(generation)
+            context.cleanup.callback(self._running.remove, generation)
+            _start_task(context, self._run(context, generation))
+            _start_task(context, generation.end_if_unread())
+            if context.journal:
+                _start_task(context, generation.keep_journal_alive(context.journal))
+        return generation
+
+    async def _prepare(self, context: RequestContext, revision: Revision) -> Generation:
+        """Validate the request for a revision, admit it, and turn it into choices that are ready to run.
+
+        If this raises, nothing stays acquired, so the caller can try another revision.
+        """
+        context.trace.record_model(revision.model.name, revision.name)
+        check_request(context.request, revision.model.architecture.vocab_size)
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(revision.serving())
+            try:
+                stack.enter_context(self.admission.queue_space(context, revision))
+                request = await self._resolve_inputs(context, revision)
+                choices = await self._make_choices(context, request, revision)
+                generation = Generation(context, request, choices, revision)
+                stack.callback(generation.close)
+                await generation.replay_journal()
+                stack.callback((await self.admission.charge_quota(context, generation)).close)
+            except OverloadedError as error:
+                error.model_name = revision.model.name
+                raise
+            context.cleanup.push(stack.pop_all())
+        return generation
+
+    async def _resolve_inputs(self, context: RequestContext, revision: Revision) -> Request:
+        """Return the request with its images fetched, and with the seed and date that it must use."""
+        request = context.request
+        if context.journal and context.is_resumed:
+            request = replace(request, seed=context.journal.head.seed)
+        if isinstance(chat := request.prompts[0], Chat):
+            if revision.inputs.accepts_images:
+                chat = await self._fetcher.fill(chat, context.permit)
+            # A chat template may show the date, which must not change when a stream is resumed.
+            request = replace(request, prompts=[replace(chat, created=context.created)])
+        return request
+
+    async def _make_choices(
+        self, context: RequestContext, request: Request, revision: Revision
+    ) -> list[Choice]:
+        """Tokenize the request's prompts, and return `n` choices for each of them."""
+        inputs, permit = revision.inputs, context.permit
+        max_model_len = context.max_model_len or revision.max_model_len
+        limits = length_limits(request, max_model_len, clamps=context.clamps_max_tokens)
+        prompts = await inputs.render(request, permit, limits)
+        for prompt in prompts:
+            revision.quarantine.check(context.tenant.name, prompt)
+        # Workers compare priorities across tenants, so there a priority may be lowered but not raised.
+        priority = max(request.priority, 0) if self.keyring.has_several_tenants else request.priority
+        choices = await inputs.make_choices(request, prompts, permit, limits, priority)
+        if context.journal:
+            context.journal.bind(choices, revision.model.name, revision.name, max_model_len)
+        return choices
+
+    async def _run(self, context: RequestContext, generation: Generation) -> None:
+        """Run the request's choices to their ends, and hand any error to the reader of `generation`."""
+        while True:
+            try:
+                async with context.until_deadline():
+                    return await RequestRunner(context, generation, self.admission).run()
+            except Exception as error:
+                if not self._traffic.fall_back(context, generation, error):
+                    return generation.fail(error)
+
+    async def tokenize(self, context: RequestContext) -> tuple[Revision, Prompt]:
+        """Return the prompt that `generate` would compute for a one-prompt request, and the revision used."""
+        revision = await self.catalog.resolve(context.request.model, context.chosen_revision)
+        request = await self._resolve_inputs(context, revision)
+        (prompt,) = await revision.inputs.render(request, context.permit)
+        return revision, prompt
+
+    def record_error(self, error: Exception) -> None:
+        """Count an error that an API is about to answer with, if it is a rejection for overload."""
         if isinstance(error, OverloadedError):
             self.metrics.note_refusal(error)
 
-    @contextlib.asynccontextmanager
-    async def generate(self, request: Request, order: Order) -> AsyncIterator[Generation]:
-        """Check the request and start on it. Leaving the block, in any way, frees all that it holds."""
-        with order.trace.recording(self.node.tracing.tracer, request, order.visit.tenant.name, order.journal):
-            self.check_staying()
-            try:
-                async with asyncio.timeout(None) as patience:
-                    with contextlib.ExitStack() as stack:
-                        yield await self._start(request, order, patience, stack)
-            except TimeoutError:
-                raise UnavailableError("The stream was left unread for too long.", "slow_reader") from None
+    def check_not_draining(self) -> None:
+        """Raise UnavailableError if this gateway is shutting down."""
+        if self.node.draining:
+            raise _shutting_down()
 
-    async def render(self, request: Request, visit: Visit) -> tuple[Revision, Prompt]:
-        """The one prompt that `generate` would compute."""
-        revision = await self.traffic.usual(request.model, visit)
-        (prompt,) = await revision.render(await self._with_images(request, visit, revision), visit)
-        return revision, prompt
+    def drain(self) -> bool:
+        """End the streams that another gateway can resume, and return whether no request is left.
 
-    def shed(self) -> bool:
-        """In a drain, resumable streams go on at another gateway if there is one. The rest end here."""
+        The node calls this repeatedly while the gateway drains. All other requests finish here.
+        """
         if any(member.id != self.node.id for member in self.node.members.ready("gateway")):
             for generation in self._running:
                 if generation.journal and not self.node.members.redis_away:
-                    generation.stop(_shutting_down())
+                    generation.fail(_shutting_down())
         return not self._running
 
     def stop(self) -> None:
+        """Fail every running request with a "shutting down" error."""
         for generation in self._running:
-            generation.stop(_shutting_down())
-
-    async def _start(
-        self, request: Request, order: Order, patience: asyncio.Timeout, stack: contextlib.ExitStack
-    ) -> Generation:
-        """Prepare the request and start generating. Clean-up callbacks are pushed onto `stack`."""
-        try:
-            async with asyncio.timeout(_seconds_left(order)) as deadline:
-                generation = await self._place(request, order, patience, stack)
-        except TimeoutError:
-            if deadline.expired():
-                raise deadline_error() from None
-            raise
-        self._running.add(generation)
-        stack.callback(self._running.remove, generation)
-        if (left := _seconds_left(order)) is not None:
-            stack.callback(
-                asyncio.get_running_loop().call_later(left, generation.stop, deadline_error()).cancel
-            )
-        generation.start()
-        return generation
-
-    async def _place(
-        self, request: Request, order: Order, patience: asyncio.Timeout, stack: contextlib.ExitStack
-    ) -> Generation:
-        """Choose a revision, and prepare the request for it or else for the stable one."""
-        revision, draw = await self.traffic.place(request, order)
-        generation: Generation | None = None
-        if draw:
-            stack.push(lambda _, error, __: self.traffic.settle(draw, generation, error))
-        try:
-            generation = await self._prepare(request, order, revision, patience, stack)
-        except EXPECTED_ERRORS as error:  # A canary may have a shorter context, or a full queue.
-            if isinstance(error, OverloadedError):
-                error.model_name = revision.model.name
-            if not (draw and (understudy := self._understudy(order, revision, error))):
-                raise
-            generation = await self._prepare(request, order, understudy, patience, stack)
-        return generation
-
-    def _understudy(self, order: Order, revision: Revision, error: Exception) -> Revision | None:
-        """Which revision should take over a request that this one has failed, if any."""
-        if not isinstance(error, EXPECTED_ERRORS) or isinstance(error, DeadlineError):
-            return None
-        return None if order.visit.revision or error.code in BLAMELESS else self.traffic.understudy(revision)
-
-    async def _prepare(
-        self,
-        request: Request,
-        order: Order,
-        revision: Revision,
-        patience: asyncio.Timeout,
-        stack: contextlib.ExitStack,
-    ) -> Generation:
-        """Up to the point where it could start, with its quota taken."""
-        order.trace.note_model(revision.model.name, revision.name)
-        check_request(request, revision.model.architecture.vocab_size)
-        stack.enter_context(revision.serving())
-        with revision.admission.entering(
-            order.visit.tenant, request.priority, len(request.prompts) * request.n
-        ):
-            generation = await self._read(request, order, revision, patience)
-            stack.callback(generation.close)
-            await generation.replay()
-            bill = Bill(self._quotas, order.visit.tenant, generation)
-            await bill.open()
-            stack.callback(bill.close)
-        return generation
-
-    async def _read(
-        self, request: Request, order: Order, revision: Revision, patience: asyncio.Timeout
-    ) -> Generation:
-        journal, visit, context = order.journal, order.visit, revision.max_model_len
-        if journal and journal.is_resumed:
-            request, context = replace(request, seed=journal.head.seed), journal.head.max_model_len
-        elif not visit.revision and (understudy := self.traffic.understudy(revision)):
-            context = min(context, understudy.max_model_len)  # It may have to finish the reply.
-        request = await self._with_images(request, visit, revision)
-        if isinstance(chat := request.prompts[0], Chat):  # A template may show the date.
-            request = replace(request, prompts=[replace(chat, created=order.created)])
-        # Workers compare priorities across tenants, so there a request may give way but not push in.
-        priority = max(request.priority, 0) if self.keyring.has_several_tenants else request.priority
-        choices = await revision.choices(
-            request, visit, max_model_len=context, priority=priority, clamps=order.clamps
-        )
-        if journal:
-            _pin(journal, revision, choices, context)
-        return Generation(request, choices, order, revision, patience, partial(self._understudy, order))
-
-    async def _with_images(self, request: Request, visit: Visit, revision: Revision) -> Request:
-        if revision.sees and isinstance(chat := request.prompts[0], Chat):
-            return replace(request, prompts=[await self._fetcher.fill(chat, visit)])
-        return request
+            generation.fail(_shutting_down())
 
 
-def _seconds_left(order: Order) -> float | None:
-    return None if order.timeout is None else order.arrival + order.timeout - time.monotonic()
-
-
-def _pin(journal: Journal, revision: Revision, choices: Sequence[Choice], max_model_len: int) -> None:
-    """Note what the request became, or make sure that it has become the same again."""
-    digest = hashlib.sha256(choices[0].sampling.SerializeToString(deterministic=True))
-    digest.update(choices[0].constraints.message.SerializeToString(deterministic=True))
-    for prompt in {id(choice.prompt): choice.prompt for choice in choices}.values():
-        digest.update(prompt.digest())
-    head = journal.head
-    if not journal.is_resumed:
-        head.seed, head.max_model_len, head.digest = choices[0].sampling.seed, max_model_len, digest.digest()
-        head.model, head.revision = revision.model.name, revision.name
-    elif head.digest != digest.digest():
-        raise RequestError(
-            "This gateway reads the stream's request differently: it has another model or chat template, or "
-            "an image at a URL has changed. Send the request again."
-        )
+def _start_task(context: RequestContext, work: Coroutine[None, None, None]) -> None:
+    """Run `work` in the background until it returns or the request ends."""
+    context.cleanup.callback(asyncio.create_task(work).cancel)
 
 
 def _shutting_down() -> UnavailableError:

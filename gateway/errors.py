@@ -1,4 +1,4 @@
-"""Why a request failed, and how each front says so."""
+"""Defines the errors that a request can end with, and the HTTP and gRPC status of each."""
 
 import reprlib
 from dataclasses import dataclass
@@ -9,15 +9,15 @@ from daybreak_core.errors import RequestError
 
 
 class NotFoundError(RequestError):
-    """A model, a stream or a service that is not here."""
+    """Reports that the request names a model, revision, stream or service that does not exist here."""
 
 
 class ForbiddenError(RequestError):
-    """It is for an admin key."""
+    """Reports that the request needs an admin key."""
 
 
 class ServingError(Exception):
-    """The request is sound, but was not served."""
+    """Reports that a valid request could not be served. `code` is the error code that the client sees."""
 
     def __init__(self, message: str, code: str | None = None) -> None:
         super().__init__(message)
@@ -25,31 +25,38 @@ class ServingError(Exception):
 
 
 class UnavailableError(ServingError):
-    """The mesh cannot serve the request now, but may later."""
+    """Reports that the mesh cannot serve the request now, but may be able to later."""
 
 
 class OverloadedError(ServingError):
-    """The tenant's queue is full, or its quota is spent."""
+    """Rejects a request that is over one of its tenant's limits, with the seconds to wait before a retry."""
 
     def __init__(self, message: str, code: str, retry_after: float) -> None:
         super().__init__(message, code)
         self.retry_after = retry_after
-        self.model_name = ""  # Set once the request has been placed.
+        self.model_name = ""  # For the metrics. It is set once the request's model is known.
 
 
 class DeadlineError(ServingError):
-    """The client's own time limit has passed."""
+    """Reports that the client's own timeout has expired."""
 
 
 class WorkerError(ServingError):
-    """A worker failed in a way that another attempt would repeat."""
+    """Reports that a worker failed in a way that a retry would repeat."""
 
 
 EXPECTED_ERRORS = (RequestError, ServingError)
 
 
+def deadline_error() -> DeadlineError:
+    """Return the error for a request whose client's timeout has expired."""
+    return DeadlineError("The reply was not complete in time. Give a longer timeout.", "deadline_exceeded")
+
+
 @dataclass(frozen=True)
 class Status:
+    """Holds the HTTP and gRPC status codes for one kind of error."""
+
     http: int
     grpc: StatusCode
 
@@ -66,15 +73,18 @@ _STATUSES: dict[type, Status] = {
 
 
 def status_of(error: Exception) -> Status:
+    """Return the status codes with which the APIs answer an error."""
     return next(status for kind, status in _STATUSES.items() if isinstance(error, kind))
 
 
-# Unlike `repr`, it reads only the start of a long string or list.
+# Unlike `repr`, this reads only the start of a long string or list.
 _SHORT_REPR = reprlib.Repr()
 _SHORT_REPR.maxstring = _SHORT_REPR.maxlong = _SHORT_REPR.maxother = 80
 
 
 def quoted(value: object) -> str:
-    """A client's value, short enough for an error message, which gRPC sends as a header."""
+    """Return the `repr` of a client's value, cut to 80 characters, since gRPC sends error messages as
+    headers.
+    """
     text = _SHORT_REPR.repr(value)
     return text if len(text) <= 80 else text[:77] + "..."

@@ -1,4 +1,4 @@
-"""The gateway process: two public ports in front of one core."""
+"""Runs the gateway process, which serves one `Gateway` on a REST port and a gRPC port."""
 
 import asyncio
 import contextlib
@@ -24,7 +24,7 @@ from daybreak_core.mesh.rpc import bind
 from daybreak_core.mesh.shutdown import Departure
 from daybreak_core.mesh.tls import public_credentials
 from daybreak_core.settings import Settings
-from gateway.api.grpc.server import GrpcFront
+from gateway.api.grpc.server import GrpcServer
 from gateway.api.http.app import create_app
 from gateway.api.http.browser_guard import BrowserGuard
 from gateway.api.http.protocol import HttpProtocol
@@ -38,14 +38,13 @@ GRACE_SECONDS = 1
 
 
 async def serve(settings: Settings, departure: Departure | None = None) -> None:
+    """Run a gateway until it is cancelled or has drained. Both ports are bound before the model is read."""
     _allow_many_connections()
     async with contextlib.AsyncExitStack() as stack:
         listener = stack.enter_context(_listen(settings.host, settings.port))
-        grpc_front = GrpcFront()
-        bind(
-            grpc_front.server, settings.host, settings.grpc_port, "--grpc-port", public_credentials(settings)
-        )
-        stack.push_async_callback(grpc_front.server.stop, GRACE_SECONDS)
+        grpc_api = GrpcServer()
+        bind(grpc_api.server, settings.host, settings.grpc_port, "--grpc-port", public_credentials(settings))
+        stack.push_async_callback(grpc_api.server.stop, GRACE_SECONDS)
         if needs_generated_key(settings):
             settings = replace(settings, api_key=generated_api_key())
             stack.enter_context(offer_key_to_local_clients(settings.host, settings.port))
@@ -62,20 +61,20 @@ async def serve(settings: Settings, departure: Departure | None = None) -> None:
         node.metrics, node.can_serve = gateway.metrics.collect, lambda: not gateway.catalog.missing_roles()
         node.waits_for_workers = lambda: gateway.catalog.has_been_ready
         gateway.metrics.key_file_broken.set_function(gateway.keyring.is_file_broken)
-        promotions = Promotions(settings, node, model.name)
+        promotions = Promotions(settings, node, model.name, gateway.catalog.chart)
         gateway.metrics.promotion_save_failing.set_function(promotions.is_save_failing)
         await promotions.restore()
-        await grpc_front.start(gateway)
+        await grpc_api.start(gateway)
         http = _HttpServer(gateway, settings)
         serving = asyncio.create_task(http.serve([listener]))
-        works = (
+        coroutines = (
             gateway.catalog.run(),
             gateway.rollouts.run(),
             promotions.run(),
-            grpc_front.report_health(),
-            node.run(gateway.shed),
+            grpc_api.report_health(),
+            node.run(gateway.drain),
         )
-        watchers = [asyncio.create_task(work) for work in works]
+        watchers = [asyncio.create_task(work) for work in coroutines]
         try:
             await node.start(model=model.name, max_model_len=model.max_model_len)
             rest, grpc = (join_address(settings.host, port) for port in (settings.port, settings.grpc_port))
@@ -91,17 +90,18 @@ async def serve(settings: Settings, departure: Departure | None = None) -> None:
 
 
 def _allow_many_connections() -> None:
-    """The usual limit of 1,024 descriptors would refuse connections long before the queue is full."""
+    """Raise the limit on open files. The usual 1,024 would run out long before the queue is full."""
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     with contextlib.suppress(ValueError, OSError):
         resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, 65_536)), hard))
 
 
 def _listen(host: str, port: int) -> socket.socket:
+    """Return the listening socket of the REST port."""
     check_port(host, port, "--port")
     family, _, _, _, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
     listener = socket.create_server(address, family=family)
-    # Connections inherit it. Without it, a token can wait 40 ms for the last one's acknowledgement.
+    # Connections inherit this option. Without it, a token can wait 40 ms for the previous one's TCP ACK.
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     if hasattr(socket, "TCP_USER_TIMEOUT"):  # Linux then closes a connection whose reader has stalled.
         listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, int(1000 * STALL_SECONDS))
@@ -109,6 +109,8 @@ def _listen(host: str, port: int) -> socket.socket:
 
 
 class _HttpServer(uvicorn.Server):
+    """Runs the REST API with uvicorn, inside the gateway's own event loop."""
+
     def __init__(self, gateway: Gateway, settings: Settings) -> None:
         config = uvicorn.Config(
             BrowserGuard(create_app(gateway, settings), settings, has_keys=not gateway.keyring.is_open),
@@ -131,5 +133,5 @@ class _HttpServer(uvicorn.Server):
 
     @contextlib.contextmanager
     def capture_signals(self) -> Iterator[None]:
-        """Signals belong to the command, which cancels `serve`."""
+        """Install no signal handlers. The `daybreak` command handles signals, and cancels `serve`."""
         yield

@@ -1,4 +1,4 @@
-"""The gateway's time to hash a prompt, look it up and choose workers, in a large simulated mesh.
+"""Measures the gateway's time to hash a prompt, look it up and choose workers, in a large simulated mesh.
 
 python -m benchmarks.serving.routing [--workers 200] [--blocks 1000000] [--tokens 8000]
 
@@ -20,7 +20,7 @@ from daybreak_core.mesh.membership import Member, Membership
 from daybreak_core.mesh.node import join
 from daybreak_core.settings import DEFAULT_REVISION, Settings
 from gateway.requests.prompts import Prompt
-from gateway.routing.costs import Task
+from gateway.routing.costs import RouteQuery
 from gateway.routing.planner import Planner
 from gateway.routing.router import Router
 from kvstore.frame import Kind
@@ -29,7 +29,7 @@ from kvstore.keys import BLOCK_TOKENS, KeyChain
 
 FINGERPRINT, LIMIT_MS, ROUNDS = b"weights", 5, 300
 SYSTEM_TOKENS, STORE_NODES = 1024, 3
-LINK = Link(0.0005, 2e9)  # There is none to time.
+LINK = Link(0.0005, 2e9)  # The simulated workers have no link to measure.
 
 
 def keys_of(tokens):
@@ -39,7 +39,11 @@ def keys_of(tokens):
 
 
 async def populate(node, settings, args, system, chats):
-    """Every worker has the system prompt, and four have each chat's earlier turns. So do the store nodes."""
+    """Fill Redis with simulated members and their cached blocks.
+
+    Every worker has the system prompt, and four have each chat's earlier turns. The store nodes have them
+    all.
+    """
     names = [f"{'prefill' if n % 4 == 0 else 'decode'}-{n}" for n in range(args.workers)]
     held = {name: keys_of(system) for name in names}
     for chat in chats:
@@ -77,16 +81,16 @@ async def measure(url, args):
         following = asyncio.create_task(router.run())
         await asyncio.sleep(1)
         assert len(router.usable("prefill") + router.usable("decode")) == args.workers
-        for gauge in (router.gauges.of[member.id] for member in node.members.all()):
-            gauge.calls, gauge.last_turn = random.randrange(20, 24), 1
-            gauge.rate, gauge.rate_expires_at = random.uniform(9000, 11_000), float("inf")
+        for load in (router.gauges.of[member.id] for member in node.members.all()):
+            load.calls, load.last_turn = random.randrange(20, 24), 1
+            load.rate, load.rate_expires_at = random.uniform(9000, 11_000), float("inf")
         planner, medians = Planner(settings, node, router), []
         for name, case in cases.items():
             times, hits = [], 0
             for tokens in case:
                 start = time.perf_counter()
                 held = await planner.look_up("default", Prompt(tokens), None)
-                planner.plan(Task(len(tokens), held), None)
+                planner.plan(RouteQuery(len(tokens), held), None)
                 times.append(1000 * (time.perf_counter() - start))
                 hits += held.longest * BLOCK_TOKENS
             median, p99 = np.percentile(times, [50, 99])

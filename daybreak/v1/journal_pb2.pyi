@@ -19,7 +19,7 @@ DESCRIPTOR: _descriptor.FileDescriptor
 
 @_typing.final
 class JournalHead(_message.Message):
-    """The request as it came, and all that its first gateway decided about it."""
+    """Holds a resumable request as the client sent it, and all that its first gateway decided about it."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -36,22 +36,22 @@ class JournalHead(_message.Message):
     TRACEPARENT_FIELD_NUMBER: _builtins.int
     version: _builtins.int
     form: _builtins.str
-    """Which front reads `body`, and as what."""
+    """The API that can parse `body`: "grpc", or the name of a REST format such as "chat"."""
     body: _builtins.bytes
     seed: _builtins.int
     created: _builtins.int
     """Unix time, in seconds."""
     max_model_len: _builtins.int
-    """It limits a reply that has no `max_tokens`."""
+    """The context length that the request was given, which limits a reply that has no `max_tokens`."""
     digest: _builtins.bytes
-    """Of the tokens and settings that `body` became. Another gateway must make the same of it."""
+    """A hash of the prompts and sampling parameters made from `body`. A resuming gateway must get the same."""
     fingerprint: _builtins.str
-    """That of the workers which began the reply, in hexadecimal."""
+    """The fingerprint of the workers that began the reply, in hexadecimal."""
     model: _builtins.str
-    """What read `body`, whichever revision may since have gone on with the reply."""
+    """The model and revision that tokenized `body`, even if a fallback revision has continued the reply."""
     revision: _builtins.str
     traceparent: _builtins.str
-    """Of its first span, so that a resumption goes on in the same trace."""
+    """The W3C trace context of the request's first root span, so that a resumed stream stays in its trace."""
     def __init__(
         self,
         *,
@@ -77,7 +77,7 @@ Global___JournalHead: _TypeAlias = JournalHead  # noqa: Y015
 
 @_typing.final
 class JournalEntry(_message.Message):
-    """What one choice gained."""
+    """Holds the tokens and logprobs that one delta added to the choice with this index."""
 
     DESCRIPTOR: _descriptor.Descriptor
 

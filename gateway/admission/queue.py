@@ -1,200 +1,218 @@
-"""Which choices have a seat on the workers, which wait here, and which requests are refused.
+"""Implements the queue in which choices wait for a running slot on a revision's decode workers.
 
-Waiting here holds nothing on any worker. Losing a seat costs little too: the choice keeps its tokens,
-its blocks stay cached, and it goes on later as it would after a failure.
+Each tenant has a queue of its own, and the slots are divided among tenants by their shares. Within a tenant,
+choices run in order of priority and then of arrival. A lower priority number is more urgent.
+
+A waiting choice holds nothing on any worker. Preemption costs little too: the choice keeps its tokens, its
+blocks stay cached, and it goes on later as it would after a worker failure.
 """
 
 import asyncio
-import contextlib
 import itertools
 import time
 from bisect import bisect_right, insort
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from operator import attrgetter
 from typing import Protocol
 
 from gateway.admission.tenants import Tenant
-from gateway.errors import OverloadedError
+from gateway.interrupt import Interrupt
 
-# While any choice waits, the queue is looked at this often, besides whenever a seat is freed.
-REVIEW_SECONDS = 0.1
-# A tenant that is short of its share waits this long for a seat to be freed before it takes one.
+# While any choice waits, the queue is scheduled at this interval, besides whenever a slot is freed.
+SCHEDULE_SECONDS = 0.1
+# A tenant that is below its share waits this long for a free slot before it preempts another tenant.
 FAIRNESS_SECONDS = 0.5
-# Once in this long, a tenant's longest wait ends, whatever its priority.
-PATIENCE_SECONDS = 10.0
-LONGEST_HINT_SECONDS = 30.0
+# A choice that has waited this long runs next, whatever its priority. A tenant gets one such per interval.
+AGING_SECONDS = 10.0
+MAX_RETRY_AFTER_SECONDS = 30.0
 
 _RANK = attrgetter("priority", "arrival")
 _arrivals = itertools.count()
 
 
+class PreemptedError(Exception):
+    """Signals that the queue has given a running choice's slot to another choice."""
+
+
 class Capacity(Protocol):
+    """Tells the queue how much the decode workers can run. `Router` implements it."""
+
     @property
-    def seats(self) -> int: ...
+    def seats(self) -> int:
+        """The number of sequences that the decode workers run at once."""
+
     @property
-    def kv_is_full(self) -> bool: ...
+    def kv_is_full(self) -> bool:
+        """Whether the KV cache of every decode worker is above its watermark."""
 
 
 @dataclass(eq=False)
-class Ticket:
-    """One choice's claim to a seat. `start` and `stop` are called as it gains and loses one."""
+class QueueEntry:
+    """Represents one choice in the queue. It is reused, and keeps its rank, each time the choice rejoins."""
 
     tenant: Tenant
     priority: int
-    start: Callable[[], None]
-    stop: Callable[[], None]
     arrival: int = field(default_factory=_arrivals.__next__)
     waiting_since: float = 0
-    # It has been passed over for long enough, and no priority takes its seat.
-    favoured: bool = False
-
-    def void(self) -> None:
-        """Let go of its owner, once it has left for good."""
-        self.start = self.stop = lambda: None
+    # Whether the choice got its slot by aging. A more urgent choice cannot preempt it then.
+    is_aged: bool = False
+    # The queue's two signals to the choice's coroutine.
+    has_slot: asyncio.Event = field(default_factory=asyncio.Event)
+    preemption: Interrupt = field(default_factory=lambda: Interrupt(PreemptedError))
 
 
 @dataclass(eq=False)
-class _Line:
-    """One tenant's tickets. Each list is in order of priority and arrival."""
+class _TenantQueue:
+    """Holds one tenant's entries. `waiting` and `running` are sorted by priority and arrival."""
 
     share: float = 1
-    waiting: list[Ticket] = field(default_factory=list)
-    seated: list[Ticket] = field(default_factory=list)
-    entering: int = 0  # Choices whose prompts are being tokenized.
-    last_start: float = 0
-    last_favour: float = 0
+    reserved: set[QueueEntry] = field(default_factory=set)  # Their prompts are still being tokenized.
+    waiting: list[QueueEntry] = field(default_factory=list)
+    running: list[QueueEntry] = field(default_factory=list)
+    last_started_at: float = 0
+    last_aged_at: float = 0
 
     def load(self, extra: int = 0) -> float:
-        return (len(self.seated) + extra) / self.share
+        """Return the tenant's running slots per unit of share, if it had `extra` more slots."""
+        return (len(self.running) + extra) / self.share
 
 
-class Admission:
+class FairQueue:
+    """Gives one revision's running slots to waiting choices: fairly among tenants, then by priority."""
+
     def __init__(
-        self, capacity: Capacity, queue_limit: int, clock: Callable[[], float] = time.monotonic
+        self, capacity: Capacity, max_queued: int, clock: Callable[[], float] = time.monotonic
     ) -> None:
         self._capacity = capacity
-        self._queue_limit = queue_limit
+        self._max_queued = max_queued
         self._clock = clock
-        self._lines: dict[str, _Line] = {}  # Of the tenants that have anything here.
-        self._seated = 0
+        self._queues: dict[str, _TenantQueue] = {}  # By name, for the tenants that have any entry.
+        self._num_running = 0
         self._timer: asyncio.TimerHandle | None = None
 
     @property
     def waiting(self) -> int:
-        return sum(len(line.waiting) for line in self._lines.values())
+        """The number of choices, of all tenants, that are waiting for a slot."""
+        return sum(len(queue.waiting) for queue in self._queues.values())
 
-    def check_room(self, tenant: Tenant, priority: int) -> None:
-        """Each tenant has its own queue. One that is full of less urgent choices has as much room again."""
-        line = self._lines.get(tenant.name) or _Line()
-        free = max(self._capacity.seats - self._seated, 0) if self._has_room() else 0
-        ahead = bisect_right(line.waiting, priority, key=attrgetter("priority"))
-        behind = max(len(line.waiting) - ahead - self._queue_limit, 0)
-        if ahead + behind + line.entering < self._queue_limit + free:
-            return
-        # The hint is about the time in which half the queue is served.
-        waited = self._clock() - line.waiting[0].waiting_since if line.waiting else 0
-        hint = min(max(waited / 2, 1), LONGEST_HINT_SECONDS)
-        message = f"The server is busy, and this tenant's queue is full. Try again in {hint:.0f} s."
-        raise OverloadedError(message, "overloaded", hint)
+    def is_full(self, tenant: Tenant, priority: int) -> bool:
+        """Return whether the tenant's queue has no room for a request of this priority.
 
-    @contextlib.contextmanager
-    def entering(self, tenant: Tenant, priority: int, choices: int = 1) -> Iterator[None]:
-        """Refuse a request at once, or keep its place until its choices join.
-
-        A request that finds any room is taken whole, or one with many choices might never be.
+        When the queue is full of less urgent choices, a request may still join, up to twice the limit.
         """
-        self.check_room(tenant, priority)
-        line = self._line(tenant)
-        line.entering += choices
-        try:
-            yield
-        finally:
-            line.entering -= choices
-            self._tidy(tenant)
+        queue = self._queues.get(tenant.name) or _TenantQueue()
+        free = max(self._capacity.seats - self._num_running, 0) if self._has_free_slot() else 0
+        ahead = bisect_right(queue.waiting, priority, key=attrgetter("priority"))
+        behind = max(len(queue.waiting) - ahead - self._max_queued, 0)
+        return ahead + behind + len(queue.reserved) >= self._max_queued + free
 
-    def join(self, ticket: Ticket) -> None:
-        self._enqueue(self._line(ticket.tenant), ticket)
-        self.review()
+    def retry_after(self, tenant: Tenant) -> float:
+        """Return the seconds that a rejected client should wait: about the time to serve half the queue."""
+        queue = self._queues.get(tenant.name)
+        waited = self._clock() - queue.waiting[0].waiting_since if queue and queue.waiting else 0
+        return min(max(waited / 2, 1), MAX_RETRY_AFTER_SECONDS)
 
-    def leave(self, *tickets: Ticket) -> None:
-        """Whether they are seated, waiting or gone. Their `stop` is not called."""
-        for ticket in tickets:
-            if line := self._lines.get(ticket.tenant.name):
-                if ticket in line.seated:
-                    line.seated.remove(ticket)
-                    self._seated -= 1
-                elif ticket in line.waiting:
-                    line.waiting.remove(ticket)
-                self._tidy(ticket.tenant)
-        self.review()
+    def reserve(self, *entries: QueueEntry) -> None:
+        """Count entries toward their tenant's queue limit until they join or leave."""
+        for entry in entries:
+            self._queue_of(entry.tenant).reserved.add(entry)
 
-    def review(self) -> None:
-        """The next seat goes to the tenant that has least for its share, and there to the most urgent."""
-        while lines := [line for line in self._lines.values() if line.waiting]:
-            lines.sort(key=lambda line: (line.load(), line.last_start))
-            if self._has_room():
-                self._seat(lines[0], self._favourite(lines[0]) or lines[0].waiting[0])
-            elif not any(map(self._preempt_for, lines)):
-                self._timer = self._timer or asyncio.get_running_loop().call_later(REVIEW_SECONDS, self._tick)
+    def join(self, entry: QueueEntry) -> None:
+        """Make an entry wait for a slot. Its `has_slot` is set when it gets one, which may be at once."""
+        queue = self._queue_of(entry.tenant)
+        queue.reserved.discard(entry)
+        entry.waiting_since = self._clock()
+        insort(queue.waiting, entry, key=_RANK)
+        self.schedule()
+
+    def leave(self, *entries: QueueEntry) -> None:
+        """Remove entries, whether reserved, waiting or running, and give their slots to others."""
+        was_running = self._num_running
+        for entry in entries:
+            if not (queue := self._queues.get(entry.tenant.name)):
+                continue
+            queue.reserved.discard(entry)
+            if entry.has_slot.is_set():
+                if entry in queue.running:  # After a fallback, its slot is in another revision's queue.
+                    self._take_slot(queue, entry)
+            elif entry in queue.waiting:
+                queue.waiting.remove(entry)
+            if not (queue.reserved or queue.waiting or queue.running):
+                del self._queues[entry.tenant.name]
+        if self._num_running < was_running:
+            self.schedule()
+
+    def schedule(self) -> None:
+        """Hand out the free slots, and then preempt where fairness or priority calls for it.
+
+        The next slot goes to the tenant with the fewest slots for its share, and there to the most urgent.
+        """
+        while queues := [queue for queue in self._queues.values() if queue.waiting]:
+            queues.sort(key=lambda queue: (queue.load(), queue.last_started_at))
+            if self._has_free_slot():
+                self._give_slot(queues[0], self._age_oldest(queues[0]) or queues[0].waiting[0])
+            elif not any(map(self._preempt_for, queues)):
+                loop = asyncio.get_running_loop()
+                self._timer = self._timer or loop.call_later(SCHEDULE_SECONDS, self._on_timer)
                 return
 
-    def _tick(self) -> None:
+    def _on_timer(self) -> None:
         self._timer = None
-        self.review()
+        self.schedule()
 
-    def _has_room(self) -> bool:
-        return self._seated < self._capacity.seats and not (self._seated and self._capacity.kv_is_full)
+    def _has_free_slot(self) -> bool:
+        running = self._num_running
+        return running < self._capacity.seats and not (running and self._capacity.kv_is_full)
 
-    def _favourite(self, line: _Line) -> Ticket | None:
+    def _age_oldest(self, queue: _TenantQueue) -> QueueEntry | None:
+        """Mark the tenant's longest-waiting entry as aged and return it, if its wait is long enough."""
         now = self._clock()
-        if now - line.last_favour < PATIENCE_SECONDS:
+        if now - queue.last_aged_at < AGING_SECONDS:
             return None
-        oldest = min(line.waiting, key=attrgetter("waiting_since"))
-        if now - oldest.waiting_since < PATIENCE_SECONDS:
+        oldest = min(queue.waiting, key=attrgetter("waiting_since"))
+        if now - oldest.waiting_since < AGING_SECONDS:
             return None
-        oldest.favoured, line.last_favour = True, now
+        oldest.is_aged, queue.last_aged_at = True, now
         return oldest
 
-    def _preempt_for(self, line: _Line) -> bool:
-        """Priorities count within a tenant only, so that none can take more by claiming urgency."""
-        first = line.waiting[0]
-        richest = max(self._lines.values(), key=lambda other: other.load(-1))
-        if richest.load(-1) >= line.load(1) and self._clock() - first.waiting_since >= FAIRNESS_SECONDS:
-            loser, victim = richest, richest.seated[-1]
-        elif own := next((ticket for ticket in reversed(line.seated) if not ticket.favoured), None):
+    def _preempt_for(self, queue: _TenantQueue) -> bool:
+        """Try to take a slot for the tenant's first waiting entry, and return whether that worked.
+
+        The victim belongs to the tenant that is furthest above its share, or is a less urgent choice of the
+        same tenant. Priorities never count across tenants, so none can get more slots by claiming urgency.
+        """
+        first = queue.waiting[0]
+        richest = max(self._queues.values(), key=lambda other: other.load(-1))
+        if richest.load(-1) >= queue.load(1) and self._clock() - first.waiting_since >= FAIRNESS_SECONDS:
+            loser, victim = richest, richest.running[-1]
+        elif own := next((entry for entry in reversed(queue.running) if not entry.is_aged), None):
             if own.priority <= first.priority:
                 return False
-            loser, victim = line, own
+            loser, victim = queue, own
         else:
             return False
-        loser.seated.remove(victim)
-        self._seated -= 1
-        self._enqueue(loser, victim)
-        victim.stop()
-        self._seat(line, first)
+        self._take_slot(loser, victim)
+        victim.preemption.fire()  # Its coroutine joins the queue again.
+        self._give_slot(queue, first)
         return True
 
-    def _enqueue(self, line: _Line, ticket: Ticket) -> None:
-        ticket.waiting_since = self._clock()
-        insort(line.waiting, ticket, key=_RANK)
+    def _give_slot(self, queue: _TenantQueue, entry: QueueEntry) -> None:
+        queue.waiting.remove(entry)
+        insort(queue.running, entry, key=_RANK)
+        queue.last_started_at = self._clock()
+        self._num_running += 1
+        entry.has_slot.set()
 
-    def _seat(self, line: _Line, ticket: Ticket) -> None:
-        line.waiting.remove(ticket)
-        insort(line.seated, ticket, key=_RANK)
-        line.last_start = self._clock()
-        self._seated += 1
-        ticket.start()
+    def _take_slot(self, queue: _TenantQueue, entry: QueueEntry) -> None:
+        queue.running.remove(entry)
+        self._num_running -= 1
+        entry.has_slot.clear()
 
-    def _line(self, tenant: Tenant) -> _Line:
-        line = self._lines.get(tenant.name)
-        if line is None:
-            # As if it had just had a turn, or a tenant could come and go to be always first.
-            line = self._lines[tenant.name] = _Line(last_start=self._clock())
-        line.share = tenant.terms.share
-        return line
-
-    def _tidy(self, tenant: Tenant) -> None:
-        line = self._lines[tenant.name]
-        if not (line.waiting or line.seated or line.entering):
-            del self._lines[tenant.name]
+    def _queue_of(self, tenant: Tenant) -> _TenantQueue:
+        queue = self._queues.get(tenant.name)
+        if queue is None:
+            # A new tenant counts as just served, or it could leave and come back to be always first.
+            queue = self._queues[tenant.name] = _TenantQueue(last_started_at=self._clock())
+        queue.share = tenant.terms.share
+        return queue

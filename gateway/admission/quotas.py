@@ -1,7 +1,7 @@
-"""Tenants' quotas, which all gateways draw on through Redis.
+"""Implements tenants' per-minute quotas as token buckets that all gateways share through Redis.
 
-A quota is a bucket that holds a minute's worth and refills evenly. Its whole state is a debt: the
-seconds until it is full again.
+A bucket holds a minute's worth of its unit and refills evenly. Its whole state is one number, its debt: the
+seconds until it is full again. While Redis is away, each gateway uses its local copy of the buckets.
 """
 
 import asyncio
@@ -17,18 +17,18 @@ from gateway.admission.tenants import Tenant
 from gateway.errors import OverloadedError
 
 MINUTE = 60.0
-# Keeps rounding from refusing the last request of a burst.
+# Keeps a rounding error from rejecting the last request of a burst.
 SLACK = 1e-6
 
-# Draws on all the buckets or none, by Redis's clock. A bucket that Redis has lost, or that was drawn on
-# while it was away, is raised to the caller's copy.
+# Charges all the buckets or none, by Redis's clock. If Redis has lost a bucket, or the bucket was charged
+# while Redis was away, its debt is raised to that of the caller's local copy.
 _CHARGE = f"""
 local clock = redis.call('TIME')
-local now, must_fit, was_alone = clock[1] + clock[2] / 1e6, ARGV[1] == '1', ARGV[2] == '1'
+local now, must_fit, was_offline = clock[1] + clock[2] / 1e6, ARGV[1] == '1', ARGV[2] == '1'
 local debts, fits = {{}}, true
 for i, key in ipairs(KEYS) do
     local full_at, cost = redis.call('GET', key), tonumber(ARGV[2 * i + 1])
-    local copy = (was_alone or not full_at) and tonumber(ARGV[2 * i + 2]) or 0
+    local copy = (was_offline or not full_at) and tonumber(ARGV[2 * i + 2]) or 0
     debts[i] = math.max((full_at or 0) - now, copy)
     fits = fits and not (must_fit and debts[i] + math.min(cost, {MINUTE}) > {MINUTE + SLACK})
 end
@@ -42,15 +42,17 @@ return {{fits and 1 or 0, debts}}
 
 
 @dataclass(frozen=True)
-class Cost:
+class QuotaCost:
+    """Holds an amount to charge to each of a tenant's three quotas. A negative amount is a refund."""
+
     requests: int
     tokens: int
-    stored: int  # Bytes of a resumable stream's journal.
+    journal_bytes: int  # Only a resumable stream has any.
 
 
 @dataclass
-class _Mirror:
-    """This gateway's copy of a bucket."""
+class _LocalBucket:
+    """Holds this gateway's copy of one bucket, as the monotonic time at which it will be full."""
 
     full_at: float = 0
 
@@ -64,27 +66,34 @@ class _Mirror:
 
 @dataclass(frozen=True)
 class _Charge:
+    """Describes a charge to one bucket, as the seconds that the bucket needs to refill by that amount."""
+
     unit: str
     limit: int
     seconds: float
-    mirror: _Mirror
+    bucket: _LocalBucket
 
     @property
     def wait(self) -> float:
-        """Until it fits. One that is larger than the bucket fits a full one."""
-        return self.mirror.debt + min(self.seconds, MINUTE) - MINUTE
+        """The seconds until the bucket has room for the charge. An oversized charge fits a full bucket."""
+        return self.bucket.debt + min(self.seconds, MINUTE) - MINUTE
 
 
 class Quotas:
+    """Charges and refunds tenants' quotas of requests, tokens and resumable bytes per minute."""
+
     def __init__(self, node: Node) -> None:
         self._node = node
         self._script = node.redis.register_script(_CHARGE)
-        self._mirrors: dict[tuple[str, str], _Mirror] = {}
-        self._charged_alone: set[str] = set()
+        self._buckets: dict[tuple[str, str], _LocalBucket] = {}
+        self._charged_offline: set[str] = set()
         self._settling: set[asyncio.Task[bool]] = set()
 
-    async def take(self, tenant: Tenant, cost: Cost) -> None:
-        """Takes all or nothing. A request that no quota covers costs no round trip."""
+    async def take(self, tenant: Tenant, cost: QuotaCost) -> None:
+        """Charge the whole cost, or charge nothing and raise OverloadedError if any quota lacks room.
+
+        Redis is not called if the tenant has no quota on any part of the cost.
+        """
         charges = self._charges(tenant, cost)
         if charges and not await self._charge(tenant, charges, must_fit=True):
             worst = max(charges, key=lambda charge: charge.wait)
@@ -96,8 +105,8 @@ class Quotas:
                 wait,
             )
 
-    def settle(self, tenant: Tenant, difference: Cost) -> asyncio.Task[bool] | None:
-        """Add, or give back, the difference between what was used and what was taken, in the background."""
+    def settle(self, tenant: Tenant, difference: QuotaCost) -> asyncio.Task[bool] | None:
+        """Charge or refund `difference` in the background, even into overdraft. Return the task, if any."""
         if not (charges := self._charges(tenant, difference)):
             return None
         task = asyncio.create_task(self._charge(tenant, charges, must_fit=False))
@@ -107,44 +116,45 @@ class Quotas:
 
     def overdraft(self, tenant: Tenant) -> float:
         """Return by how many tokens the tenant is over its quota, as far as this gateway knows."""
-        seconds = self._mirror(tenant, "tokens").debt - MINUTE
+        seconds = self._bucket(tenant, "tokens").debt - MINUTE
         return max(seconds, 0) / MINUTE * (tenant.terms.tokens_per_minute or 0)
 
     async def refresh(self, tenant: Tenant) -> None:
         """Read the token quota from Redis, to learn of other gateways' charges and refunds."""
-        nothing = _Charge("tokens", tenant.terms.tokens_per_minute or 0, 0, self._mirror(tenant, "tokens"))
+        nothing = _Charge("tokens", tenant.terms.tokens_per_minute or 0, 0, self._bucket(tenant, "tokens"))
         await self._charge(tenant, [nothing], must_fit=False)
 
-    def _mirror(self, tenant: Tenant, unit: str) -> _Mirror:
-        return self._mirrors.setdefault((tenant.name, unit), _Mirror())
+    def _bucket(self, tenant: Tenant, unit: str) -> _LocalBucket:
+        return self._buckets.setdefault((tenant.name, unit), _LocalBucket())
 
-    def _charges(self, tenant: Tenant, cost: Cost) -> list[_Charge]:
+    def _charges(self, tenant: Tenant, cost: QuotaCost) -> list[_Charge]:
         quotas = (
             ("requests", tenant.terms.requests_per_minute, cost.requests),
             ("tokens", tenant.terms.tokens_per_minute, cost.tokens),
-            ("resumable_bytes", tenant.terms.resumable_bytes_per_minute, cost.stored),
+            ("resumable_bytes", tenant.terms.resumable_bytes_per_minute, cost.journal_bytes),
         )
         return [
-            _Charge(unit, limit, MINUTE * count / limit, self._mirror(tenant, unit))
+            _Charge(unit, limit, MINUTE * count / limit, self._bucket(tenant, unit))
             for unit, limit, count in quotas
             if limit and count
         ]
 
     async def _charge(self, tenant: Tenant, charges: Sequence[_Charge], *, must_fit: bool) -> bool:
+        """Apply the charges and return True, or return False if `must_fit` and one of them does not fit."""
         keys = [f"{self._node.key_prefix}quota:{tenant.name}:{charge.unit}" for charge in charges]
-        arguments: list[float] = [int(must_fit), int(tenant.name in self._charged_alone)]
-        arguments += [number for charge in charges for number in (charge.seconds, charge.mirror.debt)]
+        arguments: list[float] = [int(must_fit), int(tenant.name in self._charged_offline)]
+        arguments += [number for charge in charges for number in (charge.seconds, charge.bucket.debt)]
         with contextlib.suppress(RedisError):
             fits, debts = await self._node.ask_redis(lambda: self._script(keys, arguments))
-            self._charged_alone.discard(tenant.name)
+            self._charged_offline.discard(tenant.name)
             for charge, debt in zip(charges, debts, strict=True):
-                charge.mirror.set(float(debt))
+                charge.bucket.set(float(debt))
             return bool(fits)
-        # Alone, a gateway assumes that each of the others is drawing as much.
-        self._charged_alone.add(tenant.name)
+        # Without Redis, a gateway assumes that each of the other gateways is charging as much as it is.
+        self._charged_offline.add(tenant.name)
         if must_fit and any(charge.wait > SLACK for charge in charges):
             return False
         gateways = max(len(self._node.members.ready("gateway")), 1)
         for charge in charges:
-            charge.mirror.set(charge.mirror.debt + gateways * charge.seconds)
+            charge.bucket.set(charge.bucket.debt + gateways * charge.seconds)
         return True

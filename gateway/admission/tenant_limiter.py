@@ -1,6 +1,7 @@
-"""Bounds on what one tenant's open requests hold in the gateway, from their first byte to their last.
+"""Limits the memory and threads that one tenant's open requests use in the gateway.
 
-Admission counts only choices. This also counts requests that are arriving, being tokenized, or left unread.
+A request is open from its first byte to its last. Unlike the queue, which counts only choices, these limits
+also cover requests that are being uploaded or tokenized, or whose replies are left unread.
 """
 
 import asyncio
@@ -17,13 +18,13 @@ from daybreak_core.host.resources import executor_threads
 from gateway.admission.tenants import Tenant
 from gateway.errors import OverloadedError
 
-# Of one tenant's bodies, how many bytes may be here. Only a large one is refused for that.
-HELD_BYTES, LARGE_BYTES = 2**30, 2**16
+# A request of over LARGE_BYTES is rejected if its tenant's open requests hold over MAX_HELD_BYTES in all.
+MAX_HELD_BYTES, LARGE_BYTES = 2**30, 2**16
 # The threads that one tenant may use at once. Large bodies and images get a third of them.
 THREADS = executor_threads() // 2
 # The grammars that one tenant may have compiling at once.
 MAX_COMPILATIONS = 2
-# The host names that it may have being resolved at once. A look-up only waits, so it has a thread apart.
+# The DNS look-ups that one tenant may run at once. They only wait, so they do not count toward THREADS.
 MAX_LOOKUPS = 8
 
 # Threads start on demand. The pool is far larger than one tenant's share, so tenants do not queue for it.
@@ -33,10 +34,10 @@ T = TypeVar("T")
 
 
 @dataclass
-class _Holdings:
-    """What one tenant's requests hold. It lives while a request is open or a thread still works for one."""
+class _TenantResources:
+    """Tracks what one tenant's requests hold, for as long as one is open or a thread still works for one."""
 
-    visits: int = 0
+    num_open_requests: int = 0
     size: int = 0
     large_work: asyncio.Semaphore = field(default_factory=lambda: asyncio.Semaphore(max(THREADS // 3, 1)))
     small_work: asyncio.Semaphore = field(default_factory=lambda: asyncio.Semaphore(THREADS - THREADS // 3))
@@ -47,26 +48,28 @@ class _Holdings:
 
 
 class Visit:
-    """One open request."""
+    """Gives one open request access to its tenant's threads, and counts the bytes that the request holds."""
 
-    def __init__(self, tenant: Tenant, holdings: _Holdings) -> None:
+    def __init__(self, tenant: Tenant, resources: _TenantResources) -> None:
         self.tenant = tenant
         self.size = 0
-        # The one that an admin asks for, whatever the split.
-        self.revision = ""
         # Held while a grammar compiles, so that one tenant cannot occupy every compiler process.
-        self.compilations = holdings.compilations
-        self._holdings = holdings
+        self.compilations = resources.compilations
+        self._resources = resources
 
     @property
     def is_large(self) -> bool:
+        """Whether the request holds so many bytes that parsing or tokenizing it needs a thread."""
         return self.size > LARGE_BYTES
 
     def grow(self, size: int) -> None:
+        """Count `size` more bytes that the request holds. Raises OverloadedError if its tenant holds too
+        many.
+        """
         self.size += size
-        self._holdings.size += size
-        if self.is_large and self._holdings.size > HELD_BYTES:
-            raise _refusal("large bodies")
+        self._resources.size += size
+        if self.is_large and self._resources.size > MAX_HELD_BYTES:
+            raise too_many_open("large bodies")
 
     async def run(self, work: Callable[[], T], *, is_large: bool = False) -> T:
         """Run `work` in one of the tenant's threads. `is_large` marks heavy work that a small body asks for.
@@ -74,51 +77,60 @@ class Visit:
         Cancelling this call returns at once, and stops the work at its next `raise_if_cancelled`. Until the
         work has stopped, its thread still counts against the tenant.
         """
-        holdings = self._holdings
+        resources = self._resources
         return await self._run(
-            work, holdings.large_work if is_large or self.is_large else holdings.small_work
+            work, resources.large_work if is_large or self.is_large else resources.small_work
         )
 
+    async def run_if_large(self, work: Callable[[], T]) -> T:
+        """Run `work` in one of the tenant's threads if the request is large, and otherwise inline."""
+        return await self.run(work) if self.is_large else work()
+
     async def look_up(self, resolve: Callable[[], T]) -> T:
-        """Like `run`, for a blocking DNS look-up, so that slow ones do not hold up tokenizing."""
-        return await self._run(resolve, self._holdings.lookups)
+        """Run a blocking DNS look-up in a thread, under a separate limit so that it delays no tokenizing."""
+        return await self._run(resolve, self._resources.lookups)
 
     async def _run(self, work: Callable[[], T], threads: asyncio.Semaphore) -> T:
-        holdings = self._holdings
+        resources = self._resources
 
         async def run_in_turn() -> T:
             async with threads:
                 return await run_cancellable(work, _EXECUTOR)
 
         task = asyncio.create_task(run_in_turn())
-        holdings.tasks.add(task)
-        task.add_done_callback(holdings.tasks.remove)
+        resources.tasks.add(task)
+        task.add_done_callback(resources.tasks.remove)
         try:
             return await asyncio.shield(task)
         finally:
             task.cancel()
-            del task  # Its exception refers to this frame. The cycle would keep the request's memory.
+            del task  # Its exception refers to this frame, and that cycle would keep the request in memory.
 
 
-class Lobby:
-    def __init__(self, limit: Callable[[], int]) -> None:
-        """`limit` is how many requests each tenant may have open."""
-        self._limit = limit
-        self._holdings: WeakValueDictionary[str, _Holdings] = WeakValueDictionary()
+class TenantLimiter:
+    """Counts each tenant's open requests, and gives them the permits through which they use threads."""
+
+    def __init__(self) -> None:
+        self._resources: WeakValueDictionary[str, _TenantResources] = WeakValueDictionary()
+
+    def num_open_requests(self, tenant: Tenant) -> int:
+        resources = self._resources.get(tenant.name)
+        return resources.num_open_requests if resources else 0
 
     @contextlib.contextmanager
-    def visit(self, tenant: Tenant) -> Iterator[Visit]:
-        holdings = self._holdings.get(tenant.name) or self._holdings.setdefault(tenant.name, _Holdings())
-        if holdings.visits >= self._limit():
-            raise _refusal("requests")
-        visit = Visit(tenant, holdings)
-        holdings.visits += 1
+    def permit(self, tenant: Tenant) -> Iterator[Visit]:
+        """Count one open request of the tenant, and the bytes that it holds, while the block runs."""
+        if (resources := self._resources.get(tenant.name)) is None:
+            resources = self._resources[tenant.name] = _TenantResources()
+        permit = Visit(tenant, resources)
+        resources.num_open_requests += 1
         try:
-            yield visit
+            yield permit
         finally:
-            holdings.visits -= 1
-            holdings.size -= visit.size
+            resources.num_open_requests -= 1
+            resources.size -= permit.size
 
 
-def _refusal(what: str) -> OverloadedError:
+def too_many_open(what: str) -> OverloadedError:
+    """Return the error that rejects a request because its tenant has too many of `what` open."""
     return OverloadedError(f"This tenant has too many {what} open here. Try again in 1 s.", "overloaded", 1)

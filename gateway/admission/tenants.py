@@ -1,4 +1,4 @@
-"""Whose key a request carries, and on what terms that tenant is served."""
+"""Authenticates API keys, and maps each to its tenant and that tenant's share and quotas."""
 
 import logging
 import time
@@ -17,30 +17,42 @@ from daybreak_core.key_file import (
 )
 from daybreak_core.settings import Settings
 from daybreak_core.text import read_text
+from gateway.errors import ForbiddenError
 
 logger = logging.getLogger(__name__)
 
 RELOAD_SECONDS = 1.0
-KEY_REFUSAL = "The API key is missing or wrong. Send one of the server's as `Authorization: Bearer KEY`."
+BAD_KEY_MESSAGE = "The API key is missing or wrong. Send one of the server's as `Authorization: Bearer KEY`."
 
 
 @dataclass(frozen=True)
 class Tenant:
+    """Identifies a tenant, with the share and quotas (`terms`) that the key file gives it."""
+
     name: str
     terms: Terms
 
 
 @dataclass(frozen=True)
 class Caller:
+    """Describes the holder of a valid API key: its tenant, and whether the key is an admin key."""
+
     tenant: Tenant
     is_admin: bool
+
+    def check_may_choose_revision(self, name: str) -> None:
+        """Raise ForbiddenError if a request names a revision and the caller is not an admin."""
+        if name and not self.is_admin:
+            raise ForbiddenError(
+                "Choosing a revision needs an admin key. Make one with `daybreak key --admin`."
+            )
 
 
 class Keyring:
     """Maps API keys to callers. It checks the key file on a request or a scrape, at most once a second."""
 
     def __init__(self, settings: Settings) -> None:
-        self.is_open = not settings.api_key and not settings.api_keys_file
+        self.is_open = not settings.api_key and not settings.api_keys_file  # Whether no key is needed.
         self._path = settings.api_keys_file
         self._admin_keys = [key.encode() for key in (settings.api_key, settings.launcher_key) if key]
         self._checked_at = time.monotonic()
@@ -53,11 +65,12 @@ class Keyring:
         self._adopt(self._valid_file)
 
     def identify(self, authorization: bytes) -> Caller | None:
+        """Return the caller for the value of an `Authorization` header, or None if its key is not valid."""
         if self.is_open:
             return self._operator
         self._reload()
         scheme, _, key = authorization.partition(b" ")
-        # The look-up's time depends only on the digest, which tells nothing of any key.
+        # Keys are looked up by their digests, so the time taken reveals nothing about a valid key.
         return self._callers.get(hash_key(key.strip())) if scheme.lower() == b"bearer" else None
 
     def is_file_broken(self) -> bool:
@@ -92,6 +105,7 @@ class Keyring:
             logger.info("Read %s again.", self._path)
 
     def _adopt(self, file: KeyFile) -> None:
+        """Make the file's keys, and the admin keys from the settings, the ones that are accepted."""
         usual = Terms.model_validate({} if self._path else {"resumable_bytes_per_minute": None})
 
         def tenant(name: str) -> Tenant:
@@ -111,6 +125,7 @@ def _parse(text: str, path: Path) -> KeyFile:
 
 
 def _stamp(path: Path) -> tuple[int, ...]:
+    """Return a value that changes whenever the file does. It is empty if the file cannot be found."""
     try:
         status = path.stat()
     except OSError:

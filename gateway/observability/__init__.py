@@ -1,4 +1,1 @@
-"""Holds what the gateway records about requests: Prometheus `metrics`, and OpenTelemetry `spans`.
-
-Both build on `daybreak_core.telemetry`, which every service shares.
-"""
+"""Records what the gateway does: Prometheus `metrics`, each request's trace `spans`, and its `latencies`."""

@@ -1,10 +1,10 @@
-"""One request's spans in the gateway. The first follows OpenTelemetry's GenAI conventions.
+"""Records one request's OpenTelemetry spans in the gateway. The root span follows the GenAI conventions.
 
 chat MODEL
-├─ prepare                  images fetched, chat rendered, text tokenized
-├─ queue                    each wait for a seat
-└─ attempt                  of one choice; another follows a failover, a migration or a lost seat
-   └─ call vision|prefill|decode        the parent of all that the worker records
+├─ prepare                  fetching images, rendering the chat, tokenizing
+├─ queue                    one for each wait for a running slot
+└─ attempt                  of one choice; another follows a failover, a migration or a preemption
+   └─ call vision|prefill|decode        the parent of all the spans that the worker records
 """
 
 import asyncio
@@ -54,7 +54,10 @@ _SAMPLING = ("max_tokens", "temperature", "top_p", "presence_penalty", "frequenc
 
 
 class RequestTrace:
-    """A front makes it from the caller's headers. It records nothing outside `recording`."""
+    """Creates and ends one request's spans, continuing the trace that the client's headers name.
+
+    Nothing is recorded outside `recording`.
+    """
 
     def __init__(self, headers: Mapping[str, Any] | None = None, *, is_streamed: bool = False) -> None:
         self.root: Span = INVALID_SPAN
@@ -70,7 +73,11 @@ class RequestTrace:
     def recording(
         self, tracer: Tracer, request: Request, tenant: str, journal: Journal | None
     ) -> Iterator[None]:
-        """Leaving it ends every span, also those whose tasks have yet to hear that they are cancelled."""
+        """Start the root and "prepare" spans, and on leaving end every open span and log the outcome.
+
+        That includes the spans of tasks that have been cancelled but have not run since. The root span is not
+        made current, so the block may be entered and left in different tasks.
+        """
         self._operation = (
             "chat" if any(isinstance(p, Chat) for p in request.prompts[:1]) else "text_completion"
         )
@@ -93,26 +100,27 @@ class RequestTrace:
                     self.root.add_event("resumption")
                 elif journal:
                     journal.head.traceparent = write_headers().get("traceparent", "")
-                yield
+            yield
         except BaseException as raised:
             error = raised
             raise
         finally:
-            if isinstance(error, asyncio.CancelledError):
+            if isinstance(error, asyncio.CancelledError | GeneratorExit):
                 self.root.set_attribute(CANCELLED, True)
             for span in reversed(list(self._open)):
                 self.end(span, error if span in (self.root, self._preparing) else None)
             self._tracer = NoOpTracer()
             self._log_end(error)
 
-    def note_model(self, name: str, revision: str) -> None:
-        """One that is served here: the name in a request is the client's text."""
+    def record_model(self, name: str, revision: str) -> None:
+        """Name the root span after the model. Pass a served name, never the client's text."""
         self.root.update_name(f"{self._operation} {name}")
         self.root.set_attributes({MODEL: name, "gen_ai.response.model": name, REVISION: revision})
 
-    def note_prepared(
+    def record_prepared(
         self, request_id: str, request: Request, choices: Sequence[Choice], usage: Usage
     ) -> None:
+        """End the "prepare" span, and add the request's sampling parameters and size to the root span."""
         self.end(self._preparing)
         sampling = choices[0].sampling
         attributes = {f"gen_ai.request.{name}": getattr(sampling, name) for name in _SAMPLING}
@@ -127,7 +135,12 @@ class RequestTrace:
         }
         self.root.set_attributes(attributes | {key: value for key, value in if_any.items() if value})
 
-    def note_reply(self, route: str, choices: Sequence[Choice], usage: Usage) -> None:
+    def record_first_chunk(self, seconds: float) -> None:
+        """Record the time from the request's arrival to its first delta."""
+        self.root.set_attribute(FIRST_CHUNK, seconds)
+
+    def record_reply(self, route: str, choices: Sequence[Choice], usage: Usage) -> None:
+        """Add the route, the token counts and the finish reasons to the root span."""
         self.root.set_attributes(
             {
                 ROUTE: route,
@@ -139,9 +152,11 @@ class RequestTrace:
         if any(choice.finish_reason for choice in choices):  # The conventions want one for each choice.
             self.root.set_attribute(FINISH_REASONS, [choice.finish_reason or "error" for choice in choices])
 
-    def note_turn(self, event: str, choice: Choice, attributes: Mapping[str, str] | None = None) -> None:
-        """Why a choice's attempt has ended before its reply."""
-        self.root.add_event(event, {**place_of(choice), **(attributes or {})})
+    def record_interruption(
+        self, event: str, choice: Choice, attributes: Mapping[str, str] | None = None
+    ) -> None:
+        """Add an event that says why a choice left its workers: a failover, migration or preemption."""
+        self.root.add_event(event, {**choice_attributes(choice), **(attributes or {})})
 
     def start(
         self,
@@ -150,17 +165,18 @@ class RequestTrace:
         parent: Span | None = None,
         kind: SpanKind = SpanKind.INTERNAL,
     ) -> Span:
+        """Start a span under `parent`, or under the root. `end` or `during` ends it."""
         span = self._tracer.start_span(name, set_span_in_context(parent or self.root), kind, attributes)
         self._open[span] = None
         return span
 
     def start_call(self, worker: Member) -> Span:
-        """Within an attempt. Make the call `inside` the span."""
+        """Start the span of a call to a worker, under the current span. Make the call `inside` it."""
         attributes = {WORKER: worker.id, ROLE: worker.role}
         return self.start(f"call {worker.role}", attributes, get_current_span(), SpanKind.CLIENT)
 
     def end(self, span: Span, error: BaseException | None = None) -> None:
-        """Unless it has ended. A cancellation is no failure."""
+        """End a span unless it has ended, marking it as failed if `error` is not a cancellation."""
         if span in self._open:
             del self._open[span]
             if isinstance(error, Exception):
@@ -169,7 +185,7 @@ class RequestTrace:
 
     @contextlib.contextmanager
     def during(self, span: Span) -> Iterator[Span]:
-        """The block is inside the span, and ends it."""
+        """Make the span current during the block, and then end it with the block's error, if any."""
         try:
             with inside(span):
                 yield span
@@ -179,7 +195,7 @@ class RequestTrace:
         self.end(span)
 
     def _log_end(self, error: BaseException | None) -> None:
-        """A front logs the traceback of an unexpected error once it is outside the trace."""
+        """Log the request's outcome and duration. The API's server logs an unexpected error's traceback."""
         level, outcome = logging.INFO, "was cancelled" if error else "was answered"
         if isinstance(error, Exception):
             outcome = f"failed with {_error_type(error)}"
@@ -191,7 +207,10 @@ class RequestTrace:
                 logger.log(level, "A request %s after %.3f s.", outcome, seconds, extra=extra)
 
     def _parent(self, journal: Journal | None) -> tuple[Context, list[Link]]:
-        """A stream that is resumed goes on in the trace in which it began, with a link to its new caller."""
+        """Return the root span's parent and links.
+
+        A resumed stream continues the trace in which it began, with a link to the span of its new caller.
+        """
         if not (journal and journal.head.traceparent):
             return self._caller, []
         caller = get_current_span(self._caller).get_span_context()
@@ -199,8 +218,9 @@ class RequestTrace:
         return read_headers({"traceparent": journal.head.traceparent}), links
 
 
-def place_of(choice: Choice) -> dict[str, int]:
-    return {CHOICE: choice.sampling.choice, OFFSET: len(choice.token_ids)}
+def choice_attributes(choice: Choice) -> dict[str, int]:
+    """Return the span attributes that identify a choice and how many tokens it has."""
+    return {CHOICE: choice.index, OFFSET: len(choice.token_ids)}
 
 
 def _error_type(error: Exception) -> str:

@@ -1,5 +1,6 @@
-"""The process behind `gateway.requests.grammars`. It reads a vocabulary, then answers each line of JSON
-with one.
+"""Implements the subprocess in which `gateway.requests.grammars` compiles grammars with llguidance.
+
+It reads the vocabulary from its first line of input, and then answers each line of JSON with another.
 """
 
 import json
@@ -19,10 +20,10 @@ from llguidance.gbnf_to_lark import any_to_lark
 from daybreak_core.chat.parsers.schema_dialects import UnenforceableError, normalize
 from daybreak_core.tokenizer.grammar_vocabulary import GrammarVocabulary, Tokens
 
-# Between two pieces of JSON: one space, or one line break with its indentation.
+# The whitespace allowed between two JSON tokens: one space, or one line break with its indentation.
 WHITESPACE = r"[ \t]|\r?\n[ \t]{0,32}"
 SEARCH_SECONDS = 1.0
-# The gateway ends a slow trial sooner. This is for when the gateway has died.
+# The process exits if one grammar takes this long. The gateway kills it sooner, unless the gateway has died.
 ORPHAN_SECONDS = 30
 MEMORY_BYTES = 2**31
 # Less than a worker's threads have, so that a grammar that would overflow theirs fails here.
@@ -30,40 +31,54 @@ STACK_BYTES = 2**20
 
 
 class Trial:
+    """Compiles grammars against one vocabulary, and explains why one cannot be compiled."""
+
     def __init__(self, vocabulary: GrammarVocabulary) -> None:
         self._vocabulary = vocabulary
 
     def answer(self, lark: str, parts: list[tuple[str, Any]]) -> dict[str, object]:
-        sides = []
+        """Return {"grammar": text} for a Lark grammar and its parts, or else {"error": reason}.
+
+        Each part is a kind, such as "json_schema" or "regex", and a value. An error in a part gives its index
+        too.
+        """
+        subgrammars = []
         for number, (kind, value) in enumerate(parts):
             try:
-                sides.append({"name": f"part{number}", **_side(kind, value)})
+                subgrammars.append({"name": f"part{number}", **_subgrammar(kind, value)})
             except UnenforceableError as error:
                 return {"error": str(error), "part": number}
             except Exception as error:  # The converter from GBNF raises nothing narrower.
                 return {"error": f"it is neither Lark nor GBNF ({_brief(str(error))})", "part": number}
-            # By itself, since the whole would hide a part that can never begin.
-            if fault := self._fault(sides[-1:]):
-                return {"error": _brief(fault) + self._whereabouts(sides[-1], fault), "part": number}
-        whole = [{"lark_grammar": lark}, *sides]
-        fault = self._fault(whole)
-        return {"error": _brief(fault)} if fault else {"grammar": _text(whole)}
+            # Check each part alone, since the whole grammar would hide a part that nothing can match.
+            if error_text := self._error_of(subgrammars[-1:]):
+                return {
+                    "error": _brief(error_text) + self._locate(subgrammars[-1], error_text),
+                    "part": number,
+                }
+        whole = [{"lark_grammar": lark}, *subgrammars]
+        error_text = self._error_of(whole)
+        return {"error": _brief(error_text)} if error_text else {"grammar": _text(whole)}
 
-    def _fault(self, grammars: list[dict[str, Any]]) -> str:
+    def _error_of(self, grammars: list[dict[str, Any]]) -> str:
         return self._vocabulary.matcher(_text(grammars)).get_error()
 
-    def _whereabouts(self, side: dict[str, Any], fault: str) -> str:
-        """The library seldom says where a fault is, so cut from the schema all that the fault survives."""
-        if not isinstance(schema := side.get("json_schema"), dict):
+    def _locate(self, subgrammar: dict[str, Any], error_text: str) -> str:
+        """Return a phrase that shows the part of a JSON schema that causes an error, or "".
+
+        llguidance seldom says where an error is, so this removes every key without which the error remains.
+        """
+        if not isinstance(schema := subgrammar.get("json_schema"), dict):
             return ""
         deadline = time.monotonic() + SEARCH_SECONDS
-        _prune(schema, lambda: self._fault([side]) == fault, deadline)
+        _prune(schema, lambda: self._error_of([subgrammar]) == error_text, deadline)
         schema.pop("x-guidance", None)
         text = json.dumps(schema, ensure_ascii=False)
         return f", in {text}" if schema and len(text) <= 400 else ""
 
 
 def _prune(node: object, still_fails: Callable[[], bool], deadline: float) -> None:
+    """Remove in place each key of a JSON value without which `still_fails()` holds, until `deadline`."""
     if isinstance(node, dict):
         for key in list(node):
             if time.monotonic() > deadline:
@@ -75,7 +90,8 @@ def _prune(node: object, still_fails: Callable[[], bool], deadline: float) -> No
         _prune(child, still_fails, deadline)
 
 
-def _side(kind: str, value: Any) -> dict[str, Any]:
+def _subgrammar(kind: str, value: Any) -> dict[str, Any]:
+    """Convert one part of a grammar to the form that llguidance reads."""
     if kind == "json_schema":
         if isinstance(value, dict):
             normalize(value)
@@ -93,22 +109,25 @@ def _text(grammars: list[dict[str, Any]]) -> str:
     return json.dumps({"grammars": grammars}, ensure_ascii=False)
 
 
-def _brief(fault: str) -> str:
-    if fault.startswith("NoExtension"):
+def _brief(error_text: str) -> str:
+    """Shorten an error message of llguidance for the client."""
+    if error_text.startswith("NoExtension"):
         return "no text can match it"
     # The library's remedy is an option that would let invalid replies through.
-    text = " ".join(re.sub(r"<non-verbose/>|Enable 'coerce_one_of'.*", "", fault).split())
+    text = " ".join(re.sub(r"<non-verbose/>|Enable 'coerce_one_of'.*", "", error_text).split())
     return text[:300].rstrip(". ")
 
 
 def _serve() -> None:
     known = json.loads(sys.stdin.buffer.readline())
-    trial = Trial(GrammarVocabulary(Tokens(**known | {"tokens": list(map(bytes.fromhex, known["tokens"]))})))
+    checker = Trial(
+        GrammarVocabulary(Tokens(**known | {"tokens": list(map(bytes.fromhex, known["tokens"]))}))
+    )
     print("null", flush=True)
     for line in sys.stdin.buffer:
         signal.alarm(ORPHAN_SECONDS)
         try:
-            answer = trial.answer(*json.loads(line))
+            answer = checker.answer(*json.loads(line))
         except RecursionError:
             answer = {"error": "it is nested too deeply"}
         signal.alarm(0)
@@ -116,8 +135,8 @@ def _serve() -> None:
 
 
 if __name__ == "__main__":
-    for limit, most in ((resource.RLIMIT_DATA, MEMORY_BYTES), (resource.RLIMIT_CORE, 0)):
+    for limit, value in ((resource.RLIMIT_DATA, MEMORY_BYTES), (resource.RLIMIT_CORE, 0)):
         with suppress(ValueError, OSError):
-            resource.setrlimit(limit, (most, most))
+            resource.setrlimit(limit, (value, value))
     threading.stack_size(STACK_BYTES)
     threading.Thread(target=_serve).start()

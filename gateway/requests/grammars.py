@@ -1,6 +1,6 @@
-"""Tries each new grammar out in another process, before any worker sees it.
+"""Compiles each new structured-output grammar in a subprocess, so that no worker ever sees a bad one.
 
-A thread could not be stopped at a time limit, and would take the gateway along if its stack overflowed.
+A thread could not be stopped at a time limit, and would crash the gateway if its stack overflowed.
 """
 
 import asyncio
@@ -22,49 +22,57 @@ from gateway.errors import UnavailableError
 COMPILE_SECONDS = 5.0
 START_SECONDS = 60.0
 CACHE_BYTES = 32 * 2**20
-# One more than a tenant may use at once.
+# One more than a tenant may use at once, so that no tenant can occupy them all.
 PROCESSES = 3
 
 
 class Question:
-    """A grammar as the process reads it. A large one is best made on a thread."""
+    """Holds a grammar serialized for the compiler process. Build a large one in a thread."""
 
     def __init__(self, grammar: ReplyGrammar) -> None:
         self.grammar, parts = grammar, [[part.kind, part.value] for part in grammar.parts]
         try:
             text = json.dumps([grammar.lark, parts], ensure_ascii=False, allow_nan=False)
         except (ValueError, RecursionError):
-            raise _refusal(grammar, "it is nested too deeply, or has a number that is not finite") from None
+            raise _grammar_error(
+                grammar, "it is nested too deeply, or has a number that is not finite"
+            ) from None
         self.line = well_formed(text).encode()
         self.key = hashlib.sha256(self.line).digest()
 
 
 class Grammars:
+    """Compiles and checks one revision's grammars in a pool of subprocesses, and caches the results."""
+
     def __init__(self, list_tokens: Callable[[], Tokens]) -> None:
         self._list_tokens = list_tokens
-        self._turns = asyncio.Semaphore(PROCESSES)
+        self._process_limit = asyncio.Semaphore(PROCESSES)
         self._idle: list[Process] = []
-        self._passed: OrderedDict[bytes, str] = OrderedDict()
-        self._passed_bytes = 0
+        self._compiled: OrderedDict[bytes, str] = OrderedDict()
+        self._compiled_bytes = 0
 
-    async def compile(self, question: Question, tenant_limit: asyncio.Semaphore) -> str:
-        """Return the text for `Sampling.grammar`. `tenant_limit` is held while the grammar is compiled."""
-        if (key := question.key) not in self._passed:
-            async with tenant_limit, self._turns:
-                if key not in self._passed:  # Many requests bring the same one at once.
-                    self._remember(key, await self._ask(question))
-        self._passed.move_to_end(key)
-        return self._passed[key]
+    async def compile(self, request: Question, tenant_limit: asyncio.Semaphore) -> str:
+        """Return the text for `Sampling.grammar`, or raise RequestError if the grammar cannot be enforced.
+
+        `tenant_limit` is held while the grammar is compiled.
+        """
+        if (key := request.key) not in self._compiled:
+            async with tenant_limit, self._process_limit:
+                if key not in self._compiled:  # Another request may have compiled it meanwhile.
+                    self._remember(key, await self._compile_in_process(request))
+        self._compiled.move_to_end(key)
+        return self._compiled[key]
 
     async def close(self) -> None:
+        """End the idle subprocesses."""
         while self._idle:
-            await _end(self._idle.pop())
+            await _kill(self._idle.pop())
 
-    async def _ask(self, question: Question) -> str:
+    async def _compile_in_process(self, request: Question) -> str:
         self._idle = [process for process in self._idle if process.returncode is None]
         process = self._idle.pop() if self._idle else await self._start()
         try:
-            answer = await _exchange(process, question.line, COMPILE_SECONDS)
+            answer = await _exchange(process, request.line, COMPILE_SECONDS)
         except TimeoutError:
             reason = f"it takes over {COMPILE_SECONDS:.0f} seconds to compile"
             answer = {"error": reason + ", as many `allOf` or `anyOf` together or a large `pattern` can"}
@@ -73,7 +81,7 @@ class Grammars:
         else:
             self._idle.append(process)
         if "error" in answer:
-            raise _refusal(question.grammar, answer["error"], answer.get("part"))
+            raise _grammar_error(request.grammar, answer["error"], answer.get("part"))
         return str(answer["grammar"])
 
     async def _start(self) -> Process:
@@ -83,7 +91,7 @@ class Grammars:
 
         vocabulary = await asyncio.to_thread(describe)
         try:
-            # In a session of its own, it hears no Ctrl-C. It ends when its input does.
+            # A session of its own keeps Ctrl-C from the process. It exits when its input is closed.
             process = await asyncio.create_subprocess_exec(
                 sys.executable, "-P", "-m", "gateway.requests.grammar_process",
                 stdin=PIPE, stdout=PIPE, limit=16 * MAX_GRAMMAR_BYTES, start_new_session=True,
@@ -94,21 +102,21 @@ class Grammars:
         return process
 
     def _remember(self, key: bytes, text: str) -> None:
-        if key not in self._passed:
-            self._passed[key] = text
-            self._passed_bytes += len(text)
-        while self._passed_bytes > CACHE_BYTES:
-            self._passed_bytes -= len(self._passed.popitem(last=False)[1])
+        if key not in self._compiled:
+            self._compiled[key] = text
+            self._compiled_bytes += len(text)
+        while self._compiled_bytes > CACHE_BYTES:
+            self._compiled_bytes -= len(self._compiled.popitem(last=False)[1])
 
 
-def _refusal(grammar: ReplyGrammar, reason: str, part: int | None = None) -> RequestError:
+def _grammar_error(grammar: ReplyGrammar, reason: str, part: int | None = None) -> RequestError:
     params = {each.param for each in (grammar.parts if part is None else [grammar.parts[part]])}
     param = params.pop() if len(params) == 1 else "tools"
     return RequestError(f"`{param}` cannot be enforced: {reason}. Correct or simplify it.", param=param)
 
 
 async def _exchange(process: Process, line: bytes, seconds: float) -> Any:
-    """Unless it answers, the process is ended."""
+    """Send the process one line, and return its JSON answer. If it gives none in time, kill it."""
     assert process.stdin and process.stdout
     try:
         async with asyncio.timeout(seconds):
@@ -118,13 +126,13 @@ async def _exchange(process: Process, line: bytes, seconds: float) -> Any:
         await process.wait()
         raise
     except BaseException as error:
-        await _end(process)
+        await _kill(process)
         if isinstance(error, asyncio.LimitOverrunError):
             raise EOFError from error
         raise
 
 
-async def _end(process: Process) -> None:
+async def _kill(process: Process) -> None:
     with contextlib.suppress(ProcessLookupError):
         process.kill()
     await process.communicate()

@@ -1,4 +1,4 @@
-"""Images that a request names by URL: inline ones, and those of the hosts that the operator allows."""
+"""Loads the images that a request gives by URL: data URLs, and http(s) URLs on hosts that are allowed."""
 
 import asyncio
 import base64
@@ -20,10 +20,10 @@ from gateway.admission.tenant_limiter import Visit
 from gateway.errors import quoted
 from gateway.requests.limits import MAX_IMAGES, MAX_REQUEST_BYTES
 
-# Both are for all the images of a request together.
+# Both limits are for all the images of a request together.
 MAX_FETCHED_BYTES, FETCH_SECONDS = MAX_REQUEST_BYTES, 10.0
 MAX_REDIRECTS = 5
-MAX_DATA_HEADER_BYTES = 4096  # Of a data URL's media type and parameters, only so much is read.
+MAX_DATA_HEADER_BYTES = 4096  # Only this much of a data URL's media type and parameters is read.
 CONNECT_SECONDS = 3.0  # For each of a host's addresses.
 HEADERS = {"user-agent": "Daybreak", "accept": "image/*", "accept-encoding": "identity"}
 FLAG = "--allowed-media-domains"
@@ -32,13 +32,16 @@ _GLOBAL_UNICAST, _NAT64 = map(ipaddress.ip_network, ("2000::/3", "64:ff9b::/96")
 
 
 def image_part(url: str, detail: str) -> ImagePart:
-    """A data URL is decoded here, whatever media type it claims. Any other waits for an `ImageFetcher`."""
+    """Return the ImagePart for a URL. A data URL is decoded here, and `ImageFetcher` loads any other later.
+
+    The media type that a data URL claims is ignored.
+    """
     if url[:64].lstrip()[:5].lower() != "data:":
         return ImagePart(b"", detail, url.strip())
     # Each step replaces `data`, so that at most two copies of a large image exist at once.
     header, _, data = url.encode(errors="replace").partition(b",")
     if b"%" in data:
-        # Percent escapes are quoted-printable ones with another sign. urllib takes seconds for millions.
+        # Percent escapes are quoted-printable ones with % for =. urllib takes seconds for millions.
         data = data.replace(b"=", b"=3D").replace(b"%", b"=")
         data = binascii.a2b_qp(data)
     if b"base64" not in header[:MAX_DATA_HEADER_BYTES].lower().replace(b" ", b"").split(b";"):
@@ -52,7 +55,7 @@ def image_part(url: str, detail: str) -> ImagePart:
 
 
 def is_public(address: ipaddress.IPv4Address | ipaddress.IPv6Address) -> bool:
-    """An IPv6 address that wraps an IPv4 one is as public as that."""
+    """Return whether an address is on the public internet. A wrapped IPv4 address is judged as IPv4."""
     if isinstance(address, ipaddress.IPv4Address):
         return address.is_global and not address.is_multicast
     if address in _NAT64:
@@ -63,20 +66,23 @@ def is_public(address: ipaddress.IPv4Address | ipaddress.IPv6Address) -> bool:
 
 
 def resolve(host: str) -> list[str]:
+    """Return a host name's IP addresses. This blocks, and belongs in a thread."""
     return [str(info[4][0]) for info in socket.getaddrinfo(host, None, type=socket.SOCK_STREAM)]
 
 
 class _FetchError(Exception):
-    """Its text completes "The image at URL ..."."""
+    """Reports why an image was not fetched. Its text completes the sentence "The image at URL ..."."""
 
 
 @dataclass
-class _Allowance:
-    visit: Visit
+class _ByteBudget:
+    """Counts the bytes of a request's fetched images against their limit and the tenant's."""
+
+    permit: Visit
     bytes_left: int
 
     def take(self, size: int) -> None:
-        self.visit.grow(size)
+        self.permit.grow(size)
         self.bytes_left -= size
         if self.bytes_left < 0:
             raise _FetchError(
@@ -85,7 +91,11 @@ class _Allowance:
 
 
 class ImageFetcher:
-    """A host must be listed, and its address must be public or listed too. So for every redirect."""
+    """Downloads a chat's images, guarding against server-side request forgery.
+
+    A host must be in `--allowed-media-domains`, and its address must be public or be listed there too. Every
+    redirect is checked in the same way.
+    """
 
     def __init__(self, allowed: Sequence[str]) -> None:
         self._hosts = [entry.lower().rstrip(".") for entry in allowed]
@@ -94,13 +104,13 @@ class ImageFetcher:
             with contextlib.suppress(ValueError):
                 self._networks.append(ipaddress.ip_network(entry, strict=False))
 
-    async def fill(self, chat: Chat, visit: Visit) -> Chat:
-        """The same chat, with the bytes of every image that has a `url`."""
+    async def fill(self, chat: Chat, permit: Visit) -> Chat:
+        """Return a copy of the chat in which every image that has a `url` has its bytes."""
         images = chat.images()
-        urls, allowance = {image.url for image in images if image.url}, _Allowance(visit, MAX_FETCHED_BYTES)
-        if not urls or len(images) > MAX_IMAGES:  # Building the prompt refuses so many.
+        urls, budget = {image.url for image in images if image.url}, _ByteBudget(permit, MAX_FETCHED_BYTES)
+        if not urls or len(images) > MAX_IMAGES:  # Too many images are rejected when the prompt is built.
             return chat
-        tasks = {url: asyncio.create_task(self._fetch(url, allowance)) for url in urls}
+        tasks = {url: asyncio.create_task(self._fetch(url, budget)) for url in urls}
         try:
             await asyncio.gather(*tasks.values())
         finally:
@@ -118,14 +128,14 @@ class ImageFetcher:
 
     @cached_property
     def _transport(self) -> httpx.AsyncHTTPTransport:
-        """It knows no proxies, cookies or redirects, and reuses no connection for another name."""
+        """The HTTP transport, which has no proxies, cookies or redirects, and reuses no connection."""
         limits = httpx.Limits(max_connections=None, max_keepalive_connections=0)
         return httpx.AsyncHTTPTransport(ssl.create_default_context(), limits=limits)
 
-    async def _fetch(self, url: str, allowance: _Allowance) -> bytes:
+    async def _fetch(self, url: str, budget: _ByteBudget) -> bytes:
         try:
             async with asyncio.timeout(FETCH_SECONDS):
-                return await self._follow(httpx.URL(url), allowance)
+                return await self._follow(httpx.URL(url), budget)
         except TimeoutError:
             reason = f"took over {FETCH_SECONDS:g} s to come. Send it as a data URL"
         except (httpx.InvalidURL, UnicodeError):
@@ -140,23 +150,23 @@ class ImageFetcher:
             code="invalid_image_url",
         )
 
-    async def _follow(self, url: httpx.URL, allowance: _Allowance) -> bytes:
+    async def _follow(self, url: httpx.URL, budget: _ByteBudget) -> bytes:
         for _ in range(MAX_REDIRECTS + 1):
-            async with contextlib.aclosing(await self._get(url, allowance.visit)) as response:
+            async with contextlib.aclosing(await self._get(url, budget.permit)) as response:
                 if response.has_redirect_location:
                     url = url.join(response.headers["location"])
                     continue
                 if response.status_code != 200:
                     raise _FetchError(f"could not be fetched (HTTP {response.status_code}). Check the URL")
                 data = bytearray()
-                async for piece in response.aiter_raw():  # Raw, so that nothing is inflated.
-                    allowance.take(len(piece))
+                async for piece in response.aiter_raw():  # Raw, so that nothing is decompressed.
+                    budget.take(len(piece))
                     data += piece
                 return bytes(data)
         raise _FetchError(f"redirects more than {MAX_REDIRECTS} times. Give the final URL")
 
-    async def _get(self, url: httpx.URL, visit: Visit) -> httpx.Response:
-        """Connects to the addresses that were checked, and never asks for the name again."""
+    async def _get(self, url: httpx.URL, permit: Visit) -> httpx.Response:
+        """Send a GET to an address that has been checked, without resolving the host's name again."""
         host = url.raw_host.decode()
         *others, last = (
             httpx.Request(
@@ -165,14 +175,15 @@ class ImageFetcher:
                 headers={**HEADERS, "host": url.netloc.decode()},
                 extensions={"sni_hostname": host.rstrip("."), "timeout": {"connect": CONNECT_SECONDS}},
             )
-            for address in await self._addresses(url, host, visit)
+            for address in await self._addresses(url, host, permit)
         )
         for request in others:
             with contextlib.suppress(httpx.ConnectError, httpx.ConnectTimeout):
                 return await self._transport.handle_async_request(request)
         return await self._transport.handle_async_request(last)
 
-    async def _addresses(self, url: httpx.URL, host: str, visit: Visit) -> list[str]:
+    async def _addresses(self, url: httpx.URL, host: str, permit: Visit) -> list[str]:
+        """Return the host's addresses that may be connected to, or raise if the URL is not allowed."""
         if url.scheme not in ("http", "https") or not host or not 0 <= (url.port or 0) < 2**16:
             raise httpx.InvalidURL("")
         if not self._hosts:
@@ -181,7 +192,7 @@ class ImageFetcher:
             raise _FetchError(f"leads to {quoted(host)}, which {FLAG} does not list. Send it as a data URL")
         if url.userinfo:
             raise _FetchError("has a user name, which is not sent. Give a signed URL, or a data URL")
-        found = await visit.look_up(partial(resolve, host))
+        found = await permit.look_up(partial(resolve, host))
         allowed = [
             str(address)
             for address in map(ipaddress.ip_address, found)

@@ -1,8 +1,8 @@
-"""Refuses a prompt that is far too long before much of it is rendered or tokenized.
+"""Rejects a prompt that is far too long before much of it is rendered or tokenized.
 
-Tokenizing costs hundreds of milliseconds a megabyte, and about 200 bytes a token. Only lower bounds lead
-to a refusal here, so a prompt that fits is refused only for millions of characters without a word end, which
-cannot be tokenized in chunks. The exact length is checked after tokenizing.
+Tokenizing costs hundreds of milliseconds per megabyte, and about 200 bytes of memory per token. Only lower
+bounds on the length lead to a rejection here, with one exception: millions of characters without a word end,
+which cannot be tokenized in chunks. The exact length is checked after tokenizing.
 """
 
 import json
@@ -21,7 +21,7 @@ from daybreak_core.errors import RequestError
 from daybreak_core.text import well_formed
 from daybreak_core.tokenizer.tokenizer import WORD_END, Tokenizer
 
-# A thread gives up the GIL, or sees a cancellation, only between calls into C. Each gets at most this much.
+# A thread gives up the GIL, or sees a cancellation, only between calls into C. Each gets at maxima this much.
 SLICE_SIZE = 32_768
 # A JSON escape such as \u4e2d is this many times as long as the character that a template may show for it.
 JSON_ESCAPE_LENGTH = 6
@@ -30,7 +30,7 @@ SAMPLE_SIZE, SAMPLE_SPACING = 128, 8192
 # A prompt is tokenized whole unless its estimate is more than this many times the limit.
 ESTIMATE_MARGIN = 1.5
 # The characters that may pass without a word end: this many, or twice the tokens allowed if that is more.
-# Chinese has no word ends, and at most about two characters a token.
+# Chinese has no word ends, and at maxima about two characters a token.
 MAX_RUN_LENGTH = 2**21
 
 _WORD_BYTES = (string.ascii_letters + string.digits).encode()
@@ -41,7 +41,7 @@ _TOOL = {"type": "function", "function": {"name": "a", "description": "A.", "par
 
 
 class PromptCosts:
-    """Tells how few tokens the parts of a prompt can take, in one model's vocabulary and chat format."""
+    """Gives lower bounds on the tokens that parts of a prompt take, for one tokenizer and chat format."""
 
     def __init__(self, tokenizer: Tokenizer, vocab_size: int, chat_format: ChatFormat | None) -> None:
         self.tokenizer, self._chat_format = tokenizer, chat_format
@@ -54,7 +54,7 @@ class PromptCosts:
         self._byte_classes = b"".join(
             b"a" if byte in _WORD_BYTES else b" " if byte in separators else b"." for byte in range(256)
         )
-        self._most_per_token = _most_per_token(tokens)
+        self._max_per_token = _max_per_token(tokens)
         # By role, the fewest tokens that the template adds for a message, such as its role markers. A model
         # may have another template for chats with tools, so both are measured.
         self.tokens_per_message = {
@@ -62,8 +62,8 @@ class PromptCosts:
         }
         # Whether a tool's whole schema reaches the prompt. Some templates show only a summary.
         self.shows_whole_tools = self._shows_whole_tools()
-        # Templates drop earlier thinking, which ends with one of these.
-        self.thinking_ends = {
+        # Templates drop the reasoning of earlier turns, which ends with one of these.
+        self.reasoning_ends = {
             "</think>",
             *(chat_format.thinking.ends if chat_format and chat_format.thinking else ()),
         }
@@ -78,10 +78,13 @@ class PromptCosts:
         This catches a text without word ends, such as one letter repeated a million times.
         """
         data = np.frombuffer(text.encode(errors="replace").lower(), np.uint8)
-        return np.bincount(data, minlength=256) / self._most_per_token
+        return np.bincount(data, minlength=256) / self._max_per_token
 
     def _tokens_per_message(self, role: str, tools: Sequence[Json]) -> int:
-        """Measure an empty message after one of its own role, the cheapest case: templates may merge them."""
+        """Return the tokens that the chat template adds for an empty message after one of the same role.
+
+        That is the cheapest case, because a template may merge such messages.
+        """
         repeated = Message(role, (), tool_call_id="call00001" if role == "tool" else None)
         try:
             fewer, more = (len(self._encode([_QUESTION, *[repeated] * n, _QUESTION], tools)) for n in (2, 3))
@@ -100,18 +103,18 @@ class PromptCosts:
         return self._chat_format.encode(Chat(messages, tools=tools)).token_ids if self._chat_format else []
 
 
-def _most_per_token(tokens: Sequence[bytes]) -> NDArray[np.float64]:
-    """Return, by byte, how often one token can hold it, in either case.
+def _max_per_token(tokens: Sequence[bytes]) -> NDArray[np.float64]:
+    """Return, for each byte value, the most times that it occurs in one token, ignoring case.
 
-    It is infinite for bytes that a tokenizer may drop or normalize: those beyond ASCII or in no token.
+    The value is infinite for bytes that a tokenizer may drop or normalize: those beyond ASCII or in no token.
     """
     owners = np.repeat(np.arange(len(tokens)), list(map(len, tokens)))
     pairs, counts = np.unique(
         256 * owners + np.frombuffer(b"".join(tokens).lower(), np.uint8), return_counts=True
     )
-    most = np.zeros(256)
-    np.maximum.at(most, pairs % 256, counts)
-    return np.where((most > 0) & (np.arange(256) < 128), most, np.inf)
+    maxima = np.zeros(256)
+    np.maximum.at(maxima, pairs % 256, counts)
+    return np.where((maxima > 0) & (np.arange(256) < 128), maxima, np.inf)
 
 
 @dataclass
@@ -143,7 +146,7 @@ class LengthCheck:
             self._check_runs(text)
         for piece in _slices(text):
             self.add_tokens(weight * self.costs.word_ends(piece))
-            if len(piece) == SLICE_SIZE:  # It is too slow to do for each of many short texts.
+            if len(piece) == SLICE_SIZE:  # This count is too slow to do for each of many short texts.
                 self._tokens_by_character += weight * self.costs.tokens_by_character(piece)
                 self._check(self._tokens_by_character.max())
 
@@ -154,7 +157,7 @@ class LengthCheck:
             texts = [part for part in message.parts if isinstance(part, str)]
             if message.role == "assistant":
                 texts = ["".join(texts)]
-                for end in self.costs.thinking_ends:
+                for end in self.costs.reasoning_ends:
                     texts[0] = texts[0].rpartition(end)[2]
             for text in texts:
                 self.add_text(text.strip())

@@ -1,4 +1,4 @@
-"""From text, token ids or a chat to the tokens and image spans that workers compute."""
+"""Builds prompts: turns text, token ids or a chat into the tokens and image spans that workers compute."""
 
 import hashlib
 from collections.abc import Callable, Sequence
@@ -27,7 +27,7 @@ from gateway.requests.request import PromptSource, Text, TokenIds, check_token_i
 
 # Up to this many characters take about a millisecond, which is not worth a thread.
 INLINE_SIZE = 4096
-# A prompt of up to this many tokens is tokenized even if it cannot fit, so that its refusal gives its length.
+# A prompt of up to this many tokens is tokenized even if it cannot fit, so that the error gives its length.
 MAX_MEASURED_TOKENS = 16_384
 # A prompt that is only counted may have this many tokens, or twice the context if that is more.
 MAX_COUNTED_TOKENS = 2**20
@@ -36,18 +36,20 @@ T = TypeVar("T")
 
 
 @dataclass(frozen=True)
-class Context:
-    """The room that a prompt must fit."""
+class LengthLimits:
+    """Holds the context length, and the checks by which a request's prompts must fit it."""
 
     max_model_len: int
-    # Takes a prompt's length, and raises RequestError if that leaves too little room for the reply.
-    check: Callable[[int], object]
+    # Takes a prompt's length, and returns how many tokens its reply may have. Raises RequestError if too few.
+    reply_tokens: Callable[[int], int]
     # Takes a lower bound on the tokens of all the request's prompts, and raises RequestError if too many.
     check_total: Callable[[float], None]
 
 
 @dataclass(frozen=True)
 class PromptImage:
+    """Describes one image of a prompt, which takes `length` tokens from index `offset`."""
+
     part: ImagePart
     digest: bytes
     grid: tuple[int, ...]
@@ -57,14 +59,17 @@ class PromptImage:
 
 @dataclass(frozen=True)
 class Prompt:
+    """Holds one tokenized prompt with its images. All the choices of the prompt share it."""
+
     token_ids: Sequence[int]
     images: Sequence[PromptImage] = ()
-    # The same tokens, converted once and off the event loop, and the digest of the request's cache salt.
+    # The tokens as a protobuf message, made once and off the event loop, with the digest of the cache salt.
     message: sequence_pb2.Sequence = field(default_factory=sequence_pb2.Sequence, repr=False, compare=False)
     # The log-probabilities of its tokens, as far as workers have reported them for any of its choices.
     logprobs: list[TokenLogprobs] = field(default_factory=list, repr=False, compare=False)
 
     def digest(self) -> bytes:
+        """Return a hash of the prompt's tokens, images and cache salt."""
         return self._digest
 
     @cached_property
@@ -74,6 +79,8 @@ class Prompt:
 
 
 class PromptBuilder:
+    """Renders chats with one model's chat template, tokenizes text, and expands images into tokens."""
+
     def __init__(
         self,
         model: Model,
@@ -93,63 +100,63 @@ class PromptBuilder:
     async def build(
         self,
         sources: Sequence[PromptSource],
-        visit: Visit | None = None,
-        context: Context | None = None,
+        permit: Visit | None = None,
+        limits: LengthLimits | None = None,
         cache_salt: bytes = b"",
     ) -> list[Prompt]:
-        """Build a prompt for each source. Without `context`, a prompt need not fit the model.
+        """Build a prompt for each source. Without `limits`, a prompt need not fit the model.
 
         Long texts and all images are worked on in one of the tenant's threads, so other streams keep flowing.
         """
-        work = partial(self._build_all, sources, context, cache_salt)
+        work = partial(self._build_all, sources, limits, cache_salt)
         chats = [source for source in sources if isinstance(source, Chat)]
-        is_large = (visit is not None and visit.is_large) or any(chat.images() for chat in chats)
+        is_large = (permit is not None and permit.is_large) or any(chat.images() for chat in chats)
         if not (is_large or sum(map(_size, sources)) > INLINE_SIZE or any(map(_has_extras, chats))):
             return work()
-        return await (visit.run(work, is_large=is_large) if visit else run_cancellable(work))
+        return await (permit.run(work, is_large=is_large) if permit else run_cancellable(work))
 
     def _build_all(
-        self, sources: Sequence[PromptSource], context: Context | None, cache_salt: bytes
+        self, sources: Sequence[PromptSource], limits: LengthLimits | None, cache_salt: bytes
     ) -> list[Prompt]:
-        """Do the cheapest checks of all sources first, and then build the one most likely to be refused."""
+        """Build all prompts, doing the cheap checks and the longest prompt first, to fail early."""
         sources = [self._checked_chat(each) if isinstance(each, Chat) else each for each in sources]
         lengths: list[float] = []  # Each is a lower bound until its prompt is built.
-        check_total = context.check_total if context else lambda _: None
+        check_total = limits.check_total if limits else lambda _: None
         for source in sources:
-            lengths.append(self._fewest_prompt_tokens(source, context))
+            lengths.append(self._fewest_prompt_tokens(source, limits))
             check_total(sum(lengths))
         prompts: dict[int, Prompt] = {}
         for index in sorted(range(len(sources)), key=lambda index: -_size(sources[index])):
-            prompts[index] = self._build(sources[index], context, cache_salt)
+            prompts[index] = self._build(sources[index], limits, cache_salt)
             lengths[index] = len(prompts[index].token_ids)
             check_total(sum(lengths))
         return [prompts[index] for index in range(len(sources))]
 
-    def _fewest_prompt_tokens(self, source: PromptSource, context: Context | None) -> float:
+    def _fewest_prompt_tokens(self, source: PromptSource, limits: LengthLimits | None) -> float:
         """Return a lower bound on a prompt's length without tokenizing it. Refuse it if that is too long."""
-        length = self._length_check(source, context)
+        length = self._length_check(source, limits)
         if isinstance(source, Chat):
             length.add_chat(source)
         elif isinstance(source, Text):
             length.add_text(source.text)
         else:
-            if context:
-                context.check(len(source.token_ids))
+            if limits:
+                limits.reply_tokens(len(source.token_ids))
             length.add_tokens(len(source.token_ids))
         return length.tokens
 
-    def _length_check(self, source: PromptSource, context: Context | None) -> LengthCheck:
+    def _length_check(self, source: PromptSource, limits: LengthLimits | None) -> LengthCheck:
         param = "messages" if isinstance(source, Chat) else "prompt"
-        if context:
-            max_tokens = max(context.max_model_len, MAX_MEASURED_TOKENS)
-            limit = f"This model's maximum context length is {context.max_model_len} tokens"
+        if limits:
+            max_tokens = max(limits.max_model_len, MAX_MEASURED_TOKENS)
+            limit = f"This model's maximum context length is {limits.max_model_len} tokens"
         else:
             max_tokens = max(2 * self._model.max_model_len, MAX_COUNTED_TOKENS)
             limit = f"At most {max_tokens:,} tokens can be counted"
         return LengthCheck(self._costs, max_tokens, f"{limit}, and the prompt is longer. Shorten it.", param)
 
-    def _build(self, source: PromptSource, context: Context | None, cache_salt: bytes) -> Prompt:
-        length = self._length_check(source, context)
+    def _build(self, source: PromptSource, limits: LengthLimits | None, cache_salt: bytes) -> Prompt:
+        length = self._length_check(source, limits)
         if isinstance(source, TokenIds):
             prompt, param = Prompt(source.token_ids), source.param
         elif isinstance(source, Text):
@@ -157,9 +164,9 @@ class PromptBuilder:
             token_ids = self.tokenizer.encode(well_formed(source.text), framed=source.framed)
             prompt, param = Prompt(token_ids), "prompt"
         else:
-            prompt, param = self._build_chat(source, length, context), "messages"
-        if context:
-            context.check(len(prompt.token_ids))
+            prompt, param = self._build_chat(source, length, limits), "messages"
+        if limits:
+            limits.reply_tokens(len(prompt.token_ids))
         prompt.message.cache_salt = cache_salt
         # A tokenizer may know more tokens than the model does.
         for start in range(0, len(prompt.token_ids), SLICE_SIZE):
@@ -172,51 +179,56 @@ class PromptBuilder:
     def _checked_chat(self, chat: Chat) -> Chat:
         name, images = self._model.name, chat.images()
         if self.chat_format is None:
-            raise _refusal(f"{name} has no chat template. Send a prompt, or serve it with --chat-template.")
+            raise _chat_error(
+                f"{name} has no chat template. Send a prompt, or serve it with --chat-template."
+            )
         if images and self._layout is None:
-            raise _refusal(f"{name} reads only text. Leave the images out, or serve a vision model.")
+            raise _chat_error(f"{name} reads only text. Leave the images out, or serve a vision model.")
         if len(images) > MAX_IMAGES:
-            raise _refusal(f"The chat has {len(images)} images. Send at most {MAX_IMAGES}.")
+            raise _chat_error(f"The chat has {len(images)} images. Send at most {MAX_IMAGES}.")
         return checked(chat)
 
-    def _build_chat(self, chat: Chat, length: LengthCheck, context: Context | None) -> Prompt:
+    def _build_chat(self, chat: Chat, length: LengthCheck, limits: LengthLimits | None) -> Prompt:
         assert self.chat_format is not None
         try:
             encoded = self.chat_format.encode(chat, length.add_final_text)
         except RecursionError:
-            raise _refusal("The JSON of a tool or of a call is nested too deeply. Flatten it.") from None
-        return self._with_images(encoded, context) if chat.images() else Prompt(encoded.token_ids)
+            raise _chat_error("The JSON of a tool or of a call is nested too deeply. Flatten it.") from None
+        return self._with_images(encoded, limits) if chat.images() else Prompt(encoded.token_ids)
 
-    def _with_images(self, encoded: EncodedChat, context: Context | None) -> Prompt:
-        """Expand each image token, which only the chat format can have written."""
+    def _with_images(self, encoded: EncodedChat, limits: LengthLimits | None) -> Prompt:
+        """Return the prompt with each image's placeholder token expanded into that image's tokens.
+
+        Only the chat format can have written a placeholder. A client's text cannot.
+        """
         token_ids, parts = encoded.token_ids, encoded.images
         image_token_id = self._model.architecture.image_token_id
-        places = [place for place, token_id in enumerate(token_ids) if token_id == image_token_id]
-        if len(places) != len(parts):
-            raise _refusal(
-                f"The chat template shows {len(places)} of the {len(parts)} images. Put them in user turns."
+        indexes = [index for index, token_id in enumerate(token_ids) if token_id == image_token_id]
+        if len(indexes) != len(parts):
+            raise _chat_error(
+                f"The chat template shows {len(indexes)} of the {len(parts)} images. Put them in user turns."
             )
-        # From the headers alone, so that no pixel is decoded for a prompt that cannot fit.
+        # Count from the images' headers alone, so that no pixel is decoded for a prompt that cannot fit.
         image_tokens = sum(_for_each_image(parts, self._fewest_tokens))
-        if context:
-            context.check(len(token_ids) - len(parts) + image_tokens)
+        if limits:
+            limits.reply_tokens(len(token_ids) - len(parts) + image_tokens)
         expanded: list[int] = []
         images: list[PromptImage] = []
         start = 0
-        for place, part, (size, digest) in zip(
-            places, parts, _for_each_image(parts, self._decode), strict=True
+        for index, part, (size, digest) in zip(
+            indexes, parts, _for_each_image(parts, self._decode), strict=True
         ):
             grid, span = self._lay_out(size, part.detail)
-            expanded += token_ids[start:place]
+            expanded += token_ids[start:index]
             images.append(PromptImage(part, digest, grid, len(expanded), len(span)))
             expanded += span
-            start = place + 1
+            start = index + 1
         return Prompt(expanded + token_ids[start:], images)
 
     def _fewest_tokens(self, part: ImagePart) -> int:
         """Count an image's tokens in its cheaper orientation, since a PNG may state that after its pixels."""
         if part.detail not in ("auto", "high", "original", "low"):
-            raise _refusal(f"It has `detail` {quoted(part.detail)}. Give auto, high or low.")
+            raise _chat_error(f"It has `detail` {quoted(part.detail)}. Give auto, high or low.")
         width, height = stored_size(part.data)
         return min(len(self._lay_out(size, part.detail)[1]) for size in ((width, height), (height, width)))
 
@@ -234,14 +246,14 @@ class PromptBuilder:
 
 
 def _for_each_image(parts: Sequence[ImagePart], work: Callable[[ImagePart], T]) -> list[T]:
-    """Map `work` over images, once for each distinct one. A refusal says which image it is about."""
+    """Map `work` over images, once for each distinct one. An error says which image it is about."""
     results: dict[ImagePart, T] = {}
     for number, part in enumerate(parts, 1):
         try:
             if part not in results:
                 results[part] = work(part)
         except RequestError as error:
-            raise _refusal(f"Image {number}: {error}") from error
+            raise _chat_error(f"Image {number}: {error}") from error
     return [results[part] for part in parts]
 
 
@@ -257,5 +269,5 @@ def _has_extras(chat: Chat) -> bool:
     return bool(chat.tools or chat.template_kwargs or chat.response_format)
 
 
-def _refusal(reason: str) -> RequestError:
+def _chat_error(reason: str) -> RequestError:
     return RequestError(reason, param="messages")

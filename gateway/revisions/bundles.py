@@ -1,4 +1,7 @@
-"""Learning a revision from one of its workers. Only a member with a signed record is ever asked."""
+"""Loads a revision from a worker's bundle: the model's tokenizer, chat template and configuration files.
+
+Only a member whose record is signed with the mesh token is ever asked for one.
+"""
 
 import asyncio
 import tempfile
@@ -22,6 +25,7 @@ FETCH_SECONDS = 300
 
 
 async def fetch_bundle(node: Node, worker: Member) -> Bundle:
+    """Download a worker's bundle. Raises SetupError if it is too large or not what the worker announced."""
     pieces: dict[str, list[bytes]] = defaultdict(list)
     size = 0
     call = BundlesStub(node.channels.get(worker.address)).FetchBundle(
@@ -41,7 +45,10 @@ async def fetch_bundle(node: Node, worker: Member) -> Bundle:
 
 
 def open_bundle(bundle: Bundle, worker: Member, settings: Settings, node: Node, metrics: Metrics) -> Revision:
-    """It takes a thread. Where the bundle has no template or parser, those of `settings` apply."""
+    """Return a Revision made from a bundle. This is slow, and belongs in a thread.
+
+    Where the bundle has no chat template or parser, those of `settings` apply.
+    """
     with tempfile.TemporaryDirectory(prefix="daybreak-") as folder:
         limit = settings.max_model_len
         settings = replace(settings, served_model_name=worker.model, max_model_len=None)

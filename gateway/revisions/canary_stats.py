@@ -1,4 +1,4 @@
-"""How each revision's conversations fare in a trial, as one gateway sees them."""
+"""Collects one gateway's failure counts and latencies for each revision during a rollout's canary phase."""
 
 import random
 from collections import defaultdict
@@ -9,63 +9,71 @@ from itertools import islice
 from daybreak.v1.revision_pb2 import Cohort, TallyResponse
 from gateway.revisions.conversations import Pin
 
-MOST_SAMPLES = 1000
-# A report is made twice a second, and an overload fails thousands of conversations in that time.
-MOST_NAMES = 1000
+MAX_SAMPLES = 1000
+# A report names only this many failed conversations. One is made twice a second, and an overload can fail
+# thousands in that time.
+MAX_LISTED_FAILURES = 1000
 
 
 @dataclass
-class _Sample:
-    """Each value that was offered is as likely to be kept as any other."""
+class _Reservoir:
+    """Keeps a uniform random sample of at most MAX_SAMPLES of the values that are added."""
 
     values: MutableSequence[float] = field(default_factory=list)
-    offered: int = 0
+    num_seen: int = 0
 
-    def offer(self, value: float | None) -> None:
+    def add(self, value: float | None) -> None:
         if value is not None:
-            self.offered += 1
-            if len(self.values) < MOST_SAMPLES:
+            self.num_seen += 1
+            if len(self.values) < MAX_SAMPLES:
                 self.values.append(value)
-            elif (place := random.randrange(self.offered)) < MOST_SAMPLES:
-                self.values[place] = value
+            elif (index := random.randrange(self.num_seen)) < MAX_SAMPLES:
+                self.values[index] = value
 
 
 @dataclass
 class _Cohort:
+    """Holds the results of the conversations that were assigned to one revision at one canary share."""
+
     conversations: int = 0
     failed: set[bytes] = field(default_factory=set)
-    first_token: _Sample = field(default_factory=_Sample)
-    token_gap: _Sample = field(default_factory=_Sample)
+    first_token: _Reservoir = field(default_factory=_Reservoir)
+    token_gap: _Reservoir = field(default_factory=_Reservoir)
 
 
 class Tally:
-    """It counts conversations and not requests, since those are what is drawn at random."""
+    """Counts conversations, failures and latencies for each revision and canary share of one rollout.
+
+    The unit is the conversation and not the request, because conversations are what is assigned at random.
+    """
 
     def __init__(self) -> None:
         self._cohorts: dict[Pin, _Cohort] = defaultdict(_Cohort)
 
-    def count(self, pin: Pin, first_token: float | None, token_gap: float | None) -> None:
-        """At the end of a conversation's first request."""
-        cohort = self._cohorts[pin]
+    def count(self, session: Pin, first_token: float | None, token_gap: float | None) -> None:
+        """Count a conversation whose first request has ended, with its latencies in seconds, where known."""
+        cohort = self._cohorts[session]
         cohort.conversations += 1
-        cohort.first_token.offer(first_token)
-        cohort.token_gap.offer(token_gap)
+        cohort.first_token.add(first_token)
+        cohort.token_gap.add(token_gap)
 
-    def note_failure(self, pin: Pin, conversation: bytes) -> None:
-        self._cohorts[pin].failed.add(conversation)
+    def note_failure(self, session: Pin, conversation: bytes) -> None:
+        """Record that a request of the conversation with this key has failed."""
+        self._cohorts[session].failed.add(conversation)
 
     def report(self) -> TallyResponse:
+        """Return the statistics so far, for `daybreak rollout` to merge with those of other gateways."""
         return TallyResponse(
             cohorts=[
                 Cohort(
-                    revision=pin.revision,
-                    share=pin.share,
+                    revision=session.revision,
+                    share=session.share,
                     conversations=cohort.conversations,
-                    failed=[key.hex() for key in islice(cohort.failed, MOST_NAMES)],
-                    more_failed=max(len(cohort.failed) - MOST_NAMES, 0),
+                    failed=[key.hex() for key in islice(cohort.failed, MAX_LISTED_FAILURES)],
+                    more_failed=max(len(cohort.failed) - MAX_LISTED_FAILURES, 0),
                     first_token=cohort.first_token.values,
                     token_gap=cohort.token_gap.values,
                 )
-                for pin, cohort in self._cohorts.items()
+                for session, cohort in self._cohorts.items()
             ]
         )

@@ -1,4 +1,4 @@
-"""The models and revisions that a gateway serves: its own MODEL, and all that have workers in its reach."""
+"""Tracks the models and revisions that a gateway serves: its own model, and all with workers in its reach."""
 
 import asyncio
 import contextlib
@@ -28,20 +28,20 @@ from gateway.routing.router import WORKER_WAIT_SECONDS, no_worker_error
 
 logger = logging.getLogger(__name__)
 
-REVIEW_SECONDS = 1.0
+REFRESH_SECONDS = 1.0
 # How long a conversation waits for its revision's files, before it goes to the stable one.
-LEARNING_SECONDS = 15.0
+LOADING_SECONDS = 15.0
 # Files that could not be used are tried again, since the cause may be this host's, such as a full disk.
 RETRY_SECONDS = 30.0
 
 
 @dataclass
 class _Entry:
-    """One revision's name, from when its first worker is seen until a while after its last."""
+    """Tracks one revision from when its first worker is seen until a while after its last has gone."""
 
     revision: Revision | None = None
     workers: list[Member] = field(default_factory=list)
-    # The digests of the bundles that `revision` stands for, or that `fault` is about.
+    # The digests of the bundles that `revision` was loaded from, or that failed to load with `fault`.
     bundles: set[str] = field(default_factory=set)
     fault: str = ""
     retry_at: float = 0
@@ -50,19 +50,20 @@ class _Entry:
 
 
 class Catalog:
+    """Finds the `Revision` for a model's name, loading and dropping revisions as workers come and go."""
+
     def __init__(self, settings: Settings, model: Model, node: Node, metrics: Metrics) -> None:
         self._settings, self._node, self._metrics = settings, node, metrics
         self._own = own = Revision(settings, model, settings.revision_name or DEFAULT_REVISION, node, metrics)
-        self._chart = (
-            ChartRevisions(ConfigMap(folder)) if (folder := settings.promotions_config_map) else None
-        )
+        # The revisions that the Helm chart lists, if the gateway runs under the chart.
+        self.chart = ChartRevisions(ConfigMap(folder)) if (folder := settings.promotions_config_map) else None
         # For each new model that the mounted volume does not list yet: the API server's revision list.
         self._chart_reads: dict[str, asyncio.Task[dict[str, list[str]]]] = {}
         bundle = read_bundle(settings, model)
         self._own_bundles = {bundle_digest(bundle), bundle_digest(without_options(bundle))}
         # By model and revision.
         self._entries = {(model.name, own.name): _Entry(own, bundles=set(self._own_bundles))}
-        # Each one's router runs for as long as an entry or a request has it.
+        # The task of each revision's router, which runs for as long as an entry or a request has the revision.
         self._routing: dict[Revision, asyncio.Task[None]] = {}
         self._tasks = asyncio.TaskGroup()
         # Set, and replaced, whenever what can be served may have changed.
@@ -76,25 +77,27 @@ class Catalog:
             async with self._tasks:
                 while True:
                     with contextlib.suppress(TimeoutError):
-                        async with asyncio.timeout(REVIEW_SECONDS if self._review() else None):
+                        async with asyncio.timeout(REFRESH_SECONDS if self._refresh() else None):
                             await self._node.members.changed()
         finally:
             for revision in self._routing:
-                await revision.grammars.close()
+                await revision.inputs.grammars.close()
 
     def revisions(self) -> list[Revision]:
+        """Return every loaded revision of every model."""
         return [entry.revision for entry in self._entries.values() if entry.revision]
 
     def find(self, model: str, name: str) -> Revision | None:
+        """Return the revision if it is loaded, without waiting."""
         entry = self._entries.get((model, name))
         return entry.revision if entry else None
 
     def names(self, model: str) -> list[str]:
-        """Of its revisions that have workers."""
+        """Return the sorted names of the model's revisions that have workers."""
         return sorted(name for (of, name), entry in self._entries.items() if of == model and entry.workers)
 
     def models(self) -> list[Revision]:
-        """The stable revision of each model that has workers. The gateway's own is always the first."""
+        """Return the stable revision of the gateway's own model, and of each other model with workers."""
         own = self._own.model.name
         others = {model for (model, _), entry in self._entries.items() if entry.workers} - {own}
         found = (self.find(model, self.split(model).stable) for model in sorted(others))
@@ -104,9 +107,10 @@ class Catalog:
         return [revision.model.name for revision in self.models()]
 
     def model_named(self, name: str | None) -> str:
-        """With no name it is the gateway's own, so that a model which joins breaks no client.
+        """Return the name of the model that a request asks for. Raises NotFoundError if it is not served.
 
-        One whose workers are starting or have just vanished is not listed, but requests wait for it.
+        No name means the gateway's own model, so that adding a model breaks no client. A model whose workers
+        are starting or have just vanished is accepted, and its requests wait for them.
         """
         name = name or self._own.model.name
         if any(model == name for model, _ in self._entries):
@@ -118,20 +122,41 @@ class Catalog:
         )
 
     def split(self, model: str) -> Split:
-        """Return the model's split, or until the mesh has one, what this gateway would propose."""
+        """Return the model's traffic split, or until the mesh has one, this gateway's proposal."""
         if split := self._node.members.splits.of.get(model):
             return split
         if model == self._own.model.name and self._settings.revision_name:
             return Split(model, self._settings.revision_name)
-        if self._chart and (listed := self._chart.mounted().get(model)):
+        if self.chart and (listed := self.chart.mounted().get(model)):
             return Split(model, listed[0])
         if (read := self._chart_reads.get(model)) and read.done() and (listed := read.result().get(model)):
             return Split(model, listed[0])
         names = self.names(model)
         return Split(model, names[0] if names and DEFAULT_REVISION not in names else DEFAULT_REVISION)
 
+    async def stable(self, model: str | None) -> Revision:
+        """Return the stable revision of a model, or of the gateway's own model if `model` is None."""
+        model = self.model_named(model)
+        return await self.open(model, self.split(model).stable)
+
+    async def resolve(self, model: str | None, name: str) -> Revision:
+        """Return the model's revision of this name, or its stable revision if `name` is empty."""
+        if not name:
+            return await self.stable(model)
+        model = self.model_named(model)
+        stable, names = self.split(model).stable, self.names(model)
+        if name != stable and name not in names:
+            raise NotFoundError(
+                f"{model} has no revision {quoted(name)}. It has: {', '.join(names) or stable}.",
+                code="revision_not_found",
+            )
+        return await self.open(model, name)
+
     async def open(self, model: str, name: str) -> Revision:
-        """It waits while the revision's workers start, and while its files are fetched."""
+        """Return a revision, waiting while its workers start and its bundle is fetched.
+
+        Raises UnavailableError if that takes too long, or if the revision's files cannot be used.
+        """
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(WORKER_WAIT_SECONDS):
                 while (entry := self._entries.get((model, name))) and not entry.fault:
@@ -147,21 +172,24 @@ class Catalog:
         self._metrics.note_unserved(model, name, error)
         raise error
 
-    async def learned(self, split: Split) -> None:
-        """Wait while the files of its revisions are read, as in a gateway that has just started."""
+    async def wait_until_loaded(self, split: Split) -> None:
+        """Wait a limited time while the split's revisions are being loaded, as in a newly started gateway."""
         entries = (self._entries.get((split.model, name)) for name in (split.stable, split.other))
         if openings := [entry.opening for entry in entries if entry and entry.opening and not entry.revision]:
-            await asyncio.wait(openings, timeout=LEARNING_SECONDS)
+            await asyncio.wait(openings, timeout=LOADING_SECONDS)
 
     def missing_roles(self) -> list[str]:
-        """None while any model can be served, since that one's clients still need this gateway."""
+        """Return the roles that the gateway's own model lacks, or [] if any model can be served.
+
+        An empty list means that the gateway is ready. The clients of one working model still need it.
+        """
         own, *others = self.models()
         is_stable = own is self.find(own.model.name, self.split(own.model.name).stable)
         missing: list[str] = [*own.router.missing_roles()] if is_stable else ["decode"]
         return [] if any(revision.is_ready for revision in others) else missing
 
     def describe(self) -> list[dict[str, Any]]:
-        """The `models` of `daybreak status --json`."""
+        """Return the `models` list of `daybreak status --json`."""
 
         def describe(split: Split) -> dict[str, Any]:
             states = dict.fromkeys(self.names(split.model), "idle") | {split.stable: "stable"}
@@ -188,8 +216,8 @@ class Catalog:
 
         return [describe(self.split(model)) for model in dict.fromkeys(model for model, _ in self._entries)]
 
-    def _review(self) -> bool:
-        """Whether anything is left to do that no change of the members would bring up."""
+    def _refresh(self) -> bool:
+        """Update the entries from the member list, and return whether to repeat that without a change."""
         members, now = self._node.members, time.monotonic()
         workers: dict[tuple[str, str], list[Member]] = defaultdict(list)
         for member in members.all():
@@ -199,31 +227,31 @@ class Catalog:
         is_pending = False
         for key, entry in list(self._entries.items()):
             before, entry.workers = entry.workers, workers[key]
-            if before and not entry.workers:  # Those that were not drained may be started again.
+            if before and not entry.workers:  # Workers that died, unlike drained ones, may be restarted.
                 is_lost = any(worker.state != "draining" for worker in before)
                 entry.expires_at = now + is_lost * WORKER_WAIT_SECONDS
             if entry.workers:
-                self._follow(entry)
+                self._load_if_changed(entry)
                 is_pending |= bool(entry.fault or entry.opening)
             elif not self._is_permanent(*key):
                 is_pending = True
                 if now >= entry.expires_at and not entry.opening:
                     del self._entries[key]
         is_pending |= self._propose_splits()
-        is_pending |= self._route()
+        is_pending |= self._run_routers()
         self._announce()
         return is_pending
 
     def _is_permanent(self, model: str, name: str) -> bool:
         return model == self._own.model.name and name in (self._own.name, self.split(model).stable)
 
-    def _follow(self, entry: _Entry) -> None:
-        """A revision is read again once all its decode workers have other files than it was read from."""
+    def _load_if_changed(self, entry: _Entry) -> None:
+        """Start loading a revision that is new, has failed, or whose decode workers all have other files."""
         if entry.fault and time.monotonic() >= entry.retry_at:
             entry.bundles = set()
-        offers = [m for m in entry.workers if m.role == "decode" and m.state == "ready" and m.bundle]
-        untried = [worker for worker in offers if worker.bundle not in entry.bundles]
-        if untried and not entry.opening and (entry.fault or untried == offers):
+        candidates = [m for m in entry.workers if m.role == "decode" and m.state == "ready" and m.bundle]
+        untried = [worker for worker in candidates if worker.bundle not in entry.bundles]
+        if untried and not entry.opening and (entry.fault or untried == candidates):
             entry.opening = self._start(self._open(entry, untried))
 
     def _propose_splits(self) -> bool:
@@ -233,12 +261,12 @@ class Catalog:
         """
         members = self._node.members
         new = {model for model, _ in self._entries} - members.splits.of.keys()
-        if self._chart:
+        if self.chart:
             unlisted = new - {self._own.model.name}
             if unlisted:  # This runs at each change of the members, and most add no model.
-                unlisted -= self._chart.mounted().keys()
+                unlisted -= self.chart.mounted().keys()
             self._chart_reads = {
-                model: self._chart_reads.get(model) or self._tasks.create_task(self._chart.fetch())
+                model: self._chart_reads.get(model) or self._tasks.create_task(self.chart.fetch())
                 for model in unlisted
             }
         waiting = {model for model, read in self._chart_reads.items() if not read.done()}
@@ -248,27 +276,27 @@ class Catalog:
                 members.propose(split.changed())
         return bool(waiting)
 
-    def _route(self) -> bool:
-        """Whether a revision that has been dropped still has requests."""
+    def _run_routers(self) -> bool:
+        """Start and stop the revisions' routers, and return whether a dropped revision still has requests."""
         current = self.revisions()
         for revision in current:
             if revision not in self._routing:
                 revision.router.on_change = self._announce
-                revision.router.review()
+                revision.router.refresh()
                 self._routing[revision] = self._start(revision.router.run())
         for revision in list(self._routing):
             revision.router.is_stable = revision.name == self.split(revision.model.name).stable
             if revision not in current and not revision.open_requests:
                 self._routing.pop(revision).cancel()
-                self._start(revision.grammars.close())
+                self._start(revision.inputs.grammars.close())
         return len(self._routing) > len(current)
 
-    async def _open(self, entry: _Entry, offers: list[Member]) -> None:
-        """One worker's bad files do not hide another's good ones."""
+    async def _open(self, entry: _Entry, candidates: list[Member]) -> None:
+        """Load the entry's revision from the first of the candidates whose files can be used."""
         faults: dict[str, str] = {}
-        for worker in (each for each in offers if each.bundle not in faults):
+        for worker in (each for each in candidates if each.bundle not in faults):
             try:
-                entry.revision = await self._learn(worker)
+                entry.revision = await self._load(worker)
             except grpc.aio.AioRpcError as error:
                 logger.warning("Cannot fetch the files of %s: %s.", worker.id, error.details())
             except Exception as error:  # Whatever one model's files do, the others are still served.
@@ -283,11 +311,12 @@ class Catalog:
                 entry.revision, entry.fault = None, next(iter(faults.values()))
                 entry.retry_at = time.monotonic() + RETRY_SECONDS
             else:
-                await asyncio.sleep(REVIEW_SECONDS)
+                await asyncio.sleep(REFRESH_SECONDS)
         entry.opening = None
-        self._review()
+        self._refresh()
 
-    async def _learn(self, worker: Member) -> Revision:
+    async def _load(self, worker: Member) -> Revision:
+        """Fetch a worker's bundle, and return the Revision for it."""
         own, settings = self._own, self._settings
         bundle = await fetch_bundle(self._node, worker)
         if worker.serves(own.model.name, own.name) and (
@@ -300,8 +329,8 @@ class Catalog:
             )
             settings = replace(settings, **blank)
         revision = await asyncio.to_thread(open_bundle, bundle, worker, settings, self._node, self._metrics)
-        kin = [revision, *(each for each in self.revisions() if each.model.name == worker.model)]
-        await asyncio.to_thread(lambda: [each.alphabet for each in kin])
+        same_model = [revision, *(each for each in self.revisions() if each.model.name == worker.model)]
+        await asyncio.to_thread(lambda: [each.inputs.tokenizer_fingerprint for each in same_model])
         logger.info("Read %s from %s.", revision, worker.id)
         return revision
 

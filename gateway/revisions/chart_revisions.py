@@ -15,10 +15,13 @@ _REVISIONS = TypeAdapter(dict[str, list[str]])
 
 
 class ChartRevisions:
-    """Tells which stable revisions the chart has removed, without being misled by a volume that is late."""
+    """Reads the revisions that the Helm chart runs, and finds the stable ones that it has removed.
+
+    The mounted ConfigMap can lag behind the API server, so a revision missing there is not always removed.
+    """
 
     def __init__(self, config_map: ConfigMap) -> None:
-        self._config_map = config_map
+        self.config_map = config_map
         self._started_at = time.time()
         # When each model's revision was last seen in the mounted list.
         self._listed_at: dict[tuple[str, str], float] = {}
@@ -26,11 +29,11 @@ class ChartRevisions:
 
     def mounted(self) -> dict[str, list[str]]:
         """Return the revisions of each model, as the pod's volume lists them."""
-        return _parse(self._config_map.read(KEY))
+        return _parse(self.config_map.read(KEY))
 
     async def fetch(self) -> dict[str, list[str]]:
         """Return the revisions of each model, as the API server lists them. Empty if it does not answer."""
-        return _parse(await self._config_map.fetch(KEY))
+        return _parse(await self.config_map.fetch(KEY))
 
     def newly_removed(self) -> set[tuple[str, str]]:
         """Return each (model, revision) that has left the mounted list since the last call.

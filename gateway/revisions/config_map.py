@@ -15,11 +15,11 @@ TIMEOUT_SECONDS = 10.0
 
 
 class ConfigMapError(Exception):
-    """The API server could not be reached, or refused a request."""
+    """Reports that the Kubernetes API server could not be reached, or refused a request."""
 
 
 class ConfigMap:
-    """The ConfigMap that is mounted at `folder`. It gives its own name under the key `name`.
+    """Accesses the ConfigMap that is mounted at `folder`, which holds its own name under the key `name`.
 
     If the pod may call the API server, the volume also holds a ServiceAccount's `token`, `ca.crt` and
     `namespace`.
@@ -55,7 +55,7 @@ class ConfigMap:
                 port=int(os.environ["KUBERNETES_SERVICE_PORT"]),
                 path=f"/api/v1/namespaces/{self.read('namespace')}/configmaps/{self.read('name')}",
             )
-            # The kubelet rotates the token and the authority, so each request reads them again.
+            # The kubelet rotates the token and the CA certificate, so each request reads them again.
             headers = {
                 "authorization": f"Bearer {self.read('token')}",
                 "content-type": "application/merge-patch+json",

@@ -1,4 +1,4 @@
-"""Which conversation a request belongs to, and which revision that conversation has."""
+"""Implements sticky sessions, which keep all turns of a conversation on one revision during a rollout."""
 
 import contextlib
 import hashlib
@@ -14,36 +14,40 @@ from daybreak_core.chat.messages import Chat, ImagePart
 from daybreak_core.mesh.node import Node
 from gateway.requests.request import Request
 
-# Of a chat's first reply, so many last characters tell it from others that opened alike. It is the end
-# that clients send back unchanged, since thinking comes first.
+# Chats with the same first turn are told apart by this many characters at the end of their first reply.
+# Clients send the end back unchanged, whereas they may strip the reasoning at the start.
 ENDING_LENGTH = 24
-LOCAL_PINS = 200_000
+MAX_LOCAL_SESSIONS = 200_000
 RESTORE_SLICE = 1000
-# Gateways renew the pins every second while a rollout needs them.
+# Gateways renew the sticky sessions every second while a rollout needs them.
 LIFETIME_SECONDS = 120
 
+# Returns a conversation's sticky session, and whether it is new. A conversation that has none inherits that
+# of its first turn, or else gets the proposed one.
 _CLAIM = f"""
-local pins, key, fallback, proposal, replaces = KEYS[1], ARGV[1], ARGV[2], ARGV[3], ARGV[4] == '1'
-local before = redis.call('HGET', pins, key)
+local sessions, key, fallback, proposal, replaces = KEYS[1], ARGV[1], ARGV[2], ARGV[3], ARGV[4] == '1'
+local before = redis.call('HGET', sessions, key)
 if before and not replaces then return {{before, 0}} end
-local pin = redis.call('HGET', pins, fallback) or proposal
-redis.call('HSET', pins, key, pin)
-redis.call('EXPIRE', pins, {LIFETIME_SECONDS})
-return {{pin, before and 0 or 1}}
+local session = redis.call('HGET', sessions, fallback) or proposal
+redis.call('HSET', sessions, key, session)
+redis.call('EXPIRE', sessions, {LIFETIME_SECONDS})
+return {{session, before and 0 or 1}}
 """
 
 
 @dataclass(frozen=True)
 class Conversation:
+    """Identifies a conversation by its session id, or else by a digest of its first turn and first reply."""
+
     key: bytes
-    # It has an assistant's turn, so it began before this request.
+    # Whether the chat has an assistant's turn, and so began before this request.
     has_history: bool
-    # Without a session: the key of its first turn, which all chats that open alike share.
-    opening: bytes = b""
+    # For a chat with no session id: the key of its first turn, which all chats that begin alike share.
+    first_turn_key: bytes = b""
 
     @classmethod
     def of(cls, tenant: str, session: str, request: Request) -> Self | None:
-        """None for a bare prompt with no session, which stands alone."""
+        """Return the request's conversation, or None for a plain prompt with no session id."""
         messages = chat.messages if isinstance(chat := request.prompts[0], Chat) else ()
         first_turn = list(takewhile(lambda message: message.role != "assistant", messages))
         has_history = len(first_turn) < len(messages)
@@ -51,25 +55,31 @@ class Conversation:
             return cls(_digest(("session", tenant, session)), has_history)
         if not messages:
             return None
-        opening = _digest(("chat", tenant, *(part for message in first_turn for part in message.parts)))
+        first_turn_key = _digest(
+            ("chat", tenant, *(part for message in first_turn for part in message.parts))
+        )
         if not has_history:
-            return cls(opening, has_history, opening)
+            return cls(first_turn_key, has_history, first_turn_key)
         reply = "".join(part for part in messages[len(first_turn)].parts if isinstance(part, str))
-        return cls(opening, has_history, opening).answered(reply)
+        return cls(first_turn_key, has_history, first_turn_key).after_reply(reply)
 
     @property
-    def is_opening(self) -> bool:
-        return self.key == self.opening
+    def is_first_turn(self) -> bool:
+        return self.key == self.first_turn_key
 
-    def answered(self, reply: str) -> Self:
-        """The chat that goes on from this opening and this first reply."""
-        return type(self)(_digest((self.opening.hex(), reply.strip()[-ENDING_LENGTH:])), True, self.opening)
+    def after_reply(self, reply: str) -> Self:
+        """Return the conversation that later turns will belong to, given the reply to this first turn."""
+        return type(self)(
+            _digest((self.first_turn_key.hex(), reply.strip()[-ENDING_LENGTH:])), True, self.first_turn_key
+        )
 
 
 @dataclass(frozen=True)
 class Pin:
+    """Names the revision that a conversation stays on during a rollout."""
+
     revision: str
-    # The canary's share when the conversation drew its revision. 0 if it did not draw.
+    # The canary's share when the revision was assigned at random, or 0 if it was not assigned at random.
     share: float = 0
 
     def encode(self) -> bytes:
@@ -81,38 +91,47 @@ class Pin:
         return cls(revision, float(share))
 
 
-class Pins:
-    """One rollout's, in Redis. This gateway's copies serve while Redis is away, and refill an empty one."""
+class StickySessions:
+    """Stores one rollout's map from conversations to revisions in Redis, for all gateways.
+
+    This gateway's local copies are used while Redis is away, and refill a Redis that has lost them.
+    """
 
     def __init__(self, node: Node, rollout: str) -> None:
         self._node = node
-        self._key = f"{node.key_prefix}rollout:{rollout}:pins"
+        self._key = f"{node.key_prefix}rollout:{rollout}:sessions"
         self._claim = node.redis.register_script(_CLAIM)
         self._copies: OrderedDict[bytes, Pin] = OrderedDict()
         self._is_behind = False
 
     async def claim(self, conversation: Conversation, proposal: Pin) -> tuple[Pin, bool]:
-        """Its pin, which is `proposal` if it had none, and whether this is the first that is seen of it."""
-        key, is_opening = conversation.key, conversation.is_opening
-        if (known := self._copies.get(key)) and not is_opening:
+        """Return the conversation's sticky session, and whether the conversation is new.
+
+        A conversation that has no session yet gets that of its first turn, or else `proposal`.
+        """
+        key, is_first_turn = conversation.key, conversation.is_first_turn
+        if (known := self._copies.get(key)) and not is_first_turn:
             self._copies.move_to_end(key)
             return known, False
-        fallback = b"" if is_opening else conversation.opening
-        pin, is_new = self._copies.get(fallback, proposal), known is None
+        fallback = b"" if is_first_turn else conversation.first_turn_key
+        session, is_new = self._copies.get(fallback, proposal), known is None
         try:
-            arguments = (key, fallback, pin.encode(), int(is_opening))
+            arguments = (key, fallback, session.encode(), int(is_first_turn))
             stored, is_new = await self._node.ask_redis(lambda: self._claim([self._key], arguments))
             with contextlib.suppress(ValueError):
-                pin = Pin.decode(stored)
+                session = Pin.decode(stored)
         except RedisError:
             self._is_behind = True
-        self._copies[key] = pin
-        if len(self._copies) > LOCAL_PINS:
+        self._copies[key] = session
+        if len(self._copies) > MAX_LOCAL_SESSIONS:
             self._copies.popitem(last=False)
-        return pin, bool(is_new)
+        return session, bool(is_new)
 
     async def renew(self) -> None:
-        """A field with this gateway's id tells whether Redis still has what the gateway wrote."""
+        """Extend the sessions' lifetime in Redis, and write the local copies again if Redis lacks them.
+
+        A field named after this gateway's id tells whether Redis still has what the gateway wrote.
+        """
         async with self._node.redis.pipeline() as pipeline:
             pipeline.hsetnx(self._key, self._node.id, "")
             pipeline.expire(self._key, LIFETIME_SECONDS)
@@ -120,7 +139,7 @@ class Pins:
         self._is_behind |= bool(was_lost)
         if self._is_behind:
             copies = iter(list(self._copies.items()))
-            while some := {key: pin.encode() for key, pin in islice(copies, RESTORE_SLICE)}:
+            while some := {key: session.encode() for key, session in islice(copies, RESTORE_SLICE)}:
                 await cast(Any, self._node.redis).hset(self._key, mapping=some)
             self._is_behind = False
 

@@ -1,4 +1,4 @@
-"""The places where a gateway saves promotions. Each holds one text, with a JSON record on each line."""
+"""Implements the places where a gateway saves promotions. Each holds one text, with a JSON record a line."""
 
 import hashlib
 from typing import Protocol, cast
@@ -15,11 +15,11 @@ KEY = "promotions.jsonl"
 
 
 class StoreError(Exception):
-    """A store could not be read or written. The message says where, why, and what to do."""
+    """Reports that a store could not be read or written. The message says where, why, and what to do."""
 
 
 class Store(Protocol):
-    """One copy of the promotions. Both methods may raise StoreError."""
+    """Holds one copy of the saved promotions. Both methods may raise StoreError."""
 
     async def read(self) -> str:
         """Return the text, or "" if there is none."""

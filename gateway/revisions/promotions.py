@@ -1,10 +1,8 @@
 """Remembers which revision a rollout made stable, so that the promotion outlasts a restart of the mesh.
 
-While any member lives, the members' own records carry the stable revision
-(`daybreak_core.mesh.traffic_split`). For a restart of
-them all, each gateway merges what it knows into every store (`gateway.revisions.promotion_stores`). A
-model's latest
-record wins. So a promotion is undone by a later record, never by a deletion, which a stale copy would undo.
+While any member lives, the members' own records carry the stable revision. For a restart of them all, each
+gateway merges what it knows into every store in `promotion_stores`, and a model's latest record wins. So a
+promotion is cancelled by a later record, and never by a deletion, which a stale copy would undo.
 """
 
 import asyncio
@@ -24,7 +22,6 @@ from daybreak_core.mesh.traffic_split import Split
 from daybreak_core.settings import DEFAULT_REVISION, Settings
 from daybreak_core.tasks import is_cancelling
 from gateway.revisions.chart_revisions import ChartRevisions
-from gateway.revisions.config_map import ConfigMap
 from gateway.revisions.promotion_stores import ConfigMapStore, FileStore, RedisStore, Store, StoreError
 
 logger = logging.getLogger(__name__)
@@ -35,11 +32,11 @@ MAX_PREDECESSORS = 16
 
 
 class Promotion(BaseModel):
-    """The stable revision of one model, as a rollout left it."""
+    """Records the stable revision of one model, as a rollout left it."""
 
     version: Literal[1] = 1
     split: Split
-    # That of the stable revision's workers. Empty if the gateway had seen none of them.
+    # The fingerprint of the stable revision's workers. Empty if the gateway had seen none of them.
     fingerprint: str
     # The gateway's --revision-name, if it had one. Outside the chart, starting with a different
     # --revision-name cancels the promotion: `is_forgotten` is set, and this field holds the new name.
@@ -65,14 +62,14 @@ class Promotion(BaseModel):
 class Promotions:
     """Saves each model's stable revision when a rollout changes it, and restores it at the next start."""
 
-    def __init__(self, settings: Settings, node: Node, own_model: str) -> None:
+    def __init__(self, settings: Settings, node: Node, own_model: str, chart: ChartRevisions | None) -> None:
         self._node, self._members = node, node.members
         self._own_model, self._gateway_revision = own_model, settings.revision_name
         self._has_own_workers = settings.role is None
-        self._chart = ConfigMap(folder) if (folder := settings.promotions_config_map) else None
+        self._chart = chart
         self._stores: list[Store] = [FileStore(settings), RedisStore(node)]
-        if self._chart and self._chart.has_token:
-            self._stores.append(ConfigMapStore(self._chart))
+        if chart and chart.config_map.has_token:
+            self._stores.append(ConfigMapStore(chart.config_map))
         # Why each store that lacks the latest promotions could not be written.
         self._errors: dict[Store, str] = {}
         # Both by model: the latest promotions, and those of an earlier run that are not in force yet.
@@ -120,18 +117,18 @@ class Promotions:
             # A task for each job, so that a store which is away does not hold up the others.
             jobs: list[Callable[[], Awaitable[None]]] = [partial(self._update, each) for each in self._stores]
             if self._chart:
-                jobs.append(partial(self._replace_unlisted, ChartRevisions(self._chart)))
-            news = [asyncio.Event() for _ in jobs]
-            for job, has_news in zip(jobs, news, strict=True):
-                tasks.create_task(self._repeat(job, has_news))
+                jobs.append(partial(self._replace_unlisted, self._chart))
+            wakeups = [asyncio.Event() for _ in jobs]
+            for job, wakeup in zip(jobs, wakeups, strict=True):
+                tasks.create_task(self._repeat(job, wakeup))
             before = None
             while True:
                 self._apply_pending()
-                self._note_changes()
+                self._record_changes()
                 if before != (now := (dict(self._saved), self._served(), self._has_joined())):
                     before = now
-                    for has_news in news:
-                        has_news.set()
+                    for wakeup in wakeups:
+                        wakeup.set()
                 await self._members.changed()
 
     def _apply_pending(self) -> None:
@@ -139,7 +136,7 @@ class Promotions:
 
         A gateway with --role does so at once, since workers start in any order and the old weights must not
         answer meanwhile. `daybreak serve MODEL` was told which weights to serve, and serves them until the
-        promoted ones join it. Other weights under the promoted name still need a trial.
+        promoted ones join it. Other weights under the promoted name still need a rollout.
         """
         for model, promotion in list(self._pending.items()):
             saved, live = promotion.split, self._members.splits.of.get(model)
@@ -204,7 +201,7 @@ class Promotions:
         served = self._served()
         return {each for each in self._members.splits.of.values() if (each.model, each.stable) not in served}
 
-    def _note_changes(self) -> None:
+    def _record_changes(self) -> None:
         """Update `_saved` from the mesh's splits."""
         for model, split in self._members.splits.of.items():
             known = self._saved.get(model)
@@ -214,7 +211,7 @@ class Promotions:
                 continue
             fingerprint, earlier = self._fingerprint(split), []
             if known:
-                # A revision that the chart removed may come back with other weights, which need a new trial.
+                # A revision that the chart removed may come back with other weights, which need a rollout.
                 last = () if split.outcome == "rolled_back" else (known.split.stable,)
                 earlier = [name for name in (*last, *known.predecessors) if name != split.stable]
                 if known.split.stable == split.stable:
@@ -259,14 +256,14 @@ class Promotions:
         else:
             self._errors.pop(store, None)
 
-    async def _repeat(self, job: Callable[[], Awaitable[None]], has_news: asyncio.Event) -> None:
+    async def _repeat(self, job: Callable[[], Awaitable[None]], wakeup: asyncio.Event) -> None:
         """Run `job` now, at each change, and at intervals once anything is saved."""
         while not is_cancelling():
-            has_news.clear()
+            wakeup.clear()
             await job()
             if not is_cancelling():
                 with contextlib.suppress(TimeoutError):
-                    await asyncio.wait_for(has_news.wait(), REWRITE_SECONDS if self._saved else None)
+                    await asyncio.wait_for(wakeup.wait(), REWRITE_SECONDS if self._saved else None)
 
 
 def _lines(text: str) -> list[str]:

@@ -1,6 +1,7 @@
-"""A gateway's part in `daybreak rollout`. The command judges, and any gateway changes the split for it.
+"""Implements the gateway's side of `daybreak rollout`, which shifts a model's traffic to a new revision.
 
-A trial is a lease. If the command stops renewing it, whichever gateway notices first withdraws the canary.
+The command compares the revisions and decides, and any gateway changes the traffic split for it. The canary
+phase is a lease: if the command stops renewing it, whichever gateway notices first withdraws the canary.
 """
 
 import asyncio
@@ -33,32 +34,35 @@ LEASE_SECONDS = 10
 GRACE_SECONDS = 5.0
 # After a promotion, the old revision keeps its conversations for at most this long.
 RETIRING_SECONDS = 3600.0
-TALLY_SECONDS = 2.0
+STATS_TIMEOUT_SECONDS = 2.0
 
 
 class Rollouts(TrialsServicer):
-    """Each step may be asked for again under the same `rollout`, and has no further effect."""
+    """Carries out the steps of a rollout, and serves this gateway's canary statistics to the others.
+
+    Every step is idempotent for a given `rollout` id, so the command may retry it.
+    """
 
     def __init__(self, node: Node, catalog: Catalog, traffic: Traffic) -> None:
         self._node, self._catalog, self._traffic = node, catalog, traffic
-        # By rollout: when this gateway last had a reason to let it go on.
+        # By rollout id: when this gateway last saw its lease, or a worker of its retiring revision.
         self._needed_at: dict[str, float] = {}
 
     async def run(self) -> None:
-        """End what nobody needs any more, until cancelled."""
+        """Renew sticky sessions, and end abandoned canaries and retired revisions, until cancelled."""
         while True:
             splits = [split for split in self._node.members.splits.of.values() if split.phase != "steady"]
             now = time.monotonic()
             self._needed_at = {split.rollout: self._needed_at.get(split.rollout, now) for split in splits}
             self._traffic.keep(self._needed_at)
             for split in splits:
-                await self._tend(split)
+                await self._maintain(split)
                 if is_cancelling():
                     raise asyncio.CancelledError
             await (asyncio.sleep(TICK_SECONDS) if splits else self._node.members.changed())
 
     async def begin(self, model: str, rollout: str, name: str, *, force: bool) -> None:
-        """Put a revision on trial with no traffic yet, or with `force` give it all at once."""
+        """Make revision `name` the canary, with no traffic yet, or with `force` make it stable at once."""
         if self._catalog.split(model).rollout == rollout:
             return
         candidate = await self._candidate(model, name)
@@ -75,13 +79,14 @@ class Rollouts(TrialsServicer):
             raise _busy(split)
 
     async def hold(self, model: str, rollout: str, share: float) -> None:
-        """Renew the lease, and set the canary's share."""
+        """Renew the rollout's lease, and set the share of new conversations that go to the canary."""
         await self._renew(rollout)
-        if (split := self._trial(model, rollout)) and split.share != share:
+        if (split := self._canary_split(model, rollout)) and split.share != share:
             await self._publish(split.changed(share=share))
 
     async def end(self, model: str, rollout: str, *, promote: bool) -> None:
-        if split := self._trial(model, rollout):
+        """End the canary phase: promote the canary and begin to retire the old revision, or roll back."""
+        if split := self._canary_split(model, rollout):
             if promote:
                 changes = {"stable": split.other, "other": split.stable, "phase": "retiring"}
                 await self._publish(split.changed(**changes, share=0, outcome="promoted"))
@@ -89,9 +94,12 @@ class Rollouts(TrialsServicer):
                 await self._publish(split.changed(phase="steady", share=0, outcome="rolled_back"))
 
     async def report(self, model: str, rollout: str) -> dict[str, Any]:
-        """A gateway that does not answer is left out. The command keeps what it last said."""
-        gateways = self._node.members.ready("gateway") if self._trial(model, rollout) else []
-        tallies = await asyncio.gather(*(self._tally_of(gateway, rollout) for gateway in gateways))
+        """Return the rollout's state, with the canary statistics of every gateway that answers.
+
+        For a gateway that does not answer, the command keeps the statistics that it last got.
+        """
+        gateways = self._node.members.ready("gateway") if self._canary_split(model, rollout) else []
+        all_stats = await asyncio.gather(*(self._stats_of(gateway, rollout) for gateway in gateways))
         split = self._catalog.split(model)
         revisions = filter(None, (self._catalog.find(model, name) for name in (split.stable, split.other)))
         return {
@@ -100,25 +108,27 @@ class Rollouts(TrialsServicer):
             "outcome": split.outcome if split.rollout == rollout else "abandoned",
             "revisions": {revision.name: _facts(revision) for revision in revisions},
             "tallies": {
-                gateway.id: MessageToDict(tally, True, preserving_proto_field_name=True)["cohorts"]
-                for gateway, tally in zip(gateways, tallies, strict=True)
-                if tally is not None
+                gateway.id: MessageToDict(stats, True, preserving_proto_field_name=True)["cohorts"]
+                for gateway, stats in zip(gateways, all_stats, strict=True)
+                if stats is not None
             },
         }
 
     async def Tally(self, request: TallyRequest, context: object) -> TallyResponse:
-        return self._traffic.ledger(request.rollout).tally.report()
+        """Return this gateway's canary statistics for a rollout."""
+        return self._traffic.state_of(request.rollout).stats.report()
 
-    async def _tally_of(self, gateway: Member, rollout: str) -> TallyResponse | None:
+    async def _stats_of(self, gateway: Member, rollout: str) -> TallyResponse | None:
         request = TallyRequest(rollout=rollout)
         if gateway.id == self._node.id:
             return await self.Tally(request, None)
         with contextlib.suppress(grpc.aio.AioRpcError):
             stub = TrialsStub(self._node.channels.get(gateway.address))
-            return await stub.Tally(request, timeout=TALLY_SECONDS)
+            return await stub.Tally(request, timeout=STATS_TIMEOUT_SECONDS)
         return None
 
-    def _trial(self, model: str, rollout: str) -> Split | None:
+    def _canary_split(self, model: str, rollout: str) -> Split | None:
+        """Return the model's traffic split if this rollout is in its canary phase, and otherwise None."""
         split = self._catalog.split(model)
         return split if (split.phase, split.rollout) == ("trial", rollout) else None
 
@@ -138,6 +148,7 @@ class Rollouts(TrialsServicer):
         return candidate
 
     async def _check_comparable(self, candidate: Revision) -> None:
+        """Raise RequestError unless the stable revision is ready and could be the canary's fallback."""
         model = candidate.model.name
         stable = self._catalog.find(model, name := self._catalog.split(model).stable)
         remedy = "Add --force to switch without a trial"
@@ -145,7 +156,7 @@ class Rollouts(TrialsServicer):
             raise RequestError(
                 f"The stable revision, {name}, is not ready, so nothing can be compared. {remedy}."
             )
-        if not self._traffic.understudy(candidate):
+        if not self._traffic.fallback_for(candidate):
             raise RequestError(
                 f"{candidate.name} has other tokens or image settings than {name}, so {name} could not "
                 f"finish its replies if it failed. {remedy}, or serve it under another --served-model-name."
@@ -170,7 +181,11 @@ class Rollouts(TrialsServicer):
         return f"{self._node.key_prefix}rollout:{rollout}:lease"
 
     async def _publish(self, split: Split) -> None:
-        """One command writes this record and reads the others, so the later of two rivals sees both."""
+        """Announce a new traffic split to the mesh.
+
+        One Redis command writes this gateway's record and reads the others', so of two gateways that publish
+        at once, the later sees both splits.
+        """
         members = self._node.members
         if members.redis_away:
             raise _redis_away()
@@ -185,12 +200,13 @@ class Rollouts(TrialsServicer):
                 "The rollout of %s is %s. Revision %s serves it.", split.model, split.outcome, split.stable
             )
 
-    async def _tend(self, split: Split) -> None:
+    async def _maintain(self, split: Split) -> None:
+        """Renew a rollout's sticky sessions, and end the rollout once nothing has needed it for a while."""
         members, now = self._node.members, time.monotonic()
         is_needed = True  # While Redis is away, this gateway may be the one that is cut off.
         with contextlib.suppress(RedisError):
             if not members.redis_away:
-                await self._traffic.ledger(split.rollout).pins.renew()
+                await self._traffic.state_of(split.rollout).sessions.renew()
                 if split.phase == "trial":
                     is_needed = bool(await self._node.redis.exists(self._lease(split.rollout)))
                 else:
@@ -210,8 +226,8 @@ def _facts(revision: Revision) -> dict[str, Any]:
     return {
         "is_ready": revision.is_ready,
         "fingerprint": revision.router.fingerprint,
-        "chats": revision.prompts.chat_format is not None,
-        "sees": revision.sees,
+        "chats": revision.inputs.prompts.chat_format is not None,
+        "sees": revision.inputs.accepts_images,
     }
 
 

@@ -1,147 +1,225 @@
-"""Which revision of its model a request goes to."""
+"""Chooses the revision for the requests that do not simply go to their model's stable revision.
+
+This module is all that the request path knows of rollouts. `Gateway.generate` hands it a request only if
+`Traffic.applies_to` says so, and calls `Traffic.fall_back` only after a failure.
+"""
 
 import asyncio
 import hashlib
+import logging
 import secrets
-from collections.abc import Collection
+from collections.abc import Awaitable, Callable, Collection
 from dataclasses import dataclass, replace
 
 from daybreak.errors import SHUTTING_DOWN
+from daybreak.v1.journal_pb2 import JournalHead
 from daybreak_core.errors import RequestError
 from daybreak_core.mesh.node import Node
 from daybreak_core.mesh.traffic_split import Split
-from gateway.admission.tenant_limiter import Visit
-from gateway.admission.tenants import Caller
-from gateway.errors import ForbiddenError, NotFoundError, ServingError, quoted
-from gateway.requests.request import Request
+from gateway.context import RequestContext
+from gateway.errors import EXPECTED_ERRORS, DeadlineError, ServingError
+from gateway.observability.spans import REASON
 from gateway.revisions.canary_stats import Tally
 from gateway.revisions.catalog import Catalog
-from gateway.revisions.conversations import ENDING_LENGTH, Conversation, Pin, Pins
+from gateway.revisions.conversations import ENDING_LENGTH, Conversation, Pin, StickySessions
 from gateway.revisions.revision import Revision
-from gateway.streaming.generation import Generation, Order
+from gateway.streaming.generation import Generation
 
-# Failures that say nothing about a revision.
-BLAMELESS = (SHUTTING_DOWN, "rate_limit_exceeded", "slow_reader", "resumed_elsewhere")
+logger = logging.getLogger(__name__)
 
-
-@dataclass(frozen=True)
-class Ledger:
-    """What a gateway keeps for one rollout."""
-
-    pins: Pins
-    tally: Tally
+# The codes of failures that are not the revision's fault.
+BLAMELESS_CODES = (SHUTTING_DOWN, "rate_limit_exceeded", "slow_reader", "resumed_elsewhere")
 
 
 @dataclass(frozen=True)
-class Draw:
-    """How a request came by its revision in a rollout."""
+class RolloutState:
+    """Holds what one gateway keeps for one rollout: conversations' revisions, and canary statistics."""
 
-    ledger: Ledger
+    sessions: StickySessions
+    stats: Tally
+
+
+@dataclass(frozen=True)
+class Assignment:
+    """Records which revision a rollout gave to a request's conversation."""
+
+    rollout: RolloutState
     conversation: Conversation
-    pin: Pin
-    is_first: bool
-
-
-def asked_revision(caller: Caller, name: str) -> str:
-    """From a request's header."""
-    if name and not caller.is_admin:
-        raise ForbiddenError("Choosing a revision needs an admin key. Make one with `daybreak key --admin`.")
-    return name
+    session: Pin
+    is_first_request: bool  # Of its conversation.
 
 
 class Traffic:
+    """Applies each model's traffic split: assigns requests to revisions, falls back, and keeps statistics."""
+
     def __init__(self, node: Node, catalog: Catalog) -> None:
         self._node, self._catalog = node, catalog
-        self._ledgers: dict[str, Ledger] = {}
-        self._pinning: set[asyncio.Task[object]] = set()
+        self._rollouts: dict[str, RolloutState] = {}
+        self._claims: set[asyncio.Task[object]] = set()  # The event loop refers to tasks only weakly.
 
-    def ledger(self, rollout: str) -> Ledger:
-        if rollout not in self._ledgers:
-            self._ledgers[rollout] = Ledger(Pins(self._node, rollout), Tally())
-        return self._ledgers[rollout]
+    def applies_to(self, context: RequestContext) -> bool:
+        """Return whether the request may need another revision than its model's stable one.
 
-    def keep(self, rollouts: Collection[str]) -> None:
-        self._ledgers = {rollout: each for rollout, each in self._ledgers.items() if rollout in rollouts}
+        That is so in a rollout, for a resumed stream, and when an admin has chosen the revision.
+        """
+        if context.is_resumed or context.chosen_revision:
+            return True
+        return self._catalog.split(self._catalog.model_named(context.request.model)).phase != "steady"
 
-    async def usual(self, model: str | None, visit: Visit) -> Revision:
-        """The stable revision, unless the caller names another."""
+    async def prepare(
+        self, context: RequestContext, prepare_for: Callable[[Revision], Awaitable[Generation]]
+    ) -> Generation:
+        """Choose the request's revision, and return what `prepare_for` makes of the request with it.
+
+        If a canary rejects the request, say for its shorter context or full queue, the stable revision is
+        tried. The outcome of a request in a rollout is recorded when its context closes.
+        """
         catalog = self._catalog
-        model = catalog.model_named(model)
-        stable = catalog.split(model).stable
-        if visit.revision not in ("", stable, *(names := catalog.names(model) if visit.revision else ())):
-            raise NotFoundError(
-                f"{model} has no revision {quoted(visit.revision)}. It has: {', '.join(names) or stable}.",
-                code="revision_not_found",
-            )
-        return await catalog.open(model, visit.revision or stable)
+        if context.journal and context.is_resumed:
+            return await prepare_for(await self._restore(context, context.journal.head))
+        model = catalog.model_named(context.request.model)
+        split = catalog.split(model)
+        if context.chosen_revision or not self._is_in_reach(model, split.other):
+            return await prepare_for(await catalog.resolve(model, context.chosen_revision))
 
-    async def place(self, request: Request, order: Order) -> tuple[Revision, Draw | None]:
-        catalog, visit = self._catalog, order.visit
-        if order.journal and order.journal.is_resumed and (head := order.journal.head).revision:
-            model = catalog.model_named(head.model)
-            if catalog.find(model, head.revision) or head.revision in catalog.names(model):
-                return await catalog.open(model, head.revision), None
-            head.fingerprint = ""  # Its revision is gone. The stable one must read the request alike.
-            return await catalog.open(model, catalog.split(model).stable), None
-        model = catalog.model_named(request.model)
-        if visit.revision or (split := catalog.split(model)).phase == "steady":
-            return await self.usual(model, visit), None
-        if not catalog.find(model, split.other) and split.other not in catalog.names(model):
-            return await self.usual(model, visit), None  # It is not in this gateway's reach.
-        draw = await self._draw(split, Conversation.of(visit.tenant.name, order.session, request))
-        if draw.pin.revision == split.other:
-            await catalog.learned(split)
-        split = catalog.split(model)  # It may have changed meanwhile.
-        other = catalog.find(model, split.other) if split.phase != "steady" else None
-        if other and other.name == draw.pin.revision and other.is_ready and self.understudy(other):
-            return other, draw
-        return await self.usual(model, visit), draw
+        conversation = Conversation.of(context.tenant.name, context.session, context.request)
+        assignment = await self._assign(split, conversation)
+        revision = await self._revision_of(assignment, split)
+        generation: Generation | None = None
+        context.cleanup.push(lambda _, error, __: self._record_outcome(assignment, generation, error))
+        if fallback := self.fallback_for(revision):  # It may have to finish the reply.
+            context.max_model_len = min(revision.max_model_len, fallback.max_model_len)
+        try:
+            generation = await prepare_for(revision)
+        except EXPECTED_ERRORS as error:
+            if not (fallback := self._fallback_after(context, revision, error)):
+                raise
+            context.max_model_len = None
+            generation = await prepare_for(fallback)
+        return generation
 
-    def understudy(self, revision: Revision) -> Revision | None:
-        """The stable revision, if it could take over this one's requests."""
+    def fall_back(self, context: RequestContext, generation: Generation, error: Exception) -> bool:
+        """Move a request that its revision has failed to the stable revision. Return False if it cannot be.
+
+        The choices keep their tokens, and the caller runs them again.
+        """
+        failed = generation.revision
+        if not (fallback := self._fallback_after(context, failed, error)):
+            return False
+        logger.warning("Request %s moves from %s to %s: %s", context.id, failed, fallback.name, error)
+        failed.metrics.note_failover("revision_failed")
+        context.trace.record_interruption("failover", generation.choices[0], {REASON: "revision_failed"})
+        context.trace.record_model(fallback.model.name, fallback.name)
+        generation.revision, context.fingerprint, context.route = fallback, None, ""
+        return True
+
+    def fallback_for(self, revision: Revision) -> Revision | None:
+        """Return the model's stable revision, if it is another one and could continue this one's replies."""
         model = revision.model.name
         stable = self._catalog.find(model, self._catalog.split(model).stable)
-        return stable if stable and stable is not revision and stable.alphabet == revision.alphabet else None
+        if stable is None or stable is revision:
+            return None
+        return (
+            stable if stable.inputs.tokenizer_fingerprint == revision.inputs.tokenizer_fingerprint else None
+        )
 
-    def settle(self, draw: Draw, generation: Generation | None, error: BaseException | None) -> None:
-        """At a request's end. `generation` is None if it was refused."""
-        tally, pin = draw.ledger.tally, draw.pin
-        is_answered = generation is not None and generation.finished
-        has_failed = _has_failed(pin, generation, error)
-        if pin.share and has_failed:
-            tally.note_failure(pin, draw.conversation.key)
-        # Replies that their clients left count too, or a slow revision would be judged by its quick ones.
-        if pin.share and draw.is_first and (has_failed or (generation and _has_begun(generation))):
-            tally.count(pin, *generation.timings() if generation and not has_failed else (None, None))
-        if generation and is_answered and draw.conversation.is_opening:
-            ending = generation.choices[0].token_ids[-2 * ENDING_LENGTH :]
-            text = "".join(map(generation.revision.detokenizer().add, ending))
-            sequel = replace(draw.conversation.answered(text), opening=b"")
-            task = asyncio.create_task(draw.ledger.pins.claim(sequel, pin))
-            self._pinning.add(task)
-            task.add_done_callback(self._pinning.remove)
+    def state_of(self, rollout: str) -> RolloutState:
+        """Return this gateway's state for the rollout of this id, creating it if need be."""
+        if rollout not in self._rollouts:
+            self._rollouts[rollout] = RolloutState(StickySessions(self._node, rollout), Tally())
+        return self._rollouts[rollout]
 
-    async def _draw(self, split: Split, conversation: Conversation | None) -> Draw:
-        ledger, is_alone = self.ledger(split.rollout), conversation is None
+    def keep(self, rollouts: Collection[str]) -> None:
+        """Drop the state of every rollout whose id is not listed."""
+        self._rollouts = {rollout: each for rollout, each in self._rollouts.items() if rollout in rollouts}
+
+    def _is_in_reach(self, model: str, name: str) -> bool:
+        return self._catalog.find(model, name) is not None or name in self._catalog.names(model)
+
+    async def _restore(self, context: RequestContext, head: JournalHead) -> Revision:
+        """Return the revision that continues a resumed stream, and restore the stream's limits."""
+        model = self._catalog.model_named(head.model)
+        context.max_model_len = head.max_model_len
+        if self._is_in_reach(model, head.revision):
+            context.fingerprint = head.fingerprint or None
+            return await self._catalog.open(model, head.revision)
+        # `Journal.bind` checks that the stable revision interprets the request as the lost one did.
+        return await self._catalog.stable(model)
+
+    async def _assign(self, split: Split, conversation: Conversation | None) -> Assignment:
+        """Look up the conversation's revision, or give it one by the split. None is a one-off request."""
+        rollout, is_one_off = self.state_of(split.rollout), conversation is None
         conversation = conversation or Conversation(secrets.token_bytes(16), has_history=False)
-        if conversation.has_history:  # Unless it has a pin, it is older than the rollout.
-            pin = Pin(split.stable if split.phase == "trial" else split.other)
-        elif split.phase == "retiring" or self._node.members.redis_away:  # Then no rollback could be heard.
-            pin = Pin(split.stable)
+        if conversation.has_history:  # Unless it has a sticky session, it is older than the rollout.
+            session = Pin(split.stable if split.phase == "trial" else split.other)
+        elif split.phase == "retiring" or self._node.members.redis_away:  # A rollback would go unheard.
+            session = Pin(split.stable)
         else:
             point = int.from_bytes(hashlib.sha256(split.rollout.encode() + conversation.key).digest()[:8])
-            pin = Pin(split.other if point < split.share * 2**64 else split.stable, split.share)
-        pin, is_new = (pin, True) if is_alone else await ledger.pins.claim(conversation, pin)
-        return Draw(ledger, conversation, pin, is_new and not conversation.has_history)
+            session = Pin(split.other if point < split.share * 2**64 else split.stable, split.share)
+        session, is_new = (
+            (session, True) if is_one_off else await rollout.sessions.claim(conversation, session)
+        )
+        return Assignment(rollout, conversation, session, is_new and not conversation.has_history)
+
+    async def _revision_of(self, assignment: Assignment, split: Split) -> Revision:
+        """Return the assigned revision if it is ready and has a fallback, and otherwise the stable one."""
+        catalog, name = self._catalog, assignment.session.revision
+        if name == split.other:
+            await catalog.wait_until_loaded(split)
+        split = catalog.split(split.model)  # It may have changed meanwhile.
+        other = catalog.find(split.model, split.other) if split.phase != "steady" else None
+        if other and other.name == name and other.is_ready and self.fallback_for(other):
+            return other
+        return await catalog.stable(split.model)
+
+    def _fallback_after(
+        self, context: RequestContext, revision: Revision, error: Exception
+    ) -> Revision | None:
+        """Return the revision that should take over a request that `revision` failed with `error`, if any."""
+        if not isinstance(error, EXPECTED_ERRORS) or isinstance(error, DeadlineError):
+            return None
+        return (
+            None if context.chosen_revision or error.code in BLAMELESS_CODES else self.fallback_for(revision)
+        )
+
+    def _record_outcome(
+        self, assignment: Assignment, generation: Generation | None, error: BaseException | None
+    ) -> None:
+        """Add an ended request to the canary statistics, and make a new chat's later turns sticky.
+
+        `generation` is None if the request was rejected.
+        """
+        stats, session, conversation = assignment.rollout.stats, assignment.session, assignment.conversation
+        has_failed = _has_failed(session, generation, error)
+        if session.share and has_failed:
+            stats.note_failure(session, conversation.key)
+        if session.share and assignment.is_first_request:
+            if has_failed:
+                stats.count(session, None, None)
+            # Replies whose clients left count too, or a slow revision would be judged by its quick ones.
+            elif generation and _has_begun(generation):
+                num_tokens = len(generation.choices[0].token_ids)
+                stats.count(session, *generation.latencies.of_first_choice(num_tokens))
+        if generation and generation.finished and conversation.is_first_turn:
+            ending = generation.choices[0].token_ids[-2 * ENDING_LENGTH :]
+            text = "".join(map(generation.revision.detokenizer().add, ending))
+            later_turns = replace(conversation.after_reply(text), first_turn_key=b"")
+            task = asyncio.create_task(assignment.rollout.sessions.claim(later_turns, session))
+            self._claims.add(task)
+            task.add_done_callback(self._claims.remove)
 
 
-def _has_failed(pin: Pin, generation: Generation | None, error: BaseException | None) -> bool:
+def _has_failed(session: Pin, generation: Generation | None, error: BaseException | None) -> bool:
+    """Return whether an ended request counts as a failure of the revision that it was assigned to."""
     if isinstance(error, Exception):
-        is_blameless = isinstance(error, ServingError) and error.code in BLAMELESS
+        is_blameless = isinstance(error, ServingError) and error.code in BLAMELESS_CODES
         return not is_blameless and not isinstance(error, RequestError)
-    # A client that leaves before the first token has met a time limit of its own.
-    return generation is not None and (generation.revision.name != pin.revision or not _has_begun(generation))
+    if generation is None:
+        return False
+    # A client that leaves before the first token has run into a timeout of its own.
+    return generation.revision.name != session.revision or not _has_begun(generation)
 
 
 def _has_begun(generation: Generation) -> bool:
-    return any(choice.token_ids or choice.finish_reason for choice in generation.choices)
+    return any(choice.has_begun for choice in generation.choices)

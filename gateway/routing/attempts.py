@@ -19,7 +19,7 @@ from daybreak.v1.sequence_pb2 import Sampling, Sequence
 from daybreak_core.errors import STEP_FAILED, RequestError
 from daybreak_core.mesh.membership import Member
 from daybreak_core.tasks import closing_responses
-from gateway.errors import DeadlineError, WorkerError
+from gateway.errors import WorkerError, deadline_error
 from gateway.routing.router import Router
 
 logger = logging.getLogger(__name__)
@@ -30,23 +30,23 @@ Call = grpc.aio.UnaryStreamCall[Any, Any]
 
 
 class AttemptError(Exception):
-    """Another attempt may succeed."""
+    """Reports that one attempt at a choice failed, and that another may succeed."""
 
-    kind = "worker_lost"  # In metrics and traces.
+    kind = "worker_lost"  # The reason that metrics and traces give.
 
     def __init__(self, reason: str, lost: Member | None = None) -> None:
         super().__init__(reason)
-        self.lost = lost  # The worker that fell silent under it.
+        self.lost = lost  # The worker that became unreachable during the attempt, if any.
 
 
 class EmbeddingsLostError(AttemptError):
-    """A sound worker could not fetch an image's embeddings."""
+    """Reports that a healthy worker could not fetch an image's embeddings or a shared input."""
 
     kind = "embeddings_lost"
 
 
 class StepError(AttemptError):
-    """The model raised. Another worker, or another batch, may do better."""
+    """Reports that the model raised an exception in a step. Another worker or batch may do better."""
 
     kind = "step_failed"
 
@@ -56,7 +56,7 @@ class StepError(AttemptError):
 
 
 class TurnedAwayError(AttemptError):
-    """The worker drains, or was gone before the call. The request is not to blame."""
+    """Reports that the worker is draining, or was gone before the call, so the request is not to blame."""
 
     kind = "turned_away"
 
@@ -66,41 +66,47 @@ class TurnedAwayError(AttemptError):
 
 
 def without_addresses(reason: object) -> str:
-    """For a client: gRPC's words name the peer's HOST:PORT, which only admins may know."""
+    """Return the text with each HOST:PORT replaced, since only admins may learn workers' addresses."""
     return re.sub(r"(?<![^\s(])[^\s(]+:\d{2,5}\b", "a peer", str(reason))
 
 
+def classify_failure(router: Router, worker: Member, error: grpc.aio.AioRpcError) -> Exception:
+    """Return the exception for a failed call to a worker, and exclude the worker if it is unreachable.
+
+    An AttemptError means that a retry may succeed. Any other exception ends the request.
+    """
+    status, details = error.code(), error.details() or ""
+    code = dict(iter(error.trailing_metadata() or ())).get(ERROR_CODE_KEY)
+    if status == grpc.StatusCode.INVALID_ARGUMENT:
+        return RequestError(details or f"{worker.id} refused the request.", code=str(code) if code else None)
+    if status == grpc.StatusCode.DEADLINE_EXCEEDED:
+        return deadline_error()
+    reason = f"{worker.id} answered {status.name} ({details})"
+    if status == grpc.StatusCode.ABORTED:
+        return EmbeddingsLostError(reason)
+    if code == STEP_FAILED:
+        return StepError(reason, worker)
+    if status not in UNREACHABLE:
+        logger.error("A request failed: %s.", reason)
+        return WorkerError(f"The request failed: {without_addresses(reason)}. See that worker's log.")
+    (router.exclude if code == SHUTTING_DOWN else router.exclude_with_neighbours)(worker)
+    # Only gRPC's message tells that a call was never sent. Should it change, this counts as a lost worker.
+    if code == SHUTTING_DOWN or details.startswith("failed to connect"):
+        return TurnedAwayError(reason, worker)
+    return AttemptError(reason, worker)
+
+
 @contextlib.contextmanager
-def blaming(router: Router, worker: Member) -> Iterator[None]:
-    """Turn a failed call into the fault of the client, of this attempt or of the worker."""
+def classifying_failures(router: Router, worker: Member) -> Iterator[None]:
+    """Replace a gRPC error from the block with the exception that `classify_failure` returns for it."""
     try:
         yield
     except grpc.aio.AioRpcError as error:
-        status, details = error.code(), error.details() or ""
-        code = dict(iter(error.trailing_metadata() or ())).get(ERROR_CODE_KEY)
-        if status == grpc.StatusCode.INVALID_ARGUMENT:
-            message = details or f"{worker.id} refused the request."
-            raise RequestError(message, code=str(code) if code else None) from error
-        if status == grpc.StatusCode.DEADLINE_EXCEEDED:
-            raise deadline_error() from error
-        reason = f"{worker.id} answered {status.name} ({details})"
-        if status == grpc.StatusCode.ABORTED:
-            raise EmbeddingsLostError(reason) from error
-        if code == STEP_FAILED:
-            raise StepError(reason, worker) from error
-        if status not in UNREACHABLE:
-            logger.error("A request failed: %s.", reason)
-            message = f"The request failed: {without_addresses(reason)}. See that worker's log."
-            raise WorkerError(message) from error
-        (router.suspect if code == SHUTTING_DOWN else router.suspect_link)(worker)
-        # Only gRPC's words tell that a call was never sent. Should they change, it counts as a loss.
-        if code == SHUTTING_DOWN or details.startswith("failed to connect"):
-            raise TurnedAwayError(reason, worker) from error
-        raise AttemptError(reason, worker) from error
+        raise classify_failure(router, worker, error) from error
 
 
 async def run_control(router: Router, worker: Member) -> None:
-    """Have the worker answer a harmless one-token prompt, and raise an AttemptError if it cannot."""
+    """Send the worker a harmless one-token prompt as a control, and raise AttemptError if it fails that."""
     sampling = Sampling(max_tokens=2, top_p=1, repetition_penalty=1)  # The second token takes a decode step.
     sequence = Sequence(
         id=f"control.{secrets.token_hex(8)}", token_ids=[0], prompt_length=1, sampling=sampling
@@ -113,7 +119,7 @@ async def run_control(router: Router, worker: Member) -> None:
         start = partial(DecodeStub(router.channel(worker)).Decode, DecodeRequest(sequence=sequence))
     call = start()
     try:
-        with blaming(router, worker):
+        with classifying_failures(router, worker):
             async with closing_responses(call) as responses:
                 async for response in cast(AsyncIterator[DecodeResponse | PrefillResponse], responses):
                     if response.update.finish_reason:
@@ -123,7 +129,3 @@ async def run_control(router: Router, worker: Member) -> None:
     finally:
         call.cancel()
     raise TurnedAwayError(f"{worker.id} did not finish a control request", worker)
-
-
-def deadline_error() -> DeadlineError:
-    return DeadlineError("The reply was not complete in time. Give a longer timeout.", "deadline_exceeded")

@@ -1,4 +1,8 @@
-"""How fast workers can fetch from each other. One pair is measured for all that lie alike."""
+"""Estimates the latency and bandwidth of KV transfers between workers.
+
+Links are grouped by their two zones and by whether they stay on one host. One pair of workers is measured for
+each group.
+"""
 
 import asyncio
 import contextlib
@@ -15,17 +19,17 @@ from daybreak_core.mesh.bandwidth_probe import TIMEOUT_SECONDS, Link
 from daybreak_core.mesh.membership import Member
 from daybreak_core.mesh.node import Node
 
-# What a link is taken for until it is measured, and for how many seconds a measurement holds.
+# For each kind of link: the estimate to use until it is measured, and the seconds that a measurement lasts.
 ON_ONE_HOST = Link(0.001, 1e9), 600.0
 IN_ONE_ZONE = Link(0.001, 5e8), 60.0
 BETWEEN_ZONES = Link(0.1, 1e4), 10.0
 
-# The two zones, and whether the hosts are the same.
+# A group of links: the receiver's zone, the sender's zone, and whether both are on one host.
 _Kind = tuple[str, str, bool]
 
 
-class Links:
-    """Only links that requests ask about are measured, and in the background."""
+class LinkEstimates:
+    """Caches the speed of each group of links, measuring it in the background when routing asks for it."""
 
     def __init__(self, node: Node) -> None:
         self._node = node
@@ -35,16 +39,19 @@ class Links:
         self._measuring: dict[_Kind, asyncio.Task[None]] = {}
 
     def between(self, receiver: Member, sender: Member) -> Link:
+        """Return the current estimate for the link from `sender` to `receiver`, without waiting."""
         kind = (receiver.zone, sender.zone, receiver.site == sender.site)
         if self._due.get(kind, 0) <= time.monotonic() and kind not in self._measuring:
-            usual, lifetime = ON_ONE_HOST if kind[2] else IN_ONE_ZONE if kind[0] == kind[1] else BETWEEN_ZONES
-            self._links.setdefault(kind, usual)
+            default, lifetime = (
+                ON_ONE_HOST if kind[2] else IN_ONE_ZONE if kind[0] == kind[1] else BETWEEN_ZONES
+            )
+            self._links.setdefault(kind, default)
             self._measuring[kind] = asyncio.create_task(self._measure(kind, receiver, sender, lifetime))
         return self._links[kind]
 
     @contextlib.contextmanager
-    def carrying(self, receiver: Member, sender: Member, size: float) -> Iterator[None]:
-        """A hand-over between zones, for which later ones must wait."""
+    def transferring(self, receiver: Member, sender: Member, size: float) -> Iterator[None]:
+        """Count a KV transfer of `size` bytes between zones, so that plans expect later ones to wait."""
         kind, link = (receiver.zone, sender.zone, False), self.between(receiver, sender)
         end = max(link.free_at, time.monotonic()) + size / link.bytes_a_second
         self._links[kind] = replace(link, free_at=end)
@@ -56,8 +63,8 @@ class Links:
             if not self._transfers[kind]:
                 self._links[kind] = replace(self._links[kind], free_at=0)
 
-    def doubt(self, zone: str) -> None:
-        """Its links to other zones are measured again when next asked about."""
+    def invalidate(self, zone: str) -> None:
+        """Have the links from a zone to other zones measured again when they are next asked for."""
         self._due = {kind: due for kind, due in self._due.items() if kind[1] != zone or kind[0] == zone}
 
     def close(self) -> None:
@@ -65,7 +72,7 @@ class Links:
             task.cancel()
 
     async def _measure(self, kind: _Kind, receiver: Member, sender: Member, lifetime: float) -> None:
-        self._due[kind] = time.monotonic() + 1  # Should it fail.
+        self._due[kind] = time.monotonic() + 1  # The time of the retry, if this measurement fails.
         with contextlib.suppress(grpc.aio.AioRpcError):
             stub = AdminStub(self._node.channels.get(receiver.address))
             found = await stub.MeasureLink(MeasureLinkRequest(id=sender.id), timeout=4 * TIMEOUT_SECONDS)

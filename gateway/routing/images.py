@@ -1,4 +1,4 @@
-"""One request's images on the vision services, each of which holds an image while its call is open."""
+"""Has a request's images encoded by vision services, which keep the embeddings while the call is open."""
 
 import asyncio
 from collections.abc import Callable, Sequence
@@ -11,15 +11,17 @@ from daybreak_core.mesh.membership import Member
 from daybreak_core.tasks import discard
 from gateway.observability.spans import RequestTrace
 from gateway.requests.prompts import PromptImage
-from gateway.routing.attempts import AttemptError, Call, blaming
+from gateway.routing.attempts import AttemptError, Call, classifying_failures
 from gateway.routing.router import Router
 
 
 class NoVisionError(Exception):
-    """The choice should wait for a vision service, and meanwhile leave its seat to others."""
+    """Signals that no vision service is usable. The choice should give up its slot and wait for one."""
 
 
 class ImageHolds:
+    """Holds the open `Encode` calls that keep one request's image embeddings on vision services."""
+
     def __init__(
         self,
         tenant: str,
@@ -29,18 +31,18 @@ class ImageHolds:
         timeout: Callable[[], float | None],
         pinned: frozenset[str],
     ) -> None:
-        """The `pinned` services are taken while they are usable."""
+        """Start with no image held. The services whose ids are in `pinned` are used while they are usable."""
         self._pinned, self._cache_salt = pinned, cache_salt
         self._tenant, self._router, self._trace, self._timeout = tenant, router, trace, timeout
         self._holds: dict[bytes, tuple[Member, Call]] = {}  # By digest.
         self._encoding = asyncio.Lock()  # Otherwise each choice would send its own copy of an image.
 
     async def encode(self, images: Sequence[PromptImage], worker: Member) -> None:
-        """Those that are not held yet, all at once, and as near to `worker` as may be."""
+        """Encode the images that are not held yet, concurrently, on the services nearest to `worker`."""
         async with self._encoding:
-            for digest, (holder, call) in list(self._holds.items()):
-                if call.done():  # Its holder may have died, which need not cost an attempt.
-                    self._router.suspect(holder)
+            for digest, (vision, call) in list(self._holds.items()):
+                if call.done():  # The service may have died. Noticing that here saves a failed attempt.
+                    self._router.exclude(vision)
                     del self._holds[digest]
             missing = {image.digest: image for image in images if image.digest not in self._holds}
             tasks = [asyncio.create_task(self._encode(i, worker)) for i in missing.values()]
@@ -51,13 +53,14 @@ class ImageHolds:
                     discard(task)
 
     def zones(self, images: Sequence[PromptImage]) -> frozenset[str]:
-        """Of the holders so far."""
+        """Return the zones of the services that hold any of these images now."""
         holds = (self._holds.get(image.digest) for image in images)
         return frozenset(hold[0].zone for hold in holds if hold and not hold[1].done())
 
     def spans(self, images: Sequence[PromptImage]) -> list[ImageSpan]:
+        """Return, for each image, its place in the prompt and the address to fetch its embeddings from."""
         if any(image.digest not in self._holds for image in images):
-            raise AttemptError("an image's holder was lost")
+            raise AttemptError("an image's vision service was lost")
         return [
             ImageSpan(
                 digest=image.digest,
@@ -70,9 +73,11 @@ class ImageHolds:
         ]
 
     def calls(self, images: Sequence[PromptImage]) -> list[Call]:
+        """Return the calls that hold these images. After one is cancelled, `encode` repeats it."""
         return [self._holds[image.digest][1] for image in images]
 
     def release(self) -> None:
+        """Cancel all the calls, so that the services can drop the embeddings."""
         while self._holds:
             self._holds.popitem()[1][1].cancel()
 
@@ -80,7 +85,7 @@ class ImageHolds:
         router = self._router
         usable = router.usable("vision", worker.fingerprint)
         usable = [member for member in usable if member.id in self._pinned] or usable
-        # If the worker reaches none, the plan will change to one that does.
+        # If the worker reaches no vision service, the final plan will name a worker that does.
         vision = router.least_busy(router.nearest(usable, worker.zone) or usable)
         if vision is None:
             raise NoVisionError
@@ -91,7 +96,7 @@ class ImageHolds:
         with self._trace.during(self._trace.start_call(vision)):
             call = VisionStub(router.channel(vision)).Encode(request, timeout=self._timeout())
             try:
-                with router.gauges.busy(vision), blaming(router, vision):
+                with router.gauges.busy(vision), classifying_failures(router, vision):
                     await call.read()
             except BaseException:
                 call.cancel()

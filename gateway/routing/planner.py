@@ -1,4 +1,4 @@
-"""From a prompt to the workers for it: the look-up in the index, and the route that the settings allow."""
+"""Picks the workers for a prompt, from the prefix cache index, the cost model and the `--route` setting."""
 
 import asyncio
 import copy
@@ -10,7 +10,7 @@ from daybreak_core.mesh.membership import Member
 from daybreak_core.mesh.node import Node
 from daybreak_core.settings import Settings
 from gateway.requests.prompts import Prompt
-from gateway.routing.costs import Costs, Plan, Task
+from gateway.routing.costs import CostModel, RoutePlan, RouteQuery
 from gateway.routing.router import Router
 from kvstore.keys import BLOCK_TOKENS, ImageSpan, KeyChain
 from kvstore.lookup import Lookup, Prefixes
@@ -20,21 +20,29 @@ INLINE_TOKENS = 8192
 
 
 class Planner:
+    """Makes the `RoutePlan` for each attempt on one revision's workers."""
+
     def __init__(self, settings: Settings, node: Node, router: Router) -> None:
         self._route, self._round_robin = settings.route, settings.round_robin
         self._router = router
         self._lookup = Lookup(node)
-        self.pinned: frozenset[str] = frozenset()
+        self._pinned: frozenset[str] = frozenset()
 
     def pinned_to(self, workers: frozenset[str]) -> "Planner":
-        """One that takes these workers while they are usable, and splits if a prefill one is among them."""
+        """Return a planner that uses the workers with these ids while they are usable.
+
+        Its route is "split" if a prefill worker is among them, and otherwise "local".
+        """
         planner = copy.copy(self)
-        planner.pinned = workers
+        planner._pinned = workers
         planner._route = "split" if any(m.id in workers for m in self._router.usable("prefill")) else "local"
         return planner
 
     async def look_up(self, tenant: str, prompt: Prompt, fingerprint: str | None) -> Prefixes:
-        """Redis is asked only if its answer could change the plan."""
+        """Return how much of the prompt each worker and the KV store have cached.
+
+        The result is empty, and Redis is not asked, if it could not change the plan.
+        """
         prefills, decodes, members = self._candidates(fingerprint)
         if len(prompt.token_ids) <= BLOCK_TOKENS or not self._has_options(prefills, decodes, members):
             return Prefixes()
@@ -49,34 +57,35 @@ class Planner:
         chain = await asyncio.to_thread(keys) if len(prompt.token_ids) > INLINE_TOKENS else keys()
         return await self._lookup.prefixes(chain, members, with_snapshot=worker.snapshot_bytes > 0)
 
-    def plan(self, task: Task, fingerprint: str | None) -> Plan | None:
-        """None if it needs a decode worker, and there is none."""
+    def plan(self, query: RouteQuery, fingerprint: str | None) -> RoutePlan | None:
+        """Return the workers for a query, or None if it needs a decode worker and none is usable."""
         router = self._router
         prefills, decodes, members = self._candidates(fingerprint)
-        if task.shunned or (task.route == "local" and decodes):
-            prefills = [m for m in prefills if m.id not in task.shunned and task.route != "local"]
-            decodes = [m for m in decodes if m.id not in task.shunned] or decodes
-        if not decodes and not (task.is_prompt_only and prefills):
+        if query.excluded or (query.route == "local" and decodes):
+            prefills = [m for m in prefills if m.id not in query.excluded and query.route != "local"]
+            decodes = [m for m in decodes if m.id not in query.excluded] or decodes
+        if not decodes and not (query.is_prompt_only and prefills):
             return None
         if self._has_options(prefills, decodes, members):
-            costs = Costs(task, members, router.gauges.of, router.links.between)
-            return costs.plan(prefills, decodes, may_be_local=not task.route and self._may_be_local(members))
-        prefill, decode = (  # The only one of each, unless they are told to take turns.
+            costs = CostModel(query, members, router.gauges.of, router.links.between)
+            return costs.plan(prefills, decodes, may_be_local=not query.route and self._may_be_local(members))
+        prefill, decode = (  # The least recently used of each role, which is usually the only one.
             min(some, key=lambda member: router.gauges.of[member.id].last_turn, default=None)
             for some in (prefills, decodes)
         )
-        return Plan(prefill, None if task.is_prompt_only and prefill else decode)
+        return RoutePlan(prefill, None if query.is_prompt_only and prefill else decode)
 
     def _candidates(self, fingerprint: str | None) -> tuple[list[Member], list[Member], list[Member]]:
-        """Who may prefill, who may decode, and who may hold blocks."""
+        """Return the workers that may prefill, those that may decode, and all that may hold blocks."""
         router = self._router
         prefills, decodes = (router.usable(role, fingerprint) for role in ("prefill", "decode"))
         members = prefills + decodes + router.usable("kvstore")
-        if pinned := self.pinned:
+        if pinned := self._pinned:
             prefills, decodes = ([m for m in some if m.id in pinned] or some for some in (prefills, decodes))
         return [] if self._route == "local" else prefills, router.nearest(decodes), members
 
     def _may_be_local(self, members: Sequence[Member]) -> bool:
+        """Return whether a decode worker may compute the prompt. By default, only in a multi-host mesh."""
         if self._route:
             return self._route != "split"
         return len({member.site for member in members if member.role != "kvstore"}) > 1
@@ -84,6 +93,7 @@ class Planner:
     def _has_options(
         self, prefills: Sequence[Member], decodes: Sequence[Member], members: Sequence[Member]
     ) -> bool:
+        """Return whether the cost model has anything to choose. With `--round-robin` it never has."""
         if self._round_robin or not (prefills or decodes):
             return False
         return max(len(prefills), len(decodes), len({member.zone for member in members})) > 1 or bool(

@@ -28,7 +28,7 @@ from daybreak_core.mesh.node import Node
 from gateway.errors import ServingError
 from gateway.requests.prompts import Prompt
 from gateway.routing.attempts import AttemptError, StepError, TurnedAwayError, run_control
-from gateway.routing.costs import Plan
+from gateway.routing.costs import RoutePlan
 from gateway.routing.retry_state import PROGRESS_CHUNKS, PROGRESS_TOKENS, RetryState, Suspicion
 from gateway.routing.router import PROBE_SECONDS, Router
 
@@ -53,7 +53,7 @@ return 1
 
 
 class _IsolationLock:
-    """Keeps gateways from isolating suspects at once, when one suspect could be blamed for another."""
+    """Lets one gateway at a time isolate a suspect, so that no suspect is blamed for another's crash."""
 
     def __init__(self, node: Node, name: str, on_acquired: Callable[[], None]) -> None:
         self._node, self._key, self._on_acquired = node, f"{node.key_prefix}isolation:{name}", on_acquired
@@ -78,7 +78,7 @@ class _IsolationLock:
                 if self.is_held and not was_held:
                     self._on_acquired()
                 await asyncio.sleep(LOCK_POLL_SECONDS)
-            await self._hold(milliseconds=1)  # It may be wanted again by the time that this returns.
+            await self._hold(milliseconds=1)  # Unlock. The lock may be wanted again when this returns.
 
     async def _hold(self, milliseconds: int) -> bool:
         with contextlib.suppress(RedisError):
@@ -88,10 +88,10 @@ class _IsolationLock:
 
 
 class Quarantine:
-    """The suspects and the banned prompts of one revision at one gateway."""
+    """Isolates the choices that are suspected of crashing one revision's workers, and bans guilty prompts."""
 
     def __init__(self, router: Router, node: Node, name: str) -> None:
-        """`name` identifies the revision among all those of the mesh."""
+        """Start with no suspects. `name` identifies the revision among all those of the mesh."""
         self._router = router
         self._lock = _IsolationLock(node, name, router.notify)
         self._suspects: list[RetryState] = []  # The first is being isolated, and the rest wait.
@@ -126,7 +126,7 @@ class Quarantine:
             self._suspects.append(suspect)
             self._lock.request()
 
-    def admit(self, state: RetryState, plan: Plan) -> bool:
+    def admit(self, state: RetryState, plan: RoutePlan) -> bool:
         """Return whether an attempt may start on the plan's workers. A suspect's attempt reserves them.
 
         If not, ask again after the router's next change.
@@ -135,7 +135,7 @@ class Quarantine:
             self.check(state.tenant, state.prompt)  # A copy of it may have been banned meanwhile.
             if state is not self._suspects[0] or not self._lock.is_held:
                 return False
-            self._reserved = plan.computer
+            self._reserved = plan.prompt_worker
             self._alive, self._dead = self._router.listed_workers()
             self._router.notify()
             return True
@@ -146,14 +146,15 @@ class Quarantine:
         return True
 
     async def check_worker(self, state: RetryState, worker: Member) -> None:
-        """Prepare the attempt that can ban a suspect. Raise an AttemptError if the worker fails the control.
+        """Run a control request on the worker, before the isolated attempt that can ban a suspect.
 
-        The worker's other requests get a moment to finish, so that the suspect runs alone if it can.
+        Raises AttemptError if the worker fails it. The worker's other requests first get a moment to finish,
+        so that the suspect runs alone if it can.
         """
-        gauge = self._router.gauges.of[worker.id]
+        load = self._router.gauges.of[worker.id]
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(DRAIN_SECONDS):
-                while gauge.calls:  # noqa: ASYNC110
+                while load.calls:  # noqa: ASYNC110
                     await asyncio.sleep(PROBE_SECONDS)
         await run_control(self._router, worker)
         state.attempt.passed_control.add(worker)
@@ -162,8 +163,8 @@ class Quarantine:
         """Return the ids of the workers that this choice's plan should avoid."""
         return {self._reserved.id} if self._reserved and state not in self._suspects else set()
 
-    def note_progress(self, state: RetryState, tokens: int, *, is_finished: bool) -> None:
-        """Clear the choice if it has got past its last failure. Its reply has `tokens` tokens."""
+    def record_progress(self, state: RetryState, tokens: int, *, is_finished: bool) -> None:
+        """Clear the choice of suspicion if its reply, now `tokens` long, has got past its last failure."""
         has_progressed = is_finished or state.has_progressed(tokens)
         if has_progressed:
             state.failures = 0
@@ -187,13 +188,13 @@ class Quarantine:
                 self._lock.release()
             self._router.notify()
 
-    async def note_failure(self, state: RetryState, failure: AttemptError, tokens: int) -> bool:
+    async def record_failure(self, state: RetryState, failure: AttemptError, tokens: int) -> bool:
         """Count a failed attempt, and return whether it got the prompt banned."""
         state.attempt.workers = []  # A cancellation from here on has nothing to watch.
         self._start_verdict(state, verdict := asyncio.create_task(self._judge(state, failure, tokens)))
         return await asyncio.shield(verdict)
 
-    def note_cancellation(self, state: RetryState, tokens: int) -> None:
+    def record_cancellation(self, state: RetryState, tokens: int) -> None:
         """Count a cancelled attempt as failed if its worker dies before it finishes another step.
 
         This takes over `state`, and a suspect keeps its worker reserved until the outcome is known.
@@ -219,7 +220,8 @@ class Quarantine:
         verdict.add_done_callback(self._verdicts.discard)
 
     async def _judge(self, state: RetryState, failure: AttemptError, tokens: int) -> bool:
-        state.note_failure_point(tokens)
+        """Add a failure to the choice's record, and ban its prompt and return True if it is the cause."""
+        state.record_failure_point(tokens)
         is_cause = False
         if isinstance(failure, TurnedAwayError):
             # An outage leaves many dead workers listed for some seconds, and finding them out is free.
@@ -228,7 +230,7 @@ class Quarantine:
         else:
             state.failures += 1
             if isinstance(failure, StepError):
-                state.shunned.add(failure.worker.id)
+                state.excluded.add(failure.worker.id)
                 is_cause = await self._count_loss(state, failure.worker, has_raised=True)
             elif failure.lost:
                 is_cause = await self._count_loss(state, failure.lost, has_raised=False)
@@ -265,6 +267,7 @@ class Quarantine:
             del self._suspicions[next(iter(self._suspicions))]
 
     async def _died_alone(self, lost: Member) -> bool:
+        """Return whether the worker is dead while all other workers live, which rules out an outage."""
         if await self._router.answers(lost):  # Only the connection broke.
             return False
         await asyncio.sleep(OUTAGE_SECONDS)

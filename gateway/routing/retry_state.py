@@ -30,16 +30,16 @@ class Suspicion:
 class Attempt:
     """Records how far the present attempt at a choice has got, and on which workers."""
 
-    workers: list[Member] = field(default_factory=list)  # Those that are running the choice.
+    workers: list[Member] = field(default_factory=list)  # The workers that are running the choice.
     passed_control: set[Member] = field(default_factory=set)
-    reply_tokens: int = 0  # Including withheld ones. It is 0 until this attempt draws one.
+    reply_tokens: int = 0  # Including withheld ones. It is 0 until this attempt samples one.
     computed_tokens: int = 0
     chunks_past_failure: int = 0
 
 
 @dataclass(eq=False)
 class RetryState:
-    """One choice's attempts. All counts but `number` start again when the reply makes progress."""
+    """Tracks one choice's attempts. Progress resets the failure counts, but not the attempt `number`."""
 
     tenant: str
     prompt: Prompt
@@ -47,13 +47,14 @@ class RetryState:
     failures: int = 0
     suspicion: Suspicion = field(default_factory=Suspicion)
     attempt: Attempt = field(default_factory=Attempt)
-    shunned: set[str] = field(default_factory=set)  # Workers whose model raised on this choice.
+    excluded: set[str] = field(default_factory=set)  # Workers whose model raised on this choice.
     turned_away_by: set[str] = field(default_factory=set)
-    # Finds out whether the last attempt broke its worker. It goes on if the request is cancelled.
+    # The task that finds out whether the last attempt broke its worker. It outlives a cancelled request.
     verdict: asyncio.Task[bool] | None = None
 
     @property
     def key(self) -> tuple[str, bytes]:
+        """The key under which the quarantine remembers the prompt: its tenant and its digest."""
         return self.tenant, self.prompt.digest()
 
     @property
@@ -65,9 +66,11 @@ class RetryState:
         return self.failures >= MAX_FAILURES_WITHOUT_PROGRESS
 
     def needs_control(self, worker: Member) -> bool:
+        """Return whether the worker must pass a control request before this suspect is tried on it."""
         return self.suspicion.failed_in_isolation and worker not in self.attempt.passed_control
 
     def has_progressed(self, tokens: int) -> bool:
+        """Return whether a reply of `tokens` tokens is well past the point of the last failure."""
         return tokens >= self.suspicion.reply_tokens + PROGRESS_TOKENS
 
     def must_withhold(self, update: SequenceUpdate) -> bool:
@@ -76,7 +79,8 @@ class RetryState:
             return False
         return not self.has_progressed(update.offset + len(update.token_ids))
 
-    def note_update(self, update: SequenceUpdate) -> None:
+    def record_update(self, update: SequenceUpdate) -> None:
+        """Record how far the present attempt has got."""
         attempt = self.attempt
         if update.token_ids:
             attempt.reply_tokens = max(attempt.reply_tokens, update.offset + len(update.token_ids))
@@ -85,7 +89,7 @@ class RetryState:
             attempt.computed_tokens = update.computed_tokens
             attempt.chunks_past_failure += update.computed_tokens > self.suspicion.computed_tokens
 
-    def note_failure_point(self, tokens: int) -> None:
+    def record_failure_point(self, tokens: int) -> None:
         """Record how far the failed attempt got. `tokens` is the length of the reply that was delivered."""
         if 0 < self.attempt.reply_tokens <= self.suspicion.reply_tokens - PROGRESS_TOKENS:
             self.suspicion = Suspicion()  # An earlier request failed at another token, so by another cause.

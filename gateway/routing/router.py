@@ -1,4 +1,4 @@
-"""Which workers may serve a revision: those that are in reach, answer, and have the same weights."""
+"""Tracks which workers may serve a revision: those that are in reach, respond, and have the same weights."""
 
 import asyncio
 import contextlib
@@ -15,49 +15,54 @@ from daybreak_core.mesh.node import Node
 from daybreak_core.mesh.zones import is_edge, reaches
 from daybreak_core.settings import DEFAULT_REVISION, Role, Settings
 from gateway.errors import UnavailableError
-from gateway.routing.bandwidth import Links
-from gateway.routing.worker_load import Gauges
+from gateway.routing.bandwidth import LinkEstimates
+from gateway.routing.worker_load import WorkerLoads
 
 logger = logging.getLogger(__name__)
 
-# For a request with no deadline: long enough for a worker to be started again and map its weights.
+# How long a request with no deadline waits for a worker: enough for one to restart and map its weights.
 WORKER_WAIT_SECONDS = 60.0
 # A reply that has begun waits this long for a replacement that is still loading a large model.
 LOADING_WAIT_SECONDS = 600.0
-# For a revision that is not the stable one, which can take over: long enough for a probe or two.
-BRIEF_WAIT_SECONDS = 1.0
+# The wait on any revision but the stable one, which can take the request over: enough for a probe or two.
+CANARY_WAIT_SECONDS = 1.0
 PROBE_SECONDS = 0.2
 
 T = TypeVar("T")
 
 
 class Router:
+    """Keeps the list of one revision's usable workers up to date, with their load and links.
+
+    `Planner` chooses among these workers. A worker that fails a call is excluded until it answers a probe.
+    """
+
     def __init__(self, node: Node, model_name: str, revision: str, roles: Sequence[Role]) -> None:
-        """`roles` are those without which the revision is not ready."""
+        """Start with no workers. The revision is ready once each of `roles` has a usable worker."""
         self._node = node
         self._model_name, self._revision = model_name, revision
         self._roles = roles
         self.is_stable = True
         self.on_change: Callable[[], None] = lambda: None
-        # That of the workers which new requests go to.
+        # The fingerprint of the workers that new requests go to.
         self.fingerprint = ""
         # Set, and replaced, whenever the usable workers may have changed.
         self.changed = asyncio.Event()
-        # How many sequences the decode workers run at once. While there are none, as many as before.
+        # How many sequences the decode workers run at once. While there are none, the last value stays.
         self.seats = Settings.max_num_seqs
-        self.gauges, self.links = Gauges(), Links(node)
+        self.gauges, self.links = WorkerLoads(), LinkEstimates(node)
         self._usable: dict[tuple[Role, str], list[Member]] = {}
         self._probes: dict[str, asyncio.Task[None]] = {}
         self._step_watches: dict[Member, asyncio.Task[bool]] = {}
         self._roles_seen: set[Role] = set()
-        # The ids of ready workers that get no requests, since their fingerprint is another.
+        # The ids of ready workers that get no requests, because they have another fingerprint.
         self.mismatched: set[str] = set()
 
     async def run(self) -> None:
         """Follow the member list until cancelled."""
         try:
             while True:
-                self.review()
+                self.refresh()
                 await self._node.members.changed()
         finally:
             self.links.close()
@@ -66,53 +71,66 @@ class Router:
 
     @property
     def kv_is_full(self) -> bool:
-        """Whether every decode worker is above its watermark."""
+        """Whether the KV cache of every nearby decode worker is above its watermark."""
         decodes = self.nearest(self.usable("decode"))
         return bool(decodes) and all(self.gauges.of[member.id].kv_is_full for member in decodes)
 
     def to_avoid(self, slow_zones: frozenset[str]) -> list[str]:
-        """The addresses from which a worker should not fetch."""
+        """Return the addresses that a worker should not fetch blocks from: excluded, or in `slow_zones`."""
         members = self._node.members.all() if self._probes or slow_zones else ()
         return [m.address for m in members if m.id in self._probes or m.zone in slow_zones]
 
     def missing_roles(self) -> list[Role]:
-        """An edge that has lost the cloud's vision service still answers text."""
+        """Return the required roles that have no usable worker.
+
+        At an edge only decode is required, so that it still answers text after losing the cloud's vision
+        service.
+        """
         needed = ["decode"] if is_edge(self._node.members.me.zone) else self._roles
         return [role for role in self._roles if role in needed and not self.usable(role)]
 
     def context_limits(self) -> list[int]:
-        """How many tokens each worker in use can hold."""
+        """Return the maximum context length of each prefill and decode worker in use."""
         workers = self._node.members.ready("prefill") + self._node.members.ready("decode")
-        return [m.max_model_len for m in workers if m.max_model_len and self._agrees(m, self.fingerprint)]
+        return [m.max_model_len for m in workers if m.max_model_len and self._matches(m, self.fingerprint)]
 
     def usable(self, role: Role, fingerprint: str | None = None) -> list[Member]:
-        """The caller must not change the list."""
+        """Return the ready members of a role that are not excluded, and have the given or current
+        fingerprint.
+
+        The list is cached, so the caller must not change it.
+        """
         key = (role, fingerprint or self.fingerprint)
         if key not in self._usable:
             ready = self._node.members.ready(role)
-            self._usable[key] = [m for m in ready if self._agrees(m, key[1]) and m.id not in self._probes]
+            self._usable[key] = [m for m in ready if self._matches(m, key[1]) and m.id not in self._probes]
         return self._usable[key]
 
     def nearest(self, members: list[Member], zone: str | None = None) -> list[Member]:
-        """Those in the zone, by default the gateway's, or else all that it reaches."""
+        """Return the members in `zone`, by default the gateway's, or if none are, all that it reaches."""
         zone = self._node.members.me.zone if zone is None else zone
         return [m for m in members if m.zone == zone] or [m for m in members if reaches(zone, m.zone)]
 
     def least_busy(self, members: list[Member], preferred: str = "") -> Member | None:
-        """For work that has no prompt to weigh: an image, or a reply that moves. Equals take turns."""
+        """Return the member whose id is `preferred`, or else the least loaded. Equals take turns.
+
+        This is for work where cached prefixes do not matter: encoding an image, or migrating a reply.
+        """
 
         def rank(member: Member) -> tuple[bool, bool, int, int]:
-            gauge = self.gauges.of[member.id]
-            return member.id != preferred, gauge.kv_is_full, gauge.calls, gauge.last_turn
+            load = self.gauges.of[member.id]
+            return member.id != preferred, load.kv_is_full, load.calls, load.last_turn
 
         return min(members, key=rank, default=None)
 
     async def wait_for(
         self, role: Role, choose: Callable[[], T | None], fingerprint: str | None, *, has_deadline: bool
     ) -> T:
-        """Until `choose` finds one of the role, if the mesh has or had any. A deadline cancels the wait.
+        """Call `choose` after each change of the workers until it returns something, and return that.
 
-        `fingerprint` is that of the workers which began the reply.
+        Raises UnavailableError if the wait for a worker of `role` is too long, or at once if the revision has
+        never had one. With `has_deadline`, a request on the stable revision waits until its own deadline
+        cancels it. `fingerprint` is that of the workers that began the reply, if any did.
         """
         if (chosen := choose()) is not None:
             return chosen
@@ -120,14 +138,14 @@ class Router:
         now = asyncio.get_running_loop().time
         began = now()
         with contextlib.suppress(TimeoutError):
-            async with asyncio.timeout(seconds if role in self._roles_seen else 0) as patience:
+            async with asyncio.timeout(seconds if role in self._roles_seen else 0) as timeout:
                 while (chosen := choose()) is None:
                     if not self.is_stable:
-                        soon = now() + BRIEF_WAIT_SECONDS
-                        patience.reschedule(min(patience.when() or soon, soon))
+                        soon = now() + CANARY_WAIT_SECONDS
+                        timeout.reschedule(min(timeout.when() or soon, soon))
                     elif fingerprint and seconds and role in self._roles_seen:
                         is_loading = any((m.role, m.state) == (role, "starting") for m in self._workers())
-                        patience.reschedule(began + (LOADING_WAIT_SECONDS if is_loading else seconds))
+                        timeout.reschedule(began + (LOADING_WAIT_SECONDS if is_loading else seconds))
                     await self.changed.wait()
                 return chosen
         if fingerprint and self.usable(role) and not self.usable(role, fingerprint):
@@ -153,7 +171,7 @@ class Router:
         return self._node.channels.get(member.address)
 
     def listed_workers(self) -> tuple[set[Member], set[Member]]:
-        """Return the workers listed as ready: those in use, and those passed over until they answer."""
+        """Return the workers that are listed as ready, as two sets: those in use, and those excluded."""
         listed = {
             member for member in self._workers() if member.state == "ready" and member.role != "kvstore"
         }
@@ -165,21 +183,24 @@ class Router:
         self.changed.set()
         self.changed = asyncio.Event()
 
-    def suspect(self, member: Member) -> None:
-        """Pass over a worker until it answers again. A dead one stays listed for some seconds."""
-        self._pass_over([member])
+    def exclude(self, member: Member) -> None:
+        """Send a worker no requests until it answers a probe. A dead worker stays listed for some seconds."""
+        self._exclude_all([member])
 
-    def suspect_link(self, member: Member) -> None:
-        """One that falls silent in another zone or on another host may stand for all that are there."""
+    def exclude_with_neighbours(self, member: Member) -> None:
+        """Exclude an unreachable worker, with the rest of its zone or host if that is not the gateway's.
+
+        The link to that zone or host may be what has failed.
+        """
         me, workers = self._node.members.me, self._workers()
         if member.zone != me.zone:
-            self._pass_over([m for m in workers if m.zone == member.zone])
+            self._exclude_all([m for m in workers if m.zone == member.zone])
         else:
-            self._pass_over([m for m in workers if m.site == member.site != me.site or m.id == member.id])
-        self.links.doubt(member.zone)
+            self._exclude_all([m for m in workers if m.site == member.site != me.site or m.id == member.id])
+        self.links.invalidate(member.zone)
 
     async def answers(self, member: Member) -> bool:
-        """Whether it is there and takes requests."""
+        """Return whether the member responds to a status call and is ready."""
         status = await self._status(member)
         return status is not None and status.state == "ready"
 
@@ -201,8 +222,8 @@ class Router:
                 return False
             last = status
             await asyncio.sleep(PROBE_SECONDS)
-        self.suspect(member)
-        return last is None or last.state == "ready"  # One that drains is meant to exit.
+        self.exclude(member)
+        return last is None or last.state == "ready"  # A draining worker is meant to exit.
 
     async def _status(self, member: Member) -> StatusResponse | None:
         try:
@@ -217,31 +238,36 @@ class Router:
         del self._probes[member.id]
         self._announce()
 
-    def _pass_over(self, members: list[Member]) -> None:
+    def _exclude_all(self, members: list[Member]) -> None:
         if fresh := [m for m in members if m.id not in self._probes and m.state != "starting"]:
             self._probes |= {member.id: asyncio.create_task(self._probe(member)) for member in fresh}
             self._announce()
 
     def _workers(self) -> list[Member]:
         members = self._node.members
-        return [member for member in members.all() if self._is_concerned(member) and members.reaches(member)]
+        return [
+            member for member in members.all() if self._serves_revision(member) and members.reaches(member)
+        ]
 
-    def _is_concerned(self, member: Member) -> bool:
-        """Store nodes keep any model's blocks."""
+    def _serves_revision(self, member: Member) -> bool:
+        """Return whether the member serves this revision. A KV store node serves every revision."""
         return member.role == "kvstore" or member.serves(self._model_name, self._revision)
 
-    def _agrees(self, member: Member, fingerprint: str) -> bool:
-        return self._is_concerned(member) and (member.role == "kvstore" or member.fingerprint == fingerprint)
+    def _matches(self, member: Member, fingerprint: str) -> bool:
+        return self._serves_revision(member) and (
+            member.role == "kvstore" or member.fingerprint == fingerprint
+        )
 
-    def review(self) -> None:
+    def refresh(self) -> None:
+        """Recompute the fingerprint in use, the usable workers and the running slots from the member list."""
         self._usable.clear()
         zone, members = self._node.members.me.zone, [m for m in self._workers() if m.role != "kvstore"]
         ready = [member for member in members if member.state == "ready"]
 
-        def merit(fingerprint: str) -> tuple[bool, bool, int, bool, int, str]:
-            roles = [member.role for member in ready if self._agrees(member, fingerprint)]
+        def preference(fingerprint: str) -> tuple[bool, bool, int, bool, int, str]:
+            roles = [member.role for member in ready if self._matches(member, fingerprint)]
             return (
-                any(m.role == "decode" and m.zone == zone and self._agrees(m, fingerprint) for m in ready),
+                any(m.role == "decode" and m.zone == zone and self._matches(m, fingerprint) for m in ready),
                 "decode" in roles,
                 len(set(roles)),
                 fingerprint == self.fingerprint,
@@ -249,20 +275,20 @@ class Router:
                 fingerprint,
             )
 
-        self.fingerprint = max({self.fingerprint, *(member.fingerprint for member in ready)}, key=merit)
-        strays = [member for member in ready if not self._agrees(member, self.fingerprint)]
-        for member in strays:
+        self.fingerprint = max({self.fingerprint, *(member.fingerprint for member in ready)}, key=preference)
+        mismatched = [member for member in ready if not self._matches(member, self.fingerprint)]
+        for member in mismatched:
             if member.id not in self.mismatched:
                 self._warn_of(member)
-        self.mismatched = {member.id for member in strays}
-        self._roles_seen |= {member.role for member in members if member not in strays}
-        decoders = self.nearest([m for m in ready if m.role == "decode" and m not in strays])
+        self.mismatched = {member.id for member in mismatched}
+        self._roles_seen |= {member.role for member in members if member not in mismatched}
+        decoders = self.nearest([m for m in ready if m.role == "decode" and m not in mismatched])
         self.seats = sum(m.max_num_seqs or Settings.max_num_seqs for m in decoders) or self.seats
         self.gauges.keep({member.id for member in members})
         far = [member for member in self._workers() if member.zone != zone]
-        if self._node.members.redis_away:  # The uplink may be the cause.
-            self._pass_over(far)
-        elif decoders:  # So that the first request need not guess.
+        if self._node.members.redis_away:  # The link to other zones may be down.
+            self._exclude_all(far)
+        elif decoders:  # Measure the links to other zones before the first request needs them.
             for member in {m.zone: m for m in far if m.state == "ready"}.values():
                 self.links.between(decoders[0], member)
         self._announce()
@@ -281,6 +307,7 @@ class Router:
 
 
 def no_worker_error(node: Node, role: Role, model: str, revision: str) -> UnavailableError:
+    """Return the error for a revision that has no ready worker of a role, with hints at the cause."""
     subject = model if revision == DEFAULT_REVISION else f"revision {revision} of {model}"
     remedy = "Try again later; `daybreak status` and the gateway's log tell what is missing."
     if others := {m.revision for m in node.members.ready("decode") if m.model == model} - {revision}:

@@ -10,7 +10,7 @@ from daybreak.v1.shared_inputs_pb2 import HoldRequest
 from daybreak.v1.shared_inputs_pb2_grpc import SharedInputsStub
 from daybreak_core.mesh.membership import Member
 from daybreak_core.tasks import discard
-from gateway.routing.attempts import Call, blaming
+from gateway.routing.attempts import Call, classifying_failures
 from gateway.routing.router import Router
 from gateway.streaming.output_processor import Choice
 
@@ -20,7 +20,7 @@ MIN_SHARED_TOKENS, MIN_SHARED_BYTES = 2048, 4096
 
 @dataclass(frozen=True)
 class _Hold:
-    """A worker keeps one input while `call` is open, from when `ready` has finished."""
+    """Represents one input on one worker, which has it once `ready` is done and while `call` is open."""
 
     call: Call
     ready: asyncio.Task[None]
@@ -31,7 +31,7 @@ class _Hold:
 
 
 class SharedInputs:
-    """One request's prompts and constraints on the workers that compute its choices."""
+    """Keeps the large prompts and constraints that a request's choices share on the choices' workers."""
 
     def __init__(
         self,
@@ -41,7 +41,7 @@ class SharedInputs:
         router: Router,
         timeout: Callable[[], float | None],
     ) -> None:
-        """`name` is unique to this request on this gateway."""
+        """Find the inputs worth sharing. Their ids begin with `name`, which must be unique in the mesh."""
         self._tenant, self._router, self._timeout = tenant, router, timeout
         uses = Counter(id(part) for choice in choices for part in _large_parts(choice))
         # By the identity of a prompt or of constraints: the id under which workers hold it.
@@ -78,6 +78,7 @@ class SharedInputs:
         return [self._holds[input_id, worker.id].call for input_id, worker in self._needs(choice, workers)]
 
     def release(self) -> None:
+        """Cancel all the calls, so that the workers can drop the inputs."""
         while self._holds:
             self._holds.popitem()[1].release()
 
@@ -98,7 +99,7 @@ class SharedInputs:
         call = SharedInputsStub(router.channel(worker)).Hold(request, timeout=self._timeout())
 
         async def await_answer() -> None:
-            with blaming(router, worker):
+            with classifying_failures(router, worker):
                 await call.read()
 
         ready = asyncio.create_task(await_answer())
@@ -107,6 +108,7 @@ class SharedInputs:
 
 
 def _large_parts(choice: Choice) -> Iterator[object]:
+    """Yield the choice's prompt and constraints, each only if it is costly to send with every choice."""
     if len(choice.prompt.token_ids) >= MIN_SHARED_TOKENS:
         yield choice.prompt
     # Even a short grammar can take seconds to compile.

@@ -1,68 +1,78 @@
-"""What this gateway knows of each worker's load and speed, from its own calls and their answers."""
+"""Tracks each worker's load and prefill speed, as this gateway learns them from its own calls."""
 
 import contextlib
 import itertools
 import time
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Collection
 from dataclasses import dataclass
 
 from daybreak.v1.sequence_pb2 import Load
 from daybreak_core.mesh.membership import Member
 
-# A worker that was slow once is not avoided for ever.
+# A reported speed expires after this long, so that a worker that was slow once is not avoided for ever.
 RATE_LIFETIME_SECONDS = 300.0
 
 
 @dataclass(slots=True)
-class Gauge:
-    calls: int = 0
-    replies: int = 0  # The calls that are past their prompts.
-    last_turn: int = 0  # 0: it has had none.
+class WorkerLoad:
+    """Holds this gateway's view of one worker's load and prefill speed."""
+
+    calls: int = 0  # This gateway's open calls to the worker.
+    replies: int = 0  # How many of those calls are past their prompts.
+    last_turn: int = 0  # The serial number of the last call to the worker, or 0 if there has been none.
     kv_is_full: bool = False
-    # Prompt tokens a second, or 0 if that is not known.
+    # Prompt tokens per second, or 0 if that is not known.
     rate: float = 0
     rate_expires_at: float = 0
-    # When it will have computed the prompts that it has, those of other gateways too.
+    # When the worker will have computed the prompts that it has, including those of other gateways.
     free_at: float = 0
 
 
-class Gauges:
+class CallLoad:
+    """Counts one call in its worker's load, from construction until `close`."""
+
+    def __init__(self, load: WorkerLoad, turn: int, prefill_seconds: float) -> None:
+        self._load, self._prefill_seconds, self._is_replying = load, prefill_seconds, False
+        load.calls += 1
+        load.last_turn = turn
+        load.free_at = max(load.free_at, time.monotonic()) + prefill_seconds
+
+    def record(self, report: Load, is_prompt_done: bool) -> None:
+        """Update the worker's speed and backlog from a report that came with this call's prefill."""
+        load, now = self._load, time.monotonic()
+        if is_prompt_done and not self._is_replying:
+            load.replies += 1
+            self._is_replying, self._prefill_seconds = True, 0
+        if rate := report.prompt_tokens_a_second:
+            load.rate, load.rate_expires_at = rate, now + RATE_LIFETIME_SECONDS
+        if rate or is_prompt_done:
+            load.free_at = now + report.queued_tokens / rate if rate else 0
+
+    def close(self) -> None:
+        load = self._load
+        load.calls -= 1
+        load.replies -= self._is_replying
+        load.free_at -= self._prefill_seconds
+        # Without an open call, no report would tell that the worker has room again.
+        load.kv_is_full &= load.calls > 0
+
+
+class WorkerLoads:
+    """Holds the `WorkerLoad` of each of a revision's workers, in `of`, by worker id."""
+
     def __init__(self) -> None:
-        self.of: dict[str, Gauge] = defaultdict(Gauge)
+        self.of: dict[str, WorkerLoad] = defaultdict(WorkerLoad)
         self._turns = itertools.count(1)
 
     def keep(self, ids: Collection[str]) -> None:
+        """Forget every worker whose id is not listed."""
         for gone in self.of.keys() - ids:
             del self.of[gone]
 
-    @contextlib.contextmanager
-    def busy(self, member: Member, seconds: float = 0) -> Iterator[Callable[[Load, bool], None]]:
-        """One call, whose prompt should take `seconds`. It gives a function for the worker's reports,
-        which is also told whether the prompt is done.
+    def busy(self, member: Member, prefill_seconds: float = 0) -> contextlib.closing[CallLoad]:
+        """Return a context manager that counts one call, whose prompt should take `prefill_seconds`.
 
-        Enter it with no `await` after the choice, or a burst of requests all choose the same worker.
+        Call this with no `await` after choosing the worker, or a burst of requests all choose the same one.
         """
-        gauge, is_replying = self.of[member.id], False
-
-        def note(load: Load, is_done: bool) -> None:
-            nonlocal seconds, is_replying
-            gauge.replies += is_done - is_replying
-            is_replying = is_done
-            now, seconds = time.monotonic(), 0 if is_done else seconds
-            if rate := load.prompt_tokens_a_second:
-                gauge.rate, gauge.rate_expires_at = rate, now + RATE_LIFETIME_SECONDS
-            if rate or is_done:
-                gauge.free_at = now + load.queued_tokens / rate if rate else 0
-
-        gauge.calls += 1
-        gauge.last_turn = next(self._turns)
-        gauge.free_at = max(gauge.free_at, time.monotonic()) + seconds
-        try:
-            yield note
-        finally:
-            gauge.calls -= 1
-            gauge.replies -= is_replying
-            gauge.free_at -= seconds
-            # Without a call, nothing would tell that it has room again.
-            gauge.kv_is_full &= gauge.calls > 0
+        return contextlib.closing(CallLoad(self.of[member.id], next(self._turns), prefill_seconds))

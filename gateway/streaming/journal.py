@@ -1,18 +1,19 @@
-"""A resumable stream in Redis: its request as it came, and the tokens of its reply.
+"""Stores each resumable stream in Redis as a journal: the request's body, and the tokens of its reply.
 
-All else, the text included, is made again from those by whichever gateway resumes it. The journal is
-one list: the writer's epoch, a JournalHead, and JournalEntry messages. A resumption raises the epoch,
-which ends the writer before it. A random fraction in the epoch decides between two that resume at once.
-All but the epoch is encrypted.
+The gateway that resumes a stream rebuilds everything else, including the text, from those two. A journal is
+one Redis list: the writer's epoch, a JournalHead, and then JournalEntry messages. All but the epoch are
+encrypted. Resuming raises the epoch, which stops the previous writer. A random fraction in the epoch decides
+between two connections that resume at once.
 """
 
 import asyncio
 import contextlib
+import hashlib
 import logging
 import re
 import secrets
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any, cast
 
 from cryptography.exceptions import InvalidTag
@@ -26,7 +27,7 @@ from daybreak_core.mesh.node import REDIS_PATIENCE_SECONDS, Node
 from daybreak_core.tasks import discard
 from gateway.errors import NotFoundError, UnavailableError, quoted
 from gateway.streaming.journal_cipher import NONCE_BYTES, TAG_BYTES, JournalCipher
-from gateway.streaming.output_processor import Delta
+from gateway.streaming.output_processor import Choice, Delta
 
 logger = logging.getLogger(__name__)
 
@@ -34,11 +35,14 @@ VERSION = 3
 # A silent stream renews its journal this often, which also writes it again if Redis has lost it.
 RENEW_SECONDS = 2
 READ_SECONDS = 2.0
-# A stream waits for its journal as if the link had the first rate. Failed writes keep to the second.
-USUAL_BYTES_A_SECOND, RETRY_BYTES_A_SECOND = 20e6, 1e5
+# A stream waits for a whole journal's write as long as that takes at the first rate. Retries of a failed
+# whole write are slowed to the second rate.
+WRITE_BYTES_PER_SECOND, RETRY_BYTES_PER_SECOND = 20e6, 1e5
 
 SUPERSEDED, OUT_OF_STEP = -1, 0
-# `known` is how many items the writer believes that the list has after the epoch. 0 starts it afresh.
+# Appends items to a journal. `known` is how many items the writer expects the list to have after the epoch,
+# or 0 to replace the list. The result is SUPERSEDED if the list has a later writer, and OUT_OF_STEP if the
+# list is not as expected.
 _APPEND = f"""
 local key, epoch, known = KEYS[1], tonumber(ARGV[1]), tonumber(ARGV[2])
 local current = tonumber(redis.call('LINDEX', key, 0)) or 0
@@ -55,18 +59,26 @@ return redis.call('EXPIRE', key, ARGV[3])
 
 
 class Journals:
+    """Creates the journals of new resumable streams, and loads those of streams that are resumed."""
+
     def __init__(self, node: Node, lifetime: int) -> None:
         self.node = node
         self.lifetime = lifetime + RENEW_SECONDS
         self.append = node.redis.register_script(_APPEND)
 
     def begin(self, tenant: str, form: str, body: bytes) -> "Journal":
+        """Return a journal for a new request. `form` names the API that can parse `body`. Nothing is saved
+        yet.
+        """
         request_id = secrets.token_hex(12)
         head = JournalHead(version=VERSION, form=form, body=body, created=int(time.time()))
         return Journal(self, request_id, self._key(tenant, request_id), head, epoch=1, entries=[])
 
     async def find(self, tenant: str, request_id: str) -> "Journal":
-        """The tenant is part of the key, so another's stream is as absent as an expired one."""
+        """Load a stream's journal from Redis in order to resume it. Raises NotFoundError if there is none.
+
+        The tenant is part of the Redis key, so another tenant's stream looks the same as an expired one.
+        """
         key, items = self._key(tenant, request_id), []
         try:
             if re.fullmatch("[0-9a-f]{24}", request_id):
@@ -99,7 +111,10 @@ class Journals:
 
 
 class Journal:
-    """Keeps a copy of all that it writes, so a stream goes on while Redis is away and catches up later."""
+    """Records one resumable stream's tokens, and writes them to Redis.
+
+    A copy of all entries stays in memory, so the stream goes on while Redis is away, and catches up later.
+    """
 
     def __init__(
         self,
@@ -118,22 +133,45 @@ class Journal:
         self._saving = asyncio.Lock()
         self._writing: asyncio.Task[None] | None = None
         self._is_superseded = False
-        # The identities of the lists of prompt log-probabilities so far, which a prompt's choices share.
+        self.has_been_saved = False  # Whether `save` has been called on this connection.
+        # The `id` of each recorded list of prompt logprobs. A prompt's choices share one, recorded once.
         self._recorded_prompts: set[int] = set()
 
     @property
     def is_resumed(self) -> bool:
+        """Whether the journal was loaded from Redis, and not begun by this connection."""
         return self._epoch > 1
 
     @property
     def size(self) -> int:
+        """The approximate number of bytes that the journal takes in Redis."""
         overhead = (NONCE_BYTES + TAG_BYTES) * len(self._entries)
         return len(self.head.body) + sum(map(len, self._entries)) + overhead
+
+    def bind(self, choices: Sequence[Choice], model: str, revision: str, max_model_len: int) -> None:
+        """Record how a new request was interpreted, or check that a resumed one is interpreted the same.
+
+        Raises RequestError if the prompts, sampling parameters or constraints differ from the first time.
+        """
+        digest = hashlib.sha256(choices[0].sampling.SerializeToString(deterministic=True))
+        digest.update(choices[0].constraints.message.SerializeToString(deterministic=True))
+        for prompt in {id(choice.prompt): choice.prompt for choice in choices}.values():
+            digest.update(prompt.digest())
+        head = self.head
+        if not self.is_resumed:
+            head.seed, head.digest = choices[0].sampling.seed, digest.digest()
+            head.model, head.revision, head.max_model_len = model, revision, max_model_len
+        elif head.digest != digest.digest():
+            raise RequestError(
+                "This gateway reads the stream's request differently: it has another model or chat template, "
+                "or an image at a URL has changed. Send the request again."
+            )
 
     def entries(self) -> Iterator[JournalEntry]:
         return map(JournalEntry.FromString, self._entries)
 
     def record(self, delta: Delta, cached_tokens: int | None) -> None:
+        """Append a delta's tokens and logprobs in memory. `save` writes them to Redis."""
         update = SequenceUpdate(
             offset=delta.offset,
             token_ids=delta.token_ids,
@@ -148,17 +186,19 @@ class Journal:
         self._entries.append(JournalEntry(index=delta.index, update=update).SerializeToString())
 
     async def save(self) -> None:
-        """Write what is new, unless Redis is away or behind. Raises once another connection has taken over.
+        """Write the new entries to Redis, unless Redis is away or an earlier write is still under way.
 
-        A write that takes long is left to finish, and the stream goes on ahead of it.
+        A slow write is left to finish in the background, and the stream goes on ahead of it. Raises
+        UnavailableError once another connection has resumed the stream.
         """
+        self.has_been_saved = True
         async with self._saving:
             if not self._store.node.members.redis_away and (self._writing is None or self._writing.done()):
                 size = self.size if self._written is None else 0
                 self._writing = asyncio.create_task(self._write())
                 self._writing.add_done_callback(discard)
                 await asyncio.wait(
-                    [self._writing], timeout=REDIS_PATIENCE_SECONDS + size / USUAL_BYTES_A_SECOND
+                    [self._writing], timeout=REDIS_PATIENCE_SECONDS + size / WRITE_BYTES_PER_SECOND
                 )
         if self._is_superseded:
             raise UnavailableError("The stream was resumed over another connection.", "resumed_elsewhere")
@@ -169,7 +209,7 @@ class Journal:
                 self._written = None
             self._is_superseded = outcome == SUPERSEDED
         except RedisError:
-            await asyncio.sleep(self.size / RETRY_BYTES_A_SECOND if self._written is None else 0)
+            await asyncio.sleep(self.size / RETRY_BYTES_PER_SECOND if self._written is None else 0)
 
     async def _append(self) -> int:
         count, written = len(self._entries), self._written

@@ -1,4 +1,4 @@
-"""One choice's reply as it grows: workers' updates in, deltas of text out."""
+"""Turns the workers' tokens for one choice into deltas of text, reasoning and tool calls."""
 
 import hashlib
 from collections.abc import Iterable, Sequence
@@ -17,7 +17,7 @@ from gateway.streaming.stops import StopMatcher, StopTokens
 
 @dataclass(slots=True)
 class Delta:
-    """GenerateResponse in inference.proto says what each field means."""
+    """Holds what one update added to a choice. GenerateResponse in inference.proto explains the fields."""
 
     index: int
     offset: int
@@ -32,7 +32,7 @@ class Delta:
 
 
 def joined(deltas: Sequence[Delta]) -> Delta:
-    """A choice's deltas as one, with one entry in `tool_calls` for each call."""
+    """Merge consecutive deltas of one choice into one delta, with one entry in `tool_calls` for each call."""
     return Delta(
         index=deltas[0].index,
         offset=deltas[0].offset,
@@ -57,7 +57,11 @@ def _one_for_each_call(pieces: Iterable[ToolCallDelta]) -> list[ToolCallDelta]:
 
 
 class Choice:
-    """Outlives the attempts at it. Two workers may report the same token; it is taken once."""
+    """Holds the state of one of a request's `n` outputs, and detokenizes and parses its tokens.
+
+    The state lives in the gateway, so it outlasts any attempt on a worker. A token that two workers report is
+    taken once.
+    """
 
     def __init__(
         self,
@@ -71,7 +75,12 @@ class Choice:
         constraints: Constraints | None = None,
         stop_tokens: StopTokens | None = None,
     ) -> None:
-        """Without `expected`, all of the reply is text. Stop strings end only text."""
+        """Create a choice with no tokens yet.
+
+        `expected` says what reasoning and tool calls to parse out. Without it, the whole reply is plain text.
+        The stop strings in `stops` are looked for only in the text.
+        """
+        self.index = sampling.choice
         self.prompt = prompt
         self.sampling = sampling
         self.constraints = constraints or Constraints(sampling)
@@ -89,12 +98,18 @@ class Choice:
         self._prompt_logprobs = prompt.logprobs
 
     @property
+    def has_begun(self) -> bool:
+        """Whether the choice has any token, or has ended without one."""
+        return bool(self.token_ids or self.finish_reason)
+
+    @property
     def lacks_prompt_logprobs(self) -> bool:
+        """Whether prompt logprobs were asked for, and the workers have not yet reported them all."""
         wanted = len(self.prompt.token_ids) - 1 if self.sampling.HasField("prompt_logprobs") else 0
         return len(self._prompt_logprobs) < wanted
 
     def absorb(self, update: SequenceUpdate) -> Delta | None:
-        """What the update adds to the reply, if anything."""
+        """Apply a worker's update, and return the delta that it adds, or None if it has nothing new."""
         offset = len(self.token_ids)
         if offset == 0:
             self._absorb_prompt(update)
@@ -104,7 +119,7 @@ class Choice:
         if known < 0 or (offset == 0 and self.lacks_prompt_logprobs):
             raise WorkerError("A worker left out part of the reply. See its log.")
 
-        delta = Delta(self.sampling.choice, offset, "", (), (), (), None)
+        delta = Delta(self.index, offset, "", (), (), (), None)
         for token_id in update.token_ids[known:]:
             self._add(token_id, delta)
             if self.finish_reason:
@@ -135,31 +150,31 @@ class Choice:
         elif token_id in self.constraints.stop_token_ids:
             self.finish_reason = "stop"
             if placeholder:  # The end token may complete a longer stop string.
-                self._read(token_id, placeholder, delta)
+                self._decode(token_id, placeholder, delta)
         else:
-            self._read(token_id, placeholder, delta)
+            self._decode(token_id, placeholder, delta)
 
     def _is_stop_token(self, token_id: int) -> bool:
         if token_id not in self._stop_tokens.ending or len(self.token_ids) <= self.sampling.min_tokens:
             return False
         return not (self._stop_tokens.calls_are_enforced and self._parser and self._parser.is_calling)
 
-    def _read(self, token_id: int, placeholder: str, delta: Delta) -> None:
+    def _decode(self, token_id: int, placeholder: str, delta: Delta) -> None:
         if parser := self._parser:
-            was_thinking = parser.is_thinking
-            self._take(parser.add(token_id, placeholder), delta)
-            if was_thinking or parser.is_thinking:
+            was_reasoning = parser.is_thinking
+            self._add_pieces(parser.add(token_id, placeholder), delta)
+            if was_reasoning or parser.is_thinking:
                 self.reasoning_tokens = len(self.token_ids)
             if parser.is_complete:
                 self.finish_reason = "stop"
         else:
-            self._say(self._detokenizer.add(token_id) + placeholder, delta)
+            self._add_text(self._detokenizer.add(token_id) + placeholder, delta)
 
     def _finish(self, delta: Delta) -> None:
         if self._stops.found is None and self._parser:
-            self._take(self._parser.finish(was_cut=self.finish_reason == "length"), delta)
+            self._add_pieces(self._parser.finish(was_cut=self.finish_reason == "length"), delta)
         elif self._stops.found is None:
-            self._say(self._detokenizer.finish(), delta)
+            self._add_text(self._detokenizer.finish(), delta)
         delta.text += self._stops.release()
         if self._calls and self.finish_reason == "stop":
             self.finish_reason = "tool_calls"
@@ -167,14 +182,14 @@ class Choice:
             delta.stop_string = self._stops.found or self._stop_string
         delta.finish_reason = self.finish_reason
 
-    def _take(self, pieces: Sequence[Piece], delta: Delta) -> None:
+    def _add_pieces(self, pieces: Sequence[Piece], delta: Delta) -> None:
         for kind, text in pieces:
             if self._stops.found is not None:
                 return
             if kind == "reasoning":
                 delta.reasoning += text
             elif kind == "text":
-                self._say(text, delta)
+                self._add_text(text, delta)
             elif kind == "call":
                 delta.text += self._stops.release()
                 call = ToolCallDelta(index=self._calls, id=self._call_id(), name=text)
@@ -184,13 +199,13 @@ class Choice:
                 delta.tool_calls = delta.tool_calls or [ToolCallDelta(index=self._calls - 1)]
                 delta.tool_calls[-1].arguments += text
 
-    def _say(self, text: str, delta: Delta) -> None:
+    def _add_text(self, text: str, delta: Delta) -> None:
         is_too_early = len(self.token_ids) <= self.sampling.min_tokens
         delta.text += self._stops.skip(text) if is_too_early else self._stops.add(text)
         if self._stops.found is not None:
             self.finish_reason = "stop"
 
     def _call_id(self) -> str:
-        """The same when the reply is resumed, and another in each turn of a chat."""
-        place = f"{self.sampling.seed} {self.sampling.choice} {self._calls}"
-        return "call_" + hashlib.sha256(self.prompt.digest() + place.encode()).hexdigest()[:24]
+        """Return the next tool call's id, which is the same after a resumption but differs between turns."""
+        identity = f"{self.sampling.seed} {self.sampling.choice} {self._calls}"
+        return "call_" + hashlib.sha256(self.prompt.digest() + identity.encode()).hexdigest()[:24]

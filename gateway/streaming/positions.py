@@ -1,4 +1,4 @@
-"""How much of a stream its client has, and leaving that out of the stream when it is resumed."""
+"""Tracks how much of a stream its client has received, so that a resumed stream leaves that part out."""
 
 import re
 from collections.abc import Iterable, Sequence
@@ -13,12 +13,16 @@ from gateway.streaming.output_processor import Choice, Delta
 
 @dataclass
 class Position:
-    """By choice, since how a reply is cut into deltas differs from run to run."""
+    """Records how much of each choice a client has received.
+
+    It counts tokens for each choice, and not events, since a reply is cut into deltas differently in each
+    run. `finished` has the indexes of the choices whose finish reason the client has.
+    """
 
     offsets: list[int]
     finished: set[int]
     # REST streams send a choice's role and its finish reason in chunks of their own, which have no tokens.
-    # These are the choices of which the client has only the role, and those that lack only the reason.
+    # These are the choices of which the client has only the role, and those where it lacks only the reason.
     role_only: set[int] = field(default_factory=set)
     reason_missing: set[int] = field(default_factory=set)
 
@@ -44,7 +48,7 @@ class Position:
         return ".".join(f"{offset}{letters.get(index, '')}" for index, offset in enumerate(self.offsets))
 
     def among(self, choices: Sequence[Choice]) -> "Position":
-        """A checked copy, with an offset for each choice."""
+        """Return a copy with an offset for each choice. Raises RequestError if it does not fit them."""
         offsets = self.offsets or [0] * len(choices)
         if len(offsets) != len(choices) or not self.finished <= set(range(len(choices))):
             raise RequestError(f"The stream has {len(choices)} choices. Give one offset for each, or none.")
@@ -57,8 +61,8 @@ class Position:
         return Position(list(offsets), set(self.finished), set(self.role_only), set(self.reason_missing))
 
     def split(self, choice: Choice, update: SequenceUpdate) -> Iterable[SequenceUpdate]:
-        """So that no delta has both tokens that the client has and tokens that it lacks."""
-        offset = self.offsets[choice.sampling.choice]
+        """Return the update as parts to apply in turn, so that no delta mixes received and new tokens."""
+        offset = self.offsets[choice.index]
         if not len(choice.token_ids) < offset <= update.offset + len(update.token_ids):
             return (update,)
         known = SequenceUpdate()
@@ -68,6 +72,7 @@ class Position:
         return known, update
 
     def unseen(self, delta: Delta) -> Delta | None:
+        """Return the part of a delta that the client lacks: all of it, only its finish reason, or None."""
         if delta.index in self.finished:
             return None
         if delta.offset >= self.offsets[delta.index]:

@@ -13,7 +13,7 @@ _WITHOUT_PLACEHOLDERS = dict.fromkeys(PLACEHOLDERS)
 
 @dataclass(frozen=True)
 class StopTokens:
-    """The stops that the gateway finds by token id, because a reply's text does not show them."""
+    """Holds the stops that the gateway finds by token id, because a reply's text does not show them."""
 
     # The tokens that end a reply, each with the stop string to report. None is for `stop_token_ids`.
     ending: Mapping[int, str | None] = field(default_factory=dict)
@@ -21,15 +21,15 @@ class StopTokens:
     calls_are_enforced: bool = False
     # For each hidden token within a longer stop string: the character that StopMatcher gets in its place.
     placeholders: Mapping[int, str] = field(default_factory=dict)
-    # Those longer stop strings, by their spelling with placeholders.
+    # Those longer stop strings, keyed by their text with the placeholders put in.
     patterns: Mapping[str, str] = field(default_factory=dict)
 
 
 class StopTokenFinder:
-    """Finds the control tokens that stop strings spell, for one model."""
+    """Finds the special tokens that a request's stop strings contain, for one model's tokenizer."""
 
     def __init__(self, tokenizer: Tokenizer, reply_markers: Mapping[str, int]) -> None:
-        """`reply_markers` are the tokens that mark thinking and tool calls, which need not be special."""
+        """Index the special tokens, and `reply_markers`: the tokens that mark reasoning and tool calls."""
         self._tokens = {**tokenizer.controls, **reply_markers}
         self._hidden = any_of(text for text, i in tokenizer.controls.items() if i in tokenizer.hidden)
 
@@ -57,10 +57,10 @@ class StopTokenFinder:
 
 
 class StopMatcher:
-    """Ends a text before the stop string that is completed first, however the text arrives in pieces."""
+    """Finds the first stop string in a text that arrives in pieces, holding back text that may begin one."""
 
     def __init__(self, stops: Sequence[str], patterns: Mapping[str, str]) -> None:
-        """`patterns` is `StopTokens.patterns`. Placeholders are matched, and then left out of the text."""
+        """Look for `stops` and for `StopTokens.patterns`, whose placeholders are left out of the output."""
         self._stops = {stop: stop for stop in stops if stop} | dict(patterns)
         self._has_placeholders = bool(patterns)
         self._held = ""  # The end of the text, which may yet turn out to begin a stop string.
@@ -69,7 +69,7 @@ class StopMatcher:
         self.found: str | None = None
 
     def add(self, piece: str) -> str:
-        """Return the text that is now certain to come before any stop string."""
+        """Take the next piece, and return the text that is now certain to come before any stop string."""
         if not self._stops:
             return piece
         text, candidates = self._held + piece, list(zip(self._stops, self._starts, strict=True))
@@ -89,7 +89,7 @@ class StopMatcher:
         return self._visible(held)
 
     def skip(self, piece: str) -> str:
-        """Return a piece of text that is not searched for stop strings."""
+        """Return a piece of text without searching it for stop strings, as is needed before `min_tokens`."""
         return self._visible(piece)
 
     def _visible(self, text: str) -> str:
@@ -97,7 +97,7 @@ class StopMatcher:
 
 
 def _partial_start(text: str, stop: str, earliest: int) -> int:
-    """Return where the longest end of `text` that begins `stop` starts, at or after `earliest`."""
+    """Return the index, at least `earliest`, of the longest suffix of `text` that is a prefix of `stop`."""
     start = text.find(stop[0], max(len(text) - len(stop), earliest))
     while start >= 0 and not stop.startswith(text[start:]):
         start = text.find(stop[0], start + 1)

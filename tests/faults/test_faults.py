@@ -1,4 +1,4 @@
-"""Whatever fails, and whenever, each stream equals its undisturbed run. FAULT_SEED picks another run."""
+"""Tests that each stream equals its undisturbed run, whatever fails and when. FAULT_SEED picks the run."""
 
 import asyncio
 import itertools
@@ -34,7 +34,7 @@ SOME_FAULTS = [
 ]
 
 
-# Those in which a role is sure to be at work.
+# The phases in which a role is sure to be busy.
 OWN_STAGES = {
     "vision": ["encode"],
     "prefill": STAGES[1:3],
@@ -42,7 +42,7 @@ OWN_STAGES = {
     "gateway": ["decode"],
     "redis": [],
 }
-# Faults that find their target idle prove less, so those that cannot are struck twice.
+# Faults that find their target idle prove less, so those whose target is sure to be busy run twice.
 EVERY_FAULT += [
     (role, kind, stage) for role, kind, stage in EVERY_FAULT if stage in OWN_STAGES[role] and kind != "drain"
 ]
@@ -54,13 +54,13 @@ def count_recoveries(cluster):
 
 
 async def survive(cluster, faults, schemas=True):
-    """Returns the faults that something had to recover from."""
+    """Inject each fault under load, check the replies, and return the faults that caused a recovery."""
     rng, numbers, felt = random.Random(SEED), itertools.count(), []
     for target, kind, stage in faults:
         requests = [draw_request(rng, next(numbers), schemas) for _ in range(STREAMS_A_FAULT)]
         for request in requests:
             request["resumable"] |= target == "gateway"
-        # Another tenant runs them first, and leaves nothing in the caches that the second run could use.
+        # The reference run is another tenant's, so it leaves nothing in the caches for the second run.
         async with cluster.client(OTHER_KEY) as client:
             calm = await asyncio.gather(*(answer(client, r | {"resumable": False}) for r in requests))
         cluster.arm(stage)
@@ -72,7 +72,7 @@ async def survive(cluster, faults, schemas=True):
                 assert await streams == calm, f"{kind} {target} at {stage}"
         if count_recoveries(cluster) > recoveries:
             felt.append((target, kind, stage))
-        else:  # Any other may find its target idle.
+        else:  # Any other fault may find its target idle.
             assert kind == "drain" or stage not in OWN_STAGES[target], f"{kind} {target} at {stage} missed"
     await cluster.wait_until_idle()
     assert "Traceback" not in cluster.log
@@ -82,7 +82,7 @@ async def survive(cluster, faults, schemas=True):
 
 
 async def test_some_faults(checkpoint, tmp_path):
-    roles = SPARES | {"prefill": 1}  # Decode is its spare.
+    roles = SPARES | {"prefill": 1}  # The decode worker can take over from the only prefill worker.
     async with Cluster(checkpoint("idefics3"), tmp_path, roles, toy=True, **SMALL) as cluster:
         await survive(cluster, SOME_FAULTS, schemas=False)  # The toy model takes no mask.
 
@@ -109,8 +109,8 @@ async def test_a_drain_moves_state(checkpoint, tmp_path):
         streams = asyncio.gather(*(tokens(client, seed, 150) for seed in range(6)))
         async with cluster.fault("decode", "drain"):
             await streams
-            [heir] = [e for e in await cluster.status() if e["role"] == "decode" and e["state"] == "ready"]
-        # It computed only its own prompts, and was given the other replies with all their state.
+            [target] = [e for e in await cluster.status() if e["role"] == "decode" and e["state"] == "ready"]
+        # The target computed only its own prompts. The other replies migrated with their KV cache.
         moved = await cluster.metric("migrations_total")
-        assert (heir["prefilled_tokens"], "Trying request" in cluster.log) == (100 * (6 - moved), False)
-        assert heir["kv_bytes_received"] > moved * 120 * 8 > 0
+        assert (target["prefilled_tokens"], "Trying request" in cluster.log) == (100 * (6 - moved), False)
+        assert target["kv_bytes_received"] > moved * 120 * 8 > 0

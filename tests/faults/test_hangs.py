@@ -1,4 +1,4 @@
-"""A worker whose step hangs is ended, and its streams finish elsewhere with the undisturbed tokens."""
+"""Tests that a worker whose step hangs is ended, and that its streams finish elsewhere unchanged."""
 
 import asyncio
 import random
@@ -20,7 +20,7 @@ MESSAGE = "A step has made no progress"
 
 
 async def hang_at(cluster, stage, seed, how=""):
-    """Returns the role of the service that hung."""
+    """Run requests while a step hangs, check their replies, and return the role of the hung service."""
     rng = random.Random(seed)
     requests = [draw_request(rng, 8 * seed + number, False) | {"resumable": False} for number in range(8)]
     async with cluster.client(OTHER_KEY) as client:

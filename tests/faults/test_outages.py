@@ -1,4 +1,4 @@
-"""Killing every worker, however often, bans no prompt. A request that breaks workers is still stopped."""
+"""Tests that killing every worker bans no prompt, and that a request that breaks workers is banned."""
 
 import asyncio
 import contextlib

@@ -1,4 +1,4 @@
-"""A gateway whose model thinks and calls tools, and one conversation for each API to say in its own way."""
+"""Provides one conversation with reasoning and tool calls, for each API's tests to send in its format."""
 
 import json
 
@@ -39,7 +39,7 @@ def say(mesh, text):
 
 
 def work_of(mesh, route, **fields):
-    """What a request asks of workers."""
+    """Return what the workers were asked for by a request."""
     response = mesh.http.post(route, json={"seed": 1, **fields})
     assert response.status_code == 200, response.text
     sequence = mesh.script.last_sequence
@@ -60,6 +60,6 @@ def named_events(response):
 
 
 def outline(events):
-    """Their types, with each run of deltas as one."""
+    """Return the events' types, with each run of delta events reduced to one."""
     types = [event["type"] for event in events]
     return [kind for kind, before in zip(types, [None, *types], strict=False) if kind != before]

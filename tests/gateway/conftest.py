@@ -58,7 +58,7 @@ def full_mesh(folder, shared_redis):
 
 @pytest.fixture
 def mesh(full_mesh):
-    """A worker of each role. No test may leave a call to one open."""
+    """Yield a gateway with a scripted worker of each role, and check that the test leaves no call open."""
     full_mesh.script = Script()
     yield full_mesh
     until(lambda: not full_mesh.open_calls())
@@ -67,7 +67,7 @@ def mesh(full_mesh):
 
 @pytest.fixture
 def bare_mesh(folder, shared_redis):
-    """A gateway with no workers yet."""
+    """Yield a gateway with no workers yet."""
     with ScriptedMesh(folder, shared_redis) as mesh:
         yield mesh
 
@@ -85,7 +85,7 @@ def agent_mesh(folder, shared_redis, tmp_path_factory):
 
 @pytest.fixture
 def agent(agent_mesh):
-    """Its model thinks and calls tools, as Qwen3 does."""
+    """Yield a mesh whose model reasons and calls tools, in Qwen3's formats."""
     agent_mesh.script = Script()
     yield agent_mesh
     until(lambda: not agent_mesh.open_calls())

@@ -1,4 +1,4 @@
-"""A real gateway and Redis, in front of gRPC workers that recite a script."""
+"""Runs a real gateway and Redis in front of fake gRPC workers that follow a script."""
 
 import asyncio
 import contextlib
@@ -18,6 +18,7 @@ from daybreak.v1.inference_pb2 import ResumeRequest, TokenLogprobs
 from daybreak.v1.inference_pb2_grpc import InferenceStub
 from daybreak.v1.prefill_pb2 import PrefillResponse
 from daybreak.v1.sequence_pb2 import SequenceUpdate
+from daybreak.v1.shared_inputs_pb2 import HoldRequest
 from daybreak.v1.vision_pb2 import EncodeResponse
 from daybreak_core.architectures.registry import open_model
 from daybreak_core.hub.bundle import read_bundle
@@ -58,7 +59,7 @@ def logprobs_of(token_id, top):
 
 @dataclass
 class Script:
-    """Every reply is `tokens` again and again, and choice k starts at token k."""
+    """Tells the fake workers what to do. Every reply repeats `tokens`, and choice k starts at token k."""
 
     tokens: list[int] = field(default_factory=lambda: [*b"Hello there", EOS])
     # By role: how many tokens a worker gives before it hangs.
@@ -105,7 +106,7 @@ class Worker:
 
     @contextlib.contextmanager
     def serving(self, request, context):
-        """Gives a function to await before each token, which hangs or fails as the script says."""
+        """Record a call, and yield a function to await before each token, which hangs or fails as scripted."""
         script = self.mesh.script
         script.calls.append((self, request))
         if self.held and (sequence := getattr(request, "sequence", None)):
@@ -164,7 +165,7 @@ class Worker:
                 await context.write(PrefillResponse(update=update))
                 if update.token_ids and not update.finish_reason:
                     await obey(1)
-                    await asyncio.Event().wait()  # For a pull that never comes.
+                    await asyncio.Event().wait()  # Wait for a KV transfer that never comes.
 
     async def Decode(self, request, context):
         with self.serving(request, context) as obey:
@@ -181,8 +182,6 @@ class Worker:
             await asyncio.Event().wait()
 
     async def Hold(self, data, context):
-        from daybreak.v1.shared_inputs_pb2 import HoldRequest  # Late, so that older gateways can be tested.
-
         request = HoldRequest.FromString(data)
         self.held[request.id] = request
         self.open_calls += 1
@@ -196,7 +195,7 @@ class Worker:
 
 
 class ScriptedMesh:
-    """Its services run on an event loop in another thread, so that tests can use blocking clients."""
+    """Runs a gateway and fake workers on another thread's event loop, so tests can use blocking clients."""
 
     def __init__(self, folder, redis_url, **settings):
         port, grpc_port = (spare_port("127.0.0.1", "--port") for _ in range(2))

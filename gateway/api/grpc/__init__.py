@@ -1,0 +1,1 @@
+"""Implements the public gRPC API: `server` has the methods, `limits` parses, and `messages` converts."""

@@ -1,11 +1,10 @@
-"""The public gRPC front: `daybreak.v1.Inference`, with health and reflection."""
+"""Implements the public gRPC API: the `daybreak.v1.Inference` service, with health checks and reflection."""
 
 import contextlib
 import math
 from collections.abc import AsyncIterator, Awaitable, Callable
-from dataclasses import replace
 from functools import partial
-from typing import Any, NoReturn, TypeVar
+from typing import Any, NoReturn
 
 import grpc
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
@@ -15,16 +14,16 @@ from daybreak.errors import ERROR_CODE_KEY, RETRY_KEY
 from daybreak.v1 import inference_pb2 as pb
 from daybreak_core.mesh.rpc import abort
 from gateway.admission.tenant_limiter import Visit
-from gateway.admission.tenants import KEY_REFUSAL, Caller
+from gateway.admission.tenants import BAD_KEY_MESSAGE, Caller
 from gateway.api.grpc.limits import parse_message
 from gateway.api.grpc.messages import read_request, write_delta
+from gateway.context import REVISION_HEADER, SESSION_HEADER, RequestContext
 from gateway.core import Gateway
 from gateway.errors import EXPECTED_ERRORS, NotFoundError, OverloadedError, status_of
 from gateway.observability.spans import RequestTrace
 from gateway.requests.limits import MAX_REQUEST_BYTES
 from gateway.requests.request import Request, check_token_ids
-from gateway.revisions.traffic import asked_revision
-from gateway.streaming.generation import REVISION_HEADER, SESSION_HEADER, Order
+from gateway.streaming.journal import Journal
 from gateway.streaming.positions import Position
 
 SERVICE_NAME = "daybreak.v1.Inference"
@@ -36,15 +35,17 @@ SERVER_OPTIONS = (
     ("grpc.http2.max_pings_without_data", 0),
     ("grpc.http2.max_ping_strikes", 0),
 )
-# In a journal, the body is a GenerateRequest.
+# A journal's `form` for a stream that began over gRPC, whose body is a serialized GenerateRequest.
 FORM = "grpc"
 
-T = TypeVar("T")
 Context = grpc.aio.ServicerContext[Any, Any]
 
 
-class GrpcFront(grpc.aio.ServerInterceptor):
-    """Made before the model is read, so that its port can be bound first."""
+class GrpcServer(grpc.aio.ServerInterceptor):
+    """Owns the public gRPC server, and checks the API key of every call but health checks.
+
+    It is created before the model is read, so that a taken port is found at once.
+    """
 
     _gateway: Gateway
 
@@ -53,6 +54,7 @@ class GrpcFront(grpc.aio.ServerInterceptor):
         self._health = health.aio.HealthServicer()
 
     async def start(self, gateway: Gateway) -> None:
+        """Register the services, and start answering calls with `gateway`."""
         self._gateway = gateway
         self.server.add_generic_rpc_handlers((_Inference(gateway).handler(),))
         health_pb2_grpc.add_HealthServicer_to_server(self._health, self.server)
@@ -61,7 +63,10 @@ class GrpcFront(grpc.aio.ServerInterceptor):
         await self.server.start()
 
     async def report_health(self) -> NoReturn:
-        """The server as a whole (the empty name) is like /health, and the service like /ready."""
+        """Keep the Inference service's health status equal to that of REST's /ready, until cancelled.
+
+        The status of the whole server, under the empty name, is always SERVING, like /health.
+        """
         catalog, statuses = self._gateway.catalog, health_pb2.HealthCheckResponse
         while True:
             changed = catalog.changed
@@ -79,13 +84,13 @@ class GrpcFront(grpc.aio.ServerInterceptor):
             return await continuation(handler_call_details)
 
         async def refuse(_: object, context: Context) -> None:
-            await abort(context, grpc.StatusCode.UNAUTHENTICATED, KEY_REFUSAL)
+            await abort(context, grpc.StatusCode.UNAUTHENTICATED, BAD_KEY_MESSAGE)
 
         return grpc.stream_stream_rpc_method_handler(refuse)
 
 
 class _Inference:
-    """The methods of the service. Each takes its request as bytes, to check its size before parsing it."""
+    """Implements the service's methods. Each takes its request as bytes, to check the size before parsing."""
 
     def __init__(self, gateway: Gateway) -> None:
         self._gateway = gateway
@@ -101,22 +106,22 @@ class _Inference:
         return grpc.method_handlers_generic_handler(SERVICE_NAME, handlers)
 
     async def Generate(self, data: bytes, context: Context) -> None:
-        async with self._serving(context, data) as visit:
-            request = await _read(visit, partial(_generate_request, data))
+        async with self._serving(context, data) as permit:
+            request = await permit.run_if_large(partial(_generate_request, data))
             journals = self._gateway.journals
-            journal = journals.begin(visit.tenant.name, FORM, data) if request.resumable else None
-            await self._answer(request, Order(visit, context.time_remaining(), journal), context)
+            journal = journals.begin(permit.tenant.name, FORM, data) if request.resumable else None
+            await self._answer(request, permit, context, journal)
 
     async def Resume(self, data: bytes, context: Context) -> None:
-        async with self._serving(context, data) as visit:
-            resumed = await _read(visit, partial(parse_message, pb.ResumeRequest, data))
-            journal = await self._gateway.journals.find(visit.tenant.name, resumed.request_id)
-            visit.grow(journal.size)
+        async with self._serving(context, data) as permit:
+            resumed = await permit.run_if_large(partial(parse_message, pb.ResumeRequest, data))
+            journal = await self._gateway.journals.find(permit.tenant.name, resumed.request_id)
+            permit.grow(journal.size)
             if journal.head.form != FORM:
                 raise NotFoundError("That stream began over REST. Resume it there.", code="stream_not_found")
             position = Position(list(resumed.offsets), set(resumed.finished))
-            request = await _read(visit, partial(_generate_request, journal.head.body))
-            await self._answer(request, Order(visit, context.time_remaining(), journal, position), context)
+            request = await permit.run_if_large(partial(_generate_request, journal.head.body))
+            await self._answer(request, permit, context, journal, position)
 
     async def ListModels(self, data: bytes, context: Context) -> pb.ListModelsResponse:
         revisions = self._gateway.catalog.models()
@@ -130,8 +135,11 @@ class _Inference:
             adds = request.add_generation_prompt or not request.HasField("add_generation_prompt")
             return read_request(request.request, add_generation_prompt=adds)
 
-        async with self._serving(context, data) as visit:
-            _, prompt = await self._gateway.render(await _read(visit, read), visit)
+        async with self._serving(context, data) as permit:
+            request = await permit.run_if_large(read)
+            _, prompt = await self._gateway.tokenize(
+                RequestContext(request, permit, chosen_revision=_chosen_revision(context))
+            )
             return pb.TokenizeResponse(token_ids=prompt.message.token_ids)
 
     async def Detokenize(self, data: bytes, context: Context) -> pb.DetokenizeResponse:
@@ -140,30 +148,28 @@ class _Inference:
             check_token_ids("token_ids", token_ids, revision.model.architecture.vocab_size)
             return revision.tokenizer.decode(token_ids)
 
-        async with self._serving(context, data) as visit:
-            request = await _read(visit, partial(parse_message, pb.DetokenizeRequest, data))
-            revision = await self._gateway.traffic.usual(request.model, visit)
-            return pb.DetokenizeResponse(text=await visit.run(decode))
+        async with self._serving(context, data) as permit:
+            request = await permit.run_if_large(partial(parse_message, pb.DetokenizeRequest, data))
+            revision = await self._gateway.catalog.resolve(request.model, _chosen_revision(context))
+            return pb.DetokenizeResponse(text=await permit.run(decode))
 
     @contextlib.asynccontextmanager
     async def _serving(self, context: Context, data: bytes) -> AsyncIterator[Visit]:
-        """Authenticate the call, count its request `data` against the tenant, and report its failure.
+        """Authenticate the call, count it and its `data` against the tenant, and turn errors into statuses.
 
-        A failure has a code besides its status, by which a client tells it from a broken connection.
+        A failure has an error code in its trailers, by which a client tells it from a broken connection.
         """
         caller = _identify(self._gateway, context.invocation_metadata())
         if caller is None:
-            await abort(context, grpc.StatusCode.UNAUTHENTICATED, KEY_REFUSAL)
-        with contextlib.ExitStack() as stack:  # The visit lasts until the status too has been taken.
+            await abort(context, grpc.StatusCode.UNAUTHENTICATED, BAD_KEY_MESSAGE)
+        with contextlib.ExitStack() as stack:  # The request stays open until its status is sent.
             try:
-                visit = stack.enter_context(self._gateway.lobby.visit(caller.tenant))
-                visit.grow(len(data))
-                visit.revision = asked_revision(
-                    caller, _header(context.invocation_metadata(), REVISION_HEADER)
-                )
-                yield visit
+                permit = stack.enter_context(self._gateway.admission.open_request(caller.tenant))
+                permit.grow(len(data))
+                caller.check_may_choose_revision(_chosen_revision(context))
+                yield permit
             except EXPECTED_ERRORS as error:
-                self._gateway.note_failure(error)
+                self._gateway.record_error(error)
                 status = status_of(error).grpc
                 trailers = [(ERROR_CODE_KEY, error.code or status.name.lower())]
                 if isinstance(error, OverloadedError):
@@ -173,12 +179,30 @@ class _Inference:
                     context, status, f"{error} ({error.code})" if names_code else str(error), tuple(trailers)
                 )
 
-    async def _answer(self, request: Request, order: Order, context: Context) -> None:
-        """Writes instead of yielding: a cancelled generator would free its request only when collected."""
-        headers = dict(iter(context.invocation_metadata() or ()))
-        trace = RequestTrace(headers, is_streamed=True)
-        order = replace(order, session=str(headers.get(SESSION_HEADER, "")), trace=trace)
-        async with self._gateway.generate(request, order) as generation:
+    async def _answer(
+        self,
+        request: Request,
+        permit: Visit,
+        context: Context,
+        journal: Journal | None,
+        position: Position | None = None,
+    ) -> None:
+        """Run a generation request, and write its deltas to the call.
+
+        Responses are written, not yielded: a cancelled generator would free its request only when collected.
+        """
+        metadata = dict(iter(context.invocation_metadata() or ()))
+        with RequestContext(
+            request,
+            permit,
+            timeout=context.time_remaining(),
+            session=str(metadata.get(SESSION_HEADER, "")),
+            chosen_revision=_chosen_revision(context),
+            journal=journal,
+            position=position or Position([], set()),
+            trace=RequestTrace(metadata, is_streamed=True),
+        ) as request_context:
+            generation = await self._gateway.generate(request_context)
             is_first = True
             async for deltas in generation:
                 if is_first:
@@ -191,6 +215,7 @@ class _Inference:
                     )
                 is_last_batch = generation.finished
                 for delta in deltas:
+                    generation.check_not_stalled()
                     usage = generation.usage() if is_last_batch and delta is deltas[-1] else None
                     await context.write(write_delta(delta, generation, usage))
 
@@ -199,9 +224,8 @@ def _generate_request(data: bytes) -> Request:
     return read_request(parse_message(pb.GenerateRequest, data))
 
 
-async def _read(visit: Visit, read: Callable[[], T]) -> T:
-    """Parse a request, in one of its tenant's threads if it is large."""
-    return await visit.run(read) if visit.is_large else read()
+def _chosen_revision(context: Context) -> str:
+    return _header(context.invocation_metadata(), REVISION_HEADER)
 
 
 def _identify(gateway: Gateway, metadata: Any) -> Caller | None:

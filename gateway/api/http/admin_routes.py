@@ -1,4 +1,4 @@
-"""The routes that need an admin key."""
+"""Defines the REST routes that need an admin key: /metrics, and those behind the operator's commands."""
 
 import asyncio
 from typing import Literal
@@ -24,10 +24,14 @@ from gateway.errors import NotFoundError, UnavailableError, quoted
 
 
 class DrainBody(Body):
+    """Names the service to drain."""
+
     id: str
 
 
 class RolloutBody(Body):
+    """Describes one step of the rollout whose id is `id`."""
+
     step: Literal["begin", "force", "hold", "promote", "roll_back"]
     id: str = Field(pattern="^[0-9a-f]{16}$")
     model: str | None = None
@@ -36,9 +40,11 @@ class RolloutBody(Body):
 
 
 def operator_routes(gateway: Gateway, settings: Settings) -> APIRouter:
+    """Return the router for /metrics and the /admin routes. The caller adds the check of the key."""
     routes, invitations = APIRouter(), Invitations(settings)
 
     async def check_may_change(request: Request) -> None:
+        """On a gateway without keys, raise 403 unless the client is its own user or root on this host."""
         if not gateway.keyring.is_open:
             return
         client, server = request.scope["client"], request.scope["server"]
@@ -57,14 +63,14 @@ def operator_routes(gateway: Gateway, settings: Settings) -> APIRouter:
 
     @routes.get("/admin/status")
     async def status() -> Response:
-        """Internal: `daybreak status --json` is the public form."""
+        """Return the state of every service and model. Internal: use `daybreak status --json`."""
         return json_response(
             {"services": await gateway.node.mesh_status(), "models": gateway.catalog.describe()}
         )
 
     @routes.post("/admin/drain")
     async def drain(request: Request) -> Response:
-        """Internal: `daybreak drain` is the public form."""
+        """Tell one service to finish or move its requests and then exit. Internal: use `daybreak drain`."""
         await check_may_change(request)
         node, name = gateway.node, DrainBody.parse(await read_body(request, None)).id
         member = node.members.find(name)
@@ -84,7 +90,7 @@ def operator_routes(gateway: Gateway, settings: Settings) -> APIRouter:
 
     @routes.post("/admin/rollout")
     async def rollout(request: Request) -> Response:
-        """Internal: `daybreak rollout` is the public form."""
+        """Carry out one step of a rollout, and report on it. Internal: use `daybreak rollout`."""
         await check_may_change(request)
         body, rollouts = RolloutBody.parse(await read_body(request, None)), gateway.rollouts
         if not body.model and len(names := gateway.catalog.model_names()) > 1:
@@ -100,7 +106,7 @@ def operator_routes(gateway: Gateway, settings: Settings) -> APIRouter:
 
     @routes.post("/admin/invitation")
     async def invitation(request: Request) -> Response:
-        """Internal: `daybreak serve --join` is the public form."""
+        """Write a join token file, and return its path. Internal: use `daybreak serve --join`."""
         await check_may_change(request)
         if settings.role:
             raise RequestError(

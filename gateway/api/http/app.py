@@ -1,6 +1,7 @@
-"""The routes."""
+"""Builds the REST API: its routes, their authentication, and the handler that turns errors into responses."""
 
 import asyncio
+import contextlib
 from collections.abc import AsyncIterator, Callable
 from dataclasses import replace
 from functools import cache, partial
@@ -12,7 +13,7 @@ from starlette.middleware.cors import CORSMiddleware
 
 from daybreak_core.settings import Settings
 from gateway.admission.tenant_limiter import Visit
-from gateway.admission.tenants import KEY_REFUSAL
+from gateway.admission.tenants import BAD_KEY_MESSAGE
 from gateway.api.anthropic.bodies import MessageBody
 from gateway.api.anthropic.replies import MessageReply
 from gateway.api.http.admin_routes import operator_routes
@@ -24,23 +25,22 @@ from gateway.api.http.openapi import document
 from gateway.api.http.options import GenerationBody
 from gateway.api.http.reading import read_body
 from gateway.api.http.reply import ReplyFormat
-from gateway.api.http.responding import GenerationResponse, while_connected
+from gateway.api.http.responding import respond, while_connected
 from gateway.api.openai.completions.bodies import ChatBody, CompletionBody, DetokenizeBody, TokenizeBody
 from gateway.api.openai.completions.replies import ChatReply, CompletionReply
 from gateway.api.openai.responses.bodies import STATELESS, ResponseBody
 from gateway.api.openai.responses.replies import ResponseReply
 from gateway.console import routes as console
+from gateway.context import REVISION_HEADER, ROUTE_HEADER, SESSION_HEADER, WORKERS_HEADER, RequestContext
 from gateway.core import Gateway
 from gateway.errors import EXPECTED_ERRORS, NotFoundError, UnavailableError, quoted
 from gateway.observability.spans import RequestTrace
 from gateway.requests.prompts import Prompt
 from gateway.requests.request import check_token_ids
 from gateway.revisions.revision import Revision
-from gateway.revisions.traffic import asked_revision
-from gateway.streaming.generation import REVISION_HEADER, ROUTE_HEADER, SESSION_HEADER, WORKERS_HEADER, Order
 from gateway.streaming.positions import Position
 
-# By the name under which a journal knows them: how a request is read, and how it is answered.
+# The body class and the reply format of each generation API, by the name that a journal stores in `form`.
 FORMS: dict[str, tuple[type[GenerationBody], type[ReplyFormat[Any]]]] = {
     "chat": (ChatBody, ChatReply),
     "completion": (CompletionBody, CompletionReply),
@@ -53,6 +53,7 @@ T = TypeVar("T")
 
 
 def create_app(gateway: Gateway, settings: Settings) -> FastAPI:
+    """Return the ASGI application that serves the REST API and the console."""
     app = FastAPI(
         title="Daybreak",
         version="1",
@@ -63,7 +64,7 @@ def create_app(gateway: Gateway, settings: Settings) -> FastAPI:
     async def check_key(request: Request) -> None:
         caller = identify(gateway.keyring, request.headers)
         if caller is None:
-            raise HTTPException(401, KEY_REFUSAL, {"www-authenticate": "Bearer"})
+            raise HTTPException(401, BAD_KEY_MESSAGE, {"www-authenticate": "Bearer"})
         request.state.caller = caller
 
     async def check_admin_key(request: Request) -> None:
@@ -71,22 +72,26 @@ def create_app(gateway: Gateway, settings: Settings) -> FastAPI:
         if not request.state.caller.is_admin:
             raise HTTPException(403, "This needs an admin key. Make one with `daybreak key --admin`.")
 
-    async def visit(request: Request) -> AsyncIterator[None]:
-        """It ends once the response has been sent."""
+    async def open_request(request: Request) -> AsyncIterator[None]:
+        """Authenticate a request, and count it against its tenant's limits until the response is sent."""
         await check_key(request)
-        with gateway.lobby.visit(request.state.caller.tenant) as request.state.visit:
-            asked = request.headers.get(REVISION_HEADER, "")
-            request.state.visit.revision = asked_revision(request.state.caller, asked)
+        state = request.state
+        with contextlib.ExitStack() as state.after_response:
+            state.permit = state.after_response.enter_context(
+                gateway.admission.open_request(state.caller.tenant)
+            )
+            state.chosen_revision = request.headers.get(REVISION_HEADER, "")
+            state.caller.check_may_choose_revision(state.chosen_revision)
             yield
 
     async def answer_error(request: Request, error: Exception) -> Response:
-        gateway.note_failure(error)
+        gateway.record_error(error)
         return _error_response(request, error)
 
     app.include_router(_probe_routes(gateway))
-    app.include_router(_inference_routes(gateway), dependencies=[Depends(visit)])
-    app.include_router(_token_routes(gateway), dependencies=[Depends(visit)])
-    app.include_router(_description_routes(gateway, app), dependencies=[Depends(visit)])
+    app.include_router(_inference_routes(gateway), dependencies=[Depends(open_request)])
+    app.include_router(_token_routes(gateway), dependencies=[Depends(open_request)])
+    app.include_router(_description_routes(gateway, app), dependencies=[Depends(open_request)])
     app.include_router(operator_routes(gateway, settings), dependencies=[Depends(check_admin_key)])
     app.include_router(console.page_routes())
     app.include_router(console.data_routes(gateway), dependencies=[Depends(check_admin_key)])
@@ -112,7 +117,7 @@ def _probe_routes(gateway: Gateway) -> APIRouter:
 
     @routes.get("/ready")
     async def ready() -> Response:
-        gateway.check_staying()
+        gateway.check_not_draining()
         if missing := gateway.catalog.missing_roles():
             raise UnavailableError(f"No {' or '.join(missing)} worker is ready. See `daybreak status`.")
         return json_response({"status": "ready"})
@@ -124,16 +129,23 @@ def _inference_routes(gateway: Gateway) -> APIRouter:
     routes = APIRouter()
 
     async def answer(request: Request, form: str) -> Response:
-        (kind, reply_format), visit = FORMS[form], request.state.visit
-        workers, data = _pinned_workers(gateway, request), await read_body(request, visit)
-        body, converted = await _parse(request, data, kind, kind.to_request)
-        journal = gateway.journals.begin(visit.tenant.name, form, data) if converted.resumable else None
-        session = request.headers.get(SESSION_HEADER, body.session)
-        trace = RequestTrace(request.headers, is_streamed=bool(body.stream))
-        order = Order(
-            visit, body.timeout, journal, session=session, clamps=body.clamps, workers=workers, trace=trace
+        """Read, parse and run a request to the generation API that `form` names."""
+        (body_type, reply_format), permit = FORMS[form], request.state.permit
+        workers, revision = _chosen_workers(gateway, request)
+        data = await read_body(request, permit)
+        body, parsed = await _parse(request, data, body_type, body_type.to_request)
+        context = RequestContext(
+            parsed,
+            permit,
+            timeout=body.timeout,
+            session=request.headers.get(SESSION_HEADER, body.session),
+            clamps_max_tokens=body.clamps,
+            chosen_revision=request.state.chosen_revision or revision,
+            chosen_workers=workers,
+            journal=gateway.journals.begin(permit.tenant.name, form, data) if parsed.resumable else None,
+            trace=RequestTrace(request.headers, is_streamed=bool(body.stream)),
         )
-        return GenerationResponse(gateway, body, converted, order, reply_format)
+        return await respond(gateway, request, context, body, reply_format)
 
     @routes.post("/v1/chat/completions")
     async def create_chat_completion(request: Request) -> Response:
@@ -155,18 +167,25 @@ def _inference_routes(gateway: Gateway) -> APIRouter:
     async def resume_stream(
         name: str, request: Request, last_event_id: Annotated[str, Header()] = ""
     ) -> Response:
-        """`name` is the `id` of a chat completion or a completion that was `resumable`."""
-        visit, position = request.state.visit, Position.from_event_id(last_event_id)
-        journal = await gateway.journals.find(visit.tenant.name, name.rpartition("-")[2])
-        visit.grow(journal.size)
+        """Resume a stream. `name` is the `id` of a chat completion or a completion that was `resumable`."""
+        permit, position = request.state.permit, Position.from_event_id(last_event_id)
+        journal = await gateway.journals.find(permit.tenant.name, name.rpartition("-")[2])
+        permit.grow(journal.size)
         if journal.head.form not in FORMS:
             raise NotFoundError("That stream began over gRPC. Resume it there.", code="stream_not_found")
-        kind, reply_format = FORMS[journal.head.form]
-        body, converted = await _parse(request, journal.head.body, kind, kind.to_request)
-        session = request.headers.get(SESSION_HEADER, body.session)
-        trace = RequestTrace(request.headers, is_streamed=True)
-        order = Order(visit, body.timeout, journal, position, session, trace=trace)
-        return GenerationResponse(gateway, body, converted, order, reply_format)
+        body_type, reply_format = FORMS[journal.head.form]
+        body, parsed = await _parse(request, journal.head.body, body_type, body_type.to_request)
+        context = RequestContext(
+            parsed,
+            permit,
+            timeout=body.timeout,
+            session=request.headers.get(SESSION_HEADER, body.session),
+            chosen_revision=request.state.chosen_revision,
+            journal=journal,
+            position=position,
+            trace=RequestTrace(request.headers, is_streamed=True),
+        )
+        return await respond(gateway, request, context, body, reply_format)
 
     return routes
 
@@ -175,9 +194,11 @@ def _token_routes(gateway: Gateway) -> APIRouter:
     routes = APIRouter()
 
     async def prompt_of(request: Request, kind: type[TokenizeBody | MessageBody]) -> tuple[Revision, Prompt]:
-        visit = request.state.visit
-        _, converted = await _parse(request, await read_body(request, visit), kind, lambda b: b.to_request())
-        return await while_connected(request.receive, gateway.render(converted, visit))
+        permit = request.state.permit
+        _, parsed = await _parse(request, await read_body(request, permit), kind, lambda b: b.to_request())
+        context = RequestContext(parsed, permit, chosen_revision=request.state.chosen_revision)
+        async with while_connected(request.receive):
+            return await gateway.tokenize(context)
 
     @routes.post("/v1/messages/count_tokens")
     async def count_tokens(request: Request) -> Response:
@@ -197,9 +218,9 @@ def _token_routes(gateway: Gateway) -> APIRouter:
             check_token_ids("tokens", body.tokens, revision.model.architecture.vocab_size)
             return encode({"prompt": revision.tokenizer.decode(body.tokens)})
 
-        visit = request.state.visit
-        body, _ = await _parse(request, await read_body(request, visit), DetokenizeBody, lambda _: None)
-        revision = await gateway.traffic.usual(body.model, visit)
+        data = await read_body(request, request.state.permit)
+        body, _ = await _parse(request, data, DetokenizeBody, lambda _: None)
+        revision = await gateway.catalog.resolve(body.model, request.state.chosen_revision)
         return Response(await _in_thread(request, decode), media_type="application/json")
 
     return routes
@@ -218,7 +239,7 @@ def _description_routes(gateway: Gateway, app: FastAPI) -> APIRouter:
 
     @routes.get("/v1/models/{name:path}")
     async def get_model(name: str, request: Request) -> Response:
-        return json_response(card(await gateway.traffic.usual(name, request.state.visit)))
+        return json_response(card(await gateway.catalog.resolve(name, request.state.chosen_revision)))
 
     @routes.get("/openapi.json")
     async def openapi() -> Response:
@@ -227,16 +248,20 @@ def _description_routes(gateway: Gateway, app: FastAPI) -> APIRouter:
     return routes
 
 
-def _pinned_workers(gateway: Gateway, request: Request) -> frozenset[str]:
-    """Internal: `daybreak verify` names the workers that it tests."""
+def _chosen_workers(gateway: Gateway, request: Request) -> tuple[frozenset[str], str]:
+    """Return the ids of the workers that the request's header names, and their revision.
+
+    The header is internal: `daybreak verify` uses it to name the workers that it tests.
+    """
+    revision = ""
     workers = frozenset(request.headers.get(WORKERS_HEADER, "").split())
     if workers and not request.state.caller.is_admin:
         raise HTTPException(403, "Choosing workers needs an admin key. Make one with `daybreak key --admin`.")
     for name in workers:
         if (worker := gateway.node.members.find(name)) is None:
             raise NotFoundError(f"There is no service {quoted(name)}. `daybreak status` lists their ids.")
-        request.state.visit.revision = request.state.visit.revision or worker.revision
-    return workers
+        revision = revision or worker.revision
+    return workers, revision
 
 
 async def _parse(request: Request, data: bytes, kind: type[B], convert: Callable[[B], T]) -> tuple[B, T]:
@@ -246,17 +271,19 @@ async def _parse(request: Request, data: bytes, kind: type[B], convert: Callable
         body = kind.parse(data)
         return body, convert(body)
 
-    return await _in_thread(request, work) if request.state.visit.is_large else work()
+    return await _in_thread(request, work) if request.state.permit.is_large else work()
 
 
 async def _in_thread(request: Request, work: Callable[[], T]) -> T:
     """Run `work` in one of the tenant's threads, and stop it if the client leaves."""
-    visit: Visit = request.state.visit
-    return await while_connected(request.receive, visit.run(work))
+    permit: Visit = request.state.permit
+    async with while_connected(request.receive):
+        return await permit.run(work)
 
 
 def _error_response(request: Request, error: Exception) -> Response:
-    failure = Failure.of(error)
+    """Return the response for an error, in the shape and with the field names of the API that was called."""
+    failure = Failure.of(error).renamed(getattr(request.state, "field_names", {}))
     if isinstance(error, HTTPException) and error.status_code in (404, 405):
         path = request.scope["path"]
         hint = "See /openapi.json."

@@ -12,24 +12,24 @@ DEFAULT_PORTS = {"http": ":80", "https": ":443"}
 
 
 class BrowserGuard:
-    """ASGI middleware that answers 403 to a foreign `Origin` and, without API keys, to a foreign `Host`.
+    """Answers 403 to a foreign `Origin` and, without API keys, to a foreign `Host`, as ASGI middleware.
 
-    CORS headers are not enough. They only hide the response, and a form or a `text/plain` POST is sent
-    with no preflight request.
+    CORS headers are not enough. They only hide the response, and a form or a `text/plain` POST is sent with
+    no preflight request.
     """
 
     def __init__(self, app: ASGIApp, settings: Settings, *, has_keys: bool) -> None:
         self._app = app
         self._origins = settings.allowed_origins
-        # A page that rebinds its domain has no key, so a gateway with keys can go by any name.
+        # A page that uses DNS rebinding has no API key, so a gateway with keys can accept any `Host`.
         self._hosts = None if has_keys else AllowedHosts(settings)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         request = HTTPConnection(scope)
-        failure = self._refusal(request)
+        failure = self._check(request)
         await (failure.response(request) if failure else self._app)(scope, receive, send)
 
-    def _refusal(self, request: HTTPConnection) -> Failure | None:
+    def _check(self, request: HTTPConnection) -> Failure | None:
         if self._hosts and not all(map(self._hosts.admits, request.headers.getlist("host"))):
             return Failure(403, HOST_REFUSAL, code="host_not_allowed")
         for origin in map(str.lower, request.headers.getlist("origin")):

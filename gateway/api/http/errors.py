@@ -1,4 +1,4 @@
-"""Why a request failed, in each API's own shape."""
+"""Turns exceptions into the error bodies of the OpenAI and Anthropic APIs."""
 
 import math
 from collections.abc import Mapping
@@ -26,6 +26,8 @@ ANTHROPIC_TYPES = {
 
 @dataclass(frozen=True)
 class Failure:
+    """Describes an error for a REST client, independently of the API whose shape it will be sent in."""
+
     status: int
     message: str
     param: str | None = None
@@ -34,13 +36,14 @@ class Failure:
 
     @classmethod
     def of(cls, error: Exception) -> Self:
+        """Return the description of an exception. An unexpected one becomes a 500 that reveals nothing."""
         if isinstance(error, HTTPException):
             code = "invalid_api_key" if error.status_code == 401 else None
             return cls(error.status_code, error.detail, None, code, error.headers or {})
         if not isinstance(error, EXPECTED_ERRORS):
             return cls(500, "The gateway failed. See its log.")
         headers = {}
-        if isinstance(error, OverloadedError):  # OpenAI's and Anthropic's clients prefer the second.
+        if isinstance(error, OverloadedError):  # OpenAI's and Anthropic's clients prefer milliseconds.
             seconds = error.retry_after
             headers = {
                 "retry-after": str(math.ceil(seconds)),
@@ -49,19 +52,21 @@ class Failure:
         return cls(status_of(error).http, str(error), getattr(error, "param", None), error.code, headers)
 
     def renamed(self, names: Mapping[str, str]) -> Self:
-        """With an API's own names for the core's fields."""
+        """Return a copy that calls request fields by one API's own names, which `names` maps them to."""
         message = self.message
         for name, own in names.items():
             message = message.replace(f"`{name}`", f"`{own}`")
         return replace(self, message=message, param=names.get(self.param or "", self.param))
 
     def for_openai(self) -> Json:
+        """Return the error body of OpenAI's API."""
         kind = OPENAI_TYPES.get(
             self.status, "server_error" if self.status >= 500 else "invalid_request_error"
         )
         return {"error": {"message": self.message, "type": kind, "param": self.param, "code": self.code}}
 
     def for_anthropic(self) -> Json:
+        """Return the error body of Anthropic's API."""
         # That API has no codes, so agents look for these words before they shorten a chat.
         cue = "prompt is too long. " if self.code == "context_length_exceeded" else ""
         kind = ANTHROPIC_TYPES.get(self.status, "invalid_request_error")
@@ -69,6 +74,7 @@ class Failure:
         return {"type": "error", "error": error}
 
     def response(self, request: HTTPConnection) -> Response:
+        """Return the HTTP response, in Anthropic's shape if the request's path or headers are Anthropic's."""
         is_anthropic = (
             request.scope["path"].startswith("/v1/messages") or "anthropic-version" in request.headers
         )

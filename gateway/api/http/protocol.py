@@ -1,4 +1,4 @@
-"""uvicorn's httptools protocol, with limits on how a request arrives and with `Upgrade` offers declined."""
+"""Extends uvicorn's HTTP/1.1 protocol with size and time limits on requests, and ignores `Upgrade`."""
 
 import asyncio
 from typing import Literal

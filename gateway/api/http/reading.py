@@ -1,4 +1,4 @@
-"""Reading a request's body, within the limits."""
+"""Reads a REST request's body, within the limits on its size."""
 
 from fastapi import Request
 from starlette.exceptions import HTTPException
@@ -8,7 +8,8 @@ from gateway.admission.tenant_limiter import Visit
 from gateway.requests.limits import MAX_REQUEST_BYTES
 
 
-async def read_body(request: Request, visit: Visit | None) -> bytes:
+async def read_body(request: Request, permit: Visit | None) -> bytes:
+    """Return the whole body, counting its bytes against `permit`. Raises HTTP 413 if it is too large."""
     too_large = HTTPException(
         413, f"The body is over {MAX_REQUEST_BYTES >> 20} MiB. Send less, or smaller images."
     )
@@ -18,8 +19,8 @@ async def read_body(request: Request, visit: Visit | None) -> bytes:
     try:
         async for piece in request.stream():
             body += piece
-            if visit:
-                visit.grow(len(piece))
+            if permit:
+                permit.grow(len(piece))
             if len(body) > MAX_REQUEST_BYTES:
                 raise too_large
     except ClientDisconnect:

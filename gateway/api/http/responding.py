@@ -1,33 +1,32 @@
-"""Sending a generation to its client."""
+"""Runs a parsed generation request for a REST route, and returns its reply or its event stream.
+
+Until the status line is sent, errors are raised to the application's exception handler. After that, they
+become the stream's last event.
+"""
 
 import asyncio
 import contextlib
-from collections.abc import Coroutine
+from collections.abc import AsyncGenerator, AsyncIterator, Mapping
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any
 
 from starlette.exceptions import HTTPException
-from starlette.requests import HTTPConnection
-from starlette.responses import Response
+from starlette.requests import Request
+from starlette.responses import Response, StreamingResponse
 from starlette.types import Receive, Scope, Send
 
 from gateway.api.http.encoding import encode
 from gateway.api.http.errors import Failure
 from gateway.api.http.options import GenerationBody
 from gateway.api.http.reply import ReplyFormat
+from gateway.context import RequestContext
 from gateway.core import Gateway
 from gateway.errors import EXPECTED_ERRORS
-from gateway.requests.request import Request
-from gateway.streaming.generation import Generation, Order
+from gateway.interrupt import Interrupt
+from gateway.streaming.generation import Generation
+from gateway.streaming.output_processor import Delta
 
-STREAM_HEADERS = [
-    (b"content-type", b"text/event-stream; charset=utf-8"),
-    (b"cache-control", b"no-cache"),
-    (b"x-accel-buffering", b"no"),
-]
-
-
-T = TypeVar("T")
+STREAM_HEADERS = {"cache-control": "no-cache", "x-accel-buffering": "no"}
 
 
 class ClientLeft(HTTPException):
@@ -37,95 +36,100 @@ class ClientLeft(HTTPException):
         super().__init__(400, "The client closed the connection.")
 
 
-async def while_connected(receive: Receive, work: Coroutine[Any, Any, T]) -> T:
-    """Return the result of `work`, or cancel it and raise ClientLeft. The body must have been read."""
+@contextlib.asynccontextmanager
+async def while_connected(receive: Receive) -> AsyncIterator[None]:
+    """Cancel the block and raise ClientLeft if the client disconnects. The body must have been read."""
+    interrupt = Interrupt(ClientLeft)
 
-    async def wait_for_disconnect() -> None:
+    async def watch() -> None:
         while (await receive())["type"] != "http.disconnect":
             pass
+        interrupt.fire()
 
-    working, leaving = asyncio.create_task(work), asyncio.create_task(wait_for_disconnect())
+    watcher = asyncio.create_task(watch())
     try:
-        await asyncio.wait((working, leaving), return_when=asyncio.FIRST_COMPLETED)
-        if not working.done():
-            raise ClientLeft
-        return working.result()
+        async with interrupt.scope():
+            yield
     finally:
-        working.cancel()
-        leaving.cancel()
-        del working  # Its exception refers to this frame. The cycle would keep the request's memory.
+        watcher.cancel()
 
 
-class GenerationResponse(Response):
-    """Runs a generation for as long as the client is there, streamed or not."""
+class EventStream(StreamingResponse):
+    """Sends server-sent events until they end or the client disconnects, and then closes their generator.
 
-    def __init__(
-        self,
-        gateway: Gateway,
-        body: GenerationBody,
-        request: Request,
-        order: Order,
-        reply_format: type[ReplyFormat[Any]],
-    ) -> None:
-        super().__init__()
-        self._request = request
-        self._order = order
-        self._gateway = gateway
-        self._options = body
-        self._reply_format = reply_format
-        self._streaming: ReplyFormat[Any] | None = None  # Once the status has been sent.
+    After a disconnect, Starlette's own loop leaves the generator, and so the request's prompts and images, in
+    a reference cycle until the next garbage collection.
+    """
+
+    def __init__(self, events: AsyncGenerator[str, None], headers: Mapping[str, str]) -> None:
+        super().__init__(events, 200, {**STREAM_HEADERS, **headers}, "text/event-stream")
+        self._events = events
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         with contextlib.suppress(ClientLeft):
-            await while_connected(receive, self._answer(scope, receive, send))
+            async with contextlib.aclosing(self._events), while_connected(receive):
+                await self.stream_response(send)
 
-    async def _answer(self, scope: Scope, receive: Receive, send: Send) -> None:
-        try:
-            async with self._gateway.generate(self._request, self._order) as generation:
-                reply = self._reply_format(generation, self._options)
-                if self._options.stream:
-                    await self._stream(generation, reply, send)
-                    return
-                deltas = [delta async for batch in generation for delta in batch]
-        except EXPECTED_ERRORS as error:
-            self._gateway.note_failure(error)
-            failure = Failure.of(error).renamed(self._options.names)
-            if self._streaming:
-                await send({"type": "http.response.body", "body": self._streaming.failure(failure).encode()})
-            else:
-                await failure.response(HTTPConnection(scope))(scope, receive, send)
-            return
+
+async def respond(
+    gateway: Gateway,
+    request: Request,
+    context: RequestContext,
+    body: GenerationBody,
+    reply_format: type[ReplyFormat[Any]],
+) -> Response:
+    """Generate the reply to a request, and return it whole or, after its first output, as a stream."""
+    request.state.field_names = body.names
+    request.state.after_response.callback(context.cancel)  # In case the stream's events are never iterated.
+    async with while_connected(request.receive):
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(context)
+            generation = await gateway.generate(context)
+            reply = reply_format(generation, body)
+            if body.stream:
+                # The status waits for the first token or progress, so a worker's rejection is a plain error.
+                deltas = [] if generation.finished else await anext(generation)
+                stack.pop_all()  # The stream closes the context.
+                events = _events(gateway, context, generation, body, reply, deltas)
+                return EventStream(events, generation.headers)
+            deltas = [delta async for batch in generation for delta in batch]
         write = partial(reply.whole, deltas)
-        body = await self._order.visit.run(write) if reply.is_slow(deltas) else write()
-        await Response(body, 200, generation.headers, "application/json")(scope, receive, send)
+        text = await context.permit.run(write) if reply.is_slow(deltas) else write()
+    return Response(text, 200, generation.headers, "application/json")
 
-    async def _stream(self, generation: Generation, reply: ReplyFormat[Any], send: Send) -> None:
-        # The status waits for the first token or progress, so that a worker's refusal is a plain error.
-        deltas = [] if generation.finished else await anext(generation)
-        self._streaming = reply
-        headers = [
-            *STREAM_HEADERS,
-            *((name.encode(), text.encode()) for name, text in generation.headers.items()),
-        ]
-        await send({"type": "http.response.start", "status": 200, "headers": headers})
-        text = reply.opening()
-        while True:
-            is_last = generation.finished
-            if reply.is_slow(deltas):
-                text += await self._order.visit.run(partial(reply.events, deltas))
-            elif deltas:
-                text += reply.events(deltas)
-            elif not is_last:
-                text += _progress_comment(generation)
-            if is_last:
-                break
-            await send({"type": "http.response.body", "body": text.encode(), "more_body": True})
-            text, deltas = "", await anext(generation)
-        await send({"type": "http.response.body", "body": (text + reply.closing()).encode()})
+
+async def _events(
+    gateway: Gateway,
+    context: RequestContext,
+    generation: Generation,
+    body: GenerationBody,
+    reply: ReplyFormat[Any],
+    deltas: list[Delta],
+) -> AsyncGenerator[str, None]:
+    """Yield the server-sent events of a stream whose first batch is `deltas`, and then close its context."""
+    try:
+        with context:
+            text = reply.opening()
+            while True:
+                is_last = generation.finished
+                if reply.is_slow(deltas):
+                    text += await context.permit.run(partial(reply.events, deltas))
+                elif deltas:
+                    text += reply.events(deltas)
+                elif not is_last:
+                    text += _progress_comment(generation)
+                if is_last:
+                    break
+                yield text
+                text, deltas = "", await anext(generation)
+            yield text + reply.closing()
+    except EXPECTED_ERRORS as error:
+        gateway.record_error(error)
+        yield reply.failure(Failure.of(error).renamed(body.names))
 
 
 def _progress_comment(generation: Generation) -> str:
-    """Clients skip a comment, and proxies see that the stream is alive."""
+    """Return an SSE comment with the prefill's progress. Clients skip it, and proxies see a live stream."""
     progress = generation.progress()
     counts = {"computed_tokens": progress.computed_tokens, "prompt_tokens": progress.prompt_tokens}
     return f": progress {encode(counts)}\n\n"

@@ -1,4 +1,4 @@
-"""Revoking keys, and who can read the key file."""
+"""Tests revoking keys, and who can read the key file."""
 
 import os
 import stat
@@ -66,7 +66,7 @@ def test_root_leaves_a_key_file_with_its_owner(tmp_path):
     assert (path.stat().st_uid, path.stat().st_gid, stat.S_IMODE(path.stat().st_mode)) == (1000, 1001, 0o640)
 
 
-# It imports as root, since another user may be unable to read this checkout.
+# The script imports as root, since another user may be unable to read this checkout.
 AS_USER_1000 = """
 import encodings.utf_8_sig, os, pathlib, sys
 from daybreak_cli.commands.key import key

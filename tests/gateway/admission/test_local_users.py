@@ -1,4 +1,4 @@
-"""On a gateway with no keys, other users of the host may generate but not change the mesh."""
+"""Tests that on a gateway with no keys, other users of the host may generate but not change the mesh."""
 
 import os
 import socket
@@ -10,7 +10,7 @@ import pytest
 from daybreak_core.host.socket_owner import is_own_user_or_root
 
 NOBODY = 65534
-# It imports first, since the other user may be unable to read this Python's library.
+# The script imports before it changes user, since the other user may be unable to read this Python's library.
 POST_AS_NOBODY = f"""
 import encodings.idna, http.client, os, sys
 os.setuid({NOBODY})

@@ -1,4 +1,4 @@
-"""A quota is charged as replies grow."""
+"""Tests that a token quota is charged as replies grow, and throttles them when it runs out."""
 
 import contextlib
 import json

@@ -1,4 +1,4 @@
-"""Full queues, deadlines, slow readers and oversized shapes, as clients meet them."""
+"""Tests full queues, deadlines, slow readers and oversized bodies, as clients meet them."""
 
 import asyncio
 import contextlib
@@ -21,7 +21,7 @@ import daybreak
 from daybreak.v1.inference_pb2 import GenerateRequest
 from daybreak.v1.inference_pb2_grpc import InferenceStub
 from daybreak_core.key_file import Terms
-from gateway.admission import tenant_limiter as lobby
+from gateway.admission import tenant_limiter
 from gateway.admission.tenants import Tenant
 from gateway.routing import router
 from gateway.streaming import generation
@@ -32,28 +32,28 @@ from tests.gateway.scripted import NAME, ScriptedMesh, until
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated")
 
 
-def test_a_full_queue_refuses_with_a_hint_and_urgency_takes_a_seat(folder, shared_redis):
+def test_a_full_queue_rejects_with_a_hint_and_urgency_takes_a_slot(folder, shared_redis):
     with ScriptedMesh(folder, shared_redis, max_queued_requests=1) as mesh, ThreadPoolExecutor() as pool:
         mesh.add("decode", max_num_seqs=1)
         mesh.script.hangs["decode"] = 3
-        seated = mesh.client.generate_stream("a")
-        assert [next(seated).text for _ in range(3)] == list("Hel")
+        running = mesh.client.generate_stream("a")
+        assert [next(running).text for _ in range(3)] == list("Hel")
         queued = pool.submit(mesh.client.generate, "b")
         until(lambda: mesh.metric("num_requests_waiting") == 1)
 
-        with pytest.raises(daybreak.OverloadedError, match="queue is full") as refusal:
+        with pytest.raises(daybreak.OverloadedError, match="queue is full") as rejection:
             mesh.client.generate("c")
-        assert 1 <= refusal.value.retry_after < 5
-        with pytest.raises(openai.RateLimitError) as refusal:
+        assert 1 <= rejection.value.retry_after < 5
+        with pytest.raises(openai.RateLimitError) as rejection:
             mesh.openai.completions.create(model=NAME, prompt="c", stream=True)
-        assert (refusal.value.code, int(refusal.value.response.headers["retry-after"]) > 0) == (
+        assert (rejection.value.code, int(rejection.value.response.headers["retry-after"]) > 0) == (
             "overloaded",
             True,
         )
 
         mesh.script.hangs.clear()
         assert mesh.client.generate("d", priority=-1).text == queued.result().text == "Hello there"
-        assert "".join(delta.text for delta in seated) == "lo there"
+        assert "".join(delta.text for delta in running) == "lo there"
         prompts = [bytes(list(request.sequence.token_ids)) for request in mesh.script.requests("decode")]
         assert prompts == [b"a", b"d", b"aHel", b"b"]
         assert (mesh.metric("num_preemptions_total"), mesh.metric("refusals_total")) == (1, 2)
@@ -93,7 +93,7 @@ def test_a_request_with_a_deadline_waits_that_long_for_a_worker(bare_mesh, monke
 
 
 @pytest.mark.parametrize("comes_back", [True, False])
-def test_a_reader_that_stalls_gives_up_its_seat(bare_mesh, monkeypatch, comes_back):
+def test_a_reader_that_stalls_gives_up_its_slot(bare_mesh, monkeypatch, comes_back):
     monkeypatch.setattr(generation, "BACKLOG_TOKENS", 50)
     monkeypatch.setattr(generation, "STALL_SECONDS", 60 if comes_back else 0.1)
     bare_mesh.add("decode", max_num_seqs=1)
@@ -120,7 +120,7 @@ def test_a_reader_that_stalls_gives_up_its_seat(bare_mesh, monkeypatch, comes_ba
 
 @pytest.fixture
 def choices(monkeypatch):
-    """Weak references to all that are made, with the collector of cycles off."""
+    """Return weak references to every Choice that the test creates, with the garbage collector off."""
     made, create = [], Choice.__init__
 
     def note(choice, *arguments, **options):
@@ -133,13 +133,13 @@ def choices(monkeypatch):
     gc.enable()
 
 
-@pytest.mark.parametrize("front", ["rest", "stream", "resumable", "grpc"])
+@pytest.mark.parametrize("api", ["rest", "stream", "resumable", "grpc"])
 @pytest.mark.parametrize("ending", ["answered", "left", "late"])
-def test_a_request_is_freed_without_a_collection(mesh, choices, front, ending):
+def test_a_request_is_freed_without_a_collection(mesh, choices, api, ending):
     if ending != "answered":
         mesh.script.hangs["decode"] = 2
     is_left, timeout = ending == "left", 0.3 if ending == "late" else 10
-    if front == "grpc":
+    if api == "grpc":
         client = daybreak.Client(mesh.address, timeout=timeout)
         with client, contextlib.suppress(daybreak.DeadlineError):
             for _ in client.chat_stream(user([daybreak.Image(png())])):
@@ -147,14 +147,18 @@ def test_a_request_is_freed_without_a_collection(mesh, choices, front, ending):
                     break
     else:
         body = {"messages": user([image_part(png())]), "timeout": timeout}
-        body |= {"stream": front != "rest", "resumable": front == "resumable"}
+        body |= {"stream": api != "rest", "resumable": api == "resumable"}
         with contextlib.suppress(httpx.ReadTimeout):
             mesh.http.post("/v1/chat/completions", json=body, timeout=0.3 if is_left else 10)
     until(lambda: choices and not any(choice() for choice in choices))
 
 
 def begin_upload(mesh, stack, size):
-    """A probe may overtake it, so that it is the one refused. Tests therefore begin one for each probe."""
+    """Open a request to /tokenize, and send only `size` bytes of its body.
+
+    The test's next request may overtake the upload, which is then the one rejected. So tests begin a new
+    upload before each request.
+    """
     connection = stack.enter_context(socket.create_connection(("127.0.0.1", mesh.settings.port)))
     connection.sendall(
         b"POST /tokenize HTTP/1.1\r\nHost: localhost\r\nContent-Length: 999999\r\n\r\n" + bytes(size)
@@ -167,7 +171,7 @@ def test_unfinished_uploads_are_bounded(mesh, monkeypatch):
     def status(padding):
         return mesh.http.post("/tokenize", content='{"prompt": "a"}' + " " * padding).status_code
 
-    monkeypatch.setattr("gateway.admission.tenant_limiter.HELD_BYTES", 300_000)
+    monkeypatch.setattr("gateway.admission.tenant_limiter.MAX_HELD_BYTES", 300_000)
     with contextlib.ExitStack() as stack:
         until(lambda: begin_upload(mesh, stack, 250_000) and status(100_000) == 429)
         assert status(0) == 200
@@ -178,7 +182,7 @@ def test_requests_that_never_reach_the_queue_are_bounded_too(folder, shared_redi
     def status():
         return mesh.http.post("/tokenize", json={"prompt": "a"}).status_code
 
-    monkeypatch.setattr("gateway.core.SPARE_VISITS", 1)
+    monkeypatch.setattr("gateway.admission.controller.SPARE_OPEN_REQUESTS", 1)
     with ScriptedMesh(folder, shared_redis, max_queued_requests=0) as mesh:
         mesh.add("decode", max_num_seqs=1)
         with contextlib.ExitStack() as stack:
@@ -190,11 +194,11 @@ def test_requests_that_never_reach_the_queue_are_bounded_too(folder, shared_redi
 
 
 async def test_a_tenants_large_bodies_leave_threads_for_its_small_ones_and_for_others():
-    hall, ann, bob = lobby.Lobby(lambda: 100), Tenant("ann", Terms()), Tenant("bob", Terms())
-    with hall.visit(ann) as large, hall.visit(ann) as small, hall.visit(bob) as other:
+    limiter, ann, bob = tenant_limiter.TenantLimiter(), Tenant("ann", Terms()), Tenant("bob", Terms())
+    with limiter.permit(ann) as large, limiter.permit(ann) as small, limiter.permit(bob) as other:
         large.grow(2**20), other.grow(2**20)
         release = threading.Event()
-        stuck = asyncio.gather(*(large.run(release.wait) for _ in range(lobby.THREADS)))
+        stuck = asyncio.gather(*(large.run(release.wait) for _ in range(tenant_limiter.THREADS)))
         try:
             async with asyncio.timeout(10):
                 assert [await small.run(lambda: 1), await other.run(lambda: 2)] == [1, 2]
@@ -202,7 +206,7 @@ async def test_a_tenants_large_bodies_leave_threads_for_its_small_ones_and_for_o
             release.set()
         await stuck
     del large, small, other
-    assert not hall._holdings
+    assert not limiter._resources
 
 
 @pytest.mark.skipif(not hasattr(socket, "TCP_USER_TIMEOUT"), reason="Only Linux has the option")

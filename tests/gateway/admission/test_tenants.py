@@ -1,4 +1,4 @@
-"""Key files, and quotas that hold across gateways."""
+"""Tests key files, and quotas that hold across gateways."""
 
 import hashlib
 

@@ -1,4 +1,4 @@
-"""A request's body is freed when the request ends, since the next collection may be long in coming."""
+"""Tests that a request's body is freed when the request ends, without waiting for a garbage collection."""
 
 import contextlib
 import gc
@@ -18,7 +18,7 @@ TOOL = {"type": "function", "function": {"name": "f"}}
 
 
 def assert_freed(send):
-    """The gateway runs in this process. The first request fills its caches."""
+    """Assert that a second call of `send` leaves little memory allocated. The first fills the caches."""
     send()
     gc.disable()
     tracemalloc.start()

@@ -1,4 +1,4 @@
-"""The gRPC front, through the Python clients and the bare stubs."""
+"""Tests the gRPC API, through the Python clients and the bare stubs."""
 
 import grpc
 import httpx

@@ -1,4 +1,4 @@
-"""The REST port as browsers and odd HTTP clients reach it."""
+"""Tests the REST port with the requests of browsers and unusual HTTP clients."""
 
 import http.client
 import json
@@ -115,7 +115,7 @@ def test_a_large_body_that_arrives_with_its_headers_is_not_taken_for_them(mesh, 
 
 @pytest.fixture
 def hurried(mesh, monkeypatch):
-    """A connection to a server whose timeouts are short."""
+    """Yield a connection to a server whose header and body timeouts are short."""
     monkeypatch.setattr(http_protocol, "HEADER_TIMEOUT_SECONDS", 1)
     monkeypatch.setattr(http_protocol, "BODY_TIMEOUT_SECONDS", 1)
     with socket.create_connection(("127.0.0.1", mesh.settings.port), timeout=20) as connection:
@@ -143,7 +143,7 @@ def test_a_request_that_never_finishes_arriving_times_out(hurried, is_reused, st
         hurried.sendall(drip)
     try:
         received = hurried.recv(12, socket.MSG_DONTWAIT)
-    except ConnectionResetError:  # The last drip crossed the server's close.
+    except ConnectionResetError:  # The server closed while the last byte was on its way.
         received = b""
     assert received == answer
 

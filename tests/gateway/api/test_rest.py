@@ -1,4 +1,4 @@
-"""The REST front, as OpenAI's own client and plain HTTP see it."""
+"""Tests the REST API, through OpenAI's own client and plain HTTP."""
 
 import json
 
@@ -10,7 +10,7 @@ from testkit.checkpoints import TOKEN_ID, VOCAB_SIZE
 from tests.gateway.conftest import events, image_part, png, user
 from tests.gateway.scripted import CACHED_TOKENS, EOS, NAME, ScriptedMesh
 
-pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # OpenAI's word on its completions route.
+pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # OpenAI deprecates its completions route.
 
 CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"
 CALL = {"id": "a", "type": "function", "function": {"name": "f", "arguments": "{}"}}
@@ -18,7 +18,7 @@ BOS, SYSTEM, USER, ASSISTANT = (TOKEN_ID[f"<|{name}|>"] for name in ("bos", "sys
 
 
 def post(mesh, route, **fields):
-    """With the standard library's JSON, which can spell NaN and half a surrogate pair."""
+    """Post JSON made by the standard library, which can write NaN and a lone surrogate."""
     return mesh.http.post(route, content=json.dumps(fields))
 
 

@@ -1,4 +1,4 @@
-"""The gateway's own spans, with scripted workers. tests/operations follows them to a receiver."""
+"""Tests the gateway's own spans, with scripted workers. tests/operations follows them to a receiver."""
 
 import contextlib
 import json
@@ -34,7 +34,7 @@ class Recorder(SpanProcessor):
         return [span for span in self.spans if span.name == name]
 
     def roots(self, count=1):
-        """Once all that began has ended."""
+        """Wait until there are `count` root spans and every started span has ended, and return the roots."""
 
         def found():
             return [span for span in self.spans if span.kind is SpanKind.SERVER]
@@ -62,7 +62,7 @@ def mesh(recorded_mesh):
 
 @pytest.fixture
 def logged():
-    """The gateway's warnings and errors, as JSON."""
+    """Yield a list that collects the gateway's warnings and errors, as parsed JSON log lines."""
     lines, handler = [], logging.Handler(logging.WARNING)
     handler.emit = lambda record: lines.append(json.loads(logs._Json("gateway").format(record)))
     logging.getLogger("gateway").addHandler(handler)
@@ -153,7 +153,7 @@ def test_a_failover_is_an_event_a_failed_call_and_a_logged_line(mesh, logged):
     assert mesh.metric("failovers_total", reason="worker_lost") == before + 1
 
 
-def test_a_request_that_inherits_a_seat_stays_in_its_own_trace(mesh):
+def test_a_request_that_inherits_a_slot_stays_in_its_own_trace(mesh):
     mesh.script.hangs["decode"] = 2
     body = {"prompt": "abc", "stream": True}
     with contextlib.ExitStack() as stack:

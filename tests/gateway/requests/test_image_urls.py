@@ -1,4 +1,4 @@
-"""Images by URL, from servers on loopback. Names are resolved by a table."""
+"""Tests fetching images by URL, from servers on loopback. A table stands in for DNS."""
 
 import base64
 import contextlib
@@ -217,7 +217,7 @@ def test_a_certificate_is_checked_against_the_name(folder, shared_redis, tmp_pat
         assert "CERTIFICATE_VERIFY_FAILED" in refusal(mesh, f"https://a.cdn.test:{site.port}/red")
 
 
-def test_a_resumed_stream_never_gets_another_picture(fetching, site):
+def test_a_resumed_stream_never_gets_another_image(fetching, site):
     stream = ask(fetching, f"{site.url}/red", stream=True, resumable=True).text
     path = "/v1/streams/" + stream.split('"')[3]
     assert fetching.http.get(path).text == stream

@@ -1,4 +1,4 @@
-"""Prompts of a million tokens, and the progress of reading them."""
+"""Tests prompts of a million tokens, and the progress reports during their prefill."""
 
 import json
 import os
@@ -23,7 +23,7 @@ def slow_mesh(mesh, monkeypatch):
     return mesh
 
 
-def test_a_whole_context_passes_every_front(folder, shared_redis):
+def test_a_whole_context_passes_both_apis(folder, shared_redis):
     overrides = {"text_config": {"max_position_embeddings": MILLION}}
     token_ids = [index % 251 for index in range(MILLION - 2)]
     with ScriptedMesh(folder, shared_redis, hf_overrides=overrides) as mesh:

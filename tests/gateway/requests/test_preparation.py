@@ -1,4 +1,4 @@
-"""The work before a request reaches a worker is bounded, and ends with the request."""
+"""Tests that the work of preparing a request is bounded, and ends when the request does."""
 
 import asyncio
 import contextlib
@@ -30,12 +30,12 @@ def flat_png(side):
     return file.getvalue()
 
 
-def pictures(count):
+def image_chat(count):
     return user([image_part(png((shade, 0, 0))) for shade in range(count)])
 
 
 class Decoder:
-    """Stands before `decode_image` as a decoder that cannot be interrupted, until it is released."""
+    """Replaces `decode_image` with a decoder that blocks, and cannot be interrupted, until it is released."""
 
     def __init__(self, monkeypatch):
         self.started, self.finished, self.release = 0, 0, threading.Event()
@@ -51,7 +51,7 @@ class Decoder:
             self.finished += 1
 
     def finish(self):
-        """Let it go on, and return how many images it is given in all."""
+        """Unblock the decoder, and return how many images it is given in all."""
         self.release.set()
         until(lambda: self.finished == self.started)
         time.sleep(0.2)
@@ -67,7 +67,7 @@ def decoder(monkeypatch):
 
 @contextlib.contextmanager
 def abandoned(mesh, path, body, key=""):
-    """Sends a request, and hangs up when the block ends."""
+    """Send a request, and close its connection when the block ends."""
     data = json.dumps(body)
     head = f"POST {path} HTTP/1.1\r\nHost: localhost\r\nContent-Length: {len(data)}"
     head += f"\r\nAuthorization: Bearer {key}" if key else ""
@@ -75,12 +75,12 @@ def abandoned(mesh, path, body, key=""):
         connection.sendall(f"{head}\r\n\r\n{data}".encode())
         yield
     time.sleep(0.1)
-    mesh.http.get("/health")  # By its answer, the gateway has seen the connection end.
+    mesh.http.get("/health")  # Once this is answered, the gateway has seen the connection close.
 
 
 @pytest.mark.parametrize("path", [CHAT, "/tokenize", "/v1/messages/count_tokens"])
 def test_decoding_stops_when_the_client_leaves(mesh, decoder, path):
-    messages = pictures(5)
+    messages = image_chat(5)
     if "count_tokens" in path:
         sources = (part["image_url"]["url"].partition(",")[2] for part in messages[0]["content"])
         blocks = [{"type": "base64", "media_type": "image/png", "data": data} for data in sources]
@@ -98,7 +98,7 @@ def test_decoding_stops_at_a_grpc_deadline(mesh, decoder):
 
 
 def test_the_deadline_covers_decoding(mesh, decoder):
-    response = mesh.http.post(CHAT, json={"messages": pictures(5), "timeout": 0.3}, timeout=5)
+    response = mesh.http.post(CHAT, json={"messages": image_chat(5), "timeout": 0.3}, timeout=5)
     assert (response.status_code, response.json()["error"]["code"]) == (408, "deadline_exceeded")
     assert decoder.finish() == 1
 
@@ -126,7 +126,7 @@ def test_abandoned_work_keeps_its_tenants_threads_and_no_others(folder, shared_r
     with ScriptedMesh(folder, shared_redis, api_keys_file=keys, api_key="operator") as mesh:
         mesh.add("decode")
         for _ in range(2 * THREADS + 2):
-            with abandoned(mesh, CHAT, {"messages": pictures(2)}, "ann"):
+            with abandoned(mesh, CHAT, {"messages": image_chat(2)}, "ann"):
                 time.sleep(0.05)
         assert 1 <= (busy := decoder.started) <= THREADS
         for key in ("ann", "bob"):  # Their texts are long enough to need a thread.

@@ -1,4 +1,4 @@
-"""A prompt that cannot fit is refused with little work, and one that fits never is."""
+"""Tests that a prompt that cannot fit is rejected with little work, and that one that fits never is."""
 
 import json
 import random
@@ -16,7 +16,7 @@ from tests.gateway.conftest import user
 from tests.gateway.scripted import NAME, ScriptedMesh
 
 CONTEXT = 32_768
-# Like Qwen3's, it shows tools as JSON, drops earlier thinking and trims each message.
+# Like Qwen3's, this template shows tools as JSON, drops earlier reasoning and trims each message.
 TEMPLATE = (
     "{% for tool in tools or [] %}{{ tool | tojson }}\n{% endfor %}{% for m in messages %}"
     "<|im_start|>{{ m.role }}\n{{ m.content.split('</think>')[-1] | trim }}"
@@ -77,7 +77,7 @@ OVERLONG = {
 
 @pytest.fixture
 def counts(monkeypatch):
-    """The number of tokens that each call of the tokenizer gives."""
+    """Return a list that collects the number of tokens from each call of the tokenizer."""
 
     def counting(encode):
         def wrapper(self, text, **options):

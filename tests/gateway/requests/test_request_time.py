@@ -1,4 +1,4 @@
-"""A template that shows the date gets the request's own time."""
+"""Tests that a chat template that shows the date gets the time at which the request first arrived."""
 
 from datetime import UTC, datetime
 
@@ -23,7 +23,7 @@ def test_a_stream_is_resumed_after_the_date_in_its_prompt_has_passed(folder, sha
         until(lambda: now() != shown)
         with redis.from_url(shared_redis) as store:
             [key] = store.keys(f"*:stream:default:{name.partition('-')[2]}")
-            store.ltrim(key, 0, 2)  # So that a worker has to go on with it.
+            store.ltrim(key, 0, 2)  # Drop the reply's end, so that a worker has to continue it.
         assert joined(read_events(mesh.http.get(f"/v1/streams/{name}"))) == joined(whole)
         prompts = [request.sequence.token_ids[: len(shown)] for request in mesh.script.requests("decode")]
         assert list(map(bytes, prompts)) == [shown.encode()] * 2

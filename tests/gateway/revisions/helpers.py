@@ -1,4 +1,4 @@
-"""Scripted workers of other models and revisions, and the steps that `daybreak rollout` takes."""
+"""Provides scripted workers of other models and revisions, and the steps that `daybreak rollout` takes."""
 
 import json
 import secrets
@@ -9,7 +9,7 @@ from tests.gateway.scripted import EOS, NAME, Script, until
 
 
 def variant(folder, target, *, template=None, swapped=None):
-    """A copy of a model with another chat template, or with two tokens' ids exchanged."""
+    """Return a copy of a model with another chat template, or with two tokens' ids exchanged."""
     shutil.copytree(folder, target)
     if template:
         (target / "chat_template.jinja").write_text(template)
@@ -22,7 +22,7 @@ def variant(folder, target, *, template=None, swapped=None):
 
 
 def add(mesh, text, *, model=NAME, revision=None, max_model_len=0, **settings):
-    """A decode worker with a script of its own, once the gateway has read its files."""
+    """Add a decode worker with a script of its own, and return it once the gateway has read its files."""
     settings |= {"revision_name": revision}
     if "folder" in settings:
         settings["model"] = str(settings.pop("folder"))
@@ -56,7 +56,7 @@ class Steps:
         return response.json()
 
     def totals(self, share, revision):
-        """How many conversations all gateways have counted, and how many of them failed."""
+        """Return how many conversations all gateways have counted, and how many of them failed."""
         parts = [part for parts in self("hold", share)["tallies"].values() for part in parts]
         parts = [part for part in parts if (part["revision"], part["share"]) == (revision, share)]
         return sum(int(part["conversations"]) for part in parts), sum(len(part["failed"]) for part in parts)

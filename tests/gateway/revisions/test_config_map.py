@@ -1,4 +1,4 @@
-"""The copy of a promotion in a ConfigMap, when writes fail, the object goes stale or the chart changes.
+"""Tests a promotion's copy in a ConfigMap, when writes fail, the object goes stale or the chart changes.
 
 tests/operations checks the ordinary path against a real API server.
 """
@@ -224,7 +224,7 @@ def test_a_late_volume_undoes_no_promotion_when_the_api_server_is_away(start, ap
         time.sleep(10 * promotions.REWRITE_SECONDS)
         restarted = add(mesh, "new", revision="v2")
         assert mesh.client.generate("a").text == "new"
-        # A volume that has had the time to show the revision, and does not, is right.
+        # Once the volume has had time to list the revision, its absence there means removal.
         monkeypatch.setattr(chart_revisions, "MOUNT_DELAY_SECONDS", 0)
         mesh.cancel(restarted.task)
         until(lambda: states(mesh)["default"] == ("stable", 1))

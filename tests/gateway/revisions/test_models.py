@@ -1,4 +1,4 @@
-"""Several models behind one gateway, which learns them from their workers."""
+"""Tests several models behind one gateway, which learns them from their workers."""
 
 import errno
 import shutil
@@ -94,7 +94,7 @@ def test_so_do_grpc_and_the_commands(pair, capsys, tmp_path):
     other, unknown, own = files.run()
     assert [each["response"]["body"]["choices"][0]["text"] for each in (other, own)] == ["bhb", "first"]
     assert unknown["error"]["code"] == "model_not_found"
-    # A rollout changes the mesh, so it guesses no model.
+    # A rollout changes the mesh, so it has no default model.
     assert f"Give --model one of: {NAME}, {OTHER}" in Steps(pair).attempt("force").text
 
 
@@ -153,7 +153,7 @@ def test_files_that_cannot_be_used_harm_only_their_model(checkpoint, shared_redi
 
 def test_files_are_tried_again_after_a_fault_of_the_gateways_host(checkpoint, shared_redis, monkeypatch):
     monkeypatch.setattr(catalog, "RETRY_SECONDS", 0)
-    monkeypatch.setattr(catalog, "REVIEW_SECONDS", 0.05)
+    monkeypatch.setattr(catalog, "REFRESH_SECONDS", 0.05)
 
     def write_to_a_full_disk(*_):
         raise OSError(errno.ENOSPC, "No space left on device")

@@ -1,4 +1,4 @@
-"""What clients, probes and `daybreak status` see when workers or the whole mesh restart."""
+"""Tests what clients, probes and `daybreak status` see when workers or the whole mesh restart."""
 
 import json
 from concurrent.futures import ThreadPoolExecutor
@@ -74,7 +74,7 @@ def test_a_new_revision_name_on_the_gateway_overrides_an_old_promotion(start, na
 
 @pytest.fixture
 def start_on(start, monkeypatch, tmp_path):
-    """Starts a gateway with the state folder of the named host."""
+    """Return a function that starts a gateway with the state folder of the named host."""
 
     def start_on(host, **settings):
         monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path / host))

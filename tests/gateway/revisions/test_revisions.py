@@ -1,4 +1,4 @@
-"""Which revision a request gets through a rollout's steps. Each reply's text tells its revision."""
+"""Tests which revision a request gets at each step of a rollout. A reply's text shows its revision."""
 
 import asyncio
 import contextlib
@@ -14,9 +14,9 @@ import redis
 from daybreak.errors import ERROR_CODE_KEY
 from daybreak_cli.commands.status import status
 from daybreak_core.errors import STEP_FAILED
+from gateway.requests.input_processor import InputProcessor
 from gateway.revisions import catalog, rollouts
-from gateway.revisions.conversations import Pins
-from gateway.revisions.revision import Revision
+from gateway.revisions.conversations import StickySessions
 from gateway.routing import router
 from testkit.checkpoints.common import CHAT_TEMPLATE
 from tests.gateway.conftest import events, user
@@ -30,7 +30,7 @@ ALMOST_ALL = 1 - 1e-12
 @pytest.fixture(autouse=True)
 def _quick_clocks(monkeypatch):
     monkeypatch.setattr(rollouts, "TICK_SECONDS", 0.05)
-    monkeypatch.setattr(router, "BRIEF_WAIT_SECONDS", 0.05)
+    monkeypatch.setattr(router, "CANARY_WAIT_SECONDS", 0.05)
 
 
 @pytest.fixture
@@ -54,7 +54,7 @@ def begin(mesh, share, **options):
 
 
 def ask(mesh, messages=None, session="", **fields):
-    """The revision that answers, by its own account and by its text."""
+    """Send a request, and return the revision that answered, checking its name against the reply's text."""
     body = {"messages": messages or user("Hi"), **fields}
     response = mesh.http.post("/v1/chat/completions", json=body, headers={"x-session-id": session})
     assert response.status_code == 200, response.text
@@ -105,7 +105,7 @@ def test_conversations_stay_across_gateways_and_as_the_share_grows(mesh):
 
         steps("hold", ALMOST_ALL)
         wait_for_share(other, ALMOST_ALL)
-        # New chats that open as the earlier ones did, and that must not take those along.
+        # New chats with the same first turns must not move the earlier chats to their revision.
         assert {ask(other, user(name)) for name in chats} == {"v2"}
         assert_all_stay()
         assert ask(other, session="new") == "v2" and steps.totals(ALMOST_ALL, "v2") == (1, 0)
@@ -121,18 +121,18 @@ def test_conversations_stay_across_gateways_and_as_the_share_grows(mesh):
 def test_a_gateway_that_is_still_reading_the_canarys_files_moves_no_conversation(mesh, monkeypatch, capsys):
     _, steps = begin(mesh, ALMOST_ALL)
     assert ask(mesh, session="a") == "v2"
-    claim, fetch_bundle, has_drawn = Pins.claim, catalog.fetch_bundle, asyncio.Event()
+    claim, fetch_bundle, is_assigned = StickySessions.claim, catalog.fetch_bundle, asyncio.Event()
 
     async def claim_and_tell(*arguments):
         result = await claim(*arguments)
-        has_drawn.set()
+        is_assigned.set()
         return result
 
     async def fetch_later(*arguments):
-        await has_drawn.wait()
+        await is_assigned.wait()
         return await fetch_bundle(*arguments)
 
-    monkeypatch.setattr(Pins, "claim", claim_and_tell)
+    monkeypatch.setattr(StickySessions, "claim", claim_and_tell)
     monkeypatch.setattr(catalog, "fetch_bundle", fetch_later)
     with ScriptedMesh(mesh.settings.model, mesh.settings.redis, deployment=mesh.settings.deployment) as other:
         assert ask(other, session="a") == "v2"
@@ -142,14 +142,14 @@ def test_a_gateway_that_is_still_reading_the_canarys_files_moves_no_conversation
     assert f"{NAME}: default is stable with 75%, v2 is canary with 25%" in capsys.readouterr().out
 
 
-def test_the_split_and_the_pins_outlast_redis_and_every_gateway(checkpoint, redis_url):
+def test_the_split_and_the_sticky_sessions_outlast_redis_and_every_gateway(checkpoint, redis_url):
     with ScriptedMesh(checkpoint("llama"), redis_url) as mesh, redis.from_url(redis_url) as store:
         add(mesh, TEXTS["default"])
         _, steps = begin(mesh, ALMOST_ALL)
         assert ask(mesh, session="a") == "v2"
         steps("hold", 1e-12)
         store.flushall()
-        until(lambda: any(store.hlen(key) > 1 for key in store.keys("*:pins")))
+        until(lambda: any(store.hlen(key) > 1 for key in store.keys("*:sessions")))
         with another_gateway(mesh) as other:
             wait_for_share(other, 1e-12)
             assert (ask(other, session="a"), ask(other, session="b")) == ("v2", "default")
@@ -166,7 +166,7 @@ def test_a_silent_rollout_is_withdrawn_and_a_second_is_refused(mesh, monkeypatch
     with another_gateway(mesh) as other:
         for step in ("begin", "force"):
             assert Steps(other).attempt(step).json()["error"]["code"] == "rollout_under_way"
-        assert Steps(other)("promote")["outcome"] == "abandoned"  # It is not that one's to end.
+        assert Steps(other)("promote")["outcome"] == "abandoned"  # Another rollout's id cannot end this one.
         assert ask(other, session="a") == "v2"
         monkeypatch.setattr(rollouts, "LEASE_SECONDS", 1)
         monkeypatch.setattr(rollouts, "GRACE_SECONDS", 0)
@@ -186,7 +186,7 @@ def test_a_gateway_stops_although_the_redis_client_swallows_the_cancellation(mes
         with contextlib.suppress(asyncio.CancelledError):
             await asyncio.sleep(60 if len(calls) == 1 else 0)
 
-    monkeypatch.setattr(Pins, "renew", renew)
+    monkeypatch.setattr(StickySessions, "renew", renew)
     until(lambda: calls)
     mesh.cancel(mesh.gateway)
     assert len(calls) == 1
@@ -239,7 +239,7 @@ def test_a_canary_whose_clients_give_up_is_not_judged_by_the_rest(mesh):
 
 def test_an_unforeseen_error_counts_as_a_failure(mesh, monkeypatch):
     _, steps = begin(mesh, ALMOST_ALL)
-    monkeypatch.setattr(Revision, "choices", lambda *_, **__: 1 / 0)
+    monkeypatch.setattr(InputProcessor, "make_choices", lambda *_, **__: 1 / 0)
     response = mesh.http.post("/v1/completions", json={"prompt": "a"}, headers={"connection": "close"})
     assert response.status_code == 500
     until(lambda: steps.totals(ALMOST_ALL, "v2") == (1, 1))

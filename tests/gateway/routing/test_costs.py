@@ -1,4 +1,4 @@
-"""Which workers a request gets, from what the gateway knows of them."""
+"""Tests which workers the cost model picks, given their loads, cached prefixes and links."""
 
 import contextlib
 import math
@@ -12,30 +12,30 @@ from daybreak.v1.sequence_pb2 import Load
 from daybreak_core.mesh.bandwidth_probe import Link
 from daybreak_core.mesh.membership import Member
 from daybreak_core.mesh.zones import reaches
-from gateway.routing.bandwidth import Links
-from gateway.routing.costs import Costs, Task
-from gateway.routing.worker_load import Gauges
+from gateway.routing.bandwidth import LinkEstimates
+from gateway.routing.costs import CostModel, RouteQuery
+from gateway.routing.worker_load import WorkerLoads
 from kvstore.lookup import Prefixes
 
 FAST, SLOW = Link(0.001, 1e9), Link(0.02, 1e6)
 
 
 class Mesh:
-    """Workers are given as name=rate. A name is ROLE_ZONE, and may go on. A token takes 10 kB."""
+    """Simulates workers, given as ROLE_ZONE[_SUFFIX]=tokens per second. A token's KV cache takes 10 kB."""
 
     def __init__(self, uplink=FAST, **rates):
-        self.uplink, self.gauges, self.members = uplink, Gauges(), []
+        self.uplink, self.gauges, self.members = uplink, WorkerLoads(), []
         for name, rate in rates.items():
             role, zone, *_ = name.split("_")
             self.members.append(Member(name, role, 0, f"{name}:1", zone, max_num_seqs=8, block_bytes=320_000))
-            with self.gauges.busy(self.members[-1]) as note:
-                note(Load(prompt_tokens_a_second=rate), True)
+            with self.gauges.busy(self.members[-1]) as call:
+                call.record(Load(prompt_tokens_a_second=rate), True)
 
     def plan(self, tokens, held=None, stored=0, may_be_local=True, **facts):
-        task = Task(
+        task = RouteQuery(
             tokens, Prefixes({name: n // 32 for name, n in (held or {}).items()}, stored // 32), **facts
         )
-        costs = Costs(
+        costs = CostModel(
             task, self.members, self.gauges.of, lambda a, b: FAST if a.zone == b.zone else self.uplink
         )
         prefills, decodes = ([m for m in self.members if m.role == role] for role in ("prefill", "decode"))
@@ -59,17 +59,17 @@ def test_the_cloud_is_used_only_over_a_link_that_is_faster_than_computing(uplink
 
 
 async def test_a_burst_takes_no_more_of_a_slow_uplink_than_is_worth_it():
-    mesh, links = Mesh(prefill_cloud=10_000, decode_edge=300), Links(None)
+    mesh, links = Mesh(prefill_cloud=10_000, decode_edge=300), LinkEstimates(None)
     links._links["edge", "cloud", False], links._due["edge", "cloud", False] = SLOW, math.inf
     routes = Counter()
     with contextlib.ExitStack() as stack:
         for _ in range(16):
             mesh.uplink = links.between(*mesh.members[::-1])
             routes[(plan := mesh.plan(1000)).route] += 1
-            stack.enter_context(mesh.gauges.busy(plan.computer, plan.seconds))
+            stack.enter_context(mesh.gauges.busy(plan.prompt_worker, plan.seconds))
             if plan.prefill:
-                stack.enter_context(links.carrying(plan.decode, plan.prefill, plan.handed_bytes))
-    # The link takes 10 s for each and the edge 3.3 s, so together they are done in 40 s.
+                stack.enter_context(links.transferring(plan.decode, plan.prefill, plan.transfer_bytes))
+    # Each prompt takes 10 s over the link or 3.3 s at the edge, so using both finishes all in 40 s.
     assert routes == {"split": 4, "local": 12}
     assert links.between(*mesh.members[::-1]) == SLOW
 
@@ -80,7 +80,7 @@ def test_decode_computes_a_short_new_part_itself_and_a_long_one_only_if_prefill_
     mesh.gauges.of["prefill_a"].free_at = time.monotonic() + 2
     assert mesh.plan(12_000, held).route == "local"
     with mesh.gauges.busy(mesh.members[1]) as note:
-        assert mesh.plan(12_000, held).route == "local"  # Another prompt is only a queue.
+        assert mesh.plan(12_000, held).route == "local"  # Another prompt adds only a wait.
         note(Load(), True)
         assert mesh.plan(12_000, held).route == "split"
     assert mesh.plan(12_000, held).route == "local"
@@ -92,7 +92,7 @@ def test_a_prompt_goes_to_its_prefix_until_the_queue_there_costs_more():
     for _ in range(3):
         plan = mesh.serve(5000, held)
         assert (plan.prefill.id, plan.decode.id) == tuple(held)
-    with mesh.gauges.busy(plan.prefill, seconds=3):
+    with mesh.gauges.busy(plan.prefill, prefill_seconds=3):
         assert mesh.plan(5000, held).prefill.id == "prefill_a_1"
     assert mesh.plan(5000, held).prefill.id == "prefill_a_2"  # That call was cancelled.
 
@@ -134,5 +134,5 @@ def test_no_plan_calls_into_an_edge(seed):
     image_zones = frozenset(rng.sample(("cloud", mesh.members[-1].zone), rng.randrange(2)))
     held = {name: rng.randrange(2000) for name in rates}
     plan = mesh.plan(2000, held, may_be_local=rng.random() < 0.5, image_zones=image_zones)
-    assert reaches(plan.decode.zone, plan.computer.zone) and 0 < plan.seconds < math.inf
-    assert all(reaches(plan.computer.zone, zone) for zone in image_zones)
+    assert reaches(plan.decode.zone, plan.prompt_worker.zone) and 0 < plan.seconds < math.inf
+    assert all(reaches(plan.prompt_worker.zone, zone) for zone in image_zones)

@@ -1,4 +1,4 @@
-"""Routing, failing workers and departing clients."""
+"""Tests routing, failing workers and clients that disconnect."""
 
 import asyncio
 import contextlib
@@ -25,10 +25,10 @@ from testkit.mesh import processes
 from tests.gateway.conftest import image_part, png, user
 from tests.gateway.scripted import NAME, ScriptedMesh, until
 
-pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # OpenAI's word on its completions route.
+pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # OpenAI deprecates its completions route.
 
 
-def test_prefill_and_decode_get_one_hand_over(mesh):
+def test_prefill_and_decode_get_one_kv_transfer(mesh):
     mesh.client.generate("abc")
     (prefill,), (decode,) = mesh.script.requests("prefill"), mesh.script.requests("decode")
     assert prefill.sequence == decode.sequence
@@ -143,7 +143,7 @@ def test_a_worker_that_fails_every_step_gets_no_prompt_banned(bare_mesh):
 
 @contextlib.contextmanager
 def hanging_suspect(mesh, prompt, updates):
-    """A request loses two workers, and its isolated attempt hangs after so many updates."""
+    """Run a request that loses two workers, and whose isolated attempt hangs after `updates` updates."""
     mesh.script.faults["decode"], mesh.script.hangs["decode"] = [(0, StatusCode.UNAVAILABLE)] * 2, updates
     with ThreadPoolExecutor() as pool, daybreak.Client(mesh.address) as client:
         pool.submit(client.generate, prompt)
@@ -181,15 +181,15 @@ def test_a_suspect_is_cleared_once_its_prompt_is_computed_past_the_failures(bare
         assert bare_mesh.client.generate("b").text == "Hello there"
 
 
-def test_a_request_that_waits_for_vision_leaves_its_seat_to_text(bare_mesh):
+def test_a_request_that_waits_for_vision_leaves_its_slot_to_text(bare_mesh):
     bare_mesh.add("decode", max_num_seqs=1)
     bare_mesh.cancel(bare_mesh.add("vision").task)
     with ThreadPoolExecutor() as pool:
-        picture = pool.submit(bare_mesh.client.chat, "Hi", images=[daybreak.Image(png())])
+        with_image = pool.submit(bare_mesh.client.chat, "Hi", images=[daybreak.Image(png())])
         until(lambda: bare_mesh.metric("num_requests_in_flight") == 1)
-        assert bare_mesh.client.generate("a").text == "Hello there" and not picture.done()
+        assert bare_mesh.client.generate("a").text == "Hello there" and not with_image.done()
         bare_mesh.add("vision")
-        assert picture.result().text == "Hello there"
+        assert with_image.result().text == "Hello there"
 
 
 def test_a_workers_refusal_keeps_its_code(mesh):
@@ -201,11 +201,11 @@ def test_a_workers_refusal_keeps_its_code(mesh):
 
 
 def test_lost_embeddings_are_encoded_again_and_the_worker_is_not_blamed(mesh, monkeypatch):
-    suspects = []
-    monkeypatch.setattr(router.Router, "suspect", lambda _, member: suspects.append(member.role))
+    excluded = []
+    monkeypatch.setattr(router.Router, "exclude", lambda _, member: excluded.append(member.role))
     mesh.script.faults["decode"] = [(2, StatusCode.ABORTED)]
     assert mesh.client.chat("Hi", images=[daybreak.Image(png())]).text == "Hello there"
-    assert (suspects, len(mesh.script.requests("vision"))) == (["vision"], 2)
+    assert (excluded, len(mesh.script.requests("vision"))) == (["vision"], 2)
 
 
 def test_a_stream_waits_for_restarted_workers(bare_mesh):

@@ -1,4 +1,4 @@
-"""Routes and zones, with real members and a real index."""
+"""Tests routes and zones, with real members and a real prefix cache index."""
 
 import itertools
 

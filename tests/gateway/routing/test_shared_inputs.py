@@ -1,4 +1,4 @@
-"""The gateway's side of what choices share, and of the cache salt."""
+"""Tests how the gateway sends the inputs that choices share, and the cache salt."""
 
 import grpc
 import numpy as np

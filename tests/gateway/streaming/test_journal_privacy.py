@@ -1,4 +1,4 @@
-"""Access to Redis is not enough to read a resumable stream, or to change one."""
+"""Tests that access to Redis is not enough to read a resumable stream, or to change one."""
 
 import pytest
 import redis

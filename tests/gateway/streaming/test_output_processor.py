@@ -1,4 +1,4 @@
-"""However a reply is cut into tokens and updates, its deltas join to the same text."""
+"""Tests that a reply's deltas join to the same text, however it is cut into tokens and updates."""
 
 from itertools import pairwise
 
@@ -14,7 +14,7 @@ LETTERS = "ab é日🙂"
 
 
 class Pieces:
-    """A vocabulary in which token i is the reply's piece i."""
+    """Acts as a tokenizer in which token i is the reply's piece i."""
 
     def __init__(self, pieces):
         self.token_bytes = pieces.__getitem__

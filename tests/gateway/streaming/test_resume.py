@@ -1,4 +1,4 @@
-"""Resumable streams, over two gateways."""
+"""Tests resumable streams, over two gateways."""
 
 import asyncio
 import itertools
@@ -28,7 +28,7 @@ def other(full_mesh, folder, shared_redis):
 
 
 def read_events(response):
-    """Each event's id and data."""
+    """Return each event's id and data."""
     assert response.status_code == 200, response.text
     *blocks, last = response.text.strip().split("\n\n")
     assert last == "data: [DONE]"
@@ -37,7 +37,7 @@ def read_events(response):
 
 
 def joined(events):
-    """All that the events say, whichever way the choices were interleaved."""
+    """Return the events' content in a form that does not depend on how the choices were interleaved."""
     chunks = [chunk for _, chunk in events]
     choices = sorted((choice for chunk in chunks for choice in chunk["choices"]), key=lambda c: c["index"])
     return (

@@ -1,4 +1,4 @@
-"""Stop strings and stop tokens end free text, also at control tokens, and never enforced output."""
+"""Tests that stop strings and stop tokens end free text, also at special tokens, but no structured output."""
 
 import json
 
@@ -77,7 +77,7 @@ def test_a_stop_that_spells_a_control_token_stops_there(agent, stop, text):
     assert (message["stop_reason"], message["stop_sequence"]) == ("stop_sequence", stop)
 
 
-def test_a_control_token_stops_thinking_too_and_waits_for_min_tokens(agent):
+def test_a_control_token_stops_reasoning_too_and_waits_for_min_tokens(agent):
     agent.script.tokens = [*b"<think>a", USER, *b"b", USER, *b"c</think>d", EOS]
     assert answer(agent, stop="<|user|>")[0]["reasoning"] == "a"
     assert answer(agent, stop="<|user|>", min_tokens=9)[0]["reasoning"] == "ab"
@@ -92,7 +92,7 @@ def test_a_sentencepiece_chat_reply_has_no_first_space(tmp_path, shared_redis):
         mesh.add("decode")
         mesh.script.tokens = [*token_ids, EOS]
         assert mesh.client.chat("ab").text == oracle.decode(token_ids) == "Hello a"
-        # These go on from a text, or must match a pattern exactly.
+        # These replies continue a text, or must match a pattern exactly.
         assert mesh.client.generate("ab").text == " Hello a"
         begun = [*user("a"), {"role": "assistant", "content": "b"}]
         assert answer(mesh, messages=begun, continue_final_message=True)[0]["content"] == " Hello a"

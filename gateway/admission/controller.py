@@ -1,0 +1,101 @@
+"""Decides whether a request is served, and when. A request passes four gates, in this order.
+
+1. `open_request` limits the requests that a tenant has open, before the body is read.
+2. `queue_space` limits the choices in the tenant's queue, before the prompts are tokenized.
+3. `charge_quota` applies the tenant's per-minute quotas, once the prompts' lengths are known.
+4. `slot` makes each choice wait for one of the running slots that the decode workers have.
+
+The first three reject a request with OverloadedError (HTTP 429). The last only delays it.
+"""
+
+import contextlib
+import time
+from collections.abc import AsyncIterator, Iterator
+
+from daybreak_core.mesh.node import Node
+from daybreak_core.settings import Settings
+from gateway.admission.metering import QuotaMeter
+from gateway.admission.queue import QueueEntry
+from gateway.admission.quotas import Quotas
+from gateway.admission.tenant_limiter import TenantLimiter, Visit, too_many_open
+from gateway.admission.tenants import Tenant
+from gateway.context import RequestContext
+from gateway.errors import OverloadedError
+from gateway.observability.spans import CHOICE
+from gateway.revisions.catalog import Catalog
+from gateway.revisions.revision import Revision
+from gateway.streaming.generation import Generation
+from gateway.streaming.output_processor import Choice
+
+# How many requests a tenant may have open beyond those that its running slots and full queues account for.
+SPARE_OPEN_REQUESTS = 64
+
+
+class Admission:
+    """Applies the gateway's limits to requests: open requests, queue length, quotas and running slots."""
+
+    def __init__(self, settings: Settings, node: Node, catalog: Catalog) -> None:
+        self._catalog = catalog
+        self._max_queued = settings.max_queued_requests
+        self._limiter = TenantLimiter()
+        self._quotas = Quotas(node)
+
+    def open_request(self, tenant: Tenant) -> contextlib.AbstractContextManager[Visit]:
+        """Count a request against its tenant's open-request limit while the block runs, or reject it.
+
+        This bounds the requests that no queue sees: those being uploaded or tokenized, or left unread.
+        """
+        # Urgent requests can make a queue twice as long as its limit.
+        capacity = sum(each.router.seats + 2 * self._max_queued for each in self._catalog.revisions())
+        if self._limiter.num_open_requests(tenant) >= capacity + SPARE_OPEN_REQUESTS:
+            raise too_many_open("requests")
+        return self._limiter.permit(tenant)
+
+    @contextlib.contextmanager
+    def queue_space(self, context: RequestContext, revision: Revision) -> Iterator[None]:
+        """Reserve a place in the tenant's queue for each of the request's choices, or reject the request.
+
+        A request that finds any room is admitted whole, or one with many choices might never be.
+        """
+        queue, tenant, request = revision.admission, context.tenant, context.request
+        if queue.is_full(tenant, request.priority):
+            seconds = queue.retry_after(tenant)
+            message = f"The server is busy, and this tenant's queue is full. Try again in {seconds:.0f} s."
+            raise OverloadedError(message, "overloaded", seconds)
+        entries = [QueueEntry(tenant, request.priority) for _ in range(len(request.prompts) * request.n)]
+        context.queue_entries = entries
+        queue.reserve(*entries)
+        try:
+            yield
+        finally:
+            queue.leave(*entries)
+
+    async def charge_quota(self, context: RequestContext, generation: Generation) -> QuotaMeter:
+        """Charge the prompts and an advance on the reply to the tenant's quotas, or reject the request.
+
+        The returned meter goes on charging as the reply grows, and must be closed when the request ends.
+        A resumed stream has already been admitted, so it is never rejected.
+        """
+        meter = QuotaMeter(self._quotas, context.tenant, generation, is_resumed=context.is_resumed)
+        if not context.is_resumed:
+            await self._quotas.take(context.tenant, meter.initial_cost)
+        meter.start()
+        return meter
+
+    @contextlib.asynccontextmanager
+    async def slot(self, context: RequestContext, revision: Revision, choice: Choice) -> AsyncIterator[None]:
+        """Wait for a running slot, and hold it for the choice while the block runs.
+
+        Raises PreemptedError out of the block if the queue gives the slot to another choice.
+        """
+        queue, entry, since = revision.admission, context.queue_entries[choice.index], time.monotonic()
+        try:
+            async with entry.preemption.scope():
+                queue.join(entry)
+                if not entry.has_slot.is_set():
+                    with context.trace.during(context.trace.start("queue", {CHOICE: choice.index})):
+                        await entry.has_slot.wait()
+                revision.metrics.queue_time.observe(time.monotonic() - since)
+                yield
+        finally:
+            queue.leave(entry)

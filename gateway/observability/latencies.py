@@ -1,0 +1,40 @@
+"""Measures one request's token latencies, for the metrics, its trace and the canary statistics."""
+
+import time
+
+from gateway.observability.metrics import RevisionMetrics
+from gateway.observability.spans import RequestTrace
+from gateway.streaming.output_processor import Delta
+
+
+class RequestLatencies:
+    """Records the time to first token, the inter-token latency and the total time of a request's choices."""
+
+    def __init__(self, arrival: float, num_choices: int, trace: RequestTrace) -> None:
+        self._arrival, self._trace = arrival, trace
+        self._last_delta_at = [arrival] * num_choices
+        self._first_token_at: float | None = None  # Of choice 0.
+        self._has_any_delta = False
+
+    def record(self, delta: Delta, metrics: RevisionMetrics) -> None:
+        """Record a delta that a worker has just produced, in the metrics of the revision that produced it."""
+        now = time.monotonic()
+        histogram = metrics.token_gap if delta.offset else metrics.first_token
+        histogram.observe(now - self._last_delta_at[delta.index])
+        self._last_delta_at[delta.index] = now
+        if delta.index == delta.offset == 0:
+            self._first_token_at = now
+        if not self._has_any_delta:
+            self._has_any_delta = True
+            self._trace.record_first_chunk(now - self._arrival)
+        metrics.generated_tokens.inc(len(delta.token_ids))
+        if delta.finish_reason:
+            metrics.latency.observe(now - self._arrival)
+            metrics.finished.labels(delta.finish_reason).inc()
+
+    def of_first_choice(self, num_tokens: int) -> tuple[float | None, float | None]:
+        """Return choice 0's time to first token and mean inter-token latency, in seconds, where known."""
+        if (first := self._first_token_at) is None:
+            return None, None
+        gaps = num_tokens - 1
+        return first - self._arrival, (self._last_delta_at[0] - first) / gaps if gaps > 0 else None

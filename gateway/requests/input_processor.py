@@ -1,0 +1,102 @@
+"""Turns a validated request into tokenized prompts and choices, by the rules of one model revision."""
+
+import hashlib
+import json
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import cached_property, partial
+
+from PIL import Image
+
+from daybreak.v1.sequence_pb2 import Sampling
+from daybreak_core.architectures.description import Model
+from daybreak_core.architectures.generation import GenerationDefaults
+from daybreak_core.errors import RequestError
+from daybreak_core.images.base import image_layout
+from daybreak_core.tokenizer.detokenizer import Detokenizer
+from daybreak_core.tokenizer.grammar_vocabulary import list_tokens
+from gateway.admission.tenant_limiter import Visit
+from gateway.requests.constraints import FIELDS, Constraints
+from gateway.requests.grammars import Grammars
+from gateway.requests.output_plan import ReplyPlanner, told_of_format
+from gateway.requests.prompts import LengthLimits, Prompt, PromptBuilder
+from gateway.requests.request import Request, check_echo_size, fill_sampling, reply_limit
+from gateway.streaming.output_processor import Choice
+from kvstore.keys import salt_digest
+
+
+def length_limits(request: Request, max_model_len: int, *, clamps: bool) -> LengthLimits:
+    """Return the limits on a request's prompts. With `clamps`, too large a `max_tokens` is lowered to fit."""
+    reply_tokens = partial(reply_limit, request, max_model_len=max_model_len, clamps=clamps)
+    return LengthLimits(max_model_len, reply_tokens, partial(check_echo_size, request))
+
+
+class InputProcessor:
+    """Renders and tokenizes a revision's prompts, and builds their choices with sampling parameters."""
+
+    def __init__(self, model: Model, prompts: PromptBuilder, defaults: GenerationDefaults) -> None:
+        self._architecture, self._defaults = model.architecture, defaults
+        self._layout = image_layout(model)
+        self._tokenizer = prompts.tokenizer
+        self.prompts = prompts
+        self.accepts_images = self._layout is not None
+        vocab_size, ends = model.architecture.vocab_size, defaults.end_token_ids
+        self.grammars = Grammars(partial(list_tokens, self._tokenizer, vocab_size, ends))
+        self._planner = ReplyPlanner(self._tokenizer, prompts.chat_format, self.grammars)
+
+    @cached_property
+    def tokenizer_fingerprint(self) -> bytes:
+        """A digest of what token ids and image spans mean. The first access is slow, and belongs in a thread.
+
+        Revisions with the same digest can compute each other's prompts and continue each other's replies.
+        """
+        architecture, layout, tokenizer = self._architecture, self._layout, self._tokenizer
+        meanings: list[object] = [tokenizer.token_bytes(i).hex() for i in range(architecture.vocab_size)]
+        if layout:
+            image = Image.new("RGB", (64, 64))
+            span = layout.tokens(layout.grid(image.size, "auto"), tokenizer)
+            meanings += [architecture.image_token_id, layout.digest(image, "auto").hex(), span]
+        return hashlib.sha256(json.dumps(meanings).encode()).digest()
+
+    async def render(
+        self, request: Request, permit: Visit, limits: LengthLimits | None = None
+    ) -> list[Prompt]:
+        """Return the request's prompts as tokens. Without `limits` they may be empty, and need not fit."""
+        sources = [told_of_format(source, request.output_format) for source in request.prompts]
+        prompts = await self.prompts.build(sources, permit, limits, salt_digest(request.cache_salt))
+        if limits and not all(prompt.token_ids for prompt in prompts):
+            raise RequestError("`prompt` is empty. Give at least 1 token.", param="prompt")
+        return prompts
+
+    async def make_choices(
+        self, request: Request, prompts: Sequence[Prompt], permit: Visit, limits: LengthLimits, priority: int
+    ) -> list[Choice]:
+        """Return `n` choices for each prompt. They share that prompt, and all share one `Constraints`."""
+        # The output plan depends on the prompt only in a chat, and a chat is its request's only prompt.
+        plan = await self._planner.plan(request, request.prompts[0], prompts[0], permit)
+        settings = fill_sampling(replace(request, stop_token_ids=plan.worker_stop_token_ids), self._defaults)
+        settings.MergeFrom(plan.sampling)
+        constraints = Constraints(settings)
+        for name in FIELDS:
+            settings.ClearField(name)
+        choices: list[Choice] = []
+        for prompt in prompts:
+            for _ in range(request.n):
+                sampling = Sampling(
+                    choice=len(choices), max_tokens=limits.reply_tokens(len(prompt.token_ids))
+                )
+                sampling.MergeFrom(settings)
+                detokenizer = Detokenizer(self._tokenizer, self._tokenizer.hidden, plan.strips_space)
+                choices.append(
+                    Choice(
+                        prompt,
+                        sampling,
+                        priority,
+                        detokenizer,
+                        plan.stops,
+                        plan.expected,
+                        constraints=constraints,
+                        stop_tokens=plan.stop_tokens,
+                    )
+                )
+        return choices

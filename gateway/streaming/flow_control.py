@@ -1,0 +1,50 @@
+"""Pauses a request's choices while their output cannot be used."""
+
+import asyncio
+import contextlib
+from collections.abc import AsyncIterator
+from typing import Literal
+
+from gateway.interrupt import Interrupt
+
+# "backlog": the client reads too slowly. "quota": the tenant's quota is overdrawn. "ended": for good.
+PauseReason = Literal["backlog", "quota", "ended"]
+
+
+class PausedError(Exception):
+    """Signals to a running or queued choice that its request has been paused."""
+
+
+class PauseGate:
+    """Keeps a request's choices off the workers, and out of the queue, while any reason to pause holds."""
+
+    def __init__(self) -> None:
+        self.reasons: set[PauseReason] = set()
+        self._unpaused = asyncio.Event()
+        self._interrupt = Interrupt(PausedError)
+
+    @property
+    def is_idle(self) -> bool:
+        """Whether no choice is running or queued."""
+        return self._interrupt.is_idle
+
+    def add(self, reason: PauseReason) -> None:
+        """Pause the request, and interrupt the choices that are running or queued."""
+        if not self.reasons:
+            self._unpaused.clear()
+            self._interrupt.fire()
+        self.reasons.add(reason)
+
+    def remove(self, reason: PauseReason) -> None:
+        """Withdraw a reason to pause. The choices go on once none is left."""
+        self.reasons.discard(reason)
+        if not self.reasons:
+            self._unpaused.set()
+
+    @contextlib.asynccontextmanager
+    async def while_unpaused(self) -> AsyncIterator[None]:
+        """Wait until the request is not paused, then run the block. A new pause raises PausedError."""
+        while self.reasons:
+            await self._unpaused.wait()
+        async with self._interrupt.scope():
+            yield
