@@ -39,7 +39,7 @@ class RequestContext:
     # Requests with the same session go to the same workers, where that costs little.
     session: str = ""
     # Whether a `max_tokens` beyond the context length is lowered to fit, instead of being rejected.
-    clamps_max_tokens: bool = False
+    clamp_max_tokens: bool = False
     # An admin may choose the revision, whatever the traffic split, and the ids of the workers.
     chosen_revision: str = ""
     chosen_workers: frozenset[str] = frozenset()

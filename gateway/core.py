@@ -115,7 +115,7 @@ class Gateway:
         """Tokenize the request's prompts, and return `n` choices for each of them."""
         inputs, permit = revision.inputs, context.permit
         max_model_len = context.max_model_len or revision.max_model_len
-        limits = length_limits(request, max_model_len, clamps=context.clamps_max_tokens)
+        limits = length_limits(request, max_model_len, context.clamp_max_tokens)
         prompts = await inputs.render(request, permit, limits)
         for prompt in prompts:
             revision.quarantine.check(context.tenant.name, prompt)

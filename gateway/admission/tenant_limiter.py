@@ -46,6 +46,10 @@ class _TenantResources:
     # The event loop refers to tasks only weakly.
     tasks: set[asyncio.Task[object]] = field(default_factory=set)
 
+    def on_task_done(self, task: asyncio.Task[object]) -> None:
+        """Forget a task. As its callback, this keeps the tenant's limits alive while its thread runs."""
+        self.tasks.remove(task)
+
 
 class Visit:
     """Gives one open request access to its tenant's threads, and counts the bytes that the request holds."""
@@ -93,13 +97,13 @@ class Visit:
     async def _run(self, work: Callable[[], T], threads: asyncio.Semaphore) -> T:
         resources = self._resources
 
-        async def run_in_turn() -> T:
+        async def run_when_free() -> T:
             async with threads:
                 return await run_cancellable(work, _EXECUTOR)
 
-        task = asyncio.create_task(run_in_turn())
+        task = asyncio.create_task(run_when_free())
         resources.tasks.add(task)
-        task.add_done_callback(resources.tasks.remove)
+        task.add_done_callback(resources.on_task_done)
         try:
             return await asyncio.shield(task)
         finally:

@@ -25,9 +25,12 @@ from gateway.streaming.output_processor import Choice
 from kvstore.keys import salt_digest
 
 
-def length_limits(request: Request, max_model_len: int, *, clamps: bool) -> LengthLimits:
-    """Return the limits on a request's prompts. With `clamps`, too large a `max_tokens` is lowered to fit."""
-    reply_tokens = partial(reply_limit, request, max_model_len=max_model_len, clamps=clamps)
+def length_limits(request: Request, max_model_len: int, clamp_max_tokens: bool) -> LengthLimits:
+    """Return the limits on a request's prompts. `clamp_max_tokens` lowers too large a `max_tokens` to fit."""
+
+    def reply_tokens(prompt_length: int) -> int:
+        return reply_limit(request, prompt_length, max_model_len, clamp_max_tokens)
+
     return LengthLimits(max_model_len, reply_tokens, partial(check_echo_size, request))
 
 

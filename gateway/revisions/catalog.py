@@ -63,7 +63,7 @@ class Catalog:
         self._own_bundles = {bundle_digest(bundle), bundle_digest(without_options(bundle))}
         # By model and revision.
         self._entries = {(model.name, own.name): _Entry(own, bundles=set(self._own_bundles))}
-        # The task of each revision's router, which runs for as long as an entry or a request has the revision.
+        # The task of each revision's router, which runs while an entry or a request has the revision.
         self._routing: dict[Revision, asyncio.Task[None]] = {}
         self._tasks = asyncio.TaskGroup()
         # Set, and replaced, whenever what can be served may have changed.
@@ -97,7 +97,7 @@ class Catalog:
         return sorted(name for (of, name), entry in self._entries.items() if of == model and entry.workers)
 
     def models(self) -> list[Revision]:
-        """Return the stable revision of the gateway's own model, and of each other model with workers."""
+        """Return the stable revision of each model that has workers. The own model is always first."""
         own = self._own.model.name
         others = {model for (model, _), entry in self._entries.items() if entry.workers} - {own}
         found = (self.find(model, self.split(model).stable) for model in sorted(others))

@@ -11,6 +11,8 @@ from typing import Any
 
 import httpx
 
+from daybreak_core.text import decode_text
+
 TIMEOUT_SECONDS = 10.0
 
 
@@ -32,7 +34,7 @@ class ConfigMap:
     def read(self, key: str) -> str:
         """Return the mounted value, or "" if there is none. The kubelet shows a write about a minute late."""
         try:
-            return (self._folder / key).read_text(encoding="utf-8", errors="replace")
+            return decode_text((self._folder / key).read_bytes(), "replace")
         except OSError:
             return ""
 

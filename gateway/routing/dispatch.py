@@ -241,11 +241,13 @@ class Dispatcher:
             update = await calls.read()
             if update is not None:
                 state.record_update(update)
-                withheld.append(update)
-                if state.must_withhold(update):
+                if state.suspicion.losses and state.must_withhold(update):
+                    withheld.append(update)
                     continue
             while withheld:
                 yield withheld.pop(0)
+            if update is not None:
+                yield update
             if state.failures or state.suspicion.losses:
                 is_finished = bool(choice.finish_reason)
                 self._quarantine.record_progress(state, len(choice.token_ids), is_finished=is_finished)

@@ -34,7 +34,7 @@ SOME_FAULTS = [
 ]
 
 
-# The phases in which a role is sure to be busy.
+# The stages in which a role is sure to be busy.
 OWN_STAGES = {
     "vision": ["encode"],
     "prefill": STAGES[1:3],

@@ -106,7 +106,7 @@ class Worker:
 
     @contextlib.contextmanager
     def serving(self, request, context):
-        """Record a call, and yield a function to await before each token, which hangs or fails as scripted."""
+        """Record a call, and yield a function to await before each token, to hang or fail as scripted."""
         script = self.mesh.script
         script.calls.append((self, request))
         if self.held and (sequence := getattr(request, "sequence", None)):

@@ -5,7 +5,7 @@ import contextlib
 from collections.abc import AsyncIterator, Callable
 from dataclasses import replace
 from functools import cache, partial
-from typing import Annotated, Any, TypeVar
+from typing import Annotated, Any, TypeVar, cast
 
 from fastapi import APIRouter, Depends, FastAPI, Header, Request, Response
 from starlette.exceptions import HTTPException
@@ -16,20 +16,23 @@ from gateway.admission.tenant_limiter import Visit
 from gateway.admission.tenants import BAD_KEY_MESSAGE
 from gateway.api.anthropic.bodies import MessageBody
 from gateway.api.anthropic.replies import MessageReply
+from gateway.api.anthropic.schemas import TokenCount
 from gateway.api.http.admin_routes import operator_routes
 from gateway.api.http.auth import identify
 from gateway.api.http.body import Body
 from gateway.api.http.encoding import encode, encode_long, json_response
 from gateway.api.http.errors import Failure
-from gateway.api.http.openapi import document
+from gateway.api.http.openapi import Health, document
 from gateway.api.http.options import GenerationBody
 from gateway.api.http.reading import read_body
 from gateway.api.http.reply import ReplyFormat
 from gateway.api.http.responding import respond, while_connected
 from gateway.api.openai.completions.bodies import ChatBody, CompletionBody, DetokenizeBody, TokenizeBody
 from gateway.api.openai.completions.replies import ChatReply, CompletionReply
+from gateway.api.openai.completions.schemas import DetokenizeReply, TokenizeReply
 from gateway.api.openai.responses.bodies import STATELESS, ResponseBody
 from gateway.api.openai.responses.replies import ResponseReply
+from gateway.api.openai.schemas import ModelCard, ModelList
 from gateway.console import routes as console
 from gateway.context import REVISION_HEADER, ROUTE_HEADER, SESSION_HEADER, WORKERS_HEADER, RequestContext
 from gateway.core import Gateway
@@ -113,14 +116,14 @@ def _probe_routes(gateway: Gateway) -> APIRouter:
 
     @routes.get("/health")
     async def health() -> Response:
-        return json_response({"status": "alive"})
+        return json_response(Health(status="alive"))
 
     @routes.get("/ready")
     async def ready() -> Response:
         gateway.check_not_draining()
         if missing := gateway.catalog.missing_roles():
             raise UnavailableError(f"No {' or '.join(missing)} worker is ready. See `daybreak status`.")
-        return json_response({"status": "ready"})
+        return json_response(Health(status="ready"))
 
     return routes
 
@@ -139,7 +142,7 @@ def _inference_routes(gateway: Gateway) -> APIRouter:
             permit,
             timeout=body.timeout,
             session=request.headers.get(SESSION_HEADER, body.session),
-            clamps_max_tokens=body.clamps,
+            clamp_max_tokens=body.clamps,
             chosen_revision=request.state.chosen_revision or revision,
             chosen_workers=workers,
             journal=gateway.journals.begin(permit.tenant.name, form, data) if parsed.resumable else None,
@@ -203,20 +206,20 @@ def _token_routes(gateway: Gateway) -> APIRouter:
     @routes.post("/v1/messages/count_tokens")
     async def count_tokens(request: Request) -> Response:
         _, prompt = await prompt_of(request, MessageBody)
-        return json_response({"input_tokens": len(prompt.token_ids)})
+        return json_response(TokenCount(input_tokens=len(prompt.token_ids)))
 
     @routes.post("/tokenize")
     async def tokenize(request: Request) -> Response:
         revision, prompt = await prompt_of(request, TokenizeBody)
-        token_ids = prompt.token_ids
-        reply = {"count": len(token_ids), "max_model_len": revision.max_model_len, "tokens": token_ids}
+        token_ids = cast(list[int], prompt.token_ids)
+        reply = TokenizeReply(count=len(token_ids), max_model_len=revision.max_model_len, tokens=token_ids)
         return Response(await _in_thread(request, partial(encode_long, reply)), media_type="application/json")
 
     @routes.post("/detokenize")
     async def detokenize(request: Request) -> Response:
         def decode() -> str:
             check_token_ids("tokens", body.tokens, revision.model.architecture.vocab_size)
-            return encode({"prompt": revision.tokenizer.decode(body.tokens)})
+            return encode(DetokenizeReply(prompt=revision.tokenizer.decode(body.tokens)))
 
         data = await read_body(request, request.state.permit)
         body, _ = await _parse(request, data, DetokenizeBody, lambda _: None)
@@ -229,13 +232,18 @@ def _token_routes(gateway: Gateway) -> APIRouter:
 def _description_routes(gateway: Gateway, app: FastAPI) -> APIRouter:
     routes, described = APIRouter(), cache(lambda: document(app))
 
-    def card(revision: Revision) -> dict[str, object]:
-        identity = {"id": revision.model.name, "object": "model", "created": revision.created}
-        return {**identity, "owned_by": "daybreak", "max_model_len": revision.max_model_len}
+    def card(revision: Revision) -> ModelCard:
+        return ModelCard(
+            id=revision.model.name,
+            object="model",
+            created=revision.created,
+            owned_by="daybreak",
+            max_model_len=revision.max_model_len,
+        )
 
     @routes.get("/v1/models")
     async def list_models() -> Response:
-        return json_response({"object": "list", "data": list(map(card, gateway.catalog.models()))})
+        return json_response(ModelList(object="list", data=list(map(card, gateway.catalog.models()))))
 
     @routes.get("/v1/models/{name:path}")
     async def get_model(name: str, request: Request) -> Response:

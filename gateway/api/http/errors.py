@@ -11,6 +11,7 @@ from starlette.responses import Response
 
 from daybreak_core.chat.messages import Json
 from gateway.api.http.encoding import json_response
+from gateway.api.openai.schemas import ErrorReply
 from gateway.errors import EXPECTED_ERRORS, OverloadedError, status_of
 
 OPENAI_TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
@@ -58,7 +59,7 @@ class Failure:
             message = message.replace(f"`{name}`", f"`{own}`")
         return replace(self, message=message, param=names.get(self.param or "", self.param))
 
-    def for_openai(self) -> Json:
+    def for_openai(self) -> ErrorReply:
         """Return the error body of OpenAI's API."""
         kind = OPENAI_TYPES.get(
             self.status, "server_error" if self.status >= 500 else "invalid_request_error"

@@ -24,11 +24,11 @@ class Mesh:
     """Simulates workers, given as ROLE_ZONE[_SUFFIX]=tokens per second. A token's KV cache takes 10 kB."""
 
     def __init__(self, uplink=FAST, **rates):
-        self.uplink, self.gauges, self.members = uplink, WorkerLoads(), []
+        self.uplink, self.loads, self.members = uplink, WorkerLoads(), []
         for name, rate in rates.items():
             role, zone, *_ = name.split("_")
             self.members.append(Member(name, role, 0, f"{name}:1", zone, max_num_seqs=8, block_bytes=320_000))
-            with self.gauges.busy(self.members[-1]) as call:
+            with self.loads.busy(self.members[-1]) as call:
                 call.record(Load(prompt_tokens_a_second=rate), True)
 
     def plan(self, tokens, held=None, stored=0, may_be_local=True, **facts):
@@ -36,7 +36,7 @@ class Mesh:
             tokens, Prefixes({name: n // 32 for name, n in (held or {}).items()}, stored // 32), **facts
         )
         costs = CostModel(
-            task, self.members, self.gauges.of, lambda a, b: FAST if a.zone == b.zone else self.uplink
+            task, self.members, self.loads.of, lambda a, b: FAST if a.zone == b.zone else self.uplink
         )
         prefills, decodes = ([m for m in self.members if m.role == role] for role in ("prefill", "decode"))
         return costs.plan(prefills, decodes, may_be_local=may_be_local)
@@ -44,7 +44,7 @@ class Mesh:
     def serve(self, *arguments, **options):
         plan = self.plan(*arguments, **options)
         for member in filter(None, (plan.prefill, plan.decode)):
-            with self.gauges.busy(member):
+            with self.loads.busy(member):
                 pass
         return plan
 
@@ -66,7 +66,7 @@ async def test_a_burst_takes_no_more_of_a_slow_uplink_than_is_worth_it():
         for _ in range(16):
             mesh.uplink = links.between(*mesh.members[::-1])
             routes[(plan := mesh.plan(1000)).route] += 1
-            stack.enter_context(mesh.gauges.busy(plan.prompt_worker, plan.seconds))
+            stack.enter_context(mesh.loads.busy(plan.prompt_worker, plan.seconds))
             if plan.prefill:
                 stack.enter_context(links.transferring(plan.decode, plan.prefill, plan.transfer_bytes))
     # Each prompt takes 10 s over the link or 3.3 s at the edge, so using both finishes all in 40 s.
@@ -77,11 +77,11 @@ async def test_a_burst_takes_no_more_of_a_slow_uplink_than_is_worth_it():
 def test_decode_computes_a_short_new_part_itself_and_a_long_one_only_if_prefill_is_busy():
     mesh, held = Mesh(prefill_a=1000, decode_a=1000), {"decode_a": 8000}
     assert (mesh.plan(8020, held).route, mesh.plan(12_000, held).route) == ("local", "split")
-    mesh.gauges.of["prefill_a"].free_at = time.monotonic() + 2
+    mesh.loads.of["prefill_a"].free_at = time.monotonic() + 2
     assert mesh.plan(12_000, held).route == "local"
-    with mesh.gauges.busy(mesh.members[1]) as note:
+    with mesh.loads.busy(mesh.members[1]) as call:
         assert mesh.plan(12_000, held).route == "local"  # Another prompt adds only a wait.
-        note(Load(), True)
+        call.record(Load(), True)
         assert mesh.plan(12_000, held).route == "split"
     assert mesh.plan(12_000, held).route == "local"
 
@@ -92,7 +92,7 @@ def test_a_prompt_goes_to_its_prefix_until_the_queue_there_costs_more():
     for _ in range(3):
         plan = mesh.serve(5000, held)
         assert (plan.prefill.id, plan.decode.id) == tuple(held)
-    with mesh.gauges.busy(plan.prefill, prefill_seconds=3):
+    with mesh.loads.busy(plan.prefill, prefill_seconds=3):
         assert mesh.plan(5000, held).prefill.id == "prefill_a_1"
     assert mesh.plan(5000, held).prefill.id == "prefill_a_2"  # That call was cancelled.
 
@@ -100,7 +100,7 @@ def test_a_prompt_goes_to_its_prefix_until_the_queue_there_costs_more():
 def test_the_faster_worker_is_chosen_and_an_old_rate_is_forgotten():
     mesh = Mesh(prefill_a_1=500, prefill_a_2=1000, decode_a=10)
     assert {mesh.serve(2000).prefill.id for _ in range(4)} == {"prefill_a_2"}
-    mesh.gauges.of["prefill_a_1"].rate_expires_at = 0
+    mesh.loads.of["prefill_a_1"].rate_expires_at = 0
     assert mesh.serve(2000).prefill.id == "prefill_a_1"
 
 
@@ -116,7 +116,7 @@ def test_a_full_worker_is_passed_over_whatever_it_has_cached():
     mesh = Mesh(decode_a_1=1, decode_a_2=1)
     for change in ({"calls": 8}, {"calls": 1, "kv_is_full": True}):
         for name, value in change.items():
-            setattr(mesh.gauges.of["decode_a_1"], name, value)
+            setattr(mesh.loads.of["decode_a_1"], name, value)
         assert mesh.plan(1000, {"decode_a_1": 992}).decode.id == "decode_a_2"
 
 
