@@ -7,11 +7,10 @@ import sys
 from dataclasses import replace
 from typing import Literal
 
-from pydantic import TypeAdapter
-
 from daybreak_core.errors import SetupError
 from daybreak_core.settings import Settings
 from daybreak_core.telemetry.logs import configure_logging
+from daybreak_engine.child_settings import decode_settings, encode_settings
 
 log = logging.getLogger(__name__)
 
@@ -77,7 +76,7 @@ def _without_default_split(settings: Settings) -> Settings:
 
 def _probe_in_child(settings: Settings) -> str | None:
     """Return why the settings' device cannot be used, or None if it can."""
-    encoded = TypeAdapter(Settings).dump_json(settings)
+    encoded = encode_settings(settings)
     try:
         child = subprocess.run(
             PROBE_COMMAND, input=encoded, stdout=subprocess.PIPE, timeout=PROBE_TIMEOUT_SECONDS
@@ -91,7 +90,7 @@ def _probe_in_child(settings: Settings) -> str | None:
 
 def main() -> None:
     """Probe a device, as the child process. Read the settings from stdin, and print any failure to stdout."""
-    settings = TypeAdapter(Settings).validate_json(sys.stdin.buffer.read())
+    settings = decode_settings(sys.stdin.buffer.read())
     configure_logging("probe", settings.log_format)
     from daybreak_engine.backends.probe.device import probe_device  # Imports torch.
 

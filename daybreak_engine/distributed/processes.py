@@ -11,11 +11,10 @@ import time
 from dataclasses import replace
 from typing import NoReturn
 
-from pydantic import TypeAdapter
-
 from daybreak_core.errors import SetupError
 from daybreak_core.host.resources import compute_threads
 from daybreak_core.settings import Settings
+from daybreak_engine.child_settings import encode_settings
 from daybreak_engine.distributed.parallel_config import Grid
 
 log = logging.getLogger(__name__)
@@ -42,9 +41,7 @@ class RankProcesses:
                 env=os.environ | ({} if rank == ranks.start else {"TERM": "dumb"}),
             )
             assert process.stdin is not None
-            process.stdin.write(
-                json.dumps([port, token]).encode() + b"\n" + TypeAdapter(Settings).dump_json(settings) + b"\n"
-            )
+            process.stdin.write(json.dumps([port, token]).encode() + b"\n" + encode_settings(settings))
             process.stdin.flush()
 
     def ended(self) -> int | None:

@@ -18,11 +18,10 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from itertools import count
 from typing import TYPE_CHECKING, NoReturn
 
-from pydantic import TypeAdapter
-
 from daybreak_core.errors import SetupError
 from daybreak_core.settings import Settings
 from daybreak_core.telemetry.logs import configure_logging
+from daybreak_engine.child_settings import decode_settings
 from daybreak_engine.distributed.parallel_config import Grid
 from daybreak_engine.distributed.rank_socket import (
     SILENCE_SECONDS,
@@ -164,7 +163,7 @@ def _stop_with_parent() -> None:
 
 def main() -> None:
     rank, (port, token) = int(sys.argv[1]), json.loads(sys.stdin.buffer.readline())
-    settings = TypeAdapter(Settings).validate_json(sys.stdin.buffer.readline())
+    settings = decode_settings(sys.stdin.buffer.readline())
     threading.Thread(target=_stop_with_parent, daemon=True).start()
     configure_logging(f"rank {rank}", settings.log_format)
     if rank != Grid.of(settings).ranks_on(settings.node_rank).start:
