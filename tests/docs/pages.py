@@ -1,4 +1,4 @@
-"""Reading the Markdown pages: their links, their commands, and the edits that the guides spell out."""
+"""Parses the Markdown pages for their links, their commands, and the code edits that the guides show."""
 
 import re
 from pathlib import Path
@@ -23,7 +23,7 @@ def inline(page, *kinds):
 
 
 def blocks(page):
-    """Each block of code, with its language."""
+    """Return the page's code blocks, as (language, code) pairs."""
     return [(token.info, token.content) for token in tokens(page) if token.type in ("fence", "code_block")]
 
 
@@ -32,7 +32,7 @@ def links(page):
 
 
 def anchors(page):
-    """As GitHub makes them from headings."""
+    """Return the anchors that GitHub generates from the page's headings."""
     parsed, found = tokens(page), set()
     for heading in (parsed[n + 1] for n, token in enumerate(parsed) if token.type == "heading_open"):
         text = "".join(child.content for child in heading.children)
@@ -42,7 +42,7 @@ def anchors(page):
 
 
 def shell_commands(script):
-    """One for each line, or for several that a backslash or a quotation joins. Comments are left out."""
+    """Split a script into commands, without comments. A backslash or an open quote continues a line."""
     word = r"""(?:'[^']*'|"(?:\\.|[^"\\])*"|\\.|[^\s'"\\])+"""
     lines = [[]]
     for piece in re.findall(rf"#[^\n]*|\n|{word}", script.replace("\\\n", " "), re.DOTALL):
@@ -54,9 +54,10 @@ def shell_commands(script):
 
 
 def edited(language, code, read):
-    """The files that a block writes, by path: Python under a comment that names its file, or a diff.
+    """Return the new contents of the files that a code block writes, by path.
 
-    A diff has no line numbers. Each hunk's old lines must occur once in what `read(path)` gives.
+    The block is either Python whose first line is a comment that names its file, or a diff without line
+    numbers. Each hunk's old lines must occur exactly once in `read(path)`.
     """
     if language == "python" and (named := re.match(r"# (\S+\.py)\n", code)):
         return {named[1]: code[named.end() :]}
