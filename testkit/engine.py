@@ -93,15 +93,15 @@ def pictured_prompt(folder, **options):
     Return its tokens, and the images' embeddings, grids and PIL images.
     """
     layout, random = image_layout(_described(folder)[1]), np.random.default_rng(0)
-    tokens, images, grids, pictures = random_tokens(21), [], [], []
+    tokens, images, grids, pil_images = random_tokens(21), [], [], []
     for size in [(230, 100), (70, 150)]:
-        picture = fromarray(random.integers(0, 256, (5, 5, 3), np.uint8)).resize(size)
-        rows = embeddings_of(folder, layout.pixels(picture, "auto"), **options)
+        image = fromarray(random.integers(0, 256, (5, 5, 3), np.uint8)).resize(size)
+        rows = embeddings_of(folder, layout.pixels(image, "auto"), **options)
         images.append(ImageEmbeddings(len(tokens) + np.arange(len(rows)), rows))
         grids.append(ImageGrid(len(tokens), layout.grid(size, "auto")))
-        pictures.append(picture)
+        pil_images.append(image)
         tokens += layout.tokens(grids[-1].grid, None) + random_tokens(30, seed=len(tokens))
-    return tokens, images, grids, pictures
+    return tokens, images, grids, pil_images
 
 
 def pictured_request(folder, sampling, **options):

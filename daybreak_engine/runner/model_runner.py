@@ -125,10 +125,8 @@ class ModelRunner:
         There is one row for each position that is sampled or needs a prompt logprob, in batch order. A row is
         valid only until the next is taken.
         """
-        rows, images = (
-            sum(scheduled.end - scheduled.start for scheduled in scheduled_requests),
-            self._inputs.image_rows(scheduled_requests),
-        )
+        rows = sum(scheduled.end - scheduled.start for scheduled in scheduled_requests)
+        images = self._inputs.image_rows(scheduled_requests)
         wanted = _rows_needing_logits(scheduled_requests)
         num_sampled = sum(scheduled.guesses + 1 for scheduled in scheduled_requests if scheduled.sample)
         is_capturable = rows == len(scheduled_requests) or (
@@ -279,23 +277,14 @@ def _sample_request(scheduled: Chunk, logits: Iterator[Logits]) -> RunnerOutput:
         return RunnerOutput(prompt_logprobs=prompt_logprobs)
     tokens: list[int] = []
     logprobs = []
-    grammar_bitmask = (
-        list(scheduled.grammar_bitmask.result())
-        if scheduled.grammar_bitmask
-        else [None] * (scheduled.guesses + 1)
-    )
-    for position in range(scheduled.end - scheduled.guesses, scheduled.end + 1):
+    first, bitmask = scheduled.end - scheduled.guesses, scheduled.grammar_bitmask
+    masks = list(bitmask.result()) if bitmask else [None] * (scheduled.guesses + 1)
+    for position in range(first, scheduled.end + 1):
         row = next(logits)
-        is_reached = (
-            grammar_bitmask
-            and tokens == scheduled.tokens[scheduled.end - scheduled.guesses : position].tolist()
-        )
+        is_reached = masks and tokens == scheduled.tokens[first:position].tolist()
         if is_reached and math.isfinite(row.max()):  # If no token is sampled, the engine fails this request.
-            tokens.append(
-                sample(
-                    row, scheduled.tokens[:position], scheduled.prompt_length, params, grammar_bitmask.pop(0)
-                )
-            )
+            context = scheduled.tokens[:position]
+            tokens.append(sample(row, context, scheduled.prompt_length, params, masks.pop(0)))
             if params.logprobs is not None:
                 logprobs.append(logprobs_of(row, tokens[-1], params.logprobs))
     return RunnerOutput(tokens, logprobs, prompt_logprobs)
