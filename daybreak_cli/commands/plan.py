@@ -9,11 +9,12 @@ from pydantic import Field
 
 from daybreak_cli.commands.shared_options import JsonOption
 from daybreak_cli.launcher.configuration import Given, validated
-from daybreak_cli.launcher.flags import Count, Flag, Size
+from daybreak_cli.launcher.flags import Flag
 from daybreak_cli.options import ModelArgument, serve_option, settings_of
 from daybreak_cli.output import print_json
 from daybreak_cli.tools.plan.traffic import Target
 from daybreak_core.errors import SetupError
+from daybreak_core.settings.value_types import Count, Size
 from daybreak_core.telemetry.logs import configure_logging
 
 INPUT_LEN, OUTPUT_LEN, MAX_IMAGE_SIDE = 512, 128, 8192

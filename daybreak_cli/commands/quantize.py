@@ -6,9 +6,10 @@ from typing import Annotated, Any
 import typer
 
 from daybreak_cli.launcher.configuration import Given, validated
-from daybreak_cli.launcher.flags import File, Flag, Size
+from daybreak_cli.launcher.flags import Flag
 from daybreak_cli.options import ModelArgument, serve_option, settings_of
 from daybreak_core.errors import SetupError
+from daybreak_core.settings.value_types import File, Size
 from daybreak_core.telemetry.logs import configure_logging
 
 SCHEMES = ("w8a8", "w4a16", "w4a8")
