@@ -1,4 +1,4 @@
-# promtool test rules alerts.test.yaml
+# Tests the alert rules. Run: promtool test rules alerts.test.yaml
 # Each test has series that must raise its alert, and others that must not.
 rule_files: [alerts.yaml]
 tests:
@@ -41,8 +41,8 @@ tests:
       - {series: 'daybreak_request_failure_total{model_name="m", revision="old", reason="internal"}', values: 0+2x30}
       - {series: 'daybreak_request_failure_total{model_name="m", revision="old", reason="shutting_down"}', values: 0+50x30}
       - {series: 'daybreak_request_success_total{model_name="m", revision="old"}', values: 0+1000x30}
-      - {series: 'daybreak_request_failure_total{model_name="n", reason="no_worker"}', values: 0+2x30}
-      - {series: 'daybreak_request_success_total{model_name="n"}', values: 0x30}
+      - {series: 'daybreak_request_failure_total{model_name="n", revision="default", reason="no_worker"}', values: 0+2x30}
+      - {series: 'daybreak_request_success_total{model_name="n", revision="default"}', values: 0x30}
     alert_rule_test:
       - alertname: DaybreakRequestsFail
         eval_time: 20m
@@ -50,7 +50,7 @@ tests:
           - exp_labels: {severity: critical, model_name: m, revision: new}
             exp_annotations:
               summary: Over 1% of the requests to m (new) fail. See the gateway's log.
-          - exp_labels: {severity: critical, model_name: "n"}
+          - exp_labels: {severity: critical, model_name: "n", revision: default}
             exp_annotations:
               summary: Over 1% of the requests to n (default) fail. See the gateway's log.
 
@@ -77,7 +77,7 @@ tests:
         exp_alerts:
           - exp_labels: {severity: warning, namespace: a}
             exp_annotations:
-              summary: Requests are refused because queues are full. Add workers.
+              summary: Requests are rejected because queues are full. Add workers.
 
   - interval: 1m
     input_series:
@@ -173,7 +173,7 @@ tests:
         exp_alerts:
           - exp_labels: {severity: critical, namespace: a}
             exp_annotations:
-              summary: A gateway cannot use its --api-keys-file, and refuses the keys that it cannot read there. See its log.
+              summary: A gateway cannot use its --api-keys-file, and rejects the keys that it cannot read there. See its log.
 
   - interval: 1m
     input_series:

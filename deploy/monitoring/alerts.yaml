@@ -1,5 +1,5 @@
 # Prometheus rules for Daybreak. docs/monitoring.md lists them, and alerts.test.yaml tests them.
-# They keep `namespace`, so that one Prometheus can watch several meshes.
+# Each rule keeps the `namespace` label, so that one Prometheus can watch several meshes.
 groups:
   - name: daybreak
     rules:
@@ -11,7 +11,7 @@ groups:
           summary: "{{ $labels.instance }} does not answer Prometheus."
 
       - alert: DaybreakCannotServe
-        # A gateway that is dead or still starts has no series, so any of the last hour counts.
+        # A dead or starting gateway has no series, so this looks for namespaces that had one in the last hour.
         expr: |
           max by (namespace) (last_over_time(daybreak_ready{role="gateway"}[1h]))
           unless on (namespace) daybreak_ready{role="gateway"} == 1
@@ -21,7 +21,7 @@ groups:
           summary: No gateway can serve. If one is running, `daybreak status` tells which workers are missing.
 
       - alert: DaybreakRequestsFail
-        # A gateway that drains hands its streams to another, and a deadline is the client's own.
+        # These reasons are not faults: a draining gateway's streams resume elsewhere, and clients set their deadlines.
         expr: |
           sum by (namespace, model_name, revision) (
             rate(daybreak_request_failure_total{reason!~"shutting_down|resumed_elsewhere|deadline_exceeded"}[5m]))
@@ -29,10 +29,10 @@ groups:
         for: 5m
         labels: {severity: critical}
         annotations:
-          summary: Over 1% of the requests to {{ $labels.model_name }} ({{ or $labels.revision "default" }}) fail. See the gateway's log.
+          summary: Over 1% of the requests to {{ $labels.model_name }} ({{ $labels.revision }}) fail. See the gateway's log.
 
       - alert: DaybreakFailoversRepeat
-        # One worker's death is over before this fires, and a drain is no fault.
+        # The failovers from one worker's crash end before this fires. `turned_away` comes from a drain.
         expr: sum by (namespace, model_name, reason) (rate(daybreak_failovers_total{reason!="turned_away"}[5m])) > 0
         for: 15m
         labels: {severity: warning}
@@ -44,7 +44,7 @@ groups:
         for: 10m
         labels: {severity: warning}
         annotations:
-          summary: Requests are refused because queues are full. Add workers.
+          summary: Requests are rejected because queues are full. Add workers.
 
       - alert: DaybreakSlowFirstToken
         expr: |
@@ -65,7 +65,7 @@ groups:
           summary: One in 20 tokens of {{ $labels.model_name }} takes over 0.5 s. Add decode workers.
 
       - alert: DaybreakKvPoolFull
-        # Above this, a worker asks the gateways to hold requests back.
+        # Above this usage, a worker asks the gateways to hold requests back.
         expr: avg_over_time(daybreak_kv_cache_usage_perc[5m]) > 0.9
         for: 10m
         labels: {severity: warning}
@@ -100,7 +100,7 @@ groups:
         for: 1m
         labels: {severity: critical}
         annotations:
-          summary: A gateway cannot use its --api-keys-file, and refuses the keys that it cannot read there. See its log.
+          summary: A gateway cannot use its --api-keys-file, and rejects the keys that it cannot read there. See its log.
 
       - alert: DaybreakPromotionNotSaved
         expr: max by (namespace) (daybreak_promotion_save_failing) == 1

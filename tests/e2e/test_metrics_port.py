@@ -1,4 +1,4 @@
-"""`--metrics-port` as probes see it, and the metrics of a whole mesh."""
+"""Tests `--metrics-port` as probes see it, and the metrics of a whole mesh at both of its ports."""
 
 import contextlib
 import socket
@@ -10,8 +10,8 @@ from daybreak_core.mesh.addresses import spare_port
 from testkit.mesh.processes import Server, daybreak, eventually
 from testkit.metrics import metric
 
-# The series of each name that the REST port has always had, by their labels besides `model_name` and `le`.
-RELEASED = {
+# The gateway's series that exist from the start, by their labels besides `le` and those of the service.
+GATEWAY_SERIES = {
     "request_success_total": [{"finished_reason": reason} for reason in ("stop", "length", "tool_calls")],
     "refusals_total": [{"reason": reason} for reason in ("overloaded", "rate_limit_exceeded")],
     "routes_total": [{"route": route} for route in ("split", "local")],
@@ -44,12 +44,16 @@ def labels_of(text, name):
     ]
 
 
+def series_in(text):
+    return {line.rpartition(" ")[0] for line in text.splitlines() if not line.startswith("#")}
+
+
 def test_a_service_is_alive_at_once_and_ready_until_it_drains(redis_url):
     port = spare_port("127.0.0.1", "--metrics-port")
     with Server("--role", "kvstore", "--redis", redis_url, "--metrics-port", port) as server:
         assert eventually(lambda: get(port, "/health")).status_code == 200
         eventually(lambda: get(port, "/ready").status_code == 200)
-        with socket.create_connection(("127.0.0.1", port)):  # A client that says nothing holds nobody up.
+        with socket.create_connection(("127.0.0.1", port)):  # A silent client must not block others.
             text = get(port, "/metrics?any=query").text
         assert metric(text, "ready", role="kvstore") == 1
         assert metric(text, "peak_memory_bytes") >= metric(text, "memory_bytes") > 10**7
@@ -73,9 +77,11 @@ def test_a_whole_mesh_gives_every_services_metrics_at_both_ports(start_mesh, che
         assert httpx.get(f"{mesh.url}/metrics", trust_env=False).status_code == 401
 
         text, model = mesh.http.get("/metrics").text, mesh.http.get("/v1/models").json()["data"][0]["id"]
-        for name, series in RELEASED.items():
-            assert labels_of(text, name) == [labels | {"model_name": model} for labels in series], name
+        gateway = {"role": "gateway", "member": mesh.services("gateway")[0]["id"], "model_name": model}
+        for name, series in GATEWAY_SERIES.items():
+            common = gateway | ({} if name == "refusals_total" else {"revision": "default"})
+            found = [labels for labels in labels_of(text, name) if labels["role"] == "gateway"]
+            assert found == [labels | common for labels in series], name
         for name in ("num_requests_waiting", "num_preemptions_total"):
-            assert {labels["role"] for labels in labels_of(text, f"worker_{name}")} == {"prefill", "decode"}
-            roles = {labels["role"] for labels in labels_of(get(port, "/metrics").text, name)}
-            assert roles == {"gateway", "prefill", "decode"}
+            assert {labels["role"] for labels in labels_of(text, name)} == {"gateway", "prefill", "decode"}
+        assert series_in(text) == series_in(get(port, "/metrics").text)

@@ -150,7 +150,8 @@ def test_the_rest_port_of_a_whole_mesh_serves_the_dashboard_and_the_rules(checkp
         promtool("check", "metrics", input=mesh.http.get("/metrics").text)
         with Prometheus(tmp_path, [target]) as prometheus:
             eventually(lambda: prometheus.query("rate(daybreak_ready[5m])"))
-            queues = [each["expr"] for each in TARGETS if "daybreak_worker_" in each["expr"]]
+            names = {"daybreak_num_requests_waiting", "daybreak_num_preemptions_total"}
+            queues = [each["expr"] for each in TARGETS if names & names_in(each["expr"])]
             assert len(queues) == 2
             for query in queues:
                 roles = {labels["role"] for labels, _ in prometheus.query(as_grafana_sends(query))}
