@@ -105,9 +105,10 @@ def test_canaries_that_crash_or_give_nan_and_commands_that_are_killed(
                 assert (process.returncode, report["stable"]) == (3, "default")
 
             eventually(lambda: is_ready(mesh, "good"), 120)
-            with under_way(mesh, "good") as process:
-                process.send_signal(signal.SIGINT)
-                assert (process.wait(60), share_of(mesh, "good")) == (3, 0)
+            for interruption in (signal.SIGINT, signal.SIGTERM):
+                with under_way(mesh, "good") as process:
+                    process.send_signal(interruption)
+                    assert (process.wait(60), share_of(mesh, "good")) == (3, 0)
             with under_way(mesh, "good") as process:
                 process.kill()
                 eventually(lambda: share_of(mesh, "good") == 0, 60)

@@ -2,13 +2,14 @@
 
 import os
 import pty
+import signal
 import subprocess
 import sys
 
 import pytest
 
 from tests.gateway.conftest import png
-from tests.gateway.scripted import EOS
+from tests.gateway.scripted import EOS, until
 
 
 def chat(*arguments, **options):
@@ -40,6 +41,29 @@ def test_a_conversation_keeps_its_history(mesh):
         keys.write(b"one\n\ntwo\n\x04")
         assert chat("--url", mesh.url, stdin=stdin).returncode == 0
     assert texts_sent(mesh) == ["one", "oneHello theretwo"]
+
+
+def test_ctrl_c_stops_an_answer_and_the_conversation_goes_on(mesh):
+    mesh.script.hangs["decode"] = 2
+    keyboard, terminal = pty.openpty()
+    command = [sys.executable, "-m", "daybreak_cli", "chat", "--url", mesh.url]
+    with (
+        os.fdopen(keyboard, "wb", buffering=0) as keys,
+        os.fdopen(terminal) as stdin,
+        subprocess.Popen(command, stdin=stdin, stdout=subprocess.PIPE, stderr=subprocess.PIPE) as process,
+    ):
+        try:
+            keys.write(b"one\n")
+            until(lambda: mesh.script.requests("decode"))
+            process.send_signal(signal.SIGINT)
+            until(lambda: not mesh.open_calls())
+            mesh.script.hangs.clear()
+            keys.write(b"two\n\x04")
+            output, errors = process.communicate(timeout=60)
+        finally:
+            process.kill()
+    assert (process.returncode, b"Hello there" in output, b"Traceback" in errors) == (0, True, False)
+    assert texts_sent(mesh) == ["one", "two"]
 
 
 @pytest.mark.parametrize(
