@@ -89,7 +89,7 @@ class ConsoleState:
 
         The count comes from the Prometheus counter, since a span reports its tokens only when the reply ends.
         """
-        for metrics in (revision.shared.metrics for revision in self._gateway.catalog.revisions()):
+        for metrics in (revision.metrics for revision in self._gateway.catalog.revisions()):
             [family] = metrics.generated_tokens.collect()
             total = next(sample.value for sample in family.samples if sample.name.endswith("_total"))
             self._history.record_tokens(time.monotonic(), total - self._counted.get(metrics, 0))
