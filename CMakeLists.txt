@@ -31,7 +31,7 @@ endif()
 
 install(TARGETS _native LIBRARY DESTINATION daybreak_engine/backends/cpu)
 
-# A module of its own, because a worker whose ranks hold the model imports no back end.
+# A module of its own, because a worker whose ranks hold the model imports no backend.
 nanobind_add_module(_watchdog daybreak_engine/watchdog.cpp)
 target_link_libraries(_watchdog PRIVATE Threads::Threads)
 install(TARGETS _watchdog LIBRARY DESTINATION daybreak_engine)

@@ -27,9 +27,9 @@ class Fault:
     operator: str
     planted: Callable[[], AbstractContextManager]
 
-    def divergences(self, subject, golden):
+    def divergences(self, under_test, golden):
         with self.planted():
-            subject.run(golden.sample, comparison := Comparison(golden))
+            under_test.run(golden.sample, comparison := Comparison(golden))
         return comparison.divergences
 
     def is_located_by(self, divergences):
@@ -57,35 +57,35 @@ def name_of(parameter):
     return parameter.sources[0].name
 
 
-def wrong_epsilons(subject, cache_dir):
+def wrong_epsilons(under_test, cache_dir):
     """The usual slip: 1e-5 and 1e-6 are mixed up."""
-    for part, loaded in subject.parts.items():
+    for part, loaded in under_test.parts.items():
         for norm in modules(loaded.network, RmsNorm | LayerNorm):
             if hasattr(norm.weight, "value") and (layer := layer_of(name_of(norm.weight))) is not None:
                 plant = partial(patch.object, norm, "eps", 1e-6 if norm.eps == 1e-5 else 1e-5)
                 yield Fault(part, layer, "rms_norm" if isinstance(norm, RmsNorm) else "layer_norm", plant)
 
 
-def swapped_gates(subject, cache_dir):
+def swapped_gates(under_test, cache_dir):
     """Gate and up, in one matrix as it is loaded: a dense layer's, a shared expert's, or the routed ones'."""
 
     @contextmanager
     def plant(loaded, matrix):
-        sources = declared_sources(subject.model, Checkpoint(fetch_weights(str(subject.model.folder))))
+        sources = declared_sources(under_test.model, Checkpoint(fetch_weights(str(under_test.model.folder))))
         loader = WeightLoader(sources, WeightCache(cache_dir), loaded.ops, loaded.numerics)
         loader.load([swapped := replace(matrix, experts=[pair[::-1] for pair in matrix.experts])], "a fault")
         with patch.object(matrix, "value", swapped.value):
             yield
 
-    for part, loaded in subject.parts.items():
+    for part, loaded in under_test.parts.items():
         for matrix, _ in loaded.weights:
             name, layer = name_of(matrix), layer_of(name_of(matrix))
             if isinstance(matrix, Matrix) and layer is not None and (matrix.gated or "gate_proj" in name):
-                operator = "experts" if matrix.gated else "linear"
+                operator = "fused_experts" if matrix.gated else "linear"
                 yield Fault(part, layer, operator, partial(plant, loaded, matrix))
 
 
-def transposed_states(subject, cache_dir):
+def transposed_states(under_test, cache_dir):
     """As a worker that writes one the other way round would hand it over."""
     write_slot = ModelRunner.write_slot
 
@@ -97,7 +97,7 @@ def transposed_states(subject, cache_dir):
 
         return patch.object(ModelRunner, "write_slot", write)
 
-    for state in subject.model.architecture.state.slots:
+    for state in under_test.model.architecture.state.slots:
         if "recurrent" in state.name:
             yield Fault("text", int(state.name.partition(".")[0]), "delta_rule", partial(plant, state.name))
 

@@ -41,7 +41,7 @@ def build_limits() -> ctypes.CDLL:
 
 def timer(ops: CpuBackend, case: Case) -> Callable[[], float]:
     """Gives the kernel's rate. It is replayed, as a decode step is, so that no Python is timed."""
-    replay = ops.record(case.run)
+    replay = ops.capture_graph(case.run)
 
     def rate() -> float:
         runs, start = 0, time.perf_counter()

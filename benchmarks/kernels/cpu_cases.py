@@ -12,7 +12,7 @@ from daybreak_core.architectures.state import PagedState, SlotState, StateLayout
 from daybreak_core.settings import Quantization
 from daybreak_engine.backends.cpu.backend import CpuBackend
 from daybreak_engine.backends.forward_batch import Batch
-from daybreak_engine.backends.reference import Index, PackedMatrices
+from daybreak_engine.backends.reference import IndexerInputs, PackedMatrices
 from daybreak_engine.kv_cache.pools import StatePools
 from quant.rtn import quantize
 from quant.schemes import Precision, format_for
@@ -68,7 +68,7 @@ def linear(scheme: Quantization, rows: int, ops: CpuBackend) -> Case:
     return _matmul(run, scheme, rows, len(weights) * size, len(weights) * 4 * HIDDEN**2)
 
 
-def experts(scheme: Quantization, rows: int, ops: CpuBackend) -> Case:
+def fused_experts(scheme: Quantization, rows: int, ops: CpuBackend) -> Case:
     gate_up, gate_up_size = _weight(ops, scheme, (2 * EXPERT, HIDDEN), EXPERTS, gated=True)
     down, down_size = _weight(ops, scheme, (HIDDEN, EXPERT), EXPERTS)
     size = (gate_up_size + down_size) * (ACTIVE / EXPERTS if rows == 1 else 1)
@@ -77,7 +77,7 @@ def experts(scheme: Quantization, rows: int, ops: CpuBackend) -> Case:
 
     def run() -> None:
         for weights in layers:
-            ops.experts(x, *ops.route(logits, Routing(ACTIVE)), *weights, SWIGLU)
+            ops.fused_experts(x, *ops.select_experts(logits, Routing(ACTIVE)), *weights, SWIGLU)
 
     if rows == 16 and scheme in (
         "none",
@@ -111,23 +111,23 @@ def attention(rows: int, context: int, layers: int, ops: CpuBackend) -> Case:
     return Case(run, keys * 2 * 8 * 64 * 2, "bytes") if rows == 1 else Case(run, keys * 2 * 16 * 64, "float")
 
 
-def select(rows: int, context: int, heads: int, size: int, count: int, ops: CpuBackend) -> Case:
+def indexer_topk(rows: int, context: int, heads: int, size: int, count: int, ops: CpuBackend) -> Case:
     batch = _last_rows(rows, context, PagedState("keys", 1, size, is_key=True))
     arguments = torch.randn(rows, heads, size), torch.randn(rows, heads), batch.state["keys"], batch, count
-    return Case(partial(ops.select, *arguments), rows * (context - rows / 2) * heads * size, "float")
+    return Case(partial(ops.indexer_topk, *arguments), rows * (context - rows / 2) * heads * size, "float")
 
 
 def latent_attention(rows: int, context: int, count: int | None, ops: CpuBackend) -> Case:
     batch = _last_rows(rows, context, PagedState("latents", 1, 512), PagedState("extra", 1, 64))
     q = torch.randn(rows, 96, 576)
-    selection = torch.rand(rows, context - rows).topk(count).indices.sort().values.int() if count else None
+    topk_indices = torch.rand(rows, context - rows).topk(count).indices.sort().values.int() if count else None
     arguments = (
         q[..., :512],
         q[..., 512:],
         batch.state["latents"],
         batch.state["extra"],
         batch,
-        selection,
+        topk_indices,
         0.07,
     )
     return Case(
@@ -142,7 +142,7 @@ def indexed_attention(rows: int, context: int, short_ones: int, ops: CpuBackend)
     starts = torch.tensor([0, *range(rows, len(positions) + 1)], dtype=torch.int32)
     table, count = long.page_table.expand(short_ones + 1, -1), len(positions)
     batch = Batch(positions, positions, starts, table, starts[1:], long.state)
-    index = Index(torch.randn(count, 32, 128), torch.randn(count, 32), long.state["keys"], 2048)
+    index = IndexerInputs(torch.randn(count, 32, 128), torch.randn(count, 32), long.state["keys"], 2048)
     arguments = index, torch.randn(count, 96, 512), None, long.state["latents"], None, batch, 0.07
     products = int(positions.sum()) * 32 * 128 + count * 2048 * 96 * 2 * 512
     return Case(partial(ops.indexed_attention, *arguments), products, "float")
@@ -155,10 +155,18 @@ def full_attention(ops: CpuBackend) -> Case:
     )
 
 
-def add_norm(rows: int, ops: CpuBackend) -> Case:
+def fused_add_norm(rows: int, ops: CpuBackend) -> Case:
     """It reads two rows of floats, and writes two and one of bytes."""
-    reader = _weight(ops, "w8a8", (HIDDEN, HIDDEN), 1)[0]()
-    run = partial(ops.add_norm, *torch.randn(2, rows, HIDDEN), 1.0, torch.randn(HIDDEN), None, 1e-5, reader)
+    consumer_weight = _weight(ops, "w8a8", (HIDDEN, HIDDEN), 1)[0]()
+    run = partial(
+        ops.fused_add_norm,
+        *torch.randn(2, rows, HIDDEN),
+        1.0,
+        torch.randn(HIDDEN),
+        None,
+        1e-5,
+        consumer_weight,
+    )
     return Case(run, rows * HIDDEN * 17, "bytes")
 
 
@@ -172,20 +180,20 @@ def delta_rule(rows: int, ops: CpuBackend) -> Case:
 CASES: dict[str, Callable[[CpuBackend], Case]] = {
     **{
         f"{kernel.__name__} {scheme}, {rows} rows": partial(kernel, scheme, rows)
-        for kernel, sizes in ((linear, (1, 512)), (experts, (1, 16, 512)))
+        for kernel, sizes in ((linear, (1, 512)), (fused_experts, (1, 16, 512)))
         for scheme in ARITHMETIC
         for rows in sizes
     },
     "attention, 1 row": partial(attention, 1, 4096, 24),
     "attention, 512 rows": partial(attention, 512, 4096, 1),
-    "select, 1 row": partial(select, 1, 131072, 32, 128, 2048),
-    "select, 64 rows": partial(select, 64, 32768, 32, 128, 2048),
-    "select narrow, 512 rows": partial(select, 512, 262144, 2, 32, 64),
+    "indexer_topk, 1 row": partial(indexer_topk, 1, 131072, 32, 128, 2048),
+    "indexer_topk, 64 rows": partial(indexer_topk, 64, 32768, 32, 128, 2048),
+    "indexer_topk narrow, 512 rows": partial(indexer_topk, 512, 262144, 2, 32, 64),
     "latent attention, 1 row": partial(latent_attention, 1, 8192, None),
     "latent attention sparse, 16 rows": partial(latent_attention, 16, 65536, 2048),
     "indexed attention, 32 rows": partial(indexed_attention, 32, 32768, 0),
     "indexed attention, mixed lengths": partial(indexed_attention, 1, 262144, 15),
     "full attention, 1024 rows": full_attention,
-    "add and norm, 512 rows": partial(add_norm, 512),
+    "add and norm, 512 rows": partial(fused_add_norm, 512),
     "delta rule, 256 rows": partial(delta_rule, 256),
 }

@@ -1,4 +1,4 @@
-"""The triton back end on a GPU: its kernels against the card's limits, and a model against transformers.
+"""The triton backend on a GPU: its kernels against the card's limits, and a model against transformers.
 
     python -m benchmarks.kernels.gpu kernels [--only TEXT]
     python -m benchmarks.kernels.gpu model [MODEL] [--quantization none] [--tokens 2048] [--rounds 3]
@@ -55,7 +55,7 @@ def linear(make: Inputs) -> Work:
     return Work(calls, weight_bytes(weight), "bytes")
 
 
-def experts(make: Inputs, count: int = 16, active: int = 4) -> Work:
+def fused_experts(make: Inputs, count: int = 16, active: int = 4) -> Work:
     pair = make.weight(count, 2 * EXPERT, HIDDEN, gated=True), make.weight(count, HIDDEN, EXPERT)
     choice = make.normal(make.rows, active), make.choices(make.rows, active, count)
     x, share = make.normal(make.rows, HIDDEN), len(choice[1].unique()) / count
@@ -79,7 +79,7 @@ def delta_rule(make: Inputs, heads: int = 32 // SHRINK) -> Work:
 
 def workloads(ops: Backend) -> Iterator[tuple[str, Callable[[], Work]]]:
     for scheme in ("none", "w8a8", "w4a16"):
-        for build in (linear, experts):
+        for build in (linear, fused_experts):
             for rows in (1, max(2, 32 // SHRINK), PROMPT):
                 make = Inputs(ops, Numerics(scheme, None, torch.bfloat16), (), rows)
                 yield f"{build.__name__} {scheme}, {rows} rows", partial(build, make)
@@ -110,7 +110,7 @@ def rate(ops: Backend, work: Work, as_graph: bool = True) -> float:
         for call in work.calls:
             call()
 
-    replay, seconds = ops.record(run) if as_graph else run, []
+    replay, seconds = ops.capture_graph(run) if as_graph else run, []
     while len(seconds) < REPEATS or sum(seconds) < 0.3 / SHRINK:
         start = time.perf_counter()
         replay()

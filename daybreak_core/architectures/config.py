@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 from daybreak_core.errors import SetupError
 
 T = TypeVar("T", int, float, bool, str, list[Any])
-MOST_LAYERS = 4096  # Each is described one by one, which for a mistyped number would never end.
+MAX_LAYERS = 4096  # Each is described one by one, which for a mistyped number would never end.
 
 
 def read_json(path: Path) -> dict[str, Any]:
@@ -94,12 +94,12 @@ class Config:
                 raise self.refuse(key, f"`{first}` means the same and is {json.dumps(self.values[first])}")
         return first
 
-    def size(self, key: str, default: int | None = None, *, least: int = 1, multiple_of: int = 1) -> int:
+    def size(self, key: str, default: int | None = None, *, minimum: int = 1, multiple_of: int = 1) -> int:
         value = self.get(key, int, default)
-        if value < least:
-            raise self.refuse(key, f"it must be at least {least}")
-        if value > MOST_LAYERS and key.endswith("layers"):
-            raise self.refuse(key, f"it must be at most {MOST_LAYERS}")
+        if value < minimum:
+            raise self.refuse(key, f"it must be at least {minimum}")
+        if value > MAX_LAYERS and key.endswith("layers"):
+            raise self.refuse(key, f"it must be at most {MAX_LAYERS}")
         if value % multiple_of:
             raise self.refuse(key, f"Daybreak implements only a multiple of {multiple_of}")
         return value

@@ -6,7 +6,7 @@ from typing import Any, Self
 
 from daybreak_core.architectures.config import Config
 from daybreak_core.architectures.description import Architecture
-from daybreak_core.architectures.layers import Mixer, Mlp, Moe
+from daybreak_core.architectures.layers import AttentionSpec, Mlp, Moe
 from daybreak_core.architectures.rope import Rope
 from daybreak_core.architectures.state import PagedState, SlotState, StateLayout
 from daybreak_core.errors import SetupError
@@ -16,7 +16,7 @@ from daybreak_core.errors import SetupError
 class LayerSpec:
     """Holds the kinds and sizes of one decoder layer's two sublayers."""
 
-    attention: Mixer
+    attention: AttentionSpec
     mlp: Mlp | Moe
 
 
@@ -52,7 +52,7 @@ class DecoderSpec(Architecture):
 
 def describe_decoder(
     config: Config,
-    attentions: Sequence[Mixer],
+    attentions: Sequence[AttentionSpec],
     mlps: Sequence[Mlp | Moe],
     norm_eps: float,
     rope: Rope | None = None,

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from daybreak_core.architectures.layers import Tower
+from daybreak_core.architectures.layers import VisionSpec
 from daybreak_core.architectures.mrope import GridPlaces
 from daybreak_core.architectures.quantization import is_stored_quantized
 from daybreak_core.architectures.state import StateLayout
@@ -22,7 +22,7 @@ class Architecture:
     tied_embeddings: bool = False  # The embedding table is the output head too.
     # The placeholder that image embeddings replace. None for a text model.
     image_token_id: int | None = None
-    tower: Tower | None = None
+    tower: VisionSpec | None = None
     places: GridPlaces | None = None  # None if a token's rotary position is simply its own.
 
 

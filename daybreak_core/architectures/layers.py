@@ -91,11 +91,11 @@ class GatedDelta:
     heads: int
     key_heads: int
     head_size: int
-    taps: int  # Of the short convolution.
+    conv_kernel_size: int  # Of the short convolution.
     norm_eps: float
 
     @property
-    def convolved_size(self) -> int:
+    def conv_dim(self) -> int:
         return (2 * self.key_heads + self.heads) * self.head_size
 
     def states(self, layer: int) -> Iterator[State]:
@@ -108,13 +108,13 @@ class Kda:
 
     heads: int
     head_size: int
-    taps: int  # Of the short convolution.
+    conv_kernel_size: int  # Of the short convolution.
     decay_bound: float | None  # The least log decay. None takes the unbounded softplus form.
     full_rank_gate: bool
     norm_eps: float
 
     @property
-    def convolved_size(self) -> int:
+    def conv_dim(self) -> int:
         return 3 * self.heads * self.head_size
 
     def states(self, layer: int) -> Iterator[State]:
@@ -124,7 +124,7 @@ class Kda:
 def _delta_states(layer: int, spec: GatedDelta | Kda) -> Iterator[State]:
     # Square, so a transposition would pass every shape check: it is [heads, key, value].
     yield SlotState(f"{layer}.recurrent", (spec.heads, spec.head_size, spec.head_size))
-    yield SlotState(f"{layer}.convolution", (spec.taps - 1, spec.convolved_size))
+    yield SlotState(f"{layer}.convolution", (spec.conv_kernel_size - 1, spec.conv_dim))
 
 
 @dataclass(frozen=True)
@@ -146,20 +146,20 @@ class Mla:
     query_rank: int | None
     rank: int
     key_size: int
-    extra_size: int
+    rope_size: int
     value_size: int
     scale: float
     norm_eps: float
-    rotate_neighbours: bool = True
+    rope_interleaved: bool = True
     output_gate: bool = False
     indexer: Indexer | None = None
-    shares_selection: bool = False  # It attends to what the last indexer chose.
+    reuses_topk_indices: bool = False  # It attends to what the last indexer chose.
 
     def states(self, layer: int) -> Iterator[State]:
-        is_sparse, extra = bool(self.indexer or self.shares_selection), self.extra_size
+        is_sparse, rope_size = bool(self.indexer or self.reuses_topk_indices), self.rope_size
         yield PagedState(f"{layer}.latents", 1, self.rank, is_selected=is_sparse)
-        if extra:
-            yield PagedState(f"{layer}.extra_keys", 1, extra, stays_float=True, is_selected=is_sparse)
+        if rope_size:
+            yield PagedState(f"{layer}.k_pe", 1, rope_size, stays_float=True, is_selected=is_sparse)
         if indexer := self.indexer:
             size, pool = indexer.head_size, indexer.pool
             yield PagedState(f"{layer}.index_keys", 1, size, is_key=True, pool=pool, stays_float=True)
@@ -167,11 +167,11 @@ class Mla:
                 yield SlotState(f"{layer}.open_pool", (2, pool, size))
 
 
-Mixer = GroupedAttention | GatedDelta | Kda | Mla
+AttentionSpec = GroupedAttention | GatedDelta | Kda | Mla
 
 
 @dataclass(frozen=True, kw_only=True)
-class Tower:
+class VisionSpec:
     """What every vision tower declares."""
 
     layers: int

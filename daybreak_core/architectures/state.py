@@ -13,7 +13,7 @@ class PagedState:
     name: str
     heads: int
     width: int
-    # Queries are scored against it, so a back end may want its tokens side by side in memory.
+    # Queries are scored against it, so a backend may want its tokens side by side in memory.
     is_key: bool = False
     # One entry stands for an aligned run of this many tokens. It divides 32 and the width.
     pool: int = 1

@@ -14,7 +14,7 @@ FASTEST: dict[str, BackendName] = {"auto": "cpu", "cpu": "cpu", "cuda": "triton"
 
 
 def open_backend(settings: Settings) -> Backend:
-    """Open the back end of the settings' device. Only `auto` ever falls back to the CPU."""
+    """Open the backend of the settings' device. Only `auto` ever falls back to the CPU."""
     settings = resolve_device(settings)
     name, device = settings.backend or FASTEST[settings.device], settings.device
     if name == "triton" and is_interpreted():
@@ -23,7 +23,7 @@ def open_backend(settings: Settings) -> Backend:
                 f"TRITON_INTERPRET would run the kernels on the CPU, not on --device {device}. Unset it."
             )
     elif name != "reference" and device != "auto" and FASTEST[device] != name:
-        raise SetupError(f"The {name} back end cannot run on --device {device}. Leave one of the two out.")
+        raise SetupError(f"The {name} backend cannot run on --device {device}. Leave one of the two out.")
 
     if name == "cpu":
         from daybreak_engine.backends.cpu.backend import CpuBackend
@@ -32,7 +32,7 @@ def open_backend(settings: Settings) -> Backend:
             settings.threads or torch.get_num_threads(), settings.instruction_set, settings.latent_pool_dir
         )
     if settings.instruction_set != "auto":
-        raise SetupError("--instruction-set is for the cpu back end, which is not in use. Leave it out.")
+        raise SetupError("--instruction-set is for the cpu backend, which is not in use. Leave it out.")
     if name == "ascend" or device == "npu":
         from daybreak_engine.backends.ascend.backend import open_ascend
 

@@ -11,7 +11,7 @@ from daybreak_engine.backends.paging import gather, row_tiles
 from quant.rtn import rotate
 
 
-def select(
+def indexer_topk(
     queries: Tensor, head_weights: Tensor, keys: Tensor, batch: Batch, count: int, page_tokens: int
 ) -> tuple[Tensor, Tensor]:
     pool = page_tokens // keys.shape[2]
@@ -35,42 +35,42 @@ def select(
 
 def latent(
     queries: Tensor,
-    extra_queries: Tensor | None,
+    q_pe: Tensor | None,
     latents: Pages,
-    extra_keys: Tensor | None,
+    k_pe: Tensor | None,
     batch: Batch,
-    selection: Tensor | None,
+    topk_indices: Tensor | None,
     scale: float,
 ) -> tuple[Tensor, Tensor]:
-    outputs, log_totals = [], []
+    outputs, lse = [], []
     for sequence, rows in row_tiles(batch):
         positions, table = batch.positions[rows], batch.page_table[sequence]
         length = int(positions[-1]) + 1
         (values,) = gather(latents, table, length)
         scores = queries[rows] @ values.T
-        if extra_queries is not None and extra_keys is not None:
-            scores += extra_queries[rows] @ gather(extra_keys, table, length)[0].T
+        if q_pe is not None and k_pe is not None:
+            scores += q_pe[rows] @ gather(k_pe, table, length)[0].T
         seen = torch.arange(length + 1, device=queries.device) <= positions[:, None]
-        if selection is not None:  # The padding lands in the spare last column.
-            seen = torch.zeros_like(seen).scatter_(1, selection[rows].long() % (length + 1), True)
-        weights, log_total = _softmax(scores * scale, seen[:, None, :length])
+        if topk_indices is not None:  # The padding lands in the spare last column.
+            seen = torch.zeros_like(seen).scatter_(1, topk_indices[rows].long() % (length + 1), True)
+        weights, tile_lse = _softmax(scores * scale, seen[:, None, :length])
         outputs.append(weights @ values)
-        log_totals.append(log_total)
-    return torch.cat(outputs).flatten(1), torch.cat(log_totals)
+        lse.append(tile_lse)
+    return torch.cat(outputs).flatten(1), torch.cat(lse)
 
 
 def partial(queries: Tensor, keys: Pages, values: Pages, batch: Batch, scale: float) -> tuple[Tensor, Tensor]:
-    outputs, log_totals = [], []
+    outputs, lse = [], []
     for sequence, rows in row_tiles(batch):
         positions = batch.positions[rows]
         length = int(positions[-1]) + 1
         k, v = (gather(pages, batch.page_table[sequence], length) for pages in (keys, values))
         q = queries[rows].unflatten(1, (len(k), -1, k.shape[2]))  # [rows, KV heads, group, width]
         seen = torch.arange(length, device=queries.device) <= positions[:, None, None, None]
-        weights, log_total = _softmax(torch.einsum("rhgw,htw->rhgt", q, k) * scale, seen)
+        weights, tile_lse = _softmax(torch.einsum("rhgw,htw->rhgt", q, k) * scale, seen)
         outputs.append(torch.einsum("rhgt,htw->rhgw", weights, v))
-        log_totals.append(log_total)
-    return torch.cat(outputs).flatten(1), torch.cat(log_totals).flatten(1)
+        lse.append(tile_lse)
+    return torch.cat(outputs).flatten(1), torch.cat(lse).flatten(1)
 
 
 @cache

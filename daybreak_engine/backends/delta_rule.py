@@ -16,35 +16,35 @@ def prepare(
     keys: Tensor,
     values: Tensor,
     decay_logits: Tensor,
-    strength_logits: Tensor,
-    log_rates: Tensor,
-    decay_bias: Tensor,
+    beta_logits: Tensor,
+    a_log: Tensor,
+    dt_bias: Tensor,
     decay_bound: float | None,
 ) -> tuple[Tensor, ...]:
     """From the operator's arguments to those of the rule, but still as [rows, heads, ...]."""
     q, k = (x * (x.square().sum(-1, keepdim=True) + 1e-6).rsqrt() for x in (queries, keys))
     if (group := values.shape[1] // keys.shape[1]) > 1:
         q, k = (x[:, :, None].expand(-1, -1, group, -1).flatten(1, 2) for x in (q, k))
-    z, rates = decay_logits + decay_bias.view(decay_logits.shape[1:]), log_rates.exp()[:, None]
+    z, rates = decay_logits + dt_bias.view(decay_logits.shape[1:]), a_log.exp()[:, None]
     log_decay = -rates * F.softplus(z) if decay_bound is None else decay_bound * (rates * z).sigmoid()
-    return q / q.shape[-1] ** 0.5, k, values, log_decay.expand_as(k), strength_logits.sigmoid()[..., None]
+    return q / q.shape[-1] ** 0.5, k, values, log_decay.expand_as(k), beta_logits.sigmoid()[..., None]
 
 
-def recurrent(state: Tensor, q: Tensor, k: Tensor, v: Tensor, log_decay: Tensor, strength: Tensor) -> Tensor:
+def recurrent(state: Tensor, q: Tensor, k: Tensor, v: Tensor, log_decay: Tensor, beta: Tensor) -> Tensor:
     outputs = []
     for t in (slice(token, token + 1) for token in range(q.shape[1])):
         state *= log_decay[:, t].exp().mT
-        state += k[:, t].mT @ (strength[:, t] * (v[:, t] - k[:, t] @ state))
+        state += k[:, t].mT @ (beta[:, t] * (v[:, t] - k[:, t] @ state))
         outputs.append(q[:, t] @ state)
     return torch.cat(outputs, dim=1)
 
 
-def chunked(state: Tensor, q: Tensor, k: Tensor, v: Tensor, log_decay: Tensor, strength: Tensor) -> Tensor:
-    pieces = zip(*(x.split(CHUNK, dim=1) for x in (q, k, v, log_decay, strength)), strict=True)
+def chunked(state: Tensor, q: Tensor, k: Tensor, v: Tensor, log_decay: Tensor, beta: Tensor) -> Tensor:
+    pieces = zip(*(x.split(CHUNK, dim=1) for x in (q, k, v, log_decay, beta)), strict=True)
     return torch.cat([_chunk(state, *piece) for piece in pieces], dim=1)
 
 
-def _chunk(state: Tensor, q: Tensor, k: Tensor, v: Tensor, log_decay: Tensor, strength: Tensor) -> Tensor:
+def _chunk(state: Tensor, q: Tensor, k: Tensor, v: Tensor, log_decay: Tensor, beta: Tensor) -> Tensor:
     """A token's write depends linearly on the writes before it, which makes one triangular system."""
     total = log_decay.cumsum(1)
     # The decay from each token to each later one. Only differences are exponentiated: sums overflow.
@@ -54,7 +54,7 @@ def _chunk(state: Tensor, q: Tensor, k: Tensor, v: Tensor, log_decay: Tensor, st
     query_overlaps = (earlier_keys @ q[..., None])[..., 0].tril()
     from_start = total.exp()
     writes: Tensor = torch.linalg.solve_triangular(
-        strength * key_overlaps, strength * (v - (k * from_start) @ state), upper=False, unitriangular=True
+        beta * key_overlaps, beta * (v - (k * from_start) @ state), upper=False, unitriangular=True
     )
     outputs = (q * from_start) @ state + query_overlaps @ writes
     state.copy_(from_start[:, -1, :, None] * state + earlier_keys[:, -1].mT @ writes)

@@ -1,4 +1,4 @@
-"""What the back ends that capture decode steps as graphs have in common."""
+"""What the backends that capture decode steps as graphs have in common."""
 
 import copy
 import logging
@@ -34,7 +34,7 @@ class HostTraffic(TorchFunctionMode):
         return ", ".join(sorted(self.names))
 
 
-class Recorder:
+class GraphCapturer:
     eager_cause: str | None = None  # Once there is one, nothing more is captured.
 
     def stop(self, cause: str) -> None:
@@ -43,12 +43,12 @@ class Recorder:
 
 
 class GraphBackend(Backend):
-    _graphs: Recorder | None
+    _graphs: GraphCapturer | None
 
     @property
     def fallbacks(self) -> list[str]:
         cause = self._graphs and self._graphs.eager_cause
-        return [*super().fallbacks, *([f"record ({cause})"] if cause else [])]
+        return [*super().fallbacks, *([f"capture_graph ({cause})"] if cause else [])]
 
     def __copy__(self) -> Self:
         """The probe runs each case on a copy. What stops that one's graphs must not stop the model's."""

@@ -21,11 +21,11 @@ def sequences(batch: Batch) -> Iterator[tuple[int, slice]]:
     return enumerate(slice(*bounds) for bounds in pairwise(batch.row_starts.tolist()))
 
 
-def row_tiles(batch: Batch, most: int = 32) -> Iterator[tuple[int, slice]]:
+def row_tiles(batch: Batch, max_rows: int = 32) -> Iterator[tuple[int, slice]]:
     """The same in short runs, which bound the size of a queries-by-context matrix."""
     for sequence, rows in sequences(batch):
-        for first in range(rows.start, rows.stop, most):
-            yield sequence, slice(first, min(first + most, rows.stop))
+        for first in range(rows.start, rows.stop, max_rows):
+            yield sequence, slice(first, min(first + max_rows, rows.stop))
 
 
 def gather(pages: Pages, table: Tensor, entries: int) -> Tensor:

@@ -1,4 +1,4 @@
-"""Every operator in plain torch, on any device. This is the definition that other back ends meet.
+"""Every operator in plain torch, on any device. This is the definition that other backends meet.
 
 Activations are float32 [rows, width], and may be column slices of wider ones. Operators that work
 head by head take [rows, heads, width], and return [rows, heads * width].
@@ -41,8 +41,8 @@ class PackedMatrices:
 
 
 @dataclass(frozen=True)
-class Index:
-    """The arguments of `select`."""
+class IndexerInputs:
+    """The arguments of `indexer_topk`."""
 
     queries: Tensor
     head_weights: Tensor
@@ -64,27 +64,27 @@ class Backend:
         self._shape_fallbacks: tuple[str, ...] = ()
 
     def __str__(self) -> str:
-        return f"the {self.name} back end"
+        return f"the {self.name} backend"
 
     @property
     def fallbacks(self) -> list[str]:
-        """The operators that a faster back end leaves to this one, wholly or for some shapes."""
+        """The operators that a faster backend leaves to this one, wholly or for some shapes."""
         if type(self) is Backend:
             return []
         inherited = [name for name in OPERATORS if getattr(type(self), name) is getattr(Backend, name)]
         return [*inherited, *self._shape_fallbacks]
 
     def fall_back(self, operator: str, cause: str) -> None:
-        """Report, once, that a call is left to this back end. A worker's trial steps meet every shape."""
+        """Report, once, that a call is left to this backend. A worker's trial steps meet every shape."""
         if (entry := f"{operator} ({cause})") not in self._shape_fallbacks:
             self._shape_fallbacks += (entry,)
-            log.warning("%s runs on the reference back end, which is slower", entry)
+            log.warning("%s runs on the reference backend, which is slower", entry)
 
     def prepare(self, numerics: Numerics) -> None:
         """Take note of the model's arithmetic before its weights are packed, or refuse it."""
 
     def pools(self, layout: StateLayout, dtype: torch.dtype, pages: int, slots: int) -> Pools:
-        """The memory of a model's state, laid out as this back end's operators want it."""
+        """The memory of a model's state, laid out as this backend's operators want it."""
         if self.accelerator is None and self.page_tokens == BLOCK_TOKENS:
             return StatePools(layout, dtype, pages, slots, self.device)
         return DevicePools(layout, dtype, pages, slots, self.page_tokens, self.device, self.accelerator)
@@ -96,11 +96,11 @@ class Backend:
         return {name: tensor for name, tensor in vars(matrix).items() if isinstance(tensor, Tensor)}
 
     def bind(self, packed: PackedMatrices) -> Any:
-        """The weight that `linear` and `experts` take."""
+        """The weight that `linear` and `fused_experts` take."""
         tensors = {name: tensor.to(self.device) for name, tensor in packed.tensors.items()}
         return PackedMatrices(tensors, packed.format, packed.outputs, packed.inputs)
 
-    def record(self, step: Callable[[], None]) -> Callable[[], None]:
+    def capture_graph(self, step: Callable[[], None]) -> Callable[[], None]:
         """Run `step`, and return the quickest way to run it again on new contents of the same tensors."""
         step()
         return step
@@ -146,7 +146,9 @@ class Backend:
         product = torch.cat([_multiply(head, weight, index) for index, head in enumerate(heads)], dim=1)
         return product if bias is None else product + bias
 
-    def route(self, logits: Tensor, routing: Routing, bias: Tensor | None = None) -> tuple[Tensor, Tensor]:
+    def select_experts(
+        self, logits: Tensor, routing: Routing, bias: Tensor | None = None
+    ) -> tuple[Tensor, Tensor]:
         """Each row's shares and int32 expert ids. The bias sways only the choice. Ties go to the lower id."""
         weights = logits.sigmoid() if routing.sigmoid else logits.softmax(-1)
         scores = (weights if routing.sigmoid else logits) + (0 if bias is None else bias)
@@ -157,24 +159,24 @@ class Backend:
                 1, order[:, routing.active_groups :], True
             )
             scores = groups.masked_fill(struck[..., None], -torch.inf).flatten(1)
-        chosen = scores.sort(descending=True, stable=True).indices[:, : routing.active]
-        shares = weights.gather(1, chosen)
+        topk_ids = scores.sort(descending=True, stable=True).indices[:, : routing.active]
+        topk_weights = weights.gather(1, topk_ids)
         if routing.normalize:
-            shares = shares / (shares.sum(-1, keepdim=True) + 1e-20)
-        return shares * routing.scale, chosen.int()
+            topk_weights = topk_weights / (topk_weights.sum(-1, keepdim=True) + 1e-20)
+        return topk_weights * routing.scale, topk_ids.int()
 
-    def experts(
-        self, x: Tensor, shares: Tensor, chosen: Tensor, gate_up: Any, down: Any, gating: Gating
+    def fused_experts(
+        self, x: Tensor, topk_weights: Tensor, topk_ids: Tensor, gate_up: Any, down: Any, gating: Gating
     ) -> Tensor:
         """The sum over each row's chosen experts of share * down(glu(gate x, up x)). -1 is no expert."""
         out = x.new_zeros(len(x), down.outputs)
-        for expert in sorted(set(chosen.flatten().tolist()) - {-1}):
-            rows, places = torch.where(chosen == expert)
+        for expert in sorted(set(topk_ids.flatten().tolist()) - {-1}):
+            rows, places = torch.where(topk_ids == expert)
             gate, up = _multiply(x[rows], gate_up, expert).chunk(2, dim=-1)
-            out[rows] += _multiply(_glu(gate, up, gating), down, expert) * shares[rows, places, None]
+            out[rows] += _multiply(_glu(gate, up, gating), down, expert) * topk_weights[rows, places, None]
         return out
 
-    def rotary_angles(self, positions: Tensor, frequencies: Tensor, magnitude: float) -> Tensor:
+    def rotary_cos_sin(self, positions: Tensor, frequencies: Tensor, magnitude: float) -> Tensor:
         """[rows, 2 * pairs]: the cosines, then the sines.
 
         With positions [rows, axes] and frequencies [axes, pairs], an angle is the sum over the axes.
@@ -183,10 +185,10 @@ class Backend:
         angles = angles if positions.ndim == 1 else angles.sum(1)
         return torch.cat([angles.cos(), angles.sin()], dim=-1) * magnitude
 
-    def rotate(self, x: Tensor, angles: Tensor, neighbours: bool = False) -> None:
+    def apply_rotary_emb(self, x: Tensor, angles: Tensor, interleaved: bool = False) -> None:
         """In place, turn each head's first channels in pairs: i with i + frequencies, or else neighbours."""
-        turned = x[..., : angles.shape[1]]
-        first, second = (turned[..., 0::2], turned[..., 1::2]) if neighbours else turned.chunk(2, dim=-1)
+        rotated = x[..., : angles.shape[1]]
+        first, second = (rotated[..., 0::2], rotated[..., 1::2]) if interleaved else rotated.chunk(2, dim=-1)
         cos, sin = angles[:, None].chunk(2, dim=-1)
         first[:], second[:] = first * cos - second * sin, second * cos + first * sin
 
@@ -194,12 +196,12 @@ class Backend:
         """The unnormalized Walsh-Hadamard transform of each run of 32, 64 or 128 channels."""
         return (x.reshape(-1, block) @ attention.hadamard_signs(block, x.device)).view(x.shape)
 
-    def store(self, x: Tensor, pages: Pages, batch: Batch) -> None:
+    def reshape_and_cache(self, x: Tensor, pages: Pages, batch: Batch) -> None:
         """Write each row at its position, rounded to the pages' type and kept within its range."""
         for sequence, rows in sequences(batch):
             scatter(pages, batch.page_table[sequence], batch.positions[rows], x[rows])
 
-    def store_pooled(
+    def pool_and_cache(
         self, keys: Tensor, gates: Tensor, gate_bias: Tensor, open_pools: Tensor, pages: Tensor, batch: Batch
     ) -> None:
         """Write one key for each pool that ends: per channel, the mean under a softmax of gate plus bias.
@@ -239,39 +241,41 @@ class Backend:
         q, k, v = (_by_head(x, head_size) for x in (queries, keys, values))
         return _attend(q, k, v, None, scale)
 
-    def select(self, queries: Tensor, head_weights: Tensor, keys: Tensor, batch: Batch, count: int) -> Tensor:
+    def indexer_topk(
+        self, queries: Tensor, head_weights: Tensor, keys: Tensor, batch: Batch, count: int
+    ) -> Tensor:
         """Each row's `count` best entries by the sum over heads of weight * relu(query . key).
 
         Ties go to the lower position.
         Returns int32 [rows, (count + 1) * pool - 1]: the positions of those entries in ascending
-        order, then those of the row's unfinished pool, then -1. A back end may give the positions
+        order, then those of the row's unfinished pool, then -1. A backend may give the positions
         in another order.
         """
-        return attention.select(queries, head_weights, keys, batch, count, self.page_tokens)[0]
+        return attention.indexer_topk(queries, head_weights, keys, batch, count, self.page_tokens)[0]
 
     def latent_attention(
         self,
         queries: Tensor,
-        extra_queries: Tensor | None,
+        q_pe: Tensor | None,
         latents: Pages,
-        extra_keys: Tensor | None,
+        k_pe: Tensor | None,
         batch: Batch,
-        selection: Tensor | None,
+        topk_indices: Tensor | None,
         scale: float,
     ) -> Tensor:
         """Causal attention in which all heads read the latents as both keys and values.
 
-        The extra parts add to the scores alone. With a `selection`, a row sees only those positions.
+        The extra parts add to the scores alone. With a `topk_indices`, a row sees only those positions.
         """
-        return attention.latent(queries, extra_queries, latents, extra_keys, batch, selection, scale)[0]
+        return attention.latent(queries, q_pe, latents, k_pe, batch, topk_indices, scale)[0]
 
-    def convolve(self, x: Tensor, taps: Tensor, history: Tensor, batch: Batch) -> Tensor:
-        """SiLU of a causal convolution of each channel. `history` [slots, taps - 1, width] has its past."""
+    def causal_conv1d(self, x: Tensor, conv_weight: Tensor, conv_state: Tensor, batch: Batch) -> Tensor:
+        """SiLU of a causal convolution of each channel."""
         outputs = []
         for sequence, rows in sequences(batch):
-            past = history[int(batch.slots[sequence])]
+            past = conv_state[int(batch.slots[sequence])]
             inputs = torch.cat([past, x[rows]])
-            outputs.append(F.silu((inputs.unfold(0, len(taps), 1) * taps.T).sum(-1)))
+            outputs.append(F.silu((inputs.unfold(0, len(conv_weight), 1) * conv_weight.T).sum(-1)))
             past.copy_(inputs[-len(past) :])
         return torch.cat(outputs)
 
@@ -281,9 +285,9 @@ class Backend:
         keys: Tensor,
         values: Tensor,
         decay_logits: Tensor,
-        strength_logits: Tensor,
-        log_rates: Tensor,
-        decay_bias: Tensor,
+        beta_logits: Tensor,
+        a_log: Tensor,
+        dt_bias: Tensor,
         decay_bound: float | None,
         state: Tensor,
         batch: Batch,
@@ -293,7 +297,7 @@ class Backend:
         A head of the queries and keys serves a run of the values' heads. Each of those has a decay for
         every channel, or one for all.
         """
-        gates = decay_logits, strength_logits, log_rates, decay_bias, decay_bound
+        gates = decay_logits, beta_logits, a_log, dt_bias, decay_bound
         inputs = delta_rule.prepare(queries, keys, values, *gates)
         outputs = []
         for sequence, rows in sequences(batch):
@@ -303,18 +307,20 @@ class Backend:
             )
         return torch.cat(outputs, dim=1).transpose(0, 1).flatten(1)
 
-    def combine(self, parts: Sequence[Tensor], weights: Tensor) -> Tensor:
+    def weighted_sum(self, parts: Sequence[Tensor], weights: Tensor) -> Tensor:
         """Weighted sums of the parts, side by side. `weights` is [rows, sums * parts]."""
         return (torch.unflatten(weights, 1, (-1, len(parts))) @ torch.stack(list(parts), dim=1)).flatten(1)
 
-    def depth_weights(self, parts: Sequence[Tensor], norm: Tensor, query: Tensor, eps: float) -> Tensor:
+    def attention_residual_weights(
+        self, parts: Sequence[Tensor], norm: Tensor, query: Tensor, eps: float
+    ) -> Tensor:
         """[rows, parts]: the softmax of query . rms_norm(part)."""
         return (F.rms_norm(torch.stack(list(parts), dim=1), norm.shape, norm, eps) @ query).softmax(-1)
 
-    def stream_weights(
+    def hyper_connection_weights(
         self, logits: Tensor, scales: Tensor, bias: Tensor, streams: int, iterations: int, eps: float
     ) -> Tensor:
-        """A hyper-connection's weights, as `combine` takes them.
+        """A hyper-connection's weights, as `weighted_sum` takes them.
 
         First those of the sublayer's input. Then, for each new stream, those of the old streams and
         of the sublayer's result.
@@ -334,36 +340,36 @@ class Backend:
     def partial_attention(
         self, queries: Tensor, keys: Pages, values: Pages, batch: Batch, scale: float
     ) -> tuple[Tensor, Tensor]:
-        self._spread_falls_back("paged_attention")
+        self._context_parallel_falls_back("paged_attention")
         return attention.partial(queries, keys, values, batch, scale)
 
     def partial_latent_attention(
         self,
         queries: Tensor,
-        extra_queries: Tensor | None,
+        q_pe: Tensor | None,
         latents: Pages,
-        extra_keys: Tensor | None,
+        k_pe: Tensor | None,
         batch: Batch,
-        selection: Tensor | None,
+        topk_indices: Tensor | None,
         scale: float,
     ) -> tuple[Tensor, Tensor]:
-        self._spread_falls_back("latent_attention")
-        return attention.latent(queries, extra_queries, latents, extra_keys, batch, selection, scale)
+        self._context_parallel_falls_back("latent_attention")
+        return attention.latent(queries, q_pe, latents, k_pe, batch, topk_indices, scale)
 
-    def scored_select(self, index: Index, batch: Batch) -> tuple[Tensor, Tensor]:
-        """What `select` gives, and the listed entries' scores as [rows, count], filled up with -inf."""
-        self._spread_falls_back("select")
-        return attention.select(
+    def indexer_topk_with_scores(self, index: IndexerInputs, batch: Batch) -> tuple[Tensor, Tensor]:
+        """What `indexer_topk` gives, and the listed entries' scores as [rows, count], filled up with -inf."""
+        self._context_parallel_falls_back("indexer_topk")
+        return attention.indexer_topk(
             index.queries, index.head_weights, index.keys, batch, index.count, self.page_tokens
         )
 
-    def _spread_falls_back(self, operator: str) -> None:
+    def _context_parallel_falls_back(self, operator: str) -> None:
         if type(self) is not Backend:
-            self.fall_back(operator, "a context that is spread over ranks")
+            self.fall_back(operator, "decode context parallelism")
 
-    # Fusions. Each is made of the operators above, so a back end without one loses only speed.
+    # Fusions. Each is made of the operators above, so a backend without one loses only speed.
 
-    def add_norm(
+    def fused_add_norm(
         self,
         x: Tensor,
         y: Tensor,
@@ -371,40 +377,40 @@ class Backend:
         weight: Tensor,
         bias: Tensor | None,
         eps: float,
-        reader: Any = None,
+        consumer_weight: Any = None,
     ) -> tuple[Tensor, Tensor]:
         """A residual sum and its norm: a layer norm if there is a bias, and otherwise an RMS norm.
 
-        `reader` is the weight that will multiply the norm, which may be quantized for it on the way.
+        `consumer_weight` is the weight that will multiply the norm, which may be quantized for it on the way.
         """
         x = self.add(x, y, y_factor)
         return x, self.rms_norm(x, weight, eps) if bias is None else self.layer_norm(x, weight, bias, eps)
 
     def indexed_attention(
         self,
-        index: Index,
+        index: IndexerInputs,
         queries: Tensor,
-        extra_queries: Tensor | None,
+        q_pe: Tensor | None,
         latents: Pages,
-        extra_keys: Tensor | None,
+        k_pe: Tensor | None,
         batch: Batch,
         scale: float,
     ) -> tuple[Tensor, Tensor]:
         """Latent attention over the positions that `index` selects, and those positions."""
-        selection = self.select(index.queries, index.head_weights, index.keys, batch, index.count)
-        mixed = self.latent_attention(queries, extra_queries, latents, extra_keys, batch, selection, scale)
-        return mixed, selection
+        topk_indices = self.indexer_topk(index.queries, index.head_weights, index.keys, batch, index.count)
+        mixed = self.latent_attention(queries, q_pe, latents, k_pe, batch, topk_indices, scale)
+        return mixed, topk_indices
 
 
-FUSIONS = ("add_norm", "indexed_attention")
+FUSIONS = ("fused_add_norm", "indexed_attention")
 
-_SETUP = ("fall_back", "prepare", "pools", "pack", "bind", "record", "in_torch")
-_SPREAD = ("partial_attention", "partial_latent_attention", "scored_select")
+_SETUP = ("fall_back", "prepare", "pools", "pack", "bind", "capture_graph", "in_torch")
+_CONTEXT_PARALLEL = ("partial_attention", "partial_latent_attention", "indexer_topk_with_scores")
 
 OPERATORS = [
     name
     for name, member in vars(Backend).items()
-    if callable(member) and not name.startswith("_") and name not in (*_SETUP, *_SPREAD, *FUSIONS)
+    if callable(member) and not name.startswith("_") and name not in (*_SETUP, *_CONTEXT_PARALLEL, *FUSIONS)
 ]
 
 

@@ -16,7 +16,7 @@ from torch import Tensor
 from daybreak_core.architectures.layers import Gating
 from daybreak_engine.calibration.budget import layer_of, name_of
 from daybreak_engine.calibration.layerwise import FloatBackend
-from daybreak_engine.calibration.smoothing_pairs import find_links, is_linear_in_up
+from daybreak_engine.calibration.smoothing_pairs import find_smoothing_pairs, is_linear_in_up
 from daybreak_engine.models.decoder import DecoderModel
 from daybreak_engine.weights.parameters import Matrix, Source
 from quant.gptq import VALUES_AT_ONCE, damped, round_compensated, round_plainly, second_moments
@@ -37,7 +37,7 @@ class Expert:
 
     number: int
     rows: Tensor
-    shares: Tensor  # [rows, 1]
+    topk_weights: Tensor  # [rows, 1]
     fitted: int  # How many of them are calibration text,
     rounded: int  # and how many meet rounded weights.
 
@@ -64,7 +64,7 @@ class CalibratingBackend(FloatBackend):
         self._formats, self._keep, self.errors = formats, keep, errors
         self._fitted, self._rounded, self._scored = rows.fitted, rows.fitted + rows.held_out, rows.scored
         self._embedding = network.embedding.table.sources[0].name
-        norms, self._links = find_links(network)
+        norms, self._pairs = find_smoothing_pairs(network)
         self._norms = {id(norm.weight.value): norm for norm in norms}
         self._normed: tuple[Tensor, Tensor] | None = None  # A norm's result, and its smoothing factors.
         self._pending: dict[str, tuple[Matrix, QuantizedMatrix]] = {}  # A later matrix may still scale them.
@@ -85,9 +85,13 @@ class CalibratingBackend(FloatBackend):
 
     def rms_norm(self, x: Tensor, weight: Tensor | None, eps: float) -> Tensor:
         normed, norm = super().rms_norm(x, weight, eps), self._norms.get(id(weight))
-        if norm and (reader := norm.reader) and (format := self._formats.get(name_of(reader))):
-            experts = spread(torch.arange(len(reader.experts)), SAMPLED_EXPERTS).tolist()
-            sample = torch.cat([spread(self.values(reader, n), SAMPLED_OUTPUTS) for n in experts])
+        if (
+            norm
+            and (consumer_weight := norm.consumer_weight)
+            and (format := self._formats.get(name_of(consumer_weight)))
+        ):
+            experts = spread(torch.arange(len(consumer_weight.experts)), SAMPLED_EXPERTS).tolist()
+            sample = torch.cat([spread(self.values(consumer_weight, n), SAMPLED_OUTPUTS) for n in experts])
             factors = smoothing_factors(normed[: self._fitted], sample, format)
             self._keep_scaled(norm.weight.sources, 1 / factors)
             self._normed = normed, factors
@@ -104,42 +108,43 @@ class CalibratingBackend(FloatBackend):
             if factors is not None:
                 self._keep_scaled(matrix.sources, factors)
             return x @ values.T
-        if (link := self._links.get(name)) and (made := self._pending.get(name_of(link.maker))):
-            owners = link.outputs - link.outputs.min()
+        if (pair := self._pairs.get(name)) and (made := self._pending.get(name_of(pair.producer))):
+            owners = pair.outputs - pair.outputs.min()
             factors = smoothing_factors(x[: self._fitted], spread(values, SAMPLED_OUTPUTS), format, owners)
             scales = made[1].scales
-            scales[link.outputs] = scales[link.outputs] / factors[:, None]
+            scales[pair.outputs] = scales[pair.outputs] / factors[:, None]
         seen = _as_seen(x[: self._rounded], factors, format)
         moments = damped(second_moments(seen[: self._fitted]), self._fitted)
         [rounded] = round_compensated(_facing(values, factors, format)[None], moments[None], format)
         self._pending[name] = matrix, rounded
         product, exact = seen @ dequantize(rounded).T, x[self._fitted :] @ values.T
-        self._note(matrix, product[self._fitted :], exact.chunk(2)[0])
+        self._record_error(matrix, product[self._fitted :], exact.chunk(2)[0])
         return torch.cat([product, exact.chunk(2)[1]])
 
-    def experts(
-        self, x: Tensor, shares: Tensor, chosen: Tensor, gate_up: Matrix, down: Matrix, gating: Gating
+    def fused_experts(
+        self, x: Tensor, topk_weights: Tensor, topk_ids: Tensor, gate_up: Matrix, down: Matrix, gating: Gating
     ) -> Tensor:
         first, second = (self._formats.get(name_of(matrix)) for matrix in (gate_up, down))
         factors, fitted, held_out = self._factors(x), self._fitted, self._rounded - self._fitted
         seen = _as_seen(x[: self._rounded], factors, first)
-        usual_share = shares[:fitted].square().mean().sqrt()
+        usual_share = topk_weights[:fitted].square().mean().sqrt()
         prior = second_moments(seen[:fitted]) * (PRIOR_TOKENS * usual_share**2 / fitted)
         borrowed = spread(seen[:fitted], BORROWED_TOKENS)
         out, exact = x.new_zeros(self._rounded, down.outputs), x.new_zeros(2 * held_out, down.outputs)
 
-        for experts in self._in_runs(shares, chosen, gate_up):
+        for experts in self._in_runs(topk_weights, topk_ids, gate_up):
             uppers = [self.values(gate_up, each.number) for each in experts]
             lowers = [self.values(down, each.number) for each in experts]
             for each, upper, lower in zip(experts, uppers, lowers, strict=True):
                 rows = each.rows[each.fitted :]
                 result = self.hidden(x[rows] @ upper.T, gating) @ lower.T
-                exact.index_add_(0, rows - fitted, result * each.shares[each.fitted :])
+                exact.index_add_(0, rows - fitted, result * each.topk_weights[each.fitted :])
 
             inputs = [seen[each.rows[: each.rounded]] for each in experts]
             moments = (
                 damped(
-                    second_moments(own[: e.fitted] * e.shares[: e.fitted]) + prior, e.fitted + PRIOR_TOKENS
+                    second_moments(own[: e.fitted] * e.topk_weights[: e.fitted]) + prior,
+                    e.fitted + PRIOR_TOKENS,
                 )
                 for e, own in zip(experts, inputs, strict=True)
             )
@@ -148,7 +153,7 @@ class CalibratingBackend(FloatBackend):
             hiddens, samples = [], []
             for n, (each, own) in enumerate(zip(experts, inputs, strict=True)):
                 hidden = self.hidden(torch.cat([borrowed, own]) @ _values_of(tops[n]).T, gating)
-                weights = torch.cat([usual_share.expand(len(borrowed), 1), each.shares[: each.fitted]])
+                weights = torch.cat([usual_share.expand(len(borrowed), 1), each.topk_weights[: each.fitted]])
                 inner = None
                 if second and isinstance(top := tops[n], QuantizedMatrix) and is_linear_in_up(gating):
                     inner = smoothing_factors(hidden[: len(weights)] * weights, lowers[n], second)
@@ -159,29 +164,29 @@ class CalibratingBackend(FloatBackend):
             bottoms = _round(lowers, (damped(second_moments(s), len(s)) for s in samples), second)
 
             for each, hidden, top, bottom in zip(experts, hiddens, tops, bottoms, strict=True):
-                result = (hidden @ _values_of(bottom).T).mul_(each.shares[: each.rounded])
+                result = (hidden @ _values_of(bottom).T).mul_(each.topk_weights[: each.rounded])
                 out.index_add_(0, each.rows[: each.rounded], result)
                 for matrix, rounded in ((gate_up, top), (down, bottom)):
                     if isinstance(rounded, QuantizedMatrix):
                         self._keep_matrix(matrix.experts[each.number], rounded)
-        self._note(down, out[fitted:], exact[:held_out])
+        self._record_error(down, out[fitted:], exact[:held_out])
         return torch.cat([out, exact[held_out:]])
 
-    def _in_runs(self, shares: Tensor, chosen: Tensor, gate_up: Matrix) -> Iterator[list[Expert]]:
+    def _in_runs(self, topk_weights: Tensor, topk_ids: Tensor, gate_up: Matrix) -> Iterator[list[Expert]]:
         """As many experts at a time as are worth rounding together."""
-        most = max(1, VALUES_AT_ONCE // (gate_up.inputs * (gate_up.inputs + gate_up.outputs)))
-        for numbers in torch.arange(len(gate_up.experts)).split(most):
+        max_experts = max(1, VALUES_AT_ONCE // (gate_up.inputs * (gate_up.inputs + gate_up.outputs)))
+        for numbers in torch.arange(len(gate_up.experts)).split(max_experts):
             run = []
             for number in numbers.tolist():
-                rows, places = torch.where(chosen == number)
+                rows, places = torch.where(topk_ids == number)
                 counts = (int((rows < end).sum()) for end in (self._fitted, self._rounded))
-                run.append(Expert(number, rows, shares[rows, places, None], *counts))
+                run.append(Expert(number, rows, topk_weights[rows, places, None], *counts))
             yield run
 
     def _factors(self, x: Tensor) -> Tensor | None:
         return self._normed[1] if self._normed and self._normed[0] is x else None
 
-    def _note(self, matrix: Matrix, result: Tensor, exact: Tensor) -> None:
+    def _record_error(self, matrix: Matrix, result: Tensor, exact: Tensor) -> None:
         first, *others = (source.name.removesuffix(".weight") for source in matrix.experts[0])
         name = " + ".join(
             [re.sub(r"(?<=experts)\.0\.\w+$", "", first), *(n.rpartition(".")[2] for n in others)]

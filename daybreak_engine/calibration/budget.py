@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from daybreak_core.errors import SetupError
 from daybreak_core.settings import Quantization
-from daybreak_engine.calibration.layerwise import Walk
+from daybreak_engine.calibration.layerwise import LayerwiseModel
 from daybreak_engine.weights.parameters import Array, Matrix
 from quant.schemes import GROUP, Precision, WeightFormat, format_for
 from quant.writer import listing_bytes, stored_bytes
@@ -32,10 +32,15 @@ class Budget:
     """
 
     def __init__(
-        self, walk: Walk, scheme: Quantization, rotates: bool, most: int | None, others: int
+        self,
+        layerwise: LayerwiseModel,
+        scheme: Quantization,
+        rotates: bool,
+        max_size: int | None,
+        others: int,
     ) -> None:
         """`others` is the size of the files that are copied."""
-        self._walk, self._others = walk, others + CONFIG_BYTES
+        self._layerwise, self._others = layerwise, others + CONFIG_BYTES
         self.formats: dict[str, WeightFormat] = {}  # By tensor.
         self._raised: dict[str, tuple[Matrix, WeightFormat]] = {}
 
@@ -43,8 +48,10 @@ class Budget:
             format = format_for(scheme, precision, inputs)
             return replace(format, rotation=0) if format and not rotates else format
 
-        tables = [each.sources[0] for each in walk.parameters if isinstance(each, Array) and each.is_table]
-        for matrix in walk.matrices:
+        tables = [
+            each.sources[0] for each in layerwise.parameters if isinstance(each, Array) and each.is_table
+        ]
+        for matrix in layerwise.matrices:
             if layer_of(name_of(matrix)) is None:
                 tables += matrix.sources
             elif not any(s.rows for s in matrix.sources) and (
@@ -57,18 +64,19 @@ class Budget:
         if not self.formats:
             raise SetupError(f"No matrix of this model has a width that is a multiple of {GROUP}.")
 
-        weights = sum(math.prod(walk.sources.entries[name].shape) for name in self.formats)
+        weights = sum(math.prod(layerwise.sources.entries[name].shape) for name in self.formats)
         default = self.size() + (int(weights / 2 * DEFAULT_ROOM) if self._raised else 0)
-        self.most = most or default
-        if self.most < default:
+        self.max_size = max_size or default
+        if self.max_size < default:
             self.formats |= {
                 s.name: WeightFormat(8, s.shape[1], 16) for s in tables if s.shape[1] % GROUP == 0
             }
-        if self.most < self.size():
+        if self.max_size < self.size():
             raise SetupError(
-                f"--max-size is {self.most} bytes, but this model needs {self.size()} in {scheme}. Raise it."
+                f"--max-size is {self.max_size} bytes, but this model needs {self.size()} in {scheme}. "
+                "Raise it."
             )
-        room = self.most - self.size()
+        room = self.max_size - self.size()
         if sum(map(self._cost, self._raised)) <= room:
             self.raise_worst(dict.fromkeys(self._raised, 1.0))
         elif min(map(self._cost, self._raised)) > room:
@@ -80,7 +88,7 @@ class Budget:
         return {name: self.formats[name] for name in self._raised}
 
     def raise_worst(self, divergences: Mapping[str, float]) -> None:
-        room = self.most - self.size()
+        room = self.max_size - self.size()
         for name in sorted(self._raised, key=lambda name: -divergences[name] / self._cost(name)):
             if (cost := self._cost(name)) <= room:
                 room -= cost
@@ -89,8 +97,8 @@ class Budget:
 
     def size(self) -> int:
         """Of the whole folder, at most."""
-        total, sources = self._others, self._walk.sources
-        for name, source in {s.name: s for each in self._walk.parameters for s in each.sources}.items():
+        total, sources = self._others, self._layerwise.sources
+        for name, source in {s.name: s for each in self._layerwise.parameters for s in each.sources}.items():
             shape = sources.entries[name].shape
             if format := self.formats.get(name):
                 total += stored_bytes(name, shape[0], shape[1], format)

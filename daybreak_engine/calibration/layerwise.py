@@ -43,14 +43,16 @@ class FloatBackend(Backend):
         product = self.multiply(x, weight)
         return product if bias is None else product.add_(bias)
 
-    def experts(
-        self, x: Tensor, shares: Tensor, chosen: Tensor, gate_up: Matrix, down: Matrix, gating: Gating
+    def fused_experts(
+        self, x: Tensor, topk_weights: Tensor, topk_ids: Tensor, gate_up: Matrix, down: Matrix, gating: Gating
     ) -> Tensor:
         out = x.new_zeros(len(x), down.outputs)
-        for expert in chosen.unique().tolist():
-            rows, places = torch.where(chosen == expert)
+        for expert in topk_ids.unique().tolist():
+            rows, places = torch.where(topk_ids == expert)
             hidden = self.hidden(self.multiply(x[rows], gate_up, expert), gating)
-            out.index_add_(0, rows, self.multiply(hidden, down, expert).mul_(shares[rows, places, None]))
+            out.index_add_(
+                0, rows, self.multiply(hidden, down, expert).mul_(topk_weights[rows, places, None])
+            )
         return out
 
     def hidden(self, gate_and_up: Tensor, gating: Gating) -> Tensor:
@@ -59,15 +61,15 @@ class FloatBackend(Backend):
 
 
 @dataclass
-class Stream:
+class Activations:
     """Sequences, end to end, on their way through the layers."""
 
     tokens: Tokens
     residual: Residual
-    selection: Tensor | None = None
+    topk_indices: Tensor | None = None
 
 
-class Walk:
+class LayerwiseModel:
     def __init__(self, model: Model, ops: FloatBackend) -> None:
         self.model, self.ops, scope = model, ops, Scope(ops)
         self.network = build_network(scope, model)
@@ -80,17 +82,17 @@ class Walk:
         for parameter in self._text:
             parameter.value = sources.array(parameter, None) if isinstance(parameter, Array) else parameter
 
-    def start(self, tokens: Tokens) -> Stream:
-        return Stream(tokens, self.network.embed(self._batch(tokens, None)))
+    def start(self, tokens: Tokens) -> Activations:
+        return Activations(tokens, self.network.embed(self._batch(tokens, None)))
 
-    def layer(self, number: int, stream: Stream) -> Stream:
+    def layer(self, number: int, stream: Activations) -> Activations:
         layer, context = (
             self.network.layers[number],
             self.network.make_context(self._batch(stream.tokens, number)),
         )
-        context.selection = stream.selection
+        context.topk_indices = stream.topk_indices
         residual = layer.forward_mlp(layer.forward_attention(stream.residual, context))
-        return Stream(stream.tokens, residual, context.selection)
+        return Activations(stream.tokens, residual, context.topk_indices)
 
     def _batch(self, sequences: Tokens, layer: int | None) -> Batch:
         size, layout = self.ops.page_tokens, self.model.architecture.state

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from daybreak_core.errors import SetupError
 from daybreak_core.host.private_files import FILE_MODE, make_private_folder, private_opener
-from daybreak_engine.calibration.layerwise import Stream, Tokens
+from daybreak_engine.calibration.layerwise import Activations, Tokens
 from quant.cache import PROGRESS_FOLDER
 from quant.pack_file import map_pack, write_pack
 
@@ -22,7 +22,7 @@ PART_BYTES = 256 << 20
 T = TypeVar("T")
 
 
-class Journal:
+class CalibrationProgress:
     """Parts and streams are pack files, which have checksums. A JSON file lists those of finished layers."""
 
     def __init__(self, folder: Path) -> None:
@@ -40,7 +40,7 @@ class Journal:
         value: T = self._notes[key]
         return value
 
-    def resume(self, tokens: Tokens) -> tuple[int, Stream | None, dict[str, float]]:
+    def resume(self, tokens: Tokens) -> tuple[int, Activations | None, dict[str, float]]:
         """How many layers are done, the stream after them, and their errors."""
         done = self._notes.get("layers", 0)
         saved = map_pack(self._stream_path(done))
@@ -48,8 +48,8 @@ class Journal:
             self._parts = 0
             return 0, None, {}
         tensors = {name: tensor.clone() for name, tensor in saved.items()}
-        selection = tensors.pop("selection", None)
-        return done, Stream(tokens, list(tensors.values()), selection), self._notes["errors"]
+        topk_indices = tensors.pop("topk_indices", None)
+        return done, Activations(tokens, list(tensors.values()), topk_indices), self._notes["errors"]
 
     def keep(self, tensors: Mapping[str, Tensor]) -> None:
         self._waiting |= tensors
@@ -57,10 +57,10 @@ class Journal:
         if self._waiting_bytes > PART_BYTES:
             self._flush()
 
-    def commit(self, layers: int, stream: Stream, errors: Mapping[str, float]) -> None:
+    def commit(self, layers: int, stream: Activations, errors: Mapping[str, float]) -> None:
         self._flush()
         tensors = {str(number): part for number, part in enumerate(stream.residual)}
-        tensors |= {} if stream.selection is None else {"selection": stream.selection}
+        tensors |= {} if stream.topk_indices is None else {"topk_indices": stream.topk_indices}
         write_pack(self._stream_path(layers), tensors.items())
         self._write_notes({"layers": layers, "parts": self._parts, "errors": errors})
         self._stream_path(layers - 1).unlink(missing_ok=True)
@@ -91,13 +91,13 @@ class Journal:
 
 
 @contextmanager
-def open_journal(cache_dir: Path, recipe: object) -> Iterator[Journal]:
+def open_progress(cache_dir: Path, recipe: object) -> Iterator[CalibrationProgress]:
     """It is deleted once the run has succeeded."""
     folder = cache_dir / PROGRESS_FOLDER / hashlib.sha256(repr((VERSION, recipe)).encode()).hexdigest()[:32]
     make_private_folder(folder)
     try:
         with FileLock(folder / "lock", timeout=0, mode=FILE_MODE):
-            yield Journal(folder)
+            yield CalibrationProgress(folder)
             shutil.rmtree(folder)
     except Timeout:
         raise SetupError("The same quantization is running already. Wait for it, or stop it.") from None

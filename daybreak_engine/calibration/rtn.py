@@ -7,7 +7,7 @@ from torch import Tensor
 
 from daybreak_core.settings import Quantization
 from daybreak_engine.calibration.budget import name_of
-from daybreak_engine.calibration.layerwise import FloatBackend, Tokens, Walk
+from daybreak_engine.calibration.layerwise import FloatBackend, LayerwiseModel, Tokens
 from daybreak_engine.weights.parameters import Array, Matrix
 from quant.gptq import round_plainly
 from quant.rtn import dequantize, rotate, round_activations
@@ -19,7 +19,7 @@ def round_uncalibrated(weight: Tensor, format: WeightFormat) -> QuantizedMatrix:
     return round_plainly(rotate(weight.float(), format.rotation), format, torch.ones(weight.shape[1]))
 
 
-class RoundingBackend(FloatBackend):
+class RtnBackend(FloatBackend):
     """Rounds each matrix and its inputs when they are multiplied. A format of None means float."""
 
     def __init__(self, format_of: Callable[[Matrix], WeightFormat | None]) -> None:
@@ -33,22 +33,28 @@ class RoundingBackend(FloatBackend):
         return round_activations(x, format) @ weight.T
 
 
-def logits_rounded_at_load(original: Walk, scheme: Quantization, sequences: Tokens, rows: Tensor) -> Tensor:
+def logits_rounded_at_load(
+    original: LayerwiseModel, scheme: Quantization, sequences: Tokens, rows: Tensor
+) -> Tensor:
     """Return the logits of `rows` as `daybreak serve --quantization` gives them for the float checkpoint."""
-    walk = Walk(original.model, RoundingBackend(lambda m: format_for(scheme, m.precision, m.inputs)))
-    walk.load(original.sources)
-    return _logits(walk, sequences, rows)
+    layerwise = LayerwiseModel(
+        original.model, RtnBackend(lambda m: format_for(scheme, m.precision, m.inputs))
+    )
+    layerwise.load(original.sources)
+    return _logits(layerwise, sequences, rows)
 
 
-def formats_at_load(walk: Walk, scheme: Quantization) -> dict[str, WeightFormat]:
+def formats_at_load(layerwise: LayerwiseModel, scheme: Quantization) -> dict[str, WeightFormat]:
     """Return the formats that `daybreak serve --quantization` gives the tensors of the float checkpoint.
 
     A head that is tied to the embeddings, or a matrix that is part of a tensor, cannot be stored rounded.
     """
-    tables = {each.sources[0].name for each in walk.parameters if isinstance(each, Array) and each.is_table}
+    tables = {
+        each.sources[0].name for each in layerwise.parameters if isinstance(each, Array) and each.is_table
+    }
     return {
         source.name: format
-        for matrix in walk.matrices
+        for matrix in layerwise.matrices
         if (format := format_for(scheme, matrix.precision, matrix.inputs))
         and not any(source.rows or source.name in tables for source in matrix.sources)
         for source in matrix.sources
@@ -56,19 +62,19 @@ def formats_at_load(walk: Walk, scheme: Quantization) -> dict[str, WeightFormat]
 
 
 def logits_in_formats(
-    original: Walk, formats: Mapping[str, WeightFormat], sequences: Tokens, rows: Tensor
+    original: LayerwiseModel, formats: Mapping[str, WeightFormat], sequences: Tokens, rows: Tensor
 ) -> Tensor:
     """Return the logits of `rows` for an uncalibrated checkpoint whose tensors have these formats."""
-    walk = Walk(original.model, RoundingBackend(lambda matrix: formats.get(name_of(matrix))))
-    walk.load(original.sources)
-    table = walk.network.embedding.table
+    layerwise = LayerwiseModel(original.model, RtnBackend(lambda matrix: formats.get(name_of(matrix))))
+    layerwise.load(original.sources)
+    table = layerwise.network.embedding.table
     if format := formats.get(table.sources[0].name):
         table.value = dequantize(round_uncalibrated(table.value, format))
-    return _logits(walk, sequences, rows)
+    return _logits(layerwise, sequences, rows)
 
 
-def _logits(walk: Walk, sequences: Tokens, rows: Tensor) -> Tensor:
-    stream = walk.start(sequences)
-    for number in range(walk.network.depth):
-        stream = walk.layer(number, stream)
-    return walk.network.compute_logits(walk.network.final_norm(stream.residual)[rows])
+def _logits(layerwise: LayerwiseModel, sequences: Tokens, rows: Tensor) -> Tensor:
+    stream = layerwise.start(sequences)
+    for number in range(layerwise.network.depth):
+        stream = layerwise.layer(number, stream)
+    return layerwise.network.compute_logits(layerwise.network.final_norm(stream.residual)[rows])

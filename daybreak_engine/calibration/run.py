@@ -23,8 +23,8 @@ from daybreak_engine.calibration import rtn as plain
 from daybreak_engine.calibration import sensitivity, texts
 from daybreak_engine.calibration.backend import CalibratingBackend, Rows
 from daybreak_engine.calibration.budget import Budget, layer_of, name_of
-from daybreak_engine.calibration.layerwise import Stream, Tokens, Walk, divergences
-from daybreak_engine.calibration.progress import Journal, open_journal
+from daybreak_engine.calibration.layerwise import Activations, LayerwiseModel, Tokens, divergences
+from daybreak_engine.calibration.progress import CalibrationProgress, open_progress
 from daybreak_engine.calibration.smoothing_pairs import sublayers
 from daybreak_engine.layers.feed_forward import MixtureOfExperts
 from daybreak_engine.weights.checkpoint import has_private_weights, open_checkpoint
@@ -37,8 +37,8 @@ from quant.schemes import WeightFormat
 log = logging.getLogger(__name__)
 
 # By default an average expert sees this many tokens, within these bounds on all of them.
-TOKENS_PER_EXPERT, FEWEST_TOKENS, MOST_TOKENS = 4096, 16384, 131072
-MOST_HELD_OUT, SHORTEST_PROBE = 2048, 64
+TOKENS_PER_EXPERT, MIN_TOKENS, MAX_TOKENS = 4096, 16384, 131072
+MAX_HELD_OUT, SHORTEST_PROBE = 2048, 64
 WORST_LAYERS = 5
 # By name, since the folder may also hold the user's own files.
 COMPANIONS = (
@@ -79,40 +79,40 @@ class Report:
 def quantize_model(settings: Settings, model: Model, recipe: Recipe, out: Path, progress: Progress) -> Report:
     if settings.threads:
         torch.set_num_threads(settings.threads)
-    walk, companions = Walk(model, CalibratingBackend()), _companions(model.folder)
-    wanted = recipe.tokens or _default_tokens(walk)
-    total = wanted + min(MOST_HELD_OUT, wanted // 4)
+    layerwise, companions = LayerwiseModel(model, CalibratingBackend()), _companions(model.folder)
+    wanted = recipe.tokens or _default_tokens(layerwise)
+    total = wanted + min(MAX_HELD_OUT, wanted // 4)
     given = texts.read_sequences(model, recipe.calibration, total) if recipe.calibration else None
-    _check_memory(walk, sum(map(len, given)) if given else total)
+    _check_memory(layerwise, sum(map(len, given)) if given else total)
     model, checkpoint = open_checkpoint(settings, model)  # It may untie the head, which changes the network.
-    walk = Walk(model, CalibratingBackend())
-    walk.load(Sources(checkpoint, model, walk.parameters, walk.network.unused_tensors))
+    layerwise = LayerwiseModel(model, CalibratingBackend())
+    layerwise.load(Sources(checkpoint, model, layerwise.parameters, layerwise.network.unused_tensors))
     copied = sum(path.stat().st_size for path in companions.values())
     rotates = recipe.scheme == "w8a8" if recipe.rotates is None else recipe.rotates
-    budget = Budget(walk, recipe.scheme, rotates, recipe.max_size, copied)
+    budget = Budget(layerwise, recipe.scheme, rotates, recipe.max_size, copied)
     if model.is_quantized:
         log.warning("%s is quantized already, so it is rounded twice. Prefer its original", model.name)
     digest = WeightCache(settings.cache_dir).content_digest(checkpoint)
 
-    plan = budget.formats, budget.candidates, budget.most - copied if budget.candidates else None
+    plan = budget.formats, budget.candidates, budget.max_size - copied if budget.candidates else None
     identity = digest, model.config, model.quantization, plan, total, given
-    with open_journal(settings.cache_dir, identity) as journal:
+    with open_progress(settings.cache_dir, identity) as saved:
 
         def write_text() -> list[list[int]]:
             task = progress.add_task("Writing calibration text", total=total)
             return texts.write_sequences(settings, model, total, partial(progress.advance, task))
 
-        fitted, held_out = _split(given or journal.remember("text", write_text), 1 - wanted / total)
+        fitted, held_out = _split(given or saved.remember("text", write_text), 1 - wanted / total)
         if budget.candidates:
-            measure = partial(_measure, walk, budget, fitted, progress)
-            budget.raise_worst(journal.remember("sensitivity", measure))
+            measure = partial(_measure, layerwise, budget, fitted, progress)
+            budget.raise_worst(saved.remember("sensitivity", measure))
         # Rounding as at load rotates, and leaves the embeddings in float, so an option may rule it out.
         has_small_tables = any(name.endswith("embed_tokens.weight") for name in budget.formats)
         may_round_as_at_load = recipe.rotates is not False and not has_small_tables
-        fallback = plain.formats_at_load(walk, recipe.scheme) if may_round_as_at_load else None
+        fallback = plain.formats_at_load(layerwise, recipe.scheme) if may_round_as_at_load else None
         try:
             report, formats = _calibrate(
-                walk, recipe.scheme, budget.formats, fallback, fitted, held_out, journal, progress
+                layerwise, recipe.scheme, budget.formats, fallback, fitted, held_out, saved, progress
             )
         except (torch.linalg.LinAlgError, FloatingPointError) as error:  # type: ignore[attr-defined]
             raise SetupError(
@@ -121,12 +121,12 @@ def quantize_model(settings: Settings, model: Model, recipe: Recipe, out: Path, 
             ) from error
 
         task = progress.add_task(f"Writing {out.name}", total=1)
-        sources = {source.name: source for parameter in walk.parameters for source in parameter.sources}
+        sources = {source.name: source for parameter in layerwise.parameters for source in parameter.sources}
         misreading = _transformers_misreading(model, formats)
         config = _config(model, sources, formats, 8 if recipe.scheme == "w8a8" else 4, misreading)
         facts = {"source_tensors_sha256": digest, "quantization": recipe.scheme, "report": asdict(report)}
-        changed = journal.tensors() if report.is_calibrated else _uncalibrated_tensors(walk, formats)
-        tensors = _all_tensors(walk, sources, formats, changed)
+        changed = saved.tensors() if report.is_calibrated else _uncalibrated_tensors(layerwise, formats)
+        tensors = _all_tensors(layerwise, sources, formats, changed)
         is_private = has_private_weights(model, checkpoint, out)
         writer.write_folder(out, tensors, config, companions, facts, is_private)
         progress.advance(task)
@@ -153,15 +153,17 @@ def _transformers_misreading(model: Model, formats: Mapping[str, WeightFormat]) 
     return None
 
 
-def _default_tokens(walk: Walk) -> int:
-    mixtures = [part.spec for part in sublayers(walk.network) if isinstance(part, MixtureOfExperts)]
+def _default_tokens(layerwise: LayerwiseModel) -> int:
+    mixtures = [part.spec for part in sublayers(layerwise.network) if isinstance(part, MixtureOfExperts)]
     sparsity = max((each.experts // each.routing.active for each in mixtures), default=1)
-    return min(MOST_TOKENS, max(FEWEST_TOKENS, TOKENS_PER_EXPERT * sparsity))
+    return min(MAX_TOKENS, max(MIN_TOKENS, TOKENS_PER_EXPERT * sparsity))
 
 
-def _check_memory(walk: Walk, tokens: int) -> None:
+def _check_memory(layerwise: LayerwiseModel, tokens: int) -> None:
     """A lower bound: the widest product's rows, and a copy of them."""
-    widest = max(each.inputs + each.outputs for each in walk.matrices if layer_of(name_of(each)) is not None)
+    widest = max(
+        each.inputs + each.outputs for each in layerwise.matrices if layer_of(name_of(each)) is not None
+    )
     token_bytes = 2 * widest * torch.float32.itemsize
     if tokens * token_bytes > (memory := memory_limit()):
         raise SetupError(
@@ -177,22 +179,29 @@ def _split(sequences: Tokens, share: float) -> tuple[Tokens, Tokens]:
     return sequences[count:], sequences[:count]
 
 
-def _measure(walk: Walk, budget: Budget, fitted: Tokens, progress: Progress) -> dict[str, float]:
+def _measure(
+    layerwise: LayerwiseModel, budget: Budget, fitted: Tokens, progress: Progress
+) -> dict[str, float]:
     """All the copies together are about as long as the calibration text."""
-    candidates, task = budget.candidates, progress.add_task("Measuring sensitivity", total=walk.network.depth)
+    candidates, task = (
+        budget.candidates,
+        progress.add_task("Measuring sensitivity", total=layerwise.network.depth),
+    )
     tokens = [token for sequence in fitted for token in sequence]
-    length = min(max(SHORTEST_PROBE, len(tokens) // len(candidates)), texts.WINDOW, walk.model.max_model_len)
-    return sensitivity.measure(walk, candidates, tokens[:length], partial(progress.advance, task))
+    length = min(
+        max(SHORTEST_PROBE, len(tokens) // len(candidates)), texts.WINDOW, layerwise.model.max_model_len
+    )
+    return sensitivity.measure(layerwise, candidates, tokens[:length], partial(progress.advance, task))
 
 
 def _calibrate(
-    walk: Walk,
+    layerwise: LayerwiseModel,
     scheme: Quantization,
     formats: dict[str, WeightFormat],
     fallback: dict[str, WeightFormat] | None,
     fitted: Tokens,
     held_out: Tokens,
-    journal: Journal,
+    saved: CalibrationProgress,
     progress: Progress,
 ) -> tuple[Report, dict[str, WeightFormat]]:
     """Calibrate the weights, and return the report and the formats of the checkpoint to write.
@@ -200,29 +209,29 @@ def _calibrate(
     If calibration loses to rounding at load, `formats` are tried uncalibrated. If that loses too, the result
     is `fallback`, uncalibrated.
     """
-    ops, network, tokens = walk.ops, walk.network, [*fitted, *held_out, *held_out]
+    ops, network, tokens = layerwise.ops, layerwise.network, [*fitted, *held_out, *held_out]
     assert isinstance(ops, CalibratingBackend)
-    done, stream, errors = journal.resume(tokens)
+    done, stream, errors = saved.resume(tokens)
     rows, ids = sum(map(len, fitted)), torch.tensor([token for each in held_out for token in each])
     ends = accumulate(map(len, held_out))
     scored = torch.cat(
         [torch.arange(end - len(each) // 2, end) - 1 for each, end in zip(held_out, ends, strict=True)]
     )
-    ops.begin(network, formats, Rows(rows, len(ids), scored), journal.keep, errors)
+    ops.begin(network, formats, Rows(rows, len(ids), scored), saved.keep, errors)
     if stream is None:
-        exact, table = walk.start(held_out), network.embedding.table
+        exact, table = layerwise.start(held_out), network.embedding.table
         table.value = ops.rounded_table(table.sources[0], table.value)
-        parts = zip(walk.start([*fitted, *held_out]).residual, exact.residual, strict=True)
-        stream = Stream(tokens, list(map(torch.cat, parts)))
+        parts = zip(layerwise.start([*fitted, *held_out]).residual, exact.residual, strict=True)
+        stream = Activations(tokens, list(map(torch.cat, parts)))
         del table.value
     else:
         log.info("Going on after layer %d of %d", done, network.depth)
 
     task = progress.add_task("Calibrating", total=network.depth + 1, completed=done)
     for number in range(done, network.depth):
-        stream = walk.layer(number, stream)
+        stream = layerwise.layer(number, stream)
         ops.end_layer()
-        journal.commit(number + 1, stream, ops.errors)
+        saved.commit(number + 1, stream, ops.errors)
         progress.advance(task)
         if not progress.console.is_terminal:
             log.info("Calibrated layer %d of %d", number + 1, network.depth)
@@ -230,7 +239,7 @@ def _calibrate(
     ops.end_layer()
     if not (logits.isfinite().all() and exact_logits.isfinite().all()):
         raise FloatingPointError
-    plain_logits = plain.logits_rounded_at_load(walk, scheme, held_out, scored)
+    plain_logits = plain.logits_rounded_at_load(layerwise, scheme, held_out, scored)
     progress.advance(task)
 
     def divergence(logits: Tensor) -> float:
@@ -252,7 +261,7 @@ def _calibrate(
     )
 
     def uncalibrated(formats: Mapping[str, WeightFormat]) -> Report:
-        logits = plain.logits_in_formats(walk, formats, held_out, scored)
+        logits = plain.logits_in_formats(layerwise, formats, held_out, scored)
         return replace(
             report,
             perplexity=perplexity(logits),
@@ -288,14 +297,19 @@ def _config(
     return config | {"quantization_config": writer.describe(formats, floats, bits, misreading)}
 
 
-def _uncalibrated_tensors(walk: Walk, formats: Mapping[str, WeightFormat]) -> Iterator[tuple[str, Tensor]]:
+def _uncalibrated_tensors(
+    layerwise: LayerwiseModel, formats: Mapping[str, WeightFormat]
+) -> Iterator[tuple[str, Tensor]]:
     for name, format in formats.items():
-        weight = walk.sources.floats(Source(name, walk.sources.entries[name].shape), torch.float32)
+        weight = layerwise.sources.floats(Source(name, layerwise.sources.entries[name].shape), torch.float32)
         yield from writer.tensors_of(name, plain.round_uncalibrated(weight, format)).items()
 
 
 def _all_tensors(
-    walk: Walk, sources: Mapping[str, Source], formats: Collection[str], changed: Iterable[tuple[str, Tensor]]
+    layerwise: LayerwiseModel,
+    sources: Mapping[str, Source],
+    formats: Collection[str],
+    changed: Iterable[tuple[str, Tensor]],
 ) -> Iterator[tuple[str, Tensor]]:
     """Yield the tensors that quantization `changed`, and then the checkpoint's other tensors as they are."""
     rest = {name for name in sources if name not in formats}
@@ -303,8 +317,8 @@ def _all_tensors(
         rest.discard(name)
         yield name, tensor
     for name in sorted(rest):
-        whole = Source(name, walk.sources.entries[name].shape)
-        yield name, walk.sources.floats(whole, walk.sources.dtype(whole))
+        whole = Source(name, layerwise.sources.entries[name].shape)
+        yield name, layerwise.sources.floats(whole, layerwise.sources.dtype(whole))
 
 
 def _companions(folder: Path) -> dict[str, Path]:

@@ -10,13 +10,13 @@ import torch
 from torch import Tensor
 
 from daybreak_engine.calibration.budget import layer_of, name_of
-from daybreak_engine.calibration.layerwise import FloatBackend, Stream, Walk, divergences
+from daybreak_engine.calibration.layerwise import Activations, FloatBackend, LayerwiseModel, divergences
 from daybreak_engine.weights.parameters import Matrix
 from quant.gptq import round_plainly
 from quant.rtn import dequantize
 from quant.schemes import WeightFormat
 
-MOST_LOGITS = 1 << 26
+MAX_LOGITS = 1 << 26
 
 
 class BranchingBackend(FloatBackend):
@@ -34,31 +34,34 @@ class BranchingBackend(FloatBackend):
 
 
 def measure(
-    original: Walk, formats: Mapping[str, WeightFormat], tokens: Sequence[int], advance: Callable[[], None]
+    original: LayerwiseModel,
+    formats: Mapping[str, WeightFormat],
+    tokens: Sequence[int],
+    advance: Callable[[], None],
 ) -> dict[str, float]:
     """The divergence that each matrix of `formats` causes."""
     ops, rows, copies = BranchingBackend(), len(tokens), [""]
     ops.formats, ops.copies = formats, copies
-    walk, vocab_size = Walk(original.model, ops), original.model.architecture.vocab_size
-    walk.load(original.sources)
-    stream = walk.start([tokens])
-    for number in range(walk.network.depth):
+    layerwise, vocab_size = LayerwiseModel(original.model, ops), original.model.architecture.vocab_size
+    layerwise.load(original.sources)
+    stream = layerwise.start([tokens])
+    for number in range(layerwise.network.depth):
         new = [name for name in formats if layer_of(name) == number]
         copies += new
 
         def branched(x: Tensor, count: int = len(new)) -> Tensor:
             return torch.cat([x, x[:rows].repeat(count, 1)])
 
-        selection = None if stream.selection is None else branched(stream.selection)
-        stream = walk.layer(
-            number, Stream([tokens] * len(copies), list(map(branched, stream.residual)), selection)
+        topk_indices = None if stream.topk_indices is None else branched(stream.topk_indices)
+        stream = layerwise.layer(
+            number, Activations([tokens] * len(copies), list(map(branched, stream.residual)), topk_indices)
         )
         advance()
 
-    hidden, results = walk.network.final_norm(stream.residual), {}
-    exact, step = walk.network.compute_logits(hidden[:rows]), max(1, MOST_LOGITS // (rows * vocab_size))
+    hidden, results = layerwise.network.final_norm(stream.residual), {}
+    exact, step = layerwise.network.compute_logits(hidden[:rows]), max(1, MAX_LOGITS // (rows * vocab_size))
     for first in range(1, len(copies), step):
-        logits = walk.network.compute_logits(hidden[first * rows : (first + step) * rows])
+        logits = layerwise.network.compute_logits(hidden[first * rows : (first + step) * rows])
         for name, own in zip(copies[first : first + step], logits.split(rows), strict=True):
             results[name] = float(divergences(exact, own).mean())
     return results

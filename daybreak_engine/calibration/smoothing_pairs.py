@@ -14,10 +14,10 @@ from daybreak_engine.models.decoder import DecoderModel
 from daybreak_engine.weights.parameters import Matrix
 
 
-class Link(NamedTuple):
+class SmoothingPair(NamedTuple):
     """Each input is in proportion to one output of an earlier matrix."""
 
-    maker: Matrix
+    producer: Matrix
     outputs: Tensor
 
 
@@ -29,21 +29,23 @@ def sublayers(network: DecoderModel) -> list[object]:
     return [part for layer in network.layers for part in vars(layer).values()]
 
 
-def find_links(network: DecoderModel) -> tuple[list[RmsNorm], dict[str, Link]]:
+def find_smoothing_pairs(network: DecoderModel) -> tuple[list[RmsNorm], dict[str, SmoothingPair]]:
     """The norms whose results meet nothing but matrices, and the links by their readers' names."""
-    norms, links = [], {}
+    norms, pairs = [], {}
     for part in sublayers(network):
         if isinstance(part, MixtureOfExperts) and part.spec.shared_size:
             part = part.shared
         # Stored as differences from one, a zero-centred norm's weights could not be scaled without rounding.
-        if isinstance(part, RmsNorm) and part.reader and not part.weight.offset:
+        if isinstance(part, RmsNorm) and part.consumer_weight and not part.weight.offset:
             norms.append(part)
         elif isinstance(part, GatedMlp) and is_linear_in_up(part.gating) and not part.gate_up.bias:
             width = part.down.weight.inputs
-            links[name_of(part.down.weight)] = Link(part.gate_up.weight, torch.arange(width, 2 * width))
+            pairs[name_of(part.down.weight)] = SmoothingPair(
+                part.gate_up.weight, torch.arange(width, 2 * width)
+            )
         elif isinstance(part, Attention) and not part.qkv.bias:
             spec, total = part.spec, part.qkv.weight.outputs
             values = torch.arange(total - spec.kv_heads * spec.head_size, total).view(spec.kv_heads, -1)
             by_head = values.repeat_interleave(spec.heads // spec.kv_heads, dim=0).flatten()
-            links[name_of(part.output.weight)] = Link(part.qkv.weight, by_head)
-    return norms, links
+            pairs[name_of(part.output.weight)] = SmoothingPair(part.qkv.weight, by_head)
+    return norms, pairs

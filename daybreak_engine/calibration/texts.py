@@ -23,9 +23,9 @@ from daybreak_engine.scheduler.request import Request
 
 log = logging.getLogger(__name__)
 
-WINDOW, LONGEST_CHAT = 512, 2048
+WINDOW, MAX_CHAT_TOKENS = 512, 2048
 CHARACTERS_PER_TOKEN = 8  # More than most text has.
-LEAST_TOKENS = 256
+MIN_TOKENS = 256
 AT_ONCE = 32
 TASKS = (
     "Write an encyclopedia article about {}.",
@@ -48,17 +48,17 @@ def read_sequences(model: Model, path: Path, tokens: int) -> list[list[int]]:
     text, tokenizer = read_text(path, "--calibration"), load_tokenizer(model)
     is_records = path.suffix.lower() in (".jsonl", ".json") or text.lstrip().startswith('{"')
     window, sequences, found = _window(model, tokens), dict[tuple[int, ...], None](), 0
-    longest = max(window, min(LONGEST_CHAT, model.max_model_len, tokens // 8))
+    longest = max(window, min(MAX_CHAT_TOKENS, model.max_model_len, tokens // 8))
     for sequence in (_records if is_records else _passages)(model, tokenizer, text, path, window):
         # A repeat could be both fitted to and scored.
         if len(cut := tuple(sequence[:longest])) > 1 and cut not in sequences:
             sequences[cut] = None
             if (found := found + len(cut)) >= tokens:
                 break
-    if found < LEAST_TOKENS or len(sequences) < 2:
+    if found < MIN_TOKENS or len(sequences) < 2:
         raise SetupError(
             f"--calibration {path} has only {found} tokens in {len(sequences)} distinct passages. Give at "
-            f"least {LEAST_TOKENS} in two, or leave it out, and the model writes its own text."
+            f"least {MIN_TOKENS} in two, or leave it out, and the model writes its own text."
         )
     if found < tokens:
         log.warning("%s gave %d of %d tokens. A chat counts up to %d", path, found, tokens, longest)

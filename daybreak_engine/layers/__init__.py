@@ -1,1 +1,1 @@
-"""Building blocks that families share. They compute only through the operators of a back end."""
+"""Building blocks that families share. They compute only through the operators of a backend."""

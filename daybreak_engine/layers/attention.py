@@ -11,13 +11,13 @@ from daybreak_core.architectures.rope import Rope
 from daybreak_engine.backends.forward_batch import Batch, Int8Pages
 from daybreak_engine.distributed.kv_shards import Cut
 from daybreak_engine.distributed.placement import Division, scaled
-from daybreak_engine.layers.basic import Linear, Projections, RmsNorm
-from daybreak_engine.layers.context import Context
-from daybreak_engine.layers.context_parallel import SpreadAttention
+from daybreak_engine.layers.basic import Linear, MergedLinear, RmsNorm
+from daybreak_engine.layers.context import ForwardContext
+from daybreak_engine.layers.context_parallel import ContextParallelAttention
 from daybreak_engine.weights.parameters import Scope
 
 
-class Rotary:
+class RotaryEmbedding:
     """A step's angles are computed once, for all layers: a table for a million positions would be large."""
 
     def __init__(self, scope: Scope, rope: Rope) -> None:
@@ -29,40 +29,43 @@ class Rotary:
 
     def __call__(self, batch: Batch) -> Tensor:
         if batch.places is None:
-            return self.ops.rotary_angles(batch.positions, self.frequencies, self.magnitude)
-        return self.ops.rotary_angles(batch.places, self.frequencies_by_axis, self.magnitude)
+            return self.ops.rotary_cos_sin(batch.positions, self.frequencies, self.magnitude)
+        return self.ops.rotary_cos_sin(batch.places, self.frequencies_by_axis, self.magnitude)
 
 
 class Attention:
     def __init__(self, scope: Scope, hidden: int, spec: GroupedAttention, layer: int) -> None:
         self.scope, self.spec, self.layer, size = scope, spec, layer, spec.head_size
         width, kv_width = spec.heads * size, spec.kv_heads * size
-        held = scaled(scope.share(Division(spec.heads, "attention heads")), size)
-        kv_heads = scope.share(Division(spec.kv_heads, "KV heads", "kv"))
+        local = scaled(scope.shard(Division(spec.heads, "attention heads")), size)
+        kv_heads = scope.shard(Division(spec.kv_heads, "KV heads", "kv"))
         scope.cuts.update({f"{layer}.{part}": Cut(spec.kv_heads, kv_heads) for part in ("keys", "values")})
         copies = 1 + spec.output_gate
-        self.qkv = Projections(
+        self.qkv = MergedLinear(
             scope,
             hidden,
             {"q_proj": copies * width, "k_proj": kv_width, "v_proj": kv_width},
             spec.qkv_bias,
             {
-                "q_proj": scaled(held, copies),
+                "q_proj": scaled(local, copies),
                 "k_proj": scaled(kv_heads, size),
                 "v_proj": scaled(kv_heads, size),
             },
         )
-        self.reader, self.spread = self.qkv.weight, SpreadAttention(scope.ops, scope.placement.context)
+        self.consumer_weight, self.context_parallel = (
+            self.qkv.weight,
+            ContextParallelAttention(scope.ops, scope.placement.context),
+        )
         if spec.head_norm_eps is not None:
             self.query_norm, self.key_norm = (
                 RmsNorm(scope / name, size, spec.head_norm_eps, offset=spec.norm_offset)
                 for name in ("q_norm", "k_norm")
             )
-        self.output = Linear(scope / "o_proj", width, hidden, spec.output_bias, columns=held)
+        self.output = Linear(scope / "o_proj", width, hidden, spec.output_bias, columns=local)
 
-    def __call__(self, x: Tensor, context: Context) -> Tensor:
-        ops, spec, batch, angles = self.scope.ops, self.spec, context.batch, context.angles
-        assert angles is not None
+    def __call__(self, x: Tensor, context: ForwardContext) -> Tensor:
+        ops, spec, batch, cos_sin = self.scope.ops, self.spec, context.batch, context.cos_sin
+        assert cos_sin is not None
         keys, values = batch.pages(f"{self.layer}.keys"), batch.pages(f"{self.layer}.values")
         q, k, v = self.qkv(x)
         by_head = (-1, spec.head_size)
@@ -70,15 +73,17 @@ class Attention:
             q, gate = q.unflatten(1, (-1, 2, spec.head_size)).unbind(2)
         if spec.head_norm_eps is not None:
             q, k = self.query_norm(q.view(len(q), *by_head)), self.key_norm(k.unflatten(1, by_head))
-        ops.rotate(q.unflatten(1, by_head), angles)
-        ops.rotate(k.unflatten(1, by_head), angles)
+        ops.apply_rotary_emb(q.unflatten(1, by_head), cos_sin)
+        ops.apply_rotary_emb(k.unflatten(1, by_head), cos_sin)
         scale, block = spec.scale, math.gcd(spec.head_size, 128)
         if isinstance(keys, Int8Pages) and block >= 32:
             # A few channels of a key are far the largest, and would leave the others only a few codes.
             # Mixing the channels evens them out, and changes a score only by the factor `block`.
             q, k, scale = ops.hadamard(q, block), ops.hadamard(k, block), scale / block
-        ops.store(k, keys, batch)
-        ops.store(v, values, batch)
-        attend = (self.spread if context.held else ops).paged_attention
-        mixed = attend(q, keys, values, context.held or batch, scale)
-        return self.scope.sum(self.output(ops.glu(gate, mixed, SIGMOID_GATE) if spec.output_gate else mixed))
+        ops.reshape_and_cache(k, keys, batch)
+        ops.reshape_and_cache(v, values, batch)
+        attend = (self.context_parallel if context.local_batch else ops).paged_attention
+        mixed = attend(q, keys, values, context.local_batch or batch, scale)
+        return self.scope.all_reduce(
+            self.output(ops.glu(gate, mixed, SIGMOID_GATE) if spec.output_gate else mixed)
+        )

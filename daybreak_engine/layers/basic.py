@@ -17,53 +17,55 @@ class Embedding:
 
     def __init__(self, scope: Scope, vocab_size: int, size: int) -> None:
         self.scope, self.channels = scope, Division(size, "channels", units=(1,))
-        self.table = scope.at_input().table(
-            scope.source("weight", vocab_size, size).cut(columns=scope.share(self.channels))
+        self.table = scope.on_first_stage().table(
+            scope.source("weight", vocab_size, size).cut(columns=scope.shard(self.channels))
         )
 
     def __call__(self, batch: Batch) -> Tensor:
         ops = self.scope.ops
-        x = self.scope.join(self.channels, ops.take_rows(self.table.value, batch.tokens))
+        x = self.scope.all_gather(self.channels, ops.take_rows(self.table.value, batch.tokens))
         if batch.images:
             ops.put_rows(x, batch.images.rows, batch.images.embeddings)
         return x
 
 
 class RmsNorm:
-    """`reader` is the largest matrix that its result meets, for which `of_sum` may quantize it.
+    """`consumer_weight` is the largest matrix that its result meets, for which `fused_add` may quantize it.
 
     A zero-centred norm has an `offset` of 1, which is added to its weights as they are loaded.
     """
 
     def __init__(
-        self, scope: Scope, size: int, eps: float, reader: Matrix | None = None, offset: float = 0.0
+        self, scope: Scope, size: int, eps: float, consumer_weight: Matrix | None = None, offset: float = 0.0
     ) -> None:
-        self.ops, self.eps, self.reader = scope.ops, eps, reader
+        self.ops, self.eps, self.consumer_weight = scope.ops, eps, consumer_weight
         self.weight = scope.array("weight", size, offset=offset)
 
     def __call__(self, x: Tensor) -> Tensor:
         return self.ops.rms_norm(x, self.weight.value, self.eps)
 
-    def of_sum(self, terms: Residual, factor: float = 1.0) -> tuple[Tensor, Tensor]:
+    def fused_add(self, terms: Residual, factor: float = 1.0) -> tuple[Tensor, Tensor]:
         """One term, or the first plus `factor` times the second; and the norm of that."""
         if len(terms) == 1:
             return terms[0], self(terms[0])
-        reader = self.reader.value if self.reader else None
-        return self.ops.add_norm(terms[0], terms[1], factor, self.weight.value, None, self.eps, reader)
+        consumer_weight = self.consumer_weight.value if self.consumer_weight else None
+        return self.ops.fused_add_norm(
+            terms[0], terms[1], factor, self.weight.value, None, self.eps, consumer_weight
+        )
 
 
 class LayerNorm:
-    def __init__(self, scope: Scope, size: int, eps: float, reader: Matrix | None = None) -> None:
-        self.ops, self.eps, self.reader = scope.ops, eps, reader
+    def __init__(self, scope: Scope, size: int, eps: float, consumer_weight: Matrix | None = None) -> None:
+        self.ops, self.eps, self.consumer_weight = scope.ops, eps, consumer_weight
         self.weight, self.bias = scope.array("weight", size), scope.array("bias", size)
 
     def __call__(self, x: Tensor) -> Tensor:
         return self.ops.layer_norm(x, self.weight.value, self.bias.value, self.eps)
 
-    def of_sum(self, terms: Residual) -> tuple[Tensor, Tensor]:
-        reader = self.reader.value if self.reader else None
-        return self.ops.add_norm(
-            terms[0], terms[1], 1.0, self.weight.value, self.bias.value, self.eps, reader
+    def fused_add(self, terms: Residual) -> tuple[Tensor, Tensor]:
+        consumer_weight = self.consumer_weight.value if self.consumer_weight else None
+        return self.ops.fused_add_norm(
+            terms[0], terms[1], 1.0, self.weight.value, self.bias.value, self.eps, consumer_weight
         )
 
 
@@ -87,13 +89,13 @@ class Linear:
         whole = scope.source("weight", outputs, *((inputs,) if isinstance(inputs, int) else inputs))
         self.weight = scope.matrix(whole.cut(rows, columns))
         has_bias = bias and not (columns and columns.start)
-        self.bias = scope.joined(scope.source("bias", outputs).cut(rows)) if has_bias else None
+        self.bias = scope.concatenated(scope.source("bias", outputs).cut(rows)) if has_bias else None
 
     def __call__(self, x: Tensor) -> Tensor:
         return self.ops.linear(x, self.weight.value, self.bias.value if self.bias else None)
 
 
-class Projections:
+class MergedLinear:
     """Several linear layers on one input, as one matmul.
 
     `outputs` gives each one's name and width, and `rows` the outputs held of those that are shared out.
@@ -107,28 +109,30 @@ class Projections:
         bias: bool = False,
         rows: Mapping[str, range | Sequence[range]] | None = None,
     ) -> None:
-        def held(name: str, tensor: str, *width: int) -> list[Source]:
+        def local(name: str, tensor: str, *width: int) -> list[Source]:
             whole = scope.source(f"{name}.{tensor}", outputs[name], *width)
             return whole.in_runs((rows or {}).get(name, range(outputs[name])))
 
-        weights = [held(name, "weight", inputs) for name in outputs]
+        weights = [local(name, "weight", inputs) for name in outputs]
         self.ops, self.widths = scope.ops, [sum(run.matrix_shape[0] for run in runs) for runs in weights]
         self.weight = scope.matrix(*chain(*weights))
-        biases = chain(*(held(name, "bias") for name in outputs))
-        self.bias = scope.joined(*biases) if bias else None
+        biases = chain(*(local(name, "bias") for name in outputs))
+        self.bias = scope.concatenated(*biases) if bias else None
 
-    def joined(self, x: Tensor) -> Tensor:
+    def forward_merged(self, x: Tensor) -> Tensor:
         return self.ops.linear(x, self.weight.value, self.bias.value if self.bias else None)
 
     def __call__(self, x: Tensor) -> tuple[Tensor, ...]:
-        return self.joined(x).split_with_sizes(self.widths, dim=1)
+        return self.forward_merged(x).split_with_sizes(self.widths, dim=1)
 
 
-class Head:
+class LmHead:
     def __init__(self, scope: Scope, hidden: int, vocab_size: int) -> None:
         self.scope, self.tokens = scope, Division(vocab_size, "tokens", units=(1,))
-        self.linear = Linear(scope.at(Precision.HIGH), hidden, vocab_size, rows=scope.share(self.tokens))
+        self.linear = Linear(
+            scope.with_precision(Precision.HIGH), hidden, vocab_size, rows=scope.shard(self.tokens)
+        )
         self.weight = self.linear.weight
 
     def __call__(self, x: Tensor) -> Tensor:
-        return self.scope.join(self.tokens, self.linear(x))
+        return self.scope.all_gather(self.tokens, self.linear(x))

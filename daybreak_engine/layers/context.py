@@ -12,8 +12,10 @@ Residual = list[Tensor]
 
 
 @dataclass
-class Context:
+class ForwardContext:
     batch: Batch
-    angles: Tensor | None  # None in a model without rotary positions.
-    selection: Tensor | None = None  # The positions that the last indexer chose for each row.
-    held: Batch | None = None  # If ranks take turns with pages: the tokens here, as a sequence of their own.
+    cos_sin: Tensor | None  # None in a model without rotary positions.
+    topk_indices: Tensor | None = None  # The positions that the last indexer chose for each row.
+    local_batch: Batch | None = (
+        None  # If ranks take turns with pages: the tokens here, as a sequence of their own.
+    )

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from daybreak_engine.backends import Backend
 from daybreak_engine.backends.forward_batch import Batch, Pages
-from daybreak_engine.backends.reference import Index
+from daybreak_engine.backends.reference import IndexerInputs
 from daybreak_engine.distributed.collectives import Group
 
 
@@ -27,18 +27,18 @@ def split_batch(ops: Backend, ranks: Group, batch: Batch) -> tuple[Batch, Batch]
         pages[..., ranks.index] = table
         return pages.flatten(1)
 
-    def last_held(positions: Tensor) -> Tensor:
+    def last_local(positions: Tensor) -> Tensor:
         turns, rest = (positions + 1) // (ranks.size * tokens), (positions + 1) % (ranks.size * tokens)
         return (turns * tokens + (rest - ranks.index * tokens).clamp(0, tokens) - 1)[None]
 
     return (
         replace(batch, page_table=ops.in_torch(every_page, batch.page_table)),
-        replace(batch, positions=ops.in_torch(last_held, batch.positions)[0], extents=None),
+        replace(batch, positions=ops.in_torch(last_local, batch.positions)[0], extents=None),
     )
 
 
-class SpreadAttention:
-    """The back end's attention operators, for a batch from `split_batch`. Selections stay on their rank."""
+class ContextParallelAttention:
+    """The backend's attention operators, for a batch from `split_batch`. Selections stay on their rank."""
 
     def __init__(self, ops: Backend, ranks: Group) -> None:
         self._ops, self._ranks = ops, ranks
@@ -52,36 +52,38 @@ class SpreadAttention:
     def latent_attention(
         self,
         queries: Tensor,
-        extra_queries: Tensor | None,
+        q_pe: Tensor | None,
         latents: Pages,
-        extra_keys: Tensor | None,
+        k_pe: Tensor | None,
         batch: Batch,
-        selection: Tensor | None,
+        topk_indices: Tensor | None,
         scale: float,
     ) -> Tensor:
-        own = [queries] if extra_queries is None else [queries, extra_queries]
+        own = [queries] if q_pe is None else [queries, q_pe]
         both = self._all_heads(*own).unflatten(1, (self._ranks.size * queries.shape[1], -1))
         rank = queries.shape[2]
-        extras = None if extra_queries is None else both[..., rank:]
+        extras = None if q_pe is None else both[..., rank:]
         parts = self._ops.partial_latent_attention(
-            both[..., :rank], extras, latents, extra_keys, batch, selection, scale
+            both[..., :rank], extras, latents, k_pe, batch, topk_indices, scale
         )
         return self._ops.in_torch(self._merge, *parts)
 
     def indexed_attention(
         self,
-        index: Index,
+        index: IndexerInputs,
         queries: Tensor,
-        extra_queries: Tensor | None,
+        q_pe: Tensor | None,
         latents: Pages,
-        extra_keys: Tensor | None,
+        k_pe: Tensor | None,
         batch: Batch,
         scale: float,
     ) -> tuple[Tensor, Tensor]:
         pool = self._ops.page_tokens // index.keys.shape[2]
-        selection = self._ops.in_torch(partial(self._keep_best, pool), *self._ops.scored_select(index, batch))
-        mixed = self.latent_attention(queries, extra_queries, latents, extra_keys, batch, selection, scale)
-        return mixed, selection
+        topk_indices = self._ops.in_torch(
+            partial(self._keep_best, pool), *self._ops.indexer_topk_with_scores(index, batch)
+        )
+        mixed = self.latent_attention(queries, q_pe, latents, k_pe, batch, topk_indices, scale)
+        return mixed, topk_indices
 
     def _all_heads(self, *parts: Tensor) -> Tensor:
         def gather(*parts: Tensor) -> Tensor:
@@ -89,28 +91,28 @@ class SpreadAttention:
 
         return self._ops.in_torch(gather, *parts)
 
-    def _merge(self, mixed: Tensor, log_totals: Tensor) -> Tensor:
+    def _merge(self, mixed: Tensor, lse: Tensor) -> Tensor:
         """Each rank gets its own heads back."""
-        rows, heads = log_totals.shape
-        both = torch.cat([mixed.view(rows, heads, -1), log_totals[..., None]], dim=2)
+        rows, heads = lse.shape
+        both = torch.cat([mixed.view(rows, heads, -1), lse[..., None]], dim=2)
         parts = self._ranks.swap(both.unflatten(1, (self._ranks.size, -1)).transpose(0, 1))
         # In float64, so that a vector's ragged end, which torch computes by other means, does not show.
         weights = (parts[..., -1:] - parts[..., -1:].amax(0)).double().exp().float()
         terms = parts[..., :-1] * weights
         return (reduce(torch.add, terms.unbind()) / reduce(torch.add, weights.unbind())).flatten(1)
 
-    def _keep_best(self, pool: int, selection: Tensor, scores: Tensor) -> Tensor:
+    def _keep_best(self, pool: int, topk_indices: Tensor, scores: Tensor) -> Tensor:
         """Of this rank's best entries, those that are among the best of all ranks'."""
         count, tokens, ranks = scores.shape[1], self._ops.page_tokens, self._ranks
-        held = selection[:, ::pool][:, :count].long()
-        positions = (held // tokens * ranks.size + ranks.index) * tokens + held % tokens
+        local = topk_indices[:, ::pool][:, :count].long()
+        positions = (local // tokens * ranks.size + ranks.index) * tokens + local % tokens
         # One integer orders by score, and then by the lower position.
         bits = (scores + 0.0).view(torch.int32).long()
         order = torch.where(bits < 0, bits ^ 0x7FFFFFFF, bits) * 2**32 + (2**31 - positions)
         worst = ranks.gather(order).transpose(0, 1).flatten(1).topk(count).values[:, -1:]
         # Where there is no score, the list has the unfinished pool or its padding.
         kept = ((order >= worst) | (scores == -torch.inf)).repeat_interleave(pool, dim=1)
-        kept = F.pad(kept, (0, pool - 1), value=True) & (selection >= 0)
+        kept = F.pad(kept, (0, pool - 1), value=True) & (topk_indices >= 0)
         last = torch.iinfo(torch.int32).max
-        listed = torch.where(kept, selection, last).sort(dim=1).values
+        listed = torch.where(kept, topk_indices, last).sort(dim=1).values
         return torch.where(listed < last, listed, -1)

@@ -19,21 +19,21 @@ class Experts:
     def __init__(self, scope: Scope, spec: Moe, sources: ExpertSources) -> None:
         self.ops, self.gating, placement = scope.ops, spec.gating, scope.placement
         whole = Division(spec.experts, "experts", "experts", (1,))
-        held = scope.share(whole)
-        channels = scope.share(
+        local = scope.shard(whole)
+        channels = scope.shard(
             Division(spec.size, "channels of an expert", "expert slices", (GROUP, GROUP // 2))
         )
-        own = list(map(sources, held))
+        own = list(map(sources, local))
         self.gate_up = scope.matrices(
             [[gate.cut(channels), up.cut(channels)] for gate, up, _ in own], gated=True
         )
         self.down = scope.matrices([[down.cut(columns=channels)] for _, _, down in own])
 
         self.own_ids = None
-        if len(held) < spec.experts:
-            ids = [expert - held.start if expert in held else -1 for expert in range(spec.experts)]
+        if len(local) < spec.experts:
+            ids = [expert - local.start if expert in local else -1 for expert in range(spec.experts)]
             self.own_ids = torch.tensor(ids, dtype=torch.int32, device=scope.ops.device)
-        self.exchange = placement.exchange if scope.is_held else None
+        self.exchange = placement.exchange if scope.is_on_this_stage else None
         if self.exchange:
             tensor = placement.tensor
             by_replica = whole.shares(placement.place("experts")[1])[tensor.index :: tensor.size]
@@ -41,13 +41,15 @@ class Experts:
                 HeldExperts(self._compute, self.gate_up.inputs, spec.routing.active, by_replica)
             )
 
-    def start(self, x: Tensor, shares: Tensor, chosen: Tensor) -> Callable[[], Tensor]:
+    def start(self, x: Tensor, topk_weights: Tensor, topk_ids: Tensor) -> Callable[[], Tensor]:
         """Calling the result gives this tensor rank's term. Until then, rows may be on their way."""
         if self.exchange:
-            return self.exchange.start(self.number, x, shares, chosen)
-        return lambda: self._compute(x, shares, chosen)
+            return self.exchange.start(self.number, x, topk_weights, topk_ids)
+        return lambda: self._compute(x, topk_weights, topk_ids)
 
-    def _compute(self, x: Tensor, shares: Tensor, chosen: Tensor) -> Tensor:
+    def _compute(self, x: Tensor, topk_weights: Tensor, topk_ids: Tensor) -> Tensor:
         if self.own_ids is not None:
-            chosen = self.ops.in_torch(self.own_ids.__getitem__, chosen)
-        return self.ops.experts(x, shares, chosen, self.gate_up.value, self.down.value, self.gating)
+            topk_ids = self.ops.in_torch(self.own_ids.__getitem__, topk_ids)
+        return self.ops.fused_experts(
+            x, topk_weights, topk_ids, self.gate_up.value, self.down.value, self.gating
+        )

@@ -6,7 +6,7 @@ from torch import Tensor
 
 from daybreak_core.architectures.layers import Activation, Mlp, Moe
 from daybreak_engine.distributed.placement import Division
-from daybreak_engine.layers.basic import Linear, Projections, RmsNorm
+from daybreak_engine.layers.basic import Linear, MergedLinear, RmsNorm
 from daybreak_engine.layers.experts import Experts, ExpertSources
 from daybreak_engine.runner.expert_load import Choices
 from daybreak_engine.weights.parameters import Matrix, Scope
@@ -17,7 +17,7 @@ EXPERT_NAMES = ("gate_proj", "up_proj", "down_proj")
 
 
 class FeedForward(Protocol):
-    reader: Matrix  # The largest matrix that its input meets.
+    consumer_weight: Matrix  # The largest matrix that its input meets.
 
     def __call__(self, x: Tensor) -> Tensor: ...
 
@@ -25,19 +25,19 @@ class FeedForward(Protocol):
 class GatedMlp:
     def __init__(self, scope: Scope, hidden: int, spec: Mlp) -> None:
         self.scope, self.gating, names = scope, spec.gating, ("gate_proj", "up_proj")
-        held = scope.share(Division(spec.size, "channels of a feed-forward layer", units=(GROUP, 1)))
-        self.gate_up = Projections(
-            scope, hidden, dict.fromkeys(names, spec.size), spec.bias, dict.fromkeys(names, held)
+        local = scope.shard(Division(spec.size, "channels of a feed-forward layer", units=(GROUP, 1)))
+        self.gate_up = MergedLinear(
+            scope, hidden, dict.fromkeys(names, spec.size), spec.bias, dict.fromkeys(names, local)
         )
-        self.down = Linear(scope / "down_proj", spec.size, hidden, spec.bias, columns=held)
-        self.reader = self.gate_up.weight
+        self.down = Linear(scope / "down_proj", spec.size, hidden, spec.bias, columns=local)
+        self.consumer_weight = self.gate_up.weight
 
-    def term(self, x: Tensor) -> Tensor:
+    def partial_output(self, x: Tensor) -> Tensor:
         gate, up = self.gate_up(x)
         return self.down(self.scope.ops.glu(gate, up, self.gating))
 
     def __call__(self, x: Tensor) -> Tensor:
-        return self.scope.sum(self.term(x))
+        return self.scope.all_reduce(self.partial_output(x))
 
 
 class PlainMlp:
@@ -54,7 +54,7 @@ class PlainMlp:
         self.ops, self.activation = scope.ops, activation
         self.up = Linear(scope / names[0], sizes[0], sizes[1], bias)
         self.down = Linear(scope / names[1], sizes[1], sizes[2], bias)
-        self.reader = self.up.weight
+        self.consumer_weight = self.up.weight
 
     def __call__(self, x: Tensor) -> Tensor:
         return self.down(self.ops.activate(self.up(x), self.activation))
@@ -81,37 +81,39 @@ class MixtureOfExperts:
         shared: str = "shared_experts",
     ) -> None:
         self.scope, self.spec = scope, spec
-        self.router = Linear((scope / router).at(Precision.FLOAT), hidden, spec.experts)
+        self.router = Linear((scope / router).with_precision(Precision.FLOAT), hidden, spec.experts)
         self.bias = (
             scope.array(f"{router}.e_score_correction_bias", spec.experts) if spec.routing.sigmoid else None
         )
         self.experts = Experts(scope, spec, experts or separate_experts(scope, hidden, spec))
-        self.reader = self.experts.gate_up
+        self.consumer_weight = self.experts.gate_up
         self.choices = Choices(scope.depth or 0, spec.experts, spec.routing.active)
-        if scope.is_held:
+        if scope.is_on_this_stage:
             scope.choices.append(self.choices)
 
         if width := spec.latent_size:
             self.narrow = Linear(scope / "routed_expert_down_proj", hidden, width)
             self.widen = Linear(scope / "routed_expert_up_proj", width, hidden)
-            self.reader = self.narrow.weight
+            self.consumer_weight = self.narrow.weight
             if spec.latent_norm_eps is not None:
                 self.latent_norm = RmsNorm(scope / "routed_expert_norm", width, spec.latent_norm_eps)
         if spec.shared_size:
             self.shared = GatedMlp(scope / shared, hidden, Mlp(spec.shared_size, spec.gating))
         if spec.shared_gate:
-            self.shared_gate = Linear((scope / f"{shared}_gate").at(Precision.FLOAT), hidden, 1)
+            self.shared_gate = Linear((scope / f"{shared}_gate").with_precision(Precision.FLOAT), hidden, 1)
 
     def __call__(self, x: Tensor) -> Tensor:
         scope, ops, spec = self.scope, self.scope.ops, self.spec
-        shares, chosen = ops.route(self.router(x), spec.routing, self.bias.value if self.bias else None)
-        self.choices.chosen = chosen
-        routed = self.experts.start(self.narrow(x) if spec.latent_size else x, shares, chosen)
-        shared = [self.shared.term(x)] if spec.shared_size else []
+        topk_weights, topk_ids = ops.select_experts(
+            self.router(x), spec.routing, self.bias.value if self.bias else None
+        )
+        self.choices.topk_ids = topk_ids
+        routed = self.experts.start(self.narrow(x) if spec.latent_size else x, topk_weights, topk_ids)
+        shared = [self.shared.partial_output(x)] if spec.shared_size else []
         if spec.shared_gate:
-            shared = [ops.combine(shared, ops.activate(self.shared_gate(x), "sigmoid"))]
+            shared = [ops.weighted_sum(shared, ops.activate(self.shared_gate(x), "sigmoid"))]
         if not spec.latent_size:
-            return scope.sum(ops.add(routed(), shared[0]) if shared else routed())
-        y, *shared = scope.sums(routed(), *shared)
+            return scope.all_reduce(ops.add(routed(), shared[0]) if shared else routed())
+        y, *shared = scope.all_reduce_many(routed(), *shared)
         y = self.widen(y if spec.latent_norm_eps is None else self.latent_norm(y))
         return ops.add(y, shared[0]) if shared else y

@@ -5,8 +5,8 @@ from torch import Tensor
 from daybreak_core.architectures.layers import SWIGLU, GatedDelta
 from daybreak_engine.distributed.kv_shards import Cut
 from daybreak_engine.distributed.placement import Division, scaled
-from daybreak_engine.layers.basic import Linear, Projections, RmsNorm
-from daybreak_engine.layers.context import Context
+from daybreak_engine.layers.basic import Linear, MergedLinear, RmsNorm
+from daybreak_engine.layers.context import ForwardContext
 from daybreak_engine.weights.parameters import Scope
 from quant.schemes import Precision
 
@@ -15,7 +15,7 @@ class GatedDeltaNet:
     def __init__(self, scope: Scope, hidden: int, spec: GatedDelta, layer: int) -> None:
         self.scope, self.spec, self.layer = scope, spec, layer
         size, group = spec.head_size, spec.heads // spec.key_heads
-        key_heads = scope.share(Division(spec.key_heads, "key heads of linear attention"))
+        key_heads = scope.shard(Division(spec.key_heads, "key heads of linear attention"))
         heads = scaled(key_heads, group)
         scope.cuts[f"{layer}.recurrent"] = Cut(spec.heads, heads)
         scope.cuts[f"{layer}.convolution"] = Cut(spec.key_heads, key_heads, axis=1, runs=(1, 1, group))
@@ -23,30 +23,32 @@ class GatedDeltaNet:
         # One tensor holds all the queries, then the keys, then the values.
         starts = {0: key_heads, spec.key_heads: key_heads, 2 * spec.key_heads: heads}
         runs = [scaled(range(start + own.start, start + own.stop), size) for start, own in starts.items()]
-        self.widths, width, held = list(map(len, runs)), spec.heads * size, scaled(heads, size)
-        outputs = {"in_proj_qkv": spec.convolved_size, "in_proj_z": width}
-        self.inputs = Projections(scope, hidden, outputs, rows={"in_proj_qkv": runs, "in_proj_z": held})
-        self.reader = self.inputs.weight
-        filters = scope.source("conv1d.weight", spec.convolved_size, 1, spec.taps)
-        self.taps = scope.joined(*filters.in_runs(runs), transposed=True)
+        self.widths, width, local = list(map(len, runs)), spec.heads * size, scaled(heads, size)
+        outputs = {"in_proj_qkv": spec.conv_dim, "in_proj_z": width}
+        self.inputs = MergedLinear(scope, hidden, outputs, rows={"in_proj_qkv": runs, "in_proj_z": local})
+        self.consumer_weight = self.inputs.weight
+        filters = scope.source("conv1d.weight", spec.conv_dim, 1, spec.conv_kernel_size)
+        self.conv_weight = scope.concatenated(*filters.in_runs(runs), transposed=True)
 
         # An error in a gate would stay in the state.
-        exact, gates = scope.at(Precision.FLOAT), ("in_proj_a", "in_proj_b")
-        self.gates = Projections(
+        exact, gates = scope.with_precision(Precision.FLOAT), ("in_proj_a", "in_proj_b")
+        self.gates = MergedLinear(
             exact, hidden, dict.fromkeys(gates, spec.heads), rows=dict.fromkeys(gates, heads)
         )
-        self.log_rates = scope.joined(scope.source("A_log", spec.heads).cut(heads))
-        self.decay_bias = scope.joined(scope.source("dt_bias", spec.heads).cut(heads))
+        self.a_log = scope.concatenated(scope.source("A_log", spec.heads).cut(heads))
+        self.dt_bias = scope.concatenated(scope.source("dt_bias", spec.heads).cut(heads))
 
         self.norm = RmsNorm(scope / "norm", size, spec.norm_eps)
-        self.output = Linear(scope / "out_proj", width, hidden, columns=held)
+        self.output = Linear(scope / "out_proj", width, hidden, columns=local)
 
-    def __call__(self, x: Tensor, context: Context) -> Tensor:
+    def __call__(self, x: Tensor, context: ForwardContext) -> Tensor:
         ops, batch, by_head = self.scope.ops, context.batch, (-1, self.spec.head_size)
         qkv, gate = self.inputs(x)
-        qkv = ops.convolve(qkv, self.taps.value, batch.state[f"{self.layer}.convolution"], batch)
+        qkv = ops.causal_conv1d(qkv, self.conv_weight.value, batch.state[f"{self.layer}.convolution"], batch)
         q, k, v = (part.unflatten(1, by_head) for part in qkv.split_with_sizes(self.widths, dim=1))
-        decay, strength = self.gates(x)
-        gates = decay[..., None], strength, self.log_rates.value, self.decay_bias.value
+        decay, beta = self.gates(x)
+        gates = decay[..., None], beta, self.a_log.value, self.dt_bias.value
         mixed = ops.delta_rule(q, k, v, *gates, None, batch.state[f"{self.layer}.recurrent"], batch)
-        return self.scope.sum(self.output(ops.glu(gate, self.norm(mixed.unflatten(1, by_head)), SWIGLU)))
+        return self.scope.all_reduce(
+            self.output(ops.glu(gate, self.norm(mixed.unflatten(1, by_head)), SWIGLU))
+        )

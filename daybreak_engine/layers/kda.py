@@ -5,8 +5,8 @@ from torch import Tensor
 from daybreak_core.architectures.layers import SIGMOID_GATE, Kda
 from daybreak_engine.distributed.kv_shards import Cut
 from daybreak_engine.distributed.placement import Division, scaled
-from daybreak_engine.layers.basic import Linear, Projections, RmsNorm
-from daybreak_engine.layers.context import Context
+from daybreak_engine.layers.basic import Linear, MergedLinear, RmsNorm
+from daybreak_engine.layers.context import ForwardContext
 from daybreak_engine.weights.parameters import Scope, Source
 from quant.schemes import Precision
 
@@ -15,39 +15,42 @@ class DeltaAttention:
     def __init__(self, scope: Scope, hidden: int, spec: Kda, layer: int) -> None:
         self.scope, self.spec, self.layer = scope, spec, layer
         size, width = spec.head_size, spec.heads * spec.head_size
-        heads = scope.share(Division(spec.heads, "linear attention heads"))
-        self.heads, held = len(heads), scaled(heads, size)
+        heads = scope.shard(Division(spec.heads, "linear attention heads"))
+        self.heads, local = len(heads), scaled(heads, size)
         scope.cuts[f"{layer}.recurrent"] = Cut(spec.heads, heads)
         scope.cuts[f"{layer}.convolution"] = Cut(spec.heads, heads, axis=1, runs=(1, 1, 1))
 
         wide = [f"{part}_proj" for part in ("qkvg" if spec.full_rank_gate else "qkv")]
         outputs = dict.fromkeys(wide, width) | ({} if spec.full_rank_gate else {"g_a_proj": size})
-        self.inputs = Projections(scope, hidden, outputs, rows=dict.fromkeys(wide, held))
-        self.reader, high = self.inputs.weight, scope.at(Precision.HIGH)
-        self.widen_gate = None if spec.full_rank_gate else Linear(high / "g_b_proj", size, width, rows=held)
-        filters = (scope.source(f"{part}_conv1d.weight", width, 1, spec.taps).cut(held) for part in "qkv")
-        self.taps = scope.joined(*filters, transposed=True)
+        self.inputs = MergedLinear(scope, hidden, outputs, rows=dict.fromkeys(wide, local))
+        self.consumer_weight, high = self.inputs.weight, scope.with_precision(Precision.HIGH)
+        self.widen_gate = None if spec.full_rank_gate else Linear(high / "g_b_proj", size, width, rows=local)
+        filters = (
+            scope.source(f"{part}_conv1d.weight", width, 1, spec.conv_kernel_size).cut(local)
+            for part in "qkv"
+        )
+        self.conv_weight = scope.concatenated(*filters, transposed=True)
 
         # An error in a gate would stay in the state.
-        exact = scope.at(Precision.FLOAT)
-        self.gates = Projections(
+        exact = scope.with_precision(Precision.FLOAT)
+        self.gates = MergedLinear(
             exact, hidden, {"f_a_proj": size, "b_proj": spec.heads}, rows={"b_proj": heads}
         )
-        self.widen_decay = Linear(exact / "f_b_proj", size, width, rows=held)
-        self.log_rates = scope.joined(Source(scope.prefix + "A_log", (spec.heads,), padded=True).cut(heads))
-        self.decay_bias = scope.joined(scope.source("dt_bias", width).cut(held))
+        self.widen_decay = Linear(exact / "f_b_proj", size, width, rows=local)
+        self.a_log = scope.concatenated(Source(scope.prefix + "A_log", (spec.heads,), padded=True).cut(heads))
+        self.dt_bias = scope.concatenated(scope.source("dt_bias", width).cut(local))
 
         self.norm = RmsNorm(scope / "o_norm", size, spec.norm_eps)
-        self.output = Linear(scope / "o_proj", width, hidden, columns=held)
+        self.output = Linear(scope / "o_proj", width, hidden, columns=local)
 
-    def __call__(self, x: Tensor, context: Context) -> Tensor:
+    def __call__(self, x: Tensor, context: ForwardContext) -> Tensor:
         ops, spec, batch = self.scope.ops, self.spec, context.batch
         by_head, width = (self.heads, spec.head_size), self.heads * spec.head_size
-        inputs = self.inputs.joined(x)
+        inputs = self.inputs.forward_merged(x)
         qkv, gate = inputs[:, : 3 * width], inputs[:, 3 * width :]
-        qkv = ops.convolve(qkv, self.taps.value, batch.state[f"{self.layer}.convolution"], batch)
+        qkv = ops.causal_conv1d(qkv, self.conv_weight.value, batch.state[f"{self.layer}.convolution"], batch)
         q, k, v = qkv.unflatten(1, (3, *by_head)).unbind(1)
-        narrow_decay, strength = self.gates(x)
+        narrow_decay, beta = self.gates(x)
         decay = self.widen_decay(narrow_decay).unflatten(1, by_head)
         state = batch.state[f"{self.layer}.recurrent"]
         mixed = ops.delta_rule(
@@ -55,14 +58,14 @@ class DeltaAttention:
             k,
             v,
             decay,
-            strength,
-            self.log_rates.value,
-            self.decay_bias.value,
+            beta,
+            self.a_log.value,
+            self.dt_bias.value,
             spec.decay_bound,
             state,
             batch,
         )
         gate = self.widen_gate(gate) if self.widen_gate else gate
-        return self.scope.sum(
+        return self.scope.all_reduce(
             self.output(ops.glu(gate, self.norm(mixed.unflatten(1, by_head)), SIGMOID_GATE))
         )

@@ -18,8 +18,8 @@ class AttentionResidual:
         self.query = scope.array(f"{name}_res_proj.weight", 1, hidden)
 
     def __call__(self, sums: Sequence[Tensor]) -> Tensor:
-        return self.ops.combine(
-            sums, self.ops.depth_weights(sums, self.norm.value, self.query.value[0], self.eps)
+        return self.ops.weighted_sum(
+            sums, self.ops.attention_residual_weights(sums, self.norm.value, self.query.value[0], self.eps)
         )
 
 
@@ -29,7 +29,7 @@ class HyperConnection:
     def __init__(self, scope: Scope, name: str, hidden: int, spec: HyperConnections, norm_eps: float) -> None:
         self.ops, self.spec, self.norm_eps = scope.ops, spec, norm_eps
         count = spec.streams * (spec.streams + 2)
-        self.logits = scope.at(Precision.FLOAT).matrix(
+        self.logits = scope.with_precision(Precision.FLOAT).matrix(
             scope.source(f"{name}_fn", count, spec.streams * hidden)
         )
         self.scales, self.bias = scope.array(f"{name}_scale", 3), scope.array(f"{name}_base", count)
@@ -38,7 +38,9 @@ class HyperConnection:
         """`x` and the result are [rows, streams * hidden]."""
         ops, spec, n = self.ops, self.spec, self.spec.streams
         logits = ops.linear(ops.rms_norm(x, None, self.norm_eps), self.logits.value)
-        weights = ops.stream_weights(logits, self.scales.value, self.bias.value, n, spec.iterations, spec.eps)
+        weights = ops.hyper_connection_weights(
+            logits, self.scales.value, self.bias.value, n, spec.iterations, spec.eps
+        )
         streams = x.chunk(n, dim=1)
-        y = sublayer(ops.combine(streams, weights[:, :n]))
-        return ops.combine([*streams, y], weights[:, n:])
+        y = sublayer(ops.weighted_sum(streams, weights[:, :n]))
+        return ops.weighted_sum([*streams, y], weights[:, n:])

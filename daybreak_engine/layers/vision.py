@@ -15,7 +15,7 @@ from quant.schemes import Precision
 
 
 @dataclass(kw_only=True)
-class TowerBlock:
+class VisionBlock:
     """Attention within each picture, and a feed-forward layer, each behind its norm."""
 
     ops: Backend
@@ -23,27 +23,29 @@ class TowerBlock:
     attention_norm: RmsNorm | LayerNorm
     qkv: Callable[[Tensor], Tensor]  # Gives all three side by side.
     head_norms: tuple[RmsNorm, RmsNorm] | None = None  # Of the queries and of the keys.
-    rotates_neighbours: bool = False
+    rope_interleaved: bool = False
     output: Linear
     mlp_norm: RmsNorm | LayerNorm
     mlp: Callable[[Tensor], Tensor]
 
-    def __call__(self, residual: Residual, shapes: Sequence[Size], angles: Tensor | None = None) -> Residual:
+    def __call__(self, residual: Residual, shapes: Sequence[Size], cos_sin: Tensor | None = None) -> Residual:
         """`shapes` has each picture's rows and columns of patches."""
         ops, size, by_head = self.ops, self.head_size, (-1, self.head_size)
-        x, normed = self.attention_norm.of_sum(residual)
+        x, normed = self.attention_norm.fused_add(residual)
         q, k, v = self.qkv(normed).chunk(3, dim=1)
         if self.head_norms:
             q, k = (
                 norm(part.unflatten(1, by_head)) for norm, part in zip(self.head_norms, (q, k), strict=True)
             )
-        if angles is not None:
+        if cos_sin is not None:
             for part in (q, k):
-                ops.rotate(part.unflatten(1, by_head), angles, self.rotates_neighbours)
+                ops.apply_rotary_emb(part.unflatten(1, by_head), cos_sin, self.rope_interleaved)
         lengths = [shape.numel() for shape in shapes]
-        pictures = zip(*(part.split_with_sizes(lengths) for part in (q, k, v)), strict=True)
-        mixed = [ops.full_attention(q, k, v, size, size**-0.5) for q, k, v in pictures]
-        x, normed = self.mlp_norm.of_sum([x, self.output(mixed[0] if len(mixed) == 1 else torch.cat(mixed))])
+        images = zip(*(part.split_with_sizes(lengths) for part in (q, k, v)), strict=True)
+        mixed = [ops.full_attention(q, k, v, size, size**-0.5) for q, k, v in images]
+        x, normed = self.mlp_norm.fused_add(
+            [x, self.output(mixed[0] if len(mixed) == 1 else torch.cat(mixed))]
+        )
         return [x, self.mlp(normed)]
 
 
@@ -55,12 +57,12 @@ class PatchEmbedding:
     ) -> None:
         self.patch, self.merge, self.frames = patch, merge, frames or 1
         inputs = (3, frames, patch, patch) if frames else (3, patch, patch)
-        self.linear = Linear(scope.at(Precision.FLOAT), inputs, hidden, bias)
+        self.linear = Linear(scope.with_precision(Precision.FLOAT), inputs, hidden, bias)
 
-    def __call__(self, pictures: Sequence[Tensor]) -> tuple[Tensor, list[Size]]:
+    def __call__(self, images: Sequence[Tensor]) -> tuple[Tensor, list[Size]]:
         """From [3, height, width] each to all rows in merge order, and each picture's rows and columns."""
         size = self.patch
-        grids = [x.reshape(3, x.shape[1] // size, size, -1, size).permute(1, 3, 0, 2, 4) for x in pictures]
+        grids = [x.reshape(3, x.shape[1] // size, size, -1, size).permute(1, 3, 0, 2, 4) for x in images]
         patches = torch.cat([in_merge_order(grid, self.merge) for grid in grids])
         repeated = patches[:, :, None].expand(-1, -1, self.frames, -1, -1)
         return self.linear(repeated.flatten(1)), [grid.shape[:2] for grid in grids]
@@ -72,7 +74,7 @@ def in_merge_order(grid: Tensor, merge: int) -> Tensor:
     return grid.reshape(rows // merge, merge, columns // merge, merge, -1).transpose(1, 2).reshape(-1, *rest)
 
 
-def learned_positions(table: Tensor, shapes: Sequence[Size], merge: int, *, corners_meet: bool) -> Tensor:
+def learned_positions(table: Tensor, shapes: Sequence[Size], merge: int, *, align_corners: bool) -> Tensor:
     """A table of [rows, columns, width], stretched bilinearly over each picture.
 
     Either the centres of the corner cells meet, or else the outer edges do.
@@ -80,7 +82,7 @@ def learned_positions(table: Tensor, shapes: Sequence[Size], merge: int, *, corn
 
     def stretch(table: Tensor, length: int) -> Tensor:
         last, steps = len(table) - 1, torch.arange(length, device=table.device)
-        if corners_meet:
+        if align_corners:
             places = steps * last / max(1, length - 1)
         else:
             places = ((steps + 0.5) * (len(table) / length) - 0.5).clamp(0, last)
@@ -91,7 +93,7 @@ def learned_positions(table: Tensor, shapes: Sequence[Size], merge: int, *, corn
     return torch.cat([in_merge_order(grid, merge) for grid in grids])
 
 
-class GridRotary:
+class VisionRotaryEmbedding:
     """Half of a head's pairs of channels turn with the patch's row, and then half with its column.
 
     If they `alternate`, the column comes first.
@@ -104,11 +106,11 @@ class GridRotary:
         self.frequencies = torch.tensor(plain_frequencies(theta, head_size // 2), device=scope.ops.device)
 
     def __call__(self, shapes: Sequence[Size]) -> Tensor:
-        return torch.cat([self._angles(*shape) for shape in shapes])
+        return torch.cat([self._cos_sin(*shape) for shape in shapes])
 
-    def _angles(self, rows: int, columns: int) -> Tensor:
+    def _cos_sin(self, rows: int, columns: int) -> Tensor:
         counting = torch.arange(max(rows, columns), dtype=torch.int32, device=self.ops.device)
-        table = self.ops.rotary_angles(counting, self.frequencies, 1.0).unflatten(1, (2, -1))
+        table = self.ops.rotary_cos_sin(counting, self.frequencies, 1.0).unflatten(1, (2, -1))
         by_row, by_column = torch.broadcast_tensors(table[:rows, None], table[None, :columns])  # type: ignore[no-untyped-call]
         both = torch.stack([by_column, by_row], -1) if self.alternate else torch.cat([by_row, by_column], -1)
         return in_merge_order(both, self.merge).flatten(1)

@@ -14,7 +14,7 @@ class IntermediateTensors(NamedTuple):
     """Holds the activations that one pipeline stage sends to the next."""
 
     residual: Residual
-    selection: Tensor | None  # The positions that the latest sparse attention indexer chose, if any.
+    topk_indices: Tensor | None  # The positions that the latest sparse attention indexer chose, if any.
 
 
 class LanguageModel(ABC):

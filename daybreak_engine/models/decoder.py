@@ -9,11 +9,11 @@ from functools import partial
 from torch import Tensor
 
 from daybreak_core.architectures.decoder import DecoderSpec
-from daybreak_core.architectures.layers import GatedDelta, GroupedAttention, Kda, Mixer, Mla, Mlp, Moe
+from daybreak_core.architectures.layers import AttentionSpec, GatedDelta, GroupedAttention, Kda, Mla, Mlp, Moe
 from daybreak_engine.backends.forward_batch import Batch
-from daybreak_engine.layers.attention import Attention, Rotary
-from daybreak_engine.layers.basic import Embedding, Head, RmsNorm
-from daybreak_engine.layers.context import Context, Residual
+from daybreak_engine.layers.attention import Attention, RotaryEmbedding
+from daybreak_engine.layers.basic import Embedding, LmHead, RmsNorm
+from daybreak_engine.layers.context import ForwardContext, Residual
 from daybreak_engine.layers.context_parallel import split_batch
 from daybreak_engine.layers.feed_forward import FeedForward, GatedMlp, MixtureOfExperts
 from daybreak_engine.layers.gated_delta import GatedDeltaNet
@@ -24,7 +24,7 @@ from daybreak_engine.weights.parameters import Scope
 
 
 def build_attention(
-    scope: Scope, hidden: int, spec: Mixer, index: int
+    scope: Scope, hidden: int, spec: AttentionSpec, index: int
 ) -> Attention | DeltaAttention | GatedDeltaNet | LatentAttention:
     """Build the attention sublayer of the kind that `spec` describes, for decoder layer number `index`."""
     match spec:
@@ -49,18 +49,18 @@ class DecoderLayer:
         norm = partial(RmsNorm, size=spec.hidden_size, eps=spec.norm_eps, offset=spec.norm_offset)
         self.ops, self.residual_scale = scope.ops, spec.residual_scale
         self.attention = build_attention(scope, spec.hidden_size, spec.layer_specs[index].attention, index)
-        self.attention_norm = norm(scope / "input_layernorm", reader=self.attention.reader)
+        self.attention_norm = norm(scope / "input_layernorm", consumer_weight=self.attention.consumer_weight)
         self.mlp = mlp
-        self.mlp_norm = norm(scope / "post_attention_layernorm", reader=mlp.reader)
+        self.mlp_norm = norm(scope / "post_attention_layernorm", consumer_weight=mlp.consumer_weight)
 
-    def forward_attention(self, residual: Residual, context: Context) -> Residual:
+    def forward_attention(self, residual: Residual, context: ForwardContext) -> Residual:
         """Run the first half of the layer: the input norm and attention, which updates the layer's cache."""
-        x, normed = self.attention_norm.of_sum(residual, self.residual_scale)
+        x, normed = self.attention_norm.fused_add(residual, self.residual_scale)
         return [x, self.attention(normed, context)]
 
     def forward_mlp(self, residual: Residual) -> Residual:
         """Run the second half of the layer: the post-attention norm and the MLP. Rows are independent."""
-        x, normed = self.mlp_norm.of_sum(residual, self.residual_scale)
+        x, normed = self.mlp_norm.fused_add(residual, self.residual_scale)
         return [x, self.mlp(normed)]
 
 
@@ -74,10 +74,10 @@ class DecoderModel(LanguageModel):
         self.ops, self.placement, self.spec, self.depth = root.ops, root.placement, spec, spec.layers
         scope, hidden = root / prefix, spec.hidden_size
         self.embedding = Embedding(scope / "embed_tokens", spec.vocab_size, hidden)
-        self.rotary = Rotary(scope, spec.rope) if spec.rope else None
+        self.rotary = RotaryEmbedding(scope, spec.rope) if spec.rope else None
         self.layers = [self.build_layer(scope.layer(index), index) for index in range(spec.layers)]
         head = scope / "embed_tokens" if spec.tied_embeddings else root / "lm_head"
-        self.head = Head(head, hidden, spec.vocab_size)
+        self.head = LmHead(head, hidden, spec.vocab_size)
         self.norm = RmsNorm(scope / "norm", hidden, spec.norm_eps, self.head.weight, spec.norm_offset)
         if spec.has_mtp_layer:
             self.unused_tensors += rf"|.*model\.layers\.{spec.layers}\..*"
@@ -101,7 +101,7 @@ class DecoderModel(LanguageModel):
         self, batch: Batch, intermediate: IntermediateTensors | None = None, output_rows: Tensor | None = None
     ) -> Tensor | IntermediateTensors:
         context = self.make_context(batch)
-        residual, context.selection = intermediate or (self.embed(batch), None)
+        residual, context.topk_indices = intermediate or (self.embed(batch), None)
         for index in self.placement.layers or range(self.depth):
             residual = self.layers[index].forward_attention(residual, context)
             if index == self.depth - 1 and output_rows is not None:
@@ -111,17 +111,17 @@ class DecoderModel(LanguageModel):
                 residual = [self.ops.take_rows(part, output_rows) for part in residual]
             residual = self.layers[index].forward_mlp(residual)
         if not self.placement.is_last:
-            return IntermediateTensors(residual, context.selection)
+            return IntermediateTensors(residual, context.topk_indices)
         return self.final_norm(residual)
 
     def compute_logits(self, hidden: Tensor) -> Tensor:
         return self.head(hidden)
 
-    def make_context(self, batch: Batch) -> Context:
+    def make_context(self, batch: Batch) -> ForwardContext:
         """Compute what all layers need for this batch, such as the rotary cosines and sines."""
-        context = Context(batch, self.rotary(batch) if self.rotary else None)
+        context = ForwardContext(batch, self.rotary(batch) if self.rotary else None)
         if self.placement.context.size > 1:
-            context.batch, context.held = split_batch(self.ops, self.placement.context, batch)
+            context.batch, context.local_batch = split_batch(self.ops, self.placement.context, batch)
         return context
 
     def embed(self, batch: Batch) -> Residual:
@@ -130,5 +130,5 @@ class DecoderModel(LanguageModel):
 
     def final_norm(self, residual: Residual) -> Tensor:
         """Return the final hidden states, by summing the last layer's residual and normalizing the sum."""
-        _, hidden = self.norm.of_sum(residual, self.spec.residual_scale)
+        _, hidden = self.norm.fused_add(residual, self.spec.residual_scale)
         return hidden

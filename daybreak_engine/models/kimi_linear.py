@@ -4,7 +4,7 @@ from torch import Tensor
 
 from daybreak_core.architectures.families import kimi_linear
 from daybreak_core.architectures.layers import Moe
-from daybreak_engine.layers.context import Context, Residual
+from daybreak_engine.layers.context import ForwardContext, Residual
 from daybreak_engine.layers.feed_forward import FeedForward, MixtureOfExperts, separate_experts
 from daybreak_engine.layers.residuals import AttentionResidual
 from daybreak_engine.models.decoder import DecoderLayer, DecoderModel
@@ -25,7 +25,7 @@ class AttentionResidualLayer(DecoderLayer):
         self.attention_mix = AttentionResidual(scope, "self_attention", spec.hidden_size, spec.norm_eps)
         self.mlp_mix = AttentionResidual(scope, "mlp", spec.hidden_size, spec.norm_eps)
 
-    def forward_attention(self, residual: Residual, context: Context) -> Residual:
+    def forward_attention(self, residual: Residual, context: ForwardContext) -> Residual:
         output = self.attention(self.attention_norm(self.attention_mix(residual)), context)
         return [*residual, output] if self.starts_group else self._add_to_running_sum(residual, output)
 

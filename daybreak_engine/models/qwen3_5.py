@@ -8,48 +8,53 @@ from daybreak_core.architectures.families import qwen3_5
 from daybreak_core.architectures.layers import Moe
 from daybreak_engine.layers.basic import LayerNorm, Linear
 from daybreak_engine.layers.feed_forward import FeedForward, MixtureOfExperts, PlainMlp
-from daybreak_engine.layers.vision import GridRotary, PatchEmbedding, TowerBlock, learned_positions
+from daybreak_engine.layers.vision import (
+    PatchEmbedding,
+    VisionBlock,
+    VisionRotaryEmbedding,
+    learned_positions,
+)
 from daybreak_engine.models.decoder import DecoderModel
 from daybreak_engine.weights.parameters import Scope
 
 MLP_NAMES = ("linear_fc1", "linear_fc2")
 
 
-def _block(scope: Scope, spec: qwen3_5.QwenVit) -> TowerBlock:
+def _block(scope: Scope, spec: qwen3_5.QwenVit) -> VisionBlock:
     hidden = spec.hidden_size
     qkv = Linear(scope / "attn.qkv", hidden, 3 * hidden, bias=True)
     mlp = PlainMlp(scope / "mlp", MLP_NAMES, (hidden, spec.mlp_size, hidden), "gelu_tanh", bias=True)
-    return TowerBlock(
+    return VisionBlock(
         ops=scope.ops,
         head_size=spec.head_size,
         attention_norm=LayerNorm(scope / "norm1", hidden, spec.norm_eps, qkv.weight),
         qkv=qkv,
         output=Linear(scope / "attn.proj", hidden, hidden, bias=True),
-        mlp_norm=LayerNorm(scope / "norm2", hidden, spec.norm_eps, mlp.reader),
+        mlp_norm=LayerNorm(scope / "norm2", hidden, spec.norm_eps, mlp.consumer_weight),
         mlp=mlp,
     )
 
 
-class Tower:
+class QwenVisionEncoder:
     def __init__(self, scope: Scope, spec: qwen3_5.QwenVit, text_size: int) -> None:
         self.spec, hidden, merge = spec, spec.hidden_size, spec.merge_size
         self.patches = PatchEmbedding(scope / "patch_embed.proj", spec.patch_size, hidden, merge, spec.frames)
         self.positions = scope.array("pos_embed.weight", spec.position_side**2, hidden)
-        self.rotary = GridRotary(scope, spec.head_size, spec.rope_theta, merge)
+        self.rotary = VisionRotaryEmbedding(scope, spec.head_size, spec.rope_theta, merge)
         self.blocks = [_block(scope / "blocks" / number, spec) for number in range(spec.layers)]
         self.norm = LayerNorm(scope / "merger.norm", hidden, spec.norm_eps)
         self.merged_size = merged = hidden * merge**2
         self.merger = PlainMlp(scope / "merger", MLP_NAMES, (merged, merged, text_size), "gelu", bias=True)
 
-    def __call__(self, pictures: Sequence[Tensor]) -> Iterator[Tensor | None]:
-        x, shapes = self.patches(pictures)
+    def __call__(self, images: Sequence[Tensor]) -> Iterator[Tensor | None]:
+        x, shapes = self.patches(images)
         table = self.positions.value.unflatten(0, (self.spec.position_side, -1))
-        residual = [x, learned_positions(table, shapes, self.spec.merge_size, corners_meet=True)]
-        angles = self.rotary(shapes)
+        residual = [x, learned_positions(table, shapes, self.spec.merge_size, align_corners=True)]
+        cos_sin = self.rotary(shapes)
         for block in self.blocks:
-            residual = block(residual, shapes, angles)
+            residual = block(residual, shapes, cos_sin)
             yield None
-        _, x = self.norm.of_sum(residual)
+        _, x = self.norm.fused_add(residual)
         yield self.merger(x.view(-1, self.merged_size))
 
 
@@ -58,7 +63,7 @@ class Qwen35Model(DecoderModel):
         super().__init__(root, spec, spec.prefix)
         self.unused_tensors += r"|mtp\..*"
         if spec.tower:
-            self.tower = Tower((root / "model.visual").for_vision(), spec.tower, spec.hidden_size)
+            self.tower = QwenVisionEncoder((root / "model.visual").for_vision(), spec.tower, spec.hidden_size)
         else:
             self.unused_tensors += r"|model\.visual\..*"
 

@@ -22,11 +22,11 @@ class Choices:
     layer: int
     experts: int
     active: int
-    chosen: Tensor | None = None  # [rows, active]
+    topk_ids: Tensor | None = None  # [rows, active]
 
 
 class ExpertLoad:
-    def __init__(self, ops: Backend, routers: Sequence[Choices], recorded_rows: int) -> None:
+    def __init__(self, ops: Backend, routers: Sequence[Choices], max_graph_rows: int) -> None:
         self._ops, self._routers = ops, routers
         self.layers = np.array([router.layer for router in routers], np.int64)
         experts = max((router.experts for router in routers), default=0)
@@ -36,21 +36,21 @@ class ExpertLoad:
         self._starts = experts * np.arange(len(routers))
         self._column_starts = self._starts.repeat([router.active for router in routers] or 0)
         self._buffer = torch.zeros(
-            recorded_rows, len(self._column_starts), dtype=torch.int32, device=ops.device
+            max_graph_rows, len(self._column_starts), dtype=torch.int32, device=ops.device
         )
 
     def count_pass(self) -> None:
         """After layers that ran eagerly. The last may have had fewer rows than the others, or none."""
-        if chosen := self._take():
-            experts = torch.cat([part.flatten() for part in chosen.values()]).cpu().numpy()
-            starts = self._starts[list(chosen)].repeat([part.numel() for part in chosen.values()])
+        if topk_ids := self._take():
+            experts = torch.cat([part.flatten() for part in topk_ids.values()]).cpu().numpy()
+            starts = self._starts[list(topk_ids)].repeat([part.numel() for part in topk_ids.values()])
             self._count(experts, starts)
 
     def gather(self) -> None:
         """The last part of a step that is recorded, in which every layer has every row."""
-        if chosen := list(self._take().values()):
-            target = self._buffer[: len(chosen[0])]
-            self._ops.in_torch(lambda *parts: target.copy_(torch.cat(parts, dim=1))[:, :1], *chosen)
+        if topk_ids := list(self._take().values()):
+            target = self._buffer[: len(topk_ids[0])]
+            self._ops.in_torch(lambda *parts: target.copy_(torch.cat(parts, dim=1))[:, :1], *topk_ids)
 
     def count_gathered(self, rows: int) -> None:
         """Further rows are padding."""
@@ -69,6 +69,6 @@ class ExpertLoad:
     def _take(self) -> dict[int, Tensor]:
         taken = {}
         for index, router in enumerate(self._routers):
-            if router.chosen is not None:
-                taken[index], router.chosen = router.chosen, None
+            if router.topk_ids is not None:
+                taken[index], router.topk_ids = router.topk_ids, None
         return taken

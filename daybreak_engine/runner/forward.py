@@ -41,8 +41,8 @@ class Stage:
 
     def _send(self, intermediate: IntermediateTensors) -> Tensor:
         """Send the top-k indices and the residual to the next stage, side by side in one float32 matrix."""
-        stages, (residual, selection) = self._placement.stages, intermediate
-        parts = [residual[0][:, :0] if selection is None else selection, *residual]
+        stages, (residual, topk_indices) = self._placement.stages, intermediate
+        parts = [residual[0][:, :0] if topk_indices is None else topk_indices, *residual]
 
         def send(*parts: Tensor) -> Tensor:
             if not self._has_sent_widths:
@@ -67,7 +67,7 @@ class Stage:
             return stages.receive(message, stages.index - 1)
 
         message = self._ops.in_torch(receive)
-        selection, *residual = message.split_with_sizes(self._received_widths, dim=1)
+        topk_indices, *residual = message.split_with_sizes(self._received_widths, dim=1)
         return IntermediateTensors(
-            residual, self._ops.in_torch(Tensor.int, selection) if selection.shape[1] else None
+            residual, self._ops.in_torch(Tensor.int, topk_indices) if topk_indices.shape[1] else None
         )

@@ -1,4 +1,4 @@
-"""What each back end implements, found out without its device or its library."""
+"""What each backend implements, found out without its device or its library."""
 
 import ast
 import contextlib
@@ -20,7 +20,7 @@ from daybreak_engine.backends.reference import FUSIONS, Backend, PackedMatrices
 from daybreak_engine.numerics import Numerics
 from quant.schemes import ZERO_POINTS
 
-ASCEND_TENSOR_CODE = ("convolve", "delta_rule", "store_pooled")  # torch_npu has no kernel for them.
+ASCEND_TENSOR_CODE = ("causal_conv1d", "delta_rule", "pool_and_cache")  # torch_npu has no kernel for them.
 
 
 @dataclass(frozen=True)
@@ -70,7 +70,7 @@ class Coverage:
 def coverage(
     traits: Traits, numerics: Numerics, operator: str, calls: Iterable[Callable[[Any], Any]]
 ) -> Coverage:
-    """Each of `calls` makes one of the model's calls of the operator on a back end."""
+    """Each of `calls` makes one of the model's calls of the operator on a backend."""
     if operator in traits.own:
         if traits.name != "ascend":
             return Coverage("fused")
@@ -105,7 +105,7 @@ class _DryAscend(AscendBackend):
     accelerator: Accelerator | None = None
 
     def __init__(self) -> None:
-        self.device, self._plan, self._turns = torch.device("cpu"), None, {}
+        self.device, self._metadata, self._rotary_tables = torch.device("cpu"), None, {}
 
     def fall_back(self, operator: str, cause: str) -> None:
         raise _Stopped(cause)

@@ -17,12 +17,12 @@ class Declared:
 
 
 @dataclass(frozen=True)
-class SurveyScope(Scope):
+class TraceScope(Scope):
     held: list[Declared] = field(default_factory=list)
     _experts: dict[str, int] = field(default_factory=dict)  # By prefix.
 
-    def share(self, division: Division) -> range:
-        share = super().share(division)
+    def shard(self, division: Division) -> range:
+        share = super().shard(division)
         if division.among != "experts":
             return share
         self._experts[self.prefix] = division.count
@@ -38,10 +38,10 @@ class SurveyScope(Scope):
         return super()._declare(parameter)
 
 
-def count_parameters(declared: Iterable[Declared], chosen: int | None = None) -> int:
-    """A tied tensor counts once. With `chosen`, only that many of a layer's experts do."""
+def count_parameters(declared: Iterable[Declared], top_k: int | None = None) -> int:
+    """A tied tensor counts once. With `top_k`, only that many of a layer's experts do."""
     sizes = {
-        source.name: math.prod(source.shape) * ((chosen or each.experts) if each.experts else 1)
+        source.name: math.prod(source.shape) * ((top_k or each.experts) if each.experts else 1)
         for each in declared
         for source in each.parameter.sources
     }

@@ -17,7 +17,7 @@ from quant.schemes import GROUP, Precision, WeightFormat
 
 @dataclass(frozen=True)
 class Weight:
-    """Stands in for what a back end binds."""
+    """Stands in for what a backend binds."""
 
     count: int
     outputs: int
@@ -25,7 +25,7 @@ class Weight:
     format: WeightFormat | None
     bytes: int
     experts: int  # If routed, the layer's. The sizes are then one expert's.
-    passes: int = 1  # How often the back end multiplies by each value.
+    passes: int = 1  # How often the backend multiplies by each value.
 
     @property
     def arithmetic(self) -> str:

@@ -18,26 +18,26 @@ from daybreak_core.sampling_params import SamplingParams
 from daybreak_engine.distributed.kv_shards import share_state
 from daybreak_engine.distributed.placement import Placement
 from daybreak_engine.kv_cache.pools import dtype_of, state_bytes
-from daybreak_engine.layers.context import Context, Residual
+from daybreak_engine.layers.context import ForwardContext, Residual
 from daybreak_engine.models import build_network
 from daybreak_engine.models.decoder import DecoderLayer
 from daybreak_engine.runner.forward import Stage
 from daybreak_engine.runner.input_buffers import StepInputs
 from daybreak_engine.scheduler.step import Chunk
-from daybreak_engine.shape_trace.declarations import SurveyScope, joined_shape
+from daybreak_engine.shape_trace.declarations import TraceScope, joined_shape
 from daybreak_engine.shape_trace.packing import Packing
 from daybreak_engine.shape_trace.tracer import TracedGroup, Tracer, zeros
 from daybreak_engine.shape_trace.work import States, Work
 from daybreak_engine.weights.parameters import Array
 
-LONGEST_SIDE = 1 << 24  # A trace makes real rows.
+MAX_SIDE = 1 << 24  # A trace makes real rows.
 
 
 @dataclass(frozen=True)
 class TextTrace:
     layers: list[Counter[Work]]  # The first includes the embedding, and the last excludes its MLP.
     logits: Counter[Work]  # The last MLP, the final norm and the LM head, for each row that is sampled.
-    handed_bytes: list[int]  # What each layer gives the next.
+    transfer_bytes: list[int]  # What each layer gives the next.
     peak_bytes: int  # Of a row's activations.
 
 
@@ -46,12 +46,12 @@ class ImageTrace:
     """An image is several pictures, each `scale` times as large as the one whose work this is."""
 
     work: Counter[Work]
-    pictures: int
+    images: int
     scale: float
     tokens: int
 
 
-class RankSurvey:
+class RankTrace:
     def __init__(
         self, model: Model, packing: Packing, tensor: int = 1, context: int = 1, spreads_experts: bool = False
     ) -> None:
@@ -62,13 +62,13 @@ class RankSurvey:
             TracedGroup(context, 0, tracer=self.tracer),
             spreads_experts=spreads_experts,
         )
-        self.scope = SurveyScope(self.tracer, self._placement)
+        self.scope = TraceScope(self.tracer, self._placement)
         self.network = build_network(self.scope, model)
         for source in (source for each in self.scope.held for source in each.parameter.sources):
-            if max(source.shape, default=0) > LONGEST_SIDE:
+            if max(source.shape, default=0) > MAX_SIDE:
                 raise SetupError(
                     f"The config makes {source.name} {list(source.shape)}, and no side may be longer than "
-                    f"{LONGEST_SIDE:,}. Check its sizes, and any --hf-overrides."
+                    f"{MAX_SIDE:,}. Check its sizes, and any --hf-overrides."
                 )
 
     @cached_property
@@ -89,24 +89,24 @@ class RankSurvey:
         tracer, network = self.tracer, copy.copy(self.network)
         layers: list[Counter[Work]] = [Counter() for _ in range(network.depth)]
         logits: Counter[Work] = Counter()
-        handed: list[int] = []
+        transfer_bytes: list[int] = []
 
         def traced(number: int, layer: DecoderLayer) -> DecoderLayer:
             """Return a copy of the layer that counts its work apart and measures its output."""
             indices_bytes = 0
 
-            def forward_attention(residual: Residual, context: Context) -> Residual:
+            def forward_attention(residual: Residual, context: ForwardContext) -> Residual:
                 nonlocal indices_bytes
                 tracer.work = layers[number]
                 residual = layer.forward_attention(residual, context)
-                indices_bytes = 0 if context.selection is None else context.selection.nbytes
+                indices_bytes = 0 if context.topk_indices is None else context.topk_indices.nbytes
                 return residual
 
             def forward_mlp(residual: Residual) -> Residual:
                 if number == network.depth - 1:  # The last MLP runs only on the rows that need logits.
                     tracer.work = logits
                 residual = layer.forward_mlp(residual)
-                handed.append(indices_bytes + sum(part.nbytes for part in residual))
+                transfer_bytes.append(indices_bytes + sum(part.nbytes for part in residual))
                 return residual
 
             wrapper = copy.copy(layer)
@@ -120,7 +120,7 @@ class RankSurvey:
         hidden = Stage(network, tracer, self._placement).forward(inputs.batch(1, 1))
         peak = tracer.peak_bytes
         network.compute_logits(hidden)
-        return TextTrace(layers, logits, handed, peak)
+        return TextTrace(layers, logits, transfer_bytes, peak)
 
     def image(self, size: tuple[int, int]) -> ImageTrace:
         """The tower runs on the smallest form of the image, which is quick."""
@@ -131,8 +131,8 @@ class RankSurvey:
         self.tracer.work = Counter()
         *_, rows = tower([zeros(small)])
         assert rows is not None
-        pictures, scale = math.prod(full[:-3]), math.prod(full[-3:]) / math.prod(small)
-        return ImageTrace(self.tracer.work, pictures, scale, round(len(rows) * pictures * scale))
+        images, scale = math.prod(full[:-3]), math.prod(full[-3:]) / math.prod(small)
+        return ImageTrace(self.tracer.work, images, scale, round(len(rows) * images * scale))
 
     def _bind(self) -> None:
         for declared in self.scope.held:

@@ -1,4 +1,4 @@
-"""A back end that notes each call, and answers with zeros.
+"""A backend that notes each call, and answers with zeros.
 
 The reference runs once for each operator and shape, to give the result's shape. So a new operator needs
 no code here, unless it multiplies by a matrix.
@@ -18,7 +18,7 @@ import torch
 from torch import Tensor
 
 from daybreak_engine.backends.forward_batch import Batch, Int8Pages
-from daybreak_engine.backends.reference import FUSIONS, OPERATORS, Backend, Index
+from daybreak_engine.backends.reference import FUSIONS, OPERATORS, Backend, IndexerInputs
 from daybreak_engine.distributed.collectives import Group
 from daybreak_engine.shape_trace.work import RULES, States, Work, work_of
 
@@ -38,7 +38,7 @@ class Tracer(Backend):
         self.page_tokens = self._reference.page_tokens = page_tokens
         self.states = States((), (), page_tokens)
         self.work: Counter[Work] = Counter()  # Where calls are counted. The caller swaps it between layers.
-        # By operator, one call of each shape, to be made again on another back end.
+        # By operator, one call of each shape, to be made again on another backend.
         self.calls: defaultdict[str, list[Callable[[Any], Any]]] = defaultdict(list)
         self.peak_bytes = 0
         self._live: dict[int, int] = {}  # The sizes of the results that are still in use, by address.
@@ -78,7 +78,7 @@ class Tracer(Backend):
     def _result(self, name: str, arguments: Sequence[Any]) -> Any:
         if name == "linear":
             return zeros((len(arguments[0]), arguments[1].count * arguments[1].outputs))
-        if name == "experts":
+        if name == "fused_experts":
             return zeros((len(arguments[0]), arguments[4].outputs))
         return getattr(self._reference, name)(*arguments)
 
@@ -96,8 +96,8 @@ class Tracer(Backend):
         """For keeping, since a result that was kept itself would count towards every later peak."""
         if isinstance(value, Tensor) and value.untyped_storage().data_ptr() in self._live:
             return zeros(value.shape, value.dtype)
-        if isinstance(value, Index):
-            return Index(*map(self._stand_in, vars(value).values()))
+        if isinstance(value, IndexerInputs):
+            return IndexerInputs(*map(self._stand_in, vars(value).values()))
         return type(value)(map(self._stand_in, value)) if type(value) in (list, tuple) else value
 
 
@@ -109,7 +109,7 @@ def _signature(name: str) -> inspect.Signature:
 def _outline(value: Any) -> Hashable:
     if isinstance(value, Tensor):
         return value.shape, value.dtype
-    if isinstance(value, Index | Int8Pages):
+    if isinstance(value, IndexerInputs | Int8Pages):
         return _outline(list(vars(value).values()))
     if isinstance(value, list | tuple):
         return tuple(map(_outline, value))
@@ -123,17 +123,17 @@ class TracedGroup(Group):
     tracer: Tracer
 
     def gather(self, x: Tensor) -> Tensor:
-        self._note("gather", x.nbytes * (self.size - 1))
+        self._count_link_bytes("gather", x.nbytes * (self.size - 1))
         return x.expand(self.size, *x.shape)
 
     def sum(self, *xs: Tensor) -> Tensor:
         x = torch.cat(xs, dim=1)
-        self._note("sum", 2 * x.nbytes * (self.size - 1) / self.size)
+        self._count_link_bytes("sum", 2 * x.nbytes * (self.size - 1) / self.size)
         return x
 
     def swap(self, x: Tensor) -> Tensor:
-        self._note("swap", x.nbytes * (self.size - 1) / self.size)
+        self._count_link_bytes("swap", x.nbytes * (self.size - 1) / self.size)
         return x
 
-    def _note(self, name: str, size: float) -> None:
+    def _count_link_bytes(self, name: str, size: float) -> None:
         self.tracer.work[Work(name, link_bytes=size)] += 1

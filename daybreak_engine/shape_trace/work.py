@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from daybreak_engine.backends.forward_batch import Int8Pages
-from daybreak_engine.backends.reference import Index
+from daybreak_engine.backends.reference import IndexerInputs
 from daybreak_engine.shape_trace.packing import Weight
 
 # A recurrence decays its state, reads it twice and writes it.
@@ -24,12 +24,12 @@ class Work(NamedTuple):
     weight_bytes: int = 0  # For a step.
     # If routed, the layer's experts and a row's. Products and weight bytes are then for one.
     experts: int = 0
-    chosen: int = 0
+    top_k: int = 0
     exchanged_bytes: int = 0  # What a row takes to another replica's experts, and brings back.
     # For each token that is attended to, of which a selection keeps `most_keys`.
     key_products: float = 0
     key_bytes: float = 0
-    most_keys: int | None = None
+    max_keys: int | None = None
     slot_bytes: int = 0  # For each sequence.
     link_bytes: float = 0  # To the other tensor ranks.
 
@@ -69,7 +69,7 @@ def tensors_in(values: Iterable[Any]) -> Iterator[Tensor]:
             yield value
         elif isinstance(value, list | tuple):
             yield from tensors_in(value)
-        elif isinstance(value, Index | Int8Pages):
+        elif isinstance(value, IndexerInputs | Int8Pages):
             yield from tensors_in(vars(value).values())
 
 
@@ -82,15 +82,15 @@ def _linear(work: Work, _: States, x: Tensor, weight: Weight, *__: Any) -> Work:
     return work._replace(arithmetic=weight.arithmetic, products=products, weight_bytes=weight.bytes)
 
 
-def _experts(work: Work, _: States, x: Tensor, shares: Tensor, *rest: Any) -> Work:
-    _chosen, gate_up, down, _gating = rest
+def _fused_experts(work: Work, _: States, x: Tensor, topk_weights: Tensor, *rest: Any) -> Work:
+    _topk_ids, gate_up, down, _gating = rest
     return work._replace(
         arithmetic=gate_up.arithmetic,
         products=_products(gate_up) + _products(down),
         weight_bytes=gate_up.bytes + down.bytes,
         experts=gate_up.experts,
-        chosen=shares.shape[1],
-        exchanged_bytes=2 * (x.nbytes + shares.nbytes),
+        top_k=topk_weights.shape[1],
+        exchanged_bytes=2 * (x.nbytes + topk_weights.nbytes),
     )
 
 
@@ -103,30 +103,30 @@ def _full_attention(work: Work, _: States, queries: Tensor, keys: Tensor, *__: A
 
 
 def _latent_attention(work: Work, states: States, queries: Tensor, extra: Tensor | None, *rest: Any) -> Work:
-    latents, _extra_keys, _batch, selection, _scale = rest
+    latents, _k_pe, _batch, topk_indices, _scale = rest
     products = 2 * queries.numel() + (0 if extra is None else extra.numel())
     return work._replace(
         key_products=products * latents.shape[2] / states.page_tokens,
-        most_keys=None if selection is None else selection.shape[1],
+        max_keys=None if topk_indices is None else topk_indices.shape[1],
     )
 
 
-def _select(work: Work, states: States, queries: Tensor, _: Tensor, keys: Tensor, *__: Any) -> Work:
+def _indexer_topk(work: Work, states: States, queries: Tensor, _: Tensor, keys: Tensor, *__: Any) -> Work:
     return work._replace(key_products=queries.numel() * keys.shape[2] / states.page_tokens)
 
 
-def _scored_select(work: Work, states: States, index: Index, *_: Any) -> Work:
-    return _select(work, states, index.queries, index.head_weights, index.keys)
+def _indexer_topk_with_scores(work: Work, states: States, index: IndexerInputs, *_: Any) -> Work:
+    return _indexer_topk(work, states, index.queries, index.head_weights, index.keys)
 
 
 RULES: dict[str, Callable[..., Work]] = {
     "linear": _linear,
-    "experts": _experts,
+    "fused_experts": _fused_experts,
     "paged_attention": _paged_attention,
     "partial_attention": _paged_attention,
     "full_attention": _full_attention,
     "latent_attention": _latent_attention,
     "partial_latent_attention": _latent_attention,
-    "select": _select,
-    "scored_select": _scored_select,
+    "indexer_topk": _indexer_topk,
+    "indexer_topk_with_scores": _indexer_topk_with_scores,
 }

@@ -66,7 +66,7 @@ class Array:
 
 @dataclass
 class Matrix:
-    """The weight of `linear` or `experts`: for each expert or head, sources joined output by output."""
+    """The weight of `linear` or `fused_experts`: for each expert or head, sources joined output by output."""
 
     experts: Sequence[Sequence[Source]]
     precision: Precision
@@ -109,7 +109,7 @@ class Scope:
     def __truediv__(self, name: str | int) -> "Scope":
         return replace(self, prefix=f"{self.prefix}{name}.")
 
-    def at(self, precision: Precision) -> "Scope":
+    def with_precision(self, precision: Precision) -> "Scope":
         return replace(self, precision=precision)
 
     def for_vision(self) -> "Scope":
@@ -118,11 +118,11 @@ class Scope:
     def layer(self, number: int) -> "Scope":
         return replace(self / "layers" / number, depth=number)
 
-    def at_input(self) -> "Scope":
+    def on_first_stage(self) -> "Scope":
         return replace(self, depth=0)
 
     @property
-    def is_held(self) -> bool:
+    def is_on_this_stage(self) -> bool:
         """Whether it is on this stage of a pipeline."""
         layers = self.placement.layers
         return self.placement.is_last if self.depth is None or layers is None else self.depth in layers
@@ -130,21 +130,21 @@ class Scope:
     def parameters(self, part: Part) -> list[Parameter]:
         return [parameter for owner, parameter in self.declared if owner == part]
 
-    def share(self, division: Division) -> range:
+    def shard(self, division: Division) -> range:
         self.divisions[division] = None
         index, ranks = self.placement.place(division.among)
         return division.shares(ranks)[index]
 
-    def sum(self, term: Tensor) -> Tensor:
+    def all_reduce(self, term: Tensor) -> Tensor:
         """Over the tensor ranks."""
-        return self.sums(term)[0]
+        return self.all_reduce_many(term)[0]
 
-    def sums(self, *terms: Tensor) -> Sequence[Tensor]:
+    def all_reduce_many(self, *terms: Tensor) -> Sequence[Tensor]:
         if (ranks := self.placement.tensor).size == 1:
             return terms
         return self.ops.in_torch(ranks.sum, *terms).split_with_sizes([x.shape[1] for x in terms], dim=1)
 
-    def join(self, division: Division, x: Tensor) -> Tensor:
+    def all_gather(self, division: Division, x: Tensor) -> Tensor:
         """From this tensor rank's share of the columns to all of them."""
         if (ranks := self.placement.tensor).size == 1:
             return x
@@ -156,7 +156,7 @@ class Scope:
     def array(self, name: str, *shape: int, offset: float = 0.0) -> Array:
         return self._declare(Array([self.source(name, *shape)], offset=offset))
 
-    def joined(self, *sources: Source, transposed: bool = False) -> Array:
+    def concatenated(self, *sources: Source, transposed: bool = False) -> Array:
         return self._declare(Array(sources, transposed=transposed))
 
     def table(self, source: Source) -> Array:
@@ -169,6 +169,6 @@ class Scope:
         return self._declare(Matrix(experts, self.precision, gated))
 
     def _declare(self, parameter: P) -> P:
-        if self.is_held:
+        if self.is_on_this_stage:
             self.declared.append((self.part, parameter))
         return parameter

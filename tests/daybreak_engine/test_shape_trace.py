@@ -23,7 +23,7 @@ from daybreak_engine.numerics import choose_numerics
 from daybreak_engine.runner.model_runner import ModelRunner
 from daybreak_engine.shape_trace.backends import Traits, coverage, traits_of
 from daybreak_engine.shape_trace.packing import Packing
-from daybreak_engine.shape_trace.rank import RankSurvey
+from daybreak_engine.shape_trace.rank import RankTrace
 from daybreak_engine.weights.loader import load_model
 from daybreak_engine.weights.parameters import Matrix, Scope
 from testkit.engine import all_logits, embeddings_of
@@ -31,17 +31,17 @@ from tests.quant.formats import convert
 from tests.quant.test_formats import FORMATS
 
 
-def survey_of(settings, backend="cpu", **widths):
+def rank_trace_of(settings, backend="cpu", **widths):
     model = open_model(settings)
     numerics = choose_numerics(settings, model, on_cpu=backend == "cpu")
-    return RankSurvey(model, Packing(model, numerics, traits_of(backend)), **widths)
+    return RankTrace(model, Packing(model, numerics, traits_of(backend)), **widths)
 
 
 def assert_weights_take_what_is_predicted(folder, cache, **options):
     settings = Settings(model=str(folder), cache_dir=cache, **options)
     loaded = load_model(settings, open_model(settings), "text")
     packed = max(path.stat().st_size for path in cache.glob("weights/*.pack"))
-    footprint = footprint_of(survey_of(settings))
+    footprint = footprint_of(rank_trace_of(settings))
     # A tiny model's index and padding are not negligible.
     assert footprint.weight_bytes[footprint.scheme].text == pytest.approx(packed, rel=0.03)
     return loaded, footprint
@@ -90,19 +90,19 @@ def test_a_trace_has_the_calls_of_a_real_step(checkpoint, family, monkeypatch):
         monkeypatch.setattr(loaded.ops, name, counted)
     all_logits(runner, [5])
     del calls["copy"]  # The runner's own, of the logits.
-    trace, traced = survey_of(settings).text, Counter()
+    trace, traced = rank_trace_of(settings).text, Counter()
     for work, count in sum(trace.layers, trace.logits).items():
         traced[work.operator] += count
     assert traced == calls
 
 
 def test_work_follows_the_textbook_formulas(checkpoint):
-    survey = survey_of(Settings(model=str(checkpoint("granitemoe"))))
-    spec = survey.model.architecture
+    rank_trace = rank_trace_of(Settings(model=str(checkpoint("granitemoe"))))
+    spec = rank_trace.model.architecture
     attention, moe, hidden = spec.layer_specs[0].attention, spec.layer_specs[0].mlp, spec.hidden_size
     width, kv_width = attention.heads * attention.head_size, attention.kv_heads * attention.head_size
-    work = list(survey.text.layers[0].elements())
-    assert sum(each.products * (each.chosen or 1) for each in work) == hidden * (
+    work = list(rank_trace.text.layers[0].elements())
+    assert sum(each.products * (each.top_k or 1) for each in work) == hidden * (
         2 * width + 2 * kv_width + moe.experts + 3 * moe.routing.active * moe.size
     )
     assert sum(each.key_products for each in work) == 2 * width
@@ -112,7 +112,7 @@ def test_work_follows_the_textbook_formulas(checkpoint):
 def test_ranks_divide_the_work_and_add_collectives(checkpoint):
     settings = Settings(model=str(checkpoint("kimi_k31")))
     whole, halved, spread = (
-        list(survey_of(settings, **widths).text.layers[3].elements())
+        list(rank_trace_of(settings, **widths).text.layers[3].elements())
         for widths in ({}, {"tensor": 2}, {"tensor": 2, "context": 2})
     )
 
@@ -130,34 +130,34 @@ def test_ranks_divide_the_work_and_add_collectives(checkpoint):
 
 @pytest.mark.parametrize(("family", "spreads"), [("llama", False), ("kimi_k31", False), ("kimi_k31", True)])
 def test_a_rank_holds_the_matrices_that_the_engine_gives_it(checkpoint, family, spreads):
-    survey = survey_of(Settings(model=str(checkpoint(family))), tensor=2, spreads_experts=spreads)
+    rank_trace = rank_trace_of(Settings(model=str(checkpoint(family))), tensor=2, spreads_experts=spreads)
     scope = Scope(Backend(torch.device("cpu")), Placement(Group(2, 1), spreads_experts=spreads))
-    build_network(scope, survey.model)
+    build_network(scope, rank_trace.model)
 
     def values(parameter):
         return sum(math.prod(s.matrix_shape) for s in parameter.sources) * isinstance(parameter, Matrix)
 
-    surveyed = sum(
-        values(each.parameter) * (each.experts // (1 + spreads) or 1) for each in survey.scope.held
+    traced = sum(
+        values(each.parameter) * (each.experts // (1 + spreads) or 1) for each in rank_trace.scope.held
     )
-    assert surveyed == sum(values(parameter) for _, parameter in scope.declared)
+    assert traced == sum(values(parameter) for _, parameter in scope.declared)
 
 
 @pytest.mark.parametrize("family", [name for name, family in FAMILIES.items() if family.images])
 def test_an_image_has_as_many_tokens_as_the_tower_gives(checkpoint, family):
-    survey, size = survey_of(Settings(model=str(checkpoint(family)))), (600, 300)
-    pixels = image_layout(survey.model).pixels(Image.new("RGB", size), "auto")
-    assert survey.image(size).tokens == len(embeddings_of(checkpoint(family), pixels))
+    rank_trace, size = rank_trace_of(Settings(model=str(checkpoint(family)))), (600, 300)
+    pixels = image_layout(rank_trace.model).pixels(Image.new("RGB", size), "auto")
+    assert rank_trace.image(size).tokens == len(embeddings_of(checkpoint(family), pixels))
 
 
 def test_a_rows_activations_are_a_few_of_its_widths_whatever_was_traced_before(checkpoint):
-    first, second = (survey_of(Settings(model=str(checkpoint("idefics3")))) for _ in range(2))
+    first, second = (rank_trace_of(Settings(model=str(checkpoint("idefics3")))) for _ in range(2))
     second.image((600, 300))
     widest = max(work.activation_bytes for work in first.text.layers[0])
     assert widest <= first.text.peak_bytes == second.text.peak_bytes < 3 * widest
 
 
-def test_coverage_agrees_with_the_back_ends_own_reports():
+def test_coverage_agrees_with_the_backends_own_reports():
     from daybreak_engine.backends.triton.backend import LEFT_TO_TORCH, TritonBackend
 
     assert traits_of("triton") == Traits.of(TritonBackend, LEFT_TO_TORCH)
@@ -168,7 +168,7 @@ def test_coverage_agrees_with_the_back_ends_own_reports():
 def test_ascend_keeps_mxfp4_as_two_int4_codes(checkpoint):
     settings = Settings(model=str(checkpoint("kimi_k31", mxfp4=True)))
     on_cpu, on_npu = (
-        sum(survey.sizes[id(each)] for each in survey.scope.held if each.experts)
-        for survey in (survey_of(settings), survey_of(settings, "ascend"))
+        sum(rank_trace.sizes[id(each)] for each in rank_trace.scope.held if each.experts)
+        for rank_trace in (rank_trace_of(settings), rank_trace_of(settings, "ascend"))
     )
     assert on_npu == 2 * on_cpu

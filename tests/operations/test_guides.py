@@ -122,7 +122,7 @@ def test_add_a_model(tmp_path):
     reader = Reader(tmp_path)
     reader.follow(ADD_A_MODEL)
     tests, *_ = [text for command, text in reader.printed.items() if command.startswith("pytest")]
-    assert "3 passed" in tests  # Both back ends against transformers, and the same bits in any batch.
+    assert "3 passed" in tests  # Both backends against transformers, and the same bits in any batch.
     assert "exaone4" in reader.printed["daybreak inspect tiny-exaone"]
 
 

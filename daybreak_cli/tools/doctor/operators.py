@@ -1,4 +1,4 @@
-"""Opening the back end, and its operators against the reference."""
+"""Opening the backend, and its operators against the reference."""
 
 from dataclasses import replace
 from typing import get_args
@@ -19,7 +19,7 @@ def check_operators(report: Report, settings: Settings) -> None:
     if settings.threads:
         torch.set_num_threads(settings.threads)
     ops = open_backend(settings)
-    report.check("back end", str(ops))
+    report.check("backend", str(ops))
     dtype = None if settings.dtype == "auto" else getattr(torch, settings.dtype)
     plain = Numerics("none", dtype, dtype or torch.bfloat16, settings.kv_cache_dtype == "int8")
     ops.prepare(plain)

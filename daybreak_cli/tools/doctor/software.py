@@ -1,4 +1,4 @@
-"""The versions of what lies under a back end. None of it is imported here, since that may be what fails."""
+"""The versions of what lies under a backend. None of it is imported here, since that may be what fails."""
 
 import importlib.metadata
 import os

@@ -32,7 +32,7 @@ from daybreak_engine.models import build_network
 from daybreak_engine.numerics import choose_numerics
 from daybreak_engine.shape_trace.backends import traits_of
 from daybreak_engine.shape_trace.packing import Packing
-from daybreak_engine.shape_trace.rank import RankSurvey
+from daybreak_engine.shape_trace.rank import RankTrace
 from daybreak_engine.weights.checkpoint import has_tied_and_stored_head, with_untied_head
 from daybreak_engine.weights.parameters import Scope
 from daybreak_engine.weights.sources import some
@@ -83,7 +83,7 @@ def inspect_model(settings: Settings) -> Inspection:
         found.problems.append(str(error) if is_known else f"No family has the `model_type` {model_type!r}.")
         _find_nearest(found, values, folder, headers)
         return found
-    _survey(found, settings, model)
+    _rank_trace(found, settings, model)
     if headers is not None:
         _check_tensors(found, model, headers)
         _check_gateway_files(found, model)
@@ -91,22 +91,22 @@ def inspect_model(settings: Settings) -> Inspection:
     return found
 
 
-def _survey(found: Inspection, settings: Settings, model: Model) -> None:
-    """With Ascend's pages and formats, since that back end alone has limits that depend on them."""
+def _rank_trace(found: Inspection, settings: Settings, model: Model) -> None:
+    """With Ascend's pages and formats, since that backend alone has limits that depend on them."""
     numerics = choose_numerics(settings, model, on_cpu=False)
-    survey = RankSurvey(model, Packing(model, numerics, traits_of("ascend")))
+    rank_trace = RankTrace(model, Packing(model, numerics, traits_of("ascend")))
     found.quantization, found.max_positions = model.quantization.get("quant_method"), model.max_model_len
-    found.parameters, found.layers = parameters_of(survey), layer_kinds(survey)
-    if survey.network.tower:
+    found.parameters, found.layers = parameters_of(rank_trace), layer_kinds(rank_trace)
+    if rank_trace.network.tower:
         try:
-            survey.image(TRACED_IMAGE)
+            rank_trace.image(TRACED_IMAGE)
         except SetupError as error:
             remarks = found.notes if found.stored_tensors is None else found.problems
             remarks.append(f"The vision tower's operators are not listed. {error}")
-    found.operators = operators_of(survey)
+    found.operators = operators_of(rank_trace)
     for operator in found.operators:
         if all(each.kind == "missing" for each in operator.backends.values()):
-            found.problems.append(f"No back end has the operator `{operator.name}`. Add it to the reference.")
+            found.problems.append(f"No backend has the operator `{operator.name}`. Add it to the reference.")
 
 
 def _check_gateway_files(found: Inspection, model: Model) -> None:

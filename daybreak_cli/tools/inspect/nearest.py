@@ -24,7 +24,7 @@ from daybreak_core.errors import SetupError
 from daybreak_core.hub.safetensors_headers import Header
 from daybreak_engine.backends import Backend
 from daybreak_engine.models import network_class
-from daybreak_engine.shape_trace.declarations import SurveyScope
+from daybreak_engine.shape_trace.declarations import TraceScope
 from quant.formats.experts import FUSED
 
 # Keys that say nothing of what a served model computes.
@@ -38,7 +38,7 @@ INCIDENTAL = re.compile(
     r"|pruned_heads|remove_invalid_values|return_dict.*|temperature|tf_legacy_loss|tie_encoder_decoder"
     r"|(top|typical)_p|torchscript|use_bfloat16)"
 )
-GUESSES = {int: 1, float: 1.0, bool: False, str: "", list: []}
+PLACEHOLDERS = {int: 1, float: 1.0, bool: False, str: "", list: []}
 EMBEDDING = "embed_tokens.weight"
 
 
@@ -65,11 +65,11 @@ class _LenientConfig(Config):
         vars(self).update(vars(config))
         self.faults = faults
 
-    def _or(self, least: Any, read: Callable[..., Any], key: str, /, *rest: Any, **named: Any) -> Any:
+    def _or(self, minimum: Any, read: Callable[..., Any], key: str, /, *rest: Any, **named: Any) -> Any:
         try:
             return read(key, *rest, **named)
         except SetupError:
-            return least
+            return minimum
 
     def refuse(self, key: str, reason: str) -> SetupError:
         if key in self.values:  # Otherwise it is a default that follows from a guess.
@@ -79,10 +79,12 @@ class _LenientConfig(Config):
     def get(self, key: str, kind: type[T], default: T | None = None) -> T:
         if default is None and key not in self.values:
             self.faults[self._prefix + key] = "is needed, and absent"
-        return cast(T, self._or(GUESSES[kind], super().get, key, kind, default))
+        return cast(T, self._or(PLACEHOLDERS[kind], super().get, key, kind, default))
 
-    def size(self, key: str, default: int | None = None, *, least: int = 1, multiple_of: int = 1) -> int:
-        return int(self._or(multiple_of, super().size, key, default, least=least, multiple_of=multiple_of))
+    def size(self, key: str, default: int | None = None, *, minimum: int = 1, multiple_of: int = 1) -> int:
+        return int(
+            self._or(multiple_of, super().size, key, default, minimum=minimum, multiple_of=multiple_of)
+        )
 
     def per_layer(self, key: str, layers: int, *implemented: str) -> list[str]:
         return list(self._or([implemented[-1]] * layers, super().per_layer, key, layers, *implemented))
@@ -135,7 +137,7 @@ def _compare(
 ) -> Likeness:
     faults: dict[str, str] = {}
     whole = _LenientConfig(Config(values), faults)
-    scope, network = SurveyScope(Backend(torch.device("cpu"))), None
+    scope, network = TraceScope(Backend(torch.device("cpu"))), None
     try:
         architecture = FAMILIES[likeness.family].describe(
             whole.section(likeness.section) if likeness.section else whole

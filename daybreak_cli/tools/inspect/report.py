@@ -12,7 +12,7 @@ from daybreak_cli.tools.inspect.structure import BACKENDS, LayerKind
 from daybreak_cli.tools.inspect.tensors import TensorFault
 from daybreak_engine.shape_trace.backends import Coverage
 
-MOST_ROWS = 40  # `--json` has them all.
+MAX_ROWS = 40  # `--json` has them all.
 
 
 def print_inspection(found: Inspection) -> None:
@@ -88,6 +88,6 @@ def _print_tensors(title: str, faults: Sequence[TensorFault]) -> None:
 
 
 def _print_some(title: str, columns: Sequence[str], rows: list[list[Cell]]) -> None:
-    if len(rows) > MOST_ROWS:
-        title += f" ({MOST_ROWS} of {len(rows)}; --json has all)"
-    print_table(title, columns, rows[:MOST_ROWS])
+    if len(rows) > MAX_ROWS:
+        title += f" ({MAX_ROWS} of {len(rows)}; --json has all)"
+    print_table(title, columns, rows[:MAX_ROWS])

@@ -10,7 +10,7 @@ from daybreak_core.settings import BackendName
 from daybreak_engine.models.decoder import DecoderLayer
 from daybreak_engine.shape_trace.backends import Coverage, coverage, traits_of
 from daybreak_engine.shape_trace.declarations import Declared, count_parameters
-from daybreak_engine.shape_trace.rank import RankSurvey
+from daybreak_engine.shape_trace.rank import RankTrace
 from daybreak_engine.weights.parameters import Array
 
 BACKENDS: tuple[BackendName, ...] = ("cpu", "ascend", "triton")
@@ -46,23 +46,23 @@ class Operator:
     backends: dict[str, Coverage]
 
 
-def parameters_of(survey: RankSurvey) -> Parameters:
-    held = survey.scope.held
+def parameters_of(rank_trace: RankTrace) -> Parameters:
+    held = rank_trace.scope.held
     active = [each for each in held if each.part == "text" and not _is_table(each)]
     return Parameters(
         count_parameters(held),
-        count_parameters(active, _chosen_experts(survey)),
+        count_parameters(active, _experts_per_token(rank_trace)),
         count_parameters(each for each in held if each.part == "vision"),
     )
 
 
-def layer_kinds(survey: RankSurvey) -> list[LayerKind]:
-    by_depth, chosen = defaultdict(list), _chosen_experts(survey)
-    for declared in survey.scope.held:
+def layer_kinds(rank_trace: RankTrace) -> list[LayerKind]:
+    by_depth, top_k = defaultdict(list), _experts_per_token(rank_trace)
+    for declared in rank_trace.scope.held:
         if declared.part == "text" and not _is_table(declared):
             by_depth[declared.depth].append(declared)
-    state, kinds = survey.model.architecture.state, dict[str, LayerKind]()
-    for number, layer in enumerate(survey.network.layers):
+    state, kinds = rank_trace.model.architecture.state, dict[str, LayerKind]()
+    for number, layer in enumerate(rank_trace.network.layers):
         own = f"{number}."
         kind = LayerKind(
             [],
@@ -70,18 +70,18 @@ def layer_kinds(survey: RankSurvey) -> list[LayerKind]:
             {s.name.removeprefix(own): (s.heads, s.width) for s in state.paged if s.name.startswith(own)},
             {s.name.removeprefix(own): s.shape for s in state.slots if s.name.startswith(own)},
             count_parameters(by_depth[number]),
-            count_parameters(by_depth[number], chosen),
+            count_parameters(by_depth[number], top_k),
         )
         kinds.setdefault(repr(kind), kind).layers.append(number)
     return list(kinds.values())
 
 
-def operators_of(survey: RankSurvey) -> list[Operator]:
+def operators_of(rank_trace: RankTrace) -> list[Operator]:
     """Those that have been traced so far."""
-    numerics = survey.packing.numerics
+    numerics = rank_trace.packing.numerics
     return [
         Operator(name, {each: coverage(traits_of(each), numerics, name, calls) for each in BACKENDS})
-        for name, calls in sorted(survey.tracer.calls.items())
+        for name, calls in sorted(rank_trace.tracer.calls.items())
     ]
 
 
@@ -89,8 +89,8 @@ def _is_table(declared: Declared) -> bool:
     return isinstance(declared.parameter, Array) and declared.parameter.is_table
 
 
-def _chosen_experts(survey: RankSurvey) -> int:
-    return max(work.chosen for work in sum(survey.text.layers, Counter(survey.text.logits)))
+def _experts_per_token(rank_trace: RankTrace) -> int:
+    return max(work.top_k for work in sum(rank_trace.text.layers, Counter(rank_trace.text.logits)))
 
 
 def _sublayers(layer: DecoderLayer) -> Iterator[Sublayer]:

@@ -6,17 +6,17 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 
 from daybreak_cli.output import seconds_text, size_text
-from daybreak_cli.tools.plan.request import Phase, Request
+from daybreak_cli.tools.plan.request import Phase, PlannedRequest
 from daybreak_cli.tools.plan.timing import Limit, Time
 from daybreak_cli.tools.plan.traffic import Target
-from daybreak_cli.tools.plan.workers import MOST_RANKS, Memory, Planner, Widths, Worker
+from daybreak_cli.tools.plan.workers import MAX_RANKS, Memory, ParallelSizes, Planner, Worker
 from daybreak_core.settings import Settings
 
 BUSIEST = 0.8  # Queues grow steeply past this share of a node's time.
-MOST_SEQUENCES, MOST_PROMPTS_IN_A_STEP = 256, 32
+MAX_SEQUENCES, MAX_PROMPTS_IN_A_STEP = 256, 32
 DEVICE_CHUNKS = (512, 2048, 8192)
 VISION_SLACK = 0.25  # Of the time that the target leaves for queueing, the share for images.
-MOST_NODES = 10**9
+MAX_NODES = 10**9
 
 
 class OutOfReach(Exception):
@@ -32,7 +32,7 @@ class Pool:
     busy: float
     limit: Limit | None = None  # What its count follows from.
     phase: Phase | None = None
-    widths: Widths | None = None
+    widths: ParallelSizes | None = None
     memory: Memory | None = None
     max_num_seqs: int | None = None
     max_num_batched_tokens: int | None = None
@@ -62,7 +62,7 @@ class _Prefilling:
     seconds: float  # To the first token, with no queue.
 
 
-def plan_cluster(planner: Planner, request: Request, target: Target) -> Cluster:
+def plan_cluster(planner: Planner, request: PlannedRequest, target: Target) -> Cluster:
     sizer = _Sizer(planner, request, target)
     decode = sizer.decode()
     vision = sizer.vision()
@@ -79,7 +79,7 @@ def plan_cluster(planner: Planner, request: Request, target: Target) -> Cluster:
     return Cluster(roles, devices, hosts, vision.latency + prefill.latency, decode.latency)
 
 
-def narrowest_worker(planner: Planner, request: Request) -> tuple[Worker, Memory] | None:
+def narrowest_worker(planner: Planner, request: PlannedRequest) -> tuple[Worker, Memory] | None:
     """The first that holds a request with the default settings."""
     for worker in _all_workers(planner, request):
         if memory := _holding(
@@ -89,7 +89,7 @@ def narrowest_worker(planner: Planner, request: Request) -> tuple[Worker, Memory
     return None
 
 
-def no_room(planner: Planner, request: Request) -> str:
+def no_room(planner: Planner, request: PlannedRequest) -> str:
     weights = next(planner.workers(1)).weight_bytes[0]
     tokens = max(request.length, planner.settings.max_model_len or 0)
     remedy = (
@@ -98,14 +98,14 @@ def no_room(planner: Planner, request: Request) -> str:
         else "smaller --quantization"
     )
     return (
-        f"No worker of up to {MOST_RANKS} devices of {planner.hardware.memory_gib:.3g} GiB holds "
+        f"No worker of up to {MAX_RANKS} devices of {planner.hardware.memory_gib:.3g} GiB holds "
         f"{size_text(weights)} of weights and a context of {tokens:,} tokens. Use a {remedy}, "
         "--kv-cache-dtype int8, a shorter context, or other hardware."
     )
 
 
 def _holding(
-    planner: Planner, request: Request, worker: Worker, sequences: int, rows: int, live: int = 1
+    planner: Planner, request: PlannedRequest, worker: Worker, sequences: int, rows: int, live: int = 1
 ) -> Memory | None:
     """If its pool has room for `live` requests, and for one of any --max-model-len."""
     memory = worker.memory(sequences, rows)
@@ -113,11 +113,11 @@ def _holding(
     return memory if memory and memory.tokens >= tokens and (memory.slots or live) >= live else None
 
 
-def _all_workers(planner: Planner, request: Request) -> Iterator[Worker]:
+def _all_workers(planner: Planner, request: PlannedRequest) -> Iterator[Worker]:
     """Those that hold a request. A context is spread only as a last resort, since that is slow."""
-    for spreads_context in (False, True):
+    for context_parallel in (False, True):
         found = False
-        for worker in planner.workers(MOST_RANKS, spreads_context):
+        for worker in planner.workers(MAX_RANKS, context_parallel):
             if _holding(planner, request, worker, 1, Settings.max_num_batched_tokens):
                 found = True
                 yield worker
@@ -133,8 +133,8 @@ def waiting_seconds(service: float, load: float, servers: int) -> float:
 
 def _fewest(load: float, is_enough: Callable[[int], bool]) -> int:
     """`load` is in nodes that would be busy all the time."""
-    least = max(1, math.ceil(load / BUSIEST))
-    return least + bisect_left(range(least, least + MOST_NODES), True, key=is_enough)
+    min_nodes = max(1, math.ceil(load / BUSIEST))
+    return min_nodes + bisect_left(range(min_nodes, min_nodes + MAX_NODES), True, key=is_enough)
 
 
 def _cheapest(workers: Iterable[Worker], options: Callable[[Worker], Iterable[Pool]]) -> Pool | None:
@@ -149,7 +149,7 @@ def _cheapest(workers: Iterable[Worker], options: Callable[[Worker], Iterable[Po
 
 
 class _Sizer:
-    def __init__(self, planner: Planner, request: Request, target: Target) -> None:
+    def __init__(self, planner: Planner, request: PlannedRequest, target: Target) -> None:
         self._planner, self._request, self._target = planner, request, target
         self._rate = request.traffic.request_rate
         self._workers = list(_all_workers(planner, request))
@@ -180,13 +180,13 @@ class _Sizer:
                 replicas * sequences / request.decode(worker, sequences).seconds / request.traffic.output_len
             )
 
-        batches = range(1, MOST_SEQUENCES + 1)
-        if not (most := bisect_right(batches, False, key=is_too_many)):
+        batches = range(1, MAX_SEQUENCES + 1)
+        if not (max_batch := bisect_right(batches, False, key=is_too_many)):
             return
-        computing = self._rate / served(most)
-        moving = self._rate * request.moving(request.handed_bytes + request.kept_reply_bytes)
+        computing = self._rate / served(max_batch)
+        moving = self._rate * request.moving(request.transfer_bytes + request.kept_reply_bytes)
         count = _fewest(max(computing, moving), lambda _: True)
-        usual = 1 + bisect_left(batches[: most - 1], True, key=lambda n: count * served(n) >= self._rate)
+        usual = 1 + bisect_left(batches[: max_batch - 1], True, key=lambda n: count * served(n) >= self._rate)
         time = request.decode(worker, usual)
         yield Pool(
             count,
@@ -195,8 +195,8 @@ class _Sizer:
             "link" if moving > computing else time.limit,
             Phase.of(time, usual * replicas),
             worker.widths,
-            worker.memory(most, rows),
-            most,
+            worker.memory(max_batch, rows),
+            max_batch,
             rows,
             time.seconds,
             count > 1 and moving > computing,
@@ -233,15 +233,17 @@ class _Sizer:
         """Each size of chunk, with one prompt and with as many as fill it."""
         request = self._request
         for rows in (Settings.max_num_batched_tokens,) if self._planner.on_cpu else DEVICE_CHUNKS:
-            for prompts in sorted({1, max(1, min(rows // request.new, MOST_PROMPTS_IN_A_STEP))}):
+            for prompts in sorted({1, max(1, min(rows // request.new, MAX_PROMPTS_IN_A_STEP))}):
                 if memory := _holding(self._planner, request, worker, Settings.max_num_seqs, rows, prompts):
                     time, service = request.prefill(worker, rows, prompts)
-                    moving = request.moving(request.fetched_bytes) + request.hand_over(time.seconds, rows)
+                    moving = request.moving(request.fetched_bytes) + request.transfer_seconds(
+                        time.seconds, rows
+                    )
                     yield _Prefilling(worker, memory, rows, prompts, time, service, time.seconds + moving)
 
     def _prefill_pool(self, way: _Prefilling, allowed: float) -> Pool:
         request, replicas = self._request, way.worker.grid.replicas
-        transfer = request.moving(request.fetched_bytes + request.handed_bytes + request.kept_prompt_bytes)
+        transfer = request.moving(request.fetched_bytes + request.transfer_bytes + request.kept_prompt_bytes)
         computing, moving = self._rate * way.service / way.prompts, self._rate * transfer
 
         def latency(count: int) -> float:

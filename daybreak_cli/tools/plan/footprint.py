@@ -9,7 +9,7 @@ from daybreak_core.architectures.state import StateLayout
 from daybreak_core.settings import Quantization
 from daybreak_engine.kv_cache.pools import dtype_of, slot_bytes, state_bytes, token_bytes, token_values
 from daybreak_engine.shape_trace.packing import Packing
-from daybreak_engine.shape_trace.rank import RankSurvey
+from daybreak_engine.shape_trace.rank import RankTrace
 
 
 @dataclass(frozen=True)
@@ -42,31 +42,33 @@ class Footprint:
     max_model_len: int
 
 
-def footprint_of(survey: RankSurvey) -> Footprint:
-    model, numerics = survey.model, survey.packing.numerics
+def footprint_of(rank_trace: RankTrace) -> Footprint:
+    model, numerics = rank_trace.model, rank_trace.packing.numerics
     layout = numerics.stored(model.architecture.state)
     return Footprint(
         numerics.scheme,
         model.quantization["quant_method"] if model.is_quantized else None,
-        survey.packing.checkpoint_bytes(survey.scope.held),
-        {scheme: _weight_bytes(survey, scheme) for scheme in get_args(Quantization)},
-        _states(survey, layout),
+        rank_trace.packing.checkpoint_bytes(rank_trace.scope.held),
+        {scheme: _weight_bytes(rank_trace, scheme) for scheme in get_args(Quantization)},
+        _states(rank_trace, layout),
         token_bytes(layout, numerics.kv_dtype),
         slot_bytes(layout),
         model.max_model_len,
     )
 
 
-def _weight_bytes(survey: RankSurvey, scheme: Quantization) -> WeightBytes:
-    packing = Packing(survey.model, replace(survey.packing.numerics, scheme=scheme), survey.packing.traits)
+def _weight_bytes(rank_trace: RankTrace, scheme: Quantization) -> WeightBytes:
+    packing = Packing(
+        rank_trace.model, replace(rank_trace.packing.numerics, scheme=scheme), rank_trace.packing.traits
+    )
     sizes = Counter[str]()
-    for each in survey.scope.held:
+    for each in rank_trace.scope.held:
         sizes[each.part] += packing.bytes(each) * (each.experts or 1)
     return WeightBytes(sizes["text"], sizes["vision"])
 
 
-def _states(survey: RankSurvey, layout: StateLayout) -> list[State]:
-    dtype = survey.packing.numerics.kv_dtype
+def _states(rank_trace: RankTrace, layout: StateLayout) -> list[State]:
+    dtype = rank_trace.packing.numerics.kv_dtype
     each = [
         *(
             State(s.name, "token", str(dtype_of(s, dtype)), 1, token_values(s), state_bytes(s, dtype))

@@ -25,7 +25,7 @@ PROFILES = Path(__file__).with_name("profiles")
 LOCAL = "local"
 MEASUREMENT_VERSION = 2  # Raise it when the microbenchmark or the kernels' speed changes.
 # If other processes took more than this share of the cores, a measurement is used once and not kept.
-MOST_DISTURBANCE = 0.25
+MAX_DISTURBANCE = 0.25
 
 Arithmetic = Literal["float", "w8a8", "w8a16", "w4a16", "w4a8", "attention"]
 Amount = Annotated[float, Field(ge=1e-6, le=1e9)]
@@ -114,7 +114,7 @@ def _local(settings: Settings, remeasure: bool) -> Hardware:
         pass
     log.info("Measuring this machine, which takes a few seconds")
     hardware, disturbance = _measure(settings.threads)
-    if disturbance > MOST_DISTURBANCE:
+    if disturbance > MAX_DISTURBANCE:
         log.warning(
             "Other programs used %.0f%% of the cores, so it is slower than it could be", disturbance * 100
         )

@@ -1,4 +1,4 @@
-"""This machine's profile, from the CPU back end's operators on shapes that belong to no model.
+"""This machine's profile, from the CPU backend's operators on shapes that belong to no model.
 
 python -m daybreak_cli.tools.plan.microbenchmark THREADS
 """
@@ -36,7 +36,7 @@ SIDE, ROWS, CONTEXT, HEADS, KV_HEADS, HEAD = 2048, 256, 1024, 16, 4, 128
 ROUNDS, CALLS, VOCABULARY = 9, 100, 1 << 16
 HOPS = 2  # A token goes to the gateway and on to its client, and on one machine both take the worker's cores.
 # What is read must be far more than the caches hold, and those grow with the cores.
-LEAST_UNCACHED_BYTES, UNCACHED_BYTES_PER_THREAD = 256 << 20, 16 << 20
+MIN_UNCACHED_BYTES, UNCACHED_BYTES_PER_THREAD = 256 << 20, 16 << 20
 MATMULS: dict[Arithmetic, tuple[Quantization, Precision]] = {
     "float": ("none", Precision.ANY),
     "w8a8": ("w8a8", Precision.ANY),
@@ -46,7 +46,7 @@ MATMULS: dict[Arithmetic, tuple[Quantization, Precision]] = {
 }
 
 
-class Trial(NamedTuple):
+class Measurement(NamedTuple):
     run: Callable[[], object]
     amount: float  # Of operations, bytes or calls.
     step: object = None  # What was recorded. A recording does not keep its tensors alive.
@@ -62,16 +62,16 @@ def measure(threads: int | None) -> Hardware:
         importlib.import_module(module)
     threads = threads or torch.get_num_threads()
     ops = open_backend(Settings(device="cpu", threads=threads))
-    trials = _calls(ops)
+    measurements = _calls(ops)
     runtime = psutil.Process().memory_info().rss
-    uncached = max(LEAST_UNCACHED_BYTES, min(threads * UNCACHED_BYTES_PER_THREAD, memory_limit() // 16))
-    trials |= {kind: _matmul(ops, *choice) for kind, choice in MATMULS.items()}
-    trials |= _attention(ops, uncached // 8) | {
+    uncached = max(MIN_UNCACHED_BYTES, min(threads * UNCACHED_BYTES_PER_THREAD, memory_limit() // 16))
+    measurements |= {kind: _matmul(ops, *choice) for kind, choice in MATMULS.items()}
+    measurements |= _attention(ops, uncached // 8) | {
         "weights": _reading(ops, uncached),
         "activations": _rowwise(ops),
         "draws": _drawing(),
     }
-    rates = _rates(trials)
+    rates = _rates(measurements)
     return Hardware(
         version=1,
         name=f"this machine ({platform.machine()}, {threads} threads, {ops})",
@@ -96,22 +96,25 @@ def measure(threads: int | None) -> Hardware:
     )
 
 
-def _rates(trials: dict[str, Trial]) -> dict[str, float]:
+def _rates(measurements: dict[str, Measurement]) -> dict[str, float]:
     """The trials take turns, so that a moment's disturbance spoils only one round of each."""
-    seconds: dict[str, list[float]] = {name: [] for name in trials}
+    seconds: dict[str, list[float]] = {name: [] for name in measurements}
     for _ in range(1 + ROUNDS):
-        for name, trial in trials.items():
+        for name, measurement in measurements.items():
             start = time.perf_counter()
-            trial.run()
+            measurement.run()
             seconds[name].append(time.perf_counter() - start)
-    return {name: trial.amount / statistics.median(seconds[name][1:]) for name, trial in trials.items()}
+    return {
+        name: measurement.amount / statistics.median(seconds[name][1:])
+        for name, measurement in measurements.items()
+    }
 
 
 def _inputs(ops: Backend, scheme: Quantization = "w8a8", span: range = range(1)) -> Inputs:
     return Inputs(ops, Numerics(scheme, None, torch.bfloat16), [span], len(span))
 
 
-def _calls(ops: Backend) -> dict[str, Trial]:
+def _calls(ops: Backend) -> dict[str, Measurement]:
     """Products too small to take any time of their own, but large enough to be shared among threads."""
     weight, x = _inputs(ops).weight(1, 256, 64), torch.ones(1, 64)
 
@@ -119,15 +122,15 @@ def _calls(ops: Backend) -> dict[str, Trial]:
         for _ in range(CALLS):
             ops.linear(x, weight)
 
-    return {"eager": Trial(step, CALLS), "recorded": Trial(ops.record(step), CALLS, step)}
+    return {"eager": Measurement(step, CALLS), "recorded": Measurement(ops.capture_graph(step), CALLS, step)}
 
 
-def _matmul(ops: Backend, scheme: Quantization, precision: Precision) -> Trial:
+def _matmul(ops: Backend, scheme: Quantization, precision: Precision) -> Measurement:
     weight, x = _inputs(ops, scheme).weight(1, SIDE, SIDE, precision), torch.randn(ROWS, SIDE)
-    return Trial(lambda: ops.linear(x, weight), 2 * ROWS * SIDE**2)
+    return Measurement(lambda: ops.linear(x, weight), 2 * ROWS * SIDE**2)
 
 
-def _reading(ops: Backend, size: int) -> Trial:
+def _reading(ops: Backend, size: int) -> Measurement:
     format, x = format_for("w8a8", Precision.ANY, SIDE), torch.randn(1, SIDE)
     assert format
     packed = ops.pack(quantize(torch.randn(SIDE, SIDE), format), gated=False)
@@ -147,10 +150,10 @@ def _reading(ops: Backend, size: int) -> Trial:
         for weight in weights:
             ops.linear(x, weight)
 
-    return Trial(ops.record(step), sum(stack.nbytes for stack in copies.values()), step)
+    return Measurement(ops.capture_graph(step), sum(stack.nbytes for stack in copies.values()), step)
 
 
-def _attention(ops: Backend, size: int) -> dict[str, Trial]:
+def _attention(ops: Backend, size: int) -> dict[str, Measurement]:
     """A chunk of a prompt for the arithmetic, and one row over many layers' states for the reading."""
     layer_bytes = CONTEXT * 2 * KV_HEADS * HEAD * torch.bfloat16.itemsize
 
@@ -168,23 +171,23 @@ def _attention(ops: Backend, size: int) -> dict[str, Trial]:
         return step
 
     return {
-        "attention": Trial(attend(ROWS, 1), 2 * ROWS * (CONTEXT - ROWS / 2) * 2 * HEADS * HEAD),
-        "state": Trial(attend(1, size // layer_bytes), size // layer_bytes * layer_bytes),
+        "attention": Measurement(attend(ROWS, 1), 2 * ROWS * (CONTEXT - ROWS / 2) * 2 * HEADS * HEAD),
+        "state": Measurement(attend(1, size // layer_bytes), size // layer_bytes * layer_bytes),
     }
 
 
-def _rowwise(ops: Backend) -> Trial:
+def _rowwise(ops: Backend) -> Measurement:
     x, y, scale = torch.randn(ROWS, SIDE), torch.randn(ROWS, SIDE), torch.ones(SIDE)
 
     def step() -> None:
         ops.glu(ops.rms_norm(ops.add(x, y), scale, 1e-5), y, SWIGLU)
 
-    return Trial(step, 8 * x.nbytes)  # They read five arrays and write three.
+    return Measurement(step, 8 * x.nbytes)  # They read five arrays and write three.
 
 
-def _drawing() -> Trial:
+def _drawing() -> Measurement:
     rows, tokens = torch.randn(CALLS, VOCABULARY).numpy(), np.zeros(1, np.int32)
-    return Trial(lambda: [sample(row, tokens, 1, SamplingParams(0), None) for row in rows], CALLS)
+    return Measurement(lambda: [sample(row, tokens, 1, SamplingParams(0), None) for row in rows], CALLS)
 
 
 async def _message_seconds() -> float:

@@ -7,9 +7,9 @@ from typing import Any
 from daybreak_cli.tools.plan.cluster import Cluster, OutOfReach, narrowest_worker, no_room, plan_cluster
 from daybreak_cli.tools.plan.footprint import Footprint, footprint_of
 from daybreak_cli.tools.plan.hardware import Hardware
-from daybreak_cli.tools.plan.request import Phase, Request
+from daybreak_cli.tools.plan.request import Phase, PlannedRequest
 from daybreak_cli.tools.plan.traffic import Target, Traffic
-from daybreak_cli.tools.plan.workers import Memory, Planner, Widths
+from daybreak_cli.tools.plan.workers import Memory, ParallelSizes, Planner
 from daybreak_core.architectures.description import Model
 from daybreak_core.settings import Settings
 from daybreak_engine.shape_trace.backends import coverage
@@ -19,13 +19,13 @@ from daybreak_engine.shape_trace.backends import coverage
 class Alone:
     """One request on the narrowest worker that holds it, or else on one device as if it did."""
 
-    widths: Widths
+    widths: ParallelSizes
     memory: Memory | None
     phases: dict[str, Phase]
 
 
 @dataclass
-class Plan:
+class CapacityPlan:
     model: str
     hardware: dict[str, Any]
     traffic: Traffic
@@ -40,14 +40,16 @@ class Plan:
 
 def make_plan(
     settings: Settings, model: Model, hardware: Hardware, traffic: Traffic, target: Target | None = None
-) -> Plan:
+) -> CapacityPlan:
     """A cluster is proposed only for a target, which may be empty."""
     planner = Planner(settings, model, hardware)
     footprint = footprint_of(planner.whole)
-    request = Request(planner, footprint, traffic)
+    request = PlannedRequest(planner, footprint, traffic)
     worker, memory = narrowest_worker(planner, request) or (next(planner.workers(1)), None)
     alone = Alone(worker.widths, memory, request.alone(worker))
-    plan = Plan(settings.model, hardware.model_dump(exclude_none=True), traffic, target, footprint, alone)
+    plan = CapacityPlan(
+        settings.model, hardware.model_dump(exclude_none=True), traffic, target, footprint, alone
+    )
     if target:
         try:
             plan.cluster = plan_cluster(planner, request, target)
@@ -57,12 +59,12 @@ def make_plan(
         plan.notes.append(f"{no_room(planner, request)} The times are as if one device did.")
     if slow := _slow_operators(planner):
         plan.notes.append(
-            f"These run on the reference back end, which is slower than predicted: {', '.join(slow)}."
+            f"These run on the reference backend, which is slower than predicted: {', '.join(slow)}."
         )
     pools = plan.cluster.roles.values() if plan.cluster else ()
     if any(each.widths and each.widths.decode_context_parallel_size > 1 for each in (alone, *pools)):
         plan.notes.append(
-            "Only a spread context fits. On accelerators, its attention is slower than predicted."
+            "Only decode context parallelism fits. On accelerators, its attention is slower than predicted."
         )
     plan.notes += _pool_notes(plan, hardware)
     if planner.on_cpu:
@@ -74,7 +76,7 @@ def make_plan(
     return plan
 
 
-def _pool_notes(plan: Plan, hardware: Hardware) -> Iterator[str]:
+def _pool_notes(plan: CapacityPlan, hardware: Hardware) -> Iterator[str]:
     roles = plan.cluster.roles if plan.cluster else {}
     memories = [pool.memory for pool in roles.values()] or [plan.alone.memory]
     longest = plan.footprint.max_model_len

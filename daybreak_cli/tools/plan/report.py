@@ -5,7 +5,7 @@ from rich.text import Text
 from daybreak_cli.output import Cell, console, print_table, seconds_text, size_text
 from daybreak_cli.tools.plan.cluster import Cluster, Pool
 from daybreak_cli.tools.plan.footprint import Footprint
-from daybreak_cli.tools.plan.plan import Plan
+from daybreak_cli.tools.plan.plan import CapacityPlan
 from daybreak_cli.tools.plan.request import Phase
 from daybreak_cli.tools.plan.timing import Time
 from daybreak_cli.tools.plan.workers import Memory
@@ -13,13 +13,13 @@ from daybreak_cli.tools.plan.workers import Memory
 PHASES = {
     "vision": "Vision, an image",
     "prefill": "Prefill",
-    "hand_over": "Hand-over",
+    "hand_over": "KV transfer",
     "decode": "Decode, a token",
 }
 MEMORY_COLUMNS = [">Weights", ">KV pool", ">Steps", ">Runtime", ">Total", "Pool's tokens"]
 
 
-def print_plan(plan: Plan) -> None:
+def print_plan(plan: CapacityPlan) -> None:
     output, traffic = console(), plan.traffic
     output.print(f"{plan.model} on {plan.hardware['name']}", style="bold")
     output.print("Every figure is a prediction.\n")

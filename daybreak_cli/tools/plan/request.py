@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from daybreak_cli.tools.plan.footprint import Footprint
-from daybreak_cli.tools.plan.timing import Limit, Spread, Step, Time
+from daybreak_cli.tools.plan.timing import Limit, RankPeers, Step, Time
 from daybreak_cli.tools.plan.traffic import Traffic
 from daybreak_cli.tools.plan.workers import Planner, Worker
 from daybreak_core.errors import RequestError, SetupError
@@ -26,7 +26,7 @@ class Phase:
         return cls(time.seconds, tokens / time.seconds, time.limit, shares)
 
 
-class Request:
+class PlannedRequest:
     def __init__(self, planner: Planner, footprint: Footprint, traffic: Traffic) -> None:
         self.traffic, self._rate = traffic, planner.hardware.transfer_gb_per_second * 1e9
         self.image: Time | None = None
@@ -50,7 +50,7 @@ class Request:
                 "Lower --input-len, --prefix-len, --output-len or --images, or raise any --max-model-len."
             )
         self._token_bytes, self._snapshot = footprint.kv_bytes_per_token, footprint.state_bytes_per_sequence
-        self.handed_bytes = self._bytes(self.prompt)
+        self.transfer_bytes = self._bytes(self.prompt)
         # With no prefix to find again, there are no store nodes.
         has_store = traffic.prefix_len > 0
         self.fetched_bytes = has_store * self._bytes(traffic.prefix_len)
@@ -68,8 +68,8 @@ class Request:
 
     def _trace_image(self, planner: Planner) -> None:
         trace = planner.whole.image(self.traffic.image_size)
-        picture = planner.timer.time(trace.work, Step(trace.scale, 1, trace.scale), Spread())
-        self.image, self.image_tokens = Time().plus(picture, trace.pictures), trace.tokens
+        one_image = planner.timer.time(trace.work, Step(trace.scale, 1, trace.scale), RankPeers())
+        self.image, self.image_tokens = Time().plus(one_image, trace.images), trace.tokens
 
     def _bytes(self, tokens: int, snapshots: int = 1) -> int:
         return tokens * self._token_bytes + snapshots * self._snapshot
@@ -78,10 +78,10 @@ class Request:
         """How long one process takes to send or receive that much state."""
         return size / self._rate
 
-    def hand_over(self, prefill_seconds: float, rows: int) -> float:
+    def transfer_seconds(self, prefill_seconds: float, rows: int) -> float:
         """Blocks stream while later chunks are computed, so mostly the last chunk's are waited for."""
         last = self._bytes((self.new - 1) % rows + 1)
-        return max(self.moving(last), self.moving(self.handed_bytes) - prefill_seconds)
+        return max(self.moving(last), self.moving(self.transfer_bytes) - prefill_seconds)
 
     def prefill(self, worker: Worker, rows: int, prompts: int = 1) -> tuple[Time, float]:
         return worker.prefill(self.traffic.prefix_len, self.new, rows, prompts)
@@ -96,6 +96,6 @@ class Request:
         phases = {"vision": Phase.of(self.image, self.image_tokens)} if self.image else {}
         return phases | {
             "prefill": Phase.of(prefill, self.new),
-            "hand_over": Phase.of(Time(link=self.moving(self.handed_bytes)), self.prompt),
+            "hand_over": Phase.of(Time(link=self.moving(self.transfer_bytes)), self.prompt),
             "decode": Phase.of(self.decode(worker, 1), 1),
         }

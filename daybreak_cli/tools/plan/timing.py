@@ -42,11 +42,11 @@ class Step:
     rows: float
     sequences: float
     context: float  # The tokens that a row sees, on average.
-    recorded: bool = False
+    is_captured: bool = False
 
 
 @dataclass(frozen=True)
-class Spread:
+class RankPeers:
     """Whom a rank works with."""
 
     tensor: int = 1
@@ -84,18 +84,18 @@ class Timer:
             rate *= peers / (hardware.devices_per_host - 1)
         return hardware.collective_microseconds / 1e6 + size / rate
 
-    def time(self, calls: Mapping[Work, int], step: Step, spread: Spread) -> Time:
+    def time(self, calls: Mapping[Work, int], step: Step, ranks: RankPeers) -> Time:
         compute = memory = link = 0.0
         for work, count in calls.items():
             rows, weight_bytes = step.rows, float(work.weight_bytes)
             if work.link_bytes:
-                link += count * self.message(rows * work.link_bytes, spread.tensor - 1, False)
+                link += count * self.message(rows * work.link_bytes, ranks.tensor - 1, False)
             products = rows * work.products
             if work.experts:
-                pairs, touched = _routed(work, rows * spread.replicas, spread.held(work.experts))
+                pairs, touched = _routed(work, rows * ranks.replicas, ranks.held(work.experts))
                 products, weight_bytes = pairs * work.products, touched * weight_bytes
-                link += count * self._exchange(work, rows, spread)
-            seen = min(step.context, work.most_keys or step.context)
+                link += count * self._exchange(work, rows, ranks)
+            seen = min(step.context, work.max_keys or step.context)
             # The rows of one sequence read the same keys.
             keys = min(rows * seen, step.sequences * step.context)
             state_bytes = keys * work.key_bytes + step.sequences * work.slot_bytes
@@ -109,19 +109,19 @@ class Timer:
                 memory += count * reading
         each = (
             self._hardware.recorded_call_microseconds
-            if step.recorded
+            if step.is_captured
             else self._hardware.eager_call_microseconds
         )
         return Time(compute, memory, link, sum(calls.values()) * each / 1e6)
 
-    def _exchange(self, work: Work, rows: float, spread: Spread) -> float:
+    def _exchange(self, work: Work, rows: float, ranks: RankPeers) -> float:
         """A row goes once to each other replica that holds any of its experts."""
-        if spread.replicas == 1:
+        if ranks.replicas == 1:
             return 0.0
-        chance = 1 - (1 - spread.held(work.experts) / work.experts) ** work.chosen
-        peers = spread.replicas - 1
+        chance = 1 - (1 - ranks.held(work.experts) / work.experts) ** work.top_k
+        peers = ranks.replicas - 1
         size = rows * peers * chance * work.exchanged_bytes
-        return EXCHANGE_COLLECTIVES * self.message(size / EXCHANGE_COLLECTIVES, peers, spread.crosses_hosts)
+        return EXCHANGE_COLLECTIVES * self.message(size / EXCHANGE_COLLECTIVES, peers, ranks.crosses_hosts)
 
 
 def _routed(work: Work, rows: float, held: int) -> tuple[float, float]:
@@ -129,5 +129,5 @@ def _routed(work: Work, rows: float, held: int) -> tuple[float, float]:
 
     All wait for the busiest rank, which has at least one.
     """
-    chance = work.chosen / work.experts
+    chance = work.top_k / work.experts
     return max(1.0, rows * held * chance), max(1.0, held * (1 - (1 - chance) ** rows))

@@ -8,7 +8,7 @@ from functools import cache, cached_property
 from itertools import product
 
 from daybreak_cli.tools.plan.hardware import Hardware
-from daybreak_cli.tools.plan.timing import Spread, Step, Time, Timer
+from daybreak_cli.tools.plan.timing import RankPeers, Step, Time, Timer
 from daybreak_core.architectures.description import Model
 from daybreak_core.architectures.state import StateLayout
 from daybreak_core.errors import SetupError
@@ -23,16 +23,16 @@ from daybreak_engine.kv_cache.pools import slot_bytes, token_bytes
 from daybreak_engine.numerics import choose_numerics
 from daybreak_engine.shape_trace.backends import traits_of
 from daybreak_engine.shape_trace.packing import Packing
-from daybreak_engine.shape_trace.rank import RankSurvey
+from daybreak_engine.shape_trace.rank import RankTrace
 from daybreak_engine.shape_trace.work import Work
 
 STAGES = (1, 2, 3, 4, 6, 8, 12, 16)
 REPLICAS = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64)
-MOST_RANKS = 512
+MAX_RANKS = 512
 
 
 @dataclass(frozen=True)
-class Widths:
+class ParallelSizes:
     """Under the names of the flags."""
 
     tensor_parallel_size: int
@@ -45,7 +45,7 @@ class Widths:
     def __str__(self) -> str:
         names = ("tensor", "pipeline", "data", "context")
         parts = [f"{name} {width}" for name, width in zip(names, astuple(self), strict=False) if width > 1]
-        return ", ".join(parts + ["experts spread"] * self.enable_expert_parallel) or "one device"
+        return ", ".join(parts + ["expert parallel"] * self.enable_expert_parallel) or "one device"
 
 
 @dataclass(frozen=True)
@@ -63,11 +63,11 @@ class Memory:
 
 
 @dataclass(frozen=True)
-class Stage:
+class PlannedStage:
     """One rank's part of a pipeline stage."""
 
     work: Counter[Work]
-    handed_bytes: int
+    transfer_bytes: int
     weight_bytes: int  # Without the routed experts,
     expert_bytes: Counter[int]  # and, by how many a layer has, those of one expert in each layer.
     state: StateLayout
@@ -81,10 +81,10 @@ class Planner:
         self.timer, self.on_cpu = Timer(hardware), hardware.device == "cpu"
         numerics = choose_numerics(settings, model, self.on_cpu)
         self.packing = Packing(model, numerics, traits_of(FASTEST[hardware.device]))
-        self.survey, self.stages = cache(self._survey), cache(self._stages)
-        self.whole = self.survey(1, 1, False)
+        self.rank_trace, self.stages = cache(self._rank_trace), cache(self._stages)
+        self.whole = self.rank_trace(1, 1, False)
 
-    def workers(self, most_ranks: int, spreads_context: bool = False) -> Iterator["Worker"]:
+    def workers(self, max_ranks: int, context_parallel: bool = False) -> Iterator["Worker"]:
         """The narrowest first. Tensor ranks stay within a host, and workers fill hosts evenly."""
         per_host = self.hardware.devices_per_host
         tensors = [n for n in range(1, per_host + 1) if per_host % n == 0]
@@ -95,10 +95,12 @@ class Planner:
             ranks = replicas * stages * tensor
             leaves_gaps = ranks % per_host and per_host % ranks
             # Replicas that share no experts are no better than as many workers.
-            if ranks > most_ranks or leaves_gaps or (replicas > 1 and not spreads_experts):
+            if ranks > max_ranks or leaves_gaps or (replicas > 1 and not spreads_experts):
                 continue
-            for context in [n for n in tensors if tensor % n == 0 and (n > 1) == spreads_context]:
-                widths = Widths(tensor, stages, replicas, context, spreads_experts, -(-ranks // per_host))
+            for context in [n for n in tensors if tensor % n == 0 and (n > 1) == context_parallel]:
+                widths = ParallelSizes(
+                    tensor, stages, replicas, context, spreads_experts, -(-ranks // per_host)
+                )
                 settings = replace(self.settings, role="decode", **vars(widths))
                 try:
                     check_widths(Grid.of(settings), self.whole.scope.divisions, self.whole.network.depth)
@@ -106,36 +108,38 @@ class Planner:
                     continue
                 yield Worker(self, settings, widths)
 
-    def _survey(self, tensor: int, context: int, spreads_experts: bool) -> RankSurvey:
-        return RankSurvey(self.model, self.packing, tensor, context, spreads_experts)
+    def _rank_trace(self, tensor: int, context: int, spreads_experts: bool) -> RankTrace:
+        return RankTrace(self.model, self.packing, tensor, context, spreads_experts)
 
-    def _stages(self, survey: RankSurvey, count: int) -> list[Stage]:
-        depth, stages = survey.network.depth, []
+    def _stages(self, rank_trace: RankTrace, count: int) -> list[PlannedStage]:
+        depth, stages = rank_trace.network.depth, []
         for layers in Division(depth, "layers", units=(1,)).shares(count):
             plain, routed = 0, Counter[int]()
-            for each in survey.scope.held:
+            for each in rank_trace.scope.held:
                 if each.part == "text" and (depth - 1 if each.depth is None else each.depth) in layers:
                     if each.experts:
-                        routed[each.experts] += survey.sizes[id(each)]
+                        routed[each.experts] += rank_trace.sizes[id(each)]
                     else:
-                        plain += survey.sizes[id(each)]
-            work = sum((survey.text.layers[number] for number in layers), Counter[Work]())
+                        plain += rank_trace.sizes[id(each)]
+            work = sum((rank_trace.text.layers[number] for number in layers), Counter[Work]())
             stages.append(
-                Stage(work, survey.text.handed_bytes[layers[-1]], plain, routed, survey.state(layers))
+                PlannedStage(
+                    work, rank_trace.text.transfer_bytes[layers[-1]], plain, routed, rank_trace.state(layers)
+                )
             )
         return stages
 
 
 class Worker:
-    def __init__(self, planner: Planner, settings: Settings, widths: Widths) -> None:
+    def __init__(self, planner: Planner, settings: Settings, widths: ParallelSizes) -> None:
         self._planner, self.settings, self.widths = planner, settings, widths
         self.grid = grid = Grid.of(settings)
         sharers = grid.replicas * grid.tensor if grid.spreads_experts else 1
-        self._spread = Spread(grid.tensor, grid.replicas, sharers, grid.nodes > 1)
-        self.survey = planner.survey(grid.tensor, grid.context, grid.spreads_experts)
-        self._stages = planner.stages(self.survey, grid.stages)
+        self._peers = RankPeers(grid.tensor, grid.replicas, sharers, grid.nodes > 1)
+        self.rank_trace = planner.rank_trace(grid.tensor, grid.context, grid.spreads_experts)
+        self._stages = planner.stages(self.rank_trace, grid.stages)
         self.weight_bytes = [
-            stage.weight_bytes + sum(size * self._spread.held(n) for n, size in stage.expert_bytes.items())
+            stage.weight_bytes + sum(size * self._peers.held(n) for n, size in stage.expert_bytes.items())
             for stage in self._stages
         ]
 
@@ -175,7 +179,7 @@ class Worker:
         )
         logits = settings.max_num_seqs * planner.model.architecture.vocab_size * 4
         # Twice: an accelerator's graphs keep their own memory, and the CPU's blocks are powers of two.
-        steps = 2 * (settings.max_num_batched_tokens * self.survey.text.peak_bytes + logits)
+        steps = 2 * (settings.max_num_batched_tokens * self.rank_trace.text.peak_bytes + logits)
         device = None if planner.on_cpu else DeviceMemory(total, total - runtime - weights, weights, steps)
         page_tokens = planner.packing.traits.page_tokens * self.grid.context
         longest = -(-planner.model.max_model_len // page_tokens)
@@ -195,25 +199,25 @@ class Worker:
             capacity.slots,
         )
 
-    def stage_times(self, step: Step, drawn: float) -> list[Time]:
-        """`drawn` of the step's rows give a token."""
+    def stage_times(self, step: Step, sampled: float) -> list[Time]:
+        """`sampled` of the step's rows give a token."""
         timer, grid = self._planner.timer, self.grid
-        step = replace(step, recorded=step.recorded and not grid.exchanges)
-        times = [timer.time(stage.work, step, self._spread) for stage in self._stages]
+        step = replace(step, is_captured=step.is_captured and not grid.exchanges)
+        times = [timer.time(stage.work, step, self._peers) for stage in self._stages]
         for number, stage in enumerate(self._stages[:-1]):
-            sending = timer.message(step.rows * stage.handed_bytes, 1, grid.nodes > 1)
+            sending = timer.message(step.rows * stage.transfer_bytes, 1, grid.nodes > 1)
             times[number] = times[number].plus(Time(link=sending))
-        if drawn:
+        if sampled:
             times[-1] = times[-1].plus(
-                timer.time(self.survey.text.logits, replace(step, rows=drawn), self._spread)
+                timer.time(self.rank_trace.text.logits, replace(step, rows=sampled), self._peers)
             )
-        return [*times[:-1], times[-1].plus(timer.host(drawn))]
+        return [*times[:-1], times[-1].plus(timer.host(sampled))]
 
     def decode(self, sequences: int, context: float) -> Time:
         """From one token of a reply to its next. Each stage has a share of the sequences in flight."""
         in_flight = min(sequences, self.grid.stages)
         rows = -(-sequences // in_flight)
-        times = self.stage_times(Step(rows, rows, context, recorded=True), rows)
+        times = self.stage_times(Step(rows, rows, context, is_captured=True), rows)
         return max(_total(times), Time().plus(_slowest(times), in_flight), key=sum)
 
     def prefill(self, cached: int, new: int, rows: int, prompts: int = 1) -> tuple[Time, float]:

@@ -30,8 +30,8 @@ def verify_model(report: Report, given: Settings, options: worker.Options) -> No
         golden.check_fit(model, options.golden)
     if options.save_golden:
         check_replaceable(options.save_golden)
-    if (options.tokens or 0) > (most := model.architecture.max_positions):
-        raise SetupError(f"--tokens is {options.tokens}, but the model has {most} positions. Lower it.")
+    if (options.tokens or 0) > (maximum := model.architecture.max_positions):
+        raise SetupError(f"--tokens is {options.tokens}, but the model has {maximum} positions. Lower it.")
     if ranks.nnodes > 1:
         raise SetupError("The gate runs on one host. Leave out `nnodes`, and check the cluster with --url.")
     scope, network = worker.declare(model)

@@ -6,9 +6,9 @@ from daybreak_core.architectures.config import Config
 from daybreak_core.architectures.decoder import DecoderSpec, describe_decoder
 from daybreak_core.architectures.families.latent_config import (
     SPARSE_LAYER_TYPES,
-    read_feed_forwards,
     read_indexer,
     read_mla,
+    read_mlps,
 )
 from daybreak_core.architectures.layers import SWIGLU, Mla
 from daybreak_core.architectures.rope import Rope, read_rope
@@ -27,20 +27,20 @@ def describe_v32(config: Config) -> DecoderSpec:
         config.per_layer("layer_types", config.size("num_hidden_layers"), *SPARSE_LAYER_TYPES)
     mla, rope = _read_attention(config)
     indexer = read_indexer(config, mla)
-    if indexer.head_size < mla.extra_size:
-        raise config.refuse("index_head_dim", f"its first {mla.extra_size} channels are rotated")
+    if indexer.head_size < mla.rope_size:
+        raise config.refuse("index_head_dim", f"its first {mla.rope_size} channels are rotated")
     return _describe(config, replace(mla, indexer=indexer), rope)
 
 
 def _read_attention(config: Config) -> tuple[Mla, Rope]:
     mla = read_mla(config, norm_eps=1e-6)
     rope = read_rope(config, config.size("qk_rope_head_dim", multiple_of=2))
-    neighbours = config.get("rope_interleave", bool, True)
-    return replace(mla, scale=mla.scale * rope.score_factor, rotate_neighbours=neighbours), rope
+    interleaved = config.get("rope_interleave", bool, True)
+    return replace(mla, scale=mla.scale * rope.score_factor, rope_interleaved=interleaved), rope
 
 
 def _describe(config: Config, mla: Mla, rope: Rope) -> DecoderSpec:
     config.expect("hidden_act", "silu")
     eps = config.get("rms_norm_eps", float, 1e-6)
-    feed_forwards = read_feed_forwards(config, SWIGLU, eps)
-    return describe_decoder(config, [mla] * len(feed_forwards), feed_forwards, eps, rope)
+    mlps = read_mlps(config, SWIGLU, eps)
+    return describe_decoder(config, [mla] * len(mlps), mlps, eps, rope)

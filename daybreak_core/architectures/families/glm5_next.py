@@ -6,12 +6,12 @@ from daybreak_core.architectures.config import Config
 from daybreak_core.architectures.decoder import DecoderSpec, describe_decoder
 from daybreak_core.architectures.families.latent_config import (
     SPARSE_LAYER_TYPES,
-    read_feed_forwards,
     read_indexer,
     read_kda,
     read_mla,
+    read_mlps,
 )
-from daybreak_core.architectures.layers import Gating, Kda, Mla, Tower
+from daybreak_core.architectures.layers import Gating, Kda, Mla, VisionSpec
 from daybreak_core.architectures.rope import read_axial_theta
 
 LAYER_TYPES = ("linear_attention", *SPARSE_LAYER_TYPES, "full_attention")
@@ -25,7 +25,7 @@ class HyperConnections:
 
 
 @dataclass(frozen=True, kw_only=True)
-class GlmVit(Tower):
+class GlmVit(VisionSpec):
     projector_size: int
     frames: int  # In a patch. A still image fills them all.
     merge_size: int
@@ -46,15 +46,15 @@ def describe(config: Config) -> Glm5Next:
     text.expect("hc_mult", *range(1, 9))
     eps = text.get("rms_norm_eps", float, 1e-5)
     base = replace(
-        describe_decoder(text, _read_mixers(text, eps), read_feed_forwards(text, _gating(text), eps), eps),
+        describe_decoder(text, _read_attentions(text, eps), read_mlps(text, _gating(text), eps), eps),
         image_token_id=config.get("image_token_id", int),
         tied_embeddings=config.get("tie_word_embeddings", bool, False),
     )
     connections = HyperConnections(
         text.size("hc_mult", 4), text.size("hc_sinkhorn_iters", 20), text.get("hc_eps", float, 1e-6)
     )
-    tower = _read_tower(config.section("vision_config"), base.hidden_size)
-    return Glm5Next(**vars(replace(base, tower=tower)), connections=connections)
+    vision_spec = _read_vision(config.section("vision_config"), base.hidden_size)
+    return Glm5Next(**vars(replace(base, tower=vision_spec)), connections=connections)
 
 
 def _gating(config: Config) -> Gating:
@@ -63,7 +63,7 @@ def _gating(config: Config) -> Gating:
     return Gating("silu", limit, limit)
 
 
-def _read_mixers(config: Config, eps: float) -> list[Kda | Mla]:
+def _read_attentions(config: Config, eps: float) -> list[Kda | Mla]:
     config.expect("qk_rope_head_dim", 0)
     config.expect("index_kpool_always_select_tail", True)
     config.expect("index_kpool_compress", True)
@@ -84,20 +84,20 @@ def _read_mixers(config: Config, eps: float) -> list[Kda | Mla]:
         config.expect("index_topk_pattern")
         config.expect("index_topk_freq", 1)
         indexers = ["full"] * layers
-    mixers: list[Kda | Mla] = []
+    attentions: list[Kda | Mla] = []
     for kind, indexer in zip(config.per_layer("layer_types", layers, *LAYER_TYPES), indexers, strict=True):
         if kind == "linear_attention":
-            mixers.append(kda)
+            attentions.append(kda)
         elif indexer == "full":
-            mixers.append(indexed)
-        elif indexed in mixers:
-            mixers.append(replace(mla, shares_selection=True))
+            attentions.append(indexed)
+        elif indexed in attentions:
+            attentions.append(replace(mla, reuses_topk_indices=True))
         else:
             raise config.refuse("indexer_types", "a shared indexer needs a full one before it")
-    return mixers
+    return attentions
 
 
-def _read_tower(config: Config, text_size: int) -> GlmVit:
+def _read_vision(config: Config, text_size: int) -> GlmVit:
     config.expect("in_channels", 3)
     config.expect("out_hidden_size", text_size)
     heads = config.size(config.synonym("num_heads", "num_attention_heads"))

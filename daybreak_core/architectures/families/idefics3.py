@@ -5,11 +5,11 @@ from dataclasses import dataclass, replace
 from daybreak_core.architectures.config import Config
 from daybreak_core.architectures.decoder import DecoderSpec
 from daybreak_core.architectures.families import llama
-from daybreak_core.architectures.layers import Tower
+from daybreak_core.architectures.layers import VisionSpec
 
 
 @dataclass(frozen=True, kw_only=True)
-class Siglip(Tower):
+class Siglip(VisionSpec):
     tile_size: int
 
 
@@ -34,7 +34,7 @@ def describe(config: Config) -> Idefics3:
     hidden, heads = vision.size("hidden_size", 1152), vision.size("num_attention_heads", 16)
     if hidden % heads:
         raise vision.refuse("num_attention_heads", f"it must divide the width, {hidden}")
-    tower = Siglip(
+    vision_spec = Siglip(
         layers=vision.size("num_hidden_layers", 12),
         hidden_size=hidden,
         heads=heads,
@@ -47,7 +47,7 @@ def describe(config: Config) -> Idefics3:
     base = replace(
         llama.describe(text),
         image_token_id=config.get("image_token_id", int, 128257),
-        tower=tower,
+        tower=vision_spec,
         tied_embeddings=config.get("tie_word_embeddings", bool, False),
     )
     return Idefics3(**vars(base), merge_size=config.size("scale_factor", 2))

@@ -4,9 +4,9 @@ from dataclasses import dataclass, replace
 
 from daybreak_core.architectures.config import Config
 from daybreak_core.architectures.families import kimi_linear
-from daybreak_core.architectures.layers import Tower
+from daybreak_core.architectures.layers import VisionSpec
 
-IMPLEMENTED_TOWER = {
+IMPLEMENTED_VISION = {
     "norm_type": "rmsnorm",
     "mlp_type": "mlp2",
     "activation_func": "gelu_pytorch_tanh",
@@ -23,7 +23,7 @@ IMPLEMENTED_TOWER = {
 
 
 @dataclass(frozen=True, kw_only=True)
-class MoonVit(Tower):
+class MoonVit(VisionSpec):
     position_grid: tuple[int, int]  # Rows and columns of the learned table.
     projector_norm_eps: float
     merge_size: int = 2
@@ -39,11 +39,11 @@ class KimiK3(kimi_linear.KimiLinear):
 def describe(config: Config) -> KimiK3:
     text, vision = config.section("text_config"), config.section("vision_config")
     text.expect("model_type", "kimi_linear")
-    for key, value in IMPLEMENTED_TOWER.items():
+    for key, value in IMPLEMENTED_VISION.items():
         vision.expect(key, value)
     base = replace(kimi_linear.describe(text), image_token_id=config.get("media_placeholder_token_id", int))
     hidden, heads = vision.size("vt_hidden_size"), vision.size("vt_num_attention_heads")
-    tower = MoonVit(
+    vision_spec = MoonVit(
         layers=vision.size("vt_num_hidden_layers"),
         hidden_size=hidden,
         heads=heads,
@@ -53,4 +53,4 @@ def describe(config: Config) -> KimiK3:
         position_grid=(vision.size("init_pos_emb_height", 64), vision.size("init_pos_emb_width", 64)),
         projector_norm_eps=vision.get("projector_ln_eps", float, 1e-5),
     )
-    return KimiK3(**vars(replace(base, tower=tower)))
+    return KimiK3(**vars(replace(base, tower=vision_spec)))

@@ -5,10 +5,10 @@ from dataclasses import dataclass, replace
 from daybreak_core.architectures.config import Config
 from daybreak_core.architectures.decoder import DecoderSpec, describe_decoder
 from daybreak_core.architectures.families.latent_config import (
-    read_feed_forwards,
     read_indexer,
     read_kda,
     read_mla,
+    read_mlps,
 )
 from daybreak_core.architectures.layers import SWIGLU, Gating, Kda, Mla
 
@@ -23,7 +23,7 @@ def describe(config: Config) -> KimiLinear:
     config.expect("mla_use_nope", True)
     eps = config.get("rms_norm_eps", float, 1e-5)
     base = describe_decoder(
-        config, _read_mixers(config, eps), read_feed_forwards(config, _gating(config), eps), eps
+        config, _read_attentions(config, eps), read_mlps(config, _gating(config), eps), eps
     )
     block = config.size("attn_res_block_size") if "attn_res_block_size" in config else None
     return KimiLinear(**vars(base), residual_block=block)
@@ -38,7 +38,7 @@ def _gating(config: Config) -> Gating:
     )
 
 
-def _read_mixers(config: Config, eps: float) -> list[Kda | Mla]:
+def _read_attentions(config: Config, eps: float) -> list[Kda | Mla]:
     """Kimi's lists of layers count from 1."""
     numbers = range(1, config.size("num_hidden_layers") + 1)
     section = config.section("linear_attn_config")
@@ -47,7 +47,7 @@ def _read_mixers(config: Config, eps: float) -> list[Kda | Mla]:
         raise section.refuse("full_attn_layers", "it must list exactly the layers that `kda_layers` does not")
     config.expect("layer_types", ["linear_attention" if n in linear else "full_attention" for n in numbers])
     kda, mla = read_kda(config, eps), read_mla(config, norm_eps=1e-6)
-    mixers = {number: kda if number in linear else mla for number in numbers}
+    attentions = {number: kda if number in linear else mla for number in numbers}
     if "dsa_config" in config:
         sparse = config.section("dsa_config")
         sparse.expect("index_rope_dim", 0)
@@ -55,5 +55,5 @@ def _read_mixers(config: Config, eps: float) -> list[Kda | Mla]:
         sparse.expect("index_topk_freq", 1)
         sparse.expect("index_skip_topk_offset", 1)
         indexed = replace(mla, indexer=replace(read_indexer(sparse, mla), norm_eps=eps))
-        mixers |= dict.fromkeys(sparse.members("dsa_layers", sorted(set(numbers) - linear)), indexed)
-    return list(mixers.values())
+        attentions |= dict.fromkeys(sparse.members("dsa_layers", sorted(set(numbers) - linear)), indexed)
+    return list(attentions.values())

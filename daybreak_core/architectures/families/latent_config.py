@@ -12,15 +12,15 @@ def read_mla(config: Config, norm_eps: float) -> Mla:
     heads = config.size("num_attention_heads")
     config.expect("num_key_value_heads", heads)
     config.expect("attention_bias", False)
-    key_size, extra_size = config.size("qk_nope_head_dim"), config.size("qk_rope_head_dim", least=0)
+    key_size, rope_size = config.size("qk_nope_head_dim"), config.size("qk_rope_head_dim", minimum=0)
     return Mla(
         heads=heads,
         query_rank=config.size("q_lora_rank") if "q_lora_rank" in config else None,
         rank=config.size("kv_lora_rank"),
         key_size=key_size,
-        extra_size=extra_size,
+        rope_size=rope_size,
         value_size=config.size("v_head_dim"),
-        scale=(key_size + extra_size) ** -0.5,
+        scale=(key_size + rope_size) ** -0.5,
         norm_eps=norm_eps,
         output_gate=config.get("mla_use_output_gate", bool, False),
     )
@@ -39,7 +39,7 @@ def read_kda(config: Config, norm_eps: float, default_bound: float | None = None
     """Published configs have a section for these keys, and transformers writes them flat."""
     nested = "linear_attn_config" in config
     section = config.section("linear_attn_config") if nested else config
-    heads, size, taps, bound = (
+    heads, size, conv_kernel_size, bound = (
         ("num_heads", "head_dim", "short_conv_kernel_size", "gate_lower_bound")
         if nested
         else ("linear_num_heads", "linear_head_dim", "linear_conv_kernel_dim", "linear_lower_bound")
@@ -48,21 +48,21 @@ def read_kda(config: Config, norm_eps: float, default_bound: float | None = None
     return Kda(
         heads=section.size(heads),
         head_size=section.size(size, multiple_of=32),
-        taps=section.size(taps, 4, least=2),
+        conv_kernel_size=section.size(conv_kernel_size, 4, minimum=2),
         decay_bound=section.get(bound, float) if bound in section else default_bound,
         full_rank_gate=section.get("use_full_rank_gate", bool, False),
         norm_eps=norm_eps,
     )
 
 
-def read_feed_forwards(config: Config, gating: Gating, norm_eps: float) -> list[Mlp | Moe]:
+def read_mlps(config: Config, gating: Gating, norm_eps: float) -> list[Mlp | Moe]:
     config.expect("moe_layer_freq", 1)
     config.expect("mlp_bias", False)
     layers = config.size("num_hidden_layers")
     if "mlp_layer_types" in config:
         dense = [kind == "dense" for kind in config.per_layer("mlp_layer_types", layers, "dense", "sparse")]
     else:
-        dense = [layer < config.size("first_k_dense_replace", least=0) for layer in range(layers)]
+        dense = [layer < config.size("first_k_dense_replace", minimum=0) for layer in range(layers)]
     mlp, moe = Mlp(config.size("intermediate_size"), gating), _read_moe(config, gating, norm_eps)
     return [mlp if is_dense else moe for is_dense in dense]
 
@@ -95,7 +95,7 @@ def _read_moe(config: Config, gating: Gating, norm_eps: float) -> Moe:
         active_groups=active_groups,
     )
     size = config.size("moe_intermediate_size", multiple_of=16)
-    shared = config.size(config.synonym("n_shared_experts", "num_shared_experts"), least=0)
+    shared = config.size(config.synonym("n_shared_experts", "num_shared_experts"), minimum=0)
     latent_key = "routed_expert_hidden_size"
     latent = config.size(latent_key, multiple_of=16) if latent_key in config else None
     has_norm = latent and config.get("latent_moe_use_norm", bool, False)

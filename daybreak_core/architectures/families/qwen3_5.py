@@ -11,7 +11,7 @@ from daybreak_core.architectures.layers import (
     GroupedAttention,
     Mlp,
     Moe,
-    Tower,
+    VisionSpec,
     read_softmax_routing,
 )
 from daybreak_core.architectures.mrope import GridPlaces
@@ -19,7 +19,7 @@ from daybreak_core.architectures.rope import read_axial_theta, read_grid_rope
 
 
 @dataclass(frozen=True, kw_only=True)
-class QwenVit(Tower):
+class QwenVit(VisionSpec):
     frames: int  # In a patch. A still image fills them all.
     merge_size: int
     position_side: int  # Of the learned table.
@@ -39,9 +39,11 @@ def describe(config: Config) -> Qwen35:
     base = replace(base, prefix="model.language_model", tied_embeddings=tied)
     if config.get("language_model_only", bool, False):
         return base
-    tower = _read_tower(config.section("vision_config"), base.hidden_size)
+    vision_spec = _read_vision(config.section("vision_config"), base.hidden_size)
     image_token_id = config.get("image_token_id", int)
-    return replace(base, image_token_id=image_token_id, tower=tower, places=GridPlaces(tower.merge_size))
+    return replace(
+        base, image_token_id=image_token_id, tower=vision_spec, places=GridPlaces(vision_spec.merge_size)
+    )
 
 
 def describe_text(config: Config) -> Qwen35:
@@ -54,8 +56,8 @@ def describe_text(config: Config) -> Qwen35:
     else:
         is_full = [(layer + 1) % config.size("full_attention_interval", 4) == 0 for layer in range(layers)]
     attention, delta = _read_attention(config, eps), _read_delta(config, eps)
-    mixers = [attention if full else delta for full in is_full]
-    base = describe_decoder(config, mixers, [_read_feed_forward(config)] * layers, eps, attention.rope)
+    attentions = [attention if full else delta for full in is_full]
+    base = describe_decoder(config, attentions, [_read_mlp(config)] * layers, eps, attention.rope)
     return Qwen35(**vars(replace(base, norm_offset=1.0)), prefix="model")
 
 
@@ -71,10 +73,10 @@ def _read_delta(config: Config, eps: float) -> GatedDelta:
     key_heads, size = config.size("linear_num_key_heads"), config.size("linear_key_head_dim", multiple_of=32)
     config.expect("linear_value_head_dim", size)
     heads = config.size("linear_num_value_heads", multiple_of=key_heads)
-    return GatedDelta(heads, key_heads, size, config.size("linear_conv_kernel_dim", 4, least=2), eps)
+    return GatedDelta(heads, key_heads, size, config.size("linear_conv_kernel_dim", 4, minimum=2), eps)
 
 
-def _read_feed_forward(config: Config) -> Mlp | Moe:
+def _read_mlp(config: Config) -> Mlp | Moe:
     if "num_experts" not in config:
         return Mlp(config.size("intermediate_size"))
     config.expect("norm_topk_prob", True)
@@ -88,7 +90,7 @@ def _read_feed_forward(config: Config) -> Mlp | Moe:
     )
 
 
-def _read_tower(config: Config, text_size: int) -> QwenVit:
+def _read_vision(config: Config, text_size: int) -> QwenVit:
     config.expect("in_channels", 3)
     config.expect("hidden_act", "gelu_pytorch_tanh")
     config.expect("out_hidden_size", text_size)

@@ -1,1 +1,1 @@
-"""The back end for Ascend NPUs, on the operators of torch_npu."""
+"""The backend for Ascend NPUs, on the operators of torch_npu."""

@@ -8,11 +8,11 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from daybreak_core.architectures.state import StateLayout
-from daybreak_engine.backends.ascend.plan import PAGE_TOKENS, Plan
+from daybreak_engine.backends.ascend.metadata import PAGE_TOKENS, StepMetadata
 from daybreak_engine.backends.ascend.tensors import cast, causal_mask, filled, joined, npu
 
 HALF_TYPES = (torch.bfloat16, torch.float16)
-LATENT_RANK, EXTRA_SIZE, INDEX_SIZE = 512, 64, 128
+LATENT_RANK, ROPE_SIZE, INDEX_SIZE = 512, 64, 128
 LATENT_RUN = 16  # The most queries of one sequence that the operator takes against latents.
 UNMASKED, CAUSAL = 0, 3  # Values of `sparse_mode`.
 
@@ -29,12 +29,12 @@ def head_obstacle(dtype: torch.dtype, heads: int, kv_heads: int, size: int) -> s
     return None
 
 
-def latent_obstacle(queries: Tensor, latents: Tensor, extra_keys: Tensor | None) -> str | None:
+def latent_obstacle(queries: Tensor, latents: Tensor, k_pe: Tensor | None) -> str | None:
     _, heads, rank = queries.shape
-    extra = EXTRA_SIZE if extra_keys is None else extra_keys.shape[3]
+    extra = ROPE_SIZE if k_pe is None else k_pe.shape[3]
     if latents.dtype not in HALF_TYPES:
         return "float32"
-    if (rank, extra) != (LATENT_RANK, EXTRA_SIZE):
+    if (rank, extra) != (LATENT_RANK, ROPE_SIZE):
         return f"rank {rank}" if rank != LATENT_RANK else f"extra size {extra}"
     return f"{heads} heads" if heads > 128 else None
 
@@ -50,11 +50,11 @@ def index_obstacle(queries: Tensor, keys: Tensor, count: int) -> str | None:
     return None if count <= 2048 or (count <= 8192 and count % 1024 == 0) else f"top {count}"
 
 
-def paged(queries: Tensor, keys: Tensor, values: Tensor, plan: Plan, scale: float) -> Tensor:
+def paged(queries: Tensor, keys: Tensor, values: Tensor, metadata: StepMetadata, scale: float) -> Tensor:
     """The packed layout takes any mix of sequences, but only one head size. The other takes a rectangle."""
     pages, kv_heads, _, size = keys.shape
     q, is_packed, outputs = cast(queries, keys.dtype), size == 128, []
-    for call in plan.calls(pages, most_rows=len(q), rectangular=not is_packed):
+    for call in metadata.calls(pages, max_rows=len(q), rectangular=not is_packed):
         rows, sequences = q[call.rows], len(call.lengths)
         is_masked = is_packed or len(rows) > sequences
         out, _ = npu.npu_fused_infer_attention_score_v2(
@@ -102,41 +102,41 @@ def zero_key_bytes(layout: StateLayout, dtype: torch.dtype) -> int:
         state.name.endswith("latents")
         and state.dtype is None
         and state.width == LATENT_RANK
-        and state.name.replace("latents", "extra_keys") not in names
+        and state.name.replace("latents", "k_pe") not in names
         for state in layout.paged
     )
-    return PAGE_TOKENS * EXTRA_SIZE * dtype.itemsize if is_lacking and dtype in HALF_TYPES else 0
+    return PAGE_TOKENS * ROPE_SIZE * dtype.itemsize if is_lacking and dtype in HALF_TYPES else 0
 
 
 def latent(
     queries: Tensor,
-    extra_queries: Tensor | None,
+    q_pe: Tensor | None,
     latents: Tensor,
-    extra_keys: Tensor | None,
-    plan: Plan,
-    selection: Tensor | None,
+    k_pe: Tensor | None,
+    metadata: StepMetadata,
+    topk_indices: Tensor | None,
     scale: float,
 ) -> Tensor:
     """The operators want a power of two of heads, and an extra part. Zeros stand in for what is lacking."""
     (rows, heads, _), dtype = queries.shape, latents.dtype
-    if extra_queries is None or extra_keys is None:
-        extra_queries = queries.new_zeros(rows, heads, EXTRA_SIZE)
-        extra_keys = filled((*latents.shape[:3], EXTRA_SIZE), 0, dtype, latents.device)
+    if q_pe is None or k_pe is None:
+        q_pe = queries.new_zeros(rows, heads, ROPE_SIZE)
+        k_pe = filled((*latents.shape[:3], ROPE_SIZE), 0, dtype, latents.device)
     lacking = (1 << (heads - 1).bit_length()) - heads
-    q, extra = (cast(F.pad(x, (0, 0, 0, lacking)) if lacking else x, dtype) for x in (queries, extra_queries))
-    if selection is None:
-        return _dense_latent(q, extra, latents, extra_keys, plan, scale)[:, :heads]
+    q, extra = (cast(F.pad(x, (0, 0, 0, lacking)) if lacking else x, dtype) for x in (queries, q_pe))
+    if topk_indices is None:
+        return _dense_latent(q, extra, latents, k_pe, metadata, scale)[:, :heads]
     out: Tensor = npu.npu_sparse_flash_attention(
         q,
         latents.transpose(1, 2),
         latents.transpose(1, 2),
-        selection[:, None].contiguous(),
+        topk_indices[:, None].contiguous(),
         scale,
         query_rope=extra,
-        key_rope=extra_keys.transpose(1, 2),
-        block_table=plan.batch.page_table,
-        actual_seq_lengths_query=plan.row_ends,
-        actual_seq_lengths_kv=plan.lengths,
+        key_rope=k_pe.transpose(1, 2),
+        block_table=metadata.batch.page_table,
+        actual_seq_lengths_query=metadata.row_ends,
+        actual_seq_lengths_kv=metadata.lengths,
         layout_query="TND",
         layout_kv="PA_BSND",
         sparse_block_size=1,
@@ -147,10 +147,10 @@ def latent(
 
 
 def _dense_latent(
-    q: Tensor, extra: Tensor, latents: Tensor, extra_keys: Tensor, plan: Plan, scale: float
+    q: Tensor, extra: Tensor, latents: Tensor, k_pe: Tensor, metadata: StepMetadata, scale: float
 ) -> Tensor:
     outputs = []
-    for call in plan.calls(len(latents), LATENT_RUN):
+    for call in metadata.calls(len(latents), LATENT_RUN):
         rows, extra_rows = q[call.rows], extra[call.rows]
         is_single = len(rows) == len(call.lengths)
         out, _ = npu.npu_fused_infer_attention_score_v2(
@@ -158,7 +158,7 @@ def _dense_latent(
             latents,
             latents,
             query_rope=extra_rows[:, :, None] if is_single else extra_rows,
-            key_rope=extra_keys,
+            key_rope=k_pe,
             input_layout="BNSD_NBSD" if is_single else "TND_NTD",
             num_query_heads=q.shape[1],
             num_key_value_heads=1,
@@ -174,7 +174,9 @@ def _dense_latent(
     return joined(outputs)
 
 
-def select(queries: Tensor, head_weights: Tensor, keys: Tensor, plan: Plan, count: int) -> Tensor:
+def indexer_topk(
+    queries: Tensor, head_weights: Tensor, keys: Tensor, metadata: StepMetadata, count: int
+) -> Tensor:
     """As the reference's, but the chosen entries come best first."""
 
     def best(row_ends: Tensor, lengths: Tensor, page_table: Tensor, mode: int) -> Tensor:
@@ -192,14 +194,14 @@ def select(queries: Tensor, head_weights: Tensor, keys: Tensor, plan: Plan, coun
         )[0]
         return entries[:, 0]
 
-    batch, pool = plan.batch, PAGE_TOKENS // keys.shape[2]
+    batch, pool = metadata.batch, PAGE_TOKENS // keys.shape[2]
     if pool == 1:
-        return best(plan.row_ends, plan.lengths, batch.page_table, CAUSAL)
+        return best(metadata.row_ends, metadata.lengths, batch.page_table, CAUSAL)
 
     # The operator's mask lets in one more key for each row, so here every row is a sequence of its own.
     finished = (batch.positions + 1) // pool
-    table = batch.page_table.index_select(0, plan.sequences)
-    entries = best(plan.rows + 1, finished.clamp_min(1), table, UNMASKED)
+    table = batch.page_table.index_select(0, metadata.sequences)
+    entries = best(metadata.rows + 1, finished.clamp_min(1), table, UNMASKED)
     columns = torch.arange((count + 1) * pool - 1, dtype=torch.int32, device=keys.device)
     chosen = F.pad((entries[..., None] * pool + columns[:pool]).flatten(1), (0, pool - 1))
     listed = (finished.clamp_max(count) * pool)[:, None]

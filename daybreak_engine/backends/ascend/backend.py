@@ -18,7 +18,7 @@ from daybreak_engine.backends.accelerator import Accelerator
 from daybreak_engine.backends.ascend import attention, recurrent, weights
 from daybreak_engine.backends.ascend.device import open_device
 from daybreak_engine.backends.ascend.graphs import Graphs
-from daybreak_engine.backends.ascend.plan import PAGE_TOKENS, Plan
+from daybreak_engine.backends.ascend.metadata import PAGE_TOKENS, StepMetadata
 from daybreak_engine.backends.ascend.tensors import cast, filled, npu, write_rows
 from daybreak_engine.backends.ascend.weights import Weight
 from daybreak_engine.backends.forward_batch import Batch, Int8Pages, Pages
@@ -52,8 +52,8 @@ class AscendBackend(GraphBackend):
         self._graphs = Graphs(accelerator)
         self._kv_dtype = torch.bfloat16
         # What the layers of the present step share.
-        self._plan: Plan | None = None
-        self._turns: dict[bool, tuple[Tensor, Tensor, Tensor]] = {}
+        self._metadata: StepMetadata | None = None
+        self._rotary_tables: dict[bool, tuple[Tensor, Tensor, Tensor]] = {}
 
     @property
     def fallbacks(self) -> list[str]:
@@ -82,17 +82,17 @@ class AscendBackend(GraphBackend):
             return weights.IntegerWeight(packed, dtype, self.device)
         return weights.ExpandedWeight(packed, dtype, self.device)
 
-    def record(self, step: Callable[[], None]) -> Callable[[], None]:
-        def afresh() -> Plan | None:
+    def capture_graph(self, step: Callable[[], None]) -> Callable[[], None]:
+        def afresh() -> StepMetadata | None:
             """A capture must compute all that it reads, and later steps must not read its memory."""
-            self._plan, self._turns = None, {}
+            self._metadata, self._rotary_tables = None, {}
             try:
                 step()
-                return self._plan
+                return self._metadata
             finally:
-                self._plan, self._turns = None, {}
+                self._metadata, self._rotary_tables = None, {}
 
-        return self._graphs.record(afresh)
+        return self._graphs.capture_graph(afresh)
 
     def rms_norm(self, x: Tensor, weight: Tensor | None, eps: float) -> Tensor:
         if weight is None:
@@ -100,7 +100,7 @@ class AscendBackend(GraphBackend):
         normed: Tensor = npu.npu_rms_norm(x.contiguous(), weight, eps)[0]
         return normed.flatten(1)
 
-    def add_norm(
+    def fused_add_norm(
         self,
         x: Tensor,
         y: Tensor,
@@ -108,10 +108,10 @@ class AscendBackend(GraphBackend):
         weight: Tensor,
         bias: Tensor | None,
         eps: float,
-        reader: Any = None,
+        consumer_weight: Any = None,
     ) -> tuple[Tensor, Tensor]:
         if bias is not None:
-            return super().add_norm(x, y, y_factor, weight, bias, eps)
+            return super().fused_add_norm(x, y, y_factor, weight, bias, eps)
         y = y if y_factor == 1 else y * y_factor
         normed, _, total = npu.npu_add_rms_norm(x.contiguous(), y.contiguous(), weight, eps)
         return total, normed
@@ -134,10 +134,12 @@ class AscendBackend(GraphBackend):
         product = cast(product, torch.float32)
         return product if bias is None else product + bias
 
-    def route(self, logits: Tensor, routing: Routing, bias: Tensor | None = None) -> tuple[Tensor, Tensor]:
-        if self._is_blocked("route", _routing_obstacle(logits.shape[1], routing, bias)):
-            return super().route(logits, routing, bias)
-        shares, chosen, _ = npu.npu_moe_gating_top_k(
+    def select_experts(
+        self, logits: Tensor, routing: Routing, bias: Tensor | None = None
+    ) -> tuple[Tensor, Tensor]:
+        if self._is_blocked("select_experts", _routing_obstacle(logits.shape[1], routing, bias)):
+            return super().select_experts(logits, routing, bias)
+        topk_weights, topk_ids, _ = npu.npu_moe_gating_top_k(
             logits.contiguous(),
             routing.active,
             bias=bias,
@@ -149,19 +151,19 @@ class AscendBackend(GraphBackend):
         )
         # The operator always normalizes sigmoids, and never a softmax.
         if routing.sigmoid and not routing.normalize:
-            shares = logits.gather(1, chosen.long()).sigmoid() * routing.scale
+            topk_weights = logits.gather(1, topk_ids.long()).sigmoid() * routing.scale
         elif routing.normalize and not routing.sigmoid:
-            shares = shares * (routing.scale / shares.sum(1, keepdim=True))
-        return shares, chosen
+            topk_weights = topk_weights * (routing.scale / topk_weights.sum(1, keepdim=True))
+        return topk_weights, topk_ids
 
-    def experts(
-        self, x: Tensor, shares: Tensor, chosen: Tensor, gate_up: Weight, down: Weight, gating: Gating
+    def fused_experts(
+        self, x: Tensor, topk_weights: Tensor, topk_ids: Tensor, gate_up: Weight, down: Weight, gating: Gating
     ) -> Tensor:
-        skipped, count = chosen < 0, gate_up.count
+        skipped, count = topk_ids < 0, gate_up.count
         rows, places, counts, row_scales = npu.npu_moe_init_routing_v2(
             gate_up.prepare(x),
-            chosen.masked_fill(skipped, count),  # An id must not be negative, but may be out of the range.
-            active_num=chosen.numel(),
+            topk_ids.masked_fill(skipped, count),  # An id must not be negative, but may be out of the range.
+            active_num=topk_ids.numel(),
             expert_num=count + 1,
             active_expert_range=[0, count],
             expert_tokens_num_type=1,
@@ -180,46 +182,48 @@ class AscendBackend(GraphBackend):
         results = down(hidden, counts).contiguous()
         # A skipped choice takes no share of one of its own row's results, since 0 times another row's NaN
         # would spread it. Only a row that skips them all has none.
-        places = places.view(chosen.shape)
+        places = places.view(topk_ids.shape)
         places = torch.where(skipped, places.amax(1, keepdim=True).clamp_min(0), places)
         total: Tensor = npu.npu_moe_token_unpermute(
-            results, places.flatten(), shares.masked_fill(skipped, 0).to(results.dtype)
+            results, places.flatten(), topk_weights.masked_fill(skipped, 0).to(results.dtype)
         )
         return total.float().masked_fill(skipped.all(1, keepdim=True), 0)
 
-    def rotate(self, x: Tensor, angles: Tensor, neighbours: bool = False) -> None:
-        heads, width = x.shape[1], angles.shape[1]
+    def apply_rotary_emb(self, x: Tensor, cos_sin: Tensor, interleaved: bool = False) -> None:
+        heads, width = x.shape[1], cos_sin.shape[1]
         if self._is_blocked(
-            "rotate", f"{heads} heads of size {width}" if heads >= 1000 or width >= 896 else None
+            "apply_rotary_emb", f"{heads} heads of size {width}" if heads >= 1000 or width >= 896 else None
         ):
-            return super().rotate(x, angles, neighbours)
-        if neighbours not in self._turns or self._turns[neighbours][0] is not angles:
+            return super().apply_rotary_emb(x, cos_sin, interleaved)
+        if interleaved not in self._rotary_tables or self._rotary_tables[interleaved][0] is not cos_sin:
             cos, sin = (
-                torch.stack([half, half], dim=2 if neighbours else 1).view(1, -1, 1, width)
-                for half in angles.chunk(2, dim=1)
+                torch.stack([half, half], dim=2 if interleaved else 1).view(1, -1, 1, width)
+                for half in cos_sin.chunk(2, dim=1)
             )
-            self._turns[neighbours] = angles, cos, sin
-        turned, (_, cos, sin) = x[None, ..., :width], self._turns[neighbours]
-        turned.copy_(
-            npu.npu_rotary_mul(turned.contiguous(), cos, sin, "interleave" if neighbours else "half")
+            self._rotary_tables[interleaved] = cos_sin, cos, sin
+        rotated, (_, cos, sin) = x[None, ..., :width], self._rotary_tables[interleaved]
+        rotated.copy_(
+            npu.npu_rotary_mul(rotated.contiguous(), cos, sin, "interleave" if interleaved else "half")
         )
         return None
 
-    def store(self, x: Tensor, pages: Pages, batch: Batch) -> None:
+    def reshape_and_cache(self, x: Tensor, pages: Pages, batch: Batch) -> None:
         if isinstance(pages, Int8Pages):
-            self.fall_back("store", INT8_PAGES)
-            return super().store(x, pages, batch)
-        return _store(x, pages, self._planned(batch))
+            self.fall_back("reshape_and_cache", INT8_PAGES)
+            return super().reshape_and_cache(x, pages, batch)
+        return _reshape_and_cache(x, pages, self._metadata_for(batch))
 
-    def store_pooled(
+    def pool_and_cache(
         self, keys: Tensor, gates: Tensor, gate_bias: Tensor, open_pools: Tensor, pages: Tensor, batch: Batch
     ) -> None:
         """All rows of a pool write the same values: its key, or if it is unfinished, what was there."""
-        plan, pool = self._planned(batch), len(gate_bias)
-        pooled = recurrent.pooled_keys(keys, gates, gate_bias, open_pools, plan)
-        stored = pages.transpose(1, 2).view(-1, keys.shape[1]).index_select(0, plan.entries(pages.shape[2]))
-        is_finished = batch.positions // pool < (plan.lengths // pool).index_select(0, plan.sequences)
-        _store(torch.where(is_finished[:, None], pooled, stored.float()), pages, plan)
+        metadata, pool = self._metadata_for(batch), len(gate_bias)
+        pooled = recurrent.pooled_keys(keys, gates, gate_bias, open_pools, metadata)
+        stored = (
+            pages.transpose(1, 2).view(-1, keys.shape[1]).index_select(0, metadata.entries(pages.shape[2]))
+        )
+        is_finished = batch.positions // pool < (metadata.lengths // pool).index_select(0, metadata.sequences)
+        _reshape_and_cache(torch.where(is_finished[:, None], pooled, stored.float()), pages, metadata)
 
     def paged_attention(
         self, queries: Tensor, keys: Pages, values: Pages, batch: Batch, scale: float
@@ -231,7 +235,7 @@ class AscendBackend(GraphBackend):
         obstacle = attention.head_obstacle(keys.dtype, queries.shape[1] // size, kv_heads, size)
         if self._is_blocked("paged_attention", obstacle):
             return super().paged_attention(queries, keys, values, batch, scale)
-        return attention.paged(queries, keys, values, self._planned(batch), scale).float()
+        return attention.paged(queries, keys, values, self._metadata_for(batch), scale).float()
 
     def full_attention(
         self, queries: Tensor, keys: Tensor, values: Tensor, head_size: int, scale: float
@@ -242,33 +246,33 @@ class AscendBackend(GraphBackend):
             return super().full_attention(queries, keys, values, head_size, scale)
         return attention.full(queries, keys, values, head_size, scale, self._kv_dtype).float()
 
-    def select(self, queries: Tensor, head_weights: Tensor, keys: Tensor, batch: Batch, count: int) -> Tensor:
-        if self._is_blocked("select", attention.index_obstacle(queries, keys, count)):
-            return super().select(queries, head_weights, keys, batch, count)
-        return attention.select(queries, head_weights, keys, self._planned(batch), count)
+    def indexer_topk(
+        self, queries: Tensor, head_weights: Tensor, keys: Tensor, batch: Batch, count: int
+    ) -> Tensor:
+        if self._is_blocked("indexer_topk", attention.index_obstacle(queries, keys, count)):
+            return super().indexer_topk(queries, head_weights, keys, batch, count)
+        return attention.indexer_topk(queries, head_weights, keys, self._metadata_for(batch), count)
 
     def latent_attention(
         self,
         queries: Tensor,
-        extra_queries: Tensor | None,
+        q_pe: Tensor | None,
         latents: Pages,
-        extra_keys: Tensor | None,
+        k_pe: Tensor | None,
         batch: Batch,
-        selection: Tensor | None,
+        topk_indices: Tensor | None,
         scale: float,
     ) -> Tensor:
         if isinstance(latents, Int8Pages):
             self.fall_back("latent_attention", INT8_PAGES)
-            return super().latent_attention(
-                queries, extra_queries, latents, extra_keys, batch, selection, scale
-            )
-        parts = queries, extra_queries, latents, extra_keys
-        if self._is_blocked("latent_attention", attention.latent_obstacle(queries, latents, extra_keys)):
-            return super().latent_attention(*parts, batch, selection, scale)
-        return attention.latent(*parts, self._planned(batch), selection, scale).float().flatten(1)
+            return super().latent_attention(queries, q_pe, latents, k_pe, batch, topk_indices, scale)
+        parts = queries, q_pe, latents, k_pe
+        if self._is_blocked("latent_attention", attention.latent_obstacle(queries, latents, k_pe)):
+            return super().latent_attention(*parts, batch, topk_indices, scale)
+        return attention.latent(*parts, self._metadata_for(batch), topk_indices, scale).float().flatten(1)
 
-    def convolve(self, x: Tensor, taps: Tensor, history: Tensor, batch: Batch) -> Tensor:
-        return recurrent.convolve(x, taps, history, self._planned(batch))
+    def causal_conv1d(self, x: Tensor, conv_weight: Tensor, conv_state: Tensor, batch: Batch) -> Tensor:
+        return recurrent.causal_conv1d(x, conv_weight, conv_state, self._metadata_for(batch))
 
     def delta_rule(
         self,
@@ -276,22 +280,22 @@ class AscendBackend(GraphBackend):
         keys: Tensor,
         values: Tensor,
         decay_logits: Tensor,
-        strength_logits: Tensor,
-        log_rates: Tensor,
-        decay_bias: Tensor,
+        beta_logits: Tensor,
+        a_log: Tensor,
+        dt_bias: Tensor,
         decay_bound: float | None,
         state: Tensor,
         batch: Batch,
     ) -> Tensor:
-        gates = decay_logits, strength_logits, log_rates, decay_bias, decay_bound
+        gates = decay_logits, beta_logits, a_log, dt_bias, decay_bound
         return recurrent.delta_rule(
-            delta_rule.prepare(queries, keys, values, *gates), state, self._planned(batch)
+            delta_rule.prepare(queries, keys, values, *gates), state, self._metadata_for(batch)
         )
 
-    def _planned(self, batch: Batch) -> Plan:
-        if self._plan is None or not self._plan.describes(batch):
-            self._plan = Plan(batch)
-        return self._plan
+    def _metadata_for(self, batch: Batch) -> StepMetadata:
+        if self._metadata is None or not self._metadata.describes(batch):
+            self._metadata = StepMetadata(batch)
+        return self._metadata
 
     def _is_blocked(self, operator: str, obstacle: str | None) -> bool:
         if obstacle:
@@ -299,9 +303,11 @@ class AscendBackend(GraphBackend):
         return obstacle is not None
 
 
-def _store(x: Tensor, pages: Tensor, plan: Plan) -> None:
+def _reshape_and_cache(x: Tensor, pages: Tensor, metadata: StepMetadata) -> None:
     limit = torch.finfo(pages.dtype).max
-    write_rows(pages.transpose(1, 2), plan.entries(pages.shape[2]), x.clamp(-limit, limit).to(pages.dtype))
+    write_rows(
+        pages.transpose(1, 2), metadata.entries(pages.shape[2]), x.clamp(-limit, limit).to(pages.dtype)
+    )
 
 
 def _gating_obstacle(gating: Gating) -> str | None:

@@ -26,7 +26,7 @@ def open_device() -> torch.device:
         runtime.set_device(device)
         if runtime.get_soc_version() not in CHIPS:
             raise _refusal(
-                f"{runtime.get_device_name(device)} lacks operators that this back end needs. "
+                f"{runtime.get_device_name(device)} lacks operators that this backend needs. "
                 "Use an Atlas A2 or A3 or an Ascend 950, or --device cpu."
             )
         runtime.set_compile_mode(jit_compile=False)  # Otherwise each new shape may be compiled.

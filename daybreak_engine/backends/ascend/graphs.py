@@ -6,15 +6,15 @@ from typing import Any
 from torch.utils._python_dispatch import _get_current_dispatch_mode
 
 from daybreak_engine.backends.accelerator import Accelerator
-from daybreak_engine.backends.ascend.plan import Plan
-from daybreak_engine.backends.graphs import HostTraffic, Recorder
+from daybreak_engine.backends.ascend.metadata import StepMetadata
+from daybreak_engine.backends.graphs import GraphCapturer, HostTraffic
 from daybreak_engine.backends.paging import extents
 
 # Runs a step, and gives its plan if any operator needed one.
-Step = Callable[[], Plan | None]
+Step = Callable[[], StepMetadata | None]
 
 
-class Graphs(Recorder):
+class Graphs(GraphCapturer):
     """All graphs share one pool of memory, as they run one at a time and keep nothing in it."""
 
     def __init__(self, accelerator: Accelerator) -> None:
@@ -22,7 +22,7 @@ class Graphs(Recorder):
         self._pool = self._runtime.graph_pool_handle()
         self._captured: list[Any] = []  # Kept, as a pool that has lost its last graph cannot be used again.
 
-    def record(self, step: Step) -> Callable[[], None]:
+    def capture_graph(self, step: Step) -> Callable[[], None]:
         replay: Callable[[], bool] | None = None
 
         def run() -> None:
@@ -38,24 +38,28 @@ class Graphs(Recorder):
     def _run_and_capture(self, step: Step) -> Callable[[], bool] | None:
         """The eager run also makes the constants, and loads the kernels, which a capture must not do."""
         with HostTraffic() as traffic:
-            plan = step()
-        if plan and not plan.is_decode:  # Guesses move the bounds between sequences from step to step.
+            metadata = step()
+        if (
+            metadata and not metadata.is_decode
+        ):  # Guesses move the bounds between sequences from step to step.
             return lambda: False
         if traffic.names:
             self.stop(f"an operator waits for the NPU in {traffic}")
             return None
-        if plan and not plan.is_one_call():
+        if metadata and not metadata.is_one_call():
             return None
         graph = self._capture(step)
         if graph is None:
             return None
 
         def replay() -> bool:
-            if plan:
-                if not plan.is_one_call():
+            if metadata:
+                if not metadata.is_one_call():
                     return False
                 # The attention operator takes its lengths from the host, and the capture froze them.
-                graph.update(cpu_update_input=[{"actual_seq_kvlen": extents(plan.batch).lengths.tolist()}])
+                graph.update(
+                    cpu_update_input=[{"actual_seq_kvlen": extents(metadata.batch).lengths.tolist()}]
+                )
             graph.replay()
             return True
 

@@ -14,7 +14,7 @@ from daybreak_engine.backends.forward_batch import Batch
 from daybreak_engine.backends.paging import extents
 
 PAGE_TOKENS = 128  # The one size that every attention operator takes.
-MOST_RUNS = 4096
+MAX_RUNS = 4096
 
 
 class _Run(NamedTuple):
@@ -35,7 +35,7 @@ class Call:
     lengths: list[int]
 
 
-class Plan:
+class StepMetadata:
     """In a decode step every tensor here is computed on the device, so that a graph computes it afresh."""
 
     def __init__(self, batch: Batch) -> None:
@@ -86,12 +86,12 @@ class Plan:
             self._entries[per_page] = table.flatten().index_select(0, places) * per_page + within
         return self._entries[per_page]
 
-    def calls(self, pool_pages: int, most_rows: int, rectangular: bool = False) -> list[Call]:
+    def calls(self, pool_pages: int, max_rows: int, rectangular: bool = False) -> list[Call]:
         """The step as runs of at most `most_rows`. In a rectangular call, all runs have as many rows."""
-        key = pool_pages, most_rows, rectangular
+        key = pool_pages, max_rows, rectangular
         if key not in self._calls:
             self._calls[key], first = [], 0
-            for _, alike in groupby(self._runs(most_rows), lambda run: rectangular and run.rows):
+            for _, alike in groupby(self._runs(max_rows), lambda run: rectangular and run.rows):
                 for runs in _within_pool(alike, pool_pages):
                     ends = list(accumulate(run.rows for run in runs))
                     rows = slice(first, first := first + ends[-1])
@@ -102,13 +102,13 @@ class Plan:
         """Whether a decode step of the batch's present lengths needs one attention call for each layer."""
         lengths = extents(self.batch).lengths
         needed = (-(-lengths // PAGE_TOKENS)).sum()
-        return all(needed <= pool_pages and len(lengths) <= MOST_RUNS for pool_pages, *_ in self._calls)
+        return all(needed <= pool_pages and len(lengths) <= MAX_RUNS for pool_pages, *_ in self._calls)
 
-    def _runs(self, most_rows: int) -> Iterator[_Run]:
+    def _runs(self, max_rows: int) -> Iterator[_Run]:
         bounds = zip(pairwise(self.extents.row_starts.tolist()), self.extents.lengths.tolist(), strict=True)
         for sequence, ((start, stop), length) in enumerate(bounds):
-            for first in range(start, stop, most_rows):
-                end = min(first + most_rows, stop)
+            for first in range(start, stop, max_rows):
+                end = min(first + max_rows, stop)
                 yield _Run(sequence, end - first, length - (stop - end))
 
     def _table(self, runs: list[_Run]) -> Tensor:
@@ -124,7 +124,7 @@ def _within_pool(runs: Iterator[_Run], pool_pages: int) -> Iterator[list[_Run]]:
     total = 0
     for run in runs:
         pages = -(-run.length // PAGE_TOKENS)
-        if group and (total + pages > pool_pages or len(group) == MOST_RUNS):
+        if group and (total + pages > pool_pages or len(group) == MAX_RUNS):
             yield group
             group, total = [], 0
         group.append(run)

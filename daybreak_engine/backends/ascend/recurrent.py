@@ -10,53 +10,57 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from daybreak_engine.backends.ascend.plan import Plan
+from daybreak_engine.backends.ascend.metadata import StepMetadata
 from daybreak_engine.backends.ascend.tensors import joined, write_rows
 
 CHUNK = 64
 
 
-def convolve(x: Tensor, taps: Tensor, history: Tensor, plan: Plan) -> Tensor:
-    slots, past = plan.batch.slots, len(taps) - 1
-    inputs = torch.cat([x, history.index_select(0, slots).flatten(0, 1)])
+def causal_conv1d(x: Tensor, conv_weight: Tensor, conv_state: Tensor, metadata: StepMetadata) -> Tensor:
+    slots, past = metadata.batch.slots, len(conv_weight) - 1
+    inputs = torch.cat([x, conv_state.index_select(0, slots).flatten(0, 1)])
     # For each tap and row, the input that it reads: one of this step's, or else one from the history.
     back = torch.arange(past, -1, -1, dtype=torch.int32, device=x.device)[:, None]
-    in_history = len(x) + (plan.sequences + 1) * past + plan.rows_before - back
-    sources = torch.where(back <= plan.rows_before, plan.rows - back, in_history)
-    total = inputs.index_select(0, sources[0]) * taps[0]
-    for tap in range(1, len(taps)):
-        total = torch.addcmul(total, inputs.index_select(0, sources[tap]), taps[tap])
+    in_conv_state = len(x) + (metadata.sequences + 1) * past + metadata.rows_before - back
+    sources = torch.where(back <= metadata.rows_before, metadata.rows - back, in_conv_state)
+    total = inputs.index_select(0, sources[0]) * conv_weight[0]
+    for tap in range(1, len(conv_weight)):
+        total = torch.addcmul(total, inputs.index_select(0, sources[tap]), conv_weight[tap])
     write_rows(
-        history, slots, inputs.index_select(0, sources[1:].index_select(1, plan.last_rows).T.flatten())
+        conv_state, slots, inputs.index_select(0, sources[1:].index_select(1, metadata.last_rows).T.flatten())
     )
     return F.silu(total)
 
 
-def pooled_keys(keys: Tensor, gates: Tensor, gate_bias: Tensor, open_pools: Tensor, plan: Plan) -> Tensor:
+def pooled_keys(
+    keys: Tensor, gates: Tensor, gate_bias: Tensor, open_pools: Tensor, metadata: StepMetadata
+) -> Tensor:
     """For each row, the key of the pool that it lies in. That of an unfinished pool is meaningless."""
-    batch, pool = plan.batch, len(gate_bias)
+    batch, pool = metadata.batch, len(gate_bias)
     kept = open_pools.index_select(0, batch.slots).transpose(1, 2).flatten(0, 1)
     tokens = torch.cat([torch.stack([keys, gates], dim=1), kept])
     places = torch.arange(pool, dtype=torch.int32, device=keys.device)
     back = (batch.positions % pool)[:, None] - places
     in_step = torch.minimum(
-        plan.rows[:, None] - back, plan.last_rows.index_select(0, plan.sequences)[:, None]
+        metadata.rows[:, None] - back, metadata.last_rows.index_select(0, metadata.sequences)[:, None]
     )
-    in_slot = len(keys) + plan.sequences[:, None] * pool + places
-    sources = torch.where(back <= plan.rows_before[:, None], in_step, in_slot)
+    in_slot = len(keys) + metadata.sequences[:, None] * pool + places
+    sources = torch.where(back <= metadata.rows_before[:, None], in_step, in_slot)
     members = tokens.index_select(0, sources.flatten()).unflatten(0, (-1, pool))
-    write_rows(open_pools, batch.slots, members.index_select(0, plan.last_rows).transpose(1, 2))
+    write_rows(open_pools, batch.slots, members.index_select(0, metadata.last_rows).transpose(1, 2))
     return torch.sum((members[:, :, 1] + gate_bias).softmax(1) * members[:, :, 0], 1)
 
 
-def delta_rule(inputs: tuple[Tensor, ...], state: Tensor, plan: Plan) -> Tensor:
+def delta_rule(inputs: tuple[Tensor, ...], state: Tensor, metadata: StepMetadata) -> Tensor:
     """`inputs` are those of `daybreak_engine.backends.delta_rule.prepare`. Sequences of equal rows go
     together.
     """
     outputs, first, row = [], 0, 0
-    for tokens, alike in groupby(stop - start for start, stop in pairwise(plan.extents.row_starts.tolist())):
+    for tokens, alike in groupby(
+        stop - start for start, stop in pairwise(metadata.extents.row_starts.tolist())
+    ):
         count = len(list(alike))
-        slots = plan.batch.slots[first : first + count]
+        slots = metadata.batch.slots[first : first + count]
         parts = [x[row : row + count * tokens].unflatten(0, (count, tokens)).transpose(1, 2) for x in inputs]
         out, after = (_one_token if tokens == 1 else chunked)(state.index_select(0, slots), *parts)
         write_rows(state, slots, after)
@@ -66,15 +70,15 @@ def delta_rule(inputs: tuple[Tensor, ...], state: Tensor, plan: Plan) -> Tensor:
 
 
 def _one_token(
-    state: Tensor, q: Tensor, k: Tensor, v: Tensor, log_decay: Tensor, strength: Tensor
+    state: Tensor, q: Tensor, k: Tensor, v: Tensor, log_decay: Tensor, beta: Tensor
 ) -> tuple[Tensor, Tensor]:
     state = state * log_decay.exp().mT
-    state = torch.addcmul(state, k.mT, strength * (v - k @ state))
+    state = torch.addcmul(state, k.mT, beta * (v - k @ state))
     return q @ state, state
 
 
 def chunked(
-    state: Tensor, q: Tensor, k: Tensor, v: Tensor, log_decay: Tensor, strength: Tensor
+    state: Tensor, q: Tensor, k: Tensor, v: Tensor, log_decay: Tensor, beta: Tensor
 ) -> tuple[Tensor, Tensor]:
     """From [sequences, heads, tokens, ...] to the outputs and the new state, by matrix products alone.
 
@@ -83,14 +87,14 @@ def chunked(
     """
     tokens, (sequences, heads) = q.shape[2], state.shape[:2]
     size = min(CHUNK, 1 << (tokens - 1).bit_length())
-    q, k, v, log_decay, strength = (
+    q, k, v, log_decay, beta = (
         F.pad(x, (0, 0, 0, -tokens % size)).reshape(sequences * heads, -1, size, x.shape[3]).transpose(0, 1)
-        for x in (q, k, v, log_decay, strength)
+        for x in (q, k, v, log_decay, beta)
     )
     total = log_decay.cumsum(2)
-    query_overlaps, inverse = _within_chunks(q, k, total, strength)
+    query_overlaps, inverse = _within_chunks(q, k, total, beta)
     from_start, to_end = total.exp(), (total[:, :, -1:] - total).exp()
-    own_writes, state_reads = inverse @ (strength * v), inverse @ (strength * k * from_start)
+    own_writes, state_reads = inverse @ (beta * v), inverse @ (beta * k * from_start)
     q, k, outputs, state = q * from_start, (k * to_end).mT, [], state.flatten(0, 1)
     for chunk in range(len(q)):
         writes = own_writes[chunk] - state_reads[chunk] @ state
@@ -99,7 +103,7 @@ def chunked(
     return joined(outputs, 1)[:, :tokens].unflatten(0, (sequences, heads)), state
 
 
-def _within_chunks(q: Tensor, k: Tensor, total: Tensor, strength: Tensor) -> tuple[Tensor, Tensor]:
+def _within_chunks(q: Tensor, k: Tensor, total: Tensor, beta: Tensor) -> tuple[Tensor, Tensor]:
     """Each query's overlap with the decayed keys up to it, and (1 + strength * the keys' overlaps)^-1.
 
     Both grow from blocks of 1, 2, 4... tokens. A pair's decay is split where its two blocks meet, so
@@ -113,7 +117,7 @@ def _within_chunks(q: Tensor, k: Tensor, total: Tensor, strength: Tensor) -> tup
         to_middle = (-(pairs - pairs[:, :, :, (1 << level) - 1, None]).abs()).exp().flatten(2, 3)
         keys = k * to_middle
         query_overlaps = query_overlaps + (q * to_middle) @ keys.mT * corner
-        inverse = inverse - inverse @ (strength * (keys @ keys.mT) * corner) @ inverse
+        inverse = inverse - inverse @ (beta * (keys @ keys.mT) * corner) @ inverse
     return query_overlaps, inverse
 
 

@@ -15,7 +15,7 @@ from daybreak_engine.backends.ascend.tensors import cast, filled, hadamard, hada
 from daybreak_engine.backends.reference import PackedMatrices
 from quant.schemes import FP4_LEVELS, QuantizedMatrix
 
-LONGEST_SIDE, MOST_MATRICES = 65535, 1024
+MAX_SIDE, MAX_MATRICES = 65535, 1024
 OUTPUT_STEP = 32  # NZ tiles and int4 words must be whole.
 PIECE = 61440  # A wider matrix, such as an output head, is cut into pieces of this many outputs.
 NZ = 29  # The tiled format that the matrix unit reads directly.
@@ -45,11 +45,11 @@ def obstacle(packed: PackedMatrices) -> str | None:
     count, format = count_of(packed), packed.format
     if format and format.activation_bits > 16:
         return "float32 activations on quantized weights"
-    if count > MOST_MATRICES:
+    if count > MAX_MATRICES:
         return f"{count} matrices"
     if count > 1 and packed.outputs > PIECE:
         return f"{packed.outputs} outputs"
-    if (format or count > 1) and packed.inputs * (2 if format and format.fp4 else 1) > LONGEST_SIDE:
+    if (format or count > 1) and packed.inputs * (2 if format and format.fp4 else 1) > MAX_SIDE:
         return f"{packed.inputs} inputs"
     return None
 

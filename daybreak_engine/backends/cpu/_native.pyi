@@ -59,11 +59,11 @@ class Batch:
 class Pages:
     def __init__(self, values: Tensor, scales: Tensor | None = None) -> None: ...
 
-class Tape: ...
-class Select: ...
+class Graph: ...
+class IndexerTopk: ...
 class LatentAttention: ...
 
-def select(
+def indexer_topk(
     queries: Tensor,
     head_weights: Tensor,
     keys: Tensor,
@@ -71,31 +71,31 @@ def select(
     count: int,
     out: Tensor,
     scores: Tensor | None = None,
-) -> Select: ...
+) -> IndexerTopk: ...
 def latent_attention(
     queries: Tensor,
-    extra_queries: Tensor | None,
+    q_pe: Tensor | None,
     latents: Pages,
-    extra_keys: Tensor | None,
+    k_pe: Tensor | None,
     batch: Batch,
-    selection: Tensor | None,
+    topk_indices: Tensor | None,
     scale: float,
     in_file: bool,
     out: Tensor,
-    log_totals: Tensor | None = None,
+    lse: Tensor | None = None,
 ) -> LatentAttention: ...
 
 class Machine:
     def __init__(self, threads: int, instruction_set: str) -> None: ...
-    def record(self, tape: Tape | None) -> None: ...
-    def replay(self, tape: Tape) -> None: ...
+    def capture(self, graph: Graph | None) -> None: ...
+    def replay(self, graph: Graph) -> None: ...
     def take_rows(self, table: Tensor, indices: Tensor, out: Tensor) -> None: ...
     def norm(
         self, x: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float, centre: bool, out: Tensor
     ) -> None: ...
     def scale(self, x: Tensor, factor: float, out: Tensor) -> None: ...
     def add(self, x: Tensor, y: Tensor, y_factor: float, out: Tensor) -> None: ...
-    def add_norm(
+    def fused_add_norm(
         self,
         x: Tensor,
         y: Tensor,
@@ -103,36 +103,36 @@ class Machine:
         weight: Tensor,
         bias: Tensor | None,
         eps: float,
-        reader: Weight | None,
+        consumer_weight: Weight | None,
         sum: Tensor,
         out: Tensor,
         quantized: Tensor | None,
     ) -> None: ...
     def activate(self, x: Tensor, activation: Activation, out: Tensor) -> None: ...
     def glu(self, gate: Tensor, up: Tensor, gating: Gating, out: Tensor) -> None: ...
-    def rotary_angles(
+    def rotary_cos_sin(
         self, positions: Tensor, frequencies: Tensor, magnitude: float, out: Tensor
     ) -> None: ...
-    def rotate(self, x: Tensor, angles: Tensor, neighbours: bool) -> None: ...
+    def apply_rotary_emb(self, x: Tensor, cos_sin: Tensor, interleaved: bool) -> None: ...
     def hadamard(self, x: Tensor, block: int, out: Tensor) -> None: ...
     def linear(
         self, x: Tensor, weight: Weight, bias: Tensor | None, out: Tensor, quantized: Tensor | None
     ) -> None: ...
-    def route(
-        self, logits: Tensor, bias: Tensor | None, routing: Routing, shares: Tensor, chosen: Tensor
+    def select_experts(
+        self, logits: Tensor, bias: Tensor | None, routing: Routing, topk_weights: Tensor, topk_ids: Tensor
     ) -> None: ...
-    def experts(
+    def fused_experts(
         self,
         x: Tensor,
-        shares: Tensor,
-        chosen: Tensor,
+        topk_weights: Tensor,
+        topk_ids: Tensor,
         gate_up: Weight,
         down: Weight,
         gating: Gating,
         out: Tensor,
         quantized: Tensor | None,
     ) -> None: ...
-    def store(self, x: Tensor, pages: Pages, batch: Batch) -> None: ...
+    def reshape_and_cache(self, x: Tensor, pages: Pages, batch: Batch) -> None: ...
     def attention(
         self,
         queries: Tensor,
@@ -142,33 +142,35 @@ class Machine:
         scale: float,
         causal: bool,
         out: Tensor,
-        log_totals: Tensor | None = None,
+        lse: Tensor | None = None,
     ) -> None: ...
-    def store_pooled(
+    def pool_and_cache(
         self, keys: Tensor, gates: Tensor, gate_bias: Tensor, open_pools: Tensor, pages: Tensor, batch: Batch
     ) -> None: ...
-    def run(self, operator: Select | LatentAttention) -> None: ...
-    def indexed_attention(self, select: Select, attention: LatentAttention) -> None: ...
-    def convolve(self, x: Tensor, taps: Tensor, history: Tensor, batch: Batch, out: Tensor) -> None: ...
+    def run(self, operator: IndexerTopk | LatentAttention) -> None: ...
+    def indexed_attention(self, indexer_topk: IndexerTopk, attention: LatentAttention) -> None: ...
+    def causal_conv1d(
+        self, x: Tensor, conv_weight: Tensor, conv_state: Tensor, batch: Batch, out: Tensor
+    ) -> None: ...
     def delta_rule(
         self,
         queries: Tensor,
         keys: Tensor,
         values: Tensor,
         decay_logits: Tensor,
-        strength_logits: Tensor,
-        log_rates: Tensor,
-        decay_bias: Tensor,
+        beta_logits: Tensor,
+        a_log: Tensor,
+        dt_bias: Tensor,
         decay_bound: float | None,
         state: Tensor,
         batch: Batch,
         out: Tensor,
     ) -> None: ...
-    def combine(self, parts: Sequence[Tensor], weights: Tensor, out: Tensor) -> None: ...
-    def depth_weights(
+    def weighted_sum(self, parts: Sequence[Tensor], weights: Tensor, out: Tensor) -> None: ...
+    def attention_residual_weights(
         self, parts: Sequence[Tensor], norm: Tensor, query: Tensor, eps: float, out: Tensor
     ) -> None: ...
-    def stream_weights(
+    def hyper_connection_weights(
         self,
         logits: Tensor,
         scales: Tensor,

@@ -13,9 +13,9 @@ from daybreak_core.architectures.state import StateLayout
 from daybreak_core.errors import SetupError
 from daybreak_engine.backends.cpu import _native, packing
 from daybreak_engine.backends.cpu.arena import Arena
-from daybreak_engine.backends.cpu.recording import Recording
+from daybreak_engine.backends.cpu.graphs import CapturedGraph
 from daybreak_engine.backends.forward_batch import Batch, Int8Pages, Pages
-from daybreak_engine.backends.reference import Backend, Index, PackedMatrices
+from daybreak_engine.backends.reference import Backend, IndexerInputs, PackedMatrices
 from daybreak_engine.kv_cache.mapped_pools import MappedPools, mapped_token_bytes
 from daybreak_engine.kv_cache.pools import Pools
 from daybreak_engine.watchdog import register_kernel_counter
@@ -56,8 +56,8 @@ class CpuBackend(Backend):
         self._latent_dir, self._has_file = latent_dir, latent_dir is not None
         self._arena = Arena()
         self._empty = self._arena.empty
-        self._recording: Recording | None = None
-        # The last result of `add_norm`, its reader, and the rows as quantized for that reader.
+        self._capturing: CapturedGraph | None = None
+        # The last result of `fused_add_norm`, its reader, and the rows as quantized for that reader.
         self._quantized: tuple[Tensor, _native.Weight, Tensor] | None = None
 
     def __str__(self) -> str:
@@ -74,15 +74,15 @@ class CpuBackend(Backend):
     def bind(self, packed: PackedMatrices) -> _native.Weight:
         return packing.bind(packed)
 
-    def record(self, step: Callable[[], None]) -> Callable[[], None]:
-        self._recording = Recording(self._machine, self._arena)
+    def capture_graph(self, step: Callable[[], None]) -> Callable[[], None]:
+        self._capturing = CapturedGraph(self._machine, self._arena)
         try:
-            return self._recording.take(step)
+            return self._capturing.capture(step)
         finally:
-            self._recording = None
+            self._capturing = None
 
     def in_torch(self, compute: Callable[..., Tensor], *inputs: Tensor) -> Tensor:
-        return self._recording.in_torch(compute, *inputs) if self._recording else compute(*inputs)
+        return self._capturing.in_torch(compute, *inputs) if self._capturing else compute(*inputs)
 
     def take_rows(self, table: Tensor, indices: Tensor) -> Tensor:
         out = self._empty(len(indices), table.shape[1])
@@ -115,7 +115,7 @@ class CpuBackend(Backend):
         self._machine.norm(x, weight, bias, eps, True, out)
         return out
 
-    def add_norm(
+    def fused_add_norm(
         self,
         x: Tensor,
         y: Tensor,
@@ -123,14 +123,14 @@ class CpuBackend(Backend):
         weight: Tensor,
         bias: Tensor | None,
         eps: float,
-        reader: _native.Weight | None = None,
+        consumer_weight: _native.Weight | None = None,
     ) -> tuple[Tensor, Tensor]:
         total, out, planes = self._empty(*x.shape), self._empty(*x.shape), None
-        if reader and (size := reader.quantized_bytes(len(x))):
+        if consumer_weight and (size := consumer_weight.quantized_bytes(len(x))):
             planes = self._empty(1, size, np.uint8)[0]
-            self._quantized = out, reader, planes
-        self._machine.add_norm(
-            x, y, y_factor, weight, bias, eps, None if planes is None else reader, total, out, planes
+            self._quantized = out, consumer_weight, planes
+        self._machine.fused_add_norm(
+            x, y, y_factor, weight, bias, eps, None if planes is None else consumer_weight, total, out, planes
         )
         return total, out
 
@@ -153,51 +153,53 @@ class CpuBackend(Backend):
         self._machine.linear(x, weight, bias, out, self._planes(x, weight))
         return out
 
-    def route(self, logits: Tensor, routing: Routing, bias: Tensor | None = None) -> tuple[Tensor, Tensor]:
+    def select_experts(
+        self, logits: Tensor, routing: Routing, bias: Tensor | None = None
+    ) -> tuple[Tensor, Tensor]:
         shape = logits.shape[0], routing.active
-        shares, chosen = self._empty(*shape), self._empty(*shape, np.int32)
+        topk_weights, topk_ids = self._empty(*shape), self._empty(*shape, np.int32)
         rule = _native.Routing(
             routing.sigmoid, routing.normalize, routing.scale, routing.groups, routing.active_groups
         )
-        self._machine.route(logits, bias, rule, shares, chosen)
-        return shares, chosen
+        self._machine.select_experts(logits, bias, rule, topk_weights, topk_ids)
+        return topk_weights, topk_ids
 
-    def experts(
+    def fused_experts(
         self,
         x: Tensor,
-        shares: Tensor,
-        chosen: Tensor,
+        topk_weights: Tensor,
+        topk_ids: Tensor,
         gate_up: _native.Weight,
         down: _native.Weight,
         gating: Gating,
     ) -> Tensor:
         out = self._empty(len(x), down.outputs)
-        self._machine.experts(
-            x, shares, chosen, gate_up, down, _native_gating(gating), out, self._planes(x, gate_up)
+        self._machine.fused_experts(
+            x, topk_weights, topk_ids, gate_up, down, _native_gating(gating), out, self._planes(x, gate_up)
         )
         return out
 
-    def rotary_angles(self, positions: Tensor, frequencies: Tensor, magnitude: float) -> Tensor:
+    def rotary_cos_sin(self, positions: Tensor, frequencies: Tensor, magnitude: float) -> Tensor:
         rows, pairs = len(positions), frequencies.shape[-1]
         out = self._empty(rows, 2 * pairs)
-        self._machine.rotary_angles(positions.view(rows, -1), frequencies.view(-1, pairs), magnitude, out)
+        self._machine.rotary_cos_sin(positions.view(rows, -1), frequencies.view(-1, pairs), magnitude, out)
         return out
 
-    def rotate(self, x: Tensor, angles: Tensor, neighbours: bool = False) -> None:
-        self._machine.rotate(x, angles, neighbours)
+    def apply_rotary_emb(self, x: Tensor, cos_sin: Tensor, interleaved: bool = False) -> None:
+        self._machine.apply_rotary_emb(x, cos_sin, interleaved)
 
     def hadamard(self, x: Tensor, block: int) -> Tensor:
         out = self._empty(*x.shape)
         self._machine.hadamard(x, block, out)
         return out
 
-    def store(self, x: Tensor, pages: Pages, batch: Batch) -> None:
-        self._machine.store(x, _native_pages(pages), _native_batch(batch))
+    def reshape_and_cache(self, x: Tensor, pages: Pages, batch: Batch) -> None:
+        self._machine.reshape_and_cache(x, _native_pages(pages), _native_batch(batch))
 
-    def store_pooled(
+    def pool_and_cache(
         self, keys: Tensor, gates: Tensor, gate_bias: Tensor, open_pools: Tensor, pages: Tensor, batch: Batch
     ) -> None:
-        self._machine.store_pooled(
+        self._machine.pool_and_cache(
             keys, gates, gate_bias.flatten(), open_pools.flatten(1), pages, _native_batch(batch)
         )
 
@@ -222,55 +224,62 @@ class CpuBackend(Backend):
             torch.tensor([0, rows], dtype=torch.int32),
         )
         batch = _native.Batch(positions, row_starts, positions[None, :pages], positions[:1])
-        self._machine.store(keys, _native.Pages(key_pages), batch)
-        self._machine.store(values, _native.Pages(value_pages), batch)
+        self._machine.reshape_and_cache(keys, _native.Pages(key_pages), batch)
+        self._machine.reshape_and_cache(values, _native.Pages(value_pages), batch)
         out = self._empty(*queries.shape)
         self._machine.attention(
             queries, _native.Pages(key_pages), _native.Pages(value_pages), batch, scale, False, out
         )
         return out
 
-    def select(self, queries: Tensor, head_weights: Tensor, keys: Tensor, batch: Batch, count: int) -> Tensor:
-        out = self._selection(len(queries), keys, count)
-        self._machine.run(_native.select(queries, head_weights, keys, _native_batch(batch), count, out))
+    def indexer_topk(
+        self, queries: Tensor, head_weights: Tensor, keys: Tensor, batch: Batch, count: int
+    ) -> Tensor:
+        out = self._empty_topk_indices(len(queries), keys, count)
+        self._machine.run(_native.indexer_topk(queries, head_weights, keys, _native_batch(batch), count, out))
         return out
 
-    def _selection(self, rows: int, keys: Tensor, count: int) -> Tensor:
+    def _empty_topk_indices(self, rows: int, keys: Tensor, count: int) -> Tensor:
         return self._empty(rows, (count + 1) * (self.page_tokens // keys.shape[2]) - 1, np.int32)
 
     def latent_attention(
         self,
         queries: Tensor,
-        extra_queries: Tensor | None,
+        q_pe: Tensor | None,
         latents: Pages,
-        extra_keys: Tensor | None,
+        k_pe: Tensor | None,
         batch: Batch,
-        selection: Tensor | None,
+        topk_indices: Tensor | None,
         scale: float,
     ) -> Tensor:
         out = self._empty(len(queries), queries.shape[1:].numel())
-        parts = queries, extra_queries, _native_pages(latents), extra_keys, _native_batch(batch)
-        self._machine.run(_native.latent_attention(*parts, selection, scale, self._has_file, out))
+        parts = queries, q_pe, _native_pages(latents), k_pe, _native_batch(batch)
+        self._machine.run(_native.latent_attention(*parts, topk_indices, scale, self._has_file, out))
         return out
 
     def indexed_attention(
         self,
-        index: Index,
+        index: IndexerInputs,
         queries: Tensor,
-        extra_queries: Tensor | None,
+        q_pe: Tensor | None,
         latents: Pages,
-        extra_keys: Tensor | None,
+        k_pe: Tensor | None,
         batch: Batch,
         scale: float,
     ) -> tuple[Tensor, Tensor]:
-        selection, step = self._selection(len(queries), index.keys, index.count), _native_batch(batch)
-        out = self._empty(len(queries), queries.shape[1:].numel())
-        parts = queries, extra_queries, _native_pages(latents), extra_keys, step
-        self._machine.indexed_attention(
-            _native.select(index.queries, index.head_weights, index.keys, step, index.count, selection),
-            _native.latent_attention(*parts, selection, scale, self._has_file, out),
+        topk_indices, step = (
+            self._empty_topk_indices(len(queries), index.keys, index.count),
+            _native_batch(batch),
         )
-        return out, selection
+        out = self._empty(len(queries), queries.shape[1:].numel())
+        parts = queries, q_pe, _native_pages(latents), k_pe, step
+        self._machine.indexed_attention(
+            _native.indexer_topk(
+                index.queries, index.head_weights, index.keys, step, index.count, topk_indices
+            ),
+            _native.latent_attention(*parts, topk_indices, scale, self._has_file, out),
+        )
+        return out, topk_indices
 
     def partial_attention(
         self, queries: Tensor, keys: Pages, values: Pages, batch: Batch, scale: float
@@ -284,30 +293,32 @@ class CpuBackend(Backend):
     def partial_latent_attention(
         self,
         queries: Tensor,
-        extra_queries: Tensor | None,
+        q_pe: Tensor | None,
         latents: Pages,
-        extra_keys: Tensor | None,
+        k_pe: Tensor | None,
         batch: Batch,
-        selection: Tensor | None,
+        topk_indices: Tensor | None,
         scale: float,
     ) -> tuple[Tensor, Tensor]:
         rows, heads, width = queries.shape
         out, totals = self._empty(rows, heads * width), self._empty(rows, heads)
-        parts = queries, extra_queries, _native_pages(latents), extra_keys, _native_batch(batch)
+        parts = queries, q_pe, _native_pages(latents), k_pe, _native_batch(batch)
         self._machine.run(
-            _native.latent_attention(*parts, selection, scale, self._has_file, out, totals.view(-1))
+            _native.latent_attention(*parts, topk_indices, scale, self._has_file, out, totals.view(-1))
         )
         return out, totals
 
-    def scored_select(self, index: Index, batch: Batch) -> tuple[Tensor, Tensor]:
+    def indexer_topk_with_scores(self, index: IndexerInputs, batch: Batch) -> tuple[Tensor, Tensor]:
         rows, parts = len(index.queries), (index.queries, index.head_weights, index.keys)
-        out, scores = self._selection(rows, index.keys, index.count), self._empty(rows, index.count)
-        self._machine.run(_native.select(*parts, _native_batch(batch), index.count, out, scores.view(-1)))
+        out, scores = self._empty_topk_indices(rows, index.keys, index.count), self._empty(rows, index.count)
+        self._machine.run(
+            _native.indexer_topk(*parts, _native_batch(batch), index.count, out, scores.view(-1))
+        )
         return out, scores
 
-    def convolve(self, x: Tensor, taps: Tensor, history: Tensor, batch: Batch) -> Tensor:
+    def causal_conv1d(self, x: Tensor, conv_weight: Tensor, conv_state: Tensor, batch: Batch) -> Tensor:
         out = self._empty(*x.shape)
-        self._machine.convolve(x, taps, history.flatten(1), _native_batch(batch), out)
+        self._machine.causal_conv1d(x, conv_weight, conv_state.flatten(1), _native_batch(batch), out)
         return out
 
     def delta_rule(
@@ -316,31 +327,33 @@ class CpuBackend(Backend):
         keys: Tensor,
         values: Tensor,
         decay_logits: Tensor,
-        strength_logits: Tensor,
-        log_rates: Tensor,
-        decay_bias: Tensor,
+        beta_logits: Tensor,
+        a_log: Tensor,
+        dt_bias: Tensor,
         decay_bound: float | None,
         state: Tensor,
         batch: Batch,
     ) -> Tensor:
         out = self._empty(len(values), values.shape[1:].numel())
-        gates = decay_logits, strength_logits, log_rates, decay_bias, decay_bound
+        gates = decay_logits, beta_logits, a_log, dt_bias, decay_bound
         self._machine.delta_rule(queries, keys, values, *gates, state.flatten(1), _native_batch(batch), out)
         return out
 
-    def combine(self, parts: Sequence[Tensor], weights: Tensor) -> Tensor:
+    def weighted_sum(self, parts: Sequence[Tensor], weights: Tensor) -> Tensor:
         out = self._empty(len(weights), weights.shape[1] // len(parts) * parts[0].shape[1])
-        self._machine.combine(parts, weights, out)
+        self._machine.weighted_sum(parts, weights, out)
         return out
 
-    def depth_weights(self, parts: Sequence[Tensor], norm: Tensor, query: Tensor, eps: float) -> Tensor:
+    def attention_residual_weights(
+        self, parts: Sequence[Tensor], norm: Tensor, query: Tensor, eps: float
+    ) -> Tensor:
         out = self._empty(len(parts[0]), len(parts))
-        self._machine.depth_weights(parts, norm, query, eps, out)
+        self._machine.attention_residual_weights(parts, norm, query, eps, out)
         return out
 
-    def stream_weights(
+    def hyper_connection_weights(
         self, logits: Tensor, scales: Tensor, bias: Tensor, streams: int, iterations: int, eps: float
     ) -> Tensor:
         out = self._empty(*logits.shape)
-        self._machine.stream_weights(logits, scales, bias, streams, iterations, eps, out)
+        self._machine.hyper_connection_weights(logits, scales, bias, streams, iterations, eps, out)
         return out

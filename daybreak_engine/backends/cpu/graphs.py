@@ -32,20 +32,20 @@ class _StrayOperations(TorchDispatchMode):
         return func(*args, **(kwargs or {}))
 
 
-class Recording:
+class CapturedGraph:
     """Tapes of native calls, with any torch code that the step declares between them."""
 
     def __init__(self, machine: _native.Machine, arena: Arena) -> None:
         self._machine, self._arena = machine, arena
         self._parts: list[Callable[[], object]] = []
 
-    def take(self, step: Callable[[], None]) -> Callable[[], None]:
-        self._start_tape()
+    def capture(self, step: Callable[[], None]) -> Callable[[], None]:
+        self._start_native_graph()
         try:
             with _StrayOperations() as strays:
                 step()
         finally:
-            self._machine.record(None)
+            self._machine.capture(None)
         if strays.names:
             _warn_once(", ".join(sorted(strays.names)))
             return step
@@ -57,12 +57,12 @@ class Recording:
             out = self._arena.empty(result.shape[0], result.shape[1], result.numpy().dtype).copy_(result)
             target, *sources = map(borrow, (out, *inputs))
         self._parts.append(lambda: target.copy_(compute(*sources)))
-        self._start_tape()
+        self._start_native_graph()
         return out
 
-    def _start_tape(self) -> None:
-        self._machine.record(tape := _native.Tape())
-        self._parts.append(partial(self._machine.replay, tape))
+    def _start_native_graph(self) -> None:
+        self._machine.capture(graph := _native.Graph())
+        self._parts.append(partial(self._machine.replay, graph))
 
     def _replay(self) -> None:
         for part in self._parts:

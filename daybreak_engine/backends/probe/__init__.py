@@ -9,19 +9,19 @@ from daybreak_core.architectures.description import Model
 from daybreak_core.errors import SetupError
 from daybreak_engine.backends.probe.cases import CASES, Case
 from daybreak_engine.backends.probe.compare import Result, Shape, run_case, shapes_of
-from daybreak_engine.backends.probe.fitting import cases_for
+from daybreak_engine.backends.probe.model_cases import cases_for
 from daybreak_engine.backends.reference import Backend
 from daybreak_engine.numerics import Numerics
 from daybreak_engine.weights.parameters import Parameter, Part
 
 log = logging.getLogger(__name__)
 
-# They share a layout of the weights, so they leave the back end together.
-WEIGHT_READERS = ("linear", "experts")
+# They share a layout of the weights, so they leave the backend together.
+WEIGHT_OPERATORS = ("linear", "fused_experts")
 # Each fusion, and the operators whose work it does.
 FUSED = {
-    "add_norm": ("add", "rms_norm", "layer_norm", *WEIGHT_READERS),
-    "indexed_attention": ("select", "latent_attention"),
+    "fused_add_norm": ("add", "rms_norm", "layer_norm", *WEIGHT_OPERATORS),
+    "indexed_attention": ("indexer_topk", "latent_attention"),
 }
 
 
@@ -71,10 +71,10 @@ def switch_off_failures(ops: Backend, numerics: Numerics, cases: Sequence[Case])
 def switch_off(ops: Backend, operator: str) -> None:
     names = [operator]
     ops.fall_back(operator, "failed its probe")
-    if operator in WEIGHT_READERS:
-        names = [*WEIGHT_READERS, "pack", "bind"]
+    if operator in WEIGHT_OPERATORS:
+        names = [*WEIGHT_OPERATORS, "pack", "bind"]
         ops.packing_version = -Backend.packing_version  # The cache must not take one layout for the other.
-        for other in set(WEIGHT_READERS) - {operator}:
+        for other in set(WEIGHT_OPERATORS) - {operator}:
             ops.fall_back(other, f"shares its weights' layout with {operator}")
     for name in (*names, *(fusion for fusion, parts in FUSED.items() if operator in parts)):
         setattr(ops, name, MethodType(getattr(Backend, name), ops))

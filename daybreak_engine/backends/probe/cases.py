@@ -1,4 +1,4 @@
-"""A call of each operator, at the head sizes of real models, where back ends take their fused paths.
+"""A call of each operator, at the head sizes of real models, where backends take their fused paths.
 
 A case makes its arguments and returns the call. That gives the results, and any state it has changed.
 """
@@ -14,13 +14,13 @@ from torch import Tensor
 from daybreak_core.architectures.layers import SIGMOID_GATE, SWIGLU, Activation, Gating, Routing
 from daybreak_core.architectures.state import PagedState, SlotState
 from daybreak_engine.backends.probe.inputs import Inputs
-from daybreak_engine.backends.reference import Index
+from daybreak_engine.backends.reference import IndexerInputs
 from kvstore.keys import BLOCK_TOKENS
 from quant.schemes import Precision
 
 Call = Callable[[], Sequence[Tensor]]
 
-HIDDEN, HEAD, LATENT, EXTRA, EXPERTS = 1024, 128, 512, 64, 64
+HIDDEN, HEAD, LATENT, ROPE_SIZE, EXPERTS = 1024, 128, 512, 64, 64
 LATENTS = PagedState("latents", 1, LATENT)
 CLAMPED, SITU = Gating("silu", 2.0, 2.0), Gating("situ", 1.5, 2.5)
 # One flipped choice among near ties is within this, and a wrong list is far outside it.
@@ -33,7 +33,7 @@ class Case:
     operator: str
     variant: str
     build: Callable[[Inputs], Call]
-    # What a model must have for it to matter: a state's name, "experts", "mxfp4", "zeros" or "tower".
+    # What a model must have for it to matter: a state's name, "experts", "mxfp4", "zeros" or "vision".
     needs: str | None = None
     has_weights: bool = False
     # Turns results whose order is free into ones that can be compared.
@@ -77,13 +77,15 @@ def layer_norm(make: Inputs, width: int = 768) -> Call:
     return lambda: [make.ops.layer_norm(x, weight, bias, 1e-5)]
 
 
-def add_norm(make: Inputs, has_bias: bool = False, width: int = HIDDEN) -> Call:
+def fused_add_norm(make: Inputs, has_bias: bool = False, width: int = HIDDEN) -> Call:
     x, y, weight = make.normal(make.rows, width), make.normal(make.rows, width), make.normal(width)
-    bias, reader = make.normal(width) if has_bias else None, make.weight(1, 128, width)
+    bias, consumer_weight = make.normal(width) if has_bias else None, make.weight(1, 128, width)
 
     def call() -> Sequence[Tensor]:
-        total, norm = make.ops.add_norm(x, y, 0.22, weight, bias, 1e-5, reader)
-        return total, make.ops.linear(norm, reader)  # Only its reader is sure to understand the norm.
+        total, norm = make.ops.fused_add_norm(x, y, 0.22, weight, bias, 1e-5, consumer_weight)
+        return total, make.ops.linear(
+            norm, consumer_weight
+        )  # Only its reader is sure to understand the norm.
 
     return call
 
@@ -113,12 +115,12 @@ def linear(
     return lambda: [make.ops.linear(x, weight, bias)]
 
 
-def route(make: Inputs, routing: Routing, experts: int = EXPERTS) -> Call:
+def select_experts(make: Inputs, routing: Routing, experts: int = EXPERTS) -> Call:
     logits, bias = make.distinct(make.rows, experts), make.distinct(experts) / 10 if routing.sigmoid else None
-    return lambda: make.ops.route(logits, routing, bias)
+    return lambda: make.ops.select_experts(logits, routing, bias)
 
 
-def experts(
+def fused_experts(
     make: Inputs,
     gating: Gating = SWIGLU,
     fp4: bool = False,
@@ -128,21 +130,23 @@ def experts(
 ) -> Call:
     gate_up = make.weight(count, 2 * size, width, gated=True, fp4=fp4)
     down = make.weight(count, width, size, fp4=fp4)
-    x, shares = make.normal(make.rows, width), make.normal(make.rows, 4).abs() + 0.5
-    chosen = make.choices(make.rows, 4, count + 1) - 1  # -1 is an expert on another rank.
-    return lambda: [make.ops.experts(x, shares, chosen, gate_up, down, gating)]
+    x, topk_weights = make.normal(make.rows, width), make.normal(make.rows, 4).abs() + 0.5
+    topk_ids = make.choices(make.rows, 4, count + 1) - 1  # -1 is an expert on another rank.
+    return lambda: [make.ops.fused_experts(x, topk_weights, topk_ids, gate_up, down, gating)]
 
 
-def rotary_angles(make: Inputs, axes: int = 1) -> Call:
+def rotary_cos_sin(make: Inputs, axes: int = 1) -> Call:
     positions = make.choices(1, make.rows * axes, 1 << 17).view(-1, axes).squeeze(1)
     own_pairs = (make.choices(1, HEAD // 2, HEAD // 2) % axes) == make.choices(1, axes, axes).T
     frequencies = (make.distinct(HEAD // 2).sigmoid() * own_pairs).squeeze(0)
-    return lambda: [make.ops.rotary_angles(positions, frequencies, 1.1)]
+    return lambda: [make.ops.rotary_cos_sin(positions, frequencies, 1.1)]
 
 
-def rotate(make: Inputs, width: int, turned: int, neighbours: bool = False) -> Call:
-    x, angles = make.activations(make.rows, 4, width), make.normal(make.rows, turned // 2, scale=3)
-    return _changing(partial(make.ops.rotate, x, torch.cat([angles.cos(), angles.sin()], 1), neighbours), x)
+def apply_rotary_emb(make: Inputs, width: int, rotary_size: int, interleaved: bool = False) -> Call:
+    x, angles = make.activations(make.rows, 4, width), make.normal(make.rows, rotary_size // 2, scale=3)
+    return _changing(
+        partial(make.ops.apply_rotary_emb, x, torch.cat([angles.cos(), angles.sin()], 1), interleaved), x
+    )
 
 
 def hadamard(make: Inputs) -> Call:
@@ -150,22 +154,22 @@ def hadamard(make: Inputs) -> Call:
     return lambda: [make.ops.hadamard(x, block) for block in (32, 64, 128)]
 
 
-def store(make: Inputs, state: PagedState) -> Call:
+def reshape_and_cache(make: Inputs, state: PagedState) -> Call:
     batch = make.batch(state)
     x, pages = make.activations(len(batch.tokens), state.heads * state.width), batch.pages(state.name)
-    return _changing(partial(make.ops.store, x, pages, batch), *batch.state.values())
+    return _changing(partial(make.ops.reshape_and_cache, x, pages, batch), *batch.state.values())
 
 
-def store_pooled(make: Inputs, pool: int = 4, width: int = HEAD) -> Call:
+def pool_and_cache(make: Inputs, pool: int = 4, width: int = HEAD) -> Call:
     batch = make.batch(
         PagedState("keys", 1, width, True, pool, stays_float=True), SlotState("open", (2, pool, width))
     )
     keys, gates = (make.normal(len(batch.tokens), width) for _ in range(2))
     bias, open_pools, pages = make.normal(pool, width), batch.state["open"], batch.state["keys"]
     # What an open pool holds beyond its tokens is free, so it is judged by the step that follows.
-    make.ops.store_pooled(keys, gates, bias, open_pools, pages, batch)
+    make.ops.pool_and_cache(keys, gates, bias, open_pools, pages, batch)
     batch = make.refill([range(span.stop, span.stop + len(span)) for span in make.spans])
-    return _changing(partial(make.ops.store_pooled, keys, gates, bias, open_pools, pages, batch), pages)
+    return _changing(partial(make.ops.pool_and_cache, keys, gates, bias, open_pools, pages, batch), pages)
 
 
 def paged_attention(make: Inputs, heads: int = 8, key_heads: int = 2, size: int = HEAD) -> Call:
@@ -183,41 +187,41 @@ def full_attention(make: Inputs, size: int = 64) -> Call:
     return lambda: [make.ops.full_attention(q, k, v, size, size**-0.5)]
 
 
-def select(make: Inputs, pool: int, count: int, heads: int = 32, size: int = HEAD) -> Call:
+def indexer_topk(make: Inputs, pool: int, count: int, heads: int = 32, size: int = HEAD) -> Call:
     batch = make.batch(PagedState("keys", 1, size, True, pool, stays_float=True))
     q, weights = make.normal(len(batch.tokens), heads, size), make.normal(len(batch.tokens), heads)
-    return lambda: [make.ops.select(q, weights, batch.state["keys"], batch, count)]
+    return lambda: [make.ops.indexer_topk(q, weights, batch.state["keys"], batch, count)]
 
 
 def latent_attention(
-    make: Inputs, has_extra: bool = True, listed: int = 0, indexed: bool = False, heads: int = 16,
-    rank: int = LATENT, extra: int = EXTRA, index_size: int = HEAD,
+    make: Inputs, has_k_pe: bool = True, listed: int = 0, indexed: bool = False, heads: int = 16,
+    rank: int = LATENT, rope_size: int = ROPE_SIZE, index_size: int = HEAD,
 ) -> Call:  # fmt: skip
-    extras = [PagedState("extra_keys", 1, extra, stays_float=True)] if has_extra else []
+    extras = [PagedState("k_pe", 1, rope_size, stays_float=True)] if has_k_pe else []
     index_keys = PagedState("index", 1, index_size, True, stays_float=True)
     batch = make.batch(PagedState("latents", 1, rank), *extras, index_keys)
     rows, state = len(batch.tokens), batch.state
-    extra_q, extra_keys = (
-        (make.activations(rows, heads, extra), state["extra_keys"]) if has_extra else (None, None)
-    )
-    parts = make.normal(rows, heads, rank), extra_q, batch.pages("latents"), extra_keys, batch
+    extra_q, k_pe = (make.activations(rows, heads, rope_size), state["k_pe"]) if has_k_pe else (None, None)
+    parts = make.normal(rows, heads, rank), extra_q, batch.pages("latents"), k_pe, batch
     if indexed:  # Attention is even here, so that a flipped choice weighs little.
-        index = Index(make.normal(rows, 32, index_size), make.normal(rows, 32), state["index"], listed)
+        index = IndexerInputs(
+            make.normal(rows, 32, index_size), make.normal(rows, 32), state["index"], listed
+        )
         return lambda: make.ops.indexed_attention(index, *parts, 0.01)
-    selection = None
+    topk_indices = None
     if listed:
-        selection = torch.full((rows, listed), -1, dtype=torch.int32)
+        topk_indices = torch.full((rows, listed), -1, dtype=torch.int32)
         for row, position in enumerate(position for span in make.spans for position in span):
             seen = make.choices(1, listed, position + 1)[0].cpu().sort().values
-            selection[row, : len(seen)] = seen
-        selection = selection.to(make.ops.device)
-    return lambda: [make.ops.latent_attention(*parts, selection, 2 * rank**-0.5)]
+            topk_indices[row, : len(seen)] = seen
+        topk_indices = topk_indices.to(make.ops.device)
+    return lambda: [make.ops.latent_attention(*parts, topk_indices, 2 * rank**-0.5)]
 
 
-def convolve(make: Inputs, width: int = 3 * HEAD, taps: int = 4) -> Call:
-    batch = make.batch(LATENTS, SlotState("past", (taps - 1, width)))
-    x, filters = make.activations(len(batch.tokens), width), make.normal(taps, width)
-    return lambda: [make.ops.convolve(x, filters, batch.state["past"], batch), batch.state["past"]]
+def causal_conv1d(make: Inputs, width: int = 3 * HEAD, conv_kernel_size: int = 4) -> Call:
+    batch = make.batch(LATENTS, SlotState("past", (conv_kernel_size - 1, width)))
+    x, filters = make.activations(len(batch.tokens), width), make.normal(conv_kernel_size, width)
+    return lambda: [make.ops.causal_conv1d(x, filters, batch.state["past"], batch), batch.state["past"]]
 
 
 def delta_rule(
@@ -238,29 +242,29 @@ def delta_rule(
     return lambda: [make.ops.delta_rule(q, k, v, *gates, bound, state, batch), state]
 
 
-def combine(make: Inputs) -> Call:
+def weighted_sum(make: Inputs) -> Call:
     parts = [*make.normal(make.rows, 4 * 96).chunk(4, dim=1), make.normal(make.rows, 96)]
     weights = make.activations(make.rows, 4 * len(parts))
-    return lambda: [make.ops.combine(parts, weights)]
+    return lambda: [make.ops.weighted_sum(parts, weights)]
 
 
-def depth_weights(make: Inputs) -> Call:
+def attention_residual_weights(make: Inputs) -> Call:
     parts = [make.normal(make.rows, 192) for _ in range(3)]
     norm, query = make.normal(192), make.normal(192, scale=0.1)
-    return lambda: [make.ops.depth_weights(parts, norm, query, 1e-5)]
+    return lambda: [make.ops.attention_residual_weights(parts, norm, query, 1e-5)]
 
 
-def stream_weights(make: Inputs, streams: int = 4) -> Call:
+def hyper_connection_weights(make: Inputs, streams: int = 4) -> Call:
     count = streams * (streams + 2)
     logits, scales, bias = make.normal(make.rows, count), make.normal(3), make.normal(count)
-    return lambda: [make.ops.stream_weights(logits, scales, bias, streams, 20, 1e-6)]
+    return lambda: [make.ops.hyper_connection_weights(logits, scales, bias, streams, 20, 1e-6)]
 
 
-def record(make: Inputs, attention: Callable[[Inputs], Call], width: int) -> Call:
+def capture_graph(make: Inputs, attention: Callable[[Inputs], Call], width: int) -> Call:
     """A replay must follow its sequences into their next pages."""
     attend, ops = attention(make), make.ops
     out = make.normal(sum(map(len, make.spans)), width)
-    replay = ops.record(lambda: ops.copy(ops.rms_norm(attend()[0], None, 1e-5), out))
+    replay = ops.capture_graph(lambda: ops.copy(ops.rms_norm(attend()[0], None, 1e-5), out))
     later = ops.page_tokens - 1
     make.refill([range(span.start + later, span.stop + later) for span in make.spans])
 
@@ -305,8 +309,8 @@ def _changing(action: Callable[[], None], *changed: Tensor) -> Call:
     return call
 
 
-def _by_expert(shares: Tensor, chosen: Tensor) -> Sequence[Tensor]:
-    return [torch.zeros(len(shares), 1024).scatter_add_(1, chosen.long(), shares.float())]
+def _by_expert(topk_weights: Tensor, topk_ids: Tensor) -> Sequence[Tensor]:
+    return [torch.zeros(len(topk_weights), 1024).scatter_add_(1, topk_ids.long(), topk_weights.float())]
 
 
 def _by_position(*results: Tensor) -> Sequence[Tensor]:
@@ -320,18 +324,19 @@ def _by_position(*results: Tensor) -> Sequence[Tensor]:
 
 _weighted = partial(Case, has_weights=True)
 selecting = partial(Case, needs="index_keys", canonical=_by_position, tolerance=NEAR_TIES)
-_routing = partial(Case, "route", needs="experts", canonical=_by_expert)
+_routing = partial(Case, "select_experts", needs="experts", canonical=_by_expert)
+_rotary = partial(Case, "apply_rotary_emb")
 
 # fmt: off
 CASES = [
-    *(Case(build.__name__, "", build) for build in (take_rows, put_rows, copy, scale, add, rotary_angles)),
-    Case("rotary_angles", "three axes", partial(rotary_angles, axes=3), "recurrent"),
+    *(Case(build.__name__, "", build) for build in (take_rows, put_rows, copy, scale, add, rotary_cos_sin)),
+    Case("rotary_cos_sin", "three axes", partial(rotary_cos_sin, axes=3), "recurrent"),
     Case("rms_norm", "", lambda make: rms_norm(make, HIDDEN)),
     Case("rms_norm", "by head", lambda make: rms_norm(make, 4, HEAD)),
     Case("rms_norm", "no weight", lambda make: rms_norm(make, HIDDEN, weighted=False)),
     Case("layer_norm", "", layer_norm),
-    Case("activate", "gelu", partial(activate, activation="gelu"), "tower"),
-    Case("activate", "gelu_tanh", partial(activate, activation="gelu_tanh"), "tower"),
+    Case("activate", "gelu", partial(activate, activation="gelu"), "vision"),
+    Case("activate", "gelu_tanh", partial(activate, activation="gelu_tanh"), "vision"),
     Case("activate", "sigmoid", partial(activate, activation="sigmoid"), "experts"),
     Case("glu", "silu", partial(glu, gating=SWIGLU)),
     Case("glu", "clamped", partial(glu, gating=CLAMPED), "recurrent"),
@@ -343,33 +348,37 @@ CASES = [
     _weighted("linear", "by head", lambda make: linear(make, Precision.HIGH, HEAD, LATENT, 2), "latents"),
     _weighted("linear", "zero points", partial(linear, precision=Precision.ANY, zero_points=True), "zeros"),
     Case("linear", "router", partial(linear, precision=Precision.FLOAT, outputs=EXPERTS)),
-    _weighted("add_norm", "", add_norm),
-    _routing("softmax", partial(route, routing=Routing(8))),
-    _routing("sigmoid, groups", partial(route, routing=Routing(8, True, True, 2.5, 8, 4))),
-    _weighted("experts", "", experts, "experts"),
-    _weighted("experts", "MXFP4, situ", partial(experts, gating=SITU, fp4=True), "mxfp4"),
-    Case("rotate", "halves", partial(rotate, width=HEAD, turned=HEAD)),
-    Case("rotate", "part of a head", partial(rotate, width=HEAD, turned=EXTRA), "index_keys"),
-    Case("rotate", "neighbours", partial(rotate, width=EXTRA, turned=EXTRA, neighbours=True)),
+    _weighted("fused_add_norm", "", fused_add_norm),
+    _routing("softmax", partial(select_experts, routing=Routing(8))),
+    _routing("sigmoid, groups", partial(select_experts, routing=Routing(8, True, True, 2.5, 8, 4))),
+    _weighted("fused_experts", "", fused_experts, "experts"),
+    _weighted("fused_experts", "MXFP4, situ", partial(fused_experts, gating=SITU, fp4=True), "mxfp4"),
+    _rotary("halves", partial(apply_rotary_emb, width=HEAD, rotary_size=HEAD)),
+    _rotary("part of a head", partial(apply_rotary_emb, width=HEAD, rotary_size=ROPE_SIZE), "index_keys"),
+    _rotary("interleaved",
+            partial(apply_rotary_emb, width=ROPE_SIZE, rotary_size=ROPE_SIZE, interleaved=True)),
     Case("hadamard", "", hadamard, "keys"),
-    Case("store", "keys", partial(store, state=PagedState("keys", 2, HEAD, is_key=True)), "keys"),
-    Case("store", "latents", partial(store, state=LATENTS), "latents"),
-    Case("store_pooled", "", store_pooled, "open_pool"),
+    Case("reshape_and_cache", "keys",
+         partial(reshape_and_cache, state=PagedState("keys", 2, HEAD, is_key=True)), "keys"),
+    Case("reshape_and_cache", "latents", partial(reshape_and_cache, state=LATENTS), "latents"),
+    Case("pool_and_cache", "", pool_and_cache, "open_pool"),
     Case("paged_attention", "heads of 128", paged_attention, "keys"),
     Case("paged_attention", "heads of 64", partial(paged_attention, heads=9, key_heads=3, size=64), "keys"),
-    Case("full_attention", "heads of 64", full_attention, "tower"),
-    selecting("select", "", partial(select, pool=1, count=128)),
-    selecting("select", "pools of 4", partial(select, pool=4, count=48), needs="open_pool"),
+    Case("full_attention", "heads of 64", full_attention, "vision"),
+    selecting("indexer_topk", "", partial(indexer_topk, pool=1, count=128)),
+    selecting("indexer_topk", "pools of 4", partial(indexer_topk, pool=4, count=48), needs="open_pool"),
     Case("latent_attention", "512 + 64", latent_attention, "latents"),
     Case("latent_attention", "512, listed", lambda make: latent_attention(make, False, 64), "index_keys"),
     selecting("indexed_attention", "512 + 64", partial(latent_attention, listed=128, indexed=True)),
-    Case("convolve", "", convolve, "convolution"),
+    Case("causal_conv1d", "", causal_conv1d, "convolution"),
     Case("delta_rule", "softplus", partial(delta_rule, bound=None), "recurrent"),
     Case("delta_rule", "bounded", partial(delta_rule, bound=-5.0), "recurrent"),
     Case("delta_rule", "grouped", partial(delta_rule, bound=None, heads=4, key_heads=2), "recurrent"),
-    *(Case(build.__name__, "", build, "recurrent") for build in (combine, depth_weights, stream_weights)),
+    *(Case(build.__name__, "", build, "recurrent")
+      for build in (weighted_sum, attention_residual_weights, hyper_connection_weights)),
     Case("pools", "block and slot copies", pools, tolerance=SAME_BITS),
-    Case("record", "paged", partial(record, attention=paged_attention, width=8 * HEAD), "keys"),
-    Case("record", "latent", partial(record, attention=latent_attention, width=16 * LATENT), "latents"),
+    Case("capture_graph", "paged", partial(capture_graph, attention=paged_attention, width=8 * HEAD), "keys"),
+    Case("capture_graph", "latent",
+         partial(capture_graph, attention=latent_attention, width=16 * LATENT), "latents"),
 ]
 # fmt: on

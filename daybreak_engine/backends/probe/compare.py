@@ -1,4 +1,4 @@
-"""Running a case on a back end, against the reference on the CPU."""
+"""Running a case on a backend, against the reference on the CPU."""
 
 import copy
 import logging
@@ -39,7 +39,7 @@ class Result:
     error: float
     tolerance: float
     exception: str | None = None
-    fallback: str | None = None  # Set if the back end left the call to the reference.
+    fallback: str | None = None  # Set if the backend left the call to the reference.
     seconds: float | None = None
 
     @property
@@ -50,24 +50,24 @@ class Result:
 
 
 def shapes_of(case: Case) -> Sequence[Shape]:
-    return (DECODE,) if case.operator in ("pools", "record") else (DECODE, PREFILL)
+    return (DECODE,) if case.operator in ("pools", "capture_graph") else (DECODE, PREFILL)
 
 
 def run_case(ops: Backend, numerics: Numerics, case: Case, shape: Shape, timed: bool = False) -> Result:
     """`ops` has been prepared for these numerics, and is left as it was."""
-    oracle, trial, tolerance = Backend(torch.device("cpu")), copy.copy(ops), _tolerance(case, numerics)
+    oracle, candidate, tolerance = Backend(torch.device("cpu")), copy.copy(ops), _tolerance(case, numerics)
     oracle.page_tokens = ops.page_tokens
     expected = _results(case, case.build(Inputs(oracle, numerics, shape.spans, shape.rows)))
-    known = set(trial.fallbacks)
+    known = set(candidate.fallbacks)
     try:
         with _no_fallback_warnings():
-            call = case.build(Inputs(trial, numerics, shape.spans, shape.rows))
+            call = case.build(Inputs(candidate, numerics, shape.spans, shape.rows))
             errors = [relative_error(*pair) for pair in zip(_results(case, call), expected, strict=True)]
-            seconds = _time(trial, call) if timed else None
+            seconds = _time(candidate, call) if timed else None
     except Exception as error:  # Drivers and compilers raise types of their own.
         lines = [line.strip() for line in str(error).splitlines() if line.strip()]
         return Result(math.inf, tolerance, f"{type(error).__name__}: {' '.join(lines)[:300]}")
-    fallbacks = [entry for entry in trial.fallbacks if entry not in known or entry == case.operator]
+    fallbacks = [entry for entry in candidate.fallbacks if entry not in known or entry == case.operator]
     return Result(max(errors), tolerance, None, ", ".join(fallbacks) or None, seconds)
 
 
@@ -85,7 +85,7 @@ def _tolerance(case: Case, numerics: Numerics) -> float:
         return case.tolerance
     if case.has_weights and numerics.scheme != "none":
         return INT8_TOLERANCE if numerics.activation_bits == 8 else HALF_TOLERANCE
-    if case.operator == "store" and numerics.int8_kv:  # A code may round the other way.
+    if case.operator == "reshape_and_cache" and numerics.int8_kv:  # A code may round the other way.
         return HALF_TOLERANCE
     return FLOAT32_TOLERANCE if numerics.kv_dtype == torch.float32 else HALF_TOLERANCE
 

@@ -1,4 +1,4 @@
-"""Seeded arguments for an operator, which are the same on every back end."""
+"""Seeded arguments for an operator, which are the same on every backend."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -27,7 +27,7 @@ class Inputs:
         self._generator = torch.Generator().manual_seed(0)
 
     def normal(self, *shape: int, scale: float = 1.0) -> Tensor:
-        """Exact in 16 bits, so that no back end differs merely by narrowing it."""
+        """Exact in 16 bits, so that no backend differs merely by narrowing it."""
         return (self._draw(*shape) * scale).bfloat16().float().to(self.ops.device)
 
     def distinct(self, *shape: int) -> Tensor:

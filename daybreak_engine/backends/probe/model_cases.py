@@ -18,7 +18,7 @@ NARROW = 64  # The other side of a matrix that is probed for its width or its le
 
 def cases_for(model: Model, part: Part, parameters: Sequence[Parameter]) -> list[Case]:
     """In the order of `CASES`."""
-    state, features = model.architecture.state, {"tower"}
+    state, features = model.architecture.state, {"vision"}
     matrices = [parameter for parameter in parameters if isinstance(parameter, Matrix)]
     if part == "text":
         names = [entry.name for entry in state.paged] + [entry.name for entry in state.slots]
@@ -27,7 +27,7 @@ def cases_for(model: Model, part: Part, parameters: Sequence[Parameter]) -> list
             features.add("experts")
     if model.is_quantized:
         features.add("mxfp4" if "mxfp4" in str(model.quantization.get("format")) else "zeros")
-    own = list((_mixers if part == "text" else _tower)(model.architecture))
+    own = list((_attentions if part == "text" else _vision)(model.architecture))
     replaced = {case.operator for case in own}
     common = [case for case in CASES if case.operator not in replaced and case.needs in (None, *features)]
     order = [case.operator for case in CASES]
@@ -43,57 +43,79 @@ def _extremes(matrices: Sequence[Matrix]) -> Iterator[Case]:
             yield Case("linear", f"{outputs} x {inputs}", build, has_weights=True)
 
 
-def _tower(architecture: Architecture) -> Iterator[Case]:
+def _vision(architecture: Architecture) -> Iterator[Case]:
     if architecture.tower:
         size = architecture.tower.head_size
         yield Case("full_attention", f"heads of {size}", partial(cases.full_attention, size=size))
 
 
-def _mixers(architecture: Architecture) -> Iterator[Case]:
+def _attentions(architecture: Architecture) -> Iterator[Case]:
     if isinstance(architecture, DecoderSpec):
-        for mixer in dict.fromkeys(layer.attention for layer in architecture.layer_specs):
-            match mixer:
+        for attention in dict.fromkeys(layer.attention for layer in architecture.layer_specs):
+            match attention:
                 case GroupedAttention():
-                    yield from _grouped(mixer)
+                    yield from _grouped(attention)
                 case GatedDelta():
-                    yield from _delta(mixer, bound=None, key_heads=mixer.key_heads)
+                    yield from _delta(attention, bound=None, key_heads=attention.key_heads)
                 case Kda():
-                    yield from _delta(mixer, mixer.decay_bound, key_heads=None)
+                    yield from _delta(attention, attention.decay_bound, key_heads=None)
                 case Mla():
-                    yield from _mla(mixer, architecture.rope is not None)
+                    yield from _mla(attention, architecture.rope is not None)
 
 
 def _grouped(spec: GroupedAttention) -> Iterator[Case]:
     size, variant = spec.head_size, f"heads of {spec.head_size}"
     attend = partial(cases.paged_attention, heads=spec.heads, key_heads=spec.kv_heads, size=size)
-    yield Case("rotate", variant, partial(cases.rotate, width=size, turned=2 * len(spec.rope.frequencies)))
-    yield Case("store", variant, partial(cases.store, state=PagedState("keys", spec.kv_heads, size, True)))
+    yield Case(
+        "apply_rotary_emb",
+        variant,
+        partial(cases.apply_rotary_emb, width=size, rotary_size=2 * len(spec.rope.frequencies)),
+    )
+    yield Case(
+        "reshape_and_cache",
+        variant,
+        partial(cases.reshape_and_cache, state=PagedState("keys", spec.kv_heads, size, True)),
+    )
     yield Case("paged_attention", variant, attend)
-    yield Case("record", variant, partial(cases.record, attention=attend, width=spec.heads * size))
+    yield Case(
+        "capture_graph", variant, partial(cases.capture_graph, attention=attend, width=spec.heads * size)
+    )
 
 
 def _delta(spec: GatedDelta | Kda, bound: float | None, key_heads: int | None) -> Iterator[Case]:
     rule = partial(cases.delta_rule, bound=bound, heads=spec.heads, size=spec.head_size, key_heads=key_heads)
     variant = f"heads of {spec.head_size}"
-    yield Case("convolve", variant, partial(cases.convolve, width=spec.convolved_size, taps=spec.taps))
+    yield Case(
+        "causal_conv1d",
+        variant,
+        partial(cases.causal_conv1d, width=spec.conv_dim, conv_kernel_size=spec.conv_kernel_size),
+    )
     yield Case("delta_rule", variant, rule)
 
 
 def _mla(spec: Mla, is_rotated: bool) -> Iterator[Case]:
-    extra, is_sparse = spec.extra_size, bool(spec.indexer or spec.shares_selection)
-    variant = f"{spec.rank} + {extra}{', listed' * is_sparse}"
+    rope_size, is_sparse = spec.rope_size, bool(spec.indexer or spec.reuses_topk_indices)
+    variant = f"{spec.rank} + {rope_size}{', listed' * is_sparse}"
     latent = partial(
-        cases.latent_attention, has_extra=extra > 0, heads=spec.heads, rank=spec.rank, extra=extra
+        cases.latent_attention, has_k_pe=rope_size > 0, heads=spec.heads, rank=spec.rank, rope_size=rope_size
     )
     attend = partial(latent, listed=64 * is_sparse)
-    yield Case("store", variant, partial(cases.store, state=PagedState("latents", 1, spec.rank)))
+    yield Case(
+        "reshape_and_cache",
+        variant,
+        partial(cases.reshape_and_cache, state=PagedState("latents", 1, spec.rank)),
+    )
     yield Case("latent_attention", variant, attend)
-    yield Case("record", variant, partial(cases.record, attention=attend, width=spec.heads * spec.rank))
-    if is_rotated and extra:
-        turn = partial(cases.rotate, turned=extra)
-        yield Case("rotate", variant, partial(turn, width=extra, neighbours=spec.rotate_neighbours))
+    yield Case(
+        "capture_graph", variant, partial(cases.capture_graph, attention=attend, width=spec.heads * spec.rank)
+    )
+    if is_rotated and rope_size:
+        turn = partial(cases.apply_rotary_emb, rotary_size=rope_size)
+        yield Case(
+            "apply_rotary_emb", variant, partial(turn, width=rope_size, interleaved=spec.rope_interleaved)
+        )
         if spec.indexer:
-            yield Case("rotate", "part of a head", partial(turn, width=spec.indexer.head_size))
+            yield Case("apply_rotary_emb", "part of a head", partial(turn, width=spec.indexer.head_size))
     if spec.indexer:
         yield from _indexer(spec.indexer)
         indexed = partial(latent, listed=128, indexed=True, index_size=spec.indexer.head_size)
@@ -102,11 +124,11 @@ def _mla(spec: Mla, is_rotated: bool) -> Iterator[Case]:
 
 def _indexer(spec: Indexer) -> Iterator[Case]:
     """The ranking is judged on many heads and a short list: few heads tie, and a long list has every key."""
-    select = partial(cases.select, pool=spec.pool, size=spec.head_size)
-    ranking = partial(select, heads=max(spec.heads, 32), count=128 if spec.pool == 1 else 48)
-    yield cases.selecting("select", f"heads of {spec.head_size}", ranking)
+    indexer_topk = partial(cases.indexer_topk, pool=spec.pool, size=spec.head_size)
+    ranking = partial(indexer_topk, heads=max(spec.heads, 32), count=128 if spec.pool == 1 else 48)
+    yield cases.selecting("indexer_topk", f"heads of {spec.head_size}", ranking)
     if spec.top_k >= max(span.stop for span in DECODE.spans):
-        whole = partial(select, heads=spec.heads, count=spec.top_k // spec.pool)
-        yield cases.selecting("select", f"top {spec.top_k}", whole)
+        whole = partial(indexer_topk, heads=spec.heads, count=spec.top_k // spec.pool)
+        yield cases.selecting("indexer_topk", f"top {spec.top_k}", whole)
     if spec.pool > 1:
-        yield Case("store_pooled", "", partial(cases.store_pooled, pool=spec.pool, width=spec.head_size))
+        yield Case("pool_and_cache", "", partial(cases.pool_and_cache, pool=spec.pool, width=spec.head_size))

@@ -1,1 +1,1 @@
-"""The back end for NVIDIA GPUs."""
+"""The backend for NVIDIA GPUs."""

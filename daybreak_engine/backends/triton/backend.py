@@ -19,9 +19,9 @@ from daybreak_engine.backends.triton.kernels import (
     activations,
     attention,
     delta_rule,
+    indexer,
     matmul,
     residuals,
-    select,
     state,
 )
 from daybreak_engine.backends.triton.kernels import routing as router
@@ -34,7 +34,7 @@ from daybreak_engine.numerics import Numerics
 from quant.schemes import ZERO_POINTS, QuantizedMatrix
 
 # For these the reference is as good: a few of torch's kernels with no wait, once or twice in a step.
-LEFT_TO_TORCH = ("take_rows", "put_rows", "copy", "scale", "activate", "rotary_angles", "hadamard")
+LEFT_TO_TORCH = ("take_rows", "put_rows", "copy", "scale", "activate", "rotary_cos_sin", "hadamard")
 
 
 class TritonBackend(GraphBackend):
@@ -73,8 +73,8 @@ class TritonBackend(GraphBackend):
     def bind(self, packed: PackedMatrices) -> Weight:
         return weights.bind(packed, self.device)
 
-    def record(self, step: Callable[[], None]) -> Callable[[], None]:
-        return self._graphs.record(step) if self._graphs else super().record(step)
+    def capture_graph(self, step: Callable[[], None]) -> Callable[[], None]:
+        return self._graphs.capture_graph(step) if self._graphs else super().capture_graph(step)
 
     def add(self, x: Tensor, y: Tensor, y_factor: float = 1.0) -> Tensor:
         return torch.add(x, y, alpha=y_factor)
@@ -85,7 +85,7 @@ class TritonBackend(GraphBackend):
     def layer_norm(self, x: Tensor, weight: Tensor, bias: Tensor, eps: float) -> Tensor:
         return activations.normalize(x, weight, bias, eps)[1]
 
-    def add_norm(
+    def fused_add_norm(
         self,
         x: Tensor,
         y: Tensor,
@@ -93,9 +93,9 @@ class TritonBackend(GraphBackend):
         weight: Tensor,
         bias: Tensor | None,
         eps: float,
-        reader: Any = None,
+        consumer_weight: Any = None,
     ) -> tuple[Tensor, Tensor]:
-        rounding = reader.rounding if isinstance(reader, Weight) else None
+        rounding = consumer_weight.rounding if isinstance(consumer_weight, Weight) else None
         total, norm, rounded = activations.normalize(x, weight, bias, eps, y, y_factor, rounding)
         self._last_norm = (norm, rounding, rounded) if rounding and rounded else None
         return total, norm
@@ -106,29 +106,33 @@ class TritonBackend(GraphBackend):
     def linear(self, x: Tensor, weight: Weight, bias: Tensor | None = None) -> Tensor:
         return matmul.multiply(self._rounded(x, weight), weight, bias, self._card)
 
-    def route(self, logits: Tensor, routing: Routing, bias: Tensor | None = None) -> tuple[Tensor, Tensor]:
-        return router.route(logits, routing, bias)
+    def select_experts(
+        self, logits: Tensor, routing: Routing, bias: Tensor | None = None
+    ) -> tuple[Tensor, Tensor]:
+        return router.select_experts(logits, routing, bias)
 
-    def experts(
-        self, x: Tensor, shares: Tensor, chosen: Tensor, gate_up: Weight, down: Weight, gating: Gating
+    def fused_experts(
+        self, x: Tensor, topk_weights: Tensor, topk_ids: Tensor, gate_up: Weight, down: Weight, gating: Gating
     ) -> Tensor:
-        shares, chosen, pairs = shares.contiguous(), chosen.contiguous(), chosen.numel()
-        groups = router.group_by_expert(chosen, gate_up.matrices)
+        topk_weights, topk_ids, pairs = topk_weights.contiguous(), topk_ids.contiguous(), topk_ids.numel()
+        groups = router.group_by_expert(topk_ids, gate_up.matrices)
         both = matmul.multiply_grouped(self._rounded(x, gate_up), gate_up, groups, pairs, self._card)
         gate, up = both.chunk(2, dim=1)
-        inner = activations.round_inputs(gate, down.rounding, up, gating, chosen)
-        return router.add_up(matmul.multiply_grouped(inner, down, groups, pairs, self._card), shares, chosen)
+        inner = activations.round_inputs(gate, down.rounding, up, gating, topk_ids)
+        return router.add_up(
+            matmul.multiply_grouped(inner, down, groups, pairs, self._card), topk_weights, topk_ids
+        )
 
-    def rotate(self, x: Tensor, angles: Tensor, neighbours: bool = False) -> None:
-        state.rotate(x, angles, neighbours)
+    def apply_rotary_emb(self, x: Tensor, cos_sin: Tensor, interleaved: bool = False) -> None:
+        state.apply_rotary_emb(x, cos_sin, interleaved)
 
-    def store(self, x: Tensor, pages: Pages, batch: Batch) -> None:
-        state.store(x, pages, batch)
+    def reshape_and_cache(self, x: Tensor, pages: Pages, batch: Batch) -> None:
+        state.reshape_and_cache(x, pages, batch)
 
-    def store_pooled(
+    def pool_and_cache(
         self, keys: Tensor, gates: Tensor, gate_bias: Tensor, open_pools: Tensor, pages: Tensor, batch: Batch
     ) -> None:
-        state.store_pooled(keys, gates, gate_bias, open_pools, pages, batch)
+        state.pool_and_cache(keys, gates, gate_bias, open_pools, pages, batch)
 
     def paged_attention(
         self, queries: Tensor, keys: Pages, values: Pages, batch: Batch, scale: float
@@ -148,35 +152,37 @@ class TritonBackend(GraphBackend):
         )
         return F.scaled_dot_product_attention(q, k, v, scale=scale)[0].transpose(0, 1).flatten(1).float()
 
-    def select(self, queries: Tensor, head_weights: Tensor, keys: Tensor, batch: Batch, count: int) -> Tensor:
+    def indexer_topk(
+        self, queries: Tensor, head_weights: Tensor, keys: Tensor, batch: Batch, count: int
+    ) -> Tensor:
         pool = self.page_tokens // keys.shape[2]
-        return select.select(queries, head_weights, keys, batch, count, pool, self._card)
+        return indexer.indexer_topk(queries, head_weights, keys, batch, count, pool, self._card)
 
     def latent_attention(
         self,
         queries: Tensor,
-        extra_queries: Tensor | None,
+        q_pe: Tensor | None,
         latents: Pages,
-        extra_keys: Tensor | None,
+        k_pe: Tensor | None,
         batch: Batch,
-        selection: Tensor | None,
+        topk_indices: Tensor | None,
         scale: float,
     ) -> Tensor:
         return attention.attend(
             queries,
-            extra_queries,
+            q_pe,
             latents,
             None,
-            extra_keys,
+            k_pe,
             batch,
-            selection,
+            topk_indices,
             scale,
             self._attention_dtype,
             self._card,
         )
 
-    def convolve(self, x: Tensor, taps: Tensor, history: Tensor, batch: Batch) -> Tensor:
-        return state.convolve(x, taps, history, batch)
+    def causal_conv1d(self, x: Tensor, conv_weight: Tensor, conv_state: Tensor, batch: Batch) -> Tensor:
+        return state.causal_conv1d(x, conv_weight, conv_state, batch)
 
     def delta_rule(
         self,
@@ -184,29 +190,31 @@ class TritonBackend(GraphBackend):
         keys: Tensor,
         values: Tensor,
         decay_logits: Tensor,
-        strength_logits: Tensor,
-        log_rates: Tensor,
-        decay_bias: Tensor,
+        beta_logits: Tensor,
+        a_log: Tensor,
+        dt_bias: Tensor,
         decay_bound: float | None,
         state: Tensor,
         batch: Batch,
     ) -> Tensor:
-        gates = delta_rule.Gates(as_rows(decay_logits), as_rows(strength_logits), log_rates, decay_bias)
+        gates = delta_rule.Gates(as_rows(decay_logits), as_rows(beta_logits), a_log, dt_bias)
         return delta_rule.delta_rule(queries, keys, values, gates, decay_bound, state, batch)
 
-    def combine(self, parts: Sequence[Tensor], weights: Tensor) -> Tensor:
-        return residuals.combine(parts, weights)
+    def weighted_sum(self, parts: Sequence[Tensor], weights: Tensor) -> Tensor:
+        return residuals.weighted_sum(parts, weights)
 
-    def depth_weights(self, parts: Sequence[Tensor], norm: Tensor, query: Tensor, eps: float) -> Tensor:
-        return residuals.depth_weights(parts, norm, query, eps)
+    def attention_residual_weights(
+        self, parts: Sequence[Tensor], norm: Tensor, query: Tensor, eps: float
+    ) -> Tensor:
+        return residuals.attention_residual_weights(parts, norm, query, eps)
 
-    def stream_weights(
+    def hyper_connection_weights(
         self, logits: Tensor, scales: Tensor, bias: Tensor, streams: int, iterations: int, eps: float
     ) -> Tensor:
-        return residuals.stream_weights(logits, scales, bias, streams, iterations, eps)
+        return residuals.hyper_connection_weights(logits, scales, bias, streams, iterations, eps)
 
     def _rounded(self, x: Tensor, weight: Weight) -> Rounded:
-        """`add_norm` may have done it already."""
+        """`fused_add_norm` may have done it already."""
         if self._last_norm and self._last_norm[0] is x and self._last_norm[1] == weight.rounding:
             return self._last_norm[2]
         return activations.round_inputs(x, weight.rounding)

@@ -4,10 +4,10 @@ from collections.abc import Callable
 from typing import Any
 
 from daybreak_engine.backends.accelerator import Accelerator
-from daybreak_engine.backends.graphs import HostTraffic, Recorder
+from daybreak_engine.backends.graphs import GraphCapturer, HostTraffic
 
 
-class Graphs(Recorder):
+class Graphs(GraphCapturer):
     """They share their memory: one runs at a time, and leaves its result in a buffer of the runner's."""
 
     def __init__(self, accelerator: Accelerator) -> None:
@@ -15,7 +15,7 @@ class Graphs(Recorder):
         self._stream, self._pool = self._cuda.Stream(), self._cuda.graph_pool_handle()
         self._graphs: list[Any] = []  # A pool whose graphs have all gone cannot be used again.
 
-    def record(self, step: Callable[[], None]) -> Callable[[], None]:
+    def capture_graph(self, step: Callable[[], None]) -> Callable[[], None]:
         """The step runs once, which compiles its kernels. Capturing runs nothing, so no state moves twice."""
         with HostTraffic() as traffic:
             step()

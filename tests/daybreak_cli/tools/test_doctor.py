@@ -18,8 +18,13 @@ def test_a_sound_host_passes_in_every_operator_and_scheme():
     result = daybreak("doctor", *FREE_PORTS)
     assert result.returncode == 0, result.stdout + result.stderr
     rows = re.findall(r"^  (\w+) +(\w*).*\de[-+]\d\d +\d+\.\d+ ms +ok$", result.stdout, re.MULTILINE)
-    assert {operator for operator, _ in rows} == {*OPERATORS, *FUSIONS, "pools", "record"}
-    assert {first for operator, first in rows if operator == "experts"} == {"none", "w8a8", "w4a16", "w4a8"}
+    assert {operator for operator, _ in rows} == {*OPERATORS, *FUSIONS, "pools", "capture_graph"}
+    assert {first for operator, first in rows if operator == "fused_experts"} == {
+        "none",
+        "w8a8",
+        "w4a16",
+        "w4a8",
+    }
     assert re.search(r"ok +Redis +\d+\.\d+.*privately", result.stdout)
     assert re.search(r"\n\d+ passed, 0 failed", result.stdout)
 
@@ -65,7 +70,7 @@ def test_a_workers_file_is_checked_as_that_worker_would_read_it(redis_url, one_o
 def test_a_missing_gpu_fails_and_nothing_runs_on_the_cpu(redis_url):
     status, report = doctor("--device", "cuda", "--redis", redis_url, TRITON_INTERPRET=None)
     assert status == 1
-    assert re.search(r"FAIL +back end +Cannot use --device cuda", report) and "Operators" not in report
+    assert re.search(r"FAIL +backend +Cannot use --device cuda", report) and "Operators" not in report
 
 
 @pytest.mark.parametrize(

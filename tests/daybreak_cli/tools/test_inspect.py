@@ -65,7 +65,7 @@ def test_kimi_k31_at_its_published_sizes(tmp_path):
     assert found["layers"][2]["layers"] == [*range(3, 92, 4), 92]
     ascend = coverage_of(found, "ascend")
     assert ascend["glu"] == {"kind": "reference", "note": "situ", "slow": True}
-    assert ascend["latent_attention"]["kind"] == ascend["select"]["kind"] == "fused"
+    assert ascend["latent_attention"]["kind"] == ascend["indexer_topk"]["kind"] == "fused"
     assert "only the config" in found["notes"][0]
     assert "Each of 24 layers: 3, 7, 11, ..., 91-92" in run("inspect", tmp_path).stdout
 

@@ -1,4 +1,4 @@
-"""The probe, on CPU back ends with planted faults."""
+"""The probe, on CPU backends with planted faults."""
 
 import logging
 from types import SimpleNamespace
@@ -11,7 +11,7 @@ from daybreak_core.errors import SetupError
 from daybreak_core.settings import Settings
 from daybreak_engine.backends.cpu.backend import CpuBackend
 from daybreak_engine.backends.probe import CASES, check_operators, run_cases, switch_off_failures
-from daybreak_engine.backends.probe.fitting import cases_for
+from daybreak_engine.backends.probe.model_cases import cases_for
 from daybreak_engine.backends.reference import FUSIONS, OPERATORS, Backend
 from daybreak_engine.kv_cache.pools import StatePools
 from daybreak_engine.models import build_network
@@ -51,7 +51,7 @@ def crash(*_, **__):
 
 
 def test_every_operator_has_a_case():
-    assert {case.operator for case in CASES} == {*OPERATORS, *FUSIONS, "pools", "record"}
+    assert {case.operator for case in CASES} == {*OPERATORS, *FUSIONS, "pools", "capture_graph"}
 
 
 @pytest.mark.parametrize(
@@ -61,15 +61,15 @@ def test_every_operator_has_a_case():
         ("add", lambda sound, *args: sound(*args).index_fill(1, torch.tensor([5]), torch.nan)),
         ("scale", lambda sound, *args: sound(*args)[:1]),
         ("glu", lambda sound, gate, up, gating: sound(up, gate, gating)),
-        ("rotate", lambda sound, x, angles, neighbours: sound(x, angles, not neighbours)),
-        ("store", lambda sound, x, pages, batch: None),
-        ("store_pooled", lambda sound, k, g, bias, kept, *rest: sound(k, g, bias, kept.clone(), *rest)),
+        ("apply_rotary_emb", lambda sound, x, cos_sin, interleaved: sound(x, cos_sin, not interleaved)),
+        ("reshape_and_cache", lambda sound, x, pages, batch: None),
+        ("pool_and_cache", lambda sound, k, g, bias, kept, *rest: sound(k, g, bias, kept.clone(), *rest)),
         ("paged_attention", lambda sound, *args: sound(*args[:-1], args[-1] * 1.1)),
         ("latent_attention", lambda sound, *args: sound(*args[:5], None, args[6])),
-        ("select", lambda sound, q, weights, *rest: sound(q, weights.abs(), *rest)),
-        ("route", lambda sound, logits, routing, bias: sound(logits, routing, None)),
+        ("indexer_topk", lambda sound, q, weights, *rest: sound(q, weights.abs(), *rest)),
+        ("select_experts", lambda sound, logits, routing, bias: sound(logits, routing, None)),
         ("delta_rule", lambda sound, *args: sound(*args[:8], args[8].clone(), args[9])),
-        ("record", lambda sound, step: step() or (lambda: None)),
+        ("capture_graph", lambda sound, step: step() or (lambda: None)),
     ],
 )
 def test_a_fault_is_found(operator, spoil):
@@ -77,15 +77,22 @@ def test_a_fault_is_found(operator, spoil):
 
 
 def test_the_order_of_a_choice_is_free():
-    assert not faults(faulty("route", lambda sound, *args: [x.flip(1) for x in sound(*args)]), "route")
-    assert not faults(faulty("select", lambda sound, *args: sound(*args).flip(1)), "select")
+    assert not faults(
+        faulty("select_experts", lambda sound, *args: [x.flip(1) for x in sound(*args)]), "select_experts"
+    )
+    assert not faults(faulty("indexer_topk", lambda sound, *args: sound(*args).flip(1)), "indexer_topk")
 
 
 @pytest.mark.parametrize(
     ("operator", "spoil", "cause", "others"),
     [
         ("paged_attention", lambda sound, *args: -sound(*args), "error 2.0e+00, limit 1e-04", []),
-        ("experts", crash, "507011: the kernel failed", ["linear (shares its weights' layout with experts)"]),
+        (
+            "fused_experts",
+            crash,
+            "507011: the kernel failed",
+            ["linear (shares its weights' layout with fused_experts)"],
+        ),
     ],
 )
 def test_what_fails_is_switched_off_loudly(checkpoint, monkeypatch, caplog, operator, spoil, cause, others):
@@ -106,8 +113,8 @@ def test_what_fails_is_switched_off_loudly(checkpoint, monkeypatch, caplog, oper
 def test_a_device_that_fails_in_plain_torch_too_stops_the_start():
     ops = CpuBackend(1)
     ops.pools = crash
-    with pytest.raises(SetupError, match=r"store failed .* in plain torch too .*daybreak doctor"):
-        switch_off_failures(ops, BFLOAT16, cases_of("store"))
+    with pytest.raises(SetupError, match=r"reshape_and_cache failed .* in plain torch too .*daybreak doctor"):
+        switch_off_failures(ops, BFLOAT16, cases_of("reshape_and_cache"))
 
 
 def test_a_fallback_for_the_probes_shapes_is_not_the_models(caplog):
@@ -140,11 +147,13 @@ def test_a_copy_that_is_lost_stops_the_start(monkeypatch, method):
     [
         ("llama", "text", {"paged_attention"}),
         ("idefics3", "vision", {"full_attention"}),
-        ("kimi_k31", "text", {"latent_attention", "select", "delta_rule", "experts"}),
+        ("kimi_k31", "text", {"latent_attention", "indexer_topk", "delta_rule", "fused_experts"}),
     ],
 )
-def test_only_an_accelerator_is_probed_and_only_for_its_model(checkpoint, monkeypatch, family, part, mixers):
-    probed, has_experts, ops = [], "experts" in mixers, CpuBackend(1)
+def test_only_an_accelerator_is_probed_and_only_for_its_model(
+    checkpoint, monkeypatch, family, part, attentions
+):
+    probed, has_experts, ops = [], "fused_experts" in attentions, CpuBackend(1)
     monkeypatch.setattr(
         "daybreak_engine.backends.probe.switch_off_failures", lambda *args: probed.append(args[2])
     )
@@ -153,8 +162,15 @@ def test_only_an_accelerator_is_probed_and_only_for_its_model(checkpoint, monkey
         ops.accelerator = accelerator
         check_operators(ops, BFLOAT16, *model)
     [found] = probed
-    every = {"paged_attention", "full_attention", "latent_attention", "select", "delta_rule", "experts"}
-    assert {case.operator for case in found} & every == mixers
+    every = {
+        "paged_attention",
+        "full_attention",
+        "latent_attention",
+        "indexer_topk",
+        "delta_rule",
+        "fused_experts",
+    }
+    assert {case.operator for case in found} & every == attentions
     assert any("MXFP4" in case.variant for case in found) == has_experts
 
 
@@ -162,9 +178,9 @@ def test_only_an_accelerator_is_probed_and_only_for_its_model(checkpoint, monkey
     "family",
     [pytest.param(f, marks=() if f in ("llama", "glm5_next") else pytest.mark.long) for f in FAMILIES],
 )
-def test_a_sound_back_end_passes_at_each_models_sizes(checkpoint, family):
+def test_a_sound_backend_passes_at_each_models_sizes(checkpoint, family):
     own = [case for case in cases_for(*declared(checkpoint(family))) if case not in CASES]
-    assert {"linear", "store", "record"} <= {case.operator for case in own}
+    assert {"linear", "reshape_and_cache", "capture_graph"} <= {case.operator for case in own}
     assert not [(c.operator, r.fault) for c, _, r in run_cases(CpuBackend(1), BFLOAT16, own) if r.fault]
 
 

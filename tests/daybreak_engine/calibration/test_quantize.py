@@ -22,7 +22,7 @@ from daybreak_core.errors import SetupError
 from daybreak_core.settings import Settings
 from daybreak_engine.calibration import texts
 from daybreak_engine.calibration.layerwise import divergences
-from daybreak_engine.calibration.progress import Journal
+from daybreak_engine.calibration.progress import CalibrationProgress
 from daybreak_engine.calibration.rtn import round_uncalibrated
 from daybreak_engine.calibration.run import Recipe, quantize_model
 from quant import writer
@@ -262,9 +262,9 @@ def test_the_size_is_kept_and_spent_on_the_most_sensitive_matrix(checkpoint, tex
         quantize(source, tmp_path / "out", "w4a16", text, max_size=1000)
     least = int(re.search(r"needs (\d+)", str(refusal.value))[1])
     # Room for all but the last feed-forward layer, which now hardly matters.
-    most = least + 128 * (2 * 3 * 128 + 3 * 192) * 7 // 16 + 8000
-    quantize(source, tmp_path / "out", "w4a16", text, max_size=most)
-    assert size_of(tmp_path / "out") <= most
+    max_size = least + 128 * (2 * 3 * 128 + 3 * 192) * 7 // 16 + 8000
+    quantize(source, tmp_path / "out", "w4a16", text, max_size=max_size)
+    assert size_of(tmp_path / "out") <= max_size
     matrices = [name for name, x in load_file(source / "model.safetensors").items() if x.ndim == 2]
     expected = {name.removesuffix(".weight") for name in matrices if "layers.1.mlp" not in name}
     assert eight_bit_modules(tmp_path / "out") == expected
@@ -292,7 +292,9 @@ def test_an_fp8_checkpoint_is_calibrated(checkpoint, text, tmp_path):
 
 
 @pytest.mark.parametrize("damaged", [False, True])
-@pytest.mark.parametrize("stop", [(Journal, "commit", 2), (writer, "_settle", 1)], ids=["layer", "writing"])
+@pytest.mark.parametrize(
+    "stop", [(CalibrationProgress, "commit", 2), (writer, "_settle", 1)], ids=["layer", "writing"]
+)
 def test_an_interrupted_run_leaves_no_folder_and_goes_on_to_the_same_bytes(
     checkpoint, quantized, text, tmp_path, monkeypatch, caplog, stop, damaged
 ):

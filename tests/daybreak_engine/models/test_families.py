@@ -1,4 +1,4 @@
-"""Each family against an independent implementation, in float32, on both back ends."""
+"""Each family against an independent implementation, in float32, on both backends."""
 
 import numpy as np
 import pytest
@@ -36,8 +36,8 @@ def oracle(folder, **overrides):
     config = transformers.AutoConfig.from_pretrained(folder)
     if overrides:
         config = type(config)(**config.to_dict() | overrides)
-    has_tower = hasattr(config, "vision_config")
-    kind = transformers.AutoModelForImageTextToText if has_tower else transformers.AutoModelForCausalLM
+    has_vision = hasattr(config, "vision_config")
+    kind = transformers.AutoModelForImageTextToText if has_vision else transformers.AutoModelForCausalLM
     network, report = kind.from_pretrained(
         folder, config=config, dtype=torch.float32, output_loading_info=True
     )

@@ -20,7 +20,7 @@ from daybreak_core.architectures.description import Model
 from daybreak_core.settings import Settings
 from daybreak_engine.backends import Backend
 from daybreak_engine.backends.probe import run_cases
-from daybreak_engine.backends.probe.fitting import cases_for
+from daybreak_engine.backends.probe.model_cases import cases_for
 from daybreak_engine.models import build_network
 from daybreak_engine.models.base import LanguageModel
 from daybreak_engine.weights.checkpoint import has_private_weights, open_checkpoint
@@ -61,7 +61,7 @@ def verify_worker(
     report: Report, settings: Settings, model: Model, golden: Golden | None, options: Options
 ) -> Standard | None:
     """It goes as far as it can, since the layers say where damaged weights take effect."""
-    sources, subject, standard = None, None, None
+    sources, under_test, standard = None, None, None
     with report.stage(WEIGHTS) as stage:
         model, checkpoint = open_checkpoint(settings, model)
         digests = check_weights(stage, checkpoint, golden.digests if golden else {})
@@ -78,21 +78,21 @@ def verify_worker(
     if golden is None:
         return None
     with report.stage(OPERATORS) as stage:
-        subject = Subject(settings, model, max(len(golden.sample.tokens), PASSAGE_TOKENS))
-        _check_operators(stage, report, subject)
-    if subject is None:
+        under_test = Subject(settings, model, max(len(golden.sample.tokens), PASSAGE_TOKENS))
+        _check_operators(stage, report, under_test)
+    if under_test is None:
         return None
     with report.stage(LAYERS) as stage:
-        subject.run(golden.sample, comparison := Comparison(golden))
+        under_test.run(golden.sample, comparison := Comparison(golden))
         report.divergences = comparison.divergences
         _judge_layers(stage, comparison, options.release)
-        _name_unseen(stage, comparison, subject, golden.sample.picture is not None, options.release)
+        _name_unseen(stage, comparison, under_test, golden.sample.image is not None, options.release)
     with report.stage(LOGITS) as stage:
-        standard = Standard(golden, check_logits(stage, subject, golden))
-        check_perplexity(stage, subject, options.max_perplexity)
+        standard = Standard(golden, check_logits(stage, under_test, golden))
+        check_perplexity(stage, under_test, options.max_perplexity)
     if options.profile:
         with report.stage(PROFILE) as stage:
-            profile(stage, subject, golden.sample)
+            profile(stage, under_test, golden.sample)
     return standard
 
 
@@ -120,7 +120,7 @@ def make_reference(settings: Settings, model: Model, sources: Sources, tokens: i
 
 def _describe_reference(stage: Stage, report: Report, golden: Golden) -> None:
     report.facts["reference"] = golden.source
-    sample = f"{len(golden.sample.tokens)} tokens{' with a picture' if golden.sample.picture else ''}"
+    sample = f"{len(golden.sample.tokens)} tokens{' with an image' if golden.sample.image else ''}"
     stage.check("source", True, f"{golden.source}: {len(golden.points):,} points on {sample}")
     if golden.source == OWN_SOURCE:
         remedy = "" if importlib.util.find_spec("transformers") else ", or `pip install transformers`"
@@ -131,10 +131,10 @@ def _describe_reference(stage: Stage, report: Report, golden: Golden) -> None:
         )
 
 
-def _check_operators(stage: Stage, report: Report, subject: Subject) -> None:
-    for part, loaded in subject.parts.items():
+def _check_operators(stage: Stage, report: Report, under_test: Subject) -> None:
+    for part, loaded in under_test.parts.items():
         ops, numerics = loaded.ops, loaded.numerics
-        cases = cases_for(subject.model, part, [parameter for parameter, _ in loaded.weights])
+        cases = cases_for(under_test.model, part, [parameter for parameter, _ in loaded.weights])
         results = list(run_cases(ops, numerics, cases))
         for case, shape, result in results:
             if result.fault:
@@ -148,16 +148,16 @@ def _check_operators(stage: Stage, report: Report, subject: Subject) -> None:
         if failed := [entry for entry in ops.fallbacks if "failed its probe" in entry]:
             stage.check(part, False, f"switched off: {', '.join(failed)}")
         elif ops.fallbacks:
-            stage.note(part, f"left to the reference back end: {', '.join(ops.fallbacks)}")
+            stage.note(part, f"left to the reference backend: {', '.join(ops.fallbacks)}")
         cache = "int8" if numerics.int8_kv else str(numerics.kv_dtype).removeprefix("torch.")
-        stored = "as stored, and otherwise " if subject.model.is_quantized else ""
-        report.facts |= {"back end": str(ops), "quantization": stored + numerics.scheme, "KV cache": cache}
+        stored = "as stored, and otherwise " if under_test.model.is_quantized else ""
+        report.facts |= {"backend": str(ops), "quantization": stored + numerics.scheme, "KV cache": cache}
 
 
 def _judge_layers(stage: Stage, comparison: Comparison, is_gate: bool) -> None:
-    tallies, faults = list(comparison.tallies.values()), comparison.divergences
+    point_errors, faults = list(comparison.point_errors.values()), comparison.divergences
     rows = []
-    for (part, layer), group in groupby(tallies, lambda tally: (tally.part, tally.layer)):
+    for (part, layer), group in groupby(point_errors, lambda errors: (errors.part, errors.layer)):
         points = list(group)
         shown = next((each for each in points if each.failed_in), max(points, key=lambda each: each.share))
         cells = shown.name, " > ".join(shown.operators), shown.error, shown.limit
@@ -168,8 +168,10 @@ def _judge_layers(stage: Stage, comparison: Comparison, is_gate: bool) -> None:
         stage.check("first divergence", False, str(faults[0]))
         if faults[1:]:
             stage.check("later ones", False, some([fault.point for fault in faults[1:]]))
-    elif any(tally.layer is not None for tally in tallies):
-        stage.check("points", True, f"all {len(tallies):,} agree, in chunks, after a hand-over and in decode")
+    elif any(errors.layer is not None for errors in point_errors):
+        stage.check(
+            "points", True, f"all {len(point_errors):,} agree, in chunks, after a KV transfer and in decode"
+        )
     if unmatched := comparison.unmatched:
         stage.skip("some points", f"nothing here corresponds to {some(unmatched, 2)}", required=False)
     if ties := comparison.ties:
@@ -181,14 +183,14 @@ def _judge_layers(stage: Stage, comparison: Comparison, is_gate: bool) -> None:
 
 
 def _name_unseen(
-    stage: Stage, comparison: Comparison, subject: Subject, has_picture: bool, is_gate: bool
+    stage: Stage, comparison: Comparison, under_test: Subject, has_image: bool, is_gate: bool
 ) -> None:
-    """Name the layers in which the reference has no point, such as a tower's if it has no picture."""
-    seen = {(tally.part, tally.layer) for tally in comparison.tallies.values()}
-    for part, loaded in subject.parts.items():
+    """Name the layers in which the reference has no point, such as a tower's if it has no image."""
+    seen = {(errors.part, errors.layer) for errors in comparison.point_errors.values()}
+    for part, loaded in under_test.parts.items():
         layers = {layer_of(parameter.sources[0].name) for parameter, _ in loaded.weights}
         if unseen := sorted(layer for layer in layers if layer is not None and (part, layer) not in seen):
             # The logits still cover the layers that the sample passes through.
-            is_unchecked = part == "vision" and not has_picture
+            is_unchecked = part == "vision" and not has_image
             reason = f"the reference has no point in {some(list(map(str, unseen)))}. Give a fuller --golden"
             stage.skip(f"{part} layers", reason, required=is_gate or is_unchecked)

@@ -11,17 +11,17 @@ import torch
 from torch import Tensor
 
 from daybreak_cli.tools.verify.model.golden import Golden, layer_of
-from daybreak_cli.tools.verify.model.hooks import TOWER, Point, Routed, Tap, Trail
+from daybreak_cli.tools.verify.model.hooks import VISION, ForwardHook, Point, Routed, Trail
 from daybreak_cli.tools.verify.model.ties import routing_margin, selection_margins
 from daybreak_cli.tools.verify.model.tolerances import MEANINGLESS
 from daybreak_cli.tools.verify.report import Divergence
 from daybreak_engine.backends.forward_batch import Batch
 from daybreak_engine.backends.probe.compare import FLOAT32_TOLERANCE, HALF_TOLERANCE
-from daybreak_engine.backends.reference import Index
+from daybreak_engine.backends.reference import IndexerInputs
 
 
 @dataclass
-class Tally:
+class PointErrors:
     """One point over all steps. It keeps the row that is worst against its limit."""
 
     name: str
@@ -62,7 +62,7 @@ class Tie:
         return f"{self.name} at position {self.position}, by {self.margin:.0e}"
 
 
-class Comparison(Tap):
+class Comparison(ForwardHook):
     def __init__(self, golden: Golden, only_choices: bool = False) -> None:
         """With `only_choices`, the model keeps its own values, and follows only the reference's choices."""
         super().__init__()
@@ -71,21 +71,21 @@ class Comparison(Tap):
             len(golden.sample.tokens),
             only_choices,
         )
-        self.tallies: dict[str, Tally] = {}  # In the order of the forward pass.
+        self.point_errors: dict[str, PointErrors] = {}  # In the order of the forward pass.
         self.ties: list[Tie] = []
         self.choices: Counter[str] = Counter()  # How many of each kind had anything to decide.
         self._patch_orders: dict[int, Tensor] = {}
 
     @property
     def divergences(self) -> list[Divergence]:
-        return [tally.divergence() for tally in self.tallies.values() if tally.failed_in]
+        return [errors.divergence() for errors in self.point_errors.values() if errors.failed_in]
 
     @property
     def unmatched(self) -> list[str]:
         """The reference's points that were not compared: misnamed, or within one of the model's operators."""
-        return [name for name in self._points if name not in self.tallies]
+        return [name for name in self._points if name not in self.point_errors]
 
-    def hear(self, point: Point) -> bool:
+    def on_point(self, point: Point) -> bool:
         stored, x = self._points.get(point.name), point.values
         if stored is None or self._only_choices:
             return False
@@ -106,20 +106,20 @@ class Comparison(Tap):
         x.copy_(expected.reshape(x.shape))
         return True
 
-    def hear_epsilon(self, name: str, epsilon: float, operator: str) -> None:
+    def on_epsilon(self, name: str, epsilon: float, operator: str) -> None:
         if (stored := self._points.get(name)) is not None:
             ours, theirs = float(stored.new_tensor(epsilon)), float(stored)
             error = abs(ours - theirs) / max(ours, theirs, 1e-30)
             self._count(name, torch.tensor([error]), FLOAT32_TOLERANCE, [operator])
-            self.tallies[name].values = epsilon, theirs
+            self.point_errors[name].values = epsilon, theirs
 
-    def hear_routing(self, name: str, routed: Routed) -> bool:
-        theirs, shares = (self._choices(f"{name}.{part}") for part in ("chosen", "shares"))
+    def on_routing(self, name: str, routed: Routed) -> bool:
+        theirs, topk_weights = (self._choices(f"{name}.{part}") for part in ("chosen", "shares"))
         if theirs is None:
             return False
-        ours, experts = routed.chosen.cpu(), routed.logits.shape[1]
+        ours, experts = routed.topk_ids.cpu(), routed.logits.shape[1]
         if theirs.shape != ours.shape or theirs.min() < 0 or theirs.max() >= experts:
-            self._count(f"{name}.chosen", torch.tensor([math.inf]), 1.0, ["route"])
+            self._count(f"{name}.chosen", torch.tensor([math.inf]), 1.0, ["select_experts"])
             return False
         theirs, margins = theirs.long(), torch.zeros(len(ours))
         differs = (ours.sort().values != theirs.sort().values).any(1)
@@ -127,21 +127,27 @@ class Comparison(Tap):
             margins[row] = routing_margin(routed, row, theirs[row])
         self.choices["experts"] += len(ours)
         self._count_choices(f"{name}.chosen", differs, margins, routed.trail)
-        if shares is None or shares.shape != ours.shape:
+        if topk_weights is None or topk_weights.shape != ours.shape:
             return False
-        own = torch.zeros(len(ours), experts).scatter(1, ours.long(), routed.shares.cpu()).gather(1, theirs)
-        own[differs] = shares[differs].float()
-        self.hear(Point(f"{name}.shares", own, routed.trail))
-        routed.chosen.copy_(theirs)
-        routed.shares.copy_(own)
+        own = (
+            torch.zeros(len(ours), experts)
+            .scatter(1, ours.long(), routed.topk_weights.cpu())
+            .gather(1, theirs)
+        )
+        own[differs] = topk_weights[differs].float()
+        self.on_point(Point(f"{name}.shares", own, routed.trail))
+        routed.topk_ids.copy_(theirs)
+        routed.topk_weights.copy_(own)
         return not self._only_choices
 
-    def hear_selection(self, name: str, index: Index, batch: Batch, selection: Tensor, trail: Trail) -> bool:
+    def on_topk_indices(
+        self, name: str, index: IndexerInputs, batch: Batch, topk_indices: Tensor, trail: Trail
+    ) -> bool:
         if (listed := self._choices(name)) is None:
             return False
         length = self.rows.stop
         seen = torch.arange(length) <= torch.arange(self.rows.start, length)[:, None]
-        ours, theirs = (_as_mask(each, length) & seen for each in (selection.cpu(), listed))
+        ours, theirs = (_as_mask(each, length) & seen for each in (topk_indices.cpu(), listed))
         self.choices["keys"] += int((ours != seen).any(1).sum())
         differs, margins = (ours != theirs).any(1), torch.zeros(len(ours))
         if differs.any():
@@ -149,8 +155,10 @@ class Comparison(Tap):
         self._count_choices(name, differs, margins, trail)
         if not differs.any() or (theirs.sum(1) != ours.sum(1)).any():
             return False
-        ascending = torch.arange(length).where(theirs, length).sort().values[:, : selection.shape[1]]
-        selection.fill_(-1)[:, : ascending.shape[1]] = ascending.where(ascending < length, -1).to(selection)
+        ascending = torch.arange(length).where(theirs, length).sort().values[:, : topk_indices.shape[1]]
+        topk_indices.fill_(-1)[:, : ascending.shape[1]] = ascending.where(ascending < length, -1).to(
+            topk_indices
+        )
         return True
 
     def _choices(self, name: str) -> Tensor | None:
@@ -163,7 +171,7 @@ class Comparison(Tap):
     def _by_row(self, point: Point, stored: Tensor) -> Tensor | None:
         """The reference's values as [all rows, width], if that fits."""
         x = point.values.flatten(1)
-        rows = len(x) if self.phase == TOWER else self._length
+        rows = len(x) if self.phase == VISION else self._length
         if not stored.numel() or stored.numel() % rows:
             return None
         whole = stored.reshape(rows, -1).float()
@@ -171,9 +179,9 @@ class Comparison(Tap):
             whole = whole[:, point.columns.start : point.columns.stop]
         if whole.shape[1] != x.shape[1]:
             return None
-        if self.phase != TOWER or not self._is_in_blocks(point):
+        if self.phase != VISION or not self._is_in_blocks(point):
             return whole
-        if rows not in self._patch_orders:  # Implementations list a picture's patches in different orders.
+        if rows not in self._patch_orders:  # Implementations list an image's patches in different orders.
             nearest, plain = torch.cdist(x.cpu(), whole).argmin(1), torch.arange(rows)
             self._patch_orders[rows] = nearest if nearest.sort().values.equal(plain) else plain
         return whole[self._patch_orders[rows]]
@@ -187,13 +195,17 @@ class Comparison(Tap):
         self._count(name, margins, trail.tolerance, trail.operators)
 
     def _count(self, name: str, errors: Tensor, limit: float, operators: list[str]) -> None:
-        part = "vision" if self.phase == TOWER else "text"
-        tally = self.tallies.setdefault(name, Tally(name, part, layer_of(name), operators))
+        part = "vision" if self.phase == VISION else "text"
+        errors = self.point_errors.setdefault(name, PointErrors(name, part, layer_of(name), operators))
         error, row = errors.nan_to_num(math.inf, math.inf).max(0)
-        if error / limit >= tally.share:
-            tally.error, tally.limit, tally.row = float(error), limit, (self.rows.start or 0) + int(row)
-        if error > limit and self.phase not in tally.failed_in:
-            tally.failed_in.append(self.phase)
+        if error / limit >= errors.share:
+            errors.error, errors.limit, errors.row = (
+                float(error),
+                limit,
+                (self.rows.start or 0) + int(row),
+            )
+        if error > limit and self.phase not in errors.failed_in:
+            errors.failed_in.append(self.phase)
 
 
 def _as_mask(positions: Tensor, length: int) -> Tensor:

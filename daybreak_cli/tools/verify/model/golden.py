@@ -22,7 +22,7 @@ from daybreak_core.host.private_files import FILE_MODE
 
 VERSION = "1"
 LOGITS, IMAGE_EMBEDDINGS = "logits", "image_embeddings"
-FEWEST_TOKENS = 16
+MIN_TOKENS = 16
 
 
 def layer_of(name: str) -> int | None:
@@ -48,7 +48,7 @@ class Golden:
         if self.logits.shape[1] != architecture.vocab_size:
             fault = f"its vocabulary has {self.logits.shape[1]} tokens, not {architecture.vocab_size}"
         elif any(tokens[place] != architecture.image_token_id for place in self.sample.placeholders):
-            fault = "its picture does not stand on this model's placeholders"
+            fault = "its image does not stand on this model's placeholders"
         elif len(tokens) > architecture.max_positions:
             fault = f"it has {len(tokens)} tokens, and the model {architecture.max_positions} positions"
         else:
@@ -68,8 +68,8 @@ def check_replaceable(path: Path) -> None:
 def write_golden(golden: Golden, path: Path, is_private: bool) -> None:
     tensors = {name: x.clone(memory_format=torch.contiguous_format) for name, x in golden.points.items()}
     tensors["tokens"] = torch.tensor(golden.sample.tokens)
-    if picture := golden.sample.picture:
-        tensors["image"] = torch.from_numpy(np.array(picture))
+    if image := golden.sample.image:
+        tensors["image"] = torch.from_numpy(np.array(image))
         tensors["image_positions"] = torch.tensor(golden.sample.placeholders)
     metadata = {"daybreak_golden": VERSION, "source": golden.source, "sha256": json.dumps(golden.digests)}
     draft = path.with_name(f".{path.name}.{os.getpid()}")
@@ -105,8 +105,8 @@ def read_golden(path: Path) -> Golden:
 
 def _parse(tensors: dict[str, Tensor], metadata: Mapping[str, str]) -> Golden:
     tokens, pixels, logits = tensors.pop("tokens", None), tensors.pop("image", None), tensors.get(LOGITS)
-    if tokens is None or tokens.dtype not in (torch.int32, torch.int64) or tokens.numel() < FEWEST_TOKENS:
-        raise ValueError(f"`tokens` must be at least {FEWEST_TOKENS} integers")
+    if tokens is None or tokens.dtype not in (torch.int32, torch.int64) or tokens.numel() < MIN_TOKENS:
+        raise ValueError(f"`tokens` must be at least {MIN_TOKENS} integers")
     if logits is None or logits.ndim < 2 or logits.shape[:-1].numel() != tokens.numel():
         raise ValueError("`logits` must have a row for each token")
     if tokens.min() < 0 or tokens.max() >= logits.shape[-1]:

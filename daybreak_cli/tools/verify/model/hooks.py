@@ -1,4 +1,4 @@
-"""Listening to a model's calls of its back end. The weights in a call say where in the model it is.
+"""Listening to a model's calls of its backend. The weights in a call say where in the model it is.
 
 So it needs nothing of any family. It also follows which operators each tensor has come through.
 """
@@ -20,14 +20,14 @@ from daybreak_cli.tools.verify.model.golden import layer_of
 from daybreak_cli.tools.verify.model.tolerances import EXPERTS_FACTOR, Tolerances
 from daybreak_core.architectures.layers import Routing
 from daybreak_engine.backends.forward_batch import Batch
-from daybreak_engine.backends.reference import FUSIONS, OPERATORS, Backend, Index
+from daybreak_engine.backends.reference import FUSIONS, OPERATORS, Backend, IndexerInputs
 from daybreak_engine.weights.loader import LoadedModel
 from daybreak_engine.weights.parameters import Matrix, Parameter
 
-TOWER = "the tower"  # The phase in which a picture is encoded.
+VISION = "the vision encoder"  # The phase in which an image is encoded.
 NORMS = ("rms_norm", "layer_norm")
 # These give nothing, and change the argument of this name.
-IN_PLACE = {"rotate": "x", "put_rows": "x", "copy": "out"}
+IN_PLACE = {"apply_rotary_emb": "x", "put_rows": "x", "copy": "out"}
 
 Arguments = dict[str, Any]
 Operator = Callable[..., Any]
@@ -70,17 +70,17 @@ class Point:
 
 @dataclass(frozen=True)
 class Routed:
-    """A call of `route`."""
+    """A call of `select_experts`."""
 
     logits: Tensor
     routing: Routing
     bias: Tensor | None
-    shares: Tensor
-    chosen: Tensor
+    topk_weights: Tensor
+    topk_ids: Tensor
     trail: Trail
 
 
-class Tap:
+class ForwardHook:
     """A subclass overrides what it wants to hear. It may overwrite the values, and the model goes on."""
 
     def __init__(self) -> None:
@@ -91,18 +91,20 @@ class Tap:
         self._routed: Routed | None = None
         self._gains: dict[int, Tensor] = {}
 
-    def hear(self, point: Point) -> bool:
+    def on_point(self, point: Point) -> bool:
         """Returns whether it has put the reference's values there."""
         return False
 
-    def hear_epsilon(self, name: str, epsilon: float, operator: str) -> None:
+    def on_epsilon(self, name: str, epsilon: float, operator: str) -> None:
         """Among large values, a wrong one changes no bit of a norm's output."""
 
-    def hear_routing(self, name: str, routed: Routed) -> bool:
+    def on_routing(self, name: str, routed: Routed) -> bool:
         """Returns whether it has put the reference's choices and shares there."""
         return False
 
-    def hear_selection(self, name: str, index: Index, batch: Batch, selection: Tensor, trail: Trail) -> bool:
+    def on_topk_indices(
+        self, name: str, index: IndexerInputs, batch: Batch, topk_indices: Tensor, trail: Trail
+    ) -> bool:
         """Returns whether it has changed the selection."""
         return False
 
@@ -149,10 +151,10 @@ class Tap:
         if parameter:
             self.layer = layer_of(parameter.sources[0].name)
             if "eps" in arguments:
-                norm = NORMS[arguments["bias"] is not None] if name == "add_norm" else name
-                self.hear_epsilon(f"{module_of(parameter)}.epsilon", arguments["eps"], norm)
-        if name == "add_norm":
-            return self._add_norm(operator, arguments, parameter)
+                norm = NORMS[arguments["bias"] is not None] if name == "fused_add_norm" else name
+                self.on_epsilon(f"{module_of(parameter)}.epsilon", arguments["eps"], norm)
+        if name == "fused_add_norm":
+            return self._fused_add_norm(operator, arguments, parameter)
         if name in NORMS and parameter:
             module = module_of(parameter)
             trail = self._input(f"{module}.input", x := arguments["x"])
@@ -160,17 +162,17 @@ class Tap:
             return self._output(f"{module}.output", operator(arguments), trail)
         if name == "linear" and isinstance(parameter, Matrix):
             return self._linear(operator, arguments, parameter)
-        if name == "experts":
-            return self._experts(operator, arguments)
+        if name == "fused_experts":
+            return self._fused_experts(operator, arguments)
         if name == "indexed_attention":
             return self._indexed_attention(operator, arguments)
         result, trail = operator(arguments), self._joined(*arguments.values()) | self._step(name)
-        if name == "route":
+        if name == "select_experts":
             self._routed = Routed(*arguments.values(), *result, trail)  # type: ignore[call-arg]
         self._mark(arguments[IN_PLACE[name]] if name in IN_PLACE else result, trail)
         return result
 
-    def _add_norm(self, operator: Operator, arguments: Arguments, norm: Parameter | None) -> Any:
+    def _fused_add_norm(self, operator: Operator, arguments: Arguments, norm: Parameter | None) -> Any:
         total, normed = operator(arguments)
         self._mark(total, self._joined(arguments["x"], arguments["y"]) | self._step("add"))
         module = module_of(norm) if norm else ""
@@ -188,8 +190,8 @@ class Tap:
             self._mark(result, self.trail_of(x) | step)
             return result
         modules = [source.name.removesuffix(".weight") for source in sources]
-        heard = [self._input(f"{module}.input", x) for module in modules]
-        trail = next((each for each in heard if not each.calls), self.trail_of(x)) | step
+        input_trails = [self._input(f"{module}.input", x) for module in modules]
+        trail = next((each for each in input_trails if not each.calls), self.trail_of(x)) | step
         result, widths = operator(arguments), [source.matrix_shape[0] for source in sources]
         if id(matrix) not in self._gains:
             noise = torch.randn(4, x.shape[1], generator=torch.Generator().manual_seed(0)).to(x.device)
@@ -197,39 +199,39 @@ class Tap:
             self._gains[id(matrix)] = torch.stack([part.norm() for part in products]) / noise.norm()
         parts = zip(modules, sources, result.split(widths, dim=1), self._gains[id(matrix)], strict=True)
         replaced = [
-            self.hear(Point(f"{module}.output", part, trail, source.rows, gain * x.norm(dim=1)))
+            self.on_point(Point(f"{module}.output", part, trail, source.rows, gain * x.norm(dim=1)))
             for module, source, part, gain in parts
         ]
         self._mark(result, Trail() if all(replaced) else trail)
         return result
 
-    def _experts(self, operator: Operator, arguments: Arguments) -> Any:
+    def _fused_experts(self, operator: Operator, arguments: Arguments) -> Any:
         name, weights = f"layers.{self.layer}.experts", (arguments["gate_up"], arguments["down"])
         trail = self._input(f"{name}.input", arguments["x"])
-        if self._routed and not self.hear_routing(name, self._routed):
+        if self._routed and not self.on_routing(name, self._routed):
             trail |= self._routed.trail
         limits = [self._tolerances.matrix(*self._weights[id(each)]) for each in weights]  # type: ignore[arg-type]
-        trail |= self._step("experts", EXPERTS_FACTOR * max(limits))
+        trail |= self._step("fused_experts", EXPERTS_FACTOR * max(limits))
         return self._output(f"{name}.output", operator(arguments), trail)
 
     def _indexed_attention(self, operator: Operator, arguments: Arguments) -> Any:
-        mixed, selection = operator(arguments)
+        mixed, topk_indices = operator(arguments)
         index, *parts, batch, scale = arguments.values()
-        trail = self._joined(index.queries, index.head_weights) | self._step("select")
-        if self.hear_selection(f"layers.{self.layer}.selection", index, batch, selection, trail):
-            mixed = self.ops.latent_attention(*parts, batch, selection, scale)  # type: ignore[call-arg]
+        trail = self._joined(index.queries, index.head_weights) | self._step("indexer_topk")
+        if self.on_topk_indices(f"layers.{self.layer}.selection", index, batch, topk_indices, trail):
+            mixed = self.ops.latent_attention(*parts, batch, topk_indices, scale)  # type: ignore[call-arg]
         self._mark(mixed, self._joined(*parts) | self._step("latent_attention"))
-        return mixed, selection
+        return mixed, topk_indices
 
     def _input(self, name: str, x: Tensor) -> Trail:
-        if not self.hear(Point(name, x, trail := self.trail_of(x))):
+        if not self.on_point(Point(name, x, trail := self.trail_of(x))):
             return trail
         if x.nbytes == x.untyped_storage().nbytes():
             self._mark(x, Trail())
         return Trail()
 
     def _output(self, name: str, x: Tensor, trail: Trail) -> Tensor:
-        self._mark(x, Trail() if self.hear(Point(name, x, trail)) else trail)
+        self._mark(x, Trail() if self.on_point(Point(name, x, trail)) else trail)
         return x
 
     def _step(self, operator: str, tolerance: float | None = None) -> Trail:

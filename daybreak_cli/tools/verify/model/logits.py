@@ -19,14 +19,14 @@ USUAL_PERPLEXITY_LIMIT = 50.0
 SMALLEST_TRAINED_VOCABULARY = 1024
 
 
-def check_logits(stage: Stage, subject: Subject, golden: Golden) -> float:
+def check_logits(stage: Stage, under_test: Subject, golden: Golden) -> float:
     """Returns the limit for this arithmetic."""
-    bits = min(*map(fewest_bits, subject.parts.values()), 8 * golden.points["logits"].dtype.itemsize)
-    expected, logits, limit = golden.logits, subject.run(golden.sample), LOGIT_TOLERANCES[min(bits, 32)]
+    bits = min(*map(fewest_bits, under_test.parts.values()), 8 * golden.points["logits"].dtype.itemsize)
+    expected, logits, limit = golden.logits, under_test.run(golden.sample), LOGIT_TOLERANCES[min(bits, 32)]
     errors = _errors(logits, expected)
     if bits >= 32 and errors.max() > limit:
         first = int((errors > limit).nonzero()[0])
-        followed = _errors(subject.run(golden.sample, choices := Comparison(golden, True)), expected)
+        followed = _errors(under_test.run(golden.sample, choices := Comparison(golden, True)), expected)
         earlier = [tie for tie in choices.ties if tie.position <= first]
         if earlier and not choices.divergences:
             stage.note(
@@ -49,10 +49,10 @@ def check_logits(stage: Stage, subject: Subject, golden: Golden) -> float:
     return limit
 
 
-def check_perplexity(stage: Stage, subject: Subject, limit: float | None) -> None:
+def check_perplexity(stage: Stage, under_test: Subject, limit: float | None) -> None:
     """It needs no reference, so it can tell of weights that the reference has read too."""
-    sample = text_sample(subject.model, min(PASSAGE_TOKENS, subject.model.architecture.max_positions))
-    logits = subject.run(sample)[:-1]
+    sample = text_sample(under_test.model, min(PASSAGE_TOKENS, under_test.model.architecture.max_positions))
+    logits = under_test.run(sample)[:-1]
     perplexity = float(torch.nn.functional.cross_entropy(logits, torch.tensor(sample.tokens[1:])).exp())
     finding = f"{perplexity:,.1f} on plain English"
     if limit is None and logits.shape[1] < SMALLEST_TRAINED_VOCABULARY:

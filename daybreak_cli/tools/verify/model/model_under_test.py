@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from daybreak_cli.tools.verify.model.golden import IMAGE_EMBEDDINGS, LOGITS
-from daybreak_cli.tools.verify.model.hooks import TOWER, Point, Tap
+from daybreak_cli.tools.verify.model.hooks import VISION, ForwardHook, Point
 from daybreak_cli.tools.verify.model.sample import Sample
 from daybreak_core.architectures.description import Model
 from daybreak_core.architectures.mrope import ImageGrid
@@ -41,14 +41,14 @@ class Subject:
         if model.architecture.image_token_id is not None:
             self.parts["vision"] = load_model(self._settings, self.model, "vision")
 
-    def run(self, sample: Sample, tap: Tap | None = None, is_whole: bool = False) -> Tensor:
+    def run(self, sample: Sample, hook: ForwardHook | None = None, is_whole: bool = False) -> Tensor:
         """Every position's logits. With no tap, decode steps are recorded and replayed as in a worker.
 
         `is_whole` makes it all one prompt, with no hand-over and no decode steps.
         """
-        settings = replace(self._settings, enforce_eager=True) if tap else self._settings
+        settings = replace(self._settings, enforce_eager=True) if hook else self._settings
         runner, length = ModelRunner(self.parts["text"], settings, self.model), len(sample.tokens)
-        images, grids = self._encode(sample, tap)
+        images, grids = self._encode(sample, hook)
         tokens, prompt = np.array([*sample.tokens, 0], np.int32), length - (0 if is_whole else DECODE_STEPS)
         count = -(-length // runner.page_tokens)
         pages, later_pages = np.arange(2 * count, dtype=np.int32)[::-1].reshape(2, count)
@@ -56,44 +56,46 @@ class Subject:
         if runner.num_pages < 2 * count:
             raise SetupError(f"The KV pool cannot hold {length} tokens twice. Use fewer.")
         rows = []
-        with tap.attached(self.parts["text"]) if tap else contextlib.nullcontext():
+        with hook.attached(self.parts["text"]) if hook else contextlib.nullcontext():
             for start, end in pairwise([*range(0, prompt, CHUNK_TOKENS), *range(prompt, length + 1)]):
                 if start == prompt:
-                    _hand_over(runner, prompt, pages.tolist(), later_pages.tolist())
+                    _transfer_kv(runner, prompt, pages.tolist(), later_pages.tolist())
                     pages, slot = later_pages, None if slot is None else 1
                 decodes = start >= prompt
-                if tap:
-                    tap.phase, tap.rows = DECODE if decodes else PREFILL, slice(start, end)
+                if hook:
+                    hook.phase, hook.rows = DECODE if decodes else PREFILL, slice(start, end)
                 kind = {"sample": decodes, "score": not decodes, "images": images, "grids": grids}
                 chunk = Chunk(tokens, prompt + 1, start, end, pages, slot, SamplingParams(1), **kind)
                 rows.append(torch.stack([torch.tensor(row) for row in runner.logits([chunk])]))
-                if tap:
-                    tap.hear(Point(LOGITS, rows[-1].clone(), tap.last_trail))
+                if hook:
+                    hook.on_point(Point(LOGITS, rows[-1].clone(), hook.last_trail))
         return torch.cat(rows)
 
-    def _encode(self, sample: Sample, tap: Tap | None) -> tuple[list[ImageEmbeddings], list[ImageGrid]]:
-        layout, picture, positions = image_layout(self.model), sample.picture, sample.placeholders
-        if layout is None or picture is None:
+    def _encode(
+        self, sample: Sample, hook: ForwardHook | None
+    ) -> tuple[list[ImageEmbeddings], list[ImageGrid]]:
+        layout, image, positions = image_layout(self.model), sample.image, sample.placeholders
+        if layout is None or image is None:
             return [], []
-        pixels, loaded = layout.pixels(picture, "low"), self.parts["vision"]
-        if tap:
-            tap.phase, tap.rows = TOWER, slice(None)
-        with tap.attached(loaded) if tap else contextlib.nullcontext():
+        pixels, loaded = layout.pixels(image, "low"), self.parts["vision"]
+        if hook:
+            hook.phase, hook.rows = VISION, slice(None)
+        with hook.attached(loaded) if hook else contextlib.nullcontext():
             *_, pieces = VisionEncoder(loaded).encode(list(pixels.reshape(-1, *pixels.shape[-3:])))
         rows = np.concatenate(pieces or [])
         if len(rows) != len(positions):
             raise SetupError(
-                f"The picture makes {len(rows)} tokens here, and {len(positions)} in the reference. "
+                f"The image makes {len(rows)} tokens here, and {len(positions)} in the reference. "
                 "Compare the image settings."
             )
-        if tap:
-            tap.hear(Point(IMAGE_EMBEDDINGS, torch.from_numpy(rows), tap.last_trail))
+        if hook:
+            hook.on_point(Point(IMAGE_EMBEDDINGS, torch.from_numpy(rows), hook.last_trail))
         return [ImageEmbeddings(np.array(positions), rows)], [
-            ImageGrid(positions[0], layout.grid(picture.size, "low"))
+            ImageGrid(positions[0], layout.grid(image.size, "low"))
         ]
 
 
-def _hand_over(runner: ModelRunner, tokens: int, source: list[int], target: list[int]) -> None:
+def _transfer_kv(runner: ModelRunner, tokens: int, source: list[int], target: list[int]) -> None:
     """Through the stored form, as from a prefill worker to a decode worker."""
     for first in range(0, tokens, BLOCK_TOKENS):
         page, block = first // runner.page_tokens, first % runner.page_tokens // BLOCK_TOKENS

@@ -5,7 +5,7 @@ import time
 from collections import Counter, defaultdict
 from typing import Any
 
-from daybreak_cli.tools.verify.model.hooks import TOWER, Arguments, Operator, Tap, module_of
+from daybreak_cli.tools.verify.model.hooks import VISION, Arguments, ForwardHook, Operator, module_of
 from daybreak_cli.tools.verify.model.model_under_test import DECODE, DECODE_STEPS, PREFILL, Subject
 from daybreak_cli.tools.verify.model.sample import Sample
 from daybreak_cli.tools.verify.report import Stage, Table
@@ -13,7 +13,7 @@ from daybreak_cli.tools.verify.report import Stage, Table
 PASSES = 3
 
 
-class Stopwatch(Tap):
+class OperatorTimer(ForwardHook):
     def __init__(self) -> None:
         super().__init__()
         self.seconds: defaultdict[str, defaultdict[tuple[str, str], float]] = defaultdict(
@@ -35,13 +35,13 @@ class Stopwatch(Tap):
         return result
 
 
-def profile(stage: Stage, subject: Subject, sample: Sample) -> None:
+def profile(stage: Stage, under_test: Subject, sample: Sample) -> None:
     """Each module counts with its quickest pass, which leaves out compiling and other programs."""
-    watches = [Stopwatch() for _ in range(PASSES)]
+    watches = [OperatorTimer() for _ in range(PASSES)]
     for watch in watches:
-        subject.run(sample, watch)
+        under_test.run(sample, watch)
     titles = {
-        TOWER: ("One picture", 1),
+        VISION: ("One image", 1),
         PREFILL: (f"Prefill of {len(sample.tokens) - DECODE_STEPS} tokens", 1),
         DECODE: ("One decode step", DECODE_STEPS),
     }

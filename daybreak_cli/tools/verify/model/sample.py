@@ -1,4 +1,4 @@
-"""The tokens and the picture on which a model is compared with its reference."""
+"""The tokens and the image on which a model is compared with its reference."""
 
 from dataclasses import dataclass, field
 
@@ -20,18 +20,18 @@ PASSAGE = (
     "football in the park or help their parents at home. When they grow up, many of them move to the city "
     "to look for work, but they always come back to see their families at the end of the year. "
 )
-AFTER_PICTURE = 24  # Tokens.
+AFTER_IMAGE = 24  # Tokens.
 
 
 @dataclass(frozen=True)
 class Sample:
     tokens: list[int]
-    picture: Image.Image | None = None  # It is read with `detail` "low".
+    image: Image.Image | None = None  # It is read with `detail` "low".
     placeholders: list[int] = field(default_factory=list)  # The positions that its embeddings take.
 
     @property
     def text(self) -> list[int]:
-        """What comes before the picture."""
+        """What comes before the image."""
         return self.tokens[: min(self.placeholders, default=None)]
 
 
@@ -44,16 +44,14 @@ def text_sample(model: Model, length: int) -> Sample:
 
 
 def make_sample(model: Model, length: int) -> Sample:
-    """So many tokens of text, and near their end a picture if the model takes any."""
+    """So many tokens of text, and near their end an image if the model takes any."""
     text, layout = text_sample(model, length).tokens, image_layout(model)
     if layout is None:
         return Sample(text)
-    picture = draw_colours(0)
-    span = layout.tokens(layout.grid(picture.size, "low"), load_tokenizer(model))
+    image = draw_colours(0)
+    span = layout.tokens(layout.grid(image.size, "low"), load_tokenizer(model))
     tokens, placeholder = (
-        [*text[:-AFTER_PICTURE], *span, *text[-AFTER_PICTURE:]],
+        [*text[:-AFTER_IMAGE], *span, *text[-AFTER_IMAGE:]],
         model.architecture.image_token_id,
     )
-    return Sample(
-        tokens, picture, [position for position, token in enumerate(tokens) if token == placeholder]
-    )
+    return Sample(tokens, image, [position for position, token in enumerate(tokens) if token == placeholder])

@@ -42,7 +42,7 @@ class Tolerances:
     def operator(self, name: str) -> float:
         if name in ATTENTION:
             return ATTENTION_FACTOR * (INT8_TOLERANCE if self.numerics.int8_kv else self._cached)
-        if name == "select" or not self.sums_in_float32:
+        if name == "indexer_topk" or not self.sums_in_float32:
             return self._cached
         if name == "take_rows" and self.numerics.float_dtype:
             return self._cached

@@ -9,37 +9,39 @@ import torch
 from torch import Tensor
 
 from daybreak_cli.tools.verify.model.golden import Golden
-from daybreak_cli.tools.verify.model.hooks import Point, Routed, Tap, Trail
+from daybreak_cli.tools.verify.model.hooks import ForwardHook, Point, Routed, Trail
 from daybreak_cli.tools.verify.model.model_under_test import Subject
 from daybreak_cli.tools.verify.model.sample import Sample
 from daybreak_core.architectures.description import Model
 from daybreak_core.settings import Settings
 from daybreak_engine.backends.forward_batch import Batch
-from daybreak_engine.backends.reference import Index
+from daybreak_engine.backends.reference import IndexerInputs
 
-OWN_SOURCE = "Daybreak's reference back end, in float32"
+OWN_SOURCE = "Daybreak's reference backend, in float32"
 
 
-class Recorder(Tap):
+class GoldenRecorder(ForwardHook):
     def __init__(self) -> None:
         super().__init__()
         self.steps: defaultdict[str, dict[int | None, Tensor]] = defaultdict(dict)
 
-    def hear(self, point: Point) -> bool:
+    def on_point(self, point: Point) -> bool:
         if point.columns is None:
             self._keep(point.name, point.values.flatten(1))
         return True  # They are the reference's.
 
-    def hear_epsilon(self, name: str, epsilon: float, operator: str) -> None:
+    def on_epsilon(self, name: str, epsilon: float, operator: str) -> None:
         self.steps[name] = {0: torch.tensor([epsilon])}  # Once, however many steps there are.
 
-    def hear_routing(self, name: str, routed: Routed) -> bool:
-        self._keep(f"{name}.chosen", routed.chosen)
-        self._keep(f"{name}.shares", routed.shares)
+    def on_routing(self, name: str, routed: Routed) -> bool:
+        self._keep(f"{name}.chosen", routed.topk_ids)
+        self._keep(f"{name}.shares", routed.topk_weights)
         return True
 
-    def hear_selection(self, name: str, index: Index, batch: Batch, selection: Tensor, trail: Trail) -> bool:
-        self._keep(name, selection)
+    def on_topk_indices(
+        self, name: str, index: IndexerInputs, batch: Batch, topk_indices: Tensor, trail: Trail
+    ) -> bool:
+        self._keep(name, topk_indices)
         return False
 
     def _keep(self, name: str, x: Tensor) -> None:
@@ -51,6 +53,6 @@ def record_own(settings: Settings, model: Model, sample: Sample) -> Golden:
     with tempfile.TemporaryDirectory(prefix="daybreak-verify-") as folder:
         plain = Settings(settings.model, backend="reference", quantization="none", dtype="float32")
         plain = replace(plain, device="cpu", threads=settings.threads, cache_dir=Path(folder))
-        Subject(plain, model, len(sample.tokens)).run(sample, recorder := Recorder(), is_whole=True)
+        Subject(plain, model, len(sample.tokens)).run(sample, recorder := GoldenRecorder(), is_whole=True)
     points = {name: torch.cat(list(steps.values())) for name, steps in recorder.steps.items()}
     return Golden(OWN_SOURCE, sample, points)

@@ -44,8 +44,8 @@ def ask_transformers(model: Model, sources: Sources, sample: Sample) -> Golden:
             network = _load(model, sources)
             _add_hooks(network, _module_names(sources.entries), points)
             inputs = {"input_ids": torch.tensor([sample.tokens]), "use_cache": False}
-            if sample.picture:
-                inputs |= _picture_inputs(network, model, sample)
+            if sample.image:
+                inputs |= _image_inputs(network, model, sample)
                 keep = partial(_keep_embeddings, points, sample.placeholders)
                 network.get_decoder().register_forward_pre_hook(keep, with_kwargs=True)
             points[LOGITS] = network(**inputs).logits[0]
@@ -180,13 +180,13 @@ def _keep_embeddings(points: Points, positions: list[int], _: nn.Module, args: A
     points[IMAGE_EMBEDDINGS] = kwargs["inputs_embeds"][0, positions]
 
 
-def _picture_inputs(network: Any, model: Model, sample: Sample) -> dict[str, Any]:
-    """From its own preprocessing, of the picture as a whole."""
+def _image_inputs(network: Any, model: Model, sample: Sample) -> dict[str, Any]:
+    """From its own preprocessing, of the image as a whole."""
     from transformers.models.auto.image_processing_auto import AutoImageProcessor
 
     processor = AutoImageProcessor.from_pretrained(model.folder, backend="pil", trust_remote_code=False)
     options = {"do_image_splitting": False} if hasattr(processor, "do_image_splitting") else {}
-    inputs = dict(processor(sample.picture, return_tensors="pt", **options))
+    inputs = dict(processor(sample.image, return_tensors="pt", **options))
     is_image = [token == model.architecture.image_token_id for token in sample.tokens]
     inputs["mm_token_type_ids"] = torch.tensor([is_image]).int()
     accepted = inspect.signature(network.forward).parameters

@@ -40,20 +40,21 @@ inline void add(Machine& machine, const Tensor& input, const Tensor& y, float y_
 }
 
 // Null for None.
-inline Plane* planes_of(const Tensor& memory, const Weight& reader, int64_t rows) {
-  return reinterpret_cast<Plane*>(vector_of<uint8_t>(memory, reader.quantized_bytes(rows)));
+inline Plane* planes_of(const Tensor& memory, const Weight& consumer_weight, int64_t rows) {
+  return reinterpret_cast<Plane*>(vector_of<uint8_t>(memory, consumer_weight.quantized_bytes(rows)));
 }
 
-inline void add_norm(Machine& machine, const Tensor& input, const Tensor& y, float y_factor,
-                     const Tensor& weight, const Tensor& bias, float eps, const Weight* reader,
-                     const Tensor& sum, const Tensor& out, const Tensor& quantized) {
+inline void fused_add_norm(Machine& machine, const Tensor& input, const Tensor& y, float y_factor,
+                           const Tensor& weight, const Tensor& bias, float eps, const Weight* consumer_weight,
+                           const Tensor& sum, const Tensor& out, const Tensor& quantized) {
   const Floats x = floats(input);
-  REQUIRE(!reader || (reader->inputs == x.width && reader->planes && quantized.is_valid()));
+  REQUIRE(!consumer_weight ||
+          (consumer_weight->inputs == x.width && consumer_weight->planes && quantized.is_valid()));
   const Add add{x, floats_like(y, x), y_factor, floats_like(sum, x)};
   const Norm norm{Heads::of(add.out), vector_of(weight, x.width), vector_of(bias, x.width), eps,
                   bias.is_valid(),    floats_like(out, x)};
-  run(machine, AddNorm{add, norm, reader ? *reader : Weight{},
-                       reader ? planes_of(quantized, *reader, x.rows) : nullptr});
+  run(machine, FusedAddNorm{add, norm, consumer_weight ? *consumer_weight : Weight{},
+                            consumer_weight ? planes_of(quantized, *consumer_weight, x.rows) : nullptr});
 }
 
 inline void activate(Machine& machine, const Tensor& x, Activation activation, const Tensor& out) {
@@ -67,19 +68,19 @@ inline void glu(Machine& machine, const Tensor& input, const Tensor& up, const G
   run(machine, Glu{gate, rows_of(up, gate.rows, width), gating, rows_of(out, gate.rows, width)});
 }
 
-inline void rotary_angles(Machine& machine, const Tensor& positions, const Tensor& frequencies,
-                          float magnitude, const Tensor& result) {
+inline void rotary_cos_sin(Machine& machine, const Tensor& positions, const Tensor& frequencies,
+                           float magnitude, const Tensor& result) {
   const Ints places = rows_of<int32_t>(positions);
   const Floats out = floats(result);
   REQUIRE(places.rows == out.rows);
-  run(machine, RotaryAngles{places, rows_of(frequencies, places.width, out.width / 2), magnitude, out});
+  run(machine, RotaryCosSin{places, rows_of(frequencies, places.width, out.width / 2), magnitude, out});
 }
 
-inline void rotate(Machine& machine, const Tensor& input, const Tensor& table, bool neighbours) {
+inline void apply_rotary_emb(Machine& machine, const Tensor& input, const Tensor& table, bool interleaved) {
   const Heads x = heads_of(input);
-  const Floats angles = floats(table);
-  REQUIRE(angles.rows == x.rows && angles.width <= x.width);
-  run(machine, Rotate{x, angles, neighbours});
+  const Floats cos_sin = floats(table);
+  REQUIRE(cos_sin.rows == x.rows && cos_sin.width <= x.width);
+  run(machine, ApplyRotaryEmb{x, cos_sin, interleaved});
 }
 
 inline void hadamard(Machine& machine, const Tensor& input, int block, const Tensor& out) {
@@ -97,33 +98,35 @@ inline void linear(Machine& machine, const Tensor& input, const Weight& weight, 
              planes_of(quantized, weight, x.rows * x.heads)});
 }
 
-inline void route(Machine& machine, const Tensor& input, const Tensor& bias, const Routing& routing,
-                  const Tensor& weights, const Tensor& experts) {
-  const Floats logits = floats(input), shares = floats(weights);
-  REQUIRE(shares.rows == logits.rows && shares.width <= logits.width);
+inline void select_experts(Machine& machine, const Tensor& input, const Tensor& bias, const Routing& routing,
+                           const Tensor& weights, const Tensor& topk_ids) {
+  const Floats logits = floats(input), topk_weights = floats(weights);
+  REQUIRE(topk_weights.rows == logits.rows && topk_weights.width <= logits.width);
   REQUIRE(routing.groups == 1 || (logits.width % routing.groups == 0 && logits.width >= 2 * routing.groups));
-  run(machine, Route{logits, vector_of(bias, logits.width), routing, shares,
-                     rows_of<int32_t>(experts, shares.rows, shares.width)});
+  run(machine, SelectExperts{logits, vector_of(bias, logits.width), routing, topk_weights,
+                             rows_of<int32_t>(topk_ids, topk_weights.rows, topk_weights.width)});
 }
 
-inline void experts(Machine& machine, const Tensor& input, const Tensor& weights, const Tensor& chosen,
-                    const Weight& gate_up, const Weight& down, const Gating& gating, const Tensor& out,
-                    const Tensor& quantized) {
-  const Floats x = floats(input), shares = floats(weights);
-  REQUIRE(shares.rows == x.rows && x.width == gate_up.inputs && gate_up.matrices == down.matrices);
+inline void fused_experts(Machine& machine, const Tensor& input, const Tensor& weights,
+                          const Tensor& topk_ids, const Weight& gate_up, const Weight& down,
+                          const Gating& gating, const Tensor& out, const Tensor& quantized) {
+  const Floats x = floats(input), topk_weights = floats(weights);
+  REQUIRE(topk_weights.rows == x.rows && x.width == gate_up.inputs && gate_up.matrices == down.matrices);
   REQUIRE(gate_up.outputs == 2 * down.inputs && down.inputs % kPanel == 0 && down.outputs % kPanel == 0);
-  run(machine, Experts{x, shares, rows_of<int32_t>(chosen, x.rows, shares.width), gate_up, down, gating,
-                       rows_of(out, x.rows, down.outputs), planes_of(quantized, gate_up, x.rows)});
+  run(machine,
+      FusedExperts{x, topk_weights, rows_of<int32_t>(topk_ids, x.rows, topk_weights.width), gate_up, down,
+                   gating, rows_of(out, x.rows, down.outputs), planes_of(quantized, gate_up, x.rows)});
 }
 
-inline void store(Machine& machine, const Tensor& x, const Pages& pages, const SizedBatch& batch) {
+inline void reshape_and_cache(Machine& machine, const Tensor& x, const Pages& pages,
+                              const SizedBatch& batch) {
   REQUIRE(pages.entries == kPageTokens);
-  run(machine, Store{rows_of(x, batch.rows, pages.heads * pages.width), pages, batch});
+  run(machine, ReshapeAndCache{rows_of(x, batch.rows, pages.heads * pages.width), pages, batch});
 }
 
 inline void attention(Machine& machine, const Tensor& input, const Pages& keys, const Pages& values,
                       const SizedBatch& batch, float scale, bool causal, const Tensor& out,
-                      const Tensor& log_totals) {
+                      const Tensor& lse) {
   const Floats queries = floats(input);
   REQUIRE(keys.token_minor && !values.token_minor && keys.storage == values.storage &&
           keys.heads == values.heads);
@@ -131,45 +134,47 @@ inline void attention(Machine& machine, const Tensor& input, const Pages& keys, 
           keys.entries == kPageTokens);
   run(machine, Attention{queries, keys, values, batch, scale, causal,
                          rows_of(out, batch.rows, queries.width / keys.width * values.width),
-                         vector_of(log_totals, batch.rows * queries.width / keys.width)});
+                         vector_of(lse, batch.rows * queries.width / keys.width)});
 }
 
-// This and `select` give their records, which are run alone or as one.
+// This and `indexer_topk` give their records, which are run alone or as one.
 inline LatentAttention latent_attention(const Tensor& input, const Tensor& extra_input, const Pages& latents,
                                         const Tensor& extra_pages, const SizedBatch& batch,
                                         const Tensor& selected, float scale, bool in_file, const Tensor& out,
-                                        const Tensor& log_totals) {
+                                        const Tensor& lse) {
   const Heads queries = heads_of(input), extras = heads_of(extra_input);
-  const Pages extra_keys = extras.width ? pages_of(extra_pages) : Pages{};
+  const Pages k_pe = extras.width ? pages_of(extra_pages) : Pages{};
   REQUIRE(queries.rows == batch.rows && queries.width == latents.width && !latents.token_minor);
-  REQUIRE(extras.width == extra_keys.width && !extra_keys.token_minor);
+  REQUIRE(extras.width == k_pe.width && !k_pe.token_minor);
   REQUIRE(!extras.width || (extras.rows == batch.rows && extras.heads == queries.heads));
-  const Ints selection =
+  const Ints topk_indices =
       selected.is_valid() ? rows_of<int32_t>(selected, batch.rows, selected.shape(1)) : Ints{};
   return {queries,
           extras,
           latents,
-          extra_keys,
+          k_pe,
           batch,
-          selection,
+          topk_indices,
           scale,
           rows_of(out, batch.rows, queries.heads * queries.width),
-          vector_of(log_totals, batch.rows * queries.heads),
-          in_file && selection.data};
+          vector_of(lse, batch.rows * queries.heads),
+          in_file && topk_indices.data};
 }
 
-inline void store_pooled(Machine& machine, const Tensor& input, const Tensor& gates, const Tensor& gate_bias,
-                         const Tensor& open_pools, const Tensor& state, const SizedBatch& batch) {
+inline void pool_and_cache(Machine& machine, const Tensor& input, const Tensor& gates,
+                           const Tensor& gate_bias, const Tensor& open_pools, const Tensor& state,
+                           const SizedBatch& batch) {
   const Pages pages = pages_of(state);
   REQUIRE(pages.token_minor && pages.heads == 1);
   const Floats keys = rows_of(input, batch.rows, pages.width);
   const int64_t size = kPageTokens / pages.entries * pages.width;
-  run(machine, StorePooled{keys, floats_like(gates, keys), vector_of(gate_bias, size),
-                           slots_of(open_pools, 2 * size), pages, batch});
+  run(machine, PoolAndCache{keys, floats_like(gates, keys), vector_of(gate_bias, size),
+                            slots_of(open_pools, 2 * size), pages, batch});
 }
 
-inline Select select(const Tensor& input, const Tensor& head_weights, const Tensor& key_pages,
-                     const SizedBatch& batch, int64_t count, const Tensor& out, const Tensor& scores) {
+inline IndexerTopk indexer_topk(const Tensor& input, const Tensor& head_weights, const Tensor& key_pages,
+                                const SizedBatch& batch, int64_t count, const Tensor& out,
+                                const Tensor& scores) {
   const Heads queries = heads_of(input);
   const Pages keys = pages_of(key_pages);
   REQUIRE(queries.rows == batch.rows && queries.width == keys.width && keys.token_minor && count > 0);
@@ -182,21 +187,24 @@ inline Select select(const Tensor& input, const Tensor& head_weights, const Tens
           vector_of(scores, batch.rows * count)};
 }
 
-inline void indexed_attention(Machine& machine, const Select& select, const LatentAttention& attention) {
-  REQUIRE(attention.selection.data == select.out.data && attention.queries.rows == select.queries.rows);
-  run(machine, IndexedAttention{select, attention});
+inline void indexed_attention(Machine& machine, const IndexerTopk& indexer_topk,
+                              const LatentAttention& attention) {
+  REQUIRE(attention.topk_indices.data == indexer_topk.out.data &&
+          attention.queries.rows == indexer_topk.queries.rows);
+  run(machine, IndexedAttention{indexer_topk, attention});
 }
 
-inline void convolve(Machine& machine, const Tensor& input, const Tensor& weights, const Tensor& history,
-                     const SizedBatch& batch, const Tensor& out) {
-  const Floats taps = floats(weights), x = rows_of(input, batch.rows, taps.width);
+inline void causal_conv1d(Machine& machine, const Tensor& input, const Tensor& weights,
+                          const Tensor& conv_state, const SizedBatch& batch, const Tensor& out) {
+  const Floats conv_weight = floats(weights), x = rows_of(input, batch.rows, conv_weight.width);
   REQUIRE(x.width % kGroup == 0);
-  run(machine, Convolve{x, taps, slots_of(history, (taps.rows - 1) * x.width), batch, floats_like(out, x)});
+  run(machine, CausalConv1d{x, conv_weight, slots_of(conv_state, (conv_weight.rows - 1) * x.width), batch,
+                            floats_like(out, x)});
 }
 
 inline void delta_rule(Machine& machine, const Tensor& input, const Tensor& keys, const Tensor& value_input,
-                       const Tensor& decay_logits, const Tensor& strength_logits, const Tensor& log_rates,
-                       const Tensor& decay_bias, std::optional<float> decay_bound, const Tensor& state,
+                       const Tensor& decay_logits, const Tensor& beta_logits, const Tensor& a_log,
+                       const Tensor& dt_bias, std::optional<float> decay_bound, const Tensor& state,
                        const SizedBatch& batch, const Tensor& out) {
   const Heads queries = heads_of(input), values = heads_of(value_input), decays = heads_of(decay_logits);
   const int64_t heads = values.heads, size = queries.width;
@@ -204,35 +212,36 @@ inline void delta_rule(Machine& machine, const Tensor& input, const Tensor& keys
   REQUIRE(values.rows == batch.rows && values.width == size && heads % queries.heads == 0);
   REQUIRE(decays.rows == batch.rows && decays.heads == heads && (decays.width == size || decays.width == 1));
   run(machine,
-      DeltaRule{queries, heads_like(keys, queries), values, decays,
-                rows_of(strength_logits, batch.rows, heads), vector_of(log_rates, heads),
-                vector_of(decay_bias, heads * decays.width), decay_bound,
+      DeltaRule{queries, heads_like(keys, queries), values, decays, rows_of(beta_logits, batch.rows, heads),
+                vector_of(a_log, heads), vector_of(dt_bias, heads * decays.width), decay_bound,
                 slots_of(state, heads * size * size), batch, rows_of(out, batch.rows, heads * size)});
 }
 
-inline void combine(Machine& machine, const std::vector<Tensor>& inputs, const Tensor& factors,
-                    const Tensor& out) {
+inline void weighted_sum(Machine& machine, const std::vector<Tensor>& inputs, const Tensor& factors,
+                         const Tensor& out) {
   const std::vector<Floats> parts = parts_of(inputs);
   const Floats weights = floats(factors);
   REQUIRE(weights.rows == parts[0].rows && weights.width % parts.size() == 0);
   run(machine,
-      Combine{parts, weights, rows_of(out, weights.rows, weights.width / parts.size() * parts[0].width)});
+      WeightedSum{parts, weights, rows_of(out, weights.rows, weights.width / parts.size() * parts[0].width)});
 }
 
-inline void depth_weights(Machine& machine, const std::vector<Tensor>& inputs, const Tensor& norm,
-                          const Tensor& query, float eps, const Tensor& out) {
+inline void attention_residual_weights(Machine& machine, const std::vector<Tensor>& inputs,
+                                       const Tensor& norm, const Tensor& query, float eps,
+                                       const Tensor& out) {
   const std::vector<Floats> parts = parts_of(inputs);
   const int64_t width = parts[0].width;
-  run(machine, DepthWeights{parts, vector_of(norm, width), vector_of(query, width), eps,
-                            rows_of(out, parts[0].rows, parts.size())});
+  run(machine, AttentionResidualWeights{parts, vector_of(norm, width), vector_of(query, width), eps,
+                                        rows_of(out, parts[0].rows, parts.size())});
 }
 
-inline void stream_weights(Machine& machine, const Tensor& input, const Tensor& scales, const Tensor& bias,
-                           int64_t streams, int64_t iterations, float eps, const Tensor& out) {
+inline void hyper_connection_weights(Machine& machine, const Tensor& input, const Tensor& scales,
+                                     const Tensor& bias, int64_t streams, int64_t iterations, float eps,
+                                     const Tensor& out) {
   const Floats logits = floats(input);
-  REQUIRE(streams <= kMostStreams && logits.width == streams * (streams + 2) && iterations > 0);
-  run(machine, StreamWeights{logits, vector_of(scales, 3), vector_of(bias, logits.width), streams, iterations,
-                             eps, floats_like(out, logits)});
+  REQUIRE(streams <= kMaxStreams && logits.width == streams * (streams + 2) && iterations > 0);
+  run(machine, HyperConnectionWeights{logits, vector_of(scales, 3), vector_of(bias, logits.width), streams,
+                                      iterations, eps, floats_like(out, logits)});
 }
 
 }  // namespace daybreak::calls

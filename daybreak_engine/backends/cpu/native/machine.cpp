@@ -64,7 +64,7 @@ Machine::Machine(int threads, const std::string& instruction_set) : pool(threads
 }
 
 void Machine::run(const Operator& op) {
-  if (recording) recording->operators.push_back(op);
+  if (capturing) capturing->operators.push_back(op);
   buffers_in_use_ = 0;
   execute_(op, *this);
 }

@@ -11,7 +11,7 @@
 
 namespace daybreak {
 
-struct Tape {
+struct Graph {
   std::vector<Operator> operators;
 };
 
@@ -31,7 +31,7 @@ class Machine {
   }
 
   Pool pool;
-  Tape* recording = nullptr;  // While set, operators are added to it as they run.
+  Graph* capturing = nullptr;  // While set, operators are added to it as they run.
 
  private:
   struct Buffer {

@@ -12,10 +12,10 @@ namespace {
 using namespace calls;
 using namespace nb::literals;
 
-void replay(Machine& machine, const Tape& tape) {
-  REQUIRE(!machine.recording);
+void replay(Machine& machine, const Graph& graph) {
+  REQUIRE(!machine.capturing);
   nb::gil_scoped_release released;
-  for (const Operator& op : tape.operators) machine.run(op);
+  for (const Operator& op : graph.operators) machine.run(op);
 }
 
 int64_t draw_token(const Tensor& scores, double temperature, int64_t top_k, double top_p, double min_p,
@@ -91,50 +91,50 @@ NB_MODULE(_native, module) {
       .def_ro("matrices", &Weight::matrices)
       .def_ro("outputs", &Weight::outputs)
       .def("quantized_bytes", &Weight::quantized_bytes);
-  nb::class_<Select>(module, "Select");
+  nb::class_<IndexerTopk>(module, "IndexerTopk");
   nb::class_<LatentAttention>(module, "LatentAttention");
-  module.def("select", calls::select, "queries"_a, "head_weights"_a, "keys"_a, "batch"_a, "count"_a, "out"_a,
-             "scores"_a = nb::none());
-  module.def("latent_attention", latent_attention, "queries"_a, "extra_queries"_a.none(), "latents"_a,
-             "extra_keys"_a.none(), "batch"_a, "selection"_a.none(), "scale"_a, "in_file"_a, "out"_a,
-             "log_totals"_a = nb::none());
+  module.def("indexer_topk", calls::indexer_topk, "queries"_a, "head_weights"_a, "keys"_a, "batch"_a,
+             "count"_a, "out"_a, "scores"_a = nb::none());
+  module.def("latent_attention", latent_attention, "queries"_a, "q_pe"_a.none(), "latents"_a, "k_pe"_a.none(),
+             "batch"_a, "topk_indices"_a.none(), "scale"_a, "in_file"_a, "out"_a, "lse"_a = nb::none());
   nb::class_<Pages>(module, "Pages").def("__init__", make_pages, "values"_a, "scales"_a = nb::none());
   nb::class_<SizedBatch>(module, "Batch").def("__init__", make_batch);
-  nb::class_<Tape>(module, "Tape").def(nb::init<>());
+  nb::class_<Graph>(module, "Graph").def(nb::init<>());
 
   nb::class_<Machine>(module, "Machine")
       .def(nb::init<int, const std::string&>())
       .def(
-          "record", [](Machine& machine, Tape* tape) { machine.recording = tape; }, "tape"_a.none())
+          "capture", [](Machine& machine, Graph* graph) { machine.capturing = graph; }, "graph"_a.none())
       .def("replay", replay)
       .def("take_rows", take_rows)
       .def("norm", norm, "x"_a, "weight"_a.none(), "bias"_a.none(), "eps"_a, "centre"_a, "out"_a)
       .def("scale", scale)
       .def("add", add)
-      .def("add_norm", add_norm, "x"_a, "y"_a, "y_factor"_a, "weight"_a, "bias"_a.none(), "eps"_a,
-           "reader"_a.none(), "sum"_a, "out"_a, "quantized"_a.none())
+      .def("fused_add_norm", fused_add_norm, "x"_a, "y"_a, "y_factor"_a, "weight"_a, "bias"_a.none(), "eps"_a,
+           "consumer_weight"_a.none(), "sum"_a, "out"_a, "quantized"_a.none())
       .def("activate", activate)
       .def("glu", glu)
-      .def("rotary_angles", rotary_angles)
-      .def("rotate", rotate)
+      .def("rotary_cos_sin", rotary_cos_sin)
+      .def("apply_rotary_emb", apply_rotary_emb)
       .def("hadamard", hadamard)
       .def("linear", linear, "x"_a, "weight"_a, "bias"_a.none(), "out"_a, "quantized"_a.none())
-      .def("route", route, "logits"_a, "bias"_a.none(), "routing"_a, "shares"_a, "chosen"_a)
-      .def("experts", experts, "x"_a, "shares"_a, "chosen"_a, "gate_up"_a, "down"_a, "gating"_a, "out"_a,
-           "quantized"_a.none())
-      .def("store", store)
+      .def("select_experts", select_experts, "logits"_a, "bias"_a.none(), "routing"_a, "topk_weights"_a,
+           "topk_ids"_a)
+      .def("fused_experts", fused_experts, "x"_a, "topk_weights"_a, "topk_ids"_a, "gate_up"_a, "down"_a,
+           "gating"_a, "out"_a, "quantized"_a.none())
+      .def("reshape_and_cache", reshape_and_cache)
       .def("attention", attention, "queries"_a, "keys"_a, "values"_a, "batch"_a, "scale"_a, "causal"_a,
-           "out"_a, "log_totals"_a = nb::none())
+           "out"_a, "lse"_a = nb::none())
       .def("run", [](Machine& machine, const LatentAttention& op) { run(machine, op); })
-      .def("run", [](Machine& machine, const Select& op) { run(machine, op); })
+      .def("run", [](Machine& machine, const IndexerTopk& op) { run(machine, op); })
       .def("indexed_attention", indexed_attention)
-      .def("store_pooled", store_pooled)
-      .def("convolve", convolve)
-      .def("delta_rule", delta_rule, "queries"_a, "keys"_a, "values"_a, "decay_logits"_a, "strength_logits"_a,
-           "log_rates"_a, "decay_bias"_a, "decay_bound"_a.none(), "state"_a, "batch"_a, "out"_a)
-      .def("combine", combine)
-      .def("depth_weights", depth_weights)
-      .def("stream_weights", stream_weights);
+      .def("pool_and_cache", pool_and_cache)
+      .def("causal_conv1d", causal_conv1d)
+      .def("delta_rule", delta_rule, "queries"_a, "keys"_a, "values"_a, "decay_logits"_a, "beta_logits"_a,
+           "a_log"_a, "dt_bias"_a, "decay_bound"_a.none(), "state"_a, "batch"_a, "out"_a)
+      .def("weighted_sum", weighted_sum)
+      .def("attention_residual_weights", attention_residual_weights)
+      .def("hyper_connection_weights", hyper_connection_weights);
 }
 
 }  // namespace daybreak

@@ -13,7 +13,7 @@ namespace daybreak {
 constexpr int kPageTokens = 32;
 constexpr int kPanel = 16;  // Outputs whose weights lie side by side.
 constexpr int kGroup = 32;  // Inputs that share a scale in 4-bit weights.
-constexpr int kMostStreams = 8;
+constexpr int kMaxStreams = 8;
 
 // kAffine4 is kInt4 with finer scales and zero points. kUnpacked is a kernel's own copy of 4-bit weights,
 // with a byte for each code.
@@ -153,11 +153,11 @@ struct Add {
   Floats out;
 };
 
-struct AddNorm {
+struct FusedAddNorm {
   Add add;
   Norm norm;  // Of the sum.
-  Weight reader;
-  Plane* quantized;  // Takes the norm as `reader` wants it. May be null.
+  Weight consumer_weight;
+  Plane* quantized;  // Takes the norm as `consumer_weight` wants it. May be null.
 };
 
 struct Activate {
@@ -173,17 +173,17 @@ struct Glu {
   Floats out;
 };
 
-struct RotaryAngles {
+struct RotaryCosSin {
   Ints positions;      // [rows][axes]
   Floats frequencies;  // [axes][pairs]
   float magnitude;
   Floats out;  // The cosines, then the sines.
 };
 
-struct Rotate {
+struct ApplyRotaryEmb {
   Heads x;
-  Floats angles;
-  bool neighbours;
+  Floats cos_sin;
+  bool interleaved;
 };
 
 struct Hadamard {
@@ -197,27 +197,27 @@ struct Linear {
   Weight weight;
   const float* bias;  // May be null.
   Floats out;
-  Plane* quantized = nullptr;  // Of x, if AddNorm made it.
+  Plane* quantized = nullptr;  // Of x, if FusedAddNorm made it.
 };
 
-struct Route {
+struct SelectExperts {
   Floats logits;
   const float* bias;  // May be null.
   Routing routing;
-  Floats shares;
-  Ints experts;
+  Floats topk_weights;
+  Ints topk_ids;
 };
 
-struct Experts {
-  Floats x, shares;
-  Ints experts;  // Or -1, to leave the choice out.
+struct FusedExperts {
+  Floats x, topk_weights;
+  Ints topk_ids;  // Or -1, to leave the choice out.
   Weight gate_up, down;
   Gating gating;
   Floats out;
-  Plane* quantized = nullptr;  // Of x, if AddNorm made it.
+  Plane* quantized = nullptr;  // Of x, if FusedAddNorm made it.
 };
 
-struct Store {
+struct ReshapeAndCache {
   Floats x;
   Pages pages;
   Batch batch;
@@ -230,21 +230,21 @@ struct Attention {
   float scale;
   bool causal;
   Floats out;
-  float* log_totals = nullptr;  // [rows, heads], if wanted.
+  float* lse = nullptr;  // [rows, heads], if wanted.
 };
 
 struct LatentAttention {
-  Heads queries, extra_queries;  // The extra parts may have no width.
-  Pages latents, extra_keys;
+  Heads queries, q_pe;  // The extra parts may have no width.
+  Pages latents, k_pe;
   Batch batch;
-  Ints selection;  // Without data, each query sees all its past.
+  Ints topk_indices;  // Without data, each query sees all its past.
   float scale;
   Floats out;
-  float* log_totals = nullptr;  // [rows, heads], if wanted.
-  bool in_file = false;         // Selected rows lie in a file mapping, each latent followed by its extra key.
+  float* lse = nullptr;  // [rows, heads], if wanted.
+  bool in_file = false;  // Selected rows lie in a file mapping, each latent followed by its extra key.
 };
 
-struct StorePooled {
+struct PoolAndCache {
   Floats keys, gates;
   const float* gate_bias;  // [pool, width]
   Floats open_pools;       // By slot.
@@ -252,7 +252,7 @@ struct StorePooled {
   Batch batch;
 };
 
-struct Select {
+struct IndexerTopk {
   Heads queries;
   Floats head_weights;
   Pages keys;
@@ -263,13 +263,13 @@ struct Select {
 };
 
 struct IndexedAttention {
-  Select select;
-  LatentAttention attention;  // Over what `select` writes.
+  IndexerTopk indexer_topk;
+  LatentAttention attention;  // Over what `indexer_topk` writes.
 };
 
-struct Convolve {
-  Floats x, taps;
-  Floats history;  // By slot.
+struct CausalConv1d {
+  Floats x, conv_weight;
+  Floats conv_state;  // By slot.
   Batch batch;
   Floats out;
 };
@@ -278,27 +278,27 @@ struct DeltaRule {
   Heads queries, keys;  // Each serves a run of the values' heads.
   Heads values;
   Heads decay_logits;  // One for each of a head's channels, or one for all.
-  Floats strength_logits;
-  const float *log_rates, *decay_bias;
+  Floats beta_logits;
+  const float *a_log, *dt_bias;
   std::optional<float> decay_bound;
   Floats state;  // By slot.
   Batch batch;
   Floats out;
 };
 
-struct Combine {
+struct WeightedSum {
   std::vector<Floats> parts;
   Floats weights, out;
 };
 
-struct DepthWeights {
+struct AttentionResidualWeights {
   std::vector<Floats> parts;
   const float *norm, *query;
   float eps;
   Floats out;
 };
 
-struct StreamWeights {
+struct HyperConnectionWeights {
   Floats logits;
   const float *scales, *bias;
   int64_t streams, iterations;
@@ -307,8 +307,9 @@ struct StreamWeights {
 };
 
 using Operator =
-    std::variant<TakeRows, Norm, Scale, Add, AddNorm, Activate, Glu, RotaryAngles, Rotate, Hadamard, Linear,
-                 Route, Experts, Store, Attention, LatentAttention, StorePooled, Select, IndexedAttention,
-                 Convolve, DeltaRule, Combine, DepthWeights, StreamWeights>;
+    std::variant<TakeRows, Norm, Scale, Add, FusedAddNorm, Activate, Glu, RotaryCosSin, ApplyRotaryEmb,
+                 Hadamard, Linear, SelectExperts, FusedExperts, ReshapeAndCache, Attention, LatentAttention,
+                 PoolAndCache, IndexerTopk, IndexedAttention, CausalConv1d, DeltaRule, WeightedSum,
+                 AttentionResidualWeights, HyperConnectionWeights>;
 
 }  // namespace daybreak

@@ -37,7 +37,7 @@ bool spin_until(const Condition& condition) {
 // A flag and not a counter: it is written once for each poll, so the threads do not contend for it.
 alignas(64) std::atomic<bool> task_finished{false};
 
-void note_progress() {
+void record_progress() {
   if (!task_finished.load(std::memory_order_relaxed)) task_finished = true;
 }
 
@@ -76,7 +76,7 @@ void Pool::dispatch(int64_t tasks, const void* body, Call call) {
   if (tasks <= 1 || helpers_.empty()) {
     for (int64_t task = 0; task < tasks; ++task) {
       call(body, task, 0);
-      note_progress();
+      record_progress();
     }
     return;
   }
@@ -112,7 +112,7 @@ void Pool::work(int thread) {
     Range& range = ranges_[(thread + offset) % threads()];
     for (; range.claim(offset == 0, task); ++done) {
       call_(body_, task, thread);
-      note_progress();
+      record_progress();
     }
   }
   if (done && (unfinished_ -= done) == 0 && caller_sleeps_) {

@@ -1,4 +1,4 @@
-// Drawing a token from one row of scores. There is one build for all processors and back ends, so
+// Drawing a token from one row of scores. There is one build for all processors and backends, so
 // the same scores always give the same token.
 #pragma once
 

@@ -121,14 +121,14 @@ def glu(gate: Tensor, up: Tensor, gating: Gating) -> Tensor:
 
 @kernel
 def _round(
-    x, up, chosen, out, vectors, heads, width,
+    x, up, topk_ids, out, vectors, heads, width,
     GATING: tl.constexpr, HOW: tl.constexpr, PADDED: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
 ):  # fmt: skip
     vector = (tl.program_id(0) * ROWS + tl.arange(0, ROWS)).to(tl.int64)[:, None]
     column = tl.arange(0, COLUMNS)[None, :]
     is_row = vector < vectors
-    if chosen is not None:
-        is_row &= tl.load(chosen + vector, is_row, -1) >= 0
+    if topk_ids is not None:
+        is_row &= tl.load(topk_ids + vector, is_row, -1) >= 0
     inside = is_row & (column < width)
     values = tl.load(x.data + vector // heads * x.row + vector % heads * x.head + column, inside, 0.0)
     if up is not None:
@@ -141,13 +141,13 @@ def round_inputs(
     rounding: Rounding,
     up: Tensor | None = None,
     gating: Gating | None = None,
-    chosen: Tensor | None = None,
+    topk_ids: Tensor | None = None,
 ) -> Rounded:
-    """Each head counts as a row. With `up`, `x` is its gate. Rows whose `chosen` is -1 are skipped."""
+    """Each head counts as a row. With `up`, `x` is its gate. Rows whose `topk_ids` is -1 are skipped."""
     vectors, width, padded = x.shape[:-1].numel(), x.shape[-1], padded_inputs(x.shape[-1])
     out, (rows, columns, warps) = _allocate(x, vectors, rounding), row_tile(padded)
     _round[(cdiv(vectors, rows),)](
-        as_rows(x), None if up is None else as_rows(up), chosen, out, vectors, vectors // len(x), width,
+        as_rows(x), None if up is None else as_rows(up), topk_ids, out, vectors, vectors // len(x), width,
         gating, rounding, padded, rows, columns, num_warps=warps,
     )  # fmt: skip
     return out

@@ -29,8 +29,8 @@ from daybreak_engine.backends.triton.kernels.common import (
     with_scales,
 )
 
-LEAST_SPLIT = tl.constexpr(128)  # Keys. It is a multiple of every tile's.
-MOST_SPLITS = 64
+MIN_SPLIT = tl.constexpr(128)  # Keys. It is a multiple of every tile's.
+MAX_SPLITS = 64
 DTYPES = {torch.float32: tl.float32, torch.bfloat16: tl.bfloat16, torch.float16: tl.float16}
 NOTHING = tl.constexpr(-1e30)  # The peak score of a row that has seen no key. Infinity would give NaN.
 
@@ -65,8 +65,8 @@ def widen(x, DTYPE: tl.constexpr):
 
 @kernel
 def _attend(
-    queries, extra_queries, keys, key_scales, values, value_scales, extra_keys, selection, listed,
-    step, sequences, out, log_totals, scale, splits, heads,
+    queries, q_pe, keys, key_scales, values, value_scales, k_pe, topk_indices, listed,
+    step, sequences, out, lse, scale, splits, heads,
     DTYPE: tl.constexpr,
     GROUP: tl.constexpr, PAGE: tl.constexpr, WIDTHS: tl.constexpr, COLUMNS: tl.constexpr,
     ROWS: tl.constexpr, TOKENS: tl.constexpr, HEADS: tl.constexpr, KEYS: tl.constexpr,
@@ -85,22 +85,22 @@ def _attend(
     row, head = (first_row + token).to(tl.int64), key_head * GROUP + member
     is_row = (token < TOKENS) & (row < end) & (member < GROUP)
     q = load_queries(queries, row, head, is_row, DTYPE, WIDTHS[0], COLUMNS[0])
-    if extra_keys is not None:
-        EXTRA_DTYPE: tl.constexpr = extra_keys.data.dtype.element_ty
-        extra_q = load_queries(extra_queries, row, head, is_row, EXTRA_DTYPE, WIDTHS[2], COLUMNS[2])
+    if k_pe is not None:
+        K_PE_DTYPE: tl.constexpr = k_pe.data.dtype.element_ty
+        extra_q = load_queries(q_pe, row, head, is_row, K_PE_DTYPE, WIDTHS[2], COLUMNS[2])
 
     first_position = tl.load(step.positions + first_row)
     length = first_position + tl.minimum(end - first_row, TOKENS)
-    if selection is not None:
+    if topk_indices is not None:
         length = tl.minimum(length, listed)
-    span = (length + splits * LEAST_SPLIT - 1) // (splits * LEAST_SPLIT) * LEAST_SPLIT
+    span = (length + splits * MIN_SPLIT - 1) // (splits * MIN_SPLIT) * MIN_SPLIT
     peak, total = tl.full((ROWS,), NOTHING, tl.float32), tl.full((ROWS,), 0, tl.float32)
     mixed = tl.full((ROWS, COLUMNS[1]), 0, tl.float32)
     for first in range(split * span, tl.minimum((split + 1) * span, length), KEYS):
         position = first + tl.arange(0, KEYS)
         is_key = position < length
-        if selection is not None:
-            position = tl.load(selection + first_row.to(tl.int64) * listed + position, is_key, -1)
+        if topk_indices is not None:
+            position = tl.load(topk_indices + first_row.to(tl.int64) * listed + position, is_key, -1)
             is_key = position >= 0
         page = tl.load(step.table + sequence * step.table_row + position // PAGE, is_key, 0).to(tl.int64)
         entry = position % PAGE
@@ -109,8 +109,8 @@ def _attend(
         if key_scales is not None:
             factors = load_scales(key_scales, page, key_head, entry, is_key)
             scores *= factors
-        if extra_keys is not None:
-            extra_k = load_entries(extra_keys, page, 0, entry, is_key, WIDTHS[2], COLUMNS[2])
+        if k_pe is not None:
+            extra_k = load_entries(k_pe, page, 0, entry, is_key, WIDTHS[2], COLUMNS[2])
             scores = dot(extra_q, tl.trans(extra_k), scores)
         is_seen = is_key[None, :] & (position[None, :] <= first_position + token[:, None])
         scores = tl.where(is_seen, scores * scale, -float("inf"))
@@ -128,8 +128,8 @@ def _attend(
 
     part, channel = (row * heads + head) * splits + split, tl.arange(0, COLUMNS[1])[None, :]
     total = tl.maximum(total, 1.0)  # The peak alone weighs 1, so this changes only an empty sum.
-    if log_totals is not None:
-        tl.store(log_totals + part, peak + tl.log2(total), is_row)
+    if lse is not None:
+        tl.store(lse + part, peak + tl.log2(total), is_row)
         is_row &= peak != NOTHING
     inside = is_row[:, None] & (channel < WIDTHS[1])
     tl.store(out + part[:, None] * WIDTHS[1] + channel, mixed / total[:, None], inside)
@@ -137,13 +137,13 @@ def _attend(
 
 @kernel
 def _merge(
-    parts, log_totals, out, vectors, splits, width,
+    parts, lse, out, vectors, splits, width,
     ROWS: tl.constexpr, SPLITS: tl.constexpr, COLUMNS: tl.constexpr,
 ):  # fmt: skip
     vector = (tl.program_id(0) * ROWS + tl.arange(0, ROWS)).to(tl.int64)[:, None, None]
     split = tl.arange(0, SPLITS)[None, :, None]
     column = (tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS))[None, None, :]
-    logs = tl.load(log_totals + vector * splits + split, (vector < vectors) & (split < splits), NOTHING)
+    logs = tl.load(lse + vector * splits + split, (vector < vectors) & (split < splits), NOTHING)
     weights = tl.exp2(logs - tl.max(logs, 1, keep_dims=True))
     values = tl.load(
         parts + (vector * splits + split) * width + column, (logs != NOTHING) & (column < width), 0.0
@@ -153,8 +153,8 @@ def _merge(
 
 
 def attend(
-    queries: Tensor, extra_queries: Tensor | None, keys: Pages, values: Pages | None,
-    extra_keys: Tensor | None, batch: Batch, selection: Tensor | None, scale: float, kv_dtype: torch.dtype,
+    queries: Tensor, q_pe: Tensor | None, keys: Pages, values: Pages | None,
+    k_pe: Tensor | None, batch: Batch, topk_indices: Tensor | None, scale: float, kv_dtype: torch.dtype,
     card: Card,
 ) -> Tensor:  # fmt: skip
     """Queries are [rows, heads, width]. Without `values`, the keys serve as them."""
@@ -166,40 +166,40 @@ def attend(
     widths = (
         width,
         width if values is None else values.shape[3],
-        0 if extra_keys is None else extra_keys.shape[3],
+        0 if k_pe is None else k_pe.shape[3],
     )
     columns, group = tuple(power_of_two(width, 16) for width in widths), heads // key_heads
 
     # The accumulator, rows by a value's width, has to stay in registers.
     is_wide, is_float32 = columns[1] > 256, dtype == torch.float32
-    most_rows = (16 if columns[1] > 128 else 32) if is_float32 else (32 if is_wide else 64)
-    tile_heads = min(power_of_two(group), most_rows)
-    tokens = 1 if selection is not None or rows == sequences else most_rows // tile_heads
+    max_rows = (16 if columns[1] > 128 else 32) if is_float32 else (32 if is_wide else 64)
+    tile_heads = min(power_of_two(group), max_rows)
+    tokens = 1 if topk_indices is not None or rows == sequences else max_rows // tile_heads
     tile_rows, tile_keys = max(16, tokens * tile_heads), (64 if columns[1] <= 128 else 32) // (1 + is_float32)
     key_bytes = dtype.itemsize * (columns[0] + (widths[2] if values is None else columns[1]))
     # Triton shares its stages among the loads in a chain: a listed position, its page, and its key.
-    buffers = card.stages(tile_keys * key_bytes, (2 * tile_rows + tile_keys) * key_bytes, most=2)
-    stages = 1 + buffers * (2 if selection is None else 3)
+    buffers = card.stages(tile_keys * key_bytes, (2 * tile_rows + tile_keys) * key_bytes, maximum=2)
+    stages = 1 + buffers * (2 if topk_indices is None else 3)
 
     tiles, blocks = count_tiles(batch, tokens), key_heads * cdiv(group, tile_heads)
-    longest = batch.page_table.shape[1] * page if selection is None else selection.shape[1]
-    splits = card.splits(tiles * blocks, min(MOST_SPLITS, cdiv(longest, LEAST_SPLIT.value)))
+    longest = batch.page_table.shape[1] * page if topk_indices is None else topk_indices.shape[1]
+    splits = card.splits(tiles * blocks, min(MAX_SPLITS, cdiv(longest, MIN_SPLIT.value)))
     out, vectors = empty(queries, rows, heads * widths[1]), rows * heads
-    parts, log_totals = out, None
+    parts, lse = out, None
     if splits > 1:
-        parts, log_totals = empty(out, vectors, splits, widths[1]), empty(out, vectors, splits)
+        parts, lse = empty(out, vectors, splits, widths[1]), empty(out, vectors, splits)
     _attend[tiles, blocks, splits](
-        as_rows(queries), None if extra_queries is None else as_rows(extra_queries), *with_scales(keys),
+        as_rows(queries), None if q_pe is None else as_rows(q_pe), *with_scales(keys),
         *((None, None) if values is None else with_scales(values)),
-        None if extra_keys is None else as_pages(extra_keys),
-        None if selection is None else selection.contiguous(), 0 if selection is None else longest,
-        as_step(batch), sequences, parts, log_totals, scale * math.log2(math.e), splits, heads,
+        None if k_pe is None else as_pages(k_pe),
+        None if topk_indices is None else topk_indices.contiguous(), 0 if topk_indices is None else longest,
+        as_step(batch), sequences, parts, lse, scale * math.log2(math.e), splits, heads,
         DTYPES[dtype], group, page, widths, columns, tile_rows, tokens, tile_heads, tile_keys,
         num_warps=8 if is_wide else 4, num_stages=stages,
     )  # fmt: skip
     if splits > 1:
-        padded, across = (8 if splits <= 8 else MOST_SPLITS), min(columns[1], 64)
+        padded, across = (8 if splits <= 8 else MAX_SPLITS), min(columns[1], 64)
         down = max(1, TILE_VALUES // (padded * across))
         grid = cdiv(vectors, down), cdiv(widths[1], across)
-        _merge[grid](parts, log_totals, out, vectors, splits, widths[1], down, padded, across)
+        _merge[grid](parts, lse, out, vectors, splits, widths[1], down, padded, across)
     return out

@@ -22,13 +22,13 @@ class Card:
     processors: int
     shared_bytes: int  # The most that one program may use.
 
-    def splits(self, programs: int, most: int) -> int:
+    def splits(self, programs: int, maximum: int) -> int:
         """Into how many parts to cut each program's loop, so that every processor gets about two."""
-        return max(1, min(most, 2 * self.processors // programs))
+        return max(1, min(maximum, 2 * self.processors // programs))
 
-    def stages(self, stage_bytes: int, other_bytes: int, most: int) -> int:
+    def stages(self, stage_bytes: int, other_bytes: int, maximum: int) -> int:
         """How many of a loop's loads can be in flight."""
-        return max(1, min(most, (self.shared_bytes - other_bytes) // stage_bytes))
+        return max(1, min(maximum, (self.shared_bytes - other_bytes) // stage_bytes))
 
 
 H100 = Card(processors=132, shared_bytes=227 << 10)
@@ -87,14 +87,14 @@ def cdiv(count: int, size: int) -> int:
     return -(-count // size)
 
 
-def power_of_two(count: int, least: int = 1) -> int:
-    return max(least, 1 << (count - 1).bit_length())
+def power_of_two(count: int, minimum: int = 1) -> int:
+    return max(minimum, 1 << (count - 1).bit_length())
 
 
-def row_tile(width: int, most: int = 32) -> tuple[int, int, int]:
+def row_tile(width: int, maximum: int = 32) -> tuple[int, int, int]:
     """The rows and columns of a tile that holds whole rows, and the warps to work on it."""
     columns = power_of_two(width)
-    return max(1, min(most, TILE_VALUES // columns)), columns, max(4, min(16, columns // 512))
+    return max(1, min(maximum, TILE_VALUES // columns)), columns, max(4, min(16, columns // 512))
 
 
 def count_tiles(batch: Batch, tokens: int) -> int:

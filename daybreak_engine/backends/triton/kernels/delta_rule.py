@@ -30,9 +30,9 @@ CHUNK = tl.constexpr(16)
 
 class Gates(NamedTuple):
     decay_logits: Rows
-    strength_logits: Rows
-    log_rates: Tensor
-    decay_bias: Tensor
+    beta_logits: Rows
+    a_log: Tensor
+    dt_bias: Tensor
 
 
 @dataclass(frozen=True)
@@ -65,8 +65,8 @@ def _log_decay(gates, row, head, channel, inside, FORM: tl.constexpr):
     if DECAYS == 1:
         channel = channel * 0
     z = _load(gates.decay_logits, row, head, channel, inside)
-    z += tl.load(gates.decay_bias + head * DECAYS + channel, channel < DECAYS, 0.0)
-    rate = tl.exp(tl.load(gates.log_rates + head))
+    z += tl.load(gates.dt_bias + head * DECAYS + channel, channel < DECAYS, 0.0)
+    rate = tl.exp(tl.load(gates.a_log + head))
     if BOUND is None:
         log_decay = -rate * (tl.maximum(z, 0.0) + tl.log(1 + tl.exp(-tl.abs(z))))
     else:
@@ -92,11 +92,11 @@ def _step(
     q, k = _load(queries, row, key_head, key, key < SIZE), _load(keys, row, key_head, key, key < SIZE)
     q *= tl.rsqrt(tl.sum(q * q, 0, keep_dims=True) + 1e-6) * SIZE**-0.5
     k *= tl.rsqrt(tl.sum(k * k, 0, keep_dims=True) + 1e-6)
-    strength = 1 / (1 + tl.exp(-tl.load(gates.strength_logits.data + row * gates.strength_logits.row + head)))
+    beta = 1 / (1 + tl.exp(-tl.load(gates.beta_logits.data + row * gates.beta_logits.row + head)))
     at, inside = _state_tile(state, slot_size, step, head, key, value, SIZE)
     memory = tl.load(at, inside, 0.0) * tl.exp(_log_decay(gates, row, head, key, key < SIZE, FORM))
     error = _load(values, row, head, value, value < SIZE) - tl.sum(k * memory, 0, keep_dims=True)
-    memory += k * (strength * error)
+    memory += k * (beta * error)
     tl.store(at, memory, inside)
     result = tl.sum(q * memory, 0, keep_dims=True)
     tl.store(out + (row * tl.num_programs(1) + head) * SIZE + value, result, value < SIZE)
@@ -136,14 +136,14 @@ def _prepare_chunks(
         tl.store(chunks.last_keys + place, k * tl.exp(last - total), inside)
         tl.store(chunks.decays + place, tl.exp(last), inside & (late == 0))
 
-    strength = 1 / (1 + tl.exp(-_load(gates.strength_logits, row, 0, head, is_row)))
-    lower = tl.where(early < late, strength * key_overlaps, 0.0)
+    beta = 1 / (1 + tl.exp(-_load(gates.beta_logits, row, 0, head, is_row)))
+    lower = tl.where(early < late, beta * key_overlaps, 0.0)
     # The inverse of 1 + lower, over diagonal blocks that double. A power series would cancel badly.
     inverse = (early == late).to(tl.float32) - tl.where(early ^ late == 1, lower, 0.0)
     for level in range(1, 4):
         corners = tl.where((early ^ late) >> level == 1, lower, 0.0)
         inverse -= dot(dot(inverse, corners), inverse)
-    tl.store(chunks.solvers + vector * CHUNK + early, inverse * tl.trans(strength), is_row)
+    tl.store(chunks.solvers + vector * CHUNK + early, inverse * tl.trans(beta), is_row)
     tl.store(chunks.overlaps + vector * CHUNK + early, tl.where(early <= late, overlaps, 0.0), is_row)
 
 

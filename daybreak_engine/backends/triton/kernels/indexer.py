@@ -20,7 +20,7 @@ from daybreak_engine.backends.triton.kernels.common import (
 )
 
 # A graph must allow for the longest context, so rows are scored a few at a time.
-MOST_SCORES = 1 << 26
+MAX_SCORES = 1 << 26
 
 
 @kernel
@@ -91,17 +91,17 @@ def _list_best(
         tl.store(out + first + offset, tl.where(position < length, position, -1), first + offset < listed)
 
 
-def select(
+def indexer_topk(
     queries: Tensor, head_weights: Tensor, keys: Tensor, batch: Batch, count: int, pool: int, card: Card
 ) -> Tensor:
     (rows, heads, width), page = queries.shape, keys.shape[2]
     longest, listed = batch.page_table.shape[1] * page, (count + 1) * pool - 1
-    most_rows, tile_keys = min(rows, max(1, MOST_SCORES // longest)), 256 // keys.itemsize
+    max_rows, tile_keys = min(rows, max(1, MAX_SCORES // longest)), 256 // keys.itemsize
     out, ranks = (
-        empty(queries, *shape, dtype=torch.int32) for shape in ((rows, listed), (most_rows, longest))
+        empty(queries, *shape, dtype=torch.int32) for shape in ((rows, listed), (max_rows, longest))
     )
-    for first in range(0, rows, most_rows):
-        some = min(most_rows, rows - first)
+    for first in range(0, rows, max_rows):
+        some = min(max_rows, rows - first)
         _score[some, card.splits(some, cdiv(longest, tile_keys))](
             as_rows(queries), as_rows(head_weights), as_pages(keys), as_step(batch), len(batch.slots), ranks,
             first, longest, count, heads,

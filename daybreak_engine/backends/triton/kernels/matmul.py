@@ -17,8 +17,8 @@ from daybreak_engine.backends.triton.weights import Weight
 from quant import schemes
 
 GROUP = tl.constexpr(schemes.GROUP)
-LEAST_SPLIT = 512  # Inputs. A shorter loop does not repay the sum of its parts.
-MOST_SPLITS = 16
+MIN_SPLIT = 512  # Inputs. A shorter loop does not repay the sum of its parts.
+MAX_SPLITS = 16
 
 
 class Groups(NamedTuple):
@@ -46,7 +46,7 @@ def choose_tile(rows: int, weight: Weight, inputs: int, card: Card) -> Tile:
     depth = INPUT_BLOCK if is_packed or inputs % (line_bytes // size) else line_bytes // size
     weight_bytes = outputs * depth * weight.codes.itemsize // (8 if is_packed else 1)
     stage_bytes = weight_bytes + tile_rows * depth * size * rounding.planes
-    stages = card.stages(stage_bytes, outputs * depth * size, most=4)
+    stages = card.stages(stage_bytes, outputs * depth * size, maximum=4)
     return Tile(tile_rows, outputs, depth, 8 if outputs > 64 else 4, stages)
 
 
@@ -142,7 +142,7 @@ def multiply(x: Rounded, weight: Weight, bias: Tensor | None, card: Card) -> Ten
     rows, inputs = len(x.codes) // weight.matrices, x.codes.shape[2]
     tile = choose_tile(rows, weight, inputs, card)
     across, down = cdiv(rows, tile.rows), cdiv(weight.outputs, tile.outputs)
-    splits = card.splits(across * down * weight.matrices, min(MOST_SPLITS, inputs // LEAST_SPLIT))
+    splits = card.splits(across * down * weight.matrices, min(MAX_SPLITS, inputs // MIN_SPLIT))
     out = empty(x.codes, splits, rows, weight.matrices * weight.outputs)
     _launch((across, down, weight.matrices * splits), tile, x, weight, bias, None, out, rows, splits, 1)
     return out.sum(0) if splits > 1 else out[0]

@@ -16,7 +16,7 @@ from daybreak_engine.backends.triton.kernels.common import (
 
 
 @kernel
-def _combine(
+def _weighted_sum(
     parts, weights, out, rows, width,
     PARTS: tl.constexpr, SUMS: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
 ):  # fmt: skip
@@ -29,17 +29,17 @@ def _combine(
     tl.store(out + (row * SUMS + number) * width + column, total, inside)
 
 
-def combine(parts: Sequence[Tensor], weights: Tensor) -> Tensor:
+def weighted_sum(parts: Sequence[Tensor], weights: Tensor) -> Tensor:
     (rows, width), sums = parts[0].shape, weights.shape[1] // len(parts)
     out, (tile_rows, columns, _) = empty(weights, rows, sums * width), row_tile(min(width, 1024))
-    _combine[cdiv(rows, tile_rows), cdiv(width, columns), sums](
+    _weighted_sum[cdiv(rows, tile_rows), cdiv(width, columns), sums](
         tuple(map(as_rows, parts)), as_rows(weights), out, rows, width, len(parts), sums, tile_rows, columns
     )
     return out
 
 
 @kernel
-def _depth_weights(
+def _attention_residual_weights(
     parts, norm, query, eps, out, rows, width,
     PARTS: tl.constexpr, PLACES: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
 ):  # fmt: skip
@@ -56,10 +56,10 @@ def _depth_weights(
     tl.store(out + row * PARTS + place, weights, (row < rows) & (place < PARTS))
 
 
-def depth_weights(parts: Sequence[Tensor], norm: Tensor, query: Tensor, eps: float) -> Tensor:
+def attention_residual_weights(parts: Sequence[Tensor], norm: Tensor, query: Tensor, eps: float) -> Tensor:
     rows, width = parts[0].shape
     out, (tile_rows, columns, warps) = empty(norm, rows, len(parts)), row_tile(width)
-    _depth_weights[(cdiv(rows, tile_rows),)](
+    _attention_residual_weights[(cdiv(rows, tile_rows),)](
         tuple(map(as_rows, parts)), norm, query, float(eps), out, rows, width,
         len(parts), power_of_two(len(parts)), tile_rows, columns, num_warps=warps,
     )  # fmt: skip
@@ -67,7 +67,7 @@ def depth_weights(parts: Sequence[Tensor], norm: Tensor, query: Tensor, eps: flo
 
 
 @kernel
-def _stream_weights(
+def _hyper_connection_weights(
     logits, scales, bias, eps, out, rows, iterations, N: tl.constexpr, SIDE: tl.constexpr, ROWS: tl.constexpr
 ):
     """The tile is [rows, old streams, new streams]."""
@@ -94,11 +94,11 @@ def _stream_weights(
     tl.store(out + N + new * (N + 1) + old, mixing, is_row & is_cell)
 
 
-def stream_weights(
+def hyper_connection_weights(
     logits: Tensor, scales: Tensor, bias: Tensor, streams: int, iterations: int, eps: float
 ) -> Tensor:
     out, rows = empty(logits, *logits.shape), len(logits)
-    _stream_weights[(cdiv(rows, 32),)](
+    _hyper_connection_weights[(cdiv(rows, 32),)](
         as_rows(logits), scales, bias, float(eps), out, rows, iterations, streams, power_of_two(streams), 32
     )
     return out

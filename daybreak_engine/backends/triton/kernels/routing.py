@@ -19,8 +19,8 @@ NEVER = tl.constexpr(-float("inf"))
 
 
 @kernel
-def _route(
-    logits, bias, shares, chosen, rows,
+def _select_experts(
+    logits, bias, topk_weights, topk_ids, rows,
     RULE: tl.constexpr, SIZE: tl.constexpr, ROWS: tl.constexpr, GROUPS: tl.constexpr, MEMBERS: tl.constexpr,
     PLACES: tl.constexpr,
 ):  # fmt: skip
@@ -64,67 +64,75 @@ def _route(
     if RULE.normalize:
         kept /= tl.sum(kept, 1, keep_dims=True) + 1e-20
     inside = (row < rows) & (places < RULE.active)
-    tl.store(shares + row * RULE.active + places, kept * RULE.scale, inside)
-    tl.store(chosen + row * RULE.active + places, ids, inside)
+    tl.store(topk_weights + row * RULE.active + places, kept * RULE.scale, inside)
+    tl.store(topk_ids + row * RULE.active + places, ids, inside)
 
 
-def route(logits: Tensor, routing: Routing, bias: Tensor | None) -> tuple[Tensor, Tensor]:
+def select_experts(logits: Tensor, routing: Routing, bias: Tensor | None) -> tuple[Tensor, Tensor]:
     rows, size = len(logits), logits.shape[1] // routing.groups
     groups, members = power_of_two(routing.groups), power_of_two(size)
-    shares, chosen = (
+    topk_weights, topk_ids = (
         empty(logits, rows, routing.active),
         empty(logits, rows, routing.active, dtype=torch.int32),
     )
     tile_rows = max(1, min(32, 512 // (groups * members)))
-    _route[(cdiv(rows, tile_rows),)](
-        as_rows(logits), bias, shares, chosen, rows,
+    _select_experts[(cdiv(rows, tile_rows),)](
+        as_rows(logits), bias, topk_weights, topk_ids, rows,
         routing, size, tile_rows, groups, members, power_of_two(routing.active),
         num_warps=1,  # Its chain of reductions then needs no barrier.
     )  # fmt: skip
-    return shares, chosen
+    return topk_weights, topk_ids
 
 
 @kernel
-def _group(chosen, groups, pairs, rows, experts, EXPERTS: tl.constexpr, PAIRS: tl.constexpr):
+def _group(topk_ids, groups, pairs, rows, experts, EXPERTS: tl.constexpr, PAIRS: tl.constexpr):
     """A row chooses an expert once at most, so `rows` places for each are enough."""
     expert = tl.program_id(0) * EXPERTS + tl.arange(0, EXPERTS)[:, None]
     counts = tl.full((EXPERTS, 1), 0, tl.int32)
     for first in range(0, pairs, PAIRS):
         pair = first + tl.arange(0, PAIRS)[None, :]
-        is_mine = (tl.load(chosen + pair, pair < pairs, -1) == expert) & (expert < experts)
+        is_mine = (tl.load(topk_ids + pair, pair < pairs, -1) == expert) & (expert < experts)
         place = counts + tl.cumsum(is_mine.to(tl.int32), 1) - 1
         tl.store(groups.pairs + expert.to(tl.int64) * rows + place, pair, is_mine & (place < rows))
         counts += tl.sum(is_mine.to(tl.int32), 1, keep_dims=True)
     tl.store(groups.counts + expert, tl.minimum(counts, rows), expert < experts)
 
 
-def group_by_expert(chosen: Tensor, experts: int) -> Groups:
-    rows = len(chosen)
+def group_by_expert(topk_ids: Tensor, experts: int) -> Groups:
+    rows = len(topk_ids)
     groups = Groups(
-        empty(chosen, experts, dtype=torch.int32), empty(chosen, experts, rows, dtype=torch.int32)
+        empty(topk_ids, experts, dtype=torch.int32), empty(topk_ids, experts, rows, dtype=torch.int32)
     )
-    _group[(cdiv(experts, 4),)](chosen, groups, chosen.numel(), rows, experts, 4, 512)
+    _group[(cdiv(experts, 4),)](topk_ids, groups, topk_ids.numel(), rows, experts, 4, 512)
     return groups
 
 
 @kernel
 def _add_up(
-    results, shares, chosen, out, rows, width, ACTIVE: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr
+    results,
+    topk_weights,
+    topk_ids,
+    out,
+    rows,
+    width,
+    ACTIVE: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
 ):
     row = (tl.program_id(0) * ROWS + tl.arange(0, ROWS)).to(tl.int64)[:, None]
     column = (tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS))[None, :]
     total = tl.full((ROWS, COLUMNS), 0, tl.float32)
     for place in tl.static_range(ACTIVE):
         pair = row * ACTIVE + place
-        is_used = tl.load(chosen + pair, row < rows, -1) >= 0
+        is_used = tl.load(topk_ids + pair, row < rows, -1) >= 0
         result = tl.load(results + pair * width + column, is_used & (column < width), 0.0)
-        total += tl.load(shares + pair, is_used, 0.0) * result
+        total += tl.load(topk_weights + pair, is_used, 0.0) * result
     tl.store(out + row * width + column, total, (row < rows) & (column < width))
 
 
-def add_up(results: Tensor, shares: Tensor, chosen: Tensor) -> Tensor:
-    (rows, active), width = chosen.shape, results.shape[1]
+def add_up(results: Tensor, topk_weights: Tensor, topk_ids: Tensor) -> Tensor:
+    (rows, active), width = topk_ids.shape, results.shape[1]
     out, (tile_rows, columns, _) = empty(results, rows, width), row_tile(min(width, 512))
     grid = cdiv(rows, tile_rows), cdiv(width, columns)
-    _add_up[grid](results, shares, chosen, out, rows, width, active, tile_rows, columns)
+    _add_up[grid](results, topk_weights, topk_ids, out, rows, width, active, tile_rows, columns)
     return out

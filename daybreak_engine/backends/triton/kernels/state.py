@@ -30,28 +30,28 @@ ROUNDER = tl.constexpr(1.5 * 2**23)  # A float32 this large holds only whole num
 
 
 @kernel
-def _rotate(
-    x, angles, vectors, heads, pairs, NEIGHBOURS: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr
+def _apply_rotary_emb(
+    x, cos_sin, vectors, heads, pairs, INTERLEAVED: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr
 ):
     vector = (tl.program_id(0) * ROWS + tl.arange(0, ROWS)).to(tl.int64)[:, None]
     pair, row = tl.arange(0, COLUMNS)[None, :], vector // heads
     inside = (vector < vectors) & (pair < pairs)
-    cos = tl.load(angles.data + row * angles.row + pair, inside, 0.0)
-    sin = tl.load(angles.data + row * angles.row + pairs + pair, inside, 0.0)
-    first_at = x.data + row * x.row + vector % heads * x.head + pair * (2 if NEIGHBOURS else 1)
-    second_at = first_at + (1 if NEIGHBOURS else pairs)
+    cos = tl.load(cos_sin.data + row * cos_sin.row + pair, inside, 0.0)
+    sin = tl.load(cos_sin.data + row * cos_sin.row + pairs + pair, inside, 0.0)
+    first_at = x.data + row * x.row + vector % heads * x.head + pair * (2 if INTERLEAVED else 1)
+    second_at = first_at + (1 if INTERLEAVED else pairs)
     first, second = tl.load(first_at, inside, 0.0), tl.load(second_at, inside, 0.0)
     tl.debug_barrier()  # Several threads may hold one value, and all must read before one writes.
     tl.store(first_at, first * cos - second * sin, inside)
     tl.store(second_at, second * cos + first * sin, inside)
 
 
-def rotate(x: Tensor, angles: Tensor, neighbours: bool) -> None:
+def apply_rotary_emb(x: Tensor, cos_sin: Tensor, interleaved: bool) -> None:
     assert x.stride(2) == 1, "A copy would be turned."
-    vectors, pairs = x.shape[:2].numel(), angles.shape[1] // 2
-    rows, columns, _ = row_tile(pairs, most=16)
-    _rotate[(cdiv(vectors, rows),)](
-        as_rows(x), as_rows(angles), vectors, x.shape[1], pairs, neighbours, rows, columns
+    vectors, pairs = x.shape[:2].numel(), cos_sin.shape[1] // 2
+    rows, columns, _ = row_tile(pairs, maximum=16)
+    _apply_rotary_emb[(cdiv(vectors, rows),)](
+        as_rows(x), as_rows(cos_sin), vectors, x.shape[1], pairs, interleaved, rows, columns
     )
 
 
@@ -64,7 +64,7 @@ def _write(pages, step, sequence, entry, is_entry, head, channel, is_channel, x,
 
 
 @kernel
-def _store(
+def _reshape_and_cache(
     x, pages, step, sequences, limit, heads,
     WIDTH: tl.constexpr, PAGE: tl.constexpr, TOKENS: tl.constexpr, COLUMNS: tl.constexpr,
 ):  # fmt: skip
@@ -107,16 +107,16 @@ def _store_int8(
     _write(scales, step, sequence, position, is_row, head, 0, is_row, scale, float("inf"), PAGE)
 
 
-def store(x: Tensor, pages: Pages, batch: Batch) -> None:
+def reshape_and_cache(x: Tensor, pages: Pages, batch: Batch) -> None:
     (_, heads, page, width), (tokens, columns) = pages.shape, _tile(x, batch)
     if isinstance(pages, Int8Pages):
-        most_tokens, columns, _ = row_tile(width)
-        tokens = min(tokens, most_tokens)
+        max_tokens, columns, _ = row_tile(width)
+        tokens = min(tokens, max_tokens)
         _store_int8[count_tiles(batch, tokens), heads](
             as_rows(x), *with_scales(pages), as_step(batch), len(batch.slots), width, page, tokens, columns
         )
         return
-    _store[count_tiles(batch, tokens), cdiv(x.shape[1], columns)](
+    _reshape_and_cache[count_tiles(batch, tokens), cdiv(x.shape[1], columns)](
         as_rows(x), as_pages(pages), as_step(batch), len(batch.slots), torch.finfo(pages.dtype).max, heads,
         width, page, tokens, columns,
     )  # fmt: skip
@@ -128,7 +128,7 @@ def _tile(x: Tensor, batch: Batch) -> tuple[int, int]:
 
 
 @kernel
-def _store_pooled(
+def _pool_and_cache(
     keys, gates, gate_bias, open_pools, slot_size, pages, step, sequences, limit, width,
     POOL: tl.constexpr, PAGE: tl.constexpr, TOKENS: tl.constexpr, COLUMNS: tl.constexpr,
 ):  # fmt: skip
@@ -158,11 +158,11 @@ def _store_pooled(
     tl.store(kept + POOL * width, tl.load(gates.data + last * gates.row + channel, is_open), is_open)
 
 
-def store_pooled(
+def pool_and_cache(
     keys: Tensor, gates: Tensor, gate_bias: Tensor, open_pools: Tensor, pages: Tensor, batch: Batch
 ) -> None:
     pool, width = gate_bias.shape
-    _store_pooled[(count_tiles(batch, BLOCK_TOKENS),)](
+    _pool_and_cache[(count_tiles(batch, BLOCK_TOKENS),)](
         as_rows(keys), as_rows(gates), gate_bias.contiguous(), open_pools, open_pools.stride(0),
         as_pages(pages), as_step(batch), len(batch.slots), torch.finfo(pages.dtype).max, width,
         pool, pages.shape[2], BLOCK_TOKENS, power_of_two(width),
@@ -177,18 +177,18 @@ def _recall(x, past, row, start, column, inside, width, PAST: tl.constexpr):
 
 
 @kernel
-def _convolve(
-    x, taps, history, slot_size, step, sequences, out, width,
+def _causal_conv1d(
+    x, conv_weight, conv_state, slot_size, step, sequences, out, width,
     PAST: tl.constexpr, PAST_ROWS: tl.constexpr, TOKENS: tl.constexpr, COLUMNS: tl.constexpr,
 ):  # fmt: skip
     sequence, start, first_row, end = locate(step, sequences, tl.program_id(0), TOKENS)
     row = first_row + tl.arange(0, TOKENS)[:, None]
     column = (tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS))[None, :]
     inside = (row < end) & (column < width)
-    past = history + tl.load(step.slots + sequence).to(tl.int64) * slot_size
+    past = conv_state + tl.load(step.slots + sequence).to(tl.int64) * slot_size
     total = tl.full((TOKENS, COLUMNS), 0, tl.float32)
     for tap in tl.static_range(PAST + 1):
-        weights = tl.load(taps.data + tap * taps.row + column, column < width, 0.0)
+        weights = tl.load(conv_weight.data + tap * conv_weight.row + column, column < width, 0.0)
         total += weights * _recall(x, past, row + tap - PAST, start, column, inside, width, PAST)
     tl.store(out + row.to(tl.int64) * width + column, total / (1 + tl.exp(-total)), inside)
 
@@ -200,11 +200,11 @@ def _convolve(
         tl.store(past + age * width + column, latest, is_kept)
 
 
-def convolve(x: Tensor, taps: Tensor, history: Tensor, batch: Batch) -> Tensor:
-    out, past, (tokens, columns) = empty(x, *x.shape), len(taps) - 1, _tile(x, batch)
+def causal_conv1d(x: Tensor, conv_weight: Tensor, conv_state: Tensor, batch: Batch) -> Tensor:
+    out, past, (tokens, columns) = empty(x, *x.shape), len(conv_weight) - 1, _tile(x, batch)
     tokens = tokens if tokens == 1 else power_of_two(past, tokens)
-    _convolve[count_tiles(batch, tokens), cdiv(x.shape[1], columns)](
-        as_rows(x), as_rows(taps), history, history.stride(0), as_step(batch), len(batch.slots), out,
-        x.shape[1], past, power_of_two(past), tokens, columns,
+    _causal_conv1d[count_tiles(batch, tokens), cdiv(x.shape[1], columns)](
+        as_rows(x), as_rows(conv_weight), conv_state, conv_state.stride(0), as_step(batch),
+        len(batch.slots), out, x.shape[1], past, power_of_two(past), tokens, columns,
     )  # fmt: skip
     return out

@@ -9,7 +9,7 @@ from daybreak_cli.tools.plan import hardware
 from daybreak_cli.tools.plan.cluster import BUSIEST, waiting_seconds
 from daybreak_cli.tools.plan.footprint import footprint_of
 from daybreak_cli.tools.plan.hardware import PROFILES, Hardware, load_hardware, profile_names
-from daybreak_cli.tools.plan.request import Request
+from daybreak_cli.tools.plan.request import PlannedRequest
 from daybreak_cli.tools.plan.timing import Step
 from daybreak_cli.tools.plan.traffic import Traffic
 from daybreak_cli.tools.plan.workers import Planner
@@ -48,7 +48,7 @@ def test_kimi_k31_has_the_published_byte_counts(tmp_path):
     plan = as_json("plan", tmp_path, "--hardware", "h200")
     footprint = plan["footprint"]
     states = {each["name"]: each for each in footprint["states"]}
-    assert states["latents"]["bytes"] + states["extra_keys"]["bytes"] == 27_648
+    assert states["latents"]["bytes"] + states["k_pe"]["bytes"] == 27_648
     assert states["index_keys"]["bytes"] == 6_144
     assert footprint["kv_bytes_per_token"] * 2**20 == 33 * GIB
     assert states["recurrent"]["bytes"] == 414 * MIB
@@ -173,7 +173,7 @@ def test_store_nodes_get_every_snapshot_that_a_worker_saves(checkpoint, new, rep
     settings = Settings(model=str(checkpoint("kimi_k31")))
     planner = Planner(settings, open_model(settings), load_hardware("h100", settings))
     sizes = footprint_of(planner.whole)
-    request = Request(planner, sizes, Traffic(new, reply, prefix_len=1024))
+    request = PlannedRequest(planner, sizes, Traffic(new, reply, prefix_len=1024))
     assert [request.kept_prompt_bytes, request.kept_reply_bytes] == [
         2 * (tokens * sizes.kv_bytes_per_token + count * sizes.state_bytes_per_sequence)
         for tokens, count in zip((new, reply), snapshots, strict=True)

@@ -25,7 +25,7 @@ def findings(report, verdict):
     return {c.name: c.finding for stage in report.stages for c in stage.checks if c.verdict == verdict}
 
 
-def subject_for(folder, golden, scheme):
+def model_under_test_for(folder, golden, scheme):
     settings = settings_for(folder, scheme)
     return Subject(settings, open_model(settings), len(golden.sample.tokens))
 

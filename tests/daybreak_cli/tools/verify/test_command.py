@@ -83,7 +83,10 @@ def test_a_golden_file_names_the_damaged_tensor_and_its_layer(run, saved, copy, 
 
 def test_a_golden_file_shows_a_wrong_config(run, saved, checkpoint):
     result = run(checkpoint("llama"), "--golden", saved, "--hf-overrides", '{"rope_theta": 500.0}')
-    assert result.exit_code == 1 and "text layer 0, rotary_angles > rotate > paged_attention" in result.stdout
+    assert (
+        result.exit_code == 1
+        and "text layer 0, rotary_cos_sin > apply_rotary_emb > paged_attention" in result.stdout
+    )
 
 
 @pytest.mark.parametrize(

@@ -14,13 +14,13 @@ from daybreak_cli.tools.verify.model.compare import Comparison
 from daybreak_cli.tools.verify.model.golden import Golden
 from daybreak_cli.tools.verify.model.sample import Sample
 from daybreak_engine.backends.cpu.backend import CpuBackend
-from daybreak_engine.backends.cpu.recording import Recording
+from daybreak_engine.backends.cpu.graphs import CapturedGraph
 from daybreak_engine.layers.basic import RmsNorm
 from testkit.golden import golden_picture, read_golden
 from testkit.golden.kimi import Kimi
 from testkit.planted_faults import KINDS, modules
 from testkit.references import INDEPENDENT, SCHEMES
-from tests.daybreak_cli.tools.verify.conftest import findings, subject_for, verify, with_points
+from tests.daybreak_cli.tools.verify.conftest import findings, model_under_test_for, verify, with_points
 
 
 def cases(quick, *axes):
@@ -41,12 +41,15 @@ def cases(quick, *axes):
 )
 def test_a_planted_fault_is_located(reference, family, scheme, seed):
     folder, golden = reference(family, seed)
-    subject, draw = subject_for(folder, golden, scheme), random.Random(f"{family} {scheme} {seed}")
+    under_test, draw = (
+        model_under_test_for(folder, golden, scheme),
+        random.Random(f"{family} {scheme} {seed}"),
+    )
     for kind, places in KINDS.items():
-        faults = list(places(subject, folder.parent / "cache"))
-        assert faults or (kind == "state" and not subject.model.architecture.state.slots)
+        faults = list(places(under_test, folder.parent / "cache"))
+        assert faults or (kind == "state" and not under_test.model.architecture.state.slots)
         for fault in draw.sample(faults, min(len(faults), 1)):
-            divergences = fault.divergences(subject, golden)
+            divergences = fault.divergences(under_test, golden)
             assert fault.is_located_by(divergences), (fault, divergences)
             assert kind != "state" or divergences[0].phases == ["decode"]
 
@@ -73,10 +76,10 @@ def test_a_tower_that_the_reference_leaves_out_is_named(reference):
 
 def test_an_epsilon_that_changes_no_output_is_named(reference):
     folder, golden = reference("llama")
-    subject = subject_for(folder, golden, "w8a8")
-    *_, norm = modules(subject.parts["text"].network.layers[1], RmsNorm)
+    under_test = model_under_test_for(folder, golden, "w8a8")
+    *_, norm = modules(under_test.parts["text"].network.layers[1], RmsNorm)
     right, norm.eps = norm.eps, 1.01 * norm.eps
-    subject.run(golden.sample, comparison := Comparison(golden))
+    under_test.run(golden.sample, comparison := Comparison(golden))
     assert list(map(str, comparison.divergences)) == [
         "text layer 1, rms_norm: model.layers.1.post_attention_layernorm.epsilon "
         f"is {norm.eps:g}, and {right:g} in the reference"
@@ -86,9 +89,9 @@ def test_an_epsilon_that_changes_no_output_is_named(reference):
 def test_an_epsilon_that_the_reference_does_not_give_shows_in_a_quantized_models_values(reference):
     folder, golden = reference("kimi_k31")
     golden = replace(golden, points={n: x for n, x in golden.points.items() if not n.endswith(".epsilon")})
-    subject = subject_for(folder, golden, "w8a8")
-    subject.parts["text"].network.layers[5].mlp_norm.eps = 1e-5
-    subject.run(golden.sample, comparison := Comparison(golden))
+    under_test = model_under_test_for(folder, golden, "w8a8")
+    under_test.parts["text"].network.layers[5].mlp_norm.eps = 1e-5
+    under_test.run(golden.sample, comparison := Comparison(golden))
     assert [(each.layer, each.operators) for each in comparison.divergences] == [(5, ["rms_norm"])]
 
 
@@ -100,7 +103,7 @@ def test_a_wrong_kernel_is_named_by_its_operator_and_then_by_its_first_layer(ref
 
 
 def test_a_fault_in_replayed_steps_alone_is_seen_in_the_logits(reference, monkeypatch):
-    monkeypatch.setattr(Recording, "_replay", lambda recording: None)
+    monkeypatch.setattr(CapturedGraph, "_replay", lambda graph: None)
     report = verify(*reference("llama"))
     assert not report.divergences and "decode" in findings(report, "FAIL")
     assert "prefill" in findings(report, "ok")
@@ -123,27 +126,29 @@ def test_a_near_tie_is_told_from_a_wrong_choice(checkpoint, tmp_path, gap, is_ti
 
     report = verify(folder, Golden("a maker", Sample(tokens), maker.points), "float32")
     if is_tie:
-        assert not report.failed, report.conclusion  # It is incomplete, since the sample has no picture.
+        assert not report.failed, report.conclusion  # It is incomplete, since the sample has no image.
         notes = findings(report, "note")
         assert all(
             f"layers.1.experts.chosen at position {row}" in notes[n] for n in ("near-ties", "near-tie")
         )
     else:
         assert [(each.point, each.operators) for each in report.divergences] == [
-            ("layers.1.experts.chosen", ["route"])
+            ("layers.1.experts.chosen", ["select_experts"])
         ]
         assert "near-tie" not in findings(report, "note")
 
 
 def test_a_wrong_choice_of_keys_is_no_tie(reference):
     folder, golden = reference("kimi_k31")
-    selection = golden.points["layers.7.selection"].clone()
-    selection[120, 0] = next(place for place in range(120) if place not in selection[120])  # Its best key.
-    subject_for(folder, golden, "w8a8").run(
-        golden.sample, comparison := Comparison(with_points(golden, **{"layers.7.selection": selection}))
+    topk_indices = golden.points["layers.7.selection"].clone()
+    topk_indices[120, 0] = next(
+        place for place in range(120) if place not in topk_indices[120]
+    )  # Its best key.
+    model_under_test_for(folder, golden, "w8a8").run(
+        golden.sample, comparison := Comparison(with_points(golden, **{"layers.7.selection": topk_indices}))
     )
     first = comparison.divergences[0]
-    assert (first.point, first.operators, first.row) == ("layers.7.selection", ["select"], 120)
+    assert (first.point, first.operators, first.row) == ("layers.7.selection", ["indexer_topk"], 120)
 
 
 def test_the_makers_kimi_meets_llama_cpp_and_mlx(checkpoint):

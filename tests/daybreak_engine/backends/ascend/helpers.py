@@ -6,7 +6,7 @@ import numpy as np
 import torch
 
 from daybreak_core.sampling_params import SamplingParams
-from daybreak_engine.backends.ascend.plan import PAGE_TOKENS
+from daybreak_engine.backends.ascend.metadata import PAGE_TOKENS
 from daybreak_engine.scheduler.step import Chunk
 from testkit.engine import make_runner, random_tokens
 from tests.daybreak_engine.backends.ascend.check.wheel import unpacked

@@ -1,4 +1,4 @@
-"""Whole models with real head sizes, on the checked back end against the reference."""
+"""Whole models with real head sizes, on the checked backend against the reference."""
 
 import numpy as np
 import pytest
@@ -30,7 +30,7 @@ WITH_GROUPED_QUERIES = (*DENSE, "granitemoe", "qwen3_moe", "qwen3_5_moe", "qwen3
 SPARSE = ("deepseek_v32", "glm5_next", "kimi_k31")
 WITHOUT_ROTATION = ("kimi_linear", "glm5_next", "kimi_k3", "kimi_k31")
 # Tensor code, which runs on the NPU and in its graphs. torch_npu has no such operators for these chips.
-ALWAYS_LEFT = ["rotary_angles", "combine", "depth_weights", "stream_weights"]
+ALWAYS_LEFT = ["rotary_cos_sin", "weighted_sum", "attention_residual_weights", "hyper_connection_weights"]
 # The median error of a row's logits. Int8 activations round differently after any small change.
 TOLERANCE = {"w8a8": INT8_TOLERANCE, "w4a8": INT8_TOLERANCE, "w4a16": HALF_TOLERANCE, "none": HALF_TOLERANCE}
 # The fixtures attend to few keys, so one flipped key moves a row far, and small groups are mostly such rows.
@@ -148,8 +148,8 @@ def test_int8_pages_are_left_to_the_reference_and_start_up_says_so(
 ):
     options = {"quantization": "w4a16", "kv_cache_dtype": "int8"}
     runner_on("npu", real_heads(family), **options)
-    for operator in ("store", attention):
-        assert f"{operator} (--kv-cache-dtype int8) runs on the reference back end" in caplog.text
+    for operator in ("reshape_and_cache", attention):
+        assert f"{operator} (--kv-cache-dtype int8) runs on the reference backend" in caplog.text
     judge(family, compare(real_heads(family), **options)[1], TOLERANCE["w4a16"])
 
 
@@ -183,9 +183,9 @@ def test_mxfp4_experts_run_as_stored_on_the_grouped_operator(npu, checkpoint):
 def test_shapes_outside_the_limits_fall_back_and_start_up_says_so(npu, checkpoint, caplog):
     folder = checkpoint("kimi_k31", long=True)
     runner = runner_on("npu", folder, quantization="w4a16")
-    for entry in ("select (2 heads of size 32)", "latent_attention (rank 256)"):
+    for entry in ("indexer_topk (2 heads of size 32)", "latent_attention (rank 256)"):
         assert entry in runner.fallbacks
-        assert caplog.text.count(f"{entry} runs on the reference back end") == 1
+        assert caplog.text.count(f"{entry} runs on the reference backend") == 1
     reference = runner_on("reference", folder, quantization="w4a16")
     rows = errors(*(Sequences(each).run(PREFILL + DECODE) for each in (runner, reference)))
     assert worst_median(rows) < TOLERANCE["w4a16"]

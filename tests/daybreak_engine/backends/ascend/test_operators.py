@@ -34,9 +34,9 @@ def prepared(scheme="w8a8", dtype=torch.bfloat16):
     return ops, numerics
 
 
-def fallbacks_of(chosen, *numerics):
+def fallbacks_of(topk_ids, *numerics):
     """Every case must match. Gives what those that fell back said."""
-    results = list(run_cases(*prepared(*numerics), chosen))
+    results = list(run_cases(*prepared(*numerics), topk_ids))
     assert not [(case.operator, case.variant, shape.name, r.fault) for case, shape, r in results if r.fault]
     return {result.fallback for *_, result in results} - {None}
 
@@ -44,10 +44,12 @@ def fallbacks_of(chosen, *numerics):
 def skipping_experts(make, count, share_kept):
     """As on one rank among several. Rows that are not this rank's hold NaN on the way."""
     gate_up, down = make.weight(count, 128, 64, gated=True), make.weight(count, 64, 64)
-    chosen = make.choices(make.rows, 4, 8)
-    chosen = chosen.masked_fill((chosen >= count) | (make.distinct(make.rows, 4).sigmoid() > share_kept), -1)
-    x, shares = make.normal(make.rows, 64), make.normal(make.rows, 4).abs() + 0.5
-    return lambda: [make.ops.experts(x, shares, chosen, gate_up, down, SWIGLU)]
+    topk_ids = make.choices(make.rows, 4, 8)
+    topk_ids = topk_ids.masked_fill(
+        (topk_ids >= count) | (make.distinct(make.rows, 4).sigmoid() > share_kept), -1
+    )
+    x, topk_weights = make.normal(make.rows, 64), make.normal(make.rows, 4).abs() + 0.5
+    return lambda: [make.ops.fused_experts(x, topk_weights, topk_ids, gate_up, down, SWIGLU)]
 
 
 def weighted(build, **options):
@@ -60,18 +62,18 @@ WEIGHT_EDGES = [
     weighted(cases.linear, precision=Precision.ANY, inputs=96, fp4=True),
     weighted(cases.linear, precision=Precision.HIGH, outputs=20, inputs=64, heads=3),
     weighted(cases.linear, precision=Precision.HIGH, outputs=20, inputs=64, heads=1),
-    weighted(cases.experts, width=32, size=32),
-    weighted(cases.experts, width=64, size=24),
+    weighted(cases.fused_experts, width=32, size=32),
+    weighted(cases.fused_experts, width=64, size=24),
     *(weighted(skipping_experts, count=count, share_kept=kept) for count, kept in ((4, 0.6), (4, 0), (1, 1))),
 ]
 
 
 def test_the_probe_passes_and_few_of_its_cases_fall_back(npu):
     left = {
-        "rotary_angles",
-        "combine",
-        "depth_weights",
-        "stream_weights",
+        "rotary_cos_sin",
+        "weighted_sum",
+        "attention_residual_weights",
+        "hyper_connection_weights",
         "glu (situ)",
         "glu (unequal limits)",
     }
@@ -81,8 +83,8 @@ def test_the_probe_passes_and_few_of_its_cases_fall_back(npu):
 @pytest.mark.parametrize("dtype", [torch.bfloat16, pytest.param(torch.float16, marks=pytest.mark.long)])
 @pytest.mark.parametrize("scheme", SCHEMES)
 def test_matrices_of_every_scheme_and_of_odd_shapes(npu, scheme, dtype):
-    chosen = [case for case in CASES if case.has_weights] + WEIGHT_EDGES
-    assert fallbacks_of(chosen, scheme, dtype) <= {"glu (situ)"}
+    topk_ids = [case for case in CASES if case.has_weights] + WEIGHT_EDGES
+    assert fallbacks_of(topk_ids, scheme, dtype) <= {"glu (situ)"}
 
 
 @pytest.mark.parametrize("scheme", ["w8a8", "w4a16"])
@@ -96,13 +98,16 @@ def test_matrices_outside_the_limits_fall_back(npu, monkeypatch, scheme):
     long_rows = weighted(cases.linear, precision=Precision.ANY, outputs=4, inputs=65536)
     assert fallbacks_of([long_rows], scheme) == {"linear (65536 inputs)"}
     monkeypatch.setattr(weights, "MOST_MATRICES", 3)
-    many = [weighted(skipping_experts, count=4, share_kept=0.6), weighted(cases.experts, count=4, fp4=True)]
+    many = [
+        weighted(skipping_experts, count=4, share_kept=0.6),
+        weighted(cases.fused_experts, count=4, fp4=True),
+    ]
     assert fallbacks_of(many, scheme) == {"linear (4 matrices)"}
 
 
 def test_other_shapes_run_or_say_why_not(npu):
     def case(build, **options):
-        is_choice = build is cases.route
+        is_choice = build is cases.select_experts
         return Case(
             build.__name__,
             str(options),
@@ -110,23 +115,23 @@ def test_other_shapes_run_or_say_why_not(npu):
             canonical=by_expert if is_choice else None,
         )
 
-    by_expert = next(case.canonical for case in CASES if case.operator == "route")
+    by_expert = next(case.canonical for case in CASES if case.operator == "select_experts")
     fused = [
-        case(cases.route, routing=Routing(4, normalize=False, scale=2.0)),
-        case(cases.route, routing=Routing(4, sigmoid=True, normalize=False, scale=2.0)),
+        case(cases.select_experts, routing=Routing(4, normalize=False, scale=2.0)),
+        case(cases.select_experts, routing=Routing(4, sigmoid=True, normalize=False, scale=2.0)),
         case(cases.glu, gating=Gating("silu", 2.0, 2.0)),
         case(cases.full_attention, size=72),
         case(cases.paged_attention, heads=2, key_heads=2, size=256),
-        case(cases.latent_attention, heads=6, has_extra=False),
+        case(cases.latent_attention, heads=6, has_k_pe=False),
     ]
     assert fallbacks_of(fused) == set()
     left = [
-        case(cases.route, routing=Routing(2, sigmoid=True, groups=4, active_groups=2), experts=8),
+        case(cases.select_experts, routing=Routing(2, sigmoid=True, groups=4, active_groups=2), experts=8),
         case(cases.paged_attention, size=24),
         case(cases.paged_attention, heads=65, key_heads=1, size=16),
     ]
     assert fallbacks_of(left) == {
-        "route (4 x 2 experts)",
+        "select_experts (4 x 2 experts)",
         "paged_attention (head size 24)",
         "paged_attention (65 heads over 1)",
     }
@@ -184,12 +189,12 @@ class Audit(TorchDispatchMode):
 @pytest.mark.parametrize("scheme", ["w8a8", "w4a8"])
 def test_every_call_has_an_npu_kernel_and_none_reads_the_device(scheme):
     """On the meta device there are no values to read, and only torch_npu's own Meta kernels run."""
-    chosen = [case for case in CASES if case.has_weights or scheme == "w8a8"]
+    topk_ids = [case for case in CASES if case.has_weights or scheme == "w8a8"]
     with checked_npu(tensors_on="meta"), Audit() as audit:
         ops, numerics = prepared(scheme)
-        for case in chosen:
+        for case in topk_ids:
             # The other cases read values.
-            if case.operator not in ("pools", "record") and "listed" not in case.variant:
+            if case.operator not in ("pools", "capture_graph") and "listed" not in case.variant:
                 for shape in shapes_of(case):
                     case.build(Inputs(ops, numerics, shape.spans, shape.rows))()
         assert torch.ops.npu.npu_grouped_matmul.default in audit.seen
@@ -201,7 +206,7 @@ def test_every_call_has_an_npu_kernel_and_none_reads_the_device(scheme):
 def test_an_operator_that_the_device_gets_wrong_is_switched_off(npu, monkeypatch):
     monkeypatch.setattr(torch.ops.npu, "npu_swiglu", lambda both: both.chunk(2, 1)[0])
     ops, numerics = prepared()
-    switch_off_failures(ops, numerics, [case for case in CASES if case.operator in ("glu", "experts")])
+    switch_off_failures(ops, numerics, [case for case in CASES if case.operator in ("glu", "fused_experts")])
     assert [entry for entry in ops.fallbacks if "probe" in entry] == ["glu (failed its probe)"]
 
 
@@ -209,22 +214,23 @@ def test_a_skipped_choice_takes_nothing_from_another_row(npu):
     ops, numerics = prepared("none")
     make = Inputs(ops, numerics, (), 3)
     matrices = make.weight(4, 128, 64, gated=True), make.weight(4, 64, 64)
-    x, shares = make.normal(3, 64), torch.ones(3, 2)
-    chosen = torch.tensor([[0, 1], [-1, 2], [-1, -1]], dtype=torch.int32)
-    sound = ops.experts(x, shares, chosen, *matrices, SWIGLU)
+    x, topk_weights = make.normal(3, 64), torch.ones(3, 2)
+    topk_ids = torch.tensor([[0, 1], [-1, 2], [-1, -1]], dtype=torch.int32)
+    sound = ops.fused_experts(x, topk_weights, topk_ids, *matrices, SWIGLU)
     x[0] = torch.nan
-    assert torch.equal(ops.experts(x, shares, chosen, *matrices, SWIGLU)[1:], sound[1:])
+    assert torch.equal(ops.fused_experts(x, topk_weights, topk_ids, *matrices, SWIGLU)[1:], sound[1:])
 
 
 @pytest.mark.parametrize("refuses", [False, True])
 def test_the_doctor_says_in_each_row_when_graphs_do_not_work(npu, monkeypatch, capsys, refuses):
     npu.refuses_captures = refuses
     monkeypatch.setattr(
-        "daybreak_cli.tools.doctor.operators.CASES", [case for case in CASES if case.operator == "record"]
+        "daybreak_cli.tools.doctor.operators.CASES",
+        [case for case in CASES if case.operator == "capture_graph"],
     )
     check_operators(Report(), Settings(device="npu"))
-    rows = [row for row in capsys.readouterr().out.splitlines() if row.startswith("  record")]
-    assert [("record (a capture failed" in row, row.endswith("ok")) for row in rows] == [
+    rows = [row for row in capsys.readouterr().out.splitlines() if row.startswith("  capture_graph")]
+    assert [("capture_graph (a capture failed" in row, row.endswith("ok")) for row in rows] == [
         (refuses, not refuses)
     ] * 2
 
@@ -233,7 +239,7 @@ def test_a_capture_that_fails_in_the_probe_does_not_stop_the_models(npu, caplog)
     npu.refuses_captures = True
     ops, numerics = prepared()
     before = ops.fallbacks
-    switch_off_failures(ops, numerics, [case for case in CASES if case.operator == "record"])
+    switch_off_failures(ops, numerics, [case for case in CASES if case.operator == "capture_graph"])
     assert (npu.counts["captures"], ops.fallbacks, caplog.text.count("eagerly")) == (2, before, 0)
 
 

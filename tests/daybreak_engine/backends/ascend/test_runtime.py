@@ -65,7 +65,7 @@ def test_batch_sizes_share_graphs_and_their_padding_harms_no_one(npu, llama):
 
 def test_without_graphs_steps_of_equal_lengths_keep_to_their_own_pages(npu, llama, monkeypatch):
     monkeypatch.setattr(
-        "daybreak_engine.weights.loader.check_operators", lambda ops, *_: switch_off(ops, "record")
+        "daybreak_engine.weights.loader.check_operators", lambda ops, *_: switch_off(ops, "capture_graph")
     )
     steps = [(5, 5), (1, 0), (0, 1), (1, 1)]
     runners = [runner_on(device, llama, quantization="none") for device in ("npu", "reference")]
@@ -94,7 +94,7 @@ def test_a_failed_capture_leaves_steps_eager_and_right(npu, llama, caplog):
         "run eagerly, which is slower, because a capture failed with RuntimeError('error 207008')"
         in caplog.text
     )
-    assert runners[0].fallbacks[-1].startswith("record (a capture failed")
+    assert runners[0].fallbacks[-1].startswith("capture_graph (a capture failed")
     assert npu.current_stream.name == "main" and _get_current_dispatch_mode() is None
 
 

@@ -151,15 +151,16 @@ void compare_matmuls(const char* set) {
                                     r.vector(43), r.floats(kRows, 86)});
     });
     compare(set, "experts-" + name, [&](Machine& machine, Random& r) {
-      const Route route{r.floats(kRows, 6), nullptr, {false, false, 2, 1, 1}, r.floats(kRows, 3), r.ints(3)};
-      machine.run(route);
-      return result(machine, Experts{r.floats(kRows, 64),
-                                     route.shares,
-                                     route.experts,
-                                     r.weight(kind.first, kind.second, 6, 64, 64),
-                                     r.weight(kind.first, kind.second, 6, 48, 32),
-                                     {Activation::kSitu, 4, 25},
-                                     r.floats(kRows, 48)});
+      const SelectExperts select_experts{
+          r.floats(kRows, 6), nullptr, {false, false, 2, 1, 1}, r.floats(kRows, 3), r.ints(3)};
+      machine.run(select_experts);
+      return result(machine, FusedExperts{r.floats(kRows, 64),
+                                          select_experts.topk_weights,
+                                          select_experts.experts,
+                                          r.weight(kind.first, kind.second, 6, 64, 64),
+                                          r.weight(kind.first, kind.second, 6, 48, 32),
+                                          {Activation::kSitu, 4, 25},
+                                          r.floats(kRows, 48)});
     });
   }
 }
@@ -177,8 +178,8 @@ void compare_attention(const char* set) {
                          true,
                          r.floats(kRows, 4 * 42)};
       const Floats fresh = r.floats(kRows, 84);
-      machine.run(Store{fresh, op.keys, op.batch});
-      machine.run(Store{fresh, op.values, op.batch});
+      machine.run(ReshapeAndCache{fresh, op.keys, op.batch});
+      machine.run(ReshapeAndCache{fresh, op.values, op.batch});
       return result(machine, op);
     });
     for (const int pool : {0, 1, 4}) {
@@ -191,18 +192,18 @@ void compare_attention(const char* set) {
                                   {},
                                   0.1f,
                                   r.floats(kRows, 19 * 40)};
-        machine.run(Store{r.floats(kRows, 40), attention.latents, attention.batch});
+        machine.run(ReshapeAndCache{r.floats(kRows, 40), attention.latents, attention.batch});
         if (pool) {
-          const Select op{r.heads(5, 24),
-                          r.floats(kRows, 5),
-                          r.pages(floats, 1, 24, true, kPageTokens / pool),
-                          r.batch(),
-                          20,
-                          r.ints(21 * pool - 1)};
+          const IndexerTopk op{r.heads(5, 24),
+                               r.floats(kRows, 5),
+                               r.pages(floats, 1, 24, true, kPageTokens / pool),
+                               r.batch(),
+                               20,
+                               r.ints(21 * pool - 1)};
           if (pool > 1)
-            machine.run(StorePooled{r.floats(kRows, 24), r.floats(kRows, 24), r.vector(pool * 24),
-                                    r.floats(1, 2 * pool * 24), op.keys, op.batch});
-          attention.selection = op.out;
+            machine.run(PoolAndCache{r.floats(kRows, 24), r.floats(kRows, 24), r.vector(pool * 24),
+                                     r.floats(1, 2 * pool * 24), op.keys, op.batch});
+          attention.topk_indices = op.out;
           machine.run(IndexedAttention{op, attention});
           return attention.out;
         }
@@ -218,9 +219,9 @@ void compare_the_rest(const char* set) {
                                      r.floats(kRows, 2), r.vector(2), r.vector(128), std::nullopt,
                                      r.floats(1, 2 * 64 * 64), r.batch(), r.floats(kRows, 128)});
   });
-  compare(set, "convolve", [](Machine& machine, Random& r) {
-    return result(machine, Convolve{r.floats(kRows, 96), r.floats(4, 96), r.floats(1, 3 * 96), r.batch(),
-                                    r.floats(kRows, 96)});
+  compare(set, "causal_conv1d", [](Machine& machine, Random& r) {
+    return result(machine, CausalConv1d{r.floats(kRows, 96), r.floats(4, 96), r.floats(1, 3 * 96), r.batch(),
+                                        r.floats(kRows, 96)});
   });
   compare(set, "hadamard", [](Machine& machine, Random& r) {
     return result(machine, Hadamard{r.floats(kRows, 256), 128, r.floats(kRows, 256)});
@@ -230,17 +231,17 @@ void compare_the_rest(const char* set) {
     auto* const planes = reinterpret_cast<Plane*>(r.vector(weight.quantized_bytes(kRows) / sizeof(float)));
     const Add add{r.floats(kRows, 96), r.floats(kRows, 96), 0.5f, r.floats(kRows, 96)};
     const Norm norm{Heads::of(add.out), r.vector(96), nullptr, 1e-5f, false, r.floats(kRows, 96)};
-    machine.run(AddNorm{add, norm, weight, planes});
+    machine.run(FusedAddNorm{add, norm, weight, planes});
     return result(machine, Linear{Heads::of(norm.out), weight, nullptr, r.floats(kRows, 32), planes});
   });
   compare(set, "rows", [](Machine& machine, Random& r) {
     const Floats x =
         result(machine, Norm{r.heads(1, 50), r.vector(50), r.vector(50), 1e-5f, true, r.floats(kRows, 50)});
-    machine.run(Rotate{Heads::of(x), r.floats(kRows, 44), false});
+    machine.run(ApplyRotaryEmb{Heads::of(x), r.floats(kRows, 44), false});
     const Floats y = result(machine, Activate{x, Activation::kGeluTanh, r.floats(kRows, 50)});
-    const Floats weights =
-        result(machine, DepthWeights{{x, y}, r.vector(50), r.vector(50), 1e-5f, r.floats(kRows, 2)});
-    return result(machine, Combine{{x, y}, weights, r.floats(kRows, 50)});
+    const Floats weights = result(
+        machine, AttentionResidualWeights{{x, y}, r.vector(50), r.vector(50), 1e-5f, r.floats(kRows, 2)});
+    return result(machine, WeightedSum{{x, y}, weights, r.floats(kRows, 50)});
   });
 }
 

@@ -9,7 +9,7 @@ from daybreak_engine.backends import delta_rule
 from daybreak_engine.backends.cpu import _native
 from daybreak_engine.backends.cpu.backend import CpuBackend
 from daybreak_engine.backends.forward_batch import Batch
-from daybreak_engine.backends.reference import Backend, Index
+from daybreak_engine.backends.reference import Backend, IndexerInputs
 from daybreak_engine.kv_cache.pools import StatePools
 
 REFERENCE = Backend(torch.device("cpu"))
@@ -63,11 +63,13 @@ def test_convolution_and_delta_rule(instruction_set, bound):
     layout = StateLayout(
         (PagedState("unused", 1, 8),), (SlotState("S", (2, 64, 64)), SlotState("past", (3, 384)))
     )
-    taps, rates, bias = torch.randn(4, 384), torch.randn(2), 4 * torch.randn(128) - 2
+    conv_weight, rates, bias = torch.randn(4, 384), torch.randn(2), 4 * torch.randn(128) - 2
 
-    def compute(ops, batch, x, decay, strength):
-        q, k, v = ops.convolve(x, taps, batch.state["past"], batch).unflatten(1, (3, 2, 64)).unbind(1)
-        return ops.delta_rule(q, k, v, decay, strength, rates, bias, bound, batch.state["S"], batch)
+    def compute(ops, batch, x, decay, beta):
+        q, k, v = (
+            ops.causal_conv1d(x, conv_weight, batch.state["past"], batch).unflatten(1, (3, 2, 64)).unbind(1)
+        )
+        return ops.delta_rule(q, k, v, decay, beta, rates, bias, bound, batch.state["S"], batch)
 
     check(
         instruction_set,
@@ -81,17 +83,17 @@ def test_convolution_and_delta_rule(instruction_set, bound):
 def test_delta_rule_with_shared_keys_and_one_decay_a_head(instruction_set):
     layout = StateLayout((PagedState("unused", 1, 8),), (SlotState("S", (6, 32, 32)),))
     rates, bias = torch.randn(6), 4 * torch.randn(6) - 2
-    q, k, v, decay, strength = *torch.randn(2, 200, 2, 32), torch.randn(200, 6, 32), *torch.randn(2, 200, 6)
+    q, k, v, decay, beta = *torch.randn(2, 200, 2, 32), torch.randn(200, 6, 32), *torch.randn(2, 200, 6)
 
-    def grouped(ops, batch, q, k, v, decay, strength):
-        return ops.delta_rule(q, k, v, decay[..., None], strength, rates, bias, None, batch.state["S"], batch)
+    def grouped(ops, batch, q, k, v, decay, beta):
+        return ops.delta_rule(q, k, v, decay[..., None], beta, rates, bias, None, batch.state["S"], batch)
 
-    def written_out(ops, batch, q, k, v, decay, strength):
+    def written_out(ops, batch, q, k, v, decay, beta):
         q, k, decay = q.repeat_interleave(3, 1), k.repeat_interleave(3, 1), decay[..., None].repeat(1, 1, 32)
-        gates = decay, strength, rates, bias.repeat_interleave(32), None
+        gates = decay, beta, rates, bias.repeat_interleave(32), None
         return ops.delta_rule(q, k, v, *gates, batch.state["S"], batch)
 
-    inputs = [q, k, v, decay, strength]
+    inputs = [q, k, v, decay, beta]
     assert torch.equal(*(check(instruction_set, layout, f, inputs, 2e-5) for f in (grouped, written_out)))
 
 
@@ -124,10 +126,12 @@ def test_selection_takes_the_best_and_breaks_ties_towards_the_lower_position(
 
     def compute(ops, batch, q, k, weights, gates):
         if pool > 1:
-            ops.store_pooled(k, gates, torch.zeros(pool, 16), batch.state["open"], batch.state["keys"], batch)
+            ops.pool_and_cache(
+                k, gates, torch.zeros(pool, 16), batch.state["open"], batch.state["keys"], batch
+            )
         else:
-            ops.store(k, batch.state["keys"], batch)
-        return ops.select(q, weights, batch.state["keys"], batch, count)
+            ops.reshape_and_cache(k, batch.state["keys"], batch)
+        return ops.indexer_topk(q, weights, batch.state["keys"], batch, count)
 
     selected = check(instruction_set, layout, compute, [q, k, weights, gates], 0)
     if pool == 1:
@@ -146,23 +150,23 @@ def test_latent_attention(instruction_set, heads, rank, extra, sparse, int8):
     layout = layout.in_int8() if int8 else layout
     positions = [*range(263), *range(37)]
     chosen = [sorted(torch.randperm(position + 1)[:70].tolist()) for position in positions]
-    selection = ints([row + [-1] * (70 - len(row)) for row in chosen])
+    topk_indices = ints([row + [-1] * (70 - len(row)) for row in chosen])
 
-    def compute(ops, batch, q, k, selection):
-        latents, extra_keys = batch.pages("latents"), batch.state["extra"] if extra else None
-        ops.store(k[:, :rank], latents, batch)
+    def compute(ops, batch, q, k, topk_indices):
+        latents, k_pe = batch.pages("latents"), batch.state["extra"] if extra else None
+        ops.reshape_and_cache(k[:, :rank], latents, batch)
         if extra:
-            ops.store(k[:, rank:], extra_keys, batch)
+            ops.reshape_and_cache(k[:, rank:], k_pe, batch)
         extras = q[..., rank:] if extra else None
         return ops.latent_attention(
-            q[..., :rank], extras, latents, extra_keys, batch, selection if sparse else None, 0.2
+            q[..., :rank], extras, latents, k_pe, batch, topk_indices if sparse else None, 0.2
         )
 
     check(
         instruction_set,
         layout,
         compute,
-        [torch.randn(300, heads, rank + extra), torch.randn(300, rank + extra), selection],
+        [torch.randn(300, heads, rank + extra), torch.randn(300, rank + extra), topk_indices],
         2e-5,
     )
 
@@ -178,7 +182,7 @@ def test_sparse_attention_in_one_pass_gives_the_bits_of_its_parts(instruction_se
     positions = ints([*range(first, first + rows), 7, 2500])
     table = ints(np.random.default_rng(0).integers(PAGES, size=(3, PAGES)))
     batch = Batch(positions, positions, ints([0, rows, rows + 1, rows + 2]), table, ints([0] * 3), state)
-    index = Index(torch.randn(rows + 2, 3, 16), torch.randn(rows + 2, 3), state["index"], 50)
+    index = IndexerInputs(torch.randn(rows + 2, 3, 16), torch.randn(rows + 2, 3), state["index"], 50)
     arguments = index, torch.randn(rows + 2, 53, 40), None, state["latents"], None, batch, 0.2
     assert all(
         map(torch.equal, ops.indexed_attention(*arguments), Backend.indexed_attention(ops, *arguments))

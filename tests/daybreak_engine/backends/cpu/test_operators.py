@@ -114,22 +114,22 @@ def test_row_operators(cpu, width):
             ("glu", x, y, gating)
             for gating in (SWIGLU, SIGMOID_GATE, Gating("silu", 2, 1), Gating("situ", 4, 25))
         ),
-        ("combine", [x, y, x], torch.randn(150, 6)),
-        ("depth_weights", [x, y], weight, bias / width, 1e-6),
-        ("stream_weights", torch.randn(9, 24), torch.rand(3), torch.randn(24), 4, 20, 1e-6),
-        ("rotary_angles", ints([0, 1, 1_048_575]), torch.rand(width), 1.5),
+        ("weighted_sum", [x, y, x], torch.randn(150, 6)),
+        ("attention_residual_weights", [x, y], weight, bias / width, 1e-6),
+        ("hyper_connection_weights", torch.randn(9, 24), torch.rand(3), torch.randn(24), 4, 20, 1e-6),
+        ("rotary_cos_sin", ints([0, 1, 1_048_575]), torch.rand(width), 1.5),
         *(("take_rows", x.to(dtype), ints([7, 0, 7, 149])) for dtype in FLOAT_TYPES),
     ]:
         assert_close(getattr(cpu, name)(*arguments), getattr(REFERENCE, name)(*arguments))
 
 
 @pytest.mark.parametrize("pairs", [12, 4])
-@pytest.mark.parametrize("neighbours", [False, True])
-def test_rotation(cpu, pairs, neighbours):
-    x, angles = torch.randn(9, 3, 24), torch.randn(9, 2 * pairs)
+@pytest.mark.parametrize("interleaved", [False, True])
+def test_rotation(cpu, pairs, interleaved):
+    x, cos_sin = torch.randn(9, 3, 24), torch.randn(9, 2 * pairs)
     expected = x.clone()
-    REFERENCE.rotate(expected, angles, neighbours)
-    cpu.rotate(x, angles, neighbours)
+    REFERENCE.apply_rotary_emb(expected, cos_sin, interleaved)
+    cpu.apply_rotary_emb(x, cos_sin, interleaved)
     assert_close(x, expected)
 
 
@@ -150,11 +150,11 @@ def test_linear(cpu, kind, outputs, inputs):
 @pytest.mark.parametrize("centred", [False, True])
 def test_the_fused_sum_norm_and_quantization_give_the_bits_of_their_parts(cpu, kind, centred):
     (x, y), (weight, bias) = torch.randn(2, 200, 96), torch.randn(2, 96)
-    reader, other = (bound(cpu, [random_matrix(each, 40, 96)]) for each in (kind, (8, 8, 32)))
+    consumer_weight, other = (bound(cpu, [random_matrix(each, 40, 96)]) for each in (kind, (8, 8, 32)))
     arguments = x, y, 0.22, weight, bias if centred else None, 1e-5
-    parts, fused = Backend.add_norm(cpu, *arguments), cpu.add_norm(*arguments, reader)
+    parts, fused = Backend.fused_add_norm(cpu, *arguments), cpu.fused_add_norm(*arguments, consumer_weight)
     assert all(map(torch.equal, parts, fused))
-    for matrix in (other, reader):
+    for matrix in (other, consumer_weight):
         assert torch.equal(cpu.linear(fused[1], matrix), cpu.linear(parts[1], matrix))
 
 
@@ -186,22 +186,22 @@ def test_each_head_meets_its_own_matrix(cpu, kind):
 def test_routing_breaks_ties_towards_the_lower_expert(cpu, routing):
     logits = torch.tensor([-30.0, 0.0, 30.0])[torch.randint(3, (200, 30))]
     bias = torch.randint(2, (30,)) / 8 if routing.sigmoid else None
-    (shares, chosen), (expected_shares, expected) = (
-        ops.route(logits, routing, bias) for ops in (cpu, REFERENCE)
+    (topk_weights, topk_ids), (expected_shares, expected) = (
+        ops.select_experts(logits, routing, bias) for ops in (cpu, REFERENCE)
     )
-    assert torch.equal(chosen, expected)
-    assert_close(shares, expected_shares)
+    assert torch.equal(topk_ids, expected)
+    assert_close(topk_weights, expected_shares)
 
 
 @pytest.mark.parametrize("kind", KINDS, ids=str)
 def test_experts(cpu, kind):
     gate_up, down = ([random_matrix(kind, *shape) for _ in range(6)] for shape in ((192, 64), (64, 96)))
     x, logits = torch.randn(400, 64), torch.randn(400, 6) + torch.tensor([9, 0, 0, -9, 0, 0])
-    shares, chosen = REFERENCE.route(logits, Routing(3))
+    topk_weights, topk_ids = REFERENCE.select_experts(logits, Routing(3))
 
     def run(ops, rows=slice(None)):
         weights = bound(ops, gate_up, gated=True), bound(ops, down)
-        return ops.experts(x[rows], shares[rows], chosen[rows], *weights, SWIGLU)
+        return ops.fused_experts(x[rows], topk_weights[rows], topk_ids[rows], *weights, SWIGLU)
 
     together = run(cpu)
     assert_close_but_for_rounding(together, run(REFERENCE))
@@ -224,8 +224,8 @@ def attend_in_steps(ops, dtype, sequences, steps, heads, size):
         positions = ints([*spans[0], *spans[1]])
         batch = Batch(positions, positions, ints([0, counts[0], sum(counts)]), table, ints([0, 0]), state)
         keys, values = batch.pages("k"), batch.pages("v")
-        ops.store(k, keys, batch)
-        ops.store(v, values, batch)
+        ops.reshape_and_cache(k, keys, batch)
+        ops.reshape_and_cache(v, values, batch)
         for s, rows in enumerate(ops.paged_attention(q, keys, values, batch, 0.3).split(counts)):
             results[s].append(rows.clone())
             done[s] += counts[s]
@@ -249,8 +249,8 @@ def test_stored_values_round_as_torch_rounds_them(cpu, dtype):
     positions = torch.arange(32, dtype=torch.int32)
     batch = Batch(positions, positions, ints([0, 32]), ints([[0]]), ints([0]), {})
     actual, expected = torch.zeros(2, 1, 1, 32, 512, dtype=dtype)
-    cpu.store(x, actual, batch)
-    REFERENCE.store(x, expected, batch)
+    cpu.reshape_and_cache(x, actual, batch)
+    REFERENCE.reshape_and_cache(x, expected, batch)
     assert torch.equal(actual, expected)
     assert actual.isfinite().all()
 
@@ -272,7 +272,7 @@ def test_a_replay_reads_the_new_contents_without_calling_python(cpu):
         calls.append(1)
         cpu.copy(cpu.scale(x, 2.0)[:, :4], out)
 
-    replay = cpu.record(step)
+    replay = cpu.capture_graph(step)
     x += 2
     replay()
     assert (len(calls), out.unique().tolist()) == (1, [6.0])
@@ -281,12 +281,12 @@ def test_a_replay_reads_the_new_contents_without_calling_python(cpu):
 def test_a_stray_torch_operation_keeps_the_step_eager_and_is_named(caplog):
     cpu, x, out = CpuBackend(1), torch.ones(2, 8), torch.empty(2, 8)
     with caplog.at_level(logging.WARNING):
-        replay = cpu.record(lambda: cpu.copy(x.neg(), out))
+        replay = cpu.capture_graph(lambda: cpu.copy(x.neg(), out))
     x += 2
     replay()
     assert out.unique().tolist() == [-3.0]
     assert "aten.neg" in caplog.text
 
 
-def test_the_cpu_back_end_leaves_nothing_to_the_reference(cpu):
+def test_the_cpu_backend_leaves_nothing_to_the_reference(cpu):
     assert cpu.fallbacks == []

@@ -28,7 +28,7 @@ from tests.daybreak_engine.backends.triton.helpers import numerics_of
 
 # The largest sizes of published models, and the tiles that the probe's two shapes miss.
 LARGE = [
-    Case("add_norm", "", partial(cases.add_norm, width=7168), has_weights=True),
+    Case("fused_add_norm", "", partial(cases.fused_add_norm, width=7168), has_weights=True),
     Case(
         "linear",
         "",
@@ -37,15 +37,19 @@ LARGE = [
     ),
     Case("linear", "", lambda make: _with_rows(make, 32), has_weights=True),
     Case("linear", "", lambda make: _with_rows(make, 64), has_weights=True),
-    Case("route", "", partial(cases.route, routing=Routing(16, True), experts=896)),
-    Case("route", "", partial(cases.route, routing=Routing(8, True, True, 2.5, 8, 4), experts=256)),
+    Case("select_experts", "", partial(cases.select_experts, routing=Routing(16, True), experts=896)),
+    Case(
+        "select_experts",
+        "",
+        partial(cases.select_experts, routing=Routing(8, True, True, 2.5, 8, 4), experts=256),
+    ),
     Case("paged_attention", "", partial(cases.paged_attention, heads=16, key_heads=1, size=256)),
     Case("latent_attention", "", partial(cases.latent_attention, heads=128, listed=2048, indexed=True)),
-    Case("select", "", partial(cases.select, pool=1, count=2048, heads=64)),
+    Case("indexer_topk", "", partial(cases.indexer_topk, pool=1, count=2048, heads=64)),
 ]
 
 
-READ_INT8_PAGES = ("store", "paged_attention", "latent_attention")
+READ_INT8_PAGES = ("reshape_and_cache", "paged_attention", "latent_attention")
 
 
 def _with_rows(make, rows):
@@ -92,7 +96,9 @@ def chosen_cases(is_quick):
     if is_quick:
         firsts = {case.operator: case for case in CASES[::-1]}
         yield from (("bfloat16", case) for case in firsts.values())
-        yield from (("bfloat16+int8", firsts[operator]) for operator in ("store", "paged_attention"))
+        yield from (
+            ("bfloat16+int8", firsts[operator]) for operator in ("reshape_and_cache", "paged_attention")
+        )
         yield from (("w8a8", case) for case in CASES if case.operator == "linear" and not case.variant)
         yield from (("w4a16", case) for case in CASES if case.operator == "linear" and not case.variant)
         yield from (("w4a16", case) for case in CASES if case.variant == "zero points")

@@ -18,8 +18,8 @@ from tests.daybreak_engine.backends.triton.helpers import DEVICE, make_backend, 
 
 pytestmark = pytest.mark.accelerator
 
-MATMULS = ("linear", "experts", "add_norm")
-ATTENTION = ("paged_attention", "full_attention", "latent_attention", "indexed_attention", "record")
+MATMULS = ("linear", "fused_experts", "fused_add_norm")
+ATTENTION = ("paged_attention", "full_attention", "latent_attention", "indexed_attention", "capture_graph")
 BOUNDS = {"bfloat16": 8e-3, "float16": 1e-3, "w4a16": 1e-3, "float32": 2e-5, "w8a8": 2e-2, "w4a8": 2e-2}
 
 
@@ -32,7 +32,10 @@ def probe_cases():
     for arithmetic in BOUNDS:
         for case in CASES:
             if case.has_weights or not arithmetic.startswith("w"):
-                is_quick = arithmetic == "bfloat16" and case.operator not in ("record", "indexed_attention")
+                is_quick = arithmetic == "bfloat16" and case.operator not in (
+                    "capture_graph",
+                    "indexed_attention",
+                )
                 is_quick |= arithmetic in ("w8a8", "w4a16") and not case.variant
                 name = "-".join([arithmetic, case.operator, *case.variant.replace(",", "").split()])
                 yield pytest.param(arithmetic, case, id=name, marks=() if is_quick else pytest.mark.long)
@@ -97,13 +100,13 @@ def test_quantized_weights_reach_the_tensor_cores_exactly(bits):
 def test_experts_however_the_rows_fall(spread):
     def build(make):
         gate_up, down = make.weight(13, 64, 32, gated=True), make.weight(13, 32, 32)
-        x, shares, chosen = make.normal(40, 32), make.normal(40, 2), make.choices(40, 2, 3) + 10
+        x, topk_weights, topk_ids = make.normal(40, 32), make.normal(40, 2), make.choices(40, 2, 3) + 10
         if spread != "crowded":  # In that case, each of three experts needs two tiles.
-            chosen[chosen != (12 if spread == "skipped" else -1)] = -1
-            shares[chosen < 0] = torch.nan
-        return lambda: [make.ops.experts(x, shares, chosen, gate_up, down, SWIGLU)]
+            topk_ids[topk_ids != (12 if spread == "skipped" else -1)] = -1
+            topk_weights[topk_ids < 0] = torch.nan
+        return lambda: [make.ops.fused_experts(x, topk_weights, topk_ids, gate_up, down, SWIGLU)]
 
-    check("experts", build)
+    check("fused_experts", build)
 
 
 @pytest.mark.parametrize("activation", ["gelu", "gelu_tanh"])
@@ -112,7 +115,7 @@ def test_the_rarer_gates(activation):
 
 
 def test_a_layer_norm_rounded_for_its_reader():
-    check("add_norm", partial(cases.add_norm, has_bias=True, width=96), "w8a8")
+    check("fused_add_norm", partial(cases.fused_add_norm, has_bias=True, width=96), "w8a8")
 
 
 @pytest.mark.parametrize(
@@ -120,17 +123,19 @@ def test_a_layer_norm_rounded_for_its_reader():
 )
 def test_ties_go_to_the_lower_expert(routing):
     logits = torch.randint(3, (40, 18), generator=torch.Generator().manual_seed(0)).float()
-    actual = make_backend(numerics_of("float32")).route(logits.to(DEVICE), routing)
-    torch.testing.assert_close([x.cpu() for x in actual], Backend(torch.device("cpu")).route(logits, routing))
+    actual = make_backend(numerics_of("float32")).select_experts(logits.to(DEVICE), routing)
+    torch.testing.assert_close(
+        [x.cpu() for x in actual], Backend(torch.device("cpu")).select_experts(logits, routing)
+    )
 
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
 def test_a_row_of_nan_still_chooses_distinct_experts():
     logits = torch.full((1, 12), torch.nan, device=DEVICE)
-    _, chosen = make_backend(numerics_of("float32")).route(
+    _, topk_ids = make_backend(numerics_of("float32")).select_experts(
         logits, Routing(4, True, groups=3, active_groups=2)
     )
-    assert chosen.tolist() == [[0, 1, 2, 3]]
+    assert topk_ids.tolist() == [[0, 1, 2, 3]]
 
 
 def random_spans(seed):
@@ -140,11 +145,11 @@ def random_spans(seed):
 
 
 STATEFUL = {
-    "store": partial(cases.store, state=PagedState("keys", 3, 24)),
-    "store_pooled": partial(cases.store_pooled, pool=8, width=24),
+    "reshape_and_cache": partial(cases.reshape_and_cache, state=PagedState("keys", 3, 24)),
+    "pool_and_cache": partial(cases.pool_and_cache, pool=8, width=24),
     "paged_attention": partial(cases.paged_attention, heads=3, key_heads=1, size=40),
-    "select": partial(cases.select, pool=2, count=9, heads=20),
-    "convolve": partial(cases.convolve, width=40, taps=3),
+    "indexer_topk": partial(cases.indexer_topk, pool=2, count=9, heads=20),
+    "causal_conv1d": partial(cases.causal_conv1d, width=40, conv_kernel_size=3),
     "delta_rule": partial(cases.delta_rule, bound=None, heads=1, size=24),
     "delta_rule, grouped": partial(cases.delta_rule, bound=None, heads=4, size=24, key_heads=2),
 }
@@ -164,11 +169,11 @@ def test_any_mix_of_sequences(name, seed):
         *(pytest.param(*pair, marks=pytest.mark.long) for pair in [("float16", 8e-3), ("float32", 2e-5)]),
     ],
 )
-@pytest.mark.parametrize("operator", ["store", "paged_attention", "latent_attention"])
+@pytest.mark.parametrize("operator", ["reshape_and_cache", "paged_attention", "latent_attention"])
 def test_int8_pages(operator, arithmetic, within):
     """Codes are multiplied in bfloat16 for both 16-bit types."""
     latent = partial(cases.latent_attention, listed=20, heads=3, rank=40, extra=16)
-    within = 1e-12 if operator == "store" else within
+    within = 1e-12 if operator == "reshape_and_cache" else within
     spans = [range(130, 133), range(17)]
     check(operator, STATEFUL.get(operator, latent), f"{arithmetic}+int8", spans, processors=16, within=within)
 
@@ -179,7 +184,11 @@ def test_more_heads_than_a_tile_holds_and_more_splits_than_keys():
 
 
 def test_more_sequences_than_one_search_covers():
-    check("store", STATEFUL["store"], spans=[range(n % 5, n % 5 + 1 + n // 129) for n in range(131)])
+    check(
+        "reshape_and_cache",
+        STATEFUL["reshape_and_cache"],
+        spans=[range(n % 5, n % 5 + 1 + n // 129) for n in range(131)],
+    )
 
 
 def test_attention_reads_nothing_past_a_sequences_end():
@@ -200,7 +209,7 @@ def test_offsets_past_two_to_the_31():
         batch = make.batch(PagedState("keys", 1, 16))
         batch.page_table.fill_(4)
         pages = torch.empty_strided((5, 1, 32, 16), (stride, 16, 16, 1), dtype=torch.half, device=ops.device)
-        ops.store(make.normal(3, 16), pages, batch)
+        ops.reshape_and_cache(make.normal(3, 16), pages, batch)
         results.append(ops.paged_attention(make.normal(3, 16), pages, pages, batch, 0.25).cpu())
     torch.testing.assert_close(*results, atol=2e-3, rtol=0)
 
@@ -208,22 +217,22 @@ def test_offsets_past_two_to_the_31():
 def test_stored_values_stay_within_float16():
     def build(make):
         batch = make.batch(PagedState("keys", 1, 16))
-        make.ops.store(make.normal(1, 16) * 1e6, batch.state["keys"], batch)
+        make.ops.reshape_and_cache(make.normal(1, 16) * 1e6, batch.state["keys"], batch)
         return batch.state.values
 
-    check("store", build, "float16")
+    check("reshape_and_cache", build, "float16")
 
 
 def test_selection_over_a_long_context_full_of_ties(monkeypatch):
     """The order counts here, and the rows are scored in two turns."""
-    monkeypatch.setattr("daybreak_engine.backends.triton.kernels.select.MOST_SCORES", 5000)
+    monkeypatch.setattr("daybreak_engine.backends.triton.kernels.indexer.MAX_SCORES", 5000)
     numerics, results = numerics_of("bfloat16"), []
     for ops in (Backend(torch.device("cpu")), make_backend(numerics)):
         make = Inputs(ops, numerics, [range(2098, 2101)], 3)
         batch = make.batch(PagedState("keys", 1, 16))
         keys, queries = batch.state["keys"].round_(), make.normal(3, 2, 16).round()
         weights = torch.tensor([[1.0, 1.0], [1.0, -1.0], [-1.0, -1.0]], device=ops.device)
-        results.append(ops.select(queries, weights, keys, batch, 1500).tolist())
+        results.append(ops.indexer_topk(queries, weights, keys, batch, 1500).tolist())
     assert results[0] == results[1]
 
 
@@ -242,4 +251,4 @@ def test_the_delta_rule_on_a_repeated_token(decay):
 
 
 def test_streams_that_are_no_power_of_two():
-    check("stream_weights", partial(cases.stream_weights, streams=3))
+    check("hyper_connection_weights", partial(cases.hyper_connection_weights, streams=3))

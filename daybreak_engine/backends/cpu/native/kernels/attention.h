@@ -63,8 +63,8 @@ void attend(const Attention& op, const AttentionTask& task) {
     });
   }
   block.finish(op.values.width);
-  for (int q = 0; op.log_totals && q < block.count; ++q)
-    op.log_totals[(block.out[q] - op.out.data) / op.values.width] = block.log_total(q, op.scale);
+  for (int q = 0; op.lse && q < block.count; ++q)
+    op.lse[(block.out[q] - op.out.data) / op.values.width] = block.tile_lse(q, op.scale);
 }
 
 inline void run(const Attention& op, Machine& machine) {

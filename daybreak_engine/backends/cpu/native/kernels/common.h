@@ -93,18 +93,18 @@ template <class T>
 constexpr bool kIsScaled = std::is_same_v<T, int8_t>;
 
 // Calls body with `height`, from 1 to kMost, as a compile-time constant.
-template <int kMost, class Body>
+template <int kMax, class Body>
 INLINE void with_height(int64_t height, const Body& body) {
-  if (height == kMost) return body(std::integral_constant<int, kMost>{});
-  if constexpr (kMost > 1) with_height<kMost - 1>(height, body);
+  if (height == kMax) return body(std::integral_constant<int, kMax>{});
+  if constexpr (kMax > 1) with_height<kMax - 1>(height, body);
 }
 
 // Covers `rows` with tiles of nearly equal height, since a low tile wastes loads: body(first, height).
-template <int kMost, class Body>
+template <int kMax, class Body>
 INLINE void for_tiles(int rows, const Body& body) {
-  for (int first = 0, left = ceil_div(rows, kMost); left > 0; --left) {
+  for (int first = 0, left = ceil_div(rows, kMax); left > 0; --left) {
     const int height = ceil_div(rows - first, left);
-    with_height<kMost>(height, [&](auto constant) { body(first, constant); });
+    with_height<kMax>(height, [&](auto constant) { body(first, constant); });
     first += height;
   }
 }

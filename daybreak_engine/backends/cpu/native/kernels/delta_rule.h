@@ -7,19 +7,19 @@
 
 namespace daybreak::DAYBREAK_ISA {
 
-inline void run(const Convolve& op, Machine& machine) {
+inline void run(const CausalConv1d& op, Machine& machine) {
   const Batch& batch = op.batch;
-  const int64_t width = op.x.width, past = op.taps.rows - 1;
+  const int64_t width = op.x.width, past = op.conv_weight.rows - 1;
   // A row before the sequence's first lies in its history.
   const auto input = [&](int64_t sequence, int64_t row) -> const float* {
     const int64_t first = batch.row_starts[sequence];
-    return row >= first ? op.x[row] : op.history[batch.slots[sequence]] + (past + row - first) * width;
+    return row >= first ? op.x[row] : op.conv_state[batch.slots[sequence]] + (past + row - first) * width;
   };
-  for_rows(machine, op.x.rows, width * op.taps.rows, [&](int64_t row, int) {
+  for_rows(machine, op.x.rows, width * op.conv_weight.rows, [&](int64_t row, int) {
     const int64_t sequence = batch.sequence_of(row);
     float* const out = op.out[row];
     for (int64_t tap = 0; tap <= past; ++tap) {
-      const float *const x = input(sequence, row - past + tap), *const weights = op.taps[tap];
+      const float *const x = input(sequence, row - past + tap), *const weights = op.conv_weight[tap];
       for (int64_t i = 0; i < width; i += kLanes) {
         const Vec sum = multiply_add(load(x + i), load(weights + i), tap ? load(out + i) : Vec{});
         store(out + i, tap == past ? activate(Activation::kSilu, sum) : sum);
@@ -29,7 +29,7 @@ inline void run(const Convolve& op, Machine& machine) {
   for_rows(machine, batch.sequences(), width, [&](int64_t sequence, int) {
     for (int64_t i = 0; i < past; ++i) {
       std::copy_n(input(sequence, batch.row_starts[sequence + 1] - past + i), width,
-                  op.history[batch.slots[sequence]] + i * width);
+                  op.conv_state[batch.slots[sequence]] + i * width);
     }
   });
 }
@@ -43,10 +43,9 @@ inline void prepare_token(const DeltaRule& op, int64_t row, int64_t head, float*
   const int64_t size = op.keys.width, key_head = head / (op.values.heads / op.keys.heads);
   const float *const query = op.queries.at(row, key_head), *const key = op.keys.at(row, key_head);
   const float query_factor = 1 / std::sqrt((sum_of_squares(query, size) + 1e-6f) * size);
-  const float key_factor = 1 / std::sqrt(sum_of_squares(key, size) + 1e-6f),
-              rate = std::exp(op.log_rates[head]);
+  const float key_factor = 1 / std::sqrt(sum_of_squares(key, size) + 1e-6f), rate = std::exp(op.a_log[head]);
   const int64_t decays = op.decay_logits.width;
-  const float *const logits = op.decay_logits.at(row, head), *const bias = op.decay_bias + head * decays;
+  const float *const logits = op.decay_logits.at(row, head), *const bias = op.dt_bias + head * decays;
   Vec decay = {};
   for (int64_t i = 0; i < size; i += kLanes) {
     if (i < decays) {
@@ -60,7 +59,7 @@ inline void prepare_token(const DeltaRule& op, int64_t row, int64_t head, float*
 }
 
 // `strip` is [size][kStrip].
-INLINE void advance_strip(float* strip, int64_t size, const float* token, const float* value, float strength,
+INLINE void advance_strip(float* strip, int64_t size, const float* token, const float* value, float beta,
                           float* out) {
   constexpr int C = kStrip / kLanes;
   const float *const query = token, *const key = token + size, *const decay = token + 2 * size;
@@ -74,7 +73,7 @@ INLINE void advance_strip(float* strip, int64_t size, const float* token, const 
     }
   }
   UNROLL for (int c = 0; c < C; ++c) change[c] =
-      (load(value + c * kLanes) - (recalled[0][c] + recalled[1][c])) * strength;
+      (load(value + c * kLanes) - (recalled[0][c] + recalled[1][c])) * beta;
   for (int64_t i = 0; i < size; ++i) {
     const Vec q = splat(query[i]), k = splat(key[i]), kept = splat(decay[i]);
     UNROLL for (int c = 0; c < C; ++c) {
@@ -105,7 +104,7 @@ inline void run(const DeltaRule& op, Machine& machine) {
     for (int64_t i = 0; i < size; ++i) widen(state + i * size, strip + i * kStrip, kStrip);
     for (int64_t row = batch.row_starts[sequence]; row < batch.row_starts[sequence + 1]; ++row) {
       advance_strip(strip, size, tokens + (head * rows + row) * 3 * size, op.values.at(row, head) + column,
-                    sigmoid(splat(op.strength_logits[row][head]))[0], op.out[row] + head * size + column);
+                    sigmoid(splat(op.beta_logits[row][head]))[0], op.out[row] + head * size + column);
     }
     for (int64_t i = 0; i < size; ++i) widen(strip + i * kStrip, state + i * size, kStrip);
   });

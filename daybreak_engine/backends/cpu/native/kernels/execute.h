@@ -5,18 +5,18 @@
 // depends only on the input's index or the key's position.
 #pragma once
 
-#include "kernels/add_norm.h"
 #include "kernels/attention.h"
 #include "kernels/delta_rule.h"
-#include "kernels/experts.h"
+#include "kernels/fused_add_norm.h"
+#include "kernels/fused_experts.h"
 #include "kernels/indexed_attention.h"
+#include "kernels/indexer_topk.h"
 #include "kernels/latent_attention.h"
 #include "kernels/linear.h"
+#include "kernels/reshape_and_cache.h"
 #include "kernels/residuals.h"
 #include "kernels/routing.h"
 #include "kernels/rowwise.h"
-#include "kernels/select.h"
-#include "kernels/store.h"
 
 namespace daybreak::DAYBREAK_ISA {
 

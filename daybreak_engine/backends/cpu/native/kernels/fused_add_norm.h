@@ -6,7 +6,7 @@
 
 namespace daybreak::DAYBREAK_ISA {
 
-inline void run(const AddNorm& op, Machine& machine) {
+inline void run(const FusedAddNorm& op, Machine& machine) {
   const Add& add = op.add;
   const int64_t width = add.out.width;
   float* const spare = machine.scratch<float>(machine.pool.threads() * width);
@@ -17,7 +17,8 @@ inline void run(const AddNorm& op, Machine& machine) {
       store(sum + i, load(x + i, width - i) + load(y + i, width - i) * factor, width - i);
     normalize(op.norm, sum, op.norm.out[row]);
     if (op.quantized)
-      quantize_row(op.norm.out[row], op.reader, op.quantized, row, add.out.rows, spare + thread * width);
+      quantize_row(op.norm.out[row], op.consumer_weight, op.quantized, row, add.out.rows,
+                   spare + thread * width);
   });
 }
 

@@ -13,19 +13,19 @@ struct Assignments {
     int32_t expert, first, count;
   };
   int32_t* rows;
-  float* shares;
+  float* topk_weights;
   Block* blocks;
   int64_t size, block_count = 0;
 
-  Assignments(const Experts& op, Machine& machine) : size(op.experts.rows * op.experts.width) {
+  Assignments(const FusedExperts& op, Machine& machine) : size(op.topk_ids.rows * op.topk_ids.width) {
     const int64_t experts = op.down.matrices;
     rows = machine.scratch<int32_t>(size);
-    shares = machine.scratch<float>(size);
+    topk_weights = machine.scratch<float>(size);
     blocks = machine.scratch<Block>(experts + size / kRowBlock);
     int32_t* const next = machine.scratch<int32_t>(experts + 1);
     std::fill_n(next, experts + 1, 0);
-    for (int64_t row = 0; row < op.experts.rows; ++row) {
-      for (int64_t i = 0; i < op.experts.width; ++i) ++next[op.experts[row][i] + 1];
+    for (int64_t row = 0; row < op.topk_ids.rows; ++row) {
+      for (int64_t i = 0; i < op.topk_ids.width; ++i) ++next[op.topk_ids[row][i] + 1];
     }
     size -= std::exchange(next[0], 0);  // Those that are left out.
     for (int32_t expert = 0; expert < experts; ++expert) {
@@ -34,19 +34,19 @@ struct Assignments {
       });
       next[expert + 1] += next[expert];
     }
-    for (int64_t row = 0; row < op.experts.rows; ++row) {
-      for (int64_t i = 0; i < op.experts.width; ++i) {
-        if (op.experts[row][i] < 0) continue;
-        const int32_t place = next[op.experts[row][i]]++;
+    for (int64_t row = 0; row < op.topk_ids.rows; ++row) {
+      for (int64_t i = 0; i < op.topk_ids.width; ++i) {
+        if (op.topk_ids[row][i] < 0) continue;
+        const int32_t place = next[op.topk_ids[row][i]]++;
         rows[place] = row;
-        shares[place] = op.shares[row][i];
+        topk_weights[place] = op.topk_weights[row][i];
       }
     }
   }
 };
 
 // The input is quantized once, and each expert reads its rows in place.
-inline Floats expand(const Experts& op, const Assignments& pairs, Machine& machine) {
+inline Floats expand(const FusedExperts& op, const Assignments& pairs, Machine& machine) {
   const int64_t width = op.down.inputs, panels = width / kPanel, stride = width + kPanel;
   const Floats hidden{machine.scratch<float>(pairs.size * stride), pairs.size, width, stride};
   const Inputs inputs = prepare_inputs(Heads::of(op.x), op.gate_up, machine, op.quantized);
@@ -72,7 +72,8 @@ inline Floats expand(const Experts& op, const Assignments& pairs, Machine& machi
 }
 
 // A task owns some output columns and visits the experts in order, which fixes each row's sum.
-inline void contract(const Experts& op, const Assignments& pairs, const Floats& hidden, Machine& machine) {
+inline void contract(const FusedExperts& op, const Assignments& pairs, const Floats& hidden,
+                     Machine& machine) {
   const Inputs inputs = prepare_inputs(Heads::of(hidden), op.down, machine);
   const int64_t panels = op.down.panels(), height = op.out.rows,
                 per_task = panels_per_task(2 * panels, height, machine);
@@ -89,7 +90,7 @@ inline void contract(const Experts& op, const Assignments& pairs, const Floats& 
       rows.multiply<1>(first_panel, first_panel + width, [&](int64_t panel, const PanelRow* results) {
         for (int i = 0; i < block.count; ++i) {
           PanelRow& sum = sums[(panel - first_panel) * height + pairs.rows[block.first + i]];
-          const Vec share = splat(pairs.shares[block.first + i]);
+          const Vec share = splat(pairs.topk_weights[block.first + i]);
           for (int h = 0; h < kPanelVectors; ++h) sum[h] = multiply_add(results[i][h], share, sum[h]);
         }
       });
@@ -101,7 +102,7 @@ inline void contract(const Experts& op, const Assignments& pairs, const Floats& 
   });
 }
 
-inline void run(const Experts& op, Machine& machine) {
+inline void run(const FusedExperts& op, Machine& machine) {
   const Assignments pairs(op, machine);
   contract(op, pairs, expand(op, pairs, machine), machine);
 }

@@ -7,8 +7,8 @@
 
 #include <thread>
 
+#include "kernels/indexer_topk.h"
 #include "kernels/latent_attention.h"
-#include "kernels/select.h"
 
 namespace daybreak::DAYBREAK_ISA {
 
@@ -17,19 +17,19 @@ inline void run(const IndexedAttention& op, Machine& machine) {
     int32_t block, part;
     bool is_scan;
   };
-  Selection selection(op.select, machine);
+  TopkSelector selector(op.indexer_topk, machine);
   const LatentSpaces spaces(op.attention, machine);
-  const int32_t threads = machine.pool.threads(), blocks = selection.block_count();
+  const int32_t threads = machine.pool.threads(), blocks = selector.block_count();
   const int32_t heads = op.attention.queries.heads, per_task = queries_per_task(op.attention, machine),
                 per_row = ceil_div(heads, per_task);
 
-  Item* const items = machine.scratch<Item>(selection.span_count() + op.select.out.rows * per_row);
+  Item* const items = machine.scratch<Item>(selector.span_count() + op.indexer_topk.out.rows * per_row);
   int64_t count = 0;
   for (int32_t ahead = 0; ahead < blocks + threads; ++ahead) {
-    for (int32_t span = 0; ahead < blocks && span < selection.block(ahead).spans; ++span)
+    for (int32_t span = 0; ahead < blocks && span < selector.block(ahead).spans; ++span)
       items[count++] = {ahead, span, true};
     if (ahead < threads) continue;
-    const auto& block = selection.block(ahead - threads);
+    const auto& block = selector.block(ahead - threads);
     for (int32_t part = block.first_row * per_row; part < block.end_row * per_row; ++part)
       items[count++] = {ahead - threads, part, false};
   }
@@ -39,10 +39,10 @@ inline void run(const IndexedAttention& op, Machine& machine) {
     for (int64_t i; (i = next++) < count;) {
       const Item item = items[i];
       if (item.is_scan) {
-        selection.scan(item.block, item.part, thread);
+        selector.scan(item.block, item.part, thread);
         continue;
       }
-      const auto& block = selection.block(item.block);
+      const auto& block = selector.block(item.block);
       while (!block.is_listed) std::this_thread::yield();
       const int32_t row = item.part / per_row, first = row * heads + item.part % per_row * per_task;
       attend(op.attention, {block.sequence, first, std::min((row + 1) * heads, first + per_task)},

@@ -113,7 +113,7 @@ void widen_keys(const Pages& keys, const int32_t* pages, int64_t count, float* t
 
 // The rows are cut into blocks and the context into spans. Whoever scans a block's last span writes its
 // lists.
-class Selection {
+class TopkSelector {
  public:
   struct Block {
     int32_t sequence, first_row, end_row, spans = 1;
@@ -122,7 +122,7 @@ class Selection {
     std::atomic<bool> is_listed{false};
   };
 
-  Selection(const Select& op, Machine& machine) : op_(op), pool_(kPageTokens / op.keys.entries) {
+  TopkSelector(const IndexerTopk& op, Machine& machine) : op_(op), pool_(kPageTokens / op.keys.entries) {
     const int64_t rows = op.queries.rows, threads = machine.pool.threads();
     // As many rows as keep their queries in the second-level cache.
     const int32_t most = std::clamp<int64_t>(32768 / (op.queries.heads * op.queries.width), 1, kSelectRows);
@@ -238,7 +238,7 @@ class Selection {
     std::fill(out + size, out + op_.out.width, -1);
   }
 
-  const Select& op_;
+  const IndexerTopk& op_;
   const int32_t pool_;
   Block* blocks_;
   int64_t block_count_ = 0, span_count_ = 0;
@@ -248,14 +248,14 @@ class Selection {
   float* keys_;
 };
 
-inline void run(const Select& op, Machine& machine) {
-  Selection selection(op, machine);
-  auto* const scans = machine.scratch<std::pair<int32_t, int32_t>>(selection.span_count());
-  for (int32_t block = 0, count = 0; block < selection.block_count(); ++block) {
-    for (int32_t span = 0; span < selection.block(block).spans; ++span) scans[count++] = {block, span};
+inline void run(const IndexerTopk& op, Machine& machine) {
+  TopkSelector selector(op, machine);
+  auto* const scans = machine.scratch<std::pair<int32_t, int32_t>>(selector.span_count());
+  for (int32_t block = 0, count = 0; block < selector.block_count(); ++block) {
+    for (int32_t span = 0; span < selector.block(block).spans; ++span) scans[count++] = {block, span};
   }
-  machine.pool.run(selection.span_count(), [&](int64_t task, int thread) {
-    selection.scan(scans[task].first, scans[task].second, thread);
+  machine.pool.run(selector.span_count(), [&](int64_t task, int thread) {
+    selector.scan(scans[task].first, scans[task].second, thread);
   });
 }
 

@@ -31,7 +31,7 @@ struct LatentSpace {
 class LatentSpaces {
  public:
   LatentSpaces(const LatentAttention& op, Machine& machine)
-      : width_(op.queries.width + op.extra_queries.width),
+      : width_(op.queries.width + op.q_pe.width),
         memory_(machine.scratch<float>(machine.pool.threads() * width_ * (kQueryBlock + kLatentSegment))) {}
 
   LatentSpace operator[](int thread) const {
@@ -126,16 +126,16 @@ inline void gather(const Pages& state, const LatentKeys& keys, int64_t start, in
 
 inline void attend(const LatentAttention& op, const LatentTask& task, const LatentSpace& space) {
   const int64_t heads = op.queries.heads, rank = op.latents.width;
-  const int32_t* const selected = op.selection.data ? op.selection[task.first_query / heads] : nullptr;
+  const int32_t* const selected = op.topk_indices.data ? op.topk_indices[task.first_query / heads] : nullptr;
   const auto is_position = [](int32_t entry) { return entry >= 0; };
   const int64_t chosen =
-      selected ? std::partition_point(selected, selected + op.selection.width, is_position) - selected : 0;
+      selected ? std::partition_point(selected, selected + op.topk_indices.width, is_position) - selected : 0;
 
   QueryBlock block;
   for (int64_t query = task.first_query; query < task.end_query; ++query) {
     const int64_t row = query / heads, head = query % heads;
     float* column = space.queries + block.count;
-    for (const Heads& part : {op.queries, op.extra_queries}) {
+    for (const Heads& part : {op.queries, op.q_pe}) {
       for (int64_t i = 0; i < part.width; ++i, column += kQueryBlock) *column = part.at(row, head)[i];
     }
     block.add(selected ? chosen : op.batch.positions[row] + 1, op.out[row] + head * rank, rank);
@@ -155,7 +155,7 @@ inline void attend(const LatentAttention& op, const LatentTask& task, const Late
   for (int64_t start = 0; start < block.longest; start += kLatentSegment) {
     const int span = std::min<int64_t>(kLatentSegment, block.longest - start);
     gather(op.latents, keys, start, span, space.latents, space.width);
-    if (space.width > rank) gather(op.extra_keys, keys, start, span, space.latents + rank, space.width);
+    if (space.width > rank) gather(op.k_pe, keys, start, span, space.latents + rank, space.width);
     for (int first = 0; first < block.count; first += kPanel) {
       with_height<kPanelVectors>(ceil_div(std::min(kPanel, block.count - first), kLanes),
                                  [&](auto vectors) { score_latents<vectors>(space, first, span, scores); });
@@ -164,8 +164,7 @@ inline void attend(const LatentAttention& op, const LatentTask& task, const Late
                  [&](int first, auto, int64_t) { return scores + first; });
   }
   block.finish(rank);
-  for (int q = 0; op.log_totals && q < block.count; ++q)
-    op.log_totals[task.first_query + q] = block.log_total(q, op.scale);
+  for (int q = 0; op.lse && q < block.count; ++q) op.lse[task.first_query + q] = block.tile_lse(q, op.scale);
 }
 
 // Smaller blocks when that is the only way to feed every thread.
@@ -180,7 +179,7 @@ inline void run(const LatentAttention& op, Machine& machine) {
   int64_t count = 0;
   for (int32_t row = 0, end; row < rows; row = end) {
     const int32_t sequence = op.batch.sequence_of(row);
-    end = op.selection.data ? row + 1 : op.batch.row_starts[sequence + 1];
+    end = op.topk_indices.data ? row + 1 : op.batch.row_starts[sequence + 1];
     for (int32_t first = row * heads; first < end * heads; first += per_task) {
       tasks[count++] = {sequence, first, std::min(end * heads, first + per_task)};
     }

@@ -7,12 +7,12 @@
 namespace daybreak::DAYBREAK_ISA {
 
 constexpr int kRowBlock = 160;  // Rows whose planes stay in the second-level cache together.
-constexpr int kMostPlanes = 3;
-constexpr int kLongestRun = 32;  // Of panels, in one task.
+constexpr int kMaxPlanes = 3;
+constexpr int kMaxRun = 32;  // Of panels, in one task.
 // One row is bound by memory, and a core reads four streams a quarter faster than one (Zen 3).
 constexpr int kStreams = 4;
 // For many tiles, 4-bit codes are unpacked once, if the panel has no more inputs than this.
-constexpr int kMostUnpacked = 1536;
+constexpr int kMaxUnpacked = 1536;
 
 // Up to kRowBlock chosen rows of an input, ready to meet the panels of one matrix.
 class RowBlock {
@@ -60,14 +60,14 @@ class RowBlock {
     if (takes_words(weight_)) {
       return with_word_panels(weight_, [&](auto words) { words.multiply(panel, planes_, count_, out); });
     }
-    PanelRow parts[kRowBlock * kMostPlanes];
+    PanelRow parts[kRowBlock * kMaxPlanes];
     PanelRow* const to = weight_.planes == 1 ? out : parts;
     const int rows = count_ * weight_.planes;
     Lookahead ahead = lookahead(ceil_div(rows, kIntegerRows));
     Weight weight = weight_;
-    alignas(64) uint8_t unpacked[kMostUnpacked / kGroup * group_bytes(Storage::kUnpacked)];
+    alignas(64) uint8_t unpacked[kMaxUnpacked / kGroup * group_bytes(Storage::kUnpacked)];
     const bool can_unpack = weight.storage == Storage::kInt4 || weight.storage == Storage::kFp4;
-    if (can_unpack && rows > 4 * kIntegerRows && weight.inputs <= kMostUnpacked) {
+    if (can_unpack && rows > 4 * kIntegerRows && weight.inputs <= kMaxUnpacked) {
       (weight.storage == Storage::kFp4 ? unpack<Storage::kFp4>
                                        : unpack<Storage::kInt4>)(bytes, unpacked, weight.inputs / kGroup);
       weight.data = unpacked;
@@ -86,11 +86,11 @@ class RowBlock {
         words.template multiply_streams<kStreams>(first_panel, panels, planes_[0], out);
       });
     }
-    PanelRow parts[kLongestRun * kMostPlanes];
+    PanelRow parts[kMaxRun * kMaxPlanes];
     PanelRow* const to = weight_.planes == 1 ? out : parts;
     const int64_t step = panels / kStreams;
     Lookahead ahead(weight_.data + first_panel * weight_.panel_bytes, 512, 1);
-    with_height<kMostPlanes>(weight_.planes, [&](auto planes) {
+    with_height<kMaxPlanes>(weight_.planes, [&](auto planes) {
       for (int64_t i = 0; i < step; ++i)
         integer_tile<planes, kStreams>(weight_, first_panel + i, step, planes_, ahead, to + i * planes);
     });
@@ -109,7 +109,7 @@ class RowBlock {
   const int64_t first_panel_;
   const int count_;
   const float* floats_[kRowBlock];
-  const Plane* planes_[kRowBlock * kMostPlanes];
+  const Plane* planes_[kRowBlock * kMaxPlanes];
 };
 
 // Cuts `rows` into blocks of nearly equal size: body(first, count).
@@ -127,7 +127,7 @@ INLINE void for_row_blocks(int64_t rows, const Body& body) {
 inline int64_t panels_per_task(int64_t panels, int64_t rows, const Machine& machine) {
   const int64_t threads = machine.pool.threads();
   if (rows > kStreams) return std::clamp<int64_t>(panels / (8 * threads), 1, 8);
-  return kStreams * std::clamp<int64_t>(panels / (4 * threads * kStreams), 1, kLongestRun / kStreams / 2);
+  return kStreams * std::clamp<int64_t>(panels / (4 * threads * kStreams), 1, kMaxRun / kStreams / 2);
 }
 
 }  // namespace daybreak::DAYBREAK_ISA

@@ -23,7 +23,7 @@ INLINE void narrow_all(const float* __restrict from, T* __restrict to, int64_t c
   for (int64_t i = 0; i < count; ++i) narrow(from[i], to + i * kStep);
 }
 
-inline void run(const Store& op, Machine& machine) {
+inline void run(const ReshapeAndCache& op, Machine& machine) {
   const Pages& pages = op.pages;
   const int64_t token_step = pages.entry_stride;
   // Tasks own heads, not rows: neighbouring keys share cache lines.
@@ -52,7 +52,7 @@ inline void run(const Store& op, Machine& machine) {
 
 // Each channel of the pool's key is a softmax-weighted mean of that channel over its tokens.
 template <class T>
-void close_pool(const StorePooled& op, const float* keys, const float* gates, int64_t pool, T* to) {
+void close_pool(const PoolAndCache& op, const float* keys, const float* gates, int64_t pool, T* to) {
   const int64_t width = op.pages.width;
   for (int64_t i = 0; i < width; i += kLanes) {
     const int64_t left = width - i;
@@ -72,7 +72,7 @@ void close_pool(const StorePooled& op, const float* keys, const float* gates, in
   }
 }
 
-inline void run(const StorePooled& op, Machine& machine) {
+inline void run(const PoolAndCache& op, Machine& machine) {
   const Batch& batch = op.batch;
   const int64_t width = op.pages.width, pool = kPageTokens / op.pages.entries;
   machine.pool.run(batch.sequences(), [&](int64_t sequence, int) {

@@ -5,7 +5,7 @@
 
 namespace daybreak::DAYBREAK_ISA {
 
-inline void run(const Combine& op, Machine& machine) {
+inline void run(const WeightedSum& op, Machine& machine) {
   const int64_t parts = op.parts.size(), width = op.parts[0].width;
   for_rows(machine, op.out.rows, op.out.width * parts, [&](int64_t row, int) {
     const float* weight = op.weights[row];
@@ -29,7 +29,7 @@ inline void softmax(float* x, int64_t count) {
   for (int64_t i = 0; i < count; ++i) x[i] /= total;
 }
 
-inline void run(const DepthWeights& op, Machine& machine) {
+inline void run(const AttentionResidualWeights& op, Machine& machine) {
   const int64_t parts = op.parts.size(), width = op.parts[0].width;
   for_rows(machine, op.out.rows, width * parts, [&](int64_t row, int) {
     for (int64_t part = 0; part < parts; ++part) {
@@ -56,11 +56,11 @@ INLINE void normalize_lines(float* matrix, int64_t size, int64_t line_step, int6
   }
 }
 
-inline void run(const StreamWeights& op, Machine& machine) {
+inline void run(const HyperConnectionWeights& op, Machine& machine) {
   const int64_t n = op.streams, width = op.logits.width;
   for_rows(machine, op.out.rows, width * op.iterations, [&](int64_t row, int) {
     const auto logit = [&](int kind, int64_t i) { return op.logits[row][i] * op.scales[kind] + op.bias[i]; };
-    float mixing[kMostStreams * kMostStreams];  // [from][to]
+    float mixing[kMaxStreams * kMaxStreams];  // [from][to]
     for (int64_t i = 0; i < n * n; ++i) mixing[i] = logit(2, 2 * n + i);
     for (int64_t from = 0; from < n; ++from) softmax(mixing + from * n, n);
     for (int64_t i = 0; i < n * n; ++i) mixing[i] += op.eps;

@@ -32,9 +32,9 @@ inline void keep_best_groups(float* scores, int64_t width, const Routing& routin
   }
 }
 
-inline void run(const Route& op, Machine& machine) {
+inline void run(const SelectExperts& op, Machine& machine) {
   const Routing& routing = op.routing;
-  const int64_t width = op.logits.width, active = op.experts.width, stride = (width / 16 + 2) * 16;
+  const int64_t width = op.logits.width, active = op.topk_ids.width, stride = (width / 16 + 2) * 16;
   float* const spare = machine.scratch<float>(machine.pool.threads() * 3 * stride);
   int32_t* const group_order = machine.scratch<int32_t>(machine.pool.threads() * stride);
 
@@ -52,12 +52,13 @@ inline void run(const Route& op, Machine& machine) {
     if (routing.groups > 1)
       keep_best_groups(scores, width, routing, scores + stride, group_order + thread * stride);
 
-    int32_t* const chosen = op.experts[row];
-    choose_best(scores, width, chosen, active);
+    int32_t* const topk_ids = op.topk_ids[row];
+    choose_best(scores, width, topk_ids, active);
     float total = 1e-20f;
-    for (int64_t i = 0; i < active; ++i) total += weights[chosen[i]];
+    for (int64_t i = 0; i < active; ++i) total += weights[topk_ids[i]];
     if (!routing.normalize) total = routing.sigmoid ? 1 : sum_lanes(all);
-    for (int64_t i = 0; i < active; ++i) op.shares[row][i] = weights[chosen[i]] / total * routing.scale;
+    for (int64_t i = 0; i < active; ++i)
+      op.topk_weights[row][i] = weights[topk_ids[i]] / total * routing.scale;
   });
 }
 

@@ -88,7 +88,7 @@ inline void run(const Norm& op, Machine& machine) {
   });
 }
 
-inline void run(const RotaryAngles& op, Machine& machine) {
+inline void run(const RotaryCosSin& op, Machine& machine) {
   const int64_t pairs = op.out.width / 2;
   for_rows(machine, op.out.rows, 16 * pairs, [&](int64_t row, int) {
     for (int64_t i = 0; i < pairs; ++i) {
@@ -101,29 +101,29 @@ inline void run(const RotaryAngles& op, Machine& machine) {
   });
 }
 
-inline void rotate_halves(float* x, const float* angles, int64_t pairs) {
+inline void rotate_halves(float* x, const float* cos_sin, int64_t pairs) {
   for (int64_t i = 0; i < pairs; i += kLanes) {
     const int64_t left = pairs - i;
-    const Vec cos = load(angles + i, left), sin = load(angles + pairs + i, left);
+    const Vec cos = load(cos_sin + i, left), sin = load(cos_sin + pairs + i, left);
     const Vec first = load(x + i, left), second = load(x + pairs + i, left);
     store(x + i, first * cos - second * sin, left);
     store(x + pairs + i, second * cos + first * sin, left);
   }
 }
 
-inline void rotate_neighbours(float* __restrict x, const float* angles, int64_t pairs) {
+inline void rotate_interleaved(float* __restrict x, const float* cos_sin, int64_t pairs) {
   for (int64_t i = 0; i < pairs; ++i) {
-    const float first = x[2 * i], second = x[2 * i + 1], cos = angles[i], sin = angles[pairs + i];
+    const float first = x[2 * i], second = x[2 * i + 1], cos = cos_sin[i], sin = cos_sin[pairs + i];
     x[2 * i] = first * cos - second * sin;
     x[2 * i + 1] = second * cos + first * sin;
   }
 }
 
-inline void run(const Rotate& op, Machine& machine) {
-  for_rows(machine, op.x.rows, op.x.heads * op.angles.width, [&](int64_t row, int) {
+inline void run(const ApplyRotaryEmb& op, Machine& machine) {
+  for_rows(machine, op.x.rows, op.x.heads * op.cos_sin.width, [&](int64_t row, int) {
     for (int64_t head = 0; head < op.x.heads; ++head) {
-      (op.neighbours ? rotate_neighbours : rotate_halves)(op.x.at(row, head), op.angles[row],
-                                                          op.angles.width / 2);
+      (op.interleaved ? rotate_interleaved : rotate_halves)(op.x.at(row, head), op.cos_sin[row],
+                                                            op.cos_sin.width / 2);
     }
   });
 }

@@ -119,7 +119,7 @@ struct QueryBlock {
     });
   }
 
-  float log_total(int q, float scale) const {
+  float tile_lse(int q, float scale) const {
     return visible[q] ? softmax[q].peak * scale + std::log(softmax[q].total) : -kInfinity;
   }
 

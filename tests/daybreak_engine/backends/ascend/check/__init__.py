@@ -1,4 +1,4 @@
-"""The ascend back end without an NPU.
+"""The ascend backend without an NPU.
 
 The real torch_npu is imported, so its own schemas and Meta kernels judge every call. Stand-ins then
 assert the documented limits and compute on CPU tensors. Only the device itself is swapped.

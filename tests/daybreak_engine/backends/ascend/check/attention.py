@@ -79,7 +79,7 @@ def npu_fused_infer_attention_score_v2(
     require(is_packed == bool(actual_seq_qlen), "only packed queries have lengths")
     row_ends = actual_seq_qlen or [len(q) // len(query) * (n + 1) for n in range(len(query))]
     spans = _spans(row_ends, actual_seq_kvlen or [key.shape[1]] * len(key), block_table, len(q))
-    most_rows, size = max(rows.stop - rows.start for rows, *_ in spans), q.shape[2]
+    max_rows, size = max(rows.stop - rows.start for rows, *_ in spans), q.shape[2]
     require(len(spans) <= 4096, "there are at most 4096 sequences")
 
     if query_rope is not None or key_rope is not None:
@@ -89,7 +89,7 @@ def npu_fused_infer_attention_score_v2(
             key_rope.shape == (*key.shape[:3], 64) == (*key.shape[:3], query_rope.shape[-1]), "rope is 64"
         )
         require(heads in POWERS_OF_TWO and kv_heads == 1 and size == 512, "the heads are a power of two")
-        require(most_rows <= 16 and bool(sparse_mode) == (most_rows > 1), "1 query unmasked, or up to 16")
+        require(max_rows <= 16 and bool(sparse_mode) == (max_rows > 1), "1 query unmasked, or up to 16")
         q, parts = torch.cat([q, by_rows(query_rope)], 2), [x.transpose(1, 2) for x in (value, key, key_rope)]
     else:
         require(heads <= 64 * kv_heads and input_layout in ("BSH", "BSND", "TND"), "at most 64 heads share")
@@ -97,7 +97,7 @@ def npu_fused_infer_attention_score_v2(
         require(max(kv_heads, 0 if is_packed else heads) * size < 65535, "a row is under 65535")
         parts = [x.view(*x.shape[:2], kv_heads, size) for x in (value, key)]
         if block_table is not None:
-            step = 128 if most_rows > 1 else 16
+            step = 128 if max_rows > 1 else 16
             require(key.ndim == 3 and key.shape[1] == block_size <= 512, "the cache has the block size")
             require(block_size % step == 0, f"the block size is a multiple of {step}")
     if block_table is not None:

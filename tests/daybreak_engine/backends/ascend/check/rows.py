@@ -80,10 +80,10 @@ def npu_moe_gating_top_k(
     weights = x.float().sigmoid() if norm_type else x.float().softmax(1)
     scores = (weights if bias is None else weights + bias).unflatten(1, (group_count, members))
     ranks = scores.topk(1 + group_select_mode).values.sum(2).argsort(descending=True).argsort()
-    chosen = scores.masked_fill(ranks[..., None] >= k_group, -math.inf).flatten(1).topk(k).indices
-    shares = weights.gather(1, chosen)
-    shares = shares / shares.sum(1, keepdim=True) if norm_type else shares
-    return (shares * routed_scaling_factor).to(x.dtype), chosen.int(), torch.full(x.shape, math.nan)
+    topk_ids = scores.masked_fill(ranks[..., None] >= k_group, -math.inf).flatten(1).topk(k).indices
+    topk_weights = weights.gather(1, topk_ids)
+    topk_weights = topk_weights / topk_weights.sum(1, keepdim=True) if norm_type else topk_weights
+    return (topk_weights * routed_scaling_factor).to(x.dtype), topk_ids.int(), torch.full(x.shape, math.nan)
 
 
 @stand_in

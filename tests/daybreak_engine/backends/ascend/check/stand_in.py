@@ -22,7 +22,7 @@ calls = Counter()
 
 
 class OutsideLimits(Exception):
-    """No RuntimeError, which the back end would take for a capture that the device refused."""
+    """No RuntimeError, which the backend would take for a capture that the device refused."""
 
 
 def require(condition, limit):
