@@ -1,4 +1,4 @@
-"""The choices that decide a model's arithmetic, with every default filled in."""
+"""Resolves the settings that decide a model's arithmetic: the quantization scheme and the dtypes."""
 
 from dataclasses import dataclass
 
@@ -8,30 +8,42 @@ from daybreak_core.architectures.description import Model
 from daybreak_core.architectures.state import StateLayout
 from daybreak_core.settings import Quantization, Settings
 
-# Raise it whenever rounding changes: cached weights and blocks from before are then left unused.
+# Increase this whenever an operator's rounding changes, so that cached weights and KV blocks from other
+# versions are not used.
 VERSION = 1
 
 
 @dataclass(frozen=True)
 class Numerics:
+    """Holds the quantization scheme and the dtypes that a model runs with, with all defaults resolved."""
+
     scheme: Quantization
-    float_dtype: torch.dtype | None  # Of unquantized matrices and tables. None keeps them as stored.
-    kv_dtype: torch.dtype  # Of the paged states that are floats.
+    # For unquantized matrices and embedding tables. None keeps the checkpoint's dtype.
+    float_dtype: torch.dtype | None
+    kv_dtype: torch.dtype  # For the parts of the KV cache that are not int8.
     int8_kv: bool = False
     version: int = VERSION
 
     @property
     def activation_bits(self) -> int:
-        """For weights that are stored quantized. Float32 has about as many bits as the most."""
+        """Return the precision, in bits, of the activations that pre-quantized weights are multiplied by.
+
+        The highest setting, 24 bits, is about as precise as float32.
+        """
         if self.scheme == "none" and self.float_dtype == torch.float32:
             return 24
         return 8 if self.scheme in ("w8a8", "w4a8") else 16
 
     def stored(self, layout: StateLayout) -> StateLayout:
+        """Return the state layout as the cache stores it: in int8 with scales if the KV cache is int8."""
         return layout.in_int8() if self.int8_kv else layout
 
 
 def choose_numerics(settings: Settings, model: Model, on_cpu: bool) -> Numerics:
+    """Resolve --quantization, --dtype and --kv-cache-dtype for a model.
+
+    By default a float checkpoint is quantized to w8a8 on a CPU, and is left in float on an accelerator.
+    """
     asked = None if settings.quantization == "ascend" else settings.quantization
     scheme = asked or ("w8a8" if on_cpu and not model.is_quantized else "none")
     int8_kv = settings.kv_cache_dtype == "int8"

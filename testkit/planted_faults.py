@@ -1,5 +1,6 @@
-"""Faults to plant in a loaded model, and whether `verify` locates them.
-benchmarks/quality/planted_faults.py counts that.
+"""Plants faults in a loaded model, to check that `daybreak verify` locates them.
+
+benchmarks/quality/planted_faults.py counts how often it does.
 """
 
 from collections.abc import Callable
@@ -22,25 +23,31 @@ from quant.checkpoint import Checkpoint
 
 @dataclass(frozen=True)
 class Fault:
+    """Describes one fault: where it is, and a context manager that plants it."""
+
     part: str
     layer: int
     operator: str
     planted: Callable[[], AbstractContextManager]
 
     def divergences(self, under_test, golden):
+        """Run the model with the fault planted, and return its divergences from the golden values."""
         with self.planted():
             under_test.run(golden.sample, comparison := Comparison(golden))
         return comparison.divergences
 
     def is_located_by(self, divergences):
-        """Its layer is named and no other, and first its operator, with at most one beside it."""
+        """Return whether the divergences name only this layer, and the first names this operator.
+
+        The first divergence may name one other operator as well.
+        """
         places = {(each.part, each.layer) for each in divergences}
         named = divergences[0].operators if places == {(self.part, self.layer)} else []
         return self.operator in named and len(named) <= 2
 
 
 def modules(value, kinds, seen=None):
-    """All the objects of these kinds in a network."""
+    """Yield every layer object of these kinds that is reachable from a model."""
     seen = set() if seen is None else seen
     if id(value) in seen or isinstance(value, Parameter):
         return
@@ -58,7 +65,7 @@ def name_of(parameter):
 
 
 def wrong_epsilons(under_test, cache_dir):
-    """The usual slip: 1e-5 and 1e-6 are mixed up."""
+    """Yield a fault for each norm in a layer, which swaps an epsilon of 1e-5 for 1e-6 or the reverse."""
     for part, loaded in under_test.parts.items():
         for norm in modules(loaded.network, RmsNorm | LayerNorm):
             if hasattr(norm.weight, "value") and (layer := layer_of(name_of(norm.weight))) is not None:
@@ -67,7 +74,7 @@ def wrong_epsilons(under_test, cache_dir):
 
 
 def swapped_gates(under_test, cache_dir):
-    """Gate and up, in one matrix as it is loaded: a dense layer's, a shared expert's, or the routed ones'."""
+    """Yield a fault for each gated MLP or set of routed experts, which swaps its gate and up matrices."""
 
     @contextmanager
     def plant(loaded, matrix):
@@ -86,7 +93,7 @@ def swapped_gates(under_test, cache_dir):
 
 
 def transposed_states(under_test, cache_dir):
-    """As a worker that writes one the other way round would hand it over."""
+    """Yield a fault for each recurrent state, which transposes the state during the KV transfer."""
     write_slot = ModelRunner.write_slot
 
     def plant(name):

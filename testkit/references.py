@@ -1,4 +1,4 @@
-"""Golden values from another implementation, and the schemes that are held to them."""
+"""Makes golden values with an independent implementation, and lists the schemes that are compared with them."""
 
 from daybreak_cli.tools.verify.model.checks import declared_sources, make_reference
 from daybreak_cli.tools.verify.model.golden import read_golden
@@ -26,7 +26,7 @@ def reference_of(name):
 
 
 def tiny_reference(family, root, seed=0):
-    """A family's random checkpoint, and its golden values."""
+    """Write a family's random checkpoint, and return its folder and its golden values."""
     folder = write_checkpoint(family, root / f"{family}-{seed}", seed)
     if family == "kimi_k31":
         return folder, read_golden(write_kimi_golden(folder, root / f"kimi-{seed}.safetensors"))

@@ -56,10 +56,8 @@ def _matmul(run: Callable[[], Any], scheme: Quantization, rows: int, size: float
 
 def linear(scheme: Quantization, rows: int, ops: CpuBackend) -> Case:
     copy, size = _weight(ops, scheme, (4 * HIDDEN, HIDDEN), 1)
-    weights, x = (
-        [copy() for _ in range(int(UNCACHED_BYTES / size) if rows == 1 else 4)],
-        torch.randn(rows, HIDDEN),
-    )
+    weights = [copy() for _ in range(int(UNCACHED_BYTES / size) if rows == 1 else 4)]
+    x = torch.randn(rows, HIDDEN)
 
     def run() -> None:
         for weight in weights:

@@ -1,9 +1,9 @@
-"""Refuses the config keys that transformers applies to every model type and Daybreak does not implement.
+"""Rejects the config keys that transformers applies to every model type and Daybreak does not implement.
 
-A family's `describe` reads the keys of its own config class. These are read by transformers' shared code for
-masks, caches and loading, so they take effect in any config.json.
-tests/daybreak_core/architectures/test_config_keys.py finds
-the keys that transformers reads, and fails on one that neither place handles.
+A family's `describe` reads the keys of its own config class. The keys here are read by transformers' shared
+code for masks, caches and loading, so they take effect in any config.json.
+`tests/daybreak_core/architectures/test_config_keys.py` finds the keys that transformers reads, and fails on
+one that neither place handles.
 """
 
 from collections.abc import Callable
@@ -12,7 +12,7 @@ from functools import partial
 from daybreak_core.architectures.config import Config
 from daybreak_core.architectures.description import Architecture
 
-# How the names of transformers' classes that generate text end.
+# The suffixes of the names of transformers' text generation classes.
 GENERATING_CLASSES = ("ForCausalLM", "ForConditionalGeneration", "LMHeadModel")
 
 Rule = Callable[[Config, str], None]
@@ -30,7 +30,7 @@ def check_common_keys(config: Config, architecture: Architecture, max_model_len:
         "kv_sharing_modes": _check_empty,
         "is_encoder_decoder": _check_empty,
     }
-    # The last two name other files to read in place of the weights and of config.json.
+    # The last two keys name other files to read in place of the weights and of config.json.
     outermost: dict[str, Rule] = {
         "architectures": _check_task,
         "transformers_weights": _check_empty,
@@ -40,8 +40,8 @@ def check_common_keys(config: Config, architecture: Architecture, max_model_len:
     if config.was_read("text_config") and "text_config" in config:
         sections.append((config.section("text_config"), decoder))
     if architecture.tower:
-        tower: dict[str, Rule] = {"is_causal": _check_empty, "per_layer_config": _check_empty}
-        sections.append((config.section("vision_config"), tower))
+        vision: dict[str, Rule] = {"is_causal": _check_empty, "per_layer_config": _check_empty}
+        sections.append((config.section("vision_config"), vision))
     for section, rules in sections:
         for key, rule in rules.items():
             if not section.was_read(key):
@@ -59,7 +59,7 @@ def _check_causal(config: Config, key: str) -> None:
 
 
 def _check_window(max_model_len: int, config: Config, key: str) -> None:
-    """A window that spans the served context changes nothing."""
+    """Reject an attention window that is shorter than `max_model_len`. A longer one has no effect."""
     if key in config and (window := config.size(key)) < max_model_len:
         raise config.refuse(
             key,

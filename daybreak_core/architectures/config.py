@@ -1,4 +1,4 @@
-"""Typed reading of a model's JSON files, with errors that name the key."""
+"""Reads a model's JSON files with type checks, and raises errors that name the offending key."""
 
 import json
 from collections.abc import Collection, Iterator, Mapping, Sequence
@@ -8,10 +8,11 @@ from typing import Any, TypeVar
 from daybreak_core.errors import SetupError
 
 T = TypeVar("T", int, float, bool, str, list[Any])
-MAX_LAYERS = 4096  # Each is described one by one, which for a mistyped number would never end.
+MAX_LAYERS = 4096  # Layers are described one by one, so a mistyped huge count would never finish.
 
 
 def read_json(path: Path) -> dict[str, Any]:
+    """Return the JSON object in a model's file, or raise a SetupError that says how to repair the file."""
     try:
         value = json.loads(path.read_bytes())
     except OSError as error:
@@ -24,6 +25,7 @@ def read_json(path: Path) -> dict[str, Any]:
 
 
 def merged(base: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:
+    """Return `base` updated with `overrides`, merging nested objects recursively."""
     result = dict(base)
     for key, value in overrides.items():
         both_objects = isinstance(value, dict) and isinstance(base.get(key), dict)
@@ -32,6 +34,7 @@ def merged(base: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[str, A
 
 
 def dotted_keys(values: Mapping[str, Any]) -> Iterator[str]:
+    """Yield every key of a nested object, with nested keys written as "outer.inner"."""
     for key, value in values.items():
         yield key
         if isinstance(value, dict):
@@ -39,17 +42,17 @@ def dotted_keys(values: Mapping[str, Any]) -> Iterator[str]:
 
 
 class Config:
-    """One object of config.json.
+    """Gives typed access to one JSON object of config.json, and records which keys were looked up.
 
-    A key that is null counts as absent, except for a switch that is on by default: transformers would turn
-    that off, so it is refused.
+    A null value counts as absent. The exception is a boolean whose default is true: transformers would read
+    null as false, so it is rejected.
     """
 
     def __init__(self, values: Mapping[str, Any], prefix: str = "", asked: set[str] | None = None) -> None:
         self.values = {key: value for key, value in values.items() if value is not None}
         self.null_keys = values.keys() - self.values.keys()
         self._prefix = prefix
-        # The dotted names of all keys that were looked for, here or in a section.
+        # The dotted names of all keys that were looked up. Nested sections share this set.
         self.asked = set() if asked is None else asked
 
     def __contains__(self, key: str) -> bool:
@@ -65,7 +68,7 @@ class Config:
         self.asked.update(self._prefix + key for key in keys)
 
     def get(self, key: str, kind: type[T], default: T | None = None) -> T:
-        """Return the key's value. It is required unless there is a default."""
+        """Return the key's value, which must be of type `kind`. Without a default, the key is required."""
         if default is True:
             self.refuse_null(key)
         value = self.values[key] if key in self else default
@@ -78,16 +81,19 @@ class Config:
         return value
 
     def refuse_null(self, key: str) -> None:
-        """Refuse an explicit null, for a key where transformers does not take it to mean the default."""
+        """Raise if the key is explicitly null, for keys where transformers does not then use the default."""
         if key in self.null_keys:
             raise self.refuse(key, "programs differ in how they read null. Give it a value")
 
     def either(self, *keys: str) -> str:
-        """Of several names for one setting, the first that is present."""
+        """Return the first of several alternative key names that is present, or the first name if none is."""
         return next((key for key in keys if key in self), keys[0])
 
     def synonym(self, *keys: str) -> str:
-        """Like `either`, but refuse two names with different values: other programs may prefer the other."""
+        """Return the key name that `either` does, but raise if two of the names have different values.
+
+        Other programs may prefer the other name, and would then run a different model.
+        """
         first = self.either(*keys)
         for key in keys:
             if key in self and self.values[key] != self.values[first]:
@@ -95,6 +101,7 @@ class Config:
         return first
 
     def size(self, key: str, default: int | None = None, *, minimum: int = 1, multiple_of: int = 1) -> int:
+        """Return an integer value, which must be at least `minimum` and a multiple of `multiple_of`."""
         value = self.get(key, int, default)
         if value < minimum:
             raise self.refuse(key, f"it must be at least {minimum}")
@@ -105,19 +112,21 @@ class Config:
         return value
 
     def positive(self, key: str, default: float | None = None) -> float:
+        """Return a float value, which must be above zero."""
         value = self.get(key, float, default)
         if not value > 0:
             raise self.refuse(key, "it must be above 0")
         return value
 
     def members(self, key: str, allowed: Sequence[int]) -> set[int]:
-        """A list of layer numbers."""
+        """Return the layer numbers that the key lists, each of which must be in `allowed`."""
         values = self.get(key, list)
         if stray := [value for value in values if value not in allowed]:
             raise self.refuse(key, f"{json.dumps(stray[0])} is no layer that it can name")
         return set(values)
 
     def per_layer(self, key: str, layers: int, *implemented: str) -> list[str]:
+        """Return the key's list of one string per layer, each of which must be among `implemented`."""
         values = self.get(key, list)
         if len(values) != layers:
             raise self.refuse(key, f"there are {layers} layers")
@@ -126,26 +135,31 @@ class Config:
         return values
 
     def section(self, key: str) -> "Config":
+        """Return the nested object under the key. It is empty if the key is absent."""
         value = self.values[key] if key in self else {}
         if not isinstance(value, dict):
             raise self.refuse(key, "it must be an object")
         return Config(value, f"{self._prefix}{key}.", self.asked)
 
     def sections(self, key: str) -> list["Config"]:
-        """A list of objects."""
+        """Return the list of nested objects under the key. It is empty if the key is absent."""
         values = self.get(key, list, [])
         if not all(isinstance(value, dict) for value in values):
             raise self.refuse(key, "it must be a list of objects")
         return [Config(value, f"{self._prefix}{key}.{n}.", self.asked) for n, value in enumerate(values)]
 
     def expect(self, key: str, *implemented: object) -> None:
-        """Refuse a key that is present with a value whose meaning is not implemented."""
+        """Raise if the key is present and its value is not among `implemented`.
+
+        With no values given, the key must be absent or null.
+        """
         if len(implemented) == 1 and implemented[0] is True:
             self.refuse_null(key)
         if key in self and self.values[key] not in implemented:
             raise self.refuse(key, f"Daybreak implements {_listed(implemented)}")
 
     def refuse(self, key: str, reason: str) -> SetupError:
+        """Return a SetupError for the caller to raise, which quotes the key, its value and `reason`."""
         shown = json.dumps(self.values.get(key))
         return SetupError(f"config.json has `{self._prefix}{key}` = {shown}, but {reason}.")
 

@@ -1,4 +1,4 @@
-"""What the rest of Daybreak knows about a model before any weight is read."""
+"""Defines what the rest of Daybreak knows about a model before any weight is read."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -13,21 +13,24 @@ from daybreak_core.architectures.state import StateLayout
 
 @dataclass(frozen=True, kw_only=True)
 class Architecture:
-    """What every family declares. Each adds the sizes that its own forward pass needs."""
+    """Holds the sizes and the state layout that every family declares. Subclasses add their layers."""
 
     vocab_size: int
     hidden_size: int
     max_positions: int
     state: StateLayout
-    tied_embeddings: bool = False  # The embedding table is the output head too.
-    # The placeholder that image embeddings replace. None for a text model.
+    tied_embeddings: bool = False  # Whether the LM head uses the embedding table as its weight.
+    # The id of the placeholder token that image embeddings replace. None for a text model.
     image_token_id: int | None = None
     tower: VisionSpec | None = None
-    places: GridPlaces | None = None  # None if a token's rotary position is simply its own.
+    # Computes M-RoPE positions. None if a token's rotary position is simply its index.
+    places: GridPlaces | None = None
 
 
 @dataclass(frozen=True)
 class Model:
+    """Describes a model to serve: its name, its files, its config and its architecture."""
+
     name: str
     # Holds the config and the tokenizer, and the weights once `fetch_weights` has run.
     folder: Path
@@ -36,12 +39,12 @@ class Model:
     config: Mapping[str, Any]
     architecture: Architecture
     max_model_len: int
-    # The checkpoint's own description of it, with its `quant_method`. Empty for a float one.
+    # The checkpoint's quantization config, including `quant_method`. Empty for a float checkpoint.
     quantization: Mapping[str, Any] = field(default_factory=dict)
     # The hub commit that the files come from. Pass it to `fetch_weights`. None for a folder or a URL.
     commit: str | None = None
 
     @property
     def is_quantized(self) -> bool:
-        """Some of its weights run as they are stored."""
+        """Return whether the checkpoint has quantized weights that run as stored. FP8 does not count."""
         return is_stored_quantized(self.quantization)

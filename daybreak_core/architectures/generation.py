@@ -1,4 +1,4 @@
-"""How a model's makers meant it to be sampled, and which tokens end its replies."""
+"""Reads a model's default sampling parameters and its end-of-sequence tokens."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -14,17 +14,21 @@ SAMPLING_KEYS = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")
 
 @dataclass(frozen=True)
 class GenerationDefaults:
-    # Those of SAMPLING_KEYS that the model sets.
+    """Holds the sampling defaults and the end-of-sequence token ids that a model's files specify."""
+
+    # The values of those SAMPLING_KEYS that the model sets.
     sampling: dict[str, float]
     end_token_ids: frozenset[int]
 
 
 def read_optional(model: Model, name: str) -> dict[str, Any]:
+    """Return the JSON object in the model's file `name`, or an empty one if there is no such file."""
     path = model.folder / name
     return read_json(path) if path.exists() else {}
 
 
 def read_generation_defaults(model: Model, tokenizer: Tokenizer) -> GenerationDefaults:
+    """Read and validate the model's sampling defaults and end-of-sequence token ids."""
     values = read_generation_keys(model.folder, model.config)
     sampling = {key: values[key] for key in SAMPLING_KEYS if values.get(key) is not None}
     for key, value in sampling.items():
@@ -33,14 +37,14 @@ def read_generation_defaults(model: Model, tokenizer: Tokenizer) -> GenerationDe
     if values.get("do_sample") is False:
         sampling["temperature"] = 0.0
 
-    places = (values, model.config, model.config.get("text_config") or {})
-    candidates = (place.get("eos_token_id") for place in places)
+    sections = (values, model.config, model.config.get("text_config") or {})
+    candidates = (section.get("eos_token_id") for section in sections)
     listed: Any = next((candidate for candidate in candidates if candidate is not None), [])
     ends = list(listed) if isinstance(listed, list) else [listed]
     if not all(type(token_id) is int for token_id in ends):
         raise SetupError(f"The model's `eos_token_id` is {listed!r}. Make it a token id or a list of them.")
-    # Chat models often end a turn with the tokenizer's end token and forget to list it.
-    if (spelling := tokenizer.named_tokens.get("eos_token", "")) in tokenizer.controls:
-        ends.append(tokenizer.controls[spelling])
+    # Chat models often end a turn with the tokenizer's EOS token without listing it in `eos_token_id`.
+    if (eos_token := tokenizer.named_tokens.get("eos_token", "")) in tokenizer.controls:
+        ends.append(tokenizer.controls[eos_token])
     known = range(model.architecture.vocab_size)
     return GenerationDefaults(sampling, frozenset(token_id for token_id in ends if token_id in known))

@@ -1,4 +1,4 @@
-"""Reads a model's generation settings, and refuses those that change replies in ways that Daybreak lacks."""
+"""Reads a model's generation config, and rejects settings that would need features that Daybreak lacks."""
 
 import json
 from collections.abc import Mapping
@@ -23,7 +23,7 @@ NEUTRAL_VALUES: dict[str, tuple[object, ...]] = {
     "forced_bos_token_id": (),
     "forced_eos_token_id": (),
     "guidance_scale": (1,),
-    "min_length": (0, 1),  # It counts the prompt.
+    "min_length": (0, 1),  # This length includes the prompt.
     "min_new_tokens": (0,),
     "no_repeat_ngram_size": (0,),
     "num_beams": (1,),
@@ -34,7 +34,7 @@ NEUTRAL_VALUES: dict[str, tuple[object, ...]] = {
     "token_healing": (False,),
     "watermarking_config": (),
 }
-# These act only together with `do_sample: true`.
+# These keys take effect only with `do_sample: true`.
 NEUTRAL_SAMPLING_VALUES: dict[str, tuple[object, ...]] = {
     "epsilon_cutoff": (0,),
     "eta_cutoff": (0,),
@@ -42,7 +42,8 @@ NEUTRAL_SAMPLING_VALUES: dict[str, tuple[object, ...]] = {
     "typical_p": (1,),
 }
 REFUSED_KEYS = NEUTRAL_VALUES.keys() | NEUTRAL_SAMPLING_VALUES.keys()
-# Where a model's config keeps the --hf-overrides of those keys, so that they reach a gateway with the config.
+# The config key under which --hf-overrides of REFUSED_KEYS are kept, so that they reach a gateway along with
+# the config.
 OVERRIDES_KEY = "daybreak_generation_overrides"
 
 
@@ -53,17 +54,20 @@ def with_generation_overrides(config: dict[str, Any], overrides: Mapping[str, An
 
 
 def read_generation_keys(folder: Path, config: Mapping[str, Any]) -> dict[str, Any]:
-    """Return the generation settings. Like transformers, take them from `config` if their file is absent."""
-    places: list[object]
+    """Return the model's generation settings, and raise for any that Daybreak does not implement.
+
+    They come from generation_config.json or, as in transformers, from `config` if that file is absent.
+    """
+    sections: list[object]
     if (folder / GENERATION_FILE).exists():
-        file, places = GENERATION_FILE, [read_json(folder / GENERATION_FILE)]
+        file, sections = GENERATION_FILE, [read_json(folder / GENERATION_FILE)]
     else:
-        file, places = "config.json", [config.get("text_config"), dict(config)]
+        file, sections = "config.json", [config.get("text_config"), dict(config)]
     values = {
         key: value
-        for place in places
-        if isinstance(place, dict)
-        for key, value in place.items()
+        for section in sections
+        if isinstance(section, dict)
+        for key, value in section.items()
         if value is not None
     }
     overrides = config.get(OVERRIDES_KEY)

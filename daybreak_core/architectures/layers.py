@@ -1,4 +1,4 @@
-"""The sizes and settings of the layers that families share, and the state that each keeps."""
+"""Describes the layers that families share: their sizes, their settings and the state that each caches."""
 
 import math
 from collections.abc import Iterator
@@ -14,9 +14,10 @@ Activation = Literal["silu", "sigmoid", "gelu", "gelu_tanh"]
 
 @dataclass(frozen=True)
 class Gating:
-    """activation(gate) * up, after the gate is capped and `up` is clipped on both sides.
+    """Describes the activation of a gated MLP: `activation(min(gate, gate_limit)) * clamp(up, ±up_limit)`.
 
-    "situ" is a tanh(gate / a) sigmoid(gate) * c tanh(up / c), where a and c are the two limits.
+    "situ" is instead `a * tanh(gate / a) * sigmoid(gate) * c * tanh(up / c)`, where a is `gate_limit` and c
+    is `up_limit`.
     """
 
     activation: Activation | Literal["situ"] = "silu"
@@ -30,18 +31,24 @@ SIGMOID_GATE = Gating("sigmoid")
 
 @dataclass(frozen=True)
 class Routing:
-    """Each expert's weight is the sigmoid of its logit, or else a softmax over all of them."""
+    """Describes how an MoE router picks `active` (top-k) experts for each token and weights them.
+
+    An expert's weight is the sigmoid of its logit if `sigmoid` is set, and otherwise a softmax over all
+    logits.
+    """
 
     active: int
     sigmoid: bool = False
-    normalize: bool = True  # The chosen weights then sum to one, before the scale.
+    normalize: bool = True  # Renormalize the top-k weights to sum to one, before `scale` is applied.
     scale: float = 1.0
-    # Experts are chosen only from the best groups. A group counts as its two best scores together.
+    # Experts are chosen only from the best `active_groups` of `groups`. A group's score is the sum of its two
+    # best experts' scores.
     groups: int = 1
     active_groups: int = 1
 
 
 def read_softmax_routing(config: Config, experts: int, active: int | None = None) -> Routing:
+    """Read the top-k of a softmax router from `num_experts_per_tok`. `active` is the default."""
     if (active := config.size("num_experts_per_tok", active)) > experts:
         raise config.refuse("num_experts_per_tok", f"there are only {experts} experts")
     return Routing(active)
@@ -49,6 +56,8 @@ def read_softmax_routing(config: Config, experts: int, active: int | None = None
 
 @dataclass(frozen=True)
 class Mlp:
+    """Describes a dense gated MLP whose intermediate size is `size`."""
+
     size: int
     gating: Gating = SWIGLU
     bias: bool = False
@@ -56,18 +65,23 @@ class Mlp:
 
 @dataclass(frozen=True)
 class Moe:
+    """Describes a mixture of `experts` gated MLPs, each of intermediate size `size`."""
+
     experts: int
     size: int
     routing: Routing
     gating: Gating = SWIGLU
-    shared_size: int = 0  # Of the MLP that every token passes through as well.
-    latent_size: int | None = None  # The routed experts work in this narrower space.
+    # The intermediate size of the shared expert, which every token uses. 0 if there is none.
+    shared_size: int = 0
+    latent_size: int | None = None  # If set, tokens are projected down to this width for the routed experts.
     latent_norm_eps: float | None = None
-    shared_gate: bool = False  # The shared MLP's result is weighted by a sigmoid, one for each token.
+    shared_gate: bool = False  # Whether a per-token sigmoid gate scales the shared expert's output.
 
 
 @dataclass(frozen=True)
 class GroupedAttention:
+    """Describes grouped-query attention (GQA) with rotary embeddings."""
+
     heads: int
     kv_heads: int
     head_size: int
@@ -75,61 +89,75 @@ class GroupedAttention:
     rope: Rope
     qkv_bias: bool
     output_bias: bool
-    head_norm_eps: float | None = None  # Of the norms on each head's query and key, if there are any.
-    norm_offset: float = 0.0  # It is added to their stored weights.
-    output_gate: bool = False  # `q_proj` gives each head's query, and then its gate. It needs those norms.
+    # The epsilon of the per-head query and key norms. None if there are none.
+    head_norm_eps: float | None = None
+    norm_offset: float = 0.0  # Added to the stored weights of the query and key norms.
+    # Whether `q_proj` gives each head's query followed by an output gate. This requires the query and key
+    # norms.
+    output_gate: bool = False
 
     def states(self, layer: int) -> Iterator[PagedState]:
+        """Yield the key cache and the value cache of the layer with this index."""
         yield PagedState(f"{layer}.keys", self.kv_heads, self.head_size, is_key=True)
         yield PagedState(f"{layer}.values", self.kv_heads, self.head_size)
 
 
 @dataclass(frozen=True)
 class GatedDelta:
-    """A linear attention whose state decays head by head. A run of heads shares a query and a key."""
+    """Describes Gated DeltaNet: linear attention with one decay per head.
+
+    Each of the `key_heads` query and key heads serves `heads // key_heads` value heads.
+    """
 
     heads: int
     key_heads: int
     head_size: int
-    conv_kernel_size: int  # Of the short convolution.
+    conv_kernel_size: int
     norm_eps: float
 
     @property
     def conv_dim(self) -> int:
+        """Return the number of channels of the short convolution: the queries, keys and values together."""
         return (2 * self.key_heads + self.heads) * self.head_size
 
     def states(self, layer: int) -> Iterator[State]:
+        """Yield the recurrent state and the convolution state of the layer with this index."""
         return _delta_states(layer, self)
 
 
 @dataclass(frozen=True)
 class Kda:
-    """Kimi Delta Attention, a linear attention whose state decays channel by channel."""
+    """Describes Kimi Delta Attention (KDA): linear attention with one decay per key channel."""
 
     heads: int
     head_size: int
-    conv_kernel_size: int  # Of the short convolution.
-    decay_bound: float | None  # The least log decay. None takes the unbounded softplus form.
+    conv_kernel_size: int
+    decay_bound: float | None  # The lower bound of the log decay. None selects the unbounded softplus form.
     full_rank_gate: bool
     norm_eps: float
 
     @property
     def conv_dim(self) -> int:
+        """Return the number of channels of the short convolution: the queries, keys and values together."""
         return 3 * self.heads * self.head_size
 
     def states(self, layer: int) -> Iterator[State]:
+        """Yield the recurrent state and the convolution state of the layer with this index."""
         return _delta_states(layer, self)
 
 
 def _delta_states(layer: int, spec: GatedDelta | Kda) -> Iterator[State]:
-    # Square, so a transposition would pass every shape check: it is [heads, key, value].
+    # The recurrent state is [heads, key, value]. It is square, so no shape check would catch a transposition.
     yield SlotState(f"{layer}.recurrent", (spec.heads, spec.head_size, spec.head_size))
     yield SlotState(f"{layer}.convolution", (spec.conv_kernel_size - 1, spec.conv_dim))
 
 
 @dataclass(frozen=True)
 class Indexer:
-    """Picks the `top_k` past tokens that a query attends to, in aligned pools of `pool`."""
+    """Describes a sparse attention indexer, which picks the `top_k` past tokens that a query attends to.
+
+    Tokens are scored and picked in aligned runs of `pool`, with one cached key for each run.
+    """
 
     heads: int
     head_size: int
@@ -140,7 +168,12 @@ class Indexer:
 
 @dataclass(frozen=True)
 class Mla:
-    """Multi-head latent attention. The extra part of a key is common to all heads, and may be rotated."""
+    """Describes multi-head latent attention (MLA).
+
+    `query_rank` and `rank` are the config's `q_lora_rank` and `kv_lora_rank`. A key has `key_size` channels
+    that come from the latent, and `rope_size` channels (`k_pe`) that all heads share. Rotary embeddings, if
+    the model has any, apply only to the shared channels.
+    """
 
     heads: int
     query_rank: int | None
@@ -153,9 +186,11 @@ class Mla:
     rope_interleaved: bool = True
     output_gate: bool = False
     indexer: Indexer | None = None
-    reuses_topk_indices: bool = False  # It attends to what the last indexer chose.
+    # The layer has no indexer, and reuses the top-k indices of the last layer that has.
+    reuses_topk_indices: bool = False
 
     def states(self, layer: int) -> Iterator[State]:
+        """Yield the caches that the layer with this index needs: latents, `k_pe` and the indexer's state."""
         is_sparse, rope_size = bool(self.indexer or self.reuses_topk_indices), self.rope_size
         yield PagedState(f"{layer}.latents", 1, self.rank, is_selected=is_sparse)
         if rope_size:
@@ -172,7 +207,7 @@ AttentionSpec = GroupedAttention | GatedDelta | Kda | Mla
 
 @dataclass(frozen=True, kw_only=True)
 class VisionSpec:
-    """What every vision tower declares."""
+    """Holds the sizes that every vision encoder declares."""
 
     layers: int
     hidden_size: int

@@ -1,4 +1,4 @@
-"""Whether a model fits this host, known before its weights are downloaded."""
+"""Checks that a model can fit in this host's memory and on its disks, before its weights are downloaded."""
 
 import os
 import shutil
@@ -14,9 +14,11 @@ BYTES_PER_PARAMETER = {"w8a8": 1.0, "w4a16": 0.5, "w4a8": 0.5}
 
 
 def check_resources(settings: Settings, model: Model) -> None:
+    """Raise a SetupError if the weights cannot fit in memory, or the download and weight cache on disk."""
     stored, to_download = weight_bytes(settings.model, model.commit)
     packed = _packed_bytes(settings, model, stored) // settings.nnodes
-    # A vision service loads only the tower, and an accelerator's memory is known only to torch.
+    # Memory is not checked for a vision service, which loads only the vision encoder, or for an accelerator,
+    # whose memory only torch knows.
     runs_on_cpu = settings.device in ("auto", "cpu")
     if settings.role != "vision" and runs_on_cpu and packed > (memory := memory_limit()):
         raise SetupError(
@@ -39,6 +41,7 @@ def check_resources(settings: Settings, model: Model) -> None:
 
 
 def _packed_bytes(settings: Settings, model: Model, stored: int) -> int:
+    """Return a lower bound for the size of the loaded weights, given the checkpoint's size `stored`."""
     if model.is_quantized:
         return stored
     parameters = stored / (

@@ -1,4 +1,4 @@
-"""Rotary positions that follow an image's rows and columns, and so fall behind the count of tokens."""
+"""Computes multimodal rotary positions (M-RoPE), in which image tokens are placed by row and column."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -11,33 +11,42 @@ AXES = 3  # Time, row and column.
 
 
 class ImageGrid(NamedTuple):
-    first: int  # The position of its first placeholder.
-    grid: Sequence[int]  # What its family's image layout gave.
+    """Holds where an image starts in a sequence, and its size in patches."""
+
+    first: int  # The position of the image's first placeholder token.
+    grid: Sequence[int]  # The rows and columns of patches, from the family's `ImageLayout.grid`.
 
 
 @dataclass(frozen=True)
 class GridPlaces:
-    """Text advances on all axes together. An image is one moment, and text goes on after its longer side.
+    """Computes each token's M-RoPE position on the time, row and column axes.
 
-    No state is kept: a token's place depends only on the offsets and grids of the images that begin
-    before it, and its block's key covers those. So any worker can take a sequence up anywhere.
+    Text advances on all three axes together. An image's tokens share one time and are placed by row and
+    column, and the text after it resumes at the image's start plus its longer side. Positions therefore fall
+    behind token indices.
+
+    No state is kept. A token's position depends only on the offsets and grids of the images that begin before
+    it, which its KV block's hash covers, so any worker can resume a sequence at any token.
     """
 
-    merge_size: int  # A square of this many patches a side is one token.
+    merge_size: int  # A square of `merge_size` x `merge_size` patches is one token.
 
     def __call__(self, start: int, end: int, images: Sequence[ImageGrid]) -> NDArray[np.int32]:
-        """[end - start, AXES]. `images` are all of the sequence's, in order."""
-        places = np.empty((end - start, AXES), np.int32)
-        places[:] = np.arange(start, end)[:, None]
-        lag = 0
+        """Return the positions of the tokens from `start` to `end`, as [end - start, AXES].
+
+        `images` must list all of the sequence's images, in order.
+        """
+        positions = np.empty((end - start, AXES), np.int32)
+        positions[:] = np.arange(start, end)[:, None]
+        total_saved = 0
         for first, grid in images:
             rows, columns = (side // self.merge_size for side in grid)
-            stop, corner = first + rows * columns, first - lag
+            stop, corner = first + rows * columns, first - total_saved
             if start < stop and first < end:
                 inside = np.arange(max(start, first), min(end, stop))
                 row, column = np.divmod(inside - first, columns)
-                places[inside - start] = corner + np.stack([0 * row, row, column], axis=1)
+                positions[inside - start] = corner + np.stack([0 * row, row, column], axis=1)
             saved = rows * columns - max(rows, columns)
-            places[max(0, stop - start) :] -= saved
-            lag += saved
-        return places
+            positions[max(0, stop - start) :] -= saved
+            total_saved += saved
+        return positions

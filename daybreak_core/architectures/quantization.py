@@ -1,4 +1,4 @@
-"""How a checkpoint says that it is quantized, and the refusal of what `quant.formats` cannot read."""
+"""Reads a checkpoint's quantization config, and rejects the variants that `quant.formats` cannot load."""
 
 import re
 from collections.abc import Callable, Iterator, Mapping
@@ -10,7 +10,8 @@ from daybreak_core.errors import SetupError
 
 MODELSLIM_FILE = "quant_model_description.json"
 MODELOPT_FILE = "hf_quant_config.json"
-# These tools may leave config.json as that of the float model, and describe their work in a file of its own.
+# These tools may leave config.json as it was for the float model, and describe the quantization in a separate
+# file.
 DESCRIPTION_FILES = {
     MODELOPT_FILE: "modelopt",
     "quantize_config.json": "an old AutoGPTQ",
@@ -25,7 +26,10 @@ LAYOUTS = (
 
 
 def read_quantization(folder: Path, config: Config) -> dict[str, Any]:
-    """The format's own description, with its `quant_method`. Empty for a float checkpoint."""
+    """Return the checkpoint's validated quantization config, including its `quant_method`.
+
+    The result is empty for a float checkpoint.
+    """
     owners = [part for part in (config, config.section("text_config")) if "quantization_config" in part]
     if (folder / MODELSLIM_FILE).exists():
         return _read_modelslim(folder / MODELSLIM_FILE) | {"quant_method": "ascend"}
@@ -38,7 +42,8 @@ def read_quantization(folder: Path, config: Config) -> dict[str, Any]:
     section = owners[0].section("quantization_config")
     if (method := section.get("quant_method", str, "an unnamed method")) not in CHECKS:
         raise _unsupported_method(folder, method)
-    if "quant_algo" in section:  # ModelOpt keeps the `quant_method` of an FP8 model that it rounds further.
+    # ModelOpt keeps the `quant_method` of an FP8 model that it quantizes further.
+    if "quant_algo" in section:
         raise _unsupported_method(folder, "modelopt (see its `quant_algo`)")
     section.expect("kv_cache_scheme")
     CHECKS[method](section)
@@ -53,7 +58,10 @@ def _unsupported_method(folder: Path, method: str) -> SetupError:
 
 
 def is_stored_quantized(quantization: Mapping[str, Any]) -> bool:
-    """FP8 does not count, since it is converted as a float checkpoint is."""
+    """Return whether a quantization config describes weights that run as they are stored.
+
+    FP8 does not count, because it is converted at load just as a float checkpoint is.
+    """
     if quantization.get("quant_method") != "compressed-tensors":
         return quantization.get("quant_method") not in (None, "fp8")
     kinds = [group["weights"] for group in quantization["config_groups"].values()]
@@ -89,8 +97,8 @@ def _check_gptq(config: Config) -> None:
     config.expect("is_marlin_format", False)
     config.expect("pack_dtype", "int32")
     config.expect("rotation")
-    config.expect("adapter")  # GPTQModel's low-rank correction of the rounding error.
-    # Qwen's own checkpoints name layers with no changes for them.
+    config.expect("adapter")  # GPTQModel's low-rank correction of the quantization error.
+    # Qwen's own checkpoints have rules that match layers but change nothing, which are accepted.
     rules = config.section("dynamic").values
     if any(changes != {} and not pattern.startswith("-:") for pattern, changes in rules.items()):
         raise config.refuse("dynamic", "Daybreak implements only patterns that leave layers in float")
@@ -104,6 +112,7 @@ def _check_awq(config: Config) -> None:
 
 
 def _check_block(config: Config, key: str) -> None:
+    """Raise unless the key, if present, is a quantization block size: two positive integers."""
     if key in config and [type(side) is int and side > 0 for side in config.get(key, list)] != [True, True]:
         raise config.refuse(key, "it must be a height and a width")
 
@@ -155,6 +164,7 @@ def _check_scheme(weights: Config, activations: Config) -> None:
 
 
 def _check_targets(config: Config, key: str, default: list[Any] | None = None) -> None:
+    """Raise unless the key lists only module names and valid regular expressions prefixed with "re:"."""
     for target in config.get(key, list, default):
         try:
             re.compile(target[3:] if target.startswith("re:") else "")

@@ -1,4 +1,4 @@
-"""The families, and the way from the settings to a described model."""
+"""Lists the supported model families, and builds a model's description from the settings."""
 
 import difflib
 import logging
@@ -41,12 +41,15 @@ log = logging.getLogger(__name__)
 
 
 class Family(NamedTuple):
+    """Links a model type to its config reader, its model class and, if it takes images, its image layout."""
+
     describe: Callable[[Config], Architecture]
-    network: str  # A class under daybreak_engine/models/. It is only named here, since it imports torch.
+    # "module.Class" in `daybreak_engine.models`. It is a string because importing it imports torch.
+    network: str
     images: "Callable[[Model], ImageLayout] | None" = None
 
 
-# By `model_type` in config.json. Nothing else lists the families.
+# Keyed by `model_type` in config.json. This is the only list of the families.
 FAMILIES = {
     "deepseek_v3": Family(deepseek.describe_v3, "decoder.DecoderModel"),
     "deepseek_v32": Family(deepseek.describe_v32, "decoder.DecoderModel"),
@@ -69,7 +72,7 @@ READ_ELSEWHERE = {"dtype", "torch_dtype", "eos_token_id", "text_config.eos_token
 
 
 def open_model(settings: Settings) -> Model:
-    """Read and check the model's config. No weights are downloaded."""
+    """Read and validate the model's config, and return its description. No weights are downloaded."""
     folder = locate(settings.model, settings.revision)
     values = apply_overrides(read_json(folder / "config.json"), settings.hf_overrides)
     values = with_generation_overrides(values, settings.hf_overrides)
@@ -89,7 +92,8 @@ def open_model(settings: Settings) -> Model:
     architecture = FAMILIES[family].describe(config)
     max_model_len = settings.max_model_len or architecture.max_positions
     check_common_keys(config, architecture, min(max_model_len, architecture.max_positions))
-    read_generation_keys(folder, values)  # A gateway reads them later. This refuses before any download.
+    # Only to reject unsupported keys before any download. A gateway reads the values later.
+    read_generation_keys(folder, values)
     _check_overrides(settings, config)
     if max_model_len > architecture.max_positions:
         raise SetupError(
@@ -103,6 +107,7 @@ def open_model(settings: Settings) -> Model:
 
 
 def _check_overrides(settings: Settings, config: Config) -> None:
+    """Raise if --hf-overrides sets a key that nothing reads for this model, and suggest a similar key."""
     known = config.asked | READ_ELSEWHERE | REFUSED_KEYS
     for key in dotted_keys(settings.hf_overrides):
         if key not in known and "quantization_config." not in key:

@@ -1,4 +1,4 @@
-"""Rotary position settings, reduced to one frequency per pair of channels."""
+"""Reads a config's rotary embedding (RoPE) settings, and computes one frequency per pair of channels."""
 
 import math
 from collections.abc import Mapping
@@ -13,32 +13,37 @@ from daybreak_core.architectures.config import Config, merged
 from daybreak_core.architectures.mrope import AXES
 
 Frequencies = NDArray[np.float32]
-# The keys of `rope_parameters` that hold whatever the scaling is.
+# The keys of `rope_parameters` that apply under every type of scaling.
 UNSCALED_KEYS = ("rope_theta", "partial_rotary_factor", "mrope_section", "mrope_interleaved")
 DEFAULT_THETA = 10000.0
 
 
 @dataclass(frozen=True)
 class Rope:
+    """Holds a model's rotary frequencies, with any context scaling already applied."""
+
     frequencies: tuple[float, ...]
-    # YaRN's adjustments. The first multiplies cosine and sine, the second latent attention's scores.
+    # YaRN's corrections: `magnitude` multiplies the cosines and sines, and `score_factor` MLA's attention
+    # scores.
     magnitude: float = 1.0
     score_factor: float = 1.0
-    positions: int = 0  # How many it stretches the model to.
-    axes: tuple[
-        int, ...
-    ] = ()  # For each pair, the axis of `daybreak_core.architectures.mrope` that it turns with.
+    positions: int = 0  # The context length that the scaling extends the model to. 0 if it does not say.
+    axes: tuple[int, ...] = ()  # For M-RoPE, the axis (time, row or column) that each pair rotates by.
 
 
 def plain_frequencies(theta: float, width: int) -> Frequencies:
-    """Rounded to float32 at the same steps as in training: late positions magnify any difference."""
+    """Return the unscaled rotary frequencies for `width` channels and the base `theta`.
+
+    Intermediate values are rounded to float32 at the same steps as in training, because large positions
+    magnify any difference.
+    """
     exponents = np.arange(0, width, 2, dtype=np.float32) / np.float32(width)
     periods: Frequencies = np.power(theta, exponents, dtype=np.float64).astype(np.float32)
     return np.float32(1) / periods
 
 
 def read_rope(config: Config, width: int) -> Rope:
-    """For heads that turn as a whole, with one position."""
+    """Read the settings of ordinary RoPE, which rotates all `width` channels by the token's position."""
     for section in _sections(config):
         section.expect("partial_rotary_factor", 1.0)
         section.expect("mrope_section")
@@ -46,13 +51,16 @@ def read_rope(config: Config, width: int) -> Rope:
 
 
 def read_grid_rope(config: Config, head_size: int) -> Rope:
-    """Qwen's: a head's first pairs turn with time, row and column in rotation, and the rest not at all."""
-    holder = _holder(config, "partial_rotary_factor")
+    """Read the settings of Qwen's interleaved M-RoPE, which rotates only the first part of each head.
+
+    The rotated pairs cycle through the time, row and column axes.
+    """
+    holder = _section_with(config, "partial_rotary_factor")
     width = int(head_size * holder.positive("partial_rotary_factor", 0.25))
     if width % 2 or not 0 < width <= head_size:
         raise holder.refuse("partial_rotary_factor", f"it must take whole pairs of the {head_size} channels")
-    _holder(config, "mrope_interleaved").expect("mrope_interleaved", True)
-    holder = _holder(config, "mrope_section")
+    _section_with(config, "mrope_interleaved").expect("mrope_interleaved", True)
+    holder = _section_with(config, "mrope_section")
     counts = holder.get("mrope_section", list, [11, 11, 10])
     if len(counts) != AXES or any(type(count) is not int or count < 0 for count in counts):
         raise holder.refuse("mrope_section", f"it must be {AXES} numbers of pairs")
@@ -61,7 +69,7 @@ def read_grid_rope(config: Config, head_size: int) -> Rope:
 
 
 def read_axial_theta(config: Config) -> float:
-    """Return the base of a vision tower's frequencies, which rotate by row and column with no scaling."""
+    """Return the base frequency of a vision encoder's 2D RoPE, and reject any scaling of it."""
     settings = _settings(config)
     settings.expect(settings.either("rope_type", "type"), "axial", "default")
     for section in _sections(config):
@@ -107,7 +115,7 @@ def _settings(config: Config) -> Config:
 
 
 def _sections(config: Config) -> tuple[Config, ...]:
-    """Return the places that may hold a rope setting, in transformers' order of precedence."""
+    """Return the config sections that may hold a rope setting, in transformers' order of precedence."""
     return _settings(config), config
 
 
@@ -116,8 +124,11 @@ def _theta(config: Config) -> float:
     return thetas[0] if thetas else DEFAULT_THETA
 
 
-def _holder(config: Config, key: str) -> Config:
-    """Return a section that has the key. Two that disagree are refused: programs differ on which wins."""
+def _section_with(config: Config, key: str) -> Config:
+    """Return the config section that has the rope key, or `config` if none has it.
+
+    Two sections that disagree are rejected, because programs differ on which one wins.
+    """
     holder, *others = [section for section in (config, _settings(config)) if key in section] or [config]
     for other in others:
         if other.values[key] != holder.values[key]:
@@ -126,6 +137,7 @@ def _holder(config: Config, key: str) -> Config:
 
 
 def _read_scaled(config: Config, width: int) -> Rope:
+    """Return the RoPE for `width` channels under the config's scaling: none, linear, llama3 or YaRN."""
     scaling, theta = _settings(config), _theta(config)
     type_key = scaling.either("rope_type", "type")
     scaling.expect(type_key, "default", "linear", "llama3", "yarn")
@@ -141,46 +153,46 @@ def _read_scaled(config: Config, width: int) -> Rope:
         case _:
             return Rope(tuple(frequencies.tolist()))
     # transformers' DeepSeek applies this with any kind of scaling, though only YaRN defines it.
-    sharpening = _sharpening(scaling.positive("factor"), scaling.get("mscale_all_dim", float, 0.0))
-    return replace(rope, score_factor=sharpening**2)
+    mscale = _mscale(scaling.positive("factor"), scaling.get("mscale_all_dim", float, 0.0))
+    return replace(rope, score_factor=mscale**2)
 
 
-def _sharpening(factor: float, strength: float) -> float:
+def _mscale(factor: float, strength: float) -> float:
     """Return YaRN's `mscale`, which makes up for the flatter attention of a stretched context."""
     return 1 + 0.1 * strength * math.log(max(factor, 1))
 
 
 def _trained_positions(config: Config) -> int:
     key = "original_max_position_embeddings"
-    holder = _holder(config, key)
+    holder = _section_with(config, key)
     return holder.size(key) if key in holder else config.size("max_position_embeddings")
 
 
 def _blend(frequencies: Frequencies, kept: Frequencies, factor: float) -> Frequencies:
-    """Slow channels are stretched by the factor, fast ones kept, and those between blended."""
+    """Interpolate each frequency between itself (`kept` = 1) and itself divided by `factor` (`kept` = 0)."""
     return np.asarray((1 - kept) * frequencies / factor + kept * frequencies, np.float32)
 
 
 def _llama3(frequencies: Frequencies, scaling: Config, trained: int) -> Frequencies:
     low, high = scaling.get("low_freq_factor", float), scaling.get("high_freq_factor", float)
-    turns = trained * frequencies / (2 * math.pi)
-    return _blend(frequencies, np.clip((turns - low) / (high - low), 0, 1), scaling.positive("factor"))
+    rotations = trained * frequencies / (2 * math.pi)
+    return _blend(frequencies, np.clip((rotations - low) / (high - low), 0, 1), scaling.positive("factor"))
 
 
 def _yarn(frequencies: Frequencies, scaling: Config, theta: float, trained: int) -> Rope:
     factor, pairs = scaling.positive("factor"), len(frequencies)
 
-    def pair_that_turns(times: float) -> float:
-        return pairs * math.log(trained / (times * 2 * math.pi)) / math.log(theta)
+    def pair_index(rotations: float) -> float:
+        return pairs * math.log(trained / (rotations * 2 * math.pi)) / math.log(theta)
 
-    sharpening = partial(_sharpening, factor)
-    low, high = (pair_that_turns(scaling.positive(*key)) for key in (("beta_fast", 32.0), ("beta_slow", 1.0)))
+    mscale = partial(_mscale, factor)
+    low, high = (pair_index(scaling.positive(*key)) for key in (("beta_fast", 32.0), ("beta_slow", 1.0)))
     if scaling.get("truncate", bool, True):
         low, high = math.floor(low), math.ceil(high)
     low, high = max(low, 0), min(high, 2 * pairs - 1)
     ramp = np.clip((np.arange(pairs, dtype=np.float32) - low) / ((high - low) or 0.001), 0, 1)
     rotated, everywhere = scaling.get("mscale", float, 0.0), scaling.get("mscale_all_dim", float, 0.0)
-    magnitude = sharpening(rotated) / sharpening(everywhere) if rotated and everywhere else sharpening(1)
+    magnitude = mscale(rotated) / mscale(everywhere) if rotated and everywhere else mscale(1)
     return Rope(
         tuple(_blend(frequencies, 1 - ramp, factor).tolist()),
         magnitude=scaling.positive("attention_factor", magnitude),

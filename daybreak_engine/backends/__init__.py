@@ -1,4 +1,10 @@
-"""The operators that models compute with, and the choice among their implementations."""
+"""Holds the operators that models compute with, and opens the backend that implements them on a device.
+
+`reference.Backend` defines every operator in plain torch, with help from `attention`, `delta_rule` and
+`paging`. The `cpu`, `triton` and `ascend` packages subclass it and override what they do faster, and `probe`
+checks them against it. `forward_batch` describes a step to the operators. `accelerator` and `graphs` hold
+what GPUs and NPUs have in common.
+"""
 
 import torch
 
@@ -14,7 +20,7 @@ FASTEST: dict[str, BackendName] = {"auto": "cpu", "cpu": "cpu", "cuda": "triton"
 
 
 def open_backend(settings: Settings) -> Backend:
-    """Open the backend of the settings' device. Only `auto` ever falls back to the CPU."""
+    """Open the backend for the settings' device. Only `--device auto` ever falls back to the CPU."""
     settings = resolve_device(settings)
     name, device = settings.backend or FASTEST[settings.device], settings.device
     if name == "triton" and is_interpreted():

@@ -1,4 +1,4 @@
-"""What the engine needs of a GPU or an NPU besides its operators: streams, and a count of its memory."""
+"""Wraps what the engine needs from a GPU or an NPU besides operators: streams and memory statistics."""
 
 import threading
 from collections.abc import Callable, Iterator
@@ -11,40 +11,48 @@ import torch
 
 @dataclass(frozen=True)
 class DeviceMemory:
-    """In bytes."""
+    """Holds an accelerator's memory figures from a profile run, in bytes."""
 
     total: int
     free: int
-    held: int  # By this process, between steps.
-    step: int  # What steps need on top of that.
+    held: int  # Reserved by this process between steps.
+    step: int  # Needed by running steps on top of `held`.
 
 
 class Accelerator:
+    """Manages one GPU or NPU: synchronization, a second stream for copies, and memory measurement."""
+
     def __init__(self, device: torch.device, runtime: Any = None) -> None:
-        """`runtime` is `torch.cuda` or `torch.npu`, which have the same interface."""
+        """Wrap `device`. `runtime` is `torch.cuda` or `torch.npu`, which have the same interface."""
         self.runtime = runtime or torch.get_device_module(device)
         self._index = self.runtime.current_device() if device.index is None else device.index
         self._copy_stream = self.runtime.Stream(self._index)
-        # Held during each copy. Hold it to capture a graph, which another thread's wait would break.
+        # Held during each copy. Graph capture takes it too, because a copy's synchronization would break the
+        # capture.
         self.copy_lock = threading.Lock()
 
     def synchronize(self) -> None:
-        """Wait for what this thread has asked of the device, but not for other threads' copies."""
+        """Wait for the work on this thread's current stream, but not for other threads' copies."""
         self.runtime.current_stream(self._index).synchronize()
 
     @contextmanager
     def copying(self) -> Iterator[None]:
-        """Work on the second stream, beside any running step, and finish before leaving. For any thread."""
-        self.runtime.set_device(self._index)  # A thread starts with no device of its own.
+        """Run the enclosed device work on the copy stream, and wait for it on exit.
+
+        The work overlaps any running step. Any thread may use this.
+        """
+        self.runtime.set_device(self._index)  # A new thread has no current device.
         with self.copy_lock, self.runtime.stream(self._copy_stream):
             yield
             self._copy_stream.synchronize()
 
     @property
     def peak_bytes(self) -> int:
+        """Return the most device memory that this process has reserved since the peak was last reset."""
         return int(self.runtime.max_memory_reserved(self._index))
 
     def measure(self, steps: Callable[[], None]) -> DeviceMemory:
+        """Run `steps` as a profile run, and return the device's memory figures, including what steps need."""
         runtime, index = self.runtime, self._index
         runtime.empty_cache()
         runtime.reset_peak_memory_stats(index)
@@ -53,5 +61,5 @@ class Accelerator:
         peak = self.peak_bytes
         runtime.empty_cache()
         (free, total), held = runtime.mem_get_info(index), runtime.memory_reserved(index)
-        # Twice, because graphs keep their memory apart from that of eager steps.
+        # Doubled, because captured graphs use a memory pool apart from that of eager steps.
         return DeviceMemory(total, free, held, step=2 * (peak - held))

@@ -1,4 +1,7 @@
-"""Selection and attention in plain torch, a few rows at a time. `reference.Backend` says what each gives."""
+"""Implements the indexer's top-k and attention in plain torch, for the reference backend.
+
+Each function handles a few query rows at a time, which bounds the size of the score matrix.
+"""
 
 from functools import cache
 
@@ -14,6 +17,7 @@ from quant.rtn import rotate
 def indexer_topk(
     queries: Tensor, head_weights: Tensor, keys: Tensor, batch: Batch, count: int, page_tokens: int
 ) -> tuple[Tensor, Tensor]:
+    """Return the top-k positions and their scores, as `Backend.indexer_topk_with_scores` defines them."""
     pool = page_tokens // keys.shape[2]
     out, best_scores = batch.positions.new_full((len(queries), (count + 1) * pool - 1), -1), []
     for sequence, rows in row_tiles(batch):
@@ -42,6 +46,7 @@ def latent(
     topk_indices: Tensor | None,
     scale: float,
 ) -> tuple[Tensor, Tensor]:
+    """Return the output of `Backend.latent_attention`, and the scores' log-sum-exp as [rows, heads]."""
     outputs, lse = [], []
     for sequence, rows in row_tiles(batch):
         positions, table = batch.positions[rows], batch.page_table[sequence]
@@ -51,7 +56,7 @@ def latent(
         if q_pe is not None and k_pe is not None:
             scores += q_pe[rows] @ gather(k_pe, table, length)[0].T
         seen = torch.arange(length + 1, device=queries.device) <= positions[:, None]
-        if topk_indices is not None:  # The padding lands in the spare last column.
+        if topk_indices is not None:  # The padding, -1, lands in the spare last column.
             seen = torch.zeros_like(seen).scatter_(1, topk_indices[rows].long() % (length + 1), True)
         weights, tile_lse = _softmax(scores * scale, seen[:, None, :length])
         outputs.append(weights @ values)
@@ -60,6 +65,7 @@ def latent(
 
 
 def partial(queries: Tensor, keys: Pages, values: Pages, batch: Batch, scale: float) -> tuple[Tensor, Tensor]:
+    """Return the output of `Backend.paged_attention`, and the scores' log-sum-exp as [rows, heads]."""
     outputs, lse = [], []
     for sequence, rows in row_tiles(batch):
         positions = batch.positions[rows]
@@ -75,10 +81,14 @@ def partial(queries: Tensor, keys: Pages, values: Pages, batch: Batch, scale: fl
 
 @cache
 def hadamard_signs(size: int, device: torch.device) -> Tensor:
+    """Return the unnormalized [size, size] Hadamard matrix, whose entries are 1 and -1."""
     return rotate(torch.eye(size), size).sign().to(device)
 
 
 def _softmax(scores: Tensor, seen: Tensor) -> tuple[Tensor, Tensor]:
-    """A row that sees nothing gets weights of zero."""
+    """Return the softmax of the scores where `seen` is true, and their log-sum-exp.
+
+    A row in which nothing is seen gets weights of zero.
+    """
     scores = scores.masked_fill(~seen, -torch.inf)
     return scores.softmax(-1).masked_fill(~seen, 0), scores.logsumexp(-1)

@@ -1,7 +1,8 @@
-"""The gated delta rule in plain torch, token by token and as matrix products over chunks.
+"""Implements the gated delta rule in plain torch, in a recurrent form and a chunked form.
 
-Queries, keys, values and log decays are [heads, tokens, size], and strengths [heads, tokens, 1].
-The state is [heads, key, value] and is updated in place. Both forms return [heads, tokens, size].
+In both forms, queries, keys, values and log decays are [heads, tokens, size], and `beta` is
+[heads, tokens, 1]. The state is [heads, key, value] and is updated in place. The output is
+[heads, tokens, size].
 """
 
 import torch
@@ -21,7 +22,11 @@ def prepare(
     dt_bias: Tensor,
     decay_bound: float | None,
 ) -> tuple[Tensor, ...]:
-    """From the operator's arguments to those of the rule, but still as [rows, heads, ...]."""
+    """Turn the arguments of `Backend.delta_rule` into queries, keys, values, log decays and `beta`.
+
+    Queries and keys are L2-normalized and repeated for each value head, and queries are scaled. The results
+    are [rows, heads, ...], so the caller must transpose them for `recurrent` or `chunked`.
+    """
     q, k = (x * (x.square().sum(-1, keepdim=True) + 1e-6).rsqrt() for x in (queries, keys))
     if (group := values.shape[1] // keys.shape[1]) > 1:
         q, k = (x[:, :, None].expand(-1, -1, group, -1).flatten(1, 2) for x in (q, k))
@@ -31,6 +36,7 @@ def prepare(
 
 
 def recurrent(state: Tensor, q: Tensor, k: Tensor, v: Tensor, log_decay: Tensor, beta: Tensor) -> Tensor:
+    """Apply the delta rule to one sequence, a token at a time, and return the outputs."""
     outputs = []
     for t in (slice(token, token + 1) for token in range(q.shape[1])):
         state *= log_decay[:, t].exp().mT
@@ -40,14 +46,20 @@ def recurrent(state: Tensor, q: Tensor, k: Tensor, v: Tensor, log_decay: Tensor,
 
 
 def chunked(state: Tensor, q: Tensor, k: Tensor, v: Tensor, log_decay: Tensor, beta: Tensor) -> Tensor:
+    """Apply the delta rule to one sequence, `CHUNK` tokens at a time with matmuls, and return the outputs."""
     pieces = zip(*(x.split(CHUNK, dim=1) for x in (q, k, v, log_decay, beta)), strict=True)
     return torch.cat([_chunk(state, *piece) for piece in pieces], dim=1)
 
 
 def _chunk(state: Tensor, q: Tensor, k: Tensor, v: Tensor, log_decay: Tensor, beta: Tensor) -> Tensor:
-    """A token's write depends linearly on the writes before it, which makes one triangular system."""
+    """Apply the delta rule to one chunk of tokens, and return the outputs.
+
+    Each token's update of the state depends linearly on the earlier updates, so one triangular solve gives
+    them all.
+    """
     total = log_decay.cumsum(1)
-    # The decay from each token to each later one. Only differences are exponentiated: sums overflow.
+    # The decay from each token to each later one. Only differences of the cumulative sums are exponentiated,
+    # because factoring them into two exponentials would overflow.
     between = (total[:, :, None] - total[:, None]).clamp_max(0).exp()
     earlier_keys = between * k[:, None]
     key_overlaps = (earlier_keys @ k[..., None])[..., 0].tril(-1)

@@ -1,4 +1,4 @@
-"""What a forward pass knows about its step."""
+"""Defines the inputs of one forward pass: tokens, positions, page tables and the cache tensors."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -12,7 +12,7 @@ from daybreak_core.architectures.state import SCALES
 
 @dataclass(frozen=True)
 class Int8Pages:
-    """A value is its code times the scale of its token and head."""
+    """Holds the pages of an int8 KV cache. A value is its code times the scale of its token and head."""
 
     codes: Tensor  # int8 [pages, heads, tokens, width]
     scales: Tensor  # float32 [pages, heads, tokens, 1]
@@ -27,38 +27,42 @@ Pages = Tensor | Int8Pages
 
 @dataclass(frozen=True)
 class ImageRows:
+    """Holds a batch's image embeddings, and the rows of the batch whose token embeddings they replace."""
+
     rows: Tensor  # int64 [n]
     embeddings: Tensor  # [n, hidden size]
 
 
 @dataclass(frozen=True)
 class Extents:
-    """The host's copy of where each sequence lies, for operators that would wait for the device's."""
+    """Holds a host copy of each sequence's rows and length, for operators to read without a device sync."""
 
-    row_starts: NDArray[np.int32]  # [sequences + 1]
-    lengths: NDArray[np.int32]  # [sequences], this step's tokens included
+    row_starts: NDArray[np.int32]  # [sequences + 1], each sequence's first row, and last the number of rows
+    lengths: NDArray[np.int32]  # [sequences], including this step's tokens
 
 
 @dataclass(frozen=True, eq=False)
 class Batch:
-    """The rows of all sequences, end to end. The index tensors are int32.
+    """Holds the token ids and attention metadata of one forward pass.
 
-    A recorded step runs again on new contents of the same tensors, so only operators may read them.
+    The batch has one row per token, with the sequences' rows end to end. The index tensors are int32. A
+    captured graph is replayed on new contents of the same tensors, so only operators may read their values.
     """
 
     tokens: Tensor  # [rows]
     positions: Tensor  # [rows], consecutive within a sequence
-    row_starts: Tensor  # [sequences + 1]
-    page_table: Tensor  # [sequences, most pages]
+    row_starts: Tensor  # [sequences + 1], each sequence's first row, and last the number of rows
+    page_table: Tensor  # [sequences, max pages]
     slots: Tensor  # [sequences]
-    # By the names of the state declaration: [pages, heads, tokens, width] or [slots, ...].
+    # The cache tensors, by their names in the `StateLayout`: [pages, heads, tokens, width] or [slots, ...].
     state: Mapping[str, Tensor]
     images: ImageRows | None = None
-    extents: Extents | None = None  # Like the tensors, they show the latest step.
-    places: Tensor | None = None  # [rows, axes]: the rotary positions, if images set them apart.
-    step_number: Callable[[], int] = lambda: 0  # It changes whenever the tensors are filled again.
+    extents: Extents | None = None  # Refilled for every step, as the tensors are.
+    places: Tensor | None = None  # [rows, axes], the M-RoPE positions of a model that uses them
+    # Returns a number that changes whenever the tensors are refilled.
+    step_number: Callable[[], int] = lambda: 0
 
     def pages(self, name: str) -> Pages:
-        """A state that may be in int8."""
+        """Return the paged cache tensor called `name`, together with its scales if it is int8."""
         scales = self.state.get(name + SCALES)
         return self.state[name] if scales is None else Int8Pages(self.state[name], scales)

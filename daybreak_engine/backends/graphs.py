@@ -1,4 +1,4 @@
-"""What the backends that capture decode steps as graphs have in common."""
+"""Holds what the GPU and NPU backends share for capturing decode steps as graphs."""
 
 import copy
 import logging
@@ -11,7 +11,7 @@ from daybreak_engine.backends.reference import Backend
 
 log = logging.getLogger(__name__)
 
-# Each moves values between a tensor and Python, and a graph would freeze them.
+# Tensor methods that move values between the device and Python. A captured graph would freeze those values.
 HOST_TRAFFIC = frozenset(
     {"item", "tolist", "numpy", "cpu", "nonzero", "new_tensor"}
     | {"__bool__", "__int__", "__index__", "__float__"}
@@ -19,7 +19,7 @@ HOST_TRAFFIC = frozenset(
 
 
 class HostTraffic(TorchFunctionMode):
-    """Notes the calls by which an operator waits for the device."""
+    """Records the calls of tensor methods that force a host-device sync, which rules out graph capture."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -35,14 +35,19 @@ class HostTraffic(TorchFunctionMode):
 
 
 class GraphCapturer:
-    eager_cause: str | None = None  # Once there is one, nothing more is captured.
+    """Tracks whether graph capture has been given up. Each device's subclass does the capturing."""
+
+    eager_cause: str | None = None  # Why capture was given up. Once this is set, nothing more is captured.
 
     def stop(self, cause: str) -> None:
+        """Give up capturing new graphs, and log `cause`. Graphs that were already captured stay in use."""
         self.eager_cause = cause
         log.warning("Decode steps that have no graph yet run eagerly, which is slower, because %s", cause)
 
 
 class GraphBackend(Backend):
+    """Extends `Backend` for devices that capture graphs, and reports a failed capture as a fallback."""
+
     _graphs: GraphCapturer | None
 
     @property
@@ -51,7 +56,11 @@ class GraphBackend(Backend):
         return [*super().fallbacks, *([f"capture_graph ({cause})"] if cause else [])]
 
     def __copy__(self) -> Self:
-        """The probe runs each case on a copy. What stops that one's graphs must not stop the model's."""
-        twin = object.__new__(type(self))
-        vars(twin).update(vars(self), _graphs=copy.copy(self._graphs))
-        return twin
+        """Return a shallow copy with a graph capturer of its own.
+
+        The operator probe runs each case on a copy. A failed capture there must not turn off the model's
+        graphs.
+        """
+        clone = object.__new__(type(self))
+        vars(clone).update(vars(self), _graphs=copy.copy(self._graphs))
+        return clone

@@ -1,4 +1,4 @@
-"""Reading a batch and its pages from torch code."""
+"""Provides torch helpers that iterate over a batch's sequences, and read and write the paged KV cache."""
 
 from collections.abc import Iterator
 from itertools import pairwise
@@ -10,6 +10,7 @@ from daybreak_engine.backends.forward_batch import Batch, Extents, Int8Pages, Pa
 
 
 def extents(batch: Batch) -> Extents:
+    """Return each sequence's rows and length on the host, copying them from the device if necessary."""
     if batch.extents:
         return batch.extents
     row_starts = batch.row_starts.cpu().numpy()
@@ -17,37 +18,48 @@ def extents(batch: Batch) -> Extents:
 
 
 def sequences(batch: Batch) -> Iterator[tuple[int, slice]]:
-    """Each sequence's number and rows. This reads the device, so that no graph can freeze them."""
+    """Yield each sequence's index and its slice of the batch's rows.
+
+    The bounds are read from the device on purpose. That sync prevents graph capture, which would freeze them.
+    """
     return enumerate(slice(*bounds) for bounds in pairwise(batch.row_starts.tolist()))
 
 
 def row_tiles(batch: Batch, max_rows: int = 32) -> Iterator[tuple[int, slice]]:
-    """The same in short runs, which bound the size of a queries-by-context matrix."""
+    """Yield the same as `sequences`, but with each sequence cut into slices of at most `max_rows` rows.
+
+    Short slices bound the size of a queries-by-context score matrix.
+    """
     for sequence, rows in sequences(batch):
         for first in range(rows.start, rows.stop, max_rows):
             yield sequence, slice(first, min(first + max_rows, rows.stop))
 
 
 def gather(pages: Pages, table: Tensor, entries: int) -> Tensor:
-    """A sequence's first entries, as [heads, entries, width]."""
+    """Return a sequence's first `entries` cache entries, as float32 [heads, entries, width].
+
+    `table` is the sequence's row of the page table.
+    """
     if isinstance(pages, Int8Pages):
         return gather(pages.codes, table, entries) * gather(pages.scales, table, entries)
     used = table[: -(-entries // pages.shape[2])]
-    # In this order an accelerator's pages are contiguous. An NPU would otherwise copy them all first.
+    # An accelerator's pages are contiguous in this transposed order. Without it, an NPU would copy the whole
+    # cache first.
     return pages.transpose(1, 2)[used].flatten(0, 1)[:entries].transpose(0, 1).float()
 
 
 def scatter(pages: Pages, table: Tensor, entries: Tensor, values: Tensor) -> None:
-    """Write [entries, heads * width], rounded to the pages' type and kept within its range."""
+    """Write `values`, [entries, heads * width], to the given entries of a sequence's pages.
+
+    The values are quantized for int8 pages, and otherwise clamped and rounded to the pages' dtype.
+    """
     _, heads, page_entries, width = pages.shape
-    values, places = (
-        values.unflatten(1, (heads, width)),
-        (table[entries // page_entries], entries % page_entries),
-    )
+    values = values.unflatten(1, (heads, width))
+    index = (table[entries // page_entries], entries % page_entries)
     if isinstance(pages, Int8Pages):
         scales = values.abs().amax(-1, keepdim=True).clamp_min(1e-30) * (1 / 127)
-        pages.codes.transpose(1, 2)[places] = (values / scales).round().to(torch.int8)
-        pages.scales.transpose(1, 2)[places] = scales
+        pages.codes.transpose(1, 2)[index] = (values / scales).round().to(torch.int8)
+        pages.scales.transpose(1, 2)[index] = scales
     else:
         limit = torch.finfo(pages.dtype).max
-        pages.transpose(1, 2)[places] = values.clamp(-limit, limit).to(pages.dtype)
+        pages.transpose(1, 2)[index] = values.clamp(-limit, limit).to(pages.dtype)

@@ -1,7 +1,7 @@
-"""Every operator in plain torch, on any device. This is the definition that other backends meet.
+"""Defines every operator in plain torch, for any device. Other backends must match these definitions.
 
-Activations are float32 [rows, width], and may be column slices of wider ones. Operators that work
-head by head take [rows, heads, width], and return [rows, heads * width].
+Activations are float32 [rows, width], and may be column slices of wider tensors. Operators that work per head
+take [rows, heads, width] and return [rows, heads * width].
 """
 
 import logging
@@ -31,18 +31,21 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class PackedMatrices:
-    """What `pack` gave for each expert or head, or for one plain matrix, stacked along a new dimension."""
+    """Holds the results of `Backend.pack` for each expert or head, stacked along a new first dimension.
+
+    A plain matrix is a stack of one. `format` is None for float weights.
+    """
 
     tensors: Mapping[str, Tensor]
     format: WeightFormat | None
     outputs: int
     inputs: int
-    exact: bool = False  # A router or a gate, whose products should not be rounded to 16 bits.
+    exact: bool = False  # True for a router or a gate, whose products must not be rounded to 16 bits.
 
 
 @dataclass(frozen=True)
 class IndexerInputs:
-    """The arguments of `indexer_topk`."""
+    """Bundles the arguments of `Backend.indexer_topk`, other than the batch."""
 
     queries: Tensor
     head_weights: Tensor
@@ -51,12 +54,20 @@ class IndexerInputs:
 
 
 class Backend:
+    """Implements every operator in plain torch, and is the base class of the faster backends.
+
+    A subclass overrides the operators that it has kernels for, and inherits the rest as fallbacks.
+    """
+
     name = "reference"
-    packing_version = 1  # Raise it when `pack` changes, so that cached weights are packed again.
-    format_extras: tuple[str, ...] = (ZERO_POINTS, STATIC_SCALES, COLUMN_ORDERS)  # Those that it implements.
-    page_tokens = BLOCK_TOKENS  # Or a multiple of it.
-    largest_state: int | None = None  # The most values that the operators can address in one paged state.
-    pads_steps = False  # Decode steps are filled up to a few sizes, as each recorded one is costly.
+    packing_version = 1  # Increase this when `pack` changes, so that cached weights are packed again.
+    # The optional features of quantized formats that this backend implements.
+    format_extras: tuple[str, ...] = (ZERO_POINTS, STATIC_SCALES, COLUMN_ORDERS)
+    page_tokens = BLOCK_TOKENS  # The tokens in a page. It must be a multiple of the block size.
+    # The most values that the operators can address in one paged cache tensor.
+    largest_state: int | None = None
+    # Whether decode batches are padded to a few sizes, because each captured graph is costly.
+    pads_steps = False
 
     def __init__(self, device: torch.device, accelerator: Accelerator | None = None) -> None:
         self.device = device
@@ -68,54 +79,69 @@ class Backend:
 
     @property
     def fallbacks(self) -> list[str]:
-        """The operators that a faster backend leaves to this one, wholly or for some shapes."""
+        """Return the operators for which this backend uses the reference code, always or for some shapes."""
         if type(self) is Backend:
             return []
         inherited = [name for name in OPERATORS if getattr(type(self), name) is getattr(Backend, name)]
         return [*inherited, *self._shape_fallbacks]
 
     def fall_back(self, operator: str, cause: str) -> None:
-        """Report, once, that a call is left to this backend. A worker's trial steps meet every shape."""
+        """Record that a call of `operator` uses the reference code because of `cause`, and log it once.
+
+        A worker's profile run uses every shape, so all fallbacks are known at start-up.
+        """
         if (entry := f"{operator} ({cause})") not in self._shape_fallbacks:
             self._shape_fallbacks += (entry,)
             log.warning("%s runs on the reference backend, which is slower", entry)
 
     def prepare(self, numerics: Numerics) -> None:
-        """Take note of the model's arithmetic before its weights are packed, or refuse it."""
+        """Configure the backend for the model's numerics, or raise if it does not support them.
+
+        This is called before any weight is packed.
+        """
 
     def pools(self, layout: StateLayout, dtype: torch.dtype, pages: int, slots: int) -> Pools:
-        """The memory of a model's state, laid out as this backend's operators want it."""
+        """Allocate the KV cache pages and recurrent state slots, laid out for this backend's operators."""
         if self.accelerator is None and self.page_tokens == BLOCK_TOKENS:
             return StatePools(layout, dtype, pages, slots, self.device)
         return DevicePools(layout, dtype, pages, slots, self.page_tokens, self.device, self.accelerator)
 
     def pack(self, matrix: Tensor | QuantizedMatrix, gated: bool) -> dict[str, Tensor]:
-        """Lay out an [outputs, inputs] matrix for the cache. A gated one is an expert's gate over its up."""
+        """Convert an [outputs, inputs] matrix to this backend's layout, for the weight cache on disk.
+
+        If `gated`, the matrix is an expert's gate rows followed by its up rows.
+        """
         if isinstance(matrix, Tensor):
             return {"values": matrix}
         return {name: tensor for name, tensor in vars(matrix).items() if isinstance(tensor, Tensor)}
 
     def bind(self, packed: PackedMatrices) -> Any:
-        """The weight that `linear` and `fused_experts` take."""
+        """Move packed matrices to the device, and return a weight for `linear` or `fused_experts`."""
         tensors = {name: tensor.to(self.device) for name, tensor in packed.tensors.items()}
         return PackedMatrices(tensors, packed.format, packed.outputs, packed.inputs)
 
     def capture_graph(self, step: Callable[[], None]) -> Callable[[], None]:
-        """Run `step`, and return the quickest way to run it again on new contents of the same tensors."""
+        """Run `step` once, and return a function that replays it on new contents of the same tensors.
+
+        A backend that cannot capture the step returns `step` itself.
+        """
         step()
         return step
 
     def in_torch(self, compute: Callable[..., Tensor], *inputs: Tensor) -> Tensor:
-        """Run torch code, such as a collective, as part of a step that may be recorded.
+        """Run torch code that is not an operator, such as a collective, so that a graph replay repeats it.
 
-        It may read only its inputs and tensors that never change, and gives a float32 or int32 matrix.
+        `compute` may read only `inputs` and tensors that never change. It must return a float32 or int32
+        matrix.
         """
         return compute(*inputs)
 
     def take_rows(self, table: Tensor, indices: Tensor) -> Tensor:
+        """Return `table[indices]` in float32, as in an embedding lookup."""
         return table[indices].float()
 
     def put_rows(self, x: Tensor, indices: Tensor, rows: Tensor) -> None:
+        """Set `x[indices] = rows` in place."""
         x[indices] = rows
 
     def copy(self, x: Tensor, out: Tensor) -> None:
@@ -125,9 +151,11 @@ class Backend:
         return x * factor
 
     def add(self, x: Tensor, y: Tensor, y_factor: float = 1.0) -> Tensor:
+        """Return `x + y * y_factor`."""
         return x + y * y_factor
 
     def rms_norm(self, x: Tensor, weight: Tensor | None, eps: float) -> Tensor:
+        """Return the RMSNorm of `x` over its last dimension. An input with heads is normalized per head."""
         return F.rms_norm(x, x.shape[-1:], weight, eps).flatten(1)
 
     def layer_norm(self, x: Tensor, weight: Tensor, bias: Tensor, eps: float) -> Tensor:
@@ -137,11 +165,14 @@ class Backend:
         return _activate(x, activation)
 
     def glu(self, gate: Tensor, up: Tensor, gating: Gating) -> Tensor:
-        """The gate alone may be by head."""
+        """Return `activation(gate) * up`, as `gating` defines it. Only `gate` may have a head dimension."""
         return _glu(gate.flatten(1), up, gating)
 
     def linear(self, x: Tensor, weight: Any, bias: Tensor | None = None) -> Tensor:
-        """With heads, each meets a matrix of its own."""
+        """Return `x @ weight.T + bias`, for a weight from `bind`.
+
+        If `x` is [rows, heads, width], each head is multiplied by its own matrix in the weight's stack.
+        """
         heads = x.unbind(1) if x.ndim == 3 else [x]
         product = torch.cat([_multiply(head, weight, index) for index, head in enumerate(heads)], dim=1)
         return product if bias is None else product + bias
@@ -149,16 +180,20 @@ class Backend:
     def select_experts(
         self, logits: Tensor, routing: Routing, bias: Tensor | None = None
     ) -> tuple[Tensor, Tensor]:
-        """Each row's shares and int32 expert ids. The bias sways only the choice. Ties go to the lower id."""
+        """Choose each row's experts from the router's logits, and return `topk_weights` and int32 `topk_ids`.
+
+        This covers softmax routing (`topk_softmax`) and sigmoid routing within groups (`grouped_topk`).
+        `bias` affects which experts are chosen, but not their weights. Ties go to the lower id.
+        """
         weights = logits.sigmoid() if routing.sigmoid else logits.softmax(-1)
         scores = (weights if routing.sigmoid else logits) + (0 if bias is None else bias)
         if routing.groups > 1:
             groups = scores.unflatten(1, (routing.groups, -1))
             order = groups.topk(2).values.sum(-1).sort(descending=True, stable=True).indices
-            struck = torch.zeros_like(order, dtype=torch.bool).scatter_(
+            excluded = torch.zeros_like(order, dtype=torch.bool).scatter_(
                 1, order[:, routing.active_groups :], True
             )
-            scores = groups.masked_fill(struck[..., None], -torch.inf).flatten(1)
+            scores = groups.masked_fill(excluded[..., None], -torch.inf).flatten(1)
         topk_ids = scores.sort(descending=True, stable=True).indices[:, : routing.active]
         topk_weights = weights.gather(1, topk_ids)
         if routing.normalize:
@@ -168,52 +203,63 @@ class Backend:
     def fused_experts(
         self, x: Tensor, topk_weights: Tensor, topk_ids: Tensor, gate_up: Any, down: Any, gating: Gating
     ) -> Tensor:
-        """The sum over each row's chosen experts of share * down(glu(gate x, up x)). -1 is no expert."""
+        """Run each row through its top-k experts' gated MLPs, and return the sum weighted by `topk_weights`.
+
+        An id of -1 is skipped.
+        """
         out = x.new_zeros(len(x), down.outputs)
         for expert in sorted(set(topk_ids.flatten().tolist()) - {-1}):
-            rows, places = torch.where(topk_ids == expert)
+            rows, columns = torch.where(topk_ids == expert)
             gate, up = _multiply(x[rows], gate_up, expert).chunk(2, dim=-1)
-            out[rows] += _multiply(_glu(gate, up, gating), down, expert) * topk_weights[rows, places, None]
+            out[rows] += _multiply(_glu(gate, up, gating), down, expert) * topk_weights[rows, columns, None]
         return out
 
     def rotary_cos_sin(self, positions: Tensor, frequencies: Tensor, magnitude: float) -> Tensor:
-        """[rows, 2 * pairs]: the cosines, then the sines.
+        """Return the rotary cosines and sines for `positions`, multiplied by `magnitude`.
 
-        With positions [rows, axes] and frequencies [axes, pairs], an angle is the sum over the axes.
+        The result is [rows, 2 * pairs], with the cosines first. For M-RoPE, `positions` is [rows, axes] and
+        `frequencies` is [axes, pairs], and an angle is the sum over the axes.
         """
         angles = positions[..., None].float() * frequencies
         angles = angles if positions.ndim == 1 else angles.sum(1)
         return torch.cat([angles.cos(), angles.sin()], dim=-1) * magnitude
 
     def apply_rotary_emb(self, x: Tensor, angles: Tensor, interleaved: bool = False) -> None:
-        """In place, turn each head's first channels in pairs: i with i + frequencies, or else neighbours."""
+        """Apply rotary embeddings in place to the first `2 * pairs` channels of each head of `x`.
+
+        Channel i is paired with channel i + pairs (NeoX style), or if `interleaved` with its neighbour (GPT-J
+        style).
+        """
         rotated = x[..., : angles.shape[1]]
         first, second = (rotated[..., 0::2], rotated[..., 1::2]) if interleaved else rotated.chunk(2, dim=-1)
         cos, sin = angles[:, None].chunk(2, dim=-1)
         first[:], second[:] = first * cos - second * sin, second * cos + first * sin
 
     def hadamard(self, x: Tensor, block: int) -> Tensor:
-        """The unnormalized Walsh-Hadamard transform of each run of 32, 64 or 128 channels."""
+        """Return the unnormalized Walsh-Hadamard transform of each `block` (32, 64 or 128) channels."""
         return (x.reshape(-1, block) @ attention.hadamard_signs(block, x.device)).view(x.shape)
 
     def reshape_and_cache(self, x: Tensor, pages: Pages, batch: Batch) -> None:
-        """Write each row at its position, rounded to the pages' type and kept within its range."""
+        """Write each row of `x` to the paged KV cache, at the row's position in its sequence.
+
+        Values are rounded to the cache's dtype and clamped to its range.
+        """
         for sequence, rows in sequences(batch):
             scatter(pages, batch.page_table[sequence], batch.positions[rows], x[rows])
 
     def pool_and_cache(
         self, keys: Tensor, gates: Tensor, gate_bias: Tensor, open_pools: Tensor, pages: Tensor, batch: Batch
     ) -> None:
-        """Write one key for each pool that ends: per channel, the mean under a softmax of gate plus bias.
+        """Pool the indexer's keys over aligned runs of tokens, and cache one key for each run that completes.
 
-        `open_pools` is [slots, keys or gates, pool, width], and keeps the tokens of an unfinished one.
+        A run, or pool, has `len(gate_bias)` tokens. Its key is the mean of their keys, weighted per channel
+        by a softmax of `gates + gate_bias`. `open_pools` is [slots, 2, pool, width], and carries the keys and
+        gates of each sequence's unfinished pool to the next step.
         """
         pool = len(gate_bias)
         for sequence, rows in sequences(batch):
-            kept, (first, waiting) = (
-                open_pools[int(batch.slots[sequence])],
-                divmod(int(batch.positions[rows][0]), pool),
-            )
+            kept = open_pools[int(batch.slots[sequence])]
+            (first, waiting) = divmod(int(batch.positions[rows][0]), pool)
             tokens = torch.cat([kept[:, :waiting], torch.stack([keys[rows], gates[rows]])], dim=1)
             finished, waiting = divmod(tokens.shape[1], pool)
             k, g = tokens[:, : finished * pool].unflatten(1, (finished, pool))
@@ -224,7 +270,7 @@ class Backend:
     def paged_attention(
         self, queries: Tensor, keys: Pages, values: Pages, batch: Batch, scale: float
     ) -> Tensor:
-        """Causal attention over stored keys and values, which include this step's own."""
+        """Return causal attention over the paged KV cache, which must already hold this step's tokens."""
         outputs = []
         for sequence, rows in sequences(batch):
             positions = batch.positions[rows]
@@ -237,19 +283,21 @@ class Backend:
     def full_attention(
         self, queries: Tensor, keys: Tensor, values: Tensor, head_size: int, scale: float
     ) -> Tensor:
-        """Every row attends to every row, and nothing is kept."""
+        """Return bidirectional attention among all the rows, with no KV cache, as in a vision encoder."""
         q, k, v = (_by_head(x, head_size) for x in (queries, keys, values))
         return _attend(q, k, v, None, scale)
 
     def indexer_topk(
         self, queries: Tensor, head_weights: Tensor, keys: Tensor, batch: Batch, count: int
     ) -> Tensor:
-        """Each row's `count` best entries by the sum over heads of weight * relu(query . key).
+        """Return, for each row, the positions of the `count` cached indexer keys that score highest.
 
-        Ties go to the lower position.
-        Returns int32 [rows, (count + 1) * pool - 1]: the positions of those entries in ascending
-        order, then those of the row's unfinished pool, then -1. A backend may give the positions
-        in another order.
+        A key's score is the sum over heads of `head_weight * relu(query . key)`. Ties go to the lower
+        position. A key stands for a pool of tokens, which is one token unless `pool_and_cache` wrote it.
+
+        The result is int32 [rows, (count + 1) * pool - 1]: the positions of the chosen pools' tokens in
+        ascending order, then those of the row's unfinished pool, then -1 as padding. A backend may list the
+        positions in another order.
         """
         return attention.indexer_topk(queries, head_weights, keys, batch, count, self.page_tokens)[0]
 
@@ -263,14 +311,19 @@ class Backend:
         topk_indices: Tensor | None,
         scale: float,
     ) -> Tensor:
-        """Causal attention in which all heads read the latents as both keys and values.
+        """Return causal MLA attention, in which every head uses the cached latents as both keys and values.
 
-        The extra parts add to the scores alone. With a `topk_indices`, a row sees only those positions.
+        The product of `q_pe` and `k_pe` is added to the scores. With `topk_indices`, a row attends only to
+        those positions.
         """
         return attention.latent(queries, q_pe, latents, k_pe, batch, topk_indices, scale)[0]
 
     def causal_conv1d(self, x: Tensor, conv_weight: Tensor, conv_state: Tensor, batch: Batch) -> Tensor:
-        """SiLU of a causal convolution of each channel."""
+        """Return the SiLU of a causal depthwise convolution along each sequence, and update `conv_state`.
+
+        `conv_weight` is [kernel size, width]. `conv_state` is [slots, kernel size - 1, width], and holds each
+        sequence's latest inputs.
+        """
         outputs = []
         for sequence, rows in sequences(batch):
             past = conv_state[int(batch.slots[sequence])]
@@ -292,10 +345,11 @@ class Backend:
         state: Tensor,
         batch: Batch,
     ) -> Tensor:
-        """The gated delta rule over unit queries and keys. `state` is [slots, heads, key, value].
+        """Return linear attention by the gated delta rule, and update each sequence's recurrent `state`.
 
-        A head of the queries and keys serves a run of the values' heads. Each of those has a decay for
-        every channel, or one for all.
+        `state` is [slots, heads, key, value]. Queries and keys are L2-normalized here, and each of their
+        heads serves a run of value heads. `decay_logits` has, for each value head, one value per key channel
+        or one for all channels.
         """
         gates = decay_logits, beta_logits, a_log, dt_bias, decay_bound
         inputs = delta_rule.prepare(queries, keys, values, *gates)
@@ -308,22 +362,26 @@ class Backend:
         return torch.cat(outputs, dim=1).transpose(0, 1).flatten(1)
 
     def weighted_sum(self, parts: Sequence[Tensor], weights: Tensor) -> Tensor:
-        """Weighted sums of the parts, side by side. `weights` is [rows, sums * parts]."""
+        """Return one or more weighted sums of `parts` side by side, with weights that differ by row.
+
+        `weights` is [rows, number of sums * number of parts].
+        """
         return (torch.unflatten(weights, 1, (-1, len(parts))) @ torch.stack(list(parts), dim=1)).flatten(1)
 
     def attention_residual_weights(
         self, parts: Sequence[Tensor], norm: Tensor, query: Tensor, eps: float
     ) -> Tensor:
-        """[rows, parts]: the softmax of query . rms_norm(part)."""
+        """Return an attention residual's [rows, parts] weights: the softmax of `query . rms_norm(part)`."""
         return (F.rms_norm(torch.stack(list(parts), dim=1), norm.shape, norm, eps) @ query).softmax(-1)
 
     def hyper_connection_weights(
         self, logits: Tensor, scales: Tensor, bias: Tensor, streams: int, iterations: int, eps: float
     ) -> Tensor:
-        """A hyper-connection's weights, as `weighted_sum` takes them.
+        """Turn a hyper-connection's logits into its mixing weights, in the layout that `weighted_sum` takes.
 
-        First those of the sublayer's input. Then, for each new stream, those of the old streams and
-        of the sublayer's result.
+        The first `streams` columns weight the streams for the sublayer's input. Then, for each new stream,
+        come the weights of the old streams and of the sublayer's output. The stream-to-stream weights go
+        through `iterations` rounds of Sinkhorn normalization.
         """
         sizes = [streams, streams, streams**2]
         parts = zip(logits.split_with_sizes(sizes, 1), scales, bias.split_with_sizes(sizes), strict=True)
@@ -334,12 +392,13 @@ class Backend:
         outgoing = torch.cat([mixing.mT, 2 * after.sigmoid()[..., None]], dim=2)
         return torch.cat([before.sigmoid() + eps, outgoing.flatten(1)], dim=1)
 
-    # For a context that is spread over ranks. Here a row's position is that of the last token that it sees,
-    # or -1. Attention also gives the log of each softmax's total, as [rows, heads].
+    # Operators for decode context parallelism. In their batch, a row's position is the index of the last
+    # token on this rank that the row may attend to, or -1 if there is none.
 
     def partial_attention(
         self, queries: Tensor, keys: Pages, values: Pages, batch: Batch, scale: float
     ) -> tuple[Tensor, Tensor]:
+        """Return `paged_attention` over this rank's tokens, and the scores' log-sum-exp as [rows, heads]."""
         self._context_parallel_falls_back("paged_attention")
         return attention.partial(queries, keys, values, batch, scale)
 
@@ -353,11 +412,12 @@ class Backend:
         topk_indices: Tensor | None,
         scale: float,
     ) -> tuple[Tensor, Tensor]:
+        """Return `latent_attention` over this rank's tokens, and the scores' log-sum-exp as [rows, heads]."""
         self._context_parallel_falls_back("latent_attention")
         return attention.latent(queries, q_pe, latents, k_pe, batch, topk_indices, scale)
 
     def indexer_topk_with_scores(self, index: IndexerInputs, batch: Batch) -> tuple[Tensor, Tensor]:
-        """What `indexer_topk` gives, and the listed entries' scores as [rows, count], filled up with -inf."""
+        """Return the result of `indexer_topk`, and the chosen keys' [rows, count] scores, padded with -inf."""
         self._context_parallel_falls_back("indexer_topk")
         return attention.indexer_topk(
             index.queries, index.head_weights, index.keys, batch, index.count, self.page_tokens
@@ -367,7 +427,7 @@ class Backend:
         if type(self) is not Backend:
             self.fall_back(operator, "decode context parallelism")
 
-    # Fusions. Each is made of the operators above, so a backend without one loses only speed.
+    # Fused operators. Each is composed of the operators above, so a backend that lacks one loses only speed.
 
     def fused_add_norm(
         self,
@@ -379,9 +439,11 @@ class Backend:
         eps: float,
         consumer_weight: Any = None,
     ) -> tuple[Tensor, Tensor]:
-        """A residual sum and its norm: a layer norm if there is a bias, and otherwise an RMS norm.
+        """Return the residual sum `x + y * y_factor` and its norm.
 
-        `consumer_weight` is the weight that will multiply the norm, which may be quantized for it on the way.
+        Without a bias the norm is RMSNorm, which makes this `fused_add_rms_norm`. With one it is LayerNorm.
+        `consumer_weight` is the weight that the norm's output will be multiplied by, so a backend may
+        quantize the output for it in the same kernel.
         """
         x = self.add(x, y, y_factor)
         return x, self.rms_norm(x, weight, eps) if bias is None else self.layer_norm(x, weight, bias, eps)
@@ -396,10 +458,10 @@ class Backend:
         batch: Batch,
         scale: float,
     ) -> tuple[Tensor, Tensor]:
-        """Latent attention over the positions that `index` selects, and those positions."""
+        """Run `indexer_topk` and then sparse `latent_attention`. Return the output and the top-k indices."""
         topk_indices = self.indexer_topk(index.queries, index.head_weights, index.keys, batch, index.count)
-        mixed = self.latent_attention(queries, q_pe, latents, k_pe, batch, topk_indices, scale)
-        return mixed, topk_indices
+        attended = self.latent_attention(queries, q_pe, latents, k_pe, batch, topk_indices, scale)
+        return attended, topk_indices
 
 
 FUSIONS = ("fused_add_norm", "indexed_attention")
@@ -428,6 +490,7 @@ def _glu(gate: Tensor, up: Tensor, gating: Gating) -> Tensor:
 
 
 def _multiply(x: Tensor, weight: PackedMatrices, index: int) -> Tensor:
+    """Multiply `x` by matrix `index` of the stack, first quantizing `x` if the weight's format requires it."""
     if weight.format is None:
         return x @ weight.tensors["values"][index].float().T
     matrix = QuantizedMatrix(weight.format, **{name: stack[index] for name, stack in weight.tensors.items()})
@@ -439,5 +502,5 @@ def _by_head(x: Tensor, head_size: int) -> Tensor:
 
 
 def _attend(q: Tensor, k: Tensor, v: Tensor, seen: Tensor | None, scale: float) -> Tensor:
-    mixed = F.scaled_dot_product_attention(q[None], k[None], v[None], seen, scale=scale, enable_gqa=True)
-    return mixed[0].transpose(0, 1).flatten(1)
+    attended = F.scaled_dot_product_attention(q[None], k[None], v[None], seen, scale=scale, enable_gqa=True)
+    return attended[0].transpose(0, 1).flatten(1)

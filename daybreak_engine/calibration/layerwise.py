@@ -86,10 +86,8 @@ class LayerwiseModel:
         return Activations(tokens, self.network.embed(self._batch(tokens, None)))
 
     def layer(self, number: int, stream: Activations) -> Activations:
-        layer, context = (
-            self.network.layers[number],
-            self.network.make_context(self._batch(stream.tokens, number)),
-        )
+        layer = self.network.layers[number]
+        context = self.network.make_context(self._batch(stream.tokens, number))
         context.topk_indices = stream.topk_indices
         residual = layer.forward_mlp(layer.forward_attention(stream.residual, context))
         return Activations(stream.tokens, residual, context.topk_indices)

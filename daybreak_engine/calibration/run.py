@@ -38,7 +38,7 @@ log = logging.getLogger(__name__)
 
 # By default an average expert sees this many tokens, within these bounds on all of them.
 TOKENS_PER_EXPERT, MIN_TOKENS, MAX_TOKENS = 4096, 16384, 131072
-MAX_HELD_OUT, SHORTEST_PROBE = 2048, 64
+MAX_HELD_OUT, MIN_PROBE_TOKENS = 2048, 64
 WORST_LAYERS = 5
 # By name, since the folder may also hold the user's own files.
 COMPANIONS = (
@@ -183,13 +183,11 @@ def _measure(
     layerwise: LayerwiseModel, budget: Budget, fitted: Tokens, progress: Progress
 ) -> dict[str, float]:
     """All the copies together are about as long as the calibration text."""
-    candidates, task = (
-        budget.candidates,
-        progress.add_task("Measuring sensitivity", total=layerwise.network.depth),
-    )
+    candidates = budget.candidates
+    task = progress.add_task("Measuring sensitivity", total=layerwise.network.depth)
     tokens = [token for sequence in fitted for token in sequence]
     length = min(
-        max(SHORTEST_PROBE, len(tokens) // len(candidates)), texts.WINDOW, layerwise.model.max_model_len
+        max(MIN_PROBE_TOKENS, len(tokens) // len(candidates)), texts.WINDOW, layerwise.model.max_model_len
     )
     return sensitivity.measure(layerwise, candidates, tokens[:length], partial(progress.advance, task))
 

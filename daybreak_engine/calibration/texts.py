@@ -158,14 +158,10 @@ def write_sequences(
 ) -> list[list[int]]:
     """The model's replies to varied tasks, drawn from its own distribution as it is served by default."""
     tokenizer, window = load_tokenizer(model), _window(model, tokens)
-    chat_format, ends = (
-        load_chat_format(model, tokenizer),
-        read_generation_defaults(model, tokenizer).end_token_ids,
-    )
-    settings, model = (
-        replace(settings, device="cpu", quantization=None, max_num_seqs=AT_ONCE),
-        replace(model, max_model_len=window),
-    )
+    chat_format = load_chat_format(model, tokenizer)
+    ends = read_generation_defaults(model, tokenizer).end_token_ids
+    settings = replace(settings, device="cpu", quantization=None, max_num_seqs=AT_ONCE)
+    model = replace(model, max_model_len=window)
     engine = Engine(
         load_runner(settings, model),
         max_model_len=window,

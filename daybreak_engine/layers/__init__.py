@@ -1,1 +1,9 @@
-"""Building blocks that families share. They compute only through the operators of a backend."""
+"""Holds the layers that the model families share. They compute only through a backend's operators.
+
+`basic` has embeddings, norms and linear layers. `attention`, `mla`, `gated_delta` and `kda` are the kinds of
+attention, and `context_parallel` runs the first two across ranks. `feed_forward` and `experts` are the MLPs,
+`residuals` has learned residual connections, and `vision` the parts of vision encoders. `context` is the
+state that one forward pass hands to all of them.
+
+A layer's constructor only declares its weights in a `WeightScope`. The weight loader fills them in later.
+"""

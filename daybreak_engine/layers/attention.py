@@ -1,4 +1,4 @@
-"""Grouped-query attention with rotary positions."""
+"""Implements rotary position embeddings (RoPE) and grouped-query attention over the paged KV cache."""
 
 import math
 
@@ -18,14 +18,17 @@ from daybreak_engine.weights.parameters import Scope
 
 
 class RotaryEmbedding:
-    """A step's angles are computed once, for all layers: a table for a million positions would be large."""
+    """Computes the rotary cosines and sines for a batch's positions, with M-RoPE if the model uses it.
+
+    They are computed once per step for all layers, because a table for a million positions would be large.
+    """
 
     def __init__(self, scope: Scope, rope: Rope) -> None:
         self.ops, self.magnitude, device = scope.ops, rope.magnitude, scope.ops.device
         self.frequencies = torch.tensor(rope.frequencies, device=device)
         if rope.axes:
-            turns = torch.tensor(rope.axes, device=device) == torch.arange(AXES, device=device)[:, None]
-            self.frequencies_by_axis = self.frequencies * turns
+            uses_axis = torch.tensor(rope.axes, device=device) == torch.arange(AXES, device=device)[:, None]
+            self.frequencies_by_axis = self.frequencies * uses_axis
 
     def __call__(self, batch: Batch) -> Tensor:
         if batch.places is None:
@@ -34,6 +37,13 @@ class RotaryEmbedding:
 
 
 class Attention:
+    """Implements grouped-query attention, from the QKV projection to the output projection.
+
+    It applies RoPE and writes the step's keys and values to the KV cache. Tensor parallelism divides the
+    heads among the ranks, and the output is all-reduced. `layer` is the layer's index, which names its KV
+    cache.
+    """
+
     def __init__(self, scope: Scope, hidden: int, spec: GroupedAttention, layer: int) -> None:
         self.scope, self.spec, self.layer, size = scope, spec, layer, spec.head_size
         width, kv_width = spec.heads * size, spec.kv_heads * size
@@ -52,10 +62,8 @@ class Attention:
                 "v_proj": scaled(kv_heads, size),
             },
         )
-        self.consumer_weight, self.context_parallel = (
-            self.qkv.weight,
-            ContextParallelAttention(scope.ops, scope.placement.context),
-        )
+        self.consumer_weight = self.qkv.weight
+        self.context_parallel = ContextParallelAttention(scope.ops, scope.placement.context)
         if spec.head_norm_eps is not None:
             self.query_norm, self.key_norm = (
                 RmsNorm(scope / name, size, spec.head_norm_eps, offset=spec.norm_offset)
@@ -77,13 +85,14 @@ class Attention:
         ops.apply_rotary_emb(k.unflatten(1, by_head), cos_sin)
         scale, block = spec.scale, math.gcd(spec.head_size, 128)
         if isinstance(keys, Int8Pages) and block >= 32:
-            # A few channels of a key are far the largest, and would leave the others only a few codes.
-            # Mixing the channels evens them out, and changes a score only by the factor `block`.
+            # A few outlier channels of a key would set its int8 scale, and leave the others very few levels.
+            # A Hadamard transform of queries and keys evens out the channels, and only multiplies each score
+            # by `block`.
             q, k, scale = ops.hadamard(q, block), ops.hadamard(k, block), scale / block
         ops.reshape_and_cache(k, keys, batch)
         ops.reshape_and_cache(v, values, batch)
         attend = (self.context_parallel if context.local_batch else ops).paged_attention
-        mixed = attend(q, keys, values, context.local_batch or batch, scale)
+        attended = attend(q, keys, values, context.local_batch or batch, scale)
         return self.scope.all_reduce(
-            self.output(ops.glu(gate, mixed, SIGMOID_GATE) if spec.output_gate else mixed)
+            self.output(ops.glu(gate, attended, SIGMOID_GATE) if spec.output_gate else attended)
         )

@@ -1,4 +1,4 @@
-"""Embeddings, norms and projections."""
+"""Implements embeddings, norms, linear layers and the LM head."""
 
 from collections.abc import Mapping, Sequence
 from itertools import chain
@@ -13,7 +13,10 @@ from quant.schemes import Precision
 
 
 class Embedding:
-    """Token embeddings, with the step's image embeddings in their placeholders' rows."""
+    """Looks up token embeddings, and overwrites the rows of image placeholders with image embeddings.
+
+    Tensor parallelism divides the table's columns among the ranks, and the result is all-gathered.
+    """
 
     def __init__(self, scope: Scope, vocab_size: int, size: int) -> None:
         self.scope, self.channels = scope, Division(size, "channels", units=(1,))
@@ -30,9 +33,12 @@ class Embedding:
 
 
 class RmsNorm:
-    """`consumer_weight` is the largest matrix that its result meets, for which `fused_add` may quantize it.
+    """Implements RMSNorm, alone or fused with the residual addition before it.
 
-    A zero-centred norm has an `offset` of 1, which is added to its weights as they are loaded.
+    `consumer_weight` is the largest weight matrix that the norm's output is multiplied by. `fused_add` may
+    quantize the output for that matrix in the same kernel.
+
+    `offset` is added to the norm's weights when they are loaded. It is 1 for a zero-centred norm.
     """
 
     def __init__(
@@ -44,17 +50,22 @@ class RmsNorm:
     def __call__(self, x: Tensor) -> Tensor:
         return self.ops.rms_norm(x, self.weight.value, self.eps)
 
-    def fused_add(self, terms: Residual, factor: float = 1.0) -> tuple[Tensor, Tensor]:
-        """One term, or the first plus `factor` times the second; and the norm of that."""
-        if len(terms) == 1:
-            return terms[0], self(terms[0])
+    def fused_add(self, residual: Residual, factor: float = 1.0) -> tuple[Tensor, Tensor]:
+        """Return `residual[0] + factor * residual[1]` and the norm of that sum.
+
+        If `residual` has only one tensor, return that tensor and its norm.
+        """
+        if len(residual) == 1:
+            return residual[0], self(residual[0])
         consumer_weight = self.consumer_weight.value if self.consumer_weight else None
         return self.ops.fused_add_norm(
-            terms[0], terms[1], factor, self.weight.value, None, self.eps, consumer_weight
+            residual[0], residual[1], factor, self.weight.value, None, self.eps, consumer_weight
         )
 
 
 class LayerNorm:
+    """Implements LayerNorm with a bias. `consumer_weight` means the same as in `RmsNorm`."""
+
     def __init__(self, scope: Scope, size: int, eps: float, consumer_weight: Matrix | None = None) -> None:
         self.ops, self.eps, self.consumer_weight = scope.ops, eps, consumer_weight
         self.weight, self.bias = scope.array("weight", size), scope.array("bias", size)
@@ -62,17 +73,22 @@ class LayerNorm:
     def __call__(self, x: Tensor) -> Tensor:
         return self.ops.layer_norm(x, self.weight.value, self.bias.value, self.eps)
 
-    def fused_add(self, terms: Residual) -> tuple[Tensor, Tensor]:
+    def fused_add(self, residual: Residual) -> tuple[Tensor, Tensor]:
+        """Return `residual[0] + residual[1]` and the norm of that sum."""
         consumer_weight = self.consumer_weight.value if self.consumer_weight else None
         return self.ops.fused_add_norm(
-            terms[0], terms[1], 1.0, self.weight.value, self.bias.value, self.eps, consumer_weight
+            residual[0], residual[1], 1.0, self.weight.value, self.bias.value, self.eps, consumer_weight
         )
 
 
 class Linear:
-    """`inputs` may be a shape, for a convolution that sees each patch once.
+    """Implements a linear layer, or one tensor parallel rank's shard of it.
 
-    A rank may hold some `rows`, which are outputs, or some `columns`, which give one term of the result.
+    With `rows`, the rank holds only those output channels (column parallel, in Megatron's terms). With
+    `columns`, it holds only those input channels (row parallel): the caller must all-reduce the result, and
+    only the first rank adds the bias.
+
+    `inputs` may be a shape, for the weights of a convolution whose stride equals its kernel size.
     """
 
     def __init__(
@@ -96,9 +112,11 @@ class Linear:
 
 
 class MergedLinear:
-    """Several linear layers on one input, as one matmul.
+    """Runs several linear layers that have the same input, such as Q, K and V, as one matmul.
 
-    `outputs` gives each one's name and width, and `rows` the outputs held of those that are shared out.
+    `outputs` maps each layer's name in the checkpoint to its output width. For a layer that tensor
+    parallelism divides, `rows` gives the output channels that this rank holds. Calling the object returns one
+    tensor per layer.
     """
 
     def __init__(
@@ -109,17 +127,18 @@ class MergedLinear:
         bias: bool = False,
         rows: Mapping[str, range | Sequence[range]] | None = None,
     ) -> None:
-        def local(name: str, tensor: str, *width: int) -> list[Source]:
+        def local_rows(name: str, tensor: str, *width: int) -> list[Source]:
             whole = scope.source(f"{name}.{tensor}", outputs[name], *width)
             return whole.in_runs((rows or {}).get(name, range(outputs[name])))
 
-        weights = [local(name, "weight", inputs) for name in outputs]
+        weights = [local_rows(name, "weight", inputs) for name in outputs]
         self.ops, self.widths = scope.ops, [sum(run.matrix_shape[0] for run in runs) for runs in weights]
         self.weight = scope.matrix(*chain(*weights))
-        biases = chain(*(local(name, "bias") for name in outputs))
+        biases = chain(*(local_rows(name, "bias") for name in outputs))
         self.bias = scope.concatenated(*biases) if bias else None
 
     def forward_merged(self, x: Tensor) -> Tensor:
+        """Return the outputs of all the layers side by side in one tensor."""
         return self.ops.linear(x, self.weight.value, self.bias.value if self.bias else None)
 
     def __call__(self, x: Tensor) -> tuple[Tensor, ...]:
@@ -127,6 +146,11 @@ class MergedLinear:
 
 
 class LmHead:
+    """Projects final hidden states to logits.
+
+    Tensor parallelism divides the vocabulary among the ranks, and the result is all-gathered.
+    """
+
     def __init__(self, scope: Scope, hidden: int, vocab_size: int) -> None:
         self.scope, self.tokens = scope, Division(vocab_size, "tokens", units=(1,))
         self.linear = Linear(

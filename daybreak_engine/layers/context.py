@@ -1,4 +1,4 @@
-"""What the layers of one forward pass share."""
+"""Defines the values that the layers of one forward pass share."""
 
 from dataclasses import dataclass
 
@@ -6,16 +6,18 @@ from torch import Tensor
 
 from daybreak_engine.backends.forward_batch import Batch
 
-# What one layer hands to the next, as [rows, width] each. Unless a family says otherwise, it is the
-# terms of a sum, which the next norm adds up on its way.
+# The activations that one layer passes to the next, each [rows, width]. Unless a family defines it otherwise,
+# this is the residual and the last sublayer's output, which the next norm adds up in a fused kernel.
 Residual = list[Tensor]
 
 
 @dataclass
 class ForwardContext:
+    """Holds the inputs that every layer of one forward pass needs besides the hidden states."""
+
     batch: Batch
-    cos_sin: Tensor | None  # None in a model without rotary positions.
-    topk_indices: Tensor | None = None  # The positions that the last indexer chose for each row.
-    local_batch: Batch | None = (
-        None  # If ranks take turns with pages: the tokens here, as a sequence of their own.
-    )
+    cos_sin: Tensor | None  # The rotary cosines and sines. None in a model without rotary embeddings.
+    topk_indices: Tensor | None = None  # For each row, the positions that the latest indexer chose.
+    # With decode context parallelism, the batch to attend over: only this rank's tokens, numbered as if they
+    # were the whole sequence. Otherwise None.
+    local_batch: Batch | None = None

@@ -1,7 +1,8 @@
-"""Attention over a context whose pages are dealt out among some tensor ranks in turn.
+"""Implements decode context parallelism: attention over a KV cache that is divided among ranks by token.
 
-The scheduler's page is one page of each rank, under the same number. Every rank attends to its own
-tokens for the whole group's heads, and the parts are merged by their softmax totals.
+A sequence's pages go to the ranks of a group in round-robin order, so one page of the scheduler stands for
+the page with the same number on every rank. Each rank attends to its own tokens with the query heads of the
+whole group. The partial results are then merged using their log-sum-exp (LSE).
 """
 
 from dataclasses import replace
@@ -18,27 +19,37 @@ from daybreak_engine.distributed.collectives import Group
 
 
 def split_batch(ops: Backend, ranks: Group, batch: Batch) -> tuple[Batch, Batch]:
-    """The batch for writing, in which other ranks' tokens go to a spare page, and the one for reading."""
+    """Return this rank's two views of the batch: one for writing the KV cache and one for attention.
+
+    In the first, the page table sends other ranks' tokens to a spare page. In the second, each row's position
+    is the index, among this rank's tokens, of the last one that the row may attend to, or -1 if there is
+    none.
+    """
     tokens = ops.page_tokens
-    spare = len(next(iter(batch.state.values()))) - 1  # Paged states come first.
+    # The last page is the spare. Paged states come first in `state`.
+    spare = len(next(iter(batch.state.values()))) - 1
 
     def every_page(table: Tensor) -> Tensor:
         pages = table.new_full((*table.shape, ranks.size), spare)
         pages[..., ranks.index] = table
         return pages.flatten(1)
 
-    def last_local(positions: Tensor) -> Tensor:
-        turns, rest = (positions + 1) // (ranks.size * tokens), (positions + 1) % (ranks.size * tokens)
-        return (turns * tokens + (rest - ranks.index * tokens).clamp(0, tokens) - 1)[None]
+    def last_local_position(positions: Tensor) -> Tensor:
+        full_pages, rest = (positions + 1) // (ranks.size * tokens), (positions + 1) % (ranks.size * tokens)
+        return (full_pages * tokens + (rest - ranks.index * tokens).clamp(0, tokens) - 1)[None]
 
     return (
         replace(batch, page_table=ops.in_torch(every_page, batch.page_table)),
-        replace(batch, positions=ops.in_torch(last_local, batch.positions)[0], extents=None),
+        replace(batch, positions=ops.in_torch(last_local_position, batch.positions)[0], extents=None),
     )
 
 
 class ContextParallelAttention:
-    """The backend's attention operators, for a batch from `split_batch`. Selections stay on their rank."""
+    """Provides the backend's attention operators for a KV cache that is divided among ranks.
+
+    The methods have the signatures of those in `Backend`, and take the attention batch from `split_batch`.
+    Top-k indices refer to this rank's tokens and are never sent to another rank.
+    """
 
     def __init__(self, ops: Backend, ranks: Group) -> None:
         self._ops, self._ranks = ops, ranks
@@ -46,7 +57,7 @@ class ContextParallelAttention:
     def paged_attention(
         self, queries: Tensor, keys: Pages, values: Pages, batch: Batch, scale: float
     ) -> Tensor:
-        parts = self._ops.partial_attention(self._all_heads(queries), keys, values, batch, scale)
+        parts = self._ops.partial_attention(self._all_gather_heads(queries), keys, values, batch, scale)
         return self._ops.in_torch(self._merge, *parts)
 
     def latent_attention(
@@ -60,7 +71,7 @@ class ContextParallelAttention:
         scale: float,
     ) -> Tensor:
         own = [queries] if q_pe is None else [queries, q_pe]
-        both = self._all_heads(*own).unflatten(1, (self._ranks.size * queries.shape[1], -1))
+        both = self._all_gather_heads(*own).unflatten(1, (self._ranks.size * queries.shape[1], -1))
         rank = queries.shape[2]
         extras = None if q_pe is None else both[..., rank:]
         parts = self._ops.partial_latent_attention(
@@ -80,37 +91,40 @@ class ContextParallelAttention:
     ) -> tuple[Tensor, Tensor]:
         pool = self._ops.page_tokens // index.keys.shape[2]
         topk_indices = self._ops.in_torch(
-            partial(self._keep_best, pool), *self._ops.indexer_topk_with_scores(index, batch)
+            partial(self._keep_global_topk, pool), *self._ops.indexer_topk_with_scores(index, batch)
         )
-        mixed = self.latent_attention(queries, q_pe, latents, k_pe, batch, topk_indices, scale)
-        return mixed, topk_indices
+        attended = self.latent_attention(queries, q_pe, latents, k_pe, batch, topk_indices, scale)
+        return attended, topk_indices
 
-    def _all_heads(self, *parts: Tensor) -> Tensor:
+    def _all_gather_heads(self, *parts: Tensor) -> Tensor:
+        """Concatenate `parts` along the last dimension, and all-gather every rank's heads into each row."""
+
         def gather(*parts: Tensor) -> Tensor:
             return self._ranks.gather(torch.cat(parts, dim=-1)).transpose(0, 1).flatten(1)
 
         return self._ops.in_torch(gather, *parts)
 
-    def _merge(self, mixed: Tensor, lse: Tensor) -> Tensor:
-        """Each rank gets its own heads back."""
+    def _merge(self, attended: Tensor, lse: Tensor) -> Tensor:
+        """Return the attention output for this rank's own heads, merged from every rank's partial result."""
         rows, heads = lse.shape
-        both = torch.cat([mixed.view(rows, heads, -1), lse[..., None]], dim=2)
+        both = torch.cat([attended.view(rows, heads, -1), lse[..., None]], dim=2)
         parts = self._ranks.swap(both.unflatten(1, (self._ranks.size, -1)).transpose(0, 1))
-        # In float64, so that a vector's ragged end, which torch computes by other means, does not show.
+        # torch computes `exp` differently at the tail of a vector. float64 hides that difference, which would
+        # make a row's result depend on its place in the batch.
         weights = (parts[..., -1:] - parts[..., -1:].amax(0)).double().exp().float()
         terms = parts[..., :-1] * weights
         return (reduce(torch.add, terms.unbind()) / reduce(torch.add, weights.unbind())).flatten(1)
 
-    def _keep_best(self, pool: int, topk_indices: Tensor, scores: Tensor) -> Tensor:
-        """Of this rank's best entries, those that are among the best of all ranks'."""
+    def _keep_global_topk(self, pool: int, topk_indices: Tensor, scores: Tensor) -> Tensor:
+        """Return this rank's top-k indices without those that are not in the top k over all ranks."""
         count, tokens, ranks = scores.shape[1], self._ops.page_tokens, self._ranks
         local = topk_indices[:, ::pool][:, :count].long()
         positions = (local // tokens * ranks.size + ranks.index) * tokens + local % tokens
-        # One integer orders by score, and then by the lower position.
+        # Pack each entry into one integer that sorts by score, and on a tie prefers the lower position.
         bits = (scores + 0.0).view(torch.int32).long()
         order = torch.where(bits < 0, bits ^ 0x7FFFFFFF, bits) * 2**32 + (2**31 - positions)
         worst = ranks.gather(order).transpose(0, 1).flatten(1).topk(count).values[:, -1:]
-        # Where there is no score, the list has the unfinished pool or its padding.
+        # An entry without a score belongs to the unfinished pool or is padding, so it is not ranked.
         kept = ((order >= worst) | (scores == -torch.inf)).repeat_interleave(pool, dim=1)
         kept = F.pad(kept, (0, pool - 1), value=True) & (topk_indices >= 0)
         last = torch.iinfo(torch.int32).max

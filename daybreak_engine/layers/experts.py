@@ -1,4 +1,4 @@
-"""The routed experts of a layer. Each rank holds a slice of every expert, or some experts whole."""
+"""Implements the routed experts of a mixture-of-experts layer, with tensor or expert parallelism."""
 
 from collections.abc import Callable, Sequence
 
@@ -11,11 +11,17 @@ from daybreak_engine.distributed.placement import Division
 from daybreak_engine.weights.parameters import Scope, Source
 from quant.schemes import GROUP
 
-# From an expert's number to its gate, up and down matrices. A rank asks only for those that it holds.
+# Maps an expert's id to its gate, up and down matrices. A rank asks only for the experts that it holds.
 ExpertSources = Callable[[int], Sequence[Source]]
 
 
 class Experts:
+    """Holds one rank's share of a layer's routed experts, and runs tokens through them.
+
+    With tensor parallelism alone, each rank holds a slice of every expert. With expert parallelism, each
+    holds some of the experts whole, and tokens may travel to the data parallel replicas that hold the others.
+    """
+
     def __init__(self, scope: Scope, spec: Moe, sources: ExpertSources) -> None:
         self.ops, self.gating, placement = scope.ops, spec.gating, scope.placement
         whole = Division(spec.experts, "experts", "experts", (1,))
@@ -42,7 +48,11 @@ class Experts:
             )
 
     def start(self, x: Tensor, topk_weights: Tensor, topk_ids: Tensor) -> Callable[[], Tensor]:
-        """Calling the result gives this tensor rank's term. Until then, rows may be on their way."""
+        """Start running the rows through their experts, and return a function that gives the output.
+
+        The output is this tensor parallel rank's partial sum. Between the two calls, rows may be on their way
+        to other replicas, so the caller can overlap other work.
+        """
         if self.exchange:
             return self.exchange.start(self.number, x, topk_weights, topk_ids)
         return lambda: self._compute(x, topk_weights, topk_ids)

@@ -1,4 +1,4 @@
-"""Feed-forward layers, dense and routed."""
+"""Implements the feed-forward sublayers: dense MLPs and the mixture of experts (MoE)."""
 
 from typing import Protocol
 
@@ -12,17 +12,21 @@ from daybreak_engine.runner.expert_load import Choices
 from daybreak_engine.weights.parameters import Matrix, Scope
 from quant.schemes import GROUP, Precision
 
-# What a checkpoint calls an expert's gate, up and down matrices.
+# The usual names of an expert's gate, up and down matrices in a checkpoint.
 EXPERT_NAMES = ("gate_proj", "up_proj", "down_proj")
 
 
 class FeedForward(Protocol):
-    consumer_weight: Matrix  # The largest matrix that its input meets.
+    """Describes what a decoder layer needs from its MLP or mixture of experts."""
+
+    consumer_weight: Matrix  # The largest matrix that the input is multiplied by. See `RmsNorm`.
 
     def __call__(self, x: Tensor) -> Tensor: ...
 
 
 class GatedMlp:
+    """Implements a gated MLP such as SwiGLU. Tensor parallelism divides its intermediate channels."""
+
     def __init__(self, scope: Scope, hidden: int, spec: Mlp) -> None:
         self.scope, self.gating, names = scope, spec.gating, ("gate_proj", "up_proj")
         local = scope.shard(Division(spec.size, "channels of a feed-forward layer", units=(GROUP, 1)))
@@ -33,6 +37,7 @@ class GatedMlp:
         self.consumer_weight = self.gate_up.weight
 
     def partial_output(self, x: Tensor) -> Tensor:
+        """Return this tensor parallel rank's partial sum of the output, before the all-reduce."""
         gate, up = self.gate_up(x)
         return self.down(self.scope.ops.glu(gate, up, self.gating))
 
@@ -41,7 +46,11 @@ class GatedMlp:
 
 
 class PlainMlp:
-    """Two matrices around an activation. `sizes` are those of its input, its middle and its result."""
+    """Implements an ungated MLP: two linear layers with an activation between them.
+
+    `names` are the two layers' names in the checkpoint, and `sizes` the input, intermediate and output
+    widths.
+    """
 
     def __init__(
         self,
@@ -63,6 +72,7 @@ class PlainMlp:
 def separate_experts(
     scope: Scope, hidden: int, spec: Moe, names: tuple[str, str, str] = EXPERT_NAMES
 ) -> ExpertSources:
+    """Return a function that finds an expert's matrices in a checkpoint that has one tensor for each."""
     width = spec.latent_size or hidden
     shapes = dict(zip(names, [(spec.size, width), (spec.size, width), (width, spec.size)], strict=True))
     return lambda number: [
@@ -71,6 +81,12 @@ def separate_experts(
 
 
 class MixtureOfExperts:
+    """Implements an MoE layer: a router, the routed experts and, if the model has one, a shared expert.
+
+    `router` and `shared` are those modules' names in the checkpoint. `experts` locates the routed experts'
+    matrices if they do not have the usual names.
+    """
+
     def __init__(
         self,
         scope: Scope,
@@ -92,9 +108,9 @@ class MixtureOfExperts:
             scope.choices.append(self.choices)
 
         if width := spec.latent_size:
-            self.narrow = Linear(scope / "routed_expert_down_proj", hidden, width)
-            self.widen = Linear(scope / "routed_expert_up_proj", width, hidden)
-            self.consumer_weight = self.narrow.weight
+            self.to_latent = Linear(scope / "routed_expert_down_proj", hidden, width)
+            self.from_latent = Linear(scope / "routed_expert_up_proj", width, hidden)
+            self.consumer_weight = self.to_latent.weight
             if spec.latent_norm_eps is not None:
                 self.latent_norm = RmsNorm(scope / "routed_expert_norm", width, spec.latent_norm_eps)
         if spec.shared_size:
@@ -108,12 +124,12 @@ class MixtureOfExperts:
             self.router(x), spec.routing, self.bias.value if self.bias else None
         )
         self.choices.topk_ids = topk_ids
-        routed = self.experts.start(self.narrow(x) if spec.latent_size else x, topk_weights, topk_ids)
+        routed = self.experts.start(self.to_latent(x) if spec.latent_size else x, topk_weights, topk_ids)
         shared = [self.shared.partial_output(x)] if spec.shared_size else []
         if spec.shared_gate:
             shared = [ops.weighted_sum(shared, ops.activate(self.shared_gate(x), "sigmoid"))]
         if not spec.latent_size:
             return scope.all_reduce(ops.add(routed(), shared[0]) if shared else routed())
         y, *shared = scope.all_reduce_many(routed(), *shared)
-        y = self.widen(y if spec.latent_norm_eps is None else self.latent_norm(y))
+        y = self.from_latent(y if spec.latent_norm_eps is None else self.latent_norm(y))
         return ops.add(y, shared[0]) if shared else y

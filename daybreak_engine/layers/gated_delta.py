@@ -1,4 +1,4 @@
-"""The gated delta net: linear attention with one decay for each head, and keys that heads share."""
+"""Implements Gated DeltaNet, the linear attention of Qwen3.5."""
 
 from torch import Tensor
 
@@ -12,6 +12,12 @@ from quant.schemes import Precision
 
 
 class GatedDeltaNet:
+    """Implements linear attention by the gated delta rule, with one decay per head.
+
+    Several value heads share a query and key head. In place of a KV cache, each sequence has a convolution
+    state and a recurrent state of fixed size.
+    """
+
     def __init__(self, scope: Scope, hidden: int, spec: GatedDelta, layer: int) -> None:
         self.scope, self.spec, self.layer = scope, spec, layer
         size, group = spec.head_size, spec.heads // spec.key_heads
@@ -30,7 +36,7 @@ class GatedDeltaNet:
         filters = scope.source("conv1d.weight", spec.conv_dim, 1, spec.conv_kernel_size)
         self.conv_weight = scope.concatenated(*filters.in_runs(runs), transposed=True)
 
-        # An error in a gate would stay in the state.
+        # The gates stay in float, because a quantization error would persist in the recurrent state.
         exact, gates = scope.with_precision(Precision.FLOAT), ("in_proj_a", "in_proj_b")
         self.gates = MergedLinear(
             exact, hidden, dict.fromkeys(gates, spec.heads), rows=dict.fromkeys(gates, heads)
@@ -48,7 +54,7 @@ class GatedDeltaNet:
         q, k, v = (part.unflatten(1, by_head) for part in qkv.split_with_sizes(self.widths, dim=1))
         decay, beta = self.gates(x)
         gates = decay[..., None], beta, self.a_log.value, self.dt_bias.value
-        mixed = ops.delta_rule(q, k, v, *gates, None, batch.state[f"{self.layer}.recurrent"], batch)
+        attended = ops.delta_rule(q, k, v, *gates, None, batch.state[f"{self.layer}.recurrent"], batch)
         return self.scope.all_reduce(
-            self.output(ops.glu(gate, self.norm(mixed.unflatten(1, by_head)), SWIGLU))
+            self.output(ops.glu(gate, self.norm(attended.unflatten(1, by_head)), SWIGLU))
         )

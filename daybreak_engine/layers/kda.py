@@ -1,4 +1,4 @@
-"""Kimi Delta Attention."""
+"""Implements Kimi Delta Attention (KDA), the linear attention of Kimi Linear, Kimi K3 and GLM."""
 
 from torch import Tensor
 
@@ -12,6 +12,11 @@ from quant.schemes import Precision
 
 
 class DeltaAttention:
+    """Implements linear attention by the gated delta rule, with one decay per key channel.
+
+    In place of a KV cache, each sequence has a convolution state and a recurrent state of fixed size.
+    """
+
     def __init__(self, scope: Scope, hidden: int, spec: Kda, layer: int) -> None:
         self.scope, self.spec, self.layer = scope, spec, layer
         size, width = spec.head_size, spec.heads * spec.head_size
@@ -24,19 +29,19 @@ class DeltaAttention:
         outputs = dict.fromkeys(wide, width) | ({} if spec.full_rank_gate else {"g_a_proj": size})
         self.inputs = MergedLinear(scope, hidden, outputs, rows=dict.fromkeys(wide, local))
         self.consumer_weight, high = self.inputs.weight, scope.with_precision(Precision.HIGH)
-        self.widen_gate = None if spec.full_rank_gate else Linear(high / "g_b_proj", size, width, rows=local)
+        self.g_b_proj = None if spec.full_rank_gate else Linear(high / "g_b_proj", size, width, rows=local)
         filters = (
             scope.source(f"{part}_conv1d.weight", width, 1, spec.conv_kernel_size).cut(local)
             for part in "qkv"
         )
         self.conv_weight = scope.concatenated(*filters, transposed=True)
 
-        # An error in a gate would stay in the state.
+        # The gates stay in float, because a quantization error would persist in the recurrent state.
         exact = scope.with_precision(Precision.FLOAT)
         self.gates = MergedLinear(
             exact, hidden, {"f_a_proj": size, "b_proj": spec.heads}, rows={"b_proj": heads}
         )
-        self.widen_decay = Linear(exact / "f_b_proj", size, width, rows=local)
+        self.f_b_proj = Linear(exact / "f_b_proj", size, width, rows=local)
         self.a_log = scope.concatenated(Source(scope.prefix + "A_log", (spec.heads,), padded=True).cut(heads))
         self.dt_bias = scope.concatenated(scope.source("dt_bias", width).cut(local))
 
@@ -50,10 +55,10 @@ class DeltaAttention:
         qkv, gate = inputs[:, : 3 * width], inputs[:, 3 * width :]
         qkv = ops.causal_conv1d(qkv, self.conv_weight.value, batch.state[f"{self.layer}.convolution"], batch)
         q, k, v = qkv.unflatten(1, (3, *by_head)).unbind(1)
-        narrow_decay, beta = self.gates(x)
-        decay = self.widen_decay(narrow_decay).unflatten(1, by_head)
+        low_rank_decay, beta = self.gates(x)
+        decay = self.f_b_proj(low_rank_decay).unflatten(1, by_head)
         state = batch.state[f"{self.layer}.recurrent"]
-        mixed = ops.delta_rule(
+        attended = ops.delta_rule(
             q,
             k,
             v,
@@ -65,7 +70,7 @@ class DeltaAttention:
             state,
             batch,
         )
-        gate = self.widen_gate(gate) if self.widen_gate else gate
+        gate = self.g_b_proj(gate) if self.g_b_proj else gate
         return self.scope.all_reduce(
-            self.output(ops.glu(gate, self.norm(mixed.unflatten(1, by_head)), SIGMOID_GATE))
+            self.output(ops.glu(gate, self.norm(attended.unflatten(1, by_head)), SIGMOID_GATE))
         )

@@ -1,4 +1,4 @@
-"""Multi-head latent attention, dense or sparse."""
+"""Implements multi-head latent attention (MLA), dense or with a sparse attention indexer."""
 
 from dataclasses import replace
 
@@ -15,7 +15,7 @@ from quant.schemes import Precision
 
 
 class Indexer:
-    """Scores every past token cheaply, to choose the few that attention reads."""
+    """Computes the queries and keys with which sparse attention picks the top-k past tokens to attend to."""
 
     def __init__(self, scope: Scope, hidden: int, query_rank: int, spec: layers.Indexer, layer: int) -> None:
         self.ops, self.spec, self.layer = scope.ops, spec, layer
@@ -32,10 +32,11 @@ class Indexer:
             self.pool_gate = exact.matrix(scope.source("index_kpool_compress_gate", size, hidden))
             self.pool_bias = scope.array("index_kpool_compress_ape", spec.pool, size)
 
-    def __call__(self, x: Tensor, narrow_queries: Tensor, context: ForwardContext) -> IndexerInputs:
+    def __call__(self, x: Tensor, compressed_q: Tensor, context: ForwardContext) -> IndexerInputs:
+        """Write the batch's indexer keys to their cache, and return the inputs of the top-k search."""
         ops, spec, batch = self.ops, self.spec, context.batch
         pages = batch.state[f"{self.layer}.index_keys"]
-        q = self.queries(narrow_queries).unflatten(1, (spec.heads, spec.head_size))
+        q = self.queries(compressed_q).unflatten(1, (spec.heads, spec.head_size))
         k = self.key_norm(self.keys(x))
         if context.cos_sin is not None:
             ops.apply_rotary_emb(q, context.cos_sin)
@@ -49,22 +50,20 @@ class Indexer:
 
 
 class LatentAttention:
-    """`kv_b_proj` is absorbed into the queries and the outputs, so latents are never expanded.
+    """Implements MLA, which caches one compressed latent and one `k_pe` per token for all heads.
 
-    That holds in prefill too. Expanding would be quicker there, but would round differently.
+    `kv_b_proj` is absorbed into the queries and the outputs, so latents are never expanded into keys and
+    values. That holds in prefill too: expanding would be faster there, but would round differently from
+    decode.
     """
 
     def __init__(self, scope: Scope, hidden: int, spec: layers.Mla, layer: int) -> None:
         self.scope, self.spec, self.layer = scope, spec, layer
         heads = scope.shard(Division(spec.heads, "attention heads"))
-        self.heads, self.context_parallel = (
-            len(heads),
-            ContextParallelAttention(scope.ops, scope.placement.context),
-        )
-        own_queries, own_values = (
-            scaled(heads, spec.key_size + spec.rope_size),
-            scaled(heads, spec.value_size),
-        )
+        self.heads = len(heads)
+        self.context_parallel = ContextParallelAttention(scope.ops, scope.placement.context)
+        own_queries = scaled(heads, spec.key_size + spec.rope_size)
+        own_values = scaled(heads, spec.value_size)
         query_width, width = spec.heads * (spec.key_size + spec.rope_size), spec.heads * spec.value_size
         outputs = {"q_a_proj": spec.query_rank} if spec.query_rank else {"q_proj": query_width}
         outputs["kv_a_proj_with_mqa"] = spec.rank + spec.rope_size
@@ -73,7 +72,7 @@ class LatentAttention:
         self.consumer_weight = self.inputs.weight
         if spec.query_rank:
             self.query_norm = RmsNorm(scope / "q_a_layernorm", spec.query_rank, spec.norm_eps)
-            self.widen_queries = Linear(scope / "q_b_proj", spec.query_rank, query_width, rows=own_queries)
+            self.q_b_proj = Linear(scope / "q_b_proj", spec.query_rank, query_width, rows=own_queries)
             if spec.indexer:
                 self.indexer = Indexer(scope / "indexer", hidden, spec.query_rank, spec.indexer, layer)
         self.latent_norm = RmsNorm(scope / "kv_a_layernorm", spec.rank, spec.norm_eps)
@@ -89,35 +88,37 @@ class LatentAttention:
 
     def __call__(self, x: Tensor, context: ForwardContext) -> Tensor:
         ops, spec, batch = self.scope.ops, self.spec, context.batch
-        q, compressed, *gate = self.inputs(x)
+        q, compressed_kv, *gate = self.inputs(x)
         index = None
         if spec.query_rank:
-            narrow_queries = self.query_norm(q)
-            q = self.widen_queries(narrow_queries)
+            compressed_q = self.query_norm(q)
+            q = self.q_b_proj(compressed_q)
             if spec.indexer:
-                index = self.indexer(x, narrow_queries, context)
+                index = self.indexer(x, compressed_q, context)
         q = q.unflatten(1, (self.heads, -1))
 
         latents = batch.pages(f"{self.layer}.latents")
-        ops.reshape_and_cache(self.latent_norm(compressed[:, : spec.rank]), latents, batch)
+        ops.reshape_and_cache(self.latent_norm(compressed_kv[:, : spec.rank]), latents, batch)
         q_pe = k_pe = None
         if spec.rope_size:
             q_pe, k_pe = q[..., spec.key_size :], batch.state[f"{self.layer}.k_pe"]
             if context.cos_sin is not None:
                 ops.apply_rotary_emb(q_pe, context.cos_sin, spec.rope_interleaved)
-                ops.apply_rotary_emb(compressed[:, None, spec.rank :], context.cos_sin, spec.rope_interleaved)
-            ops.reshape_and_cache(compressed[:, spec.rank :], k_pe, batch)
+                ops.apply_rotary_emb(
+                    compressed_kv[:, None, spec.rank :], context.cos_sin, spec.rope_interleaved
+                )
+            ops.reshape_and_cache(compressed_kv[:, spec.rank :], k_pe, batch)
 
         by_head = (self.heads, spec.rank)
         queries = ops.linear(q[..., : spec.key_size], self.to_latent.value).unflatten(1, by_head)
         parts = queries, q_pe, latents, k_pe, context.local_batch or batch
-        reading = self.context_parallel if context.local_batch else ops
+        attention = self.context_parallel if context.local_batch else ops
         if index:
-            mixed, context.topk_indices = reading.indexed_attention(index, *parts, spec.scale)
+            attended, context.topk_indices = attention.indexed_attention(index, *parts, spec.scale)
         else:
             topk_indices = context.topk_indices if spec.reuses_topk_indices else None
-            mixed = reading.latent_attention(*parts, topk_indices, spec.scale)
-        values = ops.linear(mixed.unflatten(1, by_head), self.from_latent.value)
+            attended = attention.latent_attention(*parts, topk_indices, spec.scale)
+        values = ops.linear(attended.unflatten(1, by_head), self.from_latent.value)
         return self.scope.all_reduce(
             self.output(ops.glu(gate[0], values, layers.SIGMOID_GATE) if gate else values)
         )

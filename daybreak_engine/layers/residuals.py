@@ -1,4 +1,4 @@
-"""Residual connections that are more than a sum. They are per token, so nothing of them is cached."""
+"""Implements residual connections with learned weights. They work per token, so they cache nothing."""
 
 from collections.abc import Callable, Sequence
 
@@ -10,7 +10,7 @@ from quant.schemes import Precision
 
 
 class AttentionResidual:
-    """A sublayer's input, as a softmax-weighted mean of earlier blocks' sums."""
+    """Computes a sublayer's input as a softmax-weighted mean of earlier layers' summed outputs (Kimi K3)."""
 
     def __init__(self, scope: Scope, name: str, hidden: int, eps: float) -> None:
         self.ops, self.eps = scope.ops, eps
@@ -24,7 +24,7 @@ class AttentionResidual:
 
 
 class HyperConnection:
-    """Runs a sublayer on a mix of the streams, and adds its result to a remix of them."""
+    """Wraps a sublayer in a hyper-connection, which mixes several parallel residual streams (GLM)."""
 
     def __init__(self, scope: Scope, name: str, hidden: int, spec: HyperConnections, norm_eps: float) -> None:
         self.ops, self.spec, self.norm_eps = scope.ops, spec, norm_eps
@@ -35,7 +35,11 @@ class HyperConnection:
         self.scales, self.bias = scope.array(f"{name}_scale", 3), scope.array(f"{name}_base", count)
 
     def __call__(self, x: Tensor, sublayer: Callable[[Tensor], Tensor]) -> Tensor:
-        """`x` and the result are [rows, streams * hidden]."""
+        """Run `sublayer` on a weighted sum of the streams in `x`, and return the new streams.
+
+        Each new stream is a weighted sum of the old streams and the sublayer's output. `x` and the result are
+        [rows, streams * hidden].
+        """
         ops, spec, n = self.ops, self.spec, self.spec.streams
         logits = ops.linear(ops.rms_norm(x, None, self.norm_eps), self.logits.value)
         weights = ops.hyper_connection_weights(

@@ -1,4 +1,7 @@
-"""What vision towers share. The rows of a pass are the patches of its pictures, one after another."""
+"""Implements the parts that vision encoders share.
+
+The rows of a forward pass are the patches of all its images, one image after another.
+"""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -16,20 +19,23 @@ from quant.schemes import Precision
 
 @dataclass(kw_only=True)
 class VisionBlock:
-    """Attention within each picture, and a feed-forward layer, each behind its norm."""
+    """Implements one pre-norm transformer layer of a vision encoder. Attention stays within each image."""
 
     ops: Backend
     head_size: int
     attention_norm: RmsNorm | LayerNorm
-    qkv: Callable[[Tensor], Tensor]  # Gives all three side by side.
-    head_norms: tuple[RmsNorm, RmsNorm] | None = None  # Of the queries and of the keys.
+    qkv: Callable[[Tensor], Tensor]  # Returns the queries, keys and values side by side.
+    head_norms: tuple[RmsNorm, RmsNorm] | None = None  # The per-head norms of the queries and of the keys.
     rope_interleaved: bool = False
     output: Linear
     mlp_norm: RmsNorm | LayerNorm
     mlp: Callable[[Tensor], Tensor]
 
     def __call__(self, residual: Residual, shapes: Sequence[Size], cos_sin: Tensor | None = None) -> Residual:
-        """`shapes` has each picture's rows and columns of patches."""
+        """Run the layer, and return the residual and the MLP's output for the next norm to add.
+
+        `shapes` gives the number of rows and columns of patches in each image.
+        """
         ops, size, by_head = self.ops, self.head_size, (-1, self.head_size)
         x, normed = self.attention_norm.fused_add(residual)
         q, k, v = self.qkv(normed).chunk(3, dim=1)
@@ -42,15 +48,19 @@ class VisionBlock:
                 ops.apply_rotary_emb(part.unflatten(1, by_head), cos_sin, self.rope_interleaved)
         lengths = [shape.numel() for shape in shapes]
         images = zip(*(part.split_with_sizes(lengths) for part in (q, k, v)), strict=True)
-        mixed = [ops.full_attention(q, k, v, size, size**-0.5) for q, k, v in images]
+        attended = [ops.full_attention(q, k, v, size, size**-0.5) for q, k, v in images]
         x, normed = self.mlp_norm.fused_add(
-            [x, self.output(mixed[0] if len(mixed) == 1 else torch.cat(mixed))]
+            [x, self.output(attended[0] if len(attended) == 1 else torch.cat(attended))]
         )
         return [x, self.mlp(normed)]
 
 
 class PatchEmbedding:
-    """With `frames`, the weights are those of a video's patch, which a still picture fills by repeating."""
+    """Cuts images into square patches and projects each patch to the hidden size.
+
+    With `frames`, the weights are for a video patch of that many frames, and a still image is repeated to
+    fill them.
+    """
 
     def __init__(
         self, scope: Scope, patch: int, hidden: int, merge: int = 1, frames: int = 0, bias: bool = True
@@ -60,7 +70,10 @@ class PatchEmbedding:
         self.linear = Linear(scope.with_precision(Precision.FLOAT), inputs, hidden, bias)
 
     def __call__(self, images: Sequence[Tensor]) -> tuple[Tensor, list[Size]]:
-        """From [3, height, width] each to all rows in merge order, and each picture's rows and columns."""
+        """Return the embeddings of all images' patches, and each image's number of patch rows and columns.
+
+        Each image is [3, height, width]. Its patches are listed in the order of `in_merge_order`.
+        """
         size = self.patch
         grids = [x.reshape(3, x.shape[1] // size, size, -1, size).permute(1, 3, 0, 2, 4) for x in images]
         patches = torch.cat([in_merge_order(grid, self.merge) for grid in grids])
@@ -69,34 +82,39 @@ class PatchEmbedding:
 
 
 def in_merge_order(grid: Tensor, merge: int) -> Tensor:
-    """From [rows, columns, ...] to [patches, ...], with each square that becomes one token together."""
+    """Flatten [rows, columns, ...] to [patches, ...], keeping each `merge` x `merge` square contiguous.
+
+    The patches of one such square are later merged into one token.
+    """
     rows, columns, *rest = grid.shape
     return grid.reshape(rows // merge, merge, columns // merge, merge, -1).transpose(1, 2).reshape(-1, *rest)
 
 
 def learned_positions(table: Tensor, shapes: Sequence[Size], merge: int, *, align_corners: bool) -> Tensor:
-    """A table of [rows, columns, width], stretched bilinearly over each picture.
+    """Return each patch's position embedding, by resizing a learned table bilinearly to each image.
 
-    Either the centres of the corner cells meet, or else the outer edges do.
+    `table` is [rows, columns, width]. With `align_corners` the centres of the corner cells coincide, and
+    without it the outer edges do.
     """
 
     def stretch(table: Tensor, length: int) -> Tensor:
         last, steps = len(table) - 1, torch.arange(length, device=table.device)
         if align_corners:
-            places = steps * last / max(1, length - 1)
+            coordinates = steps * last / max(1, length - 1)
         else:
-            places = ((steps + 0.5) * (len(table) / length) - 0.5).clamp(0, last)
-        below, share = places.long(), places.frac()[:, None, None]
-        return (table[below] * (1 - share) + table[(below + 1).clamp_max(last)] * share).transpose(0, 1)
+            coordinates = ((steps + 0.5) * (len(table) / length) - 0.5).clamp(0, last)
+        below, fraction = coordinates.long(), coordinates.frac()[:, None, None]
+        return (table[below] * (1 - fraction) + table[(below + 1).clamp_max(last)] * fraction).transpose(0, 1)
 
     grids = (stretch(stretch(table, rows), columns) for rows, columns in shapes)
     return torch.cat([in_merge_order(grid, merge) for grid in grids])
 
 
 class VisionRotaryEmbedding:
-    """Half of a head's pairs of channels turn with the patch's row, and then half with its column.
+    """Computes the cosines and sines of 2D rotary embeddings for the patches of images.
 
-    If they `alternate`, the column comes first.
+    The first half of a head's channel pairs rotates by the patch's row, and the second half by its column.
+    With `alternate`, the pairs alternate between column and row, starting with the column.
     """
 
     def __init__(

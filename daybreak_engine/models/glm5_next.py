@@ -1,4 +1,4 @@
-"""GLM-5.3-Flash."""
+"""Implements GLM-5.3-Flash."""
 
 from collections.abc import Iterator, Sequence
 
@@ -34,6 +34,8 @@ def _block(scope: Scope, spec: glm5_next.GlmVit) -> VisionBlock:
 
 
 class GlmVisionEncoder:
+    """Encodes images into embeddings for the decoder. `LanguageModel.vision_encoder` describes the call."""
+
     def __init__(self, scope: Scope, spec: glm5_next.GlmVit, text_size: int) -> None:
         self.ops, self.spec, hidden, merge = scope.ops, spec, spec.hidden_size, spec.merge_size
         self.patches = PatchEmbedding(scope / "patch_embed.proj", spec.patch_size, hidden, merge, spec.frames)

@@ -1,4 +1,4 @@
-"""Idefics3 and SmolVLM."""
+"""Implements Idefics3 and SmolVLM."""
 
 from collections.abc import Iterator, Sequence
 
@@ -28,6 +28,11 @@ def _block(scope: Scope, spec: idefics3.Siglip) -> VisionBlock:
 
 
 class SiglipEncoder:
+    """Encodes image tiles into embeddings, with SigLIP, a pixel shuffle and a linear connector.
+
+    `LanguageModel.vision_encoder` describes the call.
+    """
+
     def __init__(self, model: Scope, spec: idefics3.Idefics3) -> None:
         scope, vision_spec, self.merge = model / "vision_model", spec.tower, spec.merge_size
         self.side, hidden = vision_spec.tile_size // vision_spec.patch_size, vision_spec.hidden_size
@@ -54,6 +59,8 @@ class SiglipEncoder:
 
 
 class Idefics3Model(DecoderModel):
+    """Extends the decoder with a SigLIP vision encoder."""
+
     def __init__(self, root: Scope, spec: idefics3.Idefics3) -> None:
         super().__init__(root, spec, prefix="model.text_model")
         self.tower = SiglipEncoder((root / "model").for_vision(), spec)

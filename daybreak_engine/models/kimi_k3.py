@@ -1,4 +1,4 @@
-"""Kimi K3 and K3.1."""
+"""Implements Kimi K3 and K3.1."""
 
 from collections.abc import Iterator, Sequence
 
@@ -34,6 +34,8 @@ def _block(scope: Scope, spec: kimi_k3.MoonVit) -> VisionBlock:
 
 
 class MoonVitEncoder:
+    """Encodes images into embeddings for the decoder. `LanguageModel.vision_encoder` describes the call."""
+
     def __init__(self, root: Scope, spec: kimi_k3.MoonVit, text_size: int) -> None:
         scope, projector = root / "vision_tower", root / "mm_projector"
         self.merge, hidden = spec.merge_size, spec.hidden_size
@@ -60,6 +62,8 @@ class MoonVitEncoder:
 
 
 class KimiK3Model(KimiLinearModel):
+    """Extends Kimi Linear with a MoonViT vision encoder."""
+
     def __init__(self, root: Scope, spec: kimi_k3.KimiK3) -> None:
         super().__init__(root / "language_model", spec)
         self.tower = MoonVitEncoder(root.for_vision(), spec.tower, spec.hidden_size)

@@ -1,4 +1,4 @@
-"""Qwen3.5, dense and with experts."""
+"""Implements Qwen3.5, dense and MoE."""
 
 from collections.abc import Iterator, Sequence
 
@@ -36,6 +36,8 @@ def _block(scope: Scope, spec: qwen3_5.QwenVit) -> VisionBlock:
 
 
 class QwenVisionEncoder:
+    """Encodes images into embeddings for the decoder. `LanguageModel.vision_encoder` describes the call."""
+
     def __init__(self, scope: Scope, spec: qwen3_5.QwenVit, text_size: int) -> None:
         self.spec, hidden, merge = spec, spec.hidden_size, spec.merge_size
         self.patches = PatchEmbedding(scope / "patch_embed.proj", spec.patch_size, hidden, merge, spec.frames)
@@ -59,6 +61,8 @@ class QwenVisionEncoder:
 
 
 class Qwen35Model(DecoderModel):
+    """Extends the decoder with Qwen's name for the shared expert and, if configured, a vision encoder."""
+
     def __init__(self, root: Scope, spec: qwen3_5.Qwen35) -> None:
         super().__init__(root, spec, spec.prefix)
         self.unused_tensors += r"|mtp\..*"

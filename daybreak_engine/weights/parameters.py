@@ -1,5 +1,7 @@
-"""How a model names its weights. Building a model only declares them; `daybreak_engine.weights.packing`
-fills them in.
+"""Defines how a model's layers declare their weights and their sharding across ranks.
+
+Building a model only declares the weights. `daybreak_engine.weights.packing` then loads them and sets each
+one's `value`.
 """
 
 import math
@@ -21,23 +23,24 @@ Part = Literal["text", "vision"]
 
 @dataclass(frozen=True)
 class Source:
-    """A tensor of the checkpoint, or a part of one."""
+    """Names a tensor of the checkpoint, or a range of its rows and columns."""
 
     name: str
     shape: tuple[int, ...]
     rows: range | None = None
     columns: range | None = None
     transposed: bool = False
-    padded: bool = False  # It may be stored in any shape, and with unused values at its end.
+    padded: bool = False  # The checkpoint may store the tensor in any shape, with unused values at its end.
 
     @property
     def matrix_shape(self) -> tuple[int, int]:
+        """Return the slice's (outputs, inputs), after flattening trailing dimensions and any transposing."""
         outputs, *inputs = self.shape
         shape = len(self.rows or range(outputs)), len(self.columns or range(math.prod(inputs)))
         return shape[::-1] if self.transposed else shape
 
     def cut(self, rows: range | None = None, columns: range | None = None) -> "Source":
-        """Some of its rows or columns, counted within those that it has."""
+        """Return a narrower slice. `rows` and `columns` are relative to this slice, and None keeps all."""
 
         def within(old: range | None, new: range | None, size: int) -> range | None:
             return (old or range(size))[new.start : new.stop] if new and len(new) < size else old
@@ -48,25 +51,34 @@ class Source:
         )
 
     def in_runs(self, runs: range | Sequence[range]) -> list["Source"]:
-        """One run of its rows, or several in order. If they are all its rows, it stays whole."""
+        """Return one slice per range of rows in `runs`, or this slice alone if they cover all its rows."""
         parts = [runs] if isinstance(runs, range) else runs
         return [self] if sum(map(len, parts)) == self.matrix_shape[0] else [self.cut(run) for run in parts]
 
 
 @dataclass
 class Array:
-    """Sources that are joined end to end and used as they are, in float32 unless they are a large table."""
+    """Declares a weight that is used without quantization or packing, such as a norm's weight or a bias.
+
+    Its sources are concatenated along their first dimension. The value is float32, except for an embedding
+    table (`is_table`), which may keep a narrower dtype.
+    """
 
     sources: Sequence[Source]
     is_table: bool = False
-    transposed: bool = False  # Once joined, and flattened to a matrix.
-    offset: float = 0.0  # Added to what is stored.
+    transposed: bool = False  # Flatten the concatenation to a matrix and transpose it.
+    offset: float = 0.0  # Added to the stored values.
     value: Tensor = field(init=False, repr=False)
 
 
 @dataclass
 class Matrix:
-    """The weight of `linear` or `fused_experts`: for each expert or head, sources joined output by output."""
+    """Declares the weight of a `linear` or `fused_experts` call, which the backend quantizes and packs.
+
+    `experts` has one entry for each expert or head, or a single entry for a plain matrix. An entry's sources
+    are concatenated along the output dimension. If `gated`, an entry is an expert's gate matrix followed by
+    its up matrix.
+    """
 
     experts: Sequence[Sequence[Source]]
     precision: Precision
@@ -92,80 +104,102 @@ P = TypeVar("P", Array, Matrix)
 
 @dataclass(frozen=True)
 class Scope:
-    """A place in the checkpoint's tree of names, such as `scope / "mlp"`, as one rank sees it."""
+    """Lets a layer declare its weights under a prefix of the checkpoint's tensor names, for one rank.
+
+    `scope / "mlp"` returns the scope with "mlp." appended to the prefix. Scopes derived from one root share
+    its backend and its lists of declarations. A scope also provides the rank's tensor parallel collectives.
+    """
 
     ops: Backend
     placement: Placement = field(default_factory=Placement)
-    # What the layers have declared so far.
+    # These four collect what the layers have declared so far.
     declared: list[tuple[Part, Parameter]] = field(default_factory=list)
     divisions: dict[Division, None] = field(default_factory=dict)
-    cuts: dict[str, Cut] = field(default_factory=dict)  # By state. Of any other, a rank holds all.
-    choices: list[Choices] = field(default_factory=list)  # Of the routers on this stage.
+    # How each cached state is divided among ranks, by its name. A rank holds the whole of any other state.
+    cuts: dict[str, Cut] = field(default_factory=dict)
+    choices: list[Choices] = field(default_factory=list)  # One for each MoE router on this pipeline stage.
     prefix: str = ""
-    part: Part = "text"  # A service loads only its own part.
+    part: Part = "text"  # A service loads only the weights of its own part.
     precision: Precision = Precision.ANY
-    depth: int | None = None  # The layer that it belongs to. None for what follows them all.
+    # The index of the decoder layer. None outside the layers, which means the last pipeline stage.
+    depth: int | None = None
 
     def __truediv__(self, name: str | int) -> "Scope":
         return replace(self, prefix=f"{self.prefix}{name}.")
 
     def with_precision(self, precision: Precision) -> "Scope":
+        """Return a scope whose matrices may be quantized only as far as `precision` allows."""
         return replace(self, precision=precision)
 
     def for_vision(self) -> "Scope":
+        """Return a scope for the vision encoder, which is never sharded or quantized below 8 bits."""
         return replace(self, part="vision", precision=Precision.HIGH, placement=Placement(), divisions={})
 
     def layer(self, number: int) -> "Scope":
+        """Return the scope of the decoder layer with this index."""
         return replace(self / "layers" / number, depth=number)
 
     def on_first_stage(self) -> "Scope":
+        """Return a scope whose weights belong to the first pipeline stage, as the embeddings do."""
         return replace(self, depth=0)
 
     @property
     def is_on_this_stage(self) -> bool:
-        """Whether it is on this stage of a pipeline."""
+        """Return whether this rank's pipeline stage holds the weights that are declared in this scope."""
         layers = self.placement.layers
         return self.placement.is_last if self.depth is None or layers is None else self.depth in layers
 
     def parameters(self, part: Part) -> list[Parameter]:
+        """Return the weights that have been declared for the text model or for the vision encoder."""
         return [parameter for owner, parameter in self.declared if owner == part]
 
     def shard(self, division: Division) -> range:
+        """Return this rank's range of the heads, channels or experts that `division` describes.
+
+        The division is recorded, so that parallel sizes that do not fit the model can be rejected.
+        """
         self.divisions[division] = None
         index, ranks = self.placement.place(division.among)
         return division.shares(ranks)[index]
 
-    def all_reduce(self, term: Tensor) -> Tensor:
-        """Over the tensor ranks."""
-        return self.all_reduce_many(term)[0]
+    def all_reduce(self, x: Tensor) -> Tensor:
+        """Return the sum of `x` over the tensor parallel ranks."""
+        return self.all_reduce_many(x)[0]
 
-    def all_reduce_many(self, *terms: Tensor) -> Sequence[Tensor]:
+    def all_reduce_many(self, *partials: Tensor) -> Sequence[Tensor]:
+        """Return the sum of each tensor over the tensor parallel ranks, using a single collective."""
         if (ranks := self.placement.tensor).size == 1:
-            return terms
-        return self.ops.in_torch(ranks.sum, *terms).split_with_sizes([x.shape[1] for x in terms], dim=1)
+            return partials
+        return self.ops.in_torch(ranks.sum, *partials).split_with_sizes([x.shape[1] for x in partials], dim=1)
 
     def all_gather(self, division: Division, x: Tensor) -> Tensor:
-        """From this tensor rank's share of the columns to all of them."""
+        """Return all tensor parallel ranks' columns of `x` side by side. `division` gives their widths."""
         if (ranks := self.placement.tensor).size == 1:
             return x
         return self.ops.in_torch(partial(ranks.join, widths=list(map(len, division.shares(ranks.size)))), x)
 
     def source(self, name: str, *shape: int) -> Source:
+        """Return a reference to the checkpoint's tensor `name` under this prefix. This declares nothing."""
         return Source(self.prefix + name, shape)
 
     def array(self, name: str, *shape: int, offset: float = 0.0) -> Array:
+        """Declare the whole tensor `name` as a float32 weight, with `offset` added to its values."""
         return self._declare(Array([self.source(name, *shape)], offset=offset))
 
     def concatenated(self, *sources: Source, transposed: bool = False) -> Array:
+        """Declare a float32 weight that is the concatenation of `sources` along their first dimension."""
         return self._declare(Array(sources, transposed=transposed))
 
     def table(self, source: Source) -> Array:
+        """Declare an embedding table."""
         return self._declare(Array([source], is_table=True))
 
     def matrix(self, *sources: Source) -> Matrix:
+        """Declare the weight of one matmul, whose outputs are those of `sources` in order."""
         return self._declare(Matrix([sources], self.precision))
 
     def matrices(self, experts: Sequence[Sequence[Source]], gated: bool = False) -> Matrix:
+        """Declare a stack of matrices, one for each expert or head."""
         return self._declare(Matrix(experts, self.precision, gated))
 
     def _declare(self, parameter: P) -> P:

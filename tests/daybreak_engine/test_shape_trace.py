@@ -144,7 +144,7 @@ def test_a_rank_holds_the_matrices_that_the_engine_gives_it(checkpoint, family, 
 
 
 @pytest.mark.parametrize("family", [name for name, family in FAMILIES.items() if family.images])
-def test_an_image_has_as_many_tokens_as_the_tower_gives(checkpoint, family):
+def test_an_image_has_as_many_tokens_as_the_vision_encoder_gives(checkpoint, family):
     rank_trace, size = rank_trace_of(Settings(model=str(checkpoint(family)))), (600, 300)
     pixels = image_layout(rank_trace.model).pixels(Image.new("RGB", size), "auto")
     assert rank_trace.image(size).tokens == len(embeddings_of(checkpoint(family), pixels))

@@ -1,4 +1,4 @@
-"""What is done with each command of the README and the guides. One that no rule matches fails a test."""
+"""Says how the tests treat each command in the README and the guides. A command with no rule fails a test."""
 
 import re
 from enum import Enum, auto
@@ -10,14 +10,14 @@ FOLLOWED = (README, ADD_A_MODEL, ADD_AN_OPERATOR)
 
 
 class Action(Enum):
-    RUN = auto()  # As it is written, but for the server's ports.
-    RUN_IF_LONG = auto()  # It takes minutes.
-    ASSIGN = auto()  # A variable, for the commands after it.
-    SERVE = auto()  # It keeps running, for the commands after it.
-    COMPILE = auto()  # Only the kernels. tests/e2e/test_installation.py makes new environments.
+    RUN = auto()  # Run it as written, except for the server's ports.
+    RUN_IF_LONG = auto()  # Run it only in the long tests, because it takes minutes.
+    ASSIGN = auto()  # Set a variable for the later commands.
+    SERVE = auto()  # Start a server, and keep it running for the later commands.
+    COMPILE = auto()  # Compile only the kernels. tests/e2e/test_installation.py tests a full install.
 
 
-# A text is the reason why the command is not run.
+# A string value gives the reason why the command is not run.
 RULES = {
     r"make run": Action.SERVE,
     r"make test": "It is what runs the tests.",

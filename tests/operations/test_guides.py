@@ -1,4 +1,4 @@
-"""The README and the guides, followed from top to bottom in a copy of the repository."""
+"""Follows the README and the guides from top to bottom, in a copy of the repository."""
 
 import contextlib
 import os
@@ -18,13 +18,16 @@ from tests.docs.pages import ROOT, SHELLS, blocks, edited, shell_commands
 pytestmark = pytest.mark.operations
 
 LONG = [pytest.mark.long, pytest.mark.timeout(1800)]
-PROGRAMS = {"daybreak": "-P -m cli", "pytest": "-m pytest", "python": ""}
+PROGRAMS = {"daybreak": "-P -m daybreak_cli", "pytest": "-m pytest", "python": ""}
 
 
 class Reader:
-    """Someone with a clone and an active environment. `default_model` stands in for the server's own."""
+    """Acts as a reader with a clone and an active environment, who applies a page's edits and commands.
 
-    def __init__(self, folder, default_model=None, is_patient=True):
+    `default_model` replaces the server's default model. Commands that take minutes run only if `runs_long`.
+    """
+
+    def __init__(self, folder, default_model=None, runs_long=True):
         self.clone, self._bin, self._log = folder / "clone", folder / "bin", folder / "server.log"
         unwanted = shutil.ignore_patterns(".*", "build", "__pycache__", "node_modules")
         shutil.copytree(ROOT, self.clone, ignore=unwanted)
@@ -39,9 +42,9 @@ class Reader:
             DAYBREAK_CACHE_DIR=str(folder / "packed"),
             **{"DAYBREAK_MODEL": str(default_model)} if default_model else {},
         )
-        self._substitutes, self._is_patient = {}, is_patient
+        self._substitutes, self._runs_long = {}, runs_long
         self._servers = contextlib.ExitStack()
-        self.printed = {}  # By command.
+        self.printed = {}  # The output of each command.
 
     def follow(self, page):
         with self._servers:
@@ -67,7 +70,7 @@ class Reader:
         match RULES[rule_for(command)]:
             case Action.RUN:
                 self.printed[command] = self.run(self._localized(command))
-            case Action.RUN_IF_LONG if self._is_patient:
+            case Action.RUN_IF_LONG if self._runs_long:
                 self.printed[command] = self.run(self._localized(command))
             case Action.ASSIGN:
                 self._variables.update([command.split("=", 1)])
@@ -79,7 +82,7 @@ class Reader:
                     wheel.extractall(self.clone, [name for name in wheel.namelist() if name.endswith(".so")])
 
     def _serve(self, command):
-        if command == "make run":  # What it does once it has installed.
+        if command == "make run":  # Run the script that the target runs after installing.
             [script] = re.findall(r"^run: install\n.* (scripts/\S+)", (ROOT / "Makefile").read_text(), re.M)
             command = f"python -P {script}"
         with self._log.open("w") as log:
@@ -108,7 +111,7 @@ class Reader:
     "in_full", [pytest.param(False, id="quickly"), pytest.param(True, id="in_full", marks=LONG)]
 )
 def test_the_readme(tmp_path, checkpoint, in_full):
-    reader = Reader(tmp_path, None if in_full else checkpoint("idefics3"), is_patient=in_full)
+    reader = Reader(tmp_path, None if in_full else checkpoint("idefics3"), runs_long=in_full)
     reader.follow(README)
     assert (reader.clone / "daybreak-release.html").exists() == in_full
     assert "> Describe this picture" in reader.printed["make run"]

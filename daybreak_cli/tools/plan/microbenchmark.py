@@ -69,7 +69,7 @@ def measure(threads: int | None) -> Hardware:
     measurements |= _attention(ops, uncached // 8) | {
         "weights": _reading(ops, uncached),
         "activations": _rowwise(ops),
-        "draws": _drawing(),
+        "draws": _sampling(),
     }
     rates = _rates(measurements)
     return Hardware(
@@ -185,7 +185,7 @@ def _rowwise(ops: Backend) -> Measurement:
     return Measurement(step, 8 * x.nbytes)  # They read five arrays and write three.
 
 
-def _drawing() -> Measurement:
+def _sampling() -> Measurement:
     rows, tokens = torch.randn(CALLS, VOCABULARY).numpy(), np.zeros(1, np.int32)
     return Measurement(lambda: [sample(row, tokens, 1, SamplingParams(0), None) for row in rows], CALLS)
 

@@ -1,4 +1,4 @@
-"""DeepSeek-V3: rotated latent attention in every layer. V3.2 adds an indexer to each."""
+"""Describes DeepSeek-V3, which has MLA with RoPE in every layer, and V3.2, which adds a sparse indexer."""
 
 from dataclasses import replace
 

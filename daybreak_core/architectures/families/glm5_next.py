@@ -1,4 +1,4 @@
-"""GLM-5.3-Flash: KDA and sparse latent attention over several residual streams, with a vision tower."""
+"""Describes GLM-5.3-Flash: KDA and sparse MLA layers, several residual streams, and a vision encoder."""
 
 from dataclasses import dataclass, replace
 
@@ -19,15 +19,19 @@ LAYER_TYPES = ("linear_attention", *SPARSE_LAYER_TYPES, "full_attention")
 
 @dataclass(frozen=True)
 class HyperConnections:
+    """Describes hyper-connections, which replace the residual with `streams` parallel streams."""
+
     streams: int
-    iterations: int  # Of the Sinkhorn normalization.
+    iterations: int  # The rounds of Sinkhorn normalization of the mixing matrix.
     eps: float
 
 
 @dataclass(frozen=True, kw_only=True)
 class GlmVit(VisionSpec):
+    """Describes GLM's vision encoder."""
+
     projector_size: int
-    frames: int  # In a patch. A still image fills them all.
+    frames: int  # The video frames in a patch. A still image is repeated to fill them.
     merge_size: int
     bias: bool
     gating: Gating
@@ -36,6 +40,8 @@ class GlmVit(VisionSpec):
 
 @dataclass(frozen=True, kw_only=True)
 class Glm5Next(DecoderSpec):
+    """Adds GLM's hyper-connections and vision encoder to the decoder's spec."""
+
     connections: HyperConnections
     tower: GlmVit
 
@@ -68,11 +74,9 @@ def _read_attentions(config: Config, eps: float) -> list[Kda | Mla]:
     config.expect("index_kpool_always_select_tail", True)
     config.expect("index_kpool_compress", True)
     config.expect("index_kpool", 2, 4, 8, 16, 32)
-    kda, mla, pool = (
-        read_kda(config, eps, default_bound=-5.0),
-        read_mla(config, eps),
-        config.size("index_kpool"),
-    )
+    kda = read_kda(config, eps, default_bound=-5.0)
+    mla = read_mla(config, eps)
+    pool = config.size("index_kpool")
     for key in ("index_topk", "index_head_dim"):
         config.size(key, multiple_of=pool)
     indexed = replace(mla, indexer=replace(read_indexer(config, mla), pool=pool))

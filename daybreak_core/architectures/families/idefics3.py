@@ -1,4 +1,4 @@
-"""Idefics3 and SmolVLM: a SigLIP tower over square tiles, feeding a Llama."""
+"""Describes Idefics3 and SmolVLM: a SigLIP vision encoder over square tiles, which feeds a Llama."""
 
 from dataclasses import dataclass, replace
 
@@ -10,13 +10,17 @@ from daybreak_core.architectures.layers import VisionSpec
 
 @dataclass(frozen=True, kw_only=True)
 class Siglip(VisionSpec):
+    """Describes a SigLIP vision encoder, which takes square tiles of `tile_size` pixels a side."""
+
     tile_size: int
 
 
 @dataclass(frozen=True, kw_only=True)
 class Idefics3(DecoderSpec):
+    """Adds the SigLIP encoder and its pixel shuffle to the decoder's spec."""
+
     tower: Siglip
-    # A square of this many patches a side becomes one token.
+    # A square of `merge_size` x `merge_size` patches becomes one token.
     merge_size: int
 
     @property

@@ -1,4 +1,7 @@
-"""Kimi K3, and K3.1, which adds an indexer to each full layer: a MoonViT tower feeding a Kimi Linear."""
+"""Describes Kimi K3 and K3.1: a MoonViT vision encoder that feeds a Kimi Linear text model.
+
+K3.1 adds a sparse attention indexer to each MLA layer.
+"""
 
 from dataclasses import dataclass, replace
 
@@ -24,15 +27,20 @@ IMPLEMENTED_VISION = {
 
 @dataclass(frozen=True, kw_only=True)
 class MoonVit(VisionSpec):
-    position_grid: tuple[int, int]  # Rows and columns of the learned table.
+    """Describes Kimi's vision encoder."""
+
+    position_grid: tuple[int, int]  # The rows and columns of the learned position embeddings.
     projector_norm_eps: float
     merge_size: int = 2
-    # No key sets it. This is the default of torch's RMSNorm, which for bfloat16 too is float32's.
+    # No config key sets this. It is the default of torch's RMSNorm: float32's machine epsilon, even for
+    # bfloat16 inputs.
     norm_eps: float = 2**-23
 
 
 @dataclass(frozen=True, kw_only=True)
 class KimiK3(kimi_linear.KimiLinear):
+    """Adds the MoonViT vision encoder to Kimi Linear's spec."""
+
     tower: MoonVit
 
 

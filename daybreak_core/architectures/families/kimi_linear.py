@@ -1,4 +1,4 @@
-"""Kimi Linear: KDA and unrotated latent attention. Kimi K3's text model is this with more options."""
+"""Describes Kimi Linear: KDA layers and MLA layers without RoPE. Kimi K3's text model uses it too."""
 
 from dataclasses import dataclass, replace
 
@@ -15,7 +15,10 @@ from daybreak_core.architectures.layers import SWIGLU, Gating, Kda, Mla
 
 @dataclass(frozen=True, kw_only=True)
 class KimiLinear(DecoderSpec):
-    # With attention residuals, the running sum is banked once in this many layers.
+    """Adds Kimi's optional attention residuals to the decoder's spec."""
+
+    # With attention residuals, the number of layers whose outputs are summed into one entry of the residual.
+    # None for ordinary residual connections.
     residual_block: int | None
 
 
@@ -39,7 +42,7 @@ def _gating(config: Config) -> Gating:
 
 
 def _read_attentions(config: Config, eps: float) -> list[Kda | Mla]:
-    """Kimi's lists of layers count from 1."""
+    """Return each layer's attention spec. Kimi's config numbers the layers from 1."""
     numbers = range(1, config.size("num_hidden_layers") + 1)
     section = config.section("linear_attn_config")
     linear = section.members("kda_layers", numbers)

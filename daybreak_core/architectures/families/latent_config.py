@@ -1,4 +1,4 @@
-"""The config keys that the families with latent attention share: DeepSeek, Kimi and GLM."""
+"""Reads the config keys that the families with latent attention share: DeepSeek, Kimi and GLM."""
 
 from daybreak_core.architectures.config import Config
 from daybreak_core.architectures.layers import Gating, Indexer, Kda, Mla, Mlp, Moe, Routing
@@ -9,6 +9,7 @@ SPARSE_LAYER_TYPES = ("deepseek_sparse_attention", "indexed_attention")
 
 
 def read_mla(config: Config, norm_eps: float) -> Mla:
+    """Read the sizes of multi-head latent attention, without any indexer."""
     heads = config.size("num_attention_heads")
     config.expect("num_key_value_heads", heads)
     config.expect("attention_bias", False)
@@ -27,6 +28,7 @@ def read_mla(config: Config, norm_eps: float) -> Mla:
 
 
 def read_indexer(config: Config, mla: Mla) -> Indexer:
+    """Read the sizes of the sparse attention indexer, which requires `mla` to have compressed queries."""
     if mla.query_rank is None:
         raise SetupError(
             "config.json lacks `q_lora_rank`, which an indexer needs. Set it with --hf-overrides."
@@ -36,7 +38,11 @@ def read_indexer(config: Config, mla: Mla) -> Indexer:
 
 
 def read_kda(config: Config, norm_eps: float, default_bound: float | None = None) -> Kda:
-    """Published configs have a section for these keys, and transformers writes them flat."""
+    """Read the settings of Kimi Delta Attention.
+
+    Published configs nest them under `linear_attn_config`, and transformers writes them at the top level
+    under other names. `default_bound` is the log decay's lower bound if the config has none.
+    """
     nested = "linear_attn_config" in config
     section = config.section("linear_attn_config") if nested else config
     heads, size, conv_kernel_size, bound = (
@@ -56,6 +62,7 @@ def read_kda(config: Config, norm_eps: float, default_bound: float | None = None
 
 
 def read_mlps(config: Config, gating: Gating, norm_eps: float) -> list[Mlp | Moe]:
+    """Return the spec of each layer's MLP, which is either dense or a mixture of experts."""
     config.expect("moe_layer_freq", 1)
     config.expect("mlp_bias", False)
     layers = config.size("num_hidden_layers")
@@ -68,7 +75,7 @@ def read_mlps(config: Config, gating: Gating, norm_eps: float) -> list[Mlp | Moe
 
 
 def _read_moe(config: Config, gating: Gating, norm_eps: float) -> Moe:
-    """DeepSeek's name for a key comes first, and Kimi's second."""
+    """Read the settings of the MoE layers. Where a key has several names, DeepSeek's precedes Kimi's."""
     config.expect(config.synonym("scoring_func", "moe_router_activation_func"), "sigmoid")
     config.expect("topk_method", "noaux_tc")
     experts = config.size(config.synonym("n_routed_experts", "num_experts", "num_local_experts"))

@@ -1,4 +1,4 @@
-"""Qwen3.5: gated delta nets between layers of gated attention, dense or with experts, and a vision tower."""
+"""Describes Qwen3.5: Gated DeltaNet and gated attention layers, dense or MoE, and a vision encoder."""
 
 import math
 from dataclasses import dataclass, replace
@@ -20,19 +20,24 @@ from daybreak_core.architectures.rope import read_axial_theta, read_grid_rope
 
 @dataclass(frozen=True, kw_only=True)
 class QwenVit(VisionSpec):
-    frames: int  # In a patch. A still image fills them all.
+    """Describes Qwen's vision encoder."""
+
+    frames: int  # The video frames in a patch. A still image is repeated to fill them.
     merge_size: int
-    position_side: int  # Of the learned table.
+    position_side: int  # The side of the square table of learned position embeddings.
     rope_theta: float
 
 
 @dataclass(frozen=True, kw_only=True)
 class Qwen35(DecoderSpec):
-    prefix: str  # Of the text model's tensors.
+    """Adds Qwen3.5's tensor name prefix and optional vision encoder to the decoder's spec."""
+
+    prefix: str  # The start of the text model's tensor names.
     tower: QwenVit | None = None
 
 
 def describe(config: Config) -> Qwen35:
+    """Describe a multimodal checkpoint, without its vision encoder if `language_model_only` is set."""
     text = config.section("text_config")
     base = describe_text(text)
     tied = config.get("tie_word_embeddings", bool, base.tied_embeddings)
@@ -47,6 +52,7 @@ def describe(config: Config) -> Qwen35:
 
 
 def describe_text(config: Config) -> Qwen35:
+    """Describe a text-only checkpoint, or the `text_config` of a multimodal one."""
     config.expect("hidden_act", "silu")
     config.expect("mlp_only_layers", [])
     eps, layers = config.get("rms_norm_eps", float, 1e-6), config.size("num_hidden_layers")
@@ -95,10 +101,8 @@ def _read_vision(config: Config, text_size: int) -> QwenVit:
     config.expect("hidden_act", "gelu_pytorch_tanh")
     config.expect("out_hidden_size", text_size)
     config.expect("deepstack_visual_indexes", [])
-    heads, positions = (
-        config.size(config.synonym("num_heads", "num_attention_heads")),
-        config.size("num_position_embeddings", 2304),
-    )
+    heads = config.size(config.synonym("num_heads", "num_attention_heads"))
+    positions = config.size("num_position_embeddings", 2304)
     if math.isqrt(positions) ** 2 != positions:
         raise config.refuse("num_position_embeddings", "it must be a square number")
     hidden = config.size("hidden_size", multiple_of=4 * heads)

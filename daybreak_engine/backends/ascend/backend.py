@@ -17,7 +17,7 @@ from daybreak_engine.backends import delta_rule
 from daybreak_engine.backends.accelerator import Accelerator
 from daybreak_engine.backends.ascend import attention, recurrent, weights
 from daybreak_engine.backends.ascend.device import open_device
-from daybreak_engine.backends.ascend.graphs import Graphs
+from daybreak_engine.backends.ascend.graphs import NpuGraphs
 from daybreak_engine.backends.ascend.metadata import PAGE_TOKENS, StepMetadata
 from daybreak_engine.backends.ascend.tensors import cast, filled, npu, write_rows
 from daybreak_engine.backends.ascend.weights import Weight
@@ -45,11 +45,11 @@ class AscendBackend(GraphBackend):
     page_tokens = PAGE_TOKENS
     pads_steps = True
     largest_state = 2**31 - 1
-    _graphs: Graphs
+    _graphs: NpuGraphs
 
     def __init__(self, device: torch.device, accelerator: Accelerator) -> None:
         super().__init__(device, accelerator)
-        self._graphs = Graphs(accelerator)
+        self._graphs = NpuGraphs(accelerator)
         self._kv_dtype = torch.bfloat16
         # What the layers of the present step share.
         self._metadata: StepMetadata | None = None

@@ -14,7 +14,7 @@ from daybreak_engine.backends.paging import extents
 Step = Callable[[], StepMetadata | None]
 
 
-class Graphs(GraphCapturer):
+class NpuGraphs(GraphCapturer):
     """All graphs share one pool of memory, as they run one at a time and keep nothing in it."""
 
     def __init__(self, accelerator: Accelerator) -> None:

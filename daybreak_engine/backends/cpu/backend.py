@@ -219,10 +219,8 @@ class CpuBackend(Backend):
         pages = -(-rows // tokens)
         key_pages = self._empty(pages, tokens * width).view(pages, -1, head_size, tokens).transpose(2, 3)
         value_pages = self._empty(pages, tokens * width).view(pages, -1, tokens, head_size)
-        positions, row_starts = (
-            torch.arange(rows, dtype=torch.int32),
-            torch.tensor([0, rows], dtype=torch.int32),
-        )
+        positions = torch.arange(rows, dtype=torch.int32)
+        row_starts = torch.tensor([0, rows], dtype=torch.int32)
         batch = _native.Batch(positions, row_starts, positions[None, :pages], positions[:1])
         self._machine.reshape_and_cache(keys, _native.Pages(key_pages), batch)
         self._machine.reshape_and_cache(values, _native.Pages(value_pages), batch)
@@ -267,10 +265,8 @@ class CpuBackend(Backend):
         batch: Batch,
         scale: float,
     ) -> tuple[Tensor, Tensor]:
-        topk_indices, step = (
-            self._empty_topk_indices(len(queries), index.keys, index.count),
-            _native_batch(batch),
-        )
+        topk_indices = self._empty_topk_indices(len(queries), index.keys, index.count)
+        step = _native_batch(batch)
         out = self._empty(len(queries), queries.shape[1:].numel())
         parts = queries, q_pe, _native_pages(latents), k_pe, step
         self._machine.indexed_attention(

@@ -174,11 +174,9 @@ def pool_and_cache(make: Inputs, pool: int = 4, width: int = HEAD) -> Call:
 
 def paged_attention(make: Inputs, heads: int = 8, key_heads: int = 2, size: int = HEAD) -> Call:
     batch = make.batch(PagedState("keys", key_heads, size, True), PagedState("values", key_heads, size))
-    q, keys, values = (
-        make.activations(len(batch.tokens), heads * size),
-        batch.pages("keys"),
-        batch.pages("values"),
-    )
+    q = make.activations(len(batch.tokens), heads * size)
+    keys = batch.pages("keys")
+    values = batch.pages("values")
     return lambda: [make.ops.paged_attention(q, keys, values, batch, 2 * size**-0.5)]
 
 

@@ -14,7 +14,7 @@ from daybreak_engine.backends.forward_batch import Batch, Pages
 from daybreak_engine.backends.graphs import GraphBackend
 from daybreak_engine.backends.reference import PackedMatrices
 from daybreak_engine.backends.triton import weights
-from daybreak_engine.backends.triton.graphs import Graphs
+from daybreak_engine.backends.triton.graphs import CudaGraphs
 from daybreak_engine.backends.triton.kernels import (
     activations,
     attention,
@@ -41,12 +41,12 @@ class TritonBackend(GraphBackend):
     name = "triton"
     format_extras = (ZERO_POINTS,)
     packing_version = 1
-    _graphs: Graphs | None
+    _graphs: CudaGraphs | None
 
     def __init__(self, device: torch.device, card: Card, accelerator: Accelerator | None = None) -> None:
         super().__init__(device, accelerator)
         self._card = card
-        self._graphs = Graphs(self.accelerator) if self.accelerator else None
+        self._graphs = CudaGraphs(self.accelerator) if self.accelerator else None
         self.pads_steps = self._graphs is not None
         self._attention_dtype = torch.bfloat16
         self._last_norm: tuple[Tensor, Rounding, Rounded] | None = None

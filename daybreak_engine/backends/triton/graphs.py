@@ -7,7 +7,7 @@ from daybreak_engine.backends.accelerator import Accelerator
 from daybreak_engine.backends.graphs import GraphCapturer, HostTraffic
 
 
-class Graphs(GraphCapturer):
+class CudaGraphs(GraphCapturer):
     """They share their memory: one runs at a time, and leaves its result in a buffer of the runner's."""
 
     def __init__(self, accelerator: Accelerator) -> None:

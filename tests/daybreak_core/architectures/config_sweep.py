@@ -37,7 +37,7 @@ LAYER_TYPES = ["full_attention", "sliding_attention", "chunked_attention", "line
 
 
 def changed(config, changes):
-    """Each change is a path of keys, and a value."""
+    """Return the config with the changes applied. Each change is a path of keys and a value."""
     config = copy.deepcopy(config)
     for (*parents, key), value in changes:
         section = config
@@ -53,7 +53,7 @@ def changed(config, changes):
 
 
 def other_values(key, value, layers):
-    """Values to try in place of `value`, which is None where nothing says what type the key has."""
+    """Return values to try in place of `value`, which is None if the key's type is unknown."""
     if key in ("rope_type", "type"):
         return ROPE_TYPES
     if key.endswith("layer_types") and not key.startswith(("mlp", "mtp")):
@@ -80,7 +80,7 @@ def other_values(key, value, layers):
 
 @contextmanager
 def recorded_reads():
-    """Gives the attributes that are looked up on each config object, including those that it lacks."""
+    """Record the attributes that are looked up on each config object, including those that it lacks."""
     reads, usual = {}, transformers.PreTrainedConfig.__getattribute__
 
     def record(config, name):
@@ -176,7 +176,7 @@ class Sweep:
             )  # fmt: skip
         except Exception:
             return None
-        if report["missing_keys"]:  # It has made up weights.
+        if report["missing_keys"]:  # transformers has initialized some weights at random.
             return None
         return reply.sequences[0, :-1].tolist(), torch.cat(reply.logits)
 
@@ -239,7 +239,7 @@ class Sweep:
         return True
 
     def effective(self, changes):
-        """Returns those that change transformers' result, by bisection."""
+        """Returns the changes that affect transformers' result, by bisection."""
         result = self.run_transformers(changes)
         if result and torch.allclose(result[1], self.expected[1], atol=TOLERANCE, rtol=0):
             return []
@@ -254,7 +254,7 @@ def is_rope(path):
 
 
 def overlap(path, other):
-    """Whether one change could hide the other. A rope setting hides those outside its own object."""
+    """Return whether one change could hide the other. Nested rope settings hide top-level ones."""
     is_nested = path[: len(other)] == other[: len(path)]
     are_siblings = path[:-1] == other[:-1] and is_rope(path[:-1]) and "type" not in path[-1] + other[-1]
     return is_nested or (is_rope(path) and is_rope(other) and not are_siblings)

@@ -1,4 +1,4 @@
-"""A setting in a model's files that changes transformers' result is honoured or refused."""
+"""Checks that Daybreak honours or rejects every setting in a model's files that affects transformers."""
 
 import json
 import shutil
@@ -32,7 +32,7 @@ LLAMA3 = [
 
 @pytest.fixture(autouse=True)
 def quiet_transformers():
-    """It warns at length about nearly every config here."""
+    """Silence transformers, which warns at length about nearly every config here."""
     level = transformers.logging.get_verbosity()
     transformers.logging.set_verbosity(transformers.logging.CRITICAL)
     yield
@@ -183,7 +183,7 @@ def test_every_image_setting_is_honoured_or_refused(edited, tmp_path, family, na
             continue
         if family != "idefics3" and processor.patch_size != model.architecture.tower.patch_size:
             continue  # transformers' model would fail on these patches.
-        theirs = theirs[:: 1 if family == "idefics3" else 2]  # It repeats the picture along time.
+        theirs = theirs[:: 1 if family == "idefics3" else 2]  # transformers repeats the image along time.
         if ours.shape != theirs.shape or not np.allclose(ours, theirs, atol=1e-5):
             faults.append(change)
     assert faults == []

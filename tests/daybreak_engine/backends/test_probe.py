@@ -143,7 +143,7 @@ def test_a_copy_that_is_lost_stops_the_start(monkeypatch, method):
 
 
 @pytest.mark.parametrize(
-    ("family", "part", "mixers"),
+    ("family", "part", "attentions"),
     [
         ("llama", "text", {"paged_attention"}),
         ("idefics3", "vision", {"full_attention"}),

@@ -1,4 +1,4 @@
-"""Each family against an independent implementation, in float32, on both backends."""
+"""Compares each family with an independent implementation, in float32, on the cpu and reference backends."""
 
 import numpy as np
 import pytest
@@ -89,7 +89,7 @@ def test_idefics3_with_tiles_matches_transformers(checkpoint, backend):
         assert_within_1e4(all_logits(runner, tokens, chunk_size, [image]), expected)
 
 
-def test_glms_tower_matches_transformers(checkpoint, backend):
+def test_glms_vision_encoder_matches_transformers(checkpoint, backend):
     folder, picture = checkpoint("glm5_next"), golden_picture()
     pixels = image_layout(open_model(Settings(model=str(folder)))).pixels(picture, "auto")
     inputs = Glm5NextImageProcessorPil.from_pretrained(folder)(picture, return_tensors="pt")
@@ -118,10 +118,8 @@ def test_qwen_with_a_wide_and_a_tall_image_matches_transformers(checkpoint, fami
 def test_kimi_meets_its_golden_results(checkpoint, family, options, backend):
     golden = read_golden(family)
     assert weights_digest(checkpoint(family)) == golden["weights_sha256"]
-    runner, length = (
-        make_runner(checkpoint(family, **options), backend=backend, **EXACT),
-        len(golden["prompt"]),
-    )
+    runner = make_runner(checkpoint(family, **options), backend=backend, **EXACT)
+    length = len(golden["prompt"])
     logits = all_logits(runner, golden["prompt"] + golden["greedy"][:-1], 37)
     assert_within_1e4(
         logits.log_softmax(-1)[range(length - 1), golden["prompt"][1:]], golden["prompt_logprobs"]

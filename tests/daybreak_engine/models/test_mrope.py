@@ -1,4 +1,4 @@
-"""Rotary positions that follow images' grids are right however a sequence is cut, moved or resumed."""
+"""Checks that M-RoPE positions are right however a sequence is chunked, transferred or resumed."""
 
 import itertools
 import logging
@@ -17,7 +17,7 @@ from daybreak_engine.scheduler.request import Request
 from testkit.engine import make_engine, pictured_request, random_tokens
 from tests.daybreak_engine.runner.test_speculation import EAGER
 
-# A strong bias towards three tokens makes guesses right often, but not always.
+# A strong bias towards three tokens makes draft tokens right often, but not always.
 SAMPLING = SamplingParams(60, temperature=0.7, seed=3, logit_bias=dict.fromkeys([5, 6, 7], 20.0), logprobs=2)
 
 
@@ -42,9 +42,9 @@ def test_a_reply_about_images_is_the_same_bits_however_it_is_computed(checkpoint
     request, first = pictured_request(folder, SAMPLING), make_engine(folder)
     with caplog.at_level(logging.WARNING):
         (cold,) = first.generate([request])
-    assert not caplog.records  # So the steps were replayed.
+    assert not caplog.records  # No warning, so the decode steps were replayed as graphs.
 
-    # After a hit, nobody fetches the embeddings of the images before it.
+    # After a prefix cache hit, the embeddings of the images in the prefix are not fetched.
     (warm,) = first.generate([replace(request, images=[replace(i, rows=None) for i in request.images])])
     assert warm.cached_tokens > request.images[-1].positions[-1]
     speculating, cramped = make_engine(folder, speculative_config=EAGER), make_engine(folder, pages=7)

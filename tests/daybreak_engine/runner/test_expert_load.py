@@ -1,4 +1,4 @@
-"""The experts' counters against the routers of transformers."""
+"""Compares the per-expert token counts with the choices of transformers' routers."""
 
 import numpy as np
 import pytest
@@ -15,7 +15,7 @@ def test_prompts_and_replayed_steps_are_counted(checkpoint, caplog, options):
     folder = checkpoint("granitemoe")
     engine = make_engine(folder, 16, quantization="none", dtype="float32", **options)
     prompts = [list(random_tokens(length, length)) for length in (40, 7, 21)]
-    # The batch shrinks, so steps of several shapes are recorded and replayed.
+    # The batch shrinks, so graphs of several shapes are captured and replayed.
     replies = engine.generate(Request(prompt, SamplingParams(len(prompt))) for prompt in prompts)
     usage = engine.runner.usage()
 

@@ -66,11 +66,9 @@ class Comparison(ForwardHook):
     def __init__(self, golden: Golden, only_choices: bool = False) -> None:
         """With `only_choices`, the model keeps its own values, and follows only the reference's choices."""
         super().__init__()
-        self._points, self._length, self._only_choices = (
-            golden.points,
-            len(golden.sample.tokens),
-            only_choices,
-        )
+        self._points = golden.points
+        self._length = len(golden.sample.tokens)
+        self._only_choices = only_choices
         self.point_errors: dict[str, PointErrors] = {}  # In the order of the forward pass.
         self.ties: list[Tie] = []
         self.choices: Counter[str] = Counter()  # How many of each kind had anything to decide.
@@ -196,16 +194,12 @@ class Comparison(ForwardHook):
 
     def _count(self, name: str, errors: Tensor, limit: float, operators: list[str]) -> None:
         part = "vision" if self.phase == VISION else "text"
-        errors = self.point_errors.setdefault(name, PointErrors(name, part, layer_of(name), operators))
+        point = self.point_errors.setdefault(name, PointErrors(name, part, layer_of(name), operators))
         error, row = errors.nan_to_num(math.inf, math.inf).max(0)
-        if error / limit >= errors.share:
-            errors.error, errors.limit, errors.row = (
-                float(error),
-                limit,
-                (self.rows.start or 0) + int(row),
-            )
-        if error > limit and self.phase not in errors.failed_in:
-            errors.failed_in.append(self.phase)
+        if error / limit >= point.share:
+            point.error, point.limit, point.row = float(error), limit, (self.rows.start or 0) + int(row)
+        if error > limit and self.phase not in point.failed_in:
+            point.failed_in.append(self.phase)
 
 
 def _as_mask(positions: Tensor, length: int) -> Tensor:

@@ -50,8 +50,6 @@ def make_sample(model: Model, length: int) -> Sample:
         return Sample(text)
     image = draw_colours(0)
     span = layout.tokens(layout.grid(image.size, "low"), load_tokenizer(model))
-    tokens, placeholder = (
-        [*text[:-AFTER_IMAGE], *span, *text[-AFTER_IMAGE:]],
-        model.architecture.image_token_id,
-    )
+    tokens = [*text[:-AFTER_IMAGE], *span, *text[-AFTER_IMAGE:]]
+    placeholder = model.architecture.image_token_id
     return Sample(tokens, image, [position for position, token in enumerate(tokens) if token == placeholder])

@@ -18,10 +18,10 @@ void replay(Machine& machine, const Graph& graph) {
   for (const Operator& op : graph.operators) machine.run(op);
 }
 
-int64_t draw_token(const Tensor& scores, double temperature, int64_t top_k, double top_p, double min_p,
-                   double uniform) {
+int64_t sample_token(const Tensor& scores, double temperature, int64_t top_k, double top_p, double min_p,
+                     double uniform) {
   REQUIRE(scores.size() > 0 && temperature > 0);
-  return draw(vector_of(scores, scores.size()), scores.size(), {temperature, top_k, top_p, min_p}, uniform);
+  return sample(vector_of(scores, scores.size()), scores.size(), {temperature, top_k, top_p, min_p}, uniform);
 }
 
 void make_weight(Weight* weight, const Tensor& panels, const Tensor& scales, Storage storage, int64_t outputs,
@@ -64,7 +64,7 @@ void make_batch(SizedBatch* batch, const Tensor& positions, const Tensor& row_st
 
 NB_MODULE(_native, module) {
   module.def("instruction_sets", instruction_sets);
-  module.def("draw", draw_token);
+  module.def("sample", sample_token);
   module.def("progress", progress);
 
   nb::enum_<Storage>(module, "Storage")

@@ -77,7 +77,7 @@ int64_t pick(const std::vector<float>& weights, int64_t count, const IdOf& id_of
 
 }  // namespace
 
-int64_t draw(const float* scores, int64_t count, const Sampling& sampling, double uniform) {
+int64_t sample(const float* scores, int64_t count, const Sampling& sampling, double uniform) {
   thread_local std::vector<float> weights;
   weights.resize(count);
   weigh(scores, count, sampling, weights.data());

@@ -14,6 +14,6 @@ struct Sampling {
 
 // Applies min-p, top-k and then top-p, with ties going to the lower id. The tokens that are left
 // share [0, 1) in order of id, and `uniform` points at one.
-int64_t draw(const float* scores, int64_t count, const Sampling& sampling, double uniform);
+int64_t sample(const float* scores, int64_t count, const Sampling& sampling, double uniform);
 
 }  // namespace daybreak

@@ -85,7 +85,7 @@ def test_a_slow_link_becomes_the_limit(large, tmp_path):
     assert as_json("plan", large, "--hardware", slow)["alone"]["phases"]["prefill"]["limit"] == "link"
 
 
-def test_only_widths_that_divide_the_model_are_tried(checkpoint):
+def test_only_parallel_sizes_that_divide_the_model_are_tried(checkpoint):
     settings = Settings(model=str(checkpoint("granitemoe")))
     planner = Planner(settings, model := open_model(settings), load_hardware("ascend-a3", settings))
     grids = [worker.grid for worker in planner.workers(64)]
@@ -180,7 +180,7 @@ def test_store_nodes_get_every_snapshot_that_a_worker_saves(checkpoint, new, rep
     ]
 
 
-def test_a_context_too_long_for_a_rank_is_spread(checkpoint, tmp_path):
+def test_a_context_too_long_for_a_rank_gets_context_parallelism(checkpoint, tmp_path):
     flags = "--kv-cache-memory-bytes", "1G", "--max-model-len", "1M", "--hardware", "h100"
     plan = as_json("plan", checkpoint("kimi_k31"), *flags)
     assert plan["alone"]["widths"]["decode_context_parallel_size"] > 1

@@ -28,10 +28,8 @@ UP = "model.layers.1.mlp.up_proj.weight"
 
 @pytest.fixture(scope="module")
 def run(tmp_path_factory):
-    variables, handler = (
-        {"DAYBREAK_CACHE_DIR": str(tmp_path_factory.mktemp("cache"))},
-        signal.getsignal(signal.SIGTERM),
-    )
+    variables = {"DAYBREAK_CACHE_DIR": str(tmp_path_factory.mktemp("cache"))}
+    handler = signal.getsignal(signal.SIGTERM)
     yield lambda *words: CliRunner().invoke(
         app, ["verify", *map(str, words)], env=variables, catch_exceptions=False
     )

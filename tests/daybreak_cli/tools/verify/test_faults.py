@@ -41,10 +41,8 @@ def cases(quick, *axes):
 )
 def test_a_planted_fault_is_located(reference, family, scheme, seed):
     folder, golden = reference(family, seed)
-    under_test, draw = (
-        model_under_test_for(folder, golden, scheme),
-        random.Random(f"{family} {scheme} {seed}"),
-    )
+    under_test = model_under_test_for(folder, golden, scheme)
+    draw = random.Random(f"{family} {scheme} {seed}")
     for kind, places in KINDS.items():
         faults = list(places(under_test, folder.parent / "cache"))
         assert faults or (kind == "state" and not under_test.model.architecture.state.slots)
@@ -66,7 +64,7 @@ def test_a_sound_model_raises_no_alarm(reference, family, scheme):
     }
 
 
-def test_a_tower_that_the_reference_leaves_out_is_named(reference):
+def test_a_vision_encoder_that_the_reference_leaves_out_is_named(reference):
     folder, golden = reference("idefics3")
     length = len(golden.sample.text)
     report = verify(folder, Golden("a maker", Sample(golden.sample.text), {"logits": golden.logits[:length]}))

@@ -28,7 +28,7 @@ PROMPT, NEW_TOKENS = random_tokens(128 + 32 + 11), 12
         *(pytest.param(name, marks=pytest.mark.long) for name in ("granitemoe", "kimi_k31", "glm5_next")),
     ],
 )
-def test_a_hand_over_recomputes_nothing(real_heads, redis_url, family, npu_role):
+def test_a_kv_transfer_recomputes_nothing(real_heads, redis_url, family, npu_role):
     folder = real_heads(family)
     common = [folder, "--redis", redis_url, "--max-model-len", LIMITS["max_model_len"]]
     with socket.create_server(("127.0.0.1", 0)) as free:

@@ -196,7 +196,7 @@ def test_shapes_outside_the_limits_fall_back_and_start_up_says_so(npu, checkpoin
 @pytest.mark.parametrize(
     "family", ["idefics3", "kimi_k3", "qwen3_5", pytest.param("glm5_next", marks=pytest.mark.long)]
 )
-def test_a_tower_matches_the_reference(npu, real_heads, family):
+def test_a_vision_encoder_matches_the_reference(npu, real_heads, family):
     folder = real_heads(family)
     pixels = image_layout(open_model(Settings(model=str(folder)))).pixels(golden_picture(), "low")
     ours, theirs = (

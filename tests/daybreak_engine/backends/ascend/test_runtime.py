@@ -73,7 +73,7 @@ def test_without_graphs_steps_of_equal_lengths_keep_to_their_own_pages(npu, llam
     assert npu.counts["captures"] == 0
 
 
-def test_steps_with_guesses_are_eager(npu, llama):
+def test_steps_with_draft_tokens_are_eager(npu, llama):
     def run(runner):
         sequences, logits = Sequences(runner, 2), []
         for step in [(5, 5), (3, 1), (1, 3)]:

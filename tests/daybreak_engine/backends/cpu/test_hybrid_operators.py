@@ -110,7 +110,7 @@ def test_the_chunked_delta_rule_survives_decays_whose_sum_would_overflow():
 @pytest.mark.parametrize(
     ("pool", "heads", "count", "length"), [(1, 2, 20, 4500), (1, 7, 64, 300), (4, 3, 5, 400), (16, 3, 2, 400)]
 )
-def test_selection_takes_the_best_and_breaks_ties_towards_the_lower_position(
+def test_indexer_topk_takes_the_best_and_breaks_ties_towards_the_lower_position(
     instruction_set, pool, heads, count, length
 ):
     """Small whole numbers make every score exact, and many of them equal."""

@@ -65,10 +65,8 @@ def random_matrix(kind, outputs, inputs):
         return values.to(kind)
     bits, activation_bits, rotation = kind
     if rotation == "fp4":
-        codes, powers = (
-            torch.randint(16, values.shape, dtype=torch.int8),
-            torch.randint(6, 9, (outputs, inputs // 32)),
-        )
+        codes = torch.randint(16, values.shape, dtype=torch.int8)
+        powers = torch.randint(6, 9, (outputs, inputs // 32))
         return QuantizedMatrix(mxfp4.weight_format(activation_bits), codes, 0.5**powers)
     format = WeightFormat(bits, 32 if bits == 4 else inputs, activation_bits)
     if isinstance(rotation, int):

@@ -81,7 +81,7 @@ def test_logits_from_int8_pages_match_the_reference(checkpoint, family):
         ("qwen3_5", (3, 64, 96)),
     ],
 )
-def test_towers_match_the_reference(checkpoint, family, shape):
+def test_vision_encoders_match_the_reference(checkpoint, family, shape):
     pixels = np.random.default_rng(0).uniform(-1, 1, shape).astype(np.float32)
     actual, expected = (
         embeddings_of(checkpoint(family), pixels, **where, **EXACT)

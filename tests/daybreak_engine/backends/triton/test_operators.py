@@ -223,7 +223,7 @@ def test_stored_values_stay_within_float16():
     check("reshape_and_cache", build, "float16")
 
 
-def test_selection_over_a_long_context_full_of_ties(monkeypatch):
+def test_indexer_topk_over_a_long_context_full_of_ties(monkeypatch):
     """The order counts here, and the rows are scored in two turns."""
     monkeypatch.setattr("daybreak_engine.backends.triton.kernels.indexer.MAX_SCORES", 5000)
     numerics, results = numerics_of("bfloat16"), []
