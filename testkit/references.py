@@ -1,4 +1,4 @@
-"""Makes golden values with an independent implementation, and lists the schemes that are compared with them."""
+"""Makes golden values with an independent implementation, and lists the schemes to compare with them."""
 
 from daybreak_cli.tools.verify.model.checks import declared_sources, make_reference
 from daybreak_cli.tools.verify.model.golden import read_golden

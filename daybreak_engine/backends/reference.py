@@ -417,7 +417,7 @@ class Backend:
         return attention.latent(queries, q_pe, latents, k_pe, batch, topk_indices, scale)
 
     def indexer_topk_with_scores(self, index: IndexerInputs, batch: Batch) -> tuple[Tensor, Tensor]:
-        """Return the result of `indexer_topk`, and the chosen keys' [rows, count] scores, padded with -inf."""
+        """Return `indexer_topk` and the chosen keys' scores, [rows, count] padded with -inf."""
         self._context_parallel_falls_back("indexer_topk")
         return attention.indexer_topk(
             index.queries, index.head_weights, index.keys, batch, index.count, self.page_tokens
@@ -490,7 +490,7 @@ def _glu(gate: Tensor, up: Tensor, gating: Gating) -> Tensor:
 
 
 def _multiply(x: Tensor, weight: PackedMatrices, index: int) -> Tensor:
-    """Multiply `x` by matrix `index` of the stack, first quantizing `x` if the weight's format requires it."""
+    """Multiply `x` by matrix `index` of the stack, first quantizing `x` if the format requires it."""
     if weight.format is None:
         return x @ weight.tensors["values"][index].float().T
     matrix = QuantizedMatrix(weight.format, **{name: stack[index] for name, stack in weight.tensors.items()})
