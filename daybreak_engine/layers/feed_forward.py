@@ -103,7 +103,7 @@ class MixtureOfExperts:
         )
         self.experts = Experts(scope, spec, experts or separate_experts(scope, hidden, spec))
         self.consumer_weight = self.experts.gate_up
-        self.choices = Choices(scope.depth or 0, spec.experts, spec.routing.active)
+        self.choices = Choices(scope.layer_index or 0, spec.experts, spec.routing.active)
         if scope.is_on_this_stage:
             scope.choices.append(self.choices)
 

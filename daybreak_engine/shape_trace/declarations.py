@@ -12,7 +12,7 @@ from daybreak_engine.weights.parameters import Matrix, P, Parameter, Part, Scope
 class Declared:
     parameter: Parameter
     part: Part
-    depth: int | None  # None after the last layer, and in a tower.
+    layer_index: int | None  # None after the last layer, and in a tower.
     experts: int = 0  # How many routed experts it stands for.
 
 
@@ -34,7 +34,7 @@ class TraceScope(Scope):
         return matrix
 
     def _declare(self, parameter: P) -> P:
-        self.held.append(Declared(parameter, self.part, self.depth))
+        self.held.append(Declared(parameter, self.part, self.layer_index))
         return super()._declare(parameter)
 
 

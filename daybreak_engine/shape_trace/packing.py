@@ -101,5 +101,7 @@ def _linear_module(source: Source) -> str | None:
 def _in_layers(declared: Declared) -> bool:
     matrix = declared.parameter
     return (
-        declared.depth is not None and isinstance(matrix, Matrix) and matrix.precision is not Precision.FLOAT
+        declared.layer_index is not None
+        and isinstance(matrix, Matrix)
+        and matrix.precision is not Precision.FLOAT
     )

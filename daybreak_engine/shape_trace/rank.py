@@ -124,12 +124,12 @@ class RankTrace:
 
     def image(self, size: tuple[int, int]) -> ImageTrace:
         """The tower runs on the smallest form of the image, which is quick."""
-        layout, tower, image = image_layout(self.model), self.network.tower, Image.new("RGB", size)
-        assert layout and tower
+        layout, encoder, image = image_layout(self.model), self.network.tower, Image.new("RGB", size)
+        assert layout and encoder
         self._bind()
         small, full = layout.pixels(image, "low").shape[-3:], layout.pixels(image, "auto").shape
         self.tracer.work = Counter()
-        *_, rows = tower([zeros(small)])
+        *_, rows = encoder([zeros(small)])
         assert rows is not None
         images, scale = math.prod(full[:-3]), math.prod(full[-3:]) / math.prod(small)
         return ImageTrace(self.tracer.work, images, scale, round(len(rows) * images * scale))

@@ -122,7 +122,7 @@ class Scope:
     part: Part = "text"  # A service loads only the weights of its own part.
     precision: Precision = Precision.ANY
     # The index of the decoder layer. None outside the layers, which means the last pipeline stage.
-    depth: int | None = None
+    layer_index: int | None = None
 
     def __truediv__(self, name: str | int) -> "Scope":
         return replace(self, prefix=f"{self.prefix}{name}.")
@@ -137,17 +137,21 @@ class Scope:
 
     def layer(self, number: int) -> "Scope":
         """Return the scope of the decoder layer with this index."""
-        return replace(self / "layers" / number, depth=number)
+        return replace(self / "layers" / number, layer_index=number)
 
     def on_first_stage(self) -> "Scope":
         """Return a scope whose weights belong to the first pipeline stage, as the embeddings do."""
-        return replace(self, depth=0)
+        return replace(self, layer_index=0)
 
     @property
     def is_on_this_stage(self) -> bool:
         """Return whether this rank's pipeline stage holds the weights that are declared in this scope."""
         layers = self.placement.layers
-        return self.placement.is_last if self.depth is None or layers is None else self.depth in layers
+        return (
+            self.placement.is_last
+            if self.layer_index is None or layers is None
+            else self.layer_index in layers
+        )
 
     def parameters(self, part: Part) -> list[Parameter]:
         """Return the weights that have been declared for the text model or for the vision encoder."""

@@ -57,10 +57,10 @@ def parameters_of(rank_trace: RankTrace) -> Parameters:
 
 
 def layer_kinds(rank_trace: RankTrace) -> list[LayerKind]:
-    by_depth, top_k = defaultdict(list), _experts_per_token(rank_trace)
+    by_layer, top_k = defaultdict(list), _experts_per_token(rank_trace)
     for declared in rank_trace.scope.held:
         if declared.part == "text" and not _is_table(declared):
-            by_depth[declared.depth].append(declared)
+            by_layer[declared.layer_index].append(declared)
     state, kinds = rank_trace.model.architecture.state, dict[str, LayerKind]()
     for number, layer in enumerate(rank_trace.network.layers):
         own = f"{number}."
@@ -69,8 +69,8 @@ def layer_kinds(rank_trace: RankTrace) -> list[LayerKind]:
             list(_sublayers(layer)),
             {s.name.removeprefix(own): (s.heads, s.width) for s in state.paged if s.name.startswith(own)},
             {s.name.removeprefix(own): s.shape for s in state.slots if s.name.startswith(own)},
-            count_parameters(by_depth[number]),
-            count_parameters(by_depth[number], top_k),
+            count_parameters(by_layer[number]),
+            count_parameters(by_layer[number], top_k),
         )
         kinds.setdefault(repr(kind), kind).layers.append(number)
     return list(kinds.values())

@@ -116,7 +116,10 @@ class Planner:
         for layers in Division(depth, "layers", units=(1,)).shares(count):
             plain, routed = 0, Counter[int]()
             for each in rank_trace.scope.held:
-                if each.part == "text" and (depth - 1 if each.depth is None else each.depth) in layers:
+                if (
+                    each.part == "text"
+                    and (depth - 1 if each.layer_index is None else each.layer_index) in layers
+                ):
                     if each.experts:
                         routed[each.experts] += rank_trace.sizes[id(each)]
                     else:
