@@ -59,7 +59,9 @@ def fused_experts(make: Inputs, count: int = 16, active: int = 4) -> Work:
     pair = make.weight(count, 2 * EXPERT, HIDDEN, gated=True), make.weight(count, HIDDEN, EXPERT)
     choice = make.normal(make.rows, active), make.choices(make.rows, active, count)
     x, share = make.normal(make.rows, HIDDEN), len(choice[1].unique()) / count
-    calls = [partial(make.ops.experts, x, *choice, *copy.deepcopy(pair), SWIGLU) for _ in range(REPEATS)]
+    calls = [
+        partial(make.ops.fused_experts, x, *choice, *copy.deepcopy(pair), SWIGLU) for _ in range(REPEATS)
+    ]
     return Work(calls, share * sum(map(weight_bytes, pair)), "bytes")
 
 

@@ -7,9 +7,10 @@ from daybreak_core.architectures.config import read_json
 from daybreak_core.architectures.description import Model
 from daybreak_core.architectures.generation_keys import read_generation_keys
 from daybreak_core.errors import SetupError
+from daybreak_core.sampling_params import PARAMETERS
 from daybreak_core.tokenizer.tokenizer import Tokenizer
 
-SAMPLING_KEYS = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")
+SAMPLING_KEYS = tuple(name for name, parameter in PARAMETERS.items() if parameter.model_sets_default)
 
 
 @dataclass(frozen=True)
@@ -32,7 +33,7 @@ def read_generation_defaults(model: Model, tokenizer: Tokenizer) -> GenerationDe
     values = read_generation_keys(model.folder, model.config)
     sampling = {key: values[key] for key in SAMPLING_KEYS if values.get(key) is not None}
     for key, value in sampling.items():
-        if type(value) not in ((int,) if key == "top_k" else (int, float)):
+        if type(value) not in ((int,) if PARAMETERS[key].type is int else (int, float)):
             raise SetupError(f"generation_config.json has `{key}` = {value!r}. Make it a number.")
     if values.get("do_sample") is False:
         sampling["temperature"] = 0.0

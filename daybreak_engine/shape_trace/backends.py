@@ -48,7 +48,7 @@ def traits_of(name: BackendName) -> Traits:
 
 def _read_triton() -> Traits:
     """From its source, since importing it takes Triton."""
-    body = ast.parse(Path(triton.__file__).with_name("backend.py").read_text()).body
+    body = ast.parse(Path(triton.__file__).with_name("backend.py").read_bytes()).body
     (backend,) = (node for node in body if isinstance(node, ast.ClassDef))
     constants = {ast.unparse(node.targets[0]): node.value for node in body if isinstance(node, ast.Assign)}
     methods = (node for node in backend.body if isinstance(node, ast.FunctionDef))

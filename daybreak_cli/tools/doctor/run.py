@@ -39,4 +39,4 @@ def _check_device(report: Report, settings: Settings) -> None:
     try:
         check_operators(report, settings)
     except SetupError as error:
-        report.check("back end", str(error), "FAIL")
+        report.check("backend", str(error), "FAIL")

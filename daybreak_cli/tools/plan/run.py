@@ -13,7 +13,7 @@ from daybreak_core.hub.source import has_no_weights, missing_weights
 from daybreak_core.settings import Settings
 
 if TYPE_CHECKING:
-    from daybreak_cli.tools.plan.plan import Plan
+    from daybreak_cli.tools.plan.plan import CapacityPlan
 
 
 def run_plan(
@@ -25,7 +25,7 @@ def run_plan(
     *,
     remeasure: bool,
     helm_values: Path | None,
-) -> "Plan":
+) -> "CapacityPlan":
     """Return the plan for the model on `hardware`, which is a profile's name or path, or "local".
 
     `traffic_fields` are the fields of `Traffic` that the user gave. `default_lengths` are the input and

@@ -97,7 +97,7 @@ def test_a_wide_head_is_cut_into_pieces(npu, scheme):
 def test_matrices_outside_the_limits_fall_back(npu, monkeypatch, scheme):
     long_rows = weighted(cases.linear, precision=Precision.ANY, outputs=4, inputs=65536)
     assert fallbacks_of([long_rows], scheme) == {"linear (65536 inputs)"}
-    monkeypatch.setattr(weights, "MOST_MATRICES", 3)
+    monkeypatch.setattr(weights, "MAX_MATRICES", 3)
     many = [
         weighted(skipping_experts, count=4, share_kept=0.6),
         weighted(cases.fused_experts, count=4, fp4=True),

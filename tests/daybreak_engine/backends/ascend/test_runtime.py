@@ -150,12 +150,12 @@ def test_the_pool_is_sized_from_the_devices_memory_and_the_operators_reach(npu, 
     assert runner_on("npu", llama).num_pages == 9
 
 
-def test_the_trial_runs_the_largest_steps(npu, llama, monkeypatch):
+def test_the_profile_run_has_the_largest_steps(npu, llama, monkeypatch):
     shapes, forward = [], Stage.forward
 
-    def watched(self, batch):
+    def watched(self, batch, *rest):
         shapes.append((len(batch.tokens), len(batch.slots)))
-        return forward(self, batch)
+        return forward(self, batch, *rest)
 
     monkeypatch.setattr(Stage, "forward", watched)
     runner_on("npu", llama, max_model_len=24, max_num_seqs=3)

@@ -35,7 +35,7 @@ def runner_on(ops, checkpoint, monkeypatch):
             patch.setattr(loading, "open_backend", lambda settings: ops)
             # Both are slow in the interpreter, and have tests of their own.
             patch.setattr(loading, "check_operators", lambda *_: None, raising=False)
-            patch.setattr(ModelRunner, "_try_steps", lambda *_: None)
+            patch.setattr(ModelRunner, "_profile_run", lambda *_: None)
             return make_runner(checkpoint(family), **OPTIONS)
 
     return make

@@ -172,7 +172,7 @@ def test_any_mix_of_sequences(name, seed):
 @pytest.mark.parametrize("operator", ["reshape_and_cache", "paged_attention", "latent_attention"])
 def test_int8_pages(operator, arithmetic, within):
     """Codes are multiplied in bfloat16 for both 16-bit types."""
-    latent = partial(cases.latent_attention, listed=20, heads=3, rank=40, extra=16)
+    latent = partial(cases.latent_attention, listed=20, heads=3, rank=40, rope_size=16)
     within = 1e-12 if operator == "reshape_and_cache" else within
     spans = [range(130, 133), range(17)]
     check(operator, STATEFUL.get(operator, latent), f"{arithmetic}+int8", spans, processors=16, within=within)
