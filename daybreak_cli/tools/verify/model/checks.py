@@ -151,7 +151,7 @@ def _check_operators(stage: Stage, report: Report, under_test: Subject) -> None:
             stage.note(part, f"left to the reference backend: {', '.join(ops.fallbacks)}")
         cache = "int8" if numerics.int8_kv else str(numerics.kv_dtype).removeprefix("torch.")
         stored = "as stored, and otherwise " if under_test.model.is_quantized else ""
-        report.facts |= {"backend": str(ops), "quantization": stored + numerics.scheme, "KV cache": cache}
+        report.facts |= {"back end": str(ops), "quantization": stored + numerics.scheme, "KV cache": cache}
 
 
 def _judge_layers(stage: Stage, comparison: Comparison, is_gate: bool) -> None:

@@ -156,7 +156,7 @@ void compare_matmuls(const char* set) {
       machine.run(select_experts);
       return result(machine, FusedExperts{r.floats(kRows, 64),
                                           select_experts.topk_weights,
-                                          select_experts.experts,
+                                          select_experts.topk_ids,
                                           r.weight(kind.first, kind.second, 6, 64, 64),
                                           r.weight(kind.first, kind.second, 6, 48, 32),
                                           {Activation::kSitu, 4, 25},
