@@ -293,7 +293,7 @@ def test_an_fp8_checkpoint_is_calibrated(checkpoint, text, tmp_path):
 
 @pytest.mark.parametrize("damaged", [False, True])
 @pytest.mark.parametrize(
-    "stop", [(CalibrationProgress, "commit", 2), (writer, "_settle", 1)], ids=["layer", "writing"]
+    "stop", [(CalibrationProgress, "commit", 2), (writer, "_sync_and_hash", 1)], ids=["layer", "writing"]
 )
 def test_an_interrupted_run_leaves_no_folder_and_goes_on_to_the_same_bytes(
     checkpoint, quantized, text, tmp_path, monkeypatch, caplog, stop, damaged
