@@ -141,12 +141,12 @@ class ModelRunner:
             self._experts.count_gathered(rows)
             return logits
         self._inputs.fill(scheduled_requests)
-        hidden = self._network.forward(self._inputs.batch(rows, len(scheduled_requests), images))
+        hidden = self._network.forward(self._inputs.batch(rows, len(scheduled_requests), images), wanted)
         self._experts.count_pass()
         # Finish all KV writes: once the step returns, other threads may copy its blocks.
         if self._ops.accelerator:
             self._ops.accelerator.synchronize()
-        return self._compute_logits(hidden, wanted)
+        return self._compute_logits(hidden)
 
     def _profile_run(self, steps: Sequence[Sequence[range]]) -> None:
         """Run the steps of `profile_run_steps` on dummy tokens.
@@ -165,7 +165,7 @@ class ModelRunner:
             rows = sum(map(len, spans))
             hidden = self._network.forward(self._inputs.batch(rows, len(spans)))
             if rows > len(spans):
-                list(self._compute_logits(hidden, list(range(min(rows, LOGIT_ROWS)))))
+                list(self._compute_logits(hidden[:LOGIT_ROWS]))
             elif self._network.is_last:  # A decode step computes all its logits at once.
                 self._network.logits(hidden)
         self._experts.clear()
@@ -200,18 +200,13 @@ class ModelRunner:
                     self._ops.copy(network.logits(hidden), out)
                 self._experts.gather()
 
-            self._decode_steps[rows, sequences] = self._ops.record(step)
+            self._decode_steps[rows, sequences] = self._ops.capture_graph(step)
         return out
 
-    def _compute_logits(self, hidden: Tensor, rows: list[int]) -> Iterator[Logits]:
-        """Yield the logits of the given rows of `hidden`, computing LOGIT_ROWS of them at a time."""
-        for first in range(0, len(rows) if self._network.is_last else 0, LOGIT_ROWS):
-            indices = torch.tensor(
-                rows[first : first + LOGIT_ROWS], dtype=torch.int32, device=self._ops.device
-            )
-            logits = self._network.logits(self._ops.take_rows(hidden, indices))
-            self._experts.count_pass()  # A model may leave its last feed-forward until here.
-            yield from self._copy_to_host(logits)
+    def _compute_logits(self, hidden: Tensor) -> Iterator[Logits]:
+        """Yield the logits of each row of final hidden states, computing LOGIT_ROWS of them at a time."""
+        for first in range(0, len(hidden) if self._network.is_last else 0, LOGIT_ROWS):
+            yield from self._copy_to_host(self._network.logits(hidden[first : first + LOGIT_ROWS]))
 
     def _copy_to_host(self, logits: Tensor) -> Iterator[Logits]:
         """Wait for the device, and return the rows of `logits` on the host.

@@ -44,7 +44,7 @@ def sample(
     if params.temperature == 0:
         return int(scores.argmax())
     point = uniform(params.seed, params.choice, len(tokens))
-    return _native.draw(scores, params.temperature, params.top_k, params.top_p, params.min_p, point)
+    return _native.sample(scores, params.temperature, params.top_k, params.top_p, params.min_p, point)
 
 
 def logprobs_of(logits: Logits, token: int, alternatives: int) -> Logprobs:

@@ -69,7 +69,7 @@ def test_the_interpreter_does_not_pass_for_a_gpu(monkeypatch):
 
 @pytest.mark.parametrize(("backend", "device"), [("cpu", "cuda"), ("triton", "cpu"), ("ascend", "cuda")])
 def test_a_backend_of_another_device(backend, device):
-    assert f"{backend} back end cannot run on --device {device}" in refusal(backend=backend, device=device)
+    assert f"{backend} backend cannot run on --device {device}" in refusal(backend=backend, device=device)
 
 
 @pytest.fixture

@@ -36,7 +36,7 @@ def test_a_value_is_within_half_a_step_of_its_own_token_and_head(instruction_set
     for ops in (CpuBackend(2, instruction_set), Backend(CPU)):
         pools = StatePools(layout, torch.bfloat16, 1, 0, CPU)
         batch = Batch(rows[:32], rows[:32], rows[::32].clone(), rows[None, :1], rows[:1], pools.tensors)
-        ops.store(x.flatten(1), pages := batch.pages("x"), batch)
+        ops.reshape_and_cache(x.flatten(1), pages := batch.pages("x"), batch)
         errors = (pages.codes * pages.scales)[0].transpose(0, 1) - x
         assert (errors.abs() <= x.abs().amax(-1, keepdim=True) / 253).all()
         stored.append(pools.read_block(0, 0, 32))
@@ -45,7 +45,14 @@ def test_a_value_is_within_half_a_step_of_its_own_token_and_head(instruction_set
 
 def test_the_probes_cases_pass_on_int8_pages():
     numerics = Numerics("none", torch.float32, torch.float32, int8_kv=True)
-    names = ("hadamard", "store", "paged_attention", "latent_attention", "indexed_attention", "pools")
+    names = (
+        "hadamard",
+        "reshape_and_cache",
+        "paged_attention",
+        "latent_attention",
+        "indexed_attention",
+        "pools",
+    )
     results = run_cases(CpuBackend(1), numerics, [case for case in CASES if case.operator in names])
     assert not [(case.operator, result.fault) for case, _, result in results if result.fault]
 
@@ -64,7 +71,7 @@ def test_logits_stay_close_to_those_of_a_float_cache(checkpoint, family):
 
 def test_one_large_channel_of_the_keys_leaves_the_others_their_codes(checkpoint, monkeypatch):
     """The outlier does not change the attention scores, because the same channel of the queries is zeroed."""
-    rotate, tokens = CpuBackend.rotate, random_tokens(100)
+    rotate, tokens = CpuBackend.apply_rotary_emb, random_tokens(100)
     exact = make_runner(checkpoint("llama", real_heads=True), **EXACT)
     rounded = make_runner(checkpoint("llama", real_heads=True), **EXACT, **INT8)
     turn = iter([0, 40] * 100)  # Queries, then keys.
@@ -73,7 +80,7 @@ def test_one_large_channel_of_the_keys_leaves_the_others_their_codes(checkpoint,
         rotate(self, x, *arguments)
         x[..., 0] = next(turn)
 
-    monkeypatch.setattr(CpuBackend, "rotate", with_outlier)
+    monkeypatch.setattr(CpuBackend, "apply_rotary_emb", with_outlier)
     expected, mixed = all_logits(exact, tokens), all_logits(rounded, tokens)
     monkeypatch.setattr(CpuBackend, "hadamard", lambda self, x, block: x * block**0.5)
     unmixed = all_logits(rounded, tokens)

@@ -30,6 +30,7 @@ def test_prompts_and_replayed_steps_are_counted(checkpoint, caplog, options):
             for layer in oracle.model.layers
         ]
         oracle(torch.tensor([prompt + reply.token_ids[:-1]]))
+        inputs[-1] = inputs[-1][len(prompt) - 1 :]  # The last MLP runs only on the rows that are sampled.
         for counts, layer, rows, hook in zip(expected, oracle.model.layers, inputs, hooks, strict=True):
             (router,) = layer.block_sparse_moe.router.parameters()
             np.add.at(counts, (rows @ router.T).topk(oracle.config.num_experts_per_tok).indices.numpy(), 1)
