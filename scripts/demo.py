@@ -14,8 +14,7 @@ import sys
 from PIL import Image, ImageDraw
 
 import daybreak
-from daybreak_cli.commands.status import fetch_status
-from daybreak_cli.http import key_for
+from daybreak_cli.http import fetch_status, key_for
 from daybreak_cli.launcher.configuration import resolve
 from daybreak_core.errors import SetupError
 

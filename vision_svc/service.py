@@ -32,7 +32,7 @@ from daybreak_core.mesh.node import join
 from daybreak_core.mesh.rpc import abort
 from daybreak_core.mesh.shutdown import Departure
 from daybreak_core.settings import Settings
-from daybreak_core.telemetry.metrics import no_durations, observe
+from daybreak_core.telemetry.metrics import duration_histogram, to_durations
 from daybreak_core.telemetry.tracing import Tracing
 from daybreak_engine.worker.kv_transfer.peers import FINGERPRINT_MISMATCH, FingerprintCheck
 from daybreak_engine.worker.model_thread import ModelThread
@@ -65,7 +65,7 @@ class VisionService(VisionServicer):
         tracing: Tracing,
     ) -> None:
         self._thread, self._stored, self._tracing = thread, stored, tracing
-        self._queue_time = no_durations()
+        self._queue_time = duration_histogram()
         self._batcher = Batcher(thread, encoder)
         self._layout = layout
         self._encoder = encoder
@@ -93,7 +93,7 @@ class VisionService(VisionServicer):
             kv_hits_store=self._stored.fetcher.hits["kvstore"],
             busy_seconds=self._thread.busy_seconds,
             peak_device_bytes=self._encoder.peak_device_bytes,
-            details=StatusDetails(queue_time=self._queue_time),
+            details=StatusDetails(queue_time=to_durations(self._queue_time)),
         )
 
     async def Encode(self, request: pb.EncodeRequest, context: RpcContext) -> None:  # type: ignore[override]
@@ -139,7 +139,7 @@ class VisionService(VisionServicer):
         try:
             tenant_slots = self._tenant_slots.setdefault(request.tenant, asyncio.Semaphore(CONCURRENT_IMAGES))
             async with tenant_slots, self._image_slots:
-                observe(self._queue_time, time.monotonic() - start)
+                self._queue_time.observe(time.monotonic() - start)
                 return await self._batcher.encode(await self._decode(request))
         except RequestError:
             raise

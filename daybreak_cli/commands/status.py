@@ -1,7 +1,6 @@
 """Declares `daybreak status`."""
 
 import sys
-from typing import Any
 
 import typer
 
@@ -24,9 +23,3 @@ def status(url: UrlOption = DEFAULT_URL, api_key: ApiKeyOption = None, as_json: 
     if problems := explain_unserved_models(reply, url):
         print(*problems, sep="\n", file=sys.stderr if as_json else sys.stdout)
         raise typer.Exit(CANNOT_SERVE_STATUS)
-
-
-def fetch_status(url: str, api_key: str | None, timeout: float = 10, verify: bool = True) -> dict[str, Any]:
-    from daybreak_cli import http
-
-    return http.fetch_status(url, api_key, timeout, verify)

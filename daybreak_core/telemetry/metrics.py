@@ -6,11 +6,10 @@ metric that vLLM also has means the same here, apart from its prefix.
 
 import resource
 import sys
-from bisect import bisect_left
 from collections.abc import Iterable, Iterator, Mapping
-from itertools import accumulate
+from itertools import accumulate, pairwise
 
-from prometheus_client import CollectorRegistry, Metric, generate_latest
+from prometheus_client import CollectorRegistry, Histogram, Metric, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily
 from prometheus_client.registry import Collector
 from prometheus_client.utils import floatToGoString
@@ -58,15 +57,17 @@ _COUNTERS = {
 }
 
 
-def observe(durations: Durations, seconds: float) -> None:
-    """Count one duration in a status message's histogram."""
-    durations.counts[bisect_left(BUCKETS, seconds)] += 1
-    durations.seconds += seconds
+def duration_histogram() -> Histogram:
+    """Return a histogram of seconds that is in no registry, because it is exposed through `to_durations`."""
+    return Histogram("durations", "", registry=None, buckets=BUCKETS)
 
 
-def no_durations() -> Durations:
-    """Return an empty histogram for a status message."""
-    return Durations(counts=[0] * (len(BUCKETS) + 1))
+def to_durations(histogram: Histogram) -> Durations:
+    """Return a histogram's counts and sum as a field of a status message."""
+    [family] = histogram.collect()
+    cumulative = [int(sample.value) for sample in family.samples if sample.name.endswith("_bucket")]
+    total = next(sample.value for sample in family.samples if sample.name.endswith("_sum"))
+    return Durations(counts=[high - low for low, high in pairwise([0, *cumulative])], seconds=total)
 
 
 def peak_memory_bytes() -> int:

@@ -24,7 +24,7 @@ from daybreak.v1 import sequence_pb2
 from daybreak_core.errors import RequestError
 from daybreak_core.sampling_params import SamplingParams
 from daybreak_core.settings import Settings
-from daybreak_core.telemetry.metrics import no_durations, observe
+from daybreak_core.telemetry.metrics import duration_histogram
 from daybreak_engine.engine import Engine
 from daybreak_engine.scheduler.kv_cache_manager import CacheListener
 from daybreak_engine.scheduler.request import Image, Request, RequestState, RequestStatus, Update
@@ -100,7 +100,7 @@ class EngineLoop:
         # Given the last step's seconds and the statuses of all requests, returns the seconds to pause before
         # the next step.
         self.pacing: Callable[[float, list[RequestStatus]], float] | None = None
-        self.queue_time = no_durations()
+        self.queue_time = duration_histogram()
         self._loop = asyncio.get_running_loop()
         self._thread = thread
         self._publish = publish
@@ -197,7 +197,7 @@ class EngineLoop:
         if handle := self.handles.get(request):
             handle.span.add_event("scheduled")
             if handle.queued_at is not None:
-                observe(self.queue_time, time.monotonic() - handle.queued_at)
+                self.queue_time.observe(time.monotonic() - handle.queued_at)
             handle.missing_images, handle.queued_at = missing_images, None
             handle.notify()
         if self._preemptions_seen != (preemptions := self.engine.scheduler.preemptions):

@@ -33,7 +33,7 @@ from daybreak_core.errors import STEP_FAILED, RequestError
 from daybreak_core.mesh.node import Node
 from daybreak_core.mesh.rpc import abort
 from daybreak_core.settings import Settings
-from daybreak_core.telemetry.metrics import no_durations, observe
+from daybreak_core.telemetry.metrics import duration_histogram, to_durations
 from daybreak_engine.distributed.parallel_config import Grid
 from daybreak_engine.scheduler.request import RequestStatus
 from daybreak_engine.scheduler.step import Runner
@@ -70,7 +70,7 @@ class Worker:
         self, settings: Settings, node: Node, thread: ModelThread, model: Model, runner: Runner, tiers: Tiers
     ) -> None:
         self._node, self._thread = node, thread
-        self._embeddings_wait = no_durations()
+        self._embeddings_wait = duration_histogram()
         self.device = runner.device
         self._architecture = model.architecture
         self._embeddings = EmbeddingsFetcher()
@@ -208,7 +208,7 @@ class Worker:
             shape, start = (len(image.positions), self._architecture.hidden_size), time.monotonic()
             with self._node.tracing.span("fetch embeddings", {"daybreak.bytes": 4 * shape[0] * shape[1]}):
                 rows = await self._embeddings.fetch(channel, rpc_request, shape)
-            observe(self._embeddings_wait, time.monotonic() - start)
+            self._embeddings_wait.observe(time.monotonic() - start)
             self.engine_loop.submit(partial(setattr, image, "rows", rows))
 
     def counters(self) -> StatusResponse:
@@ -239,8 +239,8 @@ class Worker:
             peak_memory_bytes=usage.memory_bytes,
             peak_device_bytes=usage.device_bytes,
             details=StatusDetails(
-                queue_time=self.engine_loop.queue_time,
-                transfer_wait=waits,
+                queue_time=to_durations(self.engine_loop.queue_time),
+                transfer_wait={kind: to_durations(histogram) for kind, histogram in waits.items()},
                 expert_tokens=usage.expert_tokens.sum(axis=0).tolist(),
                 expert_imbalance={
                     layer: tokens.max() / tokens.mean()

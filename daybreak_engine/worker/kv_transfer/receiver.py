@@ -16,7 +16,7 @@ from daybreak.v1 import kvstore_pb2 as pb
 from daybreak.v1.kvstore_pb2_grpc import KvStoreStub
 from daybreak.v1.sequence_pb2 import SequenceUpdate
 from daybreak_core.mesh.node import Node
-from daybreak_core.telemetry.metrics import no_durations, observe
+from daybreak_core.telemetry.metrics import duration_histogram
 from daybreak_core.telemetry.tracing import mark_failed
 from daybreak_engine.scheduler.request import KVTail, RequestState, RequestStatus
 from daybreak_engine.worker.engine_loop import EngineLoop, RequestHandle
@@ -39,7 +39,7 @@ class KVReceiver:
     def __init__(
         self, node: Node, engine_loop: EngineLoop, fetcher: Fetcher, prefix_fetcher: PrefixFetcher
     ) -> None:
-        self.prefix_wait = no_durations()
+        self.prefix_wait = duration_histogram()
         self._node = node
         self._engine_loop = engine_loop
         self._engine = engine_loop.engine
@@ -99,7 +99,7 @@ class KVReceiver:
                     async for header, payload in frames:
                         await self._write_frame(request, header, payload)
                         kind = header.kind
-            observe(self.prefix_wait, time.monotonic() - start)
+            self.prefix_wait.observe(time.monotonic() - start)
         return kind is Kind.SNAPSHOT or self._engine.kv_cache_manager.has(
             Kind.SNAPSHOT, request.key_chain.keys[prefix.blocks - 1]
         )

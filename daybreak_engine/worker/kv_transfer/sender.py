@@ -18,7 +18,7 @@ from daybreak.v1 import kvstore_pb2 as pb
 from daybreak.v1.sequence_pb2 import SequenceUpdate
 from daybreak_core.errors import RequestError
 from daybreak_core.mesh.rpc import abort
-from daybreak_core.telemetry.metrics import no_durations, observe
+from daybreak_core.telemetry.metrics import duration_histogram
 from daybreak_engine.engine import Engine
 from daybreak_engine.scheduler.request import RequestStatus
 from daybreak_engine.worker.engine_loop import RequestHandle
@@ -85,7 +85,7 @@ class KVSender(KVSourceServicer):
         super().__init__(transport, self._read_any_tier, self._has_in_memory)
         # Measures from when the token is sampled and the receiver has pages, until all is sent. The earlier
         # part of a transfer overlaps with prefill.
-        self.transfer_wait = no_durations()
+        self.transfer_wait = duration_histogram()
         self._pools_are_memory = pools_are_memory
         self._tiers = tiers
         self._kv_cache = engine.kv_cache_manager
@@ -180,7 +180,7 @@ class KVSender(KVSourceServicer):
             if is_last:
                 break
         await context.write(wire.encode(pb.PullResponse(update=transfer.progress)))
-        observe(self.transfer_wait, time.monotonic() - max(start, transfer.updated_at))
+        self.transfer_wait.observe(time.monotonic() - max(start, transfer.updated_at))
         return True
 
     def _has_in_memory(self, header: FrameHeader) -> bool:

@@ -1,7 +1,7 @@
 """Tests the metric families that are built from a service's status."""
 
 from daybreak.v1.admin_pb2 import StatusDetails, StatusResponse
-from daybreak_core.telemetry.metrics import exposition, no_durations, observe, series_of
+from daybreak_core.telemetry.metrics import duration_histogram, exposition, series_of, to_durations
 from testkit.metrics import metric
 
 
@@ -11,10 +11,10 @@ def test_a_member_that_does_not_answer_is_not_ready():
 
 
 def test_the_histograms_of_two_members_are_cumulative_and_share_one_family():
-    durations = no_durations()
+    durations = duration_histogram()
     for seconds in (0.005, 0.3, 1000):
-        observe(durations, seconds)
-    details = StatusDetails(queue_time=durations)
+        durations.observe(seconds)
+    details = StatusDetails(queue_time=to_durations(durations))
     statuses = [StatusResponse(id=name, role="decode", details=details) for name in "ab"]
     text = exposition(family for status in statuses for family in series_of(status)).decode()
     name, bounds = "request_queue_time_seconds", ("0.005", "0.25", "0.5", "600.0", "+Inf")
