@@ -83,7 +83,7 @@ def parse_url(url: str, flag: str = "--url") -> ServerAddress:
     raise SetupError(f"{flag} is {url!r}, but it must look like http://127.0.0.1:8000.")
 
 
-def key_for(url: str, api_key: str | None, flag: str = "--url") -> str | None:
+def resolve_api_key(url: str, api_key: str | None, flag: str = "--url") -> str | None:
     """Return the given API key, or else the generated one if `url` is this user's own local server."""
     address = parse_url(url, flag)
     return (api_key or "").strip() or local_api_key(address.host, address.port)
@@ -115,7 +115,7 @@ class HttpClient:
     ) -> None:
         self.url, self.model, self.flags = url, model, flags
         self.base_url, self._api_key = parse_url(url, flags[0]).base_url, api_key
-        self._auth = auth_header(key_for(url, api_key, flags[0]), flags[1])
+        self._auth = auth_header(resolve_api_key(url, api_key, flags[0]), flags[1])
         try:
             self._http = httpx.AsyncClient(
                 base_url=self.base_url,
@@ -227,7 +227,7 @@ class HttpClient:
             body, reason = {"error": None}, f"HTTP {status}, {response.reason_phrase}"
         if status == HTTPStatus.UNAUTHORIZED:
             if not self._api_key:  # A local server that has restarted may have generated a new key.
-                self._auth = auth_header(key_for(self.url, None))
+                self._auth = auth_header(resolve_api_key(self.url, None))
             wanted = "another" if self._api_key else "an"
             return ServerError(reason, f"{self.url} wants {wanted} API key. Give it with --api-key.", status)
         if isinstance(body["error"], dict) and "type" in body["error"]:

@@ -47,7 +47,7 @@ class Key(_Table):
     admin: bool = False
 
 
-class Terms(_Table):
+class TenantLimits(_Table):
     """Holds a tenant's weight in fair queueing (`share`) and its quotas. A quota of None is unlimited."""
 
     share: float = Field(1, ge=0.001, le=1_000_000)
@@ -62,7 +62,7 @@ class KeyFile(_Table):
 
     version: Literal[1]
     keys: list[Key] = []
-    tenants: dict[TenantName, Terms] = {}
+    tenants: dict[TenantName, TenantLimits] = {}
 
 
 def hash_key(key: bytes) -> str:

@@ -9,8 +9,7 @@ from typing import Literal
 
 from daybreak_core.errors import SetupError
 from daybreak_core.settings import Settings
-from daybreak_core.telemetry.logs import configure_logging
-from daybreak_engine.child_settings import decode_settings, encode_settings
+from daybreak_engine.child_settings import encode_settings
 
 log = logging.getLogger(__name__)
 
@@ -22,7 +21,7 @@ DEVICE_FILES: dict[Device, tuple[str, ...]] = {
     "cuda": ("/dev/nvidiactl", "/dev/dxg", "/dev/nvhost-gpu"),
     "npu": ("/dev/davinci_manager",),
 }
-PROBE_COMMAND = (sys.executable, "-P", "-m", "daybreak_engine.auto_device")
+PROBE_COMMAND = (sys.executable, "-P", "-m", "daybreak_engine.backends.probe.device")
 PROBE_TIMEOUT_SECONDS = 300
 
 
@@ -86,20 +85,3 @@ def _probe_in_child(settings: Settings) -> str | None:
     if child.returncode:
         return child.stdout.decode(errors="replace").strip() or f"It ended with status {child.returncode}."
     return None
-
-
-def main() -> None:
-    """Probe a device, as the child process. Read the settings from stdin, and print any failure to stdout."""
-    settings = decode_settings(sys.stdin.buffer.read())
-    configure_logging("probe", settings.log_format)
-    from daybreak_engine.backends.probe.device import probe_device  # Imports torch.
-
-    try:
-        probe_device(settings)
-    except SetupError as error:
-        print(error)
-        sys.exit(1)
-
-
-if __name__ == "__main__":
-    main()

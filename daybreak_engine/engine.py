@@ -26,22 +26,22 @@ from daybreak_core.settings import Speculation
 from daybreak_engine.runner.ngram_proposer import next_draft_length, propose_drafts
 from daybreak_engine.scheduler.kv_cache_manager import SNAPSHOT_STRIDE, CacheListener, KVCacheManager
 from daybreak_engine.scheduler.request import (
+    EngineCoreOutput,
+    EngineCoreRequest,
     FinishReason,
     KVTail,
     Request,
-    RequestState,
     RequestStatus,
-    Update,
 )
 from daybreak_engine.scheduler.scheduler import Scheduler
 from daybreak_engine.scheduler.step import (
-    Chunk,
     GrammarBitmask,
     ImageEmbeddings,
     Logprobs,
     Runner,
     RunnerLost,
     RunnerOutput,
+    ScheduledRequest,
 )
 
 
@@ -55,7 +55,7 @@ class RequestOutput:
     finish_reason: FinishReason | None = None
     cached_tokens: int = 0
 
-    def extend(self, update: Update) -> None:
+    def extend(self, update: EngineCoreOutput) -> None:
         """Append one step's output, or raise the step's error."""
         if update.error:
             raise update.error
@@ -63,10 +63,10 @@ class RequestOutput:
         self.logprobs += update.logprobs
         self.prompt_logprobs += update.prompt_logprobs
         self.finish_reason = update.finish_reason
-        self.cached_tokens = update.sequence.cached_tokens or 0
+        self.cached_tokens = update.request.cached_tokens or 0
 
 
-class Engine:
+class EngineCore:
     """Runs requests step by step on a model runner, and owns their scheduler and KV cache manager.
 
     The runner must have been built with the same `max_*` limits. Both callbacks run on the engine's thread:
@@ -86,7 +86,7 @@ class Engine:
         max_num_batched_tokens: int,
         snapshot_stride: int = SNAPSHOT_STRIDE,
         speculation: Speculation | None = None,
-        on_admit: Callable[[RequestState], None] = lambda request: None,
+        on_admit: Callable[[Request], None] = lambda request: None,
         on_cache_change: CacheListener = lambda kind, key, present: None,
     ) -> None:
         self.runner = runner
@@ -95,17 +95,19 @@ class Engine:
         self.scheduler = Scheduler(self.kv_cache_manager, max_num_seqs, max_num_batched_tokens, on_admit)
         self.prefilled_tokens = 0
         self.decoded_tokens = 0
-        self.guessed_tokens = 0
-        self.confirmed_tokens = 0
+        self.num_draft_tokens = 0
+        self.num_accepted_tokens = 0
         # The worker's self-test request, which runs alone in its steps.
-        self.isolated: RequestState | None = None
-        self._in_flight: deque[tuple[dict[RequestState, Chunk], Callable[[], list[RunnerOutput]]]] = deque()
+        self.isolated: Request | None = None
+        self._in_flight: deque[tuple[dict[Request, ScheduledRequest], Callable[[], list[RunnerOutput]]]] = (
+            deque()
+        )
         self._speculation, self._token_budget = speculation, max_num_batched_tokens
         # A single thread, so that each grammar matcher sees its request's tokens in order. The executor
         # starts it when the first bitmask is needed.
         self._grammar_thread = ThreadPoolExecutor(1, "grammar")
 
-    def generate(self, requests: Iterable[Request]) -> list[RequestOutput]:
+    def generate(self, requests: Iterable[EngineCoreRequest]) -> list[RequestOutput]:
         """Run the requests to completion in one batch, and return their outputs in order.
 
         The engine must have no other requests.
@@ -116,7 +118,7 @@ class Engine:
                 self.add(request)
             while self.has_work:
                 for update in self.step():
-                    outputs[update.sequence].extend(update)
+                    outputs[update.request].extend(update)
             if any(request.status is not RequestStatus.FINISHED for request in outputs):
                 raise ValueError(
                     "A request cannot finish: it is held for a KV transfer, or an image has no embeddings."
@@ -126,8 +128,8 @@ class Engine:
                 self.abort(request)
         return list(outputs.values())
 
-    def prepare(self, core_request: Request) -> RequestState:
-        """Validate a request's length and hash its blocks, and return a `Request` that is ready for `add`.
+    def prepare(self, core_request: EngineCoreRequest) -> Request:
+        """Validate a request's length and hash its blocks, and return a `EngineCoreRequest` that is ready for `add`.
 
         Any thread may call this.
         """
@@ -145,9 +147,9 @@ class Engine:
                     param="prompt",
                     code="context_length_exceeded",
                 )
-        return RequestState(core_request, self.runner.fingerprint)
+        return Request(core_request, self.runner.fingerprint)
 
-    def add(self, request: RequestState, *, load_kv: bool = False) -> None:
+    def add(self, request: Request, *, load_kv: bool = False) -> None:
         """Put a prepared request in the scheduler's waiting queue.
 
         With `load_kv`, the request does not run when it is admitted. It keeps its pages in status LOADING_KV
@@ -156,7 +158,7 @@ class Engine:
         request.loads_kv = load_kv
         self.scheduler.add(request)
 
-    def abort(self, request: RequestState) -> None:
+    def abort(self, request: Request) -> None:
         """Finish a request in any status, and free its pages. Its full blocks stay in the prefix cache."""
         if request.status is not RequestStatus.FINISHED:
             self.scheduler.set_status(request, RequestStatus.FINISHED)
@@ -164,18 +166,18 @@ class Engine:
     # The next five methods do nothing unless the request is still LOADING_KV. State may arrive after an
     # abort, when the request's pages belong to another request.
 
-    def load_block(self, request: RequestState, data: bytes | memoryview) -> None:
+    def load_block(self, request: Request, data: bytes | memoryview) -> None:
         """Write a received KV block into the request's pages, as its next full block."""
         if request.status is RequestStatus.LOADING_KV:
             self.kv_cache_manager.write_block(request, data)
             self.scheduler.on_progress(request)
 
-    def load_snapshot(self, request: RequestState, key: bytes, data: bytes | memoryview) -> None:
+    def load_snapshot(self, request: Request, key: bytes, data: bytes | memoryview) -> None:
         """Cache a received checkpoint of the recurrent state that follows the block `key`."""
         if request.status is RequestStatus.LOADING_KV:
             self.kv_cache_manager.write_snapshot(request, key, data)
 
-    def finish_transfer(self, request: RequestState, tail: KVTail, token: int) -> None:
+    def finish_transfer(self, request: Request, tail: KVTail, token: int) -> None:
         """Complete a KV transfer, and start decoding from `token`, which the sending engine sampled.
 
         All full blocks must have been loaded. `tail` holds the rest of the state.
@@ -186,7 +188,7 @@ class Engine:
             request.append(token)
             self.scheduler.set_status(request, RequestStatus.RUNNING)
 
-    def unload(self, request: RequestState) -> None:
+    def unload(self, request: Request) -> None:
         """Free a loading request's pages and set it back to NEW, so that it can be added again.
 
         The blocks that it received stay in the prefix cache.
@@ -194,7 +196,7 @@ class Engine:
         if request.status is RequestStatus.LOADING_KV:
             self.scheduler.set_status(request, RequestStatus.NEW)
 
-    def end_load(self, request: RequestState) -> None:
+    def end_load(self, request: Request) -> None:
         """End a request's KV load, and put it back in the waiting queue.
 
         The blocks that it received are in the prefix cache, so it will start from its longest prefix hit like
@@ -208,7 +210,7 @@ class Engine:
         """Whether calling `step` would make progress."""
         return self.scheduler.has_work or bool(self._in_flight)
 
-    def step(self) -> list[Update]:
+    def step(self) -> list[EngineCoreOutput]:
         """Run one iteration of the engine, and return an output for each request that advanced or ended.
 
         This schedules and starts a batch, then waits for the oldest batch in flight. It returns without
@@ -235,7 +237,7 @@ class Engine:
                 updates.append(self._update_from_output(request, scheduled, output))
         return updates
 
-    def _schedule(self) -> dict[RequestState, Chunk]:
+    def _schedule(self) -> dict[Request, ScheduledRequest]:
         """Build the next batch. Draft tokens get only the budget that the scheduler leaves unused."""
         num_scheduled_tokens = self.scheduler.schedule(self.runner.depth)
         if self.isolated and self.isolated in num_scheduled_tokens:
@@ -247,7 +249,7 @@ class Engine:
             batch[request] = request.in_flight = self._scheduled_request(request, num_tokens, draft_tokens)
         return batch
 
-    def _propose_drafts(self, request: RequestState, budget: int) -> Sequence[int]:
+    def _propose_drafts(self, request: Request, budget: int) -> Sequence[int]:
         """Return at most `budget` draft tokens for a decoding request, and reserve KV space for them."""
         is_decoding = (
             request.num_computed_tokens == request.num_tokens - 1
@@ -268,12 +270,12 @@ class Engine:
         return draft_tokens[: self.kv_cache_manager.allocate_for_drafts(request, len(draft_tokens))]
 
     def _scheduled_request(
-        self, request: RequestState, num_tokens: int, draft_tokens: Sequence[int]
-    ) -> Chunk:
+        self, request: Request, num_tokens: int, draft_tokens: Sequence[int]
+    ) -> ScheduledRequest:
         """Describe to the runner the request's next `num_tokens` tokens, followed by its draft tokens."""
         start, end = request.num_computed_tokens, request.num_computed_tokens + num_tokens + len(draft_tokens)
         sample = end >= request.num_tokens and self._remaining_tokens(request) > 0
-        return Chunk(
+        return ScheduledRequest(
             tokens=request.tokens_followed_by(draft_tokens) if draft_tokens else request.tokens,
             prompt_length=request.prompt_length,
             start=start,
@@ -282,9 +284,10 @@ class Engine:
             slot=request.slot,
             sampling=request.sampling,
             sample=sample,
-            guesses=len(draft_tokens),
+            num_draft_tokens=len(draft_tokens),
             grammar_bitmask=self._start_grammar_bitmask(request, draft_tokens) if sample else None,
-            score=bool(request.pending_prompt_logprobs) and end > request.pending_prompt_logprobs.start,
+            needs_prompt_logprobs=bool(request.pending_prompt_logprobs)
+            and end > request.pending_prompt_logprobs.start,
             images=[
                 ImageEmbeddings(image.positions, image.rows)
                 for image in request.images
@@ -294,7 +297,7 @@ class Engine:
         )
 
     def _start_grammar_bitmask(
-        self, request: RequestState, draft_tokens: Sequence[int]
+        self, request: Request, draft_tokens: Sequence[int]
     ) -> Future[GrammarBitmask] | None:
         """Start computing the request's grammar bitmask, in parallel with the forward pass.
 
@@ -303,19 +306,21 @@ class Engine:
         if request.grammar_matcher is None:
             return None
         return self._grammar_thread.submit(
-            request.grammar_matcher.masks, request.tokens[request.prompt_length :], draft_tokens
+            request.grammar_matcher.compute_bitmask, request.tokens[request.prompt_length :], draft_tokens
         )
 
-    def _update_from_output(self, request: RequestState, scheduled: Chunk, output: RunnerOutput) -> Update:
+    def _update_from_output(
+        self, request: Request, scheduled: ScheduledRequest, output: RunnerOutput
+    ) -> EngineCoreOutput:
         """Apply the runner's output for one request to its state, and return what to report to the caller."""
         if scheduled.sample and not output.tokens:
             fault = scheduled.grammar_bitmask and scheduled.grammar_bitmask.exception()
             error = RuntimeError(fault) if fault else FloatingPointError("its logits are not finite")
             grammar_error = request.grammar_matcher and request.grammar_matcher.error
             return self._finish(request, error=grammar_error or error)
-        update, request.in_flight = Update(request, request.num_output_tokens, scheduled.end), None
+        update, request.in_flight = EngineCoreOutput(request, request.num_output_tokens, scheduled.end), None
         self.prefilled_tokens += max(0, min(scheduled.end, request.prompt_length) - scheduled.start)
-        if scheduled.score:
+        if scheduled.needs_prompt_logprobs:
             # After a preemption, the chunk may begin with positions that were already reported.
             pending = request.pending_prompt_logprobs
             update.prompt_logprobs = output.prompt_logprobs[pending.start - scheduled.start :]
@@ -323,29 +328,29 @@ class Engine:
             request.pending_prompt_logprobs = pending[len(update.prompt_logprobs) :]
         if scheduled.end >= request.num_tokens:
             self._append_output_tokens(request, output, update)
-        if self._speculation and scheduled.guesses:
+        if self._speculation and scheduled.num_draft_tokens:
             num_accepted = len(output.tokens) - 1
-            self.guessed_tokens += scheduled.guesses
-            self.confirmed_tokens += num_accepted
+            self.num_draft_tokens += scheduled.num_draft_tokens
+            self.num_accepted_tokens += num_accepted
             request.draft_length = next_draft_length(
-                request.draft_length, scheduled.guesses, num_accepted, self._speculation
+                request.draft_length, scheduled.num_draft_tokens, num_accepted, self._speculation
             )
-            update.computed = self.kv_cache_manager.roll_back_rejected_drafts(
+            update.num_computed_tokens = self.kv_cache_manager.roll_back_rejected_drafts(
                 request, request.num_tokens - 1, scheduled.end
             )
-        if update.computed > request.num_computed_tokens:
-            self.kv_cache_manager.mark_computed(request, update.computed)
+        if update.num_computed_tokens > request.num_computed_tokens:
+            self.kv_cache_manager.mark_computed(request, update.num_computed_tokens)
             self.scheduler.on_progress(request)
         if update.finish_reason:
             self.abort(request)
-        elif request.hold_for_transfer and update.token_ids and not scheduled.guesses:
+        elif request.hold_for_transfer and update.token_ids and not scheduled.num_draft_tokens:
             # A transfer carries exactly one token. So if a drain asked for the hold while draft tokens
             # were in flight, the request runs one more step first.
             update.held_for_transfer = True
             self.scheduler.set_status(request, RequestStatus.HELD_FOR_TRANSFER)
         return update
 
-    def _append_output_tokens(self, request: RequestState, output: RunnerOutput, update: Update) -> None:
+    def _append_output_tokens(self, request: Request, output: RunnerOutput, update: EngineCoreOutput) -> None:
         """Append the sampled tokens up to the first stop token, and set any finish reason."""
         sampling = request.sampling
         for token in output.tokens:
@@ -360,17 +365,17 @@ class Engine:
         if not update.finish_reason and self._remaining_tokens(request) <= 0:
             update.finish_reason = "length"
 
-    def _remaining_tokens(self, request: RequestState) -> int:
+    def _remaining_tokens(self, request: Request) -> int:
         """Return how many more tokens the request may generate, under `max_tokens` and `max_model_len`."""
         return min(
             request.sampling.max_tokens - request.num_output_tokens, self.max_model_len - request.num_tokens
         )
 
     def _finish(
-        self, request: RequestState, finish_reason: FinishReason | None = None, error: Exception | None = None
-    ) -> Update:
+        self, request: Request, finish_reason: FinishReason | None = None, error: Exception | None = None
+    ) -> EngineCoreOutput:
         """End a request without new tokens, and return the output that reports why."""
-        update = Update(request, request.num_output_tokens, request.num_computed_tokens)
+        update = EngineCoreOutput(request, request.num_output_tokens, request.num_computed_tokens)
         update.finish_reason, update.error = finish_reason, error
         self.abort(request)
         return update

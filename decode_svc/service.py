@@ -5,7 +5,7 @@ import grpc
 from daybreak.v1.decode_pb2 import DecodeRequest, DecodeResponse, PrefetchRequest, PrefetchResponse
 from daybreak.v1.decode_pb2_grpc import DecodeServicer, add_DecodeServicer_to_server
 from daybreak.v1.sequence_pb2 import SequenceUpdate
-from daybreak_core.mesh.shutdown import Departure
+from daybreak_core.mesh.shutdown import DrainSignal
 from daybreak_core.settings import Settings
 from daybreak_engine.worker.serving import ModelLoader, load_model, serve_worker
 from daybreak_engine.worker.worker import Worker
@@ -31,7 +31,9 @@ class DecodeService(DecodeServicer):
                 # target reports it.
                 with self._worker.kv_sender.hold_for_transfer(request.sequence.id, handle) as transfer:
                     transfer.record(last)
-                    await send(SequenceUpdate(offered=True, heir=handle.migration_target))
+                    await send(
+                        SequenceUpdate(held_for_transfer=True, migration_target=handle.migration_target)
+                    )
                     await transfer.lease.wait()
 
     async def Prefetch(self, request: PrefetchRequest, context: RpcContext) -> PrefetchResponse:
@@ -42,7 +44,7 @@ class DecodeService(DecodeServicer):
 
 
 async def serve(
-    settings: Settings, load: ModelLoader = load_model, departure: Departure | None = None
+    settings: Settings, load: ModelLoader = load_model, drain_signal: DrainSignal | None = None
 ) -> None:
     """Run a decode worker until it has drained or is cancelled."""
 
@@ -51,4 +53,4 @@ async def serve(
             worker.engine_loop.pacing = Pacer().pause_after
         add_DecodeServicer_to_server(DecodeService(worker), server)
 
-    await serve_worker(settings, "decode", load, add_servicer, departure)
+    await serve_worker(settings, "decode", load, add_servicer, drain_signal)

@@ -9,13 +9,13 @@ from dataclasses import dataclass, field
 from typing import Self
 
 from gateway.admission.queue import QueueEntry
-from gateway.admission.tenant_limiter import Visit
+from gateway.admission.tenant_limiter import TenantPermit
 from gateway.admission.tenants import Tenant
 from gateway.errors import deadline_error
 from gateway.observability.spans import RequestTrace
-from gateway.requests.request import Request
+from gateway.requests.request import GenerationRequest
 from gateway.streaming.journal import Journal
-from gateway.streaming.positions import Position
+from gateway.streaming.positions import StreamPosition
 
 # The names of Daybreak's own HTTP headers, which gRPC uses as metadata keys.
 SESSION_HEADER = "x-session-id"
@@ -32,9 +32,9 @@ class RequestContext:
     block, in any way, stops the request's work and releases all that it holds.
     """
 
-    request: Request
+    request: GenerationRequest
     # The request's share of its tenant's limits: an open request, the bytes of its body, and threads.
-    permit: Visit
+    permit: TenantPermit
     timeout: float | None = None
     # Requests with the same session go to the same workers, where that costs little.
     session: str = ""
@@ -45,7 +45,7 @@ class RequestContext:
     chosen_workers: frozenset[str] = frozenset()
     # A resumable stream has a journal. When it is resumed, `position` says how much the client has.
     journal: Journal | None = None
-    position: Position = field(default_factory=lambda: Position([], set()))
+    position: StreamPosition = field(default_factory=lambda: StreamPosition([], set()))
     trace: RequestTrace = field(default_factory=RequestTrace)
 
     # The gateway fills in the remaining fields.

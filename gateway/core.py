@@ -15,16 +15,16 @@ from daybreak_core.architectures.description import Model
 from daybreak_core.chat.messages import Chat
 from daybreak_core.mesh.node import Node
 from daybreak_core.settings import Settings
-from daybreak_core.telemetry.tracing import inside
+from daybreak_core.telemetry.tracing import activate_span
 from gateway.admission.controller import Admission
 from gateway.admission.tenants import Keyring
 from gateway.context import RequestContext
 from gateway.errors import OverloadedError, UnavailableError
-from gateway.observability.metrics import Metrics
+from gateway.observability.metrics import GatewayMetrics
 from gateway.requests.image_urls import ImageFetcher
 from gateway.requests.input_processor import length_limits
 from gateway.requests.prompts import Prompt
-from gateway.requests.request import Request, check_request
+from gateway.requests.request import GenerationRequest, check_request
 from gateway.revisions.catalog import Catalog
 from gateway.revisions.revision import Revision
 from gateway.revisions.rollouts import Rollouts
@@ -43,7 +43,7 @@ class Gateway:
         self.node = node
         self.keyring = Keyring(settings)
         self.journals = Journals(node, settings.resume_timeout)
-        self.metrics = Metrics(model.name)
+        self.metrics = GatewayMetrics(model.name)
         self.catalog = Catalog(settings, model, node, self.metrics)
         self.admission = Admission(settings, node, self.catalog)
         self._traffic = Traffic(node, self.catalog)
@@ -59,7 +59,7 @@ class Gateway:
         request, trace = context.request, context.trace
         recording = trace.recording(self.node.tracing.tracer, request, context.tenant.name, context.journal)
         context.cleanup.enter_context(recording)
-        with inside(trace.root):
+        with activate_span(trace.root):
             self.check_not_draining()
             async with context.until_deadline():
                 if self._traffic.applies_to(context):
@@ -97,7 +97,7 @@ class Gateway:
             context.cleanup.push(stack.pop_all())
         return generation
 
-    async def _resolve_inputs(self, context: RequestContext, revision: Revision) -> Request:
+    async def _resolve_inputs(self, context: RequestContext, revision: Revision) -> GenerationRequest:
         """Return the request with its images fetched, and with the seed and date that it must use."""
         request = context.request
         if context.journal and context.is_resumed:
@@ -110,7 +110,7 @@ class Gateway:
         return request
 
     async def _make_choices(
-        self, context: RequestContext, request: Request, revision: Revision
+        self, context: RequestContext, request: GenerationRequest, revision: Revision
     ) -> list[Choice]:
         """Tokenize the request's prompts, and return `n` choices for each of them."""
         inputs, permit = revision.inputs, context.permit
@@ -146,7 +146,7 @@ class Gateway:
     def record_error(self, error: Exception) -> None:
         """Count an error that an API is about to answer with, if it is a rejection for overload."""
         if isinstance(error, OverloadedError):
-            self.metrics.note_refusal(error)
+            self.metrics.record_rejection(error)
 
     def check_not_draining(self) -> None:
         """Raise UnavailableError if this gateway is shutting down."""

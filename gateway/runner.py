@@ -60,7 +60,7 @@ class RequestRunner:
             except NoVisionError:  # Text requests can use the slot meanwhile.
                 await self._dispatcher.wait_for_vision()
         # A resumed stream may have choices that ended earlier, and so never used their place in the queue.
-        revision.admission.leave(context.queue_entries[choice.index])
+        revision.queue.leave(context.queue_entries[choice.index])
 
     @contextlib.asynccontextmanager
     async def _prompt_logprobs_turn(self, choice: Choice) -> AsyncIterator[None]:

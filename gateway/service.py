@@ -10,18 +10,18 @@ from dataclasses import replace
 
 import uvicorn
 
-from daybreak.v1.revision_pb2_grpc import add_TrialsServicer_to_server
+from daybreak.v1.revision_pb2_grpc import add_CanaryServicer_to_server
 from daybreak_core.architectures.registry import open_model
 from daybreak_core.host.generated_secrets import (
     api_key_path,
     generated_api_key,
     needs_generated_key,
-    offer_key_to_local_clients,
+    share_key_with_local_clients,
 )
 from daybreak_core.mesh.addresses import check_port, is_loopback, join_address
 from daybreak_core.mesh.node import join
 from daybreak_core.mesh.rpc import bind
-from daybreak_core.mesh.shutdown import Departure
+from daybreak_core.mesh.shutdown import DrainSignal
 from daybreak_core.mesh.tls import public_credentials
 from daybreak_core.settings import Settings
 from gateway.api.grpc.server import GrpcServer
@@ -37,7 +37,7 @@ logger = logging.getLogger(__name__)
 GRACE_SECONDS = 1
 
 
-async def serve(settings: Settings, departure: Departure | None = None) -> None:
+async def serve(settings: Settings, drain_signal: DrainSignal | None = None) -> None:
     """Run a gateway until it is cancelled or has drained. Both ports are bound before the model is read."""
     _allow_many_connections()
     async with contextlib.AsyncExitStack() as stack:
@@ -47,17 +47,17 @@ async def serve(settings: Settings, departure: Departure | None = None) -> None:
         stack.push_async_callback(grpc_api.server.stop, GRACE_SECONDS)
         if needs_generated_key(settings):
             settings = replace(settings, api_key=generated_api_key())
-            stack.enter_context(offer_key_to_local_clients(settings.host, settings.port))
+            stack.enter_context(share_key_with_local_clients(settings.host, settings.port))
             logger.info(
                 "Other hosts can reach this server, so clients need the API key in %s", api_key_path()
             )
         elif not (settings.api_key or settings.api_keys_file or is_loopback(settings.host)):
             logger.warning("With --insecure, anyone who can reach %s may use this server.", settings.host)
 
-        node = await stack.enter_async_context(join(settings, "gateway", departure))
+        node = await stack.enter_async_context(join(settings, "gateway", drain_signal))
         model = await asyncio.to_thread(open_model, settings)
         gateway = await asyncio.to_thread(Gateway, settings, model, node)
-        add_TrialsServicer_to_server(gateway.rollouts, node.server)
+        add_CanaryServicer_to_server(gateway.rollouts, node.server)
         node.metrics, node.can_serve = gateway.metrics.collect, lambda: not gateway.catalog.missing_roles()
         node.waits_for_workers = lambda: gateway.catalog.has_been_ready
         gateway.metrics.key_file_broken.set_function(gateway.keyring.is_file_broken)

@@ -21,7 +21,7 @@ from daybreak_core.settings import Settings
 from daybreak_core.tasks import discard
 from kvstore import wire
 from kvstore.frame import Frame, FrameError, FrameHeader
-from kvstore.lookup import Lookup
+from kvstore.lookup import IndexLookup
 from kvstore.mooncake import MooncakeTransport
 from kvstore.transport import Transport
 from kvstore.wire import FrameAssembler
@@ -130,7 +130,7 @@ class Fetcher:
         self.bytes_received = 0
         self.bytes_from: dict[str, int] = {}  # By the sender's address.
         self.hits = Counter[str]()  # Frames fetched for requests, by the role of their source.
-        self.lookup = Lookup(node)
+        self.lookup = IndexLookup(node)
         self.transport = transport
         self._node = node
 

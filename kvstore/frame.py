@@ -29,7 +29,7 @@ HEADER_BYTES = _FIELDS.size + _CHECKSUM.size
 Payload = bytes | memoryview
 
 
-class Kind(IntEnum):
+class FrameKind(IntEnum):
     """Tells what a frame's payload is."""
 
     BLOCK = 1  # A full KV block, or the partial block that ends a KV transfer.
@@ -55,7 +55,7 @@ class FrameHeader:
     A receiver works these out from its own request, and accepts no frame whose header differs.
     """
 
-    kind: Kind
+    kind: FrameKind
     key: bytes
     # None accepts any size, as for the embeddings of an image that has not been decoded.
     size: int | None = None
@@ -65,7 +65,7 @@ class FrameHeader:
         """Return the header for a frame's name. Raise ValueError if `name` is not a kind's byte and a key."""
         if len(name) != 1 + KEY_BYTES:
             raise ValueError("a name is a kind and a key")
-        return cls(Kind(name[0]), name[1:], size)
+        return cls(FrameKind(name[0]), name[1:], size)
 
     @property
     def name(self) -> bytes:

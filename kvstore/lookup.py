@@ -12,7 +12,7 @@ from redis.exceptions import RedisError
 
 from daybreak_core.mesh.membership import Member
 from daybreak_core.mesh.node import Node
-from kvstore.frame import Kind
+from kvstore.frame import FrameKind
 from kvstore.index import set_name
 from kvstore.keys import KEY_BYTES
 
@@ -36,7 +36,7 @@ local function names_of(kind)
         return names[n]
     end}})
 end
-local blocks, snapshots = names_of({Kind.BLOCK:d}), names_of({Kind.SNAPSHOT:d})
+local blocks, snapshots = names_of({FrameKind.BLOCK:d}), names_of({FrameKind.SNAPSHOT:d})
 
 local function has(first, last, n)
     for set = first, last do
@@ -91,7 +91,7 @@ return answers
 
 
 @dataclass(frozen=True)
-class Prefixes:
+class PrefixHits:
     """Reports how many leading blocks of a prompt each worker holds, and the store nodes together.
 
     For a recurrent model, a length counts only as far as the last block with a state checkpoint.
@@ -106,7 +106,7 @@ class Prefixes:
         return max(self.stored, max(self.workers.values(), default=0))
 
 
-class Lookup:
+class IndexLookup:
     """Reads the block index in Redis. Each method takes one round trip, however many keys it is given."""
 
     def __init__(self, node: Node) -> None:
@@ -115,14 +115,14 @@ class Lookup:
 
     async def prefixes(
         self, keys: Sequence[bytes], members: Sequence[Member], *, with_snapshot: bool
-    ) -> Prefixes:
+    ) -> PrefixHits:
         """Return how many of `keys`, counted from the first, each of `members` holds.
 
         `keys` are consecutive keys of one chain. `members` are workers and store nodes, in any order. With
         `with_snapshot`, a hit must end at a checkpoint of the recurrent state.
         """
         if not keys or not members:
-            return Prefixes()
+            return PrefixHits()
         workers = [member.id for member in members if member.role != "kvstore"]
         stores = [member.id for member in members if member.role == "kvstore"]
         sets = [set_name(self._node.key_prefix, member_id) for member_id in workers + stores]
@@ -131,8 +131,8 @@ class Lookup:
             *held, stored = await self._node.ask_redis(lambda: self._script(sets, arguments))
         except RedisError as error:
             logger.debug("An index look-up failed: %r", error)
-            return Prefixes()
-        return Prefixes({worker: n for worker, n in zip(workers, held, strict=True) if n}, stored)
+            return PrefixHits()
+        return PrefixHits({worker: n for worker, n in zip(workers, held, strict=True) if n}, stored)
 
     async def holders(self, names: Sequence[bytes], members: Sequence[Member]) -> list[list[Member]]:
         """Return, for each frame name, those of `members` that hold the frame, in their given order."""

@@ -15,7 +15,7 @@ from daybreak.v1 import kvstore_pb2 as pb
 from daybreak.v1.admin_pb2 import StatusResponse
 from daybreak_core.mesh.node import join
 from daybreak_core.mesh.rpc import abort
-from daybreak_core.mesh.shutdown import Departure
+from daybreak_core.mesh.shutdown import DrainSignal
 from daybreak_core.settings import Settings
 from daybreak_core.tasks import first_of
 from kvstore.eviction import Entry
@@ -70,11 +70,11 @@ def _checked(entry: pb.Entry) -> Entry:
     return Entry(FrameHeader.named(entry.name).name, entry.size, entry.depth, entry.weight)
 
 
-async def serve(settings: Settings, departure: Departure | None = None) -> None:
+async def serve(settings: Settings, drain_signal: DrainSignal | None = None) -> None:
     """Run a store node until it has drained or is cancelled."""
     memory = store_memory_bytes(settings)
     # The tiers close last, so that the folder stays locked until no call can write in it.
-    async with contextlib.AsyncExitStack() as last, join(settings, "kvstore", departure) as node:
+    async with contextlib.AsyncExitStack() as last, join(settings, "kvstore", drain_signal) as node:
         tiers = await last.enter_async_context(Tiers.open(memory, settings.kv_dir, settings.kv_disk_bytes))
         index = BlockIndex(node.redis, node.key_prefix, node.id, tiers.names)
         tiers.listener = index.record

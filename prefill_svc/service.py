@@ -5,7 +5,7 @@ import grpc
 from daybreak.v1.prefill_pb2 import PrefillRequest, PrefillResponse
 from daybreak.v1.prefill_pb2_grpc import PrefillServicer, add_PrefillServicer_to_server
 from daybreak.v1.sequence_pb2 import SequenceUpdate
-from daybreak_core.mesh.shutdown import Departure
+from daybreak_core.mesh.shutdown import DrainSignal
 from daybreak_core.settings import Settings
 from daybreak_engine.worker.serving import ModelLoader, load_model, serve_worker
 from daybreak_engine.worker.worker import Worker
@@ -35,11 +35,11 @@ class PrefillService(PrefillServicer):
 
 
 async def serve(
-    settings: Settings, load: ModelLoader = load_model, departure: Departure | None = None
+    settings: Settings, load: ModelLoader = load_model, drain_signal: DrainSignal | None = None
 ) -> None:
     """Run a prefill worker until it has drained or is cancelled."""
 
     def add_servicer(worker: Worker, server: grpc.aio.Server) -> None:
         add_PrefillServicer_to_server(PrefillService(worker), server)
 
-    await serve_worker(settings, "prefill", load, add_servicer, departure)
+    await serve_worker(settings, "prefill", load, add_servicer, drain_signal)

@@ -13,12 +13,12 @@ from quant.rtn import VALUES_IN_CACHE, int4_scales, nonzero
 from quant.schemes import QuantizedMatrix, WeightFormat
 
 BLOCK = 32  # The number of columns whose errors are propagated in one matrix product.
-VALUES_AT_ONCE = 1 << 24
+MAX_CHUNK_ELEMENTS = 1 << 24
 DAMPING = 0.01
 STRIP = 256
 
 
-def second_moments(x: Tensor) -> Tensor:
+def compute_hessian(x: Tensor) -> Tensor:
     """Return the Hessian x' x of inputs of [tokens, features]. Only the lower half is computed."""
     lower = x.new_zeros(x.shape[1], x.shape[1])
     for first in range(0, x.shape[1], STRIP):
@@ -26,7 +26,7 @@ def second_moments(x: Tensor) -> Tensor:
     return lower.tril_() + lower.tril(-1).T
 
 
-def damped(hessian: Tensor, rows: float) -> Tensor:
+def damp_hessian(hessian: Tensor, rows: float) -> Tensor:
     """Add damping to a Hessian's diagonal, in place, and return it.
 
     `rows` is the number of tokens that it was computed from. The fewer they are, the stronger the damping,
@@ -50,14 +50,14 @@ def scales_for(weight: Tensor, format: WeightFormat, importance: Tensor) -> Tens
     return torch.cat([int4_scales(run.unflatten(1, by_group.shape), by_group) for run in runs])
 
 
-def round_plainly(weight: Tensor, format: WeightFormat, importance: Tensor) -> QuantizedMatrix:
+def quantize_weighted_rtn(weight: Tensor, format: WeightFormat, importance: Tensor) -> QuantizedMatrix:
     """Quantize a matrix by round-to-nearest, with scales that favour the columns of high `importance`."""
     scales = scales_for(weight, format, importance)
     codes = (weight.unflatten(1, (-1, format.group)) / nonzero(scales)[..., None]).round_()
     return QuantizedMatrix(format, codes.clamp_(*_limits(format)).flatten(1).to(torch.int8), scales)
 
 
-def round_compensated(weights: Tensor, hessians: Tensor, format: WeightFormat) -> list[QuantizedMatrix]:
+def quantize_gptq(weights: Tensor, hessians: Tensor, format: WeightFormat) -> list[QuantizedMatrix]:
     """Quantize a batch of matrices with GPTQ, taking the inputs with the largest activations first.
 
     `weights` is [matrices, outputs, inputs] and `hessians` [matrices, inputs, inputs]. The
@@ -72,7 +72,7 @@ def round_compensated(weights: Tensor, hessians: Tensor, format: WeightFormat) -
     scales = torch.stack([scales_for(w, format, cost) for w, cost in zip(weights, costs, strict=True)])
 
     codes, each = torch.empty(weights.shape, dtype=torch.int8), torch.arange(count)[:, None]
-    step = max(1, VALUES_AT_ONCE // (count * inputs))
+    step = max(1, MAX_CHUNK_ELEMENTS // (count * inputs))
     for rows in (slice(first, first + step) for first in range(0, outputs, step)):
         columns = weights[:, rows].mT.contiguous()[each, order]
         steps = scales[:, rows].mT.contiguous()[each, order // format.group]

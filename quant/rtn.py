@@ -61,7 +61,7 @@ def dequantize(matrix: QuantizedMatrix) -> Tensor:
     return values if matrix.order is None else values[:, matrix.order.argsort()]
 
 
-def expand(matrix: QuantizedMatrix, dtype: torch.dtype) -> Tensor:
+def to_float_matrix(matrix: QuantizedMatrix, dtype: torch.dtype) -> Tensor:
     """Return the float equivalent of a quantized matrix: dequantized, with its rotation undone."""
     values = torch.empty(matrix.codes.shape, dtype=dtype)
     for rows in _row_slices(*values.shape):
@@ -75,7 +75,7 @@ def _row_slices(outputs: int, inputs: int) -> Iterator[slice]:
     return (slice(first, first + step) for first in range(0, outputs, step))
 
 
-def round_activations(x: Tensor, format: WeightFormat) -> Tensor:
+def fake_quantize_activations(x: Tensor, format: WeightFormat) -> Tensor:
     """Return activations rotated, quantized and dequantized, as a matrix of this format would see them."""
     x = rotate(x, format.rotation)
     if static := format.static:

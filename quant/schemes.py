@@ -10,11 +10,11 @@ from torch import Tensor
 
 from daybreak_core.settings import Quantization
 
-GROUP = 32
+GROUP_SIZE = 32
 # Twice the value of each E2M1 code.
 FP4_LEVELS = (0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12)
 # Past this many inputs, a row of 8-bit products could overflow its 32-bit sum.
-LONGEST_INT8_ROW = 131072
+MAX_INT8_INPUTS = 131072
 ROTATIONS = (32, 64, 128)  # The Hadamard block sizes that the kernels implement.
 ZERO_POINTS, STATIC_SCALES, COLUMN_ORDERS = "zero points", "static activation scales", "reordered columns"
 
@@ -88,7 +88,7 @@ class QuantizedMatrix:
         return QuantizedMatrix(format, codes, self.scales[:, groups], zeros, self.order)
 
 
-def stacked(parts: Sequence[QuantizedMatrix]) -> QuantizedMatrix:
+def concat_rows(parts: Sequence[QuantizedMatrix]) -> QuantizedMatrix:
     """Concatenate matrices of one format along their output dimension."""
     zeros = [part.zeros for part in parts if part.zeros is not None]
     return replace(
@@ -104,12 +104,12 @@ def format_for(scheme: Quantization, precision: Precision, inputs: int) -> Weigh
 
     A matrix whose number of inputs is not a multiple of the group size also stays in float.
     """
-    if scheme == "none" or precision is Precision.FLOAT or inputs % GROUP:
+    if scheme == "none" or precision is Precision.FLOAT or inputs % GROUP_SIZE:
         return None
     activation_bits = 16 if scheme == "w4a16" else 8
     if scheme != "w8a8" and precision is Precision.ANY:
-        return WeightFormat(4, GROUP, activation_bits)
-    if inputs > LONGEST_INT8_ROW:
+        return WeightFormat(4, GROUP_SIZE, activation_bits)
+    if inputs > MAX_INT8_INPUTS:
         return None
     # The rotation spreads outliers over their block, so one scale serves a whole row.
     return WeightFormat(8, inputs, activation_bits, rotation=min(inputs & -inputs, max(ROTATIONS)))

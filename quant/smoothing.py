@@ -7,8 +7,8 @@ rounding, and a router that reads the same channel makes exactly the same choice
 import torch
 from torch import Tensor
 
-from quant.gptq import round_plainly
-from quant.rtn import dequantize, rotate, round_activations
+from quant.gptq import quantize_weighted_rtn
+from quant.rtn import dequantize, fake_quantize_activations, rotate
 from quant.schemes import WeightFormat
 
 STRENGTHS = (0.0, 0.25, 0.5, 0.7)
@@ -16,7 +16,7 @@ MAX_LOG2_FACTOR = 5
 SAMPLE_TOKENS, SAMPLE_OUTPUTS = 192, 64
 
 
-def spread(x: Tensor, max_rows: int) -> Tensor:
+def subsample_rows(x: Tensor, max_rows: int) -> Tensor:
     """Return at most `max_rows` rows of `x`, evenly spaced."""
     return x[torch.linspace(0, len(x) - 1, max_rows).long()] if len(x) > max_rows else x
 
@@ -35,12 +35,12 @@ def smoothing_factors(
     inputs, columns = (each.clamp_min(1e-30).log2() / 2 for each in energies)
     imbalance = inputs - columns
     imbalance -= imbalance.median()
-    x, weight = spread(x, SAMPLE_TOKENS), spread(weight, SAMPLE_OUTPUTS)
+    x, weight = subsample_rows(x, SAMPLE_TOKENS), subsample_rows(weight, SAMPLE_OUTPUTS)
     exact = x @ weight.T
 
     def error(factors: Tensor) -> float:
-        smooth = round_activations(x / factors, format)
-        rounded = round_plainly(
+        smooth = fake_quantize_activations(x / factors, format)
+        rounded = quantize_weighted_rtn(
             rotate(weight * factors, format.rotation), format, smooth.square().sum(0) + 1e-20
         )
         return float((smooth @ dequantize(rounded).T - exact).square().sum())

@@ -55,7 +55,7 @@ def listing_bytes(name: str) -> int:
     return 2 * len(name) + 170
 
 
-def describe(
+def make_quantization_config(
     formats: Mapping[str, WeightFormat], floats: Iterable[str], usual_bits: int, misreading: str | None
 ) -> dict[str, Any]:
     """Return a checkpoint's `quantization_config`.

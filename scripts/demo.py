@@ -14,7 +14,7 @@ import sys
 from PIL import Image, ImageDraw
 
 import daybreak
-from daybreak_cli.http import fetch_status, key_for
+from daybreak_cli.http import fetch_status, resolve_api_key
 from daybreak_cli.launcher.configuration import resolve
 from daybreak_core.errors import SetupError
 
@@ -68,7 +68,7 @@ def main() -> int:
             held += line
             if ready := READY.search(held):
                 try:
-                    ask(ready[1], ready[2], key_for(ready[1], api_key(sys.argv[1:])))
+                    ask(ready[1], ready[2], resolve_api_key(ready[1], api_key(sys.argv[1:])))
                 except (daybreak.DaybreakError, SetupError) as error:
                     print(f"\nThe sample request failed: {error}\n", file=sys.stderr)
             if ready or not held.startswith("Daybreak is ready"):

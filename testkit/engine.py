@@ -9,14 +9,14 @@ from PIL.Image import fromarray
 
 from daybreak_core.architectures.mrope import ImageGrid
 from daybreak_core.architectures.registry import FAMILIES, open_model
-from daybreak_core.images.base import image_layout
+from daybreak_core.images.base import load_image_processor
 from daybreak_core.sampling_params import SamplingParams
 from daybreak_core.settings import Settings
-from daybreak_engine.engine import Engine
+from daybreak_engine.engine import EngineCore
 from daybreak_engine.runner.model_runner import load_runner
 from daybreak_engine.runner.vision_encoder import load_encoder
-from daybreak_engine.scheduler.request import Image, Request
-from daybreak_engine.scheduler.step import Chunk, ImageEmbeddings
+from daybreak_engine.scheduler.request import EngineCoreRequest, ImageInput
+from daybreak_engine.scheduler.step import ImageEmbeddings, ScheduledRequest
 from kvstore.keys import ImageSpan
 from testkit.checkpoints import QWEN35
 
@@ -56,7 +56,7 @@ def make_engine(folder, max_num_batched_tokens=512, pages=None, **options):
     """Return an engine on the checkpoint in `folder`. `pages` shrinks its KV cache, to force preemptions."""
     runner = make_runner(folder, max_num_batched_tokens=max_num_batched_tokens, max_model_len=4096, **options)
     runner.num_pages = pages or runner.num_pages
-    return Engine(
+    return EngineCore(
         runner,
         speculation=options.get("speculative_config"),
         max_model_len=4096,
@@ -78,7 +78,7 @@ def all_logits(runner, tokens, chunk_size=512, images=(), first=0, grids=()):
     for start in range(first, len(tokens), chunk_size):
         end = min(start + chunk_size, len(tokens))
         place = tokens, len(tokens), start, end, pages, slot
-        chunk = Chunk(*place, SamplingParams(1), end == len(tokens), True, images, grids)
+        chunk = ScheduledRequest(*place, SamplingParams(1), end == len(tokens), True, images, grids)
         rows += [torch.tensor(row) for row in runner.logits([chunk])]
     return torch.stack(rows)
 
@@ -87,12 +87,12 @@ def random_tokens(count, seed=0):
     return np.random.default_rng(seed).integers(0, 256, count).tolist()
 
 
-def pictured_prompt(folder, **options):
+def prompt_with_images(folder, **options):
     """Build a prompt of text around a wide image and a tall one.
 
     Return its tokens, and the images' embeddings, grids and PIL images.
     """
-    layout, random = image_layout(_described(folder)[1]), np.random.default_rng(0)
+    layout, random = load_image_processor(_described(folder)[1]), np.random.default_rng(0)
     tokens, images, grids, pil_images = random_tokens(21), [], [], []
     for size in [(230, 100), (70, 150)]:
         image = fromarray(random.integers(0, 256, (5, 5, 3), np.uint8)).resize(size)
@@ -104,11 +104,11 @@ def pictured_prompt(folder, **options):
     return tokens, images, grids, pil_images
 
 
-def pictured_request(folder, sampling, **options):
+def request_with_images(folder, sampling, **options):
     """Return an engine request for `prompt_with_images`, with its embeddings filled in."""
-    tokens, embedded, grids, _ = pictured_prompt(folder, **options)
+    tokens, embedded, grids, _ = prompt_with_images(folder, **options)
     images = [
-        Image(ImageSpan(bytes([first]), first, len(each.rows)), each.positions, each.rows, grid)
+        ImageInput(ImageSpan(bytes([first]), first, len(each.rows)), each.positions, each.rows, grid)
         for each, (first, grid) in zip(embedded, grids, strict=True)
     ]
-    return Request(tokens, sampling, images=images)
+    return EngineCoreRequest(tokens, sampling, images=images)

@@ -6,7 +6,7 @@ state slot holds s <- (3 s + x) mod 65521. The next token is (sum of the pages +
 
 import numpy as np
 
-from daybreak_engine.scheduler.step import Chunk, Logprobs, RunnerOutput, RunnerUsage
+from daybreak_engine.scheduler.step import Logprobs, RunnerOutput, RunnerUsage, ScheduledRequest
 from kvstore.keys import BLOCK_TOKENS
 
 VOCAB = 251
@@ -67,7 +67,7 @@ class ToyRunner:
         self.steps.append([(scheduled.start, scheduled.end) for scheduled in scheduled_requests])
         return [self._run(scheduled) for scheduled in scheduled_requests]
 
-    def _run(self, scheduled: Chunk):
+    def _run(self, scheduled: ScheduledRequest):
         assert 0 <= scheduled.start < scheduled.end <= len(scheduled.tokens)
         positions = np.arange(scheduled.start, scheduled.end)
         inputs = scheduled.tokens[scheduled.start : scheduled.end].astype(np.int64)
@@ -81,11 +81,13 @@ class ToyRunner:
             state = int(self.slots[scheduled.slot, 0])
             states = [state := (3 * state + x) % MODULUS for x in inputs.tolist()]
             self.slots[scheduled.slot] = state
-        if not scheduled.sample and not scheduled.score:
+        if not scheduled.sample and not scheduled.needs_prompt_logprobs:
             return RunnerOutput()
         totals = np.cumsum(self.pool[scheduled.pages, :, -1].ravel()[: scheduled.end])
         prompt_positions = (
-            range(scheduled.start, min(scheduled.end, scheduled.prompt_length - 1)) if scheduled.score else ()
+            range(scheduled.start, min(scheduled.end, scheduled.prompt_length - 1))
+            if scheduled.needs_prompt_logprobs
+            else ()
         )
         prompt_logprobs = [
             Logprobs(int(scheduled.tokens[p + 1]), -float(totals[p] % VOCAB)) for p in prompt_positions
@@ -93,7 +95,7 @@ class ToyRunner:
         if not scheduled.sample:
             return RunnerOutput(prompt_logprobs=prompt_logprobs)
         tokens = []
-        for back in range(-1 - scheduled.guesses, 0):
+        for back in range(-1 - scheduled.num_draft_tokens, 0):
             tokens.append(int(totals[back] + states[back] + scheduled.sampling.seed) % VOCAB)
             if back < -1 and tokens[-1] != scheduled.tokens[back + 1]:
                 break

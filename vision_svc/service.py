@@ -27,10 +27,10 @@ from daybreak_core.architectures.registry import open_model
 from daybreak_core.cancellation import raise_if_cancelled, run_cancellable
 from daybreak_core.errors import RequestError, SetupError
 from daybreak_core.host.resources import memory_limit
-from daybreak_core.images.base import ImageLayout, decode_image, image_layout, stored_size
+from daybreak_core.images.base import ImageProcessor, decode_image, load_image_processor, stored_size
 from daybreak_core.mesh.node import join
 from daybreak_core.mesh.rpc import abort
-from daybreak_core.mesh.shutdown import Departure
+from daybreak_core.mesh.shutdown import DrainSignal
 from daybreak_core.settings import Settings
 from daybreak_core.telemetry.metrics import duration_histogram, to_durations
 from daybreak_core.telemetry.tracing import Tracing
@@ -59,7 +59,7 @@ class VisionService(VisionServicer):
     def __init__(
         self,
         thread: ModelThread,
-        layout: ImageLayout,
+        layout: ImageProcessor,
         encoder: Encoder,
         stored: StoredEmbeddings,
         tracing: Tracing,
@@ -179,10 +179,10 @@ async def _result(embeddings: asyncio.Future[Embeddings], context: RpcContext) -
         await abort(context, grpc.StatusCode.INTERNAL, message)
 
 
-def load_vision_model(settings: Settings) -> tuple[Model, ImageLayout, Encoder]:
+def load_vision_model(settings: Settings) -> tuple[Model, ImageProcessor, Encoder]:
     """Open the model, and return it with its image layout and its loaded vision encoder."""
     model = open_model(settings)
-    layout = image_layout(model)
+    layout = load_image_processor(model)
     if layout is None:
         raise SetupError(
             f"{settings.model} reads only text, so it needs no vision service. Leave this one out."
@@ -194,11 +194,11 @@ def load_vision_model(settings: Settings) -> tuple[Model, ImageLayout, Encoder]:
 
 async def serve(
     settings: Settings,
-    load: Callable[[Settings], tuple[Model, ImageLayout, Encoder]] = load_vision_model,
-    departure: Departure | None = None,
+    load: Callable[[Settings], tuple[Model, ImageProcessor, Encoder]] = load_vision_model,
+    drain_signal: DrainSignal | None = None,
 ) -> None:
     """Run a vision service until it has drained or is cancelled."""
-    async with ModelThread("vision") as thread, join(settings, "vision", departure) as node:
+    async with ModelThread("vision") as thread, join(settings, "vision", drain_signal) as node:
         model, layout, encoder = await thread.call(partial(load, settings))
         thread.start_watchdog(settings, encoder.device)
         stored = StoredEmbeddings(node, open_transport(settings, node), encoder.fingerprint)

@@ -6,7 +6,7 @@ import contextlib
 from daybreak_core.mesh.node import Node
 from kvstore.eviction import Entry
 from kvstore.fetch import Fetcher, gather_frames
-from kvstore.frame import FrameHeader, Kind
+from kvstore.frame import FrameHeader, FrameKind
 from kvstore.keys import embeddings_key
 from kvstore.placement import StorePool
 from kvstore.servicer import KVSourceServicer
@@ -56,7 +56,7 @@ class StoredEmbeddings(KVSourceServicer):
             task.add_done_callback(lambda _: self._outgoing.pop(name))
 
     def _header(self, key: Key) -> FrameHeader:
-        return FrameHeader(Kind.EMBEDDINGS, embeddings_key(self._fingerprint, *key))
+        return FrameHeader(FrameKind.EMBEDDINGS, embeddings_key(self._fingerprint, *key))
 
     def _read_outgoing(self, header: FrameHeader, is_hit: bool) -> bytes | None:
         outgoing = self._outgoing.get(header.name)

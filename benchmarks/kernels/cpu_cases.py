@@ -11,7 +11,7 @@ from daybreak_core.architectures.layers import SWIGLU, Routing
 from daybreak_core.architectures.state import PagedState, SlotState, StateLayout
 from daybreak_core.settings import Quantization
 from daybreak_engine.backends.cpu.backend import CpuBackend
-from daybreak_engine.backends.forward_batch import Batch
+from daybreak_engine.backends.forward_batch import ForwardBatch
 from daybreak_engine.backends.reference import IndexerInputs, PackedMatrices
 from daybreak_engine.kv_cache.pools import StatePools
 from quant.rtn import quantize
@@ -85,14 +85,16 @@ def fused_experts(scheme: Quantization, rows: int, ops: CpuBackend) -> Case:
     return _matmul(run, scheme, rows, len(layers) * size, len(layers) * ACTIVE * 3 * EXPERT * HIDDEN)
 
 
-def _last_rows(rows: int, context: int, *paged: PagedState, slots: tuple[SlotState, ...] = ()) -> Batch:
+def _last_rows(
+    rows: int, context: int, *paged: PagedState, slots: tuple[SlotState, ...] = ()
+) -> ForwardBatch:
     state = StatePools(
         StateLayout(paged, slots), torch.bfloat16, context // 32, 1, torch.device("cpu")
     ).tensors
     for tensor in state.values():
         tensor.uniform_(-1, 1)
     counting, starts = torch.arange(context, dtype=torch.int32), torch.tensor([0, rows], dtype=torch.int32)
-    return Batch(
+    return ForwardBatch(
         counting[-rows:], counting[-rows:], starts, counting[None, : context // 32], counting[:1], state
     )
 
@@ -139,7 +141,7 @@ def indexed_attention(rows: int, context: int, short_ones: int, ops: CpuBackend)
     positions = torch.cat([long.positions, long.positions.new_full([short_ones], 4096)])
     starts = torch.tensor([0, *range(rows, len(positions) + 1)], dtype=torch.int32)
     table, count = long.page_table.expand(short_ones + 1, -1), len(positions)
-    batch = Batch(positions, positions, starts, table, starts[1:], long.state)
+    batch = ForwardBatch(positions, positions, starts, table, starts[1:], long.state)
     index = IndexerInputs(torch.randn(count, 32, 128), torch.randn(count, 32), long.state["keys"], 2048)
     arguments = index, torch.randn(count, 96, 512), None, long.state["latents"], None, batch, 0.07
     products = int(positions.sum()) * 32 * 128 + count * 2048 * 96 * 2 * 512

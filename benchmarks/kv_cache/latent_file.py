@@ -19,9 +19,9 @@ from pathlib import Path
 from daybreak_core.architectures.registry import open_model
 from daybreak_core.sampling_params import SamplingParams
 from daybreak_core.settings import Settings
-from daybreak_engine.engine import Engine
+from daybreak_engine.engine import EngineCore
 from daybreak_engine.runner.model_runner import load_runner
-from daybreak_engine.scheduler.request import Request
+from daybreak_engine.scheduler.request import EngineCoreRequest
 from testkit.checkpoints import write_checkpoint
 from testkit.engine import random_tokens
 from testkit.page_cache import MappedFile
@@ -32,9 +32,9 @@ STEPS = 32  # The number of warm steps, and of cold ones.
 def serve(settings: Settings, length: int) -> list[object]:
     """Serve one request, print its timings, and return its tokens' log-probabilities."""
     runner = load_runner(settings, open_model(settings))
-    engine = Engine(runner, max_model_len=length + 96, max_num_seqs=1, max_num_batched_tokens=512)
+    engine = EngineCore(runner, max_model_len=length + 96, max_num_seqs=1, max_num_batched_tokens=512)
     sampling = SamplingParams(2 * STEPS + 2, temperature=1.0, logprobs=0)
-    engine.add(engine.prepare(Request(random_tokens(length), sampling)))
+    engine.add(engine.prepare(EngineCoreRequest(random_tokens(length), sampling)))
     reply: list[object] = []
 
     def step() -> float:

@@ -35,13 +35,13 @@ from daybreak_core.host.private_files import make_private_folder
 from daybreak_core.sampling_params import SamplingParams
 from daybreak_core.settings import Settings
 from daybreak_core.text import read_text
-from daybreak_engine.distributed.parallel_config import Grid
+from daybreak_engine.distributed.parallel_config import ParallelConfig
 from daybreak_engine.distributed.shard import Shard
 from daybreak_engine.runner.model_runner import ModelRunner, load_runner
-from daybreak_engine.scheduler.step import Chunk
+from daybreak_engine.scheduler.step import ScheduledRequest
 from kvstore.keys import BLOCK_TOKENS
 from quant.pack_file import map_pack, write_pack
-from testkit.parallel import widths
+from testkit.parallel import parallel_sizes
 
 WINDOW = 512
 FIRST_SCORED = first_scored(WINDOW) - 1  # The row of logits that predicts the first scored token.
@@ -70,7 +70,9 @@ def served_logprobs(runner: ModelRunner, windows: torch.Tensor) -> torch.Tensor:
     for window in windows.int().numpy():
         if runner.num_slots:
             runner.clear_slot(0)
-        chunk = Chunk(window, WINDOW, 0, WINDOW, pages, 0, SamplingParams(0), sample=False, score=True)
+        chunk = ScheduledRequest(
+            window, WINDOW, 0, WINDOW, pages, 0, SamplingParams(0), sample=False, needs_prompt_logprobs=True
+        )
         rows += [torch.tensor(row) for row in runner.logits([chunk])][FIRST_SCORED:]
     return torch.stack(rows).log_softmax(-1) if rows else torch.empty(0)
 
@@ -79,14 +81,14 @@ def be_rank(folder: str, rank: str, port: str, descriptor: str) -> None:
     """Run one rank. The first replica scores the windows, and any other only serves its experts."""
     settings = TypeAdapter(Settings).validate_json(Path(folder, "settings").read_bytes())
     listener = socket.socket(fileno=int(descriptor)) if rank == "0" else None
-    shard, grid = Shard(settings, int(rank), "127.0.0.1", int(port), listener), Grid.of(settings)
-    if (seat := grid.seat(int(rank))).replica == 0:
+    shard, grid = Shard(settings, int(rank), "127.0.0.1", int(port), listener), ParallelConfig.of(settings)
+    if (seat := grid.coordinates(int(rank))).replica == 0:
         logprobs = served_logprobs(shard.runner, torch.from_numpy(np.load(f"{folder}/windows.npy")))
-        if seat == (0, grid.stages - 1, 0):
+        if seat == (0, grid.pp_size - 1, 0):
             np.save(f"{folder}/logprobs.npy", logprobs.numpy())
     shard.assist()
     weights = sum(area.rss for area in psutil.Process().memory_maps() if area.path.endswith(".pack"))
-    per_token = shard.runner.block_bytes / BLOCK_TOKENS / grid.context
+    per_token = shard.runner.block_bytes / BLOCK_TOKENS / grid.dcp_size
     print(
         f"  rank {rank}: {weights / 1e6:.0f} MB of weights, {per_token:.0f} bytes of KV a token", flush=True
     )
@@ -109,7 +111,7 @@ def logprobs_on_ranks(settings: Settings, windows: torch.Tensor) -> torch.Tensor
                 [*command, *map(str, (rank, listener.getsockname()[1], listener.fileno()))],
                 pass_fds=[listener.fileno()],
             )
-            for rank in range(Grid.of(settings).size)
+            for rank in range(ParallelConfig.of(settings).world_size)
         ]
         assert not any([rank.wait() for rank in ranks])  # noqa: C419 (it waits for all)
         return torch.from_numpy(np.load(f"{folder}/logprobs.npy"))
@@ -148,7 +150,7 @@ def main() -> None:
                 {"model": scheme} if os.path.isdir(scheme) else {"model": args.model, "quantization": scheme}
             )
             settings = Settings(
-                **what, device="cpu", kv_cache_dtype=kv, threads=1 if kinds else None, **widths(kinds)
+                **what, device="cpu", kv_cache_dtype=kv, threads=1 if kinds else None, **parallel_sizes(kinds)
             )
             if kinds:
                 report(f"{name} {kinds}", logprobs_on_ranks(settings, windows))

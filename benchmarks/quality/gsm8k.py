@@ -24,9 +24,9 @@ from daybreak_core.sampling_params import SamplingParams
 from daybreak_core.settings import Settings
 from daybreak_core.text import read_text
 from daybreak_core.tokenizer.tokenizer import load_tokenizer
-from daybreak_engine.engine import Engine
+from daybreak_engine.engine import EngineCore
 from daybreak_engine.runner.model_runner import load_runner
-from daybreak_engine.scheduler.request import Request
+from daybreak_engine.scheduler.request import EngineCoreRequest
 
 MAX_TOKENS, CONTEXT, MAX_NUM_SEQS = 192, 768, 128
 # Written by a model for this file. They keep replies short.
@@ -62,7 +62,7 @@ def answer(settings: Settings, questions: dict[int, str], path: Path) -> None:
     sampling = SamplingParams(
         MAX_TOKENS, stop_token_ids=read_generation_defaults(model, tokenizer).end_token_ids
     )
-    engine = Engine(
+    engine = EngineCore(
         load_runner(settings, model),
         max_model_len=CONTEXT,
         max_num_seqs=MAX_NUM_SEQS,
@@ -76,12 +76,12 @@ def answer(settings: Settings, questions: dict[int, str], path: Path) -> None:
     running = {}
     for number, question in questions.items():
         prompt = chat_format.encode(Chat([*shots, Message("user", (question,))])).token_ids
-        sequence = engine.prepare(Request(prompt, sampling))
+        sequence = engine.prepare(EngineCoreRequest(prompt, sampling))
         engine.add(sequence)
         running[sequence] = number, []
     while engine.has_work:
         for update in engine.step():
-            number, tokens = running[update.sequence]
+            number, tokens = running[update.request]
             tokens += update.token_ids
             if update.finish_reason:
                 with path.open("a") as file:

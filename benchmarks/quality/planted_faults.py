@@ -15,7 +15,7 @@ from collections import Counter
 from pathlib import Path
 
 from daybreak_cli.tools.verify.model.compare import Comparison
-from daybreak_cli.tools.verify.model.model_under_test import Subject
+from daybreak_cli.tools.verify.model.model_under_test import ModelUnderTest
 from daybreak_core.architectures.registry import FAMILIES, open_model
 from daybreak_core.settings import Settings
 from testkit.planted_faults import KINDS
@@ -36,7 +36,7 @@ def main() -> None:
             )
             for scheme in args.schemes.split(","):
                 settings = Settings(str(model), cache_dir=Path(root), threads=1, **SCHEMES[scheme])
-                subject = Subject(settings, open_model(settings), len(golden.sample.tokens))
+                subject = ModelUnderTest(settings, open_model(settings), len(golden.sample.tokens))
                 subject.run(golden.sample, baseline := Comparison(golden))
                 alarms += len(baseline.divergences)
                 print(

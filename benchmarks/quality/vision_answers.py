@@ -18,36 +18,40 @@ from daybreak_core.architectures.generation import read_generation_defaults
 from daybreak_core.architectures.registry import open_model
 from daybreak_core.chat.messages import Chat, ImagePart, Message
 from daybreak_core.chat.template import load_chat_format
-from daybreak_core.images.base import image_layout
+from daybreak_core.images.base import load_image_processor
 from daybreak_core.sampling_params import SamplingParams
 from daybreak_core.settings import Settings
 from daybreak_core.tokenizer.tokenizer import load_tokenizer
-from daybreak_engine.engine import Engine
+from daybreak_engine.engine import EngineCore
 from daybreak_engine.runner.model_runner import load_runner
 from daybreak_engine.runner.vision_encoder import load_encoder
-from daybreak_engine.scheduler.request import Image as EncodedImage
-from daybreak_engine.scheduler.request import Request
+from daybreak_engine.scheduler.request import EngineCoreRequest
+from daybreak_engine.scheduler.request import ImageInput as EncodedImage
 from kvstore.keys import ImageSpan
 
 
 def replies(settings: Settings, images: list[Image.Image]) -> list[str]:
     model = open_model(settings := replace(settings, max_model_len=512))
-    tokenizer, processor, encoder = load_tokenizer(model), image_layout(model), load_encoder(settings, model)
+    tokenizer, processor, encoder = (
+        load_tokenizer(model),
+        load_image_processor(model),
+        load_encoder(settings, model),
+    )
     chat_format, placeholder = load_chat_format(model, tokenizer), model.architecture.image_token_id
     sampling = SamplingParams(12, stop_token_ids=read_generation_defaults(model, tokenizer).end_token_ids)
     requests = []
     for image in images:
         pixels, grid = processor.pixels(image, "low"), processor.grid(image.size, "low")
         *_, rows = encoder.encode(pixels.reshape(-1, *pixels.shape[-3:]))
-        span = chat_format.frame_image(processor.tokens(grid, tokenizer), image.size)
+        span = chat_format.wrap_image_tokens(processor.tokens(grid, tokenizer), image.size)
         for question in QUESTIONS:
             ids = chat_format.encode(Chat([Message("user", (ImagePart(b""), question))])).token_ids
             place = ids.index(placeholder)
             ids[place : place + 1] = span
             where = ImageSpan(digest=processor.digest(image, "low"), offset=place, length=len(span))
             encoded = EncodedImage(where, np.flatnonzero(np.array(ids) == placeholder), np.concatenate(rows))
-            requests.append(Request(ids, sampling, images=[encoded]))
-    engine = Engine(
+            requests.append(EngineCoreRequest(ids, sampling, images=[encoded]))
+    engine = EngineCore(
         load_runner(settings, model), max_model_len=512, max_num_seqs=64, max_num_batched_tokens=512
     )
     return [tokenizer.decode(reply.token_ids).lower() for reply in engine.generate(requests)]

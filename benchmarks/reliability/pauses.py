@@ -24,7 +24,7 @@ from daybreak_core.hub.source import fetch_weights
 from daybreak_core.settings import Settings
 from testkit.mesh.cluster import KEY, OTHER_KEY, Cluster
 from testkit.mesh.processes import SMOLVLM
-from testkit.mesh.traffic import picture, words
+from testkit.mesh.traffic import random_image, words
 
 # Each kind of fault, and the longest pause that it may cause, in seconds.
 KINDS = {"kill": 1, "freeze": 5, "cut": 5, "drain": 0.5}
@@ -61,7 +61,7 @@ async def measure(cluster, rng, target, kind):
     stage = STAGES[target]
     request = {
         "messages": words(rng, PROMPT_WORDS),
-        "images": [picture(rng, "low")] if target == "vision" else [],
+        "images": [random_image(rng, "low")] if target == "vision" else [],
         "max_tokens": REPLY_TOKENS if stage == "decode" else 2,
         "ignore_eos": True,
         "temperature": 1,

@@ -34,7 +34,7 @@ from daybreak_cli.launcher.private_redis import PrivateRedis
 from daybreak_core.key_file import hash_key
 from testkit.checkpoints import write_checkpoint
 from testkit.mesh.processes import Mesh
-from testkit.mesh.traffic import draw_request, picture
+from testkit.mesh.traffic import random_image, random_request
 
 SAMPLES, RESUME_SECONDS = 60, 10
 KEYS = f"""version = 1
@@ -55,11 +55,11 @@ class SoakTraffic:
     def __init__(self, http, client, takes_images):
         self._http, self._client = http, client
         self._rng = random.Random(0)
-        self._images = [picture(self._rng, "low") for _ in range(32 * takes_images)]
+        self._images = [random_image(self._rng, "low") for _ in range(32 * takes_images)]
         self.outcomes = Counter()
 
     async def one(self, number):
-        request = draw_request(self._rng, number)
+        request = random_request(self._rng, number)
         request["images"] = self._rng.sample(self._images, 1) if request["images"] and self._images else []
         way = self._rng.choice((self.whole, self.cancelled, self.rest, self.resumed, self.late, self.invalid))
         try:

@@ -20,9 +20,9 @@ from benchmarks.servers import Timing, processes, timed
 from daybreak_core.architectures.registry import open_model
 from daybreak_core.sampling_params import SamplingParams
 from daybreak_core.settings import Settings
-from daybreak_engine.engine import Engine
+from daybreak_engine.engine import EngineCore
 from daybreak_engine.runner.model_runner import load_runner
-from daybreak_engine.scheduler.request import Request
+from daybreak_engine.scheduler.request import EngineCoreRequest
 from testkit.mesh.processes import GRANITE, Mesh
 
 IDLE_SECONDS = 20
@@ -34,9 +34,9 @@ WORK = {
 }
 
 
-def timed_directly(engine: Engine, prompt: list[int], count: int) -> Timing:
+def timed_directly(engine: EngineCore, prompt: list[int], count: int) -> Timing:
     start, times = time.perf_counter(), []
-    engine.add(engine.prepare(Request(prompt, SamplingParams(count))))
+    engine.add(engine.prepare(EngineCoreRequest(prompt, SamplingParams(count))))
     while engine.has_work:
         times += [time.perf_counter() - start for update in engine.step() if update.token_ids]
     return Timing(times[0], times[-1], count, "")
@@ -85,7 +85,7 @@ def main() -> None:
     with Mesh(args.model, "--quantization", args.quantization, echo=False) as mesh:
         print(f"ready    {time.perf_counter() - start:.1f} s")
         report_footprint(mesh, block_bytes)
-        engine = Engine(
+        engine = EngineCore(
             load_runner(settings, model), max_model_len=4096, max_num_seqs=1, max_num_batched_tokens=512
         )
         timed_directly(engine, [1] * 512, 4)

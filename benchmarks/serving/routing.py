@@ -15,7 +15,7 @@ import numpy as np
 
 from daybreak_cli.launcher.private_redis import PrivateRedis
 from daybreak_core.mesh import membership
-from daybreak_core.mesh.bandwidth_probe import Link
+from daybreak_core.mesh.bandwidth_probe import LinkEstimate
 from daybreak_core.mesh.membership import Member, Membership
 from daybreak_core.mesh.node import join
 from daybreak_core.settings import DEFAULT_REVISION, Settings
@@ -23,13 +23,13 @@ from gateway.requests.prompts import Prompt
 from gateway.routing.costs import RouteQuery
 from gateway.routing.planner import Planner
 from gateway.routing.router import Router
-from kvstore.frame import Kind
+from kvstore.frame import FrameKind
 from kvstore.index import set_name
 from kvstore.keys import BLOCK_TOKENS, KeyChain
 
 FINGERPRINT, LIMIT_MS, ROUNDS = b"weights", 5, 300
 SYSTEM_TOKENS, STORE_NODES = 1024, 3
-LINK = Link(0.0005, 2e9)  # The simulated workers have no link to measure.
+LINK = LinkEstimate(0.0005, 2e9)  # The simulated workers have no link to measure.
 
 
 def keys_of(tokens):
@@ -54,7 +54,7 @@ async def populate(node, settings, args, system, chats):
     for number, (name, keys) in enumerate(held.items()):
         keys = set(keys)
         keys |= {random.randbytes(32) for _ in range(args.blocks // args.workers - len(keys))}
-        await node.redis.sadd(set_name(node.key_prefix, name), *map(Kind.BLOCK.of, keys))
+        await node.redis.sadd(set_name(node.key_prefix, name), *map(FrameKind.BLOCK.of, keys))
         facts = {"model": "model", "fingerprint": FINGERPRINT.hex(), "block_bytes": 50_000 * BLOCK_TOKENS}
         member = Member(name, name.partition("-")[0], 0, f"host-{number}:7000", state="ready", **facts)
         await Membership(node.redis, settings, member).announce(member)
@@ -81,7 +81,7 @@ async def measure(url, args):
         following = asyncio.create_task(router.run())
         await asyncio.sleep(1)
         assert len(router.usable("prefill") + router.usable("decode")) == args.workers
-        for load in (router.gauges.of[member.id] for member in node.members.all()):
+        for load in (router.loads.of[member.id] for member in node.members.all()):
             load.calls, load.last_turn = random.randrange(20, 24), 1
             load.rate, load.rate_expires_at = random.uniform(9000, 11_000), float("inf")
         planner, medians = Planner(settings, node, router), []

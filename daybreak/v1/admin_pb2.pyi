@@ -46,19 +46,19 @@ class MeasureLinkResponse(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
     ROUND_TRIP_FIELD_NUMBER: _builtins.int
-    BYTES_A_SECOND_FIELD_NUMBER: _builtins.int
+    BYTES_PER_SECOND_FIELD_NUMBER: _builtins.int
     round_trip: _builtins.float
     """In seconds."""
-    bytes_a_second: _builtins.float
+    bytes_per_second: _builtins.float
     def __init__(
         self,
         *,
         round_trip: _builtins.float = ...,
-        bytes_a_second: _builtins.float = ...,
+        bytes_per_second: _builtins.float = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["bytes_a_second", b"bytes_a_second", "round_trip", b"round_trip"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["bytes_per_second", b"bytes_per_second", "round_trip", b"round_trip"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

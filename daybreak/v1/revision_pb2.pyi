@@ -60,7 +60,7 @@ class FetchBundleResponse(_message.Message):
 Global___FetchBundleResponse: _TypeAlias = FetchBundleResponse  # noqa: Y015
 
 @_typing.final
-class TallyRequest(_message.Message):
+class GetStatsRequest(_message.Message):
     """Names the rollout."""
 
     DESCRIPTOR: _descriptor.Descriptor
@@ -78,10 +78,10 @@ class TallyRequest(_message.Message):
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
-Global___TallyRequest: _TypeAlias = TallyRequest  # noqa: Y015
+Global___GetStatsRequest: _TypeAlias = GetStatsRequest  # noqa: Y015
 
 @_typing.final
-class TallyResponse(_message.Message):
+class GetStatsResponse(_message.Message):
     """The canary stats since the rollout began, or since this gateway started if that was later."""
 
     DESCRIPTOR: _descriptor.Descriptor
@@ -100,7 +100,7 @@ class TallyResponse(_message.Message):
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
-Global___TallyResponse: _TypeAlias = TallyResponse  # noqa: Y015
+Global___GetStatsResponse: _TypeAlias = GetStatsResponse  # noqa: Y015
 
 @_typing.final
 class Cohort(_message.Message):

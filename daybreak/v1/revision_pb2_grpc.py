@@ -101,7 +101,7 @@ class Bundles:
             _registered_method=True)
 
 
-class TrialsStub:
+class CanaryStub:
     """Reports canary stats during a rollout. Gateways implement it.
     """
 
@@ -111,18 +111,18 @@ class TrialsStub:
         Args:
             channel: A grpc.Channel.
         """
-        self.Tally = channel.unary_unary(
-                '/daybreak.v1.Trials/Tally',
-                request_serializer=daybreak_dot_v1_dot_revision__pb2.TallyRequest.SerializeToString,
-                response_deserializer=daybreak_dot_v1_dot_revision__pb2.TallyResponse.FromString,
+        self.GetStats = channel.unary_unary(
+                '/daybreak.v1.Canary/GetStats',
+                request_serializer=daybreak_dot_v1_dot_revision__pb2.GetStatsRequest.SerializeToString,
+                response_deserializer=daybreak_dot_v1_dot_revision__pb2.GetStatsResponse.FromString,
                 _registered_method=True)
 
 
-class TrialsServicer:
+class CanaryServicer:
     """Reports canary stats during a rollout. Gateways implement it.
     """
 
-    def Tally(self, request, context):
+    def GetStats(self, request, context):
         """Returns the outcomes of the conversations that this gateway has assigned in a rollout.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
@@ -130,27 +130,27 @@ class TrialsServicer:
         raise NotImplementedError('Method not implemented!')
 
 
-def add_TrialsServicer_to_server(servicer, server):
+def add_CanaryServicer_to_server(servicer, server):
     rpc_method_handlers = {
-            'Tally': grpc.unary_unary_rpc_method_handler(
-                    servicer.Tally,
-                    request_deserializer=daybreak_dot_v1_dot_revision__pb2.TallyRequest.FromString,
-                    response_serializer=daybreak_dot_v1_dot_revision__pb2.TallyResponse.SerializeToString,
+            'GetStats': grpc.unary_unary_rpc_method_handler(
+                    servicer.GetStats,
+                    request_deserializer=daybreak_dot_v1_dot_revision__pb2.GetStatsRequest.FromString,
+                    response_serializer=daybreak_dot_v1_dot_revision__pb2.GetStatsResponse.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
-            'daybreak.v1.Trials', rpc_method_handlers)
+            'daybreak.v1.Canary', rpc_method_handlers)
     server.add_generic_rpc_handlers((generic_handler,))
-    server.add_registered_method_handlers('daybreak.v1.Trials', rpc_method_handlers)
+    server.add_registered_method_handlers('daybreak.v1.Canary', rpc_method_handlers)
 
 
  # This class is part of an EXPERIMENTAL API.
-class Trials:
+class Canary:
     """Reports canary stats during a rollout. Gateways implement it.
     """
 
     @staticmethod
-    def Tally(request,
+    def GetStats(request,
             target,
             options=(),
             channel_credentials=None,
@@ -163,9 +163,9 @@ class Trials:
         return grpc.experimental.unary_unary(
             request,
             target,
-            '/daybreak.v1.Trials/Tally',
-            daybreak_dot_v1_dot_revision__pb2.TallyRequest.SerializeToString,
-            daybreak_dot_v1_dot_revision__pb2.TallyResponse.FromString,
+            '/daybreak.v1.Canary/GetStats',
+            daybreak_dot_v1_dot_revision__pb2.GetStatsRequest.SerializeToString,
+            daybreak_dot_v1_dot_revision__pb2.GetStatsResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -57,33 +57,33 @@ class BundlesServicer(metaclass=_abc_1.ABCMeta):
 
 def add_BundlesServicer_to_server(servicer: BundlesServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...
 
-class TrialsStub:
+class CanaryStub:
     """Reports canary stats during a rollout. Gateways implement it."""
 
     @_typing.overload
     def __new__(cls, channel: _grpc.Channel) -> _Self: ...
     @_typing.overload
-    def __new__(cls, channel: _aio.Channel) -> TrialsAsyncStub: ...
-    Tally: _grpc.UnaryUnaryMultiCallable[_revision_pb2.TallyRequest, _revision_pb2.TallyResponse]
+    def __new__(cls, channel: _aio.Channel) -> CanaryAsyncStub: ...
+    GetStats: _grpc.UnaryUnaryMultiCallable[_revision_pb2.GetStatsRequest, _revision_pb2.GetStatsResponse]
     """Returns the outcomes of the conversations that this gateway has assigned in a rollout."""
 
 @_typing.type_check_only
-class TrialsAsyncStub(TrialsStub):
+class CanaryAsyncStub(CanaryStub):
     """Reports canary stats during a rollout. Gateways implement it."""
 
     def __init__(self, channel: _aio.Channel) -> None: ...
-    Tally: _aio.UnaryUnaryMultiCallable[_revision_pb2.TallyRequest, _revision_pb2.TallyResponse]  # type: ignore[assignment]
+    GetStats: _aio.UnaryUnaryMultiCallable[_revision_pb2.GetStatsRequest, _revision_pb2.GetStatsResponse]  # type: ignore[assignment]
     """Returns the outcomes of the conversations that this gateway has assigned in a rollout."""
 
-class TrialsServicer(metaclass=_abc_1.ABCMeta):
+class CanaryServicer(metaclass=_abc_1.ABCMeta):
     """Reports canary stats during a rollout. Gateways implement it."""
 
     @_abc_1.abstractmethod
-    def Tally(
+    def GetStats(
         self,
-        request: _revision_pb2.TallyRequest,
+        request: _revision_pb2.GetStatsRequest,
         context: _ServicerContext,
-    ) -> _typing.Union[_revision_pb2.TallyResponse, _abc.Awaitable[_revision_pb2.TallyResponse]]:
+    ) -> _typing.Union[_revision_pb2.GetStatsResponse, _abc.Awaitable[_revision_pb2.GetStatsResponse]]:
         """Returns the outcomes of the conversations that this gateway has assigned in a rollout."""
 
-def add_TrialsServicer_to_server(servicer: TrialsServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...
+def add_CanaryServicer_to_server(servicer: CanaryServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...

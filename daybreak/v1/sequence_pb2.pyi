@@ -34,7 +34,7 @@ class Sequence(_message.Message):
     IMAGES_FIELD_NUMBER: _builtins.int
     SAMPLING_FIELD_NUMBER: _builtins.int
     PRIORITY_FIELD_NUMBER: _builtins.int
-    SHARE_FIELD_NUMBER: _builtins.int
+    TENANT_WEIGHT_FIELD_NUMBER: _builtins.int
     AVOID_FIELD_NUMBER: _builtins.int
     CACHE_SALT_FIELD_NUMBER: _builtins.int
     SHARED_PROMPT_FIELD_NUMBER: _builtins.int
@@ -45,7 +45,7 @@ class Sequence(_message.Message):
     prompt_length: _builtins.int
     priority: _builtins.int
     """A lower value is scheduled first."""
-    share: _builtins.float
+    tenant_weight: _builtins.float
     """The tenant's weight in the worker's fair scheduling. 0 means 1."""
     cache_salt: _builtins.bytes
     """SHA-256 of the request's `cache_salt`, or empty. With the tenant, it is part of every cache key."""
@@ -75,7 +75,7 @@ class Sequence(_message.Message):
         images: _abc.Iterable[Global___ImageSpan] | None = ...,
         sampling: Global___Sampling | None = ...,
         priority: _builtins.int = ...,
-        share: _builtins.float = ...,
+        tenant_weight: _builtins.float = ...,
         avoid: _abc.Iterable[_builtins.str] | None = ...,
         cache_salt: _builtins.bytes = ...,
         shared_prompt: _builtins.str = ...,
@@ -83,7 +83,7 @@ class Sequence(_message.Message):
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["sampling", b"sampling"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["avoid", b"avoid", "cache_salt", b"cache_salt", "id", b"id", "images", b"images", "priority", b"priority", "prompt_length", b"prompt_length", "sampling", b"sampling", "share", b"share", "shared_constraints", b"shared_constraints", "shared_prompt", b"shared_prompt", "tenant", b"tenant", "token_ids", b"token_ids"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["avoid", b"avoid", "cache_salt", b"cache_salt", "id", b"id", "images", b"images", "priority", b"priority", "prompt_length", b"prompt_length", "sampling", b"sampling", "shared_constraints", b"shared_constraints", "shared_prompt", b"shared_prompt", "tenant", b"tenant", "tenant_weight", b"tenant_weight", "token_ids", b"token_ids"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -169,7 +169,7 @@ class Sampling(_message.Message):
     LOGPROBS_FIELD_NUMBER: _builtins.int
     PROMPT_LOGPROBS_FIELD_NUMBER: _builtins.int
     GRAMMAR_FIELD_NUMBER: _builtins.int
-    THINKING_BUDGET_FIELD_NUMBER: _builtins.int
+    REASONING_BUDGET_FIELD_NUMBER: _builtins.int
     max_tokens: _builtins.int
     min_tokens: _builtins.int
     temperature: _builtins.float
@@ -192,7 +192,7 @@ class Sampling(_message.Message):
         """Includes the model's end-of-text tokens, unless the request ignores them."""
 
     @_builtins.property
-    def thinking_budget(self) -> Global___ThinkingBudget: ...
+    def reasoning_budget(self) -> Global___ReasoningBudget: ...
     def __init__(
         self,
         *,
@@ -212,11 +212,11 @@ class Sampling(_message.Message):
         logprobs: _builtins.int | None = ...,
         prompt_logprobs: _builtins.int | None = ...,
         grammar: _builtins.str = ...,
-        thinking_budget: Global___ThinkingBudget | None = ...,
+        reasoning_budget: Global___ReasoningBudget | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_logprobs", b"_logprobs", "_prompt_logprobs", b"_prompt_logprobs", "logprobs", b"logprobs", "prompt_logprobs", b"prompt_logprobs", "thinking_budget", b"thinking_budget"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_logprobs", b"_logprobs", "_prompt_logprobs", b"_prompt_logprobs", "logprobs", b"logprobs", "prompt_logprobs", b"prompt_logprobs", "reasoning_budget", b"reasoning_budget"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_logprobs", b"_logprobs", "_prompt_logprobs", b"_prompt_logprobs", "choice", b"choice", "frequency_penalty", b"frequency_penalty", "grammar", b"grammar", "logit_bias", b"logit_bias", "logprobs", b"logprobs", "max_tokens", b"max_tokens", "min_p", b"min_p", "min_tokens", b"min_tokens", "presence_penalty", b"presence_penalty", "prompt_logprobs", b"prompt_logprobs", "repetition_penalty", b"repetition_penalty", "seed", b"seed", "stop_token_ids", b"stop_token_ids", "temperature", b"temperature", "thinking_budget", b"thinking_budget", "top_k", b"top_k", "top_p", b"top_p"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_logprobs", b"_logprobs", "_prompt_logprobs", b"_prompt_logprobs", "choice", b"choice", "frequency_penalty", b"frequency_penalty", "grammar", b"grammar", "logit_bias", b"logit_bias", "logprobs", b"logprobs", "max_tokens", b"max_tokens", "min_p", b"min_p", "min_tokens", b"min_tokens", "presence_penalty", b"presence_penalty", "prompt_logprobs", b"prompt_logprobs", "reasoning_budget", b"reasoning_budget", "repetition_penalty", b"repetition_penalty", "seed", b"seed", "stop_token_ids", b"stop_token_ids", "temperature", b"temperature", "top_k", b"top_k", "top_p", b"top_p"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__logprobs: _TypeAlias = _typing.Literal["logprobs"]  # noqa: Y015
     _WhichOneofArgType__logprobs: _TypeAlias = _typing.Literal["_logprobs", b"_logprobs"]  # noqa: Y015
@@ -230,7 +230,7 @@ class Sampling(_message.Message):
 Global___Sampling: _TypeAlias = Sampling  # noqa: Y015
 
 @_typing.final
-class ThinkingBudget(_message.Message):
+class ReasoningBudget(_message.Message):
     """Forces an output's reasoning to end after a number of tokens."""
 
     DESCRIPTOR: _descriptor.Descriptor
@@ -257,7 +257,7 @@ class ThinkingBudget(_message.Message):
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
-Global___ThinkingBudget: _TypeAlias = ThinkingBudget  # noqa: Y015
+Global___ReasoningBudget: _TypeAlias = ReasoningBudget  # noqa: Y015
 
 @_typing.final
 class SequenceUpdate(_message.Message):
@@ -272,10 +272,10 @@ class SequenceUpdate(_message.Message):
     PROMPT_LOGPROBS_OFFSET_FIELD_NUMBER: _builtins.int
     FINISH_REASON_FIELD_NUMBER: _builtins.int
     CACHED_TOKENS_FIELD_NUMBER: _builtins.int
-    COMPUTED_TOKENS_FIELD_NUMBER: _builtins.int
+    NUM_COMPUTED_TOKENS_FIELD_NUMBER: _builtins.int
     KV_IS_FULL_FIELD_NUMBER: _builtins.int
-    OFFERED_FIELD_NUMBER: _builtins.int
-    HEIR_FIELD_NUMBER: _builtins.int
+    HELD_FOR_TRANSFER_FIELD_NUMBER: _builtins.int
+    MIGRATION_TARGET_FIELD_NUMBER: _builtins.int
     LOAD_FIELD_NUMBER: _builtins.int
     offset: _builtins.int
     """How many output tokens came before `token_ids`. Two workers may report the same token."""
@@ -284,15 +284,15 @@ class SequenceUpdate(_message.Message):
     """"stop" or "length" once the output is complete. A stop token is the last of `token_ids`."""
     cached_tokens: _builtins.int
     """Prompt tokens found in the prefix cache. Set with the output's first token, or its end."""
-    computed_tokens: _builtins.int
+    num_computed_tokens: _builtins.int
     """How many of the sequence's tokens have their KV on this worker."""
     kv_is_full: _builtins.bool
     """This worker's KV pool is above its watermark."""
-    offered: _builtins.bool
+    held_for_transfer: _builtins.bool
     """Set in the last update from a draining decode worker. While the call stays open, the worker holds
     the sequence's KV for transfer under the same id, with the tokens reported so far.
     """
-    heir: _builtins.str
+    migration_target: _builtins.str
     """With `held_for_transfer`: the id of the worker that has prefetched the sequence, if one has."""
     @_builtins.property
     def token_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
@@ -303,7 +303,7 @@ class SequenceUpdate(_message.Message):
         """The logprobs of the prompt's tokens from position `prompt_logprobs_offset` (at least 1) on."""
 
     @_builtins.property
-    def load(self) -> Global___Load:
+    def load(self) -> Global___PrefillLoad:
         """The worker's load. Set in each update up to and including the call's first token."""
 
     def __init__(
@@ -316,15 +316,15 @@ class SequenceUpdate(_message.Message):
         prompt_logprobs_offset: _builtins.int = ...,
         finish_reason: _builtins.str = ...,
         cached_tokens: _builtins.int | None = ...,
-        computed_tokens: _builtins.int = ...,
+        num_computed_tokens: _builtins.int = ...,
         kv_is_full: _builtins.bool = ...,
-        offered: _builtins.bool = ...,
-        heir: _builtins.str = ...,
-        load: Global___Load | None = ...,
+        held_for_transfer: _builtins.bool = ...,
+        migration_target: _builtins.str = ...,
+        load: Global___PrefillLoad | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_cached_tokens", b"_cached_tokens", "cached_tokens", b"cached_tokens", "load", b"load"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_cached_tokens", b"_cached_tokens", "cached_tokens", b"cached_tokens", "computed_tokens", b"computed_tokens", "finish_reason", b"finish_reason", "heir", b"heir", "kv_is_full", b"kv_is_full", "load", b"load", "logprobs", b"logprobs", "offered", b"offered", "offset", b"offset", "prompt_logprobs", b"prompt_logprobs", "prompt_logprobs_offset", b"prompt_logprobs_offset", "token_ids", b"token_ids"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_cached_tokens", b"_cached_tokens", "cached_tokens", b"cached_tokens", "finish_reason", b"finish_reason", "held_for_transfer", b"held_for_transfer", "kv_is_full", b"kv_is_full", "load", b"load", "logprobs", b"logprobs", "migration_target", b"migration_target", "num_computed_tokens", b"num_computed_tokens", "offset", b"offset", "prompt_logprobs", b"prompt_logprobs", "prompt_logprobs_offset", b"prompt_logprobs_offset", "token_ids", b"token_ids"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__cached_tokens: _TypeAlias = _typing.Literal["cached_tokens"]  # noqa: Y015
     _WhichOneofArgType__cached_tokens: _TypeAlias = _typing.Literal["_cached_tokens", b"_cached_tokens"]  # noqa: Y015
@@ -333,27 +333,27 @@ class SequenceUpdate(_message.Message):
 Global___SequenceUpdate: _TypeAlias = SequenceUpdate  # noqa: Y015
 
 @_typing.final
-class Load(_message.Message):
+class PrefillLoad(_message.Message):
     """A worker's load, from which a gateway estimates its time to first token."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
-    PROMPT_TOKENS_A_SECOND_FIELD_NUMBER: _builtins.int
+    PROMPT_TOKENS_PER_SECOND_FIELD_NUMBER: _builtins.int
     QUEUED_TOKENS_FIELD_NUMBER: _builtins.int
-    prompt_tokens_a_second: _builtins.float
+    prompt_tokens_per_second: _builtins.float
     """The prefill rate on recent prompts, or 0 if there were none."""
     queued_tokens: _builtins.int
     """Prompt tokens that the worker has yet to compute, for all gateways."""
     def __init__(
         self,
         *,
-        prompt_tokens_a_second: _builtins.float = ...,
+        prompt_tokens_per_second: _builtins.float = ...,
         queued_tokens: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["prompt_tokens_a_second", b"prompt_tokens_a_second", "queued_tokens", b"queued_tokens"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["prompt_tokens_per_second", b"prompt_tokens_per_second", "queued_tokens", b"queued_tokens"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
-Global___Load: _TypeAlias = Load  # noqa: Y015
+Global___PrefillLoad: _TypeAlias = PrefillLoad  # noqa: Y015

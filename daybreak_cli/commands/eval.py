@@ -147,12 +147,12 @@ def tasks(
         raise SetupError("--tokenizer has no use with --chat, where the server tokenizes. Leave one out.")
     if any(each.startswith(("--output", "-o")) for each in arguments or ()):
         raise SetupError("lm_eval's --output_path is taken for reading its results. Use --json.")
-    from daybreak_cli.http import HttpClient, key_for
+    from daybreak_cli.http import HttpClient, resolve_api_key
     from daybreak_cli.tools.eval.run import evaluate
     from daybreak_cli.tools.eval.tasks import HarnessConfig, find_program, run_tasks
 
     harness = HarnessConfig(
-        find_program(program), names, chat, tokenizer, key_for(url, api_key), arguments or ()
+        find_program(program), names, chat, tokenizer, resolve_api_key(url, api_key), arguments or ()
     )
     client, rest = HttpClient(url, api_key, model), (max_concurrency, min_accuracy)
     raise typer.Exit(

@@ -8,7 +8,7 @@ import typer
 from pydantic import Field
 
 from daybreak_cli.commands.shared_options import JsonOption
-from daybreak_cli.launcher.configuration import Given, validated
+from daybreak_cli.launcher.configuration import RawValue, validated
 from daybreak_cli.launcher.flags import Flag
 from daybreak_cli.options import ModelArgument, serve_option, settings_of
 from daybreak_cli.output import print_json
@@ -116,7 +116,7 @@ def plan(
 def _parse_numbers(texts: dict[str, Any]) -> dict[str, Any]:
     """Validate the numeric options that were given, and return their values by name."""
     flags = [Flag(name, kind, "N", "") for name, kind in OPTION_TYPES.items() if texts[name] is not None]
-    return {flag.name: validated(flag, Given(texts[flag.name], flag.spelling)) for flag in flags}
+    return {flag.name: validated(flag, RawValue(texts[flag.name], flag.spelling)) for flag in flags}
 
 
 def _parse_image_size(text: str) -> tuple[int, int]:

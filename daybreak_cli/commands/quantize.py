@@ -5,7 +5,7 @@ from typing import Annotated, Any
 
 import typer
 
-from daybreak_cli.launcher.configuration import Given, validated
+from daybreak_cli.launcher.configuration import RawValue, validated
 from daybreak_cli.launcher.flags import Flag
 from daybreak_cli.options import ModelArgument, serve_option, settings_of
 from daybreak_core.errors import SetupError
@@ -84,4 +84,4 @@ def quantize(
 def _parse_option(name: str, kind: Any, metavar: str, value: str | None) -> Any:
     """Validate an option's text as the type `kind`, and return its value, or None if it was not given."""
     flag = Flag(name, kind, metavar, "")
-    return None if value is None else validated(flag, Given(value, flag.spelling))
+    return None if value is None else validated(flag, RawValue(value, flag.spelling))

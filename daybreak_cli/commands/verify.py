@@ -117,5 +117,5 @@ def _reject_conflicting_options(given: dict[str, object]) -> None:
     if "golden" in given:
         refuse(["save_golden", "tokens"], "is for a new reference, and --golden gives one. Leave one out")
     if "release" not in given:
-        served = ["max_model_len", *(flag.name for flag in GROUPS["Ranks"])]
+        served = ["max_model_len", *(flag.name for flag in GROUPS["Parallelism"])]
         refuse(served, "is for the release checks. Add --release, or leave it out")

@@ -24,7 +24,7 @@ logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
-class Given:
+class RawValue:
     """Holds a value that the user gave, before validation, with where it came from."""
 
     value: Any
@@ -44,7 +44,7 @@ def resolve(options: Mapping[str, Any], config: str | None, environment: Mapping
         raise SetupError("--config is empty. Give it a file, or leave it out.")
     config = config or environment.get("DAYBREAK_CONFIG")
     command_line = {
-        name: Given(value, FLAGS[name].spelling) for name, value in options.items() if value is not None
+        name: RawValue(value, FLAGS[name].spelling) for name, value in options.items() if value is not None
     }
     given = (_read_file(Path(os.path.expanduser(config))) if config else {}) | _read_environment(environment)
     given |= command_line
@@ -67,7 +67,7 @@ def resolve(options: Mapping[str, Any], config: str | None, environment: Mapping
     return Settings(**values)
 
 
-def _check_joining(given: Mapping[str, Given], command_line: Mapping[str, Given]) -> None:
+def _check_joining(given: Mapping[str, RawValue], command_line: Mapping[str, RawValue]) -> None:
     """Refuse the flags that conflict with --join, and warn of those that it ignores."""
     for name, entry in given.items():
         if name in ("role", "redis", "mesh_token"):
@@ -79,7 +79,7 @@ def _check_joining(given: Mapping[str, Given], command_line: Mapping[str, Given]
             logger.warning("%s has no effect with --join, which starts no gateway.", entry.origin)
 
 
-def _read_environment(environment: Mapping[str, str]) -> dict[str, Given]:
+def _read_environment(environment: Mapping[str, str]) -> dict[str, RawValue]:
     found = {}
     for flag in FLAGS.values():
         value = environment.get(flag.variable, "")
@@ -89,16 +89,16 @@ def _read_environment(environment: Mapping[str, str]) -> dict[str, Given]:
         is_set = flag.variable in environment if flag.guards_access else bool(value.strip())
         if is_set and not injected:
             # A secret that was made from a file often ends in a newline.
-            found[flag.name] = Given(value.strip(), flag.variable)
+            found[flag.name] = RawValue(value.strip(), flag.variable)
     return found
 
 
-def _read_file(path: Path) -> dict[str, Given]:
+def _read_file(path: Path) -> dict[str, RawValue]:
     try:
         table = tomllib.loads(read_text(path, "--config"))
     except tomllib.TOMLDecodeError as error:
         raise SetupError(f'{path} is not valid TOML: {error}. Write lines like: dtype = "float32"') from error
-    found: dict[str, Given] = {}
+    found: dict[str, RawValue] = {}
     for key, value in table.items():
         name = key.replace("-", "_")
         if name not in FLAGS:
@@ -109,11 +109,11 @@ def _read_file(path: Path) -> dict[str, Given]:
             raise SetupError(f"{path} has the unknown key {key!r}. {remedy}")
         if name in found:
             raise SetupError(f"{path} sets {key} twice, with dashes and with underscores. Keep one.")
-        found[name] = Given(value, f"{key} in {path}", path.parent)
+        found[name] = RawValue(value, f"{key} in {path}", path.parent)
     return found
 
 
-def validated(flag: Flag, given: Given) -> Any:
+def validated(flag: Flag, given: RawValue) -> Any:
     """Return the value parsed as the flag's type, with a path made absolute.
 
     Raises SetupError, whose message names the value's origin and never quotes a secret.

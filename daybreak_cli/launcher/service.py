@@ -24,7 +24,7 @@ from pydantic import TypeAdapter
 from daybreak_cli.launcher.memory import freeze_heap, trim_regularly, tune_malloc
 from daybreak_core.errors import SetupError
 from daybreak_core.host.resources import executor_threads
-from daybreak_core.mesh.shutdown import Departure
+from daybreak_core.mesh.shutdown import DrainSignal
 from daybreak_core.settings import Settings
 from daybreak_core.telemetry.logs import configure_logging
 
@@ -100,13 +100,13 @@ async def _serve(
     # This imports gRPC, which must wait for `configure_logging`.
     from daybreak_core.mesh.grpcio_patch import free_abandoned_batches
 
-    departure = Departure(on_ready=freeze_heap)
+    drain_signal = DrainSignal(on_ready=freeze_heap)
 
     async def serve() -> None:
         free_abandoned_batches()
         if opened := port or open_metrics_port(role, settings):
-            opened.watch(departure.nodes)
-        await service.serve(settings, departure=departure)
+            opened.watch(drain_signal.nodes)
+        await service.serve(settings, drain_signal=drain_signal)
 
     task = asyncio.create_task(serve())
 
@@ -117,16 +117,20 @@ async def _serve(
 
     def drain() -> None:
         """Handle SIGTERM by draining. Stop at once if starting, if draining, or if the launcher has ended."""
-        if not departure.can_drain or departure.drain_requested.is_set() or _launcher_has_ended.is_set():
+        if (
+            not drain_signal.can_drain
+            or drain_signal.drain_requested.is_set()
+            or _launcher_has_ended.is_set()
+        ):
             stop()
         elif not task.cancelling():
-            departure.drain_requested.set()
+            drain_signal.drain_requested.set()
             signal.alarm(settings.drain_timeout + 2 * STOP_SECONDS)
 
     on_stop_signal(stop, drain)
     await asyncio.wait([task])
     deadline = time.monotonic() + FLUSH_SECONDS
-    for node in departure.nodes:
+    for node in drain_signal.nodes:
         node.tracing.await_closed(deadline)
     error = None if task.cancelled() else task.exception()
     while isinstance(error, BaseExceptionGroup) and len(error.exceptions) == 1:

@@ -17,7 +17,7 @@ from daybreak_core.errors import SetupError
 from daybreak_core.settings import Settings
 
 if TYPE_CHECKING:
-    from daybreak_engine.calibration.run import Report
+    from daybreak_engine.calibration.run import QuantizationReport
 
 
 def run_quantize(
@@ -29,7 +29,7 @@ def run_quantize(
     max_size: int | None,
     rotate: bool | None,
     start_logging: Callable[[], None],
-) -> "Report":
+) -> "QuantizationReport":
     """Quantize the model into `folder`, which must be new or empty, and return the quality report.
 
     `start_logging` is called once the progress bars have taken over standard error, so that log lines are
@@ -67,7 +67,7 @@ def _check_out(folder: Path, cache_dir: Path) -> None:
         raise SetupError(f"--out {folder} lies in a folder that this user cannot write. Choose another.")
 
 
-def print_report(folder: Path, report: "Report") -> None:
+def print_report(folder: Path, report: "QuantizationReport") -> None:
     """Print the checkpoint's size and quality, its worst layers, and the command that serves it."""
     megabytes = sum(path.stat().st_size for path in folder.rglob("*") if path.is_file()) / 1e6
     eight_bits = report.eight_bit_matrices

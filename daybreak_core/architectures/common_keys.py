@@ -39,7 +39,7 @@ def check_common_keys(config: Config, architecture: Architecture, max_model_len:
     sections = [(config, outermost | decoder)]
     if config.was_read("text_config") and "text_config" in config:
         sections.append((config.section("text_config"), decoder))
-    if architecture.tower:
+    if architecture.vision:
         vision: dict[str, Rule] = {"is_causal": _check_empty, "per_layer_config": _check_empty}
         sections.append((config.section("vision_config"), vision))
     for section, rules in sections:

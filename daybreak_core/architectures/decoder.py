@@ -33,7 +33,7 @@ class DecoderSpec(Architecture):
     has_mtp_layer: bool = False
 
     @property
-    def layers(self) -> int:
+    def num_layers(self) -> int:
         return len(self.layer_specs)
 
     def with_attention(self, **changes: Any) -> Self:

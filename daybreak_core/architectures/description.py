@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from daybreak_core.architectures.layers import VisionSpec
-from daybreak_core.architectures.mrope import GridPlaces
+from daybreak_core.architectures.mrope import MRope
 from daybreak_core.architectures.quantization import is_stored_quantized
 from daybreak_core.architectures.state import StateLayout
 
@@ -22,9 +22,9 @@ class Architecture:
     tied_embeddings: bool = False  # Whether the LM head uses the embedding table as its weight.
     # The id of the placeholder token that image embeddings replace. None for a text model.
     image_token_id: int | None = None
-    tower: VisionSpec | None = None
+    vision: VisionSpec | None = None
     # Computes M-RoPE positions. None if a token's rotary position is simply its index.
-    places: GridPlaces | None = None
+    mrope: MRope | None = None
 
 
 @dataclass(frozen=True)

@@ -45,7 +45,7 @@ def read_generation_defaults(model: Model, tokenizer: Tokenizer) -> GenerationDe
     if not all(type(token_id) is int for token_id in ends):
         raise SetupError(f"The model's `eos_token_id` is {listed!r}. Make it a token id or a list of them.")
     # Chat models often end a turn with the tokenizer's EOS token without listing it in `eos_token_id`.
-    if (eos_token := tokenizer.named_tokens.get("eos_token", "")) in tokenizer.controls:
-        ends.append(tokenizer.controls[eos_token])
+    if (eos_token := tokenizer.named_tokens.get("eos_token", "")) in tokenizer.special_tokens:
+        ends.append(tokenizer.special_tokens[eos_token])
     known = range(model.architecture.vocab_size)
     return GenerationDefaults(sampling, frozenset(token_id for token_id in ends if token_id in known))

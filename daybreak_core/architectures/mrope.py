@@ -18,7 +18,7 @@ class ImageGrid(NamedTuple):
 
 
 @dataclass(frozen=True)
-class GridPlaces:
+class MRope:
     """Computes each token's M-RoPE position on the time, row and column axes.
 
     Text advances on all three axes together. An image's tokens share one time and are placed by row and

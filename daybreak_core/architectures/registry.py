@@ -35,7 +35,7 @@ from daybreak_core.images import qwen as qwen_images
 from daybreak_core.settings import Settings
 
 if TYPE_CHECKING:
-    from daybreak_core.images.base import ImageLayout
+    pass
 
 log = logging.getLogger(__name__)
 
@@ -46,24 +46,24 @@ class Family(NamedTuple):
     describe: Callable[[Config], Architecture]
     # "module.Class" in `daybreak_engine.models`. It is a string because importing it imports torch.
     network: str
-    images: "Callable[[Model], ImageLayout] | None" = None
+    images: "Callable[[Model], ImageProcessor] | None" = None
 
 
 # Keyed by `model_type` in config.json. This is the only list of the families.
 FAMILIES = {
     "deepseek_v3": Family(deepseek.describe_v3, "decoder.DecoderModel"),
     "deepseek_v32": Family(deepseek.describe_v32, "decoder.DecoderModel"),
-    "glm5_next": Family(glm5_next.describe, "glm5_next.Glm5NextModel", glm5_next_images.read_layout),
+    "glm5_next": Family(glm5_next.describe, "glm5_next.Glm5NextModel", glm5_next_images.load_processor),
     "granitemoe": Family(granitemoe.describe, "granitemoe.GraniteMoeModel"),
-    "idefics3": Family(idefics3.describe, "idefics3.Idefics3Model", idefics3_images.read_layout),
-    "kimi_k3": Family(kimi_k3.describe, "kimi_k3.KimiK3Model", kimi_images.read_layout),
-    "kimi_k31": Family(kimi_k3.describe, "kimi_k3.KimiK3Model", kimi_images.read_layout),
+    "idefics3": Family(idefics3.describe, "idefics3.Idefics3Model", idefics3_images.load_processor),
+    "kimi_k3": Family(kimi_k3.describe, "kimi_k3.KimiK3Model", kimi_images.load_processor),
+    "kimi_k31": Family(kimi_k3.describe, "kimi_k3.KimiK3Model", kimi_images.load_processor),
     "kimi_linear": Family(kimi_linear.describe, "kimi_linear.KimiLinearModel"),
     "llama": Family(llama.describe, "decoder.DecoderModel"),
     "qwen2": Family(qwen.describe_qwen2, "decoder.DecoderModel"),
     "qwen3": Family(qwen.describe_qwen3, "decoder.DecoderModel"),
-    "qwen3_5": Family(qwen3_5.describe, "qwen3_5.Qwen35Model", qwen_images.read_layout),
-    "qwen3_5_moe": Family(qwen3_5.describe, "qwen3_5.Qwen35Model", qwen_images.read_layout),
+    "qwen3_5": Family(qwen3_5.describe, "qwen3_5.Qwen35Model", qwen_images.load_processor),
+    "qwen3_5_moe": Family(qwen3_5.describe, "qwen3_5.Qwen35Model", qwen_images.load_processor),
     "qwen3_5_moe_text": Family(qwen3_5.describe_text, "qwen3_5.Qwen35Model"),
     "qwen3_5_text": Family(qwen3_5.describe_text, "qwen3_5.Qwen35Model"),
     "qwen3_moe": Family(qwen.describe_qwen3_moe, "decoder.DecoderModel"),

@@ -14,9 +14,9 @@ from daybreak_core.architectures.description import Model
 from daybreak_core.cancellation import raise_if_cancelled
 from daybreak_core.chat.messages import Chat, EncodedChat, ImagePart, Message, TextCheck, ToolCall
 from daybreak_core.chat.parsers.formats import (
-    CALL_FORMATS,
     JSON_TYPES,
-    THINKING_FORMATS,
+    REASONING_FORMATS,
+    TOOL_CALL_FORMATS,
     ReasoningFormat,
     ToolCallFormat,
 )
@@ -49,14 +49,14 @@ _SCHEMA = "\nThe JSON data must match the following schema:\n```json\n{}\n```"
 
 
 def uses_kimi_format(model: Model, tokenizer: Tokenizer) -> bool:
-    return model.family in FAMILIES and all(marker in tokenizer.controls for marker in MARKERS)
+    return model.family in FAMILIES and all(marker in tokenizer.special_tokens for marker in MARKERS)
 
 
 class KimiFormat:
     """Implements `ChatFormat` for Kimi K3 and K3.1 by writing token ids directly, without a template."""
 
-    calls: ToolCallFormat | None = CALL_FORMATS["kimi_k3"]
-    thinking: ReasoningFormat | None = THINKING_FORMATS["kimi_k3"]
+    tool_call_format: ToolCallFormat | None = TOOL_CALL_FORMATS["kimi_k3"]
+    reasoning_format: ReasoningFormat | None = REASONING_FORMATS["kimi_k3"]
 
     def __init__(self, tokenizer: Tokenizer, image_token_id: int | None) -> None:
         self._tokenizer = tokenizer
@@ -64,11 +64,11 @@ class KimiFormat:
 
     def encode(self, chat: Chat, check_text: TextCheck | None = None) -> EncodedChat:
         out = _Writer(self._tokenizer, self._image_token_id, check_text)
-        with_reasoning = chat.thinking is not False
+        with_reasoning = chat.enable_reasoning is not False
         if chat.tools:
             out.system_message("tool-declare", _TOOLS.format(_canonical(chat.tools)))
         if with_reasoning:
-            effort = str(chat.template_kwargs.get("thinking_effort", chat.effort or "max"))
+            effort = str(chat.template_kwargs.get("thinking_effort", chat.reasoning_effort or "max"))
             if effort not in EFFORTS:
                 raise RequestError(
                     f"This model's efforts are {', '.join(EFFORTS)}. Give one of them as `reasoning_effort`.",
@@ -102,8 +102,8 @@ class KimiFormat:
             out.tag(OPEN, "think" if with_reasoning else "response")
         return EncodedChat(out.token_ids, out.images)
 
-    def frame_image(self, token_ids: list[int], size: tuple[int, int]) -> list[int]:
-        controls = self._tokenizer.controls
+    def wrap_image_tokens(self, token_ids: list[int], size: tuple[int, int]) -> list[int]:
+        controls = self._tokenizer.special_tokens
         if missing := [marker for marker in MEDIA_MARKERS if marker not in controls]:
             raise RequestError(
                 f"The model's tokenizer lacks {missing[0]}, which an image needs. Fetch the model again.",
@@ -147,11 +147,11 @@ class _Writer:
         if key in self._tags:
             self.token_ids += self._tags[key]
             return
-        self.token_ids.append(self._tokenizer.controls[marker])
+        self.token_ids.append(self._tokenizer.special_tokens[marker])
         self.text(tag)
         for name, value in attributes.items():
             self.parts((f" {name}", '="', value.replace("&", "&amp;").replace('"', "&quot;"), '"'))
-        self.token_ids.append(self._tokenizer.controls[SEP])
+        self.token_ids.append(self._tokenizer.special_tokens[SEP])
         self._tags[key] = self.token_ids[start:]
 
     @contextlib.contextmanager
@@ -164,7 +164,7 @@ class _Writer:
     def message(self, **attributes: str) -> Iterator[None]:
         with self.element("message", **attributes):
             yield
-        self.token_ids.append(self._tokenizer.controls[END])
+        self.token_ids.append(self._tokenizer.special_tokens[END])
 
     def system_message(self, kind: str, text: str) -> None:
         """Write a system message of the given `type`."""

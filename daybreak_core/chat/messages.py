@@ -9,7 +9,7 @@ from typing import Any, Literal, Protocol
 from daybreak_core.chat.parsers.formats import ReasoningFormat, ToolCallFormat
 
 ROLES = ("system", "developer", "user", "assistant", "tool")
-EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")
+REASONING_EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")
 
 Json = dict[str, Any]
 # A callback that receives each text before it is tokenized. It raises an error if the prompt is too long or
@@ -82,8 +82,8 @@ class Chat:
     allowed_tools: Sequence[str] | None = None
     parallel_tool_calls: bool = True
     # None leaves the decision to `reasoning_effort`, and then to the model's default.
-    thinking: bool | None = None
-    effort: str | None = None
+    enable_reasoning: bool | None = None
+    reasoning_effort: str | None = None
     template_kwargs: Json = field(default_factory=dict)
     # A JSON schema, or "json_object" for any object. A chat format may describe it in the prompt.
     response_format: Json | Literal["json_object"] | None = None
@@ -108,8 +108,8 @@ class ChatFormat(Protocol):
     """Renders chats into one model's prompt tokens, and says how that model marks up its output."""
 
     # How the model marks tool calls and reasoning in its output. None if unknown.
-    calls: ToolCallFormat | None
-    thinking: ReasoningFormat | None
+    tool_call_format: ToolCallFormat | None
+    reasoning_format: ReasoningFormat | None
 
     def encode(self, chat: Chat, check_text: TextCheck | None = None) -> EncodedChat:
         """Render and tokenize a chat.
@@ -118,7 +118,7 @@ class ChatFormat(Protocol):
         plain text.
         """
 
-    def frame_image(self, token_ids: list[int], size: tuple[int, int]) -> list[int]:
+    def wrap_image_tokens(self, token_ids: list[int], size: tuple[int, int]) -> list[int]:
         """Return an image's tokens with any tokens that the format puts around them.
 
         `size` is the image's width and height, which some formats write into the prompt.

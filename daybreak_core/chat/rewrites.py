@@ -7,7 +7,7 @@ from itertools import count, groupby
 
 from daybreak_core.chat.messages import ImagePart, Json, Message
 from daybreak_core.chat.parsers.formats import ReasoningFormat, fill_fields
-from daybreak_core.tokenizer.special_tokens import any_of
+from daybreak_core.tokenizer.special_tokens import longest_match_pattern
 
 _TOOLS = "You can call these tools:\n{tools}\n\nTo call one, write this and wait for its result:\n"
 
@@ -59,7 +59,7 @@ def with_reasoning_marked(messages: Sequence[Message], form: ReasoningFormat) ->
 
     Some clients keep earlier reasoning in the assistant's text, where templates look for those markers.
     """
-    marker = any_of([form.start, *form.ends])
+    marker = longest_match_pattern([form.start, *form.ends])
 
     def marked(part: str | ImagePart) -> list[str | ImagePart]:
         if isinstance(part, ImagePart):

@@ -38,13 +38,17 @@ def load_chat_format(
     variables = tokenizer.named_tokens
     if tool_use is not None:
         with_tools = TemplateFormat(tool_use, tokenizer, variables, call_format, is_for_tools=True)
-        plain = None if default is None else TemplateFormat(default, tokenizer, variables, with_tools.calls)
+        plain = (
+            None
+            if default is None
+            else TemplateFormat(default, tokenizer, variables, with_tools.tool_call_format)
+        )
         return TemplatePair(plain, with_tools)
     if default is not None:
         return TemplateFormat(default, tokenizer, variables, call_format)
     if not uses_kimi_format(model, tokenizer):
         return None
-    if call_format not in (None, KimiFormat.calls):
+    if call_format not in (None, KimiFormat.tool_call_format):
         raise SetupError("This model's calls have the format kimi_k3. Leave --tool-call-parser out.")
     return KimiFormat(tokenizer, model.architecture.image_token_id)
 
@@ -54,17 +58,17 @@ class TemplatePair:
 
     def __init__(self, default: "TemplateFormat | None", tool_use: "TemplateFormat") -> None:
         self._default, self._tool_use = default, tool_use
-        self.calls = tool_use.calls
-        self.thinking = (default and default.thinking) or tool_use.thinking
+        self.tool_call_format = tool_use.tool_call_format
+        self.reasoning_format = (default and default.reasoning_format) or tool_use.reasoning_format
 
     @property
-    def thinking(self) -> ReasoningFormat | None:
-        return self._tool_use.thinking
+    def reasoning_format(self) -> ReasoningFormat | None:
+        return self._tool_use.reasoning_format
 
-    @thinking.setter
-    def thinking(self, form: ReasoningFormat | None) -> None:
+    @reasoning_format.setter
+    def reasoning_format(self, form: ReasoningFormat | None) -> None:
         for template in filter(None, (self._default, self._tool_use)):
-            template.thinking = form
+            template.reasoning_format = form
 
     def encode(self, chat: Chat, check_text: TextCheck | None = None) -> EncodedChat:
         if self._default and (not chat.tools or chat.tool_choice == "none"):
@@ -77,8 +81,8 @@ class TemplatePair:
             )
         return self._tool_use.encode(chat, check_text)
 
-    def frame_image(self, token_ids: list[int], size: tuple[int, int]) -> list[int]:
-        return self._tool_use.frame_image(token_ids, size)
+    def wrap_image_tokens(self, token_ids: list[int], size: tuple[int, int]) -> list[int]:
+        return self._tool_use.wrap_image_tokens(token_ids, size)
 
 
 class TemplateFormat:
@@ -104,8 +108,8 @@ class TemplateFormat:
         self._tokenizer = tokenizer
         self._renderer = TemplateRenderer(source, tokenizer, variables)
         self._support = probe_template(self._renderer, source, tokenizer, call_format, is_for_tools)
-        self.calls = self._renderer.tool_call_format
-        self.thinking = self._support.reasoning_format
+        self.tool_call_format = self._renderer.tool_call_format
+        self.reasoning_format = self._support.reasoning_format
 
     def encode(self, chat: Chat, check_text: TextCheck | None = None) -> EncodedChat:
         self._check_template_kwargs(chat)
@@ -125,7 +129,7 @@ class TemplateFormat:
         pieces = [piece.replace(BREAK, "") for piece in self._renderer.marker_pattern.split(text)]
         return EncodedChat(self._tokenizer.encode_pieces(pieces), chat.images())
 
-    def frame_image(self, token_ids: list[int], size: tuple[int, int]) -> list[int]:
+    def wrap_image_tokens(self, token_ids: list[int], size: tuple[int, int]) -> list[int]:
         return token_ids  # The template has already written whatever surrounds an image.
 
     def _check_template_kwargs(self, chat: Chat) -> None:
@@ -146,14 +150,14 @@ class TemplateFormat:
             messages = rewrites.with_tools_described(
                 messages, tools, self._renderer.write_tool_calls([_EXAMPLE])
             )
-        if self.calls and self.calls.call_id:
-            messages = list(rewrites.with_call_ids(messages, self.calls.call_id))
+        if self.tool_call_format and self.tool_call_format.call_id:
+            messages = list(rewrites.with_call_ids(messages, self.tool_call_format.call_id))
         if not self._support.tool_results:
             messages = list(rewrites.with_results_as_user_messages(messages))
         elif not self._support.tool_result_images:
             messages = list(rewrites.with_images_after_results(messages))
-        if self.thinking:
-            messages = list(rewrites.with_reasoning_marked(messages, self.thinking))
+        if self.reasoning_format:
+            messages = list(rewrites.with_reasoning_marked(messages, self.reasoning_format))
         if chat.continue_final_message:
             last = replace(messages[-1], parts=(*messages[-1].parts, rewrites.Markup(_CUT)))
             messages = [*messages[:-1], last]

@@ -66,7 +66,7 @@ def probe_template(
         )
     renders_tools = _renders(renderer, _USER, tools=[_TOOL])
     _probe_tool_calls(renderer, source, tokenizer, call_format, renders_tools)
-    with_reasoning = _try_render(renderer, Chat([_USER, REASONING_PROBE], False, thinking=True))
+    with_reasoning = _try_render(renderer, Chat([_USER, REASONING_PROBE], False, enable_reasoning=True))
     image_markers = _image_markers(renderer, [_USER])
     return TemplateSupport(
         developer_role=re.search("""["']developer["']""", source) is not None,

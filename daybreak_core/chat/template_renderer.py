@@ -8,15 +8,15 @@ from typing import Any, NamedTuple
 from daybreak_core.cancellation import raise_if_cancelled
 from daybreak_core.chat.jinja_sandbox import BREAK, compile_template, strftime_at
 from daybreak_core.chat.messages import Chat, ImagePart, Json, Message, ToolCall
-from daybreak_core.chat.parsers.formats import CALL_FORMATS, ToolCallFormat
+from daybreak_core.chat.parsers.formats import TOOL_CALL_FORMATS, ToolCallFormat
 from daybreak_core.chat.rewrites import Markup
 from daybreak_core.errors import RequestError
 from daybreak_core.text import well_formed
-from daybreak_core.tokenizer.special_tokens import any_of
+from daybreak_core.tokenizer.special_tokens import longest_match_pattern
 from daybreak_core.tokenizer.tokenizer import Tokenizer
 
 # The tool-call format for a model that has none of its own.
-DEFAULT_TOOL_CALL_FORMAT = CALL_FORMATS["hermes"]
+DEFAULT_TOOL_CALL_FORMAT = TOOL_CALL_FORMATS["hermes"]
 
 
 class ToolCallStyle(NamedTuple):
@@ -42,7 +42,7 @@ class TemplateRenderer:
 
     def __init__(self, source: str, tokenizer: Tokenizer, variables: Mapping[str, str]) -> None:
         self.template = compile_template(source, variables)
-        self.marker_pattern = any_of(text for text in tokenizer.markers if len(text) > 1)
+        self.marker_pattern = longest_match_pattern(text for text in tokenizer.markers if len(text) > 1)
         self.needs_tools = False  # `tools` must be a list, even if it is empty.
         self.takes_strings = True  # A text-only `content` is passed as a string, not as a list of parts.
         self.tool_call_format: ToolCallFormat | None = None
@@ -56,10 +56,10 @@ class TemplateRenderer:
         """Return the prompt's text, or raise a RequestError if the template refuses the chat."""
         tools = self._escape_json(list(chat.tools)) or ([] if self.needs_tools else None)
         variables: dict[str, Any] = {"tools": tools, "documents": None}
-        if chat.thinking is not None:  # Templates use either name for this switch.
-            variables |= {"thinking": chat.thinking, "enable_thinking": chat.thinking}
-        if chat.effort is not None:
-            variables["reasoning_effort"] = self._escape(chat.effort)
+        if chat.enable_reasoning is not None:  # Templates use either name for this switch.
+            variables |= {"thinking": chat.enable_reasoning, "enable_thinking": chat.enable_reasoning}
+        if chat.reasoning_effort is not None:
+            variables["reasoning_effort"] = self._escape(chat.reasoning_effort)
         variables |= {name: self._escape_json(value) for name, value in chat.template_kwargs.items()}
         variables["strftime_now"] = strftime_at(chat.created)
         turns = [self._message_dict(message) for message in chat.messages]

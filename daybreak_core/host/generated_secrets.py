@@ -41,7 +41,7 @@ def generated_api_key() -> str:
 
 
 @contextlib.contextmanager
-def offer_key_to_local_clients(host: str, port: int) -> Iterator[None]:
+def share_key_with_local_clients(host: str, port: int) -> Iterator[None]:
     """Record, while the context is open, that this process accepts the generated API key at this address.
 
     `local_api_key` reads the record, so that this user's client commands need no --api-key.

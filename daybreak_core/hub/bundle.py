@@ -11,7 +11,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from daybreak_core.architectures.description import Model
-from daybreak_core.chat.parsers.formats import CALL_FORMATS, THINKING_FORMATS
+from daybreak_core.chat.parsers.formats import REASONING_FORMATS, TOOL_CALL_FORMATS
 from daybreak_core.errors import SetupError
 from daybreak_core.host.private_files import make_private_folder, private_opener
 from daybreak_core.hub.file_names import SETTINGS_FILES
@@ -19,7 +19,10 @@ from daybreak_core.settings import Settings
 from daybreak_core.text import read_text
 
 # The worker's values of these options are sent in the bundle, as if they were files.
-PARSERS: dict[str, Collection[str]] = {"tool_call_parser": CALL_FORMATS, "reasoning_parser": THINKING_FORMATS}
+PARSERS: dict[str, Collection[str]] = {
+    "tool_call_parser": TOOL_CALL_FORMATS,
+    "reasoning_parser": REASONING_FORMATS,
+}
 OPTIONS = ("chat_template", *PARSERS)
 MAX_BYTES = 256 * 2**20
 

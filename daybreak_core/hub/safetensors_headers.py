@@ -15,19 +15,19 @@ from daybreak_core.hub.source import (
     weight_files,
 )
 
-Header = tuple[str, tuple[int, ...]]  # The dtype, as safetensors names it, and the shape.
+TensorHeader = tuple[str, tuple[int, ...]]  # The dtype, as safetensors names it, and the shape.
 CONCURRENT_FILES = 8
 MAX_HEADER_BYTES = 100_000_000  # The same limit as in the safetensors library.
 
 
-def read_headers(model: str, revision: str | None = None) -> dict[str, Header] | None:
+def read_headers(model: str, revision: str | None = None) -> dict[str, TensorHeader] | None:
     """Return each tensor's dtype and shape by name, or None for a folder that holds no weights."""
     if has_no_weights(model):
         return None
     folder, missing = missing_weights(model, revision)
     files = weight_files(folder)
 
-    def read(path: Path) -> dict[str, Header]:
+    def read(path: Path) -> dict[str, TensorHeader]:
         if path.name in missing:
             return _fetch_header(model, path)
         check_safetensors(path)
@@ -35,7 +35,7 @@ def read_headers(model: str, revision: str | None = None) -> dict[str, Header] |
             views = {name: file.get_slice(name) for name in file.keys()}  # noqa: SIM118 (it is no dict)
             return {name: (view.get_dtype(), tuple(view.get_shape())) for name, view in views.items()}
 
-    headers: dict[str, Header] = {}
+    headers: dict[str, TensorHeader] = {}
     with ThreadPoolExecutor(CONCURRENT_FILES) as threads:
         for path, found in zip(files, threads.map(read, files), strict=True):
             if twice := headers.keys() & found.keys():
@@ -44,7 +44,7 @@ def read_headers(model: str, revision: str | None = None) -> dict[str, Header] |
     return headers
 
 
-def _fetch_header(model: str, path: Path) -> dict[str, Header]:
+def _fetch_header(model: str, path: Path) -> dict[str, TensorHeader]:
     if not (stored := stored_model(model)):
         from daybreak_core.hub import huggingface
 

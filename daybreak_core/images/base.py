@@ -20,7 +20,7 @@ MAX_PIXELS = 8192 * 8192
 FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP", "TIFF")
 
 
-class ImageLayout(Protocol):
+class ImageProcessor(Protocol):
     """Turns a decoded image into the pixel values and the prompt tokens that one model family expects.
 
     `detail` is the request's option of that name, in which "low" selects the smallest size.
@@ -39,7 +39,7 @@ class ImageLayout(Protocol):
         """Return the tokens that replace the single placeholder that a chat format writes for an image."""
 
 
-def image_layout(model: Model) -> ImageLayout | None:
+def load_image_processor(model: Model) -> ImageProcessor | None:
     """Return the model's image processor, or None for a text-only model."""
     read = None if model.architecture.image_token_id is None else FAMILIES[model.family].images
     return read(model) if read else None

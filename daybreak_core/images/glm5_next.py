@@ -43,7 +43,7 @@ class GlmImageProcessor(ResampledImageProcessor):
         return canvas(fitting) if fitting else self.padded(1, 1)
 
 
-def read_layout(model: Model) -> GlmImageProcessor:
+def load_processor(model: Model) -> GlmImageProcessor:
     settings = ImageSettings.of(model)
     settings.expect("patch_expand_factor", 1)
     return GlmImageProcessor(

@@ -87,10 +87,10 @@ class Idefics3ImageProcessor:
         return max(short + short % 2, 1), self.longest_edge
 
 
-def read_layout(model: Model) -> Idefics3ImageProcessor:
+def load_processor(model: Model) -> Idefics3ImageProcessor:
     architecture = model.architecture
     assert isinstance(architecture, Idefics3)
-    tile_size = architecture.tower.tile_size
+    tile_size = architecture.vision.tile_size
     path = image_settings_file(model.folder)
     values = read_json(path)
     values = values.get("image_processor", values)

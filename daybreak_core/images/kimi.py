@@ -62,7 +62,7 @@ class KimiImageProcessor(PatchImageProcessor):
         return image.convert("RGB")
 
 
-def read_layout(model: Model) -> KimiImageProcessor:
+def load_processor(model: Model) -> KimiImageProcessor:
     assert model.architecture.image_token_id is not None
     settings = ImageSettings.of(model)
     if "media_proc_cfg" not in settings:

@@ -42,7 +42,7 @@ class QwenImageProcessor(ResampledImageProcessor):
         return (width, height), (width, height)
 
 
-def read_layout(model: Model) -> QwenImageProcessor:
+def load_processor(model: Model) -> QwenImageProcessor:
     settings = ImageSettings.of(model)
     areas = settings.section("size")  # These are areas in pixels, although their keys say "edge".
     return QwenImageProcessor(

@@ -10,7 +10,7 @@ import re
 from daybreak_core.settings import Settings
 
 LOCAL_NAMES = ("localhost", "host.docker.internal")
-HOST_REFUSAL = (
+HOST_NOT_ALLOWED_MESSAGE = (
     "This port has no API key, so it answers only to IP addresses, localhost and the names in "
     "--allowed-hosts. Add the request's Host to --allowed-hosts."
 )

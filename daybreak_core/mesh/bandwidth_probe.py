@@ -16,20 +16,20 @@ TIMEOUT_SECONDS = 5.0
 
 
 @dataclass(frozen=True, slots=True)
-class Link:
+class LinkEstimate:
     """Holds the estimated round-trip time, in seconds, and the bandwidth of a network link."""
 
     round_trip: float
-    bytes_a_second: float
+    bytes_per_second: float
     # For a link between zones, which all transfers share: the monotonic time when those under way will end.
     free_at: float = 0
 
     def seconds_for(self, size: float) -> float:
         """Return how long it takes to fetch `size` bytes over this link when it is idle."""
-        return self.round_trip + size / self.bytes_a_second
+        return self.round_trip + size / self.bytes_per_second
 
 
-async def measure_link(channel: grpc.aio.Channel) -> Link:
+async def measure_link(channel: grpc.aio.Channel) -> LinkEstimate:
     """Estimate the link from the peer on `channel`, by timing downloads of growing size."""
     stub = AdminStub(channel)
 
@@ -44,4 +44,4 @@ async def measure_link(channel: grpc.aio.Channel) -> Link:
         size *= 4
     # The faster of two tries counts, since a busy host can only make a link seem slower.
     seconds = min(seconds, await fetch(size))
-    return Link(round_trip, size / max(seconds - round_trip, seconds / 2))
+    return LinkEstimate(round_trip, size / max(seconds - round_trip, seconds / 2))

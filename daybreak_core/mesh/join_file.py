@@ -19,7 +19,7 @@ FIELDS = ("redis", "mesh_token", "deployment")
 LIFETIME_SECONDS = 10
 
 
-class Invitations:
+class JoinFileWriter:
     """Writes the mesh's secrets to a short-lived private file, on the gateway's side of --join."""
 
     def __init__(self, settings: Settings) -> None:

@@ -16,7 +16,7 @@ from redis.exceptions import RedisError, ResponseError
 from daybreak_core.mesh.addresses import is_loopback
 from daybreak_core.mesh.redis_client import key_prefix
 from daybreak_core.mesh.rpc import PROTOCOL_VERSION
-from daybreak_core.mesh.traffic_split import Split, TrafficSplits
+from daybreak_core.mesh.traffic_split import TrafficSplit, TrafficSplits
 from daybreak_core.mesh.zones import TLS_REMEDY, may_leave_zone, reaches
 from daybreak_core.settings import DEFAULT_REVISION, Role, Settings
 from daybreak_core.tasks import is_cancelling
@@ -162,7 +162,7 @@ class Membership:
         """Set fields of this service's record, which the next heartbeat publishes."""
         self.me = replace(self.me, **facts)
 
-    def propose(self, split: Split) -> None:
+    def propose(self, split: TrafficSplit) -> None:
         """Adopt a traffic split at once, and publish it to the other members.
 
         A concurrent change from another gateway may still supersede it.

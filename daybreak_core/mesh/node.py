@@ -45,7 +45,7 @@ from daybreak_core.mesh.bandwidth_probe import MAX_PROBE_BYTES, measure_link
 from daybreak_core.mesh.membership import Member, Membership
 from daybreak_core.mesh.redis_client import connect, first_host, key_prefix
 from daybreak_core.mesh.rpc import Channels, abort, internal_server
-from daybreak_core.mesh.shutdown import Departure
+from daybreak_core.mesh.shutdown import DrainSignal
 from daybreak_core.mesh.zones import TLS_REMEDY, check_advertised_address
 from daybreak_core.settings import DEFAULT_REVISION, Role, Settings
 from daybreak_core.tasks import discard, first_of, is_cancelling
@@ -56,7 +56,7 @@ logger = logging.getLogger(__name__)
 
 STATUS_TIMEOUT_SECONDS = 2.0
 # How long a request waits for a Redis command before it goes on without Redis.
-REDIS_PATIENCE_SECONDS = 0.5
+REDIS_TIMEOUT_SECONDS = 0.5
 # How long a service that has finished loading waits for a Redis that went down in the meantime.
 REGISTER_TIMEOUT_SECONDS = 30.0
 DRAIN_TICK_SECONDS = 0.02
@@ -73,7 +73,7 @@ class Node(AdminServicer):
     """
 
     def __init__(
-        self, settings: Settings, server: grpc.aio.Server, redis: Redis, me: Member, departure: Departure
+        self, settings: Settings, server: grpc.aio.Server, redis: Redis, me: Member, drain_signal: DrainSignal
     ) -> None:
         self.id = me.id
         # Where peers reach this service.
@@ -92,10 +92,10 @@ class Node(AdminServicer):
         self.can_serve: Callable[[], bool] = lambda: True
         # Whether a gateway that lacks workers holds requests until they return.
         self.waits_for_workers: Callable[[], bool] = lambda: False
-        self._departure, self._drain_timeout = departure, settings.drain_timeout
+        self._drain_signal, self._drain_timeout = drain_signal, settings.drain_timeout
         self._is_launched = settings.role is None
         self._is_registered = False
-        departure.nodes.append(self)
+        drain_signal.nodes.append(self)
         self._counters: Callable[[], StatusResponse] = StatusResponse
         self._heartbeat = asyncio.create_task(self.members.run())
         self._pruning = asyncio.create_task(self._prune_channels())
@@ -122,8 +122,8 @@ class Node(AdminServicer):
         add_AdminServicer_to_server(self, self.server)
         health_pb2_grpc.add_HealthServicer_to_server(health.aio.HealthServicer(), self.server)
         await self.server.start()
-        self._departure.on_ready()
-        self._departure.can_drain = True
+        self._drain_signal.on_ready()
+        self._drain_signal.can_drain = True
         await self.members.announce(
             replace(
                 self.members.me,
@@ -166,7 +166,7 @@ class Node(AdminServicer):
 
     @property
     def draining(self) -> bool:
-        return self._departure.drain_requested.is_set()
+        return self._drain_signal.drain_requested.is_set()
 
     async def run(self, drain_step: Callable[[], bool] = lambda: True) -> None:
         """Wait until the service has drained. An exception that ends the heartbeat task is raised here.
@@ -187,7 +187,7 @@ class Node(AdminServicer):
         # The command gets its own task, since cancelling the client may fail or drop its connection.
         task = asyncio.ensure_future(command())
         task.add_done_callback(discard)
-        await asyncio.wait([task], timeout=REDIS_PATIENCE_SECONDS + extra_seconds)
+        await asyncio.wait([task], timeout=REDIS_TIMEOUT_SECONDS + extra_seconds)
         try:
             if not task.done():
                 raise RedisError("it is slow to answer")
@@ -198,7 +198,7 @@ class Node(AdminServicer):
 
     async def _drained(self, drain_step: Callable[[], bool]) -> None:
         """Wait for a request to drain, and then until the work is gone or --drain-timeout has passed."""
-        await self._departure.drain_requested.wait()
+        await self._drain_signal.drain_requested.wait()
         logger.info("%s is draining.", self.id)
         self.members.announce_soon(replace(self.members.me, state="draining"))
         clock = asyncio.get_running_loop().time
@@ -215,7 +215,7 @@ class Node(AdminServicer):
         """Start draining, unless the request is meant for an earlier service at this address."""
         if request.id != self.id:
             await abort(context, grpc.StatusCode.NOT_FOUND, f"{self.id} is now at its address")
-        self._departure.drain_requested.set()
+        self._drain_signal.drain_requested.set()
         return DrainResponse()
 
     async def MeasureLink(
@@ -229,7 +229,7 @@ class Node(AdminServicer):
             link = await measure_link(self.channels.get(member.address))
         except grpc.aio.AioRpcError:
             await abort(context, grpc.StatusCode.UNAVAILABLE, "that member does not answer")
-        return MeasureLinkResponse(round_trip=link.round_trip, bytes_a_second=link.bytes_a_second)
+        return MeasureLinkResponse(round_trip=link.round_trip, bytes_per_second=link.bytes_per_second)
 
     async def Pad(self, request: PadRequest, context: object) -> PadResponse:
         """Return random bytes of the requested size, for a peer's bandwidth probe."""
@@ -293,7 +293,9 @@ class Node(AdminServicer):
 
 
 @contextlib.asynccontextmanager
-async def join(settings: Settings, role: Role, departure: Departure | None = None) -> AsyncIterator[Node]:
+async def join(
+    settings: Settings, role: Role, drain_signal: DrainSignal | None = None
+) -> AsyncIterator[Node]:
     """Join the mesh in the state "starting", yield the service's `Node`, and leave the mesh on exit.
 
     Enter this before any slow loading, because it raises SetupError for bad addresses or an unusable Redis.
@@ -309,7 +311,7 @@ async def join(settings: Settings, role: Role, departure: Departure | None = Non
         me = Member(f"{role}-{secrets.token_hex(4)}", role, os.getpid(), address, settings.zone)
         revision = "" if role in ("gateway", "kvstore") else settings.revision_name or DEFAULT_REVISION
         me = replace(me, model=settings.served_model_name or "", revision=revision)
-        node = Node(settings, server, redis, me, departure or Departure())
+        node = Node(settings, server, redis, me, drain_signal or DrainSignal())
         try:
             await node.members.announce(me)
             if peer := next(filter(node.members.lacks_tls_to, node.members.all()), None):

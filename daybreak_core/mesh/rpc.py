@@ -14,7 +14,7 @@ from daybreak_core.errors import SetupError
 from daybreak_core.mesh.addresses import check_port, join_address
 from daybreak_core.mesh.tls import MESH_NAME, mesh_credentials
 from daybreak_core.settings import Settings
-from daybreak_core.telemetry.tracing import read_headers, write_headers
+from daybreak_core.telemetry.tracing import extract_trace_context, trace_headers
 
 # Services of different versions refuse each other. Raise this for any incompatible change to internal protos.
 PROTOCOL_VERSION = 5
@@ -117,7 +117,7 @@ class _AuthInterceptor(grpc.aio.ServerInterceptor):
         rejection = None if is_health else self._rejection(given)
         if rejection is None:
             if "traceparent" in given:  # The handler inherits this trace context, which ends with its task.
-                attach(read_headers(given))
+                attach(extract_trace_context(given))
             return await continuation(handler_call_details)
 
         async def reject(_: object, context: grpc.aio.ServicerContext[Any, Any]) -> None:
@@ -163,7 +163,7 @@ class _SignedChannel:
 
     def _signed(self, start: Callable[..., Any]) -> Callable[..., Any]:
         def call(*args: Any, **kwargs: Any) -> Any:
-            return start(*args, **{"metadata": (*self._metadata, *write_headers().items()), **kwargs})
+            return start(*args, **{"metadata": (*self._metadata, *trace_headers().items()), **kwargs})
 
         return call
 

@@ -7,7 +7,7 @@ from typing import Any
 
 
 @dataclass
-class Departure:
+class DrainSignal:
     """Carries the request to drain from a process's signal handlers, or an admin's call, to its service.
 
     A service that is still starting cannot drain, so the process cancels it instead.

@@ -19,7 +19,7 @@ Outcome = Literal["", "promoted", "rolled_back", "abandoned"]
 
 
 @dataclass(frozen=True)
-class Split:
+class TrafficSplit:
     """Describes how one model's traffic is divided between its stable revision and at most one other."""
 
     model: str
@@ -56,21 +56,21 @@ class TrafficSplits:
     """Holds the newest traffic split that this service has seen for each model."""
 
     def __init__(self) -> None:
-        self.of: dict[str, Split] = {}  # By model name.
+        self.by_model: dict[str, TrafficSplit] = {}  # By model name.
         self.changes = 0  # How many splits have been adopted.
 
-    def adopt(self, split: Split) -> None:
+    def adopt(self, split: TrafficSplit) -> None:
         """Keep `split` if it is the first for its model or supersedes the current one."""
-        if split.model not in self.of or split.supersedes(self.of[split.model]):
-            self.of[split.model] = split
+        if split.model not in self.by_model or split.supersedes(self.by_model[split.model]):
+            self.by_model[split.model] = split
             self.changes += 1
 
     def merge(self, records: Iterable[Mapping[str, Any]]) -> None:
         """Adopt any newer splits among those in another member's record."""
         for record in records:
             if record["version"] == VERSION:
-                self.adopt(Split(**{name: record[name] for name in Split.__dataclass_fields__}))
+                self.adopt(TrafficSplit(**{name: record[name] for name in TrafficSplit.__dataclass_fields__}))
 
     def records(self, model: str | None) -> list[dict[str, Any]]:
         """Return the split of `model`, or all splits for None, as dicts for a membership record."""
-        return [{"version": VERSION, **asdict(s)} for s in self.of.values() if model in (None, s.model)]
+        return [{"version": VERSION, **asdict(s)} for s in self.by_model.values() if model in (None, s.model)]

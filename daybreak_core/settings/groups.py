@@ -280,7 +280,7 @@ GROUPS: dict[str, type] = {
     "Model": ModelSettings,
     "Engine": EngineSettings,
     "KV store": KvStoreSettings,
-    "Ranks": ParallelSettings,
+    "Parallelism": ParallelSettings,
     "Gateway": GatewaySettings,
     "Mesh": MeshSettings,
     "Observability": ObservabilitySettings,

@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 from pydantic import AfterValidator, BeforeValidator, Field
 
-from daybreak_core.chat.parsers.formats import CALL_FORMATS, THINKING_FORMATS
+from daybreak_core.chat.parsers.formats import REASONING_FORMATS, TOOL_CALL_FORMATS
 
 # The upper bound on each number in --speculative-config.
 MAX_DRAFT_TOKENS = 32
@@ -30,8 +30,8 @@ if TYPE_CHECKING:  # A type checker cannot evaluate a Literal that is built from
     ToolCallParserName = str
     ReasoningParserName = str
 else:
-    ToolCallParserName = Literal[*CALL_FORMATS]
-    ReasoningParserName = Literal[*THINKING_FORMATS]
+    ToolCallParserName = Literal[*TOOL_CALL_FORMATS]
+    ReasoningParserName = Literal[*REASONING_FORMATS]
 
 
 @dataclass(frozen=True)

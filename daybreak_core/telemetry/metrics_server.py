@@ -16,7 +16,7 @@ from typing import Any, TypeVar
 from prometheus_client import Metric, MetricsHandler
 
 from daybreak_core.mesh.addresses import check_port, is_loopback, join_address, split_address
-from daybreak_core.mesh.allowed_hosts import HOST_REFUSAL, AllowedHosts
+from daybreak_core.mesh.allowed_hosts import HOST_NOT_ALLOWED_MESSAGE, AllowedHosts
 from daybreak_core.mesh.node import Node
 from daybreak_core.settings import Settings
 from daybreak_core.telemetry.metrics import registry_of
@@ -118,7 +118,7 @@ class _Handler(MetricsHandler):
         path = self.path.partition("?")[0]
         try:
             if path == "/metrics" and not self.server.allowed_hosts.admits(self.headers["host"]):
-                self._reply(HTTPStatus.FORBIDDEN, HOST_REFUSAL)
+                self._reply(HTTPStatus.FORBIDDEN, HOST_NOT_ALLOWED_MESSAGE)
             elif path == "/metrics":
                 self.registry = registry_of(self.server.collect())
                 super().do_GET()

@@ -54,7 +54,7 @@ def export_protocol() -> str | None:
     return otlp_setting("PROTOCOL") or "http/protobuf"
 
 
-def continues_callers() -> bool:
+def propagates_trace_context() -> bool:
     """Return whether a request joins the trace that its `traceparent` header names."""
     propagators = _listed("OTEL_PROPAGATORS")
     return not propagators or "tracecontext" in propagators

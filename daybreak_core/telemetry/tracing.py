@@ -108,14 +108,14 @@ def mark_failed(span: Span, kind: str) -> None:
         span.set_status(StatusCode.ERROR)
 
 
-def read_headers(headers: Mapping[str, Any]) -> Context:
+def extract_trace_context(headers: Mapping[str, Any]) -> Context:
     """Return the caller's trace context from W3C trace headers. A malformed header counts as absent."""
     parent, state = headers.get("traceparent", ""), headers.get("tracestate", "")
     carrier = {"traceparent": parent, "tracestate": state if len(state) <= MAX_TRACESTATE_LENGTH else ""}
     return _W3C.extract(carrier, Context())
 
 
-def write_headers() -> dict[str, str]:
+def trace_headers() -> dict[str, str]:
     """Return the W3C headers that make a call a child of the current span. Outside a span, none."""
     headers: dict[str, str] = {}
     _W3C.inject(headers)
@@ -123,7 +123,7 @@ def write_headers() -> dict[str, str]:
 
 
 @contextlib.contextmanager
-def inside(span: Span) -> Iterator[None]:
+def activate_span(span: Span) -> Iterator[None]:
     """Make `span` current, so that calls, tasks and log records that begin in the block belong to it."""
     token = context.attach(trace.set_span_in_context(span))
     try:

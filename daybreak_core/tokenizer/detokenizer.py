@@ -12,14 +12,16 @@ class Detokenizer:
     Only whole characters are returned. The bytes of an incomplete one are held until a later token ends it.
     """
 
-    def __init__(self, tokenizer: Tokenizer, hidden: Container[int] = (), strips_space: bool = False) -> None:
+    def __init__(
+        self, tokenizer: Tokenizer, skipped_token_ids: Container[int] = (), strips_space: bool = False
+    ) -> None:
         """Create a detokenizer that leaves the tokens in `skipped_token_ids` out of the text.
 
         `strips_space` drops one space from the start of the text, as SentencePiece decoders do.
         """
         self._strips_space = strips_space
         self._tokenizer = tokenizer
-        self._hidden = hidden
+        self._hidden = skipped_token_ids
         self._utf8 = codecs.getincrementaldecoder("utf-8")(errors="replace")
 
     def add(self, token_id: int) -> str:

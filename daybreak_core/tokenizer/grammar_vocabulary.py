@@ -19,7 +19,7 @@ MAX_FORCED_BYTES = 2048
 
 
 @dataclass(frozen=True)
-class Tokens:
+class VocabularyData:
     """Holds what llguidance needs to know of a vocabulary, in a form that can be sent to another process."""
 
     tokens: list[bytes]
@@ -28,14 +28,16 @@ class Tokens:
     end_token_ids: list[int]
 
 
-def list_tokens(tokenizer: "Tokenizer", vocab_size: int, end_token_ids: Collection[int]) -> Tokens:
+def export_vocabulary(
+    tokenizer: "Tokenizer", vocab_size: int, end_token_ids: Collection[int]
+) -> VocabularyData:
     """Return the bytes of every token, with the ids of the special tokens and of those that end an output."""
     if not end_token_ids:
         raise RequestError(
             "The model has no token to end a structured reply with. Give it an `eos_token_id`."
         )
     special = {*tokenizer.markers.values(), *end_token_ids}
-    return Tokens(
+    return VocabularyData(
         [tokenizer.token_bytes(token_id) for token_id in range(vocab_size)],
         sorted(token_id for token_id in special if token_id < vocab_size),
         sorted(end_token_ids),
@@ -45,7 +47,7 @@ def list_tokens(tokenizer: "Tokenizer", vocab_size: int, end_token_ids: Collecti
 class GrammarVocabulary:
     """Compiles grammars into matchers for one model's vocabulary. Safe to use from several threads."""
 
-    def __init__(self, tokens: Tokens, tokenizer: "Tokenizer | None" = None) -> None:
+    def __init__(self, tokens: VocabularyData, tokenizer: "Tokenizer | None" = None) -> None:
         """Build llguidance's tokenizer from the vocabulary.
 
         If `tokenizer` is given, text that a grammar forces is tokenized the way that the model saw in

@@ -4,7 +4,7 @@ import re
 from collections.abc import Collection, Iterable
 
 
-def any_of(strings: Iterable[str]) -> re.Pattern[str]:
+def longest_match_pattern(strings: Iterable[str]) -> re.Pattern[str]:
     """Compile a pattern that matches any of the strings as group 1, preferring the longest.
 
     The pattern is a trie, because a flat alternation would try hundreds of strings at every `<`.

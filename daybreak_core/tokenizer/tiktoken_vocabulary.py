@@ -17,7 +17,7 @@ from daybreak_core.architectures.description import Model
 from daybreak_core.cancellation import raise_if_cancelled
 from daybreak_core.errors import SetupError
 from daybreak_core.hub.file_names import TIKTOKEN_FILE
-from daybreak_core.tokenizer.special_tokens import any_of
+from daybreak_core.tokenizer.special_tokens import longest_match_pattern
 from daybreak_core.tokenizer.tokenizer_config import TokenizerConfig
 
 _LEAD = r"[^\r\n\p{L}\p{N}]?"
@@ -57,23 +57,23 @@ class TiktokenTokenizer:
     def __init__(self, folder: Path) -> None:
         ranks = _read_ranks(folder / TIKTOKEN_FILE)
         strings, shown = _read_special_tokens(folder / "tokenizer_config.json", len(ranks))
-        self.controls = self.markers = {string: token_id for token_id, string in strings.items()}
+        self.special_tokens = self.markers = {string: token_id for token_id, string in strings.items()}
         self.named_tokens = TokenizerConfig(folder, {}, ()).named_tokens
-        self.hidden = frozenset(strings.keys() - shown)
+        self.skipped_token_ids = frozenset(strings.keys() - shown)
         self._bytes = {rank: data for data, rank in ranks.items()}
         self._bytes |= {token_id: string.encode() for token_id, string in strings.items()}
-        self.longest_token = max(map(len, self._bytes.values()))
-        self._special_pattern = any_of(self.controls)
+        self.max_token_length = max(map(len, self._bytes.values()))
+        self._special_pattern = longest_match_pattern(self.special_tokens)
         self._encoding = tiktoken.Encoding("kimi", pat_str=WORDS, mergeable_ranks=ranks, special_tokens={})
 
-    def encode(self, text: str, *, framed: bool = False) -> list[int]:
+    def encode(self, text: str, *, add_special_tokens: bool = False) -> list[int]:
         return self.encode_pieces(self._special_pattern.split(text))
 
     def encode_pieces(self, pieces: Sequence[str]) -> list[int]:
         token_ids = []
         for index, piece in enumerate(pieces):
             if index % 2:
-                token_ids.append(self.controls[piece])
+                token_ids.append(self.special_tokens[piece])
             elif piece:
                 token_ids += self.encode_plain(piece)
         return token_ids

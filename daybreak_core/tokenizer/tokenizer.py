@@ -35,7 +35,7 @@ class Tokenizer(Protocol):
     """Converts between text and token ids, for any vocabulary whose tokens stand for bytes."""
 
     @property
-    def controls(self) -> Mapping[str, int]:
+    def special_tokens(self) -> Mapping[str, int]:
         """The ids of the special tokens, by their strings."""
 
     @property
@@ -43,11 +43,11 @@ class Tokenizer(Protocol):
         """The ids of the special tokens and of other added tags, such as `<think>`, by their strings."""
 
     @property
-    def hidden(self) -> Collection[int]:
+    def skipped_token_ids(self) -> Collection[int]:
         """The ids of the special tokens that are left out of output text."""
 
     @property
-    def longest_token(self) -> int:
+    def max_token_length(self) -> int:
         """An upper bound on the number of characters that one token stands for."""
 
     @property
@@ -58,7 +58,7 @@ class Tokenizer(Protocol):
     def strips_first_space(self) -> bool:
         """Whether decoding drops a leading space from the first token, as SentencePiece does."""
 
-    def encode(self, text: str, *, framed: bool = False) -> list[int]:
+    def encode(self, text: str, *, add_special_tokens: bool = False) -> list[int]:
         """Tokenize text, turning each special-token string in it into that token.
 
         `add_special_tokens` adds what the model puts around a text, usually a BOS token. The BOS is not added
@@ -107,14 +107,14 @@ class JsonTokenizer:
             if resize_cache := getattr(tokenizer.model, "_resize_cache", None):
                 resize_cache(0)
         added = self._matching.get_added_tokens_decoder()
-        self.controls = {token.content: token_id for token_id, token in added.items() if token.special}
+        self.special_tokens = {token.content: token_id for token_id, token in added.items() if token.special}
         # Qwen and DeepSeek do not flag all their markers as special.
         tags = {token.content: token_id for token_id, token in added.items() if _TAG.fullmatch(token.content)}
-        self.markers = self.controls | tags
-        if others := [string for string in tags if string not in self.controls]:
+        self.markers = self.special_tokens | tags
+        if others := [string for string in tags if string not in self.special_tokens]:
             self._plain.add_special_tokens(others)
-        self.hidden = frozenset(self.controls.values())
-        self.longest_token = max(map(len, self._matching.get_vocab()))
+        self.skipped_token_ids = frozenset(self.special_tokens.values())
+        self.max_token_length = max(map(len, self._matching.get_vocab()))
 
         steps = _decoder_steps(self._matching)
         self._byte_level = "ByteLevel" in steps
@@ -155,11 +155,11 @@ class JsonTokenizer:
             self._plain.token_to_id(self._aliases[text]): i for text, i in self.markers.items()
         }
 
-    def encode(self, text: str, *, framed: bool = False) -> list[int]:
+    def encode(self, text: str, *, add_special_tokens: bool = False) -> list[int]:
         if self._fill_token and self._fill_token in text:
-            return self._encode_infill(text.split(self._fill_token), framed)
-        token_ids = self._encode(self._matching, text, framed)
-        if framed and token_ids[: 2 * len(self._prefix_ids)] == 2 * self._prefix_ids:
+            return self._encode_infill(text.split(self._fill_token), add_special_tokens)
+        token_ids = self._encode(self._matching, text, add_special_tokens)
+        if add_special_tokens and token_ids[: 2 * len(self._prefix_ids)] == 2 * self._prefix_ids:
             del token_ids[: len(self._prefix_ids)]
         return token_ids
 
@@ -177,7 +177,7 @@ class JsonTokenizer:
             end = found.start() + 1 if found else len(text)
             # Each chunk is tokenized after the end of the previous one, whose tokens are then dropped. So the
             # chunk gets no prefix space of its own, and an added token before it can still strip its spaces.
-            overlap = text[max(start - self.longest_token, 0) : start]
+            overlap = text[max(start - self.max_token_length, 0) : start]
             known, chunk_ids = (
                 _encode_whole(tokenizer, each) for each in (overlap, overlap + text[start:end])
             )
@@ -200,12 +200,12 @@ class JsonTokenizer:
     def _encode_infill(self, parts: Sequence[str], add_special_tokens: bool) -> list[int]:
         """Tokenize the text before and after CodeLlama's `<FILL_ME>`, in the order that the model expects."""
         marks = [self.named_tokens.get(f"{name}_token", "") for name in ("prefix", "suffix", "middle")]
-        if len(parts) > 2 or not all(mark in self.controls for mark in marks):
+        if len(parts) > 2 or not all(mark in self.special_tokens for mark in marks):
             raise RequestError(f"A prompt may hold one {self._fill_token}, if the model has infill tokens.")
         prefix, suffix = parts
         if not suffix:
-            return self.encode(prefix, framed=add_special_tokens)
-        first, second, last = (self.controls[mark] for mark in marks)
+            return self.encode(prefix, add_special_tokens=add_special_tokens)
+        first, second, last = (self.special_tokens[mark] for mark in marks)
         prefix_ids = self._prefix_ids if add_special_tokens else []
         return [*prefix_ids, first, *self.encode(f" {prefix}"), second, *self.encode(suffix), last]
 

@@ -9,13 +9,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from daybreak_engine.backends.forward_batch import Batch, Pages
+from daybreak_engine.backends.forward_batch import ForwardBatch, Pages
 from daybreak_engine.backends.paging import gather, row_tiles
 from quant.rtn import rotate
 
 
 def indexer_topk(
-    queries: Tensor, head_weights: Tensor, keys: Tensor, batch: Batch, count: int, page_tokens: int
+    queries: Tensor, head_weights: Tensor, keys: Tensor, batch: ForwardBatch, count: int, page_tokens: int
 ) -> tuple[Tensor, Tensor]:
     """Return the top-k positions and their scores, as `Backend.indexer_topk_with_scores` defines them."""
     pool = page_tokens // keys.shape[2]
@@ -42,7 +42,7 @@ def latent(
     q_pe: Tensor | None,
     latents: Pages,
     k_pe: Tensor | None,
-    batch: Batch,
+    batch: ForwardBatch,
     topk_indices: Tensor | None,
     scale: float,
 ) -> tuple[Tensor, Tensor]:
@@ -64,7 +64,9 @@ def latent(
     return torch.cat(outputs).flatten(1), torch.cat(lse)
 
 
-def partial(queries: Tensor, keys: Pages, values: Pages, batch: Batch, scale: float) -> tuple[Tensor, Tensor]:
+def partial(
+    queries: Tensor, keys: Pages, values: Pages, batch: ForwardBatch, scale: float
+) -> tuple[Tensor, Tensor]:
     """Return the output of `Backend.paged_attention`, and the scores' log-sum-exp as [rows, heads]."""
     outputs, lse = [], []
     for sequence, rows in row_tiles(batch):

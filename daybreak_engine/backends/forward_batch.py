@@ -42,7 +42,7 @@ class Extents:
 
 
 @dataclass(frozen=True, eq=False)
-class Batch:
+class ForwardBatch:
     """Holds the token ids and attention metadata of one forward pass.
 
     The batch has one row per token, with the sequences' rows end to end. The index tensors are int32. A
@@ -58,7 +58,7 @@ class Batch:
     state: Mapping[str, Tensor]
     images: ImageRows | None = None
     extents: Extents | None = None  # Refilled for every step, as the tensors are.
-    places: Tensor | None = None  # [rows, axes], the M-RoPE positions of a model that uses them
+    mrope_positions: Tensor | None = None  # [rows, axes], the M-RoPE positions of a model that uses them
     # Returns a number that changes whenever the tensors are refilled.
     step_number: Callable[[], int] = lambda: 0
 

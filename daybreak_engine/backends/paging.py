@@ -6,10 +6,10 @@ from itertools import pairwise
 import torch
 from torch import Tensor
 
-from daybreak_engine.backends.forward_batch import Batch, Extents, Int8Pages, Pages
+from daybreak_engine.backends.forward_batch import Extents, ForwardBatch, Int8Pages, Pages
 
 
-def extents(batch: Batch) -> Extents:
+def extents(batch: ForwardBatch) -> Extents:
     """Return each sequence's rows and length on the host, copying them from the device if necessary."""
     if batch.extents:
         return batch.extents
@@ -17,7 +17,7 @@ def extents(batch: Batch) -> Extents:
     return Extents(row_starts, batch.positions.cpu().numpy()[row_starts[1:] - 1] + 1)
 
 
-def sequences(batch: Batch) -> Iterator[tuple[int, slice]]:
+def sequences(batch: ForwardBatch) -> Iterator[tuple[int, slice]]:
     """Yield each sequence's index and its slice of the batch's rows.
 
     The bounds are read from the device on purpose. That sync prevents graph capture, which would freeze them.
@@ -25,7 +25,7 @@ def sequences(batch: Batch) -> Iterator[tuple[int, slice]]:
     return enumerate(slice(*bounds) for bounds in pairwise(batch.row_starts.tolist()))
 
 
-def row_tiles(batch: Batch, max_rows: int = 32) -> Iterator[tuple[int, slice]]:
+def row_tiles(batch: ForwardBatch, max_rows: int = 32) -> Iterator[tuple[int, slice]]:
     """Yield the same as `sequences`, but with each sequence cut into slices of at most `max_rows` rows.
 
     Short slices bound the size of a queries-by-context score matrix.

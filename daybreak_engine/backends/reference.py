@@ -17,13 +17,13 @@ from daybreak_core.architectures.layers import Activation, Gating, Routing
 from daybreak_core.architectures.state import StateLayout
 from daybreak_engine.backends import attention, delta_rule
 from daybreak_engine.backends.accelerator import Accelerator
-from daybreak_engine.backends.forward_batch import Batch, Pages
+from daybreak_engine.backends.forward_batch import ForwardBatch, Pages
 from daybreak_engine.backends.paging import gather, scatter, sequences
 from daybreak_engine.kv_cache.device_pools import DevicePools
 from daybreak_engine.kv_cache.pools import Pools, StatePools
 from daybreak_engine.numerics import Numerics
 from kvstore.keys import BLOCK_TOKENS
-from quant.rtn import dequantize, round_activations
+from quant.rtn import dequantize, fake_quantize_activations
 from quant.schemes import COLUMN_ORDERS, STATIC_SCALES, ZERO_POINTS, QuantizedMatrix, WeightFormat
 
 log = logging.getLogger(__name__)
@@ -239,7 +239,7 @@ class Backend:
         """Return the unnormalized Walsh-Hadamard transform of each `block` (32, 64 or 128) channels."""
         return (x.reshape(-1, block) @ attention.hadamard_signs(block, x.device)).view(x.shape)
 
-    def reshape_and_cache(self, x: Tensor, pages: Pages, batch: Batch) -> None:
+    def reshape_and_cache(self, x: Tensor, pages: Pages, batch: ForwardBatch) -> None:
         """Write each row of `x` to the paged KV cache, at the row's position in its sequence.
 
         Values are rounded to the cache's dtype and clamped to its range.
@@ -248,7 +248,13 @@ class Backend:
             scatter(pages, batch.page_table[sequence], batch.positions[rows], x[rows])
 
     def pool_and_cache(
-        self, keys: Tensor, gates: Tensor, gate_bias: Tensor, open_pools: Tensor, pages: Tensor, batch: Batch
+        self,
+        keys: Tensor,
+        gates: Tensor,
+        gate_bias: Tensor,
+        open_pools: Tensor,
+        pages: Tensor,
+        batch: ForwardBatch,
     ) -> None:
         """Pool the indexer's keys over aligned runs of tokens, and cache one key for each run that completes.
 
@@ -268,7 +274,7 @@ class Backend:
             kept[:, :waiting] = tokens[:, finished * pool :]
 
     def paged_attention(
-        self, queries: Tensor, keys: Pages, values: Pages, batch: Batch, scale: float
+        self, queries: Tensor, keys: Pages, values: Pages, batch: ForwardBatch, scale: float
     ) -> Tensor:
         """Return causal attention over the paged KV cache, which must already hold this step's tokens."""
         outputs = []
@@ -288,7 +294,7 @@ class Backend:
         return _attend(q, k, v, None, scale)
 
     def indexer_topk(
-        self, queries: Tensor, head_weights: Tensor, keys: Tensor, batch: Batch, count: int
+        self, queries: Tensor, head_weights: Tensor, keys: Tensor, batch: ForwardBatch, count: int
     ) -> Tensor:
         """Return, for each row, the positions of the `count` cached indexer keys that score highest.
 
@@ -307,7 +313,7 @@ class Backend:
         q_pe: Tensor | None,
         latents: Pages,
         k_pe: Tensor | None,
-        batch: Batch,
+        batch: ForwardBatch,
         topk_indices: Tensor | None,
         scale: float,
     ) -> Tensor:
@@ -318,7 +324,9 @@ class Backend:
         """
         return attention.latent(queries, q_pe, latents, k_pe, batch, topk_indices, scale)[0]
 
-    def causal_conv1d(self, x: Tensor, conv_weight: Tensor, conv_state: Tensor, batch: Batch) -> Tensor:
+    def causal_conv1d(
+        self, x: Tensor, conv_weight: Tensor, conv_state: Tensor, batch: ForwardBatch
+    ) -> Tensor:
         """Return the SiLU of a causal depthwise convolution along each sequence, and update `conv_state`.
 
         `conv_weight` is [kernel size, width]. `conv_state` is [slots, kernel size - 1, width], and holds each
@@ -343,7 +351,7 @@ class Backend:
         dt_bias: Tensor,
         decay_bound: float | None,
         state: Tensor,
-        batch: Batch,
+        batch: ForwardBatch,
     ) -> Tensor:
         """Return linear attention by the gated delta rule, and update each sequence's recurrent `state`.
 
@@ -396,7 +404,7 @@ class Backend:
     # token on this rank that the row may attend to, or -1 if there is none.
 
     def partial_attention(
-        self, queries: Tensor, keys: Pages, values: Pages, batch: Batch, scale: float
+        self, queries: Tensor, keys: Pages, values: Pages, batch: ForwardBatch, scale: float
     ) -> tuple[Tensor, Tensor]:
         """Return `paged_attention` over this rank's tokens, and the scores' log-sum-exp as [rows, heads]."""
         self._context_parallel_falls_back("paged_attention")
@@ -408,7 +416,7 @@ class Backend:
         q_pe: Tensor | None,
         latents: Pages,
         k_pe: Tensor | None,
-        batch: Batch,
+        batch: ForwardBatch,
         topk_indices: Tensor | None,
         scale: float,
     ) -> tuple[Tensor, Tensor]:
@@ -416,7 +424,7 @@ class Backend:
         self._context_parallel_falls_back("latent_attention")
         return attention.latent(queries, q_pe, latents, k_pe, batch, topk_indices, scale)
 
-    def indexer_topk_with_scores(self, index: IndexerInputs, batch: Batch) -> tuple[Tensor, Tensor]:
+    def indexer_topk_with_scores(self, index: IndexerInputs, batch: ForwardBatch) -> tuple[Tensor, Tensor]:
         """Return `indexer_topk` and the chosen keys' scores, [rows, count] padded with -inf."""
         self._context_parallel_falls_back("indexer_topk")
         return attention.indexer_topk(
@@ -455,7 +463,7 @@ class Backend:
         q_pe: Tensor | None,
         latents: Pages,
         k_pe: Tensor | None,
-        batch: Batch,
+        batch: ForwardBatch,
         scale: float,
     ) -> tuple[Tensor, Tensor]:
         """Run `indexer_topk` and then sparse `latent_attention`. Return the output and the top-k indices."""
@@ -494,7 +502,7 @@ def _multiply(x: Tensor, weight: PackedMatrices, index: int) -> Tensor:
     if weight.format is None:
         return x @ weight.tensors["values"][index].float().T
     matrix = QuantizedMatrix(weight.format, **{name: stack[index] for name, stack in weight.tensors.items()})
-    return round_activations(x, weight.format) @ dequantize(matrix).T
+    return fake_quantize_activations(x, weight.format) @ dequantize(matrix).T
 
 
 def _by_head(x: Tensor, head_size: int) -> Tensor:

@@ -18,11 +18,11 @@ from daybreak_engine.calibration.budget import layer_of, name_of
 from daybreak_engine.calibration.layerwise import FloatBackend
 from daybreak_engine.calibration.smoothing_pairs import find_smoothing_pairs, is_linear_in_up
 from daybreak_engine.models.decoder import DecoderModel
-from daybreak_engine.weights.parameters import Matrix, Source
-from quant.gptq import VALUES_AT_ONCE, damped, round_compensated, round_plainly, second_moments
-from quant.rtn import dequantize, rotate, round_activations
+from daybreak_engine.weights.parameters import Matrix, TensorSlice
+from quant.gptq import MAX_CHUNK_ELEMENTS, compute_hessian, damp_hessian, quantize_gptq, quantize_weighted_rtn
+from quant.rtn import dequantize, fake_quantize_activations, rotate
 from quant.schemes import QuantizedMatrix, WeightFormat
-from quant.smoothing import smoothing_factors, spread
+from quant.smoothing import smoothing_factors, subsample_rows
 from quant.writer import tensors_of
 
 # Every expert is also fitted to tokens that did not choose it, so a rare one is not fitted to a few.
@@ -69,11 +69,11 @@ class CalibratingBackend(FloatBackend):
         self._normed: tuple[Tensor, Tensor] | None = None  # A norm's result, and its smoothing factors.
         self._pending: dict[str, tuple[Matrix, QuantizedMatrix]] = {}  # A later matrix may still scale them.
 
-    def rounded_table(self, source: Source, values: Tensor, is_new: bool = True) -> Tensor:
+    def rounded_table(self, source: TensorSlice, values: Tensor, is_new: bool = True) -> Tensor:
         """The embeddings or the head. Read a row at a time, a table cannot make up for its errors."""
         if (format := self._formats.get(source.name)) is None:
             return values
-        rounded = round_plainly(values.float(), format, torch.ones(values.shape[1]))
+        rounded = quantize_weighted_rtn(values.float(), format, torch.ones(values.shape[1]))
         if is_new:
             self._keep_matrix([source], rounded)
         return dequantize(rounded)
@@ -90,8 +90,10 @@ class CalibratingBackend(FloatBackend):
             and (consumer_weight := norm.consumer_weight)
             and (format := self._formats.get(name_of(consumer_weight)))
         ):
-            experts = spread(torch.arange(len(consumer_weight.experts)), SAMPLED_EXPERTS).tolist()
-            sample = torch.cat([spread(self.values(consumer_weight, n), SAMPLED_OUTPUTS) for n in experts])
+            experts = subsample_rows(torch.arange(len(consumer_weight.experts)), SAMPLED_EXPERTS).tolist()
+            sample = torch.cat(
+                [subsample_rows(self.values(consumer_weight, n), SAMPLED_OUTPUTS) for n in experts]
+            )
             factors = smoothing_factors(normed[: self._fitted], sample, format)
             self._keep_scaled(norm.weight.sources, 1 / factors)
             self._normed = normed, factors
@@ -110,12 +112,14 @@ class CalibratingBackend(FloatBackend):
             return x @ values.T
         if (pair := self._pairs.get(name)) and (made := self._pending.get(name_of(pair.producer))):
             owners = pair.outputs - pair.outputs.min()
-            factors = smoothing_factors(x[: self._fitted], spread(values, SAMPLED_OUTPUTS), format, owners)
+            factors = smoothing_factors(
+                x[: self._fitted], subsample_rows(values, SAMPLED_OUTPUTS), format, owners
+            )
             scales = made[1].scales
             scales[pair.outputs] = scales[pair.outputs] / factors[:, None]
         seen = _as_seen(x[: self._rounded], factors, format)
-        moments = damped(second_moments(seen[: self._fitted]), self._fitted)
-        [rounded] = round_compensated(_facing(values, factors, format)[None], moments[None], format)
+        moments = damp_hessian(compute_hessian(seen[: self._fitted]), self._fitted)
+        [rounded] = quantize_gptq(_facing(values, factors, format)[None], moments[None], format)
         self._pending[name] = matrix, rounded
         product, exact = seen @ dequantize(rounded).T, x[self._fitted :] @ values.T
         self._record_error(matrix, product[self._fitted :], exact.chunk(2)[0])
@@ -128,8 +132,8 @@ class CalibratingBackend(FloatBackend):
         factors, fitted, held_out = self._factors(x), self._fitted, self._rounded - self._fitted
         seen = _as_seen(x[: self._rounded], factors, first)
         usual_share = topk_weights[:fitted].square().mean().sqrt()
-        prior = second_moments(seen[:fitted]) * (PRIOR_TOKENS * usual_share**2 / fitted)
-        borrowed = spread(seen[:fitted], BORROWED_TOKENS)
+        prior = compute_hessian(seen[:fitted]) * (PRIOR_TOKENS * usual_share**2 / fitted)
+        borrowed = subsample_rows(seen[:fitted], BORROWED_TOKENS)
         out, exact = x.new_zeros(self._rounded, down.outputs), x.new_zeros(2 * held_out, down.outputs)
 
         for experts in self._in_runs(topk_weights, topk_ids, gate_up):
@@ -142,8 +146,8 @@ class CalibratingBackend(FloatBackend):
 
             inputs = [seen[each.rows[: each.rounded]] for each in experts]
             moments = (
-                damped(
-                    second_moments(own[: e.fitted] * e.topk_weights[: e.fitted]) + prior,
+                damp_hessian(
+                    compute_hessian(own[: e.fitted] * e.topk_weights[: e.fitted]) + prior,
                     e.fitted + PRIOR_TOKENS,
                 )
                 for e, own in zip(experts, inputs, strict=True)
@@ -161,7 +165,7 @@ class CalibratingBackend(FloatBackend):
                 hidden, lowers[n] = _as_seen(hidden, inner, second), _facing(lowers[n], inner, second)
                 hiddens.append(hidden[len(borrowed) :])
                 samples.append(hidden[: len(weights)] * weights)
-            bottoms = _round(lowers, (damped(second_moments(s), len(s)) for s in samples), second)
+            bottoms = _round(lowers, (damp_hessian(compute_hessian(s), len(s)) for s in samples), second)
 
             for each, hidden, top, bottom in zip(experts, hiddens, tops, bottoms, strict=True):
                 result = (hidden @ _values_of(bottom).T).mul_(each.topk_weights[: each.rounded])
@@ -174,7 +178,7 @@ class CalibratingBackend(FloatBackend):
 
     def _in_runs(self, topk_weights: Tensor, topk_ids: Tensor, gate_up: Matrix) -> Iterator[list[Expert]]:
         """As many experts at a time as are worth rounding together."""
-        max_experts = max(1, VALUES_AT_ONCE // (gate_up.inputs * (gate_up.inputs + gate_up.outputs)))
+        max_experts = max(1, MAX_CHUNK_ELEMENTS // (gate_up.inputs * (gate_up.inputs + gate_up.outputs)))
         for numbers in torch.arange(len(gate_up.experts)).split(max_experts):
             run = []
             for number in numbers.tolist():
@@ -193,11 +197,11 @@ class CalibratingBackend(FloatBackend):
         )
         self.errors[name] = float((result - exact).norm() / exact.norm().clamp_min(1e-30))
 
-    def _keep_scaled(self, sources: Sequence[Source], factors: Tensor) -> None:
+    def _keep_scaled(self, sources: Sequence[TensorSlice], factors: Tensor) -> None:
         for source in sources:
             self._keep({source.name: (self.sources.floats(source) * factors).to(self.sources.dtype(source))})
 
-    def _keep_matrix(self, sources: Sequence[Source], matrix: QuantizedMatrix) -> None:
+    def _keep_matrix(self, sources: Sequence[TensorSlice], matrix: QuantizedMatrix) -> None:
         first = 0
         for source in sources:
             self._keep(tensors_of(source.name, matrix.rows(slice(first, first := first + source.shape[0]))))
@@ -208,7 +212,7 @@ def _as_seen(x: Tensor, factors: Tensor | None, format: WeightFormat | None) -> 
     x = x if factors is None else x / factors
     if format is None:
         return x
-    return round_activations(x, format) if format.activation_bits == 8 else rotate(x, format.rotation)
+    return fake_quantize_activations(x, format) if format.activation_bits == 8 else rotate(x, format.rotation)
 
 
 def _facing(values: Tensor, factors: Tensor | None, format: WeightFormat | None) -> Tensor:
@@ -221,7 +225,7 @@ def _round(
 ) -> Sequence[Tensor | QuantizedMatrix]:
     if format is None:
         return matrices
-    return round_compensated(torch.stack(matrices), torch.stack(list(moments)), format)
+    return quantize_gptq(torch.stack(matrices), torch.stack(list(moments)), format)
 
 
 def _values_of(matrix: Tensor | QuantizedMatrix) -> Tensor:

@@ -9,7 +9,7 @@ from daybreak_core.errors import SetupError
 from daybreak_core.settings import Quantization
 from daybreak_engine.calibration.layerwise import LayerwiseModel
 from daybreak_engine.weights.parameters import Array, Matrix
-from quant.schemes import GROUP, Precision, WeightFormat, format_for
+from quant.schemes import GROUP_SIZE, Precision, WeightFormat, format_for
 from quant.writer import listing_bytes, stored_bytes
 
 DEFAULT_ROOM = 0.08  # For raising matrices to 8 bits, as a share of what all take in 4.
@@ -62,14 +62,14 @@ class Budget:
                 if high and format.bits == 4 and len(matrix.experts) == 1:
                     self._raised[name_of(matrix)] = matrix, high
         if not self.formats:
-            raise SetupError(f"No matrix of this model has a width that is a multiple of {GROUP}.")
+            raise SetupError(f"No matrix of this model has a width that is a multiple of {GROUP_SIZE}.")
 
         weights = sum(math.prod(layerwise.sources.entries[name].shape) for name in self.formats)
         default = self.size() + (int(weights / 2 * DEFAULT_ROOM) if self._raised else 0)
         self.max_size = max_size or default
         if self.max_size < default:
             self.formats |= {
-                s.name: WeightFormat(8, s.shape[1], 16) for s in tables if s.shape[1] % GROUP == 0
+                s.name: WeightFormat(8, s.shape[1], 16) for s in tables if s.shape[1] % GROUP_SIZE == 0
             }
         if self.max_size < self.size():
             raise SetupError(

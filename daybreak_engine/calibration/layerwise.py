@@ -12,13 +12,13 @@ from daybreak_core.architectures.description import Model
 from daybreak_core.architectures.layers import Gating
 from daybreak_core.sampling_params import SamplingParams
 from daybreak_engine.backends import Backend
-from daybreak_engine.backends.forward_batch import Batch
+from daybreak_engine.backends.forward_batch import ForwardBatch
 from daybreak_engine.layers.context import Residual
 from daybreak_engine.models import build_network
-from daybreak_engine.runner.input_buffers import StepInputs
-from daybreak_engine.scheduler.step import Chunk
-from daybreak_engine.weights.parameters import Array, Matrix, Scope
-from daybreak_engine.weights.sources import Sources
+from daybreak_engine.runner.input_buffers import InputBuffers
+from daybreak_engine.scheduler.step import ScheduledRequest
+from daybreak_engine.weights.parameters import Array, Matrix, WeightScope
+from daybreak_engine.weights.sources import CheckpointReader
 
 Tokens = Sequence[Sequence[int]]
 
@@ -26,7 +26,7 @@ Tokens = Sequence[Sequence[int]]
 class FloatBackend(Backend):
     """A weight is its `Matrix`, which is read from the checkpoint whenever it is used."""
 
-    sources: Sources
+    sources: CheckpointReader
 
     def __init__(self) -> None:
         super().__init__(torch.device("cpu"))
@@ -71,12 +71,12 @@ class Activations:
 
 class LayerwiseModel:
     def __init__(self, model: Model, ops: FloatBackend) -> None:
-        self.model, self.ops, scope = model, ops, Scope(ops)
+        self.model, self.ops, scope = model, ops, WeightScope(ops)
         self.network = build_network(scope, model)
         self.parameters, self._text = [each for _, each in scope.declared], scope.parameters("text")
         self.matrices = [each for each in self._text if isinstance(each, Matrix)]
 
-    def load(self, sources: Sources) -> None:
+    def load(self, sources: CheckpointReader) -> None:
         """Only the norms, biases and tables."""
         self.sources = self.ops.sources = sources
         for parameter in self._text:
@@ -92,7 +92,7 @@ class LayerwiseModel:
         residual = layer.forward_mlp(layer.forward_attention(stream.residual, context))
         return Activations(stream.tokens, residual, context.topk_indices)
 
-    def _batch(self, sequences: Tokens, layer: int | None) -> Batch:
+    def _batch(self, sequences: Tokens, layer: int | None) -> ForwardBatch:
         size, layout = self.ops.page_tokens, self.model.architecture.state
         counts = [-(-len(tokens) // size) for tokens in sequences]
         state = {
@@ -107,9 +107,11 @@ class LayerwiseModel:
         chunks = []
         for slot, (tokens, count, end) in enumerate(zip(sequences, counts, accumulate(counts), strict=True)):
             ids, pages = np.array(tokens, np.int32), np.arange(end - count, end, dtype=np.int32)
-            chunks.append(Chunk(ids, len(ids), 0, len(ids), pages, slot, SamplingParams(0), sample=False))
+            chunks.append(
+                ScheduledRequest(ids, len(ids), 0, len(ids), pages, slot, SamplingParams(0), sample=False)
+            )
         rows = sum(map(len, sequences))
-        inputs = StepInputs(rows, len(sequences), max(counts), state, self.ops.device, is_host=True)
+        inputs = InputBuffers(rows, len(sequences), max(counts), state, self.ops.device, is_host=True)
         inputs.fill(chunks)
         return inputs.batch(rows, len(sequences))
 

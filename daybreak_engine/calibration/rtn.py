@@ -9,14 +9,14 @@ from daybreak_core.settings import Quantization
 from daybreak_engine.calibration.budget import name_of
 from daybreak_engine.calibration.layerwise import FloatBackend, LayerwiseModel, Tokens
 from daybreak_engine.weights.parameters import Array, Matrix
-from quant.gptq import round_plainly
-from quant.rtn import dequantize, rotate, round_activations
+from quant.gptq import quantize_weighted_rtn
+from quant.rtn import dequantize, fake_quantize_activations, rotate
 from quant.schemes import QuantizedMatrix, WeightFormat, format_for
 
 
 def round_uncalibrated(weight: Tensor, format: WeightFormat) -> QuantizedMatrix:
     """Round `weight` to the nearest codes of `format`, with scales that a checkpoint stores exactly."""
-    return round_plainly(rotate(weight.float(), format.rotation), format, torch.ones(weight.shape[1]))
+    return quantize_weighted_rtn(rotate(weight.float(), format.rotation), format, torch.ones(weight.shape[1]))
 
 
 class RtnBackend(FloatBackend):
@@ -30,7 +30,7 @@ class RtnBackend(FloatBackend):
         if (format := self._format_of(matrix)) is None:
             return super().multiply(x, matrix, index)
         weight = dequantize(round_uncalibrated(self.values(matrix, index), format))
-        return round_activations(x, format) @ weight.T
+        return fake_quantize_activations(x, format) @ weight.T
 
 
 def logits_rounded_at_load(
@@ -75,6 +75,6 @@ def logits_in_formats(
 
 def _logits(layerwise: LayerwiseModel, sequences: Tokens, rows: Tensor) -> Tensor:
     stream = layerwise.start(sequences)
-    for number in range(layerwise.network.depth):
+    for number in range(layerwise.network.num_layers):
         stream = layerwise.layer(number, stream)
     return layerwise.network.compute_logits(layerwise.network.final_norm(stream.residual)[rows])

@@ -28,8 +28,8 @@ from daybreak_engine.calibration.progress import CalibrationProgress, open_progr
 from daybreak_engine.calibration.smoothing_pairs import sublayers
 from daybreak_engine.layers.feed_forward import MixtureOfExperts
 from daybreak_engine.weights.checkpoint import has_private_weights, open_checkpoint
-from daybreak_engine.weights.parameters import Source
-from daybreak_engine.weights.sources import Sources
+from daybreak_engine.weights.parameters import TensorSlice
+from daybreak_engine.weights.sources import CheckpointReader
 from quant import writer
 from quant.cache import WeightCache
 from quant.schemes import WeightFormat
@@ -60,7 +60,7 @@ class Recipe:
 
 
 @dataclass(frozen=True)
-class Report:
+class QuantizationReport:
     """Measured on the second half of each held-out sequence."""
 
     calibration_tokens: int
@@ -76,7 +76,9 @@ class Report:
 
 
 @torch.no_grad()
-def quantize_model(settings: Settings, model: Model, recipe: Recipe, out: Path, progress: Progress) -> Report:
+def quantize_model(
+    settings: Settings, model: Model, recipe: Recipe, out: Path, progress: Progress
+) -> QuantizationReport:
     if settings.threads:
         torch.set_num_threads(settings.threads)
     layerwise, companions = LayerwiseModel(model, CalibratingBackend()), _companions(model.folder)
@@ -86,7 +88,9 @@ def quantize_model(settings: Settings, model: Model, recipe: Recipe, out: Path, 
     _check_memory(layerwise, sum(map(len, given)) if given else total)
     model, checkpoint = open_checkpoint(settings, model)  # It may untie the head, which changes the network.
     layerwise = LayerwiseModel(model, CalibratingBackend())
-    layerwise.load(Sources(checkpoint, model, layerwise.parameters, layerwise.network.unused_tensors))
+    layerwise.load(
+        CheckpointReader(checkpoint, model, layerwise.parameters, layerwise.network.unused_tensors)
+    )
     copied = sum(path.stat().st_size for path in companions.values())
     rotates = recipe.scheme == "w8a8" if recipe.rotates is None else recipe.rotates
     budget = Budget(layerwise, recipe.scheme, rotates, recipe.max_size, copied)
@@ -184,7 +188,7 @@ def _measure(
 ) -> dict[str, float]:
     """All the copies together are about as long as the calibration text."""
     candidates = budget.candidates
-    task = progress.add_task("Measuring sensitivity", total=layerwise.network.depth)
+    task = progress.add_task("Measuring sensitivity", total=layerwise.network.num_layers)
     tokens = [token for sequence in fitted for token in sequence]
     length = min(
         max(MIN_PROBE_TOKENS, len(tokens) // len(candidates)), texts.WINDOW, layerwise.model.max_model_len
@@ -201,7 +205,7 @@ def _calibrate(
     held_out: Tokens,
     saved: CalibrationProgress,
     progress: Progress,
-) -> tuple[Report, dict[str, WeightFormat]]:
+) -> tuple[QuantizationReport, dict[str, WeightFormat]]:
     """Calibrate the weights, and return the report and the formats of the checkpoint to write.
 
     If calibration loses to rounding at load, `formats` are tried uncalibrated. If that loses too, the result
@@ -223,16 +227,16 @@ def _calibrate(
         stream = Activations(tokens, list(map(torch.cat, parts)))
         del table.value
     else:
-        log.info("Going on after layer %d of %d", done, network.depth)
+        log.info("Going on after layer %d of %d", done, network.num_layers)
 
-    task = progress.add_task("Calibrating", total=network.depth + 1, completed=done)
-    for number in range(done, network.depth):
+    task = progress.add_task("Calibrating", total=network.num_layers + 1, completed=done)
+    for number in range(done, network.num_layers):
         stream = layerwise.layer(number, stream)
         ops.end_layer()
         saved.commit(number + 1, stream, ops.errors)
         progress.advance(task)
         if not progress.console.is_terminal:
-            log.info("Calibrated layer %d of %d", number + 1, network.depth)
+            log.info("Calibrated layer %d of %d", number + 1, network.num_layers)
     logits, exact_logits = network.compute_logits(network.final_norm(stream.residual)).chunk(2)
     ops.end_layer()
     if not (logits.isfinite().all() and exact_logits.isfinite().all()):
@@ -246,7 +250,7 @@ def _calibrate(
     def perplexity(logits: Tensor) -> float:
         return float(F.cross_entropy(logits, ids[scored + 1]).exp())
 
-    report = Report(
+    report = QuantizationReport(
         calibration_tokens=rows,
         scored_tokens=len(scored),
         float_perplexity=perplexity(exact_logits),
@@ -258,7 +262,7 @@ def _calibrate(
         eight_bit_matrices=sum(format.bits == 8 for format in formats.values()),
     )
 
-    def uncalibrated(formats: Mapping[str, WeightFormat]) -> Report:
+    def uncalibrated(formats: Mapping[str, WeightFormat]) -> QuantizationReport:
         logits = plain.logits_in_formats(layerwise, formats, held_out, scored)
         return replace(
             report,
@@ -279,7 +283,7 @@ def _calibrate(
 
 def _config(
     model: Model,
-    sources: Mapping[str, Source],
+    sources: Mapping[str, TensorSlice],
     formats: Mapping[str, WeightFormat],
     bits: int,
     misreading: str | None,
@@ -292,20 +296,24 @@ def _config(
     floats = {name for name, source in sources.items() if len(source.shape) == 2 and name not in formats}
     if not any(name.endswith("lm_head.weight") for name in sources):
         floats.add("lm_head")  # It is tied, but other engines have a module for it.
-    return config | {"quantization_config": writer.describe(formats, floats, bits, misreading)}
+    return config | {
+        "quantization_config": writer.make_quantization_config(formats, floats, bits, misreading)
+    }
 
 
 def _uncalibrated_tensors(
     layerwise: LayerwiseModel, formats: Mapping[str, WeightFormat]
 ) -> Iterator[tuple[str, Tensor]]:
     for name, format in formats.items():
-        weight = layerwise.sources.floats(Source(name, layerwise.sources.entries[name].shape), torch.float32)
+        weight = layerwise.sources.floats(
+            TensorSlice(name, layerwise.sources.entries[name].shape), torch.float32
+        )
         yield from writer.tensors_of(name, plain.round_uncalibrated(weight, format)).items()
 
 
 def _all_tensors(
     layerwise: LayerwiseModel,
-    sources: Mapping[str, Source],
+    sources: Mapping[str, TensorSlice],
     formats: Collection[str],
     changed: Iterable[tuple[str, Tensor]],
 ) -> Iterator[tuple[str, Tensor]]:
@@ -315,7 +323,7 @@ def _all_tensors(
         rest.discard(name)
         yield name, tensor
     for name in sorted(rest):
-        whole = Source(name, layerwise.sources.entries[name].shape)
+        whole = TensorSlice(name, layerwise.sources.entries[name].shape)
         yield name, layerwise.sources.floats(whole, layerwise.sources.dtype(whole))
 
 

@@ -12,7 +12,7 @@ from torch import Tensor
 from daybreak_engine.calibration.budget import layer_of, name_of
 from daybreak_engine.calibration.layerwise import Activations, FloatBackend, LayerwiseModel, divergences
 from daybreak_engine.weights.parameters import Matrix
-from quant.gptq import round_plainly
+from quant.gptq import quantize_weighted_rtn
 from quant.rtn import dequantize
 from quant.schemes import WeightFormat
 
@@ -28,7 +28,7 @@ class BranchingBackend(FloatBackend):
         product = x @ values.T
         if (name := name_of(matrix)) in self.copies:
             own, out = (each.chunk(len(self.copies))[self.copies.index(name)] for each in (x, product))
-            rounded = round_plainly(values, self.formats[name], own.square().sum(0) + 1e-20)
+            rounded = quantize_weighted_rtn(values, self.formats[name], own.square().sum(0) + 1e-20)
             out.copy_(own @ dequantize(rounded).T)
         return product
 
@@ -45,7 +45,7 @@ def measure(
     layerwise, vocab_size = LayerwiseModel(original.model, ops), original.model.architecture.vocab_size
     layerwise.load(original.sources)
     stream = layerwise.start([tokens])
-    for number in range(layerwise.network.depth):
+    for number in range(layerwise.network.num_layers):
         new = [name for name in formats if layer_of(name) == number]
         copies += new
 

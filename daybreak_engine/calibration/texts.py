@@ -17,9 +17,9 @@ from daybreak_core.sampling_params import SamplingParams
 from daybreak_core.settings import Settings
 from daybreak_core.text import read_text, well_formed
 from daybreak_core.tokenizer.tokenizer import Tokenizer, load_tokenizer
-from daybreak_engine.engine import Engine
+from daybreak_engine.engine import EngineCore
 from daybreak_engine.runner.model_runner import load_runner
-from daybreak_engine.scheduler.request import Request
+from daybreak_engine.scheduler.request import EngineCoreRequest
 
 log = logging.getLogger(__name__)
 
@@ -74,7 +74,7 @@ def _shuffled(items: list[Any]) -> list[Any]:
 
 
 def _windows(tokenizer: Tokenizer, text: str, window: int) -> list[list[int]]:
-    opening, ids = tokenizer.encode("", framed=True), tokenizer.encode_plain(text)
+    opening, ids = tokenizer.encode("", add_special_tokens=True), tokenizer.encode_plain(text)
     step = window - len(opening)
     return [opening + ids[first : first + step] for first in range(0, len(ids) or 1, step)]
 
@@ -162,7 +162,7 @@ def write_sequences(
     ends = read_generation_defaults(model, tokenizer).end_token_ids
     settings = replace(settings, device="cpu", quantization=None, max_num_seqs=AT_ONCE)
     model = replace(model, max_model_len=window)
-    engine = Engine(
+    engine = EngineCore(
         load_runner(settings, model),
         max_model_len=window,
         max_num_seqs=settings.max_num_seqs,
@@ -176,17 +176,17 @@ def write_sequences(
             if chat_format:
                 prompt = chat_format.encode(Chat([Message("user", (task,))])).token_ids
             else:
-                prompt = tokenizer.encode(task + "\n\n", framed=True)
+                prompt = tokenizer.encode(task + "\n\n", add_special_tokens=True)
             prompt = prompt[-(window // 2) :]
             sampling = SamplingParams(window - len(prompt), temperature=1, seed=number, stop_token_ids=ends)
-            engine.add(sequence := engine.prepare(Request(prompt, sampling)))
+            engine.add(sequence := engine.prepare(EngineCoreRequest(prompt, sampling)))
             running[sequence] = list(prompt)
             advance(len(prompt))
         while engine.has_work:
             for update in engine.step():
                 if update.error:
                     raise update.error
-                running[update.sequence] += update.token_ids
+                running[update.request] += update.token_ids
                 advance(len(update.token_ids))
         sequences += running.values()
     return sequences

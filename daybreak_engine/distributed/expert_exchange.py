@@ -12,11 +12,11 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from daybreak_engine.distributed.collectives import Group
+from daybreak_engine.distributed.collectives import GroupCoordinator
 
 
 @dataclass(frozen=True)
-class HeldExperts:
+class LocalExperts:
     """Describes the experts of one MoE layer that this rank holds, and how to run them.
 
     `width` is the size of a token's hidden state, and `active` the number of experts per token.
@@ -32,11 +32,11 @@ class HeldExperts:
 class ExpertExchange:
     """Runs MoE layers whose experts are divided among data-parallel replicas, using all-to-all."""
 
-    def __init__(self, replicas: Group, device: torch.device) -> None:
+    def __init__(self, replicas: GroupCoordinator, device: torch.device) -> None:
         self._replicas, self._device = replicas, device
-        self._layers: list[HeldExperts] = []
+        self._layers: list[LocalExperts] = []
 
-    def add(self, layer: HeldExperts) -> int:
+    def add(self, layer: LocalExperts) -> int:
         """Register an MoE layer, and return its number for `start`."""
         self._layers.append(layer)
         return len(self._layers) - 1
@@ -53,7 +53,7 @@ class ExpertExchange:
         sent = [len(each) for each in rows]
         received = self._await_turn(number, sent)
         message = torch.cat([x, topk_weights, topk_ids.float()], dim=1)[torch.cat(rows)]
-        arrival = self._replicas.start_swap(message, sent, received)
+        arrival = self._replicas.start_all_to_all(message, sent, received)
 
         def finish() -> Tensor:
             out = torch.zeros_like(x)
@@ -76,18 +76,18 @@ class ExpertExchange:
         nothing = [0] * self._replicas.size
         while True:
             own = torch.tensor([[number, count] for count in sent], dtype=torch.int32, device=self._device)
-            announced = self._replicas.swap(own).tolist()
+            announced = self._replicas.all_to_all(own).tolist()
             turn = min(wanted for wanted, _ in announced)
             received = [count if wanted == turn else 0 for wanted, count in announced]
             if turn == number:
                 return received
             layer = self._layers[turn]
             empty = torch.empty(0, layer.width + 2 * layer.active, device=self._device)
-            self._serve(turn, self._replicas.start_swap(empty, nothing, received)(), nothing, received)
+            self._serve(turn, self._replicas.start_all_to_all(empty, nothing, received)(), nothing, received)
 
     def _serve(self, number: int, message: Tensor, sent: list[int], received: list[int]) -> Tensor:
         """Run the local experts on received tokens, and return the results for this rank's own tokens."""
         layer = self._layers[number]
         x, topk_weights, topk_ids = message.split([layer.width, layer.active, layer.active], dim=1)
         results = layer.compute(x, topk_weights.contiguous(), topk_ids.int()) if len(x) else x
-        return self._replicas.start_swap(results, received, sent)()
+        return self._replicas.start_all_to_all(results, received, sent)()

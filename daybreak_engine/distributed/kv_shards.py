@@ -15,7 +15,7 @@ SLOT_ITEM_BYTES = 4
 
 
 @dataclass(frozen=True)
-class Cut:
+class HeadShard:
     """Describes how a state is sharded by heads: it has `heads` in all, and this rank holds those in `held`.
 
     Along `axis`, a recurrent state may consist of several sections that each cover all the heads, such as a
@@ -37,10 +37,10 @@ class StateShard:
     slot_spans: Spans
 
 
-def share_state(
+def shard_state(
     whole: StateLayout,
     layers: range | None,
-    cuts: Mapping[str, Cut],
+    cuts: Mapping[str, HeadShard],
     token_bytes: Callable[[PagedState], int],
 ) -> StateShard:
     """Return the shard of the model's state that a rank holds.
@@ -49,9 +49,9 @@ def share_state(
     by name. Any other state of those layers is held whole.
     """
 
-    def cut_of(name: str) -> Cut | None:
+    def cut_of(name: str) -> HeadShard | None:
         is_held = layers is None or int(name.partition(".")[0]) in layers
-        return cuts.get(name.removesuffix(SCALES), Cut(1, range(1))) if is_held else None
+        return cuts.get(name.removesuffix(SCALES), HeadShard(1, range(1))) if is_held else None
 
     paged, block_spans, offset = [], [], 0
     for pages in whole.paged:
@@ -74,7 +74,7 @@ def share_state(
     return StateShard(layout, block_spans, slot_spans)
 
 
-def _spans(offset: int, size: int, repeats: int, cut: Cut) -> Spans:
+def _spans(offset: int, size: int, repeats: int, cut: HeadShard) -> Spans:
     spans, unit = [], size // repeats // sum(cut.runs) // cut.heads
     for head in [run * unit for run in cut.runs] * repeats:
         spans.append((offset + cut.held.start * head, offset + cut.held.stop * head))

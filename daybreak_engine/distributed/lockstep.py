@@ -29,7 +29,7 @@ class Lockstep:
     def __init__(self, world: World) -> None:
         self._world, self._changed = world, threading.Condition()
         self._entries: dict[int, _Entry] = {}
-        self._in_flight: deque[list[Future[Message]]] = deque(maxlen=world.config.stages)
+        self._in_flight: deque[list[Future[Message]]] = deque(maxlen=world.config.pp_size)
         # The replicas that had a step in each recent round.
         self._recent_replicas: deque[set[int]] = deque(maxlen=2)
 
@@ -50,15 +50,15 @@ class Lockstep:
 
     def _has_room(self) -> bool:
         rounds = self._in_flight
-        return len(rounds) < self._world.config.stages or all(future.done() for future in rounds[0])
+        return len(rounds) < self._world.config.pp_size or all(future.done() for future in rounds[0])
 
     def _has_everyone(self) -> bool:
         return all(replicas <= self._entries.keys() for replicas in self._recent_replicas)
 
     def _start(self) -> None:
         config, futures = self._world.config, []
-        for rank in range(config.size):
-            if config.seat(rank).replica not in self._entries:
+        for rank in range(config.world_size):
+            if config.coordinates(rank).replica not in self._entries:
                 self._world.tell(rank, {"do": "assist"})
         for entry in self._entries.values():
             entry.future = entry.send()

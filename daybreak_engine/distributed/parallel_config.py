@@ -17,7 +17,7 @@ class RankCoordinates(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Grid:
+class ParallelConfig:
     """Holds a worker's parallel sizes, and maps rank numbers to coordinates and hosts.
 
     Tensor-parallel ranks have consecutive numbers, because they communicate the most. Pipeline stages come
@@ -25,15 +25,15 @@ class Grid:
     tensor-parallel ones into groups.
     """
 
-    replicas: int
-    stages: int
-    tensor: int
-    context: int
-    spreads_experts: bool
-    nodes: int
+    dp_size: int
+    pp_size: int
+    tp_size: int
+    dcp_size: int
+    expert_parallel: bool
+    nnodes: int
 
     @classmethod
-    def of(cls, settings: Settings) -> "Grid":
+    def of(cls, settings: Settings) -> "ParallelConfig":
         """Return the settings' parallel config, or raise SetupError if its sizes are inconsistent."""
         config = cls(
             settings.data_parallel_size,
@@ -47,55 +47,55 @@ class Grid:
         return config
 
     @property
-    def size(self) -> int:
+    def world_size(self) -> int:
         """The total number of ranks."""
-        return self.replicas * self.stages * self.tensor
+        return self.dp_size * self.pp_size * self.tp_size
 
     @property
-    def exchanges(self) -> bool:
+    def exchanges_tokens(self) -> bool:
         """Whether experts are divided among data-parallel replicas, which must then exchange tokens."""
-        return self.spreads_experts and self.replicas > 1
+        return self.expert_parallel and self.dp_size > 1
 
-    def seat(self, rank: int) -> RankCoordinates:
-        return RankCoordinates(*divmod(rank // self.tensor, self.stages), rank % self.tensor)
+    def coordinates(self, rank: int) -> RankCoordinates:
+        return RankCoordinates(*divmod(rank // self.tp_size, self.pp_size), rank % self.tp_size)
 
     def ranks_on(self, node: int) -> range:
         """Return the ranks that run on the host with this --node-rank."""
-        return range(node * self.size // self.nodes, (node + 1) * self.size // self.nodes)
+        return range(node * self.world_size // self.nnodes, (node + 1) * self.world_size // self.nnodes)
 
     def groups(self, key: Callable[[RankCoordinates], Hashable]) -> list[list[int]]:
         """Partition the ranks into groups whose coordinates have the same `key`."""
         groups: dict[Hashable, list[int]] = {}
-        for rank in range(self.size):
-            groups.setdefault(key(self.seat(rank)), []).append(rank)
+        for rank in range(self.world_size):
+            groups.setdefault(key(self.coordinates(rank)), []).append(rank)
         return list(groups.values())
 
     def _check(self, settings: Settings) -> None:
-        if self.tensor % self.context:
+        if self.tp_size % self.dcp_size:
             raise SetupError(
-                f"--decode-context-parallel-size {self.context} shares pages among tensor ranks, so it must "
-                f"divide --tensor-parallel-size, which is {self.tensor}. Make that a multiple of it."
+                f"--decode-context-parallel-size {self.dcp_size} shares pages among tensor ranks, so it must "
+                f"divide --tensor-parallel-size, which is {self.tp_size}. Make that a multiple of it."
             )
-        if self.spreads_experts and self.tensor * self.replicas == 1:
+        if self.expert_parallel and self.tp_size * self.dp_size == 1:
             raise SetupError(
                 "--enable-expert-parallel has no ranks to spread the experts over. "
                 "Add --tensor-parallel-size or --data-parallel-size."
             )
-        if self.size % self.nodes:
+        if self.world_size % self.nnodes:
             raise SetupError(
-                f"--nnodes is {self.nodes}, which does not divide the {self.size} ranks. Their number is the "
+                f"--nnodes is {self.nnodes}, which does not divide the {self.world_size} ranks. Their number is the "
                 "product of --tensor-parallel-size, --pipeline-parallel-size and --data-parallel-size."
             )
-        if settings.node_rank >= self.nodes:
+        if settings.node_rank >= self.nnodes:
             raise SetupError(
-                f"--node-rank is {settings.node_rank}, but with --nnodes {self.nodes} it runs from 0 to "
-                f"{self.nodes - 1}."
+                f"--node-rank is {settings.node_rank}, but with --nnodes {self.nnodes} it runs from 0 to "
+                f"{self.nnodes - 1}."
             )
 
 
 def check_hosts(settings: Settings) -> None:
     """Raise SetupError if the flags for running one worker on several hosts are incomplete or misplaced."""
-    if Grid.of(settings).nodes == 1:
+    if ParallelConfig.of(settings).nnodes == 1:
         if (settings.master_addr, settings.master_port) != (Settings.master_addr, Settings.master_port):
             raise SetupError(
                 "--master-addr and --master-port are for several hosts. Add --nnodes, or leave them out."

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from itertools import pairwise
 from typing import Literal
 
-from daybreak_engine.distributed.collectives import Group
+from daybreak_engine.distributed.collectives import GroupCoordinator
 from daybreak_engine.distributed.expert_exchange import ExpertExchange
 
 # The ranks among which a dimension is sharded. "tensor" is the tensor-parallel ranks. "kv" is the same with
@@ -21,45 +21,45 @@ class Placement:
     The default is one rank with the whole model.
     """
 
-    tensor: Group = field(default_factory=Group)
+    tensor: GroupCoordinator = field(default_factory=GroupCoordinator)
     # The decode context parallel group: neighbouring tensor-parallel ranks that each hold a part of every
     # page.
-    context: Group = field(default_factory=Group)
-    stages: Group = field(default_factory=Group)
+    context: GroupCoordinator = field(default_factory=GroupCoordinator)
+    stages: GroupCoordinator = field(default_factory=GroupCoordinator)
     layers: range | None = None  # This pipeline stage's layers. None means all of them.
-    spreads_experts: bool = False  # Expert parallelism: ranks hold whole experts, and not a slice of each.
+    expert_parallel: bool = False  # Expert parallelism: ranks hold whole experts, and not a slice of each.
     # This rank and its counterparts in the replicas among which experts are divided.
-    replicas: Group = field(default_factory=Group)
+    replicas: GroupCoordinator = field(default_factory=GroupCoordinator)
     exchange: ExpertExchange | None = None
 
     @property
     def is_first(self) -> bool:
         """Whether this rank is in the first pipeline stage."""
-        return self.stages.index == 0
+        return self.stages.rank_in_group == 0
 
     @property
     def is_last(self) -> bool:
         """Whether this rank is in the last pipeline stage."""
-        return self.stages.index == self.stages.size - 1
+        return self.stages.rank_in_group == self.stages.size - 1
 
     @property
     def samples(self) -> bool:
         """Whether this is the one rank of its replica that samples tokens."""
-        return self.is_last and self.tensor.index == 0
+        return self.is_last and self.tensor.rank_in_group == 0
 
-    def place(self, among: Among) -> tuple[int, int]:
+    def shard_of(self, among: Among) -> tuple[int, int]:
         """Return this rank's shard index and the number of shards, for a dimension sharded `among`."""
-        index, size = self.tensor.index, self.tensor.size
+        index, size = self.tensor.rank_in_group, self.tensor.size
         if among == "kv":
             return index // self.context.size, size // self.context.size
         if among == "experts":
-            spread = self.replicas.index * size + index, self.replicas.size * size
-            return spread if self.spreads_experts else (0, 1)
-        return (0, 1) if among == "expert slices" and self.spreads_experts else (index, size)
+            spread = self.replicas.rank_in_group * size + index, self.replicas.size * size
+            return spread if self.expert_parallel else (0, 1)
+        return (0, 1) if among == "expert slices" and self.expert_parallel else (index, size)
 
 
 @dataclass(frozen=True)
-class Division:
+class ShardedDimension:
     """Describes a dimension of a model that is sharded among ranks, such as its attention heads.
 
     `count` is the dimension's size, and `what` names it in error messages.
@@ -78,7 +78,7 @@ class Division:
             return ranks == 1 or self._unit(ranks) is not None
         return self.count % ranks == 0 or (self.among == "kv" and ranks % self.count == 0)
 
-    def shares(self, ranks: int) -> list[range]:
+    def shards(self, ranks: int) -> list[range]:
         """Return the range of the dimension that each of this many ranks holds."""
         if ranks > self.count:  # Each KV head is replicated on several ranks.
             return [range(first := rank * self.count // ranks, first + 1) for rank in range(ranks)]
@@ -90,6 +90,6 @@ class Division:
         return next((unit for unit in self.units if self.count // unit >= ranks), None)
 
 
-def scaled(share: range, size: int) -> range:
+def heads_to_channels(share: range, size: int) -> range:
     """Convert a range of heads to the range of their channels, given `size` channels per head."""
     return range(share.start * size, share.stop * size)

@@ -15,7 +15,7 @@ from daybreak_core.errors import SetupError
 from daybreak_core.host.resources import compute_threads
 from daybreak_core.settings import Settings
 from daybreak_engine.child_settings import encode_settings
-from daybreak_engine.distributed.parallel_config import Grid
+from daybreak_engine.distributed.parallel_config import ParallelConfig
 
 log = logging.getLogger(__name__)
 
@@ -29,7 +29,7 @@ class RankProcesses:
     """
 
     def __init__(self, settings: Settings, port: int, token: str) -> None:
-        ranks = Grid.of(settings).ranks_on(settings.node_rank)
+        ranks = ParallelConfig.of(settings).ranks_on(settings.node_rank)
         settings = replace(settings, threads=settings.threads or max(1, compute_threads() // len(ranks)))
         self._processes: dict[int, subprocess.Popen[bytes]] = {}
         for rank in ranks:

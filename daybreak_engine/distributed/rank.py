@@ -22,7 +22,7 @@ from daybreak_core.errors import SetupError
 from daybreak_core.settings import Settings
 from daybreak_core.telemetry.logs import configure_logging
 from daybreak_engine.child_settings import decode_settings
-from daybreak_engine.distributed.parallel_config import Grid
+from daybreak_engine.distributed.parallel_config import ParallelConfig
 from daybreak_engine.distributed.rank_socket import (
     SILENCE_SECONDS,
     SILENCE_WHILE_LOADING_SECONDS,
@@ -166,7 +166,7 @@ def main() -> None:
     settings = decode_settings(sys.stdin.buffer.readline())
     threading.Thread(target=_stop_with_parent, daemon=True).start()
     configure_logging(f"rank {rank}", settings.log_format)
-    if rank != Grid.of(settings).ranks_on(settings.node_rank).start:
+    if rank != ParallelConfig.of(settings).ranks_on(settings.node_rank).start:
         logging.getLogger("daybreak_engine").setLevel(logging.WARNING)
     connection = _connect(settings, port, token)
     try:

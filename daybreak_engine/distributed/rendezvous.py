@@ -14,10 +14,10 @@ from torch._C._distributed_c10d import TCPStore
 
 from daybreak_core.errors import SetupError
 from daybreak_core.settings import Settings
-from daybreak_engine.distributed.collectives import Group, WaitTimer
+from daybreak_engine.distributed.collectives import GroupCoordinator, WaitTimer
 from daybreak_engine.distributed.expert_exchange import ExpertExchange
-from daybreak_engine.distributed.parallel_config import Grid, RankCoordinates
-from daybreak_engine.distributed.placement import Division, Placement
+from daybreak_engine.distributed.parallel_config import ParallelConfig, RankCoordinates
+from daybreak_engine.distributed.placement import Placement, ShardedDimension
 
 LIBRARIES = {"cpu": "gloo", "cuda": "nccl", "npu": "hccl"}
 # The worker notices a dead or frozen rank much sooner. This timeout is for a network fault that affects only
@@ -80,48 +80,59 @@ def open_store(host: str, port: int, size: int, listener: socket.socket | None) 
     )
 
 
-def join(config: Grid, rank: int, store: TCPStore, device: torch.device) -> NewGroup:
+def join(config: ParallelConfig, rank: int, store: TCPStore, device: torch.device) -> NewGroup:
     """Initialize the default process group, and return a function that creates subgroups."""
     dist.init_process_group(
-        LIBRARIES[device.type], store=store, rank=rank, world_size=config.size, timeout=COLLECTIVE_TIMEOUT
+        LIBRARIES[device.type],
+        store=store,
+        rank=rank,
+        world_size=config.world_size,
+        timeout=COLLECTIVE_TIMEOUT,
     )
     return partial(dist.new_group, timeout=COLLECTIVE_TIMEOUT)
 
 
-def await_loading(store: TCPStore, config: Grid, rank: int) -> None:
+def await_loading(store: TCPStore, config: ParallelConfig, rank: int) -> None:
     """Wait until every rank has loaded its weights.
 
     Another host may need hours to pack them, which would time out a collective.
     """
     store.set(f"loaded/{rank}", "")
-    store.wait([f"loaded/{other}" for other in range(config.size)], LOADING_TIMEOUT)
+    store.wait([f"loaded/{other}" for other in range(config.world_size)], LOADING_TIMEOUT)
 
 
 def place(
-    config: Grid, rank: int, new_group: NewGroup, device: torch.device, depth: int, waiting: WaitTimer
+    config: ParallelConfig,
+    rank: int,
+    new_group: NewGroup,
+    device: torch.device,
+    depth: int,
+    waiting: WaitTimer,
 ) -> Placement:
     """Create a rank's process groups, and return its placement in a model of `depth` layers."""
 
-    def group(key: Callable[[RankCoordinates], Hashable]) -> Group:
+    def group(key: Callable[[RankCoordinates], Hashable]) -> GroupCoordinator:
         """Create a group for each value of `key`, and return this rank's.
 
         Every rank must create every group, in the same order.
         """
-        own = Group()
+        own = GroupCoordinator()
         for ranks in config.groups(key):
             handle = new_group(ranks) if len(ranks) > 1 else None
             if rank in ranks:
-                own = Group(len(ranks), ranks.index(rank), handle, waiting)
+                own = GroupCoordinator(len(ranks), ranks.index(rank), handle, waiting)
         return own
 
     tensor = group(lambda coordinates: (coordinates.replica, coordinates.stage))
     context = group(
-        lambda coordinates: (coordinates.replica, coordinates.stage, coordinates.tensor // config.context)
+        lambda coordinates: (coordinates.replica, coordinates.stage, coordinates.tensor // config.dcp_size)
     )
     stages = group(lambda coordinates: (coordinates.replica, coordinates.tensor))
     replicas = (
-        group(lambda coordinates: (coordinates.stage, coordinates.tensor)) if config.exchanges else Group()
+        group(lambda coordinates: (coordinates.stage, coordinates.tensor))
+        if config.exchanges_tokens
+        else GroupCoordinator()
     )
-    layers = Division(depth, "layers", units=(1,)).shares(config.stages)[stages.index]
-    exchange = ExpertExchange(replicas, device) if config.exchanges else None
-    return Placement(tensor, context, stages, layers, config.spreads_experts, replicas, exchange)
+    layers = ShardedDimension(depth, "layers", units=(1,)).shards(config.pp_size)[stages.rank_in_group]
+    exchange = ExpertExchange(replicas, device) if config.exchanges_tokens else None
+    return Placement(tensor, context, stages, layers, config.expert_parallel, replicas, exchange)

@@ -12,7 +12,13 @@ from daybreak_engine.distributed import step_messages as steps
 from daybreak_engine.distributed.lockstep import Lockstep
 from daybreak_engine.distributed.rank_socket import Message, encode
 from daybreak_engine.distributed.world import World
-from daybreak_engine.scheduler.step import Chunk, GrammarBitmask, RunnerLost, RunnerOutput, RunnerUsage
+from daybreak_engine.scheduler.step import (
+    GrammarBitmask,
+    RunnerLost,
+    RunnerOutput,
+    RunnerUsage,
+    ScheduledRequest,
+)
 from kvstore.keys import BLOCK_TOKENS
 
 
@@ -26,7 +32,7 @@ class ReplicaRunner:
     def __init__(self, world: World, replica: int, lockstep: Lockstep | None) -> None:
         self.world, self._replica, self._lockstep, config = world, replica, lockstep, world.config
         self._ranks = config.groups(lambda coordinates: coordinates.replica)[replica]
-        self._sampler = self._ranks[-config.tensor]
+        self._sampler = self._ranks[-config.tp_size]
         self._bitmask_numbers = count()
         info = [world.info[rank] for rank in self._ranks]
         first = info[0]
@@ -39,7 +45,7 @@ class ReplicaRunner:
         self.num_slots: int = min((f["num_slots"] for f in info if f["slot_spans"]), default=0)
         self.block_bytes: int = BLOCK_TOKENS * first["token_bytes"]
         self.snapshot_bytes: int = first["slot_bytes"]
-        self.ranks, self.depth = len(self._ranks), config.stages
+        self.ranks, self.depth = len(self._ranks), config.pp_size
 
     @property
     def communication_seconds(self) -> float:
@@ -47,7 +53,7 @@ class ReplicaRunner:
 
     def progress(self) -> int:
         """Return a number that grows while any rank that this replica's step may wait for computes."""
-        ranks = range(self.world.config.size) if self._lockstep else self._ranks
+        ranks = range(self.world.config.world_size) if self._lockstep else self._ranks
         return sum(self.world.progress[rank] for rank in ranks)
 
     def usage(self) -> RunnerUsage:
@@ -60,7 +66,7 @@ class ReplicaRunner:
             np.concatenate([stage.expert_tokens for stage in stages]),
         )
 
-    def start(self, scheduled_requests: Sequence[Chunk]) -> Callable[[], list[RunnerOutput]]:
+    def start(self, scheduled_requests: Sequence[ScheduledRequest]) -> Callable[[], list[RunnerOutput]]:
         """Send a step to the ranks, and return a function that waits for its outputs.
 
         In a pipeline, long prefill chunks are split into microbatches, so that the stages overlap.
@@ -81,7 +87,7 @@ class ReplicaRunner:
 
         return results
 
-    def _send_step(self, scheduled_requests: Sequence[Chunk]) -> Future[Message]:
+    def _send_step(self, scheduled_requests: Sequence[ScheduledRequest]) -> Future[Message]:
         """Send one microbatch to every rank, and return the future of the sampling rank's reply.
 
         Only the first pipeline stage gets image embeddings, and only the sampling rank gets what sampling
@@ -97,7 +103,7 @@ class ReplicaRunner:
                 ],
             }
 
-        tensor = self.world.config.tensor
+        tensor = self.world.config.tp_size
         for embeds, ranks in ((True, self._ranks[:tensor]), (False, self._ranks[tensor:])):
             if others := [rank for rank in ranks if rank != self._sampler]:
                 data = encode(message(embeds, False))
@@ -147,7 +153,7 @@ class ReplicaRunner:
 
     def _ranks_holding(self, block: int) -> tuple[list[int], int]:
         """Return the ranks that hold a page's `block`-th block, and its index in their part of the page."""
-        width = self.world.config.context
+        width = self.world.config.dcp_size
         turn, block = divmod(block, self.page_tokens // width // BLOCK_TOKENS)
         return self._ranks[turn::width], block
 
@@ -189,5 +195,5 @@ def start_replicas(settings: Settings, on_lost: Callable[[RunnerLost], object]) 
     `on_lost` is called from another thread if a rank later dies.
     """
     world = World(settings, on_lost)
-    lockstep = Lockstep(world) if world.config.exchanges else None
-    return [ReplicaRunner(world, replica, lockstep) for replica in range(world.config.replicas)]
+    lockstep = Lockstep(world) if world.config.exchanges_tokens else None
+    return [ReplicaRunner(world, replica, lockstep) for replica in range(world.config.dp_size)]

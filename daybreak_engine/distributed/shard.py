@@ -11,16 +11,16 @@ from daybreak_core.architectures.registry import open_model
 from daybreak_core.settings import Settings
 from daybreak_engine.distributed import rendezvous
 from daybreak_engine.distributed.collectives import WaitTimer
-from daybreak_engine.distributed.parallel_config import Grid
+from daybreak_engine.distributed.parallel_config import ParallelConfig
 from daybreak_engine.distributed.placement import Placement
 from daybreak_engine.distributed.rank_socket import Message
-from daybreak_engine.distributed.size_checks import check_widths
+from daybreak_engine.distributed.size_checks import check_parallel_sizes
 from daybreak_engine.distributed.step_messages import read_scheduled_request, write_result
 from daybreak_engine.kv_cache.pools import slot_bytes, token_bytes
 from daybreak_engine.runner.model_runner import ModelRunner
 from daybreak_engine.scheduler.step import RunnerUsage
 from daybreak_engine.weights.loader import load_model
-from daybreak_engine.weights.parameters import Scope
+from daybreak_engine.weights.parameters import WeightScope
 
 log = logging.getLogger(__name__)
 
@@ -34,19 +34,19 @@ class Shard:
     def __init__(
         self, settings: Settings, rank: int, host: str, store_port: int, listener: socket.socket | None
     ) -> None:
-        config, self._waiting = Grid.of(settings), WaitTimer()
+        config, self._waiting = ParallelConfig.of(settings), WaitTimer()
 
-        def place(whole: Scope, depth: int) -> Placement:
-            check_widths(config, whole.divisions, depth)
+        def place(whole: WeightScope, depth: int) -> Placement:
+            check_parallel_sizes(config, whole.divisions, depth)
             rendezvous.use_interface_of(host)
-            if config.nodes > 1:
+            if config.nnodes > 1:
                 log.info(
                     "Meeting the other ranks at %s:%d, and then on other free ports",
                     settings.master_addr,
                     store_port,
                 )
             store = self._store = rendezvous.open_store(
-                settings.master_addr, store_port, config.size, listener
+                settings.master_addr, store_port, config.world_size, listener
             )
             new_group = rendezvous.join(config, rank, store, whole.ops.device)
             return rendezvous.place(config, rank, new_group, whole.ops.device, depth, self._waiting)
@@ -56,7 +56,7 @@ class Shard:
         self._loaded = load_model(settings, self._model, "text", place)
         rendezvous.await_loading(self._store, config, rank)
         # An expert exchange learns its token counts only as it runs, so its steps cannot be captured.
-        eager = settings.enforce_eager or config.exchanges
+        eager = settings.enforce_eager or config.exchanges_tokens
         self.runner = ModelRunner(self._loaded, replace(settings, enforce_eager=eager), self._model)
 
     @property
@@ -70,7 +70,7 @@ class Shard:
         The tensor-parallel ranks of a stage route tokens alike, so only the first reports expert counts.
         """
         usage = self.runner.usage()
-        if self._loaded.placement.tensor.index:
+        if self._loaded.placement.tensor.rank_in_group:
             usage = RunnerUsage(usage.memory_bytes, usage.device_bytes)
         return vars(usage)
 

@@ -9,12 +9,12 @@ import numpy as np
 from daybreak_core.architectures.mrope import ImageGrid
 from daybreak_core.sampling_params import LogitBias, SamplingParams
 from daybreak_engine.distributed.rank_socket import Message
-from daybreak_engine.scheduler.step import Chunk, ImageEmbeddings, Logprobs, RunnerOutput
+from daybreak_engine.scheduler.step import ImageEmbeddings, Logprobs, RunnerOutput, ScheduledRequest
 
 MIN_MICROBATCH_TOKENS = 64
 
 
-def split_into_microbatches(scheduled: Chunk, stages: int) -> list[Chunk]:
+def split_into_microbatches(scheduled: ScheduledRequest, stages: int) -> list[ScheduledRequest]:
     """Split a long prefill chunk into at most `stages` parts, which follow each other down the pipeline.
 
     Only the last part samples.
@@ -34,7 +34,7 @@ def merge_microbatches(microbatches: Sequence[RunnerOutput]) -> RunnerOutput:
     )
 
 
-def write_scheduled_request(scheduled: Chunk, *, embeds: bool, samples: bool) -> Message:
+def write_scheduled_request(scheduled: ScheduledRequest, *, embeds: bool, samples: bool) -> Message:
     """Encode a scheduled request for one rank, leaving out the tokens and settings that it will not read.
 
     `embeds` says that the rank is in the first pipeline stage, and `samples` that it is the sampling rank.
@@ -66,7 +66,7 @@ def write_scheduled_request(scheduled: Chunk, *, embeds: bool, samples: bool) ->
     }
 
 
-def read_scheduled_request(message: Message) -> Chunk:
+def read_scheduled_request(message: Message) -> ScheduledRequest:
     """Decode what `write_scheduled_request` made.
 
     Tokens that were left out read as 0. If a grammar bitmask is to follow, the rank's listener has already
@@ -83,7 +83,7 @@ def read_scheduled_request(message: Message) -> Chunk:
     message |= {"tokens": tokens, "sampling": SamplingParams(**params), "images": images}
     message["grids"] = [ImageGrid(*config) for config in message["grids"]]
     message["grammar_bitmask"] = message["grammar_bitmask"] or None
-    return Chunk(**message)
+    return ScheduledRequest(**message)
 
 
 def write_result(result: RunnerOutput) -> Message:

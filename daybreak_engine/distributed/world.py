@@ -14,7 +14,7 @@ from itertools import count
 
 from daybreak_core.errors import SetupError
 from daybreak_core.settings import Settings
-from daybreak_engine.distributed.parallel_config import Grid
+from daybreak_engine.distributed.parallel_config import ParallelConfig
 from daybreak_engine.distributed.processes import RankProcesses
 from daybreak_engine.distributed.rank_socket import (
     PING_SECONDS,
@@ -39,10 +39,10 @@ class World:
     """
 
     def __init__(self, settings: Settings, on_lost: Callable[[RunnerLost], object]) -> None:
-        self.config = Grid.of(settings)
-        self.waited = [0.0] * self.config.size  # Seconds in collectives, by rank.
-        self.usage = [RunnerUsage()] * self.config.size  # By rank, as of its last ping.
-        self.progress = [0] * self.config.size  # Each rank's `kernel_progress`, as of its last ping.
+        self.config = ParallelConfig.of(settings)
+        self.waited = [0.0] * self.config.world_size  # Seconds in collectives, by rank.
+        self.usage = [RunnerUsage()] * self.config.world_size  # By rank, as of its last ping.
+        self.progress = [0] * self.config.world_size  # Each rank's `kernel_progress`, as of its last ping.
         self._on_lost = on_lost
         self._sockets: dict[int, RankSocket] = {}
         self._ids, self._lock = count(), threading.Lock()
@@ -50,7 +50,7 @@ class World:
         self._lost: RunnerLost | None = None
         self.info: list[Message] = []
 
-        token = secrets.token_hex() if self.config.nodes == 1 else settings.mesh_token or ""
+        token = secrets.token_hex() if self.config.nnodes == 1 else settings.mesh_token or ""
         with _listen(settings) as listener:
             self._processes = RankProcesses(settings, listener.getsockname()[1], token)
             try:
@@ -61,7 +61,8 @@ class World:
         for rank in self._sockets:
             threading.Thread(target=self._listen_to, args=[rank], daemon=True).start()
         starts = [
-            self.ask(rank, {"do": "start", "store_port": store_port}) for rank in range(self.config.size)
+            self.ask(rank, {"do": "start", "store_port": store_port})
+            for rank in range(self.config.world_size)
         ]
         self.info = [start.result() for start in starts]
         for rank, info in enumerate(self.info):
@@ -124,11 +125,13 @@ class World:
             except RankSocketError:
                 log.warning("Rejected a connection to --master-port that lacks the --mesh-token.")
 
-        if self.config.nodes > 1:
-            log.info("Waiting for %d more hosts at %s:%d", self.config.nodes - 1, *listener.getsockname()[:2])
+        if self.config.nnodes > 1:
+            log.info(
+                "Waiting for %d more hosts at %s:%d", self.config.nnodes - 1, *listener.getsockname()[:2]
+            )
         listener.settimeout(0.05)
         store_port = 0
-        while len(self._sockets) < self.config.size:
+        while len(self._sockets) < self.config.world_size:
             if (ended := self._processes.ended()) is not None:
                 raise SetupError(f"Rank {ended} ended before it could start. See the log above.")
             with contextlib.suppress(TimeoutError):

@@ -19,7 +19,7 @@ from daybreak_core.errors import SetupError
 from daybreak_core.host.resources import has_memory_limit, memory_limit
 from daybreak_core.settings import Settings
 from daybreak_engine.backends.accelerator import DeviceMemory
-from daybreak_engine.distributed.parallel_config import Grid
+from daybreak_engine.distributed.parallel_config import ParallelConfig
 from daybreak_engine.kv_cache.latent_file import free_bytes
 from daybreak_engine.kv_cache.pools import token_values
 from kvstore.tiers import store_memory_bytes
@@ -94,7 +94,7 @@ def plan_capacity(
     longest = pages_per_sequence * page_bytes + wanted_slots * slot_bytes
     workers = 1 if settings.role else settings.prefill_workers + settings.decode
     if not device:  # Ranks share a host's memory, but each has an accelerator of its own.
-        workers *= len(Grid.of(settings).ranks_on(settings.node_rank))
+        workers *= len(ParallelConfig.of(settings).ranks_on(settings.node_rank))
     spare = max(0, host_memory - _fixed_bytes(settings, weight_bytes))
     share = spare * MEMORY_SHARE / workers / (ROLE_WORKERS_PER_HOST if expects_neighbours else 1)
     # Taking only half of what is unclaimed leaves room for later workers.
@@ -145,17 +145,17 @@ def plan_capacity(
 
 def _fixed_bytes(settings: Settings, weight_bytes: int) -> int:
     """Return what this command's weights and memory tiers take. Workers map one copy of the weights."""
-    config = Grid.of(settings)
+    config = ParallelConfig.of(settings)
     ranks = len(config.ranks_on(settings.node_rank))
-    distinct_ranks = ranks if config.spreads_experts else min(ranks, config.size // config.replicas)
-    replicas = config.replicas * (1 if settings.role else settings.prefill_workers + settings.decode)
+    distinct_ranks = ranks if config.expert_parallel else min(ranks, config.world_size // config.dp_size)
+    replicas = config.dp_size * (1 if settings.role else settings.prefill_workers + settings.decode)
     tiers = int((settings.kv_offloading_size or 0) * 2**30) * replicas
     if settings.kv_dir and not settings.role:
         tiers += store_memory_bytes(settings)
     return weight_bytes * distinct_ranks + tiers
 
 
-def most_pages(layout: StateLayout, page_tokens: int, largest_state: int | None) -> int | None:
+def max_addressable_pages(layout: StateLayout, page_tokens: int, largest_state: int | None) -> int | None:
     """Return the most pages that a backend can address, or None if it has no limit.
 
     `largest_state` is the most values that its kernels can index in one state's tensor.
@@ -168,7 +168,7 @@ def most_pages(layout: StateLayout, page_tokens: int, largest_state: int | None)
 
 def addressable_pages(pages: int, layout: StateLayout, page_tokens: int, largest_state: int | None) -> int:
     """Return `pages`, lowered with a warning if the backend cannot address that many."""
-    if (max_pages := most_pages(layout, page_tokens, largest_state)) is None:
+    if (max_pages := max_addressable_pages(layout, page_tokens, largest_state)) is None:
         return pages
     if pages > max_pages:
         log.warning(

@@ -8,13 +8,13 @@ from torch import Tensor
 from daybreak_core.architectures.layers import SIGMOID_GATE, GroupedAttention
 from daybreak_core.architectures.mrope import AXES
 from daybreak_core.architectures.rope import Rope
-from daybreak_engine.backends.forward_batch import Batch, Int8Pages
-from daybreak_engine.distributed.kv_shards import Cut
-from daybreak_engine.distributed.placement import Division, scaled
+from daybreak_engine.backends.forward_batch import ForwardBatch, Int8Pages
+from daybreak_engine.distributed.kv_shards import HeadShard
+from daybreak_engine.distributed.placement import ShardedDimension, heads_to_channels
 from daybreak_engine.layers.basic import Linear, MergedLinear, RmsNorm
 from daybreak_engine.layers.context import ForwardContext
 from daybreak_engine.layers.context_parallel import ContextParallelAttention
-from daybreak_engine.weights.parameters import Scope
+from daybreak_engine.weights.parameters import WeightScope
 
 
 class RotaryEmbedding:
@@ -23,17 +23,17 @@ class RotaryEmbedding:
     They are computed once per step for all layers, because a table for a million positions would be large.
     """
 
-    def __init__(self, scope: Scope, rope: Rope) -> None:
+    def __init__(self, scope: WeightScope, rope: Rope) -> None:
         self.ops, self.magnitude, device = scope.ops, rope.magnitude, scope.ops.device
         self.frequencies = torch.tensor(rope.frequencies, device=device)
         if rope.axes:
             uses_axis = torch.tensor(rope.axes, device=device) == torch.arange(AXES, device=device)[:, None]
             self.frequencies_by_axis = self.frequencies * uses_axis
 
-    def __call__(self, batch: Batch) -> Tensor:
-        if batch.places is None:
+    def __call__(self, batch: ForwardBatch) -> Tensor:
+        if batch.mrope_positions is None:
             return self.ops.rotary_cos_sin(batch.positions, self.frequencies, self.magnitude)
-        return self.ops.rotary_cos_sin(batch.places, self.frequencies_by_axis, self.magnitude)
+        return self.ops.rotary_cos_sin(batch.mrope_positions, self.frequencies_by_axis, self.magnitude)
 
 
 class Attention:
@@ -44,12 +44,14 @@ class Attention:
     cache.
     """
 
-    def __init__(self, scope: Scope, hidden: int, spec: GroupedAttention, layer: int) -> None:
+    def __init__(self, scope: WeightScope, hidden: int, spec: GroupedAttention, layer: int) -> None:
         self.scope, self.spec, self.layer, size = scope, spec, layer, spec.head_size
         width, kv_width = spec.heads * size, spec.kv_heads * size
-        local = scaled(scope.shard(Division(spec.heads, "attention heads")), size)
-        kv_heads = scope.shard(Division(spec.kv_heads, "KV heads", "kv"))
-        scope.cuts.update({f"{layer}.{part}": Cut(spec.kv_heads, kv_heads) for part in ("keys", "values")})
+        local = heads_to_channels(scope.shard(ShardedDimension(spec.heads, "attention heads")), size)
+        kv_heads = scope.shard(ShardedDimension(spec.kv_heads, "KV heads", "kv"))
+        scope.cuts.update(
+            {f"{layer}.{part}": HeadShard(spec.kv_heads, kv_heads) for part in ("keys", "values")}
+        )
         copies = 1 + spec.output_gate
         self.qkv = MergedLinear(
             scope,
@@ -57,9 +59,9 @@ class Attention:
             {"q_proj": copies * width, "k_proj": kv_width, "v_proj": kv_width},
             spec.qkv_bias,
             {
-                "q_proj": scaled(local, copies),
-                "k_proj": scaled(kv_heads, size),
-                "v_proj": scaled(kv_heads, size),
+                "q_proj": heads_to_channels(local, copies),
+                "k_proj": heads_to_channels(kv_heads, size),
+                "v_proj": heads_to_channels(kv_heads, size),
             },
         )
         self.consumer_weight = self.qkv.weight

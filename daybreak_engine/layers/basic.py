@@ -5,10 +5,10 @@ from itertools import chain
 
 from torch import Tensor
 
-from daybreak_engine.backends.forward_batch import Batch
-from daybreak_engine.distributed.placement import Division
+from daybreak_engine.backends.forward_batch import ForwardBatch
+from daybreak_engine.distributed.placement import ShardedDimension
 from daybreak_engine.layers.context import Residual
-from daybreak_engine.weights.parameters import Matrix, Scope, Source
+from daybreak_engine.weights.parameters import Matrix, TensorSlice, WeightScope
 from quant.schemes import Precision
 
 
@@ -18,13 +18,13 @@ class Embedding:
     Tensor parallelism divides the table's columns among the ranks, and the result is all-gathered.
     """
 
-    def __init__(self, scope: Scope, vocab_size: int, size: int) -> None:
-        self.scope, self.channels = scope, Division(size, "channels", units=(1,))
+    def __init__(self, scope: WeightScope, vocab_size: int, size: int) -> None:
+        self.scope, self.channels = scope, ShardedDimension(size, "channels", units=(1,))
         self.table = scope.on_first_stage().table(
             scope.source("weight", vocab_size, size).cut(columns=scope.shard(self.channels))
         )
 
-    def __call__(self, batch: Batch) -> Tensor:
+    def __call__(self, batch: ForwardBatch) -> Tensor:
         ops = self.scope.ops
         x = self.scope.all_gather(self.channels, ops.take_rows(self.table.value, batch.tokens))
         if batch.images:
@@ -42,7 +42,12 @@ class RmsNorm:
     """
 
     def __init__(
-        self, scope: Scope, size: int, eps: float, consumer_weight: Matrix | None = None, offset: float = 0.0
+        self,
+        scope: WeightScope,
+        size: int,
+        eps: float,
+        consumer_weight: Matrix | None = None,
+        offset: float = 0.0,
     ) -> None:
         self.ops, self.eps, self.consumer_weight = scope.ops, eps, consumer_weight
         self.weight = scope.array("weight", size, offset=offset)
@@ -66,7 +71,9 @@ class RmsNorm:
 class LayerNorm:
     """Implements LayerNorm with a bias. `consumer_weight` means the same as in `RmsNorm`."""
 
-    def __init__(self, scope: Scope, size: int, eps: float, consumer_weight: Matrix | None = None) -> None:
+    def __init__(
+        self, scope: WeightScope, size: int, eps: float, consumer_weight: Matrix | None = None
+    ) -> None:
         self.ops, self.eps, self.consumer_weight = scope.ops, eps, consumer_weight
         self.weight, self.bias = scope.array("weight", size), scope.array("bias", size)
 
@@ -93,7 +100,7 @@ class Linear:
 
     def __init__(
         self,
-        scope: Scope,
+        scope: WeightScope,
         inputs: int | tuple[int, ...],
         outputs: int,
         bias: bool = False,
@@ -121,13 +128,13 @@ class MergedLinear:
 
     def __init__(
         self,
-        scope: Scope,
+        scope: WeightScope,
         inputs: int,
         outputs: Mapping[str, int],
         bias: bool = False,
         rows: Mapping[str, range | Sequence[range]] | None = None,
     ) -> None:
-        def local_rows(name: str, tensor: str, *width: int) -> list[Source]:
+        def local_rows(name: str, tensor: str, *width: int) -> list[TensorSlice]:
             whole = scope.source(f"{name}.{tensor}", outputs[name], *width)
             return whole.in_runs((rows or {}).get(name, range(outputs[name])))
 
@@ -151,8 +158,8 @@ class LmHead:
     Tensor parallelism divides the vocabulary among the ranks, and the result is all-gathered.
     """
 
-    def __init__(self, scope: Scope, hidden: int, vocab_size: int) -> None:
-        self.scope, self.tokens = scope, Division(vocab_size, "tokens", units=(1,))
+    def __init__(self, scope: WeightScope, hidden: int, vocab_size: int) -> None:
+        self.scope, self.tokens = scope, ShardedDimension(vocab_size, "tokens", units=(1,))
         self.linear = Linear(
             scope.with_precision(Precision.HIGH), hidden, vocab_size, rows=scope.shard(self.tokens)
         )

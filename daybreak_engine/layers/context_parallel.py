@@ -13,12 +13,14 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from daybreak_engine.backends import Backend
-from daybreak_engine.backends.forward_batch import Batch, Pages
+from daybreak_engine.backends.forward_batch import ForwardBatch, Pages
 from daybreak_engine.backends.reference import IndexerInputs
-from daybreak_engine.distributed.collectives import Group
+from daybreak_engine.distributed.collectives import GroupCoordinator
 
 
-def split_batch(ops: Backend, ranks: Group, batch: Batch) -> tuple[Batch, Batch]:
+def split_batch(
+    ops: Backend, ranks: GroupCoordinator, batch: ForwardBatch
+) -> tuple[ForwardBatch, ForwardBatch]:
     """Return this rank's two views of the batch: one for writing the KV cache and one for attention.
 
     In the first, the page table sends other ranks' tokens to a spare page. In the second, each row's position
@@ -31,12 +33,12 @@ def split_batch(ops: Backend, ranks: Group, batch: Batch) -> tuple[Batch, Batch]
 
     def every_page(table: Tensor) -> Tensor:
         pages = table.new_full((*table.shape, ranks.size), spare)
-        pages[..., ranks.index] = table
+        pages[..., ranks.rank_in_group] = table
         return pages.flatten(1)
 
     def last_local_position(positions: Tensor) -> Tensor:
         full_pages, rest = (positions + 1) // (ranks.size * tokens), (positions + 1) % (ranks.size * tokens)
-        return (full_pages * tokens + (rest - ranks.index * tokens).clamp(0, tokens) - 1)[None]
+        return (full_pages * tokens + (rest - ranks.rank_in_group * tokens).clamp(0, tokens) - 1)[None]
 
     return (
         replace(batch, page_table=ops.in_torch(every_page, batch.page_table)),
@@ -51,11 +53,11 @@ class ContextParallelAttention:
     Top-k indices refer to this rank's tokens and are never sent to another rank.
     """
 
-    def __init__(self, ops: Backend, ranks: Group) -> None:
+    def __init__(self, ops: Backend, ranks: GroupCoordinator) -> None:
         self._ops, self._ranks = ops, ranks
 
     def paged_attention(
-        self, queries: Tensor, keys: Pages, values: Pages, batch: Batch, scale: float
+        self, queries: Tensor, keys: Pages, values: Pages, batch: ForwardBatch, scale: float
     ) -> Tensor:
         parts = self._ops.partial_attention(self._all_gather_heads(queries), keys, values, batch, scale)
         return self._ops.in_torch(self._merge, *parts)
@@ -66,7 +68,7 @@ class ContextParallelAttention:
         q_pe: Tensor | None,
         latents: Pages,
         k_pe: Tensor | None,
-        batch: Batch,
+        batch: ForwardBatch,
         topk_indices: Tensor | None,
         scale: float,
     ) -> Tensor:
@@ -86,7 +88,7 @@ class ContextParallelAttention:
         q_pe: Tensor | None,
         latents: Pages,
         k_pe: Tensor | None,
-        batch: Batch,
+        batch: ForwardBatch,
         scale: float,
     ) -> tuple[Tensor, Tensor]:
         pool = self._ops.page_tokens // index.keys.shape[2]
@@ -100,7 +102,7 @@ class ContextParallelAttention:
         """Concatenate `parts` along the last dimension, and all-gather every rank's heads into each row."""
 
         def gather(*parts: Tensor) -> Tensor:
-            return self._ranks.gather(torch.cat(parts, dim=-1)).transpose(0, 1).flatten(1)
+            return self._ranks.all_gather(torch.cat(parts, dim=-1)).transpose(0, 1).flatten(1)
 
         return self._ops.in_torch(gather, *parts)
 
@@ -108,7 +110,7 @@ class ContextParallelAttention:
         """Return the attention output for this rank's own heads, merged from every rank's partial result."""
         rows, heads = lse.shape
         both = torch.cat([attended.view(rows, heads, -1), lse[..., None]], dim=2)
-        parts = self._ranks.swap(both.unflatten(1, (self._ranks.size, -1)).transpose(0, 1))
+        parts = self._ranks.all_to_all(both.unflatten(1, (self._ranks.size, -1)).transpose(0, 1))
         # torch computes `exp` differently at the tail of a vector. float64 hides that difference, which would
         # make a row's result depend on its place in the batch.
         weights = (parts[..., -1:] - parts[..., -1:].amax(0)).double().exp().float()
@@ -119,11 +121,11 @@ class ContextParallelAttention:
         """Return this rank's top-k indices without those that are not in the top k over all ranks."""
         count, tokens, ranks = scores.shape[1], self._ops.page_tokens, self._ranks
         local = topk_indices[:, ::pool][:, :count].long()
-        positions = (local // tokens * ranks.size + ranks.index) * tokens + local % tokens
+        positions = (local // tokens * ranks.size + ranks.rank_in_group) * tokens + local % tokens
         # Pack each entry into one integer that sorts by score, and on a tie prefers the lower position.
         bits = (scores + 0.0).view(torch.int32).long()
         order = torch.where(bits < 0, bits ^ 0x7FFFFFFF, bits) * 2**32 + (2**31 - positions)
-        worst = ranks.gather(order).transpose(0, 1).flatten(1).topk(count).values[:, -1:]
+        worst = ranks.all_gather(order).transpose(0, 1).flatten(1).topk(count).values[:, -1:]
         # An entry without a score belongs to the unfinished pool or is padding, so it is not ranked.
         kept = ((order >= worst) | (scores == -torch.inf)).repeat_interleave(pool, dim=1)
         kept = F.pad(kept, (0, pool - 1), value=True) & (topk_indices >= 0)

@@ -6,13 +6,13 @@ import torch
 from torch import Tensor
 
 from daybreak_core.architectures.layers import Moe
-from daybreak_engine.distributed.expert_exchange import HeldExperts
-from daybreak_engine.distributed.placement import Division
-from daybreak_engine.weights.parameters import Scope, Source
-from quant.schemes import GROUP
+from daybreak_engine.distributed.expert_exchange import LocalExperts
+from daybreak_engine.distributed.placement import ShardedDimension
+from daybreak_engine.weights.parameters import TensorSlice, WeightScope
+from quant.schemes import GROUP_SIZE
 
 # Maps an expert's id to its gate, up and down matrices. A rank asks only for the experts that it holds.
-ExpertSources = Callable[[int], Sequence[Source]]
+ExpertSources = Callable[[int], Sequence[TensorSlice]]
 
 
 class Experts:
@@ -22,12 +22,14 @@ class Experts:
     holds some of the experts whole, and tokens may travel to the data parallel replicas that hold the others.
     """
 
-    def __init__(self, scope: Scope, spec: Moe, sources: ExpertSources) -> None:
+    def __init__(self, scope: WeightScope, spec: Moe, sources: ExpertSources) -> None:
         self.ops, self.gating, placement = scope.ops, spec.gating, scope.placement
-        whole = Division(spec.experts, "experts", "experts", (1,))
+        whole = ShardedDimension(spec.experts, "experts", "experts", (1,))
         local = scope.shard(whole)
         channels = scope.shard(
-            Division(spec.size, "channels of an expert", "expert slices", (GROUP, GROUP // 2))
+            ShardedDimension(
+                spec.size, "channels of an expert", "expert slices", (GROUP_SIZE, GROUP_SIZE // 2)
+            )
         )
         own = list(map(sources, local))
         self.gate_up = scope.matrices(
@@ -42,9 +44,9 @@ class Experts:
         self.exchange = placement.exchange if scope.is_on_this_stage else None
         if self.exchange:
             tensor = placement.tensor
-            by_replica = whole.shares(placement.place("experts")[1])[tensor.index :: tensor.size]
+            by_replica = whole.shards(placement.shard_of("experts")[1])[tensor.rank_in_group :: tensor.size]
             self.number = self.exchange.add(
-                HeldExperts(self._compute, self.gate_up.inputs, spec.routing.active, by_replica)
+                LocalExperts(self._compute, self.gate_up.inputs, spec.routing.active, by_replica)
             )
 
     def start(self, x: Tensor, topk_weights: Tensor, topk_ids: Tensor) -> Callable[[], Tensor]:

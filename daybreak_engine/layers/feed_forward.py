@@ -5,12 +5,12 @@ from typing import Protocol
 from torch import Tensor
 
 from daybreak_core.architectures.layers import Activation, Mlp, Moe
-from daybreak_engine.distributed.placement import Division
+from daybreak_engine.distributed.placement import ShardedDimension
 from daybreak_engine.layers.basic import Linear, MergedLinear, RmsNorm
 from daybreak_engine.layers.experts import Experts, ExpertSources
-from daybreak_engine.runner.expert_load import Choices
-from daybreak_engine.weights.parameters import Matrix, Scope
-from quant.schemes import GROUP, Precision
+from daybreak_engine.runner.expert_load import RouterOutput
+from daybreak_engine.weights.parameters import Matrix, WeightScope
+from quant.schemes import GROUP_SIZE, Precision
 
 # The usual names of an expert's gate, up and down matrices in a checkpoint.
 EXPERT_NAMES = ("gate_proj", "up_proj", "down_proj")
@@ -27,9 +27,11 @@ class FeedForward(Protocol):
 class GatedMlp:
     """Implements a gated MLP such as SwiGLU. Tensor parallelism divides its intermediate channels."""
 
-    def __init__(self, scope: Scope, hidden: int, spec: Mlp) -> None:
+    def __init__(self, scope: WeightScope, hidden: int, spec: Mlp) -> None:
         self.scope, self.gating, names = scope, spec.gating, ("gate_proj", "up_proj")
-        local = scope.shard(Division(spec.size, "channels of a feed-forward layer", units=(GROUP, 1)))
+        local = scope.shard(
+            ShardedDimension(spec.size, "channels of a feed-forward layer", units=(GROUP_SIZE, 1))
+        )
         self.gate_up = MergedLinear(
             scope, hidden, dict.fromkeys(names, spec.size), spec.bias, dict.fromkeys(names, local)
         )
@@ -54,7 +56,7 @@ class PlainMlp:
 
     def __init__(
         self,
-        scope: Scope,
+        scope: WeightScope,
         names: tuple[str, str],
         sizes: tuple[int, int, int],
         activation: Activation,
@@ -70,7 +72,7 @@ class PlainMlp:
 
 
 def separate_experts(
-    scope: Scope, hidden: int, spec: Moe, names: tuple[str, str, str] = EXPERT_NAMES
+    scope: WeightScope, hidden: int, spec: Moe, names: tuple[str, str, str] = EXPERT_NAMES
 ) -> ExpertSources:
     """Return a function that finds an expert's matrices in a checkpoint that has one tensor for each."""
     width = spec.latent_size or hidden
@@ -89,7 +91,7 @@ class MixtureOfExperts:
 
     def __init__(
         self,
-        scope: Scope,
+        scope: WeightScope,
         hidden: int,
         spec: Moe,
         experts: ExpertSources | None = None,
@@ -103,9 +105,9 @@ class MixtureOfExperts:
         )
         self.experts = Experts(scope, spec, experts or separate_experts(scope, hidden, spec))
         self.consumer_weight = self.experts.gate_up
-        self.choices = Choices(scope.layer_index or 0, spec.experts, spec.routing.active)
+        self.choices = RouterOutput(scope.layer_index or 0, spec.experts, spec.routing.active)
         if scope.is_on_this_stage:
-            scope.choices.append(self.choices)
+            scope.routers.append(self.choices)
 
         if width := spec.latent_size:
             self.to_latent = Linear(scope / "routed_expert_down_proj", hidden, width)

@@ -3,11 +3,11 @@
 from torch import Tensor
 
 from daybreak_core.architectures.layers import SWIGLU, GatedDelta
-from daybreak_engine.distributed.kv_shards import Cut
-from daybreak_engine.distributed.placement import Division, scaled
+from daybreak_engine.distributed.kv_shards import HeadShard
+from daybreak_engine.distributed.placement import ShardedDimension, heads_to_channels
 from daybreak_engine.layers.basic import Linear, MergedLinear, RmsNorm
 from daybreak_engine.layers.context import ForwardContext
-from daybreak_engine.weights.parameters import Scope
+from daybreak_engine.weights.parameters import WeightScope
 from quant.schemes import Precision
 
 
@@ -18,18 +18,21 @@ class GatedDeltaNet:
     state and a recurrent state of fixed size.
     """
 
-    def __init__(self, scope: Scope, hidden: int, spec: GatedDelta, layer: int) -> None:
+    def __init__(self, scope: WeightScope, hidden: int, spec: GatedDelta, layer: int) -> None:
         self.scope, self.spec, self.layer = scope, spec, layer
         size, group = spec.head_size, spec.heads // spec.key_heads
-        key_heads = scope.shard(Division(spec.key_heads, "key heads of linear attention"))
-        heads = scaled(key_heads, group)
-        scope.cuts[f"{layer}.recurrent"] = Cut(spec.heads, heads)
-        scope.cuts[f"{layer}.convolution"] = Cut(spec.key_heads, key_heads, axis=1, runs=(1, 1, group))
+        key_heads = scope.shard(ShardedDimension(spec.key_heads, "key heads of linear attention"))
+        heads = heads_to_channels(key_heads, group)
+        scope.cuts[f"{layer}.recurrent"] = HeadShard(spec.heads, heads)
+        scope.cuts[f"{layer}.convolution"] = HeadShard(spec.key_heads, key_heads, axis=1, runs=(1, 1, group))
 
         # One tensor holds all the queries, then the keys, then the values.
         starts = {0: key_heads, spec.key_heads: key_heads, 2 * spec.key_heads: heads}
-        runs = [scaled(range(start + own.start, start + own.stop), size) for start, own in starts.items()]
-        self.widths, width, local = list(map(len, runs)), spec.heads * size, scaled(heads, size)
+        runs = [
+            heads_to_channels(range(start + own.start, start + own.stop), size)
+            for start, own in starts.items()
+        ]
+        self.widths, width, local = list(map(len, runs)), spec.heads * size, heads_to_channels(heads, size)
         outputs = {"in_proj_qkv": spec.conv_dim, "in_proj_z": width}
         self.inputs = MergedLinear(scope, hidden, outputs, rows={"in_proj_qkv": runs, "in_proj_z": local})
         self.consumer_weight = self.inputs.weight

@@ -3,11 +3,11 @@
 from torch import Tensor
 
 from daybreak_core.architectures.layers import SIGMOID_GATE, Kda
-from daybreak_engine.distributed.kv_shards import Cut
-from daybreak_engine.distributed.placement import Division, scaled
+from daybreak_engine.distributed.kv_shards import HeadShard
+from daybreak_engine.distributed.placement import ShardedDimension, heads_to_channels
 from daybreak_engine.layers.basic import Linear, MergedLinear, RmsNorm
 from daybreak_engine.layers.context import ForwardContext
-from daybreak_engine.weights.parameters import Scope, Source
+from daybreak_engine.weights.parameters import TensorSlice, WeightScope
 from quant.schemes import Precision
 
 
@@ -17,13 +17,13 @@ class DeltaAttention:
     In place of a KV cache, each sequence has a convolution state and a recurrent state of fixed size.
     """
 
-    def __init__(self, scope: Scope, hidden: int, spec: Kda, layer: int) -> None:
+    def __init__(self, scope: WeightScope, hidden: int, spec: Kda, layer: int) -> None:
         self.scope, self.spec, self.layer = scope, spec, layer
         size, width = spec.head_size, spec.heads * spec.head_size
-        heads = scope.shard(Division(spec.heads, "linear attention heads"))
-        self.heads, local = len(heads), scaled(heads, size)
-        scope.cuts[f"{layer}.recurrent"] = Cut(spec.heads, heads)
-        scope.cuts[f"{layer}.convolution"] = Cut(spec.heads, heads, axis=1, runs=(1, 1, 1))
+        heads = scope.shard(ShardedDimension(spec.heads, "linear attention heads"))
+        self.heads, local = len(heads), heads_to_channels(heads, size)
+        scope.cuts[f"{layer}.recurrent"] = HeadShard(spec.heads, heads)
+        scope.cuts[f"{layer}.convolution"] = HeadShard(spec.heads, heads, axis=1, runs=(1, 1, 1))
 
         wide = [f"{part}_proj" for part in ("qkvg" if spec.full_rank_gate else "qkv")]
         outputs = dict.fromkeys(wide, width) | ({} if spec.full_rank_gate else {"g_a_proj": size})
@@ -42,7 +42,9 @@ class DeltaAttention:
             exact, hidden, {"f_a_proj": size, "b_proj": spec.heads}, rows={"b_proj": heads}
         )
         self.f_b_proj = Linear(exact / "f_b_proj", size, width, rows=local)
-        self.a_log = scope.concatenated(Source(scope.prefix + "A_log", (spec.heads,), padded=True).cut(heads))
+        self.a_log = scope.concatenated(
+            TensorSlice(scope.prefix + "A_log", (spec.heads,), padded=True).cut(heads)
+        )
         self.dt_bias = scope.concatenated(scope.source("dt_bias", width).cut(local))
 
         self.norm = RmsNorm(scope / "o_norm", size, spec.norm_eps)

@@ -6,18 +6,20 @@ from torch import Tensor
 
 from daybreak_core.architectures import layers
 from daybreak_engine.backends.reference import IndexerInputs
-from daybreak_engine.distributed.placement import Division, scaled
+from daybreak_engine.distributed.placement import ShardedDimension, heads_to_channels
 from daybreak_engine.layers.basic import LayerNorm, Linear, MergedLinear, RmsNorm
 from daybreak_engine.layers.context import ForwardContext
 from daybreak_engine.layers.context_parallel import ContextParallelAttention
-from daybreak_engine.weights.parameters import Scope
+from daybreak_engine.weights.parameters import WeightScope
 from quant.schemes import Precision
 
 
 class Indexer:
     """Computes the queries and keys with which sparse attention picks the top-k past tokens to attend to."""
 
-    def __init__(self, scope: Scope, hidden: int, query_rank: int, spec: layers.Indexer, layer: int) -> None:
+    def __init__(
+        self, scope: WeightScope, hidden: int, query_rank: int, spec: layers.Indexer, layer: int
+    ) -> None:
         self.ops, self.spec, self.layer = scope.ops, spec, layer
         scope, exact, size = (
             scope.with_precision(Precision.HIGH),
@@ -57,13 +59,13 @@ class LatentAttention:
     decode.
     """
 
-    def __init__(self, scope: Scope, hidden: int, spec: layers.Mla, layer: int) -> None:
+    def __init__(self, scope: WeightScope, hidden: int, spec: layers.Mla, layer: int) -> None:
         self.scope, self.spec, self.layer = scope, spec, layer
-        heads = scope.shard(Division(spec.heads, "attention heads"))
+        heads = scope.shard(ShardedDimension(spec.heads, "attention heads"))
         self.heads = len(heads)
         self.context_parallel = ContextParallelAttention(scope.ops, scope.placement.context)
-        own_queries = scaled(heads, spec.key_size + spec.rope_size)
-        own_values = scaled(heads, spec.value_size)
+        own_queries = heads_to_channels(heads, spec.key_size + spec.rope_size)
+        own_values = heads_to_channels(heads, spec.value_size)
         query_width, width = spec.heads * (spec.key_size + spec.rope_size), spec.heads * spec.value_size
         outputs = {"q_a_proj": spec.query_rank} if spec.query_rank else {"q_proj": query_width}
         outputs["kv_a_proj_with_mqa"] = spec.rank + spec.rope_size

@@ -5,14 +5,14 @@ from collections.abc import Callable, Sequence
 from torch import Tensor
 
 from daybreak_core.architectures.families.glm5_next import HyperConnections
-from daybreak_engine.weights.parameters import Scope
+from daybreak_engine.weights.parameters import WeightScope
 from quant.schemes import Precision
 
 
 class AttentionResidual:
     """Computes a sublayer's input as a softmax-weighted mean of earlier layers' summed outputs (Kimi K3)."""
 
-    def __init__(self, scope: Scope, name: str, hidden: int, eps: float) -> None:
+    def __init__(self, scope: WeightScope, name: str, hidden: int, eps: float) -> None:
         self.ops, self.eps = scope.ops, eps
         self.norm = scope.array(f"{name}_res_norm.weight", hidden)
         self.query = scope.array(f"{name}_res_proj.weight", 1, hidden)
@@ -26,7 +26,9 @@ class AttentionResidual:
 class HyperConnection:
     """Wraps a sublayer in a hyper-connection, which mixes several parallel residual streams (GLM)."""
 
-    def __init__(self, scope: Scope, name: str, hidden: int, spec: HyperConnections, norm_eps: float) -> None:
+    def __init__(
+        self, scope: WeightScope, name: str, hidden: int, spec: HyperConnections, norm_eps: float
+    ) -> None:
         self.ops, self.spec, self.norm_eps = scope.ops, spec, norm_eps
         count = spec.streams * (spec.streams + 2)
         self.logits = scope.with_precision(Precision.FLOAT).matrix(

@@ -13,7 +13,7 @@ from daybreak_core.architectures.rope import plain_frequencies
 from daybreak_engine.backends.reference import Backend
 from daybreak_engine.layers.basic import LayerNorm, Linear, RmsNorm
 from daybreak_engine.layers.context import Residual
-from daybreak_engine.weights.parameters import Scope
+from daybreak_engine.weights.parameters import WeightScope
 from quant.schemes import Precision
 
 
@@ -63,7 +63,7 @@ class PatchEmbedding:
     """
 
     def __init__(
-        self, scope: Scope, patch: int, hidden: int, merge: int = 1, frames: int = 0, bias: bool = True
+        self, scope: WeightScope, patch: int, hidden: int, merge: int = 1, frames: int = 0, bias: bool = True
     ) -> None:
         self.patch, self.merge, self.frames = patch, merge, frames or 1
         inputs = (3, frames, patch, patch) if frames else (3, patch, patch)
@@ -118,7 +118,7 @@ class VisionRotaryEmbedding:
     """
 
     def __init__(
-        self, scope: Scope, head_size: int, theta: float, merge: int, alternate: bool = False
+        self, scope: WeightScope, head_size: int, theta: float, merge: int, alternate: bool = False
     ) -> None:
         self.ops, self.merge, self.alternate = scope.ops, merge, alternate
         self.frequencies = torch.tensor(plain_frequencies(theta, head_size // 2), device=scope.ops.device)

@@ -11,15 +11,15 @@ from typing import Any, cast
 from daybreak_core.architectures.description import Model
 from daybreak_core.architectures.registry import FAMILIES
 from daybreak_engine.models.decoder import DecoderModel
-from daybreak_engine.weights.parameters import Scope
+from daybreak_engine.weights.parameters import WeightScope
 
 
-def network_class(family: str) -> Callable[[Scope, Any], DecoderModel]:
+def network_class(family: str) -> Callable[[WeightScope, Any], DecoderModel]:
     """Import and return a family's model class. Its arguments are a weight scope and the family's spec."""
     module, _, name = FAMILIES[family].network.rpartition(".")
-    return cast(Callable[[Scope, Any], DecoderModel], resolve_name(f"{__name__}.{module}:{name}"))
+    return cast(Callable[[WeightScope, Any], DecoderModel], resolve_name(f"{__name__}.{module}:{name}"))
 
 
-def build_network(scope: Scope, model: Model) -> DecoderModel:
+def build_network(scope: WeightScope, model: Model) -> DecoderModel:
     """Build the model's layers, which declare their weights in `scope`. No weight is read yet."""
     return network_class(model.family)(scope, model.architecture)

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from daybreak_engine.backends.forward_batch import Batch
+from daybreak_engine.backends.forward_batch import ForwardBatch
 from daybreak_engine.layers.context import Residual
 
 
@@ -20,17 +20,20 @@ class IntermediateTensors(NamedTuple):
 class LanguageModel(ABC):
     """Runs one rank's share of a language model, and gives access to its vision encoder if it has one."""
 
-    depth: int  # The number of decoder layers, over all pipeline stages.
+    num_layers: int  # The number of decoder layers, over all pipeline stages.
     # A generator function from images, each [3, height, width], to the embeddings of all of them. It yields
     # None after each encoder layer, so that the caller can stop early, and yields the embeddings last.
-    tower: Callable[[Sequence[Tensor]], Iterator[Tensor | None]] | None = None
+    vision_encoder: Callable[[Sequence[Tensor]], Iterator[Tensor | None]] | None = None
     # A regular expression for the tensors that a checkpoint may hold besides the declared ones. transformers
     # must ignore them too. `lm_head` is left over only if it copies tied embeddings: see `open_checkpoint`.
     unused_tensors = r"(language_model\.)?lm_head\.weight|.*rotary_emb\.inv_freq"
 
     @abstractmethod
     def forward(
-        self, batch: Batch, intermediate: IntermediateTensors | None = None, output_rows: Tensor | None = None
+        self,
+        batch: ForwardBatch,
+        intermediate: IntermediateTensors | None = None,
+        output_rows: Tensor | None = None,
     ) -> Tensor | IntermediateTensors:
         """Run this pipeline stage's layers on the batch, and update the KV cache and the recurrent state.
 

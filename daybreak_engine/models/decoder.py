@@ -10,7 +10,7 @@ from torch import Tensor
 
 from daybreak_core.architectures.decoder import DecoderSpec
 from daybreak_core.architectures.layers import AttentionSpec, GatedDelta, GroupedAttention, Kda, Mla, Mlp, Moe
-from daybreak_engine.backends.forward_batch import Batch
+from daybreak_engine.backends.forward_batch import ForwardBatch
 from daybreak_engine.layers.attention import Attention, RotaryEmbedding
 from daybreak_engine.layers.basic import Embedding, LmHead, RmsNorm
 from daybreak_engine.layers.context import ForwardContext, Residual
@@ -20,11 +20,11 @@ from daybreak_engine.layers.gated_delta import GatedDeltaNet
 from daybreak_engine.layers.kda import DeltaAttention
 from daybreak_engine.layers.mla import LatentAttention
 from daybreak_engine.models.base import IntermediateTensors, LanguageModel
-from daybreak_engine.weights.parameters import Scope
+from daybreak_engine.weights.parameters import WeightScope
 
 
 def build_attention(
-    scope: Scope, hidden: int, spec: AttentionSpec, index: int
+    scope: WeightScope, hidden: int, spec: AttentionSpec, index: int
 ) -> Attention | DeltaAttention | GatedDeltaNet | LatentAttention:
     """Build the attention sublayer of the kind that `spec` describes, for decoder layer number `index`."""
     match spec:
@@ -45,7 +45,7 @@ class DecoderLayer:
     addition in the same kernel.
     """
 
-    def __init__(self, scope: Scope, spec: DecoderSpec, index: int, mlp: FeedForward) -> None:
+    def __init__(self, scope: WeightScope, spec: DecoderSpec, index: int, mlp: FeedForward) -> None:
         norm = partial(RmsNorm, size=spec.hidden_size, eps=spec.norm_eps, offset=spec.norm_offset)
         self.ops, self.residual_scale = scope.ops, spec.residual_scale
         self.attention = build_attention(scope, spec.hidden_size, spec.layer_specs[index].attention, index)
@@ -70,41 +70,44 @@ class DecoderModel(LanguageModel):
     `prefix` is the start of the decoder's tensor names in the checkpoint.
     """
 
-    def __init__(self, root: Scope, spec: DecoderSpec, prefix: str = "model") -> None:
-        self.ops, self.placement, self.spec, self.depth = root.ops, root.placement, spec, spec.layers
+    def __init__(self, root: WeightScope, spec: DecoderSpec, prefix: str = "model") -> None:
+        self.ops, self.placement, self.spec, self.num_layers = root.ops, root.placement, spec, spec.num_layers
         scope, hidden = root / prefix, spec.hidden_size
         self.embedding = Embedding(scope / "embed_tokens", spec.vocab_size, hidden)
         self.rotary = RotaryEmbedding(scope, spec.rope) if spec.rope else None
-        self.layers = [self.build_layer(scope.layer(index), index) for index in range(spec.layers)]
+        self.layers = [self.build_layer(scope.layer(index), index) for index in range(spec.num_layers)]
         head = scope / "embed_tokens" if spec.tied_embeddings else root / "lm_head"
         self.head = LmHead(head, hidden, spec.vocab_size)
         self.norm = RmsNorm(scope / "norm", hidden, spec.norm_eps, self.head.weight, spec.norm_offset)
         if spec.has_mtp_layer:
-            self.unused_tensors += rf"|.*model\.layers\.{spec.layers}\..*"
+            self.unused_tensors += rf"|.*model\.layers\.{spec.num_layers}\..*"
 
-    def build_layer(self, scope: Scope, index: int) -> DecoderLayer:
+    def build_layer(self, scope: WeightScope, index: int) -> DecoderLayer:
         """Build one decoder layer. A family overrides this to use its own subclass of `DecoderLayer`."""
         return DecoderLayer(scope, self.spec, index, self.build_mlp(scope, index))
 
-    def build_mlp(self, scope: Scope, index: int) -> FeedForward:
+    def build_mlp(self, scope: WeightScope, index: int) -> FeedForward:
         """Build the dense MLP or the mixture of experts of the layer whose scope is `scope`."""
         mlp = self.spec.layer_specs[index].mlp
         if isinstance(mlp, Mlp):
             return GatedMlp(scope / "mlp", self.spec.hidden_size, mlp)
         return self.build_moe(scope, mlp)
 
-    def build_moe(self, scope: Scope, moe: Moe) -> FeedForward:
+    def build_moe(self, scope: WeightScope, moe: Moe) -> FeedForward:
         """Build a layer's mixture of experts. A family overrides this if it names the tensors differently."""
         return MixtureOfExperts(scope / "mlp", self.spec.hidden_size, moe)
 
     def forward(
-        self, batch: Batch, intermediate: IntermediateTensors | None = None, output_rows: Tensor | None = None
+        self,
+        batch: ForwardBatch,
+        intermediate: IntermediateTensors | None = None,
+        output_rows: Tensor | None = None,
     ) -> Tensor | IntermediateTensors:
         context = self.make_context(batch)
         residual, context.topk_indices = intermediate or (self.embed(batch), None)
-        for index in self.placement.layers or range(self.depth):
+        for index in self.placement.layers or range(self.num_layers):
             residual = self.layers[index].forward_attention(residual, context)
-            if index == self.depth - 1 and output_rows is not None:
+            if index == self.num_layers - 1 and output_rows is not None:
                 # No cached state depends on the last MLP, so it runs only on the rows that need logits.
                 if not len(output_rows):
                     return residual[0][:0, : self.spec.hidden_size]
@@ -117,14 +120,14 @@ class DecoderModel(LanguageModel):
     def compute_logits(self, hidden: Tensor) -> Tensor:
         return self.head(hidden)
 
-    def make_context(self, batch: Batch) -> ForwardContext:
+    def make_context(self, batch: ForwardBatch) -> ForwardContext:
         """Compute what all layers need for this batch, such as the rotary cosines and sines."""
         context = ForwardContext(batch, self.rotary(batch) if self.rotary else None)
         if self.placement.context.size > 1:
             context.batch, context.local_batch = split_batch(self.ops, self.placement.context, batch)
         return context
 
-    def embed(self, batch: Batch) -> Residual:
+    def embed(self, batch: ForwardBatch) -> Residual:
         """Return the first layer's input: the embeddings of the batch's tokens and images."""
         return [self.embedding(batch)]
 

@@ -7,17 +7,17 @@ from torch import Tensor
 
 from daybreak_core.architectures.families import glm5_next
 from daybreak_core.architectures.layers import Mlp
-from daybreak_engine.backends.forward_batch import Batch
+from daybreak_engine.backends.forward_batch import ForwardBatch
 from daybreak_engine.layers.basic import LayerNorm, Linear, RmsNorm
 from daybreak_engine.layers.context import ForwardContext, Residual
 from daybreak_engine.layers.feed_forward import FeedForward, GatedMlp
 from daybreak_engine.layers.residuals import HyperConnection
 from daybreak_engine.layers.vision import PatchEmbedding, VisionBlock, VisionRotaryEmbedding
 from daybreak_engine.models.decoder import DecoderLayer, DecoderModel
-from daybreak_engine.weights.parameters import Scope
+from daybreak_engine.weights.parameters import WeightScope
 
 
-def _block(scope: Scope, spec: glm5_next.GlmVit) -> VisionBlock:
+def _block(scope: WeightScope, spec: glm5_next.GlmVit) -> VisionBlock:
     hidden, size, eps = spec.hidden_size, spec.head_size, spec.norm_eps
     qkv = Linear(scope / "attn.qkv", hidden, 3 * hidden, spec.bias)
     mlp = GatedMlp(scope / "mlp", hidden, Mlp(spec.mlp_size, spec.gating, spec.bias))
@@ -36,7 +36,7 @@ def _block(scope: Scope, spec: glm5_next.GlmVit) -> VisionBlock:
 class GlmVisionEncoder:
     """Encodes images into embeddings for the decoder. `LanguageModel.vision_encoder` describes the call."""
 
-    def __init__(self, scope: Scope, spec: glm5_next.GlmVit, text_size: int) -> None:
+    def __init__(self, scope: WeightScope, spec: glm5_next.GlmVit, text_size: int) -> None:
         self.ops, self.spec, hidden, merge = scope.ops, spec, spec.hidden_size, spec.merge_size
         self.patches = PatchEmbedding(scope / "patch_embed.proj", spec.patch_size, hidden, merge, spec.frames)
         self.rotary = VisionRotaryEmbedding(scope, spec.head_size, spec.rope_theta, merge)
@@ -66,7 +66,7 @@ class HyperConnectionLayer(DecoderLayer):
     The residual is one tensor of [rows, streams * hidden size], with the residual streams side by side.
     """
 
-    def __init__(self, scope: Scope, spec: glm5_next.Glm5Next, index: int, mlp: FeedForward) -> None:
+    def __init__(self, scope: WeightScope, spec: glm5_next.Glm5Next, index: int, mlp: FeedForward) -> None:
         super().__init__(scope, spec, index, mlp)
         sizes = spec.hidden_size, spec.connections, spec.norm_eps
         self.attention_connection = HyperConnection(scope, "hc_attn", *sizes)
@@ -89,17 +89,19 @@ class Glm5NextModel(DecoderModel):
 
     spec: glm5_next.Glm5Next
 
-    def __init__(self, root: Scope, spec: glm5_next.Glm5Next) -> None:
+    def __init__(self, root: WeightScope, spec: glm5_next.Glm5Next) -> None:
         super().__init__(root, spec, prefix="model.language_model")
         self.num_streams = spec.connections.streams
         self.ones = torch.ones(1, self.num_streams, device=self.ops.device)
         self.mean_weights = self.ones / self.num_streams
-        self.tower = GlmVisionEncoder((root / "model.visual").for_vision(), spec.tower, spec.hidden_size)
+        self.vision_encoder = GlmVisionEncoder(
+            (root / "model.visual").for_vision(), spec.vision, spec.hidden_size
+        )
 
-    def build_layer(self, scope: Scope, index: int) -> DecoderLayer:
+    def build_layer(self, scope: WeightScope, index: int) -> DecoderLayer:
         return HyperConnectionLayer(scope, self.spec, index, self.build_mlp(scope, index))
 
-    def embed(self, batch: Batch) -> Residual:
+    def embed(self, batch: ForwardBatch) -> Residual:
         return [self.ops.weighted_sum([self.embedding(batch)], self.ones.expand(len(batch.tokens), -1))]
 
     def final_norm(self, residual: Residual) -> Tensor:

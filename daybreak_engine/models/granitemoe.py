@@ -4,11 +4,11 @@ from torch import Tensor
 
 from daybreak_core.architectures.families import granitemoe
 from daybreak_core.architectures.layers import Moe
-from daybreak_engine.backends.forward_batch import Batch
+from daybreak_engine.backends.forward_batch import ForwardBatch
 from daybreak_engine.layers.context import Residual
 from daybreak_engine.layers.feed_forward import FeedForward, MixtureOfExperts
 from daybreak_engine.models.decoder import DecoderModel
-from daybreak_engine.weights.parameters import Scope
+from daybreak_engine.weights.parameters import WeightScope
 
 
 class GraniteMoeModel(DecoderModel):
@@ -16,10 +16,10 @@ class GraniteMoeModel(DecoderModel):
 
     spec: granitemoe.GraniteMoe
 
-    def build_moe(self, scope: Scope, moe: Moe) -> FeedForward:
+    def build_moe(self, scope: WeightScope, moe: Moe) -> FeedForward:
         return MixtureOfExperts(scope / "block_sparse_moe", self.spec.hidden_size, moe, router="router.layer")
 
-    def embed(self, batch: Batch) -> Residual:
+    def embed(self, batch: ForwardBatch) -> Residual:
         return [self.ops.scale(self.embedding(batch), self.spec.embedding_scale)]
 
     def compute_logits(self, hidden: Tensor) -> Tensor:

@@ -9,10 +9,10 @@ from daybreak_engine.layers.basic import LayerNorm, Linear, MergedLinear
 from daybreak_engine.layers.feed_forward import PlainMlp
 from daybreak_engine.layers.vision import PatchEmbedding, VisionBlock, in_merge_order
 from daybreak_engine.models.decoder import DecoderModel
-from daybreak_engine.weights.parameters import Scope
+from daybreak_engine.weights.parameters import WeightScope
 
 
-def _block(scope: Scope, spec: idefics3.Siglip) -> VisionBlock:
+def _block(scope: WeightScope, spec: idefics3.Siglip) -> VisionBlock:
     hidden = spec.hidden_size
     qkv = MergedLinear(scope / "self_attn", hidden, {f"{part}_proj": hidden for part in "qkv"}, bias=True)
     mlp = PlainMlp(scope / "mlp", ("fc1", "fc2"), (hidden, spec.mlp_size, hidden), "gelu_tanh", bias=True)
@@ -33,8 +33,8 @@ class SiglipEncoder:
     `LanguageModel.vision_encoder` describes the call.
     """
 
-    def __init__(self, model: Scope, spec: idefics3.Idefics3) -> None:
-        scope, vision_spec, self.merge = model / "vision_model", spec.tower, spec.merge_size
+    def __init__(self, model: WeightScope, spec: idefics3.Idefics3) -> None:
+        scope, vision_spec, self.merge = model / "vision_model", spec.vision, spec.merge_size
         self.side, hidden = vision_spec.tile_size // vision_spec.patch_size, vision_spec.hidden_size
         self.patches = PatchEmbedding(scope / "embeddings.patch_embedding", vision_spec.patch_size, hidden)
         self.positions = scope.array("embeddings.position_embedding.weight", self.side**2, hidden)
@@ -61,6 +61,6 @@ class SiglipEncoder:
 class Idefics3Model(DecoderModel):
     """Extends the decoder with a SigLIP vision encoder."""
 
-    def __init__(self, root: Scope, spec: idefics3.Idefics3) -> None:
+    def __init__(self, root: WeightScope, spec: idefics3.Idefics3) -> None:
         super().__init__(root, spec, prefix="model.text_model")
-        self.tower = SiglipEncoder((root / "model").for_vision(), spec)
+        self.vision_encoder = SiglipEncoder((root / "model").for_vision(), spec)

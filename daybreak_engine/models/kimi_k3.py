@@ -14,10 +14,10 @@ from daybreak_engine.layers.vision import (
     learned_positions,
 )
 from daybreak_engine.models.kimi_linear import KimiLinearModel
-from daybreak_engine.weights.parameters import Scope
+from daybreak_engine.weights.parameters import WeightScope
 
 
-def _block(scope: Scope, spec: kimi_k3.MoonVit) -> VisionBlock:
+def _block(scope: WeightScope, spec: kimi_k3.MoonVit) -> VisionBlock:
     hidden, width = spec.hidden_size, spec.heads * spec.head_size
     qkv = Linear(scope / "wqkv", hidden, 3 * width)
     mlp = PlainMlp(scope / "mlp", ("fc0", "fc1"), (hidden, spec.mlp_size, hidden), "gelu_tanh")
@@ -36,7 +36,7 @@ def _block(scope: Scope, spec: kimi_k3.MoonVit) -> VisionBlock:
 class MoonVitEncoder:
     """Encodes images into embeddings for the decoder. `LanguageModel.vision_encoder` describes the call."""
 
-    def __init__(self, root: Scope, spec: kimi_k3.MoonVit, text_size: int) -> None:
+    def __init__(self, root: WeightScope, spec: kimi_k3.MoonVit, text_size: int) -> None:
         scope, projector = root / "vision_tower", root / "mm_projector"
         self.merge, hidden = spec.merge_size, spec.hidden_size
         self.patches = PatchEmbedding(
@@ -64,6 +64,6 @@ class MoonVitEncoder:
 class KimiK3Model(KimiLinearModel):
     """Extends Kimi Linear with a MoonViT vision encoder."""
 
-    def __init__(self, root: Scope, spec: kimi_k3.KimiK3) -> None:
+    def __init__(self, root: WeightScope, spec: kimi_k3.KimiK3) -> None:
         super().__init__(root / "language_model", spec)
-        self.tower = MoonVitEncoder(root.for_vision(), spec.tower, spec.hidden_size)
+        self.vision_encoder = MoonVitEncoder(root.for_vision(), spec.vision, spec.hidden_size)

@@ -8,7 +8,7 @@ from daybreak_engine.layers.context import ForwardContext, Residual
 from daybreak_engine.layers.feed_forward import FeedForward, MixtureOfExperts, separate_experts
 from daybreak_engine.layers.residuals import AttentionResidual
 from daybreak_engine.models.decoder import DecoderLayer, DecoderModel
-from daybreak_engine.weights.parameters import Scope
+from daybreak_engine.weights.parameters import WeightScope
 
 
 class AttentionResidualLayer(DecoderLayer):
@@ -18,7 +18,9 @@ class AttentionResidualLayer(DecoderLayer):
     outputs of each finished group, and last the running sum of the current group.
     """
 
-    def __init__(self, scope: Scope, spec: kimi_linear.KimiLinear, index: int, mlp: FeedForward) -> None:
+    def __init__(
+        self, scope: WeightScope, spec: kimi_linear.KimiLinear, index: int, mlp: FeedForward
+    ) -> None:
         super().__init__(scope, spec, index, mlp)
         assert spec.residual_block
         self.starts_group = index % spec.residual_block == 0
@@ -41,19 +43,19 @@ class KimiLinearModel(DecoderModel):
 
     spec: kimi_linear.KimiLinear
 
-    def __init__(self, root: Scope, spec: kimi_linear.KimiLinear) -> None:
+    def __init__(self, root: WeightScope, spec: kimi_linear.KimiLinear) -> None:
         super().__init__(root, spec)
         if spec.residual_block:
             self.output_mix = AttentionResidual(
                 root / "model", "output_attn", spec.hidden_size, spec.norm_eps
             )
 
-    def build_layer(self, scope: Scope, index: int) -> DecoderLayer:
+    def build_layer(self, scope: WeightScope, index: int) -> DecoderLayer:
         if self.spec.residual_block:
             return AttentionResidualLayer(scope, self.spec, index, self.build_mlp(scope, index))
         return super().build_layer(scope, index)
 
-    def build_moe(self, scope: Scope, moe: Moe) -> FeedForward:
+    def build_moe(self, scope: WeightScope, moe: Moe) -> FeedForward:
         scope, hidden = scope / "block_sparse_moe", self.spec.hidden_size
         return MixtureOfExperts(scope, hidden, moe, separate_experts(scope, hidden, moe, ("w1", "w3", "w2")))
 

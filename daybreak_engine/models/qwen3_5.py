@@ -15,12 +15,12 @@ from daybreak_engine.layers.vision import (
     learned_positions,
 )
 from daybreak_engine.models.decoder import DecoderModel
-from daybreak_engine.weights.parameters import Scope
+from daybreak_engine.weights.parameters import WeightScope
 
 MLP_NAMES = ("linear_fc1", "linear_fc2")
 
 
-def _block(scope: Scope, spec: qwen3_5.QwenVit) -> VisionBlock:
+def _block(scope: WeightScope, spec: qwen3_5.QwenVit) -> VisionBlock:
     hidden = spec.hidden_size
     qkv = Linear(scope / "attn.qkv", hidden, 3 * hidden, bias=True)
     mlp = PlainMlp(scope / "mlp", MLP_NAMES, (hidden, spec.mlp_size, hidden), "gelu_tanh", bias=True)
@@ -38,7 +38,7 @@ def _block(scope: Scope, spec: qwen3_5.QwenVit) -> VisionBlock:
 class QwenVisionEncoder:
     """Encodes images into embeddings for the decoder. `LanguageModel.vision_encoder` describes the call."""
 
-    def __init__(self, scope: Scope, spec: qwen3_5.QwenVit, text_size: int) -> None:
+    def __init__(self, scope: WeightScope, spec: qwen3_5.QwenVit, text_size: int) -> None:
         self.spec, hidden, merge = spec, spec.hidden_size, spec.merge_size
         self.patches = PatchEmbedding(scope / "patch_embed.proj", spec.patch_size, hidden, merge, spec.frames)
         self.positions = scope.array("pos_embed.weight", spec.position_side**2, hidden)
@@ -63,13 +63,15 @@ class QwenVisionEncoder:
 class Qwen35Model(DecoderModel):
     """Extends the decoder with Qwen's name for the shared expert and, if configured, a vision encoder."""
 
-    def __init__(self, root: Scope, spec: qwen3_5.Qwen35) -> None:
+    def __init__(self, root: WeightScope, spec: qwen3_5.Qwen35) -> None:
         super().__init__(root, spec, spec.prefix)
         self.unused_tensors += r"|mtp\..*"
-        if spec.tower:
-            self.tower = QwenVisionEncoder((root / "model.visual").for_vision(), spec.tower, spec.hidden_size)
+        if spec.vision:
+            self.vision_encoder = QwenVisionEncoder(
+                (root / "model.visual").for_vision(), spec.vision, spec.hidden_size
+            )
         else:
             self.unused_tensors += r"|model\.visual\..*"
 
-    def build_moe(self, scope: Scope, moe: Moe) -> FeedForward:
+    def build_moe(self, scope: WeightScope, moe: Moe) -> FeedForward:
         return MixtureOfExperts(scope / "mlp", self.spec.hidden_size, moe, shared="shared_expert")

@@ -16,7 +16,7 @@ from daybreak_engine.backends import Backend
 
 
 @dataclass
-class Choices:
+class RouterOutput:
     """Holds one MoE layer's top-k expert ids from the latest forward pass, until they are counted."""
 
     layer: int
@@ -28,7 +28,7 @@ class Choices:
 class ExpertLoad:
     """Accumulates, for each MoE layer and expert, the number of tokens that were routed to it."""
 
-    def __init__(self, ops: Backend, routers: Sequence[Choices], max_graph_rows: int) -> None:
+    def __init__(self, ops: Backend, routers: Sequence[RouterOutput], max_graph_rows: int) -> None:
         self._ops, self._routers = ops, routers
         self.layers = np.array([router.layer for router in routers], np.int64)
         experts = max((router.experts for router in routers), default=0)

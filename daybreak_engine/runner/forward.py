@@ -6,14 +6,14 @@ import torch
 from torch import Tensor
 
 from daybreak_engine.backends import Backend
-from daybreak_engine.backends.forward_batch import Batch
+from daybreak_engine.backends.forward_batch import ForwardBatch
 from daybreak_engine.distributed.placement import Placement
 from daybreak_engine.models.base import IntermediateTensors, LanguageModel
 
 _MAX_TENSORS = 256  # In one message between stages.
 
 
-class Stage:
+class PipelineStage:
     """Wraps a model's `forward` with the receive and the send of pipeline parallelism.
 
     Without pipeline parallelism the only stage is both the first and the last, and nothing is sent.
@@ -21,12 +21,12 @@ class Stage:
 
     def __init__(self, network: LanguageModel, ops: Backend, placement: Placement) -> None:
         self._network, self._ops, self._placement = network, ops, placement
-        self.logits, self.is_last = network.compute_logits, placement.is_last
+        self.compute_logits, self.is_last = network.compute_logits, placement.is_last
         # The widths of the tensors in a message. They never change, so they are sent only before the first.
         self._received_widths: list[int] = []
         self._has_sent_widths = False
 
-    def forward(self, batch: Batch, output_rows: Sequence[int] | None = None) -> Tensor:
+    def forward(self, batch: ForwardBatch, output_rows: Sequence[int] | None = None) -> Tensor:
         """Run this stage's layers on the batch. On the last stage, return the final hidden states.
 
         `output_rows` lists, in ascending order, the rows whose hidden states are needed. None means all rows.
@@ -47,10 +47,10 @@ class Stage:
         def send(*parts: Tensor) -> Tensor:
             if not self._has_sent_widths:
                 widths = [part.shape[1] for part in parts] + [-1] * (_MAX_TENSORS - len(parts))
-                stages.send(parts[0].new_tensor(widths, dtype=torch.int32), stages.index + 1)
+                stages.send(parts[0].new_tensor(widths, dtype=torch.int32), stages.rank_in_group + 1)
                 self._has_sent_widths = True
             message = torch.cat([part.float() for part in parts], dim=1)  # float32 holds positions exactly.
-            stages.send(message, stages.index + 1)
+            stages.send(message, stages.rank_in_group + 1)
             return message[:, :1]
 
         return self._ops.in_torch(send, *parts)
@@ -61,10 +61,10 @@ class Stage:
         def receive() -> Tensor:
             if not self._received_widths:
                 widths = torch.empty(_MAX_TENSORS, dtype=torch.int32, device=device)
-                stages.receive(widths, stages.index - 1)
+                stages.receive(widths, stages.rank_in_group - 1)
                 self._received_widths = [width for width in widths.tolist() if width >= 0]
             message = torch.empty(num_rows, sum(self._received_widths), device=device)
-            return stages.receive(message, stages.index - 1)
+            return stages.receive(message, stages.rank_in_group - 1)
 
         message = self._ops.in_torch(receive)
         topk_indices, *residual = message.split_with_sizes(self._received_widths, dim=1)

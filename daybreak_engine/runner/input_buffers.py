@@ -7,14 +7,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from daybreak_core.architectures.mrope import AXES, GridPlaces
-from daybreak_engine.backends.forward_batch import Batch, Extents, ImageRows
-from daybreak_engine.scheduler.step import Chunk
+from daybreak_core.architectures.mrope import AXES, MRope
+from daybreak_engine.backends.forward_batch import Extents, ForwardBatch, ImageRows
+from daybreak_engine.scheduler.step import ScheduledRequest
 
 _ALIGNMENT = 128  # In int32 values. Accelerators' kernels expect aligned arguments.
 
 
-class StepInputs:
+class InputBuffers:
     """Holds a step's token ids, positions, page table and state slots in buffers that are allocated once.
 
     Their addresses never change, so a captured graph can be replayed on new inputs. All are parts of one
@@ -30,7 +30,7 @@ class StepInputs:
         state: Mapping[str, Tensor],
         device: torch.device,
         is_host: bool,
-        places: GridPlaces | None = None,
+        places: MRope | None = None,
     ) -> None:
         self._state, self._device, self._places = state, device, places
         shapes = {
@@ -56,7 +56,7 @@ class StepInputs:
         self._lengths = np.zeros(max_sequences, np.int32)
         self._fills = 0
 
-    def fill(self, scheduled_requests: Sequence[Chunk]) -> None:
+    def fill(self, scheduled_requests: Sequence[ScheduledRequest]) -> None:
         """Write the inputs of a step into the buffers, and copy them to the device."""
         self._fills += 1
         host, row = self._host, 0
@@ -79,13 +79,13 @@ class StepInputs:
             used = self._table_start + len(scheduled_requests) * max_pages
             self._buffer[:used].copy_(self._staged[:used])
 
-    def batch(self, rows: int, sequences: int, images: ImageRows | None = None) -> Batch:
+    def batch(self, rows: int, sequences: int, images: ImageRows | None = None) -> ForwardBatch:
         """Return a forward batch of this many tokens and requests.
 
         Its tensors are views of the buffers, so they always show the latest `fill`.
         """
         tensors = self._tensors
-        return Batch(
+        return ForwardBatch(
             tokens=tensors["tokens"][:rows],
             positions=tensors["positions"][:rows],
             row_starts=tensors["row_starts"][: sequences + 1],
@@ -94,11 +94,11 @@ class StepInputs:
             state=self._state,
             images=images,
             extents=Extents(self._host["row_starts"][: sequences + 1], self._lengths[:sequences]),
-            places=tensors["places"][:rows] if self._places else None,
+            mrope_positions=tensors["places"][:rows] if self._places else None,
             step_number=lambda: self._fills,
         )
 
-    def image_rows(self, scheduled_requests: Sequence[Chunk]) -> ImageRows | None:
+    def image_rows(self, scheduled_requests: Sequence[ScheduledRequest]) -> ImageRows | None:
         """Return the batch rows that are image placeholders, with their embeddings, or None."""
         rows, embeddings, first_row = [], [], 0
         for scheduled in scheduled_requests:

@@ -25,10 +25,10 @@ from daybreak_engine.kv_cache.mapped_pools import mapped_token_bytes
 from daybreak_engine.kv_cache.memory_claims import MemoryClaims
 from daybreak_engine.kv_cache.pools import slot_bytes, token_bytes
 from daybreak_engine.runner.expert_load import ExpertLoad
-from daybreak_engine.runner.forward import Stage
-from daybreak_engine.runner.input_buffers import StepInputs
+from daybreak_engine.runner.forward import PipelineStage
+from daybreak_engine.runner.input_buffers import InputBuffers
 from daybreak_engine.runner.sampler import Logits, logprobs_of, sample
-from daybreak_engine.scheduler.step import Chunk, RunnerOutput, RunnerUsage
+from daybreak_engine.scheduler.step import RunnerOutput, RunnerUsage, ScheduledRequest
 from daybreak_engine.weights.loader import LoadedModel, load_model
 from kvstore.keys import BLOCK_TOKENS
 
@@ -50,7 +50,7 @@ class ModelRunner:
     ranks, depth, communication_seconds = 1, 1, 0.0
 
     def __init__(self, loaded: LoadedModel, settings: Settings, model: Model) -> None:
-        self._network = Stage(loaded.network, loaded.ops, loaded.placement)
+        self._network = PipelineStage(loaded.network, loaded.ops, loaded.placement)
         self._ops, self._eager, context_ranks = (
             loaded.ops,
             settings.enforce_eager,
@@ -77,8 +77,8 @@ class ModelRunner:
             # One extra page and slot absorb the writes of padding, and of tokens whose KV other ranks hold.
             spare = int(ops.pads_steps or context_ranks > 1)
             self._pools = ops.pools(layout, dtype, pages + spare, slots + spare)
-            state, is_host, places = self._pools.tensors, ops.accelerator is None, model.architecture.places
-            self._inputs = StepInputs(max_rows, sequences, longest, state, ops.device, is_host, places)
+            state, is_host, places = self._pools.tensors, ops.accelerator is None, model.architecture.mrope
+            self._inputs = InputBuffers(max_rows, sequences, longest, state, ops.device, is_host, places)
 
         memory, page_bytes = None, ops.page_tokens * token_bytes(layout, dtype)
         if ops.accelerator:
@@ -110,16 +110,16 @@ class ModelRunner:
         device_bytes = self._ops.accelerator.peak_bytes if self._ops.accelerator else None
         return RunnerUsage(peak_memory_bytes(), device_bytes, self._experts.layers, self._experts.tokens)
 
-    def start(self, scheduled_requests: Sequence[Chunk]) -> Callable[[], list[RunnerOutput]]:
+    def start(self, scheduled_requests: Sequence[ScheduledRequest]) -> Callable[[], list[RunnerOutput]]:
         """Run the step to completion, and return a function that returns its outputs."""
         return self.run(scheduled_requests).copy
 
-    def run(self, scheduled_requests: Sequence[Chunk]) -> list[RunnerOutput]:
+    def run(self, scheduled_requests: Sequence[ScheduledRequest]) -> list[RunnerOutput]:
         """Run the forward pass, and return each request's sampled tokens and logprobs."""
         logits = self.logits(scheduled_requests)
         return [_sample_request(scheduled, logits) for scheduled in scheduled_requests]
 
-    def logits(self, scheduled_requests: Sequence[Chunk]) -> Iterator[Logits]:
+    def logits(self, scheduled_requests: Sequence[ScheduledRequest]) -> Iterator[Logits]:
         """Run the forward pass, and return an iterator over rows of logits on the host.
 
         There is one row for each position that is sampled or needs a prompt logprob, in batch order. A row is
@@ -128,7 +128,9 @@ class ModelRunner:
         rows = sum(scheduled.end - scheduled.start for scheduled in scheduled_requests)
         images = self._inputs.image_rows(scheduled_requests)
         wanted = _rows_needing_logits(scheduled_requests)
-        num_sampled = sum(scheduled.guesses + 1 for scheduled in scheduled_requests if scheduled.sample)
+        num_sampled = sum(
+            scheduled.num_draft_tokens + 1 for scheduled in scheduled_requests if scheduled.sample
+        )
         is_capturable = rows == len(scheduled_requests) or (
             len(scheduled_requests) <= MAX_CAPTURED_DRAFT_REQUESTS and rows <= LOGIT_ROWS
         )
@@ -167,10 +169,10 @@ class ModelRunner:
             if rows > len(spans):
                 list(self._compute_logits(hidden[:LOGIT_ROWS]))
             elif self._network.is_last:  # A decode step computes all its logits at once.
-                self._network.logits(hidden)
+                self._network.compute_logits(hidden)
         self._experts.clear()
 
-    def _padding(self, sequences: int) -> list[Chunk]:
+    def _padding(self, sequences: int) -> list[ScheduledRequest]:
         """Return dummy one-token requests that pad a decode step to 1, 2, 4 or a multiple of 8 requests.
 
         Padding limits the number of graphs to capture. Each dummy writes to its own position in the spare
@@ -197,7 +199,7 @@ class ModelRunner:
             def step() -> None:
                 hidden = network.forward(batch)
                 if network.is_last:
-                    self._ops.copy(network.logits(hidden), out)
+                    self._ops.copy(network.compute_logits(hidden), out)
                 self._experts.gather()
 
             self._decode_steps[rows, sequences] = self._ops.capture_graph(step)
@@ -206,7 +208,7 @@ class ModelRunner:
     def _compute_logits(self, hidden: Tensor) -> Iterator[Logits]:
         """Yield the logits of each row of final hidden states, computing LOGIT_ROWS of them at a time."""
         for first in range(0, len(hidden) if self._network.is_last else 0, LOGIT_ROWS):
-            yield from self._copy_to_host(self._network.logits(hidden[first : first + LOGIT_ROWS]))
+            yield from self._copy_to_host(self._network.compute_logits(hidden[first : first + LOGIT_ROWS]))
 
     def _copy_to_host(self, logits: Tensor) -> Iterator[Logits]:
         """Wait for the device, and return the rows of `logits` on the host.
@@ -236,16 +238,23 @@ class ModelRunner:
         self._pools.clear_slot(slot)
 
 
-def _dummy_request(tokens: NDArray[np.int32], positions: range, pages: NDArray[np.int32], slot: int) -> Chunk:
-    return Chunk(tokens, 0, positions.start, positions.stop, pages, slot, SamplingParams(0), sample=False)
+def _dummy_request(
+    tokens: NDArray[np.int32], positions: range, pages: NDArray[np.int32], slot: int
+) -> ScheduledRequest:
+    return ScheduledRequest(
+        tokens, 0, positions.start, positions.stop, pages, slot, SamplingParams(0), sample=False
+    )
 
 
-def _prompt_logprob_positions(scheduled: Chunk) -> range:
+def _prompt_logprob_positions(scheduled: ScheduledRequest) -> range:
     """Return the scheduled positions that predict a prompt token whose logprob was asked for."""
-    return range(scheduled.start, min(scheduled.end, scheduled.prompt_length - 1) if scheduled.score else 0)
+    return range(
+        scheduled.start,
+        min(scheduled.end, scheduled.prompt_length - 1) if scheduled.needs_prompt_logprobs else 0,
+    )
 
 
-def _rows_needing_logits(scheduled_requests: Sequence[Chunk]) -> list[int]:
+def _rows_needing_logits(scheduled_requests: Sequence[ScheduledRequest]) -> list[int]:
     """Return the indices of the batch's rows that need logits, for prompt logprobs or for sampling."""
     rows: list[int] = []
     first = 0
@@ -253,11 +262,11 @@ def _rows_needing_logits(scheduled_requests: Sequence[Chunk]) -> list[int]:
         rows += range(first, first + len(_prompt_logprob_positions(scheduled)))
         first += scheduled.end - scheduled.start
         if scheduled.sample:
-            rows += range(first - 1 - scheduled.guesses, first)
+            rows += range(first - 1 - scheduled.num_draft_tokens, first)
     return rows
 
 
-def _sample_request(scheduled: Chunk, logits: Iterator[Logits]) -> RunnerOutput:
+def _sample_request(scheduled: ScheduledRequest, logits: Iterator[Logits]) -> RunnerOutput:
     """Consume one request's rows from `logits`, and return its prompt logprobs and sampled tokens.
 
     A draft token is accepted if it equals the token sampled at its position. After the first rejection, the
@@ -272,8 +281,8 @@ def _sample_request(scheduled: Chunk, logits: Iterator[Logits]) -> RunnerOutput:
         return RunnerOutput(prompt_logprobs=prompt_logprobs)
     tokens: list[int] = []
     logprobs = []
-    first, bitmask = scheduled.end - scheduled.guesses, scheduled.grammar_bitmask
-    masks = list(bitmask.result()) if bitmask else [None] * (scheduled.guesses + 1)
+    first, bitmask = scheduled.end - scheduled.num_draft_tokens, scheduled.grammar_bitmask
+    masks = list(bitmask.result()) if bitmask else [None] * (scheduled.num_draft_tokens + 1)
     for position in range(first, scheduled.end + 1):
         row = next(logits)
         is_reached = masks and tokens == scheduled.tokens[first:position].tolist()

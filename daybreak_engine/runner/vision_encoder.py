@@ -15,8 +15,8 @@ class VisionEncoder:
     """Turns preprocessed image tiles into embeddings. Only one thread may use it at a time."""
 
     def __init__(self, loaded: LoadedModel) -> None:
-        assert loaded.network.tower is not None
-        self._encoder, self._ops = loaded.network.tower, loaded.ops
+        assert loaded.network.vision_encoder is not None
+        self._encoder, self._ops = loaded.network.vision_encoder, loaded.ops
         self.fingerprint = loaded.fingerprint
         self.device, self.backend, self.fallbacks = (
             str(loaded.ops.device),

@@ -28,9 +28,9 @@ from dataclasses import dataclass
 import numpy as np
 
 from daybreak_engine.scheduler.page_pool import PagePool, SlotPool
-from daybreak_engine.scheduler.request import KVTail, RequestState, RequestStatus
+from daybreak_engine.scheduler.request import KVTail, Request, RequestStatus
 from daybreak_engine.scheduler.step import Runner
-from kvstore.frame import Kind
+from kvstore.frame import FrameKind
 from kvstore.keys import BLOCK_TOKENS
 
 # When requests hold more than this fraction of the pages, the worker tells gateways that it is full. The rest
@@ -38,7 +38,7 @@ from kvstore.keys import BLOCK_TOKENS
 WATERMARK = 0.9
 SNAPSHOT_STRIDE = 256 * BLOCK_TOKENS
 
-CacheListener = Callable[[Kind, bytes, bool], None]
+CacheListener = Callable[[FrameKind, bytes, bool], None]
 
 
 @dataclass(frozen=True)
@@ -64,8 +64,8 @@ class KVCacheManager:
         self._stride = snapshot_stride
         self._page_blocks = runner.page_tokens // BLOCK_TOKENS
         self.capacity = runner.num_pages * runner.page_tokens
-        self.pages = PagePool(runner.num_pages, lambda key, has: listener(Kind.BLOCK, key, has))
-        self.slots = SlotPool(runner.num_slots, lambda key, has: listener(Kind.SNAPSHOT, key, has))
+        self.pages = PagePool(runner.num_pages, lambda key, has: listener(FrameKind.BLOCK, key, has))
+        self.slots = SlotPool(runner.num_slots, lambda key, has: listener(FrameKind.SNAPSHOT, key, has))
 
     @property
     def blocks_held(self) -> int:
@@ -77,15 +77,15 @@ class KVCacheManager:
         """Whether requests hold more than WATERMARK of the pages."""
         return self.pages.held > WATERMARK * self.pages.size
 
-    def has(self, kind: Kind, key: bytes) -> bool:
+    def has(self, kind: FrameKind, key: bytes) -> bool:
         """Return whether the block or state checkpoint with this key is cached."""
-        return self.slots.has(key) if kind is Kind.SNAPSHOT else self.pages.find(key) is not None
+        return self.slots.has(key) if kind is FrameKind.SNAPSHOT else self.pages.find(key) is not None
 
     def names(self) -> set[bytes]:
         """Return the frame names (kind and key) of all cached blocks and state checkpoints, for the index."""
-        return {*map(Kind.BLOCK.of, self.pages.keys()), *map(Kind.SNAPSHOT.of, self.slots.keys())}
+        return {*map(FrameKind.BLOCK.of, self.pages.keys()), *map(FrameKind.SNAPSHOT.of, self.slots.keys())}
 
-    def match(self, request: RequestState) -> PrefixMatch:
+    def match(self, request: Request) -> PrefixMatch:
         """Find the request's longest prefix in the cache, without allocating anything.
 
         A request that will load its KV may use every full block, and needs no state checkpoint.
@@ -103,12 +103,12 @@ class KVCacheManager:
                 blocks -= 1
         return PrefixMatch(blocks, known, pages[: -(-blocks // self._page_blocks)])
 
-    def num_pages_needed(self, request: RequestState, match: PrefixMatch) -> int:
+    def num_pages_needed(self, request: Request, match: PrefixMatch) -> int:
         """Return by how many pages `allocate` would lower `pages.available`."""
         shared = match.pages[: match.blocks // self._page_blocks]
         return self._pages_for(request.num_tokens) - sum(map(self.pages.is_held, shared))
 
-    def allocate(self, request: RequestState, match: PrefixMatch) -> None:
+    def allocate(self, request: Request, match: PrefixMatch) -> None:
         """Give a request pages for all its tokens and a state slot, reusing the prefix that `match` found.
 
         Its `num_computed_tokens` starts at the end of the hit, or at 0 if it will load its KV.
@@ -133,7 +133,7 @@ class KVCacheManager:
             if match.known_blocks > match.blocks:
                 request.branch_points.add(match.known_blocks * BLOCK_TOKENS)
 
-    def _allocate_slot(self, request: RequestState) -> None:
+    def _allocate_slot(self, request: Request) -> None:
         """Give a request a state slot, holding zeros or the state checkpoint at the end of its hit."""
         if not request.num_computed_tokens:
             request.slot = self.slots.allocate()
@@ -144,14 +144,14 @@ class KVCacheManager:
         if request.slot != snapshot:  # They are equal if the allocation evicted this very checkpoint.
             self._runner.copy_slot(snapshot, request.slot)
 
-    def needs_page(self, request: RequestState) -> bool:
+    def needs_page(self, request: Request) -> bool:
         """Return whether the request has more tokens than its pages can hold."""
         return len(request.pages) * self._runner.page_tokens < request.num_tokens
 
-    def append_page(self, request: RequestState) -> None:
+    def append_page(self, request: Request) -> None:
         request.pages = np.append(request.pages, np.int32(self.pages.allocate()))
 
-    def free(self, request: RequestState) -> None:
+    def free(self, request: Request) -> None:
         """Release a request's pages and state slots, and reset its progress. Its full blocks stay cached."""
         # Release the last page first, so that the end of a prefix is evicted before its start.
         for page in request.pages[::-1].tolist():
@@ -162,7 +162,7 @@ class KVCacheManager:
         request.pages, request.slot, request.slot_before_drafts = request.pages[:0], None, None
         request.num_computed_tokens = request.num_full_blocks = 0
 
-    def max_chunk_end(self, request: RequestState) -> int:
+    def max_chunk_end(self, request: Request) -> int:
         """Return the furthest position at which the request's next chunk may end.
 
         In a recurrent model that is the next place for a state checkpoint, because one can be taken only
@@ -174,7 +174,7 @@ class KVCacheManager:
         stops = (request.num_tokens, stride_end, self._prompt_boundary(request), *request.branch_points)
         return min(stop for stop in stops if stop > request.num_computed_tokens)
 
-    def allocate_for_drafts(self, request: RequestState, wanted: int) -> int:
+    def allocate_for_drafts(self, request: Request, wanted: int) -> int:
         """Reserve room for up to `wanted` draft tokens, and return how many fit.
 
         If any do, the caller must call `roll_back_rejected_drafts` after the step.
@@ -193,7 +193,7 @@ class KVCacheManager:
             self._runner.copy_slot(request.slot, request.slot_before_drafts)
         return wanted
 
-    def roll_back_rejected_drafts(self, request: RequestState, kept: int, end: int) -> int:
+    def roll_back_rejected_drafts(self, request: Request, kept: int, end: int) -> int:
         """Discard the state of rejected draft tokens, and return the request's new `num_computed_tokens`.
 
         The step computed up to position `end`, and the first `kept` tokens are valid. Recurrent state cannot
@@ -208,7 +208,7 @@ class KVCacheManager:
         self.slots.release(spare)
         return kept
 
-    def mark_computed(self, request: RequestState, num_computed_tokens: int) -> None:
+    def mark_computed(self, request: Request, num_computed_tokens: int) -> None:
         """Set the request's `num_computed_tokens`, and add its new full blocks to the prefix cache.
 
         Also take a checkpoint of its recurrent state, if one is due at this position.
@@ -235,12 +235,12 @@ class KVCacheManager:
             # Stride checkpoints are evicted first, or one long prompt would push out all the others.
             self.slots.record(slot, key, goes_first=not (is_output or is_reuse_point))
 
-    def write_block(self, request: RequestState, data: bytes | memoryview) -> None:
+    def write_block(self, request: Request, data: bytes | memoryview) -> None:
         """Write `data` into the request's pages as its next full block, and add it to the prefix cache."""
         self._runner.write_block(*self._next_block(request), data)
         self._record_block(request)
 
-    def write_snapshot(self, request: RequestState, key: bytes, data: bytes | memoryview) -> None:
+    def write_snapshot(self, request: Request, key: bytes, data: bytes | memoryview) -> None:
         """Cache a received state checkpoint under `key`.
 
         It is stored in the loading request's own state slot, which the request gives up, because no other
@@ -252,7 +252,7 @@ class KVCacheManager:
             self.slots.record(request.slot, key)
             request.slot = None
 
-    def write_tail(self, request: RequestState, tail: KVTail) -> None:
+    def write_tail(self, request: Request, tail: KVTail) -> None:
         """Write the partial block and recurrent state of a KV transfer, and mark all tokens computed."""
         assert request.num_full_blocks == request.num_tokens // BLOCK_TOKENS
         if tail.partial_block:
@@ -261,9 +261,9 @@ class KVCacheManager:
             self._runner.write_slot(request.slot, tail.slot)
         self.mark_computed(request, request.num_tokens)
 
-    def read(self, kind: Kind, key: bytes) -> bytes | None:
+    def read(self, kind: FrameKind, key: bytes) -> bytes | None:
         """Return a copy of a cached block or state checkpoint, or None on a miss."""
-        return self.read_snapshot(key) if kind is Kind.SNAPSHOT else self.read_block(key)
+        return self.read_snapshot(key) if kind is FrameKind.SNAPSHOT else self.read_block(key)
 
     def read_block(self, key: bytes) -> bytes | None:
         return self.pages.read(key, lambda page, block: self._runner.read_block(page, block, BLOCK_TOKENS))
@@ -271,7 +271,7 @@ class KVCacheManager:
     def read_snapshot(self, key: bytes) -> bytes | None:
         return self.slots.read(key, self._runner.read_slot)
 
-    def read_tail(self, request: RequestState) -> KVTail | None:
+    def read_tail(self, request: Request) -> KVTail | None:
         """Return a copy of the partial block and recurrent state of a request that is held for transfer.
 
         Return None unless the request is HELD_FOR_TRANSFER both before and after the copy. No lock is needed,
@@ -298,17 +298,17 @@ class KVCacheManager:
     def _pages_for(self, tokens: int) -> int:
         return -(-tokens // self._runner.page_tokens)
 
-    def _next_block(self, request: RequestState) -> tuple[int, int]:
+    def _next_block(self, request: Request) -> tuple[int, int]:
         """Return the page of the request's first unfilled block, and the block's index in that page."""
         page, block = divmod(request.num_full_blocks, self._page_blocks)
         return int(request.pages[page]), block
 
-    def _record_block(self, request: RequestState) -> None:
+    def _record_block(self, request: Request) -> None:
         page, _ = self._next_block(request)
         self.pages.record(page, request.key_chain.keys[request.num_full_blocks])
         request.num_full_blocks += 1
 
     @staticmethod
-    def _prompt_boundary(request: RequestState) -> int:
+    def _prompt_boundary(request: Request) -> int:
         """Return the length in tokens of the longest hit that a repeat of this prompt could have."""
         return (request.prompt_length - 1) // BLOCK_TOKENS * BLOCK_TOKENS

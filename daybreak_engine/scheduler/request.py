@@ -14,8 +14,8 @@ from numpy.typing import NDArray
 
 from daybreak_core.architectures.mrope import ImageGrid
 from daybreak_core.sampling_params import SamplingParams
-from daybreak_engine.scheduler.step import Chunk, Logprobs
-from daybreak_engine.scheduler.structured_output import Guide
+from daybreak_engine.scheduler.step import Logprobs, ScheduledRequest
+from daybreak_engine.scheduler.structured_output import GrammarMatcher
 from kvstore.keys import BLOCK_TOKENS, ImageSpan, KeyChain
 
 FinishReason = Literal["stop", "length"]
@@ -24,7 +24,7 @@ INITIAL_DRAFT_LENGTH = 2
 
 
 @dataclass(eq=False)
-class Image:
+class ImageInput:
     """Holds one image of a prompt: where its placeholder tokens are, and its embeddings once fetched."""
 
     span: ImageSpan
@@ -37,19 +37,21 @@ class Image:
 
 
 @dataclass(frozen=True)
-class Request:
-    """Holds the immutable inputs of a request, from which `EngineCore.prepare` builds a `Request`."""
+class EngineCoreRequest:
+    """Holds the immutable inputs of a request, from which `EngineCore.prepare` builds a `EngineCoreRequest`."""
 
     # The prompt, then any output tokens that another worker has already generated.
     token_ids: Sequence[int] | NDArray[np.int32]
     sampling: SamplingParams
     prompt_length: int | None = None  # None means that all of `token_ids` are the prompt.
-    images: Sequence[Image] = ()
+    images: Sequence[ImageInput] = ()
     tenant: str = ""
-    share: float = 1  # The tenant's weight in the scheduler's fair ordering.
+    tenant_weight: float = 1  # The tenant's weight in the scheduler's fair ordering.
     priority: int = 0  # A lower value is scheduled first.
-    park: bool = False  # Stop after sampling one token and keep the KV cache, for transfer to another engine.
-    guide: Guide | None = None
+    hold_for_transfer: bool = (
+        False  # Stop after sampling one token and keep the KV cache, for transfer to another engine.
+    )
+    grammar_matcher: GrammarMatcher | None = None
     cache_salt: bytes = b""
     # The prompt's block keys, if they were computed once for all the choices that share the prompt.
     prompt_keys: KeyChain | None = None
@@ -66,7 +68,7 @@ class RequestStatus(Enum):
     FINISHED = auto()
 
 
-class RequestState:
+class Request:
     """Tracks one request inside the engine: its tokens, its KV cache pages and its progress.
 
     Progress is one counter. The first `num_computed_tokens` tokens have their KV in `pages` and, in a model
@@ -76,7 +78,7 @@ class RequestState:
     Once a request has been added, only the engine's thread may change it.
     """
 
-    def __init__(self, core_request: Request, fingerprint: bytes) -> None:
+    def __init__(self, core_request: EngineCoreRequest, fingerprint: bytes) -> None:
         # The choices of an API request may share this array. It has no spare room, so appending the first
         # token makes a private copy.
         self._buffer = np.asarray(core_request.token_ids, dtype=np.int32)
@@ -85,12 +87,12 @@ class RequestState:
             self.num_tokens if core_request.prompt_length is None else core_request.prompt_length
         )
         self.sampling = core_request.sampling
-        self.grammar_matcher = core_request.guide
+        self.grammar_matcher = core_request.grammar_matcher
         self.images = core_request.images
         self.grids = [ImageGrid(int(image.positions[0]), image.grid) for image in core_request.images]
-        self.tenant, self.tenant_weight = core_request.tenant, core_request.share
+        self.tenant, self.tenant_weight = core_request.tenant, core_request.tenant_weight
         self.priority = core_request.priority  # The scheduler makes it more urgent if the request starves.
-        self.hold_for_transfer = core_request.park
+        self.hold_for_transfer = core_request.hold_for_transfer
         if core_request.prompt_keys:
             self.key_chain = core_request.prompt_keys.fork()
         else:
@@ -120,7 +122,7 @@ class RequestState:
         self.cached_tokens: int | None = None
         # The request's part of a step that has not finished. A change of status clears it, which discards the
         # result.
-        self.in_flight: Chunk | None = None
+        self.in_flight: ScheduledRequest | None = None
         self.draft_length = INITIAL_DRAFT_LENGTH
         # A copy of the recurrent state, kept for one step in case draft tokens are rejected.
         self.slot_before_drafts: int | None = None
@@ -148,7 +150,7 @@ class RequestState:
         pending = self.pending_prompt_logprobs
         return (pending.start if pending else self.num_tokens - 1) // BLOCK_TOKENS
 
-    def missing_images(self) -> list[Image]:
+    def missing_images(self) -> list[ImageInput]:
         """Return the images whose embeddings must be fetched before the request can be scheduled.
 
         Images that lie wholly within the computed tokens are not needed. Until the request is RUNNING, the
@@ -178,12 +180,12 @@ class RequestState:
 
 
 @dataclass(slots=True)
-class Update:
+class EngineCoreOutput:
     """Reports what one step produced for one request: new tokens, logprobs, and whether it ended."""
 
-    sequence: RequestState
+    request: Request
     offset: int  # How many output tokens came before `token_ids`.
-    computed: int
+    num_computed_tokens: int
     token_ids: list[int] = field(default_factory=list)
     logprobs: list[Logprobs] = field(default_factory=list)
     prompt_logprobs: Sequence[Logprobs] = ()

@@ -23,7 +23,7 @@ from itertools import count, groupby
 from operator import attrgetter
 
 from daybreak_engine.scheduler.kv_cache_manager import KVCacheManager, PrefixMatch
-from daybreak_engine.scheduler.request import RequestState, RequestStatus
+from daybreak_engine.scheduler.request import Request, RequestStatus
 from kvstore.keys import BLOCK_TOKENS
 
 # How many waiting requests that do not fit may be skipped in search of one that does.
@@ -41,7 +41,7 @@ class Scheduler:
         kv_cache_manager: KVCacheManager,
         max_num_seqs: int,
         token_budget: int,
-        on_admit: Callable[[RequestState], None],
+        on_admit: Callable[[Request], None],
     ) -> None:
         self._kv_cache = kv_cache_manager
         self._max_num_seqs = max_num_seqs
@@ -50,10 +50,10 @@ class Scheduler:
         self._arrival_indices = count()
         self._steps = 0
         # Each queue is sorted by `Request.sort_key`.
-        self.waiting: list[RequestState] = []
-        self.loading: list[RequestState] = []
-        self.running: list[RequestState] = []
-        self.held_for_transfer: list[RequestState] = []
+        self.waiting: list[Request] = []
+        self.loading: list[Request] = []
+        self.running: list[Request] = []
+        self.held_for_transfer: list[Request] = []
         self._queues = {
             RequestStatus.WAITING: self.waiting,
             RequestStatus.LOADING_KV: self.loading,
@@ -71,11 +71,11 @@ class Scheduler:
         """Whether any request can run, or an admission is worth retrying."""
         return (self._changed and bool(self.waiting)) or any(not r.missing_images() for r in self.running)
 
-    def add(self, request: RequestState) -> None:
+    def add(self, request: Request) -> None:
         request.arrival_index, request.last_scheduled_step = next(self._arrival_indices), self._steps
         self.set_status(request, RequestStatus.WAITING)
 
-    def set_status(self, request: RequestState, status: RequestStatus) -> None:
+    def set_status(self, request: Request, status: RequestStatus) -> None:
         """Move a request to the queue of `status`, and free its pages unless that status holds pages.
 
         The result of any step that it has in flight will be discarded.
@@ -91,14 +91,14 @@ class Scheduler:
             self._kv_cache.check_no_leaks()
         self._changed = True
 
-    def on_progress(self, request: RequestState) -> None:
+    def on_progress(self, request: Request) -> None:
         """Retry admission if the request has just cached a prefix that waiting requests share with it."""
         num_cached_tokens = request.num_full_blocks * BLOCK_TOKENS
         if passed := {point for point in request.branch_points if point <= num_cached_tokens}:
             request.branch_points -= passed
             self._changed = True
 
-    def schedule(self, depth: int = 1) -> dict[RequestState, int]:
+    def schedule(self, depth: int = 1) -> dict[Request, int]:
         """Admit and preempt requests, and return how many tokens each request computes in the next step.
 
         `depth` is the number of steps that a pipeline keeps in flight. Each step takes at most that fraction
@@ -164,7 +164,7 @@ class Scheduler:
             if skipped > _MAX_SKIPPED or self._missing_pages(request, match) <= later_pages:
                 return
 
-    def _in_fair_order(self) -> list[RequestState]:
+    def _in_fair_order(self) -> list[Request]:
         """Return the waiting requests in admission order.
 
         Within a priority, the next request is from the tenant with the fewest running requests for its
@@ -179,7 +179,7 @@ class Scheduler:
             num_running[request.tenant] += 1
         return sorted(self.waiting, key=order.__getitem__)
 
-    def _start(self, request: RequestState, match: PrefixMatch) -> None:
+    def _start(self, request: Request, match: PrefixMatch) -> None:
         self._kv_cache.allocate(request, match)
         self.set_status(request, RequestStatus.LOADING_KV if request.loads_kv else RequestStatus.RUNNING)
         if not request.loads_kv and request.cached_tokens is None:
@@ -188,7 +188,7 @@ class Scheduler:
         request.loads_kv = False
         self._on_admit(request)
 
-    def _waits_for_shared_prefix(self, request: RequestState, match: PrefixMatch) -> bool:
+    def _waits_for_shared_prefix(self, request: Request, match: PrefixMatch) -> bool:
         """Return whether another request is still computing or loading blocks that this one needs.
 
         If so, record the end of their shared prefix as a branch point of the other request.
@@ -209,7 +209,7 @@ class Scheduler:
         has_slot = slots.available > 0 or not slots.size
         return has_slot and len(self.running) + len(self.loading) < self._max_num_seqs
 
-    def _missing_pages(self, request: RequestState, match: PrefixMatch) -> int:
+    def _missing_pages(self, request: Request, match: PrefixMatch) -> int:
         """Return how many more free pages admitting the request would need.
 
         Zero or less means that it fits.
@@ -219,27 +219,27 @@ class Scheduler:
         spare = sum(not r.hold_for_transfer and r.sort_key < request.sort_key for r in self.running)
         return self._kv_cache.num_pages_needed(request, match) + spare - self._kv_cache.pages.available
 
-    def _fits(self, request: RequestState, match: PrefixMatch) -> bool:
+    def _fits(self, request: Request, match: PrefixMatch) -> bool:
         return self._has_running_slot() and self._missing_pages(request, match) <= 0
 
-    def _preemptible_by(self, request: RequestState) -> list[RequestState]:
+    def _preemptible_by(self, request: Request) -> list[Request]:
         """Return the running requests that are less urgent than this one."""
         return [r for r in self.running if r.priority > request.priority]
 
-    def _preemption_would_help(self, request: RequestState, match: PrefixMatch) -> bool:
+    def _preemption_would_help(self, request: Request, match: PrefixMatch) -> bool:
         victims = self._preemptible_by(request)
         return bool(victims) and self._missing_pages(request, match) <= sum(len(r.pages) for r in victims)
 
-    def _assign_token_budget(self, ready: list[RequestState]) -> dict[RequestState, int]:
+    def _assign_token_budget(self, ready: list[Request]) -> dict[Request, int]:
         """Divide one step's token budget among the requests, and return each one's token count.
 
         Decoding requests come first. Then, within each priority, half of what is left goes to the oldest
         prompt and the rest to the shortest ones, so that neither long nor short prompts starve.
         """
-        num_scheduled_tokens: dict[RequestState, int] = {}
+        num_scheduled_tokens: dict[Request, int] = {}
         budget = self._token_budget
 
-        def assign(request: RequestState, max_tokens: int) -> None:
+        def assign(request: Request, max_tokens: int) -> None:
             nonlocal budget
             assigned = num_scheduled_tokens.get(request, 0)
             remaining = self._kv_cache.max_chunk_end(request) - request.num_computed_tokens - assigned
@@ -248,7 +248,7 @@ class Scheduler:
                 request.last_scheduled_step = self._steps
                 budget -= extra
 
-        def distance(request: RequestState) -> int:
+        def distance(request: Request) -> int:
             # A short request may be waiting for a long one to reach a branch point, so count only that far.
             return min(request.branch_points, default=request.num_tokens) - request.num_computed_tokens
 

@@ -38,7 +38,7 @@ class ImageEmbeddings:
 
 
 @dataclass(frozen=True)
-class Chunk:
+class ScheduledRequest:
     """Describes one request's part of a step: compute the token positions in `range(start, end)`.
 
     That range is a prefill chunk, or one decode token followed by any draft tokens.
@@ -53,13 +53,15 @@ class Chunk:
     slot: int | None
     sampling: SamplingParams
     sample: bool  # Whether to sample the token at position `end`.
-    score: bool = False  # Whether to return the logprob of each prompt token that these positions predict.
+    needs_prompt_logprobs: bool = (
+        False  # Whether to return the logprob of each prompt token that these positions predict.
+    )
     images: Sequence[ImageEmbeddings] = ()
     # The grids of all the request's images, on which M-RoPE positions depend.
     grids: Sequence[ImageGrid] = ()
     # How many of the last tokens are drafts. The runner samples at their positions too, and stops at the
     # first draft that differs from its sample.
-    guesses: int = 0
+    num_draft_tokens: int = 0
     # One row for each position to sample, computed while the forward pass runs. Sampling stops where the rows
     # end.
     grammar_bitmask: Future[GrammarBitmask] | None = None
@@ -135,7 +137,7 @@ class Runner(Protocol):
     def usage(self) -> RunnerUsage:
         """Return the memory and expert statistics. With several ranks, they may be a second old."""
 
-    def start(self, scheduled_requests: Sequence[Chunk]) -> Callable[[], list[RunnerOutput]]:
+    def start(self, scheduled_requests: Sequence[ScheduledRequest]) -> Callable[[], list[RunnerOutput]]:
         """Start a step, and return a function that waits for it and returns one output for each request.
 
         A step has at most `max_num_seqs` requests and `max_num_batched_tokens` tokens. Steps and writes take

@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 
 
 @dataclass(frozen=True)
-class ThinkingBudget:
+class ReasoningBudget:
     """Limits a request's reasoning: after `tokens` output tokens, `end_token_ids` are forced.
 
     `start` is the text with which an output opens its reasoning. It is empty if the prompt has opened it.
@@ -32,7 +32,7 @@ class ThinkingBudget:
     end_token_ids: Sequence[int]
 
 
-class Guide:
+class GrammarMatcher:
     """Tells which tokens a request may sample next, under its grammar and its reasoning budget.
 
     Construction may compile a grammar, so do it off the engine's thread. Afterwards the engine's grammar
@@ -43,7 +43,7 @@ class Guide:
         self,
         vocabulary: "GrammarVocabulary",
         grammar: "str | LLMatcher",
-        budget: ThinkingBudget | None = None,
+        budget: ReasoningBudget | None = None,
         output: Sequence[int] = (),
     ) -> None:
         """Build a matcher that has consumed `output`, or raise RequestError if the grammar rejects it.
@@ -73,7 +73,7 @@ class Guide:
             code="grammar_failed",
         )
 
-    def masks(self, output: NDArray[np.int32], draft_tokens: Sequence[int] = ()) -> GrammarBitmask:
+    def compute_bitmask(self, output: NDArray[np.int32], draft_tokens: Sequence[int] = ()) -> GrammarBitmask:
         """Return the bitmask rows for the token after `output`, and for the token after each draft token.
 
         The rows end at the first draft token that the grammar forbids. If the matcher has failed, there are

@@ -4,8 +4,8 @@ import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 
-from daybreak_engine.distributed.placement import Division
-from daybreak_engine.weights.parameters import Matrix, P, Parameter, Part, Scope, Source
+from daybreak_engine.distributed.placement import ShardedDimension
+from daybreak_engine.weights.parameters import Matrix, P, Parameter, Part, TensorSlice, WeightScope
 
 
 @dataclass(frozen=True)
@@ -17,18 +17,18 @@ class Declared:
 
 
 @dataclass(frozen=True)
-class TraceScope(Scope):
+class TraceScope(WeightScope):
     held: list[Declared] = field(default_factory=list)
     _experts: dict[str, int] = field(default_factory=dict)  # By prefix.
 
-    def shard(self, division: Division) -> range:
+    def shard(self, division: ShardedDimension) -> range:
         share = super().shard(division)
         if division.among != "experts":
             return share
         self._experts[self.prefix] = division.count
         return range(1)
 
-    def matrices(self, experts: Sequence[Sequence[Source]], gated: bool = False) -> Matrix:
+    def matrices(self, experts: Sequence[Sequence[TensorSlice]], gated: bool = False) -> Matrix:
         matrix = super().matrices(experts, gated)
         self.held[-1] = replace(self.held[-1], experts=self._experts.get(self.prefix, 0))
         return matrix
@@ -48,7 +48,7 @@ def count_parameters(declared: Iterable[Declared], top_k: int | None = None) -> 
     return sum(sizes.values())
 
 
-def joined_shape(sources: Sequence[Source]) -> tuple[int, ...]:
+def joined_shape(sources: Sequence[TensorSlice]) -> tuple[int, ...]:
     """That of an `Array`, before it is transposed."""
     first = sources[0]
     rest = (len(first.columns),) if first.columns else first.shape[1:]

@@ -10,9 +10,9 @@ from daybreak_engine.numerics import Numerics
 from daybreak_engine.shape_trace.backends import Traits
 from daybreak_engine.shape_trace.declarations import Declared, joined_shape
 from daybreak_engine.weights.packing import plan_matrix
-from daybreak_engine.weights.parameters import Array, Matrix, Source
+from daybreak_engine.weights.parameters import Array, Matrix, TensorSlice
 from quant.formats.stated import stated_bits, stated_format
-from quant.schemes import GROUP, Precision, WeightFormat
+from quant.schemes import GROUP_SIZE, Precision, WeightFormat
 
 
 @dataclass(frozen=True)
@@ -63,7 +63,7 @@ class Packing:
         matrix, is_ascend = declared.parameter, self.traits.name == "ascend"
         assert isinstance(matrix, Matrix)
 
-        def format_of(source: Source) -> WeightFormat | None:
+        def format_of(source: TensorSlice) -> WeightFormat | None:
             if not (self._quantization and (module := _linear_module(source))):
                 return None
             bits = self.numerics.activation_bits
@@ -81,7 +81,7 @@ class Packing:
         elif format.bits == 8:
             row = inputs + 4
         else:
-            row = passes * (inputs // 2 + inputs // GROUP * self._group_bytes(format))
+            row = passes * (inputs // 2 + inputs // GROUP_SIZE * self._group_bytes(format))
         held = outputs + -outputs % PANEL if self.traits.name == "cpu" else outputs
         return Weight(count, outputs, inputs, format, count * held * row, declared.experts, passes)
 
@@ -92,7 +92,7 @@ class Packing:
         return 2 + format.zero_points * (2 if self.traits.name == "ascend" else 1)
 
 
-def _linear_module(source: Source) -> str | None:
+def _linear_module(source: TensorSlice) -> str | None:
     module = source.name.removesuffix(".weight")
     is_linear = len(source.shape) == 2 and module != source.name and not module.endswith("embed_tokens")
     return module if is_linear else None

@@ -13,17 +13,17 @@ from PIL import Image
 from daybreak_core.architectures.description import Model
 from daybreak_core.architectures.state import StateLayout
 from daybreak_core.errors import SetupError
-from daybreak_core.images.base import image_layout
+from daybreak_core.images.base import load_image_processor
 from daybreak_core.sampling_params import SamplingParams
-from daybreak_engine.distributed.kv_shards import share_state
+from daybreak_engine.distributed.kv_shards import shard_state
 from daybreak_engine.distributed.placement import Placement
 from daybreak_engine.kv_cache.pools import dtype_of, state_bytes
 from daybreak_engine.layers.context import ForwardContext, Residual
 from daybreak_engine.models import build_network
 from daybreak_engine.models.decoder import DecoderLayer
-from daybreak_engine.runner.forward import Stage
-from daybreak_engine.runner.input_buffers import StepInputs
-from daybreak_engine.scheduler.step import Chunk
+from daybreak_engine.runner.forward import PipelineStage
+from daybreak_engine.runner.input_buffers import InputBuffers
+from daybreak_engine.scheduler.step import ScheduledRequest
 from daybreak_engine.shape_trace.declarations import TraceScope, joined_shape
 from daybreak_engine.shape_trace.packing import Packing
 from daybreak_engine.shape_trace.tracer import TracedGroup, Tracer, zeros
@@ -60,7 +60,7 @@ class RankTrace:
         self._placement = Placement(
             TracedGroup(tensor, tensor - 1, tracer=self.tracer),
             TracedGroup(context, 0, tracer=self.tracer),
-            spreads_experts=spreads_experts,
+            expert_parallel=spreads_experts,
         )
         self.scope = TraceScope(self.tracer, self._placement)
         self.network = build_network(self.scope, model)
@@ -79,7 +79,7 @@ class RankTrace:
     def state(self, layers: range | None = None) -> StateLayout:
         numerics = self.packing.numerics
         sizes = partial(state_bytes, kv_dtype=numerics.kv_dtype)
-        return share_state(
+        return shard_state(
             numerics.stored(self.model.architecture.state), layers, self.scope.cuts, sizes
         ).layout
 
@@ -87,7 +87,7 @@ class RankTrace:
     def text(self) -> TextTrace:
         self._bind()
         tracer, network = self.tracer, copy.copy(self.network)
-        layers: list[Counter[Work]] = [Counter() for _ in range(network.depth)]
+        layers: list[Counter[Work]] = [Counter() for _ in range(network.num_layers)]
         logits: Counter[Work] = Counter()
         transfer_bytes: list[int] = []
 
@@ -103,7 +103,7 @@ class RankTrace:
                 return residual
 
             def forward_mlp(residual: Residual) -> Residual:
-                if number == network.depth - 1:  # The last MLP runs only on the rows that need logits.
+                if number == network.num_layers - 1:  # The last MLP runs only on the rows that need logits.
                     tracer.work = logits
                 residual = layer.forward_mlp(residual)
                 transfer_bytes.append(indices_bytes + sum(part.nbytes for part in residual))
@@ -115,16 +115,20 @@ class RankTrace:
 
         network.layers = [traced(number, layer) for number, layer in enumerate(network.layers)]
         tracer.work, tracer.peak_bytes = layers[0], 0
-        inputs, first = StepInputs(1, 1, 1, self._pools(), tracer.device, True), np.zeros(1, np.int32)
-        inputs.fill([Chunk(first, 0, 0, 1, first, 0, SamplingParams(0), sample=False)])
-        hidden = Stage(network, tracer, self._placement).forward(inputs.batch(1, 1))
+        inputs, first = InputBuffers(1, 1, 1, self._pools(), tracer.device, True), np.zeros(1, np.int32)
+        inputs.fill([ScheduledRequest(first, 0, 0, 1, first, 0, SamplingParams(0), sample=False)])
+        hidden = PipelineStage(network, tracer, self._placement).forward(inputs.batch(1, 1))
         peak = tracer.peak_bytes
         network.compute_logits(hidden)
         return TextTrace(layers, logits, transfer_bytes, peak)
 
     def image(self, size: tuple[int, int]) -> ImageTrace:
         """The tower runs on the smallest form of the image, which is quick."""
-        layout, encoder, image = image_layout(self.model), self.network.tower, Image.new("RGB", size)
+        layout, encoder, image = (
+            load_image_processor(self.model),
+            self.network.vision_encoder,
+            Image.new("RGB", size),
+        )
         assert layout and encoder
         self._bind()
         small, full = layout.pixels(image, "low").shape[-3:], layout.pixels(image, "auto").shape

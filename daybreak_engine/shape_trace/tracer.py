@@ -17,9 +17,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from daybreak_engine.backends.forward_batch import Batch, Int8Pages
+from daybreak_engine.backends.forward_batch import ForwardBatch, Int8Pages
 from daybreak_engine.backends.reference import FUSIONS, OPERATORS, Backend, IndexerInputs
-from daybreak_engine.distributed.collectives import Group
+from daybreak_engine.distributed.collectives import GroupCoordinator
 from daybreak_engine.shape_trace.work import RULES, States, Work, work_of
 
 
@@ -113,25 +113,25 @@ def _outline(value: Any) -> Hashable:
         return _outline(list(vars(value).values()))
     if isinstance(value, list | tuple):
         return tuple(map(_outline, value))
-    return None if isinstance(value, Batch) else value
+    return None if isinstance(value, ForwardBatch) else value
 
 
 @dataclass(frozen=True, kw_only=True)
-class TracedGroup(Group):
+class TracedGroup(GroupCoordinator):
     """Ranks that all hold what this one does. Each collective counts the bytes that a ring would send."""
 
     tracer: Tracer
 
-    def gather(self, x: Tensor) -> Tensor:
+    def all_gather(self, x: Tensor) -> Tensor:
         self._count_link_bytes("gather", x.nbytes * (self.size - 1))
         return x.expand(self.size, *x.shape)
 
-    def sum(self, *xs: Tensor) -> Tensor:
+    def all_reduce(self, *xs: Tensor) -> Tensor:
         x = torch.cat(xs, dim=1)
         self._count_link_bytes("sum", 2 * x.nbytes * (self.size - 1) / self.size)
         return x
 
-    def swap(self, x: Tensor) -> Tensor:
+    def all_to_all(self, x: Tensor) -> Tensor:
         self._count_link_bytes("swap", x.nbytes * (self.size - 1) / self.size)
         return x
 

@@ -13,7 +13,7 @@ from daybreak_core.errors import SetupError
 from daybreak_core.settings import DEFAULT_REVISION, Settings
 from daybreak_engine.backends import Backend, open_backend
 from daybreak_engine.backends.probe import check_operators
-from daybreak_engine.distributed.kv_shards import StateShard, share_state
+from daybreak_engine.distributed.kv_shards import StateShard, shard_state
 from daybreak_engine.distributed.placement import Placement
 from daybreak_engine.kv_cache.capacity import check_memory_settings
 from daybreak_engine.kv_cache.latent_file import check_latent_dir
@@ -21,17 +21,17 @@ from daybreak_engine.kv_cache.pools import state_bytes
 from daybreak_engine.models import build_network
 from daybreak_engine.models.base import LanguageModel
 from daybreak_engine.numerics import Numerics, choose_numerics
-from daybreak_engine.runner.expert_load import Choices
+from daybreak_engine.runner.expert_load import RouterOutput
 from daybreak_engine.weights.checkpoint import open_checkpoint
-from daybreak_engine.weights.packing import Plan, WeightLoader
-from daybreak_engine.weights.parameters import Parameter, Part, Scope
-from daybreak_engine.weights.sources import Sources
+from daybreak_engine.weights.packing import PackingPlan, WeightLoader
+from daybreak_engine.weights.parameters import Parameter, Part, WeightScope
+from daybreak_engine.weights.sources import CheckpointReader
 from quant.cache import WeightCache
 
 log = logging.getLogger(__name__)
 
 # Given the unsharded model's declarations and its number of layers, returns this rank's placement.
-Place = Callable[[Scope, int], Placement]
+Place = Callable[[WeightScope, int], Placement]
 
 
 @dataclass(frozen=True)
@@ -49,8 +49,8 @@ class LoadedModel:
     fingerprint: bytes
     placement: Placement
     state: StateShard
-    weights: Sequence[tuple[Parameter, Plan]]
-    choices: Sequence[Choices]
+    weights: Sequence[tuple[Parameter, PackingPlan]]
+    choices: Sequence[RouterOutput]
     weight_bytes: int  # This rank's packed weights.
 
 
@@ -71,13 +71,13 @@ def load_model(settings: Settings, model: Model, part: Part, place: Place | None
     numerics = choose_numerics(settings, model, on_cpu=ops.accelerator is None)
     ops.prepare(numerics)
     model, checkpoint = open_checkpoint(settings, model)
-    scope = Scope(ops)
+    scope = WeightScope(ops)
     network = build_network(scope, model)
     declared = [parameter for _, parameter in scope.declared]
-    sources = Sources(checkpoint, model, declared, network.unused_tensors, numerics.activation_bits)
+    sources = CheckpointReader(checkpoint, model, declared, network.unused_tensors, numerics.activation_bits)
     check_operators(ops, numerics, model, part, scope.parameters(part))
     if place:
-        scope = Scope(ops, place(scope, network.depth))
+        scope = WeightScope(ops, place(scope, network.num_layers))
         network = build_network(scope, model)
     loader = WeightLoader(sources, WeightCache(settings.cache_dir), ops, numerics)
     parameters = scope.parameters(part)
@@ -92,7 +92,7 @@ def load_model(settings: Settings, model: Model, part: Part, place: Place | None
     if settings.revision_name not in (None, DEFAULT_REVISION):
         identity += f" {settings.revision_name}"  # A canary revision must not feed another revision's cache.
     whole, sizes = numerics.stored(model.architecture.state), partial(state_bytes, kv_dtype=numerics.kv_dtype)
-    state = share_state(whole, scope.placement.layers, scope.cuts, sizes)
+    state = shard_state(whole, scope.placement.layers, scope.cuts, sizes)
     fingerprint = hashlib.sha256(identity.encode()).digest()
     return LoadedModel(
         network,
@@ -102,6 +102,6 @@ def load_model(settings: Settings, model: Model, part: Part, place: Place | None
         scope.placement,
         state,
         weights,
-        scope.choices,
+        scope.routers,
         loader.packed_bytes,
     )

@@ -14,8 +14,8 @@ from daybreak_core.telemetry.logs import logs_json
 from daybreak_engine.backends import Backend
 from daybreak_engine.backends.reference import PackedMatrices
 from daybreak_engine.numerics import Numerics
-from daybreak_engine.weights.parameters import Array, Matrix, Parameter, Source
-from daybreak_engine.weights.sources import FormatOf, Sources, some, stored_format
+from daybreak_engine.weights.parameters import Array, Matrix, Parameter, TensorSlice
+from daybreak_engine.weights.sources import CheckpointReader, FormatOf, abbreviate_names, stored_format
 from quant.cache import WeightCache
 from quant.rtn import quantize
 from quant.schemes import Precision, QuantizedMatrix, WeightFormat, format_for
@@ -23,7 +23,7 @@ from quant.schemes import Precision, QuantizedMatrix, WeightFormat, format_for
 log = logging.getLogger(__name__)
 
 
-class Plan(NamedTuple):
+class PackingPlan(NamedTuple):
     """Says in which format a parameter will be packed.
 
     A `format` of None means float. `as_stored` means that the checkpoint's quantized values are used without
@@ -36,35 +36,41 @@ class Plan(NamedTuple):
     change: tuple[str, str] | None = None
 
 
-def plan_matrix(matrix: Matrix, format_of: FormatOf, scheme: Quantization, extras: Collection[str]) -> Plan:
+def plan_matrix(
+    matrix: Matrix, format_of: FormatOf, scheme: Quantization, extras: Collection[str]
+) -> PackingPlan:
     """Choose the format of a matrix, for a backend that supports the format features `extras`.
 
     Float weights are quantized to `scheme`. Weights that the checkpoint stores quantized are never quantized
     again.
     """
     if not any(map(format_of, matrix.sources)):
-        return Plan(format_for(scheme, matrix.precision, matrix.inputs))
+        return PackingPlan(format_for(scheme, matrix.precision, matrix.inputs))
     format, change = stored_format(matrix, format_of, extras)
-    return Plan(format, format is not None, change)
+    return PackingPlan(format, format is not None, change)
 
 
 class WeightLoader:
     """Gives parameters their values on a backend, from the weight cache or else by packing the checkpoint."""
 
-    def __init__(self, sources: Sources, cache: WeightCache, ops: Backend, numerics: Numerics) -> None:
+    def __init__(
+        self, sources: CheckpointReader, cache: WeightCache, ops: Backend, numerics: Numerics
+    ) -> None:
         self._sources, self._cache, self._ops, self._numerics = sources, cache, ops, numerics
         # The same tensors have other values under another quantization config, so the digest covers both.
         self.digest = cache.content_digest(sources.checkpoint) + sources.description_digest
         self.packed_bytes = 0  # The total size of the parameters loaded so far.
 
-    def load(self, parameters: Sequence[Parameter], label: str) -> list[Plan]:
+    def load(self, parameters: Sequence[Parameter], label: str) -> list[PackingPlan]:
         """Set each parameter's `value`, and return the plan by which each was packed.
 
         `label` names the weights in the progress bar.
         """
         ops, numerics = self._ops, self._numerics
         rules = self._sources.format, numerics.scheme, ops.format_extras
-        plans = [plan_matrix(each, *rules) if isinstance(each, Matrix) else Plan() for each in parameters]
+        plans = [
+            plan_matrix(each, *rules) if isinstance(each, Matrix) else PackingPlan() for each in parameters
+        ]
         _announce_changes(parameters, plans)
         layout = (ops.name, ops.packing_version, numerics.version, numerics.scheme, numerics.float_dtype)
         cached = self._cache.get(
@@ -86,7 +92,7 @@ class WeightLoader:
         return plans
 
     def _pack(
-        self, parameters: Sequence[Parameter], plans: Sequence[Plan], label: str
+        self, parameters: Sequence[Parameter], plans: Sequence[PackingPlan], label: str
     ) -> Iterator[tuple[str, Tensor]]:
         """Yield the packed tensors of all parameters, named for the weight cache.
 
@@ -106,7 +112,7 @@ class WeightLoader:
                 name = next(iter(packed))
                 yield f"{number}/{name}", packed.pop(name)
 
-    def _pack_all(self, matrix: Matrix, plan: Plan) -> dict[str, Tensor]:
+    def _pack_all(self, matrix: Matrix, plan: PackingPlan) -> dict[str, Tensor]:
         """Pack each expert of a matrix, and stack the results. A dense matrix counts as one expert."""
         stacks = {}
         for number, sources in enumerate(matrix.experts):
@@ -116,7 +122,9 @@ class WeightLoader:
                 stacks[name][number] = tensor
         return stacks
 
-    def _matrix(self, matrix: Matrix, sources: Sequence[Source], plan: Plan) -> Tensor | QuantizedMatrix:
+    def _matrix(
+        self, matrix: Matrix, sources: Sequence[TensorSlice], plan: PackingPlan
+    ) -> Tensor | QuantizedMatrix:
         if plan.format and plan.as_stored:
             return self._sources.quantized(sources, plan.format)
         if plan.format:
@@ -126,11 +134,13 @@ class WeightLoader:
         return self._sources.matrix(sources, self._numerics.float_dtype or self._sources.dtype(sources[0]))
 
 
-def _announce_changes(parameters: Sequence[Parameter], plans: Sequence[Plan]) -> None:
+def _announce_changes(parameters: Sequence[Parameter], plans: Sequence[PackingPlan]) -> None:
     """Log one warning for each reason why stored quantized weights do not run as stored."""
     names: defaultdict[tuple[str, str], dict[str, None]] = defaultdict(dict)
     for parameter, plan in zip(parameters, plans, strict=True):
         if plan.change:
             names[plan.change] |= dict.fromkeys(source.name for source in parameter.sources)
     for (action, cause), affected in names.items():
-        log.warning("%s do not run as stored. They %s, because %s", some(affected, 2), action, cause)
+        log.warning(
+            "%s do not run as stored. They %s, because %s", abbreviate_names(affected, 2), action, cause
+        )

@@ -13,16 +13,16 @@ from typing import Any, Literal, TypeVar
 from torch import Tensor
 
 from daybreak_engine.backends import Backend
-from daybreak_engine.distributed.kv_shards import Cut
-from daybreak_engine.distributed.placement import Division, Placement
-from daybreak_engine.runner.expert_load import Choices
+from daybreak_engine.distributed.kv_shards import HeadShard
+from daybreak_engine.distributed.placement import Placement, ShardedDimension
+from daybreak_engine.runner.expert_load import RouterOutput
 from quant.schemes import Precision
 
 Part = Literal["text", "vision"]
 
 
 @dataclass(frozen=True)
-class Source:
+class TensorSlice:
     """Names a tensor of the checkpoint, or a range of its rows and columns."""
 
     name: str
@@ -39,7 +39,7 @@ class Source:
         shape = len(self.rows or range(outputs)), len(self.columns or range(math.prod(inputs)))
         return shape[::-1] if self.transposed else shape
 
-    def cut(self, rows: range | None = None, columns: range | None = None) -> "Source":
+    def cut(self, rows: range | None = None, columns: range | None = None) -> "TensorSlice":
         """Return a narrower slice. `rows` and `columns` are relative to this slice, and None keeps all."""
 
         def within(old: range | None, new: range | None, size: int) -> range | None:
@@ -50,7 +50,7 @@ class Source:
             self, rows=within(self.rows, rows, height), columns=within(self.columns, columns, width)
         )
 
-    def in_runs(self, runs: range | Sequence[range]) -> list["Source"]:
+    def in_runs(self, runs: range | Sequence[range]) -> list["TensorSlice"]:
         """Return one slice per range of rows in `runs`, or this slice alone if they cover all its rows."""
         parts = [runs] if isinstance(runs, range) else runs
         return [self] if sum(map(len, parts)) == self.matrix_shape[0] else [self.cut(run) for run in parts]
@@ -64,7 +64,7 @@ class Array:
     table (`is_table`), which may keep a narrower dtype.
     """
 
-    sources: Sequence[Source]
+    sources: Sequence[TensorSlice]
     is_table: bool = False
     transposed: bool = False  # Flatten the concatenation to a matrix and transpose it.
     offset: float = 0.0  # Added to the stored values.
@@ -80,13 +80,13 @@ class Matrix:
     its up matrix.
     """
 
-    experts: Sequence[Sequence[Source]]
+    experts: Sequence[Sequence[TensorSlice]]
     precision: Precision
     gated: bool = False
     value: Any = field(init=False, repr=False)
 
     @property
-    def sources(self) -> list[Source]:
+    def sources(self) -> list[TensorSlice]:
         return [source for expert in self.experts for source in expert]
 
     @property
@@ -103,7 +103,7 @@ P = TypeVar("P", Array, Matrix)
 
 
 @dataclass(frozen=True)
-class Scope:
+class WeightScope:
     """Lets a layer declare its weights under a prefix of the checkpoint's tensor names, for one rank.
 
     `scope / "mlp"` returns the scope with "mlp." appended to the prefix. Scopes derived from one root share
@@ -114,32 +114,34 @@ class Scope:
     placement: Placement = field(default_factory=Placement)
     # These four collect what the layers have declared so far.
     declared: list[tuple[Part, Parameter]] = field(default_factory=list)
-    divisions: dict[Division, None] = field(default_factory=dict)
+    divisions: dict[ShardedDimension, None] = field(default_factory=dict)
     # How each cached state is divided among ranks, by its name. A rank holds the whole of any other state.
-    cuts: dict[str, Cut] = field(default_factory=dict)
-    choices: list[Choices] = field(default_factory=list)  # One for each MoE router on this pipeline stage.
+    cuts: dict[str, HeadShard] = field(default_factory=dict)
+    routers: list[RouterOutput] = field(
+        default_factory=list
+    )  # One for each MoE router on this pipeline stage.
     prefix: str = ""
     part: Part = "text"  # A service loads only the weights of its own part.
     precision: Precision = Precision.ANY
     # The index of the decoder layer. None outside the layers, which means the last pipeline stage.
     layer_index: int | None = None
 
-    def __truediv__(self, name: str | int) -> "Scope":
+    def __truediv__(self, name: str | int) -> "WeightScope":
         return replace(self, prefix=f"{self.prefix}{name}.")
 
-    def with_precision(self, precision: Precision) -> "Scope":
+    def with_precision(self, precision: Precision) -> "WeightScope":
         """Return a scope whose matrices may be quantized only as far as `precision` allows."""
         return replace(self, precision=precision)
 
-    def for_vision(self) -> "Scope":
+    def for_vision(self) -> "WeightScope":
         """Return a scope for the vision encoder, which is never sharded or quantized below 8 bits."""
         return replace(self, part="vision", precision=Precision.HIGH, placement=Placement(), divisions={})
 
-    def layer(self, number: int) -> "Scope":
+    def layer(self, number: int) -> "WeightScope":
         """Return the scope of the decoder layer with this index."""
         return replace(self / "layers" / number, layer_index=number)
 
-    def on_first_stage(self) -> "Scope":
+    def on_first_stage(self) -> "WeightScope":
         """Return a scope whose weights belong to the first pipeline stage, as the embeddings do."""
         return replace(self, layer_index=0)
 
@@ -157,14 +159,14 @@ class Scope:
         """Return the weights that have been declared for the text model or for the vision encoder."""
         return [parameter for owner, parameter in self.declared if owner == part]
 
-    def shard(self, division: Division) -> range:
+    def shard(self, division: ShardedDimension) -> range:
         """Return this rank's range of the heads, channels or experts that `division` describes.
 
         The division is recorded, so that parallel sizes that do not fit the model can be rejected.
         """
         self.divisions[division] = None
-        index, ranks = self.placement.place(division.among)
-        return division.shares(ranks)[index]
+        index, ranks = self.placement.shard_of(division.among)
+        return division.shards(ranks)[index]
 
     def all_reduce(self, x: Tensor) -> Tensor:
         """Return the sum of `x` over the tensor parallel ranks."""
@@ -174,35 +176,39 @@ class Scope:
         """Return the sum of each tensor over the tensor parallel ranks, using a single collective."""
         if (ranks := self.placement.tensor).size == 1:
             return partials
-        return self.ops.in_torch(ranks.sum, *partials).split_with_sizes([x.shape[1] for x in partials], dim=1)
+        return self.ops.in_torch(ranks.all_reduce, *partials).split_with_sizes(
+            [x.shape[1] for x in partials], dim=1
+        )
 
-    def all_gather(self, division: Division, x: Tensor) -> Tensor:
+    def all_gather(self, division: ShardedDimension, x: Tensor) -> Tensor:
         """Return all tensor parallel ranks' columns of `x` side by side. `division` gives their widths."""
         if (ranks := self.placement.tensor).size == 1:
             return x
-        return self.ops.in_torch(partial(ranks.join, widths=list(map(len, division.shares(ranks.size)))), x)
+        return self.ops.in_torch(
+            partial(ranks.all_gather_columns, widths=list(map(len, division.shards(ranks.size)))), x
+        )
 
-    def source(self, name: str, *shape: int) -> Source:
+    def source(self, name: str, *shape: int) -> TensorSlice:
         """Return a reference to the checkpoint's tensor `name` under this prefix. This declares nothing."""
-        return Source(self.prefix + name, shape)
+        return TensorSlice(self.prefix + name, shape)
 
     def array(self, name: str, *shape: int, offset: float = 0.0) -> Array:
         """Declare the whole tensor `name` as a float32 weight, with `offset` added to its values."""
         return self._declare(Array([self.source(name, *shape)], offset=offset))
 
-    def concatenated(self, *sources: Source, transposed: bool = False) -> Array:
+    def concatenated(self, *sources: TensorSlice, transposed: bool = False) -> Array:
         """Declare a float32 weight that is the concatenation of `sources` along their first dimension."""
         return self._declare(Array(sources, transposed=transposed))
 
-    def table(self, source: Source) -> Array:
+    def table(self, source: TensorSlice) -> Array:
         """Declare an embedding table."""
         return self._declare(Array([source], is_table=True))
 
-    def matrix(self, *sources: Source) -> Matrix:
+    def matrix(self, *sources: TensorSlice) -> Matrix:
         """Declare the weight of one matmul, whose outputs are those of `sources` in order."""
         return self._declare(Matrix([sources], self.precision))
 
-    def matrices(self, experts: Sequence[Sequence[Source]], gated: bool = False) -> Matrix:
+    def matrices(self, experts: Sequence[Sequence[TensorSlice]], gated: bool = False) -> Matrix:
         """Declare a stack of matrices, one for each expert or head."""
         return self._declare(Matrix(experts, self.precision, gated))
 

@@ -7,11 +7,11 @@ from daybreak_core.architectures.description import Model
 from daybreak_core.settings import Settings
 from daybreak_engine.distributed import rendezvous
 from daybreak_engine.distributed.collectives import WaitTimer
-from daybreak_engine.distributed.parallel_config import Grid
+from daybreak_engine.distributed.parallel_config import ParallelConfig
 from daybreak_engine.distributed.placement import Placement
-from daybreak_engine.distributed.size_checks import check_widths
+from daybreak_engine.distributed.size_checks import check_parallel_sizes
 from daybreak_engine.weights.loader import load_model
-from daybreak_engine.weights.parameters import Scope
+from daybreak_engine.weights.parameters import WeightScope
 
 log = logging.getLogger(__name__)
 
@@ -24,12 +24,14 @@ def prepare_weights(settings: Settings, model: Model) -> None:
     if settings.role == "vision" or (settings.role is None and model.architecture.image_token_id is not None):
         load_model(settings, model, "vision")
     if settings.role != "vision":
-        config = Grid.of(settings)
-        for rank in range(config.size):
-            load_model(settings, model, "text", partial(_place, config, rank) if config.size > 1 else None)
+        config = ParallelConfig.of(settings)
+        for rank in range(config.world_size):
+            load_model(
+                settings, model, "text", partial(_place, config, rank) if config.world_size > 1 else None
+            )
     log.info("The packed weights of %s are in %s.", model.name, settings.cache_dir)
 
 
-def _place(config: Grid, rank: int, whole: Scope, depth: int) -> Placement:
-    check_widths(config, whole.divisions, depth)
+def _place(config: ParallelConfig, rank: int, whole: WeightScope, depth: int) -> Placement:
+    check_parallel_sizes(config, whole.divisions, depth)
     return rendezvous.place(config, rank, lambda _: None, whole.ops.device, depth, WaitTimer())

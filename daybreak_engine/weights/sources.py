@@ -12,28 +12,30 @@ from torch import Tensor
 
 from daybreak_core.architectures.description import Model
 from daybreak_core.errors import SetupError
-from daybreak_engine.weights.parameters import Array, Matrix, Parameter, Source
+from daybreak_engine.weights.parameters import Array, Matrix, Parameter, TensorSlice
 from quant.checkpoint import FLOAT_TYPES, Checkpoint
 from quant.formats import list_entries
-from quant.formats.contents import CONVERTED, Entry
-from quant.rtn import expand
+from quant.formats.contents import CONVERTED, WeightEntry
+from quant.rtn import to_float_matrix
 from quant.schemes import (
-    GROUP,
-    LONGEST_INT8_ROW,
+    GROUP_SIZE,
+    MAX_INT8_INPUTS,
     ROTATIONS,
     STATIC_SCALES,
     Precision,
     QuantizedMatrix,
     WeightFormat,
-    stacked,
+    concat_rows,
 )
 
 EXPANDED, DYNAMIC = "are expanded to float", "get a scale for each token"
 
-FormatOf = Callable[[Source], WeightFormat | None]  # Returns a tensor's stored format, or None for float.
+FormatOf = Callable[
+    [TensorSlice], WeightFormat | None
+]  # Returns a tensor's stored format, or None for float.
 
 
-class Sources:
+class CheckpointReader:
     """Reads declared tensors, or slices of them, from a checkpoint as float or quantized values."""
 
     def __init__(
@@ -57,31 +59,32 @@ class Sources:
         self.description_digest = hashlib.sha256(description).hexdigest() if model.quantization else ""
         self._last: tuple[str, Tensor | QuantizedMatrix] | None = None
         if found := [
-            f"{fault} {some(names)}" for fault, names in faults_of(self.entries, wanted, extras).items()
+            f"{fault} {abbreviate_names(names)}"
+            for fault, names in find_mismatches(self.entries, wanted, extras).items()
         ]:
             raise SetupError(
                 f"The checkpoint in {self.checkpoint.folder} {'; and it '.join(found)}. "
                 "Check that config.json and any --hf-overrides belong to these weights."
             )
 
-    def dtype(self, source: Source) -> torch.dtype:
+    def dtype(self, source: TensorSlice) -> torch.dtype:
         """Return a tensor's stored float dtype, or the model's dtype if it is stored quantized."""
         return FLOAT_TYPES.get(self.entries[source.name].dtype, self._usual_dtype)
 
-    def format(self, source: Source) -> WeightFormat | None:
+    def format(self, source: TensorSlice) -> WeightFormat | None:
         """Return the quantized format in which a tensor is stored, or None if it is float."""
         return self.entries[source.name].format
 
-    def quantized(self, sources: Sequence[Source], format: WeightFormat) -> QuantizedMatrix:
+    def quantized(self, sources: Sequence[TensorSlice], format: WeightFormat) -> QuantizedMatrix:
         """Stack stored quantized tensors into one matrix, in the `format` from `stored_format`."""
         parts = []
         for source in sources:
             part = self._rows(source)
             assert isinstance(part, QuantizedMatrix)
             parts.append(part.regrouped(format, source.columns or range(source.shape[1])))
-        return stacked(parts)
+        return concat_rows(parts)
 
-    def matrix(self, sources: Sequence[Source], dtype: torch.dtype | None = None) -> Tensor:
+    def matrix(self, sources: Sequence[TensorSlice], dtype: torch.dtype | None = None) -> Tensor:
         """Stack tensors into one float matrix. Without `dtype`, the values keep their full precision."""
         return _joined([self.floats(source, dtype).reshape(source.matrix_shape) for source in sources])
 
@@ -95,11 +98,11 @@ class Sources:
         value = value + array.offset if array.offset else value
         return value.flatten(1).T if array.transposed else value
 
-    def floats(self, source: Source, dtype: torch.dtype | None = None) -> Tensor:
+    def floats(self, source: TensorSlice, dtype: torch.dtype | None = None) -> Tensor:
         """Return one declared slice of a tensor as floats. Raise SetupError if it holds NaN or infinity."""
         values = self._rows(source)
         if isinstance(values, QuantizedMatrix):
-            values = expand(values, dtype or torch.float32)
+            values = to_float_matrix(values, dtype or torch.float32)
         if source.columns:
             values = values[:, source.columns.start : source.columns.stop]
         if not all(bound.isfinite() for bound in values.aminmax()):
@@ -108,7 +111,7 @@ class Sources:
             )
         return (values.T if source.transposed else values).to(dtype or values.dtype)
 
-    def _rows(self, source: Source) -> Tensor | QuantizedMatrix:
+    def _rows(self, source: TensorSlice) -> Tensor | QuantizedMatrix:
         """Return the declared rows of a tensor.
 
         A tensor of which only some rows are wanted is kept until the next call, because its heads are read
@@ -126,7 +129,9 @@ class Sources:
         return (values.flatten()[: source.shape[0]] if source.padded else values)[rows]
 
 
-def faults_of(stored: Mapping[str, Entry], wanted: Mapping[str, Source], extras: str) -> dict[str, list[str]]:
+def find_mismatches(
+    stored: Mapping[str, WeightEntry], wanted: Mapping[str, TensorSlice], extras: str
+) -> dict[str, list[str]]:
     """Compare a checkpoint's tensors with those that a model declares.
 
     Return a description of each kind of mismatch, with the tensors that have it.
@@ -167,7 +172,7 @@ def stored_format(
         if obstacle := _obstacle(stored, source):
             return None, (EXPANDED, obstacle)
         is_int4 = stored.bits == 4
-        group = GROUP if is_int4 else matrix.inputs
+        group = GROUP_SIZE if is_int4 else matrix.inputs
         formats.add(replace(stored, group=group, fine_scales=is_int4 and stored.fine_scales))
     format, *others = formats
     dynamic, *different = {replace(each, static=None) for each in formats}
@@ -176,17 +181,17 @@ def stored_format(
     if different:
         return None, (EXPANDED, "they are joined to weights of another format or column order")
     if lacking := sorted(dynamic.extras.difference(extras)):
-        return None, (EXPANDED, f"this back end takes no {lacking[0]}")
+        return None, (EXPANDED, f"this backend takes no {lacking[0]}")
     if others:
         return dynamic, (DYNAMIC, "they share their input, but not its static scale")
     if format.static and STATIC_SCALES not in extras:
-        return dynamic, (DYNAMIC, f"this back end takes no {STATIC_SCALES}")
+        return dynamic, (DYNAMIC, f"this backend takes no {STATIC_SCALES}")
     return format, None
 
 
-def _obstacle(stored: WeightFormat, source: Source) -> str | None:
+def _obstacle(stored: WeightFormat, source: TensorSlice) -> str | None:
     """Return why no kernel can run this slice of a quantized tensor as stored, or None if one can."""
-    width, unit = source.shape[1], max(GROUP, stored.rotation)
+    width, unit = source.shape[1], max(GROUP_SIZE, stored.rotation)
     columns = source.columns or range(width)
     if source.transposed:
         return "they are used transposed"
@@ -196,18 +201,18 @@ def _obstacle(stored: WeightFormat, source: Source) -> str | None:
         return f"their width, or a rank's share of it, is no multiple of {unit}"
     if stored.order and len(columns) < width:
         return "ranks share their reordered columns"
-    if stored.bits == 8 and (stored.group < width or stored.zero_points or len(columns) > LONGEST_INT8_ROW):
+    if stored.bits == 8 and (stored.group < width or stored.zero_points or len(columns) > MAX_INT8_INPUTS):
         return "8-bit kernels take one scale for a row, and no zero points"
-    if stored.group < width and stored.group % GROUP:
-        return f"their groups of {stored.group} are no multiple of {GROUP}"
+    if stored.group < width and stored.group % GROUP_SIZE:
+        return f"their groups of {stored.group} are no multiple of {GROUP_SIZE}"
     return None
 
 
-def _fits(shape: tuple[int, ...], source: Source) -> bool:
+def _fits(shape: tuple[int, ...], source: TensorSlice) -> bool:
     return math.prod(shape) >= source.shape[0] if source.padded else shape == source.shape
 
 
-def some(names: Collection[str], most: int = 4) -> str:
+def abbreviate_names(names: Collection[str], most: int = 4) -> str:
     """Join the first few names with commas for a message, and say how many more there are."""
     rest = f" and {len(names) - most} more" if len(names) > most else ""
     return ", ".join(list(names)[:most]) + rest

@@ -10,7 +10,7 @@ from daybreak_core.mesh.node import Node
 PIECE_BYTES = 2**20
 
 
-def offer_bundle(node: Node, bundle: Bundle) -> None:
+def serve_bundle(node: Node, bundle: Bundle) -> None:
     """Serve `bundle` on the node's gRPC server, and announce its digest to the mesh.
 
     Call this before the node starts. The bundle is kept in memory, because its folder may get a newer

@@ -21,7 +21,7 @@ from daybreak.v1.decode_pb2_grpc import DecodeStub
 from daybreak_core.mesh.membership import Member
 from daybreak_core.mesh.node import Node
 from daybreak_core.mesh.zones import reaches
-from daybreak_core.telemetry.tracing import inside
+from daybreak_core.telemetry.tracing import activate_span
 from daybreak_engine.scheduler.request import RequestStatus
 from daybreak_engine.worker.engine_loop import EngineLoop, RequestHandle
 from daybreak_engine.worker.messages import write_for_prefetch
@@ -80,7 +80,7 @@ class Drainer:
         message = write_for_prefetch(handle.message, handle.request.tokens)
         rpc_request = PrefetchRequest(sequence=message, source=self._node.address)
         # If the prefetch fails, the gateway picks a target, which then pulls all the blocks.
-        with contextlib.suppress(grpc.aio.AioRpcError), inside(handle.caller):
+        with contextlib.suppress(grpc.aio.AioRpcError), activate_span(handle.caller):
             await DecodeStub(self._node.channels.get(target.address)).Prefetch(rpc_request)
             handle.migration_target = target.id
         self._engine_loop.submit(partial(setattr, handle.request, "hold_for_transfer", True))

@@ -25,13 +25,19 @@ from daybreak_core.errors import RequestError
 from daybreak_core.sampling_params import SamplingParams
 from daybreak_core.settings import Settings
 from daybreak_core.telemetry.metrics import duration_histogram
-from daybreak_engine.engine import Engine
+from daybreak_engine.engine import EngineCore
 from daybreak_engine.scheduler.kv_cache_manager import CacheListener
-from daybreak_engine.scheduler.request import Image, Request, RequestState, RequestStatus, Update
+from daybreak_engine.scheduler.request import (
+    EngineCoreOutput,
+    EngineCoreRequest,
+    ImageInput,
+    Request,
+    RequestStatus,
+)
 from daybreak_engine.scheduler.step import Runner
 from daybreak_engine.worker.model_thread import ModelThread
 from daybreak_engine.worker.prefill_rate import PrefillRateMeter
-from kvstore.frame import Kind
+from kvstore.frame import FrameKind
 
 logger = logging.getLogger(__name__)
 
@@ -46,7 +52,7 @@ class RequestHandle:
     """
 
     def __init__(
-        self, request: RequestState, message: sequence_pb2.Sequence, span: Span, reject: Callable[[], None]
+        self, request: Request, message: sequence_pb2.Sequence, span: Span, reject: Callable[[], None]
     ) -> None:
         self.request = request
         self.message = message
@@ -55,8 +61,8 @@ class RequestHandle:
         self.queued_at: float | None = time.monotonic()  # None once the scheduler has admitted the request.
         self.reject = reject  # Ends the request's RPC, so that the gateway retries it elsewhere.
         self.migration_target = ""  # In a drain, the id of the worker that has prefetched its blocks.
-        self.updates: list[Update] = []  # The engine's outputs that have not been sent yet.
-        self.missing_images: list[Image] = []
+        self.updates: list[EngineCoreOutput] = []  # The engine's outputs that have not been sent yet.
+        self.missing_images: list[ImageInput] = []
         self._waiters: list[asyncio.Future[None]] = []
 
     async def until(self, condition: Callable[[], object]) -> None:
@@ -87,7 +93,7 @@ class EngineLoop:
         max_model_len: int,
         publish: CacheListener,
     ) -> None:
-        self.engine = Engine(
+        self.engine = EngineCore(
             runner,
             max_model_len=max_model_len,
             max_num_seqs=settings.max_num_seqs,
@@ -96,7 +102,7 @@ class EngineLoop:
             on_admit=lambda request: thread.call_on_loop(self._admitted, request, request.missing_images()),
             on_cache_change=lambda *change: self._changes.append(change),
         )
-        self.handles: dict[RequestState, RequestHandle] = {}
+        self.handles: dict[Request, RequestHandle] = {}
         # Given the last step's seconds and the statuses of all requests, returns the seconds to pause before
         # the next step.
         self.pacing: Callable[[float, list[RequestStatus]], float] | None = None
@@ -108,7 +114,7 @@ class EngineLoop:
         self._meter = PrefillRateMeter()
         # Only the engine thread uses these.
         self._failed_steps = 0
-        self._changes: list[tuple[Kind, bytes, bool]] = []
+        self._changes: list[tuple[FrameKind, bytes, bool]] = []
         self._step_queued = False
 
     def open(self, handle: RequestHandle) -> None:
@@ -120,15 +126,15 @@ class EngineLoop:
         del self.handles[handle.request]
         self.submit(partial(self.engine.abort, handle.request))
 
-    def load(self) -> sequence_pb2.Load:
+    def load(self) -> sequence_pb2.PrefillLoad:
         """Return the prefill rate and queued prompt tokens, from which gateways estimate the TTFT."""
         computing = (
             r
             for r in self.handles
             if r.status is RequestStatus.RUNNING or (r.status is RequestStatus.WAITING and not r.loads_kv)
         )
-        return sequence_pb2.Load(
-            prompt_tokens_a_second=self._meter.tokens_per_second,
+        return sequence_pb2.PrefillLoad(
+            prompt_tokens_per_second=self._meter.tokens_per_second,
             queued_tokens=sum(max(r.num_tokens - 1 - r.num_computed_tokens, 0) for r in computing),
         )
 
@@ -171,7 +177,7 @@ class EngineLoop:
             self._thread.call_on_loop(self._loop.call_later, pause, self._thread.post, self._step)
         self._queue_step()
 
-    def _check_health(self, last: Update) -> None:
+    def _check_health(self, last: EngineCoreOutput) -> None:
         """Start a self-test after several failed steps in a row, and end the worker if the test fails too.
 
         The test is a one-token prompt that runs alone in its steps.
@@ -179,7 +185,7 @@ class EngineLoop:
         if not last.error or isinstance(last.error, RequestError):
             self._failed_steps = 0
             return
-        if last.sequence is self.engine.isolated:
+        if last.request is self.engine.isolated:
             logger.error("The model fails even on a one-token prompt, so this worker exits.")
             self._thread.fail(last.error)
             return
@@ -189,10 +195,10 @@ class EngineLoop:
             self.engine.isolated is not None and self.engine.isolated.status is not RequestStatus.FINISHED
         )
         if self._failed_steps >= FAILED_STEPS_BEFORE_SELF_TEST and not is_testing:
-            self.engine.isolated = self.engine.prepare(Request([0], SamplingParams(max_tokens=2)))
+            self.engine.isolated = self.engine.prepare(EngineCoreRequest([0], SamplingParams(max_tokens=2)))
             self.engine.add(self.engine.isolated)
 
-    def _admitted(self, request: RequestState, missing_images: list[Image]) -> None:
+    def _admitted(self, request: Request, missing_images: list[ImageInput]) -> None:
         """Wake the coroutine of a request that the scheduler has admitted. Runs on the event loop."""
         if handle := self.handles.get(request):
             handle.span.add_event("scheduled")
@@ -205,10 +211,10 @@ class EngineLoop:
             for handle in self.handles.values():  # A preempted request may be in the middle of a KV transfer.
                 handle.notify()
 
-    def _deliver(self, updates: list[Update], changes: list[tuple[Kind, bytes, bool]]) -> None:
+    def _deliver(self, updates: list[EngineCoreOutput], changes: list[tuple[FrameKind, bytes, bool]]) -> None:
         """Hand a step's outputs to their handles, and publish its cache changes. Runs on the event loop."""
         for update in updates:
-            if handle := self.handles.get(update.sequence):
+            if handle := self.handles.get(update.request):
                 handle.updates.append(update)
                 handle.notify()
         for change in changes:

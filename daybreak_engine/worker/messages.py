@@ -13,7 +13,7 @@ from daybreak.v1.inference_pb2 import TokenLogprobs
 from daybreak_core.architectures.description import Architecture
 from daybreak_core.errors import RequestError
 from daybreak_core.sampling_params import LogitBias, SamplingParams
-from daybreak_engine.scheduler.request import Image, Request, Update
+from daybreak_engine.scheduler.request import EngineCoreOutput, EngineCoreRequest, ImageInput
 from daybreak_engine.scheduler.step import Logprobs
 from kvstore.keys import ImageSpan, KeyChain
 
@@ -26,7 +26,7 @@ _OPTIONAL_FIELDS: tuple[Any, ...] = tuple(
 
 
 @dataclass(frozen=True)
-class Prompt:
+class SharedPrompt:
     """Holds the tokens and KV block hashes of a prompt that several choices share."""
 
     tokens: NDArray[np.int32]
@@ -34,7 +34,7 @@ class Prompt:
 
 
 @dataclass(frozen=True)
-class Constraints:
+class WorkerConstraints:
     """Holds the sampling settings that can be large, in the engine's form. Several choices may share them."""
 
     logit_bias: LogitBias
@@ -44,30 +44,34 @@ class Constraints:
     matcher: LLMatcher | None = None
 
 
-def read_prompt(message: sequence_pb2.Sequence, architecture: Architecture, fingerprint: bytes) -> Prompt:
+def read_prompt(
+    message: sequence_pb2.Sequence, architecture: Architecture, fingerprint: bytes
+) -> SharedPrompt:
     """Validate a shared prompt's tokens, and compute its block hashes under the model's `fingerprint`."""
     tokens = _read_token_ids(message.token_ids, architecture)
     spans = (ImageSpan(span.digest, span.offset, span.length) for span in message.images)
     keys = KeyChain(fingerprint, message.tenant, spans, message.cache_salt)
     keys.extend(tokens)
-    return Prompt(tokens, keys)
+    return SharedPrompt(tokens, keys)
 
 
-def read_constraints(message: sequence_pb2.Sampling, architecture: Architecture) -> Constraints:
+def read_constraints(message: sequence_pb2.Sampling, architecture: Architecture) -> WorkerConstraints:
     """Validate and convert a message's logit bias and stop token ids. The grammar is compiled elsewhere."""
     logit_bias = LogitBias.of(message.logit_bias)
     _check_token_ids(logit_bias.token_ids, architecture)
-    return Constraints(logit_bias, frozenset(_read_token_ids(message.stop_token_ids, architecture).tolist()))
+    return WorkerConstraints(
+        logit_bias, frozenset(_read_token_ids(message.stop_token_ids, architecture).tolist())
+    )
 
 
 def read_request(
     message: sequence_pb2.Sequence,
     architecture: Architecture,
-    shared_prompt: Prompt | None,
-    constraints: Constraints,
+    shared_prompt: SharedPrompt | None,
+    constraints: WorkerConstraints,
     *,
-    park: bool,
-) -> Request:
+    hold_for_transfer: bool,
+) -> EngineCoreRequest:
     """Convert a `Sequence` message to an engine request. Raises RequestError if it is invalid.
 
     `shared_prompt` is the prompt that the message refers to by id, if any. With `hold_for_transfer`, the
@@ -79,15 +83,15 @@ def read_request(
     if not 0 < message.prompt_length <= len(tokens):
         raise RequestError(f"prompt_length must be from 1 to the number of token_ids, {len(tokens)}.")
     prompt = tokens[: message.prompt_length]
-    return Request(
+    return EngineCoreRequest(
         token_ids=tokens,
         sampling=_read_sampling(message.sampling, constraints),
         prompt_length=message.prompt_length,
         images=[_read_image(span, prompt, architecture.image_token_id) for span in message.images],
         tenant=message.tenant,
-        share=message.share or 1,
+        tenant_weight=message.tenant_weight or 1,
         priority=message.priority,
-        park=park,
+        hold_for_transfer=hold_for_transfer,
         cache_salt=message.cache_salt,
         prompt_keys=shared_prompt.keys if shared_prompt else None,
     )
@@ -111,7 +115,7 @@ def write_for_prefetch(message: sequence_pb2.Sequence, tokens: NDArray[np.int32]
         prompt_length=message.prompt_length,
         images=message.images,
         priority=message.priority,
-        share=message.share,
+        tenant_weight=message.tenant_weight,
     )
 
 
@@ -127,16 +131,18 @@ def _check_token_ids(token_ids: NDArray[np.int32], architecture: Architecture) -
         raise RequestError(f"Token ids must be from 0 to {architecture.vocab_size - 1}.")
 
 
-def _read_image(span: sequence_pb2.ImageSpan, prompt: NDArray[np.int32], placeholder: int | None) -> Image:
+def _read_image(
+    span: sequence_pb2.ImageSpan, prompt: NDArray[np.int32], placeholder: int | None
+) -> ImageInput:
     """Convert an image's span, and find the positions of the prompt's placeholder tokens within it."""
     start, end = span.offset, span.offset + span.length
     positions = start + np.flatnonzero(prompt[start:end] == placeholder)
     if not 0 <= start < end <= len(prompt) or not len(positions):
         raise RequestError(f"The prompt has no image placeholders from position {start} to {end}.")
-    return Image(ImageSpan(span.digest, span.offset, span.length), positions, grid=tuple(span.grid))
+    return ImageInput(ImageSpan(span.digest, span.offset, span.length), positions, grid=tuple(span.grid))
 
 
-def _read_sampling(message: sequence_pb2.Sampling, constraints: Constraints) -> SamplingParams:
+def _read_sampling(message: sequence_pb2.Sampling, constraints: WorkerConstraints) -> SamplingParams:
     values = {name: getattr(message, name) for name in _PLAIN_FIELDS}
     values |= {name: getattr(message, name) for name in _OPTIONAL_FIELDS if message.HasField(name)}
     return SamplingParams(
@@ -144,11 +150,13 @@ def _read_sampling(message: sequence_pb2.Sampling, constraints: Constraints) -> 
     )
 
 
-def write_updates(updates: list[Update]) -> sequence_pb2.SequenceUpdate:
+def write_updates(updates: list[EngineCoreOutput]) -> sequence_pb2.SequenceUpdate:
     """Merge consecutive updates of one sequence into one message, so a slow reader gets fewer messages."""
     first, last = updates[0], updates[-1]
     message = sequence_pb2.SequenceUpdate(
-        offset=first.offset, finish_reason=last.finish_reason or "", computed_tokens=last.computed
+        offset=first.offset,
+        finish_reason=last.finish_reason or "",
+        num_computed_tokens=last.num_computed_tokens,
     )
     for update in updates:
         message.token_ids.extend(update.token_ids)
@@ -158,7 +166,7 @@ def write_updates(updates: list[Update]) -> sequence_pb2.SequenceUpdate:
             message.prompt_logprobs_offset = message.prompt_logprobs_offset or update.prompt_logprobs_offset
             message.prompt_logprobs.extend(_write_logprobs(update.prompt_logprobs))
     if first.offset == 0 and (message.token_ids or last.finish_reason):
-        message.cached_tokens = first.sequence.cached_tokens or 0
+        message.cached_tokens = first.request.cached_tokens or 0
     return message
 
 

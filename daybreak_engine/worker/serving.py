@@ -17,13 +17,13 @@ from daybreak_core.architectures.registry import open_model
 from daybreak_core.hub.bundle import read_bundle
 from daybreak_core.mesh.addresses import join_address, split_address
 from daybreak_core.mesh.node import Node, join
-from daybreak_core.mesh.shutdown import Departure
+from daybreak_core.mesh.shutdown import DrainSignal
 from daybreak_core.settings import Role, Settings
 from daybreak_core.tasks import first_of
-from daybreak_engine.distributed.parallel_config import Grid
+from daybreak_engine.distributed.parallel_config import ParallelConfig
 from daybreak_engine.distributed.replica import start_replicas
 from daybreak_engine.scheduler.step import Runner
-from daybreak_engine.worker.bundles import offer_bundle
+from daybreak_engine.worker.bundles import serve_bundle
 from daybreak_engine.worker.drain import Drainer
 from daybreak_engine.worker.model_thread import ModelThread
 from daybreak_engine.worker.worker import Worker
@@ -44,26 +44,30 @@ def load_model(settings: Settings) -> tuple[Model, Runner]:
 
 
 async def serve_worker(
-    settings: Settings, role: Role, load: ModelLoader, add_servicer: AddServicer, departure: Departure | None
+    settings: Settings,
+    role: Role,
+    load: ModelLoader,
+    add_servicer: AddServicer,
+    drain_signal: DrainSignal | None,
 ) -> None:
     """Run a worker process until it has drained or is cancelled.
 
     `load` builds the runner of a worker with one rank, and `add_servicer` adds the role's gRPC service to
     each replica. A fatal error of the engine is raised, so that the process exits and is replaced.
     """
-    config, departure = Grid.of(settings), departure or Departure()
+    config, drain_signal = ParallelConfig.of(settings), drain_signal or DrainSignal()
     async with contextlib.AsyncExitStack() as stack:
-        threads = [await stack.enter_async_context(ModelThread("engine")) for _ in range(config.replicas)]
+        threads = [await stack.enter_async_context(ModelThread("engine")) for _ in range(config.dp_size)]
         nodes = [
-            await stack.enter_async_context(join(_with_own_ports(settings, replica), role, departure))
-            for replica in range(config.replicas)
+            await stack.enter_async_context(join(_with_own_ports(settings, replica), role, drain_signal))
+            for replica in range(config.dp_size)
         ]
         tiers = [
             await stack.enter_async_context(_open_tiers(settings, replica))
-            for replica in range(config.replicas)
+            for replica in range(config.dp_size)
         ]
         runners: Sequence[Runner]
-        if config.size == 1:
+        if config.world_size == 1:
             model, runner = await threads[0].call(partial(load, settings))
             runners = [runner]
             threads[0].start_watchdog(settings, runner.device)
@@ -131,7 +135,7 @@ async def _start(
     worker.reader.add_to(node.server)
     add_servicer(worker, node.server)
     if node.members.me.role == "decode":
-        offer_bundle(node, read_bundle(settings, model))
+        serve_bundle(node, read_bundle(settings, model))
     await node.start(
         model=model.name,
         fingerprint=runner.fingerprint,

@@ -22,9 +22,15 @@ from daybreak_core.architectures.description import Model
 from daybreak_core.cancellation import raise_if_cancelled, run_cancellable
 from daybreak_core.errors import RequestError
 from daybreak_core.mesh.rpc import abort
-from daybreak_engine.engine import Engine
-from daybreak_engine.scheduler.request import RequestState
-from daybreak_engine.worker.messages import Constraints, Prompt, read_constraints, read_prompt, read_request
+from daybreak_engine.engine import EngineCore
+from daybreak_engine.scheduler.request import Request
+from daybreak_engine.worker.messages import (
+    SharedPrompt,
+    WorkerConstraints,
+    read_constraints,
+    read_prompt,
+    read_request,
+)
 from daybreak_engine.worker.structured_output import GrammarMatcherFactory
 from kvstore.servicer import RpcContext
 
@@ -42,10 +48,10 @@ class InputLost(Exception):
 class RequestReader(SharedInputsServicer):
     """Builds engine requests from `Sequence` messages, and implements the SharedInputs service."""
 
-    def __init__(self, model: Model, engine: Engine) -> None:
+    def __init__(self, model: Model, engine: EngineCore) -> None:
         self._architecture, self._engine = model.architecture, engine
         self._matchers = GrammarMatcherFactory(model)
-        self._held: dict[str, Prompt | Constraints] = {}
+        self._held: dict[str, SharedPrompt | WorkerConstraints] = {}
 
     def add_to(self, server: grpc.aio.Server) -> None:
         add_SharedInputsServicer_to_server(self, server)
@@ -66,7 +72,7 @@ class RequestReader(SharedInputsServicer):
             if self._held.get(request.id) is held:
                 del self._held[request.id]
 
-    async def read(self, message: sequence_pb2.Sequence, *, hold_for_transfer: bool) -> RequestState:
+    async def read(self, message: sequence_pb2.Sequence, *, hold_for_transfer: bool) -> Request:
         """Validate a message, and return its prepared engine request.
 
         With `hold_for_transfer`, the request stops after one token and keeps its KV cache for another worker
@@ -78,22 +84,24 @@ class RequestReader(SharedInputsServicer):
         )
         if (message.shared_prompt and not prompt) or (message.shared_constraints and not constraints):
             raise InputLost("This worker no longer holds the request's shared input. Send it again.")
-        assert not isinstance(prompt, Constraints) and not isinstance(constraints, Prompt)
+        assert not isinstance(prompt, WorkerConstraints) and not isinstance(constraints, SharedPrompt)
         sampling = message.sampling
         has_grammar = bool(constraints.matcher if constraints else sampling.grammar)
-        needs_matcher = has_grammar or sampling.HasField("thinking_budget")
+        needs_matcher = has_grammar or sampling.HasField("reasoning_budget")
 
-        def prepare() -> RequestState:
+        def prepare() -> Request:
             own = constraints or read_constraints(sampling, self._architecture)
-            core_request = read_request(message, self._architecture, prompt, own, park=hold_for_transfer)
+            core_request = read_request(
+                message, self._architecture, prompt, own, hold_for_transfer=hold_for_transfer
+            )
             raise_if_cancelled()
             matcher = self._matchers.build(message, own.matcher) if needs_matcher else None
-            return self._engine.prepare(replace(core_request, guide=matcher))
+            return self._engine.prepare(replace(core_request, grammar_matcher=matcher))
 
         size = len(message.token_ids) + len(sampling.logit_bias) + len(sampling.stop_token_ids)
         return await run_cancellable(prepare) if needs_matcher or size > INLINE_TOKENS else prepare()
 
-    def _read_input(self, request: HoldRequest) -> Prompt | Constraints:
+    def _read_input(self, request: HoldRequest) -> SharedPrompt | WorkerConstraints:
         if request.HasField("prompt"):
             return read_prompt(request.prompt, self._architecture, self._engine.runner.fingerprint)
         constraints, grammar = (

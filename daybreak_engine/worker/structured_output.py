@@ -8,9 +8,9 @@ from daybreak.v1 import sequence_pb2
 from daybreak_core.architectures.description import Model
 from daybreak_core.architectures.generation import read_generation_defaults
 from daybreak_core.errors import RequestError
-from daybreak_core.tokenizer.grammar_vocabulary import GrammarVocabulary, list_tokens
+from daybreak_core.tokenizer.grammar_vocabulary import GrammarVocabulary, export_vocabulary
 from daybreak_core.tokenizer.tokenizer import load_tokenizer
-from daybreak_engine.scheduler.structured_output import Guide, ThinkingBudget
+from daybreak_engine.scheduler.structured_output import GrammarMatcher, ReasoningBudget
 from daybreak_engine.worker.messages import reply_token_ids
 
 
@@ -31,24 +31,24 @@ class GrammarMatcherFactory:
         """
         return self._loaded().matcher(grammar)
 
-    def build(self, message: sequence_pb2.Sequence, compiled: LLMatcher | None = None) -> Guide:
+    def build(self, message: sequence_pb2.Sequence, compiled: LLMatcher | None = None) -> GrammarMatcher:
         """Build a request's matcher, advanced past any output tokens in `message`.
 
         Without `compiled`, this compiles the grammar, so call it off the event loop.
         """
         vocabulary, sampling, budget = self._loaded(), message.sampling, None
-        if sampling.HasField("thinking_budget"):
-            given = sampling.thinking_budget
+        if sampling.HasField("reasoning_budget"):
+            given = sampling.reasoning_budget
             if not given.end_token_ids or not all(0 <= i < vocabulary.size for i in given.end_token_ids):
                 raise RequestError("The model has no tokens with which to end its reasoning.")
-            budget = ThinkingBudget(given.tokens, given.start, list(given.end_token_ids))
-        return Guide(vocabulary, compiled or sampling.grammar, budget, reply_token_ids(message))
+            budget = ReasoningBudget(given.tokens, given.start, list(given.end_token_ids))
+        return GrammarMatcher(vocabulary, compiled or sampling.grammar, budget, reply_token_ids(message))
 
     def _loaded(self) -> GrammarVocabulary:
         with self._loading:
             if self._vocabulary is None:
                 tokenizer = load_tokenizer(self._model)
                 ends = read_generation_defaults(self._model, tokenizer).end_token_ids
-                tokens = list_tokens(tokenizer, self._model.architecture.vocab_size, ends)
+                tokens = export_vocabulary(tokenizer, self._model.architecture.vocab_size, ends)
                 self._vocabulary = GrammarVocabulary(tokens, tokenizer)
             return self._vocabulary

@@ -34,7 +34,7 @@ from daybreak_core.mesh.node import Node
 from daybreak_core.mesh.rpc import abort
 from daybreak_core.settings import Settings
 from daybreak_core.telemetry.metrics import duration_histogram, to_durations
-from daybreak_engine.distributed.parallel_config import Grid
+from daybreak_engine.distributed.parallel_config import ParallelConfig
 from daybreak_engine.scheduler.request import RequestStatus
 from daybreak_engine.scheduler.step import Runner
 from daybreak_engine.worker.embeddings import EmbeddingsFetcher, EmbeddingsLost
@@ -48,7 +48,7 @@ from daybreak_engine.worker.messages import reply_token_ids, write_updates
 from daybreak_engine.worker.model_thread import ModelThread
 from daybreak_engine.worker.shared_inputs import InputLost, RequestReader
 from kvstore.fetch import Fetcher, open_transport
-from kvstore.frame import FrameHeader, Kind
+from kvstore.frame import FrameHeader, FrameKind
 from kvstore.index import BlockIndex
 from kvstore.placement import StorePool
 from kvstore.servicer import RpcContext
@@ -84,12 +84,16 @@ class Worker:
         fingerprint_check = FingerprintCheck(runner.fingerprint)
         self._fetcher = Fetcher(node, open_transport(settings, node))
         self._prefix_fetcher = PrefixFetcher(node, engine, tiers, self._fetcher, fingerprint_check)
-        in_memory = runner.device == "cpu" and Grid.of(settings).size == 1 and not settings.latent_pool_dir
+        in_memory = (
+            runner.device == "cpu"
+            and ParallelConfig.of(settings).world_size == 1
+            and not settings.latent_pool_dir
+        )
         self.kv_sender = KVSender(engine, tiers, self._fetcher.transport, fingerprint_check, in_memory)
         self.kv_receiver = KVReceiver(node, self.engine_loop, self._fetcher, self._prefix_fetcher)
         self.offloader = Offloader(engine, tiers, StorePool(node))
 
-    def _on_pool_change(self, kind: Kind, key: bytes, present: bool) -> None:
+    def _on_pool_change(self, kind: FrameKind, key: bytes, present: bool) -> None:
         """Update the index when the KV cache gains or loses a frame.
 
         It stays listed if a lower tier has it.
@@ -250,8 +254,8 @@ class Worker:
             ),
             cached_tokens=engine.scheduler.cached_tokens,
             preemptions=engine.scheduler.preemptions,
-            guessed_tokens=engine.guessed_tokens,
-            confirmed_tokens=engine.confirmed_tokens,
+            guessed_tokens=engine.num_draft_tokens,
+            confirmed_tokens=engine.num_accepted_tokens,
             fallbacks=runner.fallbacks,
             ranks=runner.ranks if runner.ranks > 1 or runner.communication_seconds else None,
             communication_seconds=runner.communication_seconds or None,

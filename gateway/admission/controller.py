@@ -17,7 +17,7 @@ from daybreak_core.settings import Settings
 from gateway.admission.metering import QuotaMeter
 from gateway.admission.queue import QueueEntry
 from gateway.admission.quotas import Quotas
-from gateway.admission.tenant_limiter import TenantLimiter, Visit, too_many_open
+from gateway.admission.tenant_limiter import TenantLimiter, TenantPermit, too_many_open
 from gateway.admission.tenants import Tenant
 from gateway.context import RequestContext
 from gateway.errors import OverloadedError
@@ -40,13 +40,13 @@ class Admission:
         self._limiter = TenantLimiter()
         self._quotas = Quotas(node)
 
-    def open_request(self, tenant: Tenant) -> contextlib.AbstractContextManager[Visit]:
+    def open_request(self, tenant: Tenant) -> contextlib.AbstractContextManager[TenantPermit]:
         """Count a request against its tenant's open-request limit while the block runs, or reject it.
 
         This bounds the requests that no queue sees: those being uploaded or tokenized, or left unread.
         """
         # Urgent requests can make a queue twice as long as its limit.
-        capacity = sum(each.router.seats + 2 * self._max_queued for each in self._catalog.revisions())
+        capacity = sum(each.router.num_slots + 2 * self._max_queued for each in self._catalog.revisions())
         if self._limiter.num_open_requests(tenant) >= capacity + SPARE_OPEN_REQUESTS:
             raise too_many_open("requests")
         return self._limiter.permit(tenant)
@@ -57,7 +57,7 @@ class Admission:
 
         A request that finds any room is admitted whole, or one with many choices might never be.
         """
-        queue, tenant, request = revision.admission, context.tenant, context.request
+        queue, tenant, request = revision.queue, context.tenant, context.request
         if queue.is_full(tenant, request.priority):
             seconds = queue.retry_after(tenant)
             message = f"The server is busy, and this tenant's queue is full. Try again in {seconds:.0f} s."
@@ -88,7 +88,7 @@ class Admission:
 
         Raises PreemptedError out of the block if the queue gives the slot to another choice.
         """
-        queue, entry, since = revision.admission, context.queue_entries[choice.index], time.monotonic()
+        queue, entry, since = revision.queue, context.queue_entries[choice.index], time.monotonic()
         try:
             async with entry.preemption.scope():
                 queue.join(entry)

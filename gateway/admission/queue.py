@@ -39,7 +39,7 @@ class Capacity(Protocol):
     """Tells the queue how much the decode workers can run. `Router` implements it."""
 
     @property
-    def seats(self) -> int:
+    def num_slots(self) -> int:
         """The number of sequences that the decode workers run at once."""
 
     @property
@@ -92,7 +92,7 @@ class FairQueue:
         self._timer: asyncio.TimerHandle | None = None
 
     @property
-    def waiting(self) -> int:
+    def num_waiting(self) -> int:
         """The number of choices, of all tenants, that are waiting for a slot."""
         return sum(len(queue.waiting) for queue in self._queues.values())
 
@@ -102,7 +102,7 @@ class FairQueue:
         When the queue is full of less urgent choices, a request may still join, up to twice the limit.
         """
         queue = self._queues.get(tenant.name) or _TenantQueue()
-        free = max(self._capacity.seats - self._num_running, 0) if self._has_free_slot() else 0
+        free = max(self._capacity.num_slots - self._num_running, 0) if self._has_free_slot() else 0
         ahead = bisect_right(queue.waiting, priority, key=attrgetter("priority"))
         behind = max(len(queue.waiting) - ahead - self._max_queued, 0)
         return ahead + behind + len(queue.reserved) >= self._max_queued + free
@@ -163,7 +163,7 @@ class FairQueue:
 
     def _has_free_slot(self) -> bool:
         running = self._num_running
-        return running < self._capacity.seats and not (running and self._capacity.kv_is_full)
+        return running < self._capacity.num_slots and not (running and self._capacity.kv_is_full)
 
     def _age_oldest(self, queue: _TenantQueue) -> QueueEntry | None:
         """Mark the tenant's longest-waiting entry as aged and return it, if its wait is long enough."""

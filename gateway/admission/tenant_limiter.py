@@ -51,7 +51,7 @@ class _TenantResources:
         self.tasks.remove(task)
 
 
-class Visit:
+class TenantPermit:
     """Gives one open request access to its tenant's threads, and counts the bytes that the request holds."""
 
     def __init__(self, tenant: Tenant, resources: _TenantResources) -> None:
@@ -122,11 +122,11 @@ class TenantLimiter:
         return resources.num_open_requests if resources else 0
 
     @contextlib.contextmanager
-    def permit(self, tenant: Tenant) -> Iterator[Visit]:
+    def permit(self, tenant: Tenant) -> Iterator[TenantPermit]:
         """Count one open request of the tenant, and the bytes that it holds, while the block runs."""
         if (resources := self._resources.get(tenant.name)) is None:
             resources = self._resources[tenant.name] = _TenantResources()
-        permit = Visit(tenant, resources)
+        permit = TenantPermit(tenant, resources)
         resources.num_open_requests += 1
         try:
             yield permit

@@ -10,7 +10,7 @@ from daybreak_core.key_file import (
     DEFAULT_TENANT,
     VERSION,
     KeyFile,
-    Terms,
+    TenantLimits,
     hash_key,
     intact_keys,
     parse_key_file,
@@ -30,7 +30,7 @@ class Tenant:
     """Identifies a tenant, with the share and quotas (`terms`) that the key file gives it."""
 
     name: str
-    terms: Terms
+    terms: TenantLimits
 
 
 @dataclass(frozen=True)
@@ -106,7 +106,7 @@ class Keyring:
 
     def _adopt(self, file: KeyFile) -> None:
         """Make the file's keys, and the admin keys from the settings, the ones that are accepted."""
-        usual = Terms.model_validate({} if self._path else {"resumable_bytes_per_minute": None})
+        usual = TenantLimits.model_validate({} if self._path else {"resumable_bytes_per_minute": None})
 
         def tenant(name: str) -> Tenant:
             return Tenant(name, file.tenants.get(name, usual))

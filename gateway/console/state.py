@@ -51,12 +51,12 @@ class ConsoleState:
                 "redis_away": node.members.redis_away,
                 "missing_roles": catalog.missing_roles(),
                 "running": self._timelines.running,
-                "max_num_seqs": sum(revision.router.seats for revision in catalog.models()),
-                "waiting": sum(revision.admission.waiting for revision in revisions),
+                "max_num_seqs": sum(revision.router.num_slots for revision in catalog.models()),
+                "waiting": sum(revision.queue.num_waiting for revision in revisions),
                 "calls": {
                     worker: gauge.calls
                     for revision in revisions
-                    for worker, gauge in revision.router.gauges.of.items()
+                    for worker, gauge in revision.router.loads.of.items()
                     if gauge.last_turn
                 },
             },

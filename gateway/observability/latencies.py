@@ -19,7 +19,7 @@ class RequestLatencies:
     def record(self, delta: Delta, metrics: RevisionMetrics) -> None:
         """Record a delta that a worker has just produced, in the metrics of the revision that produced it."""
         now = time.monotonic()
-        histogram = metrics.token_gap if delta.offset else metrics.first_token
+        histogram = metrics.inter_token_latency if delta.offset else metrics.time_to_first_token
         histogram.observe(now - self._last_delta_at[delta.index])
         self._last_delta_at[delta.index] = now
         if delta.index == delta.offset == 0:
@@ -29,7 +29,7 @@ class RequestLatencies:
             self._trace.record_first_chunk(now - self._arrival)
         metrics.generated_tokens.inc(len(delta.token_ids))
         if delta.finish_reason:
-            metrics.latency.observe(now - self._arrival)
+            metrics.e2e_latency.observe(now - self._arrival)
             metrics.finished.labels(delta.finish_reason).inc()
 
     def of_first_choice(self, num_tokens: int) -> tuple[float | None, float | None]:

@@ -43,11 +43,11 @@ class RevisionMetrics:
         gauge = partial(Gauge, namespace=PREFIX, registry=self.registry)
         histogram = partial(Histogram, namespace=PREFIX, registry=self.registry, buckets=BUCKETS)
 
-        self.first_token = histogram(
+        self.time_to_first_token = histogram(
             "time_to_first_token_seconds", "Time from arrival to a choice's first token."
         )
-        self.token_gap = histogram("inter_token_latency_seconds", "Time between a choice's deltas.")
-        self.latency = histogram("e2e_request_latency_seconds", "Time from arrival to a choice's end.")
+        self.inter_token_latency = histogram("inter_token_latency_seconds", "Time between a choice's deltas.")
+        self.e2e_latency = histogram("e2e_request_latency_seconds", "Time from arrival to a choice's end.")
         self.queue_time = histogram(*QUEUE_TIME)
         self.prompt_tokens = counter("prompt_tokens", "Prompt tokens of requests.")
         self.cached_tokens = counter("prefix_cache_hits", "Prompt tokens found in the prefix cache.")
@@ -77,16 +77,16 @@ class RevisionMetrics:
             gauge.set_function(open_requests)
         self._waiting.set_function(waiting)
 
-    def note_failover(self, reason: str) -> None:
+    def record_failover(self, reason: str) -> None:
         self._failovers.labels(reason).inc()
         self._retries.inc()
 
-    def note_failure(self, error: Exception) -> None:
+    def record_failure(self, error: Exception) -> None:
         """Count a failed request by its error code, or as "internal" if the error has none."""
         self._failures.labels((isinstance(error, ServingError) and error.code) or "internal").inc()
 
 
-class Metrics:
+class GatewayMetrics:
     """Holds a gateway's own metrics and those of each revision, and collects them all for a scrape."""
 
     def __init__(self, own_model: str) -> None:
@@ -107,18 +107,18 @@ class Metrics:
         # Keeps the metrics of revisions that could not be opened alive, so that a scrape sees them.
         self._unserved = deque[RevisionMetrics](maxlen=16)
 
-    def of(self, model_name: str, revision: str) -> RevisionMetrics:
+    def for_revision(self, model_name: str, revision: str) -> RevisionMetrics:
         """Return a revision's metrics, creating them if needed. They are exposed while referenced."""
         return self._revisions.setdefault((model_name, revision), RevisionMetrics())
 
-    def note_refusal(self, error: OverloadedError) -> None:
+    def record_rejection(self, error: OverloadedError) -> None:
         """Count a rejected request, under the gateway's own model if the request's model is not known yet."""
         self._rejections.labels(error.model_name or self._own_model, error.code).inc()
 
-    def note_unserved(self, model_name: str, revision: str, error: ServingError) -> None:
+    def record_unserved(self, model_name: str, revision: str, error: ServingError) -> None:
         """Count a request that failed because its revision could not be opened."""
-        self._unserved.append(metrics := self.of(model_name, revision))
-        metrics.note_failure(error)
+        self._unserved.append(metrics := self.for_revision(model_name, revision))
+        metrics.record_failure(error)
 
     def collect(self) -> Iterator[Metric]:
         yield from self._registry.collect()

@@ -31,10 +31,10 @@ from daybreak.v1.inference_pb2 import Usage
 from daybreak_core.chat.messages import Chat
 from daybreak_core.mesh.membership import Member
 from daybreak_core.telemetry.logs import REQUEST_LOG
-from daybreak_core.telemetry.otel_variables import continues_callers
-from daybreak_core.telemetry.tracing import inside, mark_failed, read_headers, write_headers
+from daybreak_core.telemetry.otel_variables import propagates_trace_context
+from daybreak_core.telemetry.tracing import activate_span, extract_trace_context, mark_failed, trace_headers
 from gateway.errors import EXPECTED_ERRORS, status_of
-from gateway.requests.request import Request
+from gateway.requests.request import GenerationRequest
 from gateway.routing.attempts import AttemptError
 from gateway.streaming.journal import Journal
 from gateway.streaming.output_processor import Choice
@@ -61,7 +61,7 @@ class RequestTrace:
 
     def __init__(self, headers: Mapping[str, Any] | None = None, *, is_streamed: bool = False) -> None:
         self.root: Span = INVALID_SPAN
-        self._caller = read_headers(headers if headers and continues_callers() else {})
+        self._caller = extract_trace_context(headers if headers and propagates_trace_context() else {})
         self._is_streamed = is_streamed
         self._arrival = time.time_ns()
         self._tracer: Tracer = NoOpTracer()
@@ -71,7 +71,7 @@ class RequestTrace:
 
     @contextlib.contextmanager
     def recording(
-        self, tracer: Tracer, request: Request, tenant: str, journal: Journal | None
+        self, tracer: Tracer, request: GenerationRequest, tenant: str, journal: Journal | None
     ) -> Iterator[None]:
         """Start the root and "prepare" spans, and on leaving end every open span and log the outcome.
 
@@ -95,11 +95,11 @@ class RequestTrace:
         self._preparing = self.start("prepare")
         error: BaseException | None = None
         try:
-            with inside(self.root):
+            with activate_span(self.root):
                 if journal and journal.is_resumed:
                     self.root.add_event("resumption")
                 elif journal:
-                    journal.head.traceparent = write_headers().get("traceparent", "")
+                    journal.head.traceparent = trace_headers().get("traceparent", "")
             yield
         except BaseException as raised:
             error = raised
@@ -118,7 +118,7 @@ class RequestTrace:
         self.root.set_attributes({MODEL: name, "gen_ai.response.model": name, REVISION: revision})
 
     def record_prepared(
-        self, request_id: str, request: Request, choices: Sequence[Choice], usage: Usage
+        self, request_id: str, request: GenerationRequest, choices: Sequence[Choice], usage: Usage
     ) -> None:
         """End the "prepare" span, and add the request's sampling parameters and size to the root span."""
         self.end(self._preparing)
@@ -187,7 +187,7 @@ class RequestTrace:
     def during(self, span: Span) -> Iterator[Span]:
         """Make the span current during the block, and then end it with the block's error, if any."""
         try:
-            with inside(span):
+            with activate_span(span):
                 yield span
         except BaseException as error:
             self.end(span, error)
@@ -203,7 +203,7 @@ class RequestTrace:
         if logger.isEnabledFor(level):
             seconds = (time.time_ns() - self._arrival) / 1e9
             extra = {"attributes": getattr(self.root, "attributes", None)}
-            with inside(self.root):
+            with activate_span(self.root):
                 logger.log(level, "A request %s after %.3f s.", outcome, seconds, extra=extra)
 
     def _parent(self, journal: Journal | None) -> tuple[Context, list[Link]]:
@@ -215,7 +215,7 @@ class RequestTrace:
             return self._caller, []
         caller = get_current_span(self._caller).get_span_context()
         links = [Link(caller)] if caller.is_valid else []
-        return read_headers({"traceparent": journal.head.traceparent}), links
+        return extract_trace_context({"traceparent": journal.head.traceparent}), links
 
 
 def choice_attributes(choice: Choice) -> dict[str, int]:

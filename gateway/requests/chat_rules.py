@@ -5,7 +5,7 @@ from collections import Counter
 from dataclasses import replace
 from typing import NoReturn
 
-from daybreak_core.chat.messages import EFFORTS, ROLES, Chat, Json
+from daybreak_core.chat.messages import REASONING_EFFORTS, ROLES, Chat, Json
 from daybreak_core.chat.parsers.formats import NAME_CHARACTERS
 from daybreak_core.errors import RequestError
 from gateway.errors import quoted
@@ -19,7 +19,7 @@ _FUNCTION_FIELDS = {
 }
 
 
-def checked(chat: Chat) -> Chat:
+def validate_chat(chat: Chat) -> Chat:
     """Validate a chat's messages, tools and template options, and return a normalized copy.
 
     The copy has no nulls in its tools, and the several switches for reasoning are merged into one field.
@@ -29,9 +29,12 @@ def checked(chat: Chat) -> Chat:
     tools = [_checked_tool(tool, f"tools[{index}]") for index, tool in enumerate(chat.tools)]
     _check_choice(chat, [tool["function"]["name"] for tool in tools])
 
-    if chat.effort not in (None, *EFFORTS):
-        efforts = ", ".join(EFFORTS)
-        _reject(f"`reasoning_effort` is {quoted(chat.effort)}. Give one of {efforts}.", "reasoning_effort")
+    if chat.reasoning_effort not in (None, *REASONING_EFFORTS):
+        efforts = ", ".join(REASONING_EFFORTS)
+        _reject(
+            f"`reasoning_effort` is {quoted(chat.reasoning_effort)}. Give one of {efforts}.",
+            "reasoning_effort",
+        )
     kwargs = {key: value for key, value in chat.template_kwargs.items() if value is not None}
     # transformers takes the next two as its own arguments. As template variables they would have no effect.
     if kwargs.pop("continue_final_message", chat.continue_final_message) != chat.continue_final_message:
@@ -47,12 +50,12 @@ def checked(chat: Chat) -> Chat:
     switches = [kwargs.pop(key) for key in ("enable_thinking", "thinking") if key in kwargs]
     if not all(isinstance(switch, bool) for switch in switches):
         _reject("In `chat_template_kwargs`, give true or false for thinking.", "chat_template_kwargs")
-    settings = (*switches, chat.thinking, chat.effort and chat.effort != "none")
+    settings = (*switches, chat.enable_reasoning, chat.reasoning_effort and chat.reasoning_effort != "none")
     return replace(
         chat,
         tools=tools,
-        thinking=next((bool(each) for each in settings if each is not None), None),
-        effort=None if chat.effort == "none" else chat.effort,
+        enable_reasoning=next((bool(each) for each in settings if each is not None), None),
+        reasoning_effort=None if chat.reasoning_effort == "none" else chat.reasoning_effort,
         template_kwargs=kwargs,
         add_generation_prompt=chat.add_generation_prompt and not chat.continue_final_message,
     )

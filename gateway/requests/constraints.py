@@ -4,7 +4,7 @@ from typing import Final
 
 from daybreak.v1.sequence_pb2 import Sampling
 
-FIELDS: Final = ("logit_bias", "stop_token_ids", "grammar")
+CONSTRAINT_FIELDS: Final = ("logit_bias", "stop_token_ids", "grammar")
 
 
 class Constraints:
@@ -13,5 +13,5 @@ class Constraints:
     def __init__(self, settings: Sampling) -> None:
         """Copy the logit bias, stop token ids and grammar from `settings`."""
         self.stop_token_ids = frozenset(settings.stop_token_ids)
-        self.message = Sampling(**{name: getattr(settings, name) for name in FIELDS})
+        self.message = Sampling(**{name: getattr(settings, name) for name in CONSTRAINT_FIELDS})
         self.has_grammar, self.size = bool(settings.grammar), self.message.ByteSize()

@@ -8,7 +8,7 @@ from dataclasses import replace
 from daybreak_core.chat.messages import Chat, Json
 from daybreak_core.errors import RequestError
 from gateway.requests.json_limits import JsonReader
-from gateway.requests.request import Request
+from gateway.requests.request import GenerationRequest
 
 # OpenAI's {"name", "schema"} object and a tool definition wrap a schema under one of these keys. None of them
 # is a JSON Schema keyword, so a wrapper that was mistaken for the schema would allow any JSON.
@@ -17,7 +17,7 @@ _WRAPPER_LABELS = frozenset(("name", "title", "description", "strict", "$schema"
 _WRAPPER_TYPES = (None, "json_schema", "json_object", "function", "custom", "object")
 
 
-def read_embedded_json(request: Request, reader: JsonReader) -> Request:
+def read_embedded_json(request: GenerationRequest, reader: JsonReader) -> GenerationRequest:
     """Return the request with its output schema parsed and unwrapped.
 
     The arguments of earlier tool calls are also counted against the limit of `reader`.

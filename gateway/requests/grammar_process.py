@@ -18,7 +18,7 @@ import llguidance
 from llguidance.gbnf_to_lark import any_to_lark
 
 from daybreak_core.chat.parsers.schema_dialects import UnenforceableError, normalize
-from daybreak_core.tokenizer.grammar_vocabulary import GrammarVocabulary, Tokens
+from daybreak_core.tokenizer.grammar_vocabulary import GrammarVocabulary, VocabularyData
 
 # The whitespace allowed between two JSON tokens: one space, or one line break with its indentation.
 WHITESPACE = r"[ \t]|\r?\n[ \t]{0,32}"
@@ -30,7 +30,7 @@ MEMORY_BYTES = 2**31
 STACK_BYTES = 2**20
 
 
-class Trial:
+class GrammarChecker:
     """Compiles grammars against one vocabulary, and explains why one cannot be compiled."""
 
     def __init__(self, vocabulary: GrammarVocabulary) -> None:
@@ -120,8 +120,8 @@ def _brief(error_text: str) -> str:
 
 def _serve() -> None:
     known = json.loads(sys.stdin.buffer.readline())
-    checker = Trial(
-        GrammarVocabulary(Tokens(**known | {"tokens": list(map(bytes.fromhex, known["tokens"]))}))
+    checker = GrammarChecker(
+        GrammarVocabulary(VocabularyData(**known | {"tokens": list(map(bytes.fromhex, known["tokens"]))}))
     )
     print("null", flush=True)
     for line in sys.stdin.buffer:

@@ -13,10 +13,10 @@ from collections import OrderedDict
 from collections.abc import Callable
 from typing import Any
 
-from daybreak_core.chat.parsers.grammar import MAX_GRAMMAR_BYTES, ReplyGrammar
+from daybreak_core.chat.parsers.grammar import MAX_GRAMMAR_BYTES, OutputGrammar
 from daybreak_core.errors import RequestError
 from daybreak_core.text import well_formed
-from daybreak_core.tokenizer.grammar_vocabulary import Tokens
+from daybreak_core.tokenizer.grammar_vocabulary import VocabularyData
 from gateway.errors import UnavailableError
 
 COMPILE_SECONDS = 5.0
@@ -26,11 +26,11 @@ CACHE_BYTES = 32 * 2**20
 PROCESSES = 3
 
 
-class Question:
+class CompileRequest:
     """Holds a grammar serialized for the compiler process. Build a large one in a thread."""
 
-    def __init__(self, grammar: ReplyGrammar) -> None:
-        self.grammar, parts = grammar, [[part.kind, part.value] for part in grammar.parts]
+    def __init__(self, grammar: OutputGrammar) -> None:
+        self.grammar, parts = grammar, [[part.kind, part.value] for part in grammar.constraints]
         try:
             text = json.dumps([grammar.lark, parts], ensure_ascii=False, allow_nan=False)
         except (ValueError, RecursionError):
@@ -41,17 +41,17 @@ class Question:
         self.key = hashlib.sha256(self.line).digest()
 
 
-class Grammars:
+class GrammarCompiler:
     """Compiles and checks one revision's grammars in a pool of subprocesses, and caches the results."""
 
-    def __init__(self, list_tokens: Callable[[], Tokens]) -> None:
+    def __init__(self, list_tokens: Callable[[], VocabularyData]) -> None:
         self._list_tokens = list_tokens
         self._process_limit = asyncio.Semaphore(PROCESSES)
         self._idle: list[Process] = []
         self._compiled: OrderedDict[bytes, str] = OrderedDict()
         self._compiled_bytes = 0
 
-    async def compile(self, request: Question, tenant_limit: asyncio.Semaphore) -> str:
+    async def compile(self, request: CompileRequest, tenant_limit: asyncio.Semaphore) -> str:
         """Return the text for `Sampling.grammar`, or raise RequestError if the grammar cannot be enforced.
 
         `tenant_limit` is held while the grammar is compiled.
@@ -68,7 +68,7 @@ class Grammars:
         while self._idle:
             await _kill(self._idle.pop())
 
-    async def _compile_in_process(self, request: Question) -> str:
+    async def _compile_in_process(self, request: CompileRequest) -> str:
         self._idle = [process for process in self._idle if process.returncode is None]
         process = self._idle.pop() if self._idle else await self._start()
         try:
@@ -109,8 +109,8 @@ class Grammars:
             self._compiled_bytes -= len(self._compiled.popitem(last=False)[1])
 
 
-def _grammar_error(grammar: ReplyGrammar, reason: str, part: int | None = None) -> RequestError:
-    params = {each.param for each in (grammar.parts if part is None else [grammar.parts[part]])}
+def _grammar_error(grammar: OutputGrammar, reason: str, part: int | None = None) -> RequestError:
+    params = {each.param for each in (grammar.constraints if part is None else [grammar.constraints[part]])}
     param = params.pop() if len(params) == 1 else "tools"
     return RequestError(f"`{param}` cannot be enforced: {reason}. Correct or simplify it.", param=param)
 

@@ -16,7 +16,7 @@ import httpx
 
 from daybreak_core.chat.messages import Chat, ImagePart
 from daybreak_core.errors import RequestError
-from gateway.admission.tenant_limiter import Visit
+from gateway.admission.tenant_limiter import TenantPermit
 from gateway.errors import quoted
 from gateway.requests.limits import MAX_IMAGES, MAX_REQUEST_BYTES
 
@@ -78,7 +78,7 @@ class _FetchError(Exception):
 class _ByteBudget:
     """Counts the bytes of a request's fetched images against their limit and the tenant's."""
 
-    permit: Visit
+    permit: TenantPermit
     bytes_left: int
 
     def take(self, size: int) -> None:
@@ -104,7 +104,7 @@ class ImageFetcher:
             with contextlib.suppress(ValueError):
                 self._networks.append(ipaddress.ip_network(entry, strict=False))
 
-    async def fill(self, chat: Chat, permit: Visit) -> Chat:
+    async def fill(self, chat: Chat, permit: TenantPermit) -> Chat:
         """Return a copy of the chat in which every image that has a `url` has its bytes."""
         images = chat.images()
         urls, budget = {image.url for image in images if image.url}, _ByteBudget(permit, MAX_FETCHED_BYTES)
@@ -165,7 +165,7 @@ class ImageFetcher:
                 return bytes(data)
         raise _FetchError(f"redirects more than {MAX_REDIRECTS} times. Give the final URL")
 
-    async def _get(self, url: httpx.URL, permit: Visit) -> httpx.Response:
+    async def _get(self, url: httpx.URL, permit: TenantPermit) -> httpx.Response:
         """Send a GET to an address that has been checked, without resolving the host's name again."""
         host = url.raw_host.decode()
         *others, last = (
@@ -182,7 +182,7 @@ class ImageFetcher:
                 return await self._transport.handle_async_request(request)
         return await self._transport.handle_async_request(last)
 
-    async def _addresses(self, url: httpx.URL, host: str, permit: Visit) -> list[str]:
+    async def _addresses(self, url: httpx.URL, host: str, permit: TenantPermit) -> list[str]:
         """Return the host's addresses that may be connected to, or raise if the URL is not allowed."""
         if url.scheme not in ("http", "https") or not host or not 0 <= (url.port or 0) < 2**16:
             raise httpx.InvalidURL("")

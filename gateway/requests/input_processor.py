@@ -12,24 +12,24 @@ from daybreak.v1.sequence_pb2 import Sampling
 from daybreak_core.architectures.description import Model
 from daybreak_core.architectures.generation import GenerationDefaults
 from daybreak_core.errors import RequestError
-from daybreak_core.images.base import image_layout
+from daybreak_core.images.base import load_image_processor
 from daybreak_core.tokenizer.detokenizer import Detokenizer
-from daybreak_core.tokenizer.grammar_vocabulary import list_tokens
-from gateway.admission.tenant_limiter import Visit
-from gateway.requests.constraints import FIELDS, Constraints
-from gateway.requests.grammars import Grammars
-from gateway.requests.output_plan import ReplyPlanner, told_of_format
+from daybreak_core.tokenizer.grammar_vocabulary import export_vocabulary
+from gateway.admission.tenant_limiter import TenantPermit
+from gateway.requests.constraints import CONSTRAINT_FIELDS, Constraints
+from gateway.requests.grammars import GrammarCompiler
+from gateway.requests.output_plan import OutputPlanner, with_response_format
 from gateway.requests.prompts import LengthLimits, Prompt, PromptBuilder
-from gateway.requests.request import Request, check_echo_size, fill_sampling, reply_limit
+from gateway.requests.request import GenerationRequest, check_echo_size, resolve_max_tokens, resolve_sampling
 from gateway.streaming.output_processor import Choice
 from kvstore.keys import salt_digest
 
 
-def length_limits(request: Request, max_model_len: int, clamp_max_tokens: bool) -> LengthLimits:
+def length_limits(request: GenerationRequest, max_model_len: int, clamp_max_tokens: bool) -> LengthLimits:
     """Return the limits on a request's prompts. `clamp_max_tokens` lowers too large a `max_tokens` to fit."""
 
     def reply_tokens(prompt_length: int) -> int:
-        return reply_limit(request, prompt_length, max_model_len, clamp_max_tokens)
+        return resolve_max_tokens(request, prompt_length, max_model_len, clamp_max_tokens)
 
     return LengthLimits(max_model_len, reply_tokens, partial(check_echo_size, request))
 
@@ -39,13 +39,13 @@ class InputProcessor:
 
     def __init__(self, model: Model, prompts: PromptBuilder, defaults: GenerationDefaults) -> None:
         self._architecture, self._defaults = model.architecture, defaults
-        self._layout = image_layout(model)
+        self._layout = load_image_processor(model)
         self._tokenizer = prompts.tokenizer
         self.prompts = prompts
         self.accepts_images = self._layout is not None
         vocab_size, ends = model.architecture.vocab_size, defaults.end_token_ids
-        self.grammars = Grammars(partial(list_tokens, self._tokenizer, vocab_size, ends))
-        self._planner = ReplyPlanner(self._tokenizer, prompts.chat_format, self.grammars)
+        self.grammars = GrammarCompiler(partial(export_vocabulary, self._tokenizer, vocab_size, ends))
+        self._planner = OutputPlanner(self._tokenizer, prompts.chat_format, self.grammars)
 
     @cached_property
     def tokenizer_fingerprint(self) -> bytes:
@@ -62,25 +62,32 @@ class InputProcessor:
         return hashlib.sha256(json.dumps(meanings).encode()).digest()
 
     async def render(
-        self, request: Request, permit: Visit, limits: LengthLimits | None = None
+        self, request: GenerationRequest, permit: TenantPermit, limits: LengthLimits | None = None
     ) -> list[Prompt]:
         """Return the request's prompts as tokens. Without `limits` they may be empty, and need not fit."""
-        sources = [told_of_format(source, request.output_format) for source in request.prompts]
+        sources = [with_response_format(source, request.output_format) for source in request.prompts]
         prompts = await self.prompts.build(sources, permit, limits, salt_digest(request.cache_salt))
         if limits and not all(prompt.token_ids for prompt in prompts):
             raise RequestError("`prompt` is empty. Give at least 1 token.", param="prompt")
         return prompts
 
     async def make_choices(
-        self, request: Request, prompts: Sequence[Prompt], permit: Visit, limits: LengthLimits, priority: int
+        self,
+        request: GenerationRequest,
+        prompts: Sequence[Prompt],
+        permit: TenantPermit,
+        limits: LengthLimits,
+        priority: int,
     ) -> list[Choice]:
         """Return `n` choices for each prompt. They share that prompt, and all share one `Constraints`."""
         # The output plan depends on the prompt only in a chat, and a chat is its request's only prompt.
         plan = await self._planner.plan(request, request.prompts[0], prompts[0], permit)
-        settings = fill_sampling(replace(request, stop_token_ids=plan.worker_stop_token_ids), self._defaults)
+        settings = resolve_sampling(
+            replace(request, stop_token_ids=plan.worker_stop_token_ids), self._defaults
+        )
         settings.MergeFrom(plan.sampling)
         constraints = Constraints(settings)
-        for name in FIELDS:
+        for name in CONSTRAINT_FIELDS:
             settings.ClearField(name)
         choices: list[Choice] = []
         for prompt in prompts:
@@ -89,7 +96,9 @@ class InputProcessor:
                     choice=len(choices), max_tokens=limits.reply_tokens(len(prompt.token_ids))
                 )
                 sampling.MergeFrom(settings)
-                detokenizer = Detokenizer(self._tokenizer, self._tokenizer.hidden, plan.strips_space)
+                detokenizer = Detokenizer(
+                    self._tokenizer, self._tokenizer.skipped_token_ids, plan.strips_space
+                )
                 choices.append(
                     Choice(
                         prompt,

@@ -4,19 +4,19 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import NoReturn
 
-from daybreak.v1.sequence_pb2 import Sampling, ThinkingBudget
+from daybreak.v1.sequence_pb2 import ReasoningBudget, Sampling
 from daybreak_core.chat.messages import Chat, ChatFormat
-from daybreak_core.chat.parsers.grammar import Part, ReplyGrammar
-from daybreak_core.chat.parsers.parser import Expected, Place
-from daybreak_core.chat.parsers.scanner import Alphabet
+from daybreak_core.chat.parsers.grammar import OutputConstraint, OutputGrammar
+from daybreak_core.chat.parsers.parser import ParserConfig, ReasoningState
+from daybreak_core.chat.parsers.scanner import MarkerMap
 from daybreak_core.errors import RequestError
 from daybreak_core.text import well_formed
 from daybreak_core.tokenizer.tokenizer import Tokenizer
-from gateway.admission.tenant_limiter import Visit
-from gateway.requests.chat_rules import checked
-from gateway.requests.grammars import Grammars, Question
+from gateway.admission.tenant_limiter import TenantPermit
+from gateway.requests.chat_rules import validate_chat
+from gateway.requests.grammars import CompileRequest, GrammarCompiler
 from gateway.requests.prompts import Prompt
-from gateway.requests.request import OutputFormat, PromptSource, Request
+from gateway.requests.request import GenerationRequest, OutputFormat, PromptSource
 from gateway.streaming.stops import StopTokenFinder, StopTokens
 
 # How many of a prompt's last tokens are searched for a reasoning marker. This is enough for a marker that is
@@ -25,11 +25,11 @@ _PROMPT_TAIL_TOKENS = 48
 
 
 @dataclass(frozen=True)
-class ReplyPlan:
+class OutputPlan:
     """Describes how the gateway parses a request's output, and what the workers must enforce on it."""
 
     # The set-up of the reasoning and tool-call parser. None if the whole output is plain text.
-    expected: Expected | None
+    expected: ParserConfig | None
     # The workers' settings. Only the grammar and the reasoning budget are set.
     sampling: Sampling
     # The stop strings and stop tokens that the gateway applies.
@@ -42,18 +42,22 @@ class ReplyPlan:
     strips_space: bool
 
 
-class ReplyPlanner:
+class OutputPlanner:
     """Builds the `OutputPlan` of each request to one model, from its tool-call and reasoning formats."""
 
-    def __init__(self, tokenizer: Tokenizer, chat_format: ChatFormat | None, grammars: Grammars) -> None:
+    def __init__(
+        self, tokenizer: Tokenizer, chat_format: ChatFormat | None, grammars: GrammarCompiler
+    ) -> None:
         self._tokenizer, self._grammars = tokenizer, grammars
-        self._call_format = chat_format.calls if chat_format else None
-        self._reasoning = chat_format.thinking if chat_format else None
-        self._alphabet = Alphabet(tokenizer.markers, repr((self._call_format, self._reasoning)))
-        markers = {text: tokenizer.markers[text] for text in self._alphabet.spellings.values()}
+        self._call_format = chat_format.tool_call_format if chat_format else None
+        self._reasoning = chat_format.reasoning_format if chat_format else None
+        self._alphabet = MarkerMap(tokenizer.markers, repr((self._call_format, self._reasoning)))
+        markers = {text: tokenizer.markers[text] for text in self._alphabet.strings.values()}
         self._stop_finder = StopTokenFinder(tokenizer, markers)
 
-    async def plan(self, request: Request, source: PromptSource, prompt: Prompt, visit: Visit) -> ReplyPlan:
+    async def plan(
+        self, request: GenerationRequest, source: PromptSource, prompt: Prompt, permit: TenantPermit
+    ) -> OutputPlan:
         """Return the output plan of a request, compiling its grammar if it needs one.
 
         `prompt` is the rendered form of `source`, which has therefore been validated. Raises RequestError if
@@ -61,35 +65,42 @@ class ReplyPlanner:
         """
         output = request.output_format
         is_exact = output is not None and not output.kind.startswith("json")
-        expected = Expected(self._alphabet, text_is_shaped=output is not None, keeps_space=is_exact)
+        expected = ParserConfig(
+            self._alphabet, has_structured_output=output is not None, keeps_space=is_exact
+        )
         sampling, params = Sampling(), dict[str, str]()
         must_call = limits_names = False
         if isinstance(source, Chat):
-            chat = checked(source)
+            chat = validate_chat(source)
             if output and chat.continue_final_message:
                 _reject(
                     f"`{output.param}` shapes a whole reply, and the chat has begun one. Leave one out.",
                     output.param,
                 )
-            expected = replace(expected, thinking=self._reasoning, place=self._reasoning_state(chat, prompt))
+            expected = replace(
+                expected,
+                reasoning_format=self._reasoning,
+                reasoning_state=self._reasoning_state(chat, prompt),
+            )
             # Some templates cannot turn reasoning off, so a budget of 0 ends it as soon as it starts.
-            budget = 0 if chat.thinking is False else request.max_reasoning_tokens
-            sampling = Sampling(thinking_budget=self._reasoning_budget(budget, expected))
+            budget = 0 if chat.enable_reasoning is False else request.max_reasoning_tokens
+            sampling = Sampling(reasoning_budget=self._reasoning_budget(budget, expected))
             if chat.tools and chat.tool_choice != "none":
                 expected, params = self._with_tools(expected, chat)
                 must_call, limits_names = chat.tool_choice == "required", bool(chat.allowed_tools)
-        if output or expected.enforced or limits_names:
+        if output or expected.enforced_tools or limits_names:
             for name in ("ignore_eos", "min_tokens"):
                 if getattr(request, name):
                     _reject(f"A schema or grammar decides where this reply ends. Leave `{name}` out.", name)
 
-            def write() -> Question:
+            def write() -> CompileRequest:
                 text = _grammar_part(output) if output else None
-                return Question(ReplyGrammar(expected, text, must_call=must_call, params=params))
+                return CompileRequest(OutputGrammar(expected, text, must_call=must_call, params=params))
 
-            sampling.grammar = await self._grammars.compile(await visit.run(write), visit.compilations)
-        is_plain = not expected.calls and not (
-            expected.thinking and (expected.place != "after" or expected.thinking.after_answer)
+            sampling.grammar = await self._grammars.compile(await permit.run(write), permit.compilations)
+        is_plain = not expected.tool_call_format and not (
+            expected.reasoning_format
+            and (expected.reasoning_state != "after" or expected.reasoning_format.after_answer)
         )
         # Stops are ignored for enforced output: one could leave it invalid, or end the reply before it.
         has_free_text = not (output or must_call)
@@ -97,7 +108,7 @@ class ReplyPlanner:
         stop_token_ids = request.stop_token_ids if has_free_text else ()
         has_grammar = bool(sampling.grammar)
         starts_text = isinstance(source, Chat) and not source.continue_final_message
-        return ReplyPlan(
+        return OutputPlan(
             None if is_plain else expected,
             sampling,
             stops,
@@ -108,7 +119,7 @@ class ReplyPlanner:
             strips_space=starts_text and not output and self._tokenizer.strips_first_space,
         )
 
-    def _reasoning_state(self, chat: Chat, prompt: Prompt) -> Place:
+    def _reasoning_state(self, chat: Chat, prompt: Prompt) -> ReasoningState:
         """Return whether the prompt ends before, inside or after the model's reasoning section."""
         if not self._reasoning:
             return "after"
@@ -119,7 +130,7 @@ class ReplyPlanner:
             return "after"
         return "inside" if self._reasoning.is_implicit else "before"
 
-    def _with_tools(self, expected: Expected, chat: Chat) -> tuple[Expected, dict[str, str]]:
+    def _with_tools(self, expected: ParserConfig, chat: Chat) -> tuple[ParserConfig, dict[str, str]]:
         """Return `expected` with the chat's callable tools, and the path of each tool's schema, by name."""
         if self._call_format is None:
             raise RequestError(
@@ -137,20 +148,22 @@ class ReplyPlanner:
                 if chat.tool_choice == "required" or function.get("strict"):
                     enforced.add(name)
         calls, one_call = self._call_format if tools else None, not chat.parallel_tool_calls
-        return replace(expected, calls=calls, tools=tools, enforced=enforced, one_call=one_call), params
+        return replace(
+            expected, tool_call_format=calls, tools=tools, enforced_tools=enforced, one_call=one_call
+        ), params
 
-    def _reasoning_budget(self, tokens: int | None, expected: Expected) -> ThinkingBudget | None:
+    def _reasoning_budget(self, tokens: int | None, expected: ParserConfig) -> ReasoningBudget | None:
         """Return the message that limits reasoning to `tokens`, or None if there is nothing to limit."""
-        if tokens is None or not expected.thinking or expected.place == "after":
+        if tokens is None or not expected.reasoning_format or expected.reasoning_state == "after":
             return None
-        return ThinkingBudget(
+        return ReasoningBudget(
             tokens=tokens,
-            start=expected.thinking.start.encode() if expected.place == "before" else b"",
-            end_token_ids=self._tokenizer.encode(expected.thinking.ends[0]),
+            start=expected.reasoning_format.start.encode() if expected.reasoning_state == "before" else b"",
+            end_token_ids=self._tokenizer.encode(expected.reasoning_format.ends[0]),
         )
 
 
-def told_of_format(source: PromptSource, output: OutputFormat | None) -> PromptSource:
+def with_response_format(source: PromptSource, output: OutputFormat | None) -> PromptSource:
     """Return a chat with the requested JSON format attached, for chat templates that show it to the model.
 
     Any other prompt, or a chat that asks for no JSON, is returned unchanged.
@@ -161,15 +174,15 @@ def told_of_format(source: PromptSource, output: OutputFormat | None) -> PromptS
     return replace(source, response_format="json_object" if output.kind == "json_object" else schema)
 
 
-def _grammar_part(output: OutputFormat) -> Part:
+def _grammar_part(output: OutputFormat) -> OutputConstraint:
     """Validate an output format, and return it as the part of the grammar for the reply's text."""
     kind, value, param = output.kind, output.value, output.param
     if kind == "json_object":
-        return Part("json_schema", {"type": "object"}, param)
+        return OutputConstraint("json_schema", {"type": "object"}, param)
     if kind == "json_schema":
         if not isinstance(value, dict | bool):
             _reject(f"`{param}` has no schema. Give one, as a JSON object.", param)
-        return Part(kind, {} if value is True else value, param)
+        return OutputConstraint(kind, {} if value is True else value, param)
     if kind == "choice":
         if not (isinstance(value, list) and value and all(isinstance(text, str) for text in value)):
             _reject(f"`{param}` is not valid. Give a list of at least one string.", param)
@@ -177,7 +190,7 @@ def _grammar_part(output: OutputFormat) -> Part:
         _reject(f"`{param}` is empty. Give a {kind}, or leave it out.", param)
     elif kind == "regex" and (len(value) - len(value.rstrip("\\"))) % 2:  # llguidance would drop it.
         _reject(f"`{param}` ends in half an escape. Double the backslash, or leave it out.", param)
-    return Part(kind, value, param)
+    return OutputConstraint(kind, value, param)
 
 
 def _reject(reason: str, param: str) -> NoReturn:

@@ -65,7 +65,7 @@ class PromptCosts:
         # Templates drop the reasoning of earlier turns, which ends with one of these.
         self.reasoning_ends = {
             "</think>",
-            *(chat_format.thinking.ends if chat_format and chat_format.thinking else ()),
+            *(chat_format.reasoning_format.ends if chat_format and chat_format.reasoning_format else ()),
         }
 
     def word_ends(self, text: str) -> int:
@@ -140,7 +140,7 @@ class LengthCheck:
 
     def add_text(self, text: str, weight: float = 1) -> None:
         """Count a text without tokenizing it. `weight` is the least part of it that reaches the prompt."""
-        self._tokens_by_size += weight * len(text) / self.costs.tokenizer.longest_token
+        self._tokens_by_size += weight * len(text) / self.costs.tokenizer.max_token_length
         self._check(self._tokens_by_size)
         if weight == 1:
             self._check_runs(text)
@@ -179,7 +179,7 @@ class LengthCheck:
         if self._seems_too_long(text):
             for piece in _slices(text):
                 # A cut may break one token into as many pieces as it has characters.
-                counted += max(len(tokenizer.encode(well_formed(piece))) - tokenizer.longest_token, 0)
+                counted += max(len(tokenizer.encode(well_formed(piece))) - tokenizer.max_token_length, 0)
                 self._check(counted)
             self.tokens = max(self.tokens, counted)
 

@@ -12,18 +12,18 @@ from daybreak.v1.inference_pb2 import TokenLogprobs
 from daybreak_core.architectures.description import Model
 from daybreak_core.cancellation import raise_if_cancelled, run_cancellable
 from daybreak_core.chat.messages import Chat, EncodedChat, ImagePart
-from daybreak_core.chat.parsers.formats import CALL_FORMATS, THINKING_FORMATS
+from daybreak_core.chat.parsers.formats import REASONING_FORMATS, TOOL_CALL_FORMATS
 from daybreak_core.chat.template import load_chat_format
 from daybreak_core.errors import RequestError
-from daybreak_core.images.base import decode_image, image_layout, stored_size
+from daybreak_core.images.base import decode_image, load_image_processor, stored_size
 from daybreak_core.text import well_formed
 from daybreak_core.tokenizer.tokenizer import load_tokenizer
-from gateway.admission.tenant_limiter import Visit
+from gateway.admission.tenant_limiter import TenantPermit
 from gateway.errors import quoted
-from gateway.requests.chat_rules import checked
+from gateway.requests.chat_rules import validate_chat
 from gateway.requests.limits import MAX_IMAGES
 from gateway.requests.prompt_length import SLICE_SIZE, LengthCheck, PromptCosts
-from gateway.requests.request import PromptSource, Text, TokenIds, check_token_ids
+from gateway.requests.request import PromptSource, TextPrompt, TokensPrompt, check_token_ids
 
 # Up to this many characters take about a millisecond, which is not worth a thread.
 INLINE_SIZE = 4096
@@ -90,17 +90,17 @@ class PromptBuilder:
     ) -> None:
         self._model = model
         self.tokenizer = load_tokenizer(model)
-        calls = CALL_FORMATS[tool_call_parser] if tool_call_parser else None
+        calls = TOOL_CALL_FORMATS[tool_call_parser] if tool_call_parser else None
         self.chat_format = load_chat_format(model, self.tokenizer, chat_template, calls)
         if self.chat_format and reasoning_parser:
-            self.chat_format.thinking = THINKING_FORMATS[reasoning_parser]
-        self._layout = image_layout(model)
+            self.chat_format.reasoning_format = REASONING_FORMATS[reasoning_parser]
+        self._layout = load_image_processor(model)
         self._costs = PromptCosts(self.tokenizer, model.architecture.vocab_size, self.chat_format)
 
     async def build(
         self,
         sources: Sequence[PromptSource],
-        permit: Visit | None = None,
+        permit: TenantPermit | None = None,
         limits: LengthLimits | None = None,
         cache_salt: bytes = b"",
     ) -> list[Prompt]:
@@ -137,7 +137,7 @@ class PromptBuilder:
         length = self._length_check(source, limits)
         if isinstance(source, Chat):
             length.add_chat(source)
-        elif isinstance(source, Text):
+        elif isinstance(source, TextPrompt):
             length.add_text(source.text)
         else:
             if limits:
@@ -157,11 +157,13 @@ class PromptBuilder:
 
     def _build(self, source: PromptSource, limits: LengthLimits | None, cache_salt: bytes) -> Prompt:
         length = self._length_check(source, limits)
-        if isinstance(source, TokenIds):
+        if isinstance(source, TokensPrompt):
             prompt, param = Prompt(source.token_ids), source.param
-        elif isinstance(source, Text):
+        elif isinstance(source, TextPrompt):
             length.add_final_text(source.text)
-            token_ids = self.tokenizer.encode(well_formed(source.text), framed=source.framed)
+            token_ids = self.tokenizer.encode(
+                well_formed(source.text), add_special_tokens=source.add_special_tokens
+            )
             prompt, param = Prompt(token_ids), "prompt"
         else:
             prompt, param = self._build_chat(source, length, limits), "messages"
@@ -186,7 +188,7 @@ class PromptBuilder:
             raise _chat_error(f"{name} reads only text. Leave the images out, or serve a vision model.")
         if len(images) > MAX_IMAGES:
             raise _chat_error(f"The chat has {len(images)} images. Send at most {MAX_IMAGES}.")
-        return checked(chat)
+        return validate_chat(chat)
 
     def _build_chat(self, chat: Chat, length: LengthCheck, limits: LengthLimits | None) -> Prompt:
         assert self.chat_format is not None
@@ -242,7 +244,7 @@ class PromptBuilder:
         """Return the grid and the tokens of an image of this width and height."""
         assert self._layout is not None and self.chat_format is not None
         grid = self._layout.grid(size, detail)
-        return grid, self.chat_format.frame_image(self._layout.tokens(grid, self.tokenizer), size)
+        return grid, self.chat_format.wrap_image_tokens(self._layout.tokens(grid, self.tokenizer), size)
 
 
 def _for_each_image(parts: Sequence[ImagePart], work: Callable[[ImagePart], T]) -> list[T]:
@@ -261,7 +263,7 @@ def _size(source: PromptSource) -> int:
     """Return a source's characters or tokens. A message counts even when it is empty."""
     if isinstance(source, Chat):
         return sum(16 + sum(map(len, message.texts())) for message in source.messages)
-    return len(source.text if isinstance(source, Text) else source.token_ids)
+    return len(source.text if isinstance(source, TextPrompt) else source.token_ids)
 
 
 def _has_extras(chat: Chat) -> bool:

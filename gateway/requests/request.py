@@ -27,15 +27,15 @@ T = TypeVar("T")
 
 
 @dataclass(frozen=True)
-class Text:
+class TextPrompt:
     """Holds a prompt that is raw text, which is tokenized without a chat template."""
 
     text: str
-    framed: bool = True
+    add_special_tokens: bool = True
 
 
 @dataclass(frozen=True)
-class TokenIds:
+class TokensPrompt:
     """Holds a prompt that the client has already tokenized."""
 
     token_ids: Sequence[int]
@@ -43,7 +43,7 @@ class TokenIds:
     param: str = "prompt"
 
 
-PromptSource = Chat | Text | TokenIds
+PromptSource = Chat | TextPrompt | TokensPrompt
 
 
 @dataclass(frozen=True)
@@ -71,7 +71,7 @@ def _with_sampling_fields(cls: type[T]) -> type[T]:
 
 @dataclass(frozen=True, kw_only=True)
 @_with_sampling_fields
-class Request:
+class GenerationRequest:
     """Holds a parsed request, in the form that every REST and gRPC API converts to.
 
     The fields have the names and meanings of `GenerateRequest` in inference.proto. Each prompt gets `n`
@@ -116,7 +116,7 @@ def check_token_ids(name: str, token_ids: Collection[int], vocab_size: int) -> N
             )
 
 
-def check_request(request: Request, vocab_size: int) -> None:
+def check_request(request: GenerationRequest, vocab_size: int) -> None:
     """Check a request's numeric ranges, token ids and number of choices, none of which need tokenizing."""
     for name, (low, high) in RANGES.items():
         value = getattr(request, name)
@@ -132,7 +132,7 @@ def check_request(request: Request, vocab_size: int) -> None:
         )
 
 
-def check_echo_size(request: Request, prompt_tokens: float) -> None:
+def check_echo_size(request: GenerationRequest, prompt_tokens: float) -> None:
     """Reject a request whose echoed prompts or prompt logprobs would make too large a reply.
 
     `prompt_tokens` is a lower bound on the number of tokens in all of its prompts together.
@@ -148,14 +148,16 @@ def check_echo_size(request: Request, prompt_tokens: float) -> None:
         )
 
 
-def reply_limit(request: Request, prompt_length: int, max_model_len: int, clamps: bool) -> int:
+def resolve_max_tokens(
+    request: GenerationRequest, prompt_length: int, max_model_len: int, clamp_max_tokens: bool
+) -> int:
     """Return the maximum number of tokens to generate after a prompt of `prompt_length` tokens.
 
     This is the request's `max_tokens`, or else the rest of the context. Raises RequestError if the prompt and
     the reply do not fit, unless `clamp_max_tokens` allows lowering `max_tokens` to make them fit.
     """
     room = max_model_len - prompt_length
-    if clamps and (request.max_tokens or 0) > room:
+    if clamp_max_tokens and (request.max_tokens or 0) > room:
         request = replace(request, max_tokens=None)
     wanted = max(request.min_tokens, 1) if request.max_tokens is None else request.max_tokens
     if wanted > room:
@@ -172,7 +174,7 @@ def reply_limit(request: Request, prompt_length: int, max_model_len: int, clamps
     return limit
 
 
-def fill_sampling(request: Request, defaults: GenerationDefaults) -> Sampling:
+def resolve_sampling(request: GenerationRequest, defaults: GenerationDefaults) -> Sampling:
     """Return the `Sampling` message that all choices of a request share, with every default filled in.
 
     A parameter that the request leaves out comes from the model's `defaults`, or else from its declaration.

@@ -17,7 +17,7 @@ from daybreak_core.hub.bundle import MAX_BYTES, Bundle, bundle_digest, unpack_bu
 from daybreak_core.mesh.membership import Member
 from daybreak_core.mesh.node import Node
 from daybreak_core.settings import Settings
-from gateway.observability.metrics import Metrics
+from gateway.observability.metrics import GatewayMetrics
 from gateway.revisions.revision import Revision
 
 # Enough for a large tokenizer over an edge's uplink.
@@ -44,7 +44,9 @@ async def fetch_bundle(node: Node, worker: Member) -> Bundle:
     return bundle
 
 
-def open_bundle(bundle: Bundle, worker: Member, settings: Settings, node: Node, metrics: Metrics) -> Revision:
+def open_bundle(
+    bundle: Bundle, worker: Member, settings: Settings, node: Node, metrics: GatewayMetrics
+) -> Revision:
     """Return a Revision made from a bundle. This is slow, and belongs in a thread.
 
     Where the bundle has no chat template or parser, those of `settings` apply.

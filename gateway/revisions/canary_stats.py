@@ -6,8 +6,8 @@ from collections.abc import MutableSequence
 from dataclasses import dataclass, field
 from itertools import islice
 
-from daybreak.v1.revision_pb2 import Cohort, TallyResponse
-from gateway.revisions.conversations import Pin
+from daybreak.v1.revision_pb2 import Cohort, GetStatsResponse
+from gateway.revisions.conversations import StickySession
 
 MAX_SAMPLES = 1000
 # A report names only this many failed conversations. One is made twice a second, and an overload can fail
@@ -41,29 +41,29 @@ class _Cohort:
     token_gap: _Reservoir = field(default_factory=_Reservoir)
 
 
-class Tally:
+class CanaryStats:
     """Counts conversations, failures and latencies for each revision and canary share of one rollout.
 
     The unit is the conversation and not the request, because conversations are what is assigned at random.
     """
 
     def __init__(self) -> None:
-        self._cohorts: dict[Pin, _Cohort] = defaultdict(_Cohort)
+        self._cohorts: dict[StickySession, _Cohort] = defaultdict(_Cohort)
 
-    def count(self, session: Pin, first_token: float | None, token_gap: float | None) -> None:
+    def count(self, session: StickySession, first_token: float | None, token_gap: float | None) -> None:
         """Count a conversation whose first request has ended, with its latencies in seconds, where known."""
         cohort = self._cohorts[session]
         cohort.conversations += 1
         cohort.first_token.add(first_token)
         cohort.token_gap.add(token_gap)
 
-    def note_failure(self, session: Pin, conversation: bytes) -> None:
+    def record_failure(self, session: StickySession, conversation: bytes) -> None:
         """Record that a request of the conversation with this key has failed."""
         self._cohorts[session].failed.add(conversation)
 
-    def report(self) -> TallyResponse:
+    def report(self) -> GetStatsResponse:
         """Return the statistics so far, for `daybreak rollout` to merge with those of other gateways."""
-        return TallyResponse(
+        return GetStatsResponse(
             cohorts=[
                 Cohort(
                     revision=session.revision,

@@ -16,10 +16,10 @@ from daybreak_core.errors import SetupError
 from daybreak_core.hub.bundle import bundle_digest, read_bundle, without_options
 from daybreak_core.mesh.membership import Member
 from daybreak_core.mesh.node import Node
-from daybreak_core.mesh.traffic_split import Split
+from daybreak_core.mesh.traffic_split import TrafficSplit
 from daybreak_core.settings import DEFAULT_REVISION, Settings
 from gateway.errors import NotFoundError, UnavailableError, quoted
-from gateway.observability.metrics import Metrics
+from gateway.observability.metrics import GatewayMetrics
 from gateway.revisions.bundles import fetch_bundle, open_bundle
 from gateway.revisions.chart_revisions import ChartRevisions
 from gateway.revisions.config_map import ConfigMap
@@ -52,7 +52,7 @@ class _Entry:
 class Catalog:
     """Finds the `Revision` for a model's name, loading and dropping revisions as workers come and go."""
 
-    def __init__(self, settings: Settings, model: Model, node: Node, metrics: Metrics) -> None:
+    def __init__(self, settings: Settings, model: Model, node: Node, metrics: GatewayMetrics) -> None:
         self._settings, self._node, self._metrics = settings, node, metrics
         self._own = own = Revision(settings, model, settings.revision_name or DEFAULT_REVISION, node, metrics)
         # The revisions that the Helm chart lists, if the gateway runs under the chart.
@@ -121,18 +121,18 @@ class Catalog:
             code="model_not_found",
         )
 
-    def split(self, model: str) -> Split:
+    def split(self, model: str) -> TrafficSplit:
         """Return the model's traffic split, or until the mesh has one, this gateway's proposal."""
-        if split := self._node.members.splits.of.get(model):
+        if split := self._node.members.splits.by_model.get(model):
             return split
         if model == self._own.model.name and self._settings.revision_name:
-            return Split(model, self._settings.revision_name)
+            return TrafficSplit(model, self._settings.revision_name)
         if self.chart and (listed := self.chart.mounted().get(model)):
-            return Split(model, listed[0])
+            return TrafficSplit(model, listed[0])
         if (read := self._chart_reads.get(model)) and read.done() and (listed := read.result().get(model)):
-            return Split(model, listed[0])
+            return TrafficSplit(model, listed[0])
         names = self.names(model)
-        return Split(model, names[0] if names and DEFAULT_REVISION not in names else DEFAULT_REVISION)
+        return TrafficSplit(model, names[0] if names and DEFAULT_REVISION not in names else DEFAULT_REVISION)
 
     async def stable(self, model: str | None) -> Revision:
         """Return the stable revision of a model, or of the gateway's own model if `model` is None."""
@@ -169,10 +169,10 @@ class Catalog:
             )
         else:
             error = no_worker_error(self._node, "decode", model, name)
-        self._metrics.note_unserved(model, name, error)
+        self._metrics.record_unserved(model, name, error)
         raise error
 
-    async def wait_until_loaded(self, split: Split) -> None:
+    async def wait_until_loaded(self, split: TrafficSplit) -> None:
         """Wait a limited time while the split's revisions are being loaded, as in a newly started gateway."""
         entries = (self._entries.get((split.model, name)) for name in (split.stable, split.other))
         if openings := [entry.opening for entry in entries if entry and entry.opening and not entry.revision]:
@@ -191,7 +191,7 @@ class Catalog:
     def describe(self) -> list[dict[str, Any]]:
         """Return the `models` list of `daybreak status --json`."""
 
-        def describe(split: Split) -> dict[str, Any]:
+        def describe(split: TrafficSplit) -> dict[str, Any]:
             states = dict.fromkeys(self.names(split.model), "idle") | {split.stable: "stable"}
             if split.phase != "steady":
                 states[split.other] = "canary" if split.phase == "trial" else "retiring"
@@ -260,7 +260,7 @@ class Catalog:
         The first revision to serve a model stays its stable one, whatever joins later.
         """
         members = self._node.members
-        new = {model for model, _ in self._entries} - members.splits.of.keys()
+        new = {model for model, _ in self._entries} - members.splits.by_model.keys()
         if self.chart:
             unlisted = new - {self._own.model.name}
             if unlisted:  # This runs at each change of the members, and most add no model.

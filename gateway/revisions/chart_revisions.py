@@ -4,7 +4,7 @@ import time
 
 from pydantic import TypeAdapter, ValidationError
 
-from daybreak_core.mesh.traffic_split import Split
+from daybreak_core.mesh.traffic_split import TrafficSplit
 from gateway.revisions.config_map import ConfigMap
 
 # The chart's key in the ConfigMap: the names of the revisions that it runs, in its order, by model.
@@ -45,7 +45,7 @@ class ChartRevisions:
         self._listed_at |= dict.fromkeys(self._last_listed, time.time())
         return before - self._last_listed
 
-    async def replacements(self, splits: set[Split]) -> dict[Split, list[str]]:
+    async def replacements(self, splits: set[TrafficSplit]) -> dict[TrafficSplit, list[str]]:
         """Return the listed revisions of the model, for each split whose stable revision has been removed.
 
         A model that the chart does not list at all has nothing to move to, and is left out.
@@ -56,7 +56,7 @@ class ChartRevisions:
             each: names for each in splits if (names := listed.get(each.model)) and each.stable not in names
         }
 
-    def _has_reached_volume(self, split: Split) -> bool:
+    def _has_reached_volume(self, split: TrafficSplit) -> bool:
         """Return whether the upgrade that added the stable revision must have reached the volume by now."""
         was_listed = (
             self._listed_at.get((split.model, split.stable), 0) > split.changed_at - MOUNT_DELAY_SECONDS

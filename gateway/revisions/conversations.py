@@ -12,7 +12,7 @@ from redis.exceptions import RedisError
 
 from daybreak_core.chat.messages import Chat, ImagePart
 from daybreak_core.mesh.node import Node
-from gateway.requests.request import Request
+from gateway.requests.request import GenerationRequest
 
 # Chats with the same first turn are told apart by this many characters at the end of their first reply.
 # Clients send the end back unchanged, whereas they may strip the reasoning at the start.
@@ -46,7 +46,7 @@ class Conversation:
     first_turn_key: bytes = b""
 
     @classmethod
-    def of(cls, tenant: str, session: str, request: Request) -> Self | None:
+    def of(cls, tenant: str, session: str, request: GenerationRequest) -> Self | None:
         """Return the request's conversation, or None for a plain prompt with no session id."""
         messages = chat.messages if isinstance(chat := request.prompts[0], Chat) else ()
         first_turn = list(takewhile(lambda message: message.role != "assistant", messages))
@@ -75,7 +75,7 @@ class Conversation:
 
 
 @dataclass(frozen=True)
-class Pin:
+class StickySession:
     """Names the revision that a conversation stays on during a rollout."""
 
     revision: str
@@ -101,10 +101,10 @@ class StickySessions:
         self._node = node
         self._key = f"{node.key_prefix}rollout:{rollout}:sessions"
         self._claim = node.redis.register_script(_CLAIM)
-        self._copies: OrderedDict[bytes, Pin] = OrderedDict()
+        self._copies: OrderedDict[bytes, StickySession] = OrderedDict()
         self._is_behind = False
 
-    async def claim(self, conversation: Conversation, proposal: Pin) -> tuple[Pin, bool]:
+    async def claim(self, conversation: Conversation, proposal: StickySession) -> tuple[StickySession, bool]:
         """Return the conversation's sticky session, and whether the conversation is new.
 
         A conversation that has no session yet gets that of its first turn, or else `proposal`.
@@ -119,7 +119,7 @@ class StickySessions:
             arguments = (key, fallback, session.encode(), int(is_first_turn))
             stored, is_new = await self._node.ask_redis(lambda: self._claim([self._key], arguments))
             with contextlib.suppress(ValueError):
-                session = Pin.decode(stored)
+                session = StickySession.decode(stored)
         except RedisError:
             self._is_behind = True
         self._copies[key] = session

@@ -18,7 +18,7 @@ from typing import Literal, Self
 from pydantic import BaseModel, ValidationError
 
 from daybreak_core.mesh.node import Node
-from daybreak_core.mesh.traffic_split import Split
+from daybreak_core.mesh.traffic_split import TrafficSplit
 from daybreak_core.settings import DEFAULT_REVISION, Settings
 from daybreak_core.tasks import is_cancelling
 from gateway.revisions.chart_revisions import ChartRevisions
@@ -35,7 +35,7 @@ class Promotion(BaseModel):
     """Records the stable revision of one model, as a rollout left it."""
 
     version: Literal[1] = 1
-    split: Split
+    split: TrafficSplit
     # The fingerprint of the stable revision's workers. Empty if the gateway had seen none of them.
     fingerprint: str
     # The gateway's --revision-name, if it had one. Outside the chart, starting with a different
@@ -139,7 +139,7 @@ class Promotions:
         promoted ones join it. Other weights under the promoted name still need a rollout.
         """
         for model, promotion in list(self._pending.items()):
-            saved, live = promotion.split, self._members.splits.of.get(model)
+            saved, live = promotion.split, self._members.splits.by_model.get(model)
             if live and (
                 not saved.rollout
                 or live.rollout == saved.rollout
@@ -170,7 +170,7 @@ class Promotions:
             self._next_move_at[split.model] = time.monotonic() + REWRITE_SECONDS
             names, known = replacements[split], self._saved.get(split.model)
             name = next((each for each in (known.predecessors if known else ()) if each in names), names[0])
-            fresh = Split(split.model, name, rollout=secrets.token_hex(8), serial=split.serial)
+            fresh = TrafficSplit(split.model, name, rollout=secrets.token_hex(8), serial=split.serial)
             self._members.propose(fresh.changed(outcome="rolled_back"))
             logger.warning(
                 "The chart no longer runs revision %s of %s, so %s is stable.",
@@ -196,14 +196,16 @@ class Promotions:
             (m.model, m.revision) for m in self._members.all() if (m.role, m.state) == ("decode", "ready")
         }
 
-    def _unserved(self) -> set[Split]:
+    def _unserved(self) -> set[TrafficSplit]:
         """Return the splits whose stable revision has no ready decode worker."""
         served = self._served()
-        return {each for each in self._members.splits.of.values() if (each.model, each.stable) not in served}
+        return {
+            each for each in self._members.splits.by_model.values() if (each.model, each.stable) not in served
+        }
 
     def _record_changes(self) -> None:
         """Update `_saved` from the mesh's splits."""
-        for model, split in self._members.splits.of.items():
+        for model, split in self._members.splits.by_model.items():
             known = self._saved.get(model)
             # The chart's first choice is saved too, or an entry put before it would serve after a restart.
             is_first_choice = self._chart and not (known and known.split.rollout)
@@ -232,7 +234,7 @@ class Promotions:
             saved_at = max(promotion.split.changed_at, promotion.saved_at + 0.001)
             self._saved[model] = promotion.model_copy(update={"saved_at": saved_at})
 
-    def _fingerprint(self, split: Split) -> str | None:
+    def _fingerprint(self, split: TrafficSplit) -> str | None:
         """Return the fingerprint of the stable revision's decode workers, or None if none is ready."""
         workers = (each for each in self._members.ready("decode") if each.serves(split.model, split.stable))
         return next((worker.fingerprint for worker in workers), None)

@@ -13,7 +13,7 @@ from daybreak_core.settings import Settings
 from daybreak_core.tokenizer.detokenizer import Detokenizer
 from daybreak_core.tokenizer.tokenizer import Tokenizer
 from gateway.admission.queue import FairQueue
-from gateway.observability.metrics import Metrics
+from gateway.observability.metrics import GatewayMetrics
 from gateway.requests.input_processor import InputProcessor
 from gateway.requests.prompts import PromptBuilder
 from gateway.requests.request import RANGES, check_range
@@ -40,7 +40,9 @@ class Revision:
     are not needed afterwards.
     """
 
-    def __init__(self, settings: Settings, model: Model, name: str, node: Node, metrics: Metrics) -> None:
+    def __init__(
+        self, settings: Settings, model: Model, name: str, node: Node, metrics: GatewayMetrics
+    ) -> None:
         self.model, self.name = model, name
         self.created = int(time.time())
 
@@ -55,11 +57,11 @@ class Revision:
         )
         self.planner = Planner(settings, node, self.router)
         self.quarantine = Quarantine(self.router, node, f"{model.name}:{name}")
-        self.admission = FairQueue(self.router, settings.max_queued_requests)
+        self.queue = FairQueue(self.router, settings.max_queued_requests)
 
         self.open_requests = 0
-        self.metrics = metrics.of(model.name, name)
-        self.metrics.watch(open_requests=lambda: self.open_requests, waiting=lambda: self.admission.waiting)
+        self.metrics = metrics.for_revision(model.name, name)
+        self.metrics.watch(open_requests=lambda: self.open_requests, waiting=lambda: self.queue.num_waiting)
 
     def __str__(self) -> str:
         return f"revision {self.name} of {self.model.name}"
@@ -89,4 +91,4 @@ class Revision:
 
     def detokenizer(self) -> Detokenizer:
         """Return a new incremental detokenizer for a reply, whose text leaves out control tokens."""
-        return Detokenizer(self.tokenizer, self.tokenizer.hidden)
+        return Detokenizer(self.tokenizer, self.tokenizer.skipped_token_ids)

@@ -14,12 +14,12 @@ import grpc
 from google.protobuf.json_format import MessageToDict
 from redis.exceptions import RedisError
 
-from daybreak.v1.revision_pb2 import TallyRequest, TallyResponse
-from daybreak.v1.revision_pb2_grpc import TrialsServicer, TrialsStub
+from daybreak.v1.revision_pb2 import GetStatsRequest, GetStatsResponse
+from daybreak.v1.revision_pb2_grpc import CanaryServicer, CanaryStub
 from daybreak_core.errors import RequestError
 from daybreak_core.mesh.membership import Member
 from daybreak_core.mesh.node import Node
-from daybreak_core.mesh.traffic_split import Split
+from daybreak_core.mesh.traffic_split import TrafficSplit
 from daybreak_core.tasks import is_cancelling
 from gateway.errors import NotFoundError, UnavailableError, quoted
 from gateway.revisions.catalog import Catalog
@@ -37,7 +37,7 @@ RETIRING_SECONDS = 3600.0
 STATS_TIMEOUT_SECONDS = 2.0
 
 
-class Rollouts(TrialsServicer):
+class Rollouts(CanaryServicer):
     """Carries out the steps of a rollout, and serves this gateway's canary statistics to the others.
 
     Every step is idempotent for a given `rollout` id, so the command may retry it.
@@ -51,7 +51,9 @@ class Rollouts(TrialsServicer):
     async def run(self) -> None:
         """Renew sticky sessions, and end abandoned canaries and retired revisions, until cancelled."""
         while True:
-            splits = [split for split in self._node.members.splits.of.values() if split.phase != "steady"]
+            splits = [
+                split for split in self._node.members.splits.by_model.values() if split.phase != "steady"
+            ]
             now = time.monotonic()
             self._needed_at = {split.rollout: self._needed_at.get(split.rollout, now) for split in splits}
             self._traffic.keep(self._needed_at)
@@ -70,7 +72,7 @@ class Rollouts(TrialsServicer):
             await self._check_comparable(candidate)
             await self._renew(rollout)
         self._check_free(split := self._catalog.split(model), name)
-        fresh = Split(model, split.stable, rollout=rollout, serial=split.serial)
+        fresh = TrafficSplit(model, split.stable, rollout=rollout, serial=split.serial)
         if force:
             await self._publish(fresh.changed(stable=name, outcome="promoted"))
         else:
@@ -114,20 +116,20 @@ class Rollouts(TrialsServicer):
             },
         }
 
-    async def Tally(self, request: TallyRequest, context: object) -> TallyResponse:
+    async def GetStats(self, request: GetStatsRequest, context: object) -> GetStatsResponse:
         """Return this gateway's canary statistics for a rollout."""
         return self._traffic.state_of(request.rollout).stats.report()
 
-    async def _stats_of(self, gateway: Member, rollout: str) -> TallyResponse | None:
-        request = TallyRequest(rollout=rollout)
+    async def _stats_of(self, gateway: Member, rollout: str) -> GetStatsResponse | None:
+        request = GetStatsRequest(rollout=rollout)
         if gateway.id == self._node.id:
-            return await self.Tally(request, None)
+            return await self.GetStats(request, None)
         with contextlib.suppress(grpc.aio.AioRpcError):
-            stub = TrialsStub(self._node.channels.get(gateway.address))
-            return await stub.Tally(request, timeout=STATS_TIMEOUT_SECONDS)
+            stub = CanaryStub(self._node.channels.get(gateway.address))
+            return await stub.GetStats(request, timeout=STATS_TIMEOUT_SECONDS)
         return None
 
-    def _canary_split(self, model: str, rollout: str) -> Split | None:
+    def _canary_split(self, model: str, rollout: str) -> TrafficSplit | None:
         """Return the model's traffic split if this rollout is in its canary phase, and otherwise None."""
         split = self._catalog.split(model)
         return split if (split.phase, split.rollout) == ("trial", rollout) else None
@@ -163,7 +165,7 @@ class Rollouts(TrialsServicer):
             )
 
     @staticmethod
-    def _check_free(split: Split, name: str) -> None:
+    def _check_free(split: TrafficSplit, name: str) -> None:
         if split.phase == "trial":
             raise _busy(split)
         if split.stable == name:
@@ -180,7 +182,7 @@ class Rollouts(TrialsServicer):
     def _lease(self, rollout: str) -> str:
         return f"{self._node.key_prefix}rollout:{rollout}:lease"
 
-    async def _publish(self, split: Split) -> None:
+    async def _publish(self, split: TrafficSplit) -> None:
         """Announce a new traffic split to the mesh.
 
         One Redis command writes this gateway's record and reads the others', so of two gateways that publish
@@ -200,7 +202,7 @@ class Rollouts(TrialsServicer):
                 "The rollout of %s is %s. Revision %s serves it.", split.model, split.outcome, split.stable
             )
 
-    async def _maintain(self, split: Split) -> None:
+    async def _maintain(self, split: TrafficSplit) -> None:
         """Renew a rollout's sticky sessions, and end the rollout once nothing has needed it for a while."""
         members, now = self._node.members, time.monotonic()
         is_needed = True  # While Redis is away, this gateway may be the one that is cut off.
@@ -214,7 +216,10 @@ class Rollouts(TrialsServicer):
                     is_needed = has_workers and time.time() - split.changed_at < RETIRING_SECONDS
         if is_needed:
             self._needed_at[split.rollout] = now
-        elif now - self._needed_at[split.rollout] > GRACE_SECONDS and split == members.splits.of[split.model]:
+        elif (
+            now - self._needed_at[split.rollout] > GRACE_SECONDS
+            and split == members.splits.by_model[split.model]
+        ):
             if split.phase == "trial":
                 logger.warning(
                     "The rollout of %s has fallen silent, so %s is withdrawn.", split.model, split.other
@@ -231,7 +236,7 @@ def _facts(revision: Revision) -> dict[str, Any]:
     }
 
 
-def _busy(split: Split) -> RequestError:
+def _busy(split: TrafficSplit) -> RequestError:
     return RequestError(
         f"A rollout of {split.other or split.stable} is under way for {split.model}. Let it end, or "
         f"interrupt it. If its command was killed, it ends within {LEASE_SECONDS + GRACE_SECONDS + 2:.0f} s.",

@@ -15,13 +15,13 @@ from daybreak.errors import SHUTTING_DOWN
 from daybreak.v1.journal_pb2 import JournalHead
 from daybreak_core.errors import RequestError
 from daybreak_core.mesh.node import Node
-from daybreak_core.mesh.traffic_split import Split
+from daybreak_core.mesh.traffic_split import TrafficSplit
 from gateway.context import RequestContext
 from gateway.errors import EXPECTED_ERRORS, DeadlineError, ServingError
 from gateway.observability.spans import REASON
-from gateway.revisions.canary_stats import Tally
+from gateway.revisions.canary_stats import CanaryStats
 from gateway.revisions.catalog import Catalog
-from gateway.revisions.conversations import ENDING_LENGTH, Conversation, Pin, StickySessions
+from gateway.revisions.conversations import ENDING_LENGTH, Conversation, StickySession, StickySessions
 from gateway.revisions.revision import Revision
 from gateway.streaming.generation import Generation
 
@@ -36,7 +36,7 @@ class RolloutState:
     """Holds what one gateway keeps for one rollout: conversations' revisions, and canary statistics."""
 
     sessions: StickySessions
-    stats: Tally
+    stats: CanaryStats
 
 
 @dataclass(frozen=True)
@@ -45,7 +45,7 @@ class Assignment:
 
     rollout: RolloutState
     conversation: Conversation
-    session: Pin
+    session: StickySession
     is_first_request: bool  # Of its conversation.
 
 
@@ -107,7 +107,7 @@ class Traffic:
         if not (fallback := self._fallback_after(context, failed, error)):
             return False
         logger.warning("Request %s moves from %s to %s: %s", context.id, failed, fallback.name, error)
-        failed.metrics.note_failover("revision_failed")
+        failed.metrics.record_failover("revision_failed")
         context.trace.record_interruption("failover", generation.choices[0], {REASON: "revision_failed"})
         context.trace.record_model(fallback.model.name, fallback.name)
         generation.revision, context.fingerprint, context.route = fallback, None, ""
@@ -126,7 +126,7 @@ class Traffic:
     def state_of(self, rollout: str) -> RolloutState:
         """Return this gateway's state for the rollout of this id, creating it if need be."""
         if rollout not in self._rollouts:
-            self._rollouts[rollout] = RolloutState(StickySessions(self._node, rollout), Tally())
+            self._rollouts[rollout] = RolloutState(StickySessions(self._node, rollout), CanaryStats())
         return self._rollouts[rollout]
 
     def keep(self, rollouts: Collection[str]) -> None:
@@ -146,23 +146,23 @@ class Traffic:
         # `Journal.bind` checks that the stable revision interprets the request as the lost one did.
         return await self._catalog.stable(model)
 
-    async def _assign(self, split: Split, conversation: Conversation | None) -> Assignment:
+    async def _assign(self, split: TrafficSplit, conversation: Conversation | None) -> Assignment:
         """Look up the conversation's revision, or give it one by the split. None is a one-off request."""
         rollout, is_one_off = self.state_of(split.rollout), conversation is None
         conversation = conversation or Conversation(secrets.token_bytes(16), has_history=False)
         if conversation.has_history:  # Unless it has a sticky session, it is older than the rollout.
-            session = Pin(split.stable if split.phase == "trial" else split.other)
+            session = StickySession(split.stable if split.phase == "trial" else split.other)
         elif split.phase == "retiring" or self._node.members.redis_away:  # A rollback would go unheard.
-            session = Pin(split.stable)
+            session = StickySession(split.stable)
         else:
             point = int.from_bytes(hashlib.sha256(split.rollout.encode() + conversation.key).digest()[:8])
-            session = Pin(split.other if point < split.share * 2**64 else split.stable, split.share)
+            session = StickySession(split.other if point < split.share * 2**64 else split.stable, split.share)
         session, is_new = (
             (session, True) if is_one_off else await rollout.sessions.claim(conversation, session)
         )
         return Assignment(rollout, conversation, session, is_new and not conversation.has_history)
 
-    async def _revision_of(self, assignment: Assignment, split: Split) -> Revision:
+    async def _revision_of(self, assignment: Assignment, split: TrafficSplit) -> Revision:
         """Return the assigned revision if it is ready and has a fallback, and otherwise the stable one."""
         catalog, name = self._catalog, assignment.session.revision
         if name == split.other:
@@ -193,7 +193,7 @@ class Traffic:
         stats, session, conversation = assignment.rollout.stats, assignment.session, assignment.conversation
         has_failed = _has_failed(session, generation, error)
         if session.share and has_failed:
-            stats.note_failure(session, conversation.key)
+            stats.record_failure(session, conversation.key)
         if session.share and assignment.is_first_request:
             if has_failed:
                 stats.count(session, None, None)
@@ -210,7 +210,7 @@ class Traffic:
             task.add_done_callback(self._claims.remove)
 
 
-def _has_failed(session: Pin, generation: Generation | None, error: BaseException | None) -> bool:
+def _has_failed(session: StickySession, generation: Generation | None, error: BaseException | None) -> bool:
     """Return whether an ended request counts as a failure of the revision that it was assigned to."""
     if isinstance(error, Exception):
         is_blameless = isinstance(error, ServingError) and error.code in BLAMELESS_CODES

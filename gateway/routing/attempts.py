@@ -124,7 +124,7 @@ async def run_control(router: Router, worker: Member) -> None:
                 async for response in cast(AsyncIterator[DecodeResponse | PrefillResponse], responses):
                     if response.update.finish_reason:
                         return
-                    if response.update.offered:
+                    if response.update.held_for_transfer:
                         break
     finally:
         call.cancel()

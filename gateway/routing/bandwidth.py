@@ -15,14 +15,14 @@ import grpc
 
 from daybreak.v1.admin_pb2 import MeasureLinkRequest
 from daybreak.v1.admin_pb2_grpc import AdminStub
-from daybreak_core.mesh.bandwidth_probe import TIMEOUT_SECONDS, Link
+from daybreak_core.mesh.bandwidth_probe import TIMEOUT_SECONDS, LinkEstimate
 from daybreak_core.mesh.membership import Member
 from daybreak_core.mesh.node import Node
 
 # For each kind of link: the estimate to use until it is measured, and the seconds that a measurement lasts.
-ON_ONE_HOST = Link(0.001, 1e9), 600.0
-IN_ONE_ZONE = Link(0.001, 5e8), 60.0
-BETWEEN_ZONES = Link(0.1, 1e4), 10.0
+ON_ONE_HOST = LinkEstimate(0.001, 1e9), 600.0
+IN_ONE_ZONE = LinkEstimate(0.001, 5e8), 60.0
+BETWEEN_ZONES = LinkEstimate(0.1, 1e4), 10.0
 
 # A group of links: the receiver's zone, the sender's zone, and whether both are on one host.
 _Kind = tuple[str, str, bool]
@@ -33,12 +33,12 @@ class LinkEstimates:
 
     def __init__(self, node: Node) -> None:
         self._node = node
-        self._links: dict[_Kind, Link] = {}
+        self._links: dict[_Kind, LinkEstimate] = {}
         self._transfers: Counter[_Kind] = Counter()
         self._due: dict[_Kind, float] = {}
         self._measuring: dict[_Kind, asyncio.Task[None]] = {}
 
-    def between(self, receiver: Member, sender: Member) -> Link:
+    def between(self, receiver: Member, sender: Member) -> LinkEstimate:
         """Return the current estimate for the link from `sender` to `receiver`, without waiting."""
         kind = (receiver.zone, sender.zone, receiver.site == sender.site)
         if self._due.get(kind, 0) <= time.monotonic() and kind not in self._measuring:
@@ -53,7 +53,7 @@ class LinkEstimates:
     def transferring(self, receiver: Member, sender: Member, size: float) -> Iterator[None]:
         """Count a KV transfer of `size` bytes between zones, so that plans expect later ones to wait."""
         kind, link = (receiver.zone, sender.zone, False), self.between(receiver, sender)
-        end = max(link.free_at, time.monotonic()) + size / link.bytes_a_second
+        end = max(link.free_at, time.monotonic()) + size / link.bytes_per_second
         self._links[kind] = replace(link, free_at=end)
         self._transfers[kind] += 1
         try:
@@ -76,6 +76,8 @@ class LinkEstimates:
         with contextlib.suppress(grpc.aio.AioRpcError):
             stub = AdminStub(self._node.channels.get(receiver.address))
             found = await stub.MeasureLink(MeasureLinkRequest(id=sender.id), timeout=4 * TIMEOUT_SECONDS)
-            self._links[kind] = Link(found.round_trip, found.bytes_a_second, self._links[kind].free_at)
+            self._links[kind] = LinkEstimate(
+                found.round_trip, found.bytes_per_second, self._links[kind].free_at
+            )
             self._due[kind] = time.monotonic() + lifetime
         del self._measuring[kind]

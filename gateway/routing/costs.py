@@ -11,13 +11,13 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
-from daybreak_core.mesh.bandwidth_probe import Link
+from daybreak_core.mesh.bandwidth_probe import LinkEstimate
 from daybreak_core.mesh.membership import Member
 from daybreak_core.mesh.zones import reaches
 from daybreak_core.settings import Route
 from gateway.routing.worker_load import WorkerLoad
 from kvstore.keys import BLOCK_TOKENS
-from kvstore.lookup import Prefixes
+from kvstore.lookup import PrefixHits
 
 # The prefill speed, in tokens per second, that is assumed until some worker reports one.
 DEFAULT_RATE = 1000.0
@@ -39,7 +39,7 @@ class RouteQuery:
     """Describes one attempt at a choice, with all that the choice of its workers depends on."""
 
     tokens: int  # The prompt's tokens, and those of the reply so far.
-    held: Prefixes = field(default_factory=Prefixes)  # How much of the prompt is cached where.
+    held: PrefixHits = field(default_factory=PrefixHits)  # How much of the prompt is cached where.
     session: bytes = b""
     # Whether at most one token is wanted, so that no KV transfer is needed.
     is_prompt_only: bool = False
@@ -87,7 +87,7 @@ class CostModel:
         query: RouteQuery,
         members: Sequence[Member],
         loads: Mapping[str, WorkerLoad],
-        link: Callable[[Member, Member], Link],
+        link: Callable[[Member, Member], LinkEstimate],
     ) -> None:
         """Take a snapshot of the workers' speeds and cached prefixes.
 
@@ -173,7 +173,7 @@ class CostModel:
 
     def _is_worth_fetching(self, worker: Member, source: Member) -> bool:
         rate = self._rates.get(worker.id, self._best_rate)
-        return self._link(worker, source).bytes_a_second > rate * worker.block_bytes / BLOCK_TOKENS
+        return self._link(worker, source).bytes_per_second > rate * worker.block_bytes / BLOCK_TOKENS
 
     def _prefill_seconds(self, worker: Member, factor: float = 1) -> float:
         """Return the time until the worker has the prompt's KV cache, by cache hits, fetches and prefill.
@@ -201,7 +201,7 @@ class CostModel:
         link = self._link(decode, prefill)
         lacking = self._query.tokens - self._held.get(decode.id, 0)
         start = max(self._backlog_seconds(prefill), link.free_at - self._now)
-        travel = start + lacking * decode.block_bytes / BLOCK_TOKENS / link.bytes_a_second
+        travel = start + lacking * decode.block_bytes / BLOCK_TOKENS / link.bytes_per_second
         last = link.seconds_for(decode.snapshot_bytes) + link.round_trip + KV_TRANSFER_SECONDS
         return max(computing, travel) + last
 

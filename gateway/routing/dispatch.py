@@ -26,7 +26,7 @@ from gateway.routing.shared_inputs import SharedInputs
 from gateway.routing.worker_calls import AttemptCalls, Migration
 from gateway.streaming.output_processor import Choice
 from kvstore.keys import BLOCK_TOKENS
-from kvstore.lookup import Prefixes
+from kvstore.lookup import PrefixHits
 
 logger = logging.getLogger(__name__)
 
@@ -54,7 +54,7 @@ class Dispatcher:
         self._inputs = SharedInputs(self._name, tenant, choices, self._router, self._timeout)
         self._retry_states: dict[Choice, RetryState] = {}
         # By the identity of a prompt, which its choices share: where it is cached, and the route it took.
-        self._cached: dict[int, Prefixes] = {}
+        self._cached: dict[int, PrefixHits] = {}
         self._routes: dict[int, Route] = {}
         self._lookup_lock = asyncio.Lock()
 
@@ -215,7 +215,7 @@ class Dispatcher:
         sequence = sequence_pb2.Sequence(
             id=migration.sequence_id if migration else f"{self._name}-{choice.index}-{state.number}",
             tenant=context.tenant.name,
-            share=context.tenant.terms.share,
+            tenant_weight=context.tenant.terms.share,
             prompt_length=len(choice.prompt.token_ids),
             images=self._images.spans(images),
             sampling=choice.sampling,
@@ -268,7 +268,7 @@ class Dispatcher:
         if state.is_exhausted:
             raise UnavailableError(f"{message} Try again later.", "too_many_failures") from failure
         logger.warning("Trying request %s again, because %s.", self._context.id, failure)
-        self._metrics.note_failover(failure.kind)
+        self._metrics.record_failover(failure.kind)
         self._trace.record_interruption("failover", choice, {REASON: failure.kind})
 
 

@@ -96,7 +96,7 @@ class ImageHolds:
         with self._trace.during(self._trace.start_call(vision)):
             call = VisionStub(router.channel(vision)).Encode(request, timeout=self._timeout())
             try:
-                with router.gauges.busy(vision), classifying_failures(router, vision):
+                with router.loads.busy(vision), classifying_failures(router, vision):
                     await call.read()
             except BaseException:
                 call.cancel()

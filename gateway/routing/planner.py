@@ -13,7 +13,7 @@ from gateway.requests.prompts import Prompt
 from gateway.routing.costs import CostModel, RoutePlan, RouteQuery
 from gateway.routing.router import Router
 from kvstore.keys import BLOCK_TOKENS, ImageSpan, KeyChain
-from kvstore.lookup import Lookup, Prefixes
+from kvstore.lookup import IndexLookup, PrefixHits
 
 # Longer prompts are hashed off the event loop.
 INLINE_TOKENS = 8192
@@ -25,7 +25,7 @@ class Planner:
     def __init__(self, settings: Settings, node: Node, router: Router) -> None:
         self._route, self._round_robin = settings.route, settings.round_robin
         self._router = router
-        self._lookup = Lookup(node)
+        self._lookup = IndexLookup(node)
         self._pinned: frozenset[str] = frozenset()
 
     def pinned_to(self, workers: frozenset[str]) -> "Planner":
@@ -38,14 +38,14 @@ class Planner:
         planner._route = "split" if any(m.id in workers for m in self._router.usable("prefill")) else "local"
         return planner
 
-    async def look_up(self, tenant: str, prompt: Prompt, fingerprint: str | None) -> Prefixes:
+    async def look_up(self, tenant: str, prompt: Prompt, fingerprint: str | None) -> PrefixHits:
         """Return how much of the prompt each worker and the KV store have cached.
 
         The result is empty, and Redis is not asked, if it could not change the plan.
         """
         prefills, decodes, members = self._candidates(fingerprint)
         if len(prompt.token_ids) <= BLOCK_TOKENS or not self._has_options(prefills, decodes, members):
-            return Prefixes()
+            return PrefixHits()
         worker = (decodes or prefills)[0]
 
         def keys() -> list[bytes]:
@@ -67,10 +67,10 @@ class Planner:
         if not decodes and not (query.is_prompt_only and prefills):
             return None
         if self._has_options(prefills, decodes, members):
-            costs = CostModel(query, members, router.gauges.of, router.links.between)
+            costs = CostModel(query, members, router.loads.of, router.links.between)
             return costs.plan(prefills, decodes, may_be_local=not query.route and self._may_be_local(members))
         prefill, decode = (  # The least recently used of each role, which is usually the only one.
-            min(some, key=lambda member: router.gauges.of[member.id].last_turn, default=None)
+            min(some, key=lambda member: router.loads.of[member.id].last_turn, default=None)
             for some in (prefills, decodes)
         )
         return RoutePlan(prefill, None if query.is_prompt_only and prefill else decode)

@@ -151,7 +151,7 @@ class Quarantine:
         Raises AttemptError if the worker fails it. The worker's other requests first get a moment to finish,
         so that the suspect runs alone if it can.
         """
-        load = self._router.gauges.of[worker.id]
+        load = self._router.loads.of[worker.id]
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(DRAIN_SECONDS):
                 while load.calls:  # noqa: ASYNC110

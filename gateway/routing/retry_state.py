@@ -85,9 +85,9 @@ class RetryState:
         if update.token_ids:
             attempt.reply_tokens = max(attempt.reply_tokens, update.offset + len(update.token_ids))
             attempt.computed_tokens = len(self.prompt.token_ids) + attempt.reply_tokens
-        elif update.computed_tokens > attempt.computed_tokens:
-            attempt.computed_tokens = update.computed_tokens
-            attempt.chunks_past_failure += update.computed_tokens > self.suspicion.computed_tokens
+        elif update.num_computed_tokens > attempt.computed_tokens:
+            attempt.computed_tokens = update.num_computed_tokens
+            attempt.chunks_past_failure += update.num_computed_tokens > self.suspicion.computed_tokens
 
     def record_failure_point(self, tokens: int) -> None:
         """Record how far the failed attempt got. `tokens` is the length of the reply that was delivered."""

@@ -49,8 +49,8 @@ class Router:
         # Set, and replaced, whenever the usable workers may have changed.
         self.changed = asyncio.Event()
         # How many sequences the decode workers run at once. While there are none, the last value stays.
-        self.seats = Settings.max_num_seqs
-        self.gauges, self.links = WorkerLoads(), LinkEstimates(node)
+        self.num_slots = Settings.max_num_seqs
+        self.loads, self.links = WorkerLoads(), LinkEstimates(node)
         self._usable: dict[tuple[Role, str], list[Member]] = {}
         self._probes: dict[str, asyncio.Task[None]] = {}
         self._step_watches: dict[Member, asyncio.Task[bool]] = {}
@@ -73,7 +73,7 @@ class Router:
     def kv_is_full(self) -> bool:
         """Whether the KV cache of every nearby decode worker is above its watermark."""
         decodes = self.nearest(self.usable("decode"))
-        return bool(decodes) and all(self.gauges.of[member.id].kv_is_full for member in decodes)
+        return bool(decodes) and all(self.loads.of[member.id].kv_is_full for member in decodes)
 
     def to_avoid(self, slow_zones: frozenset[str]) -> list[str]:
         """Return the addresses that a worker should not fetch blocks from: excluded, or in `slow_zones`."""
@@ -118,7 +118,7 @@ class Router:
         """
 
         def rank(member: Member) -> tuple[bool, bool, int, int]:
-            load = self.gauges.of[member.id]
+            load = self.loads.of[member.id]
             return member.id != preferred, load.kv_is_full, load.calls, load.last_turn
 
         return min(members, key=rank, default=None)
@@ -283,8 +283,8 @@ class Router:
         self.mismatched = {member.id for member in mismatched}
         self._roles_seen |= {member.role for member in members if member not in mismatched}
         decoders = self.nearest([m for m in ready if m.role == "decode" and m not in mismatched])
-        self.seats = sum(m.max_num_seqs or Settings.max_num_seqs for m in decoders) or self.seats
-        self.gauges.keep({member.id for member in members})
+        self.num_slots = sum(m.max_num_seqs or Settings.max_num_seqs for m in decoders) or self.num_slots
+        self.loads.keep({member.id for member in members})
         far = [member for member in self._workers() if member.zone != zone]
         if self._node.members.redis_away:  # The link to other zones may be down.
             self._exclude_all(far)

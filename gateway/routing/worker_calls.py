@@ -23,7 +23,7 @@ from daybreak.v1.sequence_pb2 import SequenceUpdate
 from daybreak_core.mesh.membership import Member
 from daybreak_core.mesh.zones import reaches
 from daybreak_core.tasks import discard
-from daybreak_core.telemetry.tracing import inside
+from daybreak_core.telemetry.tracing import activate_span
 from gateway.observability.spans import RequestTrace
 from gateway.routing.attempts import AttemptError, Call, EmbeddingsLostError, classify_failure
 from gateway.routing.costs import RoutePlan
@@ -48,14 +48,14 @@ class WorkerCall:
     ) -> None:
         self.worker, self._router, self._trace = worker, router, trace
         self._span = trace.start_call(worker)
-        with inside(self._span):
+        with activate_span(self._span):
             self.call = start()
         self.is_exhausted = False  # Whether no further update is wanted from the call.
         self._is_in_prompt = True
-        self._worker_load = router.gauges.of[worker.id]
+        self._worker_load = router.loads.of[worker.id]
         self._accounting, self._transfer = contextlib.ExitStack(), contextlib.ExitStack()
         seconds = plan.seconds if worker is plan.prompt_worker else 0
-        self._load = self._accounting.enter_context(router.gauges.busy(worker, seconds))
+        self._load = self._accounting.enter_context(router.loads.busy(worker, seconds))
         if plan.prefill and plan.prefill.zone != worker.zone:
             self._transfer.enter_context(router.links.transferring(worker, plan.prefill, plan.transfer_bytes))
 
@@ -69,7 +69,7 @@ class WorkerCall:
             self.finish()
             return None
         update: SequenceUpdate = response.update
-        if not update.offered:
+        if not update.held_for_transfer:
             self._worker_load.kv_is_full = update.kv_is_full
             if self._is_in_prompt:
                 self._record_prompt_update(update)
@@ -164,9 +164,11 @@ class AttemptCalls:
                 self._reading.remove(call)
             if update is None:
                 continue
-            if update.offered:
+            if update.held_for_transfer:
                 self._router.exclude(call.worker)
-                self._migration = Migration(self._sequence_id, call.worker, call.call, update.heir)
+                self._migration = Migration(
+                    self._sequence_id, call.worker, call.call, update.migration_target
+                )
                 return None
             return update
         raise AttemptError("the workers ended their streams before the reply")

@@ -7,7 +7,7 @@ from collections import defaultdict
 from collections.abc import Collection
 from dataclasses import dataclass
 
-from daybreak.v1.sequence_pb2 import Load
+from daybreak.v1.sequence_pb2 import PrefillLoad
 from daybreak_core.mesh.membership import Member
 
 # A reported speed expires after this long, so that a worker that was slow once is not avoided for ever.
@@ -38,13 +38,13 @@ class CallLoad:
         load.last_turn = turn
         load.free_at = max(load.free_at, time.monotonic()) + prefill_seconds
 
-    def record(self, report: Load, is_prompt_done: bool) -> None:
+    def record(self, report: PrefillLoad, is_prompt_done: bool) -> None:
         """Update the worker's speed and backlog from a report that came with this call's prefill."""
         load, now = self._load, time.monotonic()
         if is_prompt_done and not self._is_replying:
             load.replies += 1
             self._is_replying, self._prefill_seconds = True, 0
-        if rate := report.prompt_tokens_a_second:
+        if rate := report.prompt_tokens_per_second:
             load.rate, load.rate_expires_at = rate, now + RATE_LIFETIME_SECONDS
         if rate or is_prompt_done:
             load.free_at = now + report.queued_tokens / rate if rate else 0

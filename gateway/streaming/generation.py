@@ -11,7 +11,7 @@ from daybreak_core.errors import RequestError
 from gateway.context import REVISION_HEADER, ROUTE_HEADER, RequestContext
 from gateway.errors import UnavailableError
 from gateway.observability.latencies import RequestLatencies
-from gateway.requests.request import Request
+from gateway.requests.request import GenerationRequest
 from gateway.revisions.revision import Revision
 from gateway.streaming.flow_control import PauseGate
 from gateway.streaming.journal import RENEW_SECONDS, Journal
@@ -36,13 +36,19 @@ class Generation:
     """
 
     def __init__(
-        self, context: RequestContext, request: Request, choices: Sequence[Choice], revision: Revision
+        self,
+        context: RequestContext,
+        request: GenerationRequest,
+        choices: Sequence[Choice],
+        revision: Revision,
     ) -> None:
         self.id, self.created, self.journal = context.id, context.created, context.journal
         self.request, self.choices = request, choices
         self.revision = revision  # It changes if the request falls back to the stable revision.
         self.seed = choices[0].sampling.seed
-        self.position = context.position.among(choices)  # What the client had before this connection.
+        self.position = context.position.checked_against(
+            choices
+        )  # What the client had before this connection.
         self.pause = PauseGate()
         self.latencies = RequestLatencies(context.arrival, len(choices), context.trace)
         self.num_generated_tokens = 0  # Of all choices, including the tokens that a journal replays.
@@ -106,7 +112,7 @@ class Generation:
                 raise StopAsyncIteration
             if self._error:
                 if not isinstance(self._error, RequestError):
-                    self.revision.metrics.note_failure(self._error)
+                    self.revision.metrics.record_failure(self._error)
                 raise self._error
             if "backlog" in self.pause.reasons:
                 self.pause.remove("backlog")
@@ -150,7 +156,7 @@ class Generation:
         if not (update.token_ids or update.finish_reason or choice.finish_reason):
             if not self._progress.num_computed_tokens:
                 self._changed.set()  # The reader starts to time its progress reports.
-            self._progress.num_computed_tokens[choice.index] = update.computed_tokens
+            self._progress.num_computed_tokens[choice.index] = update.num_computed_tokens
         for part in self.position.split(choice, update) if self.journal else (update,):
             if delta := self._absorb(choice, part):
                 if self.journal:

@@ -23,7 +23,7 @@ from redis.exceptions import RedisError
 from daybreak.v1.journal_pb2 import JournalEntry, JournalHead
 from daybreak.v1.sequence_pb2 import SequenceUpdate
 from daybreak_core.errors import RequestError
-from daybreak_core.mesh.node import REDIS_PATIENCE_SECONDS, Node
+from daybreak_core.mesh.node import REDIS_TIMEOUT_SECONDS, Node
 from daybreak_core.tasks import discard
 from gateway.errors import NotFoundError, UnavailableError, quoted
 from gateway.streaming.journal_cipher import NONCE_BYTES, TAG_BYTES, JournalCipher
@@ -198,7 +198,7 @@ class Journal:
                 self._writing = asyncio.create_task(self._write())
                 self._writing.add_done_callback(discard)
                 await asyncio.wait(
-                    [self._writing], timeout=REDIS_PATIENCE_SECONDS + size / WRITE_BYTES_PER_SECOND
+                    [self._writing], timeout=REDIS_TIMEOUT_SECONDS + size / WRITE_BYTES_PER_SECOND
                 )
         if self._is_superseded:
             raise UnavailableError("The stream was resumed over another connection.", "resumed_elsewhere")

@@ -7,7 +7,7 @@ from itertools import groupby
 
 from daybreak.v1.inference_pb2 import TokenLogprobs, ToolCallDelta
 from daybreak.v1.sequence_pb2 import Sampling, SequenceUpdate
-from daybreak_core.chat.parsers.parser import Expected, Piece, ReplyParser
+from daybreak_core.chat.parsers.parser import OutputParser, ParsedDelta, ParserConfig
 from daybreak_core.tokenizer.detokenizer import Detokenizer
 from gateway.errors import WorkerError
 from gateway.requests.constraints import Constraints
@@ -31,7 +31,7 @@ class Delta:
     stop_string: str | None = None
 
 
-def joined(deltas: Sequence[Delta]) -> Delta:
+def merge_deltas(deltas: Sequence[Delta]) -> Delta:
     """Merge consecutive deltas of one choice into one delta, with one entry in `tool_calls` for each call."""
     return Delta(
         index=deltas[0].index,
@@ -70,7 +70,7 @@ class Choice:
         priority: int,
         detokenizer: Detokenizer,
         stops: Sequence[str],
-        expected: Expected | None = None,
+        expected: ParserConfig | None = None,
         *,
         constraints: Constraints | None = None,
         stop_tokens: StopTokens | None = None,
@@ -90,7 +90,7 @@ class Choice:
         self.cached_tokens: int | None = None
         self.reasoning_tokens = 0
         self._detokenizer = detokenizer
-        self._parser = ReplyParser(expected, detokenizer) if expected else None
+        self._parser = OutputParser(expected, detokenizer) if expected else None
         self._calls = 0
         self._stop_tokens = stop_tokens or StopTokens()
         self._stops = StopMatcher(stops, self._stop_tokens.patterns)
@@ -161,9 +161,9 @@ class Choice:
 
     def _decode(self, token_id: int, placeholder: str, delta: Delta) -> None:
         if parser := self._parser:
-            was_reasoning = parser.is_thinking
+            was_reasoning = parser.is_reasoning
             self._add_pieces(parser.add(token_id, placeholder), delta)
-            if was_reasoning or parser.is_thinking:
+            if was_reasoning or parser.is_reasoning:
                 self.reasoning_tokens = len(self.token_ids)
             if parser.is_complete:
                 self.finish_reason = "stop"
@@ -172,7 +172,7 @@ class Choice:
 
     def _finish(self, delta: Delta) -> None:
         if self._stops.found is None and self._parser:
-            self._add_pieces(self._parser.finish(was_cut=self.finish_reason == "length"), delta)
+            self._add_pieces(self._parser.finish(truncated=self.finish_reason == "length"), delta)
         elif self._stops.found is None:
             self._add_text(self._detokenizer.finish(), delta)
         delta.text += self._stops.release()
@@ -182,7 +182,7 @@ class Choice:
             delta.stop_string = self._stops.found or self._stop_string
         delta.finish_reason = self.finish_reason
 
-    def _add_pieces(self, pieces: Sequence[Piece], delta: Delta) -> None:
+    def _add_pieces(self, pieces: Sequence[ParsedDelta], delta: Delta) -> None:
         for kind, text in pieces:
             if self._stops.found is not None:
                 return

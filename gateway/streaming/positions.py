@@ -12,7 +12,7 @@ from gateway.streaming.output_processor import Choice, Delta
 
 
 @dataclass
-class Position:
+class StreamPosition:
     """Records how much of each choice a client has received.
 
     It counts tokens for each choice, and not events, since a reply is cut into deltas differently in each
@@ -47,7 +47,7 @@ class Position:
         )
         return ".".join(f"{offset}{letters.get(index, '')}" for index, offset in enumerate(self.offsets))
 
-    def among(self, choices: Sequence[Choice]) -> "Position":
+    def checked_against(self, choices: Sequence[Choice]) -> "StreamPosition":
         """Return a copy with an offset for each choice. Raises RequestError if it does not fit them."""
         offsets = self.offsets or [0] * len(choices)
         if len(offsets) != len(choices) or not self.finished <= set(range(len(choices))):
@@ -58,7 +58,9 @@ class Position:
                     f"The offset {offset} is outside a reply of at most {choice.sampling.max_tokens} tokens. "
                     "Give the number of tokens that came."
                 )
-        return Position(list(offsets), set(self.finished), set(self.role_only), set(self.reason_missing))
+        return StreamPosition(
+            list(offsets), set(self.finished), set(self.role_only), set(self.reason_missing)
+        )
 
     def split(self, choice: Choice, update: SequenceUpdate) -> Iterable[SequenceUpdate]:
         """Return the update as parts to apply in turn, so that no delta mixes received and new tokens."""

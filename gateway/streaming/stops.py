@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 from daybreak_core.chat.parsers.scanner import PLACEHOLDERS
 from daybreak_core.errors import RequestError
-from daybreak_core.tokenizer.special_tokens import any_of
+from daybreak_core.tokenizer.special_tokens import longest_match_pattern
 from daybreak_core.tokenizer.tokenizer import Tokenizer
 
 _WITHOUT_PLACEHOLDERS = dict.fromkeys(PLACEHOLDERS)
@@ -30,8 +30,10 @@ class StopTokenFinder:
 
     def __init__(self, tokenizer: Tokenizer, reply_markers: Mapping[str, int]) -> None:
         """Index the special tokens, and `reply_markers`: the tokens that mark reasoning and tool calls."""
-        self._tokens = {**tokenizer.controls, **reply_markers}
-        self._hidden = any_of(text for text, i in tokenizer.controls.items() if i in tokenizer.hidden)
+        self._tokens = {**tokenizer.special_tokens, **reply_markers}
+        self._hidden = longest_match_pattern(
+            text for text, i in tokenizer.special_tokens.items() if i in tokenizer.skipped_token_ids
+        )
 
     def find(
         self, stops: Sequence[str], stop_token_ids: Collection[int], *, calls_are_enforced: bool

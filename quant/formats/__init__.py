@@ -10,7 +10,7 @@ from typing import Any
 
 from quant.checkpoint import Checkpoint
 from quant.formats import awq, compressed_tensors, experts, fp8, gptq, modelslim
-from quant.formats.contents import CheckpointListing, Entry
+from quant.formats.contents import CheckpointListing, WeightEntry
 
 READERS = {
     "ascend": modelslim.list_matrices,
@@ -23,7 +23,7 @@ READERS = {
 
 def list_entries(
     checkpoint: Checkpoint, quantization: Mapping[str, Any], wanted: Collection[str], activation_bits: int
-) -> dict[str, Entry]:
+) -> dict[str, WeightEntry]:
     """List a checkpoint's weights under the names and shapes that the unquantized model would have.
 
     `quantization` is the checkpoint's quantization config, and `wanted` the names that the model loads.

@@ -18,7 +18,7 @@ INTEGER_TYPES = ("I8", "I32", "I64")
 
 
 @dataclass(frozen=True)
-class Entry:
+class WeightEntry:
     """Describes one weight of a checkpoint, and holds the function that reads it."""
 
     shape: tuple[int, ...]
@@ -43,7 +43,7 @@ class CheckpointListing:
         """
         self.checkpoint, self.wanted, self.activation_bits = checkpoint, wanted, activation_bits
         self.entries = {
-            name: Entry(stored.shape, stored.dtype, partial(checkpoint.read, name))
+            name: WeightEntry(stored.shape, stored.dtype, partial(checkpoint.read, name))
             for name, stored in checkpoint.tensors.items()
         }
 
@@ -96,7 +96,7 @@ class CheckpointListing:
         self, module: str, shape: tuple[int, ...], format: WeightFormat, read: Callable[[], QuantizedMatrix]
     ) -> None:
         """List a module's quantized matrix as `<module>.weight`."""
-        self.entries[f"{module}.weight"] = Entry(shape, CONVERTED, read, format)
+        self.entries[f"{module}.weight"] = WeightEntry(shape, CONVERTED, read, format)
         # Some tools give every layer a bias. Drop one that is all zeros, if the model has no use for it.
         bias = self.entries.get(name := f"{module}.bias")
         if bias and name not in self.wanted and not self.checkpoint.read(name).any():

@@ -5,10 +5,10 @@ from functools import partial
 
 from torch import Tensor
 
-from quant.formats.contents import CheckpointListing, Entry
+from quant.formats.contents import CheckpointListing, WeightEntry
 
 # Patterns of tensors of [experts, outputs, inputs], with the matrices that each stacks along `outputs`.
-FUSED = {
+FUSED_EXPERTS = {
     r"(.*\.)(?:experts\.gate_up_proj|input_linear\.weight)": ("gate_proj", "up_proj"),
     r"(.*\.)(?:experts\.down_proj|output_linear\.weight)": ("down_proj",),
 }
@@ -30,7 +30,7 @@ def split_fused_experts(contents: CheckpointListing) -> None:
         return contents.checkpoint.read(name, expert)[first : first + rows]
 
     for name, entry in [(name, entry) for name, entry in entries.items() if len(entry.shape) == 3]:
-        for pattern, parts in FUSED.items():
+        for pattern, parts in FUSED_EXPERTS.items():
             if (match := re.fullmatch(pattern, name)) and entry.shape[1] % len(parts) == 0:
                 experts, outputs, inputs = entries.pop(name).shape
                 rows = outputs // len(parts)
@@ -39,7 +39,7 @@ def split_fused_experts(contents: CheckpointListing) -> None:
                         if (own := f"{match[1]}experts.{expert}.{part}.weight") in entries:
                             raise contents.error(own, f"is stored a second time, in {name}")
                         reader = partial(read, name, expert, place * rows, rows)
-                        entries[own] = Entry((rows, inputs), entry.dtype, reader)
+                        entries[own] = WeightEntry((rows, inputs), entry.dtype, reader)
 
     for name in [name for name in contents.wanted if name not in entries]:
         for ours, theirs in ALTERNATIVE_NAMES.items():

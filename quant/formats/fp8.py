@@ -9,7 +9,7 @@ from typing import Any
 from torch import Tensor
 
 from quant.checkpoint import FLOAT_TYPES
-from quant.formats.contents import CONVERTED, CheckpointListing, Entry
+from quant.formats.contents import CONVERTED, CheckpointListing, WeightEntry
 from quant.rtn import rotate
 
 
@@ -39,4 +39,4 @@ def list_matrix(
             rows *= row_scales.repeat_interleave(width)[:inputs]
         return rotate(values, rotation)
 
-    contents.entries[name] = Entry((outputs, inputs), CONVERTED, read)
+    contents.entries[name] = WeightEntry((outputs, inputs), CONVERTED, read)

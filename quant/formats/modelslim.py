@@ -13,7 +13,7 @@ from torch import Tensor
 
 from daybreak_core.errors import SetupError
 from quant.checkpoint import FLOAT_TYPES
-from quant.formats.contents import CONVERTED, CheckpointListing, Entry, group_size, unpack
+from quant.formats.contents import CONVERTED, CheckpointListing, WeightEntry, group_size, unpack
 from quant.schemes import QuantizedMatrix, WeightFormat
 
 # `rot.weight` undoes QuaRot for a draft model. The others rotate an indexer's queries and keys alike, which
@@ -109,4 +109,4 @@ def _list_static(contents: CheckpointListing, module: str) -> None:
 
     contents.add(module, (outputs, inputs), format, read)
     if bias in contents.wanted:
-        contents.entries[bias] = Entry((outputs,), CONVERTED, lambda: bias_steps() * products())
+        contents.entries[bias] = WeightEntry((outputs,), CONVERTED, lambda: bias_steps() * products())

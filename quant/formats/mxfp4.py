@@ -9,16 +9,16 @@ from dataclasses import replace
 import torch
 
 from quant.formats.contents import CheckpointListing, unpack
-from quant.schemes import GROUP, QuantizedMatrix, WeightFormat
+from quant.schemes import GROUP_SIZE, QuantizedMatrix, WeightFormat
 
 
 def weight_format(activation_bits: int) -> WeightFormat:
-    return WeightFormat(4, GROUP, activation_bits, fp4=True)
+    return WeightFormat(4, GROUP_SIZE, activation_bits, fp4=True)
 
 
 def list_matrix(contents: CheckpointListing, module: str, rotation: int) -> None:
     outputs, groups = contents.claim(scales := f"{module}.weight_scale", ["U8"]).shape
-    contents.claim(codes := f"{module}.weight_packed", ["U8"], (outputs, groups * GROUP // 2))
+    contents.claim(codes := f"{module}.weight_packed", ["U8"], (outputs, groups * GROUP_SIZE // 2))
     format = replace(weight_format(contents.activation_bits), rotation=rotation)
 
     def read() -> QuantizedMatrix:
@@ -29,4 +29,4 @@ def list_matrix(contents: CheckpointListing, module: str, rotation: int) -> None
         powers = (exponents.int() << 23).view(torch.float32) / 2
         return QuantizedMatrix(format, unpack(contents.checkpoint.read(codes), 4) + 8, powers)
 
-    contents.add(module, (outputs, groups * GROUP), format, read)
+    contents.add(module, (outputs, groups * GROUP_SIZE), format, read)

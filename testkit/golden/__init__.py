@@ -21,6 +21,6 @@ def weights_digest(folder):
     return hashlib.sha256(b"".join(tensors[name].tobytes() for name in sorted(tensors))).hexdigest()
 
 
-def golden_picture():
+def golden_image():
     y, x, c = np.indices((75, 130, 3))
     return Image.fromarray(((3 * x + 5 * y + (x * y // 7) * (c + 1) + 80 * c) % 256).astype(np.uint8))

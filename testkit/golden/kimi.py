@@ -16,7 +16,7 @@ import torch
 import torch.nn.functional as F
 from safetensors.torch import load_file, save_file
 
-from testkit.golden import golden_picture, read_golden
+from testkit.golden import golden_image, read_golden
 
 VISION_EPS = torch.finfo(torch.float32).eps
 
@@ -186,7 +186,7 @@ def attend(q, k, v, seen):
 
 def write_kimi_golden(folder, path):
     model = Kimi(folder)
-    model(read_golden("kimi_k31")["prompt"][:100] + read_golden("vision")["prompt"], golden_picture())
+    model(read_golden("kimi_k31")["prompt"][:100] + read_golden("vision")["prompt"], golden_image())
     digests = {name: hashlib.sha256(x.numpy().tobytes()).hexdigest() for name, x in model.weights.items()}
     metadata = {"daybreak_golden": "1", "source": "testkit/golden/kimi.py", "sha256": json.dumps(digests)}
     save_file({name: x.contiguous().clone() for name, x in model.points.items()}, path, metadata)

@@ -21,7 +21,7 @@ from testkit.mesh.proxy import TcpProxy
 from testkit.metrics import metric
 
 ROOT = Path(__file__).parents[2]
-STAGES = ("encode", "prefill", "hand-over", "decode")
+STAGES = ("encode", "prefill", "kv-transfer", "decode")
 # KEY is the admin's. OTHER_KEY belongs to another tenant, so the two share no cached state.
 KEY, OTHER_KEY = "first-key", "second-key"
 

@@ -27,7 +27,7 @@ class Edge(Hosts):
 
     def start(self):
         self._redis = self.start_redis("cloud")
-        self.enter_context(self.visit("edge"))
+        self.enter_context(self.on_host("edge"))
         for role in self._cloud_roles:
             self.add("cloud", role, "--listen", "0.0.0.0:0", *self._worker_flags)
         # With one thread, the edge's worker computes about half as fast as the cloud's.

@@ -19,7 +19,7 @@ import numpy as np
 
 from daybreak_cli.launcher import service as process
 from daybreak_core.architectures.registry import open_model
-from daybreak_core.images.base import image_layout
+from daybreak_core.images.base import load_image_processor
 from daybreak_core.telemetry.logs import configure_logging
 from daybreak_engine.worker.serving import load_model
 from testkit.toy_runner import ToyRunner
@@ -63,7 +63,7 @@ def pass_stage(folder, stage):
 def load_vision_model(is_toy, folder, settings):
     if is_toy:
         model = open_model(settings)
-        layout = image_layout(model)
+        layout = load_image_processor(model)
         encoder = ToyEncoder((layout.tokens_per_tile, model.architecture.hidden_size))
     else:
         model, layout, encoder = vision.load_vision_model(settings)
@@ -106,7 +106,7 @@ def load_runner(role, is_toy, step_seconds, folder, settings):
 
     def watched_read(page, block, tokens):
         if role == "prefill" and threading.current_thread().name != "engine":
-            pass_stage(folder, "hand-over")
+            pass_stage(folder, "kv-transfer")
         return read_block(page, block, tokens)
 
     runner.run, runner.read_block = watched_run, watched_read

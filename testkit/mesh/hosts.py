@@ -64,7 +64,7 @@ class Hosts(contextlib.ExitStack):
         return f"redis://:password@{self.address[name]}:6379"
 
     @contextlib.contextmanager
-    def visit(self, name):
+    def on_host(self, name):
         """Move this thread to a host during the block, with the sockets and threads that it then creates."""
 
         def enter(file):

@@ -30,7 +30,7 @@ from daybreak_core.architectures.description import Architecture, Model
 from daybreak_core.architectures.state import StateLayout
 from daybreak_core.mesh.node import join
 from daybreak_core.settings import Settings
-from kvstore.frame import Kind
+from kvstore.frame import FrameKind
 from kvstore.keys import KeyChain
 from testkit.toy_runner import VOCAB, ToyRunner
 
@@ -261,7 +261,7 @@ class Mesh:
         """Start a prefill worker and a decode worker with the same options."""
         return await self.start("prefill", **options), await self.start("decode", **options)
 
-    async def published(self, service, tokens, kind=Kind.BLOCK):
+    async def published(self, service, tokens, kind=FrameKind.BLOCK):
         """Wait until the index says that the service has the last full block of `tokens`."""
         chain = KeyChain(service.fingerprint, "t")
         chain.extend(np.array(tokens, np.int32))

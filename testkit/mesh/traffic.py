@@ -15,17 +15,17 @@ def words(rng, count):
     return " ".join(rng.choices(WORDS, k=count))
 
 
-def picture(rng, detail="auto"):
+def random_image(rng, detail="auto"):
     file = io.BytesIO()
     Image.frombytes("RGB", (4, 4), rng.randbytes(48)).resize((56, 56)).save(file, "PNG")
     return daybreak.Image(file.getvalue(), detail)
 
 
-def draw_request(rng, number, schemas=True):
+def random_request(rng, number, schemas=True):
     """Return random arguments for `chat`. Consecutive numbers differ in kind, so a few cover all kinds."""
     request = {
         "messages": words(rng, rng.randint(20, 50)),
-        "images": [picture(rng)] if number % 3 == 0 else [],
+        "images": [random_image(rng)] if number % 3 == 0 else [],
         "max_tokens": rng.randint(60, 100),
         "ignore_eos": True,
         "temperature": 0,

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from daybreak_core.sampling_params import SamplingParams
-from daybreak_engine.scheduler.request import Request
+from daybreak_engine.scheduler.request import EngineCoreRequest
 from testkit.engine import all_logits, families_and_schemes, make_engine, make_runner, random_tokens
 
 SCHEMES = ["none", "w8a8", "w4a16", "w4a8"]
@@ -16,8 +16,10 @@ SAMPLING = SamplingParams(48, temperature=1.0, top_p=0.95, seed=7, repetition_pe
 @pytest.mark.parametrize(("family", "scheme"), list(families_and_schemes()))
 def test_a_reply_is_the_same_bits_however_it_is_computed(checkpoint, family, scheme, caplog):
     options = {"mxfp4": True} if family == "kimi_k31" else {}  # K3 has the same experts in float.
-    request = Request(random_tokens(130), SAMPLING)
-    others = [Request(random_tokens(2 + 5 * n, seed=n + 1), SamplingParams(3 + n)) for n in range(16)]
+    request = EngineCoreRequest(random_tokens(130), SAMPLING)
+    others = [
+        EngineCoreRequest(random_tokens(2 + 5 * n, seed=n + 1), SamplingParams(3 + n)) for n in range(16)
+    ]
 
     def engine(**settings):
         return make_engine(checkpoint(family, **options), quantization=scheme, **settings)
@@ -34,7 +36,7 @@ def test_a_reply_is_the_same_bits_however_it_is_computed(checkpoint, family, sch
         engine(max_num_batched_tokens=1, threads=1).generate([request])[0],
         engine(max_num_batched_tokens=3, threads=3).generate([request])[0],
         engine(max_num_batched_tokens=100).generate([*others, request])[-1],
-        cramped.generate([Request(random_tokens(31, seed=99), SamplingParams(60)), request])[1],
+        cramped.generate([EngineCoreRequest(random_tokens(31, seed=99), SamplingParams(60)), request])[1],
     ]
     assert cramped.scheduler.preemptions > 0
     assert [reply.logprobs for reply in replies] == [cold.logprobs] * len(replies)

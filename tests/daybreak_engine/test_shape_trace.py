@@ -11,12 +11,12 @@ from safetensors.torch import load_file
 
 from daybreak_cli.tools.plan.footprint import footprint_of
 from daybreak_core.architectures.registry import FAMILIES, open_model
-from daybreak_core.images.base import image_layout
+from daybreak_core.images.base import load_image_processor
 from daybreak_core.settings import Settings
 from daybreak_engine.backends import Backend
 from daybreak_engine.backends.cpu.backend import CpuBackend
 from daybreak_engine.backends.reference import OPERATORS
-from daybreak_engine.distributed.collectives import Group
+from daybreak_engine.distributed.collectives import GroupCoordinator
 from daybreak_engine.distributed.placement import Placement
 from daybreak_engine.models import build_network
 from daybreak_engine.numerics import choose_numerics
@@ -25,7 +25,7 @@ from daybreak_engine.shape_trace.backends import Traits, coverage, traits_of
 from daybreak_engine.shape_trace.packing import Packing
 from daybreak_engine.shape_trace.rank import RankTrace
 from daybreak_engine.weights.loader import load_model
-from daybreak_engine.weights.parameters import Matrix, Scope
+from daybreak_engine.weights.parameters import Matrix, WeightScope
 from testkit.engine import all_logits, embeddings_of
 from tests.quant.formats import convert
 from tests.quant.test_formats import FORMATS
@@ -131,7 +131,9 @@ def test_ranks_divide_the_work_and_add_collectives(checkpoint):
 @pytest.mark.parametrize(("family", "spreads"), [("llama", False), ("kimi_k31", False), ("kimi_k31", True)])
 def test_a_rank_holds_the_matrices_that_the_engine_gives_it(checkpoint, family, spreads):
     rank_trace = rank_trace_of(Settings(model=str(checkpoint(family))), tensor=2, spreads_experts=spreads)
-    scope = Scope(Backend(torch.device("cpu")), Placement(Group(2, 1), spreads_experts=spreads))
+    scope = WeightScope(
+        Backend(torch.device("cpu")), Placement(GroupCoordinator(2, 1), expert_parallel=spreads)
+    )
     build_network(scope, rank_trace.model)
 
     def values(parameter):
@@ -146,7 +148,7 @@ def test_a_rank_holds_the_matrices_that_the_engine_gives_it(checkpoint, family, 
 @pytest.mark.parametrize("family", [name for name, family in FAMILIES.items() if family.images])
 def test_an_image_has_as_many_tokens_as_the_vision_encoder_gives(checkpoint, family):
     rank_trace, size = rank_trace_of(Settings(model=str(checkpoint(family)))), (600, 300)
-    pixels = image_layout(rank_trace.model).pixels(Image.new("RGB", size), "auto")
+    pixels = load_image_processor(rank_trace.model).pixels(Image.new("RGB", size), "auto")
     assert rank_trace.image(size).tokens == len(embeddings_of(checkpoint(family), pixels))
 
 

@@ -39,7 +39,7 @@ def test_the_edge_answers_through_a_cut_and_is_never_called(checkpoint, cache):
         others = edge.add("cloud", "decode", *cache), edge.add("cloud", "gateway", "--grpc-port", 0)
         for server in others:
             server.wait_for("is ready")
-        with edge.visit("cloud"), httpx.Client(base_url="http://127.0.0.1:8000", trust_env=False) as cloud:
+        with edge.on_host("cloud"), httpx.Client(base_url="http://127.0.0.1:8000", trust_env=False) as cloud:
             assert ask(cloud, 1, image=True)[1] == ask(auto, 1, image=True)[1]
             assert len(cloud.get("/admin/status", timeout=30).json()["services"]) == len(edge.servers)
         assert edge.run("cloud", f"ss -Htan dst {edge.address['edge']}:{DECODE_PORT}") == ""
@@ -61,7 +61,7 @@ def test_the_edge_answers_through_a_cut_and_is_never_called(checkpoint, cache):
         edge.mend("edge")
         seeds = iter(range(100, 10_000))
         eventually(lambda: ask(split, next(seeds))[0] == "split", seconds=60)
-        with edge.visit("cloud"), httpx.Client(base_url="http://127.0.0.1:8000", trust_env=False) as cloud:
+        with edge.on_host("cloud"), httpx.Client(base_url="http://127.0.0.1:8000", trust_env=False) as cloud:
             calm = [ask(cloud, seed, image=seed % 3 == 0)[1] for seed in range(10, 22)]
             eventually(lambda: len(cloud.get("/admin/status").json()["services"]) == len(edge.servers))
         assert [tokens for _, tokens in answered] == calm

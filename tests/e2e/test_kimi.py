@@ -9,13 +9,13 @@ import shutil
 import numpy as np
 import pytest
 
-from testkit.golden import golden_picture, read_golden
+from testkit.golden import golden_image, read_golden
 
 EXACT = ("--quantization", "none", "--dtype", "float32")
 
 
 def picture_question():
-    golden_picture().save(file := io.BytesIO(), "PNG")
+    golden_image().save(file := io.BytesIO(), "PNG")
     url = "data:image/png;base64," + base64.b64encode(file.getvalue()).decode()
     content = [
         {"type": "image_url", "image_url": {"url": url}},

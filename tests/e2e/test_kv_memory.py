@@ -4,7 +4,7 @@ import psutil
 import pytest
 
 from daybreak_core.sampling_params import SamplingParams
-from daybreak_engine.scheduler.request import Request
+from daybreak_engine.scheduler.request import EngineCoreRequest
 from testkit.engine import make_engine, make_runner, random_tokens
 from testkit.mesh.processes import FREE_PORTS, Mesh, daybreak, eventually
 
@@ -20,7 +20,7 @@ def is_replaced(mesh, dead):
 def test_int8_latents_are_served_from_files_that_go_with_their_workers(checkpoint, tmp_path):
     model, folder, prompt = checkpoint("kimi_k31"), tmp_path / "latents", random_tokens(300)
     alone = make_engine(model, kv_cache_dtype="int8")
-    (expected,) = alone.generate([Request(prompt, SamplingParams(8, logprobs=0))])
+    (expected,) = alone.generate([EngineCoreRequest(prompt, SamplingParams(8, logprobs=0))])
     flags = ("--kv-cache-dtype", "int8", "--latent-pool-dir", folder, "--kv-cache-memory-bytes", "64M")
     with Mesh(model, "--cache-dir", tmp_path / "cache", *flags) as mesh:
         for _ in range(2):  # The second time, on a decode worker that has been started again.

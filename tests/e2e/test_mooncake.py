@@ -44,12 +44,12 @@ class Cluster:
         time.sleep(1.5)  # A heartbeat, after which each has heard of the others.
 
     def status(self):
-        with self.hosts.visit("gateway"):
+        with self.hosts.on_host("gateway"):
             return {entry["role"]: entry for entry in self._http.get("/admin/status").json()["services"]}
 
     def complete(self, first_token):
         body = {"prompt": [first_token, *range(250)] * 4, "max_tokens": 8, "temperature": 0, "logprobs": 1}
-        with self.hosts.visit("gateway"):
+        with self.hosts.on_host("gateway"):
             reply = self._http.post("/v1/completions", json=body | {"ignore_eos": True}).json()
         eventually(lambda: not any(entry.get("kv_saves_pending") for entry in self.status().values()))
         return reply["choices"], reply["usage"]["prompt_tokens_details"]["cached_tokens"]

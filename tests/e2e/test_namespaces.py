@@ -18,7 +18,7 @@ def test_each_role_serves_from_its_own_host(checkpoint, cache):
         entries = json.loads(status.stdout)["services"]
         return {entry["role"]: entry for entry in entries if entry["state"] == "ready"}
 
-    with Hosts("gateway", "prefill", "decode") as hosts, hosts.visit("switch"):
+    with Hosts("gateway", "prefill", "decode") as hosts, hosts.on_host("switch"):
         url = f"http://{hosts.address['gateway']}:8000"
         shared = (checkpoint("granitemoe"), "--redis", hosts.start_redis("switch"), "--mesh-token", "token")
         flags = {

@@ -8,7 +8,7 @@ import random
 import pytest
 
 from testkit.mesh.cluster import OTHER_KEY, STAGES, Cluster
-from testkit.mesh.traffic import WORDS, answer, draw_request
+from testkit.mesh.traffic import WORDS, answer, random_request
 from testkit.toy_runner import expected_reply
 
 SEED = int(os.environ.get("FAULT_SEED", 0))
@@ -25,7 +25,7 @@ EVERY_FAULT = [
 ]
 SOME_FAULTS = [
     ("vision", "kill", "encode"),
-    ("prefill", "kill", "hand-over"),
+    ("prefill", "kill", "kv-transfer"),
     ("decode", "kill", "decode"),
     ("decode", "freeze", "decode"),
     ("decode", "drain", "decode"),
@@ -57,7 +57,7 @@ async def survive(cluster, faults, schemas=True):
     """Inject each fault under load, check the replies, and return the faults that caused a recovery."""
     rng, numbers, felt = random.Random(SEED), itertools.count(), []
     for target, kind, stage in faults:
-        requests = [draw_request(rng, next(numbers), schemas) for _ in range(STREAMS_A_FAULT)]
+        requests = [random_request(rng, next(numbers), schemas) for _ in range(STREAMS_A_FAULT)]
         for request in requests:
             request["resumable"] |= target == "gateway"
         # The reference run is another tenant's, so it leaves nothing in the caches for the second run.

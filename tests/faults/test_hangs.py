@@ -12,7 +12,7 @@ import pytest
 from testkit.mesh.cluster import OTHER_KEY, Cluster
 from testkit.mesh.faulty_service import HOLD_THE_GIL
 from testkit.mesh.processes import Mesh
-from testkit.mesh.traffic import answer, draw_request
+from testkit.mesh.traffic import answer, random_request
 from testkit.parallel import flags
 
 ROLES = {"gateway": 1, "vision": 2, "prefill": 1, "decode": 2}
@@ -22,7 +22,7 @@ MESSAGE = "A step has made no progress"
 async def hang_at(cluster, stage, seed, how=""):
     """Run requests while a step hangs, check their replies, and return the role of the hung service."""
     rng = random.Random(seed)
-    requests = [draw_request(rng, 8 * seed + number, False) | {"resumable": False} for number in range(8)]
+    requests = [random_request(rng, 8 * seed + number, False) | {"resumable": False} for number in range(8)]
     async with cluster.client(OTHER_KEY) as client:
         calm = await asyncio.gather(*(answer(client, request) for request in requests))
     cluster.arm(stage, how)

@@ -9,7 +9,7 @@ SCHEMA = {"type": "object", "properties": {"city": {"type": "string"}}, "require
 WEATHER = {"name": "weather", "description": "The weather.", "parameters": SCHEMA}
 CLOCK = {"name": "clock"}
 TOOLS = [{"type": "function", "function": tool} for tool in (WEATHER, CLOCK)]
-PICTURE = image_part(png())["image_url"]["url"]
+IMAGE_URL = image_part(png())["image_url"]["url"]
 PARIS = '{"city": "Paris"}'
 EVERYTHING = (
     "<think>Hmm é.</think>One moment."

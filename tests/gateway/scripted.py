@@ -24,9 +24,9 @@ from daybreak_core.architectures.registry import open_model
 from daybreak_core.hub.bundle import read_bundle
 from daybreak_core.mesh.addresses import spare_port
 from daybreak_core.mesh.node import join
-from daybreak_core.mesh.shutdown import Departure
+from daybreak_core.mesh.shutdown import DrainSignal
 from daybreak_core.settings import Settings
-from daybreak_engine.worker.bundles import offer_bundle
+from daybreak_engine.worker.bundles import serve_bundle
 from gateway.service import serve
 from testkit.checkpoints import TOKEN_ID
 from testkit.metrics import metric
@@ -94,7 +94,7 @@ class Worker:
     async def run(self, settings, **facts):
         async with join(settings, self.role) as node:
             if self.role == "decode":
-                offer_bundle(node, read_bundle(settings, open_model(settings)))
+                serve_bundle(node, read_bundle(settings, open_model(settings)))
             prefill_pb2_grpc.add_PrefillServicer_to_server(self, node.server)
             decode_pb2_grpc.add_DecodeServicer_to_server(self, node.server)
             vision_pb2_grpc.add_VisionServicer_to_server(self, node.server)
@@ -158,7 +158,7 @@ class Worker:
     async def Prefill(self, request, context):
         with self.serving(request, context) as obey:
             for computed in self.mesh.script.progress:
-                await context.write(PrefillResponse(update=SequenceUpdate(computed_tokens=computed)))
+                await context.write(PrefillResponse(update=SequenceUpdate(num_computed_tokens=computed)))
                 await asyncio.sleep(0.1)
             await obey(0)
             for update in self.updates(request.sequence):
@@ -203,7 +203,7 @@ class ScriptedMesh:
             model=str(folder), redis=redis_url, port=port, grpc_port=grpc_port,
             **{"deployment": f"test{port}", "served_model_name": NAME} | settings,
         )  # fmt: skip
-        self.script, self.workers, self.departure = Script(), [], Departure()
+        self.script, self.workers, self.drain_signal = Script(), [], DrainSignal()
         self.url, self.address = f"http://127.0.0.1:{port}", f"127.0.0.1:{grpc_port}"
         key = self.settings.api_key
         headers = {"Authorization": f"Bearer {key}"} if key else {}
@@ -216,7 +216,7 @@ class ScriptedMesh:
         return openai.OpenAI(base_url=f"{self.url}/v1", api_key="unused", max_retries=0, http_client=client)
 
     def __enter__(self):
-        self.gateway = self._start(serve(self.settings, self.departure))
+        self.gateway = self._start(serve(self.settings, self.drain_signal))
         until(self._answers)
         return self
 

@@ -9,7 +9,7 @@ from xxhash import xxh3_64_intdigest
 import kvstore.wire
 from daybreak.v1.kvstore_pb2 import FetchResponse, PullResponse
 from kvstore import wire
-from kvstore.frame import FrameError, FrameHeader, Kind
+from kvstore.frame import FrameError, FrameHeader, FrameKind
 from kvstore.keys import ImageSpan, KeyChain, embeddings_key
 from kvstore.wire import FrameAssembler, Piece, pack
 
@@ -52,11 +52,11 @@ def test_a_tail_key_names_one_length():
 def test_the_header_is_as_documented():
     fields = b"DBKV" + b"\1\0" + b"\2\0" + b"k" * 32 + b"\3\0\0\0\0\0\0\0"
     checksum = xxh3_64_intdigest(fields + b"abc").to_bytes(8, "little")
-    assert FrameHeader(Kind.SNAPSHOT, b"k" * 32, 3).encode(b"abc") == fields + checksum
+    assert FrameHeader(FrameKind.SNAPSHOT, b"k" * 32, 3).encode(b"abc") == fields + checksum
 
 
 def test_every_flipped_bit_is_caught():
-    header = FrameHeader(Kind.BLOCK, b"k" * 32, 8)
+    header = FrameHeader(FrameKind.BLOCK, b"k" * 32, 8)
     frame = header.encode(b"12345678") + b"12345678"
     for bit in range(len(frame) * 8):
         damaged = (int.from_bytes(frame) ^ 1 << bit).to_bytes(len(frame))
@@ -69,7 +69,7 @@ def test_frames_survive_any_cutting_and_a_lost_piece_lets_nothing_wrong_through(
     rng = random.Random(seed)
     monkeypatch.setattr(kvstore.wire, "PIECE_BYTES", rng.randint(1, 40))
     sizes = [rng.choice([0, 1, 40, rng.randrange(200)]) for _ in range(6)]
-    frames = [(FrameHeader(Kind.BLOCK, rng.randbytes(32), size), rng.randbytes(size)) for size in sizes]
+    frames = [(FrameHeader(FrameKind.BLOCK, rng.randbytes(32), size), rng.randbytes(size)) for size in sizes]
     pieces = [piece for chunk in pack(frames) for piece in chunk]
     assembler = FrameAssembler(header for header, _ in frames)
     assert list(assembler.feed(pieces)) == frames

@@ -9,9 +9,9 @@ import kvstore.lookup
 from daybreak_core.mesh.membership import Member
 from daybreak_core.mesh.node import join
 from daybreak_core.settings import Settings
-from kvstore.frame import Kind
+from kvstore.frame import FrameKind
 from kvstore.index import BlockIndex
-from kvstore.lookup import Lookup, Prefixes
+from kvstore.lookup import IndexLookup, PrefixHits
 from testkit.mesh.in_process import eventually
 
 KEYS = [random.Random(n).randbytes(32) for n in range(32768)]
@@ -19,7 +19,7 @@ KEYS = [random.Random(n).randbytes(32) for n in range(32768)]
 
 @pytest.fixture
 async def node(redis_url, monkeypatch):
-    monkeypatch.setattr(daybreak_core.mesh.node, "REDIS_PATIENCE_SECONDS", 5)
+    monkeypatch.setattr(daybreak_core.mesh.node, "REDIS_TIMEOUT_SECONDS", 5)
     async with join(Settings(redis=redis_url), "gateway") as node:
         yield node
 
@@ -30,7 +30,9 @@ async def publish(node, monkeypatch):
     tasks = []
 
     async def publish(member_id, blocks, snapshots=()):
-        contents = [Kind.BLOCK.of(key) for key in blocks] + [Kind.SNAPSHOT.of(KEYS[n - 1]) for n in snapshots]
+        contents = [FrameKind.BLOCK.of(key) for key in blocks] + [
+            FrameKind.SNAPSHOT.of(KEYS[n - 1]) for n in snapshots
+        ]
         index = BlockIndex(node.redis, node.key_prefix, member_id, lambda: contents)
         tasks.append(asyncio.create_task(index.run()))
         await listed(node, member_id, len(contents))
@@ -54,27 +56,27 @@ def members(*names):
 
 
 async def find(node, keys, *names, with_snapshot=False):
-    return await Lookup(node).prefixes(keys, members(*names), with_snapshot=with_snapshot)
+    return await IndexLookup(node).prefixes(keys, members(*names), with_snapshot=with_snapshot)
 
 
 async def test_each_named_worker_has_its_prefix(publish, node):
     await publish("a", KEYS[:5], snapshots=[2, 5])
     await publish("b", KEYS[:32000], snapshots=[3])
     await publish("dead", KEYS, snapshots=[32768])
-    assert await find(node, KEYS, "a", "b") == Prefixes({"a": 5, "b": 32000})
-    assert await find(node, KEYS, "b", "a", with_snapshot=True) == Prefixes({"a": 5, "b": 3})
-    assert await find(node, KEYS[:4], "a", "b", with_snapshot=True) == Prefixes({"a": 2, "b": 3})
-    assert await find(node, KEYS[5:], "a") == Prefixes()
-    assert await find(node, KEYS[3:], "b", with_snapshot=True) == Prefixes()
+    assert await find(node, KEYS, "a", "b") == PrefixHits({"a": 5, "b": 32000})
+    assert await find(node, KEYS, "b", "a", with_snapshot=True) == PrefixHits({"a": 5, "b": 3})
+    assert await find(node, KEYS[:4], "a", "b", with_snapshot=True) == PrefixHits({"a": 2, "b": 3})
+    assert await find(node, KEYS[5:], "a") == PrefixHits()
+    assert await find(node, KEYS[3:], "b", with_snapshot=True) == PrefixHits()
 
 
 async def test_store_nodes_count_as_one(publish, node):
     await publish("store1", KEYS[:5000:2], snapshots=[7])
     await publish("store2", KEYS[1:5000:2] + KEYS[:1], snapshots=[9])
-    assert await find(node, KEYS, "store1", "a", "store2") == Prefixes({}, 5000)
-    assert await find(node, KEYS, "store1", "store2", with_snapshot=True) == Prefixes({}, 9)
+    assert await find(node, KEYS, "store1", "a", "store2") == PrefixHits({}, 5000)
+    assert await find(node, KEYS, "store1", "store2", with_snapshot=True) == PrefixHits({}, 9)
     one, two = stores = members("store1", "store2")
-    holders = await Lookup(node).holders([Kind.BLOCK.of(key) for key in KEYS[:5001]], stores)
+    holders = await IndexLookup(node).holders([FrameKind.BLOCK.of(key) for key in KEYS[:5001]], stores)
     assert holders == [stores, [two], *[[one], [two]] * 2499, []]
 
 
@@ -95,9 +97,9 @@ async def test_answers_are_exact_and_the_best_is_among_them(publish, node, probe
 
 async def test_changes_are_published_and_the_set_expires(publish, node):
     index = await publish("a", KEYS[:5])
-    index.record(Kind.BLOCK.of(KEYS[4]), False)
+    index.record(FrameKind.BLOCK.of(KEYS[4]), False)
     await listed(node, "a", 4)
-    assert await find(node, KEYS, "a") == Prefixes({"a": 4})
+    assert await find(node, KEYS, "a") == PrefixHits({"a": 4})
     assert 0 < await node.redis.ttl(f"{node.key_prefix}blocks:a") <= kvstore.index.LIFETIME_SECONDS
 
 
@@ -110,7 +112,7 @@ async def test_a_lost_set_is_rebuilt(publish, node):
 async def test_without_redis_all_is_a_miss_until_it_returns(publish, node, redis_server):
     await publish("a", KEYS[:5])
     redis_server.stop()
-    assert await find(node, KEYS, "a") == Prefixes()
+    assert await find(node, KEYS, "a") == PrefixHits()
     redis_server.start()
 
     async def hits():

@@ -8,7 +8,7 @@ import pytest
 from daybreak_core.mesh.membership import Member
 from kvstore.eviction import Entry, EvictionPolicy, charged_bytes, weight_of_use
 from kvstore.fetch import KVSource, gather_frames
-from kvstore.frame import FrameError, FrameHeader, Kind
+from kvstore.frame import FrameError, FrameHeader, FrameKind
 from kvstore.placement import RendezvousHash
 
 SIZE = 4000
@@ -72,7 +72,7 @@ def test_a_new_node_takes_its_share_and_nothing_else_moves():
 @pytest.mark.parametrize("seed", range(30))
 async def test_a_fetch_gets_as_far_as_any_source_can_take_it(seed):
     rng, calls = random.Random(seed), Counter()
-    headers = [FrameHeader(Kind.BLOCK, bytes([n]), 1) for n in range(40)]
+    headers = [FrameHeader(FrameKind.BLOCK, bytes([n]), 1) for n in range(40)]
     gone = {name: set(rng.sample(headers, rng.choice([0, 0, 1, 9]))) for name in "abcd"}
     dead = set(rng.sample("abcd", rng.choice([0, 0, 1, 2])))
 

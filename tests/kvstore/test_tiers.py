@@ -16,7 +16,7 @@ from daybreak_core.errors import SetupError
 from kvstore.disk import DiskTier
 from kvstore.eviction import Entry, charged_bytes
 from kvstore.fetch import KVSource
-from kvstore.frame import Kind
+from kvstore.frame import FrameKind
 from kvstore.tiers import Tiers
 from testkit.mesh.in_process import eventually
 
@@ -25,7 +25,9 @@ ROOM = charged_bytes(SIZE)
 
 
 def chain(name, blocks, size=SIZE):
-    return [Entry(Kind.BLOCK.of(sha256(f"{name} {n}".encode()).digest()), size, n, 0) for n in range(blocks)]
+    return [
+        Entry(FrameKind.BLOCK.of(sha256(f"{name} {n}".encode()).digest()), size, n, 0) for n in range(blocks)
+    ]
 
 
 def payload(header):

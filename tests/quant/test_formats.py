@@ -122,8 +122,8 @@ def test_a_backend_says_what_it_does_in_place_of_an_extra(pair, monkeypatch, cap
     monkeypatch.setattr(Backend, "format_extras", ())
     assert_twins(*pair("AWQ"))
     assert torch.equal(logits(pair("W8A8, shifted")[0]), logits(pair("W8A8")[0]))
-    assert "expanded to float, because this back end takes no zero points" in caplog.text
-    assert "a scale for each token, because this back end takes no static" in caplog.text
+    assert "expanded to float, because this backend takes no zero points" in caplog.text
+    assert "a scale for each token, because this backend takes no static" in caplog.text
 
 
 def test_experts_with_static_scales_of_their_own_get_one_for_each_token(pair, tmp_path, caplog):

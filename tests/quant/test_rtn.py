@@ -5,7 +5,7 @@ import sys
 import pytest
 import torch
 
-from quant.rtn import dequantize, quantize, rotate, round_activations
+from quant.rtn import dequantize, fake_quantize_activations, quantize, rotate
 from quant.schemes import Precision, WeightFormat, format_for
 
 
@@ -35,7 +35,7 @@ def test_the_rotation_shields_other_channels_from_an_outlier(weight):
     x[:, 5] = 100
 
     def error(rotation):
-        return (rotate(round_activations(x, WeightFormat(8, 576, 8, rotation)), rotation) - x).norm()
+        return (rotate(fake_quantize_activations(x, WeightFormat(8, 576, 8, rotation)), rotation) - x).norm()
 
     assert error(64) < error(0) / 4
 

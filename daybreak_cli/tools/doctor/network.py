@@ -4,14 +4,14 @@ import asyncio
 import contextlib
 
 from daybreak_cli.launcher.private_redis import PrivateRedis
-from daybreak_cli.tools.doctor.report import Report
+from daybreak_cli.tools.doctor.report import DoctorReport
 from daybreak_core.errors import SetupError
 from daybreak_core.mesh.addresses import check_port, join_address, listen_address
 from daybreak_core.mesh.redis_client import connect, server_version, without_password
 from daybreak_core.settings import Settings
 
 
-def check_redis(report: Report, url: str | None) -> None:
+def check_redis(report: DoctorReport, url: str | None) -> None:
     try:
         with contextlib.ExitStack() as stack:
             version = asyncio.run(_redis_version(url or stack.enter_context(PrivateRedis()).url))
@@ -30,7 +30,7 @@ async def _redis_version(url: str) -> str | None:
         return await server_version(client)
 
 
-def check_ports(report: Report, settings: Settings) -> None:
+def check_ports(report: DoctorReport, settings: Settings) -> None:
     ports = {"--port": settings.port, "--grpc-port": settings.grpc_port}
     if settings.role not in (None, "gateway"):
         ports = {}

@@ -5,7 +5,7 @@ from typing import get_args
 
 import torch
 
-from daybreak_cli.tools.doctor.report import Report, Verdict
+from daybreak_cli.tools.doctor.report import DoctorReport, Verdict
 from daybreak_core.errors import SetupError
 from daybreak_core.settings import Quantization, Settings
 from daybreak_engine.backends import Backend, open_backend
@@ -14,7 +14,7 @@ from daybreak_engine.backends.probe.compare import Result, run_case, shapes_of
 from daybreak_engine.numerics import Numerics
 
 
-def check_operators(report: Report, settings: Settings) -> None:
+def check_operators(report: DoctorReport, settings: Settings) -> None:
     """Operators with weights run in each scheme, unless the settings name one."""
     if settings.threads:
         torch.set_num_threads(settings.threads)
@@ -41,7 +41,7 @@ def check_operators(report: Report, settings: Settings) -> None:
             _check_case(report, ops, numerics, case)
 
 
-def _check_case(report: Report, ops: Backend, numerics: Numerics, case: Case) -> None:
+def _check_case(report: DoctorReport, ops: Backend, numerics: Numerics, case: Case) -> None:
     variant = ", ".join(filter(None, [numerics.scheme if case.has_weights else "", case.variant]))
     report.begin_row(f"{case.operator:18}{variant:24}")
     results = [run_case(ops, numerics, case, shape, timed=True) for shape in shapes_of(case)]

@@ -6,7 +6,7 @@ from typing import Literal
 Verdict = Literal["ok", "note", "FAIL"]
 
 
-class Report:
+class DoctorReport:
     def __init__(self) -> None:
         self._verdicts: Counter[Verdict] = Counter()
 

@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from daybreak_cli.tools.doctor import network, software
-from daybreak_cli.tools.doctor.report import Report
+from daybreak_cli.tools.doctor.report import DoctorReport
 from daybreak_core.errors import SetupError
 from daybreak_core.settings import Settings
 from daybreak_engine.auto_device import accelerator_candidates
@@ -11,7 +11,7 @@ from daybreak_engine.auto_device import accelerator_candidates
 
 def run_doctor(settings: Settings) -> bool:
     """Run every check, printing each result as it is known, and return whether none failed."""
-    report = Report()
+    report = DoctorReport()
     report.heading("Host")
     software.check_host(report)
     network.check_redis(report, settings.redis)
@@ -22,7 +22,7 @@ def run_doctor(settings: Settings) -> bool:
     return not report.has_failed
 
 
-def _check_device(report: Report, settings: Settings) -> None:
+def _check_device(report: DoctorReport, settings: Settings) -> None:
     # `serve` would fall back to the CPU, which hides the very fault that this command is run to find.
     if candidates := accelerator_candidates(settings):
         report.check("device", f"--device auto tries {candidates[0]}, and uses the CPU if that fails")

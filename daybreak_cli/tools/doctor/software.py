@@ -8,7 +8,7 @@ import shutil
 import subprocess
 from pathlib import Path
 
-from daybreak_cli.tools.doctor.report import Report
+from daybreak_cli.tools.doctor.report import DoctorReport
 from daybreak_core.host.resources import cpu_limit, memory_limit
 
 ASCEND_ROOT = Path("/usr/local/Ascend")
@@ -19,7 +19,7 @@ def installed(package: str) -> str | None:
     return found.version if found else None
 
 
-def check_host(report: Report) -> None:
+def check_host(report: DoctorReport) -> None:
     report.check("daybreak", installed("daybreak") or "run from source")
     usable = f"{cpu_limit()} of {os.cpu_count()} CPUs and {memory_limit() / 2**30:.0f} GiB usable"
     report.check("system", f"{platform.platform()}, {usable}")
@@ -30,7 +30,7 @@ def check_host(report: Report) -> None:
         report.check("torch", "not installed. Install Daybreak again.", "FAIL")
 
 
-def check_cuda(report: Report) -> None:
+def check_cuda(report: DoctorReport) -> None:
     query = [
         "nvidia-smi",
         "--query-gpu=driver_version,name,compute_cap,memory.total",
@@ -53,7 +53,7 @@ def check_cuda(report: Report) -> None:
         report.check("C compiler", "none, and Triton needs one for its launcher. Install gcc.", "note")
 
 
-def check_ascend(report: Report, root: Path = ASCEND_ROOT) -> None:
+def check_ascend(report: DoctorReport, root: Path = ASCEND_ROOT) -> None:
     """An unreadable version is only noted: the device itself is tried next."""
     if version := _version_in(root / "driver" / "version.info"):
         report.check("driver", version)

@@ -24,7 +24,7 @@ from daybreak_core.architectures.quantization import MODELOPT_FILE, read_quantiz
 from daybreak_core.architectures.registry import FAMILIES, open_model
 from daybreak_core.architectures.rope import apply_overrides
 from daybreak_core.errors import SetupError
-from daybreak_core.hub.safetensors_headers import Header, read_headers
+from daybreak_core.hub.safetensors_headers import TensorHeader, read_headers
 from daybreak_core.hub.source import AdapterError, locate
 from daybreak_core.settings import Settings
 from daybreak_engine.backends import Backend
@@ -34,8 +34,8 @@ from daybreak_engine.shape_trace.backends import traits_of
 from daybreak_engine.shape_trace.packing import Packing
 from daybreak_engine.shape_trace.rank import RankTrace
 from daybreak_engine.weights.checkpoint import has_tied_and_stored_head, with_untied_head
-from daybreak_engine.weights.parameters import Scope
-from daybreak_engine.weights.sources import some
+from daybreak_engine.weights.parameters import WeightScope
+from daybreak_engine.weights.sources import abbreviate_names
 from gateway.requests.prompts import PromptBuilder
 from gateway.revisions.revision import load_generation_defaults
 
@@ -97,7 +97,7 @@ def _rank_trace(found: Inspection, settings: Settings, model: Model) -> None:
     rank_trace = RankTrace(model, Packing(model, numerics, traits_of("ascend")))
     found.quantization, found.max_positions = model.quantization.get("quant_method"), model.max_model_len
     found.parameters, found.layers = parameters_of(rank_trace), layer_kinds(rank_trace)
-    if rank_trace.network.tower:
+    if rank_trace.network.vision_encoder:
         try:
             rank_trace.image(TRACED_IMAGE)
         except SetupError as error:
@@ -118,14 +118,14 @@ def _check_gateway_files(found: Inspection, model: Model) -> None:
             found.problems.append(str(error))
 
 
-def _check_tensors(found: Inspection, model: Model, headers: dict[str, Header]) -> None:
+def _check_tensors(found: Inspection, model: Model, headers: dict[str, TensorHeader]) -> None:
     if has_tied_and_stored_head(model, headers):
         found.notes.append(
             "The embeddings are tied, but lm_head is stored too. It is used if it differs from them, and is "
             "not counted above."
         )
         model = with_untied_head(model)
-    network = build_network(scope := Scope(Backend(torch.device("cpu"))), model)
+    network = build_network(scope := WeightScope(Backend(torch.device("cpu"))), model)
     wanted = declared_sources(scope)
     try:
         entries = entries_of(model.folder, headers, model.quantization, wanted)
@@ -143,11 +143,13 @@ def _check_tensors(found: Inspection, model: Model, headers: dict[str, Header]) 
     found.unused_parameters = sum(math.prod(entries[name].shape) for name in unused)
     if unused:
         count = count_text(found.unused_parameters)
-        found.notes.append(f"Another {count} parameters are stored and not loaded: {some(unused, 2)}.")
+        found.notes.append(
+            f"Another {count} parameters are stored and not loaded: {abbreviate_names(unused, 2)}."
+        )
 
 
 def _find_nearest(
-    found: Inspection, values: dict[str, Any], folder: Path, headers: dict[str, Header] | None
+    found: Inspection, values: dict[str, Any], folder: Path, headers: dict[str, TensorHeader] | None
 ) -> None:
     try:
         quantization = read_quantization(folder, Config(values))

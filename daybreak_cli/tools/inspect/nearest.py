@@ -21,11 +21,11 @@ from daybreak_cli.tools.inspect.tensors import (
 from daybreak_core.architectures.config import Config, T, dotted_keys
 from daybreak_core.architectures.registry import FAMILIES
 from daybreak_core.errors import SetupError
-from daybreak_core.hub.safetensors_headers import Header
+from daybreak_core.hub.safetensors_headers import TensorHeader
 from daybreak_engine.backends import Backend
 from daybreak_engine.models import network_class
 from daybreak_engine.shape_trace.declarations import TraceScope
-from quant.formats.experts import FUSED
+from quant.formats.experts import FUSED_EXPERTS
 
 # Keys that say nothing of what a served model computes.
 INCIDENTAL = re.compile(
@@ -100,7 +100,7 @@ def rank_families(
     names: Sequence[str],
     values: Mapping[str, Any],
     folder: Path,
-    headers: Mapping[str, Header] | None,
+    headers: Mapping[str, TensorHeader] | None,
     quantization: Mapping[str, Any],
 ) -> list[Likeness]:
     """The nearest first. A family may also be nearest to the text model inside a larger one."""
@@ -132,7 +132,7 @@ def _compare(
     likeness: Likeness,
     values: Mapping[str, Any],
     folder: Path,
-    headers: Mapping[str, Header] | None,
+    headers: Mapping[str, TensorHeader] | None,
     quantization: Mapping[str, Any],
 ) -> Likeness:
     faults: dict[str, str] = {}
@@ -184,18 +184,18 @@ def _unread(values: Mapping[str, Any], asked: set[str], prefix: str = "") -> Ite
             yield from _unread(value, asked, f"{name}.")
 
 
-def _first_experts(headers: Mapping[str, Header]) -> dict[str, Header]:
+def _first_experts(headers: Mapping[str, TensorHeader]) -> dict[str, TensorHeader]:
     """As a survey declares only each layer's first."""
     return {
-        name: (dtype, (1, *shape[1:]) if any(re.fullmatch(fused, name) for fused in FUSED) else shape)
+        name: (dtype, (1, *shape[1:]) if any(re.fullmatch(fused, name) for fused in FUSED_EXPERTS) else shape)
         for name, (dtype, shape) in headers.items()
         if not re.search(r"\.experts\.[1-9]", name)
     }
 
 
 def _under_prefix_of(
-    wanted: Mapping[str, Any], headers: Mapping[str, Header]
-) -> tuple[Mapping[str, Header], tuple[str, str] | None]:
+    wanted: Mapping[str, Any], headers: Mapping[str, TensorHeader]
+) -> tuple[Mapping[str, TensorHeader], tuple[str, str] | None]:
     """Wrappers put the same text model under different names, which would make every tensor differ."""
     theirs, ours = (
         next((name.removesuffix(EMBEDDING) for name in names if name.endswith(EMBEDDING)), None)

@@ -10,13 +10,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from daybreak_core.hub.safetensors_headers import Header
+from daybreak_core.hub.safetensors_headers import TensorHeader
 from daybreak_engine.models.base import LanguageModel
-from daybreak_engine.weights.parameters import Scope, Source
-from daybreak_engine.weights.sources import faults_of
+from daybreak_engine.weights.parameters import TensorSlice, WeightScope
+from daybreak_engine.weights.sources import find_mismatches
 from quant.checkpoint import Checkpoint, StoredTensor
 from quant.formats import list_entries
-from quant.formats.contents import Entry
+from quant.formats.contents import WeightEntry
 
 
 @dataclass(frozen=True)
@@ -29,7 +29,7 @@ class TensorFault:
 class HeaderCheckpoint(Checkpoint):
     """A format's reader looks at a few small tensors, and here finds them harmless."""
 
-    def __init__(self, folder: Path, headers: Mapping[str, Header]) -> None:
+    def __init__(self, folder: Path, headers: Mapping[str, TensorHeader]) -> None:
         self.folder = folder
         self.tensors = {
             name: StoredTensor(folder, *header)
@@ -41,23 +41,26 @@ class HeaderCheckpoint(Checkpoint):
         return torch.full(self.tensors[name].shape, float(name.endswith("scale")))
 
 
-def declared_sources(scope: Scope) -> dict[str, Source]:
+def declared_sources(scope: WeightScope) -> dict[str, TensorSlice]:
     return {source.name: source for _, parameter in scope.declared for source in parameter.sources}
 
 
 def entries_of(
-    folder: Path, headers: Mapping[str, Header], quantization: Mapping[str, Any], wanted: Mapping[str, Source]
-) -> dict[str, Entry]:
+    folder: Path,
+    headers: Mapping[str, TensorHeader],
+    quantization: Mapping[str, Any],
+    wanted: Mapping[str, TensorSlice],
+) -> dict[str, WeightEntry]:
     """The tensors under the names and shapes of their float originals."""
     return list_entries(HeaderCheckpoint(folder, headers), quantization, wanted, activation_bits=16)
 
 
 def tensor_faults(
-    entries: Mapping[str, Entry], wanted: Mapping[str, Source], network: LanguageModel
+    entries: Mapping[str, WeightEntry], wanted: Mapping[str, TensorSlice], network: LanguageModel
 ) -> list[TensorFault]:
     return [
         TensorFault(fault.removesuffix(":"), pattern, count)
-        for fault, names in faults_of(entries, wanted, network.unused_tensors).items()
+        for fault, names in find_mismatches(entries, wanted, network.unused_tensors).items()
         for pattern, count in patterns_of(names).items()
     ]
 

@@ -140,7 +140,7 @@ def _fewest(load: float, is_enough: Callable[[int], bool]) -> int:
 def _cheapest(workers: Iterable[Worker], options: Callable[[Worker], Iterable[Pool]]) -> Pool | None:
     best = None
     for worker in workers:
-        if best and worker.grid.size > best.devices:
+        if best and worker.grid.world_size > best.devices:
             break
         for pool in options(worker):
             if best is None or (pool.devices, pool.latency) < (best.devices, best.latency):
@@ -168,7 +168,7 @@ class _Sizer:
         )
 
     def _decode_options(self, worker: Worker) -> Iterator[Pool]:
-        request, rows, replicas = self._request, Settings.max_num_batched_tokens, worker.grid.replicas
+        request, rows, replicas = self._request, Settings.max_num_batched_tokens, worker.grid.dp_size
 
         def is_too_many(sequences: int) -> bool:
             is_slow = request.decode(worker, sequences).seconds > (self._target.tpot or math.inf)
@@ -190,7 +190,7 @@ class _Sizer:
         time = request.decode(worker, usual)
         yield Pool(
             count,
-            count * worker.grid.size,
+            count * worker.grid.world_size,
             max(computing, moving) / count,
             "link" if moving > computing else time.limit,
             Phase.of(time, usual * replicas),
@@ -206,7 +206,7 @@ class _Sizer:
         """A model with a tower always gets a node, as any request may bring an image."""
         image, images = self._request.image, self._request.traffic.images
         if not image or not images:
-            count = int(self._planner.whole.network.tower is not None)
+            count = int(self._planner.whole.network.vision_encoder is not None)
             return Pool(count, count, 0.0)
         service, slack = images * image.seconds, math.inf
         if self._target.ttft:
@@ -242,7 +242,7 @@ class _Sizer:
                     yield _Prefilling(worker, memory, rows, prompts, time, service, time.seconds + moving)
 
     def _prefill_pool(self, way: _Prefilling, allowed: float) -> Pool:
-        request, replicas = self._request, way.worker.grid.replicas
+        request, replicas = self._request, way.worker.grid.dp_size
         transfer = request.moving(request.fetched_bytes + request.transfer_bytes + request.kept_prompt_bytes)
         computing, moving = self._rate * way.service / way.prompts, self._rate * transfer
 
@@ -255,7 +255,7 @@ class _Sizer:
         count = _fewest(load, lambda n: latency(n) <= allowed)
         return Pool(
             count,
-            count * way.worker.grid.size,
+            count * way.worker.grid.world_size,
             load / count,
             "link" if moving > computing / replicas else way.time.limit,
             Phase.of(way.time, way.prompts * request.new * replicas),

@@ -31,7 +31,7 @@ class PlannedRequest:
         self.traffic, self._rate = traffic, planner.hardware.transfer_gb_per_second * 1e9
         self.image: Time | None = None
         self.image_tokens = 0
-        if planner.whole.network.tower:
+        if planner.whole.network.vision_encoder:
             try:
                 self._trace_image(planner)
             except SetupError:  # A config alone does not say how images are cut up.

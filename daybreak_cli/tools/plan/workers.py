@@ -15,10 +15,10 @@ from daybreak_core.errors import SetupError
 from daybreak_core.settings import Settings
 from daybreak_engine.backends import FASTEST
 from daybreak_engine.backends.accelerator import DeviceMemory
-from daybreak_engine.distributed.parallel_config import Grid
-from daybreak_engine.distributed.placement import Division
-from daybreak_engine.distributed.size_checks import check_widths
-from daybreak_engine.kv_cache.capacity import most_pages, plan_capacity
+from daybreak_engine.distributed.parallel_config import ParallelConfig
+from daybreak_engine.distributed.placement import ShardedDimension
+from daybreak_engine.distributed.size_checks import check_parallel_sizes
+from daybreak_engine.kv_cache.capacity import max_addressable_pages, plan_capacity
 from daybreak_engine.kv_cache.pools import slot_bytes, token_bytes
 from daybreak_engine.numerics import choose_numerics
 from daybreak_engine.shape_trace.backends import traits_of
@@ -103,7 +103,9 @@ class Planner:
                 )
                 settings = replace(self.settings, role="decode", **vars(widths))
                 try:
-                    check_widths(Grid.of(settings), self.whole.scope.divisions, self.whole.network.depth)
+                    check_parallel_sizes(
+                        ParallelConfig.of(settings), self.whole.scope.divisions, self.whole.network.num_layers
+                    )
                 except SetupError:
                     continue
                 yield Worker(self, settings, widths)
@@ -112,8 +114,8 @@ class Planner:
         return RankTrace(self.model, self.packing, tensor, context, spreads_experts)
 
     def _stages(self, rank_trace: RankTrace, count: int) -> list[PlannedStage]:
-        depth, stages = rank_trace.network.depth, []
-        for layers in Division(depth, "layers", units=(1,)).shares(count):
+        depth, stages = rank_trace.network.num_layers, []
+        for layers in ShardedDimension(depth, "layers", units=(1,)).shards(count):
             plain, routed = 0, Counter[int]()
             for each in rank_trace.scope.held:
                 if (
@@ -136,11 +138,11 @@ class Planner:
 class Worker:
     def __init__(self, planner: Planner, settings: Settings, widths: ParallelSizes) -> None:
         self._planner, self.settings, self.widths = planner, settings, widths
-        self.grid = grid = Grid.of(settings)
-        sharers = grid.replicas * grid.tensor if grid.spreads_experts else 1
-        self._peers = RankPeers(grid.tensor, grid.replicas, sharers, grid.nodes > 1)
-        self.rank_trace = planner.rank_trace(grid.tensor, grid.context, grid.spreads_experts)
-        self._stages = planner.stages(self.rank_trace, grid.stages)
+        self.grid = grid = ParallelConfig.of(settings)
+        sharers = grid.dp_size * grid.tp_size if grid.expert_parallel else 1
+        self._peers = RankPeers(grid.tp_size, grid.dp_size, sharers, grid.nnodes > 1)
+        self.rank_trace = planner.rank_trace(grid.tp_size, grid.dcp_size, grid.expert_parallel)
+        self._stages = planner.stages(self.rank_trace, grid.pp_size)
         self.weight_bytes = [
             stage.weight_bytes + sum(size * self._peers.held(n) for n, size in stage.expert_bytes.items())
             for stage in self._stages
@@ -170,7 +172,7 @@ class Worker:
             (
                 traits.page_tokens * token_bytes(stage.state, dtype),
                 slot_bytes(stage.state),
-                most_pages(stage.state, traits.page_tokens, traits.largest_state),
+                max_addressable_pages(stage.state, traits.page_tokens, traits.largest_state),
             )
             for stage in self._stages
         ]
@@ -184,7 +186,7 @@ class Worker:
         # Twice: an accelerator's graphs keep their own memory, and the CPU's blocks are powers of two.
         steps = 2 * (settings.max_num_batched_tokens * self.rank_trace.text.peak_bytes + logits)
         device = None if planner.on_cpu else DeviceMemory(total, total - runtime - weights, weights, steps)
-        page_tokens = planner.packing.traits.page_tokens * self.grid.context
+        page_tokens = planner.packing.traits.page_tokens * self.grid.dcp_size
         longest = -(-planner.model.max_model_len // page_tokens)
         host = total * len(self.grid.ranks_on(0))
         capacity = plan_capacity(
@@ -205,10 +207,10 @@ class Worker:
     def stage_times(self, step: Step, sampled: float) -> list[Time]:
         """`sampled` of the step's rows give a token."""
         timer, grid = self._planner.timer, self.grid
-        step = replace(step, is_captured=step.is_captured and not grid.exchanges)
+        step = replace(step, is_captured=step.is_captured and not grid.exchanges_tokens)
         times = [timer.time(stage.work, step, self._peers) for stage in self._stages]
         for number, stage in enumerate(self._stages[:-1]):
-            sending = timer.message(step.rows * stage.transfer_bytes, 1, grid.nodes > 1)
+            sending = timer.message(step.rows * stage.transfer_bytes, 1, grid.nnodes > 1)
             times[number] = times[number].plus(Time(link=sending))
         if sampled:
             times[-1] = times[-1].plus(
@@ -218,7 +220,7 @@ class Worker:
 
     def decode(self, sequences: int, context: float) -> Time:
         """From one token of a reply to its next. Each stage has a share of the sequences in flight."""
-        in_flight = min(sequences, self.grid.stages)
+        in_flight = min(sequences, self.grid.pp_size)
         rows = -(-sequences // in_flight)
         times = self.stage_times(Step(rows, rows, context, is_captured=True), rows)
         return max(_total(times), Time().plus(_slowest(times), in_flight), key=sum)

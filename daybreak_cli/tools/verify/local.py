@@ -9,23 +9,23 @@ from daybreak_cli.launcher.flags import GROUPS
 from daybreak_cli.tools.verify.mesh import release
 from daybreak_cli.tools.verify.model import checks as worker
 from daybreak_cli.tools.verify.model.golden import check_replaceable, read_golden
-from daybreak_cli.tools.verify.report import Report
+from daybreak_cli.tools.verify.report import VerifyReport
 from daybreak_core.architectures.registry import open_model
 from daybreak_core.errors import SetupError
 from daybreak_core.settings import Settings
 from daybreak_engine.auto_device import resolve_device
-from daybreak_engine.distributed.parallel_config import Grid
-from daybreak_engine.distributed.size_checks import check_widths
+from daybreak_engine.distributed.parallel_config import ParallelConfig
+from daybreak_engine.distributed.size_checks import check_parallel_sizes
 
 
-def verify_model(report: Report, given: Settings, options: worker.Options) -> None:
+def verify_model(report: VerifyReport, given: Settings, options: worker.Options) -> None:
     """Of a deployment's settings it takes only the model's, so that it touches nothing that is live."""
     settings = _only(given, "Model", "Engine")
     model, golden = open_model(settings), read_golden(options.golden) if options.golden else None
     # Settled once, so that the gate's meshes run the commit and the device that were checked here.
     given = replace(given, revision=model.commit, device=resolve_device(settings).device)
     settings = _only(given, "Model", "Engine")
-    ranks = _only(given, "Model", "Engine", "Ranks") if options.release else settings
+    ranks = _only(given, "Model", "Engine", "Parallelism") if options.release else settings
     if options.golden and golden:
         golden.check_fit(model, options.golden)
     if options.save_golden:
@@ -35,7 +35,7 @@ def verify_model(report: Report, given: Settings, options: worker.Options) -> No
     if ranks.nnodes > 1:
         raise SetupError("The gate runs on one host. Leave out `nnodes`, and check the cluster with --url.")
     scope, network = worker.declare(model)
-    check_widths(Grid.of(ranks), scope.divisions, network.depth)
+    check_parallel_sizes(ParallelConfig.of(ranks), scope.divisions, network.num_layers)
 
     report.subject = model.name
     report.facts |= {
@@ -47,7 +47,7 @@ def verify_model(report: Report, given: Settings, options: worker.Options) -> No
     }
     standard = worker.verify_worker(report, settings, model, golden, options)
     if options.release and standard and not report.failed:
-        release.Gate(report, settings, model, standard).run(ranks)
+        release.ReleaseGate(report, settings, model, standard).run(ranks)
     planned = [*worker.STAGES, *[worker.PROFILE] * options.profile, *release.STAGES * options.release]
     report.not_run = [name for name in planned if name not in [stage.name for stage in report.stages]]
 

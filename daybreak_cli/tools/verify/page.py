@@ -4,11 +4,11 @@ from pathlib import Path
 
 from jinja2 import Environment, StrictUndefined
 
-from daybreak_cli.tools.verify.report import Report
+from daybreak_cli.tools.verify.report import VerifyReport
 from daybreak_core.errors import SetupError
 
 
-def write_page(report: Report, path: Path) -> None:
+def write_page(report: VerifyReport, path: Path) -> None:
     environment = Environment(autoescape=True, undefined=StrictUndefined, trim_blocks=True)
     page = environment.from_string(Path(__file__).with_suffix(".html").read_text("utf-8")).render(
         report=report

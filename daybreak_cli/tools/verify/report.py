@@ -58,7 +58,7 @@ class Divergence:
 
 
 @dataclass
-class Stage:
+class VerifyStage:
     name: str
     checks: list[Check] = field(default_factory=list)
     tables: list[Table] = field(default_factory=list)
@@ -92,11 +92,11 @@ class Stage:
 
 
 @dataclass
-class Report:
+class VerifyReport:
     subject: str
     is_printed: bool = False  # Each stage as it ends, so that a crash still leaves something to read.
     facts: dict[str, str] = field(default_factory=dict)
-    stages: list[Stage] = field(default_factory=list)
+    stages: list[VerifyStage] = field(default_factory=list)
     divergences: list[Divergence] = field(default_factory=list)
     not_run: list[str] = field(default_factory=list)
 
@@ -139,9 +139,9 @@ class Report:
         return f"Passed {passed} checks, with {notes} {'note' if notes == 1 else 'notes'}.{skipped}"
 
     @contextlib.contextmanager
-    def stage(self, name: str) -> Iterator[Stage]:
+    def stage(self, name: str) -> Iterator[VerifyStage]:
         """A fault that stops the stage is its last finding."""
-        self.stages.append(stage := Stage(name))
+        self.stages.append(stage := VerifyStage(name))
         if not self.is_printed:
             print(f"{name}...", file=sys.stderr, flush=True)
         start = time.monotonic()

@@ -43,7 +43,7 @@ class Glm5Next(DecoderSpec):
     """Adds GLM's hyper-connections and vision encoder to the decoder's spec."""
 
     connections: HyperConnections
-    tower: GlmVit
+    vision: GlmVit
 
 
 def describe(config: Config) -> Glm5Next:
@@ -60,7 +60,7 @@ def describe(config: Config) -> Glm5Next:
         text.size("hc_mult", 4), text.size("hc_sinkhorn_iters", 20), text.get("hc_eps", float, 1e-6)
     )
     vision_spec = _read_vision(config.section("vision_config"), base.hidden_size)
-    return Glm5Next(**vars(replace(base, tower=vision_spec)), connections=connections)
+    return Glm5Next(**vars(replace(base, vision=vision_spec)), connections=connections)
 
 
 def _gating(config: Config) -> Gating:

@@ -24,7 +24,7 @@ def describe(config: Config) -> GraniteMoe:
     moe = Moe(experts, config.size("intermediate_size"), read_softmax_routing(config, experts, active=2))
     residual_scale = config.get("residual_multiplier", float, 1.0)
     return GraniteMoe(
-        **vars(replace(base.with_mlps([moe] * base.layers), residual_scale=residual_scale)),
+        **vars(replace(base.with_mlps([moe] * base.num_layers), residual_scale=residual_scale)),
         embedding_scale=config.get("embedding_multiplier", float, 1.0),
         logits_divisor=config.get("logits_scaling", float, 1.0),
     )

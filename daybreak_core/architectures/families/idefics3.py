@@ -19,13 +19,13 @@ class Siglip(VisionSpec):
 class Idefics3(DecoderSpec):
     """Adds the SigLIP encoder and its pixel shuffle to the decoder's spec."""
 
-    tower: Siglip
+    vision: Siglip
     # A square of `merge_size` x `merge_size` patches becomes one token.
     merge_size: int
 
     @property
     def tokens_per_tile(self) -> int:
-        return (self.tower.tile_size // self.tower.patch_size // self.merge_size) ** 2
+        return (self.vision.tile_size // self.vision.patch_size // self.merge_size) ** 2
 
 
 def describe(config: Config) -> Idefics3:
@@ -51,7 +51,7 @@ def describe(config: Config) -> Idefics3:
     base = replace(
         llama.describe(text),
         image_token_id=config.get("image_token_id", int, 128257),
-        tower=vision_spec,
+        vision=vision_spec,
         tied_embeddings=config.get("tie_word_embeddings", bool, False),
     )
     return Idefics3(**vars(base), merge_size=config.size("scale_factor", 2))

@@ -41,7 +41,7 @@ class MoonVit(VisionSpec):
 class KimiK3(kimi_linear.KimiLinear):
     """Adds the MoonViT vision encoder to Kimi Linear's spec."""
 
-    tower: MoonVit
+    vision: MoonVit
 
 
 def describe(config: Config) -> KimiK3:
@@ -61,4 +61,4 @@ def describe(config: Config) -> KimiK3:
         position_grid=(vision.size("init_pos_emb_height", 64), vision.size("init_pos_emb_width", 64)),
         projector_norm_eps=vision.get("projector_ln_eps", float, 1e-5),
     )
-    return KimiK3(**vars(replace(base, tower=vision_spec)))
+    return KimiK3(**vars(replace(base, vision=vision_spec)))

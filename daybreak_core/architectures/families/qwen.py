@@ -27,7 +27,9 @@ def describe_qwen3_moe(config: Config) -> DecoderSpec:
     normalize = config.get("norm_topk_prob", bool, False)
     routing = replace(read_softmax_routing(config, experts), normalize=normalize)
     step = config.size("decoder_sparse_step", 1)
-    dense = config.members("mlp_only_layers", range(base.layers)) if "mlp_only_layers" in config else set()
+    dense = (
+        config.members("mlp_only_layers", range(base.num_layers)) if "mlp_only_layers" in config else set()
+    )
     moe = Moe(experts, config.size("moe_intermediate_size", multiple_of=16), routing)
     return base.with_mlps(
         [layer.mlp if n in dense or (n + 1) % step else moe for n, layer in enumerate(base.layer_specs)]

@@ -14,7 +14,7 @@ from daybreak_core.architectures.layers import (
     VisionSpec,
     read_softmax_routing,
 )
-from daybreak_core.architectures.mrope import GridPlaces
+from daybreak_core.architectures.mrope import MRope
 from daybreak_core.architectures.rope import read_axial_theta, read_grid_rope
 
 
@@ -33,7 +33,7 @@ class Qwen35(DecoderSpec):
     """Adds Qwen3.5's tensor name prefix and optional vision encoder to the decoder's spec."""
 
     prefix: str  # The start of the text model's tensor names.
-    tower: QwenVit | None = None
+    vision: QwenVit | None = None
 
 
 def describe(config: Config) -> Qwen35:
@@ -47,7 +47,7 @@ def describe(config: Config) -> Qwen35:
     vision_spec = _read_vision(config.section("vision_config"), base.hidden_size)
     image_token_id = config.get("image_token_id", int)
     return replace(
-        base, image_token_id=image_token_id, tower=vision_spec, places=GridPlaces(vision_spec.merge_size)
+        base, image_token_id=image_token_id, vision=vision_spec, mrope=MRope(vision_spec.merge_size)
     )
 
 

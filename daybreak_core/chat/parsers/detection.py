@@ -8,9 +8,14 @@ import re
 from collections.abc import Sequence
 
 from daybreak_core.chat.messages import Json, Message, ToolCall
-from daybreak_core.chat.parsers.formats import CALL_FORMATS, THINKING_FORMATS, ReasoningFormat, ToolCallFormat
-from daybreak_core.chat.parsers.parser import Expected, Piece, ReplyParser
-from daybreak_core.chat.parsers.scanner import Alphabet
+from daybreak_core.chat.parsers.formats import (
+    REASONING_FORMATS,
+    TOOL_CALL_FORMATS,
+    ReasoningFormat,
+    ToolCallFormat,
+)
+from daybreak_core.chat.parsers.parser import OutputParser, ParsedDelta, ParserConfig
+from daybreak_core.chat.parsers.scanner import MarkerMap
 from daybreak_core.tokenizer.detokenizer import Detokenizer
 from daybreak_core.tokenizer.tokenizer import Tokenizer
 
@@ -36,7 +41,7 @@ def detect_tool_call_format(
     `source` is the template. `renderings` has its output for a chat that ends in each of TOOL_CALL_PROBES.
     """
     text = source + "".join(renderings)
-    for form in CALL_FORMATS.values():
+    for form in TOOL_CALL_FORMATS.values():
         # A template that renders no calls, such as Granite 3's, is recognized by its markers alone.
         is_named = form.signature in text and form.triggers[0] in text
         if is_named and all(_parses_calls(form, rendering, tokenizer) for rendering in renderings):
@@ -49,14 +54,14 @@ def detect_reasoning_format(source: str, rendering: str, tokenizer: Tokenizer) -
 
     `source` is the template. `rendering` is its output for a chat that ends in REASONING_PROBE.
     """
-    forms = [form for form in THINKING_FORMATS.values() if form.ends[-1] in source + rendering]
+    forms = [form for form in REASONING_FORMATS.values() if form.ends[-1] in source + rendering]
     _, reasoning_probe, after = rendering.partition(_REASONING)
     if not reasoning_probe:  # Many templates drop the reasoning of earlier turns.
         return forms[0] if forms else None
     if tags := _TAGGED_REASONING.search(rendering):
         forms.append(ReasoningFormat(tags[1], (tags[3],)))
     for form in forms:
-        config = Expected(Alphabet(tokenizer.markers, repr(form)), form, "inside")
+        config = ParserConfig(MarkerMap(tokenizer.markers, repr(form)), form, "inside")
         pieces = _parse(config, reasoning_probe + after, tokenizer)
         reasoning, text = (
             "".join(p.text for p in pieces if p.kind == kind) for kind in ("reasoning", "text")
@@ -70,7 +75,7 @@ def _parses_calls(form: ToolCallFormat, rendering: str, tokenizer: Tokenizer) ->
     """Return whether parsing with `form` recovers every probe call in `rendering`, with its arguments."""
     shown = [call for call in _CALLS if (call.parsed_arguments() or {})["key"] in rendering]
     tools = {call.name: _SCHEMA for call in _CALLS}
-    config = Expected(Alphabet(tokenizer.markers, repr(form)), calls=form, tools=tools)
+    config = ParserConfig(MarkerMap(tokenizer.markers, repr(form)), tool_call_format=form, tools=tools)
     found: list[list[str]] = []  # Each call's name, and then the pieces of its arguments.
     for kind, text in _parse(config, rendering, tokenizer):
         if kind == "call":
@@ -81,7 +86,9 @@ def _parses_calls(form: ToolCallFormat, rendering: str, tokenizer: Tokenizer) ->
     return all((call.name, call.parsed_arguments()) in parsed for call in shown)
 
 
-def _parse(config: Expected, text: str, tokenizer: Tokenizer) -> list[Piece]:
-    parser = ReplyParser(config, Detokenizer(tokenizer, tokenizer.hidden, tokenizer.strips_first_space))
+def _parse(config: ParserConfig, text: str, tokenizer: Tokenizer) -> list[ParsedDelta]:
+    parser = OutputParser(
+        config, Detokenizer(tokenizer, tokenizer.skipped_token_ids, tokenizer.strips_first_space)
+    )
     pieces = [piece for token_id in tokenizer.encode(text) for piece in parser.add(token_id)]
-    return pieces + parser.finish(was_cut=False)
+    return pieces + parser.finish(truncated=False)

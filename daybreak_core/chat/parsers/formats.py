@@ -120,7 +120,7 @@ _DEEPSEEK = ToolCallFormat(
 )
 
 # Order matters: detection takes the first format whose signature the template has and that parses its calls.
-CALL_FORMATS = {
+TOOL_CALL_FORMATS = {
     "granite": ToolCallFormat(
         signature="<|tool_call|>",
         # Granite 3.1 is told to write the special token, but writes one of the other two as text.
@@ -208,11 +208,11 @@ CALL_FORMATS = {
         ends_reasoning=True,
     ),
 }
-CALL_FORMATS["qwen3_xml"] = CALL_FORMATS["qwen3_coder"]
+TOOL_CALL_FORMATS["qwen3_xml"] = TOOL_CALL_FORMATS["qwen3_coder"]
 
 _THINK = ReasoningFormat("<think>", ("</think>",))
 _K3_CLOSE, _K3_ANSWER = "<|close|>think<|sep|>", "<|open|>response<|sep|>"
-THINKING_FORMATS = {
+REASONING_FORMATS = {
     **dict.fromkeys(("qwen3", "glm45", "glm47", "deepseek_v3", "kimi_k2"), _THINK),
     "deepseek_r1": replace(_THINK, is_implicit=True),
     "kimi_k3": ReasoningFormat(

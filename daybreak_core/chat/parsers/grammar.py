@@ -18,7 +18,7 @@ from daybreak_core.chat.parsers.formats import (
     ToolCallFormat,
     fill_fields,
 )
-from daybreak_core.chat.parsers.parser import Expected
+from daybreak_core.chat.parsers.parser import ParserConfig
 from daybreak_core.chat.parsers.tool_schemas import (
     NULLABLE_KEYWORDS,
     alternatives,
@@ -44,7 +44,7 @@ _WHOLE_OBJECT_KEYWORDS = {
 }  # fmt: skip
 
 
-class Part(NamedTuple):
+class OutputConstraint(NamedTuple):
     """Holds one structured-output constraint from a client. `param` is the request field that errors name."""
 
     kind: Literal["json_schema", "regex", "choice", "grammar"]
@@ -52,26 +52,31 @@ class Part(NamedTuple):
     param: str
 
 
-class ReplyGrammar:
+class OutputGrammar:
     """Builds the grammar that constrains one output.
 
     `lark` is the top-level grammar. It refers to `constraints[N]` as `@partN`.
     """
 
     def __init__(
-        self, config: Expected, text: Part | None, *, must_call: bool, params: Mapping[str, str]
+        self,
+        config: ParserConfig,
+        text: OutputConstraint | None,
+        *,
+        must_call: bool,
+        params: Mapping[str, str],
     ) -> None:
         """Build the grammar.
 
         `text` constrains the answer's text, if given. `must_call` forces a tool call. `params` maps each
         tool's name to the request field that holds its schema, for error messages.
         """
-        self._config, self._marker_map, self._params = config, config.alphabet, params
+        self._config, self._marker_map, self._params = config, config.marker_map, params
         self._rules: list[str] = []
         self._size = 0
-        self.parts: list[Part] = []
+        self.constraints: list[OutputConstraint] = []
 
-        reasoning, form = config.thinking, config.calls
+        reasoning, form = config.reasoning_format, config.tool_call_format
         after_answer, after_turn = (reasoning.after_answer, reasoning.after_turn) if reasoning else ("", "")
         options = []
         if not must_call:
@@ -95,7 +100,7 @@ class ReplyGrammar:
         self.lark = well_formed("\n".join([f"start: {start}", *self._rules]))
 
     def _reasoning(self, *, is_json: bool) -> str:
-        form, place = self._config.thinking, self._config.place
+        form, place = self._config.reasoning_format, self._config.reasoning_state
         if not form or place == "after":
             return ""
         start, rest = self._markup(form.start), self._text_until(form.ends[0]) + (_GAP if is_json else "")
@@ -116,13 +121,13 @@ class ReplyGrammar:
 
     def _arguments(self, name: str, tags: ArgumentTags | None) -> str:
         param = self._params[name]
-        if name in self._config.enforced:
+        if name in self._config.enforced_tools:
             schema = _closed_schema(self._config.tools[name], param)
             if tags:
                 return self._elements(tags, schema, param)
-            return self._part(Part("json_schema", schema, param))
+            return self._part(OutputConstraint("json_schema", schema, param))
         if tags is None:
-            return self._part(Part("json_schema", {"type": "object"}, param))
+            return self._part(OutputConstraint("json_schema", {"type": "object"}, param))
         return f" ({self._start(tags, '{key}', tags.types)}{self._value_until_end(tags)})*"
 
     def _elements(self, tags: ArgumentTags, root: Json, param: str) -> str:
@@ -189,7 +194,7 @@ class ReplyGrammar:
         return _either(options)
 
     def _json_element(self, tags: ArgumentTags, key: str, schema: object, root: Json, param: str) -> str:
-        value = self._part(Part("json_schema", self._self_contained(schema, root, param), param))
+        value = self._part(OutputConstraint("json_schema", self._self_contained(schema, root, param), param))
         start = self._start(tags, key, sorted(types_of(schema, root)))
         return start + value + self._markup(tags.padding + tags.end + tags.after)
 
@@ -228,11 +233,11 @@ class ReplyGrammar:
         self._rules.append(f"{name}{'[lazy]' if lazy else ''}: {body}")
         return f" {name}"
 
-    def _part(self, part: Part) -> str:
+    def _part(self, part: OutputConstraint) -> str:
         """Register a sub-grammar, and return the Lark reference to it."""
         self._count(json.dumps(part.value, ensure_ascii=False), part.param)
-        self.parts.append(part)
-        return f" @part{len(self.parts) - 1}"
+        self.constraints.append(part)
+        return f" @part{len(self.constraints) - 1}"
 
     def _self_contained(self, schema: object, root: Json, param: str) -> object:
         """Return a self-contained form of `schema`, with a copy of each part of `root` that it refers to.

@@ -11,14 +11,14 @@ from typing import Literal, NamedTuple, NoReturn
 
 from daybreak_core.chat.messages import Json
 from daybreak_core.chat.parsers.formats import JSON_TYPES, ArgumentTags, ReasoningFormat, ToolCallFormat
-from daybreak_core.chat.parsers.scanner import SPACE, Alphabet, Scanner, Sink, Suspendable
+from daybreak_core.chat.parsers.scanner import SPACE, MarkerMap, Scanner, Sink, Suspendable
 from daybreak_core.chat.parsers.tool_schemas import argument_schema, types_of, unquoted_strings
 from daybreak_core.text import well_formed
 from daybreak_core.tokenizer.detokenizer import Detokenizer
 
 DeltaKind = Literal["reasoning", "text", "call", "arguments"]
 # Where the prompt ends, relative to the model's reasoning.
-Place = Literal["before", "inside", "after"]
+ReasoningState = Literal["before", "inside", "after"]
 
 # Limits backtracking: on average, each character of the output is rescanned at most this many times.
 _MAX_RESCANS = 4
@@ -27,7 +27,7 @@ _SEPARATORS, _BRACES = re.compile(r"[\s,]*"), re.compile(r"[\s}]*")
 _PYTHON_WORDS = {"True": "true", "False": "false", "None": "null"}
 
 
-class Piece(NamedTuple):
+class ParsedDelta(NamedTuple):
     """Holds one increment of parsed output: reasoning, text, the start of a tool call, or its arguments."""
 
     kind: DeltaKind
@@ -35,47 +35,47 @@ class Piece(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Expected:
+class ParserConfig:
     """Tells the parser and the grammar which markup and which tools one request's output may contain."""
 
-    alphabet: Alphabet
-    thinking: ReasoningFormat | None = None
-    place: Place = "after"
-    calls: ToolCallFormat | None = None
+    marker_map: MarkerMap
+    reasoning_format: ReasoningFormat | None = None
+    reasoning_state: ReasoningState = "after"
+    tool_call_format: ToolCallFormat | None = None
     # The schemas of the tools that may be called, by name, and the tools whose schemas are enforced.
     tools: Mapping[str, Json] = field(default_factory=dict)
-    enforced: Collection[str] = ()
+    enforced_tools: Collection[str] = ()
     one_call: bool = False
     # Set if structured output constrains the text. Tool calls may then replace the text, but not follow it.
-    text_is_shaped: bool = False
+    has_structured_output: bool = False
     # Set if whitespace after the reasoning belongs to the text, and is not stripped.
     keeps_space: bool = False
 
 
-class ReplyParser:
+class OutputParser:
     """Splits one choice's output into reasoning, text and tool calls, a token at a time.
 
     The parsing is one generator, `_parse_output`, which is suspended whenever it runs out of text and is
     resumed by `add` and `finish`.
     """
 
-    def __init__(self, config: Expected, detokenizer: Detokenizer) -> None:
+    def __init__(self, config: ParserConfig, detokenizer: Detokenizer) -> None:
         self._config, self._detokenizer = config, detokenizer
-        self._marker_map = config.alphabet
-        self._scanner = Scanner(config.alphabet)
-        self._pieces: list[Piece] = []
+        self._marker_map = config.marker_map
+        self._scanner = Scanner(config.marker_map)
+        self._pieces: list[ParsedDelta] = []
         self._space: list[str] = []  # Held back, since whitespace next to a marker is dropped.
         self._skips_space = False
         self._has_text = False
-        self.calls = 0
+        self.num_calls = 0
         self._rescanned_length = 0
-        self.is_thinking = False
+        self.is_reasoning = False
         self.is_calling = False  # True from a tool-call trigger to the end of the calls.
         self.is_complete = False  # True once the only permitted tool call has been parsed.
         self._reader = self._parse_output()
         next(self._reader, None)
 
-    def add(self, token_id: int, placeholder: str = "") -> list[Piece]:
+    def add(self, token_id: int, placeholder: str = "") -> list[ParsedDelta]:
         """Consume one token, and return the deltas that it completes.
 
         `placeholder` is text that stands in for a skipped special token. It appears in the answer's text, but
@@ -83,19 +83,19 @@ class ReplyParser:
         """
         if marker := self._marker_map.characters.get(token_id):
             return self._read(self._detokenizer.finish() + marker)
-        in_text = not (self.is_thinking or self.is_calling)
+        in_text = not (self.is_reasoning or self.is_calling)
         return self._read(self._detokenizer.add(token_id) + (placeholder if in_text else ""))
 
-    def finish(self, *, was_cut: bool) -> list[Piece]:
+    def finish(self, *, truncated: bool) -> list[ParsedDelta]:
         """End the output, and return the deltas that were held back.
 
         `truncated` says that a length limit ended the output, so unfinished markup is dropped.
         """
         pieces = self._read(self._detokenizer.finish())
-        self._scanner.ended, self._scanner.truncated = True, was_cut
+        self._scanner.ended, self._scanner.truncated = True, truncated
         return pieces + self._read("")
 
-    def _read(self, text: str) -> list[Piece]:
+    def _read(self, text: str) -> list[ParsedDelta]:
         if self.is_complete:
             return []
         self._scanner.feed(text)
@@ -105,42 +105,46 @@ class ReplyParser:
 
     def _parse_output(self) -> Suspendable[None]:
         config = self._config
-        if config.thinking and config.place != "after":
-            yield from self._reasoning(config.thinking)
-        closers = [config.thinking.after_answer, config.thinking.after_turn] if config.thinking else []
+        if config.reasoning_format and config.reasoning_state != "after":
+            yield from self._reasoning(config.reasoning_format)
+        closers = (
+            [config.reasoning_format.after_answer, config.reasoning_format.after_turn]
+            if config.reasoning_format
+            else []
+        )
         closers = list(filter(None, closers))
-        triggers = list(config.calls.triggers if config.calls else ())
-        if config.text_is_shaped:
+        triggers = list(config.tool_call_format.triggers if config.tool_call_format else ())
+        if config.has_structured_output:
             for closer in closers[:1]:
                 yield from self._scanner.accept(closer)
             if not (yield from self._scanner.is_next(*triggers)):
                 triggers = []
         while found := (yield from self._scanner.until(triggers + closers, self._emit_text)):
-            if config.calls and found in triggers:
+            if config.tool_call_format and found in triggers:
                 self.is_calling = True
-                yield from self._calls(config.calls)
+                yield from self._calls(config.tool_call_format)
                 self.is_calling = False
             if self.is_complete:
                 return
-        if not self.calls:
+        if not self.num_calls:
             self._emit("text", "".join(self._space))
 
     def _reasoning(self, form: ReasoningFormat) -> Suspendable[None]:
-        self.is_thinking = self._config.place == "inside"
-        if (yield from self._scanner.accept(form.start)) is None and not self.is_thinking:
+        self.is_reasoning = self._config.reasoning_state == "inside"
+        if (yield from self._scanner.accept(form.start)) is None and not self.is_reasoning:
             return
-        self.is_thinking = self._skips_space = True
-        calls = self._config.calls
+        self.is_reasoning = self._skips_space = True
+        calls = self._config.tool_call_format
         triggers = calls.triggers if calls and calls.ends_reasoning else ()
         found = yield from self._scanner.until([*form.ends, *triggers], self._emit_reasoning)
         if found in triggers:
             self._scanner.rewind()
-        self.is_thinking, self._space = False, []
+        self.is_reasoning, self._space = False, []
         self._skips_space = not self._config.keeps_space
 
     def _calls(self, form: ToolCallFormat) -> Suspendable[None]:
         """Parse the tool calls that follow a trigger. Markup that turns out not to be a call becomes text."""
-        after_trigger, first = self._scanner.position, self.calls
+        after_trigger, first = self._scanner.position, self.num_calls
         yield from self._scanner.accept(form.opening)
         while (yield from self._json_call(form) if form.is_json else self._markup_call(form)):
             self._scanner.take()
@@ -154,7 +158,7 @@ class ReplyParser:
                 break
         if self._scanner.truncated:
             self._scanner.discard_rest()
-        elif self.calls == first:
+        elif self.num_calls == first:
             self._rescan_from(after_trigger)
             self._emit_text(self._scanner.take())
         else:
@@ -180,14 +184,14 @@ class ReplyParser:
         """
         if (yield from self._scanner.accept("{")) is None:
             return False
-        name, held, first = None, None, self.calls
+        name, held, first = None, None, self.num_calls
         while (yield from self._scanner.span(_SEPARATORS)) == '"':
             key = _parsed((yield from self._whole_value()))
             if (yield from self._scanner.accept(":")) is None:
                 break
             is_object = (yield from self._scanner.span(SPACE)) == "{"
             is_arguments = key in ("arguments", "parameters")
-            if is_arguments and is_object and name and held is None and self.calls == first:
+            if is_arguments and is_object and name and held is None and self.num_calls == first:
                 self._begin_call(name)
                 yield from self._scanner.json_value(self._stream_arguments)
                 continue
@@ -196,7 +200,7 @@ class ReplyParser:
                 held = text
             elif key == "name" and isinstance(value := _parsed(text), str):
                 name = well_formed(value)
-        if self.calls == first:
+        if self.num_calls == first:
             if not name or (yield from self._scanner.peek()) != "}":
                 return False
             self._begin_call(name)
@@ -244,7 +248,7 @@ class ReplyParser:
             self._emit_arguments(f"{'' if is_first else ', '}{_quoted(element['key'])}: ")
             is_first, schema = False, argument_schema(parameters, element["key"])
             types = types_of(schema, parameters)
-            if name in self._config.enforced and unquoted_strings(schema, parameters) is None:
+            if name in self._config.enforced_tools and unquoted_strings(schema, parameters) is None:
                 types = set()  # The grammar forces JSON here, even for a string.
             elif "type" in element:
                 types = {"string"} if element["type"] == tags.types["string"] else set()
@@ -289,7 +293,7 @@ class ReplyParser:
         return self._marker_map.decode("".join(texts))
 
     def _begin_call(self, name: str) -> None:
-        self.calls += 1
+        self.num_calls += 1
         self._emit("call", name)
 
     def _stream_arguments(self, text: str) -> None:
@@ -304,7 +308,7 @@ class ReplyParser:
 
     def _emit_text(self, text: str) -> None:
         # Trailing whitespace is held back only if a tool call could follow it.
-        text = self._trimmed(text, holds=self._config.calls is not None)
+        text = self._trimmed(text, holds=self._config.tool_call_format is not None)
         self._has_text = self._has_text or bool(text)
         self._emit("text", text)
 
@@ -321,7 +325,7 @@ class ReplyParser:
 
     def _emit(self, kind: DeltaKind, text: str) -> None:
         if text:
-            self._pieces.append(Piece(kind, self._marker_map.decode(text)))
+            self._pieces.append(ParsedDelta(kind, self._marker_map.decode(text)))
 
 
 _INVALID = object()

@@ -10,7 +10,7 @@ from collections.abc import Callable, Generator, Mapping, Sequence
 from typing import TypeVar
 
 from daybreak_core.chat.parsers.formats import FIELD, KEY_CHARACTERS, NAME_CHARACTERS
-from daybreak_core.tokenizer.special_tokens import any_of
+from daybreak_core.tokenizer.special_tokens import longest_match_pattern
 
 T = TypeVar("T")
 # The type of a generator that yields while it waits for text, and then returns a T.
@@ -36,7 +36,7 @@ _IN_SCALAR = re.compile(r"[\w.+-]*")
 _BETWEEN_STRINGS = re.compile('[^"{}[\\]<`\ud800-\udfff]*')
 
 
-class Alphabet:
+class MarkerMap:
     """Maps each marker token, such as `<tool_call>`, to one private character, and back.
 
     The characters are lone surrogates, which no decoded text contains. So the parser can work on strings and
@@ -46,10 +46,10 @@ class Alphabet:
     def __init__(self, markers: Mapping[str, int], markup: str) -> None:
         """Map those of the tokenizer's `markers` whose strings occur in `markup`."""
         used = [text for text in markers if text in markup]
-        self.spellings = {chr(0xD800 + number): text for number, text in enumerate(used)}
-        self.characters = {markers[text]: character for character, text in self.spellings.items()}
+        self.strings = {chr(0xD800 + number): text for number, text in enumerate(used)}
+        self.characters = {markers[text]: character for character, text in self.strings.items()}
         self.token_ids = {character: token_id for token_id, character in self.characters.items()}
-        self._markers, self._marker = markers, any_of(used)
+        self._markers, self._marker = markers, longest_match_pattern(used)
         self._compiled: dict[str, CompiledMarkup] = {}
 
     def encode(self, markup: str) -> str:
@@ -58,7 +58,7 @@ class Alphabet:
 
     def decode(self, text: str) -> str:
         """Replace each private character with its marker's string."""
-        return _MARKER.sub(lambda marker: self.spellings[marker[0]], text)
+        return _MARKER.sub(lambda marker: self.strings[marker[0]], text)
 
     def compile(self, markup: str) -> CompiledMarkup:
         """Compile markup for matching.
@@ -83,7 +83,7 @@ class Scanner:
     No step copies that retained text, so a long wait for the end of some markup costs linear time.
     """
 
-    def __init__(self, marker_map: Alphabet) -> None:
+    def __init__(self, marker_map: MarkerMap) -> None:
         self._marker_map = marker_map
         # The cursor is at `_text[_at]`. The retained text is `_earlier`, followed by `_text[_start:_at]`.
         self._text, self._start, self._at = "", 0, 0

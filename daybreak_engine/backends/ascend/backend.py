@@ -21,7 +21,7 @@ from daybreak_engine.backends.ascend.graphs import NpuGraphs
 from daybreak_engine.backends.ascend.metadata import PAGE_TOKENS, StepMetadata
 from daybreak_engine.backends.ascend.tensors import cast, filled, npu, write_rows
 from daybreak_engine.backends.ascend.weights import Weight
-from daybreak_engine.backends.forward_batch import Batch, Int8Pages, Pages
+from daybreak_engine.backends.forward_batch import ForwardBatch, Int8Pages, Pages
 from daybreak_engine.backends.graphs import GraphBackend
 from daybreak_engine.backends.reference import Backend, PackedMatrices
 from daybreak_engine.kv_cache.device_pools import DevicePools
@@ -207,14 +207,20 @@ class AscendBackend(GraphBackend):
         )
         return None
 
-    def reshape_and_cache(self, x: Tensor, pages: Pages, batch: Batch) -> None:
+    def reshape_and_cache(self, x: Tensor, pages: Pages, batch: ForwardBatch) -> None:
         if isinstance(pages, Int8Pages):
             self.fall_back("reshape_and_cache", INT8_PAGES)
             return super().reshape_and_cache(x, pages, batch)
         return _reshape_and_cache(x, pages, self._metadata_for(batch))
 
     def pool_and_cache(
-        self, keys: Tensor, gates: Tensor, gate_bias: Tensor, open_pools: Tensor, pages: Tensor, batch: Batch
+        self,
+        keys: Tensor,
+        gates: Tensor,
+        gate_bias: Tensor,
+        open_pools: Tensor,
+        pages: Tensor,
+        batch: ForwardBatch,
     ) -> None:
         """All rows of a pool write the same values: its key, or if it is unfinished, what was there."""
         metadata, pool = self._metadata_for(batch), len(gate_bias)
@@ -226,7 +232,7 @@ class AscendBackend(GraphBackend):
         _reshape_and_cache(torch.where(is_finished[:, None], pooled, stored.float()), pages, metadata)
 
     def paged_attention(
-        self, queries: Tensor, keys: Pages, values: Pages, batch: Batch, scale: float
+        self, queries: Tensor, keys: Pages, values: Pages, batch: ForwardBatch, scale: float
     ) -> Tensor:
         if isinstance(keys, Int8Pages) or isinstance(values, Int8Pages):
             self.fall_back("paged_attention", INT8_PAGES)
@@ -247,7 +253,7 @@ class AscendBackend(GraphBackend):
         return attention.full(queries, keys, values, head_size, scale, self._kv_dtype).float()
 
     def indexer_topk(
-        self, queries: Tensor, head_weights: Tensor, keys: Tensor, batch: Batch, count: int
+        self, queries: Tensor, head_weights: Tensor, keys: Tensor, batch: ForwardBatch, count: int
     ) -> Tensor:
         if self._is_blocked("indexer_topk", attention.index_obstacle(queries, keys, count)):
             return super().indexer_topk(queries, head_weights, keys, batch, count)
@@ -259,7 +265,7 @@ class AscendBackend(GraphBackend):
         q_pe: Tensor | None,
         latents: Pages,
         k_pe: Tensor | None,
-        batch: Batch,
+        batch: ForwardBatch,
         topk_indices: Tensor | None,
         scale: float,
     ) -> Tensor:
@@ -271,7 +277,9 @@ class AscendBackend(GraphBackend):
             return super().latent_attention(*parts, batch, topk_indices, scale)
         return attention.latent(*parts, self._metadata_for(batch), topk_indices, scale).float().flatten(1)
 
-    def causal_conv1d(self, x: Tensor, conv_weight: Tensor, conv_state: Tensor, batch: Batch) -> Tensor:
+    def causal_conv1d(
+        self, x: Tensor, conv_weight: Tensor, conv_state: Tensor, batch: ForwardBatch
+    ) -> Tensor:
         return recurrent.causal_conv1d(x, conv_weight, conv_state, self._metadata_for(batch))
 
     def delta_rule(
@@ -285,14 +293,14 @@ class AscendBackend(GraphBackend):
         dt_bias: Tensor,
         decay_bound: float | None,
         state: Tensor,
-        batch: Batch,
+        batch: ForwardBatch,
     ) -> Tensor:
         gates = decay_logits, beta_logits, a_log, dt_bias, decay_bound
         return recurrent.delta_rule(
             delta_rule.prepare(queries, keys, values, *gates), state, self._metadata_for(batch)
         )
 
-    def _metadata_for(self, batch: Batch) -> StepMetadata:
+    def _metadata_for(self, batch: ForwardBatch) -> StepMetadata:
         if self._metadata is None or not self._metadata.describes(batch):
             self._metadata = StepMetadata(batch)
         return self._metadata

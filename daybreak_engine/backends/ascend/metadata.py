@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from daybreak_engine.backends.forward_batch import Batch
+from daybreak_engine.backends.forward_batch import ForwardBatch
 from daybreak_engine.backends.paging import extents
 
 PAGE_TOKENS = 128  # The one size that every attention operator takes.
@@ -38,14 +38,14 @@ class Call:
 class StepMetadata:
     """In a decode step every tensor here is computed on the device, so that a graph computes it afresh."""
 
-    def __init__(self, batch: Batch) -> None:
+    def __init__(self, batch: ForwardBatch) -> None:
         self.batch, self.extents = batch, extents(batch)
         self.is_decode = len(batch.positions) == len(batch.slots)
         self._device, self._made_for = batch.positions.device, batch.step_number()
         self._calls: dict[tuple[int, int, bool], list[Call]] = {}
         self._entries: dict[int, Tensor] = {}
 
-    def describes(self, batch: Batch) -> bool:
+    def describes(self, batch: ForwardBatch) -> bool:
         return batch is self.batch and batch.step_number() == self._made_for
 
     @cached_property

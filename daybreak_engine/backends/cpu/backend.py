@@ -14,7 +14,7 @@ from daybreak_core.errors import SetupError
 from daybreak_engine.backends.cpu import _native, packing
 from daybreak_engine.backends.cpu.arena import Arena
 from daybreak_engine.backends.cpu.graphs import CapturedGraph
-from daybreak_engine.backends.forward_batch import Batch, Int8Pages, Pages
+from daybreak_engine.backends.forward_batch import ForwardBatch, Int8Pages, Pages
 from daybreak_engine.backends.reference import Backend, IndexerInputs, PackedMatrices
 from daybreak_engine.kv_cache.mapped_pools import MappedPools, mapped_token_bytes
 from daybreak_engine.kv_cache.pools import Pools
@@ -23,7 +23,7 @@ from quant.schemes import QuantizedMatrix
 
 
 @lru_cache(maxsize=1)
-def _native_batch(batch: Batch) -> _native.Batch:
+def _native_batch(batch: ForwardBatch) -> _native.Batch:
     return _native.Batch(batch.positions, batch.row_starts, batch.page_table, batch.slots)
 
 
@@ -193,18 +193,24 @@ class CpuBackend(Backend):
         self._machine.hadamard(x, block, out)
         return out
 
-    def reshape_and_cache(self, x: Tensor, pages: Pages, batch: Batch) -> None:
+    def reshape_and_cache(self, x: Tensor, pages: Pages, batch: ForwardBatch) -> None:
         self._machine.reshape_and_cache(x, _native_pages(pages), _native_batch(batch))
 
     def pool_and_cache(
-        self, keys: Tensor, gates: Tensor, gate_bias: Tensor, open_pools: Tensor, pages: Tensor, batch: Batch
+        self,
+        keys: Tensor,
+        gates: Tensor,
+        gate_bias: Tensor,
+        open_pools: Tensor,
+        pages: Tensor,
+        batch: ForwardBatch,
     ) -> None:
         self._machine.pool_and_cache(
             keys, gates, gate_bias.flatten(), open_pools.flatten(1), pages, _native_batch(batch)
         )
 
     def paged_attention(
-        self, queries: Tensor, keys: Pages, values: Pages, batch: Batch, scale: float
+        self, queries: Tensor, keys: Pages, values: Pages, batch: ForwardBatch, scale: float
     ) -> Tensor:
         out = self._empty(len(queries), queries.shape[1] // keys.shape[3] * values.shape[3])
         pages = _native_pages(keys), _native_pages(values)
@@ -231,7 +237,7 @@ class CpuBackend(Backend):
         return out
 
     def indexer_topk(
-        self, queries: Tensor, head_weights: Tensor, keys: Tensor, batch: Batch, count: int
+        self, queries: Tensor, head_weights: Tensor, keys: Tensor, batch: ForwardBatch, count: int
     ) -> Tensor:
         out = self._empty_topk_indices(len(queries), keys, count)
         self._machine.run(_native.indexer_topk(queries, head_weights, keys, _native_batch(batch), count, out))
@@ -246,7 +252,7 @@ class CpuBackend(Backend):
         q_pe: Tensor | None,
         latents: Pages,
         k_pe: Tensor | None,
-        batch: Batch,
+        batch: ForwardBatch,
         topk_indices: Tensor | None,
         scale: float,
     ) -> Tensor:
@@ -262,7 +268,7 @@ class CpuBackend(Backend):
         q_pe: Tensor | None,
         latents: Pages,
         k_pe: Tensor | None,
-        batch: Batch,
+        batch: ForwardBatch,
         scale: float,
     ) -> tuple[Tensor, Tensor]:
         topk_indices = self._empty_topk_indices(len(queries), index.keys, index.count)
@@ -278,7 +284,7 @@ class CpuBackend(Backend):
         return out, topk_indices
 
     def partial_attention(
-        self, queries: Tensor, keys: Pages, values: Pages, batch: Batch, scale: float
+        self, queries: Tensor, keys: Pages, values: Pages, batch: ForwardBatch, scale: float
     ) -> tuple[Tensor, Tensor]:
         rows, heads = len(queries), queries.shape[1] // keys.shape[3]
         out, totals = self._empty(rows, heads * values.shape[3]), self._empty(rows, heads)
@@ -292,7 +298,7 @@ class CpuBackend(Backend):
         q_pe: Tensor | None,
         latents: Pages,
         k_pe: Tensor | None,
-        batch: Batch,
+        batch: ForwardBatch,
         topk_indices: Tensor | None,
         scale: float,
     ) -> tuple[Tensor, Tensor]:
@@ -304,7 +310,7 @@ class CpuBackend(Backend):
         )
         return out, totals
 
-    def indexer_topk_with_scores(self, index: IndexerInputs, batch: Batch) -> tuple[Tensor, Tensor]:
+    def indexer_topk_with_scores(self, index: IndexerInputs, batch: ForwardBatch) -> tuple[Tensor, Tensor]:
         rows, parts = len(index.queries), (index.queries, index.head_weights, index.keys)
         out, scores = self._empty_topk_indices(rows, index.keys, index.count), self._empty(rows, index.count)
         self._machine.run(
@@ -312,7 +318,9 @@ class CpuBackend(Backend):
         )
         return out, scores
 
-    def causal_conv1d(self, x: Tensor, conv_weight: Tensor, conv_state: Tensor, batch: Batch) -> Tensor:
+    def causal_conv1d(
+        self, x: Tensor, conv_weight: Tensor, conv_state: Tensor, batch: ForwardBatch
+    ) -> Tensor:
         out = self._empty(*x.shape)
         self._machine.causal_conv1d(x, conv_weight, conv_state.flatten(1), _native_batch(batch), out)
         return out
@@ -328,7 +336,7 @@ class CpuBackend(Backend):
         dt_bias: Tensor,
         decay_bound: float | None,
         state: Tensor,
-        batch: Batch,
+        batch: ForwardBatch,
     ) -> Tensor:
         out = self._empty(len(values), values.shape[1:].numel())
         gates = decay_logits, beta_logits, a_log, dt_bias, decay_bound

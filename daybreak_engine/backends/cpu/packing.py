@@ -19,7 +19,7 @@ from torch import Tensor
 from daybreak_core.errors import SetupError
 from daybreak_engine.backends.cpu import _native
 from daybreak_engine.backends.reference import PackedMatrices
-from quant.schemes import GROUP, QuantizedMatrix, WeightFormat
+from quant.schemes import GROUP_SIZE, QuantizedMatrix, WeightFormat
 
 PANEL = 16
 
@@ -38,7 +38,9 @@ def pack(matrix: Tensor | QuantizedMatrix, gated: bool) -> dict[str, Tensor]:
         }
     quads = (codes if matrix.format.fp4 else codes + 8).view(torch.int32)
     lines = (
-        (quads[..., 0::2] | quads[..., 1::2] << 4).transpose(1, 2).reshape(len(codes), -1, GROUP * PANEL // 8)
+        (quads[..., 0::2] | quads[..., 1::2] << 4)
+        .transpose(1, 2)
+        .reshape(len(codes), -1, GROUP_SIZE * PANEL // 8)
     )
     if _is_affine(matrix.format):
         zeros = 8 if matrix.zeros is None else _panels(matrix.zeros, gated).int() + 8

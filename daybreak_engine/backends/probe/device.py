@@ -1,12 +1,16 @@
 """The part of the start-up probe that needs no model, by which `--device auto` chooses."""
 
+import sys
+
 import torch
 
 from daybreak_core.errors import SetupError
 from daybreak_core.settings import Settings
+from daybreak_core.telemetry.logs import configure_logging
 from daybreak_engine.backends import open_backend
 from daybreak_engine.backends.probe import switch_off_failures
 from daybreak_engine.backends.probe.cases import CASES
+from daybreak_engine.child_settings import decode_settings
 from daybreak_engine.numerics import Numerics
 
 # Together they launch kernels on the device, and copy blocks to it and back.
@@ -22,3 +26,19 @@ def probe_device(settings: Settings) -> None:
         switch_off_failures(ops, numerics, [case for case in CASES if case.operator in OPERATORS])
     except RuntimeError as error:  # The driver's own faults, such as a device that is full or exclusive.
         raise SetupError(f"Cannot use --device {settings.device}: {error}") from error
+
+
+def main() -> None:
+    """Probe a device, as the child process. Read the settings from stdin, and print any failure to stdout."""
+    settings = decode_settings(sys.stdin.buffer.read())
+    configure_logging("probe", settings.log_format)
+
+    try:
+        probe_device(settings)
+    except SetupError as error:
+        print(error)
+        sys.exit(1)
+
+
+if __name__ == "__main__":
+    main()

@@ -10,14 +10,14 @@ from torch import Tensor
 
 from daybreak_core.architectures.state import SCALES, PagedState, SlotState, StateLayout
 from daybreak_core.sampling_params import SamplingParams
-from daybreak_engine.backends.forward_batch import Batch
+from daybreak_engine.backends.forward_batch import ForwardBatch
 from daybreak_engine.backends.reference import Backend, PackedMatrices
 from daybreak_engine.numerics import Numerics
-from daybreak_engine.runner.input_buffers import StepInputs
-from daybreak_engine.scheduler.step import Chunk
+from daybreak_engine.runner.input_buffers import InputBuffers
+from daybreak_engine.scheduler.step import ScheduledRequest
 from quant.formats import mxfp4
 from quant.rtn import quantize
-from quant.schemes import GROUP, Precision, QuantizedMatrix, WeightFormat, format_for
+from quant.schemes import GROUP_SIZE, Precision, QuantizedMatrix, WeightFormat, format_for
 
 
 class Inputs:
@@ -57,12 +57,12 @@ class Inputs:
         if fp4:
             format = mxfp4.weight_format(numerics.activation_bits)
         elif zero_points:
-            format = WeightFormat(4, GROUP, numerics.activation_bits, zero_points=True)
+            format = WeightFormat(4, GROUP_SIZE, numerics.activation_bits, zero_points=True)
         packs = [self.ops.pack(self._matrix(outputs, inputs, format), gated) for _ in range(matrices)]
         stacks = {name: torch.stack([pack[name] for pack in packs]) for name in packs[0]}
         return self.ops.bind(PackedMatrices(stacks, format, outputs, inputs, precision is Precision.FLOAT))
 
-    def batch(self, *states: PagedState | SlotState) -> Batch:
+    def batch(self, *states: PagedState | SlotState) -> ForwardBatch:
         """A step over random state, in scattered pages and slots. Each sequence has room to grow."""
         ops, sequences = self.ops, len(self.spans)
         longest = max(span.stop + len(span) for span in self.spans) // ops.page_tokens + 2
@@ -83,15 +83,17 @@ class Inputs:
                 scales.copy_((self.normal(*scales.shape).abs() + 0.5) / 64)
         self._tables = self._draw(sequences * longest).argsort().int().view(sequences, longest).numpy()
         rows = sum(map(len, self.spans))
-        self._step = StepInputs(rows, sequences, longest, tensors, ops.device, ops.accelerator is None)
+        self._step = InputBuffers(rows, sequences, longest, tensors, ops.device, ops.accelerator is None)
         return self.refill(self.spans)
 
-    def refill(self, spans: Sequence[range]) -> Batch:
+    def refill(self, spans: Sequence[range]) -> ForwardBatch:
         """Another step in the last batch's buffers."""
         ids = np.zeros(max(span.stop for span in spans), np.int32)
         self._step.fill(
             [
-                Chunk(ids, 0, span.start, span.stop, pages, len(spans) - n, SamplingParams(0), sample=False)
+                ScheduledRequest(
+                    ids, 0, span.start, span.stop, pages, len(spans) - n, SamplingParams(0), sample=False
+                )
                 for n, (span, pages) in enumerate(zip(spans, self._tables, strict=True))
             ]
         )
@@ -103,9 +105,11 @@ class Inputs:
     def _matrix(self, outputs: int, inputs: int, format: WeightFormat | None) -> Tensor | QuantizedMatrix:
         if format and format.fp4:
             codes = torch.randint(16, (outputs, inputs), generator=self._generator, dtype=torch.int8)
-            return QuantizedMatrix(format, codes, (self._draw(outputs, inputs // GROUP).round() - 8).exp2())
+            return QuantizedMatrix(
+                format, codes, (self._draw(outputs, inputs // GROUP_SIZE).round() - 8).exp2()
+            )
         values = self._draw(outputs, inputs) * inputs**-0.5
         if format and format.zero_points:
-            zeros = torch.randint(-3, 4, (outputs, inputs // GROUP), generator=self._generator)
+            zeros = torch.randint(-3, 4, (outputs, inputs // GROUP_SIZE), generator=self._generator)
             return replace(quantize(values, format), zeros=zeros.to(torch.int8))
         return quantize(values, format) if format else values.to(self.numerics.kv_dtype)

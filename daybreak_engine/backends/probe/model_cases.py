@@ -44,8 +44,8 @@ def _extremes(matrices: Sequence[Matrix]) -> Iterator[Case]:
 
 
 def _vision(architecture: Architecture) -> Iterator[Case]:
-    if architecture.tower:
-        size = architecture.tower.head_size
+    if architecture.vision:
+        size = architecture.vision.head_size
         yield Case("full_attention", f"heads of {size}", partial(cases.full_attention, size=size))
 
 

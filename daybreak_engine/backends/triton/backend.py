@@ -10,7 +10,7 @@ from torch import Tensor
 from daybreak_core.architectures.layers import Gating, Routing
 from daybreak_core.architectures.state import StateLayout
 from daybreak_engine.backends.accelerator import Accelerator
-from daybreak_engine.backends.forward_batch import Batch, Pages
+from daybreak_engine.backends.forward_batch import ForwardBatch, Pages
 from daybreak_engine.backends.graphs import GraphBackend
 from daybreak_engine.backends.reference import PackedMatrices
 from daybreak_engine.backends.triton import weights
@@ -126,16 +126,22 @@ class TritonBackend(GraphBackend):
     def apply_rotary_emb(self, x: Tensor, cos_sin: Tensor, interleaved: bool = False) -> None:
         state.apply_rotary_emb(x, cos_sin, interleaved)
 
-    def reshape_and_cache(self, x: Tensor, pages: Pages, batch: Batch) -> None:
+    def reshape_and_cache(self, x: Tensor, pages: Pages, batch: ForwardBatch) -> None:
         state.reshape_and_cache(x, pages, batch)
 
     def pool_and_cache(
-        self, keys: Tensor, gates: Tensor, gate_bias: Tensor, open_pools: Tensor, pages: Tensor, batch: Batch
+        self,
+        keys: Tensor,
+        gates: Tensor,
+        gate_bias: Tensor,
+        open_pools: Tensor,
+        pages: Tensor,
+        batch: ForwardBatch,
     ) -> None:
         state.pool_and_cache(keys, gates, gate_bias, open_pools, pages, batch)
 
     def paged_attention(
-        self, queries: Tensor, keys: Pages, values: Pages, batch: Batch, scale: float
+        self, queries: Tensor, keys: Pages, values: Pages, batch: ForwardBatch, scale: float
     ) -> Tensor:
         by_head = queries.unflatten(1, (-1, keys.shape[3]))
         return attention.attend(
@@ -153,7 +159,7 @@ class TritonBackend(GraphBackend):
         return F.scaled_dot_product_attention(q, k, v, scale=scale)[0].transpose(0, 1).flatten(1).float()
 
     def indexer_topk(
-        self, queries: Tensor, head_weights: Tensor, keys: Tensor, batch: Batch, count: int
+        self, queries: Tensor, head_weights: Tensor, keys: Tensor, batch: ForwardBatch, count: int
     ) -> Tensor:
         pool = self.page_tokens // keys.shape[2]
         return indexer.indexer_topk(queries, head_weights, keys, batch, count, pool, self._card)
@@ -164,7 +170,7 @@ class TritonBackend(GraphBackend):
         q_pe: Tensor | None,
         latents: Pages,
         k_pe: Tensor | None,
-        batch: Batch,
+        batch: ForwardBatch,
         topk_indices: Tensor | None,
         scale: float,
     ) -> Tensor:
@@ -181,7 +187,9 @@ class TritonBackend(GraphBackend):
             self._card,
         )
 
-    def causal_conv1d(self, x: Tensor, conv_weight: Tensor, conv_state: Tensor, batch: Batch) -> Tensor:
+    def causal_conv1d(
+        self, x: Tensor, conv_weight: Tensor, conv_state: Tensor, batch: ForwardBatch
+    ) -> Tensor:
         return state.causal_conv1d(x, conv_weight, conv_state, batch)
 
     def delta_rule(
@@ -195,7 +203,7 @@ class TritonBackend(GraphBackend):
         dt_bias: Tensor,
         decay_bound: float | None,
         state: Tensor,
-        batch: Batch,
+        batch: ForwardBatch,
     ) -> Tensor:
         gates = delta_rule.Gates(as_rows(decay_logits), as_rows(beta_logits), a_log, dt_bias)
         return delta_rule.delta_rule(queries, keys, values, gates, decay_bound, state, batch)

@@ -21,7 +21,7 @@ from torch import Tensor
 from daybreak_engine.backends.reference import PackedMatrices
 from daybreak_engine.backends.triton.kernels.activations import Rounding, padded_inputs
 from daybreak_engine.backends.triton.kernels.common import cdiv
-from quant.schemes import GROUP, QuantizedMatrix
+from quant.schemes import GROUP_SIZE, QuantizedMatrix
 
 # Where scales and activations peak. Float16 then has room for a scale times a code, and for small values.
 SCALE_BITS, FLOAT_PEAK = 11, 2.0**14
@@ -55,7 +55,9 @@ def pack(matrix: Tensor | QuantizedMatrix) -> dict[str, Tensor]:
     nibbles = nibbles.reshape(len(codes), -1, 4, 4, 2).permute(0, 1, 3, 4, 2).flatten(1)
     exponents = torch.frexp(matrix.scales.abs().amax(1)).exponent
     scales = torch.exp2((exponents - SCALE_BITS).clamp_min(-126).float())
-    groups = F.pad(matrix.scales / scales[:, None], (0, codes.shape[1] // GROUP - matrix.scales.shape[1]))
+    groups = F.pad(
+        matrix.scales / scales[:, None], (0, codes.shape[1] // GROUP_SIZE - matrix.scales.shape[1])
+    )
     lacking = groups.shape[1] - matrix.scales.shape[1]
     return ({} if matrix.zeros is None else {"zeros": F.pad(matrix.zeros + 8, (0, lacking)).T}) | {
         "codes": (nibbles[:, 0::2] | nibbles[:, 1::2] << 4).view(torch.int32),

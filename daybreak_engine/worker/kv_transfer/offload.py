@@ -9,11 +9,11 @@ from collections.abc import Sequence
 from itertools import takewhile
 from weakref import WeakKeyDictionary
 
-from daybreak_engine.engine import Engine
-from daybreak_engine.scheduler.request import RequestState
+from daybreak_engine.engine import EngineCore
+from daybreak_engine.scheduler.request import Request
 from kvstore.eviction import Entry, weight_of_use
 from kvstore.fetch import Frames, KVSource
-from kvstore.frame import FrameHeader, Kind
+from kvstore.frame import FrameHeader, FrameKind
 from kvstore.keys import BLOCK_TOKENS
 from kvstore.placement import StorePool
 from kvstore.tiers import Tiers
@@ -34,13 +34,13 @@ def next_save(blocks: int) -> int:
 class Offloader:
     """Saves requests' KV blocks to this worker's lower tiers and to the store nodes, from a queue."""
 
-    def __init__(self, engine: Engine, tiers: Tiers, pool: StorePool) -> None:
+    def __init__(self, engine: EngineCore, tiers: Tiers, pool: StorePool) -> None:
         self._kv_cache, self._runner = engine.kv_cache_manager, engine.runner
         self._tiers = tiers
         self._pool = pool
-        self._waiting: dict[RequestState, None] = {}
+        self._waiting: dict[Request, None] = {}
         self._wake = asyncio.Event()
-        self._enqueued_blocks: WeakKeyDictionary[RequestState, int] = WeakKeyDictionary()
+        self._enqueued_blocks: WeakKeyDictionary[Request, int] = WeakKeyDictionary()
         self._saving = 0
 
     @property
@@ -48,7 +48,7 @@ class Offloader:
         """The number of requests that are queued or being saved."""
         return self._saving + len(self._waiting)
 
-    def on_progress(self, request: RequestState) -> None:
+    def on_progress(self, request: Request) -> None:
         """Queue a running request for saving, the first time and whenever it has grown enough.
 
         Saving only at the end could be too late, because a full worker reuses a request's pages as soon as it
@@ -58,7 +58,7 @@ class Offloader:
         if not enqueued or request.num_full_blocks >= next_save(enqueued):
             self._enqueue(request, request.num_full_blocks)
 
-    def on_finish(self, request: RequestState) -> None:
+    def on_finish(self, request: Request) -> None:
         """Queue a request that has ended, if it has blocks that were not saved yet."""
         self._enqueue(request, len(request.key_chain.keys))
 
@@ -68,7 +68,7 @@ class Offloader:
             for _ in range(MAX_CONCURRENT_SAVES):
                 tasks.create_task(self._work())
 
-    def _enqueue(self, request: RequestState, blocks: int) -> None:
+    def _enqueue(self, request: Request, blocks: int) -> None:
         if blocks > self._enqueued_blocks.get(request, 0) and (self._tiers.exist or self._pool.nodes()):
             self._enqueued_blocks[request] = blocks
             self._waiting[request] = None
@@ -90,14 +90,14 @@ class Offloader:
             await asyncio.gather(*saves)
             self._saving -= 1
 
-    def _entries(self, request: RequestState) -> list[Entry]:
+    def _entries(self, request: Request) -> list[Entry]:
         """Return an entry for each of the request's cached blocks, in order, then each state checkpoint.
 
         A checkpoint adds bytes but saves no more compute, so its size lowers the weight of all the entries.
         """
 
         def is_here(key: bytes) -> bool:
-            return self._kv_cache.has(Kind.BLOCK, key) or self._tiers.has(Kind.BLOCK.of(key))
+            return self._kv_cache.has(FrameKind.BLOCK, key) or self._tiers.has(FrameKind.BLOCK.of(key))
 
         keys = list(takewhile(is_here, request.key_chain.keys))
         if not keys:
@@ -105,10 +105,10 @@ class Offloader:
         block, snapshot = self._runner.block_bytes, self._runner.snapshot_bytes
         paged = max(1, len(keys) * block)
         weight = weight_of_use(len(keys) * BLOCK_TOKENS, request.priority, paged / (paged + snapshot))
-        return [Entry(Kind.BLOCK.of(key), block, depth, weight) for depth, key in enumerate(keys)] + [
-            Entry(Kind.SNAPSHOT.of(key), snapshot, depth, weight)
+        return [Entry(FrameKind.BLOCK.of(key), block, depth, weight) for depth, key in enumerate(keys)] + [
+            Entry(FrameKind.SNAPSHOT.of(key), snapshot, depth, weight)
             for depth, key in enumerate(keys, 1)
-            if self._kv_cache.has(Kind.SNAPSHOT, key)
+            if self._kv_cache.has(FrameKind.SNAPSHOT, key)
         ]
 
     async def _keep_here(self, entries: list[Entry]) -> None:

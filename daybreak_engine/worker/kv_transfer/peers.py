@@ -7,9 +7,9 @@ import logging
 
 import grpc
 
-from daybreak_engine.scheduler.request import RequestState
+from daybreak_engine.scheduler.request import Request
 from daybreak_engine.scheduler.step import Runner
-from kvstore.frame import FrameHeader, Kind
+from kvstore.frame import FrameHeader, FrameKind
 from kvstore.keys import BLOCK_TOKENS
 
 logger = logging.getLogger(__name__)
@@ -44,19 +44,21 @@ class FingerprintCheck:
 
 def block_header(runner: Runner, key: bytes) -> FrameHeader:
     """Return the expected header of the full KV block with this key."""
-    return FrameHeader(Kind.BLOCK, key, runner.block_bytes)
+    return FrameHeader(FrameKind.BLOCK, key, runner.block_bytes)
 
 
 def snapshot_header(runner: Runner, key: bytes) -> FrameHeader:
     """Return the expected header of the state checkpoint that follows the block with this key."""
-    return FrameHeader(Kind.SNAPSHOT, key, runner.snapshot_bytes)
+    return FrameHeader(FrameKind.SNAPSHOT, key, runner.snapshot_bytes)
 
 
-def tail_headers(runner: Runner, request: RequestState, length: int) -> tuple[FrameHeader, FrameHeader]:
+def tail_headers(runner: Runner, request: Request, length: int) -> tuple[FrameHeader, FrameHeader]:
     """Return the headers of the two frames that end a KV transfer of `length` tokens.
 
     They are the partial block and the recurrent state. Both are always sent, even if empty.
     """
     key = request.key_chain.tail_key(request.tokens[:length])
     partial_bytes = runner.block_bytes * (length % BLOCK_TOKENS) // BLOCK_TOKENS
-    return FrameHeader(Kind.BLOCK, key, partial_bytes), FrameHeader(Kind.SNAPSHOT, key, runner.snapshot_bytes)
+    return FrameHeader(FrameKind.BLOCK, key, partial_bytes), FrameHeader(
+        FrameKind.SNAPSHOT, key, runner.snapshot_bytes
+    )

@@ -22,12 +22,12 @@ from functools import partial
 
 from daybreak_core.mesh.membership import Member
 from daybreak_core.mesh.node import Node
-from daybreak_engine.engine import Engine
+from daybreak_engine.engine import EngineCore
 from daybreak_engine.scheduler.kv_cache_manager import PrefixMatch
-from daybreak_engine.scheduler.request import RequestState, RequestStatus
+from daybreak_engine.scheduler.request import Request, RequestStatus
 from daybreak_engine.worker.kv_transfer.peers import FingerprintCheck, block_header, snapshot_header
 from kvstore.fetch import Fetcher, Frames, KVSource, gather_frames
-from kvstore.frame import FrameHeader, Kind, Payload
+from kvstore.frame import FrameHeader, FrameKind, Payload
 from kvstore.tiers import Tiers
 
 # The most bytes read ahead for all the requests that are waiting for pages.
@@ -52,7 +52,12 @@ class PrefixFetcher:
     """Looks up and fetches prefixes from this worker's lower tiers, other workers and store nodes."""
 
     def __init__(
-        self, node: Node, engine: Engine, tiers: Tiers, fetcher: Fetcher, fingerprint_check: FingerprintCheck
+        self,
+        node: Node,
+        engine: EngineCore,
+        tiers: Tiers,
+        fetcher: Fetcher,
+        fingerprint_check: FingerprintCheck,
     ) -> None:
         self.page_hits = 0
         self._node = node
@@ -63,9 +68,7 @@ class PrefixFetcher:
         self._room_ahead = READ_AHEAD_BYTES
         self._loads = Counter[bytes]()  # The loads in progress, counted by the key of their last block.
 
-    async def find(
-        self, request: RequestState, avoid: Collection[str], max_blocks: int
-    ) -> ExternalPrefix | None:
+    async def find(self, request: Request, avoid: Collection[str], max_blocks: int) -> ExternalPrefix | None:
         """Return the request's longest fetchable prefix up to `max_blocks`, or None if no load is needed.
 
         No load is needed if the KV cache already has as much as any source, unless that part may be evicted
@@ -99,12 +102,12 @@ class PrefixFetcher:
         best = sorted((peer for peer in peers if peer.id in held.workers), key=lambda m: -held.workers[m.id])
         return ExternalPrefix(here + held.longest, best[:_PEERS_ASKED] + stores)
 
-    def frames(self, request: RequestState, prefix: ExternalPrefix) -> Frames:
+    def frames(self, request: Request, prefix: ExternalPrefix) -> Frames:
         """Fetch the frames of `prefix` that an admitted request lacks, in order, up to the first miss."""
         return self._gather(self._headers(request, request.num_full_blocks, prefix), prefix)
 
     @contextlib.contextmanager
-    def reading_ahead(self, request: RequestState, prefix: ExternalPrefix) -> Iterator[asyncio.Task[None]]:
+    def reading_ahead(self, request: Request, prefix: ExternalPrefix) -> Iterator[asyncio.Task[None]]:
         """Read a prefix's frames into `prefix.early` while the request waits for pages.
 
         Wrap the whole load in this context, and cancel the task that it yields once the request has its
@@ -139,7 +142,7 @@ class PrefixFetcher:
             self._room_ahead += taken
             self._loads -= Counter([last_key])
 
-    def _would_wait(self, request: RequestState, match: PrefixMatch) -> bool:
+    def _would_wait(self, request: Request, match: PrefixMatch) -> bool:
         """Return whether the scheduler is likely to queue the request instead of admitting it at once."""
         scheduler = self._engine.scheduler
         return (
@@ -148,27 +151,27 @@ class PrefixFetcher:
             or self._kv_cache.num_pages_needed(request, match) > self._kv_cache.pages.available
         )
 
-    def _held_here(self, request: RequestState, pooled: int, max_blocks: int) -> int:
+    def _held_here(self, request: Request, pooled: int, max_blocks: int) -> int:
         """Return the length in blocks of the usable prefix in the KV cache and this worker's tiers together.
 
         `pooled` is the length of the hit in the KV cache alone.
         """
         keys, blocks = request.key_chain.keys, pooled
 
-        def has(kind: Kind, key: bytes) -> bool:
+        def has(kind: FrameKind, key: bytes) -> bool:
             return self._tiers.has(kind.of(key)) or self._kv_cache.has(kind, key)
 
-        while self._tiers.exist and blocks < max_blocks and has(Kind.BLOCK, keys[blocks]):
+        while self._tiers.exist and blocks < max_blocks and has(FrameKind.BLOCK, keys[blocks]):
             blocks += 1
-        while self._runner.num_slots and blocks > pooled and not has(Kind.SNAPSHOT, keys[blocks - 1]):
+        while self._runner.num_slots and blocks > pooled and not has(FrameKind.SNAPSHOT, keys[blocks - 1]):
             blocks -= 1
         return blocks
 
-    def _headers(self, request: RequestState, start: int, prefix: ExternalPrefix) -> list[FrameHeader]:
+    def _headers(self, request: Request, start: int, prefix: ExternalPrefix) -> list[FrameHeader]:
         """Return the headers of the prefix's blocks from `start` on, then of any state checkpoint."""
         keys = request.key_chain.keys
         headers = [block_header(self._runner, key) for key in keys[start : prefix.blocks]]
-        if self._runner.num_slots and not self._kv_cache.has(Kind.SNAPSHOT, keys[prefix.blocks - 1]):
+        if self._runner.num_slots and not self._kv_cache.has(FrameKind.SNAPSHOT, keys[prefix.blocks - 1]):
             headers.append(snapshot_header(self._runner, keys[prefix.blocks - 1]))
         return headers
 

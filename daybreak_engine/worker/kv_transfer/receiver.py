@@ -18,13 +18,13 @@ from daybreak.v1.sequence_pb2 import SequenceUpdate
 from daybreak_core.mesh.node import Node
 from daybreak_core.telemetry.metrics import duration_histogram
 from daybreak_core.telemetry.tracing import mark_failed
-from daybreak_engine.scheduler.request import KVTail, RequestState, RequestStatus
+from daybreak_engine.scheduler.request import KVTail, Request, RequestStatus
 from daybreak_engine.worker.engine_loop import EngineLoop, RequestHandle
 from daybreak_engine.worker.kv_transfer.peers import PREEMPTED, block_header, tail_headers
 from daybreak_engine.worker.kv_transfer.prefix_lookup import ExternalPrefix, PrefixFetcher
 from kvstore import wire
 from kvstore.fetch import TRANSFER_ERRORS, Fetcher, describe
-from kvstore.frame import FrameError, FrameHeader, Kind, Payload
+from kvstore.frame import FrameError, FrameHeader, FrameKind, Payload
 from kvstore.wire import FrameAssembler
 
 logger = logging.getLogger(__name__)
@@ -86,7 +86,7 @@ class KVReceiver:
 
         Return whether the prefix's state checkpoint is now cached, or queued for the engine.
         """
-        request, kind = handle.request, Kind.BLOCK
+        request, kind = handle.request, FrameKind.BLOCK
         with self._prefix_fetcher.reading_ahead(request, prefix) as reading:
             if request.status is not RequestStatus.LOADING_KV:
                 await self._reserve(handle)
@@ -100,8 +100,8 @@ class KVReceiver:
                         await self._write_frame(request, header, payload)
                         kind = header.kind
             self.prefix_wait.observe(time.monotonic() - start)
-        return kind is Kind.SNAPSHOT or self._engine.kv_cache_manager.has(
-            Kind.SNAPSHOT, request.key_chain.keys[prefix.blocks - 1]
+        return kind is FrameKind.SNAPSHOT or self._engine.kv_cache_manager.has(
+            FrameKind.SNAPSHOT, request.key_chain.keys[prefix.blocks - 1]
         )
 
     async def _fall_back(self, handle: RequestHandle, prefix: ExternalPrefix, avoid: list[str]) -> None:
@@ -140,7 +140,7 @@ class KVReceiver:
             return False
         return True
 
-    async def _pull(self, request: RequestState, name: str, source: str) -> SequenceUpdate | None:
+    async def _pull(self, request: Request, name: str, source: str) -> SequenceUpdate | None:
         """Stream the request's KV from `source` into its pages, and let the engine start decoding.
 
         Return the sender's update, or None if the transfer failed or the sender preempted the request.
@@ -187,9 +187,9 @@ class KVReceiver:
         await self._engine_loop.flush()  # So that `num_full_blocks` counts every block that did arrive.
         return None
 
-    async def _write_frame(self, request: RequestState, header: FrameHeader, payload: Payload) -> None:
+    async def _write_frame(self, request: Request, header: FrameHeader, payload: Payload) -> None:
         """Queue a received frame for the engine thread to write, and wait if too many bytes are queued."""
-        if header.kind is Kind.BLOCK:
+        if header.kind is FrameKind.BLOCK:
             self._engine_loop.submit(partial(self._engine.load_block, request, payload))
         else:
             self._engine_loop.submit(partial(self._engine.load_snapshot, request, header.key, payload))

@@ -19,7 +19,7 @@ from daybreak.v1.sequence_pb2 import SequenceUpdate
 from daybreak_core.errors import RequestError
 from daybreak_core.mesh.rpc import abort
 from daybreak_core.telemetry.metrics import duration_histogram
-from daybreak_engine.engine import Engine
+from daybreak_engine.engine import EngineCore
 from daybreak_engine.scheduler.request import RequestStatus
 from daybreak_engine.worker.engine_loop import RequestHandle
 from daybreak_engine.worker.kv_transfer.peers import (
@@ -76,7 +76,7 @@ class KVSender(KVSourceServicer):
 
     def __init__(
         self,
-        engine: Engine,
+        engine: EngineCore,
         tiers: Tiers,
         transport: Transport,
         fingerprint_check: FingerprintCheck,
@@ -199,7 +199,7 @@ class KVSender(KVSourceServicer):
         yield from read_until_miss(headers, self._read_any_tier, is_hit=False)
         if tail_of and (tail := self._kv_cache.read_tail(tail_of.handle.request)):
             partial_block, slot = tail_headers(
-                self._runner, tail_of.handle.request, tail_of.progress.computed_tokens
+                self._runner, tail_of.handle.request, tail_of.progress.num_computed_tokens
             )
             yield partial_block, bytes(tail.partial_block)
             yield slot, bytes(tail.slot)

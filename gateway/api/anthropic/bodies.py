@@ -18,7 +18,7 @@ from gateway.api.http.options import (
 )
 from gateway.api.http.unsupported import REMEDIES, UNSUPPORTED_IN_CHATS, other_names_of_options
 from gateway.api.openai.response_format import FormatHolder, ResponseFormat
-from gateway.requests.request import Request
+from gateway.requests.request import GenerationRequest
 
 # Claude Code begins `system` with a block that has this prefix. The block differs in each request and would
 # defeat prefix caching, so it is dropped.
@@ -81,7 +81,7 @@ class MessageBody(GenerationBody):
         "enable_thinking": "Give `thinking`.",
     }
     # This API requires `max_tokens`, so its clients send a large one whatever the model.
-    clamps: ClassVar[bool] = True
+    clamp_max_tokens: ClassVar[bool] = True
     names: ClassVar[dict[str, str]] = {
         "stop": "stop_sequences",
         "max_reasoning_tokens": "thinking.budget_tokens",
@@ -100,7 +100,7 @@ class MessageBody(GenerationBody):
     output_format: ResponseFormat | None = None  # Anthropic's older name for `output_config.format`.
     chat_template_kwargs: Json = {}
 
-    def to_request(self) -> Request:
+    def to_request(self) -> GenerationRequest:
         asked = self.output_config.format or self.output_format
         if self.output_format not in (None, asked):
             raise RequestError(
@@ -134,8 +134,8 @@ class MessageBody(GenerationBody):
             tool_choice="required" if choice.type == "any" or choice.type == "tool" else choice.type,
             allowed_tools=None if choice.name is None else [choice.name],
             parallel_tool_calls=not choice.disable_parallel_tool_use and choice.name is None,
-            thinking={"enabled": True, "disabled": False}.get(self.thinking.type),
-            effort=self.output_config.effort,
+            enable_reasoning={"enabled": True, "disabled": False}.get(self.thinking.type),
+            reasoning_effort=self.output_config.effort,
             template_kwargs=self.chat_template_kwargs,
         )
 

@@ -9,7 +9,7 @@ from gateway.errors import quoted
 from gateway.requests.embedded_json import read_embedded_json
 from gateway.requests.image_urls import image_part
 from gateway.requests.json_limits import JsonReader
-from gateway.requests.request import OutputFormat, PromptSource, Request, Text, TokenIds
+from gateway.requests.request import GenerationRequest, OutputFormat, PromptSource, TextPrompt, TokensPrompt
 from gateway.streaming.generation import Generation
 from gateway.streaming.output_processor import Delta
 
@@ -19,15 +19,15 @@ CHAT_FIELDS = (
 )  # fmt: skip
 
 
-def read_request(request: pb.GenerateRequest, *, add_generation_prompt: bool = True) -> Request:
+def read_request(request: pb.GenerateRequest, *, add_generation_prompt: bool = True) -> GenerationRequest:
     """Convert a `GenerateRequest` to the gateway's request. Raises RequestError if it is invalid."""
     given: dict[str, Any] = {field.name: value for field, value in request.ListFields()}
     reader = JsonReader()
     prompts: list[PromptSource] = []
     if "prompt" in given:
-        prompts.append(Text(given.pop("prompt"), given.pop("add_special_tokens", True)))
+        prompts.append(TextPrompt(given.pop("prompt"), given.pop("add_special_tokens", True)))
     if "prompt_token_ids" in given:
-        prompts.append(TokenIds(list(given.pop("prompt_token_ids")), "prompt_token_ids"))
+        prompts.append(TokensPrompt(list(given.pop("prompt_token_ids")), "prompt_token_ids"))
     if "messages" in given:
         prompts.append(_read_chat(request, add_generation_prompt, reader))
         given = {name: value for name, value in given.items() if name not in ("messages", *CHAT_FIELDS)}
@@ -41,7 +41,7 @@ def read_request(request: pb.GenerateRequest, *, add_generation_prompt: bool = T
     if "output_format" in given:
         given["output_format"] = _read_format(request.output_format)
     # The remaining fields, including all sampling parameters, have the same names in both classes.
-    return read_embedded_json(Request(prompts=prompts, **given), reader)
+    return read_embedded_json(GenerationRequest(prompts=prompts, **given), reader)
 
 
 def write_delta(delta: Delta, generation: Generation, usage: pb.Usage | None) -> pb.GenerateResponse:
@@ -79,7 +79,7 @@ def _read_chat(request: pb.GenerateRequest, add_generation_prompt: bool, reader:
         tool_choice=choice,
         allowed_tools=list(request.allowed_tools) or None,
         parallel_tool_calls=request.parallel_tool_calls or not request.HasField("parallel_tool_calls"),
-        effort=request.reasoning_effort or None,
+        reasoning_effort=request.reasoning_effort or None,
         template_kwargs=_read_object(request.chat_template_kwargs, "chat_template_kwargs", reader) or {},
     )
 

@@ -13,7 +13,7 @@ from grpc_reflection.v1alpha import reflection
 from daybreak.errors import ERROR_CODE_KEY, RETRY_KEY
 from daybreak.v1 import inference_pb2 as pb
 from daybreak_core.mesh.rpc import abort
-from gateway.admission.tenant_limiter import Visit
+from gateway.admission.tenant_limiter import TenantPermit
 from gateway.admission.tenants import BAD_KEY_MESSAGE, Caller
 from gateway.api.grpc.limits import parse_message
 from gateway.api.grpc.messages import read_request, write_delta
@@ -22,9 +22,9 @@ from gateway.core import Gateway
 from gateway.errors import EXPECTED_ERRORS, NotFoundError, OverloadedError, status_of
 from gateway.observability.spans import RequestTrace
 from gateway.requests.limits import MAX_REQUEST_BYTES
-from gateway.requests.request import Request, check_token_ids
+from gateway.requests.request import GenerationRequest, check_token_ids
 from gateway.streaming.journal import Journal
-from gateway.streaming.positions import Position
+from gateway.streaming.positions import StreamPosition
 
 SERVICE_NAME = "daybreak.v1.Inference"
 SERVER_OPTIONS = (
@@ -119,7 +119,7 @@ class _Inference:
             permit.grow(journal.size)
             if journal.head.form != FORM:
                 raise NotFoundError("That stream began over REST. Resume it there.", code="stream_not_found")
-            position = Position(list(resumed.offsets), set(resumed.finished))
+            position = StreamPosition(list(resumed.offsets), set(resumed.finished))
             request = await permit.run_if_large(partial(_generate_request, journal.head.body))
             await self._answer(request, permit, context, journal, position)
 
@@ -130,7 +130,7 @@ class _Inference:
         )
 
     async def Tokenize(self, data: bytes, context: Context) -> pb.TokenizeResponse:
-        def read() -> Request:
+        def read() -> GenerationRequest:
             request = parse_message(pb.TokenizeRequest, data)
             adds = request.add_generation_prompt or not request.HasField("add_generation_prompt")
             return read_request(request.request, add_generation_prompt=adds)
@@ -154,7 +154,7 @@ class _Inference:
             return pb.DetokenizeResponse(text=await permit.run(decode))
 
     @contextlib.asynccontextmanager
-    async def _serving(self, context: Context, data: bytes) -> AsyncIterator[Visit]:
+    async def _serving(self, context: Context, data: bytes) -> AsyncIterator[TenantPermit]:
         """Authenticate the call, count it and its `data` against the tenant, and turn errors into statuses.
 
         A failure has an error code in its trailers, by which a client tells it from a broken connection.
@@ -181,11 +181,11 @@ class _Inference:
 
     async def _answer(
         self,
-        request: Request,
-        permit: Visit,
+        request: GenerationRequest,
+        permit: TenantPermit,
         context: Context,
         journal: Journal | None,
-        position: Position | None = None,
+        position: StreamPosition | None = None,
     ) -> None:
         """Run a generation request, and write its deltas to the call.
 
@@ -199,7 +199,7 @@ class _Inference:
             session=str(metadata.get(SESSION_HEADER, "")),
             chosen_revision=_chosen_revision(context),
             journal=journal,
-            position=position or Position([], set()),
+            position=position or StreamPosition([], set()),
             trace=RequestTrace(metadata, is_streamed=True),
         ) as request_context:
             generation = await self._gateway.generate(request_context)
@@ -220,7 +220,7 @@ class _Inference:
                     await context.write(write_delta(delta, generation, usage))
 
 
-def _generate_request(data: bytes) -> Request:
+def _generate_request(data: bytes) -> GenerationRequest:
     return read_request(parse_message(pb.GenerateRequest, data))
 
 

@@ -13,7 +13,7 @@ from daybreak.v1.admin_pb2_grpc import AdminStub
 from daybreak_core.errors import RequestError
 from daybreak_core.host.socket_owner import is_own_user_or_root
 from daybreak_core.mesh.addresses import is_loopback
-from daybreak_core.mesh.join_file import Invitations
+from daybreak_core.mesh.join_file import JoinFileWriter
 from daybreak_core.settings import Settings
 from daybreak_core.telemetry.metrics import CONTENT_TYPE, exposition
 from gateway.api.http.body import Body
@@ -41,7 +41,7 @@ class RolloutBody(Body):
 
 def operator_routes(gateway: Gateway, settings: Settings) -> APIRouter:
     """Return the router for /metrics and the /admin routes. The caller adds the check of the key."""
-    routes, invitations = APIRouter(), Invitations(settings)
+    routes, invitations = APIRouter(), JoinFileWriter(settings)
 
     async def check_may_change(request: Request) -> None:
         """On a gateway without keys, raise 403 unless the client is its own user or root on this host."""

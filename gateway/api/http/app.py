@@ -12,7 +12,7 @@ from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
 
 from daybreak_core.settings import Settings
-from gateway.admission.tenant_limiter import Visit
+from gateway.admission.tenant_limiter import TenantPermit
 from gateway.admission.tenants import BAD_KEY_MESSAGE
 from gateway.api.anthropic.bodies import MessageBody
 from gateway.api.anthropic.replies import MessageReply
@@ -41,7 +41,7 @@ from gateway.observability.spans import RequestTrace
 from gateway.requests.prompts import Prompt
 from gateway.requests.request import check_token_ids
 from gateway.revisions.revision import Revision
-from gateway.streaming.positions import Position
+from gateway.streaming.positions import StreamPosition
 
 # The body class and the reply format of each generation API, by the name that a journal stores in `form`.
 FORMS: dict[str, tuple[type[GenerationBody], type[ReplyFormat[Any]]]] = {
@@ -142,7 +142,7 @@ def _inference_routes(gateway: Gateway) -> APIRouter:
             permit,
             timeout=body.timeout,
             session=request.headers.get(SESSION_HEADER, body.session),
-            clamp_max_tokens=body.clamps,
+            clamp_max_tokens=body.clamp_max_tokens,
             chosen_revision=request.state.chosen_revision or revision,
             chosen_workers=workers,
             journal=gateway.journals.begin(permit.tenant.name, form, data) if parsed.resumable else None,
@@ -171,7 +171,7 @@ def _inference_routes(gateway: Gateway) -> APIRouter:
         name: str, request: Request, last_event_id: Annotated[str, Header()] = ""
     ) -> Response:
         """Resume a stream. `name` is the `id` of a chat completion or a completion that was `resumable`."""
-        permit, position = request.state.permit, Position.from_event_id(last_event_id)
+        permit, position = request.state.permit, StreamPosition.from_event_id(last_event_id)
         journal = await gateway.journals.find(permit.tenant.name, name.rpartition("-")[2])
         permit.grow(journal.size)
         if journal.head.form not in FORMS:
@@ -284,7 +284,7 @@ async def _parse(request: Request, data: bytes, kind: type[B], convert: Callable
 
 async def _in_thread(request: Request, work: Callable[[], T]) -> T:
     """Run `work` in one of the tenant's threads, and stop it if the client leaves."""
-    permit: Visit = request.state.permit
+    permit: TenantPermit = request.state.permit
     async with while_connected(request.receive):
         return await permit.run(work)
 

@@ -3,7 +3,7 @@
 from starlette.requests import HTTPConnection
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from daybreak_core.mesh.allowed_hosts import HOST_REFUSAL, AllowedHosts
+from daybreak_core.mesh.allowed_hosts import HOST_NOT_ALLOWED_MESSAGE, AllowedHosts
 from daybreak_core.settings import Settings
 from gateway.api.http.errors import Failure
 from gateway.errors import quoted
@@ -31,7 +31,7 @@ class BrowserGuard:
 
     def _check(self, request: HTTPConnection) -> Failure | None:
         if self._hosts and not all(map(self._hosts.admits, request.headers.getlist("host"))):
-            return Failure(403, HOST_REFUSAL, code="host_not_allowed")
+            return Failure(403, HOST_NOT_ALLOWED_MESSAGE, code="host_not_allowed")
         for origin in map(str.lower, request.headers.getlist("origin")):
             if not ("*" in self._origins or origin in self._origins or _is_own_origin(origin, request)):
                 message = f"Pages of {quoted(origin)} may not call this server. Add it to --allowed-origins."

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal
 
 from pydantic import BeforeValidator, Field, create_model
 
-from daybreak_core.chat.messages import EFFORTS, Json, Message
+from daybreak_core.chat.messages import REASONING_EFFORTS, Json, Message
 from daybreak_core.errors import RequestError
 from daybreak_core.sampling_params import PARAMETERS
 from gateway.api.http.body import Body, UnsupportedOptions, documented_as
@@ -21,7 +21,7 @@ from gateway.api.http.unsupported import (
 from gateway.errors import quoted
 from gateway.requests.embedded_json import read_embedded_json
 from gateway.requests.json_limits import JsonReader
-from gateway.requests.request import MAX_TIMEOUT_SECONDS, Request, check_range
+from gateway.requests.request import MAX_TIMEOUT_SECONDS, GenerationRequest, check_range
 
 MAX_SESSION_LENGTH = 1024
 _TOKEN_ID = re.compile("-?[0-9]{1,18}")
@@ -29,7 +29,7 @@ Stops = Annotated[
     list[str],
     BeforeValidator(lambda value: [value] if isinstance(value, str) else value, str | list[str]),
 ]
-Effort = Annotated[str | None, documented_as(Literal[*EFFORTS])]
+Effort = Annotated[str | None, documented_as(Literal[*REASONING_EFFORTS])]
 Detail = Annotated[str, documented_as(Literal["auto", "high", "original", "low"])]
 
 
@@ -70,7 +70,7 @@ class GenerationBody(SamplingFields):
     # Maps a request's field to this API's name for it, where the two differ. Errors use the API's name.
     names: ClassVar[dict[str, str]] = {}
     # Whether a `max_tokens` that exceeds the context is lowered to fit, instead of being rejected.
-    clamps: ClassVar[bool] = False
+    clamp_max_tokens: ClassVar[bool] = False
     remedies: ClassVar[dict[str, str]] = REMEDIES
     other_names: ClassVar[dict[str, str]] = other_names_of_options(names)
 
@@ -109,10 +109,10 @@ class GenerationBody(SamplingFields):
         return {name: getattr(self, name) for name in _COMMON_PARAMETERS}
 
     @abstractmethod
-    def to_request(self) -> Request:
+    def to_request(self) -> GenerationRequest:
         """Convert the body to the request that the gateway runs. Raises RequestError if it is invalid."""
 
-    def _build_request(self, **api_fields: Any) -> Request:
+    def _build_request(self, **api_fields: Any) -> GenerationRequest:
         """Return a request with the shared options, plus the fields that the subclass has converted."""
         for key in self.logit_bias:
             if not _TOKEN_ID.fullmatch(key):
@@ -123,7 +123,7 @@ class GenerationBody(SamplingFields):
         sampling = self.sampling_values()
         if not self.do_sample:
             sampling["temperature"] = 0
-        request = Request(
+        request = GenerationRequest(
             model=self.model,
             **sampling,
             logit_bias={int(key): bias for key, bias in self.logit_bias.items()},

@@ -4,11 +4,11 @@ from fastapi import Request
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
-from gateway.admission.tenant_limiter import Visit
+from gateway.admission.tenant_limiter import TenantPermit
 from gateway.requests.limits import MAX_REQUEST_BYTES
 
 
-async def read_body(request: Request, permit: Visit | None) -> bytes:
+async def read_body(request: Request, permit: TenantPermit | None) -> bytes:
     """Return the whole body, counting its bytes against `permit`. Raises HTTP 413 if it is too large."""
     too_large = HTTPException(
         413, f"The body is over {MAX_REQUEST_BYTES >> 20} MiB. Send less, or smaller images."

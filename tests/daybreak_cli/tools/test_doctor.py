@@ -8,7 +8,7 @@ from typer.testing import CliRunner
 
 from daybreak_cli.main import app
 from daybreak_cli.tools.doctor import software
-from daybreak_cli.tools.doctor.report import Report
+from daybreak_cli.tools.doctor.report import DoctorReport
 from daybreak_engine.backends.cpu.backend import CpuBackend
 from daybreak_engine.backends.reference import FUSIONS, OPERATORS
 from testkit.mesh.processes import FREE_PORTS, daybreak
@@ -93,7 +93,7 @@ def test_ascends_versions(tmp_path, monkeypatch, capsys, torch_npu, finding):
     monkeypatch.setattr(software, "installed", {"torch": "2.10.0+cpu", "torch-npu": torch_npu}.get)
     for home in (tmp_path / "cann", ""):
         monkeypatch.setenv("ASCEND_HOME_PATH", str(home))
-        software.check_ascend(Report(), tmp_path)
+        software.check_ascend(DoctorReport(), tmp_path)
     report = capsys.readouterr().out
     assert re.search(r"ok +driver +25.5.0\n +ok +CANN +9.1.0 in", report) and re.search(finding, report)
     assert f"Run `source {tmp_path}/cann/set_env.sh`" in report

@@ -16,8 +16,8 @@ from daybreak_cli.tools.rollout.checks import ObservedStats, check_failures, che
 from daybreak_cli.tools.rollout.prompts import read_prompts
 from daybreak_cli.tools.rollout.statistics import failures_p_value, similarity, slowdown_p_value
 from daybreak_core.errors import SetupError
-from gateway.revisions.canary_stats import Tally
-from gateway.revisions.conversations import Pin
+from gateway.revisions.canary_stats import CanaryStats
+from gateway.revisions.conversations import StickySession
 
 
 def ever_significant(rng, risk_ratio, failures, level):
@@ -95,9 +95,9 @@ def test_an_outage_of_both_in_one_stage_neither_hides_failures_nor_is_blamed(fir
 
 
 def test_a_flood_of_failures_is_counted_in_a_small_report():
-    tally, stats = Tally(), ObservedStats("old", "new")
+    tally, stats = CanaryStats(), ObservedStats("old", "new")
     for number in [*range(50_000), 0, 49_999]:
-        tally.note_failure(Pin("new", 0.1), number.to_bytes(16))
+        tally.record_failure(StickySession("new", 0.1), number.to_bytes(16))
     assert tally.report().ByteSize() < 50_000
     stats.update(MessageToDict(tally.report(), True, preserving_proto_field_name=True))
     assert stats.cohorts(0.1)[1].failures == 50_000

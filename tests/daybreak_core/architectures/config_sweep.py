@@ -19,7 +19,7 @@ from daybreak_core.architectures.config import Config
 from daybreak_core.architectures.mrope import ImageGrid
 from daybreak_core.architectures.registry import FAMILIES, open_model
 from daybreak_core.errors import SetupError
-from daybreak_core.images.base import image_layout
+from daybreak_core.images.base import load_image_processor
 from daybreak_core.settings import Settings
 from daybreak_engine.scheduler.step import ImageEmbeddings
 from testkit.checkpoints import TOKEN_ID
@@ -98,7 +98,7 @@ class Sweep:
         self.write([])
         self.model = open_model(Settings(model=str(folder)))
         self.prompt, self.inputs, self.picture = random_tokens(90), {}, None
-        if self.model.architecture.tower:
+        if self.model.architecture.vision:
             self.add_picture()
         with recorded_reads() as self.reads:
             self.expected = self.run_transformers([])
@@ -111,7 +111,7 @@ class Sweep:
         self.picture = fromarray(np.random.default_rng(0).integers(0, 256, (5, 5, 3), np.uint8))
         self.picture = self.picture.resize((112, 84))
         if self.model.family == "idefics3":
-            pixels = image_layout(self.model).pixels(self.picture, "auto")
+            pixels = load_image_processor(self.model).pixels(self.picture, "auto")
             self.inputs = {"pixel_values": torch.tensor(pixels[None])}
         else:
             name = "Glm5Next" if self.model.family == "glm5_next" else "Qwen2VL"
@@ -122,7 +122,7 @@ class Sweep:
             self.inputs["mm_token_type_ids"] = (torch.tensor([self.prompt]) == IMAGE).int()
 
     def embeddings(self, model):
-        return embeddings_of(self.folder, image_layout(model).pixels(self.picture, "auto"), **EXACT)
+        return embeddings_of(self.folder, load_image_processor(model).pixels(self.picture, "auto"), **EXACT)
 
     def write(self, changes):
         (self.folder / "config.json").write_text(json.dumps(changed(self.config, changes)))
@@ -191,10 +191,10 @@ class Sweep:
     def run_daybreak(self, changes, tokens):
         model, images, grids = self.describe(changes), [], []
         runner = make_runner(self.folder, **EXACT)
-        if model.architecture.tower:
+        if model.architecture.vision:
             images = [ImageEmbeddings(np.flatnonzero(np.array(tokens) == IMAGE), self.embeddings(model))]
-            if model.architecture.places:
-                grids = [ImageGrid(11, image_layout(model).grid(self.picture.size, "auto"))]
+            if model.architecture.mrope:
+                grids = [ImageGrid(11, load_image_processor(model).grid(self.picture.size, "auto"))]
         elif self.picture or model.max_model_len < len(tokens):
             raise SetupError("The gateway would refuse this prompt.")
         return all_logits(runner, tokens, images=images, grids=grids)[-NEW_TOKENS:]

@@ -13,10 +13,10 @@ from daybreak_core.architectures.generation import read_generation_defaults
 from daybreak_core.architectures.registry import FAMILIES, open_model
 from daybreak_core.errors import SetupError
 from daybreak_core.hub.bundle import read_bundle, unpack_bundle
-from daybreak_core.images.base import image_layout
+from daybreak_core.images.base import load_image_processor
 from daybreak_core.settings import Settings
 from daybreak_core.tokenizer.tokenizer import load_tokenizer
-from testkit.golden import golden_picture
+from testkit.golden import golden_image
 from tests.daybreak_core.architectures.config_sweep import ABSENT, Sweep, changed, other_values
 
 IN_TRANSFORMERS = [family for family in FAMILIES if family not in ("kimi_k3", "kimi_k31")]
@@ -153,7 +153,7 @@ def test_without_a_generation_config_its_keys_come_from_the_models_config(edited
 def test_every_image_setting_is_honoured_or_refused(edited, tmp_path, family, name):
     """Pixels are compared as sorted values, since the two order them differently. Other tests check order."""
     kind, file = getattr(transformers, f"{name}ImageProcessorPil"), "preprocessor_config.json"
-    settings, picture = edited(family, {}), golden_picture().convert("RGB")
+    settings, picture = edited(family, {}), golden_image().convert("RGB")
     path = tmp_path / "model" / file
     stored, model = json.loads(path.read_text()), open_model(settings)
     values = dict.fromkeys(kind.valid_kwargs.__annotations__) | kind.from_pretrained(path.parent).to_dict()
@@ -171,7 +171,7 @@ def test_every_image_setting_is_honoured_or_refused(edited, tmp_path, family, na
     for change in [[], *changes]:
         path.write_text(json.dumps(changed(stored, change)))
         try:
-            ours = np.sort(image_layout(model).pixels(picture, "auto"), axis=None)
+            ours = np.sort(load_image_processor(model).pixels(picture, "auto"), axis=None)
         except SetupError:
             assert change
             continue
@@ -181,7 +181,7 @@ def test_every_image_setting_is_honoured_or_refused(edited, tmp_path, family, na
         except Exception:
             assert change
             continue
-        if family != "idefics3" and processor.patch_size != model.architecture.tower.patch_size:
+        if family != "idefics3" and processor.patch_size != model.architecture.vision.patch_size:
             continue  # transformers' model would fail on these patches.
         theirs = theirs[:: 1 if family == "idefics3" else 2]  # transformers repeats the image along time.
         if ours.shape != theirs.shape or not np.allclose(ours, theirs, atol=1e-5):

@@ -73,15 +73,15 @@ def test_prompts_give_the_ids_of_transformers(real):
     draw = random.Random(1)
     for _ in range(200):
         text = random_text(draw) + draw.choice(["", real.oracle.eos_token]) + random_text(draw)
-        token_ids = real.tokenizer.encode(text, framed=True)
+        token_ids = real.tokenizer.encode(text, add_special_tokens=True)
         assert token_ids == real.oracle.encode(text)
         assert real.tokenizer.decode(token_ids) == text
 
 
 def test_typed_special_tokens_stay_text(real):
-    controls = set(real.tokenizer.controls.values())
+    controls = set(real.tokenizer.special_tokens.values())
     plain = real.chat.encode(Chat([Message("user", ("TEXT",))])).token_ids
-    for spelling in real.tokenizer.controls:
+    for spelling in real.tokenizer.special_tokens:
         for parts in [(f"a{spelling}{spelling} b",), (spelling[:3], "", spelling[3:])]:
             token_ids = real.chat.encode(Chat([Message("user", parts)])).token_ids
             assert [i for i in token_ids if i in controls] == [i for i in plain if i in controls]

@@ -8,7 +8,7 @@ import tokenizers
 from transformers.utils.chat_template_utils import render_jinja_template
 
 from daybreak_core.chat.messages import Chat, ImagePart, Message
-from daybreak_core.chat.parsers.formats import CALL_FORMATS
+from daybreak_core.chat.parsers.formats import TOOL_CALL_FORMATS
 from daybreak_core.chat.template import TemplateFormat
 from daybreak_core.errors import RequestError
 from daybreak_core.tokenizer.tokenizer import JsonTokenizer, load_tokenizer
@@ -51,7 +51,7 @@ def test_all_is_shown_and_stays_plain_text(tokenizer):
     token_ids = encode(tokenizer, FULL, messages, tools=TOOLS, thinking=False)
     (expected,), _ = render_jinja_template([messages], TOOLS, chat_template=FULL, enable_thinking=False)
     assert tokenizer.decode(token_ids) == expected
-    assert set(token_ids) & set(tokenizer.controls.values()) == {tokenizer.controls["<|open|>"]}
+    assert set(token_ids) & set(tokenizer.special_tokens.values()) == {tokenizer.special_tokens["<|open|>"]}
 
 
 def test_a_template_that_takes_calls_as_openai_sends_them(tokenizer):
@@ -69,7 +69,7 @@ def test_a_template_with_no_place_for_tools_gets_them_as_text(tokenizer):
         {"role": "tool", "content": "[EOS]"},
     ]
     token_ids = encode(tokenizer, PLAIN, messages, tools=TOOLS)
-    assert not set(token_ids) & set(tokenizer.controls.values())
+    assert not set(token_ids) & set(tokenizer.special_tokens.values())
     text = tokenizer.decode(token_ids)
     assert text.startswith("Be brief.You can call these tools:\n" + json.dumps(TOOLS[0]["function"])[:12])
     assert text.endswith(
@@ -86,10 +86,13 @@ def test_calls_that_a_template_leaves_out_are_written_in_its_format(tokenizer):
 
 
 def test_calls_beside_text_are_written_only_where_they_would_be_lost(tokenizer):
-    form = TemplateFormat(TEXTUAL, tokenizer, {}, CALL_FORMATS["kimi_k3"])
+    form = TemplateFormat(TEXTUAL, tokenizer, {}, TOOL_CALL_FORMATS["kimi_k3"])
     token_ids = form.encode(to_chat([calling(), calling(content="a")])).token_ids
     assert tokenizer.decode(token_ids).startswith('c1{"a":"[BOS]"}a<|open|>tools<|sep|>')
-    assert tokenizer.controls["<|open|>"] in token_ids and tokenizer.controls["[BOS]"] not in token_ids
+    assert (
+        tokenizer.special_tokens["<|open|>"] in token_ids
+        and tokenizer.special_tokens["[BOS]"] not in token_ids
+    )
 
 
 def test_kimi_k2_sees_the_ids_that_it_would_have_written(tokenizer):

@@ -14,7 +14,7 @@ from transformers.models.idefics3.image_processing_pil_idefics3 import Idefics3I
 from daybreak_core.architectures.registry import open_model
 from daybreak_core.chat.messages import Chat, ImagePart, Message
 from daybreak_core.errors import RequestError
-from daybreak_core.images.base import FORMATS, decode_image, image_layout
+from daybreak_core.images.base import FORMATS, decode_image, load_image_processor
 from daybreak_core.images.pixels import on_white
 from daybreak_core.settings import DEFAULT_MODEL, Settings
 from gateway.requests.prompts import PromptBuilder
@@ -119,7 +119,7 @@ async def test_tokens_and_pixels_equal_those_of_transformers(model, builder, pro
     message = Message("user", ("Look: ", ImagePart(saved(image), detail), "\nWhat is it?"))
     (prompt,) = await builder.build([Chat([message])])
     assert prompt.token_ids == expected["input_ids"][0]
-    pixels = image_layout(model).pixels(image, detail)
+    pixels = load_image_processor(model).pixels(image, detail)
     assert np.array_equal(pixels, expected["pixel_values"][0])
     (span,) = prompt.images
     within = prompt.token_ids[span.offset : span.offset + span.length]
@@ -127,7 +127,7 @@ async def test_tokens_and_pixels_equal_those_of_transformers(model, builder, pro
 
 
 def test_grids_equal_those_of_transformers(model, processor):
-    layout, draw = image_layout(model), random.Random(0)
+    layout, draw = load_image_processor(model), random.Random(0)
     for _ in range(2000):
         width, height = draw.randint(1, 5000), draw.randint(1, 5000)
         _, *grid = processor.image_processor.get_number_of_image_patches(height, width)
@@ -135,7 +135,7 @@ def test_grids_equal_those_of_transformers(model, processor):
 
 
 def test_the_digest_covers_pixels_shape_and_detail(model):
-    layout, image = image_layout(model), Image.new("RGB", (60, 40))
+    layout, image = load_image_processor(model), Image.new("RGB", (60, 40))
     dotted = image.copy()
     dotted.putpixel((59, 39), (0, 0, 1))
     variants = [(image, "auto"), (image, "low"), (dotted, "auto"), (Image.new("RGB", (40, 60)), "low")]

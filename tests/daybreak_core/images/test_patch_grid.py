@@ -13,7 +13,7 @@ from transformers.models.glm5_next.image_processing_pil_glm5_next import Glm5Nex
 from transformers.models.qwen2_vl.image_processing_pil_qwen2_vl import Qwen2VLImageProcessorPil
 
 from daybreak_core.errors import RequestError, SetupError
-from daybreak_core.images.base import image_layout
+from daybreak_core.images.base import load_image_processor
 from testkit.checkpoints.qwen import IMAGE_SETTINGS
 from tests.daybreak_core.helpers import described, kimi_model
 
@@ -38,7 +38,7 @@ def qwen_model(folder, **settings):
 
 @pytest.mark.parametrize("case", GOLDEN)
 def test_kimi_pixels_equal_those_of_the_reference(tmp_path, case):
-    layout = image_layout(kimi_model(tmp_path, **case["settings"]))
+    layout = load_image_processor(kimi_model(tmp_path, **case["settings"]))
     pixels = layout.pixels(make_image(*case["size"], case["channels"]), "auto")
     width, height = case["padded"]
     assert (pixels.shape, pixels.dtype) == ((3, height, width), np.float32)
@@ -52,14 +52,14 @@ def test_kimi_pixels_equal_those_of_the_reference(tmp_path, case):
 )
 def test_glm_pixels_equal_those_of_transformers(tmp_path, shape):
     oracle, image = Glm5NextImageProcessorPil(max_image_tokens=256), make_image(*shape)
-    pixels = image_layout(glm_model(tmp_path, max_image_tokens=256)).pixels(image, "auto")
+    pixels = load_image_processor(glm_model(tmp_path, max_image_tokens=256)).pixels(image, "auto")
     assert np.array_equal(oracle.patchify(pixels, 14, 2, 2)[0], oracle(image)["pixel_values"])
 
 
 @pytest.mark.parametrize("max_tokens", [16, 256, 8000])
 def test_glm_token_counts_equal_those_of_transformers(tmp_path, max_tokens):
     oracle, draw = Glm5NextImageProcessorPil(max_image_tokens=max_tokens), random.Random(0)
-    layout = image_layout(glm_model(tmp_path, max_image_tokens=max_tokens))
+    layout = load_image_processor(glm_model(tmp_path, max_image_tokens=max_tokens))
     for _ in range(2000):
         width, height = (int(10 ** draw.uniform(0, 4)) for _ in range(2))
         tokens = layout.tokens(layout.grid((width, height), "auto"), None)
@@ -68,14 +68,14 @@ def test_glm_token_counts_equal_those_of_transformers(tmp_path, max_tokens):
 
 @pytest.mark.parametrize("shape", [(1, 1), (130, 75), (80, 112), (90, 40, 4), (641, 479, 4), (5, 1000)])
 def test_qwen_pixels_equal_those_of_transformers(tmp_path, shape):
-    pixels = image_layout(qwen_model(tmp_path)).pixels(image := make_image(*shape), "auto")
+    pixels = load_image_processor(qwen_model(tmp_path)).pixels(image := make_image(*shape), "auto")
     oracle = Qwen2VLImageProcessorPil.from_pretrained(tmp_path)
     assert np.array_equal(oracle.patchify(pixels, 16, 2, 2)[0], oracle(image)["pixel_values"])
 
 
 @pytest.mark.parametrize("settings", [{"size": PUBLISHED_AREAS}, {"min_pixels": 200704, "max_pixels": 10**6}])
 def test_qwen_token_counts_and_refusals_equal_those_of_transformers(tmp_path, settings):
-    layout, draw = image_layout(qwen_model(tmp_path, **settings)), random.Random(0)
+    layout, draw = load_image_processor(qwen_model(tmp_path, **settings)), random.Random(0)
     oracle = Qwen2VLImageProcessorPil.from_pretrained(tmp_path)
     for _ in range(2000):
         size = width, height = tuple(int(10 ** draw.uniform(0, 4)) for _ in range(2))
@@ -91,7 +91,7 @@ def test_qwen_token_counts_and_refusals_equal_those_of_transformers(tmp_path, se
 
 @pytest.mark.parametrize("family", [kimi_model, glm_model])
 def test_low_detail_is_small_and_has_its_own_digest(tmp_path, family):
-    layout, image = image_layout(family(tmp_path)), make_image(600, 340)
+    layout, image = load_image_processor(family(tmp_path)), make_image(600, 340)
     for size in [(4000, 3000), (8000, 29), (1, 5000), (449, 449)]:
         assert math.prod(layout.grid(size, "low")) <= 4 * 256
     assert layout.digest(image, "low") != layout.digest(image, "auto") == layout.digest(image, "high")
@@ -114,4 +114,4 @@ def test_low_detail_is_small_and_has_its_own_digest(tmp_path, family):
 )
 def test_other_settings_are_refused_by_name(tmp_path, family, settings, key):
     with pytest.raises(SetupError, match=f"processor_config.json has `{key}`"):
-        image_layout(family(tmp_path, **settings))
+        load_image_processor(family(tmp_path, **settings))

@@ -21,7 +21,11 @@ STRIPPING = {"384": NEW | {"lstrip": True, "rstrip": True}, "385": NEW | {"conte
 
 def check_chunks(tokenizer, monkeypatch):
     def encodings(text):
-        return tokenizer.encode(text), tokenizer.encode(text, framed=True), tokenizer.encode_plain(text)
+        return (
+            tokenizer.encode(text),
+            tokenizer.encode(text, add_special_tokens=True),
+            tokenizer.encode_plain(text),
+        )
 
     rng = random.Random(0)
     texts = ["".join(rng.choices(PIECES, k=60)) for _ in range(100)]

@@ -64,11 +64,11 @@ def load(folder, settings, model_type="llama", **files):
 def check(folder, tokenizer, texts=TEXTS):
     oracle = AutoTokenizer.from_pretrained(folder)
     for text in texts:
-        token_ids = tokenizer.encode(text, framed=True)
+        token_ids = tokenizer.encode(text, add_special_tokens=True)
         assert token_ids == oracle.encode(text), text
         assert tokenizer.decode(token_ids) == oracle.decode(token_ids), text
     special = {token.content for token in oracle.added_tokens_decoder.values() if token.special}
-    assert set(tokenizer.controls) == special
+    assert set(tokenizer.special_tokens) == special
     return oracle
 
 
@@ -152,9 +152,9 @@ def test_codellama_fills_in_the_middle(tmp_path):
     check(tmp_path, tokenizer, [*TEXTS, "▁<PRE> a▁<SUF>b▁<MID>▁<EOT>"])
     for text in ("a <FILL_ME> b", " ab<FILL_ME>ab", "<FILL_ME>\nb", "a<FILL_ME>"):
         # Infilling permanently changes the oracle's normalizer, so each text gets a new oracle.
-        assert tokenizer.encode(text, framed=True) == AutoTokenizer.from_pretrained(tmp_path).encode(text), (
-            text
-        )
+        assert tokenizer.encode(text, add_special_tokens=True) == AutoTokenizer.from_pretrained(
+            tmp_path
+        ).encode(text), text
     with pytest.raises(RequestError, match="one <FILL_ME>"):
         tokenizer.encode("a<FILL_ME>b<FILL_ME>")
 
@@ -206,8 +206,10 @@ def test_a_prompt_that_begins_with_bos_gets_no_second_one(tmp_path):
     tokenizer = load(tmp_path, {"tokenizer_class": "LlamaTokenizer"})
     oracle = AutoTokenizer.from_pretrained(tmp_path)
     for text in ("<s>ab", "<s>", "<s><s>ab"):
-        assert tokenizer.encode(text, framed=True) == oracle.encode(text, add_special_tokens=False)
-    assert tokenizer.encode("", framed=True) == [1]
+        assert tokenizer.encode(text, add_special_tokens=True) == oracle.encode(
+            text, add_special_tokens=False
+        )
+    assert tokenizer.encode("", add_special_tokens=True) == [1]
 
 
 def test_a_typed_special_token_does_not_change_the_rest_of_a_chat(tmp_path):

@@ -12,7 +12,7 @@ from transformers.convert_slow_tokenizer import TikTokenConverter
 from daybreak_core.errors import SetupError
 from daybreak_core.tokenizer import tiktoken_vocabulary
 from daybreak_core.tokenizer.detokenizer import Detokenizer
-from daybreak_core.tokenizer.special_tokens import any_of
+from daybreak_core.tokenizer.special_tokens import longest_match_pattern
 from daybreak_core.tokenizer.tokenizer import load_tokenizer
 from tests.cancellation import stops_when_cancelled
 from tests.daybreak_core.helpers import KIMI_CONTROLS, RANKS, WORDS, kimi_model
@@ -60,17 +60,25 @@ def test_a_million_characters_without_a_break(tokenizer, unit):
 
 
 def test_no_cut_falls_inside_a_special_token(tokenizer):
-    assert tokenizer.encode("<|media_pad|>" * 40_000) == [tokenizer.controls["<|media_pad|>"]] * 40_000
+    assert tokenizer.encode("<|media_pad|>" * 40_000) == [tokenizer.special_tokens["<|media_pad|>"]] * 40_000
 
 
 def test_a_reply_shows_only_the_markers_of_its_structure(tokenizer):
     token_ids = tokenizer.encode("a<|close|>think<|sep|>[BOS]<|reserved_token_955|><|end_of_msg|>")
-    assert "".join(map(Detokenizer(tokenizer, tokenizer.hidden).add, token_ids)) == "a<|close|>think<|sep|>"
+    assert (
+        "".join(map(Detokenizer(tokenizer, tokenizer.skipped_token_ids).add, token_ids))
+        == "a<|close|>think<|sep|>"
+    )
 
 
 def test_the_longest_special_token_is_found():
-    assert any_of(["<a", "<a>", "<b.", "c"]).findall("<a><a<b.<bxc") == ["<a>", "<a", "<b.", "c"]
-    assert not any_of([]).search("a")
+    assert longest_match_pattern(["<a", "<a>", "<b.", "c"]).findall("<a><a<b.<bxc") == [
+        "<a>",
+        "<a",
+        "<b.",
+        "c",
+    ]
+    assert not longest_match_pattern([]).search("a")
 
 
 @pytest.mark.parametrize(
@@ -92,7 +100,7 @@ def test_a_damaged_vocabulary_is_named(tmp_path, damage, message):
 
 def test_another_makers_file_is_not_read_by_these_rules(tmp_path):
     model = replace(kimi_model(tmp_path), family="deepseek_v3")
-    assert load_tokenizer(model).controls["[BOS]"] == RANKS
+    assert load_tokenizer(model).special_tokens["[BOS]"] == RANKS
     (tmp_path / "tokenizer_config.json").write_text(json.dumps({"tokenizer_class": "Other"}))
     with pytest.raises(SetupError, match=r"tokenizer\.json"):
         load_tokenizer(model)

@@ -17,7 +17,7 @@ from daybreak_engine.kv_cache.pools import StatePools
 from daybreak_engine.models import build_network
 from daybreak_engine.numerics import Numerics
 from daybreak_engine.weights import loader as loading
-from daybreak_engine.weights.parameters import Scope
+from daybreak_engine.weights.parameters import WeightScope
 from testkit.engine import all_logits, make_runner, random_tokens
 
 BFLOAT16 = Numerics("w8a8", None, torch.bfloat16)
@@ -36,7 +36,7 @@ def cases_of(*operators):
 
 
 def declared(folder, part="text"):
-    model, scope = open_model(Settings(model=str(folder))), Scope(CpuBackend(1))
+    model, scope = open_model(Settings(model=str(folder))), WeightScope(CpuBackend(1))
     build_network(scope, model)
     return model, part, scope.parameters(part)
 
@@ -204,7 +204,7 @@ def test_a_sparse_model_is_not_judged_on_dense_attention(checkpoint):
 
 def test_the_widest_matrix_is_probed(checkpoint):
     model, part, parameters = declared(checkpoint("llama"))
-    scope = Scope(CpuBackend(1))
+    scope = WeightScope(CpuBackend(1))
     parameters.append(scope.matrix(scope.source("head", 5000, 64)))
     ops = faulty("linear", lambda sound, *args: sound(*args)[:, :4096])
     switch_off_failures(ops, BFLOAT16, cases_for(model, part, parameters))

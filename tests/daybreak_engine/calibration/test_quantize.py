@@ -26,7 +26,7 @@ from daybreak_engine.calibration.progress import CalibrationProgress
 from daybreak_engine.calibration.rtn import round_uncalibrated
 from daybreak_engine.calibration.run import Recipe, quantize_model
 from quant import writer
-from quant.gptq import damped, round_compensated, round_plainly, second_moments
+from quant.gptq import compute_hessian, damp_hessian, quantize_gptq, quantize_weighted_rtn
 from quant.rtn import dequantize
 from quant.schemes import WeightFormat
 from quant.smoothing import smoothing_factors
@@ -89,8 +89,8 @@ def test_compensation_gives_the_codes_of_the_papers_algorithm(format):
     """That one inverts the moments again after each column."""
     torch.manual_seed(0)
     x, weight = torch.randn(500, 64) @ torch.randn(64, 64), torch.randn(24, 64)
-    moments = damped(second_moments(x), 500)
-    [ours] = round_compensated(weight[None], moments[None], format)
+    moments = damp_hessian(compute_hessian(x), 500)
+    [ours] = quantize_gptq(weight[None], moments[None], format)
     left, rest = moments.diagonal().argsort(descending=True).tolist(), weight.double()
     codes, top = torch.empty_like(ours.codes), 7 if format.bits == 4 else 127
     while left:
@@ -99,7 +99,7 @@ def test_compensation_gives_the_codes_of_the_papers_algorithm(format):
         rest[:, left] -= torch.outer(rest[:, left[0]] - codes[:, left[0]] * step, inverse[0] / inverse[0, 0])
         left.pop(0)
     assert (codes != ours.codes).float().mean() < 0.01
-    plain = round_plainly(weight, format, torch.ones(64))
+    plain = quantize_weighted_rtn(weight, format, torch.ones(64))
     errors = [(x @ (dequantize(each) - weight).T).norm() for each in (ours, plain)]
     assert errors[0] < 0.85 * errors[1]
 
@@ -107,7 +107,9 @@ def test_compensation_gives_the_codes_of_the_papers_algorithm(format):
 def test_inputs_and_weights_of_zeros_are_rounded():
     weight = torch.cat([torch.zeros(2, 64), torch.ones(2, 64)])
     format = WeightFormat(4, 32, 16)
-    [rounded] = round_compensated(weight[None], damped(second_moments(torch.zeros(9, 64)), 9)[None], format)
+    [rounded] = quantize_gptq(
+        weight[None], damp_hessian(compute_hessian(torch.zeros(9, 64)), 9)[None], format
+    )
     torch.testing.assert_close(dequantize(rounded), weight, atol=0.01, rtol=0)
     assert smoothing_factors(torch.zeros(9, 64), weight, format).isfinite().all()
 
@@ -147,7 +149,7 @@ def test_the_default_is_no_worse_than_rounding_at_load(checkpoint, text, tmp_pat
 @pytest.mark.parametrize("scheme", ["w8a8", "w4a16"])
 def test_a_calibration_that_does_harm_is_not_written(checkpoint, text, tmp_path, monkeypatch, scheme):
     def misfitted(weights, moments, format):
-        return round_compensated(weights.flip(1), moments, format)
+        return quantize_gptq(weights.flip(1), moments, format)
 
     monkeypatch.setattr("daybreak_engine.calibration.backend.round_compensated", misfitted)
     report = quantize(source := checkpoint("qwen3_moe"), tmp_path / "out", scheme, text)
@@ -167,7 +169,7 @@ def test_if_nothing_beats_rounding_at_load_that_is_written(
         )
 
     def misfitted(weights, moments, format):
-        return round_compensated(weights.flip(1), moments, format)
+        return quantize_gptq(weights.flip(1), moments, format)
 
     monkeypatch.setattr("daybreak_engine.calibration.rtn.round_uncalibrated", spoilt)
     monkeypatch.setattr("daybreak_engine.calibration.backend.round_compensated", misfitted)

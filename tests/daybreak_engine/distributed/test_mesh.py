@@ -90,7 +90,7 @@ def test_one_worker_spans_two_hosts(kimi, expected, hosts):
         with host("second", "--node-rank", 1) as second:
             first.wait_for("Daybreak is ready")
             body = {"prompt": PROMPT, "ignore_eos": True, "return_token_ids": True} | GREEDY
-            with hosts.visit("first"):
+            with hosts.on_host("first"):
                 reply = httpx.post(
                     "http://127.0.0.1:8000/v1/completions", json=body, trust_env=False, timeout=60
                 )

@@ -7,15 +7,15 @@ import pytest
 
 from daybreak_core.sampling_params import SamplingParams
 from daybreak_core.settings import Speculation
-from daybreak_engine.engine import Engine, RequestOutput
-from daybreak_engine.scheduler.request import Request
+from daybreak_engine.engine import EngineCore, RequestOutput
+from daybreak_engine.scheduler.request import EngineCoreRequest
 from testkit.toy_runner import VOCAB, ToyRunner, expected_reply
 
 
 def pipeline(depth, speculation=None, **options):
     runner = ToyRunner(**options)
     runner.depth = depth
-    return Engine(
+    return EngineCore(
         runner, max_model_len=999, max_num_seqs=8, max_num_batched_tokens=64, speculation=speculation
     )
 
@@ -23,7 +23,7 @@ def pipeline(depth, speculation=None, **options):
 def test_replies_are_shared_among_as_many_steps_as_there_are_stages():
     engine = pipeline(3)
     for number in range(6):
-        engine.add(engine.prepare(Request([number], SamplingParams(50))))
+        engine.add(engine.prepare(EngineCoreRequest([number], SamplingParams(50))))
     assert [len(engine.step()) for _ in range(6)] == [0, 0, 2, 2, 2, 2]
     assert [len(step) for step in engine.runner.steps] == [2] * 6
 
@@ -34,7 +34,9 @@ def test_preemptions_and_cancels_in_flight_change_no_other_reply(seed):
     slots = draw.choice([0, 6])
     engine = pipeline(draw.choice([2, 4]), num_slots=slots, pool_tokens=320)
     prompts = [[1] * 40 + draw.choices(range(VOCAB), k=draw.randrange(1, 60)) for _ in range(12)]
-    requests = [Request(prompt, SamplingParams(70), priority=draw.randrange(3)) for prompt in prompts]
+    requests = [
+        EngineCoreRequest(prompt, SamplingParams(70), priority=draw.randrange(3)) for prompt in prompts
+    ]
     replies = {engine.prepare(each): RequestOutput() for each in requests}
     coming, cancelled = list(replies), set()
     while coming or engine.has_work:
@@ -44,7 +46,7 @@ def test_preemptions_and_cancels_in_flight_change_no_other_reply(seed):
             cancelled.add(victim := draw.choice(engine.scheduler.running))
             engine.abort(victim)
         for update in engine.step():
-            replies[update.sequence].extend(update)
+            replies[update.request].extend(update)
     for prompt, (sequence, reply) in zip(prompts, replies.items(), strict=True):
         length = len(reply.token_ids) if sequence in cancelled else 70
         assert reply.token_ids == expected_reply(prompt, 70, slots=slots)[:length]
@@ -59,8 +61,8 @@ def test_a_drain_that_finds_drafts_in_flight_transfers_one_token(right, monkeypa
         lambda tokens, _, most: np.array(whole[len(tokens) :][:most]) * right,
     )
     engine = pipeline(2, Speculation(4, 1, 3), num_slots=6)
-    engine.add(sequence := engine.prepare(Request([1, 2], SamplingParams(40))))
-    while not (sequence.in_flight and sequence.in_flight.guesses):
+    engine.add(sequence := engine.prepare(EngineCoreRequest([1, 2], SamplingParams(40))))
+    while not (sequence.in_flight and sequence.in_flight.num_draft_tokens):
         engine.step()
     sequence.hold_for_transfer = True
     (last,) = (update for _ in range(9) for update in engine.step() if update.held_for_transfer)

@@ -14,11 +14,11 @@ from daybreak_core.architectures.registry import open_model
 from daybreak_core.sampling_params import SamplingParams
 from daybreak_engine.distributed import world
 from daybreak_engine.distributed.replica import start_replicas
-from daybreak_engine.engine import Engine
+from daybreak_engine.engine import EngineCore
 from daybreak_engine.runner.model_runner import load_runner
-from daybreak_engine.scheduler.request import Request
+from daybreak_engine.scheduler.request import EngineCoreRequest
 from daybreak_engine.scheduler.step import RunnerLost
-from testkit.engine import pictured_request, random_tokens
+from testkit.engine import random_tokens, request_with_images
 from testkit.mesh.processes import GRANITE, Mesh, alive, daybreak, eventually
 from testkit.parallel import flags, settings_for
 
@@ -37,7 +37,7 @@ def replicas_of(settings, lost=lambda error: None):
 
 
 def engine_on(runner):
-    return Engine(runner, max_model_len=1024, max_num_seqs=64, max_num_batched_tokens=512)
+    return EngineCore(runner, max_model_len=1024, max_num_seqs=64, max_num_batched_tokens=512)
 
 
 def requests(tokens):
@@ -46,9 +46,9 @@ def requests(tokens):
     The first ends before position 194, where two of Granite's experts tie within float32's rounding.
     """
     return [
-        Request(random_tokens(190), SamplingParams(tokens, prompt_logprobs=0, logprobs=2)),
-        Request(random_tokens(75, seed=1), SamplingParams(tokens, **PENALTIES)),
-        Request(random_tokens(3, seed=2), SamplingParams(tokens // 2)),
+        EngineCoreRequest(random_tokens(190), SamplingParams(tokens, prompt_logprobs=0, logprobs=2)),
+        EngineCoreRequest(random_tokens(75, seed=1), SamplingParams(tokens, **PENALTIES)),
+        EngineCoreRequest(random_tokens(3, seed=2), SamplingParams(tokens // 2)),
     ]
 
 
@@ -88,7 +88,7 @@ def test_kimi_gives_one_workers_tokens_and_stored_state(checkpoint, kinds):
 def test_ranks_compute_qwens_mrope_positions_and_store_one_workers_snapshot(checkpoint):
     """Qwen's convolution state has sections of unequal widths, and each rank holds a shard of each."""
     folder = checkpoint("qwen3_5_moe")
-    request, settings = pictured_request(folder, SamplingParams(20, logprobs=0)), settings_for(folder)
+    request, settings = request_with_images(folder, SamplingParams(20, logprobs=0)), settings_for(folder)
     with replicas_of(settings_for(folder, "tp2 pp2 ep")) as (ranks,):
         engines = engine_on(load_runner(settings, open_model(settings))), engine_on(ranks)
         scores = [[entry.logprob for entry in each.generate([request])[0].logprobs] for each in engines]
@@ -207,7 +207,7 @@ def test_a_worker_whose_rank_dies_is_replaced_and_its_stream_goes_on(checkpoint,
         ("--node-rank 1", "runs from 0 to 0"),
         ("--master-port 1234", "Add --nnodes"),
         pytest.param(
-            "--tensor-parallel-size 3 --prefill 0", "widths that work are 1, 2", marks=pytest.mark.long
+            "--tensor-parallel-size 3 --prefill 0", "sizes that work are 1, 2", marks=pytest.mark.long
         ),
     ],
 )

@@ -14,14 +14,14 @@ from daybreak_core.errors import SetupError
 from daybreak_core.sampling_params import SamplingParams
 from daybreak_engine.backends.reference import Backend
 from daybreak_engine.distributed.collectives import WaitTimer
-from daybreak_engine.distributed.parallel_config import Grid
+from daybreak_engine.distributed.parallel_config import ParallelConfig
 from daybreak_engine.distributed.rendezvous import place
-from daybreak_engine.distributed.size_checks import check_widths
+from daybreak_engine.distributed.size_checks import check_parallel_sizes
 from daybreak_engine.models import build_network
 from daybreak_engine.runner.model_runner import ModelRunner, load_runner
-from daybreak_engine.scheduler.step import Chunk
+from daybreak_engine.scheduler.step import ScheduledRequest
 from daybreak_engine.weights.loader import load_model
-from daybreak_engine.weights.parameters import Scope
+from daybreak_engine.weights.parameters import WeightScope
 from testkit.checkpoints import is_dense
 from testkit.engine import random_tokens
 from testkit.parallel import settings_for
@@ -35,14 +35,14 @@ def logits_of(runner, ends=ENDS, seed=0):
     tokens, rows = np.array(random_tokens(ends[-1], seed), np.int32), []
     pages, slot = np.arange(6, dtype=np.int32)[::-1], 1 if runner.num_slots else None
     for start, end in zip([0, *ends], ends, strict=False):
-        chunk = Chunk(tokens, 0, start, end, pages, slot, SamplingParams(1), sample=True)
+        chunk = ScheduledRequest(tokens, 0, start, end, pages, slot, SamplingParams(1), sample=True)
         rows += [torch.tensor(row) for row in runner.logits([chunk])]
     return rows
 
 
 def on_ranks(settings, work):
     """Run `work(runner, replica)` on every rank, and return the result of each replica's sampling rank."""
-    config, store, model = Grid.of(settings), dist.HashStore(), open_model(settings)
+    config, store, model = ParallelConfig.of(settings), dist.HashStore(), open_model(settings)
 
     def run(rank):
         made = []
@@ -60,20 +60,20 @@ def on_ranks(settings, work):
             return group
 
         def placed(whole, depth):
-            check_widths(config, whole.divisions, depth)
+            check_parallel_sizes(config, whole.divisions, depth)
             return place(config, rank, new_group, whole.ops.device, depth, WaitTimer())
 
         loaded = load_model(settings, model, "text", placed)
-        runner = ModelRunner(loaded, replace(settings, enforce_eager=config.exchanges), model)
-        result = work(runner, config.seat(rank).replica)
+        runner = ModelRunner(loaded, replace(settings, enforce_eager=config.exchanges_tokens), model)
+        result = work(runner, config.coordinates(rank).replica)
         if loaded.placement.exchange:
             loaded.placement.exchange.assist()
         return result
 
-    with ThreadPoolExecutor(config.size) as threads:
-        results = list(threads.map(run, range(config.size)))
+    with ThreadPoolExecutor(config.world_size) as threads:
+        results = list(threads.map(run, range(config.world_size)))
     return [
-        results[ranks[-config.tensor]] for ranks in config.groups(lambda coordinates: coordinates.replica)
+        results[ranks[-config.tp_size]] for ranks in config.groups(lambda coordinates: coordinates.replica)
     ]
 
 
@@ -172,10 +172,10 @@ def test_at_one_parallel_size_the_bits_depend_on_neither_chunks_nor_replica(chec
 @pytest.mark.parametrize(
     ("family", "kinds", "message"),
     [
-        ("kimi_k31", "tp3", r"--tensor-parallel-size 3 .* heads\. The widths that work are 1, 2, 4\."),
-        ("llama", "pp9", "--pipeline-parallel-size is 9, .* The widths that work are 1 to"),
+        ("kimi_k31", "tp3", r"--tensor-parallel-size 3 .* heads\. The sizes that work are 1, 2, 4\."),
+        ("llama", "pp9", "--pipeline-parallel-size is 9, .* The sizes that work are 1 to"),
         ("llama", "tp2 ep", "this has none"),
-        ("granitemoe", "dp64 ep", "--data-parallel-size 64 .* experts. The widths that work are 1"),
+        ("granitemoe", "dp64 ep", "--data-parallel-size 64 .* experts. The sizes that work are 1"),
         ("llama", "cp2", "must divide --tensor-parallel-size"),
         ("granitemoe", "ep", "no ranks to spread"),
     ],
@@ -184,7 +184,7 @@ def test_a_parallel_size_that_does_not_divide_is_refused_with_those_that_do(
     checkpoint, family, kinds, message
 ):
     settings = settings_for(checkpoint(family), kinds)
-    model, whole = open_model(settings), Scope(Backend(torch.device("cpu")))
-    depth = build_network(whole, model).depth
+    model, whole = open_model(settings), WeightScope(Backend(torch.device("cpu")))
+    depth = build_network(whole, model).num_layers
     with pytest.raises(SetupError, match=message):
-        check_widths(Grid.of(settings), whole.divisions, depth)
+        check_parallel_sizes(ParallelConfig.of(settings), whole.divisions, depth)

@@ -10,12 +10,12 @@ from daybreak_core.sampling_params import SamplingParams
 from daybreak_core.settings import Speculation
 from daybreak_engine.backends.cpu import _native
 from daybreak_engine.backends.cpu.backend import CpuBackend
-from daybreak_engine.backends.forward_batch import Batch
+from daybreak_engine.backends.forward_batch import ForwardBatch
 from daybreak_engine.backends.probe import CASES, run_cases
 from daybreak_engine.backends.reference import Backend
 from daybreak_engine.kv_cache.pools import StatePools
 from daybreak_engine.numerics import Numerics
-from daybreak_engine.scheduler.request import Request
+from daybreak_engine.scheduler.request import EngineCoreRequest
 from testkit.engine import all_logits, make_engine, make_runner, random_tokens
 
 CPU, INT8 = torch.device("cpu"), {"kv_cache_dtype": "int8"}
@@ -35,7 +35,9 @@ def test_a_value_is_within_half_a_step_of_its_own_token_and_head(instruction_set
     stored = []
     for ops in (CpuBackend(2, instruction_set), Backend(CPU)):
         pools = StatePools(layout, torch.bfloat16, 1, 0, CPU)
-        batch = Batch(rows[:32], rows[:32], rows[::32].clone(), rows[None, :1], rows[:1], pools.tensors)
+        batch = ForwardBatch(
+            rows[:32], rows[:32], rows[::32].clone(), rows[None, :1], rows[:1], pools.tensors
+        )
         ops.reshape_and_cache(x.flatten(1), pages := batch.pages("x"), batch)
         errors = (pages.codes * pages.scales)[0].transpose(0, 1) - x
         assert (errors.abs() <= x.abs().amax(-1, keepdim=True) / 253).all()
@@ -90,8 +92,10 @@ def test_one_large_channel_of_the_keys_leaves_the_others_their_codes(checkpoint,
 @pytest.mark.parametrize("family", EVERY_FAMILY)
 def test_a_reply_is_the_same_bits_however_it_is_computed(checkpoint, family, caplog):
     sampling = SamplingParams(24, temperature=1.0, seed=7, logprobs=3)
-    request = Request(random_tokens(130), sampling)
-    others = [Request(random_tokens(2 + 9 * n, seed=n + 1), SamplingParams(3 + n)) for n in range(5)]
+    request = EngineCoreRequest(random_tokens(130), sampling)
+    others = [
+        EngineCoreRequest(random_tokens(2 + 9 * n, seed=n + 1), SamplingParams(3 + n)) for n in range(5)
+    ]
 
     def engine(**options):
         return make_engine(checkpoint(family, real_heads=True), **INT8, **options)
@@ -103,7 +107,7 @@ def test_a_reply_is_the_same_bits_however_it_is_computed(checkpoint, family, cap
         engine(max_num_batched_tokens=7, threads=1).generate([*others, request])[-1],
         speculating.generate([request])[0],
     ]
-    assert warm.cached_tokens == 128 and speculating.guessed_tokens and "eagerly" not in caplog.text
+    assert warm.cached_tokens == 128 and speculating.num_draft_tokens and "eagerly" not in caplog.text
     assert [reply.logprobs for reply in replies] == [cold.logprobs] * len(replies)
 
 

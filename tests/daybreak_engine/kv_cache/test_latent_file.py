@@ -17,7 +17,7 @@ from daybreak_core.settings import Settings
 from daybreak_engine.kv_cache.capacity import plan_capacity
 from daybreak_engine.kv_cache.mapped_pools import MappedPools
 from daybreak_engine.kv_cache.pools import StatePools
-from daybreak_engine.scheduler.request import Request
+from daybreak_engine.scheduler.request import EngineCoreRequest
 from testkit.engine import all_logits, make_engine, make_runner, random_tokens
 from testkit.page_cache import MappedFile
 
@@ -35,7 +35,7 @@ ONE_DENSE_LAYER = {"hf_overrides": {"text_config": {"dsa_config": {"dsa_layers":
     ],
 )
 def test_replies_and_blocks_are_the_same_bits(checkpoint, tmp_path, family, options):
-    request = Request(random_tokens(150), SamplingParams(12, temperature=1.0, logprobs=2))
+    request = EngineCoreRequest(random_tokens(150), SamplingParams(12, temperature=1.0, logprobs=2))
     plain, mapped = (
         make_engine(checkpoint(family), **SMALL, **options, latent_pool_dir=folder)
         for folder in (None, tmp_path)

@@ -8,13 +8,13 @@ from transformers.models.glm5_next.image_processing_pil_glm5_next import Glm5Nex
 from transformers.models.qwen2_vl.image_processing_pil_qwen2_vl import Qwen2VLImageProcessorPil
 
 from daybreak_core.architectures.registry import FAMILIES, open_model
-from daybreak_core.images.base import image_layout
+from daybreak_core.images.base import load_image_processor
 from daybreak_core.settings import Settings
 from daybreak_engine.scheduler.step import ImageEmbeddings
 from testkit.checkpoints import TOKEN_ID
 from testkit.checkpoints.decoders import TILE
-from testkit.engine import all_logits, embeddings_of, make_runner, pictured_prompt, random_tokens
-from testkit.golden import golden_picture, read_golden, weights_digest
+from testkit.engine import all_logits, embeddings_of, make_runner, prompt_with_images, random_tokens
+from testkit.golden import golden_image, read_golden, weights_digest
 
 pytestmark = pytest.mark.parametrize("backend", ["cpu", "reference"])
 
@@ -90,8 +90,8 @@ def test_idefics3_with_tiles_matches_transformers(checkpoint, backend):
 
 
 def test_glms_vision_encoder_matches_transformers(checkpoint, backend):
-    folder, picture = checkpoint("glm5_next"), golden_picture()
-    pixels = image_layout(open_model(Settings(model=str(folder)))).pixels(picture, "auto")
+    folder, picture = checkpoint("glm5_next"), golden_image()
+    pixels = load_image_processor(open_model(Settings(model=str(folder)))).pixels(picture, "auto")
     inputs = Glm5NextImageProcessorPil.from_pretrained(folder)(picture, return_tensors="pt")
     expected = oracle(folder).model.visual(inputs["pixel_values"], inputs["image_grid_thw"]).pooler_output
     assert_within_1e4(embedded(folder, backend, pixels, []).rows, expected)
@@ -104,7 +104,7 @@ def test_glms_vision_encoder_matches_transformers(checkpoint, backend):
 )
 def test_qwen_with_a_wide_and_a_tall_image_matches_transformers(checkpoint, family, options, backend):
     folder = checkpoint(family, **options)
-    tokens, images, grids, pictures = pictured_prompt(folder, backend=backend, **EXACT)
+    tokens, images, grids, pictures = prompt_with_images(folder, backend=backend, **EXACT)
     ids = torch.tensor([tokens])
     inputs = Qwen2VLImageProcessorPil.from_pretrained(folder)(pictures, return_tensors="pt")
     expected = oracle(folder)(ids, mm_token_type_ids=(ids == IMAGE).int(), **inputs).logits[0]
@@ -130,7 +130,7 @@ def test_kimi_meets_its_golden_results(checkpoint, family, options, backend):
 
 def test_kimi_vision_meets_its_golden_results(checkpoint, backend):
     folder, golden = checkpoint("kimi_k31"), read_golden("vision")
-    pixels = image_layout(open_model(Settings(model=str(folder)))).pixels(golden_picture(), "auto")
+    pixels = load_image_processor(open_model(Settings(model=str(folder)))).pixels(golden_image(), "auto")
     image = embedded(folder, backend, pixels, golden["prompt"])
     assert_within_1e4(image.rows, golden["embeddings"])
     logits = all_logits(make_runner(folder, backend=backend, **EXACT), golden["prompt"], 7, [image])

@@ -11,10 +11,10 @@ import pytest
 import torch
 from transformers import Qwen3_5Model
 
-from daybreak_core.architectures.mrope import GridPlaces, ImageGrid
+from daybreak_core.architectures.mrope import ImageGrid, MRope
 from daybreak_core.sampling_params import SamplingParams
-from daybreak_engine.scheduler.request import Request
-from testkit.engine import make_engine, pictured_request, random_tokens
+from daybreak_engine.scheduler.request import EngineCoreRequest
+from testkit.engine import make_engine, random_tokens, request_with_images
 from tests.daybreak_engine.runner.test_speculation import EAGER
 
 # A strong bias towards three tokens makes draft tokens right often, but not always.
@@ -34,12 +34,12 @@ def test_any_span_has_the_positions_that_transformers_gives(seed):
     vars(oracle)["config"] = SimpleNamespace(vision_config=SimpleNamespace(spatial_merge_size=2))
     expected, _ = oracle.get_rope_index(kinds, kinds, torch.tensor([[1, *image.grid] for image in images]))
     for start, end in itertools.combinations(range(kinds.shape[1] + 1), 2):
-        assert np.array_equal(GridPlaces(2)(start, end, images), expected[:, 0, start:end].T)
+        assert np.array_equal(MRope(2)(start, end, images), expected[:, 0, start:end].T)
 
 
 def test_a_reply_about_images_is_the_same_bits_however_it_is_computed(checkpoint, caplog):
     folder = checkpoint("qwen3_5_moe")
-    request, first = pictured_request(folder, SAMPLING), make_engine(folder)
+    request, first = request_with_images(folder, SAMPLING), make_engine(folder)
     with caplog.at_level(logging.WARNING):
         (cold,) = first.generate([request])
     assert not caplog.records  # No warning, so the decode steps were replayed as graphs.
@@ -48,14 +48,14 @@ def test_a_reply_about_images_is_the_same_bits_however_it_is_computed(checkpoint
     (warm,) = first.generate([replace(request, images=[replace(i, rows=None) for i in request.images])])
     assert warm.cached_tokens > request.images[-1].positions[-1]
     speculating, cramped = make_engine(folder, speculative_config=EAGER), make_engine(folder, pages=7)
-    text = Request(random_tokens(31, seed=99), SamplingParams(90))
+    text = EngineCoreRequest(random_tokens(31, seed=99), SamplingParams(90))
     replies = [
         warm,
         make_engine(folder, enforce_eager=True, max_num_batched_tokens=5).generate([request])[0],
         speculating.generate([text, request])[1],
         cramped.generate([text, request])[1],
     ]
-    assert 0 < speculating.confirmed_tokens < speculating.guessed_tokens
+    assert 0 < speculating.num_accepted_tokens < speculating.num_draft_tokens
     assert cramped.scheduler.preemptions > 0
     assert [reply.logprobs for reply in replies] == [cold.logprobs] * len(replies)
 

@@ -6,7 +6,7 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from daybreak_core.sampling_params import SamplingParams
-from daybreak_engine.scheduler.request import Request
+from daybreak_engine.scheduler.request import EngineCoreRequest
 from testkit.engine import make_engine, random_tokens
 
 
@@ -16,7 +16,7 @@ def test_prompts_and_replayed_steps_are_counted(checkpoint, caplog, options):
     engine = make_engine(folder, 16, quantization="none", dtype="float32", **options)
     prompts = [list(random_tokens(length, length)) for length in (40, 7, 21)]
     # The batch shrinks, so graphs of several shapes are captured and replayed.
-    replies = engine.generate(Request(prompt, SamplingParams(len(prompt))) for prompt in prompts)
+    replies = engine.generate(EngineCoreRequest(prompt, SamplingParams(len(prompt))) for prompt in prompts)
     usage = engine.runner.usage()
 
     oracle = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)

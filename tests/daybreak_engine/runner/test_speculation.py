@@ -8,9 +8,9 @@ import pytest
 import daybreak_engine.engine
 from daybreak_core.sampling_params import SamplingParams
 from daybreak_core.settings import Speculation
-from daybreak_engine.engine import Engine
+from daybreak_engine.engine import EngineCore
 from daybreak_engine.runner.ngram_proposer import propose_drafts
-from daybreak_engine.scheduler.request import Request
+from daybreak_engine.scheduler.request import EngineCoreRequest
 from testkit.engine import make_engine, random_tokens
 from testkit.toy_runner import VOCAB, ToyRunner, expected_reply
 
@@ -56,12 +56,12 @@ def test_any_drafts_under_any_pressure_give_the_undisturbed_tokens(seed, monkeyp
     )
     runner = ToyRunner(page_tokens=page_tokens, num_slots=slots, pool_tokens=draw.choice([384, 4096]))
     budget, runner.depth = draw.choice([9, 64]), draw.choice([1, 1, 3])
-    speculating = Engine(
+    speculating = EngineCore(
         runner, max_model_len=999, max_num_seqs=4, max_num_batched_tokens=budget, speculation=EAGER
     )
     stops = frozenset(draw.sample(range(VOCAB), 2))
     requests = [
-        Request(p, SamplingParams(len(r), stop_token_ids=stops, logprobs=0))
+        EngineCoreRequest(p, SamplingParams(len(r), stop_token_ids=stops, logprobs=0))
         for p, r in zip(prompts, replies, strict=True)
     ]
 
@@ -70,7 +70,7 @@ def test_any_drafts_under_any_pressure_give_the_undisturbed_tokens(seed, monkeyp
             end = next((place + 1 for place, token in enumerate(expected) if token in stops), None)
             assert reply.token_ids == [entry.token_id for entry in reply.logprobs] == expected[:end]
     assert max(sum(end - start for start, end in step) for step in runner.steps) <= budget
-    assert speculating.confirmed_tokens > 0
+    assert speculating.num_accepted_tokens > 0
 
 
 @pytest.mark.parametrize("family", ["granitemoe", "kimi_k31", "glm5_next"])
@@ -78,10 +78,10 @@ def test_real_models_give_the_same_bits_in_fewer_steps(checkpoint, family):
     """A strong bias towards three tokens gets drafts accepted often, but not always."""
     bias = dict.fromkeys([5, 6, 7], 20.0)
     sampling = SamplingParams(120, temperature=0.7, seed=3, presence_penalty=0.2, logit_bias=bias, logprobs=2)
-    requests = [Request(random_tokens(70 + n, seed=n), sampling) for n in range(2)]
+    requests = [EngineCoreRequest(random_tokens(70 + n, seed=n), sampling) for n in range(2)]
     plain, speculating = (
         make_engine(checkpoint(family)),
         make_engine(checkpoint(family), speculative_config=EAGER),
     )
     assert speculating.generate(requests) == plain.generate(requests)
-    assert 20 < speculating.confirmed_tokens < speculating.guessed_tokens
+    assert 20 < speculating.num_accepted_tokens < speculating.num_draft_tokens

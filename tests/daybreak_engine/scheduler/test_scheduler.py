@@ -5,8 +5,8 @@ import pytest
 
 from daybreak_core.errors import RequestError
 from daybreak_core.sampling_params import SamplingParams
-from daybreak_engine.engine import Engine, RequestOutput
-from daybreak_engine.scheduler.request import Image, Request, RequestStatus
+from daybreak_engine.engine import EngineCore, RequestOutput
+from daybreak_engine.scheduler.request import EngineCoreRequest, ImageInput, RequestStatus
 from daybreak_engine.scheduler.scheduler import AGING_STEPS
 from kvstore.keys import ImageSpan
 from testkit.toy_runner import VOCAB, ToyRunner, expected_prompt_logprobs, expected_reply
@@ -15,7 +15,7 @@ every_layout = pytest.mark.parametrize(("page_tokens", "num_slots"), [(32, 0), (
 
 
 def make_engine(*, seqs=8, budget=64, context=1 << 21, stride=8192, **runner):
-    return Engine(
+    return EngineCore(
         ToyRunner(**runner),
         max_model_len=context,
         max_num_seqs=seqs,
@@ -29,7 +29,7 @@ def text(length, seed=0):
 
 
 def ask(prompt, count=4, seed=0, **fields):
-    return Request(prompt, SamplingParams(max_tokens=count, seed=seed), **fields)
+    return EngineCoreRequest(prompt, SamplingParams(max_tokens=count, seed=seed), **fields)
 
 
 def start(engine, request):
@@ -90,7 +90,7 @@ def test_the_same_text_with_another_image_is_another_prompt():
     engine, prompt = make_engine(), text(100)
     for value, cached in [(1, 0), (2, 32), (1, 96)]:
         rows = np.full((30, 1), value, np.float32)
-        image = Image(ImageSpan(bytes([value]) * 32, 40, 30), np.arange(40, 70), rows)
+        image = ImageInput(ImageSpan(bytes([value]) * 32, 40, 30), np.arange(40, 70), rows)
         [reply] = engine.generate([ask(prompt, images=[image])])
         assert reply.token_ids == expected_reply(prompt[:40] + [value] * 30 + prompt[70:], 4, slots=False)
         assert reply.cached_tokens == cached
@@ -142,14 +142,16 @@ def test_limits():
 
 
 def test_a_stop_token_ends_the_reply():
-    [reply] = make_engine().generate([Request([5, 7], SamplingParams(9, stop_token_ids=frozenset({76})))])
+    [reply] = make_engine().generate(
+        [EngineCoreRequest([5, 7], SamplingParams(9, stop_token_ids=frozenset({76})))]
+    )
     assert (reply.token_ids, reply.finish_reason) == ([19, 76], "stop")
 
 
 def test_prompt_logprobs_skip_the_cache_and_need_no_reply():
     engine = make_engine()
     engine.generate([ask(text(150))])
-    [reply] = engine.generate([Request(text(150), SamplingParams(0, prompt_logprobs=0))])
+    [reply] = engine.generate([EngineCoreRequest(text(150), SamplingParams(0, prompt_logprobs=0))])
     assert [entry.logprob for entry in reply.prompt_logprobs] == expected_prompt_logprobs(text(150))
     assert (reply.token_ids, reply.finish_reason, reply.cached_tokens) == ([], "length", 0)
 
@@ -210,18 +212,18 @@ def test_any_mix_gives_the_undisturbed_tokens_and_leaks_nothing(seed):
             prompt = rng.choice(history)[: rng.randint(1, 260)] + text(rng.choice([0, 1, 30]), arrivals)
             score = rng.choice([None, None, 0])
             sampling = SamplingParams(rng.randint(0, 90), seed=rng.randrange(2), prompt_logprobs=score)
-            live[start(engine, Request(prompt, sampling, priority=rng.randrange(3)))] = (
+            live[start(engine, EngineCoreRequest(prompt, sampling, priority=rng.randrange(3)))] = (
                 prompt,
                 RequestOutput(),
             )
         assert engine.has_work
         for update in engine.step():
-            prompt, reply = live[update.sequence]
+            prompt, reply = live[update.request]
             assert update.offset == len(reply.token_ids)
             reply.extend(update)
             if update.finish_reason:
-                del live[update.sequence]
-                asked = update.sequence.sampling
+                del live[update.request]
+                asked = update.request.sampling
                 assert reply.token_ids == expected_reply(
                     prompt, asked.max_tokens, slots=slots, seed=asked.seed
                 )
@@ -250,6 +252,6 @@ def test_urgent_prompts_starve_nobody(seqs):
 def test_tenants_that_wait_for_one_worker_are_admitted_by_their_weights():
     engine = make_engine(seqs=6)
     for seed, (tenant, share) in enumerate([("flood", 1)] * 20 + [("other", 2)] * 5):
-        start(engine, ask(text(10, seed), 50, tenant=tenant, share=share))
+        start(engine, ask(text(10, seed), 50, tenant=tenant, tenant_weight=share))
     engine.step()
     assert [sequence.tenant for sequence in engine.scheduler.running] == ["flood"] * 2 + ["other"] * 4

@@ -14,9 +14,9 @@ from daybreak_core.errors import RequestError
 from daybreak_core.sampling_params import SamplingParams
 from daybreak_core.settings import Speculation
 from daybreak_core.tokenizer.tokenizer import load_tokenizer
-from daybreak_engine.engine import Engine, RequestOutput
+from daybreak_engine.engine import EngineCore, RequestOutput
 from daybreak_engine.runner.model_runner import load_runner
-from daybreak_engine.scheduler.request import Request
+from daybreak_engine.scheduler.request import EngineCoreRequest
 from daybreak_engine.worker.structured_output import GrammarMatcherFactory
 from testkit.checkpoints import TOKEN_ID
 from testkit.engine import random_tokens
@@ -43,7 +43,9 @@ class Setting:
             token_ids=[*prompt, *reply], prompt_length=150, sampling=sequence_pb2.Sampling(grammar=grammar)
         )
         sampling = SamplingParams(600, temperature=1, top_p=0.9, seed=seed, stop_token_ids=frozenset([EOS]))
-        return Request(message.token_ids, sampling, 150, guide=self.matchers.build(message))
+        return EngineCoreRequest(
+            message.token_ids, sampling, 150, grammar_matcher=self.matchers.build(message)
+        )
 
     def requests(self, replies=((), (), ())):
         grammars = (json.dumps({"grammars": [{"json_schema": SCHEMAS[name] | COMPACT}]}) for name in NAMES)
@@ -82,9 +84,9 @@ def test_drafts_and_preemption_change_no_token(setting, undisturbed, monkeypatch
     monkeypatch.setattr(daybreak_engine.engine, "propose_drafts", drafts_from(wholes, 0.2, random.Random(0)))
     monkeypatch.setattr(setting.runner, "num_pages", 17)
     limits = {"max_model_len": 1024, "max_num_seqs": 64, "max_num_batched_tokens": 512}
-    pressed = Engine(setting.runner, speculation=Speculation(7, 1, 3), **limits)
+    pressed = EngineCore(setting.runner, speculation=Speculation(7, 1, 3), **limits)
     assert tokens_of(pressed.generate(requests)) == undisturbed
-    assert 0 < pressed.confirmed_tokens < pressed.guessed_tokens and pressed.scheduler.preemptions
+    assert 0 < pressed.num_accepted_tokens < pressed.num_draft_tokens and pressed.scheduler.preemptions
 
 
 def test_a_grammar_that_fails_half_way_ends_only_its_own_reply(setting, undisturbed):
@@ -96,7 +98,7 @@ def test_a_grammar_that_fails_half_way_ends_only_its_own_reply(setting, undistur
         running.add(sequence)
     while running.has_work:
         for update in running.step():
-            if update.sequence is sound:
+            if update.request is sound:
                 reply.extend(update)
             elif update.error or update.finish_reason:
                 errors.append(update.error)
@@ -113,5 +115,5 @@ def test_a_reply_that_does_not_fit_its_grammar_is_refused(setting):
 @pytest.mark.parametrize("kinds", ["tp2", "pp2"])
 def test_masks_reach_the_rank_that_samples(setting, undisturbed, kinds):
     with replicas_of(settings_for(setting.folder, kinds)) as (replica,):
-        free = replace(setting.requests()[0], guide=None, sampling=SamplingParams(20))
+        free = replace(setting.requests()[0], grammar_matcher=None, sampling=SamplingParams(20))
         assert tokens_of(engine_on(replica).generate([free, *setting.requests()]))[1:] == undisturbed

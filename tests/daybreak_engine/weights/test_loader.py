@@ -10,7 +10,7 @@ from safetensors.torch import load_file, save_file
 
 from daybreak_core.architectures.registry import open_model
 from daybreak_core.errors import SetupError
-from daybreak_core.images.base import image_layout
+from daybreak_core.images.base import load_image_processor
 from daybreak_core.settings import Settings
 from testkit.engine import all_logits, make_runner, random_tokens
 
@@ -155,7 +155,7 @@ def test_the_multi_token_prediction_layer_is_ignored(checkpoint, tmp_path):
 
 def test_qwen_without_its_vision_encoder_gives_the_same_text(checkpoint):
     folder, overrides, tokens = checkpoint("qwen3_5_moe"), {"language_model_only": True}, random_tokens(40)
-    assert image_layout(open_model(Settings(model=str(folder), hf_overrides=overrides))) is None
+    assert load_image_processor(open_model(Settings(model=str(folder), hf_overrides=overrides))) is None
     runners = make_runner(folder), make_runner(folder, hf_overrides=overrides)
     assert torch.equal(*(all_logits(runner, tokens) for runner in runners))
 

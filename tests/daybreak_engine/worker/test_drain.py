@@ -21,10 +21,10 @@ async def test_a_reply_stops_only_for_the_state_that_it_gained_last(mesh, layout
     await old.drain()
     with pytest.raises(grpc.aio.AioRpcError, match="it drains"):
         await read(queued)
-    while not (update := (await call.read()).update).offered:
+    while not (update := (await call.read()).update).held_for_transfer:
         tokens += update.token_ids
     prefetched = (await target.status()).kv_bytes_received
-    assert (update.heir, prefetched >= 8 * 2976) == (target.id, True)
+    assert (update.migration_target, prefetched >= 8 * 2976) == (target.id, True)
 
     message.token_ids.extend(tokens)
     tokens += [token async for response in target.decode(message, old) for token in response.update.token_ids]

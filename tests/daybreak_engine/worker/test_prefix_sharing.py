@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 import kvstore.index
-from kvstore.frame import Kind
+from kvstore.frame import FrameKind
 from kvstore.keys import KeyChain
 from testkit.mesh.in_process import Gate, read, sequence, split, text
 from testkit.toy_runner import expected_reply
@@ -10,7 +10,7 @@ from tests.daybreak_engine.worker.conftest import every_layout
 
 
 def last_kind(layout):
-    return Kind.SNAPSHOT if layout["num_slots"] else Kind.BLOCK
+    return FrameKind.SNAPSHOT if layout["num_slots"] else FrameKind.BLOCK
 
 
 @every_layout
@@ -53,7 +53,7 @@ async def test_the_index_names_blocks_that_are_gone(mesh, layout):
     await mesh.published(first, text(300)[:70])
     chain = KeyChain(b"toy", "t")
     chain.extend(np.array(text(300), np.int32))
-    claims = [bytes([kind]) + key for kind in Kind for key in chain.keys]
+    claims = [bytes([kind]) + key for kind in FrameKind for key in chain.keys]
     await mesh.node.redis.sadd(f"{mesh.node.key_prefix}blocks:{first.id}", *claims)
     second = await mesh.start("prefill", **layout)
     reply = await read(second.prefill(sequence(text(300), 1)))

@@ -6,10 +6,10 @@ import pytest
 from daybreak_core.architectures.registry import open_model
 from daybreak_core.sampling_params import SamplingParams
 from daybreak_core.settings import Settings
-from daybreak_engine.engine import Engine
-from daybreak_engine.scheduler.request import Request
+from daybreak_engine.engine import EngineCore
+from daybreak_engine.scheduler.request import EngineCoreRequest
 from daybreak_engine.worker.serving import load_model
-from kvstore.frame import Kind
+from kvstore.frame import FrameKind
 from testkit.engine import families_and_schemes
 from testkit.mesh.in_process import read, sequence, split, text
 
@@ -30,8 +30,8 @@ def settings_for(folder, redis_url, scheme=None):
 
 
 def direct_reply(settings):
-    engine = Engine(load_model(settings)[1], max_model_len=512, max_num_seqs=1, max_num_batched_tokens=50)
-    [reply] = engine.generate([Request(PROMPT, SamplingParams(20, **SAMPLING))])
+    engine = EngineCore(load_model(settings)[1], max_model_len=512, max_num_seqs=1, max_num_batched_tokens=50)
+    [reply] = engine.generate([EngineCoreRequest(PROMPT, SamplingParams(20, **SAMPLING))])
     return reply.token_ids, [float(np.float32(entry.logprob)) for entry in reply.logprobs]
 
 
@@ -44,7 +44,7 @@ async def test_kv_transfer_and_fetch_keep_every_bit(mesh, redis_url, checkpoint,
     assert (reply.tokens, reply.logprobs) == expected
     assert (await decode.status()).prefilled_tokens == 0
     is_recurrent = bool(open_model(settings).architecture.state.slots)
-    await mesh.published(prefill, PROMPT, Kind.SNAPSHOT if is_recurrent else Kind.BLOCK)
+    await mesh.published(prefill, PROMPT, FrameKind.SNAPSHOT if is_recurrent else FrameKind.BLOCK)
     reply = await read(late.decode(sequence(PROMPT, 20, **SAMPLING)))
     assert (reply.tokens, reply.logprobs, reply.cached_tokens) == (*expected, 128)
 

@@ -53,7 +53,7 @@ async def test_a_reply_with_a_shared_prompt_moves_in_a_drain(mesh):
     call = old.decode(message)
     tokens = list((await call.read()).update.token_ids)
     await old.drain()
-    while not (update := (await call.read()).update).offered:
+    while not (update := (await call.read()).update).held_for_transfer:
         tokens += update.token_ids
     assert (await target.status()).kv_bytes_received >= 8 * 2976
     message.token_ids.extend(tokens)

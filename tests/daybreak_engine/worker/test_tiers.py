@@ -9,7 +9,7 @@ import pytest
 import kvstore.index
 import kvstore.rebalance
 import kvstore.servicer
-from kvstore.frame import Kind
+from kvstore.frame import FrameKind
 from kvstore.placement import RendezvousHash
 from kvstore.tiers import Tiers
 from testkit.mesh.in_process import Gate, eventually, read, sequence, split, text
@@ -261,7 +261,7 @@ async def test_embeddings_outlast_the_vision_service_for_their_tenant(mesh):
     node, vision = await mesh.store(), await mesh.start("vision")
     await encode(vision, 7)
     await settled(mesh, [node], 1)
-    assert [name[0] for name in await holdings(mesh, node)] == [Kind.EMBEDDINGS]
+    assert [name[0] for name in await holdings(mesh, node)] == [FrameKind.EMBEDDINGS]
     await vision.stop()
     vision, worker = await mesh.start("vision"), await mesh.start("decode")
     await encode(vision, 7)

@@ -20,7 +20,7 @@ import pytest
 import daybreak
 from daybreak.v1.inference_pb2 import GenerateRequest
 from daybreak.v1.inference_pb2_grpc import InferenceStub
-from daybreak_core.key_file import Terms
+from daybreak_core.key_file import TenantLimits
 from gateway.admission import tenant_limiter
 from gateway.admission.tenants import Tenant
 from gateway.routing import router
@@ -194,7 +194,11 @@ def test_requests_that_never_reach_the_queue_are_bounded_too(folder, shared_redi
 
 
 async def test_a_tenants_large_bodies_leave_threads_for_its_small_ones_and_for_others():
-    limiter, ann, bob = tenant_limiter.TenantLimiter(), Tenant("ann", Terms()), Tenant("bob", Terms())
+    limiter, ann, bob = (
+        tenant_limiter.TenantLimiter(),
+        Tenant("ann", TenantLimits()),
+        Tenant("bob", TenantLimits()),
+    )
     with limiter.permit(ann) as large, limiter.permit(ann) as small, limiter.permit(bob) as other:
         large.grow(2**20), other.grow(2**20)
         release = threading.Event()

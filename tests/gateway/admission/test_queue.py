@@ -6,7 +6,7 @@ from collections import Counter
 
 import pytest
 
-from daybreak_core.key_file import Terms
+from daybreak_core.key_file import TenantLimits
 from gateway.admission.queue import (
     AGING_SECONDS,
     FAIRNESS_SECONDS,
@@ -17,7 +17,9 @@ from gateway.admission.queue import (
 )
 from gateway.admission.tenants import Tenant
 
-ANN, BOB, CAT = (Tenant(name, Terms(share=share)) for name, share in (("ann", 1), ("bob", 1), ("cat", 2)))
+ANN, BOB, CAT = (
+    Tenant(name, TenantLimits(share=share)) for name, share in (("ann", 1), ("bob", 1), ("cat", 2))
+)
 
 
 class Scheduling(Capacity):
@@ -31,7 +33,7 @@ class Scheduling(Capacity):
         self.live, self.running = [], []  # The second is in the order in which the entries got their slots.
 
     @property
-    def seats(self):
+    def num_slots(self):
         return self.slots
 
     def send(self, tenant, priority=0):
@@ -93,7 +95,7 @@ async def test_ever_more_urgent_requests_at_most_double_the_queue():
     mesh = Scheduling(1)
     for priority in range(0, -20, -1):
         mesh.flood(ANN, priority)
-    assert mesh.queue.waiting == 8
+    assert mesh.queue.num_waiting == 8
 
 
 async def test_a_flood_gives_up_the_shares_of_others_whatever_its_priority():
@@ -161,7 +163,7 @@ async def test_any_traffic_fills_the_slots_and_leaves_nothing(seed):
             live.append(mesh.send(rng.choice([ANN, BOB, CAT]), rng.randrange(3)))
         mesh.wait(rng.choice([0, 0.3, 4]))
         assert len(set(mesh.running)) == len(mesh.running) == min(len(live), mesh.slots)
-        assert mesh.queue.waiting == len(live) - len(mesh.running)
+        assert mesh.queue.num_waiting == len(live) - len(mesh.running)
     for entry in live:
         mesh.finish(entry)
     assert not mesh.queue._queues

@@ -111,7 +111,7 @@ def test_quotas_hold_across_gateways_and_through_the_loss_of_redis(folder, redis
         first.add("decode")
         assert [ask(mesh, "ann", priority=-5).status_code for mesh in (first, second) * 3] == [200] * 6
         sequence = first.script.last_sequence
-        assert (sequence.tenant, sequence.share, sequence.priority) == ("ann", 2, 0)
+        assert (sequence.tenant, sequence.tenant_weight, sequence.priority) == ("ann", 2, 0)
         refusal = ask(first, "ann")
         assert (refusal.status_code, refusal.json()["error"]["code"]) == (429, "rate_limit_exceeded")
         assert 5 < int(refusal.headers["retry-after"]) <= 10

@@ -11,7 +11,7 @@ from tests.gateway.agents import (
     CONVERSATION,
     EVERYTHING,
     PARIS,
-    PICTURE,
+    IMAGE_URL,
     SCHEMA,
     TOOLS,
     named_events,
@@ -104,8 +104,8 @@ def test_a_structured_reply(agent):
 
 
 def test_a_conversation_gives_workers_the_same_work_as_a_chat(agent):
-    inline = {"type": "image", "source": {"type": "base64", "data": PICTURE.partition(",")[2]}}
-    linked = {"type": "image", "source": {"type": "url", "url": PICTURE}}
+    inline = {"type": "image", "source": {"type": "base64", "data": IMAGE_URL.partition(",")[2]}}
+    linked = {"type": "image", "source": {"type": "url", "url": IMAGE_URL}}
     system = [
         {"type": "text", "text": "x-anthropic-billing-header: cch=1f2e;"},
         {"type": "text", "text": "Be brief.", "cache_control": {"type": "ephemeral"}},

@@ -7,7 +7,7 @@ import daybreak
 from daybreak.v1.inference_pb2 import ChatMessage, ContentPart, GenerateRequest
 from daybreak.v1.inference_pb2_grpc import InferenceStub
 from testkit.checkpoints import TOKEN_ID
-from tests.gateway.agents import PICTURE
+from tests.gateway.agents import IMAGE_URL
 from tests.gateway.conftest import events, png, user
 from tests.gateway.scripted import EOS
 
@@ -89,7 +89,7 @@ def test_deltas_hold_whole_characters(mesh):
 
 
 def test_an_image_by_url(mesh):
-    mesh.client.chat("Hi", images=[daybreak.Image(png()), daybreak.Image(PICTURE)])
+    mesh.client.chat("Hi", images=[daybreak.Image(png()), daybreak.Image(IMAGE_URL)])
     by_bytes, by_url = mesh.script.last_sequence.images
     assert by_bytes.digest == by_url.digest
     with pytest.raises(daybreak.InvalidRequestError, match="--allowed-media-domains"):

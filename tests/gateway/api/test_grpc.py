@@ -11,7 +11,7 @@ from grpc_reflection.v1alpha.proto_reflection_descriptor_database import ProtoRe
 import daybreak
 from daybreak.v1.inference_pb2 import GenerateRequest
 from gateway.api.grpc.messages import CHAT_FIELDS
-from gateway.requests.request import Request
+from gateway.requests.request import GenerationRequest
 from testkit.checkpoints import VOCAB_SIZE
 from tests.gateway.conftest import image_part, png, user
 from tests.gateway.scripted import CACHED_TOKENS, EOS, ScriptedMesh, until
@@ -26,7 +26,7 @@ def connect(mesh):
 def test_every_field_of_the_proto_is_known_to_the_core_and_the_client():
     options = set(GenerateRequest.DESCRIPTOR.fields_by_name) - {"prompt", "prompt_token_ids", "messages"}
     assert options == set(daybreak.Options.__annotations__)
-    in_core = set(Request.__annotations__) - {"prompts", "echo"}  # Only REST completions echo.
+    in_core = set(GenerationRequest.__annotations__) - {"prompts", "echo"}  # Only REST completions echo.
     assert options - {"add_special_tokens", *CHAT_FIELDS} == in_core
 
 

@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from tests.gateway.agents import CONVERSATION, EVERYTHING, PICTURE, SCHEMA, TOOLS, WEATHER, say
+from tests.gateway.agents import CONVERSATION, EVERYTHING, IMAGE_URL, SCHEMA, TOOLS, WEATHER, say
 from tests.gateway.conftest import user
 
 pytestmark = pytest.mark.long
@@ -41,7 +41,7 @@ BODIES = {
     "/v1/responses": {
         "instructions": "a",
         "input": [
-            *user([{"type": "input_image", "image_url": PICTURE, "detail": "original"}]),
+            *user([{"type": "input_image", "image_url": IMAGE_URL, "detail": "original"}]),
             {"type": "reasoning", "content": [{"type": "reasoning_text", "text": "a"}]},
             {"type": "function_call", "call_id": "a", "name": "weather", "arguments": "{}"},
             {"type": "function_call_output", "call_id": "a", "output": "a"},
@@ -55,7 +55,7 @@ BODIES = {
     "/v1/messages": {
         "system": [{"type": "text", "text": "a"}],
         "messages": [
-            *user([{"type": "image", "source": {"type": "url", "url": PICTURE}}]),
+            *user([{"type": "image", "source": {"type": "url", "url": IMAGE_URL}}]),
             {
                 "role": "assistant",
                 "content": [{"type": "tool_use", "id": "a", "name": "f", "input": {"a": 1}}],

@@ -12,7 +12,7 @@ from tests.gateway.agents import (
     CONVERSATION,
     EVERYTHING,
     PARIS,
-    PICTURE,
+    IMAGE_URL,
     SCHEMA,
     TOOLS,
     WEATHER,
@@ -115,7 +115,7 @@ def test_a_structured_response(agent):
 
 
 def test_a_conversation_gives_workers_the_same_work_as_a_chat(agent):
-    image = {"type": "input_image", "image_url": PICTURE}
+    image = {"type": "input_image", "image_url": IMAGE_URL}
     items = [
         {"role": "user", "type": None, "content": [image, {"type": "input_text", "text": "Here?"}]},
         {"type": "reasoning", "id": "rs", "summary": [{"type": "summary_text", "text": "Hmm."}]},

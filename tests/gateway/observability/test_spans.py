@@ -48,7 +48,7 @@ def recorded_mesh(folder, shared_redis):
     with ScriptedMesh(folder, shared_redis) as mesh:
         mesh.add("vision"), mesh.add("prefill"), mesh.add("decode", max_num_seqs=1)
         mesh.recorder = Recorder()
-        mesh.departure.nodes[0].tracing.add_processor(mesh.recorder)
+        mesh.drain_signal.nodes[0].tracing.add_processor(mesh.recorder)
         yield mesh
 
 

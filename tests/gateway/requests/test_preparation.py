@@ -107,7 +107,7 @@ def test_the_deadline_covers_compiling_a_grammar(mesh, monkeypatch):
     async def never(*_):
         await asyncio.sleep(10)
 
-    monkeypatch.setattr(gateway.requests.grammars.Grammars, "compile", never)
+    monkeypatch.setattr(gateway.requests.grammars.GrammarCompiler, "compile", never)
     body = {"messages": user("Hi"), "guided_regex": "a", "timeout": 0.2}
     assert mesh.http.post(CHAT, json=body, timeout=5).status_code == 408
 

@@ -13,10 +13,10 @@ from daybreak.v1.sequence_pb2 import Sampling
 from daybreak_core.architectures.generation import SAMPLING_KEYS, GenerationDefaults
 from daybreak_core.errors import RequestError
 from daybreak_core.sampling_params import PARAMETERS, LogitBias, SamplingParams
-from daybreak_engine.worker.messages import Constraints, _read_sampling
+from daybreak_engine.worker.messages import WorkerConstraints, _read_sampling
 from gateway.api.grpc.messages import read_request
 from gateway.api.openai.completions.bodies import CompletionBody
-from gateway.requests.request import check_request, fill_sampling
+from gateway.requests.request import check_request, resolve_sampling
 
 PROTO_TYPES = {
     FieldDescriptor.TYPE_INT32: int,
@@ -46,8 +46,8 @@ def proto_type(field):
 def in_the_engine(request, defaults=NO_DEFAULTS):
     """Return the parameters that a worker would read for a request, apart from `max_tokens`."""
     check_request(request, vocab_size=10)
-    message = fill_sampling(request, defaults)
-    constraints = Constraints(LogitBias.of(message.logit_bias), frozenset(message.stop_token_ids))
+    message = resolve_sampling(request, defaults)
+    constraints = WorkerConstraints(LogitBias.of(message.logit_bias), frozenset(message.stop_token_ids))
     return _read_sampling(message, constraints)
 
 

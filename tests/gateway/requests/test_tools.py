@@ -118,7 +118,7 @@ def test_reasoning_is_turned_off_by_the_template_or_else_by_the_worker(mesh, opt
     sequence = mesh.script.last_sequence
     assert mesh.client.detokenize(sequence.token_ids).endswith(end)
     sampling = sequence.sampling
-    assert (sampling.thinking_budget.tokens if sampling.HasField("thinking_budget") else None) == budget
+    assert (sampling.reasoning_budget.tokens if sampling.HasField("reasoning_budget") else None) == budget
 
 
 @pytest.mark.parametrize(
@@ -195,7 +195,7 @@ def test_grammars_that_are_being_compiled_do_not_block_other_requests(mesh, monk
             await asyncio.sleep(0.01)
         return ""
 
-    monkeypatch.setattr(gateway.requests.grammars.Grammars, "compile", stuck)
+    monkeypatch.setattr(gateway.requests.grammars.GrammarCompiler, "compile", stuck)
     with ThreadPoolExecutor(THREADS) as threads:
         for _ in range(THREADS):
             threads.submit(mesh.client.generate, "Hi", output_format={"regex": "a"}, max_tokens=1)

@@ -154,7 +154,7 @@ def test_the_split_and_the_sticky_sessions_outlast_redis_and_every_gateway(check
             wait_for_share(other, 1e-12)
             assert (ask(other, session="a"), ask(other, session="b")) == ("v2", "default")
         steps("promote")
-        until(lambda: all(w.node.members.splits.of[NAME].stable == "v2" for w in mesh.workers))
+        until(lambda: all(w.node.members.splits.by_model[NAME].stable == "v2" for w in mesh.workers))
         mesh.cancel(mesh.gateway)
         store.flushall()
         with another_gateway(mesh) as other:

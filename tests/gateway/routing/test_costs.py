@@ -8,16 +8,16 @@ from collections import Counter
 
 import pytest
 
-from daybreak.v1.sequence_pb2 import Load
-from daybreak_core.mesh.bandwidth_probe import Link
+from daybreak.v1.sequence_pb2 import PrefillLoad
+from daybreak_core.mesh.bandwidth_probe import LinkEstimate
 from daybreak_core.mesh.membership import Member
 from daybreak_core.mesh.zones import reaches
 from gateway.routing.bandwidth import LinkEstimates
 from gateway.routing.costs import CostModel, RouteQuery
 from gateway.routing.worker_load import WorkerLoads
-from kvstore.lookup import Prefixes
+from kvstore.lookup import PrefixHits
 
-FAST, SLOW = Link(0.001, 1e9), Link(0.02, 1e6)
+FAST, SLOW = LinkEstimate(0.001, 1e9), LinkEstimate(0.02, 1e6)
 
 
 class Mesh:
@@ -29,11 +29,11 @@ class Mesh:
             role, zone, *_ = name.split("_")
             self.members.append(Member(name, role, 0, f"{name}:1", zone, max_num_seqs=8, block_bytes=320_000))
             with self.loads.busy(self.members[-1]) as call:
-                call.record(Load(prompt_tokens_a_second=rate), True)
+                call.record(PrefillLoad(prompt_tokens_per_second=rate), True)
 
     def plan(self, tokens, held=None, stored=0, may_be_local=True, **facts):
         task = RouteQuery(
-            tokens, Prefixes({name: n // 32 for name, n in (held or {}).items()}, stored // 32), **facts
+            tokens, PrefixHits({name: n // 32 for name, n in (held or {}).items()}, stored // 32), **facts
         )
         costs = CostModel(
             task, self.members, self.loads.of, lambda a, b: FAST if a.zone == b.zone else self.uplink
@@ -81,7 +81,7 @@ def test_decode_computes_a_short_new_part_itself_and_a_long_one_only_if_prefill_
     assert mesh.plan(12_000, held).route == "local"
     with mesh.loads.busy(mesh.members[1]) as call:
         assert mesh.plan(12_000, held).route == "local"  # Another prompt adds only a wait.
-        call.record(Load(), True)
+        call.record(PrefillLoad(), True)
         assert mesh.plan(12_000, held).route == "split"
     assert mesh.plan(12_000, held).route == "local"
 
@@ -121,7 +121,7 @@ def test_a_full_worker_is_passed_over_whatever_it_has_cached():
 
 
 def test_store_nodes_count_as_a_prefix_for_their_own_zone():
-    mesh = Mesh(Link(0.02, 1e7), prefill_cloud=10_000, decode_edge=300, kvstore_edge=0)
+    mesh = Mesh(LinkEstimate(0.02, 1e7), prefill_cloud=10_000, decode_edge=300, kvstore_edge=0)
     assert (mesh.plan(4000).route, mesh.plan(4000, stored=3968).route) == ("split", "local")
 
 

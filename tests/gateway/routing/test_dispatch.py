@@ -173,7 +173,7 @@ def test_a_suspect_is_cleared_once_its_prompt_is_computed_past_the_failures(bare
     updates = worker.updates
 
     def with_progress(sequence):
-        yield from (SequenceUpdate(computed_tokens=n) for n in range(100, sequence.prompt_length, 100))
+        yield from (SequenceUpdate(num_computed_tokens=n) for n in range(100, sequence.prompt_length, 100))
         yield from updates(sequence)
 
     worker.updates = with_progress

@@ -9,7 +9,7 @@ import redis
 
 from daybreak.v1.inference_pb2 import GenerateRequest
 from daybreak.v1.inference_pb2_grpc import InferenceStub
-from kvstore.frame import Kind
+from kvstore.frame import FrameKind
 from kvstore.index import set_name
 from kvstore.keys import KeyChain
 from tests.gateway.admission.test_tenants import KEYS
@@ -50,7 +50,9 @@ def test_a_prompt_goes_where_the_index_has_it_and_a_session_stays(bare_mesh, sha
     chain = KeyChain(b"\x01", "default")
     chain.extend(np.array([*b"x" * 320], np.int32))
     with redis.from_url(shared_redis) as store:
-        store.sadd(set_name(workers[1].node.key_prefix, workers[1].node.id), *map(Kind.BLOCK.of, chain.keys))
+        store.sadd(
+            set_name(workers[1].node.key_prefix, workers[1].node.id), *map(FrameKind.BLOCK.of, chain.keys)
+        )
     for request in ({"prompt": "x" * 330}, {"session": "mine"}):
         bare_mesh.script.calls.clear()
         for _ in range(3):

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 import redis
 
-from kvstore.frame import Kind
+from kvstore.frame import FrameKind
 from kvstore.index import set_name
 from kvstore.keys import KeyChain, embeddings_key, salt_digest
 from tests.gateway.scripted import until
@@ -47,7 +47,7 @@ def test_routing_looks_a_prompt_up_under_its_salt(bare_mesh, shared_redis):
         chain = KeyChain(b"\x01", "default", cache_salt=salt_digest(salt))
         chain.extend(np.array([*b"x" * 320], np.int32))
         with redis.from_url(shared_redis) as store:
-            store.sadd(set_name(worker.node.key_prefix, worker.node.id), *map(Kind.BLOCK.of, chain.keys))
+            store.sadd(set_name(worker.node.key_prefix, worker.node.id), *map(FrameKind.BLOCK.of, chain.keys))
     for salt, holder in [("ann", workers[1])] * 2 + [("", workers[0])] * 2:
         complete(bare_mesh, prompt="x" * 330, add_special_tokens=False, cache_salt=salt)
         assert bare_mesh.script.calls[-1][0] is holder

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 
 from daybreak_cli.http import Json
 from daybreak_cli.tools.verify.mesh.admin_client import ROLES, MeshClient, ScoredReply
-from daybreak_cli.tools.verify.report import Stage, Table
+from daybreak_cli.tools.verify.report import Table, VerifyStage
 from daybreak_core.errors import SetupError
 
 if TYPE_CHECKING:  # Importing it loads torch, which `--url` needs only with `--golden`.
@@ -53,7 +53,7 @@ class ReplyComparer:
         return None
 
     def check(
-        self, stage: Stage, name: str, replies: Sequence[ScoredReply], expected: Sequence[ScoredReply]
+        self, stage: VerifyStage, name: str, replies: Sequence[ScoredReply], expected: Sequence[ScoredReply]
     ) -> None:
         """Compare the replies with the expected ones pairwise, and record the result as one check."""
         pairs = list(zip(replies, expected, strict=True))
@@ -70,7 +70,12 @@ class ReplyComparer:
 
 
 async def check_mesh(
-    stage: Stage, mesh: MeshClient, seed: int, alone: Sequence[ScoredReply] = (), *, is_release: bool = False
+    stage: VerifyStage,
+    mesh: MeshClient,
+    seed: int,
+    alone: Sequence[ScoredReply] = (),
+    *,
+    is_release: bool = False,
 ) -> list[ScoredReply]:
     """Check that the mesh's replies agree with each other, and return the cold-cache replies.
 
@@ -122,7 +127,7 @@ async def check_mesh(
 
 
 async def _check_pairs(
-    stage: Stage,
+    stage: VerifyStage,
     mesh: MeshClient,
     comparer: ReplyComparer,
     workers: Sequence[Json],
@@ -155,7 +160,7 @@ async def _check_pairs(
 
 
 async def _check_vision_workers(
-    stage: Stage, mesh: MeshClient, encoders: Sequence[Json], decode: Json, rng: random.Random
+    stage: VerifyStage, mesh: MeshClient, encoders: Sequence[Json], decode: Json, rng: random.Random
 ) -> None:
     """Check that each vision worker gives the same reply as the first one does about a new image."""
     comparer, is_sound = ReplyComparer([decode, *encoders]), True
@@ -171,7 +176,7 @@ async def _check_vision_workers(
         stage.check("vision", True, f"all {len(encoders)} workers give the same replies about an image")
 
 
-async def check_against_golden(stage: Stage, mesh: MeshClient, golden: "Golden", limit: float) -> None:
+async def check_against_golden(stage: VerifyStage, mesh: MeshClient, golden: "Golden", limit: float) -> None:
     """Check the mesh's prompt logprobs for the golden sample's text against the reference's.
 
     Each error is measured in standard deviations of its position's logits, and the median must be within

@@ -14,7 +14,7 @@ from collections.abc import Awaitable, Callable
 from daybreak_cli.http import Json
 from daybreak_cli.tools.verify.mesh.admin_client import COMPLETIONS, MeshClient, ScoredReply, worker_header
 from daybreak_cli.tools.verify.mesh.checks import ReplyComparer
-from daybreak_cli.tools.verify.report import Stage
+from daybreak_cli.tools.verify.report import VerifyStage
 from daybreak_core.errors import SetupError
 
 PROMPT_TOKENS, PROBE_TOKENS = 70, 16
@@ -26,7 +26,7 @@ RECOVERY_SECONDS, IDLE_SECONDS = 900, 60
 Fault = Callable[[MeshClient, Json], Awaitable[object]]
 
 
-async def inject_faults(stage: Stage, mesh: MeshClient) -> None:
+async def inject_faults(stage: VerifyStage, mesh: MeshClient) -> None:
     """Kill a prefill worker, then kill and drain a decode worker, and check replies, recovery and leaks."""
     context, workers = (await mesh.find_model())["max_model_len"], await mesh.services("prefill", "decode")
     prompt, comparer = (

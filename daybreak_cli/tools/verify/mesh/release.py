@@ -18,13 +18,13 @@ from daybreak_cli.tools.verify.mesh.checks import check_against_golden, check_me
 from daybreak_cli.tools.verify.mesh.child import serving
 from daybreak_cli.tools.verify.mesh.fault_injection import inject_faults
 from daybreak_cli.tools.verify.model.checks import Standard, declare
-from daybreak_cli.tools.verify.report import Report, Stage, Table
+from daybreak_cli.tools.verify.report import Table, VerifyReport, VerifyStage
 from daybreak_core.architectures.description import Model
 from daybreak_core.errors import SetupError
 from daybreak_core.mesh.addresses import spare_port
 from daybreak_core.settings import Settings
-from daybreak_engine.distributed.parallel_config import Grid
-from daybreak_engine.distributed.size_checks import check_widths
+from daybreak_engine.distributed.parallel_config import ParallelConfig
+from daybreak_engine.distributed.size_checks import check_parallel_sizes
 
 STAGES = SINGLE, PARALLEL, SPLIT, LOAD, FAULTS = (
     "Single worker",
@@ -38,10 +38,10 @@ NUM_REQUESTS, MAX_CONCURRENCY, MAX_PART_LENGTH = 24, 12, 32
 T = TypeVar("T")
 
 
-class Gate:
+class ReleaseGate:
     """Runs the release stages, each on a mesh that it starts. `settings` must describe a single rank."""
 
-    def __init__(self, report: Report, settings: Settings, model: Model, standard: Standard) -> None:
+    def __init__(self, report: VerifyReport, settings: Settings, model: Model, standard: Standard) -> None:
         self._report, self._model, self._standard = report, model, standard
         self._settings = replace(settings, prefill=0, api_key=secrets.token_hex())
         self._url = ""
@@ -88,39 +88,39 @@ class Gate:
 
         return asyncio.run(run())
 
-    def _check(self, stage: Stage, alone: Sequence[ScoredReply] = ()) -> list[ScoredReply]:
+    def _check(self, stage: VerifyStage, alone: Sequence[ScoredReply] = ()) -> list[ScoredReply]:
         """Check the running mesh against the reference and itself, and return its cold-cache replies."""
         golden, limit = self._standard.golden, self._standard.logit_limit
         self._with_client(lambda mesh: check_against_golden(stage, mesh, golden, limit))
         return self._with_client(lambda mesh: check_mesh(stage, mesh, 0, alone, is_release=True))
 
-    def _parallel_settings(self, stage: Stage, asked: Settings) -> Settings | None:
+    def _parallel_settings(self, stage: VerifyStage, asked: Settings) -> Settings | None:
         """Return the settings for the parallel stage, or None if this host has too few accelerators.
 
         The default is two ranks: tensor parallel if the model divides that way, and else pipeline parallel.
         """
-        if Grid.of(asked).size == 1:
+        if ParallelConfig.of(asked).world_size == 1:
             if asked.device in ("cuda", "npu") and torch.accelerator.device_count() < 2:
                 stage.skip("several ranks", "this host has one accelerator")
                 return None
             scope, network = declare(self._model)
             asked = replace(asked, tensor_parallel_size=2)
             try:
-                check_widths(Grid.of(asked), scope.divisions, network.depth)
+                check_parallel_sizes(ParallelConfig.of(asked), scope.divisions, network.num_layers)
             except SetupError:
                 asked = replace(asked, tensor_parallel_size=1, pipeline_parallel_size=2)
-        grid = Grid.of(asked)
+        grid = ParallelConfig.of(asked)
         kinds = {
-            "tensor": grid.tensor,
-            "pipeline": grid.stages,
-            "data": grid.replicas,
-            "context": grid.context,
+            "tensor": grid.tp_size,
+            "pipeline": grid.pp_size,
+            "data": grid.dp_size,
+            "context": grid.dcp_size,
         }
         words = [f"{kind} {size}" for kind, size in kinds.items() if size > 1]
-        self._report.facts["parallel"] = ", ".join(words + ["experts"] * grid.spreads_experts)
+        self._report.facts["parallel"] = ", ".join(words + ["experts"] * grid.expert_parallel)
         return replace(asked, prefill=0)
 
-    async def _load(self, stage: Stage) -> None:
+    async def _load(self, stage: VerifyStage) -> None:
         """Send concurrent requests, check that all of them finish, and report the speed."""
         part = max(1, min(MAX_PART_LENGTH, self._model.max_model_len // 16))  # A word may be several tokens.
         workload = BenchWorkload(

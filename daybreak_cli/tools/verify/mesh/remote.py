@@ -6,11 +6,13 @@ from pathlib import Path
 
 from daybreak_cli.tools.verify.mesh.admin_client import ROLES, MeshClient
 from daybreak_cli.tools.verify.mesh.checks import check_against_golden, check_mesh
-from daybreak_cli.tools.verify.report import Report
+from daybreak_cli.tools.verify.report import VerifyReport
 from daybreak_core.errors import SetupError
 
 
-def verify_url(report: Report, url: str, api_key: str | None, model: str | None, path: Path | None) -> None:
+def verify_url(
+    report: VerifyReport, url: str, api_key: str | None, model: str | None, path: Path | None
+) -> None:
     """Check each revision of a live mesh against itself, and against the golden file at `path` if given."""
     golden = None
     if path:  # Only a golden file needs torch.

@@ -10,12 +10,12 @@ import torch
 from daybreak_cli.tools.verify.model.compare import Comparison
 from daybreak_cli.tools.verify.model.golden import Golden, layer_of, write_golden
 from daybreak_cli.tools.verify.model.logits import PASSAGE_TOKENS, check_logits, check_perplexity
-from daybreak_cli.tools.verify.model.model_under_test import Subject
+from daybreak_cli.tools.verify.model.model_under_test import ModelUnderTest
 from daybreak_cli.tools.verify.model.profile import profile
 from daybreak_cli.tools.verify.model.sample import make_sample
 from daybreak_cli.tools.verify.model.torch_reference import OWN_SOURCE, record_own
 from daybreak_cli.tools.verify.model.weights import check_weights
-from daybreak_cli.tools.verify.report import Report, Stage, Table
+from daybreak_cli.tools.verify.report import Table, VerifyReport, VerifyStage
 from daybreak_core.architectures.description import Model
 from daybreak_core.settings import Settings
 from daybreak_engine.backends import Backend
@@ -24,8 +24,8 @@ from daybreak_engine.backends.probe.model_cases import cases_for
 from daybreak_engine.models import build_network
 from daybreak_engine.models.base import LanguageModel
 from daybreak_engine.weights.checkpoint import has_private_weights, open_checkpoint
-from daybreak_engine.weights.parameters import Scope
-from daybreak_engine.weights.sources import Sources, some
+from daybreak_engine.weights.parameters import WeightScope
+from daybreak_engine.weights.sources import CheckpointReader, abbreviate_names
 from quant.checkpoint import Checkpoint
 
 USUAL_TOKENS = 128
@@ -58,7 +58,7 @@ class Standard:
 
 
 def verify_worker(
-    report: Report, settings: Settings, model: Model, golden: Golden | None, options: Options
+    report: VerifyReport, settings: Settings, model: Model, golden: Golden | None, options: Options
 ) -> Standard | None:
     """It goes as far as it can, since the layers say where damaged weights take effect."""
     sources, under_test, standard = None, None, None
@@ -78,7 +78,7 @@ def verify_worker(
     if golden is None:
         return None
     with report.stage(OPERATORS) as stage:
-        under_test = Subject(settings, model, max(len(golden.sample.tokens), PASSAGE_TOKENS))
+        under_test = ModelUnderTest(settings, model, max(len(golden.sample.tokens), PASSAGE_TOKENS))
         _check_operators(stage, report, under_test)
     if under_test is None:
         return None
@@ -96,17 +96,19 @@ def verify_worker(
     return standard
 
 
-def declare(model: Model) -> tuple[Scope, LanguageModel]:
+def declare(model: Model) -> tuple[WeightScope, LanguageModel]:
     """No weight is read."""
-    return (scope := Scope(Backend(torch.device("cpu")))), build_network(scope, model)
+    return (scope := WeightScope(Backend(torch.device("cpu")))), build_network(scope, model)
 
 
-def declared_sources(model: Model, checkpoint: Checkpoint) -> Sources:
+def declared_sources(model: Model, checkpoint: Checkpoint) -> CheckpointReader:
     scope, network = declare(model)
-    return Sources(checkpoint, model, [parameter for _, parameter in scope.declared], network.unused_tensors)
+    return CheckpointReader(
+        checkpoint, model, [parameter for _, parameter in scope.declared], network.unused_tensors
+    )
 
 
-def make_reference(settings: Settings, model: Model, sources: Sources, tokens: int | None) -> Golden:
+def make_reference(settings: Settings, model: Model, sources: CheckpointReader, tokens: int | None) -> Golden:
     sample = make_sample(model, tokens or min(USUAL_TOKENS, model.architecture.max_positions))
     if settings.threads:
         torch.set_num_threads(settings.threads)
@@ -118,7 +120,7 @@ def make_reference(settings: Settings, model: Model, sources: Sources, tokens: i
     return record_own(settings, model, sample)
 
 
-def _describe_reference(stage: Stage, report: Report, golden: Golden) -> None:
+def _describe_reference(stage: VerifyStage, report: VerifyReport, golden: Golden) -> None:
     report.facts["reference"] = golden.source
     sample = f"{len(golden.sample.tokens)} tokens{' with an image' if golden.sample.image else ''}"
     stage.check("source", True, f"{golden.source}: {len(golden.points):,} points on {sample}")
@@ -131,7 +133,7 @@ def _describe_reference(stage: Stage, report: Report, golden: Golden) -> None:
         )
 
 
-def _check_operators(stage: Stage, report: Report, under_test: Subject) -> None:
+def _check_operators(stage: VerifyStage, report: VerifyReport, under_test: ModelUnderTest) -> None:
     for part, loaded in under_test.parts.items():
         ops, numerics = loaded.ops, loaded.numerics
         cases = cases_for(under_test.model, part, [parameter for parameter, _ in loaded.weights])
@@ -154,7 +156,7 @@ def _check_operators(stage: Stage, report: Report, under_test: Subject) -> None:
         report.facts |= {"back end": str(ops), "quantization": stored + numerics.scheme, "KV cache": cache}
 
 
-def _judge_layers(stage: Stage, comparison: Comparison, is_gate: bool) -> None:
+def _judge_layers(stage: VerifyStage, comparison: Comparison, is_gate: bool) -> None:
     point_errors, faults = list(comparison.point_errors.values()), comparison.divergences
     rows = []
     for (part, layer), group in groupby(point_errors, lambda errors: (errors.part, errors.layer)):
@@ -167,13 +169,15 @@ def _judge_layers(stage: Stage, comparison: Comparison, is_gate: bool) -> None:
     if faults:
         stage.check("first divergence", False, str(faults[0]))
         if faults[1:]:
-            stage.check("later ones", False, some([fault.point for fault in faults[1:]]))
+            stage.check("later ones", False, abbreviate_names([fault.point for fault in faults[1:]]))
     elif any(errors.layer is not None for errors in point_errors):
         stage.check(
             "points", True, f"all {len(point_errors):,} agree, in chunks, after a KV transfer and in decode"
         )
     if unmatched := comparison.unmatched:
-        stage.skip("some points", f"nothing here corresponds to {some(unmatched, 2)}", required=False)
+        stage.skip(
+            "some points", f"nothing here corresponds to {abbreviate_names(unmatched, 2)}", required=False
+        )
     if ties := comparison.ties:
         widest = max(ties, key=lambda tie: tie.margin)
         stage.note("near-ties", f"{len(ties)} choices differ within rounding. The widest is {widest}")
@@ -183,7 +187,7 @@ def _judge_layers(stage: Stage, comparison: Comparison, is_gate: bool) -> None:
 
 
 def _name_unseen(
-    stage: Stage, comparison: Comparison, under_test: Subject, has_image: bool, is_gate: bool
+    stage: VerifyStage, comparison: Comparison, under_test: ModelUnderTest, has_image: bool, is_gate: bool
 ) -> None:
     """Name the layers in which the reference has no point, such as a tower's if it has no image."""
     seen = {(errors.part, errors.layer) for errors in comparison.point_errors.values()}
@@ -192,5 +196,5 @@ def _name_unseen(
         if unseen := sorted(layer for layer in layers if layer is not None and (part, layer) not in seen):
             # The logits still cover the layers that the sample passes through.
             is_unchecked = part == "vision" and not has_image
-            reason = f"the reference has no point in {some(list(map(str, unseen)))}. Give a fuller --golden"
+            reason = f"the reference has no point in {abbreviate_names(list(map(str, unseen)))}. Give a fuller --golden"
             stage.skip(f"{part} layers", reason, required=is_gate or is_unchecked)

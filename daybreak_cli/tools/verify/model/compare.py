@@ -15,7 +15,7 @@ from daybreak_cli.tools.verify.model.hooks import VISION, ForwardHook, Point, Ro
 from daybreak_cli.tools.verify.model.ties import routing_margin, selection_margins
 from daybreak_cli.tools.verify.model.tolerances import MEANINGLESS
 from daybreak_cli.tools.verify.report import Divergence
-from daybreak_engine.backends.forward_batch import Batch
+from daybreak_engine.backends.forward_batch import ForwardBatch
 from daybreak_engine.backends.probe.compare import FLOAT32_TOLERANCE, HALF_TOLERANCE
 from daybreak_engine.backends.reference import IndexerInputs
 
@@ -139,7 +139,7 @@ class Comparison(ForwardHook):
         return not self._only_choices
 
     def on_topk_indices(
-        self, name: str, index: IndexerInputs, batch: Batch, topk_indices: Tensor, trail: Trail
+        self, name: str, index: IndexerInputs, batch: ForwardBatch, topk_indices: Tensor, trail: Trail
     ) -> bool:
         if (listed := self._choices(name)) is None:
             return False

@@ -19,7 +19,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 from daybreak_cli.tools.verify.model.golden import layer_of
 from daybreak_cli.tools.verify.model.tolerances import EXPERTS_FACTOR, Tolerances
 from daybreak_core.architectures.layers import Routing
-from daybreak_engine.backends.forward_batch import Batch
+from daybreak_engine.backends.forward_batch import ForwardBatch
 from daybreak_engine.backends.reference import FUSIONS, OPERATORS, Backend, IndexerInputs
 from daybreak_engine.weights.loader import LoadedModel
 from daybreak_engine.weights.parameters import Matrix, Parameter
@@ -103,7 +103,7 @@ class ForwardHook:
         return False
 
     def on_topk_indices(
-        self, name: str, index: IndexerInputs, batch: Batch, topk_indices: Tensor, trail: Trail
+        self, name: str, index: IndexerInputs, batch: ForwardBatch, topk_indices: Tensor, trail: Trail
     ) -> bool:
         """Returns whether it has changed the selection."""
         return False

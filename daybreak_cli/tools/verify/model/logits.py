@@ -7,10 +7,10 @@ from torch import Tensor
 
 from daybreak_cli.tools.verify.model.compare import Comparison
 from daybreak_cli.tools.verify.model.golden import Golden
-from daybreak_cli.tools.verify.model.model_under_test import DECODE, DECODE_STEPS, PREFILL, Subject
+from daybreak_cli.tools.verify.model.model_under_test import DECODE, DECODE_STEPS, PREFILL, ModelUnderTest
 from daybreak_cli.tools.verify.model.sample import text_sample
 from daybreak_cli.tools.verify.model.tolerances import LOGIT_TOLERANCES, fewest_bits
-from daybreak_cli.tools.verify.report import Stage
+from daybreak_cli.tools.verify.report import VerifyStage
 from daybreak_engine.calibration.layerwise import divergences
 
 PASSAGE_TOKENS = 128
@@ -19,7 +19,7 @@ USUAL_PERPLEXITY_LIMIT = 50.0
 SMALLEST_TRAINED_VOCABULARY = 1024
 
 
-def check_logits(stage: Stage, under_test: Subject, golden: Golden) -> float:
+def check_logits(stage: VerifyStage, under_test: ModelUnderTest, golden: Golden) -> float:
     """Returns the limit for this arithmetic."""
     bits = min(*map(fewest_bits, under_test.parts.values()), 8 * golden.points["logits"].dtype.itemsize)
     expected, logits, limit = golden.logits, under_test.run(golden.sample), LOGIT_TOLERANCES[min(bits, 32)]
@@ -49,7 +49,7 @@ def check_logits(stage: Stage, under_test: Subject, golden: Golden) -> float:
     return limit
 
 
-def check_perplexity(stage: Stage, under_test: Subject, limit: float | None) -> None:
+def check_perplexity(stage: VerifyStage, under_test: ModelUnderTest, limit: float | None) -> None:
     """It needs no reference, so it can tell of weights that the reference has read too."""
     sample = text_sample(under_test.model, min(PASSAGE_TOKENS, under_test.model.architecture.max_positions))
     logits = under_test.run(sample)[:-1]

@@ -14,12 +14,12 @@ from daybreak_cli.tools.verify.model.sample import Sample
 from daybreak_core.architectures.description import Model
 from daybreak_core.architectures.mrope import ImageGrid
 from daybreak_core.errors import SetupError
-from daybreak_core.images.base import image_layout
+from daybreak_core.images.base import load_image_processor
 from daybreak_core.sampling_params import SamplingParams
 from daybreak_core.settings import Settings
 from daybreak_engine.runner.model_runner import ModelRunner
 from daybreak_engine.runner.vision_encoder import VisionEncoder
-from daybreak_engine.scheduler.step import Chunk, ImageEmbeddings
+from daybreak_engine.scheduler.step import ImageEmbeddings, ScheduledRequest
 from daybreak_engine.weights.loader import LoadedModel, load_model
 from daybreak_engine.weights.parameters import Part
 from kvstore.keys import BLOCK_TOKENS
@@ -30,7 +30,7 @@ DECODE_STEPS = 8
 PREFILL, DECODE = "prefill", "decode"
 
 
-class Subject:
+class ModelUnderTest:
     def __init__(self, settings: Settings, model: Model, longest: int) -> None:
         """`settings` are for one rank."""
         self.model = replace(model, max_model_len=longest + 1)
@@ -65,7 +65,9 @@ class Subject:
                 if hook:
                     hook.phase, hook.rows = DECODE if decodes else PREFILL, slice(start, end)
                 kind = {"sample": decodes, "score": not decodes, "images": images, "grids": grids}
-                chunk = Chunk(tokens, prompt + 1, start, end, pages, slot, SamplingParams(1), **kind)
+                chunk = ScheduledRequest(
+                    tokens, prompt + 1, start, end, pages, slot, SamplingParams(1), **kind
+                )
                 rows.append(torch.stack([torch.tensor(row) for row in runner.logits([chunk])]))
                 if hook:
                     hook.on_point(Point(LOGITS, rows[-1].clone(), hook.last_trail))
@@ -74,7 +76,7 @@ class Subject:
     def _encode(
         self, sample: Sample, hook: ForwardHook | None
     ) -> tuple[list[ImageEmbeddings], list[ImageGrid]]:
-        layout, image, positions = image_layout(self.model), sample.image, sample.placeholders
+        layout, image, positions = load_image_processor(self.model), sample.image, sample.placeholders
         if layout is None or image is None:
             return [], []
         pixels, loaded = layout.pixels(image, "low"), self.parts["vision"]

@@ -6,9 +6,9 @@ from collections import Counter, defaultdict
 from typing import Any
 
 from daybreak_cli.tools.verify.model.hooks import VISION, Arguments, ForwardHook, Operator, module_of
-from daybreak_cli.tools.verify.model.model_under_test import DECODE, DECODE_STEPS, PREFILL, Subject
+from daybreak_cli.tools.verify.model.model_under_test import DECODE, DECODE_STEPS, PREFILL, ModelUnderTest
 from daybreak_cli.tools.verify.model.sample import Sample
-from daybreak_cli.tools.verify.report import Stage, Table
+from daybreak_cli.tools.verify.report import Table, VerifyStage
 
 PASSES = 3
 
@@ -35,7 +35,7 @@ class OperatorTimer(ForwardHook):
         return result
 
 
-def profile(stage: Stage, under_test: Subject, sample: Sample) -> None:
+def profile(stage: VerifyStage, under_test: ModelUnderTest, sample: Sample) -> None:
     """Each module counts with its quickest pass, which leaves out compiling and other programs."""
     watches = [OperatorTimer() for _ in range(PASSES)]
     for watch in watches:

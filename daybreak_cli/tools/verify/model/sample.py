@@ -6,7 +6,7 @@ from PIL import Image
 
 from daybreak_cli.tools.sample_images import draw_colours
 from daybreak_core.architectures.description import Model
-from daybreak_core.images.base import image_layout
+from daybreak_core.images.base import load_image_processor
 from daybreak_core.tokenizer.tokenizer import load_tokenizer
 
 # Written by a model for this file, in words that any trained model finds easy.
@@ -37,7 +37,7 @@ class Sample:
 
 def text_sample(model: Model, length: int) -> Sample:
     tokenizer = load_tokenizer(model)
-    tokens = tokenizer.encode(PASSAGE, framed=True)
+    tokens = tokenizer.encode(PASSAGE, add_special_tokens=True)
     while len(tokens) < length:
         tokens += tokenizer.encode(PASSAGE)
     return Sample(tokens[:length])
@@ -45,7 +45,7 @@ def text_sample(model: Model, length: int) -> Sample:
 
 def make_sample(model: Model, length: int) -> Sample:
     """So many tokens of text, and near their end an image if the model takes any."""
-    text, layout = text_sample(model, length).tokens, image_layout(model)
+    text, layout = text_sample(model, length).tokens, load_image_processor(model)
     if layout is None:
         return Sample(text)
     image = draw_colours(0)

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from daybreak_cli.tools.verify.model.hooks import Routed
 from daybreak_engine.backends import attention
-from daybreak_engine.backends.forward_batch import Batch
+from daybreak_engine.backends.forward_batch import ForwardBatch
 from daybreak_engine.backends.reference import Backend, IndexerInputs
 
 NUDGES = [10 ** (power / 4) for power in range(-32, 1)]
@@ -31,7 +31,7 @@ def routing_margin(routed: Routed, row: int, theirs: Tensor) -> float:
 
 
 def selection_margins(
-    index: IndexerInputs, batch: Batch, page_tokens: int, ours: Tensor, theirs: Tensor
+    index: IndexerInputs, batch: ForwardBatch, page_tokens: int, ours: Tensor, theirs: Tensor
 ) -> Tensor:
     """For each row, the spread of the scores in dispute. The choices are masks of [rows, positions]."""
     pool, length = page_tokens // index.keys.shape[2], ours.shape[1]

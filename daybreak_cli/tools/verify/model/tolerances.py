@@ -8,7 +8,7 @@ import torch
 from daybreak_engine.backends.probe.compare import FLOAT32_TOLERANCE, HALF_TOLERANCE, INT8_TOLERANCE
 from daybreak_engine.numerics import Numerics
 from daybreak_engine.weights.loader import LoadedModel
-from daybreak_engine.weights.packing import Plan
+from daybreak_engine.weights.packing import PackingPlan
 from daybreak_engine.weights.parameters import Matrix
 from quant.schemes import Precision
 
@@ -51,7 +51,7 @@ class Tolerances:
     def norm(self, width: int) -> float:
         return NORM_TOLERANCE * max(1, math.sqrt(width / 1024)) if self.sums_in_float32 else self._cached
 
-    def matrix(self, matrix: Matrix, plan: Plan) -> float:
+    def matrix(self, matrix: Matrix, plan: PackingPlan) -> float:
         """A stored code is no error, since the reference has it too."""
         if (format := plan.format) is None:
             return self.operator("linear") if matrix.precision is Precision.FLOAT else self._cached

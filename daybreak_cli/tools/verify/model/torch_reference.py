@@ -10,11 +10,11 @@ from torch import Tensor
 
 from daybreak_cli.tools.verify.model.golden import Golden
 from daybreak_cli.tools.verify.model.hooks import ForwardHook, Point, Routed, Trail
-from daybreak_cli.tools.verify.model.model_under_test import Subject
+from daybreak_cli.tools.verify.model.model_under_test import ModelUnderTest
 from daybreak_cli.tools.verify.model.sample import Sample
 from daybreak_core.architectures.description import Model
 from daybreak_core.settings import Settings
-from daybreak_engine.backends.forward_batch import Batch
+from daybreak_engine.backends.forward_batch import ForwardBatch
 from daybreak_engine.backends.reference import IndexerInputs
 
 OWN_SOURCE = "Daybreak's reference backend, in float32"
@@ -39,7 +39,7 @@ class GoldenRecorder(ForwardHook):
         return True
 
     def on_topk_indices(
-        self, name: str, index: IndexerInputs, batch: Batch, topk_indices: Tensor, trail: Trail
+        self, name: str, index: IndexerInputs, batch: ForwardBatch, topk_indices: Tensor, trail: Trail
     ) -> bool:
         self._keep(name, topk_indices)
         return False
@@ -53,6 +53,8 @@ def record_own(settings: Settings, model: Model, sample: Sample) -> Golden:
     with tempfile.TemporaryDirectory(prefix="daybreak-verify-") as folder:
         plain = Settings(settings.model, backend="reference", quantization="none", dtype="float32")
         plain = replace(plain, device="cpu", threads=settings.threads, cache_dir=Path(folder))
-        Subject(plain, model, len(sample.tokens)).run(sample, recorder := GoldenRecorder(), is_whole=True)
+        ModelUnderTest(plain, model, len(sample.tokens)).run(
+            sample, recorder := GoldenRecorder(), is_whole=True
+        )
     points = {name: torch.cat(list(steps.values())) for name, steps in recorder.steps.items()}
     return Golden(OWN_SOURCE, sample, points)

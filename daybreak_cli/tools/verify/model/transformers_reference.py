@@ -18,9 +18,9 @@ from daybreak_cli.tools.verify.model.golden import IMAGE_EMBEDDINGS, LOGITS, Gol
 from daybreak_cli.tools.verify.model.sample import Sample
 from daybreak_core.architectures.description import Model
 from daybreak_core.errors import SetupError
-from daybreak_engine.weights.sources import Sources, some
-from quant.formats.contents import Entry
-from quant.rtn import expand
+from daybreak_engine.weights.sources import CheckpointReader, abbreviate_names
+from quant.formats.contents import WeightEntry
+from quant.rtn import to_float_matrix
 from quant.schemes import QuantizedMatrix
 
 # These could name code to fetch, or a quantizer. So could any key that starts with an underscore.
@@ -35,7 +35,7 @@ def is_implemented(model: Model) -> bool:
     return model.family in transformers.CONFIG_MAPPING
 
 
-def ask_transformers(model: Model, sources: Sources, sample: Sample) -> Golden:
+def ask_transformers(model: Model, sources: CheckpointReader, sample: Sample) -> Golden:
     source, points = f"transformers {transformers.__version__}, in float32", Points()
     transformers.logging.set_verbosity_error()  # type: ignore[no-untyped-call]
     transformers.logging.disable_progress_bar()  # type: ignore[no-untyped-call]
@@ -55,7 +55,7 @@ def ask_transformers(model: Model, sources: Sources, sample: Sample) -> Golden:
     return Golden(source, sample, points)
 
 
-def _load(model: Model, sources: Sources) -> Any:
+def _load(model: Model, sources: CheckpointReader) -> Any:
     config = transformers.CONFIG_MAPPING[model.family].from_dict(_harmless(model.config))
     sees = model.architecture.image_token_id is not None
     kinds: Any = (
@@ -79,7 +79,7 @@ def _load(model: Model, sources: Sources) -> Any:
         output_loading_info=True,
     )
     if loading["missing_keys"]:  # It would go on with random values.
-        raise ValueError(f"it finds no {some(sorted(loading['missing_keys']))}")
+        raise ValueError(f"it finds no {abbreviate_names(sorted(loading['missing_keys']))}")
     return network
 
 
@@ -91,12 +91,12 @@ def _harmless(config: Mapping[str, Any]) -> dict[str, Any]:
     }
 
 
-def _floats(entry: Entry) -> Tensor:
+def _floats(entry: WeightEntry) -> Tensor:
     values = entry.read()
-    return expand(values, torch.float32) if isinstance(values, QuantizedMatrix) else values
+    return to_float_matrix(values, torch.float32) if isinstance(values, QuantizedMatrix) else values
 
 
-def _expanded(entries: Mapping[str, Entry]) -> dict[str, Tensor]:
+def _expanded(entries: Mapping[str, WeightEntry]) -> dict[str, Tensor]:
     """What stored codes stand for, with each layer's experts stacked as transformers keeps them."""
     tensors: dict[str, Tensor] = {}
     stacks: defaultdict[str, defaultdict[int, list[Tensor]]] = defaultdict(lambda: defaultdict(list))
@@ -112,7 +112,7 @@ def _expanded(entries: Mapping[str, Entry]) -> dict[str, Tensor]:
     return tensors
 
 
-def _module_names(entries: Mapping[str, Entry]) -> Callable[[str, Tensor], str | None]:
+def _module_names(entries: Mapping[str, WeightEntry]) -> Callable[[str, Tensor], str | None]:
     """transformers renames modules as it loads them, so each is known by the values of its weight."""
 
     def signature(weight: Tensor) -> tuple[object, ...]:

@@ -12,10 +12,10 @@ import torch
 from torch import Tensor
 
 from daybreak_cli.tools.verify.model.golden import layer_of
-from daybreak_cli.tools.verify.report import Stage
+from daybreak_cli.tools.verify.report import VerifyStage
 from daybreak_core.hub.hashes import sha256_of
 from daybreak_core.hub.manifest import MANIFEST, listed_hashes
-from daybreak_engine.weights.sources import some
+from daybreak_engine.weights.sources import abbreviate_names
 from quant.checkpoint import FLOAT_TYPES, Checkpoint
 
 LARGEST = torch.finfo(torch.float16).max  # Training leaves nothing near it, and stray bytes do.
@@ -25,7 +25,7 @@ WEIGHTS = (".weight", ".weight_packed", ".qweight")  # Biases, zero points and i
 LARGEST_RATIO, SAMPLED_VALUES = 30, 1 << 16
 
 
-def check_weights(stage: Stage, checkpoint: Checkpoint, expected: Mapping[str, str]) -> dict[str, str]:
+def check_weights(stage: VerifyStage, checkpoint: Checkpoint, expected: Mapping[str, str]) -> dict[str, str]:
     """`expected` has a golden file's digests of the tensors. Returns this checkpoint's."""
     digests, sizes, broken, odd = {}, {}, [], []
     for name, stored in checkpoint.tensors.items():
@@ -50,7 +50,11 @@ def check_weights(stage: Stage, checkpoint: Checkpoint, expected: Mapping[str, s
     is_vouched_for = _check_files(stage, checkpoint)
     if expected:
         changed = [name for name in {**expected, **digests} if expected.get(name) != digests.get(name)]
-        finding = f"not those of the golden file: {some(changed)}" if changed else "as in the golden file"
+        finding = (
+            f"not those of the golden file: {abbreviate_names(changed)}"
+            if changed
+            else "as in the golden file"
+        )
         is_vouched_for |= stage.check("tensors", not changed, finding)
     elif not stage.checks:
         stage.skip(
@@ -59,11 +63,13 @@ def check_weights(stage: Stage, checkpoint: Checkpoint, expected: Mapping[str, s
             required=False,
         )
     if broken:
-        stage.check("values", False, f"NaN or infinity in {some(broken)}. Fetch the model again")
+        stage.check("values", False, f"NaN or infinity in {abbreviate_names(broken)}. Fetch the model again")
     elif odd and is_vouched_for:
-        stage.note("values", f"unusual, but as published: {some(odd)}")
+        stage.note("values", f"unusual, but as published: {abbreviate_names(odd)}")
     elif odd:
-        stage.check("values", False, f"{some(odd)}. Fetch the model again, or vouch for it in {MANIFEST}")
+        stage.check(
+            "values", False, f"{abbreviate_names(odd)}. Fetch the model again, or vouch for it in {MANIFEST}"
+        )
     else:
         stage.check("values", True, f"{len(digests):,} tensors are finite and plausible")
     return digests
@@ -92,13 +98,15 @@ def _out_of_scale(sizes: Mapping[str, float]) -> list[str]:
     return found
 
 
-def _check_files(stage: Stage, checkpoint: Checkpoint) -> bool:
+def _check_files(stage: VerifyStage, checkpoint: Checkpoint) -> bool:
     """Returns whether every weight file has a checksum, and meets it."""
     if listed_hashes(checkpoint.folder):  # Fetching has refused a file that differs.
         return stage.check("checksums", True, f"the files are as {MANIFEST} says")
     sums = {path: digest for path in checkpoint.files if (digest := _hub_digest(path))}
     if wrong := [path.name for path, digest in sums.items() if sha256_of(path) != digest]:
-        return stage.check("checksums", False, f"not as the hub has them: {some(wrong)}. Fetch them again")
+        return stage.check(
+            "checksums", False, f"not as the hub has them: {abbreviate_names(wrong)}. Fetch them again"
+        )
     return len(sums) == len(checkpoint.files) and stage.check("checksums", True, "as the hub has them")
 
 

@@ -11,7 +11,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from daybreak_engine.backends.forward_batch import Batch, Int8Pages, Pages
+from daybreak_engine.backends.forward_batch import ForwardBatch, Int8Pages, Pages
 from daybreak_engine.backends.triton.kernels.common import (
     TILE_VALUES,
     Card,
@@ -154,7 +154,7 @@ def _merge(
 
 def attend(
     queries: Tensor, q_pe: Tensor | None, keys: Pages, values: Pages | None,
-    k_pe: Tensor | None, batch: Batch, topk_indices: Tensor | None, scale: float, kv_dtype: torch.dtype,
+    k_pe: Tensor | None, batch: ForwardBatch, topk_indices: Tensor | None, scale: float, kv_dtype: torch.dtype,
     card: Card,
 ) -> Tensor:  # fmt: skip
     """Queries are [rows, heads, width]. Without `values`, the keys serve as them."""

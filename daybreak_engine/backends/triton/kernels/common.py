@@ -8,7 +8,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from daybreak_engine.backends.forward_batch import Batch, Int8Pages
+from daybreak_engine.backends.forward_batch import ForwardBatch, Int8Pages
 
 INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
 TILE_VALUES = 2048  # What a program of a row-wise kernel takes, unless one row is longer.
@@ -75,7 +75,7 @@ def with_scales(pages: Tensor | Int8Pages) -> tuple[Pages, Pages | None]:
     return as_pages(pages), None
 
 
-def as_step(batch: Batch) -> Step:
+def as_step(batch: ForwardBatch) -> Step:
     return Step(batch.positions, batch.row_starts, batch.slots, batch.page_table, batch.page_table.stride(0))
 
 
@@ -97,7 +97,7 @@ def row_tile(width: int, maximum: int = 32) -> tuple[int, int, int]:
     return max(1, min(maximum, TILE_VALUES // columns)), columns, max(4, min(16, columns // 512))
 
 
-def count_tiles(batch: Batch, tokens: int) -> int:
+def count_tiles(batch: ForwardBatch, tokens: int) -> int:
     """The programs that `locate` needs."""
     rows = len(batch.positions)
     return rows if tokens == 1 else rows // tokens + len(batch.slots)

@@ -11,7 +11,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from daybreak_engine.backends.forward_batch import Batch
+from daybreak_engine.backends.forward_batch import ForwardBatch
 from daybreak_engine.backends.triton.kernels.common import (
     Rows,
     as_rows,
@@ -179,7 +179,7 @@ def delta_rule(
     gates: Gates,
     bound: float | None,
     state: Tensor,
-    batch: Batch,
+    batch: ForwardBatch,
 ) -> Tensor:
     (rows, heads, size), sequences, step = values.shape, len(batch.slots), as_step(batch)
     form = Form(heads // keys.shape[1], gates.decay_logits.data.shape[2], bound)

@@ -4,7 +4,7 @@ import torch
 import triton.language as tl
 from torch import Tensor
 
-from daybreak_engine.backends.forward_batch import Batch
+from daybreak_engine.backends.forward_batch import ForwardBatch
 from daybreak_engine.backends.triton.kernels.attention import load_entries, load_queries
 from daybreak_engine.backends.triton.kernels.common import (
     Card,
@@ -92,7 +92,13 @@ def _list_best(
 
 
 def indexer_topk(
-    queries: Tensor, head_weights: Tensor, keys: Tensor, batch: Batch, count: int, pool: int, card: Card
+    queries: Tensor,
+    head_weights: Tensor,
+    keys: Tensor,
+    batch: ForwardBatch,
+    count: int,
+    pool: int,
+    card: Card,
 ) -> Tensor:
     (rows, heads, width), page = queries.shape, keys.shape[2]
     longest, listed = batch.page_table.shape[1] * page, (count + 1) * pool - 1

@@ -16,7 +16,7 @@ from daybreak_engine.backends.triton.kernels.common import Card, cdiv, dot, empt
 from daybreak_engine.backends.triton.weights import Weight
 from quant import schemes
 
-GROUP = tl.constexpr(schemes.GROUP)
+GROUP = tl.constexpr(schemes.GROUP_SIZE)
 MIN_SPLIT = 512  # Inputs. A shorter loop does not repay the sum of its parts.
 MAX_SPLITS = 16
 

@@ -8,7 +8,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from daybreak_engine.backends.forward_batch import Batch, Int8Pages, Pages
+from daybreak_engine.backends.forward_batch import ForwardBatch, Int8Pages, Pages
 from daybreak_engine.backends.triton.kernels.common import (
     as_pages,
     as_rows,
@@ -107,7 +107,7 @@ def _store_int8(
     _write(scales, step, sequence, position, is_row, head, 0, is_row, scale, float("inf"), PAGE)
 
 
-def reshape_and_cache(x: Tensor, pages: Pages, batch: Batch) -> None:
+def reshape_and_cache(x: Tensor, pages: Pages, batch: ForwardBatch) -> None:
     (_, heads, page, width), (tokens, columns) = pages.shape, _tile(x, batch)
     if isinstance(pages, Int8Pages):
         max_tokens, columns, _ = row_tile(width)
@@ -122,7 +122,7 @@ def reshape_and_cache(x: Tensor, pages: Pages, batch: Batch) -> None:
     )  # fmt: skip
 
 
-def _tile(x: Tensor, batch: Batch) -> tuple[int, int]:
+def _tile(x: Tensor, batch: ForwardBatch) -> tuple[int, int]:
     tokens, columns = (1, 1024) if len(x) == len(batch.slots) else (TILE_TOKENS, 128)
     return tokens, min(columns, power_of_two(x.shape[1]))
 
@@ -159,7 +159,7 @@ def _pool_and_cache(
 
 
 def pool_and_cache(
-    keys: Tensor, gates: Tensor, gate_bias: Tensor, open_pools: Tensor, pages: Tensor, batch: Batch
+    keys: Tensor, gates: Tensor, gate_bias: Tensor, open_pools: Tensor, pages: Tensor, batch: ForwardBatch
 ) -> None:
     pool, width = gate_bias.shape
     _pool_and_cache[(count_tiles(batch, BLOCK_TOKENS),)](
@@ -200,7 +200,7 @@ def _causal_conv1d(
         tl.store(past + age * width + column, latest, is_kept)
 
 
-def causal_conv1d(x: Tensor, conv_weight: Tensor, conv_state: Tensor, batch: Batch) -> Tensor:
+def causal_conv1d(x: Tensor, conv_weight: Tensor, conv_state: Tensor, batch: ForwardBatch) -> Tensor:
     out, past, (tokens, columns) = empty(x, *x.shape), len(conv_weight) - 1, _tile(x, batch)
     tokens = tokens if tokens == 1 else power_of_two(past, tokens)
     _causal_conv1d[count_tiles(batch, tokens), cdiv(x.shape[1], columns)](

@@ -21,10 +21,10 @@ from gateway.requests.json_limits import JsonReader
 from gateway.requests.limits import MAX_CHOICES, check_echoed_length, check_size, invalid_field, over_limit
 from gateway.requests.request import (
     RANGES,
+    GenerationRequest,
     PromptSource,
-    Request,
-    Text,
-    TokenIds,
+    TextPrompt,
+    TokensPrompt,
     check_range,
 )
 
@@ -49,7 +49,7 @@ class ChoicesBody(GenerationBody, FormatFields):
     return_token_ids: bool = False
     resumable: bool = False
 
-    def _build_request(self, **api_fields: Any) -> Request:
+    def _build_request(self, **api_fields: Any) -> GenerationRequest:
         if self.resumable and not self.stream:
             raise RequestError("`resumable` needs `stream`. Set that to true.", param="resumable")
         check_range("max_completion_tokens", self.max_completion_tokens, *RANGES["max_tokens"])
@@ -88,7 +88,7 @@ class ChatBody(ChoicesBody, ChatFields):
     thinking_token_budget: int | None = None
     include_reasoning: bool = True
 
-    def to_request(self) -> Request:
+    def to_request(self) -> GenerationRequest:
         check_range("top_logprobs", self.top_logprobs, *RANGES["logprobs"])
         if self.top_logprobs and not self.logprobs:
             raise RequestError("`top_logprobs` needs `logprobs`. Set that to true.", param="top_logprobs")
@@ -109,13 +109,15 @@ class CompletionBody(ChoicesBody):
     echo: bool = False
     add_special_tokens: bool = True
 
-    def to_request(self) -> Request:
+    def to_request(self) -> GenerationRequest:
         several = isinstance(self.prompt, list) and self.prompt and isinstance(self.prompt[0], str | list)
         if several and len(self.prompt) > MAX_CHOICES:
             raise invalid_field("prompt", over_limit(list, MAX_CHOICES))
         prompts = [self._source(prompt) for prompt in (self.prompt if several else [self.prompt])]
         if self.echo and self.n <= MAX_CHOICES:  # A larger `n` fails its own range check later.
-            check_echoed_length(self.n * sum(len(each.text) for each in prompts if isinstance(each, Text)))
+            check_echoed_length(
+                self.n * sum(len(each.text) for each in prompts if isinstance(each, TextPrompt))
+            )
         return self._build_request(
             prompts=prompts,
             logprobs=self.logprobs,
@@ -126,9 +128,9 @@ class CompletionBody(ChoicesBody):
     def _source(self, prompt: object) -> PromptSource:
         check_size("prompt", prompt)
         if isinstance(prompt, str):
-            return Text(prompt, self.add_special_tokens)
+            return TextPrompt(prompt, self.add_special_tokens)
         if isinstance(prompt, list) and set(map(type, prompt)) <= {int}:
-            return TokenIds(prompt)
+            return TokensPrompt(prompt)
         raise RequestError(
             "`prompt` is not valid. Give a string, a list of token ids, or a list of either.", param="prompt"
         )
@@ -162,17 +164,17 @@ class TokenizeBody(ChatFields):
     add_special_tokens: bool | None = None
     response_format: ResponseFormat = ResponseFormat(type="text")
 
-    def to_request(self) -> Request:
+    def to_request(self) -> GenerationRequest:
         """Return a request whose only prompt is the text or chat to tokenize."""
         output_format = self.response_format.to_format("response_format")
-        request = Request(prompts=[self._source()], model=self.model, output_format=output_format)
+        request = GenerationRequest(prompts=[self._source()], model=self.model, output_format=output_format)
         return read_embedded_json(request, JsonReader())
 
     def _source(self) -> PromptSource:
         if self.prompt is not None and self.messages is None:
             if self.tools:
                 raise RequestError("`tools` belong to a chat. Give `messages` with them.", param="tools")
-            return Text(self.prompt, self.add_special_tokens is not False)
+            return TextPrompt(self.prompt, self.add_special_tokens is not False)
         if self.messages is None or self.prompt is not None:
             raise RequestError("Give exactly one of `prompt` and `messages`.", param="prompt")
         if self.add_special_tokens:

@@ -217,7 +217,7 @@ class ChatFields(Body):
             tool_choice=mode,
             allowed_tools=names,
             parallel_tool_calls=self.parallel_tool_calls and self.tool_choice.type != "function",
-            thinking=self.think if self.enable_thinking is None else self.enable_thinking,
-            effort=self.reasoning_effort,
+            enable_reasoning=self.think if self.enable_thinking is None else self.enable_thinking,
+            reasoning_effort=self.reasoning_effort,
             template_kwargs=self.chat_template_kwargs,
         )

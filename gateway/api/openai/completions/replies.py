@@ -15,9 +15,9 @@ from gateway.api.http.reply import ReplyFormat
 from gateway.api.openai.completions import schemas
 from gateway.api.openai.completions.bodies import ChatBody, ChoicesBody, CompletionBody
 from gateway.requests.limits import MAX_ECHOED_LENGTH, check_echoed_length
-from gateway.requests.request import Text, TokenIds
+from gateway.requests.request import TextPrompt, TokensPrompt
 from gateway.streaming.generation import Generation
-from gateway.streaming.output_processor import Delta, joined
+from gateway.streaming.output_processor import Delta, merge_deltas
 
 B = TypeVar("B", bound=ChoicesBody)
 C = TypeVar("C", bound=schemas.ChoiceFields)
@@ -42,13 +42,15 @@ class ChoicesReply(ReplyFormat[B]):
         self._with_logprobs = generation.request.logprobs is not None
         self._with_usage = body.stream_options.continuous_usage_stats
         # How much of each choice the client has. This is a copy, which advances with every chunk.
-        self._sent = generation.position.among(generation.choices)
+        self._sent = generation.position.checked_against(generation.choices)
 
     def whole(self, deltas: Sequence[Delta]) -> str:
         by_choice: dict[int, list[Delta]] = {}
         for delta in deltas:
             by_choice.setdefault(delta.index, []).append(delta)
-        return self._encoder(deltas)(self._reply(joined(by_choice[index]) for index in sorted(by_choice)))
+        return self._encoder(deltas)(
+            self._reply(merge_deltas(by_choice[index]) for index in sorted(by_choice))
+        )
 
     def events(self, deltas: Sequence[Delta]) -> str:
         events, to_json = [], self._encoder(deltas)
@@ -244,8 +246,8 @@ class CompletionReply(ChoicesReply[CompletionBody]):
         Text prompts are checked with the body. The length of these depends on the model's vocabulary.
         """
         request = self._generation.request
-        prompts = [each.token_ids for each in request.prompts if isinstance(each, TokenIds)]
-        if request.n * sum(map(len, prompts)) * self._tokenizer.longest_token > MAX_ECHOED_LENGTH:
+        prompts = [each.token_ids for each in request.prompts if isinstance(each, TokensPrompt)]
+        if request.n * sum(map(len, prompts)) * self._tokenizer.max_token_length > MAX_ECHOED_LENGTH:
             counts = Counter(chain.from_iterable(prompts))
             length = sum(count * len(self._token_text(token_id)) for token_id, count in counts.items())
             check_echoed_length(request.n * length)
@@ -349,7 +351,11 @@ class CompletionReply(ChoicesReply[CompletionBody]):
         request = self._generation.request
         if (number := index // request.n) not in self._prompt_texts:
             source, token_ids = request.prompts[number], self._generation.choices[index].prompt.token_ids
-            text = well_formed(source.text) if isinstance(source, Text) else self._tokenizer.decode(token_ids)
+            text = (
+                well_formed(source.text)
+                if isinstance(source, TextPrompt)
+                else self._tokenizer.decode(token_ids)
+            )
             self._prompt_texts[number] = text
         return self._prompt_texts[number]
 

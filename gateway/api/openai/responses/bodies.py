@@ -22,7 +22,7 @@ from gateway.api.http.unsupported import MEDIA_FIELDS, REMEDIES, UNSUPPORTED_IN_
 from gateway.api.openai.response_format import FormatHolder, ResponseFormat
 from gateway.requests.image_urls import image_part
 from gateway.requests.limits import MAX_NAMESPACE_TEXT, MAX_TOOLS, invalid_field
-from gateway.requests.request import Request
+from gateway.requests.request import GenerationRequest
 
 STATELESS = "Responses are not kept: send the whole conversation as `input`, and set `store` to false."
 _MEDIA_REMEDIES = dict.fromkeys(MEDIA_FIELDS, "Give each image as an `input_image` part.")
@@ -264,7 +264,7 @@ class ResponseBody(GenerationBody):
     include: list[str] = []
     store: bool = False
 
-    def to_request(self) -> Request:
+    def to_request(self) -> GenerationRequest:
         if "message.output_text.logprobs" in self.include:
             raise unsupported_error(
                 "message.output_text.logprobs", "Ask /v1/chat/completions for `logprobs`."
@@ -278,7 +278,7 @@ class ResponseBody(GenerationBody):
             tool_choice=mode,
             allowed_tools=names,
             parallel_tool_calls=self.parallel_tool_calls and self.tool_choice.type != "function",
-            effort=self.reasoning.effort,
+            reasoning_effort=self.reasoning.effort,
             template_kwargs=self.chat_template_kwargs,
         )
         return self._build_request(

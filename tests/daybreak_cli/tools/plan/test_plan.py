@@ -16,7 +16,7 @@ from daybreak_cli.tools.plan.workers import Planner
 from daybreak_core.architectures.registry import open_model
 from daybreak_core.errors import SetupError
 from daybreak_core.settings import Settings
-from daybreak_engine.distributed.parallel_config import Grid, check_hosts
+from daybreak_engine.distributed.parallel_config import ParallelConfig, check_hosts
 from tests.daybreak_cli.tools.plan.configs import write_kimi_k31
 from tests.daybreak_cli.tools.plan.helpers import as_json, run
 
@@ -90,11 +90,11 @@ def test_only_parallel_sizes_that_divide_the_model_are_tried(checkpoint):
     planner = Planner(settings, model := open_model(settings), load_hardware("ascend-a3", settings))
     grids = [worker.grid for worker in planner.workers(64)]
     heads, layers = model.architecture.layer_specs[0].attention.heads, model.architecture.layers
-    assert {grid.tensor for grid in grids} == {n for n in (1, 2, 4, 8, 16) if heads % n == 0}
-    assert max(grid.stages for grid in grids) <= layers and any(grid.exchanges for grid in grids)
+    assert {grid.tp_size for grid in grids} == {n for n in (1, 2, 4, 8, 16) if heads % n == 0}
+    assert max(grid.pp_size for grid in grids) <= layers and any(grid.exchanges_tokens for grid in grids)
     experts = model.architecture.layer_specs[0].mlp.experts
-    assert all(grid.tensor * grid.replicas <= experts for grid in grids if grid.spreads_experts)
-    assert all(16 % grid.size == 0 or grid.size % 16 == 0 for grid in grids)
+    assert all(grid.tp_size * grid.dp_size <= experts for grid in grids if grid.expert_parallel)
+    assert all(16 % grid.world_size == 0 or grid.world_size % 16 == 0 for grid in grids)
     whole = next(planner.workers(1))
     one, many = (whole.stage_times(Step(n, n, 1), n)[0].memory for n in (1, 64))
     assert many > one  # More rows meet more experts.
@@ -114,7 +114,7 @@ def test_a_proposal_meets_its_target_and_grows_with_the_rate(large, tmp_path, se
             options = {name.replace("-", "_"): value for name, value in written["options"].items()}
             settings = resolve(options | {"role": role, "redis": "redis://r", "mesh_token": "t"}, None, {})
             check_hosts(settings)
-            assert written["replicas"] * Grid.of(settings).size == pool["devices"]
+            assert written["replicas"] * ParallelConfig.of(settings).world_size == pool["devices"]
             assert pool["busy"] <= BUSIEST and pool["memory"]["total"] <= 79 * GIB
         decode = cluster["roles"]["decode"]
         assert decode["count"] * decode["phase"]["tokens_per_second"] >= rate * 128

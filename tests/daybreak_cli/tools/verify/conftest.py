@@ -4,8 +4,8 @@ from functools import cache
 import pytest
 
 from daybreak_cli.tools.verify.model.checks import Options, verify_worker
-from daybreak_cli.tools.verify.model.model_under_test import Subject
-from daybreak_cli.tools.verify.report import Report
+from daybreak_cli.tools.verify.model.model_under_test import ModelUnderTest
+from daybreak_cli.tools.verify.report import VerifyReport
 from daybreak_core.architectures.registry import open_model
 from daybreak_core.settings import Settings
 from testkit.references import SCHEMES, tiny_reference
@@ -16,7 +16,7 @@ def settings_for(folder, scheme="w8a8", **options):
 
 
 def verify(folder, golden=None, scheme="w8a8", options=None, **settings):
-    settings, report = settings_for(folder, scheme, **settings), Report("test")
+    settings, report = settings_for(folder, scheme, **settings), VerifyReport("test")
     verify_worker(report, settings, open_model(settings), golden, options or Options())
     return report
 
@@ -27,7 +27,7 @@ def findings(report, verdict):
 
 def model_under_test_for(folder, golden, scheme):
     settings = settings_for(folder, scheme)
-    return Subject(settings, open_model(settings), len(golden.sample.tokens))
+    return ModelUnderTest(settings, open_model(settings), len(golden.sample.tokens))
 
 
 def with_points(golden, **points):

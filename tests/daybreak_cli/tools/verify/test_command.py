@@ -14,7 +14,7 @@ from typer.testing import CliRunner
 
 from daybreak_cli.main import app
 from daybreak_cli.tools.verify.model.weights import check_weights
-from daybreak_cli.tools.verify.report import Stage
+from daybreak_cli.tools.verify.report import VerifyStage
 from daybreak_core.architectures.registry import FAMILIES
 from daybreak_core.errors import SetupError
 from daybreak_core.hub.source import weight_files
@@ -120,7 +120,7 @@ def test_the_gate_fails_on_gross_damage_with_no_golden_file(run, checkpoint, tmp
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_sound_weights_are_plausible_but_not_vouched_for(checkpoint, family):
-    check_weights(stage := Stage("weights"), Checkpoint(weight_files(checkpoint(family))), {})
+    check_weights(stage := VerifyStage("weights"), Checkpoint(weight_files(checkpoint(family))), {})
     assert [check.verdict for check in stage.checks] == ["skip", "ok"], stage.checks
 
 
@@ -251,7 +251,7 @@ def test_a_bad_golden_file_is_refused(run, saved, checkpoint, tmp_path, change, 
         ("{} --golden a --tokens 64", "--tokens is for a new reference"),
         ("{} --tokens 99999999", "positions"),
         ("{} --tensor-parallel-size 2", "Add --release"),
-        ("{} --release --tensor-parallel-size 7", "widths that work"),
+        ("{} --release --tensor-parallel-size 7", "sizes that work"),
         ("{} --revision v2", "--revision"),
         ("{} --api-key k", "Add --url"),
         ("{} --report {}", "Cannot write --report"),

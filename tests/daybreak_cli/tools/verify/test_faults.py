@@ -16,7 +16,7 @@ from daybreak_cli.tools.verify.model.sample import Sample
 from daybreak_engine.backends.cpu.backend import CpuBackend
 from daybreak_engine.backends.cpu.graphs import CapturedGraph
 from daybreak_engine.layers.basic import RmsNorm
-from testkit.golden import golden_picture, read_golden
+from testkit.golden import golden_image, read_golden
 from testkit.golden.kimi import Kimi
 from testkit.planted_faults import KINDS, modules
 from testkit.references import INDEPENDENT, SCHEMES
@@ -154,5 +154,5 @@ def test_the_makers_kimi_meets_llama_cpp_and_mlx(checkpoint):
     logits, close = maker(text["prompt"]), partial(torch.testing.assert_close, atol=1e-4, rtol=0)
     close(logits.log_softmax(1)[range(299), text["prompt"][1:]], torch.tensor(text["prompt_logprobs"]))
     close(logits[-1], torch.tensor(text["last_logits"]))
-    close(maker(vision["prompt"], golden_picture())[-1], torch.tensor(vision["last_logits"]))
+    close(maker(vision["prompt"], golden_image())[-1], torch.tensor(vision["last_logits"]))
     close(maker.points["image_embeddings"], torch.tensor(vision["embeddings"]))

@@ -9,9 +9,9 @@ from daybreak_cli.tools.sample_images import draw_colours
 from daybreak_cli.tools.verify.mesh.admin_client import WORKERS_HEADER, MeshClient, ScoredReply
 from daybreak_cli.tools.verify.mesh.checks import ReplyComparer, check_mesh
 from daybreak_cli.tools.verify.mesh.fault_injection import _without_decode
-from daybreak_cli.tools.verify.report import Stage
+from daybreak_cli.tools.verify.report import VerifyStage
 from daybreak_core.architectures.registry import FAMILIES, open_model
-from daybreak_core.images.base import image_layout
+from daybreak_core.images.base import load_image_processor
 from daybreak_core.settings import Settings
 
 WORKERS = ("prefill-a", "prefill-b", "decode-a", "decode-b", "vision-a", "vision-b")
@@ -79,13 +79,13 @@ class FaultyMeshClient(MeshClient):
 )
 async def test_a_fault_is_named(fault, failures):
     async with FaultyMeshClient(fault) as mesh:
-        await check_mesh(stage := Stage("mesh"), mesh, seed=0)
+        await check_mesh(stage := VerifyStage("mesh"), mesh, seed=0)
     assert [check.name for check in stage.checks if check.verdict != "ok"] == failures
 
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_an_opaque_twin_of_an_image_has_its_pixels_and_another_digest(checkpoint, family):
-    if not (layout := image_layout(open_model(Settings(str(checkpoint(family)))))):
+    if not (layout := load_image_processor(open_model(Settings(str(checkpoint(family)))))):
         pytest.skip("It reads only text.")
     image, twin = draw_colours(3), draw_colours(3).convert("RGBA")
     assert (layout.pixels(image, "low") == layout.pixels(twin, "low")).all()

@@ -5,12 +5,12 @@ import re
 from itertools import pairwise
 
 from daybreak.v1.sequence_pb2 import Sampling, SequenceUpdate
-from daybreak_core.chat.parsers.formats import CALL_FORMATS, THINKING_FORMATS
-from daybreak_core.chat.parsers.parser import Expected
-from daybreak_core.chat.parsers.scanner import Alphabet
+from daybreak_core.chat.parsers.formats import REASONING_FORMATS, TOOL_CALL_FORMATS
+from daybreak_core.chat.parsers.parser import ParserConfig
+from daybreak_core.chat.parsers.scanner import MarkerMap
 from daybreak_core.tokenizer.detokenizer import Detokenizer
 from gateway.requests.prompts import Prompt
-from gateway.streaming.output_processor import Choice, joined
+from gateway.streaming.output_processor import Choice, merge_deltas
 
 
 def wide(text):
@@ -70,7 +70,7 @@ WRITTEN = {name: text.replace("FIND", _FIND) for name, text in WRITTEN.items()}
 class Vocabulary:
     """Fakes a tokenizer. Ids up to 255 are bytes, markers follow, and other pieces get ids on first use."""
 
-    hidden = (END,)
+    skipped_token_ids = (END,)
 
     def __init__(self, has_markers=True):
         spellings = MARKERS if has_markers else MARKERS[:1]
@@ -92,10 +92,13 @@ class Vocabulary:
         return token_ids
 
 
-def expecting(vocabulary, name, place="after", **options):
-    calls, thinking = CALL_FORMATS.get(name), THINKING_FORMATS["kimi_k3" if name == "kimi_k3" else "qwen3"]
-    alphabet = Alphabet(vocabulary.markers, repr((calls, thinking)))
-    return Expected(alphabet, thinking, place, calls, **{"tools": TOOLS} | options)
+def expecting(vocabulary, name, reasoning_state="after", **options):
+    calls, thinking = (
+        TOOL_CALL_FORMATS.get(name),
+        REASONING_FORMATS["kimi_k3" if name == "kimi_k3" else "qwen3"],
+    )
+    alphabet = MarkerMap(vocabulary.markers, repr((calls, thinking)))
+    return ParserConfig(alphabet, thinking, place, calls, **{"tools": TOOLS} | options)
 
 
 def deltas_of(vocabulary, expected, token_ids, stops=(), ends=None):
@@ -103,7 +106,7 @@ def deltas_of(vocabulary, expected, token_ids, stops=(), ends=None):
 
     An output without END counts as truncated by its length.
     """
-    detokenizer = Detokenizer(vocabulary, vocabulary.hidden)
+    detokenizer = Detokenizer(vocabulary, vocabulary.skipped_token_ids)
     choice = Choice(Prompt([0]), Sampling(stop_token_ids=[END]), 0, detokenizer, stops, expected)
     for start, end in pairwise([0, *(range(1, len(token_ids)) if ends is None else ends), len(token_ids)]):
         reason = "length" if end == len(token_ids) else ""
@@ -113,6 +116,6 @@ def deltas_of(vocabulary, expected, token_ids, stops=(), ends=None):
 
 
 def outcome(deltas, parse=json.loads):
-    reply = joined(list(deltas))
+    reply = merge_deltas(list(deltas))
     calls = [(call.name, parse(call.arguments)) for call in reply.tool_calls]
     return reply.reasoning, reply.text, calls, reply.finish_reason

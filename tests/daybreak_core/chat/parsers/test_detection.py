@@ -2,7 +2,7 @@
 
 import pytest
 
-from daybreak_core.chat.parsers.formats import CALL_FORMATS, THINKING_FORMATS, ReasoningFormat
+from daybreak_core.chat.parsers.formats import REASONING_FORMATS, TOOL_CALL_FORMATS, ReasoningFormat
 from daybreak_core.chat.template import TemplateFormat
 from daybreak_core.tokenizer.tokenizer import JsonTokenizer
 from testkit.checkpoints.common import write_tokenizer
@@ -54,7 +54,7 @@ def tokenizer(tmp_path_factory):
     ],
 )
 def test_a_format_that_only_shares_markers_is_not_used(tokenizer, source):
-    assert TemplateFormat(source, tokenizer, {}).calls is None
+    assert TemplateFormat(source, tokenizer, {}).tool_call_format is None
 
 
 @pytest.mark.parametrize(
@@ -67,16 +67,18 @@ def test_a_format_that_only_shares_markers_is_not_used(tokenizer, source):
     ],
 )
 def test_the_format_that_parses_the_rendered_calls_is_used(tokenizer, name, source):
-    assert TemplateFormat(source, tokenizer, {}).calls is CALL_FORMATS[name]
+    assert TemplateFormat(source, tokenizer, {}).tool_call_format is TOOL_CALL_FORMATS[name]
 
 
-@pytest.mark.parametrize("form", CALL_FORMATS.values(), ids=CALL_FORMATS)
+@pytest.mark.parametrize("form", TOOL_CALL_FORMATS.values(), ids=TOOL_CALL_FORMATS)
 def test_each_format_is_detected_from_its_own_calls(tokenizer, form):
     values = [("lookup", {"key": "probe_first", "count": 3}), ("search", {"key": "probe_second"})]
     calls = [(name, str(arguments).replace("'", '"'), arguments) for name, arguments in values]
     source = template("{% if loop.last %}{{ written[loop.length] }}{% endif %}")
     assert (
-        TemplateFormat(source, tokenizer, {"written": [form.write(calls[:n]) for n in range(3)]}).calls
+        TemplateFormat(
+            source, tokenizer, {"written": [form.write(calls[:n]) for n in range(3)]}
+        ).tool_call_format
         is form
     )
 
@@ -84,8 +86,8 @@ def test_each_format_is_detected_from_its_own_calls(tokenizer, form):
 @pytest.mark.parametrize(
     ("thinking", "expected"),
     [
-        ("<think>\nTHOUGHT\n</think>\n\n", THINKING_FORMATS["qwen3"]),
-        ("{# It drops all up to </think>. #}", THINKING_FORMATS["qwen3"]),
+        ("<think>\nTHOUGHT\n</think>\n\n", REASONING_FORMATS["qwen3"]),
+        ("{# It drops all up to </think>. #}", REASONING_FORMATS["qwen3"]),
         (
             "{# </think> #}<seed:think>THOUGHT</seed:think>",
             ReasoningFormat("<seed:think>", ("</seed:think>",)),
@@ -94,4 +96,4 @@ def test_each_format_is_detected_from_its_own_calls(tokenizer, form):
     ],
 )
 def test_reasoning_is_marked_as_the_template_renders_it(tokenizer, thinking, expected):
-    assert TemplateFormat(template(thinking=thinking), tokenizer, {}).thinking == expected
+    assert TemplateFormat(template(thinking=thinking), tokenizer, {}).reasoning_format == expected

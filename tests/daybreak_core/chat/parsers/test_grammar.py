@@ -8,12 +8,12 @@ import jsonschema
 import numpy as np
 import pytest
 
-from daybreak_core.chat.parsers.grammar import Part, ReplyGrammar
+from daybreak_core.chat.parsers.grammar import OutputConstraint, OutputGrammar
 from daybreak_core.errors import RequestError
-from daybreak_core.tokenizer.grammar_vocabulary import GrammarVocabulary, list_tokens
+from daybreak_core.tokenizer.grammar_vocabulary import GrammarVocabulary, export_vocabulary
 from daybreak_core.tokenizer.tokenizer import load_tokenizer
-from daybreak_engine.scheduler.structured_output import Guide, ThinkingBudget
-from gateway.requests.grammar_process import Trial
+from daybreak_engine.scheduler.structured_output import GrammarMatcher, ReasoningBudget
+from gateway.requests.grammar_process import GrammarChecker
 from testkit.schemas import SCHEMAS
 from tests.daybreak_core.chat.parsers.replies import END, WRITTEN, Vocabulary, deltas_of, expecting, outcome
 from tests.daybreak_core.helpers import RANKS, kimi_model
@@ -37,18 +37,22 @@ TOOLS = {"get": STRINGS, "get_order": SCHEMAS["order"], "tree": SCHEMAS["tree"],
 @cache
 def vocabularies(has_markers):
     vocabulary = Vocabulary(has_markers)
-    return vocabulary, GrammarVocabulary(list_tokens(vocabulary, len(vocabulary.pieces), [END]))
+    return vocabulary, GrammarVocabulary(export_vocabulary(vocabulary, len(vocabulary.pieces), [END]))
 
 
 def compiled(library, expected, text=None, must_call=False):
-    grammar = ReplyGrammar(expected, text, must_call=must_call, params=dict.fromkeys(expected.tools, "tools"))
-    answer = Trial(library).answer(grammar.lark, [(part.kind, part.value) for part in grammar.parts])
+    grammar = OutputGrammar(
+        expected, text, must_call=must_call, params=dict.fromkeys(expected.tools, "tools")
+    )
+    answer = GrammarChecker(library).answer(
+        grammar.lark, [(part.kind, part.value) for part in grammar.constraints]
+    )
     assert "error" not in answer, (answer, grammar.lark)
     return answer["grammar"]
 
 
 def allowed(matcher, reply):
-    (row,) = matcher.masks(np.array(reply, np.int32))
+    (row,) = matcher.compute_bitmask(np.array(reply, np.int32))
     return np.flatnonzero(np.unpackbits(row, bitorder="little"))
 
 
@@ -72,7 +76,7 @@ def random_output(vocabulary, matcher, seed, start="", lures=()):
 def accepts(vocabulary, library, grammar, text):
     token_ids = vocabulary.encode(text + "<end>")
     return library.matcher(grammar).try_consume_tokens(token_ids[:-1]) == len(token_ids) - 1 and (
-        END in allowed(Guide(library, grammar), token_ids[:-1])
+        END in allowed(GrammarMatcher(library, grammar), token_ids[:-1])
     )
 
 
@@ -86,12 +90,16 @@ def as_turn(name, calls="", text=""):
 @pytest.mark.parametrize("name", WRITTEN)
 def test_forced_calls_fit_their_schemas(name, has_markers):
     vocabulary, library = vocabularies(has_markers)
-    expected = expecting(vocabulary, name, "inside", tools=TOOLS, enforced=TOOLS)
-    grammar, tags = compiled(library, expected, must_call=True), expected.calls.tags
+    expected = expecting(vocabulary, name, "inside", tools=TOOLS, enforced_tools=TOOLS)
+    grammar, tags = compiled(library, expected, must_call=True), expected.tool_call_format.tags
     lures = [tags.padding + tags.end] if tags else []
     for seed in range(2):
         reply = random_output(
-            vocabulary, Guide(library, grammar), seed, "Hm" + expected.thinking.ends[0], lures
+            vocabulary,
+            GrammarMatcher(library, grammar),
+            seed,
+            "Hm" + expected.reasoning_format.ends[0],
+            lures,
         )
         thinking, text, calls, reason = outcome(deltas_of(vocabulary, expected, reply))
         assert (thinking, text, reason) == ("Hm", "", "tool_calls")
@@ -118,20 +126,22 @@ def test_which_replies_each_choice_of_tools_allows(name, has_markers):
         grammar = compiled(library, expecting(vocabulary, name, **options), text, must_call)
         return "".join("y" if accepts(vocabulary, library, grammar, reply) else "-" for reply in replies)
 
-    assert verdicts(must_call=True, enforced=["find", "now"]) == "y-----"
-    assert verdicts(must_call=True, enforced=["find", "now"], one_call=True) == "------"
-    assert verdicts(enforced=["find"]) == "yyyy--"
-    assert verdicts(enforced=["now"]) == "yyyyy-"
-    assert verdicts(Part("regex", r"\d", "regex"), enforced=["find"]) == "y--y--"
+    assert verdicts(must_call=True, enforced_tools=["find", "now"]) == "y-----"
+    assert verdicts(must_call=True, enforced_tools=["find", "now"], one_call=True) == "------"
+    assert verdicts(enforced_tools=["find"]) == "yyyy--"
+    assert verdicts(enforced_tools=["now"]) == "yyyyy-"
+    assert verdicts(OutputConstraint("regex", r"\d", "regex"), enforced_tools=["find"]) == "y--y--"
 
 
 @pytest.mark.parametrize("name", SCHEMAS)
 def test_json_fits_its_schema(name):
     vocabulary, library = vocabularies(True)
-    expected = expecting(vocabulary, None, "before", text_is_shaped=True)
-    grammar = compiled(library, expected, Part("json_schema", SCHEMAS[name], "schema"))
+    expected = expecting(vocabulary, None, "before", has_structured_output=True)
+    grammar = compiled(library, expected, OutputConstraint("json_schema", SCHEMAS[name], "schema"))
     for seed in range(2):
-        reply = random_output(vocabulary, Guide(library, grammar), seed, "<think>a</think>\n\n" * (seed % 2))
+        reply = random_output(
+            vocabulary, GrammarMatcher(library, grammar), seed, "<think>a</think>\n\n" * (seed % 2)
+        )
         _, text, _, _ = outcome(deltas_of(vocabulary, expected, reply))
         jsonschema.validate(json.loads(text), SCHEMAS[name], format_checker=jsonschema.FormatChecker())
 
@@ -152,7 +162,7 @@ def test_json_fits_its_schema(name):
 )
 def test_each_kind_of_format(kind, value, good, bad):
     vocabulary, library = vocabularies(True)
-    grammar = compiled(library, expecting(vocabulary, None), Part(kind, value, "format"))
+    grammar = compiled(library, expecting(vocabulary, None), OutputConstraint(kind, value, "format"))
     assert [text for text in good + bad if accepts(vocabulary, library, grammar, text)] == good
 
 
@@ -179,7 +189,7 @@ def test_each_kind_of_format(kind, value, good, bad):
 def test_what_separate_elements_cannot_keep_is_refused(schema, named):
     vocabulary, library = vocabularies(True)
     with pytest.raises(RequestError, match=named):
-        compiled(library, expecting(vocabulary, "glm47", tools={"f": schema}, enforced=["f"]))
+        compiled(library, expecting(vocabulary, "glm47", tools={"f": schema}, enforced_tools=["f"]))
 
 
 @pytest.mark.parametrize("has_markers", [True, False])
@@ -188,11 +198,14 @@ def test_what_separate_elements_cannot_keep_is_refused(schema, named):
 def test_reasoning_ends_at_its_budget(name, place, has_markers):
     vocabulary, library = vocabularies(has_markers)
     expected = expecting(vocabulary, name, place, tools={"now": {}})
-    start, end = expected.thinking.start * (place == "before"), vocabulary.encode(expected.thinking.ends[0])
+    start, end = (
+        expected.reasoning_format.start * (place == "before"),
+        vocabulary.encode(expected.reasoning_format.ends[0]),
+    )
     reply = vocabulary.encode(start + "é")
-    for grammar in ("", compiled(library, expected, Part("regex", "a", "regex"))):
-        matcher = Guide(library, grammar, ThinkingBudget(len(reply), start.encode(), end))
-        rows = matcher.masks(np.array(reply[:-2], np.int32), [*reply[-2:], *end])
+    for grammar in ("", compiled(library, expected, OutputConstraint("regex", "a", "regex"))):
+        matcher = GrammarMatcher(library, grammar, ReasoningBudget(len(reply), start.encode(), end))
+        rows = matcher.compute_bitmask(np.array(reply[:-2], np.int32), [*reply[-2:], *end])
         counts = np.unpackbits(rows, axis=1).sum(axis=1).tolist()
         assert min(counts[:2]) > 1 and counts[2:-1] == [1] * len(end)
         assert ord("a") in allowed(matcher, reply + end)
@@ -200,30 +213,30 @@ def test_reasoning_ends_at_its_budget(name, place, has_markers):
 
 def test_forced_text_comes_in_a_tiktoken_vocabularys_own_tokens(tmp_path):
     tokenizer, text = load_tokenizer(kimi_model(tmp_path)), "The message <|sep|> 日本語 don't"
-    end = tokenizer.controls["[EOS]"]
-    library = GrammarVocabulary(list_tokens(tokenizer, RANKS + 300, [end]), tokenizer)
-    matcher, reply = Guide(library, f'start: "{text}" <|sep|>'), []
+    end = tokenizer.special_tokens["[EOS]"]
+    library = GrammarVocabulary(export_vocabulary(tokenizer, RANKS + 300, [end]), tokenizer)
+    matcher, reply = GrammarMatcher(library, f'start: "{text}" <|sep|>'), []
     while end not in reply:
         reply.append(int(allowed(matcher, reply)[-1]))
-    assert reply == [*tokenizer.encode_plain(text), tokenizer.controls["<|sep|>"], end]
+    assert reply == [*tokenizer.encode_plain(text), tokenizer.special_tokens["<|sep|>"], end]
 
 
 def test_a_tokenizer_that_changes_forced_text_is_not_followed():
     vocabulary = Vocabulary()
     vocabulary.encode_plain = lambda text: vocabulary.encode(" " + text)  # As SentencePiece does.
-    library = GrammarVocabulary(list_tokens(vocabulary, len(vocabulary.pieces), [END]), vocabulary)
-    assert allowed(Guide(library, 'start: "ab"'), []).tolist() == [ord("a")]
+    library = GrammarVocabulary(export_vocabulary(vocabulary, len(vocabulary.pieces), [END]), vocabulary)
+    assert allowed(GrammarMatcher(library, 'start: "ab"'), []).tolist() == [ord("a")]
 
 
 def test_a_long_forced_text_comes_out_exactly_and_is_tokenized_a_little_at_a_time(tmp_path, monkeypatch):
     tokenizer, text = load_tokenizer(kimi_model(tmp_path)), "The message 日本語🙂 " * 200
-    end, expected, sizes = tokenizer.controls["[EOS]"], tokenizer.encode_plain(text), []
-    library = GrammarVocabulary(list_tokens(tokenizer, RANKS + 300, [end]), tokenizer)
+    end, expected, sizes = tokenizer.special_tokens["[EOS]"], tokenizer.encode_plain(text), []
+    library = GrammarVocabulary(export_vocabulary(tokenizer, RANKS + 300, [end]), tokenizer)
     encode = tokenizer.encode_plain
     monkeypatch.setattr(
         tokenizer, "encode_plain", lambda text: sizes.append(len(text.encode())) or encode(text)
     )
-    matcher, reply = Guide(library, f'start: "{text}"'), []
+    matcher, reply = GrammarMatcher(library, f'start: "{text}"'), []
     while end not in reply[-1:]:
         reply.append(int(allowed(matcher, reply)[-1]))
     assert tokenizer.decode(reply[:-1]) == text and reply[:3] == expected[:3]

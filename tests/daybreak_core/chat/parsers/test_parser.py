@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from daybreak_core.chat.parsers.formats import CALL_FORMATS
+from daybreak_core.chat.parsers.formats import TOOL_CALL_FORMATS
 from tests.daybreak_core.chat.parsers.replies import (
     CALLS,
     MARKERS,
@@ -44,7 +44,7 @@ def turn(name, thinking, text, calls):
 
 
 def write(name, calls):
-    return CALL_FORMATS[name].write([(tool, json.dumps(values), values) for tool, values in calls])
+    return TOOL_CALL_FORMATS[name].write([(tool, json.dumps(values), values) for tool, values in calls])
 
 
 def random_cuts(draw):
@@ -56,11 +56,11 @@ def random_cuts(draw):
 def test_each_published_format_cut_at_every_place(name, has_markers):
     text = turn(name, "Hm é.", "Wait 日.\n", WRITTEN[name])
     whole = ("Hm é.", "Wait 日.", CALLS, "tool_calls")
-    assert read(name, text, place="inside", has_markers=has_markers) == whole
+    assert read(name, text, reasoning_state="inside", has_markers=has_markers) == whole
     vocabulary = Vocabulary(has_markers)
     expected = expecting(vocabulary, name, "inside")
     for place in range(40 if has_markers else len(text.encode())):
-        token_ids = vocabulary.encode(text, lambda length, place=place: [min(place, length)])
+        token_ids = vocabulary.encode(text, lambda length, reasoning_state=place: [min(place, length)])
         assert outcome(deltas_of(vocabulary, expected, token_ids)) == whole
 
 
@@ -129,7 +129,7 @@ def test_a_reply_cut_by_its_length_gives_a_prefix_and_no_markup(name):
 
 @pytest.mark.parametrize("name", WRITTEN)
 def test_closing_tags_inside_a_string_are_kept(name):
-    form = CALL_FORMATS[name]
+    form = TOOL_CALL_FORMATS[name]
     closers = f"a{form.tags.end if form.tags else ''}b{form.tail}c{form.closing}</think>".replace("\n", "")
     calls = [("find", {"city": closers})]
     written = form.write([("find", json.dumps({"city": closers}, ensure_ascii=False), {"city": closers})])
@@ -210,7 +210,12 @@ def test_odd_arguments(name, text, arguments):
     ],
 )
 def test_what_is_no_call_and_no_reasoning_stays_text(text):
-    assert read("hermes", text + "<end>", place="before") == ("", text.replace("\0", ""), [], "stop")
+    assert read("hermes", text + "<end>", reasoning_state="before") == (
+        "",
+        text.replace("\0", ""),
+        [],
+        "stop",
+    )
 
 
 def test_text_between_and_after_calls_is_kept():
@@ -219,16 +224,31 @@ def test_text_between_and_after_calls_is_kept():
 
 
 def test_reasoning():
-    assert read(None, "\n<think>a</think>\n\nb <end>", place="before") == ("a", "b ", [], "stop")
-    assert read(None, "<think>a, and", place="inside") == ("a, and", "", [], "length")
-    assert read(None, "a.b</think>c.d<end>", place="inside", stops=["."]) == ("a.b", "c", [], "stop")
-    assert read("hermes", "A <tool_call></think><end>", place="inside")[0] == "A <tool_call>"
-    assert read("kimi_k2", f"a{WRITTEN['kimi_k2']}<end>", place="inside") == ("a", "", CALLS, "tool_calls")
+    assert read(None, "\n<think>a</think>\n\nb <end>", reasoning_state="before") == ("a", "b ", [], "stop")
+    assert read(None, "<think>a, and", reasoning_state="inside") == ("a, and", "", [], "length")
+    assert read(None, "a.b</think>c.d<end>", reasoning_state="inside", stops=["."]) == (
+        "a.b",
+        "c",
+        [],
+        "stop",
+    )
+    assert read("hermes", "A <tool_call></think><end>", reasoning_state="inside")[0] == "A <tool_call>"
+    assert read("kimi_k2", f"a{WRITTEN['kimi_k2']}<end>", reasoning_state="inside") == (
+        "a",
+        "",
+        CALLS,
+        "tool_calls",
+    )
 
 
 def test_text_that_a_grammar_constrains_is_kept_as_it_is():
     text = ' "<tool_call>{"name": "now"}" '
-    options = {"place": "inside", "has_markers": False, "text_is_shaped": True, "keeps_space": True}
+    options = {
+        "reasoning_state": "inside",
+        "has_markers": False,
+        "has_structured_output": True,
+        "keeps_space": True,
+    }
     assert read("hermes", f"a</think>{text}<end>", **options) == ("a", text, [], "stop")
 
 

@@ -5,7 +5,7 @@ import json
 
 import pytest
 
-from daybreak_core.chat.parsers.grammar import Part
+from daybreak_core.chat.parsers.grammar import OutputConstraint
 from tests.daybreak_core.chat.parsers.replies import WRITTEN, deltas_of, expecting, outcome
 from tests.daybreak_core.chat.parsers.test_grammar import accepts, as_turn, compiled, vocabularies
 
@@ -17,7 +17,7 @@ DEFINED = {"$defs": {"text": TEXT}}
 
 def grammar_of(schema):
     vocabulary, library = vocabularies(True)
-    part = Part("json_schema", json.loads(json.dumps(schema)), "schema")
+    part = OutputConstraint("json_schema", json.loads(json.dumps(schema)), "schema")
     return compiled(library, expecting(vocabulary, None), part)
 
 
@@ -89,7 +89,7 @@ def read_call(name, properties, city, **options):
 @pytest.mark.parametrize("enforced", [["find", "now"], []])
 def test_a_nullable_argument_may_be_null(name, enforced):
     properties = {"city": TEXT | NULLABLE, "days": {"type": "integer"} | NULLABLE}
-    arguments, expected, text = read_call(name, properties, "null", enforced=enforced)
+    arguments, expected, text = read_call(name, properties, "null", enforced_tools=enforced)
     assert arguments == {"city": None, "days": 3}
     vocabulary, library = vocabularies(True)
     assert accepts(vocabulary, library, compiled(library, expected, must_call=True), text)

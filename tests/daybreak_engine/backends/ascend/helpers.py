@@ -7,7 +7,7 @@ import torch
 
 from daybreak_core.sampling_params import SamplingParams
 from daybreak_engine.backends.ascend.metadata import PAGE_TOKENS
-from daybreak_engine.scheduler.step import Chunk
+from daybreak_engine.scheduler.step import ScheduledRequest
 from testkit.engine import make_runner, random_tokens
 from tests.daybreak_engine.backends.ascend.check.wheel import unpacked
 
@@ -51,7 +51,11 @@ class Sequences:
                 start, end = self._lengths[number], self._lengths[number] + rows
                 slot = len(step) - 1 - number if self._runner.num_slots else None
                 place = start, end, self.pages[number], slot
-                chunks.append(Chunk(self._tokens[number], end, *place, SamplingParams(1), True, score=True))
+                chunks.append(
+                    ScheduledRequest(
+                        self._tokens[number], end, *place, SamplingParams(1), True, needs_prompt_logprobs=True
+                    )
+                )
                 self._lengths[number] = end
         return chunks
 

@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 
 from daybreak_core.sampling_params import SamplingParams
-from daybreak_engine.engine import Engine
-from daybreak_engine.scheduler.request import Request
+from daybreak_engine.engine import EngineCore
+from daybreak_engine.scheduler.request import EngineCoreRequest
 from testkit.engine import make_runner, random_tokens
 from testkit.mesh.processes import Server, eventually
 from tests.daybreak_engine.backends.ascend.helpers import LIMITS, with_checked_npu
@@ -63,8 +63,10 @@ def test_a_kv_transfer_recomputes_nothing(real_heads, redis_url, family, npu_rol
     assert decode["decoded_tokens"] == NEW_TOKENS - 1
     assert decode["kv_bytes_received"] == prefill["kv_bytes_sent"] > 0
 
-    alone = Engine(make_runner(folder, quantization="w4a16", **LIMITS), **LIMITS)
-    [scored] = alone.generate([Request(PROMPT + choice["token_ids"], SamplingParams(1, prompt_logprobs=0))])
+    alone = EngineCore(make_runner(folder, quantization="w4a16", **LIMITS), **LIMITS)
+    [scored] = alone.generate(
+        [EngineCoreRequest(PROMPT + choice["token_ids"], SamplingParams(1, prompt_logprobs=0))]
+    )
     expected = [entry.logprob for entry in scored.prompt_logprobs[-NEW_TOKENS:]]
     differences = np.abs(np.subtract(choice["logprobs"]["token_logprobs"], expected))
     print(f"Log-probabilities differ by {np.median(differences):.3f}, and at most {differences.max():.3f}")

@@ -5,12 +5,12 @@ import pytest
 import torch
 
 from daybreak_core.architectures.registry import FAMILIES, open_model
-from daybreak_core.images.base import image_layout
+from daybreak_core.images.base import load_image_processor
 from daybreak_core.settings import Settings
 from daybreak_engine.backends.probe.compare import HALF_TOLERANCE, INT8_TOLERANCE
 from testkit.checkpoints import is_dense, is_plain
-from testkit.engine import all_logits, embeddings_of, make_runner, pictured_prompt
-from testkit.golden import golden_picture
+from testkit.engine import all_logits, embeddings_of, make_runner, prompt_with_images
+from testkit.golden import golden_image
 from tests.daybreak_engine.backends.ascend.helpers import (
     DECODE,
     LIMITS,
@@ -198,7 +198,7 @@ def test_shapes_outside_the_limits_fall_back_and_start_up_says_so(npu, checkpoin
 )
 def test_a_vision_encoder_matches_the_reference(npu, real_heads, family):
     folder = real_heads(family)
-    pixels = image_layout(open_model(Settings(model=str(folder)))).pixels(golden_picture(), "low")
+    pixels = load_image_processor(open_model(Settings(model=str(folder)))).pixels(golden_image(), "low")
     ours, theirs = (
         embeddings_of(folder, pixels, quantization="w8a8", **place)
         for place in ({"device": "npu"}, {"backend": "reference"})
@@ -209,7 +209,7 @@ def test_a_vision_encoder_matches_the_reference(npu, real_heads, family):
 
 def test_graphs_follow_the_rotary_positions_of_images(npu, real_heads):
     folder, options = real_heads("qwen3_5"), {"quantization": "none", "dtype": "bfloat16"}
-    tokens, images, grids, _ = pictured_prompt(folder)
+    tokens, images, grids, _ = prompt_with_images(folder)
     end, logits = images[0].positions[-1] + 1, []
     for runner in (runner_on(device, folder, **options) for device in ("npu", "reference")):
         all_logits(runner, tokens[:end], images=images[:1], grids=grids)

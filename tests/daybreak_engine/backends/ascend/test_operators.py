@@ -8,7 +8,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from daybreak_cli.tools.doctor.operators import check_operators
-from daybreak_cli.tools.doctor.report import Report
+from daybreak_cli.tools.doctor.report import DoctorReport
 from daybreak_core.architectures.layers import SWIGLU, Gating, Routing
 from daybreak_core.settings import Settings
 from daybreak_engine.backends import delta_rule, open_backend
@@ -228,7 +228,7 @@ def test_the_doctor_says_in_each_row_when_graphs_do_not_work(npu, monkeypatch, c
         "daybreak_cli.tools.doctor.operators.CASES",
         [case for case in CASES if case.operator == "capture_graph"],
     )
-    check_operators(Report(), Settings(device="npu"))
+    check_operators(DoctorReport(), Settings(device="npu"))
     rows = [row for row in capsys.readouterr().out.splitlines() if row.startswith("  capture_graph")]
     assert [("capture_graph (a capture failed" in row, row.endswith("ok")) for row in rows] == [
         (refuses, not refuses)

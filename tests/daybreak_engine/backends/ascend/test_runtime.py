@@ -14,9 +14,9 @@ from daybreak_core.sampling_params import SamplingParams
 from daybreak_engine.backends.ascend import device
 from daybreak_engine.backends.ascend.backend import AscendBackend
 from daybreak_engine.backends.probe import switch_off
-from daybreak_engine.engine import Engine
-from daybreak_engine.runner.forward import Stage
-from daybreak_engine.scheduler.request import Request
+from daybreak_engine.engine import EngineCore
+from daybreak_engine.runner.forward import PipelineStage
+from daybreak_engine.scheduler.request import EngineCoreRequest
 from testkit.engine import random_tokens
 from testkit.mesh.processes import environment
 from tests.daybreak_engine.backends.ascend.check.runtime import MIB, Graph
@@ -77,7 +77,10 @@ def test_steps_with_draft_tokens_are_eager(npu, llama):
     def run(runner):
         sequences, logits = Sequences(runner, 2), []
         for step in [(5, 5), (3, 1), (1, 3)]:
-            chunks = [replace(c, score=False, guesses=c.end - c.start - 1) for c in sequences.chunks(step)]
+            chunks = [
+                replace(c, needs_prompt_logprobs=False, num_draft_tokens=c.end - c.start - 1)
+                for c in sequences.chunks(step)
+            ]
             logits += map(torch.tensor, runner.logits(chunks))
         return torch.stack(logits)
 
@@ -101,15 +104,15 @@ def test_a_failed_capture_leaves_steps_eager_and_right(npu, llama, caplog):
 def test_sequences_that_share_more_pages_than_the_pool_has_are_served(npu, llama):
     """The prompts share two pages and part inside the third, from which a block is copied."""
     prompts = [random_tokens(300) + random_tokens(5, seed) for seed in range(1, 5)]
-    requests = [Request(prompt, SamplingParams(4, logprobs=0)) for prompt in prompts]
+    requests = [EngineCoreRequest(prompt, SamplingParams(4, logprobs=0)) for prompt in prompts]
     runner = runner_on("npu", llama, kv_cache_memory_bytes=7 * 128 * 2048)
     assert runner.num_pages == 7
-    replies = Engine(runner, **LIMITS).generate(requests)
+    replies = EngineCore(runner, **LIMITS).generate(requests)
     assert [reply.cached_tokens for reply in replies] == [0, 288, 288, 288]
-    reference = Engine(runner_on("reference", llama, quantization="none"), **LIMITS)
+    reference = EngineCore(runner_on("reference", llama, quantization="none"), **LIMITS)
     for prompt, reply in zip(prompts, replies, strict=True):
         [scored] = reference.generate(
-            [Request(prompt + reply.token_ids, SamplingParams(1, prompt_logprobs=0))]
+            [EngineCoreRequest(prompt + reply.token_ids, SamplingParams(1, prompt_logprobs=0))]
         )
         expected = [entry.logprob for entry in scored.prompt_logprobs[-4:]]
         assert [entry.logprob for entry in reply.logprobs] == pytest.approx(expected, abs=0.05)
@@ -133,7 +136,7 @@ def test_state_is_copied_on_the_second_stream_from_any_thread(npu, checkpoint):
 
     [chunk] = Sequences(runner, 1).chunks([40])
     npu.counts.clear()
-    runner.run([replace(chunk, sample=False, score=False)])
+    runner.run([replace(chunk, sample=False, needs_prompt_logprobs=False)])
     assert npu.counts == {"waits for main": 1}  # It gives no logits, yet its blocks must be whole.
     with ThreadPoolExecutor(1) as other_thread:
         other_thread.submit(move).result()
@@ -151,13 +154,13 @@ def test_the_pool_is_sized_from_the_devices_memory_and_the_operators_reach(npu, 
 
 
 def test_the_profile_run_has_the_largest_steps(npu, llama, monkeypatch):
-    shapes, forward = [], Stage.forward
+    shapes, forward = [], PipelineStage.forward
 
     def watched(self, batch, *rest):
         shapes.append((len(batch.tokens), len(batch.slots)))
         return forward(self, batch, *rest)
 
-    monkeypatch.setattr(Stage, "forward", watched)
+    monkeypatch.setattr(PipelineStage, "forward", watched)
     runner_on("npu", llama, max_model_len=24, max_num_seqs=3)
     assert shapes == [(24, 1), (64, 3), (3, 3), (1, 1)]
 

@@ -8,7 +8,7 @@ from daybreak_core.architectures.state import PagedState, SlotState, StateLayout
 from daybreak_engine.backends import delta_rule
 from daybreak_engine.backends.cpu import _native
 from daybreak_engine.backends.cpu.backend import CpuBackend
-from daybreak_engine.backends.forward_batch import Batch
+from daybreak_engine.backends.forward_batch import ForwardBatch
 from daybreak_engine.backends.reference import Backend, IndexerInputs
 from daybreak_engine.kv_cache.pools import StatePools
 
@@ -35,7 +35,9 @@ def in_steps(ops, layout, compute, inputs, steps, dtype=torch.bfloat16):
     for counts in steps:
         first, second = (range(done[s], done[s] + counts[s]) for s in range(2))
         rows, positions = [*first, *(offset + row for row in second)], ints([*first, *second])
-        batch = Batch(positions, positions, ints([0, counts[0], sum(counts)]), table, ints([2, 0]), state)
+        batch = ForwardBatch(
+            positions, positions, ints([0, counts[0], sum(counts)]), table, ints([2, 0]), state
+        )
         for s, part in enumerate(compute(ops, batch, *(x[rows] for x in inputs)).split(counts)):
             results[s].append(part.clone())
             done[s] += counts[s]
@@ -181,7 +183,9 @@ def test_sparse_attention_in_one_pass_gives_the_bits_of_its_parts(instruction_se
         pages.normal_()
     positions = ints([*range(first, first + rows), 7, 2500])
     table = ints(np.random.default_rng(0).integers(PAGES, size=(3, PAGES)))
-    batch = Batch(positions, positions, ints([0, rows, rows + 1, rows + 2]), table, ints([0] * 3), state)
+    batch = ForwardBatch(
+        positions, positions, ints([0, rows, rows + 1, rows + 2]), table, ints([0] * 3), state
+    )
     index = IndexerInputs(torch.randn(rows + 2, 3, 16), torch.randn(rows + 2, 3), state["index"], 50)
     arguments = index, torch.randn(rows + 2, 53, 40), None, state["latents"], None, batch, 0.2
     assert all(

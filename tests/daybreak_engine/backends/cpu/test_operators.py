@@ -11,7 +11,7 @@ from daybreak_core.architectures.layers import SIGMOID_GATE, SWIGLU, Gating, Rou
 from daybreak_core.architectures.state import PagedState, StateLayout
 from daybreak_engine.backends.cpu import _native
 from daybreak_engine.backends.cpu.backend import CpuBackend
-from daybreak_engine.backends.forward_batch import Batch
+from daybreak_engine.backends.forward_batch import ForwardBatch
 from daybreak_engine.backends.reference import Backend, PackedMatrices
 from daybreak_engine.kv_cache.pools import StatePools
 from quant.formats import mxfp4
@@ -220,7 +220,9 @@ def attend_in_steps(ops, dtype, sequences, steps, heads, size):
         spans = [range(done[s], done[s] + count) for s, count in enumerate(counts)]
         q, k, v = (torch.cat([sequences[s][part][span] for s, span in enumerate(spans)]) for part in range(3))
         positions = ints([*spans[0], *spans[1]])
-        batch = Batch(positions, positions, ints([0, counts[0], sum(counts)]), table, ints([0, 0]), state)
+        batch = ForwardBatch(
+            positions, positions, ints([0, counts[0], sum(counts)]), table, ints([0, 0]), state
+        )
         keys, values = batch.pages("k"), batch.pages("v")
         ops.reshape_and_cache(k, keys, batch)
         ops.reshape_and_cache(v, values, batch)
@@ -245,7 +247,7 @@ def test_paged_attention(cpu, dtype, heads, group, size):
 def test_stored_values_round_as_torch_rounds_them(cpu, dtype):
     x = torch.randn(32, 512) * 10.0 ** torch.randint(-9, 7, (32, 512))
     positions = torch.arange(32, dtype=torch.int32)
-    batch = Batch(positions, positions, ints([0, 32]), ints([[0]]), ints([0]), {})
+    batch = ForwardBatch(positions, positions, ints([0, 32]), ints([[0]]), ints([0]), {})
     actual, expected = torch.zeros(2, 1, 1, 32, 512, dtype=dtype)
     cpu.reshape_and_cache(x, actual, batch)
     REFERENCE.reshape_and_cache(x, expected, batch)

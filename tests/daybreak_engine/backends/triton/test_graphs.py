@@ -11,7 +11,7 @@ from daybreak_core.sampling_params import SamplingParams
 from daybreak_engine.backends.accelerator import Accelerator
 from daybreak_engine.backends.probe import switch_off
 from daybreak_engine.runner.model_runner import ModelRunner
-from daybreak_engine.scheduler.step import Chunk
+from daybreak_engine.scheduler.step import ScheduledRequest
 from daybreak_engine.weights import loader as loading
 from testkit.engine import make_runner, random_tokens
 from tests.daybreak_engine.backends.triton import cuda_stand_in
@@ -49,7 +49,9 @@ def decode(runner, steps):
         for n in step:
             tokens, pages, at = np.array(random_tokens(9, n), np.int32), np.array([n], np.int32), lengths[n]
             slot = n if runner.num_slots else None
-            chunks.append(Chunk(tokens, 1, at, at + 1, pages, slot, SamplingParams(9), sample=True))
+            chunks.append(
+                ScheduledRequest(tokens, 1, at, at + 1, pages, slot, SamplingParams(9), sample=True)
+            )
             lengths[n] += 1
         rows += [torch.tensor(row) for row in runner.logits(chunks)]
     return torch.stack(rows)
