@@ -8,9 +8,9 @@ A request passes down through these parts:
 - `runner/` turns a scheduled batch into tensors, runs the forward pass and samples.
 - `models/` and `layers/` define forward passes, in terms of operators that `backends/` implements.
 
-Beside them, `kv_cache/` allocates the KV cache's memory, `weights/` loads checkpoints, and `distributed/`
-runs one model on several ranks. `calibration/` and `shape_trace/` serve `daybreak quantize` and `daybreak
-plan`.
+Beside them, `kv_cache/` allocates the KV cache's memory and `weights/` loads checkpoints. `distributed/`
+shards a model among ranks, and `executor/` runs their processes. `calibration/` and `shape_trace/` serve
+`daybreak quantize` and `daybreak plan`, and `probe/` checks a backend's operators against the reference.
 """
 
 import os

@@ -9,7 +9,7 @@ from typing import Literal
 
 from daybreak_core.errors import SetupError
 from daybreak_core.settings import Settings
-from daybreak_engine.child_settings import encode_settings
+from daybreak_core.settings.serialization import encode_settings
 
 log = logging.getLogger(__name__)
 
@@ -21,7 +21,7 @@ DEVICE_FILES: dict[Device, tuple[str, ...]] = {
     "cuda": ("/dev/nvidiactl", "/dev/dxg", "/dev/nvhost-gpu"),
     "npu": ("/dev/davinci_manager",),
 }
-PROBE_COMMAND = (sys.executable, "-P", "-m", "daybreak_engine.backends.probe.device")
+PROBE_COMMAND = (sys.executable, "-P", "-m", "daybreak_engine.probe.device")
 PROBE_TIMEOUT_SECONDS = 300
 
 

@@ -24,7 +24,7 @@ from dataclasses import dataclass, field
 from daybreak_core.errors import RequestError
 from daybreak_core.settings import Speculation
 from daybreak_engine.runner.ngram_proposer import next_draft_length, propose_drafts
-from daybreak_engine.scheduler.kv_cache_manager import SNAPSHOT_STRIDE, CacheListener, KVCacheManager
+from daybreak_engine.scheduler.kv_cache_manager import STATE_CHECKPOINT_STRIDE, CacheListener, KVCacheManager
 from daybreak_engine.scheduler.request import (
     EngineCoreOutput,
     EngineCoreRequest,
@@ -84,14 +84,14 @@ class EngineCore:
         max_model_len: int,
         max_num_seqs: int,
         max_num_batched_tokens: int,
-        snapshot_stride: int = SNAPSHOT_STRIDE,
+        state_checkpoint_stride: int = STATE_CHECKPOINT_STRIDE,
         speculation: Speculation | None = None,
         on_admit: Callable[[Request], None] = lambda request: None,
         on_cache_change: CacheListener = lambda kind, key, present: None,
     ) -> None:
         self.runner = runner
         self.max_model_len = max_model_len
-        self.kv_cache_manager = KVCacheManager(runner, snapshot_stride, on_cache_change)
+        self.kv_cache_manager = KVCacheManager(runner, state_checkpoint_stride, on_cache_change)
         self.scheduler = Scheduler(self.kv_cache_manager, max_num_seqs, max_num_batched_tokens, on_admit)
         self.prefilled_tokens = 0
         self.decoded_tokens = 0
@@ -129,7 +129,7 @@ class EngineCore:
         return list(outputs.values())
 
     def prepare(self, core_request: EngineCoreRequest) -> Request:
-        """Validate a request's length and hash its blocks, and return a `EngineCoreRequest` that is ready for `add`.
+        """Validate a request's length and hash its blocks, and return a `Request` that is ready for `add`.
 
         Any thread may call this.
         """
@@ -172,10 +172,10 @@ class EngineCore:
             self.kv_cache_manager.write_block(request, data)
             self.scheduler.on_progress(request)
 
-    def load_snapshot(self, request: Request, key: bytes, data: bytes | memoryview) -> None:
+    def load_state_checkpoint(self, request: Request, key: bytes, data: bytes | memoryview) -> None:
         """Cache a received checkpoint of the recurrent state that follows the block `key`."""
         if request.status is RequestStatus.LOADING_KV:
-            self.kv_cache_manager.write_snapshot(request, key, data)
+            self.kv_cache_manager.write_state_checkpoint(request, key, data)
 
     def finish_transfer(self, request: Request, tail: KVTail, token: int) -> None:
         """Complete a KV transfer, and start decoding from `token`, which the sending engine sampled.

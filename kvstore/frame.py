@@ -4,7 +4,7 @@ A frame is a 56-byte little-endian header, followed by the payload:
 
     4   "DBKV"
     2   version
-    2   kind: 1 for a block, 2 for a state checkpoint (snapshot), 3 for embeddings
+    2   kind: 1 for a block, 2 for a state checkpoint (state_checkpoint), 3 for embeddings
     32  key
     8   payload size
     8   XXH3-64 of the fields above and the payload
@@ -33,7 +33,7 @@ class FrameKind(IntEnum):
     """Tells what a frame's payload is."""
 
     BLOCK = 1  # A full KV block, or the partial block that ends a KV transfer.
-    SNAPSHOT = 2  # The recurrent state of one request: a state checkpoint.
+    STATE_CHECKPOINT = 2  # The recurrent state of one request: a state checkpoint.
     EMBEDDINGS = 3  # The embeddings of one image.
 
     def of(self, key: bytes) -> bytes:

@@ -26,7 +26,7 @@ _BATCH = 4096
 # Members evict a prefix from its end, so bisection finds how much of it each one has. A hole makes the answer
 # too long, which the fetch then discovers. Store nodes divide a prefix among them, and so count as one.
 _PREFIXES = f"""
-local chain, needs_snapshot, workers = ARGV[1], ARGV[2] == '1', tonumber(ARGV[3])
+local chain, needs_state_checkpoint, workers = ARGV[1], ARGV[2] == '1', tonumber(ARGV[3])
 local size, probes = {KEY_BYTES}, tonumber(ARGV[4])
 local count = #chain / size
 
@@ -36,7 +36,7 @@ local function names_of(kind)
         return names[n]
     end}})
 end
-local blocks, snapshots = names_of({FrameKind.BLOCK:d}), names_of({FrameKind.SNAPSHOT:d})
+local blocks, state_checkpoints = names_of({FrameKind.BLOCK:d}), names_of({FrameKind.STATE_CHECKPOINT:d})
 
 local function has(first, last, n)
     for set = first, last do
@@ -46,11 +46,11 @@ local function has(first, last, n)
     return false
 end
 
-local function last_snapshot(first, last, floor, high)
+local function last_state_checkpoint(first, last, floor, high)
     local span, hurried = 4, probes <= 0
     while high > floor do
         local wanted, found = {{}}, 0
-        for i = 1, math.min(span, high - floor) do wanted[i] = snapshots[high + 1 - i] end
+        for i = 1, math.min(span, high - floor) do wanted[i] = state_checkpoints[high + 1 - i] end
         for set = first, last do
             probes = probes - 1 - #wanted / 4
             for i, held in ipairs(redis.call('SMISMEMBER', KEYS[set], unpack(wanted))) do
@@ -76,7 +76,7 @@ local function prefix(first, last, floor)
     probe(usual + 1)
     while low < high do probe(math.ceil((low + high) / 2)) end
     usual = low
-    return needs_snapshot and last_snapshot(first, last, floor, low) or low
+    return needs_state_checkpoint and last_state_checkpoint(first, last, floor, low) or low
 end
 
 local answers, best = {{}}, 0
@@ -114,19 +114,19 @@ class IndexLookup:
         self._script = node.redis.register_script(_PREFIXES)
 
     async def prefixes(
-        self, keys: Sequence[bytes], members: Sequence[Member], *, with_snapshot: bool
+        self, keys: Sequence[bytes], members: Sequence[Member], *, with_state_checkpoint: bool
     ) -> PrefixHits:
         """Return how many of `keys`, counted from the first, each of `members` holds.
 
         `keys` are consecutive keys of one chain. `members` are workers and store nodes, in any order. With
-        `with_snapshot`, a hit must end at a checkpoint of the recurrent state.
+        `with_state_checkpoint`, a hit must end at a checkpoint of the recurrent state.
         """
         if not keys or not members:
             return PrefixHits()
         workers = [member.id for member in members if member.role != "kvstore"]
         stores = [member.id for member in members if member.role == "kvstore"]
         sets = [set_name(self._node.key_prefix, member_id) for member_id in workers + stores]
-        arguments = (b"".join(keys), int(with_snapshot), len(workers), EXACT_PROBES + len(keys))
+        arguments = (b"".join(keys), int(with_state_checkpoint), len(workers), EXACT_PROBES + len(keys))
         try:
             *held, stored = await self._node.ask_redis(lambda: self._script(sets, arguments))
         except RedisError as error:

@@ -8,8 +8,7 @@ import torch
 from PIL.Image import fromarray
 
 from daybreak_core.architectures.mrope import ImageGrid
-from daybreak_core.architectures.registry import FAMILIES, open_model
-from daybreak_core.images.base import load_image_processor
+from daybreak_core.architectures.registry import FAMILIES, load_image_processor, open_model
 from daybreak_core.sampling_params import SamplingParams
 from daybreak_core.settings import Settings
 from daybreak_engine.engine import EngineCore

@@ -14,9 +14,9 @@ from daybreak_cli.tools.verify.model.compare import Comparison
 from daybreak_cli.tools.verify.model.golden import layer_of
 from daybreak_core.hub.source import fetch_weights
 from daybreak_engine.layers.basic import LayerNorm, RmsNorm
+from daybreak_engine.layers.parameters import Matrix, Parameter
 from daybreak_engine.runner.model_runner import ModelRunner
 from daybreak_engine.weights.packing import WeightLoader
-from daybreak_engine.weights.parameters import Matrix, Parameter
 from quant.cache import WeightCache
 from quant.checkpoint import Checkpoint
 

@@ -51,11 +51,11 @@ class ToyRunner:
         self.page_tokens = page_tokens
         self.num_pages = pool_tokens // page_tokens
         self.num_slots = num_slots
-        # `width` only makes blocks and snapshots larger.
+        # `width` only makes blocks and state checkpoints larger.
         self.pool = np.full((self.num_pages, page_tokens, width), POISON, np.int64)
         self.slots = np.full((num_slots, width), POISON, np.int64)
         self.block_bytes = BLOCK_TOKENS * width * 8
-        self.snapshot_bytes = width * 8 if num_slots else 0
+        self.state_checkpoint_bytes = width * 8 if num_slots else 0
         self.steps = []
         self.before_step = lambda scheduled_requests: None
 

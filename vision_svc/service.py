@@ -23,11 +23,11 @@ from daybreak.v1 import vision_pb2 as pb
 from daybreak.v1.admin_pb2 import StatusDetails, StatusResponse
 from daybreak.v1.vision_pb2_grpc import VisionServicer, add_VisionServicer_to_server
 from daybreak_core.architectures.description import Model
-from daybreak_core.architectures.registry import open_model
+from daybreak_core.architectures.registry import load_image_processor, open_model
 from daybreak_core.cancellation import raise_if_cancelled, run_cancellable
 from daybreak_core.errors import RequestError, SetupError
 from daybreak_core.host.resources import memory_limit
-from daybreak_core.images.base import ImageProcessor, decode_image, load_image_processor, stored_size
+from daybreak_core.images.base import ImageProcessor, decode_image, stored_size
 from daybreak_core.mesh.node import join
 from daybreak_core.mesh.rpc import abort
 from daybreak_core.mesh.shutdown import DrainSignal

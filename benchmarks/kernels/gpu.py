@@ -25,10 +25,10 @@ from daybreak_core.architectures.layers import SWIGLU
 from daybreak_core.errors import SetupError
 from daybreak_core.settings import Settings
 from daybreak_engine.backends import Backend, open_backend
-from daybreak_engine.backends.probe import cases
-from daybreak_engine.backends.probe.inputs import Inputs
 from daybreak_engine.backends.triton.device import is_interpreted
 from daybreak_engine.numerics import Numerics
+from daybreak_engine.probe import cases
+from daybreak_engine.probe.inputs import Inputs
 from testkit.mesh.processes import GRANITE, Mesh
 
 SHRINK = 32 if is_interpreted() else 1

@@ -26,7 +26,6 @@ from pathlib import Path
 import numpy as np
 import psutil
 import torch
-from pydantic import TypeAdapter
 from tokenizers import Tokenizer
 
 from daybreak_cli.tools.eval.perplexity import cut_windows, first_scored
@@ -34,9 +33,10 @@ from daybreak_core.architectures.registry import open_model
 from daybreak_core.host.private_files import make_private_folder
 from daybreak_core.sampling_params import SamplingParams
 from daybreak_core.settings import Settings
+from daybreak_core.settings.serialization import decode_settings, encode_settings
 from daybreak_core.text import read_text
 from daybreak_engine.distributed.parallel_config import ParallelConfig
-from daybreak_engine.distributed.shard import Shard
+from daybreak_engine.executor.shard import Shard
 from daybreak_engine.runner.model_runner import ModelRunner, load_runner
 from daybreak_engine.scheduler.step import ScheduledRequest
 from kvstore.keys import BLOCK_TOKENS
@@ -79,7 +79,7 @@ def served_logprobs(runner: ModelRunner, windows: torch.Tensor) -> torch.Tensor:
 
 def be_rank(folder: str, rank: str, port: str, descriptor: str) -> None:
     """Run one rank. The first replica scores the windows, and any other only serves its experts."""
-    settings = TypeAdapter(Settings).validate_json(Path(folder, "settings").read_bytes())
+    settings = decode_settings(Path(folder, "settings").read_bytes())
     listener = socket.socket(fileno=int(descriptor)) if rank == "0" else None
     shard, grid = Shard(settings, int(rank), "127.0.0.1", int(port), listener), ParallelConfig.of(settings)
     if (seat := grid.coordinates(int(rank))).replica == 0:
@@ -98,7 +98,7 @@ def be_rank(folder: str, rank: str, port: str, descriptor: str) -> None:
 
 def logprobs_on_ranks(settings: Settings, windows: torch.Tensor) -> torch.Tensor:
     with tempfile.TemporaryDirectory() as folder, socket.create_server(("127.0.0.1", 0)) as listener:
-        Path(folder, "settings").write_bytes(TypeAdapter(Settings).dump_json(settings))
+        Path(folder, "settings").write_bytes(encode_settings(settings))
         np.save(f"{folder}/windows.npy", windows.numpy())
         command = [
             sys.executable,

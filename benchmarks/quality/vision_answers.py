@@ -15,10 +15,9 @@ from PIL import Image
 
 from daybreak_cli.tools.sample_images import QUESTIONS, draw_shape, is_right
 from daybreak_core.architectures.generation import read_generation_defaults
-from daybreak_core.architectures.registry import open_model
+from daybreak_core.architectures.registry import load_image_processor, open_model
 from daybreak_core.chat.messages import Chat, ImagePart, Message
 from daybreak_core.chat.template import load_chat_format
-from daybreak_core.images.base import load_image_processor
 from daybreak_core.sampling_params import SamplingParams
 from daybreak_core.settings import Settings
 from daybreak_core.tokenizer.tokenizer import load_tokenizer

@@ -1,7 +1,4 @@
-"""Derives a `Flag` from each field of `Settings`: its spelling, its variable, its choices and its help.
-
-Other commands use `Flag` and the value types that are exported here to validate options of their own.
-"""
+"""Derives a `Flag` from each field of `Settings`: its spelling, its variable, its choices and its help."""
 
 import re
 from dataclasses import Field, dataclass, fields
@@ -10,9 +7,6 @@ from typing import Any, Literal, get_args, get_origin
 
 from daybreak_core.settings import groups
 from daybreak_core.settings.fields import EVERYWHERE
-from daybreak_core.settings.value_types import Count, File, Size
-
-__all__ = ["FLAGS", "GROUPS", "Count", "File", "Flag", "Size"]
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,6 @@ process for each service.
 import asyncio
 import contextlib
 import importlib
-import json
 import logging
 import os
 import signal
@@ -16,16 +15,14 @@ import threading
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import asdict
-from typing import TYPE_CHECKING, NoReturn, get_type_hints
-
-from pydantic import TypeAdapter
+from typing import TYPE_CHECKING, NoReturn
 
 from daybreak_cli.launcher.memory import freeze_heap, trim_regularly, tune_malloc
 from daybreak_core.errors import SetupError
 from daybreak_core.host.resources import executor_threads
 from daybreak_core.mesh.shutdown import DrainSignal
 from daybreak_core.settings import Settings
+from daybreak_core.settings.serialization import decode_settings
 from daybreak_core.telemetry.logs import configure_logging
 
 if TYPE_CHECKING:
@@ -140,21 +137,6 @@ async def _serve(
     elif error:
         logger.error("The service failed.", exc_info=error)
     return 1 if error else 0
-
-
-def encode_settings(settings: Settings) -> bytes:
-    """Return the settings as a line of JSON for a child's standard input, which other users cannot read."""
-    return json.dumps(asdict(settings), default=os.fspath).encode() + b"\n"
-
-
-def decode_settings(line: bytes) -> Settings:
-    """Rebuild the settings that `encode_settings` wrote.
-
-    Only the plain types are restored. The launcher has run the validators, and has filled in values, such as
-    an empty mesh token, that a user may not give.
-    """
-    plain_types, values = get_type_hints(Settings), json.loads(line)
-    return Settings(**{name: TypeAdapter(plain_types[name]).validate_python(values[name]) for name in values})
 
 
 def _stop_with_launcher() -> None:

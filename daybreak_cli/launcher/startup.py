@@ -29,7 +29,7 @@ from daybreak_core.telemetry.otel_variables import check_variables
 from daybreak_core.text import read_text
 from daybreak_engine.auto_device import resolve_device
 from daybreak_engine.distributed.parallel_config import check_hosts
-from daybreak_engine.distributed.processes import serve_ranks
+from daybreak_engine.executor.processes import serve_ranks
 from daybreak_engine.kv_cache.latent_file import check_latent_dir
 from kvstore.mooncake import load_engine
 

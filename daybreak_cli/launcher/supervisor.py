@@ -14,12 +14,13 @@ from typing import Any
 
 from daybreak_cli.http import fetch_status
 from daybreak_cli.launcher.private_redis import PrivateRedis
-from daybreak_cli.launcher.service import STOP_SECONDS, encode_settings, on_stop_signal
+from daybreak_cli.launcher.service import STOP_SECONDS, on_stop_signal
 from daybreak_core.architectures.description import Model
 from daybreak_core.errors import SetupError
 from daybreak_core.host.generated_secrets import api_key_path, needs_generated_key
 from daybreak_core.mesh.addresses import WILDCARDS, join_address
 from daybreak_core.settings import DEFAULT_REVISION, Role, Settings
+from daybreak_core.settings.serialization import encode_settings
 
 logger = logging.getLogger(__name__)
 

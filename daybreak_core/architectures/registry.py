@@ -3,7 +3,7 @@
 import difflib
 import logging
 from collections.abc import Callable
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 from daybreak_core.architectures.common_keys import check_common_keys
 from daybreak_core.architectures.config import Config, dotted_keys, read_json
@@ -32,21 +32,19 @@ from daybreak_core.images import glm5_next as glm5_next_images
 from daybreak_core.images import idefics3 as idefics3_images
 from daybreak_core.images import kimi as kimi_images
 from daybreak_core.images import qwen as qwen_images
+from daybreak_core.images.base import ImageProcessor
 from daybreak_core.settings import Settings
-
-if TYPE_CHECKING:
-    pass
 
 log = logging.getLogger(__name__)
 
 
 class Family(NamedTuple):
-    """Links a model type to its config reader, its model class and, if it takes images, its image layout."""
+    """Links a model type to its config reader, its model class and its image processor, if it has one."""
 
     describe: Callable[[Config], Architecture]
     # "module.Class" in `daybreak_engine.models`. It is a string because importing it imports torch.
     network: str
-    images: "Callable[[Model], ImageProcessor] | None" = None
+    images: Callable[[Model], ImageProcessor] | None = None
 
 
 # Keyed by `model_type` in config.json. This is the only list of the families.
@@ -104,6 +102,12 @@ def open_model(settings: Settings) -> Model:
     if commit := folder.name if is_on_hub(settings.model) else None:
         log.info("Using %s at commit %s", settings.model, commit)
     return Model(name, folder, family, values, architecture, max_model_len, quantization, commit)
+
+
+def load_image_processor(model: Model) -> ImageProcessor | None:
+    """Return the model's image processor, or None for a text-only model."""
+    read = None if model.architecture.image_token_id is None else FAMILIES[model.family].images
+    return read(model) if read else None
 
 
 def _check_overrides(settings: Settings, config: Config) -> None:

@@ -9,8 +9,6 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image, ImageOps, UnidentifiedImageError
 
-from daybreak_core.architectures.description import Model
-from daybreak_core.architectures.registry import FAMILIES
 from daybreak_core.cancellation import raise_if_cancelled
 from daybreak_core.errors import RequestError
 from daybreak_core.tokenizer.tokenizer import Tokenizer
@@ -37,12 +35,6 @@ class ImageProcessor(Protocol):
 
     def tokens(self, grid: tuple[int, ...], tokenizer: Tokenizer) -> list[int]:
         """Return the tokens that replace the single placeholder that a chat format writes for an image."""
-
-
-def load_image_processor(model: Model) -> ImageProcessor | None:
-    """Return the model's image processor, or None for a text-only model."""
-    read = None if model.architecture.image_token_id is None else FAMILIES[model.family].images
-    return read(model) if read else None
 
 
 def stored_size(data: bytes) -> tuple[int, int]:

@@ -75,7 +75,7 @@ class Member:
     backend: str = ""
     # The sizes of one KV block, and of one checkpoint of recurrent state, which is 0 for a model with none.
     block_bytes: int = 0
-    snapshot_bytes: int = 0
+    state_checkpoint_bytes: int = 0
     # For a decode worker, the digest of the tokenizer and chat template that it can send to a gateway.
     bundle: str = ""
     # For a store node, the name that is hashed to decide which keys it owns, and the copies of each block.

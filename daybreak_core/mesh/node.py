@@ -110,7 +110,7 @@ class Node(AdminServicer):
         device: str = "",
         backend: str = "",
         block_bytes: int = 0,
-        snapshot_bytes: int = 0,
+        state_checkpoint_bytes: int = 0,
         counters: Callable[[], StatusResponse] = StatusResponse,
     ) -> None:
         """Start the gRPC server, and publish this service as "ready" with the given `Member` fields.
@@ -135,7 +135,7 @@ class Node(AdminServicer):
                 device=device,
                 backend=backend,
                 block_bytes=block_bytes,
-                snapshot_bytes=snapshot_bytes,
+                state_checkpoint_bytes=state_checkpoint_bytes,
             )
         )
         if is_cancelling():  # The Redis client may have swallowed a cancellation during the start.

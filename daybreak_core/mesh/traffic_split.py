@@ -14,7 +14,7 @@ VERSION = 1
 
 # In "steady", `stable` gets all the traffic. In the canary phase, `other` is the canary. In "retiring",
 # `other` is the previous stable revision, which still serves the conversations that it has.
-Phase = Literal["steady", "trial", "retiring"]
+Phase = Literal["steady", "canary", "retiring"]
 Outcome = Literal["", "promoted", "rolled_back", "abandoned"]
 
 

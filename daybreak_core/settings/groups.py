@@ -233,7 +233,7 @@ class MeshSettings:
         None, "[Which worker](routing.md) computes prompts.",
         GATEWAY, default_text="`split` on one host, else `auto`")
     round_robin: bool = flag(
-        False, "Internal: route to workers in turn, as a baseline for benchmarks.", GATEWAY, hidden=True)
+        False, "Send requests to workers in turn, whatever their load and cached prefixes.", GATEWAY)
     mesh_token: Text | None = flag(
         None, "The services' shared secret.",
         metavar="TOKEN", default_text="[generated](deployment.md#the-mesh-token) per host", secret=True)

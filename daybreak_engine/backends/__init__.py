@@ -1,9 +1,8 @@
 """Holds the operators that models compute with, and opens the backend that implements them on a device.
 
 `reference.Backend` defines every operator in plain torch, with help from `attention`, `delta_rule` and
-`paging`. The `cpu`, `triton` and `ascend` packages subclass it and override what they do faster, and `probe`
-checks them against it. `forward_batch` describes a step to the operators. `accelerator` and `graphs` hold
-what GPUs and NPUs have in common.
+`paging`. The `cpu`, `triton` and `ascend` packages subclass it and override what they do faster.
+`forward_batch` describes a step to the operators, and `graphs` holds the graph capture of GPUs and NPUs.
 """
 
 import torch

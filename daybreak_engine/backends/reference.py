@@ -15,8 +15,8 @@ from torch import Tensor
 
 from daybreak_core.architectures.layers import Activation, Gating, Routing
 from daybreak_core.architectures.state import StateLayout
+from daybreak_engine.accelerator import Accelerator
 from daybreak_engine.backends import attention, delta_rule
-from daybreak_engine.backends.accelerator import Accelerator
 from daybreak_engine.backends.forward_batch import ForwardBatch, Pages
 from daybreak_engine.backends.paging import gather, scatter, sequences
 from daybreak_engine.kv_cache.device_pools import DevicePools

@@ -17,8 +17,8 @@ from daybreak_core.architectures.layers import Gating
 from daybreak_engine.calibration.budget import layer_of, name_of
 from daybreak_engine.calibration.layerwise import FloatBackend
 from daybreak_engine.calibration.smoothing_pairs import find_smoothing_pairs, is_linear_in_up
+from daybreak_engine.layers.parameters import Matrix, TensorSlice
 from daybreak_engine.models.decoder import DecoderModel
-from daybreak_engine.weights.parameters import Matrix, TensorSlice
 from quant.gptq import MAX_CHUNK_ELEMENTS, compute_hessian, damp_hessian, quantize_gptq, quantize_weighted_rtn
 from quant.rtn import dequantize, fake_quantize_activations, rotate
 from quant.schemes import QuantizedMatrix, WeightFormat

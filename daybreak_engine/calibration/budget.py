@@ -8,7 +8,7 @@ from dataclasses import replace
 from daybreak_core.errors import SetupError
 from daybreak_core.settings import Quantization
 from daybreak_engine.calibration.layerwise import LayerwiseModel
-from daybreak_engine.weights.parameters import Array, Matrix
+from daybreak_engine.layers.parameters import Array, Matrix
 from quant.schemes import GROUP_SIZE, Precision, WeightFormat, format_for
 from quant.writer import listing_bytes, stored_bytes
 

@@ -14,10 +14,10 @@ from daybreak_core.sampling_params import SamplingParams
 from daybreak_engine.backends import Backend
 from daybreak_engine.backends.forward_batch import ForwardBatch
 from daybreak_engine.layers.context import Residual
+from daybreak_engine.layers.parameters import Array, Matrix, WeightScope
 from daybreak_engine.models import build_network
 from daybreak_engine.runner.input_buffers import InputBuffers
 from daybreak_engine.scheduler.step import ScheduledRequest
-from daybreak_engine.weights.parameters import Array, Matrix, WeightScope
 from daybreak_engine.weights.sources import CheckpointReader
 
 Tokens = Sequence[Sequence[int]]

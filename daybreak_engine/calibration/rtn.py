@@ -8,7 +8,7 @@ from torch import Tensor
 from daybreak_core.settings import Quantization
 from daybreak_engine.calibration.budget import name_of
 from daybreak_engine.calibration.layerwise import FloatBackend, LayerwiseModel, Tokens
-from daybreak_engine.weights.parameters import Array, Matrix
+from daybreak_engine.layers.parameters import Array, Matrix
 from quant.gptq import quantize_weighted_rtn
 from quant.rtn import dequantize, fake_quantize_activations, rotate
 from quant.schemes import QuantizedMatrix, WeightFormat, format_for

@@ -27,8 +27,8 @@ from daybreak_engine.calibration.layerwise import Activations, LayerwiseModel, T
 from daybreak_engine.calibration.progress import CalibrationProgress, open_progress
 from daybreak_engine.calibration.smoothing_pairs import sublayers
 from daybreak_engine.layers.feed_forward import MixtureOfExperts
+from daybreak_engine.layers.parameters import TensorSlice
 from daybreak_engine.weights.checkpoint import has_private_weights, open_checkpoint
-from daybreak_engine.weights.parameters import TensorSlice
 from daybreak_engine.weights.sources import CheckpointReader
 from quant import writer
 from quant.cache import WeightCache

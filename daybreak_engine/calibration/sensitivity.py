@@ -11,7 +11,7 @@ from torch import Tensor
 
 from daybreak_engine.calibration.budget import layer_of, name_of
 from daybreak_engine.calibration.layerwise import Activations, FloatBackend, LayerwiseModel, divergences
-from daybreak_engine.weights.parameters import Matrix
+from daybreak_engine.layers.parameters import Matrix
 from quant.gptq import quantize_weighted_rtn
 from quant.rtn import dequantize
 from quant.schemes import WeightFormat

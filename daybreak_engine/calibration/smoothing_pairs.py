@@ -10,8 +10,8 @@ from daybreak_engine.calibration.budget import name_of
 from daybreak_engine.layers.attention import Attention
 from daybreak_engine.layers.basic import RmsNorm
 from daybreak_engine.layers.feed_forward import GatedMlp, MixtureOfExperts
+from daybreak_engine.layers.parameters import Matrix
 from daybreak_engine.models.decoder import DecoderModel
-from daybreak_engine.weights.parameters import Matrix
 
 
 class SmoothingPair(NamedTuple):

@@ -83,8 +83,9 @@ class ParallelConfig:
             )
         if self.world_size % self.nnodes:
             raise SetupError(
-                f"--nnodes is {self.nnodes}, which does not divide the {self.world_size} ranks. Their number is the "
-                "product of --tensor-parallel-size, --pipeline-parallel-size and --data-parallel-size."
+                f"--nnodes is {self.nnodes}, which does not divide the {self.world_size} ranks. "
+                "Their number is the product of --tensor-parallel-size, --pipeline-parallel-size and "
+                "--data-parallel-size."
             )
         if settings.node_rank >= self.nnodes:
             raise SetupError(

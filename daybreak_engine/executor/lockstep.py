@@ -6,8 +6,8 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from dataclasses import dataclass
 
-from daybreak_engine.distributed.rank_socket import Message
-from daybreak_engine.distributed.world import World
+from daybreak_engine.executor.rank_socket import Message
+from daybreak_engine.executor.world import World
 
 # How long a round waits for a recently busy replica that is still processing its last step's output.
 ROUND_WAIT_SECONDS = 0.02

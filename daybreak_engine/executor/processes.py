@@ -14,7 +14,7 @@ from typing import NoReturn
 from daybreak_core.errors import SetupError
 from daybreak_core.host.resources import compute_threads
 from daybreak_core.settings import Settings
-from daybreak_engine.child_settings import encode_settings
+from daybreak_core.settings.serialization import encode_settings
 from daybreak_engine.distributed.parallel_config import ParallelConfig
 
 log = logging.getLogger(__name__)
@@ -34,7 +34,7 @@ class RankProcesses:
         self._processes: dict[int, subprocess.Popen[bytes]] = {}
         for rank in ranks:
             process = self._processes[rank] = subprocess.Popen(
-                [sys.executable, "-P", "-m", "daybreak_engine.distributed.rank", str(rank)],
+                [sys.executable, "-P", "-m", "daybreak_engine.executor.rank", str(rank)],
                 stdin=subprocess.PIPE,
                 start_new_session=True,
                 # Progress bars would draw over each other.

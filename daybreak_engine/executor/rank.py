@@ -1,6 +1,6 @@
 """Runs one rank's process, which executes its worker's commands.
 
-It starts as `python -m daybreak_engine.distributed.rank N`.
+It starts as `python -m daybreak_engine.executor.rank N`.
 
 Any error exits the process, because afterwards the ranks' collectives would no longer match.
 """
@@ -20,10 +20,10 @@ from typing import TYPE_CHECKING, NoReturn
 
 from daybreak_core.errors import SetupError
 from daybreak_core.settings import Settings
+from daybreak_core.settings.serialization import decode_settings
 from daybreak_core.telemetry.logs import configure_logging
-from daybreak_engine.child_settings import decode_settings
 from daybreak_engine.distributed.parallel_config import ParallelConfig
-from daybreak_engine.distributed.rank_socket import (
+from daybreak_engine.executor.rank_socket import (
     SILENCE_SECONDS,
     SILENCE_WHILE_LOADING_SECONDS,
     Message,
@@ -34,9 +34,9 @@ from daybreak_engine.distributed.rank_socket import (
 from daybreak_engine.watchdog import Watchdog, kernel_progress, step_timeout
 
 if TYPE_CHECKING:
-    from daybreak_engine.distributed.shard import Shard
+    from daybreak_engine.executor.shard import Shard
 
-log = logging.getLogger("daybreak_engine.distributed.rank")
+log = logging.getLogger("daybreak_engine.executor.rank")
 
 WRITES = ("write_block", "write_slot", "copy_slot", "clear_slot")
 
@@ -65,7 +65,7 @@ class Rank:
         store_port = listener.getsockname()[1] if listener else None
         self._socket.send({"rank": rank, "settings": handshake_settings(settings), "store_port": store_port})
         threading.Thread(target=_or_exit, args=[self._listen], daemon=True).start()
-        from daybreak_engine.distributed.shard import Shard  # Imports torch, which takes seconds.
+        from daybreak_engine.executor.shard import Shard  # Imports torch, which takes seconds.
 
         start = self._commands.get()
         self._shard = shard = Shard(settings, rank, self._socket.local_host, start["store_port"], listener)

@@ -8,10 +8,10 @@ from itertools import count
 import numpy as np
 
 from daybreak_core.settings import Settings
-from daybreak_engine.distributed import step_messages as steps
-from daybreak_engine.distributed.lockstep import Lockstep
-from daybreak_engine.distributed.rank_socket import Message, encode
-from daybreak_engine.distributed.world import World
+from daybreak_engine.executor import step_messages as steps
+from daybreak_engine.executor.lockstep import Lockstep
+from daybreak_engine.executor.rank_socket import Message, encode
+from daybreak_engine.executor.world import World
 from daybreak_engine.scheduler.step import (
     GrammarBitmask,
     RunnerLost,
@@ -44,7 +44,7 @@ class ReplicaRunner:
         self.num_pages: int = min(f["num_pages"] for f in info)
         self.num_slots: int = min((f["num_slots"] for f in info if f["slot_spans"]), default=0)
         self.block_bytes: int = BLOCK_TOKENS * first["token_bytes"]
-        self.snapshot_bytes: int = first["slot_bytes"]
+        self.state_checkpoint_bytes: int = first["slot_bytes"]
         self.ranks, self.depth = len(self._ranks), config.pp_size
 
     @property
@@ -135,7 +135,7 @@ class ReplicaRunner:
         self._write(ranks, "block", [page, block], data, len(data) * BLOCK_TOKENS // self.block_bytes)
 
     def read_slot(self, slot: int) -> bytes:
-        return self._read(self._ranks, "slot", [slot], self.snapshot_bytes, 1)
+        return self._read(self._ranks, "slot", [slot], self.state_checkpoint_bytes, 1)
 
     def write_slot(self, slot: int, data: bytes | memoryview) -> None:
         self._write(self._ranks, "slot", [slot], data, 1)

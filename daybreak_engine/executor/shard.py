@@ -13,14 +13,14 @@ from daybreak_engine.distributed import rendezvous
 from daybreak_engine.distributed.collectives import WaitTimer
 from daybreak_engine.distributed.parallel_config import ParallelConfig
 from daybreak_engine.distributed.placement import Placement
-from daybreak_engine.distributed.rank_socket import Message
 from daybreak_engine.distributed.size_checks import check_parallel_sizes
-from daybreak_engine.distributed.step_messages import read_scheduled_request, write_result
+from daybreak_engine.executor.rank_socket import Message
+from daybreak_engine.executor.step_messages import read_scheduled_request, write_result
 from daybreak_engine.kv_cache.pools import slot_bytes, token_bytes
+from daybreak_engine.layers.parameters import WeightScope
 from daybreak_engine.runner.model_runner import ModelRunner
 from daybreak_engine.scheduler.step import RunnerUsage
 from daybreak_engine.weights.loader import load_model
-from daybreak_engine.weights.parameters import WeightScope
 
 log = logging.getLogger(__name__)
 

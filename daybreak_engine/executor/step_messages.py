@@ -8,7 +8,7 @@ import numpy as np
 
 from daybreak_core.architectures.mrope import ImageGrid
 from daybreak_core.sampling_params import LogitBias, SamplingParams
-from daybreak_engine.distributed.rank_socket import Message
+from daybreak_engine.executor.rank_socket import Message
 from daybreak_engine.scheduler.step import ImageEmbeddings, Logprobs, RunnerOutput, ScheduledRequest
 
 MIN_MICROBATCH_TOKENS = 64

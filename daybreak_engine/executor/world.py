@@ -15,8 +15,8 @@ from itertools import count
 from daybreak_core.errors import SetupError
 from daybreak_core.settings import Settings
 from daybreak_engine.distributed.parallel_config import ParallelConfig
-from daybreak_engine.distributed.processes import RankProcesses
-from daybreak_engine.distributed.rank_socket import (
+from daybreak_engine.executor.processes import RankProcesses
+from daybreak_engine.executor.rank_socket import (
     PING_SECONDS,
     SILENCE_SECONDS,
     SILENCE_WHILE_LOADING_SECONDS,

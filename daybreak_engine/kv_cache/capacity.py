@@ -18,7 +18,7 @@ from daybreak_core.architectures.state import StateLayout
 from daybreak_core.errors import SetupError
 from daybreak_core.host.resources import has_memory_limit, memory_limit
 from daybreak_core.settings import Settings
-from daybreak_engine.backends.accelerator import DeviceMemory
+from daybreak_engine.accelerator import DeviceMemory
 from daybreak_engine.distributed.parallel_config import ParallelConfig
 from daybreak_engine.kv_cache.latent_file import free_bytes
 from daybreak_engine.kv_cache.pools import token_values

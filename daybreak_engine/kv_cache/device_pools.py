@@ -18,7 +18,7 @@ import torch
 from torch import Tensor
 
 from daybreak_core.architectures.state import PagedState, SlotState, StateLayout
-from daybreak_engine.backends.accelerator import Accelerator
+from daybreak_engine.accelerator import Accelerator
 from daybreak_engine.kv_cache.pools import dtype_of, slot_bytes, state_bytes, token_bytes
 from kvstore.keys import BLOCK_TOKENS
 

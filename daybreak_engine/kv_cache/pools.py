@@ -7,7 +7,7 @@ size nor the parallel sizes, so an NPU's prefill can feed a CPU's decode.
   and other states [heads, tokens, width]. An int8 state is followed by its float32 scales. A state that pools
   several tokens into one entry has an entry for each complete group, then zeros up to its share of a partial
   block.
-- A snapshot (a state checkpoint) holds the recurrent states of one slot in their declared order, in float32.
+- A state checkpoint holds the recurrent states of one slot in their declared order, in float32.
 """
 
 import math

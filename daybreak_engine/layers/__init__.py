@@ -5,5 +5,6 @@ attention, and `context_parallel` runs the first two across ranks. `feed_forward
 `residuals` has learned residual connections, and `vision` the parts of vision encoders. `context` is the
 state that one forward pass hands to all of them.
 
-A layer's constructor only declares its weights in a `WeightScope`. The weight loader fills them in later.
+A layer's constructor only declares its weights in a `WeightScope` (see `parameters`). The weight loader
+fills them in later. `expert_load` counts the tokens that are routed to each expert.
 """

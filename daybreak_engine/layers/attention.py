@@ -14,7 +14,7 @@ from daybreak_engine.distributed.placement import ShardedDimension, heads_to_cha
 from daybreak_engine.layers.basic import Linear, MergedLinear, RmsNorm
 from daybreak_engine.layers.context import ForwardContext
 from daybreak_engine.layers.context_parallel import ContextParallelAttention
-from daybreak_engine.weights.parameters import WeightScope
+from daybreak_engine.layers.parameters import WeightScope
 
 
 class RotaryEmbedding:

@@ -8,7 +8,7 @@ from torch import Tensor
 from daybreak_engine.backends.forward_batch import ForwardBatch
 from daybreak_engine.distributed.placement import ShardedDimension
 from daybreak_engine.layers.context import Residual
-from daybreak_engine.weights.parameters import Matrix, TensorSlice, WeightScope
+from daybreak_engine.layers.parameters import Matrix, TensorSlice, WeightScope
 from quant.schemes import Precision
 
 

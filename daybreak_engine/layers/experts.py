@@ -8,7 +8,7 @@ from torch import Tensor
 from daybreak_core.architectures.layers import Moe
 from daybreak_engine.distributed.expert_exchange import LocalExperts
 from daybreak_engine.distributed.placement import ShardedDimension
-from daybreak_engine.weights.parameters import TensorSlice, WeightScope
+from daybreak_engine.layers.parameters import TensorSlice, WeightScope
 from quant.schemes import GROUP_SIZE
 
 # Maps an expert's id to its gate, up and down matrices. A rank asks only for the experts that it holds.

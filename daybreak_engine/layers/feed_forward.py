@@ -7,9 +7,9 @@ from torch import Tensor
 from daybreak_core.architectures.layers import Activation, Mlp, Moe
 from daybreak_engine.distributed.placement import ShardedDimension
 from daybreak_engine.layers.basic import Linear, MergedLinear, RmsNorm
+from daybreak_engine.layers.expert_load import RouterOutput
 from daybreak_engine.layers.experts import Experts, ExpertSources
-from daybreak_engine.runner.expert_load import RouterOutput
-from daybreak_engine.weights.parameters import Matrix, WeightScope
+from daybreak_engine.layers.parameters import Matrix, WeightScope
 from quant.schemes import GROUP_SIZE, Precision
 
 # The usual names of an expert's gate, up and down matrices in a checkpoint.

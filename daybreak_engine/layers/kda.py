@@ -7,7 +7,7 @@ from daybreak_engine.distributed.kv_shards import HeadShard
 from daybreak_engine.distributed.placement import ShardedDimension, heads_to_channels
 from daybreak_engine.layers.basic import Linear, MergedLinear, RmsNorm
 from daybreak_engine.layers.context import ForwardContext
-from daybreak_engine.weights.parameters import TensorSlice, WeightScope
+from daybreak_engine.layers.parameters import TensorSlice, WeightScope
 from quant.schemes import Precision
 
 

@@ -15,7 +15,7 @@ from torch import Tensor
 from daybreak_engine.backends import Backend
 from daybreak_engine.distributed.kv_shards import HeadShard
 from daybreak_engine.distributed.placement import Placement, ShardedDimension
-from daybreak_engine.runner.expert_load import RouterOutput
+from daybreak_engine.layers.expert_load import RouterOutput
 from quant.schemes import Precision
 
 Part = Literal["text", "vision"]

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from torch import Tensor
 
 from daybreak_core.architectures.families.glm5_next import HyperConnections
-from daybreak_engine.weights.parameters import WeightScope
+from daybreak_engine.layers.parameters import WeightScope
 from quant.schemes import Precision
 
 

@@ -13,7 +13,7 @@ from daybreak_core.architectures.rope import plain_frequencies
 from daybreak_engine.backends.reference import Backend
 from daybreak_engine.layers.basic import LayerNorm, Linear, RmsNorm
 from daybreak_engine.layers.context import Residual
-from daybreak_engine.weights.parameters import WeightScope
+from daybreak_engine.layers.parameters import WeightScope
 from quant.schemes import Precision
 
 

@@ -10,8 +10,8 @@ from typing import Any, cast
 
 from daybreak_core.architectures.description import Model
 from daybreak_core.architectures.registry import FAMILIES
+from daybreak_engine.layers.parameters import WeightScope
 from daybreak_engine.models.decoder import DecoderModel
-from daybreak_engine.weights.parameters import WeightScope
 
 
 def network_class(family: str) -> Callable[[WeightScope, Any], DecoderModel]:

@@ -19,8 +19,8 @@ from daybreak_engine.layers.feed_forward import FeedForward, GatedMlp, MixtureOf
 from daybreak_engine.layers.gated_delta import GatedDeltaNet
 from daybreak_engine.layers.kda import DeltaAttention
 from daybreak_engine.layers.mla import LatentAttention
+from daybreak_engine.layers.parameters import WeightScope
 from daybreak_engine.models.base import IntermediateTensors, LanguageModel
-from daybreak_engine.weights.parameters import WeightScope
 
 
 def build_attention(

@@ -11,10 +11,10 @@ from daybreak_engine.backends.forward_batch import ForwardBatch
 from daybreak_engine.layers.basic import LayerNorm, Linear, RmsNorm
 from daybreak_engine.layers.context import ForwardContext, Residual
 from daybreak_engine.layers.feed_forward import FeedForward, GatedMlp
+from daybreak_engine.layers.parameters import WeightScope
 from daybreak_engine.layers.residuals import HyperConnection
 from daybreak_engine.layers.vision import PatchEmbedding, VisionBlock, VisionRotaryEmbedding
 from daybreak_engine.models.decoder import DecoderLayer, DecoderModel
-from daybreak_engine.weights.parameters import WeightScope
 
 
 def _block(scope: WeightScope, spec: glm5_next.GlmVit) -> VisionBlock:

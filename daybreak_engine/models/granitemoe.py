@@ -7,8 +7,8 @@ from daybreak_core.architectures.layers import Moe
 from daybreak_engine.backends.forward_batch import ForwardBatch
 from daybreak_engine.layers.context import Residual
 from daybreak_engine.layers.feed_forward import FeedForward, MixtureOfExperts
+from daybreak_engine.layers.parameters import WeightScope
 from daybreak_engine.models.decoder import DecoderModel
-from daybreak_engine.weights.parameters import WeightScope
 
 
 class GraniteMoeModel(DecoderModel):

@@ -7,9 +7,9 @@ from torch import Tensor
 from daybreak_core.architectures.families import idefics3
 from daybreak_engine.layers.basic import LayerNorm, Linear, MergedLinear
 from daybreak_engine.layers.feed_forward import PlainMlp
+from daybreak_engine.layers.parameters import WeightScope
 from daybreak_engine.layers.vision import PatchEmbedding, VisionBlock, in_merge_order
 from daybreak_engine.models.decoder import DecoderModel
-from daybreak_engine.weights.parameters import WeightScope
 
 
 def _block(scope: WeightScope, spec: idefics3.Siglip) -> VisionBlock:

@@ -7,6 +7,7 @@ from torch import Tensor
 from daybreak_core.architectures.families import kimi_k3
 from daybreak_engine.layers.basic import Linear, RmsNorm
 from daybreak_engine.layers.feed_forward import PlainMlp
+from daybreak_engine.layers.parameters import WeightScope
 from daybreak_engine.layers.vision import (
     PatchEmbedding,
     VisionBlock,
@@ -14,7 +15,6 @@ from daybreak_engine.layers.vision import (
     learned_positions,
 )
 from daybreak_engine.models.kimi_linear import KimiLinearModel
-from daybreak_engine.weights.parameters import WeightScope
 
 
 def _block(scope: WeightScope, spec: kimi_k3.MoonVit) -> VisionBlock:

@@ -6,9 +6,9 @@ from daybreak_core.architectures.families import kimi_linear
 from daybreak_core.architectures.layers import Moe
 from daybreak_engine.layers.context import ForwardContext, Residual
 from daybreak_engine.layers.feed_forward import FeedForward, MixtureOfExperts, separate_experts
+from daybreak_engine.layers.parameters import WeightScope
 from daybreak_engine.layers.residuals import AttentionResidual
 from daybreak_engine.models.decoder import DecoderLayer, DecoderModel
-from daybreak_engine.weights.parameters import WeightScope
 
 
 class AttentionResidualLayer(DecoderLayer):

@@ -8,6 +8,7 @@ from daybreak_core.architectures.families import qwen3_5
 from daybreak_core.architectures.layers import Moe
 from daybreak_engine.layers.basic import LayerNorm, Linear
 from daybreak_engine.layers.feed_forward import FeedForward, MixtureOfExperts, PlainMlp
+from daybreak_engine.layers.parameters import WeightScope
 from daybreak_engine.layers.vision import (
     PatchEmbedding,
     VisionBlock,
@@ -15,7 +16,6 @@ from daybreak_engine.layers.vision import (
     learned_positions,
 )
 from daybreak_engine.models.decoder import DecoderModel
-from daybreak_engine.weights.parameters import WeightScope
 
 MLP_NAMES = ("linear_fc1", "linear_fc2")
 

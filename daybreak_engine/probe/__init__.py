@@ -7,12 +7,12 @@ from types import MethodType
 
 from daybreak_core.architectures.description import Model
 from daybreak_core.errors import SetupError
-from daybreak_engine.backends.probe.cases import CASES, Case
-from daybreak_engine.backends.probe.compare import Result, Shape, run_case, shapes_of
-from daybreak_engine.backends.probe.model_cases import cases_for
 from daybreak_engine.backends.reference import Backend
+from daybreak_engine.layers.parameters import Parameter, Part
 from daybreak_engine.numerics import Numerics
-from daybreak_engine.weights.parameters import Parameter, Part
+from daybreak_engine.probe.cases import CASES, Case
+from daybreak_engine.probe.compare import Result, Shape, run_case, shapes_of
+from daybreak_engine.probe.model_cases import cases_for
 
 log = logging.getLogger(__name__)
 

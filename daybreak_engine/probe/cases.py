@@ -13,8 +13,8 @@ from torch import Tensor
 
 from daybreak_core.architectures.layers import SIGMOID_GATE, SWIGLU, Activation, Gating, Routing
 from daybreak_core.architectures.state import PagedState, SlotState
-from daybreak_engine.backends.probe.inputs import Inputs
 from daybreak_engine.backends.reference import IndexerInputs
+from daybreak_engine.probe.inputs import Inputs
 from kvstore.keys import BLOCK_TOKENS
 from quant.schemes import Precision
 
@@ -274,7 +274,7 @@ def capture_graph(make: Inputs, attention: Callable[[Inputs], Call], width: int)
 
 
 def pools(make: Inputs) -> Call:
-    """Blocks and snapshots move as in a hand-over: from another thread, and so on the second stream."""
+    """Copy blocks and recurrent state as a KV transfer does: from another thread, on the second stream."""
     paged = [PagedState(f"{layer}.keys", 2, HEAD, is_key=True) for layer in range(2)]
     paged += [PagedState("values", 2, HEAD), PagedState("index", 1, HEAD, True, 4, stays_float=True)]
     make.batch(*paged, *(SlotState(f"{layer}.state", (2, 16, HEAD)) for layer in range(2)))

@@ -13,10 +13,10 @@ import torch
 from torch import Tensor
 
 from daybreak_engine.backends import graphs, reference
-from daybreak_engine.backends.probe.cases import Call, Case
-from daybreak_engine.backends.probe.inputs import Inputs
 from daybreak_engine.backends.reference import Backend
 from daybreak_engine.numerics import Numerics
+from daybreak_engine.probe.cases import Call, Case
+from daybreak_engine.probe.inputs import Inputs
 
 FLOAT32_TOLERANCE, HALF_TOLERANCE, INT8_TOLERANCE = 1e-4, 3e-2, 6e-2
 TIMING_SECONDS = 0.02

@@ -6,12 +6,12 @@ import torch
 
 from daybreak_core.errors import SetupError
 from daybreak_core.settings import Settings
+from daybreak_core.settings.serialization import decode_settings
 from daybreak_core.telemetry.logs import configure_logging
 from daybreak_engine.backends import open_backend
-from daybreak_engine.backends.probe import switch_off_failures
-from daybreak_engine.backends.probe.cases import CASES
-from daybreak_engine.child_settings import decode_settings
 from daybreak_engine.numerics import Numerics
+from daybreak_engine.probe import switch_off_failures
+from daybreak_engine.probe.cases import CASES
 
 # Together they launch kernels on the device, and copy blocks to it and back.
 OPERATORS = ("add", "rms_norm", "pools")

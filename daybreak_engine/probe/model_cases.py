@@ -7,10 +7,10 @@ from daybreak_core.architectures.decoder import DecoderSpec
 from daybreak_core.architectures.description import Architecture, Model
 from daybreak_core.architectures.layers import GatedDelta, GroupedAttention, Indexer, Kda, Mla
 from daybreak_core.architectures.state import PagedState
-from daybreak_engine.backends.probe import cases
-from daybreak_engine.backends.probe.cases import CASES, Case
-from daybreak_engine.backends.probe.compare import DECODE
-from daybreak_engine.weights.parameters import Matrix, Parameter, Part
+from daybreak_engine.layers.parameters import Matrix, Parameter, Part
+from daybreak_engine.probe import cases
+from daybreak_engine.probe.cases import CASES, Case
+from daybreak_engine.probe.compare import DECODE
 from quant.schemes import Precision
 
 NARROW = 64  # The other side of a matrix that is probed for its width or its length.

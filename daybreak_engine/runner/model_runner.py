@@ -24,7 +24,7 @@ from daybreak_engine.kv_cache.device_pools import DevicePools
 from daybreak_engine.kv_cache.mapped_pools import mapped_token_bytes
 from daybreak_engine.kv_cache.memory_claims import MemoryClaims
 from daybreak_engine.kv_cache.pools import slot_bytes, token_bytes
-from daybreak_engine.runner.expert_load import ExpertLoad
+from daybreak_engine.layers.expert_load import ExpertLoad
 from daybreak_engine.runner.forward import PipelineStage
 from daybreak_engine.runner.input_buffers import InputBuffers
 from daybreak_engine.runner.sampler import Logits, logprobs_of, sample
@@ -62,7 +62,10 @@ class ModelRunner:
         self.device, self.backend = str(ops.device), ops.name
         # With decode context parallelism, each rank of the group holds a part of every page.
         self.page_tokens = ops.page_tokens * context_ranks
-        self.block_bytes, self.snapshot_bytes = BLOCK_TOKENS * token_bytes(layout, dtype), slot_bytes(layout)
+        self.block_bytes, self.state_checkpoint_bytes = (
+            BLOCK_TOKENS * token_bytes(layout, dtype),
+            slot_bytes(layout),
+        )
         longest = -(-model.max_model_len // self.page_tokens)
         max_rows, sequences = settings.max_num_batched_tokens, settings.max_num_seqs
         self._max_padded_size = min(max_rows, sequences)
@@ -88,7 +91,7 @@ class ModelRunner:
             if isinstance(self._pools, DevicePools):
                 page_bytes += self._pools.extra_page_bytes
         in_file = ops.page_tokens * mapped_token_bytes(layout, dtype) if settings.latent_pool_dir else 0
-        sizes = memory, page_bytes, self.snapshot_bytes, longest, in_file
+        sizes = memory, page_bytes, self.state_checkpoint_bytes, longest, in_file
         if ops.accelerator:
             capacity = plan_capacity(settings, *sizes)
         else:
@@ -96,7 +99,7 @@ class ModelRunner:
             with MemoryClaims(settings.cache_dir, loaded.fingerprint.hex()[:16]) as claims:
                 others = claims.claimed_by_others
                 capacity = plan_capacity(settings, *sizes, weight_bytes=weights, claimed_by_others=others)
-                pool = capacity.pages * (page_bytes - in_file) + capacity.slots * self.snapshot_bytes
+                pool = capacity.pages * (page_bytes - in_file) + capacity.slots * self.state_checkpoint_bytes
                 claims.claim(self, weights, pool)
         allocate(
             addressable_pages(capacity.pages, layout, ops.page_tokens, ops.largest_state), capacity.slots

@@ -9,13 +9,13 @@ A hit stops short of the last token, whose logits are needed. A request for prom
 
 In a model with recurrent layers, each running request also has a state slot, which holds its recurrent state.
 That state cannot be rewound, so a hit ends at the deepest cached block that also has a state checkpoint: a
-copy of a slot, taken on a block boundary. Identifiers call it a `snapshot`. Prefill chunks are cut so that
-checkpoints can be taken at these places:
+copy of a slot, taken on a block boundary. Prefill chunks are cut so that checkpoints can be taken at
+these places:
 
 - The last block boundary before the prompt's end, for the same prompt again.
 - The output's latest boundary, replacing the one before, for the next turn of a chat.
 - Where a prompt diverges from cached blocks, or from a request that waits for it, for a shared system prompt.
-- Every SNAPSHOT_STRIDE tokens, for a long prompt that changes in the middle.
+- Every STATE_CHECKPOINT_STRIDE tokens, for a long prompt that changes in the middle.
 
 Running requests and checkpoints share one pool of slots. A request that needs a slot evicts the least
 recently used checkpoint, and those of the stride go first. A checkpoint is skipped if every slot is in use by
@@ -36,7 +36,7 @@ from kvstore.keys import BLOCK_TOKENS
 # When requests hold more than this fraction of the pages, the worker tells gateways that it is full. The rest
 # is left for running outputs to grow into.
 WATERMARK = 0.9
-SNAPSHOT_STRIDE = 256 * BLOCK_TOKENS
+STATE_CHECKPOINT_STRIDE = 256 * BLOCK_TOKENS
 
 CacheListener = Callable[[FrameKind, bytes, bool], None]
 
@@ -59,13 +59,15 @@ class KVCacheManager:
     the cache. `capacity` is the size of the KV cache in tokens.
     """
 
-    def __init__(self, runner: Runner, snapshot_stride: int, listener: CacheListener) -> None:
+    def __init__(self, runner: Runner, state_checkpoint_stride: int, listener: CacheListener) -> None:
         self._runner = runner
-        self._stride = snapshot_stride
+        self._stride = state_checkpoint_stride
         self._page_blocks = runner.page_tokens // BLOCK_TOKENS
         self.capacity = runner.num_pages * runner.page_tokens
         self.pages = PagePool(runner.num_pages, lambda key, has: listener(FrameKind.BLOCK, key, has))
-        self.slots = SlotPool(runner.num_slots, lambda key, has: listener(FrameKind.SNAPSHOT, key, has))
+        self.slots = SlotPool(
+            runner.num_slots, lambda key, has: listener(FrameKind.STATE_CHECKPOINT, key, has)
+        )
 
     @property
     def blocks_held(self) -> int:
@@ -79,11 +81,14 @@ class KVCacheManager:
 
     def has(self, kind: FrameKind, key: bytes) -> bool:
         """Return whether the block or state checkpoint with this key is cached."""
-        return self.slots.has(key) if kind is FrameKind.SNAPSHOT else self.pages.find(key) is not None
+        return self.slots.has(key) if kind is FrameKind.STATE_CHECKPOINT else self.pages.find(key) is not None
 
     def names(self) -> set[bytes]:
         """Return the frame names (kind and key) of all cached blocks and state checkpoints, for the index."""
-        return {*map(FrameKind.BLOCK.of, self.pages.keys()), *map(FrameKind.SNAPSHOT.of, self.slots.keys())}
+        return {
+            *map(FrameKind.BLOCK.of, self.pages.keys()),
+            *map(FrameKind.STATE_CHECKPOINT.of, self.slots.keys()),
+        }
 
     def match(self, request: Request) -> PrefixMatch:
         """Find the request's longest prefix in the cache, without allocating anything.
@@ -139,10 +144,10 @@ class KVCacheManager:
             request.slot = self.slots.allocate()
             self._runner.clear_slot(request.slot)
             return
-        snapshot = self.slots.use(request.key_chain.keys[request.num_full_blocks - 1])
+        state_checkpoint = self.slots.use(request.key_chain.keys[request.num_full_blocks - 1])
         request.slot = self.slots.allocate()
-        if request.slot != snapshot:  # They are equal if the allocation evicted this very checkpoint.
-            self._runner.copy_slot(snapshot, request.slot)
+        if request.slot != state_checkpoint:  # They are equal if the allocation evicted this very checkpoint.
+            self._runner.copy_slot(state_checkpoint, request.slot)
 
     def needs_page(self, request: Request) -> bool:
         """Return whether the request has more tokens than its pages can hold."""
@@ -224,9 +229,9 @@ class KVCacheManager:
         is_reuse_point = num_computed_tokens in (self._prompt_boundary(request), *request.branch_points)
         if is_output := num_computed_tokens >= request.prompt_length:
             # Any boundary may turn out to be the output's last, so keep the latest.
-            if request.output_snapshot is not None:
-                self.slots.drop(request.output_snapshot)
-            request.output_snapshot = key
+            if request.output_state_checkpoint is not None:
+                self.slots.drop(request.output_state_checkpoint)
+            request.output_state_checkpoint = key
         elif num_computed_tokens % self._stride and not is_reuse_point:
             return
         if self.slots.available:
@@ -240,7 +245,7 @@ class KVCacheManager:
         self._runner.write_block(*self._next_block(request), data)
         self._record_block(request)
 
-    def write_snapshot(self, request: Request, key: bytes, data: bytes | memoryview) -> None:
+    def write_state_checkpoint(self, request: Request, key: bytes, data: bytes | memoryview) -> None:
         """Cache a received state checkpoint under `key`.
 
         It is stored in the loading request's own state slot, which the request gives up, because no other
@@ -263,12 +268,12 @@ class KVCacheManager:
 
     def read(self, kind: FrameKind, key: bytes) -> bytes | None:
         """Return a copy of a cached block or state checkpoint, or None on a miss."""
-        return self.read_snapshot(key) if kind is FrameKind.SNAPSHOT else self.read_block(key)
+        return self.read_state_checkpoint(key) if kind is FrameKind.STATE_CHECKPOINT else self.read_block(key)
 
     def read_block(self, key: bytes) -> bytes | None:
         return self.pages.read(key, lambda page, block: self._runner.read_block(page, block, BLOCK_TOKENS))
 
-    def read_snapshot(self, key: bytes) -> bytes | None:
+    def read_state_checkpoint(self, key: bytes) -> bytes | None:
         return self.slots.read(key, self._runner.read_slot)
 
     def read_tail(self, request: Request) -> KVTail | None:

@@ -125,7 +125,7 @@ class PagePool:
 
 
 @dataclass(frozen=True, eq=False)
-class _Snapshot:
+class _StateCheckpoint:
     """Names the slot of a state checkpoint. Its identity lets `SlotPool.read` detect an eviction."""
 
     slot: int
@@ -141,27 +141,27 @@ class SlotPool:
         self.size = size
         self._listener = listener
         self._empty = list(reversed(range(size)))
-        self._snapshots: OrderedDict[bytes, _Snapshot] = OrderedDict()  # In eviction order.
+        self._state_checkpoints: OrderedDict[bytes, _StateCheckpoint] = OrderedDict()  # In eviction order.
 
     @property
     def available(self) -> int:
         """The number of slots that can be allocated, including those of evictable state checkpoints."""
-        return len(self._empty) + len(self._snapshots)
+        return len(self._empty) + len(self._state_checkpoints)
 
     def has(self, key: bytes) -> bool:
-        return key in self._snapshots
+        return key in self._state_checkpoints
 
     def keys(self) -> list[bytes]:
-        return list(self._snapshots)
+        return list(self._state_checkpoints)
 
     def use(self, key: bytes) -> int:
         """Return the slot of the state checkpoint with this key, and mark it most recently used."""
-        self._snapshots.move_to_end(key)
-        return self._snapshots[key].slot
+        self._state_checkpoints.move_to_end(key)
+        return self._state_checkpoints[key].slot
 
     def allocate(self) -> int:
         if not self._empty:
-            self.drop(next(iter(self._snapshots)))
+            self.drop(next(iter(self._state_checkpoints)))
         return self._empty.pop()
 
     def release(self, slot: int) -> None:
@@ -172,14 +172,14 @@ class SlotPool:
 
         With `goes_first`, it is the next to be evicted.
         """
-        self._snapshots[key] = _Snapshot(slot)
-        self._snapshots.move_to_end(key, last=not goes_first)
+        self._state_checkpoints[key] = _StateCheckpoint(slot)
+        self._state_checkpoints.move_to_end(key, last=not goes_first)
         self._listener(key, True)
 
     def drop(self, key: bytes) -> None:
         """Evict the state checkpoint with this key, if it is cached."""
-        if snapshot := self._snapshots.pop(key, None):
-            self._empty.append(snapshot.slot)
+        if state_checkpoint := self._state_checkpoints.pop(key, None):
+            self._empty.append(state_checkpoint.slot)
             self._listener(key, False)
 
     def read(self, key: bytes, copy: Callable[[int], bytes]) -> bytes | None:
@@ -187,8 +187,8 @@ class SlotPool:
 
         Any thread may call this. A copy is discarded if the checkpoint was evicted meanwhile.
         """
-        snapshot = self._snapshots.get(key)
-        if snapshot is None:
+        state_checkpoint = self._state_checkpoints.get(key)
+        if state_checkpoint is None:
             return None
-        data = copy(snapshot.slot)
-        return data if self._snapshots.get(key) is snapshot else None
+        data = copy(state_checkpoint.slot)
+        return data if self._state_checkpoints.get(key) is state_checkpoint else None

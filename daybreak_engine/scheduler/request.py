@@ -38,7 +38,7 @@ class ImageInput:
 
 @dataclass(frozen=True)
 class EngineCoreRequest:
-    """Holds the immutable inputs of a request, from which `EngineCore.prepare` builds a `EngineCoreRequest`."""
+    """Holds the immutable inputs of a request, from which `EngineCore.prepare` builds a `Request`."""
 
     # The prompt, then any output tokens that another worker has already generated.
     token_ids: Sequence[int] | NDArray[np.int32]
@@ -113,7 +113,7 @@ class Request:
         self.branch_points: set[int] = set()
         # The key of the state checkpoint at the output's latest block boundary, which replaces the one
         # before.
-        self.output_snapshot: bytes | None = None
+        self.output_state_checkpoint: bytes | None = None
         # The positions whose prompt logprobs are still to be reported. Position p predicts token p + 1.
         self.pending_prompt_logprobs = range(
             0 if self.sampling.prompt_logprobs is None else self.prompt_length - 1

@@ -105,7 +105,7 @@ class Runner(Protocol):
     `ModelRunner` implements this on one device, and `ReplicaRunner` on several ranks.
 
     State is read and written in a stored format that is the same on every backend (see `kv_cache.pools`). A
-    block is `BLOCK_TOKENS` tokens of every paged state, and a snapshot is the recurrent state in one slot.
+    block is `BLOCK_TOKENS` tokens of every paged state, and a state checkpoint is one slot's content.
 
     Only the engine thread calls a runner, except for `usage`, `read_block` and `read_slot`. Any thread may
     call those, even during a step, so that a KV transfer never waits for one. The reads return a finished
@@ -113,7 +113,7 @@ class Runner(Protocol):
     discards the copy.
     """
 
-    fingerprint: bytes  # Runners with equal fingerprints may exchange blocks and snapshots.
+    fingerprint: bytes  # Runners with equal fingerprints may exchange blocks and state checkpoints.
     device: str
     backend: str
     page_tokens: int  # A multiple of BLOCK_TOKENS.
@@ -121,7 +121,7 @@ class Runner(Protocol):
     # The number of state slots: 0 if the model has no recurrent state, and otherwise at least 2.
     num_slots: int
     block_bytes: int
-    snapshot_bytes: int
+    state_checkpoint_bytes: int
 
     @property
     def fallbacks(self) -> Sequence[str]:

@@ -12,8 +12,8 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from daybreak_core.settings import BackendName
+from daybreak_engine.accelerator import Accelerator
 from daybreak_engine.backends import triton
-from daybreak_engine.backends.accelerator import Accelerator
 from daybreak_engine.backends.ascend.backend import NATIVE, AscendBackend
 from daybreak_engine.backends.cpu.backend import CpuBackend
 from daybreak_engine.backends.reference import FUSIONS, Backend, PackedMatrices

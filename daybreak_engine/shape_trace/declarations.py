@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 
 from daybreak_engine.distributed.placement import ShardedDimension
-from daybreak_engine.weights.parameters import Matrix, P, Parameter, Part, TensorSlice, WeightScope
+from daybreak_engine.layers.parameters import Matrix, P, Parameter, Part, TensorSlice, WeightScope
 
 
 @dataclass(frozen=True)

@@ -6,11 +6,11 @@ from dataclasses import dataclass
 
 from daybreak_core.architectures.description import Model
 from daybreak_engine.backends.cpu.packing import PANEL
+from daybreak_engine.layers.parameters import Array, Matrix, TensorSlice
 from daybreak_engine.numerics import Numerics
 from daybreak_engine.shape_trace.backends import Traits
 from daybreak_engine.shape_trace.declarations import Declared, joined_shape
 from daybreak_engine.weights.packing import plan_matrix
-from daybreak_engine.weights.parameters import Array, Matrix, TensorSlice
 from quant.formats.stated import stated_bits, stated_format
 from quant.schemes import GROUP_SIZE, Precision, WeightFormat
 

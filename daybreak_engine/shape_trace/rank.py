@@ -11,14 +11,15 @@ import torch
 from PIL import Image
 
 from daybreak_core.architectures.description import Model
+from daybreak_core.architectures.registry import load_image_processor
 from daybreak_core.architectures.state import StateLayout
 from daybreak_core.errors import SetupError
-from daybreak_core.images.base import load_image_processor
 from daybreak_core.sampling_params import SamplingParams
 from daybreak_engine.distributed.kv_shards import shard_state
 from daybreak_engine.distributed.placement import Placement
 from daybreak_engine.kv_cache.pools import dtype_of, state_bytes
 from daybreak_engine.layers.context import ForwardContext, Residual
+from daybreak_engine.layers.parameters import Array
 from daybreak_engine.models import build_network
 from daybreak_engine.models.decoder import DecoderLayer
 from daybreak_engine.runner.forward import PipelineStage
@@ -28,7 +29,6 @@ from daybreak_engine.shape_trace.declarations import TraceScope, joined_shape
 from daybreak_engine.shape_trace.packing import Packing
 from daybreak_engine.shape_trace.tracer import TracedGroup, Tracer, zeros
 from daybreak_engine.shape_trace.work import States, Work
-from daybreak_engine.weights.parameters import Array
 
 MAX_SIDE = 1 << 24  # A trace makes real rows.
 
@@ -53,14 +53,14 @@ class ImageTrace:
 
 class RankTrace:
     def __init__(
-        self, model: Model, packing: Packing, tensor: int = 1, context: int = 1, spreads_experts: bool = False
+        self, model: Model, packing: Packing, tensor: int = 1, context: int = 1, expert_parallel: bool = False
     ) -> None:
         """Of the last tensor rank, since an unequal share is largest there."""
         self.model, self.packing, self.tracer = model, packing, Tracer(packing.traits.page_tokens)
         self._placement = Placement(
             TracedGroup(tensor, tensor - 1, tracer=self.tracer),
             TracedGroup(context, 0, tracer=self.tracer),
-            expert_parallel=spreads_experts,
+            expert_parallel=expert_parallel,
         )
         self.scope = TraceScope(self.tracer, self._placement)
         self.network = build_network(self.scope, model)

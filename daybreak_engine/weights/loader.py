@@ -12,19 +12,19 @@ from daybreak_core.architectures.description import Model
 from daybreak_core.errors import SetupError
 from daybreak_core.settings import DEFAULT_REVISION, Settings
 from daybreak_engine.backends import Backend, open_backend
-from daybreak_engine.backends.probe import check_operators
 from daybreak_engine.distributed.kv_shards import StateShard, shard_state
 from daybreak_engine.distributed.placement import Placement
 from daybreak_engine.kv_cache.capacity import check_memory_settings
 from daybreak_engine.kv_cache.latent_file import check_latent_dir
 from daybreak_engine.kv_cache.pools import state_bytes
+from daybreak_engine.layers.expert_load import RouterOutput
+from daybreak_engine.layers.parameters import Parameter, Part, WeightScope
 from daybreak_engine.models import build_network
 from daybreak_engine.models.base import LanguageModel
 from daybreak_engine.numerics import Numerics, choose_numerics
-from daybreak_engine.runner.expert_load import RouterOutput
+from daybreak_engine.probe import check_operators
 from daybreak_engine.weights.checkpoint import open_checkpoint
 from daybreak_engine.weights.packing import PackingPlan, WeightLoader
-from daybreak_engine.weights.parameters import Parameter, Part, WeightScope
 from daybreak_engine.weights.sources import CheckpointReader
 from quant.cache import WeightCache
 

@@ -13,8 +13,8 @@ from daybreak_core.settings import Quantization
 from daybreak_core.telemetry.logs import logs_json
 from daybreak_engine.backends import Backend
 from daybreak_engine.backends.reference import PackedMatrices
+from daybreak_engine.layers.parameters import Array, Matrix, Parameter, TensorSlice
 from daybreak_engine.numerics import Numerics
-from daybreak_engine.weights.parameters import Array, Matrix, Parameter, TensorSlice
 from daybreak_engine.weights.sources import CheckpointReader, FormatOf, abbreviate_names, stored_format
 from quant.cache import WeightCache
 from quant.rtn import quantize

@@ -10,8 +10,8 @@ from daybreak_engine.distributed.collectives import WaitTimer
 from daybreak_engine.distributed.parallel_config import ParallelConfig
 from daybreak_engine.distributed.placement import Placement
 from daybreak_engine.distributed.size_checks import check_parallel_sizes
+from daybreak_engine.layers.parameters import WeightScope
 from daybreak_engine.weights.loader import load_model
-from daybreak_engine.weights.parameters import WeightScope
 
 log = logging.getLogger(__name__)
 

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from daybreak_core.architectures.description import Model
 from daybreak_core.errors import SetupError
-from daybreak_engine.weights.parameters import Array, Matrix, Parameter, TensorSlice
+from daybreak_engine.layers.parameters import Array, Matrix, Parameter, TensorSlice
 from quant.checkpoint import FLOAT_TYPES, Checkpoint
 from quant.formats import list_entries
 from quant.formats.contents import CONVERTED, WeightEntry

@@ -21,7 +21,7 @@ from daybreak_core.mesh.shutdown import DrainSignal
 from daybreak_core.settings import Role, Settings
 from daybreak_core.tasks import first_of
 from daybreak_engine.distributed.parallel_config import ParallelConfig
-from daybreak_engine.distributed.replica import start_replicas
+from daybreak_engine.executor.replica import start_replicas
 from daybreak_engine.scheduler.step import Runner
 from daybreak_engine.worker.bundles import serve_bundle
 from daybreak_engine.worker.drain import Drainer
@@ -144,6 +144,6 @@ async def _start(
         device=runner.device,
         backend=runner.backend,
         block_bytes=runner.block_bytes,
-        snapshot_bytes=runner.snapshot_bytes,
+        state_checkpoint_bytes=runner.state_checkpoint_bytes,
         counters=worker.counters,
     )

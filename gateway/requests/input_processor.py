@@ -11,8 +11,8 @@ from PIL import Image
 from daybreak.v1.sequence_pb2 import Sampling
 from daybreak_core.architectures.description import Model
 from daybreak_core.architectures.generation import GenerationDefaults
+from daybreak_core.architectures.registry import load_image_processor
 from daybreak_core.errors import RequestError
-from daybreak_core.images.base import load_image_processor
 from daybreak_core.tokenizer.detokenizer import Detokenizer
 from daybreak_core.tokenizer.grammar_vocabulary import export_vocabulary
 from gateway.admission.tenant_limiter import TenantPermit

@@ -10,12 +10,13 @@ from typing import TypeVar
 from daybreak.v1 import sequence_pb2
 from daybreak.v1.inference_pb2 import TokenLogprobs
 from daybreak_core.architectures.description import Model
+from daybreak_core.architectures.registry import load_image_processor
 from daybreak_core.cancellation import raise_if_cancelled, run_cancellable
 from daybreak_core.chat.messages import Chat, EncodedChat, ImagePart
 from daybreak_core.chat.parsers.formats import REASONING_FORMATS, TOOL_CALL_FORMATS
 from daybreak_core.chat.template import load_chat_format
 from daybreak_core.errors import RequestError
-from daybreak_core.images.base import decode_image, load_image_processor, stored_size
+from daybreak_core.images.base import decode_image, stored_size
 from daybreak_core.text import well_formed
 from daybreak_core.tokenizer.tokenizer import load_tokenizer
 from gateway.admission.tenant_limiter import TenantPermit

@@ -194,7 +194,7 @@ class Catalog:
         def describe(split: TrafficSplit) -> dict[str, Any]:
             states = dict.fromkeys(self.names(split.model), "idle") | {split.stable: "stable"}
             if split.phase != "steady":
-                states[split.other] = "canary" if split.phase == "trial" else "retiring"
+                states[split.other] = "canary" if split.phase == "canary" else "retiring"
             stable = self.find(split.model, split.stable)
             shares = {"stable": 1 - split.share, "canary": split.share}
             return {

@@ -209,7 +209,7 @@ class Promotions:
             known = self._saved.get(model)
             # The chart's first choice is saved too, or an entry put before it would serve after a restart.
             is_first_choice = self._chart and not (known and known.split.rollout)
-            if split.phase == "trial" or not (split.rollout or is_first_choice):
+            if split.phase == "canary" or not (split.rollout or is_first_choice):
                 continue
             fingerprint, earlier = self._fingerprint(split), []
             if known:

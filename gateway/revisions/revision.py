@@ -3,7 +3,6 @@
 import contextlib
 import time
 from collections.abc import Iterator
-from typing import Self
 
 from daybreak_core.architectures.description import Model
 from daybreak_core.architectures.generation import GenerationDefaults, read_generation_defaults
@@ -65,10 +64,6 @@ class Revision:
 
     def __str__(self) -> str:
         return f"revision {self.name} of {self.model.name}"
-
-    @property
-    def shared(self) -> Self:
-        return self
 
     @property
     def max_model_len(self) -> int:

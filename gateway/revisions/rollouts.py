@@ -76,7 +76,7 @@ class Rollouts(CanaryServicer):
         if force:
             await self._publish(fresh.changed(stable=name, outcome="promoted"))
         else:
-            await self._publish(fresh.changed(phase="trial", other=name))
+            await self._publish(fresh.changed(phase="canary", other=name))
         if (split := self._catalog.split(model)).rollout != rollout:  # Another gateway was quicker.
             raise _busy(split)
 
@@ -132,7 +132,7 @@ class Rollouts(CanaryServicer):
     def _canary_split(self, model: str, rollout: str) -> TrafficSplit | None:
         """Return the model's traffic split if this rollout is in its canary phase, and otherwise None."""
         split = self._catalog.split(model)
-        return split if (split.phase, split.rollout) == ("trial", rollout) else None
+        return split if (split.phase, split.rollout) == ("canary", rollout) else None
 
     async def _candidate(self, model: str, name: str) -> Revision:
         self._check_free(self._catalog.split(model), name)
@@ -166,7 +166,7 @@ class Rollouts(CanaryServicer):
 
     @staticmethod
     def _check_free(split: TrafficSplit, name: str) -> None:
-        if split.phase == "trial":
+        if split.phase == "canary":
             raise _busy(split)
         if split.stable == name:
             raise RequestError(f"{name} is already the stable revision of {split.model}. Name a new one.")
@@ -193,7 +193,7 @@ class Rollouts(CanaryServicer):
             raise _redis_away()
         members.propose(split)
         await members.announce(members.me)
-        if split.phase == "trial":
+        if split.phase == "canary":
             logger.info(
                 "Revision %s of %s is on trial with %.3g%%.", split.other, split.model, 100 * split.share
             )
@@ -209,7 +209,7 @@ class Rollouts(CanaryServicer):
         with contextlib.suppress(RedisError):
             if not members.redis_away:
                 await self._traffic.state_of(split.rollout).sessions.renew()
-                if split.phase == "trial":
+                if split.phase == "canary":
                     is_needed = bool(await self._node.redis.exists(self._lease(split.rollout)))
                 else:
                     has_workers = any(member.serves(split.model, split.other) for member in members.all())
@@ -220,7 +220,7 @@ class Rollouts(CanaryServicer):
             now - self._needed_at[split.rollout] > GRACE_SECONDS
             and split == members.splits.by_model[split.model]
         ):
-            if split.phase == "trial":
+            if split.phase == "canary":
                 logger.warning(
                     "The rollout of %s has fallen silent, so %s is withdrawn.", split.model, split.other
                 )

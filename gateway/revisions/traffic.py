@@ -151,7 +151,7 @@ class Traffic:
         rollout, is_one_off = self.state_of(split.rollout), conversation is None
         conversation = conversation or Conversation(secrets.token_bytes(16), has_history=False)
         if conversation.has_history:  # Unless it has a sticky session, it is older than the rollout.
-            session = StickySession(split.stable if split.phase == "trial" else split.other)
+            session = StickySession(split.stable if split.phase == "canary" else split.other)
         elif split.phase == "retiring" or self._node.members.redis_away:  # A rollback would go unheard.
             session = StickySession(split.stable)
         else:

@@ -202,7 +202,7 @@ class CostModel:
         lacking = self._query.tokens - self._held.get(decode.id, 0)
         start = max(self._backlog_seconds(prefill), link.free_at - self._now)
         travel = start + lacking * decode.block_bytes / BLOCK_TOKENS / link.bytes_per_second
-        last = link.seconds_for(decode.snapshot_bytes) + link.round_trip + KV_TRANSFER_SECONDS
+        last = link.seconds_for(decode.state_checkpoint_bytes) + link.round_trip + KV_TRANSFER_SECONDS
         return max(computing, travel) + last
 
     def _choose(self, workers: Sequence[Member], costs: Sequence[float]) -> Member:
@@ -231,7 +231,7 @@ class CostModel:
 
 def _size(worker: Member, tokens: int) -> float:
     """Return the bytes of a KV transfer of this many tokens, including any recurrent state."""
-    return tokens * worker.block_bytes / BLOCK_TOKENS + worker.snapshot_bytes
+    return tokens * worker.block_bytes / BLOCK_TOKENS + worker.state_checkpoint_bytes
 
 
 def _has_room(worker: Member, load: WorkerLoad) -> bool:

@@ -55,7 +55,9 @@ class Planner:
             return chain.keys
 
         chain = await asyncio.to_thread(keys) if len(prompt.token_ids) > INLINE_TOKENS else keys()
-        return await self._lookup.prefixes(chain, members, with_snapshot=worker.snapshot_bytes > 0)
+        return await self._lookup.prefixes(
+            chain, members, with_state_checkpoint=worker.state_checkpoint_bytes > 0
+        )
 
     def plan(self, query: RouteQuery, fingerprint: str | None) -> RoutePlan | None:
         """Return the workers for a query, or None if it needs a decode worker and none is usable."""

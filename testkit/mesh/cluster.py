@@ -13,10 +13,10 @@ import psutil
 
 import daybreak
 from daybreak_cli.launcher.private_redis import PrivateRedis
-from daybreak_cli.launcher.service import encode_settings
 from daybreak_core.key_file import hash_key
 from daybreak_core.mesh.addresses import spare_port
 from daybreak_core.settings import Settings
+from daybreak_core.settings.serialization import encode_settings
 from testkit.mesh.proxy import TcpProxy
 from testkit.metrics import metric
 

@@ -18,8 +18,8 @@ from pathlib import Path
 import numpy as np
 
 from daybreak_cli.launcher import service as process
-from daybreak_core.architectures.registry import open_model
-from daybreak_core.images.base import load_image_processor
+from daybreak_core.architectures.registry import load_image_processor, open_model
+from daybreak_core.settings.serialization import decode_settings
 from daybreak_core.telemetry.logs import configure_logging
 from daybreak_engine.worker.serving import load_model
 from testkit.toy_runner import ToyRunner
@@ -120,7 +120,7 @@ def main():
         float(sys.argv[3]),
         Path(sys.argv[4]),
     )
-    settings = process.decode_settings(sys.stdin.buffer.readline())
+    settings = decode_settings(sys.stdin.buffer.readline())
     threading.Thread(target=process._stop_with_launcher, daemon=True).start()
     configure_logging(role, settings.log_format)
     package = importlib.import_module(f"{process.PACKAGES[role]}.service")

@@ -79,9 +79,9 @@ def gpu_driver(monkeypatch, tmp_path):
 
 # The probe's child process, with the reference backend on the CPU standing in for a GPU's backend.
 STAND_IN = """
-import os, time, torch, daybreak_engine.backends, daybreak_engine.backends.probe.device
+import os, time, torch, daybreak_engine.backends, daybreak_engine.probe.device
 daybreak_engine.backends.open_triton = lambda: {}
-daybreak_engine.backends.probe.device.main()
+daybreak_engine.probe.device.main()
 """
 
 

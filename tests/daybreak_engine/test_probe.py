@@ -10,14 +10,14 @@ from daybreak_core.architectures.registry import FAMILIES, open_model
 from daybreak_core.errors import SetupError
 from daybreak_core.settings import Settings
 from daybreak_engine.backends.cpu.backend import CpuBackend
-from daybreak_engine.backends.probe import CASES, check_operators, run_cases, switch_off_failures
-from daybreak_engine.backends.probe.model_cases import cases_for
 from daybreak_engine.backends.reference import FUSIONS, OPERATORS, Backend
 from daybreak_engine.kv_cache.pools import StatePools
+from daybreak_engine.layers.parameters import WeightScope
 from daybreak_engine.models import build_network
 from daybreak_engine.numerics import Numerics
+from daybreak_engine.probe import CASES, check_operators, run_cases, switch_off_failures
+from daybreak_engine.probe.model_cases import cases_for
 from daybreak_engine.weights import loader as loading
-from daybreak_engine.weights.parameters import WeightScope
 from testkit.engine import all_logits, make_runner, random_tokens
 
 BFLOAT16 = Numerics("w8a8", None, torch.bfloat16)
@@ -154,9 +154,7 @@ def test_only_an_accelerator_is_probed_and_only_for_its_model(
     checkpoint, monkeypatch, family, part, attentions
 ):
     probed, has_experts, ops = [], "fused_experts" in attentions, CpuBackend(1)
-    monkeypatch.setattr(
-        "daybreak_engine.backends.probe.switch_off_failures", lambda *args: probed.append(args[2])
-    )
+    monkeypatch.setattr("daybreak_engine.probe.switch_off_failures", lambda *args: probed.append(args[2]))
     model = declared(checkpoint(family, **({"mxfp4": True} if has_experts else {})), part)
     for accelerator in (None, SimpleNamespace()):
         ops.accelerator = accelerator

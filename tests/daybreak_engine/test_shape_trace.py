@@ -10,14 +10,14 @@ from PIL import Image
 from safetensors.torch import load_file
 
 from daybreak_cli.tools.plan.footprint import footprint_of
-from daybreak_core.architectures.registry import FAMILIES, open_model
-from daybreak_core.images.base import load_image_processor
+from daybreak_core.architectures.registry import FAMILIES, load_image_processor, open_model
 from daybreak_core.settings import Settings
 from daybreak_engine.backends import Backend
 from daybreak_engine.backends.cpu.backend import CpuBackend
 from daybreak_engine.backends.reference import OPERATORS
 from daybreak_engine.distributed.collectives import GroupCoordinator
 from daybreak_engine.distributed.placement import Placement
+from daybreak_engine.layers.parameters import Matrix, WeightScope
 from daybreak_engine.models import build_network
 from daybreak_engine.numerics import choose_numerics
 from daybreak_engine.runner.model_runner import ModelRunner
@@ -25,7 +25,6 @@ from daybreak_engine.shape_trace.backends import Traits, coverage, traits_of
 from daybreak_engine.shape_trace.packing import Packing
 from daybreak_engine.shape_trace.rank import RankTrace
 from daybreak_engine.weights.loader import load_model
-from daybreak_engine.weights.parameters import Matrix, WeightScope
 from testkit.engine import all_logits, embeddings_of
 from tests.quant.formats import convert
 from tests.quant.test_formats import FORMATS
@@ -57,7 +56,7 @@ def test_weights_and_state_take_what_is_predicted(checkpoint, tmp_path, family, 
     settings = Settings(model=str(checkpoint(family)), kv_cache_memory_bytes=64 << 20, max_model_len=256)
     runner = ModelRunner(loaded, settings, open_model(settings))
     assert len(runner.read_block(0, 0, 32)) == 32 * footprint.kv_bytes_per_token
-    assert runner.snapshot_bytes == footprint.state_bytes_per_sequence
+    assert runner.state_checkpoint_bytes == footprint.state_bytes_per_sequence
 
 
 @pytest.mark.parametrize("name", FORMATS)
@@ -130,7 +129,7 @@ def test_ranks_divide_the_work_and_add_collectives(checkpoint):
 
 @pytest.mark.parametrize(("family", "spreads"), [("llama", False), ("kimi_k31", False), ("kimi_k31", True)])
 def test_a_rank_holds_the_matrices_that_the_engine_gives_it(checkpoint, family, spreads):
-    rank_trace = rank_trace_of(Settings(model=str(checkpoint(family))), tensor=2, spreads_experts=spreads)
+    rank_trace = rank_trace_of(Settings(model=str(checkpoint(family))), tensor=2, expert_parallel=spreads)
     scope = WeightScope(
         Backend(torch.device("cpu")), Placement(GroupCoordinator(2, 1), expert_parallel=spreads)
     )

@@ -94,8 +94,8 @@ def test_a_slow_step_and_a_stopped_process_are_not_taken_for_hangs():
 # Rank 1 stays out of one step, so rank 0 waits in a collective. Both go on answering pings.
 HANG_A_RANK = """
 import os, sys, time
-if sys.orig_argv[-2:] == ["daybreak_engine.distributed.rank", "1"]:
-    from daybreak_engine.distributed.shard import Shard
+if sys.orig_argv[-2:] == ["daybreak_engine.executor.rank", "1"]:
+    from daybreak_engine.executor.shard import Shard
     def step(self, messages, step=Shard.step):
         if os.path.exists({trigger!r}):
             os.unlink({trigger!r})

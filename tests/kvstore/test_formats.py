@@ -52,7 +52,7 @@ def test_a_tail_key_names_one_length():
 def test_the_header_is_as_documented():
     fields = b"DBKV" + b"\1\0" + b"\2\0" + b"k" * 32 + b"\3\0\0\0\0\0\0\0"
     checksum = xxh3_64_intdigest(fields + b"abc").to_bytes(8, "little")
-    assert FrameHeader(FrameKind.SNAPSHOT, b"k" * 32, 3).encode(b"abc") == fields + checksum
+    assert FrameHeader(FrameKind.STATE_CHECKPOINT, b"k" * 32, 3).encode(b"abc") == fields + checksum
 
 
 def test_every_flipped_bit_is_caught():

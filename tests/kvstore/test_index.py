@@ -29,9 +29,9 @@ async def publish(node, monkeypatch):
     monkeypatch.setattr(kvstore.index, "REFRESH_SECONDS", 0.05)
     tasks = []
 
-    async def publish(member_id, blocks, snapshots=()):
+    async def publish(member_id, blocks, state_checkpoints=()):
         contents = [FrameKind.BLOCK.of(key) for key in blocks] + [
-            FrameKind.SNAPSHOT.of(KEYS[n - 1]) for n in snapshots
+            FrameKind.STATE_CHECKPOINT.of(KEYS[n - 1]) for n in state_checkpoints
         ]
         index = BlockIndex(node.redis, node.key_prefix, member_id, lambda: contents)
         tasks.append(asyncio.create_task(index.run()))
@@ -55,26 +55,28 @@ def members(*names):
     return [Member(name, "kvstore" if name.startswith("store") else "decode", 0, "") for name in names]
 
 
-async def find(node, keys, *names, with_snapshot=False):
-    return await IndexLookup(node).prefixes(keys, members(*names), with_snapshot=with_snapshot)
+async def find(node, keys, *names, with_state_checkpoint=False):
+    return await IndexLookup(node).prefixes(
+        keys, members(*names), with_state_checkpoint=with_state_checkpoint
+    )
 
 
 async def test_each_named_worker_has_its_prefix(publish, node):
-    await publish("a", KEYS[:5], snapshots=[2, 5])
-    await publish("b", KEYS[:32000], snapshots=[3])
-    await publish("dead", KEYS, snapshots=[32768])
+    await publish("a", KEYS[:5], state_checkpoints=[2, 5])
+    await publish("b", KEYS[:32000], state_checkpoints=[3])
+    await publish("dead", KEYS, state_checkpoints=[32768])
     assert await find(node, KEYS, "a", "b") == PrefixHits({"a": 5, "b": 32000})
-    assert await find(node, KEYS, "b", "a", with_snapshot=True) == PrefixHits({"a": 5, "b": 3})
-    assert await find(node, KEYS[:4], "a", "b", with_snapshot=True) == PrefixHits({"a": 2, "b": 3})
+    assert await find(node, KEYS, "b", "a", with_state_checkpoint=True) == PrefixHits({"a": 5, "b": 3})
+    assert await find(node, KEYS[:4], "a", "b", with_state_checkpoint=True) == PrefixHits({"a": 2, "b": 3})
     assert await find(node, KEYS[5:], "a") == PrefixHits()
-    assert await find(node, KEYS[3:], "b", with_snapshot=True) == PrefixHits()
+    assert await find(node, KEYS[3:], "b", with_state_checkpoint=True) == PrefixHits()
 
 
 async def test_store_nodes_count_as_one(publish, node):
-    await publish("store1", KEYS[:5000:2], snapshots=[7])
-    await publish("store2", KEYS[1:5000:2] + KEYS[:1], snapshots=[9])
+    await publish("store1", KEYS[:5000:2], state_checkpoints=[7])
+    await publish("store2", KEYS[1:5000:2] + KEYS[:1], state_checkpoints=[9])
     assert await find(node, KEYS, "store1", "a", "store2") == PrefixHits({}, 5000)
-    assert await find(node, KEYS, "store1", "store2", with_snapshot=True) == PrefixHits({}, 9)
+    assert await find(node, KEYS, "store1", "store2", with_state_checkpoint=True) == PrefixHits({}, 9)
     one, two = stores = members("store1", "store2")
     holders = await IndexLookup(node).holders([FrameKind.BLOCK.of(key) for key in KEYS[:5001]], stores)
     assert holders == [stores, [two], *[[one], [two]] * 2499, []]
@@ -85,11 +87,11 @@ async def test_answers_are_exact_and_the_best_is_among_them(publish, node, probe
     monkeypatch.setattr(kvstore.lookup, "EXACT_PROBES", probes)
     rng = random.Random(probes)
     lengths = {f"w{n}": rng.choice([20, 20, rng.randint(1, 250)]) for n in range(20)}
-    snapshots = {name: max(1, length - rng.randrange(4)) for name, length in lengths.items()}
+    state_checkpoints = {name: max(1, length - rng.randrange(4)) for name, length in lengths.items()}
     for name, length in lengths.items():
-        await publish(name, KEYS[:length], [snapshots[name]])
-    for with_snapshot, expected in ((False, lengths), (True, snapshots)):
-        found = await find(node, KEYS[:250], *lengths, with_snapshot=with_snapshot)
+        await publish(name, KEYS[:length], [state_checkpoints[name]])
+    for with_state_checkpoint, expected in ((False, lengths), (True, state_checkpoints)):
+        found = await find(node, KEYS[:250], *lengths, with_state_checkpoint=with_state_checkpoint)
         assert found.workers.items() <= expected.items()
         assert found.longest == max(expected.values())
         assert (found.workers == expected) == (probes == 1000)

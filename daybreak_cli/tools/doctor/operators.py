@@ -9,9 +9,9 @@ from daybreak_cli.tools.doctor.report import DoctorReport, Verdict
 from daybreak_core.errors import SetupError
 from daybreak_core.settings import Quantization, Settings
 from daybreak_engine.backends import Backend, open_backend
-from daybreak_engine.backends.probe.cases import CASES, Case
-from daybreak_engine.backends.probe.compare import Result, run_case, shapes_of
 from daybreak_engine.numerics import Numerics
+from daybreak_engine.probe.cases import CASES, Case
+from daybreak_engine.probe.compare import Result, run_case, shapes_of
 
 
 def check_operators(report: DoctorReport, settings: Settings) -> None:

@@ -28,13 +28,13 @@ from daybreak_core.hub.safetensors_headers import TensorHeader, read_headers
 from daybreak_core.hub.source import AdapterError, locate
 from daybreak_core.settings import Settings
 from daybreak_engine.backends import Backend
+from daybreak_engine.layers.parameters import WeightScope
 from daybreak_engine.models import build_network
 from daybreak_engine.numerics import choose_numerics
 from daybreak_engine.shape_trace.backends import traits_of
 from daybreak_engine.shape_trace.packing import Packing
 from daybreak_engine.shape_trace.rank import RankTrace
 from daybreak_engine.weights.checkpoint import has_tied_and_stored_head, with_untied_head
-from daybreak_engine.weights.parameters import WeightScope
 from daybreak_engine.weights.sources import abbreviate_names
 from gateway.requests.prompts import PromptBuilder
 from gateway.revisions.revision import load_generation_defaults

@@ -7,11 +7,11 @@ from dataclasses import dataclass
 from typing import Any
 
 from daybreak_core.settings import BackendName
+from daybreak_engine.layers.parameters import Array
 from daybreak_engine.models.decoder import DecoderLayer
 from daybreak_engine.shape_trace.backends import Coverage, coverage, traits_of
 from daybreak_engine.shape_trace.declarations import Declared, count_parameters
 from daybreak_engine.shape_trace.rank import RankTrace
-from daybreak_engine.weights.parameters import Array
 
 BACKENDS: tuple[BackendName, ...] = ("cpu", "ascend", "triton")
 

@@ -11,8 +11,8 @@ import torch
 from torch import Tensor
 
 from daybreak_core.hub.safetensors_headers import TensorHeader
+from daybreak_engine.layers.parameters import TensorSlice, WeightScope
 from daybreak_engine.models.base import LanguageModel
-from daybreak_engine.weights.parameters import TensorSlice, WeightScope
 from daybreak_engine.weights.sources import find_mismatches
 from quant.checkpoint import Checkpoint, StoredTensor
 from quant.formats import list_entries

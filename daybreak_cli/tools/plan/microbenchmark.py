@@ -25,9 +25,9 @@ from daybreak_core.host.resources import memory_limit
 from daybreak_core.sampling_params import SamplingParams
 from daybreak_core.settings import Quantization, Settings
 from daybreak_engine.backends import Backend, open_backend
-from daybreak_engine.backends.probe.inputs import Inputs
 from daybreak_engine.backends.reference import PackedMatrices
 from daybreak_engine.numerics import Numerics
+from daybreak_engine.probe.inputs import Inputs
 from daybreak_engine.runner.sampler import sample
 from quant.rtn import quantize
 from quant.schemes import Precision, format_for

@@ -8,7 +8,7 @@ from daybreak_cli.tools.plan.traffic import Traffic
 from daybreak_cli.tools.plan.workers import Planner, Worker
 from daybreak_core.errors import RequestError, SetupError
 from daybreak_core.settings import Settings
-from daybreak_engine.scheduler.kv_cache_manager import SNAPSHOT_STRIDE
+from daybreak_engine.scheduler.kv_cache_manager import STATE_CHECKPOINT_STRIDE
 from daybreak_engine.worker.kv_transfer.offload import next_save
 from kvstore.keys import BLOCK_TOKENS
 
@@ -49,18 +49,21 @@ class PlannedRequest:
                 f"A request has {self.length:,} tokens, but at most {planner.model.max_model_len:,} fit. "
                 "Lower --input-len, --prefix-len, --output-len or --images, or raise any --max-model-len."
             )
-        self._token_bytes, self._snapshot = footprint.kv_bytes_per_token, footprint.state_bytes_per_sequence
+        self._token_bytes, self._state_checkpoint = (
+            footprint.kv_bytes_per_token,
+            footprint.state_bytes_per_sequence,
+        )
         self.transfer_bytes = self._bytes(self.prompt)
         # With no prefix to find again, there are no store nodes.
         has_store = traffic.prefix_len > 0
         self.fetched_bytes = has_store * self._bytes(traffic.prefix_len)
         copies = has_store * Settings.kv_replicas
-        strides = (self.prompt - 1) // SNAPSHOT_STRIDE - traffic.prefix_len // SNAPSHOT_STRIDE
+        strides = (self.prompt - 1) // STATE_CHECKPOINT_STRIDE - traffic.prefix_len // STATE_CHECKPOINT_STRIDE
         self.kept_prompt_bytes = copies * self._bytes(self.new, 1 + strides)
         self.kept_reply_bytes = copies * self._bytes(traffic.output_len, self._saves_of_reply())
 
     def _saves_of_reply(self) -> int:
-        """Each has the latest snapshot, and the last is at its end."""
+        """Each has the latest state checkpoint, and the last is at its end."""
         blocks, saves = self.prompt // BLOCK_TOKENS, 1
         while (blocks := next_save(blocks)) < self.length // BLOCK_TOKENS:
             saves += 1
@@ -71,8 +74,8 @@ class PlannedRequest:
         one_image = planner.timer.time(trace.work, Step(trace.scale, 1, trace.scale), RankPeers())
         self.image, self.image_tokens = Time().plus(one_image, trace.images), trace.tokens
 
-    def _bytes(self, tokens: int, snapshots: int = 1) -> int:
-        return tokens * self._token_bytes + snapshots * self._snapshot
+    def _bytes(self, tokens: int, state_checkpoints: int = 1) -> int:
+        return tokens * self._token_bytes + state_checkpoints * self._state_checkpoint
 
     def moving(self, size: float) -> float:
         """How long one process takes to send or receive that much state."""

@@ -13,8 +13,8 @@ from daybreak_core.architectures.description import Model
 from daybreak_core.architectures.state import StateLayout
 from daybreak_core.errors import SetupError
 from daybreak_core.settings import Settings
+from daybreak_engine.accelerator import DeviceMemory
 from daybreak_engine.backends import FASTEST
-from daybreak_engine.backends.accelerator import DeviceMemory
 from daybreak_engine.distributed.parallel_config import ParallelConfig
 from daybreak_engine.distributed.placement import ShardedDimension
 from daybreak_engine.distributed.size_checks import check_parallel_sizes
@@ -91,15 +91,15 @@ class Planner:
         choices = sorted(
             product(REPLICAS, STAGES, tensors), key=lambda widths: widths[0] * widths[1] * widths[2]
         )
-        for (replicas, stages, tensor), spreads_experts in product(choices, (False, True)):
+        for (replicas, stages, tensor), expert_parallel in product(choices, (False, True)):
             ranks = replicas * stages * tensor
             leaves_gaps = ranks % per_host and per_host % ranks
             # Replicas that share no experts are no better than as many workers.
-            if ranks > max_ranks or leaves_gaps or (replicas > 1 and not spreads_experts):
+            if ranks > max_ranks or leaves_gaps or (replicas > 1 and not expert_parallel):
                 continue
             for context in [n for n in tensors if tensor % n == 0 and (n > 1) == context_parallel]:
                 widths = ParallelSizes(
-                    tensor, stages, replicas, context, spreads_experts, -(-ranks // per_host)
+                    tensor, stages, replicas, context, expert_parallel, -(-ranks // per_host)
                 )
                 settings = replace(self.settings, role="decode", **vars(widths))
                 try:
@@ -110,8 +110,8 @@ class Planner:
                     continue
                 yield Worker(self, settings, widths)
 
-    def _rank_trace(self, tensor: int, context: int, spreads_experts: bool) -> RankTrace:
-        return RankTrace(self.model, self.packing, tensor, context, spreads_experts)
+    def _rank_trace(self, tensor: int, context: int, expert_parallel: bool) -> RankTrace:
+        return RankTrace(self.model, self.packing, tensor, context, expert_parallel)
 
     def _stages(self, rank_trace: RankTrace, count: int) -> list[PlannedStage]:
         depth, stages = rank_trace.network.num_layers, []

@@ -13,8 +13,8 @@ from torch import Tensor
 from daybreak_core.architectures.layers import SIGMOID_GATE, SWIGLU, Gating, Routing
 from daybreak_core.architectures.state import StateLayout
 from daybreak_core.settings import Settings
+from daybreak_engine.accelerator import Accelerator
 from daybreak_engine.backends import delta_rule
-from daybreak_engine.backends.accelerator import Accelerator
 from daybreak_engine.backends.ascend import attention, recurrent, weights
 from daybreak_engine.backends.ascend.device import open_device
 from daybreak_engine.backends.ascend.graphs import NpuGraphs

@@ -5,7 +5,7 @@ from typing import Any
 
 from torch.utils._python_dispatch import _get_current_dispatch_mode
 
-from daybreak_engine.backends.accelerator import Accelerator
+from daybreak_engine.accelerator import Accelerator
 from daybreak_engine.backends.ascend.metadata import StepMetadata
 from daybreak_engine.backends.graphs import GraphCapturer, HostTraffic
 from daybreak_engine.backends.paging import extents

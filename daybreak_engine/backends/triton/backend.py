@@ -9,7 +9,7 @@ from torch import Tensor
 
 from daybreak_core.architectures.layers import Gating, Routing
 from daybreak_core.architectures.state import StateLayout
-from daybreak_engine.backends.accelerator import Accelerator
+from daybreak_engine.accelerator import Accelerator
 from daybreak_engine.backends.forward_batch import ForwardBatch, Pages
 from daybreak_engine.backends.graphs import GraphBackend
 from daybreak_engine.backends.reference import PackedMatrices

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
-from daybreak_engine.backends.accelerator import Accelerator
+from daybreak_engine.accelerator import Accelerator
 from daybreak_engine.backends.graphs import GraphCapturer, HostTraffic
 
 

@@ -102,13 +102,13 @@ class Offloader:
         keys = list(takewhile(is_here, request.key_chain.keys))
         if not keys:
             return []
-        block, snapshot = self._runner.block_bytes, self._runner.snapshot_bytes
+        block, state_checkpoint = self._runner.block_bytes, self._runner.state_checkpoint_bytes
         paged = max(1, len(keys) * block)
-        weight = weight_of_use(len(keys) * BLOCK_TOKENS, request.priority, paged / (paged + snapshot))
+        weight = weight_of_use(len(keys) * BLOCK_TOKENS, request.priority, paged / (paged + state_checkpoint))
         return [Entry(FrameKind.BLOCK.of(key), block, depth, weight) for depth, key in enumerate(keys)] + [
-            Entry(FrameKind.SNAPSHOT.of(key), snapshot, depth, weight)
+            Entry(FrameKind.STATE_CHECKPOINT.of(key), state_checkpoint, depth, weight)
             for depth, key in enumerate(keys, 1)
-            if self._kv_cache.has(FrameKind.SNAPSHOT, key)
+            if self._kv_cache.has(FrameKind.STATE_CHECKPOINT, key)
         ]
 
     async def _keep_here(self, entries: list[Entry]) -> None:

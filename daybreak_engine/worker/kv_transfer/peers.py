@@ -47,9 +47,9 @@ def block_header(runner: Runner, key: bytes) -> FrameHeader:
     return FrameHeader(FrameKind.BLOCK, key, runner.block_bytes)
 
 
-def snapshot_header(runner: Runner, key: bytes) -> FrameHeader:
+def state_checkpoint_header(runner: Runner, key: bytes) -> FrameHeader:
     """Return the expected header of the state checkpoint that follows the block with this key."""
-    return FrameHeader(FrameKind.SNAPSHOT, key, runner.snapshot_bytes)
+    return FrameHeader(FrameKind.STATE_CHECKPOINT, key, runner.state_checkpoint_bytes)
 
 
 def tail_headers(runner: Runner, request: Request, length: int) -> tuple[FrameHeader, FrameHeader]:
@@ -60,5 +60,5 @@ def tail_headers(runner: Runner, request: Request, length: int) -> tuple[FrameHe
     key = request.key_chain.tail_key(request.tokens[:length])
     partial_bytes = runner.block_bytes * (length % BLOCK_TOKENS) // BLOCK_TOKENS
     return FrameHeader(FrameKind.BLOCK, key, partial_bytes), FrameHeader(
-        FrameKind.SNAPSHOT, key, runner.snapshot_bytes
+        FrameKind.STATE_CHECKPOINT, key, runner.state_checkpoint_bytes
     )

@@ -25,7 +25,7 @@ from daybreak_core.mesh.node import Node
 from daybreak_engine.engine import EngineCore
 from daybreak_engine.scheduler.kv_cache_manager import PrefixMatch
 from daybreak_engine.scheduler.request import Request, RequestStatus
-from daybreak_engine.worker.kv_transfer.peers import FingerprintCheck, block_header, snapshot_header
+from daybreak_engine.worker.kv_transfer.peers import FingerprintCheck, block_header, state_checkpoint_header
 from kvstore.fetch import Fetcher, Frames, KVSource, gather_frames
 from kvstore.frame import FrameHeader, FrameKind, Payload
 from kvstore.tiers import Tiers
@@ -93,7 +93,7 @@ class PrefixFetcher:
         held = await self._fetcher.lookup.prefixes(
             request.key_chain.keys[here:max_blocks],
             peers + stores,
-            with_snapshot=self._runner.num_slots > 0,
+            with_state_checkpoint=self._runner.num_slots > 0,
         )
         # While the request queues, the KV cache may evict its hit. A lower tier would still have it.
         may_be_evicted = pooled and (stores or self._tiers.exist) and self._would_wait(request, match)
@@ -163,7 +163,11 @@ class PrefixFetcher:
 
         while self._tiers.exist and blocks < max_blocks and has(FrameKind.BLOCK, keys[blocks]):
             blocks += 1
-        while self._runner.num_slots and blocks > pooled and not has(FrameKind.SNAPSHOT, keys[blocks - 1]):
+        while (
+            self._runner.num_slots
+            and blocks > pooled
+            and not has(FrameKind.STATE_CHECKPOINT, keys[blocks - 1])
+        ):
             blocks -= 1
         return blocks
 
@@ -171,8 +175,10 @@ class PrefixFetcher:
         """Return the headers of the prefix's blocks from `start` on, then of any state checkpoint."""
         keys = request.key_chain.keys
         headers = [block_header(self._runner, key) for key in keys[start : prefix.blocks]]
-        if self._runner.num_slots and not self._kv_cache.has(FrameKind.SNAPSHOT, keys[prefix.blocks - 1]):
-            headers.append(snapshot_header(self._runner, keys[prefix.blocks - 1]))
+        if self._runner.num_slots and not self._kv_cache.has(
+            FrameKind.STATE_CHECKPOINT, keys[prefix.blocks - 1]
+        ):
+            headers.append(state_checkpoint_header(self._runner, keys[prefix.blocks - 1]))
         return headers
 
     async def _gather(self, headers: list[FrameHeader], prefix: ExternalPrefix) -> Frames:

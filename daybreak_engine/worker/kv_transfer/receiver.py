@@ -69,8 +69,8 @@ class KVReceiver:
         if source and self._is_unreachable(source):
             avoid.append(source)  # Asking it again would cost another timeout.
         if prefix := await self._prefix_fetcher.find(request, avoid, request.max_hit_blocks):
-            has_snapshot = await self._load(handle, prefix)
-            if self._runner.num_slots and not has_snapshot:
+            has_state_checkpoint = await self._load(handle, prefix)
+            if self._runner.num_slots and not has_state_checkpoint:
                 await self._fall_back(handle, prefix, avoid)
         begin = self._engine.end_load if request.status is RequestStatus.LOADING_KV else self._engine.add
         self._engine_loop.submit(partial(begin, request))
@@ -100,8 +100,8 @@ class KVReceiver:
                         await self._write_frame(request, header, payload)
                         kind = header.kind
             self.prefix_wait.observe(time.monotonic() - start)
-        return kind is FrameKind.SNAPSHOT or self._engine.kv_cache_manager.has(
-            FrameKind.SNAPSHOT, request.key_chain.keys[prefix.blocks - 1]
+        return kind is FrameKind.STATE_CHECKPOINT or self._engine.kv_cache_manager.has(
+            FrameKind.STATE_CHECKPOINT, request.key_chain.keys[prefix.blocks - 1]
         )
 
     async def _fall_back(self, handle: RequestHandle, prefix: ExternalPrefix, avoid: list[str]) -> None:
@@ -192,7 +192,9 @@ class KVReceiver:
         if header.kind is FrameKind.BLOCK:
             self._engine_loop.submit(partial(self._engine.load_block, request, payload))
         else:
-            self._engine_loop.submit(partial(self._engine.load_snapshot, request, header.key, payload))
+            self._engine_loop.submit(
+                partial(self._engine.load_state_checkpoint, request, header.key, payload)
+            )
         self._unflushed += len(payload)
         if self._unflushed > WINDOW_BYTES:
             await self._engine_loop.flush()

@@ -9,10 +9,10 @@ from typer.testing import CliRunner
 
 from daybreak_cli.launcher.configuration import resolve
 from daybreak_cli.launcher.flags import FLAGS
-from daybreak_cli.launcher.service import decode_settings, encode_settings
 from daybreak_cli.main import app
 from daybreak_core.errors import SetupError
 from daybreak_core.settings import Settings, Speculation
+from daybreak_core.settings.serialization import decode_settings, encode_settings
 from scripts.generate_settings import generated_files
 
 CONFIG = (

@@ -17,9 +17,8 @@ from transformers.modeling_rope_utils import RopeParameters
 
 from daybreak_core.architectures.config import Config
 from daybreak_core.architectures.mrope import ImageGrid
-from daybreak_core.architectures.registry import FAMILIES, open_model
+from daybreak_core.architectures.registry import FAMILIES, load_image_processor, open_model
 from daybreak_core.errors import SetupError
-from daybreak_core.images.base import load_image_processor
 from daybreak_core.settings import Settings
 from daybreak_engine.scheduler.step import ImageEmbeddings
 from testkit.checkpoints import TOKEN_ID

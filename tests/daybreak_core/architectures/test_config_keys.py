@@ -10,10 +10,9 @@ import torch
 import transformers
 
 from daybreak_core.architectures.generation import read_generation_defaults
-from daybreak_core.architectures.registry import FAMILIES, open_model
+from daybreak_core.architectures.registry import FAMILIES, load_image_processor, open_model
 from daybreak_core.errors import SetupError
 from daybreak_core.hub.bundle import read_bundle, unpack_bundle
-from daybreak_core.images.base import load_image_processor
 from daybreak_core.settings import Settings
 from daybreak_core.tokenizer.tokenizer import load_tokenizer
 from testkit.golden import golden_image

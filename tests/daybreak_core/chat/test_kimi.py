@@ -65,8 +65,10 @@ async def test_refusals(model):
     with pytest.raises(RequestError, match="tool_call_id"):
         await build(model, [{"role": "tool", "content": "a"}])
     with pytest.raises(RequestError, match="low, medium, high"):
-        await build(model, user("a"), effort="some")
-    assert await build(model, user("a"), effort="medium") == await build(model, user("a"), effort="high")
+        await build(model, user("a"), reasoning_effort="some")
+    assert await build(model, user("a"), reasoning_effort="medium") == await build(
+        model, user("a"), reasoning_effort="high"
+    )
     with pytest.raises(RequestError, match="--chat-template"):
         await build(
             replace(

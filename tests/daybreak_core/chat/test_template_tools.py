@@ -48,7 +48,7 @@ def test_all_is_shown_and_stays_plain_text(tokenizer):
         calling({"a": "[BOS]"}) | {"reasoning_content": "<|close|>"},
         {"role": "tool", "content": "[EOS]", "tool_call_id": "c1"},
     ]
-    token_ids = encode(tokenizer, FULL, messages, tools=TOOLS, thinking=False)
+    token_ids = encode(tokenizer, FULL, messages, tools=TOOLS, enable_reasoning=False)
     (expected,), _ = render_jinja_template([messages], TOOLS, chat_template=FULL, enable_thinking=False)
     assert tokenizer.decode(token_ids) == expected
     assert set(token_ids) & set(tokenizer.special_tokens.values()) == {tokenizer.special_tokens["<|open|>"]}

@@ -98,7 +98,7 @@ print(torch.get_num_threads(), daybreak_core.host.resources.executor_threads())
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="It reads the report of GNU OpenMP.")
-@pytest.mark.parametrize("entry_point", ["daybreak_cli.main", "daybreak_engine.distributed.rank"])
+@pytest.mark.parametrize("entry_point", ["daybreak_cli.main", "daybreak_engine.executor.rank"])
 def test_torchs_idle_threads_do_not_spin_with_no_variable_set(entry_point):
     report = run_python(f"import {entry_point}, torch", OMP_DISPLAY_ENV="verbose").stderr
     assert "GOMP_SPINCOUNT = '0'" in report

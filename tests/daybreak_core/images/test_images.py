@@ -11,10 +11,10 @@ from PIL import Image
 from transformers import AutoTokenizer, Idefics3Processor
 from transformers.models.idefics3.image_processing_pil_idefics3 import Idefics3ImageProcessorPil
 
-from daybreak_core.architectures.registry import open_model
+from daybreak_core.architectures.registry import load_image_processor, open_model
 from daybreak_core.chat.messages import Chat, ImagePart, Message
 from daybreak_core.errors import RequestError
-from daybreak_core.images.base import FORMATS, decode_image, load_image_processor
+from daybreak_core.images.base import FORMATS, decode_image
 from daybreak_core.images.pixels import on_white
 from daybreak_core.settings import DEFAULT_MODEL, Settings
 from gateway.requests.prompts import PromptBuilder

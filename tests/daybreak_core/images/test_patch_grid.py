@@ -12,8 +12,8 @@ from PIL import Image
 from transformers.models.glm5_next.image_processing_pil_glm5_next import Glm5NextImageProcessorPil
 from transformers.models.qwen2_vl.image_processing_pil_qwen2_vl import Qwen2VLImageProcessorPil
 
+from daybreak_core.architectures.registry import load_image_processor
 from daybreak_core.errors import RequestError, SetupError
-from daybreak_core.images.base import load_image_processor
 from testkit.checkpoints.qwen import IMAGE_SETTINGS
 from tests.daybreak_core.helpers import described, kimi_model
 

@@ -17,11 +17,11 @@ from daybreak_engine.distributed.collectives import WaitTimer
 from daybreak_engine.distributed.parallel_config import ParallelConfig
 from daybreak_engine.distributed.rendezvous import place
 from daybreak_engine.distributed.size_checks import check_parallel_sizes
+from daybreak_engine.layers.parameters import WeightScope
 from daybreak_engine.models import build_network
 from daybreak_engine.runner.model_runner import ModelRunner, load_runner
 from daybreak_engine.scheduler.step import ScheduledRequest
 from daybreak_engine.weights.loader import load_model
-from daybreak_engine.weights.parameters import WeightScope
 from testkit.checkpoints import is_dense
 from testkit.engine import random_tokens
 from testkit.parallel import settings_for

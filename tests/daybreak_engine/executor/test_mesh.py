@@ -96,7 +96,7 @@ def test_one_worker_spans_two_hosts(kimi, expected, hosts):
                 )
             assert reply.json()["choices"] == [expected]
 
-            (own,) = [p for p in first.descendants() if "daybreak_engine.distributed.rank" in p.cmdline()]
+            (own,) = [p for p in first.descendants() if "daybreak_engine.executor.rank" in p.cmdline()]
             (other,) = second.descendants()
             own.send_signal(signal.SIGKILL)
             assert second.process.wait(5) == 1

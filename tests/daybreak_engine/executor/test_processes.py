@@ -12,9 +12,9 @@ import pytest
 
 from daybreak_core.architectures.registry import open_model
 from daybreak_core.sampling_params import SamplingParams
-from daybreak_engine.distributed import world
-from daybreak_engine.distributed.replica import start_replicas
 from daybreak_engine.engine import EngineCore
+from daybreak_engine.executor import world
+from daybreak_engine.executor.replica import start_replicas
 from daybreak_engine.runner.model_runner import load_runner
 from daybreak_engine.scheduler.request import EngineCoreRequest
 from daybreak_engine.scheduler.step import RunnerLost
@@ -78,14 +78,14 @@ def test_kimi_gives_one_workers_tokens_and_stored_state(checkpoint, kinds):
         shared = check_replies(replicas, expected, 40)
         keys = alone.prepare(requests(40)[0]).key_chain.keys
         pairs = [[engine.kv_cache_manager.read_block(key) for engine in (alone, shared)] for key in keys]
-        pairs.append([engine.kv_cache_manager.read_snapshot(keys[-1]) for engine in (alone, shared)])
+        pairs.append([engine.kv_cache_manager.read_state_checkpoint(keys[-1]) for engine in (alone, shared)])
         for pair in pairs:
             np.testing.assert_allclose(*(np.frombuffer(data, np.float32) for data in pair), atol=1e-4)
         assert (replicas[0].communication_seconds > 0) == (kinds != "dp2")
 
 
 @pytest.mark.long
-def test_ranks_compute_qwens_mrope_positions_and_store_one_workers_snapshot(checkpoint):
+def test_ranks_compute_qwens_mrope_positions_and_store_one_workers_state_checkpoint(checkpoint):
     """Qwen's convolution state has sections of unequal widths, and each rank holds a shard of each."""
     folder = checkpoint("qwen3_5_moe")
     request, settings = request_with_images(folder, SamplingParams(20, logprobs=0)), settings_for(folder)
@@ -94,8 +94,10 @@ def test_ranks_compute_qwens_mrope_positions_and_store_one_workers_snapshot(chec
         scores = [[entry.logprob for entry in each.generate([request])[0].logprobs] for each in engines]
         np.testing.assert_allclose(*scores, atol=1e-4)
         key = engines[0].prepare(request).key_chain.keys[-1]
-        snapshots = (np.frombuffer(each.kv_cache_manager.read_snapshot(key), np.float32) for each in engines)
-        np.testing.assert_allclose(*snapshots, atol=1e-4)
+        state_checkpoints = (
+            np.frombuffer(each.kv_cache_manager.read_state_checkpoint(key), np.float32) for each in engines
+        )
+        np.testing.assert_allclose(*state_checkpoints, atol=1e-4)
 
 
 @pytest.mark.long
@@ -157,7 +159,7 @@ def ranks_under(process):
     return [
         child
         for child in process.children(recursive=True)
-        if "daybreak_engine.distributed.rank" in child.cmdline()
+        if "daybreak_engine.executor.rank" in child.cmdline()
     ]
 
 

@@ -7,8 +7,8 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 
-from daybreak_engine.distributed import rank_socket as link
-from daybreak_engine.distributed.rank_socket import RankSocket, RankSocketError
+from daybreak_engine.executor import rank_socket as link
+from daybreak_engine.executor.rank_socket import RankSocket, RankSocketError
 
 
 def connected(worker_token="token", rank_token="token"):

@@ -11,10 +11,10 @@ from daybreak_core.settings import Speculation
 from daybreak_engine.backends.cpu import _native
 from daybreak_engine.backends.cpu.backend import CpuBackend
 from daybreak_engine.backends.forward_batch import ForwardBatch
-from daybreak_engine.backends.probe import CASES, run_cases
 from daybreak_engine.backends.reference import Backend
 from daybreak_engine.kv_cache.pools import StatePools
 from daybreak_engine.numerics import Numerics
+from daybreak_engine.probe import CASES, run_cases
 from daybreak_engine.scheduler.request import EngineCoreRequest
 from testkit.engine import all_logits, make_engine, make_runner, random_tokens
 

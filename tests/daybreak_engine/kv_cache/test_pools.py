@@ -7,7 +7,7 @@ import torch
 from daybreak_core.architectures.state import PagedState, SlotState, StateLayout
 from daybreak_core.errors import SetupError
 from daybreak_core.settings import Settings
-from daybreak_engine.backends.accelerator import DeviceMemory
+from daybreak_engine.accelerator import DeviceMemory
 from daybreak_engine.kv_cache.capacity import check_memory_settings, plan_capacity
 from daybreak_engine.kv_cache.device_pools import DevicePools
 from daybreak_engine.kv_cache.pools import StatePools, slot_bytes, token_bytes
@@ -50,7 +50,7 @@ def test_blocks_are_the_same_bytes_and_values_in_both_layouts(layout, dtype, pag
     assert device.read_block(2, block, 7) == host.read_block(1, 0, 7)
 
 
-def test_snapshots_are_the_same_bytes_and_values_in_both_layouts():
+def test_state_checkpoints_are_the_same_bytes_and_values_in_both_layouts():
     dtype = torch.float16
     host, device = StatePools(LAYOUT, dtype, 1, 3, CPU), DevicePools(LAYOUT, dtype, 1, 3, 128, CPU, None)
     data = np.random.default_rng(0).random(slot_bytes(LAYOUT) // 4, np.float32).tobytes()

@@ -7,8 +7,7 @@ import transformers
 from transformers.models.glm5_next.image_processing_pil_glm5_next import Glm5NextImageProcessorPil
 from transformers.models.qwen2_vl.image_processing_pil_qwen2_vl import Qwen2VLImageProcessorPil
 
-from daybreak_core.architectures.registry import FAMILIES, open_model
-from daybreak_core.images.base import load_image_processor
+from daybreak_core.architectures.registry import FAMILIES, load_image_processor, open_model
 from daybreak_core.settings import Settings
 from daybreak_engine.scheduler.step import ImageEmbeddings
 from testkit.checkpoints import TOKEN_ID

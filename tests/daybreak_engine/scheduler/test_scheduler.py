@@ -20,7 +20,7 @@ def make_engine(*, seqs=8, budget=64, context=1 << 21, stride=8192, **runner):
         max_model_len=context,
         max_num_seqs=seqs,
         max_num_batched_tokens=budget,
-        snapshot_stride=stride,
+        state_checkpoint_stride=stride,
     )
 
 
@@ -38,7 +38,7 @@ def start(engine, request):
     return sequence
 
 
-def test_a_long_prompts_strides_leave_other_snapshots_alone():
+def test_a_long_prompts_strides_leave_other_state_checkpoints_alone():
     engine = make_engine(num_slots=8, stride=128)
     for prompt in (text(100), text(3000, 1)):
         engine.generate([ask(prompt)])
@@ -69,7 +69,7 @@ def test_the_next_turn_hits_the_reply(page_tokens, num_slots):
     assert (reply.cached_tokens, reply.token_ids) == (448, expected_reply(turn, 4, slots=num_slots))
 
 
-def test_a_recurrent_hit_ends_at_a_snapshot_and_leaves_one_at_the_branch():
+def test_a_recurrent_hit_ends_at_a_state_checkpoint_and_leaves_one_at_the_branch():
     engine = make_engine(num_slots=16, stride=128)
     prompts = [text(230) + text(100, seed) for seed in (1, 2, 3)]
     replies = [engine.generate([ask(prompt)])[0] for prompt in prompts]

@@ -22,7 +22,7 @@ from testkit.checkpoints import TOKEN_ID
 from testkit.engine import random_tokens
 from testkit.parallel import settings_for
 from testkit.schemas import SCHEMAS
-from tests.daybreak_engine.distributed.test_processes import engine_on, replicas_of
+from tests.daybreak_engine.executor.test_processes import engine_on, replicas_of
 from tests.daybreak_engine.runner.test_speculation import drafts_from
 
 EOS = TOKEN_ID["<|eos|>"]

@@ -8,9 +8,8 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from daybreak_core.architectures.registry import open_model
+from daybreak_core.architectures.registry import load_image_processor, open_model
 from daybreak_core.errors import SetupError
-from daybreak_core.images.base import load_image_processor
 from daybreak_core.settings import Settings
 from testkit.engine import all_logits, make_runner, random_tokens
 

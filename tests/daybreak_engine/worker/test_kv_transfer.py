@@ -26,7 +26,7 @@ async def test_decode_computes_no_prompt_position(mesh, layout):
     sender, receiver = await prefill.status(), await decode.status()
     assert (sender.prefilled_tokens, sender.decoded_tokens) == (sum(lengths), 0)
     assert (receiver.prefilled_tokens, receiver.decoded_tokens, receiver.cached_tokens) == (0, 5 * 39, 0)
-    state_bytes = 8 * sum(lengths) + 5 * decode.runner.snapshot_bytes
+    state_bytes = 8 * sum(lengths) + 5 * decode.runner.state_checkpoint_bytes
     assert sender.kv_bytes_sent == receiver.kv_bytes_received == state_bytes
     assert dict(receiver.kv_bytes_from) == {sender.address: state_bytes}
 
@@ -47,7 +47,7 @@ async def test_choices_share_both_the_work_and_the_transfer(mesh, layout):
     for seed, reply in enumerate(replies):
         assert reply.tokens == expected_reply(text(300), 4, slots=layout["num_slots"], seed=seed)
     assert (await prefill.status()).prefilled_tokens == 300 + 2 * 12
-    assert (await decode.status()).kv_bytes_received == 8 * 324 + 3 * decode.runner.snapshot_bytes
+    assert (await decode.status()).kv_bytes_received == 8 * 324 + 3 * decode.runner.state_checkpoint_bytes
 
 
 async def test_blocks_and_the_tail_do_not_wait_for_prefills_next_step(mesh):

@@ -10,7 +10,7 @@ from tests.daybreak_engine.worker.conftest import every_layout
 
 
 def last_kind(layout):
-    return FrameKind.SNAPSHOT if layout["num_slots"] else FrameKind.BLOCK
+    return FrameKind.STATE_CHECKPOINT if layout["num_slots"] else FrameKind.BLOCK
 
 
 @every_layout
@@ -43,7 +43,7 @@ async def test_the_next_turn_hits_the_reply_that_decode_made(mesh, layout):
     assert (reply.tokens, reply.cached_tokens) == (expected_reply(turn, 4, slots=layout["num_slots"]), 224)
     assert (await decode.status()).kv_bytes_received - received == 8 * (
         270 - 224
-    ) + decode.runner.snapshot_bytes
+    ) + decode.runner.state_checkpoint_bytes
 
 
 @every_layout

@@ -44,7 +44,7 @@ async def test_kv_transfer_and_fetch_keep_every_bit(mesh, redis_url, checkpoint,
     assert (reply.tokens, reply.logprobs) == expected
     assert (await decode.status()).prefilled_tokens == 0
     is_recurrent = bool(open_model(settings).architecture.state.slots)
-    await mesh.published(prefill, PROMPT, FrameKind.SNAPSHOT if is_recurrent else FrameKind.BLOCK)
+    await mesh.published(prefill, PROMPT, FrameKind.STATE_CHECKPOINT if is_recurrent else FrameKind.BLOCK)
     reply = await read(late.decode(sequence(PROMPT, 20, **SAMPLING)))
     assert (reply.tokens, reply.logprobs, reply.cached_tokens) == (*expected, 128)
 

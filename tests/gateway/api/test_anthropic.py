@@ -10,8 +10,8 @@ from gateway.api.anthropic.schemas import AnthropicMessage
 from tests.gateway.agents import (
     CONVERSATION,
     EVERYTHING,
-    PARIS,
     IMAGE_URL,
+    PARIS,
     SCHEMA,
     TOOLS,
     named_events,

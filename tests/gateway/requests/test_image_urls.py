@@ -13,8 +13,8 @@ from urllib.parse import quote_from_bytes
 import pytest
 
 from daybreak_cli.launcher.configuration import resolve
-from daybreak_cli.launcher.service import decode_settings, encode_settings
 from daybreak_core.errors import SetupError
+from daybreak_core.settings.serialization import decode_settings, encode_settings
 from gateway.requests import image_urls
 from tests.certificates import certify, serve_over_tls
 from tests.gateway.conftest import image_part, png, user

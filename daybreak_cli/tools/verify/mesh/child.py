@@ -11,10 +11,11 @@ from collections.abc import Iterator
 
 import psutil
 
-from daybreak_cli.launcher.service import STOP_SECONDS, decode_settings, encode_settings
+from daybreak_cli.launcher.service import STOP_SECONDS
 from daybreak_cli.launcher.startup import start
 from daybreak_core.errors import SetupError
 from daybreak_core.settings import Settings
+from daybreak_core.settings.serialization import decode_settings, encode_settings
 from daybreak_core.telemetry.logs import configure_logging
 
 LOG_LINES = 3

@@ -19,12 +19,12 @@ from daybreak_cli.tools.verify.report import Table, VerifyReport, VerifyStage
 from daybreak_core.architectures.description import Model
 from daybreak_core.settings import Settings
 from daybreak_engine.backends import Backend
-from daybreak_engine.backends.probe import run_cases
-from daybreak_engine.backends.probe.model_cases import cases_for
+from daybreak_engine.layers.parameters import WeightScope
 from daybreak_engine.models import build_network
 from daybreak_engine.models.base import LanguageModel
+from daybreak_engine.probe import run_cases
+from daybreak_engine.probe.model_cases import cases_for
 from daybreak_engine.weights.checkpoint import has_private_weights, open_checkpoint
-from daybreak_engine.weights.parameters import WeightScope
 from daybreak_engine.weights.sources import CheckpointReader, abbreviate_names
 from quant.checkpoint import Checkpoint
 
@@ -196,5 +196,6 @@ def _name_unseen(
         if unseen := sorted(layer for layer in layers if layer is not None and (part, layer) not in seen):
             # The logits still cover the layers that the sample passes through.
             is_unchecked = part == "vision" and not has_image
-            reason = f"the reference has no point in {abbreviate_names(list(map(str, unseen)))}. Give a fuller --golden"
+            layers = abbreviate_names(list(map(str, unseen)))
+            reason = f"the reference has no point in {layers}. Give a fuller --golden"
             stage.skip(f"{part} layers", reason, required=is_gate or is_unchecked)

@@ -16,8 +16,8 @@ from daybreak_cli.tools.verify.model.ties import routing_margin, selection_margi
 from daybreak_cli.tools.verify.model.tolerances import MEANINGLESS
 from daybreak_cli.tools.verify.report import Divergence
 from daybreak_engine.backends.forward_batch import ForwardBatch
-from daybreak_engine.backends.probe.compare import FLOAT32_TOLERANCE, HALF_TOLERANCE
 from daybreak_engine.backends.reference import IndexerInputs
+from daybreak_engine.probe.compare import FLOAT32_TOLERANCE, HALF_TOLERANCE
 
 
 @dataclass

@@ -21,8 +21,8 @@ from daybreak_cli.tools.verify.model.tolerances import EXPERTS_FACTOR, Tolerance
 from daybreak_core.architectures.layers import Routing
 from daybreak_engine.backends.forward_batch import ForwardBatch
 from daybreak_engine.backends.reference import FUSIONS, OPERATORS, Backend, IndexerInputs
+from daybreak_engine.layers.parameters import Matrix, Parameter
 from daybreak_engine.weights.loader import LoadedModel
-from daybreak_engine.weights.parameters import Matrix, Parameter
 
 VISION = "the vision encoder"  # The phase in which an image is encoded.
 NORMS = ("rms_norm", "layer_norm")

@@ -13,15 +13,15 @@ from daybreak_cli.tools.verify.model.hooks import VISION, ForwardHook, Point
 from daybreak_cli.tools.verify.model.sample import Sample
 from daybreak_core.architectures.description import Model
 from daybreak_core.architectures.mrope import ImageGrid
+from daybreak_core.architectures.registry import load_image_processor
 from daybreak_core.errors import SetupError
-from daybreak_core.images.base import load_image_processor
 from daybreak_core.sampling_params import SamplingParams
 from daybreak_core.settings import Settings
+from daybreak_engine.layers.parameters import Part
 from daybreak_engine.runner.model_runner import ModelRunner
 from daybreak_engine.runner.vision_encoder import VisionEncoder
 from daybreak_engine.scheduler.step import ImageEmbeddings, ScheduledRequest
 from daybreak_engine.weights.loader import LoadedModel, load_model
-from daybreak_engine.weights.parameters import Part
 from kvstore.keys import BLOCK_TOKENS
 
 # Chunks then end inside pages and pools, and the runner makes all of a chunk's logits at once.

@@ -6,7 +6,7 @@ from PIL import Image
 
 from daybreak_cli.tools.sample_images import draw_colours
 from daybreak_core.architectures.description import Model
-from daybreak_core.images.base import load_image_processor
+from daybreak_core.architectures.registry import load_image_processor
 from daybreak_core.tokenizer.tokenizer import load_tokenizer
 
 # Written by a model for this file, in words that any trained model finds easy.

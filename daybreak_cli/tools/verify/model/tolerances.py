@@ -5,11 +5,11 @@ from dataclasses import dataclass
 
 import torch
 
-from daybreak_engine.backends.probe.compare import FLOAT32_TOLERANCE, HALF_TOLERANCE, INT8_TOLERANCE
+from daybreak_engine.layers.parameters import Matrix
 from daybreak_engine.numerics import Numerics
+from daybreak_engine.probe.compare import FLOAT32_TOLERANCE, HALF_TOLERANCE, INT8_TOLERANCE
 from daybreak_engine.weights.loader import LoadedModel
 from daybreak_engine.weights.packing import PackingPlan
-from daybreak_engine.weights.parameters import Matrix
 from quant.schemes import Precision
 
 # A norm of the reference's own input, up to 1,024 wide. That shows an epsilon of 1e-5 in place of 1e-6.

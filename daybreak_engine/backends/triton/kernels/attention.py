@@ -154,8 +154,8 @@ def _merge(
 
 def attend(
     queries: Tensor, q_pe: Tensor | None, keys: Pages, values: Pages | None,
-    k_pe: Tensor | None, batch: ForwardBatch, topk_indices: Tensor | None, scale: float, kv_dtype: torch.dtype,
-    card: Card,
+    k_pe: Tensor | None, batch: ForwardBatch, topk_indices: Tensor | None, scale: float,
+    kv_dtype: torch.dtype, card: Card,
 ) -> Tensor:  # fmt: skip
     """Queries are [rows, heads, width]. Without `values`, the keys serve as them."""
     if isinstance(keys, Int8Pages):  # A weight times a scale could underflow in float16.

@@ -165,18 +165,20 @@ def test_vision_and_store_nodes_follow_their_traffic(checkpoint, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("new", "reply", "snapshots"),
+    ("new", "reply", "state_checkpoints"),
     # A long prompt has one for each 8K. The long reply is saved at 80, 96, 112, 128, 144, 162 and 182 blocks.
     [(1024, 256, (1, 1)), (65536, 256, (9, 1)), (1024, 4096, (1, 8))],
 )
-def test_store_nodes_get_every_snapshot_that_a_worker_saves(checkpoint, new, reply, snapshots):
+def test_store_nodes_get_every_state_checkpoint_that_a_worker_saves(
+    checkpoint, new, reply, state_checkpoints
+):
     settings = Settings(model=str(checkpoint("kimi_k31")))
     planner = Planner(settings, open_model(settings), load_hardware("h100", settings))
     sizes = footprint_of(planner.whole)
     request = PlannedRequest(planner, sizes, Traffic(new, reply, prefix_len=1024))
     assert [request.kept_prompt_bytes, request.kept_reply_bytes] == [
         2 * (tokens * sizes.kv_bytes_per_token + count * sizes.state_bytes_per_sequence)
-        for tokens, count in zip((new, reply), snapshots, strict=True)
+        for tokens, count in zip((new, reply), state_checkpoints, strict=True)
     ]
 
 

@@ -10,8 +10,7 @@ from daybreak_cli.tools.verify.mesh.admin_client import WORKERS_HEADER, MeshClie
 from daybreak_cli.tools.verify.mesh.checks import ReplyComparer, check_mesh
 from daybreak_cli.tools.verify.mesh.fault_injection import _without_decode
 from daybreak_cli.tools.verify.report import VerifyStage
-from daybreak_core.architectures.registry import FAMILIES, open_model
-from daybreak_core.images.base import load_image_processor
+from daybreak_core.architectures.registry import FAMILIES, load_image_processor, open_model
 from daybreak_core.settings import Settings
 
 WORKERS = ("prefill-a", "prefill-b", "decode-a", "decode-b", "vision-a", "vision-b")

@@ -98,7 +98,7 @@ def expecting(vocabulary, name, reasoning_state="after", **options):
         REASONING_FORMATS["kimi_k3" if name == "kimi_k3" else "qwen3"],
     )
     alphabet = MarkerMap(vocabulary.markers, repr((calls, thinking)))
-    return ParserConfig(alphabet, thinking, place, calls, **{"tools": TOOLS} | options)
+    return ParserConfig(alphabet, thinking, reasoning_state, calls, **{"tools": TOOLS} | options)
 
 
 def deltas_of(vocabulary, expected, token_ids, stops=(), ends=None):

@@ -60,7 +60,7 @@ def test_each_published_format_cut_at_every_place(name, has_markers):
     vocabulary = Vocabulary(has_markers)
     expected = expecting(vocabulary, name, "inside")
     for place in range(40 if has_markers else len(text.encode())):
-        token_ids = vocabulary.encode(text, lambda length, reasoning_state=place: [min(place, length)])
+        token_ids = vocabulary.encode(text, lambda length, place=place: [min(place, length)])
         assert outcome(deltas_of(vocabulary, expected, token_ids)) == whole
 
 

@@ -4,10 +4,9 @@ import numpy as np
 import pytest
 import torch
 
-from daybreak_core.architectures.registry import FAMILIES, open_model
-from daybreak_core.images.base import load_image_processor
+from daybreak_core.architectures.registry import FAMILIES, load_image_processor, open_model
 from daybreak_core.settings import Settings
-from daybreak_engine.backends.probe.compare import HALF_TOLERANCE, INT8_TOLERANCE
+from daybreak_engine.probe.compare import HALF_TOLERANCE, INT8_TOLERANCE
 from testkit.checkpoints import is_dense, is_plain
 from testkit.engine import all_logits, embeddings_of, make_runner, prompt_with_images
 from testkit.golden import golden_image
@@ -232,7 +231,7 @@ def test_stored_state_is_what_a_cpu_worker_stores(npu, real_heads, family):
             runner.read_block(sequences.pages[0, page], block, n)
             for (page, block), n in zip(places, (32, 11), strict=True)
         ]
-        # A snapshot's open pool has spare room, whose content is free.
+        # A state_checkpoint's open pool has spare room, whose content is free.
         parts += [runner.read_slot(0)] if family == "kimi_k3" else []
         stored.append(np.frombuffer(b"".join(parts), np.float32))
     np.testing.assert_allclose(*stored, atol=1e-4)

@@ -13,11 +13,11 @@ from daybreak_core.architectures.layers import SWIGLU, Gating, Routing
 from daybreak_core.settings import Settings
 from daybreak_engine.backends import delta_rule, open_backend
 from daybreak_engine.backends.ascend import recurrent, weights
-from daybreak_engine.backends.probe import cases, run_cases, switch_off_failures
-from daybreak_engine.backends.probe.cases import CASES, Case
-from daybreak_engine.backends.probe.compare import shapes_of
-from daybreak_engine.backends.probe.inputs import Inputs
 from daybreak_engine.numerics import Numerics
+from daybreak_engine.probe import cases, run_cases, switch_off_failures
+from daybreak_engine.probe.cases import CASES, Case
+from daybreak_engine.probe.compare import shapes_of
+from daybreak_engine.probe.inputs import Inputs
 from quant.schemes import Precision
 from testkit.mesh.processes import COMMAND, daybreak
 from tests.daybreak_engine.backends.ascend.check import checked_npu

@@ -13,8 +13,8 @@ from daybreak_core.errors import SetupError
 from daybreak_core.sampling_params import SamplingParams
 from daybreak_engine.backends.ascend import device
 from daybreak_engine.backends.ascend.backend import AscendBackend
-from daybreak_engine.backends.probe import switch_off
 from daybreak_engine.engine import EngineCore
+from daybreak_engine.probe import switch_off
 from daybreak_engine.runner.forward import PipelineStage
 from daybreak_engine.scheduler.request import EngineCoreRequest
 from testkit.engine import random_tokens
@@ -129,10 +129,13 @@ def test_state_is_copied_on_the_second_stream_from_any_thread(npu, checkpoint):
 
     def move():
         with Watch():
-            block, snapshot = runner.read_block(1, 0, 32), runner.read_slot(0)
+            block, state_checkpoint = runner.read_block(1, 0, 32), runner.read_slot(0)
             runner.write_block(2, 3, block)
-            runner.write_slot(1, snapshot)
-            assert any(block) and (runner.read_block(2, 3, 32), runner.read_slot(1)) == (block, snapshot)
+            runner.write_slot(1, state_checkpoint)
+            assert any(block) and (runner.read_block(2, 3, 32), runner.read_slot(1)) == (
+                block,
+                state_checkpoint,
+            )
 
     [chunk] = Sequences(runner, 1).chunks([40])
     npu.counts.clear()
@@ -169,7 +172,7 @@ def test_the_zeros_that_stand_in_for_extra_keys_count_towards_the_pool(npu, real
     budget = 64 * MIB
     runner = runner_on("npu", real_heads("glm5_next"), dtype="bfloat16", kv_cache_memory_bytes=budget)
     page_bytes = 4 * runner.block_bytes + 128 * 64 * 2
-    assert runner.num_pages == (budget - runner.num_slots * runner.snapshot_bytes) // page_bytes
+    assert runner.num_pages == (budget - runner.num_slots * runner.state_checkpoint_bytes) // page_bytes
 
 
 def test_a_host_without_an_npu_is_refused():

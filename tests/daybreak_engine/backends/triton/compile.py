@@ -18,11 +18,11 @@ from triton.backends.compiler import GPUTarget
 from triton.runtime.jit import JITFunction
 
 from daybreak_core.architectures.layers import Routing
-from daybreak_engine.backends.probe import CASES, cases, shapes_of
-from daybreak_engine.backends.probe.cases import Case
-from daybreak_engine.backends.probe.inputs import Inputs
 from daybreak_engine.backends.triton.backend import TritonBackend
 from daybreak_engine.backends.triton.kernels.common import Card
+from daybreak_engine.probe import CASES, cases, shapes_of
+from daybreak_engine.probe.cases import Case
+from daybreak_engine.probe.inputs import Inputs
 from quant.schemes import Precision
 from tests.daybreak_engine.backends.triton.helpers import numerics_of
 

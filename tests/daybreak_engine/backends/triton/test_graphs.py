@@ -8,8 +8,8 @@ import torch
 
 from daybreak_core.architectures.registry import FAMILIES
 from daybreak_core.sampling_params import SamplingParams
-from daybreak_engine.backends.accelerator import Accelerator
-from daybreak_engine.backends.probe import switch_off
+from daybreak_engine.accelerator import Accelerator
+from daybreak_engine.probe import switch_off
 from daybreak_engine.runner.model_runner import ModelRunner
 from daybreak_engine.scheduler.step import ScheduledRequest
 from daybreak_engine.weights import loader as loading

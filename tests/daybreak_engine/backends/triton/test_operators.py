@@ -8,11 +8,11 @@ import torch
 
 from daybreak_core.architectures.layers import SWIGLU, Gating, Routing
 from daybreak_core.architectures.state import PagedState, SlotState
-from daybreak_engine.backends.probe import CASES, cases, run_cases
-from daybreak_engine.backends.probe.cases import Case
-from daybreak_engine.backends.probe.compare import Shape, run_case
-from daybreak_engine.backends.probe.inputs import Inputs
 from daybreak_engine.backends.reference import Backend
+from daybreak_engine.probe import CASES, cases, run_cases
+from daybreak_engine.probe.cases import Case
+from daybreak_engine.probe.compare import Shape, run_case
+from daybreak_engine.probe.inputs import Inputs
 from quant.schemes import Precision
 from tests.daybreak_engine.backends.triton.helpers import DEVICE, make_backend, numerics_of
 

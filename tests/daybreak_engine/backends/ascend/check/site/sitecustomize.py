@@ -3,7 +3,7 @@
 import sys
 
 if (
-    "npu" in sys.orig_argv or "daybreak_engine.backends.probe.device" in sys.orig_argv
+    "npu" in sys.orig_argv or "daybreak_engine.probe.device" in sys.orig_argv
 ):  # The second is the probe of `--device auto`.
     from tests.daybreak_engine.backends.ascend.check import checked_npu
 
