@@ -81,14 +81,17 @@ def be_rank(folder: str, rank: str, port: str, descriptor: str) -> None:
     """Run one rank. The first replica scores the windows, and any other only serves its experts."""
     settings = decode_settings(Path(folder, "settings").read_bytes())
     listener = socket.socket(fileno=int(descriptor)) if rank == "0" else None
-    shard, grid = Shard(settings, int(rank), "127.0.0.1", int(port), listener), ParallelConfig.of(settings)
-    if (seat := grid.coordinates(int(rank))).replica == 0:
+    shard, parallel = (
+        Shard(settings, int(rank), "127.0.0.1", int(port), listener),
+        ParallelConfig.of(settings),
+    )
+    if (coordinates := parallel.coordinates(int(rank))).replica == 0:
         logprobs = served_logprobs(shard.runner, torch.from_numpy(np.load(f"{folder}/windows.npy")))
-        if seat == (0, grid.pp_size - 1, 0):
+        if coordinates == (0, parallel.pp_size - 1, 0):
             np.save(f"{folder}/logprobs.npy", logprobs.numpy())
     shard.assist()
     weights = sum(area.rss for area in psutil.Process().memory_maps() if area.path.endswith(".pack"))
-    per_token = shard.runner.block_bytes / BLOCK_TOKENS / grid.dcp_size
+    per_token = shard.runner.block_bytes / BLOCK_TOKENS / parallel.dcp_size
     print(
         f"  rank {rank}: {weights / 1e6:.0f} MB of weights, {per_token:.0f} bytes of KV a token", flush=True
     )

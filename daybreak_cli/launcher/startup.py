@@ -98,7 +98,7 @@ def _prepare(settings: Settings) -> None:
 
 def _joining(settings: Settings, url: str) -> Settings:
     """Return the settings with the Redis URL, mesh token and deployment of the local mesh at `url`."""
-    return read_join_file(post_json(url, settings.api_key, "/admin/invitation", {}, 10)["path"], settings)
+    return read_join_file(post_json(url, settings.api_key, "/admin/join-file", {}, 10)["path"], settings)
 
 
 def _check_new_model(url: str, api_key: str | None, name: str) -> None:

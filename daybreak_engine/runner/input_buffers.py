@@ -30,13 +30,13 @@ class InputBuffers:
         state: Mapping[str, Tensor],
         device: torch.device,
         is_host: bool,
-        places: MRope | None = None,
+        mrope: MRope | None = None,
     ) -> None:
-        self._state, self._device, self._places = state, device, places
+        self._state, self._device, self._mrope = state, device, mrope
         shapes = {
             "tokens": (max_rows,),
             "positions": (max_rows,),
-            "places": (max_rows if places else 0, AXES),
+            "mrope_positions": (max_rows if mrope else 0, AXES),
             "row_starts": (max_sequences + 1,),
             "slots": (max_sequences,),
             # The page table is last, so that the copy to the device can stop after the rows in use.
@@ -65,11 +65,11 @@ class InputBuffers:
             rows = slice(row, row + scheduled.end - scheduled.start)
             host["tokens"][rows] = scheduled.tokens[scheduled.start : scheduled.end]
             host["positions"][rows] = np.arange(scheduled.start, scheduled.end)
-            if self._places:
+            if self._mrope:
                 assert len(scheduled.grids) >= len(scheduled.images), (
                     "An image's rotary positions need its grid"
                 )
-                host["places"][rows] = self._places(scheduled.start, scheduled.end, scheduled.grids)
+                host["mrope_positions"][rows] = self._mrope(scheduled.start, scheduled.end, scheduled.grids)
             host["row_starts"][index + 1] = row = rows.stop
             pages = scheduled.pages[:max_pages]
             host["page_table"][index, : len(pages)] = pages
@@ -94,7 +94,7 @@ class InputBuffers:
             state=self._state,
             images=images,
             extents=Extents(self._host["row_starts"][: sequences + 1], self._lengths[:sequences]),
-            mrope_positions=tensors["places"][:rows] if self._places else None,
+            mrope_positions=tensors["mrope_positions"][:rows] if self._mrope else None,
             step_number=lambda: self._fills,
         )
 

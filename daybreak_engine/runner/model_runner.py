@@ -51,21 +51,16 @@ class ModelRunner:
 
     def __init__(self, loaded: LoadedModel, settings: Settings, model: Model) -> None:
         self._network = PipelineStage(loaded.network, loaded.ops, loaded.placement)
-        self._ops, self._eager, context_ranks = (
-            loaded.ops,
-            settings.enforce_eager,
-            loaded.placement.context.size,
-        )
+        self._ops, self._eager = loaded.ops, settings.enforce_eager
+        context_ranks = loaded.placement.context.size
         ops, layout, dtype = loaded.ops, loaded.state.layout, loaded.numerics.kv_dtype
         self._samples = loaded.placement.samples
         self.fingerprint = loaded.fingerprint
         self.device, self.backend = str(ops.device), ops.name
         # With decode context parallelism, each rank of the group holds a part of every page.
         self.page_tokens = ops.page_tokens * context_ranks
-        self.block_bytes, self.state_checkpoint_bytes = (
-            BLOCK_TOKENS * token_bytes(layout, dtype),
-            slot_bytes(layout),
-        )
+        self.block_bytes = BLOCK_TOKENS * token_bytes(layout, dtype)
+        self.state_checkpoint_bytes = slot_bytes(layout)
         longest = -(-model.max_model_len // self.page_tokens)
         max_rows, sequences = settings.max_num_batched_tokens, settings.max_num_seqs
         self._max_padded_size = min(max_rows, sequences)
@@ -80,8 +75,8 @@ class ModelRunner:
             # One extra page and slot absorb the writes of padding, and of tokens whose KV other ranks hold.
             spare = int(ops.pads_steps or context_ranks > 1)
             self._pools = ops.pools(layout, dtype, pages + spare, slots + spare)
-            state, is_host, places = self._pools.tensors, ops.accelerator is None, model.architecture.mrope
-            self._inputs = InputBuffers(max_rows, sequences, longest, state, ops.device, is_host, places)
+            state, is_host, mrope = self._pools.tensors, ops.accelerator is None, model.architecture.mrope
+            self._inputs = InputBuffers(max_rows, sequences, longest, state, ops.device, is_host, mrope)
 
         memory, page_bytes = None, ops.page_tokens * token_bytes(layout, dtype)
         if ops.accelerator:

@@ -51,8 +51,8 @@ class OutputPlanner:
         self._tokenizer, self._grammars = tokenizer, grammars
         self._call_format = chat_format.tool_call_format if chat_format else None
         self._reasoning = chat_format.reasoning_format if chat_format else None
-        self._alphabet = MarkerMap(tokenizer.markers, repr((self._call_format, self._reasoning)))
-        markers = {text: tokenizer.markers[text] for text in self._alphabet.strings.values()}
+        self._marker_map = MarkerMap(tokenizer.markers, repr((self._call_format, self._reasoning)))
+        markers = {text: tokenizer.markers[text] for text in self._marker_map.strings.values()}
         self._stop_finder = StopTokenFinder(tokenizer, markers)
 
     async def plan(
@@ -66,7 +66,7 @@ class OutputPlanner:
         output = request.output_format
         is_exact = output is not None and not output.kind.startswith("json")
         expected = ParserConfig(
-            self._alphabet, has_structured_output=output is not None, keeps_space=is_exact
+            self._marker_map, has_structured_output=output is not None, keeps_space=is_exact
         )
         sampling, params = Sampling(), dict[str, str]()
         must_call = limits_names = False

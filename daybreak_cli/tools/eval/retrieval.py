@@ -12,8 +12,8 @@ from rich.text import Text
 
 from daybreak_cli.http import HttpClient
 from daybreak_cli.tools.eval.run import (
-    Completion,
     EvalResult,
+    ModelAnswer,
     accuracy_shortfall,
     ask,
     empty_shortfall,
@@ -88,7 +88,7 @@ async def measure_retrieval(
 
     replies: list[str] = []
 
-    async def send(prompt: str, max_tokens: int) -> Completion:
+    async def send(prompt: str, max_tokens: int) -> ModelAnswer:
         return await ask(
             client, [{"role": "user", "content": prompt}] if config.is_chat else prompt, max_tokens
         )

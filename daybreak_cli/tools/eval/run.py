@@ -32,7 +32,7 @@ class EvalResult:
 
 
 @dataclass(frozen=True)
-class Completion:
+class ModelAnswer:
     """Holds a reply's text, and the prompt's length as the server counted it."""
 
     text: str
@@ -84,7 +84,7 @@ async def map_with_progress(
         return await map_concurrently(work_and_advance, items, max_concurrency)
 
 
-async def ask(client: HttpClient, prompt: str | list[dict[str, object]], max_tokens: int) -> Completion:
+async def ask(client: HttpClient, prompt: str | list[dict[str, object]], max_tokens: int) -> ModelAnswer:
     """Return the greedy reply to `prompt`, which is either a text to complete or a chat's messages."""
     body = {"model": client.model, "max_tokens": max_tokens, "temperature": 0}
     if isinstance(prompt, str):
@@ -93,7 +93,7 @@ async def ask(client: HttpClient, prompt: str | list[dict[str, object]], max_tok
     else:
         reply = await client.call("/v1/chat/completions", body | {"messages": prompt})
         text = reply["choices"][0]["message"].get("content")
-    return Completion(str(text or ""), int(reply["usage"]["prompt_tokens"]))
+    return ModelAnswer(str(text or ""), int(reply["usage"]["prompt_tokens"]))
 
 
 def empty_shortfall(replies: Iterable[str]) -> str | None:

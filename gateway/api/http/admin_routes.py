@@ -41,7 +41,7 @@ class RolloutBody(Body):
 
 def operator_routes(gateway: Gateway, settings: Settings) -> APIRouter:
     """Return the router for /metrics and the /admin routes. The caller adds the check of the key."""
-    routes, invitations = APIRouter(), JoinFileWriter(settings)
+    routes, join_files = APIRouter(), JoinFileWriter(settings)
 
     async def check_may_change(request: Request) -> None:
         """On a gateway without keys, raise 403 unless the client is its own user or root on this host."""
@@ -104,14 +104,14 @@ def operator_routes(gateway: Gateway, settings: Settings) -> APIRouter:
             await rollouts.end(model, body.id, promote=body.step == "promote")
         return json_response(await rollouts.report(model, body.id))
 
-    @routes.post("/admin/invitation")
-    async def invitation(request: Request) -> Response:
+    @routes.post("/admin/join-file")
+    async def write_join_file(request: Request) -> Response:
         """Write a join token file, and return its path. Internal: use `daybreak serve --join`."""
         await check_may_change(request)
         if settings.role:
             raise RequestError(
                 "That gateway was started with --role. Start workers with --role and --redis too."
             )
-        return json_response({"path": invitations.write()})
+        return json_response({"path": join_files.write()})
 
     return routes

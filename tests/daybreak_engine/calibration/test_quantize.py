@@ -151,7 +151,7 @@ def test_a_calibration_that_does_harm_is_not_written(checkpoint, text, tmp_path,
     def misfitted(weights, moments, format):
         return quantize_gptq(weights.flip(1), moments, format)
 
-    monkeypatch.setattr("daybreak_engine.calibration.backend.round_compensated", misfitted)
+    monkeypatch.setattr("daybreak_engine.calibration.backend.quantize_gptq", misfitted)
     report = quantize(source := checkpoint("qwen3_moe"), tmp_path / "out", scheme, text)
     assert divergence(source, tmp_path / "out") < 1.5 * divergence(source, source, quantization=scheme)
     assert not report.is_calibrated and report.divergence <= report.plain_divergence
@@ -172,7 +172,7 @@ def test_if_nothing_beats_rounding_at_load_that_is_written(
         return quantize_gptq(weights.flip(1), moments, format)
 
     monkeypatch.setattr("daybreak_engine.calibration.rtn.round_uncalibrated", spoilt)
-    monkeypatch.setattr("daybreak_engine.calibration.backend.round_compensated", misfitted)
+    monkeypatch.setattr("daybreak_engine.calibration.backend.quantize_gptq", misfitted)
     source, out = checkpoint(family), tmp_path / "out"
     report = quantize(source, out, "w4a8", text, max_size=10**9, rotates=rotates)
     if rotates is False:

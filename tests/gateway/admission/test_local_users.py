@@ -25,7 +25,7 @@ pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="Only Linux says
 @pytest.mark.skipif(os.geteuid() != 0, reason="Only root can become another user.")
 @pytest.mark.parametrize(
     ("path", "status"),
-    [("/admin/drain", 403), ("/admin/rollout", 403), ("/admin/invitation", 403), ("/v1/completions", 200)],
+    [("/admin/drain", 403), ("/admin/rollout", 403), ("/admin/join-file", 403), ("/v1/completions", 200)],
 )
 def test_another_user_may_only_generate(mesh, path, status):
     command = [sys.executable, "-c", POST_AS_NOBODY, mesh.url.removeprefix("http://"), path]

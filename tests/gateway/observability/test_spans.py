@@ -64,7 +64,7 @@ def mesh(recorded_mesh):
 def logged():
     """Yield a list that collects the gateway's warnings and errors, as parsed JSON log lines."""
     lines, handler = [], logging.Handler(logging.WARNING)
-    handler.emit = lambda record: lines.append(json.loads(logs._Json("gateway").format(record)))
+    handler.emit = lambda record: lines.append(json.loads(logs._JsonFormatter("gateway").format(record)))
     logging.getLogger("gateway").addHandler(handler)
     yield lines
     logging.getLogger("gateway").removeHandler(handler)

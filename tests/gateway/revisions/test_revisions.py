@@ -299,7 +299,7 @@ def test_only_an_admin_may_roll_out_or_choose_a_revision(checkpoint, shared_redi
             headers = {"authorization": f"Bearer {key}", "x-daybreak-revision": revision}
             return mesh.http.post(path, content=json.dumps({"prompt": "a"}), headers=headers)
 
-        for path in ("/v1/completions", "/admin/rollout", "/admin/invitation"):
+        for path in ("/v1/completions", "/admin/rollout", "/admin/join-file"):
             assert post(path, "ann").status_code == 403
         assert post("/v1/completions", "root").json()["choices"][0]["text"] == TEXTS["v2"]
         assert "It has: default, v2" in post("/v1/completions", "root", "v9").text

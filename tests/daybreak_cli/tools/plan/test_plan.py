@@ -89,7 +89,7 @@ def test_only_parallel_sizes_that_divide_the_model_are_tried(checkpoint):
     settings = Settings(model=str(checkpoint("granitemoe")))
     planner = Planner(settings, model := open_model(settings), load_hardware("ascend-a3", settings))
     grids = [worker.grid for worker in planner.workers(64)]
-    heads, layers = model.architecture.layer_specs[0].attention.heads, model.architecture.layers
+    heads, layers = model.architecture.layer_specs[0].attention.heads, model.architecture.num_layers
     assert {grid.tp_size for grid in grids} == {n for n in (1, 2, 4, 8, 16) if heads % n == 0}
     assert max(grid.pp_size for grid in grids) <= layers and any(grid.exchanges_tokens for grid in grids)
     experts = model.architecture.layer_specs[0].mlp.experts

@@ -97,8 +97,8 @@ def expecting(vocabulary, name, reasoning_state="after", **options):
         TOOL_CALL_FORMATS.get(name),
         REASONING_FORMATS["kimi_k3" if name == "kimi_k3" else "qwen3"],
     )
-    alphabet = MarkerMap(vocabulary.markers, repr((calls, thinking)))
-    return ParserConfig(alphabet, thinking, reasoning_state, calls, **{"tools": TOOLS} | options)
+    marker_map = MarkerMap(vocabulary.markers, repr((calls, thinking)))
+    return ParserConfig(marker_map, thinking, reasoning_state, calls, **{"tools": TOOLS} | options)
 
 
 def deltas_of(vocabulary, expected, token_ids, stops=(), ends=None):
