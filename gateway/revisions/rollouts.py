@@ -98,7 +98,8 @@ class Rollouts(CanaryServicer):
     async def report(self, model: str, rollout: str) -> dict[str, Any]:
         """Return the rollout's state, with the canary statistics of every gateway that answers.
 
-        For a gateway that does not answer, the command keeps the statistics that it last got.
+        For a gateway that does not answer, the command keeps the statistics that it last got. From the
+        traffic split's `serial`, it can tell that this gateway is behind, as one is just after a restart.
         """
         gateways = self._node.members.ready("gateway") if self._canary_split(model, rollout) else []
         all_stats = await asyncio.gather(*(self._stats_of(gateway, rollout) for gateway in gateways))
@@ -107,6 +108,7 @@ class Rollouts(CanaryServicer):
         return {
             "model": model,
             "stable": split.stable,
+            "serial": split.serial,
             "outcome": split.outcome if split.rollout == rollout else "abandoned",
             "revisions": {revision.name: _facts(revision) for revision in revisions},
             "tallies": {

@@ -118,7 +118,8 @@ def test_canaries_that_crash_or_give_nan_and_commands_that_are_killed(
             [redis] = [each for each in mesh.descendants() if each.name().endswith("-server")]
             os.kill(mesh.services("gateway")[0]["pid"], signal.SIGKILL)
             redis.kill()
-            assert json.loads(process.communicate(timeout=180)[0])["outcome"] == "promoted"
+            report = json.loads(process.communicate(timeout=180)[0])
+            assert report["outcome"] == "promoted", report
 
         assert daybreak("drain", service_of(mesh, "default")["id"], *arguments(mesh, "")[2:]).returncode == 0
         mesh.wait_for("no longer in use, so it is not restarted", 30)

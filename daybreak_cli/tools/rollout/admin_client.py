@@ -1,16 +1,22 @@
 """Makes a rollout's calls to the gateway: the steps of `/admin/rollout`, and requests to the model."""
 
+import asyncio
 import contextlib
+import math
 import secrets
 import time
 from collections.abc import Mapping
 
-from daybreak_cli.http import HttpClient, Json, ServerError, with_retries
+from daybreak_cli.http import RETRY_INTERVAL_SECONDS, ApiError, HttpClient, Json, ServerError, with_retries
 from daybreak_cli.tools.rollout.prompts import FixedPrompt
 from daybreak_cli.tools.rollout.statistics import TokenLogprobs
 
 # The first step has the longest timeout, because the gateway may wait for the revision's workers.
 BEGIN_TIMEOUT_SECONDS, STEP_TIMEOUT_SECONDS, ANSWER_TIMEOUT_SECONDS = 90, 8, 120
+# How long a restarted gateway may take to discover the workers, from whose records it learns the traffic
+# split. Until then it answers as if there were no rollout, or with one of these error codes.
+DISCOVERY_SECONDS = 10.0
+UNDISCOVERED_CODES = ("model_not_found", "revision_not_found", "no_worker")
 ANSWER_TOKENS, TRAFFIC_TOKENS, TOP_LOGPROBS = 32, 16, 20
 # These fields of an operator's prompt are dropped, because they would change the shape of the reply.
 DROPPED_FIELDS = (
@@ -28,22 +34,34 @@ class RolloutClient:
         self._http = http
         self._identity = {"model": http.model, "revision": revision, "id": secrets.token_hex(8)}
         # The monotonic time of the latest retry, when the gateway was last unavailable.
-        self.last_outage_at = 0.0
+        self.last_outage_at = -math.inf
+        # The serial number of the traffic split in the latest report.
+        self._serial = 0
 
     async def begin(self, *, force: bool) -> Json:
         """Begin the rollout, or with `force` promote the revision at once. Return the gateway's report."""
         body = {**self._identity, "step": "force" if force else "begin"}
         report = await self._http.call("/admin/rollout", body, read_timeout=BEGIN_TIMEOUT_SECONDS)
-        self._identity["model"] = report["model"]
+        self._identity["model"], self._serial = report["model"], report["serial"]
         return report
 
     async def step(self, step: str, share: float = 0) -> Json:
         """Send the step "hold", "promote" or "roll_back", and return the gateway's report.
 
         "hold" renews the rollout's lease, and gives the canary `share` of the new conversations.
+
+        A gateway that reports an older traffic split than the last report's has not heard of the current one,
+        so the step is repeated. If that lasts for DISCOVERY_SECONDS, the mesh has lost the split, and the
+        report is accepted.
         """
-        body = {**self._identity, "step": step, "share": share}
-        return await self._call_with_retries("/admin/rollout", body, STEP_TIMEOUT_SECONDS)
+        body, deadline = {**self._identity, "step": step, "share": share}, None
+        while True:
+            report = await self._call_with_retries("/admin/rollout", body, STEP_TIMEOUT_SECONDS)
+            deadline = deadline or time.monotonic() + DISCOVERY_SECONDS
+            if report["serial"] >= self._serial or time.monotonic() > deadline:
+                self._serial = report["serial"]
+                return report
+            await asyncio.sleep(RETRY_INTERVAL_SECONDS)
 
     async def give_up(self) -> None:
         """Try once to roll back. If that fails, the gateways withdraw the canary when the lease expires."""
@@ -82,6 +100,7 @@ class RolloutClient:
     async def _call_with_retries(
         self, path: str, body: Json, read_timeout: float, headers: Mapping[str, str] | None = None
     ) -> Json:
+        """POST `body`, and retry while the gateway is down, or is discovering the workers after an outage."""
         is_retry = False
 
         async def call() -> Json:
@@ -91,4 +110,12 @@ class RolloutClient:
             is_retry = True
             return await self._http.call(path, body, headers, read_timeout)
 
-        return await with_retries(call)
+        while True:
+            try:
+                return await with_retries(call)
+            except ApiError as error:
+                is_discovering = time.monotonic() - self.last_outage_at < DISCOVERY_SECONDS
+                if not (is_discovering and error.code in UNDISCOVERED_CODES):
+                    raise
+            is_retry = False
+            await asyncio.sleep(RETRY_INTERVAL_SECONDS)

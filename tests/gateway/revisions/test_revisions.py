@@ -6,6 +6,8 @@ import hashlib
 import itertools
 import json
 import socket
+import threading
+import time
 
 import grpc
 import pytest
@@ -13,7 +15,12 @@ import redis
 
 from daybreak.errors import ERROR_CODE_KEY
 from daybreak_cli.commands.status import status
+from daybreak_cli.http import HttpClient
+from daybreak_cli.tools.rollout import admin_client
+from daybreak_cli.tools.rollout.admin_client import RolloutClient
+from daybreak_cli.tools.rollout.prompts import FixedPrompt
 from daybreak_core.errors import STEP_FAILED
+from daybreak_core.mesh.membership import Membership
 from gateway.requests.input_processor import InputProcessor
 from gateway.revisions import catalog, rollouts
 from gateway.revisions.conversations import StickySessions
@@ -159,6 +166,47 @@ def test_the_split_and_the_sticky_sessions_outlast_redis_and_every_gateway(check
         store.flushall()
         with another_gateway(mesh) as other:
             assert ask(other) == "v2"
+
+
+@contextlib.contextmanager
+def restarting_gateway(mesh, monkeypatch):
+    """Replace the gateway with one that finds no workers' records, as in a Redis that has just restarted.
+
+    Yields the new gateway, and an event that makes the records visible.
+    """
+    read_records, is_discovered = Membership._read_records, threading.Event()
+
+    def read_visible_records(self, records, now):
+        if self.me.role == "gateway" and not is_discovered.is_set():
+            records = [record for record in records if self.me.id.encode() in record]
+        return read_records(self, records, now)
+
+    mesh.cancel(mesh.gateway)
+    monkeypatch.setattr(Membership, "_read_records", read_visible_records)
+    with ScriptedMesh(mesh.settings.model, mesh.settings.redis, deployment=mesh.settings.deployment) as other:
+        yield other, is_discovered
+
+
+@pytest.mark.parametrize("call", ["hold", "promote", "answer", "lost"])
+async def test_the_command_waits_for_a_restarted_gateway_to_discover_the_rollout(mesh, monkeypatch, call):
+    add(mesh, TEXTS["v2"], revision="v2")
+    async with HttpClient(mesh.url, None) as http:
+        client = RolloutClient(http, "v2")
+        serial = (await client.begin(force=False))["serial"]
+    until(lambda: all(w.node.members.splits.by_model[NAME].serial == serial for w in mesh.workers))
+    with restarting_gateway(mesh, monkeypatch) as (other, is_discovered):
+        async with HttpClient(other.url, None) as client._http:
+            client.last_outage_at = time.monotonic()
+            if call == "lost":
+                monkeypatch.setattr(admin_client, "DISCOVERY_SECONDS", 0.1)
+                assert (await client.step("hold"))["outcome"] == "abandoned"
+                return
+            asyncio.get_running_loop().call_later(0.3, is_discovered.set)
+            if call == "answer":
+                answer = await client.answer(FixedPrompt("a prompt", {"prompt": "a"}), "v2")
+                assert "".join(token for token, _ in answer).startswith(TEXTS["v2"])
+            else:
+                assert (await client.step(call))["outcome"] == {"hold": "", "promote": "promoted"}[call]
 
 
 def test_a_silent_rollout_is_withdrawn_and_a_second_is_refused(mesh, monkeypatch):
