@@ -24,7 +24,7 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1a\x64\x61ybreak/v1/revision.proto\x12\x0b\x64\x61ybreak.v1\"\x14\n\x12\x46\x65tchBundleRequest\"1\n\x13\x46\x65tchBundleResponse\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0c\n\x04\x64\x61ta\x18\x02 \x01(\x0c\"\"\n\x0fGetStatsRequest\x12\x0f\n\x07rollout\x18\x01 \x01(\t\"8\n\x10GetStatsResponse\x12$\n\x07\x63ohorts\x18\x01 \x03(\x0b\x32\x13.daybreak.v1.Cohort\"\x8d\x01\n\x06\x43ohort\x12\x10\n\x08revision\x18\x01 \x01(\t\x12\r\n\x05share\x18\x02 \x01(\x01\x12\x15\n\rconversations\x18\x03 \x01(\x03\x12\x0e\n\x06\x66\x61iled\x18\x04 \x03(\t\x12\x13\n\x0bmore_failed\x18\x07 \x01(\x03\x12\x13\n\x0b\x66irst_token\x18\x05 \x03(\x02\x12\x11\n\ttoken_gap\x18\x06 \x03(\x02\x32]\n\x07\x42undles\x12R\n\x0b\x46\x65tchBundle\x12\x1f.daybreak.v1.FetchBundleRequest\x1a .daybreak.v1.FetchBundleResponse0\x01\x32Q\n\x06\x43\x61nary\x12G\n\x08GetStats\x12\x1c.daybreak.v1.GetStatsRequest\x1a\x1d.daybreak.v1.GetStatsResponseB\x18Z\x16\x64\x61ybreak/v1;daybreakv1b\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1a\x64\x61ybreak/v1/revision.proto\x12\x0b\x64\x61ybreak.v1\"\x14\n\x12\x46\x65tchBundleRequest\"1\n\x13\x46\x65tchBundleResponse\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0c\n\x04\x64\x61ta\x18\x02 \x01(\x0c\"\"\n\x0fGetStatsRequest\x12\x0f\n\x07rollout\x18\x01 \x01(\t\"@\n\x10GetStatsResponse\x12,\n\x0bstage_stats\x18\x01 \x03(\x0b\x32\x17.daybreak.v1.StageStats\"\xa7\x01\n\nStageStats\x12\x10\n\x08revision\x18\x01 \x01(\t\x12\r\n\x05share\x18\x02 \x01(\x01\x12\x19\n\x11num_conversations\x18\x03 \x01(\x03\x12\x12\n\nfailed_ids\x18\x04 \x03(\t\x12\x1d\n\x15num_unlisted_failures\x18\x07 \x01(\x03\x12\x14\n\x0cttft_seconds\x18\x05 \x03(\x02\x12\x14\n\x0ctpot_seconds\x18\x06 \x03(\x02\x32]\n\x07\x42undles\x12R\n\x0b\x46\x65tchBundle\x12\x1f.daybreak.v1.FetchBundleRequest\x1a .daybreak.v1.FetchBundleResponse0\x01\x32Q\n\x06\x43\x61nary\x12G\n\x08GetStats\x12\x1c.daybreak.v1.GetStatsRequest\x1a\x1d.daybreak.v1.GetStatsResponseB\x18Z\x16\x64\x61ybreak/v1;daybreakv1b\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -39,11 +39,11 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_GETSTATSREQUEST']._serialized_start=116
   _globals['_GETSTATSREQUEST']._serialized_end=150
   _globals['_GETSTATSRESPONSE']._serialized_start=152
-  _globals['_GETSTATSRESPONSE']._serialized_end=208
-  _globals['_COHORT']._serialized_start=211
-  _globals['_COHORT']._serialized_end=352
-  _globals['_BUNDLES']._serialized_start=354
-  _globals['_BUNDLES']._serialized_end=447
-  _globals['_CANARY']._serialized_start=449
-  _globals['_CANARY']._serialized_end=530
+  _globals['_GETSTATSRESPONSE']._serialized_end=216
+  _globals['_STAGESTATS']._serialized_start=219
+  _globals['_STAGESTATS']._serialized_end=386
+  _globals['_BUNDLES']._serialized_start=388
+  _globals['_BUNDLES']._serialized_end=481
+  _globals['_CANARY']._serialized_start=483
+  _globals['_CANARY']._serialized_end=564
 # @@protoc_insertion_point(module_scope)

@@ -1,4 +1,4 @@
-"""Records how each model's traffic is divided between its revisions, and spreads that through the mesh.
+"""Records how each model's traffic is divided between its revisions, and shares that through the mesh.
 
 A traffic split has no Redis key of its own. Each gateway, and each worker of the model, repeats the newest
 split that it has seen in its signed membership record. So a split survives as long as any of those services
@@ -56,7 +56,7 @@ class TrafficSplits:
     """Holds the newest traffic split that this service has seen for each model."""
 
     def __init__(self) -> None:
-        self.by_model: dict[str, TrafficSplit] = {}  # By model name.
+        self.by_model: dict[str, TrafficSplit] = {}
         self.changes = 0  # How many splits have been adopted.
 
     def adopt(self, split: TrafficSplit) -> None:

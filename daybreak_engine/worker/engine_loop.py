@@ -72,6 +72,7 @@ class RequestHandle:
             await self._waiters[-1]
 
     def notify(self) -> None:
+        """Make every coroutine that waits in `until` check its condition again."""
         waiters, self._waiters = self._waiters, []
         for waiter in waiters:
             if not waiter.done():

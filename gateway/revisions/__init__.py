@@ -1,7 +1,7 @@
 """Tracks the models and revisions that the gateway serves, and moves traffic between revisions.
 
-`catalog` holds a `revision` for each one that has workers, loading its tokenizer through `bundles`. Outside a
-rollout, a request needs nothing else from this package.
+`catalog` keeps a `revision.Revision` for each revision that has workers, and loads its tokenizer through
+`bundles`. Outside a rollout, a request needs nothing else from this package.
 
 `rollouts` changes a model's traffic split for `daybreak rollout`, and `traffic` applies the split to
 requests, with `conversations` for sticky sessions and `canary_stats` for the comparison. `promotions` makes

@@ -1,6 +1,6 @@
 """Loads a revision from a worker's bundle: the model's tokenizer, chat template and configuration files.
 
-Only a member whose record is signed with the mesh token is ever asked for one.
+Bundles are fetched only from members whose records are signed with the mesh token.
 """
 
 import asyncio
@@ -47,7 +47,7 @@ async def fetch_bundle(node: Node, worker: Member) -> Bundle:
 def open_bundle(
     bundle: Bundle, worker: Member, settings: Settings, node: Node, metrics: GatewayMetrics
 ) -> Revision:
-    """Return a Revision made from a bundle. This is slow, and belongs in a thread.
+    """Return a Revision made from a bundle. This is slow, so call it in a thread.
 
     Where the bundle has no chat template or parser, those of `settings` apply.
     """

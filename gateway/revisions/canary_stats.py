@@ -6,12 +6,12 @@ from collections.abc import MutableSequence
 from dataclasses import dataclass, field
 from itertools import islice
 
-from daybreak.v1.revision_pb2 import Cohort, GetStatsResponse
+from daybreak.v1.revision_pb2 import GetStatsResponse, StageStats
 from gateway.revisions.conversations import StickySession
 
 MAX_SAMPLES = 1000
-# A report names only this many failed conversations. One is made twice a second, and an overload can fail
-# thousands in that time.
+# A report lists at most this many failed conversations, because it is sent twice a second, and an overload
+# can fail thousands in that time.
 MAX_LISTED_FAILURES = 1000
 
 
@@ -32,13 +32,13 @@ class _Reservoir:
 
 
 @dataclass
-class _Cohort:
+class _StageResults:
     """Holds the results of the conversations that were assigned to one revision at one canary share."""
 
-    conversations: int = 0
-    failed: set[bytes] = field(default_factory=set)
-    first_token: _Reservoir = field(default_factory=_Reservoir)
-    token_gap: _Reservoir = field(default_factory=_Reservoir)
+    num_conversations: int = 0
+    failed_keys: set[bytes] = field(default_factory=set)
+    ttft_seconds: _Reservoir = field(default_factory=_Reservoir)
+    tpot_seconds: _Reservoir = field(default_factory=_Reservoir)
 
 
 class CanaryStats:
@@ -48,32 +48,35 @@ class CanaryStats:
     """
 
     def __init__(self) -> None:
-        self._cohorts: dict[StickySession, _Cohort] = defaultdict(_Cohort)
+        # The key holds the revision and the canary's share.
+        self._results: dict[StickySession, _StageResults] = defaultdict(_StageResults)
 
-    def count(self, session: StickySession, first_token: float | None, token_gap: float | None) -> None:
+    def record_conversation(
+        self, session: StickySession, ttft_seconds: float | None, tpot_seconds: float | None
+    ) -> None:
         """Count a conversation whose first request has ended, with its latencies in seconds, where known."""
-        cohort = self._cohorts[session]
-        cohort.conversations += 1
-        cohort.first_token.add(first_token)
-        cohort.token_gap.add(token_gap)
+        results = self._results[session]
+        results.num_conversations += 1
+        results.ttft_seconds.add(ttft_seconds)
+        results.tpot_seconds.add(tpot_seconds)
 
     def record_failure(self, session: StickySession, conversation: bytes) -> None:
         """Record that a request of the conversation with this key has failed."""
-        self._cohorts[session].failed.add(conversation)
+        self._results[session].failed_keys.add(conversation)
 
     def report(self) -> GetStatsResponse:
         """Return the statistics so far, for `daybreak rollout` to merge with those of other gateways."""
         return GetStatsResponse(
-            cohorts=[
-                Cohort(
+            stage_stats=[
+                StageStats(
                     revision=session.revision,
                     share=session.share,
-                    conversations=cohort.conversations,
-                    failed=[key.hex() for key in islice(cohort.failed, MAX_LISTED_FAILURES)],
-                    more_failed=max(len(cohort.failed) - MAX_LISTED_FAILURES, 0),
-                    first_token=cohort.first_token.values,
-                    token_gap=cohort.token_gap.values,
+                    num_conversations=results.num_conversations,
+                    failed_ids=[key.hex() for key in islice(results.failed_keys, MAX_LISTED_FAILURES)],
+                    num_unlisted_failures=max(len(results.failed_keys) - MAX_LISTED_FAILURES, 0),
+                    ttft_seconds=results.ttft_seconds.values,
+                    tpot_seconds=results.tpot_seconds.values,
                 )
-                for session, cohort in self._cohorts.items()
+                for session, results in self._results.items()
             ]
         )

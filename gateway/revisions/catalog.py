@@ -41,9 +41,9 @@ class _Entry:
 
     revision: Revision | None = None
     workers: list[Member] = field(default_factory=list)
-    # The digests of the bundles that `revision` was loaded from, or that failed to load with `fault`.
+    # The digests of the bundles that `revision` was loaded from, or that failed to load with `load_error`.
     bundles: set[str] = field(default_factory=set)
-    fault: str = ""
+    load_error: str = ""
     retry_at: float = 0
     opening: asyncio.Task[None] | None = None
     expires_at: float = 0
@@ -97,11 +97,11 @@ class Catalog:
         return sorted(name for (of, name), entry in self._entries.items() if of == model and entry.workers)
 
     def models(self) -> list[Revision]:
-        """Return the stable revision of each model that has workers. The own model is always first."""
+        """Return the stable revision of each model that has workers. The gateway's own is first."""
         own = self._own.model.name
         others = {model for (model, _), entry in self._entries.items() if entry.workers} - {own}
-        found = (self.find(model, self.split(model).stable) for model in sorted(others))
-        return [self.find(own, self.split(own).stable) or self._own, *filter(None, found)]
+        found = (self.find(model, self.traffic_split(model).stable) for model in sorted(others))
+        return [self.find(own, self.traffic_split(own).stable) or self._own, *filter(None, found)]
 
     def model_names(self) -> list[str]:
         return [revision.model.name for revision in self.models()]
@@ -121,8 +121,8 @@ class Catalog:
             code="model_not_found",
         )
 
-    def split(self, model: str) -> TrafficSplit:
-        """Return the model's traffic split, or until the mesh has one, this gateway's proposal."""
+    def traffic_split(self, model: str) -> TrafficSplit:
+        """Return the model's traffic split, or this gateway's default while the mesh has none."""
         if split := self._node.members.splits.by_model.get(model):
             return split
         if model == self._own.model.name and self._settings.revision_name:
@@ -137,14 +137,14 @@ class Catalog:
     async def stable(self, model: str | None) -> Revision:
         """Return the stable revision of a model, or of the gateway's own model if `model` is None."""
         model = self.model_named(model)
-        return await self.open(model, self.split(model).stable)
+        return await self.open(model, self.traffic_split(model).stable)
 
     async def resolve(self, model: str | None, name: str) -> Revision:
         """Return the model's revision of this name, or its stable revision if `name` is empty."""
         if not name:
             return await self.stable(model)
         model = self.model_named(model)
-        stable, names = self.split(model).stable, self.names(model)
+        stable, names = self.traffic_split(model).stable, self.names(model)
         if name != stable and name not in names:
             raise NotFoundError(
                 f"{model} has no revision {quoted(name)}. It has: {', '.join(names) or stable}.",
@@ -159,13 +159,13 @@ class Catalog:
         """
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(WORKER_WAIT_SECONDS):
-                while (entry := self._entries.get((model, name))) and not entry.fault:
+                while (entry := self._entries.get((model, name))) and not entry.load_error:
                     if entry.revision:
                         return entry.revision
                     await self.changed.wait()
-        if entry and entry.fault:
+        if entry and entry.load_error:
             error = UnavailableError(
-                f"Revision {name} of {model} cannot be served. {entry.fault}", "no_worker"
+                f"Revision {name} of {model} cannot be served. {entry.load_error}", "no_worker"
             )
         else:
             error = no_worker_error(self._node, "decode", model, name)
@@ -181,10 +181,11 @@ class Catalog:
     def missing_roles(self) -> list[str]:
         """Return the roles that the gateway's own model lacks, or [] if any model can be served.
 
-        An empty list means that the gateway is ready. The clients of one working model still need it.
+        An empty list means that the gateway is ready. One working model is enough, since that model's clients
+        still need the gateway.
         """
         own, *others = self.models()
-        is_stable = own is self.find(own.model.name, self.split(own.model.name).stable)
+        is_stable = own is self.find(own.model.name, self.traffic_split(own.model.name).stable)
         missing: list[str] = [*own.router.missing_roles()] if is_stable else ["decode"]
         return [] if any(revision.is_ready for revision in others) else missing
 
@@ -214,10 +215,13 @@ class Catalog:
                 ),
             }
 
-        return [describe(self.split(model)) for model in dict.fromkeys(model for model, _ in self._entries)]
+        return [
+            describe(self.traffic_split(model))
+            for model in dict.fromkeys(model for model, _ in self._entries)
+        ]
 
     def _refresh(self) -> bool:
-        """Update the entries from the member list, and return whether to repeat that without a change."""
+        """Update the entries from the member list, and return whether pending work needs a timed refresh."""
         members, now = self._node.members, time.monotonic()
         workers: dict[tuple[str, str], list[Member]] = defaultdict(list)
         for member in members.all():
@@ -232,7 +236,7 @@ class Catalog:
                 entry.expires_at = now + is_lost * WORKER_WAIT_SECONDS
             if entry.workers:
                 self._load_if_changed(entry)
-                is_pending |= bool(entry.fault or entry.opening)
+                is_pending |= bool(entry.load_error or entry.opening)
             elif not self._is_permanent(*key):
                 is_pending = True
                 if now >= entry.expires_at and not entry.opening:
@@ -243,15 +247,16 @@ class Catalog:
         return is_pending
 
     def _is_permanent(self, model: str, name: str) -> bool:
-        return model == self._own.model.name and name in (self._own.name, self.split(model).stable)
+        """Return whether the revision's entry is kept even while it has no workers."""
+        return model == self._own.model.name and name in (self._own.name, self.traffic_split(model).stable)
 
     def _load_if_changed(self, entry: _Entry) -> None:
         """Start loading a revision that is new, has failed, or whose decode workers all have other files."""
-        if entry.fault and time.monotonic() >= entry.retry_at:
+        if entry.load_error and time.monotonic() >= entry.retry_at:
             entry.bundles = set()
         candidates = [m for m in entry.workers if m.role == "decode" and m.state == "ready" and m.bundle]
         untried = [worker for worker in candidates if worker.bundle not in entry.bundles]
-        if untried and not entry.opening and (entry.fault or untried == candidates):
+        if untried and not entry.opening and (entry.load_error or untried == candidates):
             entry.opening = self._start(self._open(entry, untried))
 
     def _propose_splits(self) -> bool:
@@ -271,7 +276,7 @@ class Catalog:
             }
         waiting = {model for model, read in self._chart_reads.items() if not read.done()}
         for model in new - waiting:
-            split = self.split(model)
+            split = self.traffic_split(model)
             if any(worker.serves(model, split.stable) for worker in members.ready("decode")):
                 members.propose(split.changed())
         return bool(waiting)
@@ -285,7 +290,7 @@ class Catalog:
                 revision.router.refresh()
                 self._routing[revision] = self._start(revision.router.run())
         for revision in list(self._routing):
-            revision.router.is_stable = revision.name == self.split(revision.model.name).stable
+            revision.router.is_stable = revision.name == self.traffic_split(revision.model.name).stable
             if revision not in current and not revision.open_requests:
                 self._routing.pop(revision).cancel()
                 self._start(revision.inputs.grammars.close())
@@ -293,22 +298,22 @@ class Catalog:
 
     async def _open(self, entry: _Entry, candidates: list[Member]) -> None:
         """Load the entry's revision from the first of the candidates whose files can be used."""
-        faults: dict[str, str] = {}
-        for worker in (each for each in candidates if each.bundle not in faults):
+        errors: dict[str, str] = {}
+        for worker in (each for each in candidates if each.bundle not in errors):
             try:
                 entry.revision = await self._load(worker)
             except grpc.aio.AioRpcError as error:
                 logger.warning("Cannot fetch the files of %s: %s.", worker.id, error.details())
             except Exception as error:  # Whatever one model's files do, the others are still served.
-                faults[worker.bundle] = f"The files of {worker.id} cannot be used: {error}"
-                logger.error("%s", faults[worker.bundle], exc_info=not isinstance(error, SetupError))
+                errors[worker.bundle] = f"The files of {worker.id} cannot be used: {error}"
+                logger.error("%s", errors[worker.bundle], exc_info=not isinstance(error, SetupError))
             else:
-                entry.fault, entry.bundles = "", {worker.bundle}
+                entry.load_error, entry.bundles = "", {worker.bundle}
                 break
         else:
-            if faults:
-                entry.bundles = {*faults, *(entry.bundles if entry.fault else ())}
-                entry.revision, entry.fault = None, next(iter(faults.values()))
+            if errors:
+                entry.bundles = {*errors, *(entry.bundles if entry.load_error else ())}
+                entry.revision, entry.load_error = None, next(iter(errors.values()))
                 entry.retry_at = time.monotonic() + RETRY_SECONDS
             else:
                 await asyncio.sleep(REFRESH_SECONDS)
@@ -338,6 +343,7 @@ class Catalog:
         return self._tasks.create_task(work)
 
     def _announce(self) -> None:
+        """Update `has_been_ready`, and wake the tasks that wait on `changed`."""
         self.has_been_ready = self.has_been_ready or not self.missing_roles()
         self.changed.set()
         self.changed = asyncio.Event()

@@ -46,7 +46,7 @@ class ChartRevisions:
         return before - self._last_listed
 
     async def replacements(self, splits: set[TrafficSplit]) -> dict[TrafficSplit, list[str]]:
-        """Return the listed revisions of the model, for each split whose stable revision has been removed.
+        """Map each traffic split whose stable revision has left the chart to its model's listed revisions.
 
         A model that the chart does not list at all has nothing to move to, and is left out.
         """

@@ -18,7 +18,7 @@ from gateway.requests.request import GenerationRequest
 # Clients send the end back unchanged, whereas they may strip the reasoning at the start.
 ENDING_LENGTH = 24
 MAX_LOCAL_SESSIONS = 200_000
-RESTORE_SLICE = 1000
+RESTORE_BATCH_SIZE = 1000
 # Gateways renew the sticky sessions every second while a rollout needs them.
 LIFETIME_SECONDS = 120
 
@@ -102,7 +102,7 @@ class StickySessions:
         self._key = f"{node.key_prefix}rollout:{rollout}:sessions"
         self._claim = node.redis.register_script(_CLAIM)
         self._copies: OrderedDict[bytes, StickySession] = OrderedDict()
-        self._is_behind = False
+        self._redis_lacks_copies = False
 
     async def claim(self, conversation: Conversation, proposal: StickySession) -> tuple[StickySession, bool]:
         """Return the conversation's sticky session, and whether the conversation is new.
@@ -121,7 +121,7 @@ class StickySessions:
             with contextlib.suppress(ValueError):
                 session = StickySession.decode(stored)
         except RedisError:
-            self._is_behind = True
+            self._redis_lacks_copies = True
         self._copies[key] = session
         if len(self._copies) > MAX_LOCAL_SESSIONS:
             self._copies.popitem(last=False)
@@ -136,12 +136,12 @@ class StickySessions:
             pipeline.hsetnx(self._key, self._node.id, "")
             pipeline.expire(self._key, LIFETIME_SECONDS)
             was_lost, _ = await pipeline.execute()
-        self._is_behind |= bool(was_lost)
-        if self._is_behind:
+        self._redis_lacks_copies |= bool(was_lost)
+        if self._redis_lacks_copies:
             copies = iter(list(self._copies.items()))
-            while some := {key: session.encode() for key, session in islice(copies, RESTORE_SLICE)}:
-                await cast(Any, self._node.redis).hset(self._key, mapping=some)
-            self._is_behind = False
+            while batch := {key: session.encode() for key, session in islice(copies, RESTORE_BATCH_SIZE)}:
+                await cast(Any, self._node.redis).hset(self._key, mapping=batch)
+            self._redis_lacks_copies = False
 
 
 def _digest(parts: Iterable[str | ImagePart]) -> bytes:

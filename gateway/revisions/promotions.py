@@ -47,7 +47,7 @@ class Promotion(BaseModel):
     # The time of the change, but after that of the record it replaced, whatever the hosts' clocks say.
     saved_at: float = 0
 
-    def outranks(self, other: Self) -> bool:
+    def supersedes(self, other: Self) -> bool:
         """Return whether this record replaces `other`, which is about the same model.
 
         A rollout's record beats that of the mesh's initial revision. Otherwise the later record wins.
@@ -96,7 +96,7 @@ class Promotions:
         # The chart passes its first entry's name, which says only whose files the gateway has.
         is_overridden = own and not self._chart and self._gateway_revision not in (None, own.gateway_revision)
         if own and is_overridden and not own.is_forgotten:
-            # It is dated now, so that it also outranks a later promotion in another host's file.
+            # It is dated now, so that it also supersedes a later promotion in another host's file.
             changes = {"gateway_revision": self._gateway_revision, "saved_at": max(own.saved_at, time.time())}
             self._save(own.model_copy(update={"is_forgotten": True, **changes}))
         self._pending = {model: each for model, each in self._saved.items() if not each.is_forgotten}
@@ -229,7 +229,7 @@ class Promotions:
             )
 
     def _save(self, promotion: Promotion) -> None:
-        """Put a record in `_saved` if it differs, ranked after the one whose `saved_at` it carries."""
+        """Store a changed promotion in `_saved`, with a later `saved_at` to supersede the old one."""
         if promotion != self._saved.get(model := promotion.split.model):
             saved_at = max(promotion.split.changed_at, promotion.saved_at + 0.001)
             self._saved[model] = promotion.model_copy(update={"saved_at": saved_at})
@@ -283,6 +283,6 @@ def _latest(lines: Iterable[str]) -> tuple[dict[str, tuple[Promotion, str]], lis
         except ValidationError:
             unreadable.append(line)
             continue
-        if (model := promotion.split.model) not in latest or promotion.outranks(latest[model][0]):
+        if (model := promotion.split.model) not in latest or promotion.supersedes(latest[model][0]):
             latest[model] = promotion, line
     return latest, unreadable

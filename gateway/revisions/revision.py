@@ -35,7 +35,7 @@ def load_generation_defaults(model: Model, tokenizer: Tokenizer) -> GenerationDe
 class Revision:
     """Groups the parts that serve one revision of a model: its input processor, queue, routing and metrics.
 
-    The constructor reads the model's tokenizer and configuration files, so it belongs in a thread. The files
+    The constructor reads the model's tokenizer and configuration files, so call it in a thread. The files
     are not needed afterwards.
     """
 

@@ -30,7 +30,8 @@ logger = logging.getLogger(__name__)
 
 TICK_SECONDS = 1.0
 LEASE_SECONDS = 10
-# A lease, or a retiring revision's last worker, must be missing this long, since Redis may have been emptied.
+# A rollout ends once its lease, or its retiring revision's last worker, has been missing for this long. The
+# delay lets them reappear in a Redis that was emptied.
 GRACE_SECONDS = 5.0
 # After a promotion, the old revision keeps its conversations for at most this long.
 RETIRING_SECONDS = 3600.0
@@ -56,7 +57,7 @@ class Rollouts(CanaryServicer):
             ]
             now = time.monotonic()
             self._needed_at = {split.rollout: self._needed_at.get(split.rollout, now) for split in splits}
-            self._traffic.keep(self._needed_at)
+            self._traffic.keep_only(self._needed_at)
             for split in splits:
                 await self._maintain(split)
                 if is_cancelling():
@@ -65,24 +66,24 @@ class Rollouts(CanaryServicer):
 
     async def begin(self, model: str, rollout: str, name: str, *, force: bool) -> None:
         """Make revision `name` the canary, with no traffic yet, or with `force` make it stable at once."""
-        if self._catalog.split(model).rollout == rollout:
+        if self._catalog.traffic_split(model).rollout == rollout:
             return
         candidate = await self._candidate(model, name)
         if not force:
             await self._check_comparable(candidate)
-            await self._renew(rollout)
-        self._check_free(split := self._catalog.split(model), name)
+            await self._renew_lease(rollout)
+        self._check_can_begin(split := self._catalog.traffic_split(model), name)
         fresh = TrafficSplit(model, split.stable, rollout=rollout, serial=split.serial)
         if force:
             await self._publish(fresh.changed(stable=name, outcome="promoted"))
         else:
             await self._publish(fresh.changed(phase="canary", other=name))
-        if (split := self._catalog.split(model)).rollout != rollout:  # Another gateway was quicker.
-            raise _busy(split)
+        if (split := self._catalog.traffic_split(model)).rollout != rollout:  # Another gateway was quicker.
+            raise _rollout_under_way_error(split)
 
     async def hold(self, model: str, rollout: str, share: float) -> None:
         """Renew the rollout's lease, and set the share of new conversations that go to the canary."""
-        await self._renew(rollout)
+        await self._renew_lease(rollout)
         if (split := self._canary_split(model, rollout)) and split.share != share:
             await self._publish(split.changed(share=share))
 
@@ -103,16 +104,16 @@ class Rollouts(CanaryServicer):
         """
         gateways = self._node.members.ready("gateway") if self._canary_split(model, rollout) else []
         all_stats = await asyncio.gather(*(self._stats_of(gateway, rollout) for gateway in gateways))
-        split = self._catalog.split(model)
+        split = self._catalog.traffic_split(model)
         revisions = filter(None, (self._catalog.find(model, name) for name in (split.stable, split.other)))
         return {
             "model": model,
             "stable": split.stable,
             "serial": split.serial,
             "outcome": split.outcome if split.rollout == rollout else "abandoned",
-            "revisions": {revision.name: _facts(revision) for revision in revisions},
-            "tallies": {
-                gateway.id: MessageToDict(stats, True, preserving_proto_field_name=True)["cohorts"]
+            "revisions": {revision.name: _describe(revision) for revision in revisions},
+            "canary_stats": {
+                gateway.id: MessageToDict(stats, True, preserving_proto_field_name=True)["stage_stats"]
                 for gateway, stats in zip(gateways, all_stats, strict=True)
                 if stats is not None
             },
@@ -133,11 +134,12 @@ class Rollouts(CanaryServicer):
 
     def _canary_split(self, model: str, rollout: str) -> TrafficSplit | None:
         """Return the model's traffic split if this rollout is in its canary phase, and otherwise None."""
-        split = self._catalog.split(model)
+        split = self._catalog.traffic_split(model)
         return split if (split.phase, split.rollout) == ("canary", rollout) else None
 
     async def _candidate(self, model: str, name: str) -> Revision:
-        self._check_free(self._catalog.split(model), name)
+        """Return the revision that a rollout names. Raises RequestError unless it is ready to serve."""
+        self._check_can_begin(self._catalog.traffic_split(model), name)
         if name not in (names := self._catalog.names(model)):
             raise NotFoundError(
                 f"No worker serves a revision {quoted(name)} of {model}, only: {', '.join(names) or 'none'}. "
@@ -154,8 +156,8 @@ class Rollouts(CanaryServicer):
     async def _check_comparable(self, candidate: Revision) -> None:
         """Raise RequestError unless the stable revision is ready and could be the canary's fallback."""
         model = candidate.model.name
-        stable = self._catalog.find(model, name := self._catalog.split(model).stable)
-        remedy = "Add --force to switch without a trial"
+        stable = self._catalog.find(model, name := self._catalog.traffic_split(model).stable)
+        remedy = "Add --force to switch without a canary phase"
         if not (stable and stable.is_ready):
             raise RequestError(
                 f"The stable revision, {name}, is not ready, so nothing can be compared. {remedy}."
@@ -167,21 +169,21 @@ class Rollouts(CanaryServicer):
             )
 
     @staticmethod
-    def _check_free(split: TrafficSplit, name: str) -> None:
+    def _check_can_begin(split: TrafficSplit, name: str) -> None:
         if split.phase == "canary":
-            raise _busy(split)
+            raise _rollout_under_way_error(split)
         if split.stable == name:
             raise RequestError(f"{name} is already the stable revision of {split.model}. Name a new one.")
 
-    async def _renew(self, rollout: str) -> None:
+    async def _renew_lease(self, rollout: str) -> None:
         try:
             await self._node.ask_redis(
-                lambda: self._node.redis.set(self._lease(rollout), "", ex=LEASE_SECONDS)
+                lambda: self._node.redis.set(self._lease_key(rollout), "", ex=LEASE_SECONDS)
             )
         except RedisError as error:
-            raise _redis_away() from error
+            raise _redis_away_error() from error
 
-    def _lease(self, rollout: str) -> str:
+    def _lease_key(self, rollout: str) -> str:
         return f"{self._node.key_prefix}rollout:{rollout}:lease"
 
     async def _publish(self, split: TrafficSplit) -> None:
@@ -192,12 +194,12 @@ class Rollouts(CanaryServicer):
         """
         members = self._node.members
         if members.redis_away:
-            raise _redis_away()
+            raise _redis_away_error()
         members.propose(split)
         await members.announce(members.me)
         if split.phase == "canary":
             logger.info(
-                "Revision %s of %s is on trial with %.3g%%.", split.other, split.model, 100 * split.share
+                "Revision %s of %s is the canary, with %.3g%%.", split.other, split.model, 100 * split.share
             )
         else:
             logger.info(
@@ -205,14 +207,18 @@ class Rollouts(CanaryServicer):
             )
 
     async def _maintain(self, split: TrafficSplit) -> None:
-        """Renew a rollout's sticky sessions, and end the rollout once nothing has needed it for a while."""
+        """Renew a rollout's sticky sessions, and end the rollout if it has been unneeded for GRACE_SECONDS.
+
+        A canary phase is needed while its lease exists. A retiring revision is needed while it has workers,
+        for at most RETIRING_SECONDS.
+        """
         members, now = self._node.members, time.monotonic()
         is_needed = True  # While Redis is away, this gateway may be the one that is cut off.
         with contextlib.suppress(RedisError):
             if not members.redis_away:
                 await self._traffic.state_of(split.rollout).sessions.renew()
                 if split.phase == "canary":
-                    is_needed = bool(await self._node.redis.exists(self._lease(split.rollout)))
+                    is_needed = bool(await self._node.redis.exists(self._lease_key(split.rollout)))
                 else:
                     has_workers = any(member.serves(split.model, split.other) for member in members.all())
                     is_needed = has_workers and time.time() - split.changed_at < RETIRING_SECONDS
@@ -224,21 +230,23 @@ class Rollouts(CanaryServicer):
         ):
             if split.phase == "canary":
                 logger.warning(
-                    "The rollout of %s has fallen silent, so %s is withdrawn.", split.model, split.other
+                    "The rollout of %s has not renewed its lease, so %s is withdrawn.",
+                    split.model,
+                    split.other,
                 )
             members.propose(split.changed(phase="steady", share=0, outcome=split.outcome or "abandoned"))
 
 
-def _facts(revision: Revision) -> dict[str, Any]:
+def _describe(revision: Revision) -> dict[str, Any]:
     return {
         "is_ready": revision.is_ready,
         "fingerprint": revision.router.fingerprint,
-        "chats": revision.inputs.prompts.chat_format is not None,
-        "sees": revision.inputs.accepts_images,
+        "has_chat_template": revision.inputs.prompts.chat_format is not None,
+        "accepts_images": revision.inputs.accepts_images,
     }
 
 
-def _busy(split: TrafficSplit) -> RequestError:
+def _rollout_under_way_error(split: TrafficSplit) -> RequestError:
     return RequestError(
         f"A rollout of {split.other or split.stable} is under way for {split.model}. Let it end, or "
         f"interrupt it. If its command was killed, it ends within {LEASE_SECONDS + GRACE_SECONDS + 2:.0f} s.",
@@ -246,7 +254,7 @@ def _busy(split: TrafficSplit) -> RequestError:
     )
 
 
-def _redis_away() -> UnavailableError:
+def _redis_away_error() -> UnavailableError:
     return UnavailableError(
         "A rollout cannot go on while Redis is away. Try again in a moment.", "redis_away"
     )

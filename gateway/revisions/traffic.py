@@ -1,7 +1,7 @@
 """Chooses the revision for the requests that do not simply go to their model's stable revision.
 
-This module is all that the request path knows of rollouts. `Gateway.generate` hands it a request only if
-`Traffic.applies_to` says so, and calls `Traffic.fall_back` only after a failure.
+This module is all that the request path knows of rollouts. `Gateway.generate` calls `Traffic.prepare` only
+if `Traffic.applies_to` is true, and calls `Traffic.fall_back` only after a failure.
 """
 
 import asyncio
@@ -27,8 +27,8 @@ from gateway.streaming.generation import Generation
 
 logger = logging.getLogger(__name__)
 
-# The codes of failures that are not the revision's fault.
-BLAMELESS_CODES = (SHUTTING_DOWN, "rate_limit_exceeded", "slow_reader", "resumed_elsewhere")
+# The codes of errors that say nothing about the revision. They cause no fallback, and count as no failure.
+EXEMPT_ERROR_CODES = (SHUTTING_DOWN, "rate_limit_exceeded", "slow_reader", "resumed_elsewhere")
 
 
 @dataclass(frozen=True)
@@ -46,7 +46,7 @@ class Assignment:
     rollout: RolloutState
     conversation: Conversation
     session: StickySession
-    is_first_request: bool  # Of its conversation.
+    is_first_request: bool  # Whether the request begins its conversation.
 
 
 class Traffic:
@@ -60,16 +60,16 @@ class Traffic:
     def applies_to(self, context: RequestContext) -> bool:
         """Return whether the request may need another revision than its model's stable one.
 
-        That is so in a rollout, for a resumed stream, and when an admin has chosen the revision.
+        That is the case in a rollout, for a resumed stream, and when an admin has chosen the revision.
         """
         if context.is_resumed or context.chosen_revision:
             return True
-        return self._catalog.split(self._catalog.model_named(context.request.model)).phase != "steady"
+        return self._catalog.traffic_split(self._catalog.model_named(context.request.model)).phase != "steady"
 
     async def prepare(
         self, context: RequestContext, prepare_for: Callable[[Revision], Awaitable[Generation]]
     ) -> Generation:
-        """Choose the request's revision, and return what `prepare_for` makes of the request with it.
+        """Choose the request's revision, and return the result of `prepare_for(revision)`.
 
         If a canary rejects the request, say for its shorter context or full queue, the stable revision is
         tried. The outcome of a request in a rollout is recorded when its context closes.
@@ -78,8 +78,8 @@ class Traffic:
         if context.journal and context.is_resumed:
             return await prepare_for(await self._restore(context, context.journal.head))
         model = catalog.model_named(context.request.model)
-        split = catalog.split(model)
-        if context.chosen_revision or not self._is_in_reach(model, split.other):
+        split = catalog.traffic_split(model)
+        if context.chosen_revision or not self._is_known(model, split.other):
             return await prepare_for(await catalog.resolve(model, context.chosen_revision))
 
         conversation = Conversation.of(context.tenant.name, context.session, context.request)
@@ -87,7 +87,7 @@ class Traffic:
         revision = await self._revision_of(assignment, split)
         generation: Generation | None = None
         context.cleanup.push(lambda _, error, __: self._record_outcome(assignment, generation, error))
-        if fallback := self.fallback_for(revision):  # It may have to finish the reply.
+        if fallback := self.fallback_for(revision):  # The fallback may have to finish the reply.
             context.max_model_len = min(revision.max_model_len, fallback.max_model_len)
         try:
             generation = await prepare_for(revision)
@@ -116,7 +116,7 @@ class Traffic:
     def fallback_for(self, revision: Revision) -> Revision | None:
         """Return the model's stable revision, if it is another one and could continue this one's replies."""
         model = revision.model.name
-        stable = self._catalog.find(model, self._catalog.split(model).stable)
+        stable = self._catalog.find(model, self._catalog.traffic_split(model).stable)
         if stable is None or stable is revision:
             return None
         return (
@@ -129,36 +129,43 @@ class Traffic:
             self._rollouts[rollout] = RolloutState(StickySessions(self._node, rollout), CanaryStats())
         return self._rollouts[rollout]
 
-    def keep(self, rollouts: Collection[str]) -> None:
+    def keep_only(self, rollouts: Collection[str]) -> None:
         """Drop the state of every rollout whose id is not listed."""
         self._rollouts = {rollout: each for rollout, each in self._rollouts.items() if rollout in rollouts}
 
-    def _is_in_reach(self, model: str, name: str) -> bool:
+    def _is_known(self, model: str, name: str) -> bool:
+        """Return whether the revision is loaded, or has workers that this gateway can reach."""
         return self._catalog.find(model, name) is not None or name in self._catalog.names(model)
 
     async def _restore(self, context: RequestContext, head: JournalHead) -> Revision:
         """Return the revision that continues a resumed stream, and restore the stream's limits."""
         model = self._catalog.model_named(head.model)
         context.max_model_len = head.max_model_len
-        if self._is_in_reach(model, head.revision):
+        if self._is_known(model, head.revision):
             context.fingerprint = head.fingerprint or None
             return await self._catalog.open(model, head.revision)
         # `Journal.bind` checks that the stable revision interprets the request as the lost one did.
         return await self._catalog.stable(model)
 
     async def _assign(self, split: TrafficSplit, conversation: Conversation | None) -> Assignment:
-        """Look up the conversation's revision, or give it one by the split. None is a one-off request."""
-        rollout, is_one_off = self.state_of(split.rollout), conversation is None
+        """Look up the conversation's revision, or assign one according to the traffic split.
+
+        `conversation` is None for a standalone request, whose assignment is not stored.
+        """
+        rollout, is_standalone = self.state_of(split.rollout), conversation is None
         conversation = conversation or Conversation(secrets.token_bytes(16), has_history=False)
         if conversation.has_history:  # Unless it has a sticky session, it is older than the rollout.
             session = StickySession(split.stable if split.phase == "canary" else split.other)
-        elif split.phase == "retiring" or self._node.members.redis_away:  # A rollback would go unheard.
+        elif split.phase == "retiring" or self._node.members.redis_away:
+            # While Redis is away, this gateway would not learn of a rollback.
             session = StickySession(split.stable)
         else:
-            point = int.from_bytes(hashlib.sha256(split.rollout.encode() + conversation.key).digest()[:8])
-            session = StickySession(split.other if point < split.share * 2**64 else split.stable, split.share)
+            hashed = int.from_bytes(hashlib.sha256(split.rollout.encode() + conversation.key).digest()[:8])
+            session = StickySession(
+                split.other if hashed < split.share * 2**64 else split.stable, split.share
+            )
         session, is_new = (
-            (session, True) if is_one_off else await rollout.sessions.claim(conversation, session)
+            (session, True) if is_standalone else await rollout.sessions.claim(conversation, session)
         )
         return Assignment(rollout, conversation, session, is_new and not conversation.has_history)
 
@@ -167,7 +174,7 @@ class Traffic:
         catalog, name = self._catalog, assignment.session.revision
         if name == split.other:
             await catalog.wait_until_loaded(split)
-        split = catalog.split(split.model)  # It may have changed meanwhile.
+        split = catalog.traffic_split(split.model)  # It may have changed meanwhile.
         other = catalog.find(split.model, split.other) if split.phase != "steady" else None
         if other and other.name == name and other.is_ready and self.fallback_for(other):
             return other
@@ -180,7 +187,9 @@ class Traffic:
         if not isinstance(error, EXPECTED_ERRORS) or isinstance(error, DeadlineError):
             return None
         return (
-            None if context.chosen_revision or error.code in BLAMELESS_CODES else self.fallback_for(revision)
+            None
+            if context.chosen_revision or error.code in EXEMPT_ERROR_CODES
+            else self.fallback_for(revision)
         )
 
     def _record_outcome(
@@ -196,11 +205,11 @@ class Traffic:
             stats.record_failure(session, conversation.key)
         if session.share and assignment.is_first_request:
             if has_failed:
-                stats.count(session, None, None)
+                stats.record_conversation(session, None, None)
             # Replies whose clients left count too, or a slow revision would be judged by its quick ones.
             elif generation and _has_begun(generation):
                 num_tokens = len(generation.choices[0].token_ids)
-                stats.count(session, *generation.latencies.of_first_choice(num_tokens))
+                stats.record_conversation(session, *generation.latencies.of_first_choice(num_tokens))
         if generation and generation.finished and conversation.is_first_turn:
             ending = generation.choices[0].token_ids[-2 * ENDING_LENGTH :]
             text = "".join(map(generation.revision.detokenizer().add, ending))
@@ -213,8 +222,8 @@ class Traffic:
 def _has_failed(session: StickySession, generation: Generation | None, error: BaseException | None) -> bool:
     """Return whether an ended request counts as a failure of the revision that it was assigned to."""
     if isinstance(error, Exception):
-        is_blameless = isinstance(error, ServingError) and error.code in BLAMELESS_CODES
-        return not is_blameless and not isinstance(error, RequestError)
+        is_exempt = isinstance(error, ServingError) and error.code in EXEMPT_ERROR_CODES
+        return not is_exempt and not isinstance(error, RequestError)
     if generation is None:
         return False
     # A client that leaves before the first token has run into a timeout of its own.

@@ -78,10 +78,12 @@ class Load:
 
 
 def arguments(mesh, revision, *options):
+    """Return the arguments of a `daybreak rollout` command for this mesh."""
     return ("rollout", revision, "--url", mesh.url, "--api-key", KEY, *options)
 
 
 def roll_out(mesh, revision, *options):
+    """Run `daybreak rollout` to its end, and return its exit status and its JSON report."""
     line = map(str, (*COMMAND, *arguments(mesh, revision, "--json", *options)))
     result = subprocess.run([*line], env=environment(), capture_output=True, text=True, timeout=600)
     assert result.stdout, result.stderr

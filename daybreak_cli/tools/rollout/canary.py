@@ -21,8 +21,8 @@ from daybreak_cli.tools.rollout.statistics import similarity
 from daybreak_core.errors import SetupError
 
 POLL_SECONDS = 0.5
-# How often a stage is judged at most. After each "unsure" verdict its length is doubled.
-MAX_LOOKS = 3
+# How many times a stage may be evaluated. Each "unsure" verdict doubles the stage's length.
+MAX_EVALUATIONS = 3
 # How long the canary may be unready. A gateway that has just started needs a moment to discover it.
 UNREADY_SECONDS = 10.0
 STALL_SECONDS = 300.0
@@ -50,7 +50,7 @@ class CanaryPhase:
     """Compares a canary revision with the stable one on answers, failures and latency.
 
     The gateways withdraw a canary whose lease is not renewed, so `run` polls them throughout, and slow
-    requests run in other tasks. `begun` is the gateway's report on the rollout's first step.
+    requests run in other tasks. `first_report` is the gateway's reply to the rollout's "begin" step.
     """
 
     def __init__(
@@ -58,14 +58,16 @@ class CanaryPhase:
         client: RolloutClient,
         config: RolloutConfig,
         canary: str,
-        begun: Mapping[str, Any],
+        first_report: Mapping[str, Any],
         log: Callable[[str], None],
     ) -> None:
         self._client, self._config, self._log = client, config, log
-        self._stable, self._canary = begun["stable"], canary
-        facts = begun["revisions"][self._stable]
-        self._prompts = config.prompts or built_in_prompts(chats=facts["chats"], sees=facts["sees"])
-        self._fingerprint = begun["revisions"][canary]["fingerprint"]
+        self._stable, self._canary = first_report["stable"], canary
+        info = first_report["revisions"][self._stable]
+        self._prompts = config.prompts or built_in_prompts(
+            has_chat_template=info["has_chat_template"], accepts_images=info["accepts_images"]
+        )
+        self._fingerprint = first_report["revisions"][canary]["fingerprint"]
         self._stats = ObservedStats(self._stable, canary)
         self._ready_at = time.monotonic()
         # Set while clients send too few requests for the stage to end on time.
@@ -92,17 +94,17 @@ class CanaryPhase:
         async def compare_all() -> list[float]:
             return [await self._compare(prompt) for prompt in self._prompts]
 
-        scores = asyncio.create_task(compare_all())
+        comparison = asyncio.create_task(compare_all())
         try:
-            while not scores.done():
+            while not comparison.done():
                 await self._renew_lease(0)
-                await asyncio.wait([scores], timeout=POLL_SECONDS)
+                await asyncio.wait([comparison], timeout=POLL_SECONDS)
         finally:
-            await _cancel(scores)
+            await _cancel(comparison)
         # Image prompts are judged separately, or the many texts would hide a damaged vision encoder.
         groups: dict[str, list[float]] = {}
-        for prompt, score in zip(self._prompts, scores.result(), strict=True):
-            groups.setdefault("answers on images" if prompt.has_image else "answers", []).append(score)
+        for prompt, value in zip(self._prompts, comparison.result(), strict=True):
+            groups.setdefault("answers on images" if prompt.has_image else "answers", []).append(value)
         self._record_checks(
             [check_answers(name, each, self._config.min_similarity) for name, each in groups.items()]
         )
@@ -122,17 +124,19 @@ class CanaryPhase:
         """Run the stage for the last of `shares`. The earlier stages count too in the failure check."""
         config, share, start = self._config, shares[-1], time.monotonic()
         self._log(f"Sending {100 * share:g}% of new conversations to {self._canary}.")
-        for look in range(MAX_LOOKS):
-            await self._observe(shares, start, config.stage_seconds * 2**look, config.min_requests * 2**look)
+        for evaluation in range(MAX_EVALUATIONS):
+            await self._observe(
+                shares, start, config.stage_seconds * 2**evaluation, config.min_requests * 2**evaluation
+            )
             checks = [check_failures(self._stats, shares)]
             checks += check_latencies(self._stats, share, config.max_slowdown)
             self._record_checks(checks)
-            if not (doubts := " and ".join(check.name for check in checks if check.verdict == "unsure")):
+            if not (unsure := " and ".join(check.name for check in checks if check.verdict == "unsure")):
                 return
-            if look + 1 < MAX_LOOKS:
-                self._log(f"It looks worse on {doubts}, which may be chance. Watching longer.")
+            if evaluation + 1 < MAX_EVALUATIONS:
+                self._log(f"It looks worse on {unsure}, which may be chance. Watching longer.")
         raise CanaryRejectedError(
-            f"It still looked worse on {doubts} when the stage had been lengthened twice."
+            f"It still looked worse on {unsure} when the stage had been lengthened twice."
         )
 
     async def _observe(self, shares: Sequence[float], start: float, seconds: float, min_count: int) -> None:
@@ -144,7 +148,7 @@ class CanaryPhase:
         while True:
             is_ready, now = await self._renew_lease(shares[-1]), time.monotonic()
             self._record_checks([check_failures(self._stats, shares)])
-            before, count = count, min(each.conversations for each in self._stats.cohorts(shares[-1]))
+            before, count = count, min(each.num_conversations for each in self._stats.at_share(shares[-1]))
             if count >= min_count and now - start >= seconds and is_ready:
                 return
             if count > before or count >= min_count:
@@ -160,7 +164,7 @@ class CanaryPhase:
     async def _send_extra_traffic(self, first: int) -> None:
         """Send the fixed prompts, from index `first`, as conversations while client traffic is too low."""
         first_turns = [prompt for prompt in self._prompts if prompt.is_first_turn] or built_in_prompts(
-            chats=False, sees=False
+            has_chat_template=False, accepts_images=False
         )
         for prompt in itertools.islice(itertools.cycle(first_turns), first, None):
             await self._is_behind.wait()
@@ -176,10 +180,10 @@ class CanaryPhase:
             raise CanaryRejectedError(
                 "The gateways withdrew it, having heard nothing from this command for too long."
             )
-        self._stats.update(report["tallies"])
-        facts = report["revisions"].get(self._canary)
-        if facts and facts["is_ready"]:
-            if facts["fingerprint"] != self._fingerprint:
+        self._stats.update(report["canary_stats"])
+        info = report["revisions"].get(self._canary)
+        if info and info["is_ready"]:
+            if info["fingerprint"] != self._fingerprint:
                 raise CanaryRejectedError("Its workers were replaced by ones with other weights or settings.")
             self._ready_at = time.monotonic()
             return True

@@ -13,7 +13,7 @@ FAILURE_LEVEL, LATENCY_LEVEL = 0.01, 0.001
 # How far the canary's failure rate may exceed the stable revision's.
 FAILURE_MARGIN = 0.01
 MIN_LATENCY_SAMPLES = 5
-LATENCIES = {"first_token": "time to first token", "token_gap": "time per token"}
+LATENCIES = {"ttft_seconds": "time to first token", "tpot_seconds": "time per token"}
 
 # "unsure" means that the canary is beyond the limit, but not significantly so.
 Verdict = Literal["pass", "unsure", "fail"]
@@ -35,25 +35,25 @@ class CanaryCheck:
 
 
 @dataclass
-class CohortStats:
+class RevisionStats:
     """Holds the counts and latencies of the conversations that began on one revision in one stage."""
 
-    conversations: int = 0
-    failed: set[str] = field(default_factory=set)
-    more_failed: int = 0  # Failed conversations beyond those whose ids a gateway reports.
+    num_conversations: int = 0
+    failed_ids: set[str] = field(default_factory=set)
+    num_unlisted_failures: int = 0  # Failed conversations whose ids the gateways did not list.
     times: dict[str, list[float]] = field(default_factory=lambda: {kind: [] for kind in LATENCIES})
 
     @property
-    def failures(self) -> int:
-        return len(self.failed) + self.more_failed
+    def num_failures(self) -> int:
+        return len(self.failed_ids) + self.num_unlisted_failures
 
     @property
-    def size(self) -> int:
+    def sample_size(self) -> int:
         """Return the number of conversations, which is at least the number that failed.
 
         The two can disagree when a conversation began at a gateway that never reported it.
         """
-        return max(self.conversations, self.failures)
+        return max(self.num_conversations, self.num_failures)
 
 
 class ObservedStats:
@@ -64,17 +64,18 @@ class ObservedStats:
         self._by_gateway: dict[str, list[Mapping[str, Any]]] = {}
 
     def update(self, by_gateway: Mapping[str, list[Mapping[str, Any]]]) -> None:
+        """Replace the stats of the given gateways. Each has a list of `StageStats` messages, as JSON."""
         self._by_gateway |= by_gateway
 
-    def cohorts(self, share: float) -> tuple[CohortStats, CohortStats]:
+    def at_share(self, share: float) -> tuple[RevisionStats, RevisionStats]:
         """Return the stable revision's and the canary's stats for conversations that began at `share`."""
-        found = {name: CohortStats() for name in self._names}
+        found = {name: RevisionStats() for name in self._names}
         for part in (part for parts in self._by_gateway.values() for part in parts if part["share"] == share):
-            if cohort := found.get(part["revision"]):
-                cohort.conversations += int(part["conversations"])
-                cohort.failed.update(part["failed"])
-                cohort.more_failed += int(part["more_failed"])
-                for kind, times in cohort.times.items():
+            if total := found.get(part["revision"]):
+                total.num_conversations += int(part["num_conversations"])
+                total.failed_ids.update(part["failed_ids"])
+                total.num_unlisted_failures += int(part["num_unlisted_failures"])
+                for kind, times in total.times.items():
                     times += part[kind]
         return found[self._names[0]], found[self._names[1]]
 
@@ -95,12 +96,14 @@ def check_failures(stats: ObservedStats, shares: Sequence[float]) -> CanaryCheck
 
     The test is stratified by stage, since stages differ in share and in load.
     """
-    stages = [(share, *stats.cohorts(share)) for share in shares]
-    p_value = failures_p_value((share, new.failures, old.failures) for share, old, new in stages)
-    stable_count, canary_count = sum(old.size for _, old, _ in stages), sum(new.size for *_, new in stages)
-    canary = sum(new.failures for *_, new in stages) / max(canary_count, 1)
+    stages = [(share, *stats.at_share(share)) for share in shares]
+    p_value = failures_p_value((share, new.num_failures, old.num_failures) for share, old, new in stages)
+    stable_count = sum(old.sample_size for _, old, _ in stages)
+    canary_count = sum(new.sample_size for *_, new in stages)
+    canary = sum(new.num_failures for *_, new in stages) / max(canary_count, 1)
     # The stable revision's failure rate, with each stage weighted by the canary's conversations in it.
-    stable = sum(new.size * old.failures / max(old.size, 1) for _, old, new in stages) / max(canary_count, 1)
+    weighted = sum(new.sample_size * old.num_failures / max(old.sample_size, 1) for _, old, new in stages)
+    stable = weighted / max(canary_count, 1)
     limit = stable + FAILURE_MARGIN
     # A canary whose conversations all failed never passes, even if the stable revision's all failed too.
     verdict = _verdict(canary <= limit and canary < 1, p_value < FAILURE_LEVEL)
@@ -114,19 +117,16 @@ def check_latencies(stats: ObservedStats, share: float, max_slowdown: float) -> 
 
     A check with too few samples is left out. A reply of one token, for example, has no time per token.
     """
-    checks, cohorts = [], stats.cohorts(share)
+    checks, both = [], stats.at_share(share)
     for kind, name in LATENCIES.items():
-        stable, canary = (cohort.times[kind] for cohort in cohorts)
+        stable, canary = (each.times[kind] for each in both)
         if min(len(stable), len(canary)) >= MIN_LATENCY_SAMPLES:
-            usual, found, p_value = (
-                median(stable),
-                median(canary),
-                slowdown_p_value(stable, canary, max_slowdown),
-            )
-            verdict = _verdict(found <= max_slowdown * usual, p_value < LATENCY_LEVEL)
+            stable_median, canary_median = median(stable), median(canary)
+            limit, p_value = max_slowdown * stable_median, slowdown_p_value(stable, canary, max_slowdown)
+            verdict = _verdict(canary_median <= limit, p_value < LATENCY_LEVEL)
             counts = len(stable), len(canary)
             checks.append(
-                CanaryCheck(name, share, usual, found, max_slowdown * usual, *counts, p_value, verdict)
+                CanaryCheck(name, share, stable_median, canary_median, limit, *counts, p_value, verdict)
             )
     return checks
 

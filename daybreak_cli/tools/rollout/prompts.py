@@ -70,13 +70,16 @@ class FixedPrompt:
         return '"image_url"' in json.dumps(self.body.get("messages"))
 
 
-def built_in_prompts(*, chats: bool, sees: bool) -> list[FixedPrompt]:
-    """Return the built-in prompts, as chats if the model `chats`, and with images if it also `sees`."""
+def built_in_prompts(*, has_chat_template: bool, accepts_images: bool) -> list[FixedPrompt]:
+    """Return the built-in prompts: chats if the model has a chat template, and otherwise plain completions.
+
+    The image prompts are included only for a chat model that accepts images.
+    """
     contents: list[Any] = [*QUESTIONS]
-    if chats and sees:
-        contents += [[_image_part(*look), {"type": "text", "text": text}] for *look, text in IMAGES]
+    if has_chat_template and accepts_images:
+        contents += [[_image_part(*image), {"type": "text", "text": text}] for *image, text in IMAGES]
     return [
-        FixedPrompt(f"built-in prompt {number}", _chat(content) if chats else {"prompt": content})
+        FixedPrompt(f"built-in prompt {number}", _chat(content) if has_chat_template else {"prompt": content})
         for number, content in enumerate(contents, 1)
     ]
 

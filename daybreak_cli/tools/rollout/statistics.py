@@ -12,16 +12,16 @@ RISK_RATIOS = (1.5, 3, 10, 100, 10_000)
 TokenLogprobs = tuple[str, Mapping[str, float]]
 
 
-def failures_p_value(cohorts: Iterable[tuple[float, int, int]]) -> float:
+def failures_p_value(stages: Iterable[tuple[float, int, int]]) -> float:
     """Return an always-valid p-value for the hypothesis that the canary fails no more often than stable.
 
-    Each cohort is (the canary's traffic share, its failures, the stable revision's failures). Under the
+    Each stage is (the canary's traffic share, its failures, the stable revision's failures). Under the
     hypothesis, a failure is the canary's with probability at most its share. The mean likelihood ratio over
     `RISK_RATIOS` is then a supermartingale, so by Ville's inequality the p-value may be checked after every
     failure without raising the false-alarm rate.
     """
     logs = [0.0] * len(RISK_RATIOS)
-    for share, canary, stable in cohorts:
+    for share, canary, stable in stages:
         for number, ratio in enumerate(RISK_RATIOS):
             logs[number] += canary * math.log(ratio) - (canary + stable) * math.log(share * ratio + 1 - share)
     top = max(logs)
@@ -48,8 +48,8 @@ def similarity(stable: Sequence[TokenLogprobs], canary: Sequence[TokenLogprobs])
     different contexts, so their distributions cannot be compared.
     """
     overlaps = []
-    for (token, likeliest), (other_token, other_likeliest) in zip(stable, canary, strict=False):
-        ours, theirs = _normalized(likeliest), _normalized(other_likeliest)
+    for (token, top), (other_token, other_top) in zip(stable, canary, strict=False):
+        ours, theirs = _normalized(top), _normalized(other_top)
         overlaps.append(sum(min(ours[each], theirs[each]) for each in ours.keys() & theirs.keys()))
         if token != other_token:
             break

@@ -25,16 +25,16 @@ def ever_significant(rng, risk_ratio, failures, level):
 
     The first half of the failures come at a share of 10%, and the rest at 50%.
     """
-    cohorts = [[0.1, 0, 0], [0.5, 0, 0]]
+    stages = [[0.1, 0, 0], [0.5, 0, 0]]
     for number in range(failures):
-        share, *_ = cohort = cohorts[2 * number // failures]
-        cohort[1 if rng.random() < share * risk_ratio / (share * risk_ratio + 1 - share) else 2] += 1
-        if failures_p_value(cohorts) < level:
+        share, *_ = stage = stages[2 * number // failures]
+        stage[1 if rng.random() < share * risk_ratio / (share * risk_ratio + 1 - share) else 2] += 1
+        if failures_p_value(stages) < level:
             return True
     return False
 
 
-def test_looking_after_every_failure_keeps_the_level_and_has_power():
+def test_checking_after_every_failure_keeps_the_level_and_has_power():
     rng = random.Random(0)
     assert sum(ever_significant(rng, 1, 100, 0.05) for _ in range(400)) <= 0.05 * 400
     assert sum(ever_significant(rng, 5, 100, 0.01) for _ in range(100)) >= 95
@@ -52,13 +52,18 @@ def test_the_latency_test_agrees_with_counting_every_permutation():
 
 
 def canary_stats_of(stable, canary, share=0.1):
-    def cohort(revision, conversations, failed, seconds):
+    def stage_stats(revision, conversations, failed, seconds):
         times = [seconds * (1 + number / conversations) for number in range(conversations)]
         names = list(map(str, range(failed)))
-        counts = {"conversations": str(conversations), "failed": names, "first_token": times, "token_gap": []}
-        return {"revision": revision, "share": share, "more_failed": "0", **counts}
+        counts = {
+            "num_conversations": str(conversations),
+            "failed_ids": names,
+            "ttft_seconds": times,
+            "tpot_seconds": [],
+        }
+        return {"revision": revision, "share": share, "num_unlisted_failures": "0", **counts}
 
-    return {"one gateway": [cohort("old", *stable)], "another": [cohort("new", *canary)]}
+    return {"one gateway": [stage_stats("old", *stable)], "another": [stage_stats("new", *canary)]}
 
 
 @pytest.mark.parametrize(
@@ -95,21 +100,21 @@ def test_an_outage_of_both_in_one_stage_neither_hides_failures_nor_is_blamed(fir
 
 
 def test_a_flood_of_failures_is_counted_in_a_small_report():
-    tally, stats = CanaryStats(), ObservedStats("old", "new")
+    gateway_stats, stats = CanaryStats(), ObservedStats("old", "new")
     for number in [*range(50_000), 0, 49_999]:
-        tally.record_failure(StickySession("new", 0.1), number.to_bytes(16))
-    assert tally.report().ByteSize() < 50_000
-    stats.update(MessageToDict(tally.report(), True, preserving_proto_field_name=True))
-    assert stats.cohorts(0.1)[1].failures == 50_000
+        gateway_stats.record_failure(StickySession("new", 0.1), number.to_bytes(16))
+    assert gateway_stats.report().ByteSize() < 50_000
+    stats.update(MessageToDict(gateway_stats.report(), True, preserving_proto_field_name=True))
+    assert stats.at_share(0.1)[1].num_failures == 50_000
 
 
 class FakeRolloutClient:
-    """Fakes a gateway whose revisions answer alike, and that reports the next of `looks` at each poll."""
+    """Fakes a gateway whose revisions answer alike, and that reports the next of `polls` at each poll."""
 
     last_outage_at = 0
 
-    def __init__(self, looks):
-        self._looks = iter(looks)
+    def __init__(self, polls):
+        self._polls = iter(polls)
 
     async def answer(self, prompt, revision):
         return [("a", {"a": 0})]
@@ -118,9 +123,14 @@ class FakeRolloutClient:
         await asyncio.sleep(0.01)
 
     async def step(self, step, share):
-        facts = {"is_ready": True, "fingerprint": "", "chats": True, "sees": False}
-        tallies = canary_stats_of(*next(self._looks)) if share else {}
-        return {"stable": "old", "outcome": "", "revisions": {"old": facts, "new": facts}, "tallies": tallies}
+        info = {"is_ready": True, "fingerprint": "", "has_chat_template": True, "accepts_images": False}
+        canary_stats = canary_stats_of(*next(self._polls)) if share else {}
+        return {
+            "stable": "old",
+            "outcome": "",
+            "revisions": {"old": info, "new": info},
+            "canary_stats": canary_stats,
+        }
 
 
 @pytest.mark.parametrize(
@@ -133,7 +143,7 @@ class FakeRolloutClient:
     ],
 )
 async def test_a_stage_goes_on_until_it_is_sure_and_ends_early_on_failures(canary, reason):
-    client = FakeRolloutClient([((9 * look[0], 0, 1), look) for look in canary])
+    client = FakeRolloutClient([((9 * poll[0], 0, 1), poll) for poll in canary])
     phase = CanaryPhase(
         client, RolloutConfig([0.1], 0, 30, 0.6, 1.5, ()), "new", await client.step("begin", 0), print
     )

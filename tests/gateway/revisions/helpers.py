@@ -33,16 +33,20 @@ def add(mesh, text, *, model=NAME, revision=None, max_model_len=0, **settings):
 
 
 def knows(mesh, model, revision):
+    """Return whether the gateway has loaded the revision."""
     body, headers = {"model": model, "prompt": "a"}, {"x-daybreak-revision": revision}
     return mesh.http.post("/tokenize", json=body, headers=headers).status_code == 200
 
 
 def states(mesh, model=NAME):
+    """Return the rollout state and the traffic share of each of the model's revisions, by name."""
     [found] = [each for each in mesh.http.get("/admin/status").json()["models"] if each["name"] == model]
     return {each["name"]: (each["state"], each["share"]) for each in found["revisions"]}
 
 
 class Steps:
+    """Sends one rollout's steps to `/admin/rollout`. A call requires a 200, and `attempt` does not."""
+
     def __init__(self, mesh, revision="v2"):
         self._mesh, self._subject = mesh, {"revision": revision, "id": secrets.token_hex(8)}
 
@@ -57,6 +61,8 @@ class Steps:
 
     def totals(self, share, revision):
         """Return how many conversations all gateways have counted, and how many of them failed."""
-        parts = [part for parts in self("hold", share)["tallies"].values() for part in parts]
+        parts = [part for parts in self("hold", share)["canary_stats"].values() for part in parts]
         parts = [part for part in parts if (part["revision"], part["share"]) == (revision, share)]
-        return sum(int(part["conversations"]) for part in parts), sum(len(part["failed"]) for part in parts)
+        return sum(int(part["num_conversations"]) for part in parts), sum(
+            len(part["failed_ids"]) for part in parts
+        )

@@ -81,7 +81,7 @@ def test_every_route_takes_a_name_and_defaults_to_the_gateways_own(pair, route):
     assert f"{NAME}, {OTHER}" in error["message"]
 
 
-def test_so_do_grpc_and_the_commands(pair, capsys, tmp_path):
+def test_grpc_and_the_commands_take_a_name_and_default_to_the_gateways_own(pair, capsys, tmp_path):
     assert pair.client.generate("a").text == "first"
     assert (pair.client.tokenize("a"), pair.client.tokenize("a", model=OTHER)) == ([97], [98])
     with pytest.raises(daybreak.InvalidRequestError, match=f"The models are: {NAME}, {OTHER}"):

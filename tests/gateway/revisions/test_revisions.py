@@ -149,7 +149,7 @@ def test_a_gateway_that_is_still_reading_the_canarys_files_moves_no_conversation
     assert f"{NAME}: default is stable with 75%, v2 is canary with 25%" in capsys.readouterr().out
 
 
-def test_the_split_and_the_sticky_sessions_outlast_redis_and_every_gateway(checkpoint, redis_url):
+def test_the_traffic_split_and_the_sticky_sessions_outlast_redis_and_every_gateway(checkpoint, redis_url):
     with ScriptedMesh(checkpoint("llama"), redis_url) as mesh, redis.from_url(redis_url) as store:
         add(mesh, TEXTS["default"])
         _, steps = begin(mesh, ALMOST_ALL)
@@ -209,7 +209,7 @@ async def test_the_command_waits_for_a_restarted_gateway_to_discover_the_rollout
                 assert (await client.step(call))["outcome"] == {"hold": "", "promote": "promoted"}[call]
 
 
-def test_a_silent_rollout_is_withdrawn_and_a_second_is_refused(mesh, monkeypatch):
+def test_a_rollout_whose_lease_expires_is_withdrawn_and_a_second_is_refused(mesh, monkeypatch):
     _, steps = begin(mesh, ALMOST_ALL)
     with another_gateway(mesh) as other:
         for step in ("begin", "force"):
