@@ -114,8 +114,8 @@ class HttpClient:
         verify: bool = True,
     ) -> None:
         self.url, self.model, self.flags = url, model, flags
-        self.base_url, self._api_key = parse_url(url, flags[0]).base_url, api_key
-        self._auth = auth_header(resolve_api_key(url, api_key, flags[0]), flags[1])
+        self.base_url = parse_url(url, flags[0]).base_url
+        self._auth = auth_header(api_key, flags[1])
         try:
             self._http = httpx.AsyncClient(
                 base_url=self.base_url,
@@ -202,13 +202,15 @@ class HttpClient:
         """Send a request and yield its 200 response, whose body has not been read yet."""
         response = None
         connect_timeout = min(read_timeout or CONNECT_TIMEOUT_SECONDS, CONNECT_TIMEOUT_SECONDS)
+        # A generated key is looked up for each request, because another process may have taken the port.
+        auth = self._auth or auth_header(await asyncio.to_thread(resolve_api_key, self.url, None))
         try:
             async with self._http.stream(
                 "GET" if body is None else "POST",
                 path,
                 # Encoded here as ASCII, because httpx's own encoder fails on a lone surrogate.
                 content=json.dumps(body) if isinstance(body, Mapping) else body,
-                headers={"Content-Type": "application/json", **(headers or {}), **self._auth},
+                headers={"Content-Type": "application/json", **(headers or {}), **auth},
                 timeout=httpx.Timeout(read_timeout, connect=connect_timeout),
             ) as response:
                 if response.status_code != HTTPStatus.OK:
@@ -226,9 +228,7 @@ class HttpClient:
         except FORMAT_ERRORS:
             body, reason = {"error": None}, f"HTTP {status}, {response.reason_phrase}"
         if status == HTTPStatus.UNAUTHORIZED:
-            if not self._api_key:  # A local server that has restarted may have generated a new key.
-                self._auth = auth_header(resolve_api_key(self.url, None))
-            wanted = "another" if self._api_key else "an"
+            wanted = "another" if self._auth else "an"
             return ServerError(reason, f"{self.url} wants {wanted} API key. Give it with --api-key.", status)
         if isinstance(body["error"], dict) and "type" in body["error"]:
             return ApiError(reason, response)

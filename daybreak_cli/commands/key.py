@@ -12,7 +12,9 @@ from daybreak_core.key_file import DEFAULT_TENANT
 def key(
     file: Annotated[Path, typer.Argument(help="The gateway's --api-keys-file. It is created if missing.")],
     tenant: Annotated[str, typer.Option(help="The tenant that the key belongs to.")] = DEFAULT_TENANT,
-    admin: Annotated[bool, typer.Option("--admin", help="Allow status, metrics and drain too.")] = False,
+    admin: Annotated[
+        bool, typer.Option("--admin", help="Allow status, metrics, drains and rollouts.")
+    ] = False,
 ) -> None:
     """Print a new API key. The file gets only its hash, so it cannot be shown again."""
     print(add_key(file, tenant, admin=admin))

@@ -2,6 +2,9 @@
 
 A chat is a tree of elements, each `<|open|>tag key="value"<|sep|>` body `<|close|>tag<|sep|>`. Only the
 markers are special tokens. Every other piece is tokenized separately, as it was in training.
+
+The format gives the token ids of mlx-vlm 0.8.6 and the text of llama.cpp's Kimi-K3.jinja, except that the
+latter ignores case when it sorts a schema's keys.
 """
 
 import contextlib

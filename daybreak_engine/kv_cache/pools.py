@@ -8,6 +8,9 @@ size nor the parallel sizes, so an NPU's prefill can feed a CPU's decode.
   several tokens into one entry has an entry for each complete group, then zeros up to its share of a partial
   block.
 - A state checkpoint holds the recurrent states of one slot in their declared order, in float32.
+
+An int8 state has one scale for each head of each token: the largest magnitude over 127, stored as
+[heads, tokens]. No scale depends on another token, so chunking changes no bit.
 """
 
 import math

@@ -126,6 +126,7 @@ class MixtureOfExperts:
             self.router(x), spec.routing, self.bias.value if self.bias else None
         )
         self.choices.topk_ids = topk_ids
+        # Across replicas, the shared expert is computed while the rows travel. One all-reduce covers both.
         routed = self.experts.start(self.to_latent(x) if spec.latent_size else x, topk_weights, topk_ids)
         shared = [self.shared.partial_output(x)] if spec.shared_size else []
         if spec.shared_gate:

@@ -12,6 +12,7 @@ import pytest
 from daybreak_cli import http
 from daybreak_cli.http import ApiError, HttpClient, ServerError, auth_header, parse_url, with_retries
 from daybreak_core.errors import SetupError
+from daybreak_core.host.generated_secrets import generated_api_key, share_key_with_local_clients
 from daybreak_core.mesh.addresses import spare_port
 from tests.certificates import certify, serve_over_tls
 
@@ -96,6 +97,26 @@ async def test_each_failure_has_its_message_and_no_proxy_is_used(monkeypatch, an
     ):
         with pytest.raises(ServerError, match=message):
             await client.call("/v1/models")
+
+
+async def test_the_generated_key_goes_only_to_the_gateway_that_accepts_it():
+    """A command outlives its gateway, and another server takes the port."""
+    requests = []
+
+    async def respond(reader, writer):
+        requests.append((await reader.readuntil(b"\r\n\r\n")).decode())
+        writer.write(b"HTTP/1.1 200 OK\r\ncontent-length: 2\r\n\r\n{}")
+        writer.close()
+
+    key = generated_api_key()
+    async with await asyncio.start_server(respond, "127.0.0.1", 0) as server:
+        port = server.sockets[0].getsockname()[1]
+        with share_key_with_local_clients("127.0.0.1", port):
+            client = HttpClient(f"127.0.0.1:{port}", None)
+            await client.call("/v1/models")
+        async with client:
+            await client.call("/v1/models")
+    assert [key in request for request in requests] == [True, False]
 
 
 def test_a_closed_port_is_named_with_its_cause():

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from daybreak_cli.http import CALL_ERRORS, HttpClient, ServerError, reason_of
+from daybreak_cli.http import CALL_ERRORS, HttpClient, ServerError, auth_header, reason_of, resolve_api_key
 from daybreak_cli.tools.bench.workload import Arrival, BenchWorkload
 from daybreak_core.errors import SetupError
 
@@ -37,6 +37,8 @@ class BenchClient(HttpClient):
 
     async def warm_up(self, workload: BenchWorkload) -> None:
         """Find the model and send one short request, so that an unusable server fails before any timing."""
+        # Looking up a generated key scans the host's sockets, which must not be part of any timing.
+        self._auth = self._auth or auth_header(resolve_api_key(self.url, None))
         try:
             if self.model is None:
                 await self.find_model()
