@@ -2,7 +2,7 @@
 // cache while tiles of rows pass over it.
 #pragma once
 
-#include "kernels/word_tiles.h"
+#include "kernels/int16_tiles.h"
 
 namespace daybreak::DAYBREAK_ISA {
 
