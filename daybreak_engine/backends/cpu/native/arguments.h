@@ -1,4 +1,5 @@
-// From Python tensors to the operators' records. Shapes are checked here, since kernels trust them.
+// Converts Python tensors to the views in operators.h. Kernels trust their arguments, so dtypes, shapes and
+// strides are checked here and in calls.h. A failed check raises ValueError.
 #pragma once
 
 #include <nanobind/nanobind.h>
@@ -15,9 +16,11 @@ namespace daybreak {
 
 namespace nb = nanobind;
 
-// Typed by hand: given a type, nanobind would convert a wrong tensor into a short-lived copy.
+// This type names no dtype, because nanobind would then convert a tensor of another dtype into a short-lived
+// copy. The functions below check dtypes instead.
 using Tensor = nb::ndarray<nb::device::cpu>;
 
+// Views a matrix whose rows are contiguous. The second overload also checks its shape.
 template <class T>
 Rows<T> rows_of(const Tensor& tensor) {
   REQUIRE(tensor.dtype() == nb::dtype<T>());
@@ -38,7 +41,7 @@ inline Floats floats_like(const Tensor& tensor, const Floats& like) {
   return rows_of(tensor, like.rows, like.width);
 }
 
-// From [rows, heads, width] or [rows, width]. None has no width.
+// Views a [rows, heads, width] or [rows, width] tensor. None gives a view of width 0.
 inline Heads heads_of(const Tensor& tensor) {
   if (!tensor.is_valid()) return {};
   if (tensor.ndim() == 2) return Heads::of(floats(tensor));
@@ -54,6 +57,7 @@ inline Heads heads_like(const Tensor& tensor, const Heads& like) {
   return x;
 }
 
+// Views one or more matrices of the same shape.
 inline std::vector<Floats> parts_of(const std::vector<Tensor>& tensors) {
   REQUIRE(!tensors.empty());
   std::vector<Floats> parts;
@@ -61,12 +65,12 @@ inline std::vector<Floats> parts_of(const std::vector<Tensor>& tensors) {
   return parts;
 }
 
-// From [slots, width].
+// Views a recurrent state tensor of shape [slots, width].
 inline Floats slots_of(const Tensor& tensor, int64_t width) {
   return rows_of(tensor, tensor.shape(0), width);
 }
 
-// Null for None.
+// Returns the data of a contiguous vector of `size` elements, or null for None.
 template <class T = float>
 T* vector_of(const Tensor& tensor, int64_t size) {
   if (!tensor.is_valid()) return nullptr;
@@ -76,6 +80,7 @@ T* vector_of(const Tensor& tensor, int64_t size) {
   return static_cast<T*>(tensor.data());
 }
 
+// Returns the Storage of a float32, bfloat16 or float16 tensor.
 inline Storage float_storage(const Tensor& tensor) {
   const auto code = static_cast<nb::dlpack::dtype_code>(tensor.dtype().code);
   if (code == nb::dlpack::dtype_code::Bfloat) return Storage::kBFloat16;
@@ -83,8 +88,8 @@ inline Storage float_storage(const Tensor& tensor) {
   return tensor.dtype().bits == 32 ? Storage::kFloat32 : Storage::kFloat16;
 }
 
-// From [pages, heads, entries, width], with either of the last two contiguous. Int8 codes come with
-// their scales, as [pages, heads * entries].
+// Views a [pages, heads, entries, width] cache tensor, in which either of the last two dimensions is
+// contiguous. An int8 cache also needs its `scales`, as [pages, heads * entries].
 inline Pages pages_of(const Tensor& tensor, const Tensor& scales = {}) {
   REQUIRE(tensor.ndim() == 4 && kPageTokens % tensor.shape(2) == 0);
   const int64_t heads = tensor.shape(1), entries = tensor.shape(2), width = tensor.shape(3);

@@ -1,4 +1,5 @@
-// One function for each operator, which checks the tensors that Python gives it and runs it.
+// Implements the calls that Python makes, one for each operator. Each checks its tensors, builds the
+// operator's struct from operators.h, and runs it on the Machine.
 #pragma once
 
 #include "arguments.h"
@@ -6,11 +7,12 @@
 
 namespace daybreak::calls {
 
-// A step's Batch, with the number of rows that its operators must be given.
+// Extends Batch with the step's number of rows, against which each call checks its tensors.
 struct SizedBatch : Batch {
   int64_t rows;
 };
 
+// Runs `op` with the GIL released.
 inline void run(Machine& machine, const Operator& op) {
   nb::gil_scoped_release released;
   machine.run(op);
@@ -39,7 +41,7 @@ inline void add(Machine& machine, const Tensor& input, const Tensor& y, float y_
   run(machine, Add{x, floats_like(y, x), y_factor, floats_like(out, x)});
 }
 
-// Null for None.
+// Views `memory` as `rows` input rows quantized for `consumer_weight`. Returns null for None.
 inline Plane* planes_of(const Tensor& memory, const Weight& consumer_weight, int64_t rows) {
   return reinterpret_cast<Plane*>(vector_of<uint8_t>(memory, consumer_weight.quantized_bytes(rows)));
 }
@@ -70,10 +72,11 @@ inline void glu(Machine& machine, const Tensor& input, const Tensor& up, const G
 
 inline void rotary_cos_sin(Machine& machine, const Tensor& positions, const Tensor& frequencies,
                            float magnitude, const Tensor& result) {
-  const Ints places = rows_of<int32_t>(positions);
+  const Ints position_ids = rows_of<int32_t>(positions);
   const Floats out = floats(result);
-  REQUIRE(places.rows == out.rows);
-  run(machine, RotaryCosSin{places, rows_of(frequencies, places.width, out.width / 2), magnitude, out});
+  REQUIRE(position_ids.rows == out.rows);
+  run(machine,
+      RotaryCosSin{position_ids, rows_of(frequencies, position_ids.width, out.width / 2), magnitude, out});
 }
 
 inline void apply_rotary_emb(Machine& machine, const Tensor& input, const Tensor& table, bool interleaved) {
@@ -137,20 +140,20 @@ inline void attention(Machine& machine, const Tensor& input, const Pages& keys, 
                          vector_of(lse, batch.rows * queries.width / keys.width)});
 }
 
-// This and `indexer_topk` give their records, which are run alone or as one.
-inline LatentAttention latent_attention(const Tensor& input, const Tensor& extra_input, const Pages& latents,
-                                        const Tensor& extra_pages, const SizedBatch& batch,
+// Builds the operator without running it, so that the caller can run it alone or in `indexed_attention`.
+inline LatentAttention latent_attention(const Tensor& input, const Tensor& q_pe_input, const Pages& latents,
+                                        const Tensor& k_pe_pages, const SizedBatch& batch,
                                         const Tensor& selected, float scale, bool in_file, const Tensor& out,
                                         const Tensor& lse) {
-  const Heads queries = heads_of(input), extras = heads_of(extra_input);
-  const Pages k_pe = extras.width ? pages_of(extra_pages) : Pages{};
+  const Heads queries = heads_of(input), q_pe = heads_of(q_pe_input);
+  const Pages k_pe = q_pe.width ? pages_of(k_pe_pages) : Pages{};
   REQUIRE(queries.rows == batch.rows && queries.width == latents.width && !latents.token_minor);
-  REQUIRE(extras.width == k_pe.width && !k_pe.token_minor);
-  REQUIRE(!extras.width || (extras.rows == batch.rows && extras.heads == queries.heads));
+  REQUIRE(q_pe.width == k_pe.width && !k_pe.token_minor);
+  REQUIRE(!q_pe.width || (q_pe.rows == batch.rows && q_pe.heads == queries.heads));
   const Ints topk_indices =
       selected.is_valid() ? rows_of<int32_t>(selected, batch.rows, selected.shape(1)) : Ints{};
   return {queries,
-          extras,
+          q_pe,
           latents,
           k_pe,
           batch,
@@ -172,6 +175,7 @@ inline void pool_and_cache(Machine& machine, const Tensor& input, const Tensor& 
                             slots_of(open_pools, 2 * size), pages, batch});
 }
 
+// Builds the operator without running it, so that the caller can run it alone or in `indexed_attention`.
 inline IndexerTopk indexer_topk(const Tensor& input, const Tensor& head_weights, const Tensor& key_pages,
                                 const SizedBatch& batch, int64_t count, const Tensor& out,
                                 const Tensor& scores) {

@@ -1,3 +1,5 @@
+// Implements Machine: detecting the processor's instruction sets, dispatching each operator to the chosen
+// set's kernels, and reusing scratch buffers from one operator to the next.
 #include "machine.h"
 
 #include <new>
@@ -8,7 +10,7 @@
 
 namespace daybreak {
 
-// Each is the whole of kernels/, compiled by one file of isa/.
+// Each file in isa/ compiles all of kernels/ into its own namespace, with `execute` as the entry point.
 namespace portable {
 void execute(const Operator&, Machine&);
 }
@@ -24,11 +26,13 @@ void execute(const Operator&, Machine&);
 
 namespace {
 
+// Names one instruction set's compiled copy of the kernels.
 struct Build {
   const char* name;
   void (*execute)(const Operator&, Machine&);
 };
 
+// Returns the builds that this processor can run, fastest first.
 std::vector<Build> runnable_builds() {
   std::vector<Build> builds;
 #if defined(DAYBREAK_EMULATED)
@@ -36,7 +40,7 @@ std::vector<Build> runnable_builds() {
 #elif defined(__aarch64__) && defined(__linux__)
   if (getauxval(AT_HWCAP) & HWCAP_ASIMDDP) builds.push_back({"neon", neon::execute});
 #elif defined(__aarch64__)
-  builds.push_back({"neon", neon::execute});  // Every Arm Mac has the dot product.
+  builds.push_back({"neon", neon::execute});  // Every Arm Mac has the dot-product extension.
 #elif defined(__x86_64__)
   if (__builtin_cpu_supports("avx512vnni") && __builtin_cpu_supports("avx512bw") &&
       __builtin_cpu_supports("avx512vl"))
@@ -69,6 +73,7 @@ void Machine::run(const Operator& op) {
   execute_(op, *this);
 }
 
+// An operator's nth request gets the nth buffer, which grows as needed and never shrinks.
 void* Machine::scratch_bytes(size_t bytes) {
   if (buffers_in_use_ == buffers_.size()) buffers_.emplace_back();
   Buffer& buffer = buffers_[buffers_in_use_++];

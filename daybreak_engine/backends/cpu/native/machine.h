@@ -1,4 +1,5 @@
-// Runs operators with one instruction set, one thread pool and one scratch space.
+// Declares Machine, which runs operators with one instruction set's kernels, and Graph, which stores them for
+// replay.
 #pragma once
 
 #include <cstdlib>
@@ -11,27 +12,31 @@
 
 namespace daybreak {
 
+// Holds the operators of a captured step, in the order in which they ran.
 struct Graph {
   std::vector<Operator> operators;
 };
 
-// The instruction sets that this processor runs, fastest first.
+// Returns the names of the instruction sets that this processor supports, fastest first.
 std::vector<std::string> instruction_sets();
 
+// Runs operators one at a time, and owns the thread pool and the scratch memory that their kernels use.
 class Machine {
  public:
   Machine(int threads, const std::string& instruction_set);
 
+  // Runs `op` to completion. During a capture, also appends it to the graph.
   void run(const Operator& op);
 
-  // Uninitialized memory that lasts until the operator ends. Not for use inside a parallel loop.
+  // Returns uninitialized, 64-byte-aligned memory for `count` values, valid until the current operator ends.
+  // This is not thread-safe, so do not call it inside a parallel loop.
   template <class T>
   T* scratch(int64_t count) {
     return static_cast<T*>(scratch_bytes(count * sizeof(T)));
   }
 
   Pool pool;
-  Graph* capturing = nullptr;  // While set, operators are added to it as they run.
+  Graph* capturing = nullptr;  // The graph that is being captured, or null.
 
  private:
   struct Buffer {

@@ -1,4 +1,5 @@
-// The Python module. Its signatures are in _native.pyi. The caller keeps all memory alive.
+// Defines the Python module `_native`, whose signatures and docstrings are in _native.pyi. Operators hold raw
+// pointers, so the caller must keep every tensor's memory alive until the last replay that uses it.
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
@@ -12,6 +13,7 @@ namespace {
 using namespace calls;
 using namespace nb::literals;
 
+// Runs a captured graph's operators in order, with the GIL released.
 void replay(Machine& machine, const Graph& graph) {
   REQUIRE(!machine.capturing);
   nb::gil_scoped_release released;
@@ -24,6 +26,7 @@ int64_t sample_token(const Tensor& scores, double temperature, int64_t top_k, do
   return sample(vector_of(scores, scores.size()), scores.size(), {temperature, top_k, top_p, min_p}, uniform);
 }
 
+// Constructs a Weight in place from `panels`, which is uint8 [matrices, panels, bytes in a panel].
 void make_weight(Weight* weight, const Tensor& panels, const Tensor& scales, Storage storage, int64_t outputs,
                  int64_t inputs, int planes, int rotation, const Tensor& order, float static_step,
                  int static_zero) {

@@ -1,5 +1,15 @@
-// The operators as plain records of their arguments, so that a step can be kept and run again.
-// They borrow all memory. What each computes is defined by daybreak_engine/backends/reference.py.
+// Defines each operator as a plain struct of its arguments, so that a captured graph can store a step's
+// operators and replay them. The structs own no tensor memory. backends/reference.py defines what each
+// operator computes, and kernels/ implements it.
+//
+// The matmul kernels use these terms:
+//   panel  The packed weights of 16 consecutive outputs, for all inputs. packing.py gives the layout.
+//   group  32 consecutive inputs. 4-bit weights have one scale for each group and output.
+//   code   A quantized integer, before its zero point and scale are applied.
+//   plane  One byte of every quantized activation in a row. See `Plane`.
+//   quad   Four consecutive 8-bit codes, which one 32-bit lane of a dot-product instruction takes.
+//   lane   One 32-bit element of a SIMD vector.
+//   tile   The block of results that a microkernel accumulates in registers. Its height is its rows.
 #pragma once
 
 #include <algorithm>
@@ -10,15 +20,16 @@
 
 namespace daybreak {
 
-constexpr int kPageTokens = 32;
-constexpr int kPanel = 16;  // Outputs whose weights lie side by side.
-constexpr int kGroup = 32;  // Inputs that share a scale in 4-bit weights.
-constexpr int kMaxStreams = 8;
+constexpr int kPageTokens = 32;  // Tokens in a page of the KV cache.
+constexpr int kPanel = 16;       // Outputs in a packed panel.
+constexpr int kGroup = 32;       // Inputs in a quantization group.
+constexpr int kMaxStreams = 8;   // Residual streams in a hyper-connection.
 
-// kAffine4 is kInt4 with finer scales and zero points. kUnpacked is a kernel's own copy of 4-bit weights,
-// with a byte for each code.
+// Names the element format of a weight or a cache. kAffine4 is kInt4 with float32 scales and zero points.
+// kUnpacked is a kernel's temporary copy of 4-bit weights, with a byte for each code.
 enum class Storage { kFloat32, kBFloat16, kFloat16, kInt8, kInt4, kFp4, kAffine4, kUnpacked };
 
+// Views a [rows, width] matrix whose contiguous rows start `stride` elements apart.
 template <class T>
 struct Rows {
   T* data;
@@ -28,7 +39,8 @@ struct Rows {
 using Floats = Rows<float>;
 using Ints = Rows<int32_t>;
 
-// [rows, heads, width]. A plain row is one head.
+// Views a [rows, heads, width] tensor. A matrix is viewed as having one head. `operator[]` indexes the first
+// two dimensions as one.
 struct Heads {
   float* data;
   int64_t rows, heads, width, stride, head_stride;
@@ -39,44 +51,50 @@ struct Heads {
   static Heads of(const Floats& x) { return {x.data, x.rows, 1, x.width, x.stride, 0}; }
 };
 
-// Four activations that were taken out of a plane, because `dot` could saturate on them.
-struct Spill {
+// Holds activations that were moved out of a plane because AVX2's `dot` could saturate on them. The
+// microkernel adds their products after its main loop. `input` is the index of the quad's first input.
+struct DeferredQuad {
   int32_t input;
   int8_t quad[4];
 };
 
-// One signed byte of each activation of a row. A 16-bit activation is 256 * high + low, so its
-// row can be two planes, and the 8-bit inner steps serve for every width.
+// Holds one signed byte of each quantized activation in a row. A 16-bit activation is 256 * high + low, so
+// its row splits into two planes, and the 8-bit microkernels serve for every activation width. If
+// `uses_int16` is true, a single plane holds the whole 16-bit codes instead.
 struct Plane {
-  float scale;
+  float scale;  // Converts this plane's codes back to floats.
   int8_t* codes;
-  // For 8-bit weights:
+  // For 8-bit weights: the sum of the codes, which cancels the weights' offset, and the deferred quads.
   int32_t sum;
-  int32_t spill_count;
-  Spill* spills;
-  // For 4-bit weights, and for whole 16-bit activations:
+  int32_t deferred_count;
+  DeferredQuad* deferred;
+  // For 4-bit weights and for int16 codes: the initial value of each group's accumulator, which cancels the
+  // weights' offset.
   int32_t* group_starts;
 };
 
-// One matrix for each expert or head, each cut into panels. packing.py describes a panel's bytes.
+// Views a stack of packed [outputs, inputs] matrices, one for each expert or head, and describes how to
+// quantize their input. `data` is [matrices, panels, panel_bytes].
 struct Weight {
   const uint8_t* data;
   const float* scales;  // [matrices, panels * kPanel], for kInt8.
   Storage storage;
   int64_t matrices, outputs, inputs, panel_bytes;
-  int planes;                      // Bytes of a quantized activation.
-  int rotation;                    // Block of the Hadamard rotation, or 0.
-  const int32_t* order = nullptr;  // [inputs]: the input that each column meets, if not its own.
-  // If not 0, every row's activations are 8-bit codes of this step, less the zero point.
+  int planes;                      // Bytes in a quantized activation, or 0 for float activations.
+  int rotation;                    // Block size of the input's Hadamard rotation, or 0 for none.
+  const int32_t* order = nullptr;  // [inputs]: column i multiplies input order[i]. May be null.
+  // The scale and zero point of static int8 activation quantization. A scale of 0 means dynamic quantization,
+  // with a scale for each row.
   float static_step = 0;
   int static_zero = 0;
   int64_t panels() const { return (outputs + kPanel - 1) / kPanel; }
 
-  // Quantized input rows lie as all their Plane records, then each plane's codes with its spills or starts.
+  // These three size the buffer for `rows` quantized input rows. It holds all the Plane structs first, and
+  // then each plane's codes followed by its deferred quads or group starts.
   int64_t plane_record_bytes(int64_t rows) const { return (rows * planes * sizeof(Plane) + 63) / 64 * 64; }
   int64_t plane_bytes() const {
-    const int64_t extra = storage == Storage::kInt8 ? inputs / 4 * sizeof(Spill) : inputs / kGroup * 4;
-    // An odd number of cache lines, so that the rows of a tile fall in different cache sets.
+    const int64_t extra = storage == Storage::kInt8 ? inputs / 4 * sizeof(DeferredQuad) : inputs / kGroup * 4;
+    // Round up to an odd number of cache lines, so that a tile's rows fall in different cache sets.
     return ((inputs + extra + 63) / 64 | 1) * 64;
   }
   int64_t quantized_bytes(int64_t rows) const {
@@ -84,14 +102,15 @@ struct Weight {
   }
 };
 
-// One paged state. A head of a page is [width][entry] if `token_minor`, else [entry][width].
+// Views one tensor of the paged KV cache. Within a page, each head is [width][entries] if `token_minor`, and
+// [entries][width] otherwise. An entry is one token, or one pool of tokens for pooled indexer keys.
 struct Pages {
   void* data;
   Storage storage;
   int64_t page_stride, heads, width;
-  int64_t entries;  // In a page: kPageTokens, unless several tokens are pooled into one.
+  int64_t entries;  // Entries in a page: kPageTokens divided by the pool size.
   bool token_minor;
-  int64_t entry_stride = token_minor ? 1 : width;  // More, if a single head's entries lie apart.
+  int64_t entry_stride = token_minor ? 1 : width;  // Larger if other data lies between entries.
   Floats scales = {};                              // For kInt8: [pages, heads * entries].
   template <class T>
   T* head(int64_t page, int64_t index) const {
@@ -100,7 +119,8 @@ struct Pages {
   float* head_scales(int64_t page, int64_t index) const { return scales[page] + index * entries; }
 };
 
-// Which rows belong to which sequence. The contents are read when an operator runs, not before.
+// Maps a step's rows to sequences, and sequences to pages and recurrent state slots. The arrays are read each
+// time an operator runs, so a replayed graph sees their new contents.
 struct Batch {
   const int32_t* positions;   // [rows]
   const int32_t* row_starts;  // [sequences + 1]
@@ -114,17 +134,20 @@ struct Batch {
 
 enum class Activation { kSilu, kSigmoid, kGelu, kGeluTanh, kSitu };
 
+// Describes a GLU: its activation, and the limits that clamp or soft-cap its gate and up values.
 struct Gating {
   Activation activation;
   float gate_limit, up_limit;
 };
 
+// Describes how an MoE router turns its logits into top-k experts and weights.
 struct Routing {
   bool sigmoid, normalize;
   float scale;
   int64_t groups, active_groups;
 };
 
+// Gathers out[row] = table[indices[row]], converted to float32.
 struct TakeRows {
   const void* table;
   Storage storage;
@@ -133,6 +156,7 @@ struct TakeRows {
   Floats out;
 };
 
+// Computes the RMSNorm of each head of `x`, or its LayerNorm if `centre` is true.
 struct Norm {
   Heads x;
   const float *weight, *bias;  // Either may be null.
@@ -141,31 +165,36 @@ struct Norm {
   Floats out;
 };
 
+// Computes x * factor.
 struct Scale {
   Floats x;
   float factor;
   Floats out;
 };
 
+// Computes x + y * y_factor.
 struct Add {
   Floats x, y;
   float y_factor;
   Floats out;
 };
 
+// Computes a residual sum and its norm, and optionally quantizes the norm for the next matmul.
 struct FusedAddNorm {
   Add add;
-  Norm norm;  // Of the sum.
+  Norm norm;  // Its input is `add.out`.
   Weight consumer_weight;
-  Plane* quantized;  // Takes the norm as `consumer_weight` wants it. May be null.
+  Plane* quantized;  // Receives the norm, quantized for `consumer_weight`. May be null.
 };
 
+// Applies an activation function to each element.
 struct Activate {
   Floats x;
   Activation activation;
   Floats out;
 };
 
+// Computes activation(gate) * up.
 struct Glu {
   Heads gate;
   Floats up;
@@ -173,33 +202,38 @@ struct Glu {
   Floats out;
 };
 
+// Computes the rotary embedding's cosines and sines for each row's position.
 struct RotaryCosSin {
   Ints positions;      // [rows][axes]
   Floats frequencies;  // [axes][pairs]
   float magnitude;
-  Floats out;  // The cosines, then the sines.
+  Floats out;  // [rows][2 * pairs], with the cosines first.
 };
 
+// Applies rotary embeddings in place to each head of `x`.
 struct ApplyRotaryEmb {
   Heads x;
   Floats cos_sin;
   bool interleaved;
 };
 
+// Computes the unnormalized Walsh-Hadamard transform of each `block` channels.
 struct Hadamard {
   Floats x;
   int block;
   Floats out;
 };
 
+// Computes x @ weight.T + bias, with one matrix of `weight` for each head. `out` is [rows, heads * outputs].
 struct Linear {
   Heads x;
   Weight weight;
   const float* bias;  // May be null.
   Floats out;
-  Plane* quantized = nullptr;  // Of x, if FusedAddNorm made it.
+  Plane* quantized = nullptr;  // `x` as FusedAddNorm quantized it, or null to quantize it here.
 };
 
+// Chooses each row's top-k experts from [rows, experts] logits. Both results are [rows, k].
 struct SelectExperts {
   Floats logits;
   const float* bias;  // May be null.
@@ -208,21 +242,24 @@ struct SelectExperts {
   Ints topk_ids;
 };
 
+// Runs each row through its top-k experts' gated MLPs, and sums the results weighted by `topk_weights`.
 struct FusedExperts {
   Floats x, topk_weights;
-  Ints topk_ids;  // Or -1, to leave the choice out.
+  Ints topk_ids;  // An id of -1 is skipped.
   Weight gate_up, down;
   Gating gating;
   Floats out;
-  Plane* quantized = nullptr;  // Of x, if FusedAddNorm made it.
+  Plane* quantized = nullptr;  // `x` as FusedAddNorm quantized it, or null to quantize it here.
 };
 
+// Writes each row of `x`, [rows, heads * width], to the paged KV cache at the row's position.
 struct ReshapeAndCache {
   Floats x;
   Pages pages;
   Batch batch;
 };
 
+// Computes grouped-query attention over the paged KV cache. `queries` and `out` are [rows, heads * width].
 struct Attention {
   Floats queries;
   Pages keys, values;
@@ -230,67 +267,75 @@ struct Attention {
   float scale;
   bool causal;
   Floats out;
-  float* lse = nullptr;  // [rows, heads], if wanted.
+  float* lse = nullptr;  // Receives the scores' log-sum-exp, [rows, heads]. May be null.
 };
 
+// Computes causal MLA attention, in which every head uses the cached latents as both keys and values.
 struct LatentAttention {
-  Heads queries, q_pe;  // The extra parts may have no width.
+  Heads queries, q_pe;  // `q_pe` and `k_pe` have width 0 if there is no positional part.
   Pages latents, k_pe;
   Batch batch;
-  Ints topk_indices;  // Without data, each query sees all its past.
+  Ints topk_indices;  // The positions that each row attends to. Null data means dense attention.
   float scale;
   Floats out;
-  float* lse = nullptr;  // [rows, heads], if wanted.
-  bool in_file = false;  // Selected rows lie in a file mapping, each latent followed by its extra key.
+  float* lse = nullptr;  // Receives the scores' log-sum-exp, [rows, heads]. May be null.
+  bool in_file = false;  // Whether the cache is a mapped file, with each latent followed by its `k_pe`.
 };
 
+// Pools the indexer's keys over aligned runs of tokens, and caches one key for each run that completes.
 struct PoolAndCache {
   Floats keys, gates;
   const float* gate_bias;  // [pool, width]
-  Floats open_pools;       // By slot.
+  Floats open_pools;       // [slots, 2 * pool * width]: the keys and gates of each unfinished pool.
   Pages pages;
   Batch batch;
 };
 
+// Scores the cached indexer keys for each row, and writes the token positions of the top `count` to `out`.
 struct IndexerTopk {
   Heads queries;
   Floats head_weights;
   Pages keys;
   Batch batch;
-  int64_t count;  // Of entries.
+  int64_t count;  // Counts cache entries, each of which is a pool of tokens.
   Ints out;
-  float* scores = nullptr;  // [rows, count], if wanted.
+  float* scores = nullptr;  // Receives the chosen keys' scores, [rows, count]. May be null.
 };
 
+// Runs the indexer's top-k and then sparse MLA attention, as one operator.
 struct IndexedAttention {
   IndexerTopk indexer_topk;
-  LatentAttention attention;  // Over what `indexer_topk` writes.
+  LatentAttention attention;  // Its `topk_indices` is `indexer_topk.out`.
 };
 
+// Computes the SiLU of a causal depthwise convolution. `conv_weight` is [kernel size, width].
 struct CausalConv1d {
   Floats x, conv_weight;
-  Floats conv_state;  // By slot.
+  Floats conv_state;  // [slots, (kernel size - 1) * width]: each sequence's latest inputs.
   Batch batch;
   Floats out;
 };
 
+// Computes linear attention by the gated delta rule, and updates each sequence's recurrent state.
 struct DeltaRule {
-  Heads queries, keys;  // Each serves a run of the values' heads.
+  Heads queries, keys;  // Each of their heads is shared by consecutive value heads.
   Heads values;
-  Heads decay_logits;  // One for each of a head's channels, or one for all.
+  Heads decay_logits;  // For each value head: one logit per key channel, or one for all.
   Floats beta_logits;
   const float *a_log, *dt_bias;
   std::optional<float> decay_bound;
-  Floats state;  // By slot.
+  Floats state;  // [slots, heads * key width * value width]
   Batch batch;
   Floats out;
 };
 
+// Computes weighted sums of `parts`, side by side. `weights` is [rows, sums * parts].
 struct WeightedSum {
   std::vector<Floats> parts;
   Floats weights, out;
 };
 
+// Computes the softmax over `parts` of query . rms_norm(part). `out` is [rows, parts].
 struct AttentionResidualWeights {
   std::vector<Floats> parts;
   const float *norm, *query;
@@ -298,6 +343,7 @@ struct AttentionResidualWeights {
   Floats out;
 };
 
+// Turns a hyper-connection's [rows, streams * (streams + 2)] logits into mixing weights of the same shape.
 struct HyperConnectionWeights {
   Floats logits;
   const float *scales, *bias;

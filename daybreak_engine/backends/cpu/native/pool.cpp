@@ -1,3 +1,4 @@
+// Implements the work-stealing thread pool that pool.h describes.
 #include "pool.h"
 
 #include <chrono>
@@ -5,12 +6,13 @@
 namespace daybreak {
 namespace {
 
-// Longer than the serial gaps within a step, and short beside the step itself.
+// How long a thread spins before it sleeps. This is longer than the serial gaps within a step, and much
+// shorter than a step.
 constexpr auto kSpinTime = std::chrono::microseconds(200);
 
-// Spins for a microsecond or two, then offers the core to whoever else wants it.
+// Polls `condition` for a microsecond or two, and then yields the core once. Returns whether it became true.
 template <class Condition>
-bool soon(const Condition& condition) {
+bool spin_briefly(const Condition& condition) {
   for (int spin = 0; spin < 64; ++spin) {
     if (condition()) return true;
 #if defined(__x86_64__)
@@ -23,18 +25,19 @@ bool soon(const Condition& condition) {
   return condition();
 }
 
-// Returns whether the condition came true within kSpinTime.
+// Polls `condition` for up to kSpinTime, and returns whether it became true.
 template <class Condition>
 bool spin_until(const Condition& condition) {
   if (condition()) return true;
   const auto deadline = std::chrono::steady_clock::now() + kSpinTime;
   while (std::chrono::steady_clock::now() < deadline) {
-    if (soon(condition)) return true;
+    if (spin_briefly(condition)) return true;
   }
   return false;
 }
 
-// A flag and not a counter: it is written once for each poll, so the threads do not contend for it.
+// Whether a task has finished since `progress` was last called. Unlike a counter, a flag is written only
+// about once for each poll, so the threads do not contend for its cache line.
 alignas(64) std::atomic<bool> task_finished{false};
 
 void record_progress() {
@@ -72,6 +75,7 @@ bool Pool::Range::claim(bool from_front, int64_t& task) {
   }
 }
 
+// Divides the tasks evenly among the threads' ranges, wakes the helpers, and works until all tasks are done.
 void Pool::dispatch(int64_t tasks, const void* body, Call call) {
   if (tasks <= 1 || helpers_.empty()) {
     for (int64_t task = 0; task < tasks; ++task) {
@@ -96,7 +100,8 @@ void Pool::dispatch(int64_t tasks, const void* body, Call call) {
   await_helpers();
 }
 
-// A helper that is late may have lost its core to another process. Sleeping frees this core for it.
+// Waits until the helpers finish the tasks that they claimed. A late helper may have been preempted by
+// another process, so the caller soon sleeps, which frees a core for that helper.
 void Pool::await_helpers() {
   const auto finished = [&] { return unfinished_ == 0; };
   if (spin_until(finished)) return;
@@ -106,6 +111,7 @@ void Pool::await_helpers() {
   caller_sleeps_ = false;
 }
 
+// Runs tasks from this thread's range and then from the others', until none is left to claim.
 void Pool::work(int thread) {
   int64_t done = 0, task;
   for (int offset = 0; offset < threads(); ++offset) {
@@ -121,6 +127,7 @@ void Pool::work(int thread) {
   }
 }
 
+// Runs a helper thread's main loop.
 void Pool::serve(int thread) {
   while (true) {
     const uint64_t seen = loops_;
@@ -130,6 +137,7 @@ void Pool::serve(int thread) {
   }
 }
 
+// Waits until a loop later than number `seen` starts, or the pool stops.
 void Pool::await_loop(uint64_t seen) {
   const auto started = [&] { return loops_ != seen; };
   if (spin_until(started)) return;

@@ -1,5 +1,7 @@
-// Threads that share a loop. Several services may share the cores, so a loop never waits for a
-// thread that holds none of its tasks, and a thread that waits sleeps after a short spin.
+// Declares the work-stealing thread pool that runs the kernels' parallel loops.
+//
+// Several services may share the same cores. So a loop never waits for a thread that has claimed none of its
+// tasks, and a waiting thread sleeps after a short spin.
 #pragma once
 
 #include <atomic>
@@ -11,9 +13,11 @@
 
 namespace daybreak {
 
-// Returns a number that has grown if any pool has finished a task since the last call.
+// Returns a counter that has grown since the last call if any pool has finished a task since then. The
+// watchdog polls it to tell a slow step from a hung one.
 uint64_t progress();
 
+// Runs one parallel loop at a time, on the calling thread and `threads - 1` helper threads.
 class Pool {
  public:
   explicit Pool(int threads);
@@ -32,10 +36,12 @@ class Pool {
  private:
   using Call = void (*)(const void*, int64_t, int);
 
-  // Each thread starts on a run of its own, so that it reads weights in one long stream, and then
-  // takes from the ends of the others'. One word holds both bounds, so a claim is one exchange.
+  // Holds one thread's unclaimed tasks, [first, end). A thread takes consecutive tasks from the front of its
+  // own range, so that it reads weights sequentially, and then steals from the backs of the other ranges.
+  // Both bounds share one 64-bit atomic, so a claim is a single compare-and-swap.
   struct alignas(64) Range {
     std::atomic<uint64_t> bounds{0};
+    // Removes one task from the front or the back into `task`. Returns false if the range is empty.
     bool claim(bool from_front, int64_t& task);
   };
 
@@ -46,11 +52,11 @@ class Pool {
   void await_helpers();
 
   std::vector<Range> ranges_;
-  // Only read by a thread that holds a task, when they cannot change.
+  // The current loop's body. A thread reads these only after it claims a task, when they cannot change.
   const void* body_ = nullptr;
   Call call_ = nullptr;
-  alignas(64) std::atomic<int64_t> unfinished_{0};
-  alignas(64) std::atomic<uint64_t> loops_{0};
+  alignas(64) std::atomic<int64_t> unfinished_{0};  // Tasks of the current loop not yet reported done.
+  alignas(64) std::atomic<uint64_t> loops_{0};      // Incremented to wake the helpers.
   std::atomic<int> sleepers_{0};
   std::atomic<bool> caller_sleeps_{false};
   std::atomic<bool> stopping_{false};

@@ -1,3 +1,5 @@
+// Implements the sampler on one thread, with the portable vector code. A token's weight is its unnormalized
+// probability, exp((logit - largest logit) / temperature).
 #include "sampling.h"
 
 #include <algorithm>
@@ -14,27 +16,29 @@ namespace {
 
 using namespace sampler;
 
-// Weights are at most 1, and the top bits of a positive float order it.
+// Weights fall into histogram buckets by their exponent and top three significand bits, which increase with
+// the weight.
 constexpr int kBuckets = 1024;
 int bucket_of(float weight) { return read<uint32_t>(&weight) >> 20 & (kBuckets - 1); }
 
-// The likeliest gets 1, and those under min-p get 0.
-void weigh(const float* scores, int64_t count, const Sampling& sampling, float* weights) {
+// Computes each token's weight. The likeliest token gets 1, and tokens below min-p get 0.
+void compute_weights(const float* scores, int64_t count, const Sampling& sampling, float* weights) {
   Vec peaks = splat(-kInfinity);
   for (int64_t i = 0; i < count; i += kLanes) {
     peaks = max(keep_first(count - i, load(scores + i, count - i), -kInfinity), peaks);
   }
-  const float peak = max_lanes(peaks), sharpness = std::min(1 / sampling.temperature, 1e38),
-              least = sampling.min_p;
+  const float peak = max_lanes(peaks), inverse_temperature = std::min(1 / sampling.temperature, 1e38),
+              min_p = sampling.min_p;
   for (int64_t i = 0; i < count; i += kLanes) {
-    const Vec weight = exp((load(scores + i, count - i) - peak) * sharpness);
-    store(weights + i, weight >= least ? weight : Vec{}, count - i);
+    const Vec weight = exp((load(scores + i, count - i) - peak) * inverse_temperature);
+    store(weights + i, weight >= min_p ? weight : Vec{}, count - i);
   }
 }
 
-// The ids that pass top-k and top-p, ascending. A histogram spares sorting the long tail.
-std::vector<int32_t> likeliest(const std::vector<float>& weights, const Sampling& sampling) {
-  const int64_t count = weights.size(), most = sampling.top_k ? std::min(sampling.top_k, count) : count;
+// Returns the ids that pass top-k and top-p, in ascending order. A histogram of the weights finds a cutoff
+// first, so that the long tail is never sorted.
+std::vector<int32_t> filter_top_k_top_p(const std::vector<float>& weights, const Sampling& sampling) {
+  const int64_t count = weights.size(), top_k = sampling.top_k ? std::min(sampling.top_k, count) : count;
   int32_t sizes[kBuckets] = {};
   double masses[kBuckets] = {};
   for (const float weight : weights) {
@@ -43,7 +47,7 @@ std::vector<int32_t> likeliest(const std::vector<float>& weights, const Sampling
   }
   double total = std::accumulate(masses, masses + kBuckets, 0.0), mass = 0;
   int lowest = kBuckets;
-  for (int64_t size = 0; lowest > 0 && (most < count ? size < most : mass < sampling.top_p * total);) {
+  for (int64_t size = 0; lowest > 0 && (top_k < count ? size < top_k : mass < sampling.top_p * total);) {
     size += sizes[--lowest];
     mass += masses[lowest];
   }
@@ -53,8 +57,8 @@ std::vector<int32_t> likeliest(const std::vector<float>& weights, const Sampling
     if (bucket_of(weights[id]) >= lowest && weights[id] > 0) ids.push_back(id);
   }
   std::stable_sort(ids.begin(), ids.end(), [&](int32_t a, int32_t b) { return weights[a] > weights[b]; });
-  if (most < count) {
-    ids.resize(std::min<int64_t>(most, ids.size()));
+  if (top_k < count) {
+    ids.resize(std::min<int64_t>(top_k, ids.size()));
     total = 0;
     for (const int32_t id : ids) total += weights[id];
   }
@@ -65,12 +69,14 @@ std::vector<int32_t> likeliest(const std::vector<float>& weights, const Sampling
   return ids;
 }
 
+// Returns the first of the `count` candidates, id_of(0), id_of(1) and so on, at which the cumulative weight
+// exceeds `uniform` times the total.
 template <class IdOf>
-int64_t pick(const std::vector<float>& weights, int64_t count, const IdOf& id_of, double uniform) {
-  double total = 0, passed = 0;
+int64_t invert_cdf(const std::vector<float>& weights, int64_t count, const IdOf& id_of, double uniform) {
+  double total = 0, cumulative = 0;
   for (int64_t i = 0; i < count; ++i) total += weights[id_of(i)];
   for (int64_t i = 0; i < count; ++i) {
-    if ((passed += weights[id_of(i)]) > uniform * total) return id_of(i);
+    if ((cumulative += weights[id_of(i)]) > uniform * total) return id_of(i);
   }
   return 0;  // Only NaN scores lead here.
 }
@@ -80,11 +86,11 @@ int64_t pick(const std::vector<float>& weights, int64_t count, const IdOf& id_of
 int64_t sample(const float* scores, int64_t count, const Sampling& sampling, double uniform) {
   thread_local std::vector<float> weights;
   weights.resize(count);
-  weigh(scores, count, sampling, weights.data());
+  compute_weights(scores, count, sampling, weights.data());
   if (!sampling.top_k && sampling.top_p >= 1)
-    return pick(weights, count, [](int64_t i) { return i; }, uniform);
-  const std::vector<int32_t> ids = likeliest(weights, sampling);
-  return pick(weights, ids.size(), [&](int64_t i) { return ids[i]; }, uniform);
+    return invert_cdf(weights, count, [](int64_t i) { return i; }, uniform);
+  const std::vector<int32_t> ids = filter_top_k_top_p(weights, sampling);
+  return invert_cdf(weights, ids.size(), [&](int64_t i) { return ids[i]; }, uniform);
 }
 
 }  // namespace daybreak

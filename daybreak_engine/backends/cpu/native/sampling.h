@@ -1,5 +1,5 @@
-// Drawing a token from one row of scores. There is one build for all processors and backends, so
-// the same scores always give the same token.
+// Declares the sampler, which picks a token from one row of logits. It is compiled once, without
+// processor-specific instructions, and every backend uses it. So the same logits always give the same token.
 #pragma once
 
 #include <cstdint>
@@ -7,13 +7,15 @@
 namespace daybreak {
 
 struct Sampling {
-  double temperature;  // Above 0.
-  int64_t top_k;       // 0 for all.
+  double temperature;  // Must be positive.
+  int64_t top_k;       // 0 disables top-k.
   double top_p, min_p;
 };
 
-// Applies min-p, top-k and then top-p, with ties going to the lower id. The tokens that are left
-// share [0, 1) in order of id, and `uniform` points at one.
+// Returns a token id sampled from `count` logits, given a random number `uniform` in [0, 1).
+//
+// Min-p, top-k and top-p apply in that order, with ties going to the lower id. The token is then found by
+// inverting the cumulative distribution of the remaining tokens, taken in order of id.
 int64_t sample(const float* scores, int64_t count, const Sampling& sampling, double uniform);
 
 }  // namespace daybreak

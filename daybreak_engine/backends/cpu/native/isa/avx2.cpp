@@ -1,4 +1,5 @@
-// The inner steps for AVX2 with FMA and F16C. portable.h says what each computes.
+// Implements the SIMD primitives for AVX2 with FMA and F16C, and compiles the kernels with them. portable.h
+// and wide_groups.h specify each primitive.
 #define DAYBREAK_ISA avx2
 #define DAYBREAK_LANES 8
 #include <immintrin.h>
@@ -7,19 +8,19 @@
 
 namespace daybreak::avx2 {
 
-// As many rows as leave the sums in 16 registers. Tuned on Zen 3.
-constexpr int kFloatRows = 6, kIntegerRows = 5, kWordRows = 5;
-constexpr bool kTakesWords = true;
+// These tile heights keep the accumulators within the 16 vector registers. They were tuned on Zen 3.
+constexpr int kFloatRows = 6, kIntegerRows = 5, kInt16Rows = 5;
+constexpr bool kUsesInt16 = true;
 
 INLINE Vec multiply_add(Vec a, Vec b, Vec c) { return _mm256_fmadd_ps(a, b, c); }
 INLINE Vec max(Vec a, Vec b) { return _mm256_max_ps(a, b); }
 INLINE Vec min(Vec a, Vec b) { return _mm256_min_ps(a, b); }
 
 INLINE Vec load(const BFloat16* from) {
-  const __m256i spread = _mm256_setr_epi16(-1, 0x0100, -1, 0x0302, -1, 0x0504, -1, 0x0706,  //
-                                           -1, 0x0908, -1, 0x0b0a, -1, 0x0d0c, -1, 0x0f0e);
+  const __m256i shuffle = _mm256_setr_epi16(-1, 0x0100, -1, 0x0302, -1, 0x0504, -1, 0x0706,  //
+                                            -1, 0x0908, -1, 0x0b0a, -1, 0x0d0c, -1, 0x0f0e);
   const __m128i halves = _mm_loadu_si128(reinterpret_cast<const __m128i*>(from));
-  return (Vec)_mm256_shuffle_epi8(_mm256_broadcastsi128_si256(halves), spread);
+  return (Vec)_mm256_shuffle_epi8(_mm256_broadcastsi128_si256(halves), shuffle);
 }
 INLINE Vec load(const Float16* from) { return _mm256_cvtph_ps(read<__m128i>(from)); }
 INLINE Vec load(const int8_t* from) {
@@ -44,16 +45,19 @@ INLINE WeightQuads fp4_levels(WeightQuads codes) {
   return (IntVec)_mm256_shuffle_epi8(_mm256_broadcastsi128_si256(read<__m128i>(kFp4Levels)), (__m256i)codes);
 }
 
-// Stops GCC from regrouping an unrolled chain of additions into a tree, which spills registers.
+// Returns `sums` through an optimization barrier. This stops GCC from regrouping an unrolled chain of
+// additions into a tree, which would deferred registers.
 INLINE IntVec in_order(IntVec sums) {
   asm("" : "+x"(sums));
   return sums;
 }
 
+// Adds each two adjacent int16 values into one int32.
 INLINE IntVec add_neighbours(__m256i x) { return (IntVec)_mm256_madd_epi16(x, _mm256_set1_epi16(1)); }
 
-// vpmaddubsw sums two products in 16 bits. Moving signs across would make it safe, but costs a
-// fourth instruction on three; setting the few unsafe activations aside costs far less.
+// `dot` uses vpmaddubsw, which adds two products in 16 bits and can saturate. Moving the weights' signs onto
+// the activations would prevent that, but adds a fourth instruction to every three. Deferring the few pairs
+// whose sum exceeds 128 in magnitude costs far less.
 INLINE uint32_t unsafe_pairs(const int8_t* activations) {
   const __m256i sums = _mm256_maddubs_epi16(_mm256_set1_epi8(1), read<__m256i>(activations));
   return _mm256_movemask_epi8(_mm256_cmpgt_epi16(_mm256_abs_epi16(sums), _mm256_set1_epi16(128)));
@@ -63,7 +67,8 @@ INLINE IntVec dot(IntVec sums, WeightQuads weights, ActivationQuad quad) {
   return in_order(sums + add_neighbours(_mm256_maddubs_epi16((__m256i)weights, quad)));
 }
 
-// A whole group fits 16 bits. An output has two such sums: of inputs 0, 1 and of 2, 3 modulo 4.
+// A whole group's products with 4-bit weights fit in 16 bits. So each output has two int16 accumulators, one
+// for inputs 0 and 1 modulo 4 and one for inputs 2 and 3, and the result here packs both initial values.
 INLINE int32_t group_start(const int8_t* activations, int offset) {
   const __m256i pairs = _mm256_maddubs_epi16(_mm256_set1_epi8(offset), read<__m256i>(activations));
   __m128i sums = _mm_add_epi16(_mm256_castsi256_si128(pairs), _mm256_extracti128_si256(pairs, 1));
@@ -77,12 +82,12 @@ INLINE IntVec group_dot(IntVec sums, WeightQuads weights, ActivationQuad quad) {
 }
 INLINE IntVec group_end(IntVec sums) { return add_neighbours((__m256i)sums); }
 
-INLINE void store_words(int8_t* row, int64_t first, IntVec x) {
+INLINE void store_int16(int8_t* row, int64_t first, IntVec x) {
   const auto halves = _mm256_permutevar8x32_epi32((__m256i)x, _mm256_setr_epi32(0, 2, 4, 6, 1, 3, 5, 7));
   write(row + 2 * first,
         _mm_packs_epi32(_mm256_castsi256_si128(halves), _mm256_extracti128_si256(halves, 1)));
 }
-INLINE IntVec word_dot(IntVec sums, IntVec weights, ActivationQuad pair) {
+INLINE IntVec int16_dot(IntVec sums, IntVec weights, ActivationQuad pair) {
   return in_order(sums + (IntVec)_mm256_madd_epi16((__m256i)weights, pair));
 }
 

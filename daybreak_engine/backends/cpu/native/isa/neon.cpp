@@ -1,4 +1,5 @@
-// The inner steps for NEON with the dot-product extension. portable.h says what each computes.
+// Implements the SIMD primitives for NEON with the dot-product extension, and compiles the kernels with them.
+// portable.h specifies each primitive.
 #define DAYBREAK_ISA neon
 #define DAYBREAK_LANES 4
 #include <arm_neon.h>
@@ -7,11 +8,11 @@
 
 namespace daybreak::neon {
 
-// A panel is four registers wide. As many rows as leave the sums in 32 registers.
+// A panel is four registers wide. These tile heights keep the accumulators within the 32 vector registers.
 constexpr int kFloatRows = 6, kIntegerRows = 4;
-// `dot` on two planes is as quick as any 16-bit multiply, so the word tiles are never called.
-constexpr bool kTakesWords = false;
-constexpr int kWordRows = 1;
+// `dot` on two byte planes is as fast as any 16-bit multiply, so the int16 microkernels are never called.
+constexpr bool kUsesInt16 = false;
+constexpr int kInt16Rows = 1;
 
 INLINE Vec multiply_add(Vec a, Vec b, Vec c) { return vfmaq_f32(c, a, b); }
 INLINE Vec max(Vec a, Vec b) { return vmaxq_f32(a, b); }
@@ -36,7 +37,7 @@ using WeightQuads = IntVec;
 using ActivationQuad = int8x16_t;
 INLINE ActivationQuad load_quad(const void* from) { return (int8x16_t)vdupq_n_s32(read<int32_t>(from)); }
 
-// sdot takes signed weights, so the stored offset is taken away as they are loaded.
+// sdot takes signed weights, so `load_int8` removes the stored offset of 128.
 constexpr int kInt8Offset = 0;
 INLINE WeightQuads load_int8(const uint8_t* from) {
   return (IntVec)veorq_u8(vld1q_u8(from), vdupq_n_u8(0x80));

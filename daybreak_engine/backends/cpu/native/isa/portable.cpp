@@ -1,4 +1,4 @@
-// The kernels over the portable inner steps.
+// Compiles the kernels with the portable SIMD primitives, for any processor.
 #define DAYBREAK_ISA portable
 #include "isa/portable.h"
 

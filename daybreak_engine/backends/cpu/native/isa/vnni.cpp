@@ -1,4 +1,5 @@
-// The inner steps for AVX-512 with VNNI. portable.h says what each computes.
+// Implements the SIMD primitives for AVX-512 with VNNI, and compiles the kernels with them. portable.h
+// specifies each primitive.
 #define DAYBREAK_ISA vnni
 #define DAYBREAK_LANES 16
 #ifndef DAYBREAK_EMULATED  // A test supplies the intrinsics on a processor that lacks them.
@@ -9,11 +10,11 @@
 
 namespace daybreak::vnni {
 
-// A panel is one register wide, so it takes this many rows to hide the latency of a sum.
+// A panel is only one register wide, so a tile needs this many rows to hide the latency of a multiply-add.
 constexpr int kFloatRows = 12, kIntegerRows = 10;
-// `dot` on two planes is as quick as any 16-bit multiply, so the word tiles are never called.
-constexpr bool kTakesWords = false;
-constexpr int kWordRows = 1;
+// `dot` on two byte planes is as fast as any 16-bit multiply, so the int16 microkernels are never called.
+constexpr bool kUsesInt16 = false;
+constexpr int kInt16Rows = 1;
 
 INLINE Vec multiply_add(Vec a, Vec b, Vec c) { return (Vec)_mm512_fmadd_ps((__m512)a, (__m512)b, (__m512)c); }
 INLINE Vec max(Vec a, Vec b) { return a > b ? a : b; }

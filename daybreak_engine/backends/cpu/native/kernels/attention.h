@@ -1,11 +1,15 @@
-// Paged attention. Keys lie with their tokens across the lanes, so a score is the same chain of
-// multiply-adds for one query as for many.
+// Implements paged attention, for prefill and decode alike, with the online softmax in softmax.h.
+//
+// Each parallel task takes up to kQueryBlock queries of one sequence and one KV head through all their keys,
+// so a context is never split among threads. A page stores its keys as [width][tokens], which gives each
+// token its own lane. A score is therefore the same chain of multiply-adds for one query as for many.
 #pragma once
 
 #include "kernels/softmax.h"
 
 namespace daybreak::DAYBREAK_ISA {
 
+// Computes scores[r][token] = queries[r] . key[token], for R queries and the first `span` keys of a segment.
 template <int R, class T>
 void score_tile(const float* const* queries, const Segment<T>& keys, int64_t span, float* const* scores) {
   constexpr int C = tile_columns(R);
@@ -20,11 +24,13 @@ void score_tile(const float* const* queries, const Segment<T>& keys, int64_t spa
   }
 }
 
-// A sequence's queries for one KV head are numbered by row, then by query head.
+// Names a range of one sequence's queries for one KV head. The queries are numbered by row, and within a row
+// by the query heads that share the KV head.
 struct AttentionTask {
   int32_t sequence, kv_head, first_query, end_query;
 };
 
+// Computes attention for one task's queries, one segment of keys at a time. T is the cache's element type.
 template <class T>
 void attend(const Attention& op, const AttentionTask& task) {
   const int64_t group = op.queries.width / op.keys.width / op.keys.heads;
@@ -51,7 +57,7 @@ void attend(const Attention& op, const AttentionTask& task) {
         __builtin_prefetch(keys.scales[p] = op.keys.head_scales(pages[p], task.kv_head), 0, 2);
         __builtin_prefetch(values.scales[p] = op.values.head_scales(pages[p], task.kv_head), 0, 2);
       }
-      // Pages are scattered, so each is a new stream that the hardware has to be shown.
+      // Pages are scattered in memory, so touch the start of each to set the hardware prefetcher going.
       for (int i = 0; i < 512; i += 64 / sizeof(T)) {
         __builtin_prefetch(keys.pages[p] + i, 0, 2);
         __builtin_prefetch(values.pages[p] + i, 0, 2);
@@ -64,7 +70,7 @@ void attend(const Attention& op, const AttentionTask& task) {
   }
   block.finish(op.values.width);
   for (int q = 0; op.lse && q < block.count; ++q)
-    op.lse[(block.out[q] - op.out.data) / op.values.width] = block.tile_lse(q, op.scale);
+    op.lse[(block.out[q] - op.out.data) / op.values.width] = block.log_sum_exp(q, op.scale);
 }
 
 inline void run(const Attention& op, Machine& machine) {

@@ -1,4 +1,5 @@
-// Vector arithmetic and loop shapes that the kernels share.
+// Provides the helpers that the kernels share: partial vector loads and stores, reductions, type dispatch,
+// tiling and parallel loops, and the inner loop of every float microkernel. operators.h defines the terms.
 #pragma once
 
 #include <algorithm>
@@ -10,14 +11,15 @@
 namespace daybreak::DAYBREAK_ISA {
 
 constexpr float kInfinity = __builtin_inff();
-constexpr int kPanelVectors = kPanel / kLanes;
+constexpr int kPanelVectors = kPanel / kLanes;  // Vectors across one panel's outputs.
 
-// A float tile's width in vectors. A low one needs more to hide the latency of its multiply-adds.
+// Returns a float tile's width in vectors. A tile with few rows is wider, so that it still has enough
+// independent accumulators to hide the latency of its multiply-adds.
 constexpr int tile_columns(int height) { return height <= 2 ? 2 * kPanelVectors : kPanelVectors; }
 
 INLINE int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
 
-// For a row's ragged end: only `left` values exist, and the other lanes read as zero.
+// Loads at most `left` values, for the tail of a row. The remaining lanes are zero.
 template <class T>
 INLINE Vec load(const T* from, int64_t left) {
   if (left >= kLanes) return load(from);
@@ -26,16 +28,19 @@ INLINE Vec load(const T* from, int64_t left) {
   return load(padded);
 }
 
+// Stores at most `left` values, for the tail of a row.
 INLINE void store(float* to, Vec x, int64_t left) {
   if (left >= kLanes) return store(to, x);
   std::memcpy(to, &x, left * sizeof(float));
 }
 
+// Returns `x` with every lane from index `count` on replaced by `otherwise`.
 INLINE Vec keep_first(int64_t count, Vec x, float otherwise) {
   return from_lanes<IntVec>([](int lane) { return lane; }) < static_cast<int32_t>(count) ? x
                                                                                          : splat(otherwise);
 }
 
+// Returns the sum of the lanes, added in a fixed tree order.
 template <int kGap = kLanes / 2>
 INLINE float sum_lanes(Vec x) {
   x += swap_lanes<kGap>(x);
@@ -66,6 +71,7 @@ INLINE float sum_of_squares(const float* x, int64_t width) {
   return sum_lanes(sums);
 }
 
+// Rounds `x` to the type of `to` and stores it. Float16 values are clamped to the finite range.
 INLINE void narrow(float x, float* to) { *to = x; }
 INLINE void narrow(float x, Float16* to) {
   to->bits = float16_bits(std::max(-65504.0f, std::min(65504.0f, x)));
@@ -75,7 +81,7 @@ INLINE void narrow(float x, BFloat16* to) {
   to->bits = (bits + 0x7fff + (bits >> 16 & 1)) >> 16;  // To nearest, ties to even.
 }
 
-// Calls body(T{}) with the type that holds `storage`, which is one of the float kinds.
+// Calls body(T{}), where T is the C++ type for `storage`, which must be a float format.
 template <class Body>
 INLINE void with_float_type(Storage storage, const Body& body) {
   if (storage == Storage::kFloat32) return body(float{});
@@ -83,23 +89,25 @@ INLINE void with_float_type(Storage storage, const Body& body) {
   body(Float16{});
 }
 
-// Calls body(T{}) with the type that pages hold.
+// Calls body(T{}), where T is the element type of `pages`.
 template <class Body>
 INLINE void with_page_type(const Pages& pages, const Body& body) {
   pages.storage == Storage::kInt8 ? body(int8_t{}) : with_float_type(pages.storage, body);
 }
 
+// Whether a cache with elements of type T is quantized, with a scale for each head of each token.
 template <class T>
 constexpr bool kIsScaled = std::is_same_v<T, int8_t>;
 
-// Calls body with `height`, from 1 to kMost, as a compile-time constant.
+// Calls body(height) with `height`, from 1 to kMax, as a compile-time constant.
 template <int kMax, class Body>
 INLINE void with_height(int64_t height, const Body& body) {
   if (height == kMax) return body(std::integral_constant<int, kMax>{});
   if constexpr (kMax > 1) with_height<kMax - 1>(height, body);
 }
 
-// Covers `rows` with tiles of nearly equal height, since a low tile wastes loads: body(first, height).
+// Splits `rows` into tiles of at most kMax rows, and calls body(first row, height) for each, with the height
+// as a compile-time constant. The heights are nearly equal, because a short tile reuses each load less.
 template <int kMax, class Body>
 INLINE void for_tiles(int rows, const Body& body) {
   for (int first = 0, left = ceil_div(rows, kMax); left > 0; --left) {
@@ -109,7 +117,8 @@ INLINE void for_tiles(int rows, const Body& body) {
   }
 }
 
-// Calls body(row, thread) for each row, on several threads if there is enough to share.
+// Calls body(row, thread) for each row, in parallel if there is enough work. `width` estimates a row's cost
+// as a number of values, and only decides how many rows make one task.
 template <class Body>
 void for_rows(Machine& machine, int64_t rows, int64_t width, const Body& body) {
   constexpr int64_t kValuesPerTask = 8192;
@@ -120,7 +129,7 @@ void for_rows(Machine& machine, int64_t rows, int64_t width, const Body& body) {
   });
 }
 
-// Widens `count` stored values to float.
+// Converts `count` values to float32. For float32 input this is a copy.
 template <class T>
 INLINE void widen(const T* from, float* to, int64_t count) {
   int64_t i = 0;
@@ -128,7 +137,9 @@ INLINE void widen(const T* from, float* to, int64_t count) {
   if (i < count) store(to + i, load(from + i, count - i), count - i);
 }
 
-// sums[r][c] += a[r][offset + k] * (vector c of b[k]), for k in order.
+// Accumulates an outer-product GEMM tile of R rows by C vectors. For k from 0 to depth - 1, in that order:
+//   sums[r][c] += a[r][offset + k] * (vector c of row k of b)
+// Each result has a lane to itself, so its value does not depend on R, C or the tile's other rows.
 template <int R, int C, class T>
 INLINE void accumulate(Vec (&sums)[R][C], const float* const* a, int64_t offset, const T* b, int64_t b_stride,
                        int64_t depth) {

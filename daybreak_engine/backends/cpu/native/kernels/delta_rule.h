@@ -1,16 +1,18 @@
-// Linear attention: its short convolution, and the gated delta rule.
+// Implements the two operators of linear attention: the short causal convolution, and the gated delta rule.
 //
-// Both go token by token, in prefill too, so the state is the same however a prompt is chunked.
+// The delta rule uses its recurrent form, one token at a time, even in prefill, and the convolution adds its
+// taps in a fixed order. So the outputs and the recurrent state do not depend on how a prompt is chunked.
 #pragma once
 
 #include "kernels/functions.h"
 
 namespace daybreak::DAYBREAK_ISA {
 
+// Convolves the rows in parallel, and then saves each sequence's latest inputs in its state slot.
 inline void run(const CausalConv1d& op, Machine& machine) {
   const Batch& batch = op.batch;
   const int64_t width = op.x.width, past = op.conv_weight.rows - 1;
-  // A row before the sequence's first lies in its history.
+  // Returns a sequence's input row. Rows before its first in this step come from `conv_state`.
   const auto input = [&](int64_t sequence, int64_t row) -> const float* {
     const int64_t first = batch.row_starts[sequence];
     return row >= first ? op.x[row] : op.conv_state[batch.slots[sequence]] + (past + row - first) * width;
@@ -34,11 +36,12 @@ inline void run(const CausalConv1d& op, Machine& machine) {
   });
 }
 
-// The state's value columns do not interact, so a strip of them goes through all of a chunk's
-// tokens while it stays in the first-level cache.
+// Value columns in a strip. The columns of a head's [key][value] state are independent, so each task takes
+// one strip through all of a sequence's tokens, while the strip stays in the L1 cache.
 constexpr int kStrip = 32;
 
-// What a token does to one head: its unit query, unit key and decay, each `size` long.
+// Writes one token's inputs for one head to `to`, as [3][size]: the L2-normalized query divided by
+// sqrt(size), the L2-normalized key, and each key channel's decay factor.
 inline void prepare_token(const DeltaRule& op, int64_t row, int64_t head, float* to) {
   const int64_t size = op.keys.width, key_head = head / (op.values.heads / op.keys.heads);
   const float *const query = op.queries.at(row, key_head), *const key = op.keys.at(row, key_head);
@@ -58,7 +61,9 @@ inline void prepare_token(const DeltaRule& op, int64_t row, int64_t head, float*
   }
 }
 
-// `strip` is [size][kStrip].
+// Applies one token, from `prepare_token`, to a [size][kStrip] strip S of the state, and writes kStrip
+// outputs:
+//   S = diag(decay) S;  S += key (beta * (value - key^T S));  out = query^T S
 INLINE void advance_strip(float* strip, int64_t size, const float* token, const float* value, float beta,
                           float* out) {
   constexpr int C = kStrip / kLanes;
@@ -86,6 +91,7 @@ INLINE void advance_strip(float* strip, int64_t size, const float* token, const 
   UNROLL for (int c = 0; c < C; ++c) store(out + c * kLanes, results[c]);
 }
 
+// Prepares all the tokens in parallel, and then runs one task for each strip of each head of each sequence.
 inline void run(const DeltaRule& op, Machine& machine) {
   const Batch& batch = op.batch;
   const int64_t rows = op.keys.rows, heads = op.values.heads, size = op.keys.width, strips = size / kStrip;
@@ -95,12 +101,12 @@ inline void run(const DeltaRule& op, Machine& machine) {
       prepare_token(op, row, head, tokens + (head * rows + row) * 3 * size);
   });
 
-  float* const spare = machine.scratch<float>(machine.pool.threads() * size * kStrip);
+  float* const scratch = machine.scratch<float>(machine.pool.threads() * size * kStrip);
   machine.pool.run(batch.sequences() * heads * strips, [&](int64_t task, int thread) {
     const int64_t sequence = task / strips / heads, head = task / strips % heads,
                   column = task % strips * kStrip;
     float* const state = op.state[batch.slots[sequence]] + head * size * size + column;
-    float* const strip = spare + thread * size * kStrip;
+    float* const strip = scratch + thread * size * kStrip;
     for (int64_t i = 0; i < size; ++i) widen(state + i * size, strip + i * kStrip, kStrip);
     for (int64_t row = batch.row_starts[sequence]; row < batch.row_starts[sequence + 1]; ++row) {
       advance_strip(strip, size, tokens + (head * rows + row) * 3 * size, op.values.at(row, head) + column,

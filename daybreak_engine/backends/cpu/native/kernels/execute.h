@@ -1,8 +1,10 @@
-// Every operator, written once over the inner steps of the isa/ file that includes this one.
+// Includes every kernel, and dispatches an operator to its `run` overload. Each file in isa/ defines the SIMD
+// primitives and then includes this one, so the kernels are written once and compiled for each instruction
+// set.
 //
-// The promise: a row's result is the same bits whatever rows come with it and however many threads
-// run. Integer sums are exact. Each float sum belongs to one thread, and runs in an order that
-// depends only on the input's index or the key's position.
+// Every kernel must be batch-invariant: a row's result has the same bits whatever other rows are in the
+// batch, and however many threads run. Integer sums are exact. Each float sum is computed by one thread, in
+// an order that depends only on the input's index or the key's position.
 #pragma once
 
 #include "kernels/attention.h"

@@ -1,5 +1,9 @@
-// Mixture of experts: gather, gate and up, activation, down and combine, as one operator.
-// Threads meet only where the hidden rows are quantized, which needs all their columns.
+// Implements `fused_experts`: grouping rows by expert, the gate and up projections, the activation, the down
+// projection and the weighted sum, as one operator.
+//
+// The two projections are separate parallel loops, because quantizing a hidden row between them needs all its
+// columns. Each row's expert outputs are added by one thread in order of expert id, so the result is
+// batch-invariant.
 #pragma once
 
 #include "kernels/functions.h"
@@ -7,7 +11,8 @@
 
 namespace daybreak::DAYBREAK_ISA {
 
-// The (row, expert) pairs of a step, sorted by expert, and cut into blocks of one expert each.
+// Sorts a step's (row, expert) pairs by expert, with a counting sort, and splits each expert's pairs into
+// blocks of at most kRowBlock. `rows` and `topk_weights` have an element for each pair, in the sorted order.
 struct Assignments {
   struct Block {
     int32_t expert, first, count;
@@ -27,7 +32,7 @@ struct Assignments {
     for (int64_t row = 0; row < op.topk_ids.rows; ++row) {
       for (int64_t i = 0; i < op.topk_ids.width; ++i) ++next[op.topk_ids[row][i] + 1];
     }
-    size -= std::exchange(next[0], 0);  // Those that are left out.
+    size -= std::exchange(next[0], 0);  // Drop the pairs whose expert id is -1.
     for (int32_t expert = 0; expert < experts; ++expert) {
       for_row_blocks(next[expert + 1], [&](int32_t first, int32_t count) {
         blocks[block_count++] = {expert, next[expert] + first, count};
@@ -37,16 +42,17 @@ struct Assignments {
     for (int64_t row = 0; row < op.topk_ids.rows; ++row) {
       for (int64_t i = 0; i < op.topk_ids.width; ++i) {
         if (op.topk_ids[row][i] < 0) continue;
-        const int32_t place = next[op.topk_ids[row][i]]++;
-        rows[place] = row;
-        topk_weights[place] = op.topk_weights[row][i];
+        const int32_t index = next[op.topk_ids[row][i]]++;
+        rows[index] = row;
+        topk_weights[index] = op.topk_weights[row][i];
       }
     }
   }
 };
 
-// The input is quantized once, and each expert reads its rows in place.
-inline Floats expand(const FusedExperts& op, const Assignments& pairs, Machine& machine) {
+// Returns activation(gate) * up for each sorted pair, as [pairs, expert width]. The input is quantized once,
+// and each expert reads its rows in place. Gate and up panels alternate, so a task multiplies two at a time.
+inline Floats project_gate_up(const FusedExperts& op, const Assignments& pairs, Machine& machine) {
   const int64_t width = op.down.inputs, panels = width / kPanel, stride = width + kPanel;
   const Floats hidden{machine.scratch<float>(pairs.size * stride), pairs.size, width, stride};
   const Inputs inputs = prepare_inputs(Heads::of(op.x), op.gate_up, machine, op.quantized);
@@ -71,13 +77,16 @@ inline Floats expand(const FusedExperts& op, const Assignments& pairs, Machine& 
   return hidden;
 }
 
-// A task owns some output columns and visits the experts in order, which fixes each row's sum.
-inline void contract(const FusedExperts& op, const Assignments& pairs, const Floats& hidden,
-                     Machine& machine) {
+// Multiplies `hidden` by the experts' down matrices, and writes each row's weighted sum to `op.out`. Each
+// task owns a slice of the output columns and visits the experts in order, which fixes the order of every
+// sum.
+inline void project_down(const FusedExperts& op, const Assignments& pairs, const Floats& hidden,
+                         Machine& machine) {
   const Inputs inputs = prepare_inputs(Heads::of(hidden), op.down, machine);
   const int64_t panels = op.down.panels(), height = op.out.rows,
                 per_task = panels_per_task(2 * panels, height, machine);
-  // Sums are kept panel by panel. In place they would lie a row apart, and so in few cache sets.
+  // Accumulate in a [panels][rows] buffer. In `op.out`, a panel's sums would lie a whole row apart, and so
+  // compete for a few cache sets.
   PanelRow* const memory = machine.scratch<PanelRow>(machine.pool.threads() * per_task * height);
 
   machine.pool.run(ceil_div(panels, per_task), [&](int64_t task, int thread) {
@@ -90,8 +99,8 @@ inline void contract(const FusedExperts& op, const Assignments& pairs, const Flo
       rows.multiply<1>(first_panel, first_panel + width, [&](int64_t panel, const PanelRow* results) {
         for (int i = 0; i < block.count; ++i) {
           PanelRow& sum = sums[(panel - first_panel) * height + pairs.rows[block.first + i]];
-          const Vec share = splat(pairs.topk_weights[block.first + i]);
-          for (int h = 0; h < kPanelVectors; ++h) sum[h] = multiply_add(results[i][h], share, sum[h]);
+          const Vec topk_weight = splat(pairs.topk_weights[block.first + i]);
+          for (int h = 0; h < kPanelVectors; ++h) sum[h] = multiply_add(results[i][h], topk_weight, sum[h]);
         }
       });
     }
@@ -104,7 +113,7 @@ inline void contract(const FusedExperts& op, const Assignments& pairs, const Flo
 
 inline void run(const FusedExperts& op, Machine& machine) {
   const Assignments pairs(op, machine);
-  contract(op, pairs, expand(op, pairs, machine), machine);
+  project_down(op, pairs, project_gate_up(op, pairs, machine), machine);
 }
 
 }  // namespace daybreak::DAYBREAK_ISA

@@ -1,8 +1,9 @@
-// Sparse attention in one pass: index scores, top-k, and attention over the chosen rows.
+// Implements sparse attention in one parallel loop: the indexer's scores, its top-k, and MLA attention over
+// the selected positions. The arithmetic is that of indexer_topk.h and latent_attention.h.
 //
-// A block of queries goes through all three with no barrier between them. Threads take the
-// work in one order, in which a block's attention comes a little after its scans. So a thread only
-// ever waits for scans that other threads are in the middle of.
+// There is no barrier between the stages. Threads take work items from one ordered queue, in which a block of
+// rows has its attention items a few blocks after its indexer scans. So a thread only ever waits for scans
+// that other threads are already running.
 #pragma once
 
 #include <thread>
@@ -13,12 +14,14 @@
 namespace daybreak::DAYBREAK_ISA {
 
 inline void run(const IndexedAttention& op, Machine& machine) {
+  // A work item is an indexer scan of span `part` of a block, or attention for slice `part` of all the
+  // queries.
   struct Item {
     int32_t block, part;
     bool is_scan;
   };
   TopkSelector selector(op.indexer_topk, machine);
-  const LatentSpaces spaces(op.attention, machine);
+  const LatentWorkspaces workspaces(op.attention, machine);
   const int32_t threads = machine.pool.threads(), blocks = selector.block_count();
   const int32_t heads = op.attention.queries.heads, per_task = queries_per_task(op.attention, machine),
                 per_row = ceil_div(heads, per_task);
@@ -43,10 +46,10 @@ inline void run(const IndexedAttention& op, Machine& machine) {
         continue;
       }
       const auto& block = selector.block(item.block);
-      while (!block.is_listed) std::this_thread::yield();
+      while (!block.is_done) std::this_thread::yield();
       const int32_t row = item.part / per_row, first = row * heads + item.part % per_row * per_task;
       attend(op.attention, {block.sequence, first, std::min((row + 1) * heads, first + per_task)},
-             spaces[thread]);
+             workspaces[thread]);
     }
   });
 }

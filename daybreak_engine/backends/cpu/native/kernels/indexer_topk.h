@@ -1,8 +1,11 @@
-// Sparse attention's indexer: scoring and top-k in one tiled pass over the index keys.
+// Implements sparse attention's indexer: scoring and top-k in one tiled pass over the cached indexer keys.
 //
-// A tile's scores are compared with each query's running threshold and then dropped, so no
-// queries-by-context matrix exists. Candidates are totally ordered, by score and then by the lower
-// position, so the result does not depend on how the context is cut among threads.
+// The rows are split into blocks, each block's context is split into spans, and one parallel task scans one
+// span for one block. Each tile of scores is compared with the row's running top-k threshold and then
+// discarded, so the [rows, context] score matrix never exists. Candidates are totally ordered, by higher
+// score and then by lower position, so the result does not depend on how the context is split.
+//
+// An entry is the index of a cached key in its sequence. It stands for one token, or for one pool of tokens.
 #pragma once
 
 #include <functional>
@@ -11,17 +14,19 @@
 
 namespace daybreak::DAYBREAK_ISA {
 
-constexpr int kKeyTile = 64;
-constexpr int kSelectRows = 96;  // The most that share a tile of keys.
-constexpr int kShortestSpan = 16 * kKeyTile;
+constexpr int kKeyTile = 64;       // Keys that are scored together.
+constexpr int kMaxBlockRows = 96;  // Maximum rows in a block, which share each tile of keys.
+constexpr int kMinSpan = 16 * kKeyTile;
 
-// One query's best entries so far. Entries must be offered in ascending order.
-class Shortlist {
+// Collects one row's `wanted` highest-scoring entries, which must be added in ascending order. Each candidate
+// is stored as a 64-bit rank, which compares by score and then prefers the lower entry.
+class TopkCandidates {
  public:
-  // `memory` has room for twice `wanted`.
-  Shortlist(uint64_t* memory, int64_t wanted) : ranks_(memory), wanted_(wanted) {}
+  // `memory` must have room for 2 * wanted ranks.
+  TopkCandidates(uint64_t* memory, int64_t wanted) : ranks_(memory), wanted_(wanted) {}
 
-  INLINE void offer(const float* scores, int64_t first_entry, int64_t count) {
+  // Adds the `count` consecutive entries from `first_entry` on, except those that cannot reach the top k.
+  INLINE void add(const float* scores, int64_t first_entry, int64_t count) {
     if (count == kKeyTile) {
       Vec peaks = load(scores);
       UNROLL for (int i = kLanes; i < kKeyTile; i += kLanes) peaks = max(peaks, load(scores + i));
@@ -32,11 +37,12 @@ class Shortlist {
     }
   }
 
-  void merge(const Shortlist& other) {
+  void merge(const TopkCandidates& other) {
     for (int64_t i = 0; i < other.size_; ++i) push(other.ranks_[i]);
   }
 
-  // Writes the best entries in ascending order, and returns how many there are. `scores` may be null.
+  // Writes the top entries in ascending order, and their scores unless `scores` is null. Returns their
+  // number.
   int64_t finish(int32_t* entries, float* scores) {
     prune();
     std::sort(ranks_, ranks_ + size_, [](uint64_t a, uint64_t b) { return entry_of(a) < entry_of(b); });
@@ -51,7 +57,7 @@ class Shortlist {
   static uint32_t unordered(uint32_t bits) { return bits >> 31 ? bits ^ 1u << 31 : ~bits; }
 
   static uint64_t rank_of(float score, uint32_t entry) {
-    score += 0.0f;  // Makes the two zeros one.
+    score += 0.0f;  // Turns -0 into +0, so that the two tie.
     return uint64_t{ordered(read<uint32_t>(&score))} << 32 | ~entry;
   }
 
@@ -66,6 +72,7 @@ class Shortlist {
     if (size_ == 2 * wanted_) prune();
   }
 
+  // Keeps only the top `wanted_` candidates, and raises the threshold to the lowest of their scores.
   void prune() {
     if (size_ <= wanted_) return;
     std::nth_element(ranks_, ranks_ + wanted_ - 1, ranks_ + size_, std::greater<>());
@@ -75,17 +82,19 @@ class Shortlist {
 
   uint64_t* ranks_;
   int64_t wanted_, size_ = 0;
-  float threshold_ = __builtin_nanf("");  // Turns nothing away.
+  float threshold_ = __builtin_nanf("");  // NaN rejects nothing, since comparisons with it fail.
 };
 
-// One head of one query, and the row of scores that it adds to.
+// Holds parallel arrays with an element for each (row, head) pair of a block: the query, the head's weight,
+// and the row's scores, to which the head adds.
 struct IndexHeads {
   const float** queries;
   float* weights;
   float** scores;
 };
 
-// scores += weight * relu(query . key), head by head. `keys` is [width][kKeyTile].
+// Computes scores += weight * relu(query . key) for R (row, head) pairs from `first` on, in order. `keys` is
+// [width][kKeyTile].
 template <int R>
 void index_tile(const IndexHeads& heads, int first, const float* keys, int64_t width) {
   constexpr int C = tile_columns(R);
@@ -102,6 +111,7 @@ void index_tile(const IndexHeads& heads, int first, const float* keys, int64_t w
   }
 }
 
+// Gathers `count` keys from the start of `pages` into a float tile of shape [width][kKeyTile].
 template <class T>
 void widen_keys(const Pages& keys, const int32_t* pages, int64_t count, float* to) {
   const int64_t entries = keys.entries, width = keys.width;
@@ -111,32 +121,34 @@ void widen_keys(const Pages& keys, const int32_t* pages, int64_t count, float* t
   }
 }
 
-// The rows are cut into blocks and the context into spans. Whoever scans a block's last span writes its
-// lists.
+// Splits an IndexerTopk into blocks of rows and spans of context, and runs the scan of each span. Scans may
+// run on any threads, in any order.
 class TopkSelector {
  public:
+  // Describes consecutive rows of one sequence, and tracks the progress of their scans.
   struct Block {
     int32_t sequence, first_row, end_row, spans = 1;
-    Shortlist* lists = nullptr;  // [rows, spans]. Null if its rows take all that they see.
+    TopkCandidates* lists = nullptr;  // [rows, spans]. Null if the rows select every visible key.
     std::atomic<int32_t> scanned{0};
-    std::atomic<bool> is_listed{false};
+    std::atomic<bool> is_done{false};  // Set once the rows' results are written.
   };
 
   TopkSelector(const IndexerTopk& op, Machine& machine) : op_(op), pool_(kPageTokens / op.keys.entries) {
     const int64_t rows = op.queries.rows, threads = machine.pool.threads();
-    // As many rows as keep their queries in the second-level cache.
-    const int32_t most = std::clamp<int64_t>(32768 / (op.queries.heads * op.queries.width), 1, kSelectRows);
+    // A block has as many rows as keep their queries in the L2 cache.
+    const int32_t max_rows =
+        std::clamp<int64_t>(32768 / (op.queries.heads * op.queries.width), 1, kMaxBlockRows);
     blocks_ = machine.scratch<Block>(rows);
     for (int32_t sequence = 0; sequence < op.batch.sequences(); ++sequence) {
       for (int32_t row = op.batch.row_starts[sequence], end; row < op.batch.row_starts[sequence + 1];
            row = end) {
-        const int32_t limit = std::min(op.batch.row_starts[sequence + 1], row + most);
-        for (end = row + 1; end < limit && must_choose(end) == must_choose(row);) ++end;
+        const int32_t limit = std::min(op.batch.row_starts[sequence + 1], row + max_rows);
+        for (end = row + 1; end < limit && needs_scoring(end) == needs_scoring(row);) ++end;
         new (blocks_ + block_count_++) Block{sequence, row, end};
       }
     }
-    share_out(machine);
-    pairs_ = most * op.queries.heads;
+    assign_spans(machine);
+    pairs_ = max_rows * op.queries.heads;
     heads_ = {machine.scratch<const float*>(threads * pairs_), machine.scratch<float>(threads * pairs_),
               machine.scratch<float*>(threads * pairs_)};
     keys_ = machine.scratch<float>(threads * op.keys.width * kKeyTile);
@@ -146,58 +158,61 @@ class TopkSelector {
   int64_t span_count() const { return span_count_; }
   const Block& block(int64_t number) const { return blocks_[number]; }
 
+  // Scans one span of block `number`. The thread that finishes a block's last scan also writes its results.
   void scan(int64_t number, int64_t span, int thread) {
     Block& block = blocks_[number];
     const int64_t own = thread * pairs_;
     if (block.lists) {
-      offer(block, span, {heads_.queries + own, heads_.weights + own, heads_.scores + own},
-            keys_ + thread * op_.keys.width * kKeyTile);
+      score_span(block, span, {heads_.queries + own, heads_.weights + own, heads_.scores + own},
+                 keys_ + thread * op_.keys.width * kKeyTile);
     }
     if (++block.scanned < block.spans) return;
     for (int64_t row = block.first_row; row < block.end_row; ++row) write_positions(block, row);
-    block.is_listed = true;
+    block.is_done = true;
   }
 
  private:
+  // Returns the number of complete entries that the row may attend to.
   int64_t visible(int64_t row) const { return (op_.batch.positions[row] + 1) / pool_; }
-  static Shortlist& list(const Block& block, int64_t row, int64_t span) {
+  static TopkCandidates& list(const Block& block, int64_t row, int64_t span) {
     return block.lists[(row - block.first_row) * block.spans + span];
   }
-  bool must_choose(int64_t row) const { return op_.scores || visible(row) > op_.count; }
+  // Returns whether the row's keys must be scored, because it cannot select them all or the caller wants
+  // scores.
+  bool needs_scoring(int64_t row) const { return op_.scores || visible(row) > op_.count; }
 
-  // Each block gets spans in proportion to its work, so one long context among short ones keeps every thread
-  // busy.
-  void share_out(Machine& machine) {
+  // Decides each block's number of spans, and allocates its candidate lists. Spans are in proportion to the
+  // block's work, so that one long context among short ones still keeps every thread busy.
+  void assign_spans(Machine& machine) {
     const auto work = [&](const Block& block) {
-      return must_choose(block.first_row) ? (block.end_row - block.first_row) * visible(block.end_row - 1)
-                                          : 0;
+      return needs_scoring(block.first_row) ? (block.end_row - block.first_row) * visible(block.end_row - 1)
+                                            : 0;
     };
     int64_t total = 1, count = 0;
     for (Block* block = blocks_; block < blocks_ + block_count_; ++block) total += work(*block);
     for (Block* block = blocks_; block < blocks_ + block_count_; ++block) {
-      const int64_t most =
-          ceil_div(visible(block->end_row - 1), std::max<int64_t>(kShortestSpan, 2 * op_.count));
-      block->spans =
-          std::max<int64_t>(1, std::min(most, ceil_div(8 * machine.pool.threads() * work(*block), total)));
+      const int64_t max_spans =
+          ceil_div(visible(block->end_row - 1), std::max<int64_t>(kMinSpan, 2 * op_.count));
+      block->spans = std::max<int64_t>(
+          1, std::min(max_spans, ceil_div(8 * machine.pool.threads() * work(*block), total)));
       span_count_ += block->spans;
-      if (must_choose(block->first_row)) count += (block->end_row - block->first_row) * block->spans;
+      if (needs_scoring(block->first_row)) count += (block->end_row - block->first_row) * block->spans;
     }
-    Shortlist* lists = machine.scratch<Shortlist>(count);
+    TopkCandidates* lists = machine.scratch<TopkCandidates>(count);
     uint64_t* const memory = machine.scratch<uint64_t>(count * 2 * op_.count);
-    for (int64_t i = 0; i < count; ++i) new (lists + i) Shortlist(memory + i * 2 * op_.count, op_.count);
+    for (int64_t i = 0; i < count; ++i) new (lists + i) TopkCandidates(memory + i * 2 * op_.count, op_.count);
     for (Block* block = blocks_; block < blocks_ + block_count_; ++block) {
-      if (must_choose(block->first_row))
+      if (needs_scoring(block->first_row))
         block->lists = std::exchange(lists, lists + (block->end_row - block->first_row) * block->spans);
     }
   }
 
-  // Offers one span of the context to a block of rows.
-  void offer(const Block& block, int64_t span, const IndexHeads& heads, float* keys) const {
+  // Scores one span of the context for a block's rows, and adds the keys to each row's list for that span.
+  void score_span(const Block& block, int64_t span, const IndexHeads& heads, float* keys) const {
     const int64_t longest = visible(block.end_row - 1), rows = block.end_row - block.first_row;
-    const int64_t length =
-        std::max<int64_t>(kShortestSpan, ceil_div(longest, block.spans * kKeyTile) * kKeyTile);
-    alignas(64) float scores[kSelectRows][kKeyTile];
-    int64_t ends[kSelectRows];
+    const int64_t length = std::max<int64_t>(kMinSpan, ceil_div(longest, block.spans * kKeyTile) * kKeyTile);
+    alignas(64) float scores[kMaxBlockRows][kKeyTile];
+    int64_t ends[kMaxBlockRows];
     int pairs = 0;
     for (int64_t r = 0; r < rows; ++r) {
       ends[r] = visible(block.first_row + r);
@@ -217,12 +232,13 @@ class TopkSelector {
           pairs, [&](int first, auto height) { index_tile<height>(heads, first, keys, op_.keys.width); });
       for (int64_t row = block.first_row; row < block.end_row; ++row) {
         const int64_t count = std::min<int64_t>(kKeyTile, ends[row - block.first_row] - start);
-        list(block, row, span).offer(scores[row - block.first_row], start, count);
+        list(block, row, span).add(scores[row - block.first_row], start, count);
       }
     }
   }
 
-  // The tokens of the chosen entries, then those of the open pool, then -1.
+  // Merges a row's lists and writes its result: the positions of the chosen entries' tokens, then those of
+  // the unfinished pool, then -1 as padding.
   void write_positions(const Block& block, int64_t row) const {
     int32_t* const out = op_.out[row];
     int64_t size = 0, next = 0;
@@ -242,7 +258,7 @@ class TopkSelector {
   const int32_t pool_;
   Block* blocks_;
   int64_t block_count_ = 0, span_count_ = 0;
-  // Each thread has `pairs_` heads and a tile of keys.
+  // Scratch memory. Each thread has `pairs_` elements of each array in `heads_`, and one tile of `keys_`.
   int64_t pairs_;
   IndexHeads heads_;
   float* keys_;

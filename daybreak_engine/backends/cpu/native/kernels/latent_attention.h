@@ -1,7 +1,10 @@
-// Attention in which all heads read one latent for each token, as both key and value.
+// Implements MLA attention, dense or sparse, in which all heads read one latent for each token as both key
+// and value. It uses the online softmax in softmax.h.
 //
-// Latents lie token by token, so a selection reads only its own rows. It is therefore the queries
-// that lie across the lanes of the score.
+// A page stores its latents as [tokens][width], so sparse attention reads only the rows that it selects.
+// Unlike in attention.h, the lanes of a score vector therefore hold different queries. Each parallel task
+// takes a block of queries through all their keys, and gathers one segment of latents at a time as floats. No
+// sum crosses lanes or threads while scoring, so the result is batch-invariant.
 #pragma once
 
 #include <sys/mman.h>
@@ -13,28 +16,29 @@
 
 namespace daybreak::DAYBREAK_ISA {
 
-constexpr int kLatentSegment = 2 * kPageTokens;  // As floats, these stay in the second-level cache.
+constexpr int kLatentSegment = 2 * kPageTokens;  // Keys in a segment. As floats, they fit the L2 cache.
 
-// Queries are numbered by row, then by head. A task's are of one sequence, and if there is a
-// selection, of one row.
+// Names a range of queries, which are numbered by the batch's row and then by head. A task's queries all
+// belong to one sequence, and in sparse attention to one row.
 struct LatentTask {
   int32_t sequence, first_query, end_query;
 };
 
-// One thread's working memory.
-struct LatentSpace {
-  int64_t width;   // Of a latent with its extra key.
+// Points to one thread's scratch memory for transposed queries and gathered latents.
+struct LatentWorkspace {
+  int64_t width;   // The width of a latent plus that of its `k_pe`.
   float* queries;  // [width][kQueryBlock]
   float* latents;  // [kLatentSegment][width]
 };
 
-class LatentSpaces {
+// Allocates a LatentWorkspace for each thread.
+class LatentWorkspaces {
  public:
-  LatentSpaces(const LatentAttention& op, Machine& machine)
+  LatentWorkspaces(const LatentAttention& op, Machine& machine)
       : width_(op.queries.width + op.q_pe.width),
         memory_(machine.scratch<float>(machine.pool.threads() * width_ * (kQueryBlock + kLatentSegment))) {}
 
-  LatentSpace operator[](int thread) const {
+  LatentWorkspace operator[](int thread) const {
     float* const own = memory_ + thread * width_ * (kQueryBlock + kLatentSegment);
     return {width_, own, own + width_ * kQueryBlock};
   }
@@ -44,16 +48,16 @@ class LatentSpaces {
   float* memory_;
 };
 
-// scores[query][token] for C vectors of queries from `first_query` on.
+// Computes scores[query][token] for C * kLanes queries from `first_query` on, and `span` gathered latents.
 template <int C>
-void score_latents(const LatentSpace& space, int first_query, int span, float* const* scores) {
+void score_latents(const LatentWorkspace& workspace, int first_query, int span, float* const* scores) {
   constexpr int kTokens = C < kPanelVectors && kFloatRows > 2 ? 8 : kFloatRows;
   for_tiles<kTokens>(span, [&](int first, auto height) {
     constexpr int R = height;
     const float* tokens[R];
-    for (int r = 0; r < R; ++r) tokens[r] = space.latents + (first + r) * space.width;
+    for (int r = 0; r < R; ++r) tokens[r] = workspace.latents + (first + r) * workspace.width;
     Vec sums[R][C] = {};
-    accumulate(sums, tokens, 0, space.queries + first_query, kQueryBlock, space.width);
+    accumulate(sums, tokens, 0, workspace.queries + first_query, kQueryBlock, workspace.width);
     alignas(64) float results[R][C * kLanes];
     UNROLL for (int r = 0; r < R; ++r) {
       UNROLL for (int c = 0; c < C; ++c) store(results[r] + c * kLanes, sums[r][c]);
@@ -64,7 +68,8 @@ void score_latents(const LatentSpace& space, int first_query, int span, float* c
   });
 }
 
-// The keys that a task attends to: the selected positions, or without a selection, all.
+// Locates in the paged cache the `count` keys that a task attends to. They are at the positions in
+// `selected`, or at positions 0 to count - 1 if it is null.
 struct LatentKeys {
   const int32_t *pages, *selected;
   int64_t count;
@@ -78,8 +83,11 @@ struct LatentKeys {
   }
 };
 
-// A fault reads one page and waits for it. So once a row proves to be on the disk, the rest are asked
-// for together. While rows are in memory, this makes no system call.
+// Prefetches the selected latents when the cache is a mapped file.
+//
+// A page fault reads one OS page and blocks. So this touches the rows in turn until one is slow enough to
+// have come from the disk, and then requests all the rest with madvise, so that their reads overlap. If every
+// row is in memory, it makes no system call.
 template <class T>
 void read_ahead(const LatentAttention& op, const LatentKeys& keys) {
   using Clock = std::chrono::steady_clock;
@@ -101,7 +109,8 @@ void read_ahead(const LatentAttention& op, const LatentKeys& keys) {
   }
 }
 
-// Widens one part of `span` keys from number `start` on, into rows that lie `stride` apart.
+// Copies the latents or the `k_pe` of `span` keys, from key `start` on, into float rows that lie `stride`
+// apart. An int8 cache is dequantized.
 inline void gather(const Pages& state, const LatentKeys& keys, int64_t start, int span, float* to,
                    int64_t stride) {
   with_page_type(state, [&](auto type) {
@@ -124,7 +133,8 @@ inline void gather(const Pages& state, const LatentKeys& keys, int64_t start, in
   });
 }
 
-inline void attend(const LatentAttention& op, const LatentTask& task, const LatentSpace& space) {
+// Computes attention for one task's queries, one segment of keys at a time.
+inline void attend(const LatentAttention& op, const LatentTask& task, const LatentWorkspace& workspace) {
   const int64_t heads = op.queries.heads, rank = op.latents.width;
   const int32_t* const selected = op.topk_indices.data ? op.topk_indices[task.first_query / heads] : nullptr;
   const auto is_position = [](int32_t entry) { return entry >= 0; };
@@ -134,15 +144,15 @@ inline void attend(const LatentAttention& op, const LatentTask& task, const Late
   QueryBlock block;
   for (int64_t query = task.first_query; query < task.end_query; ++query) {
     const int64_t row = query / heads, head = query % heads;
-    float* column = space.queries + block.count;
+    float* column = workspace.queries + block.count;
     for (const Heads& part : {op.queries, op.q_pe}) {
       for (int64_t i = 0; i < part.width; ++i, column += kQueryBlock) *column = part.at(row, head)[i];
     }
     block.add(selected ? chosen : op.batch.positions[row] + 1, op.out[row] + head * rank, rank);
   }
-  // Spare lanes are never read back, but leftovers in them could be subnormal, which is slow.
+  // Zero the unused lanes. Their scores are never read, but stale subnormal values would be slow.
   for (int q = block.count; q % kLanes; ++q) {
-    for (int64_t i = 0; i < space.width; ++i) space.queries[i * kQueryBlock + q] = 0;
+    for (int64_t i = 0; i < workspace.width; ++i) workspace.queries[i * kQueryBlock + q] = 0;
   }
 
   const LatentKeys keys{op.batch.page_table[task.sequence], selected, block.longest};
@@ -151,23 +161,26 @@ inline void attend(const LatentAttention& op, const LatentTask& task, const Late
   alignas(64) float buffer[kQueryBlock][kLatentSegment];
   float* scores[kQueryBlock];
   for (int q = 0; q < kQueryBlock; ++q) scores[q] = buffer[q];
-  const Segment<float> values{{space.latents, space.latents + kPageTokens * space.width}, rank, space.width};
+  const Segment<float> values{
+      {workspace.latents, workspace.latents + kPageTokens * workspace.width}, rank, workspace.width};
   for (int64_t start = 0; start < block.longest; start += kLatentSegment) {
     const int span = std::min<int64_t>(kLatentSegment, block.longest - start);
-    gather(op.latents, keys, start, span, space.latents, space.width);
-    if (space.width > rank) gather(op.k_pe, keys, start, span, space.latents + rank, space.width);
+    gather(op.latents, keys, start, span, workspace.latents, workspace.width);
+    if (workspace.width > rank) gather(op.k_pe, keys, start, span, workspace.latents + rank, workspace.width);
     for (int first = 0; first < block.count; first += kPanel) {
-      with_height<kPanelVectors>(ceil_div(std::min(kPanel, block.count - first), kLanes),
-                                 [&](auto vectors) { score_latents<vectors>(space, first, span, scores); });
+      with_height<kPanelVectors>(ceil_div(std::min(kPanel, block.count - first), kLanes), [&](auto vectors) {
+        score_latents<vectors>(workspace, first, span, scores);
+      });
     }
     block.attend(start, kLatentSegment, values, op.scale,
                  [&](int first, auto, int64_t) { return scores + first; });
   }
   block.finish(rank);
-  for (int q = 0; op.lse && q < block.count; ++q) op.lse[task.first_query + q] = block.tile_lse(q, op.scale);
+  for (int q = 0; op.lse && q < block.count; ++q)
+    op.lse[task.first_query + q] = block.log_sum_exp(q, op.scale);
 }
 
-// Smaller blocks when that is the only way to feed every thread.
+// Returns kQueryBlock, or a smaller multiple of kLanes if that is needed to give every thread a task.
 inline int32_t queries_per_task(const LatentAttention& op, const Machine& machine) {
   const int64_t queries = op.queries.rows * op.queries.heads;
   return std::min<int64_t>(kQueryBlock, ceil_div(queries, machine.pool.threads() * kLanes) * kLanes);
@@ -184,8 +197,8 @@ inline void run(const LatentAttention& op, Machine& machine) {
       tasks[count++] = {sequence, first, std::min(end * heads, first + per_task)};
     }
   }
-  const LatentSpaces spaces(op, machine);
-  machine.pool.run(count, [&](int64_t task, int thread) { attend(op, tasks[task], spaces[thread]); });
+  const LatentWorkspaces workspaces(op, machine);
+  machine.pool.run(count, [&](int64_t task, int thread) { attend(op, tasks[task], workspaces[thread]); });
 }
 
 }  // namespace daybreak::DAYBREAK_ISA

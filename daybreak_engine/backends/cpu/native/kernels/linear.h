@@ -1,4 +1,8 @@
-// Rows times one matrix, or each head of them times a matrix of its own.
+// Implements `linear`: the input times one matrix, or each head of the input times its own matrix.
+//
+// The input is quantized once, if the weight needs that. Each parallel task then multiplies one block of one
+// head's rows by a slice of consecutive panels (see panel.h). The input dimension is never split among tasks,
+// so the result is batch-invariant.
 #pragma once
 
 #include "kernels/panel.h"
@@ -23,7 +27,7 @@ inline void run(const Linear& op, Machine& machine) {
       if (op.bias) std::memcpy(bias, op.bias + column, std::min<int64_t>(left, kPanel) * sizeof(float));
       float* to = op.out[first] + head * outputs + column;
       for (int i = 0; i < count; ++i, to += stride) {
-        // The rows' next lines lie far apart, so no hardware prefetcher sees them coming.
+        // Prefetch the next panel's outputs. Rows lie too far apart for the hardware prefetcher.
         __builtin_prefetch(to + kPanel, 1, 2);
         UNROLL for (int h = 0; h < kPanelVectors; ++h) {
           if (left > h * kLanes) store(to + h * kLanes, results[i][h] + bias[h], left - h * kLanes);

@@ -1,26 +1,32 @@
-// Some rows times a run of panels. A panel comes from memory once, and stays in the first-level
-// cache while tiles of rows pass over it.
+// Implements the GEMM macrokernel, which multiplies a block of input rows by consecutive packed panels, on
+// one thread. Each panel is read from memory once, and stays in the L1 cache while the microkernels in
+// tiles.h pass tiles of rows over it.
+//
+// The loop structure depends on the number of rows, but the arithmetic for each result does not.
 #pragma once
 
 #include "kernels/int16_tiles.h"
 
 namespace daybreak::DAYBREAK_ISA {
 
-constexpr int kRowBlock = 160;  // Rows whose planes stay in the second-level cache together.
+constexpr int kRowBlock = 160;  // Maximum rows in a block, so that their planes stay in the L2 cache.
 constexpr int kMaxPlanes = 3;
-constexpr int kMaxRun = 32;  // Of panels, in one task.
-// One row is bound by memory, and a core reads four streams a quarter faster than one (Zen 3).
+constexpr int kMaxTaskPanels = 32;  // Maximum panels in one task.
+// A single row is memory-bound, so it is multiplied by this many distant panels at once. One core reads four
+// sequential streams 25% faster than one (measured on Zen 3).
 constexpr int kStreams = 4;
-// For many tiles, 4-bit codes are unpacked once, if the panel has no more inputs than this.
+// When many tiles will read a 4-bit panel with at most this many inputs, its codes are first unpacked to
+// bytes.
 constexpr int kMaxUnpacked = 1536;
 
-// Up to kRowBlock chosen rows of an input, ready to meet the panels of one matrix.
+// Multiplies up to kRowBlock input rows by the panels of one matrix. The rows need not be adjacent: row i of
+// the block is input row row_of(i), and is read in place.
 class RowBlock {
  public:
   template <class RowOf>
   RowBlock(const Weight& weight, int64_t matrix, const Inputs& inputs, int count, const RowOf& row_of)
       : weight_(weight), first_panel_(matrix * weight.panels()), count_(count) {
-    const int planes = takes_words(weight) ? 1 : weight.planes;
+    const int planes = uses_int16(weight) ? 1 : weight.planes;
     for (int i = 0; i < count; ++i) {
       const int64_t row = row_of(i);
       if (!weight.planes) floats_[i] = inputs.floats[row];
@@ -28,8 +34,8 @@ class RowBlock {
     }
   }
 
-  // Calls body(panel, results) for every kTogether-th panel of a run. `results` has a PanelRow for
-  // each row, for that panel and then for those that follow it.
+  // Multiplies the rows by panels [first, end), kTogether panels at a time, and calls body(panel, results)
+  // for each such set. `panel` is the set's first panel, and `results` is PanelRow [kTogether][rows].
   template <int kTogether, class Body>
   INLINE void multiply(int64_t first, int64_t end, const Body& body) const {
     PanelRow results[kTogether * kRowBlock];
@@ -43,13 +49,14 @@ class RowBlock {
   }
 
  private:
+  // Multiplies all the rows by one panel, with the microkernel for the weight's format. `out` is [rows].
   void multiply_panel(int64_t panel, PanelRow* out) const {
     const uint8_t* const bytes = weight_.data + panel * weight_.panel_bytes;
-    const auto lookahead = [&](int64_t tiles) {
-      return Lookahead(bytes, tiles == 1 ? 2048 : weight_.panel_bytes, tiles);
+    const auto make_prefetcher = [&](int64_t tiles) {
+      return Prefetcher(bytes, tiles == 1 ? 2048 : weight_.panel_bytes, tiles);
     };
     if (!weight_.planes) {
-      Lookahead ahead = lookahead(ceil_div(count_, kFloatRows));
+      Prefetcher ahead = make_prefetcher(ceil_div(count_, kFloatRows));
       return with_float_type(weight_.storage, [&](auto type) {
         const auto* values = reinterpret_cast<const decltype(type)*>(bytes);
         for_tiles<kFloatRows>(count_, [&](int first, auto height) {
@@ -57,13 +64,14 @@ class RowBlock {
         });
       });
     }
-    if (takes_words(weight_)) {
-      return with_word_panels(weight_, [&](auto words) { words.multiply(panel, planes_, count_, out); });
+    if (uses_int16(weight_)) {
+      return with_int16_panels(
+          weight_, [&](auto int16_panels) { int16_panels.multiply(panel, planes_, count_, out); });
     }
     PanelRow parts[kRowBlock * kMaxPlanes];
     PanelRow* const to = weight_.planes == 1 ? out : parts;
     const int rows = count_ * weight_.planes;
-    Lookahead ahead = lookahead(ceil_div(rows, kIntegerRows));
+    Prefetcher ahead = make_prefetcher(ceil_div(rows, kIntegerRows));
     Weight weight = weight_;
     alignas(64) uint8_t unpacked[kMaxUnpacked / kGroup * group_bytes(Storage::kUnpacked)];
     const bool can_unpack = weight.storage == Storage::kInt4 || weight.storage == Storage::kFp4;
@@ -80,16 +88,18 @@ class RowBlock {
     if (to != out) add_planes(parts, count_, out);
   }
 
+  // Multiplies a single quantized row by `panels` panels, which it reads as kStreams interleaved streams.
+  // `out` is [panels].
   void multiply_streams(int64_t first_panel, int64_t panels, PanelRow* out) const {
-    if (takes_words(weight_)) {
-      return with_word_panels(weight_, [&](auto words) {
-        words.template multiply_streams<kStreams>(first_panel, panels, planes_[0], out);
+    if (uses_int16(weight_)) {
+      return with_int16_panels(weight_, [&](auto int16_panels) {
+        int16_panels.template multiply_streams<kStreams>(first_panel, panels, planes_[0], out);
       });
     }
-    PanelRow parts[kMaxRun * kMaxPlanes];
+    PanelRow parts[kMaxTaskPanels * kMaxPlanes];
     PanelRow* const to = weight_.planes == 1 ? out : parts;
     const int64_t step = panels / kStreams;
-    Lookahead ahead(weight_.data + first_panel * weight_.panel_bytes, 512, 1);
+    Prefetcher ahead(weight_.data + first_panel * weight_.panel_bytes, 512, 1);
     with_height<kMaxPlanes>(weight_.planes, [&](auto planes) {
       for (int64_t i = 0; i < step; ++i)
         integer_tile<planes, kStreams>(weight_, first_panel + i, step, planes_, ahead, to + i * planes);
@@ -97,6 +107,7 @@ class RowBlock {
     if (to != out) add_planes(parts, panels, out);
   }
 
+  // Sums the results of each row's two or three planes. `parts` is [count][planes], and `out` is [count].
   void add_planes(const PanelRow* parts, int64_t count, PanelRow* out) const {
     for (int64_t i = 0, planes = weight_.planes; i < count; ++i, parts += planes) {
       for (int h = 0; h < kPanelVectors; ++h) {
@@ -112,7 +123,7 @@ class RowBlock {
   const Plane* planes_[kRowBlock * kMaxPlanes];
 };
 
-// Cuts `rows` into blocks of nearly equal size: body(first, count).
+// Splits `rows` into nearly equal blocks of at most kRowBlock, and calls body(first, count) for each.
 template <class Body>
 INLINE void for_row_blocks(int64_t rows, const Body& body) {
   const int64_t blocks = ceil_div(rows, kRowBlock);
@@ -122,12 +133,12 @@ INLINE void for_row_blocks(int64_t rows, const Body& body) {
   }
 }
 
-// Enough panels that claiming a task costs little and its streams are long, and few enough that
-// every thread gets several tasks.
+// Returns how many of a matmul's `panels` make one task: enough that claiming a task is cheap and its reads
+// are long, and few enough that every thread gets several tasks.
 inline int64_t panels_per_task(int64_t panels, int64_t rows, const Machine& machine) {
   const int64_t threads = machine.pool.threads();
   if (rows > kStreams) return std::clamp<int64_t>(panels / (8 * threads), 1, 8);
-  return kStreams * std::clamp<int64_t>(panels / (4 * threads * kStreams), 1, kMaxRun / kStreams / 2);
+  return kStreams * std::clamp<int64_t>(panels / (4 * threads * kStreams), 1, kMaxTaskPanels / kStreams / 2);
 }
 
 }  // namespace daybreak::DAYBREAK_ISA

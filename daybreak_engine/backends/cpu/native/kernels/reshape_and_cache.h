@@ -1,13 +1,15 @@
-// Writing a step's values into their pages.
+// Implements the operators that write a step's rows to the paged cache: `reshape_and_cache`, and
+// `pool_and_cache` for pooled indexer keys. Each head of each token is rounded or quantized by itself, so the
+// cache's contents do not depend on how a prompt is chunked.
 #pragma once
 
 #include "kernels/functions.h"
 
 namespace daybreak::DAYBREAK_ISA {
 
-// Rounds one head of one token to int8, and returns its scale.
+// Quantizes one head of one token to int8, writes the codes kStep elements apart, and returns their scale.
 template <int kStep>
-INLINE float round_all(const float* from, int8_t* to, int64_t count) {
+INLINE float quantize_head(const float* from, int8_t* to, int64_t count) {
   Vec peaks = splat(1e-30f);
   for (int64_t i = 0; i < count; i += kLanes) peaks = max(peaks, abs(load(from + i, count - i)));
   const float scale = max_lanes(peaks) * (1.0f / 127);
@@ -18,6 +20,7 @@ INLINE float round_all(const float* from, int8_t* to, int64_t count) {
   return scale;
 }
 
+// Rounds `count` floats to type T, and writes them kStep elements apart.
 template <int kStep, class T>
 INLINE void narrow_all(const float* __restrict from, T* __restrict to, int64_t count) {
   for (int64_t i = 0; i < count; ++i) narrow(from[i], to + i * kStep);
@@ -26,7 +29,7 @@ INLINE void narrow_all(const float* __restrict from, T* __restrict to, int64_t c
 inline void run(const ReshapeAndCache& op, Machine& machine) {
   const Pages& pages = op.pages;
   const int64_t token_step = pages.entry_stride;
-  // Tasks own heads, not rows: neighbouring keys share cache lines.
+  // Divide the work by head and not by row, because neighbouring tokens' keys share cache lines.
   for_rows(machine, pages.heads, op.x.rows * pages.width, [&](int64_t head, int) {
     with_page_type(pages, [&](auto type) {
       for (int64_t sequence = 0; sequence < op.batch.sequences(); ++sequence) {
@@ -38,8 +41,8 @@ inline void run(const ReshapeAndCache& op, Machine& machine) {
           for (int64_t i = 0; i < pages.width; i += 16) __builtin_prefetch(from + 4 * op.x.stride + i);
           if constexpr (kIsScaled<decltype(type)>) {
             pages.head_scales(page, head)[position % kPageTokens] =
-                pages.token_minor ? round_all<kPageTokens>(from, to, pages.width)
-                                  : round_all<1>(from, to, pages.width);
+                pages.token_minor ? quantize_head<kPageTokens>(from, to, pages.width)
+                                  : quantize_head<1>(from, to, pages.width);
           } else {
             pages.token_minor ? narrow_all<kPageTokens>(from, to, pages.width)
                               : narrow_all<1>(from, to, pages.width);
@@ -50,9 +53,10 @@ inline void run(const ReshapeAndCache& op, Machine& machine) {
   });
 }
 
-// Each channel of the pool's key is a softmax-weighted mean of that channel over its tokens.
+// Writes the key of a completed pool to `to`. Each channel is the mean of that channel of the [pool][width]
+// `keys`, weighted by a softmax of `gates` + `gate_bias` over the pool's tokens.
 template <class T>
-void close_pool(const PoolAndCache& op, const float* keys, const float* gates, int64_t pool, T* to) {
+void write_pooled_key(const PoolAndCache& op, const float* keys, const float* gates, int64_t pool, T* to) {
   const int64_t width = op.pages.width;
   for (int64_t i = 0; i < width; i += kLanes) {
     const int64_t left = width - i;
@@ -72,6 +76,8 @@ void close_pool(const PoolAndCache& op, const float* keys, const float* gates, i
   }
 }
 
+// Appends each token to its sequence's unfinished pool, and caches the pool's key when it fills. Each
+// sequence is one task.
 inline void run(const PoolAndCache& op, Machine& machine) {
   const Batch& batch = op.batch;
   const int64_t width = op.pages.width, pool = kPageTokens / op.pages.entries;
@@ -85,7 +91,7 @@ inline void run(const PoolAndCache& op, Machine& machine) {
       with_float_type(op.pages.storage, [&](auto type) {
         auto* const page =
             op.pages.head<decltype(type)>(batch.page_table[sequence][position / kPageTokens], 0);
-        close_pool(op, keys, gates, pool, page + position % kPageTokens / pool);
+        write_pooled_key(op, keys, gates, pool, page + position % kPageTokens / pool);
       });
     }
   });

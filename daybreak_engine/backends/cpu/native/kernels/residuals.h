@@ -1,4 +1,6 @@
-// Residual connections that mix several vectors of a token: across depth, or across streams.
+// Implements the residual connections that mix several vectors for each token: attention residuals, which mix
+// the outputs of earlier layers, and hyper-connections, which mix parallel residual streams. One thread
+// handles each row, so all are batch-invariant.
 #pragma once
 
 #include "kernels/functions.h"
@@ -46,7 +48,8 @@ inline void run(const AttentionResidualWeights& op, Machine& machine) {
   });
 }
 
-// Divides each line of a square matrix by its sum. Lines are `line_step` apart, and their entries `step`.
+// Divides each row, or each column, of a square matrix by its sum plus `eps`, as half of a Sinkhorn
+// iteration. The rows or columns start `line_step` elements apart, and their elements lie `step` apart.
 INLINE void normalize_lines(float* matrix, int64_t size, int64_t line_step, int64_t step, float eps) {
   for (float* line = matrix; line < matrix + size * line_step; line += line_step) {
     float total = 0;

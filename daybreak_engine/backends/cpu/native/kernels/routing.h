@@ -1,4 +1,5 @@
-// Mixture of experts: each row's choice.
+// Implements `select_experts`, the MoE router's top-k. One thread handles each row, independently of the
+// others.
 #pragma once
 
 #include "kernels/functions.h"
@@ -6,7 +7,7 @@
 namespace daybreak::DAYBREAK_ISA {
 
 // Writes the indices of the `count` highest scores, highest first. Ties go to the lower index.
-inline void choose_best(const float* scores, int64_t width, int32_t* best, int64_t count) {
+inline void top_indices(const float* scores, int64_t width, int32_t* best, int64_t count) {
   for (int64_t index = 0; index < width; ++index) {
     int64_t place = std::min(index, count);
     for (; place > 0 && scores[index] > scores[best[place - 1]]; --place) {
@@ -16,17 +17,18 @@ inline void choose_best(const float* scores, int64_t width, int32_t* best, int64
   }
 }
 
-// A group counts as the sum of its two best scores. All but the best groups are struck out.
+// Sets to -inf the scores of all experts outside the `routing.active_groups` best groups. A group's score is
+// the sum of its two highest. `totals` and `best` are scratch arrays with an element for each group.
 inline void keep_best_groups(float* scores, int64_t width, const Routing& routing, float* totals,
                              int32_t* best) {
   const int64_t size = width / routing.groups;
   for (int64_t group = 0; group < routing.groups; ++group) {
-    const float* const members = scores + group * size;
+    const float* const group_scores = scores + group * size;
     int32_t two[2];
-    choose_best(members, size, two, 2);
-    totals[group] = members[two[0]] + members[two[1]];
+    top_indices(group_scores, size, two, 2);
+    totals[group] = group_scores[two[0]] + group_scores[two[1]];
   }
-  choose_best(totals, routing.groups, best, routing.groups);
+  top_indices(totals, routing.groups, best, routing.groups);
   for (int64_t rank = routing.active_groups; rank < routing.groups; ++rank) {
     std::fill_n(scores + best[rank] * size, size, -kInfinity);
   }
@@ -35,12 +37,12 @@ inline void keep_best_groups(float* scores, int64_t width, const Routing& routin
 inline void run(const SelectExperts& op, Machine& machine) {
   const Routing& routing = op.routing;
   const int64_t width = op.logits.width, active = op.topk_ids.width, stride = (width / 16 + 2) * 16;
-  float* const spare = machine.scratch<float>(machine.pool.threads() * 3 * stride);
+  float* const scratch = machine.scratch<float>(machine.pool.threads() * 3 * stride);
   int32_t* const group_order = machine.scratch<int32_t>(machine.pool.threads() * stride);
 
   for_rows(machine, op.logits.rows, width * active, [&](int64_t row, int thread) {
     const float* const logits = op.logits[row];
-    float *const weights = spare + thread * 3 * stride, *const scores = weights + stride;
+    float *const weights = scratch + thread * 3 * stride, *const scores = weights + stride;
     const float peak = *std::max_element(logits, logits + width);
     Vec all = {};
     for (int64_t i = 0; i < width; i += kLanes) {
@@ -53,7 +55,7 @@ inline void run(const SelectExperts& op, Machine& machine) {
       keep_best_groups(scores, width, routing, scores + stride, group_order + thread * stride);
 
     int32_t* const topk_ids = op.topk_ids[row];
-    choose_best(scores, width, topk_ids, active);
+    top_indices(scores, width, topk_ids, active);
     float total = 1e-20f;
     for (int64_t i = 0; i < active; ++i) total += weights[topk_ids[i]];
     if (!routing.normalize) total = routing.sigmoid ? 1 : sum_lanes(all);

@@ -1,4 +1,6 @@
-// Operators that map each row by itself.
+// Implements the operators that compute each row from that row alone: embedding lookup, elementwise
+// arithmetic, activations, norms and rotary embeddings. One thread handles each row, so all are
+// batch-invariant.
 #pragma once
 
 #include "kernels/functions.h"
@@ -6,7 +8,7 @@
 
 namespace daybreak::DAYBREAK_ISA {
 
-// Fills `out` with value(row, column, values left in the row), a vector at a time.
+// Fills `out` in parallel, one vector at a time, with value(row, column, values left in the row).
 template <class Value>
 void fill(Machine& machine, const Floats& out, const Value& value) {
   for_rows(machine, out.rows, out.width, [&](int64_t row, int) {
@@ -61,6 +63,7 @@ inline void run(const Hadamard& op, Machine& machine) {
            [&](int64_t row, int) { hadamard(op.x[row], op.out[row], op.x.width, op.block); });
 }
 
+// Writes the RMSNorm or LayerNorm of one head, `x`, to `out`.
 inline void normalize(const Norm& op, const float* x, float* out) {
   const int64_t width = op.x.width;
   const float *const weight = op.weight, *const bias = op.bias;
@@ -101,6 +104,7 @@ inline void run(const RotaryCosSin& op, Machine& machine) {
   });
 }
 
+// Rotates one head in place, NeoX style: channel i is paired with channel i + pairs.
 inline void rotate_halves(float* x, const float* cos_sin, int64_t pairs) {
   for (int64_t i = 0; i < pairs; i += kLanes) {
     const int64_t left = pairs - i;
@@ -111,6 +115,7 @@ inline void rotate_halves(float* x, const float* cos_sin, int64_t pairs) {
   }
 }
 
+// Rotates one head in place, GPT-J style: channel 2i is paired with channel 2i + 1.
 inline void rotate_interleaved(float* __restrict x, const float* cos_sin, int64_t pairs) {
   for (int64_t i = 0; i < pairs; ++i) {
     const float first = x[2 * i], second = x[2 * i + 1], cos = cos_sin[i], sin = cos_sin[pairs + i];

@@ -1,59 +1,62 @@
-// The online softmax and the weighted sum of values, which every kind of attention shares.
+// Implements the online softmax and the weighted sum of values, as in FlashAttention, for every attention
+// kernel. Keys are processed in segments of a fixed length, counted from the first key.
 //
-// The softmax is rescaled only at fixed places, the ends of segments. A key that a query may not
-// see gets a weight of exactly zero, which changes no sum.
+// The running sums are rescaled once for each segment, and a masked key gets a weight of exactly zero, which
+// changes no sum. So a query's result does not depend on which other queries share its tile.
 #pragma once
 
 #include "kernels/functions.h"
 
 namespace daybreak::DAYBREAK_ISA {
 
-constexpr int kSegment = 8 * kPageTokens;  // The longest.
-constexpr int kQueryBlock = 48;            // Queries that share a segment while it is in cache.
+constexpr int kSegment = 8 * kPageTokens;  // Keys in a segment. Latent attention uses fewer.
+constexpr int kQueryBlock = 48;            // Maximum queries that share a segment while it is in cache.
 
-// One query's softmax so far. Its weighted sum of values is kept in its output row.
-struct Softmax {
-  float peak = -kInfinity, total = 0;
+// Tracks one query's running maximum score and softmax denominator. The query's weighted sum of values
+// accumulates in its output row.
+struct OnlineSoftmax {
+  float max_score = -kInfinity, total = 0;
 
-  // Turns a segment's `span` scores into weights, of which the query sees the first `visible`.
-  // Returns the factor that brings earlier sums to the new peak. The scale is positive.
-  INLINE float absorb(float* scores, int64_t visible, int64_t span, float scale) {
+  // Replaces a segment's `span` scores with their unnormalized softmax weights, masking all but the first
+  // `visible`. Returns the factor that rescales earlier sums to the new maximum. `scale` must be positive.
+  INLINE float update(float* scores, int64_t visible, int64_t span, float scale) {
     for (int64_t i = std::max<int64_t>(visible, 0) / kLanes * kLanes; i < span; i += kLanes) {
       store(scores + i, keep_first(visible - i, load(scores + i), -kInfinity));
     }
-    Vec peaks = splat(peak), totals = {};
-    for (int64_t i = 0; i < span; i += kLanes) peaks = max(peaks, load(scores + i));
-    const float new_peak = max_lanes(peaks), factor = scale * kLog2E,
-                decay = falling_exp2(splat(peak - new_peak) * factor)[0];
+    Vec maxima = splat(max_score), totals = {};
+    for (int64_t i = 0; i < span; i += kLanes) maxima = max(maxima, load(scores + i));
+    const float new_max = max_lanes(maxima), factor = scale * kLog2E,
+                decay = exp2_nonpositive(splat(max_score - new_max) * factor)[0];
     for (int64_t i = 0; i < span; i += kLanes) {
-      const Vec weights = falling_exp2((load(scores + i) - new_peak) * factor);
+      const Vec weights = exp2_nonpositive((load(scores + i) - new_max) * factor);
       store(scores + i, weights);
       totals += weights;
     }
-    peak = new_peak;
+    max_score = new_max;
     total = total * decay + sum_lanes(totals);
     return decay;
   }
 };
 
-// One head's keys or values in a segment, as a pointer for each page.
+// Views one head's keys or values in a segment, through a pointer for each page.
 template <class T>
 struct Segment {
   const T* pages[kSegment / kPageTokens];
   int64_t width, stride;
   const float* scales[kSegment / kPageTokens] = {};
 
-  // A token's scale goes into its score or its weight, so that the sums run over bare codes.
+  // For an int8 cache, multiplies `x` by the scales of the tokens from `token` on. Scaling the scores and
+  // softmax weights in this way lets the inner loops use the codes as they are.
   INLINE Vec scaled(Vec x, int64_t token) const {
     if constexpr (kIsScaled<T>) return x * load(scales[token / kPageTokens] + token % kPageTokens);
     return x;
   }
 };
 
-// out = out * decay + weights . values, for the last columns, which fill no vector.
+// Does what `value_tile` does for one query's last columns, which are fewer than a vector.
 template <class T>
-void mix_ragged_end(const float* weights, float decay, const Segment<T>& values, int64_t span, float* out,
-                    int64_t column) {
+void value_tail(const float* weights, float decay, const Segment<T>& values, int64_t span, float* out,
+                int64_t column) {
   const int64_t left = values.width - column;
   Vec sum = load(out + column, left) * decay;
   for (int64_t token = 0; token < span; ++token) {
@@ -63,10 +66,11 @@ void mix_ragged_end(const float* weights, float decay, const Segment<T>& values,
   store(out + column, sum, left);
 }
 
-// out = out * decay + weights . values, for the columns from `column` on.
+// Computes out = out * decay + weights @ values for R queries, over the columns from `column` on, C vectors
+// at a time. `weights` is [R][span], and `values` is [span][width].
 template <int R, int C, class T>
-void mix_tile(const float* const* weights, const float* decays, const Segment<T>& values, int64_t span,
-              float* const* out, int64_t column = 0) {
+void value_tile(const float* const* weights, const float* decays, const Segment<T>& values, int64_t span,
+                float* const* out, int64_t column = 0) {
   for (; column + C * kLanes <= values.width; column += C * kLanes) {
     Vec sums[R][C];
     UNROLL for (int r = 0; r < R; ++r) {
@@ -81,28 +85,30 @@ void mix_tile(const float* const* weights, const float* decays, const Segment<T>
     }
   }
   if constexpr (C > 1) {
-    mix_tile<R, C / 2>(weights, decays, values, span, out, column);
+    value_tile<R, C / 2>(weights, decays, values, span, out, column);
   } else if (column < values.width) {
-    for (int r = 0; r < R; ++r) mix_ragged_end(weights[r], decays[r], values, span, out[r], column);
+    for (int r = 0; r < R; ++r) value_tail(weights[r], decays[r], values, span, out[r], column);
   }
 }
 
-// Queries that read the same keys, in order of how many they see.
+// Accumulates attention for up to kQueryBlock queries that read the same keys.
 struct QueryBlock {
   int count = 0;
-  int64_t longest = 0;
+  int64_t longest = 0;  // The most keys that any of the queries attends to.
   float* out[kQueryBlock];
   int64_t visible[kQueryBlock];
-  Softmax softmax[kQueryBlock];
+  OnlineSoftmax softmax[kQueryBlock];
 
+  // Adds a query that attends to the first `visible_keys` keys, and zeroes its output row, `result`. Queries
+  // must be added in non-decreasing order of `visible_keys`.
   void add(int64_t visible_keys, float* result, int64_t width) {
     std::fill_n(result, width, 0.0f);
     longest = visible[count] = visible_keys;
     out[count++] = result;
   }
 
-  // Takes in `length` keys from number `start` on. score(first, height, span) gives a row of
-  // scores for each query of a tile.
+  // Accumulates the segment of `length` keys that begins at key `start`. For each tile of queries,
+  // score(first query, height, span) must return [height][span] scores.
   template <class T, class Score>
   void attend(int64_t start, int64_t length, const Segment<T>& values, float scale, const Score& score) {
     for_tiles<kFloatRows>(count, [&](int first, auto height) {
@@ -111,19 +117,20 @@ struct QueryBlock {
       float* const* const scores = score(first, height, span);
       float decays[height];
       for (int r = 0; r < height; ++r) {
-        decays[r] = softmax[first + r].absorb(scores[r], visible[first + r] - start, span, scale);
+        decays[r] = softmax[first + r].update(scores[r], visible[first + r] - start, span, scale);
         for (int64_t i = 0; kIsScaled<T> && i < span; i += kLanes)
           store(scores[r] + i, values.scaled(load(scores[r] + i), i));
       }
-      mix_tile<height, tile_columns(height)>(scores, decays, values, span, out + first);
+      value_tile<height, tile_columns(height)>(scores, decays, values, span, out + first);
     });
   }
 
-  float tile_lse(int q, float scale) const {
-    return visible[q] ? softmax[q].peak * scale + std::log(softmax[q].total) : -kInfinity;
+  // Returns the log-sum-exp of query q's scaled scores, or -inf if it attends to no key.
+  float log_sum_exp(int q, float scale) const {
+    return visible[q] ? softmax[q].max_score * scale + std::log(softmax[q].total) : -kInfinity;
   }
 
-  // A query that saw no key is left at zero.
+  // Divides each output row by its softmax denominator. A query that attends to no key gets zeros.
   void finish(int64_t width) {
     for (int q = 0; q < count; ++q) {
       if (!visible[q]) {
