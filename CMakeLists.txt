@@ -8,14 +8,15 @@ find_package(nanobind CONFIG REQUIRED)
 find_package(Threads REQUIRED)
 
 set(native daybreak_engine/backends/cpu/native)
-# The portable build comes before the others: of an inline function that they share, the linker
-# keeps the first copy, which must run on any processor.
+# The portable sources must come before the other instruction sets'. The linker keeps the first copy
+# of each inline function that they share, and that copy must run on any processor.
 nanobind_add_module(_native NOMINSIZE
   ${native}/module.cpp ${native}/machine.cpp ${native}/pool.cpp ${native}/sampling.cpp
   ${native}/isa/portable.cpp)
 target_include_directories(_native PRIVATE ${native})
 target_link_libraries(_native PRIVATE Threads::Threads)
-# Contraction would let the compiler round a row differently in tiles of different heights.
+# Implicit fused multiply-adds could round a row differently in tiles of different heights, which
+# would break batch invariance.
 target_compile_options(_native PRIVATE -ffp-contract=off -fno-math-errno -Wall -Wextra -Wno-psabi)
 
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
@@ -31,7 +32,7 @@ endif()
 
 install(TARGETS _native LIBRARY DESTINATION daybreak_engine/backends/cpu)
 
-# A module of its own, because a worker whose ranks hold the model imports no backend.
+# The watchdog is a separate module, because a worker whose model runs in rank processes imports no backend.
 nanobind_add_module(_watchdog daybreak_engine/watchdog.cpp)
 target_link_libraries(_watchdog PRIVATE Threads::Threads)
 install(TARGETS _watchdog LIBRARY DESTINATION daybreak_engine)

@@ -1,9 +1,9 @@
-"""Each CPU kernel's speed, as a share of what this machine can do.
+"""Measures each CPU kernel's speed as a share of the machine's peak memory bandwidth or arithmetic rate.
 
     python -m benchmarks.kernels.cpu [--only TEXT] [--save FILE] [--baseline FILE]
     python -m benchmarks.kernels.cpu [--only TEXT] --against INSTRUCTION_SET
 
-A kernel and its limit are measured in turns, so that a change in the host's load moves both.
+A kernel and its peak rate, or limit, are measured alternately, so a change in the host's load affects both.
 With --baseline, the exit status is 1 if a share has fallen by more than --tolerance.
 """
 
@@ -27,10 +27,11 @@ import torch
 from benchmarks.kernels.cpu_cases import CASES, Case
 from daybreak_engine.backends.cpu.backend import CpuBackend
 
-TURNS, TURN_SECONDS = 11, 0.05
+ROUNDS, ROUND_SECONDS = 11, 0.05
 
 
 def build_limits() -> ctypes.CDLL:
+    """Compile limits.cpp for this host and load it. Its functions measure the machine's peak rates."""
     native = "-march=native" if platform.machine() == "x86_64" else "-mcpu=native"
     source = Path(__file__).with_name("limits.cpp")
     with tempfile.TemporaryDirectory() as folder:
@@ -40,12 +41,15 @@ def build_limits() -> ctypes.CDLL:
 
 
 def timer(ops: CpuBackend, case: Case) -> Callable[[], float]:
-    """Gives the kernel's rate. It is replayed, as a decode step is, so that no Python is timed."""
+    """Return a function that measures the case's rate, in bytes or multiply-adds per second.
+
+    The case is replayed as a captured graph, as a decode step is, so that Python's overhead is not timed.
+    """
     replay = ops.capture_graph(case.run)
 
     def rate() -> float:
         runs, start = 0, time.perf_counter()
-        while (seconds := time.perf_counter() - start) < TURN_SECONDS:
+        while (seconds := time.perf_counter() - start) < ROUND_SECONDS:
             replay()
             runs += 1
         return runs * case.amount / seconds
@@ -53,13 +57,14 @@ def timer(ops: CpuBackend, case: Case) -> Callable[[], float]:
     return rate
 
 
-def in_turns(first: Callable[[], float], second: Callable[[], float]) -> list[tuple[float, float]]:
-    return [(first(), second()) for _ in range(TURNS)]
+def measure_alternately(first: Callable[[], float], second: Callable[[], float]) -> list[tuple[float, float]]:
+    return [(first(), second()) for _ in range(ROUNDS)]
 
 
 def compare_instruction_sets(names: list[str], ours: CpuBackend, other: CpuBackend) -> None:
+    """Print each named case's median ratio of its speed on `ours` to its speed on `other`."""
     for name in names:
-        pairs = in_turns(*(timer(ops, CASES[name](ops)) for ops in (ours, other)))
+        pairs = measure_alternately(*(timer(ops, CASES[name](ops)) for ops in (ours, other)))
         ratio = statistics.median(first / second for first, second in pairs)
         print(f"{name:34} {ours.instruction_set} / {other.instruction_set}: {ratio:.2f}", flush=True)
 
@@ -94,7 +99,7 @@ def main() -> None:
         case = CASES[name](ops)
         measure = library[f"limit_{case.limit}"]
         measure.restype = ctypes.c_double
-        pairs = in_turns(timer(ops, case), partial(measure, args.threads))
+        pairs = measure_alternately(timer(ops, case), partial(measure, args.threads))
         rates[case.limit] += [limit for _, limit in pairs]
         speed = statistics.median(speed for speed, _ in pairs)
         shares[name] = round(statistics.median(speed / limit for speed, limit in pairs), 3)
@@ -103,7 +108,7 @@ def main() -> None:
         if shares[name] < (1 - args.tolerance) * baseline.get(name, 0):
             slower.append(name)
     limits = {name: round(statistics.median(values), -9) for name, values in rates.items()}
-    print("Limits, in G a second:", ", ".join(f"{name} {value / 1e9:.0f}" for name, value in limits.items()))
+    print("Limits, in G/s:", ", ".join(f"{name} {value / 1e9:.0f}" for name, value in limits.items()))
     if args.save:
         args.save.write_text(json.dumps(record | {"limits": limits, "shares": shares}, indent=2) + "\n")
     if slower:

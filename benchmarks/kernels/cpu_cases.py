@@ -1,4 +1,7 @@
-"""What `cpu` times. Matmuls and attention have the Granite MoE's shapes, and the rest Kimi's."""
+"""Defines the cases that `benchmarks.kernels.cpu` times.
+
+Matmuls and paged attention have the Granite MoE's shapes, and most other cases have Kimi's.
+"""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -18,23 +21,25 @@ from quant.rtn import quantize
 from quant.schemes import Precision, format_for
 
 HIDDEN, EXPERT, EXPERTS, ACTIVE = 1024, 512, 32, 8
-# Weights are copied until they fill this much, so that they come from memory as a model's do.
+# Weights are duplicated up to this size, so that they are read from memory, as a real model's are.
 UNCACHED_BYTES = 200e6
-# The limit on a scheme's arithmetic, and how many of its multiply-adds one product takes.
+# For each scheme: the peak rate that bounds it, and how many such multiply-adds one product needs.
 ARITHMETIC = {"none": ("float", 1), "w8a8": ("int8", 1), "w4a8": ("int4", 1), "w4a16": ("int4", 2)}
 
 
 @dataclass(frozen=True)
 class Case:
+    """Describes a workload: one call of `run` does `amount` units of the work that `limit` names."""
+
     run: Callable[[], Any]
     amount: float
-    limit: str  # "bytes", or a kind of multiply-add.
+    limit: str  # "bytes", or a kind of multiply-add: "float", "int8" or "int4".
 
 
 def _weight(
     ops: CpuBackend, scheme: Quantization, shape: tuple[int, int], count: int, gated: bool = False
 ) -> tuple[Callable[[], Any], int]:
-    """A maker of fresh copies, and their size."""
+    """Return a function that copies a random stack of `count` matrices, and the size of a copy in bytes."""
     values, format = torch.randn(shape).bfloat16(), format_for(scheme, Precision.ANY, shape[1])
     packed = ops.pack(quantize(values, format) if format else values, gated)
 
@@ -50,6 +55,7 @@ def _weight(
 
 
 def _matmul(run: Callable[[], Any], scheme: Quantization, rows: int, size: float, products: float) -> Case:
+    """Return a case that counts bytes for one row, which is memory-bound, and otherwise multiply-adds."""
     limit, factor = ARITHMETIC[scheme]
     return Case(run, size, "bytes") if rows == 1 else Case(run, factor * rows * products, limit)
 
@@ -77,10 +83,8 @@ def fused_experts(scheme: Quantization, rows: int, ops: CpuBackend) -> Case:
         for weights in layers:
             ops.fused_experts(x, *ops.select_experts(logits, Routing(ACTIVE)), *weights, SWIGLU)
 
-    if rows == 16 and scheme in (
-        "none",
-        "w8a8",
-    ):  # With four rows an expert, wide weights are bound by memory.
+    # With only four rows for each expert, 16-bit and 8-bit weights are memory-bound.
+    if rows == 16 and scheme in ("none", "w8a8"):
         return Case(run, len(layers) * size, "bytes")
     return _matmul(run, scheme, rows, len(layers) * size, len(layers) * ACTIVE * 3 * EXPERT * HIDDEN)
 
@@ -88,6 +92,7 @@ def fused_experts(scheme: Quantization, rows: int, ops: CpuBackend) -> Case:
 def _last_rows(
     rows: int, context: int, *paged: PagedState, slots: tuple[SlotState, ...] = ()
 ) -> ForwardBatch:
+    """Return a batch of the last `rows` tokens of one `context`-token sequence, with random cached state."""
     state = StatePools(
         StateLayout(paged, slots), torch.bfloat16, context // 32, 1, torch.device("cpu")
     ).tensors
@@ -135,12 +140,12 @@ def latent_attention(rows: int, context: int, count: int | None, ops: CpuBackend
     )
 
 
-def indexed_attention(rows: int, context: int, short_ones: int, ops: CpuBackend) -> Case:
-    """The end of one long context, beside replies that are 4,096 tokens in."""
+def indexed_attention(rows: int, context: int, short_sequences: int, ops: CpuBackend) -> Case:
+    """Return a case with the last `rows` tokens of a long context, plus decodes at position 4,096."""
     long = _last_rows(rows, context, PagedState("keys", 1, 128, is_key=True), PagedState("latents", 1, 512))
-    positions = torch.cat([long.positions, long.positions.new_full([short_ones], 4096)])
+    positions = torch.cat([long.positions, long.positions.new_full([short_sequences], 4096)])
     starts = torch.tensor([0, *range(rows, len(positions) + 1)], dtype=torch.int32)
-    table, count = long.page_table.expand(short_ones + 1, -1), len(positions)
+    table, count = long.page_table.expand(short_sequences + 1, -1), len(positions)
     batch = ForwardBatch(positions, positions, starts, table, starts[1:], long.state)
     index = IndexerInputs(torch.randn(count, 32, 128), torch.randn(count, 32), long.state["keys"], 2048)
     arguments = index, torch.randn(count, 96, 512), None, long.state["latents"], None, batch, 0.07
@@ -149,14 +154,17 @@ def indexed_attention(rows: int, context: int, short_ones: int, ops: CpuBackend)
 
 
 def full_attention(ops: CpuBackend) -> Case:
-    """One tile of SmolVLM's tower. It makes its own batch with torch, so Python is timed too."""
+    """Return a case with one image tile in SmolVLM's vision encoder.
+
+    The operator builds its batch with torch, so it cannot be captured, and Python's overhead is timed too.
+    """
     return Case(
         partial(ops.full_attention, *torch.randn(3, 1024, 768), 64, 0.125), 2 * 1024**2 * 768, "float"
     )
 
 
 def fused_add_norm(rows: int, ops: CpuBackend) -> Case:
-    """It reads two rows of floats, and writes two and one of bytes."""
+    """Return a case that moves 17 bytes per value: it reads two floats, and writes two floats and an int8."""
     consumer_weight = _weight(ops, "w8a8", (HIDDEN, HIDDEN), 1)[0]()
     run = partial(
         ops.fused_add_norm,

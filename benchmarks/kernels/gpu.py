@@ -1,10 +1,10 @@
-"""The triton backend on a GPU: its kernels against the card's limits, and a model against transformers.
+"""Benchmarks the triton backend: its kernels against the GPU's peak rates, or a model against transformers.
 
     python -m benchmarks.kernels.gpu kernels [--only TEXT]
     python -m benchmarks.kernels.gpu model [MODEL] [--quantization none] [--tokens 2048] [--rounds 3]
 
-The limits are measured in the same run: memory by a large copy, and arithmetic by torch's bfloat16 matmul.
-With TRITON_INTERPRET=1 the sizes shrink and all runs on the CPU, which checks only this program.
+The peak rates, or limits, are measured in the same run, by a large copy and by torch's bfloat16 matmul.
+With TRITON_INTERPRET=1 the sizes shrink and everything runs on the CPU, which only tests this script.
 """
 
 import argparse
@@ -33,12 +33,14 @@ from testkit.mesh.processes import GRANITE, Mesh
 
 SHRINK = 32 if is_interpreted() else 1
 HIDDEN, MLP, EXPERT, CONTEXT, PROMPT = (n // SHRINK for n in (4096, 14336, 1024, 8192, 512))
-REPEATS = 1 if is_interpreted() else 8  # In one graph, so that its launch does not count.
+REPEATS = 1 if is_interpreted() else 8  # Calls in one graph, to amortize the graph's launch.
 
 
 class Work(NamedTuple):
+    """Describes a workload: each of `calls` does `amount` units of the work that `limit` names."""
+
     calls: list[Callable[[], Any]]
-    amount: float  # Of each call.
+    amount: float
     limit: str  # "bytes" or "flops".
 
 
@@ -47,7 +49,7 @@ def weight_bytes(weight: Any) -> int:
 
 
 def linear(make: Inputs) -> Work:
-    """The weights are copied, so that they come from memory and not from the cache."""
+    """Return a matmul workload. Each call has its own copy of the weight, so that none is read from cache."""
     x, weight = make.normal(make.rows, HIDDEN), make.weight(1, MLP, HIDDEN)
     calls = [partial(make.ops.linear, x, copy.deepcopy(weight)) for _ in range(REPEATS)]
     if make.rows == PROMPT:
@@ -66,6 +68,10 @@ def fused_experts(make: Inputs, count: int = 16, active: int = 4) -> Work:
 
 
 def attention(make: Inputs, build: Callable[[Inputs], Any], token_bytes: int, pair_flops: int) -> Work:
+    """Return an attention workload that counts FLOPs for prefill, and bytes read for decode.
+
+    `token_bytes` is the size of one cached token, and `pair_flops` is the cost of one query-key pair.
+    """
     calls, pairs = [build(make) for _ in range(REPEATS)], sum(sum(span) + len(span) for span in make.spans)
     if len(make.spans[0]) > 1:
         return Work(calls, pairs * pair_flops, "flops")
@@ -80,6 +86,7 @@ def delta_rule(make: Inputs, heads: int = 32 // SHRINK) -> Work:
 
 
 def workloads(ops: Backend) -> Iterator[tuple[str, Callable[[], Work]]]:
+    """Yield each workload's name, and a function that builds it."""
     for scheme in ("none", "w8a8", "w4a16"):
         for build in (linear, fused_experts):
             for rows in (1, max(2, 32 // SHRINK), PROMPT):
@@ -108,6 +115,8 @@ def workloads(ops: Backend) -> Iterator[tuple[str, Callable[[], Work]]]:
 
 
 def rate(ops: Backend, work: Work, as_graph: bool = True) -> float:
+    """Return the workload's median rate, in bytes or FLOPs per second."""
+
     def run() -> None:
         for call in work.calls:
             call()
@@ -130,7 +139,7 @@ def time_kernels(ops: Backend, only: str) -> None:
         "bytes": rate(ops, Work([source.clone] * REPEATS, 2 * source.nbytes, "bytes"), as_graph=False),
         "flops": rate(ops, Work([lambda: square @ square] * REPEATS, 2 * side**3, "flops"), as_graph=False),
     }
-    print("Limits, in G a second:", ", ".join(f"{name} {value / 1e9:,.0f}" for name, value in limits.items()))
+    print("Limits, in G/s:", ", ".join(f"{name} {value / 1e9:,.0f}" for name, value in limits.items()))
     for name, build in workloads(ops):
         if only in name:
             work = build()
@@ -138,8 +147,11 @@ def time_kernels(ops: Backend, only: str) -> None:
             print(f"{name:32} {speed / 1e9:10,.0f} G/s {speed / limits[work.limit]:5.0%} of {work.limit}")
 
 
-def race(ops: Backend, model: str, quantization: str, tokens: int, rounds: int) -> None:
-    """One client. Transformers runs in bfloat16, and is timed without any server around it."""
+def compare_with_transformers(ops: Backend, model: str, quantization: str, tokens: int, rounds: int) -> None:
+    """Print one client's prefill and decode speeds, on Daybreak and on transformers.
+
+    Transformers runs in bfloat16, and is timed with no server around it.
+    """
     network = transformers.AutoModelForCausalLM.from_pretrained(model, dtype=torch.bfloat16).to(ops.device)
     network.generation_config.eos_token_id = None
     flags = ["--quantization", quantization, "--max-model-len", tokens + NEW_TOKENS]
@@ -185,7 +197,7 @@ def main() -> None:
     if args.command == "kernels":
         time_kernels(ops, args.only)
     else:
-        race(ops, args.model, args.quantization, args.tokens, args.rounds)
+        compare_with_transformers(ops, args.model, args.quantization, args.tokens, args.rounds)
 
 
 if __name__ == "__main__":

@@ -1,5 +1,6 @@
-// What this machine can do at best, on all its cores: bytes read and multiply-adds a second.
-// kernels.py builds it for the host as a library. Each measurement takes a few hundredths of a second.
+// Measures this machine's peak rates on a given number of threads: bytes read per second, and float, 8-bit
+// and 4-bit multiply-adds per second. cpu.py compiles this file for the host as a shared library. Each
+// measurement takes a few hundredths of a second.
 #include <sys/mman.h>
 
 #include <algorithm>
@@ -55,7 +56,7 @@ Ints dot8(Ints sums, Ints a, Ints b) { return vdotq_s32(sums, (int8x16_t)a, (int
 Ints dot4(Ints sums, Ints a, Ints b) { return dot8(sums, a, b); }
 #endif
 
-// Each thread does work(thread), which is worth `amount`.
+// Runs work(thread) on each thread, and returns the total rate per second if each call does `amount` units.
 template <class Work>
 double rate(int threads, double amount, const Work& work) {
   const auto start = std::chrono::steady_clock::now();
@@ -65,6 +66,8 @@ double rate(int threads, double amount, const Work& work) {
   return threads * amount / std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
 }
 
+// Returns the multiply-adds per second of `step`, which does `per_step` of them. Independent chains of
+// accumulators hide the instructions' latency.
 template <class Vector, class Step>
 double arithmetic(int threads, int per_step, const Step& step) {
   constexpr int kChains = 10, kRounds = 20'000'000;
@@ -82,7 +85,7 @@ double arithmetic(int threads, int per_step, const Step& step) {
   });
 }
 
-// On huge pages where they can be had, as weights are.
+// Allocates and fills `count` vectors, on huge pages if they are available, as model weights are.
 const Ints* filled(size_t count) {
   auto* const memory = static_cast<Ints*>(std::aligned_alloc(2 << 20, count * sizeof(Ints)));
 #ifdef MADV_HUGEPAGE

@@ -1,1 +1,10 @@
-"""Native CPU kernels, whose results for a row never depend on the other rows or on the threads."""
+"""Implements the `cpu` backend, whose C++ kernels are batch-invariant.
+
+A row's result depends neither on the other rows in the batch nor on the number of threads.
+
+`backend` turns each operator into a call of `_native`, the extension module. `packing` lays out the weights
+for its matmuls, `arena` allocates the results, and `graphs` captures a step's calls for replay.
+
+The C++ is in native/. `operators.h` defines the operators' arguments and the kernels' terms, `calls.h` checks
+the tensors, and `Machine` runs the code in kernels/, which is compiled once for each instruction set in isa/.
+"""

@@ -1,3 +1,9 @@
+"""Declares the C++ extension module, which native/module.cpp defines.
+
+Operators write to the output tensors that they are given, and raise ValueError for a wrong dtype, shape or
+stride. backends/reference.py defines what each computes. Only `Weight` keeps its tensors alive.
+"""
+
 from collections.abc import Sequence
 from enum import Enum
 
@@ -5,13 +11,20 @@ import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor
 
-def instruction_sets() -> list[str]: ...
-def progress() -> int: ...
+def instruction_sets() -> list[str]:
+    """Return the instruction sets that this processor supports, fastest first."""
+
+def progress() -> int:
+    """Return a counter that has grown since the last call if any kernel has finished a task since then."""
+
 def sample(
     scores: NDArray[np.float32], temperature: float, top_k: int, top_p: float, min_p: float, uniform: float
-) -> int: ...
+) -> int:
+    """Return a token id sampled from the logits `scores`, given a random number `uniform` in [0, 1)."""
 
 class Storage(Enum):
+    """Names the element format of a packed weight. packing.py describes each layout."""
+
     float32 = ...
     bfloat16 = ...
     float16 = ...
@@ -36,6 +49,13 @@ class Routing:
     ) -> None: ...
 
 class Weight:
+    """Holds a stack of packed matrices, and describes how to quantize their input.
+
+    `planes` is the number of bytes in a quantized activation, or 0 for float activations. `rotation` is the
+    block size of the input's Hadamard rotation, or 0. `static_step` and `static_zero` are the scale and zero
+    point of static activation quantization, and a scale of 0 means dynamic quantization.
+    """
+
     matrices: int
     outputs: int
     def __init__(
@@ -51,17 +71,27 @@ class Weight:
         static_step: float,
         static_zero: int,
     ) -> None: ...
-    def quantized_bytes(self, rows: int) -> int: ...
+    def quantized_bytes(self, rows: int) -> int:
+        """Return the size of a buffer for `rows` input rows quantized for this weight."""
 
 class Batch:
+    """Points to a step's positions, row ranges, page table and state slots, which are read at run time."""
+
     def __init__(self, positions: Tensor, row_starts: Tensor, page_table: Tensor, slots: Tensor) -> None: ...
 
 class Pages:
+    """Points to one [pages, heads, tokens, width] cache tensor, and to its scales if it is int8."""
+
     def __init__(self, values: Tensor, scales: Tensor | None = None) -> None: ...
 
-class Graph: ...
-class IndexerTopk: ...
-class LatentAttention: ...
+class Graph:
+    """Holds the operators that a `Machine` ran during a capture."""
+
+class IndexerTopk:
+    """Holds the checked arguments of an `indexer_topk` that has not run yet."""
+
+class LatentAttention:
+    """Holds the checked arguments of a `latent_attention` that has not run yet."""
 
 def indexer_topk(
     queries: Tensor,
@@ -71,7 +101,9 @@ def indexer_topk(
     count: int,
     out: Tensor,
     scores: Tensor | None = None,
-) -> IndexerTopk: ...
+) -> IndexerTopk:
+    """Build the operator, for `Machine.run` or `Machine.indexed_attention` to run."""
+
 def latent_attention(
     queries: Tensor,
     q_pe: Tensor | None,
@@ -83,16 +115,25 @@ def latent_attention(
     in_file: bool,
     out: Tensor,
     lse: Tensor | None = None,
-) -> LatentAttention: ...
+) -> LatentAttention:
+    """Build the operator, for `Machine.run` or `Machine.indexed_attention` to run.
+
+    `in_file` says that the cache is a memory-mapped file, from which selected latents should be prefetched.
+    """
 
 class Machine:
+    """Runs operators with one instruction set's kernels, on a thread pool, without the GIL."""
+
     def __init__(self, threads: int, instruction_set: str) -> None: ...
-    def capture(self, graph: Graph | None) -> None: ...
-    def replay(self, graph: Graph) -> None: ...
+    def capture(self, graph: Graph | None) -> None:
+        """Append each later operator to `graph` as well as running it, or stop doing so if it is None."""
+    def replay(self, graph: Graph) -> None:
+        """Run the graph's operators again, on the current contents of the same memory."""
     def take_rows(self, table: Tensor, indices: Tensor, out: Tensor) -> None: ...
     def norm(
         self, x: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float, centre: bool, out: Tensor
-    ) -> None: ...
+    ) -> None:
+        """Write the RMSNorm of `x` to `out`, or its LayerNorm if `centre` is true."""
     def scale(self, x: Tensor, factor: float, out: Tensor) -> None: ...
     def add(self, x: Tensor, y: Tensor, y_factor: float, out: Tensor) -> None: ...
     def fused_add_norm(

@@ -1,4 +1,4 @@
-"""Memory for operators' results."""
+"""Allocates the operators' output tensors from reusable buffers whose addresses never change."""
 
 import ctypes
 import weakref
@@ -13,27 +13,32 @@ CACHE_LINE = 64
 
 
 class Arena:
-    """Hands a block out again as soon as its tensor dies, and never gives one back to the system.
+    """Allocates tensors from free lists of buffers whose sizes are powers of two.
 
-    So results stay in cache, and the addresses in a recorded step stay valid. All recorded steps
-    share the blocks: a result of the arena means nothing once another step has been replayed.
+    A buffer is reused as soon as its tensor is garbage-collected, and is never returned to the system. So
+    results stay in the processor's cache, and the addresses in a captured graph stay valid. All graphs share
+    the buffers, so replaying one graph may overwrite any tensor that came from the arena.
     """
 
     def __init__(self) -> None:
         self._free: defaultdict[int, list[NDArray[np.uint8]]] = defaultdict(list)
 
     def empty(self, rows: int, width: int, dtype: DTypeLike = np.float32) -> Tensor:
+        """Return an uninitialized [rows, width] tensor that is aligned to a cache line."""
         size = 1 << (rows * width * np.dtype(dtype).itemsize - 1).bit_length()
         free = self._free[size]
-        block = free.pop() if free else _aligned(size)
+        buffer = free.pop() if free else _aligned(size)
         # The tensor's storage, and through it every view, keeps this array alive.
-        lease = np.ndarray((rows, width), dtype, block.data)
-        weakref.finalize(lease, free.append, block)
-        return torch.from_numpy(lease)
+        array = np.ndarray((rows, width), dtype, buffer.data)
+        weakref.finalize(array, free.append, buffer)
+        return torch.from_numpy(array)
 
 
 def borrow(x: Tensor) -> Tensor:
-    """The same memory, which like a tape it does not keep from being handed out again."""
+    """Return a non-owning view of `x`, which does not stop the arena from reusing its buffer.
+
+    This lets torch code in a captured graph refer to memory in the same way as the native calls do.
+    """
     storage = x.untyped_storage()
     memory = (ctypes.c_char * storage.nbytes()).from_address(storage.data_ptr())
     return torch.frombuffer(memory, dtype=x.dtype).as_strided(x.shape, x.stride(), x.storage_offset())

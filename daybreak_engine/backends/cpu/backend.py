@@ -1,4 +1,4 @@
-"""The operators, each as one call into native/."""
+"""Implements `CpuBackend`, which runs the operators with the C++ kernels in native/."""
 
 from collections.abc import Callable, Sequence
 from functools import cache, lru_cache
@@ -39,6 +39,14 @@ def _native_gating(gating: Gating) -> _native.Gating:
 
 
 class CpuBackend(Backend):
+    """Implements every operator with batch-invariant C++ kernels, on a pool of `threads` threads.
+
+    Each method allocates its result from an arena and passes it to the native module to fill. `Backend`
+    documents the operators. `instruction_set` selects the kernels, and "auto" means the fastest that the
+    processor supports. With `latent_dir`, sparse attention's latents are cached in a memory-mapped file
+    there.
+    """
+
     name = "cpu"
     packing_version = 2
 
@@ -53,18 +61,19 @@ class CpuBackend(Backend):
         self.instruction_set = runnable[0] if instruction_set == "auto" else instruction_set
         self._machine = _native.Machine(threads, self.instruction_set)
         register_kernel_counter(_native.progress)
-        self._latent_dir, self._has_file = latent_dir, latent_dir is not None
+        self._latent_dir, self._latents_in_file = latent_dir, latent_dir is not None
         self._arena = Arena()
         self._empty = self._arena.empty
         self._capturing: CapturedGraph | None = None
-        # The last result of `fused_add_norm`, its reader, and the rows as quantized for that reader.
+        # The last output that `fused_add_norm` quantized, its consumer's weight, and the quantized rows.
         self._quantized: tuple[Tensor, _native.Weight, Tensor] | None = None
 
     def __str__(self) -> str:
         return f"{super().__str__()} with {self.instruction_set} kernels"
 
     def pools(self, layout: StateLayout, dtype: torch.dtype, pages: int, slots: int) -> Pools:
-        if self._latent_dir and mapped_token_bytes(layout, dtype):  # A stage may have no sparse layer.
+        # A pipeline stage may have no sparse attention layer, and so nothing to keep in the file.
+        if self._latent_dir and mapped_token_bytes(layout, dtype):
             return MappedPools(layout, dtype, pages, slots, self._latent_dir)
         return super().pools(layout, dtype, pages, slots)
 
@@ -90,7 +99,7 @@ class CpuBackend(Backend):
         return out
 
     def put_rows(self, x: Tensor, indices: Tensor, rows: Tensor) -> None:
-        x[indices] = rows  # A plain copy is exact, and steps with images are never recorded.
+        x[indices] = rows  # A plain copy is exact, and steps with images are never captured.
 
     def copy(self, x: Tensor, out: Tensor) -> None:
         self._machine.scale(x, 1.0, out)
@@ -134,7 +143,8 @@ class CpuBackend(Backend):
         )
         return total, out
 
-    def _planes(self, x: Tensor, weight: _native.Weight) -> Tensor | None:
+    def _quantized_input(self, x: Tensor, weight: _native.Weight) -> Tensor | None:
+        """Return `x` as `fused_add_norm` last quantized it for `weight`, or None if it did not."""
         last = self._quantized
         return last[2] if last and last[0] is x and last[1] is weight else None
 
@@ -150,7 +160,7 @@ class CpuBackend(Backend):
 
     def linear(self, x: Tensor, weight: _native.Weight, bias: Tensor | None = None) -> Tensor:
         out = self._empty(x.shape[0], weight.matrices * weight.outputs)
-        self._machine.linear(x, weight, bias, out, self._planes(x, weight))
+        self._machine.linear(x, weight, bias, out, self._quantized_input(x, weight))
         return out
 
     def select_experts(
@@ -175,7 +185,14 @@ class CpuBackend(Backend):
     ) -> Tensor:
         out = self._empty(len(x), down.outputs)
         self._machine.fused_experts(
-            x, topk_weights, topk_ids, gate_up, down, _native_gating(gating), out, self._planes(x, gate_up)
+            x,
+            topk_weights,
+            topk_ids,
+            gate_up,
+            down,
+            _native_gating(gating),
+            out,
+            self._quantized_input(x, gate_up),
         )
         return out
 
@@ -220,7 +237,7 @@ class CpuBackend(Backend):
     def full_attention(
         self, queries: Tensor, keys: Tensor, values: Tensor, head_size: int, scale: float
     ) -> Tensor:
-        """The paged kernel, on pages that last for this call."""
+        """Copy the keys and values into temporary pages, and run the paged kernel with no causal mask."""
         (rows, width), tokens = keys.shape, self.page_tokens
         pages = -(-rows // tokens)
         key_pages = self._empty(pages, tokens * width).view(pages, -1, head_size, tokens).transpose(2, 3)
@@ -258,7 +275,7 @@ class CpuBackend(Backend):
     ) -> Tensor:
         out = self._empty(len(queries), queries.shape[1:].numel())
         parts = queries, q_pe, _native_pages(latents), k_pe, _native_batch(batch)
-        self._machine.run(_native.latent_attention(*parts, topk_indices, scale, self._has_file, out))
+        self._machine.run(_native.latent_attention(*parts, topk_indices, scale, self._latents_in_file, out))
         return out
 
     def indexed_attention(
@@ -279,7 +296,7 @@ class CpuBackend(Backend):
             _native.indexer_topk(
                 index.queries, index.head_weights, index.keys, step, index.count, topk_indices
             ),
-            _native.latent_attention(*parts, topk_indices, scale, self._has_file, out),
+            _native.latent_attention(*parts, topk_indices, scale, self._latents_in_file, out),
         )
         return out, topk_indices
 
@@ -287,10 +304,10 @@ class CpuBackend(Backend):
         self, queries: Tensor, keys: Pages, values: Pages, batch: ForwardBatch, scale: float
     ) -> tuple[Tensor, Tensor]:
         rows, heads = len(queries), queries.shape[1] // keys.shape[3]
-        out, totals = self._empty(rows, heads * values.shape[3]), self._empty(rows, heads)
+        out, lse = self._empty(rows, heads * values.shape[3]), self._empty(rows, heads)
         pages = _native_pages(keys), _native_pages(values)
-        self._machine.attention(queries, *pages, _native_batch(batch), scale, True, out, totals.view(-1))
-        return out, totals
+        self._machine.attention(queries, *pages, _native_batch(batch), scale, True, out, lse.view(-1))
+        return out, lse
 
     def partial_latent_attention(
         self,
@@ -303,12 +320,12 @@ class CpuBackend(Backend):
         scale: float,
     ) -> tuple[Tensor, Tensor]:
         rows, heads, width = queries.shape
-        out, totals = self._empty(rows, heads * width), self._empty(rows, heads)
+        out, lse = self._empty(rows, heads * width), self._empty(rows, heads)
         parts = queries, q_pe, _native_pages(latents), k_pe, _native_batch(batch)
         self._machine.run(
-            _native.latent_attention(*parts, topk_indices, scale, self._has_file, out, totals.view(-1))
+            _native.latent_attention(*parts, topk_indices, scale, self._latents_in_file, out, lse.view(-1))
         )
-        return out, totals
+        return out, lse
 
     def indexer_topk_with_scores(self, index: IndexerInputs, batch: ForwardBatch) -> tuple[Tensor, Tensor]:
         rows, parts = len(index.queries), (index.queries, index.head_weights, index.keys)

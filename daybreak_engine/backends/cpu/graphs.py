@@ -1,4 +1,4 @@
-"""Recording a step's native calls, so that it can run again without Python."""
+"""Captures a step's native calls and replays them without Python, like a CUDA graph for the CPU."""
 
 import logging
 from collections.abc import Callable
@@ -15,8 +15,8 @@ from daybreak_engine.backends.cpu.arena import Arena, borrow
 log = logging.getLogger(__name__)
 
 
-class _StrayOperations(TorchDispatchMode):
-    """Notes each torch operation that is more than a view, as a replay would skip it."""
+class _TorchOpDetector(TorchDispatchMode):
+    """Collects the names of the non-view torch operations that run, since a replay would skip them."""
 
     def __init__(self) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
@@ -33,25 +33,33 @@ class _StrayOperations(TorchDispatchMode):
 
 
 class CapturedGraph:
-    """Tapes of native calls, with any torch code that the step declares between them."""
+    """Captures one step as native graphs, separated by the torch code that it runs through `in_torch`."""
 
     def __init__(self, machine: _native.Machine, arena: Arena) -> None:
         self._machine, self._arena = machine, arena
         self._parts: list[Callable[[], object]] = []
 
     def capture(self, step: Callable[[], None]) -> Callable[[], None]:
+        """Run `step` once while capturing it, and return a function that replays it.
+
+        If the step runs a torch operation outside `in_torch`, log a warning and return `step` itself.
+        """
         self._start_native_graph()
         try:
-            with _StrayOperations() as strays:
+            with _TorchOpDetector() as torch_ops:
                 step()
         finally:
             self._machine.capture(None)
-        if strays.names:
-            _warn_once(", ".join(sorted(strays.names)))
+        if torch_ops.names:
+            _warn_once(", ".join(sorted(torch_ops.names)))
             return step
         return self._replay
 
     def in_torch(self, compute: Callable[..., Tensor], *inputs: Tensor) -> Tensor:
+        """Run `compute(*inputs)`, add that call to the capture, and start a new native graph after it.
+
+        The result is copied into the arena, so that later native calls find it at a fixed address.
+        """
         with _disable_current_modes():
             result = compute(*inputs)
             out = self._arena.empty(result.shape[0], result.shape[1], result.numpy().dtype).copy_(result)

@@ -1,15 +1,19 @@
-"""Weights as the kernels read them: panels of 16 outputs, each one run of bytes.
+"""Packs weight matrices into the layout that the CPU GEMM microkernels read.
+
+A matrix is split into panels of 16 outputs. Each panel is contiguous, and its layout depends on the format:
 
     float   [inputs][16]
-    8-bit   [inputs / 4][16][4], with 128 added; the scales lie apart
-    4-bit   for each group of 32 inputs: [4][16][4] bytes, then 16 bfloat16 scales. Line j has inputs
-            8j to 8j + 3 in its low nibbles and the next four in its high ones, with 8 added.
-            FP4 codes lie in the same way, with nothing added.
-    affine  4-bit with zero points or finer scales. These are float32, and their last four bits give way
-            to the zero point, with 8 added. A float16 scale loses nothing by that.
+    8-bit   [inputs / 4][16][4] codes, with 128 added. The per-output scales are a separate tensor.
+    4-bit   For each group of 32 inputs: [4][16][4] bytes, then 16 bfloat16 scales. The jth 64-byte line
+            has inputs 8j to 8j + 3 in its low nibbles and the next four in its high nibbles, with 8 added.
+            FP4 codes have the same layout, with nothing added.
+    affine  Like 4-bit, for formats with zero points or scales more precise than bfloat16. The scales are
+            float32, and their lowest four bits are replaced by the zero point plus 8. That loses nothing
+            of a float16 scale.
 
-Four neighbouring inputs share a lane because that is what the dot-product instructions of x86 and
-Arm both take. A gated matrix alternates gate and up panels, so an expert is read in one stream.
+An output's weights for four consecutive inputs are adjacent because the dot-product instructions of both x86
+and Arm take four bytes in each 32-bit lane. A gated matrix alternates gate and up panels, so that an expert
+is read sequentially.
 """
 
 import torch
@@ -21,10 +25,15 @@ from daybreak_engine.backends.cpu import _native
 from daybreak_engine.backends.reference import PackedMatrices
 from quant.schemes import GROUP_SIZE, QuantizedMatrix, WeightFormat
 
-PANEL = 16
+PANEL = 16  # The outputs in a packed panel.
 
 
 def pack(matrix: Tensor | QuantizedMatrix, gated: bool) -> dict[str, Tensor]:
+    """Pack an [outputs, inputs] matrix, and return its tensors by name.
+
+    "panels" has one row for each panel. An 8-bit matrix also has "scales", and a matrix whose columns are
+    permuted has "order". If `gated`, the matrix is an expert's gate rows followed by its up rows.
+    """
     if isinstance(matrix, Tensor):
         return {"panels": _panels(matrix, gated).transpose(1, 2).flatten(1)}
     codes, scales = _panels(matrix.codes.contiguous(), gated), _panels(matrix.scales, gated)
@@ -56,12 +65,13 @@ def _is_affine(format: WeightFormat) -> bool:
 
 
 def bind(packed: PackedMatrices) -> _native.Weight:
+    """Wrap packed matrices as a native weight without copying, along with how to quantize their input."""
     panels, scales, format = packed.tensors["panels"], packed.tensors.get("scales"), packed.format
     storage = str(panels.dtype).removeprefix("torch.")
     if format:
         storage = "fp4" if format.fp4 else "affine4" if _is_affine(format) else f"int{format.bits}"
     step, zero = format.static if format and format.static else (0.0, 0)
-    # Less its zero point, a static code takes nine bits.
+    # `planes` is the bytes in a quantized activation. An 8-bit code minus its zero point needs nine bits.
     planes = 2 if zero else format.activation_bits // 8 if format else 0
     return _native.Weight(
         panels.view(torch.uint8),
@@ -78,7 +88,7 @@ def bind(packed: PackedMatrices) -> _native.Weight:
 
 
 def _panels(rows: Tensor, gated: bool) -> Tensor:
-    """[panels, 16, width], padded with zeros."""
+    """Split rows into zero-padded [panels, 16, width]. If `gated`, alternate gate and up panels."""
     if not gated:
         return torch.unflatten(F.pad(rows, (0, 0, 0, -len(rows) % PANEL)), 0, (-1, PANEL))
     if len(rows) % (2 * PANEL):

@@ -9,7 +9,7 @@
 //   plane  One byte of every quantized activation in a row. See `Plane`.
 //   quad   Four consecutive 8-bit codes, which one 32-bit lane of a dot-product instruction takes.
 //   lane   One 32-bit element of a SIMD vector.
-//   tile   The block of results that a microkernel accumulates in registers. Its height is its rows.
+//   tile   The block of results that a microkernel accumulates in registers. Its height counts rows.
 #pragma once
 
 #include <algorithm>

@@ -1,5 +1,5 @@
-// Runs every operator on the same random inputs with two instruction sets, and prints how far the
-// results are apart. It needs no Python, so it can run under an emulator.
+// Runs the operators on the same random inputs with the named instruction set and with the portable one, and
+// prints each case's relative error. It needs no Python, so it can run under an emulator.
 #include <cmath>
 #include <cstdio>
 #include <cstring>
@@ -16,17 +16,17 @@ namespace {
 
 constexpr int kRows = 29, kLength = 300, kPages = 10;
 
-// Draws and owns one run's inputs.
+// Generates one run's random inputs from a fixed seed, and owns their memory.
 class Random {
  public:
-  template <class T, class Draw>
-  T* fill(int64_t count, const Draw& draw) {
+  template <class T, class Generate>
+  T* fill(int64_t count, const Generate& generate) {
     T* const values = reinterpret_cast<T*>(memory_.emplace_back(count * sizeof(T)).data());
-    for (int64_t i = 0; i < count; ++i) values[i] = draw(i);
+    for (int64_t i = 0; i < count; ++i) values[i] = generate(i);
     return values;
   }
 
-  // Eighths are exact in every float type, and so are the sums that choices depend on.
+  // Returns a multiple of 1/8. These are exact in every float type, as are the sums that top-k depends on.
   float eighth() { return static_cast<int>(bits_() % 33 - 16) / 8.0f; }
   float* vector(int64_t count) {
     return fill<float>(count, [&](int64_t) { return eighth(); });
@@ -39,13 +39,14 @@ class Random {
     return {vector(kRows * heads * width), kRows, heads, width, heads * width, width};
   }
 
-  // The 16-bit kinds get random signs and significands, with magnitudes from 0.5 to 2.
+  // Returns `count` random values. 16-bit floats get random signs and significands, and magnitudes of 0.5 to
+  // 2.
   void* stored(Storage storage, int64_t count) {
     if (storage == Storage::kFloat32) return vector(count);
     if (storage == Storage::kInt8) return fill<uint8_t>(count, [&](int64_t) { return bits_(); });
-    const bool is_brain = storage == Storage::kBFloat16;
+    const bool is_bfloat16 = storage == Storage::kBFloat16;
     return fill<uint16_t>(count, [&](int64_t) {
-      return bits_() & (is_brain ? 0x80ff : 0x8780) | (is_brain ? 0x3f00 : 0x3800);
+      return bits_() & (is_bfloat16 ? 0x80ff : 0x8780) | (is_bfloat16 ? 0x3f00 : 0x3800);
     });
   }
 
@@ -92,7 +93,7 @@ class Random {
             is_int8 ? 32 : 0};
   }
 
-  // The last rows of one sequence.
+  // Returns a batch of the last kRows tokens of one sequence.
   Batch batch() {
     return {fill<int32_t>(kRows, [](int64_t i) { return kLength - kRows + i; }),
             fill<int32_t>(2, [](int64_t i) { return i * kRows; }),
@@ -113,6 +114,7 @@ Floats result(Machine& machine, const Op& op) {
   return op.out;
 }
 
+// Prints the relative L2 error between a case's results with `instruction_set` and with the portable kernels.
 void compare(const char* instruction_set, const std::string& name, const Case& run) {
   Machine tested(2, instruction_set), portable(1, "portable");
   Random first, second;
@@ -125,7 +127,8 @@ void compare(const char* instruction_set, const std::string& name, const Case& r
   std::printf("%s %g\n", name.c_str(), std::sqrt(error / size));
 }
 
-// Prints 1 unless each row has the same bits alone as among the others.
+// Checks that `linear` is batch-invariant. Prints 0 if each row has the same bits alone as in a batch, else
+// 1.
 void compare_alone(const char* set, const std::string& name, Storage storage, int planes) {
   Machine machine(2, set);
   Random r;

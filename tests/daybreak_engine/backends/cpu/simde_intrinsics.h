@@ -1,4 +1,5 @@
-// AVX-512's intrinsics for a processor with AVX2: SIMDe's, and four that its older releases lack.
+// Emulates the AVX-512 intrinsics on a processor with AVX2, using SIMDe plus four that its older releases
+// lack.
 #pragma once
 
 #define SIMDE_ENABLE_NATIVE_ALIASES

@@ -1,4 +1,4 @@
-"""The operators that keep latents, index keys or recurrent state, however their steps are cut."""
+"""Tests that latent attention, the indexer and linear attention do not depend on how prompts are chunked."""
 
 import numpy as np
 import pytest
@@ -26,10 +26,14 @@ def ints(values):
 
 
 def in_steps(ops, layout, compute, inputs, steps, dtype=torch.bfloat16):
-    """`inputs` hold two sequences end to end, and each step says how many more tokens each computes."""
+    """Run `compute` over two sequences in several steps, and return its rows in the order of `inputs`.
+
+    Each input holds the two sequences end to end. Each step gives the number of new tokens of each sequence.
+    """
     state = StatePools(layout, dtype, 2 * PAGES, 3, ops.device).tensors
     for paged in layout.paged:
-        state[paged.name][:] = -128 if paged.dtype == "int8" else torch.nan  # Stale pages must do no harm.
+        # Stale page contents must not reach the results.
+        state[paged.name][:] = -128 if paged.dtype == "int8" else torch.nan
     table = ints(np.random.default_rng(0).permutation(2 * PAGES).reshape(2, PAGES))
     done, offset, results = [0, 0], sum(first for first, _ in steps), [[], []]
     for counts in steps:
@@ -45,12 +49,13 @@ def in_steps(ops, layout, compute, inputs, steps, dtype=torch.bfloat16):
 
 
 def check(instruction_set, layout, compute, inputs, tolerance):
+    """Assert that chunking and threads change no bit and that the reference agrees. Return the result."""
     length = len(inputs[0]) - 37
-    whole, cut = [(length, 37)], [(1, 30), (2, 1), (length - 74, 1), (1, 1), (1, 1), (66, 2), (3, 1)]
+    whole, chunked = [(length, 37)], [(1, 30), (2, 1), (length - 74, 1), (1, 1), (1, 1), (66, 2), (3, 1)]
     expected = in_steps(CpuBackend(1, instruction_set), layout, compute, inputs, whole)
-    assert torch.equal(in_steps(CpuBackend(3, instruction_set), layout, compute, inputs, cut), expected)
+    assert torch.equal(in_steps(CpuBackend(3, instruction_set), layout, compute, inputs, chunked), expected)
     torch.testing.assert_close(
-        in_steps(REFERENCE, layout, compute, inputs, cut), expected, atol=tolerance, rtol=0
+        in_steps(REFERENCE, layout, compute, inputs, chunked), expected, atol=tolerance, rtol=0
     )
     return expected
 
@@ -82,7 +87,7 @@ def test_convolution_and_delta_rule(instruction_set, bound):
     )
 
 
-def test_delta_rule_with_shared_keys_and_one_decay_a_head(instruction_set):
+def test_delta_rule_with_shared_keys_and_one_decay_per_head(instruction_set):
     layout = StateLayout((PagedState("unused", 1, 8),), (SlotState("S", (6, 32, 32)),))
     rates, bias = torch.randn(6), 4 * torch.randn(6) - 2
     q, k, v, decay, beta = *torch.randn(2, 200, 2, 32), torch.randn(200, 6, 32), *torch.randn(2, 200, 6)
@@ -115,7 +120,7 @@ def test_the_chunked_delta_rule_survives_decays_whose_sum_would_overflow():
 def test_indexer_topk_takes_the_best_and_breaks_ties_towards_the_lower_position(
     instruction_set, pool, heads, count, length
 ):
-    """Small whole numbers make every score exact, and many of them equal."""
+    """The inputs are small integers, so every score is exact and many scores tie."""
     layout = StateLayout((PagedState("keys", 1, 16, True, pool),), (SlotState("open", (2, pool, 16)),))
     q, k, weights = (
         torch.randint(-2, 3, (length, *shape)).float() for shape in ((heads, 16), (16,), (heads,))
@@ -159,9 +164,9 @@ def test_latent_attention(instruction_set, heads, rank, extra, sparse, int8):
         ops.reshape_and_cache(k[:, :rank], latents, batch)
         if extra:
             ops.reshape_and_cache(k[:, rank:], k_pe, batch)
-        extras = q[..., rank:] if extra else None
+        q_pe = q[..., rank:] if extra else None
         return ops.latent_attention(
-            q[..., :rank], extras, latents, k_pe, batch, topk_indices if sparse else None, 0.2
+            q[..., :rank], q_pe, latents, k_pe, batch, topk_indices if sparse else None, 0.2
         )
 
     check(
@@ -175,7 +180,7 @@ def test_latent_attention(instruction_set, heads, rank, extra, sparse, int8):
 
 @pytest.mark.parametrize("threads", [1, 2, 9])
 @pytest.mark.parametrize(("first", "rows"), [(0, 400), (4000, 3), (4999, 1)])
-def test_sparse_attention_in_one_pass_gives_the_bits_of_its_parts(instruction_set, threads, first, rows):
+def test_indexed_attention_is_bit_identical_to_the_unfused_operators(instruction_set, threads, first, rows):
     ops = CpuBackend(threads, instruction_set)
     layout = StateLayout((PagedState("index", 1, 16, True), PagedState("latents", 1, 40)))
     state = StatePools(layout, torch.bfloat16, PAGES, 0, ops.device).tensors

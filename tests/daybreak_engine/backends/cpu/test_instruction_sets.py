@@ -1,4 +1,4 @@
-"""The instruction sets that this processor may lack, against the portable one: by SIMDe and under qemu."""
+"""Compares the VNNI and NEON kernels with the portable ones, emulating them with SIMDe and qemu."""
 
 import platform
 import shutil
@@ -21,6 +21,10 @@ pytestmark = [
 
 
 def build(folder, compiler, instruction_set, flags, own_flags=()):
+    """Compile instruction_sets.cpp with one instruction set's kernels, and return the program's path.
+
+    `flags` apply to every source file, and `own_flags` only to that instruction set's.
+    """
     sources = [
         NATIVE / f"isa/{instruction_set}.cpp",
         NATIVE / "isa/portable.cpp",
@@ -46,6 +50,7 @@ def build(folder, compiler, instruction_set, flags, own_flags=()):
 
 
 def assert_agreement(*command):
+    """Run the program, and assert that every relative error that it prints is within tolerance."""
     lines = subprocess.run(command, capture_output=True, text=True, check=True).stdout.splitlines()
     errors = {name: float(error) for name, error in map(str.split, lines)}
     assert len(errors) == 54

@@ -1,4 +1,4 @@
-"""Each native operator against the reference, on every instruction set that this processor runs."""
+"""Tests each native operator against the reference, on every instruction set that this processor supports."""
 
 import logging
 from dataclasses import replace
@@ -20,6 +20,7 @@ from quant.schemes import QuantizedMatrix, StaticScale, WeightFormat
 
 REFERENCE = Backend(torch.device("cpu"))
 FLOAT_TYPES = [torch.float32, torch.bfloat16, torch.float16]
+# Each is a float dtype, or (weight bits, activation bits, a rotation block size or another format option).
 KINDS = [
     *FLOAT_TYPES,
     (8, 8, 32),
@@ -51,6 +52,7 @@ def ints(values):
 
 
 def bound(ops, matrices, gated=False):
+    """Pack and stack `matrices`, and return them as one weight for the backend `ops`."""
     packed = [ops.pack(matrix, gated) for matrix in matrices]
     tensors = {name: torch.stack([each[name] for each in packed]) for name in packed[0]}
     first = matrices[0]
@@ -60,6 +62,7 @@ def bound(ops, matrices, gated=False):
 
 
 def random_matrix(kind, outputs, inputs):
+    """Return a random matrix of a kind from `KINDS`."""
     values = torch.randn(outputs, inputs) / inputs**0.5
     if isinstance(kind, torch.dtype):
         return values.to(kind)
@@ -89,7 +92,7 @@ def assert_close(actual, expected, tolerance=2e-5):
 
 
 def assert_close_but_for_rounding(actual, expected):
-    """An activation on the edge between two codes may round either way, which moves its row a little."""
+    """Assert that most rows match closely, allowing some in which an activation rounded the other way."""
     errors = (actual - expected).abs().amax(1)
     assert errors.median() < 1e-4
     assert errors.max() < 0.03
@@ -123,7 +126,7 @@ def test_row_operators(cpu, width):
 
 @pytest.mark.parametrize("pairs", [12, 4])
 @pytest.mark.parametrize("interleaved", [False, True])
-def test_rotation(cpu, pairs, interleaved):
+def test_apply_rotary_emb(cpu, pairs, interleaved):
     x, cos_sin = torch.randn(9, 3, 24), torch.randn(9, 2 * pairs)
     expected = x.clone()
     REFERENCE.apply_rotary_emb(expected, cos_sin, interleaved)
@@ -146,7 +149,7 @@ def test_linear(cpu, kind, outputs, inputs):
 
 @pytest.mark.parametrize("kind", KINDS, ids=str)
 @pytest.mark.parametrize("centred", [False, True])
-def test_the_fused_sum_norm_and_quantization_give_the_bits_of_their_parts(cpu, kind, centred):
+def test_fused_add_norm_is_bit_identical_to_the_unfused_operators(cpu, kind, centred):
     (x, y), (weight, bias) = torch.randn(2, 200, 96), torch.randn(2, 96)
     consumer_weight, other = (bound(cpu, [random_matrix(each, 40, 96)]) for each in (kind, (8, 8, 32)))
     arguments = x, y, 0.22, weight, bias if centred else None, 1e-5
@@ -169,7 +172,7 @@ def test_integer_sums_are_exact_at_the_extremes(cpu, bits):
 
 
 @pytest.mark.parametrize("kind", [torch.float32, (8, 8, 32)], ids=str)
-def test_each_head_meets_its_own_matrix(cpu, kind):
+def test_each_head_is_multiplied_by_its_own_matrix(cpu, kind):
     matrices, x = [random_matrix(kind, 40, 64) for _ in range(3)], torch.randn(170, 3, 96)[..., :64]
     assert_close_but_for_rounding(
         cpu.linear(x, bound(cpu, matrices)), REFERENCE.linear(x, bound(REFERENCE, matrices))
@@ -184,11 +187,11 @@ def test_each_head_meets_its_own_matrix(cpu, kind):
 def test_routing_breaks_ties_towards_the_lower_expert(cpu, routing):
     logits = torch.tensor([-30.0, 0.0, 30.0])[torch.randint(3, (200, 30))]
     bias = torch.randint(2, (30,)) / 8 if routing.sigmoid else None
-    (topk_weights, topk_ids), (expected_shares, expected) = (
+    (topk_weights, topk_ids), (expected_weights, expected) = (
         ops.select_experts(logits, routing, bias) for ops in (cpu, REFERENCE)
     )
     assert torch.equal(topk_ids, expected)
-    assert_close(topk_weights, expected_shares)
+    assert_close(topk_weights, expected_weights)
 
 
 @pytest.mark.parametrize("kind", KINDS, ids=str)
@@ -208,12 +211,15 @@ def test_experts(cpu, kind):
 
 
 def attend_in_steps(ops, dtype, sequences, steps, heads, size):
-    """`steps` lists, for each step, how many more tokens each sequence computes."""
+    """Run paged attention over two sequences in several steps, and return all their rows.
+
+    Each step gives the number of new tokens of each sequence.
+    """
     layout = StateLayout((PagedState("k", heads, size, is_key=True), PagedState("v", heads, size)))
     state = StatePools(layout.in_int8() if dtype == torch.int8 else layout, dtype, 60, 0, ops.device).tensors
     for pages in state.values():
         if isinstance(ops, CpuBackend) and pages.is_floating_point():
-            pages[:] = torch.nan  # Stale pages do no harm.
+            pages[:] = torch.nan  # Stale page contents must not reach the results.
     table = ints(np.random.default_rng(0).permutation(60).reshape(2, 30))
     done, results = [0, 0], [[], []]
     for counts in steps:
@@ -278,7 +284,7 @@ def test_a_replay_reads_the_new_contents_without_calling_python(cpu):
     assert (len(calls), out.unique().tolist()) == (1, [6.0])
 
 
-def test_a_stray_torch_operation_keeps_the_step_eager_and_is_named(caplog):
+def test_a_torch_operation_during_capture_keeps_the_step_eager_and_is_logged(caplog):
     cpu, x, out = CpuBackend(1), torch.ones(2, 8), torch.empty(2, 8)
     with caplog.at_level(logging.WARNING):
         replay = cpu.capture_graph(lambda: cpu.copy(x.neg(), out))
@@ -288,5 +294,5 @@ def test_a_stray_torch_operation_keeps_the_step_eager_and_is_named(caplog):
     assert "aten.neg" in caplog.text
 
 
-def test_the_cpu_backend_leaves_nothing_to_the_reference(cpu):
+def test_the_cpu_backend_has_no_fallbacks(cpu):
     assert cpu.fallbacks == []
