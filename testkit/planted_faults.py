@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 from unittest.mock import patch
 
-from daybreak_cli.tools.verify.model.checks import declared_sources
+from daybreak_cli.tools.verify.model.checks import make_checkpoint_reader
 from daybreak_cli.tools.verify.model.compare import Comparison
 from daybreak_cli.tools.verify.model.golden import layer_of
 from daybreak_core.hub.source import fetch_weights
@@ -22,7 +22,7 @@ from quant.checkpoint import Checkpoint
 
 
 @dataclass(frozen=True)
-class Fault:
+class PlantedFault:
     """Describes one fault: where it is, and a context manager that plants it."""
 
     part: str
@@ -41,8 +41,8 @@ class Fault:
 
         The first divergence may name one other operator as well.
         """
-        places = {(each.part, each.layer) for each in divergences}
-        named = divergences[0].operators if places == {(self.part, self.layer)} else []
+        locations = {(each.part, each.layer) for each in divergences}
+        named = divergences[0].operators if locations == {(self.part, self.layer)} else []
         return self.operator in named and len(named) <= 2
 
 
@@ -70,7 +70,9 @@ def wrong_epsilons(under_test, cache_dir):
         for norm in modules(loaded.network, RmsNorm | LayerNorm):
             if hasattr(norm.weight, "value") and (layer := layer_of(name_of(norm.weight))) is not None:
                 plant = partial(patch.object, norm, "eps", 1e-6 if norm.eps == 1e-5 else 1e-5)
-                yield Fault(part, layer, "rms_norm" if isinstance(norm, RmsNorm) else "layer_norm", plant)
+                yield PlantedFault(
+                    part, layer, "rms_norm" if isinstance(norm, RmsNorm) else "layer_norm", plant
+                )
 
 
 def swapped_gates(under_test, cache_dir):
@@ -78,7 +80,9 @@ def swapped_gates(under_test, cache_dir):
 
     @contextmanager
     def plant(loaded, matrix):
-        sources = declared_sources(under_test.model, Checkpoint(fetch_weights(str(under_test.model.folder))))
+        sources = make_checkpoint_reader(
+            under_test.model, Checkpoint(fetch_weights(str(under_test.model.folder)))
+        )
         loader = WeightLoader(sources, WeightCache(cache_dir), loaded.ops, loaded.numerics)
         loader.load([swapped := replace(matrix, experts=[pair[::-1] for pair in matrix.experts])], "a fault")
         with patch.object(matrix, "value", swapped.value):
@@ -89,7 +93,7 @@ def swapped_gates(under_test, cache_dir):
             name, layer = name_of(matrix), layer_of(name_of(matrix))
             if isinstance(matrix, Matrix) and layer is not None and (matrix.gated or "gate_proj" in name):
                 operator = "fused_experts" if matrix.gated else "linear"
-                yield Fault(part, layer, operator, partial(plant, loaded, matrix))
+                yield PlantedFault(part, layer, operator, partial(plant, loaded, matrix))
 
 
 def transposed_states(under_test, cache_dir):
@@ -106,7 +110,9 @@ def transposed_states(under_test, cache_dir):
 
     for state in under_test.model.architecture.state.slots:
         if "recurrent" in state.name:
-            yield Fault("text", int(state.name.partition(".")[0]), "delta_rule", partial(plant, state.name))
+            yield PlantedFault(
+                "text", int(state.name.partition(".")[0]), "delta_rule", partial(plant, state.name)
+            )
 
 
 KINDS = {"epsilon": wrong_epsilons, "gate and up": swapped_gates, "state": transposed_states}

@@ -1,6 +1,6 @@
 """Makes golden values with an independent implementation, and lists the schemes to compare with them."""
 
-from daybreak_cli.tools.verify.model.checks import declared_sources, make_reference
+from daybreak_cli.tools.verify.model.checks import make_checkpoint_reader, make_reference
 from daybreak_cli.tools.verify.model.golden import read_golden
 from daybreak_core.architectures.registry import FAMILIES, open_model
 from daybreak_core.hub.source import fetch_weights
@@ -9,6 +9,7 @@ from quant.checkpoint import Checkpoint
 from testkit.checkpoints import write_checkpoint
 from testkit.golden.kimi import write_kimi_golden
 
+# The families that have a reference implementation other than Daybreak's own.
 INDEPENDENT = [family for family in FAMILIES if family != "kimi_k3"]
 SCHEMES = {
     "float32": {"quantization": "none", "dtype": "float32"},
@@ -20,8 +21,9 @@ SCHEMES = {
 
 
 def reference_of(name):
+    """Return the golden values of a model, given its folder or hub name."""
     model = open_model(settings := Settings(str(name), threads=1))
-    sources = declared_sources(model, Checkpoint(fetch_weights(settings.model)))
+    sources = make_checkpoint_reader(model, Checkpoint(fetch_weights(settings.model)))
     return make_reference(settings, model, sources, None)
 
 

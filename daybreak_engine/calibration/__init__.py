@@ -1,4 +1,11 @@
-"""`daybreak quantize`: the model's own forward pass, run once and layer by layer over all the text.
+"""Implements the calibration behind `daybreak quantize`: SmoothQuant, clipping and GPTQ, on the CPU.
 
-Its backends keep no matrix. They read each one when an operator asks for it, and round it there and then.
+The model's own forward pass runs once over all the calibration text, one layer at a time, so every family
+works without code of its own. The backends here hold no matrices. They read each one from the checkpoint when
+an operator needs it, and quantize it then.
+
+`run` drives the process. `texts` provides the tokens, and `budget` chooses each matrix's format from the
+measurements of `sensitivity`. `layerwise` runs the model on the calibrating `backend`, which uses
+`smoothing_pairs`. `progress` makes a run resumable, and `rtn` is the uncalibrated baseline. The algorithms
+themselves are in the `quant` package.
 """

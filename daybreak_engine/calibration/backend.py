@@ -1,8 +1,12 @@
-"""Operators that round each matrix on the rows that it is given, and then multiply by the result.
+"""Implements the backend that quantizes each matrix, with SmoothQuant and GPTQ, as the model calls it.
 
-The rows are the calibration text, then the held-out text, then the held-out text again. The first two meet
-rounded weights, so each matrix is fitted to the errors before it. The last meets the float ones.
-Activations are never left smoothed: a matrix divides them itself.
+Every activation tensor has three consecutive groups of rows: the calibration text, the held-out text, and the
+held-out text again. The first two are multiplied by the quantized weights, so each matrix is calibrated on
+inputs that include the errors of the matrices before it. The third is multiplied by the float weights, as the
+baseline for the quality report.
+
+Activations pass between operators without smoothing. Each matmul divides its own input by the smoothing
+factors.
 """
 
 import re
@@ -25,65 +29,86 @@ from quant.schemes import QuantizedMatrix, WeightFormat
 from quant.smoothing import smoothing_factors, subsample_rows
 from quant.writer import tensors_of
 
-# Every expert is also fitted to tokens that did not choose it, so a rare one is not fitted to a few.
-# This is how many of its own tokens the layer's inputs count as, and how many are run through it.
+# Every expert is also calibrated on tokens that were not routed to it, so that a rare one does not overfit.
+# For the gate and up projections, the Hessian of all the layer's inputs is added with the weight of
+# `PRIOR_TOKENS` tokens. For the down projection, `BORROWED_TOKENS` of those inputs run through the expert.
 PRIOR_TOKENS, BORROWED_TOKENS = 512, 192
-SAMPLED_EXPERTS, SAMPLED_OUTPUTS = 16, 256  # For smoothing.
+SAMPLED_EXPERTS, SAMPLED_OUTPUTS = 16, 256  # The sample of weights on which smoothing factors are chosen.
 
 
 @dataclass
-class Expert:
-    """One expert's rows, in the order of the stream."""
+class ExpertRows:
+    """Holds the rows that are routed to one expert, in ascending order."""
 
     number: int
     rows: Tensor
     topk_weights: Tensor  # [rows, 1]
-    fitted: int  # How many of them are calibration text,
-    rounded: int  # and how many meet rounded weights.
+    num_calibration: int  # How many of the rows are calibration text.
+    num_quantized: int  # How many use the quantized weights: those, and the first copy of the held-out text.
 
 
-class Rows(NamedTuple):
-    fitted: int
-    held_out: int
-    scored: Tensor  # Those of the held-out ones that need logits.
+class CalibrationRows(NamedTuple):
+    """Describes the groups of rows in the activations, which the module's docstring explains."""
+
+    num_calibration: int
+    num_held_out: int  # In each of the two copies.
+    scored: Tensor  # The indices, within the held-out text, of the rows that need logits.
 
 
 class CalibratingBackend(FloatBackend):
+    """Quantizes each matrix on the activations that reach it, and continues with the quantized result.
+
+    Call `begin` before the forward pass, and `end_layer` after each layer.
+    """
+
     def begin(
         self,
         network: DecoderModel,
         formats: Mapping[str, WeightFormat],
-        rows: Rows,
-        keep: Callable[[Mapping[str, Tensor]], None],
+        rows: CalibrationRows,
+        save: Callable[[Mapping[str, Tensor]], None],
         errors: dict[str, float],
     ) -> None:
-        """`keep` takes each tensor that differs from the checkpoint's.
+        """Prepare to calibrate `network`, whose tensors get the given `formats`, by tensor name.
 
-        `errors` gets that of each matrix's results on the held-out text, as a share of them.
+        `save` is called with the tensors that differ from the checkpoint's. `errors` is filled in with the
+        relative error of each matrix's output on the held-out text.
         """
-        self._formats, self._keep, self.errors = formats, keep, errors
-        self._fitted, self._rounded, self._scored = rows.fitted, rows.fitted + rows.held_out, rows.scored
+        self._formats, self._save, self.errors = formats, save, errors
+        self._num_calibration, self._scored = rows.num_calibration, rows.scored
+        self._num_quantized = rows.num_calibration + rows.num_held_out
         self._embedding = network.embedding.table.sources[0].name
         norms, self._pairs = find_smoothing_pairs(network)
         self._norms = {id(norm.weight.value): norm for norm in norms}
-        self._normed: tuple[Tensor, Tensor] | None = None  # A norm's result, and its smoothing factors.
-        self._pending: dict[str, tuple[Matrix, QuantizedMatrix]] = {}  # A later matrix may still scale them.
+        self._normed: tuple[Tensor, Tensor] | None = None  # A norm's output, and its smoothing factors.
+        # This layer's quantized matrices. Smoothing a later matrix's inputs may still change their scales.
+        self._pending: dict[str, tuple[Matrix, QuantizedMatrix]] = {}
 
-    def rounded_table(self, source: TensorSlice, values: Tensor, is_new: bool = True) -> Tensor:
-        """The embeddings or the head. Read a row at a time, a table cannot make up for its errors."""
+    def quantize_table(self, source: TensorSlice, values: Tensor, save: bool = True) -> Tensor:
+        """Quantize the embedding table or the output head with RTN, and return the dequantized values.
+
+        GPTQ is not used, because a table that is read one row at a time cannot compensate for its errors. A
+        table that has no format is returned unchanged. Pass `save=False` for a tied head, which was saved as
+        the embeddings.
+        """
         if (format := self._formats.get(source.name)) is None:
             return values
-        rounded = quantize_weighted_rtn(values.float(), format, torch.ones(values.shape[1]))
-        if is_new:
-            self._keep_matrix([source], rounded)
-        return dequantize(rounded)
+        quantized = quantize_weighted_rtn(values.float(), format, torch.ones(values.shape[1]))
+        if save:
+            self._save_matrix([source], quantized)
+        return dequantize(quantized)
 
     def end_layer(self) -> None:
+        """Save the layer's quantized matrices, whose scales are final once the layer has run."""
         while self._pending:
-            matrix, rounded = self._pending.popitem()[1]
-            self._keep_matrix(matrix.sources, rounded)
+            matrix, quantized = self._pending.popitem()[1]
+            self._save_matrix(matrix.sources, quantized)
 
     def rms_norm(self, x: Tensor, weight: Tensor | None, eps: float) -> Tensor:
+        """Return the norm of `x`, and choose smoothing factors if a quantized matrix consumes it.
+
+        The norm's weight is saved divided by the factors. The returned activations are not smoothed.
+        """
         normed, norm = super().rms_norm(x, weight, eps), self._norms.get(id(weight))
         if (
             norm
@@ -92,140 +117,190 @@ class CalibratingBackend(FloatBackend):
         ):
             experts = subsample_rows(torch.arange(len(consumer_weight.experts)), SAMPLED_EXPERTS).tolist()
             sample = torch.cat(
-                [subsample_rows(self.values(consumer_weight, n), SAMPLED_OUTPUTS) for n in experts]
+                [subsample_rows(self.read_weight(consumer_weight, n), SAMPLED_OUTPUTS) for n in experts]
             )
-            factors = smoothing_factors(normed[: self._fitted], sample, format)
-            self._keep_scaled(norm.weight.sources, 1 / factors)
+            factors = smoothing_factors(normed[: self._num_calibration], sample, format)
+            self._save_scaled(norm.weight.sources, 1 / factors)
             self._normed = normed, factors
         return normed
 
     def multiply(self, x: Tensor, matrix: Matrix, index: int = 0) -> Tensor:
-        name, values, factors = name_of(matrix), self.values(matrix, index), self._factors(x)
+        """Quantize `matrix` with SmoothQuant and GPTQ on the calibration rows, and multiply `x` by it.
+
+        A matrix that stays in float, such as a router, only absorbs the smoothing factors of its input. For
+        the output head, the result has just the scored rows: the quantized model's, and then the float
+        model's.
+        """
+        name, values, factors = name_of(matrix), self.read_weight(matrix, index), self._factors(x)
         if layer_of(name) is None:
-            head = self.rounded_table(matrix.sources[0], values, name != self._embedding)
+            head = self.quantize_table(matrix.sources[0], values, name != self._embedding)
             return torch.cat(
-                [x[self._fitted + self._scored] @ head.T, x[self._rounded + self._scored] @ values.T]
+                [
+                    x[self._num_calibration + self._scored] @ head.T,
+                    x[self._num_quantized + self._scored] @ values.T,
+                ]
             )
         if (format := self._formats.get(name)) is None:
             if factors is not None:
-                self._keep_scaled(matrix.sources, factors)
+                self._save_scaled(matrix.sources, factors)
             return x @ values.T
-        if (pair := self._pairs.get(name)) and (made := self._pending.get(name_of(pair.producer))):
+        if (pair := self._pairs.get(name)) and (producer := self._pending.get(name_of(pair.producer))):
+            # Smooth the inputs, and fold the factors into the scales of the matrix that produces them.
             owners = pair.outputs - pair.outputs.min()
             factors = smoothing_factors(
-                x[: self._fitted], subsample_rows(values, SAMPLED_OUTPUTS), format, owners
+                x[: self._num_calibration], subsample_rows(values, SAMPLED_OUTPUTS), format, owners
             )
-            scales = made[1].scales
+            scales = producer[1].scales
             scales[pair.outputs] = scales[pair.outputs] / factors[:, None]
-        seen = _as_seen(x[: self._rounded], factors, format)
-        moments = damp_hessian(compute_hessian(seen[: self._fitted]), self._fitted)
-        [rounded] = quantize_gptq(_facing(values, factors, format)[None], moments[None], format)
-        self._pending[name] = matrix, rounded
-        product, exact = seen @ dequantize(rounded).T, x[self._fitted :] @ values.T
-        self._record_error(matrix, product[self._fitted :], exact.chunk(2)[0])
+        transformed = _transform_inputs(x[: self._num_quantized], factors, format)
+        hessian = damp_hessian(compute_hessian(transformed[: self._num_calibration]), self._num_calibration)
+        [quantized] = quantize_gptq(_transform_weight(values, factors, format)[None], hessian[None], format)
+        self._pending[name] = matrix, quantized
+        product, exact = transformed @ dequantize(quantized).T, x[self._num_calibration :] @ values.T
+        self._record_error(matrix, product[self._num_calibration :], exact.chunk(2)[0])
         return torch.cat([product, exact.chunk(2)[1]])
 
     def fused_experts(
         self, x: Tensor, topk_weights: Tensor, topk_ids: Tensor, gate_up: Matrix, down: Matrix, gating: Gating
     ) -> Tensor:
-        first, second = (self._formats.get(name_of(matrix)) for matrix in (gate_up, down))
-        factors, fitted, held_out = self._factors(x), self._fitted, self._rounded - self._fitted
-        seen = _as_seen(x[: self._rounded], factors, first)
-        usual_share = topk_weights[:fitted].square().mean().sqrt()
-        prior = compute_hessian(seen[:fitted]) * (PRIOR_TOKENS * usual_share**2 / fitted)
-        borrowed = subsample_rows(seen[:fitted], BORROWED_TOKENS)
-        out, exact = x.new_zeros(self._rounded, down.outputs), x.new_zeros(2 * held_out, down.outputs)
+        """Quantize every expert of a layer with SmoothQuant and GPTQ, and return the layer's output.
 
-        for experts in self._in_runs(topk_weights, topk_ids, gate_up):
-            uppers = [self.values(gate_up, each.number) for each in experts]
-            lowers = [self.values(down, each.number) for each in experts]
-            for each, upper, lower in zip(experts, uppers, lowers, strict=True):
-                rows = each.rows[each.fitted :]
-                result = self.hidden(x[rows] @ upper.T, gating) @ lower.T
-                exact.index_add_(0, rows - fitted, result * each.topk_weights[each.fitted :])
+        An expert is calibrated on its own tokens, weighted by their routing weights, and also on the layer's
+        other tokens, so that a rarely selected expert is quantized well too.
+        """
+        gate_up_format, down_format = (self._formats.get(name_of(matrix)) for matrix in (gate_up, down))
+        factors, num_calibration = self._factors(x), self._num_calibration
+        num_held_out = self._num_quantized - num_calibration
+        transformed = _transform_inputs(x[: self._num_quantized], factors, gate_up_format)
+        typical_weight = topk_weights[:num_calibration].square().mean().sqrt()
+        prior = compute_hessian(transformed[:num_calibration]) * (
+            PRIOR_TOKENS * typical_weight**2 / num_calibration
+        )
+        borrowed = subsample_rows(transformed[:num_calibration], BORROWED_TOKENS)
+        out = x.new_zeros(self._num_quantized, down.outputs)
+        exact = x.new_zeros(2 * num_held_out, down.outputs)
 
-            inputs = [seen[each.rows[: each.rounded]] for each in experts]
-            moments = (
+        for experts in self._expert_batches(topk_weights, topk_ids, gate_up):
+            # Compute the float output for both copies of the held-out text.
+            gate_ups = [self.read_weight(gate_up, each.number) for each in experts]
+            downs = [self.read_weight(down, each.number) for each in experts]
+            for each, gate_up_weight, down_weight in zip(experts, gate_ups, downs, strict=True):
+                rows = each.rows[each.num_calibration :]
+                result = self.hidden(x[rows] @ gate_up_weight.T, gating) @ down_weight.T
+                exact.index_add_(
+                    0, rows - num_calibration, result * each.topk_weights[each.num_calibration :]
+                )
+
+            # Quantize the gate and up projections.
+            inputs = [transformed[each.rows[: each.num_quantized]] for each in experts]
+            hessians = (
                 damp_hessian(
-                    compute_hessian(own[: e.fitted] * e.topk_weights[: e.fitted]) + prior,
-                    e.fitted + PRIOR_TOKENS,
+                    compute_hessian(own[: e.num_calibration] * e.topk_weights[: e.num_calibration]) + prior,
+                    e.num_calibration + PRIOR_TOKENS,
                 )
                 for e, own in zip(experts, inputs, strict=True)
             )
-            tops = _round([_facing(upper, factors, first) for upper in uppers], moments, first)
+            new_gate_ups = _quantize(
+                [_transform_weight(gate_up_weight, factors, gate_up_format) for gate_up_weight in gate_ups],
+                hessians,
+                gate_up_format,
+            )
 
+            # Smooth and quantize the down projections, on the outputs of the quantized gate and up.
             hiddens, samples = [], []
             for n, (each, own) in enumerate(zip(experts, inputs, strict=True)):
-                hidden = self.hidden(torch.cat([borrowed, own]) @ _values_of(tops[n]).T, gating)
-                weights = torch.cat([usual_share.expand(len(borrowed), 1), each.topk_weights[: each.fitted]])
-                inner = None
-                if second and isinstance(top := tops[n], QuantizedMatrix) and is_linear_in_up(gating):
-                    inner = smoothing_factors(hidden[: len(weights)] * weights, lowers[n], second)
-                    top.scales[down.inputs :] /= inner[:, None]
-                hidden, lowers[n] = _as_seen(hidden, inner, second), _facing(lowers[n], inner, second)
+                hidden = self.hidden(torch.cat([borrowed, own]) @ _values_of(new_gate_ups[n]).T, gating)
+                weights = torch.cat(
+                    [typical_weight.expand(len(borrowed), 1), each.topk_weights[: each.num_calibration]]
+                )
+                down_factors = None
+                if (
+                    down_format
+                    and isinstance(new_gate_up := new_gate_ups[n], QuantizedMatrix)
+                    and is_linear_in_up(gating)
+                ):
+                    down_factors = smoothing_factors(hidden[: len(weights)] * weights, downs[n], down_format)
+                    new_gate_up.scales[down.inputs :] /= down_factors[:, None]
+                hidden = _transform_inputs(hidden, down_factors, down_format)
+                downs[n] = _transform_weight(downs[n], down_factors, down_format)
                 hiddens.append(hidden[len(borrowed) :])
                 samples.append(hidden[: len(weights)] * weights)
-            bottoms = _round(lowers, (damp_hessian(compute_hessian(s), len(s)) for s in samples), second)
+            new_downs = _quantize(
+                downs, (damp_hessian(compute_hessian(s), len(s)) for s in samples), down_format
+            )
 
-            for each, hidden, top, bottom in zip(experts, hiddens, tops, bottoms, strict=True):
-                result = (hidden @ _values_of(bottom).T).mul_(each.topk_weights[: each.rounded])
-                out.index_add_(0, each.rows[: each.rounded], result)
-                for matrix, rounded in ((gate_up, top), (down, bottom)):
-                    if isinstance(rounded, QuantizedMatrix):
-                        self._keep_matrix(matrix.experts[each.number], rounded)
-        self._record_error(down, out[fitted:], exact[:held_out])
-        return torch.cat([out, exact[held_out:]])
+            # Compute the quantized output, and save the experts.
+            for each, hidden, new_gate_up, new_down in zip(
+                experts, hiddens, new_gate_ups, new_downs, strict=True
+            ):
+                result = (hidden @ _values_of(new_down).T).mul_(each.topk_weights[: each.num_quantized])
+                out.index_add_(0, each.rows[: each.num_quantized], result)
+                for matrix, quantized in ((gate_up, new_gate_up), (down, new_down)):
+                    if isinstance(quantized, QuantizedMatrix):
+                        self._save_matrix(matrix.experts[each.number], quantized)
+        self._record_error(down, out[num_calibration:], exact[:num_held_out])
+        return torch.cat([out, exact[num_held_out:]])
 
-    def _in_runs(self, topk_weights: Tensor, topk_ids: Tensor, gate_up: Matrix) -> Iterator[list[Expert]]:
-        """As many experts at a time as are worth rounding together."""
+    def _expert_batches(
+        self, topk_weights: Tensor, topk_ids: Tensor, gate_up: Matrix
+    ) -> Iterator[list[ExpertRows]]:
+        """Yield the experts with their rows, in batches that GPTQ can process within its memory limit."""
         max_experts = max(1, MAX_CHUNK_ELEMENTS // (gate_up.inputs * (gate_up.inputs + gate_up.outputs)))
         for numbers in torch.arange(len(gate_up.experts)).split(max_experts):
-            run = []
+            batch = []
             for number in numbers.tolist():
-                rows, places = torch.where(topk_ids == number)
-                counts = (int((rows < end).sum()) for end in (self._fitted, self._rounded))
-                run.append(Expert(number, rows, topk_weights[rows, places, None], *counts))
-            yield run
+                rows, columns = torch.where(topk_ids == number)
+                counts = (int((rows < end).sum()) for end in (self._num_calibration, self._num_quantized))
+                batch.append(ExpertRows(number, rows, topk_weights[rows, columns, None], *counts))
+            yield batch
 
     def _factors(self, x: Tensor) -> Tensor | None:
+        """Return the smoothing factors for `x` if it is the latest smoothed norm's output, and else None."""
         return self._normed[1] if self._normed and self._normed[0] is x else None
 
     def _record_error(self, matrix: Matrix, result: Tensor, exact: Tensor) -> None:
+        """Record the relative error of a matrix's output, under a readable name for its modules."""
         first, *others = (source.name.removesuffix(".weight") for source in matrix.experts[0])
         name = " + ".join(
             [re.sub(r"(?<=experts)\.0\.\w+$", "", first), *(n.rpartition(".")[2] for n in others)]
         )
         self.errors[name] = float((result - exact).norm() / exact.norm().clamp_min(1e-30))
 
-    def _keep_scaled(self, sources: Sequence[TensorSlice], factors: Tensor) -> None:
+    def _save_scaled(self, sources: Sequence[TensorSlice], factors: Tensor) -> None:
+        """Save float tensors multiplied by `factors`, in the dtype that the checkpoint stores them in."""
         for source in sources:
-            self._keep({source.name: (self.sources.floats(source) * factors).to(self.sources.dtype(source))})
+            self._save({source.name: (self.sources.floats(source) * factors).to(self.sources.dtype(source))})
 
-    def _keep_matrix(self, sources: Sequence[TensorSlice], matrix: QuantizedMatrix) -> None:
+    def _save_matrix(self, sources: Sequence[TensorSlice], matrix: QuantizedMatrix) -> None:
+        """Split a quantized, possibly fused matrix into its checkpoint tensors, and save them."""
         first = 0
         for source in sources:
-            self._keep(tensors_of(source.name, matrix.rows(slice(first, first := first + source.shape[0]))))
+            self._save(tensors_of(source.name, matrix.rows(slice(first, first := first + source.shape[0]))))
 
 
-def _as_seen(x: Tensor, factors: Tensor | None, format: WeightFormat | None) -> Tensor:
-    """The rows as a served matrix of this format meets them."""
+def _transform_inputs(x: Tensor, factors: Tensor | None, format: WeightFormat | None) -> Tensor:
+    """Return activations as a served matrix of this format gets them: smoothed, rotated and quantized.
+
+    Only 8-bit activation quantization is simulated.
+    """
     x = x if factors is None else x / factors
     if format is None:
         return x
     return fake_quantize_activations(x, format) if format.activation_bits == 8 else rotate(x, format.rotation)
 
 
-def _facing(values: Tensor, factors: Tensor | None, format: WeightFormat | None) -> Tensor:
-    """The float matrix that gives the same results on those rows."""
+def _transform_weight(values: Tensor, factors: Tensor | None, format: WeightFormat | None) -> Tensor:
+    """Return a float weight smoothed and rotated to match the result of `_transform_inputs`."""
     return rotate(values if factors is None else values * factors, format.rotation if format else 0)
 
 
-def _round(
-    matrices: list[Tensor], moments: Iterator[Tensor], format: WeightFormat | None
+def _quantize(
+    matrices: list[Tensor], hessians: Iterator[Tensor], format: WeightFormat | None
 ) -> Sequence[Tensor | QuantizedMatrix]:
+    """Quantize the matrices with GPTQ, or return them unchanged if `format` is None."""
     if format is None:
         return matrices
-    return quantize_gptq(torch.stack(matrices), torch.stack(list(moments)), format)
+    return quantize_gptq(torch.stack(matrices), torch.stack(list(hessians)), format)
 
 
 def _values_of(matrix: Tensor | QuantizedMatrix) -> Tensor:

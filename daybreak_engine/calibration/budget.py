@@ -1,4 +1,4 @@
-"""Which matrices are quantized, and which of them get 8 bits within a size."""
+"""Chooses which matrices are quantized, and which 4-bit ones are promoted to 8 bits within a size limit."""
 
 import math
 import re
@@ -12,23 +12,28 @@ from daybreak_engine.layers.parameters import Array, Matrix
 from quant.schemes import GROUP_SIZE, Precision, WeightFormat, format_for
 from quant.writer import listing_bytes, stored_bytes
 
-DEFAULT_ROOM = 0.08  # For raising matrices to 8 bits, as a share of what all take in 4.
-CONFIG_BYTES = 8192  # For config.json and the manifest, besides the names that they list.
+# The default space for promoting matrices to 8 bits, as a fraction of the size of all weights in 4 bits.
+DEFAULT_HEADROOM = 0.08
+CONFIG_BYTES = 8192  # Reserved for config.json and the manifest, apart from the tensor names in them.
 
 
 def name_of(matrix: Matrix) -> str:
+    """Return the name of a matrix's first checkpoint tensor, which identifies the matrix."""
     return matrix.experts[0][0].name
 
 
 def layer_of(name: str) -> int | None:
+    """Return the decoder layer's index in a tensor's name, or None for a tensor outside the layers."""
     match = re.search(r"\.layers\.(\d+)\.", name)
     return int(match[1]) if match else None
 
 
-class Budget:
-    """Routed experts all keep the scheme's format, as other engines require.
+class SizeBudget:
+    """Assigns a quantization format to each tensor, so that the output folder fits within `max_size`.
 
-    Embeddings and the output head stay in float, unless the size is below the default.
+    Routed experts all keep the scheme's format, as other engines require. A matrix that is only part of a
+    tensor, such as half of MLA's `kv_b_proj`, stays in float. So do the embeddings and the output head,
+    unless `max_size` is below the default, which makes them 8-bit.
     """
 
     def __init__(
@@ -37,12 +42,15 @@ class Budget:
         scheme: Quantization,
         rotates: bool,
         max_size: int | None,
-        others: int,
+        copied_bytes: int,
     ) -> None:
-        """`others` is the size of the files that are copied."""
-        self._layerwise, self._others = layerwise, others + CONFIG_BYTES
-        self.formats: dict[str, WeightFormat] = {}  # By tensor.
-        self._raised: dict[str, tuple[Matrix, WeightFormat]] = {}
+        """Assign the scheme's formats, or raise a SetupError if even those exceed `max_size`.
+
+        `copied_bytes` is the size of the files that are copied unchanged, such as the tokenizer's.
+        """
+        self._layerwise, self._fixed_bytes = layerwise, copied_bytes + CONFIG_BYTES
+        self.formats: dict[str, WeightFormat] = {}  # By tensor name. Tensors that stay in float are absent.
+        self._promotions: dict[str, tuple[Matrix, WeightFormat]] = {}
 
         def format_of(precision: Precision, inputs: int) -> WeightFormat | None:
             format = format_for(scheme, precision, inputs)
@@ -60,12 +68,12 @@ class Budget:
                 self._set(matrix, format)
                 high = format_of(Precision.HIGH, matrix.inputs)
                 if high and format.bits == 4 and len(matrix.experts) == 1:
-                    self._raised[name_of(matrix)] = matrix, high
+                    self._promotions[name_of(matrix)] = matrix, high
         if not self.formats:
             raise SetupError(f"No matrix of this model has a width that is a multiple of {GROUP_SIZE}.")
 
         weights = sum(math.prod(layerwise.sources.entries[name].shape) for name in self.formats)
-        default = self.size() + (int(weights / 2 * DEFAULT_ROOM) if self._raised else 0)
+        default = self.size() + (int(weights / 2 * DEFAULT_HEADROOM) if self._promotions else 0)
         self.max_size = max_size or default
         if self.max_size < default:
             self.formats |= {
@@ -76,28 +84,32 @@ class Budget:
                 f"--max-size is {self.max_size} bytes, but this model needs {self.size()} in {scheme}. "
                 "Raise it."
             )
-        room = self.max_size - self.size()
-        if sum(map(self._cost, self._raised)) <= room:
-            self.raise_worst(dict.fromkeys(self._raised, 1.0))
-        elif min(map(self._cost, self._raised)) > room:
-            self._raised.clear()
+        headroom = self.max_size - self.size()
+        if sum(map(self._cost, self._promotions)) <= headroom:
+            self.promote_most_sensitive(dict.fromkeys(self._promotions, 1.0))
+        elif min(map(self._cost, self._promotions)) > headroom:
+            self._promotions.clear()
 
     @property
     def candidates(self) -> dict[str, WeightFormat]:
-        """The matrices among which only a measurement can choose."""
-        return {name: self.formats[name] for name in self._raised}
+        """The 4-bit matrices that compete for promotion to 8 bits, with their current formats.
 
-    def raise_worst(self, divergences: Mapping[str, float]) -> None:
-        room = self.max_size - self.size()
-        for name in sorted(self._raised, key=lambda name: -divergences[name] / self._cost(name)):
-            if (cost := self._cost(name)) <= room:
-                room -= cost
-                self._set(*self._raised[name])
-        self._raised.clear()
+        This is empty if all or none of them fit, since their sensitivity then need not be measured.
+        """
+        return {name: self.formats[name] for name in self._promotions}
+
+    def promote_most_sensitive(self, divergences: Mapping[str, float]) -> None:
+        """Promote candidates to 8 bits while they fit, in order of KL divergence per extra byte."""
+        headroom = self.max_size - self.size()
+        for name in sorted(self._promotions, key=lambda name: -divergences[name] / self._cost(name)):
+            if (cost := self._cost(name)) <= headroom:
+                headroom -= cost
+                self._set(*self._promotions[name])
+        self._promotions.clear()
 
     def size(self) -> int:
-        """Of the whole folder, at most."""
-        total, sources = self._others, self._layerwise.sources
+        """Return an upper bound on the output folder's size in bytes, with the current formats."""
+        total, sources = self._fixed_bytes, self._layerwise.sources
         for name, source in {s.name: s for each in self._layerwise.parameters for s in each.sources}.items():
             shape = sources.entries[name].shape
             if format := self.formats.get(name):
@@ -110,6 +122,7 @@ class Budget:
         self.formats |= dict.fromkeys((source.name for source in matrix.sources), format)
 
     def _cost(self, name: str) -> int:
-        matrix, high = self._raised[name]
+        """Return the extra bytes that a candidate takes in 8 bits."""
+        matrix, high = self._promotions[name]
         low, new = (stored_bytes(name, matrix.outputs, matrix.inputs, f) for f in (self.formats[name], high))
         return new - low

@@ -1,4 +1,4 @@
-"""Running a model one layer at a time, with that layer's state alone and no packed weights."""
+"""Runs a model one layer at a time, with only that layer's KV cache in memory and no packed weights."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -24,18 +24,24 @@ Tokens = Sequence[Sequence[int]]
 
 
 class FloatBackend(Backend):
-    """A weight is its `Matrix`, which is read from the checkpoint whenever it is used."""
+    """Runs the model in float32 on the CPU, and reads each matrix from the checkpoint whenever it is used.
+
+    The operators get the `Matrix` parameter itself as their weight. Subclasses override `multiply` to
+    quantize it.
+    """
 
     sources: CheckpointReader
 
     def __init__(self) -> None:
         super().__init__(torch.device("cpu"))
 
-    def values(self, matrix: Matrix, index: int = 0) -> Tensor:
+    def read_weight(self, matrix: Matrix, index: int = 0) -> Tensor:
+        """Read a matrix, or its expert or head `index`, from the checkpoint as float32."""
         return self.sources.matrix(matrix.experts[index], torch.float32)
 
     def multiply(self, x: Tensor, matrix: Matrix, index: int = 0) -> Tensor:
-        return x @ self.values(matrix, index).T
+        """Return `x` times the transpose of a matrix, or of its expert or head `index`."""
+        return x @ self.read_weight(matrix, index).T
 
     def linear(self, x: Tensor, weight: Matrix, bias: Tensor | None = None) -> Tensor:
         if x.ndim == 3:
@@ -48,21 +54,22 @@ class FloatBackend(Backend):
     ) -> Tensor:
         out = x.new_zeros(len(x), down.outputs)
         for expert in topk_ids.unique().tolist():
-            rows, places = torch.where(topk_ids == expert)
+            rows, columns = torch.where(topk_ids == expert)
             hidden = self.hidden(self.multiply(x[rows], gate_up, expert), gating)
             out.index_add_(
-                0, rows, self.multiply(hidden, down, expert).mul_(topk_weights[rows, places, None])
+                0, rows, self.multiply(hidden, down, expert).mul_(topk_weights[rows, columns, None])
             )
         return out
 
     def hidden(self, gate_and_up: Tensor, gating: Gating) -> Tensor:
+        """Return an expert's gated activation, given the output of its fused gate and up projections."""
         gate, up = gate_and_up.chunk(2, dim=1)
         return self.glu(gate, up, gating)
 
 
 @dataclass
 class Activations:
-    """Sequences, end to end, on their way through the layers."""
+    """Holds the state between two layers for a batch of sequences, whose rows are concatenated."""
 
     tokens: Tokens
     residual: Residual
@@ -70,6 +77,8 @@ class Activations:
 
 
 class LayerwiseModel:
+    """Wraps a network so that the caller can run it on whole sequences, one layer at a time."""
+
     def __init__(self, model: Model, ops: FloatBackend) -> None:
         self.model, self.ops, scope = model, ops, WeightScope(ops)
         self.network = build_network(scope, model)
@@ -77,22 +86,25 @@ class LayerwiseModel:
         self.matrices = [each for each in self._text if isinstance(each, Matrix)]
 
     def load(self, sources: CheckpointReader) -> None:
-        """Only the norms, biases and tables."""
+        """Load the text model's norms, biases and embedding tables. Matrices are read only when used."""
         self.sources = self.ops.sources = sources
         for parameter in self._text:
             parameter.value = sources.array(parameter, None) if isinstance(parameter, Array) else parameter
 
     def start(self, tokens: Tokens) -> Activations:
+        """Embed the sequences, and return the input of the first layer."""
         return Activations(tokens, self.network.embed(self._batch(tokens, None)))
 
-    def layer(self, number: int, stream: Activations) -> Activations:
+    def layer(self, number: int, activations: Activations) -> Activations:
+        """Run layer `number` on the previous layer's output, and return its own."""
         layer = self.network.layers[number]
-        context = self.network.make_context(self._batch(stream.tokens, number))
-        context.topk_indices = stream.topk_indices
-        residual = layer.forward_mlp(layer.forward_attention(stream.residual, context))
-        return Activations(stream.tokens, residual, context.topk_indices)
+        context = self.network.make_context(self._batch(activations.tokens, number))
+        context.topk_indices = activations.topk_indices
+        residual = layer.forward_mlp(layer.forward_attention(activations.residual, context))
+        return Activations(activations.tokens, residual, context.topk_indices)
 
     def _batch(self, sequences: Tokens, layer: int | None) -> ForwardBatch:
+        """Return a batch that prefills the sequences, with a new KV cache and state for `layer` only."""
         size, layout = self.ops.page_tokens, self.model.architecture.state
         counts = [-(-len(tokens) // size) for tokens in sequences]
         state = {
@@ -117,6 +129,6 @@ class LayerwiseModel:
 
 
 def divergences(exact: Tensor, logits: Tensor) -> Tensor:
-    """Each row's KL divergence from the distribution of the `exact` logits."""
+    """Return each row's KL divergence in nats, KL(softmax(exact) || softmax(logits))."""
     expected = exact.log_softmax(-1)
     return (expected.exp() * (expected - logits.log_softmax(-1))).sum(-1)

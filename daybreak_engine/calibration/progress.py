@@ -1,4 +1,4 @@
-"""A run's results so far, in the cache folder, so that the same command goes on after an interruption."""
+"""Saves a calibration's progress in the cache folder, so that the same command resumes an interrupted run."""
 
 import hashlib
 import json
@@ -17,55 +17,66 @@ from daybreak_engine.calibration.layerwise import Activations, Tokens
 from quant.cache import PROGRESS_FOLDER
 from quant.pack_file import map_pack, write_pack
 
-VERSION = 2  # Raise it when the method or these files change.
+VERSION = 2  # Increase this when the calibration method or the format of these files changes.
 PART_BYTES = 256 << 20
 T = TypeVar("T")
 
 
 class CalibrationProgress:
-    """Parts and streams are pack files, which have checksums. A JSON file lists those of finished layers."""
+    """Stores a run's quantized tensors, and the activations after its last finished layer.
+
+    Both are in pack files, which have checksums. `notes.json` records how many layers and tensor files are
+    complete, so files from an unfinished layer are ignored.
+    """
 
     def __init__(self, folder: Path) -> None:
-        self._folder, self._waiting = folder, dict[str, Tensor]()
-        self._waiting_bytes = 0
+        self._folder, self._buffer = folder, dict[str, Tensor]()
+        self._buffer_bytes = 0
         try:
-            self._notes: dict[str, Any] = json.loads((folder / "notes.json").read_bytes())
+            self._state: dict[str, Any] = json.loads((folder / "notes.json").read_bytes())
         except (FileNotFoundError, ValueError):
-            self._notes = {}
-        self._parts: int = self._notes.get("parts", 0)
+            self._state = {}
+        self._parts: int = self._state.get("parts", 0)
 
-    def remember(self, key: str, make: Callable[[], T]) -> T:
-        if key not in self._notes:
-            self._write_notes({key: make()})
-        value: T = self._notes[key]
+    def get_or_compute(self, key: str, make: Callable[[], T]) -> T:
+        """Return the JSON value saved under `key`. If there is none, compute it with `make` and save it."""
+        if key not in self._state:
+            self._write_state({key: make()})
+        value: T = self._state[key]
         return value
 
     def resume(self, tokens: Tokens) -> tuple[int, Activations | None, dict[str, float]]:
-        """How many layers are done, the stream after them, and their errors."""
-        done = self._notes.get("layers", 0)
-        saved = map_pack(self._stream_path(done))
+        """Return the number of finished layers, the activations after them, and their matrices' errors.
+
+        If nothing was saved or a file is damaged, return `(0, None, {})`, so that the run starts again.
+        """
+        done = self._state.get("layers", 0)
+        saved = map_pack(self._activations_path(done))
         if saved is None or any(map_pack(self._part_path(n)) is None for n in range(self._parts)):
             self._parts = 0
             return 0, None, {}
         tensors = {name: tensor.clone() for name, tensor in saved.items()}
         topk_indices = tensors.pop("topk_indices", None)
-        return done, Activations(tokens, list(tensors.values()), topk_indices), self._notes["errors"]
+        return done, Activations(tokens, list(tensors.values()), topk_indices), self._state["errors"]
 
-    def keep(self, tensors: Mapping[str, Tensor]) -> None:
-        self._waiting |= tensors
-        self._waiting_bytes += sum(tensor.nbytes for tensor in tensors.values())
-        if self._waiting_bytes > PART_BYTES:
+    def save_tensors(self, tensors: Mapping[str, Tensor]) -> None:
+        """Add tensors to the result. They are buffered, and survive an interruption only after `commit`."""
+        self._buffer |= tensors
+        self._buffer_bytes += sum(tensor.nbytes for tensor in tensors.values())
+        if self._buffer_bytes > PART_BYTES:
             self._flush()
 
-    def commit(self, layers: int, stream: Activations, errors: Mapping[str, float]) -> None:
+    def commit(self, layers: int, activations: Activations, errors: Mapping[str, float]) -> None:
+        """Record that `layers` layers are finished, with their output and their matrices' errors."""
         self._flush()
-        tensors = {str(number): part for number, part in enumerate(stream.residual)}
-        tensors |= {} if stream.topk_indices is None else {"topk_indices": stream.topk_indices}
-        write_pack(self._stream_path(layers), tensors.items())
-        self._write_notes({"layers": layers, "parts": self._parts, "errors": errors})
-        self._stream_path(layers - 1).unlink(missing_ok=True)
+        tensors = {str(number): part for number, part in enumerate(activations.residual)}
+        tensors |= {} if activations.topk_indices is None else {"topk_indices": activations.topk_indices}
+        write_pack(self._activations_path(layers), tensors.items())
+        self._write_state({"layers": layers, "parts": self._parts, "errors": errors})
+        self._activations_path(layers - 1).unlink(missing_ok=True)
 
     def tensors(self) -> Iterator[tuple[str, Tensor]]:
+        """Yield the name and value of every saved tensor."""
         self._flush()
         for path in map(self._part_path, range(self._parts)):
             if (part := map_pack(path)) is None:
@@ -73,26 +84,30 @@ class CalibrationProgress:
             yield from part.items()
 
     def _flush(self) -> None:
-        if self._waiting:
-            write_pack(self._part_path(self._parts), self._waiting.items())
-            self._waiting, self._waiting_bytes, self._parts = {}, 0, self._parts + 1
+        if self._buffer:
+            write_pack(self._part_path(self._parts), self._buffer.items())
+            self._buffer, self._buffer_bytes, self._parts = {}, 0, self._parts + 1
 
-    def _write_notes(self, changes: Mapping[str, Any]) -> None:
-        self._notes |= changes
-        with open(draft := self._folder / "notes.partial", "w", opener=private_opener) as file:
-            json.dump(self._notes, file)
-        draft.replace(self._folder / "notes.json")
+    def _write_state(self, changes: Mapping[str, Any]) -> None:
+        self._state |= changes
+        with open(temporary := self._folder / "notes.partial", "w", opener=private_opener) as file:
+            json.dump(self._state, file)
+        temporary.replace(self._folder / "notes.json")
 
     def _part_path(self, number: int) -> Path:
         return self._folder / f"part-{number}.pack"
 
-    def _stream_path(self, layers: int) -> Path:
+    def _activations_path(self, layers: int) -> Path:
         return self._folder / f"stream-{layers}.pack"
 
 
 @contextmanager
 def open_progress(cache_dir: Path, recipe: object) -> Iterator[CalibrationProgress]:
-    """It is deleted once the run has succeeded."""
+    """Lock and yield the saved progress of the run that `recipe` identifies.
+
+    The progress is deleted if the block succeeds, and kept if it raises. Raise a SetupError if another
+    process holds the lock.
+    """
     folder = cache_dir / PROGRESS_FOLDER / hashlib.sha256(repr((VERSION, recipe)).encode()).hexdigest()[:32]
     make_private_folder(folder)
     try:

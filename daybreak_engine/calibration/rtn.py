@@ -1,4 +1,4 @@
-"""Rounds weights without calibration, as the baseline that a calibrated checkpoint has to beat."""
+"""Quantizes by round-to-nearest (RTN), the uncalibrated baseline that a calibrated checkpoint must beat."""
 
 from collections.abc import Callable, Mapping
 
@@ -14,13 +14,16 @@ from quant.rtn import dequantize, fake_quantize_activations, rotate
 from quant.schemes import QuantizedMatrix, WeightFormat, format_for
 
 
-def round_uncalibrated(weight: Tensor, format: WeightFormat) -> QuantizedMatrix:
-    """Round `weight` to the nearest codes of `format`, with scales that a checkpoint stores exactly."""
+def quantize_uncalibrated(weight: Tensor, format: WeightFormat) -> QuantizedMatrix:
+    """Rotate `weight` as `format` requires, and quantize it by RTN with scales exact in bfloat16."""
     return quantize_weighted_rtn(rotate(weight.float(), format.rotation), format, torch.ones(weight.shape[1]))
 
 
 class RtnBackend(FloatBackend):
-    """Rounds each matrix and its inputs when they are multiplied. A format of None means float."""
+    """Simulates RTN by quantizing each matrix and its inputs whenever they are multiplied.
+
+    `format_of` returns a matrix's format, or None to leave the matrix in float.
+    """
 
     def __init__(self, format_of: Callable[[Matrix], WeightFormat | None]) -> None:
         super().__init__()
@@ -29,11 +32,11 @@ class RtnBackend(FloatBackend):
     def multiply(self, x: Tensor, matrix: Matrix, index: int = 0) -> Tensor:
         if (format := self._format_of(matrix)) is None:
             return super().multiply(x, matrix, index)
-        weight = dequantize(round_uncalibrated(self.values(matrix, index), format))
+        weight = dequantize(quantize_uncalibrated(self.read_weight(matrix, index), format))
         return fake_quantize_activations(x, format) @ weight.T
 
 
-def logits_rounded_at_load(
+def logits_quantized_at_load(
     original: LayerwiseModel, scheme: Quantization, sequences: Tokens, rows: Tensor
 ) -> Tensor:
     """Return the logits of `rows` as `daybreak serve --quantization` gives them for the float checkpoint."""
@@ -47,7 +50,7 @@ def logits_rounded_at_load(
 def formats_at_load(layerwise: LayerwiseModel, scheme: Quantization) -> dict[str, WeightFormat]:
     """Return the formats that `daybreak serve --quantization` gives the tensors of the float checkpoint.
 
-    A head that is tied to the embeddings, or a matrix that is part of a tensor, cannot be stored rounded.
+    A head that is tied to the embeddings, or a matrix that is part of a tensor, cannot be stored quantized.
     """
     tables = {
         each.sources[0].name for each in layerwise.parameters if isinstance(each, Array) and each.is_table
@@ -69,12 +72,12 @@ def logits_in_formats(
     layerwise.load(original.sources)
     table = layerwise.network.embedding.table
     if format := formats.get(table.sources[0].name):
-        table.value = dequantize(round_uncalibrated(table.value, format))
+        table.value = dequantize(quantize_uncalibrated(table.value, format))
     return _logits(layerwise, sequences, rows)
 
 
 def _logits(layerwise: LayerwiseModel, sequences: Tokens, rows: Tensor) -> Tensor:
-    stream = layerwise.start(sequences)
+    activations = layerwise.start(sequences)
     for number in range(layerwise.network.num_layers):
-        stream = layerwise.layer(number, stream)
-    return layerwise.network.compute_logits(layerwise.network.final_norm(stream.residual)[rows])
+        activations = layerwise.layer(number, activations)
+    return layerwise.network.compute_logits(layerwise.network.final_norm(activations.residual)[rows])

@@ -1,4 +1,4 @@
-"""From a model and some text to a quantized folder and a report."""
+"""Runs a calibration from start to finish, and writes the quantized checkpoint with its quality report."""
 
 import copy
 import logging
@@ -19,10 +19,9 @@ from daybreak_core.chat.messages import Json
 from daybreak_core.errors import SetupError
 from daybreak_core.host.resources import memory_limit
 from daybreak_core.settings import Quantization, Settings
-from daybreak_engine.calibration import rtn as plain
-from daybreak_engine.calibration import sensitivity, texts
-from daybreak_engine.calibration.backend import CalibratingBackend, Rows
-from daybreak_engine.calibration.budget import Budget, layer_of, name_of
+from daybreak_engine.calibration import rtn, sensitivity, texts
+from daybreak_engine.calibration.backend import CalibratingBackend, CalibrationRows
+from daybreak_engine.calibration.budget import SizeBudget, layer_of, name_of
 from daybreak_engine.calibration.layerwise import Activations, LayerwiseModel, Tokens, divergences
 from daybreak_engine.calibration.progress import CalibrationProgress, open_progress
 from daybreak_engine.calibration.smoothing_pairs import sublayers
@@ -36,12 +35,12 @@ from quant.schemes import WeightFormat
 
 log = logging.getLogger(__name__)
 
-# By default an average expert sees this many tokens, within these bounds on all of them.
+# By default, an average expert gets `TOKENS_PER_EXPERT` tokens, with the total kept within these bounds.
 TOKENS_PER_EXPERT, MIN_TOKENS, MAX_TOKENS = 4096, 16384, 131072
 MAX_HELD_OUT, MIN_PROBE_TOKENS = 2048, 64
 WORST_LAYERS = 5
-# By name, since the folder may also hold the user's own files.
-COMPANIONS = (
+# The files to copy to the output. They are listed by name, since the folder may also hold the user's files.
+AUXILIARY_FILES = (
     r"(tokenizer|(video_)?(pre)?processor|generation)_config\.json|(tokenizer|vocab|added_tokens)\.json"
     r"|special_tokens_map\.json|chat_template\.(json|jinja)|(merges|vocab)\.txt|(tokenizer|tiktoken)\.model"
     r"|additional_chat_templates/[^/]+\.jinja"
@@ -51,72 +50,87 @@ COMPANIONS = (
 
 @dataclass(frozen=True)
 class Recipe:
+    """Holds the options of `daybreak quantize`. None selects an option's default."""
+
     scheme: Quantization
     calibration: Path | None = None
     tokens: int | None = None
     max_size: int | None = None
-    # None rotates `w8a8` only: its 8-bit activations lose more to outliers than calibration wins back.
+    # Whether to apply a Hadamard rotation to 8-bit matrices. The default is to do so for `w8a8` only, whose
+    # 8-bit activations otherwise lose more accuracy to outliers than calibration recovers.
     rotates: bool | None = None
 
 
 @dataclass(frozen=True)
 class QuantizationReport:
-    """Measured on the second half of each held-out sequence."""
+    """Describes a quantized checkpoint's quality, measured on the second half of each held-out sequence.
+
+    The fields are stored in the checkpoint's manifest under these names.
+    """
 
     calibration_tokens: int
     scored_tokens: int
     float_perplexity: float
     perplexity: float
-    divergence: float
-    plain_divergence: float  # Of the float checkpoint, rounded at load with no calibration.
-    worst_layers: dict[str, float]  # The error of their results, as a share of them.
+    divergence: float  # The mean KL divergence from the float model, in nats.
+    plain_divergence: float  # The same for the baseline: the float checkpoint with load-time RTN.
+    worst_layers: dict[str, float]  # The modules with the largest relative output errors, and those errors.
     matrices: int
     eight_bit_matrices: int
-    is_calibrated: bool = True  # False if rounding without calibration measured better, and was written.
+    is_calibrated: bool = True  # False if RTN measured better, and was written instead.
 
 
 @torch.no_grad()
 def quantize_model(
     settings: Settings, model: Model, recipe: Recipe, out: Path, progress: Progress
 ) -> QuantizationReport:
+    """Calibrate and quantize the model, write it to the folder `out`, and return the quality report.
+
+    An interrupted run resumes after its last finished layer. If calibration is less accurate than RTN on the
+    held-out text, uncalibrated weights are written instead: see `_calibrate`.
+    """
     if settings.threads:
         torch.set_num_threads(settings.threads)
-    layerwise, companions = LayerwiseModel(model, CalibratingBackend()), _companions(model.folder)
+    layerwise, auxiliary_files = LayerwiseModel(model, CalibratingBackend()), _auxiliary_files(model.folder)
     wanted = recipe.tokens or _default_tokens(layerwise)
     total = wanted + min(MAX_HELD_OUT, wanted // 4)
     given = texts.read_sequences(model, recipe.calibration, total) if recipe.calibration else None
     _check_memory(layerwise, sum(map(len, given)) if given else total)
-    model, checkpoint = open_checkpoint(settings, model)  # It may untie the head, which changes the network.
+    # Opening the checkpoint may untie the output head, so the network is built again.
+    model, checkpoint = open_checkpoint(settings, model)
     layerwise = LayerwiseModel(model, CalibratingBackend())
     layerwise.load(
         CheckpointReader(checkpoint, model, layerwise.parameters, layerwise.network.unused_tensors)
     )
-    copied = sum(path.stat().st_size for path in companions.values())
+    copied = sum(path.stat().st_size for path in auxiliary_files.values())
     rotates = recipe.scheme == "w8a8" if recipe.rotates is None else recipe.rotates
-    budget = Budget(layerwise, recipe.scheme, rotates, recipe.max_size, copied)
+    budget = SizeBudget(layerwise, recipe.scheme, rotates, recipe.max_size, copied)
     if model.is_quantized:
-        log.warning("%s is quantized already, so it is rounded twice. Prefer its original", model.name)
+        log.warning("%s is quantized already, so it is quantized twice. Prefer its original", model.name)
     digest = WeightCache(settings.cache_dir).content_digest(checkpoint)
 
     plan = budget.formats, budget.candidates, budget.max_size - copied if budget.candidates else None
     identity = digest, model.config, model.quantization, plan, total, given
     with open_progress(settings.cache_dir, identity) as saved:
 
-        def write_text() -> list[list[int]]:
-            task = progress.add_task("Writing calibration text", total=total)
-            return texts.write_sequences(settings, model, total, partial(progress.advance, task))
+        def generate_text() -> list[list[int]]:
+            task = progress.add_task("Generating calibration text", total=total)
+            return texts.generate_sequences(settings, model, total, partial(progress.advance, task))
 
-        fitted, held_out = _split(given or saved.remember("text", write_text), 1 - wanted / total)
+        calibration, held_out = _split(
+            given or saved.get_or_compute("text", generate_text), 1 - wanted / total
+        )
         if budget.candidates:
-            measure = partial(_measure, layerwise, budget, fitted, progress)
-            budget.raise_worst(saved.remember("sensitivity", measure))
-        # Rounding as at load rotates, and leaves the embeddings in float, so an option may rule it out.
-        has_small_tables = any(name.endswith("embed_tokens.weight") for name in budget.formats)
-        may_round_as_at_load = recipe.rotates is not False and not has_small_tables
-        fallback = plain.formats_at_load(layerwise, recipe.scheme) if may_round_as_at_load else None
+            measure = partial(_measure_sensitivity, layerwise, budget, calibration, progress)
+            budget.promote_most_sensitive(saved.get_or_compute("sensitivity", measure))
+        # Load-time RTN rotates 8-bit matrices and leaves the embeddings in float, so --no-rotate or a small
+        # --max-size rules it out as a fallback.
+        has_8_bit_embeddings = any(name.endswith("embed_tokens.weight") for name in budget.formats)
+        may_use_load_time_rtn = recipe.rotates is not False and not has_8_bit_embeddings
+        fallback = rtn.formats_at_load(layerwise, recipe.scheme) if may_use_load_time_rtn else None
         try:
             report, formats = _calibrate(
-                layerwise, recipe.scheme, budget.formats, fallback, fitted, held_out, saved, progress
+                layerwise, recipe.scheme, budget.formats, fallback, calibration, held_out, saved, progress
             )
         except (torch.linalg.LinAlgError, FloatingPointError) as error:  # type: ignore[attr-defined]
             raise SetupError(
@@ -126,27 +140,27 @@ def quantize_model(
 
         task = progress.add_task(f"Writing {out.name}", total=1)
         sources = {source.name: source for parameter in layerwise.parameters for source in parameter.sources}
-        misreading = _transformers_misreading(model, formats)
-        config = _config(model, sources, formats, 8 if recipe.scheme == "w8a8" else 4, misreading)
+        incompatibility = _transformers_incompatibility(model, formats)
+        config = _config(model, sources, formats, 8 if recipe.scheme == "w8a8" else 4, incompatibility)
         facts = {"source_tensors_sha256": digest, "quantization": recipe.scheme, "report": asdict(report)}
         changed = saved.tensors() if report.is_calibrated else _uncalibrated_tensors(layerwise, formats)
         tensors = _all_tensors(layerwise, sources, formats, changed)
         is_private = has_private_weights(model, checkpoint, out)
-        writer.write_folder(out, tensors, config, companions, facts, is_private)
+        writer.write_folder(out, tensors, config, auxiliary_files, facts, is_private)
         progress.advance(task)
-    if misreading:
-        log.info("transformers will refuse to load this checkpoint, because %s", misreading)
-    if report.divergence > report.plain_divergence and not may_round_as_at_load:
+    if incompatibility:
+        log.info("transformers will refuse to load this checkpoint, because %s", incompatibility)
+    if report.divergence > report.plain_divergence and not may_use_load_time_rtn:
         log.warning(
             "This checkpoint is less accurate than serving %s with --quantization %s. Quantize it again %s",
             model.name,
             recipe.scheme,
-            "with a larger --max-size" if has_small_tables else "without --no-rotate",
+            "with a larger --max-size" if has_8_bit_embeddings else "without --no-rotate",
         )
     return report
 
 
-def _transformers_misreading(model: Model, formats: Mapping[str, WeightFormat]) -> str | None:
+def _transformers_incompatibility(model: Model, formats: Mapping[str, WeightFormat]) -> str | None:
     """Return why transformers would compute another model from this checkpoint, or None if it would not."""
     if model.family == "granitemoe":
         return "it cannot load this family's quantized experts"
@@ -158,13 +172,17 @@ def _transformers_misreading(model: Model, formats: Mapping[str, WeightFormat]) 
 
 
 def _default_tokens(layerwise: LayerwiseModel) -> int:
+    """Return the default number of calibration tokens, which grows with an MoE model's sparsity."""
     mixtures = [part.spec for part in sublayers(layerwise.network) if isinstance(part, MixtureOfExperts)]
     sparsity = max((each.experts // each.routing.active for each in mixtures), default=1)
     return min(MAX_TOKENS, max(MIN_TOKENS, TOKENS_PER_EXPERT * sparsity))
 
 
 def _check_memory(layerwise: LayerwiseModel, tokens: int) -> None:
-    """A lower bound: the widest product's rows, and a copy of them."""
+    """Raise a SetupError if calibrating on this many tokens cannot fit in the host's memory.
+
+    The estimate is a lower bound: two copies of the inputs and outputs of the widest matmul.
+    """
     widest = max(
         each.inputs + each.outputs for each in layerwise.matrices if layer_of(name_of(each)) is not None
     )
@@ -176,20 +194,27 @@ def _check_memory(layerwise: LayerwiseModel, tokens: int) -> None:
         )
 
 
-def _split(sequences: Tokens, share: float) -> tuple[Tokens, Tokens]:
-    """The first few are held out."""
+def _split(sequences: Tokens, fraction: float) -> tuple[Tokens, Tokens]:
+    """Return the calibration sequences and the held-out ones.
+
+    The leading sequences are held out: about `fraction` of the tokens, and at least one sequence.
+    """
     ends = list(accumulate(map(len, sequences)))
-    count = max(1, sum(end <= round(share * ends[-1]) for end in ends))
+    count = max(1, sum(end <= round(fraction * ends[-1]) for end in ends))
     return sequences[count:], sequences[:count]
 
 
-def _measure(
-    layerwise: LayerwiseModel, budget: Budget, fitted: Tokens, progress: Progress
+def _measure_sensitivity(
+    layerwise: LayerwiseModel, budget: SizeBudget, calibration: Tokens, progress: Progress
 ) -> dict[str, float]:
-    """All the copies together are about as long as the calibration text."""
+    """Return the KL divergence that quantizing each of the budget's candidates alone causes.
+
+    Each candidate needs its own copy of the text, so the text is cut until all copies together are about as
+    long as the calibration text.
+    """
     candidates = budget.candidates
     task = progress.add_task("Measuring sensitivity", total=layerwise.network.num_layers)
-    tokens = [token for sequence in fitted for token in sequence]
+    tokens = [token for sequence in calibration for token in sequence]
     length = min(
         max(MIN_PROBE_TOKENS, len(tokens) // len(candidates)), texts.WINDOW, layerwise.model.max_model_len
     )
@@ -201,47 +226,49 @@ def _calibrate(
     scheme: Quantization,
     formats: dict[str, WeightFormat],
     fallback: dict[str, WeightFormat] | None,
-    fitted: Tokens,
+    calibration: Tokens,
     held_out: Tokens,
     saved: CalibrationProgress,
     progress: Progress,
 ) -> tuple[QuantizationReport, dict[str, WeightFormat]]:
     """Calibrate the weights, and return the report and the formats of the checkpoint to write.
 
-    If calibration loses to rounding at load, `formats` are tried uncalibrated. If that loses too, the result
-    is `fallback`, uncalibrated.
+    The baseline is load-time RTN, as `daybreak serve --quantization` does it. If calibration has a higher KL
+    divergence than that, `formats` are also tried with RTN, and the better of the two is taken. If that is
+    still worse than the baseline, the result is RTN in the baseline's own formats, `fallback`, unless that is
+    None.
     """
-    ops, network, tokens = layerwise.ops, layerwise.network, [*fitted, *held_out, *held_out]
+    ops, network, tokens = layerwise.ops, layerwise.network, [*calibration, *held_out, *held_out]
     assert isinstance(ops, CalibratingBackend)
-    done, stream, errors = saved.resume(tokens)
-    rows, ids = sum(map(len, fitted)), torch.tensor([token for each in held_out for token in each])
+    done, activations, errors = saved.resume(tokens)
+    rows, ids = sum(map(len, calibration)), torch.tensor([token for each in held_out for token in each])
     ends = accumulate(map(len, held_out))
     scored = torch.cat(
         [torch.arange(end - len(each) // 2, end) - 1 for each, end in zip(held_out, ends, strict=True)]
     )
-    ops.begin(network, formats, Rows(rows, len(ids), scored), saved.keep, errors)
-    if stream is None:
+    ops.begin(network, formats, CalibrationRows(rows, len(ids), scored), saved.save_tensors, errors)
+    if activations is None:
         exact, table = layerwise.start(held_out), network.embedding.table
-        table.value = ops.rounded_table(table.sources[0], table.value)
-        parts = zip(layerwise.start([*fitted, *held_out]).residual, exact.residual, strict=True)
-        stream = Activations(tokens, list(map(torch.cat, parts)))
+        table.value = ops.quantize_table(table.sources[0], table.value)
+        parts = zip(layerwise.start([*calibration, *held_out]).residual, exact.residual, strict=True)
+        activations = Activations(tokens, list(map(torch.cat, parts)))
         del table.value
     else:
-        log.info("Going on after layer %d of %d", done, network.num_layers)
+        log.info("Resuming after layer %d of %d", done, network.num_layers)
 
     task = progress.add_task("Calibrating", total=network.num_layers + 1, completed=done)
     for number in range(done, network.num_layers):
-        stream = layerwise.layer(number, stream)
+        activations = layerwise.layer(number, activations)
         ops.end_layer()
-        saved.commit(number + 1, stream, ops.errors)
+        saved.commit(number + 1, activations, ops.errors)
         progress.advance(task)
         if not progress.console.is_terminal:
             log.info("Calibrated layer %d of %d", number + 1, network.num_layers)
-    logits, exact_logits = network.compute_logits(network.final_norm(stream.residual)).chunk(2)
+    logits, exact_logits = network.compute_logits(network.final_norm(activations.residual)).chunk(2)
     ops.end_layer()
     if not (logits.isfinite().all() and exact_logits.isfinite().all()):
         raise FloatingPointError
-    plain_logits = plain.logits_rounded_at_load(layerwise, scheme, held_out, scored)
+    rtn_logits = rtn.logits_quantized_at_load(layerwise, scheme, held_out, scored)
     progress.advance(task)
 
     def divergence(logits: Tensor) -> float:
@@ -256,14 +283,14 @@ def _calibrate(
         float_perplexity=perplexity(exact_logits),
         perplexity=perplexity(logits),
         divergence=divergence(logits),
-        plain_divergence=divergence(plain_logits),
+        plain_divergence=divergence(rtn_logits),
         worst_layers=dict(sorted(ops.errors.items(), key=lambda pair: -pair[1])[:WORST_LAYERS]),
         matrices=len(formats),
         eight_bit_matrices=sum(format.bits == 8 for format in formats.values()),
     )
 
     def uncalibrated(formats: Mapping[str, WeightFormat]) -> QuantizationReport:
-        logits = plain.logits_in_formats(layerwise, formats, held_out, scored)
+        logits = rtn.logits_in_formats(layerwise, formats, held_out, scored)
         return replace(
             report,
             perplexity=perplexity(logits),
@@ -286,29 +313,31 @@ def _config(
     sources: Mapping[str, TensorSlice],
     formats: Mapping[str, WeightFormat],
     bits: int,
-    misreading: str | None,
+    incompatibility: str | None,
 ) -> Json:
+    """Return the output's config.json: the model's own, with a compressed-tensors `quantization_config`."""
     config = copy.deepcopy(dict(model.config))
     for part in (config, config.get("text_config") or {}):
         part.pop("quantization_config", None)
-        # The layers that predict further tokens are left out.
+        # The multi-token prediction layers are not written.
         part |= dict.fromkeys(part.keys() & {"num_nextn_predict_layers", "mtp_num_hidden_layers"}, 0)
     floats = {name for name, source in sources.items() if len(source.shape) == 2 and name not in formats}
     if not any(name.endswith("lm_head.weight") for name in sources):
-        floats.add("lm_head")  # It is tied, but other engines have a module for it.
+        floats.add("lm_head")  # The head is tied, but other engines still have a module for it.
     return config | {
-        "quantization_config": writer.make_quantization_config(formats, floats, bits, misreading)
+        "quantization_config": writer.make_quantization_config(formats, floats, bits, incompatibility)
     }
 
 
 def _uncalibrated_tensors(
     layerwise: LayerwiseModel, formats: Mapping[str, WeightFormat]
 ) -> Iterator[tuple[str, Tensor]]:
+    """Quantize each tensor of `formats` with RTN, and yield the tensors to store for it."""
     for name, format in formats.items():
         weight = layerwise.sources.floats(
             TensorSlice(name, layerwise.sources.entries[name].shape), torch.float32
         )
-        yield from writer.tensors_of(name, plain.round_uncalibrated(weight, format)).items()
+        yield from writer.tensors_of(name, rtn.quantize_uncalibrated(weight, format)).items()
 
 
 def _all_tensors(
@@ -327,8 +356,8 @@ def _all_tensors(
         yield name, layerwise.sources.floats(whole, layerwise.sources.dtype(whole))
 
 
-def _companions(folder: Path) -> dict[str, Path]:
+def _auxiliary_files(folder: Path) -> dict[str, Path]:
     """Return the tokenizer, template, processor and licence files, by their paths within `folder`."""
     paths = sorted([*folder.iterdir(), *folder.glob("additional_chat_templates/*")])
     files = {path.relative_to(folder).as_posix(): path for path in paths if path.is_file()}
-    return {name: path for name, path in files.items() if re.fullmatch(COMPANIONS, name)}
+    return {name: path for name, path in files.items() if re.fullmatch(AUXILIARY_FILES, name)}

@@ -1,4 +1,4 @@
-"""Where a matrix's inputs are made, for those that smoothing may scale there."""
+"""Finds the norms and matrices that can absorb the SmoothQuant factors of a later matrix's inputs."""
 
 from typing import NamedTuple
 
@@ -15,27 +15,36 @@ from daybreak_engine.models.decoder import DecoderModel
 
 
 class SmoothingPair(NamedTuple):
-    """Each input is in proportion to one output of an earlier matrix."""
+    """Names the earlier matrix whose outputs can be scaled in order to smooth a matrix's inputs.
+
+    Input channel `i` of the later matrix is proportional to output `outputs[i]` of `producer`.
+    """
 
     producer: Matrix
     outputs: Tensor
 
 
 def is_linear_in_up(gating: Gating) -> bool:
+    """Return whether scaling the up projection's output scales the gated activation by the same factor."""
     return gating.activation != "situ" and gating.up_limit == torch.inf
 
 
 def sublayers(network: DecoderModel) -> list[object]:
+    """Return the attributes of every decoder layer, which include its norms, attention and MLP."""
     return [part for layer in network.layers for part in vars(layer).values()]
 
 
 def find_smoothing_pairs(network: DecoderModel) -> tuple[list[RmsNorm], dict[str, SmoothingPair]]:
-    """The norms whose results meet nothing but matrices, and the links by their readers' names."""
+    """Return the norms that can absorb smoothing factors, and the matrix pairs by the consumer's name.
+
+    A norm qualifies if only matrices consume its output. A pair is an up and a down projection, or a value
+    and an output projection, where the first has no bias.
+    """
     norms, pairs = [], {}
     for part in sublayers(network):
         if isinstance(part, MixtureOfExperts) and part.spec.shared_size:
             part = part.shared
-        # Stored as differences from one, a zero-centred norm's weights could not be scaled without rounding.
+        # A zero-centred norm stores its weight minus one, which cannot be scaled without rounding error.
         if isinstance(part, RmsNorm) and part.consumer_weight and not part.weight.offset:
             norms.append(part)
         elif isinstance(part, GatedMlp) and is_linear_in_up(part.gating) and not part.gate_up.bias:

@@ -1,4 +1,4 @@
-"""Redis and the ports, as `daybreak serve` would use them."""
+"""Checks that Redis and the ports are usable, in the way that `daybreak serve` would use them."""
 
 import asyncio
 import contextlib
@@ -12,17 +12,18 @@ from daybreak_core.settings import Settings
 
 
 def check_redis(report: DoctorReport, url: str | None) -> None:
+    """Report the version of the Redis at `url`. Without a URL, start a private Redis and check that."""
     try:
         with contextlib.ExitStack() as stack:
             version = asyncio.run(_redis_version(url or stack.enter_context(PrivateRedis()).url))
     except SetupError as error:
         report.check("Redis", str(error), "FAIL")
         return
-    place = f"at {without_password(url)}" if url else "started privately"
+    location = f"at {without_password(url)}" if url else "started privately"
     if version is None:
-        report.check("Redis", f"answers {place}, but does not tell its version", "note")
+        report.check("Redis", f"answers {location}, but does not tell its version", "note")
     else:
-        report.check("Redis", f"{version}, {place}")
+        report.check("Redis", f"{version}, {location}")
 
 
 async def _redis_version(url: str) -> str | None:
@@ -31,6 +32,7 @@ async def _redis_version(url: str) -> str | None:
 
 
 def check_ports(report: DoctorReport, settings: Settings) -> None:
+    """Report whether each port that the configured role listens on is free."""
     ports = {"--port": settings.port, "--grpc-port": settings.grpc_port}
     if settings.role not in (None, "gateway"):
         ports = {}

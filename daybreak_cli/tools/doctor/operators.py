@@ -1,4 +1,4 @@
-"""Opening the backend, and its operators against the reference."""
+"""Opens the backend, and compares each of its operators with the reference implementation."""
 
 from dataclasses import replace
 from typing import get_args
@@ -15,23 +15,26 @@ from daybreak_engine.probe.compare import Result, run_case, shapes_of
 
 
 def check_operators(report: DoctorReport, settings: Settings) -> None:
-    """Operators with weights run in each scheme, unless the settings name one."""
+    """Run and time every operator's test cases, and print one table row for each case.
+
+    Operators that take weights are run in every quantization scheme, unless the settings name one.
+    """
     if settings.threads:
         torch.set_num_threads(settings.threads)
     ops = open_backend(settings)
     report.check("backend", str(ops))
     dtype = None if settings.dtype == "auto" else getattr(torch, settings.dtype)
-    plain = Numerics("none", dtype, dtype or torch.bfloat16, settings.kv_cache_dtype == "int8")
-    ops.prepare(plain)
+    unquantized = Numerics("none", dtype, dtype or torch.bfloat16, settings.kv_cache_dtype == "int8")
+    ops.prepare(unquantized)
     schemes = [s for s in get_args(Quantization) if settings.quantization in (s, None, "ascend")]
 
-    kind = str(plain.kv_dtype).removeprefix("torch.") + (" with int8 KV" if plain.int8_kv else "")
+    kind = str(unquantized.kv_dtype).removeprefix("torch.") + (" with int8 KV" if unquantized.int8_kv else "")
     report.heading(f"Operators in {kind}: the worst row's relative error, and the time of a call from Python")
     print(f"  {'':42}{'decode':>19}{'prefill':>19}")
     for case in (case for case in CASES if not case.has_weights):
-        _check_case(report, ops, plain, case)
+        _check_case(report, ops, unquantized, case)
     for scheme in schemes:
-        numerics = replace(plain, scheme=scheme)
+        numerics = replace(unquantized, scheme=scheme)
         try:
             ops.prepare(numerics)
         except SetupError as error:
@@ -42,11 +45,12 @@ def check_operators(report: DoctorReport, settings: Settings) -> None:
 
 
 def _check_case(report: DoctorReport, ops: Backend, numerics: Numerics, case: Case) -> None:
+    """Run one case in its decode and prefill shapes, and print its row."""
     variant = ", ".join(filter(None, [numerics.scheme if case.has_weights else "", case.variant]))
     report.begin_row(f"{case.operator:18}{variant:24}")
     results = [run_case(ops, numerics, case, shape, timed=True) for shape in shapes_of(case)]
     fault = next((result.fault for result in results if result.fault), None)
-    fallback = next((f"left to the reference: {r.fallback}" for r in results if r.fallback), None)
+    fallback = next((f"falls back to the reference: {r.fallback}" for r in results if r.fallback), None)
     verdict: Verdict = "FAIL" if fault else "note" if fallback else "ok"
     report.end_row(f"{''.join(map(_cells, results)):38}", verdict, fault or fallback)
 

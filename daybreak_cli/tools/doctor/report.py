@@ -1,4 +1,4 @@
-"""The report: plain lines, printed as they come, so that a crash still leaves something to paste."""
+"""Prints the doctor's results line by line, so that a crash still leaves output for a bug report."""
 
 from collections import Counter
 from typing import Literal
@@ -7,6 +7,8 @@ Verdict = Literal["ok", "note", "FAIL"]
 
 
 class DoctorReport:
+    """Prints each check's result at once, and counts the verdicts."""
+
     def __init__(self) -> None:
         self._verdicts: Counter[Verdict] = Counter()
 
@@ -18,17 +20,23 @@ class DoctorReport:
         print(f"\n{text}" if self._verdicts else text, flush=True)
 
     def check(self, subject: str, finding: str, verdict: Verdict = "ok") -> None:
+        """Print and count the result of one check."""
         self._verdicts[verdict] += 1
         print(f"  {verdict:4}  {subject:12}  {finding}", flush=True)
 
     def begin_row(self, text: str) -> None:
-        """If the device hangs or kills the process, the last line names the culprit."""
+        """Print the start of an operator's table row, before the operator runs.
+
+        If the device then hangs or kills the process, the last line of output names the operator.
+        """
         print(f"  {text}", end="", flush=True)
 
     def end_row(self, text: str, verdict: Verdict, remark: str | None) -> None:
+        """Finish the row that `begin_row` started, and count its verdict."""
         self._verdicts[verdict] += 1
         print(f"{text}  {verdict}{f': {remark}' if remark else ''}", flush=True)
 
     def conclude(self) -> None:
+        """Print the number of checks that passed, failed and were noted."""
         counts = self._verdicts
         print(f"\n{counts['ok']} passed, {counts['FAIL']} failed, {counts['note']} noted.")

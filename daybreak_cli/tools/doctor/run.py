@@ -23,6 +23,7 @@ def run_doctor(settings: Settings) -> bool:
 
 
 def _check_device(report: DoctorReport, settings: Settings) -> None:
+    """Check the device's driver and libraries, and then the backend's operators."""
     # `serve` would fall back to the CPU, which hides the very fault that this command is run to find.
     if candidates := accelerator_candidates(settings):
         report.check("device", f"--device auto tries {candidates[0]}, and uses the CPU if that fails")

@@ -1,4 +1,7 @@
-"""The versions of what lies under a backend. None of it is imported here, since that may be what fails."""
+"""Reports the versions of the drivers and libraries that a backend depends on.
+
+None of those libraries is imported here, since importing one may be what fails.
+"""
 
 import importlib.metadata
 import os
@@ -15,11 +18,13 @@ ASCEND_ROOT = Path("/usr/local/Ascend")
 
 
 def installed(package: str) -> str | None:
+    """Return the installed version of a Python package, or None if it is not installed."""
     found = next(iter(importlib.metadata.distributions(name=package)), None)
     return found.version if found else None
 
 
 def check_host(report: DoctorReport) -> None:
+    """Report the versions of Daybreak, the system, Python and torch, and the usable CPUs and memory."""
     report.check("daybreak", installed("daybreak") or "run from source")
     usable = f"{cpu_limit()} of {os.cpu_count()} CPUs and {memory_limit() / 2**30:.0f} GiB usable"
     report.check("system", f"{platform.platform()}, {usable}")
@@ -31,6 +36,7 @@ def check_host(report: DoctorReport) -> None:
 
 
 def check_cuda(report: DoctorReport) -> None:
+    """Report the NVIDIA driver and GPUs, Triton's version, and the C compiler that Triton needs."""
     query = [
         "nvidia-smi",
         "--query-gpu=driver_version,name,compute_cap,memory.total",
@@ -54,7 +60,10 @@ def check_cuda(report: DoctorReport) -> None:
 
 
 def check_ascend(report: DoctorReport, root: Path = ASCEND_ROOT) -> None:
-    """An unreadable version is only noted: the device itself is tried next."""
+    """Report the versions of the Ascend driver, CANN and torch_npu, which must match torch's.
+
+    A missing driver or CANN version is only a note, because the device itself is tried next.
+    """
     if version := _version_in(root / "driver" / "version.info"):
         report.check("driver", version)
     else:
@@ -79,10 +88,12 @@ def check_ascend(report: DoctorReport, root: Path = ASCEND_ROOT) -> None:
 
 
 def _release(version: str) -> str:
+    """Return a version's first three numbers, such as "2.10.0" for "2.10.0+cpu"."""
     return ".".join(version.partition("+")[0].split(".")[:3])
 
 
 def _version_in(file: Path) -> str | None:
+    """Return the value of a file's `version=` line, or None if the file or the line is missing."""
     try:
         found = re.search(r"^version=(\S+)", file.read_text(errors="replace"), re.IGNORECASE | re.MULTILINE)
     except OSError:

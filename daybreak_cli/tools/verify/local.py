@@ -1,4 +1,4 @@
-"""`daybreak verify MODEL`, with or without the gate."""
+"""Implements `daybreak verify MODEL`: the in-process checks, and then the release gate if asked for."""
 
 import importlib.metadata
 import platform
@@ -7,7 +7,7 @@ from datetime import UTC, datetime
 
 from daybreak_cli.launcher.flags import GROUPS
 from daybreak_cli.tools.verify.mesh import release
-from daybreak_cli.tools.verify.model import checks as worker
+from daybreak_cli.tools.verify.model import checks
 from daybreak_cli.tools.verify.model.golden import check_replaceable, read_golden
 from daybreak_cli.tools.verify.report import VerifyReport
 from daybreak_core.architectures.registry import open_model
@@ -18,24 +18,28 @@ from daybreak_engine.distributed.parallel_config import ParallelConfig
 from daybreak_engine.distributed.size_checks import check_parallel_sizes
 
 
-def verify_model(report: VerifyReport, given: Settings, options: worker.Options) -> None:
-    """Of a deployment's settings it takes only the model's, so that it touches nothing that is live."""
+def verify_model(report: VerifyReport, given: Settings, options: checks.Options) -> None:
+    """Validate the options, run the stages that they ask for, and record the results in `report`.
+
+    Only the model, engine and parallelism settings are taken from `given`. A deployment's config file can
+    therefore be used without touching its live Redis or ports.
+    """
     settings = _only(given, "Model", "Engine")
     model, golden = open_model(settings), read_golden(options.golden) if options.golden else None
-    # Settled once, so that the gate's meshes run the commit and the device that were checked here.
+    # Resolve the commit and the device once, so that the release gate's meshes use the ones checked here.
     given = replace(given, revision=model.commit, device=resolve_device(settings).device)
     settings = _only(given, "Model", "Engine")
-    ranks = _only(given, "Model", "Engine", "Parallelism") if options.release else settings
+    parallel_settings = _only(given, "Model", "Engine", "Parallelism") if options.release else settings
     if options.golden and golden:
         golden.check_fit(model, options.golden)
     if options.save_golden:
         check_replaceable(options.save_golden)
     if (options.tokens or 0) > (maximum := model.architecture.max_positions):
         raise SetupError(f"--tokens is {options.tokens}, but the model has {maximum} positions. Lower it.")
-    if ranks.nnodes > 1:
+    if parallel_settings.nnodes > 1:
         raise SetupError("The gate runs on one host. Leave out `nnodes`, and check the cluster with --url.")
-    scope, network = worker.declare(model)
-    check_parallel_sizes(ParallelConfig.of(ranks), scope.divisions, network.num_layers)
+    scope, network = checks.declare_network(model)
+    check_parallel_sizes(ParallelConfig.of(parallel_settings), scope.divisions, network.num_layers)
 
     report.subject = model.name
     report.facts |= {
@@ -45,13 +49,14 @@ def verify_model(report: VerifyReport, given: Settings, options: worker.Options)
         "software": f"Python {platform.python_version()} on {platform.machine()}, "
         f"torch {importlib.metadata.version('torch')}",
     }
-    standard = worker.verify_worker(report, settings, model, golden, options)
-    if options.release and standard and not report.failed:
-        release.ReleaseGate(report, settings, model, standard).run(ranks)
-    planned = [*worker.STAGES, *[worker.PROFILE] * options.profile, *release.STAGES * options.release]
+    target = checks.verify_worker(report, settings, model, golden, options)
+    if options.release and target and not report.failed:
+        release.ReleaseGate(report, settings, model, target).run(parallel_settings)
+    planned = [*checks.STAGES, *[checks.PROFILE] * options.profile, *release.STAGES * options.release]
     report.not_run = [name for name in planned if name not in [stage.name for stage in report.stages]]
 
 
 def _only(settings: Settings, *groups: str) -> Settings:
+    """Return settings that keep the values of these flag groups, and have defaults for all others."""
     names = [flag.name for group in groups for flag in GROUPS[group] if hasattr(settings, flag.name)]
     return replace(Settings(**{name: getattr(settings, name) for name in names}), prepare_only=False)

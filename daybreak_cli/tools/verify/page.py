@@ -1,4 +1,4 @@
-"""The report as one HTML file, with no script and nothing to fetch."""
+"""Writes the report as one self-contained HTML file, with no scripts or external resources."""
 
 from pathlib import Path
 

@@ -1,4 +1,4 @@
-"""What was checked and found, and its form for a terminal."""
+"""Collects the results of `daybreak verify`, and formats them for a terminal or as JSON."""
 
 import contextlib
 import sys
@@ -20,6 +20,8 @@ Verdict = Literal["ok", "note", "skip", "FAIL"]
 
 @dataclass(frozen=True)
 class Check:
+    """Holds the result of one check: its verdict, and a description of what was found."""
+
     name: str
     verdict: Verdict
     finding: str
@@ -27,6 +29,8 @@ class Check:
 
 @dataclass(frozen=True)
 class Table:
+    """Holds a table of details that is shown below a stage's checks."""
+
     title: str
     columns: Sequence[str]
     rows: Sequence[Sequence[str | int | float | None]]
@@ -34,31 +38,36 @@ class Table:
 
 @dataclass(frozen=True)
 class Divergence:
-    """A point at which the model is further from the reference than its arithmetic explains."""
+    """Describes a point at which the model differs from the reference by more than the tolerance.
+
+    A point is a named value in the forward pass, such as one module's input or output.
+    """
 
     part: str
-    layer: int | None  # None for what precedes or follows the layers.
+    layer: int | None  # None for a point before the first layer or after the last.
     point: str
-    operators: Sequence[str]  # Those since the last values that agreed, in order.
+    operators: Sequence[str]  # The operators that ran since the previous compared point, in order.
     phases: Sequence[str]
-    row: int  # The worst one: a position, or a patch.
+    row: int  # The row with the largest error: a token position, or an image patch.
     error: float
     limit: float
-    values: tuple[float, float] | None = None  # Of a point that is one number: here, and in the reference.
+    values: tuple[float, float] | None = None  # For a scalar point: Daybreak's value and the reference's.
 
     def __str__(self) -> str:
         layer = "outside the layers" if self.layer is None else f"layer {self.layer}"
-        place = f"{self.part} {layer}, {' > '.join(self.operators)}: {self.point}"
+        location = f"{self.part} {layer}, {' > '.join(self.operators)}: {self.point}"
         if self.values:
-            return f"{place} is {self.values[0]:g}, and {self.values[1]:g} in the reference"
+            return f"{location} is {self.values[0]:g}, and {self.values[1]:g} in the reference"
         return (
-            f"{place} is off by {self.error:.1e} (limit {self.limit:.1e}) "
+            f"{location} is off by {self.error:.1e} (limit {self.limit:.1e}) "
             f"in {' and '.join(self.phases)}, worst in row {self.row}"
         )
 
 
 @dataclass
 class VerifyStage:
+    """Collects the checks and tables of one stage, such as "Weights" or "Logits"."""
+
     name: str
     checks: list[Check] = field(default_factory=list)
     tables: list[Table] = field(default_factory=list)
@@ -78,10 +87,12 @@ class VerifyStage:
         return "FAIL" if self.failed else "skip" if self.missing else "ok"
 
     def check(self, name: str, passed: bool, finding: str) -> bool:
+        """Record a check as passed or failed, and return `passed`."""
         self.checks.append(Check(name, "ok" if passed else "FAIL", finding))
         return passed
 
     def note(self, name: str, finding: str) -> None:
+        """Record a finding that is worth reading, but does not affect the result."""
         self.checks.append(Check(name, "note", finding))
 
     def skip(self, name: str, reason: str, *, required: bool = True) -> None:
@@ -93,8 +104,15 @@ class VerifyStage:
 
 @dataclass
 class VerifyReport:
+    """Collects the stages of one run, and derives its overall result.
+
+    The result is "failed" if a check failed, "incomplete" if a required check was skipped, and otherwise
+    "passed".
+    """
+
     subject: str
-    is_printed: bool = False  # Each stage as it ends, so that a crash still leaves something to read.
+    # Whether to print each stage as it ends, so that a crash still leaves something to read.
+    is_printed: bool = False
     facts: dict[str, str] = field(default_factory=dict)
     stages: list[VerifyStage] = field(default_factory=list)
     divergences: list[Divergence] = field(default_factory=list)
@@ -122,11 +140,13 @@ class VerifyReport:
 
     @property
     def skipped(self) -> list[str]:
+        """The distinct names of all skipped checks, whether required or not."""
         names = (check.name for stage in self.stages for check in stage.checks if check.verdict == "skip")
         return list(dict.fromkeys(names))
 
     @property
     def conclusion(self) -> str:
+        """The report's last line: the first failure, else the first required skip, else a summary."""
         checks = [(stage.name, check) for stage in self.stages for check in stage.checks]
         for name, check in checks:
             if check.verdict == "FAIL":
@@ -140,7 +160,10 @@ class VerifyReport:
 
     @contextlib.contextmanager
     def stage(self, name: str) -> Iterator[VerifyStage]:
-        """A fault that stops the stage is its last finding."""
+        """Add a stage, yield it for the block to fill in, and record how long the block takes.
+
+        A SetupError from the block is suppressed, and recorded as the stage's last, failed check.
+        """
         self.stages.append(stage := VerifyStage(name))
         if not self.is_printed:
             print(f"{name}...", file=sys.stderr, flush=True)
@@ -159,6 +182,7 @@ class VerifyReport:
                 print_table(table.title, table.columns, table.rows)
 
     def conclude(self) -> None:
+        """Print the facts, the stages that were not run, and the conclusion."""
         print_table(self.subject, ("", ""), self.facts.items())
         if self.not_run:
             console().print(f"Not run: {', '.join(self.not_run).lower()}.")

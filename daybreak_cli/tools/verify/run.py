@@ -1,4 +1,4 @@
-"""Runs `daybreak verify` on a live mesh or on a model, and then gives the report."""
+"""Runs `daybreak verify` on a live mesh or on a model, and then outputs the report."""
 
 import signal
 import sys

@@ -17,7 +17,7 @@ from daybreak_cli.tools.verify.mesh.admin_client import MeshClient, ScoredReply
 from daybreak_cli.tools.verify.mesh.checks import check_against_golden, check_mesh
 from daybreak_cli.tools.verify.mesh.child import serving
 from daybreak_cli.tools.verify.mesh.fault_injection import inject_faults
-from daybreak_cli.tools.verify.model.checks import Standard, declare
+from daybreak_cli.tools.verify.model.checks import AccuracyTarget, declare_network
 from daybreak_cli.tools.verify.report import Table, VerifyReport, VerifyStage
 from daybreak_core.architectures.description import Model
 from daybreak_core.errors import SetupError
@@ -41,8 +41,10 @@ T = TypeVar("T")
 class ReleaseGate:
     """Runs the release stages, each on a mesh that it starts. `settings` must describe a single rank."""
 
-    def __init__(self, report: VerifyReport, settings: Settings, model: Model, standard: Standard) -> None:
-        self._report, self._model, self._standard = report, model, standard
+    def __init__(
+        self, report: VerifyReport, settings: Settings, model: Model, target: AccuracyTarget
+    ) -> None:
+        self._report, self._model, self._target = report, model, target
         self._settings = replace(settings, prefill=0, api_key=secrets.token_hex())
         self._url = ""
 
@@ -90,7 +92,7 @@ class ReleaseGate:
 
     def _check(self, stage: VerifyStage, alone: Sequence[ScoredReply] = ()) -> list[ScoredReply]:
         """Check the running mesh against the reference and itself, and return its cold-cache replies."""
-        golden, limit = self._standard.golden, self._standard.logit_limit
+        golden, limit = self._target.golden, self._target.logit_limit
         self._with_client(lambda mesh: check_against_golden(stage, mesh, golden, limit))
         return self._with_client(lambda mesh: check_mesh(stage, mesh, 0, alone, is_release=True))
 
@@ -103,21 +105,21 @@ class ReleaseGate:
             if asked.device in ("cuda", "npu") and torch.accelerator.device_count() < 2:
                 stage.skip("several ranks", "this host has one accelerator")
                 return None
-            scope, network = declare(self._model)
+            scope, network = declare_network(self._model)
             asked = replace(asked, tensor_parallel_size=2)
             try:
                 check_parallel_sizes(ParallelConfig.of(asked), scope.divisions, network.num_layers)
             except SetupError:
                 asked = replace(asked, tensor_parallel_size=1, pipeline_parallel_size=2)
-        grid = ParallelConfig.of(asked)
+        config = ParallelConfig.of(asked)
         kinds = {
-            "tensor": grid.tp_size,
-            "pipeline": grid.pp_size,
-            "data": grid.dp_size,
-            "context": grid.dcp_size,
+            "tensor": config.tp_size,
+            "pipeline": config.pp_size,
+            "data": config.dp_size,
+            "context": config.dcp_size,
         }
         words = [f"{kind} {size}" for kind, size in kinds.items() if size > 1]
-        self._report.facts["parallel"] = ", ".join(words + ["experts"] * grid.expert_parallel)
+        self._report.facts["parallel"] = ", ".join(words + ["experts"] * config.expert_parallel)
         return replace(asked, prefill=0)
 
     async def _load(self, stage: VerifyStage) -> None:

@@ -1,4 +1,4 @@
-"""The checks of one worker, in this process: weights, operators, layers and logits."""
+"""Runs the stages that check a model in this process: weights, reference, operators, layers and logits."""
 
 import importlib.util
 from dataclasses import dataclass, replace
@@ -13,7 +13,7 @@ from daybreak_cli.tools.verify.model.logits import PASSAGE_TOKENS, check_logits,
 from daybreak_cli.tools.verify.model.model_under_test import ModelUnderTest
 from daybreak_cli.tools.verify.model.profile import profile
 from daybreak_cli.tools.verify.model.sample import make_sample
-from daybreak_cli.tools.verify.model.torch_reference import OWN_SOURCE, record_own
+from daybreak_cli.tools.verify.model.torch_reference import TORCH_REFERENCE_SOURCE, run_torch_reference
 from daybreak_cli.tools.verify.model.weights import check_weights
 from daybreak_cli.tools.verify.report import Table, VerifyReport, VerifyStage
 from daybreak_core.architectures.description import Model
@@ -28,7 +28,7 @@ from daybreak_engine.weights.checkpoint import has_private_weights, open_checkpo
 from daybreak_engine.weights.sources import CheckpointReader, abbreviate_names
 from quant.checkpoint import Checkpoint
 
-USUAL_TOKENS = 128
+DEFAULT_TOKENS = 128
 STAGES = WEIGHTS, REFERENCE, OPERATORS, LAYERS, LOGITS = (
     "Weights",
     "Reference",
@@ -41,6 +41,8 @@ PROFILE = "Profile"
 
 @dataclass(frozen=True)
 class Options:
+    """Holds the command-line options of `daybreak verify MODEL` that are not server settings."""
+
     golden: Path | None = None
     save_golden: Path | None = None
     tokens: int | None = None
@@ -50,8 +52,8 @@ class Options:
 
 
 @dataclass(frozen=True)
-class Standard:
-    """What a served model is then held to."""
+class AccuracyTarget:
+    """Holds the reference values and the logit tolerance that the release gate's servers must meet."""
 
     golden: Golden
     logit_limit: float
@@ -59,13 +61,18 @@ class Standard:
 
 def verify_worker(
     report: VerifyReport, settings: Settings, model: Model, golden: Golden | None, options: Options
-) -> Standard | None:
-    """It goes as far as it can, since the layers say where damaged weights take effect."""
-    sources, under_test, standard = None, None, None
+) -> AccuracyTarget | None:
+    """Run the in-process stages on one rank, and record their results in `report`.
+
+    Return the accuracy target for the release gate, or None if an error prevented the logits check. Failed
+    checks do not stop the run, because the later stages help to locate a fault. The exception is damaged
+    weights with no golden file, since the reference would read the same weights.
+    """
+    sources, under_test, target = None, None, None
     with report.stage(WEIGHTS) as stage:
         model, checkpoint = open_checkpoint(settings, model)
         digests = check_weights(stage, checkpoint, golden.digests if golden else {})
-        sources = declared_sources(model, checkpoint)
+        sources = make_checkpoint_reader(model, checkpoint)
     if sources is None or (report.failed and not golden):
         return None
     with report.stage(REFERENCE) as stage:
@@ -85,55 +92,65 @@ def verify_worker(
     with report.stage(LAYERS) as stage:
         under_test.run(golden.sample, comparison := Comparison(golden))
         report.divergences = comparison.divergences
-        _judge_layers(stage, comparison, options.release)
-        _name_unseen(stage, comparison, under_test, golden.sample.image is not None, options.release)
+        _report_layers(stage, comparison, options.release)
+        _report_uncompared_layers(
+            stage, comparison, under_test, golden.sample.image is not None, options.release
+        )
     with report.stage(LOGITS) as stage:
-        standard = Standard(golden, check_logits(stage, under_test, golden))
+        target = AccuracyTarget(golden, check_logits(stage, under_test, golden))
         check_perplexity(stage, under_test, options.max_perplexity)
     if options.profile:
         with report.stage(PROFILE) as stage:
             profile(stage, under_test, golden.sample)
-    return standard
+    return target
 
 
-def declare(model: Model) -> tuple[WeightScope, LanguageModel]:
-    """No weight is read."""
+def declare_network(model: Model) -> tuple[WeightScope, LanguageModel]:
+    """Build the model's network without reading any weights, and return its weight scope and the network."""
     return (scope := WeightScope(Backend(torch.device("cpu")))), build_network(scope, model)
 
 
-def declared_sources(model: Model, checkpoint: Checkpoint) -> CheckpointReader:
-    scope, network = declare(model)
+def make_checkpoint_reader(model: Model, checkpoint: Checkpoint) -> CheckpointReader:
+    """Return a reader for the checkpoint tensors that the model's parameters are loaded from."""
+    scope, network = declare_network(model)
     return CheckpointReader(
         checkpoint, model, [parameter for _, parameter in scope.declared], network.unused_tensors
     )
 
 
 def make_reference(settings: Settings, model: Model, sources: CheckpointReader, tokens: int | None) -> Golden:
-    sample = make_sample(model, tokens or min(USUAL_TOKENS, model.architecture.max_positions))
+    """Compute the expected values on a new sample with `tokens` tokens of text.
+
+    The reference is transformers if it is installed and implements the family, and otherwise Daybreak's own
+    reference backend.
+    """
+    sample = make_sample(model, tokens or min(DEFAULT_TOKENS, model.architecture.max_positions))
     if settings.threads:
         torch.set_num_threads(settings.threads)
     if importlib.util.find_spec("transformers"):
-        from daybreak_cli.tools.verify.model import transformers_reference as oracle
+        from daybreak_cli.tools.verify.model import transformers_reference
 
-        if oracle.is_implemented(model):
-            return oracle.ask_transformers(model, sources, sample)
-    return record_own(settings, model, sample)
+        if transformers_reference.is_implemented(model):
+            return transformers_reference.run_transformers(model, sources, sample)
+    return run_torch_reference(settings, model, sample)
 
 
 def _describe_reference(stage: VerifyStage, report: VerifyReport, golden: Golden) -> None:
+    """Record where the expected values came from, and whether that source is independent of Daybreak."""
     report.facts["reference"] = golden.source
     sample = f"{len(golden.sample.tokens)} tokens{' with an image' if golden.sample.image else ''}"
     stage.check("source", True, f"{golden.source}: {len(golden.points):,} points on {sample}")
-    if golden.source == OWN_SOURCE:
+    if golden.source == TORCH_REFERENCE_SOURCE:
         remedy = "" if importlib.util.find_spec("transformers") else ", or `pip install transformers`"
         stage.skip(
             "equations",
-            "the reference is not independent, so it checks only kernels, rounding and the cache. "
+            "the reference is not independent, so it checks only kernels, quantization and the cache. "
             f"Give --golden from another implementation{remedy}",
         )
 
 
 def _check_operators(stage: VerifyStage, report: VerifyReport, under_test: ModelUnderTest) -> None:
+    """Compare each operator that the model uses with its reference definition, and report fallbacks."""
     for part, loaded in under_test.parts.items():
         ops, numerics = loaded.ops, loaded.numerics
         cases = cases_for(under_test.model, part, [parameter for parameter, _ in loaded.weights])
@@ -145,23 +162,26 @@ def _check_operators(stage: VerifyStage, report: VerifyReport, under_test: Model
                 )
         if not any(result.fault for _, _, result in results):
             worst, count = max(r.error for _, _, r in results), len({c.operator for c in cases})
-            finding = f"{count} operators meet their definitions, with errors of up to {worst:.0e}"
+            finding = f"{count} operators match their definitions, with errors of up to {worst:.0e}"
             stage.check(part, True, finding)
         if failed := [entry for entry in ops.fallbacks if "failed its probe" in entry]:
-            stage.check(part, False, f"switched off: {', '.join(failed)}")
+            stage.check(part, False, f"disabled: {', '.join(failed)}")
         elif ops.fallbacks:
-            stage.note(part, f"left to the reference backend: {', '.join(ops.fallbacks)}")
+            stage.note(part, f"falls back to the reference backend: {', '.join(ops.fallbacks)}")
         cache = "int8" if numerics.int8_kv else str(numerics.kv_dtype).removeprefix("torch.")
         stored = "as stored, and otherwise " if under_test.model.is_quantized else ""
         report.facts |= {"back end": str(ops), "quantization": stored + numerics.scheme, "KV cache": cache}
 
 
-def _judge_layers(stage: VerifyStage, comparison: Comparison, is_gate: bool) -> None:
+def _report_layers(stage: VerifyStage, comparison: Comparison, is_release: bool) -> None:
+    """Record a finished comparison's results: a table by layer, the divergences and the near-ties."""
     point_errors, faults = list(comparison.point_errors.values()), comparison.divergences
     rows = []
     for (part, layer), group in groupby(point_errors, lambda errors: (errors.part, errors.layer)):
         points = list(group)
-        shown = next((each for each in points if each.failed_in), max(points, key=lambda each: each.share))
+        shown = next(
+            (each for each in points if each.failed_in), max(points, key=lambda each: each.fraction_of_limit)
+        )
         cells = shown.name, " > ".join(shown.operators), shown.error, shown.limit
         rows.append((part, layer, len(points), *cells, "FAIL" if shown.failed_in else "ok"))
     columns = "Part", "Layer", "Points", "Nearest to its limit", "Operators", "Error", "Limit", ""
@@ -180,22 +200,27 @@ def _judge_layers(stage: VerifyStage, comparison: Comparison, is_gate: bool) -> 
         )
     if ties := comparison.ties:
         widest = max(ties, key=lambda tie: tie.margin)
-        stage.note("near-ties", f"{len(ties)} choices differ within rounding. The widest is {widest}")
-    if comparison.choices.get("keys") == 0:
-        reason = "the sample is too short for it to leave out a key. Raise --tokens"
-        stage.skip("sparse attention", reason, required=is_gate)
+        stage.note("near-ties", f"{len(ties)} selections differ within rounding. The widest is {widest}")
+    if comparison.num_selections.get("keys") == 0:
+        reason = "the sample is too short for the indexer to leave out a key. Raise --tokens"
+        stage.skip("sparse attention", reason, required=is_release)
 
 
-def _name_unseen(
-    stage: VerifyStage, comparison: Comparison, under_test: ModelUnderTest, has_image: bool, is_gate: bool
+def _report_uncompared_layers(
+    stage: VerifyStage, comparison: Comparison, under_test: ModelUnderTest, has_image: bool, is_release: bool
 ) -> None:
-    """Name the layers in which the reference has no point, such as a tower's if it has no image."""
-    seen = {(errors.part, errors.layer) for errors in comparison.point_errors.values()}
+    """Record a skipped check for the layers in which no point was compared.
+
+    For example, a reference without an image has no points in the vision encoder.
+    """
+    compared = {(errors.part, errors.layer) for errors in comparison.point_errors.values()}
     for part, loaded in under_test.parts.items():
         layers = {layer_of(parameter.sources[0].name) for parameter, _ in loaded.weights}
-        if unseen := sorted(layer for layer in layers if layer is not None and (part, layer) not in seen):
-            # The logits still cover the layers that the sample passes through.
+        if uncompared := sorted(
+            layer for layer in layers if layer is not None and (part, layer) not in compared
+        ):
+            # The logits check still covers every layer that the sample passes through.
             is_unchecked = part == "vision" and not has_image
-            layers = abbreviate_names(list(map(str, unseen)))
-            reason = f"the reference has no point in {layers}. Give a fuller --golden"
-            stage.skip(f"{part} layers", reason, required=is_gate or is_unchecked)
+            names = abbreviate_names(list(map(str, uncompared)))
+            reason = f"the reference has no point in {names}. Give a fuller --golden"
+            stage.skip(f"{part} layers", reason, required=is_release or is_unchecked)

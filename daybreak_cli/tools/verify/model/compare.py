@@ -1,6 +1,7 @@
-"""Comparing each point with the reference, and going on from the reference's values.
+"""Compares each point of the forward pass with the reference, and overwrites it with the reference's values.
 
-An error therefore never reaches the next point, and each point's limit is that of a few operators.
+Because of the overwriting, an error never propagates to the next point. Each point's tolerance therefore
+covers only the few operators since the previous point, and a fault shows up only where it occurs.
 """
 
 import math
@@ -11,9 +12,9 @@ import torch
 from torch import Tensor
 
 from daybreak_cli.tools.verify.model.golden import Golden, layer_of
-from daybreak_cli.tools.verify.model.hooks import VISION, ForwardHook, Point, Routed, Trail
+from daybreak_cli.tools.verify.model.hooks import VISION, ForwardHook, OperatorHistory, Point, RoutingDecision
 from daybreak_cli.tools.verify.model.ties import routing_margin, selection_margins
-from daybreak_cli.tools.verify.model.tolerances import MEANINGLESS
+from daybreak_cli.tools.verify.model.tolerances import MAX_USEFUL_TOLERANCE
 from daybreak_cli.tools.verify.report import Divergence
 from daybreak_engine.backends.forward_batch import ForwardBatch
 from daybreak_engine.backends.reference import IndexerInputs
@@ -22,7 +23,7 @@ from daybreak_engine.probe.compare import FLOAT32_TOLERANCE, HALF_TOLERANCE
 
 @dataclass
 class PointErrors:
-    """One point over all steps. It keeps the row that is worst against its limit."""
+    """Tracks one point over all steps, and keeps the row whose error is largest relative to its limit."""
 
     name: str
     part: str
@@ -35,7 +36,7 @@ class PointErrors:
     values: tuple[float, float] | None = None
 
     @property
-    def share(self) -> float:
+    def fraction_of_limit(self) -> float:
         return self.error / self.limit
 
     def divergence(self) -> Divergence:
@@ -53,7 +54,9 @@ class PointErrors:
 
 
 @dataclass(frozen=True)
-class Tie:
+class NearTie:
+    """Describes a top-k selection that differs from the reference's only because scores nearly tie."""
+
     name: str
     position: int
     margin: float
@@ -63,44 +66,60 @@ class Tie:
 
 
 class Comparison(ForwardHook):
-    def __init__(self, golden: Golden, only_choices: bool = False) -> None:
-        """With `only_choices`, the model keeps its own values, and follows only the reference's choices."""
+    """Compares a forward pass with golden values, and collects its divergences and near-ties.
+
+    A row's error is the L2 norm of its difference from the reference, divided by the reference row's norm. A
+    different selection of experts or sparse-attention keys is a near-tie if its margin is within the
+    tolerance of the operators that computed the scores, and otherwise a divergence. In both cases, the model
+    continues with the reference's selection.
+    """
+
+    def __init__(self, golden: Golden, only_selections: bool = False) -> None:
+        """Prepare to compare one run with `golden`.
+
+        With `only_selections`, activations are neither compared nor overwritten, and the model follows only
+        the reference's selections of experts and keys.
+        """
         super().__init__()
         self._points = golden.points
         self._length = len(golden.sample.tokens)
-        self._only_choices = only_choices
+        self._only_selections = only_selections
         self.point_errors: dict[str, PointErrors] = {}  # In the order of the forward pass.
-        self.ties: list[Tie] = []
-        self.choices: Counter[str] = Counter()  # How many of each kind had anything to decide.
+        self.ties: list[NearTie] = []
+        # For "experts" and "keys", the number of rows in which there was a selection to make.
+        self.num_selections: Counter[str] = Counter()
         self._patch_orders: dict[int, Tensor] = {}
 
     @property
     def divergences(self) -> list[Divergence]:
+        """The points that exceeded their tolerance, in the order of the forward pass."""
         return [errors.divergence() for errors in self.point_errors.values() if errors.failed_in]
 
     @property
     def unmatched(self) -> list[str]:
-        """The reference's points that were not compared: misnamed, or within one of the model's operators."""
+        """The reference's points that were not compared: misnamed ones, and those inside an operator."""
         return [name for name in self._points if name not in self.point_errors]
 
     def on_point(self, point: Point) -> bool:
         stored, x = self._points.get(point.name), point.values
-        if stored is None or self._only_choices:
+        if stored is None or self._only_selections:
             return False
-        whole = self._by_row(point, stored)
-        if whole is None:
-            self._count(point.name, torch.tensor([math.inf]), 1.0, ["another shape"])
+        all_rows = self._golden_rows(point, stored)
+        if all_rows is None:
+            self._record_errors(point.name, torch.tensor([math.inf]), 1.0, ["shape mismatch"])
             return False
-        expected, limit = whole[self.rows], point.trail.tolerance
+        expected, limit = all_rows[self.rows], point.history.tolerance
         if stored.dtype.itemsize < 4:
             limit = math.hypot(limit, HALF_TOLERANCE)
-        # A very short row is measured against a tenth of the usual one.
-        lengths = expected.norm(dim=1).clamp_min(0.1 * float(whole.norm(dim=1).median()) + 1e-30)
-        if point.usual_lengths is not None:
-            lengths = lengths.maximum(point.usual_lengths.cpu())
-        if limit < MEANINGLESS:
-            errors = (x.cpu().flatten(1) - expected).norm(dim=1) / lengths
-            self._count(point.name, errors, limit or FLOAT32_TOLERANCE, point.trail.operators or ["wiring"])
+        # A tiny row would inflate the relative error, so norms are clamped to a tenth of the median.
+        norms = expected.norm(dim=1).clamp_min(0.1 * float(all_rows.norm(dim=1).median()) + 1e-30)
+        if point.typical_norms is not None:
+            norms = norms.maximum(point.typical_norms.cpu())
+        if limit < MAX_USEFUL_TOLERANCE:
+            errors = (x.cpu().flatten(1) - expected).norm(dim=1) / norms
+            self._record_errors(
+                point.name, errors, limit or FLOAT32_TOLERANCE, point.history.operators or ["wiring"]
+            )
         x.copy_(expected.reshape(x.shape))
         return True
 
@@ -108,49 +127,54 @@ class Comparison(ForwardHook):
         if (stored := self._points.get(name)) is not None:
             ours, theirs = float(stored.new_tensor(epsilon)), float(stored)
             error = abs(ours - theirs) / max(ours, theirs, 1e-30)
-            self._count(name, torch.tensor([error]), FLOAT32_TOLERANCE, [operator])
+            self._record_errors(name, torch.tensor([error]), FLOAT32_TOLERANCE, [operator])
             self.point_errors[name].values = epsilon, theirs
 
-    def on_routing(self, name: str, routed: Routed) -> bool:
-        theirs, topk_weights = (self._choices(f"{name}.{part}") for part in ("chosen", "shares"))
+    def on_routing(self, name: str, decision: RoutingDecision) -> bool:
+        theirs, topk_weights = (self._golden_selection(f"{name}.{part}") for part in ("chosen", "shares"))
         if theirs is None:
             return False
-        ours, experts = routed.topk_ids.cpu(), routed.logits.shape[1]
+        ours, experts = decision.topk_ids.cpu(), decision.logits.shape[1]
         if theirs.shape != ours.shape or theirs.min() < 0 or theirs.max() >= experts:
-            self._count(f"{name}.chosen", torch.tensor([math.inf]), 1.0, ["select_experts"])
+            self._record_errors(f"{name}.chosen", torch.tensor([math.inf]), 1.0, ["select_experts"])
             return False
         theirs, margins = theirs.long(), torch.zeros(len(ours))
         differs = (ours.sort().values != theirs.sort().values).any(1)
         for row in differs.nonzero().flatten().tolist():
-            margins[row] = routing_margin(routed, row, theirs[row])
-        self.choices["experts"] += len(ours)
-        self._count_choices(f"{name}.chosen", differs, margins, routed.trail)
+            margins[row] = routing_margin(decision, row, theirs[row])
+        self.num_selections["experts"] += len(ours)
+        self._record_margins(f"{name}.chosen", differs, margins, decision.history)
         if topk_weights is None or topk_weights.shape != ours.shape:
             return False
         own = (
             torch.zeros(len(ours), experts)
-            .scatter(1, ours.long(), routed.topk_weights.cpu())
+            .scatter(1, ours.long(), decision.topk_weights.cpu())
             .gather(1, theirs)
         )
         own[differs] = topk_weights[differs].float()
-        self.on_point(Point(f"{name}.shares", own, routed.trail))
-        routed.topk_ids.copy_(theirs)
-        routed.topk_weights.copy_(own)
-        return not self._only_choices
+        self.on_point(Point(f"{name}.shares", own, decision.history))
+        decision.topk_ids.copy_(theirs)
+        decision.topk_weights.copy_(own)
+        return not self._only_selections
 
     def on_topk_indices(
-        self, name: str, index: IndexerInputs, batch: ForwardBatch, topk_indices: Tensor, trail: Trail
+        self,
+        name: str,
+        index: IndexerInputs,
+        batch: ForwardBatch,
+        topk_indices: Tensor,
+        history: OperatorHistory,
     ) -> bool:
-        if (listed := self._choices(name)) is None:
+        if (listed := self._golden_selection(name)) is None:
             return False
         length = self.rows.stop
-        seen = torch.arange(length) <= torch.arange(self.rows.start, length)[:, None]
-        ours, theirs = (_as_mask(each, length) & seen for each in (topk_indices.cpu(), listed))
-        self.choices["keys"] += int((ours != seen).any(1).sum())
+        visible = torch.arange(length) <= torch.arange(self.rows.start, length)[:, None]
+        ours, theirs = (_as_mask(each, length) & visible for each in (topk_indices.cpu(), listed))
+        self.num_selections["keys"] += int((ours != visible).any(1).sum())
         differs, margins = (ours != theirs).any(1), torch.zeros(len(ours))
         if differs.any():
             margins = selection_margins(index, batch, self.ops.page_tokens, ours, theirs)
-        self._count_choices(name, differs, margins, trail)
+        self._record_margins(name, differs, margins, history)
         if not differs.any() or (theirs.sum(1) != ours.sum(1)).any():
             return False
         ascending = torch.arange(length).where(theirs, length).sort().values[:, : topk_indices.shape[1]]
@@ -159,50 +183,63 @@ class Comparison(ForwardHook):
         )
         return True
 
-    def _choices(self, name: str) -> Tensor | None:
+    def _golden_selection(self, name: str) -> Tensor | None:
+        """Return this step's rows of a golden routing or top-k tensor, or None if it is missing.
+
+        A tensor of the wrong size also gives None, and is recorded as a divergence.
+        """
         stored = self._points.get(name)
         if stored is not None and (not stored.numel() or stored.numel() % self._length):
-            self._count(name, torch.tensor([math.inf]), 1.0, ["another shape"])
+            self._record_errors(name, torch.tensor([math.inf]), 1.0, ["shape mismatch"])
             return None
         return None if stored is None else stored.reshape(self._length, -1)[self.rows]
 
-    def _by_row(self, point: Point, stored: Tensor) -> Tensor | None:
-        """The reference's values as [all rows, width], if that fits."""
+    def _golden_rows(self, point: Point, stored: Tensor) -> Tensor | None:
+        """Return a point's golden values as [all rows, width], or None if their shape does not fit.
+
+        Image patches are reordered to match Daybreak's order.
+        """
         x = point.values.flatten(1)
         rows = len(x) if self.phase == VISION else self._length
         if not stored.numel() or stored.numel() % rows:
             return None
-        whole = stored.reshape(rows, -1).float()
+        all_rows = stored.reshape(rows, -1).float()
         if point.columns:
-            whole = whole[:, point.columns.start : point.columns.stop]
-        if whole.shape[1] != x.shape[1]:
+            all_rows = all_rows[:, point.columns.start : point.columns.stop]
+        if all_rows.shape[1] != x.shape[1]:
             return None
-        if self.phase != VISION or not self._is_in_blocks(point):
-            return whole
+        if self.phase != VISION or not self._has_patch_order(point):
+            return all_rows
         if rows not in self._patch_orders:  # Implementations list an image's patches in different orders.
-            nearest, plain = torch.cdist(x.cpu(), whole).argmin(1), torch.arange(rows)
-            self._patch_orders[rows] = nearest if nearest.sort().values.equal(plain) else plain
-        return whole[self._patch_orders[rows]]
+            nearest, identity = torch.cdist(x.cpu(), all_rows).argmin(1), torch.arange(rows)
+            self._patch_orders[rows] = nearest if nearest.sort().values.equal(identity) else identity
+        return all_rows[self._patch_orders[rows]]
 
-    def _is_in_blocks(self, point: Point) -> bool:
+    def _has_patch_order(self, point: Point) -> bool:
+        """Return whether a vision point's rows may be in an implementation's own patch order."""
         return layer_of(point.name) is not None or len(point.values) in self._patch_orders
 
-    def _count_choices(self, name: str, differs: Tensor, margins: Tensor, trail: Trail) -> None:
-        for row in (differs & (margins <= trail.tolerance)).nonzero().flatten().tolist():
-            self.ties.append(Tie(name, self.rows.start + row, float(margins[row])))
-        self._count(name, margins, trail.tolerance, trail.operators)
+    def _record_margins(self, name: str, differs: Tensor, margins: Tensor, history: OperatorHistory) -> None:
+        """Record one step's selection margins, and a near-tie for each difference within tolerance."""
+        for row in (differs & (margins <= history.tolerance)).nonzero().flatten().tolist():
+            self.ties.append(NearTie(name, self.rows.start + row, float(margins[row])))
+        self._record_errors(name, margins, history.tolerance, history.operators)
 
-    def _count(self, name: str, errors: Tensor, limit: float, operators: list[str]) -> None:
+    def _record_errors(self, name: str, errors: Tensor, limit: float, operators: list[str]) -> None:
+        """Update a point's worst row and failed phases with the per-row errors of one step."""
         part = "vision" if self.phase == VISION else "text"
         point = self.point_errors.setdefault(name, PointErrors(name, part, layer_of(name), operators))
         error, row = errors.nan_to_num(math.inf, math.inf).max(0)
-        if error / limit >= point.share:
+        if error / limit >= point.fraction_of_limit:
             point.error, point.limit, point.row = float(error), limit, (self.rows.start or 0) + int(row)
         if error > limit and self.phase not in point.failed_in:
             point.failed_in.append(self.phase)
 
 
 def _as_mask(positions: Tensor, length: int) -> Tensor:
-    """Padding, and positions that are still to come, land in a spare last column."""
-    places = positions.long().where((positions >= 0) & (positions < length), length)
-    return torch.zeros(len(places), length + 1, dtype=torch.bool).scatter_(1, places, True)[:, :length]
+    """Convert [rows, k] positions to a boolean [rows, length] mask.
+
+    Padding and positions from `length` on are scattered into an extra column, which is dropped.
+    """
+    columns = positions.long().where((positions >= 0) & (positions < length), length)
+    return torch.zeros(len(columns), length + 1, dtype=torch.bool).scatter_(1, columns, True)[:, :length]

@@ -1,4 +1,8 @@
-"""A reference's values at named points of a model, and their file. docs/verify.md defines the format."""
+"""Reads and writes golden files, which hold a reference's values at named points of a model.
+
+A golden file lets a host verify a model without transformers, or without the memory for float32.
+docs/verify.md defines the format.
+"""
 
 import contextlib
 import json
@@ -26,29 +30,33 @@ MIN_TOKENS = 16
 
 
 def layer_of(name: str) -> int | None:
-    """From the name of a tensor, a module or a point."""
+    """Return the layer index in the name of a tensor, module or point, or None if it has none."""
     match = re.search(r"(?:^|\.)(?:layers|blocks)\.(\d+)(?:\.|$)", name)
     return int(match[1]) if match else None
 
 
 @dataclass(frozen=True)
 class Golden:
+    """Holds a sample input, and the values that a reference implementation computed for it, by point name."""
+
     source: str
     sample: Sample
     points: Mapping[str, Tensor]
-    # SHA-256 of each tensor of the checkpoint that it was made from, if it says.
+    # The SHA-256 of each tensor of the checkpoint that the reference ran. Empty if the file lists none.
     digests: Mapping[str, str] = field(default_factory=dict)
 
     @property
     def logits(self) -> Tensor:
+        """The reference's logits, as float32 [tokens, vocabulary]."""
         return self.points[LOGITS].reshape(len(self.sample.tokens), -1).float()
 
     def check_fit(self, model: Model, path: Path) -> None:
+        """Raise a SetupError if these values, read from `path`, cannot belong to `model`."""
         tokens, architecture = self.sample.tokens, model.architecture
         if self.logits.shape[1] != architecture.vocab_size:
             fault = f"its vocabulary has {self.logits.shape[1]} tokens, not {architecture.vocab_size}"
-        elif any(tokens[place] != architecture.image_token_id for place in self.sample.placeholders):
-            fault = "its image does not stand on this model's placeholders"
+        elif any(tokens[position] != architecture.image_token_id for position in self.sample.placeholders):
+            fault = "its image positions do not hold this model's placeholder token"
         elif len(tokens) > architecture.max_positions:
             fault = f"it has {len(tokens)} tokens, and the model {architecture.max_positions} positions"
         else:
@@ -57,7 +65,10 @@ class Golden:
 
 
 def check_replaceable(path: Path) -> None:
-    """A slip of the shell's completion must not cost a file of weights."""
+    """Raise a SetupError unless `path` is absent, an empty file or a golden file.
+
+    This keeps a mistyped `--save-golden` from overwriting a file of weights.
+    """
     with contextlib.suppress(OSError, SafetensorError), safe_open(path, "pt") as file:
         if "daybreak_golden" in (file.metadata() or {}):
             return
@@ -66,26 +77,29 @@ def check_replaceable(path: Path) -> None:
 
 
 def write_golden(golden: Golden, path: Path, is_private: bool) -> None:
+    """Write a golden file atomically. If `is_private`, only its owner may read it."""
     tensors = {name: x.clone(memory_format=torch.contiguous_format) for name, x in golden.points.items()}
     tensors["tokens"] = torch.tensor(golden.sample.tokens)
     if image := golden.sample.image:
         tensors["image"] = torch.from_numpy(np.array(image))
         tensors["image_positions"] = torch.tensor(golden.sample.placeholders)
     metadata = {"daybreak_golden": VERSION, "source": golden.source, "sha256": json.dumps(golden.digests)}
-    draft = path.with_name(f".{path.name}.{os.getpid()}")
+    temporary = path.with_name(f".{path.name}.{os.getpid()}")
     try:
-        draft.touch(FILE_MODE if is_private else 0o666)
-        mode = draft.stat().st_mode  # By the umask. safetensors would let only its owner read it.
-        save_file(tensors, draft, metadata)
-        draft.chmod(mode)
-        draft.replace(path)
+        temporary.touch(FILE_MODE if is_private else 0o666)
+        # Keep the mode that the umask gave, since safetensors makes its files readable by the owner only.
+        mode = temporary.stat().st_mode
+        save_file(tensors, temporary, metadata)
+        temporary.chmod(mode)
+        temporary.replace(path)
     except (OSError, SafetensorError) as error:
         raise SetupError(f"Cannot write --save-golden {path} ({error}). Choose another place.") from error
     finally:
-        draft.unlink(missing_ok=True)
+        temporary.unlink(missing_ok=True)
 
 
 def read_golden(path: Path) -> Golden:
+    """Read and validate a golden file. Raise a SetupError if it cannot be used."""
     try:
         with safe_open(path, "pt") as file:
             metadata = file.metadata() or {}
@@ -95,7 +109,7 @@ def read_golden(path: Path) -> Golden:
                     f"--golden {path} is {found}, and this Daybreak reads version {VERSION}. "
                     "Write one with --save-golden."
                 )
-            tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118 (it is no dict)
+            tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118 (not a dict)
         return _parse(tensors, metadata)
     except (OSError, SafetensorError) as error:
         raise SetupError(f"Cannot read --golden {path} ({error}). Write one with --save-golden.") from error
@@ -116,12 +130,17 @@ def _parse(tensors: dict[str, Tensor], metadata: Mapping[str, str]) -> Golden:
             raise ValueError(f"`{name}` must be one float")
     sample = Sample(tokens.flatten().tolist())
     if pixels is not None:
-        places = tensors.pop("image_positions", torch.empty(0)).flatten().long().tolist()
+        positions = tensors.pop("image_positions", torch.empty(0)).flatten().long().tolist()
         if pixels.dtype != torch.uint8 or pixels.ndim != 3 or pixels.shape[2] != 3 or not pixels.numel():
             raise ValueError("`image` must be uint8 [height, width, 3]")
-        if IMAGE_EMBEDDINGS not in tensors or not places or min(places) < 0 or max(places) >= tokens.numel():
+        if (
+            IMAGE_EMBEDDINGS not in tensors
+            or not positions
+            or min(positions) < 0
+            or max(positions) >= tokens.numel()
+        ):
             raise ValueError(f"`image` needs `{IMAGE_EMBEDDINGS}`, and `image_positions` among the tokens")
-        sample = Sample(sample.tokens, Image.fromarray(pixels.numpy()), sorted(places))
+        sample = Sample(sample.tokens, Image.fromarray(pixels.numpy()), sorted(positions))
     digests = json.loads(metadata.get("sha256", "{}"))
     if not isinstance(digests, dict):
         raise ValueError("`sha256` must be a JSON object")

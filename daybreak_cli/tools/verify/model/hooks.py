@@ -1,6 +1,7 @@
-"""Listening to a model's calls of its backend. The weights in a call say where in the model it is.
+"""Intercepts a model's calls to its backend, so that intermediate values can be read or overwritten.
 
-So it needs nothing of any family. It also follows which operators each tensor has come through.
+The weights passed to a call identify the module that made it, so no code here is specific to a family. The
+hook also tracks which operators each tensor has passed through, which determines its tolerance.
 """
 
 import contextlib
@@ -26,94 +27,116 @@ from daybreak_engine.weights.loader import LoadedModel
 
 VISION = "the vision encoder"  # The phase in which an image is encoded.
 NORMS = ("rms_norm", "layer_norm")
-# These give nothing, and change the argument of this name.
+# The operators that work in place, each with the name of the argument that it changes.
 IN_PLACE = {"apply_rotary_emb": "x", "put_rows": "x", "copy": "out"}
 
 Arguments = dict[str, Any]
 Operator = Callable[..., Any]
 
 
-class Call(NamedTuple):
+class OperatorCall(NamedTuple):
+    """Records one operator call: its sequence number, the operator's name, and its tolerance."""
+
     number: int
     operator: str
     tolerance: float
 
 
 @dataclass(frozen=True)
-class Trail:
-    """The calls that a tensor has come through since it last had the reference's values."""
+class OperatorHistory:
+    """Holds the operator calls that a tensor has passed through since it last had the reference's values."""
 
-    calls: frozenset[Call] = frozenset()
+    calls: frozenset[OperatorCall] = frozenset()
 
-    def __or__(self, other: "Trail") -> "Trail":
-        return Trail(self.calls | other.calls)
+    def __or__(self, other: "OperatorHistory") -> "OperatorHistory":
+        return OperatorHistory(self.calls | other.calls)
 
     @property
     def tolerance(self) -> float:
-        """Independent errors add in squares."""
+        """The root sum of squares of the calls' tolerances, since their errors are independent."""
         return math.hypot(*(call.tolerance for call in self.calls))
 
     @property
     def operators(self) -> list[str]:
+        """The operators' names in call order, with consecutive repeats merged."""
         return [name for name, _ in itertools.groupby(call.operator for call in sorted(self.calls))]
 
 
 @dataclass(frozen=True)
 class Point:
+    """Holds one step's values at a named point of the forward pass, such as a module's input or output."""
+
     name: str
     values: Tensor
-    trail: Trail
-    columns: range | None = None  # If these are only some of the module's outputs.
-    # For each row, the length that a matmul gives inputs of that length. Its rounding goes by this.
-    usual_lengths: Tensor | None = None
+    history: OperatorHistory
+    columns: range | None = None  # Set if the values are only these columns of the module's output.
+    # For a matmul's output: the norm that each row would have for a random input of the same norm. Rounding
+    # error scales with this, even where the actual output is smaller.
+    typical_norms: Tensor | None = None
 
 
 @dataclass(frozen=True)
-class Routed:
-    """A call of `select_experts`."""
+class RoutingDecision:
+    """Holds the arguments and results of one `select_experts` call."""
 
     logits: Tensor
     routing: Routing
     bias: Tensor | None
     topk_weights: Tensor
     topk_ids: Tensor
-    trail: Trail
+    history: OperatorHistory
 
 
 class ForwardHook:
-    """A subclass overrides what it wants to hear. It may overwrite the values, and the model goes on."""
+    """Wraps a backend's operators, and calls an `on_*` method at each point of the forward pass.
+
+    A subclass overrides the methods that it needs. They may overwrite the tensors in place, and the model
+    continues with the new values. Before each step, the caller sets `phase`, and sets `rows` to the sample's
+    positions that the step computes.
+    """
 
     def __init__(self) -> None:
         self.phase, self.rows = "", slice(None)
         self.layer: int | None = None
-        self._trails, self.last_trail = WeakIdKeyDictionary(), Trail()
+        self._histories, self.last_history = WeakIdKeyDictionary(), OperatorHistory()
         self._numbers, self._is_inside = itertools.count(), False
-        self._routed: Routed | None = None
+        self._decision: RoutingDecision | None = None
         self._gains: dict[int, Tensor] = {}
 
     def on_point(self, point: Point) -> bool:
-        """Returns whether it has put the reference's values there."""
+        """Handle one point's values, and return whether they hold the reference's values afterwards."""
         return False
 
     def on_epsilon(self, name: str, epsilon: float, operator: str) -> None:
-        """Among large values, a wrong one changes no bit of a norm's output."""
+        """Handle the epsilon that a norm is called with.
 
-    def on_routing(self, name: str, routed: Routed) -> bool:
-        """Returns whether it has put the reference's choices and shares there."""
+        It is a point of its own because, with large activations, a wrong epsilon changes no bit of the
+        output.
+        """
+
+    def on_routing(self, name: str, decision: RoutingDecision) -> bool:
+        """Handle an MoE layer's routing, and return whether it is the reference's routing afterwards."""
         return False
 
     def on_topk_indices(
-        self, name: str, index: IndexerInputs, batch: ForwardBatch, topk_indices: Tensor, trail: Trail
+        self,
+        name: str,
+        index: IndexerInputs,
+        batch: ForwardBatch,
+        topk_indices: Tensor,
+        history: OperatorHistory,
     ) -> bool:
-        """Returns whether it has changed the selection."""
+        """Handle the keys that sparse attention selected, and return whether `topk_indices` was changed."""
         return False
 
     @contextlib.contextmanager
     def attached(self, loaded: LoadedModel) -> Iterator[None]:
+        """Intercept the operators of the loaded model's backend for the duration of the block."""
         self.ops, self._tolerances = loaded.ops, Tolerances.of(loaded)
         self._weights = {id(parameter.value): (parameter, plan) for parameter, plan in loaded.weights}
         names, own = (*OPERATORS, *FUSIONS), vars(self.ops)
-        before = {name: own[name] for name in names if name in own}  # Those that failed their probe.
+        # An operator that failed its start-up probe is already overridden on the instance.
+        before = {name: own[name] for name in names if name in own}
         for name in names:
             signature = inspect.signature(getattr(Backend, name))
             own[name] = partial(self._intercept, name, getattr(self.ops, name), signature)
@@ -124,18 +147,23 @@ class ForwardHook:
                 del own[name]
             own.update(before)
 
-    def trail_of(self, x: Tensor) -> Trail:
-        """What torch itself has made, such as by joining tensors, is taken to come from the last result."""
-        trail: Trail = self._trails.get(x.untyped_storage(), self.last_trail)  # type: ignore[no-untyped-call]
-        return trail
+    def history_of(self, x: Tensor) -> OperatorHistory:
+        """Return the operator history of a tensor.
+
+        A tensor that no backend operator produced, such as a `torch.cat` result, gets the history of the
+        latest operator's result.
+        """
+        history: OperatorHistory = self._histories.get(x.untyped_storage(), self.last_history)  # type: ignore[no-untyped-call]
+        return history
 
     def parameter_in(self, arguments: Arguments) -> Parameter | None:
+        """Return the first model parameter whose value is among an operator's arguments, if any."""
         return next((self._weights[id(x)][0] for x in arguments.values() if id(x) in self._weights), None)
 
     def _intercept(
         self, name: str, operator: Operator, signature: inspect.Signature, *args: Any, **kwargs: Any
     ) -> Any:
-        if self._is_inside:  # An operator that is made of others.
+        if self._is_inside:  # Calls that one operator makes to another are not intercepted.
             return operator(*args, **kwargs)
         bound = signature.bind(None, *args, **kwargs)
         bound.apply_defaults()
@@ -147,6 +175,10 @@ class ForwardHook:
             self._is_inside = False
 
     def call(self, name: str, operator: Operator, arguments: Arguments) -> Any:
+        """Run one intercepted operator, report its points, and record the history of its result.
+
+        `operator` takes the dictionary of arguments.
+        """
         parameter = self.parameter_in(arguments)
         if parameter:
             self.layer = layer_of(parameter.sources[0].name)
@@ -157,99 +189,114 @@ class ForwardHook:
             return self._fused_add_norm(operator, arguments, parameter)
         if name in NORMS and parameter:
             module = module_of(parameter)
-            trail = self._input(f"{module}.input", x := arguments["x"])
-            trail |= self._step(name, self._tolerances.norm(x.shape[-1]))
-            return self._output(f"{module}.output", operator(arguments), trail)
+            history = self._report_input(f"{module}.input", x := arguments["x"])
+            history |= self._new_call(name, self._tolerances.norm(x.shape[-1]))
+            return self._report_output(f"{module}.output", operator(arguments), history)
         if name == "linear" and isinstance(parameter, Matrix):
             return self._linear(operator, arguments, parameter)
         if name == "fused_experts":
             return self._fused_experts(operator, arguments)
         if name == "indexed_attention":
             return self._indexed_attention(operator, arguments)
-        result, trail = operator(arguments), self._joined(*arguments.values()) | self._step(name)
+        result, history = (
+            operator(arguments),
+            self._merged_history(*arguments.values()) | self._new_call(name),
+        )
         if name == "select_experts":
-            self._routed = Routed(*arguments.values(), *result, trail)  # type: ignore[call-arg]
-        self._mark(arguments[IN_PLACE[name]] if name in IN_PLACE else result, trail)
+            self._decision = RoutingDecision(*arguments.values(), *result, history)  # type: ignore[call-arg]
+        self._set_history(arguments[IN_PLACE[name]] if name in IN_PLACE else result, history)
         return result
 
     def _fused_add_norm(self, operator: Operator, arguments: Arguments, norm: Parameter | None) -> Any:
+        """Run `fused_add_norm`, and report the residual sum and its norm as two points.
+
+        If the sum is overwritten with the reference's values, the norm is computed again from those.
+        """
         total, normed = operator(arguments)
-        self._mark(total, self._joined(arguments["x"], arguments["y"]) | self._step("add"))
+        self._set_history(total, self._merged_history(arguments["x"], arguments["y"]) | self._new_call("add"))
         module = module_of(norm) if norm else ""
-        if not (trail := self._input(f"{module}.input", total)).calls:
+        if not (history := self._report_input(f"{module}.input", total)).calls:
             total, normed = operator(arguments | {"x": total, "y": torch.zeros_like(total)})
-            self._mark(total, trail)
-        trail |= self._step(NORMS[arguments["bias"] is not None], self._tolerances.norm(total.shape[1]))
-        return total, self._output(f"{module}.output", normed, trail)
+            self._set_history(total, history)
+        history |= self._new_call(NORMS[arguments["bias"] is not None], self._tolerances.norm(total.shape[1]))
+        return total, self._report_output(f"{module}.output", normed, history)
 
     def _linear(self, operator: Operator, arguments: Arguments, matrix: Matrix) -> Any:
+        """Run `linear`, and report an input and an output point for each module fused into the matrix."""
         x, sources, plan = arguments["x"], matrix.sources, self._weights[id(matrix.value)][1]
-        step = self._step("linear", self._tolerances.matrix(matrix, plan))
+        step = self._new_call("linear", self._tolerances.matrix(matrix, plan))
         if x.ndim > 2 or any(source.transposed or source.columns for source in sources):
-            result = operator(arguments)  # The checkpoint has no module that does this.
-            self._mark(result, self.trail_of(x) | step)
+            result = operator(arguments)  # No module of the checkpoint matches this product.
+            self._set_history(result, self.history_of(x) | step)
             return result
         modules = [source.name.removesuffix(".weight") for source in sources]
-        input_trails = [self._input(f"{module}.input", x) for module in modules]
-        trail = next((each for each in input_trails if not each.calls), self.trail_of(x)) | step
+        input_histories = [self._report_input(f"{module}.input", x) for module in modules]
+        history = next((each for each in input_histories if not each.calls), self.history_of(x)) | step
         result, widths = operator(arguments), [source.matrix_shape[0] for source in sources]
-        if id(matrix) not in self._gains:
+        if id(matrix) not in self._gains:  # Measure once how each fused module scales a random input's norm.
             noise = torch.randn(4, x.shape[1], generator=torch.Generator().manual_seed(0)).to(x.device)
             products = operator(arguments | {"x": noise, "bias": None}).split(widths, dim=1)
             self._gains[id(matrix)] = torch.stack([part.norm() for part in products]) / noise.norm()
         parts = zip(modules, sources, result.split(widths, dim=1), self._gains[id(matrix)], strict=True)
         replaced = [
-            self.on_point(Point(f"{module}.output", part, trail, source.rows, gain * x.norm(dim=1)))
+            self.on_point(Point(f"{module}.output", part, history, source.rows, gain * x.norm(dim=1)))
             for module, source, part, gain in parts
         ]
-        self._mark(result, Trail() if all(replaced) else trail)
+        self._set_history(result, OperatorHistory() if all(replaced) else history)
         return result
 
     def _fused_experts(self, operator: Operator, arguments: Arguments) -> Any:
+        """Run `fused_experts`, and report its input, its routing and its output."""
         name, weights = f"layers.{self.layer}.experts", (arguments["gate_up"], arguments["down"])
-        trail = self._input(f"{name}.input", arguments["x"])
-        if self._routed and not self.on_routing(name, self._routed):
-            trail |= self._routed.trail
+        history = self._report_input(f"{name}.input", arguments["x"])
+        if self._decision and not self.on_routing(name, self._decision):
+            history |= self._decision.history
         limits = [self._tolerances.matrix(*self._weights[id(each)]) for each in weights]  # type: ignore[arg-type]
-        trail |= self._step("fused_experts", EXPERTS_FACTOR * max(limits))
-        return self._output(f"{name}.output", operator(arguments), trail)
+        history |= self._new_call("fused_experts", EXPERTS_FACTOR * max(limits))
+        return self._report_output(f"{name}.output", operator(arguments), history)
 
     def _indexed_attention(self, operator: Operator, arguments: Arguments) -> Any:
+        """Run `indexed_attention`, and repeat the attention if the hook changes the selected keys."""
         mixed, topk_indices = operator(arguments)
         index, *parts, batch, scale = arguments.values()
-        trail = self._joined(index.queries, index.head_weights) | self._step("indexer_topk")
-        if self.on_topk_indices(f"layers.{self.layer}.selection", index, batch, topk_indices, trail):
+        history = self._merged_history(index.queries, index.head_weights) | self._new_call("indexer_topk")
+        if self.on_topk_indices(f"layers.{self.layer}.selection", index, batch, topk_indices, history):
             mixed = self.ops.latent_attention(*parts, batch, topk_indices, scale)  # type: ignore[call-arg]
-        self._mark(mixed, self._joined(*parts) | self._step("latent_attention"))
+        self._set_history(mixed, self._merged_history(*parts) | self._new_call("latent_attention"))
         return mixed, topk_indices
 
-    def _input(self, name: str, x: Tensor) -> Trail:
-        if not self.on_point(Point(name, x, trail := self.trail_of(x))):
-            return trail
+    def _report_input(self, name: str, x: Tensor) -> OperatorHistory:
+        """Report an input point, and return the history of `x`, which is empty if `x` was overwritten."""
+        if not self.on_point(Point(name, x, history := self.history_of(x))):
+            return history
         if x.nbytes == x.untyped_storage().nbytes():
-            self._mark(x, Trail())
-        return Trail()
+            self._set_history(x, OperatorHistory())
+        return OperatorHistory()
 
-    def _output(self, name: str, x: Tensor, trail: Trail) -> Tensor:
-        self._mark(x, Trail() if self.on_point(Point(name, x, trail)) else trail)
+    def _report_output(self, name: str, x: Tensor, history: OperatorHistory) -> Tensor:
+        """Report an output point, record its history, and return `x`."""
+        self._set_history(x, OperatorHistory() if self.on_point(Point(name, x, history)) else history)
         return x
 
-    def _step(self, operator: str, tolerance: float | None = None) -> Trail:
-        call = Call(next(self._numbers), operator, tolerance or self._tolerances.operator(operator))
-        return Trail(frozenset([call]))
+    def _new_call(self, operator: str, tolerance: float | None = None) -> OperatorHistory:
+        """Return a history of one new call, by default with the operator's own tolerance."""
+        call = OperatorCall(next(self._numbers), operator, tolerance or self._tolerances.operator(operator))
+        return OperatorHistory(frozenset([call]))
 
-    def _joined(self, *values: Any) -> Trail:
-        trail = Trail()
+    def _merged_history(self, *values: Any) -> OperatorHistory:
+        """Return the union of the histories of all tensors in `values`."""
+        history = OperatorHistory()
         for x in _tensors(values):
-            trail |= self._trails.get(x.untyped_storage(), Trail())  # type: ignore[no-untyped-call]
-        return trail
+            history |= self._histories.get(x.untyped_storage(), OperatorHistory())  # type: ignore[no-untyped-call]
+        return history
 
-    def _mark(self, result: Any, trail: Trail) -> None:
+    def _set_history(self, result: Any, history: OperatorHistory) -> None:
         for x in _tensors(result):
-            self._trails[x.untyped_storage()] = self.last_trail = trail
+            self._histories[x.untyped_storage()] = self.last_history = history
 
 
 def module_of(parameter: Parameter) -> str:
+    """Return the name that the checkpoint gives to a parameter's module."""
     return parameter.sources[0].name.removesuffix(".weight")
 
 

@@ -1,4 +1,4 @@
-"""The whole model's results, with its own errors left to add up."""
+"""Checks the model's end-to-end output, with no intermediate values overwritten, so errors accumulate."""
 
 import math
 
@@ -9,34 +9,40 @@ from daybreak_cli.tools.verify.model.compare import Comparison
 from daybreak_cli.tools.verify.model.golden import Golden
 from daybreak_cli.tools.verify.model.model_under_test import DECODE, DECODE_STEPS, PREFILL, ModelUnderTest
 from daybreak_cli.tools.verify.model.sample import text_sample
-from daybreak_cli.tools.verify.model.tolerances import LOGIT_TOLERANCES, fewest_bits
+from daybreak_cli.tools.verify.model.tolerances import LOGIT_TOLERANCES, min_bits
 from daybreak_cli.tools.verify.report import VerifyStage
 from daybreak_engine.calibration.layerwise import divergences
 
 PASSAGE_TOKENS = 128
-USUAL_PERPLEXITY_LIMIT = 50.0
-# No trained model has so few tokens. Random test checkpoints do.
-SMALLEST_TRAINED_VOCABULARY = 1024
+DEFAULT_MAX_PERPLEXITY = 50.0
+# A smaller vocabulary indicates a random test checkpoint, whose perplexity means nothing.
+MIN_TRAINED_VOCABULARY = 1024
 
 
 def check_logits(stage: VerifyStage, under_test: ModelUnderTest, golden: Golden) -> float:
-    """Returns the limit for this arithmetic."""
-    bits = min(*map(fewest_bits, under_test.parts.values()), 8 * golden.points["logits"].dtype.itemsize)
+    """Compare the prefill and decode logits with the reference's, and return the tolerance that applied.
+
+    The tolerance depends on the lowest precision in the model or in the golden logits. It applies to the
+    worst row in float32, and otherwise to the median row. In float32, a failure that follows a near-tie is
+    measured again with the reference's selections. No hook is attached to the first run, so its decode steps
+    use graph replay as in a worker.
+    """
+    bits = min(*map(min_bits, under_test.parts.values()), 8 * golden.points["logits"].dtype.itemsize)
     expected, logits, limit = golden.logits, under_test.run(golden.sample), LOGIT_TOLERANCES[min(bits, 32)]
     errors = _errors(logits, expected)
     if bits >= 32 and errors.max() > limit:
         first = int((errors > limit).nonzero()[0])
-        followed = _errors(under_test.run(golden.sample, choices := Comparison(golden, True)), expected)
-        earlier = [tie for tie in choices.ties if tie.position <= first]
-        if earlier and not choices.divergences:
+        followed = _errors(under_test.run(golden.sample, comparison := Comparison(golden, True)), expected)
+        earlier = [tie for tie in comparison.ties if tie.position <= first]
+        if earlier and not comparison.divergences:
             stage.note(
                 "near-tie",
-                f"logits part from position {first} on, after a tie in {earlier[-1]}. "
-                "Those below follow the reference's choice",
+                f"logits diverge from position {first} on, after a tie in {earlier[-1]}. "
+                "The checks below follow the reference's selection",
             )
             errors = followed
     for phase, rows in ((PREFILL, slice(-DECODE_STEPS)), (DECODE, slice(-DECODE_STEPS, None))):
-        # Rounding flips a few choices of experts, each of which moves its row a long way.
+        # Below float32, rounding flips a few expert selections, and each flip gives its row a large error.
         kind, error = ("worst", errors[rows].max()) if bits >= 32 else ("median", errors[rows].median())
         same = float((logits[rows].argmax(1) == expected[rows].argmax(1)).float().mean())
         divergence = float(divergences(expected[rows], logits[rows]).mean().clamp_min(0))
@@ -50,24 +56,27 @@ def check_logits(stage: VerifyStage, under_test: ModelUnderTest, golden: Golden)
 
 
 def check_perplexity(stage: VerifyStage, under_test: ModelUnderTest, limit: float | None) -> None:
-    """It needs no reference, so it can tell of weights that the reference has read too."""
+    """Check that the model's perplexity on a plain English passage is at most `limit`.
+
+    This needs no reference, so it can reveal damaged weights that the reference has read too.
+    """
     sample = text_sample(under_test.model, min(PASSAGE_TOKENS, under_test.model.architecture.max_positions))
     logits = under_test.run(sample)[:-1]
     perplexity = float(torch.nn.functional.cross_entropy(logits, torch.tensor(sample.tokens[1:])).exp())
     finding = f"{perplexity:,.1f} on plain English"
-    if limit is None and logits.shape[1] < SMALLEST_TRAINED_VOCABULARY:
+    if limit is None and logits.shape[1] < MIN_TRAINED_VOCABULARY:
         stage.skip(
             "perplexity",
-            f"{finding}, not judged: so small a vocabulary is a test checkpoint's",
+            f"{finding}, not judged: such a small vocabulary indicates a test checkpoint",
             required=False,
         )
     else:
-        limit = limit or USUAL_PERPLEXITY_LIMIT
+        limit = limit or DEFAULT_MAX_PERPLEXITY
         stage.check("perplexity", perplexity <= limit, f"{finding} (--max-perplexity is {limit:g})")
 
 
 def _errors(logits: Tensor, expected: Tensor) -> Tensor:
-    """A row's mean is left out, as it changes no probability."""
+    """Return each row's relative L2 error, after subtracting row means, which affect no probability."""
     logits, expected = (x - x.mean(1, keepdim=True) for x in (logits, expected))
     errors: Tensor = (logits - expected).norm(dim=1) / expected.norm(dim=1).clamp_min(1e-30)
     return errors.nan_to_num(math.inf, math.inf)

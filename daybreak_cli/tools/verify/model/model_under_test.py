@@ -1,4 +1,4 @@
-"""The model under test, taken through a sample as a request would take it."""
+"""Runs a sample through Daybreak's model along a request's path: chunked prefill, KV transfer and decode."""
 
 import contextlib
 from dataclasses import replace
@@ -24,16 +24,19 @@ from daybreak_engine.scheduler.step import ImageEmbeddings, ScheduledRequest
 from daybreak_engine.weights.loader import LoadedModel, load_model
 from kvstore.keys import BLOCK_TOKENS
 
-# Chunks then end inside pages and pools, and the runner makes all of a chunk's logits at once.
+# This size makes chunks end in the middle of pages and indexer pools. It is also small enough for the runner
+# to compute all of a chunk's logits at once.
 CHUNK_TOKENS = 45
 DECODE_STEPS = 8
 PREFILL, DECODE = "prefill", "decode"
 
 
 class ModelUnderTest:
-    def __init__(self, settings: Settings, model: Model, longest: int) -> None:
-        """`settings` are for one rank."""
-        self.model = replace(model, max_model_len=longest + 1)
+    """Holds a model's loaded text and vision parts, and runs samples through a real `ModelRunner`."""
+
+    def __init__(self, settings: Settings, model: Model, max_tokens: int) -> None:
+        """Load the model for samples of up to `max_tokens` tokens. `settings` must describe one rank."""
+        self.model = replace(model, max_model_len=max_tokens + 1)
         self._settings = replace(
             settings, max_num_seqs=2, max_num_batched_tokens=CHUNK_TOKENS, kv_cache_memory_bytes=None
         )
@@ -41,17 +44,23 @@ class ModelUnderTest:
         if model.architecture.image_token_id is not None:
             self.parts["vision"] = load_model(self._settings, self.model, "vision")
 
-    def run(self, sample: Sample, hook: ForwardHook | None = None, is_whole: bool = False) -> Tensor:
-        """Every position's logits. With no tap, decode steps are recorded and replayed as in a worker.
+    def run(self, sample: Sample, hook: ForwardHook | None = None, prefill_only: bool = False) -> Tensor:
+        """Run the sample, and return the logits of every position.
 
-        `is_whole` makes it all one prompt, with no hand-over and no decode steps.
+        All but the last `DECODE_STEPS` tokens are prefilled in chunks. The KV cache is then transferred to
+        other pages, and the remaining tokens are decoded one at a time. With `prefill_only`, the whole sample
+        is prefilled. A `hook` forces eager mode. Without one, decode steps use graph capture and replay, as
+        in a worker.
         """
         settings = replace(self._settings, enforce_eager=True) if hook else self._settings
         runner, length = ModelRunner(self.parts["text"], settings, self.model), len(sample.tokens)
         images, grids = self._encode(sample, hook)
-        tokens, prompt = np.array([*sample.tokens, 0], np.int32), length - (0 if is_whole else DECODE_STEPS)
+        tokens, prompt = (
+            np.array([*sample.tokens, 0], np.int32),
+            length - (0 if prefill_only else DECODE_STEPS),
+        )
         count = -(-length // runner.page_tokens)
-        pages, later_pages = np.arange(2 * count, dtype=np.int32)[::-1].reshape(2, count)
+        pages, decode_pages = np.arange(2 * count, dtype=np.int32)[::-1].reshape(2, count)
         slot = 0 if runner.num_slots else None
         if runner.num_pages < 2 * count:
             raise SetupError(f"The KV pool cannot hold {length} tokens twice. Use fewer.")
@@ -59,27 +68,37 @@ class ModelUnderTest:
         with hook.attached(self.parts["text"]) if hook else contextlib.nullcontext():
             for start, end in pairwise([*range(0, prompt, CHUNK_TOKENS), *range(prompt, length + 1)]):
                 if start == prompt:
-                    _transfer_kv(runner, prompt, pages.tolist(), later_pages.tolist())
-                    pages, slot = later_pages, None if slot is None else 1
+                    _transfer_kv(runner, prompt, pages.tolist(), decode_pages.tolist())
+                    pages, slot = decode_pages, None if slot is None else 1
                 decodes = start >= prompt
                 if hook:
                     hook.phase, hook.rows = DECODE if decodes else PREFILL, slice(start, end)
-                kind = {"sample": decodes, "score": not decodes, "images": images, "grids": grids}
                 chunk = ScheduledRequest(
-                    tokens, prompt + 1, start, end, pages, slot, SamplingParams(1), **kind
+                    tokens,
+                    prompt + 1,
+                    start,
+                    end,
+                    pages,
+                    slot,
+                    SamplingParams(1),
+                    sample=decodes,
+                    needs_prompt_logprobs=not decodes,
+                    images=images,
+                    grids=grids,
                 )
                 rows.append(torch.stack([torch.tensor(row) for row in runner.logits([chunk])]))
                 if hook:
-                    hook.on_point(Point(LOGITS, rows[-1].clone(), hook.last_trail))
+                    hook.on_point(Point(LOGITS, rows[-1].clone(), hook.last_history))
         return torch.cat(rows)
 
     def _encode(
         self, sample: Sample, hook: ForwardHook | None
     ) -> tuple[list[ImageEmbeddings], list[ImageGrid]]:
-        layout, image, positions = load_image_processor(self.model), sample.image, sample.placeholders
-        if layout is None or image is None:
+        """Run the vision encoder on the sample's image, if any, and return its embeddings and its grid."""
+        processor, image, positions = load_image_processor(self.model), sample.image, sample.placeholders
+        if processor is None or image is None:
             return [], []
-        pixels, loaded = layout.pixels(image, "low"), self.parts["vision"]
+        pixels, loaded = processor.pixels(image, "low"), self.parts["vision"]
         if hook:
             hook.phase, hook.rows = VISION, slice(None)
         with hook.attached(loaded) if hook else contextlib.nullcontext():
@@ -91,14 +110,17 @@ class ModelUnderTest:
                 "Compare the image settings."
             )
         if hook:
-            hook.on_point(Point(IMAGE_EMBEDDINGS, torch.from_numpy(rows), hook.last_trail))
+            hook.on_point(Point(IMAGE_EMBEDDINGS, torch.from_numpy(rows), hook.last_history))
         return [ImageEmbeddings(np.array(positions), rows)], [
-            ImageGrid(positions[0], layout.grid(image.size, "low"))
+            ImageGrid(positions[0], processor.grid(image.size, "low"))
         ]
 
 
 def _transfer_kv(runner: ModelRunner, tokens: int, source: list[int], target: list[int]) -> None:
-    """Through the stored form, as from a prefill worker to a decode worker."""
+    """Copy the KV cache from the `source` pages to the `target` pages, and state slot 0 to slot 1.
+
+    The data goes through the stored format, as it does from a prefill worker to a decode worker.
+    """
     for first in range(0, tokens, BLOCK_TOKENS):
         page, block = first // runner.page_tokens, first % runner.page_tokens // BLOCK_TOKENS
         data = runner.read_block(source[page], block, min(BLOCK_TOKENS, tokens - first))

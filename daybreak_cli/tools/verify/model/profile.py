@@ -1,4 +1,4 @@
-"""Where the time of a step goes, module by module."""
+"""Implements `--profile`, which measures the time that each module and operator takes in a step."""
 
 import re
 import time
@@ -14,6 +14,11 @@ PASSES = 3
 
 
 class OperatorTimer(ForwardHook):
+    """Sums the time and count of operator calls by phase, module and operator, over all layers.
+
+    A module name such as `q_proj (+2)` stands for a matrix that fuses two more modules.
+    """
+
     def __init__(self) -> None:
         super().__init__()
         self.seconds: defaultdict[str, defaultdict[tuple[str, str], float]] = defaultdict(
@@ -36,20 +41,24 @@ class OperatorTimer(ForwardHook):
 
 
 def profile(stage: VerifyStage, under_test: ModelUnderTest, sample: Sample) -> None:
-    """Each module counts with its quickest pass, which leaves out compiling and other programs."""
-    watches = [OperatorTimer() for _ in range(PASSES)]
-    for watch in watches:
-        under_test.run(sample, watch)
+    """Time the model's operators on the sample, and add a table for each phase to `stage`.
+
+    Each module's time is the minimum over several passes, which excludes compilation and interference from
+    other programs. Operators are called from Python here, so decode is slower than a worker's graph replay.
+    """
+    timers = [OperatorTimer() for _ in range(PASSES)]
+    for timer in timers:
+        under_test.run(sample, timer)
     titles = {
         VISION: ("One image", 1),
         PREFILL: (f"Prefill of {len(sample.tokens) - DECODE_STEPS} tokens", 1),
         DECODE: ("One decode step", DECODE_STEPS),
     }
-    for phase, keys in watch.seconds.items():
-        modules = {key: min(each.seconds[phase][key] for each in watches) for key in keys}
+    for phase, keys in timer.seconds.items():
+        modules = {key: min(each.seconds[phase][key] for each in timers) for key in keys}
         (title, steps), total = titles[phase], sum(modules.values())
         rows = [
-            (module, name, watch.calls[phase, module, name] // steps, 1e3 * time / steps, 100 * time / total)
+            (module, name, timer.calls[phase, module, name] // steps, 1e3 * time / steps, 100 * time / total)
             for (module, name), time in sorted(modules.items(), key=lambda item: -item[1])
         ]
         stage.note(

@@ -1,4 +1,4 @@
-"""The tokens and the image on which a model is compared with its reference."""
+"""Builds the input on which a model is compared with its reference: some text, and perhaps an image."""
 
 from dataclasses import dataclass, field
 
@@ -20,22 +20,25 @@ PASSAGE = (
     "football in the park or help their parents at home. When they grow up, many of them move to the city "
     "to look for work, but they always come back to see their families at the end of the year. "
 )
-AFTER_IMAGE = 24  # Tokens.
+TOKENS_AFTER_IMAGE = 24
 
 
 @dataclass(frozen=True)
 class Sample:
+    """Holds the token ids of one input, and its image if it has one."""
+
     tokens: list[int]
-    image: Image.Image | None = None  # It is read with `detail` "low".
-    placeholders: list[int] = field(default_factory=list)  # The positions that its embeddings take.
+    image: Image.Image | None = None  # Preprocessed with `detail` set to "low".
+    placeholders: list[int] = field(default_factory=list)  # The positions of the image's placeholder tokens.
 
     @property
     def text(self) -> list[int]:
-        """What comes before the image."""
+        """The tokens before the image, or all tokens if there is no image."""
         return self.tokens[: min(self.placeholders, default=None)]
 
 
 def text_sample(model: Model, length: int) -> Sample:
+    """Return a sample of `length` tokens of `PASSAGE`, which is repeated if necessary."""
     tokenizer = load_tokenizer(model)
     tokens = tokenizer.encode(PASSAGE, add_special_tokens=True)
     while len(tokens) < length:
@@ -44,12 +47,12 @@ def text_sample(model: Model, length: int) -> Sample:
 
 
 def make_sample(model: Model, length: int) -> Sample:
-    """So many tokens of text, and near their end an image if the model takes any."""
-    text, layout = text_sample(model, length).tokens, load_image_processor(model)
-    if layout is None:
+    """Return a sample with `length` tokens of text, and for a vision model an image near its end."""
+    text, processor = text_sample(model, length).tokens, load_image_processor(model)
+    if processor is None:
         return Sample(text)
     image = draw_colours(0)
-    span = layout.tokens(layout.grid(image.size, "low"), load_tokenizer(model))
-    tokens = [*text[:-AFTER_IMAGE], *span, *text[-AFTER_IMAGE:]]
+    span = processor.tokens(processor.grid(image.size, "low"), load_tokenizer(model))
+    tokens = [*text[:-TOKENS_AFTER_IMAGE], *span, *text[-TOKENS_AFTER_IMAGE:]]
     placeholder = model.architecture.image_token_id
     return Sample(tokens, image, [position for position, token in enumerate(tokens) if token == placeholder])

@@ -1,4 +1,8 @@
-"""How far sound arithmetic may be from float32's, as the length of a row's error over the row's own."""
+"""Defines how far a correct implementation's values may be from those of a float32 reference.
+
+Each tolerance is a relative error: the L2 norm of a row's difference, divided by the row's own norm. A fault
+that is smaller than a scheme's quantization error cannot be detected in that scheme.
+"""
 
 import math
 from dataclasses import dataclass
@@ -12,58 +16,74 @@ from daybreak_engine.weights.loader import LoadedModel
 from daybreak_engine.weights.packing import PackingPlan
 from quant.schemes import Precision
 
-# A norm of the reference's own input, up to 1,024 wide. That shows an epsilon of 1e-5 in place of 1e-6.
+# For a norm of up to 1,024 values that gets the reference's input. It is tight enough to reveal an epsilon of
+# 1e-5 in place of 1e-6.
 NORM_TOLERANCE = 2e-6
 INT4_TOLERANCE = 0.25
-# Two matmuls, and between them a product of two rounded values.
+# An expert has two matmuls, and between them multiplies two values that both have errors.
 EXPERTS_FACTOR = 2.0
-# A softmax magnifies the rounding of its keys.
+# Attention's softmax amplifies the rounding error of the cached keys.
 ATTENTION_FACTOR = 3.0
 ATTENTION = ("paged_attention", "latent_attention", "indexed_attention")
-# A row that may be this far off could hold anything.
-MEANINGLESS = 0.8
-# For the median row of logits, by the fewest bits in any weight, activation or cached value.
+# A point whose tolerance reaches this is not judged, since almost any values would pass.
+MAX_USEFUL_TOLERANCE = 0.8
+# The tolerance of the logits, by the lowest bit width of any weight, activation or KV cache value.
 LOGIT_TOLERANCES = {32: 1e-3, 16: 0.1, 8: 0.2, 4: 0.6}
 
 
 @dataclass(frozen=True)
 class Tolerances:
+    """Gives the tolerance of each operator call, for a loaded model's numerics and backend."""
+
     numerics: Numerics
-    sums_in_float32: bool  # Whatever the type of the weights and the cache.
+    sums_in_float32: bool  # Whether operators compute in float32, whatever the weight and cache types.
 
     @classmethod
     def of(cls, loaded: LoadedModel) -> "Tolerances":
         return cls(loaded.numerics, loaded.ops.name in ("cpu", "reference"))
 
     @property
-    def _cached(self) -> float:
+    def _float_tolerance(self) -> float:
+        """The tolerance of rounding to the KV cache's float type."""
         return FLOAT32_TOLERANCE if self.numerics.kv_dtype == torch.float32 else HALF_TOLERANCE
 
     def operator(self, name: str) -> float:
+        """Return the tolerance of one call of an operator that has no quantized weights."""
         if name in ATTENTION:
-            return ATTENTION_FACTOR * (INT8_TOLERANCE if self.numerics.int8_kv else self._cached)
+            return ATTENTION_FACTOR * (INT8_TOLERANCE if self.numerics.int8_kv else self._float_tolerance)
         if name == "indexer_topk" or not self.sums_in_float32:
-            return self._cached
+            return self._float_tolerance
         if name == "take_rows" and self.numerics.float_dtype:
-            return self._cached
+            return self._float_tolerance
         return FLOAT32_TOLERANCE
 
     def norm(self, width: int) -> float:
-        return NORM_TOLERANCE * max(1, math.sqrt(width / 1024)) if self.sums_in_float32 else self._cached
+        """Return the tolerance of an RMSNorm or LayerNorm over `width` values."""
+        return (
+            NORM_TOLERANCE * max(1, math.sqrt(width / 1024))
+            if self.sums_in_float32
+            else self._float_tolerance
+        )
 
     def matrix(self, matrix: Matrix, plan: PackingPlan) -> float:
-        """A stored code is no error, since the reference has it too."""
+        """Return the tolerance of a multiplication by `matrix`, which is packed according to `plan`.
+
+        Weights that the checkpoint stores quantized add no error, since the reference uses the same values.
+        """
         if (format := plan.format) is None:
-            return self.operator("linear") if matrix.precision is Precision.FLOAT else self._cached
+            return self.operator("linear") if matrix.precision is Precision.FLOAT else self._float_tolerance
         if format.bits == 4 and not plan.as_stored:
             return INT4_TOLERANCE
-        if format.activation_bits == 8:  # Without a rotation, one large value takes most of a row's codes.
+        if format.activation_bits == 8:  # Without a rotation, one outlier takes most of a row's int8 range.
             return INT8_TOLERANCE if format.rotation else INT4_TOLERANCE
-        return self._cached if plan.as_stored else INT8_TOLERANCE
+        return self._float_tolerance if plan.as_stored else INT8_TOLERANCE
 
 
-def fewest_bits(loaded: LoadedModel) -> int:
-    """Of the roundings that a float32 reference on the same checkpoint does not make."""
+def min_bits(loaded: LoadedModel) -> int:
+    """Return the lowest bit width to which the model rounds any weight, activation or KV cache value.
+
+    Weights that are stored quantized do not count, since the reference uses the same values.
+    """
     numerics = loaded.numerics
     bits = [8 if numerics.int8_kv else 8 * numerics.kv_dtype.itemsize]
     for _, plan in loaded.weights:

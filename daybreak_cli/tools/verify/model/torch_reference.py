@@ -1,4 +1,8 @@
-"""The reference of last resort: Daybreak's own model code, in plain torch and float32."""
+"""Computes golden values with Daybreak's own model code, on the reference backend in float32.
+
+This is the fallback when transformers cannot be used. It shares the model's equations with the model under
+test, so it checks only kernels, quantization and caching.
+"""
 
 import tempfile
 from collections import defaultdict
@@ -9,7 +13,7 @@ import torch
 from torch import Tensor
 
 from daybreak_cli.tools.verify.model.golden import Golden
-from daybreak_cli.tools.verify.model.hooks import ForwardHook, Point, Routed, Trail
+from daybreak_cli.tools.verify.model.hooks import ForwardHook, OperatorHistory, Point, RoutingDecision
 from daybreak_cli.tools.verify.model.model_under_test import ModelUnderTest
 from daybreak_cli.tools.verify.model.sample import Sample
 from daybreak_core.architectures.description import Model
@@ -17,44 +21,56 @@ from daybreak_core.settings import Settings
 from daybreak_engine.backends.forward_batch import ForwardBatch
 from daybreak_engine.backends.reference import IndexerInputs
 
-OWN_SOURCE = "Daybreak's reference backend, in float32"
+TORCH_REFERENCE_SOURCE = "Daybreak's reference backend, in float32"
 
 
 class GoldenRecorder(ForwardHook):
+    """Records the values at every point of a forward pass, by point name and the step's first row."""
+
     def __init__(self) -> None:
         super().__init__()
         self.steps: defaultdict[str, dict[int | None, Tensor]] = defaultdict(dict)
 
     def on_point(self, point: Point) -> bool:
         if point.columns is None:
-            self._keep(point.name, point.values.flatten(1))
-        return True  # They are the reference's.
+            self._record(point.name, point.values.flatten(1))
+        return True  # This run is the reference.
 
     def on_epsilon(self, name: str, epsilon: float, operator: str) -> None:
-        self.steps[name] = {0: torch.tensor([epsilon])}  # Once, however many steps there are.
+        self.steps[name] = {0: torch.tensor([epsilon])}  # Keep one value for all steps.
 
-    def on_routing(self, name: str, routed: Routed) -> bool:
-        self._keep(f"{name}.chosen", routed.topk_ids)
-        self._keep(f"{name}.shares", routed.topk_weights)
+    def on_routing(self, name: str, decision: RoutingDecision) -> bool:
+        self._record(f"{name}.chosen", decision.topk_ids)
+        self._record(f"{name}.shares", decision.topk_weights)
         return True
 
     def on_topk_indices(
-        self, name: str, index: IndexerInputs, batch: ForwardBatch, topk_indices: Tensor, trail: Trail
+        self,
+        name: str,
+        index: IndexerInputs,
+        batch: ForwardBatch,
+        topk_indices: Tensor,
+        history: OperatorHistory,
     ) -> bool:
-        self._keep(name, topk_indices)
+        self._record(name, topk_indices)
         return False
 
-    def _keep(self, name: str, x: Tensor) -> None:
+    def _record(self, name: str, x: Tensor) -> None:
         self.steps[name][self.rows.start] = x.clone()
 
 
-def record_own(settings: Settings, model: Model, sample: Sample) -> Golden:
-    """Float32 weights are large and of no use to a server, so they are not left in the cache."""
+def run_torch_reference(settings: Settings, model: Model, sample: Sample) -> Golden:
+    """Run the sample on the reference backend in float32, and return the values at every point.
+
+    The packed float32 weights are large and of no use to a server, so they go to a temporary cache folder.
+    """
     with tempfile.TemporaryDirectory(prefix="daybreak-verify-") as folder:
-        plain = Settings(settings.model, backend="reference", quantization="none", dtype="float32")
-        plain = replace(plain, device="cpu", threads=settings.threads, cache_dir=Path(folder))
-        ModelUnderTest(plain, model, len(sample.tokens)).run(
-            sample, recorder := GoldenRecorder(), is_whole=True
+        float32_settings = Settings(settings.model, backend="reference", quantization="none", dtype="float32")
+        float32_settings = replace(
+            float32_settings, device="cpu", threads=settings.threads, cache_dir=Path(folder)
+        )
+        ModelUnderTest(float32_settings, model, len(sample.tokens)).run(
+            sample, recorder := GoldenRecorder(), prefill_only=True
         )
     points = {name: torch.cat(list(steps.values())) for name, steps in recorder.steps.items()}
-    return Golden(OWN_SOURCE, sample, points)
+    return Golden(TORCH_REFERENCE_SOURCE, sample, points)

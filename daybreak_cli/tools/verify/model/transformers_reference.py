@@ -1,4 +1,7 @@
-"""A model's values from transformers, which gets a config and tensors, and never runs a folder's code."""
+"""Computes golden values by running the model in Hugging Face transformers, in float32.
+
+transformers is given only a sanitized config and the tensors, so it never runs code from the model's folder.
+"""
 
 import copy
 import difflib
@@ -23,8 +26,8 @@ from quant.formats.contents import WeightEntry
 from quant.rtn import to_float_matrix
 from quant.schemes import QuantizedMatrix
 
-# These could name code to fetch, or a quantizer. So could any key that starts with an underscore.
-WITHHELD = ("auto_map", "attn_implementation", "experts_implementation", "quantization_config")
+# These config keys could name remote code or a quantizer, as could any key that starts with an underscore.
+UNSAFE_CONFIG_KEYS = ("auto_map", "attn_implementation", "experts_implementation", "quantization_config")
 EXPERT = re.compile(r"(.*\.experts)\.(\d+)\.(gate_proj|up_proj|down_proj|w[123])\.weight")
 SAMPLED_VALUES = 64
 
@@ -32,44 +35,50 @@ Points = dict[str, Tensor]
 
 
 def is_implemented(model: Model) -> bool:
+    """Return whether the installed transformers has the model's family."""
     return model.family in transformers.CONFIG_MAPPING
 
 
-def ask_transformers(model: Model, sources: CheckpointReader, sample: Sample) -> Golden:
+def run_transformers(model: Model, sources: CheckpointReader, sample: Sample) -> Golden:
+    """Run the sample through transformers, and return the values at every point that can be matched.
+
+    Raise a SetupError if transformers cannot load or run the model.
+    """
     source, points = f"transformers {transformers.__version__}, in float32", Points()
     transformers.logging.set_verbosity_error()  # type: ignore[no-untyped-call]
     transformers.logging.disable_progress_bar()  # type: ignore[no-untyped-call]
     try:
         with warnings.catch_warnings(action="ignore"), torch.no_grad():
             network = _load(model, sources)
-            _add_hooks(network, _module_names(sources.entries), points)
+            _add_hooks(network, _make_name_finder(sources.entries), points)
             inputs = {"input_ids": torch.tensor([sample.tokens]), "use_cache": False}
             if sample.image:
                 inputs |= _image_inputs(network, model, sample)
-                keep = partial(_keep_embeddings, points, sample.placeholders)
-                network.get_decoder().register_forward_pre_hook(keep, with_kwargs=True)
+                hook = partial(_record_embeddings, points, sample.placeholders)
+                network.get_decoder().register_forward_pre_hook(hook, with_kwargs=True)
             points[LOGITS] = network(**inputs).logits[0]
-    except Exception as error:  # It raises many unrelated types.
+    except Exception as error:  # transformers raises many unrelated exception types.
         reason = str(error).strip().partition("\n")[0].rstrip(".") or type(error).__name__
         raise SetupError(f"{source}, cannot run this model: {reason}. Give --golden.") from error
     return Golden(source, sample, points)
 
 
 def _load(model: Model, sources: CheckpointReader) -> Any:
-    config = transformers.CONFIG_MAPPING[model.family].from_dict(_harmless(model.config))
-    sees = model.architecture.image_token_id is not None
-    kinds: Any = (
+    """Build the transformers model from the checkpoint's tensors, dequantized if necessary."""
+    config = transformers.CONFIG_MAPPING[model.family].from_dict(_sanitized(model.config))
+    has_vision = model.architecture.image_token_id is not None
+    model_classes: Any = (
         transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
-        if sees
+        if has_vision
         else transformers.MODEL_FOR_CAUSAL_LM_MAPPING
     )
     checkpoint = sources.checkpoint
     tensors = (
-        _expanded(sources.entries)
+        _dequantized(sources.entries)
         if model.quantization
         else {name: checkpoint.read(name) for name in checkpoint.tensors}
     )
-    network, loading = kinds[type(config)].from_pretrained(
+    network, loading = model_classes[type(config)].from_pretrained(
         None,
         config=config,
         state_dict=tensors,
@@ -78,16 +87,17 @@ def _load(model: Model, sources: CheckpointReader) -> Any:
         experts_implementation="eager",
         output_loading_info=True,
     )
-    if loading["missing_keys"]:  # It would go on with random values.
+    if loading["missing_keys"]:  # transformers would initialize these tensors randomly.
         raise ValueError(f"it finds no {abbreviate_names(sorted(loading['missing_keys']))}")
     return network
 
 
-def _harmless(config: Mapping[str, Any]) -> dict[str, Any]:
+def _sanitized(config: Mapping[str, Any]) -> dict[str, Any]:
+    """Return a deep copy of a config without the keys that could make transformers load other code."""
     return {
-        key: _harmless(value) if isinstance(value, dict) else copy.deepcopy(value)
+        key: _sanitized(value) if isinstance(value, dict) else copy.deepcopy(value)
         for key, value in config.items()
-        if key not in WITHHELD and not key.startswith("_")
+        if key not in UNSAFE_CONFIG_KEYS and not key.startswith("_")
     }
 
 
@@ -96,11 +106,11 @@ def _floats(entry: WeightEntry) -> Tensor:
     return to_float_matrix(values, torch.float32) if isinstance(values, QuantizedMatrix) else values
 
 
-def _expanded(entries: Mapping[str, WeightEntry]) -> dict[str, Tensor]:
-    """What stored codes stand for, with each layer's experts stacked as transformers keeps them."""
+def _dequantized(entries: Mapping[str, WeightEntry]) -> dict[str, Tensor]:
+    """Return all weights dequantized, with each layer's experts stacked as transformers expects."""
     tensors: dict[str, Tensor] = {}
     stacks: defaultdict[str, defaultdict[int, list[Tensor]]] = defaultdict(lambda: defaultdict(list))
-    for name in sorted(entries):  # A gate's name sorts before its up's.
+    for name in sorted(entries):  # Sorting puts an expert's gate projection before its up projection.
         if match := EXPERT.fullmatch(name):
             stack = "down_proj" if match[3] in ("down_proj", "w2") else "gate_up_proj"
             stacks[f"{match[1]}.{stack}"][int(match[2])].append(_floats(entries[name]))
@@ -112,8 +122,12 @@ def _expanded(entries: Mapping[str, WeightEntry]) -> dict[str, Tensor]:
     return tensors
 
 
-def _module_names(entries: Mapping[str, WeightEntry]) -> Callable[[str, Tensor], str | None]:
-    """transformers renames modules as it loads them, so each is known by the values of its weight."""
+def _make_name_finder(entries: Mapping[str, WeightEntry]) -> Callable[[str, Tensor], str | None]:
+    """Return a function that maps a transformers module's name and weight to its name in the checkpoint.
+
+    transformers renames modules as it loads them, so a module is identified by its layer and a sample of its
+    weight's values. Among several matches, the most similar name wins.
+    """
 
     def signature(weight: Tensor) -> tuple[object, ...]:
         values = weight.flatten()
@@ -132,31 +146,36 @@ def _module_names(entries: Mapping[str, WeightEntry]) -> Callable[[str, Tensor],
 
 
 def _add_hooks(network: Any, find: Callable[[str, Tensor], str | None], points: Points) -> None:
+    """Register forward hooks that store the values of norms, matrices, experts and indexers in `points`."""
     tables = network.get_input_embeddings(), network.get_output_embeddings()
     for own_name, module in network.named_modules():
         weight, layer = getattr(module, "weight", None), f"layers.{layer_of(own_name)}"
         if own_name.endswith(".experts"):
-            keep = partial(_keep_experts, points, f"{layer}.experts")
+            hook = partial(_record_experts, points, f"{layer}.experts")
         elif own_name.endswith(".indexer"):
-            keep = partial(_keep_selection, points, f"{layer}.selection")
+            hook = partial(_record_selection, points, f"{layer}.selection")
         elif module not in tables and isinstance(weight, Tensor) and (name := find(own_name, weight)):
-            keep = partial(_keep_module, points, name)
+            hook = partial(_record_module, points, name)
         else:
             continue
-        module.register_forward_hook(keep, with_kwargs=True)
+        module.register_forward_hook(hook, with_kwargs=True)
 
 
 def _tensors(args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> list[Tensor]:
     return [x for x in (*args, *kwargs.values()) if isinstance(x, Tensor)]
 
 
-def _keep_module(points: Points, name: str, module: nn.Module, args: Any, kwargs: Any, output: Any) -> None:
-    """A router that also chooses, or a norm that also gates, gives more than its weight makes."""
+def _record_module(points: Points, name: str, module: nn.Module, args: Any, kwargs: Any, output: Any) -> None:
+    """Store a norm's or matrix's input, output and epsilon in `points`.
+
+    The output is left out if the module takes or returns several tensors, as a router that also selects
+    experts or a gated norm does, because Daybreak has no matching value.
+    """
     if epsilon := getattr(module, "variance_epsilon", None) or getattr(module, "eps", None):
         points[f"{name}.epsilon"] = torch.tensor([epsilon])
     inputs = _tensors(args, kwargs)
     if inputs and inputs[0].is_floating_point():
-        # Some models norm each head on a view that has the heads before the tokens.
+        # Some models normalize each head on a transposed view, which has the heads before the tokens.
         x = inputs[0]
         axes = (1, 2) if x.ndim == 4 and x.stride(1) < x.stride(2) else (0, 0)
         points[f"{name}.input"] = x.transpose(*axes).clone()
@@ -164,24 +183,24 @@ def _keep_module(points: Points, name: str, module: nn.Module, args: Any, kwargs
             points[f"{name}.output"] = output.transpose(*axes).clone()
 
 
-def _keep_experts(points: Points, name: str, _: nn.Module, args: Any, kwargs: Any, output: Tensor) -> None:
+def _record_experts(points: Points, name: str, _: nn.Module, args: Any, kwargs: Any, output: Tensor) -> None:
     x, *routing = _tensors(args, kwargs)
     points[f"{name}.input"], points[f"{name}.output"] = x.clone(), output.clone()
     for each in routing:
         points[f"{name}.{'shares' if each.is_floating_point() else 'chosen'}"] = each.clone()
 
 
-def _keep_selection(points: Points, name: str, _: nn.Module, args: Any, kwargs: Any, output: Any) -> None:
+def _record_selection(points: Points, name: str, _: nn.Module, args: Any, kwargs: Any, output: Any) -> None:
     if isinstance(output, Tensor) and not output.is_floating_point():
         points[name] = output.clone()
 
 
-def _keep_embeddings(points: Points, positions: list[int], _: nn.Module, args: Any, kwargs: Any) -> None:
+def _record_embeddings(points: Points, positions: list[int], _: nn.Module, args: Any, kwargs: Any) -> None:
     points[IMAGE_EMBEDDINGS] = kwargs["inputs_embeds"][0, positions]
 
 
 def _image_inputs(network: Any, model: Model, sample: Sample) -> dict[str, Any]:
-    """From its own preprocessing, of the image as a whole."""
+    """Return the model inputs for the sample's image, from transformers' own processor, without tiling."""
     from transformers.models.auto.image_processing_auto import AutoImageProcessor
 
     processor = AutoImageProcessor.from_pretrained(model.folder, backend="pil", trust_remote_code=False)

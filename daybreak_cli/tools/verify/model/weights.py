@@ -1,4 +1,4 @@
-"""Whether a checkpoint is what it should be. A reference that reads the same files cannot tell."""
+"""Checks a checkpoint for corruption, which a reference that reads the same files cannot reveal."""
 
 import contextlib
 import hashlib
@@ -18,36 +18,42 @@ from daybreak_core.hub.manifest import MANIFEST, listed_hashes
 from daybreak_engine.weights.sources import abbreviate_names
 from quant.checkpoint import FLOAT_TYPES, Checkpoint
 
-LARGEST = torch.finfo(torch.float16).max  # Training leaves nothing near it, and stray bytes do.
-HOLE_BYTES = 4096  # A block of a file system that was never written.
+MAX_MAGNITUDE = torch.finfo(torch.float16).max  # Trained weights stay far below this. Corrupt bytes do not.
+HOLE_BYTES = 4096  # The size of a file system block, which reads as zeros if it was never written.
 WEIGHTS = (".weight", ".weight_packed", ".qweight")  # Biases, zero points and indices may be all zeros.
-# A matrix's usual value, over that of the same matrix in the usual layer.
-LARGEST_RATIO, SAMPLED_VALUES = 30, 1 << 16
+# A matrix's median magnitude may be this many times that of the same matrix in the median layer. The
+# magnitude is measured on the first `SAMPLED_VALUES` values.
+MAX_MAGNITUDE_RATIO, SAMPLED_VALUES = 30, 1 << 16
 
 
 def check_weights(stage: VerifyStage, checkpoint: Checkpoint, expected: Mapping[str, str]) -> dict[str, str]:
-    """`expected` has a golden file's digests of the tensors. Returns this checkpoint's."""
-    digests, sizes, broken, odd = {}, {}, [], []
+    """Check a checkpoint's checksums and the plausibility of its values. Return each tensor's SHA-256.
+
+    `expected` holds a golden file's tensor digests, or is empty. NaN or infinity always fails. A huge value,
+    a run of zeros or a matrix far larger than in other layers fails too, but is only a note if checksums or
+    digests show that the checkpoint is intact.
+    """
+    digests, magnitudes, non_finite, implausible = {}, {}, [], []
     for name, stored in checkpoint.tensors.items():
         tensor = checkpoint.read(name).reshape(-1)
         digests[name] = hashlib.sha256(tensor.view(torch.uint8).numpy().data).hexdigest()
         if stored.dtype in FLOAT_TYPES and len(tensor):
             peak = torch.stack(tensor.aminmax()).float().abs().max()
             if not peak.isfinite():
-                broken.append(name)
-            elif peak > LARGEST:
-                odd.append(f"{name} reaches {peak:.1e}")
+                non_finite.append(name)
+            elif peak > MAX_MAGNITUDE:
+                implausible.append(f"{name} reaches {peak:.1e}")
             elif len(stored.shape) == 2 and name.endswith(WEIGHTS):
-                sizes[name] = float(tensor[:SAMPLED_VALUES].float().abs().median())
+                magnitudes[name] = float(tensor[:SAMPLED_VALUES].float().abs().median())
         if (name.endswith(WEIGHTS) or (stored.dtype in FLOAT_TYPES and stored.shape[1:])) and len(tensor):
-            # Outside the layers, a table's unused rows may be zeros.
+            # Only a layer's matrices must have no zero block. An embedding table may have unused rows.
             is_dense = len(stored.shape) > 1 and layer_of(name) is not None
             values = tensor if stored.dtype in FLOAT_TYPES else tensor.view(torch.uint8)
             if _has_zeros(values, HOLE_BYTES if is_dense else tensor.nbytes):
-                odd.append(f"{name} has a run of zeros")
-    odd += _out_of_scale(sizes)
+                implausible.append(f"{name} has a run of zeros")
+    implausible += _out_of_scale(magnitudes)
 
-    is_vouched_for = _check_files(stage, checkpoint)
+    is_verified = _check_files(stage, checkpoint)
     if expected:
         changed = [name for name in {**expected, **digests} if expected.get(name) != digests.get(name)]
         finding = (
@@ -55,20 +61,24 @@ def check_weights(stage: VerifyStage, checkpoint: Checkpoint, expected: Mapping[
             if changed
             else "as in the golden file"
         )
-        is_vouched_for |= stage.check("tensors", not changed, finding)
+        is_verified |= stage.check("tensors", not changed, finding)
     elif not stage.checks:
         stage.skip(
             "checksums",
             "there are none, so damage that leaves plausible values passes. Give --golden",
             required=False,
         )
-    if broken:
-        stage.check("values", False, f"NaN or infinity in {abbreviate_names(broken)}. Fetch the model again")
-    elif odd and is_vouched_for:
-        stage.note("values", f"unusual, but as published: {abbreviate_names(odd)}")
-    elif odd:
+    if non_finite:
         stage.check(
-            "values", False, f"{abbreviate_names(odd)}. Fetch the model again, or vouch for it in {MANIFEST}"
+            "values", False, f"NaN or infinity in {abbreviate_names(non_finite)}. Fetch the model again"
+        )
+    elif implausible and is_verified:
+        stage.note("values", f"unusual, but as published: {abbreviate_names(implausible)}")
+    elif implausible:
+        stage.check(
+            "values",
+            False,
+            f"{abbreviate_names(implausible)}. Fetch the model again, or vouch for it in {MANIFEST}",
         )
     else:
         stage.check("values", True, f"{len(digests):,} tensors are finite and plausible")
@@ -76,31 +86,40 @@ def check_weights(stage: VerifyStage, checkpoint: Checkpoint, expected: Mapping[
 
 
 def _has_zeros(values: Tensor, size: int) -> bool:
-    """Any run of `size` bytes covers an aligned one of half the size."""
+    """Return whether `values` has an aligned run of zeros that is half of `size` bytes long.
+
+    Every run of `size` bytes contains such an aligned run, so none is missed.
+    """
     run = min(max(size // 2 // values.itemsize, 1), len(values))
     runs = values[: len(values) // run * run].view(-1, run)
     return not runs[runs[:, 0] == 0].any(dim=1).all()
 
 
-def _out_of_scale(sizes: Mapping[str, float]) -> list[str]:
-    """Only large ones count, since an expert that training never chose dwindles."""
+def _out_of_scale(magnitudes: Mapping[str, float]) -> list[str]:
+    """Describe each matrix whose median magnitude far exceeds that of the same matrix in other layers.
+
+    Unusually small matrices are accepted, since the weights of an expert that training never selects decay.
+    """
     kinds: defaultdict[str, list[str]] = defaultdict(list)
-    for name in sizes:
+    for name in magnitudes:
         kinds[re.sub(r"\.\d+\.", ".", name) if layer_of(name) is not None else name].append(name)
     found = []
     for names in kinds.values():
-        usual = statistics.median_low(sizes[name] for name in names)
+        typical = statistics.median_low(magnitudes[name] for name in names)
         found += [
-            f"{name} is {sizes[name] / usual:,.0f} times as large as in other layers"
+            f"{name} is {magnitudes[name] / typical:,.0f} times as large as in other layers"
             for name in names
-            if sizes[name] > LARGEST_RATIO * usual > 0
+            if magnitudes[name] > MAX_MAGNITUDE_RATIO * typical > 0
         ]
     return found
 
 
 def _check_files(stage: VerifyStage, checkpoint: Checkpoint) -> bool:
-    """Returns whether every weight file has a checksum, and meets it."""
-    if listed_hashes(checkpoint.folder):  # Fetching has refused a file that differs.
+    """Check the weight files against their manifest or the hub's checksums, and record the result.
+
+    Return whether every file has a checksum and matches it.
+    """
+    if listed_hashes(checkpoint.folder):  # Fetching the weights has already verified them against it.
         return stage.check("checksums", True, f"the files are as {MANIFEST} says")
     sums = {path: digest for path in checkpoint.files if (digest := _hub_digest(path))}
     if wrong := [path.name for path, digest in sums.items() if sha256_of(path) != digest]:
@@ -111,7 +130,11 @@ def _check_files(stage: VerifyStage, checkpoint: Checkpoint) -> bool:
 
 
 def _hub_digest(path: Path) -> str | None:
-    """The hub's cache names a large file by its SHA-256, and `hf download --local-dir` notes it."""
+    """Return the SHA-256 that the Hugging Face Hub gave for a downloaded file, or None if it is unknown.
+
+    The hub's cache names a large file after its SHA-256, and `hf download --local-dir` writes it to a
+    metadata file.
+    """
     target, note = path.resolve(), path.parent / ".cache/huggingface/download" / f"{path.name}.metadata"
     names = [target.name] if target.parent.name == "blobs" else []
     with contextlib.suppress(OSError):
