@@ -1,3 +1,5 @@
+"""Tests `daybreak doctor` on a healthy host, and on hosts with faults."""
+
 import platform
 import re
 import socket
@@ -14,7 +16,7 @@ from daybreak_engine.backends.reference import FUSIONS, OPERATORS
 from testkit.mesh.processes import FREE_PORTS, daybreak
 
 
-def test_a_sound_host_passes_in_every_operator_and_scheme():
+def test_a_healthy_host_passes_in_every_operator_and_scheme():
     result = daybreak("doctor", *FREE_PORTS)
     assert result.returncode == 0, result.stdout + result.stderr
     rows = re.findall(r"^  (\w+) +(\w*).*\de[-+]\d\d +\d+\.\d+ ms +ok$", result.stdout, re.MULTILINE)
@@ -37,6 +39,7 @@ def doctor(*arguments, **variables):
 
 @pytest.fixture
 def one_operator(monkeypatch):
+    """Limit the operator checks to `add`, to keep a test fast."""
     from daybreak_cli.tools.doctor.operators import CASES
 
     monkeypatch.setattr(
@@ -44,7 +47,7 @@ def one_operator(monkeypatch):
     )
 
 
-def test_all_faults_are_reported_together_and_no_password(redis_url, one_operator, monkeypatch):
+def test_all_faults_are_reported_together_without_the_redis_password(redis_url, one_operator, monkeypatch):
     monkeypatch.setattr(CpuBackend, "add", lambda self, x, y, factor: x + y)
     with socket.create_server(("127.0.0.1", 0)) as taken:
         wrong = re.sub("//:.*@", "//:hunter2@", redis_url)
@@ -56,7 +59,7 @@ def test_all_faults_are_reported_together_and_no_password(redis_url, one_operato
     assert "3 failed" in report and "hunter2" not in report
 
 
-def test_a_workers_file_is_checked_as_that_worker_would_read_it(redis_url, one_operator, tmp_path):
+def test_a_workers_config_file_is_checked_for_its_role(redis_url, one_operator, tmp_path):
     (config := tmp_path / "worker.toml").write_text(
         f'role = "decode"\nredis = "{redis_url}"\ndtype = "float16"'
     )
@@ -81,7 +84,9 @@ def test_a_missing_gpu_fails_and_nothing_runs_on_the_cpu(redis_url):
         (None, r"FAIL +torch_npu +not installed"),
     ],
 )
-def test_ascends_versions(tmp_path, monkeypatch, capsys, torch_npu, finding):
+def test_the_ascend_driver_cann_and_torch_npu_versions_are_reported(
+    tmp_path, monkeypatch, capsys, torch_npu, finding
+):
     files = {
         "driver/version.info": "ascendhal_version=7.35\nVersion=25.5.0\n",
         f"cann/{platform.machine()}-linux/ascend_toolkit_install.info": "arch=any\nversion=9.1.0\n",

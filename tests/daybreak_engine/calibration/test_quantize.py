@@ -1,4 +1,4 @@
-"""`daybreak quantize`, from its algorithms to the folder that it leaves."""
+"""Tests `daybreak quantize`, from its algorithms to the checkpoint that it writes."""
 
 import hashlib
 import json
@@ -23,7 +23,7 @@ from daybreak_core.settings import Settings
 from daybreak_engine.calibration import texts
 from daybreak_engine.calibration.layerwise import divergences
 from daybreak_engine.calibration.progress import CalibrationProgress
-from daybreak_engine.calibration.rtn import round_uncalibrated
+from daybreak_engine.calibration.rtn import quantize_uncalibrated
 from daybreak_engine.calibration.run import Recipe, quantize_model
 from quant import writer
 from quant.gptq import compute_hessian, damp_hessian, quantize_gptq, quantize_weighted_rtn
@@ -58,6 +58,7 @@ def quantize(source, out, scheme, text, tokens=1024, **options):
 
 
 def divergence(source, folder, **options):
+    """Return the mean KL divergence of the model served from `folder` from the float model in `source`."""
     tokens = list(prose(80, seed=1).encode())[:256]
     exact = all_logits(make_runner(source, quantization="none", threads=1), tokens)
     return float(divergences(exact, all_logits(make_runner(folder, threads=1, **options), tokens)).mean())
@@ -85,32 +86,30 @@ def quantized(checkpoint, text, tmp_path_factory):
 
 
 @pytest.mark.parametrize("format", [WeightFormat(4, 32, 16), WeightFormat(8, 64, 16)], ids=["4", "8"])
-def test_compensation_gives_the_codes_of_the_papers_algorithm(format):
-    """That one inverts the moments again after each column."""
+def test_gptq_gives_the_codes_of_the_papers_algorithm(format):
+    """Compare with the textbook algorithm, which inverts the Hessian again after each column."""
     torch.manual_seed(0)
     x, weight = torch.randn(500, 64) @ torch.randn(64, 64), torch.randn(24, 64)
-    moments = damp_hessian(compute_hessian(x), 500)
-    [ours] = quantize_gptq(weight[None], moments[None], format)
-    left, rest = moments.diagonal().argsort(descending=True).tolist(), weight.double()
+    hessian = damp_hessian(compute_hessian(x), 500)
+    [ours] = quantize_gptq(weight[None], hessian[None], format)
+    left, rest = hessian.diagonal().argsort(descending=True).tolist(), weight.double()
     codes, top = torch.empty_like(ours.codes), 7 if format.bits == 4 else 127
     while left:
-        inverse, step = moments.double()[left][:, left].inverse(), ours.scales[:, left[0] // format.group]
+        inverse, step = hessian.double()[left][:, left].inverse(), ours.scales[:, left[0] // format.group]
         codes[:, left[0]] = (rest[:, left[0]] / step).round().clamp(-top - (top == 7), top)
         rest[:, left] -= torch.outer(rest[:, left[0]] - codes[:, left[0]] * step, inverse[0] / inverse[0, 0])
         left.pop(0)
     assert (codes != ours.codes).float().mean() < 0.01
-    plain = quantize_weighted_rtn(weight, format, torch.ones(64))
-    errors = [(x @ (dequantize(each) - weight).T).norm() for each in (ours, plain)]
+    rtn = quantize_weighted_rtn(weight, format, torch.ones(64))
+    errors = [(x @ (dequantize(each) - weight).T).norm() for each in (ours, rtn)]
     assert errors[0] < 0.85 * errors[1]
 
 
-def test_inputs_and_weights_of_zeros_are_rounded():
+def test_all_zero_inputs_and_weights_are_quantized():
     weight = torch.cat([torch.zeros(2, 64), torch.ones(2, 64)])
     format = WeightFormat(4, 32, 16)
-    [rounded] = quantize_gptq(
-        weight[None], damp_hessian(compute_hessian(torch.zeros(9, 64)), 9)[None], format
-    )
-    torch.testing.assert_close(dequantize(rounded), weight, atol=0.01, rtol=0)
+    [result] = quantize_gptq(weight[None], damp_hessian(compute_hessian(torch.zeros(9, 64)), 9)[None], format)
+    torch.testing.assert_close(dequantize(result), weight, atol=0.01, rtol=0)
     assert smoothing_factors(torch.zeros(9, 64), weight, format).isfinite().all()
 
 
@@ -131,48 +130,48 @@ def test_the_folder_is_served_as_the_report_says(checkpoint, quantized, family, 
 
 
 def with_attention_outliers(tensors):
-    """A strong channel of attention's output. Behind a bias, smoothing cannot scale it down."""
+    """Add an outlier channel to attention's output. It comes from a bias, so smoothing cannot remove it."""
     for layer in ("model.layers.0.self_attn", "model.layers.1.self_attn"):
         tensors[f"{layer}.v_proj.bias"][5] = 50
         tensors[f"{layer}.o_proj.weight"][:, 5::32] = 0
 
 
 @pytest.mark.parametrize("scheme", ["w8a8", "w4a16", "w4a8"])
-def test_the_default_is_no_worse_than_rounding_at_load(checkpoint, text, tmp_path, scheme):
+def test_the_default_is_no_worse_than_load_time_rtn(checkpoint, text, tmp_path, scheme):
     edit_tensors(source := shutil.copytree(checkpoint("qwen2"), tmp_path / "model"), with_attention_outliers)
     report = quantize(source, tmp_path / "out", scheme, text)
-    plain = divergence(source, source, quantization=scheme)
-    assert divergence(source, tmp_path / "out") <= plain
-    assert report.is_calibrated and plain / 2 < report.plain_divergence < 2 * plain
+    rtn = divergence(source, source, quantization=scheme)
+    assert divergence(source, tmp_path / "out") <= rtn
+    assert report.is_calibrated and rtn / 2 < report.plain_divergence < 2 * rtn
 
 
 @pytest.mark.parametrize("scheme", ["w8a8", "w4a16"])
 def test_a_calibration_that_does_harm_is_not_written(checkpoint, text, tmp_path, monkeypatch, scheme):
-    def misfitted(weights, moments, format):
-        return quantize_gptq(weights.flip(1), moments, format)
+    def corrupted_gptq(weights, hessian, format):
+        return quantize_gptq(weights.flip(1), hessian, format)
 
-    monkeypatch.setattr("daybreak_engine.calibration.backend.quantize_gptq", misfitted)
+    monkeypatch.setattr("daybreak_engine.calibration.backend.quantize_gptq", corrupted_gptq)
     report = quantize(source := checkpoint("qwen3_moe"), tmp_path / "out", scheme, text)
     assert divergence(source, tmp_path / "out") < 1.5 * divergence(source, source, quantization=scheme)
     assert not report.is_calibrated and report.divergence <= report.plain_divergence
 
 
 @pytest.mark.parametrize(("family", "rotates"), [("llama", None), ("granitemoe", None), ("llama", False)])
-def test_if_nothing_beats_rounding_at_load_that_is_written(
+def test_load_time_rtn_is_written_if_nothing_beats_it(
     checkpoint, text, tmp_path, monkeypatch, caplog, family, rotates
 ):
-    """All matrices get 8 bits here, unrotated. Those are spoilt, with calibration and without."""
+    """Give all matrices 8 bits without rotation, and corrupt that format in both GPTQ and RTN."""
 
-    def spoilt(weight, format):
-        return round_uncalibrated(
+    def corrupted_rtn(weight, format):
+        return quantize_uncalibrated(
             weight.flip(0) if format.bits == 8 and not format.rotation else weight, format
         )
 
-    def misfitted(weights, moments, format):
-        return quantize_gptq(weights.flip(1), moments, format)
+    def corrupted_gptq(weights, hessian, format):
+        return quantize_gptq(weights.flip(1), hessian, format)
 
-    monkeypatch.setattr("daybreak_engine.calibration.rtn.round_uncalibrated", spoilt)
-    monkeypatch.setattr("daybreak_engine.calibration.backend.quantize_gptq", misfitted)
+    monkeypatch.setattr("daybreak_engine.calibration.rtn.quantize_uncalibrated", corrupted_rtn)
+    monkeypatch.setattr("daybreak_engine.calibration.backend.quantize_gptq", corrupted_gptq)
     source, out = checkpoint(family), tmp_path / "out"
     report = quantize(source, out, "w4a8", text, max_size=10**9, rotates=rotates)
     if rotates is False:
@@ -228,15 +227,15 @@ def test_rotation_is_recorded_and_served(checkpoint, quantized):
     assert divergence(checkpoint("llama"), folder) < 0.002
 
 
-def test_smoothing_tames_strong_channels_and_leaves_the_router_exact(checkpoint, text, tmp_path):
-    def strengthen(tensors):
+def test_smoothquant_handles_outlier_channels_and_leaves_the_router_exact(checkpoint, text, tmp_path):
+    def add_outliers(tensors):
         for name, tensor in tensors.items():
             if "layernorm" in name or re.search(r"(v|up)_proj", name):
                 tensor[5::32] *= 64
             if re.search(r"(_proj|mlp\.gate)\.weight", name):
                 tensor[:, 5::32] /= 64
 
-    edit_tensors(source := shutil.copytree(checkpoint("qwen3_moe"), tmp_path / "model"), strengthen)
+    edit_tensors(source := shutil.copytree(checkpoint("qwen3_moe"), tmp_path / "model"), add_outliers)
     report = quantize(source, tmp_path / "out", "w8a8", text, rotates=False)
     assert max(report.worst_layers.values()) < 0.04
     assert divergence(source, tmp_path / "out") < divergence(source, source, quantization="w8a8") / 3
@@ -247,7 +246,7 @@ def test_smoothing_tames_strong_channels_and_leaves_the_router_exact(checkpoint,
 
 
 @pytest.mark.long
-def test_an_expert_that_no_token_chose_is_rounded_well(checkpoint, text, tmp_path):
+def test_an_expert_that_gets_no_tokens_is_quantized_well(checkpoint, text, tmp_path):
     layer = "model.layers.1.mlp"
     source = shutil.copytree(checkpoint("deepseek_v3"), tmp_path / "model")
     edit_tensors(source, lambda tensors: tensors[f"{layer}.gate.e_score_correction_bias"][2].fill_(-99))
@@ -257,14 +256,14 @@ def test_an_expert_that_no_token_chose_is_rounded_well(checkpoint, text, tmp_pat
     assert divergence(source, tmp_path / "out") < divergence(source, source, quantization="w4a16")
 
 
-def test_the_size_is_kept_and_spent_on_the_most_sensitive_matrix(checkpoint, text, tmp_path):
+def test_max_size_is_respected_and_the_most_sensitive_matrices_get_8_bits(checkpoint, text, tmp_path):
     source = shutil.copytree(checkpoint("llama"), tmp_path / "model")
     edit_tensors(source, lambda tensors: tensors["model.layers.1.mlp.down_proj.weight"].mul_(1e-3))
-    with pytest.raises(SetupError, match="this model needs") as refusal:
+    with pytest.raises(SetupError, match="this model needs") as error:
         quantize(source, tmp_path / "out", "w4a16", text, max_size=1000)
-    least = int(re.search(r"needs (\d+)", str(refusal.value))[1])
-    # Room for all but the last feed-forward layer, which now hardly matters.
-    max_size = least + 128 * (2 * 3 * 128 + 3 * 192) * 7 // 16 + 8000
+    min_size = int(re.search(r"needs (\d+)", str(error.value))[1])
+    # Leave room to promote all but the last MLP, whose output was scaled down above.
+    max_size = min_size + 128 * (2 * 3 * 128 + 3 * 192) * 7 // 16 + 8000
     quantize(source, tmp_path / "out", "w4a16", text, max_size=max_size)
     assert size_of(tmp_path / "out") <= max_size
     matrices = [name for name, x in load_file(source / "model.safetensors").items() if x.ndim == 2]
@@ -297,7 +296,7 @@ def test_an_fp8_checkpoint_is_calibrated(checkpoint, text, tmp_path):
 @pytest.mark.parametrize(
     "stop", [(CalibrationProgress, "commit", 2), (writer, "_sync_and_hash", 1)], ids=["layer", "writing"]
 )
-def test_an_interrupted_run_leaves_no_folder_and_goes_on_to_the_same_bytes(
+def test_an_interrupted_run_leaves_no_folder_and_resumes_to_the_same_bytes(
     checkpoint, quantized, text, tmp_path, monkeypatch, caplog, stop, damaged
 ):
     (owner, name, count), calls, source = stop, [], checkpoint("granitemoe")
@@ -317,19 +316,19 @@ def test_an_interrupted_run_leaves_no_folder_and_goes_on_to_the_same_bytes(
         next((tmp_path / "cache").rglob("part-0.pack")).write_bytes(b"cut")
     with caplog.at_level("INFO"):
         quantize(source, tmp_path / "out", "w4a16", text)
-    assert ("Going on after layer" in caplog.text) != damaged
+    assert ("Resuming after layer" in caplog.text) != damaged
     assert (tmp_path / "out" / writer.MANIFEST).read_text() == (whole / writer.MANIFEST).read_text()
 
 
 @pytest.mark.long
-def test_a_killed_command_goes_on(checkpoint, text, tmp_path):
+def test_a_killed_command_resumes(checkpoint, text, tmp_path):
     line = [sys.executable, "-m", "daybreak_cli", "quantize", checkpoint("kimi_k31"), "--quantization=w8a8"]
     line += ["--calibration", text, "--out", tmp_path / "out", "--cache-dir", tmp_path / "cache"]
     with subprocess.Popen(line, stderr=subprocess.PIPE, text=True) as process:
         next(entry for entry in process.stderr if "Calibrated layer 2" in entry)
         os.kill(process.pid, signal.SIGKILL)
     assert not (tmp_path / "out").exists()
-    assert "Going on after layer" in subprocess.run(line, capture_output=True, text=True, check=True).stderr
+    assert "Resuming after layer" in subprocess.run(line, capture_output=True, text=True, check=True).stderr
     assert divergence(checkpoint("kimi_k31"), tmp_path / "out") < 0.05
 
 
@@ -341,8 +340,8 @@ def test_chats_are_rendered_and_plain_text_has_no_control_tokens(checkpoint, tmp
     ]
     lines = [json.dumps({"messages": messages}), "", json.dumps({"text": "<|eos|>" * 20})]
     path.write_text("\r\n".join(lines), encoding="utf-16")
-    plain, chat = sorted(texts.read_sequences(model, path, 4096), key=len)
-    assert max(plain) < 256
+    document, chat = sorted(texts.read_sequences(model, path, 4096), key=len)
+    assert max(document) < 256
     assert chat[:2] == [TOKEN_ID["<|bos|>"], TOKEN_ID["<|user|>"]]
     assert chat[-1] == TOKEN_ID["<|eos|>"]
 
@@ -367,7 +366,7 @@ def test_overflowing_activations_are_refused(checkpoint, text, tmp_path):
         quantize(source, tmp_path / "out", "w8a8", text)
 
 
-def test_a_changed_plan_starts_afresh_and_the_users_files_stay_behind(
+def test_a_changed_budget_restarts_the_run_and_the_users_files_are_not_copied(
     checkpoint, text, tmp_path, monkeypatch
 ):
     source = shutil.copytree(checkpoint("llama"), tmp_path / "model")
@@ -386,7 +385,7 @@ def command(folder, tmp_path, *flags):
     return CliRunner().invoke(app, [*line, f"--cache-dir={tmp_path}/cache", *map(str, flags)])
 
 
-def test_with_no_text_the_model_writes_its_own(checkpoint, tmp_path, monkeypatch):
+def test_the_model_generates_calibration_text_if_none_is_given(checkpoint, tmp_path, monkeypatch):
     monkeypatch.setattr("daybreak_cli.commands.quantize.configure_logging", lambda role: None)
     result = command(checkpoint("llama"), tmp_path, "--calibration-tokens=1K")
     assert result.exit_code == 0, result.exception

@@ -16,12 +16,14 @@ def settings_for(folder, scheme="w8a8", **options):
 
 
 def verify(folder, golden=None, scheme="w8a8", options=None, **settings):
+    """Run the in-process stages of `daybreak verify` on a checkpoint folder, and return the report."""
     settings, report = settings_for(folder, scheme, **settings), VerifyReport("test")
     verify_worker(report, settings, open_model(settings), golden, options or Options())
     return report
 
 
 def findings(report, verdict):
+    """Return the findings of the report's checks that have this verdict, by check name."""
     return {c.name: c.finding for stage in report.stages for c in stage.checks if c.verdict == verdict}
 
 
@@ -31,11 +33,12 @@ def model_under_test_for(folder, golden, scheme):
 
 
 def with_points(golden, **points):
+    """Return a copy of the golden values with these points added or replaced."""
     return replace(golden, points=golden.points | points)
 
 
 @pytest.fixture(scope="session")
 def reference(tmp_path_factory):
-    """Gives a family's checkpoint, and its golden values from another implementation."""
+    """Return a cached function that gives a family's checkpoint and its independent golden values."""
     root = tmp_path_factory.mktemp("verify")
     return cache(lambda family, seed=0: tiny_reference(family, root, seed))

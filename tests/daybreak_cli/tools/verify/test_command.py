@@ -1,4 +1,4 @@
-"""The command: golden files, damaged copies, reports, and bad input."""
+"""Tests the `daybreak verify` command: golden files, damaged checkpoints, reports and bad input."""
 
 import hashlib
 import json
@@ -38,6 +38,7 @@ def run(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def saved(run, checkpoint, tmp_path_factory):
+    """Return the path of a golden file that the command saved for the tiny Llama."""
     path = tmp_path_factory.mktemp("golden") / "llama.safetensors"
     result = run(checkpoint("llama"), "--save-golden", path, "--tokens", 60)
     assert result.exit_code == 0 and "By layer" in result.stdout and "Passed" in result.stdout
@@ -50,6 +51,7 @@ def copy(checkpoint, tmp_path):
 
 
 def rewrite(path, change, **metadata):
+    """Apply `change` to the tensors of a safetensors file, and update its metadata."""
     with safe_open(path, "pt") as file:
         metadata = (file.metadata() or {}) | metadata
     change(tensors := {name: x.clone() for name, x in load_file(path).items()})
@@ -111,7 +113,7 @@ def test_implausible_values_fail_with_no_reference(copy, change, finding):
         ("blocks.1.wo.weight", lambda weight: weight.mul_(100)),
     ],
 )
-def test_the_gate_fails_on_gross_damage_with_no_golden_file(run, checkpoint, tmp_path, name, change):
+def test_the_release_gate_fails_on_gross_damage_with_no_golden_file(run, checkpoint, tmp_path, name, change):
     copy = shutil.copytree(checkpoint("kimi_k31", mxfp4=True), tmp_path / "model")
     rewrite(copy / "model.safetensors", lambda all: [change(x) for n, x in all.items() if n.endswith(name)])
     result = run(copy, "--release", "--report", tmp_path / "report.html", "--json")
@@ -119,12 +121,12 @@ def test_the_gate_fails_on_gross_damage_with_no_golden_file(run, checkpoint, tmp
 
 
 @pytest.mark.parametrize("family", FAMILIES)
-def test_sound_weights_are_plausible_but_not_vouched_for(checkpoint, family):
+def test_intact_weights_without_checksums_are_plausible_but_unverified(checkpoint, family):
     check_weights(stage := VerifyStage("weights"), Checkpoint(weight_files(checkpoint(family))), {})
     assert [check.verdict for check in stage.checks] == ["skip", "ok"], stage.checks
 
 
-def test_a_manifest_vouches_for_odd_values_and_refuses_one_changed_value(copy):
+def test_a_manifest_excuses_implausible_values_and_detects_one_changed_value(copy):
     damage(copy, lambda weight: weight[:64].zero_())
     write_manifest(copy)
     assert verify(copy).passed
@@ -133,7 +135,7 @@ def test_a_manifest_vouches_for_odd_values_and_refuses_one_changed_value(copy):
 
 
 @pytest.mark.parametrize("is_cached", [True, False])
-def test_the_hubs_checksum_refuses_one_changed_value(copy, is_cached):
+def test_the_hubs_checksum_detects_one_changed_value(copy, is_cached):
     path = copy / "model.safetensors"
     digest = hashlib.sha256(path.read_bytes()).hexdigest()
     damage(copy, lambda weight: weight[0, 0].neg_())
@@ -154,7 +156,9 @@ def test_a_file_that_is_cut_short_and_a_high_perplexity_fail(run, saved, copy):
     assert result.exit_code == 1 and "cut short" in result.stdout and "Not run: reference" in result.stdout
 
 
-def test_a_family_that_transformers_lacks_is_held_to_its_own_code(run, checkpoint, tmp_path, monkeypatch):
+def test_a_family_that_transformers_lacks_is_compared_with_the_reference_backend(
+    run, checkpoint, tmp_path, monkeypatch
+):
     monkeypatch.setattr(
         "daybreak_cli.tools.verify.model.transformers_reference.is_implemented", lambda model: False
     )
@@ -197,7 +201,7 @@ def test_a_sparser_golden_file_raises_no_alarm(run, saved, checkpoint, tmp_path,
         assert (result := run(checkpoint("llama"), "--golden", path, *flags)).exit_code == 0, result.stdout
 
 
-def test_a_misnamed_point_is_not_passed_in_silence(run, saved, checkpoint, tmp_path):
+def test_a_misnamed_point_is_reported(run, saved, checkpoint, tmp_path):
     rewrite(path := shutil.copy(saved, tmp_path), lambda tensors: tensors.update(misnamed=torch.zeros(60)))
     assert "nothing here corresponds to misnamed " in run(checkpoint("llama"), "--golden", path).stdout
 
@@ -214,7 +218,7 @@ def test_a_golden_file_is_as_readable_as_any_other_unless_its_weights_are_privat
     assert saved.stat().st_mode == other.stat().st_mode
 
 
-def test_text_stays_text_in_the_page(run, saved, checkpoint, tmp_path):
+def test_the_html_report_escapes_markup(run, saved, checkpoint, tmp_path):
     hostile, tags, texts = '<script>alert(1)</script><img src="x">[bold]', set(), []
     rewrite(path := shutil.copy(saved, tmp_path), len, source=hostile)
     result = run(checkpoint("llama"), "--golden", path, "--report", tmp_path / "report.html")
@@ -283,8 +287,10 @@ def test_bad_options_are_refused(run, copy, words, message):
     ],
     ids=["int4", "int8", "gptq", "awq", "fp8"],
 )
-def test_a_quantized_checkpoint_is_held_to_what_its_codes_stand_for(checkpoint, tmp_path, family, format):
-    # These pack eight outputs into a word, and Kimi's b_proj has four here.
+def test_a_quantized_checkpoint_is_compared_with_its_dequantized_weights(
+    checkpoint, tmp_path, family, format
+):
+    # GPTQ and AWQ pack eight outputs into a word, but the tiny Kimi's b_proj has only four.
     floats = r"(?!.*\.b_proj)" if format[1]["quant_method"] in ("gptq", "awq") else ""
     folder, _ = formats.convert(checkpoint(family), tmp_path, format, floats + formats.PROJECTIONS)
     report = verify(folder, quantization=None)
@@ -292,6 +298,6 @@ def test_a_quantized_checkpoint_is_held_to_what_its_codes_stand_for(checkpoint, 
 
 
 @pytest.mark.long
-def test_with_no_other_implementation_the_report_says_so(checkpoint):
+def test_the_result_is_incomplete_without_an_independent_reference(checkpoint):
     report = verify(checkpoint("kimi_k3", mxfp4=True), quantization=None)
     assert report.result == "incomplete" and "equations" in report.skipped, report.conclusion

@@ -1,4 +1,4 @@
-"""A fault in one layer is located, and a sound model raises no alarm."""
+"""Tests that `verify` locates a fault in one layer, and raises no false alarm for a correct model."""
 
 import itertools
 import random
@@ -24,6 +24,7 @@ from tests.daybreak_cli.tools.verify.conftest import findings, model_under_test_
 
 
 def cases(quick, *axes):
+    """Yield every combination of the axes' values, marked `long` unless it is in `quick`."""
     for case in itertools.product(*axes):
         yield pytest.param(*case, marks=() if case in quick else pytest.mark.long)
 
@@ -42,11 +43,11 @@ def cases(quick, *axes):
 def test_a_planted_fault_is_located(reference, family, scheme, seed):
     folder, golden = reference(family, seed)
     under_test = model_under_test_for(folder, golden, scheme)
-    draw = random.Random(f"{family} {scheme} {seed}")
-    for kind, places in KINDS.items():
-        faults = list(places(under_test, folder.parent / "cache"))
+    rng = random.Random(f"{family} {scheme} {seed}")
+    for kind, make_faults in KINDS.items():
+        faults = list(make_faults(under_test, folder.parent / "cache"))
         assert faults or (kind == "state" and not under_test.model.architecture.state.slots)
-        for fault in draw.sample(faults, min(len(faults), 1)):
+        for fault in rng.sample(faults, min(len(faults), 1)):
             divergences = fault.divergences(under_test, golden)
             assert fault.is_located_by(divergences), (fault, divergences)
             assert kind != "state" or divergences[0].phases == ["decode"]
@@ -56,7 +57,7 @@ def test_a_planted_fault_is_located(reference, family, scheme, seed):
     ("family", "scheme"),
     list(cases([("idefics3", "w4a16")], INDEPENDENT, SCHEMES)),
 )
-def test_a_sound_model_raises_no_alarm(reference, family, scheme):
+def test_a_correct_model_raises_no_alarm(reference, family, scheme):
     report = verify(*reference(family), scheme)
     assert report.passed, report.conclusion
     assert "points" in findings(report, "ok") and not {"equations", "text layers", "vision layers"} & {
@@ -67,7 +68,10 @@ def test_a_sound_model_raises_no_alarm(reference, family, scheme):
 def test_a_vision_encoder_that_the_reference_leaves_out_is_named(reference):
     folder, golden = reference("idefics3")
     length = len(golden.sample.text)
-    report = verify(folder, Golden("a maker", Sample(golden.sample.text), {"logits": golden.logits[:length]}))
+    report = verify(
+        folder,
+        Golden("another implementation", Sample(golden.sample.text), {"logits": golden.logits[:length]}),
+    )
     assert report.conclusion.startswith("INCOMPLETE at layers (vision layers)") and report.exit_status == 3
     assert "text layers, vision layers" in report.conclusion.partition("Not checked:")[2]
 
@@ -100,7 +104,7 @@ def test_a_wrong_kernel_is_named_by_its_operator_and_then_by_its_first_layer(ref
     assert (report.divergences[0].layer, report.divergences[0].operators) == (0, ["glu"])
 
 
-def test_a_fault_in_replayed_steps_alone_is_seen_in_the_logits(reference, monkeypatch):
+def test_a_fault_in_graph_replay_alone_shows_in_the_decode_logits(reference, monkeypatch):
     monkeypatch.setattr(CapturedGraph, "_replay", lambda graph: None)
     report = verify(*reference("llama"))
     assert not report.divergences and "decode" in findings(report, "FAIL")
@@ -108,23 +112,23 @@ def test_a_fault_in_replayed_steps_alone_is_seen_in_the_logits(reference, monkey
 
 
 @pytest.mark.parametrize(("gap", "is_tie"), [(1e-6, True), (0.05, False)])
-def test_a_near_tie_is_told_from_a_wrong_choice(checkpoint, tmp_path, gap, is_tie):
-    """The reference's router has a bias by which one token's last expert just loses its place."""
+def test_a_near_tie_is_distinguished_from_a_wrong_expert_selection(checkpoint, tmp_path, gap, is_tie):
+    """Set a router's bias so that one token's last expert wins by `gap`, and loses in the reference."""
     folder, tokens, layer, row = tmp_path / "model", read_golden("kimi_k31")["prompt"][:40], 1, 20
     shutil.copytree(checkpoint("kimi_k31", long=True), folder)
-    (maker := Kimi(folder))(tokens)
+    (kimi := Kimi(folder))(tokens)
     router = f"language_model.model.layers.{layer}.block_sparse_moe.gate"
-    bias = maker.weights[f"{router}.e_score_correction_bias"]
-    scores, experts = (maker.points[f"{router}.output"][row].sigmoid() + bias).topk(5)
+    bias = kimi.weights[f"{router}.e_score_correction_bias"]
+    scores, experts = (kimi.points[f"{router}.output"][row].sigmoid() + bias).topk(5)
     bias[experts[4]] += scores[3] - scores[4] - gap
-    save_file({name: x.clone() for name, x in maker.weights.items()}, draft := tmp_path / "draft")
-    draft.replace(folder / "model.safetensors")
+    save_file({name: x.clone() for name, x in kimi.weights.items()}, temporary := tmp_path / "draft")
+    temporary.replace(folder / "model.safetensors")
     bias[experts[4]] += 2 * gap
-    maker(tokens)
+    kimi(tokens)
 
-    report = verify(folder, Golden("a maker", Sample(tokens), maker.points), "float32")
+    report = verify(folder, Golden("another implementation", Sample(tokens), kimi.points), "float32")
     if is_tie:
-        assert not report.failed, report.conclusion  # It is incomplete, since the sample has no image.
+        assert not report.failed, report.conclusion  # It cannot pass, since the sample has no image.
         notes = findings(report, "note")
         assert all(
             f"layers.1.experts.chosen at position {row}" in notes[n] for n in ("near-ties", "near-tie")
@@ -136,12 +140,11 @@ def test_a_near_tie_is_told_from_a_wrong_choice(checkpoint, tmp_path, gap, is_ti
         assert "near-tie" not in findings(report, "note")
 
 
-def test_a_wrong_choice_of_keys_is_no_tie(reference):
+def test_a_wrong_key_selection_is_not_a_near_tie(reference):
     folder, golden = reference("kimi_k31")
     topk_indices = golden.points["layers.7.selection"].clone()
-    topk_indices[120, 0] = next(
-        place for place in range(120) if place not in topk_indices[120]
-    )  # Its best key.
+    # Replace the reference's best key for this row with one that it did not select.
+    topk_indices[120, 0] = next(position for position in range(120) if position not in topk_indices[120])
     model_under_test_for(folder, golden, "w8a8").run(
         golden.sample, comparison := Comparison(with_points(golden, **{"layers.7.selection": topk_indices}))
     )
@@ -149,10 +152,10 @@ def test_a_wrong_choice_of_keys_is_no_tie(reference):
     assert (first.point, first.operators, first.row) == ("layers.7.selection", ["indexer_topk"], 120)
 
 
-def test_the_makers_kimi_meets_llama_cpp_and_mlx(checkpoint):
-    maker, text, vision = Kimi(checkpoint("kimi_k31")), read_golden("kimi_k31"), read_golden("vision")
-    logits, close = maker(text["prompt"]), partial(torch.testing.assert_close, atol=1e-4, rtol=0)
+def test_the_independent_kimi_implementation_matches_llama_cpp_and_mlx(checkpoint):
+    kimi, text, vision = Kimi(checkpoint("kimi_k31")), read_golden("kimi_k31"), read_golden("vision")
+    logits, close = kimi(text["prompt"]), partial(torch.testing.assert_close, atol=1e-4, rtol=0)
     close(logits.log_softmax(1)[range(299), text["prompt"][1:]], torch.tensor(text["prompt_logprobs"]))
     close(logits[-1], torch.tensor(text["last_logits"]))
-    close(maker(vision["prompt"], golden_image())[-1], torch.tensor(vision["last_logits"]))
-    close(maker.points["image_embeddings"], torch.tensor(vision["embeddings"]))
+    close(kimi(vision["prompt"], golden_image())[-1], torch.tensor(vision["last_logits"]))
+    close(kimi.points["image_embeddings"], torch.tensor(vision["embeddings"]))

@@ -83,12 +83,12 @@ async def test_a_fault_is_named(fault, failures):
 
 
 @pytest.mark.parametrize("family", FAMILIES)
-def test_an_opaque_twin_of_an_image_has_its_pixels_and_another_digest(checkpoint, family):
-    if not (layout := load_image_processor(open_model(Settings(str(checkpoint(family)))))):
+def test_an_rgba_copy_of_an_image_has_the_same_pixels_and_another_digest(checkpoint, family):
+    if not (processor := load_image_processor(open_model(Settings(str(checkpoint(family)))))):
         pytest.skip("It reads only text.")
-    image, twin = draw_colours(3), draw_colours(3).convert("RGBA")
-    assert (layout.pixels(image, "low") == layout.pixels(twin, "low")).all()
-    assert layout.digest(image, "low") != layout.digest(twin, "low")
+    image, rgba = draw_colours(3), draw_colours(3).convert("RGBA")
+    assert (processor.pixels(image, "low") == processor.pixels(rgba, "low")).all()
+    assert processor.digest(image, "low") != processor.digest(rgba, "low")
 
 
 @pytest.mark.parametrize(("length", "is_judged"), [(2, False), (3, True)])

@@ -61,7 +61,7 @@ def test_granite_passes_and_a_damaged_copy_fails(tmp_path):
     assert "(perplexity)" in report["conclusion"] and not report["divergences"]
 
 
-def test_a_gate_with_a_part_skipped_runs_on_and_is_incomplete(checkpoint, tmp_path):
+def test_the_gate_continues_after_a_skipped_check_and_is_incomplete(checkpoint, tmp_path):
     """No prompt fills a KV block in so short a context, so the cache cannot be checked."""
     flags = "--release", "--max-model-len", 24, "--cache-dir", tmp_path
     report = verify(checkpoint("llama"), *flags, cwd=tmp_path)
@@ -75,14 +75,14 @@ def test_no_process_outlives_the_gate(checkpoint, tmp_path, ending):
     with subprocess.Popen(line, env=environment(), cwd=tmp_path, stderr=subprocess.PIPE, text=True) as gate:
         try:  # The launcher, Redis, and three services.
             eventually(lambda: len(psutil.Process(gate.pid).children(recursive=True)) >= 5, 300)
-            family = psutil.Process(gate.pid).children(recursive=True)
+            descendants = psutil.Process(gate.pid).children(recursive=True)
         finally:
             gate.send_signal(ending)
         assert "Traceback" not in gate.communicate(timeout=60)[1] and gate.returncode
-    eventually(lambda: not alive(family), 60 if ending == signal.SIGKILL else 1)
+    eventually(lambda: not alive(descendants), 60 if ending == signal.SIGKILL else 1)
 
 
-def test_a_live_mesh_is_held_to_itself_and_to_a_golden_file(checkpoint, tmp_path):
+def test_a_live_mesh_is_compared_with_itself_and_with_a_golden_file(checkpoint, tmp_path):
     other = shutil.copytree(checkpoint("llama"), tmp_path / "other")
     rewrite(other / "model.safetensors", lambda tensors: tensors["model.norm.weight"].neg_())
     for name, folder in (("right", checkpoint("llama")), ("wrong", other)):
