@@ -1,4 +1,9 @@
-"""Each operator against the reference: at an accelerator's start-up, and for `daybreak doctor`."""
+"""Checks a backend's operators against the reference, at an accelerator's start-up and in `daybreak doctor`.
+
+`cases` defines test calls of every operator, with arguments from `inputs`. `model_cases` selects and resizes
+them for one model. `compare` runs a case and measures its error. This module replaces failing operators with
+the reference. `device` is the short probe that `--device auto` runs in a child process.
+"""
 
 import logging
 import time
@@ -16,9 +21,9 @@ from daybreak_engine.probe.model_cases import cases_for
 
 log = logging.getLogger(__name__)
 
-# They share a layout of the weights, so they leave the backend together.
+# These operators share a weight layout, so they fall back to the reference together.
 WEIGHT_OPERATORS = ("linear", "fused_experts")
-# Each fusion, and the operators whose work it does.
+# Maps each fused operator to the operators that it depends on. It falls back when any of them does.
 FUSED = {
     "fused_add_norm": ("add", "rms_norm", "layer_norm", *WEIGHT_OPERATORS),
     "indexed_attention": ("indexer_topk", "latent_attention"),
@@ -28,6 +33,7 @@ FUSED = {
 def run_cases(
     ops: Backend, numerics: Numerics, cases: Sequence[Case] = CASES
 ) -> Iterator[tuple[Case, Shape, Result]]:
+    """Run each case in each of its shapes on `ops`, and yield the results."""
     for case in cases:
         for shape in shapes_of(case):
             yield case, shape, run_case(ops, numerics, case, shape)
@@ -36,7 +42,11 @@ def run_cases(
 def check_operators(
     ops: Backend, numerics: Numerics, model: Model, part: Part, parameters: Sequence[Parameter]
 ) -> None:
-    """On an accelerator, switch off what this model needs and fails. Call it before weights are packed."""
+    """Probe the operators that `model` needs, and replace those that fail with the reference.
+
+    This does nothing on the CPU or for the reference backend. Call it before weights are packed, because a
+    fallback can change their layout.
+    """
     if ops.accelerator is None or type(ops) is Backend:
         return
     log.info("Checking the operators of %s. The first start may compile them, which takes a while", ops)
@@ -46,14 +56,19 @@ def check_operators(
 
 
 def switch_off_failures(ops: Backend, numerics: Numerics, cases: Sequence[Case]) -> None:
-    """A case comes after those of the operators that it uses, so a fault is laid at the right door."""
+    """Run `cases`, and replace each operator that fails with the reference.
+
+    Each case must come after the cases of the operators that it uses, so that a failure is blamed on the
+    right operator. Raise a `SetupError` if KV cache copies fail, or if the reference fails on the device too.
+    """
     for case in cases:
         for _, shape, result in run_cases(ops, numerics, [case]):
             if not result.fault:
                 continue
-            if case.operator == "pools":  # There is no other way to copy, and a race may pass a second try.
+            # Copies have no fallback, and are not retried because a race could pass the second time.
+            if case.operator == "pools":
                 raise SetupError(
-                    f"Copies of KV blocks and slots failed on {ops} ({result.fault}). "
+                    f"Copies of KV blocks and state slots failed on {ops} ({result.fault}). "
                     "Run `daybreak doctor` with the same --device, or use --device cpu."
                 )
             log.error(
@@ -69,11 +84,13 @@ def switch_off_failures(ops: Backend, numerics: Numerics, cases: Sequence[Case])
 
 
 def switch_off(ops: Backend, operator: str) -> None:
+    """Make `ops` use the reference for `operator`, and for the operators that depend on it."""
     names = [operator]
     ops.fall_back(operator, "failed its probe")
     if operator in WEIGHT_OPERATORS:
         names = [*WEIGHT_OPERATORS, "pack", "bind"]
-        ops.packing_version = -Backend.packing_version  # The cache must not take one layout for the other.
+        # Keeps the weight cache from confusing the reference's layout with this backend's.
+        ops.packing_version = -Backend.packing_version
         for other in set(WEIGHT_OPERATORS) - {operator}:
             ops.fall_back(other, f"shares its weights' layout with {operator}")
     for name in (*names, *(fusion for fusion, parts in FUSED.items() if operator in parts)):

@@ -1,6 +1,8 @@
-"""A call of each operator, at the head sizes of real models, where backends take their fused paths.
+"""Defines the probe's cases: test calls of every operator.
 
-A case makes its arguments and returns the call. That gives the results, and any state it has changed.
+The cases use real models' head sizes, so that backends take their fused paths. Each builder function creates
+an operator's arguments from an `Inputs`, and returns a `Call`. The `Call` runs the operator, and returns its
+outputs and any state that it modified.
 """
 
 from collections.abc import Callable, Sequence
@@ -23,22 +25,26 @@ Call = Callable[[], Sequence[Tensor]]
 HIDDEN, HEAD, LATENT, ROPE_SIZE, EXPERTS = 1024, 128, 512, 64, 64
 LATENTS = PagedState("latents", 1, LATENT)
 CLAMPED, SITU = Gating("silu", 2.0, 2.0), Gating("situ", 1.5, 2.5)
-# One flipped choice among near ties is within this, and a wrong list is far outside it.
-NEAR_TIES = 0.25
-SAME_BITS = 1e-12
+# The tolerance for top-k selections. It allows about one position in 32 to differ, as near ties do after
+# rounding. A wrong selection is far outside it.
+SELECTION_TOLERANCE = 0.25
+EXACT_TOLERANCE = 1e-12
 
 
 @dataclass(frozen=True)
 class Case:
+    """Describes one test call of an operator, and how to compare its results with the reference's."""
+
     operator: str
     variant: str
     build: Callable[[Inputs], Call]
-    # What a model must have for it to matter: a state's name, "experts", "mxfp4", "zeros" or "vision".
+    # The feature that a model must have to need this case: the name of a cache tensor, or "experts", "mxfp4",
+    # "zeros" or "vision". None means that every model needs it.
     needs: str | None = None
-    has_weights: bool = False
-    # Turns results whose order is free into ones that can be compared.
+    has_weights: bool = False  # Whether the result depends on the quantization scheme.
+    # Converts results whose order is unspecified to a form that can be compared.
     canonical: Callable[..., Sequence[Tensor]] | None = None
-    tolerance: float | None = None  # None takes that of the arithmetic.
+    tolerance: float | None = None  # None means the default for the dtype and scheme.
 
 
 def take_rows(make: Inputs) -> Call:
@@ -49,12 +55,12 @@ def take_rows(make: Inputs) -> Call:
 def put_rows(make: Inputs) -> Call:
     x, rows = make.normal(make.rows, HIDDEN), make.normal(2, HIDDEN)
     indices = make.choices(1, 2, make.rows)[0].long()
-    return _changing(partial(make.ops.put_rows, x, indices, rows), x)
+    return _in_place(partial(make.ops.put_rows, x, indices, rows), x)
 
 
 def copy(make: Inputs) -> Call:
     x, out = make.normal(make.rows, HIDDEN), make.normal(make.rows, HIDDEN)
-    return _changing(partial(make.ops.copy, x, out), out)
+    return _in_place(partial(make.ops.copy, x, out), out)
 
 
 def scale(make: Inputs) -> Call:
@@ -83,9 +89,8 @@ def fused_add_norm(make: Inputs, has_bias: bool = False, width: int = HIDDEN) ->
 
     def call() -> Sequence[Tensor]:
         total, norm = make.ops.fused_add_norm(x, y, 0.22, weight, bias, 1e-5, consumer_weight)
-        return total, make.ops.linear(
-            norm, consumer_weight
-        )  # Only its reader is sure to understand the norm.
+        # A backend may prepare the norm for `consumer_weight`, so it is checked through that matmul.
+        return total, make.ops.linear(norm, consumer_weight)
 
     return call
 
@@ -144,7 +149,7 @@ def rotary_cos_sin(make: Inputs, axes: int = 1) -> Call:
 
 def apply_rotary_emb(make: Inputs, width: int, rotary_size: int, interleaved: bool = False) -> Call:
     x, angles = make.activations(make.rows, 4, width), make.normal(make.rows, rotary_size // 2, scale=3)
-    return _changing(
+    return _in_place(
         partial(make.ops.apply_rotary_emb, x, torch.cat([angles.cos(), angles.sin()], 1), interleaved), x
     )
 
@@ -157,7 +162,7 @@ def hadamard(make: Inputs) -> Call:
 def reshape_and_cache(make: Inputs, state: PagedState) -> Call:
     batch = make.batch(state)
     x, pages = make.activations(len(batch.tokens), state.heads * state.width), batch.pages(state.name)
-    return _changing(partial(make.ops.reshape_and_cache, x, pages, batch), *batch.state.values())
+    return _in_place(partial(make.ops.reshape_and_cache, x, pages, batch), *batch.state.values())
 
 
 def pool_and_cache(make: Inputs, pool: int = 4, width: int = HEAD) -> Call:
@@ -166,10 +171,10 @@ def pool_and_cache(make: Inputs, pool: int = 4, width: int = HEAD) -> Call:
     )
     keys, gates = (make.normal(len(batch.tokens), width) for _ in range(2))
     bias, open_pools, pages = make.normal(pool, width), batch.state["open"], batch.state["keys"]
-    # What an open pool holds beyond its tokens is free, so it is judged by the step that follows.
+    # An open pool's unused entries are unspecified, so it is checked through the next step's output.
     make.ops.pool_and_cache(keys, gates, bias, open_pools, pages, batch)
     batch = make.refill([range(span.stop, span.stop + len(span)) for span in make.spans])
-    return _changing(partial(make.ops.pool_and_cache, keys, gates, bias, open_pools, pages, batch), pages)
+    return _in_place(partial(make.ops.pool_and_cache, keys, gates, bias, open_pools, pages, batch), pages)
 
 
 def paged_attention(make: Inputs, heads: int = 8, key_heads: int = 2, size: int = HEAD) -> Call:
@@ -192,25 +197,27 @@ def indexer_topk(make: Inputs, pool: int, count: int, heads: int = 32, size: int
 
 
 def latent_attention(
-    make: Inputs, has_k_pe: bool = True, listed: int = 0, indexed: bool = False, heads: int = 16,
+    make: Inputs, has_k_pe: bool = True, top_k: int = 0, indexed: bool = False, heads: int = 16,
     rank: int = LATENT, rope_size: int = ROPE_SIZE, index_size: int = HEAD,
 ) -> Call:  # fmt: skip
-    extras = [PagedState("k_pe", 1, rope_size, stays_float=True)] if has_k_pe else []
+    """Build an MLA call: dense, or sparse over `top_k` positions per row.
+
+    The positions are random, unless `indexed` has `indexed_attention` select them.
+    """
+    k_pe_states = [PagedState("k_pe", 1, rope_size, stays_float=True)] if has_k_pe else []
     index_keys = PagedState("index", 1, index_size, True, stays_float=True)
-    batch = make.batch(PagedState("latents", 1, rank), *extras, index_keys)
+    batch = make.batch(PagedState("latents", 1, rank), *k_pe_states, index_keys)
     rows, state = len(batch.tokens), batch.state
-    extra_q, k_pe = (make.activations(rows, heads, rope_size), state["k_pe"]) if has_k_pe else (None, None)
-    parts = make.normal(rows, heads, rank), extra_q, batch.pages("latents"), k_pe, batch
-    if indexed:  # Attention is even here, so that a flipped choice weighs little.
-        index = IndexerInputs(
-            make.normal(rows, 32, index_size), make.normal(rows, 32), state["index"], listed
-        )
+    q_pe, k_pe = (make.activations(rows, heads, rope_size), state["k_pe"]) if has_k_pe else (None, None)
+    parts = make.normal(rows, heads, rank), q_pe, batch.pages("latents"), k_pe, batch
+    if indexed:  # The small scale makes attention nearly uniform, so one different key changes little.
+        index = IndexerInputs(make.normal(rows, 32, index_size), make.normal(rows, 32), state["index"], top_k)
         return lambda: make.ops.indexed_attention(index, *parts, 0.01)
     topk_indices = None
-    if listed:
-        topk_indices = torch.full((rows, listed), -1, dtype=torch.int32)
+    if top_k:
+        topk_indices = torch.full((rows, top_k), -1, dtype=torch.int32)
         for row, position in enumerate(position for span in make.spans for position in span):
-            seen = make.choices(1, listed, position + 1)[0].cpu().sort().values
+            seen = make.choices(1, top_k, position + 1)[0].cpu().sort().values
             topk_indices[row, : len(seen)] = seen
         topk_indices = topk_indices.to(make.ops.device)
     return lambda: [make.ops.latent_attention(*parts, topk_indices, 2 * rank**-0.5)]
@@ -225,7 +232,7 @@ def causal_conv1d(make: Inputs, width: int = 3 * HEAD, conv_kernel_size: int = 4
 def delta_rule(
     make: Inputs, bound: float | None, heads: int = 2, size: int = HEAD, key_heads: int | None = None
 ) -> Call:
-    """With `key_heads`, a head also has only one decay."""
+    """Build a delta rule call: KDA, or with `key_heads` Gated DeltaNet, which has one decay per head."""
     batch = make.batch(LATENTS, SlotState("state", (heads, size, size)))
     rows, state = len(batch.tokens), batch.state["state"]
     q, k, v, decay = make.normal(rows, 4, heads, size).unbind(1)
@@ -259,14 +266,15 @@ def hyper_connection_weights(make: Inputs, streams: int = 4) -> Call:
 
 
 def capture_graph(make: Inputs, attention: Callable[[Inputs], Call], width: int) -> Call:
-    """A replay must follow its sequences into their next pages."""
+    """Capture an attention step, and build a call that replays it once the sequences are a page longer."""
     attend, ops = attention(make), make.ops
     out = make.normal(sum(map(len, make.spans)), width)
     replay = ops.capture_graph(lambda: ops.copy(ops.rms_norm(attend()[0], None, 1e-5), out))
     later = ops.page_tokens - 1
     make.refill([range(span.start + later, span.stop + later) for span in make.spans])
 
-    def call(keeps_alive: Call = attend) -> Sequence[Tensor]:  # A recording holds only addresses.
+    # A graph holds only addresses, so the default argument keeps the tensors alive.
+    def call(keeps_alive: Call = attend) -> Sequence[Tensor]:
         replay()
         return [out]
 
@@ -299,7 +307,9 @@ def pools(make: Inputs) -> Call:
     return call
 
 
-def _changing(action: Callable[[], None], *changed: Tensor) -> Call:
+def _in_place(action: Callable[[], None], *changed: Tensor) -> Call:
+    """Return a call that runs the in-place `action`, and returns the tensors that it modifies."""
+
     def call() -> Sequence[Tensor]:
         action()
         return changed
@@ -308,20 +318,24 @@ def _changing(action: Callable[[], None], *changed: Tensor) -> Call:
 
 
 def _by_expert(topk_weights: Tensor, topk_ids: Tensor) -> Sequence[Tensor]:
+    """Scatter the top-k weights into one column per expert, so that their order does not matter."""
     return [torch.zeros(len(topk_weights), 1024).scatter_add_(1, topk_ids.long(), topk_weights.float())]
 
 
 def _by_position(*results: Tensor) -> Sequence[Tensor]:
-    """The last result lists positions. Its padding is counted in the first column, which is dropped."""
-    listed = results[-1].long() + 1
+    """Convert the last result from lists of positions to a count per position, which ignores their order.
+
+    The -1 padding is counted in an extra first column, which is dropped.
+    """
+    columns = results[-1].long() + 1
     return [
         *results[:-1],
-        torch.zeros(len(listed), 8192).scatter_add_(1, listed, torch.ones(listed.shape))[:, 1:],
+        torch.zeros(len(columns), 8192).scatter_add_(1, columns, torch.ones(columns.shape))[:, 1:],
     ]
 
 
 _weighted = partial(Case, has_weights=True)
-selecting = partial(Case, needs="index_keys", canonical=_by_position, tolerance=NEAR_TIES)
+selection_case = partial(Case, needs="index_keys", canonical=_by_position, tolerance=SELECTION_TOLERANCE)
 _routing = partial(Case, "select_experts", needs="experts", canonical=_by_expert)
 _rotary = partial(Case, "apply_rotary_emb")
 
@@ -363,18 +377,18 @@ CASES = [
     Case("paged_attention", "heads of 128", paged_attention, "keys"),
     Case("paged_attention", "heads of 64", partial(paged_attention, heads=9, key_heads=3, size=64), "keys"),
     Case("full_attention", "heads of 64", full_attention, "vision"),
-    selecting("indexer_topk", "", partial(indexer_topk, pool=1, count=128)),
-    selecting("indexer_topk", "pools of 4", partial(indexer_topk, pool=4, count=48), needs="open_pool"),
+    selection_case("indexer_topk", "", partial(indexer_topk, pool=1, count=128)),
+    selection_case("indexer_topk", "pools of 4", partial(indexer_topk, pool=4, count=48), needs="open_pool"),
     Case("latent_attention", "512 + 64", latent_attention, "latents"),
-    Case("latent_attention", "512, listed", lambda make: latent_attention(make, False, 64), "index_keys"),
-    selecting("indexed_attention", "512 + 64", partial(latent_attention, listed=128, indexed=True)),
+    Case("latent_attention", "512, sparse", lambda make: latent_attention(make, False, 64), "index_keys"),
+    selection_case("indexed_attention", "512 + 64", partial(latent_attention, top_k=128, indexed=True)),
     Case("causal_conv1d", "", causal_conv1d, "convolution"),
     Case("delta_rule", "softplus", partial(delta_rule, bound=None), "recurrent"),
     Case("delta_rule", "bounded", partial(delta_rule, bound=-5.0), "recurrent"),
     Case("delta_rule", "grouped", partial(delta_rule, bound=None, heads=4, key_heads=2), "recurrent"),
     *(Case(build.__name__, "", build, "recurrent")
       for build in (weighted_sum, attention_residual_weights, hyper_connection_weights)),
-    Case("pools", "block and slot copies", pools, tolerance=SAME_BITS),
+    Case("pools", "block and slot copies", pools, tolerance=EXACT_TOLERANCE),
     Case("capture_graph", "paged", partial(capture_graph, attention=paged_attention, width=8 * HEAD), "keys"),
     Case("capture_graph", "latent",
          partial(capture_graph, attention=latent_attention, width=16 * LATENT), "latents"),

@@ -1,4 +1,4 @@
-"""Running a case on a backend, against the reference on the CPU."""
+"""Runs a probe case on a backend, and compares its results with those of the reference on the CPU."""
 
 import copy
 import logging
@@ -24,18 +24,26 @@ TIMING_SECONDS = 0.02
 
 @dataclass(frozen=True)
 class Shape:
+    """Describes the batch that a case runs on.
+
+    `spans` holds each sequence's positions in the step. `rows` is the number of rows for operators that take
+    no `ForwardBatch`.
+    """
+
     name: str
     spans: Sequence[range]
     rows: int
 
 
-# The spans start and end inside pages, pools and chunks, and one sequence is new.
+# The spans start and end in the middle of pages, key pools and chunks, and one sequence starts at position 0.
 DECODE = Shape("decode", (range(299, 300), range(1), range(127, 128)), 3)
 PREFILL = Shape("prefill", (range(19), range(282, 293), range(127, 128)), 70)
 
 
 @dataclass(frozen=True)
 class Result:
+    """Holds the outcome of running one case in one shape. `error` is the worst row's relative error."""
+
     error: float
     tolerance: float
     exception: str | None = None
@@ -44,17 +52,23 @@ class Result:
 
     @property
     def fault(self) -> str | None:
+        """Return a description of the failure, or None if the case passed."""
         if self.exception or self.error <= self.tolerance:
             return self.exception
         return f"error {self.error:.1e}, limit {self.tolerance:.0e}"
 
 
 def shapes_of(case: Case) -> Sequence[Shape]:
+    """Return the shapes to run `case` in. Copies and graph capture use only the decode shape."""
     return (DECODE,) if case.operator in ("pools", "capture_graph") else (DECODE, PREFILL)
 
 
 def run_case(ops: Backend, numerics: Numerics, case: Case, shape: Shape, timed: bool = False) -> Result:
-    """`ops` has been prepared for these numerics, and is left as it was."""
+    """Run `case` on `ops` and on the CPU reference, and return the error between them.
+
+    `ops.prepare(numerics)` must have been called. The case runs on a copy of `ops`, so its fallbacks are not
+    recorded in `ops`. An exception from the backend is returned in the result.
+    """
     oracle, candidate, tolerance = Backend(torch.device("cpu")), copy.copy(ops), _tolerance(case, numerics)
     oracle.page_tokens = ops.page_tokens
     expected = _results(case, case.build(Inputs(oracle, numerics, shape.spans, shape.rows)))
@@ -72,7 +86,10 @@ def run_case(ops: Backend, numerics: Numerics, case: Case, shape: Shape, timed: 
 
 
 def relative_error(actual: Tensor, expected: Tensor) -> float:
-    """Of the worst row, by its length. A very short row is measured against a tenth of the mean."""
+    """Return the largest relative L2 error of any row.
+
+    A row's error is divided by at least a tenth of the mean row norm, so that rows near zero do not dominate.
+    """
     if actual.shape != expected.shape:
         raise ValueError(f"the result is {list(actual.shape)}, not {list(expected.shape)}")
     lengths = expected.norm(dim=-1)
@@ -85,7 +102,7 @@ def _tolerance(case: Case, numerics: Numerics) -> float:
         return case.tolerance
     if case.has_weights and numerics.scheme != "none":
         return INT8_TOLERANCE if numerics.activation_bits == 8 else HALF_TOLERANCE
-    if case.operator == "reshape_and_cache" and numerics.int8_kv:  # A code may round the other way.
+    if case.operator == "reshape_and_cache" and numerics.int8_kv:  # An int8 code may round the other way.
         return HALF_TOLERANCE
     return FLOAT32_TOLERANCE if numerics.kv_dtype == torch.float32 else HALF_TOLERANCE
 
@@ -96,7 +113,7 @@ def _results(case: Case, call: Call) -> list[Tensor]:
 
 
 def _time(ops: Backend, call: Call) -> float:
-    """The median of a call from Python, up to the end of the device's work."""
+    """Return the median seconds of `call`, including Python's overhead and waiting for the device."""
     seconds: list[float] = []
     while sum(seconds) < TIMING_SECONDS:
         start = time.perf_counter()
@@ -109,7 +126,7 @@ def _time(ops: Backend, call: Call) -> float:
 
 @contextmanager
 def _no_fallback_warnings() -> Iterator[None]:
-    """They would speak of the case's shapes, not of the model's."""
+    """Silence the fallback warnings, which would describe the case's shapes rather than the model's."""
     levels = {log: log.level for log in (reference.log, graphs.log)}
     for log in levels:
         log.setLevel(logging.ERROR)

@@ -1,4 +1,4 @@
-"""The part of the start-up probe that needs no model, by which `--device auto` chooses."""
+"""Runs the short, model-independent probe that `--device auto` uses to choose a device."""
 
 import sys
 
@@ -13,7 +13,7 @@ from daybreak_engine.numerics import Numerics
 from daybreak_engine.probe import switch_off_failures
 from daybreak_engine.probe.cases import CASES
 
-# Together they launch kernels on the device, and copy blocks to it and back.
+# These cases cover launching kernels on the device, and copying KV blocks to and from it.
 OPERATORS = ("add", "rms_norm", "pools")
 
 
@@ -24,7 +24,8 @@ def probe_device(settings: Settings) -> None:
         ops = open_backend(settings)
         ops.prepare(numerics)
         switch_off_failures(ops, numerics, [case for case in CASES if case.operator in OPERATORS])
-    except RuntimeError as error:  # The driver's own faults, such as a device that is full or exclusive.
+    # Driver errors, such as a device that is out of memory or in exclusive mode.
+    except RuntimeError as error:
         raise SetupError(f"Cannot use --device {settings.device}: {error}") from error
 
 

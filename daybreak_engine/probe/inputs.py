@@ -1,4 +1,4 @@
-"""Seeded arguments for an operator, which are the same on every backend."""
+"""Generates seeded random arguments for operators."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -21,26 +21,31 @@ from quant.schemes import GROUP_SIZE, Precision, QuantizedMatrix, WeightFormat, 
 
 
 class Inputs:
+    """Generates a case's arguments on a backend's device, with the same values for every backend.
+
+    `spans` holds each sequence's positions in the step. `rows` is the number of rows for operators that take
+    no `ForwardBatch`.
+    """
+
     def __init__(self, ops: Backend, numerics: Numerics, spans: Sequence[range], rows: int) -> None:
-        """`spans` are each sequence's positions. `rows` is for the operators that take no batch."""
         self.ops, self.numerics, self.spans, self.rows = ops, numerics, spans, rows
         self._generator = torch.Generator().manual_seed(0)
 
     def normal(self, *shape: int, scale: float = 1.0) -> Tensor:
-        """Exact in 16 bits, so that no backend differs merely by narrowing it."""
-        return (self._draw(*shape) * scale).bfloat16().float().to(self.ops.device)
+        """Return normal random values that are exact in bfloat16, so that a cast to 16 bits adds no error."""
+        return (self._randn(*shape) * scale).bfloat16().float().to(self.ops.device)
 
     def distinct(self, *shape: int) -> Tensor:
-        """For choices, where narrow values would tie."""
-        return self._draw(*shape).to(self.ops.device)
+        """Return normal random values at full float32 precision, for top-k inputs that must not tie."""
+        return self._randn(*shape).to(self.ops.device)
 
     def activations(self, rows: int, *shape: int, scale: float = 1.0) -> Tensor:
-        """A slice of something wider, as models pass."""
+        """Return random activations as a column slice of a wider tensor, as models pass them."""
         return self.normal(rows, *shape[:-1], shape[-1] + 32, scale=scale)[..., 16:-16]
 
     def choices(self, rows: int, count: int, among: int) -> Tensor:
-        """Distinct in each row."""
-        return self._draw(rows, among).argsort(1)[:, :count].int().contiguous().to(self.ops.device)
+        """Return int32 [rows, count] random integers below `among`, which are distinct within each row."""
+        return self._randn(rows, among).argsort(1)[:, :count].int().contiguous().to(self.ops.device)
 
     def weight(
         self,
@@ -52,6 +57,7 @@ class Inputs:
         fp4: bool = False,
         zero_points: bool = False,
     ) -> Any:
+        """Return a stack of random matrices, quantized for the scheme and bound to the backend."""
         numerics = self.numerics
         format = format_for(numerics.scheme, precision, inputs)
         if fp4:
@@ -63,7 +69,11 @@ class Inputs:
         return self.ops.bind(PackedMatrices(stacks, format, outputs, inputs, precision is Precision.FLOAT))
 
     def batch(self, *states: PagedState | SlotState) -> ForwardBatch:
-        """A step over random state, in scattered pages and slots. Each sequence has room to grow."""
+        """Allocate `states` with random contents, and return a `ForwardBatch` for `spans`.
+
+        The sequences' pages and state slots are out of order. Each sequence has spare pages, so that `refill`
+        can advance it.
+        """
         ops, sequences = self.ops, len(self.spans)
         longest = max(span.stop + len(span) for span in self.spans) // ops.page_tokens + 2
         layout = StateLayout(
@@ -81,13 +91,13 @@ class Inputs:
             else:
                 values.copy_(self.normal(*values.shape, scale=40).clamp(-127, 127))
                 scales.copy_((self.normal(*scales.shape).abs() + 0.5) / 64)
-        self._tables = self._draw(sequences * longest).argsort().int().view(sequences, longest).numpy()
+        self._tables = self._randn(sequences * longest).argsort().int().view(sequences, longest).numpy()
         rows = sum(map(len, self.spans))
         self._step = InputBuffers(rows, sequences, longest, tensors, ops.device, ops.accelerator is None)
         return self.refill(self.spans)
 
     def refill(self, spans: Sequence[range]) -> ForwardBatch:
-        """Another step in the last batch's buffers."""
+        """Fill the latest batch's buffers with a step over new `spans`, and return that step's batch."""
         ids = np.zeros(max(span.stop for span in spans), np.int32)
         self._step.fill(
             [
@@ -99,16 +109,16 @@ class Inputs:
         )
         return self._step.batch(sum(map(len, spans)), len(spans))
 
-    def _draw(self, *shape: int) -> Tensor:
+    def _randn(self, *shape: int) -> Tensor:
         return torch.randn(shape, generator=self._generator)
 
     def _matrix(self, outputs: int, inputs: int, format: WeightFormat | None) -> Tensor | QuantizedMatrix:
         if format and format.fp4:
             codes = torch.randint(16, (outputs, inputs), generator=self._generator, dtype=torch.int8)
             return QuantizedMatrix(
-                format, codes, (self._draw(outputs, inputs // GROUP_SIZE).round() - 8).exp2()
+                format, codes, (self._randn(outputs, inputs // GROUP_SIZE).round() - 8).exp2()
             )
-        values = self._draw(outputs, inputs) * inputs**-0.5
+        values = self._randn(outputs, inputs) * inputs**-0.5
         if format and format.zero_points:
             zeros = torch.randint(-3, 4, (outputs, inputs // GROUP_SIZE), generator=self._generator)
             return replace(quantize(values, format), zeros=zeros.to(torch.int8))

@@ -1,4 +1,8 @@
-"""The cases that one model needs. Where a size decides an operator's path, they have the model's own."""
+"""Selects the probe cases that one model needs.
+
+Where a size decides which code path an operator takes, the case uses the model's own size. Head counts are
+those of the whole model, not of one rank's shard.
+"""
 
 from collections.abc import Iterator, Sequence
 from functools import partial
@@ -13,11 +17,12 @@ from daybreak_engine.probe.cases import CASES, Case
 from daybreak_engine.probe.compare import DECODE
 from quant.schemes import Precision
 
-NARROW = 64  # The other side of a matrix that is probed for its width or its length.
+# The size of the other dimension, when a matmul is probed at the model's most outputs or most inputs.
+NARROW = 64
 
 
 def cases_for(model: Model, part: Part, parameters: Sequence[Parameter]) -> list[Case]:
-    """In the order of `CASES`."""
+    """Return the cases for the text or vision `part` of `model`, ordered by operator as in `CASES`."""
     state, features = model.architecture.state, {"vision"}
     matrices = [parameter for parameter in parameters if isinstance(parameter, Matrix)]
     if part == "text":
@@ -31,10 +36,11 @@ def cases_for(model: Model, part: Part, parameters: Sequence[Parameter]) -> list
     replaced = {case.operator for case in own}
     common = [case for case in CASES if case.operator not in replaced and case.needs in (None, *features)]
     order = [case.operator for case in CASES]
-    return sorted([*common, *own, *_extremes(matrices)], key=lambda case: order.index(case.operator))
+    return sorted([*common, *own, *_largest_matmuls(matrices)], key=lambda case: order.index(case.operator))
 
 
-def _extremes(matrices: Sequence[Matrix]) -> Iterator[Case]:
+def _largest_matmuls(matrices: Sequence[Matrix]) -> Iterator[Case]:
+    """Yield `linear` cases with the most outputs and the most inputs of the model's non-expert matrices."""
     plain = [m for m in matrices if len(m.experts) == 1 and m.precision is not Precision.FLOAT]
     if plain:
         wide, long = max(plain, key=lambda m: m.outputs), max(plain, key=lambda m: m.inputs)
@@ -50,6 +56,7 @@ def _vision(architecture: Architecture) -> Iterator[Case]:
 
 
 def _attentions(architecture: Architecture) -> Iterator[Case]:
+    """Yield cases at the model's own sizes for each distinct kind of attention layer."""
     if isinstance(architecture, DecoderSpec):
         for attention in dict.fromkeys(layer.attention for layer in architecture.layer_specs):
             match attention:
@@ -95,11 +102,11 @@ def _delta(spec: GatedDelta | Kda, bound: float | None, key_heads: int | None) -
 
 def _mla(spec: Mla, is_rotated: bool) -> Iterator[Case]:
     rope_size, is_sparse = spec.rope_size, bool(spec.indexer or spec.reuses_topk_indices)
-    variant = f"{spec.rank} + {rope_size}{', listed' * is_sparse}"
+    variant = f"{spec.rank} + {rope_size}{', sparse' * is_sparse}"
     latent = partial(
         cases.latent_attention, has_k_pe=rope_size > 0, heads=spec.heads, rank=spec.rank, rope_size=rope_size
     )
-    attend = partial(latent, listed=64 * is_sparse)
+    attend = partial(latent, top_k=64 * is_sparse)
     yield Case(
         "reshape_and_cache",
         variant,
@@ -110,25 +117,29 @@ def _mla(spec: Mla, is_rotated: bool) -> Iterator[Case]:
         "capture_graph", variant, partial(cases.capture_graph, attention=attend, width=spec.heads * spec.rank)
     )
     if is_rotated and rope_size:
-        turn = partial(cases.apply_rotary_emb, rotary_size=rope_size)
+        rotary = partial(cases.apply_rotary_emb, rotary_size=rope_size)
         yield Case(
-            "apply_rotary_emb", variant, partial(turn, width=rope_size, interleaved=spec.rope_interleaved)
+            "apply_rotary_emb", variant, partial(rotary, width=rope_size, interleaved=spec.rope_interleaved)
         )
         if spec.indexer:
-            yield Case("apply_rotary_emb", "part of a head", partial(turn, width=spec.indexer.head_size))
+            yield Case("apply_rotary_emb", "part of a head", partial(rotary, width=spec.indexer.head_size))
     if spec.indexer:
         yield from _indexer(spec.indexer)
-        indexed = partial(latent, listed=128, indexed=True, index_size=spec.indexer.head_size)
-        yield cases.selecting("indexed_attention", variant, indexed)
+        indexed = partial(latent, top_k=128, indexed=True, index_size=spec.indexer.head_size)
+        yield cases.selection_case("indexed_attention", variant, indexed)
 
 
 def _indexer(spec: Indexer) -> Iterator[Case]:
-    """The ranking is judged on many heads and a short list: few heads tie, and a long list has every key."""
+    """Yield the indexer's cases: one for the ranking, and others at the model's own top-k and pool size.
+
+    The ranking case uses many heads, because scores often tie with few. It uses a small top-k, because a
+    large one would select every key.
+    """
     indexer_topk = partial(cases.indexer_topk, pool=spec.pool, size=spec.head_size)
     ranking = partial(indexer_topk, heads=max(spec.heads, 32), count=128 if spec.pool == 1 else 48)
-    yield cases.selecting("indexer_topk", f"heads of {spec.head_size}", ranking)
+    yield cases.selection_case("indexer_topk", f"heads of {spec.head_size}", ranking)
     if spec.top_k >= max(span.stop for span in DECODE.spans):
-        whole = partial(indexer_topk, heads=spec.heads, count=spec.top_k // spec.pool)
-        yield cases.selecting("indexer_topk", f"top {spec.top_k}", whole)
+        full_top_k = partial(indexer_topk, heads=spec.heads, count=spec.top_k // spec.pool)
+        yield cases.selection_case("indexer_topk", f"top {spec.top_k}", full_top_k)
     if spec.pool > 1:
         yield Case("pool_and_cache", "", partial(cases.pool_and_cache, pool=spec.pool, width=spec.head_size))

@@ -1,1 +1,6 @@
-"""The backend for Ascend NPUs, on the operators of torch_npu."""
+"""Implements the backend for Ascend NPUs with torch_npu's fused operators.
+
+`device` opens the NPU. `backend` checks each call against the operators' limits, and passes it to
+`attention`, `recurrent` or `weights`. `metadata` computes the indices that a step's layers share, `graphs`
+captures decode steps as NPU graphs, and `tensors` has shared helpers and constants.
+"""

@@ -1,6 +1,7 @@
-"""Attention on the fused operators. Inputs are float32, and results have the pages' type.
+"""Implements attention and the indexer with torch_npu's fused operators.
 
-States come as [pages, heads, tokens, width] views of [pages, tokens, heads, width] memory.
+Inputs are float32, and attention outputs have the KV cache's dtype. Cache tensors arrive as [pages, heads,
+tokens, width] views of memory that is laid out as [pages, tokens, heads, width].
 """
 
 import torch
@@ -9,17 +10,16 @@ from torch import Tensor
 
 from daybreak_core.architectures.state import StateLayout
 from daybreak_engine.backends.ascend.metadata import PAGE_TOKENS, StepMetadata
-from daybreak_engine.backends.ascend.tensors import cast, causal_mask, filled, joined, npu
+from daybreak_engine.backends.ascend.tensors import cast, causal_mask, concat, filled, npu
 
 HALF_TYPES = (torch.bfloat16, torch.float16)
 LATENT_RANK, ROPE_SIZE, INDEX_SIZE = 512, 64, 128
-LATENT_RUN = 16  # The most queries of one sequence that the operator takes against latents.
+MAX_LATENT_QUERIES = 16  # The maximum number of queries per sequence in one call of the operator for MLA.
 UNMASKED, CAUSAL = 0, 3  # Values of `sparse_mode`.
 
-# Each `_obstacle` function says what puts a call outside its operator's limits, if anything does.
 
-
-def head_obstacle(dtype: torch.dtype, heads: int, kv_heads: int, size: int) -> str | None:
+def head_fallback_cause(dtype: torch.dtype, heads: int, kv_heads: int, size: int) -> str | None:
+    """Return why the fused attention operator does not support these heads, or None if it does."""
     if dtype not in HALF_TYPES:
         return "float32"
     if size % 16 or size > 512:
@@ -29,17 +29,19 @@ def head_obstacle(dtype: torch.dtype, heads: int, kv_heads: int, size: int) -> s
     return None
 
 
-def latent_obstacle(queries: Tensor, latents: Tensor, k_pe: Tensor | None) -> str | None:
+def latent_fallback_cause(queries: Tensor, latents: Tensor, k_pe: Tensor | None) -> str | None:
+    """Return why the fused MLA operators do not support these shapes, or None if they do."""
     _, heads, rank = queries.shape
-    extra = ROPE_SIZE if k_pe is None else k_pe.shape[3]
+    rope_size = ROPE_SIZE if k_pe is None else k_pe.shape[3]
     if latents.dtype not in HALF_TYPES:
         return "float32"
-    if (rank, extra) != (LATENT_RANK, ROPE_SIZE):
-        return f"rank {rank}" if rank != LATENT_RANK else f"extra size {extra}"
+    if (rank, rope_size) != (LATENT_RANK, ROPE_SIZE):
+        return f"rank {rank}" if rank != LATENT_RANK else f"rotary size {rope_size}"
     return f"{heads} heads" if heads > 128 else None
 
 
-def index_obstacle(queries: Tensor, keys: Tensor, count: int) -> str | None:
+def indexer_fallback_cause(queries: Tensor, keys: Tensor, count: int) -> str | None:
+    """Return why the fused indexer operator does not support these shapes, or None if it does."""
     _, heads, size = queries.shape
     if keys.dtype not in HALF_TYPES:
         return "float32"
@@ -51,7 +53,15 @@ def index_obstacle(queries: Tensor, keys: Tensor, count: int) -> str | None:
 
 
 def paged(queries: Tensor, keys: Tensor, values: Tensor, metadata: StepMetadata, scale: float) -> Tensor:
-    """The packed layout takes any mix of sequences, but only one head size. The other takes a rectangle."""
+    """Return causal grouped-query attention over the paged KV cache.
+
+    The operator's packed layout (TND) takes any mix of query lengths, but only heads of size 128. Other head
+    sizes use BSH, which needs the same number of queries from every sequence in a call.
+
+    TND with a paged cache follows vllm-ascend and CANN's manual, although torch_npu's older notes disagree.
+    Those notes also limit decode attention to 262,144 keys, without saying whether that applies to a paged
+    cache. Longer contexts are not split.
+    """
     pages, kv_heads, _, size = keys.shape
     q, is_packed, outputs = cast(queries, keys.dtype), size == 128, []
     for call in metadata.calls(pages, max_rows=len(q), rectangular=not is_packed):
@@ -73,13 +83,13 @@ def paged(queries: Tensor, keys: Tensor, values: Tensor, metadata: StepMetadata,
             block_size=PAGE_TOKENS,
         )
         outputs.append(out.view(len(rows), -1))
-    return joined(outputs)
+    return concat(outputs)
 
 
 def full(
     queries: Tensor, keys: Tensor, values: Tensor, size: int, scale: float, dtype: torch.dtype
 ) -> Tensor:
-    """Heads are filled up with zeros to a multiple of 16 channels."""
+    """Return bidirectional attention with no KV cache. Heads are zero-padded to a multiple of 16 channels."""
     q, k, v = (
         cast(F.pad(x.unflatten(1, (-1, size)), (0, -size % 16))[None], dtype) for x in (queries, keys, values)
     )
@@ -95,17 +105,20 @@ def full(
     return out[0, :, :, :size].flatten(1)
 
 
-def zero_key_bytes(layout: StateLayout, dtype: torch.dtype) -> int:
-    """For each page, the zeros that `latent` keeps if a layer has no extra keys. Layers share them."""
+def zero_k_pe_bytes(layout: StateLayout, dtype: torch.dtype) -> int:
+    """Return the bytes per page of the all-zero `k_pe` that `latent` allocates for layers without one.
+
+    All such layers share one tensor. The result is 0 if no layer needs it.
+    """
     names = {state.name for state in layout.paged}
-    is_lacking = any(
+    needs_zeros = any(
         state.name.endswith("latents")
         and state.dtype is None
         and state.width == LATENT_RANK
         and state.name.replace("latents", "k_pe") not in names
         for state in layout.paged
     )
-    return PAGE_TOKENS * ROPE_SIZE * dtype.itemsize if is_lacking and dtype in HALF_TYPES else 0
+    return PAGE_TOKENS * ROPE_SIZE * dtype.itemsize if needs_zeros and dtype in HALF_TYPES else 0
 
 
 def latent(
@@ -117,22 +130,26 @@ def latent(
     topk_indices: Tensor | None,
     scale: float,
 ) -> Tensor:
-    """The operators want a power of two of heads, and an extra part. Zeros stand in for what is lacking."""
+    """Return MLA attention in its absorbed form: sparse if `topk_indices` is given, and otherwise dense.
+
+    The operators need a power-of-two number of heads, and the rotary parts `q_pe` and `k_pe`. Missing heads
+    and rotary parts are filled with zeros.
+    """
     (rows, heads, _), dtype = queries.shape, latents.dtype
     if q_pe is None or k_pe is None:
         q_pe = queries.new_zeros(rows, heads, ROPE_SIZE)
         k_pe = filled((*latents.shape[:3], ROPE_SIZE), 0, dtype, latents.device)
-    lacking = (1 << (heads - 1).bit_length()) - heads
-    q, extra = (cast(F.pad(x, (0, 0, 0, lacking)) if lacking else x, dtype) for x in (queries, q_pe))
+    padding = (1 << (heads - 1).bit_length()) - heads
+    q, q_rope = (cast(F.pad(x, (0, 0, 0, padding)) if padding else x, dtype) for x in (queries, q_pe))
     if topk_indices is None:
-        return _dense_latent(q, extra, latents, k_pe, metadata, scale)[:, :heads]
+        return _dense_latent(q, q_rope, latents, k_pe, metadata, scale)[:, :heads]
     out: Tensor = npu.npu_sparse_flash_attention(
         q,
         latents.transpose(1, 2),
         latents.transpose(1, 2),
         topk_indices[:, None].contiguous(),
         scale,
-        query_rope=extra,
+        query_rope=q_rope,
         key_rope=k_pe.transpose(1, 2),
         block_table=metadata.batch.page_table,
         actual_seq_lengths_query=metadata.row_ends,
@@ -141,43 +158,49 @@ def latent(
         layout_kv="PA_BSND",
         sparse_block_size=1,
         sparse_mode=CAUSAL,
-        attention_mode=2,  # Absorbed. It is the only one, and not the default.
+        attention_mode=2,  # The absorbed form, which is the only supported mode but not the default.
     )[0]
     return out[:, :heads]
 
 
 def _dense_latent(
-    q: Tensor, extra: Tensor, latents: Tensor, k_pe: Tensor, metadata: StepMetadata, scale: float
+    q: Tensor, q_rope: Tensor, latents: Tensor, k_pe: Tensor, metadata: StepMetadata, scale: float
 ) -> Tensor:
+    """Return dense MLA attention, passing the operator at most `MAX_LATENT_QUERIES` queries per sequence.
+
+    This makes long prompts slow. A prefill chunk is split into runs of 16 rows, and each run reads the whole
+    context before it, which is 128 times for a chunk of 2,048. With DeepSeek's head sizes, the absorbed form
+    also takes 1,088 multiplications per head, query and key, against 320 for the expanded form.
+    """
     outputs = []
-    for call in metadata.calls(len(latents), LATENT_RUN):
-        rows, extra_rows = q[call.rows], extra[call.rows]
-        is_single = len(rows) == len(call.lengths)
+    for call in metadata.calls(len(latents), MAX_LATENT_QUERIES):
+        rows, rope_rows = q[call.rows], q_rope[call.rows]
+        is_decode = len(rows) == len(call.lengths)
         out, _ = npu.npu_fused_infer_attention_score_v2(
-            rows[:, :, None] if is_single else rows,
+            rows[:, :, None] if is_decode else rows,
             latents,
             latents,
-            query_rope=extra_rows[:, :, None] if is_single else extra_rows,
+            query_rope=rope_rows[:, :, None] if is_decode else rope_rows,
             key_rope=k_pe,
-            input_layout="BNSD_NBSD" if is_single else "TND_NTD",
+            input_layout="BNSD_NBSD" if is_decode else "TND_NTD",
             num_query_heads=q.shape[1],
             num_key_value_heads=1,
             softmax_scale=scale,
-            atten_mask=None if is_single else causal_mask(q.device),
-            sparse_mode=UNMASKED if is_single else CAUSAL,
-            actual_seq_qlen=None if is_single else call.row_ends,
+            atten_mask=None if is_decode else causal_mask(q.device),
+            sparse_mode=UNMASKED if is_decode else CAUSAL,
+            actual_seq_qlen=None if is_decode else call.row_ends,
             actual_seq_kvlen=call.lengths,
             block_table=call.page_table,
             block_size=PAGE_TOKENS,
         )
         outputs.append(out.view(q.shape[1], len(rows), -1).transpose(0, 1))
-    return joined(outputs)
+    return concat(outputs)
 
 
 def indexer_topk(
     queries: Tensor, head_weights: Tensor, keys: Tensor, metadata: StepMetadata, count: int
 ) -> Tensor:
-    """As the reference's, but the chosen entries come best first."""
+    """Compute `Backend.indexer_topk`, with the selected entries ordered by descending score."""
 
     def best(row_ends: Tensor, lengths: Tensor, page_table: Tensor, mode: int) -> Tensor:
         entries: Tensor = npu.npu_lightning_indexer(
@@ -198,13 +221,14 @@ def indexer_topk(
     if pool == 1:
         return best(metadata.row_ends, metadata.lengths, batch.page_table, CAUSAL)
 
-    # The operator's mask lets in one more key for each row, so here every row is a sequence of its own.
+    # The operator's causal mask admits one more key for each row, but a pooled key covers several rows. So
+    # each row is passed as a sequence of its own, with no mask.
     finished = (batch.positions + 1) // pool
     table = batch.page_table.index_select(0, metadata.sequences)
     entries = best(metadata.rows + 1, finished.clamp_min(1), table, UNMASKED)
     columns = torch.arange((count + 1) * pool - 1, dtype=torch.int32, device=keys.device)
     chosen = F.pad((entries[..., None] * pool + columns[:pool]).flatten(1), (0, pool - 1))
-    listed = (finished.clamp_max(count) * pool)[:, None]
-    unfinished = (finished * pool)[:, None] + columns - listed
+    num_selected = (finished.clamp_max(count) * pool)[:, None]
+    unfinished = (finished * pool)[:, None] + columns - num_selected
     unfinished = unfinished.masked_fill(unfinished > batch.positions[:, None], -1)
-    return torch.where(columns < listed, chosen, unfinished)
+    return torch.where(columns < num_selected, chosen, unfinished)

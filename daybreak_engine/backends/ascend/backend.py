@@ -1,6 +1,6 @@
-"""The operators on an Ascend NPU.
+"""Maps each operator to torch_npu's fused operators, or to the reference if a call is outside their limits.
 
-Activations stay float32 between operators. Matrix products and attention run in the KV type.
+Activations stay in float32 between operators. Matmuls and attention run in the KV cache's dtype.
 """
 
 import math
@@ -28,7 +28,8 @@ from daybreak_engine.kv_cache.device_pools import DevicePools
 from daybreak_engine.numerics import Numerics
 from quant.schemes import ZERO_POINTS, QuantizedMatrix
 
-# The reference's are a torch call or two each, which torch_npu sends to CANN's own kernels.
+# These operators keep the reference code and are not reported as fallbacks. Each is one or two torch calls,
+# which torch_npu runs on CANN's own kernels.
 NATIVE = ("take_rows", "put_rows", "copy", "scale", "add", "layer_norm", "activate", "hadamard")
 INT8_PAGES = "--kv-cache-dtype int8"
 
@@ -39,8 +40,13 @@ def open_ascend(settings: Settings) -> Backend:
 
 
 class AscendBackend(GraphBackend):
+    """Runs the operators on an Ascend NPU, within the limits of an Atlas A2 or A3.
+
+    `Backend` documents what each operator computes.
+    """
+
     name = "ascend"
-    format_extras = (ZERO_POINTS,)
+    format_extras = (ZERO_POINTS,)  # A checkpoint's static activation scales are replaced by per-token ones.
     packing_version = 1
     page_tokens = PAGE_TOKENS
     pads_steps = True
@@ -51,7 +57,7 @@ class AscendBackend(GraphBackend):
         super().__init__(device, accelerator)
         self._graphs = NpuGraphs(accelerator)
         self._kv_dtype = torch.bfloat16
-        # What the layers of the present step share.
+        # Computed once per step, and shared by its layers.
         self._metadata: StepMetadata | None = None
         self._rotary_tables: dict[bool, tuple[Tensor, Tensor, Tensor]] = {}
 
@@ -64,7 +70,7 @@ class AscendBackend(GraphBackend):
 
     def pools(self, layout: StateLayout, dtype: torch.dtype, pages: int, slots: int) -> DevicePools:
         pools = DevicePools(layout, dtype, pages, slots, PAGE_TOKENS, self.device, self.accelerator)
-        pools.extra_page_bytes = attention.zero_key_bytes(layout, dtype)
+        pools.extra_page_bytes = attention.zero_k_pe_bytes(layout, dtype)
         return pools
 
     def pack(self, matrix: Tensor | QuantizedMatrix, gated: bool) -> dict[str, Tensor]:
@@ -73,18 +79,22 @@ class AscendBackend(GraphBackend):
         return super().pack(matrix, gated)
 
     def bind(self, packed: PackedMatrices) -> Weight:
-        if self._is_blocked("linear", weights.obstacle(packed)):
+        if self._is_blocked("linear", weights.fallback_cause(packed)):
             return weights.ReferenceWeight(packed, self.device, super().linear)
         if packed.format is None:
             return weights.FloatWeight(packed, self.device)
         dtype = torch.float16 if self._kv_dtype == torch.float16 else torch.bfloat16
         if (packed.format.bits, packed.format.activation_bits) == (8, 8):
-            return weights.IntegerWeight(packed, dtype, self.device)
-        return weights.ExpandedWeight(packed, dtype, self.device)
+            return weights.W8A8Weight(packed, dtype, self.device)
+        return weights.WeightOnlyQuantWeight(packed, dtype, self.device)
 
     def capture_graph(self, step: Callable[[], None]) -> Callable[[], None]:
-        def afresh() -> StepMetadata | None:
-            """A capture must compute all that it reads, and later steps must not read its memory."""
+        def run_without_cached_metadata() -> StepMetadata | None:
+            """Run the step with no cached metadata or rotary tables, and return the metadata that it made.
+
+            A captured graph must compute every tensor that it reads, and later steps must not read tensors in
+            the graph's memory. So the caches are cleared both before and after.
+            """
             self._metadata, self._rotary_tables = None, {}
             try:
                 step()
@@ -92,7 +102,7 @@ class AscendBackend(GraphBackend):
             finally:
                 self._metadata, self._rotary_tables = None, {}
 
-        return self._graphs.capture_graph(afresh)
+        return self._graphs.capture_graph(run_without_cached_metadata)
 
     def rms_norm(self, x: Tensor, weight: Tensor | None, eps: float) -> Tensor:
         if weight is None:
@@ -120,14 +130,14 @@ class AscendBackend(GraphBackend):
         gate = gate.flatten(1)
         if gating == SIGMOID_GATE:
             return gate.sigmoid() * up
-        if self._is_blocked("glu", _gating_obstacle(gating)):
+        if self._is_blocked("glu", _gating_fallback_cause(gating)):
             return super().glu(gate, up, gating)
         return _swiglu(torch.cat([gate, up], dim=1), gating)
 
     def linear(self, x: Tensor, weight: Weight, bias: Tensor | None = None) -> Tensor:
         if weight.count == 1:
             product = weight(x.flatten(1))
-        else:  # Each head is an expert that all rows choose.
+        else:  # Use the grouped matmul, treating each head as an expert that every row selects.
             counts = torch.full((weight.count,), len(x), dtype=torch.int64, device=x.device)
             product = weight(x.transpose(0, 1).flatten(0, 1), counts)
             product = product.unflatten(0, (weight.count, -1)).transpose(0, 1).flatten(1)
@@ -137,7 +147,7 @@ class AscendBackend(GraphBackend):
     def select_experts(
         self, logits: Tensor, routing: Routing, bias: Tensor | None = None
     ) -> tuple[Tensor, Tensor]:
-        if self._is_blocked("select_experts", _routing_obstacle(logits.shape[1], routing, bias)):
+        if self._is_blocked("select_experts", _routing_fallback_cause(logits.shape[1], routing, bias)):
             return super().select_experts(logits, routing, bias)
         topk_weights, topk_ids, _ = npu.npu_moe_gating_top_k(
             logits.contiguous(),
@@ -145,11 +155,11 @@ class AscendBackend(GraphBackend):
             bias=bias,
             k_group=routing.active_groups,
             group_count=routing.groups,
-            group_select_mode=int(routing.groups > 1),  # 1 is a group's two best scores together.
+            group_select_mode=int(routing.groups > 1),  # 1 ranks a group by the sum of its top two scores.
             norm_type=int(routing.sigmoid),
             routed_scaling_factor=routing.scale,
         )
-        # The operator always normalizes sigmoids, and never a softmax.
+        # The operator always renormalizes sigmoid weights, and never softmax weights.
         if routing.sigmoid and not routing.normalize:
             topk_weights = logits.gather(1, topk_ids.long()).sigmoid() * routing.scale
         elif routing.normalize and not routing.sigmoid:
@@ -159,33 +169,42 @@ class AscendBackend(GraphBackend):
     def fused_experts(
         self, x: Tensor, topk_weights: Tensor, topk_ids: Tensor, gate_up: Weight, down: Weight, gating: Gating
     ) -> Tensor:
+        """Run the experts by sorting rows by expert, applying two grouped matmuls, and unsorting.
+
+        Two uses follow vllm-ascend and CANN's manual, although torch_npu's older notes disagree. The expert
+        counts sum to fewer than the rows when some experts are on other ranks, and `npu_moe_token_unpermute`
+        is given int32 indices and dtypes other than bfloat16.
+        """
         skipped, count = topk_ids < 0, gate_up.count
-        rows, places, counts, row_scales = npu.npu_moe_init_routing_v2(
+        rows, row_indices, counts, row_scales = npu.npu_moe_init_routing_v2(
             gate_up.prepare(x),
-            topk_ids.masked_fill(skipped, count),  # An id must not be negative, but may be out of the range.
+            # The operator rejects negative ids, but skips those outside `active_expert_range`.
+            topk_ids.masked_fill(skipped, count),
             active_num=topk_ids.numel(),
             expert_num=count + 1,
             active_expert_range=[0, count],
             expert_tokens_num_type=1,
             expert_tokens_num_flag=True,
-            quant_mode=1 if isinstance(gate_up, weights.IntegerWeight) else -1,
+            quant_mode=1 if isinstance(gate_up, weights.W8A8Weight) else -1,
         )
-        if isinstance(gate_up, weights.IntegerWeight):
-            both = gate_up.multiply_codes(rows, row_scales, counts)
+        if isinstance(gate_up, weights.W8A8Weight):
+            gate_and_up = gate_up.multiply_codes(rows, row_scales, counts)
         else:
-            both = gate_up.multiply(rows, counts)
-        if _gating_obstacle(gating) or "glu" in vars(self):  # A failed probe puts the reference's there.
-            gate, up = both.float().chunk(2, dim=1)
+            gate_and_up = gate_up.multiply(rows, counts)
+        # If `glu` failed the start-up probe, an instance attribute replaces it with the reference.
+        if _gating_fallback_cause(gating) or "glu" in vars(self):
+            gate, up = gate_and_up.float().chunk(2, dim=1)
             hidden = self.glu(gate, up, gating)
         else:
-            hidden = _swiglu(both.contiguous(), gating)
+            hidden = _swiglu(gate_and_up.contiguous(), gating)
         results = down(hidden, counts).contiguous()
-        # A skipped choice takes no share of one of its own row's results, since 0 times another row's NaN
-        # would spread it. Only a row that skips them all has none.
-        places = places.view(topk_ids.shape)
-        places = torch.where(skipped, places.amax(1, keepdim=True).clamp_min(0), places)
+        # A skipped pair gets weight 0 and the index of one of its own row's results. Pointing at another
+        # row's result could spread a NaN, because 0 * NaN is NaN. A row that skips all its pairs has no
+        # result of its own, and is zeroed at the end.
+        row_indices = row_indices.view(topk_ids.shape)
+        row_indices = torch.where(skipped, row_indices.amax(1, keepdim=True).clamp_min(0), row_indices)
         total: Tensor = npu.npu_moe_token_unpermute(
-            results, places.flatten(), topk_weights.masked_fill(skipped, 0).to(results.dtype)
+            results, row_indices.flatten(), topk_weights.masked_fill(skipped, 0).to(results.dtype)
         )
         return total.float().masked_fill(skipped.all(1, keepdim=True), 0)
 
@@ -222,7 +241,11 @@ class AscendBackend(GraphBackend):
         pages: Tensor,
         batch: ForwardBatch,
     ) -> None:
-        """All rows of a pool write the same values: its key, or if it is unfinished, what was there."""
+        """Compute `Backend.pool_and_cache` with one cache write per row, which keeps the shapes fixed.
+
+        All rows of a pool write the same values: the pooled key if the pool is complete, and otherwise the
+        values that the cache already holds.
+        """
         metadata, pool = self._metadata_for(batch), len(gate_bias)
         pooled = recurrent.pooled_keys(keys, gates, gate_bias, open_pools, metadata)
         stored = (
@@ -238,8 +261,8 @@ class AscendBackend(GraphBackend):
             self.fall_back("paged_attention", INT8_PAGES)
             return super().paged_attention(queries, keys, values, batch, scale)
         _, kv_heads, _, size = keys.shape
-        obstacle = attention.head_obstacle(keys.dtype, queries.shape[1] // size, kv_heads, size)
-        if self._is_blocked("paged_attention", obstacle):
+        cause = attention.head_fallback_cause(keys.dtype, queries.shape[1] // size, kv_heads, size)
+        if self._is_blocked("paged_attention", cause):
             return super().paged_attention(queries, keys, values, batch, scale)
         return attention.paged(queries, keys, values, self._metadata_for(batch), scale).float()
 
@@ -247,15 +270,15 @@ class AscendBackend(GraphBackend):
         self, queries: Tensor, keys: Tensor, values: Tensor, head_size: int, scale: float
     ) -> Tensor:
         heads, kv_heads = queries.shape[1] // head_size, keys.shape[1] // head_size
-        obstacle = attention.head_obstacle(self._kv_dtype, heads, kv_heads, head_size + -head_size % 16)
-        if self._is_blocked("full_attention", obstacle):
+        cause = attention.head_fallback_cause(self._kv_dtype, heads, kv_heads, head_size + -head_size % 16)
+        if self._is_blocked("full_attention", cause):
             return super().full_attention(queries, keys, values, head_size, scale)
         return attention.full(queries, keys, values, head_size, scale, self._kv_dtype).float()
 
     def indexer_topk(
         self, queries: Tensor, head_weights: Tensor, keys: Tensor, batch: ForwardBatch, count: int
     ) -> Tensor:
-        if self._is_blocked("indexer_topk", attention.index_obstacle(queries, keys, count)):
+        if self._is_blocked("indexer_topk", attention.indexer_fallback_cause(queries, keys, count)):
             return super().indexer_topk(queries, head_weights, keys, batch, count)
         return attention.indexer_topk(queries, head_weights, keys, self._metadata_for(batch), count)
 
@@ -273,7 +296,7 @@ class AscendBackend(GraphBackend):
             self.fall_back("latent_attention", INT8_PAGES)
             return super().latent_attention(queries, q_pe, latents, k_pe, batch, topk_indices, scale)
         parts = queries, q_pe, latents, k_pe
-        if self._is_blocked("latent_attention", attention.latent_obstacle(queries, latents, k_pe)):
+        if self._is_blocked("latent_attention", attention.latent_fallback_cause(queries, latents, k_pe)):
             return super().latent_attention(*parts, batch, topk_indices, scale)
         return attention.latent(*parts, self._metadata_for(batch), topk_indices, scale).float().flatten(1)
 
@@ -301,14 +324,16 @@ class AscendBackend(GraphBackend):
         )
 
     def _metadata_for(self, batch: ForwardBatch) -> StepMetadata:
+        """Return the step's metadata, creating it on the first call of each step."""
         if self._metadata is None or not self._metadata.describes(batch):
             self._metadata = StepMetadata(batch)
         return self._metadata
 
-    def _is_blocked(self, operator: str, obstacle: str | None) -> bool:
-        if obstacle:
-            self.fall_back(operator, obstacle)
-        return obstacle is not None
+    def _is_blocked(self, operator: str, cause: str | None) -> bool:
+        """Return whether the call must fall back to the reference, and record `cause` if so."""
+        if cause:
+            self.fall_back(operator, cause)
+        return cause is not None
 
 
 def _reshape_and_cache(x: Tensor, pages: Tensor, metadata: StepMetadata) -> None:
@@ -318,22 +343,26 @@ def _reshape_and_cache(x: Tensor, pages: Tensor, metadata: StepMetadata) -> None
     )
 
 
-def _gating_obstacle(gating: Gating) -> str | None:
+def _gating_fallback_cause(gating: Gating) -> str | None:
+    """Return why torch_npu's SwiGLU operators cannot compute `gating`, or None if they can."""
     if gating.activation != "silu":
         return gating.activation
     return None if gating.gate_limit == gating.up_limit else "unequal limits"
 
 
-def _swiglu(both: Tensor, gating: Gating) -> Tensor:
+def _swiglu(gate_and_up: Tensor, gating: Gating) -> Tensor:
     out: Tensor = (
-        npu.npu_swiglu(both)
+        npu.npu_swiglu(gate_and_up)
         if gating == SWIGLU
-        else npu.npu_clipped_swiglu(both, alpha=1.0, limit=gating.gate_limit, bias=0.0, interleaved=False)
+        else npu.npu_clipped_swiglu(
+            gate_and_up, alpha=1.0, limit=gating.gate_limit, bias=0.0, interleaved=False
+        )
     )
     return out
 
 
-def _routing_obstacle(experts: int, routing: Routing, bias: Tensor | None) -> str | None:
+def _routing_fallback_cause(experts: int, routing: Routing, bias: Tensor | None) -> str | None:
+    """Return why `npu_moe_gating_top_k` cannot compute `routing`, or None if it can."""
     members = experts // routing.groups
     if members <= 2 or math.ceil(members / 32) * 32 * routing.groups > 2048:
         return f"{routing.groups} x {members} experts"

@@ -1,4 +1,4 @@
-"""Finding the NPU, or the reason why there is none."""
+"""Opens the NPU, or raises an error that says what is missing."""
 
 import importlib
 from importlib import metadata
@@ -9,30 +9,31 @@ import torch
 
 from daybreak_core.errors import SetupError
 
-# What `get_soc_version` gives for the A2, the A3 and the 950. Other chips lack most of the operators.
+# The values of `get_soc_version` for the A2, A3 and 950. Other chips lack most of the operators.
 CHIPS = (*range(220, 230), *range(250, 270))
 CPU_BUILD = "Install the CPU build of torch in its place, as docs/ascend.md shows."
 
 
 def open_device() -> torch.device:
+    """Select and configure the current NPU, or raise a `SetupError` with the cause and a remedy."""
     runtime = _import_torch_npu().npu
     try:
         if not runtime.is_available():
-            raise _refusal(
+            raise _setup_error(
                 "no NPU was found. Check that `npu-smi info` lists one, that a container has the "
                 "/dev/davinci* devices, and that ASCEND_RT_VISIBLE_DEVICES names one that exists."
             )
         device = torch.device("npu", runtime.current_device())
         runtime.set_device(device)
         if runtime.get_soc_version() not in CHIPS:
-            raise _refusal(
+            raise _setup_error(
                 f"{runtime.get_device_name(device)} lacks operators that this backend needs. "
                 "Use an Atlas A2 or A3 or an Ascend 950, or --device cpu."
             )
         runtime.set_compile_mode(jit_compile=False)  # Otherwise each new shape may be compiled.
-        runtime.config.allow_internal_format = True  # For NZ weights.
+        runtime.config.allow_internal_format = True  # Lets weights use the tiled NZ format.
     except RuntimeError as error:
-        raise _refusal(
+        raise _setup_error(
             f"the NPU did not start ({_summary(error)}). Check `npu-smi info`, and that the driver and "
             "CANN are of the versions that torch_npu asks for."
         ) from error
@@ -41,14 +42,15 @@ def open_device() -> torch.device:
 
 def _import_torch_npu() -> Any:
     if find_spec("torch_npu") is None:
-        raise _refusal('torch_npu is not installed. Run pip install ".[ascend]" in Daybreak\'s folder.')
+        raise _setup_error('torch_npu is not installed. Run pip install ".[ascend]" in Daybreak\'s folder.')
     try:
         return importlib.import_module("torch_npu")
-    except Exception as error:  # Its own checks of CANN raise the base class.
-        raise _refusal(_explain_import(error)) from error
+    except Exception as error:  # torch_npu's checks of CANN raise a plain Exception.
+        raise _setup_error(_explain_import(error)) from error
 
 
 def _explain_import(error: Exception) -> str:
+    """Return the likely reason that importing torch_npu failed, with a remedy."""
     if torch.version.cuda or torch.version.hip:
         return f"torch_npu does not work with a torch that was built for GPUs. {CPU_BUILD}"
     release = torch.__version__.split("+")[0]
@@ -68,5 +70,5 @@ def _summary(error: BaseException) -> str:
     return " ".join(str(error).split())[:300]
 
 
-def _refusal(reason: str) -> SetupError:
+def _setup_error(reason: str) -> SetupError:
     return SetupError(f"Cannot use --device npu: {reason}")

@@ -1,4 +1,4 @@
-"""Decode steps as NPU graphs. Whatever cannot be one runs eagerly."""
+"""Captures decode steps as NPU graphs. A step that cannot be captured runs eagerly."""
 
 from collections.abc import Callable
 from typing import Any
@@ -10,19 +10,28 @@ from daybreak_engine.backends.ascend.metadata import StepMetadata
 from daybreak_engine.backends.graphs import GraphCapturer, HostTraffic
 from daybreak_engine.backends.paging import extents
 
-# Runs a step, and gives its plan if any operator needed one.
-Step = Callable[[], StepMetadata | None]
+# Runs a step, and returns its metadata, or None if no operator needed any.
+StepFunction = Callable[[], StepMetadata | None]
 
 
 class NpuGraphs(GraphCapturer):
-    """All graphs share one pool of memory, as they run one at a time and keep nothing in it."""
+    """Captures NPU graphs that all share one memory pool.
+
+    Sharing is safe because graphs run one at a time, and keep nothing in the pool between replays.
+    """
 
     def __init__(self, accelerator: Accelerator) -> None:
         self._accelerator, self._runtime = accelerator, accelerator.runtime
         self._pool = self._runtime.graph_pool_handle()
-        self._captured: list[Any] = []  # Kept, as a pool that has lost its last graph cannot be used again.
+        # Keeps the graphs alive, because a memory pool cannot be reused once all its graphs have been freed.
+        self._captured: list[Any] = []
 
-    def capture_graph(self, step: Step) -> Callable[[], None]:
+    def capture_graph(self, step: StepFunction) -> Callable[[], None]:
+        """Run `step` once, and return a function that repeats it, by graph replay where possible.
+
+        A step runs eagerly while its attention needs several calls per layer. If that prevented the capture,
+        a later run tries it again.
+        """
         replay: Callable[[], bool] | None = None
 
         def run() -> None:
@@ -35,13 +44,17 @@ class NpuGraphs(GraphCapturer):
         run()
         return run
 
-    def _run_and_capture(self, step: Step) -> Callable[[], bool] | None:
-        """The eager run also makes the constants, and loads the kernels, which a capture must not do."""
+    def _run_and_capture(self, step: StepFunction) -> Callable[[], bool] | None:
+        """Run `step` eagerly, then capture it. Return a replay function, or None if nothing was captured.
+
+        The replay function returns False if it did not run the step, and the caller must run it eagerly. The
+        eager run here also creates the constants and loads the kernels, which must not happen during a
+        capture.
+        """
         with HostTraffic() as traffic:
             metadata = step()
-        if (
-            metadata and not metadata.is_decode
-        ):  # Guesses move the bounds between sequences from step to step.
+        # With draft tokens, the boundaries between sequences change from step to step, so no graph fits.
+        if metadata and not metadata.is_decode:
             return lambda: False
         if traffic.names:
             self.stop(f"an operator waits for the NPU in {traffic}")
@@ -65,7 +78,8 @@ class NpuGraphs(GraphCapturer):
 
         return replay
 
-    def _capture(self, step: Step) -> Any:
+    def _capture(self, step: StepFunction) -> Any:
+        """Capture `step` and return the graph. If that fails, stop all further captures and return None."""
         runtime = self._runtime
         graph, stream = runtime.NPUGraph(), runtime.current_stream()
         try:
@@ -77,7 +91,7 @@ class NpuGraphs(GraphCapturer):
             ):
                 step()
         except RuntimeError as error:
-            # If ending the capture fails, torch_npu leaves its stream and its dispatch mode in force.
+            # If ending the capture fails, torch_npu leaves its stream current and its dispatch mode active.
             runtime.set_stream(stream)
             mode = graph.graph_dispatch_mode
             if id(mode) == id(_get_current_dispatch_mode()):

@@ -1,6 +1,8 @@
-"""The operators that keep state in slots. torch_npu has none of them, so they are tensor code.
+"""Implements the operators that keep recurrent state in state slots, in plain tensor code.
 
-None loops over tokens, and in a decode step none reads a length on the host.
+torch_npu has no operators for the convolution, key pooling or KDA, and its operators for Gated DeltaNet keep
+the state in bfloat16 rather than float32. No function here loops over tokens, and in a decode step none reads
+a sequence's length on the host.
 """
 
 from functools import cache
@@ -11,15 +13,15 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from daybreak_engine.backends.ascend.metadata import StepMetadata
-from daybreak_engine.backends.ascend.tensors import joined, write_rows
+from daybreak_engine.backends.ascend.tensors import concat, write_rows
 
-CHUNK = 64
+CHUNK = 64  # The tokens in one chunk of the delta rule's prefill.
 
 
 def causal_conv1d(x: Tensor, conv_weight: Tensor, conv_state: Tensor, metadata: StepMetadata) -> Tensor:
     slots, past = metadata.batch.slots, len(conv_weight) - 1
     inputs = torch.cat([x, conv_state.index_select(0, slots).flatten(0, 1)])
-    # For each tap and row, the input that it reads: one of this step's, or else one from the history.
+    # For each filter tap and row, find the input to read: one of this step's rows, or one from `conv_state`.
     back = torch.arange(past, -1, -1, dtype=torch.int32, device=x.device)[:, None]
     in_conv_state = len(x) + (metadata.sequences + 1) * past + metadata.rows_before - back
     sources = torch.where(back <= metadata.rows_before, metadata.rows - back, in_conv_state)
@@ -35,16 +37,19 @@ def causal_conv1d(x: Tensor, conv_weight: Tensor, conv_state: Tensor, metadata: 
 def pooled_keys(
     keys: Tensor, gates: Tensor, gate_bias: Tensor, open_pools: Tensor, metadata: StepMetadata
 ) -> Tensor:
-    """For each row, the key of the pool that it lies in. That of an unfinished pool is meaningless."""
+    """Return, for each row, the pooled key of the pool that contains it, and update `open_pools`.
+
+    The result is meaningless for rows of an unfinished pool.
+    """
     batch, pool = metadata.batch, len(gate_bias)
     kept = open_pools.index_select(0, batch.slots).transpose(1, 2).flatten(0, 1)
     tokens = torch.cat([torch.stack([keys, gates], dim=1), kept])
-    places = torch.arange(pool, dtype=torch.int32, device=keys.device)
-    back = (batch.positions % pool)[:, None] - places
+    pool_offsets = torch.arange(pool, dtype=torch.int32, device=keys.device)
+    back = (batch.positions % pool)[:, None] - pool_offsets
     in_step = torch.minimum(
         metadata.rows[:, None] - back, metadata.last_rows.index_select(0, metadata.sequences)[:, None]
     )
-    in_slot = len(keys) + metadata.sequences[:, None] * pool + places
+    in_slot = len(keys) + metadata.sequences[:, None] * pool + pool_offsets
     sources = torch.where(back <= metadata.rows_before[:, None], in_step, in_slot)
     members = tokens.index_select(0, sources.flatten()).unflatten(0, (-1, pool))
     write_rows(open_pools, batch.slots, members.index_select(0, metadata.last_rows).transpose(1, 2))
@@ -52,21 +57,23 @@ def pooled_keys(
 
 
 def delta_rule(inputs: tuple[Tensor, ...], state: Tensor, metadata: StepMetadata) -> Tensor:
-    """`inputs` are those of `daybreak_engine.backends.delta_rule.prepare`. Sequences of equal rows go
-    together.
+    """Return the gated delta rule's output, and update each sequence's recurrent `state`.
+
+    `inputs` comes from `daybreak_engine.backends.delta_rule.prepare`. Adjacent sequences with the same number
+    of rows are computed as one batch.
     """
     outputs, first, row = [], 0, 0
-    for tokens, alike in groupby(
+    for tokens, same_size in groupby(
         stop - start for start, stop in pairwise(metadata.extents.row_starts.tolist())
     ):
-        count = len(list(alike))
+        count = len(list(same_size))
         slots = metadata.batch.slots[first : first + count]
         parts = [x[row : row + count * tokens].unflatten(0, (count, tokens)).transpose(1, 2) for x in inputs]
         out, after = (_one_token if tokens == 1 else chunked)(state.index_select(0, slots), *parts)
         write_rows(state, slots, after)
         outputs.append(out.transpose(1, 2).reshape(count * tokens, -1))
         first, row = first + count, row + count * tokens
-    return joined(outputs)
+    return concat(outputs)
 
 
 def _one_token(
@@ -80,10 +87,11 @@ def _one_token(
 def chunked(
     state: Tensor, q: Tensor, k: Tensor, v: Tensor, log_decay: Tensor, beta: Tensor
 ) -> tuple[Tensor, Tensor]:
-    """From [sequences, heads, tokens, ...] to the outputs and the new state, by matrix products alone.
+    """Return the delta rule's outputs and new state for [sequences, heads, tokens, ...] inputs, in chunks.
 
-    A token's write depends linearly on the writes before it. All chunks solve that at once, and only
-    the state goes from chunk to chunk. Padding writes nothing and decays nothing.
+    The value that a token writes to the state depends linearly on the earlier tokens' writes. That linear
+    system is solved for all chunks at once with matmuls, so only the state passes from chunk to chunk.
+    Padding tokens write nothing and cause no decay.
     """
     tokens, (sequences, heads) = q.shape[2], state.shape[:2]
     size = min(CHUNK, 1 << (tokens - 1).bit_length())
@@ -100,15 +108,16 @@ def chunked(
         writes = own_writes[chunk] - state_reads[chunk] @ state
         outputs.append(q[chunk] @ state + query_overlaps[chunk] @ writes)
         state = from_start[chunk, :, -1, :, None] * state + k[chunk] @ writes
-    return joined(outputs, 1)[:, :tokens].unflatten(0, (sequences, heads)), state
+    return concat(outputs, 1)[:, :tokens].unflatten(0, (sequences, heads)), state
 
 
 def _within_chunks(q: Tensor, k: Tensor, total: Tensor, beta: Tensor) -> tuple[Tensor, Tensor]:
-    """Each query's overlap with the decayed keys up to it, and (1 + strength * the keys' overlaps)^-1.
+    """Return each chunk's causal query-key products, and the inverse of (I + beta * its key-key products).
 
-    Both grow from blocks of 1, 2, 4... tokens. A pair's decay is split where its two blocks meet, so
-    both factors are at most 1. The inverse is block substitution: a power series would lose all its
-    digits on repeated tokens.
+    The products include the decay between the two tokens, from the cumulative log decay `total`. Both
+    matrices are built from diagonal blocks of 1, 2, 4... tokens. The decay between two tokens is split at the
+    boundary between their blocks, so that both factors are at most 1. The inverse uses block substitution,
+    because a power series would lose all precision on repeated tokens.
     """
     inverse, corners = _blocks(q.shape[2], q.device)
     query_overlaps = inverse * (q * k).sum(-1, keepdim=True)
@@ -123,7 +132,7 @@ def _within_chunks(q: Tensor, k: Tensor, total: Tensor, beta: Tensor) -> tuple[T
 
 @cache
 def _blocks(size: int, device: torch.device) -> tuple[Tensor, Tensor]:
-    """The identity, and for each level a mask of the lower left corners of its diagonal blocks."""
+    """Return the identity matrix, and for each level a mask of its diagonal blocks' lower left quarters."""
     later, earlier = torch.arange(size)[:, None], torch.arange(size)
     levels = torch.arange(size.bit_length() - 1)[:, None, None]
     corners = ((later ^ earlier) >> levels == 1) & (later > earlier)

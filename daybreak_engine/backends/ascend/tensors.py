@@ -1,4 +1,7 @@
-"""Small helpers, and constants on the device. Those are never freed, since graphs hold their addresses."""
+"""Holds small tensor helpers, and constants that are cached on the device.
+
+The constants are never freed, because captured graphs hold their addresses.
+"""
 
 from functools import cache
 
@@ -12,36 +15,39 @@ npu = torch.ops.npu
 
 
 def cast(x: Tensor, dtype: torch.dtype) -> Tensor:
+    """Return `x` as a contiguous tensor of `dtype`."""
     return x.to(dtype).contiguous()
 
 
-def joined(parts: list[Tensor], dimension: int = 0) -> Tensor:
+def concat(parts: list[Tensor], dimension: int = 0) -> Tensor:
+    """Concatenate `parts`, without a copy if there is only one."""
     return parts[0] if len(parts) == 1 else torch.cat(parts, dimension)
 
 
 def write_rows(table: Tensor, indices: Tensor, rows: Tensor) -> None:
-    """`table[indices] = rows`, in place in a contiguous table."""
+    """Set `table[indices] = rows` in place. `table` must be contiguous."""
     flat = rows.reshape(len(indices), -1).contiguous()
     npu.npu_scatter_nd_update_(table.view(-1, flat.shape[1]), indices[:, None], flat)
 
 
 @cache
 def filled(shape: tuple[int, ...], value: int, dtype: torch.dtype, device: torch.device) -> Tensor:
+    """Return a cached tensor that is filled with `value`. Callers must not modify it."""
     return torch.full(shape, value, dtype=dtype, device=device)
 
 
 @cache
 def causal_mask(device: torch.device) -> Tensor:
-    """The attention operator takes this one mask for every length. 1 hides."""
+    """Return the fixed causal mask that the attention operator takes for every length. 1 means masked."""
     return torch.ones(2048, 2048, dtype=torch.int8).triu(1).to(device)
 
 
 def hadamard_gain(size: int) -> float:
-    """What `hadamard` lacks of being orthonormal."""
+    """Return the factor that makes the `hadamard` matrix orthonormal. Weights' scales absorb it."""
     return float(2 ** ((size.bit_length() - 1) // 2) / size**0.5) if size else 1.0
 
 
 @cache
 def hadamard(size: int, dtype: torch.dtype, device: torch.device) -> Tensor:
-    """Its entries are powers of two, which 16 bits hold exactly."""
+    """Return the Hadamard matrix, scaled so that its entries are powers of two and exact in 16 bits."""
     return (rotate(torch.eye(size), size) / hadamard_gain(size)).half().to(dtype).to(device)

@@ -1,6 +1,7 @@
-"""Matrices in the forms that the NPU multiplies by: [inputs, outputs], alone or in a stack.
+"""Converts weights to the [inputs, outputs] layouts of the NPU's matmul operators, and multiplies by them.
 
-A stack holds experts or heads, and meets rows that are sorted by matrix, with a count for each.
+A weight is one matrix, or a stack with a matrix per expert or head. The input of a stack is sorted by matrix,
+and `counts` gives each matrix's number of rows.
 """
 
 from abc import ABC, abstractmethod
@@ -11,24 +12,28 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from daybreak_engine.backends.ascend.tensors import cast, filled, hadamard, hadamard_gain, joined, npu
+from daybreak_engine.backends.ascend.tensors import cast, concat, filled, hadamard, hadamard_gain, npu
 from daybreak_engine.backends.reference import PackedMatrices
 from quant.schemes import FP4_LEVELS, QuantizedMatrix
 
-MAX_SIDE, MAX_MATRICES = 65535, 1024
-OUTPUT_STEP = 32  # NZ tiles and int4 words must be whole.
-PIECE = 61440  # A wider matrix, such as an output head, is cut into pieces of this many outputs.
+MAX_SIDE, MAX_MATRICES = 65535, 1024  # The operators' limits on a matrix's dimensions, and on a stack's size.
+OUTPUT_ALIGNMENT = 32  # Outputs are padded to a multiple of this, to fill whole NZ tiles and int4 words.
+SLICE_OUTPUTS = 61440  # A wider matrix, such as the LM head, is split into slices of this many outputs.
 NZ = 29  # The tiled format that the matrix unit reads directly.
 
 
 def pack(matrix: QuantizedMatrix) -> dict[str, Tensor]:
-    """Two 4-bit codes to a byte. The device's own layouts are not published, so `bind` makes those."""
+    """Pack a matrix's 4-bit codes two to a byte, for the weight cache.
+
+    The device's own layouts are not published, so they are made on the device, in `AscendBackend.bind`.
+    """
     low, high = matrix.codes.chunk(2, dim=1)
     zeros = {} if matrix.zeros is None else {"zeros": matrix.zeros}
     return {"nibbles": low & 15 | high << 4, "scales": matrix.scales, **zeros}
 
 
 def codes_of(packed: PackedMatrices, index: int) -> Tensor:
+    """Return the int8 codes of matrix `index` of the stack, unpacking them if they are 4-bit."""
     if "codes" in packed.tensors:
         return packed.tensors["codes"][index]
     nibbles = packed.tensors["nibbles"][index]
@@ -37,17 +42,18 @@ def codes_of(packed: PackedMatrices, index: int) -> Tensor:
 
 
 def count_of(packed: PackedMatrices) -> int:
+    """Return the number of matrices in the stack."""
     return len(next(iter(packed.tensors.values())))
 
 
-def obstacle(packed: PackedMatrices) -> str | None:
-    """What puts a weight outside the operators' limits, if anything does."""
+def fallback_cause(packed: PackedMatrices) -> str | None:
+    """Return why the NPU's matmul operators do not support this weight, or None if they do."""
     count, format = count_of(packed), packed.format
     if format and format.activation_bits > 16:
         return "float32 activations on quantized weights"
     if count > MAX_MATRICES:
         return f"{count} matrices"
-    if count > 1 and packed.outputs > PIECE:
+    if count > 1 and packed.outputs > SLICE_OUTPUTS:
         return f"{packed.outputs} outputs"
     if (format or count > 1) and packed.inputs * (2 if format and format.fp4 else 1) > MAX_SIDE:
         return f"{packed.inputs} inputs"
@@ -55,6 +61,8 @@ def obstacle(packed: PackedMatrices) -> str | None:
 
 
 class Weight(ABC):
+    """Holds a matrix or a stack of matrices on the NPU. Calling the weight multiplies rows by it."""
+
     def __init__(self, packed: PackedMatrices, dtype: torch.dtype) -> None:
         self.count, self.outputs, self.dtype = count_of(packed), packed.outputs, dtype
 
@@ -62,12 +70,12 @@ class Weight(ABC):
         return self.multiply(self.prepare(x), counts)
 
     def prepare(self, x: Tensor) -> Tensor:
-        """What can be done to a row once, before it is copied for each of its experts."""
+        """Cast and transform rows for `multiply`. MoE layers do this once, before copying rows to experts."""
         return cast(x, self.dtype)
 
     @abstractmethod
     def multiply(self, x: Tensor, counts: Tensor | None) -> Tensor:
-        """Rows past the sum of the counts give undefined results."""
+        """Multiply prepared rows by the weight. Results for rows beyond the sum of `counts` are undefined."""
 
     def _grouped(self, x: Tensor, values: Tensor, counts: Tensor | None, **operands: Tensor) -> Tensor:
         out: Tensor = npu.npu_grouped_matmul(
@@ -84,6 +92,8 @@ class Weight(ABC):
 
 
 class FloatWeight(Weight):
+    """Multiplies by unquantized matrices."""
+
     def __init__(self, packed: PackedMatrices, device: torch.device) -> None:
         values = packed.tensors["values"]
         super().__init__(packed, torch.float32 if packed.exact else values.dtype)
@@ -94,40 +104,45 @@ class FloatWeight(Weight):
 
 
 class QuantizedWeight(Weight):
-    """Its pieces are pairs of codes and scales. A stack has one piece."""
+    """Holds quantized matrices as (codes, scales) pairs, one for each slice of `SLICE_OUTPUTS` outputs.
+
+    A stack always has a single slice.
+    """
 
     def __init__(self, packed: PackedMatrices, dtype: torch.dtype, device: torch.device) -> None:
         super().__init__(packed, dtype)
         assert packed.format
-        self.format, self._pieces = packed.format, []
-        for first in range(0, packed.outputs, PIECE):
+        self.format, self._slices = packed.format, []
+        for first in range(0, packed.outputs, SLICE_OUTPUTS):
             part = replace(
-                packed, tensors={n: t[:, first : first + PIECE] for n, t in packed.tensors.items()}
+                packed, tensors={n: t[:, first : first + SLICE_OUTPUTS] for n, t in packed.tensors.items()}
             )
             matrices = [self._lay_out(codes_of(part, index), device) for index in range(self.count)]
             scales = _transposed(part.tensors["scales"] * hadamard_gain(self.format.rotation), device)
-            piece = (matrices[0], scales[0]) if self.count == 1 else (torch.stack(matrices), scales)
-            self._pieces.append(self._finish(*piece))
+            weight_slice = (matrices[0], scales[0]) if self.count == 1 else (torch.stack(matrices), scales)
+            self._slices.append(self._finish(*weight_slice))
 
     def prepare(self, x: Tensor) -> Tensor:
         x, block = cast(x, self.dtype), self.format.rotation
         return (x.view(-1, block) @ hadamard(block, self.dtype, x.device)).view(x.shape) if block else x
 
     def _lay_out(self, codes: Tensor, device: torch.device) -> Tensor:
+        """Convert one matrix's [outputs, inputs] codes to the operator's layout on the device."""
         return _transposed(codes, device)
 
     @abstractmethod
-    def _finish(self, codes: Tensor, scales: Tensor) -> tuple[Tensor, Tensor]: ...
+    def _finish(self, codes: Tensor, scales: Tensor) -> tuple[Tensor, Tensor]:
+        """Convert a slice's stacked codes and scales to the format and dtype that the operator takes."""
 
 
-class IntegerWeight(QuantizedWeight):
-    """W8A8."""
+class W8A8Weight(QuantizedWeight):
+    """Multiplies int8 weights in the NZ format by activations that are quantized to int8 per token."""
 
     def _finish(self, codes: Tensor, scales: Tensor) -> tuple[Tensor, Tensor]:
-        # A grouped product in bfloat16 takes its scales only in bfloat16.
-        is_short = self.count > 1 and self.dtype == torch.bfloat16
+        # A grouped matmul with bfloat16 output accepts only bfloat16 scales.
+        needs_bfloat16 = self.count > 1 and self.dtype == torch.bfloat16
         return npu.npu_format_cast(codes, NZ), cast(
-            scales[..., 0, :], self.dtype if is_short else scales.dtype
+            scales[..., 0, :], self.dtype if needs_bfloat16 else scales.dtype
         )
 
     def multiply(self, x: Tensor, counts: Tensor | None) -> Tensor:
@@ -135,30 +150,33 @@ class IntegerWeight(QuantizedWeight):
         return self.multiply_codes(codes, row_scales, counts)
 
     def multiply_codes(self, x: Tensor, row_scales: Tensor, counts: Tensor | None) -> Tensor:
+        """Multiply by rows that are already quantized to int8, with one scale each."""
         if self.count > 1:
-            ((codes, scales),) = self._pieces
+            ((codes, scales),) = self._slices
             return self._grouped(x, codes, counts, scale=scales, per_token_scale=row_scales)
         products = [
             npu.npu_quant_matmul(x, codes, scales, pertoken_scale=row_scales, output_dtype=self.dtype)
-            for codes, scales in self._pieces
+            for codes, scales in self._slices
         ]
-        return joined(products, 1)[:, : self.outputs]
+        return concat(products, 1)[:, : self.outputs]
 
 
-class ExpandedWeight(QuantizedWeight):
-    """Codes that the operator expands to 16 bits on the way: W4A16 and W8A16, and on those W4A8 and MXFP4.
+class WeightOnlyQuantWeight(QuantizedWeight):
+    """Multiplies 16-bit activations by integer weights, which the operator dequantizes as it goes.
 
-    An MXFP4 level is the sum of two int4 codes. So the matrix is both halves on top of each other,
-    and meets each input twice.
+    This implements W4A16 and W8A16. W4A8 uses it after rounding the activations to int8 and back. MXFP4 uses
+    it by writing each weight as the sum of two int4 codes: the two matrices of codes are concatenated along
+    the inputs, and the activations are repeated to match.
     """
 
     def __init__(self, packed: PackedMatrices, dtype: torch.dtype, device: torch.device) -> None:
         super().__init__(packed, dtype, device)
-        self._offsets: list[Tensor | None] = [None] * len(self._pieces)
-        if (zeros := packed.tensors.get("zeros")) is not None:  # The operators add theirs.
+        self._offsets: list[Tensor | None] = [None] * len(self._slices)
+        # The operators add an offset, so the zero points are negated.
+        if (zeros := packed.tensors.get("zeros")) is not None:
             self._offsets = [
                 _transposed(-part.to(dtype), device).view(scales.shape)
-                for part, (_, scales) in zip(zeros.split(PIECE, dim=1), self._pieces, strict=True)
+                for part, (_, scales) in zip(zeros.split(SLICE_OUTPUTS, dim=1), self._slices, strict=True)
             ]
 
     def prepare(self, x: Tensor) -> Tensor:
@@ -182,20 +200,20 @@ class ExpandedWeight(QuantizedWeight):
 
     def multiply(self, x: Tensor, counts: Tensor | None) -> Tensor:
         if self.count > 1:
-            ((codes, scales),), (offsets,) = self._pieces, self._offsets
-            if offsets is None:  # They are required.
+            ((codes, scales),), (offsets,) = self._slices, self._offsets
+            if offsets is None:  # The grouped matmul requires offsets.
                 offsets = filled(scales.shape, 0, self.dtype, x.device)
             return self._grouped(x, codes, counts, antiquant_scale=scales, antiquant_offset=offsets)
-        group = self.format.group if self.format.group < x.shape[1] else 0  # 0 is one scale for each output.
+        group = self.format.group if self.format.group < x.shape[1] else 0  # 0 means one scale per output.
         products = [
             npu.npu_weight_quant_batchmatmul(x, codes, scales, offsets, antiquant_group_size=group)
-            for (codes, scales), offsets in zip(self._pieces, self._offsets, strict=True)
+            for (codes, scales), offsets in zip(self._slices, self._offsets, strict=True)
         ]
-        return joined(products, 1)[:, : self.outputs]
+        return concat(products, 1)[:, : self.outputs]
 
 
 class ReferenceWeight(Weight):
-    """One that is outside the operators' limits. `linear` is the reference's."""
+    """Multiplies with the reference's `linear`, for a weight that is outside the operators' limits."""
 
     def __init__(
         self, packed: PackedMatrices, device: torch.device, linear: Callable[[Tensor, PackedMatrices], Tensor]
@@ -218,7 +236,7 @@ class ReferenceWeight(Weight):
 
 
 def _transposed(matrix: Tensor, device: torch.device) -> Tensor:
-    """From [..., outputs, n] on the host to [..., n, whole steps of outputs] on the device."""
-    if lacking := -matrix.shape[-2] % OUTPUT_STEP:
-        matrix = F.pad(matrix, (0, 0, 0, lacking))
+    """Move [..., outputs, n] to the device as [..., n, outputs], padded to `OUTPUT_ALIGNMENT` outputs."""
+    if padding := -matrix.shape[-2] % OUTPUT_ALIGNMENT:
+        matrix = F.pad(matrix, (0, 0, 0, padding))
     return matrix.to(device).mT.contiguous()

@@ -1,4 +1,4 @@
-"""The operators, as Triton kernels. Where torch needs only one kernel of its own, that is used."""
+"""Maps each operator to a Triton kernel, or to torch where one of its built-in kernels is enough."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -25,31 +25,40 @@ from daybreak_engine.backends.triton.kernels import (
     state,
 )
 from daybreak_engine.backends.triton.kernels import routing as router
-from daybreak_engine.backends.triton.kernels.activations import Rounded, Rounding
-from daybreak_engine.backends.triton.kernels.common import Card, as_rows
+from daybreak_engine.backends.triton.kernels.activations import InputFormat, QuantizedInput
+from daybreak_engine.backends.triton.kernels.common import GpuProperties, as_rows
 from daybreak_engine.backends.triton.weights import Weight
 from daybreak_engine.kv_cache.device_pools import DevicePools
 from daybreak_engine.kv_cache.pools import Pools
 from daybreak_engine.numerics import Numerics
 from quant.schemes import ZERO_POINTS, QuantizedMatrix
 
-# For these the reference is as good: a few of torch's kernels with no wait, once or twice in a step.
+# These operators keep the reference code and are not reported as fallbacks. Each is a few torch kernels with
+# no host-device sync, and runs once or twice in a step.
 LEFT_TO_TORCH = ("take_rows", "put_rows", "copy", "scale", "activate", "rotary_cos_sin", "hadamard")
 
 
 class TritonBackend(GraphBackend):
+    """Runs the operators on an NVIDIA GPU, or on the CPU in Triton's interpreter.
+
+    `Backend` documents what each operator computes.
+    """
+
     name = "triton"
     format_extras = (ZERO_POINTS,)
     packing_version = 1
     _graphs: CudaGraphs | None
 
-    def __init__(self, device: torch.device, card: Card, accelerator: Accelerator | None = None) -> None:
+    def __init__(
+        self, device: torch.device, gpu: GpuProperties, accelerator: Accelerator | None = None
+    ) -> None:
         super().__init__(device, accelerator)
-        self._card = card
+        self._gpu = gpu
         self._graphs = CudaGraphs(self.accelerator) if self.accelerator else None
         self.pads_steps = self._graphs is not None
         self._attention_dtype = torch.bfloat16
-        self._last_norm: tuple[Tensor, Rounding, Rounded] | None = None
+        # The latest output of `fused_add_norm`, with its quantized copy for the matmul that follows.
+        self._last_norm: tuple[Tensor, InputFormat, QuantizedInput] | None = None
 
     def __str__(self) -> str:
         is_real = self.device.type == "cuda"
@@ -64,7 +73,7 @@ class TritonBackend(GraphBackend):
         self._attention_dtype = numerics.kv_dtype
 
     def pools(self, layout: StateLayout, dtype: torch.dtype, pages: int, slots: int) -> Pools:
-        """The interpreter gets a GPU's layout too."""
+        """Allocate the KV cache and state slots in the GPU's layout, even in the interpreter."""
         return DevicePools(layout, dtype, pages, slots, self.page_tokens, self.device, self.accelerator)
 
     def pack(self, matrix: Tensor | QuantizedMatrix, gated: bool) -> dict[str, Tensor]:
@@ -95,16 +104,16 @@ class TritonBackend(GraphBackend):
         eps: float,
         consumer_weight: Any = None,
     ) -> tuple[Tensor, Tensor]:
-        rounding = consumer_weight.rounding if isinstance(consumer_weight, Weight) else None
-        total, norm, rounded = activations.normalize(x, weight, bias, eps, y, y_factor, rounding)
-        self._last_norm = (norm, rounding, rounded) if rounding and rounded else None
+        input_format = consumer_weight.input_format if isinstance(consumer_weight, Weight) else None
+        total, norm, quantized = activations.normalize(x, weight, bias, eps, y, y_factor, input_format)
+        self._last_norm = (norm, input_format, quantized) if input_format and quantized else None
         return total, norm
 
     def glu(self, gate: Tensor, up: Tensor, gating: Gating) -> Tensor:
         return activations.glu(gate.flatten(1), up, gating)
 
     def linear(self, x: Tensor, weight: Weight, bias: Tensor | None = None) -> Tensor:
-        return matmul.multiply(self._rounded(x, weight), weight, bias, self._card)
+        return matmul.multiply(self._quantized(x, weight), weight, bias, self._gpu)
 
     def select_experts(
         self, logits: Tensor, routing: Routing, bias: Tensor | None = None
@@ -116,11 +125,11 @@ class TritonBackend(GraphBackend):
     ) -> Tensor:
         topk_weights, topk_ids, pairs = topk_weights.contiguous(), topk_ids.contiguous(), topk_ids.numel()
         groups = router.group_by_expert(topk_ids, gate_up.matrices)
-        both = matmul.multiply_grouped(self._rounded(x, gate_up), gate_up, groups, pairs, self._card)
+        both = matmul.multiply_grouped(self._quantized(x, gate_up), gate_up, groups, pairs, self._gpu)
         gate, up = both.chunk(2, dim=1)
-        inner = activations.round_inputs(gate, down.rounding, up, gating, topk_ids)
-        return router.add_up(
-            matmul.multiply_grouped(inner, down, groups, pairs, self._card), topk_weights, topk_ids
+        inner = activations.quantize_inputs(gate, down.input_format, up, gating, topk_ids)
+        return router.moe_sum(
+            matmul.multiply_grouped(inner, down, groups, pairs, self._gpu), topk_weights, topk_ids
         )
 
     def apply_rotary_emb(self, x: Tensor, cos_sin: Tensor, interleaved: bool = False) -> None:
@@ -145,13 +154,16 @@ class TritonBackend(GraphBackend):
     ) -> Tensor:
         by_head = queries.unflatten(1, (-1, keys.shape[3]))
         return attention.attend(
-            by_head, None, keys, values, None, batch, None, scale, self._attention_dtype, self._card
+            by_head, None, keys, values, None, batch, None, scale, self._attention_dtype, self._gpu
         )
 
     def full_attention(
         self, queries: Tensor, keys: Tensor, values: Tensor, head_size: int, scale: float
     ) -> Tensor:
-        """Torch's FlashAttention, which takes only 16 bits."""
+        """Return bidirectional attention from torch's SDPA, computed in the KV cache's dtype.
+
+        The inputs are cast because SDPA's FlashAttention kernel takes only 16-bit dtypes.
+        """
         q, k, v = (
             x.to(self._attention_dtype).view(1, len(x), -1, head_size).transpose(1, 2)
             for x in (queries, keys, values)
@@ -162,7 +174,7 @@ class TritonBackend(GraphBackend):
         self, queries: Tensor, head_weights: Tensor, keys: Tensor, batch: ForwardBatch, count: int
     ) -> Tensor:
         pool = self.page_tokens // keys.shape[2]
-        return indexer.indexer_topk(queries, head_weights, keys, batch, count, pool, self._card)
+        return indexer.indexer_topk(queries, head_weights, keys, batch, count, pool, self._gpu)
 
     def latent_attention(
         self,
@@ -184,7 +196,7 @@ class TritonBackend(GraphBackend):
             topk_indices,
             scale,
             self._attention_dtype,
-            self._card,
+            self._gpu,
         )
 
     def causal_conv1d(
@@ -221,8 +233,8 @@ class TritonBackend(GraphBackend):
     ) -> Tensor:
         return residuals.hyper_connection_weights(logits, scales, bias, streams, iterations, eps)
 
-    def _rounded(self, x: Tensor, weight: Weight) -> Rounded:
-        """`fused_add_norm` may have done it already."""
-        if self._last_norm and self._last_norm[0] is x and self._last_norm[1] == weight.rounding:
+    def _quantized(self, x: Tensor, weight: Weight) -> QuantizedInput:
+        """Return `x` in the input format of `weight`, reusing any copy that `fused_add_norm` made."""
+        if self._last_norm and self._last_norm[0] is x and self._last_norm[1] == weight.input_format:
             return self._last_norm[2]
-        return activations.round_inputs(x, weight.rounding)
+        return activations.quantize_inputs(x, weight.input_format)

@@ -1,4 +1,4 @@
-"""Decode steps as CUDA graphs."""
+"""Captures decode steps as CUDA graphs."""
 
 from collections.abc import Callable
 from typing import Any
@@ -8,15 +8,24 @@ from daybreak_engine.backends.graphs import GraphCapturer, HostTraffic
 
 
 class CudaGraphs(GraphCapturer):
-    """They share their memory: one runs at a time, and leaves its result in a buffer of the runner's."""
+    """Captures CUDA graphs that all share one memory pool.
+
+    Sharing is safe because graphs run one at a time, and each writes its result to a buffer that the model
+    runner owns.
+    """
 
     def __init__(self, accelerator: Accelerator) -> None:
         self._accelerator, self._cuda = accelerator, accelerator.runtime
         self._stream, self._pool = self._cuda.Stream(), self._cuda.graph_pool_handle()
-        self._graphs: list[Any] = []  # A pool whose graphs have all gone cannot be used again.
+        # Keeps the graphs alive, because a memory pool cannot be reused once all its graphs have been freed.
+        self._graphs: list[Any] = []
 
     def capture_graph(self, step: Callable[[], None]) -> Callable[[], None]:
-        """The step runs once, which compiles its kernels. Capturing runs nothing, so no state moves twice."""
+        """Run `step` eagerly, then capture it. Return the graph's replay, or `step` if it cannot be captured.
+
+        The eager run compiles the kernels. The capture executes nothing, so the KV cache and recurrent state
+        are updated only once.
+        """
         with HostTraffic() as traffic:
             step()
         if self.eager_cause:
@@ -33,7 +42,11 @@ class CudaGraphs(GraphCapturer):
         return replay
 
     def _capture(self, step: Callable[[], None]) -> Any:
-        """`torch.cuda.graph` would empty the cache each time, and keep its stream after a failure."""
+        """Capture `step` on a side stream, and return the graph.
+
+        This avoids `torch.cuda.graph`, which empties the allocator's cache on each use, and leaves its stream
+        current after a failure.
+        """
         graph = self._cuda.CUDAGraph()
         self._accelerator.synchronize()
         with self._accelerator.copy_lock, self._cuda.stream(self._stream):

@@ -1,15 +1,15 @@
-"""Weights as the matmul reads them: [outputs, inputs], with the inputs padded to a multiple of 128.
+"""Packs weights for the matmul kernel, as [outputs, inputs] with the inputs padded to a multiple of 128.
 
-    float   as stored
-    8-bit   int8, and a float32 scale for each output
-    4-bit   four int32 words for each group of 32. Input 8j + 2w + b lies in word w at bit 16b + 4j, so a
-            word holds what one thread gives a tensor core. Integers have 8 added. A group's scale is
-            a power of two for the output, in float32, times a float16 for the group.
-            A zero point is the code that stands for zero, in a byte.
+    float   The values as stored.
+    8-bit   int8 codes, and a float32 scale for each output.
+    4-bit   Four int32 words for each group of 32 inputs. Input 8j + 2w + b is in word w at bit 16b + 4j,
+            so one word holds the values that one thread feeds to a tensor core. Integer codes have 8
+            added. A group's scale is the product of a float32 power of two for the output and a float16
+            for the group. A zero point is the code that stands for zero, stored in a byte.
 
-A group's scale has 8 significant bits and a code 3, so their product is exact in float16. Tensor
-cores therefore see the very weights that the CPU does. With a checkpoint's finer scales, the product is
-rounded to float16, as its format's own kernels do.
+In Daybreak's own 4-bit formats, a group's scale has 8 significant bits and a code has 3, so their product is
+exact in float16. The tensor cores therefore multiply by exactly the same weights as the CPU backend. If a
+checkpoint has more precise scales, the product is rounded to float16, as in that format's own kernels.
 """
 
 from dataclasses import dataclass
@@ -19,22 +19,25 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from daybreak_engine.backends.reference import PackedMatrices
-from daybreak_engine.backends.triton.kernels.activations import Rounding, padded_inputs
+from daybreak_engine.backends.triton.kernels.activations import InputFormat, padded_inputs
 from daybreak_engine.backends.triton.kernels.common import cdiv
 from quant.schemes import GROUP_SIZE, QuantizedMatrix
 
-# Where scales and activations peak. Float16 then has room for a scale times a code, and for small values.
-SCALE_BITS, FLOAT_PEAK = 11, 2.0**14
+# Each output's group scales are normalized to below 2^SCALE_BITS, and each row of activations to a maximum of
+# FLOAT_MAX_ABS. In float16, a scale times a code then cannot overflow, and small values keep their precision.
+SCALE_BITS, FLOAT_MAX_ABS = 11, 2.0**14
 
 
 @dataclass(frozen=True)
 class Weight:
-    codes: Tensor  # [matrices, outputs, inputs or their words]
+    """Holds a stack of packed matrices on the device, and the format that their input must have."""
+
+    codes: Tensor  # [matrices, outputs, inputs], or [matrices, outputs, inputs / 8] int32 words for 4 bits
     scales: Tensor | None  # [matrices, outputs]
     group_scales: Tensor | None  # [matrices, groups, outputs]
-    zeros: Tensor | None  # Like the group scales.
+    zeros: Tensor | None  # [matrices, groups, outputs]
     fp4: bool
-    rounding: Rounding
+    input_format: InputFormat
 
     @property
     def matrices(self) -> int:
@@ -46,6 +49,7 @@ class Weight:
 
 
 def pack(matrix: Tensor | QuantizedMatrix) -> dict[str, Tensor]:
+    """Convert one matrix to the layout that the module's docstring describes."""
     if isinstance(matrix, Tensor):
         return {"codes": _padded(matrix)}
     codes = _padded(matrix.codes)
@@ -58,8 +62,8 @@ def pack(matrix: Tensor | QuantizedMatrix) -> dict[str, Tensor]:
     groups = F.pad(
         matrix.scales / scales[:, None], (0, codes.shape[1] // GROUP_SIZE - matrix.scales.shape[1])
     )
-    lacking = groups.shape[1] - matrix.scales.shape[1]
-    return ({} if matrix.zeros is None else {"zeros": F.pad(matrix.zeros + 8, (0, lacking)).T}) | {
+    padding = groups.shape[1] - matrix.scales.shape[1]
+    return ({} if matrix.zeros is None else {"zeros": F.pad(matrix.zeros + 8, (0, padding)).T}) | {
         "codes": (nibbles[:, 0::2] | nibbles[:, 1::2] << 4).view(torch.int32),
         "scales": scales,
         "group_scales": groups.half().T,
@@ -67,19 +71,24 @@ def pack(matrix: Tensor | QuantizedMatrix) -> dict[str, Tensor]:
 
 
 def bind(packed: PackedMatrices, device: torch.device) -> Weight:
+    """Move packed matrices to the device, and choose the format of their input activations."""
     tensors = {name: tensor.contiguous().to(device) for name, tensor in packed.tensors.items()}
     codes, format = tensors["codes"], packed.format
     if format is None:
-        rounding = Rounding(codes.dtype, FLOAT_PEAK, planes=2 if packed.exact and codes.itemsize == 2 else 1)
+        input_format = InputFormat(
+            codes.dtype, FLOAT_MAX_ABS, planes=2 if packed.exact and codes.itemsize == 2 else 1
+        )
     elif format.activation_bits == 8:
-        rounding = Rounding(torch.int8 if format.bits == 8 else torch.float16, 127.0, True, format.rotation)
+        input_format = InputFormat(
+            torch.int8 if format.bits == 8 else torch.float16, 127.0, True, format.rotation
+        )
     else:
-        rounding = Rounding(
-            torch.float16, FLOAT_PEAK, False, format.rotation, cdiv(format.activation_bits, 16)
+        input_format = InputFormat(
+            torch.float16, FLOAT_MAX_ABS, False, format.rotation, cdiv(format.activation_bits, 16)
         )
     fp4 = format is not None and format.fp4
     return Weight(
-        codes, tensors.get("scales"), tensors.get("group_scales"), tensors.get("zeros"), fp4, rounding
+        codes, tensors.get("scales"), tensors.get("group_scales"), tensors.get("zeros"), fp4, input_format
     )
 
 

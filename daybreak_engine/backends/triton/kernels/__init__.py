@@ -1,5 +1,9 @@
-"""Triton kernels, each followed by the function that launches it.
+"""Holds the Triton kernels. In each module, a kernel is followed by the Python function that launches it.
 
-A launch depends on shapes alone, so that it can be captured in a graph. Offsets are int64, and no
-kernel uses atomics, so a step repeats exactly. Upper-case parameters are compiled in.
+`common` has the shared argument types and helpers. `activations` quantizes the inputs of `matmul`, and
+`routing` groups its rows by expert. `state` writes the KV cache that `attention` and `indexer` read.
+`delta_rule` is linear attention, and `residuals` has the weighted residual connections.
+
+A launch depends only on tensor shapes, so it can be captured in a CUDA graph. Offsets are int64. No kernel
+uses atomics, so a step is deterministic. Upper-case parameters are compile-time constants.
 """

@@ -1,4 +1,7 @@
-"""Norms, gates, and the rounding of a matmul's input, which can follow either in the same kernel."""
+"""Implements norms, gated activations, and the quantization of a matmul's input.
+
+The quantization can be fused into the kernel of the norm or gated activation that precedes it.
+"""
 
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -9,28 +12,35 @@ import triton.language as tl
 from torch import Tensor
 
 from daybreak_core.architectures.layers import Gating
-from daybreak_engine.backends.triton.kernels.common import as_rows, cdiv, empty, kernel, narrow, row_tile
+from daybreak_engine.backends.triton.kernels.common import as_rows, cdiv, downcast, empty, kernel, row_tile
 
 # Inputs are padded with zeros to a multiple of this, so that a matmul's loop needs no mask.
 INPUT_BLOCK = 128
 
 
 @dataclass(frozen=True)
-class Rounding:
-    """How a matrix wants its input: rotated, scaled so that each row peaks at `peak`, and narrowed."""
+class InputFormat:
+    """Describes how activations are quantized for a weight's matmul.
+
+    Each row gets a Hadamard rotation, is scaled so that its largest magnitude is `max_abs`, and is cast to
+    `dtype`.
+    """
 
     dtype: torch.dtype
-    peak: float
-    whole: bool = False  # Rounded to integers, whatever the type.
-    rotation: int = 0
-    planes: int = 1  # A second one holds what the first lost.
+    max_abs: float
+    is_integer: bool = False  # Whether values are rounded to integers, even if `dtype` is a float dtype.
+    rotation: int = 0  # The block size of the Hadamard rotation, or 0 for none.
+    planes: int = 1  # With 2, a second plane holds the rounding error of the first, for more precision.
 
     @property
     def levels(self) -> int:
+        """Return the number of butterfly stages in the Hadamard rotation."""
         return self.rotation.bit_length() - 1
 
 
-class Rounded(NamedTuple):
+class QuantizedInput(NamedTuple):
+    """Holds activations that were quantized to an `InputFormat`, with one scale for each row."""
+
     codes: Tensor  # [rows, planes, padded width]
     scales: Tensor  # [rows]
 
@@ -39,14 +49,17 @@ def padded_inputs(width: int) -> int:
     return cdiv(width, INPUT_BLOCK) * INPUT_BLOCK
 
 
-def _allocate(x: Tensor, vectors: int, rounding: Rounding) -> Rounded:
-    codes = empty(x, vectors, rounding.planes, padded_inputs(x.shape[-1]), dtype=rounding.dtype)
-    return Rounded(codes, empty(x, vectors))
+def _allocate(x: Tensor, vectors: int, input_format: InputFormat) -> QuantizedInput:
+    codes = empty(x, vectors, input_format.planes, padded_inputs(x.shape[-1]), dtype=input_format.dtype)
+    return QuantizedInput(codes, empty(x, vectors))
 
 
 @triton.jit
 def _hadamard(x, LEVELS: tl.constexpr):
-    """`quant.rtn.rotate` as butterflies. Written as sums, they become shuffles within a warp."""
+    """Apply the Hadamard rotation of `quant.rtn.rotate`, in `LEVELS` butterfly stages.
+
+    Each stage is written as a sum, which compiles to shuffles within a warp.
+    """
     ROWS: tl.constexpr = x.shape[0]
     COLUMNS: tl.constexpr = x.shape[1]
     second = tl.arange(0, 2)[None, :, None] == 1
@@ -58,19 +71,20 @@ def _hadamard(x, LEVELS: tl.constexpr):
 
 
 @triton.jit
-def _store_rounded(x, out, vector, is_row, PADDED: tl.constexpr, HOW: tl.constexpr):
-    """`x` is zero past its width."""
-    PLANES: tl.constexpr = HOW.planes
-    if HOW.rotation:
-        x = _hadamard(x, HOW.levels)
-    peak = tl.maximum(tl.max(tl.abs(x), 1, keep_dims=True), 1e-30)
-    tl.store(out.scales + vector, peak / HOW.peak, is_row)
-    x *= HOW.peak / peak
-    if HOW.whole:
-        x = (x + 12582912.0) - 12582912.0  # At 1.5 * 2^23, float32 has no fraction.
+def _store_quantized(x, out, vector, is_row, PADDED: tl.constexpr, FORMAT: tl.constexpr):
+    """Quantize the rows of `x` to `FORMAT`, and store their codes and scales. `x` must be zero-padded."""
+    PLANES: tl.constexpr = FORMAT.planes
+    if FORMAT.rotation:
+        x = _hadamard(x, FORMAT.levels)
+    row_max = tl.maximum(tl.max(tl.abs(x), 1, keep_dims=True), 1e-30)
+    tl.store(out.scales + vector, row_max / FORMAT.max_abs, is_row)
+    x *= FORMAT.max_abs / row_max
+    if FORMAT.is_integer:
+        # Rounds to an integer: at 1.5 * 2^23, float32 has no fraction bits.
+        x = (x + 12582912.0) - 12582912.0
     column = tl.arange(0, x.shape[1])[None, :]
     for plane in tl.static_range(PLANES):
-        codes = narrow(x, out.codes.dtype.element_ty)
+        codes = downcast(x, out.codes.dtype.element_ty)
         tl.store(out.codes + (vector * PLANES + plane) * PADDED + column, codes, is_row & (column < PADDED))
         x -= codes.to(tl.float32)
 
@@ -120,9 +134,10 @@ def glu(gate: Tensor, up: Tensor, gating: Gating) -> Tensor:
 
 
 @kernel
-def _round(
+def _quantize(
     x, up, topk_ids, out, vectors, heads, width,
-    GATING: tl.constexpr, HOW: tl.constexpr, PADDED: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
+    GATING: tl.constexpr, FORMAT: tl.constexpr, PADDED: tl.constexpr,
+    ROWS: tl.constexpr, COLUMNS: tl.constexpr,
 ):  # fmt: skip
     vector = (tl.program_id(0) * ROWS + tl.arange(0, ROWS)).to(tl.int64)[:, None]
     column = tl.arange(0, COLUMNS)[None, :]
@@ -133,38 +148,42 @@ def _round(
     values = tl.load(x.data + vector // heads * x.row + vector % heads * x.head + column, inside, 0.0)
     if up is not None:
         values = _gate(values, tl.load(up.data + vector * up.row + column, inside, 0.0), GATING)
-    _store_rounded(values, out, vector, is_row, PADDED, HOW)
+    _store_quantized(values, out, vector, is_row, PADDED, FORMAT)
 
 
-def round_inputs(
+def quantize_inputs(
     x: Tensor,
-    rounding: Rounding,
+    input_format: InputFormat,
     up: Tensor | None = None,
     gating: Gating | None = None,
     topk_ids: Tensor | None = None,
-) -> Rounded:
-    """Each head counts as a row. With `up`, `x` is its gate. Rows whose `topk_ids` is -1 are skipped."""
+) -> QuantizedInput:
+    """Quantize `x` for a matmul. If `x` has heads, each head is quantized as a row of its own.
+
+    With `up`, the value that is quantized is `glu(x, up, gating)`. With `topk_ids`, `x` has one row per
+    (token, expert) pair, and rows whose id is -1 are skipped.
+    """
     vectors, width, padded = x.shape[:-1].numel(), x.shape[-1], padded_inputs(x.shape[-1])
-    out, (rows, columns, warps) = _allocate(x, vectors, rounding), row_tile(padded)
-    _round[(cdiv(vectors, rows),)](
+    out, (rows, columns, warps) = _allocate(x, vectors, input_format), row_tile(padded)
+    _quantize[(cdiv(vectors, rows),)](
         as_rows(x), None if up is None else as_rows(up), topk_ids, out, vectors, vectors // len(x), width,
-        gating, rounding, padded, rows, columns, num_warps=warps,
+        gating, input_format, padded, rows, columns, num_warps=warps,
     )  # fmt: skip
     return out
 
 
 @kernel
 def _normalize(
-    x, y, y_factor, total, weight, bias, eps, out, rounded, vectors, heads, width,
-    HOW: tl.constexpr, PADDED: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
+    x, y, y_factor, total, weight, bias, eps, out, quantized, vectors, heads, width,
+    FORMAT: tl.constexpr, PADDED: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
 ):  # fmt: skip
     vector = (tl.program_id(0) * ROWS + tl.arange(0, ROWS)).to(tl.int64)[:, None]
     column = tl.arange(0, COLUMNS)[None, :]
-    inside, place = (vector < vectors) & (column < width), vector * width + column
+    inside, offset = (vector < vectors) & (column < width), vector * width + column
     values = tl.load(x.data + vector // heads * x.row + vector % heads * x.head + column, inside, 0.0)
     if y is not None:
         values += y_factor * tl.load(y.data + vector * y.row + column, inside, 0.0)
-        tl.store(total + place, values, inside)
+        tl.store(total + offset, values, inside)
     if bias is not None:
         values = tl.where(inside, values - tl.sum(values, 1, keep_dims=True) / width, 0.0)
     values *= tl.rsqrt(tl.sum(values * values, 1, keep_dims=True) / width + eps)
@@ -172,9 +191,9 @@ def _normalize(
         values *= tl.load(weight + column, column < width, 0.0)
     if bias is not None:
         values += tl.load(bias + column, column < width, 0.0)
-    tl.store(out + place, values, inside)
-    if rounded is not None:
-        _store_rounded(values, rounded, vector, vector < vectors, PADDED, HOW)
+    tl.store(out + offset, values, inside)
+    if quantized is not None:
+        _store_quantized(values, quantized, vector, vector < vectors, PADDED, FORMAT)
 
 
 def normalize(
@@ -184,15 +203,20 @@ def normalize(
     eps: float,
     y: Tensor | None = None,
     y_factor: float = 1.0,
-    rounding: Rounding | None = None,
-) -> tuple[Tensor, Tensor, Rounded | None]:
-    """x + y * y_factor, its norm (a layer norm if there is a bias), and that norm rounded."""
+    input_format: InputFormat | None = None,
+) -> tuple[Tensor, Tensor, QuantizedInput | None]:
+    """Return the sum `x + y * y_factor`, its norm, and the norm quantized to `input_format` if given.
+
+    The norm is LayerNorm if there is a bias, and otherwise RMSNorm.
+    """
     vectors, width = x.shape[:-1].numel(), x.shape[-1]
     total, out = x if y is None else empty(x, *x.shape), empty(x, len(x), x.shape[1:].numel())
-    rounded, padded = (_allocate(x, vectors, rounding), padded_inputs(width)) if rounding else (None, 0)
+    quantized, padded = (
+        (_allocate(x, vectors, input_format), padded_inputs(width)) if input_format else (None, 0)
+    )
     rows, columns, warps = row_tile(padded or width)
     _normalize[(cdiv(vectors, rows),)](
         as_rows(x), None if y is None else as_rows(y), float(y_factor), total, weight, bias, float(eps), out,
-        rounded, vectors, vectors // len(x), width, rounding, padded, rows, columns, num_warps=warps,
+        quantized, vectors, vectors // len(x), width, input_format, padded, rows, columns, num_warps=warps,
     )  # fmt: skip
-    return total, out, rounded
+    return total, out, quantized

@@ -1,7 +1,8 @@
-"""Attention over pages: grouped-query, latent, and latent over a list of positions, in one kernel.
+"""Implements paged attention. One kernel serves grouped-query attention, dense MLA and sparse MLA.
 
-A tile's rows are some tokens times the heads that share a key, so each key is read once for them all.
-When there are too few tiles to fill the card, as in decode, each one's context is split as well.
+A tile's rows are several tokens times the query heads that share a KV head, so each key is loaded once for
+all of them. MLA uses its absorbed form, in prefill too. If there are too few tiles to fill the GPU, as in
+decode, each tile's context is also split among programs, and a second kernel merges the results.
 """
 
 import math
@@ -14,32 +15,34 @@ from torch import Tensor
 from daybreak_engine.backends.forward_batch import ForwardBatch, Int8Pages, Pages
 from daybreak_engine.backends.triton.kernels.common import (
     TILE_VALUES,
-    Card,
+    GpuProperties,
     as_pages,
     as_rows,
     as_step,
     cdiv,
     count_tiles,
     dot,
+    downcast,
     empty,
     kernel,
     locate,
-    narrow,
     power_of_two,
     with_scales,
 )
 
-MIN_SPLIT = tl.constexpr(128)  # Keys. It is a multiple of every tile's.
+# The minimum number of keys in a split. It is a multiple of every tile's number of keys.
+MIN_SPLIT = tl.constexpr(128)
 MAX_SPLITS = 64
 DTYPES = {torch.float32: tl.float32, torch.bfloat16: tl.bfloat16, torch.float16: tl.float16}
-NOTHING = tl.constexpr(-1e30)  # The peak score of a row that has seen no key. Infinity would give NaN.
+# The running maximum of a row that has seen no key. With -inf, the softmax would give NaN.
+EMPTY_MAX = tl.constexpr(-1e30)
 
 
 @triton.jit
 def load_queries(x, row, head, is_row, DTYPE: tl.constexpr, WIDTH: tl.constexpr, COLUMNS: tl.constexpr):
     channel = tl.arange(0, COLUMNS)[None, :]
     at = x.data + (row * x.row + head * x.head)[:, None] + channel
-    return narrow(tl.load(at, is_row[:, None] & (channel < WIDTH), 0.0), DTYPE)
+    return downcast(tl.load(at, is_row[:, None] & (channel < WIDTH), 0.0), DTYPE)
 
 
 @triton.jit
@@ -56,8 +59,8 @@ def load_scales(scales, page, head, entry, is_entry):
 
 
 @triton.jit
-def widen(x, DTYPE: tl.constexpr):
-    """Every int8 code is exact in bfloat16."""
+def upcast(x, DTYPE: tl.constexpr):
+    """Convert int8 codes to `DTYPE`, which is exact even in bfloat16. Leave other dtypes unchanged."""
     if x.dtype == tl.int8:
         x = x.to(tl.float32).to(DTYPE)
     return x
@@ -65,15 +68,17 @@ def widen(x, DTYPE: tl.constexpr):
 
 @kernel
 def _attend(
-    queries, q_pe, keys, key_scales, values, value_scales, k_pe, topk_indices, listed,
+    queries, q_pe, keys, key_scales, values, value_scales, k_pe, topk_indices, top_k,
     step, sequences, out, lse, scale, splits, heads,
     DTYPE: tl.constexpr,
     GROUP: tl.constexpr, PAGE: tl.constexpr, WIDTHS: tl.constexpr, COLUMNS: tl.constexpr,
     ROWS: tl.constexpr, TOKENS: tl.constexpr, HEADS: tl.constexpr, KEYS: tl.constexpr,
 ):  # fmt: skip
-    """WIDTHS are those of a key, a value and an extra key, and COLUMNS the same padded.
+    """Compute attention for one tile of queries over one split of its context, with an online softmax.
 
-    An int8 token's scale goes into its score or its weight, so that the products are of bare codes.
+    `WIDTHS` holds the widths of a key, a value and `k_pe`, and `COLUMNS` holds them padded to powers of two.
+    With an int8 cache, the dot products use the unscaled codes. A token's key scale is then applied to its
+    score, and its value scale to its softmax weight.
     """
     sequence, _, first_row, end = locate(step, sequences, tl.program_id(0), TOKENS)
     if first_row >= end:
@@ -87,52 +92,52 @@ def _attend(
     q = load_queries(queries, row, head, is_row, DTYPE, WIDTHS[0], COLUMNS[0])
     if k_pe is not None:
         K_PE_DTYPE: tl.constexpr = k_pe.data.dtype.element_ty
-        extra_q = load_queries(q_pe, row, head, is_row, K_PE_DTYPE, WIDTHS[2], COLUMNS[2])
+        q_rope = load_queries(q_pe, row, head, is_row, K_PE_DTYPE, WIDTHS[2], COLUMNS[2])
 
     first_position = tl.load(step.positions + first_row)
     length = first_position + tl.minimum(end - first_row, TOKENS)
     if topk_indices is not None:
-        length = tl.minimum(length, listed)
+        length = tl.minimum(length, top_k)
     span = (length + splits * MIN_SPLIT - 1) // (splits * MIN_SPLIT) * MIN_SPLIT
-    peak, total = tl.full((ROWS,), NOTHING, tl.float32), tl.full((ROWS,), 0, tl.float32)
-    mixed = tl.full((ROWS, COLUMNS[1]), 0, tl.float32)
+    max_score, total = tl.full((ROWS,), EMPTY_MAX, tl.float32), tl.full((ROWS,), 0, tl.float32)
+    acc = tl.full((ROWS, COLUMNS[1]), 0, tl.float32)
     for first in range(split * span, tl.minimum((split + 1) * span, length), KEYS):
         position = first + tl.arange(0, KEYS)
         is_key = position < length
         if topk_indices is not None:
-            position = tl.load(topk_indices + first_row.to(tl.int64) * listed + position, is_key, -1)
+            position = tl.load(topk_indices + first_row.to(tl.int64) * top_k + position, is_key, -1)
             is_key = position >= 0
         page = tl.load(step.table + sequence * step.table_row + position // PAGE, is_key, 0).to(tl.int64)
         entry = position % PAGE
-        k = widen(load_entries(keys, page, key_head, entry, is_key, WIDTHS[0], COLUMNS[0]), DTYPE)
+        k = upcast(load_entries(keys, page, key_head, entry, is_key, WIDTHS[0], COLUMNS[0]), DTYPE)
         scores = dot(q, tl.trans(k))
         if key_scales is not None:
             factors = load_scales(key_scales, page, key_head, entry, is_key)
             scores *= factors
         if k_pe is not None:
-            extra_k = load_entries(k_pe, page, 0, entry, is_key, WIDTHS[2], COLUMNS[2])
-            scores = dot(extra_q, tl.trans(extra_k), scores)
-        is_seen = is_key[None, :] & (position[None, :] <= first_position + token[:, None])
-        scores = tl.where(is_seen, scores * scale, -float("inf"))
-        new_peak = tl.maximum(peak, tl.max(scores, 1))
-        weights, fade = tl.exp2(scores - new_peak[:, None]), tl.exp2(peak - new_peak)
+            k_rope = load_entries(k_pe, page, 0, entry, is_key, WIDTHS[2], COLUMNS[2])
+            scores = dot(q_rope, tl.trans(k_rope), scores)
+        is_visible = is_key[None, :] & (position[None, :] <= first_position + token[:, None])
+        scores = tl.where(is_visible, scores * scale, -float("inf"))
+        new_max = tl.maximum(max_score, tl.max(scores, 1))
+        weights, rescale = tl.exp2(scores - new_max[:, None]), tl.exp2(max_score - new_max)
         if values is None:
             v = k
         else:
-            v = widen(load_entries(values, page, key_head, entry, is_key, WIDTHS[1], COLUMNS[1]), DTYPE)
+            v = upcast(load_entries(values, page, key_head, entry, is_key, WIDTHS[1], COLUMNS[1]), DTYPE)
         if value_scales is not None:
             factors = load_scales(value_scales, page, key_head, entry, is_key)
         scaled = weights if key_scales is None else weights * factors
-        mixed = dot(narrow(scaled, DTYPE), v, mixed * fade[:, None])
-        peak, total = new_peak, total * fade + tl.sum(weights, 1)
+        acc = dot(downcast(scaled, DTYPE), v, acc * rescale[:, None])
+        max_score, total = new_max, total * rescale + tl.sum(weights, 1)
 
     part, channel = (row * heads + head) * splits + split, tl.arange(0, COLUMNS[1])[None, :]
-    total = tl.maximum(total, 1.0)  # The peak alone weighs 1, so this changes only an empty sum.
+    total = tl.maximum(total, 1.0)  # The best key has weight 1, so this changes only an empty sum.
     if lse is not None:
-        tl.store(lse + part, peak + tl.log2(total), is_row)
-        is_row &= peak != NOTHING
+        tl.store(lse + part, max_score + tl.log2(total), is_row)
+        is_row &= max_score != EMPTY_MAX
     inside = is_row[:, None] & (channel < WIDTHS[1])
-    tl.store(out + part[:, None] * WIDTHS[1] + channel, mixed / total[:, None], inside)
+    tl.store(out + part[:, None] * WIDTHS[1] + channel, acc / total[:, None], inside)
 
 
 @kernel
@@ -140,25 +145,30 @@ def _merge(
     parts, lse, out, vectors, splits, width,
     ROWS: tl.constexpr, SPLITS: tl.constexpr, COLUMNS: tl.constexpr,
 ):  # fmt: skip
+    """Combine the splits' partial outputs, weighted by their base-2 log-sum-exps."""
     vector = (tl.program_id(0) * ROWS + tl.arange(0, ROWS)).to(tl.int64)[:, None, None]
     split = tl.arange(0, SPLITS)[None, :, None]
     column = (tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS))[None, None, :]
-    logs = tl.load(lse + vector * splits + split, (vector < vectors) & (split < splits), NOTHING)
+    logs = tl.load(lse + vector * splits + split, (vector < vectors) & (split < splits), EMPTY_MAX)
     weights = tl.exp2(logs - tl.max(logs, 1, keep_dims=True))
     values = tl.load(
-        parts + (vector * splits + split) * width + column, (logs != NOTHING) & (column < width), 0.0
+        parts + (vector * splits + split) * width + column, (logs != EMPTY_MAX) & (column < width), 0.0
     )
-    mixed = tl.sum(weights * values, 1, keep_dims=True) / tl.sum(weights, 1, keep_dims=True)
-    tl.store(out + vector * width + column, mixed, (vector < vectors) & (column < width))
+    acc = tl.sum(weights * values, 1, keep_dims=True) / tl.sum(weights, 1, keep_dims=True)
+    tl.store(out + vector * width + column, acc, (vector < vectors) & (column < width))
 
 
 def attend(
     queries: Tensor, q_pe: Tensor | None, keys: Pages, values: Pages | None,
     k_pe: Tensor | None, batch: ForwardBatch, topk_indices: Tensor | None, scale: float,
-    kv_dtype: torch.dtype, card: Card,
+    kv_dtype: torch.dtype, gpu: GpuProperties,
 ) -> Tensor:  # fmt: skip
-    """Queries are [rows, heads, width]. Without `values`, the keys serve as them."""
-    if isinstance(keys, Int8Pages):  # A weight times a scale could underflow in float16.
+    """Return causal attention of [rows, heads, width] queries over the paged KV cache.
+
+    For MLA, `values` is None and `keys` holds the latents, which serve as both. With `topk_indices`, a row
+    attends only to those positions.
+    """
+    if isinstance(keys, Int8Pages):  # A softmax weight times a scale could underflow in float16.
         dtype = torch.float32 if kv_dtype == torch.float32 else torch.bfloat16
     else:
         dtype = keys.dtype
@@ -170,20 +180,21 @@ def attend(
     )
     columns, group = tuple(power_of_two(width, 16) for width in widths), heads // key_heads
 
-    # The accumulator, rows by a value's width, has to stay in registers.
+    # The accumulator is [tile rows, value width], and must fit in registers.
     is_wide, is_float32 = columns[1] > 256, dtype == torch.float32
     max_rows = (16 if columns[1] > 128 else 32) if is_float32 else (32 if is_wide else 64)
     tile_heads = min(power_of_two(group), max_rows)
     tokens = 1 if topk_indices is not None or rows == sequences else max_rows // tile_heads
     tile_rows, tile_keys = max(16, tokens * tile_heads), (64 if columns[1] <= 128 else 32) // (1 + is_float32)
     key_bytes = dtype.itemsize * (columns[0] + (widths[2] if values is None else columns[1]))
-    # Triton shares its stages among the loads in a chain: a listed position, its page, and its key.
-    buffers = card.stages(tile_keys * key_bytes, (2 * tile_rows + tile_keys) * key_bytes, maximum=2)
+    # Triton divides its pipeline stages among dependent loads: the top-k index if any, the page id, and the
+    # key.
+    buffers = gpu.stages(tile_keys * key_bytes, (2 * tile_rows + tile_keys) * key_bytes, maximum=2)
     stages = 1 + buffers * (2 if topk_indices is None else 3)
 
     tiles, blocks = count_tiles(batch, tokens), key_heads * cdiv(group, tile_heads)
-    longest = batch.page_table.shape[1] * page if topk_indices is None else topk_indices.shape[1]
-    splits = card.splits(tiles * blocks, min(MAX_SPLITS, cdiv(longest, MIN_SPLIT.value)))
+    max_keys = batch.page_table.shape[1] * page if topk_indices is None else topk_indices.shape[1]
+    splits = gpu.splits(tiles * blocks, min(MAX_SPLITS, cdiv(max_keys, MIN_SPLIT.value)))
     out, vectors = empty(queries, rows, heads * widths[1]), rows * heads
     parts, lse = out, None
     if splits > 1:
@@ -192,14 +203,14 @@ def attend(
         as_rows(queries), None if q_pe is None else as_rows(q_pe), *with_scales(keys),
         *((None, None) if values is None else with_scales(values)),
         None if k_pe is None else as_pages(k_pe),
-        None if topk_indices is None else topk_indices.contiguous(), 0 if topk_indices is None else longest,
+        None if topk_indices is None else topk_indices.contiguous(), 0 if topk_indices is None else max_keys,
         as_step(batch), sequences, parts, lse, scale * math.log2(math.e), splits, heads,
         DTYPES[dtype], group, page, widths, columns, tile_rows, tokens, tile_heads, tile_keys,
         num_warps=8 if is_wide else 4, num_stages=stages,
     )  # fmt: skip
     if splits > 1:
-        padded, across = (8 if splits <= 8 else MAX_SPLITS), min(columns[1], 64)
-        down = max(1, TILE_VALUES // (padded * across))
-        grid = cdiv(vectors, down), cdiv(widths[1], across)
-        _merge[grid](parts, lse, out, vectors, splits, widths[1], down, padded, across)
+        padded, tile_columns = (8 if splits <= 8 else MAX_SPLITS), min(columns[1], 64)
+        tile_vectors = max(1, TILE_VALUES // (padded * tile_columns))
+        grid = cdiv(vectors, tile_vectors), cdiv(widths[1], tile_columns)
+        _merge[grid](parts, lse, out, vectors, splits, widths[1], tile_vectors, padded, tile_columns)
     return out

@@ -1,4 +1,4 @@
-"""How tensors reach a kernel, how work is cut to the card's size, and steps that kernels share."""
+"""Defines the kernels' argument types, the helpers that size their launches, and shared device functions."""
 
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -11,39 +11,43 @@ from torch import Tensor
 from daybreak_engine.backends.forward_batch import ForwardBatch, Int8Pages
 
 INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
-TILE_VALUES = 2048  # What a program of a row-wise kernel takes, unless one row is longer.
+# The number of values that one program of a row-wise kernel handles, unless a single row is longer.
+TILE_VALUES = 2048
 
-# These change from step to step. Triton would compile again for 1, and for multiples of 16.
+# The decorator for kernels. The listed arguments change from step to step, and Triton would otherwise compile
+# separate variants for a value of 1 and for multiples of 16.
 kernel = triton.jit(do_not_specialize=["rows", "vectors", "sequences", "splits", "pairs", "first_row"])
 
 
 @dataclass(frozen=True)
-class Card:
-    processors: int
-    shared_bytes: int  # The most that one program may use.
+class GpuProperties:
+    """Holds the GPU's SM count and shared memory size, from which launch parameters are chosen."""
+
+    num_sms: int
+    shared_bytes: int  # The maximum shared memory that one program may use.
 
     def splits(self, programs: int, maximum: int) -> int:
-        """Into how many parts to cut each program's loop, so that every processor gets about two."""
-        return max(1, min(maximum, 2 * self.processors // programs))
+        """Return how many ways to split each program's loop, so that every SM gets about two programs."""
+        return max(1, min(maximum, 2 * self.num_sms // programs))
 
     def stages(self, stage_bytes: int, other_bytes: int, maximum: int) -> int:
-        """How many of a loop's loads can be in flight."""
+        """Return how many pipeline stages of `stage_bytes` fit in shared memory beside `other_bytes`."""
         return max(1, min(maximum, (self.shared_bytes - other_bytes) // stage_bytes))
 
 
-H100 = Card(processors=132, shared_bytes=227 << 10)
+H100 = GpuProperties(num_sms=132, shared_bytes=227 << 10)
 
 
-class Rows(NamedTuple):
-    """[rows, width] or [rows, heads, width], with its strides."""
+class StridedRows(NamedTuple):
+    """Passes a [rows, width] or [rows, heads, width] tensor to a kernel, with its row and head strides."""
 
     data: Tensor
     row: int
     head: int
 
 
-class Pages(NamedTuple):
-    """[pages, heads, entries, width], with its strides."""
+class StridedPages(NamedTuple):
+    """Passes a [pages, heads, entries, width] cache tensor to a kernel, with each dimension's stride."""
 
     data: Tensor
     page: int
@@ -52,7 +56,9 @@ class Pages(NamedTuple):
     channel: int
 
 
-class Step(NamedTuple):
+class BatchTensors(NamedTuple):
+    """Passes the index tensors of a `ForwardBatch` to a kernel, with the page table's row stride."""
+
     positions: Tensor
     row_starts: Tensor
     slots: Tensor
@@ -60,26 +66,31 @@ class Step(NamedTuple):
     table_row: int
 
 
-def as_rows(x: Tensor) -> Rows:
+def as_rows(x: Tensor) -> StridedRows:
+    """Wrap `x` with its strides, copying it first if its last dimension is not contiguous."""
     x = x if x.stride(-1) == 1 else x.contiguous()
-    return Rows(x, x.stride(0), x.stride(1) if x.ndim == 3 else 0)
+    return StridedRows(x, x.stride(0), x.stride(1) if x.ndim == 3 else 0)
 
 
-def as_pages(pages: Tensor) -> Pages:
-    return Pages(pages, *pages.stride())
+def as_pages(pages: Tensor) -> StridedPages:
+    return StridedPages(pages, *pages.stride())
 
 
-def with_scales(pages: Tensor | Int8Pages) -> tuple[Pages, Pages | None]:
+def with_scales(pages: Tensor | Int8Pages) -> tuple[StridedPages, StridedPages | None]:
+    """Return the kernel arguments for a cache tensor and its scales, which are None unless it is int8."""
     if isinstance(pages, Int8Pages):
         return as_pages(pages.codes), as_pages(pages.scales)
     return as_pages(pages), None
 
 
-def as_step(batch: ForwardBatch) -> Step:
-    return Step(batch.positions, batch.row_starts, batch.slots, batch.page_table, batch.page_table.stride(0))
+def as_step(batch: ForwardBatch) -> BatchTensors:
+    return BatchTensors(
+        batch.positions, batch.row_starts, batch.slots, batch.page_table, batch.page_table.stride(0)
+    )
 
 
 def empty(like: Tensor, *shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
+    """Allocate an uninitialized tensor on the same device as `like`."""
     return torch.empty(shape, dtype=dtype, device=like.device)
 
 
@@ -88,45 +99,47 @@ def cdiv(count: int, size: int) -> int:
 
 
 def power_of_two(count: int, minimum: int = 1) -> int:
+    """Round `count` up to a power of two, and return at least `minimum`."""
     return max(minimum, 1 << (count - 1).bit_length())
 
 
 def row_tile(width: int, maximum: int = 32) -> tuple[int, int, int]:
-    """The rows and columns of a tile that holds whole rows, and the warps to work on it."""
+    """Return the rows, columns and warps for a tile of at most `maximum` whole rows of `width` values."""
     columns = power_of_two(width)
     return max(1, min(maximum, TILE_VALUES // columns)), columns, max(4, min(16, columns // 512))
 
 
 def count_tiles(batch: ForwardBatch, tokens: int) -> int:
-    """The programs that `locate` needs."""
+    """Return how many programs to launch so that `locate` covers the batch in tiles of `tokens` rows."""
     rows = len(batch.positions)
     return rows if tokens == 1 else rows // tokens + len(batch.slots)
 
 
 @triton.jit
 def locate(step, sequences, tile, TOKENS: tl.constexpr):
-    """A tile's sequence, that sequence's first row, the tile's first row, and the sequence's end.
+    """Find the sequence and the rows that tile number `tile` covers, for tiles of `TOKENS` rows.
 
-    No tile spans two sequences. The host does not know their lengths, so each gets a spare tile,
-    which may start past its end.
+    The result is the sequence's index, the sequence's first row, the tile's first row, and the sequence's end
+    row (exclusive). No tile spans two sequences. The launch cannot depend on the sequences' lengths, so if
+    `TOKENS` > 1 each sequence gets one extra tile, which may start past its end.
     """
-    SPARE: tl.constexpr = 1 if TOKENS > 1 else 0
+    EXTRA: tl.constexpr = 1 if TOKENS > 1 else 0
     sequence = -1
     for first in range(0, sequences, 128):
         numbers = first + tl.arange(0, 128)
         starts = tl.load(step.row_starts + numbers, numbers < sequences, 0)
         sequence += tl.sum(
-            ((starts // TOKENS + SPARE * numbers <= tile) & (numbers < sequences)).to(tl.int32)
+            ((starts // TOKENS + EXTRA * numbers <= tile) & (numbers < sequences)).to(tl.int32)
         )
     start = tl.load(step.row_starts + sequence)
-    first_row = start + (tile - start // TOKENS - SPARE * sequence) * TOKENS
+    first_row = start + (tile - start // TOKENS - EXTRA * sequence) * TOKENS
     return tl.cast(sequence, tl.int64), start, first_row, tl.load(step.row_starts + sequence + 1)
 
 
 @triton.jit
-def narrow(x, DTYPE: tl.constexpr):
-    """From float32, to the nearest value."""
-    if INTERPRETED and tl.bfloat16 == DTYPE:  # The interpreter would cut the bits off.
+def downcast(x, DTYPE: tl.constexpr):
+    """Convert float32 `x` to `DTYPE`, rounding to the nearest value if that is a float dtype."""
+    if INTERPRETED and tl.bfloat16 == DTYPE:  # The interpreter would truncate instead of rounding.
         bits = x.to(tl.int32, bitcast=True)
         x = ((bits + 0x7FFF + ((bits >> 16) & 1)) & -0x10000).to(tl.float32, bitcast=True)
     return x.to(DTYPE)
@@ -134,7 +147,7 @@ def narrow(x, DTYPE: tl.constexpr):
 
 @triton.jit
 def dot(a, b, total=None):
-    """A matrix product on tensor cores. Float32 takes three passes, to keep its precision."""
+    """Return `a @ b + total` from the tensor cores. Float32 uses three TF32 passes to keep its precision."""
     if INTERPRETED and a.dtype == tl.bfloat16:  # The interpreter would multiply the bits as integers.
         a, b = a.to(tl.float32), b.to(tl.float32)
     if a.dtype == tl.int8:

@@ -1,4 +1,8 @@
-"""The indexer of sparse attention: score every past entry, then list the best without sorting."""
+"""Implements the top-k indexer of sparse attention.
+
+One kernel scores every cached key on the tensor cores. A second finds the best by radix selection, without
+sorting. One program makes a row's whole selection, so its time grows with the context length.
+"""
 
 import torch
 import triton.language as tl
@@ -7,7 +11,7 @@ from torch import Tensor
 from daybreak_engine.backends.forward_batch import ForwardBatch
 from daybreak_engine.backends.triton.kernels.attention import load_entries, load_queries
 from daybreak_engine.backends.triton.kernels.common import (
-    Card,
+    GpuProperties,
     as_pages,
     as_rows,
     as_step,
@@ -19,17 +23,22 @@ from daybreak_engine.backends.triton.kernels.common import (
     power_of_two,
 )
 
-# A graph must allow for the longest context, so rows are scored a few at a time.
+# The size limit of the score buffer. A captured graph must allow for the longest context, so rows are scored
+# in groups that fit.
 MAX_SCORES = 1 << 26
 
 
 @kernel
 def _score(
-    queries, head_weights, keys, step, sequences, ranks, first_row, longest, count, heads,
+    queries, head_weights, keys, step, sequences, sort_keys, first_row, max_entries, count, heads,
     POOL: tl.constexpr, PAGE: tl.constexpr, WIDTH: tl.constexpr,
     HEADS: tl.constexpr, COLUMNS: tl.constexpr, KEYS: tl.constexpr,
 ):  # fmt: skip
-    """A rank is a score's bits, changed so that they order as unsigned integers."""
+    """Score one row's cached keys, and write the scores to `sort_keys`.
+
+    A sort key is a score's bits, transformed so that they order correctly as unsigned integers. A row with at
+    most `count` keys is skipped, because all of them are selected.
+    """
     row = first_row + tl.program_id(0)
     entries = (tl.load(step.positions + row) + 1) // POOL
     if entries <= count:
@@ -47,48 +56,53 @@ def _score(
         k = load_entries(keys, page, 0, entry % PAGE, is_entry, WIDTH, COLUMNS)
         scores = tl.sum(tl.maximum(dot(k, tl.trans(q)), 0.0) * weights[None, :], 1)
         bits = scores.to(tl.int32, bitcast=True)
-        ordered = tl.where(scores < 0, ~bits, bits | -0x80000000)  # Both zeros get one rank.
-        tl.store(ranks + tl.program_id(0).to(tl.int64) * longest + entry, ordered, is_entry)
+        ordered = tl.where(scores < 0, ~bits, bits | -0x80000000)  # +0 and -0 get the same sort key.
+        tl.store(sort_keys + tl.program_id(0).to(tl.int64) * max_entries + entry, ordered, is_entry)
 
 
 @kernel
-def _list_best(
-    ranks, positions, out, first_row, longest, count, listed, POOL: tl.constexpr, ENTRIES: tl.constexpr
-):
+def _select_topk(
+    sort_keys, positions, out, first_row, max_entries, count, out_width,
+    POOL: tl.constexpr, ENTRIES: tl.constexpr,
+):  # fmt: skip    """Write the positions of one row's `count` best entries in ascending order, then its open pool's."""
     row, offset = (first_row + tl.program_id(0)).to(tl.int64), tl.arange(0, ENTRIES)
     length = tl.load(positions + row) + 1
     entries = length // POOL
-    ranks += tl.program_id(0).to(tl.int64) * longest
-    out += row * listed
-    ranked = tl.where(entries > count, entries, 0)  # With few entries, all are listed unscored.
+    sort_keys += tl.program_id(0).to(tl.int64) * max_entries
+    out += row * out_width
+    # A row with few entries was not scored, and takes them all.
+    scored = tl.where(entries > count, entries, 0)
 
-    # The worst rank that is kept, found a byte at a time, and how many of that very rank are.
-    worst, ties, digit = tl.full((), 0, tl.int64), tl.full((), 0, tl.int32) + count, tl.arange(0, 256)
+    # Radix selection, a byte at a time. `threshold` becomes the lowest sort key that is selected, and `ties`
+    # the number of entries to select that equal it.
+    threshold, ties, digit = tl.full((), 0, tl.int64), tl.full((), 0, tl.int32) + count, tl.arange(0, 256)
     for byte in range(4):
         counts = tl.full((256,), 0, tl.int32)
-        for first in range(0, ranked, ENTRIES):
-            is_entry = first + offset < ranked
-            head = (tl.load(ranks + first + offset, is_entry, 0).to(tl.int64) & 0xFFFFFFFF) >> (24 - 8 * byte)
-            counts += tl.histogram((head & 255).to(tl.int32), 256, mask=is_entry & (head >> 8 == worst))
+        for first in range(0, scored, ENTRIES):
+            is_entry = first + offset < scored
+            head = (tl.load(sort_keys + first + offset, is_entry, 0).to(tl.int64) & 0xFFFFFFFF) >> (
+                24 - 8 * byte
+            )
+            counts += tl.histogram((head & 255).to(tl.int32), 256, mask=is_entry & (head >> 8 == threshold))
         found = tl.max(tl.where(tl.cumsum(counts, reverse=True) >= ties, digit, 0))
         ties -= tl.sum(tl.where(digit > found, counts, 0))
-        worst = worst * 256 + found
+        threshold = threshold * 256 + found
 
     kept = 0
-    for first in range(0, ranked, ENTRIES):
+    for first in range(0, scored, ENTRIES):
         entry = first + offset
-        rank = tl.load(ranks + entry, entry < ranked, 0).to(tl.int64) & 0xFFFFFFFF
-        is_tie = ((rank == worst) & (entry < ranked)).to(tl.int32)
-        is_kept = (rank > worst) | ((is_tie > 0) & (tl.cumsum(is_tie) <= ties))
-        place = kept + tl.cumsum(is_kept.to(tl.int32)) - 1
+        sort_key = tl.load(sort_keys + entry, entry < scored, 0).to(tl.int64) & 0xFFFFFFFF
+        is_tie = ((sort_key == threshold) & (entry < scored)).to(tl.int32)
+        is_kept = (sort_key > threshold) | ((is_tie > 0) & (tl.cumsum(is_tie) <= ties))
+        index = kept + tl.cumsum(is_kept.to(tl.int32)) - 1
         for member in tl.static_range(POOL):
-            tl.store(out + place * POOL + member, entry * POOL + member, is_kept)
+            tl.store(out + index * POOL + member, entry * POOL + member, is_kept)
         kept += tl.sum(is_kept.to(tl.int32))
         ties -= tl.sum(is_tie)
 
-    for first in range(kept * POOL, listed, ENTRIES):
-        position = first + offset + (ranked - kept) * POOL
-        tl.store(out + first + offset, tl.where(position < length, position, -1), first + offset < listed)
+    for first in range(kept * POOL, out_width, ENTRIES):
+        position = first + offset + (scored - kept) * POOL
+        tl.store(out + first + offset, tl.where(position < length, position, -1), first + offset < out_width)
 
 
 def indexer_topk(
@@ -98,22 +112,22 @@ def indexer_topk(
     batch: ForwardBatch,
     count: int,
     pool: int,
-    card: Card,
+    gpu: GpuProperties,
 ) -> Tensor:
     (rows, heads, width), page = queries.shape, keys.shape[2]
-    longest, listed = batch.page_table.shape[1] * page, (count + 1) * pool - 1
-    max_rows, tile_keys = min(rows, max(1, MAX_SCORES // longest)), 256 // keys.itemsize
-    out, ranks = (
-        empty(queries, *shape, dtype=torch.int32) for shape in ((rows, listed), (max_rows, longest))
+    max_entries, out_width = batch.page_table.shape[1] * page, (count + 1) * pool - 1
+    max_rows, tile_keys = min(rows, max(1, MAX_SCORES // max_entries)), 256 // keys.itemsize
+    out, sort_keys = (
+        empty(queries, *shape, dtype=torch.int32) for shape in ((rows, out_width), (max_rows, max_entries))
     )
     for first in range(0, rows, max_rows):
-        some = min(max_rows, rows - first)
-        _score[some, card.splits(some, cdiv(longest, tile_keys))](
-            as_rows(queries), as_rows(head_weights), as_pages(keys), as_step(batch), len(batch.slots), ranks,
-            first, longest, count, heads,
+        num_rows = min(max_rows, rows - first)
+        _score[num_rows, gpu.splits(num_rows, cdiv(max_entries, tile_keys))](
+            as_rows(queries), as_rows(head_weights), as_pages(keys), as_step(batch), len(batch.slots),
+            sort_keys, first, max_entries, count, heads,
             pool, page, width, power_of_two(heads, 16), power_of_two(width, 16), tile_keys, num_stages=3,
         )  # fmt: skip
-        _list_best[(some,)](
-            ranks, batch.positions, out, first, longest, count, listed, pool, 2048, num_warps=16
+        _select_topk[(num_rows,)](
+            sort_keys, batch.positions, out, first, max_entries, count, out_width, pool, 2048, num_warps=16
         )
     return out

@@ -1,4 +1,4 @@
-"""Residual connections that are more than a sum."""
+"""Implements the weighted residual connections: attention residuals and hyper-connections."""
 
 from collections.abc import Sequence
 
@@ -41,19 +41,19 @@ def weighted_sum(parts: Sequence[Tensor], weights: Tensor) -> Tensor:
 @kernel
 def _attention_residual_weights(
     parts, norm, query, eps, out, rows, width,
-    PARTS: tl.constexpr, PLACES: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
+    PARTS: tl.constexpr, PADDED_PARTS: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
 ):  # fmt: skip
     row = (tl.program_id(0) * ROWS + tl.arange(0, ROWS)).to(tl.int64)[:, None]
-    column, place = tl.arange(0, COLUMNS)[None, :], tl.arange(0, PLACES)[None, :]
+    column, part_index = tl.arange(0, COLUMNS)[None, :], tl.arange(0, PADDED_PARTS)[None, :]
     direction = tl.load(norm + column, column < width, 0.0) * tl.load(query + column, column < width, 0.0)
-    scores = tl.full((ROWS, PLACES), -float("inf"), tl.float32)
+    scores = tl.full((ROWS, PADDED_PARTS), -float("inf"), tl.float32)
     for part in tl.static_range(PARTS):
         x = tl.load(parts[part].data + row * parts[part].row + column, (row < rows) & (column < width), 0.0)
         scale = tl.rsqrt(tl.sum(x * x, 1, keep_dims=True) / width + eps)
-        scores = tl.where(place == part, tl.sum(x * direction, 1, keep_dims=True) * scale, scores)
+        scores = tl.where(part_index == part, tl.sum(x * direction, 1, keep_dims=True) * scale, scores)
     weights = tl.exp(scores - tl.max(scores, 1, keep_dims=True))
     weights /= tl.sum(weights, 1, keep_dims=True)
-    tl.store(out + row * PARTS + place, weights, (row < rows) & (place < PARTS))
+    tl.store(out + row * PARTS + part_index, weights, (row < rows) & (part_index < PARTS))
 
 
 def attention_residual_weights(parts: Sequence[Tensor], norm: Tensor, query: Tensor, eps: float) -> Tensor:
@@ -70,21 +70,23 @@ def attention_residual_weights(parts: Sequence[Tensor], norm: Tensor, query: Ten
 def _hyper_connection_weights(
     logits, scales, bias, eps, out, rows, iterations, N: tl.constexpr, SIDE: tl.constexpr, ROWS: tl.constexpr
 ):
-    """The tile is [rows, old streams, new streams]."""
+    """Compute the mixing weights of `N` residual streams, in tiles of [rows, old streams, new streams]."""
     row = (tl.program_id(0) * ROWS + tl.arange(0, ROWS)).to(tl.int64)[:, None, None]
     old, new = tl.arange(0, SIDE)[None, :, None], tl.arange(0, SIDE)[None, None, :]
-    given, is_row = logits.data + tl.minimum(row, rows - 1) * logits.row, row < rows
+    logits_at, is_row = logits.data + tl.minimum(row, rows - 1) * logits.row, row < rows
     out += row * N * (N + 2)
 
-    before = tl.load(given + new, new < N, 0.0) * tl.load(scales) + tl.load(bias + new, new < N, 0.0)
+    before = tl.load(logits_at + new, new < N, 0.0) * tl.load(scales) + tl.load(bias + new, new < N, 0.0)
     tl.store(out + new, 1 / (1 + tl.exp(-before)) + eps, is_row & (new < N))
-    after = tl.load(given + N + new, new < N, 0.0) * tl.load(scales + 1) + tl.load(
+    after = tl.load(logits_at + N + new, new < N, 0.0) * tl.load(scales + 1) + tl.load(
         bias + N + new, new < N, 0.0
     )
     tl.store(out + N + new * (N + 1) + N, 2 / (1 + tl.exp(-after)), is_row & (new < N))
 
     cell, is_cell = 2 * N + old * N + new, (old < N) & (new < N)
-    mixing = tl.load(given + cell, is_cell, 0.0) * tl.load(scales + 2) + tl.load(bias + cell, is_cell, -1e30)
+    mixing = tl.load(logits_at + cell, is_cell, 0.0) * tl.load(scales + 2) + tl.load(
+        bias + cell, is_cell, -1e30
+    )
     mixing = tl.exp(mixing - tl.max(mixing, 2, keep_dims=True))
     mixing = tl.where(is_cell, mixing / tl.sum(mixing, 2, keep_dims=True) + eps, 0.0)
     mixing /= tl.sum(mixing, 1, keep_dims=True) + eps

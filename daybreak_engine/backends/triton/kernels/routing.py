@@ -1,4 +1,4 @@
-"""Choosing experts, sorting the choices by expert, and adding up the experts' results."""
+"""Implements MoE routing: selecting experts, grouping rows by expert, and summing the experts' outputs."""
 
 import torch
 import triton.language as tl
@@ -13,24 +13,27 @@ from daybreak_engine.backends.triton.kernels.common import (
     power_of_two,
     row_tile,
 )
-from daybreak_engine.backends.triton.kernels.matmul import Groups
+from daybreak_engine.backends.triton.kernels.matmul import ExpertGroups
 
-NEVER = tl.constexpr(-float("inf"))
+NEG_INF = tl.constexpr(-float("inf"))
 
 
 @kernel
 def _select_experts(
     logits, bias, topk_weights, topk_ids, rows,
-    RULE: tl.constexpr, SIZE: tl.constexpr, ROWS: tl.constexpr, GROUPS: tl.constexpr, MEMBERS: tl.constexpr,
-    PLACES: tl.constexpr,
+    ROUTING: tl.constexpr, SIZE: tl.constexpr, ROWS: tl.constexpr, GROUPS: tl.constexpr,
+    MEMBERS: tl.constexpr, TOP_K: tl.constexpr,
 ):  # fmt: skip
-    """Each group of SIZE experts is padded to MEMBERS columns."""
+    """Select the top-k experts for a tile of rows, and write their ids and weights.
+
+    Each group of `SIZE` experts is padded to `MEMBERS` columns, and `TOP_K` is padded to a power of two.
+    """
     row = (tl.program_id(0) * ROWS + tl.arange(0, ROWS)).to(tl.int64)[:, None]
     column = tl.arange(0, GROUPS * MEMBERS)[None, :]
     expert = column // MEMBERS * SIZE + column % MEMBERS
-    is_expert = (column % MEMBERS < SIZE) & (column // MEMBERS < RULE.groups)
-    scores = tl.load(logits.data + tl.minimum(row, rows - 1) * logits.row + expert, is_expert, NEVER)
-    if RULE.sigmoid:
+    is_expert = (column % MEMBERS < SIZE) & (column // MEMBERS < ROUTING.groups)
+    scores = tl.load(logits.data + tl.minimum(row, rows - 1) * logits.row + expert, is_expert, NEG_INF)
+    if ROUTING.sigmoid:
         scores = 1 / (1 + tl.exp(-scores))
         weights = scores
     else:
@@ -38,34 +41,34 @@ def _select_experts(
         weights /= tl.sum(weights, 1, keep_dims=True)
     if bias is not None:
         scores += tl.load(bias + expert, is_expert, 0.0)
-    # Even a row of NaN chooses distinct experts that exist, which later kernels rely on.
-    scores = tl.where(is_expert, tl.where(scores > -1e38, scores, -1e38), NEVER)
+    # Even a row of NaNs must select distinct, valid experts, because later kernels rely on that.
+    scores = tl.where(is_expert, tl.where(scores > -1e38, scores, -1e38), NEG_INF)
 
-    if RULE.groups > 1:
+    if ROUTING.groups > 1:
         grouped = tl.reshape(scores, (ROWS, GROUPS, MEMBERS))
         best, where = tl.max(grouped, 2, return_indices=True)
         is_best = tl.arange(0, MEMBERS)[None, None, :] == where[:, :, None]
-        merit = best + tl.max(tl.where(is_best, NEVER, grouped), 2)
-        mine, theirs, group = merit[:, :, None], merit[:, None, :], tl.arange(0, GROUPS)
+        group_scores = best + tl.max(tl.where(is_best, NEG_INF, grouped), 2)
+        mine, theirs, group = group_scores[:, :, None], group_scores[:, None, :], tl.arange(0, GROUPS)
         beaten = (theirs > mine) | ((theirs == mine) & (group[None, None, :] < group[None, :, None]))
-        is_struck = tl.sum(beaten.to(tl.int32), 2, keep_dims=True) >= RULE.active_groups
+        is_excluded = tl.sum(beaten.to(tl.int32), 2, keep_dims=True) >= ROUTING.active_groups
         scores = tl.reshape(
-            tl.where(is_struck, tl.minimum(grouped, -2e38), grouped), (ROWS, GROUPS * MEMBERS)
+            tl.where(is_excluded, tl.minimum(grouped, -2e38), grouped), (ROWS, GROUPS * MEMBERS)
         )
 
-    places = tl.arange(0, PLACES)[None, :]
-    ids, kept = tl.full((ROWS, PLACES), 0, tl.int32), tl.full((ROWS, PLACES), 0, tl.float32)
-    for place in range(RULE.active):
+    topk_columns = tl.arange(0, TOP_K)[None, :]
+    ids, kept = tl.full((ROWS, TOP_K), 0, tl.int32), tl.full((ROWS, TOP_K), 0, tl.float32)
+    for index in range(ROUTING.active):
         winner = tl.argmax(scores, 1)[:, None]
-        ids = tl.where(places == place, winner // MEMBERS * SIZE + winner % MEMBERS, ids)
+        ids = tl.where(topk_columns == index, winner // MEMBERS * SIZE + winner % MEMBERS, ids)
         weight = tl.sum(tl.where(column == winner, weights, 0.0), 1, keep_dims=True)
-        kept = tl.where(places == place, weight, kept)
-        scores = tl.where(column == winner, NEVER, scores)
-    if RULE.normalize:
+        kept = tl.where(topk_columns == index, weight, kept)
+        scores = tl.where(column == winner, NEG_INF, scores)
+    if ROUTING.normalize:
         kept /= tl.sum(kept, 1, keep_dims=True) + 1e-20
-    inside = (row < rows) & (places < RULE.active)
-    tl.store(topk_weights + row * RULE.active + places, kept * RULE.scale, inside)
-    tl.store(topk_ids + row * RULE.active + places, ids, inside)
+    inside = (row < rows) & (topk_columns < ROUTING.active)
+    tl.store(topk_weights + row * ROUTING.active + topk_columns, kept * ROUTING.scale, inside)
+    tl.store(topk_ids + row * ROUTING.active + topk_columns, ids, inside)
 
 
 def select_experts(logits: Tensor, routing: Routing, bias: Tensor | None) -> tuple[Tensor, Tensor]:
@@ -79,28 +82,32 @@ def select_experts(logits: Tensor, routing: Routing, bias: Tensor | None) -> tup
     _select_experts[(cdiv(rows, tile_rows),)](
         as_rows(logits), bias, topk_weights, topk_ids, rows,
         routing, size, tile_rows, groups, members, power_of_two(routing.active),
-        num_warps=1,  # Its chain of reductions then needs no barrier.
+        num_warps=1,  # With one warp, the kernel's chain of reductions needs no barriers.
     )  # fmt: skip
     return topk_weights, topk_ids
 
 
 @kernel
 def _group(topk_ids, groups, pairs, rows, experts, EXPERTS: tl.constexpr, PAIRS: tl.constexpr):
-    """A row chooses an expert once at most, so `rows` places for each are enough."""
+    """List the (token, expert) pairs of `EXPERTS` experts in `groups`.
+
+    A row selects an expert at most once, so an expert's list needs at most `rows` entries.
+    """
     expert = tl.program_id(0) * EXPERTS + tl.arange(0, EXPERTS)[:, None]
     counts = tl.full((EXPERTS, 1), 0, tl.int32)
     for first in range(0, pairs, PAIRS):
         pair = first + tl.arange(0, PAIRS)[None, :]
-        is_mine = (tl.load(topk_ids + pair, pair < pairs, -1) == expert) & (expert < experts)
-        place = counts + tl.cumsum(is_mine.to(tl.int32), 1) - 1
-        tl.store(groups.pairs + expert.to(tl.int64) * rows + place, pair, is_mine & (place < rows))
-        counts += tl.sum(is_mine.to(tl.int32), 1, keep_dims=True)
+        is_match = (tl.load(topk_ids + pair, pair < pairs, -1) == expert) & (expert < experts)
+        index = counts + tl.cumsum(is_match.to(tl.int32), 1) - 1
+        tl.store(groups.pairs + expert.to(tl.int64) * rows + index, pair, is_match & (index < rows))
+        counts += tl.sum(is_match.to(tl.int32), 1, keep_dims=True)
     tl.store(groups.counts + expert, tl.minimum(counts, rows), expert < experts)
 
 
-def group_by_expert(topk_ids: Tensor, experts: int) -> Groups:
+def group_by_expert(topk_ids: Tensor, experts: int) -> ExpertGroups:
+    """Group the (token, expert) pairs by expert on the GPU, leaving out those with an id of -1."""
     rows = len(topk_ids)
-    groups = Groups(
+    groups = ExpertGroups(
         empty(topk_ids, experts, dtype=torch.int32), empty(topk_ids, experts, rows, dtype=torch.int32)
     )
     _group[(cdiv(experts, 4),)](topk_ids, groups, topk_ids.numel(), rows, experts, 4, 512)
@@ -108,7 +115,7 @@ def group_by_expert(topk_ids: Tensor, experts: int) -> Groups:
 
 
 @kernel
-def _add_up(
+def _moe_sum(
     results,
     topk_weights,
     topk_ids,
@@ -122,17 +129,18 @@ def _add_up(
     row = (tl.program_id(0) * ROWS + tl.arange(0, ROWS)).to(tl.int64)[:, None]
     column = (tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS))[None, :]
     total = tl.full((ROWS, COLUMNS), 0, tl.float32)
-    for place in tl.static_range(ACTIVE):
-        pair = row * ACTIVE + place
+    for index in tl.static_range(ACTIVE):
+        pair = row * ACTIVE + index
         is_used = tl.load(topk_ids + pair, row < rows, -1) >= 0
         result = tl.load(results + pair * width + column, is_used & (column < width), 0.0)
         total += tl.load(topk_weights + pair, is_used, 0.0) * result
     tl.store(out + row * width + column, total, (row < rows) & (column < width))
 
 
-def add_up(results: Tensor, topk_weights: Tensor, topk_ids: Tensor) -> Tensor:
+def moe_sum(results: Tensor, topk_weights: Tensor, topk_ids: Tensor) -> Tensor:
+    """Return each token's sum of its experts' `results`, weighted by `topk_weights`. Skip ids of -1."""
     (rows, active), width = topk_ids.shape, results.shape[1]
     out, (tile_rows, columns, _) = empty(results, rows, width), row_tile(min(width, 512))
     grid = cdiv(rows, tile_rows), cdiv(width, columns)
-    _add_up[grid](results, topk_weights, topk_ids, out, rows, width, active, tile_rows, columns)
+    _moe_sum[grid](results, topk_weights, topk_ids, out, rows, width, active, tile_rows, columns)
     return out

@@ -1,6 +1,7 @@
-"""Rotary positions, and the operators that write pages or keep a few past tokens in a slot.
+"""Implements rotary embeddings, KV cache writes, key pooling and the causal convolution.
 
-Only a sequence's first tile reads its slot, so that tile also renews it, behind a barrier.
+Pooling and the convolution keep a sequence's last few tokens in its state slot. Only the sequence's first
+tile reads the slot, so the same tile updates it, after a barrier.
 """
 
 import torch
@@ -15,10 +16,10 @@ from daybreak_engine.backends.triton.kernels.common import (
     as_step,
     cdiv,
     count_tiles,
+    downcast,
     empty,
     kernel,
     locate,
-    narrow,
     power_of_two,
     row_tile,
     with_scales,
@@ -26,7 +27,8 @@ from daybreak_engine.backends.triton.kernels.common import (
 from kvstore.keys import BLOCK_TOKENS
 
 TILE_TOKENS = 16
-ROUNDER = tl.constexpr(1.5 * 2**23)  # A float32 this large holds only whole numbers.
+# Adding and then subtracting this rounds a float32 to an integer.
+ROUNDING_OFFSET = tl.constexpr(1.5 * 2**23)
 
 
 @kernel
@@ -47,7 +49,7 @@ def _apply_rotary_emb(
 
 
 def apply_rotary_emb(x: Tensor, cos_sin: Tensor, interleaved: bool) -> None:
-    assert x.stride(2) == 1, "A copy would be turned."
+    assert x.stride(2) == 1, "The rotation is in place, so it must not be applied to a copy."
     vectors, pairs = x.shape[:2].numel(), cos_sin.shape[1] // 2
     rows, columns, _ = row_tile(pairs, maximum=16)
     _apply_rotary_emb[(cdiv(vectors, rows),)](
@@ -57,9 +59,10 @@ def apply_rotary_emb(x: Tensor, cos_sin: Tensor, interleaved: bool) -> None:
 
 @triton.jit
 def _write(pages, step, sequence, entry, is_entry, head, channel, is_channel, x, limit, PAGE: tl.constexpr):
+    """Clamp `x` to +/-`limit`, and store it at a sequence's cache entries, found through the page table."""
     page = tl.load(step.table + sequence * step.table_row + entry // PAGE, is_entry, 0).to(tl.int64)
     at = pages.data + page * pages.page + entry % PAGE * pages.entry + head * pages.head
-    stored = narrow(tl.minimum(tl.maximum(x, -limit), limit), pages.data.dtype.element_ty)
+    stored = downcast(tl.minimum(tl.maximum(x, -limit), limit), pages.data.dtype.element_ty)
     tl.store(at + channel * pages.channel, stored, is_entry & is_channel)
 
 
@@ -94,14 +97,14 @@ def _store_int8(
     x, codes, scales, step, sequences,
     WIDTH: tl.constexpr, PAGE: tl.constexpr, TOKENS: tl.constexpr, COLUMNS: tl.constexpr,
 ):  # fmt: skip
-    """A tile is one whole head of some tokens."""
+    """Quantize one head of a tile of tokens to int8, and write the codes and scales to the KV cache."""
     sequence, _, first_row, end = locate(step, sequences, tl.program_id(0), TOKENS)
     row, head = (first_row + tl.arange(0, TOKENS)).to(tl.int64)[:, None], tl.program_id(1)
     channel = tl.arange(0, COLUMNS)[None, :]
     is_row, is_channel = row < end, channel < WIDTH
     values = tl.load(x.data + row * x.row + head * WIDTH + channel, is_row & is_channel, 0.0)
     scale = tl.maximum(tl.max(tl.abs(values), 1, keep_dims=True), 1e-30) * (1 / 127)
-    rounded = (tl.div_rn(values, scale) + ROUNDER) - ROUNDER
+    rounded = (tl.div_rn(values, scale) + ROUNDING_OFFSET) - ROUNDING_OFFSET
     position = tl.load(step.positions + row, is_row, 0)
     _write(codes, step, sequence, position, is_row, head, channel, is_channel, rounded, 127.0, PAGE)
     _write(scales, step, sequence, position, is_row, head, 0, is_row, scale, float("inf"), PAGE)
@@ -123,6 +126,7 @@ def reshape_and_cache(x: Tensor, pages: Pages, batch: ForwardBatch) -> None:
 
 
 def _tile(x: Tensor, batch: ForwardBatch) -> tuple[int, int]:
+    """Return a tile's tokens and columns: one token in decode, and `TILE_TOKENS` otherwise."""
     tokens, columns = (1, 1024) if len(x) == len(batch.slots) else (TILE_TOKENS, 128)
     return tokens, min(columns, power_of_two(x.shape[1]))
 
@@ -132,9 +136,12 @@ def _pool_and_cache(
     keys, gates, gate_bias, open_pools, slot_size, pages, step, sequences, limit, width,
     POOL: tl.constexpr, PAGE: tl.constexpr, TOKENS: tl.constexpr, COLUMNS: tl.constexpr,
 ):  # fmt: skip
-    """A tile takes the pools that end among its rows, as [pools, members, channels]."""
+    """Cache the pooled key of each pool that ends in this tile's rows, and save the unfinished pool.
+
+    The tile is [pools, tokens in a pool, channels].
+    """
     sequence, start, first_row, end = locate(step, sequences, tl.program_id(0), TOKENS)
-    offset = tl.load(step.positions + start) - start  # From a row to its position.
+    offset = tl.load(step.positions + start) - start  # A row plus this offset is its position.
     entry = (first_row + offset) // POOL + tl.arange(0, TOKENS // POOL)[:, None, None]
     member, channel = tl.arange(0, POOL)[None, :, None], tl.arange(0, COLUMNS)[None, None, :]
     is_finished, is_channel = (entry + 1) * POOL - offset <= end, channel < width
@@ -170,8 +177,8 @@ def pool_and_cache(
 
 
 @triton.jit
-def _recall(x, past, row, start, column, inside, width, PAST: tl.constexpr):
-    """Inputs by row. Those before the sequence's first row come from its slot."""
+def _load_conv_inputs(x, past, row, start, column, inside, width, PAST: tl.constexpr):
+    """Load the convolution's inputs at `row`. Rows before the sequence's `start` come from its state slot."""
     new = tl.load(x.data + row.to(tl.int64) * x.row + column, inside & (row >= start), 0.0)
     return new + tl.load(past + (row - start + PAST) * width + column, inside & (row < start), 0.0)
 
@@ -189,13 +196,13 @@ def _causal_conv1d(
     total = tl.full((TOKENS, COLUMNS), 0, tl.float32)
     for tap in tl.static_range(PAST + 1):
         weights = tl.load(conv_weight.data + tap * conv_weight.row + column, column < width, 0.0)
-        total += weights * _recall(x, past, row + tap - PAST, start, column, inside, width, PAST)
+        total += weights * _load_conv_inputs(x, past, row + tap - PAST, start, column, inside, width, PAST)
     tl.store(out + row.to(tl.int64) * width + column, total / (1 + tl.exp(-total)), inside)
 
     if first_row == start:
         age = tl.arange(0, PAST_ROWS)[:, None]
         is_kept = (age < PAST) & (column < width)
-        latest = _recall(x, past, end - PAST + age, start, column, is_kept, width, PAST)
+        latest = _load_conv_inputs(x, past, end - PAST + age, start, column, is_kept, width, PAST)
         tl.debug_barrier()
         tl.store(past + age * width + column, latest, is_kept)
 
