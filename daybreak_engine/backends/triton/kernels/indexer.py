@@ -64,7 +64,8 @@ def _score(
 def _select_topk(
     sort_keys, positions, out, first_row, max_entries, count, out_width,
     POOL: tl.constexpr, ENTRIES: tl.constexpr,
-):  # fmt: skip    """Write the positions of one row's `count` best entries in ascending order, then its open pool's."""
+):  # fmt: skip
+    """Write the positions of one row's `count` best entries in ascending order, then its open pool's."""
     row, offset = (first_row + tl.program_id(0)).to(tl.int64), tl.arange(0, ENTRIES)
     length = tl.load(positions + row) + 1
     entries = length // POOL

@@ -11,11 +11,15 @@ def npu():
 
 @pytest.fixture
 def no_probe(monkeypatch):
-    """The probe has its own test. Here it would take time, and add its calls to the model's."""
+    """Skip the start-up probe, which has its own tests, is slow, and would add to the counted NPU calls."""
     monkeypatch.setattr("daybreak_engine.weights.loader.check_operators", lambda *_: None)
 
 
 @pytest.fixture
 def real_heads(checkpoint):
-    """Kimi K3.1 has all the layers that K3 has, so four will do for that."""
+    """Return a function that makes a family's checkpoint with real head sizes.
+
+    Kimi K3 gets the four-layer `long` variant, because Kimi K3.1's checkpoint already covers all its kinds of
+    layer.
+    """
     return lambda family: checkpoint(family, real_heads=True, **{"long": True} if family == "kimi_k3" else {})

@@ -12,26 +12,27 @@ from testkit.engine import make_runner, random_tokens
 from tests.daybreak_engine.backends.ascend.check.wheel import unpacked
 
 LIMITS = {"max_num_batched_tokens": 64, "max_model_len": 512, "max_num_seqs": 8}
-# Each step's rows by sequence. The first crosses a page in decode, and goes far past the fixtures' top-k.
+# Each step gives the number of rows for each of three sequences. The first sequence crosses a page boundary
+# in decode, and grows far longer than the test checkpoints' top-k.
 PREFILL = [(45, 19, 0), (60, 1, 3), (20, 0, 0)]
 DECODE = [(1, 1, 1)] * 5
 
 
 def runner_on(device, folder, **options):
-    """`device` is "npu", or "reference" for the CPU."""
+    """Return a model runner on "npu", or on the reference backend on the CPU for "reference"."""
     place = {"device": "npu"} if device == "npu" else {"backend": "reference"}
     return make_runner(folder, **place | LIMITS | options)
 
 
 def with_checked_npu():
-    """A PYTHONPATH under which a command that has `--device npu` gets the checked one."""
+    """Return a PYTHONPATH under which a subprocess with `--device npu` uses the simulated NPU."""
     unpacked()
     here = Path(__file__).parent
-    return os.pathsep.join(map(str, (here / "check" / "site", here.parent.parent)))
+    return os.pathsep.join(map(str, (here / "check" / "site", here.parents[3])))
 
 
 class Sequences:
-    """Some sequences in interleaved pages, which go on step by step over given tokens."""
+    """Advances several sequences of fixed random tokens through a runner. Their pages are interleaved."""
 
     def __init__(self, runner, count=3):
         self._runner, self._lengths = runner, [0] * count
@@ -39,7 +40,7 @@ class Sequences:
         self.pages = np.arange(256 // runner.page_tokens * count, dtype=np.int32)[::-1].reshape(-1, count).T
 
     def run(self, steps):
-        """The logits of every row."""
+        """Run the steps, and return the logits of every row."""
         return torch.stack(
             [torch.tensor(row) for step in steps for row in self._runner.logits(self.chunks(step))]
         )
@@ -61,9 +62,10 @@ class Sequences:
 
 
 def worst_median(rows):
-    """Of the errors of PREFILL and then DECODE: by step, by sequence in either phase, and past a page's end.
+    """Return the largest median error of any group of rows, given the row errors of `PREFILL + DECODE`.
 
-    Where rounding flips a choice of experts or keys, that row is far off. No whole group may be.
+    Rows are grouped by phase, by step, by sequence within a phase, and by page. A single row may be far off
+    where rounding selects another expert or key, but a whole group must not be.
     """
     groups, lengths, errors = defaultdict(list), Counter(), iter(rows)
     for number, step in enumerate(PREFILL + DECODE):
@@ -77,5 +79,5 @@ def worst_median(rows):
 
 
 def errors(actual, expected):
-    """Of each row, by its length."""
+    """Return each row's relative L2 error."""
     return (actual - expected).norm(dim=-1) / expected.norm(dim=-1)

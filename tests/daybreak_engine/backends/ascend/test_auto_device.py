@@ -1,4 +1,4 @@
-"""`--device auto` on a host that has an NPU's driver."""
+"""Tests `--device auto` on a host that has an NPU driver."""
 
 import os
 

@@ -1,4 +1,4 @@
-"""A worker on the checked NPU and one on the CPU, in real processes, hand sequences to each other."""
+"""Tests KV transfer in both directions between worker processes on the simulated NPU and on the CPU."""
 
 import socket
 from contextlib import ExitStack
@@ -16,7 +16,7 @@ from tests.daybreak_engine.backends.ascend.helpers import LIMITS, with_checked_n
 
 pytestmark = pytest.mark.accelerator
 
-# One page of 128 tokens, a block of the next, and a partial block that ends inside a pool of four.
+# The prompt fills one page of 128 tokens, one more block, and a partial block that ends inside a key pool.
 PROMPT, NEW_TOKENS = random_tokens(128 + 32 + 11), 12
 
 
@@ -64,10 +64,10 @@ def test_a_kv_transfer_recomputes_nothing(real_heads, redis_url, family, npu_rol
     assert decode["kv_bytes_received"] == prefill["kv_bytes_sent"] > 0
 
     alone = EngineCore(make_runner(folder, quantization="w4a16", **LIMITS), **LIMITS)
-    [scored] = alone.generate(
+    [reference] = alone.generate(
         [EngineCoreRequest(PROMPT + choice["token_ids"], SamplingParams(1, prompt_logprobs=0))]
     )
-    expected = [entry.logprob for entry in scored.prompt_logprobs[-NEW_TOKENS:]]
+    expected = [entry.logprob for entry in reference.prompt_logprobs[-NEW_TOKENS:]]
     differences = np.abs(np.subtract(choice["logprobs"]["token_logprobs"], expected))
     print(f"Log-probabilities differ by {np.median(differences):.3f}, and at most {differences.max():.3f}")
     assert np.median(differences) < 0.05

@@ -1,4 +1,4 @@
-"""Whole models with real head sizes, on the checked backend against the reference."""
+"""Tests whole models with real head sizes on the simulated NPU, against the reference."""
 
 import numpy as np
 import pytest
@@ -28,12 +28,18 @@ DENSE = tuple(filter(is_dense, FAMILIES))
 WITH_GROUPED_QUERIES = (*DENSE, "granitemoe", "qwen3_moe", "qwen3_5_moe", "qwen3_5_moe_text")
 SPARSE = ("deepseek_v32", "glm5_next", "kimi_k31")
 WITHOUT_ROTATION = ("kimi_linear", "glm5_next", "kimi_k3", "kimi_k31")
-# Tensor code, which runs on the NPU and in its graphs. torch_npu has no such operators for these chips.
-ALWAYS_LEFT = ["rotary_cos_sin", "weighted_sum", "attention_residual_weights", "hyper_connection_weights"]
-# The median error of a row's logits. Int8 activations round differently after any small change.
+# torch_npu has no such operators for these chips. The reference code still runs on the NPU and in its graphs.
+ALWAYS_FALLBACKS = [
+    "rotary_cos_sin",
+    "weighted_sum",
+    "attention_residual_weights",
+    "hyper_connection_weights",
+]
+# The limit on the rows' median logit error. Int8 activations round differently after any small change.
 TOLERANCE = {"w8a8": INT8_TOLERANCE, "w4a8": INT8_TOLERANCE, "w4a16": HALF_TOLERANCE, "none": HALF_TOLERANCE}
-# The fixtures attend to few keys, so one flipped key moves a row far, and small groups are mostly such rows.
-FLIPPED_KEYS = 0.15
+# The test checkpoints attend to few keys, so selecting one different key changes a row greatly. In a small
+# group, most rows may be affected.
+SPARSE_TOLERANCE = 0.15
 
 
 def expected_operators(family, scheme):
@@ -59,7 +65,7 @@ def expected_operators(family, scheme):
         if family in SPARSE
         else {"fused_infer_attention_score_v2"}
     )
-    if family not in ("glm5_next", "kimi_k3", "kimi_k31"):  # Their residuals are no plain sums.
+    if family not in ("glm5_next", "kimi_k3", "kimi_k31"):  # Their residual connections are not plain sums.
         names.add("add_rms_norm")
     if family not in WITHOUT_ROTATION:
         names.add("rotary_mul")
@@ -68,15 +74,15 @@ def expected_operators(family, scheme):
     return {f"npu_{name}" for name in names}
 
 
-def judge(family, rows, tolerance):
-    """Either phase is within the tolerance, and no step, sequence or page is wrong as a whole."""
+def assert_within_tolerance(family, rows, tolerance):
+    """Assert that the median error is within tolerance for each phase, step, sequence and page."""
     prefill, decode = rows.tensor_split([sum(map(sum, PREFILL))])
     assert max(prefill.median(), decode.median()) < tolerance
-    assert worst_median(rows) < (FLIPPED_KEYS if family in SPARSE else tolerance)
+    assert worst_median(rows) < (SPARSE_TOLERANCE if family in SPARSE else tolerance)
 
 
 def compare(folder, **options):
-    """The runner, and the errors of its rows."""
+    """Run a checkpoint on the NPU and on the reference. Return the NPU's runner and the row errors."""
     runner, reference = (runner_on(device, folder, **options) for device in ("npu", "reference"))
     assert runner.fingerprint == reference.fingerprint
     rows = errors(*(Sequences(each).run(PREFILL + DECODE) for each in (runner, reference)))
@@ -84,7 +90,7 @@ def compare(folder, **options):
     return runner, rows
 
 
-def test_a_wrong_page_is_beyond_what_flipped_keys_do(real_heads):
+def test_a_wrong_page_exceeds_the_sparse_attention_tolerance(real_heads):
     logits = []
     for is_wrong in (False, True):
         sequences = Sequences(runner_on("reference", real_heads("deepseek_v32"), quantization="none"))
@@ -92,15 +98,15 @@ def test_a_wrong_page_is_beyond_what_flipped_keys_do(real_heads):
         if is_wrong:
             sequences.pages[1] = sequences.pages[1, ::-1].copy()
         logits.append(torch.cat([prefill, sequences.run(DECODE)]))
-    assert worst_median(errors(*logits)) > 2 * FLIPPED_KEYS
+    assert worst_median(errors(*logits)) > 2 * SPARSE_TOLERANCE
 
 
 @pytest.mark.parametrize("spoiled", [[125, 126, 127], [-13, -10, -7, -4, -1], [-3, -2, -1], [-6, -3]])
-def test_the_judge_sees_a_wrong_sequence_step_or_page(spoiled):
+def test_worst_median_detects_a_wrong_sequence_step_or_page(wrong_rows):
     rows = torch.zeros(sum(map(sum, PREFILL + DECODE)))
     rows[-1] = 1
     assert worst_median(rows) == 0
-    rows[spoiled] = 1
+    rows[wrong_rows] = 1
     assert worst_median(rows) == 1
 
 
@@ -110,22 +116,23 @@ def test_the_judge_sees_a_wrong_sequence_step_or_page(spoiled):
 @pytest.mark.parametrize("family", FAMILIES)
 def test_a_family_matches_the_reference_on_the_fused_operators(npu, real_heads, family, scheme):
     runner, rows = compare(real_heads(family), quantization=scheme, dtype="bfloat16")
-    judge(family, rows, TOLERANCE[scheme])
-    # Nothing here says where such a family has its norms, or whether its feed-forward layers have a gate.
+    assert_within_tolerance(family, rows, TOLERANCE[scheme])
+    # For such a family, this test does not know where the norms are, or whether the MLPs are gated.
     unknown = {"npu_add_rms_norm", "npu_swiglu"} if is_plain(family) else set()
     assert set(npu.calls) | unknown == expected_operators(family, scheme)
-    assert runner.fallbacks == ALWAYS_LEFT + ["glu (situ)"] * family.startswith("kimi_k3")
+    assert runner.fallbacks == ALWAYS_FALLBACKS + ["glu (situ)"] * family.startswith("kimi_k3")
     assert (npu.counts["captures"], npu.counts["replays"]) == (1, len(DECODE) - 1)
-    assert family not in DENSE or rows.max() < TOLERANCE[scheme]  # A dense model has no choices to flip.
+    # A dense model selects no experts or keys, so every row must be within tolerance.
+    assert family not in DENSE or rows.max() < TOLERANCE[scheme]
 
 
 @pytest.mark.parametrize(
     "family",
     [pytest.param(name, marks=() if name == "granitemoe" else pytest.mark.long) for name in FAMILIES],
 )
-def test_with_three_more_bits_the_errors_shrink_as_rounding_would(npu, real_heads, family):
+def test_float16_errors_are_within_an_eighth_of_the_bfloat16_tolerance(npu, real_heads, family):
     _, rows = compare(real_heads(family), quantization="w4a16", dtype="float16")
-    judge(family, rows, TOLERANCE["w4a16"] / 8)
+    assert_within_tolerance(family, rows, TOLERANCE["w4a16"] / 8)
 
 
 @pytest.mark.parametrize(
@@ -149,7 +156,7 @@ def test_int8_pages_are_left_to_the_reference_and_start_up_says_so(
     runner_on("npu", real_heads(family), **options)
     for operator in ("reshape_and_cache", attention):
         assert f"{operator} (--kv-cache-dtype int8) runs on the reference backend" in caplog.text
-    judge(family, compare(real_heads(family), **options)[1], TOLERANCE["w4a16"])
+    assert_within_tolerance(family, compare(real_heads(family), **options)[1], TOLERANCE["w4a16"])
 
 
 @pytest.mark.parametrize(
@@ -166,7 +173,7 @@ def test_int8_pages_are_left_to_the_reference_and_start_up_says_so(
 def test_stored_formats_run_on_the_quantized_operators(npu, real_heads, tmp_path, name, scheme, caplog):
     folder, _ = convert(real_heads("qwen3_moe"), tmp_path, FORMATS[name])
     runner, rows = compare(folder, dtype="bfloat16")
-    judge("qwen3_moe", rows, TOLERANCE[scheme])
+    assert_within_tolerance("qwen3_moe", rows, TOLERANCE[scheme])
     assert "expanded" not in caplog.text
     assert not any(entry.startswith("linear") for entry in runner.fallbacks)
 
@@ -174,7 +181,7 @@ def test_stored_formats_run_on_the_quantized_operators(npu, real_heads, tmp_path
 def test_mxfp4_experts_run_as_stored_on_the_grouped_operator(npu, checkpoint):
     folder = checkpoint("kimi_k31", mxfp4=True, long=True, real_heads=True)
     runner, rows = compare(folder, dtype="float16")
-    judge("kimi_k31", rows, TOLERANCE["w4a16"] / 8)
+    assert_within_tolerance("kimi_k31", rows, TOLERANCE["w4a16"] / 8)
     assert npu.calls["npu_convert_weight_to_int4pack"] and npu.calls["npu_grouped_matmul"]
     assert not any(entry.startswith("linear") for entry in runner.fallbacks)
 
@@ -220,7 +227,7 @@ def test_graphs_follow_the_rotary_positions_of_images(npu, real_heads):
 
 @pytest.mark.parametrize("family", ["llama", "kimi_k3", pytest.param("glm5_next", marks=pytest.mark.long)])
 def test_stored_state_is_what_a_cpu_worker_stores(npu, real_heads, family):
-    """Two blocks of one page here are two pages there. The second is partial, and ends inside a pool."""
+    """Two blocks share a page on the NPU, but not on the CPU. The second ends inside a key pool."""
     options = {"quantization": "none", "dtype": "float32", **LIMITS}
     stored = []
     for runner in (make_runner(real_heads(family), device=device, **options) for device in ("npu", "cpu")):
@@ -231,7 +238,8 @@ def test_stored_state_is_what_a_cpu_worker_stores(npu, real_heads, family):
             runner.read_block(sequences.pages[0, page], block, n)
             for (page, block), n in zip(places, (32, 11), strict=True)
         ]
-        # A state_checkpoint's open pool has spare room, whose content is free.
+        # Other state checkpoints are not compared, because the unused entries of an open key pool are
+        # unspecified.
         parts += [runner.read_slot(0)] if family == "kimi_k3" else []
         stored.append(np.frombuffer(b"".join(parts), np.float32))
     np.testing.assert_allclose(*stored, atol=1e-4)

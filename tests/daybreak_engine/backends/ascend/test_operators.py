@@ -1,4 +1,4 @@
-"""Each operator against the reference: the probe's cases, and the edges of the NPU's limits."""
+"""Tests each Ascend operator against the reference, on the probe's cases and at the NPU's limits."""
 
 from functools import partial
 
@@ -34,15 +34,18 @@ def prepared(scheme="w8a8", dtype=torch.bfloat16):
     return ops, numerics
 
 
-def fallbacks_of(topk_ids, *numerics):
-    """Every case must match. Gives what those that fell back said."""
-    results = list(run_cases(*prepared(*numerics), topk_ids))
+def fallbacks_of(selected, *numerics):
+    """Assert that every selected case matches the reference, and return the fallbacks that they reported."""
+    results = list(run_cases(*prepared(*numerics), selected))
     assert not [(case.operator, case.variant, shape.name, r.fault) for case, shape, r in results if r.fault]
     return {result.fallback for *_, result in results} - {None}
 
 
 def skipping_experts(make, count, share_kept):
-    """As on one rank among several. Rows that are not this rank's hold NaN on the way."""
+    """Build a `fused_experts` call in which some experts are on other ranks, so their ids are -1.
+
+    The stand-in operators fill the intermediate rows of those experts with NaN.
+    """
     gate_up, down = make.weight(count, 128, 64, gated=True), make.weight(count, 64, 64)
     topk_ids = make.choices(make.rows, 4, 8)
     topk_ids = topk_ids.masked_fill(
@@ -69,7 +72,7 @@ WEIGHT_EDGES = [
 
 
 def test_the_probe_passes_and_few_of_its_cases_fall_back(npu):
-    left = {
+    fallbacks = {
         "rotary_cos_sin",
         "weighted_sum",
         "attention_residual_weights",
@@ -77,18 +80,18 @@ def test_the_probe_passes_and_few_of_its_cases_fall_back(npu):
         "glu (situ)",
         "glu (unequal limits)",
     }
-    assert fallbacks_of(CASES) <= left
+    assert fallbacks_of(CASES) <= fallbacks
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, pytest.param(torch.float16, marks=pytest.mark.long)])
 @pytest.mark.parametrize("scheme", SCHEMES)
 def test_matrices_of_every_scheme_and_of_odd_shapes(npu, scheme, dtype):
-    topk_ids = [case for case in CASES if case.has_weights] + WEIGHT_EDGES
-    assert fallbacks_of(topk_ids, scheme, dtype) <= {"glu (situ)"}
+    selected = [case for case in CASES if case.has_weights] + WEIGHT_EDGES
+    assert fallbacks_of(selected, scheme, dtype) <= {"glu (situ)"}
 
 
 @pytest.mark.parametrize("scheme", ["w8a8", "w4a16"])
-def test_a_wide_head_is_cut_into_pieces(npu, scheme):
+def test_a_wide_lm_head_is_split_into_slices(npu, scheme):
     wide = weighted(cases.linear, precision=Precision.HIGH, outputs=65536 + 37, inputs=32)
     assert fallbacks_of([wide], scheme) == set()
 
@@ -107,12 +110,12 @@ def test_matrices_outside_the_limits_fall_back(npu, monkeypatch, scheme):
 
 def test_other_shapes_run_or_say_why_not(npu):
     def case(build, **options):
-        is_choice = build is cases.select_experts
+        is_routing = build is cases.select_experts
         return Case(
             build.__name__,
             str(options),
             partial(build, **options),
-            canonical=by_expert if is_choice else None,
+            canonical=by_expert if is_routing else None,
         )
 
     by_expert = next(case.canonical for case in CASES if case.operator == "select_experts")
@@ -125,12 +128,12 @@ def test_other_shapes_run_or_say_why_not(npu):
         case(cases.latent_attention, heads=6, has_k_pe=False),
     ]
     assert fallbacks_of(fused) == set()
-    left = [
+    fallbacks = [
         case(cases.select_experts, routing=Routing(2, sigmoid=True, groups=4, active_groups=2), experts=8),
         case(cases.paged_attention, size=24),
         case(cases.paged_attention, heads=65, key_heads=1, size=16),
     ]
-    assert fallbacks_of(left) == {
+    assert fallbacks_of(fallbacks) == {
         "select_experts (4 x 2 experts)",
         "paged_attention (head size 24)",
         "paged_attention (65 heads over 1)",
@@ -139,12 +142,12 @@ def test_other_shapes_run_or_say_why_not(npu):
 
 @pytest.mark.parametrize("tokens", [2, 64, 150])
 @pytest.mark.parametrize(
-    ("spread", "decay"), [(1, 0.1), (1, 30), (0, 0)], ids=["usual", "forgetful", "repeated"]
+    ("noise", "decay"), [(1, 0.1), (1, 30), (0, 0)], ids=["usual", "forgetful", "repeated"]
 )
-def test_chunked_kda_is_the_recurrence(tokens, spread, decay):
+def test_chunked_kda_is_the_recurrence(tokens, noise, decay):
     torch.manual_seed(tokens)
     q, k = (
-        torch.nn.functional.normalize(torch.randn(16) + spread * torch.randn(2, tokens, 16), dim=2)
+        torch.nn.functional.normalize(torch.randn(16) + noise * torch.randn(2, tokens, 16), dim=2)
         for _ in "qk"
     )
     inputs = (
@@ -152,7 +155,7 @@ def test_chunked_kda_is_the_recurrence(tokens, spread, decay):
         k,
         torch.randn(2, tokens, 16),
         -decay * torch.rand(2, tokens, 16),
-        1 - spread * torch.rand(2, tokens, 1),
+        1 - noise * torch.rand(2, tokens, 1),
     )
     state = torch.randn(2, 16, 16)
     outputs, after = recurrent.chunked(state[None], *(x[None] for x in inputs))
@@ -162,7 +165,7 @@ def test_chunked_kda_is_the_recurrence(tokens, spread, decay):
 
 
 class Audit(TorchDispatchMode):
-    """Notes each torch call on the device that an NPU would refuse, or would send back to the CPU."""
+    """Records each torch call on the device that an NPU would reject, or would fall back to the CPU for."""
 
     def __init__(self):
         super().__init__()
@@ -188,13 +191,13 @@ class Audit(TorchDispatchMode):
 
 @pytest.mark.parametrize("scheme", ["w8a8", "w4a8"])
 def test_every_call_has_an_npu_kernel_and_none_reads_the_device(scheme):
-    """On the meta device there are no values to read, and only torch_npu's own Meta kernels run."""
-    topk_ids = [case for case in CASES if case.has_weights or scheme == "w8a8"]
+    """The meta device has no values to read, and runs only torch_npu's own Meta kernels."""
+    selected = [case for case in CASES if case.has_weights or scheme == "w8a8"]
     with checked_npu(tensors_on="meta"), Audit() as audit:
         ops, numerics = prepared(scheme)
-        for case in topk_ids:
-            # The other cases read values.
-            if case.operator not in ("pools", "capture_graph") and "listed" not in case.variant:
+        for case in selected:
+            # The excluded cases read tensor values on the host.
+            if case.operator not in ("pools", "capture_graph") and "sparse" not in case.variant:
                 for shape in shapes_of(case):
                     case.build(Inputs(ops, numerics, shape.spans, shape.rows))()
         assert torch.ops.npu.npu_grouped_matmul.default in audit.seen
@@ -210,15 +213,15 @@ def test_an_operator_that_the_device_gets_wrong_is_switched_off(npu, monkeypatch
     assert [entry for entry in ops.fallbacks if "probe" in entry] == ["glu (failed its probe)"]
 
 
-def test_a_skipped_choice_takes_nothing_from_another_row(npu):
+def test_a_skipped_expert_takes_nothing_from_another_row(npu):
     ops, numerics = prepared("none")
     make = Inputs(ops, numerics, (), 3)
     matrices = make.weight(4, 128, 64, gated=True), make.weight(4, 64, 64)
     x, topk_weights = make.normal(3, 64), torch.ones(3, 2)
     topk_ids = torch.tensor([[0, 1], [-1, 2], [-1, -1]], dtype=torch.int32)
-    sound = ops.fused_experts(x, topk_weights, topk_ids, *matrices, SWIGLU)
+    expected = ops.fused_experts(x, topk_weights, topk_ids, *matrices, SWIGLU)
     x[0] = torch.nan
-    assert torch.equal(ops.fused_experts(x, topk_weights, topk_ids, *matrices, SWIGLU)[1:], sound[1:])
+    assert torch.equal(ops.fused_experts(x, topk_weights, topk_ids, *matrices, SWIGLU)[1:], expected[1:])
 
 
 @pytest.mark.parametrize("refuses", [False, True])

@@ -1,4 +1,4 @@
-"""Graphs, streams and memory, and what start-up says when there is no NPU to be had."""
+"""Tests the Ascend backend's graphs, streams and memory, and its start-up errors when no NPU is usable."""
 
 import subprocess
 import sys
@@ -41,7 +41,7 @@ def llama(real_heads):
 @pytest.mark.parametrize(
     "family", ["llama", "granitemoe", "kimi_k3", pytest.param("glm5_next", marks=pytest.mark.long)]
 )
-def test_a_replay_is_the_eager_step(npu, real_heads, family):
+def test_a_replay_equals_the_eager_step(npu, real_heads, family):
     folder = real_heads(family)
     runners = [runner_on("npu", folder, enforce_eager=eager, max_num_batched_tokens=8) for eager in (0, 1)]
     steps = [(2, 1), *[(1, 1)] * 4]
@@ -49,13 +49,13 @@ def test_a_replay_is_the_eager_step(npu, real_heads, family):
     assert npu.counts["replays"] == 3
 
 
-def test_the_check_notices_lengths_that_stay_frozen(npu, llama, monkeypatch):
+def test_a_replay_without_updated_lengths_gives_wrong_results(npu, llama, monkeypatch):
     monkeypatch.setattr(Graph, "update", lambda self, cpu_update_input: setattr(self, "_is_updated", True))
     rows = errors(*(Sequences(runner_on(d, llama)).run(PREFILL + DECODE) for d in ("npu", "reference")))
     assert rows[-3:].max() > 0.3
 
 
-def test_batch_sizes_share_graphs_and_their_padding_harms_no_one(npu, llama):
+def test_batch_sizes_share_graphs_and_padding_changes_no_result(npu, llama):
     steps = [(1,) * count + (0,) * (11 - count) for count in (*range(11, 0, -1), 11)]
     options = {"max_num_seqs": 12, "quantization": "none"}
     rows = errors(*(Sequences(runner_on(d, llama, **options), 11).run(steps) for d in ("npu", "reference")))
@@ -102,7 +102,7 @@ def test_a_failed_capture_leaves_steps_eager_and_right(npu, llama, caplog):
 
 
 def test_sequences_that_share_more_pages_than_the_pool_has_are_served(npu, llama):
-    """The prompts share two pages and part inside the third, from which a block is copied."""
+    """The prompts share two pages and diverge inside the third, from which one block is copied."""
     prompts = [random_tokens(300) + random_tokens(5, seed) for seed in range(1, 5)]
     requests = [EngineCoreRequest(prompt, SamplingParams(4, logprobs=0)) for prompt in prompts]
     runner = runner_on("npu", llama, kv_cache_memory_bytes=7 * 128 * 2048)
@@ -140,14 +140,15 @@ def test_state_is_copied_on_the_second_stream_from_any_thread(npu, checkpoint):
     [chunk] = Sequences(runner, 1).chunks([40])
     npu.counts.clear()
     runner.run([replace(chunk, sample=False, needs_prompt_logprobs=False)])
-    assert npu.counts == {"waits for main": 1}  # It gives no logits, yet its blocks must be whole.
+    # The step returns no logits, but must still wait until its KV blocks are written.
+    assert npu.counts == {"waits for main": 1}
     with ThreadPoolExecutor(1) as other_thread:
         other_thread.submit(move).result()
     assert streams == {"second"}
     assert npu.counts == {"waits for main": 1, "waits for second": 6}
 
 
-def test_the_pool_is_sized_from_the_devices_memory_and_the_operators_reach(npu, llama, monkeypatch):
+def test_the_pool_is_limited_by_device_memory_and_the_operators_index_range(npu, llama, monkeypatch):
     page_bytes, used = 128 * 2048, npu.held + 2 * (npu.peak - npu.held)
     for share, allowed in ((None, 0.9 * 128 * MIB), (0.5, 64 * MIB)):
         runner = runner_on("npu", llama, role="decode", max_num_seqs=64, gpu_memory_utilization=share)
@@ -168,7 +169,7 @@ def test_the_profile_run_has_the_largest_steps(npu, llama, monkeypatch):
     assert shapes == [(24, 1), (64, 3), (3, 3), (1, 1)]
 
 
-def test_the_zeros_that_stand_in_for_extra_keys_count_towards_the_pool(npu, real_heads):
+def test_the_all_zero_k_pe_counts_towards_the_pool(npu, real_heads):
     budget = 64 * MIB
     runner = runner_on("npu", real_heads("glm5_next"), dtype="bfloat16", kv_cache_memory_bytes=budget)
     page_bytes = 4 * runner.block_bytes + 128 * 64 * 2

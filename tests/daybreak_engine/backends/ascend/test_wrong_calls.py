@@ -1,4 +1,4 @@
-"""The check has teeth: one change makes a sound call fail."""
+"""Tests that the simulated NPU rejects invalid calls. Each case makes one change to a valid call."""
 
 # ruff: noqa: C408  These are keyword arguments.
 
@@ -21,7 +21,7 @@ def ints(values, dtype=INT32):
 
 
 PAGED = {"actual_seq_lengths_query": ints([2]), "block_table": ints([[1]]), "layout_query": "TND"}
-SOUND = {
+VALID = {
     "rms_norm": dict(input=ones(2, 64), gamma=ones(64)),
     "quant_matmul": dict(
         x1=ones(2, 64, dtype=INT8), x2=ones(64, 32, dtype=INT8), scale=torch.ones(32),
@@ -57,7 +57,7 @@ SOUND = {
     ),
 }  # fmt: skip
 
-# The operator, the change, and words of the refusal.
+# Each case is the operator, the changed arguments, and part of the expected error message.
 WRONG = [
     ("rms_norm", dict(eps=1e-5), "Unknown keyword argument"),
     ("rms_norm", dict(gamma=1.0), "Expected a value of type 'Tensor'"),
@@ -105,17 +105,17 @@ WRONG = [
 )
 def test_a_wrong_call_is_caught(npu, name, change, words):
     operator = getattr(torch.ops.npu, f"npu_{name}").default
-    operator(**SOUND[name])
-    with pytest.raises((OutsideLimits, RuntimeError)) as refusal:
-        operator(**SOUND[name] | change)
-    assert words in str(refusal.value)
+    operator(**VALID[name])
+    with pytest.raises((OutsideLimits, RuntimeError)) as error:
+        operator(**VALID[name] | change)
+    assert words in str(error.value)
 
 
 @pytest.mark.parametrize(
     "step",
     [torch.Tensor.tolist, torch.Tensor.nonzero, lambda x: int(x[0]), lambda x: x + torch.tensor([1, 2])],
 )
-def test_traffic_with_the_host_in_a_capture_is_caught(npu, step):
+def test_a_host_device_sync_in_a_capture_is_caught(npu, step):
     x, options = torch.ones(2), {"pool": None, "auto_dispatch_capture": True, "capture_error_mode": "global"}
     with pytest.raises(OutsideLimits, match="cannot hold"), torch.npu.graph(torch.npu.NPUGraph(), **options):
         step(x)

@@ -1,1 +1,1 @@
-"""These run on a GPU where there is one, and otherwise in Triton's interpreter."""
+"""Tests the Triton backend on a GPU if there is one, and otherwise in Triton's interpreter."""

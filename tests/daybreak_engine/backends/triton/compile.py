@@ -1,8 +1,8 @@
-"""Compiles the kernels of the probe's cases for a GPU that need not be there, and prints a JSON line each.
+"""Compiles the kernels that the probe's cases launch, without a GPU, and prints a JSON line for each.
 
     python -m tests.daybreak_engine.backends.triton.compile CAPABILITY SHARED_KIB quick|all
 
-It takes Triton's own launch path up to the binary, so the variants are those that a GPU would get.
+It follows Triton's own launch path as far as the binary, so it compiles the same variants as a real run.
 """
 
 import json
@@ -19,14 +19,14 @@ from triton.runtime.jit import JITFunction
 
 from daybreak_core.architectures.layers import Routing
 from daybreak_engine.backends.triton.backend import TritonBackend
-from daybreak_engine.backends.triton.kernels.common import Card
+from daybreak_engine.backends.triton.kernels.common import GpuProperties
 from daybreak_engine.probe import CASES, cases, shapes_of
 from daybreak_engine.probe.cases import Case
 from daybreak_engine.probe.inputs import Inputs
 from quant.schemes import Precision
 from tests.daybreak_engine.backends.triton.helpers import numerics_of
 
-# The largest sizes of published models, and the tiles that the probe's two shapes miss.
+# Extra cases for the largest sizes in published models, and for tiles that the probe's two shapes miss.
 LARGE = [
     Case("fused_add_norm", "", partial(cases.fused_add_norm, width=7168), has_weights=True),
     Case(
@@ -44,7 +44,7 @@ LARGE = [
         partial(cases.select_experts, routing=Routing(8, True, True, 2.5, 8, 4), experts=256),
     ),
     Case("paged_attention", "", partial(cases.paged_attention, heads=16, key_heads=1, size=256)),
-    Case("latent_attention", "", partial(cases.latent_attention, heads=128, listed=2048, indexed=True)),
+    Case("latent_attention", "", partial(cases.latent_attention, heads=128, top_k=2048, indexed=True)),
     Case("indexer_topk", "", partial(cases.indexer_topk, pool=1, count=2048, heads=64)),
 ]
 
@@ -58,6 +58,8 @@ def _with_rows(make, rows):
 
 
 class AbsentDriver:
+    """Stands in for Triton's CUDA driver, and reports a GPU of the given compute capability."""
+
     def __init__(self, capability):
         self.get_current_target = lambda: GPUTarget("cuda", capability, 32)
         self.get_current_device = lambda: 0
@@ -65,7 +67,7 @@ class AbsentDriver:
 
 
 def compile_instead_of_launching(capability):
-    """From now on, each launch adds its binary to the list that is returned."""
+    """Patch Triton to compile kernels without running them, and return a list that collects the binaries."""
     triton.runtime.driver.set_active(AbsentDriver(capability))
     binaries, run = [], JITFunction.run
     JITFunction.run = lambda self, *args, warmup, **options: binaries.append(
@@ -75,6 +77,7 @@ def compile_instead_of_launching(capability):
 
 
 def describe(binary):
+    """Return a binary's use of registers and shared memory, and which key instructions it contains."""
     with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
         file.write(binary.asm["cubin"])
         file.flush()
@@ -92,7 +95,10 @@ def describe(binary):
 
 
 def chosen_cases(is_quick):
-    """Quickly: one case of each operator, and the matmul in each of its formats."""
+    """Yield the (arithmetic, case) pairs to compile.
+
+    A quick run has one case for each operator, and the matmul in each weight format.
+    """
     if is_quick:
         firsts = {case.operator: case for case in CASES[::-1]}
         yield from (("bfloat16", case) for case in firsts.values())
@@ -110,7 +116,7 @@ def chosen_cases(is_quick):
 
 def main(capability, shared_kib, extent):
     binaries, seen = compile_instead_of_launching(int(capability)), set()
-    ops = TritonBackend(torch.device("cpu"), Card(132, int(shared_kib) << 10))
+    ops = TritonBackend(torch.device("cpu"), GpuProperties(132, int(shared_kib) << 10))
     for arithmetic, case in chosen_cases(extent == "quick"):
         for shape in shapes_of(case):
             case.build(Inputs(ops, numerics_of(arithmetic), shape.spans, shape.rows))()

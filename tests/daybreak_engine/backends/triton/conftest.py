@@ -7,7 +7,11 @@ from tests.daybreak_engine.backends.triton.helpers import HAS_GPU
 
 @pytest.fixture(scope="package", autouse=True)
 def interpreter():
-    """Triton reads the variable when it is imported, which another test's library may have done."""
+    """Turn on Triton's interpreter if there is no GPU.
+
+    Triton reads `TRITON_INTERPRET` on import. Another test's library may already have imported it, so it is
+    unloaded first.
+    """
     with pytest.MonkeyPatch.context() as patch:
         if not HAS_GPU:
             patch.setenv("TRITON_INTERPRET", "1")

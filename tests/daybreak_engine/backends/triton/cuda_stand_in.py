@@ -1,4 +1,7 @@
-"""`torch.cuda` for the interpreter. Its graphs, like real ones, repeat launches and run no Python of ours."""
+"""Fakes `torch.cuda` for Triton's interpreter.
+
+Like real CUDA graphs, the fake graphs replay the captured launches without running the model's Python code.
+"""
 
 from contextlib import ExitStack, nullcontext
 from functools import partial
@@ -25,7 +28,8 @@ class Graph(TorchDispatchMode):
             self._launches.append(launch)
             return args[0]
         result = launch()
-        if func is torch.ops.aten.empty.memory_format:  # So that reading what was not written shows.
+        # Poison new memory, so that reading it before a write changes the result.
+        if func is torch.ops.aten.empty.memory_format:
             self._launches.append(partial(result.fill_, torch.nan if result.is_floating_point() else 99))
         elif not func.is_view:
             self._launches.append(lambda: result.copy_(launch()))

@@ -1,4 +1,4 @@
-"""Every kernel becomes a binary that fits the card. The interpreter shows neither."""
+"""Tests that every kernel compiles and fits the GPU's resources, which the interpreter cannot show."""
 
 import json
 import os
@@ -19,7 +19,7 @@ ROOT = Path(__file__).parents[4]
     [
         (90, 227, "quick"),
         pytest.param(90, 227, "all", marks=pytest.mark.long),
-        pytest.param(89, 99, "all", marks=pytest.mark.long),  # The least shared memory of any that is served.
+        pytest.param(89, 99, "all", marks=pytest.mark.long),  # The least shared memory of any supported GPU.
     ],
 )
 def test_the_kernels_compile(capability, shared_kib, extent, tmp_path):
@@ -36,7 +36,7 @@ def test_the_kernels_compile(capability, shared_kib, extent, tmp_path):
 
     sources = "".join(file.read_text() for file in ROOT.glob("daybreak_engine/backends/triton/kernels/*.py"))
     assert {binary["kernel"] for binary in binaries} == set(re.findall(r"@kernel\ndef (\w+)", sources))
-    # Latent attention in float32 needs a larger card. Elsewhere the probe switches it off.
+    # MLA in float32 needs more shared memory than small GPUs have. There, the probe switches it off.
     allowed = (
         {("float32", "latent_attention"), ("float32", "indexed_attention")} if shared_kib < 128 else set()
     )

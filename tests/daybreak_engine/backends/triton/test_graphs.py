@@ -1,4 +1,4 @@
-"""Decode steps as graphs: real ones on a GPU, and otherwise those of a stand-in."""
+"""Tests graph capture of decode steps, with real CUDA graphs on a GPU and with `cuda_stand_in` otherwise."""
 
 import re
 
@@ -42,7 +42,7 @@ def runner_on(ops, checkpoint, monkeypatch):
 
 
 def decode(runner, steps):
-    """Each step lists its sequences, which go on from where they were."""
+    """Run decode steps and return their logits. Each step lists the sequences that advance by one token."""
     lengths, rows = [0] * 4, []
     for step in steps:
         chunks = []
@@ -74,7 +74,7 @@ def test_a_graph_replays_on_other_sequences(runner_on, checkpoint, family):
 @pytest.mark.skipif(HAS_GPU, reason="The test above captures them for real.")
 @pytest.mark.parametrize("family", marked(["llama", "granitemoe", "kimi_k31", "glm5_next", "qwen3_5_moe"]))
 def test_no_decode_step_reads_the_device(runner_on, family, monkeypatch):
-    """No kernel need run to show that."""
+    """The kernels are stubbed out, because a host-device sync shows without running them."""
     monkeypatch.setattr("triton.runtime.interpreter.InterpretedFunction.run", lambda *_, **__: None)
     runner = runner_on(family)
     decode(runner, [(0,)])
@@ -83,13 +83,13 @@ def test_no_decode_step_reads_the_device(runner_on, family, monkeypatch):
 
 @pytest.mark.parametrize("cause", ["waits for the GPU in .*Tensor.tolist", "capture failed: out of memory"])
 def test_steps_that_cannot_be_captured_run_eagerly(ops, runner_on, checkpoint, monkeypatch, caplog, cause):
-    def refuse(*_, **__):
+    def fail(*_, **__):
         raise RuntimeError("out of memory\nand much else")
 
     if "waits" in cause:
         switch_off(ops, "paged_attention")
     else:
-        monkeypatch.setattr(ops.accelerator.runtime.CUDAGraph, "capture_begin", refuse)
+        monkeypatch.setattr(ops.accelerator.runtime.CUDAGraph, "capture_begin", fail)
     runner, steps = runner_on("llama"), [(0,), (0, 1), (1,)]
     expected = decode(make_runner(checkpoint("llama"), backend="reference", **OPTIONS), steps)
     torch.testing.assert_close(decode(runner, steps), expected, atol=1e-4, rtol=0)

@@ -1,4 +1,4 @@
-"""Whole models against the reference, alone and through the mesh."""
+"""Tests whole models on the Triton backend against the reference, in a model runner and through the mesh."""
 
 import numpy as np
 import pytest
@@ -27,7 +27,7 @@ LONG = [
     [("qwen3_moe", "w4a16"), *(pytest.param(*pair, marks=pytest.mark.long) for pair in LONG)],
 )
 def test_logits_match_the_reference(checkpoint, family, scheme):
-    """A chunk that is longer than `index_topk`, then a step of one token."""
+    """The test runs a prefill chunk that is longer than `index_topk`, and then one decode step."""
     folder = checkpoint(family, **({"mxfp4": True} if family == "kimi_k31" else {}))
     options, tokens = SMALL | (EXACT if scheme == "float32" else {"quantization": scheme}), random_tokens(71)
     runner = make_runner(folder, **ON_TRITON, **options)
@@ -38,7 +38,8 @@ def test_logits_match_the_reference(checkpoint, family, scheme):
     assert runner.fallbacks == []
     if scheme == "float32":
         assert (actual - expected).abs().max() < 1e-4
-    else:  # A choice of experts or keys that flips moves a few rows far, so the median is judged.
+    else:
+        # Rounding can select another expert or key, which changes a few rows greatly. So check the median.
         assert errors.median() < (0.05 if scheme.endswith("a8") else 0.02)
         assert errors[-1].median() < 0.2
 
@@ -50,10 +51,10 @@ def test_logits_match_the_reference(checkpoint, family, scheme):
         *(pytest.param(name, 0.05, marks=pytest.mark.long) for name in ("W8A16", "ModelSlim W8A8")),
     ],
 )
-def test_stored_formats_match_their_float_twins(checkpoint, tmp_path, name, tolerance, caplog):
-    folder, twin = convert(checkpoint("qwen3_moe"), tmp_path, FORMATS[name])
+def test_quantized_checkpoints_match_their_dequantized_copies(checkpoint, tmp_path, name, tolerance, caplog):
+    folder, dequantized = convert(checkpoint("qwen3_moe"), tmp_path, FORMATS[name])
     actual = all_logits(make_runner(folder, **ON_TRITON, **SMALL), random_tokens(9))
-    expected = all_logits(make_runner(twin, quantization="none"), random_tokens(9))
+    expected = all_logits(make_runner(dequantized, quantization="none"), random_tokens(9))
     assert (actual - expected).abs().median() < tolerance * expected.std()
     assert "expanded" not in caplog.text
     assert ("takes no static activation scales" in caplog.text) == (name == "ModelSlim W8A8")
@@ -68,7 +69,7 @@ def test_logits_from_int8_pages_match_the_reference(checkpoint, family):
     )
     actual, expected = (all_logits(each, random_tokens(34), 33) for each in (runner, reference))
     assert runner.fallbacks == [] and runner.fingerprint == reference.fingerprint
-    assert (actual - expected).abs().median() < 2e-3 * expected.std()  # A code may round the other way.
+    assert (actual - expected).abs().median() < 2e-3 * expected.std()  # An int8 code may round the other way.
 
 
 @pytest.mark.long

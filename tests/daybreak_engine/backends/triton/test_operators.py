@@ -1,4 +1,4 @@
-"""Each kernel against the reference: the probe's cases within tighter bounds, then awkward ones."""
+"""Tests each kernel against the reference: the probe's cases with tighter tolerances, and then edge cases."""
 
 import random
 from functools import partial
@@ -24,7 +24,8 @@ BOUNDS = {"bfloat16": 8e-3, "float16": 1e-3, "w4a16": 1e-3, "float32": 2e-5, "w8
 
 
 def bound(operator, arithmetic):
-    """With 8 bits, the bound allows for an activation that rounds the other way."""
+    """Return an operator's error limit. For int8 activations, it allows for a code that rounds differently.
+    """
     return BOUNDS[arithmetic] if operator in MATMULS + ATTENTION else 2e-5
 
 
@@ -49,11 +50,12 @@ def test_the_probes_cases(arithmetic, case):
         assert result.error < bound(case.operator, arithmetic)
 
 
-def check(operator, build, arithmetic="float32", spans=(range(1),), rows=5, processors=0, within=None):
+def check(operator, build, arithmetic="float32", spans=(range(1),), rows=5, num_sms=0, within=None):
+    """Assert that the call from `build` matches the reference, to within `within` or the default limit."""
     numerics = numerics_of(arithmetic)
     canonical = next(case.canonical for case in CASES if case.operator == operator)
     case = Case(operator, "", build, canonical=canonical)
-    result = run_case(make_backend(numerics, processors), numerics, case, Shape("", spans, rows))
+    result = run_case(make_backend(numerics, num_sms), numerics, case, Shape("", spans, rows))
     assert result.exception is None
     assert result.error < (within or bound(operator, arithmetic))
 
@@ -74,7 +76,7 @@ def check(operator, build, arithmetic="float32", spans=(range(1),), rows=5, proc
 )
 def test_matmul_with_sizes_that_fill_no_tile(arithmetic, rows, inputs, options):
     build = partial(cases.linear, **{"precision": Precision.ANY} | options, outputs=67, inputs=inputs)
-    check("linear", build, arithmetic, rows=rows, processors=8)
+    check("linear", build, arithmetic, rows=rows, num_sms=8)
 
 
 def test_a_router_in_bfloat16_keeps_16_bits_of_its_input():
@@ -87,7 +89,7 @@ def test_a_router_in_bfloat16_keeps_16_bits_of_its_input():
 
 @pytest.mark.parametrize("bits", [4, 8])
 def test_quantized_weights_reach_the_tensor_cores_exactly(bits):
-    """One input at a time reads each weight back."""
+    """Multiplying by the identity matrix reads each weight back."""
 
     def build(make):
         weight = make.weight(1, 16, 64, Precision.ANY if bits == 4 else Precision.HIGH)
@@ -96,13 +98,13 @@ def test_quantized_weights_reach_the_tensor_cores_exactly(bits):
     check("linear", build, "w4a16", within=1e-6)
 
 
-@pytest.mark.parametrize("spread", ["skipped", "none at all", "crowded"])
-def test_experts_however_the_rows_fall(spread):
+@pytest.mark.parametrize("distribution", ["skipped", "none at all", "crowded"])
+def test_experts_with_uneven_routing(distribution):
     def build(make):
         gate_up, down = make.weight(13, 64, 32, gated=True), make.weight(13, 32, 32)
         x, topk_weights, topk_ids = make.normal(40, 32), make.normal(40, 2), make.choices(40, 2, 3) + 10
-        if spread != "crowded":  # In that case, each of three experts needs two tiles.
-            topk_ids[topk_ids != (12 if spread == "skipped" else -1)] = -1
+        if distribution != "crowded":  # When "crowded", each of three experts needs two tiles.
+            topk_ids[topk_ids != (12 if distribution == "skipped" else -1)] = -1
             topk_weights[topk_ids < 0] = torch.nan
         return lambda: [make.ops.fused_experts(x, topk_weights, topk_ids, gate_up, down, SWIGLU)]
 
@@ -110,11 +112,11 @@ def test_experts_however_the_rows_fall(spread):
 
 
 @pytest.mark.parametrize("activation", ["gelu", "gelu_tanh"])
-def test_the_rarer_gates(activation):
+def test_glu_with_gelu_activations(activation):
     check("glu", partial(cases.glu, gating=Gating(activation), width=1100))
 
 
-def test_a_layer_norm_rounded_for_its_reader():
+def test_a_layer_norm_quantized_for_the_next_matmul():
     check("fused_add_norm", partial(cases.fused_add_norm, has_bias=True, width=96), "w8a8")
 
 
@@ -139,9 +141,9 @@ def test_a_row_of_nan_still_chooses_distinct_experts():
 
 
 def random_spans(seed):
-    draw = random.Random(seed)
-    starts = [draw.choice([0, draw.randrange(40), draw.randrange(160)]) for _ in range(draw.randint(2, 3))]
-    return [range(start, start + draw.choice([1, 2, 3, 16, 17, 35])) for start in starts]
+    rng = random.Random(seed)
+    starts = [rng.choice([0, rng.randrange(40), rng.randrange(160)]) for _ in range(rng.randint(2, 3))]
+    return [range(start, start + rng.choice([1, 2, 3, 16, 17, 35])) for start in starts]
 
 
 STATEFUL = {
@@ -159,7 +161,7 @@ STATEFUL = {
 @pytest.mark.parametrize("name", STATEFUL)
 def test_any_mix_of_sequences(name, seed):
     operator, _, _ = name.partition(",")
-    check(operator, STATEFUL[name], spans=random_spans(seed), processors=16 * (seed % 2))
+    check(operator, STATEFUL[name], spans=random_spans(seed), num_sms=16 * (seed % 2))
 
 
 @pytest.mark.parametrize(
@@ -171,19 +173,19 @@ def test_any_mix_of_sequences(name, seed):
 )
 @pytest.mark.parametrize("operator", ["reshape_and_cache", "paged_attention", "latent_attention"])
 def test_int8_pages(operator, arithmetic, within):
-    """Codes are multiplied in bfloat16 for both 16-bit types."""
-    latent = partial(cases.latent_attention, listed=20, heads=3, rank=40, rope_size=16)
+    """The float16 tolerance equals bfloat16's, because int8 codes are multiplied in bfloat16 for both."""
+    latent = partial(cases.latent_attention, top_k=20, heads=3, rank=40, rope_size=16)
     within = 1e-12 if operator == "reshape_and_cache" else within
     spans = [range(130, 133), range(17)]
-    check(operator, STATEFUL.get(operator, latent), f"{arithmetic}+int8", spans, processors=16, within=within)
+    check(operator, STATEFUL.get(operator, latent), f"{arithmetic}+int8", spans, num_sms=16, within=within)
 
 
 def test_more_heads_than_a_tile_holds_and_more_splits_than_keys():
     build = partial(cases.latent_attention, heads=40)
-    check("latent_attention", build, "bfloat16", [range(129, 130)], processors=132)
+    check("latent_attention", build, "bfloat16", [range(129, 130)], num_sms=132)
 
 
-def test_more_sequences_than_one_search_covers():
+def test_more_than_128_sequences_in_a_batch():
     check(
         "reshape_and_cache",
         STATEFUL["reshape_and_cache"],
@@ -202,7 +204,7 @@ def test_attention_reads_nothing_past_a_sequences_end():
 
 
 def test_offsets_past_two_to_the_31():
-    """The pool is barely touched, so on the CPU it takes no memory."""
+    """The huge cache tensor is barely touched, so on the CPU it takes almost no memory."""
     numerics, results = numerics_of("float16"), []
     for ops, stride in ((Backend(torch.device("cpu")), 512), (make_backend(numerics), 1 << 29)):
         make = Inputs(ops, numerics, [range(3)], 3)
@@ -224,7 +226,7 @@ def test_stored_values_stay_within_float16():
 
 
 def test_indexer_topk_over_a_long_context_full_of_ties(monkeypatch):
-    """The order counts here, and the rows are scored in two turns."""
+    """The positions must match in order too. `MAX_SCORES` is lowered so that scoring takes two launches."""
     monkeypatch.setattr("daybreak_engine.backends.triton.kernels.indexer.MAX_SCORES", 5000)
     numerics, results = numerics_of("bfloat16"), []
     for ops in (Backend(torch.device("cpu")), make_backend(numerics)):

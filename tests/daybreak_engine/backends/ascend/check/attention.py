@@ -1,4 +1,4 @@
-"""Stand-ins for attention and the indexer. They read no further than a sequence's length."""
+"""Defines stand-ins for attention and the indexer. They never read past a sequence's length."""
 
 import math
 from itertools import pairwise
@@ -17,7 +17,7 @@ def _require_one_type(*tensors):
 
 
 def _context(cache, table, length):
-    """From a cache of [blocks, block size, ...] to [length, ...]."""
+    """Gather a sequence's first `length` tokens from a [blocks, block size, ...] cache."""
     blocks = -(-length // cache.shape[1])
     require(0 < blocks <= len(table), "the block table covers the sequence")
     require(table[:blocks].min() >= 0 and table[:blocks].max() < len(cache), "the blocks exist")
@@ -25,7 +25,7 @@ def _context(cache, table, length):
 
 
 def _spans(row_ends, lengths, table, rows):
-    """Each sequence's rows, length and blocks."""
+    """Validate the batch's metadata, and give each sequence's rows, length and block table."""
     require(table is None or table.dtype == torch.int32, "the block table is int32")
     require(table is None or (table.ndim, len(table)) == (2, len(lengths)), "each sequence has its blocks")
     require(len(row_ends) == len(lengths), "each sequence has its lengths")
@@ -46,7 +46,7 @@ def _visible(rows, length, sparse_mode):
 
 
 def _attend(q, k, v, visible, scale):
-    """From [rows, heads, size] and [length, KV heads, size]."""
+    """Return attention of [rows, heads, size] queries over [length, KV heads, size] keys and values."""
     scores = torch.einsum("rgnd,lgd->gnrl", q.float().unflatten(1, (k.shape[1], -1)), k) * scale
     weights = scores.masked_fill(~visible, -math.inf).softmax(-1).to(q.dtype).float()
     return torch.einsum("gnrl,lgd->rgnd", weights, v).flatten(1, 2).to(q.dtype)

@@ -1,7 +1,7 @@
-"""Stand-ins for the matrix products.
+"""Defines stand-ins for the matmul operators.
 
-The NZ and int4 layouts are the device's secret, so these use layouts of their own. A weight that
-skips a conversion, or is touched after one, gives wrong results.
+The real NZ and int4 layouts are not published, so the stand-ins use layouts of their own. A weight that skips
+a conversion, or is modified after one, therefore gives wrong results.
 """
 
 import math
@@ -49,7 +49,7 @@ def _require_integers(x, weight, row_scales):
 
 
 def _expanded(weight, scale, offset=0):
-    """As on the device, each weight is rounded to 16 bits before it multiplies."""
+    """Dequantize a weight, rounding each value to 16 bits as the device does."""
     scale = scale.view(-1, 1, scale.shape[-1])
     codes = _unpacked(weight).view(len(scale), -1, scale.shape[2]) + offset
     return (codes.float() * scale.float()).to(scale.dtype).flatten(0, 1).float()

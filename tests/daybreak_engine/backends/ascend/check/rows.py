@@ -1,4 +1,4 @@
-"""Stand-ins for the operators that work row by row, and for those that route rows to experts."""
+"""Defines stand-ins for the row-wise operators, and for those that route rows to experts."""
 
 import math
 
@@ -63,7 +63,7 @@ def npu_scatter_nd_update_(input, indices, updates):
     require(indices.dtype in (torch.int32, torch.int64), "indices are int32 or int64")
     require(indices.shape == (len(updates), 1) and updates.shape[1:] == input.shape[1:], "one row each")
     require(indices.min() >= 0 and indices.max() < len(input), "indices are in range")
-    # Which of two writes to one row wins is not defined, so here it is not the one that torch would pick.
+    # The device does not define which of two writes to one row wins, so pick the opposite of torch's choice.
     input[indices[:, 0].flip(0)] = updates.flip(0)
     return input
 

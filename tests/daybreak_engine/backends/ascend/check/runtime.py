@@ -1,4 +1,4 @@
-"""A stand-in for `torch.npu`: one device, its streams, and graphs that freeze what real ones freeze."""
+"""Fakes `torch.npu`: one device, its streams, and graphs that freeze host values as real ones do."""
 
 import inspect
 import threading
@@ -17,7 +17,7 @@ from tests.daybreak_engine.backends.ascend.check.stand_in import calls, require
 
 MIB = 1 << 20
 aten = torch.ops.aten
-# On a device these wait for a result, or upload from pageable memory.
+# On a real device, these wait for a result or upload from pageable memory, so a graph cannot hold them.
 HOST_OPERATORS = (aten._local_scalar_dense, aten.nonzero, aten.masked_select, aten.lift_fresh)
 HOST_METHODS = (Tensor.tolist, Tensor.numpy, Tensor.cpu, Tensor.new_tensor, torch.tensor)
 
@@ -33,7 +33,10 @@ def _tensors(values):
 
 
 class _Capture(TorchDispatchMode):
-    """Keeps each call with its very tensors and numbers. Memory from before the capture is not written."""
+    """Records each call with its exact tensors and scalars, for replay.
+
+    As in a real capture, writes to memory that existed before the capture are recorded but not executed.
+    """
 
     def __init__(self):
         super().__init__()
@@ -63,7 +66,7 @@ class Graph:
         self.is_updatable = self._is_updated = False
 
     def _updatable_calls(self):
-        """Those that torch_npu has a handler for, with the arguments that the handler knows."""
+        """Yield the keyword arguments of each call that torch_npu can update, and the names it can update."""
         from torch_npu.npu._npugraph_handlers.npugraph_handler import _NPU_GRAPH_OP_HANDLERS
 
         for func, _, kwargs, _ in self.graph_dispatch_mode.calls:
@@ -88,6 +91,8 @@ class Graph:
 
 
 class Runtime:
+    """Holds the fake device's state, and counts its operator calls, captures, replays and stream waits."""
+
     def __init__(self):
         self.counts, self.calls = Counter(), calls
         self.total, self.held, self.peak = 128 * MIB, 16 * MIB, 20 * MIB
@@ -139,7 +144,8 @@ class Runtime:
     def _capturing(self, graph, pool, auto_dispatch_capture, capture_error_mode):
         graph.is_updatable = auto_dispatch_capture
         self.counts["captures"] += 1
-        if self.refuses_captures:  # As torch_npu does when the device fails a capture at its end.
+        # Like torch_npu when a capture fails at its end, leave the stream and the dispatch mode active.
+        if self.refuses_captures:
             self._thread.stream = self._stream("capture")
             graph.graph_dispatch_mode.__enter__()
             yield

@@ -1,4 +1,4 @@
-"""Turns a function into the CPU kernel of a torch_npu operator."""
+"""Registers Python functions as the CPU kernels of torch_npu's operators."""
 
 import inspect
 from collections import Counter
@@ -22,7 +22,10 @@ calls = Counter()
 
 
 class OutsideLimits(Exception):
-    """No RuntimeError, which the backend would take for a capture that the device refused."""
+    """Reports a call that breaks one of an operator's documented limits.
+
+    It is not a RuntimeError, because the backend would handle that as a failed graph capture.
+    """
 
 
 def require(condition, limit):
@@ -31,7 +34,10 @@ def require(condition, limit):
 
 
 def stand_in(function):
-    """It names the arguments that it models, and all others must be left at their defaults."""
+    """Declare `function` as the stand-in for the operator of the same name.
+
+    Its parameters are the arguments that it models. A call must leave all other arguments at their defaults.
+    """
     STAND_INS[function.__name__] = function
     return function
 

@@ -1,4 +1,7 @@
-"""The real torch_npu, unpacked outside the environment, where it would load with every `import torch`."""
+"""Downloads the real torch_npu wheel, and imports it over placeholders for CANN's libraries.
+
+The wheel is unpacked outside the environment, because an installed torch_npu loads on every `import torch`.
+"""
 
 import ctypes
 import importlib
@@ -19,9 +22,9 @@ from filelock import FileLock
 
 from daybreak_core.settings import default_cache_dir
 
-VERSION = 1  # Raise it when the placeholders change, since the folder is kept.
+VERSION = 1  # Increase this when the placeholders change, because the unpacked folder is cached.
 CANN = ("ascendcl", "hccl", "acl_op_compiler", "ge_runner", "graph", "acl_tdt_channel", "atb")
-# Every function of CANN fails, but for these two, which together say that there is no device.
+# Every placeholder function fails except these two, which together report that there is no device.
 NO_DEVICE = {
     "aclrtGetDeviceCount": "int aclrtGetDeviceCount(unsigned* count) { *count = 0; return 0; }",
     "aclGetRecentErrMsg": 'const char* aclGetRecentErrMsg(void) { return ""; }',
@@ -30,7 +33,7 @@ NO_DEVICE = {
 
 @cache
 def unpacked():
-    """A folder with the package, and with placeholders for CANN in its `cann`."""
+    """Return a cached folder that holds the torch_npu package, and CANN's placeholders in `cann/`."""
     release = torch.__version__.split("+")[0]
     name = f"torch_npu-{release}-{sysconfig.get_config_var('SOABI')}-{VERSION}"
     folder = default_cache_dir() / "tests" / name
@@ -47,7 +50,11 @@ def unpacked():
 
 
 def _write_placeholders(folder):
-    """The wheel's libraries bind their symbols as they load, so the first placeholder defines them all."""
+    """Compile a placeholder for each CANN library.
+
+    The wheel's libraries resolve their symbols as they load, so the first placeholder defines all the
+    symbols.
+    """
     package, cann = folder / "torch_npu", folder / "cann"
     libraries = [*package.glob("*.so"), *package.glob("lib/*.so")]
     undefined = subprocess.run(["nm", "-Du", *libraries], check=True, capture_output=True, text=True).stdout
@@ -65,19 +72,20 @@ def _write_placeholders(folder):
 
 def _placeholder(name):
     if "getMutableKeys" in name:
-        # Torch's list of allocator options. A build for GPUs has the same ones in it, and a repeat aborts.
+        # This returns torch's set of allocator options. A GPU build of torch has already registered the same
+        # options, and a duplicate aborts, so torch_npu gets an empty set.
         return f"void* {name}() {{ static std::unordered_set<std::string> keys; return &keys; }}"
     return NO_DEVICE.get(name, f"int {name}() {{ return 1; }}")
 
 
 @cache
 def import_torch_npu():
-    """This patches torch for the rest of the process."""
+    """Import torch_npu and return it. The import patches torch for the rest of the process."""
     if find_spec("torch_npu") is None:
         for name in CANN:
             ctypes.CDLL(str(unpacked() / "cann" / f"lib{name}.so"), ctypes.RTLD_GLOBAL)
         sys.path.append(str(unpacked()))
-    # It refuses a torch that was built for GPUs, which makes no difference to CPU tensors.
+    # torch_npu rejects a GPU build of torch, although that makes no difference to CPU tensors.
     with (
         patch.object(torch._C, "_get_accelerator", lambda *_: torch.device("cpu")),
         warnings.catch_warnings(),
