@@ -101,7 +101,7 @@ def test_a_wrong_page_exceeds_the_sparse_attention_tolerance(real_heads):
     assert worst_median(errors(*logits)) > 2 * SPARSE_TOLERANCE
 
 
-@pytest.mark.parametrize("spoiled", [[125, 126, 127], [-13, -10, -7, -4, -1], [-3, -2, -1], [-6, -3]])
+@pytest.mark.parametrize("wrong_rows", [[125, 126, 127], [-13, -10, -7, -4, -1], [-3, -2, -1], [-6, -3]])
 def test_worst_median_detects_a_wrong_sequence_step_or_page(wrong_rows):
     rows = torch.zeros(sum(map(sum, PREFILL + DECODE)))
     rows[-1] = 1
