@@ -1,4 +1,4 @@
-"""What each backend implements, found out without its device or its library."""
+"""Reports which operators each backend implements, without needing the backend's device or libraries."""
 
 import ast
 import contextlib
@@ -20,109 +20,136 @@ from daybreak_engine.backends.reference import FUSIONS, Backend, PackedMatrices
 from daybreak_engine.numerics import Numerics
 from quant.schemes import ZERO_POINTS
 
-ASCEND_TENSOR_CODE = ("causal_conv1d", "delta_rule", "pool_and_cache")  # torch_npu has no kernel for them.
+# The Ascend backend writes these in plain tensor operations, because torch_npu has no kernels for them.
+ASCEND_TENSOR_CODE = ("causal_conv1d", "delta_rule", "pool_and_cache")
 
 
 @dataclass(frozen=True)
-class Traits:
+class BackendTraits:
+    """Describes a backend's kernels and limits. The last three fields copy the `Backend` attributes."""
+
     name: str
-    own: frozenset[str]  # The methods that it overrides.
-    left_to_torch: tuple[str, ...]  # Operators whose reference is as fast as a kernel would be.
+    overrides: frozenset[str]  # The names of the methods that the backend defines itself.
+    left_to_torch: tuple[str, ...]  # Operators whose reference code is as fast as a kernel would be.
     page_tokens: int
     format_extras: tuple[str, ...]
     largest_state: int | None
 
     @classmethod
-    def of(cls, backend: type[Backend], left_to_torch: tuple[str, ...] = ()) -> "Traits":
-        own = frozenset(name for name, member in vars(backend).items() if callable(member))
+    def of(cls, backend: type[Backend], left_to_torch: tuple[str, ...] = ()) -> "BackendTraits":
+        """Read the traits from a backend class, without creating an instance."""
+        overrides = frozenset(name for name, member in vars(backend).items() if callable(member))
         limits = backend.page_tokens, backend.format_extras, backend.largest_state
-        return cls(backend.name, own, left_to_torch, *limits)
+        return cls(backend.name, overrides, left_to_torch, *limits)
 
 
 @cache
-def traits_of(name: BackendName) -> Traits:
+def traits_of(name: BackendName) -> BackendTraits:
+    """Return the traits of the named backend. Any name but "triton" and "ascend" gives the CPU's."""
     if name == "triton":
         return _read_triton()
-    return Traits.of(AscendBackend, NATIVE) if name == "ascend" else Traits.of(CpuBackend)
+    return BackendTraits.of(AscendBackend, NATIVE) if name == "ascend" else BackendTraits.of(CpuBackend)
 
 
-def _read_triton() -> Traits:
-    """From its source, since importing it takes Triton."""
+def _read_triton() -> BackendTraits:
+    """Parse the Triton backend's traits from its source file, because importing it requires Triton."""
     body = ast.parse(Path(triton.__file__).with_name("backend.py").read_bytes()).body
     (backend,) = (node for node in body if isinstance(node, ast.ClassDef))
     constants = {ast.unparse(node.targets[0]): node.value for node in body if isinstance(node, ast.Assign)}
     methods = (node for node in backend.body if isinstance(node, ast.FunctionDef))
     return replace(
-        Traits.of(Backend, ast.literal_eval(constants["LEFT_TO_TORCH"])),
+        BackendTraits.of(Backend, ast.literal_eval(constants["LEFT_TO_TORCH"])),
         name="triton",
-        own=frozenset(node.name for node in methods if not node.decorator_list),
+        overrides=frozenset(node.name for node in methods if not node.decorator_list),
         format_extras=(ZERO_POINTS,),
     )
 
 
 @dataclass(frozen=True)
 class Coverage:
+    """Says how one backend runs one operator. The fields are keys in `daybreak inspect --json`.
+
+    `kind` is "fused" if the backend has its own implementation for this model's shapes, "reference" if it
+    uses the plain torch code, and "missing" if not even the reference backend defines the operator. `note`
+    qualifies that, for example with the backend limit that the model exceeds.
+    """
+
     kind: Literal["fused", "reference", "missing"]
     note: str = ""
-    slow: bool = False  # A worker would report it as a fallback.
+    slow: bool = False  # True if a worker would report the operator as a fallback.
 
 
 def coverage(
-    traits: Traits, numerics: Numerics, operator: str, calls: Iterable[Callable[[Any], Any]]
+    traits: BackendTraits, numerics: Numerics, operator: str, calls: Iterable[Callable[[Any], Any]]
 ) -> Coverage:
-    """Each of `calls` makes one of the model's calls of the operator on a backend."""
-    if operator in traits.own:
+    """Return how the backend that `traits` describes would run `operator` for a traced model.
+
+    Each of `calls` takes a backend and repeats one of the model's calls of the operator on it. Only Ascend
+    needs them, because its kernels support only some shapes and dtypes.
+    """
+    if operator in traits.overrides:
         if traits.name != "ascend":
             return Coverage("fused")
-        if causes := sorted(set(filter(None, (_ascend_obstacle(numerics, call) for call in calls)))):
+        if causes := sorted(set(filter(None, (_ascend_fallback_cause(numerics, call) for call in calls)))):
             return Coverage("reference", ", ".join(causes), slow=True)
         return Coverage("fused", "tensor code" if operator in ASCEND_TENSOR_CODE else "")
     if not hasattr(Backend, operator):
         return Coverage("missing")
     if operator in FUSIONS:
-        return Coverage("reference", "by its parts")
+        return Coverage("reference", "unfused")  # The operators that it is made of are listed separately.
     if operator in traits.left_to_torch:
-        return Coverage("reference", "as fast")
+        return Coverage("reference", "needs no kernel")
     return Coverage("reference", slow=True)
 
 
-class _Stopped(Exception):
-    """With the cause of a fallback, if there was one."""
+class _DryRunStopped(Exception):
+    """Ends a dry run of an operator. The message is the cause of the fallback, or empty if there was none."""
 
 
-class _NoComputing(TorchDispatchMode):  # type: ignore[no-untyped-call]
+class _StopAtCompute(TorchDispatchMode):  # type: ignore[no-untyped-call]
+    """Ends a dry run at the first torch operation that is not a view."""
+
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
         return False  # Otherwise torch imports its compiler, which takes seconds.
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if not func.is_view:
-            raise _Stopped("")
+            raise _DryRunStopped("")
         return func(*args, **(kwargs or {}))
 
 
 class _DryAscend(AscendBackend):
+    """Runs the Ascend backend's shape and dtype checks without an NPU, and raises instead of falling back."""
+
     accelerator: Accelerator | None = None
 
     def __init__(self) -> None:
         self.device, self._metadata, self._rotary_tables = torch.device("cpu"), None, {}
 
     def fall_back(self, operator: str, cause: str) -> None:
-        raise _Stopped(cause)
+        raise _DryRunStopped(cause)
 
     def linear(self, x: Any, weight: Any, bias: Any = None) -> Any:
-        """A matrix meets its limits when it is bound."""
+        """Bind an empty matrix of the weight's shape and format, because `bind` checks a matmul's limits."""
         stack = {"values": x.as_strided((weight.experts or weight.count, 0), (0, 0))}
         return self.bind(PackedMatrices(stack, weight.format, weight.outputs, weight.inputs))
 
 
-def _ascend_obstacle(numerics: Numerics, call: Callable[[Any], Any]) -> str:
-    """An operator checks its limits first, so it need only run until it would compute or call torch_npu."""
+def _ascend_fallback_cause(numerics: Numerics, call: Callable[[Any], Any]) -> str:
+    """Return why Ascend would use the reference code for `call`, or "" if it would use its own.
+
+    Each operator checks its limits first, so the call only has to run until it would compute or use
+    torch_npu.
+    """
     ops = _DryAscend()
     ops.prepare(numerics)
     try:
-        with contextlib.suppress(AttributeError, KeyError), _NoComputing():  # type: ignore[no-untyped-call]
+        with (
+            contextlib.suppress(AttributeError, KeyError),
+            _StopAtCompute(),  # type: ignore[no-untyped-call]
+        ):
             call(ops)
-    except _Stopped as stop:
+    except _DryRunStopped as stop:
         return str(stop)
     return ""

@@ -1,4 +1,4 @@
-"""A model's declared weights, quickly: one expert stands for all of its layer."""
+"""Collects the weights that a model declares. For speed, each MoE layer declares only its first expert."""
 
 import math
 from collections.abc import Iterable, Sequence
@@ -9,37 +9,44 @@ from daybreak_engine.layers.parameters import Matrix, P, Parameter, Part, Tensor
 
 
 @dataclass(frozen=True)
-class Declared:
+class DeclaredWeight:
+    """Holds a declared weight and its place in the model."""
+
     parameter: Parameter
     part: Part
-    layer_index: int | None  # None after the last layer, and in a tower.
-    experts: int = 0  # How many routed experts it stands for.
+    layer_index: int | None  # None after the last decoder layer, and in the vision encoder.
+    experts: int = 0  # For a routed expert's weight, the number of experts in its layer. Otherwise 0.
 
 
 @dataclass(frozen=True)
 class TraceScope(WeightScope):
-    held: list[Declared] = field(default_factory=list)
-    _experts: dict[str, int] = field(default_factory=dict)  # By prefix.
+    """Records each declared weight in `declarations`, and gives every MoE layer a shard of one expert."""
+
+    declarations: list[DeclaredWeight] = field(default_factory=list)
+    _experts: dict[str, int] = field(default_factory=dict)  # Each MoE layer's expert count, by prefix.
 
     def shard(self, division: ShardedDimension) -> range:
-        share = super().shard(division)
+        shard = super().shard(division)
         if division.among != "experts":
-            return share
+            return shard
         self._experts[self.prefix] = division.count
         return range(1)
 
     def matrices(self, experts: Sequence[Sequence[TensorSlice]], gated: bool = False) -> Matrix:
         matrix = super().matrices(experts, gated)
-        self.held[-1] = replace(self.held[-1], experts=self._experts.get(self.prefix, 0))
+        self.declarations[-1] = replace(self.declarations[-1], experts=self._experts.get(self.prefix, 0))
         return matrix
 
     def _declare(self, parameter: P) -> P:
-        self.held.append(Declared(parameter, self.part, self.layer_index))
+        self.declarations.append(DeclaredWeight(parameter, self.part, self.layer_index))
         return super()._declare(parameter)
 
 
-def count_parameters(declared: Iterable[Declared], top_k: int | None = None) -> int:
-    """A tied tensor counts once. With `top_k`, only that many of a layer's experts do."""
+def count_parameters(declared: Iterable[DeclaredWeight], top_k: int | None = None) -> int:
+    """Return the number of parameters in the checkpoint tensors behind the declared weights.
+
+    A tied tensor counts once. With `top_k`, each MoE layer counts only that many of its routed experts.
+    """
     sizes = {
         source.name: math.prod(source.shape) * ((top_k or each.experts) if each.experts else 1)
         for each in declared
@@ -48,8 +55,8 @@ def count_parameters(declared: Iterable[Declared], top_k: int | None = None) -> 
     return sum(sizes.values())
 
 
-def joined_shape(sources: Sequence[TensorSlice]) -> tuple[int, ...]:
-    """That of an `Array`, before it is transposed."""
+def concatenated_shape(sources: Sequence[TensorSlice]) -> tuple[int, ...]:
+    """Return the shape of an `Array`'s concatenated sources, before any transposing."""
     first = sources[0]
     rest = (len(first.columns),) if first.columns else first.shape[1:]
     return sum(len(source.rows or range(source.shape[0])) for source in sources), *rest

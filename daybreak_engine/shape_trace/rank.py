@@ -1,4 +1,4 @@
-"""One tensor rank's share of every layer: its weights, its state, and the work of a row."""
+"""Traces one tensor-parallel rank's shard of a model: its weights, its state and its work per token."""
 
 import copy
 import math
@@ -25,38 +25,54 @@ from daybreak_engine.models.decoder import DecoderLayer
 from daybreak_engine.runner.forward import PipelineStage
 from daybreak_engine.runner.input_buffers import InputBuffers
 from daybreak_engine.scheduler.step import ScheduledRequest
-from daybreak_engine.shape_trace.declarations import TraceScope, joined_shape
-from daybreak_engine.shape_trace.packing import Packing
-from daybreak_engine.shape_trace.tracer import TracedGroup, Tracer, zeros
-from daybreak_engine.shape_trace.work import States, Work
+from daybreak_engine.shape_trace.declarations import TraceScope, concatenated_shape
+from daybreak_engine.shape_trace.packing import PackingEstimator
+from daybreak_engine.shape_trace.tracer import ShapeTracer, TracedGroup, zeros
+from daybreak_engine.shape_trace.work import CacheTensors, Work
 
-MAX_SIDE = 1 << 24  # A trace makes real rows.
+MAX_SIDE = 1 << 24  # The limit on a weight's dimensions, because a trace allocates real activation rows.
 
 
 @dataclass(frozen=True)
 class TextTrace:
+    """Holds the operator calls that one token causes in the language model, and its activation sizes."""
+
     layers: list[Counter[Work]]  # The first includes the embedding, and the last excludes its MLP.
     logits: Counter[Work]  # The last MLP, the final norm and the LM head, for each row that is sampled.
-    transfer_bytes: list[int]  # What each layer gives the next.
-    peak_bytes: int  # Of a row's activations.
+    transfer_bytes: list[int]  # For each layer, the bytes per token that it passes to the next.
+    peak_bytes: int  # The peak size of one token's live activations.
 
 
 @dataclass(frozen=True)
 class ImageTrace:
-    """An image is several pictures, each `scale` times as large as the one whose work this is."""
+    """Holds the vision encoder's operator calls for one small tile, and the factors for a whole image.
+
+    The image is encoded as `tiles` tiles, each with `scale` times the pixels of the traced one. It becomes
+    `tokens` prompt tokens.
+    """
 
     work: Counter[Work]
-    images: int
+    tiles: int
     scale: float
     tokens: int
 
 
 class RankTrace:
+    """Builds one tensor-parallel rank's shard of every layer without weights, and traces it on demand."""
+
     def __init__(
-        self, model: Model, packing: Packing, tensor: int = 1, context: int = 1, expert_parallel: bool = False
+        self,
+        model: Model,
+        packing: PackingEstimator,
+        tensor: int = 1,
+        context: int = 1,
+        expert_parallel: bool = False,
     ) -> None:
-        """Of the last tensor rank, since an unequal share is largest there."""
-        self.model, self.packing, self.tracer = model, packing, Tracer(packing.traits.page_tokens)
+        """Build the shard of the last tensor-parallel rank, which is the largest if a split is uneven.
+
+        `tensor` and `context` are the tensor parallel and decode context parallel sizes.
+        """
+        self.model, self.packing, self.tracer = model, packing, ShapeTracer(packing.traits.page_tokens)
         self._placement = Placement(
             TracedGroup(tensor, tensor - 1, tracer=self.tracer),
             TracedGroup(context, 0, tracer=self.tracer),
@@ -64,7 +80,7 @@ class RankTrace:
         )
         self.scope = TraceScope(self.tracer, self._placement)
         self.network = build_network(self.scope, model)
-        for source in (source for each in self.scope.held for source in each.parameter.sources):
+        for source in (source for each in self.scope.declarations for source in each.parameter.sources):
             if max(source.shape, default=0) > MAX_SIDE:
                 raise SetupError(
                     f"The config makes {source.name} {list(source.shape)}, and no side may be longer than "
@@ -73,10 +89,11 @@ class RankTrace:
 
     @cached_property
     def sizes(self) -> dict[int, int]:
-        """The bytes of each declared weight, by its identity. Of routed experts, one's."""
-        return {id(each): self.packing.bytes(each) for each in self.scope.held}
+        """Map the `id` of each declared weight to its bytes in memory. Routed experts count as one expert."""
+        return {id(each): self.packing.bytes(each) for each in self.scope.declarations}
 
     def state(self, layers: range | None = None) -> StateLayout:
+        """Return this rank's shard of the KV cache and recurrent state, for `layers` or for all layers."""
         numerics = self.packing.numerics
         sizes = partial(state_bytes, kv_dtype=numerics.kv_dtype)
         return shard_state(
@@ -85,6 +102,7 @@ class RankTrace:
 
     @cached_property
     def text(self) -> TextTrace:
+        """Trace one token through the language model, and return the work of each layer."""
         self._bind()
         tracer, network = self.tracer, copy.copy(self.network)
         layers: list[Counter[Work]] = [Counter() for _ in range(network.num_layers)]
@@ -92,7 +110,7 @@ class RankTrace:
         transfer_bytes: list[int] = []
 
         def traced(number: int, layer: DecoderLayer) -> DecoderLayer:
-            """Return a copy of the layer that counts its work apart and measures its output."""
+            """Return a copy of the layer that counts its own work separately and measures its output."""
             indices_bytes = 0
 
             def forward_attention(residual: Residual, context: ForwardContext) -> Residual:
@@ -123,7 +141,11 @@ class RankTrace:
         return TextTrace(layers, logits, transfer_bytes, peak)
 
     def image(self, size: tuple[int, int]) -> ImageTrace:
-        """The tower runs on the smallest form of the image, which is quick."""
+        """Trace the vision encoder, and return the work for an image of `size` pixels (width, height).
+
+        For speed, the encoder runs on the low-detail form of the image, and the result says how to scale that
+        up.
+        """
         layout, encoder, image = (
             load_image_processor(self.model),
             self.network.vision_encoder,
@@ -135,26 +157,32 @@ class RankTrace:
         self.tracer.work = Counter()
         *_, rows = encoder([zeros(small)])
         assert rows is not None
-        images, scale = math.prod(full[:-3]), math.prod(full[-3:]) / math.prod(small)
-        return ImageTrace(self.tracer.work, images, scale, round(len(rows) * images * scale))
+        tiles, scale = math.prod(full[:-3]), math.prod(full[-3:]) / math.prod(small)
+        return ImageTrace(self.tracer.work, tiles, scale, round(len(rows) * tiles * scale))
 
     def _bind(self) -> None:
-        for declared in self.scope.held:
+        """Give each declared weight a placeholder value, so that the forward pass can run."""
+        for declared in self.scope.declarations:
             if not isinstance(parameter := declared.parameter, Array):
                 parameter.value = self.packing.weight(declared)
                 continue
-            shape = joined_shape(parameter.sources)
+            shape = concatenated_shape(parameter.sources)
             value = torch.zeros(shape[1:]).expand(shape) if parameter.is_table else zeros(shape)
             parameter.value = value.flatten(1).T if parameter.transposed else value
 
     def _pools(self) -> dict[str, torch.Tensor]:
-        """One page and a spare one, and one slot."""
+        """Return minimal cache tensors by name, and register them with the tracer.
+
+        A paged state gets one page and a spare page, and a recurrent state gets one state slot.
+        """
         layout, dtype, tokens = self.state(), self.packing.numerics.kv_dtype, self.tracer.page_tokens
         pages = {
             state.name: zeros((2, state.heads, tokens // state.pool, state.width), dtype_of(state, dtype))
             for state in layout.paged
         }
         slots = {state.name: zeros((1, *state.shape)) for state in layout.slots}
-        turn = tokens * self._placement.context.size
-        self.tracer.states = States(set(map(id, pages.values())), set(map(id, slots.values())), turn)
+        tokens_per_page = tokens * self._placement.context.size
+        self.tracer.states = CacheTensors(
+            set(map(id, pages.values())), set(map(id, slots.values())), tokens_per_page
+        )
         return pages | slots

@@ -1,7 +1,7 @@
-"""A backend that notes each call, and answers with zeros.
+"""Implements a backend that records each operator call and returns zeros.
 
-The reference runs once for each operator and shape, to give the result's shape. So a new operator needs
-no code here, unless it multiplies by a matrix.
+The reference backend runs once for each operator and set of argument shapes, to find the result's shape. A
+new operator therefore needs no code here, unless it multiplies by a weight matrix.
 """
 
 import inspect
@@ -20,36 +20,41 @@ from torch import Tensor
 from daybreak_engine.backends.forward_batch import ForwardBatch, Int8Pages
 from daybreak_engine.backends.reference import FUSIONS, OPERATORS, Backend, IndexerInputs
 from daybreak_engine.distributed.collectives import GroupCoordinator
-from daybreak_engine.shape_trace.work import RULES, States, Work, work_of
+from daybreak_engine.shape_trace.work import RULES, CacheTensors, Work, work_of
 
 
 def zeros(shape: Sequence[int], dtype: torch.dtype = torch.float32) -> Tensor:
-    """They take no memory until they are written."""
+    """Return a tensor of zeros that takes no physical memory until it is written."""
     *rest, width = shape
     return torch.from_numpy(np.zeros((*rest, max(width, 1) * dtype.itemsize), np.uint8)).view(dtype)[
         ..., :width
     ]
 
 
-class Tracer(Backend):
+class ShapeTracer(Backend):
+    """Counts operator calls by their `Work`, and tracks the peak size of the live activations."""
+
     def __init__(self, page_tokens: int) -> None:
         super().__init__(torch.device("cpu"))
         self._reference = Backend(self.device)
         self.page_tokens = self._reference.page_tokens = page_tokens
-        self.states = States((), (), page_tokens)
-        self.work: Counter[Work] = Counter()  # Where calls are counted. The caller swaps it between layers.
-        # By operator, one call of each shape, to be made again on another backend.
+        self.states = CacheTensors((), (), page_tokens)
+        self.work: Counter[Work] = Counter()  # The call counts. The caller replaces this for each layer.
+        # For each operator, one call per set of shapes, as a function that repeats it on another backend.
         self.calls: defaultdict[str, list[Callable[[Any], Any]]] = defaultdict(list)
         self.peak_bytes = 0
         self._live: dict[int, int] = {}  # The sizes of the results that are still in use, by address.
-        self._known: dict[Hashable, tuple[Work, Any]] = {}
+        self._known: dict[Hashable, tuple[Work, Any]] = {}  # Work and result, by operator and shapes.
         for name in {*OPERATORS, *RULES}:
             setattr(self, name, partial(self._call, name))
         for name in FUSIONS:
             setattr(self, name, partial(self._fusion, name))
 
     def __getattr__(self, name: str) -> Callable[..., Tensor]:
-        """An operator that the reference lacks is taken to give what it is given."""
+        """Return a stub for an operator that the reference lacks, which returns its first argument.
+
+        The stub records the operator's name, so that `daybreak inspect` can report it as missing.
+        """
         if name.startswith("_"):
             raise AttributeError(name)
 
@@ -60,29 +65,37 @@ class Tracer(Backend):
         return missing
 
     def _fusion(self, name: str, *arguments: Any, **named: Any) -> Any:
+        """Record that a fused operator was called, and trace the operators that it is made of."""
         self.calls.setdefault(name, [])
         return getattr(Backend, name)(self, *arguments, **named)
 
     def _call(self, name: str, *arguments: Any, **named: Any) -> Any:
+        """Count one call of the operator `name`, and return zeros in the shape of its result."""
         if named:
             arguments = _signature(name).bind(self, *arguments, **named).args[1:]
-        key = name, _outline(arguments)
+        key = name, _shape_key(arguments)
         if key not in self._known:
             result = self._result(name, arguments)
             self._known[key] = work_of(name, arguments, result, self.states), result
-            self.calls[name].append(methodcaller(name, *self._stand_in(arguments)))
+            self.calls[name].append(methodcaller(name, *self._untracked(arguments)))
         work, result = self._known[key]
         self.work[work] += 1
-        return tuple(map(self._like, result)) if isinstance(result, tuple) else self._like(result)
+        return (
+            tuple(map(self._allocate_like, result))
+            if isinstance(result, tuple)
+            else self._allocate_like(result)
+        )
 
     def _result(self, name: str, arguments: Sequence[Any]) -> Any:
+        """Return a result of the right shape. Matmuls cannot use the reference, as weights have no values."""
         if name == "linear":
             return zeros((len(arguments[0]), arguments[1].count * arguments[1].outputs))
         if name == "fused_experts":
             return zeros((len(arguments[0]), arguments[4].outputs))
         return getattr(self._reference, name)(*arguments)
 
-    def _like(self, result: Tensor | None) -> Tensor | None:
+    def _allocate_like(self, result: Tensor | None) -> Tensor | None:
+        """Return new zeros shaped like `result`, which count towards `peak_bytes` until they are freed."""
         if result is None:
             return None
         x = zeros(result.shape, result.dtype)
@@ -92,13 +105,16 @@ class Tracer(Backend):
         self.peak_bytes = max(self.peak_bytes, sum(self._live.values()))
         return x
 
-    def _stand_in(self, value: Any) -> Any:
-        """For keeping, since a result that was kept itself would count towards every later peak."""
+    def _untracked(self, value: Any) -> Any:
+        """Return `value` with its live activations replaced by untracked zeros, for storing in `calls`.
+
+        Storing an activation itself would keep it alive, and add its size to every later peak.
+        """
         if isinstance(value, Tensor) and value.untyped_storage().data_ptr() in self._live:
             return zeros(value.shape, value.dtype)
         if isinstance(value, IndexerInputs):
-            return IndexerInputs(*map(self._stand_in, vars(value).values()))
-        return type(value)(map(self._stand_in, value)) if type(value) in (list, tuple) else value
+            return IndexerInputs(*map(self._untracked, vars(value).values()))
+        return type(value)(map(self._untracked, value)) if type(value) in (list, tuple) else value
 
 
 @cache
@@ -106,33 +122,37 @@ def _signature(name: str) -> inspect.Signature:
     return inspect.signature(getattr(Backend, name))
 
 
-def _outline(value: Any) -> Hashable:
+def _shape_key(value: Any) -> Hashable:
+    """Return a hashable key for an argument, in which tensors are reduced to their shapes and dtypes."""
     if isinstance(value, Tensor):
         return value.shape, value.dtype
     if isinstance(value, IndexerInputs | Int8Pages):
-        return _outline(list(vars(value).values()))
+        return _shape_key(list(vars(value).values()))
     if isinstance(value, list | tuple):
-        return tuple(map(_outline, value))
+        return tuple(map(_shape_key, value))
     return None if isinstance(value, ForwardBatch) else value
 
 
 @dataclass(frozen=True, kw_only=True)
 class TracedGroup(GroupCoordinator):
-    """Ranks that all hold what this one does. Each collective counts the bytes that a ring would send."""
+    """Simulates a process group in which every rank has the same data.
 
-    tracer: Tracer
+    Each collective records the bytes that one rank would send with a ring algorithm.
+    """
+
+    tracer: ShapeTracer
 
     def all_gather(self, x: Tensor) -> Tensor:
-        self._count_link_bytes("gather", x.nbytes * (self.size - 1))
+        self._count_link_bytes("all_gather", x.nbytes * (self.size - 1))
         return x.expand(self.size, *x.shape)
 
     def all_reduce(self, *xs: Tensor) -> Tensor:
         x = torch.cat(xs, dim=1)
-        self._count_link_bytes("sum", 2 * x.nbytes * (self.size - 1) / self.size)
+        self._count_link_bytes("all_reduce", 2 * x.nbytes * (self.size - 1) / self.size)
         return x
 
     def all_to_all(self, x: Tensor) -> Tensor:
-        self._count_link_bytes("swap", x.nbytes * (self.size - 1) / self.size)
+        self._count_link_bytes("all_to_all", x.nbytes * (self.size - 1) / self.size)
         return x
 
     def _count_link_bytes(self, name: str, size: float) -> None:

@@ -1,4 +1,8 @@
-"""What one call of an operator has to compute, read and send."""
+"""Works out how much one operator call computes, reads and sends.
+
+`RULES` has a function for each operator that multiplies by a weight or attends to keys. A rule takes the
+default `Work`, the `CacheTensors` and the operator's own arguments, and returns the completed `Work`.
+"""
 
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
@@ -8,43 +12,52 @@ from torch import Tensor
 
 from daybreak_engine.backends.forward_batch import Int8Pages
 from daybreak_engine.backends.reference import IndexerInputs
-from daybreak_engine.shape_trace.packing import Weight
+from daybreak_engine.shape_trace.packing import TracedWeight
 
-# A recurrence decays its state, reads it twice and writes it.
+# The delta rule decays each value of its recurrent state, reads it twice and updates it.
 PRODUCTS_PER_STATE_VALUE = 4
 
 
 class Work(NamedTuple):
-    """Products are multiply-adds. An amount is for each row, unless it says otherwise."""
+    """Describes the cost of one operator call, in units that scale to any batch and context length.
+
+    Products are multiply-adds. Each amount is for one row (token), unless its comment says otherwise.
+    """
 
     operator: str
     activation_bytes: int = 0
-    arithmetic: str = "attention"
+    arithmetic: str = "attention"  # The key of the rate in a hardware profile's `tera_operations`.
     products: int = 0
-    weight_bytes: int = 0  # For a step.
-    # If routed, the layer's experts and a row's. Products and weight bytes are then for one.
+    weight_bytes: int = 0  # Read once per step.
+    # For routed experts, the layer's expert count and the experts per token. `products` and `weight_bytes`
+    # are then for one expert.
     experts: int = 0
     top_k: int = 0
-    exchanged_bytes: int = 0  # What a row takes to another replica's experts, and brings back.
-    # For each token that is attended to, of which a selection keeps `most_keys`.
+    exchanged_bytes: int = 0  # Sent to another data-parallel replica's experts, and received back.
+    # The cost of each token that a row attends to. Sparse attention reads at most `max_keys` tokens.
     key_products: float = 0
     key_bytes: float = 0
     max_keys: int | None = None
-    slot_bytes: int = 0  # For each sequence.
-    link_bytes: float = 0  # To the other tensor ranks.
+    slot_bytes: int = 0  # Recurrent state read and written, per sequence.
+    link_bytes: float = 0  # Sent to the other tensor-parallel ranks.
 
 
 @dataclass(frozen=True)
-class States:
-    """The identities of a batch's state tensors."""
+class CacheTensors:
+    """Identifies a batch's KV cache and recurrent state tensors by `id`, to tell them from activations."""
 
     pages: Collection[int]
     slots: Collection[int]
-    page_tokens: int  # The tokens of a context, over all ranks, for each page that this rank holds.
+    # The context tokens that one page covers, counting those on the other decode context parallel ranks.
+    page_tokens: int
 
 
-def work_of(operator: str, arguments: Sequence[Any], result: Any, states: States) -> Work:
-    """An operator with no rule costs the activations that it passes over, and any recurrent state."""
+def work_of(operator: str, arguments: Sequence[Any], result: Any, states: CacheTensors) -> Work:
+    """Return the cost of a call of `operator` with these arguments and this result.
+
+    An operator with no rule costs only the activations that it reads and writes, and the update of any
+    recurrent state among its arguments.
+    """
     tensors = list(tensors_in([*arguments, result]))
     pages = [x[0] for x in tensors if id(x) in states.pages]
     slots = [x[0] for x in tensors if id(x) in states.slots]
@@ -64,6 +77,7 @@ def work_of(operator: str, arguments: Sequence[Any], result: Any, states: States
 
 
 def tensors_in(values: Iterable[Any]) -> Iterator[Tensor]:
+    """Yield every tensor in `values`, including those inside sequences and argument bundles."""
     for value in values:
         if isinstance(value, Tensor):
             yield value
@@ -73,16 +87,16 @@ def tensors_in(values: Iterable[Any]) -> Iterator[Tensor]:
             yield from tensors_in(vars(value).values())
 
 
-def _products(weight: Weight) -> int:
+def _products(weight: TracedWeight) -> int:
     return weight.passes * weight.count * weight.outputs * weight.inputs
 
 
-def _linear(work: Work, _: States, x: Tensor, weight: Weight, *__: Any) -> Work:
+def _linear(work: Work, _: CacheTensors, x: Tensor, weight: TracedWeight, *__: Any) -> Work:
     products = len(x) * _products(weight)
     return work._replace(arithmetic=weight.arithmetic, products=products, weight_bytes=weight.bytes)
 
 
-def _fused_experts(work: Work, _: States, x: Tensor, topk_weights: Tensor, *rest: Any) -> Work:
+def _fused_experts(work: Work, _: CacheTensors, x: Tensor, topk_weights: Tensor, *rest: Any) -> Work:
     _topk_ids, gate_up, down, _gating = rest
     return work._replace(
         arithmetic=gate_up.arithmetic,
@@ -94,28 +108,32 @@ def _fused_experts(work: Work, _: States, x: Tensor, topk_weights: Tensor, *rest
     )
 
 
-def _paged_attention(work: Work, states: States, queries: Tensor, keys: Tensor, *_: Any) -> Work:
+def _paged_attention(work: Work, states: CacheTensors, queries: Tensor, keys: Tensor, *_: Any) -> Work:
     return work._replace(key_products=2 * queries.numel() * keys.shape[2] / states.page_tokens)
 
 
-def _full_attention(work: Work, _: States, queries: Tensor, keys: Tensor, *__: Any) -> Work:
+def _full_attention(work: Work, _: CacheTensors, queries: Tensor, keys: Tensor, *__: Any) -> Work:
     return work._replace(key_products=2 * queries.numel() * len(keys))
 
 
-def _latent_attention(work: Work, states: States, queries: Tensor, extra: Tensor | None, *rest: Any) -> Work:
+def _latent_attention(
+    work: Work, states: CacheTensors, queries: Tensor, q_pe: Tensor | None, *rest: Any
+) -> Work:
     latents, _k_pe, _batch, topk_indices, _scale = rest
-    products = 2 * queries.numel() + (0 if extra is None else extra.numel())
+    products = 2 * queries.numel() + (0 if q_pe is None else q_pe.numel())
     return work._replace(
         key_products=products * latents.shape[2] / states.page_tokens,
         max_keys=None if topk_indices is None else topk_indices.shape[1],
     )
 
 
-def _indexer_topk(work: Work, states: States, queries: Tensor, _: Tensor, keys: Tensor, *__: Any) -> Work:
+def _indexer_topk(
+    work: Work, states: CacheTensors, queries: Tensor, _: Tensor, keys: Tensor, *__: Any
+) -> Work:
     return work._replace(key_products=queries.numel() * keys.shape[2] / states.page_tokens)
 
 
-def _indexer_topk_with_scores(work: Work, states: States, index: IndexerInputs, *_: Any) -> Work:
+def _indexer_topk_with_scores(work: Work, states: CacheTensors, index: IndexerInputs, *_: Any) -> Work:
     return _indexer_topk(work, states, index.queries, index.head_weights, index.keys)
 
 

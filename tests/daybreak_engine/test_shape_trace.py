@@ -1,4 +1,4 @@
-"""A survey, against the same model loaded and run."""
+"""Compares shape traces with the same models when they are really loaded and run."""
 
 import math
 from collections import Counter
@@ -21,8 +21,8 @@ from daybreak_engine.layers.parameters import Matrix, WeightScope
 from daybreak_engine.models import build_network
 from daybreak_engine.numerics import choose_numerics
 from daybreak_engine.runner.model_runner import ModelRunner
-from daybreak_engine.shape_trace.backends import Traits, coverage, traits_of
-from daybreak_engine.shape_trace.packing import Packing
+from daybreak_engine.shape_trace.backends import BackendTraits, coverage, traits_of
+from daybreak_engine.shape_trace.packing import PackingEstimator
 from daybreak_engine.shape_trace.rank import RankTrace
 from daybreak_engine.weights.loader import load_model
 from testkit.engine import all_logits, embeddings_of
@@ -30,10 +30,10 @@ from tests.quant.formats import convert
 from tests.quant.test_formats import FORMATS
 
 
-def rank_trace_of(settings, backend="cpu", **widths):
+def rank_trace_of(settings, backend="cpu", **parallel_sizes):
     model = open_model(settings)
     numerics = choose_numerics(settings, model, on_cpu=backend == "cpu")
-    return RankTrace(model, Packing(model, numerics, traits_of(backend)), **widths)
+    return RankTrace(model, PackingEstimator(model, numerics, traits_of(backend)), **parallel_sizes)
 
 
 def assert_weights_take_what_is_predicted(folder, cache, **options):
@@ -41,7 +41,7 @@ def assert_weights_take_what_is_predicted(folder, cache, **options):
     loaded = load_model(settings, open_model(settings), "text")
     packed = max(path.stat().st_size for path in cache.glob("weights/*.pack"))
     footprint = footprint_of(rank_trace_of(settings))
-    # A tiny model's index and padding are not negligible.
+    # The tolerance covers the packed file's index and padding, which matter in a tiny model.
     assert footprint.weight_bytes[footprint.scheme].text == pytest.approx(packed, rel=0.03)
     return loaded, footprint
 
@@ -60,15 +60,15 @@ def test_weights_and_state_take_what_is_predicted(checkpoint, tmp_path, family, 
 
 
 @pytest.mark.parametrize("name", FORMATS)
-def test_so_do_stored_formats(checkpoint, tmp_path, name):
+def test_stored_quantized_formats_take_what_is_predicted(checkpoint, tmp_path, name):
     folder, _ = convert(checkpoint("qwen2"), tmp_path, FORMATS[name])
     _, footprint = assert_weights_take_what_is_predicted(folder, tmp_path / "cache")
     stored = sum(x.nbytes for path in folder.glob("*.safetensors") for x in load_file(path).values())
-    # Rows are short here, so the types of their scales count.
+    # Rows are short here, so the dtype of their scales affects the size.
     assert footprint.checkpoint_bytes == pytest.approx(stored, rel=0.06)
 
 
-def test_and_mxfp4_experts(checkpoint, tmp_path):
+def test_mxfp4_experts_take_what_is_predicted(checkpoint, tmp_path):
     assert_weights_take_what_is_predicted(checkpoint("kimi_k31", mxfp4=True), tmp_path)
 
 
@@ -88,7 +88,7 @@ def test_a_trace_has_the_calls_of_a_real_step(checkpoint, family, monkeypatch):
 
         monkeypatch.setattr(loaded.ops, name, counted)
     all_logits(runner, [5])
-    del calls["copy"]  # The runner's own, of the logits.
+    del calls["copy"]  # The runner copies the logits itself, outside the model.
     trace, traced = rank_trace_of(settings).text, Counter()
     for work, count in sum(trace.layers, trace.logits).items():
         traced[work.operator] += count
@@ -110,28 +110,32 @@ def test_work_follows_the_textbook_formulas(checkpoint):
 
 def test_ranks_divide_the_work_and_add_collectives(checkpoint):
     settings = Settings(model=str(checkpoint("kimi_k31")))
-    whole, halved, spread = (
-        list(rank_trace_of(settings, **widths).text.layers[3].elements())
-        for widths in ({}, {"tensor": 2}, {"tensor": 2, "context": 2})
+    unsharded, halved, context_parallel = (
+        list(rank_trace_of(settings, **parallel_sizes).text.layers[3].elements())
+        for parallel_sizes in ({}, {"tensor": 2}, {"tensor": 2, "context": 2})
     )
 
     def attention(work, amount):
         return sum(getattr(each, amount) for each in work if "latent_attention" in each.operator)
 
-    assert attention(whole, "key_products") == 2 * attention(halved, "key_products") > 0
-    assert attention(halved, "key_products") == attention(spread, "key_products")
+    assert attention(unsharded, "key_products") == 2 * attention(halved, "key_products") > 0
+    assert attention(halved, "key_products") == attention(context_parallel, "key_products")
     assert (
-        attention(whole, "key_bytes") == attention(halved, "key_bytes") == 2 * attention(spread, "key_bytes")
+        attention(unsharded, "key_bytes")
+        == attention(halved, "key_bytes")
+        == 2 * attention(context_parallel, "key_bytes")
     )
-    assert [sum(bool(each.link_bytes) for each in work) for work in (whole, halved)] == [0, 2]
-    assert sum(bool(each.link_bytes) for each in spread) > 2
+    assert [sum(bool(each.link_bytes) for each in work) for work in (unsharded, halved)] == [0, 2]
+    assert sum(bool(each.link_bytes) for each in context_parallel) > 2
 
 
 @pytest.mark.parametrize(("family", "spreads"), [("llama", False), ("kimi_k31", False), ("kimi_k31", True)])
-def test_a_rank_holds_the_matrices_that_the_engine_gives_it(checkpoint, family, spreads):
-    rank_trace = rank_trace_of(Settings(model=str(checkpoint(family))), tensor=2, expert_parallel=spreads)
+def test_a_rank_holds_the_matrices_that_the_engine_gives_it(checkpoint, family, expert_parallel):
+    rank_trace = rank_trace_of(
+        Settings(model=str(checkpoint(family))), tensor=2, expert_parallel=expert_parallel
+    )
     scope = WeightScope(
-        Backend(torch.device("cpu")), Placement(GroupCoordinator(2, 1), expert_parallel=spreads)
+        Backend(torch.device("cpu")), Placement(GroupCoordinator(2, 1), expert_parallel=expert_parallel)
     )
     build_network(scope, rank_trace.model)
 
@@ -139,7 +143,8 @@ def test_a_rank_holds_the_matrices_that_the_engine_gives_it(checkpoint, family, 
         return sum(math.prod(s.matrix_shape) for s in parameter.sources) * isinstance(parameter, Matrix)
 
     traced = sum(
-        values(each.parameter) * (each.experts // (1 + spreads) or 1) for each in rank_trace.scope.held
+        values(each.parameter) * (each.experts // (1 + expert_parallel) or 1)
+        for each in rank_trace.scope.declarations
     )
     assert traced == sum(values(parameter) for _, parameter in scope.declared)
 
@@ -151,7 +156,7 @@ def test_an_image_has_as_many_tokens_as_the_vision_encoder_gives(checkpoint, fam
     assert rank_trace.image(size).tokens == len(embeddings_of(checkpoint(family), pixels))
 
 
-def test_a_rows_activations_are_a_few_of_its_widths_whatever_was_traced_before(checkpoint):
+def test_peak_activation_bytes_are_small_and_independent_of_earlier_traces(checkpoint):
     first, second = (rank_trace_of(Settings(model=str(checkpoint("idefics3")))) for _ in range(2))
     second.image((600, 300))
     widest = max(work.activation_bytes for work in first.text.layers[0])
@@ -161,7 +166,7 @@ def test_a_rows_activations_are_a_few_of_its_widths_whatever_was_traced_before(c
 def test_coverage_agrees_with_the_backends_own_reports():
     from daybreak_engine.backends.triton.backend import LEFT_TO_TORCH, TritonBackend
 
-    assert traits_of("triton") == Traits.of(TritonBackend, LEFT_TO_TORCH)
+    assert traits_of("triton") == BackendTraits.of(TritonBackend, LEFT_TO_TORCH)
     slow = [name for name in OPERATORS if coverage(traits_of("cpu"), None, name, []).slow]
     assert slow == CpuBackend(1).fallbacks
 
@@ -169,7 +174,7 @@ def test_coverage_agrees_with_the_backends_own_reports():
 def test_ascend_keeps_mxfp4_as_two_int4_codes(checkpoint):
     settings = Settings(model=str(checkpoint("kimi_k31", mxfp4=True)))
     on_cpu, on_npu = (
-        sum(rank_trace.sizes[id(each)] for each in rank_trace.scope.held if each.experts)
+        sum(rank_trace.sizes[id(each)] for each in rank_trace.scope.declarations if each.experts)
         for rank_trace in (rank_trace_of(settings), rank_trace_of(settings, "ascend"))
     )
     assert on_npu == 2 * on_cpu

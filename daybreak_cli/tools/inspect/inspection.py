@@ -1,4 +1,7 @@
-"""Everything that `daybreak inspect` finds out. Its fields are the keys of `--json`."""
+"""Checks a model's config, tensor headers, tokenizer, chat template and image settings.
+
+Weight values are never read, so damage inside a tensor shows only in `daybreak verify` or at start-up.
+"""
 
 import math
 from dataclasses import dataclass, field
@@ -8,16 +11,16 @@ from typing import Any
 import torch
 
 from daybreak_cli.output import count_text
-from daybreak_cli.tools.inspect.nearest import Likeness, rank_families
+from daybreak_cli.tools.inspect.nearest import FamilyMatch, rank_families
 from daybreak_cli.tools.inspect.structure import (
     LayerKind,
-    Operator,
-    Parameters,
+    OperatorCoverage,
+    ParameterCounts,
     layer_kinds,
     operators_of,
     parameters_of,
 )
-from daybreak_cli.tools.inspect.tensors import TensorFault, declared_sources, entries_of, tensor_faults
+from daybreak_cli.tools.inspect.tensors import TensorMismatch, declared_sources, entries_of, tensor_faults
 from daybreak_core.architectures.config import Config, read_json
 from daybreak_core.architectures.description import Model
 from daybreak_core.architectures.quantization import MODELOPT_FILE, read_quantization
@@ -32,95 +35,117 @@ from daybreak_engine.layers.parameters import WeightScope
 from daybreak_engine.models import build_network
 from daybreak_engine.numerics import choose_numerics
 from daybreak_engine.shape_trace.backends import traits_of
-from daybreak_engine.shape_trace.packing import Packing
+from daybreak_engine.shape_trace.packing import PackingEstimator
 from daybreak_engine.shape_trace.rank import RankTrace
 from daybreak_engine.weights.checkpoint import has_tied_and_stored_head, with_untied_head
 from daybreak_engine.weights.sources import abbreviate_names
 from gateway.requests.prompts import PromptBuilder
 from gateway.revisions.revision import load_generation_defaults
 
-TRACED_IMAGE = 256, 256
+TRACED_IMAGE_SIZE = 256, 256
 
 
 @dataclass
 class Inspection:
+    """Holds the result of `daybreak inspect`. The fields are the keys of `--json`.
+
+    Any entry in `problems` means that the model cannot be served. `notes` are only for information.
+    """
+
     model: str
     model_type: str | None
     servable: bool | None = False  # None if the config is supported, but the folder has no weights.
     problems: list[str] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
     stored_tensors: int | None = None
-    unused_parameters: int | None = None  # Stored, and known to be of no use in serving.
+    unused_parameters: int | None = None  # Stored but never loaded, such as a multi-token-prediction head.
     quantization: str | None = None
     max_positions: int | None = None
-    parameters: Parameters | None = None
+    parameters: ParameterCounts | None = None
     layers: list[LayerKind] = field(default_factory=list)
-    operators: list[Operator] = field(default_factory=list)
-    tensor_faults: list[TensorFault] = field(default_factory=list)
-    nearest: Likeness | None = None  # Only if no family takes the config.
-    next_nearest: dict[str, float] = field(default_factory=dict)
+    operators: list[OperatorCoverage] = field(default_factory=list)
+    tensor_faults: list[TensorMismatch] = field(default_factory=list)
+    nearest: FamilyMatch | None = None  # Set only if no family accepts the config.
+    next_nearest: dict[str, float] = field(default_factory=dict)  # The runners-up, with their similarity.
 
 
 def inspect_model(settings: Settings) -> Inspection:
+    """Run every check on the model, and return the findings.
+
+    A model that `daybreak serve` would refuse is reported in `problems`. SetupError is still raised if, for
+    example, the model cannot be found or its config cannot be read.
+    """
     try:
         folder = locate(settings.model, settings.revision)
     except AdapterError as error:
         return Inspection(settings.model, None, problems=[str(error)])
     values = apply_overrides(read_json(folder / "config.json"), settings.hf_overrides)
     model_type = values.get("model_type")
-    found = Inspection(settings.model, model_type if isinstance(model_type, str) else None)
+    inspection = Inspection(settings.model, model_type if isinstance(model_type, str) else None)
     headers = None
     try:
         if (headers := read_headers(settings.model, settings.revision)) is None:
-            found.notes.append("The folder has no weights, so only the config was checked.")
+            inspection.notes.append("The folder has no weights, so only the config was checked.")
     except SetupError as error:
-        found.problems.append(str(error))
-    found.stored_tensors = None if headers is None else len(headers)
+        inspection.problems.append(str(error))
+    inspection.stored_tensors = None if headers is None else len(headers)
     try:
         model = open_model(settings)
     except SetupError as error:
-        is_known = found.model_type in FAMILIES
-        found.problems.append(str(error) if is_known else f"No family has the `model_type` {model_type!r}.")
-        _find_nearest(found, values, folder, headers)
-        return found
-    _rank_trace(found, settings, model)
+        is_known = inspection.model_type in FAMILIES
+        inspection.problems.append(
+            str(error) if is_known else f"No family has the `model_type` {model_type!r}."
+        )
+        _find_nearest(inspection, values, folder, headers)
+        return inspection
+    _add_trace(inspection, settings, model)
     if headers is not None:
-        _check_tensors(found, model, headers)
-        _check_gateway_files(found, model)
-    found.servable = None if headers is None and not found.problems else not found.problems
-    return found
+        _check_tensors(inspection, model, headers)
+        _check_gateway_files(inspection, model)
+    inspection.servable = None if headers is None and not inspection.problems else not inspection.problems
+    return inspection
 
 
-def _rank_trace(found: Inspection, settings: Settings, model: Model) -> None:
-    """With Ascend's pages and formats, since that backend alone has limits that depend on them."""
+def _add_trace(inspection: Inspection, settings: Settings, model: Model) -> None:
+    """Trace the model, and add its parameters, layers and operator coverage to `inspection`.
+
+    The trace uses Ascend's page size and weight formats, because only that backend has limits that depend on
+    them.
+    """
     numerics = choose_numerics(settings, model, on_cpu=False)
-    rank_trace = RankTrace(model, Packing(model, numerics, traits_of("ascend")))
-    found.quantization, found.max_positions = model.quantization.get("quant_method"), model.max_model_len
-    found.parameters, found.layers = parameters_of(rank_trace), layer_kinds(rank_trace)
+    rank_trace = RankTrace(model, PackingEstimator(model, numerics, traits_of("ascend")))
+    inspection.quantization, inspection.max_positions = (
+        model.quantization.get("quant_method"),
+        model.max_model_len,
+    )
+    inspection.parameters, inspection.layers = parameters_of(rank_trace), layer_kinds(rank_trace)
     if rank_trace.network.vision_encoder:
         try:
-            rank_trace.image(TRACED_IMAGE)
+            rank_trace.image(TRACED_IMAGE_SIZE)
         except SetupError as error:
-            remarks = found.notes if found.stored_tensors is None else found.problems
-            remarks.append(f"The vision tower's operators are not listed. {error}")
-    found.operators = operators_of(rank_trace)
-    for operator in found.operators:
+            remarks = inspection.notes if inspection.stored_tensors is None else inspection.problems
+            remarks.append(f"The vision encoder's operators are not listed. {error}")
+    inspection.operators = operators_of(rank_trace)
+    for operator in inspection.operators:
         if all(each.kind == "missing" for each in operator.backends.values()):
-            found.problems.append(f"No backend has the operator `{operator.name}`. Add it to the reference.")
+            inspection.problems.append(
+                f"No backend has the operator `{operator.name}`. Add it to the reference."
+            )
 
 
-def _check_gateway_files(found: Inspection, model: Model) -> None:
+def _check_gateway_files(inspection: Inspection, model: Model) -> None:
     """Load the tokenizer, the chat template, and the image and generation settings, as a gateway does."""
     try:
         load_generation_defaults(model, PromptBuilder(model).tokenizer)
     except SetupError as error:
-        if not any(str(error) in problem for problem in found.problems):
-            found.problems.append(str(error))
+        if not any(str(error) in problem for problem in inspection.problems):
+            inspection.problems.append(str(error))
 
 
-def _check_tensors(found: Inspection, model: Model, headers: dict[str, TensorHeader]) -> None:
+def _check_tensors(inspection: Inspection, model: Model, headers: dict[str, TensorHeader]) -> None:
+    """Compare the checkpoint's tensors with the declared weights, and add mismatches to `inspection`."""
     if has_tied_and_stored_head(model, headers):
-        found.notes.append(
+        inspection.notes.append(
             "The embeddings are tied, but lm_head is stored too. It is used if it differs from them, and is "
             "not counted above."
         )
@@ -130,40 +155,45 @@ def _check_tensors(found: Inspection, model: Model, headers: dict[str, TensorHea
     try:
         entries = entries_of(model.folder, headers, model.quantization, wanted)
     except SetupError as error:
-        found.problems.append(str(error))
+        inspection.problems.append(str(error))
         return
-    found.tensor_faults = tensor_faults(entries, wanted, network)
-    if found.tensor_faults:
-        found.problems.append(
+    inspection.tensor_faults = tensor_faults(entries, wanted, network)
+    if inspection.tensor_faults:
+        inspection.problems.append(
             "The tensors are not those that the config describes. "
             "Check that config.json and any --hf-overrides belong to these weights."
         )
         return
     unused = sorted(entries.keys() - wanted.keys())
-    found.unused_parameters = sum(math.prod(entries[name].shape) for name in unused)
+    inspection.unused_parameters = sum(math.prod(entries[name].shape) for name in unused)
     if unused:
-        count = count_text(found.unused_parameters)
-        found.notes.append(
+        count = count_text(inspection.unused_parameters)
+        inspection.notes.append(
             f"Another {count} parameters are stored and not loaded: {abbreviate_names(unused, 2)}."
         )
 
 
 def _find_nearest(
-    found: Inspection, values: dict[str, Any], folder: Path, headers: dict[str, TensorHeader] | None
+    inspection: Inspection, values: dict[str, Any], folder: Path, headers: dict[str, TensorHeader] | None
 ) -> None:
+    """Add the most similar families to `inspection`, for a config that no family accepts.
+
+    A config with a known `model_type` is compared only with that family, to list all that the family refuses.
+    """
     try:
         quantization = read_quantization(folder, Config(values))
     except SetupError as error:
         quantization = {}
-        if str(error) not in found.problems:
-            found.problems.append(str(error))
-    found.quantization = quantization.get("quant_method") or _refused_method(values, folder)
-    names = [found.model_type] if found.model_type in FAMILIES else list(FAMILIES)
-    found.nearest, *others = rank_families(names, values, folder, headers, quantization)
-    found.next_nearest = {each.family: each.similarity for each in others[:3]}
+        if str(error) not in inspection.problems:
+            inspection.problems.append(str(error))
+    inspection.quantization = quantization.get("quant_method") or _stated_quant_method(values, folder)
+    names = [inspection.model_type] if inspection.model_type in FAMILIES else list(FAMILIES)
+    inspection.nearest, *others = rank_families(names, values, folder, headers, quantization)
+    inspection.next_nearest = {each.family: each.similarity for each in others[:3]}
 
 
-def _refused_method(values: dict[str, Any], folder: Path) -> str | None:
+def _stated_quant_method(values: dict[str, Any], folder: Path) -> str | None:
+    """Return the name of the checkpoint's quantization method, even if it is unsupported, or None."""
     for part in (values, values.get("text_config")):
         if isinstance(part, dict) and isinstance(section := part.get("quantization_config"), dict):
             return str(section.get("quant_method") or "an unnamed method")

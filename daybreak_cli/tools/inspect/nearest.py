@@ -1,4 +1,9 @@
-"""The family that comes nearest to a model: each describes its config, and declares its tensors."""
+"""Finds the family that is most similar to an unsupported model.
+
+Each family tries to read the model's config and to declare its weights. Similarity is the mean of two
+fractions: the config keys that agree, and the tensor names that agree. Even 100% does not prove that the
+arithmetic is the same, which only `daybreak verify` can show.
+"""
 
 import difflib
 import json
@@ -12,7 +17,7 @@ from typing import Any, cast
 import torch
 
 from daybreak_cli.tools.inspect.tensors import (
-    TensorFault,
+    TensorMismatch,
     declared_sources,
     entries_of,
     patterns_of,
@@ -27,8 +32,8 @@ from daybreak_engine.models import network_class
 from daybreak_engine.shape_trace.declarations import TraceScope
 from quant.formats.experts import FUSED_EXPERTS
 
-# Keys that say nothing of what a served model computes.
-INCIDENTAL = re.compile(
+# Matches the config keys that do not affect what a served model computes.
+IRRELEVANT_KEYS = re.compile(
     r"(.*\.)?(_.*|.*token_ids?|.*dropout|.*pdrop|.*_loss_coef|architectures|auto_map|(torch_)?dtype|model_type"
     r"|initializer_range|output_.*|pretraining_tp|quantization_config|transformers.*|use_cache"
     r"|aux_loss_alpha|seq_aux|ep_size|ignore_index"
@@ -43,54 +48,61 @@ EMBEDDING = "embed_tokens.weight"
 
 
 @dataclass(frozen=True)
-class KeyFault:
+class KeyMismatch:
+    """Names a config key that a family needs, refuses or does not read, and says which."""
+
     key: str
     fault: str
 
 
 @dataclass
-class Likeness:
+class FamilyMatch:
+    """Describes how closely a model matches one family. The fields are keys of `--json`."""
+
     family: str
-    section: str = ""  # Of the config, if only that was compared.
+    section: str = ""  # The config section that was compared, or "" for the whole config.
     similarity: float = 0.0  # From 0 to 1.
-    keys: list[KeyFault] = field(default_factory=list)
-    tensors: list[TensorFault] | None = None  # None if they could not be compared.
-    prefixes: tuple[str, str] | None = None  # The checkpoint's, and the family's in its place.
+    keys: list[KeyMismatch] = field(default_factory=list)
+    tensors: list[TensorMismatch] | None = None  # None if the tensors could not be compared.
+    prefixes: tuple[str, str] | None = None  # The checkpoint's tensor prefix and the family's, if different.
 
 
 class _LenientConfig(Config):
-    """Notes a key that is absent or refused, and goes on with the least value that might do."""
+    """Records each missing or refused key in `faults`, and returns a placeholder instead of raising."""
 
     def __init__(self, config: Config, faults: dict[str, str]) -> None:
         vars(self).update(vars(config))
         self.faults = faults
 
-    def _or(self, minimum: Any, read: Callable[..., Any], key: str, /, *rest: Any, **named: Any) -> Any:
+    def _read_or(
+        self, placeholder: Any, read: Callable[..., Any], key: str, /, *rest: Any, **named: Any
+    ) -> Any:
+        """Return `read(key, ...)`, or `placeholder` if the key is missing or refused."""
         try:
             return read(key, *rest, **named)
         except SetupError:
-            return minimum
+            return placeholder
 
     def refuse(self, key: str, reason: str) -> SetupError:
-        if key in self.values:  # Otherwise it is a default that follows from a guess.
+        if key in self.values:  # Otherwise the refused value is a default derived from a placeholder.
             self.faults.setdefault(self._prefix + key, f"is {json.dumps(self.values[key])}, but {reason}")
         return super().refuse(key, reason)
 
     def get(self, key: str, kind: type[T], default: T | None = None) -> T:
         if default is None and key not in self.values:
             self.faults[self._prefix + key] = "is needed, and absent"
-        return cast(T, self._or(PLACEHOLDERS[kind], super().get, key, kind, default))
+        return cast(T, self._read_or(PLACEHOLDERS[kind], super().get, key, kind, default))
 
     def size(self, key: str, default: int | None = None, *, minimum: int = 1, multiple_of: int = 1) -> int:
         return int(
-            self._or(multiple_of, super().size, key, default, minimum=minimum, multiple_of=multiple_of)
+            self._read_or(multiple_of, super().size, key, default, minimum=minimum, multiple_of=multiple_of)
         )
 
     def per_layer(self, key: str, layers: int, *implemented: str) -> list[str]:
-        return list(self._or([implemented[-1]] * layers, super().per_layer, key, layers, *implemented))
+        return list(self._read_or([implemented[-1]] * layers, super().per_layer, key, layers, *implemented))
 
     def expect(self, key: str, *implemented: object) -> None:
-        self._or(None, super().expect, key, *implemented)
+        self._read_or(None, super().expect, key, *implemented)
 
     def section(self, key: str) -> Config:
         return _LenientConfig(super().section(key), self.faults)
@@ -102,14 +114,18 @@ def rank_families(
     folder: Path,
     headers: Mapping[str, TensorHeader] | None,
     quantization: Mapping[str, Any],
-) -> list[Likeness]:
-    """The nearest first. A family may also be nearest to the text model inside a larger one."""
+) -> list[FamilyMatch]:
+    """Compare a model with each of the named families, and return the matches, most similar first.
+
+    `values` is the model's config. If it has a `text_config`, that section is also compared alone, so a
+    family can match the language model inside a multimodal one.
+    """
     sections = ["", "text_config"] if isinstance(values.get("text_config"), dict) else [""]
     headers = headers and _first_experts(headers)
     best = [
         max(
             (
-                _compare(Likeness(name, section), values, folder, headers, quantization)
+                _compare(FamilyMatch(name, section), values, folder, headers, quantization)
                 for section in sections
             ),
             key=lambda each: each.similarity,
@@ -119,64 +135,67 @@ def rank_families(
 
     has_experts = any(key.endswith("num_experts_per_tok") for key in dotted_keys(values))
 
-    def nearness(each: Likeness) -> tuple[float, bool, float]:
-        """A dense family and its sibling with experts may take the same configs, so names break a tie."""
-        spelling = difflib.SequenceMatcher(None, each.family, str(values.get("model_type"))).ratio()
-        is_alike = ("moe" in each.family) == has_experts
-        return each.similarity, is_alike, spelling if spelling > 0.5 else -len(each.family)
+    def sort_key(each: FamilyMatch) -> tuple[float, bool, float]:
+        """Return the sort key. Names break ties, as a dense family and its MoE variant may both match."""
+        name_similarity = difflib.SequenceMatcher(None, each.family, str(values.get("model_type"))).ratio()
+        same_kind = ("moe" in each.family) == has_experts
+        return each.similarity, same_kind, name_similarity if name_similarity > 0.5 else -len(each.family)
 
-    return sorted(best, key=nearness, reverse=True)
+    return sorted(best, key=sort_key, reverse=True)
 
 
 def _compare(
-    likeness: Likeness,
+    match: FamilyMatch,
     values: Mapping[str, Any],
     folder: Path,
     headers: Mapping[str, TensorHeader] | None,
     quantization: Mapping[str, Any],
-) -> Likeness:
+) -> FamilyMatch:
+    """Compare the model with the family and config section that `match` names, then fill in and return it."""
     faults: dict[str, str] = {}
-    whole = _LenientConfig(Config(values), faults)
+    config = _LenientConfig(Config(values), faults)
     scope, network = TraceScope(Backend(torch.device("cpu"))), None
     try:
-        architecture = FAMILIES[likeness.family].describe(
-            whole.section(likeness.section) if likeness.section else whole
+        architecture = FAMILIES[match.family].describe(
+            config.section(match.section) if match.section else config
         )
-        network = network_class(likeness.family)(scope, architecture)
-    except Exception:  # Another family's config, patched with guesses, fails in any way at all.
+        network = network_class(match.family)(scope, architecture)
+    except Exception:  # Another family's config, filled in with placeholders, can raise anything.
         pass
-    unread = list(_unread(whole.values, whole.asked))
+    unread = list(_unread(config.values, config.asked))
     agreed = sum(
-        key not in faults for key in whole.asked if _has(values, key) and not INCIDENTAL.fullmatch(key)
+        key not in faults for key in config.asked if _has(values, key) and not IRRELEVANT_KEYS.fullmatch(key)
     )
-    likeness.keys = [KeyFault(*pair) for pair in faults.items()]
-    likeness.keys += [KeyFault(key, "is not read") for key in unread]
-    shares = [agreed / max(1, agreed + 2 * len(faults) + len(unread))]
+    match.keys = [KeyMismatch(*pair) for pair in faults.items()]
+    match.keys += [KeyMismatch(key, "is not read") for key in unread]
+    fractions = [agreed / max(1, agreed + 2 * len(faults) + len(unread))]
     if headers:
-        shares.append(0.0)
+        fractions.append(0.0)
     if headers and network:
         wanted = declared_sources(scope)
-        headers, likeness.prefixes = _under_prefix_of(wanted, headers)
+        headers, match.prefixes = _align_prefix(wanted, headers)
         try:
             entries = entries_of(folder, headers, quantization, wanted)
         except SetupError:
             entries = entries_of(folder, headers, {}, wanted)
-        likeness.tensors = tensor_faults(entries, wanted, network)
+        match.tensors = tensor_faults(entries, wanted, network)
         agreed = len(patterns_of(name for name in wanted if name in entries))
-        shares[1] = agreed / max(1, agreed + len(likeness.tensors))
-    likeness.similarity = round(math.fsum(shares) / len(shares), 3)
-    return likeness
+        fractions[1] = agreed / max(1, agreed + len(match.tensors))
+    match.similarity = round(math.fsum(fractions) / len(fractions), 3)
+    return match
 
 
 def _has(values: Any, key: str) -> bool:
+    """Return whether the config has a non-null value at the dotted `key`."""
     for part in key.split("."):
         values = values.get(part) if isinstance(values, dict) else None
     return values is not None
 
 
 def _unread(values: Mapping[str, Any], asked: set[str], prefix: str = "") -> Iterator[str]:
+    """Yield the dotted config keys that the family did not ask for, except null and irrelevant ones."""
     for key, value in values.items():
-        if value is None or INCIDENTAL.fullmatch(name := prefix + key):
+        if value is None or IRRELEVANT_KEYS.fullmatch(name := prefix + key):
             continue
         if name not in asked:
             yield name
@@ -185,7 +204,7 @@ def _unread(values: Mapping[str, Any], asked: set[str], prefix: str = "") -> Ite
 
 
 def _first_experts(headers: Mapping[str, TensorHeader]) -> dict[str, TensorHeader]:
-    """As a survey declares only each layer's first."""
+    """Return the headers with only each MoE layer's first expert, to match what `TraceScope` declares."""
     return {
         name: (dtype, (1, *shape[1:]) if any(re.fullmatch(fused, name) for fused in FUSED_EXPERTS) else shape)
         for name, (dtype, shape) in headers.items()
@@ -193,18 +212,22 @@ def _first_experts(headers: Mapping[str, TensorHeader]) -> dict[str, TensorHeade
     }
 
 
-def _under_prefix_of(
+def _align_prefix(
     wanted: Mapping[str, Any], headers: Mapping[str, TensorHeader]
 ) -> tuple[Mapping[str, TensorHeader], tuple[str, str] | None]:
-    """Wrappers put the same text model under different names, which would make every tensor differ."""
-    theirs, ours = (
+    """Rename the checkpoint's tensors to the family's prefix, and return them with the old and new prefix.
+
+    Multimodal wrappers store the same language model under different prefixes, which would otherwise make
+    every tensor differ. The prefixes are None if nothing was renamed.
+    """
+    stored_prefix, family_prefix = (
         next((name.removesuffix(EMBEDDING) for name in names if name.endswith(EMBEDDING)), None)
         for names in (headers, wanted)
     )
-    if not theirs or not ours or theirs == ours:
+    if not stored_prefix or not family_prefix or stored_prefix == family_prefix:
         return headers, None
     renamed = {
-        ours + name.removeprefix(theirs) if name.startswith(theirs) else name: header
+        family_prefix + name.removeprefix(stored_prefix) if name.startswith(stored_prefix) else name: header
         for name, header in headers.items()
     }
-    return renamed, (theirs, ours)
+    return renamed, (stored_prefix, family_prefix)

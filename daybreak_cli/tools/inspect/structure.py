@@ -1,4 +1,7 @@
-"""A model's layers, parameters and operators, read off its survey."""
+"""Summarizes a model's parameters, layers and operators from its shape trace.
+
+The fields of these dataclasses are keys of `daybreak inspect --json`.
+"""
 
 import dataclasses
 from collections import Counter, defaultdict
@@ -10,65 +13,79 @@ from daybreak_core.settings import BackendName
 from daybreak_engine.layers.parameters import Array
 from daybreak_engine.models.decoder import DecoderLayer
 from daybreak_engine.shape_trace.backends import Coverage, coverage, traits_of
-from daybreak_engine.shape_trace.declarations import Declared, count_parameters
+from daybreak_engine.shape_trace.declarations import DeclaredWeight, count_parameters
 from daybreak_engine.shape_trace.rank import RankTrace
 
 BACKENDS: tuple[BackendName, ...] = ("cpu", "ascend", "triton")
 
 
 @dataclass(frozen=True)
-class Parameters:
+class ParameterCounts:
+    """Holds a model's parameter counts, for the weights that are loaded."""
+
     total: int
-    active: int  # What one token is computed from: no tower, and no table that is only looked up in.
+    active: int  # Used for one token: its top-k experts only, and no vision encoder or embedding lookup.
     vision: int
 
 
 @dataclass(frozen=True)
 class Sublayer:
+    """Describes a layer's attention or MLP by its class name and the sizes in its spec."""
+
     kind: str
     sizes: dict[str, int]
 
 
 @dataclass(frozen=True)
 class LayerKind:
+    """Describes a set of identical decoder layers. `layers` lists their indices."""
+
     layers: list[int]
     sublayers: list[Sublayer]
-    # By name, the shapes of what one such layer keeps.
+    # The shapes of one layer's KV cache for a token and of its recurrent state for a sequence, by name.
     token_state: dict[str, tuple[int, ...]]
     sequence_state: dict[str, tuple[int, ...]]
-    parameters: int  # Of one such layer.
+    parameters: int  # In one layer.
     active_parameters: int
 
 
 @dataclass(frozen=True)
-class Operator:
+class OperatorCoverage:
+    """Says how each backend covers one operator that the model calls."""
+
     name: str
     backends: dict[str, Coverage]
 
 
-def parameters_of(rank_trace: RankTrace) -> Parameters:
-    held = rank_trace.scope.held
-    active = [each for each in held if each.part == "text" and not _is_table(each)]
-    return Parameters(
-        count_parameters(held),
+def parameters_of(rank_trace: RankTrace) -> ParameterCounts:
+    """Count the model's total, active and vision encoder parameters."""
+    declarations = rank_trace.scope.declarations
+    active = [each for each in declarations if each.part == "text" and not _is_table(each)]
+    return ParameterCounts(
+        count_parameters(declarations),
         count_parameters(active, _experts_per_token(rank_trace)),
-        count_parameters(each for each in held if each.part == "vision"),
+        count_parameters(each for each in declarations if each.part == "vision"),
     )
 
 
 def layer_kinds(rank_trace: RankTrace) -> list[LayerKind]:
+    """Group the decoder layers by structure, and return one description for each group."""
     by_layer, top_k = defaultdict(list), _experts_per_token(rank_trace)
-    for declared in rank_trace.scope.held:
+    for declared in rank_trace.scope.declarations:
         if declared.part == "text" and not _is_table(declared):
             by_layer[declared.layer_index].append(declared)
     state, kinds = rank_trace.model.architecture.state, dict[str, LayerKind]()
     for number, layer in enumerate(rank_trace.network.layers):
-        own = f"{number}."
+        prefix = f"{number}."
         kind = LayerKind(
             [],
             list(_sublayers(layer)),
-            {s.name.removeprefix(own): (s.heads, s.width) for s in state.paged if s.name.startswith(own)},
-            {s.name.removeprefix(own): s.shape for s in state.slots if s.name.startswith(own)},
+            {
+                s.name.removeprefix(prefix): (s.heads, s.width)
+                for s in state.paged
+                if s.name.startswith(prefix)
+            },
+            {s.name.removeprefix(prefix): s.shape for s in state.slots if s.name.startswith(prefix)},
             count_parameters(by_layer[number]),
             count_parameters(by_layer[number], top_k),
         )
@@ -76,16 +93,19 @@ def layer_kinds(rank_trace: RankTrace) -> list[LayerKind]:
     return list(kinds.values())
 
 
-def operators_of(rank_trace: RankTrace) -> list[Operator]:
-    """Those that have been traced so far."""
+def operators_of(rank_trace: RankTrace) -> list[OperatorCoverage]:
+    """Return each backend's coverage of the operators that `rank_trace` has called so far.
+
+    The caller must first trace the text model, and an image too if the vision operators are wanted.
+    """
     numerics = rank_trace.packing.numerics
     return [
-        Operator(name, {each: coverage(traits_of(each), numerics, name, calls) for each in BACKENDS})
+        OperatorCoverage(name, {each: coverage(traits_of(each), numerics, name, calls) for each in BACKENDS})
         for name, calls in sorted(rank_trace.tracer.calls.items())
     ]
 
 
-def _is_table(declared: Declared) -> bool:
+def _is_table(declared: DeclaredWeight) -> bool:
     return isinstance(declared.parameter, Array) and declared.parameter.is_table
 
 
@@ -99,6 +119,7 @@ def _sublayers(layer: DecoderLayer) -> Iterator[Sublayer]:
 
 
 def _sizes(spec: Any, prefix: str = "") -> Iterator[tuple[str, int]]:
+    """Yield the dotted name and value of each integer above 1 in a layer spec, except its RoPE settings."""
     for name, value in vars(spec).items() if dataclasses.is_dataclass(spec) else ():
         if type(value) is int and value > 1:
             yield prefix + name, value

@@ -1,4 +1,4 @@
-"""A checkpoint's headers against the tensors that a model declares."""
+"""Compares a checkpoint's tensor headers with the weights that a model declares."""
 
 import re
 from collections import Counter
@@ -20,14 +20,20 @@ from quant.formats.contents import WeightEntry
 
 
 @dataclass(frozen=True)
-class TensorFault:
+class TensorMismatch:
+    """Describes `count` similarly named tensors that are missing, unused, or of the wrong shape or dtype."""
+
     fault: str
-    tensors: str  # With N for each number in their names.
+    tensors: str  # The name pattern, with N for each layer or expert index.
     count: int
 
 
 class HeaderCheckpoint(Checkpoint):
-    """A format's reader looks at a few small tensors, and here finds them harmless."""
+    """Imitates a checkpoint from its headers alone.
+
+    The readers of quantized formats look at the values of a few small tensors. Here scales read as ones and
+    all else as zeros, and `g_idx` tensors are hidden.
+    """
 
     def __init__(self, folder: Path, headers: Mapping[str, TensorHeader]) -> None:
         self.folder = folder
@@ -42,6 +48,7 @@ class HeaderCheckpoint(Checkpoint):
 
 
 def declared_sources(scope: WeightScope) -> dict[str, TensorSlice]:
+    """Return the checkpoint tensors that the weights declared in `scope` are loaded from, by name."""
     return {source.name: source for _, parameter in scope.declared for source in parameter.sources}
 
 
@@ -51,19 +58,21 @@ def entries_of(
     quantization: Mapping[str, Any],
     wanted: Mapping[str, TensorSlice],
 ) -> dict[str, WeightEntry]:
-    """The tensors under the names and shapes of their float originals."""
+    """Return the checkpoint's weights by name, with each quantized matrix under its float name and shape."""
     return list_entries(HeaderCheckpoint(folder, headers), quantization, wanted, activation_bits=16)
 
 
 def tensor_faults(
     entries: Mapping[str, WeightEntry], wanted: Mapping[str, TensorSlice], network: LanguageModel
-) -> list[TensorFault]:
+) -> list[TensorMismatch]:
+    """Return the mismatches between stored `entries` and `wanted` tensors, grouped by name pattern."""
     return [
-        TensorFault(fault.removesuffix(":"), pattern, count)
+        TensorMismatch(fault.removesuffix(":"), pattern, count)
         for fault, names in find_mismatches(entries, wanted, network.unused_tensors).items()
         for pattern, count in patterns_of(names).items()
     ]
 
 
 def patterns_of(names: Iterable[str]) -> Counter[str]:
+    """Count tensor names by pattern, in which "N" replaces each layer or expert index."""
     return Counter(re.sub(r"(?<=\.)\d+(?=\.)", "N", name) for name in names)

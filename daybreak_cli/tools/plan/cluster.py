@@ -1,4 +1,16 @@
-"""The fewest devices that serve some traffic within a target, role by role."""
+"""Finds the disaggregated cluster with the fewest devices that serves the traffic within a latency target.
+
+Each role is sized separately:
+
+- Vision, prefill and decode get enough nodes that none exceeds `MAX_UTILIZATION`, in computing or in KV
+  transfer. Vision and prefill also get enough that the mean queueing delay of random arrivals fits --ttft.
+- Decode uses the largest batch that fits both --tpot and the KV cache.
+- Store nodes must hold all replicas of the blocks and state checkpoints in memory for --cache-seconds, and
+  must keep up with the transfers.
+
+All of a worker's KV transfers pass through one process, however many ranks it has. With large states, that
+rate can set the number of workers instead of the devices' speed.
+"""
 
 import math
 from bisect import bisect_left, bisect_right
@@ -7,42 +19,44 @@ from dataclasses import dataclass
 
 from daybreak_cli.output import seconds_text, size_text
 from daybreak_cli.tools.plan.request import Phase, PlannedRequest
-from daybreak_cli.tools.plan.timing import Limit, Time
+from daybreak_cli.tools.plan.timing import Limit, TimeBreakdown
 from daybreak_cli.tools.plan.traffic import Target
-from daybreak_cli.tools.plan.workers import MAX_RANKS, Memory, ParallelSizes, Planner, Worker
+from daybreak_cli.tools.plan.workers import MAX_RANKS, MemoryEstimate, ParallelSizes, PlannedWorker, Planner
 from daybreak_core.settings import Settings
 
-BUSIEST = 0.8  # Queues grow steeply past this share of a node's time.
+MAX_UTILIZATION = 0.8  # Queueing delay grows steeply once a node is busier than this.
 MAX_SEQUENCES, MAX_PROMPTS_IN_A_STEP = 256, 32
-DEVICE_CHUNKS = (512, 2048, 8192)
-VISION_SLACK = 0.25  # Of the time that the target leaves for queueing, the share for images.
+DEVICE_CHUNKS = (512, 2048, 8192)  # The values of --max-num-batched-tokens to try on an accelerator.
+VISION_SLACK = 0.25  # The vision nodes' fraction of the time that --ttft leaves for queueing.
 MAX_NODES = 10**9
 
 
-class OutOfReach(Exception):
-    """Why no cluster meets the target."""
+class UnreachableTargetError(Exception):
+    """Reports that no cluster meets the target. The message gives the cause and a remedy."""
 
 
 @dataclass(frozen=True)
-class Pool:
-    """The nodes of one role."""
+class NodePool:
+    """Describes the planned nodes of one role. For prefill and decode, a node is one worker."""
 
     count: int
-    devices: int  # In all.
-    busy: float
-    limit: Limit | None = None  # What its count follows from.
+    devices: int  # The total over all nodes.
+    busy: float  # Each node's utilization, from 0 to 1.
+    limit: Limit | None = None  # The bottleneck that determines `count`.
     phase: Phase | None = None
     widths: ParallelSizes | None = None
-    memory: Memory | None = None
+    memory: MemoryEstimate | None = None
     max_num_seqs: int | None = None
     max_num_batched_tokens: int | None = None
-    latency: float = 0.0  # What it adds to the first token, or in decode to each one.
-    follows_transfers: bool = False  # Its count follows from moving state, and not from its ranks' links.
+    latency: float = 0.0  # Seconds added to the first token or, for decode, the time per token.
+    follows_transfers: bool = False  # True if KV transfer determines `count`, and not the ranks' links.
 
 
 @dataclass(frozen=True)
 class Cluster:
-    roles: dict[str, Pool]
+    """Describes a planned cluster: each role's nodes, the totals, and the predicted mean latencies."""
+
+    roles: dict[str, NodePool]
     devices: int
     hosts: int
     ttft_seconds: float
@@ -50,20 +64,21 @@ class Cluster:
 
 
 @dataclass(frozen=True)
-class _Prefilling:
-    """A way to run prompts."""
+class _PrefillOption:
+    """Describes one candidate for prefill: a worker, a chunk size and a number of prompts per batch."""
 
-    worker: Worker
-    memory: Memory
-    rows: int
-    prompts: int  # That share a step.
-    time: Time
-    service: float  # How long they keep others waiting.
-    seconds: float  # To the first token, with no queue.
+    worker: PlannedWorker
+    memory: MemoryEstimate
+    rows: int  # The chunk size, --max-num-batched-tokens.
+    prompts: int  # The prompts that are batched together.
+    time: TimeBreakdown
+    service: float  # The seconds for which the batch occupies the worker.
+    seconds: float  # The time to the first token, including KV transfer but not queueing.
 
 
 def plan_cluster(planner: Planner, request: PlannedRequest, target: Target) -> Cluster:
-    sizer = _Sizer(planner, request, target)
+    """Return the cluster with the fewest devices that meets `target`, or raise UnreachableTargetError."""
+    sizer = _ClusterSizer(planner, request, target)
     decode = sizer.decode()
     vision = sizer.vision()
     prefill = sizer.prefill(vision.latency)
@@ -71,7 +86,7 @@ def plan_cluster(planner: Planner, request: PlannedRequest, target: Target) -> C
     devices = sum(pool.devices for pool in roles.values())
     if target.max_devices and devices > target.max_devices:
         parts = ", ".join(f"{pool.devices} for {role}" for role, pool in roles.items() if pool.devices)
-        raise OutOfReach(
+        raise UnreachableTargetError(
             f"It takes {devices} devices ({parts}), and --max-devices is {target.max_devices}. "
             "Raise that, lower --request-rate, or allow more latency."
         )
@@ -79,19 +94,23 @@ def plan_cluster(planner: Planner, request: PlannedRequest, target: Target) -> C
     return Cluster(roles, devices, hosts, vision.latency + prefill.latency, decode.latency)
 
 
-def narrowest_worker(planner: Planner, request: PlannedRequest) -> tuple[Worker, Memory] | None:
-    """The first that holds a request with the default settings."""
-    for worker in _all_workers(planner, request):
-        if memory := _holding(
+def smallest_worker(planner: Planner, request: PlannedRequest) -> tuple[PlannedWorker, MemoryEstimate] | None:
+    """Return the worker with the fewest ranks that fits one request at the default batch limits.
+
+    The result includes the worker's memory use, and is None if no worker fits.
+    """
+    for worker in _workers_that_fit(planner, request):
+        if memory := _memory_if_fits(
             planner, request, worker, Settings.max_num_seqs, Settings.max_num_batched_tokens
         ):
             return worker, memory
     return None
 
 
-def no_room(planner: Planner, request: PlannedRequest) -> str:
+def out_of_memory_message(planner: Planner, request: PlannedRequest) -> str:
+    """Return the message that explains that no worker has enough memory for the model and one request."""
     weights = next(planner.workers(1)).weight_bytes[0]
-    tokens = max(request.length, planner.settings.max_model_len or 0)
+    tokens = max(request.num_tokens, planner.settings.max_model_len or 0)
     remedy = (
         "larger --kv-cache-memory-bytes"
         if planner.settings.kv_cache_memory_bytes
@@ -104,21 +123,28 @@ def no_room(planner: Planner, request: PlannedRequest) -> str:
     )
 
 
-def _holding(
-    planner: Planner, request: PlannedRequest, worker: Worker, sequences: int, rows: int, live: int = 1
-) -> Memory | None:
-    """If its pool has room for `live` requests, and for one of any --max-model-len."""
+def _memory_if_fits(
+    planner: Planner, request: PlannedRequest, worker: PlannedWorker, sequences: int, rows: int, live: int = 1
+) -> MemoryEstimate | None:
+    """Return the worker's memory use if its KV cache is large enough, and otherwise None.
+
+    The cache must fit `live` requests at once, and one context of --max-model-len if that is given.
+    `sequences` and `rows` are --max-num-seqs and --max-num-batched-tokens.
+    """
     memory = worker.memory(sequences, rows)
-    tokens = max(live * request.length, planner.settings.max_model_len or 0)
+    tokens = max(live * request.num_tokens, planner.settings.max_model_len or 0)
     return memory if memory and memory.tokens >= tokens and (memory.slots or live) >= live else None
 
 
-def _all_workers(planner: Planner, request: PlannedRequest) -> Iterator[Worker]:
-    """Those that hold a request. A context is spread only as a last resort, since that is slow."""
+def _workers_that_fit(planner: Planner, request: PlannedRequest) -> Iterator[PlannedWorker]:
+    """Yield the workers that have enough memory for one request, those with the fewest ranks first.
+
+    Decode context parallelism is slow, so it is tried only if no worker fits without it.
+    """
     for context_parallel in (False, True):
         found = False
         for worker in planner.workers(MAX_RANKS, context_parallel):
-            if _holding(planner, request, worker, 1, Settings.max_num_batched_tokens):
+            if _memory_if_fits(planner, request, worker, 1, Settings.max_num_batched_tokens):
                 found = True
                 yield worker
         if found:
@@ -126,21 +152,34 @@ def _all_workers(planner: Planner, request: PlannedRequest) -> Iterator[Worker]:
 
 
 def waiting_seconds(service: float, load: float, servers: int) -> float:
-    """The mean wait for random arrivals and even service, by Sakasegawa's approximation of M/D/c."""
+    """Return the mean queueing delay of an M/D/c queue, by Sakasegawa's approximation.
+
+    Arrivals are random, and each takes `service` seconds. `load` is the arrival rate times `service`, and
+    must be less than `servers`.
+    """
     busy = load / servers
     return service * math.pow(busy, math.sqrt(2 * (servers + 1)) - 1) / (2 * servers * (1 - busy))
 
 
-def _fewest(load: float, is_enough: Callable[[int], bool]) -> int:
-    """`load` is in nodes that would be busy all the time."""
-    min_nodes = max(1, math.ceil(load / BUSIEST))
+def _min_nodes(load: float, is_enough: Callable[[int], bool]) -> int:
+    """Return the fewest nodes that stay within `MAX_UTILIZATION` and satisfy `is_enough`.
+
+    `load` is the work to be done, measured in fully busy nodes.
+    """
+    min_nodes = max(1, math.ceil(load / MAX_UTILIZATION))
     return min_nodes + bisect_left(range(min_nodes, min_nodes + MAX_NODES), True, key=is_enough)
 
 
-def _cheapest(workers: Iterable[Worker], options: Callable[[Worker], Iterable[Pool]]) -> Pool | None:
+def _cheapest(
+    workers: Iterable[PlannedWorker], options: Callable[[PlannedWorker], Iterable[NodePool]]
+) -> NodePool | None:
+    """Return the option with the fewest devices, with ties going to the lower latency, or None.
+
+    `workers` must come in order of rank count, so that the search can stop early.
+    """
     best = None
     for worker in workers:
-        if best and worker.grid.world_size > best.devices:
+        if best and worker.parallel_config.world_size > best.devices:
             break
         for pool in options(worker):
             if best is None or (pool.devices, pool.latency) < (best.devices, best.latency):
@@ -148,34 +187,46 @@ def _cheapest(workers: Iterable[Worker], options: Callable[[Worker], Iterable[Po
     return best
 
 
-class _Sizer:
+class _ClusterSizer:
+    """Chooses the number and configuration of each role's nodes, for one kind of request and one target."""
+
     def __init__(self, planner: Planner, request: PlannedRequest, target: Target) -> None:
         self._planner, self._request, self._target = planner, request, target
         self._rate = request.traffic.request_rate
-        self._workers = list(_all_workers(planner, request))
+        self._workers = list(_workers_that_fit(planner, request))
         if not self._workers:
-            raise OutOfReach(no_room(planner, request))
+            raise UnreachableTargetError(out_of_memory_message(planner, request))
 
-    def decode(self) -> Pool:
+    def decode(self) -> NodePool:
+        """Return the cheapest decode workers that meet --tpot, or raise UnreachableTargetError."""
         if pool := _cheapest(self._workers, self._decode_options):
             return pool
         worker = min(self._workers, key=lambda each: self._request.decode(each, 1).seconds)
         time = self._request.decode(worker, 1)
-        raise OutOfReach(
+        raise UnreachableTargetError(
             f"A token takes at least {seconds_text(time.seconds)}, even alone on the quickest worker "
-            f"({worker.widths}), where {time.largest_part}. Raise --tpot, or use a smaller --quantization or "
-            "other hardware."
+            f"({worker.parallel_sizes}), where {time.largest_part}. Raise --tpot, or use a smaller "
+            "--quantization or other hardware."
         )
 
-    def _decode_options(self, worker: Worker) -> Iterator[Pool]:
-        request, rows, replicas = self._request, Settings.max_num_batched_tokens, worker.grid.dp_size
+    def _decode_options(self, worker: PlannedWorker) -> Iterator[NodePool]:
+        """Yield the decode pool made of such workers, or nothing if even a batch of one misses the target.
+
+        The largest batch that fits sets the count. The latency is that of the smallest batch that keeps up
+        with the request rate.
+        """
+        request, rows, replicas = (
+            self._request,
+            Settings.max_num_batched_tokens,
+            worker.parallel_config.dp_size,
+        )
 
         def is_too_many(sequences: int) -> bool:
             is_slow = request.decode(worker, sequences).seconds > (self._target.tpot or math.inf)
-            return is_slow or not _holding(self._planner, request, worker, sequences, rows, sequences)
+            return is_slow or not _memory_if_fits(self._planner, request, worker, sequences, rows, sequences)
 
-        def served(sequences: int) -> float:
-            """Requests a second."""
+        def throughput(sequences: int) -> float:
+            """Return the requests per second that one worker completes at this batch size."""
             return (
                 replicas * sequences / request.decode(worker, sequences).seconds / request.traffic.output_len
             )
@@ -183,116 +234,144 @@ class _Sizer:
         batches = range(1, MAX_SEQUENCES + 1)
         if not (max_batch := bisect_right(batches, False, key=is_too_many)):
             return
-        computing = self._rate / served(max_batch)
-        moving = self._rate * request.moving(request.transfer_bytes + request.kept_reply_bytes)
-        count = _fewest(max(computing, moving), lambda _: True)
-        usual = 1 + bisect_left(batches[: max_batch - 1], True, key=lambda n: count * served(n) >= self._rate)
-        time = request.decode(worker, usual)
-        yield Pool(
+        compute_load = self._rate / throughput(max_batch)
+        transfer_load = self._rate * request.seconds_to_transfer(
+            request.transfer_bytes + request.stored_reply_bytes
+        )
+        count = _min_nodes(max(compute_load, transfer_load), lambda _: True)
+        typical_batch = 1 + bisect_left(
+            batches[: max_batch - 1], True, key=lambda n: count * throughput(n) >= self._rate
+        )
+        time = request.decode(worker, typical_batch)
+        yield NodePool(
             count,
-            count * worker.grid.world_size,
-            max(computing, moving) / count,
-            "link" if moving > computing else time.limit,
-            Phase.of(time, usual * replicas),
-            worker.widths,
+            count * worker.parallel_config.world_size,
+            max(compute_load, transfer_load) / count,
+            "link" if transfer_load > compute_load else time.limit,
+            Phase.of(time, typical_batch * replicas),
+            worker.parallel_sizes,
             worker.memory(max_batch, rows),
             max_batch,
             rows,
             time.seconds,
-            count > 1 and moving > computing,
+            count > 1 and transfer_load > compute_load,
         )
 
-    def vision(self) -> Pool:
-        """A model with a tower always gets a node, as any request may bring an image."""
+    def vision(self) -> NodePool:
+        """Return the vision nodes that the images need.
+
+        A model with a vision encoder gets one node even if the traffic has no images, because any request may
+        contain one.
+        """
         image, images = self._request.image, self._request.traffic.images
         if not image or not images:
-            count = int(self._planner.whole.network.vision_encoder is not None)
-            return Pool(count, count, 0.0)
+            count = int(self._planner.unsharded.network.vision_encoder is not None)
+            return NodePool(count, count, 0.0)
         service, slack = images * image.seconds, math.inf
         if self._target.ttft:
-            slack = VISION_SLACK * (self._target.ttft - service - self._quickest_prefill().seconds)
+            slack = VISION_SLACK * (self._target.ttft - service - self._fastest_prefill().seconds)
             if slack <= 0:
-                raise self._too_slow()
+                raise self._ttft_error()
         load = self._rate * service
-        count = _fewest(load, lambda n: waiting_seconds(service, load, n) <= slack)
+        count = _min_nodes(load, lambda n: waiting_seconds(service, load, n) <= slack)
         latency = service + waiting_seconds(service, load, count)
         phase = Phase.of(image, self._request.image_tokens)
-        return Pool(count, count, load / count, image.limit, phase, latency=latency)
+        return NodePool(count, count, load / count, image.limit, phase, latency=latency)
 
-    def prefill(self, vision_seconds: float) -> Pool:
+    def prefill(self, vision_seconds: float) -> NodePool:
+        """Return the cheapest prefill workers that meet --ttft after `vision_seconds` spent on images."""
         allowed = (self._target.ttft or math.inf) - vision_seconds
 
-        def options(worker: Worker) -> Iterator[Pool]:
-            return (self._prefill_pool(way, allowed) for way in self._ways(worker) if way.seconds < allowed)
+        def options(worker: PlannedWorker) -> Iterator[NodePool]:
+            return (
+                self._prefill_pool(option, allowed)
+                for option in self._prefill_options(worker)
+                if option.seconds < allowed
+            )
 
         if pool := _cheapest(self._workers, options):
             return pool
-        raise self._too_slow()
+        raise self._ttft_error()
 
-    def _ways(self, worker: Worker) -> Iterator[_Prefilling]:
-        """Each size of chunk, with one prompt and with as many as fill it."""
+    def _prefill_options(self, worker: PlannedWorker) -> Iterator[_PrefillOption]:
+        """Yield each chunk size that fits in memory, with one prompt and with as many as fill a chunk."""
         request = self._request
         for rows in (Settings.max_num_batched_tokens,) if self._planner.on_cpu else DEVICE_CHUNKS:
-            for prompts in sorted({1, max(1, min(rows // request.new, MAX_PROMPTS_IN_A_STEP))}):
-                if memory := _holding(self._planner, request, worker, Settings.max_num_seqs, rows, prompts):
+            for prompts in sorted({1, max(1, min(rows // request.num_new_tokens, MAX_PROMPTS_IN_A_STEP))}):
+                if memory := _memory_if_fits(
+                    self._planner, request, worker, Settings.max_num_seqs, rows, prompts
+                ):
                     time, service = request.prefill(worker, rows, prompts)
-                    moving = request.moving(request.fetched_bytes) + request.transfer_seconds(
-                        time.seconds, rows
-                    )
-                    yield _Prefilling(worker, memory, rows, prompts, time, service, time.seconds + moving)
+                    delay = request.seconds_to_transfer(request.fetched_bytes)
+                    delay += request.transfer_delay(time.seconds, rows)
+                    yield _PrefillOption(worker, memory, rows, prompts, time, service, time.seconds + delay)
 
-    def _prefill_pool(self, way: _Prefilling, allowed: float) -> Pool:
-        request, replicas = self._request, way.worker.grid.dp_size
-        transfer = request.moving(request.fetched_bytes + request.transfer_bytes + request.kept_prompt_bytes)
-        computing, moving = self._rate * way.service / way.prompts, self._rate * transfer
+    def _prefill_pool(self, option: _PrefillOption, allowed: float) -> NodePool:
+        """Return the fewest workers of `option` whose latency with queueing is within `allowed` seconds."""
+        request, replicas = self._request, option.worker.parallel_config.dp_size
+        transfer = request.seconds_to_transfer(
+            request.fetched_bytes + request.transfer_bytes + request.stored_prompt_bytes
+        )
+        compute_load, transfer_load = self._rate * option.service / option.prompts, self._rate * transfer
 
         def latency(count: int) -> float:
-            """One process moves the state of all of a worker's replicas."""
-            queued = waiting_seconds(way.service, computing, count * replicas)
-            return way.seconds + queued + waiting_seconds(transfer, moving, count)
+            """Return the mean time to the first token with `count` workers.
 
-        load = max(computing / replicas, moving)
-        count = _fewest(load, lambda n: latency(n) <= allowed)
-        return Pool(
+            Each data-parallel replica computes separately, but all of a worker's replicas share one process
+            for KV transfer.
+            """
+            queued = waiting_seconds(option.service, compute_load, count * replicas)
+            return option.seconds + queued + waiting_seconds(transfer, transfer_load, count)
+
+        load = max(compute_load / replicas, transfer_load)
+        count = _min_nodes(load, lambda n: latency(n) <= allowed)
+        return NodePool(
             count,
-            count * way.worker.grid.world_size,
+            count * option.worker.parallel_config.world_size,
             load / count,
-            "link" if moving > computing / replicas else way.time.limit,
-            Phase.of(way.time, way.prompts * request.new * replicas),
-            way.worker.widths,
-            way.memory,
+            "link" if transfer_load > compute_load / replicas else option.time.limit,
+            Phase.of(option.time, option.prompts * request.num_new_tokens * replicas),
+            option.worker.parallel_sizes,
+            option.memory,
             Settings.max_num_seqs,
-            way.rows,
+            option.rows,
             latency(count),
-            count > 1 and moving > computing / replicas,
+            count > 1 and transfer_load > compute_load / replicas,
         )
 
-    def _quickest_prefill(self) -> _Prefilling:
-        ways = [way for worker in self._workers for way in self._ways(worker)]
-        if not ways:
-            raise OutOfReach(no_room(self._planner, self._request))
-        return min(ways, key=lambda way: way.seconds)
+    def _fastest_prefill(self) -> _PrefillOption:
+        options = [option for worker in self._workers for option in self._prefill_options(worker)]
+        if not options:
+            raise UnreachableTargetError(out_of_memory_message(self._planner, self._request))
+        return min(options, key=lambda option: option.seconds)
 
-    def _too_slow(self) -> OutOfReach:
-        way, image = self._quickest_prefill(), self._request.image
+    def _ttft_error(self) -> UnreachableTargetError:
+        """Return the error for an unreachable --ttft, with the best possible time and its parts."""
+        option, image = self._fastest_prefill(), self._request.image
         parts = {
             "encoding images": self._request.traffic.images * image.seconds if image else 0,
-            f"in prefill, where {way.time.largest_part}": way.time.seconds,
-            "moving state": way.seconds - way.time.seconds,
+            f"in prefill, where {option.time.largest_part}": option.time.seconds,
+            "in KV transfer": option.seconds - option.time.seconds,
         }
         listed = "; ".join(f"{seconds_text(seconds)} {what}" for what, seconds in parts.items() if seconds)
-        return OutOfReach(
+        return UnreachableTargetError(
             f"The first token takes at least {seconds_text(sum(parts.values()))}, even alone on the quickest "
-            f"worker ({way.worker.widths}): {listed}. Raise --ttft, shorten the prompts, or use other "
-            "hardware."
+            f"worker ({option.worker.parallel_sizes}): {listed}. Raise --ttft, shorten the prompts, "
+            "or use other hardware."
         )
 
-    def store(self) -> Pool:
+    def store(self) -> NodePool:
+        """Return the store nodes that the cached prefixes need, or none if the traffic has no prefix."""
         request = self._request
         if not request.fetched_bytes:
-            return Pool(0, 0, 0.0)
-        written = self._rate * (request.kept_prompt_bytes + request.kept_reply_bytes)
-        keeping = written * request.traffic.cache_seconds / (self._planner.hardware.store_gib * 2**30)
-        moving = request.moving(written + self._rate * request.fetched_bytes)
-        count = max(Settings.kv_replicas, math.ceil(max(keeping, moving) / BUSIEST))
-        return Pool(count, 0, max(keeping, moving) / count, "link" if moving > keeping else "memory")
+            return NodePool(0, 0, 0.0)
+        written = self._rate * (request.stored_prompt_bytes + request.stored_reply_bytes)
+        memory_load = written * request.traffic.cache_seconds / (self._planner.hardware.store_gib * 2**30)
+        transfer_load = request.seconds_to_transfer(written + self._rate * request.fetched_bytes)
+        count = max(Settings.kv_replicas, math.ceil(max(memory_load, transfer_load) / MAX_UTILIZATION))
+        return NodePool(
+            count,
+            0,
+            max(memory_load, transfer_load) / count,
+            "link" if transfer_load > memory_load else "memory",
+        )

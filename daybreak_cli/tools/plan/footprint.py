@@ -1,4 +1,4 @@
-"""What a model takes in memory: its weights in each scheme, and its state."""
+"""Computes the size of a whole model's weights in each scheme, and of its KV cache and recurrent state."""
 
 import math
 from collections import Counter
@@ -8,22 +8,24 @@ from typing import get_args
 from daybreak_core.architectures.state import StateLayout
 from daybreak_core.settings import Quantization
 from daybreak_engine.kv_cache.pools import dtype_of, slot_bytes, state_bytes, token_bytes, token_values
-from daybreak_engine.shape_trace.packing import Packing
+from daybreak_engine.shape_trace.packing import PackingEstimator
 from daybreak_engine.shape_trace.rank import RankTrace
 
 
 @dataclass(frozen=True)
 class WeightBytes:
+    """Holds the bytes of the language model's weights and of the vision encoder's."""
+
     text: int
     vision: int
 
 
 @dataclass(frozen=True)
-class State:
-    """All layers' states of one name, for a token or for a sequence."""
+class StateSize:
+    """Holds the size of one kind of cached state, such as keys, summed over the layers that have it."""
 
     name: str
-    per: str
+    per: str  # "token" for paged state, or "sequence" for recurrent state.
     dtype: str
     layers: int
     values: int
@@ -32,23 +34,27 @@ class State:
 
 @dataclass(frozen=True)
 class Footprint:
-    scheme: str  # The one that is planned with.
-    stored_as: str | None  # If set, a scheme is only for the matrices that are stored in float.
+    """Holds the sizes of an unsharded model's weights and cached state."""
+
+    scheme: str  # The quantization scheme that the plan uses.
+    # The checkpoint's quantization method. If set, a scheme applies only to the matrices stored in float.
+    stored_as: str | None
     checkpoint_bytes: int
-    weight_bytes: dict[str, WeightBytes]  # In a device's memory.
-    states: list[State]
+    weight_bytes: dict[str, WeightBytes]  # The size in device memory, by scheme.
+    states: list[StateSize]
     kv_bytes_per_token: int
     state_bytes_per_sequence: int
     max_model_len: int
 
 
 def footprint_of(rank_trace: RankTrace) -> Footprint:
+    """Return the model's footprint. `rank_trace` must be of the unsharded model."""
     model, numerics = rank_trace.model, rank_trace.packing.numerics
     layout = numerics.stored(model.architecture.state)
     return Footprint(
         numerics.scheme,
         model.quantization["quant_method"] if model.is_quantized else None,
-        rank_trace.packing.checkpoint_bytes(rank_trace.scope.held),
+        rank_trace.packing.checkpoint_bytes(rank_trace.scope.declarations),
         {scheme: _weight_bytes(rank_trace, scheme) for scheme in get_args(Quantization)},
         _states(rank_trace, layout),
         token_bytes(layout, numerics.kv_dtype),
@@ -58,32 +64,33 @@ def footprint_of(rank_trace: RankTrace) -> Footprint:
 
 
 def _weight_bytes(rank_trace: RankTrace, scheme: Quantization) -> WeightBytes:
-    packing = Packing(
+    packing = PackingEstimator(
         rank_trace.model, replace(rank_trace.packing.numerics, scheme=scheme), rank_trace.packing.traits
     )
     sizes = Counter[str]()
-    for each in rank_trace.scope.held:
+    for each in rank_trace.scope.declarations:
         sizes[each.part] += packing.bytes(each) * (each.experts or 1)
     return WeightBytes(sizes["text"], sizes["vision"])
 
 
-def _states(rank_trace: RankTrace, layout: StateLayout) -> list[State]:
+def _states(rank_trace: RankTrace, layout: StateLayout) -> list[StateSize]:
+    """Return the size of each kind of state in `layout`, summed over the layers."""
     dtype = rank_trace.packing.numerics.kv_dtype
     each = [
         *(
-            State(s.name, "token", str(dtype_of(s, dtype)), 1, token_values(s), state_bytes(s, dtype))
+            StateSize(s.name, "token", str(dtype_of(s, dtype)), 1, token_values(s), state_bytes(s, dtype))
             for s in layout.paged
         ),
         *(
-            State(s.name, "sequence", "float32", 1, math.prod(s.shape), slot_bytes(StateLayout((), (s,))))
+            StateSize(s.name, "sequence", "float32", 1, math.prod(s.shape), slot_bytes(StateLayout((), (s,))))
             for s in layout.slots
         ),
     ]
-    alike: dict[str, list[State]] = {}
+    by_name: dict[str, list[StateSize]] = {}
     for state in each:
-        alike.setdefault(state.name.partition(".")[2], []).append(state)
+        by_name.setdefault(state.name.partition(".")[2], []).append(state)
     return [
-        State(
+        StateSize(
             name,
             states[0].per,
             states[0].dtype.removeprefix("torch."),
@@ -91,5 +98,5 @@ def _states(rank_trace: RankTrace, layout: StateLayout) -> list[State]:
             sum(state.values for state in states),
             sum(state.bytes for state in states),
         )
-        for name, states in alike.items()
+        for name, states in by_name.items()
     ]

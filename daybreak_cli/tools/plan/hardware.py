@@ -1,4 +1,4 @@
-"""Hardware profiles: shipped files, a user's own, and this machine's measured one."""
+"""Loads hardware profiles: the built-in TOML files, a user's own file, or a measurement of this machine."""
 
 import hashlib
 import json
@@ -23,24 +23,28 @@ log = logging.getLogger(__name__)
 
 PROFILES = Path(__file__).with_name("profiles")
 LOCAL = "local"
-MEASUREMENT_VERSION = 2  # Raise it when the microbenchmark or the kernels' speed changes.
-# If other processes took more than this share of the cores, a measurement is used once and not kept.
+MEASUREMENT_VERSION = 2  # Increase this when the microbenchmark or the kernels' speed changes.
+# If other processes used more than this fraction of the cores, a measurement is used once and not cached.
 MAX_DISTURBANCE = 0.25
 
 Arithmetic = Literal["float", "w8a8", "w8a16", "w4a16", "w4a8", "attention"]
 Amount = Annotated[float, Field(ge=1e-6, le=1e9)]
 Delay = Annotated[float, Field(ge=0, le=1e9)]
-Share = Annotated[float, Field(ge=1e-3, le=1)]
+Efficiency = Annotated[float, Field(ge=1e-3, le=1)]
 
 
-def _with_float(rates: dict[Arithmetic, float]) -> dict[Arithmetic, float]:
+def _require_float(rates: dict[Arithmetic, float]) -> dict[Arithmetic, float]:
     if "float" not in rates:
         raise ValueError("it needs `float`, which also stands for the kinds that are left out")
     return rates
 
 
 class Hardware(BaseModel):
-    """docs/planning.md explains the fields. Rates are one device's, in one direction."""
+    """Validates and holds a hardware profile. docs/planning.md explains each field.
+
+    Rates are for one device and one direction. The two efficiencies scale the peak rates of computing, memory
+    and links, but not `transfer_gb_per_second`, whose default was measured on two CPU cores.
+    """
 
     model_config = ConfigDict(extra="forbid", frozen=True, strict=True, allow_inf_nan=False)
 
@@ -53,7 +57,7 @@ class Hardware(BaseModel):
     runtime_gib: Delay = 1.0
     store_gib: Amount = 256.0
 
-    tera_operations: Annotated[dict[Arithmetic, Amount], AfterValidator(_with_float)]
+    tera_operations: Annotated[dict[Arithmetic, Amount], AfterValidator(_require_float)]
     memory_gb_per_second: Amount
     state_gb_per_second: Amount | None = None
     activation_gb_per_second: Amount | None = None
@@ -61,32 +65,35 @@ class Hardware(BaseModel):
     pairwise_links: bool = False
     network_gb_per_second: Amount = 1.25
     transfer_gb_per_second: Amount = 1.5
-    compute_efficiency: Share = 0.5
-    bandwidth_efficiency: Share = 0.7
+    compute_efficiency: Efficiency = 0.5
+    bandwidth_efficiency: Efficiency = 0.7
 
     recorded_call_microseconds: Delay = 5.0
     eager_call_microseconds: Delay = 25.0
     collective_microseconds: Delay = 20.0
     step_microseconds: Delay = 500.0
+    # Sampling and streaming one token. The local profile includes the gateway's and the client's part.
     token_microseconds: Delay = 100.0
 
     sources: dict[str, str] = {}
 
 
 def profile_names() -> list[str]:
+    """Return the names of the built-in profiles."""
     return sorted(path.stem for path in PROFILES.glob("*.toml"))
 
 
 def load_hardware(name: str, settings: Settings, remeasure: bool = False) -> Hardware:
+    """Return the profile for `--hardware`, which is "local", a built-in profile's name or a file's path."""
     if name == LOCAL:
-        return _local(settings, remeasure)
+        return _local_profile(settings, remeasure)
     for flag, is_given in (("--remeasure", remeasure), ("--threads", settings.threads)):
         if is_given:
             raise SetupError(f"{flag} is for this machine, and --hardware is {name}. Leave one out.")
     path = PROFILES / f"{name}.toml" if name in profile_names() else Path(os.path.expanduser(name))
     if not os.path.isfile(path):
         raise SetupError(
-            f"--hardware is {name!r}, which is no file. Give a TOML file, or one of: "
+            f"--hardware is {name!r}, which is not a file. Give a TOML file, or one of: "
             f"{', '.join([LOCAL, *profile_names()])}."
         )
     try:
@@ -98,11 +105,15 @@ def load_hardware(name: str, settings: Settings, remeasure: bool = False) -> Har
             f"`{'.'.join(map(str, fault['loc']))}`: {fault['msg'].removeprefix('Value error, ').lower()}"
             for fault in error.errors()
         )
-    raise SetupError(f"{path} is no hardware profile: {reason}. Start from one of those in {PROFILES}.")
+    raise SetupError(f"{path} is not a hardware profile: {reason}. Start from one of those in {PROFILES}.")
 
 
-def _local(settings: Settings, remeasure: bool) -> Hardware:
-    """Kept by machine and thread count, since a cache folder may be shared or move."""
+def _local_profile(settings: Settings, remeasure: bool) -> Hardware:
+    """Return this machine's cached profile, or measure it and cache the result.
+
+    The cache key covers the machine and the thread count, because a cache folder may be shared or moved. A
+    cached profile is accurate only while the machine's load stays the same.
+    """
     identity = MEASUREMENT_VERSION, platform.uname(), cpu_limit(), memory_limit(), settings.threads
     path = (
         settings.cache_dir / "hardware" / f"{hashlib.sha256(repr(identity).encode()).hexdigest()[:16]}.json"
@@ -129,7 +140,10 @@ def _local(settings: Settings, remeasure: bool) -> Hardware:
 
 
 def _measure(threads: int | None) -> tuple[Hardware, float]:
-    """In a process of its own, whose size is then that of a worker with no model."""
+    """Run the microbenchmark, and return its profile and the fraction of the cores that other programs used.
+
+    It runs in a child process, whose resident size then approximates that of a worker with no model.
+    """
     command = [sys.executable, "-P", "-m", "daybreak_cli.tools.plan.microbenchmark", str(threads or 0)]
     psutil.cpu_percent()
     before = os.times()

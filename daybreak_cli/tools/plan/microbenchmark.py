@@ -1,4 +1,6 @@
-"""This machine's profile, from the CPU backend's operators on shapes that belong to no model.
+"""Measures this machine's hardware profile by timing the CPU backend's real kernels.
+
+The shapes are generic, so the profile is not fitted to any model. As a script, it prints the profile as JSON:
 
 python -m daybreak_cli.tools.plan.microbenchmark THREADS
 """
@@ -34,8 +36,9 @@ from quant.schemes import Precision, format_for
 
 SIDE, ROWS, CONTEXT, HEADS, KV_HEADS, HEAD = 2048, 256, 1024, 16, 4, 128
 ROUNDS, CALLS, VOCABULARY = 9, 100, 1 << 16
-HOPS = 2  # A token goes to the gateway and on to its client, and on one machine both take the worker's cores.
-# What is read must be far more than the caches hold, and those grow with the cores.
+# A token goes to the gateway and then to the client. On one machine, both hops use the worker's cores.
+HOPS = 2
+# A bandwidth test must read far more than the CPU caches hold, and their size grows with the core count.
 MIN_UNCACHED_BYTES, UNCACHED_BYTES_PER_THREAD = 256 << 20, 16 << 20
 MATMULS: dict[Arithmetic, tuple[Quantization, Precision]] = {
     "float": ("none", Precision.ANY),
@@ -47,12 +50,18 @@ MATMULS: dict[Arithmetic, tuple[Quantization, Precision]] = {
 
 
 class Measurement(NamedTuple):
+    """Holds a function to time, and the amount of work that one call of it does."""
+
     run: Callable[[], object]
-    amount: float  # Of operations, bytes or calls.
-    step: object = None  # What was recorded. A recording does not keep its tensors alive.
+    amount: float  # In operations, bytes or calls.
+    step: object = None  # The captured function, kept because a graph does not keep its tensors alive.
 
 
 def measure(threads: int | None) -> Hardware:
+    """Measure this machine with `threads` threads, or with torch's default, and return its profile.
+
+    A worker's modules are imported first, so that this process's size can serve as `runtime_gib`.
+    """
     tune_malloc()
     for module in (
         "daybreak_cli.launcher.service",
@@ -62,14 +71,14 @@ def measure(threads: int | None) -> Hardware:
         importlib.import_module(module)
     threads = threads or torch.get_num_threads()
     ops = open_backend(Settings(device="cpu", threads=threads))
-    measurements = _calls(ops)
+    measurements = _call_overhead(ops)
     runtime = psutil.Process().memory_info().rss
     uncached = max(MIN_UNCACHED_BYTES, min(threads * UNCACHED_BYTES_PER_THREAD, memory_limit() // 16))
     measurements |= {kind: _matmul(ops, *choice) for kind, choice in MATMULS.items()}
     measurements |= _attention(ops, uncached // 8) | {
-        "weights": _reading(ops, uncached),
-        "activations": _rowwise(ops),
-        "draws": _sampling(),
+        "weights": _weight_bandwidth(ops, uncached),
+        "activations": _activation_bandwidth(ops),
+        "sampling": _sampling(),
     }
     rates = _rates(measurements)
     return Hardware(
@@ -86,9 +95,9 @@ def measure(threads: int | None) -> Hardware:
         activation_gb_per_second=rates["activations"] / 1e9,
         compute_efficiency=1.0,
         bandwidth_efficiency=1.0,
-        recorded_call_microseconds=1e6 / rates["recorded"],
+        recorded_call_microseconds=1e6 / rates["captured"],
         eager_call_microseconds=1e6 / rates["eager"],
-        token_microseconds=1e6 * (1 / rates["draws"] + HOPS * asyncio.run(_message_seconds())),
+        token_microseconds=1e6 * (1 / rates["sampling"] + HOPS * asyncio.run(_message_seconds())),
         sources={
             "rates": f"Measured on {time.strftime('%Y-%m-%d')}, as the medians of {ROUNDS} rounds.",
             "network, transfer, collectives, step": "Assumed: the defaults.",
@@ -97,7 +106,10 @@ def measure(threads: int | None) -> Hardware:
 
 
 def _rates(measurements: dict[str, Measurement]) -> dict[str, float]:
-    """The trials take turns, so that a moment's disturbance spoils only one round of each."""
+    """Return each measurement's amount per second, from its median time after one warm-up round.
+
+    The measurements are interleaved, so that a brief disturbance spoils only one round of each.
+    """
     seconds: dict[str, list[float]] = {name: [] for name in measurements}
     for _ in range(1 + ROUNDS):
         for name, measurement in measurements.items():
@@ -114,23 +126,28 @@ def _inputs(ops: Backend, scheme: Quantization = "w8a8", span: range = range(1))
     return Inputs(ops, Numerics(scheme, None, torch.bfloat16), [span], len(span))
 
 
-def _calls(ops: Backend) -> dict[str, Measurement]:
-    """Products too small to take any time of their own, but large enough to be shared among threads."""
+def _call_overhead(ops: Backend) -> dict[str, Measurement]:
+    """Return measurements of an operator's fixed cost, when called eagerly and when replayed in a graph.
+
+    The matmul is small enough that its arithmetic is negligible, but large enough to be split among threads.
+    """
     weight, x = _inputs(ops).weight(1, 256, 64), torch.ones(1, 64)
 
     def step() -> None:
         for _ in range(CALLS):
             ops.linear(x, weight)
 
-    return {"eager": Measurement(step, CALLS), "recorded": Measurement(ops.capture_graph(step), CALLS, step)}
+    return {"eager": Measurement(step, CALLS), "captured": Measurement(ops.capture_graph(step), CALLS, step)}
 
 
 def _matmul(ops: Backend, scheme: Quantization, precision: Precision) -> Measurement:
+    """Return a measurement of a compute-bound matmul, in operations."""
     weight, x = _inputs(ops, scheme).weight(1, SIDE, SIDE, precision), torch.randn(ROWS, SIDE)
     return Measurement(lambda: ops.linear(x, weight), 2 * ROWS * SIDE**2)
 
 
-def _reading(ops: Backend, size: int) -> Measurement:
+def _weight_bandwidth(ops: Backend, size: int) -> Measurement:
+    """Return a measurement of memory bandwidth, which multiplies one row by about `size` bytes of weights."""
     format, x = format_for("w8a8", Precision.ANY, SIDE), torch.randn(1, SIDE)
     assert format
     packed = ops.pack(quantize(torch.randn(SIDE, SIDE), format), gated=False)
@@ -154,7 +171,10 @@ def _reading(ops: Backend, size: int) -> Measurement:
 
 
 def _attention(ops: Backend, size: int) -> dict[str, Measurement]:
-    """A chunk of a prompt for the arithmetic, and one row over many layers' states for the reading."""
+    """Return measurements of attention's arithmetic rate and of the rate of reading the KV cache.
+
+    The first attends from a prefill chunk. The second attends from one row, over `size` bytes in many layers.
+    """
     layer_bytes = CONTEXT * 2 * KV_HEADS * HEAD * torch.bfloat16.itemsize
 
     def attend(rows: int, layers: int) -> Callable[[], None]:
@@ -176,33 +196,37 @@ def _attention(ops: Backend, size: int) -> dict[str, Measurement]:
     }
 
 
-def _rowwise(ops: Backend) -> Measurement:
+def _activation_bandwidth(ops: Backend) -> Measurement:
+    """Return a measurement of the activation bandwidth of element-wise operators and norms."""
     x, y, scale = torch.randn(ROWS, SIDE), torch.randn(ROWS, SIDE), torch.ones(SIDE)
 
     def step() -> None:
         ops.glu(ops.rms_norm(ops.add(x, y), scale, 1e-5), y, SWIGLU)
 
-    return Measurement(step, 8 * x.nbytes)  # They read five arrays and write three.
+    return Measurement(step, 8 * x.nbytes)  # The three operators read five arrays and write three.
 
 
 def _sampling() -> Measurement:
+    """Return a measurement of the sampler, in tokens."""
     rows, tokens = torch.randn(CALLS, VOCABULARY).numpy(), np.zeros(1, np.int32)
     return Measurement(lambda: [sample(row, tokens, 1, SamplingParams(0), None) for row in rows], CALLS)
 
 
 async def _message_seconds() -> float:
-    """To send and to receive one small message of a stream."""
+    """Return the seconds that it takes to send and receive one small message of a local gRPC stream."""
 
     async def messages(_request: bytes, _context: object) -> AsyncIterator[bytes]:
         for _ in range(CALLS):
             yield b"token"
 
     handler: grpc.RpcMethodHandler[bytes, bytes] = grpc.unary_stream_rpc_method_handler(messages)
-    server = grpc.aio.server(handlers=[grpc.method_handlers_generic_handler("Trial", {"Stream": handler})])
+    server = grpc.aio.server(
+        handlers=[grpc.method_handlers_generic_handler("Benchmark", {"Stream": handler})]
+    )
     address, seconds = f"127.0.0.1:{server.add_insecure_port('127.0.0.1:0')}", []
     await server.start()
     async with grpc.aio.insecure_channel(address, [("grpc.enable_http_proxy", 0)]) as channel:
-        stream: grpc.aio.UnaryStreamMultiCallable[bytes, bytes] = channel.unary_stream("/Trial/Stream")
+        stream: grpc.aio.UnaryStreamMultiCallable[bytes, bytes] = channel.unary_stream("/Benchmark/Stream")
         for _ in range(ROUNDS):
             start = time.perf_counter()
             received = [message async for message in stream(b"")]

@@ -1,39 +1,50 @@
-"""Everything that `daybreak plan` predicts. Its fields are the keys of `--json`."""
+"""Assembles a capacity plan: the footprint, one request's latency, any cluster, and notes on its limits."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
-from daybreak_cli.tools.plan.cluster import Cluster, OutOfReach, narrowest_worker, no_room, plan_cluster
+from daybreak_cli.tools.plan.cluster import (
+    Cluster,
+    UnreachableTargetError,
+    out_of_memory_message,
+    plan_cluster,
+    smallest_worker,
+)
 from daybreak_cli.tools.plan.footprint import Footprint, footprint_of
 from daybreak_cli.tools.plan.hardware import Hardware
 from daybreak_cli.tools.plan.request import Phase, PlannedRequest
 from daybreak_cli.tools.plan.traffic import Target, Traffic
-from daybreak_cli.tools.plan.workers import Memory, ParallelSizes, Planner
+from daybreak_cli.tools.plan.workers import MemoryEstimate, ParallelSizes, Planner
 from daybreak_core.architectures.description import Model
 from daybreak_core.settings import Settings
 from daybreak_engine.shape_trace.backends import coverage
 
 
 @dataclass(frozen=True)
-class Alone:
-    """One request on the narrowest worker that holds it, or else on one device as if it did."""
+class SingleRequestPlan:
+    """Holds the predictions for a single request on the smallest worker that has enough memory.
+
+    If no worker has enough, `memory` is None and the times are for one device as if it did.
+    """
 
     widths: ParallelSizes
-    memory: Memory | None
+    memory: MemoryEstimate | None
     phases: dict[str, Phase]
 
 
 @dataclass
 class CapacityPlan:
+    """Holds the result of `daybreak plan`. The fields are the keys of `--json`."""
+
     model: str
     hardware: dict[str, Any]
     traffic: Traffic
     target: Target | None
     footprint: Footprint
-    alone: Alone
+    alone: SingleRequestPlan
     cluster: Cluster | None = None
-    predicted: bool = True  # No figure in a plan was measured on the model.
+    predicted: bool = True  # Tells readers of the JSON that no figure was measured on the model.
     problems: list[str] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
 
@@ -41,22 +52,26 @@ class CapacityPlan:
 def make_plan(
     settings: Settings, model: Model, hardware: Hardware, traffic: Traffic, target: Target | None = None
 ) -> CapacityPlan:
-    """A cluster is proposed only for a target, which may be empty."""
+    """Return the plan for serving `traffic` with the model on `hardware`.
+
+    A cluster is proposed only if `target` is given, even one with no limits. If no cluster meets the target,
+    the reason is in the plan's `problems`.
+    """
     planner = Planner(settings, model, hardware)
-    footprint = footprint_of(planner.whole)
+    footprint = footprint_of(planner.unsharded)
     request = PlannedRequest(planner, footprint, traffic)
-    worker, memory = narrowest_worker(planner, request) or (next(planner.workers(1)), None)
-    alone = Alone(worker.widths, memory, request.alone(worker))
+    worker, memory = smallest_worker(planner, request) or (next(planner.workers(1)), None)
+    alone = SingleRequestPlan(worker.parallel_sizes, memory, request.alone(worker))
     plan = CapacityPlan(
         settings.model, hardware.model_dump(exclude_none=True), traffic, target, footprint, alone
     )
     if target:
         try:
             plan.cluster = plan_cluster(planner, request, target)
-        except OutOfReach as reason:
+        except UnreachableTargetError as reason:
             plan.problems.append(str(reason))
     elif not memory:
-        plan.notes.append(f"{no_room(planner, request)} The times are as if one device did.")
+        plan.notes.append(f"{out_of_memory_message(planner, request)} The times are as if one device did.")
     if slow := _slow_operators(planner):
         plan.notes.append(
             f"These run on the reference backend, which is slower than predicted: {', '.join(slow)}."
@@ -77,26 +92,32 @@ def make_plan(
 
 
 def _pool_notes(plan: CapacityPlan, hardware: Hardware) -> Iterator[str]:
+    """Yield notes if a KV cache limits the context length, or if KV transfer sets a role's node count."""
     roles = plan.cluster.roles if plan.cluster else {}
     memories = [pool.memory for pool in roles.values()] or [plan.alone.memory]
-    longest = plan.footprint.max_model_len
-    if (room := min((memory.tokens for memory in memories if memory), default=longest)) < longest:
+    max_model_len = plan.footprint.max_model_len
+    if (
+        capacity := min((memory.tokens for memory in memories if memory), default=max_model_len)
+    ) < max_model_len:
         yield (
-            f"The smallest KV pool limits a request to {room:,} tokens, of the model's {longest:,}. "
+            f"The smallest KV pool limits a request to {capacity:,} tokens, of the model's {max_model_len:,}. "
             "To plan for longer ones, give --max-model-len."
         )
-    if moving := [role for role, pool in roles.items() if pool.follows_transfers]:
+    if transfer_bound := [role for role, pool in roles.items() if pool.follows_transfers]:
         yield (
-            f"The number of {' and '.join(moving)} nodes follows from the profile's transfer_gb_per_second: "
-            f"each moves state through one process, at {hardware.transfer_gb_per_second:g} GB a second. "
+            f"The number of {' and '.join(transfer_bound)} nodes follows from the profile's "
+            "transfer_gb_per_second: each transfers KV through one process, at "
+            f"{hardware.transfer_gb_per_second:g} GB per second. "
             "Measure that on your hosts with `python -m benchmarks.kv_cache.transfer`."
         )
 
 
 def _slow_operators(planner: Planner) -> list[str]:
+    """Return the model's operators that fall back to slower reference code, with any known cause."""
     traits, numerics = planner.packing.traits, planner.packing.numerics
     found = {
-        name: coverage(traits, numerics, name, calls) for name, calls in planner.whole.tracer.calls.items()
+        name: coverage(traits, numerics, name, calls)
+        for name, calls in planner.unsharded.tracer.calls.items()
     }
     return sorted(
         name + (f" ({each.note})" if each.note else "") for name, each in found.items() if each.slow

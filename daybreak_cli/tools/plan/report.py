@@ -1,14 +1,14 @@
-"""A plan as tables."""
+"""Prints the result of `daybreak plan` as tables."""
 
 from rich.text import Text
 
 from daybreak_cli.output import Cell, console, print_table, seconds_text, size_text
-from daybreak_cli.tools.plan.cluster import Cluster, Pool
+from daybreak_cli.tools.plan.cluster import Cluster, NodePool
 from daybreak_cli.tools.plan.footprint import Footprint
 from daybreak_cli.tools.plan.plan import CapacityPlan
 from daybreak_cli.tools.plan.request import Phase
-from daybreak_cli.tools.plan.timing import Time
-from daybreak_cli.tools.plan.workers import Memory
+from daybreak_cli.tools.plan.timing import TimeBreakdown
+from daybreak_cli.tools.plan.workers import MemoryEstimate
 
 PHASES = {
     "vision": "Vision, an image",
@@ -29,7 +29,13 @@ def print_plan(plan: CapacityPlan) -> None:
     lengths += f"{traffic.input_len:,} tokens in and {traffic.output_len:,} out"
     print_table(
         f"Predicted for one request alone ({lengths}) on {plan.alone.widths}",
-        ["Phase", ">Time", "Tokens a second", "Limit", *(f">{name.title()}" for name in Time._fields)],
+        [
+            "Phase",
+            ">Time",
+            "Tokens per second",
+            "Limit",
+            *(f">{name.title()}" for name in TimeBreakdown._fields),
+        ],
         (_phase_row(name, phase) for name, phase in plan.alone.phases.items()),
     )
     if plan.cluster:
@@ -59,8 +65,8 @@ def _print_footprint(footprint: Footprint) -> None:
     ]
     print_table(title, ["Scheme", ">Text", ">Vision", ""], rows)
     token, sequence = footprint.kv_bytes_per_token, footprint.state_bytes_per_sequence
-    longest = token * footprint.max_model_len + sequence
-    totals = {"token": token, "sequence": sequence, f"context of {footprint.max_model_len:,}": longest}
+    full_context = token * footprint.max_model_len + sequence
+    totals = {"token": token, "sequence": sequence, f"context of {footprint.max_model_len:,}": full_context}
     rows = [
         [each.name, each.per, each.layers, each.dtype, each.bytes, size_text(each.bytes)]
         for each in footprint.states
@@ -70,17 +76,17 @@ def _print_footprint(footprint: Footprint) -> None:
 
 
 def _phase_row(name: str, phase: Phase) -> list[Cell]:
-    shares = (f"{share:.0%}" for share in phase.shares.values())
-    return [PHASES[name], seconds_text(phase.seconds), phase.tokens_per_second, phase.limit, *shares]
+    percentages = (f"{share:.0%}" for share in phase.shares.values())
+    return [PHASES[name], seconds_text(phase.seconds), phase.tokens_per_second, phase.limit, *percentages]
 
 
-def _memory_row(memory: Memory) -> list[Cell]:
+def _memory_row(memory: MemoryEstimate) -> list[Cell]:
     sizes = memory.weights, memory.pool, memory.steps, memory.runtime, memory.total
     return [*map(size_text, sizes), memory.tokens]
 
 
 def _print_cluster(cluster: Cluster, rate: float) -> None:
-    traffic = f"{_counted(rate, 'request')} a second" if rate else "one request at a time"
+    traffic = f"{_counted(rate, 'request')} per second" if rate else "one request at a time"
     size = f"{_counted(cluster.devices, 'device')} in {_counted(cluster.hosts, 'host')}"
     print_table(
         f"Predicted for {traffic}: {size}",
@@ -95,12 +101,13 @@ def _print_cluster(cluster: Cluster, rate: float) -> None:
     )
 
 
-def _pool_row(role: str, pool: Pool) -> list[Cell]:
+def _pool_row(role: str, pool: NodePool) -> list[Cell]:
     hosts = pool.widths.nnodes if pool.widths else 1
-    widths = f"{pool.widths or ''}" + f", on {hosts} hosts" * (hosts > 1)
+    layout = f"{pool.widths or ''}" + f", on {hosts} hosts" * (hosts > 1)
     sizes = pool.max_num_seqs, pool.max_num_batched_tokens
-    return [role, pool.count, pool.devices, widths, *sizes, f"{pool.busy:.0%}", pool.limit]
+    return [role, pool.count, pool.devices, layout, *sizes, f"{pool.busy:.0%}", pool.limit]
 
 
 def _counted(count: float, noun: str) -> str:
+    """Return the count and the noun, in the plural unless the count is 1."""
     return f"{count:,.10g} {noun}" + "s" * (count != 1)

@@ -1,11 +1,11 @@
-"""One request's tokens and bytes, and the phases that it goes through."""
+"""Models one average request: its token counts, the KV that it transfers, and the time of each phase."""
 
 from dataclasses import dataclass
 
 from daybreak_cli.tools.plan.footprint import Footprint
-from daybreak_cli.tools.plan.timing import Limit, RankPeers, Step, Time
+from daybreak_cli.tools.plan.timing import Limit, RankPeers, StepShape, TimeBreakdown
 from daybreak_cli.tools.plan.traffic import Traffic
-from daybreak_cli.tools.plan.workers import Planner, Worker
+from daybreak_cli.tools.plan.workers import PlannedWorker, Planner
 from daybreak_core.errors import RequestError, SetupError
 from daybreak_core.settings import Settings
 from daybreak_engine.scheduler.kv_cache_manager import STATE_CHECKPOINT_STRIDE
@@ -15,90 +15,122 @@ from kvstore.keys import BLOCK_TOKENS
 
 @dataclass(frozen=True)
 class Phase:
+    """Holds the predicted duration, throughput and bottleneck of one phase of a request."""
+
     seconds: float
     tokens_per_second: float
     limit: Limit
-    shares: dict[str, float]  # Of the time, by what it is spent on.
+    shares: dict[str, float]  # The fraction of the time in each field of `TimeBreakdown`.
 
     @classmethod
-    def of(cls, time: Time, tokens: float) -> "Phase":
+    def of(cls, time: TimeBreakdown, tokens: float) -> "Phase":
+        """Return the phase that processes `tokens` tokens in `time`."""
         shares = {name: round(part / time.seconds, 3) for name, part in time._asdict().items()}
         return cls(time.seconds, tokens / time.seconds, time.limit, shares)
 
 
 class PlannedRequest:
+    """Computes the token counts, KV transfer sizes and phase times of the traffic's average request.
+
+    `transfer_bytes` go from prefill to decode, and prefill reads `fetched_bytes` from store nodes.
+    `stored_prompt_bytes` and `stored_reply_bytes` are what prefill and decode write to store nodes, counting
+    every replica. All four include state checkpoints. `image` is the time to encode one image, or None if
+    that is unknown or the model has no vision encoder.
+    """
+
     def __init__(self, planner: Planner, footprint: Footprint, traffic: Traffic) -> None:
-        self.traffic, self._rate = traffic, planner.hardware.transfer_gb_per_second * 1e9
-        self.image: Time | None = None
+        self.traffic, self._transfer_rate = traffic, planner.hardware.transfer_gb_per_second * 1e9
+        self.image: TimeBreakdown | None = None
         self.image_tokens = 0
-        if planner.whole.network.vision_encoder:
+        if planner.unsharded.network.vision_encoder:
             try:
                 self._trace_image(planner)
-            except SetupError:  # A config alone does not say how images are cut up.
+            except (
+                SetupError
+            ):  # The image processor's config may be absent, which matters only with --images.
                 if traffic.images:
                     raise
             except RequestError as error:
                 raise SetupError(f"--image-size is refused. {error}") from error
         elif traffic.images:
             raise SetupError(f"{planner.model.name} takes no images. Leave out --images.")
-        self.new = traffic.input_len + traffic.images * self.image_tokens
-        self.prompt = traffic.prefix_len + self.new
-        self.length = self.prompt + traffic.output_len
-        if self.length > planner.model.max_model_len:
+        self.num_new_tokens = traffic.input_len + traffic.images * self.image_tokens
+        self.num_prompt_tokens = traffic.prefix_len + self.num_new_tokens
+        self.num_tokens = self.num_prompt_tokens + traffic.output_len
+        if self.num_tokens > planner.model.max_model_len:
             raise SetupError(
-                f"A request has {self.length:,} tokens, but at most {planner.model.max_model_len:,} fit. "
+                f"A request has {self.num_tokens:,} tokens, "
+                f"but at most {planner.model.max_model_len:,} fit. "
                 "Lower --input-len, --prefix-len, --output-len or --images, or raise any --max-model-len."
             )
-        self._token_bytes, self._state_checkpoint = (
+        self._token_bytes, self._state_checkpoint_bytes = (
             footprint.kv_bytes_per_token,
             footprint.state_bytes_per_sequence,
         )
-        self.transfer_bytes = self._bytes(self.prompt)
-        # With no prefix to find again, there are no store nodes.
+        self.transfer_bytes = self._bytes(self.num_prompt_tokens)
+        # Store nodes are planned only if requests have a cached prefix.
         has_store = traffic.prefix_len > 0
         self.fetched_bytes = has_store * self._bytes(traffic.prefix_len)
         copies = has_store * Settings.kv_replicas
-        strides = (self.prompt - 1) // STATE_CHECKPOINT_STRIDE - traffic.prefix_len // STATE_CHECKPOINT_STRIDE
-        self.kept_prompt_bytes = copies * self._bytes(self.new, 1 + strides)
-        self.kept_reply_bytes = copies * self._bytes(traffic.output_len, self._saves_of_reply())
+        strides = (
+            self.num_prompt_tokens - 1
+        ) // STATE_CHECKPOINT_STRIDE - traffic.prefix_len // STATE_CHECKPOINT_STRIDE
+        self.stored_prompt_bytes = copies * self._bytes(self.num_new_tokens, 1 + strides)
+        self.stored_reply_bytes = copies * self._bytes(traffic.output_len, self._num_reply_saves())
 
-    def _saves_of_reply(self) -> int:
-        """Each has the latest state checkpoint, and the last is at its end."""
-        blocks, saves = self.prompt // BLOCK_TOKENS, 1
-        while (blocks := next_save(blocks)) < self.length // BLOCK_TOKENS:
+    def _num_reply_saves(self) -> int:
+        """Return how many times decode saves the reply to store nodes, including once at its end.
+
+        Each save includes the latest state checkpoint.
+        """
+        blocks, saves = self.num_prompt_tokens // BLOCK_TOKENS, 1
+        while (blocks := next_save(blocks)) < self.num_tokens // BLOCK_TOKENS:
             saves += 1
         return saves
 
     def _trace_image(self, planner: Planner) -> None:
-        trace = planner.whole.image(self.traffic.image_size)
-        one_image = planner.timer.time(trace.work, Step(trace.scale, 1, trace.scale), RankPeers())
-        self.image, self.image_tokens = Time().plus(one_image, trace.images), trace.tokens
+        trace = planner.unsharded.image(self.traffic.image_size)
+        one_tile = planner.cost_model.time(trace.work, StepShape(trace.scale, 1, trace.scale), RankPeers())
+        self.image, self.image_tokens = TimeBreakdown().plus(one_tile, trace.tiles), trace.tokens
 
     def _bytes(self, tokens: int, state_checkpoints: int = 1) -> int:
-        return tokens * self._token_bytes + state_checkpoints * self._state_checkpoint
+        """Return the bytes of `tokens` tokens of KV and `state_checkpoints` copies of the recurrent state."""
+        return tokens * self._token_bytes + state_checkpoints * self._state_checkpoint_bytes
 
-    def moving(self, size: float) -> float:
-        """How long one process takes to send or receive that much state."""
-        return size / self._rate
+    def seconds_to_transfer(self, size: float) -> float:
+        """Return the seconds that one process takes to send or receive `size` bytes of KV."""
+        return size / self._transfer_rate
 
-    def transfer_seconds(self, prefill_seconds: float, rows: int) -> float:
-        """Blocks stream while later chunks are computed, so mostly the last chunk's are waited for."""
-        last = self._bytes((self.new - 1) % rows + 1)
-        return max(self.moving(last), self.moving(self.transfer_bytes) - prefill_seconds)
+    def transfer_delay(self, prefill_seconds: float, rows: int) -> float:
+        """Return how long the KV transfer to decode lasts after a prefill in chunks of `rows` tokens ends.
 
-    def prefill(self, worker: Worker, rows: int, prompts: int = 1) -> tuple[Time, float]:
-        return worker.prefill(self.traffic.prefix_len, self.new, rows, prompts)
+        Blocks stream while later chunks are computed, so usually only the last chunk's blocks remain.
+        """
+        last = self._bytes((self.num_new_tokens - 1) % rows + 1)
+        return max(
+            self.seconds_to_transfer(last), self.seconds_to_transfer(self.transfer_bytes) - prefill_seconds
+        )
 
-    def decode(self, worker: Worker, sequences: int) -> Time:
-        return worker.decode(sequences, self.prompt + self.traffic.output_len / 2)
+    def prefill(self, worker: PlannedWorker, rows: int, prompts: int = 1) -> tuple[TimeBreakdown, float]:
+        """Return `PlannedWorker.prefill` for `prompts` such requests, in chunks of `rows` tokens."""
+        return worker.prefill(self.traffic.prefix_len, self.num_new_tokens, rows, prompts)
 
-    def alone(self, worker: Worker) -> dict[str, Phase]:
-        """With nothing else to serve. Vision is for one image, and decode for one token."""
+    def decode(self, worker: PlannedWorker, sequences: int) -> TimeBreakdown:
+        """Return the time per token for a batch of such requests, each halfway through its reply."""
+        return worker.decode(sequences, self.num_prompt_tokens + self.traffic.output_len / 2)
+
+    def alone(self, worker: PlannedWorker) -> dict[str, Phase]:
+        """Return this request's phases by name, on a worker that serves nothing else.
+
+        The vision phase is for one image, and the decode phase for one token.
+        """
         rows = Settings.max_num_batched_tokens
         prefill, _ = self.prefill(worker, rows)
         phases = {"vision": Phase.of(self.image, self.image_tokens)} if self.image else {}
         return phases | {
-            "prefill": Phase.of(prefill, self.new),
-            "hand_over": Phase.of(Time(link=self.moving(self.transfer_bytes)), self.prompt),
+            "prefill": Phase.of(prefill, self.num_new_tokens),
+            "hand_over": Phase.of(
+                TimeBreakdown(link=self.seconds_to_transfer(self.transfer_bytes)), self.num_prompt_tokens
+            ),
             "decode": Phase.of(self.decode(worker, 1), 1),
         }

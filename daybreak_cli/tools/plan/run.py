@@ -1,4 +1,4 @@
-"""Makes the plan for `daybreak plan`: opens the model, loads the hardware profile, and writes Helm values."""
+"""Runs `daybreak plan`: opens the model, loads the hardware profile, plans, and writes the Helm values."""
 
 from collections.abc import Mapping
 from dataclasses import replace

@@ -1,4 +1,9 @@
-"""How long a step takes. Each call is bound by its arithmetic or by its reading, and calls add up."""
+"""Predicts the time of a step from its traced operator calls, with a roofline model.
+
+Each call takes the longer of its arithmetic and its reads of weights and cached state, plus the time for its
+activations and a fixed cost. Calls, collectives and pipeline messages add up, with no overlap. Tokens are
+assumed to choose experts uniformly, so a step reads the expected number of distinct experts.
+"""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -8,11 +13,14 @@ from daybreak_cli.tools.plan.hardware import Hardware
 from daybreak_engine.shape_trace.work import Work
 
 Limit = Literal["compute", "memory", "link"]
-EXCHANGE_COLLECTIVES = 3  # Whose turn it is, the rows, and the results.
+EXCHANGE_COLLECTIVES = 3  # One all-to-all each to agree on the layer, to dispatch and to combine.
 
 
-class Time(NamedTuple):
-    """Seconds, by what they are spent waiting for. Overhead is the fixed cost of calls, steps and tokens."""
+class TimeBreakdown(NamedTuple):
+    """Holds a duration in seconds, split by bottleneck.
+
+    `overhead` is the fixed cost of operator calls, steps and tokens.
+    """
 
     compute: float = 0.0
     memory: float = 0.0
@@ -25,40 +33,48 @@ class Time(NamedTuple):
 
     @property
     def limit(self) -> Limit:
+        """Return the resource that takes the most time. Overhead does not count as one."""
         parts: dict[Limit, float] = {"compute": self.compute, "memory": self.memory, "link": self.link}
         return max(parts, key=parts.__getitem__)
 
     @property
     def largest_part(self) -> str:
+        """Return a phrase for messages, such as "60% of the time is memory"."""
         name, part = max(self._asdict().items(), key=lambda pair: pair[1])
         return f"{part / self.seconds:.0%} of the time is {name}"
 
-    def plus(self, other: "Time", factor: float = 1.0) -> "Time":
-        return Time(*(mine + factor * theirs for mine, theirs in zip(self, other, strict=True)))
+    def plus(self, other: "TimeBreakdown", factor: float = 1.0) -> "TimeBreakdown":
+        """Return `self + other * factor`, field by field."""
+        return TimeBreakdown(*(mine + factor * theirs for mine, theirs in zip(self, other, strict=True)))
 
 
 @dataclass(frozen=True)
-class Step:
+class StepShape:
+    """Describes the batch of one step: its tokens (`rows`), its sequences and their context length."""
+
     rows: float
     sequences: float
-    context: float  # The tokens that a row sees, on average.
-    is_captured: bool = False
+    context: float  # The mean number of tokens that a row attends to.
+    is_captured: bool = False  # True if the step is replayed from a captured graph.
 
 
 @dataclass(frozen=True)
 class RankPeers:
-    """Whom a rank works with."""
+    """Describes the groups that a rank communicates with. The default is a single rank."""
 
-    tensor: int = 1
-    replicas: int = 1  # That step together.
-    expert_ranks: int = 1  # That whole experts are shared out over.
+    tensor: int = 1  # The tensor parallel size.
+    replicas: int = 1  # The data-parallel replicas that exchange tokens for their experts.
+    expert_ranks: int = 1  # The expert parallel size: the ranks among which whole experts are divided.
     crosses_hosts: bool = False
 
-    def held(self, experts: int) -> int:
+    def num_local_experts(self, experts: int) -> int:
+        """Return the most experts that one rank holds, of a layer with `experts` experts."""
         return -(-experts // self.expert_ranks)
 
 
-class Timer:
+class CostModel:
+    """Converts operator calls and messages into seconds, at the rates of one hardware profile."""
+
     def __init__(self, hardware: Hardware) -> None:
         def bandwidth(rate: float | None, default: float = hardware.memory_gb_per_second) -> float:
             return (rate or default) * 1e9 * hardware.bandwidth_efficiency
@@ -73,18 +89,25 @@ class Timer:
         self._network = bandwidth(hardware.network_gb_per_second)
         self._link = bandwidth(hardware.link_gb_per_second, hardware.network_gb_per_second)
 
-    def host(self, tokens: float) -> Time:
-        """Scheduling a step, and drawing and sending its tokens."""
+    def host(self, tokens: float) -> TimeBreakdown:
+        """Return the host's time to schedule one step, and to sample and stream `tokens` tokens."""
         hardware = self._hardware
-        return Time(overhead=(hardware.step_microseconds + tokens * hardware.token_microseconds) / 1e6)
+        return TimeBreakdown(
+            overhead=(hardware.step_microseconds + tokens * hardware.token_microseconds) / 1e6
+        )
 
     def message(self, size: float, peers: int, crosses_hosts: bool) -> float:
+        """Return the seconds that one rank takes to send `size` bytes in all to `peers` other ranks.
+
+        With `pairwise_links`, a device can use only its direct links to those peers.
+        """
         hardware, rate = self._hardware, self._network if crosses_hosts else self._link
         if hardware.pairwise_links and not crosses_hosts:
             rate *= peers / (hardware.devices_per_host - 1)
         return hardware.collective_microseconds / 1e6 + size / rate
 
-    def time(self, calls: Mapping[Work, int], step: Step, ranks: RankPeers) -> Time:
+    def time(self, calls: Mapping[Work, int], step: StepShape, ranks: RankPeers) -> TimeBreakdown:
+        """Return the time that one rank takes to run `calls`, which maps work to call counts, on `step`."""
         compute = memory = link = 0.0
         for work, count in calls.items():
             rows, weight_bytes = step.rows, float(work.weight_bytes)
@@ -92,15 +115,17 @@ class Timer:
                 link += count * self.message(rows * work.link_bytes, ranks.tensor - 1, False)
             products = rows * work.products
             if work.experts:
-                pairs, touched = _routed(work, rows * ranks.replicas, ranks.held(work.experts))
-                products, weight_bytes = pairs * work.products, touched * weight_bytes
+                pairs, active_experts = _routed(
+                    work, rows * ranks.replicas, ranks.num_local_experts(work.experts)
+                )
+                products, weight_bytes = pairs * work.products, active_experts * weight_bytes
                 link += count * self._exchange(work, rows, ranks)
-            seen = min(step.context, work.max_keys or step.context)
+            attended = min(step.context, work.max_keys or step.context)
             # The rows of one sequence read the same keys.
-            keys = min(rows * seen, step.sequences * step.context)
+            keys = min(rows * attended, step.sequences * step.context)
             state_bytes = keys * work.key_bytes + step.sequences * work.slot_bytes
             rate = self._products.get(work.arithmetic) or self._products["float"]
-            computing = (products + rows * seen * work.key_products) / rate
+            computing = (products + rows * attended * work.key_products) / rate
             reading = weight_bytes / self._weights + state_bytes / self._state
             memory += count * rows * work.activation_bytes / self._activations
             if computing > reading:
@@ -112,22 +137,28 @@ class Timer:
             if step.is_captured
             else self._hardware.eager_call_microseconds
         )
-        return Time(compute, memory, link, sum(calls.values()) * each / 1e6)
+        return TimeBreakdown(compute, memory, link, sum(calls.values()) * each / 1e6)
 
     def _exchange(self, work: Work, rows: float, ranks: RankPeers) -> float:
-        """A row goes once to each other replica that holds any of its experts."""
+        """Return the seconds of one MoE layer's all-to-all dispatch and combine between replicas.
+
+        A token is sent once to each other data-parallel replica that holds any of its experts.
+        """
         if ranks.replicas == 1:
             return 0.0
-        chance = 1 - (1 - ranks.held(work.experts) / work.experts) ** work.top_k
+        chance = 1 - (1 - ranks.num_local_experts(work.experts) / work.experts) ** work.top_k
         peers = ranks.replicas - 1
         size = rows * peers * chance * work.exchanged_bytes
         return EXCHANGE_COLLECTIVES * self.message(size / EXCHANGE_COLLECTIVES, peers, ranks.crosses_hosts)
 
 
-def _routed(work: Work, rows: float, held: int) -> tuple[float, float]:
-    """How many (row, expert) pairs a rank computes, and how many experts it reads, if choices are even.
+def _routed(work: Work, rows: float, num_local_experts: int) -> tuple[float, float]:
+    """Return the expected (token, expert) pairs that a rank computes, and the distinct experts that it reads.
 
-    All wait for the busiest rank, which has at least one.
+    The rank holds `num_local_experts` experts, and routing is uniform. Both results are at least 1, because
+    all ranks wait for the busiest one.
     """
     chance = work.top_k / work.experts
-    return max(1.0, rows * held * chance), max(1.0, held * (1 - (1 - chance) ** rows))
+    return max(1.0, rows * num_local_experts * chance), max(
+        1.0, num_local_experts * (1 - (1 - chance) ** rows)
+    )

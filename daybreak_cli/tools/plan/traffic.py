@@ -1,16 +1,16 @@
-"""What a plan is asked to serve."""
+"""Defines the inputs of a plan: the traffic to serve and the target to meet."""
 
 from dataclasses import dataclass
 
 
 @dataclass(frozen=True)
 class Traffic:
-    """Of an average request."""
+    """Describes the average request, and how many arrive per second. A rate of 0 means one at a time."""
 
     input_len: int
     output_len: int
-    prefix_len: int = 0  # Further tokens before the input, which a store node has.
-    cache_seconds: float = 600.0
+    prefix_len: int = 0  # Additional prompt tokens before the input, which store nodes have cached.
+    cache_seconds: float = 600.0  # How long store nodes must keep what is written to them.
     images: int = 0
     image_size: tuple[int, int] = 1024, 1024
     request_rate: float = 0.0
@@ -18,7 +18,7 @@ class Traffic:
 
 @dataclass(frozen=True)
 class Target:
-    """Mean latencies, in seconds."""
+    """Holds the limits on mean latency, in seconds, and on the number of devices. None means no limit."""
 
     ttft: float | None = None
     tpot: float | None = None

@@ -1,4 +1,9 @@
-"""The workers that the engine accepts for a model, each with its memory and the time of its steps."""
+"""Lists the parallel sizes that the engine accepts for a model, and predicts each worker's memory and speed.
+
+A device's memory is the sum of the weights in the backend's formats, the KV cache that the engine's own
+`plan_capacity` chooses, a step's activations and logits, and the runtime. On a CPU, the KV cache becomes
+resident only as it fills.
+"""
 
 import contextlib
 from collections import Counter
@@ -8,7 +13,7 @@ from functools import cache, cached_property
 from itertools import product
 
 from daybreak_cli.tools.plan.hardware import Hardware
-from daybreak_cli.tools.plan.timing import RankPeers, Step, Time, Timer
+from daybreak_cli.tools.plan.timing import CostModel, RankPeers, StepShape, TimeBreakdown
 from daybreak_core.architectures.description import Model
 from daybreak_core.architectures.state import StateLayout
 from daybreak_core.errors import SetupError
@@ -22,18 +27,18 @@ from daybreak_engine.kv_cache.capacity import max_addressable_pages, plan_capaci
 from daybreak_engine.kv_cache.pools import slot_bytes, token_bytes
 from daybreak_engine.numerics import choose_numerics
 from daybreak_engine.shape_trace.backends import traits_of
-from daybreak_engine.shape_trace.packing import Packing
+from daybreak_engine.shape_trace.packing import PackingEstimator
 from daybreak_engine.shape_trace.rank import RankTrace
 from daybreak_engine.shape_trace.work import Work
 
-STAGES = (1, 2, 3, 4, 6, 8, 12, 16)
-REPLICAS = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64)
+PIPELINE_PARALLEL_SIZES = (1, 2, 3, 4, 6, 8, 12, 16)
+DATA_PARALLEL_SIZES = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64)
 MAX_RANKS = 512
 
 
 @dataclass(frozen=True)
 class ParallelSizes:
-    """Under the names of the flags."""
+    """Holds a worker's parallel sizes. The fields are named after the flags of `daybreak serve`."""
 
     tensor_parallel_size: int
     pipeline_parallel_size: int
@@ -44,80 +49,93 @@ class ParallelSizes:
 
     def __str__(self) -> str:
         names = ("tensor", "pipeline", "data", "context")
-        parts = [f"{name} {width}" for name, width in zip(names, astuple(self), strict=False) if width > 1]
+        parts = [f"{name} {size}" for name, size in zip(names, astuple(self), strict=False) if size > 1]
         return ", ".join(parts + ["expert parallel"] * self.enable_expert_parallel) or "one device"
 
 
 @dataclass(frozen=True)
-class Memory:
-    """In bytes, on a worker's fullest device."""
+class MemoryEstimate:
+    """Holds the predicted memory use of a worker's fullest device, in bytes, and its KV cache's capacity."""
 
     weights: int
-    pool: int
-    steps: int
-    runtime: int
+    pool: int  # The KV cache pages and state slots.
+    steps: int  # A step's activations and logits.
+    runtime: int  # The process without a model.
     total: int
-    # What the pool holds, for each replica.
+    # The tokens and state slots that each data-parallel replica's KV cache holds.
     tokens: int
     slots: int
 
 
 @dataclass(frozen=True)
 class PlannedStage:
-    """One rank's part of a pipeline stage."""
+    """Holds the work, weights and state of one rank in a pipeline stage."""
 
     work: Counter[Work]
-    transfer_bytes: int
-    weight_bytes: int  # Without the routed experts,
-    expert_bytes: Counter[int]  # and, by how many a layer has, those of one expert in each layer.
+    transfer_bytes: int  # Sent to the next stage, per token.
+    weight_bytes: int  # Excludes the routed experts.
+    # Maps an expert count to the bytes of one expert, summed over the layers that have that many experts.
+    expert_bytes: Counter[int]
     state: StateLayout
 
 
 class Planner:
-    """One model on one kind of hardware. It keeps the surveys, which many workers share."""
+    """Generates the candidate workers for one model on one kind of hardware.
+
+    It caches shape traces and pipeline stages, because many candidates share them. `unsharded` is the trace
+    of the whole model on one rank.
+    """
 
     def __init__(self, settings: Settings, model: Model, hardware: Hardware) -> None:
         self.settings, self.model, self.hardware = settings, model, hardware
-        self.timer, self.on_cpu = Timer(hardware), hardware.device == "cpu"
+        self.cost_model, self.on_cpu = CostModel(hardware), hardware.device == "cpu"
         numerics = choose_numerics(settings, model, self.on_cpu)
-        self.packing = Packing(model, numerics, traits_of(FASTEST[hardware.device]))
+        self.packing = PackingEstimator(model, numerics, traits_of(FASTEST[hardware.device]))
         self.rank_trace, self.stages = cache(self._rank_trace), cache(self._stages)
-        self.whole = self.rank_trace(1, 1, False)
+        self.unsharded = self.rank_trace(1, 1, False)
 
-    def workers(self, max_ranks: int, context_parallel: bool = False) -> Iterator["Worker"]:
-        """The narrowest first. Tensor ranks stay within a host, and workers fill hosts evenly."""
+    def workers(self, max_ranks: int, context_parallel: bool = False) -> Iterator["PlannedWorker"]:
+        """Yield each valid worker of at most `max_ranks` ranks, those with the fewest ranks first.
+
+        Tensor-parallel ranks stay within a host, and a worker takes either whole hosts or an even fraction of
+        one. `context_parallel` selects the workers with decode context parallelism instead of those without.
+        """
         per_host = self.hardware.devices_per_host
         tensors = [n for n in range(1, per_host + 1) if per_host % n == 0]
         choices = sorted(
-            product(REPLICAS, STAGES, tensors), key=lambda widths: widths[0] * widths[1] * widths[2]
+            product(DATA_PARALLEL_SIZES, PIPELINE_PARALLEL_SIZES, tensors),
+            key=lambda sizes: sizes[0] * sizes[1] * sizes[2],
         )
         for (replicas, stages, tensor), expert_parallel in product(choices, (False, True)):
             ranks = replicas * stages * tensor
             leaves_gaps = ranks % per_host and per_host % ranks
-            # Replicas that share no experts are no better than as many workers.
+            # Without expert parallelism, data-parallel replicas are no better than separate workers.
             if ranks > max_ranks or leaves_gaps or (replicas > 1 and not expert_parallel):
                 continue
             for context in [n for n in tensors if tensor % n == 0 and (n > 1) == context_parallel]:
-                widths = ParallelSizes(
+                parallel_sizes = ParallelSizes(
                     tensor, stages, replicas, context, expert_parallel, -(-ranks // per_host)
                 )
-                settings = replace(self.settings, role="decode", **vars(widths))
+                settings = replace(self.settings, role="decode", **vars(parallel_sizes))
                 try:
                     check_parallel_sizes(
-                        ParallelConfig.of(settings), self.whole.scope.divisions, self.whole.network.num_layers
+                        ParallelConfig.of(settings),
+                        self.unsharded.scope.divisions,
+                        self.unsharded.network.num_layers,
                     )
                 except SetupError:
                     continue
-                yield Worker(self, settings, widths)
+                yield PlannedWorker(self, settings, parallel_sizes)
 
     def _rank_trace(self, tensor: int, context: int, expert_parallel: bool) -> RankTrace:
         return RankTrace(self.model, self.packing, tensor, context, expert_parallel)
 
     def _stages(self, rank_trace: RankTrace, count: int) -> list[PlannedStage]:
+        """Split the traced layers into `count` pipeline stages, as the engine would."""
         depth, stages = rank_trace.network.num_layers, []
         for layers in ShardedDimension(depth, "layers", units=(1,)).shards(count):
             plain, routed = 0, Counter[int]()
-            for each in rank_trace.scope.held:
+            for each in rank_trace.scope.declarations:
                 if (
                     each.part == "text"
                     and (depth - 1 if each.layer_index is None else each.layer_index) in layers
@@ -135,21 +153,30 @@ class Planner:
         return stages
 
 
-class Worker:
-    def __init__(self, planner: Planner, settings: Settings, widths: ParallelSizes) -> None:
-        self._planner, self.settings, self.widths = planner, settings, widths
-        self.grid = grid = ParallelConfig.of(settings)
-        sharers = grid.dp_size * grid.tp_size if grid.expert_parallel else 1
-        self._peers = RankPeers(grid.tp_size, grid.dp_size, sharers, grid.nnodes > 1)
-        self.rank_trace = planner.rank_trace(grid.tp_size, grid.dcp_size, grid.expert_parallel)
-        self._stages = planner.stages(self.rank_trace, grid.pp_size)
+class PlannedWorker:
+    """Predicts the memory and step times of a worker with given parallel sizes.
+
+    `weight_bytes` has the size of one rank's weights for each pipeline stage.
+    """
+
+    def __init__(self, planner: Planner, settings: Settings, parallel_sizes: ParallelSizes) -> None:
+        self._planner, self.settings, self.parallel_sizes = planner, settings, parallel_sizes
+        self.parallel_config = config = ParallelConfig.of(settings)
+        expert_ranks = config.dp_size * config.tp_size if config.expert_parallel else 1
+        self._peers = RankPeers(config.tp_size, config.dp_size, expert_ranks, config.nnodes > 1)
+        self.rank_trace = planner.rank_trace(config.tp_size, config.dcp_size, config.expert_parallel)
+        self._stages = planner.stages(self.rank_trace, config.pp_size)
         self.weight_bytes = [
-            stage.weight_bytes + sum(size * self._peers.held(n) for n, size in stage.expert_bytes.items())
+            stage.weight_bytes
+            + sum(size * self._peers.num_local_experts(n) for n, size in stage.expert_bytes.items())
             for stage in self._stages
         ]
 
-    def memory(self, sequences: int, rows: int) -> Memory | None:
-        """With these as --max-num-seqs and --max-num-batched-tokens. None if the engine would not start."""
+    def memory(self, sequences: int, rows: int) -> MemoryEstimate | None:
+        """Return the memory use of the fullest device, or None if the engine would not start.
+
+        `sequences` and `rows` are --max-num-seqs and --max-num-batched-tokens.
+        """
         settings = replace(self.settings, max_num_seqs=sequences, max_num_batched_tokens=rows)
         if max(self.weight_bytes) < self._planner.hardware.memory_gib * 2**30:
             with contextlib.suppress(SetupError):
@@ -157,7 +184,7 @@ class Worker:
                     self._rank_memory(settings, *each)
                     for each in zip(self._sizes, self.weight_bytes, strict=True)
                 ]
-                # On an accelerator, every pool grows to the same total.
+                # On accelerators, each KV cache fills its device to the same total, so compare weights.
                 fullest = max(ranks, key=lambda rank: rank.total if self._planner.on_cpu else rank.weights)
                 slots = min((rank.slots for rank in ranks if rank.slots), default=0)
                 if max(rank.total for rank in ranks) <= self._planner.hardware.memory_gib * 2**30:
@@ -166,7 +193,7 @@ class Worker:
 
     @cached_property
     def _sizes(self) -> list[tuple[int, int, int | None]]:
-        """For each stage, a page's bytes, a slot's, and the most pages."""
+        """Return, for each stage, the bytes of a page and of a state slot, and the backend's page limit."""
         traits, dtype = self._planner.packing.traits, self._planner.packing.numerics.kv_dtype
         return [
             (
@@ -177,24 +204,28 @@ class Worker:
             for stage in self._stages
         ]
 
-    def _rank_memory(self, settings: Settings, sizes: tuple[int, int, int | None], weights: int) -> Memory:
+    def _rank_memory(
+        self, settings: Settings, sizes: tuple[int, int, int | None], weights: int
+    ) -> MemoryEstimate:
+        """Return one rank's memory use, given its stage's entry of `_sizes` and the bytes of its weights."""
         planner, (page, slot, addressable) = self._planner, sizes
         total, runtime = (
             int(gib * 2**30) for gib in (planner.hardware.memory_gib, planner.hardware.runtime_gib)
         )
         logits = settings.max_num_seqs * planner.model.architecture.vocab_size * 4
-        # Twice: an accelerator's graphs keep their own memory, and the CPU's blocks are powers of two.
+        # Doubled, because an accelerator's graphs have their own memory, and the CPU rounds allocations up to
+        # powers of two.
         steps = 2 * (settings.max_num_batched_tokens * self.rank_trace.text.peak_bytes + logits)
         device = None if planner.on_cpu else DeviceMemory(total, total - runtime - weights, weights, steps)
-        page_tokens = planner.packing.traits.page_tokens * self.grid.dcp_size
-        longest = -(-planner.model.max_model_len // page_tokens)
-        host = total * len(self.grid.ranks_on(0))
+        page_tokens = planner.packing.traits.page_tokens * self.parallel_config.dcp_size
+        pages_per_sequence = -(-planner.model.max_model_len // page_tokens)
+        host = total * len(self.parallel_config.ranks_on(0))
         capacity = plan_capacity(
-            settings, device, page, slot, longest, host_memory=host, weight_bytes=weights
+            settings, device, page, slot, pages_per_sequence, host_memory=host, weight_bytes=weights
         )
         pages = min(capacity.pages, addressable or capacity.pages)
         pool = pages * page + capacity.slots * slot
-        return Memory(
+        return MemoryEstimate(
             weights,
             pool,
             steps,
@@ -204,45 +235,53 @@ class Worker:
             capacity.slots,
         )
 
-    def stage_times(self, step: Step, sampled: float) -> list[Time]:
-        """`sampled` of the step's rows give a token."""
-        timer, grid = self._planner.timer, self.grid
-        step = replace(step, is_captured=step.is_captured and not grid.exchanges_tokens)
-        times = [timer.time(stage.work, step, self._peers) for stage in self._stages]
+    def stage_times(self, step: StepShape, sampled: float) -> list[TimeBreakdown]:
+        """Return each pipeline stage's time for `step`, in which `sampled` rows produce a token."""
+        cost_model, config = self._planner.cost_model, self.parallel_config
+        step = replace(step, is_captured=step.is_captured and not config.exchanges_tokens)
+        times = [cost_model.time(stage.work, step, self._peers) for stage in self._stages]
         for number, stage in enumerate(self._stages[:-1]):
-            sending = timer.message(step.rows * stage.transfer_bytes, 1, grid.nnodes > 1)
-            times[number] = times[number].plus(Time(link=sending))
+            sending = cost_model.message(step.rows * stage.transfer_bytes, 1, config.nnodes > 1)
+            times[number] = times[number].plus(TimeBreakdown(link=sending))
         if sampled:
             times[-1] = times[-1].plus(
-                timer.time(self.rank_trace.text.logits, replace(step, rows=sampled), self._peers)
+                cost_model.time(self.rank_trace.text.logits, replace(step, rows=sampled), self._peers)
             )
-        return [*times[:-1], times[-1].plus(timer.host(sampled))]
+        return [*times[:-1], times[-1].plus(cost_model.host(sampled))]
 
-    def decode(self, sequences: int, context: float) -> Time:
-        """From one token of a reply to its next. Each stage has a share of the sequences in flight."""
-        in_flight = min(sequences, self.grid.pp_size)
+    def decode(self, sequences: int, context: float) -> TimeBreakdown:
+        """Return the time per output token, for a batch of `sequences` with `context` tokens each.
+
+        With pipeline parallelism, the batch is split into micro-batches that are in different stages at once.
+        """
+        in_flight = min(sequences, self.parallel_config.pp_size)
         rows = -(-sequences // in_flight)
-        times = self.stage_times(Step(rows, rows, context, is_captured=True), rows)
-        return max(_total(times), Time().plus(_slowest(times), in_flight), key=sum)
+        times = self.stage_times(StepShape(rows, rows, context, is_captured=True), rows)
+        return max(_total(times), TimeBreakdown().plus(_slowest(times), in_flight), key=sum)
 
-    def prefill(self, cached: int, new: int, rows: int, prompts: int = 1) -> tuple[Time, float]:
-        """For prompts that start together, in chunks of `rows`: how long they take, and occupy the worker."""
+    def prefill(self, cached: int, new: int, rows: int, prompts: int = 1) -> tuple[TimeBreakdown, float]:
+        """Return the latency of a batch of prompts, and the seconds for which it occupies the worker.
+
+        The `prompts` prompts start together, each with `cached` cached and `new` new tokens. They are
+        computed in chunks of `rows` tokens. With pipeline parallelism, the worker is occupied only for its
+        slowest stage's time.
+        """
         chunks, rest = divmod(new * prompts, rows)
         if not rest:
             chunks, rest = chunks - 1, rows
         before = chunks * rows / prompts
-        last = self.stage_times(Step(rest, prompts, cached + (before + new) / 2), prompts)
+        last = self.stage_times(StepShape(rest, prompts, cached + (before + new) / 2), prompts)
         if not chunks:
             return _total(last), _slowest(last).seconds
-        full = self.stage_times(Step(rows, prompts, cached + before / 2), 0)
+        full = self.stage_times(StepShape(rows, prompts, cached + before / 2), 0)
         busy = _slowest(last).seconds + chunks * _slowest(full).seconds
-        # Chunks follow each other down the stages.
+        # Chunks are pipelined, so each one after the first adds only its slowest stage's time.
         return _total(full).plus(_slowest(full), chunks - 1).plus(_slowest(last)), busy
 
 
-def _slowest(times: list[Time]) -> Time:
+def _slowest(times: list[TimeBreakdown]) -> TimeBreakdown:
     return max(times, key=sum)
 
 
-def _total(times: list[Time]) -> Time:
-    return Time(*map(sum, zip(*times, strict=True)))
+def _total(times: list[TimeBreakdown]) -> TimeBreakdown:
+    return TimeBreakdown(*map(sum, zip(*times, strict=True)))

@@ -1,3 +1,5 @@
+"""Checks what `daybreak inspect` reports for supported, unknown and damaged models."""
+
 import json
 import shutil
 
@@ -28,6 +30,8 @@ from tests.quant.test_formats import FORMATS
 
 @pytest.fixture
 def edited(checkpoint, tmp_path):
+    """Return a function that copies a family's checkpoint, with changes to its config and tensors."""
+
     def make(family, config=None, tensors=None):
         copy = shutil.copytree(checkpoint(family), tmp_path / "model")
         edit_json(copy / "config.json", lambda values: values.update(config or {}))
@@ -81,7 +85,7 @@ def test_ascends_limits_follow_shapes_and_flags(checkpoint):
         assert coverage_of(found, "triton")["paged_attention"]["kind"] == "fused"
 
 
-def test_an_operator_that_nobody_has_is_missing(checkpoint, monkeypatch):
+def test_an_operator_that_no_backend_has_is_missing(checkpoint, monkeypatch):
     logits = DecoderModel.compute_logits
     monkeypatch.setattr(
         DecoderModel, "compute_logits", lambda self, x: self.ops.soft_cap(logits(self, x), 30.0)
@@ -99,7 +103,7 @@ def test_stored_formats_are_understood_from_their_headers(checkpoint, tmp_path, 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_a_renamed_family_is_nearest_to_itself(edited, family):
     nearest = as_json("inspect", edited(family, {"model_type": "new"}), status=1)["nearest"]
-    assert nearest["family"] == {"kimi_k31": "kimi_k3"}.get(family, family)  # Those two are one description.
+    assert nearest["family"] == {"kimi_k31": "kimi_k3"}.get(family, family)  # These two share their code.
     assert nearest["tensors"] == []
     assert all(each["fault"] == "is not read" for each in nearest["keys"])
 
@@ -133,7 +137,7 @@ def test_a_text_model_is_found_inside_an_unknown_wrapper(checkpoint, tmp_path):
     assert "[red]x" in run("inspect", tmp_path).stdout
 
 
-def test_the_defaults_that_transformers_writes_are_no_differences(checkpoint, tmp_path):
+def test_the_defaults_that_transformers_writes_are_ignored(checkpoint, tmp_path):
     def nearest(more):
         text = json.loads((checkpoint("deepseek_v3") / "config.json").read_text()) | more
         (tmp_path / "config.json").write_text(json.dumps({"model_type": "new", "text_config": text}))
@@ -151,7 +155,7 @@ def test_a_format_that_is_refused_is_not_called_float(edited, model_type):
 @pytest.mark.parametrize(
     "config", [{}, {"model_type": ["llama"]}, {"model_type": "llama", "hidden_size": "x"}]
 )
-def test_a_config_that_is_no_model_gets_an_answer(tmp_path, config):
+def test_a_malformed_config_is_reported_as_a_problem(tmp_path, config):
     (tmp_path / "config.json").write_text(json.dumps(config))
     assert as_json("inspect", tmp_path, status=1)["problems"]
 
@@ -161,7 +165,7 @@ def test_a_known_family_lists_every_key_that_it_refuses(edited):
     assert {"hidden_act", "rope_interleaved"} <= {each["key"] for each in found["nearest"]["keys"]}
 
 
-def test_wrong_tensors_and_cut_files_are_problems(edited):
+def test_wrong_tensors_and_truncated_files_are_problems(edited):
     model = edited("llama", tensors=lambda tensors: tensors | {"model.norm.weight": torch.ones(3)})
     (fault,) = as_json("inspect", model, status=1)["tensor_faults"]
     assert fault["fault"] == "has wrong shapes" and "model.norm.weight is [3]" in fault["tensors"]
@@ -169,7 +173,7 @@ def test_wrong_tensors_and_cut_files_are_problems(edited):
     assert "cut short" in as_json("inspect", model, status=1)["problems"][0]
 
 
-def test_of_a_model_on_the_hub_only_the_header_is_fetched(hub, monkeypatch):  # noqa: F811
+def test_only_the_header_is_fetched_from_the_hub(hub, monkeypatch):  # noqa: F811
     reply, weights, sent = HubHandler.reply, hub.files["model.safetensors"], []
 
     def ranged(self, status, body, headers=None):
@@ -183,7 +187,7 @@ def test_of_a_model_on_the_hub_only_the_header_is_fetched(hub, monkeypatch):  # 
     assert 0 < sum(map(len, sent)) < len(weights) / 4
 
 
-def test_and_of_one_in_an_object_store(store):  # noqa: F811
+def test_only_the_header_is_fetched_from_an_object_store(store):  # noqa: F811
     assert as_json("inspect", URL)["stored_tensors"] > 10
     assert store.starts == [0, 8]
 

@@ -1,4 +1,4 @@
-"""Kimi K3.1 at its published sizes, as a config with no weights.
+"""Writes a config with Kimi K3.1's published sizes, and no weights.
 
 python -m tests.daybreak_cli.tools.plan.configs FOLDER
 """
@@ -10,7 +10,7 @@ from daybreak_core.architectures.config import merged
 from testkit.checkpoints import kimi
 from testkit.checkpoints.common import write_json
 
-# What Kimi K3's config says is left in float. Its files leave more.
+# The modules that Kimi K3's config excludes from quantization. Its checkpoint leaves more in float.
 IGNORED = (
     "self_attn", "shared_experts", r"mlp\.(gate|up|gate_up|down)_proj", "lm_head", "vision_tower",
     "mm_projector",

@@ -1,3 +1,5 @@
+"""Checks `daybreak plan` against published sizes, hand calculations and the engine's own rules."""
+
 import random
 import re
 
@@ -6,11 +8,11 @@ import yaml
 
 from daybreak_cli.launcher.configuration import resolve
 from daybreak_cli.tools.plan import hardware
-from daybreak_cli.tools.plan.cluster import BUSIEST, waiting_seconds
+from daybreak_cli.tools.plan.cluster import MAX_UTILIZATION, waiting_seconds
 from daybreak_cli.tools.plan.footprint import footprint_of
 from daybreak_cli.tools.plan.hardware import PROFILES, Hardware, load_hardware, profile_names
 from daybreak_cli.tools.plan.request import PlannedRequest
-from daybreak_cli.tools.plan.timing import Step
+from daybreak_cli.tools.plan.timing import StepShape
 from daybreak_cli.tools.plan.traffic import Traffic
 from daybreak_cli.tools.plan.workers import Planner
 from daybreak_core.architectures.registry import open_model
@@ -36,6 +38,7 @@ def large(tmp_path_factory):
 
 
 def profile(tmp_path, **changes):
+    """Write a copy of the h100 profile with some keys changed, and return its path."""
     text = (PROFILES / "h100.toml").read_text().partition("[sources]")[0]
     for key, value in changes.items():
         text = re.sub(rf"(?m)^{key} = .*\n", "", text) + f"{key} = {value}\n"
@@ -52,7 +55,7 @@ def test_kimi_k31_has_the_published_byte_counts(tmp_path):
     assert states["index_keys"]["bytes"] == 6_144
     assert footprint["kv_bytes_per_token"] * 2**20 == 33 * GIB
     assert states["recurrent"]["bytes"] == 414 * MIB
-    # The usual figure is for bfloat16. Daybreak keeps these values in float32.
+    # The published figure is for bfloat16. Daybreak keeps these values in float32.
     assert round(states["convolution"]["values"] * 2 / MIB, 1) == 14.6
     assert footprint["state_bytes_per_sequence"] == 414 * MIB + 4 * states["convolution"]["values"]
     assert footprint["state_bytes_per_sequence"] // footprint["kv_bytes_per_token"] // 1000 == 13
@@ -65,7 +68,7 @@ def test_kimi_k31_has_the_published_byte_counts(tmp_path):
     assert plan["predicted"] and plan["cluster"] is None
 
 
-def test_a_dense_model_meets_the_back_of_an_envelope(large):
+def test_a_dense_model_matches_a_hand_calculation(large):
     plan = as_json("plan", large, "--hardware", "h100", "--input-len", 8192)
     assert plan["footprint"]["weight_bytes"]["none"]["text"] == pytest.approx(2 * 70.55e9, rel=0.001)
     assert plan["footprint"]["kv_bytes_per_token"] == 80 * 2 * 8 * 128 * 2
@@ -88,23 +91,24 @@ def test_a_slow_link_becomes_the_limit(large, tmp_path):
 def test_only_parallel_sizes_that_divide_the_model_are_tried(checkpoint):
     settings = Settings(model=str(checkpoint("granitemoe")))
     planner = Planner(settings, model := open_model(settings), load_hardware("ascend-a3", settings))
-    grids = [worker.grid for worker in planner.workers(64)]
+    configs = [worker.parallel_config for worker in planner.workers(64)]
     heads, layers = model.architecture.layer_specs[0].attention.heads, model.architecture.num_layers
-    assert {grid.tp_size for grid in grids} == {n for n in (1, 2, 4, 8, 16) if heads % n == 0}
-    assert max(grid.pp_size for grid in grids) <= layers and any(grid.exchanges_tokens for grid in grids)
+    assert {config.tp_size for config in configs} == {n for n in (1, 2, 4, 8, 16) if heads % n == 0}
+    assert max(config.pp_size for config in configs) <= layers
+    assert any(config.exchanges_tokens for config in configs)
     experts = model.architecture.layer_specs[0].mlp.experts
-    assert all(grid.tp_size * grid.dp_size <= experts for grid in grids if grid.expert_parallel)
-    assert all(16 % grid.world_size == 0 or grid.world_size % 16 == 0 for grid in grids)
-    whole = next(planner.workers(1))
-    one, many = (whole.stage_times(Step(n, n, 1), n)[0].memory for n in (1, 64))
-    assert many > one  # More rows meet more experts.
+    assert all(config.tp_size * config.dp_size <= experts for config in configs if config.expert_parallel)
+    assert all(16 % config.world_size == 0 or config.world_size % 16 == 0 for config in configs)
+    single_rank = next(planner.workers(1))
+    one, many = (single_rank.stage_times(StepShape(n, n, 1), n)[0].memory for n in (1, 64))
+    assert many > one  # A larger batch reads more distinct experts.
 
 
 @pytest.mark.parametrize("seed", range(4))
 def test_a_proposal_meets_its_target_and_grows_with_the_rate(large, tmp_path, seed):
-    draw, devices = random.Random(seed), []
-    ttft, tpot, length = draw.randint(1500, 4000), draw.randint(25, 80), draw.randint(100, 4000)
-    for rate in (draw.uniform(0.1, 2), draw.uniform(20, 40)):
+    rng, devices = random.Random(seed), []
+    ttft, tpot, length = rng.randint(1500, 4000), rng.randint(25, 80), rng.randint(100, 4000)
+    for rate in (rng.uniform(0.1, 2), rng.uniform(20, 40)):
         flags = "--request-rate", rate, "--ttft", ttft, "--tpot", tpot, "--input-len", length
         values = tmp_path / "values.yaml"
         cluster = as_json("plan", large, "--hardware", "h100", *flags, "--helm-values", values)["cluster"]
@@ -115,7 +119,7 @@ def test_a_proposal_meets_its_target_and_grows_with_the_rate(large, tmp_path, se
             settings = resolve(options | {"role": role, "redis": "redis://r", "mesh_token": "t"}, None, {})
             check_hosts(settings)
             assert written["replicas"] * ParallelConfig.of(settings).world_size == pool["devices"]
-            assert pool["busy"] <= BUSIEST and pool["memory"]["total"] <= 79 * GIB
+            assert pool["busy"] <= MAX_UTILIZATION and pool["memory"]["total"] <= 79 * GIB
         decode = cluster["roles"]["decode"]
         assert decode["count"] * decode["phase"]["tokens_per_second"] >= rate * 128
         assert decode["memory"]["tokens"] >= decode["max_num_seqs"] * (length + 128)
@@ -136,8 +140,8 @@ def test_a_plan_says_when_transfers_set_its_size(large, tmp_path):
 def test_a_plan_says_when_its_pools_shorten_the_context(large):
     def planned(*flags):
         plan = as_json("plan", large, "--hardware", "h100", "--request-rate", 1, *flags)
-        room = min(plan["cluster"]["roles"][role]["memory"]["tokens"] for role in ("prefill", "decode"))
-        return room, [note for note in plan["notes"] if "--max-model-len" in note]
+        capacity = min(plan["cluster"]["roles"][role]["memory"]["tokens"] for role in ("prefill", "decode"))
+        return capacity, [note for note in plan["notes"] if "--max-model-len" in note]
 
     (short, (note,)), (long, notes) = planned(), planned("--max-model-len", "128K")
     assert short < 131072 <= long and f"{short:,}" in note and not notes
@@ -158,15 +162,16 @@ def test_vision_and_store_nodes_follow_their_traffic(checkpoint, tmp_path):
         plan = as_json("plan", checkpoint("kimi_k31"), "--hardware", small, "--request-rate", 100, *flags)
         return {role: pool["count"] for role, pool in plan["cluster"]["roles"].items()}
 
-    plain, pictured = roles(), roles("--images", 40, "--prefix-len", 1000, "--cache-seconds", 60)
-    assert (plain["vision"], plain["kvstore"]) == (1, 0) and pictured["vision"] > 1
+    plain, with_images = roles(), roles("--images", 40, "--prefix-len", 1000, "--cache-seconds", 60)
+    assert (plain["vision"], plain["kvstore"]) == (1, 0) and with_images["vision"] > 1
     longer = roles("--images", 40, "--prefix-len", 1000, "--cache-seconds", 600)
-    assert longer["kvstore"] == pytest.approx(10 * pictured["kvstore"], rel=0.01)
+    assert longer["kvstore"] == pytest.approx(10 * with_images["kvstore"], rel=0.01)
 
 
 @pytest.mark.parametrize(
     ("new", "reply", "state_checkpoints"),
-    # A long prompt has one for each 8K. The long reply is saved at 80, 96, 112, 128, 144, 162 and 182 blocks.
+    # A long prompt has a state checkpoint every 8K tokens. The long reply is saved at 80, 96, 112, 128, 144,
+    # 162 and 182 blocks, and at its end.
     [(1024, 256, (1, 1)), (65536, 256, (9, 1)), (1024, 4096, (1, 8))],
 )
 def test_store_nodes_get_every_state_checkpoint_that_a_worker_saves(
@@ -174,9 +179,9 @@ def test_store_nodes_get_every_state_checkpoint_that_a_worker_saves(
 ):
     settings = Settings(model=str(checkpoint("kimi_k31")))
     planner = Planner(settings, open_model(settings), load_hardware("h100", settings))
-    sizes = footprint_of(planner.whole)
+    sizes = footprint_of(planner.unsharded)
     request = PlannedRequest(planner, sizes, Traffic(new, reply, prefix_len=1024))
-    assert [request.kept_prompt_bytes, request.kept_reply_bytes] == [
+    assert [request.stored_prompt_bytes, request.stored_reply_bytes] == [
         2 * (tokens * sizes.kv_bytes_per_token + count * sizes.state_bytes_per_sequence)
         for tokens, count in zip((new, reply), state_checkpoints, strict=True)
     ]
@@ -189,10 +194,10 @@ def test_a_context_too_long_for_a_rank_gets_context_parallelism(checkpoint, tmp_
     assert plan["alone"]["memory"]["tokens"] >= 2**20
 
 
-def test_the_wait_is_that_of_a_simulated_queue():
-    draw, free, now, waits = random.Random(0), [0.0] * 3, 0.0, []
+def test_the_queueing_delay_matches_a_simulation():
+    rng, free, now, waits = random.Random(0), [0.0] * 3, 0.0, []
     for _ in range(40_000):
-        now += draw.expovariate(2.25)
+        now += rng.expovariate(2.25)
         start = max(now, free.pop(0))
         waits.append(start - now)
         free.append(start + 1)
@@ -238,7 +243,7 @@ def test_bad_flags_are_refused(large, flags, cause):
         run("plan", large, "--hardware", "h100", *flags)
 
 
-def test_an_image_that_the_model_refuses(checkpoint):
+def test_an_image_size_that_the_model_refuses_is_an_error(checkpoint):
     with pytest.raises(SetupError, match=r"--image-size .* 200 times"):
         run("plan", checkpoint("qwen3_5"), "--hardware", "h100", "--images", 1, "--image-size", "8192x1")
 
