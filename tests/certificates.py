@@ -1,4 +1,4 @@
-"""Certificates, made by the commands that docs/deployment.md gives."""
+"""Creates test certificates with the commands that docs/deployment.md gives."""
 
 import shutil
 import ssl
@@ -18,7 +18,7 @@ class Certificate(NamedTuple):
 
 
 def certify(folder, names="DNS:daybreak,IP:127.0.0.1"):
-    """A new authority, and one certificate that it has signed."""
+    """Create a certificate authority and one certificate signed by it in `folder`, and return the paths."""
     if not shutil.which("openssl"):
         pytest.skip("Needs the openssl command.")
     folder.mkdir()
@@ -32,9 +32,10 @@ def certify(folder, names="DNS:daybreak,IP:127.0.0.1"):
 
 
 def serve_over_tls(server, certificate):
-    """Make a threading HTTP server speak TLS, with each handshake in its connection's own thread.
+    """Make a threading HTTP server use TLS, with each handshake in its connection's own thread.
 
-    In the accepting thread, a client that connects and is then cancelled would block `shutdown` for ever.
+    If handshakes ran in the accepting thread, a client that connects and is then cancelled would block
+    `shutdown` forever.
     """
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
     context.load_cert_chain(certificate.chain, certificate.key)

@@ -1,4 +1,4 @@
-"""Fixtures for every suite."""
+"""Defines the fixtures that all test suites share."""
 
 import os
 import signal
@@ -9,13 +9,14 @@ import pytest
 from daybreak_cli.launcher.private_redis import PrivateRedis
 from testkit.checkpoints import write_checkpoint
 
-# A shell's background job ignores Ctrl-C, and so would every process that a test interrupts.
+# A shell's background job ignores SIGINT, and child processes inherit that. Restore the handler, so that
+# tests can interrupt the processes that they start.
 signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture(scope="session", autouse=True)
 def state_home(tmp_path_factory):
-    """Keeps generated secrets and saved promotions out of the user's own state folder."""
+    """Keep generated secrets and saved promotions out of the user's own state folder."""
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("XDG_STATE_HOME", str(folder := tmp_path_factory.mktemp("state")))
         yield folder
@@ -23,7 +24,7 @@ def state_home(tmp_path_factory):
 
 @pytest.fixture
 def redis_server():
-    """A real, empty Redis, which a test may stop and start again."""
+    """Run a real, empty Redis server, which a test may stop and start again."""
     with PrivateRedis() as server:
         yield server
 
@@ -35,7 +36,7 @@ def redis_url(redis_server):
 
 @pytest.fixture(scope="session")
 def checkpoint(tmp_path_factory):
-    """Gives a family's tiny checkpoint, which tests must not change."""
+    """Return a function that gives a family's tiny checkpoint. It is shared, so tests must not change it."""
     root = tmp_path_factory.mktemp("checkpoints")
     return cache(
         lambda family, **options: write_checkpoint(family, root / "-".join([family, *options]), **options)
@@ -44,7 +45,7 @@ def checkpoint(tmp_path_factory):
 
 @pytest.fixture
 def open_umask():
-    """The usual umask, under which new files are readable by everyone."""
+    """Set the common umask 022, under which new files are readable by everyone."""
     previous = os.umask(0o022)
     yield
     os.umask(previous)

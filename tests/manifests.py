@@ -1,4 +1,4 @@
-"""Manifests for test checkpoints, and damage that only a hash can show."""
+"""Writes hash manifests for test checkpoints, and corrupts files in a way that only a hash detects."""
 
 import hashlib
 import json
@@ -14,4 +14,5 @@ def write_manifest(folder):
 
 
 def flipped(data):
+    """Return `data` with one bit flipped near its end, which in a weight file is inside a tensor."""
     return data[:-5] + bytes([data[-5] ^ 1]) + data[-4:]

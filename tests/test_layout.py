@@ -16,7 +16,7 @@ def test_the_wheels_packages_are_the_projects_own_and_the_six_services():
     assert others == {"gateway", "vision_svc", "prefill_svc", "decode_svc", "kvstore", "quant"}
 
 
-def test_no_modules_import_each_other_in_a_circle():
+def test_there_are_no_import_cycles():
     """Imports inside functions and under TYPE_CHECKING count too."""
     graph = grimp.build_graph(*PACKAGES, cache_dir=None)
     imports = {module: graph.find_modules_directly_imported_by(module) for module in graph.modules}

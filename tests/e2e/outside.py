@@ -1,4 +1,4 @@
-"""Other people's tools, each set in an environment of its own under build/, and the examples."""
+"""Runs the repository's examples, and third-party tools in their own virtual environments under build/."""
 
 import contextlib
 import io
@@ -22,7 +22,10 @@ CAPITALS = {"France": "Paris", "Japan": "Tokyo", "Italy": "Rome", "Egypt": "Cair
 
 
 def run(*command, **options):
-    """What it printed. This repository's packages have common names, and stay off its path."""
+    """Run a command, check that it succeeds, and return its standard output.
+
+    PYTHONPATH is removed, because this repository's packages have common names that could shadow the tool's.
+    """
     variables = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
     variables |= {"NO_PROXY": f"127.0.0.1,{os.environ.get('NO_PROXY', '')}", **options.pop("env", {})}
     result = subprocess.run([*map(str, command)], env=variables, capture_output=True, text=True, **options)
@@ -32,6 +35,7 @@ def run(*command, **options):
 
 @cache
 def programs_of(name):
+    """Install the named set of `REQUIREMENTS` in its own environment, and return the `bin` folder."""
     python = make_environment(ROOT / "build" / "outside" / name)
     if name == "evals":
         prefer_cpu_torch(python)
@@ -40,7 +44,10 @@ def programs_of(name):
 
 
 def write_tasks(folder):
-    """One task scores prompts, and the other generates. Returns their names, as lm-eval takes them."""
+    """Write two lm-eval tasks, and return their comma-separated names.
+
+    One task uses prompt logprobs, and the other generates text.
+    """
     cities = list(CAPITALS.values())
     rows = [{"country": country, "city": city} for country, city in CAPITALS.items()]
     (folder / "capitals.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
@@ -70,6 +77,7 @@ def write_tasks(folder):
 
 
 def run_example(name, *arguments):
+    """Run a script from examples/ in this process, and return what it printed."""
     with (
         mock.patch.object(sys, "argv", [name, *map(str, arguments)]),
         contextlib.redirect_stdout(io.StringIO()) as out,

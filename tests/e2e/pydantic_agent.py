@@ -1,4 +1,7 @@
-"""A pydantic-ai agent, run in that package's environment: `pydantic_agent.py API URL KEY MODEL`."""
+"""Runs a pydantic-ai agent against a server, and prints the results as JSON.
+
+Run it in pydantic-ai's own environment, as `pydantic_agent.py API URL KEY MODEL`.
+"""
 
 import asyncio
 import json
@@ -23,7 +26,7 @@ async def main(api, url, key, name):
     else:
         kind = {"chat": OpenAIChatModel, "responses": OpenAIResponsesModel}[api]
         model = kind(name, provider=OpenAIProvider(base_url=f"{url}/v1", api_key=key))
-    # As a setting, the temperature would not be sent to an Anthropic model that it does not know.
+    # pydantic-ai drops the `temperature` setting for an unknown Anthropic model, so use `extra_body`.
     settings, asked = {"extra_body": {"temperature": 0}, "max_tokens": 96}, []
 
     def get_weather(city: str) -> str:

@@ -1,4 +1,7 @@
-"""A whole mesh with keys, TLS and mutual TLS. Routes and methods are listed by reflection."""
+"""Checks access control in a whole mesh that has API keys, TLS and mutual TLS.
+
+Routes and methods are found by reflection, so new ones are covered automatically.
+"""
 
 import importlib
 import pkgutil
@@ -33,19 +36,21 @@ HEALTH = "/grpc.health.v1.Health/"
 
 @pytest.fixture(scope="module")
 def ours(tmp_path_factory):
+    """Return the certificate that the mesh uses and trusts."""
     return certify(tmp_path_factory.mktemp("tls") / "ours")
 
 
 @pytest.fixture(scope="module")
 def theirs(tmp_path_factory):
+    """Return a certificate from another authority, which the mesh must not trust."""
     return certify(tmp_path_factory.mktemp("tls") / "theirs", "DNS:elsewhere")
 
 
 @pytest.fixture(scope="module")
 def mesh(start_mesh, checkpoint, ours, tmp_path_factory):
     file = tmp_path_factory.mktemp("keys") / "keys.toml"
-    holders = {"admin": ("--admin",), "ann": ("--tenant", "ann"), "bob": ("--tenant", "bob")}
-    keys = {name: processes.daybreak("key", file, *flags).stdout.strip() for name, flags in holders.items()}
+    key_flags = {"admin": ("--admin",), "ann": ("--tenant", "ann"), "bob": ("--tenant", "bob")}
+    keys = {name: processes.daybreak("key", file, *flags).stdout.strip() for name, flags in key_flags.items()}
     flags = (
         *("--api-keys-file", file, "--ssl-certfile", ours.chain, "--ssl-keyfile", ours.key),
         *("--mesh-ca", ours.authority, "--mesh-certfile", ours.chain, "--mesh-keyfile", ours.key),
@@ -71,6 +76,7 @@ def methods_of(services):
 
 
 def outcome(channel, method, metadata=()):
+    """Call a gRPC method with an empty request, and return the status code."""
     call = channel.unary_stream(method)(b"", metadata=metadata, timeout=10)
     try:
         next(call, None)
@@ -80,7 +86,7 @@ def outcome(channel, method, metadata=()):
     return grpc.StatusCode.OK
 
 
-def test_every_route_wants_its_key(mesh, ours):
+def test_every_route_requires_its_key(mesh, ours):
     paths = create_app(MagicMock(), Settings()).openapi()["paths"]
     routes = [(method, re.sub("{.*}", "x", path)) for path in paths for method in paths[path]]
     assert len(routes) >= 12 and ("get", "/admin/console") in routes
@@ -94,7 +100,7 @@ def test_every_route_wants_its_key(mesh, ours):
     for_admins = {path for path in guarded if path.startswith(("/admin/", "/metrics"))}
     assert answering(mesh.keys["ann"], 401, 403) == for_admins
     assert answering(mesh.keys["admin"], 401, 403) == set()
-    with connect(mesh, ours) as http:  # The console's open routes give the package's files, and no data.
+    with connect(mesh, ours) as http:  # The console's public routes serve only its static files.
         for file in (resources.files("gateway.console") / "static").iterdir():
             path = "/" if file.name == "index.html" else f"/console/{file.name}"
             assert http.get(path).content == file.read_bytes()
@@ -102,7 +108,7 @@ def test_every_route_wants_its_key(mesh, ours):
         httpx.get(mesh.url.replace("https", "http") + "/health", trust_env=False)
 
 
-def test_every_public_method_wants_a_key(mesh, ours):
+def test_every_public_method_requires_a_key(mesh, ours):
     trust = grpc.ssl_channel_credentials(ours.authority.read_bytes())
     signed = grpc.composite_channel_credentials(trust, grpc.access_token_call_credentials(mesh.keys["ann"]))
     with grpc.secure_channel(mesh.grpc_address, signed, [NO_PROXY]) as channel:
@@ -118,7 +124,7 @@ def test_every_public_method_wants_a_key(mesh, ours):
         assert outcome(channel, f"{HEALTH}Check") == grpc.StatusCode.UNAVAILABLE
 
 
-def test_every_internal_method_wants_the_certificate_and_the_token(mesh, ours, theirs):
+def test_every_internal_method_requires_the_certificate_and_the_token(mesh, ours, theirs):
     names = [
         module.name for module in pkgutil.iter_modules(daybreak.v1.__path__) if module.name.endswith("_pb2")
     ]

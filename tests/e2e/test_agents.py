@@ -1,4 +1,4 @@
-"""The clients, agents and tools that people use, unchanged, against the Granite MoE."""
+"""Runs popular clients, agent frameworks and evaluation tools, unmodified, against Granite MoE."""
 
 import json
 from pathlib import Path

@@ -1,4 +1,4 @@
-"""Bad input gets a message that names the cause, and a running mesh goes on."""
+"""Checks that bad input gets a message that names the cause, and that a running mesh keeps serving."""
 
 import io
 import itertools
@@ -8,7 +8,7 @@ import struct
 
 import httpx
 import pytest
-from PIL import Image as Picture
+from PIL import Image as PILImage
 from safetensors.numpy import load_file, save_file
 
 from daybreak import Client, Image, InvalidRequestError
@@ -36,7 +36,7 @@ def test_serve_refuses_a_bad_model(tmp_path, cache):
     assert_refused(serve(tmp_path / "model.gguf"), "GGUF")
     assert_refused(serve(folder, "--hf-overrides", '{"model_type": "mamba"}'), "mamba", "llama")
 
-    # Only a worker finds this fault, and the launcher passes its words on.
+    # Only a worker detects a missing tensor, and the launcher relays its message.
     save_file({name: value for name, value in load_file(weights).items() if "lm_head" not in name}, weights)
     assert_refused(serve(folder), "lm_head")
     weights.write_bytes(weights.read_bytes()[:-100])
@@ -74,7 +74,7 @@ def mesh(start_mesh, checkpoint):
         ({"messages": user([image_part(b"These bytes are no image.")])}, 400, "image"),
     ],
 )
-def test_a_bad_request_is_explained_and_the_mesh_goes_on(mesh, body, status, word):
+def test_a_bad_request_is_explained_and_the_mesh_keeps_serving(mesh, body, status, word):
     response = mesh.http.post("/v1/completions" if "prompt" in body else "/v1/chat/completions", json=body)
     assert (response.status_code, word in json.dumps(response.json()["error"])) == (status, True), (
         response.text
@@ -84,7 +84,7 @@ def test_a_bad_request_is_explained_and_the_mesh_goes_on(mesh, body, status, wor
 
 
 @pytest.mark.parametrize("stream", [True, False])
-def test_a_client_that_leaves_frees_what_it_held(mesh, stream):
+def test_a_client_disconnect_frees_its_resources(mesh, stream):
     choices, tokens = 16, 3500
     body = {"prompt": "x" * 200, "n": choices, "max_tokens": tokens, "ignore_eos": True, "stream": stream}
     before, payload, url = mesh.total("decoded_tokens"), json.dumps(body), httpx.URL(mesh.url)
@@ -105,7 +105,7 @@ def test_status_needs_the_key_and_shows_every_service(mesh):
 
 
 def over_rest(mesh, *parts, **options):
-    """The log-probabilities of each choice's tokens, or the refusal."""
+    """Send a chat over REST, and return each choice's logprobs, or the error's type and message."""
     content = [part if isinstance(part, str) else image_part(part) for part in parts]
     body = {"messages": user(content), "logprobs": True, "max_tokens": 4, "seed": 1} | options
     reply = mesh.http.post("/v1/chat/completions", json=body).json()
@@ -124,44 +124,46 @@ def over_grpc(mesh, *parts, **options):
     return [[entry.logprob for entry in choice.logprobs] for choice in reply.choices]
 
 
-def on_both_fronts(mesh, *parts, **options):
+def on_both_apis(mesh, *parts, **options):
+    """Send a chat over both REST and gRPC, check that the results are equal, and return the result."""
     result = over_rest(mesh, *parts, **options)
     assert over_grpc(mesh, *parts, **options) == result
     return result
 
 
-def saved(picture, kind="PNG", **options):
-    picture.save(file := io.BytesIO(), kind, **options)
+def encoded(image, kind="PNG", **options):
+    """Return the bytes of `image` encoded in the file format `kind`."""
+    image.save(file := io.BytesIO(), kind, **options)
     return file.getvalue()
 
 
 def test_extreme_sampling_gives_finite_numbers_and_each_choice_its_own_stream(mesh):
-    assert on_both_fronts(mesh, "Hi", temperature=1e-6) == on_both_fronts(mesh, "Hi", temperature=0)
-    (logprobs,) = on_both_fronts(mesh, "Hi", top_p=0.1)
+    assert on_both_apis(mesh, "Hi", temperature=1e-6) == on_both_apis(mesh, "Hi", temperature=0)
+    (logprobs,) = on_both_apis(mesh, "Hi", top_p=0.1)
     assert len(logprobs) == 4 and all(-100 < logprob <= 0 for logprob in logprobs)
-    choices = on_both_fronts(mesh, "Hi" * 40, n=3, temperature=1)
+    choices = on_both_apis(mesh, "Hi" * 40, n=3, temperature=1)
     assert len(set(map(tuple, choices))) == 3
-    assert choices[:1] == on_both_fronts(mesh, "Hi" * 40, temperature=1)
+    assert choices[:1] == on_both_apis(mesh, "Hi" * 40, temperature=1)
     mesh.wait_until_idle()
 
 
-def test_every_form_of_a_picture_gives_the_plain_forms_answer_and_another_picture_another(mesh):
-    white, red = (Picture.new("RGB", (8, 8), colour) for colour in ("white", "red"))
+def test_the_reply_depends_on_an_images_pixels_and_not_its_file_format(mesh):
+    white, red = (PILImage.new("RGB", (8, 8), colour) for colour in ("white", "red"))
     forms = [
-        *(saved(white, kind, lossless=True) for kind in ("WEBP", "GIF", "BMP", "TIFF", "JPEG")),
-        saved(Picture.new("RGBA", (8, 8))),
-        saved(Picture.new("I;16", (8, 8), 65535)),
-        saved(white.convert("CMYK"), "TIFF"),
+        *(encoded(white, kind, lossless=True) for kind in ("WEBP", "GIF", "BMP", "TIFF", "JPEG")),
+        encoded(PILImage.new("RGBA", (8, 8))),
+        encoded(PILImage.new("I;16", (8, 8), 65535)),
+        encoded(white.convert("CMYK"), "TIFF"),
     ]
-    plain = on_both_fronts(mesh, saved(white), "What?")
-    assert [on_both_fronts(mesh, form, "What?") for form in forms] == [plain] * len(forms)
-    assert on_both_fronts(mesh, saved(red), "What?") != plain
-    (logprobs,) = on_both_fronts(mesh, *(saved(red.resize(size)) for size in ((1, 1), (300, 3), (5, 90))))
+    plain = on_both_apis(mesh, encoded(white), "What?")
+    assert [on_both_apis(mesh, form, "What?") for form in forms] == [plain] * len(forms)
+    assert on_both_apis(mesh, encoded(red), "What?") != plain
+    (logprobs,) = on_both_apis(mesh, *(encoded(red.resize(size)) for size in ((1, 1), (300, 3), (5, 90))))
     assert len(logprobs) == 4
 
 
-def test_bad_requests_on_both_fronts_harm_no_reply_that_runs_beside_them(mesh):
-    huge = bytearray(saved(Picture.new("RGB", (8, 8)), "BMP"))
+def test_bad_requests_on_both_apis_do_not_affect_a_concurrent_reply(mesh):
+    huge = bytearray(encoded(PILImage.new("RGB", (8, 8)), "BMP"))
     huge[18:26] = struct.pack("<ii", 40_000, 40_000)
     bad = [
         (bytes(huge), {}, "pixels"),

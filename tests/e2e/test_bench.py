@@ -22,7 +22,7 @@ def speculative(start_mesh, checkpoint):
         yield mesh
 
 
-def test_two_servers_in_turns(plain, speculative, tmp_path):
+def test_two_servers_are_compared_in_alternating_rounds(plain, speculative, tmp_path):
     servers = ("--url", f"{plain.url}/v1", "--api-key", "secret", "--against", speculative.url)
     work = (
         "--num-prompts",
@@ -65,7 +65,7 @@ def test_a_mesh_with_speculative_decoding_gives_the_same_reply(plain, speculativ
         (("--against", "ftp://127.0.0.1"), "--against"),
     ],
 )
-def test_a_fault_is_named(plain, flags, message):
+def test_an_error_names_its_cause(plain, flags, message):
     done = daybreak("bench", "--url", plain.url, "--api-key", "secret", *flags)
     assert (done.returncode, "Traceback" in done.stderr) == (1, False)
     assert message in " ".join(done.stderr.split())

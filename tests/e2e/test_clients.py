@@ -1,4 +1,4 @@
-"""The quantized Granite MoE answers sensibly through each kind of client."""
+"""Checks that quantized Granite MoE gives a sensible answer through each kind of client."""
 
 import json
 import shutil

@@ -1,4 +1,4 @@
-"""An edge that leans on a cloud, and goes on without it."""
+"""Checks that an edge zone uses a cloud zone for prefill, and keeps serving when the link is cut."""
 
 import random
 from concurrent.futures import ThreadPoolExecutor
@@ -15,7 +15,7 @@ pytestmark = [pytest.mark.long, needs_namespaces]
 
 
 def ask(http, seed, image=False):
-    """The route and the tokens."""
+    """Send a seeded chat, and return the route that it took and the reply's tokens."""
     text = "".join(random.Random(seed).choices("abcdefgh ", k=1500))
     content = [image_part(png((seed % 256, 0, 0))), {"type": "text", "text": text}] if image else text
     body = {"messages": user(content), "max_tokens": 24, "ignore_eos": True, "return_token_ids": True}
@@ -24,7 +24,7 @@ def ask(http, seed, image=False):
     return response.headers["x-daybreak-route"], response.json()["choices"][0]["token_ids"]
 
 
-def test_the_edge_answers_through_a_cut_and_is_never_called(checkpoint, cache):
+def test_the_edge_survives_a_cut_link_and_the_cloud_never_calls_it(checkpoint, cache):
     with Edge(
         checkpoint("kimi_k31"), *cache, cloud_roles=("prefill", "prefill", "prefill", "vision")
     ) as edge:
@@ -45,7 +45,7 @@ def test_the_edge_answers_through_a_cut_and_is_never_called(checkpoint, cache):
         assert edge.run("cloud", f"ss -Htan dst {edge.address['edge']}:{DECODE_PORT}") == ""
 
         edge.add("edge", "vision", *cache).wait_for("is ready")
-        edge.limit("edge", 2)  # So that the cut finds transfers under way.
+        edge.limit("edge", 2)  # Slow the link, so that KV transfers are in progress when it is cut.
         with ThreadPoolExecutor(4) as pool:
             replies = pool.map(lambda seed: ask(split, seed, image=seed % 3 == 0), range(10, 22))
             answered = [next(replies)]
@@ -62,7 +62,7 @@ def test_the_edge_answers_through_a_cut_and_is_never_called(checkpoint, cache):
         seeds = iter(range(100, 10_000))
         eventually(lambda: ask(split, next(seeds))[0] == "split", seconds=60)
         with edge.on_host("cloud"), httpx.Client(base_url="http://127.0.0.1:8000", trust_env=False) as cloud:
-            calm = [ask(cloud, seed, image=seed % 3 == 0)[1] for seed in range(10, 22)]
+            undisturbed = [ask(cloud, seed, image=seed % 3 == 0)[1] for seed in range(10, 22)]
             eventually(lambda: len(cloud.get("/admin/status").json()["services"]) == len(edge.servers))
-        assert [tokens for _, tokens in answered] == calm
+        assert [tokens for _, tokens in answered] == undisturbed
         assert not any("Traceback" in server.output for server in edge.servers)

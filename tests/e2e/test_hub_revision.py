@@ -1,4 +1,4 @@
-"""`daybreak serve --revision`, against a mock hub whose `main` has other weights."""
+"""Tests `daybreak serve --revision` against a mock hub whose `main` branch has different weights."""
 
 import torch
 from huggingface_hub import constants

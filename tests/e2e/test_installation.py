@@ -1,4 +1,4 @@
-"""Installed into a new environment, `daybreak serve` serves from another folder."""
+"""Checks that `daybreak serve` works from outside the repository once installed in a new environment."""
 
 import subprocess
 import sys
@@ -41,7 +41,7 @@ def test_an_installed_daybreak_serves(source, tmp_path, start_mesh, checkpoint):
     subprocess.run([python, "-m", "pip", "install", "-q", "--no-compile", source(tmp_path)], check=True)
     command = (python.with_name("daybreak"),)
     assert daybreak("--version", command=command).stdout.split()[1][0].isdigit()
-    # As for a user who has not activated the environment: its redis-server is not on PATH.
+    # Imitate a user who has not activated the environment, so its redis-server is not on PATH.
     with start_mesh(checkpoint("idefics3"), command=command, PATH="/usr/bin:/bin") as mesh:
         assert mesh.complete("Hi")["usage"]["completion_tokens"] == 8
         assert {service["backend"] for service in mesh.services("decode")} == {"cpu"}

@@ -1,4 +1,4 @@
-"""Kimi through the whole mesh: its golden results, its own vocabulary and chat format, and a long prompt."""
+"""Runs Kimi through a whole mesh: its golden results, its vocabulary and chat format, and a long prompt."""
 
 import base64
 import io
@@ -14,7 +14,7 @@ from testkit.golden import golden_image, read_golden
 EXACT = ("--quantization", "none", "--dtype", "float32")
 
 
-def picture_question():
+def image_question():
     golden_image().save(file := io.BytesIO(), "PNG")
     url = "data:image/png;base64," + base64.b64encode(file.getvalue()).decode()
     content = [
@@ -25,6 +25,7 @@ def picture_question():
 
 
 def best_logprobs(logits):
+    """Return the 20 highest log-probabilities, in descending order."""
     return np.sort(logits - np.logaddexp.reduce(logits))[:-21:-1]
 
 
@@ -37,7 +38,7 @@ def test_golden_results(start_mesh, checkpoint, family, options):
             "choices"
         ]
         body = {
-            "messages": picture_question(),
+            "messages": image_question(),
             "max_tokens": 2,
             "temperature": 0,
             "logprobs": True,
@@ -68,7 +69,7 @@ def test_a_folder_as_published_has_no_template_and_a_tiktoken_vocabulary(start_m
 
     with start_mesh(folder) as mesh:
         assert "Quantization is as stored by compressed-tensors, and for float matrices none" in mesh.output
-        body = {"messages": picture_question()}
+        body = {"messages": image_question()}
         tokens = mesh.http.post("/tokenize", json=body).raise_for_status().json()["tokens"]
         prompt = mesh.http.post("/detokenize", json={"tokens": tokens}).json()["prompt"]
         reply = mesh.http.post("/v1/chat/completions", json=body | {"max_tokens": 4, "ignore_eos": True})

@@ -1,4 +1,4 @@
-"""Int8 blocks and the latent file, through the split mesh."""
+"""Tests the int8 KV cache and `--latent-pool-dir` in a disaggregated mesh."""
 
 import psutil
 import pytest
@@ -17,13 +17,13 @@ def is_replaced(mesh, dead):
     ]
 
 
-def test_int8_latents_are_served_from_files_that_go_with_their_workers(checkpoint, tmp_path):
+def test_int8_latents_are_served_from_files_that_vanish_with_their_workers(checkpoint, tmp_path):
     model, folder, prompt = checkpoint("kimi_k31"), tmp_path / "latents", random_tokens(300)
     alone = make_engine(model, kv_cache_dtype="int8")
     (expected,) = alone.generate([EngineCoreRequest(prompt, SamplingParams(8, logprobs=0))])
     flags = ("--kv-cache-dtype", "int8", "--latent-pool-dir", folder, "--kv-cache-memory-bytes", "64M")
     with Mesh(model, "--cache-dir", tmp_path / "cache", *flags) as mesh:
-        for _ in range(2):  # The second time, on a decode worker that has been started again.
+        for _ in range(2):  # The second round runs on a restarted decode worker.
             (choice,) = mesh.complete(prompt, temperature=0, logprobs=0)["choices"]
             assert choice["token_ids"] == expected.token_ids
             assert choice["logprobs"]["token_logprobs"] == pytest.approx(

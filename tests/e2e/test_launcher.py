@@ -1,4 +1,4 @@
-"""The launcher keeps its services running, and leaves nothing behind however it ends."""
+"""Checks that the launcher restarts its services, and leaves no process or file behind however it ends."""
 
 import contextlib
 import os

@@ -1,4 +1,7 @@
-"""Mooncake's transport, over TCP. It listens on every interface, so it runs only in network namespaces."""
+"""Tests the Mooncake KV transport over TCP.
+
+Mooncake listens on every interface, so these tests run only in network namespaces.
+"""
 
 import importlib.util
 import time
@@ -19,6 +22,8 @@ GRPC_PORT = 7000
 
 
 class Cluster:
+    """Runs each role in its own network namespace, and can restart a role with another KV transport."""
+
     def __init__(self, hosts, model_flags):
         self.hosts, self._model_flags = hosts, model_flags
         self._shared = ("--redis", hosts.start_redis("switch"), "--mesh-token", "token", "--insecure")
@@ -41,7 +46,7 @@ class Cluster:
         eventually(
             lambda: pids <= {entry["pid"] for entry in self.status().values() if entry["state"] == "ready"}
         )
-        time.sleep(1.5)  # A heartbeat, after which each has heard of the others.
+        time.sleep(1.5)  # Wait one heartbeat, so that every service knows of the others.
 
     def status(self):
         with self.hosts.on_host("gateway"):
@@ -55,7 +60,7 @@ class Cluster:
         return reply["choices"], reply["usage"]["prompt_tokens_details"]["cached_tokens"]
 
     def bytes_over_grpc(self, role):
-        """What the role's gRPC server has sent on its open connections."""
+        """Return the bytes that the role's gRPC server has sent on its open connections."""
         sockets = self.hosts.run(role, f"ss -tinH sport = :{GRPC_PORT}").split()
         return sum(int(word.partition(":")[2]) for word in sockets if word.startswith("bytes_acked:"))
 

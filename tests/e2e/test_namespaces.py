@@ -1,4 +1,4 @@
-"""Three hosts that share only a switch and one Redis."""
+"""Runs a mesh on three simulated hosts, which share only a network switch and one Redis."""
 
 import json
 

@@ -1,4 +1,4 @@
-"""Qwen3.5's replies about images, whose rotary positions no worker is told but each must find."""
+"""Tests Qwen3.5's replies about images. M-RoPE positions are not sent, so each worker must derive them."""
 
 import io
 import os
@@ -60,27 +60,27 @@ def test_a_reply_outlives_its_decode_worker(mesh, client):
     mesh.wait_for("Trying request", seconds=10)
 
 
-def test_a_second_turn_meets_transformers_after_a_hit_and_with_guesses(start_mesh, checkpoint):
+def test_a_second_turn_matches_transformers_with_a_prefix_hit_and_draft_tokens(start_mesh, checkpoint):
     import torch
     from transformers import AutoModelForImageTextToText
     from transformers.models.qwen2_vl.image_processing_pil_qwen2_vl import Qwen2VLImageProcessorPil
 
     folder, sizes = checkpoint("qwen3_5"), [(320, 96), (70, 210), (320, 96)]
     chat = [{"role": "user", "content": [plain(*sizes[0]), QUESTION, plain(*sizes[1])]}]
-    # A strong bias towards three tokens makes guesses right often, but not always.
+    # A strong bias towards three tokens makes draft tokens right often, but not always.
     sampling = SAMPLING | {"max_tokens": 80, "logit_bias": dict.fromkeys(b"abc", 20)}
     flags = ("--quantization", "none", "--dtype", "float32", "--max-num-batched-tokens", 24)
-    guessing = ("--speculative-config", '{"method": "ngram", "prompt_lookup_max": 2}')
-    with start_mesh(folder, *flags, *guessing) as mesh, daybreak.Client(mesh.grpc_address) as client:
+    speculative = ("--speculative-config", '{"method": "ngram", "prompt_lookup_max": 2}')
+    with start_mesh(folder, *flags, *speculative) as mesh, daybreak.Client(mesh.grpc_address) as client:
         first = client.chat(chat, **sampling)
         chat += [first.message, {"role": "user", "content": ["And this?", plain(*sizes[2])]}]
         prompt, second = client.tokenize(chat), client.chat(chat, **sampling)
         assert 0 < mesh.total("confirmed_tokens", "decode") < mesh.total("guessed_tokens", "decode")
-    assert second.usage.cached_tokens > first.usage.prompt_tokens  # So it began with decode's own state.
+    assert second.usage.cached_tokens > first.usage.prompt_tokens  # The hit includes decode's cached state.
 
     model, reply = AutoModelForImageTextToText.from_pretrained(folder), second.choices[0]
-    pictures = [Image.new("RGB", size, "teal") for size in sizes]
-    inputs = Qwen2VLImageProcessorPil.from_pretrained(folder)(pictures, return_tensors="pt")
+    images = [Image.new("RGB", size, "teal") for size in sizes]
+    inputs = Qwen2VLImageProcessorPil.from_pretrained(folder)(images, return_tensors="pt")
     ids = torch.tensor([[*prompt, *reply.token_ids]])
     with torch.inference_mode():
         logits = model(ids, mm_token_type_ids=(ids == model.config.image_token_id).int(), **inputs).logits

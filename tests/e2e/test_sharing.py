@@ -1,4 +1,4 @@
-"""What requests and their choices share on real workers, and what a cache salt keeps apart."""
+"""Checks what requests and their choices share on real workers, and what a cache salt keeps separate."""
 
 import contextlib
 import json
@@ -22,7 +22,7 @@ MIB = 2**20
 
 @pytest.fixture(scope="module")
 def mesh(start_mesh, tmp_path_factory):
-    """A tiny vision model with a real model's vocabulary size and context."""
+    """Serve a tiny vision model that has a realistic vocabulary size and context length."""
     folder = write_checkpoint("idefics3", tmp_path_factory.mktemp("wide"))
     config, tensors = (
         json.loads((folder / "config.json").read_text()),
@@ -52,7 +52,7 @@ def chat(mesh, content, **fields):
 
 @contextlib.contextmanager
 def peak_growth(mesh):
-    """Fills a dict with the most that each of the server's processes grows inside the block."""
+    """Yield a dict that tracks each server process's peak growth in resident bytes during the block."""
     processes = [psutil.Process(mesh.process.pid), *mesh.descendants()]
     before = {process: process.memory_info().rss for process in processes}
     growth, finished = dict.fromkeys(processes, 0), threading.Event()

@@ -1,4 +1,4 @@
-"""The work really is split between processes, and the reply never shows how."""
+"""Checks that prefill and decode run in separate processes, and that the split never changes a reply."""
 
 import json
 import random
@@ -32,6 +32,7 @@ def seeded(mesh, seed):
 
 
 def together(mesh):
+    """Send all 17 seeded requests at once, and return each one's tokens and logprobs."""
     with ThreadPoolExecutor(17) as pool:
         return list(pool.map(lambda seed: outcome(seeded(mesh, seed)), range(17)))
 
@@ -50,7 +51,7 @@ def mesh(start_mesh, checkpoint, shared_redis):
 
 @pytest.fixture(scope="module")
 def alone(mesh):
-    """Each request by itself, with nothing cached."""
+    """Return the tokens and logprobs of each seeded request, run by itself with nothing cached."""
     replies = [seeded(mesh, seed) for seed in range(17)]
     assert not any(map(cached_tokens, replies))
     return [outcome(reply) for reply in replies]

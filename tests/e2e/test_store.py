@@ -1,4 +1,4 @@
-"""Tiers and store nodes as the command starts them."""
+"""Tests the KV cache tiers and store nodes that `daybreak serve` starts."""
 
 import subprocess
 import sys
@@ -18,7 +18,7 @@ def test_every_tier_gives_the_same_tokens(checkpoint, cache, tmp_path, family):
 
 
 @pytest.mark.long
-def test_a_hybrid_comes_back_from_a_workers_memory_bit_for_bit(start_mesh, checkpoint):
+def test_a_hybrid_models_state_is_restored_from_host_memory_bit_for_bit(start_mesh, checkpoint):
     flags = ("--prefill", 0, "--max-model-len", 320, "--max-num-seqs", 1, "--kv-offloading-size", 0.5)
     with start_mesh(checkpoint("kimi_linear"), *flags) as mesh:
         prompts = [[(n + 1) * token % 250 for token in range(300)] for n in (*range(30), 0)]
@@ -49,6 +49,6 @@ def test_a_store_node_imports_no_torch():
         ("--kv-offloading-size 500000", "Lower"),
     ],
 )
-def test_a_budget_that_cannot_be_meant_is_refused(flags, remedy, tmp_path):
+def test_an_implausible_budget_is_refused(flags, remedy, tmp_path):
     result = daybreak("serve", *flags.split(), "--port", 0, "--grpc-port", 0, cwd=tmp_path)
     assert result.returncode and remedy in result.stderr

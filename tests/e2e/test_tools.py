@@ -1,4 +1,4 @@
-"""Tool loops and typed replies from real models."""
+"""Tests tool calling and structured output with a real model."""
 
 import json
 
@@ -36,7 +36,7 @@ def calls_of(reply):
 
 
 @pytest.mark.parametrize("strict", [False, True])
-def test_granite_completes_a_tool_loop_of_its_own_accord(client, strict):
+def test_granite_completes_a_tool_loop_without_being_forced(client, strict):
     options = {"tools": [WEATHER | {"strict": strict}, TIME], "temperature": 0, "max_tokens": 128}
     first = client.chat(QUESTION, **options)
     assert calls_of(first) == [("get_weather", {"city": city}) for city in ("Paris", "Rome")]
@@ -48,7 +48,7 @@ def test_granite_completes_a_tool_loop_of_its_own_accord(client, strict):
     assert second.finish_reason == "stop" and "21" in second.text and "29" in second.text
 
 
-def test_a_named_function_is_called_against_the_models_will(client):
+def test_tool_choice_forces_a_call_that_the_model_would_not_make(client):
     options = {"tool_choice": "required", "allowed_tools": ["get_time"], "parallel_tool_calls": False}
     assert calls_of(client.chat(QUESTION, tools=[WEATHER, TIME], **options)) == [("get_time", {})]
 
@@ -59,5 +59,5 @@ def test_each_choice_fits_the_schema(client):
         jsonschema.validate(json.loads(choice.text), SCHEMAS["order"])
 
 
-def test_a_typed_reply_outlives_its_decode_worker(mesh, client):
+def test_structured_output_survives_a_decode_worker_failure(mesh, client):
     assert survives_its_worker(mesh, client)

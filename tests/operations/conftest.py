@@ -1,4 +1,4 @@
-"""A real Kubernetes API, shared by the tests of the chart."""
+"""Provides a real Kubernetes API server for the tests of the chart."""
 
 import os
 import subprocess
@@ -18,8 +18,8 @@ CUSTOM_KINDS = {
 }
 
 
-def stand_in(kind, group, version):
-    """A definition that takes any fields."""
+def permissive_crd(kind, group, version):
+    """Return a CustomResourceDefinition for `kind` that accepts any fields."""
     schema = {"openAPIV3Schema": {"type": "object", "x-kubernetes-preserve-unknown-fields": True}}
     return {
         "apiVersion": "apiextensions.k8s.io/v1",
@@ -42,15 +42,18 @@ def kubeconfig(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def kubectl(kubeconfig):
-    """CRD_FOLDER may name a folder with the projects' own definitions of the custom kinds."""
+    """Install the custom resource definitions, and return a function that runs kubectl.
+
+    The variable CRD_FOLDER may name a folder of the real definitions, to use instead of the permissive ones.
+    """
 
     def run(*arguments, objects=()):
         command = [find_program("kubectl"), "--kubeconfig", kubeconfig, "--cache-dir", kubeconfig.parent]
         text = yaml.safe_dump_all(objects)
         return subprocess.run([*command, *arguments], input=text, capture_output=True, text=True)
 
-    stand_ins = [stand_in(kind, *place) for kind, place in CUSTOM_KINDS.items()]
-    run("create", "-f", os.environ.get("CRD_FOLDER", "-"), objects=stand_ins).check_returncode()
+    crds = [permissive_crd(kind, *place) for kind, place in CUSTOM_KINDS.items()]
+    run("create", "-f", os.environ.get("CRD_FOLDER", "-"), objects=crds).check_returncode()
     eventually(lambda: run("get", ",".join(CUSTOM_KINDS)).returncode == 0)
     run("create", "namespace", "serving").check_returncode()
     return run

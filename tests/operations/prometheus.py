@@ -1,4 +1,4 @@
-"""A real Prometheus that scrapes a test's services."""
+"""Runs a real Prometheus server that scrapes a test's services."""
 
 import contextlib
 import json
@@ -13,7 +13,7 @@ from testkit.programs import find_program
 
 class Prometheus:
     def __init__(self, folder, targets, rule_files=()):
-        """A target is HOST:PORT, or an entry of `static_configs`."""
+        """Write the configuration. Each target is HOST:PORT, or an entry of `static_configs`."""
         groups = [{"targets": [target]} if isinstance(target, str) else target for target in targets]
         config = {
             "global": {"scrape_interval": "1s", "evaluation_interval": "1s"},
@@ -52,7 +52,7 @@ class Prometheus:
         return response.json()["data"]
 
     def query(self, expression):
-        """A list of (labels, value)."""
+        """Run an instant PromQL query, and return a list of (labels, value)."""
         return [
             (row["metric"], float(row["value"][1])) for row in self.get("query", query=expression)["result"]
         ]

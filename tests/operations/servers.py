@@ -1,4 +1,4 @@
-"""Other people's servers, on loopback: a Kubernetes API and an S3 store."""
+"""Runs third-party servers on loopback: a Kubernetes API server and an S3 store."""
 
 import contextlib
 import json
@@ -19,7 +19,10 @@ HOST = "127.0.0.1"
 
 @contextlib.contextmanager
 def running(command, log, is_ready, **options):
-    """Until the block ends. None of them keeps anything that a kill would lose."""
+    """Run a server for the duration of the block, which starts once `is_ready()` is true.
+
+    The process is then killed, which is safe because none of these servers has data worth keeping.
+    """
     with log.open("wb") as file:
         process = subprocess.Popen([*map(str, command)], stdout=file, stderr=file, cwd=log.parent, **options)
 
@@ -50,7 +53,10 @@ def spare_ports(count):
 
 @contextlib.contextmanager
 def kubernetes_api(folder):
-    """Gives its kubeconfig. No controller runs, so objects are checked and stored, and no pod is made."""
+    """Run etcd and a Kubernetes API server, and yield the path of a kubeconfig.
+
+    No controllers run, so objects are validated and stored, but no pods are created.
+    """
     client, peer, port = spare_ports(3)
     etcd_url, peer_url, token = f"http://{HOST}:{client}", f"http://{HOST}:{peer}", secrets.token_hex()
     (folder / "tokens.csv").write_text(f"{token},admin,admin,system:masters\n")
@@ -90,7 +96,10 @@ def kubernetes_api(folder):
 
 @contextlib.contextmanager
 def s3_store(folder):
-    """Gives a client. Meanwhile the environment points every S3 client at this store, and at nothing else."""
+    """Run an S3 store, and yield a client for it.
+
+    During the block, the environment points every S3 client at this store and nowhere else.
+    """
     key, secret = "daybreak", secrets.token_hex()
     identity = {"name": key, "credentials": [{"accessKey": key, "secretKey": secret}], "actions": ["Admin"]}
     (folder / "s3.json").write_text(json.dumps({"identities": [identity]}))
@@ -115,7 +124,7 @@ def s3_store(folder):
         "no_proxy": HOST,
     }
     others = {name: value for name, value in os.environ.items() if not name.startswith(("AWS_", "FSSPEC_"))}
-    others["AWS_EC2_METADATA_DISABLED"] = "true"  # For the server too.
+    others["AWS_EC2_METADATA_DISABLED"] = "true"  # This applies to the server as well as the clients.
     with (
         running(command, folder / "weed.log", lambda: accepts(HOST, ports["s3.port"]), env=others),
         mock.patch.dict(os.environ, others | variables, clear=True),

@@ -62,7 +62,7 @@ def test_the_api_server_accepts_each_example(kubectl, kubeconfig, example):
     helm("install", "--kubeconfig", kubeconfig, example or "plain", example=example)
 
 
-def test_it_accepts_what_daybreak_plan_writes(kubectl, checkpoint, tmp_path):
+def test_the_api_server_accepts_what_daybreak_plan_writes(kubectl, checkpoint, tmp_path):
     flags = "--hardware=ascend-a2", "--request-rate=10", "--images=1", "--helm-values", tmp_path / "plan.yaml"
     plan = daybreak("plan", checkpoint("idefics3"), *flags)
     assert plan.returncode == 0, plan.stderr
@@ -73,7 +73,7 @@ def test_it_accepts_what_daybreak_plan_writes(kubectl, checkpoint, tmp_path):
     assert container(objects, "Deployment", "db-vision")["resources"]["limits"]["huawei.com/Ascend910"] == 1
 
 
-def test_it_would_refuse_a_misspelt_field(kubectl):
+def test_the_api_server_refuses_a_misspelt_field(kubectl):
     objects = render("ascend-cluster")
     container(objects, "LeaderWorkerSet", "db-decode")["readynessProbe"] = {}
     assert "readynessProbe" in dry_run(kubectl, objects).stderr
@@ -132,7 +132,7 @@ def test_only_gateways_have_a_token_and_it_patches_only_their_config_map(kubectl
 
 
 def test_an_upgrade_may_reuse_the_values_of_0_1_0():
-    """`--reuse-values` takes the old chart's defaults in place of the new one's. A null removes a default."""
+    """`--reuse-values` keeps the old chart's defaults. Nulls imitate that by removing the newer ones."""
     values = {"secrets": {"existing": "mesh"}}
     added = {"promotions": None, "model": {"revision": None}}
     assert render(values=values | added) == render(values=values)
@@ -159,7 +159,7 @@ def test_the_role_goes_to_a_given_service_account():
     assert "ServiceAccount" not in {kind for kind, _ in objects}
 
 
-def test_an_upgrade_keeps_the_number_of_an_autoscaled_role(kubectl, kubeconfig):
+def test_an_upgrade_keeps_the_replica_count_of_an_autoscaled_role(kubectl, kubeconfig):
     values = {"decode": {"replicas": 3}, "monitoring": {"prometheusUrl": "http://prometheus"}}
     helm("install", "--kubeconfig", kubeconfig, "auto", values=values)
     values["decode"]["autoscaling"] = {"maxReplicas": 8, "queue": 1}
@@ -254,7 +254,7 @@ def test_only_a_workers_own_pods_reach_its_collectives():
     ]
 
 
-def test_values_stay_text(kubectl):
+def test_special_characters_in_values_are_not_interpreted(kubectl):
     text = 'a: "b" # {{ .Release.Name }} $(DAYBREAK_MESH_TOKEN) $$ \'\\\n---\n- <é> 🙂'
     values = {
         "model": {"source": text, "name": text},

@@ -12,7 +12,7 @@ import pytest
 from testkit.mesh.processes import daybreak, eventually
 from testkit.programs import find_program
 from tests.certificates import certify
-from tests.e2e.test_kimi import picture_question
+from tests.e2e.test_kimi import image_question
 from tests.operations.chart import NAMESPACE, helm, render
 from tests.operations.pods import Cluster
 from tests.operations.prometheus import Prometheus
@@ -62,7 +62,7 @@ def stream(http, length, on_first=lambda: None):
 
 
 def ask_about_an_image(http):
-    response = http.post("/v1/chat/completions", json={"messages": picture_question(), "max_tokens": 4})
+    response = http.post("/v1/chat/completions", json={"messages": image_question(), "max_tokens": 4})
     assert response.status_code == 200, response.text
     assert response.headers["x-daybreak-route"] == "split"
 
@@ -169,7 +169,7 @@ def one_server(checkpoint, tmp_path_factory):
         yield values, cluster, client(cluster, "db", cluster.secrets["db"]["api-key"].decode())
 
 
-def test_a_burst_calls_for_a_worker_which_takes_load_and_later_drains(one_server, tmp_path):
+def test_a_burst_triggers_scaling_and_the_new_worker_takes_load_and_drains(one_server, tmp_path):
     (values, cluster, http), clients, length = one_server, 6, 1000
     (trigger,) = render("one-server", values)["ScaledObject", "db-decode"]["spec"]["triggers"]
     threshold, done = float(trigger["metadata"]["threshold"]), threading.Event()

@@ -1,4 +1,4 @@
-"""Has Compose read the Compose file, and runs its containers' commands as local processes."""
+"""Parses the Compose file with Docker Compose, and runs its containers' commands as local processes."""
 
 import contextlib
 import json
@@ -24,12 +24,12 @@ def read_compose(**variables):
     return subprocess.run(command, env=environment(**variables), capture_output=True, text=True)
 
 
-def test_it_needs_each_secret():
+def test_the_compose_file_requires_each_secret():
     for name in SECRETS:
         assert name in read_compose(**SECRETS | {name: ""}).stderr
 
 
-def test_its_services_form_a_mesh(checkpoint, tmp_path):
+def test_the_compose_services_form_a_mesh(checkpoint, tmp_path):
     services = json.loads(read_compose(**SECRETS, DAYBREAK_MODEL=str(checkpoint("llama"))).stdout)["services"]
     del services["vision"]
     hosts = dict(zip(services, loopback_addresses(), strict=False))

@@ -163,7 +163,7 @@ def test_a_failover_is_on_its_timeline(browser, mesh):
             )
 
 
-def test_each_key_sees_what_it_may(browser, new_mesh, tmp_path):
+def test_each_key_sees_only_what_it_is_allowed_to(browser, new_mesh, tmp_path):
     admin, keys = "admin-sésame", tmp_path / "keys.toml"
     keys.write_text("version = 1\n" + entry("ann-secret", "ann") + entry(admin, "ops") + "admin = true\n")
     with new_mesh(api_key="root", api_keys_file=keys) as mesh:
@@ -344,7 +344,7 @@ def test_models_are_picked_and_a_rollout_is_shown(browser, new_mesh):
         expect(rollout).to_contain_text("Last rollout: rolled back")
 
 
-def test_sixty_services_fit_a_phone_and_a_wall(browser, new_mesh):
+def test_sixty_services_fit_small_and_large_screens(browser, new_mesh):
     async def stand_by(zone, role):
         async with join(replace(mesh.settings, zone=zone), role) as node:
             await node.start(model="tiny", fingerprint=b"\x01")

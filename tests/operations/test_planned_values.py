@@ -1,4 +1,4 @@
-"""The values that `daybreak plan` writes, through helm."""
+"""Renders the chart with the values that `daybreak plan` writes, and checks the example in the docs."""
 
 import re
 import shlex
@@ -19,7 +19,7 @@ PAGE = "docs/planning.md"
 
 
 def containers_of(objects, role):
-    """One for each pod."""
+    """Return the container of every pod that the role's workloads would create."""
     return [
         template["spec"]["containers"][0]
         for (_, name), each in objects.items()
@@ -46,15 +46,15 @@ def test_the_ascend_cluster_of_the_docs(tmp_path, monkeypatch):
         assert len(limits) == int(nodes) * int(hosts or 1)
 
 
-def test_what_the_docs_say_of_its_variants(tmp_path, monkeypatch):
+def test_the_variants_of_the_ascend_cluster_match_the_docs(tmp_path, monkeypatch):
     (script,) = (code for _, code in blocks(PAGE) if "tests.daybreak_cli.tools.plan.configs" in code)
     writing, planning, _ = map(shlex.split, shell_commands(script))
     monkeypatch.chdir(tmp_path)
     write_kimi_k31(Path(writing[-1]))
     Path("own.toml").write_text("transfer_gb_per_second = 10\n" + (PROFILES / "ascend-a3.toml").read_text())
     assert as_json(*planning[1:], "--hardware", "own.toml")["cluster"]["devices"] == 257
-    widths = as_json(*planning[1:], "--max-model-len", "1M")["cluster"]["roles"]["decode"]["widths"]
-    assert (widths["tensor_parallel_size"], widths["pipeline_parallel_size"]) == (8, 8)
+    sizes = as_json(*planning[1:], "--max-model-len", "1M")["cluster"]["roles"]["decode"]["widths"]
+    assert (sizes["tensor_parallel_size"], sizes["pipeline_parallel_size"]) == (8, 8)
 
 
 def test_cpu_workers_get_their_memory_and_the_flags_that_were_planned_with(checkpoint, tmp_path):

@@ -1,4 +1,4 @@
-"""Services that start from a real S3 server."""
+"""Checks that services load a model from a real S3 server."""
 
 import os
 import shutil
@@ -28,7 +28,10 @@ def store(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def uploaded(store, folder):
-    """A new store takes no data for 15 s, so the tests that need none come first."""
+    """Upload an intact and a damaged copy of the model.
+
+    A new store accepts no data for 15 s, so the tests that do not use this fixture come first.
+    """
     for name in ("sound", "damaged"):
         store.pipe({f"models/{name}/{path.name}": path.read_bytes() for path in folder.iterdir()})
     store.pipe("models/damaged/model.safetensors", flipped((folder / "model.safetensors").read_bytes()))
@@ -62,7 +65,7 @@ def test_a_worker_from_the_store_answers_as_one_from_a_folder(uploaded, folder, 
     assert replies[0] == replies[1]
 
 
-def test_a_damaged_file_stops_a_worker_by_name_and_not_a_gateway(uploaded, home, redis_url):
+def test_a_damaged_file_is_named_and_stops_a_worker_but_not_a_gateway(uploaded, home, redis_url):
     url = "s3://models/damaged"
     with Server(url, "--role", "gateway", "--redis", redis_url, *FREE_PORTS, **home) as gateway:
         gateway.wait_for("Serving REST")

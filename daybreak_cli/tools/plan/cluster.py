@@ -215,11 +215,8 @@ class _ClusterSizer:
         The largest batch that fits sets the count. The latency is that of the smallest batch that keeps up
         with the request rate.
         """
-        request, rows, replicas = (
-            self._request,
-            Settings.max_num_batched_tokens,
-            worker.parallel_config.dp_size,
-        )
+        request, rows = self._request, Settings.max_num_batched_tokens
+        replicas = worker.parallel_config.dp_size
 
         def is_too_many(sequences: int) -> bool:
             is_slow = request.decode(worker, sequences).seconds > (self._target.tpot or math.inf)

@@ -100,8 +100,8 @@ def _pool_notes(plan: CapacityPlan, hardware: Hardware) -> Iterator[str]:
         capacity := min((memory.tokens for memory in memories if memory), default=max_model_len)
     ) < max_model_len:
         yield (
-            f"The smallest KV pool limits a request to {capacity:,} tokens, of the model's {max_model_len:,}. "
-            "To plan for longer ones, give --max-model-len."
+            f"The smallest KV pool limits a request to {capacity:,} tokens, of the model's "
+            f"{max_model_len:,}. To plan for longer ones, give --max-model-len."
         )
     if transfer_bound := [role for role, pool in roles.items() if pool.follows_transfers]:
         yield (

@@ -1,4 +1,4 @@
-"""Finds the config keys that transformers reads for a model, changes each, and compares Daybreak with it."""
+"""Varies each config key that transformers reads, and compares Daybreak's logits with transformers'."""
 
 import copy
 import inspect
@@ -29,7 +29,7 @@ EXACT = {"backend": "reference", "quantization": "none", "dtype": "float32"}
 IMAGE = TOKEN_ID["<image>"]
 NEW_TOKENS = 3
 TOLERANCE = 1e-4
-# How transformers runs a model, and what it returns. `--dtype` and `--quantization` choose Daybreak's types.
+# These keys say how transformers runs a model, not what it computes. Daybreak has flags for the dtypes.
 NOT_THE_MODEL = re.compile(r"_.*|(torch_)?dtype|model_type|quantization_config|(attn|experts)_implementation")
 ROPE_TYPES = ["default", *transformers.modeling_rope_utils.ROPE_INIT_FUNCTIONS]
 LAYER_TYPES = ["full_attention", "sliding_attention", "chunked_attention", "linear_attention"]
@@ -91,14 +91,16 @@ def recorded_reads():
 
 
 class Sweep:
+    """Runs a copy of one checkpoint in both transformers and Daybreak, under many changes to its config."""
+
     def __init__(self, source, folder, base_changes=()):
         self.folder = shutil.copytree(source, folder)
         self.config = changed(json.loads((source / "config.json").read_text()), base_changes)
         self.write([])
         self.model = open_model(Settings(model=str(folder)))
-        self.prompt, self.inputs, self.picture = random_tokens(90), {}, None
+        self.prompt, self.inputs, self.image = random_tokens(90), {}, None
         if self.model.architecture.vision:
-            self.add_picture()
+            self.add_image()
         with recorded_reads() as self.reads:
             self.expected = self.run_transformers([])
         assert self.expected, "transformers cannot run the unchanged model"
@@ -106,28 +108,28 @@ class Sweep:
             self.run_daybreak([], self.expected[0]), self.expected[1], atol=TOLERANCE, rtol=0
         )
 
-    def add_picture(self):
-        self.picture = fromarray(np.random.default_rng(0).integers(0, 256, (5, 5, 3), np.uint8))
-        self.picture = self.picture.resize((112, 84))
+    def add_image(self):
+        self.image = fromarray(np.random.default_rng(0).integers(0, 256, (5, 5, 3), np.uint8))
+        self.image = self.image.resize((112, 84))
         if self.model.family == "idefics3":
-            pixels = load_image_processor(self.model).pixels(self.picture, "auto")
+            pixels = load_image_processor(self.model).pixels(self.image, "auto")
             self.inputs = {"pixel_values": torch.tensor(pixels[None])}
         else:
             name = "Glm5Next" if self.model.family == "glm5_next" else "Qwen2VL"
             processor = getattr(transformers, f"{name}ImageProcessorPil").from_pretrained(self.folder)
-            self.inputs = dict(processor(self.picture, return_tensors="pt"))
+            self.inputs = dict(processor(self.image, return_tensors="pt"))
         self.prompt[10:10] = [IMAGE + 1, *[IMAGE] * len(self.embeddings(self.model)), IMAGE + 2]
         if "image_grid_thw" in self.inputs:
             self.inputs["mm_token_type_ids"] = (torch.tensor([self.prompt]) == IMAGE).int()
 
     def embeddings(self, model):
-        return embeddings_of(self.folder, load_image_processor(model).pixels(self.picture, "auto"), **EXACT)
+        return embeddings_of(self.folder, load_image_processor(model).pixels(self.image, "auto"), **EXACT)
 
     def write(self, changes):
         (self.folder / "config.json").write_text(json.dumps(changed(self.config, changes)))
 
     def keys(self):
-        """Yields each key's path and its present value, from transformers' classes and from its reads."""
+        """Yield the path and current value of each key that transformers defines or either side reads."""
         self.write([])
         whole = transformers.AutoConfig.from_pretrained(self.folder)
         FAMILIES[self.model.family].describe(ours := Config(self.config))
@@ -156,6 +158,7 @@ class Sweep:
                 yield from (((*place, name, key), each) for key, each in inner.items())
 
     def changes(self):
+        """Yield each (path, value) change to try, including setting a key to null and removing it."""
         layers = self.config.get("text_config", self.config)["num_hidden_layers"]
         for path, value in self.keys():
             if not NOT_THE_MODEL.fullmatch(path[-1]):
@@ -164,9 +167,9 @@ class Sweep:
                         yield path, other
 
     def run_transformers(self, changes):
-        """Returns the tokens and the logits of a short reply, or None if transformers raises an error."""
+        """Return the tokens and logits of a short reply, or None if transformers cannot run the config."""
         self.write(changes)
-        kind = transformers.AutoModelForImageTextToText if self.picture else transformers.AutoModelForCausalLM
+        kind = transformers.AutoModelForImageTextToText if self.image else transformers.AutoModelForCausalLM
         try:
             network, report = kind.from_pretrained(self.folder, dtype=torch.float32, output_loading_info=True)
             reply = network.generate(
@@ -180,7 +183,7 @@ class Sweep:
         return reply.sequences[0, :-1].tolist(), torch.cat(reply.logits)
 
     def describe(self, changes):
-        """Returns Daybreak's model, or None if it refuses the config."""
+        """Return Daybreak's description of the changed model, or None if it refuses the config."""
         self.write(changes)
         try:
             return open_model(Settings(model=str(self.folder)))
@@ -193,15 +196,15 @@ class Sweep:
         if model.architecture.vision:
             images = [ImageEmbeddings(np.flatnonzero(np.array(tokens) == IMAGE), self.embeddings(model))]
             if model.architecture.mrope:
-                grids = [ImageGrid(11, load_image_processor(model).grid(self.picture.size, "auto"))]
-        elif self.picture or model.max_model_len < len(tokens):
+                grids = [ImageGrid(11, load_image_processor(model).grid(self.image.size, "auto"))]
+        elif self.image or model.max_model_len < len(tokens):
             raise SetupError("The gateway would refuse this prompt.")
         return all_logits(runner, tokens, images=images, grids=grids)[-NEW_TOKENS:]
 
     def faults(self, quick=False):
-        """Returns the changes with which both give a result, and not the same one.
+        """Return the changes that both implementations accept, but for which their logits differ.
 
-        The quick form leaves out those that need a run each: rope settings, and keys that Daybreak acts on.
+        `quick` skips the changes that each need their own run: RoPE settings, and keys that Daybreak acts on.
         """
         ignored, faults = [], []
         for change in list(self.changes()):
@@ -211,7 +214,7 @@ class Sweep:
                 ignored.append(change)
             elif not quick and self.differs(change):
                 faults.append(change)
-        # Most change nothing in transformers either, so they are tried together, one value for each key.
+        # Most ignored changes do nothing in transformers either, so try them in groups, one value per key.
         rounds = []
         for change in filter(self.transformers_parses, ignored):
             free = (group for group in rounds if not any(overlap(path, change[0]) for path, _ in group))
@@ -221,8 +224,9 @@ class Sweep:
         return faults + [change for group in rounds for change in self.effective(group)]
 
     def differs(self, change):
+        """Return whether both implementations accept `change` and then give different logits."""
         try:
-            ours = self.run_daybreak([change], self.expected[0])  # Most change a shape, and are refused here.
+            ours = self.run_daybreak([change], self.expected[0])  # This refuses any change of shape.
         except SetupError:
             return False
         result = self.run_transformers([change])
@@ -238,7 +242,7 @@ class Sweep:
         return True
 
     def effective(self, changes):
-        """Returns the changes that affect transformers' result, by bisection."""
+        """Return the changes that affect transformers' result, found by bisection."""
         result = self.run_transformers(changes)
         if result and torch.allclose(result[1], self.expected[1], atol=TOLERANCE, rtol=0):
             return []

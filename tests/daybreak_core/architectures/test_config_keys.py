@@ -150,9 +150,9 @@ def test_without_a_generation_config_its_keys_come_from_the_models_config(edited
     ("family", "name"), [("idefics3", "Idefics3"), ("qwen3_5", "Qwen2VL"), ("glm5_next", "Glm5Next")]
 )
 def test_every_image_setting_is_honoured_or_refused(edited, tmp_path, family, name):
-    """Pixels are compared as sorted values, since the two order them differently. Other tests check order."""
+    """Compare pixels as sorted values, because the two layouts differ. Other tests check the order."""
     kind, file = getattr(transformers, f"{name}ImageProcessorPil"), "preprocessor_config.json"
-    settings, picture = edited(family, {}), golden_image().convert("RGB")
+    settings, image = edited(family, {}), golden_image().convert("RGB")
     path = tmp_path / "model" / file
     stored, model = json.loads(path.read_text()), open_model(settings)
     values = dict.fromkeys(kind.valid_kwargs.__annotations__) | kind.from_pretrained(path.parent).to_dict()
@@ -170,13 +170,13 @@ def test_every_image_setting_is_honoured_or_refused(edited, tmp_path, family, na
     for change in [[], *changes]:
         path.write_text(json.dumps(changed(stored, change)))
         try:
-            ours = np.sort(load_image_processor(model).pixels(picture, "auto"), axis=None)
+            ours = np.sort(load_image_processor(model).pixels(image, "auto"), axis=None)
         except SetupError:
             assert change
             continue
         try:
             processor = kind.from_pretrained(path.parent)
-            theirs = np.sort(processor(picture)["pixel_values"], axis=None)
+            theirs = np.sort(processor(image)["pixel_values"], axis=None)
         except Exception:
             assert change
             continue

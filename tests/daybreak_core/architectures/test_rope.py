@@ -1,3 +1,5 @@
+"""Checks that RoPE settings mean the same in the `rope_scaling` and `rope_parameters` forms of a config."""
+
 import pytest
 
 from daybreak_core.architectures.config import Config

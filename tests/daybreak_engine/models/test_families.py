@@ -25,13 +25,15 @@ KIMI_K3 = ("kimi_k3", "kimi_k31")  # transformers lacks these two.
 IMAGE = TOKEN_ID["<image>"]
 
 
-def stretched(**scaling):
+def rope_scaling(**scaling):
+    """Return config overrides that set `rope_scaling` to `scaling`."""
     if scaling["rope_type"] != "linear":
         scaling["original_max_position_embeddings"] = 128
     return {"rope_scaling": scaling | {"rope_theta": 50000.0}}
 
 
 def oracle(folder, **overrides):
+    """Load the checkpoint in transformers, in float32, as the reference implementation."""
     config = transformers.AutoConfig.from_pretrained(folder)
     if overrides:
         config = type(config)(**config.to_dict() | overrides)
@@ -49,6 +51,7 @@ def assert_within_1e4(actual, expected):
 
 
 def embedded(folder, backend, pixels, tokens):
+    """Run the vision encoder on `pixels`, and place its embeddings at the image tokens of `tokens`."""
     rows = embeddings_of(folder, pixels, backend=backend, **EXACT)
     return ImageEmbeddings(np.flatnonzero(np.array(tokens) == IMAGE), rows)
 
@@ -57,17 +60,17 @@ def embedded(folder, backend, pixels, tokens):
     ("family", "overrides"),
     [
         *((family, {}) for family in FAMILIES if family not in KIMI_K3),
-        ("llama", stretched(**LLAMA3)),
-        ("llama", stretched(rope_type="linear", factor=4.0)),
-        ("qwen2", stretched(**YARN)),
-        ("qwen3", stretched(**YARN, truncate=False, attention_factor=1.1, beta_fast=8.0)),
+        ("llama", rope_scaling(**LLAMA3)),
+        ("llama", rope_scaling(rope_type="linear", factor=4.0)),
+        ("qwen2", rope_scaling(**YARN)),
+        ("qwen3", rope_scaling(**YARN, truncate=False, attention_factor=1.1, beta_fast=8.0)),
         ("qwen3_moe", {"norm_topk_prob": False}),
         ("qwen3_5_text", {"rope_parameters": QWEN_YARN, "max_position_embeddings": 4096}),
         ("deepseek_v3", {"rope_interleave": False, "norm_topk_prob": False}),
     ],
 )
 def test_logits_match_transformers(checkpoint, family, overrides, backend):
-    """The prompt is several times `index_topk`, and its chunks end inside pages and pools."""
+    """The prompt is several times `index_topk`, and its chunks end inside pages and indexer pools."""
     folder, tokens = checkpoint(family), random_tokens(300)
     actual = all_logits(make_runner(folder, backend=backend, hf_overrides=overrides, **EXACT), tokens, 37)
     assert_within_1e4(actual, oracle(folder, **overrides)(torch.tensor([tokens])).logits[0])
@@ -89,9 +92,9 @@ def test_idefics3_with_tiles_matches_transformers(checkpoint, backend):
 
 
 def test_glms_vision_encoder_matches_transformers(checkpoint, backend):
-    folder, picture = checkpoint("glm5_next"), golden_image()
-    pixels = load_image_processor(open_model(Settings(model=str(folder)))).pixels(picture, "auto")
-    inputs = Glm5NextImageProcessorPil.from_pretrained(folder)(picture, return_tensors="pt")
+    folder, image = checkpoint("glm5_next"), golden_image()
+    pixels = load_image_processor(open_model(Settings(model=str(folder)))).pixels(image, "auto")
+    inputs = Glm5NextImageProcessorPil.from_pretrained(folder)(image, return_tensors="pt")
     expected = oracle(folder).model.visual(inputs["pixel_values"], inputs["image_grid_thw"]).pooler_output
     assert_within_1e4(embedded(folder, backend, pixels, []).rows, expected)
 
@@ -103,9 +106,9 @@ def test_glms_vision_encoder_matches_transformers(checkpoint, backend):
 )
 def test_qwen_with_a_wide_and_a_tall_image_matches_transformers(checkpoint, family, options, backend):
     folder = checkpoint(family, **options)
-    tokens, images, grids, pictures = prompt_with_images(folder, backend=backend, **EXACT)
+    tokens, images, grids, pil_images = prompt_with_images(folder, backend=backend, **EXACT)
     ids = torch.tensor([tokens])
-    inputs = Qwen2VLImageProcessorPil.from_pretrained(folder)(pictures, return_tensors="pt")
+    inputs = Qwen2VLImageProcessorPil.from_pretrained(folder)(pil_images, return_tensors="pt")
     expected = oracle(folder)(ids, mm_token_type_ids=(ids == IMAGE).int(), **inputs).logits[0]
     runner = make_runner(folder, backend=backend, **EXACT)
     for chunk_size in (1, 7, 512):
