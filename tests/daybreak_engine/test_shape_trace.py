@@ -129,7 +129,9 @@ def test_ranks_divide_the_work_and_add_collectives(checkpoint):
     assert sum(bool(each.link_bytes) for each in context_parallel) > 2
 
 
-@pytest.mark.parametrize(("family", "spreads"), [("llama", False), ("kimi_k31", False), ("kimi_k31", True)])
+@pytest.mark.parametrize(
+    ("family", "expert_parallel"), [("llama", False), ("kimi_k31", False), ("kimi_k31", True)]
+)
 def test_a_rank_holds_the_matrices_that_the_engine_gives_it(checkpoint, family, expert_parallel):
     rank_trace = rank_trace_of(
         Settings(model=str(checkpoint(family))), tensor=2, expert_parallel=expert_parallel
