@@ -66,6 +66,7 @@ class Dispatcher:
         """
         trace, state = self._trace, self._retry_state(choice)
         migration: Migration | None = None
+        step_error: StepError | None = None
         try:
             while not choice.finish_reason:
                 state.number, state.attempt = state.number + 1, Attempt()
@@ -80,7 +81,15 @@ class Dispatcher:
                                 yield update
                         migration = calls.take_migration()
                 except AttemptError as failure:
+                    step_error = failure if isinstance(failure, StepError) else step_error
                     await self._record_failure(choice, state, failure)
+                except UnavailableError as error:
+                    if step_error:
+                        # A worker whose model fails every step exits, and its absence would hide the cause.
+                        reason = without_addresses(step_error)
+                        message = f"An attempt failed because {reason}. {error}"
+                        raise UnavailableError(message, error.code) from error
+                    raise
                 finally:
                     if source:
                         source.call.cancel()

@@ -141,6 +141,20 @@ def test_a_worker_that_fails_every_step_gets_no_prompt_banned(bare_mesh):
     assert bare_mesh.client.generate("a").text == "Hello there"
 
 
+def test_a_failed_step_is_reported_when_its_worker_has_exited_since(bare_mesh, monkeypatch):
+    monkeypatch.setattr(router, "WORKER_WAIT_SECONDS", 0.1)
+    script = bare_mesh.script
+    bare_mesh.add("decode")
+    script.trailers, script.details = ((ERROR_CODE_KEY, STEP_FAILED),), "its logits are not finite"
+    script.faults["decode"], script.hangs["decode"] = [(0, StatusCode.INTERNAL)], 1
+    with ThreadPoolExecutor() as pool:
+        response = pool.submit(bare_mesh.http.post, "/v1/completions", json={"prompt": "a"})
+        until(lambda: len(script.calls) == 2)
+        bare_mesh.cancel(bare_mesh.workers[0].task)
+        error = response.result().json()["error"]
+    assert error["code"] == "no_worker" and "not finite" in error["message"]
+
+
 @contextlib.contextmanager
 def hanging_suspect(mesh, prompt, updates):
     """Run a request that loses two workers, and whose isolated attempt hangs after `updates` updates."""
