@@ -36,16 +36,16 @@ def main() -> None:
             )
             for scheme in args.schemes.split(","):
                 settings = Settings(str(model), cache_dir=Path(root), threads=1, **SCHEMES[scheme])
-                subject = ModelUnderTest(settings, open_model(settings), len(golden.sample.tokens))
-                subject.run(golden.sample, baseline := Comparison(golden))
+                under_test = ModelUnderTest(settings, open_model(settings), len(golden.sample.tokens))
+                under_test.run(golden.sample, baseline := Comparison(golden))
                 alarms += len(baseline.divergences)
                 print(
                     name, scheme, *(f"\n  false alarm: {each}" for each in baseline.divergences), flush=True
                 )
                 for kind, places in KINDS.items():
-                    faults, rng = list(places(subject, Path(root))), random.Random(f"{name} {scheme}")
+                    faults, rng = list(places(under_test, Path(root))), random.Random(f"{name} {scheme}")
                     for fault in rng.sample(faults, min(args.places, len(faults))):
-                        divergences = fault.divergences(subject, golden)
+                        divergences = fault.divergences(under_test, golden)
                         planted[kind] += 1
                         located[kind] += (is_located := fault.is_located_by(divergences))
                         if not is_located:

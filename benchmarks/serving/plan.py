@@ -28,7 +28,7 @@ from benchmarks.servers import Timing, timed
 from daybreak_cli.tools.plan.microbenchmark import measure
 from daybreak_cli.tools.plan.plan import make_plan
 from daybreak_cli.tools.plan.traffic import Traffic
-from daybreak_cli.tools.plan.workers import Planner
+from daybreak_cli.tools.plan.workers import CapacityPlanner
 from daybreak_core.architectures.registry import open_model
 from daybreak_core.settings import Settings
 from testkit.mesh.processes import GRANITE, SMOLLM, SMOLVLM, Mesh, daybreak
@@ -98,7 +98,9 @@ def speeds(mesh: Mesh, settings: Settings) -> Iterator[Row]:
     phases = make_plan(settings, model, hardware, Traffic(PROMPT, REPLY)).alone.phases
     yield Row("prefill, tokens per second", phases["prefill"].tokens_per_second, PROMPT / timing.first_token)
     yield Row("decode, tokens per second", phases["decode"].tokens_per_second, timing.decode_rate)
-    step = next(Planner(settings, model, hardware).workers(1)).decode(batch, SHORT_PROMPT + SHORT_REPLY / 2)
+    step = next(CapacityPlanner(settings, model, hardware).workers(1)).decode(
+        batch, SHORT_PROMPT + SHORT_REPLY / 2
+    )
     rate = batch * statistics.median(each.decode_rate for each in together)
     yield Row(f"decode of {batch} at once, tokens per second", batch / step.seconds, rate)
 

@@ -95,9 +95,9 @@ def verify(
     if model is None and settings.model == type(settings).model:
         raise SetupError("Give MODEL, or the --url of a live mesh.")
     from daybreak_cli.tools.verify.local import verify_model
-    from daybreak_cli.tools.verify.model.checks import Options
+    from daybreak_cli.tools.verify.model.checks import VerifyOptions
 
-    options = Options(golden, save_golden, tokens, max_perplexity, profile, release)
+    options = VerifyOptions(golden, save_golden, tokens, max_perplexity, profile, release)
     raise typer.Exit(
         run_verify(lambda each: verify_model(each, settings, options), "", report, as_json=as_json)
     )

@@ -53,7 +53,7 @@ def run_quantize(
             "Give --out and --cache-dir writable folders, each with room for the result."
         ) from error
     except KeyboardInterrupt:
-        raise SetupError("Interrupted. The same command goes on from the last finished layer.") from None
+        raise SetupError("Interrupted. The same command resumes after the last finished layer.") from None
 
 
 def _check_out(folder: Path, cache_dir: Path) -> None:

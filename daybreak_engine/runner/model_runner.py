@@ -48,6 +48,8 @@ class ModelRunner:
     """
 
     ranks, depth, communication_seconds = 1, 1, 0.0
+    num_pages: int
+    num_slots: int
 
     def __init__(self, loaded: LoadedModel, settings: Settings, model: Model) -> None:
         self._network = PipelineStage(loaded.network, loaded.ops, loaded.placement)

@@ -12,7 +12,7 @@ import pytest
 from testkit.mesh.processes import daybreak, eventually
 from testkit.programs import find_program
 from tests.certificates import certify
-from tests.e2e.test_kimi import image_question
+from tests.e2e.models.test_kimi import image_question
 from tests.operations.chart import NAMESPACE, helm, render
 from tests.operations.pods import Cluster
 from tests.operations.prometheus import Prometheus

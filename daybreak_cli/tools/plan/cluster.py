@@ -21,7 +21,13 @@ from daybreak_cli.output import seconds_text, size_text
 from daybreak_cli.tools.plan.request import Phase, PlannedRequest
 from daybreak_cli.tools.plan.timing import Limit, TimeBreakdown
 from daybreak_cli.tools.plan.traffic import Target
-from daybreak_cli.tools.plan.workers import MAX_RANKS, MemoryEstimate, ParallelSizes, PlannedWorker, Planner
+from daybreak_cli.tools.plan.workers import (
+    MAX_RANKS,
+    CapacityPlanner,
+    MemoryEstimate,
+    ParallelSizes,
+    PlannedWorker,
+)
 from daybreak_core.settings import Settings
 
 MAX_UTILIZATION = 0.8  # Queueing delay grows steeply once a node is busier than this.
@@ -76,7 +82,7 @@ class _PrefillOption:
     seconds: float  # The time to the first token, including KV transfer but not queueing.
 
 
-def plan_cluster(planner: Planner, request: PlannedRequest, target: Target) -> Cluster:
+def plan_cluster(planner: CapacityPlanner, request: PlannedRequest, target: Target) -> Cluster:
     """Return the cluster with the fewest devices that meets `target`, or raise UnreachableTargetError."""
     sizer = _ClusterSizer(planner, request, target)
     decode = sizer.decode()
@@ -94,7 +100,9 @@ def plan_cluster(planner: Planner, request: PlannedRequest, target: Target) -> C
     return Cluster(roles, devices, hosts, vision.latency + prefill.latency, decode.latency)
 
 
-def smallest_worker(planner: Planner, request: PlannedRequest) -> tuple[PlannedWorker, MemoryEstimate] | None:
+def smallest_worker(
+    planner: CapacityPlanner, request: PlannedRequest
+) -> tuple[PlannedWorker, MemoryEstimate] | None:
     """Return the worker with the fewest ranks that fits one request at the default batch limits.
 
     The result includes the worker's memory use, and is None if no worker fits.
@@ -107,7 +115,7 @@ def smallest_worker(planner: Planner, request: PlannedRequest) -> tuple[PlannedW
     return None
 
 
-def out_of_memory_message(planner: Planner, request: PlannedRequest) -> str:
+def out_of_memory_message(planner: CapacityPlanner, request: PlannedRequest) -> str:
     """Return the message that explains that no worker has enough memory for the model and one request."""
     weights = next(planner.workers(1)).weight_bytes[0]
     tokens = max(request.num_tokens, planner.settings.max_model_len or 0)
@@ -124,7 +132,12 @@ def out_of_memory_message(planner: Planner, request: PlannedRequest) -> str:
 
 
 def _memory_if_fits(
-    planner: Planner, request: PlannedRequest, worker: PlannedWorker, sequences: int, rows: int, live: int = 1
+    planner: CapacityPlanner,
+    request: PlannedRequest,
+    worker: PlannedWorker,
+    sequences: int,
+    rows: int,
+    live: int = 1,
 ) -> MemoryEstimate | None:
     """Return the worker's memory use if its KV cache is large enough, and otherwise None.
 
@@ -136,7 +149,7 @@ def _memory_if_fits(
     return memory if memory and memory.tokens >= tokens and (memory.slots or live) >= live else None
 
 
-def _workers_that_fit(planner: Planner, request: PlannedRequest) -> Iterator[PlannedWorker]:
+def _workers_that_fit(planner: CapacityPlanner, request: PlannedRequest) -> Iterator[PlannedWorker]:
     """Yield the workers that have enough memory for one request, those with the fewest ranks first.
 
     Decode context parallelism is slow, so it is tried only if no worker fits without it.
@@ -190,7 +203,7 @@ def _cheapest(
 class _ClusterSizer:
     """Chooses the number and configuration of each role's nodes, for one kind of request and one target."""
 
-    def __init__(self, planner: Planner, request: PlannedRequest, target: Target) -> None:
+    def __init__(self, planner: CapacityPlanner, request: PlannedRequest, target: Target) -> None:
         self._planner, self._request, self._target = planner, request, target
         self._rate = request.traffic.request_rate
         self._workers = list(_workers_that_fit(planner, request))

@@ -15,7 +15,7 @@ from daybreak_cli.tools.plan.footprint import Footprint, footprint_of
 from daybreak_cli.tools.plan.hardware import Hardware
 from daybreak_cli.tools.plan.request import Phase, PlannedRequest
 from daybreak_cli.tools.plan.traffic import Target, Traffic
-from daybreak_cli.tools.plan.workers import MemoryEstimate, ParallelSizes, Planner
+from daybreak_cli.tools.plan.workers import CapacityPlanner, MemoryEstimate, ParallelSizes
 from daybreak_core.architectures.description import Model
 from daybreak_core.settings import Settings
 from daybreak_engine.shape_trace.backends import coverage
@@ -57,7 +57,7 @@ def make_plan(
     A cluster is proposed only if `target` is given, even one with no limits. If no cluster meets the target,
     the reason is in the plan's `problems`.
     """
-    planner = Planner(settings, model, hardware)
+    planner = CapacityPlanner(settings, model, hardware)
     footprint = footprint_of(planner.unsharded)
     request = PlannedRequest(planner, footprint, traffic)
     worker, memory = smallest_worker(planner, request) or (next(planner.workers(1)), None)
@@ -112,7 +112,7 @@ def _pool_notes(plan: CapacityPlan, hardware: Hardware) -> Iterator[str]:
         )
 
 
-def _slow_operators(planner: Planner) -> list[str]:
+def _slow_operators(planner: CapacityPlanner) -> list[str]:
     """Return the model's operators that fall back to slower reference code, with any known cause."""
     traits, numerics = planner.packing.traits, planner.packing.numerics
     found = {

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from daybreak_cli.tools.plan.footprint import Footprint
 from daybreak_cli.tools.plan.timing import Limit, RankPeers, StepShape, TimeBreakdown
 from daybreak_cli.tools.plan.traffic import Traffic
-from daybreak_cli.tools.plan.workers import PlannedWorker, Planner
+from daybreak_cli.tools.plan.workers import CapacityPlanner, PlannedWorker
 from daybreak_core.errors import RequestError, SetupError
 from daybreak_core.settings import Settings
 from daybreak_engine.scheduler.kv_cache_manager import STATE_CHECKPOINT_STRIDE
@@ -38,7 +38,7 @@ class PlannedRequest:
     that is unknown or the model has no vision encoder.
     """
 
-    def __init__(self, planner: Planner, footprint: Footprint, traffic: Traffic) -> None:
+    def __init__(self, planner: CapacityPlanner, footprint: Footprint, traffic: Traffic) -> None:
         self.traffic, self._transfer_rate = traffic, planner.hardware.transfer_gb_per_second * 1e9
         self.image: TimeBreakdown | None = None
         self.image_tokens = 0
@@ -88,7 +88,7 @@ class PlannedRequest:
             saves += 1
         return saves
 
-    def _trace_image(self, planner: Planner) -> None:
+    def _trace_image(self, planner: CapacityPlanner) -> None:
         trace = planner.unsharded.image(self.traffic.image_size)
         one_tile = planner.cost_model.time(trace.work, StepShape(trace.scale, 1, trace.scale), RankPeers())
         self.image, self.image_tokens = TimeBreakdown().plus(one_tile, trace.tiles), trace.tokens

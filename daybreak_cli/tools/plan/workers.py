@@ -79,7 +79,7 @@ class PlannedStage:
     state: StateLayout
 
 
-class Planner:
+class CapacityPlanner:
     """Generates the candidate workers for one model on one kind of hardware.
 
     It caches shape traces and pipeline stages, because many candidates share them. `unsharded` is the trace
@@ -159,7 +159,7 @@ class PlannedWorker:
     `weight_bytes` has the size of one rank's weights for each pipeline stage.
     """
 
-    def __init__(self, planner: Planner, settings: Settings, parallel_sizes: ParallelSizes) -> None:
+    def __init__(self, planner: CapacityPlanner, settings: Settings, parallel_sizes: ParallelSizes) -> None:
         self._planner, self.settings, self.parallel_sizes = planner, settings, parallel_sizes
         self.parallel_config = config = ParallelConfig.of(settings)
         expert_ranks = config.dp_size * config.tp_size if config.expert_parallel else 1

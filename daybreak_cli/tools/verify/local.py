@@ -18,7 +18,7 @@ from daybreak_engine.distributed.parallel_config import ParallelConfig
 from daybreak_engine.distributed.size_checks import check_parallel_sizes
 
 
-def verify_model(report: VerifyReport, given: Settings, options: checks.Options) -> None:
+def verify_model(report: VerifyReport, given: Settings, options: checks.VerifyOptions) -> None:
     """Validate the options, run the stages that they ask for, and record the results in `report`.
 
     Only the model, engine and parallelism settings are taken from `given`. A deployment's config file can

@@ -14,7 +14,7 @@ from daybreak_cli.tools.eval.run import accuracy_shortfall
 from daybreak_cli.tools.sample_images import draw_shape, is_right
 from daybreak_core.errors import SetupError
 from testkit.mesh.processes import SMOLLM, SMOLVLM, Mesh
-from tests.e2e.outside import programs_of, write_tasks
+from tests.e2e.third_party import programs_of, write_tasks
 
 MEMORY = 400  # Words.
 

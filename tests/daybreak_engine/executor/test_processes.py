@@ -122,7 +122,7 @@ def test_int8_blocks_move_between_parallel_sizes_with_their_scales(checkpoint, k
     alone = engine_on(load_runner(settings, model))
     with replicas_of(settings_for(folder, kinds, kv_cache_dtype="int8")) as (ranks,):
         assert (ranks.fingerprint, ranks.block_bytes) == (alone.runner.fingerprint, alone.runner.block_bytes)
-        engines, layer = (alone, engine_on(ranks)), ranks.block_bytes // model.architecture.layers
+        engines, layer = (alone, engine_on(ranks)), ranks.block_bytes // model.architecture.num_layers
         for engine in engines:
             engine.generate([request])
         for key in alone.prepare(request).key_chain.keys:

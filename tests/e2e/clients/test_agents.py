@@ -9,7 +9,7 @@ import pytest
 from pydantic import BaseModel
 
 from testkit.mesh.processes import GRANITE
-from tests.e2e.outside import programs_of, run, run_example, write_tasks
+from tests.e2e.third_party import programs_of, run, run_example, write_tasks
 
 pytestmark = pytest.mark.long
 

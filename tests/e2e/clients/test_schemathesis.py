@@ -7,7 +7,7 @@ import os
 
 import pytest
 
-from tests.e2e.outside import programs_of, run
+from tests.e2e.third_party import programs_of, run
 
 pytestmark = [pytest.mark.long, pytest.mark.timeout(1800)]
 

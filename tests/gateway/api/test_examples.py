@@ -10,7 +10,7 @@ import pytest
 
 from tests.docs.commands import commands_of
 from tests.docs.pages import blocks
-from tests.e2e.outside import ROOT, run, run_example
+from tests.e2e.third_party import ROOT, run, run_example
 from tests.gateway.agents import PARIS, say
 from tests.gateway.conftest import png
 

@@ -40,7 +40,7 @@ PROFILE = "Profile"
 
 
 @dataclass(frozen=True)
-class Options:
+class VerifyOptions:
     """Holds the command-line options of `daybreak verify MODEL` that are not server settings."""
 
     golden: Path | None = None
@@ -60,7 +60,7 @@ class AccuracyTarget:
 
 
 def verify_worker(
-    report: VerifyReport, settings: Settings, model: Model, golden: Golden | None, options: Options
+    report: VerifyReport, settings: Settings, model: Model, golden: Golden | None, options: VerifyOptions
 ) -> AccuracyTarget | None:
     """Run the in-process stages on one rank, and record their results in `report`.
 

@@ -14,7 +14,7 @@ from daybreak_cli.tools.plan.hardware import PROFILES, Hardware, load_hardware, 
 from daybreak_cli.tools.plan.request import PlannedRequest
 from daybreak_cli.tools.plan.timing import StepShape
 from daybreak_cli.tools.plan.traffic import Traffic
-from daybreak_cli.tools.plan.workers import Planner
+from daybreak_cli.tools.plan.workers import CapacityPlanner
 from daybreak_core.architectures.registry import open_model
 from daybreak_core.errors import SetupError
 from daybreak_core.settings import Settings
@@ -90,7 +90,7 @@ def test_a_slow_link_becomes_the_limit(large, tmp_path):
 
 def test_only_parallel_sizes_that_divide_the_model_are_tried(checkpoint):
     settings = Settings(model=str(checkpoint("granitemoe")))
-    planner = Planner(settings, model := open_model(settings), load_hardware("ascend-a3", settings))
+    planner = CapacityPlanner(settings, model := open_model(settings), load_hardware("ascend-a3", settings))
     configs = [worker.parallel_config for worker in planner.workers(64)]
     heads, layers = model.architecture.layer_specs[0].attention.heads, model.architecture.num_layers
     assert {config.tp_size for config in configs} == {n for n in (1, 2, 4, 8, 16) if heads % n == 0}
@@ -178,7 +178,7 @@ def test_store_nodes_get_every_state_checkpoint_that_a_worker_saves(
     checkpoint, new, reply, state_checkpoints
 ):
     settings = Settings(model=str(checkpoint("kimi_k31")))
-    planner = Planner(settings, open_model(settings), load_hardware("h100", settings))
+    planner = CapacityPlanner(settings, open_model(settings), load_hardware("h100", settings))
     sizes = footprint_of(planner.unsharded)
     request = PlannedRequest(planner, sizes, Traffic(new, reply, prefix_len=1024))
     assert [request.stored_prompt_bytes, request.stored_reply_bytes] == [

@@ -3,7 +3,7 @@ from functools import cache
 
 import pytest
 
-from daybreak_cli.tools.verify.model.checks import Options, verify_worker
+from daybreak_cli.tools.verify.model.checks import VerifyOptions, verify_worker
 from daybreak_cli.tools.verify.model.model_under_test import ModelUnderTest
 from daybreak_cli.tools.verify.report import VerifyReport
 from daybreak_core.architectures.registry import open_model
@@ -18,7 +18,7 @@ def settings_for(folder, scheme="w8a8", **options):
 def verify(folder, golden=None, scheme="w8a8", options=None, **settings):
     """Run the in-process stages of `daybreak verify` on a checkpoint folder, and return the report."""
     settings, report = settings_for(folder, scheme, **settings), VerifyReport("test")
-    verify_worker(report, settings, open_model(settings), golden, options or Options())
+    verify_worker(report, settings, open_model(settings), golden, options or VerifyOptions())
     return report
 
 
