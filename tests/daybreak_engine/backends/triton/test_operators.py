@@ -24,7 +24,7 @@ BOUNDS = {"bfloat16": 8e-3, "float16": 1e-3, "w4a16": 1e-3, "float32": 2e-5, "w8
 
 
 def bound(operator, arithmetic):
-    """Return an operator's error limit. For int8 activations, it allows for a code that rounds differently."""
+    """Return an operator's error limit. With int8 activations, a code may round differently."""
     return BOUNDS[arithmetic] if operator in MATMULS + ATTENTION else 2e-5
 
 
